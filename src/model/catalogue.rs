@@ -1,0 +1,97 @@
+//! What a GPU's driver says the GPU can be cut into.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Policy, ProfileName, Span, TypeId};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Catalogue {
+    pub memory_mib: Option<u64>,
+    /// The driver is one that makes vGPUs, even if it has not loaded its types yet.
+    pub vgpu_host: bool,
+    /// vGPUs sit on VFs, one each, and not on the GPU itself.
+    pub sriov: bool,
+    pub mig_capable: bool,
+    /// Types of one size but different series may share the GPU.
+    pub mixes_series: bool,
+    /// The GPU has a mixed-size mode.
+    pub mixes_sizes: bool,
+    pub scheduler: Option<SchedulerLimits>,
+    pub types: Vec<VgpuType>,
+    /// Empty on a MIG-capable GPU whose driver lists them only while MIG mode is on.
+    pub profiles: Vec<MigProfile>,
+}
+
+impl Catalogue {
+    pub fn vgpu_type(&self, id: &TypeId) -> Option<&VgpuType> {
+        self.types.iter().find(|kind| kind.id == *id)
+    }
+
+    pub fn profile(&self, name: &ProfileName) -> Option<&MigProfile> {
+        self.profiles.iter().find(|profile| profile.name == *name)
+    }
+
+    /// The profile of the MIG instance that a vGPU of this type sits on.
+    pub fn profile_under(&self, id: &TypeId) -> Option<&MigProfile> {
+        let backing = self.vgpu_type(id)?.backing?;
+        self.profiles.iter().find(|profile| Some(profile.id) == backing.profile_id)
+    }
+
+    /// The name for people, or else the id.
+    pub fn type_name(&self, id: &TypeId) -> String {
+        self.vgpu_type(id).map_or_else(|| id.to_string(), |kind| kind.name.clone())
+    }
+
+    pub fn memory_slices(&self) -> u32 {
+        self.profiles.iter().flat_map(|p| &p.placements).map(|span| span.end()).max().unwrap_or(0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VgpuType {
+    pub id: TypeId,
+    pub name: String,
+    pub framebuffer_mib: Option<u64>,
+    /// How many fit on an empty GPU in equal-size mode, where the driver says.
+    pub max_instances: Option<u32>,
+    /// `None` for a time-sliced type.
+    pub backing: Option<Backing>,
+    /// Where it may sit in mixed-size mode.
+    pub slots: Vec<Span>,
+}
+
+impl VgpuType {
+    pub fn short_name(&self) -> &str {
+        super::names::short_name(&self.name)
+    }
+
+    /// The letter after the size: `Q` in `T4-4Q`, `B` in `T4-2B4`.
+    pub fn series(&self) -> Option<char> {
+        self.name.rsplit('-').next()?.chars().find(|c| !c.is_ascii_digit())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backing {
+    /// `None` where only sysfs could be asked.
+    pub profile_id: Option<u32>,
+    /// How many vGPUs of the type share one MIG instance.
+    pub per_instance: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MigProfile {
+    pub name: ProfileName,
+    /// NVML's profile id, which is not the index it is looked up by.
+    pub id: u32,
+    pub max_instances: u32,
+    /// In memory slices.
+    pub placements: Vec<Span>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SchedulerLimits {
+    pub policies: Vec<Policy>,
+    pub min_time_slice_ms: u32,
+    pub max_time_slice_ms: u32,
+}

@@ -1,0 +1,140 @@
+//! A GPU as it was observed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{
+    Catalogue, DeviceId, DeviceRef, MigInstance, Params, PciAddress, Process, Scheduler, TypeId, VfIndex,
+};
+
+pub const NVIDIA_DRIVER: &str = "nvidia";
+pub const VFIO_DRIVER: &str = "vfio-pci";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub address: PciAddress,
+    pub id: DeviceId,
+    /// From the driver, else from udev's hardware database.
+    pub model: Option<String>,
+    /// NVML's UUID of the card, which follows it from slot to slot.
+    pub serial: Option<String>,
+    pub driver: Option<String>,
+    /// The `nvidia` module is loaded, whether or not it has this GPU.
+    pub nvidia_loaded: bool,
+    /// NVIDIA's `unbindLock` is taken, which shuts every client out.
+    pub unbind_locked: bool,
+    pub nodes: VfioNodes,
+    pub total_vfs: u16,
+    /// SR-IOV's offset and stride, which foretell VF addresses while there are no VFs to ask.
+    pub vf_routing: (u32, u32),
+    pub vfs: Vec<Vf>,
+    /// A guess while the GPU has no VFs to show it.
+    pub interface: Interface,
+    pub catalogue: Option<Catalogue>,
+    pub mig_mode: bool,
+    pub mig_instances: Vec<LiveInstance>,
+    pub mixed_size: bool,
+    pub scheduler: Option<Scheduler>,
+    pub vgpus: Vec<LiveVgpu>,
+    /// `available_instances` by type, for a GPU that is itself the mdev parent.
+    pub available: BTreeMap<TypeId, u32>,
+    /// CUDA processes on the GPU, in any MIG instance or none.
+    pub processes: Vec<Process>,
+    /// Why the modes and MIG instances could not be read, if so.
+    pub blind: Option<Blind>,
+}
+
+impl Gpu {
+    pub fn is_passed_through(&self) -> bool {
+        self.driver.as_deref() == Some(VFIO_DRIVER)
+    }
+
+    /// A `sriov-manage` that died halfway leaves the GPU locked, with no driver, or on the stub.
+    pub fn is_stranded(&self) -> bool {
+        self.unbind_locked || matches!(self.driver.as_deref(), None | Some("pci-pf-stub"))
+    }
+
+    /// Tells a GPU from a display controller with nothing to share out, such as a BMC's.
+    pub fn can_be_cut(&self) -> bool {
+        self.id.is_nvidia() || self.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host)
+    }
+
+    pub fn vf_address(&self, index: VfIndex) -> Option<PciAddress> {
+        let (offset, stride) = self.vf_routing;
+        let foretold = || self.address.offset(offset.checked_add(stride.checked_mul(index.0.into())?)?);
+        self.vfs.iter().find(|vf| vf.index == index).map(|vf| vf.address).or_else(foretold)
+    }
+
+    pub fn vf_at(&self, address: PciAddress) -> Option<VfIndex> {
+        self.vf_indexes().filter(|_| address > self.address).find(|vf| self.vf_address(*vf) == Some(address))
+    }
+
+    pub fn vf_indexes(&self) -> impl Iterator<Item = VfIndex> + use<> {
+        (0..self.total_vfs).map(VfIndex)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Interface {
+    Mdev,
+    /// NVIDIA's vendor VFIO framework: the VF is the device, and has no UUID.
+    Vfio,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Blind {
+    NeedsRoot,
+    /// NVML was left closed so as not to block `sriov-manage`.
+    GaveWay,
+    /// NVML finds no driver, as it does until the device nodes are there.
+    Starting,
+    Failed(String),
+}
+
+/// The files in `/dev/vfio` through which a process opens a device.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VfioNodes {
+    pub group: Option<String>,
+    pub device: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vf {
+    pub index: VfIndex,
+    pub address: PciAddress,
+    /// It offers vGPU types.
+    pub ready: bool,
+    pub nodes: VfioNodes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LiveInstance {
+    pub instance: MigInstance,
+    pub id: u32,
+    pub processes: Vec<Process>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LiveVgpu {
+    pub vf: Option<VfIndex>,
+    pub parent: PciAddress,
+    pub type_id: TypeId,
+    pub uuid: Option<Uuid>,
+    /// `None` where the driver has no such file, or it cannot be read.
+    pub params: Option<Params>,
+    /// The start of its MIG instance or of its framebuffer slot, where the driver says.
+    pub start: Option<u32>,
+    pub nodes: VfioNodes,
+    /// NVML lists it as started.
+    pub active: bool,
+}
+
+impl LiveVgpu {
+    /// The name by which a domain refers to it.
+    pub fn device_ref(&self) -> DeviceRef {
+        self.uuid.map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)
+    }
+}

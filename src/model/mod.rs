@@ -1,0 +1,43 @@
+//! Plain values shared by every other layer. No I/O.
+
+mod address;
+mod catalogue;
+mod definition;
+mod gpu;
+mod layout;
+mod names;
+mod problem;
+mod record;
+mod span;
+mod step;
+mod usage;
+
+pub use address::{DeviceId, PciAddress, VfIndex};
+pub use catalogue::{Backing, Catalogue, MigProfile, SchedulerLimits, VgpuType};
+pub use definition::{Definition, Glob, Located, Matcher, Pool, Selector, VfWish, VgpuWish, Wish};
+pub use gpu::{Blind, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes};
+pub use layout::{Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
+pub use names::{MigDeviceName, ProfileName, TypeId, TypeRef, listed, nearest, plural};
+pub use problem::{Kind, Place, Problem};
+pub use record::{Defined, Record};
+pub use span::{Span, packings};
+pub use step::{Step, VgpuName};
+pub use usage::{DeviceRef, Domain, Guest, Process, Usage, Use, UseKind};
+
+/// Serialises a type as the text of its `Display`, and reads it back through `FromStr`.
+macro_rules! serde_as_text {
+    ($name:ty) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+use serde_as_text;

@@ -1,0 +1,220 @@
+//! Names of vGPU types and MIG profiles, and the wording of lists of them.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// A vGPU type as sysfs names it: `nvidia-700`, `i915-GVTg_V5_4`. Safe as one part of a path.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TypeId(String);
+
+impl TypeId {
+    pub fn nvidia(number: u32) -> Self {
+        Self(format!("nvidia-{number}"))
+    }
+
+    /// The id that NVML and `current_vgpu_type` use.
+    pub fn nvidia_number(&self) -> Option<u32> {
+        self.0.strip_prefix("nvidia-")?.parse().ok()
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for TypeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl FromStr for TypeId {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.+".contains(&b));
+        if plain && !text.is_empty() && !text.starts_with('.') {
+            Ok(Self(text.to_owned()))
+        } else {
+            Err(format!("{text:?} is not an mdev type such as nvidia-700"))
+        }
+    }
+}
+super::serde_as_text!(TypeId);
+
+/// A vGPU type as an operator wrote it. Only a GPU's catalogue can say which type that is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TypeRef(String);
+
+impl TypeRef {
+    pub fn new(text: &str) -> Self {
+        Self(text.split_whitespace().collect::<Vec<_>>().join(" "))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Exact but for case. A listing's `nvidia-700 GRID A100D-2-20C` counts if both halves agree.
+    pub fn names(&self, id: &TypeId, name: &str) -> bool {
+        let is_id = |text: &str| {
+            let number = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
+                Some(hex) => u32::from_str_radix(hex, 16).ok(),
+                None => text.parse().ok(),
+            };
+            text.eq_ignore_ascii_case(id.as_str()) || number.is_some() && number == id.nvidia_number()
+        };
+        let is_name =
+            |text: &str| text.eq_ignore_ascii_case(name) || text.eq_ignore_ascii_case(short_name(name));
+        let is_both = |(first, rest): (&str, &str)| {
+            is_id(first.trim_end_matches(':')) && is_name(rest.trim_matches([':', ' ', '(', ')']))
+        };
+        is_id(&self.0) || is_name(&self.0) || self.0.split_once(' ').is_some_and(is_both)
+    }
+}
+
+impl fmt::Display for TypeRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// A type's name without the brand in front.
+pub(super) fn short_name(name: &str) -> &str {
+    name.strip_prefix("GRID ").or_else(|| name.strip_prefix("NVIDIA ")).unwrap_or(name)
+}
+
+/// A GPU instance profile: `2g.20gb`, `1g.10gb+me`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ProfileName {
+    pub slices: u32,
+    pub gigabytes: u32,
+    pub suffix: &'static str,
+}
+
+impl fmt::Display for ProfileName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{}g.{}gb{}", self.slices, self.gigabytes, self.suffix))
+    }
+}
+
+impl FromStr for ProfileName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let (slices, rest) = text.split_once("g.")?;
+            let (gigabytes, suffix) = rest.split_once("gb")?;
+            // Kubernetes resource names cannot hold a plus, and have a dot for it.
+            let suffix = suffix.strip_prefix('.').map_or_else(|| suffix.to_owned(), |s| format!("+{s}"));
+            let suffix = ["", "+me", "+me.all", "+gfx", "-me"].into_iter().find(|known| *known == suffix)?;
+            Some(Self { slices: slice_count(slices)?, gigabytes: gigabytes.parse().ok()?, suffix })
+        };
+        parse()
+            .ok_or_else(|| format!("{text:?} is not a MIG profile such as 2g.20gb, 1g.10gb+me or 1c.2g.20gb"))
+    }
+}
+super::serde_as_text!(ProfileName);
+
+fn slice_count(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|count| (1..=8).contains(count))
+}
+
+/// A key of `mig_devices`: one compute instance, and the GPU instance around it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MigDeviceName {
+    pub profile: ProfileName,
+    pub compute_slices: u32,
+}
+
+impl fmt::Display for MigDeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.compute_slices != self.profile.slices {
+            write!(f, "{}c.", self.compute_slices)?;
+        }
+        self.profile.fmt(f)
+    }
+}
+
+/// Also takes nvidia-smi's `MIG 2g.20gb` and Kubernetes' `nvidia.com/mig-2g.20gb`.
+impl FromStr for MigDeviceName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let lower = text.to_ascii_lowercase();
+        let bare =
+            lower.trim_start_matches("nvidia.com/").trim_start_matches("mig").trim_start_matches([' ', '-']);
+        let Some((compute, profile)) = bare.split_once("c.") else {
+            let profile: ProfileName = bare.parse()?;
+            return Ok(Self { compute_slices: profile.slices, profile });
+        };
+        let profile: ProfileName = profile.parse()?;
+        match slice_count(compute) {
+            Some(slices) if slices == profile.slices || 2 * slices <= profile.slices + 1 => {
+                Ok(Self { profile, compute_slices: slices })
+            }
+            _ => Err(format!(
+                "{text:?} is not a MIG device: a compute instance in {profile} has all its slices or at most {}",
+                profile.slices.div_ceil(2)
+            )),
+        }
+    }
+}
+
+/// The candidate that `typed` most likely is a slip for.
+pub fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
+    let typed = typed.to_lowercase();
+    let likeness = |name: &S| strsim::normalized_damerau_levenshtein(&typed, &name.as_ref().to_lowercase());
+    let scored = candidates.into_iter().map(|name| (likeness(&name), name));
+    scored.filter(|(score, _)| *score >= 0.5).min_by(|a, b| b.0.total_cmp(&a.0)).map(|(_, name)| name)
+}
+
+/// `a, b, c`.
+pub fn listed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// `1 step`, `2 steps`.
+pub fn plural(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_type_is_matched_exactly_in_every_spelling() {
+        let names = |text| TypeRef::new(text).names(&TypeId::nvidia(699), "GRID A100D-1-10C");
+        for text in ["nvidia-699", "NVIDIA-699", "699", "0x2bb", "grid  a100d-1-10c", "A100D-1-10C"] {
+            assert!(names(text), "{text}");
+        }
+        assert!(names("nvidia-699 GRID A100D-1-10C") && names("699   : GRID A100D-1-10C"));
+        for text in ["nvidia-69", "A100D-1-10", "A100D-1-10CME", "1-10C", "nvidia-700 GRID A100D-1-10C", ""] {
+            assert!(!names(text), "{text}");
+        }
+    }
+
+    #[test]
+    fn mig_device_names_are_read_to_one_spelling() {
+        for (text, name) in [
+            ("MIG 2g.20gb", "2g.20gb"),
+            ("1G.10GB+ME", "1g.10gb+me"),
+            ("nvidia.com/mig-1g.10gb.me", "1g.10gb+me"),
+            ("2c.2g.20gb", "2g.20gb"),
+            ("4c.7g.80gb", "4c.7g.80gb"),
+        ] {
+            assert_eq!(text.parse::<MigDeviceName>().unwrap().to_string(), name);
+        }
+        for text in ["2g", "0g.10gb", "3c.4g.40gb", "1g.10gb+you", "4294967295c.1g.5gb"] {
+            assert!(text.parse::<MigDeviceName>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_type_id_cannot_leave_its_directory() {
+        for text in ["", "..", "a/b", "a\n", "a]b"] {
+            assert!(text.parse::<TypeId>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! What went wrong, where, and what to do about it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Ordered by exit status, so the least of several decides it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Failed,
+    Invalid,
+    Blocked,
+    Warning,
+}
+
+/// A piece of a config file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub file: String,
+    /// Counted from 1.
+    pub line: usize,
+    /// The line, or the part of a long line around the piece.
+    pub text: String,
+    /// Where the piece is in `text`, in bytes.
+    pub span: std::ops::Range<usize>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    pub kind: Kind,
+    /// Stable, for programs to match on.
+    pub code: String,
+    /// The object and the cause.
+    pub message: String,
+    pub remedy: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub places: Vec<Place>,
+}
+
+impl Problem {
+    fn new(kind: Kind, code: &str, message: String, remedy: String) -> Self {
+        Self { kind, code: code.to_owned(), message, remedy, places: Vec::new() }
+    }
+
+    pub fn failed(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Failed, code, message.into(), remedy.into())
+    }
+
+    pub fn invalid(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Invalid, code, message.into(), remedy.into())
+    }
+
+    pub fn blocked(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Blocked, code, message.into(), remedy.into())
+    }
+
+    pub fn warning(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Warning, code, message.into(), remedy.into())
+    }
+
+    pub fn at(mut self, place: &Place) -> Self {
+        self.places.push(place.clone());
+        self
+    }
+
+    pub fn with_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.kind != Kind::Warning
+    }
+}

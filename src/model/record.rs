@@ -1,0 +1,31 @@
+//! What is remembered about a GPU from one boot to the next.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{Catalogue, DeviceId, Interface, Layout, Params, PciAddress, TypeId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub pci_address: PciAddress,
+    pub device_id: DeviceId,
+    pub model: Option<String>,
+    pub serial: Option<String>,
+    pub interface: Interface,
+    /// The last applied layout.
+    pub applied: Layout,
+    /// The layout that a run was on its way to. It puts a UUID on disk before its mdev exists.
+    pub pending: Option<Layout>,
+    /// For when the driver cannot be asked: a GPU on `vfio-pci`, or a reader without root.
+    pub catalogue: Option<Catalogue>,
+}
+
+/// An mdevctl definition: one file in `/etc/mdevctl.d`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Defined {
+    pub parent: PciAddress,
+    pub uuid: Uuid,
+    pub type_id: TypeId,
+    pub auto: bool,
+    pub params: Params,
+}

@@ -1,0 +1,42 @@
+//! Runs of slices or framebuffer slots, and the ways to lay several side by side.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Span {
+    pub start: u32,
+    pub size: u32,
+}
+
+impl Span {
+    pub fn end(self) -> u32 {
+        self.start.saturating_add(self.size)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.start < other.end() && other.start < self.end()
+    }
+}
+
+/// Every way to give each item one of its allowed spans with no overlap.
+///
+/// Neighbouring items of the same kind are interchangeable, and each such set appears once.
+pub fn packings<K: PartialEq>(items: &[(K, &[Span])]) -> Vec<Vec<Span>> {
+    fn extend<K: PartialEq>(items: &[(K, &[Span])], chosen: &mut Vec<Span>, found: &mut Vec<Vec<Span>>) {
+        let Some((kind, allowed)) = items.get(chosen.len()) else {
+            found.push(chosen.clone());
+            return;
+        };
+        let twin = chosen.last().copied().filter(|_| items[chosen.len() - 1].0 == *kind);
+        for &span in *allowed {
+            if twin.is_none_or(|twin| twin < span) && !chosen.iter().any(|taken| taken.overlaps(span)) {
+                chosen.push(span);
+                extend(items, chosen, found);
+                chosen.pop();
+            }
+        }
+    }
+    let mut found = Vec::new();
+    extend(items, &mut Vec::new(), &mut found);
+    found
+}

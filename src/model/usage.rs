@@ -1,0 +1,180 @@
+//! Who holds or claims which device.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{Gpu, Layout, PciAddress, VfioNodes, listed};
+
+/// A device as a domain names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum DeviceRef {
+    Mdev(Uuid),
+    Pci(PciAddress),
+}
+
+impl fmt::Display for DeviceRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mdev(uuid) => uuid.fmt(f),
+            Self::Pci(address) => address.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Guest {
+    pub name: String,
+    pub uuid: Option<Uuid>,
+    pub running: bool,
+}
+
+/// One libvirt XML file. A running guest usually has two.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Domain {
+    pub guest: Guest,
+    pub devices: Vec<DeviceRef>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    /// What a QEMU was given as `-name`.
+    pub guest: Option<String>,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {}", self.name, self.pid)?;
+        self.guest.iter().try_for_each(|guest| write!(f, ", guest {guest}"))?;
+        f.write_str(")")
+    }
+}
+
+/// Everything known about the users of devices on one host.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// By file in `/dev/vfio`.
+    pub holders: BTreeMap<String, Vec<Process>>,
+    /// Processes with some VFIO device open that `/proc` cannot put a name to.
+    pub hidden_holders: Vec<Process>,
+    /// Some process's open files could not be read.
+    pub scan_incomplete: bool,
+    /// Groups that answered EBUSY, which is the one sure sign of a holder.
+    pub refused_groups: BTreeSet<String>,
+    pub domains: Vec<Domain>,
+    /// Domain files and directories that exist but cannot be read, each with the cause.
+    pub unreadable: Vec<String>,
+    /// Idle now, but busy so lately that Nova may be rebooting or migrating their guest.
+    pub lately_busy: BTreeSet<DeviceRef>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum UseKind {
+    Held,
+    Claimed,
+    Unknown,
+    #[default]
+    Idle,
+}
+
+/// The users of one device.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Use {
+    pub kind: UseKind,
+    pub guests: Vec<Guest>,
+    pub holders: Vec<Process>,
+    /// Why it counts as busy when no guest or holder can be named.
+    pub doubt: Option<String>,
+}
+
+impl Use {
+    /// Held, or about to be: libvirt has its guest running.
+    pub fn is_running(&self) -> bool {
+        self.kind == UseKind::Held || self.guests.iter().any(|guest| guest.running)
+    }
+
+    pub fn is_busy(&self, ignore_stopped: bool) -> bool {
+        self.is_running() || self.kind == UseKind::Claimed && !ignore_stopped
+    }
+}
+
+impl Usage {
+    pub fn is_named(&self, device: DeviceRef) -> bool {
+        self.domains.iter().any(|domain| domain.devices.contains(&device))
+    }
+
+    /// The users of a GPU's devices, live or absent. The rest of the host may change as it likes.
+    pub fn concerning(&self, gpu: &Gpu, layout: &Layout) -> Vec<Use> {
+        let nowhere = VfioNodes::default();
+        let live = gpu.vgpus.iter().map(|live| (vec![live.device_ref()], &live.nodes));
+        let functions = gpu.vfs.iter().map(|vf| (vf.address, &vf.nodes)).chain([(gpu.address, &gpu.nodes)]);
+        let devices = live.chain(functions.map(|(address, nodes)| (vec![DeviceRef::Pci(address)], nodes)));
+        let devices = devices.chain(layout.vgpus.iter().map(|vgpu| (vgpu.refs(), &nowhere)));
+        devices.map(|(refs, nodes)| self.of_device(&refs, nodes, false)).collect()
+    }
+
+    /// The use of a device that can be given to a guest as it is, or that could before a reboot.
+    pub fn of_device(&self, refs: &[DeviceRef], nodes: &VfioNodes, active: bool) -> Use {
+        let mut found = self.of_function(refs, nodes);
+        if active {
+            found.kind = UseKind::Held;
+        }
+        if matches!(found.kind, UseKind::Held | UseKind::Claimed) {
+            return found;
+        }
+        if let Some(path) = self.unreadable.first() {
+            found.doubt = Some(format!("any guest may name it, as domains cannot be read ({path})"));
+        } else if refs.iter().any(|device| self.lately_busy.contains(device)) {
+            found.doubt =
+                Some("it was in use moments ago, and Nova may be rebooting or moving its guest".into());
+        }
+        if found.doubt.is_some() {
+            found.kind = UseKind::Claimed;
+        }
+        found
+    }
+
+    /// The use of a PCI function that is not set up for a guest: only named users count.
+    pub fn of_function(&self, refs: &[DeviceRef], nodes: &VfioNodes) -> Use {
+        let paths = || nodes.group.iter().chain(&nodes.device);
+        let mut holders: Vec<Process> =
+            paths().filter_map(|path| self.holders.get(path)).flatten().cloned().collect();
+        holders.dedup();
+        let mut guests: Vec<Guest> = Vec::new();
+        for domain in self.domains.iter().filter(|domain| refs.iter().any(|r| domain.devices.contains(r))) {
+            match guests.iter_mut().find(|guest| guest.name == domain.guest.name) {
+                Some(guest) => guest.running |= domain.guest.running,
+                None => guests.push(domain.guest.clone()),
+            }
+        }
+        for name in holders.iter().filter_map(|process| process.guest.as_ref()) {
+            match guests.iter_mut().find(|guest| guest.name == *name) {
+                Some(guest) => guest.running = true,
+                None => guests.push(Guest { name: name.clone(), uuid: None, running: true }),
+            }
+        }
+        let refused = nodes.group.as_ref().is_some_and(|group| self.refused_groups.contains(group));
+        let may_be_missed =
+            paths().next().is_some() && (self.scan_incomplete || !self.hidden_holders.is_empty());
+        let kind = if refused || !holders.is_empty() || may_be_missed && guests.iter().any(|g| g.running) {
+            UseKind::Held
+        } else if !guests.is_empty() {
+            UseKind::Claimed
+        } else if may_be_missed {
+            UseKind::Unknown
+        } else {
+            UseKind::Idle
+        };
+        let doubt = (refused && holders.is_empty()).then(|| match self.hidden_holders.as_slice() {
+            [] => "the kernel says that a process has it open, but /proc shows none".to_owned(),
+            suspects => format!("a process has it open, likely one of: {}", listed(suspects)),
+        });
+        Use { kind, guests, holders, doubt }
+    }
+}
