@@ -1,0 +1,114 @@
+//! Which files make up the config.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use crate::model::Problem;
+
+pub const MAX_FILE_BYTES: u64 = 1 << 20;
+pub const MAX_FILES: usize = 1024;
+
+type NamedBytes = Result<(String, Vec<u8>), Problem>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    /// `config.toml` and `config.d/*.toml` in this directory. It is no error if there are none.
+    Standard(PathBuf),
+    /// A file or directory named on the command line.
+    Named(PathBuf),
+    Stdin,
+}
+
+impl Source {
+    /// The files in the order they are read. Standard input is none.
+    pub fn paths(&self) -> Result<Vec<PathBuf>, Problem> {
+        let (dir, mut paths) = match self {
+            Self::Stdin => return Ok(Vec::new()),
+            Self::Named(path) if !path.is_dir() => return Ok(vec![path.clone()]),
+            Self::Named(dir) => (dir, toml_files(dir)?),
+            Self::Standard(dir) => {
+                let main = dir.join("config.toml");
+                let absent = fs::symlink_metadata(&main).is_err_and(|e| e.kind() == io::ErrorKind::NotFound);
+                (dir, if absent { Vec::new() } else { vec![main] })
+            }
+        };
+        paths.sort_by_key(|path| !path.ends_with("config.toml"));
+        paths.extend(toml_files(&dir.join("config.d"))?);
+        if paths.len() > MAX_FILES {
+            let message = format!("{} holds more than {MAX_FILES} config files", dir.display());
+            return Err(Problem::invalid("limit", message, "merge them into fewer files"));
+        }
+        Ok(paths)
+    }
+
+    /// Equal for two sources that read the same files, however they are named.
+    pub fn identity(&self) -> Vec<String> {
+        let real = |path: PathBuf| path.canonicalize().unwrap_or(path).display().to_string();
+        match (self, self.paths()) {
+            (Self::Stdin, _) | (_, Err(_)) => vec![self.to_string()],
+            (_, Ok(paths)) => paths.into_iter().map(real).collect(),
+        }
+    }
+
+    /// Each file's name and content, read only when the iterator gets to it.
+    pub(super) fn read(&self) -> Box<dyn Iterator<Item = NamedBytes>> {
+        if *self == Self::Stdin {
+            return Box::new(std::iter::once(read_limited("<stdin>".into(), Ok(io::stdin()))));
+        }
+        // A pipe named on the command line is fine; one lying in a directory would hang the boot.
+        let named_file = matches!(self, Self::Named(path) if !path.is_dir());
+        let open = move |path: &Path| match fs::metadata(path)? {
+            found if named_file || found.is_file() => File::open(path),
+            _ => Err(io::Error::other("it is not a regular file")),
+        };
+        match self.paths() {
+            Ok(paths) => {
+                Box::new(paths.into_iter().map(move |p| read_limited(p.display().to_string(), open(&p))))
+            }
+            Err(problem) => Box::new(std::iter::once(Err(problem))),
+        }
+    }
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Standard(path) | Self::Named(path) => path.display().fmt(f),
+            Self::Stdin => f.write_str("<stdin>"),
+        }
+    }
+}
+
+/// Leaves out hidden files, which editors and configuration tools use for work in progress.
+fn toml_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
+    let entries = match fs::read_dir(dir).and_then(|entries| entries.collect::<io::Result<Vec<_>>>()) {
+        Ok(entries) => entries,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        Err(error) => return Err(unreadable(&dir.display().to_string(), &error)),
+    };
+    let visible = entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<PathBuf> = visible.map(fs::DirEntry::path).collect();
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
+    paths.sort();
+    Ok(paths)
+}
+
+fn read_limited(name: String, file: io::Result<impl Read>) -> NamedBytes {
+    let mut bytes = Vec::new();
+    file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|e| unreadable(&name, &e))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        let remedy = "check that it is the right file, or split it into files under config.d";
+        return Err(Problem::invalid("limit", format!("{name} is larger than 1 MiB"), remedy));
+    }
+    Ok((name, bytes))
+}
+
+fn unreadable(name: &str, error: &io::Error) -> Problem {
+    Problem::invalid(
+        "config-unreadable",
+        format!("cannot read {name}: {error}"),
+        "check the path and its permissions",
+    )
+}

@@ -1,0 +1,171 @@
+//! Reads the tables that are not about one GPU. A later file's value replaces an earlier one's;
+//! lists add up.
+
+use std::ops::RangeInclusive;
+use std::path::{Component, Path};
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use toml::de::DeValue;
+
+use super::reader::{Item, Keys, Reader};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub host: HostSettings,
+    settle: Option<Duration>,
+    finish_blocked: Option<bool>,
+    pub nova: Option<NovaSettings>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostSettings {
+    /// Searched as well as the usual places.
+    pub domain_dirs: Vec<String>,
+    pub stop_units: Vec<String>,
+    deadline_ms: Option<u64>,
+}
+
+impl HostSettings {
+    pub fn with_domain_dir(dir: String) -> Self {
+        Self { domain_dirs: vec![dir], ..Self::default() }
+    }
+
+    /// How long one step may take before its GPU counts as hung.
+    pub fn deadline(&self) -> Duration {
+        self.deadline_ms.map_or(Duration::from_secs(90), Duration::from_millis)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NovaSettings {
+    pub release: Option<NovaRelease>,
+    pub node: Option<String>,
+}
+
+/// Nova's major version: 28 is OpenStack 2023.2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NovaRelease(pub u32);
+
+impl FromStr for NovaRelease {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const NAMES: [&str; 10] = [
+            "yoga",
+            "zed",
+            "antelope",
+            "bobcat",
+            "caracal",
+            "dalmatian",
+            "epoxy",
+            "flamingo",
+            "gazpacho",
+            "hibiscus",
+        ];
+        let lower = text.trim().to_ascii_lowercase();
+        let mut numbers = lower.split('.').map(str::parse::<u32>);
+        let major = match (numbers.next(), numbers.next()) {
+            (Some(Ok(year @ 2023..=2099)), Some(Ok(half @ 1..=2))) => Some(26 + 2 * (year - 2023) + half),
+            (Some(Ok(major @ 25..=199)), None | Some(Ok(_))) => Some(major),
+            _ => (25..).zip(NAMES).find(|(_, name)| *name == lower).map(|(major, _)| major),
+        };
+        major
+            .map(Self)
+            .ok_or_else(|| format!("{text:?} is not a Nova release from 25 (Yoga) on, such as 28 or 2024.1"))
+    }
+}
+
+impl Settings {
+    /// How long a device must have been idle before it is safe to believe that it is.
+    pub fn settle(&self) -> Duration {
+        self.settle.unwrap_or(Duration::from_secs(600))
+    }
+
+    /// Whether the daemon applies a blocked change by itself once the guest has left.
+    pub fn finish_blocked(&self) -> bool {
+        self.finish_blocked.unwrap_or(self.nova.is_none())
+    }
+
+    pub(super) fn read<'a>(&mut self, reader: &mut Reader<'a>, top: &Keys<'a>) {
+        let mut table =
+            |name: &str, known: &[&'static str]| top.get(name).and_then(|item| reader.table(item, known));
+        let host = table("host", &["domain_dirs", "stop_units", "deadline"]);
+        let daemon = table("daemon", &["settle", "finish_blocked"]);
+        let nova = table("nova", &["release", "node"]);
+        table("api", &[]);
+        if let Some(keys) = host {
+            self.read_host(reader, &keys);
+        }
+        if let Some(keys) = daemon {
+            self.settle =
+                keys.get("settle").and_then(|item| read_duration(reader, item, 0..=86_400)).or(self.settle);
+            self.finish_blocked =
+                keys.get("finish_blocked").and_then(|item| reader.flag(item)).or(self.finish_blocked);
+        }
+        if let Some(keys) = nova {
+            let nova = self.nova.get_or_insert_default();
+            let release = keys
+                .get("release")
+                .and_then(|item| reader.parsed(item, "`nova-compute --version` shows it", str::parse));
+            nova.release = release.or(nova.release);
+            nova.node = keys.get("node").and_then(|item| reader.text(item)).or(nova.node.take());
+        }
+    }
+
+    fn read_host<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
+        for item in keys.get("domain_dirs").map(|item| reader.list(item)).unwrap_or_default() {
+            let Some(dir) = reader.verbatim(item).map(str::trim) else { continue };
+            if !dir.starts_with('/')
+                || dir.contains('\0')
+                || Path::new(dir).components().any(|c| c == Component::ParentDir)
+            {
+                let remedy = "write it from the root, with no `..`, such as /etc/libvirt/qemu";
+                reader.note(item.span(), "bad-value", "`domain_dirs` needs absolute paths", remedy);
+            }
+            self.host.domain_dirs.push(dir.to_owned());
+        }
+        for item in keys.get("stop_units").map(|item| reader.list(item)).unwrap_or_default() {
+            self.host.stop_units.extend(reader.parsed(
+                item,
+                "name one unit in each entry, such as nvidia-dcgm.service",
+                parse_unit,
+            ));
+        }
+        let deadline = keys.get("deadline").and_then(|item| read_duration(reader, item, 1..=3600));
+        self.host.deadline_ms =
+            deadline.and_then(|d| u64::try_from(d.as_millis()).ok()).or(self.host.deadline_ms);
+    }
+}
+
+/// systemctl expands globs, and takes a leading dash for an option: a unit name has neither.
+fn parse_unit(name: &str) -> Result<String, String> {
+    let plain =
+        name.bytes().all(|b| b.is_ascii_alphanumeric() || b":-_.@\\".contains(&b)) && !name.starts_with('-');
+    if plain { Ok(name.to_owned()) } else { Err(format!("{name:?} is not the name of a systemd unit")) }
+}
+
+/// `"10m"`, `"1h 30min"`, or a number of seconds.
+fn read_duration<'a>(
+    reader: &mut Reader<'a>,
+    item: Item<'a>,
+    seconds: RangeInclusive<u32>,
+) -> Option<Duration> {
+    if matches!(item.value(), DeValue::Integer(_) | DeValue::Float(_)) {
+        return reader.number(item, seconds).map(|seconds| Duration::from_secs(seconds.into()));
+    }
+    let (least, most) =
+        (Duration::from_secs((*seconds.start()).into()), Duration::from_secs((*seconds.end()).into()));
+    reader.parsed(item, "write a time such as \"90s\" or \"10m\"", |text| {
+        let duration =
+            text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)).ok();
+        duration.filter(|duration| (least..=most).contains(duration)).ok_or_else(|| {
+            format!(
+                "{text:?} is not a time from {} to {}",
+                humantime::format_duration(least),
+                humantime::format_duration(most)
+            )
+        })
+    })
+}
