@@ -1,0 +1,149 @@
+//! Which definition a GPU follows.
+
+use crate::config::Config;
+use crate::model::{Definition, Gpu, PciAddress, Place, Problem, Selector, Wish};
+
+#[derive(Clone, Debug, Default)]
+pub struct Choice<'a> {
+    /// What to build. `None` with no problems means that nothing selects the GPU.
+    pub wish: Option<&'a Wish>,
+    pub winner: Option<&'a Place>,
+    pub shadowed: Vec<&'a Place>,
+    pub problems: Vec<Problem>,
+}
+
+fn counts_on(definition: &Definition, hostname: &str) -> bool {
+    let short = hostname.split('.').next().unwrap_or(hostname);
+    definition.hostname.as_ref().is_none_or(|glob| glob.matches(hostname) || glob.matches(short))
+}
+
+fn selects(selector: &Selector, gpu: &Gpu) -> bool {
+    match selector {
+        Selector::Address(address) => *address == gpu.address,
+        Selector::Match(matcher) => {
+            matcher.device_id.map_or(gpu.can_be_cut(), |id| id == gpu.id)
+                && matcher.model.as_ref().is_none_or(|glob| glob.matches(gpu.model.as_deref().unwrap_or("")))
+        }
+        Selector::Unknown => false,
+    }
+}
+
+fn rank(definition: &Definition) -> (bool, bool) {
+    (matches!(definition.selector, Selector::Address(_)), definition.hostname.is_some())
+}
+
+fn tie(gpu: PciAddress, first: &Place, second: &Place) -> Problem {
+    let message = format!("{gpu} is selected at both {first} and {second}, and neither is more specific");
+    let remedy = "remove one, or narrow it: `pci_address` beats `match`, and then `hostname` beats none";
+    Problem::invalid("ambiguous-definition", message, remedy).at(first).at(second)
+}
+
+fn pool_conflict(gpu: PciAddress, first: &Place, pool: &Place) -> Problem {
+    let message = format!("{gpu} is selected at {first} and is also in the pool at {pool}");
+    let remedy = "a GPU has one allocator: take it out of one; `unmanaged = true` takes it out of a `match`";
+    Problem::invalid("pool-conflict", message, remedy).at(first).at(pool)
+}
+
+/// `others` are the host's other GPUs, of which only the address and device id need be known.
+pub fn select<'a>(config: &'a Config, hostname: &str, gpu: &Gpu, others: &[Gpu]) -> Choice<'a> {
+    let here = || config.definitions.iter().filter(|definition| counts_on(definition, hostname));
+    let rivals_for = |gpu: &Gpu| {
+        let mut rivals: Vec<&Definition> =
+            here().filter(|definition| selects(&definition.selector, gpu)).collect();
+        rivals.sort_by_key(|definition| std::cmp::Reverse(rank(definition)));
+        rivals
+    };
+    let rivals = rivals_for(gpu);
+    let pools: Vec<_> =
+        config.pools.iter().filter(|pool| pool.selectors.iter().any(|s| selects(s, gpu))).collect();
+    let mut choice = Choice::default();
+    if let [first, second, ..] = pools[..] {
+        choice.problems.push(pool_conflict(gpu.address, &first.place, &second.place));
+    }
+    if let Some((winner, rest)) = rivals.split_first() {
+        choice.winner = Some(&winner.place);
+        choice.shadowed = rest.iter().map(|definition| &definition.place).collect();
+        if let Some(rival) = rest.first().filter(|rival| rank(rival) == rank(winner)) {
+            choice.problems.push(tie(gpu.address, &winner.place, &rival.place));
+        }
+        match &winner.wish {
+            Ok(wish) => choice.wish = wish.as_ref(),
+            Err(problems) => choice.problems.extend(problems.iter().cloned()),
+        }
+        if let (Some(pool), Some(_)) = (pools.first(), choice.wish) {
+            choice.problems.push(pool_conflict(gpu.address, &winner.place, &pool.place));
+        }
+        if let (Selector::Match(_), Some(wish)) = (&winner.selector, choice.wish) {
+            // A definition that names no readable GPU may have been meant to overrule this `match`.
+            let unreadable = here().filter(|definition| definition.selector == Selector::Unknown);
+            choice.problems.extend(unreadable.filter_map(|d| d.wish.as_ref().err()).flatten().cloned());
+            let follows_too = |other: &&Gpu| {
+                let model = if other.id == gpu.id { &gpu.model } else { &other.model };
+                let twin = Gpu { model: model.clone(), ..(*other).clone() };
+                other.address != gpu.address
+                    && rivals_for(&twin).first().is_some_and(|d| std::ptr::eq(*d, *winner))
+            };
+            if let Some(uuid) = wish.uuids().first()
+                && let Some(other) = others.iter().find(follows_too)
+            {
+                let message =
+                    format!("UUID {} would be on both {} and {}", uuid.value, gpu.address, other.address);
+                let remedy = "select one GPU by `pci_address`, or leave the UUIDs out";
+                choice.problems.push(Problem::invalid("conflict", message, remedy).at(&uuid.place));
+            }
+        }
+    }
+    if let (Some(pool), true) = (pools.first(), choice.problems.is_empty()) {
+        let message =
+            format!("{} is in the pool {:?}, and this version cuts no GPU on demand", gpu.address, pool.name);
+        choice
+            .problems
+            .push(Problem::warning("pool-unserved", message, "give it a definition instead").at(&pool.place));
+    }
+    if !config.problems.is_empty() || choice.problems.iter().any(Problem::is_error) {
+        choice.wish = None;
+    }
+    choice
+}
+
+/// The definitions that ask something of an address at which `is_there` finds no GPU.
+pub fn absent_addresses<'a>(
+    config: &'a Config,
+    hostname: &str,
+    is_there: impl Fn(PciAddress) -> bool,
+) -> Vec<(PciAddress, &'a Place)> {
+    let asking = config.definitions.iter().filter(|d| counts_on(d, hostname) && d.wish != Ok(None));
+    asking
+        .filter_map(|definition| match definition.selector {
+            Selector::Address(address) if !is_there(address) => Some((address, &definition.place)),
+            _ => None,
+        })
+        .collect()
+}
+
+/// The conflicts that there will be on any host that has the GPU.
+pub fn certain_ties(config: &Config) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for (position, second) in config.definitions.iter().enumerate() {
+        let same =
+            |first: &&Definition| first.selector == second.selector && first.hostname == second.hostname;
+        let twin = config.definitions[..position].iter().find(same);
+        match (&second.selector, twin) {
+            (Selector::Address(address), Some(first)) => {
+                problems.push(tie(*address, &first.place, &second.place))
+            }
+            (Selector::Match(_), Some(first)) => {
+                let message =
+                    format!("the definitions at {} and {} match the same GPUs", first.place, second.place);
+                let problem = Problem::invalid("ambiguous-definition", message, "remove one, or narrow it");
+                problems.push(problem.at(&first.place).at(&second.place));
+            }
+            _ => {}
+        }
+        if let (Selector::Address(address), Ok(Some(_))) = (&second.selector, &second.wish) {
+            let pool = config.pools.iter().find(|pool| pool.selectors.contains(&second.selector));
+            problems.extend(pool.map(|pool| pool_conflict(*address, &second.place, &pool.place)));
+        }
+    }
+    problems
+}
