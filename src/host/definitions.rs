@@ -1,0 +1,100 @@
+//! mdevctl definitions: `/etc/mdevctl.d/<parent>/<uuid>`, which mdevctl and libvirt read.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Root, files};
+use crate::model::{Defined, Gpu, Params, PciAddress, Problem, TypeId, VgpuName};
+
+const DIR: &str = "/etc/mdevctl.d";
+const MAX_FILE_BYTES: u64 = 64 << 10;
+
+#[derive(Deserialize, Serialize)]
+struct Content {
+    mdev_type: TypeId,
+    start: String,
+    #[serde(default)]
+    attrs: Vec<BTreeMap<String, String>>,
+}
+
+fn read(path: &Path) -> io::Result<Content> {
+    Ok(serde_json::from_slice(&files::read(path, MAX_FILE_BYTES)?)?)
+}
+
+/// The definitions, and a warning for each that cannot be read. One bad file hides no other.
+pub fn read_all(root: &Root) -> (Vec<Defined>, Vec<Problem>) {
+    read_where(root, |_| true)
+}
+
+pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<Defined> {
+    read_where(root, |parent| parent == gpu.address || gpu.vf_at(parent).is_some()).0
+}
+
+fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defined>, Vec<Problem>) {
+    let (mut defined, mut problems) = (Vec::new(), Vec::new());
+    let mut note = |path: &Path, error: io::Error| {
+        let remedy = match error.kind() {
+            io::ErrorKind::PermissionDenied => "run as root to take it into account",
+            _ => "mend or delete it: one such file makes `mdevctl list --defined` fail for the whole host",
+        };
+        problems.push(Problem::warning(
+            "mdevctl-unreadable",
+            format!("cannot read {}: {error}", path.display()),
+            remedy,
+        ));
+    };
+    for dir in files::list(&root.path(DIR)).map_err(|error| note(&root.path(DIR), error)).unwrap_or_default()
+    {
+        let Some(parent) = files::name_as::<PciAddress>(&dir)
+            .filter(|parent| is_wanted(*parent) && dir.ends_with(parent.to_string()))
+        else {
+            continue;
+        };
+        for path in files::list(&dir).map_err(|error| note(&dir, error)).unwrap_or_default() {
+            let Some(uuid) = files::name_as(&path) else { continue };
+            let Ok(Content { mdev_type, start, attrs }) = read(&path).map_err(|error| note(&path, error))
+            else {
+                continue;
+            };
+            let params = attrs
+                .iter()
+                .rev()
+                .find_map(|attr| attr.get("nvidia/vgpu_params"))
+                .map(|text| Params::from_driver(text));
+            defined.push(Defined {
+                parent,
+                uuid,
+                type_id: mdev_type,
+                auto: start == "auto",
+                params: params.unwrap_or_default(),
+            });
+        }
+    }
+    (defined, problems)
+}
+
+/// The file that has this UUID in any spelling, or else the one to make.
+fn path(root: &Root, vgpu: &VgpuName) -> Option<PathBuf> {
+    let (dir, uuid) = (root.path(DIR).join(vgpu.parent.to_string()), vgpu.uuid?);
+    let existing =
+        files::list(&dir).unwrap_or_default().into_iter().find(|path| files::name_as(path) == Some(uuid));
+    Some(existing.unwrap_or_else(|| dir.join(uuid.to_string())))
+}
+
+/// `manual`, because udev would start an `auto` one before its MIG instance exists.
+pub fn write(root: &Root, vgpu: &VgpuName) -> Result<(), Problem> {
+    let Some(path) = path(root, vgpu) else { return Ok(()) };
+    let attrs = read(&path).map(|old| old.attrs).unwrap_or_default();
+    let content = Content { mdev_type: vgpu.type_id.clone(), start: "manual".into(), attrs };
+    // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
+    let write = || files::replace_from(&root.path(DIR), &path, &serde_json::to_vec_pretty(&content)?);
+    write().map_err(|error| files::cannot_write(&path, &error))
+}
+
+pub fn delete(root: &Root, vgpu: &VgpuName) -> Result<(), Problem> {
+    let Some(path) = path(root, vgpu) else { return Ok(()) };
+    files::remove(&path).map_err(|error| files::cannot_write(&path, &error))
+}

@@ -1,0 +1,146 @@
+//! Reads which devices libvirt's domains name. It reads their files, because libvirt starts after us.
+
+use std::io;
+use std::path::Path;
+
+use roxmltree::{Document, Node};
+
+use super::{Root, files};
+use crate::config::HostSettings;
+use crate::model::{DeviceRef, Domain, Guest, PciAddress, Usage};
+
+const USUAL_DIRS: [&str; 4] = [
+    "/etc/libvirt/qemu",
+    "/run/libvirt/qemu",
+    // Kolla-Ansible keeps them in a volume, under Docker or Podman.
+    "/var/lib/docker/volumes/nova_libvirt_qemu/_data",
+    "/var/lib/containers/storage/volumes/nova_libvirt_qemu/_data",
+];
+/// The most that libvirt itself reads of a domain.
+const MAX_FILE_BYTES: u64 = 10 << 20;
+/// The XML parser recurses. libvirt's own stops at the same depth.
+const MAX_DEPTH: usize = 256;
+
+/// Replaces what `usage` says about domains.
+pub fn read_domains(root: &Root, settings: &HostSettings, usage: &mut Usage) {
+    usage.domains.clear();
+    usage.unreadable.clear();
+    for dir in USUAL_DIRS
+        .into_iter()
+        .chain(settings.domain_dirs.iter().map(String::as_str))
+        .map(|dir| root.path(dir))
+    {
+        let paths = files::list(&dir).unwrap_or_else(|error| {
+            usage.unreadable.push(format!("{}: {error}", dir.display()));
+            Vec::new()
+        });
+        for path in paths.iter().filter(|path| path.extension().is_some_and(|extension| extension == "xml")) {
+            match read_domain(path) {
+                Ok(domain) => usage.domains.extend((!domain.devices.is_empty()).then_some(domain)),
+                Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {}
+                Err(error) => usage.unreadable.push(format!("{}: {error}", path.display())),
+            }
+        }
+    }
+}
+
+fn read_domain(path: &Path) -> io::Result<Domain> {
+    parse(&String::from_utf8_lossy(&files::read(path, MAX_FILE_BYTES)?)).map_err(io::Error::other)
+}
+
+fn is_too_deep(xml: &str) -> bool {
+    let mut depth = 0usize;
+    xml.split('<').skip(1).any(|tag| {
+        let tag = tag.split('>').next().unwrap_or(tag);
+        match tag.chars().next() {
+            Some('/') => depth = depth.saturating_sub(1),
+            Some('!' | '?') => {}
+            _ => depth += usize::from(!tag.ends_with('/')),
+        }
+        depth > MAX_DEPTH
+    })
+}
+
+fn child<'a>(node: Node<'a, 'a>, name: &str) -> Option<Node<'a, 'a>> {
+    node.children().find(|child| child.has_tag_name(name))
+}
+
+fn parse(xml: &str) -> Result<Domain, String> {
+    if is_too_deep(xml) {
+        return Err(format!("it is nested more than {MAX_DEPTH} deep"));
+    }
+    let document = Document::parse(xml).map_err(|error| error.to_string())?;
+    let top = document.root_element();
+    // A running domain's file wraps it in its status.
+    let running = top.has_tag_name("domstatus");
+    let domain =
+        if running { child(top, "domain") } else { Some(top).filter(|top| top.has_tag_name("domain")) };
+    let domain = domain.ok_or("it holds no domain")?;
+    let text = |name| child(domain, name).and_then(|node| node.text());
+    let guest = Guest {
+        name: text("name").unwrap_or("?").to_owned(),
+        uuid: text("uuid").and_then(|u| u.trim().parse().ok()),
+        running,
+    };
+    let mut devices = Vec::new();
+    for device in
+        domain.children().filter(|node| node.has_tag_name("devices")).flat_map(|devices| devices.children())
+    {
+        // The `address` beside `source` is the guest's, and only the one inside it the host's.
+        let address = child(device, "source").and_then(|source| child(source, "address"));
+        let named = match (device.tag_name().name(), device.attribute("type")) {
+            ("hostdev", Some("mdev")) => {
+                address.and_then(|a| a.attribute("uuid")?.trim().parse().ok()).map(DeviceRef::Mdev)
+            }
+            ("hostdev", Some("pci")) => address.and_then(pci_address).map(DeviceRef::Pci),
+            _ => continue,
+        };
+        devices.push(named.ok_or("it has a hostdev whose address cannot be read")?);
+    }
+    Ok(Domain { guest, devices })
+}
+
+/// libvirt reads these as C does: hexadecimal, octal or decimal, and 0 if absent.
+fn pci_address(address: Node<'_, '_>) -> Option<PciAddress> {
+    let number = |name| {
+        let text = address.attribute(name).unwrap_or("0").trim().to_ascii_lowercase();
+        let radix = if text.starts_with("0x") {
+            16
+        } else if text.starts_with('0') {
+            8
+        } else {
+            10
+        };
+        u32::from_str_radix(text.trim_start_matches("0x"), radix).ok()
+    };
+    PciAddress::new(number("domain")?, number("bus")?, number("slot")?, number("function")?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_address_inside_source_is_the_host_s() {
+        let domain = parse(
+            "<domstatus state='running'><domain><name>a &amp; b</name><devices>
+               <hostdev type='pci'><source><address bus='23' slot='0x00' function='04'/></source>
+                 <address type='pci' domain='0x0000' bus='0x05' slot='0x00' function='0x0'/></hostdev>
+               <hostdev type='mdev'><source><address uuid='DD6FB582-C587-5602-8C50-5145C69F3074'/></source></hostdev>
+               <hostdev type='usb'><source><address bus='1' device='2'/></source></hostdev>
+             </devices></domain></domstatus>",
+        )
+        .unwrap();
+        assert_eq!((domain.guest.name.as_str(), domain.guest.running), ("a & b", true));
+        let devices: Vec<String> = domain.devices.iter().map(ToString::to_string).collect();
+        assert_eq!(devices, ["0000:17:00.4", "dd6fb582-c587-5602-8c50-5145c69f3074"]);
+    }
+
+    #[test]
+    fn what_cannot_be_understood_is_an_error_and_not_an_empty_domain() {
+        let no_address = "<domain><devices><hostdev type='mdev'><source/></hostdev></devices></domain>";
+        for xml in ["", "<domain>", "<network/>", no_address, &"<a>".repeat(1 << 20)] {
+            assert!(parse(xml).is_err());
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Ordinary files: where they are, and how to replace one so that a crash leaves the old or the new.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::model::Problem;
+
+/// Emptied by every boot.
+pub const RUN_DIR: &str = "/run/vgpuctl";
+
+/// The directory that stands for `/`.
+#[derive(Clone, Debug)]
+pub struct Root(PathBuf);
+
+impl Root {
+    pub fn new(dir: &Path) -> Self {
+        Self(std::path::absolute(dir).unwrap_or_else(|_| dir.to_owned()))
+    }
+
+    pub fn path(&self, absolute: &str) -> PathBuf {
+        self.0.join(absolute.trim_start_matches('/'))
+    }
+
+    pub fn run_path(&self, name: &str) -> PathBuf {
+        self.path(RUN_DIR).join(name)
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.0
+    }
+}
+
+/// The entries of a directory in name order. One that does not exist has none.
+pub fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = match fs::read_dir(dir) {
+        Ok(entries) => entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        Err(error) => return Err(error),
+    };
+    paths.sort();
+    Ok(paths)
+}
+
+/// The last part of a path, as a `T`.
+pub fn name_as<T: std::str::FromStr>(path: &Path) -> Option<T> {
+    path.file_name()?.to_str()?.parse().ok()
+}
+
+/// Reads a regular file of at most `limit` bytes. Anything else could block or fill the memory.
+pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let file = File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    if metadata.len() > limit {
+        return Err(io::Error::other(format!("it is larger than {limit} bytes")));
+    }
+    let mut bytes = Vec::new();
+    file.take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Makes a directory that anyone can read, whatever the umask, and that outlasts a power cut.
+pub fn make_dir(dir: &Path) -> io::Result<()> {
+    let (false, Some(parent)) = (dir.is_dir(), dir.parent()) else { return Ok(()) };
+    make_dir(parent)?;
+    match fs::create_dir(dir) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+        Err(_) => {}
+        Ok(()) => fs::set_permissions(dir, Permissions::from_mode(0o755))?,
+    }
+    sync_dir(parent)
+}
+
+pub fn sync_dir(dir: &Path) -> io::Result<()> {
+    File::open(dir)?.sync_all()
+}
+
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace_from(path.parent().unwrap_or(path), path, bytes)
+}
+
+/// The new content is first written in `staging`, which must be on the same file system. The name it
+/// has there is always the same, so what a killed run leaves is cleared by the next.
+pub fn replace_from(staging: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let dir = path.parent().unwrap_or(path);
+    make_dir(dir)?;
+    let temporary = staging.join(format!(".{}.new", path.file_name().unwrap_or_default().display()));
+    let write = || {
+        let mut file = File::create(&temporary)?;
+        file.set_permissions(Permissions::from_mode(0o644))?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(&temporary, path)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&temporary)))?;
+    sync_dir(dir)
+}
+
+/// It is no error if the file is already gone.
+pub fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Ok(()) => sync_dir(path.parent().unwrap_or(path)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Opens a file to take a lock on. Whoever can open it can lock it, so `mode` says who may hold us up.
+pub fn open_lock(path: &Path, mode: u32) -> io::Result<File> {
+    make_dir(path.parent().unwrap_or(path))?;
+    let file = File::options().read(true).write(true).create(true).truncate(false).mode(mode).open(path)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    Ok(file)
+}
+
+pub fn cannot_write(path: &Path, error: &io::Error) -> Problem {
+    let message = format!("cannot write {}: {error}", path.display());
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => Problem::failed("needs-root", message, "run this as root"),
+        _ => Problem::failed("write-failed", message, "check that the file system is writable and has room"),
+    }
+}

@@ -1,0 +1,103 @@
+//! Finds in `/proc` who has a device open. A scan can miss a holder; only opening the group is sure.
+
+use std::io;
+
+use super::Host;
+use crate::model::{Process, Usage};
+
+const DEVICE_INODE: &str = "anon_inode:[vfio-device]";
+
+fn pids(host: &Host) -> io::Result<Vec<u32>> {
+    Ok(host.kernel.list("/proc")?.iter().filter_map(|name| name.parse().ok()).collect())
+}
+
+/// Empty for a process that has just ended.
+fn open_files(host: &Host, pid: u32) -> io::Result<Vec<String>> {
+    let is_gone = |error: &io::Error| {
+        error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(nix::libc::ESRCH)
+    };
+    let descriptors = host
+        .kernel
+        .list(&format!("/proc/{pid}/fd"))
+        .or_else(|e| if is_gone(&e) { Ok(Vec::new()) } else { Err(e) })?;
+    let targets = descriptors.iter().map(|fd| host.kernel.read_link(&format!("/proc/{pid}/fd/{fd}")));
+    targets.filter(|target| !target.as_ref().is_err_and(is_gone)).collect()
+}
+
+fn command_name(host: &Host, pid: u32) -> Option<String> {
+    host.kernel.read(&format!("/proc/{pid}/comm")).ok().map(|name| name.trim_end().to_owned())
+}
+
+pub fn describe(host: &Host, pid: u32) -> Process {
+    let name = command_name(host, pid).unwrap_or_else(|| "a process".to_owned());
+    let is_qemu = name.contains("qemu") || name == "kvm";
+    let command_line = is_qemu.then(|| host.kernel.read(&format!("/proc/{pid}/cmdline")).ok()).flatten();
+    Process { pid, name, guest: command_line.as_deref().and_then(guest_name) }
+}
+
+/// From `-name guest=NAME,debug-threads=on`, where a comma in the name is doubled.
+fn guest_name(command_line: &str) -> Option<String> {
+    let option =
+        command_line.split('\0').skip_while(|argument| *argument != "-name").nth(1)?.replace(",,", "\0");
+    let first = option.split(',').next()?;
+    Some(first.strip_prefix("guest=").unwrap_or(first).replace('\0', ","))
+}
+
+/// Replaces what `usage` says about holders.
+pub fn scan_holders(host: &Host, usage: &mut Usage) {
+    usage.holders.clear();
+    usage.hidden_holders.clear();
+    let all = pids(host);
+    // With `hidepid`, other users' processes are not even listed, and init is one of them.
+    usage.scan_incomplete = !all.as_ref().is_ok_and(|pids| pids.contains(&1));
+    for pid in all.unwrap_or_default().into_iter().filter(|pid| *pid != std::process::id()) {
+        let Ok(files) = open_files(host, pid) else {
+            usage.scan_incomplete = true;
+            continue;
+        };
+        let is_node = |file: &&String| file.starts_with("/dev/vfio/") && *file != "/dev/vfio/vfio";
+        let nodes: Vec<&String> = files.iter().filter(is_node).collect();
+        let devices = files.iter().filter(|file| *file == DEVICE_INODE).count();
+        if nodes.is_empty() && devices == 0 {
+            continue;
+        }
+        let process = describe(host, pid);
+        if devices > nodes.len() {
+            usage.hidden_holders.push(process.clone());
+        }
+        for node in nodes {
+            usage.holders.entry(node.clone()).or_default().push(process.clone());
+        }
+    }
+}
+
+/// The processes that have `/dev/nvidia<minor>` open, or any of the driver's nodes if no minor is given.
+pub fn gpu_clients(host: &Host, minor: Option<&str>) -> Vec<Process> {
+    let is_gpu = |file: &String| {
+        file.strip_prefix("/dev/nvidia").is_some_and(|rest| minor.is_none_or(|minor| rest == minor))
+    };
+    let clients = pids(host)
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|pid| open_files(host, *pid).is_ok_and(|files| files.iter().any(is_gpu)));
+    // The driver's own daemons are always there, and do not count against the lock.
+    let is_other =
+        |process: &Process| process.pid != std::process::id() && !process.name.starts_with("nvidia-vgpu");
+    clients.map(|pid| describe(host, pid)).filter(is_other).collect()
+}
+
+pub fn is_running(host: &Host, name: &str) -> bool {
+    pids(host).unwrap_or_default().into_iter().any(|pid| command_name(host, pid).as_deref() == Some(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::guest_name;
+
+    #[test]
+    fn the_guest_s_name_is_taken_from_qemu_s_command_line() {
+        assert_eq!(guest_name("qemu\0-name\0guest=a,,b,debug-threads=on\0-S\0").as_deref(), Some("a,b"));
+        assert_eq!(guest_name("kvm\0-id\x00100\0-name\0web,debug-threads=on\0").as_deref(), Some("web"));
+        assert_eq!(guest_name("qemu\0-name"), None);
+    }
+}

@@ -1,0 +1,87 @@
+//! The driver layer: everything that reads or changes a host.
+//!
+//! It reaches the machine through three seams ([`Kernel`], [`Nvml`] and [`Programs`]), behind which
+//! stands either Linux or the simulator. Ordinary files are under a [`Root`].
+
+mod binding;
+mod catalogue;
+pub mod definitions;
+mod domains;
+pub mod files;
+mod holders;
+mod job;
+mod linux;
+mod mig;
+mod modes;
+pub mod nvml;
+mod observe;
+mod pci;
+mod seams;
+mod session;
+mod sriov;
+mod units;
+mod vgpu;
+mod worker;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use domains::read_domains;
+pub use files::Root;
+pub use holders::scan_holders;
+pub use nvml::Nvml;
+pub use observe::discover;
+pub use seams::{Kernel, Output, Programs};
+pub use session::{Access, Link, Session};
+pub use units::restart_stopped_units;
+pub use worker::{WORKER_VERB, serve};
+
+use crate::model::{DeviceId, PciAddress};
+
+#[derive(Clone)]
+pub struct Host {
+    pub root: Root,
+    pub kernel: Arc<dyn Kernel>,
+    pub nvml: Arc<dyn Nvml>,
+    pub programs: Arc<dyn Programs>,
+    /// Calls into the driver can hang for real, so they are made in worker processes.
+    pub isolated: bool,
+}
+
+impl Host {
+    /// The Linux host under `root`. Any root but `/` brings its own NVML and programs.
+    pub fn linux(root: &Path) -> Self {
+        let root = Root::new(root);
+        let linux = Arc::new(linux::Linux::new(root.clone()));
+        let nvml = Arc::new(nvml::Library::new(&root));
+        Self { root, kernel: linux.clone(), nvml, programs: linux, isolated: true }
+    }
+
+    pub fn hostname(&self) -> String {
+        self.kernel.read("/proc/sys/kernel/hostname").map(|name| name.trim().to_owned()).unwrap_or_default()
+    }
+
+    /// What sits at an address, GPU or not.
+    pub fn device_at(&self, address: PciAddress) -> Option<DeviceId> {
+        pci::device_id(self, address).ok()
+    }
+
+    /// The GPU that a VF belongs to.
+    pub fn gpu_of_vf(&self, vf: PciAddress) -> Option<PciAddress> {
+        pci::link_name(self, &pci::path(vf, "physfn"))?.parse().ok()
+    }
+
+    /// Polls until `done`, and says whether that came before the clock read `until`.
+    pub fn wait_until(&self, until: Duration, mut done: impl FnMut() -> bool) -> bool {
+        let mut interval = Duration::from_millis(5);
+        while !done() {
+            let Some(left) = until.checked_sub(self.kernel.now()).filter(|left| !left.is_zero()) else {
+                return false;
+            };
+            self.kernel.pause(interval.min(left));
+            interval = (interval * 2).min(Duration::from_millis(500));
+        }
+        true
+    }
+}

@@ -1,0 +1,184 @@
+//! Reads GPUs. Observing never opens a VFIO group: that could fail a guest that is starting.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use super::nvml::{Code, NvmlError, NvmlGpu, OrUnsupported};
+use super::{Host, binding, catalogue, holders, mig, modes, pci, vgpu};
+use crate::model::{Blind, Gpu, Interface, NVIDIA_DRIVER, PciAddress, Problem, Vf};
+
+/// Display controllers and processing accelerators.
+const GPU_CLASSES: [u32; 2] = [0x03, 0x12];
+
+/// Every GPU, as far as sysfs shows it without asking its driver. This cannot hang.
+pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
+    let names = match host.kernel.list(pci::DEVICES) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        other => other.map_err(|error| unreadable(pci::DEVICES, &error))?,
+    };
+    let mut addresses: BTreeSet<PciAddress> = names.iter().filter_map(|name| name.parse().ok()).collect();
+    let mut gpus = Vec::new();
+    while let Some(address) = addresses.pop_first() {
+        let is_gpu = pci::number(host, &pci::path(address, "class"))
+            .is_ok_and(|class| GPU_CLASSES.contains(&(class >> 16)));
+        if !is_gpu || host.gpu_of_vf(address).is_some() {
+            continue;
+        }
+        // A card that vanishes just now is simply not there.
+        let Ok((gpu, _)) = glance(host, address) else { continue };
+        for vf in &gpu.vfs {
+            addresses.remove(&vf.address);
+        }
+        gpus.push(gpu);
+    }
+    Ok(gpus)
+}
+
+fn unreadable(what: &str, error: &io::Error) -> Problem {
+    Problem::failed(
+        "read-failed",
+        format!("cannot read {what}: {error}"),
+        "look in `dmesg` for the driver's side of it",
+    )
+}
+
+/// The GPU, and whether it is itself an mdev parent.
+pub(super) fn glance(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)> {
+    let number = |file| pci::number(host, &pci::path(address, file));
+    let (own_interface, mut vgpus) = vgpu::survey_parent(host, address, None)?;
+    let mut interface = own_interface.filter(|interface| *interface == Interface::Mdev);
+    let is_parent = interface.is_some();
+    let mut vfs = Vec::new();
+    for (index, vf) in pci::vfs(host, address)? {
+        let (found, mut mdevs) = match vgpu::survey_parent(host, vf, Some(index)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            other => other?,
+        };
+        interface = interface.or(found);
+        vgpus.append(&mut mdevs);
+        vfs.push(Vf {
+            index,
+            address: vf,
+            ready: found.is_some(),
+            nodes: pci::vfio_nodes(host, &pci::path(vf, "")),
+        });
+    }
+    let nvidia_loaded = pci::is_loaded(host, NVIDIA_DRIVER);
+    // NVIDIA's mdev flavour loads the mdev bus with it.
+    let likely =
+        if nvidia_loaded && !host.kernel.exists("/sys/bus/mdev") { Interface::Vfio } else { Interface::Mdev };
+    let gpu = Gpu {
+        address,
+        id: pci::device_id(host, address)?,
+        model: pci::listed_model(host, address),
+        serial: None,
+        driver: pci::driver(host, address),
+        nvidia_loaded,
+        unbind_locked: false,
+        nodes: pci::vfio_nodes(host, &pci::path(address, "")),
+        total_vfs: number("sriov_totalvfs").ok().and_then(|total| u16::try_from(total).ok()).unwrap_or(0),
+        vf_routing: (number("sriov_offset").unwrap_or(1).max(1), number("sriov_stride").unwrap_or(1).max(1)),
+        vfs,
+        interface: interface.unwrap_or(likely),
+        catalogue: None,
+        mig_mode: false,
+        mig_instances: Vec::new(),
+        mixed_size: false,
+        scheduler: None,
+        vgpus,
+        available: BTreeMap::new(),
+        processes: Vec::new(),
+        blind: None,
+    };
+    Ok((gpu, is_parent))
+}
+
+/// All that can be known about one GPU. This enters the driver, and can hang.
+pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Result<Gpu, Problem> {
+    let failed = |error: io::Error| unreadable(&format!("GPU {address} in sysfs"), &error);
+    let (mut gpu, is_parent) = glance(host, address).map_err(failed)?;
+    vgpu::read_details(host, &mut gpu).map_err(failed)?;
+    if is_parent {
+        gpu.available = catalogue::available(host, address);
+    }
+    if gpu.driver.as_deref() != Some(NVIDIA_DRIVER) {
+        let is_bound = !gpu.id.is_nvidia() && !gpu.is_passed_through() && !gpu.is_stranded();
+        gpu.catalogue = is_bound.then(|| catalogue::from_sysfs(host, &gpu).unwrap_or_default());
+        return Ok(gpu);
+    }
+    let lock = host.kernel.read(&binding::unbind_lock(address)).ok();
+    gpu.unbind_locked = lock.as_deref().map(str::trim) == Some("1");
+    gpu.model = binding::information(host, address, "Model").or(gpu.model);
+    if gpu.unbind_locked {
+        return Ok(gpu);
+    }
+    let before = gpu.clone();
+    let blind = match with_nvml.then(|| ask_nvml(host, &mut gpu, lock.is_some())) {
+        Some(Ok(())) => return Ok(gpu),
+        Some(Err(error)) if error.is(Code::NO_PERMISSION) && !nix::unistd::geteuid().is_root() => {
+            Blind::NeedsRoot
+        }
+        Some(Err(error)) if error.is(Code::DRIVER_NOT_LOADED) => Blind::Starting,
+        Some(Err(error)) => Blind::Failed(error.to_string()),
+        None => Blind::GaveWay,
+    };
+    Ok(Gpu { catalogue: catalogue::from_sysfs(host, &before), blind: Some(blind), ..before })
+}
+
+fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), NvmlError> {
+    let nvml = host.nvml.open(gpu.address)?;
+    let nvml: &dyn NvmlGpu = &*nvml;
+    gpu.model = Some(nvml.name()?);
+    gpu.serial = nvml.uuid().ok();
+    let mode = nvml.mig_mode().or_unsupported()?;
+    gpu.mig_mode = mode == Some(true);
+    let mut catalogue = catalogue::from_nvml(nvml, mode.is_some(), has_unbind_lock)?;
+    gpu.mixed_size = nvml.heterogeneous_mode().or_unsupported()?.unwrap_or(false);
+    gpu.scheduler = modes::scheduler(nvml)?;
+
+    let mut read_mig = || {
+        catalogue.profiles = if mode.is_some() { mig::profiles(nvml)? } else { Vec::new() };
+        if gpu.mig_mode { mig::instances(nvml, &catalogue.profiles) } else { Ok(Vec::new()) }
+    };
+    match read_mig() {
+        Err(error) if error.is(Code::NO_PERMISSION) => gpu.blind = Some(Blind::NeedsRoot),
+        instances => gpu.mig_instances = instances?,
+    }
+    // Without root these two are refused, and only hide users that `apply` will see.
+    for (pid, instance) in nvml.compute_processes().or_unseen()?.unwrap_or_default() {
+        let process = holders::describe(host, pid);
+        let inside = gpu.mig_instances.iter_mut().find(|live| Some(live.id) == instance);
+        inside.into_iter().for_each(|live| live.processes.push(process.clone()));
+        gpu.processes.push(process);
+    }
+    let active = nvml.active_vgpus().or_unseen()?.unwrap_or_default();
+    let active: BTreeMap<uuid::Uuid, u32> =
+        active.into_iter().filter_map(|id| Some((nvml.vgpu_mdev_uuid(id).ok()?.parse().ok()?, id))).collect();
+    let starts: Vec<(bool, Option<u32>)> = (gpu.vgpus.iter())
+        .map(|live| {
+            let started = live.uuid.and_then(|uuid| active.get(&uuid));
+            let start = if gpu.mig_mode {
+                let id = vgpu::binding(host, live, "gpu_instance_id")
+                    .or_else(|| nvml.vgpu_gpu_instance(*started?).ok());
+                gpu.mig_instances
+                    .iter()
+                    .find(|instance| Some(instance.id) == id)
+                    .map(|live| live.instance.span.start)
+            } else {
+                let slot = gpu.mixed_size.then(|| vgpu::binding(host, live, "placement_id")).flatten();
+                // Before a slot is reserved the file holds an invalid id.
+                slot.filter(|slot| {
+                    catalogue
+                        .vgpu_type(&live.type_id)
+                        .is_some_and(|kind| kind.slots.iter().any(|s| s.start == *slot))
+                })
+            };
+            (started.is_some(), start)
+        })
+        .collect();
+    for (live, (active, start)) in gpu.vgpus.iter_mut().zip(starts) {
+        (live.active, live.start) = (active, start);
+    }
+    gpu.catalogue = Some(catalogue);
+    Ok(())
+}

@@ -1,0 +1,31 @@
+//! The kernel's files, and running a program. The third seam is in `nvml`.
+
+use std::io;
+use std::time::Duration;
+
+/// `/sys`, `/proc` and `/dev`, by their absolute paths, and the clock that waits are measured on.
+pub trait Kernel: Send + Sync {
+    fn read(&self, path: &str) -> io::Result<String>;
+    /// One `write` call on a file that already exists.
+    fn write(&self, path: &str, text: &str) -> io::Result<()>;
+    fn list(&self, path: &str) -> io::Result<Vec<String>>;
+    fn read_link(&self, path: &str) -> io::Result<String>;
+    fn exists(&self, path: &str) -> bool;
+    /// Keeps a VFIO group open until the result is dropped. EBUSY means that a device in it is held.
+    fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>>;
+    /// The time since boot.
+    fn now(&self) -> Duration;
+    fn pause(&self, duration: Duration);
+}
+
+pub trait Programs: Send + Sync {
+    fn is_installed(&self, path: &str) -> bool;
+    /// Runs a program by its absolute path, with no shell.
+    fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output>;
+}
+
+pub struct Output {
+    pub success: bool,
+    /// Standard output, then standard error.
+    pub text: String,
+}

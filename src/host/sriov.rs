@@ -1,0 +1,97 @@
+//! Enables and disables VFs. NVIDIA's driver refuses `sriov_numvfs`, so this goes through its script.
+
+use super::job::Job;
+use super::{binding, holders, pci, units, vgpu};
+use crate::model::{NVIDIA_DRIVER, Problem};
+
+const SCRIPT: &str = "/usr/lib/nvidia/sriov-manage";
+const MANAGER: &str = "nvidia-vgpu-mgr";
+const LOCK_REFUSED: &str = "Cannot obtain unbindLock";
+const ATTEMPTS: u32 = 5;
+
+pub fn enable(job: &Job<'_>, count: u16) -> Result<(), Problem> {
+    let host = job.host;
+    // VFs that are enabled before the manager runs never offer a type.
+    let has_manager = host.programs.is_installed(&format!("/usr/bin/{MANAGER}"));
+    if has_manager && !host.wait_until(job.until, || holders::is_running(host, MANAGER)) {
+        return Err(job.fail(
+            "driver-not-ready",
+            format!("{MANAGER} is not running"),
+            format!("systemctl start {MANAGER}"),
+        ));
+    }
+    manage(job, count)?;
+    let mut waiting = pci::vfs(host, job.gpu).map_err(|error| job.refused(error))?;
+    host.wait_until(job.until, || {
+        waiting.retain(|(index, vf)| {
+            !vgpu::survey_parent(host, *vf, Some(*index)).is_ok_and(|(found, _)| found.is_some())
+        });
+        waiting.is_empty()
+    });
+    let Some((_, first)) = waiting.first() else { return Ok(()) };
+    let (state, remedy) = match pci::driver(host, *first) {
+        None => (
+            "have no driver",
+            "turn the IOMMU on in the firmware and on the kernel command line; `dmesg` has the driver's reason",
+        ),
+        Some(_) => (
+            "offer no vGPU types",
+            "check `systemctl status nvidia-vgpud nvidia-vgpu-mgr`; it may take a reboot",
+        ),
+    };
+    Err(job.fail("vfs-not-ready", format!("{} of them {state}, {first} first", waiting.len()), remedy))
+}
+
+pub fn disable(job: &Job<'_>) -> Result<(), Problem> {
+    manage(job, 0)
+}
+
+/// Runs the script until the GPU has `count` VFs and is back with its driver. Its exit status
+/// proves nothing either way, and a run that dies halfway leaves the GPU without a driver.
+fn manage(job: &Job<'_>, count: u16) -> Result<(), Problem> {
+    let host = job.host;
+    let vf_count = || pci::vfs(host, job.gpu).map_or(0, |vfs| vfs.len());
+    let run = |flag: &str| {
+        job.require_no_vgpus()?;
+        let output = host.programs.run(SCRIPT, &[flag, &job.gpu.to_string()]);
+        let remedy = "install NVIDIA's vGPU host driver, which brings it, and pciutils, which it needs";
+        let output =
+            output.map_err(|error| job.fail("sriov-manage-missing", format!("{SCRIPT}: {error}"), remedy))?;
+        let finished = output.success && pci::driver(host, job.gpu).as_deref() == Some(NVIDIA_DRIVER);
+        binding::return_to_nvidia(job)?;
+        Ok::<_, Problem>((finished, output.text))
+    };
+    let mut said = String::new();
+    for attempt in 0..ATTEMPTS {
+        if attempt > 0 && !job.back_off(attempt) {
+            break;
+        }
+        // `-e` does nothing while there are VFs, even those that a dead run left without a driver.
+        if count > 0 && vf_count() > 0 {
+            run("-d")?;
+        }
+        let finished;
+        (finished, said) = run(if count > 0 { "-e" } else { "-d" })?;
+        let is_right = || vf_count() == usize::from(count);
+        if if count == 0 && finished {
+            job.confirm(is_right).is_ok()
+        } else {
+            is_right() && (finished || count == 0)
+        } {
+            return Ok(());
+        }
+        if said.contains(LOCK_REFUSED) {
+            units::stop_listed(job)?;
+        }
+    }
+    if said.contains(LOCK_REFUSED) {
+        return Err(binding::gpu_in_use(job));
+    }
+    let last_words = said.lines().rev().map(str::trim).find(|line| !line.is_empty()).unwrap_or("nothing");
+    let cause = format!("sriov-manage left it with {} VFs, and said: {last_words}", vf_count());
+    Err(job.fail(
+        "sriov-failed",
+        cause,
+        "turn SR-IOV and above-4G decoding on in the firmware, install pciutils, and look in `dmesg`",
+    ))
+}

@@ -1,0 +1,64 @@
+//! Stops the units that the operator listed when they keep a GPU open, and starts them again.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::job::Job;
+use super::{Host, files};
+use crate::model::Problem;
+
+/// A unit is noted here before it is stopped, so that even a killed run's successor restarts it.
+fn note_path(host: &Host) -> PathBuf {
+    host.root.run_path("stopped-units")
+}
+
+fn noted(host: &Host) -> BTreeSet<String> {
+    let bytes = files::read(&note_path(host), 1 << 20).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).lines().map(str::to_owned).collect()
+}
+
+fn systemctl(host: &Host, arguments: &[&str]) -> Result<(), String> {
+    let path = if host.programs.is_installed("/usr/bin/systemctl") {
+        "/usr/bin/systemctl"
+    } else {
+        "/bin/systemctl"
+    };
+    let output = host.programs.run(path, arguments).map_err(|error| format!("{path}: {error}"))?;
+    if output.success { Ok(()) } else { Err(output.text.trim().to_owned()) }
+}
+
+/// Stops those of `stop_units` that are running.
+pub fn stop_listed(job: &Job<'_>) -> Result<(), Problem> {
+    let host = job.host;
+    for unit in
+        job.stop_units.iter().filter(|unit| systemctl(host, &["is-active", "--quiet", "--", unit]).is_ok())
+    {
+        let mut units = noted(host);
+        units.insert(unit.clone());
+        let (path, text) = (note_path(host), units.into_iter().map(|unit| unit + "\n").collect::<String>());
+        files::replace(&path, text.as_bytes()).map_err(|error| files::cannot_write(&path, &error))?;
+        let stopped = systemctl(host, &["stop", "--", unit]);
+        stopped.map_err(|said| {
+            job.fail("unit-failed", format!("{unit} did not stop: {said}"), "stop it by hand")
+        })?;
+    }
+    Ok(())
+}
+
+/// Does not wait for them: one that is ordered after vgpuctl would otherwise deadlock the boot.
+pub fn restart_stopped_units(host: &Host) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for unit in noted(host) {
+        if let Err(said) = systemctl(host, &["start", "--no-block", "--", &unit]) {
+            problems.push(Problem::failed(
+                "unit-failed",
+                format!("{unit} did not start again: {said}"),
+                "start it by hand",
+            ));
+        }
+    }
+    problems.extend(
+        files::remove(&note_path(host)).err().map(|error| files::cannot_write(&note_path(host), &error)),
+    );
+    problems
+}
