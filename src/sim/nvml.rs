@@ -1,0 +1,518 @@
+//! The simulated NVML.
+
+use std::ops::RangeInclusive;
+
+use super::cards::{Card, Type};
+use super::faults::Stop;
+use super::state::{Branch, Compute, Flavour, Gpu, Instance, State, Vgpu};
+use super::{Operation, Sim};
+use crate::host::nvml::{
+    Answer, Capability, Code, ComputeProfile, InstanceProfile, Nvml, NvmlError, NvmlGpu,
+};
+use crate::model::{PciAddress, Span};
+
+const FIXED_SHARE: u32 = 3;
+const TIME_SLICES: RangeInclusive<u32> = 1_000_000..=30_000_000;
+/// The slice count of each compute profile, by index.
+const COMPUTE_SLICES: [u32; 8] = [1, 2, 3, 4, 7, 8, 6, 1];
+/// Added to a compute profile's index to give its id, so that mistaking one for the other fails.
+const COMPUTE_ID_BASE: u32 = 100;
+
+type Refusal<T> = Result<T, Code>;
+
+fn require(condition: bool, otherwise: Code) -> Refusal<()> {
+    condition.then_some(()).ok_or(otherwise)
+}
+
+struct Session {
+    sim: Sim,
+    address: PciAddress,
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.sim.lock().nvml_clients -= 1;
+    }
+}
+
+impl Nvml for Sim {
+    fn open(&self, address: PciAddress) -> Answer<Box<dyn NvmlGpu>> {
+        self.lock().nvml_clients += 1;
+        let session = Session { sim: self.clone(), address };
+        if self.view(|state| state.faults.iter().any(|fault| fault.operation == Some(Operation::Query))) {
+            session.change("nvmlInit_v2", Operation::Query, |_| Ok(()))?;
+        }
+        session.ask("nvmlInit_v2", |state, _, _| require(!state.nvml_broken, Code::VERSION_MISMATCH))?;
+        Ok(Box::new(session))
+    }
+}
+
+impl Session {
+    fn ask<T>(&self, call: &'static str, look: impl FnOnce(&State, &Gpu, &Card) -> Refusal<T>) -> Answer<T> {
+        self.sim.enter();
+        let answer = self.sim.view(|state| match state.gpus.get(&self.address) {
+            _ if !state.nvidia_loaded() => Err(Code::DRIVER_NOT_LOADED),
+            Some(gpu) if gpu.hung.is_some() => Err(Code::TIMEOUT),
+            Some(gpu) if gpu.driver.as_deref() == Some("nvidia") && !gpu.unbind_locked => {
+                look(state, gpu, state.card(gpu))
+            }
+            _ => Err(Code::NOT_FOUND),
+        });
+        if matches!(answer, Err(Code::TIMEOUT)) {
+            self.sim.hang();
+        }
+        answer.map_err(|code| NvmlError::Call(call, code))
+    }
+
+    fn ask_vgpu_host<T>(
+        &self,
+        call: &'static str,
+        look: impl FnOnce(&State, &Gpu, &Card) -> Refusal<T>,
+    ) -> Answer<T> {
+        self.ask(call, |state, gpu, card| {
+            require(state.flavour != Flavour::Compute, Code::NOT_SUPPORTED)
+                .and_then(|()| look(state, gpu, card))
+        })
+    }
+
+    fn ask_type<T>(&self, call: &'static str, number: u32, look: impl FnOnce(&Type) -> T) -> Answer<T> {
+        self.ask_vgpu_host(call, |_, _, card| {
+            card.type_by_number(number).map(look).ok_or(Code::INVALID_ARGUMENT)
+        })
+    }
+
+    fn ask_started<T>(
+        &self,
+        call: &'static str,
+        id: u32,
+        look: impl FnOnce(&Vgpu) -> Refusal<T>,
+    ) -> Answer<T> {
+        self.ask_vgpu_host(call, |state, gpu, _| {
+            self.started(state, gpu).find(|vgpu| vgpu.group == id).ok_or(Code::NOT_FOUND).and_then(look)
+        })
+    }
+
+    fn started<'a>(&self, state: &'a State, gpu: &'a Gpu) -> impl Iterator<Item = &'a Vgpu> + use<'a> {
+        let address = self.address;
+        // Opening a device starts no vGPU unless a VM is behind it.
+        gpu.vgpus.iter().filter(move |vgpu| {
+            state.holder(state.ref_of(address, vgpu)).is_some_and(|process| process.guest.is_some())
+        })
+    }
+
+    fn change(
+        &self,
+        call: &'static str,
+        operation: Operation,
+        edit: impl FnOnce(&mut State) -> Refusal<()>,
+    ) -> Answer<()> {
+        let done = self.sim.act(self.address, operation, |state| {
+            edit(state).map_err(Stop::Refused)?;
+            if operation != Operation::Query {
+                state.note(format!("{}: {call}", self.address));
+            }
+            Ok(())
+        });
+        match done {
+            Ok(()) | Err(Stop::Ignored) => Ok(()),
+            Err(Stop::Refused(code)) => Err(NvmlError::Call(call, code)),
+            Err(Stop::Failed) => Err(NvmlError::Call(call, Code::UNKNOWN)),
+            Err(Stop::Hung) => Err(NvmlError::Call(call, Code::TIMEOUT)),
+        }
+    }
+
+    fn change_gpu(
+        &self,
+        call: &'static str,
+        operation: Operation,
+        edit: impl FnOnce(&mut Gpu, &Card) -> Refusal<()>,
+    ) -> Answer<()> {
+        self.change(call, operation, |state| {
+            let gpu = state.gpus.get_mut(&self.address).ok_or(Code::GPU_IS_LOST)?;
+            let card = &state.cards[&gpu.card];
+            edit(gpu, card)
+        })
+    }
+
+    /// A running guest or process pins the instance. An idle vGPU does not, and is left without one.
+    fn disturb_instance(&self, state: &mut State, id: u32, what: &str) -> Refusal<()> {
+        let gpu = state.gpus.get(&self.address).ok_or(Code::GPU_IS_LOST)?;
+        let seated: Vec<_> = gpu
+            .vgpus
+            .iter()
+            .filter(|vgpu| vgpu.instance == Some(id))
+            .map(|vgpu| state.ref_of(self.address, vgpu))
+            .collect();
+        let has_process = state
+            .running()
+            .any(|process| process.client_of == Some(self.address) && process.instance == Some(id));
+        if has_process {
+            state
+                .harm
+                .push(format!("MIG instance {id} of {} was to be {what} under a CUDA process", self.address));
+        }
+        let held = seated
+            .into_iter()
+            .filter(|device| state.judge(*device, &format!("on a MIG instance that was {what}")))
+            .count();
+        require(held == 0 && !has_process, Code::IN_USE)
+    }
+}
+
+fn instance(gpu: &Gpu, id: u32) -> Refusal<&Instance> {
+    gpu.instances.iter().find(|instance| instance.id == id).ok_or(Code::NOT_FOUND)
+}
+
+fn instance_mut(gpu: &mut Gpu, id: u32) -> Refusal<&mut Instance> {
+    gpu.instances.iter_mut().find(|instance| instance.id == id).ok_or(Code::NOT_FOUND)
+}
+
+/// Ids follow position: 0 is the whole GPU, then come the halves, the quarters and the slices.
+pub(super) fn instance_id(card: &Card, span: Span) -> u32 {
+    let all = card.profiles.iter().map(|profile| profile.size).max().unwrap_or(1);
+    (all / span.size.max(1)).saturating_sub(1) + span.start / span.size.max(1)
+}
+
+/// A compute profile of a GPU instance, with the slices at which it may start.
+pub(super) fn compute_profile(
+    card: &Card,
+    instance: &Instance,
+    index: u32,
+) -> Refusal<(ComputeProfile, Vec<u32>)> {
+    let parent = card.profile(instance.profile).ok_or(Code::UNKNOWN)?;
+    let slices = *COMPUTE_SLICES.get(index as usize).ok_or(Code::INVALID_ARGUMENT)?;
+    // On Hopper the double-memory slice has a second one-slice profile, with all of its SMs.
+    let is_wide = index == 7;
+    require(!is_wide || parent.index == 9 && !card.keeps_mig_mode, Code::NOT_SUPPORTED)?;
+    require(slices == parent.slices || 2 * slices <= parent.slices + 1, Code::NOT_SUPPORTED)?;
+    let starts: Vec<u32> = (0..parent.slices)
+        .step_by(slices.next_power_of_two() as usize)
+        .filter(|start| start + slices <= parent.slices)
+        .collect();
+    let max_instances = u32::try_from(starts.len()).unwrap_or(0);
+    Ok((
+        ComputeProfile {
+            id: COMPUTE_ID_BASE + index,
+            slices,
+            max_instances,
+            multiprocessors: if is_wide { 26 } else { 14 * slices },
+        },
+        starts,
+    ))
+}
+
+fn compute_profile_by_id(card: &Card, instance: &Instance, id: u32) -> Refusal<(ComputeProfile, Vec<u32>)> {
+    compute_profile(card, instance, id.checked_sub(COMPUTE_ID_BASE).ok_or(Code::INVALID_ARGUMENT)?)
+}
+
+impl NvmlGpu for Session {
+    fn name(&self) -> Answer<String> {
+        self.ask("nvmlDeviceGetName", |_, _, card| Ok(card.name.clone()))
+    }
+
+    fn uuid(&self) -> Answer<String> {
+        self.ask("nvmlDeviceGetUUID", |_, gpu, _| Ok(gpu.serial.clone()))
+    }
+
+    fn memory_bytes(&self) -> Answer<u64> {
+        self.ask("nvmlDeviceGetMemoryInfo", |_, _, card| Ok(card.memory_mib << 20))
+    }
+
+    fn virtualization_mode(&self) -> Answer<u32> {
+        self.ask("nvmlDeviceGetVirtualizationMode", |state, _, _| {
+            Ok(if state.flavour != Flavour::Compute && state.types_in.is_zero() { 3 } else { 0 })
+        })
+    }
+
+    fn host_vgpu_mode(&self) -> Answer<u32> {
+        self.ask("nvmlDeviceGetHostVgpuMode", |_, _, card| Ok(card.sriov.into()))
+    }
+
+    fn vgpu_capability(&self, capability: Capability) -> Answer<bool> {
+        self.ask_vgpu_host("nvmlDeviceGetVgpuCapabilities", |state, _, card| match capability {
+            Capability::MixedSeries => Ok(card.mixes_series),
+            Capability::MixedSizes => Ok(card.mixes_sizes),
+            Capability::MigTimeSlicing if state.branch == Branch::R535 => Err(Code::INVALID_ARGUMENT),
+            Capability::MigTimeSlicing => Ok(card.types.iter().any(|kind| kind.per_instance > 1)),
+        })
+    }
+
+    fn compute_processes(&self) -> Answer<Vec<(u32, Option<u32>)>> {
+        self.ask("nvmlDeviceGetComputeRunningProcesses_v3", |state, _, _| {
+            Ok(state
+                .running()
+                .filter(|p| p.cuda && p.client_of == Some(self.address))
+                .map(|p| (p.pid, p.instance))
+                .collect())
+        })
+    }
+
+    fn supported_vgpus(&self) -> Answer<Vec<u32>> {
+        self.ask_vgpu_host("nvmlDeviceGetSupportedVgpus", |state, _, card| {
+            Ok(card.types.iter().filter(|_| state.types_in.is_zero()).map(|kind| kind.number).collect())
+        })
+    }
+
+    fn type_name(&self, type_id: u32) -> Answer<String> {
+        self.ask_type("nvmlVgpuTypeGetName", type_id, |kind| kind.name.clone())
+    }
+
+    fn type_framebuffer_bytes(&self, type_id: u32) -> Answer<u64> {
+        self.ask_type("nvmlVgpuTypeGetFramebufferSize", type_id, |kind| kind.framebuffer_mib << 20)
+    }
+
+    fn type_max_instances(&self, type_id: u32) -> Answer<u32> {
+        self.ask_type("nvmlVgpuTypeGetMaxInstances", type_id, |kind| kind.max)
+    }
+
+    fn type_gpu_instance_profile(&self, type_id: u32) -> Answer<u32> {
+        self.ask_type("nvmlVgpuTypeGetGpuInstanceProfileId", type_id, |kind| kind.profile.unwrap_or(u32::MAX))
+    }
+
+    fn type_max_per_gpu_instance(&self, type_id: u32) -> Answer<u32> {
+        self.ask_type("nvmlVgpuTypeGetMaxInstancesPerGpuInstance", type_id, |kind| kind.per_instance)
+    }
+
+    fn type_placements(&self, type_id: u32) -> Answer<Vec<Span>> {
+        let spans = |kind: &Type| {
+            kind.slots.iter().map(|start| Span { start: *start, size: kind.slot_size }).collect()
+        };
+        self.ask_type("nvmlDeviceGetVgpuTypeSupportedPlacements", type_id, spans)
+    }
+
+    fn active_vgpus(&self) -> Answer<Vec<u32>> {
+        self.ask_vgpu_host("nvmlDeviceGetActiveVgpus", |state, gpu, _| {
+            Ok(self.started(state, gpu).map(|vgpu| vgpu.group).collect())
+        })
+    }
+
+    fn vgpu_mdev_uuid(&self, vgpu: u32) -> Answer<String> {
+        self.ask_started("nvmlVgpuInstanceGetMdevUUID", vgpu, |vgpu| {
+            vgpu.uuid.map(|uuid| uuid.to_string()).ok_or(Code::NOT_SUPPORTED)
+        })
+    }
+
+    fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32> {
+        self.ask_started("nvmlVgpuInstanceGetGpuInstanceId", vgpu, |vgpu| {
+            Ok(vgpu.instance.unwrap_or(u32::MAX))
+        })
+    }
+
+    fn heterogeneous_mode(&self) -> Answer<bool> {
+        self.ask_vgpu_host("nvmlDeviceGetVgpuHeterogeneousMode", |_, gpu, card| {
+            require(card.mixes_sizes, Code::FUNCTION_NOT_FOUND)?;
+            require(!gpu.mig_mode, Code::NOT_SUPPORTED).map(|()| gpu.mixed_size)
+        })
+    }
+
+    fn set_heterogeneous_mode(&self, enabled: bool) -> Answer<()> {
+        self.heterogeneous_mode()?;
+        self.change_gpu("nvmlDeviceSetVgpuHeterogeneousMode", Operation::SetMixedSize, |gpu, _| {
+            require(gpu.vgpus.is_empty(), Code::IN_USE)?;
+            require(!enabled || gpu.scheduler.0 != FIXED_SHARE, Code::NOT_SUPPORTED)
+                .map(|()| gpu.mixed_size = enabled)
+        })
+    }
+
+    fn scheduler_capabilities(&self) -> Answer<(Vec<u32>, RangeInclusive<u32>)> {
+        self.ask_vgpu_host("nvmlDeviceGetVgpuSchedulerCapabilities", |_, gpu, _| {
+            require(!gpu.mig_mode, Code::NOT_SUPPORTED).map(|()| (vec![1, 2, 3], TIME_SLICES))
+        })
+    }
+
+    fn scheduler_state(&self) -> Answer<(u32, Option<u32>)> {
+        // Under best effort the time slice that it reports means nothing.
+        let shown = |(policy, nanos): (u32, Option<u32>)| (policy, if policy == 1 { Some(0) } else { nanos });
+        self.ask_vgpu_host("nvmlDeviceGetVgpuSchedulerState", |_, gpu, _| {
+            require(!gpu.mig_mode, Code::NOT_SUPPORTED).map(|()| shown(gpu.scheduler))
+        })
+    }
+
+    fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> Answer<()> {
+        self.scheduler_state()?;
+        self.change_gpu("nvmlDeviceSetVgpuSchedulerState", Operation::SetScheduler, |gpu, _| {
+            require(
+                (1..=3).contains(&policy) && time_slice_ns.is_none_or(|nanos| TIME_SLICES.contains(&nanos)),
+                Code::INVALID_ARGUMENT,
+            )?;
+            require(gpu.vgpus.is_empty() && !(gpu.mixed_size && policy == FIXED_SHARE), Code::NOT_SUPPORTED)?;
+            gpu.scheduler = (policy, time_slice_ns);
+            Ok(())
+        })
+    }
+
+    fn mig_mode(&self) -> Answer<bool> {
+        self.ask("nvmlDeviceGetMigMode", |_, gpu, card| {
+            require(!card.profiles.is_empty(), Code::NOT_SUPPORTED).map(|()| gpu.mig_mode)
+        })
+    }
+
+    fn set_mig_mode(&self, enabled: bool) -> Answer<Answer<()>> {
+        const CALL: &str = "nvmlDeviceSetMigMode";
+        self.mig_mode()?;
+        let (own_others, mut activation) = (self.sim.lock().nvml_clients > 1, Ok(()));
+        self.change(CALL, Operation::SetMigMode, |state| {
+            let clients: Vec<bool> =
+                state.running().filter(|p| p.client_of == Some(self.address)).map(|p| p.cuda).collect();
+            let gpu = state.gpus.get_mut(&self.address).ok_or(Code::GPU_IS_LOST)?;
+            // Ampere resets the GPU, which any client prevents.
+            let in_the_way = if state.cards[&gpu.card].keeps_mig_mode {
+                own_others || !clients.is_empty()
+            } else {
+                clients.contains(&true)
+            };
+            gpu.mig_pending = enabled;
+            if gpu.mig_mode != enabled && (in_the_way || gpu.vfs.is_some() || !gpu.instances.is_empty()) {
+                activation = Err(NvmlError::Call(CALL, Code::IN_USE));
+            } else if gpu.mig_mode != enabled {
+                (gpu.mig_mode, gpu.mixed_size, gpu.scheduler) = (enabled, false, (1, None));
+            }
+            Ok(())
+        })?;
+        Ok(activation)
+    }
+
+    fn gpu_instance_profile(&self, index: u32) -> Answer<InstanceProfile> {
+        self.ask("nvmlDeviceGetGpuInstanceProfileInfo", |state, gpu, card| {
+            require(gpu.mig_mode || state.branch == Branch::R580, Code::NOT_SUPPORTED)?;
+            let unknown = if index < 10 { Code::NOT_SUPPORTED } else { Code::INVALID_ARGUMENT };
+            let profile = card.profiles.iter().find(|profile| profile.index == index).ok_or(unknown)?;
+            Ok(InstanceProfile {
+                id: profile.id,
+                slices: profile.slices,
+                max_instances: profile.max,
+                memory_mib: profile.memory_mib,
+            })
+        })
+    }
+
+    fn gpu_instance_placements(&self, profile_id: u32) -> Answer<Vec<Span>> {
+        self.ask("nvmlDeviceGetGpuInstancePossiblePlacements_v2", |_, _, card| {
+            let profile = card.profile(profile_id).ok_or(Code::NOT_SUPPORTED)?;
+            Ok(profile.starts.iter().map(|start| Span { start: *start, size: profile.size }).collect())
+        })
+    }
+
+    fn gpu_instances(&self, profile_id: u32, _max: u32) -> Answer<Vec<(u32, Span)>> {
+        self.ask("nvmlDeviceGetGpuInstances", |_, gpu, card| {
+            require(gpu.mig_mode, Code::NOT_SUPPORTED)?;
+            card.profile(profile_id).ok_or(Code::INVALID_ARGUMENT)?;
+            Ok(gpu
+                .instances
+                .iter()
+                .filter(|i| i.profile == profile_id)
+                .map(|i| (i.id, Span { start: i.start, size: i.size }))
+                .collect())
+        })
+    }
+
+    fn create_gpu_instance(&self, profile_id: u32, placement: Span) -> Answer<()> {
+        self.change_gpu(
+            "nvmlDeviceCreateGpuInstanceWithPlacement",
+            Operation::CreateMigInstance,
+            |gpu, card| {
+                require(gpu.mig_mode, Code::NOT_SUPPORTED)?;
+                let Span { start, size } = placement;
+                let profile = card
+                    .profile(profile_id)
+                    .filter(|p| p.size == size && p.starts.contains(&start))
+                    .ok_or(Code::INVALID_ARGUMENT)?;
+                let mask = |start: u32, size: u32| ((1u64 << size.min(32)) - 1) << start.min(31);
+                let taken =
+                    gpu.instances.iter().fold(0, |taken, other| taken | mask(other.start, other.size));
+                let siblings = gpu.instances.iter().filter(|other| other.profile == profile_id).count();
+                let has_media =
+                    |id: u32| card.profile(id).is_some_and(|profile| matches!(profile.index, 7 | 8));
+                let media_free =
+                    !has_media(profile_id) || !gpu.instances.iter().any(|other| has_media(other.profile));
+                require(
+                    taken & mask(start, size) == 0 && siblings < profile.max as usize && media_free,
+                    Code::INSUFFICIENT_RESOURCES,
+                )?;
+                gpu.instances.push(Instance {
+                    id: instance_id(card, placement),
+                    profile: profile_id,
+                    start,
+                    size,
+                    compute: Vec::new(),
+                });
+                Ok(())
+            },
+        )
+    }
+
+    fn destroy_gpu_instance(&self, id: u32) -> Answer<()> {
+        self.change("nvmlGpuInstanceDestroy", Operation::DestroyMigInstance, |state| {
+            self.disturb_instance(state, id, "destroyed")?;
+            let gpu = state.gpus.get_mut(&self.address).ok_or(Code::GPU_IS_LOST)?;
+            require(instance(gpu, id)?.compute.is_empty(), Code::IN_USE)?;
+            gpu.instances.retain(|instance| instance.id != id);
+            // It does not find its way to a later instance with the same id.
+            gpu.vgpus
+                .iter_mut()
+                .filter(|vgpu| vgpu.instance == Some(id))
+                .for_each(|vgpu| vgpu.instance = Some(u32::MAX));
+            Ok(())
+        })
+    }
+
+    fn compute_profile(&self, id: u32, index: u32) -> Answer<ComputeProfile> {
+        self.ask("nvmlGpuInstanceGetComputeInstanceProfileInfo", |_, gpu, card| {
+            Ok(compute_profile(card, instance(gpu, id)?, index)?.0)
+        })
+    }
+
+    fn compute_placements(&self, id: u32, profile_id: u32) -> Answer<Vec<Span>> {
+        self.ask("nvmlGpuInstanceGetComputeInstancePossiblePlacements", |_, gpu, card| {
+            let (profile, starts) = compute_profile_by_id(card, instance(gpu, id)?, profile_id)?;
+            Ok(starts.into_iter().map(|start| Span { start, size: profile.slices }).collect())
+        })
+    }
+
+    fn compute_instances(&self, id: u32, profile_id: u32, _max: u32) -> Answer<Vec<u32>> {
+        self.ask("nvmlGpuInstanceGetComputeInstances", |_, gpu, card| {
+            compute_profile_by_id(card, instance(gpu, id)?, profile_id)?;
+            Ok(instance(gpu, id)?
+                .compute
+                .iter()
+                .filter(|compute| compute.profile == profile_id)
+                .map(|compute| compute.id)
+                .collect())
+        })
+    }
+
+    fn create_compute_instance(&self, id: u32, profile_id: u32, placement: Option<Span>) -> Answer<()> {
+        self.change_gpu(
+            "nvmlGpuInstanceCreateComputeInstance",
+            Operation::CreateComputeInstance,
+            |gpu, card| {
+                let parent = instance_mut(gpu, id)?;
+                let (ComputeProfile { slices, .. }, starts) =
+                    compute_profile_by_id(card, parent, profile_id)?;
+                let is_free = |start: &u32| {
+                    parent
+                        .compute
+                        .iter()
+                        .all(|other| other.start >= start + slices || *start >= other.start + other.slices)
+                };
+                let asked =
+                    |start: &u32| placement.is_none_or(|span| span == Span { start: *start, size: slices });
+                let start =
+                    starts.into_iter().filter(asked).find(is_free).ok_or(Code::INSUFFICIENT_RESOURCES)?;
+                parent.compute.push(Compute { id: start, profile: profile_id, start, slices });
+                Ok(())
+            },
+        )
+    }
+
+    fn destroy_compute_instance(&self, parent: u32, id: u32) -> Answer<()> {
+        self.change("nvmlComputeInstanceDestroy", Operation::DestroyComputeInstance, |state| {
+            self.disturb_instance(state, parent, "recut")?;
+            let parent = instance_mut(state.gpus.get_mut(&self.address).ok_or(Code::GPU_IS_LOST)?, parent)?;
+            let position =
+                parent.compute.iter().position(|compute| compute.id == id).ok_or(Code::NOT_FOUND)?;
+            parent.compute.remove(position);
+            Ok(())
+        })
+    }
+}

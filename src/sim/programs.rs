@@ -1,0 +1,136 @@
+//! The simulated `sriov-manage`, `modprobe` and `systemctl`. No real program is ever run.
+
+use std::io;
+use std::time::Duration;
+
+use super::faults::Stop;
+use super::state::{Flavour, State, Vfs};
+use super::{Operation, Sim};
+use crate::host::{Output, Programs};
+use crate::model::PciAddress;
+
+const SRIOV_MANAGE: &str = "/usr/lib/nvidia/sriov-manage";
+const VF_BINDING: Duration = Duration::from_secs(15);
+
+fn output(success: bool, text: impl Into<String>) -> io::Result<Output> {
+    Ok(Output { success, text: text.into() })
+}
+
+impl Programs for Sim {
+    fn is_installed(&self, path: &str) -> bool {
+        self.view(|state| {
+            let has_nvidia = state.gpus.values().any(|gpu| state.card(gpu).id.is_nvidia());
+            match path {
+                SRIOV_MANAGE | "/usr/bin/nvidia-vgpu-mgr" => has_nvidia && state.flavour != Flavour::Compute,
+                "/usr/bin/nvidia-smi" => has_nvidia,
+                _ => matches!(path, "/usr/bin/systemctl" | "/usr/sbin/modprobe"),
+            }
+        })
+    }
+
+    fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output> {
+        if !self.is_installed(path) {
+            return Err(nix::errno::Errno::ENOENT.into());
+        }
+        match (path, arguments) {
+            (SRIOV_MANAGE, [flag @ ("-e" | "-d"), address]) => {
+                self.sriov_manage(*flag == "-e", address.parse().map_err(io::Error::other)?)
+            }
+            ("/usr/sbin/modprobe", ["vfio-pci"]) => self
+                .change(|state| state.vfio_pci_loaded = true)
+                .map_err(io::Error::other)
+                .and(output(true, "")),
+            ("/usr/bin/systemctl", ["is-active", .., unit]) => {
+                output(self.view(|state| state.running().any(|p| p.unit.as_deref() == Some(unit))), "")
+            }
+            ("/usr/bin/systemctl", [verb @ ("start" | "stop"), .., unit]) => {
+                tracing::info!("simulated: systemctl {verb} {unit}");
+                let edit = |state: &mut State| {
+                    state
+                        .processes
+                        .iter_mut()
+                        .filter(|p| p.unit.as_deref() == Some(unit))
+                        .for_each(|p| p.stopped = *verb == "stop");
+                    state.note(format!("systemctl {verb} {unit}"));
+                };
+                self.change(edit).map_err(io::Error::other).and(output(true, ""))
+            }
+            _ => output(false, "unknown arguments"),
+        }
+    }
+}
+
+impl Sim {
+    fn sriov_manage(&self, enable: bool, address: PciAddress) -> io::Result<Output> {
+        let clients = self.lock().nvml_clients;
+        let operation = if enable { Operation::EnableVfs } else { Operation::DisableVfs };
+        match self.act(address, operation, |state| state.sriov_manage(enable, address, clients)) {
+            // One release reported success when it had made no VFs.
+            Ok(()) | Err(Stop::Ignored) => {
+                output(true, format!("{} VFs on {address}\n", if enable { "Enabling" } else { "Disabling" }))
+            }
+            Err(Stop::Refused(message)) => output(false, format!("{message}\n")),
+            Err(Stop::Failed | Stop::Hung) => output(false, "echo: write error: Cannot allocate memory\n"),
+        }
+    }
+}
+
+impl State {
+    fn sriov_manage(
+        &mut self,
+        enable: bool,
+        address: PciAddress,
+        own_clients: usize,
+    ) -> Result<(), Stop<String>> {
+        let refuse = |message: String| Err(Stop::Refused(message));
+        let Some(gpu) = self.gpus.get(&address).filter(|gpu| self.card(gpu).sriov) else {
+            return refuse(format!("{address} is not an SR-IOV capable NVIDIA GPU"));
+        };
+        if gpu.vfs.is_some() == enable {
+            return Ok(());
+        }
+        if gpu.driver.as_deref() != Some("nvidia") {
+            return refuse(format!(
+                "/proc/driver/nvidia/gpus/{address}/unbindLock: No such file or directory"
+            ));
+        }
+        // Whether a client of one GPU spares the others is not known, so it does not. A guest on a VF
+        // is no client: the script goes ahead, and hangs.
+        if own_clients > 0
+            || self.running().any(|process| {
+                process.client_of.is_some() && (!process.cuda || process.client_of == Some(address))
+            })
+        {
+            return refuse(format!("Cannot obtain unbindLock for {address}"));
+        }
+        // One GPU stuck in here holds a lock that every other needs.
+        if self
+            .gpus
+            .values()
+            .any(|gpu| matches!(gpu.hung, Some(Operation::EnableVfs | Operation::DisableVfs)))
+        {
+            return Err(Stop::Hung);
+        }
+        let dies_at = (self.stranding_runs > 0).then_some(self.stranding_runs % 4);
+        self.stranding_runs = self.stranding_runs.saturating_sub(1);
+        if dies_at != Some(0) {
+            self.unbind(address).map_err(|_| Stop::Hung)?;
+        }
+        let bound_in = (self.iommu && dies_at.is_none()).then_some(VF_BINDING);
+        let vfs = enable.then(|| Vfs { bound_in, too_early: !self.types_in.is_zero(), ..Vfs::default() });
+        if let Some(gpu) = self.gpus.get_mut(&address) {
+            match dies_at {
+                None => (gpu.driver, gpu.vfs) = (Some("nvidia".into()), vfs),
+                Some(0) => gpu.unbind_locked = true,
+                Some(1) => {}
+                Some(2) => {
+                    (gpu.driver, gpu.driver_override) =
+                        (Some("pci-pf-stub".into()), Some("pci-pf-stub".into()))
+                }
+                Some(_) => (gpu.driver, gpu.vfs) = (Some("pci-pf-stub".into()), vfs),
+            }
+        }
+        self.note(format!("{address}: sriov-manage {}", if enable { "-e" } else { "-d" }));
+        dies_at.map_or(Ok(()), |_| refuse("echo: write error: No such device".into()))
+    }
+}
