@@ -1,0 +1,135 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use super::sim::SimVerb;
+use crate::config::NovaRelease;
+use crate::model::PciAddress;
+
+const EXIT_STATUS: &str = "Exit status: 0 done, 1 something failed, 2 bad usage or config, 3 blocked by a guest, \
+                           4 differences found (--check). With several, the lowest that is not 0.";
+
+/// Keeps a host's GPUs partitioned into vGPUs and MIG instances as a TOML file says
+#[derive(Parser)]
+#[command(name = "vgpuctl", version, after_help = EXIT_STATUS)]
+pub struct Cli {
+    /// Read this file or directory instead of /etc/vgpuctl; `-` is standard input
+    #[arg(long, global = true, value_name = "PATH")]
+    pub config: Option<PathBuf>,
+    /// Print one JSON document, on failure too
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Run against the simulated host kept in DIR
+    #[arg(long, global = true, value_name = "DIR")]
+    pub sim: Option<PathBuf>,
+    /// Put DIR in front of every host path, NVML's and sriov-manage's too
+    #[arg(long, global = true, value_name = "DIR")]
+    pub root: Option<PathBuf>,
+    #[command(subcommand)]
+    pub verb: Verb,
+}
+
+#[derive(Subcommand)]
+pub enum Verb {
+    /// Show each GPU: its state, its slices or framebuffer, its vGPUs and their guests
+    Status {
+        /// Exit with a status other than 0 unless every GPU is as it should be
+        #[arg(long)]
+        check: bool,
+    },
+    /// List what each GPU offers, and how many still fit
+    Types {
+        /// Only this GPU
+        address: Option<PciAddress>,
+    },
+    /// Check the config against the host
+    Validate {
+        /// Check only what needs no host
+        #[arg(long)]
+        offline: bool,
+    },
+    /// Show the steps that `apply` would take, and what blocks them
+    Plan {
+        /// Exit with 4 if there are any
+        #[arg(long)]
+        check: bool,
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// Bring the GPUs to what the config says
+    Apply {
+        #[command(flatten)]
+        scope: Scope,
+    },
+    /// Tear an idle GPU down, VFs too, and build the same layout again
+    Reset {
+        address: PciAddress,
+        /// Go ahead though guests that are shut off name its devices
+        #[arg(long)]
+        ignore_stopped_guests: bool,
+    },
+    /// Forget a GPU, so that it is no longer kept at any layout
+    Unmanage {
+        address: PciAddress,
+        /// First remove its vGPUs, MIG instances and VFs
+        #[arg(long)]
+        remove_devices: bool,
+        /// Remove them though guests that are shut off name them
+        #[arg(long, requires = "remove_devices")]
+        ignore_stopped_guests: bool,
+    },
+    /// List the resource providers that Nova will report
+    Inventory {
+        /// The hypervisor's name in Nova [default: `node` in [nova], or else the host name]
+        #[arg(long, value_name = "NAME")]
+        node: Option<String>,
+        #[command(flatten)]
+        release: Release,
+    },
+    /// Generate Nova's side of the set-up
+    Nova {
+        #[command(subcommand)]
+        verb: NovaVerb,
+        #[command(flatten)]
+        release: Release,
+    },
+    /// Converge now, and again on SIGHUP
+    Daemon,
+    /// Capture this host as a simulated one
+    Snapshot {
+        /// A new directory, for use with --sim
+        dir: PathBuf,
+    },
+    /// Make and disturb the simulated host named by --sim
+    Sim {
+        #[command(subcommand)]
+        verb: SimVerb,
+    },
+    #[command(name = crate::host::WORKER_VERB, hide = true)]
+    Worker,
+}
+
+#[derive(Subcommand)]
+pub enum NovaVerb {
+    /// Print the part of nova.conf for this host's mdevs
+    Config,
+}
+
+#[derive(Args)]
+pub struct Scope {
+    /// Only this GPU; may be repeated
+    #[arg(long = "gpu", value_name = "ADDRESS")]
+    pub gpus: Vec<PciAddress>,
+    /// On the GPUs named by --gpu, take devices that only guests that are shut off name
+    #[arg(long, requires = "gpus")]
+    pub ignore_stopped_guests: bool,
+}
+
+#[derive(Args)]
+pub struct Release {
+    /// Such as 28 or 2024.1 [default: `release` in [nova], or else any]
+    #[arg(long, global = true, value_name = "RELEASE")]
+    pub nova_release: Option<NovaRelease>,
+}

@@ -1,0 +1,176 @@
+//! `validate`, `plan`, `apply`, `reset` and `unmanage`.
+
+use serde_json::json;
+
+use super::Context;
+use super::args::Scope;
+use super::output::{Answer, DIM, GREEN, RED, YELLOW, brief, exit_status, heading, paint, say};
+use crate::config::Config;
+use crate::daemon::client;
+use crate::model::{Kind, PciAddress, Problem, Step, plural};
+use crate::plan::certain_ties;
+use crate::reconcile::{self, Event, GpuReport, Intent, Report, Request, State};
+
+fn show_progress(event: Event) {
+    say(&event.to_string());
+}
+
+/// What there is to say when there is little to say.
+pub fn absences(context: &Context, config: &Config, report: &Report) -> String {
+    let no_gpu = (report.gpus.is_empty() && exit_status(&report.problems) == 0)
+        .then(|| "There is no GPU on this host.\n".to_owned());
+    let no_config = config.is_absent().then(|| format!("There is no config in {}.\n", context.source));
+    no_gpu.into_iter().chain(no_config).collect()
+}
+
+pub fn validate(context: &Context, offline: bool) -> Answer {
+    let (config, mut problems) = if offline {
+        let config = Config::load(&context.source);
+        let problems = config.all_problems().cloned().chain(certain_ties(&config)).collect();
+        (config, problems)
+    } else {
+        let (config, report) = context.look(&Request::default());
+        // Guests are not the config's fault. An address with no GPU is.
+        let of_config = report
+            .all_problems()
+            .filter(|problem| problem.kind != Kind::Blocked && !problem.code.starts_with("guest-"))
+            .cloned();
+        let blame = |problem: Problem| {
+            if problem.code == "gpu-missing" && !problem.places.is_empty() {
+                problem.with_kind(Kind::Invalid)
+            } else {
+                problem
+            }
+        };
+        (config, of_config.map(blame).collect::<Vec<_>>())
+    };
+    problems.sort_by_key(|problem| problem.places.last().map(|place| (place.file.clone(), place.line)));
+    problems.dedup();
+    let valid = exit_status(&problems) == 0;
+    let text = match (valid, config.is_absent()) {
+        (_, true) => format!("There is no config in {}.\n", context.source),
+        (true, false) => {
+            let extent = if offline { "as far as can be told without a host" } else { "for this host" };
+            format!(
+                "The config is valid {extent}: {} in {}.\n",
+                plural(config.definitions.len(), "definition"),
+                plural(config.files.len(), "file")
+            )
+        }
+        (false, false) => String::new(),
+    };
+    Answer::new(json!({"valid": valid, "files": config.files}), text, problems)
+}
+
+fn step_lines(steps: &[Step], waiting: bool) -> String {
+    let line = |step: &Step| {
+        let style = match step.sign() {
+            _ if waiting => DIM,
+            '+' => GREEN,
+            '-' => RED,
+            _ => YELLOW,
+        };
+        format!("  {}\n", paint(style, &format!("{} {step}", step.sign())))
+    };
+    steps.iter().map(line).collect()
+}
+
+fn planned(gpu: &GpuReport) -> String {
+    let mut text = heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)) + "\n";
+    if let Some(definition) = &gpu.definition {
+        let shadows = if gpu.shadows.is_empty() {
+            String::new()
+        } else {
+            format!(", which shadows {}", gpu.shadows.join(" and "))
+        };
+        text += &format!("  {}\n", paint(DIM, &format!("defined at {definition}{shadows}")));
+    }
+    text += &step_lines(&gpu.blocked_steps, true);
+    text.extend(
+        gpu.problems
+            .iter()
+            .filter(|problem| problem.kind == Kind::Blocked)
+            .map(|problem| brief(problem, "  ")),
+    );
+    if !gpu.steps.is_empty() && gpu.state != State::Pending {
+        text += "  to restore the last applied layout:\n";
+    }
+    text + &step_lines(&gpu.steps, false)
+}
+
+pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
+    let (config, report) = context.look(&Request {
+        intent: Intent::Look,
+        gpus: scope.gpus,
+        ignore_stopped: scope.ignore_stopped_guests,
+    });
+    let count =
+        |sign: char| report.gpus.iter().flat_map(|gpu| &gpu.steps).filter(|step| step.sign() == sign).count();
+    let mut text: String = report.gpus.iter().map(|gpu| planned(gpu) + "\n").collect();
+    text += &absences(context, &config, &report);
+    let status = exit_status(report.all_problems());
+    text += &match (report.changed, status) {
+        (true, _) => {
+            format!("Plan: {} to add, {} to change, {} to remove.\n", count('+'), count('~'), count('-'))
+        }
+        (false, 0) => "Nothing to do.\n".to_owned(),
+        (false, _) => "`apply` would change nothing.\n".to_owned(),
+    };
+    let others = report.all_problems().filter(|problem| problem.kind != Kind::Blocked).cloned().collect();
+    Answer::new(json!(report), text, others).exiting(if status == 0 && check && report.changed {
+        4
+    } else {
+        status
+    })
+}
+
+fn applied(report: &Report, preface: String) -> Answer {
+    let line = |gpu: &GpuReport| {
+        let done =
+            if gpu.steps.is_empty() { "no change".to_owned() } else { plural(gpu.steps.len(), "step") };
+        format!("{}  ({done})\n", heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)))
+    };
+    Answer::new(
+        json!(report),
+        report.gpus.iter().map(line).collect::<String>() + &preface,
+        report.all_problems().cloned().collect(),
+    )
+}
+
+pub fn apply(context: &Context, scope: Scope) -> Answer {
+    let Scope { gpus, ignore_stopped_guests } = scope;
+    let config_files = context.source_is_named.then(|| context.source.identity());
+    let asked = client::ApplyRequest { gpus: gpus.clone(), ignore_stopped_guests, config_files };
+    if let Some(report) = client::apply(&context.host.root, &asked, &show_progress) {
+        let nothing = report.gpus.is_empty() && report.problems.is_empty();
+        return applied(
+            &report,
+            if nothing { "There is no GPU on this host.\n".to_owned() } else { String::new() },
+        );
+    }
+    let config = Config::load(&context.source);
+    let request = Request { intent: Intent::Apply, gpus, ignore_stopped: ignore_stopped_guests };
+    let report = reconcile::run(&context.host, &config, &request, &show_progress);
+    applied(&report, absences(context, &config, &report))
+}
+
+pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool) -> Answer {
+    let request = Request { intent: Intent::Reset, gpus: vec![address], ignore_stopped };
+    applied(
+        &reconcile::run(&context.host, &Config::load(&context.source), &request, &show_progress),
+        String::new(),
+    )
+}
+
+pub fn unmanage(
+    context: &Context,
+    address: PciAddress,
+    remove_devices: bool,
+    ignore_stopped: bool,
+) -> Answer {
+    let config = Config::load(&context.source);
+    applied(
+        &reconcile::unmanage(&context.host, &config, address, remove_devices, ignore_stopped, &show_progress),
+        String::new(),
+    )
+}

@@ -1,0 +1,146 @@
+//! Draws a GPU's MIG slices or framebuffer, and who uses each part.
+
+use anstyle::Style;
+
+use super::output::{DIM, GREEN, YELLOW, gibibytes, paint, plain};
+use super::status::{use_word, users};
+use crate::model::{Catalogue, Gpu, Use, UseKind, listed};
+
+const WIDTH: u64 = 80;
+
+/// A part of the GPU. Its start and size are in slices, slots or MiB, the same for all.
+struct Cell {
+    start: u64,
+    size: u64,
+    what: String,
+    who: String,
+    style: Style,
+}
+
+impl Cell {
+    fn used(start: u64, size: u64, what: String, uses: &[&Use]) -> Self {
+        let who = listed(uses.iter().map(|usage| {
+            Some(users(usage)).filter(|names| !names.is_empty()).unwrap_or_else(|| use_word(usage).into())
+        }));
+        let style = match uses.iter().map(|usage| usage.kind).find(|kind| *kind != UseKind::Idle) {
+            Some(UseKind::Held) => GREEN.bold(),
+            Some(UseKind::Claimed) => YELLOW,
+            _ => Style::new(),
+        };
+        Self { start, size, what, who, style }
+    }
+}
+
+/// Empty if not enough is known about the GPU.
+pub fn draw(gpu: &Gpu, uses: &[Use], whole: Option<&Use>) -> String {
+    let (cells, total) = match (whole, &gpu.catalogue) {
+        (Some(usage), _) => (vec![Cell::used(0, 1, "passed through".into(), &[usage])], 1),
+        (None, Some(catalogue)) if gpu.mig_mode => {
+            (instance_cells(gpu, catalogue, uses), catalogue.memory_slices().into())
+        }
+        (None, Some(catalogue)) => framebuffer_cells(gpu, catalogue, uses),
+        (None, None) => (Vec::new(), 0),
+    };
+    if total == 0 { String::new() } else { boxes(&with_gaps(cells, total), total) }
+}
+
+fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> Vec<Cell> {
+    let cell = |live: &crate::model::LiveInstance| {
+        let (span, profile) = (live.instance.span, &live.instance.profile);
+        let vgpus = || {
+            gpu.vgpus.iter().zip(uses).filter(|(vgpu, _)| {
+                catalogue.profile_under(&vgpu.type_id).is_some_and(|p| p.name == *profile)
+            })
+        };
+        let mut seated: Vec<&Use> =
+            vgpus().filter(|(vgpu, _)| vgpu.start == Some(span.start)).map(|(_, usage)| usage).collect();
+        let unplaced: Vec<&Use> =
+            vgpus().filter(|(vgpu, _)| vgpu.start.is_none()).map(|(_, usage)| usage).collect();
+        let is_only_one =
+            gpu.mig_instances.iter().filter(|other| other.instance.profile == *profile).count() == 1;
+        seated.extend(unplaced.iter().filter(|_| is_only_one));
+        let cell = Cell::used(span.start.into(), span.size.into(), profile.to_string(), &seated);
+        let who = match (seated.is_empty(), unplaced.is_empty()) {
+            (false, _) => cell.who,
+            (true, false) => "?".to_owned(),
+            (true, true) if live.processes.is_empty() => "no vGPU".to_owned(),
+            (true, true) => listed(live.processes.iter().map(|process| &process.name)),
+        };
+        Cell { who, ..cell }
+    };
+    gpu.mig_instances.iter().map(cell).collect()
+}
+
+/// In MiB. Only mixed-size mode gives vGPUs a place that can be read; otherwise they are drawn in a row.
+fn framebuffer_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> (Vec<Cell>, u64) {
+    let total = catalogue
+        .types
+        .iter()
+        .filter_map(|kind| kind.framebuffer_mib)
+        .max()
+        .or(catalogue.memory_mib)
+        .unwrap_or(0);
+    let are_placed = gpu.vgpus.iter().all(|live| live.start.is_some());
+    let mut next = 0;
+    let mut cells = Vec::new();
+    for (live, usage) in gpu.vgpus.iter().zip(uses) {
+        let Some((kind, size)) =
+            catalogue.vgpu_type(&live.type_id).and_then(|kind| Some((kind, kind.framebuffer_mib?)))
+        else {
+            return (cells, 0);
+        };
+        let mib_per_slot = size / kind.slots.first().map_or(1, |slot| u64::from(slot.size.max(1)));
+        let start = live.start.filter(|_| are_placed).map_or(next, |slot| u64::from(slot) * mib_per_slot);
+        next = start + size;
+        cells.push(Cell::used(
+            start,
+            size,
+            kind.name.rsplit('-').next().unwrap_or_default().to_owned(),
+            &[usage],
+        ));
+    }
+    let total = cells.iter().map(|cell| cell.start + cell.size).fold(total, u64::max);
+    (cells, total)
+}
+
+fn with_gaps(mut cells: Vec<Cell>, total: u64) -> Vec<Cell> {
+    cells.sort_by_key(|cell| cell.start);
+    let ends: Vec<u64> = [0].into_iter().chain(cells.iter().map(|cell| cell.start + cell.size)).collect();
+    let starts: Vec<u64> = cells.iter().map(|cell| cell.start).chain([total]).collect();
+    for (start, end) in ends.into_iter().zip(starts).filter(|(start, end)| start < end) {
+        let who = if total > 64 { gibibytes(end - start) } else { String::new() };
+        cells.push(Cell { start, size: end - start, what: "free".into(), who, style: DIM });
+    }
+    cells.sort_by_key(|cell| cell.start);
+    cells
+}
+
+fn boxes(cells: &[Cell], total: u64) -> String {
+    let width = |cell: &Cell| {
+        usize::try_from((cell.start + cell.size) * WIDTH / total - cell.start * WIDTH / total)
+            .unwrap_or(0)
+            .max(2)
+            - 1
+    };
+    let fitted = |cell: &Cell, text: &str| {
+        let (width, text) = (width(cell), plain(text));
+        let text = match text.chars().count() {
+            length if length < width => format!(" {text}"),
+            length if length == width => text,
+            _ if width < 3 => text.chars().take(width).collect(),
+            _ => text.chars().take(width - 1).chain(['…']).collect(),
+        };
+        paint(cell.style, &format!("{text:width$}"))
+    };
+    let row = |[left, middle, right]: [&str; 3], content: &dyn Fn(&Cell) -> String| {
+        format!("  {left}{}{right}\n", cells.iter().map(content).collect::<Vec<_>>().join(middle))
+    };
+    let rule = |cell: &Cell| "─".repeat(width(cell));
+    [
+        row(["┌", "┬", "┐"], &rule),
+        row(["│"; 3], &|cell| fitted(cell, &cell.what)),
+        row(["│"; 3], &|cell| fitted(cell, &cell.who)),
+        row(["└", "┴", "┘"], &rule),
+    ]
+    .concat()
+}

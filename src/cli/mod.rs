@@ -1,0 +1,110 @@
+//! Arguments in, text or JSON out.
+
+mod args;
+mod change;
+mod map;
+mod nova;
+mod output;
+mod sim;
+mod status;
+mod types;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+use serde_json::json;
+
+use crate::config::{Config, Source};
+use crate::host::{self, Host};
+use crate::model::Problem;
+use crate::reconcile::{self, Report, Request};
+use crate::sim::Sim;
+use args::{Cli, NovaVerb, Verb};
+use output::Answer;
+
+/// What every verb works on.
+struct Context {
+    host: Host,
+    source: Source,
+    /// `--config` was given.
+    source_is_named: bool,
+}
+
+impl Context {
+    fn look(&self, request: &Request) -> (Config, Report) {
+        let config = Config::load(&self.source);
+        let report = reconcile::run(&self.host, &config, request, &|_| {});
+        (config, report)
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
+            let text = error.to_string();
+            let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").trim();
+            return Answer::of_problem(Problem::invalid("usage", message, "see `vgpuctl --help`"))
+                .print(true);
+        }
+        Err(error) => error.exit(),
+    };
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time();
+    _ = log.log_internal_errors(false).try_init();
+    let json = cli.json;
+    answer(cli).unwrap_or_else(Answer::of_problem).print(json)
+}
+
+fn answer(cli: Cli) -> Result<Answer, Problem> {
+    let usage = |message: String, remedy: &str| Err(Problem::invalid("usage", message, remedy));
+    let host = match (&cli.sim, &cli.root, &cli.verb) {
+        (Some(_), Some(_), _) => {
+            return usage("--sim and --root exclude one another".into(), "give one of them");
+        }
+        (Some(dir), None, verb) => {
+            output::say(&format!("simulated host in {}: no real GPU is touched", dir.display()));
+            if let Verb::Sim { verb } = verb {
+                return sim::run(dir, verb);
+            }
+            Sim::open(dir)?.host()
+        }
+        (None, Some(dir), _) if !dir.is_dir() => {
+            return usage(format!("--root {} is not a directory", dir.display()), "check the path");
+        }
+        (None, root, _) => Host::linux(root.as_deref().unwrap_or(Path::new("/"))),
+    };
+    let source = match &cli.config {
+        Some(path) if path == Path::new("-") => Source::Stdin,
+        Some(path) => Source::Named(path.clone()),
+        None => Source::Standard(
+            cli.sim.as_ref().or(cli.root.as_ref()).map_or(Path::new("/"), |dir| dir).join("etc/vgpuctl"),
+        ),
+    };
+    let context = Context { host, source, source_is_named: cli.config.is_some() };
+    match cli.verb {
+        Verb::Status { check } => Ok(status::status(&context, check)),
+        Verb::Types { address } => Ok(types::types(&context, address)),
+        Verb::Validate { offline } => Ok(change::validate(&context, offline)),
+        Verb::Plan { check, scope } => Ok(change::plan(&context, scope, check)),
+        Verb::Apply { scope } => Ok(change::apply(&context, scope)),
+        Verb::Reset { address, ignore_stopped_guests } => {
+            Ok(change::reset(&context, address, ignore_stopped_guests))
+        }
+        Verb::Unmanage { address, remove_devices, ignore_stopped_guests } => {
+            Ok(change::unmanage(&context, address, remove_devices, ignore_stopped_guests))
+        }
+        Verb::Inventory { node, release } => Ok(nova::inventory(&context, node, release.nova_release)),
+        Verb::Nova { verb: NovaVerb::Config, release } => Ok(nova::config(&context, release.nova_release)),
+        Verb::Daemon => crate::daemon::run(&context.host, &context.source)
+            .map(|()| Answer::new(json!({}), String::new(), Vec::new())),
+        Verb::Snapshot { dir } => sim::snapshot(&context, &dir),
+        Verb::Sim { .. } => usage("`sim` needs to know which simulated host".into(), "add --sim DIR"),
+        Verb::Worker => match host::serve(&context.host) {
+            Ok(()) => Ok(Answer::new(json!({}), String::new(), Vec::new())),
+            Err(error) => {
+                usage(format!("this verb is for vgpuctl's own use: {error}"), "see `vgpuctl --help`")
+            }
+        },
+    }
+}

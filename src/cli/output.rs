@@ -1,0 +1,176 @@
+//! Printing: results to stdout, everything else to stderr, colour only on a terminal.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use anstyle::{AnsiColor, Style};
+use serde_json::{Value, json};
+
+use crate::model::{Kind, PciAddress, Problem};
+use crate::reconcile::State;
+
+/// Showing more would only push the first ones off the screen. The JSON has them all.
+const MAX_SHOWN_PROBLEMS: usize = 100;
+
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const GREEN: Style = AnsiColor::Green.on_default();
+pub const YELLOW: Style = AnsiColor::Yellow.on_default();
+pub const RED: Style = AnsiColor::Red.on_default();
+
+/// What a verb has to say.
+pub struct Answer {
+    json: Value,
+    text: String,
+    /// Shown on stderr.
+    problems: Vec<Problem>,
+    exit_status: u8,
+}
+
+pub fn exit_status<'a>(problems: impl IntoIterator<Item = &'a Problem>) -> u8 {
+    match problems.into_iter().map(|problem| problem.kind).min() {
+        Some(Kind::Failed) => 1,
+        Some(Kind::Invalid) => 2,
+        Some(Kind::Blocked) => 3,
+        Some(Kind::Warning) | None => 0,
+    }
+}
+
+impl Answer {
+    /// The problems go into the JSON as `problems`, unless it has that key, and decide the exit status.
+    pub fn new(mut json: Value, text: String, problems: Vec<Problem>) -> Self {
+        if let Some(fields) = json.as_object_mut() {
+            fields.entry("problems").or_insert_with(|| json!(problems));
+        }
+        Self { json, text, exit_status: exit_status(&problems), problems }
+    }
+
+    pub fn of_problem(problem: Problem) -> Self {
+        Self::new(json!({}), String::new(), vec![problem])
+    }
+
+    pub fn exiting(self, exit_status: u8) -> Self {
+        Self { exit_status, ..self }
+    }
+
+    pub fn print(self, json: bool) -> ExitCode {
+        let text = if json { format!("{:#}\n", self.json) } else { self.text };
+        let written = anstream::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush());
+        let mut distinct: Vec<&Problem> = Vec::new();
+        for problem in &self.problems {
+            if distinct.len() < MAX_SHOWN_PROBLEMS && !distinct.contains(&problem) {
+                distinct.push(problem);
+                _ = writeln!(anstream::stderr(), "{}", render(problem));
+            } else if distinct.len() == MAX_SHOWN_PROBLEMS {
+                say("there are more problems; --json lists them");
+                break;
+            }
+        }
+        match written {
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                say(&format!("error: cannot write the result: {error}"));
+                ExitCode::from(1)
+            }
+            _ => ExitCode::from(self.exit_status),
+        }
+    }
+}
+
+/// One line of progress or comment.
+pub fn say(line: &str) {
+    _ = writeln!(anstream::stderr(), "{}", paint(DIM, line));
+}
+
+/// Guests' names and the like come from outside, and must not move the cursor or start a line.
+pub fn plain(text: &str) -> String {
+    text.chars().flat_map(|c| if c.is_control() { c.escape_debug().collect() } else { vec![c] }).collect()
+}
+
+pub fn paint(style: Style, text: &str) -> String {
+    format!("{style}{}{style:#}", plain(text))
+}
+
+fn label(problem: &Problem) -> (&'static str, Style) {
+    match problem.kind {
+        Kind::Failed | Kind::Invalid => ("error", RED.bold()),
+        Kind::Blocked => ("blocked", YELLOW.bold()),
+        Kind::Warning => ("warning", YELLOW),
+    }
+}
+
+/// A problem in two lines, each after `indent`.
+pub fn brief(problem: &Problem, indent: &str) -> String {
+    let ((name, style), place) =
+        (label(problem), problem.places.first().map(|place| format!("{place}: ")).unwrap_or_default());
+    format!(
+        "{indent}{}: {}\n{indent}  help: {}\n",
+        paint(style, name),
+        plain(&(place + &problem.message)),
+        plain(&problem.remedy)
+    )
+}
+
+/// With the lines of the config that it is about.
+fn render(problem: &Problem) -> String {
+    let showable = |place: &&crate::model::Place| place.text.get(place.span.clone()).is_some();
+    if !problem.places.iter().any(|place| showable(&place)) {
+        return brief(problem, "").trim_end().to_owned();
+    }
+    let snippets = problem.places.iter().filter(showable).map(|place| {
+        Snippet::source(&place.text)
+            .path(plain(&place.file))
+            .line_start(place.line)
+            .annotation(AnnotationKind::Primary.span(place.span.clone()))
+    });
+    let level = if problem.is_error() { Level::ERROR } else { Level::WARNING };
+    let group = level
+        .primary_title(plain(&problem.message))
+        .elements(snippets)
+        .element(Level::HELP.message(plain(&problem.remedy)));
+    Renderer::styled().render(&[group]) + "\n"
+}
+
+/// The first line about a GPU.
+pub fn heading(address: PciAddress, model: Option<&str>, state: Option<State>) -> String {
+    let style = |state| match state {
+        State::Converged => GREEN,
+        State::Pending | State::Blocked | State::Orphaned => YELLOW,
+        State::Invalid | State::Failed | State::Missing => RED,
+        State::Unmanaged => DIM,
+    };
+    let parts = [
+        Some(paint(BOLD, &address.to_string())),
+        model.map(plain),
+        state.map(|state| paint(style(state), &state.to_string())),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("  ")
+}
+
+/// Aligned columns, each line after `indent`. A column with nothing in it is left out.
+pub fn table(indent: &str, header: &[&str], rows: &[Vec<String>]) -> String {
+    let rows: Vec<Vec<String>> =
+        rows.iter().map(|row| row.iter().map(|cell| plain(cell)).collect()).collect();
+    let widest = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+    };
+    let widths: Vec<Option<usize>> = (0..header.len())
+        .map(|column| Some(widest(column)).filter(|w| *w > 0).map(|w| w.max(header[column].len())))
+        .collect();
+    let line = |cells: Vec<&str>| {
+        let padded = cells
+            .iter()
+            .zip(&widths)
+            .filter_map(|(cell, width)| width.map(|width| format!("{cell:width$}  ")));
+        padded.collect::<String>().trim_end().to_owned()
+    };
+    let body: String = rows
+        .iter()
+        .map(|row| format!("{indent}{}\n", line(row.iter().map(String::as_str).collect())))
+        .collect();
+    if rows.is_empty() { body } else { format!("{indent}{}\n{body}", paint(DIM, &line(header.to_vec()))) }
+}
+
+pub fn gibibytes(mib: u64) -> String {
+    if mib.is_multiple_of(1024) { format!("{} GiB", mib / 1024) } else { format!("{mib} MiB") }
+}

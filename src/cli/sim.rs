@@ -1,0 +1,307 @@
+//! `sim` and `snapshot`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::Context;
+use super::output::{Answer, plain, say};
+use crate::host::{Kernel, Root};
+use crate::model::{DeviceRef, Kind, PciAddress, Problem, listed, plural};
+use crate::reconcile::Request;
+use crate::sim::{self, Branch, Effect, Fault, Flavour, MODELS, Operation, Process, Sim, State};
+
+const REFERENCE_HOST: [&str; 2] = ["a100-80gb@0000:17:00.0", "a100-80gb@0000:65:00.0"];
+
+#[derive(Subcommand)]
+pub enum SimVerb {
+    /// Make a simulated host
+    Init {
+        #[arg(long = "gpu", value_name = "MODEL@ADDRESS", value_parser = parse_gpu, default_values = REFERENCE_HOST,
+              help = format!("A GPU; may be repeated. The models are {}", listed(MODELS)))]
+        gpus: Vec<(String, PciAddress)>,
+        /// How the driver offers vGPUs
+        #[arg(long, default_value = "mdev")]
+        interface: Flavour,
+        /// The driver's branch
+        #[arg(long, default_value = "580")]
+        driver: Branch,
+        /// The name that `hostname` in a definition is matched against
+        #[arg(long, default_value = "gpu01")]
+        hostname: String,
+    },
+    /// Define a guest and start it, or start one again
+    StartGuest {
+        name: String,
+        /// Its device: an mdev, a VF, or a GPU that is passed through; may be repeated
+        #[arg(long = "vgpu", value_name = "UUID|ADDRESS", value_parser = parse_device)]
+        devices: Vec<DeviceRef>,
+    },
+    /// Shut a guest off; it still claims its device
+    StopGuest { name: String },
+    /// Shut a guest off and drop its claim
+    DeleteGuest { name: String },
+    /// Start a process that libvirt knows nothing of
+    StartProcess(ProcessArgs),
+    /// End such a process
+    StopProcess { name: String },
+    /// Lose what a reboot loses; guests stay defined, and shut off
+    Reboot,
+    /// Lose what reloading the nvidia module loses
+    ReloadDriver,
+    /// Shut down, and change, move or take out the card at an address
+    Refit {
+        address: PciAddress,
+        /// Put in a card of this model
+        #[arg(long, conflicts_with = "move_to")]
+        model: Option<String>,
+        /// Put the same card in at this address
+        #[arg(long, value_name = "ADDRESS")]
+        move_to: Option<PciAddress>,
+    },
+    /// Make something go wrong
+    Fault {
+        #[command(subcommand)]
+        fault: FaultVerb,
+    },
+    /// Print a simulated file, link or directory of /sys or /proc
+    Read { path: String },
+    /// Write to a simulated file of /sys or /proc, as `echo` does
+    Write { path: String, value: String },
+    /// List the latest changes, and any harm done to a guest
+    Log,
+}
+
+#[derive(Args)]
+pub struct ProcessArgs {
+    name: String,
+    /// It holds this device
+    #[arg(long = "vgpu", value_name = "UUID|ADDRESS", value_parser = parse_device, required_unless_present = "gpu")]
+    device: Option<DeviceRef>,
+    /// It has closed the device's VFIO group, so /proc does not show which device it holds
+    #[arg(long, requires = "device")]
+    closed_group: bool,
+    /// It has this GPU open, as a monitor does
+    #[arg(long, value_name = "ADDRESS")]
+    gpu: Option<PciAddress>,
+    /// It runs CUDA there
+    #[arg(long, requires = "gpu")]
+    cuda: bool,
+    /// In the MIG instance that starts at this slice
+    #[arg(long, requires = "cuda")]
+    slice: Option<u32>,
+    /// It belongs to this systemd unit, and comes back after a reboot
+    #[arg(long, requires = "gpu")]
+    unit: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum FaultVerb {
+    /// An operation fails
+    Fail(Trigger),
+    /// An operation reports success, and does nothing
+    Ignore(Trigger),
+    /// An operation never returns, and its GPU answers nothing until a reboot
+    Hang(Trigger),
+    /// The process that makes an operation gets SIGKILL
+    Kill(Trigger),
+    /// An operation takes real time
+    Delay {
+        #[arg(value_parser = humantime::parse_duration)]
+        time: Duration,
+        #[command(flatten)]
+        trigger: Trigger,
+    },
+    /// sriov-manage dies halfway, and leaves the GPU without its driver
+    Strand {
+        #[arg(long, default_value_t = 1)]
+        times: u32,
+    },
+    /// The nvidia module is gone, and loads after this much simulated time
+    LateDriver {
+        #[arg(value_parser = humantime::parse_duration, default_value = "20s")]
+        time: Duration,
+    },
+    /// The driver has no vGPU types for this much simulated time
+    LateTypes {
+        #[arg(value_parser = humantime::parse_duration, default_value = "20s")]
+        time: Duration,
+    },
+    /// The IOMMU is off, so new VFs get no driver
+    NoIommu,
+    /// NVML and the kernel module differ in version
+    NoNvml,
+    /// End every fault
+    Clear,
+}
+
+#[derive(Args)]
+pub struct Trigger {
+    /// [default: any that changes something]
+    operation: Option<Operation>,
+    /// Only on this GPU
+    #[arg(long, value_name = "ADDRESS")]
+    gpu: Option<PciAddress>,
+    /// Let so many through first
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    after: u32,
+    /// Strike so often [default: once for `kill` and `hang`, and otherwise until cleared]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    times: Option<u32>,
+}
+
+fn parse_gpu(text: &str) -> Result<(String, PciAddress), String> {
+    let (model, address) = text.split_once('@').ok_or("write it as a100-80gb@0000:17:00.0")?;
+    Ok((model.to_owned(), address.parse()?))
+}
+
+fn parse_device(text: &str) -> Result<DeviceRef, String> {
+    let neither = |_| "it is neither a UUID nor a PCI address".to_owned();
+    text.parse().map(DeviceRef::Mdev).or_else(|_| text.parse().map(DeviceRef::Pci)).map_err(neither)
+}
+
+pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
+    let root = Root::new(dir);
+    let change = |edit: &dyn Fn(&mut State) -> Result<(), Problem>| Sim::open(dir)?.change(edit)?;
+    let refused = |path: &str, error: std::io::Error| {
+        Problem::failed("sim", format!("{path}: {error}"), "this is the simulated kernel's answer")
+    };
+    match verb {
+        SimVerb::Init { gpus, interface, driver, hostname } => {
+            let mut state = State::new(*interface, *driver);
+            state.hostname.clone_from(hostname);
+            gpus.iter().try_for_each(|(model, address)| state.add_gpu(model, *address))?;
+            Sim::create(dir, state)?;
+            if (*interface, *driver) == (Flavour::Vfio, Branch::R535) {
+                say("no real 535 driver has vendor VFIO, which came with 550");
+            }
+            let text = format!(
+                "Made a host with {}. Its config goes in {}.\n",
+                plural(gpus.len(), "GPU"),
+                dir.join("etc/vgpuctl/config.toml").display()
+            );
+            return Ok(Answer::new(json!({}), text, Vec::new()));
+        }
+        SimVerb::StartGuest { name, devices } => change(&|state| state.start_guest(&root, name, devices))?,
+        SimVerb::StopGuest { name } => change(&|state| state.stop_guest(&root, name))?,
+        SimVerb::DeleteGuest { name } => change(&|state| state.delete_guest(&root, name))?,
+        SimVerb::StartProcess(asked) => change(&|state| start_process(state, asked))?,
+        SimVerb::StopProcess { name } => {
+            change(&|state| match state.stop_processes(|p| p.name == *name && p.guest.is_none()) {
+                true => Ok(()),
+                false => Err(Problem::invalid(
+                    "sim",
+                    format!("there is no process {name}"),
+                    "use the name given to start-process",
+                )),
+            })?
+        }
+        SimVerb::Reboot => Sim::open(dir)?.reboot()?,
+        SimVerb::ReloadDriver => change(&State::reload_driver)?,
+        SimVerb::Refit { address, model, move_to } => {
+            Sim::open(dir)?.refit(*address, model.as_deref(), *move_to)?
+        }
+        SimVerb::Fault { fault } => change(&|state| inject(state, fault))?,
+        SimVerb::Read { path } => {
+            let sim = Sim::open(dir)?;
+            let listing = || sim.list(path).map(|names| names.into_iter().map(|name| name + "\n").collect());
+            let text = sim
+                .read_link(path)
+                .map(|target| target + "\n")
+                .or_else(|_| listing())
+                .or_else(|_| sim.read(path));
+            let text = text.map_err(|error| refused(path, error))?;
+            return Ok(Answer::new(json!({"text": text}), text, Vec::new()));
+        }
+        SimVerb::Write { path, value } => {
+            Sim::open(dir)?.write(path, &format!("{value}\n")).map_err(|error| refused(path, error))?
+        }
+        SimVerb::Log => {
+            let (log, harm) = Sim::open(dir)?.view(|state| (state.log.clone(), state.harm.clone()));
+            let lines = log.iter().cloned().chain(harm.iter().map(|line| format!("HARM: {line}")));
+            return Ok(Answer::new(
+                json!({"changes": log, "harm": harm}),
+                lines.map(|line| plain(&line) + "\n").collect(),
+                Vec::new(),
+            ));
+        }
+    }
+    Ok(Answer::new(json!({}), String::new(), Vec::new()))
+}
+
+fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> {
+    let instances =
+        || asked.gpu.and_then(|gpu| state.gpus.get(&gpu)).into_iter().flat_map(|gpu| &gpu.instances);
+    let absent = |slice| {
+        Problem::invalid(
+            "sim",
+            format!("no MIG instance starts at slice {slice}"),
+            "`vgpuctl status --json` lists them",
+        )
+    };
+    let instance = asked
+        .slice
+        .map(|slice| instances().find(|i| i.start == slice).map(|i| i.id).ok_or_else(|| absent(slice)))
+        .transpose()?;
+    state.start_process(Process {
+        name: asked.name.clone(),
+        holds: asked.device.into_iter().collect(),
+        closed_group: asked.closed_group,
+        client_of: asked.gpu,
+        cuda: asked.cuda,
+        instance,
+        unit: asked.unit.clone(),
+        ..Process::default()
+    })
+}
+
+fn inject(state: &mut State, fault: &FaultVerb) -> Result<(), Problem> {
+    let mut add = |effect: Effect, Trigger { operation, gpu, after, times }: &Trigger| {
+        if let Some(address) = gpu.filter(|address| !state.gpus.contains_key(address)) {
+            return Err(Problem::invalid(
+                "sim",
+                format!("there is no GPU {address}"),
+                "`vgpuctl status` lists them",
+            ));
+        }
+        let times = times.or(matches!(effect, Effect::Kill | Effect::Hang).then_some(1));
+        state.faults.push(Fault { effect, operation: *operation, gpu: *gpu, after: *after, times });
+        Ok(())
+    };
+    match fault {
+        FaultVerb::Fail(trigger) => add(Effect::Fail, trigger)?,
+        FaultVerb::Ignore(trigger) => add(Effect::Ignore, trigger)?,
+        FaultVerb::Hang(trigger) => add(Effect::Hang, trigger)?,
+        FaultVerb::Kill(trigger) => add(Effect::Kill, trigger)?,
+        FaultVerb::Delay { time, trigger } => add(Effect::Delay(*time), trigger)?,
+        FaultVerb::Strand { times } => state.stranding_runs = *times,
+        FaultVerb::LateDriver { time } => state.reload_driver().map(|()| state.delay_driver(*time))?,
+        FaultVerb::LateTypes { time } => state.reload_driver().map(|()| state.types_in = *time)?,
+        FaultVerb::NoIommu => state.iommu = false,
+        FaultVerb::NoNvml => state.nvml_broken = true,
+        FaultVerb::Clear => state.clear_faults(),
+    }
+    Ok(())
+}
+
+pub fn snapshot(context: &Context, dir: &Path) -> Result<Answer, Problem> {
+    let (_, report) = context.look(&Request::default());
+    let gpus: Vec<_> = report.gpus.iter().filter_map(|found| found.gpu.clone()).collect();
+    let mut problems = sim::snapshot(&context.host, &gpus, &report.usage, dir)?;
+    let gaps =
+        ["gpu-hung", "nvml-unavailable", "needs-root", "driver-busy", "domains-unreadable", "read-failed"];
+    problems.extend(
+        report
+            .all_problems()
+            .filter(|problem| gaps.contains(&&*problem.code))
+            .map(|problem| problem.clone().with_kind(Kind::Warning)),
+    );
+    let text = format!(
+        "Captured {}. Use the copy with `vgpuctl --sim {}`.\n",
+        plural(gpus.len(), "GPU"),
+        dir.display()
+    );
+    Ok(Answer::new(json!({"gpus": gpus.iter().map(|gpu| gpu.address).collect::<Vec<_>>()}), text, problems))
+}

@@ -1,0 +1,131 @@
+//! `status`.
+
+use serde_json::{Value, json};
+
+use super::output::{Answer, DIM, brief, exit_status, heading, paint, table};
+use super::{Context, change, map};
+use crate::model::{DeviceRef, Gpu, LiveVgpu, Usage, Use, UseKind, listed, plural};
+use crate::reconcile::{GpuReport, Request, State};
+
+pub fn status(context: &Context, check: bool) -> Answer {
+    let (config, mut report) = context.look(&Request::default());
+    for gpu in report.gpus.iter_mut().filter(|gpu| !gpu.last_failure.is_empty()) {
+        gpu.state = State::Failed;
+        gpu.problems.append(&mut gpu.last_failure);
+    }
+    let gpus: Vec<Value> = report.gpus.iter().map(|gpu| as_json(gpu, &report.usage)).collect();
+    let text = report.gpus.iter().map(|gpu| as_text(gpu, &report.usage)).collect::<Vec<_>>().join("\n");
+    let could_not_look = report.gpus.is_empty() && exit_status(&report.problems) == 1;
+    let status = match exit_status(report.all_problems()) {
+        _ if !check && !could_not_look => 0,
+        0 if report.changed => 4,
+        status => status,
+    };
+    Answer::new(json!({"gpus": gpus}), text + &change::absences(context, &config, &report), report.problems)
+        .exiting(status)
+}
+
+fn type_name(gpu: &Gpu, live: &LiveVgpu) -> String {
+    gpu.catalogue
+        .as_ref()
+        .map_or_else(|| live.type_id.to_string(), |catalogue| catalogue.type_name(&live.type_id))
+}
+
+/// The use of a GPU that is passed through.
+fn whole_use(gpu: &Gpu, usage: &Usage) -> Option<Use> {
+    gpu.is_passed_through().then(|| usage.of_device(&[DeviceRef::Pci(gpu.address)], &gpu.nodes, false))
+}
+
+fn as_json(report: &GpuReport, usage: &Usage) -> Value {
+    let gpu = report.gpu.as_ref();
+    let instances: Vec<_> =
+        gpu.iter().flat_map(|gpu| &gpu.mig_instances).map(|live| &live.instance).collect();
+    let vgpus = gpu.iter().flat_map(|gpu| {
+        gpu.vgpus.iter().zip(&report.uses).map(|(live, usage)| {
+            json!({
+                "uuid": live.uuid,
+                "parent": live.parent,
+                "type": live.type_id,
+                "type_name": type_name(gpu, live),
+                "params": live.params.clone().unwrap_or_default(),
+                "use": usage.kind,
+                "guests": usage.guests,
+            })
+        })
+    });
+    json!({
+        "pci_address": report.pci_address,
+        "model": report.model,
+        "state": report.state,
+        "driver": gpu.and_then(|gpu| gpu.driver.as_ref()),
+        "vfs": gpu.map_or(0, |gpu| gpu.vfs.len()),
+        "mig_mode": gpu.is_some_and(|gpu| gpu.mig_mode),
+        "mixed_size": gpu.is_some_and(|gpu| gpu.mixed_size),
+        "scheduler": gpu.and_then(|gpu| gpu.scheduler),
+        "passthrough": gpu.and_then(|gpu| whole_use(gpu, usage)).map(|usage| json!({"use": usage.kind, "guests": usage.guests})),
+        "mig_instances": instances,
+        "vgpus": vgpus.collect::<Vec<_>>(),
+        "problems": report.problems,
+    })
+}
+
+pub fn use_word(usage: &Use) -> &'static str {
+    match usage.kind {
+        UseKind::Held => "held",
+        UseKind::Claimed => "claimed",
+        UseKind::Unknown => "unknown",
+        UseKind::Idle => "idle",
+    }
+}
+
+/// The guests, or else the processes.
+pub fn users(usage: &Use) -> String {
+    if usage.guests.is_empty() {
+        listed(&usage.holders)
+    } else {
+        listed(usage.guests.iter().map(|guest| &guest.name))
+    }
+}
+
+fn modes(gpu: &Gpu) -> String {
+    let driver =
+        gpu.driver.as_ref().map_or_else(|| "no driver".to_owned(), |driver| format!("driver {driver}"));
+    let parts = [
+        Some(driver),
+        (!gpu.vfs.is_empty()).then(|| plural(gpu.vfs.len(), "VF")),
+        gpu.mig_mode.then(|| "MIG".to_owned()),
+        gpu.mixed_size.then(|| "mixed sizes".to_owned()),
+        gpu.scheduler.filter(|_| !gpu.vgpus.is_empty()).map(|scheduler| scheduler.to_string()),
+    ];
+    listed(parts.into_iter().flatten())
+}
+
+fn as_text(report: &GpuReport, usage: &Usage) -> String {
+    let mut text = heading(report.pci_address, report.model.as_deref(), Some(report.state));
+    if let Some(gpu) = &report.gpu {
+        text += &format!("  {}\n", paint(DIM, &format!("({})", modes(gpu))));
+        text += &map::draw(gpu, &report.uses, whole_use(gpu, usage).as_ref());
+        let row = |(live, usage): (&LiveVgpu, &Use)| {
+            let uuid = live.uuid.map(|uuid| uuid.to_string()).unwrap_or_default();
+            vec![
+                live.parent.to_string(),
+                type_name(gpu, live),
+                uuid,
+                use_word(usage).to_owned(),
+                users(usage),
+            ]
+        };
+        text += &table(
+            "  ",
+            &["PARENT", "TYPE", "UUID", "USE", "GUEST"],
+            &gpu.vgpus.iter().zip(&report.uses).map(row).collect::<Vec<_>>(),
+        );
+    } else {
+        text += "\n";
+    }
+    if !report.steps.is_empty() {
+        text += &format!("  {} to go; `vgpuctl plan` shows which\n", plural(report.steps.len(), "step"));
+    }
+    text.extend(report.problems.iter().map(|problem| brief(problem, "  ")));
+    text
+}

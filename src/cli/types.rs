@@ -1,0 +1,106 @@
+//! `types`.
+
+use serde_json::{Value, json};
+
+use super::Context;
+use super::output::{Answer, gibibytes, heading, table};
+use crate::config::Config;
+use crate::model::{Gpu, Kind, PciAddress, VgpuType};
+use crate::plan::{room_for_profile, room_for_type};
+use crate::reconcile::{self, Request};
+
+pub fn types(context: &Context, address: Option<PciAddress>) -> Answer {
+    // What a GPU offers does not depend on the config, so a bad one must not get in the way.
+    let request = Request { gpus: address.into_iter().collect(), ..Request::default() };
+    let report = reconcile::run(&context.host, &Config::default(), &request, &|_| {});
+    let gpus: Vec<&Gpu> = report.gpus.iter().filter_map(|found| found.gpu.as_ref()).collect();
+    let mut problems: Vec<_> = report.problems.iter().filter(|problem| problem.is_error()).cloned().collect();
+    for found in report.gpus.iter().filter(|found| address.is_some() || found.gpu.is_some()) {
+        let is_blank = found.gpu.as_ref().is_none_or(|gpu| gpu.catalogue.is_none());
+        let in_the_way = found.problems.iter().filter(|problem| {
+            matches!(&*problem.code, "gpu-hung" | "gpu-missing" | "nvml-unavailable" | "needs-root")
+        });
+        problems.extend(
+            in_the_way.map(|problem| {
+                problem.clone().with_kind(if is_blank { Kind::Failed } else { Kind::Warning })
+            }),
+        );
+    }
+    let mut text = gpus.iter().map(|gpu| as_text(gpu)).collect::<Vec<_>>().join("\n");
+    if gpus.is_empty() && problems.is_empty() {
+        text = "There is no GPU on this host.\n".into();
+    }
+    Answer::new(json!({"gpus": gpus.iter().map(|gpu| as_json(gpu)).collect::<Vec<_>>()}), text, problems)
+}
+
+fn as_json(gpu: &Gpu) -> Value {
+    let catalogue = gpu.catalogue.clone().unwrap_or_default();
+    let kind = |kind: &VgpuType| {
+        json!({
+            "type": kind.id,
+            "type_name": kind.name,
+            "framebuffer_mib": kind.framebuffer_mib,
+            "mig_backed": kind.backing.is_some(),
+            "mig_profile": catalogue.profile_under(&kind.id).map(|profile| &profile.name),
+            "max_instances": kind.max_instances,
+            "available": room_for_type(gpu, &catalogue, kind),
+        })
+    };
+    let profiles = catalogue.profiles.iter().map(|profile| {
+        json!({"profile": profile.name, "max_instances": profile.max_instances, "available": room_for_profile(gpu, profile), "placements": profile.placements})
+    });
+    let types: Vec<Value> = catalogue.types.iter().map(kind).collect();
+    json!({"pci_address": gpu.address, "model": gpu.model, "types": types, "mig_profiles": profiles.collect::<Vec<_>>()})
+}
+
+fn as_text(gpu: &Gpu) -> String {
+    let title = heading(gpu.address, gpu.model.as_deref(), None);
+    let Some(catalogue) = &gpu.catalogue else {
+        return format!(
+            "{title}\n  Its driver is {}, so what it offers is not known.\n",
+            gpu.driver.as_deref().unwrap_or("not loaded or not bound")
+        );
+    };
+    let kind = |kind: &VgpuType| {
+        let backing = match (kind.backing, catalogue.profile_under(&kind.id)) {
+            (_, Some(profile)) => format!("MIG {}", profile.name),
+            (Some(_), None) => "MIG".to_owned(),
+            (None, None) => "time-sliced".to_owned(),
+        };
+        let (size, max) = (
+            kind.framebuffer_mib.map(gibibytes).unwrap_or_default(),
+            kind.max_instances.map_or("?".into(), |max| max.to_string()),
+        );
+        vec![
+            kind.id.to_string(),
+            kind.name.clone(),
+            size,
+            backing,
+            max,
+            room_for_type(gpu, catalogue, kind).to_string(),
+        ]
+    };
+    let profiles = catalogue
+        .profiles
+        .iter()
+        .map(|p| vec![p.name.to_string(), p.max_instances.to_string(), room_for_profile(gpu, p).to_string()]);
+    let parts = [
+        table(
+            "  ",
+            &["TYPE", "NAME", "MEMORY", "KIND", "MAX", "STILL FIT"],
+            &catalogue.types.iter().map(kind).collect::<Vec<_>>(),
+        ),
+        if catalogue.types.is_empty() {
+            "  Its driver offers no vGPU types.\n".to_owned()
+        } else {
+            String::new()
+        },
+        table("  ", &["MIG PROFILE", "MAX", "STILL FIT"], &profiles.collect::<Vec<_>>()),
+        if catalogue.mig_capable && catalogue.profiles.is_empty() {
+            "  Its driver lists MIG profiles only to root, or with MIG mode on.\n".to_owned()
+        } else {
+            String::new()
+        },
+    ];
+    format!("{title}\n{}", parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n"))
+}

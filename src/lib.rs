@@ -1,0 +1,17 @@
+//! Keeps a Linux host's GPUs partitioned as a TOML file says.
+//!
+//! The interface is the `vgpuctl` command. This library is only its body; `docs/architecture.md`
+//! describes the parts.
+
+mod cli;
+mod config;
+mod daemon;
+mod host;
+mod model;
+mod nova;
+mod plan;
+mod reconcile;
+mod sim;
+
+#[doc(hidden)]
+pub use cli::main;

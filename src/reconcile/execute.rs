@@ -1,0 +1,258 @@
+//! The executor: the only code that has a GPU changed.
+//!
+//! It plans, runs steps, observes and plans again, until a plan is empty. That last plan is the
+//! read-back. After a failure it does the same towards the last applied layout.
+
+use std::io::ErrorKind;
+
+use super::Event;
+use super::tend::Subject;
+use crate::host::{self, definitions};
+use crate::model::{Kind, Layout, Problem, Record, Step};
+use crate::plan::{Goal, Plan};
+
+/// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
+const MAX_ROUNDS: usize = 12;
+
+#[derive(Default)]
+pub struct Outcome {
+    pub done: Vec<Step>,
+    pub blocked_steps: Vec<Step>,
+    /// Steps that failed.
+    pub failures: Vec<Problem>,
+    /// What the planner had to say.
+    pub problems: Vec<Problem>,
+}
+
+pub fn execute(subject: &mut Subject<'_>, goal: Goal<'_>) -> Outcome {
+    // With nothing to go back to, as much as can be made is made.
+    let restoring = matches!(goal, Goal::Hold | Goal::Salvage(_));
+    let mut executor = Executor { subject, outcome: Outcome::default(), restoring };
+    let Err(failure) = executor.converge(goal) else { return executor.outcome };
+    executor.note_failure(failure);
+    if !restoring && !executor.subject.link.is_hung() && executor.subject.record.is_some() {
+        executor.roll_back(goal);
+    }
+    executor.outcome
+}
+
+struct Executor<'a, 'b> {
+    subject: &'a mut Subject<'b>,
+    outcome: Outcome,
+    /// One device that cannot be made must not cost the other guests theirs.
+    restoring: bool,
+}
+
+impl Executor<'_, '_> {
+    fn converge(&mut self, mut goal: Goal<'_>) -> Result<(), Problem> {
+        let mut left = Vec::new();
+        for _ in 0..MAX_ROUNDS {
+            let plan = self.subject.plan(goal);
+            self.outcome.problems =
+                plan.problems.iter().filter(|problem| problem.code != "plan-incomplete").cloned().collect();
+            self.outcome.blocked_steps.clone_from(&plan.blocked_steps);
+            if plan.steps.iter().all(|step| matches!(step, Step::DefineVgpu(_) | Step::UndefineVgpu(_))) {
+                return self.finish(goal, &plan);
+            }
+            let is_on_the_way = !self.restoring
+                && !plan.problems.iter().any(|problem| matches!(problem.kind, Kind::Invalid | Kind::Blocked));
+            self.subject.link.check_ahead(&plan.steps)?;
+            if let Some(guards) = self.guard(&plan)? {
+                self.write_ahead(&plan, is_on_the_way)?;
+                let ran = self.run_steps(&plan, guards);
+                ran.and(self.look_again())?;
+                if matches!(goal, Goal::Reset) && is_on_the_way {
+                    goal = Goal::Hold;
+                }
+            } else {
+                self.look_again()?;
+            }
+            left = plan.steps;
+        }
+        let next = left.first().map(ToString::to_string).unwrap_or_default();
+        let message = format!(
+            "{} does not stay as it is set: it is still necessary to {next}",
+            self.subject.gpu.address
+        );
+        Err(Problem::failed("no-effect", message, "check that nothing else manages this GPU"))
+    }
+
+    fn look_again(&mut self) -> Result<(), Problem> {
+        let run = self.subject.run;
+        self.subject.observe()?;
+        host::read_domains(&run.host.root, run.session.settings, &mut self.subject.usage);
+        self.subject.defined = definitions::read_of(&run.host.root, &self.subject.gpu);
+        Ok(())
+    }
+
+    /// Opens the VFIO group of each device that the plan disturbs. The kernel refuses that if the
+    /// device is held, and from then on refuses any guest. `None` if the plan has to be made again.
+    fn guard(&mut self, plan: &Plan) -> Result<Option<Vec<Box<dyn Send>>>, Problem> {
+        let (run, usage) = (self.subject.run, &mut self.subject.usage);
+        let mut guards = Vec::new();
+        let mut unproven = false;
+        for group in &plan.guards {
+            match run.host.kernel.open_group(group) {
+                Ok(guard) => guards.push(guard),
+                // No VFIO driver has the device, or the kernel has only the newer device files.
+                Err(error) if error.kind() == ErrorKind::NotFound => unproven = true,
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+                    _ = usage.refused_groups.insert(group.clone())
+                }
+                Err(error) => {
+                    let message = format!(
+                        "{}: cannot tell whether a guest has {group}: {error}",
+                        self.subject.gpu.address
+                    );
+                    return Err(Problem::failed(
+                        "guard-failed",
+                        message,
+                        "let vgpuctl open the files in /dev/vfio",
+                    ));
+                }
+            }
+        }
+        let refused = plan.guards.iter().any(|group| usage.refused_groups.contains(group));
+        let before = usage.clone();
+        if refused || unproven {
+            host::scan_holders(run.host, usage);
+        }
+        // A guest may have been defined since the domains were read.
+        host::read_domains(&run.host.root, run.session.settings, usage);
+        let own = &self.subject.gpu;
+        Ok((!refused && usage.concerning(own, &plan.baseline) == before.concerning(own, &plan.baseline))
+            .then_some(guards))
+    }
+
+    /// Puts on disk where the GPU comes from and where it is going, UUIDs included.
+    fn write_ahead(&mut self, plan: &Plan, is_on_the_way: bool) -> Result<(), Problem> {
+        let gpu = &self.subject.gpu;
+        let mut applied = plan.baseline.clone();
+        if plan.steps.iter().any(|step| matches!(step, Step::SetScheduler(_))) && !applied.mig_mode {
+            applied.scheduler = applied.scheduler.or(gpu.scheduler);
+        }
+        let mut target = plan.result.clone();
+        // Until there are VFs their addresses are only foretold, and so are the UUIDs derived from them.
+        if target.vfs && gpu.vfs.is_empty() {
+            target.vgpus.clear();
+        }
+        let earlier = self.subject.record.as_ref().and_then(|record| record.pending.clone());
+        let pending = if is_on_the_way { Some(target) } else { earlier };
+        self.save(applied, pending)
+    }
+
+    /// Stops after a rebind, since what follows was planned without seeing its outcome.
+    fn run_steps(&mut self, plan: &Plan, mut guards: Vec<Box<dyn Send>>) -> Result<(), Problem> {
+        let is_guarded = |step: &Step| {
+            step.sign() == '-'
+                || matches!(
+                    step,
+                    Step::SetParams { .. } | Step::SetComputeInstances(_) | Step::BindDriver { .. }
+                )
+        };
+        let mut first_failure = Ok(());
+        for (position, step) in plan.steps.iter().enumerate() {
+            if !plan.steps[position..].iter().any(is_guarded) {
+                guards.clear();
+            }
+            match self.perform(step) {
+                Ok(()) if step.rebinds() => break,
+                Ok(()) => {}
+                Err(failure)
+                    if self.restoring
+                        && step.sign() != '-'
+                        && !step.rebinds()
+                        && !self.subject.link.is_hung() =>
+                {
+                    first_failure = first_failure.and(Err(failure.clone()));
+                    self.note_failure(failure);
+                }
+                Err(failure) => return Err(failure),
+            }
+            // Nova starts every mdev that is defined, and dies if it cannot.
+            if let Step::RemoveVgpu(old) = step
+                && !plan.result.vgpus.iter().any(|new| Some(new.uuid) == old.uuid && new.parent == old.parent)
+            {
+                definitions::delete(&self.subject.run.host.root, old)?;
+            }
+        }
+        first_failure
+    }
+
+    fn perform(&mut self, step: &Step) -> Result<(), Problem> {
+        (self.subject.run.progress)(Event::Starting { gpu: self.subject.gpu.address, step: step.clone() });
+        self.subject.link.perform(step)?;
+        self.outcome.done.push(step.clone());
+        Ok(())
+    }
+
+    /// The devices are right. Brings the mdevctl definitions and the record into line with them.
+    fn finish(&mut self, goal: Goal<'_>, plan: &Plan) -> Result<(), Problem> {
+        let is_blocked = plan.problems.iter().any(|problem| problem.kind == Kind::Blocked);
+        if self.subject.record.is_none() && !plan.settles && !is_blocked || matches!(goal, Goal::Salvage(_)) {
+            return Ok(());
+        }
+        // The GPU is as wanted, so a definition that cannot be written is no reason to roll back.
+        for step in &plan.steps {
+            // They go without saying beside the step that made or removed the mdev.
+            let written = if self.outcome.done.iter().any(|done| step.follows_from(done)) {
+                self.subject.link.perform(step)
+            } else {
+                self.perform(step)
+            };
+            written.unwrap_or_else(|failure| self.note_failure(failure));
+        }
+        let earlier = self.subject.record.as_ref().and_then(|record| record.pending.clone());
+        self.save(plan.result.clone(), earlier.filter(|_| !plan.settles))
+    }
+
+    fn save(&mut self, applied: Layout, pending: Option<Layout>) -> Result<(), Problem> {
+        let Subject { gpu, record: old, run, corrupt, .. } = &mut *self.subject;
+        let known = old.as_ref();
+        let is_complete = gpu.blind.is_none()
+            && gpu.catalogue.as_ref().is_some_and(|found| !found.vgpu_host || !found.types.is_empty());
+        let record = Record {
+            pci_address: gpu.address,
+            device_id: gpu.id,
+            model: gpu.model.clone(),
+            serial: gpu.serial.clone().or_else(|| known?.serial.clone()),
+            interface: known.filter(|_| gpu.vfs.is_empty()).map_or(gpu.interface, |known| known.interface),
+            applied,
+            pending,
+            catalogue: gpu.catalogue.clone().filter(|_| is_complete).or_else(|| known?.catalogue.clone()),
+        };
+        if !*corrupt && known != Some(&record) {
+            run.store.save(&record)?;
+            *old = Some(record);
+        }
+        Ok(())
+    }
+
+    fn note_failure(&mut self, failure: Problem) {
+        if !self.outcome.failures.contains(&failure) {
+            self.outcome.failures.push(failure);
+        }
+    }
+
+    fn roll_back(&mut self, goal: Goal<'_>) {
+        let run = self.subject.run;
+        (run.progress)(Event::RollingBack { gpu: self.subject.gpu.address });
+        host::scan_holders(run.host, &mut self.subject.usage);
+        let (mut problems, blocked_steps) =
+            (self.outcome.problems.clone(), self.outcome.blocked_steps.clone());
+        self.restoring = true;
+        let restored = self.look_again().and_then(|()| self.converge(Goal::Hold));
+        let said = std::mem::take(&mut self.outcome.problems);
+        problems.extend(said.into_iter().filter(|problem| !problems.contains(problem)).collect::<Vec<_>>());
+        (self.outcome.problems, self.outcome.blocked_steps) = (problems, blocked_steps);
+        match restored {
+            Err(failure) => self.note_failure(failure),
+            // Where the last applied layout is the wanted one, going back was a second try, and it worked.
+            Ok(()) if matches!(goal, Goal::Wish(_)) && self.subject.plan(goal).steps.is_empty() => {
+                let Outcome { failures, problems, .. } = &mut self.outcome;
+                problems.extend(failures.drain(..).map(|failure| failure.with_kind(Kind::Warning)));
+            }
+            Ok(()) => {}
+        }
+    }
+}

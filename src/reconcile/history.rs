@@ -1,0 +1,72 @@
+//! What earlier runs of this boot saw, in `/run/vgpuctl`. It only refines what is reported and how
+//! careful a run is, so a file that cannot be read or written is passed over.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::GpuReport;
+use crate::host::{Root, files};
+use crate::model::{DeviceRef, PciAddress, Problem, Usage, UseKind};
+
+/// The longest that `[daemon] settle` can be.
+const REMEMBERED: Duration = Duration::from_secs(86_400);
+
+fn read<T: DeserializeOwned + Default>(path: &Path) -> T {
+    files::read(path, 4 << 20).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+}
+
+fn write(path: &Path, content: &impl Serialize) {
+    if let Err(error) =
+        serde_json::to_vec(content).map_err(Into::into).and_then(|bytes| files::replace(path, &bytes))
+    {
+        tracing::warn!("cannot write {}: {error}", path.display());
+    }
+}
+
+pub fn last_failure(root: &Root, gpu: PciAddress) -> Vec<Problem> {
+    read(&root.run_path(&format!("failures.v1/{gpu}.json")))
+}
+
+pub fn note_failure(root: &Root, gpu: PciAddress, problems: &[Problem]) {
+    let path = root.run_path(&format!("failures.v1/{gpu}.json"));
+    if problems.is_empty() { drop(files::remove(&path)) } else { write(&path, &problems) }
+}
+
+fn last_busy(root: &Root) -> BTreeMap<DeviceRef, SystemTime> {
+    read(&root.run_path("last-busy.v1.json"))
+}
+
+fn is_within(then: SystemTime, span: Duration, now: SystemTime) -> bool {
+    now.duration_since(then).unwrap_or_default() < span
+}
+
+pub fn busy_within(root: &Root, span: Duration, now: SystemTime) -> BTreeSet<DeviceRef> {
+    last_busy(root)
+        .into_iter()
+        .filter(|(_, then)| is_within(*then, span, now))
+        .map(|(device, _)| device)
+        .collect()
+}
+
+pub fn note_busy(root: &Root, usage: &Usage, reports: &[GpuReport], now: SystemTime) {
+    let mut busy: Vec<DeviceRef> = usage.domains.iter().flat_map(|domain| domain.devices.clone()).collect();
+    for report in reports {
+        let held = report
+            .gpu
+            .iter()
+            .flat_map(|gpu| &gpu.vgpus)
+            .zip(&report.uses)
+            .filter(|(_, usage)| usage.kind == UseKind::Held);
+        busy.extend(held.map(|(live, _)| live.device_ref()));
+    }
+    if !busy.is_empty() {
+        let mut times = last_busy(root);
+        times.retain(|_, then| is_within(*then, REMEMBERED, now));
+        times.extend(busy.into_iter().map(|device| (device, now)));
+        write(&root.run_path("last-busy.v1.json"), &times);
+    }
+}

@@ -1,0 +1,294 @@
+//! Observe, plan, apply, read back: for a whole host, and for each GPU by itself.
+
+mod execute;
+mod history;
+mod report;
+mod store;
+mod tend;
+mod unmanage;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::time::SystemTime;
+
+use uuid::Uuid;
+
+pub use report::{Event, GpuReport, Report, State};
+pub use unmanage::unmanage;
+
+use crate::config::Config;
+use crate::host::{self, Access, Host, Session, definitions, files};
+use crate::model::{Defined, DeviceRef, Gpu, PciAddress, Place, Problem, Record, Step, Usage, listed};
+use crate::plan;
+use store::Store;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Intent {
+    /// Says what `Apply` would do, and writes nothing.
+    #[default]
+    Look,
+    Apply,
+    Reset,
+    /// Removes everything, on the way to being forgotten.
+    Empty,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub intent: Intent,
+    /// Empty for every GPU.
+    pub gpus: Vec<PciAddress>,
+    /// Waives the claims of guests that are shut off, on the GPUs named.
+    pub ignore_stopped: bool,
+}
+
+pub type Progress<'a> = &'a (dyn Fn(Event) + Sync);
+
+/// What one run knows of the host before it turns to each GPU.
+struct Run<'a> {
+    host: &'a Host,
+    config: &'a Config,
+    request: &'a Request,
+    progress: Progress<'a>,
+    session: Session<'a>,
+    store: Store<'a>,
+    hostname: String,
+    gpus: Vec<Gpu>,
+    records: BTreeMap<PciAddress, Result<Record, Problem>>,
+    defined: Vec<Defined>,
+    usage: Usage,
+}
+
+pub fn run(host: &Host, config: &Config, request: &Request, progress: Progress<'_>) -> Report {
+    let lock = (request.intent != Intent::Look).then(|| take_lock(host, progress)).transpose();
+    lock.and_then(|_lock| run_locked(host, config, request, progress)).unwrap_or_else(Report::of_problem)
+}
+
+/// There is one writer at a time. No worker inherits the lock, so a hung one does not keep it.
+fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
+    let path = host.root.run_path("writer.lock");
+    let take = || {
+        let file = files::open_lock(&path, 0o600)?;
+        if file.try_lock().is_err() {
+            progress(Event::Waiting { gpu: None, on: "another vgpuctl to finish".into() });
+            file.lock()?;
+        }
+        Ok(file)
+    };
+    take().map_err(|error| files::cannot_write(&path, &error))
+}
+
+fn run_locked(
+    host: &Host,
+    config: &Config,
+    request: &Request,
+    progress: Progress<'_>,
+) -> Result<Report, Problem> {
+    let writes = request.intent != Intent::Look;
+    let store = Store::new(&host.root);
+    let mut problems = config.problems.clone();
+    let mut usage = Usage::default();
+    let settings = store.host_settings(config, writes, &mut problems);
+    let (defined, unreadable_definitions) = definitions::read_all(&host.root);
+    problems.extend(unreadable_definitions);
+    let (gpus, records) = (host::discover(host)?, store.load_all()?);
+    if !gpus.is_empty() {
+        host::scan_holders(host, &mut usage);
+        host::read_domains(&host.root, &settings, &mut usage);
+    }
+    if config.settings.nova.is_some() {
+        usage.lately_busy = history::busy_within(&host.root, config.settings.settle(), SystemTime::now());
+    }
+    let session = Session::new(host, &settings, if writes { Access::Write } else { Access::Read });
+    let run = Run {
+        host,
+        config,
+        request,
+        progress,
+        session,
+        store,
+        hostname: host.hostname(),
+        gpus,
+        records,
+        defined,
+        usage,
+    };
+
+    let mut gpus = run.tend_all();
+    gpus.extend(run.missing(&gpus));
+    gpus.sort_by_key(|gpu| gpu.pci_address);
+    run.trace_moved_cards(&mut gpus);
+    problems.extend(run.host_problems(&gpus));
+    if writes {
+        problems.extend(host::restart_stopped_units(host));
+        history::note_busy(&host.root, &run.usage, &gpus, SystemTime::now());
+    }
+    let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
+    Ok(Report { changed, gpus, problems, usage: run.usage })
+}
+
+impl Run<'_> {
+    fn includes(&self, address: PciAddress) -> bool {
+        self.request.gpus.is_empty() || self.request.gpus.contains(&address)
+    }
+
+    /// Side by side on a real host, so that a slow GPU holds up no other. The simulator has one clock.
+    fn tend_all(&self) -> Vec<GpuReport> {
+        let chosen = self.gpus.iter().filter(|gpu| self.includes(gpu.address));
+        let reports: Vec<GpuReport> = if self.host.isolated {
+            std::thread::scope(|scope| {
+                let threads: Vec<_> = chosen.map(|gpu| scope.spawn(move || tend::tend(self, gpu))).collect();
+                threads
+                    .into_iter()
+                    .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                    .collect()
+            })
+        } else {
+            chosen.map(|gpu| tend::tend(self, gpu)).collect()
+        };
+        let is_of_interest = |report: &GpuReport| {
+            report.state != State::Unmanaged
+                || self.request.gpus.contains(&report.pci_address)
+                || report.gpu.as_ref().is_some_and(Gpu::can_be_cut)
+        };
+        reports.into_iter().filter(is_of_interest).collect()
+    }
+
+    /// The UUIDs of every other GPU that is there.
+    fn uuids_beyond(&self, own: &Gpu) -> BTreeMap<Uuid, PciAddress> {
+        let mut taken = BTreeMap::new();
+        for gpu in self.gpus.iter().filter(|gpu| gpu.address != own.address) {
+            let recorded =
+                self.records.get(&gpu.address).into_iter().flatten().flat_map(|record| &record.applied.vgpus);
+            let uuids = recorded.map(|vgpu| vgpu.uuid).chain(gpu.vgpus.iter().filter_map(|live| live.uuid));
+            taken.extend(uuids.map(|uuid| (uuid, gpu.address)));
+        }
+        taken.retain(|uuid, _| !own.vgpus.iter().any(|live| live.uuid == Some(*uuid)));
+        taken
+    }
+
+    /// The addresses in the config or on record at which there is no GPU.
+    fn missing(&self, found: &[GpuReport]) -> Vec<GpuReport> {
+        let is_there = |address: PciAddress| self.gpus.iter().any(|gpu| gpu.address == address);
+        let mut absent: BTreeMap<_, _> = self
+            .records
+            .keys()
+            .filter(|address| !is_there(**address))
+            .map(|address| (*address, None))
+            .collect();
+        absent.extend(
+            plan::absent_addresses(self.config, &self.hostname, is_there)
+                .into_iter()
+                .map(|(address, place)| (address, Some(place))),
+        );
+        let report = |(address, place): (PciAddress, Option<&Place>)| {
+            let record = self.records.get(&address);
+            let mut problem = match (record, self.host.device_at(address), self.host.gpu_of_vf(address)) {
+                (Some(Err(corrupt)), ..) => corrupt.clone(),
+                (Some(Ok(record)), Some(id), _) => tend::card_changed(record, id),
+                (Some(Ok(_)), None, _) => {
+                    let remedy = format!(
+                        "check the card and `dmesg`; if it is gone for good, run `vgpuctl unmanage {address}`"
+                    );
+                    Problem::failed("gpu-missing", format!("the GPU at {address} is gone"), remedy)
+                }
+                (None, _, Some(gpu)) => Problem::invalid(
+                    "gpu-missing",
+                    format!("{address} is a VF, not a GPU"),
+                    format!("its GPU is {gpu}"),
+                ),
+                (None, ..) => self.no_such_gpu(address, found),
+            };
+            problem.places.extend(place.cloned());
+            let model = record.into_iter().flatten().find_map(|record| record.model.clone());
+            GpuReport { model, problems: vec![problem], ..GpuReport::new(address, State::Missing) }
+        };
+        absent.into_iter().filter(|(address, _)| self.includes(*address)).map(report).collect()
+    }
+
+    fn no_such_gpu(&self, address: PciAddress, found: &[GpuReport]) -> Problem {
+        let is_shown =
+            |gpu: &&Gpu| gpu.can_be_cut() || found.iter().any(|report| report.pci_address == gpu.address);
+        let remedy = match listed(self.gpus.iter().filter(is_shown).map(|gpu| gpu.address)) {
+            none if none.is_empty() => {
+                "this host has no GPU; `hostname` or `match` makes one file serve many hosts".to_owned()
+            }
+            some => format!("this host has {some}"),
+        };
+        Problem::invalid("gpu-missing", format!("there is no GPU at {address}"), remedy)
+    }
+
+    /// Fitting another card can renumber the bus. Says where a card that left its address is now.
+    fn trace_moved_cards(&self, reports: &mut [GpuReport]) {
+        let serials: Vec<(PciAddress, String)> =
+            reports.iter().filter_map(|r| Some((r.pci_address, r.gpu.as_ref()?.serial.clone()?))).collect();
+        for report in reports {
+            let Some(Ok(record)) = self.records.get(&report.pci_address) else { continue };
+            let Some((now, _)) = serials.iter().find(|(_, serial)| Some(serial) == record.serial.as_ref())
+            else {
+                continue;
+            };
+            for problem in report
+                .problems
+                .iter_mut()
+                .filter(|problem| matches!(&*problem.code, "gpu-missing" | "card-changed"))
+            {
+                problem.message += &format!("; the card that was there is now at {now}");
+                problem.remedy = format!(
+                    "run `vgpuctl unmanage {}`, and give its definition the address {now} and its old UUIDs",
+                    report.pci_address
+                );
+            }
+        }
+    }
+
+    /// What concerns no one GPU.
+    fn host_problems(&self, reports: &[GpuReport]) -> Vec<Problem> {
+        let is_told = |problem: &&Problem| reports.iter().any(|report| report.problems.contains(problem));
+        let in_definitions =
+            self.config.all_problems().skip(self.config.problems.len()).filter(|problem| !is_told(problem));
+        let mut problems: Vec<Problem> =
+            in_definitions.filter(|_| self.request.gpus.is_empty()).cloned().collect();
+        for address in self
+            .request
+            .gpus
+            .iter()
+            .filter(|address| !reports.iter().any(|report| report.pci_address == **address))
+        {
+            problems.push(self.no_such_gpu(*address, reports));
+        }
+        for path in &self.usage.unreadable {
+            let message = format!("every vGPU counts as claimed, because domains cannot be read: {path}");
+            problems.push(Problem::warning("domains-unreadable", message, "run as root, or mend that path"));
+        }
+        let mut named: Vec<(&String, Uuid)> = Vec::new();
+        for domain in &self.usage.domains {
+            named.extend(domain.devices.iter().filter_map(|device| {
+                if let DeviceRef::Mdev(uuid) = device { Some((&domain.guest.name, *uuid)) } else { None }
+            }));
+        }
+        named.sort();
+        named.dedup();
+        for (guest, uuid) in named
+            .into_iter()
+            .filter(|(_, uuid)| !self.host.kernel.exists(&format!("/sys/bus/mdev/devices/{uuid}")))
+        {
+            let is_planned = reports
+                .iter()
+                .flat_map(|report| &report.steps)
+                .any(|step| matches!(step, Step::CreateVgpu(new) if new.uuid == Some(uuid)));
+            let remedy = match is_planned && self.request.intent == Intent::Look {
+                true => "`vgpuctl apply` creates it",
+                false => {
+                    "give that `uuid` to an entry of `virtual_functions`, or take the device out of the guest"
+                }
+            };
+            problems.push(Problem::warning(
+                "guest-device-missing",
+                format!("guest {guest} names the mdev {uuid}, which does not exist"),
+                remedy,
+            ));
+        }
+        problems
+    }
+}

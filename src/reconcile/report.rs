@@ -1,0 +1,130 @@
+//! What a run found and did. Serialised, this is the JSON of `plan` and `apply`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Gpu, Layout, PciAddress, Problem, Step, Usage, Use, listed, plural};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    /// Steps ran, or would.
+    pub changed: bool,
+    pub gpus: Vec<GpuReport>,
+    /// Those that concern no one GPU.
+    pub problems: Vec<Problem>,
+    #[serde(skip)]
+    pub usage: Usage,
+}
+
+impl Report {
+    pub fn of_problem(problem: Problem) -> Self {
+        Self { problems: vec![problem], ..Self::default() }
+    }
+
+    /// `2 GPUs: 1 converged, 1 blocked`.
+    pub fn summary(&self) -> String {
+        let mut counts: BTreeMap<State, usize> = BTreeMap::new();
+        self.gpus.iter().for_each(|gpu| *counts.entry(gpu.state).or_default() += 1);
+        match self.gpus.len() {
+            0 => "no GPU on this host".to_owned(),
+            all => format!(
+                "{}: {}",
+                plural(all, "GPU"),
+                listed(counts.iter().map(|(state, count)| format!("{count} {state}")))
+            ),
+        }
+    }
+
+    pub fn all_problems(&self) -> impl Iterator<Item = &Problem> {
+        self.problems.iter().chain(self.gpus.iter().flat_map(|gpu| &gpu.problems))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuReport {
+    pub pci_address: PciAddress,
+    pub model: Option<String>,
+    pub state: State,
+    /// Where the definition that it follows is, and those that this one overrules.
+    pub definition: Option<String>,
+    pub shadows: Vec<String>,
+    /// Those that ran, a rollback's too, or those that would.
+    pub steps: Vec<Step>,
+    /// Those that wait for a guest to leave.
+    pub blocked_steps: Vec<Step>,
+    pub problems: Vec<Problem>,
+    /// As last observed.
+    #[serde(skip)]
+    pub gpu: Option<Gpu>,
+    /// For each of its vGPUs.
+    #[serde(skip)]
+    pub uses: Vec<Use>,
+    /// The last applied layout, if it has one.
+    #[serde(skip)]
+    pub layout: Option<Layout>,
+    /// Why the last `apply` left it short of its layout, if it still is.
+    #[serde(skip)]
+    pub last_failure: Vec<Problem>,
+}
+
+impl GpuReport {
+    pub fn new(pci_address: PciAddress, state: State) -> Self {
+        Self {
+            pci_address,
+            model: None,
+            state,
+            definition: None,
+            shadows: Vec::new(),
+            steps: Vec::new(),
+            blocked_steps: Vec::new(),
+            problems: Vec::new(),
+            gpu: None,
+            uses: Vec::new(),
+            layout: None,
+            last_failure: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Converged,
+    Pending,
+    Blocked,
+    Invalid,
+    Failed,
+    Missing,
+    /// It has left the config, and stays at its last applied layout.
+    Orphaned,
+    Unmanaged,
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    Waiting { gpu: Option<PciAddress>, on: String },
+    Starting { gpu: PciAddress, step: Step },
+    RollingBack { gpu: PciAddress },
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Waiting { gpu: Some(gpu), on } => write!(f, "{gpu}: waiting for {on}"),
+            Self::Waiting { gpu: None, on } => write!(f, "waiting for {on}"),
+            Self::Starting { gpu, step } => write!(f, "{gpu}: {step}"),
+            Self::RollingBack { gpu } => {
+                write!(f, "{gpu}: that failed; going back to the last applied layout")
+            }
+        }
+    }
+}

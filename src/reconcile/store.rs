@@ -1,0 +1,164 @@
+//! What outlasts a reboot, in `/var/lib/vgpuctl`: a record for each GPU, and the last good `[host]`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Config, HostSettings};
+use crate::host::{Root, files};
+use crate::model::{Layout, PciAddress, Problem, Record};
+
+/// Every later release reads this version, as it is or through a migration.
+const VERSION: u32 = 1;
+const DIR: &str = "/var/lib/vgpuctl";
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+fn load<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u32,
+    }
+    let bytes = files::read(path, MAX_FILE_BYTES)?;
+    match serde_json::from_slice::<Header>(&bytes)?.version {
+        VERSION => Ok(serde_json::from_slice::<Versioned<T>>(&bytes)?.content),
+        other => Err(io::Error::other(format!(
+            "it has format version {other}, and this vgpuctl reads version {VERSION}"
+        ))),
+    }
+}
+
+fn save(path: &Path, content: &impl Serialize) -> Result<(), Problem> {
+    let write = || {
+        files::replace(
+            path,
+            (serde_json::to_string_pretty(&Versioned { version: VERSION, content })? + "\n").as_bytes(),
+        )
+    };
+    write().map_err(|error| files::cannot_write(path, &error))
+}
+
+fn is_sound(layout: &Layout) -> bool {
+    let uuids: BTreeSet<_> = layout.vgpus.iter().map(|vgpu| vgpu.uuid).collect();
+    let compute_fits = layout
+        .mig_instances
+        .iter()
+        .all(|instance| instance.compute.len() <= 8 && instance.compute.iter().all(|slices| *slices <= 8));
+    uuids.len() == layout.vgpus.len()
+        && layout.vgpus.len() <= 1024
+        && layout.mig_instances.len() <= 16
+        && compute_fits
+}
+
+pub struct Store<'a> {
+    root: &'a Root,
+}
+
+impl<'a> Store<'a> {
+    pub fn new(root: &'a Root) -> Self {
+        Self { root }
+    }
+
+    fn record_path(&self, gpu: PciAddress) -> PathBuf {
+        self.root.path(DIR).join(format!("gpus/{gpu}.json"))
+    }
+
+    pub fn load_all(&self) -> Result<BTreeMap<PciAddress, Result<Record, Problem>>, Problem> {
+        let dir = self.root.path(DIR).join("gpus");
+        let unlisted = |error| {
+            Problem::failed(
+                "state-unreadable",
+                format!("cannot read {}: {error}", dir.display()),
+                "mend that directory",
+            )
+        };
+        let address = |path: &PathBuf| {
+            files::name_as(&path.with_extension("")).filter(|address| self.record_path(*address) == *path)
+        };
+        Ok(files::list(&dir)
+            .map_err(unlisted)?
+            .iter()
+            .filter_map(address)
+            .map(|gpu| (gpu, self.load(gpu)))
+            .collect())
+    }
+
+    fn load(&self, gpu: PciAddress) -> Result<Record, Problem> {
+        let path = self.record_path(gpu);
+        let check = |record: Record| match record.pci_address == gpu
+            && is_sound(&record.applied)
+            && record.pending.iter().all(is_sound)
+        {
+            true => Ok(record),
+            false => Err(io::Error::other("it describes no layout that this GPU could have")),
+        };
+        load(&path).and_then(check).map_err(|error| {
+            let message = format!(
+                "the stored layout {} cannot be read, so nothing is removed from {gpu}: {error}",
+                path.display()
+            );
+            Problem::failed(
+                "state-corrupt",
+                message,
+                format!("restore the file, or set it aside with `vgpuctl unmanage {gpu}`"),
+            )
+        })
+    }
+
+    pub fn save(&self, record: &Record) -> Result<(), Problem> {
+        save(&self.record_path(record.pci_address), record)
+    }
+
+    pub fn forget(&self, gpu: PciAddress) -> Result<(), Problem> {
+        let path = self.record_path(gpu);
+        files::remove(&path).map_err(|error| files::cannot_write(&path, &error))
+    }
+
+    /// Keeps a file that cannot be read under another name, which it gives.
+    pub fn set_aside(&self, gpu: PciAddress) -> Result<PathBuf, Problem> {
+        let path = self.record_path(gpu);
+        let aside = (1..)
+            .map(|n: u32| path.with_extension(format!("json.corrupt-{n}")))
+            .find(|aside| !aside.exists())
+            .unwrap_or_default();
+        let moved =
+            std::fs::rename(&path, &aside).and_then(|()| files::sync_dir(path.parent().unwrap_or(&path)));
+        moved.map(|()| aside).map_err(|error| files::cannot_write(&path, &error))
+    }
+
+    /// A broken or emptied config must not hide the directories in which guests claim their devices,
+    /// so the last good `[host]` stands in for it.
+    pub fn host_settings(&self, config: &Config, writes: bool, problems: &mut Vec<Problem>) -> HostSettings {
+        let path = self.root.path(DIR).join("host.json");
+        let stored = match load::<HostSettings>(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(HostSettings::default()),
+            other => other,
+        };
+        let own = &config.settings.host;
+        if config.problems.is_empty() && (!config.definitions.is_empty() || *own != HostSettings::default()) {
+            if writes && stored.ok().as_ref() != Some(own) {
+                problems.extend(save(&path, own).err());
+            }
+            return own.clone();
+        }
+        stored.unwrap_or_else(|error| {
+            let message = format!("cannot read {}: {error}", path.display());
+            problems.push(Problem::failed(
+                "state-corrupt",
+                message,
+                "the next `apply` of a good config writes it anew",
+            ));
+            // Its `domain_dirs` are lost. Naming the file as one makes every device count as claimed.
+            HostSettings::with_domain_dir(format!("{DIR}/host.json"))
+        })
+    }
+}

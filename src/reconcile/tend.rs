@@ -1,0 +1,224 @@
+//! One GPU's part of a run: which goal it has, and what there is to tell about it.
+
+use std::collections::BTreeMap;
+
+use uuid::Uuid;
+
+use super::execute::{Outcome, execute};
+use super::{Event, GpuReport, Intent, Run, State, history};
+use crate::host::Link;
+use crate::model::{
+    Blind, Defined, DeviceId, Gpu, Kind, PciAddress, Problem, Record, Selector, Usage, VgpuWish,
+};
+use crate::plan::{self, Choice, Goal, Plan, Situation};
+
+/// A GPU, and everything that its plan is made from.
+pub struct Subject<'a> {
+    pub run: &'a Run<'a>,
+    pub link: Link<'a>,
+    pub gpu: Gpu,
+    pub record: Option<Record>,
+    /// The record on disk cannot be read, and must not be written over.
+    pub corrupt: bool,
+    pub defined: Vec<Defined>,
+    pub usage: Usage,
+    taken: BTreeMap<Uuid, PciAddress>,
+}
+
+impl<'a> Subject<'a> {
+    fn situation(&self) -> Situation<'_> {
+        let Self { gpu, defined, usage, taken, .. } = self;
+        let ignore_stopped = self.run.request.ignore_stopped && self.run.request.gpus.contains(&gpu.address);
+        Situation { gpu, record: self.record.as_ref(), defined, usage, ignore_stopped, taken }
+    }
+
+    pub fn plan(&self, goal: Goal<'_>) -> Plan {
+        plan::plan(goal, &self.situation())
+    }
+
+    pub fn observe(&mut self) -> Result<(), Problem> {
+        self.gpu = plan::fill_in(self.link.observe()?, self.record.as_ref());
+        Ok(())
+    }
+
+    fn choose(&self) -> Choice<'a> {
+        plan::select(self.run.config, &self.run.hostname, &self.gpu, &self.run.gpus)
+    }
+
+    fn may_match_by_model(&self) -> bool {
+        self.run
+            .config
+            .definitions
+            .iter()
+            .any(|d| matches!(&d.selector, Selector::Match(matcher) if matcher.model.is_some()))
+    }
+
+    /// At boot the module, its device nodes and its vGPU types may each still be on their way.
+    fn awaits_driver(&self) -> bool {
+        let (gpu, programs) = (&self.gpu, &self.run.host.programs);
+        let needs_it = match (self.choose().wish, &self.record) {
+            (Some(wish), _) => wish.vgpus.value != VgpuWish::Passthrough,
+            (None, Some(record)) => !record.applied.passthrough,
+            (None, None) => gpu.model.is_none() && self.may_match_by_model(),
+        };
+        let is_loading = !gpu.nvidia_loaded || matches!(&gpu.blind, Some(Blind::Starting));
+        let lacks_types =
+            gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty());
+        let is_installed = || {
+            ["/usr/bin/nvidia-smi", "/usr/lib/nvidia/sriov-manage"]
+                .iter()
+                .any(|path| programs.is_installed(path))
+        };
+        gpu.id.is_nvidia() && needs_it && (lacks_types || is_loading && is_installed())
+    }
+
+    fn observe_when_ready(&mut self) -> Result<(), Problem> {
+        let run = self.run;
+        self.observe()?;
+        if run.request.intent == Intent::Look || !self.awaits_driver() {
+            return Ok(());
+        }
+        (run.progress)(Event::Waiting { gpu: Some(self.gpu.address), on: "the NVIDIA driver".into() });
+        let mut observed = Ok(());
+        run.host.wait_until(run.host.kernel.now() + run.session.settings.deadline(), || {
+            observed = self.observe();
+            observed.is_err() || !self.awaits_driver()
+        });
+        observed
+    }
+}
+
+pub fn card_changed(record: &Record, found: DeviceId) -> Problem {
+    let address = record.pci_address;
+    let was = record
+        .model
+        .as_ref()
+        .map_or_else(|| record.device_id.to_string(), |model| format!("{model} ({})", record.device_id));
+    let message = format!("{address} was {was} and is now {found}, so it is left alone");
+    Problem::failed(
+        "card-changed",
+        message,
+        format!("if the new card is to stay, run `vgpuctl unmanage {address}`"),
+    )
+}
+
+pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
+    let address = glance.address;
+    let stored = run.records.get(&address);
+    let (record, corrupt) =
+        (stored.and_then(|stored| stored.as_ref().ok()), stored.and_then(|stored| stored.as_ref().err()));
+    let swapped =
+        record.filter(|record| record.device_id != glance.id).map(|record| card_changed(record, glance.id));
+    let record = record.filter(|_| swapped.is_none()).cloned();
+    let mut subject = Subject {
+        run,
+        link: run.session.link(address),
+        gpu: plan::fill_in(glance.clone(), record.as_ref()),
+        record,
+        corrupt: corrupt.is_some(),
+        defined: run
+            .defined
+            .iter()
+            .filter(|d| d.parent == address || glance.vf_at(d.parent).is_some())
+            .cloned()
+            .collect(),
+        usage: run.usage.clone(),
+        taken: run.uuids_beyond(glance),
+    };
+    let observed = subject.observe_when_ready();
+    let choice = subject.choose();
+    let config_is_bad = !run.config.problems.is_empty();
+    let is_at_fault = choice.problems.iter().any(Problem::is_error);
+    let goal = match (run.request.intent, choice.wish) {
+        _ if swapped.is_some() => None,
+        (Intent::Look | Intent::Apply, wish) if subject.corrupt => wish.map(Goal::Salvage),
+        (Intent::Look | Intent::Apply, Some(wish)) => Some(Goal::Wish(wish)),
+        (Intent::Look | Intent::Apply, None) => {
+            (subject.record.is_some() || is_at_fault && !config_is_bad).then_some(Goal::Hold)
+        }
+        (Intent::Reset, _) => subject.record.is_some().then_some(Goal::Reset),
+        (Intent::Empty, _) => Some(Goal::Empty),
+    };
+    let is_ours =
+        stored.is_some() || choice.wish.is_some() || is_at_fault || config_is_bad && choice.winner.is_some();
+
+    let mut report = GpuReport::new(address, State::Unmanaged);
+    report.definition = choice.winner.map(ToString::to_string);
+    report.shadows = choice.shadowed.iter().map(ToString::to_string).collect();
+    report.problems.extend(swapped.into_iter().chain(corrupt.cloned()));
+    if matches!(run.request.intent, Intent::Look | Intent::Apply) {
+        report.problems.extend(choice.problems.iter().cloned());
+    }
+    let might_be_ours =
+        subject.gpu.id.is_nvidia() && subject.gpu.model.is_none() && subject.may_match_by_model();
+    match (observed, goal) {
+        (Err(problem), _) => report.problems.push(if is_ours || might_be_ours {
+            problem
+        } else {
+            problem.with_kind(Kind::Warning)
+        }),
+        (Ok(()), Some(goal)) => pursue(&mut subject, goal, &mut report),
+        (Ok(()), None) if run.request.intent == Intent::Reset && stored.is_none() => {
+            report.problems.push(Problem::invalid(
+                "not-managed",
+                format!("{address} has no layout to rebuild"),
+                "give it a definition, and `apply`",
+            ));
+        }
+        (Ok(()), None) if might_be_ours && !is_ours => {
+            let message = format!(
+                "the model of {address} is not known without its driver, so no `match` on a model can find it"
+            );
+            report.problems.push(Problem::failed(
+                "model-unknown",
+                message,
+                "load NVIDIA's driver, or match by `device_id`",
+            ));
+        }
+        (Ok(()), None) => report
+            .problems
+            .extend(plan::sight_problem(&subject.gpu).map(|problem| problem.with_kind(Kind::Warning))),
+    }
+
+    report.state = match report.problems.iter().map(|problem| problem.kind).min() {
+        Some(Kind::Failed) => State::Failed,
+        _ if !is_ours => State::Unmanaged,
+        _ if config_is_bad => State::Invalid,
+        Some(Kind::Invalid) => State::Invalid,
+        Some(Kind::Blocked) => State::Blocked,
+        _ if choice.wish.is_none() && !is_at_fault => State::Orphaned,
+        _ if run.request.intent == Intent::Look && !report.steps.is_empty() => State::Pending,
+        _ => State::Converged,
+    };
+    if report.state == State::Orphaned && run.request.intent != Intent::Empty {
+        let message =
+            format!("no definition selects {address} any longer, so it stays at its last applied layout");
+        report.problems.push(Problem::warning(
+            "orphaned",
+            message,
+            format!("give it one, or run `vgpuctl unmanage {address}`"),
+        ));
+    }
+    report.uses = plan::uses(&subject.situation());
+    report.model = subject.gpu.model.clone();
+    report.layout = subject.record.map(|record| record.applied).or(report.layout);
+    report.gpu = Some(subject.gpu);
+    report
+}
+
+fn pursue(subject: &mut Subject<'_>, goal: Goal<'_>, report: &mut GpuReport) {
+    let (root, address) = (&subject.run.host.root, subject.gpu.address);
+    if subject.run.request.intent == Intent::Look {
+        let plan = subject.plan(goal);
+        if !plan.steps.is_empty() {
+            report.last_failure = history::last_failure(root, address);
+        }
+        (report.steps, report.blocked_steps, report.layout) =
+            (plan.steps, plan.blocked_steps, Some(plan.baseline));
+        return report.problems.extend(plan.problems);
+    }
+    let Outcome { done, blocked_steps, failures, problems } = execute(subject, goal);
+    history::note_failure(root, address, &failures);
+    (report.steps, report.blocked_steps) = (done, blocked_steps);
+    report.problems.extend(failures.into_iter().chain(problems));
+}

@@ -1,0 +1,76 @@
+//! Forgets a GPU.
+
+use super::store::Store;
+use super::{Intent, Progress, Report, Request, State, history, run_locked, take_lock};
+use crate::config::Config;
+use crate::host::Host;
+use crate::model::{PciAddress, Problem};
+
+pub fn unmanage(
+    host: &Host,
+    config: &Config,
+    address: PciAddress,
+    remove_devices: bool,
+    ignore_stopped: bool,
+    progress: Progress<'_>,
+) -> Report {
+    let forget = || {
+        let _lock = take_lock(host, progress)?;
+        let store = Store::new(&host.root);
+        let stored = store.load_all()?.remove(&address);
+        let request = Request { intent: Intent::Look, gpus: vec![address], ignore_stopped };
+        let is_same_card = |id| {
+            stored
+                .as_ref()
+                .is_some_and(|stored| stored.as_ref().map_or(true, |record| record.device_id == id))
+        };
+        let mut notes = Vec::new();
+        if remove_devices && host.device_at(address).is_some_and(|id| !is_same_card(id)) {
+            let message =
+                format!("the card at {address} has never been managed, so nothing on it is removed");
+            return Err(Problem::invalid("not-managed", message, "leave out --remove-devices"));
+        }
+        if let Some(Err(_)) = &stored {
+            let message = format!(
+                "the stored layout that could not be read is kept as {}",
+                store.set_aside(address)?.display()
+            );
+            notes.push(Problem::warning("state-set-aside", message, "delete it when you no longer need it"));
+        }
+        let mut report = Report::default();
+        if remove_devices && host.device_at(address).is_some() {
+            // A config that is bad is no reason not to, and none of this verb's business.
+            report =
+                run_locked(host, config, &Request { intent: Intent::Empty, ..request.clone() }, progress)?;
+            report.problems.retain(|problem| !config.problems.contains(problem));
+            if report.all_problems().any(Problem::is_error) {
+                return Ok(report);
+            }
+        }
+        store.forget(address)?;
+        history::note_failure(&host.root, address, &[]);
+
+        let after = run_locked(host, config, &request, progress)?.gpus.pop();
+        if stored.is_none() && after.as_ref().is_none_or(|gpu| gpu.gpu.is_none()) {
+            return Err(Problem::invalid(
+                "gpu-missing",
+                format!("there is no GPU at {address}, and no record of one"),
+                "`vgpuctl status` lists them",
+            ));
+        }
+        if after.as_ref().is_some_and(|gpu| gpu.state != State::Unmanaged) {
+            let message = format!("the config still selects {address}, so the next `apply` takes it on anew");
+            notes.push(Problem::warning(
+                "still-selected",
+                message,
+                "to prevent that, remove its definition or set `unmanaged = true`",
+            ));
+        }
+        let mut gpu =
+            report.gpus.pop().or(after).unwrap_or_else(|| super::GpuReport::new(address, State::Unmanaged));
+        gpu.steps.retain(|_| remove_devices);
+        (gpu.state, gpu.problems, gpu.blocked_steps) = (State::Unmanaged, notes, Vec::new());
+        Ok(Report { changed: stored.is_some(), gpus: vec![gpu], ..Report::default() })
+    };
+    forget().unwrap_or_else(Report::of_problem)
+}
