@@ -1,0 +1,60 @@
+#!/bin/sh
+# Shows the main job on a simulated host. It needs no root and no GPU, and leaves nothing behind.
+set -eu
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+cd "$checkout"
+
+cargo build --locked --quiet
+PATH=$(cd "${CARGO_TARGET_DIR:-target}/debug" && pwd):$PATH
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+trap 'exit 130' INT TERM
+cd "$scratch"
+
+comment() {
+    printf '\n# %s\n' "$*"
+}
+
+# Usage: expect STATUS COMMAND...
+expect() {
+    wanted=$1
+    shift
+    printf '$ %s\n' "$*"
+    status=0
+    "$@" || status=$?
+    if [ "$status" -ne "$wanted" ]; then
+        echo "error: the demo expected exit status $wanted, and got $status" >&2
+        exit 1
+    fi
+    [ "$status" -eq 0 ] || echo "(exit status $status)"
+}
+
+config=host/etc/vgpuctl/config.toml
+
+comment "A simulated host with two A100s, and the reference layout as its config."
+expect 0 vgpuctl --sim host sim init
+cp "$checkout/config/reference.toml" "$config"
+expect 0 cat "$config"
+
+comment "See what would be done, and do it."
+expect 0 vgpuctl --sim host plan
+expect 0 vgpuctl --sim host apply
+
+comment "A guest starts on a vGPU of the time-sliced GPU."
+expect 0 vgpuctl --sim host sim start-guest render-1 --vgpu 0000:65:00.4
+
+comment "A change that needs its device is refused."
+expect 0 sed -i s/nvidia-697/nvidia-694/ "$config"
+expect 3 vgpuctl --sim host apply
+
+comment "Take the change back, and reboot. The same vGPUs return, so the guest starts again."
+expect 0 sed -i s/nvidia-694/nvidia-697/ "$config"
+expect 0 vgpuctl --sim host sim reboot
+expect 0 vgpuctl --sim host apply
+expect 0 vgpuctl --sim host sim start-guest render-1
+expect 0 vgpuctl --sim host status --check
+
+comment "What Nova will report, and the part of nova.conf that makes it so."
+expect 0 vgpuctl --sim host inventory
+expect 0 vgpuctl --sim host nova config
