@@ -61,7 +61,11 @@ pub fn read_pool<'a>(reader: &mut Reader<'a>, item: Item<'a>, table: &'a DeTable
             Some(reader.list(gpus).into_iter().filter_map(|gpu| read_address(reader, gpu)).collect())
         }
         (None, Some(matcher)) => Some(read_matcher(reader, matcher).into_iter().collect()),
-        _ => None,
+        (Some(_), Some(matcher)) => {
+            reader.note(matcher.span(), "conflict", "`gpus` and `match` exclude one another", "keep one");
+            return None;
+        }
+        (None, None) => None,
     };
     let (Some(name), Some(selectors)) = (keys.meant("name"), selectors) else {
         reader.note(
@@ -277,8 +281,9 @@ fn read_params<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Params {
         if !is_word(&key) || !is_word(&value) {
             let remedy = "use letters, digits and _ - . : in both the name and the value";
             reader.note(span, "bad-value", format!("{key:?} = {value:?} is not a driver parameter"), remedy);
+        } else if params.0.insert(key.clone(), value).is_some() {
+            reader.note(span, "conflict", format!("`params` has `{key}` twice"), "keep one");
         }
-        params.0.insert(key, value);
     }
     if params.to_string().len() > MAX_PARAMS_BYTES {
         reader.note(

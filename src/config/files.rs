@@ -89,7 +89,7 @@ fn toml_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
     };
     let visible = entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
     let mut paths: Vec<PathBuf> = visible.map(fs::DirEntry::path).collect();
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
+    paths.retain(|path| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")));
     paths.sort();
     Ok(paths)
 }

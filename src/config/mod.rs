@@ -66,7 +66,7 @@ impl Config {
         self.files.push(name.to_owned());
         let mut text = text::decode(bytes);
         if DeTable::parse(&text).is_err() {
-            text = text::undo_typography(&text);
+            text = text::without_fence(&text::undo_typography(&text));
         }
         let mut reader = Reader::new(name, &text);
         let (document, errors) = DeTable::parse_recoverable(&text);
@@ -84,7 +84,7 @@ impl Config {
         for (item, table) in top.get("pools").map(|item| reader.tables(item)).unwrap_or_default() {
             self.pools.extend(definition::read_pool(&mut reader, item, table));
         }
-        let tables = top.get("vgpu_definitions").map(|item| reader.tables(item)).unwrap_or_default();
+        let tables = top.meant("vgpu_definitions").map(|item| reader.tables(item)).unwrap_or_default();
         self.problems.extend(reader.take_problems());
         for (item, table) in tables {
             if self.definitions.len() == MAX_DEFINITIONS {

@@ -31,6 +31,15 @@ pub fn undo_typography(text: &str) -> String {
     text.chars().filter(|c| !is_invisible(*c)).map(plain).collect()
 }
 
+/// Empties the lines of a Markdown code fence that was copied with the text. Lines stay as they are.
+pub fn without_fence(text: &str) -> String {
+    let is_fence = |line: &str| {
+        let language = line.trim().strip_prefix("```").map(|rest| rest.trim_start_matches(['`', ' ']));
+        language.is_some_and(|language| language.bytes().all(|b| b.is_ascii_alphabetic()))
+    };
+    text.split('\n').map(|line| if is_fence(line) { "" } else { line }).collect::<Vec<_>>().join("\n")
+}
+
 /// A name as it was meant, whatever was pasted along with it.
 pub fn clean(value: &str) -> String {
     undo_typography(value).trim().to_owned()
