@@ -1,5 +1,7 @@
 //! Draws a GPU's MIG slices or framebuffer, and who uses each part.
 
+use std::ops::Range;
+
 use anstyle::Style;
 
 use super::output::{DIM, GREEN, YELLOW, gibibytes, paint, plain};
@@ -36,12 +38,24 @@ pub fn draw(gpu: &Gpu, uses: &[Use], whole: Option<&Use>) -> String {
     let (cells, total) = match (whole, &gpu.catalogue) {
         (Some(usage), _) => (vec![Cell::used(0, 1, "passed through".into(), &[usage])], 1),
         (None, Some(catalogue)) if gpu.mig_mode => {
-            (instance_cells(gpu, catalogue, uses), catalogue.memory_slices().into())
+            let total = catalogue.memory_slices().into();
+            let label =
+                |gap| (if fits_an_instance(catalogue, &gap) { "free" } else { "unusable" }, String::new());
+            (with_gaps(instance_cells(gpu, catalogue, uses), total, label), total)
         }
-        (None, Some(catalogue)) => framebuffer_cells(gpu, catalogue, uses),
+        (None, Some(catalogue)) => {
+            let (cells, total) = framebuffer_cells(gpu, catalogue, uses);
+            (with_gaps(cells, total, |gap| ("free", gibibytes(gap.end - gap.start))), total)
+        }
         (None, None) => (Vec::new(), 0),
     };
-    if total == 0 { String::new() } else { boxes(&with_gaps(cells, total), total) }
+    if total == 0 { String::new() } else { boxes(&cells, total) }
+}
+
+/// An A100 has eight slices of memory for seven of compute, and no instance starts at the last.
+fn fits_an_instance(catalogue: &Catalogue, gap: &Range<u64>) -> bool {
+    let mut placements = catalogue.profiles.iter().flat_map(|profile| &profile.placements);
+    placements.any(|span| gap.start <= span.start.into() && u64::from(span.end()) <= gap.end)
 }
 
 fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> Vec<Cell> {
@@ -103,13 +117,17 @@ fn framebuffer_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> (Vec<Cel
     (cells, total)
 }
 
-fn with_gaps(mut cells: Vec<Cell>, total: u64) -> Vec<Cell> {
+fn with_gaps(
+    mut cells: Vec<Cell>,
+    total: u64,
+    label: impl Fn(Range<u64>) -> (&'static str, String),
+) -> Vec<Cell> {
     cells.sort_by_key(|cell| cell.start);
     let ends: Vec<u64> = [0].into_iter().chain(cells.iter().map(|cell| cell.start + cell.size)).collect();
     let starts: Vec<u64> = cells.iter().map(|cell| cell.start).chain([total]).collect();
     for (start, end) in ends.into_iter().zip(starts).filter(|(start, end)| start < end) {
-        let who = if total > 64 { gibibytes(end - start) } else { String::new() };
-        cells.push(Cell { start, size: end - start, what: "free".into(), who, style: DIM });
+        let (what, who) = label(start..end);
+        cells.push(Cell { start, size: end - start, what: what.into(), who, style: DIM });
     }
     cells.sort_by_key(|cell| cell.start);
     cells
