@@ -13,6 +13,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
+use clap::error::ErrorKind;
 use serde_json::json;
 
 use crate::config::{Config, Source};
@@ -43,10 +44,7 @@ pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
-            let text = error.to_string();
-            let message = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").trim();
-            return Answer::of_problem(Problem::invalid("usage", message, "see `vgpuctl --help`"))
-                .print(true);
+            return Answer::of_problem(usage_problem(&error)).print(true);
         }
         Err(error) => error.exit(),
     };
@@ -54,6 +52,17 @@ pub fn main() -> ExitCode {
     _ = log.log_internal_errors(false).try_init();
     let json = cli.json;
     answer(cli).unwrap_or_else(Answer::of_problem).print(json)
+}
+
+fn usage_problem(error: &clap::Error) -> Problem {
+    let text = error.to_string();
+    let message = match error.kind() {
+        // The text is then the whole help, which does not say what is wrong.
+        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => "this command requires a subcommand",
+        _ => text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").trim(),
+    };
+    let tip = text.lines().find_map(|line| line.trim().strip_prefix("tip: "));
+    Problem::invalid("usage", message, tip.unwrap_or("see `vgpuctl --help`"))
 }
 
 fn answer(cli: Cli) -> Result<Answer, Problem> {
