@@ -142,11 +142,16 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
     let config_files = context.source_is_named.then(|| context.source.identity());
     let asked = client::ApplyRequest { gpus: gpus.clone(), ignore_stopped_guests, config_files };
     if let Some(report) = client::apply(&context.host.root, &asked, &show_progress) {
-        let nothing = report.gpus.is_empty() && report.problems.is_empty();
-        return applied(
-            &report,
-            if nothing { "There is no GPU on this host.\n".to_owned() } else { String::new() },
-        );
+        // The daemon's config may be elsewhere, so only its report can tell that there is none.
+        let is_quiet = report.all_problems().next().is_none() && asked.gpus.is_empty();
+        let note = match &report.gpus[..] {
+            [] if is_quiet => "There is no GPU on this host.\n",
+            gpus if is_quiet && gpus.iter().all(|gpu| gpu.definition.is_none()) => {
+                "The daemon has no definition for any GPU.\n"
+            }
+            _ => "",
+        };
+        return applied(&report, note.to_owned());
     }
     let config = Config::load(&context.source);
     let request = Request { intent: Intent::Apply, gpus, ignore_stopped: ignore_stopped_guests };
