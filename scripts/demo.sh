@@ -30,31 +30,31 @@ expect() {
     [ "$status" -eq 0 ] || echo "(exit status $status)"
 }
 
-config=host/etc/vgpuctl/config.toml
+config=lab/etc/vgpuctl/config.toml
 
 comment "A simulated host with two A100s, and the reference layout as its config."
-expect 0 vgpuctl --sim host sim init
+expect 0 vgpuctl --sim lab sim init
 cp "$checkout/config/reference.toml" "$config"
 expect 0 cat "$config"
 
 comment "See what would be done, and do it."
-expect 0 vgpuctl --sim host plan
-expect 0 vgpuctl --sim host apply
+expect 0 vgpuctl --sim lab plan
+expect 0 vgpuctl --sim lab apply
 
 comment "A guest starts on a vGPU of the time-sliced GPU."
-expect 0 vgpuctl --sim host sim start-guest render-1 --vgpu 0000:65:00.4
+expect 0 vgpuctl --sim lab sim start-guest render-1 --vgpu 0000:65:00.4
 
 comment "A change that needs its device is refused."
 expect 0 sed -i s/nvidia-697/nvidia-694/ "$config"
-expect 3 vgpuctl --sim host apply
+expect 3 vgpuctl --sim lab apply
 
 comment "Take the change back, and reboot. The same vGPUs return, so the guest starts again."
 expect 0 sed -i s/nvidia-694/nvidia-697/ "$config"
-expect 0 vgpuctl --sim host sim reboot
-expect 0 vgpuctl --sim host apply
-expect 0 vgpuctl --sim host sim start-guest render-1
-expect 0 vgpuctl --sim host status --check
+expect 0 vgpuctl --sim lab sim reboot
+expect 0 vgpuctl --sim lab apply
+expect 0 vgpuctl --sim lab sim start-guest render-1
+expect 0 vgpuctl --sim lab status --check
 
 comment "What Nova will report, and the part of nova.conf that makes it so."
-expect 0 vgpuctl --sim host inventory
-expect 0 vgpuctl --sim host nova config
+expect 0 vgpuctl --sim lab inventory
+expect 0 vgpuctl --sim lab nova config
