@@ -1,0 +1,141 @@
+//! Where the config comes from, how its problems are shown, its limits, and the shipped examples.
+
+use std::fs::{self, File};
+
+use serde_json::json;
+
+use crate::harness::{
+    Host, MIG_GPU, REFERENCE, SLICED_GPU, checkout, codes, definition, retyped, run, states,
+};
+use crate::reference::{identities, mdev_identities};
+
+#[test]
+fn every_example_is_valid_and_converges_on_the_host_that_it_names() {
+    let mut examples: Vec<_> =
+        fs::read_dir(checkout().join("config")).unwrap().map(|e| e.unwrap().path()).collect();
+    examples.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
+    assert!(examples.iter().any(|path| path.ends_with("reference.toml")));
+    for path in examples {
+        let (name, text) = (path.display(), fs::read_to_string(&path).unwrap());
+        let mut opening = text.lines().take_while(|line| line.starts_with('#') || line.is_empty());
+        let init = opening.find_map(|line| line.strip_prefix("# Try it: vgpuctl --sim DIR sim init"));
+        let host = Host::simulated(init.unwrap_or_else(|| panic!("{name} opens with no `Try it` line")));
+        let ok = |verb: &str| run(host.command(verb).arg("--config").arg(&path)).exits(0);
+        ok("validate --offline").prints("The config is valid");
+        ok("validate").prints("The config is valid");
+        assert_eq!(ok("apply --json").json()["changed"], true, "{name}");
+        let status = ok("status --check --json").json();
+        assert!(states(&status).contains(&"converged"), "{name}: {status}");
+        assert_eq!(ok("apply --json").json()["changed"], false, "{name}");
+    }
+}
+
+#[test]
+fn the_config_may_be_drop_ins_a_file_a_directory_or_standard_input() {
+    let [first, second] = [MIG_GPU, SLICED_GPU].map(|gpu| definition(gpu, "vgpus = { A100D-40C = 1 }"));
+    let whole = format!("{first}{second}");
+    for (arguments, files) in [
+        ("", vec![("etc/vgpuctl/config.toml", &first), ("etc/vgpuctl/config.d/b.toml", &second)]),
+        ("--config host/mine", vec![("mine/a.toml", &first), ("mine/b.toml", &second)]),
+        ("--config host/mine.toml", vec![("mine.toml", &whole)]),
+        ("--config -", vec![("input", &whole)]),
+    ] {
+        let host = Host::simulated("");
+        host.write("input", "");
+        files.iter().for_each(|(path, text)| host.write(path, text));
+        let input = File::open(host.path("input")).unwrap();
+        let report = run(host.command(&format!("apply --json {arguments}")).stdin(input)).exits(0).json();
+        assert_eq!(states(&report), ["converged"; 2], "{arguments}");
+    }
+}
+
+#[test]
+fn all_problems_are_shown_in_one_pass_with_their_lines() {
+    let host = Host::simulated("");
+    host.configure(&(definition(MIG_GPU, "vgpus = { A100-40C = 1 }") + &definition(SLICED_GPU, "vgpu = {}")));
+    let shown = host.run("validate").exits(2).says("config.toml:3:").says("3 | vgpus = { A100-40C = 1 }");
+    assert_eq!(shown.says("did you mean `A100D-40C`").says("config.toml:6:").says("`vgpus`").stdout, "");
+
+    let report = host.json("validate", 2);
+    assert_eq!(report["valid"], false);
+    let place = &report["problems"][0]["places"][0];
+    assert_eq!((&place["file"], &place["line"]), (&json!("host/etc/vgpuctl/config.toml"), &json!(3)));
+}
+
+#[test]
+fn offline_validation_checks_only_what_needs_no_host() {
+    let host = Host::simulated("");
+    for (config, offline, online) in [
+        (REFERENCE.to_owned(), 0, 0),
+        (retyped("nvidia-6970"), 0, 2),
+        (definition(MIG_GPU, "vgpus = { A100D-40C = 3 }"), 0, 2),
+        (definition("0000:99:00.0", "vgpus = {}"), 0, 2),
+        (definition(MIG_GPU, "vgpus = {}").repeat(2), 2, 2),
+        (definition(MIG_GPU, ""), 2, 2),
+    ] {
+        host.configure(&config);
+        for (verb, status) in [("validate --offline", offline), ("validate", online)] {
+            assert_eq!(host.json(verb, status)["valid"], status == 0, "{verb}: {config}");
+        }
+    }
+}
+
+#[test]
+fn the_plan_names_the_winning_definition_and_what_it_shadows() {
+    let host = Host::simulated("");
+    let fleet = "[[vgpu_definitions]]\nmatch = { model = \"*a100*\" }\nequal_vgpus = 2\n";
+    host.configure(&(fleet.to_owned() + &definition(SLICED_GPU, "passthrough = true")));
+    host.ok("plan")
+        .prints("at host/etc/vgpuctl/config.toml:4, which shadows host/etc/vgpuctl/config.toml:1\n");
+}
+
+fn padded_to(bytes: usize) -> String {
+    format!("{REFERENCE}#{}\n", "x".repeat(bytes - REFERENCE.len() - 2))
+}
+
+fn definitions(count: usize) -> String {
+    let one = |n| definition(MIG_GPU, &format!("hostname = \"other-{n}\"\nvgpus = {{}}"));
+    (0..count).map(one).collect()
+}
+
+#[test]
+fn a_config_at_the_limits_is_accepted() {
+    let host = Host::simulated("");
+    for config in [padded_to(1 << 20), definitions(1024)] {
+        host.configure(&config);
+        host.ok("validate --offline");
+        host.ok("validate");
+    }
+}
+
+#[test]
+fn a_config_beyond_a_limit_exits_2_and_changes_nothing() {
+    let host = Host::reference();
+    let log = host.driver_log();
+    for (config, cause) in [
+        (padded_to((1 << 20) + 1), "1 MiB"),
+        (definitions(1025), "1024"),
+        (format!("a = {}{}", "[".repeat(100_000), "]".repeat(100_000)), "config.toml:1"),
+        (format!("a = {}1{}", "{a=".repeat(100_000), "}".repeat(100_000)), "config.toml:1"),
+        (format!("{}a = 1", "a.".repeat(100_000)), "config.toml"),
+        (definition(SLICED_GPU, "vgpus = { A100D-4C = 4000000000 }"), "config.toml:3"),
+        (definition(SLICED_GPU, "equal_vgpus = 9223372036854775807"), "config.toml:3"),
+    ] {
+        host.configure(&config);
+        for verb in ["validate --offline", "plan", "apply"] {
+            let refused = host.run(verb).exits(2).says(cause);
+            assert!(refused.stderr.len() < 4096, "the message buries its point: {refused}");
+        }
+        assert_eq!(host.driver_log(), log);
+    }
+    assert_eq!(codes(&host.json("validate --config /dev/zero", 2)), ["limit"]);
+}
+
+#[test]
+fn a_broken_config_costs_no_vgpu_at_the_next_boot() {
+    let host = Host::reference();
+    host.configure("[[vgpu_definitions]\n");
+    host.ok("sim reboot");
+    host.run("apply").exits(2).says("config.toml:1");
+    assert_eq!(identities(&host), mdev_identities());
+}

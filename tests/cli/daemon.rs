@@ -1,0 +1,173 @@
+//! The daemon, on a simulated host.
+
+use std::io::{BufRead, BufReader};
+use std::process::Child;
+use std::sync::mpsc::{self, Receiver};
+use std::time::Instant;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::{DEADLINE, Host, REFERENCE, Ran, SLICED_GPU, codes, finish, retyped, signal, states};
+use crate::reference::{identities, mdev_identities};
+
+const CONVERGED: &str = "2 GPUs: 2 converged";
+const SOCKET: &str = "run/vgpuctl/api.sock";
+
+struct Daemon {
+    child: Option<Child>,
+    log: Receiver<String>,
+}
+
+impl Daemon {
+    /// Returns once it has logged a line with this text.
+    fn start(host: &Host, arguments: &str, ready: &str) -> Self {
+        let mut child = host.command(&format!("daemon {arguments}")).spawn().unwrap();
+        let (stderr, (sender, log)) = (BufReader::new(child.stderr.take().unwrap()), mpsc::channel());
+        std::thread::spawn(move || {
+            stderr.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+        });
+        let daemon = Self { child: Some(child), log };
+        daemon.logs(ready);
+        daemon
+    }
+
+    /// Waits for the next line with this text.
+    #[track_caller]
+    fn logs(&self, text: &str) {
+        let (due, mut seen) = (Instant::now() + DEADLINE, String::new());
+        while !seen.contains(text) {
+            match self.log.recv_timeout(due.saturating_duration_since(Instant::now())) {
+                Ok(line) => seen += &(line + "\n"),
+                Err(error) => panic!("the daemon did not log {text:?} ({error}), but:\n{seen}"),
+            }
+        }
+        assert!(!seen.contains('\x1b'), "colour in a pipe:\n{seen}");
+    }
+
+    fn reload(&self) {
+        signal(self.child.as_ref().unwrap().id(), Signal::SIGHUP);
+    }
+
+    fn stop(mut self, with: Signal) -> Ran {
+        let child = self.child.take().unwrap();
+        signal(child.id(), with);
+        finish(child, "the daemon".into())
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if let Some(child) = &mut self.child {
+            _ = child.kill();
+            _ = child.wait();
+        }
+    }
+}
+
+fn configured() -> Host {
+    let host = Host::simulated("");
+    host.configure(REFERENCE);
+    host
+}
+
+#[test]
+fn it_converges_at_start_and_on_sighup() {
+    let host = configured();
+    let daemon = Daemon::start(&host, "", CONVERGED);
+    assert_eq!(identities(&host), mdev_identities());
+
+    host.configure(&retyped("nvidia-694"));
+    host.run("plan --check").exits(4);
+    daemon.reload();
+    daemon.logs(CONVERGED);
+    host.ok("plan --check");
+}
+
+#[test]
+fn a_bad_config_on_sighup_is_logged_and_changes_nothing() {
+    let host = configured();
+    let daemon = Daemon::start(&host, "", CONVERGED);
+    let log = host.driver_log();
+    host.configure("[[");
+    daemon.reload();
+    daemon.logs("config.toml:1");
+    host.run("apply").exits(2).says("config.toml:1");
+    assert_eq!(host.driver_log(), log);
+    daemon.stop(Signal::SIGTERM).exits(0);
+}
+
+#[test]
+fn apply_has_the_daemon_do_the_work_and_reports_its_result() {
+    let host = Host::simulated("");
+    // Only the daemon knows of this file.
+    host.write("its.toml", REFERENCE);
+    let daemon = Daemon::start(&host, "--config host/its.toml", CONVERGED);
+    host.write("its.toml", retyped("nvidia-694"));
+
+    assert_eq!(host.json("apply --gpu 0000:17:00.0", 0)["changed"], false);
+    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.run("apply").exits(3).says("render-1");
+    host.ok("sim stop-guest render-1");
+
+    let step = "create vGPU GRID A100D-10C on 0000:65:00.5";
+    let report =
+        host.ok(&format!("apply --json --gpu {SLICED_GPU} --ignore-stopped-guests")).says(step).json();
+    assert_eq!((states(&report), report["changed"].as_bool()), (vec!["converged"], Some(true)));
+    daemon.logs(step);
+}
+
+#[test]
+fn apply_refuses_a_config_other_than_the_daemon_s() {
+    let host = configured();
+    let _daemon = Daemon::start(&host, "", CONVERGED);
+    host.write("other.toml", retyped("nvidia-694"));
+    for other in ["host/other.toml", "-"] {
+        assert_eq!(codes(&host.json(&format!("apply --config {other}"), 2)), ["other-config"]);
+    }
+    assert_eq!(identities(&host), mdev_identities());
+    for same in ["host/etc/vgpuctl", "./host/etc/../etc/vgpuctl/config.toml"] {
+        host.ok(&format!("apply --config {same}"));
+    }
+}
+
+#[test]
+fn a_second_daemon_is_refused_and_the_first_serves_on() {
+    let host = configured();
+    let daemon = Daemon::start(&host, "", CONVERGED);
+    assert_eq!(codes(&host.json("daemon", 1)), ["daemon-running"]);
+    host.ok("apply");
+    daemon.logs(CONVERGED);
+}
+
+#[test]
+fn with_no_config_it_says_so_and_keeps_serving() {
+    let host = Host::simulated("");
+    let daemon = Daemon::start(&host, "", "no config in");
+    host.ok("apply").prints("The daemon has no definition for any GPU.");
+    host.configure(REFERENCE);
+    host.ok("apply");
+    daemon.logs(CONVERGED);
+}
+
+#[test]
+fn with_no_gpu_it_says_so_and_keeps_serving() {
+    let host = Host::bare("--root");
+    let daemon = Daemon::start(&host, "", "no GPU on this host");
+    host.ok("apply").prints("There is no GPU on this host.\n");
+    daemon.logs("no GPU on this host");
+}
+
+#[test]
+fn starting_and_stopping_it_changes_no_converged_gpu() {
+    let host = Host::reference();
+    let log = host.driver_log();
+    // The socket that SIGKILL leaves behind must mislead neither `apply` nor the next daemon.
+    for (with, status) in [(Signal::SIGKILL, None), (Signal::SIGTERM, Some(0)), (Signal::SIGINT, Some(0))] {
+        let daemon = Daemon::start(&host, "", CONVERGED);
+        assert!(host.path(SOCKET).exists());
+        assert_eq!(daemon.stop(with).status.code(), status, "{with}");
+        assert_eq!(host.path(SOCKET).exists(), status.is_none(), "{with}");
+        host.ok("apply");
+        assert_eq!(host.driver_log(), log, "{with}");
+    }
+}

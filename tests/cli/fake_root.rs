@@ -1,0 +1,107 @@
+//! `--root` on a tree of ordinary files. Unlike the simulator, this goes through real system calls
+//! and the real worker process.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::thread::JoinHandle;
+
+use nix::sys::stat::Mode;
+use serde_json::json;
+
+use crate::harness::{Host, codes, definition, each, states};
+use crate::reference::identities;
+
+const FIRST: &str = "0000:01:00.0";
+const SECOND: &str = "0000:02:00.0";
+const TYPE: &str = "i915-GVTg_V5_4";
+const CAPACITY: usize = 4;
+
+/// Another vendor's GPUs, each a plain mdev parent. There is no NVML. `create` is a FIFO, so that a
+/// write to it blocks until someone plays the driver.
+fn host_with(gpus: &[&str]) -> Host {
+    let host = Host::bare("--root");
+    for dir in ["proc/1/fd", "sys/bus/mdev", "sys/bus/pci/drivers/i915"] {
+        fs::create_dir_all(host.path(dir)).unwrap();
+    }
+    host.write("proc/sys/kernel/hostname", "fake\n");
+    for gpu in gpus {
+        let device = format!("sys/bus/pci/devices/{gpu}");
+        let kind = format!("{device}/mdev_supported_types/{TYPE}");
+        for (file, text) in [("class", "0x030000\n"), ("vendor", "0x8086\n"), ("device", "0x3e92\n")] {
+            host.write(&format!("{device}/{file}"), text);
+        }
+        symlink("../../drivers/i915", host.path(&format!("{device}/driver"))).unwrap();
+        host.write(&format!("{kind}/name"), "GVTg_V5_4\n");
+        host.write(&format!("{kind}/available_instances"), format!("{CAPACITY}\n"));
+        nix::unistd::mkfifo(&host.path(&format!("{kind}/create")), Mode::S_IRWXU).unwrap();
+    }
+    host
+}
+
+/// Makes an mdev for each of so many writes to `create`.
+fn play_driver(host: &Host, gpu: &str, writes: usize) -> JoinHandle<()> {
+    let device = host.path(&format!("sys/bus/pci/devices/{gpu}"));
+    std::thread::spawn(move || {
+        let kind = device.join("mdev_supported_types").join(TYPE);
+        for made in 1..=writes {
+            let mdev = device.join(fs::read_to_string(kind.join("create")).unwrap().trim());
+            fs::write(kind.join("available_instances"), format!("{}\n", CAPACITY - made)).unwrap();
+            fs::create_dir(&mdev).unwrap();
+            // Last, because this is what the writer waits for.
+            symlink(format!("../mdev_supported_types/{TYPE}"), mdev.join("mdev_type")).unwrap();
+        }
+    })
+}
+
+fn asking_for(gpu: &str, count: usize) -> String {
+    definition(gpu, &format!("vgpus = {{ {TYPE} = {count} }}"))
+}
+
+#[test]
+fn a_plain_mdev_parent_is_read_with_no_nvml() {
+    let host = host_with(&[FIRST]);
+    host.configure(&asking_for(FIRST, 2));
+    let before = host.files();
+
+    let status = host.json("status", 0);
+    assert_eq!((states(&status), codes(&status)), (vec!["pending"], vec![]));
+    let types = host.json("types", 0)["gpus"][0]["types"].take();
+    assert_eq!((each(&types, "type"), &types[0]["available"]), (vec![TYPE], &json!(CAPACITY)));
+    assert_eq!(each(&host.json("plan", 0)["gpus"][0]["steps"], "action"), ["create_vgpu"; 2]);
+    assert!(host.files() == before, "looking wrote something");
+
+    host.configure(&asking_for(FIRST, CAPACITY + 1));
+    host.run("validate").exits(2);
+}
+
+#[test]
+fn apply_converges_through_the_worker() {
+    let host = host_with(&[FIRST]);
+    host.configure(&asking_for(FIRST, 2));
+    let driver = play_driver(&host, FIRST, 2);
+    assert_eq!(states(&host.json("apply", 0)), ["converged"]);
+
+    // UUIDv5 of 0000:01:00.0/0 and 0000:01:00.0/1.
+    let uuids = ["3a2a24fc-0dc4-5029-8067-3f43cbff5f59", "cca6490b-0efa-592f-bec3-5ad4623a01dd"];
+    assert_eq!(identities(&host), uuids.map(|uuid| json!([FIRST, TYPE, uuid])));
+    driver.join().unwrap();
+    assert!(uuids.iter().all(|uuid| host.path(&format!("etc/mdevctl.d/{FIRST}/{uuid}")).is_file()));
+    assert_eq!(host.json("apply", 0)["changed"], false);
+    host.ok("inventory").prints("fake_pci_0000_01_00_0  CUSTOM_I915_GVTG_V5_4  4\n");
+}
+
+#[test]
+fn a_write_that_never_returns_fails_its_gpu_alone() {
+    let host = host_with(&[FIRST, SECOND]);
+    // The sound GPU has the same deadline, and must meet it on a loaded machine too.
+    host.configure(&format!("[host]\ndeadline = \"3s\"\n{}{}", asking_for(FIRST, 1), asking_for(SECOND, 1)));
+    let driver = play_driver(&host, SECOND, 1);
+    let report = host.json("apply", 1);
+    assert_eq!((states(&report), codes(&report)), (vec!["failed", "converged"], vec!["gpu-hung"]));
+    driver.join().unwrap();
+    assert_eq!(states(&host.json("status", 0)), ["failed", "converged"]);
+
+    let driver = play_driver(&host, FIRST, 1);
+    assert_eq!(states(&host.json("apply", 0)), ["converged"; 2]);
+    driver.join().unwrap();
+}

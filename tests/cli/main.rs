@@ -1,0 +1,16 @@
+//! End-to-end tests of the real binary. Each runs under `--sim` or `--root`, so none can reach a real GPU.
+
+// A helper that fails has no better course than to fail its test.
+#![allow(clippy::unwrap_used, clippy::expect_used)]
+
+mod changes;
+mod config;
+mod daemon;
+mod fake_root;
+mod harness;
+mod maps;
+mod mdevctl;
+mod nova;
+mod reference;
+mod simulator;
+mod usage;

@@ -1,0 +1,121 @@
+//! What `status` draws, and names from outside in it.
+
+use crate::harness::{Host, SLICED_GPU, definition, each, retyped, run};
+
+#[test]
+fn each_kind_of_layout_has_its_map() {
+    for (model, body, events, expected) in [
+        (
+            "a100-80gb",
+            "vgpus = { A100D-2-20C = 3, A100D-1-10C = 1 }",
+            &["start-guest render-1 --vgpu 0000:65:00.5"][..],
+            "
+  ┌───────────────────┬───────────────────┬───────────────────┬─────────┬─────────┐
+  │ 2g.20gb           │ 2g.20gb           │ 2g.20gb           │ 1g.10gb │ unusable│
+  │ idle              │ render-1          │ idle              │ idle    │         │
+  └───────────────────┴───────────────────┴───────────────────┴─────────┴─────────┘
+",
+        ),
+        (
+            "a30",
+            "mig_devices = { \"2g.12gb\" = 1, \"1g.6gb\" = 1 }",
+            &["start-process train --gpu 0000:65:00.0 --cuda --slice 0"],
+            "
+  ┌───────────────────┬───────────────────┬───────────────────────────────────────┐
+  │ 1g.6gb            │ free              │ 2g.12gb                               │
+  │ train             │                   │ no vGPU                               │
+  └───────────────────┴───────────────────┴───────────────────────────────────────┘
+",
+        ),
+        (
+            "a100-80gb",
+            "vgpus = { A100D-20C = 2 }",
+            &["start-guest a-name-too-long-for-its-box --vgpu 0000:65:00.4"],
+            "
+  ┌───────────────────┬───────────────────┬───────────────────────────────────────┐
+  │ 20C               │ 20C               │ free                                  │
+  │a-name-too-long-fo…│ idle              │ 40 GiB                                │
+  └───────────────────┴───────────────────┴───────────────────────────────────────┘
+",
+        ),
+        (
+            "l40s",
+            "vgpus = { L40S-24Q = 1, L40S-12Q = 1, L40S-6Q = 1 }",
+            &["start-guest resting --vgpu 0000:65:00.5", "stop-guest resting"],
+            "
+  ┌───────────────────────────────────────┬───────────────────┬─────────┬─────────┐
+  │ 24Q                                   │ 12Q               │ 6Q      │ free    │
+  │ idle                                  │ resting           │ idle    │ 6 GiB   │
+  └───────────────────────────────────────┴───────────────────┴─────────┴─────────┘
+",
+        ),
+        (
+            "a40",
+            "passthrough = true",
+            &["start-guest whole --vgpu 0000:65:00.0"],
+            "
+  ┌───────────────────────────────────────────────────────────────────────────────┐
+  │ passed through                                                                │
+  │ whole                                                                         │
+  └───────────────────────────────────────────────────────────────────────────────┘
+",
+        ),
+    ] {
+        let host = Host::converged(&format!("--gpu {model}@{SLICED_GPU}"), &definition(SLICED_GPU, body));
+        events.iter().for_each(|event| drop(host.ok(&format!("sim {event}"))));
+        host.ok("status").prints(expected);
+    }
+}
+
+#[test]
+fn status_lists_each_vgpu_with_its_guest() {
+    let host = Host::reference();
+    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.ok("status").prints(
+        "
+  PARENT        TYPE            UUID                                  USE   GUEST
+  0000:65:00.4  GRID A100D-40C  18676236-88e2-5b11-90d6-4f9202351bb5  held  render-1
+  0000:65:00.5  GRID A100D-40C  c53ebe2a-9678-5e86-8bc2-77f8328cb250  idle
+",
+    );
+}
+
+#[test]
+fn a_guest_s_name_is_exact_in_json_and_harmless_in_text() {
+    for (name, shown) in [
+        ("a<b>&amp;'\"]]>", "a<b>&amp;'\"]]>"),
+        ("comma,,and space", "comma,,and space"),
+        ("déjà-日本語", "déjà-日本語"),
+        ("two\nlines", "two\\nlines"),
+    ] {
+        let host = Host::reference();
+        run(host.command("sim start-guest --vgpu 0000:65:00.4").arg(name)).exits(0);
+        host.configure(&retyped("nvidia-694"));
+        for usage in ["held", "claimed"] {
+            let vgpu = host.json("status", 0)["gpus"][1]["vgpus"][0].take();
+            assert_eq!((vgpu["use"].as_str(), each(&vgpu["guests"], "name")), (Some(usage), vec![name]));
+            host.ok("status").prints(&format!("{usage}  {shown}\n"));
+            host.run("apply").exits(3).says(shown);
+            run(host.command("sim stop-guest").arg(name)).exits(0);
+        }
+    }
+}
+
+#[test]
+fn control_characters_in_a_domain_s_name_never_reach_the_terminal() {
+    let host = Host::reference();
+    // XML has no way to write ESC, but does let through a carriage return and the one-character CSI.
+    host.write(
+        "etc/libvirt/qemu/odd.xml",
+        "<domain><name>a&#13;b&#x9b;2Jc</name><uuid>5b1c0000-0000-4000-8000-000000000001</uuid><devices>
+         <hostdev mode='subsystem' type='mdev' model='vfio-pci'>
+         <source><address uuid='18676236-88e2-5b11-90d6-4f9202351bb5'/></source></hostdev></devices></domain>",
+    );
+    host.configure(&retyped("nvidia-694"));
+    for (verb, status) in [("status", 0), ("plan", 3), ("apply", 3)] {
+        let ran = host.run(verb).exits(status);
+        let all = format!("{}{}", ran.stdout, ran.stderr);
+        assert!(all.contains("a\\rb\\u{9b}2Jc"), "{ran}");
+        assert!(!all.contains(|c: char| c.is_control() && c != '\n'), "{ran}");
+    }
+}

@@ -1,0 +1,127 @@
+//! The `sim` verbs and `snapshot`.
+
+use std::os::unix::process::ExitStatusExt;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::{
+    BINARY, Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, retyped, run, states,
+};
+use crate::reference::{VGPUS, identities, mdev_identities};
+
+#[test]
+fn every_model_can_be_simulated_and_split() {
+    for (model, name) in [
+        ("a100-80gb", "80GB"),
+        ("a100-40gb", "40GB"),
+        ("a30", "A30"),
+        ("h100-80gb", "H100"),
+        ("l40s", "L40S"),
+        ("a40", "A40"),
+        ("t4", "T4"),
+    ] {
+        let host =
+            Host::converged(&format!("--gpu {model}@{MIG_GPU}"), &definition(MIG_GPU, "equal_vgpus = 2"));
+        assert!(each(&host.json("status --check", 0)["gpus"], "model")[0].contains(name), "{model}");
+        assert_eq!(identities(&host).len(), 2, "{model}");
+    }
+}
+
+#[test]
+fn the_compute_driver_has_mig_and_no_vgpus() {
+    let host =
+        Host::converged("--interface compute", &definition(MIG_GPU, "mig_devices = { \"3g.40gb\" = 2 }"));
+    assert_eq!(each(&host.json("status", 0)["gpus"][0]["mig_instances"], "profile"), ["3g.40gb"; 2]);
+    host.ok("types").prints("offers no vGPU types");
+}
+
+#[test]
+fn after_sigkill_the_next_apply_converges() {
+    for trigger in
+        ["set-mig-mode", "enable-vfs", "create-compute-instance --after 1", "create-vgpu --after 2"]
+    {
+        let host = Host::simulated("");
+        host.configure(REFERENCE);
+        host.ok(&format!("sim fault kill {trigger}"));
+        let killed = host.run("apply");
+        assert_eq!(killed.status.signal(), Some(Signal::SIGKILL as i32), "{killed}");
+        assert_ne!(identities(&host), mdev_identities(), "{trigger}");
+
+        host.ok("apply");
+        host.ok("plan --check");
+        assert_eq!(identities(&host), mdev_identities(), "{trigger}");
+        host.assert_no_harm();
+    }
+}
+
+#[test]
+fn a_fault_on_one_gpu_is_reported_and_spares_the_other() {
+    for (fault, code) in [("fail", "driver-refused"), ("ignore", "no-effect"), ("hang", "gpu-hung")] {
+        let host = Host::simulated("");
+        host.configure(REFERENCE);
+        host.ok(&format!("sim fault {fault} create-vgpu --gpu {SLICED_GPU}"));
+        let report = host.json("apply", 1);
+        assert_eq!((states(&report), codes(&report)[0]), (vec!["converged", "failed"], code));
+
+        host.ok("sim fault clear");
+        host.ok("sim reboot");
+        host.ok("apply");
+        assert_eq!(identities(&host), mdev_identities(), "{fault}");
+    }
+}
+
+#[test]
+fn apply_outlasts_a_slow_or_stumbling_driver() {
+    for fault in ["late-driver", "late-types", "strand"] {
+        let host = Host::simulated("");
+        host.configure(REFERENCE);
+        host.ok(&format!("sim fault {fault}"));
+        host.ok("apply");
+        assert_eq!(identities(&host), mdev_identities(), "{fault}");
+    }
+}
+
+#[test]
+fn a_process_that_libvirt_does_not_know_blocks_by_its_name() {
+    let host = Host::reference();
+    host.ok(&format!("sim start-process stray --vgpu {}", VGPUS[4][2]));
+    host.configure(&retyped("nvidia-694"));
+    host.run("apply").exits(3).says("stray");
+    host.ok("sim stop-process stray");
+    host.ok("apply");
+}
+
+#[test]
+fn sysfs_can_be_read_and_written_behind_vgpuctl_s_back() {
+    let host = Host::reference();
+    let [parent, kind, uuid] = VGPUS[5];
+    let mdev = format!("/sys/bus/pci/devices/{parent}/{uuid}");
+    host.ok(&format!("sim read {mdev}/mdev_type")).prints(kind);
+    host.ok(&format!("sim write {mdev}/remove 1"));
+    host.run(&format!("sim read {mdev}/mdev_type")).exits(1).says("No such file");
+    host.ok("sim log").prints(&format!("remove {kind} from {parent}\n"));
+    assert_eq!(each(&host.json("plan --check", 4)["gpus"][1]["steps"], "uuid"), [uuid]);
+}
+
+#[test]
+fn a_snapshot_gives_the_same_status_and_plan_as_its_host() {
+    for interface in ["mdev", "vfio"] {
+        let host = Host::converged(&format!("--interface {interface}"), REFERENCE);
+        host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+        host.ok("sim start-guest resting --vgpu 0000:17:00.7");
+        host.ok("sim stop-guest resting");
+        host.configure(&retyped("nvidia-694"));
+        let before = host.files();
+        host.ok("snapshot copy").prints("Captured 2 GPUs");
+        host.run("snapshot copy").exits(2).says("already holds a host");
+
+        let on_copy = |verb: &str| run(host.program(BINARY).args(["--sim", "copy"]).args(verb.split(' ')));
+        for (verb, status) in [("status --json", 0), ("status", 0), ("plan --json", 3), ("types --json", 0)] {
+            let copied = on_copy(verb).exits(status).stdout.replace("copy/etc", "host/etc");
+            assert_eq!(copied, host.run(verb).exits(status).stdout, "{interface}: {verb}");
+        }
+        on_copy("sim delete-guest render-1").exits(0);
+        on_copy("apply").exits(0);
+        assert!(host.files() == before, "{interface}: the rehearsal changed the original");
+    }
+}
