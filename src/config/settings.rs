@@ -84,6 +84,7 @@ impl Settings {
     }
 
     /// Whether the daemon applies a blocked change by itself once the guest has left.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the daemon does not act unasked"))]
     pub fn finish_blocked(&self) -> bool {
         self.finish_blocked.unwrap_or(self.nova.is_none())
     }
