@@ -66,22 +66,26 @@ fn manage(job: &Job<'_>, count: u16) -> Result<(), Problem> {
         if attempt > 0 && !job.back_off(attempt) {
             break;
         }
+        if said.contains(LOCK_REFUSED) {
+            units::stop_listed(job)?;
+        }
         // `-e` does nothing while there are VFs, even those that a dead run left without a driver.
         if count > 0 && vf_count() > 0 {
-            run("-d")?;
+            (_, said) = run("-d")?;
+            if vf_count() > 0 {
+                continue;
+            }
         }
         let finished;
         (finished, said) = run(if count > 0 { "-e" } else { "-d" })?;
         let is_right = || vf_count() == usize::from(count);
-        if if count == 0 && finished {
-            job.confirm(is_right).is_ok()
-        } else {
-            is_right() && (finished || count == 0)
-        } {
+        let is_done = match (count, finished) {
+            (0, true) => job.confirm(is_right).is_ok(),
+            (0, false) => is_right(),
+            _ => finished && is_right(),
+        };
+        if is_done {
             return Ok(());
-        }
-        if said.contains(LOCK_REFUSED) {
-            units::stop_listed(job)?;
         }
     }
     if said.contains(LOCK_REFUSED) {

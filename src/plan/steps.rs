@@ -107,7 +107,7 @@ fn create_vgpus(steps: &mut Vec<Step>, to: &Arrangement, situation: &Situation<'
 
 fn definitions(layout: &Layout, situation: &Situation<'_>, tidy: bool) -> Vec<Step> {
     // Under vendor VFIO they are all that is left of the mdevs, should the host go back to them.
-    if situation.gpu.interface == Interface::Vfio {
+    if situation.gpu.interface == Interface::Vfio && layout.vfs {
         return Vec::new();
     }
     let same_file = |a: &Vgpu, b: &Vgpu| a.uuid == b.uuid && a.parent == b.parent;

@@ -36,6 +36,12 @@ pub fn execute(subject: &mut Subject<'_>, goal: Goal<'_>) -> Outcome {
     executor.outcome
 }
 
+/// What follows must not be done without it. vGPUs made in the wrong mode would keep the other sizes
+/// out for as long as a guest claims one.
+fn is_prerequisite(step: &Step) -> bool {
+    step.sign() == '-' || step.rebinds() || matches!(step, Step::SetMixedSize { .. })
+}
+
 struct Executor<'a, 'b> {
     subject: &'a mut Subject<'b>,
     outcome: Outcome,
@@ -158,12 +164,7 @@ impl Executor<'_, '_> {
             match self.perform(step) {
                 Ok(()) if step.rebinds() => break,
                 Ok(()) => {}
-                Err(failure)
-                    if self.restoring
-                        && step.sign() != '-'
-                        && !step.rebinds()
-                        && !self.subject.link.is_hung() =>
-                {
+                Err(failure) if self.restoring && !is_prerequisite(step) && !self.subject.link.is_hung() => {
                     first_failure = first_failure.and(Err(failure.clone()));
                     self.note_failure(failure);
                 }

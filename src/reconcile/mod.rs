@@ -5,6 +5,8 @@ mod history;
 mod report;
 mod store;
 mod tend;
+#[cfg(test)]
+pub mod tests;
 mod unmanage;
 
 use std::collections::BTreeMap;

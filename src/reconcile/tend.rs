@@ -191,13 +191,11 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         _ => State::Converged,
     };
     if report.state == State::Orphaned && run.request.intent != Intent::Empty {
-        let message =
-            format!("no definition selects {address} any longer, so it stays at its last applied layout");
-        report.problems.push(Problem::warning(
-            "orphaned",
-            message,
-            format!("give it one, or run `vgpuctl unmanage {address}`"),
-        ));
+        let message = format!(
+            "the config asks nothing of {address} any longer, so it stays at its last applied layout"
+        );
+        let remedy = format!("give it a layout, or run `vgpuctl unmanage {address}` to have it forgotten");
+        report.problems.push(Problem::warning("orphaned", message, remedy));
     }
     report.uses = plan::uses(&subject.situation());
     report.model = subject.gpu.model.clone();

@@ -30,22 +30,22 @@ pub fn unmanage(
                 format!("the card at {address} has never been managed, so nothing on it is removed");
             return Err(Problem::invalid("not-managed", message, "leave out --remove-devices"));
         }
-        if let Some(Err(_)) = &stored {
-            let message = format!(
-                "the stored layout that could not be read is kept as {}",
-                store.set_aside(address)?.display()
-            );
-            notes.push(Problem::warning("state-set-aside", message, "delete it when you no longer need it"));
-        }
         let mut report = Report::default();
         if remove_devices && host.device_at(address).is_some() {
             // A config that is bad is no reason not to, and none of this verb's business.
             report =
                 run_locked(host, config, &Request { intent: Intent::Empty, ..request.clone() }, progress)?;
             report.problems.retain(|problem| !config.problems.contains(problem));
-            if report.all_problems().any(Problem::is_error) {
+            if report.all_problems().any(|problem| problem.is_error() && problem.code != "state-corrupt") {
                 return Ok(report);
             }
+        }
+        if let Some(Err(_)) = &stored {
+            let message = format!(
+                "the stored layout that could not be read is kept as {}",
+                store.set_aside(address)?.display()
+            );
+            notes.push(Problem::warning("state-set-aside", message, "delete it when you no longer need it"));
         }
         store.forget(address)?;
         history::note_failure(&host.root, address, &[]);

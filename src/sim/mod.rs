@@ -22,6 +22,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use cards::MODELS;
+#[cfg(test)]
+pub use cards::{Card, Profile, Type};
 pub use faults::{Effect, Fault, Operation};
 pub use snapshot::snapshot;
 pub use state::{Branch, Flavour, Process, State};

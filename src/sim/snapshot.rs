@@ -43,7 +43,9 @@ pub fn snapshot(host: &Host, gpus: &[Gpu], usage: &Usage, dir: &Path) -> Result<
 
 /// Takes config, definitions and layouts, but no script, key or database that lies beside them.
 fn copy(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Problem>) {
-    let wanted = from.extension().is_some_and(|extension| extension == "toml" || extension == "json")
+    let wanted = from
+        .extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("toml") || extension == "json")
         || files::name_as::<uuid::Uuid>(from).is_some();
     let copied = match (from.is_dir(), depth.checked_sub(1)) {
         (true, Some(depth)) => files::list(from).map(|paths| {

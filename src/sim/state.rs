@@ -239,6 +239,11 @@ impl State {
         &self.cards[&gpu.card]
     }
 
+    #[cfg(test)]
+    pub fn card_at(&self, address: PciAddress) -> &Card {
+        self.card(&self.gpus[&address])
+    }
+
     pub(super) fn vf_address(&self, address: PciAddress, vf: u16) -> Option<PciAddress> {
         let card = self.card(self.gpus.get(&address)?);
         address.offset(card.vf_offset + u32::from(vf) * card.vf_stride)

@@ -1,0 +1,225 @@
+//! The whole engine against the simulator, which is also the judge of whether a guest was harmed.
+
+mod field_reports;
+mod hard_cases;
+mod kinds;
+mod least_disruption;
+mod properties;
+mod stored;
+mod wishes;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use super::{Intent, Report, Request, State, run};
+use crate::config::Config;
+use crate::host::{Host, Kernel, definitions};
+use crate::model::{DeviceRef, PciAddress, Problem, Step};
+use crate::sim::{self, Branch, Effect, Fault, Flavour, Operation, Sim};
+
+pub const REFERENCE: &str = include_str!("../../../config/reference.toml");
+
+pub fn first() -> PciAddress {
+    "0000:17:00.0".parse().unwrap()
+}
+
+pub fn second() -> PciAddress {
+    "0000:65:00.0".parse().unwrap()
+}
+
+/// A config that asks `body` of the first GPU.
+pub fn asking(body: &str) -> String {
+    asking_of(first(), body)
+}
+
+pub fn asking_of(gpu: PciAddress, body: &str) -> String {
+    format!("[[vgpu_definitions]]\npci_address = \"{gpu}\"\n{body}\n")
+}
+
+pub fn codes(report: &Report) -> Vec<&str> {
+    report.all_problems().filter(|problem| problem.is_error()).map(|problem| &*problem.code).collect()
+}
+
+pub fn states(report: &Report) -> Vec<State> {
+    report.gpus.iter().map(|gpu| gpu.state).collect()
+}
+
+#[track_caller]
+pub fn problem<'a>(report: &'a Report, code: &str) -> &'a Problem {
+    let all: Vec<_> = report.all_problems().collect();
+    all.iter().find(|problem| problem.code == code).unwrap_or_else(|| panic!("no {code} in {all:#?}"))
+}
+
+/// A simulated host. Dropping it fails the test if any guest was harmed.
+pub struct Rig {
+    _dir: TempDir,
+    pub sim: Sim,
+    pub host: Host,
+}
+
+impl Rig {
+    pub fn new(models: &[&str], flavour: Flavour, branch: Branch) -> Self {
+        let mut state = sim::State::new(flavour, branch);
+        let beyond = (0x81..).map(|bus| PciAddress::new(0, bus, 0, 0).unwrap());
+        for (model, address) in models.iter().zip([first(), second()].into_iter().chain(beyond)) {
+            state.add_gpu(model, address).unwrap();
+        }
+        // Every file is synced, which is slow on a disk.
+        let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let sim = Sim::in_memory(dir.path(), state);
+        Self { host: sim.host(), sim, _dir: dir }
+    }
+
+    pub fn of(model: &str) -> Self {
+        Self::new(&[model], Flavour::Mdev, Branch::R580)
+    }
+
+    pub fn reference_host() -> Self {
+        Self::new(&["a100-80gb"; 2], Flavour::Mdev, Branch::R580)
+    }
+
+    pub fn at_reference_layout() -> Self {
+        let rig = Self::reference_host();
+        rig.converge(REFERENCE);
+        rig
+    }
+
+    pub fn run(&self, config: &str, request: &Request) -> Report {
+        run(&self.host, &Config::from_text(config), request, &|_| {})
+    }
+
+    pub fn plan(&self, config: &str) -> Report {
+        self.run(config, &Request::default())
+    }
+
+    pub fn apply(&self, config: &str) -> Report {
+        self.run(config, &Request { intent: Intent::Apply, ..Request::default() })
+    }
+
+    pub fn apply_waiving_claims(&self, config: &str) -> Report {
+        self.run(config, &Request { intent: Intent::Apply, gpus: vec![first()], ignore_stopped: true })
+    }
+
+    pub fn reset(&self, config: &str) -> Report {
+        self.run(config, &Request { intent: Intent::Reset, gpus: vec![first()], ..Request::default() })
+    }
+
+    pub fn unmanage(&self, config: &str, remove_devices: bool) -> Report {
+        super::unmanage(&self.host, &Config::from_text(config), first(), remove_devices, false, &|_| {})
+    }
+
+    /// Applies, and requires that this succeeds and leaves nothing to do.
+    #[track_caller]
+    pub fn converge(&self, config: &str) -> Report {
+        let report = self.apply(config);
+        let errors: Vec<_> = report.all_problems().filter(|problem| problem.is_error()).collect();
+        assert!(errors.is_empty(), "{config}\n{errors:#?}\n{}", self.log().join("\n"));
+        let again = self.plan(config);
+        let left: Vec<&Step> = again.gpus.iter().flat_map(|gpu| &gpu.steps).collect();
+        assert!(left.is_empty() && codes(&again).is_empty(), "{config}\nleft {left:#?} {:?}", codes(&again));
+        report
+    }
+
+    pub fn edit<T>(&self, edit: impl FnOnce(&mut sim::State) -> T) -> T {
+        self.sim.change(edit).unwrap()
+    }
+
+    pub fn log(&self) -> Vec<String> {
+        self.sim.view(|state| state.log.clone())
+    }
+
+    /// What the simulated driver was made to do meanwhile.
+    pub fn changes<T>(&self, action: impl FnOnce() -> T) -> (T, Vec<String>) {
+        self.edit(|state| state.log.clear());
+        (action(), self.log())
+    }
+
+    pub fn devices(&self, gpu: PciAddress) -> Vec<DeviceRef> {
+        self.sim.view(|state| {
+            let mut vgpus: Vec<_> = state.gpus[&gpu].vgpus.iter().collect();
+            vgpus.sort_by_key(|vgpu| (vgpu.vf, vgpu.uuid));
+            vgpus.into_iter().map(|vgpu| state.ref_of(gpu, vgpu)).collect()
+        })
+    }
+
+    /// The type of each vGPU, in the order of the VFs.
+    pub fn types(&self, gpu: PciAddress) -> Vec<String> {
+        let kind = |device| self.sim.view(|state| state.find_vgpu(device).unwrap().1.kind.clone());
+        self.devices(gpu).into_iter().map(kind).collect()
+    }
+
+    /// Every vGPU as a guest would know it: its name, type, parent and parameters.
+    pub fn identities(&self) -> BTreeSet<String> {
+        self.sim.view(|state| {
+            let vgpus = state.gpus.iter().flat_map(|(gpu, own)| own.vgpus.iter().map(move |v| (*gpu, v)));
+            let describe = |(gpu, vgpu)| {
+                let device = state.ref_of(gpu, vgpu);
+                format!("{device} {:?} {}", state.describe(device), vgpu.params)
+            };
+            vgpus.map(describe).collect()
+        })
+    }
+
+    /// The profile id and start of each MIG instance.
+    pub fn instances(&self, gpu: PciAddress) -> BTreeSet<(u32, u32)> {
+        self.sim.view(|state| state.gpus[&gpu].instances.iter().map(|i| (i.profile, i.start)).collect())
+    }
+
+    pub fn defined(&self) -> BTreeSet<DeviceRef> {
+        definitions::read_all(&self.host.root).0.iter().map(|found| DeviceRef::Mdev(found.uuid)).collect()
+    }
+
+    pub fn start_guest(&self, name: &str, device: DeviceRef) {
+        self.edit(|state| state.start_guest(&self.host.root, name, &[device])).unwrap();
+    }
+
+    pub fn stop_guest(&self, name: &str) {
+        self.edit(|state| state.stop_guest(&self.host.root, name)).unwrap();
+    }
+
+    pub fn delete_guest(&self, name: &str) {
+        self.edit(|state| state.delete_guest(&self.host.root, name)).unwrap();
+    }
+
+    pub fn reboot(&self) {
+        self.sim.reboot().unwrap();
+    }
+
+    pub fn fault(&self, effect: Effect, operation: Operation, gpu: PciAddress, times: Option<u32>) {
+        let fault = Fault { effect, operation: Some(operation), gpu: Some(gpu), after: 0, times };
+        self.edit(|state| state.faults.push(fault));
+    }
+
+    /// Makes an mdev as Nova or an operator would, with a UUID of all `digit`.
+    pub fn create_by_hand(&self, parent: &str, kind: &str, digit: u8) -> DeviceRef {
+        let uuid = uuid::Uuid::from_bytes([digit * 0x11; 16]);
+        let path = format!("/sys/class/mdev_bus/{parent}/mdev_supported_types/{kind}/create");
+        self.sim.write(&path, &uuid.to_string()).unwrap();
+        DeviceRef::Mdev(uuid)
+    }
+
+    pub fn remove_by_hand(&self, device: DeviceRef) {
+        self.sim.write(&format!("/sys/bus/mdev/devices/{device}/remove"), "1").unwrap();
+    }
+
+    pub fn put(&self, path: &str, content: &str) -> PathBuf {
+        let path = self.host.root.path(path);
+        crate::host::files::replace(&path, content.as_bytes()).unwrap();
+        path
+    }
+
+    /// Forgives harm that the test itself asked for, and gives it.
+    pub fn take_harm(&self) -> Vec<String> {
+        self.edit(|state| std::mem::take(&mut state.harm))
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            assert_eq!(self.take_harm(), [""; 0], "{}", self.log().join("\n"));
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Random layouts that fit by the simulator's tables, found without the planner.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+
+use super::{Rig, asking, first};
+use crate::sim::{Branch, Card, Flavour, MODELS, Profile, Type};
+
+/// A definition, and what the simulator must hold once it has been applied.
+#[derive(Clone, Debug, Default)]
+pub struct Wish {
+    pub config: String,
+    types: Vec<String>,
+    profiles: Vec<u32>,
+    params: Option<&'static str>,
+    policy: Option<u32>,
+    passthrough: bool,
+}
+
+pub fn profile_name(card: &Card, profile: &Profile) -> String {
+    let all = card.profiles.iter().map(|other| other.size).max().unwrap();
+    let gigabytes = card.memory_mib / 1024 * u64::from(profile.size) / u64::from(all);
+    format!("{}g.{gigabytes}gb{}", profile.slices, if has_media(profile) { "+me" } else { "" })
+}
+
+fn has_media(profile: &Profile) -> bool {
+    matches!(profile.index, 7 | 8)
+}
+
+pub type Arrangement<'a> = Vec<(&'a Profile, u32)>;
+
+/// Every legal arrangement of MIG instances, found slice by slice.
+pub fn all_arrangements(card: &Card) -> Vec<Arrangement<'_>> {
+    fn grow<'a>(card: &'a Card, at: u32, so_far: &mut Arrangement<'a>, all: &mut Vec<Arrangement<'a>>) {
+        if at >= 8 {
+            return all.push(so_far.clone());
+        }
+        grow(card, at + 1, so_far, all);
+        for profile in card.profiles.iter().filter(|profile| profile.starts.contains(&at)) {
+            let siblings = so_far.iter().filter(|(other, _)| other.id == profile.id).count();
+            let media_taken = has_media(profile) && so_far.iter().any(|(other, _)| has_media(other));
+            if siblings < profile.max as usize && !media_taken {
+                so_far.push((profile, at));
+                grow(card, at + profile.size, so_far, all);
+                so_far.pop();
+            }
+        }
+    }
+    let mut all = Vec::new();
+    grow(card, 0, &mut Vec::new(), &mut all);
+    all
+}
+
+/// A TOML table of how often each name occurs.
+pub fn counts(names: impl IntoIterator<Item = String>) -> String {
+    let mut counts: BTreeMap<String, u32> = BTreeMap::new();
+    names.into_iter().for_each(|name| *counts.entry(name).or_default() += 1);
+    let entries: Vec<String> = counts.iter().map(|(name, count)| format!("{name:?} = {count}")).collect();
+    format!("{{ {} }}", entries.join(", "))
+}
+
+pub fn any_host(rng: &mut Rng) -> Rig {
+    let (flavour, branch) = *rng
+        .choice(&[
+            (Flavour::Mdev, Branch::R580),
+            (Flavour::Mdev, Branch::R535),
+            (Flavour::Vfio, Branch::R580),
+        ])
+        .unwrap();
+    Rig::new(&[rng.choice(MODELS).unwrap()], flavour, branch)
+}
+
+fn mixed_sizes<'a>(rng: &mut Rng, sliced: &[&'a Type]) -> Vec<&'a Type> {
+    let mut placed: Vec<(&Type, u32)> = Vec::new();
+    for _ in 0..rng.usize(2..9) {
+        let kind = *rng.choice(sliced).unwrap();
+        let start = *rng.choice(&kind.slots).unwrap();
+        if placed.iter().all(|(other, at)| start >= at + other.slot_size || *at >= start + kind.slot_size) {
+            placed.push((kind, start));
+        }
+    }
+    placed.into_iter().map(|(kind, _)| kind).collect()
+}
+
+fn spell_vgpus(rng: &mut Rng, card: &Card, types: &[&Type]) -> String {
+    if !card.sriov || types.is_empty() || rng.bool() {
+        return format!("vgpus = {}\n", counts(types.iter().map(|kind| kind.name.clone())));
+    }
+    // Few enough VFs to choose from that two wishes often meet on one.
+    let mut vfs: Vec<usize> = (0..usize::from(card.total_vfs).min(types.len() + 2)).collect();
+    rng.shuffle(&mut vfs);
+    let entry = |(kind, vf): (&&Type, usize)| format!("{{ mdev_type = {:?}, index = {vf} }}", kind.dir);
+    format!("virtual_functions = [{}]\n", types.iter().zip(vfs).map(entry).collect::<Vec<_>>().join(", "))
+}
+
+impl Wish {
+    pub fn any(rng: &mut Rng, rig: &Rig) -> Self {
+        let card = &rig.sim.view(|state| state.card_at(first()).clone());
+        let sliced: Vec<&Type> = card.types.iter().filter(|kind| kind.profile.is_none()).collect();
+        let (mut wish, mut body) = (Self::default(), String::new());
+        let types: Vec<&Type> = match rng.u32(0..20) {
+            0 => {
+                return Self { config: asking("passthrough = true"), passthrough: true, ..wish };
+            }
+            1 => Vec::new(),
+            2..=13 if !card.profiles.is_empty() => {
+                let instances = rng.choice(all_arrangements(card)).unwrap();
+                let backed = |id| card.types.iter().find(|kind| kind.profile == Some(id)).unwrap();
+                let mut types: Vec<&Type> = instances.iter().map(|(profile, _)| backed(profile.id)).collect();
+                wish.profiles = instances.iter().map(|(profile, _)| profile.id).collect();
+                if rng.bool() {
+                    let names = instances.iter().map(|(profile, _)| profile_name(card, profile));
+                    body += &format!("mig_devices = {}\n", counts(names));
+                    types.retain(|_| rng.u32(0..4) > 0);
+                }
+                types
+            }
+            8..=16 if card.mixes_sizes => {
+                wish.policy = Some(1);
+                mixed_sizes(rng, &sliced)
+            }
+            _ => {
+                wish.policy = Some(rng.u32(1..=3)).filter(|_| card.id.is_nvidia() && rng.bool());
+                let kind = *rng.choice(&sliced).unwrap();
+                vec![kind; rng.usize(1..=kind.max.min(8) as usize)]
+            }
+        };
+        body += &spell_vgpus(rng, card, &types);
+        if let Some(policy) = wish.policy {
+            let name = ["best-effort", "equal-share", "fixed-share"][policy as usize - 1];
+            body += &format!("scheduler = {{ policy = {name:?} }}\n");
+        }
+        if card.id.is_nvidia() && rng.u32(0..4) == 0 {
+            wish.params = rng.choice(["frame_rate_limiter=0", "enable_uvm=1", ""]);
+            body += &format!("params = {{ {} }}\n", wish.params.unwrap());
+        }
+        wish.types = types.iter().map(|kind| kind.dir.clone()).collect();
+        Self { config: asking(&body), ..wish }
+    }
+
+    pub fn is_met_on(&self, rig: &Rig) -> bool {
+        fn same<T: Ord>(mut a: Vec<T>, mut b: Vec<T>) -> bool {
+            a.sort();
+            b.sort();
+            a == b
+        }
+        let mdevs =
+            rig.devices(first()).into_iter().filter(|d| matches!(d, crate::model::DeviceRef::Mdev(_)));
+        let is_defined = same(mdevs.collect(), rig.defined().into_iter().collect());
+        rig.sim.view(|state| {
+            let gpu = &state.gpus[&first()];
+            // The compute instances under a running guest are the guest's business.
+            let is_a_guest_s = |id| {
+                let mut seated = gpu.vgpus.iter().filter(|vgpu| vgpu.instance == Some(id));
+                seated.any(|vgpu| state.holder(state.ref_of(first(), vgpu)).is_some())
+            };
+            is_defined
+                && same(gpu.vgpus.iter().map(|vgpu| vgpu.kind.clone()).collect(), self.types.clone())
+                && same(gpu.instances.iter().map(|i| i.profile).collect(), self.profiles.clone())
+                && gpu
+                    .instances
+                    .iter()
+                    .all(|instance| instance.compute.len() == 1 || is_a_guest_s(instance.id))
+                && gpu.vgpus.iter().all(|vgpu| state.describe(state.ref_of(first(), vgpu)).is_some())
+                && gpu.vgpus.iter().all(|vgpu| self.params.is_none_or(|params| vgpu.params == params))
+                && self.policy.is_none_or(|policy| gpu.scheduler.0 == policy)
+                && (gpu.driver.as_deref() == Some("vfio-pci")) == self.passthrough
+                && gpu.mig_mode == gpu.mig_pending
+        })
+    }
+
+    #[track_caller]
+    pub fn converge_on(&self, rig: &Rig) {
+        rig.converge(&self.config);
+        let gpu = || rig.sim.view(|state| state.gpus[&first()].clone());
+        assert!(self.is_met_on(rig), "{}\n{:?}\n{}", self.config, gpu(), rig.log().join("\n"));
+    }
+}
