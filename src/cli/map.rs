@@ -9,6 +9,7 @@ use super::status::{use_word, users};
 use crate::model::{Catalogue, Gpu, Use, UseKind, listed};
 
 const WIDTH: u64 = 80;
+const UNPLACED: &str = "?";
 
 /// A part of the GPU. Its start and size are in slices, slots or MiB, the same for all.
 struct Cell {
@@ -49,7 +50,14 @@ pub fn draw(gpu: &Gpu, uses: &[Use], whole: Option<&Use>) -> String {
         }
         (None, None) => (Vec::new(), 0),
     };
-    if total == 0 { String::new() } else { boxes(&cells, total) }
+    if total == 0 {
+        return String::new();
+    }
+    let legend = cells
+        .iter()
+        .any(|cell| cell.who == UNPLACED)
+        .then(|| format!("  {}\n", paint(DIM, "? = the driver does not say which vGPU, if any, sits here")));
+    boxes(&cells, total) + &legend.unwrap_or_default()
 }
 
 /// An A100 has eight slices of memory for seven of compute, and no instance starts at the last.
@@ -76,7 +84,7 @@ fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> Vec<Cell> {
         let cell = Cell::used(span.start.into(), span.size.into(), profile.to_string(), &seated);
         let who = match (seated.is_empty(), unplaced.is_empty()) {
             (false, _) => cell.who,
-            (true, false) => "?".to_owned(),
+            (true, false) => UNPLACED.to_owned(),
             (true, true) if live.processes.is_empty() => "no vGPU".to_owned(),
             (true, true) => listed(live.processes.iter().map(|process| &process.name)),
         };

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Context;
 use super::output::{Answer, gibibytes, heading, table};
 use crate::config::Config;
-use crate::model::{Gpu, Kind, PciAddress, VgpuType};
+use crate::model::{Blind, Gpu, Kind, PciAddress, VgpuType};
 use crate::plan::{room_for_profile, room_for_type};
 use crate::reconcile::{self, Request};
 
@@ -97,7 +97,13 @@ fn as_text(gpu: &Gpu) -> String {
         },
         table("  ", &["MIG PROFILE", "MAX", "STILL FIT"], &profiles.collect::<Vec<_>>()),
         if catalogue.mig_capable && catalogue.profiles.is_empty() {
-            "  Its driver lists MIG profiles only to root, or with MIG mode on.\n".to_owned()
+            match gpu.blind {
+                None | Some(Blind::NeedsRoot) => {
+                    "  Its driver lists MIG profiles only to root, or with MIG mode on.\n"
+                }
+                Some(_) => "  Its MIG profiles cannot be listed without NVML.\n",
+            }
+            .to_owned()
         } else {
             String::new()
         },

@@ -1,6 +1,6 @@
 //! What `status` draws, and names from outside in it.
 
-use crate::harness::{Host, SLICED_GPU, definition, each, retyped, run};
+use crate::harness::{Host, REFERENCE, SLICED_GPU, definition, each, retyped, run};
 
 #[test]
 fn each_kind_of_layout_has_its_map() {
@@ -118,4 +118,11 @@ fn control_characters_in_a_domain_s_name_never_reach_the_terminal() {
         assert!(all.contains("a\\rb\\u{9b}2Jc"), "{ran}");
         assert!(!all.contains(|c: char| c.is_control() && c != '\n'), "{ran}");
     }
+}
+
+#[test]
+fn a_seat_that_the_driver_does_not_tell_is_a_question_mark_with_a_legend() {
+    let host = Host::converged("--driver 535", REFERENCE);
+    host.ok("status").prints("│ ?                 │ idle    │").prints("? = the driver does not say");
+    assert!(!Host::reference().ok("status").stdout.contains('?'));
 }

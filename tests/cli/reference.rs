@@ -143,3 +143,12 @@ fn the_verbs_that_look_write_nothing() {
         }
     }
 }
+
+#[test]
+fn without_nvml_types_lists_what_sysfs_has_and_says_what_it_lacks() {
+    // This branch lists no profiles with MIG mode off, so the stored layout has none to fall back on.
+    let host = Host::converged("--driver 535", REFERENCE);
+    host.ok("sim fault no-nvml");
+    let listing = host.ok(&format!("types {SLICED_GPU}")).says("NVML cannot be used");
+    listing.prints("GRID A100D-40C").prints("MIG profiles cannot be listed without NVML");
+}
