@@ -4,7 +4,7 @@
 use super::Situation;
 use super::arrange::Arrangement;
 use super::present::{Present, defined_vgpu, same_device};
-use crate::model::{Gpu, Interface, Layout, NVIDIA_DRIVER, Step, VFIO_DRIVER, Vgpu};
+use crate::model::{Gpu, Interface, Layout, NVIDIA_DRIVER, Step, VFIO_DRIVER, Vgpu, VgpuName};
 
 pub fn bind_own_driver(gpu: &Gpu) -> Step {
     Step::BindDriver { driver: if gpu.id.is_nvidia() { NVIDIA_DRIVER } else { Step::OWN_DRIVER }.to_owned() }
@@ -126,7 +126,7 @@ fn definitions(layout: &Layout, situation: &Situation<'_>, tidy: bool) -> Vec<St
     };
     let lacking = layout.vgpus.iter().filter(|new| !is_right(new));
     stale
-        .map(|old| Step::UndefineVgpu(situation.name(old)))
+        .map(|old| Step::UndefineVgpu(VgpuName { uuid: Some(old.uuid), ..situation.name(old) }))
         .chain(lacking.map(|new| Step::DefineVgpu(situation.name(new))))
         .collect()
 }
