@@ -95,8 +95,12 @@ pub enum Verb {
         #[command(flatten)]
         release: Release,
     },
-    /// Converge now, and again on SIGHUP
+    /// Converge now and on SIGHUP, and repair drift in between
     Daemon,
+    /// Change no GPU until `resume` or a reboot, as a driver upgrade needs
+    Pause,
+    /// End a pause, and have the daemon restore the GPUs
+    Resume,
     /// Capture this host as a simulated one
     Snapshot {
         /// A new directory, for use with --sim
@@ -109,6 +113,9 @@ pub enum Verb {
     },
     #[command(name = crate::host::WORKER_VERB, hide = true)]
     Worker,
+    /// Write man pages and shell completions under DIR, laid out as in /usr/share
+    #[command(name = "__generate", hide = true)]
+    Generate { dir: PathBuf },
 }
 
 #[derive(Subcommand)]

@@ -6,12 +6,12 @@ use super::Context;
 use super::args::Scope;
 use super::output::{Answer, DIM, GREEN, RED, YELLOW, brief, exit_status, heading, paint, say};
 use crate::config::Config;
-use crate::daemon::client;
+use crate::daemon::{client, journal};
 use crate::model::{Kind, PciAddress, Problem, Step, plural};
 use crate::plan::certain_ties;
-use crate::reconcile::{self, Event, GpuReport, Intent, Report, Request, State};
+use crate::reconcile::{self, Event, GpuReport, Intent, Progress, Report, Request, State};
 
-fn show_progress(event: Event) {
+pub fn show_progress(event: Event) {
     say(&event.to_string());
 }
 
@@ -103,6 +103,7 @@ pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
         intent: Intent::Look,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,
+        unasked: None,
     });
     let count =
         |sign: char| report.gpus.iter().flat_map(|gpu| &gpu.steps).filter(|step| step.sign() == sign).count();
@@ -124,7 +125,7 @@ pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
     })
 }
 
-fn applied(report: &Report, preface: String) -> Answer {
+pub fn applied(report: &Report, preface: String) -> Answer {
     let line = |gpu: &GpuReport| {
         let done =
             if gpu.steps.is_empty() { "no change".to_owned() } else { plural(gpu.steps.len(), "step") };
@@ -141,7 +142,9 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
     let Scope { gpus, ignore_stopped_guests } = scope;
     let config_files = context.source_is_named.then(|| context.source.identity());
     let asked = client::ApplyRequest { gpus: gpus.clone(), ignore_stopped_guests, config_files };
-    if let Some(report) = client::apply(&context.host.root, &asked, &show_progress) {
+    // Under `systemctl reload` the journal has each step from the daemon already.
+    let relay: Progress<'_> = if journal::is_stderr() { &|_| {} } else { &show_progress };
+    if let Some(report) = client::apply(&context.host.root, &asked, relay) {
         // The daemon's config may be elsewhere, so only its report can tell that there is none.
         let is_quiet = report.all_problems().next().is_none() && asked.gpus.is_empty();
         let note = match &report.gpus[..] {
@@ -154,13 +157,14 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
         return applied(&report, note.to_owned());
     }
     let config = Config::load(&context.source);
-    let request = Request { intent: Intent::Apply, gpus, ignore_stopped: ignore_stopped_guests };
+    let request =
+        Request { intent: Intent::Apply, gpus, ignore_stopped: ignore_stopped_guests, unasked: None };
     let report = reconcile::run(&context.host, &config, &request, &show_progress);
     applied(&report, absences(context, &config, &report))
 }
 
 pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool) -> Answer {
-    let request = Request { intent: Intent::Reset, gpus: vec![address], ignore_stopped };
+    let request = Request { intent: Intent::Reset, gpus: vec![address], ignore_stopped, unasked: None };
     applied(
         &reconcile::run(&context.host, &Config::load(&context.source), &request, &show_progress),
         String::new(),

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use anstyle::Style;
+use unicode_width::UnicodeWidthStr;
 
-use super::output::{DIM, GREEN, YELLOW, gibibytes, paint, plain};
+use super::output::{DIM, GREEN, YELLOW, gibibytes, padded, paint, plain};
 use super::status::{use_word, users};
 use crate::model::{Catalogue, Gpu, Use, UseKind, listed};
 
@@ -141,6 +142,12 @@ fn with_gaps(
     cells
 }
 
+/// As much of the text as fits in so many columns.
+fn cut(text: &str, columns: usize) -> String {
+    let prefixes = text.char_indices().map(|(at, _)| &text[..at]);
+    prefixes.take_while(|prefix| prefix.width() <= columns).last().unwrap_or_default().to_owned()
+}
+
 fn boxes(cells: &[Cell], total: u64) -> String {
     let width = |cell: &Cell| {
         usize::try_from((cell.start + cell.size) * WIDTH / total - cell.start * WIDTH / total)
@@ -150,13 +157,13 @@ fn boxes(cells: &[Cell], total: u64) -> String {
     };
     let fitted = |cell: &Cell, text: &str| {
         let (width, text) = (width(cell), plain(text));
-        let text = match text.chars().count() {
+        let text = match text.width() {
             length if length < width => format!(" {text}"),
             length if length == width => text,
-            _ if width < 3 => text.chars().take(width).collect(),
-            _ => text.chars().take(width - 1).chain(['…']).collect(),
+            _ if width < 3 => cut(&text, width),
+            _ => cut(&text, width - 1) + "…",
         };
-        paint(cell.style, &format!("{text:width$}"))
+        paint(cell.style, &padded(&text, width))
     };
     let row = |[left, middle, right]: [&str; 3], content: &dyn Fn(&Cell) -> String| {
         format!("  {left}{}{right}\n", cells.iter().map(content).collect::<Vec<_>>().join(middle))

@@ -2,9 +2,11 @@
 
 mod args;
 mod change;
+mod generate;
 mod map;
 mod nova;
 mod output;
+mod pause;
 mod sim;
 mod status;
 mod types;
@@ -14,9 +16,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use clap::error::ErrorKind;
-use serde_json::json;
 
 use crate::config::{Config, Source};
+use crate::daemon::{Events, journal};
 use crate::host::{self, Host};
 use crate::model::Problem;
 use crate::reconcile::{self, Report, Request};
@@ -48,8 +50,10 @@ pub fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time();
-    _ = log.log_internal_errors(false).try_init();
+    if !(matches!(cli.verb, Verb::Daemon) && journal::connect()) {
+        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time();
+        _ = log.log_internal_errors(false).try_init();
+    }
     let json = cli.json;
     answer(cli).unwrap_or_else(Answer::of_problem).print(json)
 }
@@ -67,7 +71,7 @@ fn usage_problem(error: &clap::Error) -> Problem {
 
 fn answer(cli: Cli) -> Result<Answer, Problem> {
     let usage = |message: String, remedy: &str| Err(Problem::invalid("usage", message, remedy));
-    let host = match (&cli.sim, &cli.root, &cli.verb) {
+    let (host, events) = match (&cli.sim, &cli.root, &cli.verb) {
         (Some(_), Some(_), _) => {
             return usage("--sim and --root exclude one another".into(), "give one of them");
         }
@@ -76,12 +80,14 @@ fn answer(cli: Cli) -> Result<Answer, Problem> {
             if let Verb::Sim { verb } = verb {
                 return sim::run(dir, verb);
             }
-            Sim::open(dir)?.host()
+            let sim = Sim::open(dir)?;
+            (sim.host(), Events::Simulated(sim))
         }
         (None, Some(dir), _) if !dir.is_dir() => {
             return usage(format!("--root {} is not a directory", dir.display()), "check the path");
         }
-        (None, root, _) => Host::linux(root.as_deref().unwrap_or(Path::new("/"))),
+        (None, Some(dir), _) => (Host::linux(dir), Events::None),
+        (None, None, _) => (Host::linux(Path::new("/")), Events::Udev),
     };
     let source = match &cli.config {
         Some(path) if path == Path::new("-") => Source::Stdin,
@@ -105,12 +111,16 @@ fn answer(cli: Cli) -> Result<Answer, Problem> {
         }
         Verb::Inventory { node, release } => Ok(nova::inventory(&context, node, release.nova_release)),
         Verb::Nova { verb: NovaVerb::Config, release } => Ok(nova::config(&context, release.nova_release)),
-        Verb::Daemon => crate::daemon::run(&context.host, &context.source)
-            .map(|()| Answer::new(json!({}), String::new(), Vec::new())),
+        Verb::Daemon => crate::daemon::run(&context.host, &context.source, events).map(|()| Answer::done()),
+        Verb::Pause => pause::pause(&context),
+        Verb::Resume => pause::resume(&context),
+        Verb::Generate { dir } => {
+            generate::generate(&std::path::absolute(&dir).unwrap_or(dir)).map(|()| Answer::done())
+        }
         Verb::Snapshot { dir } => sim::snapshot(&context, &dir),
         Verb::Sim { .. } => usage("`sim` needs to know which simulated host".into(), "add --sim DIR"),
         Verb::Worker => match host::serve(&context.host) {
-            Ok(()) => Ok(Answer::new(json!({}), String::new(), Vec::new())),
+            Ok(()) => Ok(Answer::done()),
             Err(error) => {
                 usage(format!("this verb is for vgpuctl's own use: {error}"), "see `vgpuctl --help`")
             }

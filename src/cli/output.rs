@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
+use unicode_width::UnicodeWidthStr;
 
 use crate::model::{Kind, PciAddress, Problem};
 use crate::reconcile::State;
@@ -44,6 +45,11 @@ impl Answer {
             fields.entry("problems").or_insert_with(|| json!(problems));
         }
         Self { json, text, exit_status: exit_status(&problems), problems }
+    }
+
+    /// Success, with nothing to say.
+    pub fn done() -> Self {
+        Self::new(json!({}), String::new(), Vec::new())
     }
 
     pub fn of_problem(problem: Problem) -> Self {
@@ -85,6 +91,11 @@ pub fn say(line: &str) {
 /// Guests' names and the like come from outside, and must not move the cursor or start a line.
 pub fn plain(text: &str) -> String {
     text.chars().flat_map(|c| if c.is_control() { c.escape_debug().collect() } else { vec![c] }).collect()
+}
+
+/// Filled out to so many columns, of which a character may take two.
+pub fn padded(text: &str, columns: usize) -> String {
+    format!("{text}{}", " ".repeat(columns.saturating_sub(text.width())))
 }
 
 pub fn paint(style: Style, text: &str) -> String {
@@ -152,17 +163,15 @@ pub fn table(indent: &str, header: &[&str], rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<String>> =
         rows.iter().map(|row| row.iter().map(|cell| plain(cell)).collect()).collect();
     let widest = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.width()).max().unwrap_or(0)
     };
     let widths: Vec<Option<usize>> = (0..header.len())
         .map(|column| Some(widest(column)).filter(|w| *w > 0).map(|w| w.max(header[column].len())))
         .collect();
     let line = |cells: Vec<&str>| {
-        let padded = cells
-            .iter()
-            .zip(&widths)
-            .filter_map(|(cell, width)| width.map(|width| format!("{cell:width$}  ")));
-        padded.collect::<String>().trim_end().to_owned()
+        let cells =
+            cells.iter().zip(&widths).filter_map(|(cell, width)| width.map(|width| padded(cell, width + 2)));
+        cells.collect::<String>().trim_end().to_owned()
     };
     let body: String = rows
         .iter()

@@ -228,7 +228,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
             ));
         }
     }
-    Ok(Answer::new(json!({}), String::new(), Vec::new()))
+    Ok(Answer::done())
 }
 
 fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> {

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::output::{Answer, DIM, brief, exit_status, heading, paint, table};
+use super::output::{Answer, DIM, YELLOW, brief, exit_status, heading, paint, table};
 use super::{Context, change, map};
-use crate::model::{DeviceRef, Gpu, LiveVgpu, Usage, Use, UseKind, listed, plural};
+use crate::model::{Gpu, LiveVgpu, Usage, Use, UseKind, listed, plural};
 use crate::reconcile::{GpuReport, Request, State};
 
 pub fn status(context: &Context, check: bool) -> Answer {
@@ -21,8 +21,12 @@ pub fn status(context: &Context, check: bool) -> Answer {
         0 if report.changed => 4,
         status => status,
     };
-    Answer::new(json!({"gpus": gpus}), text + &change::absences(context, &config, &report), report.problems)
-        .exiting(status)
+    let pause = match report.paused {
+        true => paint(YELLOW, "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.") + "\n\n",
+        false => String::new(),
+    };
+    let text = pause + &text + &change::absences(context, &config, &report);
+    Answer::new(json!({"paused": report.paused, "gpus": gpus}), text, report.problems).exiting(status)
 }
 
 fn type_name(gpu: &Gpu, live: &LiveVgpu) -> String {
@@ -33,7 +37,7 @@ fn type_name(gpu: &Gpu, live: &LiveVgpu) -> String {
 
 /// The use of a GPU that is passed through.
 fn whole_use(gpu: &Gpu, usage: &Usage) -> Option<Use> {
-    gpu.is_passed_through().then(|| usage.of_device(&[DeviceRef::Pci(gpu.address)], &gpu.nodes, false))
+    gpu.is_passed_through().then(|| usage.of_whole(gpu))
 }
 
 fn as_json(report: &GpuReport, usage: &Usage) -> Value {

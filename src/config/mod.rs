@@ -24,6 +24,8 @@ const MAX_SYNTAX_ERRORS: usize = 10;
 pub struct Config {
     /// The files that were read.
     pub files: Vec<String>,
+    /// The same for two configs whose files have the same bytes.
+    pub digest: uuid::Uuid,
     /// Bad ones too, each with its problems, so that they hold their own GPUs.
     pub definitions: Vec<Definition>,
     pub pools: Vec<Pool>,
@@ -38,7 +40,10 @@ impl Config {
         for file in source.read() {
             match file {
                 Ok((name, bytes)) => config.add_file(&name, &bytes),
-                Err(problem) => config.problems.push(problem),
+                Err(problem) => {
+                    config.digest = uuid::Uuid::new_v5(&config.digest, problem.message.as_bytes());
+                    config.problems.push(problem);
+                }
             }
         }
         definition::refuse_repeated_uuids(&mut config.definitions);
@@ -64,6 +69,7 @@ impl Config {
 
     fn add_file(&mut self, name: &str, bytes: &[u8]) {
         self.files.push(name.to_owned());
+        self.digest = uuid::Uuid::new_v5(&self.digest, bytes);
         let mut text = text::decode(bytes);
         if DeTable::parse(&text).is_err() {
             text = text::without_fence(&text::undo_typography(&text));

@@ -16,6 +16,8 @@ pub struct Settings {
     pub host: HostSettings,
     settle: Option<Duration>,
     finish_blocked: Option<bool>,
+    poll: Option<Duration>,
+    boot_deadline: Option<Duration>,
     pub nova: Option<NovaSettings>,
 }
 
@@ -84,24 +86,36 @@ impl Settings {
     }
 
     /// Whether the daemon applies a blocked change by itself once the guest has left.
-    #[cfg_attr(not(test), expect(dead_code, reason = "the daemon does not act unasked"))]
     pub fn finish_blocked(&self) -> bool {
         self.finish_blocked.unwrap_or(self.nova.is_none())
+    }
+
+    /// How often the daemon looks for changes that send no event.
+    pub fn poll(&self) -> Duration {
+        self.poll.unwrap_or(Duration::from_secs(60))
+    }
+
+    /// How long the boot waits for the daemon's first run.
+    pub fn boot_deadline(&self) -> Duration {
+        self.boot_deadline.unwrap_or(Duration::from_secs(300))
     }
 
     pub(super) fn read<'a>(&mut self, reader: &mut Reader<'a>, top: &Keys<'a>) {
         let mut table =
             |name: &str, known: &[&'static str]| top.get(name).and_then(|item| reader.table(item, known));
         let host = table("host", &["domain_dirs", "stop_units", "deadline"]);
-        let daemon = table("daemon", &["settle", "finish_blocked"]);
+        let daemon = table("daemon", &["settle", "finish_blocked", "poll", "boot_deadline"]);
         let nova = table("nova", &["release", "node"]);
         table("api", &[]);
         if let Some(keys) = host {
             self.read_host(reader, &keys);
         }
         if let Some(keys) = daemon {
-            self.settle =
-                keys.get("settle").and_then(|item| read_duration(reader, item, 0..=86_400)).or(self.settle);
+            let mut time = |key, seconds| keys.get(key).and_then(|item| read_duration(reader, item, seconds));
+            self.settle = time("settle", 0..=86_400).or(self.settle);
+            self.poll = time("poll", 1..=86_400).or(self.poll);
+            // The unit's TimeoutStartSec is a little longer than the most that this can be.
+            self.boot_deadline = time("boot_deadline", 1..=600).or(self.boot_deadline);
             self.finish_blocked =
                 keys.get("finish_blocked").and_then(|item| reader.flag(item)).or(self.finish_blocked);
         }

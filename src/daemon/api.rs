@@ -17,14 +17,15 @@ use tokio::net::UnixListener;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::engine::Action;
+use super::engine::{Action, Client};
 use crate::host::{Root, files};
 use crate::model::{PciAddress, Problem};
 use crate::reconcile::{Event, Report};
 
 pub const SOCKET: &str = "api.sock";
-/// For the command line alone. It is no part of the public interface.
+/// For the command line alone. These are no part of the public interface.
 pub const APPLY_ROUTE: &str = "/internal/v1/apply";
+pub const RECHECK_ROUTE: &str = "/internal/v1/recheck";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct ApplyRequest {
@@ -65,12 +66,21 @@ pub fn bind(root: &Root) -> Result<UnixListener, Problem> {
 }
 
 pub async fn serve(listener: UnixListener, actions: mpsc::Sender<Action>) -> io::Result<()> {
-    axum::serve(listener, Router::new().route(APPLY_ROUTE, post(apply)).with_state(actions)).await
+    let routes = Router::new().route(APPLY_ROUTE, post(apply)).route(RECHECK_ROUTE, post(recheck));
+    axum::serve(listener, routes.with_state(actions)).await
 }
 
 async fn apply(State(actions): State<mpsc::Sender<Action>>, Json(request): Json<ApplyRequest>) -> Body {
-    let (sender, messages) = tokio::sync::mpsc::unbounded_channel();
-    _ = actions.send(Action::Apply(request, sender));
+    relay(&actions, |client| Action::Apply(request, Some(client)))
+}
+
+async fn recheck(State(actions): State<mpsc::Sender<Action>>) -> Body {
+    relay(&actions, Action::Recheck)
+}
+
+fn relay(actions: &mpsc::Sender<Action>, action: impl FnOnce(Client) -> Action) -> Body {
+    let (client, messages) = tokio::sync::mpsc::unbounded_channel();
+    _ = actions.send(action(client));
     let line =
         |message: Message| Ok::<_, Infallible>(serde_json::to_string(&message).unwrap_or_default() + "\n");
     Body::from_stream(UnboundedReceiverStream::new(messages).map(line))

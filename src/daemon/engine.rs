@@ -1,75 +1,133 @@
-//! The one thread that has GPUs changed. Signals and HTTP only queue actions for it.
+//! The one thread that has GPUs changed. Signals, udev and HTTP only queue actions for it.
 
+use std::collections::VecDeque;
 use std::io;
-use std::sync::mpsc;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::api::{ApplyRequest, Message};
+use super::journal::Journal;
+use super::service::Service;
 use crate::config::{Config, Source};
 use crate::host::Host;
 use crate::model::Problem;
-use crate::reconcile::{self, Intent, Report, Request};
+use crate::reconcile::{Event, Intent, Progress, Report, Request, Vigil};
+
+pub type Client = UnboundedSender<Message>;
 
 pub enum Action {
-    Reload,
-    Apply(ApplyRequest, UnboundedSender<Message>),
+    /// Reads the config again.
+    Apply(ApplyRequest, Option<Client>),
+    /// Something has happened to a GPU, or may have.
+    Repair,
+    /// A pause has begun or ended.
+    Recheck(Client),
+    /// Answered, by dropping the sender, once no run is in progress. None is begun afterwards.
+    Stop(tokio::sync::oneshot::Sender<()>),
 }
 
 pub struct Engine {
     host: Host,
     source: Source,
+    service: Arc<Service>,
+    vigil: Vigil,
+    journal: Journal,
+    /// When to run again if nothing happens, on the host's clock.
+    due: Duration,
 }
 
 impl Engine {
-    pub fn start(host: Host, source: Source) -> io::Result<mpsc::Sender<Action>> {
-        let (sender, actions) = mpsc::channel();
-        let engine = Self { host, source };
-        std::thread::Builder::new()
-            .name("engine".into())
-            .spawn(move || actions.iter().for_each(|action| engine.act(action)))?;
-        Ok(sender)
+    pub fn start(
+        host: Host,
+        source: Source,
+        config: Config,
+        service: Arc<Service>,
+        actions: mpsc::Receiver<Action>,
+    ) -> io::Result<()> {
+        let vigil = Vigil::new(host.clone(), config);
+        let engine = Self { host, source, service, vigil, journal: Journal::default(), due: Duration::ZERO };
+        std::thread::Builder::new().name("engine".into()).spawn(move || engine.serve(&actions)).map(drop)
     }
 
-    fn act(&self, action: Action) {
-        match action {
-            Action::Reload => drop(self.apply(&ApplyRequest::default(), None)),
-            Action::Apply(request, client) => {
-                _ = client.send(Message::Report(self.apply(&request, Some(&client))))
+    fn serve(mut self, actions: &mpsc::Receiver<Action>) {
+        self.run(true, None, |vigil, progress| vigil.repair(true, progress));
+        self.service.ready();
+        let mut queue = VecDeque::new();
+        loop {
+            queue.extend(actions.try_iter());
+            // A stop goes before whatever else is waiting.
+            let stop = queue.iter().position(|action| matches!(action, Action::Stop(_)));
+            match queue.remove(stop.unwrap_or(0)) {
+                Some(Action::Apply(request, client)) => self.apply(&request, client.as_ref()),
+                Some(Action::Recheck(client)) => {
+                    self.run(true, Some(&client), |vigil, progress| vigil.repair(true, progress));
+                }
+                Some(Action::Repair) => self.due = Duration::ZERO,
+                Some(Action::Stop(stopped)) => return drop(stopped),
+                None => match self.time_left().map(|left| actions.recv_timeout(left)) {
+                    None => self.run(false, None, |vigil, progress| vigil.repair(false, progress)),
+                    Some(Ok(action)) => queue.push_back(action),
+                    Some(Err(RecvTimeoutError::Timeout)) => {}
+                    Some(Err(RecvTimeoutError::Disconnected)) => return,
+                },
             }
         }
     }
 
-    fn apply(&self, asked: &ApplyRequest, client: Option<&UnboundedSender<Message>>) -> Report {
+    fn time_left(&self) -> Option<Duration> {
+        self.due.checked_sub(self.host.kernel.now()).filter(|left| !left.is_zero())
+    }
+
+    fn apply(&mut self, asked: &ApplyRequest, client: Option<&Client>) {
         if asked.config_files.as_ref().is_some_and(|theirs| *theirs != self.source.identity()) {
             let message = format!("the daemon is running, and its config is {}", self.source);
-            return Report::of_problem(Problem::invalid(
-                "other-config",
-                message,
-                "leave out --config, or stop the daemon first",
-            ));
+            let problem =
+                Problem::invalid("other-config", message, "leave out --config, or stop the daemon first");
+            return tell(client, Message::Report(Report::of_problem(problem)));
         }
         let config = Config::load(&self.source);
-        let request = Request {
-            intent: Intent::Apply,
-            gpus: asked.gpus.clone(),
-            ignore_stopped: asked.ignore_stopped_guests,
-        };
-        let report = reconcile::run(&self.host, &config, &request, &|event| {
-            tracing::info!("{event}");
-            client.into_iter().for_each(|client| _ = client.send(Message::Event(event.clone())));
+        let (gpus, ignore_stopped) = (asked.gpus.clone(), asked.ignore_stopped_guests);
+        let request = Request { intent: Intent::Apply, gpus, ignore_stopped, unasked: None };
+        self.service.expect_progress(config.settings.host.deadline());
+        self.run(true, client, |vigil, progress| vigil.apply(config, &request, progress));
+        // The other GPUs have not been looked at, and the status line is about them all.
+        if !request.gpus.is_empty() {
+            self.due = Duration::ZERO;
+        }
+    }
+
+    /// Someone is `listening` if the run is no matter of routine, and then all of it is logged.
+    fn run(
+        &mut self,
+        listening: bool,
+        client: Option<&Client>,
+        run: impl FnOnce(&mut Vigil, Progress<'_>) -> Report,
+    ) {
+        let (service, began) = (&*self.service, self.host.kernel.now());
+        service.expect_progress(self.vigil.config().settings.host.deadline());
+        let report = run(&mut self.vigil, &|event: Event| {
+            Journal::event(&event);
+            service.progress(&event);
+            tell(client, Message::Event(event));
         });
-        for problem in report.all_problems() {
-            let place = problem.places.first().map(|place| format!("{place}: ")).unwrap_or_default();
-            match problem.is_error() {
-                true => tracing::error!("{place}{} ({})", problem.message, problem.remedy),
-                false => tracing::warn!("{place}{} ({})", problem.message, problem.remedy),
-            }
-        }
+        let (config, mut status) = (self.vigil.config(), report.summary());
         if config.is_absent() {
-            tracing::info!("no config in {}", self.source);
+            status += &format!("; no config in {}", self.source);
         }
-        tracing::info!("{}", report.summary());
-        report
+        self.journal.report(&report, &status, listening);
+        service.idle(&status);
+        let poll = self.host.kernel.now() + config.settings.poll();
+        self.due = self.vigil.next_due(began).map_or(poll, |due| due.min(poll));
+        tell(client, Message::Report(report));
+    }
+}
+
+/// A client that has gone away does not stop the run.
+fn tell(client: Option<&Client>, message: Message) {
+    if let Some(client) = client {
+        _ = client.send(message);
     }
 }

@@ -1,68 +1,91 @@
-//! The daemon: converges at start, on SIGHUP, and when `apply` asks it to.
+//! The daemon: converges at start and when asked, and repairs drift in between.
 
 mod api;
 pub mod client;
 mod engine;
+mod events;
+pub mod journal;
+mod service;
 
 use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::config::Source;
-use crate::host::{Host, files};
+pub use events::Events;
+
+use crate::config::{Config, Source};
+use crate::host::{self, Host, files};
 use crate::model::Problem;
 use engine::{Action, Engine};
+use service::Service;
+
+/// How long a stop waits for a run in progress. After that its workers finish their steps alone, and
+/// the next run takes it from there.
+const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Returns on SIGTERM or SIGINT, having changed nothing on the way out.
-pub fn run(host: &Host, source: &Source) -> Result<(), Problem> {
+pub fn run(host: &Host, source: &Source, events: Events) -> Result<(), Problem> {
     if *source == Source::Stdin {
-        return Err(Problem::invalid(
-            "usage",
-            "the daemon cannot read standard input again on a reload",
-            "give --config a file",
-        ));
+        let message = "the daemon cannot read standard input again on a reload";
+        return Err(Problem::invalid("usage", message, "give --config a file"));
     }
     let _only_daemon = claim_host(host)?;
-    let broken = |error| {
-        Problem::failed(
-            "daemon-failed",
-            format!("the daemon cannot run: {error}"),
-            "check its limits on files and threads",
-        )
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(broken)?;
-    runtime.block_on(async {
-        let listen = |kind| signal(kind).map_err(broken);
-        let (mut hangup, mut terminate, mut interrupt) = (
-            listen(SignalKind::hangup())?,
-            listen(SignalKind::terminate())?,
-            listen(SignalKind::interrupt())?,
-        );
-        let listener = api::bind(&host.root)?;
-        let actions = Engine::start(host.clone(), source.clone()).map_err(broken)?;
-        _ = actions.send(Action::Reload);
-        tokio::spawn(api::serve(listener, actions.clone()));
-        loop {
-            tokio::select! {
-                _ = hangup.recv() => drop(actions.send(Action::Reload)),
-                _ = terminate.recv() => break,
-                _ = interrupt.recv() => break,
-            }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_run)?;
+    runtime.block_on(serve(host, source, events))
+}
+
+fn cannot_run(error: std::io::Error) -> Problem {
+    let message = format!("the daemon cannot run: {error}");
+    Problem::failed("daemon-failed", message, "check its limits on files and threads")
+}
+
+async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Problem> {
+    let listen = |kind| signal(kind).map_err(cannot_run);
+    let mut hangup = listen(SignalKind::hangup())?;
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let listener = api::bind(&host.root)?;
+    let (config, service) = (Config::load(source), Arc::new(Service::default()));
+    let boot_deadline = config.settings.boot_deadline();
+    let (actions, queue) = std::sync::mpsc::channel();
+    events.forward(actions.clone()).map_err(cannot_run)?;
+    Engine::start(host.clone(), source.clone(), config, service.clone(), queue).map_err(cannot_run)?;
+
+    tokio::spawn(api::serve(listener, actions.clone()));
+    let (watchdog, boot) = (service.clone(), service.clone());
+    tokio::spawn(async move { watchdog.feed_watchdog().await });
+    tokio::spawn(async move {
+        tokio::time::sleep(boot_deadline).await;
+        if boot.ready() {
+            tracing::warn!(
+                "`[daemon] boot_deadline` has passed, so the boot goes on before the GPUs are ready"
+            );
         }
-        _ = std::fs::remove_file(host.root.run_path(api::SOCKET));
-        Ok(())
-    })
+    });
+    loop {
+        tokio::select! {
+            _ = hangup.recv() => drop(actions.send(Action::Apply(api::ApplyRequest::default(), None))),
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+        }
+    }
+
+    service.stopping();
+    _ = std::fs::remove_file(host.root.run_path(api::SOCKET));
+    let (sender, stopped) = tokio::sync::oneshot::channel();
+    _ = actions.send(Action::Stop(sender));
+    if tokio::time::timeout(STOP_PATIENCE, stopped).await.is_err() {
+        tracing::warn!("stopping in the middle of a run; the next start or `apply` finishes it");
+        host::restart_stopped_units(host).iter().for_each(|problem| tracing::error!("{problem}"));
+    }
+    Ok(())
 }
 
 fn claim_host(host: &Host) -> Result<File, Problem> {
     let path = host.root.run_path("daemon.lock");
     let file = files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
-    let taken = |_| {
-        Problem::failed(
-            "daemon-running",
-            "a vgpuctl daemon is already running on this host",
-            "stop it first, or send it SIGHUP",
-        )
-    };
+    let message = "a vgpuctl daemon is already running on this host";
+    let taken = |_| Problem::failed("daemon-running", message, "stop it first, or send it SIGHUP");
     file.try_lock().map(|()| file).map_err(taken)
 }

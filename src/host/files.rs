@@ -120,7 +120,9 @@ pub fn open_lock(path: &Path, mode: u32) -> io::Result<File> {
 pub fn cannot_write(path: &Path, error: &io::Error) -> Problem {
     let message = format!("cannot write {}: {error}", path.display());
     match error.kind() {
-        io::ErrorKind::PermissionDenied => Problem::failed("needs-root", message, "run this as root"),
+        io::ErrorKind::PermissionDenied => {
+            Problem::failed("needs-root", message, "run this as root, or as the owner of that path")
+        }
         _ => Problem::failed("write-failed", message, "check that the file system is writable and has room"),
     }
 }

@@ -72,10 +72,11 @@ impl Programs for Linux {
     }
 
     fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output> {
-        // Messages are matched on, so they must not be translated.
+        // Messages are matched on, so they must not be translated. Only the daemon speaks to systemd.
         let output = Command::new(self.root.path(path))
             .args(arguments)
             .env("LC_ALL", "C")
+            .env_remove("NOTIFY_SOCKET")
             .stdin(Stdio::null())
             .output()?;
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

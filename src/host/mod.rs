@@ -31,7 +31,7 @@ pub use domains::read_domains;
 pub use files::Root;
 pub use holders::scan_holders;
 pub use nvml::Nvml;
-pub use observe::discover;
+pub use observe::{discover, is_gpu_class};
 pub use seams::{Kernel, Output, Programs};
 pub use session::{Access, Link, Session};
 pub use units::restart_stopped_units;

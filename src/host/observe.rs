@@ -8,7 +8,9 @@ use super::{Host, binding, catalogue, holders, mig, modes, pci, vgpu};
 use crate::model::{Blind, Gpu, Interface, NVIDIA_DRIVER, PciAddress, Problem, Vf};
 
 /// Display controllers and processing accelerators.
-const GPU_CLASSES: [u32; 2] = [0x03, 0x12];
+pub fn is_gpu_class(class: u32) -> bool {
+    matches!(class >> 16, 0x03 | 0x12)
+}
 
 /// Every GPU, as far as sysfs shows it without asking its driver. This cannot hang.
 pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
@@ -19,8 +21,7 @@ pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
     let mut addresses: BTreeSet<PciAddress> = names.iter().filter_map(|name| name.parse().ok()).collect();
     let mut gpus = Vec::new();
     while let Some(address) = addresses.pop_first() {
-        let is_gpu = pci::number(host, &pci::path(address, "class"))
-            .is_ok_and(|class| GPU_CLASSES.contains(&(class >> 16)));
+        let is_gpu = pci::number(host, &pci::path(address, "class")).is_ok_and(is_gpu_class);
         if !is_gpu || host.gpu_of_vf(address).is_some() {
             continue;
         }

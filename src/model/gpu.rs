@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    Catalogue, DeviceId, DeviceRef, MigInstance, Params, PciAddress, Process, Scheduler, TypeId, VfIndex,
+    Catalogue, DeviceId, DeviceRef, MigInstance, Params, Part, PciAddress, Process, Scheduler, TypeId,
+    VfIndex,
 };
 
 pub const NVIDIA_DRIVER: &str = "nvidia";
@@ -59,6 +60,13 @@ impl Gpu {
     /// Tells a GPU from a display controller with nothing to share out, such as a BMC's.
     pub fn can_be_cut(&self) -> bool {
         self.id.is_nvidia() || self.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host)
+    }
+
+    /// Its vGPUs, then itself if it is passed through, then its MIG instances.
+    pub fn parts(&self) -> impl Iterator<Item = Part> {
+        let whole = self.is_passed_through().then_some(DeviceRef::Pci(self.address));
+        let devices = self.vgpus.iter().map(LiveVgpu::device_ref).chain(whole).map(Part::Device);
+        devices.chain(self.mig_instances.iter().map(|live| Part::Instance(live.instance.span)))
     }
 
     pub fn vf_address(&self, index: VfIndex) -> Option<PciAddress> {

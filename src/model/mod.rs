@@ -22,7 +22,7 @@ pub use problem::{Kind, Place, Problem};
 pub use record::{Defined, Record};
 pub use span::{Span, packings};
 pub use step::{Step, VgpuName};
-pub use usage::{DeviceRef, Domain, Guest, Process, Usage, Use, UseKind};
+pub use usage::{DeviceRef, Domain, Guest, Part, Process, Usage, Use, UseKind};
 
 /// Serialises a type as the text of its `Display`, and reads it back through `FromStr`.
 macro_rules! serde_as_text {

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::DeviceRef;
+
 /// Ordered by exit status, so the least of several decides it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -43,11 +45,20 @@ pub struct Problem {
     pub remedy: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub places: Vec<Place>,
+    /// For the journal's fields.
+    #[serde(skip)]
+    pub about: Option<Box<About>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct About {
+    pub vgpu: Option<DeviceRef>,
+    pub guests: Vec<String>,
 }
 
 impl Problem {
     fn new(kind: Kind, code: &str, message: String, remedy: String) -> Self {
-        Self { kind, code: code.to_owned(), message, remedy, places: Vec::new() }
+        Self { kind, code: code.to_owned(), message, remedy, places: Vec::new(), about: None }
     }
 
     pub fn failed(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
@@ -69,6 +80,10 @@ impl Problem {
     pub fn at(mut self, place: &Place) -> Self {
         self.places.push(place.clone());
         self
+    }
+
+    pub fn about(self, vgpu: Option<DeviceRef>, guests: impl IntoIterator<Item = String>) -> Self {
+        Self { about: Some(Box::new(About { vgpu, guests: guests.into_iter().collect() })), ..self }
     }
 
     pub fn with_kind(self, kind: Kind) -> Self {

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{MigInstance, Params, PciAddress, Scheduler, TypeId, listed};
+use super::{DeviceRef, MigInstance, Params, PciAddress, Scheduler, TypeId, listed};
 
 /// Enough to find a vGPU on the host, and to tell a person which it is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,6 +16,12 @@ pub struct VgpuName {
     #[serde(rename = "type")]
     pub type_id: TypeId,
     pub type_name: String,
+}
+
+impl VgpuName {
+    pub fn device_ref(&self) -> DeviceRef {
+        self.uuid.map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)
+    }
 }
 
 impl fmt::Display for VgpuName {
@@ -68,6 +74,18 @@ impl Step {
             self,
             Self::BindDriver { .. } | Self::DisableVfs | Self::SetMigMode { .. } | Self::EnableVfs { .. }
         )
+    }
+
+    /// The vGPU that it is about.
+    pub fn vgpu(&self) -> Option<DeviceRef> {
+        match self {
+            Self::RemoveVgpu(vgpu)
+            | Self::CreateVgpu(vgpu)
+            | Self::SetParams { vgpu, .. }
+            | Self::DefineVgpu(vgpu)
+            | Self::UndefineVgpu(vgpu) => Some(vgpu.device_ref()),
+            _ => None,
+        }
     }
 
     /// It goes through NVML.

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{Gpu, Layout, PciAddress, VfioNodes, listed};
+use super::{Gpu, Layout, PciAddress, Span, VfioNodes, listed};
 
 /// A device as a domain names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,6 +23,13 @@ impl fmt::Display for DeviceRef {
             Self::Pci(address) => address.fmt(f),
         }
     }
+}
+
+/// Something on one GPU that a guest or a process can use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Device(DeviceRef),
+    Instance(Span),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,8 +76,8 @@ pub struct Usage {
     pub domains: Vec<Domain>,
     /// Domain files and directories that exist but cannot be read, each with the cause.
     pub unreadable: Vec<String>,
-    /// Idle now, but busy so lately that Nova may be rebooting or migrating their guest.
-    pub lately_busy: BTreeSet<DeviceRef>,
+    /// Not idle for long enough: its guest may be rebooting, or migrating to it.
+    pub unsettled: BTreeSet<Part>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +98,8 @@ pub struct Use {
     pub holders: Vec<Process>,
     /// Why it counts as busy when no guest or holder can be named.
     pub doubt: Option<String>,
+    /// It counts as claimed only until it has been idle for long enough.
+    pub settling: bool,
 }
 
 impl Use {
@@ -130,14 +139,20 @@ impl Usage {
         }
         if let Some(path) = self.unreadable.first() {
             found.doubt = Some(format!("any guest may name it, as domains cannot be read ({path})"));
-        } else if refs.iter().any(|device| self.lately_busy.contains(device)) {
+        } else if refs.iter().any(|device| self.unsettled.contains(&Part::Device(*device))) {
             found.doubt =
-                Some("it was in use moments ago, and Nova may be rebooting or moving its guest".into());
+                Some("it has not been idle for long, so a guest may be rebooting or migrating to it".into());
+            found.settling = true;
         }
         if found.doubt.is_some() {
             found.kind = UseKind::Claimed;
         }
         found
+    }
+
+    /// The use of a GPU that is passed through.
+    pub fn of_whole(&self, gpu: &Gpu) -> Use {
+        self.of_device(&[DeviceRef::Pci(gpu.address)], &gpu.nodes, false)
     }
 
     /// The use of a PCI function that is not set up for a guest: only named users count.
@@ -175,6 +190,6 @@ impl Usage {
             [] => "the kernel says that a process has it open, but /proc shows none".to_owned(),
             suspects => format!("a process has it open, likely one of: {}", listed(suspects)),
         });
-        Use { kind, guests, holders, doubt }
+        Use { kind, guests, holders, doubt, settling: false }
     }
 }

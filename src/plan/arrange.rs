@@ -183,9 +183,10 @@ impl Arranger<'_> {
             );
         }
         for (at, standing) in present.standing.iter().enumerate() {
-            let in_use =
-                standing.live.is_some_and(|live| !live.processes.is_empty()) && !self.has_running_guest(at);
-            if in_use && (!kept[at] || recut.contains(&at)) {
+            let in_use = standing.busy && !self.has_running_guest(at);
+            // One with no compute instance is of no use to anyone until it has one.
+            let is_recut = recut.contains(&at) && !standing.instance.compute.is_empty();
+            if in_use && (!kept[at] || is_recut) {
                 obstacles.push(Obstacle::Instance(at));
             }
         }
@@ -291,7 +292,12 @@ impl Arranger<'_> {
             }
             None => wanted.uuid.is_none_or(|uuid| uuid == vgpu.uuid),
         };
-        vgpu.type_id == wanted.type_id && vgpu.vf.is_some() == self.demand.vfs && right_identity
+        // A stranger that has only to settle must not take the place of a vGPU of the layout.
+        let is_eligible = self.rules.holding || !occupant.usage.settling || self.present.in_baseline(vgpu);
+        vgpu.type_id == wanted.type_id
+            && vgpu.vf.is_some() == self.demand.vfs
+            && right_identity
+            && is_eligible
     }
 
     /// Finds a framebuffer slot for each wanted vGPU, and marks the live ones that must leave theirs.

@@ -10,7 +10,8 @@ pub fn explain(arrangement: &Arrangement, situation: &Situation<'_>, present: &P
     let (gpu, layout) = (situation.gpu, &arrangement.layout);
     let on_vgpu = |at: usize, change: &str| {
         let occupant: &Occupant<'_> = &present.occupants[at];
-        in_use(situation, &situation.name(&occupant.vgpu).to_string(), change, &occupant.usage)
+        let name = situation.name(&occupant.vgpu);
+        in_use(situation, &name.to_string(), Some(name.device_ref()), change, &occupant.usage)
     };
     let mut problems: Vec<Problem> = (arrangement.obstacles.iter())
         .map(|obstacle| match *obstacle {
@@ -25,6 +26,20 @@ pub fn explain(arrangement: &Arrangement, situation: &Situation<'_>, present: &P
             ),
             Obstacle::Params(at) => on_vgpu(at, "take new parameters"),
             Obstacle::Recut(at) => on_vgpu(at, "get new compute instances"),
+            Obstacle::Instance(at)
+                if present.standing[at].live.is_none_or(|live| live.processes.is_empty()) =>
+            {
+                let instance = &present.standing[at].instance;
+                let message = format!(
+                    "{instance} of {} would have to change, and has not been idle for long",
+                    gpu.address
+                );
+                Problem::blocked(
+                    "device-settling",
+                    message,
+                    "wait for `[daemon] settle` to pass, or run `vgpuctl apply`",
+                )
+            }
             Obstacle::Instance(at) => {
                 let standing = &present.standing[at];
                 let users = listed(standing.live.iter().flat_map(|live| &live.processes));
@@ -51,7 +66,7 @@ pub fn explain(arrangement: &Arrangement, situation: &Situation<'_>, present: &P
         if usage.kind == crate::model::UseKind::Held
             || usage.is_busy(situation.ignore_stopped) && !is_reserved
         {
-            problems.push(in_use(situation, &format!("VF {}", vf.address), "be disabled", &usage));
+            problems.push(in_use(situation, &format!("VF {}", vf.address), None, "be disabled", &usage));
         }
     }
     if !layout.passthrough {
@@ -70,7 +85,7 @@ pub fn on_whole_gpu(situation: &Situation<'_>, present: &Present<'_>, cuts: bool
     let (gpu, baseline) = (situation.gpu, &present.baseline);
     let refs = [DeviceRef::Pci(gpu.address)];
     let usage = if gpu.is_passed_through() || baseline.passthrough {
-        situation.usage.of_device(&refs, &gpu.nodes, false)
+        situation.usage.of_whole(gpu)
     } else if cuts && !baseline.vfs && baseline.vgpus.is_empty() && baseline.mig_instances.is_empty() {
         // With managed='yes', libvirt takes a whole GPU from its driver when the guest starts.
         situation.usage.of_function(&refs, &gpu.nodes)
@@ -79,7 +94,7 @@ pub fn on_whole_gpu(situation: &Situation<'_>, present: &Present<'_>, cuts: bool
     };
     usage
         .is_busy(situation.ignore_stopped)
-        .then(|| in_use(situation, &format!("GPU {}", gpu.address), "leave passthrough", &usage))
+        .then(|| in_use(situation, &format!("GPU {}", gpu.address), None, "leave passthrough", &usage))
 }
 
 fn why_recreated(
@@ -104,36 +119,35 @@ fn why_recreated(
     }
 }
 
-fn in_use(situation: &Situation<'_>, device: &str, change: &str, usage: &Use) -> Problem {
+fn in_use(
+    situation: &Situation<'_>,
+    device: &str,
+    vgpu: Option<DeviceRef>,
+    change: &str,
+    usage: &Use,
+) -> Problem {
     let guests = listed(usage.guests.iter().map(|guest| &guest.name));
     let who = match (&usage.doubt, usage.holders.as_slice()) {
-        _ if !guests.is_empty() && usage.is_running() => format!("guest {guests} is running on it"),
-        _ if !guests.is_empty() => format!("guest {guests}, which is shut off, claims it"),
+        _ if usage.guests.iter().any(|guest| guest.running) => format!("guest {guests} is running on it"),
+        _ if !guests.is_empty() && !usage.is_running() => {
+            format!("guest {guests}, which is shut off, claims it")
+        }
         (Some(doubt), _) => doubt.clone(),
         (None, []) => "the driver says that a guest is running on it".to_owned(),
         (None, holders) => format!("it is held by {}", listed(holders)),
     };
     let message = format!("{device} would have to {change}, and {who}");
     let waive = format!("or pass `--gpu {} --ignore-stopped-guests`", situation.gpu.address);
-    match (usage.is_running(), guests.is_empty()) {
-        (true, false) => Problem::blocked(
-            "device-held",
-            message,
-            format!("migrate or delete {guests}, or undo the change"),
-        ),
-        (true, true) => Problem::blocked("device-held", message, "end its holder, or undo the change"),
-        (false, false) => Problem::blocked(
-            "device-claimed",
-            message,
-            format!("delete {guests} or detach the device, {waive}"),
-        ),
-        (false, true) if situation.usage.unreadable.is_empty() => Problem::blocked(
-            "device-claimed",
-            message,
-            format!("wait for `[daemon] settle` to pass, {waive}"),
-        ),
-        (false, true) => {
-            Problem::blocked("device-claimed", message, format!("run as root or mend that path, {waive}"))
+    let (code, remedy) = match (usage.is_running(), guests.is_empty()) {
+        (true, _) if usage.guests.iter().any(|guest| guest.running) => {
+            ("device-held", format!("migrate or delete {guests}, or leave the GPU as it is"))
         }
-    }
+        (true, _) => ("device-held", "end its holder, or leave the GPU as it is".to_owned()),
+        (false, false) => ("device-claimed", format!("delete {guests} or detach the device, {waive}")),
+        (false, true) if usage.settling => {
+            ("device-settling", format!("wait for `[daemon] settle` to pass, {waive}"))
+        }
+        (false, true) => ("device-claimed", format!("run as root or mend that path, {waive}")),
+    };
+    Problem::blocked(code, message, remedy).about(vgpu, usage.guests.iter().map(|guest| guest.name.clone()))
 }

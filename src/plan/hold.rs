@@ -164,15 +164,13 @@ impl<'a> Holder<'a> {
         }
         let (mut vgpus, rest): (Vec<&Occupant<'_>>, Vec<_>) =
             self.vgpus.iter().partition(|o| o.busy && o.live.is_some());
-        let is_busy = |at: &usize| {
-            vgpus.iter().any(|o| o.seats.contains(at))
-                || self.present.standing[*at].live.is_some_and(|live| !live.processes.is_empty())
-        };
+        let is_busy =
+            |at: &usize| vgpus.iter().any(|o| o.seats.contains(at)) || self.present.standing[*at].busy;
         let as_recorded = |at: usize| {
             let instance = &self.present.standing[at].instance;
             let recorded = self.present.baseline.mig_instances.iter().find(|old| old.same_place(instance));
-            let has_processes = self.present.standing[at].live.is_some_and(|live| !live.processes.is_empty());
-            Shape::of(recorded.filter(|_| !has_processes).unwrap_or(instance))
+            let is_in_use = self.present.standing[at].busy && !instance.compute.is_empty();
+            Shape::of(recorded.filter(|_| !is_in_use).unwrap_or(instance))
         };
         let mut shapes: Vec<Shape> =
             (0..self.present.standing.len()).filter(is_busy).map(as_recorded).collect();
@@ -226,18 +224,24 @@ impl<'a> Holder<'a> {
 
     fn cannot_restore(&self, device: &dyn std::fmt::Display, occupant: Option<&Occupant<'_>>) -> Problem {
         let (gpu, catalogue) = (self.situation.gpu, self.situation.catalogue());
-        let guests = listed(occupant.iter().flat_map(|o| &o.usage.guests).map(|guest| &guest.name));
+        let names: Vec<String> =
+            occupant.iter().flat_map(|o| &o.usage.guests).map(|guest| guest.name.clone()).collect();
+        let guests = listed(&names);
         let whose = if guests.is_empty() { String::new() } else { format!(", which guest {guests} claims,") };
         let message = |cause: &str| format!("{device}{whose} cannot be restored on {}: {cause}", gpu.address);
-        if occupant.is_some_and(|occupant| catalogue.vgpu_type(&occupant.vgpu.type_id).is_none()) {
-            return Problem::failed(
+        let problem = if occupant
+            .is_some_and(|occupant| catalogue.vgpu_type(&occupant.vgpu.type_id).is_none())
+        {
+            Problem::failed(
                 "not-restored",
                 message("the driver no longer offers its type"),
                 "go back to the driver that did",
-            );
-        }
-        let remedy = "`vgpuctl status` shows what is on the GPU, and whose it is";
-        Problem::blocked("not-restored", message("there is no room beside the devices in use"), remedy)
+            )
+        } else {
+            let remedy = "`vgpuctl status` shows what is on the GPU, and whose it is";
+            Problem::blocked("not-restored", message("there is no room beside the devices in use"), remedy)
+        };
+        problem.about(occupant.map(|o| self.situation.name(&o.vgpu).device_ref()), names)
     }
 
     /// What was only tolerated does not become part of the last applied layout.

@@ -3,8 +3,8 @@
 
 use super::Situation;
 use crate::model::{
-    Catalogue, Defined, DeviceRef, Interface, Layout, LiveInstance, LiveVgpu, MigInstance, Use, VfioNodes,
-    Vgpu, derived_uuid,
+    Catalogue, Defined, DeviceRef, Interface, Layout, LiveInstance, LiveVgpu, MigInstance, Part, Use,
+    VfioNodes, Vgpu, derived_uuid,
 };
 
 pub struct Present<'a> {
@@ -28,6 +28,8 @@ pub struct Occupant<'a> {
 pub struct Standing<'a> {
     pub instance: MigInstance,
     pub live: Option<&'a LiveInstance>,
+    /// A CUDA process is in it, or may have been lately.
+    pub busy: bool,
 }
 
 pub fn same_device(a: &Vgpu, b: &Vgpu) -> bool {
@@ -45,7 +47,12 @@ impl<'a> Present<'a> {
         let mut standing: Vec<Standing<'a>> = gpu
             .mig_instances
             .iter()
-            .map(|live| Standing { instance: live.instance.clone(), live: Some(live) })
+            .map(|live| Standing {
+                instance: live.instance.clone(),
+                live: Some(live),
+                busy: !live.processes.is_empty()
+                    || situation.usage.unsettled.contains(&Part::Instance(live.instance.span)),
+            })
             .collect();
         let mut occupants: Vec<Occupant<'a>> =
             gpu.vgpus.iter().map(|live| occupant(as_vgpu(live, situation), Some(live))).collect();
@@ -66,13 +73,11 @@ impl<'a> Present<'a> {
         let is_free = |instance: &&MigInstance| {
             !gpu.mig_instances.iter().any(|live| live.instance.span.overlaps(instance.span))
         };
-        standing.extend(
-            baseline
-                .mig_instances
-                .iter()
-                .filter(is_free)
-                .map(|i| Standing { instance: i.clone(), live: None }),
-        );
+        standing.extend(baseline.mig_instances.iter().filter(is_free).map(|i| Standing {
+            instance: i.clone(),
+            live: None,
+            busy: false,
+        }));
         let absent =
             baseline.vgpus.iter().filter(|vgpu| !occupants.iter().any(|live| same_device(&live.vgpu, vgpu)));
         let mut absent: Vec<Occupant<'a>> = absent.map(|vgpu| occupant(vgpu.clone(), None)).collect();
@@ -145,7 +150,7 @@ fn join_busy(
     standing: &[Standing<'_>],
 ) -> Layout {
     let gpu = situation.gpu;
-    for occupant in live.iter().filter(|occupant| occupant.busy) {
+    for occupant in live.iter().filter(|occupant| occupant.busy && !occupant.usage.settling) {
         let vgpu = &occupant.vgpu;
         if layout.vgpus.iter().any(|known| same_device(known, vgpu)) {
             continue;

@@ -8,7 +8,7 @@ use std::io::ErrorKind;
 use super::Event;
 use super::tend::Subject;
 use crate::host::{self, definitions};
-use crate::model::{Kind, Layout, Problem, Record, Step};
+use crate::model::{DeviceRef, Kind, Layout, Part, Problem, Record, Step};
 use crate::plan::{Goal, Plan};
 
 /// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
@@ -182,7 +182,13 @@ impl Executor<'_, '_> {
 
     fn perform(&mut self, step: &Step) -> Result<(), Problem> {
         (self.subject.run.progress)(Event::Starting { gpu: self.subject.gpu.address, step: step.clone() });
-        self.subject.link.perform(step)?;
+        self.subject.made.extend(match step {
+            Step::CreateVgpu(vgpu) => Some(Part::Device(vgpu.device_ref())),
+            Step::CreateMigInstance(instance) => Some(Part::Instance(instance.span)),
+            Step::BindDriver { .. } => Some(Part::Device(DeviceRef::Pci(self.subject.gpu.address))),
+            _ => None,
+        });
+        self.subject.link.perform(step).map_err(|failure| failure.about(step.vgpu(), []))?;
         self.outcome.done.push(step.clone());
         Ok(())
     }
@@ -217,7 +223,9 @@ impl Executor<'_, '_> {
             device_id: gpu.id,
             model: gpu.model.clone(),
             serial: gpu.serial.clone().or_else(|| known?.serial.clone()),
-            interface: known.filter(|_| gpu.vfs.is_empty()).map_or(gpu.interface, |known| known.interface),
+            interface: known
+                .filter(|_| !gpu.vfs.iter().any(|vf| vf.ready))
+                .map_or(gpu.interface, |known| known.interface),
             applied,
             pending,
             catalogue: gpu.catalogue.clone().filter(|_| is_complete).or_else(|| known?.catalogue.clone()),

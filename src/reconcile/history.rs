@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::GpuReport;
 use crate::host::{Root, files};
-use crate::model::{DeviceRef, PciAddress, Problem, Usage, UseKind};
+use crate::model::{DeviceRef, Part, PciAddress, Problem, Usage, UseKind};
 
 /// The longest that `[daemon] settle` can be.
 const REMEMBERED: Duration = Duration::from_secs(86_400);
@@ -36,6 +36,31 @@ pub fn note_failure(root: &Root, gpu: PciAddress, problems: &[Problem]) {
     if problems.is_empty() { drop(files::remove(&path)) } else { write(&path, &problems) }
 }
 
+pub fn note_interface_change(root: &Root, gpu: PciAddress) {
+    write(&root.run_path(&format!("interface-changes.v1/{gpu}.json")), &true);
+}
+
+pub fn has_interface_changed(root: &Root, gpu: PciAddress) -> bool {
+    read(&root.run_path(&format!("interface-changes.v1/{gpu}.json")))
+}
+
+/// The config that the daemon has applied to every GPU, and the GPUs whose change is still to be finished.
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Asked {
+    pub config: uuid::Uuid,
+    pub unfinished: Vec<PciAddress>,
+}
+
+pub fn asked(root: &Root) -> Option<Asked> {
+    read(&root.run_path("asked.v1.json"))
+}
+
+pub fn note_asked(root: &Root, now: Option<&Asked>) {
+    if asked(root).as_ref() != now {
+        write(&root.run_path("asked.v1.json"), &now);
+    }
+}
+
 fn last_busy(root: &Root) -> BTreeMap<DeviceRef, SystemTime> {
     read(&root.run_path("last-busy.v1.json"))
 }
@@ -44,11 +69,11 @@ fn is_within(then: SystemTime, span: Duration, now: SystemTime) -> bool {
     now.duration_since(then).unwrap_or_default() < span
 }
 
-pub fn busy_within(root: &Root, span: Duration, now: SystemTime) -> BTreeSet<DeviceRef> {
+pub fn busy_within(root: &Root, span: Duration, now: SystemTime) -> BTreeSet<Part> {
     last_busy(root)
         .into_iter()
         .filter(|(_, then)| is_within(*then, span, now))
-        .map(|(device, _)| device)
+        .map(|(device, _)| Part::Device(device))
         .collect()
 }
 

@@ -2,12 +2,15 @@
 
 mod execute;
 mod history;
+mod interface;
+mod pause;
 mod report;
 mod store;
 mod tend;
 #[cfg(test)]
 pub mod tests;
 mod unmanage;
+mod vigil;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,12 +18,16 @@ use std::time::SystemTime;
 
 use uuid::Uuid;
 
+pub use pause::set_paused;
 pub use report::{Event, GpuReport, Report, State};
 pub use unmanage::unmanage;
+pub use vigil::Vigil;
 
 use crate::config::Config;
 use crate::host::{self, Access, Host, Session, definitions, files};
-use crate::model::{Defined, DeviceRef, Gpu, PciAddress, Place, Problem, Record, Step, Usage, listed};
+use crate::model::{
+    Defined, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Record, Step, Usage, listed,
+};
 use crate::plan;
 use store::Store;
 
@@ -42,6 +49,8 @@ pub struct Request {
     pub gpus: Vec<PciAddress>,
     /// Waives the claims of guests that are shut off, on the GPUs named.
     pub ignore_stopped: bool,
+    /// The daemon is acting by itself.
+    pub unasked: Option<vigil::Unasked>,
 }
 
 pub type Progress<'a> = &'a (dyn Fn(Event) + Sync);
@@ -87,6 +96,10 @@ fn run_locked(
     progress: Progress<'_>,
 ) -> Result<Report, Problem> {
     let writes = request.intent != Intent::Look;
+    let paused = pause::is_paused(host);
+    if paused && writes {
+        return Ok(Report { paused, ..Report::of_problem(pause::refusal()) });
+    }
     let store = Store::new(&host.root);
     let mut problems = config.problems.clone();
     let mut usage = Usage::default();
@@ -99,7 +112,7 @@ fn run_locked(
         host::read_domains(&host.root, &settings, &mut usage);
     }
     if config.settings.nova.is_some() {
-        usage.lately_busy = history::busy_within(&host.root, config.settings.settle(), SystemTime::now());
+        usage.unsettled = history::busy_within(&host.root, config.settings.settle(), SystemTime::now());
     }
     let session = Session::new(host, &settings, if writes { Access::Write } else { Access::Read });
     let run = Run {
@@ -126,7 +139,7 @@ fn run_locked(
         history::note_busy(&host.root, &run.usage, &gpus, SystemTime::now());
     }
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
-    Ok(Report { changed, gpus, problems, usage: run.usage })
+    Ok(Report { changed, gpus, problems, usage: run.usage, paused })
 }
 
 impl Run<'_> {
@@ -271,10 +284,17 @@ impl Run<'_> {
         }
         named.sort();
         named.dedup();
-        for (guest, uuid) in named
-            .into_iter()
-            .filter(|(_, uuid)| !self.host.kernel.exists(&format!("/sys/bus/mdev/devices/{uuid}")))
-        {
+        let is_a_vf_now = |uuid: &Uuid| {
+            let under_vfio =
+                reports.iter().filter(|r| r.gpu.as_ref().is_some_and(|gpu| gpu.interface == Interface::Vfio));
+            under_vfio
+                .flat_map(|report| &report.layout)
+                .flat_map(|layout| &layout.vgpus)
+                .any(|vgpu| vgpu.uuid == *uuid)
+        };
+        for (guest, uuid) in named.into_iter().filter(|(_, uuid)| {
+            !self.host.kernel.exists(&format!("/sys/bus/mdev/devices/{uuid}")) && !is_a_vf_now(uuid)
+        }) {
             let is_planned = reports
                 .iter()
                 .flat_map(|report| &report.steps)
@@ -285,11 +305,14 @@ impl Run<'_> {
                     "give that `uuid` to an entry of `virtual_functions`, or take the device out of the guest"
                 }
             };
-            problems.push(Problem::warning(
-                "guest-device-missing",
-                format!("guest {guest} names the mdev {uuid}, which does not exist"),
-                remedy,
-            ));
+            problems.push(
+                Problem::warning(
+                    "guest-device-missing",
+                    format!("guest {guest} names the mdev {uuid}, which does not exist"),
+                    remedy,
+                )
+                .about(Some(DeviceRef::Mdev(uuid)), [guest.clone()]),
+            );
         }
         problems
     }

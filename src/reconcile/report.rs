@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Gpu, Layout, PciAddress, Problem, Step, Usage, Use, listed, plural};
+use crate::model::{Gpu, Kind, Layout, PciAddress, Problem, Step, Usage, Use, listed, plural};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
@@ -16,6 +16,8 @@ pub struct Report {
     pub problems: Vec<Problem>,
     #[serde(skip)]
     pub usage: Usage,
+    #[serde(skip)]
+    pub paused: bool,
 }
 
 impl Report {
@@ -28,6 +30,10 @@ impl Report {
         let mut counts: BTreeMap<State, usize> = BTreeMap::new();
         self.gpus.iter().for_each(|gpu| *counts.entry(gpu.state).or_default() += 1);
         match self.gpus.len() {
+            _ if self.paused => "paused".to_owned(),
+            0 if self.problems.iter().any(|problem| problem.kind == Kind::Failed) => {
+                "cannot look at the GPUs".to_owned()
+            }
             0 => "no GPU on this host".to_owned(),
             all => format!(
                 "{}: {}",
@@ -67,6 +73,9 @@ pub struct GpuReport {
     /// Why the last `apply` left it short of its layout, if it still is.
     #[serde(skip)]
     pub last_failure: Vec<Problem>,
+    /// It keeps failing, and the daemon did not try this time.
+    #[serde(skip)]
+    pub rested: bool,
 }
 
 impl GpuReport {
@@ -84,6 +93,7 @@ impl GpuReport {
             uses: Vec::new(),
             layout: None,
             last_failure: Vec::new(),
+            rested: false,
         }
     }
 }

@@ -1,14 +1,15 @@
 //! One GPU's part of a run: which goal it has, and what there is to tell about it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use uuid::Uuid;
 
 use super::execute::{Outcome, execute};
-use super::{Event, GpuReport, Intent, Run, State, history};
+use super::vigil::{Leeway, Outline};
+use super::{Event, GpuReport, Intent, Run, State, history, interface};
 use crate::host::Link;
 use crate::model::{
-    Blind, Defined, DeviceId, Gpu, Kind, PciAddress, Problem, Record, Selector, Usage, VgpuWish,
+    Blind, Defined, DeviceId, Gpu, Kind, Part, PciAddress, Problem, Record, Selector, Usage, VgpuWish,
 };
 use crate::plan::{self, Choice, Goal, Plan, Situation};
 
@@ -23,6 +24,10 @@ pub struct Subject<'a> {
     pub defined: Vec<Defined>,
     pub usage: Usage,
     taken: BTreeMap<Uuid, PciAddress>,
+    /// `None` if someone asked for this run.
+    leeway: Option<&'a Leeway>,
+    /// What this run has made, which no guest can have had before.
+    pub made: BTreeSet<Part>,
 }
 
 impl<'a> Subject<'a> {
@@ -38,6 +43,10 @@ impl<'a> Subject<'a> {
 
     pub fn observe(&mut self) -> Result<(), Problem> {
         self.gpu = plan::fill_in(self.link.observe()?, self.record.as_ref());
+        if let Some(Leeway { settled, recent, .. }) = self.leeway {
+            let new = self.gpu.parts().filter(|part| !settled.contains(part) && !self.made.contains(part));
+            self.usage.unsettled.extend(new.chain(recent.iter().copied()));
+        }
         Ok(())
     }
 
@@ -75,7 +84,8 @@ impl<'a> Subject<'a> {
     fn observe_when_ready(&mut self) -> Result<(), Problem> {
         let run = self.run;
         self.observe()?;
-        if run.request.intent == Intent::Look || !self.awaits_driver() {
+        let is_patient = run.request.unasked.as_ref().is_none_or(|unasked| unasked.patient);
+        if run.request.intent == Intent::Look || !is_patient || !self.awaits_driver() {
             return Ok(());
         }
         (run.progress)(Event::Waiting { gpu: Some(self.gpu.address), on: "the NVIDIA driver".into() });
@@ -124,9 +134,13 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
             .collect(),
         usage: run.usage.clone(),
         taken: run.uuids_beyond(glance),
+        leeway: run.request.unasked.as_ref().map(|unasked| unasked.leeway(address)),
+        made: BTreeSet::new(),
     };
     let observed = subject.observe_when_ready();
-    let choice = subject.choose();
+    // What `unmanage` has let go, the daemon takes on again only when it is asked to.
+    let is_let_go = stored.is_none() && subject.leeway.is_some_and(|leeway| leeway.was_managed);
+    let choice = if is_let_go { Choice::default() } else { subject.choose() };
     let config_is_bad = !run.config.problems.is_empty();
     let is_at_fault = choice.problems.iter().any(Problem::is_error);
     let goal = match (run.request.intent, choice.wish) {
@@ -188,6 +202,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         Some(Kind::Blocked) => State::Blocked,
         _ if choice.wish.is_none() && !is_at_fault => State::Orphaned,
         _ if run.request.intent == Intent::Look && !report.steps.is_empty() => State::Pending,
+        _ if !report.blocked_steps.is_empty() => State::Pending,
         _ => State::Converged,
     };
     if report.state == State::Orphaned && run.request.intent != Intent::Empty {
@@ -197,6 +212,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         let remedy = format!("give it a layout, or run `vgpuctl unmanage {address}` to have it forgotten");
         report.problems.push(Problem::warning("orphaned", message, remedy));
     }
+    report.problems.extend(interface::changes(&subject, stored.and_then(|stored| stored.as_ref().ok())));
     report.uses = plan::uses(&subject.situation());
     report.model = subject.gpu.model.clone();
     report.layout = subject.record.map(|record| record.applied).or(report.layout);
@@ -215,8 +231,31 @@ fn pursue(subject: &mut Subject<'_>, goal: Goal<'_>, report: &mut GpuReport) {
             (plan.steps, plan.blocked_steps, Some(plan.baseline));
         return report.problems.extend(plan.problems);
     }
-    let Outcome { done, blocked_steps, failures, problems } = execute(subject, goal);
-    history::note_failure(root, address, &failures);
+    let leeway = subject.leeway;
+    if leeway.is_some_and(|leeway| leeway.resting == Some(Outline::of(&subject.gpu))) {
+        report.rested = true;
+        return report
+            .problems
+            .extend(history::last_failure(root, address).into_iter().chain(subject.plan(goal).problems));
+    }
+    let holds = matches!(goal, Goal::Wish(_)) && leeway.is_some_and(|leeway| leeway.holds);
+    let Outcome { done, mut blocked_steps, failures, mut problems } = match (holds, &subject.record) {
+        (true, None) => Outcome::default(),
+        _ => execute(subject, if holds { Goal::Hold } else { goal }),
+    };
+    if holds && failures.is_empty() {
+        let plan = subject.plan(goal);
+        (blocked_steps, problems) = ([plan.steps, plan.blocked_steps].concat(), plan.problems);
+        problems.retain(|problem| problem.code != "device-settling");
+        if !blocked_steps.is_empty() && !problems.iter().any(Problem::is_error) {
+            let message = format!("{address} has a change waiting, which the daemon does not make unasked");
+            problems.push(Problem::warning("awaits-apply", message, "run `vgpuctl apply`"));
+        }
+    }
+    // A run that did not try the change does not know whether it would still fail.
+    if !failures.is_empty() || leeway.is_none() || blocked_steps.is_empty() {
+        history::note_failure(root, address, &failures);
+    }
     (report.steps, report.blocked_steps) = (done, blocked_steps);
     report.problems.extend(failures.into_iter().chain(problems));
 }

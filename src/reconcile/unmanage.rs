@@ -18,7 +18,7 @@ pub fn unmanage(
         let _lock = take_lock(host, progress)?;
         let store = Store::new(&host.root);
         let stored = store.load_all()?.remove(&address);
-        let request = Request { intent: Intent::Look, gpus: vec![address], ignore_stopped };
+        let request = Request { intent: Intent::Look, gpus: vec![address], ignore_stopped, unasked: None };
         let is_same_card = |id| {
             stored
                 .as_ref()

@@ -177,9 +177,9 @@ impl State {
 impl Sim {
     /// Guests stay defined, and are not started again.
     pub fn reboot(&self) -> Result<(), Problem> {
-        self.change(State::power_cycle)?;
         let run = self.0.root.path("/run");
-        clear(&run).map_err(|error| files::cannot_write(&run, &error))
+        let reboot = |state: &mut State| clear(&run).map(|()| state.power_cycle());
+        self.change(reboot)?.map_err(|error| files::cannot_write(&run, &error))
     }
 
     /// Takes the card at `from` out, and puts it in at `to`, or another model in its place. The host reboots.

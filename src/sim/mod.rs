@@ -124,6 +124,11 @@ impl Sim {
         }
     }
 
+    /// Grows whenever another process has changed the host.
+    pub fn outside_changes(&self) -> u64 {
+        self.lock().storage.as_ref().map_or(0, Storage::outside_changes)
+    }
+
     fn enter(&self) {
         #[cfg(test)]
         {

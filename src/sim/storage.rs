@@ -26,6 +26,8 @@ pub struct Storage {
     /// that its copy is current.
     lock: File,
     seen: u64,
+    /// How many of the changes this process made.
+    own: u64,
 }
 
 impl Storage {
@@ -50,8 +52,12 @@ impl Storage {
             ] {
                 fs::create_dir_all(root.path(dir))?;
             }
-            let mut storage =
-                Self { lock: files::open_lock(&root.path("/sim/lock"), 0o644)?, path: path.clone(), seen: 0 };
+            let mut storage = Self {
+                lock: files::open_lock(&root.path("/sim/lock"), 0o644)?,
+                path: path.clone(),
+                seen: 0,
+                own: 0,
+            };
             storage.save(state)?;
             Ok(storage)
         };
@@ -69,7 +75,7 @@ impl Storage {
         }
         let open = || {
             let lock = files::open_lock(&lock_path, 0o644).or_else(|_| File::open(&lock_path))?;
-            let mut storage = Self { path: path.clone(), lock, seen: 0 };
+            let mut storage = Self { path: path.clone(), lock, seen: 0, own: 0 };
             let state = storage.load()?;
             Ok((storage, state))
         };
@@ -81,6 +87,10 @@ impl Storage {
     fn changes(&self) -> u64 {
         let mut bytes = [0; 8];
         self.lock.read_exact_at(&mut bytes, 0).map_or(0, |()| u64::from_le_bytes(bytes))
+    }
+
+    pub fn outside_changes(&self) -> u64 {
+        self.changes().saturating_sub(self.own)
     }
 
     fn load(&mut self) -> io::Result<State> {
@@ -105,6 +115,7 @@ impl Storage {
         fs::write(&temporary, serde_json::to_vec(&Stored { version: VERSION, host: state })?)?;
         fs::rename(&temporary, &self.path)?;
         self.seen = self.changes() + 1;
+        self.own += 1;
         self.lock.write_all_at(&self.seen.to_le_bytes(), 0)
     }
 

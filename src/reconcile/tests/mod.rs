@@ -6,6 +6,7 @@ mod kinds;
 mod least_disruption;
 mod properties;
 mod stored;
+mod unasked;
 mod wishes;
 
 use std::collections::BTreeSet;
@@ -99,7 +100,10 @@ impl Rig {
     }
 
     pub fn apply_waiving_claims(&self, config: &str) -> Report {
-        self.run(config, &Request { intent: Intent::Apply, gpus: vec![first()], ignore_stopped: true })
+        self.run(
+            config,
+            &Request { intent: Intent::Apply, gpus: vec![first()], ignore_stopped: true, unasked: None },
+        )
     }
 
     pub fn reset(&self, config: &str) -> Report {

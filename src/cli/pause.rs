@@ -1,0 +1,34 @@
+//! `pause` and `resume`.
+
+use serde_json::json;
+
+use super::Context;
+use super::change::{applied, show_progress};
+use super::output::Answer;
+use crate::daemon::client;
+use crate::model::{Kind, Problem};
+use crate::reconcile::set_paused;
+
+pub fn pause(context: &Context) -> Result<Answer, Problem> {
+    let changed = set_paused(&context.host, true, &show_progress)?;
+    // The pause holds without it, and this only brings its status line up to date.
+    client::recheck(&context.host.root, &show_progress);
+    let text = "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.\n";
+    Ok(Answer::new(json!({"changed": changed}), text.into(), Vec::new()))
+}
+
+pub fn resume(context: &Context) -> Result<Answer, Problem> {
+    let changed = set_paused(&context.host, false, &show_progress)?;
+    let said = if changed { "Resumed." } else { "vgpuctl was not paused." };
+    let Some(mut report) = client::recheck(&context.host.root, &show_progress) else {
+        let text = format!("{said} No daemon is running, so run `vgpuctl apply` to restore the GPUs.\n");
+        return Ok(Answer::new(json!({"changed": changed, "gpus": []}), text, Vec::new()));
+    };
+    // It asks for no change, so one that is blocked or invalid is not its failure.
+    let of_gpus = report.gpus.iter_mut().flat_map(|gpu| &mut gpu.problems);
+    for problem in of_gpus.chain(&mut report.problems).filter(|problem| problem.kind != Kind::Failed) {
+        problem.kind = Kind::Warning;
+    }
+    report.changed |= changed;
+    Ok(applied(&report, format!("{said}\n")))
+}

@@ -1,0 +1,218 @@
+//! What the daemon remembers between runs, and so what it may do without being asked.
+//!
+//! It restores at once, removes only what has long been idle, and backs off from a GPU that keeps
+//! failing. All times are on the host's clock.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::history::{self, Asked};
+use super::{GpuReport, Intent, Progress, Report, Request, State, run};
+use crate::config::Config;
+use crate::host::Host;
+use crate::model::{Gpu, Kind, Part, PciAddress, UseKind};
+
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(15 * 60);
+
+/// The limits on a run that nobody asked for.
+#[derive(Clone, Debug, Default)]
+pub struct Unasked {
+    /// Wait for a driver that is still loading.
+    pub patient: bool,
+    gpus: BTreeMap<PciAddress, Leeway>,
+    others: Leeway,
+}
+
+impl Unasked {
+    pub(super) fn leeway(&self, gpu: PciAddress) -> &Leeway {
+        self.gpus.get(&gpu).unwrap_or(&self.others)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Leeway {
+    /// Idle for `[daemon] settle`. Nothing else that is live may be removed.
+    pub settled: BTreeSet<Part>,
+    /// Seen within `[daemon] settle`, and so still to be kept if it has vanished.
+    pub recent: BTreeSet<Part>,
+    /// The wanted layout waits for an `apply`.
+    pub holds: bool,
+    /// If it has no record now, `unmanage` took that away.
+    pub was_managed: bool,
+    /// It is not to be tried again yet, unless it no longer looks like this.
+    pub resting: Option<Outline>,
+}
+
+/// Enough of a GPU to tell that something has happened to it, such as its driver arriving.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Outline {
+    driver: Option<String>,
+    flags: [bool; 4],
+    counts: [usize; 4],
+}
+
+impl Outline {
+    pub fn of(gpu: &Gpu) -> Self {
+        let types = gpu.catalogue.as_ref().map_or(0, |catalogue| catalogue.types.len());
+        let ready_vfs = gpu.vfs.iter().filter(|vf| vf.ready).count();
+        Self {
+            driver: gpu.driver.clone(),
+            flags: [gpu.nvidia_loaded, gpu.unbind_locked, gpu.blind.is_some(), gpu.mig_mode],
+            counts: [types, ready_vfs, gpu.mig_instances.len(), gpu.vgpus.len()],
+        }
+    }
+}
+
+#[derive(Default)]
+struct Watched {
+    /// When each part was first seen idle. `None` while it is busy.
+    idle_since: BTreeMap<Part, Option<Duration>>,
+    /// A change of it was blocked, or was undone after it had removed something.
+    unfinished: bool,
+    was_managed: bool,
+    /// A change of it waits for nothing but time.
+    settling: bool,
+    failures: u32,
+    retry: Option<(Duration, Outline)>,
+}
+
+pub struct Vigil {
+    host: Host,
+    config: Config,
+    /// Starting counts as asking, and that run has yet to be made.
+    owes_start: bool,
+    /// The GPUs that have been asked to follow this config, if not all have.
+    only: Option<BTreeSet<PciAddress>>,
+    gpus: BTreeMap<PciAddress, Watched>,
+}
+
+impl Vigil {
+    /// A restart with the config that was already applied, as after a crash or an upgrade, asks for nothing.
+    pub fn new(host: Host, config: Config) -> Self {
+        let earlier = history::asked(&host.root).filter(|asked| asked.config == config.digest);
+        let unfinished = earlier.iter().flat_map(|asked| &asked.unfinished);
+        let gpus = unfinished.map(|gpu| (*gpu, Watched { unfinished: true, ..Watched::default() })).collect();
+        Self { host, config, owes_start: earlier.is_none(), only: None, gpus }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// An `apply` or a reload.
+    pub fn apply(&mut self, config: Config, request: &Request, progress: Progress<'_>) -> Report {
+        history::note_asked(&self.host.root, None);
+        let report = run(&self.host, &config, request, progress);
+        if !report.paused {
+            if request.gpus.is_empty() {
+                self.only = None;
+            } else if self.owes_start || config.digest != self.config.digest {
+                self.only = Some(BTreeSet::new());
+            }
+            self.only.iter_mut().for_each(|only| only.extend(&request.gpus));
+            (self.config, self.owes_start) = (config, false);
+        }
+        self.learn(&report, true);
+        report
+    }
+
+    /// A run that nobody asked for. With `afresh` it waits for the driver, and forgets past failures.
+    pub fn repair(&mut self, afresh: bool, progress: Progress<'_>) -> Report {
+        let request = Request { intent: Intent::Apply, ..Request::default() };
+        if self.owes_start {
+            return self.apply(self.config.clone(), &request, progress);
+        }
+        let is_unasked = |gpu: &PciAddress| self.only.as_ref().is_some_and(|only| !only.contains(gpu));
+        let (now, settings) = (self.host.kernel.now(), &self.config.settings);
+        let leeway = |(gpu, watched): (&PciAddress, &Watched)| {
+            let has_settled =
+                |part: &Part| watched.idle_since[part].is_some_and(|at| at + settings.settle() <= now);
+            let (settled, recent) = watched.idle_since.keys().copied().partition(has_settled);
+            let resting = watched.retry.clone().filter(|(at, _)| now < *at && !afresh);
+            let holds = is_unasked(gpu) || watched.unfinished && !settings.finish_blocked();
+            let was_managed = watched.was_managed;
+            (*gpu, Leeway { settled, recent, holds, was_managed, resting: resting.map(|(_, seen)| seen) })
+        };
+        let unasked = Unasked {
+            patient: afresh,
+            gpus: self.gpus.iter().map(leeway).collect(),
+            others: Leeway { holds: self.only.is_some(), ..Leeway::default() },
+        };
+        let report = run(&self.host, &self.config, &Request { unasked: Some(unasked), ..request }, progress);
+        self.learn(&report, false);
+        report
+    }
+
+    /// The time after `since` at which a retry is due, or a device will have settled.
+    pub fn next_due(&self, since: Duration) -> Option<Duration> {
+        let retries = self.gpus.values().filter_map(|watched| Some(watched.retry.as_ref()?.0));
+        let waiting = self.gpus.values().filter(|watched| watched.settling);
+        let idle = waiting.flat_map(|watched| watched.idle_since.values().flatten());
+        retries.chain(idle.map(|at| *at + self.config.settings.settle())).filter(|at| *at >= since).min()
+    }
+
+    fn learn(&mut self, report: &Report, was_asked: bool) {
+        let (now, settle) = (self.host.kernel.now(), self.config.settings.settle());
+        if report.paused {
+            // Nobody is watching, so nothing is known to stay idle.
+            for watched in self.gpus.values_mut() {
+                watched.idle_since.values_mut().for_each(|since| *since = None);
+                watched.retry = None;
+            }
+        }
+        for gpu in &report.gpus {
+            let watched = self.gpus.entry(gpu.pci_address).or_default();
+            watched.note_idle(gpu, report, now, settle);
+            watched.note_outcome(gpu, was_asked, now);
+        }
+        if !self.owes_start && self.only.is_none() {
+            let unfinished = self.gpus.iter().filter(|(_, watched)| watched.unfinished).map(|(gpu, _)| *gpu);
+            let asked = Asked { config: self.config.digest, unfinished: unfinished.collect() };
+            history::note_asked(&self.host.root, Some(&asked));
+        }
+    }
+}
+
+impl Watched {
+    fn note_idle(&mut self, found: &GpuReport, report: &Report, now: Duration, settle: Duration) {
+        let Some(gpu) = &found.gpu else { return self.idle_since.clear() };
+        let whole = gpu.is_passed_through().then(|| report.usage.of_whole(gpu));
+        let devices = found.uses.iter().chain(&whole);
+        let busy =
+            devices.map(|usage| matches!(usage.kind, UseKind::Held | UseKind::Claimed) && !usage.settling);
+        let busy = busy.chain(gpu.mig_instances.iter().map(|live| !live.processes.is_empty()));
+        let seen: BTreeMap<Part, bool> = gpu.parts().zip(busy).collect();
+        self.idle_since
+            .retain(|part, since| seen.contains_key(part) || *since.get_or_insert(now) + settle > now);
+        for (part, is_busy) in seen {
+            let since = self.idle_since.entry(part).or_default();
+            *since = since.or(Some(now)).filter(|_| !is_busy);
+        }
+    }
+
+    fn note_outcome(&mut self, found: &GpuReport, was_asked: bool, now: Duration) {
+        let has = |code: &str| found.problems.iter().any(|problem| problem.code == code);
+        let is_blocked = match was_asked {
+            true => found.problems.iter().any(|problem| problem.kind == Kind::Blocked),
+            false => has("device-held") || has("device-claimed"),
+        };
+        let has_failed = found.state == State::Failed;
+        let was_undone = has_failed && found.steps.iter().any(|step| step.sign() == '-');
+        self.unfinished &= !was_asked && found.state != State::Converged;
+        self.unfinished |= is_blocked || was_undone;
+        self.was_managed = self.was_managed && !was_asked || found.layout.is_some();
+        self.settling = has("device-settling");
+        if found.rested {
+            return;
+        }
+        let outline = found.gpu.as_ref().map(Outline::of).filter(|_| has_failed);
+        let is_same = self.retry.as_ref().is_none_or(|(_, earlier)| Some(earlier) == outline.as_ref());
+        if was_asked || found.state == State::Converged || has_failed && !is_same {
+            self.failures = 0;
+        }
+        let pause = FIRST_RETRY.saturating_mul(1 << self.failures.min(16)).min(LONGEST_RETRY);
+        self.failures += u32::from(has_failed);
+        self.retry = outline.map(|outline| (now + pause, outline));
+    }
+}
