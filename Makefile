@@ -1,6 +1,6 @@
 BUILD_PACKAGES = gcc libc6-dev pkg-config libudev-dev
 
-.PHONY: demo test lint
+.PHONY: demo test lint deb
 
 demo:
 	@scripts/need.sh $(BUILD_PACKAGES)
@@ -17,3 +17,6 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	git grep -zlE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
+
+deb:
+	@packaging/deb/build.sh target/deb
