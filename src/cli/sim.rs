@@ -133,6 +133,8 @@ pub enum FaultVerb {
     NoIommu,
     /// NVML and the kernel module differ in version
     NoNvml,
+    /// nvidia-vgpu-mgr is not running
+    NoManager,
     /// End every fault
     Clear,
 }
@@ -280,6 +282,7 @@ fn inject(state: &mut State, fault: &FaultVerb) -> Result<(), Problem> {
         FaultVerb::LateDriver { time } => state.reload_driver().map(|()| state.delay_driver(*time))?,
         FaultVerb::LateTypes { time } => state.reload_driver().map(|()| state.types_in = *time)?,
         FaultVerb::NoIommu => state.iommu = false,
+        FaultVerb::NoManager => state.manager_down = true,
         FaultVerb::NoNvml => state.nvml_broken = true,
         FaultVerb::Clear => state.clear_faults(),
     }

@@ -50,11 +50,11 @@ fn as_json(gpu: &Gpu) -> Value {
         json!({"profile": profile.name, "max_instances": profile.max_instances, "available": room_for_profile(gpu, profile), "placements": profile.placements})
     });
     let types: Vec<Value> = catalogue.types.iter().map(kind).collect();
-    json!({"pci_address": gpu.address, "model": gpu.model, "types": types, "mig_profiles": profiles.collect::<Vec<_>>()})
+    json!({"pci_address": gpu.address, "model": gpu.shown_model(), "types": types, "mig_profiles": profiles.collect::<Vec<_>>()})
 }
 
 fn as_text(gpu: &Gpu) -> String {
-    let title = heading(gpu.address, gpu.model.as_deref(), None);
+    let title = heading(gpu.address, gpu.shown_model(), None);
     let Some(catalogue) = &gpu.catalogue else {
         return format!(
             "{title}\n  Its driver is {}, so what it offers is not known.\n",

@@ -2,7 +2,7 @@
 
 use super::job::Job;
 use super::{Host, holders, pci, units};
-use crate::model::{NVIDIA_DRIVER, PciAddress, Problem, Step, VFIO_DRIVER, listed};
+use crate::model::{NVIDIA_DRIVER, PciAddress, Problem, Step, VFIO_DRIVER, is_vfio_driver, listed};
 
 const LOCK_ATTEMPTS: u32 = 5;
 
@@ -44,6 +44,10 @@ pub fn return_to_nvidia(job: &Job<'_>) -> Result<(), Problem> {
 fn pass_through(job: &Job<'_>) -> Result<(), Problem> {
     let host = job.host;
     let gpu = job.require_no_vgpus()?;
+    // libvirt may have bound it since the plan was made, for a guest that is starting.
+    if gpu.is_passed_through() {
+        return Ok(());
+    }
     if !gpu.vfs.is_empty() {
         return Err(job.fail(
             "has-vfs",
@@ -120,7 +124,7 @@ fn move_to(job: &Job<'_>, driver: &str) -> Result<(), Problem> {
     )?;
     if driver == Step::OWN_DRIVER {
         job.write("/sys/bus/pci/drivers_probe", &address)?;
-        return job.confirm(|| pci::driver(host, job.gpu).is_some_and(|found| found != VFIO_DRIVER));
+        return job.confirm(|| pci::driver(host, job.gpu).is_some_and(|found| !is_vfio_driver(&found)));
     }
     // A driver that is just loading may get there first.
     let is_bound = || pci::driver(host, job.gpu).as_deref() == Some(driver);

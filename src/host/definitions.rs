@@ -5,9 +5,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use super::{Root, files};
-use crate::model::{Defined, Gpu, Params, PciAddress, Problem, TypeId, VgpuName};
+use crate::model::{Defined, Gpu, Params, PciAddress, Problem, TypeId};
 
 const DIR: &str = "/etc/mdevctl.d";
 const MAX_FILE_BYTES: u64 = 64 << 10;
@@ -77,24 +78,24 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
 }
 
 /// The file that has this UUID in any spelling, or else the one to make.
-fn path(root: &Root, vgpu: &VgpuName) -> Option<PathBuf> {
-    let (dir, uuid) = (root.path(DIR).join(vgpu.parent.to_string()), vgpu.uuid?);
+fn path(root: &Root, parent: PciAddress, uuid: Uuid) -> PathBuf {
+    let dir = root.path(DIR).join(parent.to_string());
     let existing =
         files::list(&dir).unwrap_or_default().into_iter().find(|path| files::name_as(path) == Some(uuid));
-    Some(existing.unwrap_or_else(|| dir.join(uuid.to_string())))
+    existing.unwrap_or_else(|| dir.join(uuid.to_string()))
 }
 
 /// `manual`, because udev would start an `auto` one before its MIG instance exists.
-pub fn write(root: &Root, vgpu: &VgpuName) -> Result<(), Problem> {
-    let Some(path) = path(root, vgpu) else { return Ok(()) };
+pub fn write(root: &Root, parent: PciAddress, uuid: Uuid, type_id: &TypeId) -> Result<(), Problem> {
+    let path = path(root, parent, uuid);
     let attrs = read(&path).map(|old| old.attrs).unwrap_or_default();
-    let content = Content { mdev_type: vgpu.type_id.clone(), start: "manual".into(), attrs };
+    let content = Content { mdev_type: type_id.clone(), start: "manual".into(), attrs };
     // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
     let write = || files::replace_from(&root.path(DIR), &path, &serde_json::to_vec_pretty(&content)?);
     write().map_err(|error| files::cannot_write(&path, &error))
 }
 
-pub fn delete(root: &Root, vgpu: &VgpuName) -> Result<(), Problem> {
-    let Some(path) = path(root, vgpu) else { return Ok(()) };
+pub fn delete(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<(), Problem> {
+    let path = path(root, parent, uuid);
     files::remove(&path).map_err(|error| files::cannot_write(&path, &error))
 }

@@ -1,10 +1,15 @@
 //! Finds in `/proc` who has a device open. A scan can miss a holder; only opening the group is sure.
 
+use std::collections::BTreeMap;
 use std::io;
+use std::sync::{Mutex, PoisonError, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use super::Host;
 use crate::model::{Process, Usage};
 
+const COMMAND_LINE_PATIENCE: Duration = Duration::from_secs(1);
 const DEVICE_INODE: &str = "anon_inode:[vfio-device]";
 
 fn pids(host: &Host) -> io::Result<Vec<u32>> {
@@ -31,8 +36,28 @@ fn command_name(host: &Host, pid: u32) -> Option<String> {
 pub fn describe(host: &Host, pid: u32) -> Process {
     let name = command_name(host, pid).unwrap_or_else(|| "a process".to_owned());
     let is_qemu = name.contains("qemu") || name == "kvm";
-    let command_line = is_qemu.then(|| host.kernel.read(&format!("/proc/{pid}/cmdline")).ok()).flatten();
+    let command_line = is_qemu.then(|| command_line(host, pid)).flatten();
     Process { pid, name, guest: command_line.as_deref().and_then(guest_name) }
+}
+
+/// Reading it takes the process's memory lock, which a QEMU that is pinning pages, or is stuck in the
+/// driver, can keep for ever. The wait is killable, so a thread left in it keeps nobody from exiting.
+fn command_line(host: &Host, pid: u32) -> Option<String> {
+    static STUCK: Mutex<BTreeMap<u32, JoinHandle<()>>> = Mutex::new(BTreeMap::new());
+    let stuck = || STUCK.lock().unwrap_or_else(PoisonError::into_inner);
+    let kernel = host.kernel.clone();
+    let read = move || kernel.read(&format!("/proc/{pid}/cmdline")).ok();
+    if !host.isolated {
+        return read();
+    }
+    stuck().retain(|_, reader| !reader.is_finished());
+    if stuck().contains_key(&pid) {
+        return None;
+    }
+    let (sender, answer) = mpsc::channel();
+    let reader =
+        std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(sender.send(read()))).ok()?;
+    answer.recv_timeout(COMMAND_LINE_PATIENCE).map_err(|_| stuck().insert(pid, reader)).ok()?
 }
 
 /// From `-name guest=NAME,debug-threads=on`, where a comma in the name is doubled.

@@ -23,8 +23,8 @@ impl Job<'_> {
     pub fn perform(&self) -> Result<(), Problem> {
         match self.step {
             Step::BindDriver { driver } => binding::bind(self, driver),
-            Step::EnableVfs { count } => sriov::enable(self, *count),
-            Step::DisableVfs => sriov::disable(self),
+            Step::EnableVfs { count } => sriov::set_count(self, *count),
+            Step::DisableVfs => sriov::set_count(self, 0),
             Step::SetMigMode { enabled } => mig::set_mode(self, *enabled),
             Step::CreateMigInstance(instance) => mig::create(self, instance),
             Step::SetComputeInstances(instance) => mig::recut(self, instance),
@@ -34,8 +34,12 @@ impl Job<'_> {
             Step::CreateVgpu(name) => vgpu::create(self, name),
             Step::RemoveVgpu(name) => vgpu::remove(self, name),
             Step::SetParams { vgpu, params } => vgpu::set_params(self, vgpu, params),
-            Step::DefineVgpu(name) => definitions::write(&self.host.root, name),
-            Step::UndefineVgpu(name) => definitions::delete(&self.host.root, name),
+            Step::DefineVgpu(name) => name
+                .uuid
+                .map_or(Ok(()), |uuid| definitions::write(&self.host.root, name.parent, uuid, &name.type_id)),
+            Step::UndefineVgpu(name) => {
+                name.uuid.map_or(Ok(()), |uuid| definitions::delete(&self.host.root, name.parent, uuid))
+            }
         }
     }
 

@@ -68,10 +68,12 @@ pub(super) fn glance(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)
     // NVIDIA's mdev flavour loads the mdev bus with it.
     let likely =
         if nvidia_loaded && !host.kernel.exists("/sys/bus/mdev") { Interface::Vfio } else { Interface::Mdev };
+    let (id, listed_model) = (pci::device_id(host, address)?, pci::listed_model(host, address));
     let gpu = Gpu {
         address,
-        id: pci::device_id(host, address)?,
-        model: pci::listed_model(host, address),
+        id,
+        model: listed_model.clone().filter(|_| !id.is_nvidia()),
+        listed_model,
         serial: None,
         driver: pci::driver(host, address),
         nvidia_loaded,
@@ -109,7 +111,7 @@ pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Resu
     }
     let lock = host.kernel.read(&binding::unbind_lock(address)).ok();
     gpu.unbind_locked = lock.as_deref().map(str::trim) == Some("1");
-    gpu.model = binding::information(host, address, "Model").or(gpu.model);
+    gpu.model = binding::information(host, address, "Model");
     if gpu.unbind_locked {
         return Ok(gpu);
     }

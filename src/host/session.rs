@@ -3,11 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
+use super::job::Job;
 use super::worker::{Marker, Reply, Request, Task, Worker};
-use super::{Host, files};
+use super::{Host, files, sriov};
 use crate::config::HostSettings;
 use crate::model::{Gpu, PciAddress, Problem, Step};
 
@@ -30,6 +32,10 @@ pub struct Session<'a> {
     /// Shared while NVML is open, and exclusive while a GPU is rebound. Each holder has a deadline.
     gate: RwLock<()>,
     hung: Mutex<BTreeMap<PciAddress, Marker>>,
+    /// One deadline for all GPUs, since they wait for the same process.
+    manager_due: OnceLock<Duration>,
+    /// One GPU's VFs never became ready. The cause is likely the host's, so no other keeps the gate for that.
+    vfs_failed: AtomicBool,
 }
 
 /// The way to one GPU.
@@ -41,7 +47,15 @@ pub struct Link<'a> {
 
 impl<'a> Session<'a> {
     pub fn new(host: &'a Host, settings: &'a HostSettings, access: Access) -> Self {
-        Self { host, settings, access, gate: RwLock::new(()), hung: Mutex::default() }
+        Self {
+            host,
+            settings,
+            access,
+            gate: RwLock::new(()),
+            hung: Mutex::default(),
+            manager_due: OnceLock::new(),
+            vfs_failed: AtomicBool::new(false),
+        }
     }
 
     pub fn link(&self, gpu: PciAddress) -> Link<'_> {
@@ -53,6 +67,11 @@ impl<'a> Session<'a> {
             Access::Read => self.settings.deadline().min(READER_DEADLINE),
             Access::Write => self.settings.deadline(),
         }
+    }
+
+    /// How long a step may wait for something. It is short of the deadline, so that the cause can be told.
+    fn patience(&self) -> Duration {
+        self.deadline() * 3 / 4
     }
 
     fn hung(&self) -> std::sync::MutexGuard<'_, BTreeMap<PciAddress, Marker>> {
@@ -124,8 +143,14 @@ impl Link<'_> {
         gpu.map(|gpu| *gpu).ok_or_else(|| self.worker_failed("it gave no GPU"))
     }
 
-    /// Fails now if `perform` would, so that a GPU is not torn down only to wait behind a hung one.
+    /// Fails now if a step is bound to, so that a GPU is not torn down only to wait behind a hung one,
+    /// or for a manager that does not run.
     pub fn check_ahead(&self, steps: &[Step]) -> Result<(), Problem> {
+        if let Some(step) = steps.iter().find(|step| matches!(step, Step::EnableVfs { .. })) {
+            let Session { host, manager_due, .. } = self.session;
+            let until = *manager_due.get_or_init(|| host.kernel.now() + self.session.patience());
+            sriov::await_manager(&Job { host, gpu: self.gpu, step, stop_units: &[], until })?;
+        }
         if !steps.iter().any(Step::rebinds) {
             return Ok(());
         }
@@ -136,17 +161,23 @@ impl Link<'_> {
     pub fn perform(&mut self, step: &Step) -> Result<(), Problem> {
         let session = self.session;
         self.require_alive()?;
-        let (stop_units, patience) = (session.settings.stop_units.clone(), session.deadline() * 3 / 4);
+        let (stop_units, patience) = (session.settings.stop_units.clone(), session.patience());
         let task = Task::Perform { step: step.clone(), stop_units, patience };
         if !step.rebinds() {
             let _shared =
                 step.uses_nvml().then(|| session.gate.read().unwrap_or_else(PoisonError::into_inner));
             return self.ask(task).map(drop);
         }
-        let _exclusive = session.gate.write().unwrap_or_else(PoisonError::into_inner);
+        let exclusive = session.gate.write().unwrap_or_else(PoisonError::into_inner);
         session.clear_to_rebind(self.gpu)?;
-        let _gate_file = session.lock_gate_file();
-        self.ask(task).map(drop).map_err(|mut problem| {
+        let gate_file = session.lock_gate_file();
+        let mut reply = self.ask(task);
+        if reply.is_ok() && matches!(step, Step::EnableVfs { .. }) {
+            let _gate = (!session.vfs_failed.load(Ordering::Relaxed)).then_some((exclusive, gate_file));
+            reply = self.ask(Task::AwaitVfs { step: step.clone(), patience });
+            session.vfs_failed.fetch_or(reply.is_err(), Ordering::Relaxed);
+        }
+        reply.map(drop).map_err(|mut problem| {
             if let Some(other) = session.hung().keys().find(|other| **other != self.gpu) {
                 problem.message += &format!("; {other} hangs, which may be why");
             }

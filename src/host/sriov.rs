@@ -1,5 +1,7 @@
 //! Enables and disables VFs. NVIDIA's driver refuses `sriov_numvfs`, so this goes through its script.
 
+use std::time::Duration;
+
 use super::job::Job;
 use super::{binding, holders, pci, units, vgpu};
 use crate::model::{NVIDIA_DRIVER, Problem};
@@ -8,21 +10,30 @@ const SCRIPT: &str = "/usr/lib/nvidia/sriov-manage";
 const MANAGER: &str = "nvidia-vgpu-mgr";
 const LOCK_REFUSED: &str = "Cannot obtain unbindLock";
 const ATTEMPTS: u32 = 5;
+/// NVIDIA's driver takes no VF that is in no IOMMU group, so there is little point in waiting.
+const PATIENCE_WITHOUT_IOMMU: Duration = Duration::from_secs(5);
 
-pub fn enable(job: &Job<'_>, count: u16) -> Result<(), Problem> {
+/// VFs that are enabled before the manager runs never offer a type.
+pub fn await_manager(job: &Job<'_>) -> Result<(), Problem> {
     let host = job.host;
-    // VFs that are enabled before the manager runs never offer a type.
     let has_manager = host.programs.is_installed(&format!("/usr/bin/{MANAGER}"));
-    if has_manager && !host.wait_until(job.until, || holders::is_running(host, MANAGER)) {
-        return Err(job.fail(
-            "driver-not-ready",
-            format!("{MANAGER} is not running"),
-            format!("systemctl start {MANAGER}"),
-        ));
+    if !has_manager || host.wait_until(job.until, || holders::is_running(host, MANAGER)) {
+        return Ok(());
     }
-    manage(job, count)?;
+    Err(job.fail(
+        "driver-not-ready",
+        format!("{MANAGER} is not running"),
+        format!("systemctl start {MANAGER}"),
+    ))
+}
+
+/// VFs bind to the driver, and offer their types, some time after the script has returned.
+pub fn await_vfs(job: &Job<'_>) -> Result<(), Problem> {
+    let host = job.host;
     let mut waiting = pci::vfs(host, job.gpu).map_err(|error| job.refused(error))?;
-    host.wait_until(job.until, || {
+    let has_iommu = waiting.iter().any(|(_, vf)| pci::vfio_nodes(host, &pci::path(*vf, "")).group.is_some());
+    let until = if has_iommu { job.until } else { job.until.min(host.kernel.now() + PATIENCE_WITHOUT_IOMMU) };
+    host.wait_until(until, || {
         waiting.retain(|(index, vf)| {
             !vgpu::survey_parent(host, *vf, Some(*index)).is_ok_and(|(found, _)| found.is_some())
         });
@@ -42,13 +53,9 @@ pub fn enable(job: &Job<'_>, count: u16) -> Result<(), Problem> {
     Err(job.fail("vfs-not-ready", format!("{} of them {state}, {first} first", waiting.len()), remedy))
 }
 
-pub fn disable(job: &Job<'_>) -> Result<(), Problem> {
-    manage(job, 0)
-}
-
 /// Runs the script until the GPU has `count` VFs and is back with its driver. Its exit status
 /// proves nothing either way, and a run that dies halfway leaves the GPU without a driver.
-fn manage(job: &Job<'_>, count: u16) -> Result<(), Problem> {
+pub fn set_count(job: &Job<'_>, count: u16) -> Result<(), Problem> {
     let host = job.host;
     let vf_count = || pci::vfs(host, job.gpu).map_or(0, |vfs| vfs.len());
     let run = |flag: &str| {

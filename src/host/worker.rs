@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::job::Job;
-use super::{Host, files, observe};
+use super::{Host, files, observe, sriov};
 use crate::model::{Gpu, PciAddress, Problem, Step};
 
 pub const WORKER_VERB: &str = "__worker";
@@ -31,8 +31,19 @@ pub struct Request {
 
 #[derive(Serialize, Deserialize)]
 pub enum Task {
-    Observe { with_nvml: bool },
-    Perform { step: Step, stop_units: Vec<String>, patience: Duration },
+    Observe {
+        with_nvml: bool,
+    },
+    Perform {
+        step: Step,
+        stop_units: Vec<String>,
+        patience: Duration,
+    },
+    /// The second half of `Step::EnableVfs`.
+    AwaitVfs {
+        step: Step,
+        patience: Duration,
+    },
 }
 
 /// The GPU, for `Observe`.
@@ -49,6 +60,11 @@ impl Request {
                     .perform()
                     .map(|()| None)
             }
+            Task::AwaitVfs { step, patience } => {
+                let job =
+                    Job { host, gpu: self.gpu, step, stop_units: &[], until: host.kernel.now() + *patience };
+                sriov::await_vfs(&job).map(|()| None)
+            }
         }
     }
 
@@ -56,6 +72,7 @@ impl Request {
         let (doing, rebinds) = match &self.task {
             Task::Observe { .. } => ("answer a query".to_owned(), false),
             Task::Perform { step, .. } => (step.to_string(), step.rebinds()),
+            Task::AwaitVfs { step, .. } => (step.to_string(), false),
         };
         Marker { doing, rebinds, since: host.kernel.now() }
     }

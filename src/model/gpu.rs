@@ -13,12 +13,19 @@ use super::{
 pub const NVIDIA_DRIVER: &str = "nvidia";
 pub const VFIO_DRIVER: &str = "vfio-pci";
 
+/// `vfio-pci` or one of its variants, such as `nvgrace_gpu_vfio_pci`, which libvirt prefers where there is one.
+pub fn is_vfio_driver(name: &str) -> bool {
+    name.contains("vfio")
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
     pub address: PciAddress,
     pub id: DeviceId,
-    /// From the driver, else from udev's hardware database.
+    /// What `match` goes by. For NVIDIA it is the driver's name for the card.
     pub model: Option<String>,
+    /// From udev's hardware database, where an A30 is a `GA100GL [A30 PCIe]`, which `*A100*` would match.
+    pub listed_model: Option<String>,
     /// NVML's UUID of the card, which follows it from slot to slot.
     pub serial: Option<String>,
     pub driver: Option<String>,
@@ -48,8 +55,12 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    pub fn shown_model(&self) -> Option<&str> {
+        self.model.as_deref().or(self.listed_model.as_deref())
+    }
+
     pub fn is_passed_through(&self) -> bool {
-        self.driver.as_deref() == Some(VFIO_DRIVER)
+        self.driver.as_deref().is_some_and(is_vfio_driver)
     }
 
     /// A `sriov-manage` that died halfway leaves the GPU locked, with no driver, or on the stub.

@@ -15,7 +15,9 @@ mod usage;
 pub use address::{DeviceId, PciAddress, VfIndex};
 pub use catalogue::{Backing, Catalogue, MigProfile, SchedulerLimits, VgpuType};
 pub use definition::{Definition, Glob, Located, Matcher, Pool, Selector, VfWish, VgpuWish, Wish};
-pub use gpu::{Blind, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes};
+pub use gpu::{
+    Blind, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes, is_vfio_driver,
+};
 pub use layout::{Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
 pub use names::{MigDeviceName, ProfileName, TypeId, TypeRef, listed, nearest, plural};
 pub use problem::{Kind, Place, Problem};

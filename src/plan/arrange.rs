@@ -9,7 +9,7 @@ use super::identity::Identities;
 use super::present::{Occupant, Present, same_device};
 use super::slots::{self, Incumbent};
 use super::{Situation, fit};
-use crate::model::{Layout, MigInstance, Params, Policy, Span, TypeId, VfIndex, Vgpu};
+use crate::model::{DeviceRef, Layout, MigInstance, Params, Policy, Span, TypeId, VfIndex, Vgpu};
 
 #[derive(Clone, Copy, Default)]
 pub struct Rules {
@@ -83,8 +83,13 @@ pub fn arrange(
     let drops_vfs = situation.has_vfs() && (!demand.vfs || !vfs_serve || changes_mode || rules.rebuild);
     let wipes =
         drops_vfs || changes_mode || rules.rebuild || demand.passthrough || demand.vfs != situation.has_vfs();
-    let usable = gpu.vf_indexes().filter(|vf| wipes || is_ready(*vf)).collect();
     let identities = Identities::new(demand, situation, present);
+    let mut usable: Vec<VfIndex> = gpu.vf_indexes().filter(|vf| wipes || is_ready(*vf)).collect();
+    // A guest may be waiting for a vGPU on a VF that has never had one of ours.
+    usable.sort_by_cached_key(|vf| {
+        let names = [gpu.vf_address(*vf).map(DeviceRef::Pci), identities.of_vf(*vf).map(DeviceRef::Mdev)];
+        !names.into_iter().flatten().any(|device| situation.usage.is_named(device))
+    });
     let arranger = Arranger { demand, situation, present, rules, identities, usable, wipes, drops_vfs };
 
     let mut shapes = if catalogue.profiles.is_empty() { Vec::new() } else { demand.shapes.clone() };
@@ -108,7 +113,7 @@ struct Arranger<'a> {
     present: &'a Present<'a>,
     rules: Rules,
     identities: Identities<'a>,
-    /// The VFs on which a vGPU can be made.
+    /// The VFs on which a vGPU can be made, the best first.
     usable: Vec<VfIndex>,
     wipes: bool,
     drops_vfs: bool,

@@ -106,19 +106,18 @@ pub fn select<'a>(config: &'a Config, hostname: &str, gpu: &Gpu, others: &[Gpu])
     choice
 }
 
-/// The definitions that ask something of an address at which `is_there` finds no GPU.
+/// The definitions for an address at which `is_there` finds no GPU.
 pub fn absent_addresses<'a>(
     config: &'a Config,
     hostname: &str,
     is_there: impl Fn(PciAddress) -> bool,
-) -> Vec<(PciAddress, &'a Place)> {
-    let asking = config.definitions.iter().filter(|d| counts_on(d, hostname) && d.wish != Ok(None));
-    asking
-        .filter_map(|definition| match definition.selector {
-            Selector::Address(address) if !is_there(address) => Some((address, &definition.place)),
-            _ => None,
-        })
-        .collect()
+) -> Vec<(PciAddress, &'a Definition)> {
+    let here = config.definitions.iter().filter(|definition| counts_on(definition, hostname));
+    here.filter_map(|definition| match definition.selector {
+        Selector::Address(address) if !is_there(address) => Some((address, definition)),
+        _ => None,
+    })
+    .collect()
 }
 
 /// The conflicts that there will be on any host that has the GPU.

@@ -8,7 +8,7 @@ use std::io::ErrorKind;
 use super::Event;
 use super::tend::Subject;
 use crate::host::{self, definitions};
-use crate::model::{DeviceRef, Kind, Layout, Part, Problem, Record, Step};
+use crate::model::{DeviceRef, Kind, Layout, Part, Problem, Record, Step, VgpuName};
 use crate::plan::{Goal, Plan};
 
 /// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
@@ -32,6 +32,9 @@ pub fn execute(subject: &mut Subject<'_>, goal: Goal<'_>) -> Outcome {
     executor.note_failure(failure);
     if !restoring && !executor.subject.link.is_hung() && executor.subject.record.is_some() {
         executor.roll_back(goal);
+    }
+    if !executor.subject.link.is_hung() {
+        executor.define_survivors();
     }
     executor.outcome
 }
@@ -171,10 +174,10 @@ impl Executor<'_, '_> {
                 Err(failure) => return Err(failure),
             }
             // Nova starts every mdev that is defined, and dies if it cannot.
-            if let Step::RemoveVgpu(old) = step
-                && !plan.result.vgpus.iter().any(|new| Some(new.uuid) == old.uuid && new.parent == old.parent)
+            if let Step::RemoveVgpu(VgpuName { uuid: Some(uuid), parent, .. }) = *step
+                && !plan.result.vgpus.iter().any(|new| new.uuid == uuid && new.parent == parent)
             {
-                definitions::delete(&self.subject.run.host.root, old)?;
+                definitions::delete(&self.subject.run.host.root, parent, uuid)?;
             }
         }
         first_failure
@@ -235,6 +238,26 @@ impl Executor<'_, '_> {
             *old = Some(record);
         }
         Ok(())
+    }
+
+    /// A run that failed has not come to the mdevctl definitions, and may have deleted some on its way.
+    fn define_survivors(&mut self) {
+        let Subject { gpu, record, run, .. } = &*self.subject;
+        let defined = definitions::read_of(&run.host.root, gpu);
+        let recorded = record.iter().flat_map(|record| &record.applied.vgpus);
+        let lacking = recorded.filter(|vgpu| {
+            gpu.vgpus.iter().any(|live| {
+                (live.uuid, live.parent, &live.type_id) == (Some(vgpu.uuid), vgpu.parent, &vgpu.type_id)
+            }) && !defined
+                .iter()
+                .any(|d| (d.uuid, d.parent, &d.type_id) == (vgpu.uuid, vgpu.parent, &vgpu.type_id))
+        });
+        let failures: Vec<Problem> = lacking
+            .filter_map(|vgpu| {
+                definitions::write(&run.host.root, vgpu.parent, vgpu.uuid, &vgpu.type_id).err()
+            })
+            .collect();
+        failures.into_iter().for_each(|failure| self.note_failure(failure));
     }
 
     fn note_failure(&mut self, failure: Problem) {

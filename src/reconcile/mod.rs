@@ -3,6 +3,7 @@
 mod execute;
 mod history;
 mod interface;
+mod missing;
 mod pause;
 mod report;
 mod store;
@@ -25,10 +26,7 @@ pub use vigil::Vigil;
 
 use crate::config::Config;
 use crate::host::{self, Access, Host, Session, definitions, files};
-use crate::model::{
-    Defined, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Record, Step, Usage, listed,
-};
-use crate::plan;
+use crate::model::{Defined, Gpu, PciAddress, Problem, Record, Usage};
 use store::Store;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -107,7 +105,7 @@ fn run_locked(
     let (defined, unreadable_definitions) = definitions::read_all(&host.root);
     problems.extend(unreadable_definitions);
     let (gpus, records) = (host::discover(host)?, store.load_all()?);
-    if !gpus.is_empty() {
+    if !gpus.is_empty() || !records.is_empty() {
         host::scan_holders(host, &mut usage);
         host::read_domains(&host.root, &settings, &mut usage);
     }
@@ -182,81 +180,6 @@ impl Run<'_> {
         taken
     }
 
-    /// The addresses in the config or on record at which there is no GPU.
-    fn missing(&self, found: &[GpuReport]) -> Vec<GpuReport> {
-        let is_there = |address: PciAddress| self.gpus.iter().any(|gpu| gpu.address == address);
-        let mut absent: BTreeMap<_, _> = self
-            .records
-            .keys()
-            .filter(|address| !is_there(**address))
-            .map(|address| (*address, None))
-            .collect();
-        absent.extend(
-            plan::absent_addresses(self.config, &self.hostname, is_there)
-                .into_iter()
-                .map(|(address, place)| (address, Some(place))),
-        );
-        let report = |(address, place): (PciAddress, Option<&Place>)| {
-            let record = self.records.get(&address);
-            let mut problem = match (record, self.host.device_at(address), self.host.gpu_of_vf(address)) {
-                (Some(Err(corrupt)), ..) => corrupt.clone(),
-                (Some(Ok(record)), Some(id), _) => tend::card_changed(record, id),
-                (Some(Ok(_)), None, _) => {
-                    let remedy = format!(
-                        "check the card and `dmesg`; if it is gone for good, run `vgpuctl unmanage {address}`"
-                    );
-                    Problem::failed("gpu-missing", format!("the GPU at {address} is gone"), remedy)
-                }
-                (None, _, Some(gpu)) => Problem::invalid(
-                    "gpu-missing",
-                    format!("{address} is a VF, not a GPU"),
-                    format!("its GPU is {gpu}"),
-                ),
-                (None, ..) => self.no_such_gpu(address, found),
-            };
-            problem.places.extend(place.cloned());
-            let model = record.into_iter().flatten().find_map(|record| record.model.clone());
-            GpuReport { model, problems: vec![problem], ..GpuReport::new(address, State::Missing) }
-        };
-        absent.into_iter().filter(|(address, _)| self.includes(*address)).map(report).collect()
-    }
-
-    fn no_such_gpu(&self, address: PciAddress, found: &[GpuReport]) -> Problem {
-        let is_shown =
-            |gpu: &&Gpu| gpu.can_be_cut() || found.iter().any(|report| report.pci_address == gpu.address);
-        let remedy = match listed(self.gpus.iter().filter(is_shown).map(|gpu| gpu.address)) {
-            none if none.is_empty() => {
-                "this host has no GPU; `hostname` or `match` makes one file serve many hosts".to_owned()
-            }
-            some => format!("this host has {some}"),
-        };
-        Problem::invalid("gpu-missing", format!("there is no GPU at {address}"), remedy)
-    }
-
-    /// Fitting another card can renumber the bus. Says where a card that left its address is now.
-    fn trace_moved_cards(&self, reports: &mut [GpuReport]) {
-        let serials: Vec<(PciAddress, String)> =
-            reports.iter().filter_map(|r| Some((r.pci_address, r.gpu.as_ref()?.serial.clone()?))).collect();
-        for report in reports {
-            let Some(Ok(record)) = self.records.get(&report.pci_address) else { continue };
-            let Some((now, _)) = serials.iter().find(|(_, serial)| Some(serial) == record.serial.as_ref())
-            else {
-                continue;
-            };
-            for problem in report
-                .problems
-                .iter_mut()
-                .filter(|problem| matches!(&*problem.code, "gpu-missing" | "card-changed"))
-            {
-                problem.message += &format!("; the card that was there is now at {now}");
-                problem.remedy = format!(
-                    "run `vgpuctl unmanage {}`, and give its definition the address {now} and its old UUIDs",
-                    report.pci_address
-                );
-            }
-        }
-    }
-
     /// What concerns no one GPU.
     fn host_problems(&self, reports: &[GpuReport]) -> Vec<Problem> {
         let is_told = |problem: &&Problem| reports.iter().any(|report| report.problems.contains(problem));
@@ -276,44 +199,8 @@ impl Run<'_> {
             let message = format!("every vGPU counts as claimed, because domains cannot be read: {path}");
             problems.push(Problem::warning("domains-unreadable", message, "run as root, or mend that path"));
         }
-        let mut named: Vec<(&String, Uuid)> = Vec::new();
-        for domain in &self.usage.domains {
-            named.extend(domain.devices.iter().filter_map(|device| {
-                if let DeviceRef::Mdev(uuid) = device { Some((&domain.guest.name, *uuid)) } else { None }
-            }));
-        }
-        named.sort();
-        named.dedup();
-        let is_a_vf_now = |uuid: &Uuid| {
-            let under_vfio =
-                reports.iter().filter(|r| r.gpu.as_ref().is_some_and(|gpu| gpu.interface == Interface::Vfio));
-            under_vfio
-                .flat_map(|report| &report.layout)
-                .flat_map(|layout| &layout.vgpus)
-                .any(|vgpu| vgpu.uuid == *uuid)
-        };
-        for (guest, uuid) in named.into_iter().filter(|(_, uuid)| {
-            !self.host.kernel.exists(&format!("/sys/bus/mdev/devices/{uuid}")) && !is_a_vf_now(uuid)
-        }) {
-            let is_planned = reports
-                .iter()
-                .flat_map(|report| &report.steps)
-                .any(|step| matches!(step, Step::CreateVgpu(new) if new.uuid == Some(uuid)));
-            let remedy = match is_planned && self.request.intent == Intent::Look {
-                true => "`vgpuctl apply` creates it",
-                false => {
-                    "give that `uuid` to an entry of `virtual_functions`, or take the device out of the guest"
-                }
-            };
-            problems.push(
-                Problem::warning(
-                    "guest-device-missing",
-                    format!("guest {guest} names the mdev {uuid}, which does not exist"),
-                    remedy,
-                )
-                .about(Some(DeviceRef::Mdev(uuid)), [guest.clone()]),
-            );
-        }
+        problems.extend(self.missing_from_config());
+        problems.extend(self.missing_from_guests(reports));
         problems
     }
 }

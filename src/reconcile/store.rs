@@ -145,10 +145,24 @@ impl<'a> Store<'a> {
         };
         let own = &config.settings.host;
         if config.problems.is_empty() && (!config.definitions.is_empty() || *own != HostSettings::default()) {
-            if writes && stored.ok().as_ref() != Some(own) {
+            if writes && stored.as_ref().ok() != Some(own) {
                 problems.extend(save(&path, own).err());
             }
-            return own.clone();
+            let mut settings = own.clone();
+            for dir in stored.unwrap_or_default().domain_dirs {
+                if !own.domain_dirs.contains(&dir) && self.root.path(&dir).exists() {
+                    let message = format!(
+                        "{dir} has left `domain_dirs`, so after this `apply` its domains claim nothing"
+                    );
+                    problems.push(Problem::warning(
+                        "domain-dir-dropped",
+                        message,
+                        "put it back if guests are still defined there",
+                    ));
+                    settings.domain_dirs.push(dir);
+                }
+            }
+            return settings;
         }
         stored.unwrap_or_else(|error| {
             let message = format!("cannot read {}: {error}", path.display());

@@ -147,9 +147,8 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         _ if swapped.is_some() => None,
         (Intent::Look | Intent::Apply, wish) if subject.corrupt => wish.map(Goal::Salvage),
         (Intent::Look | Intent::Apply, Some(wish)) => Some(Goal::Wish(wish)),
-        (Intent::Look | Intent::Apply, None) => {
-            (subject.record.is_some() || is_at_fault && !config_is_bad).then_some(Goal::Hold)
-        }
+        // A bad definition may have been meant to leave the GPU out, so it takes on none that is new.
+        (Intent::Look | Intent::Apply, None) => subject.record.is_some().then_some(Goal::Hold),
         (Intent::Reset, _) => subject.record.is_some().then_some(Goal::Reset),
         (Intent::Empty, _) => Some(Goal::Empty),
     };
@@ -183,11 +182,14 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
             let message = format!(
                 "the model of {address} is not known without its driver, so no `match` on a model can find it"
             );
-            report.problems.push(Problem::failed(
-                "model-unknown",
-                message,
-                "load NVIDIA's driver, or match by `device_id`",
-            ));
+            let problem =
+                Problem::failed("model-unknown", message, "load NVIDIA's driver, or match by `device_id`");
+            // Somebody may have put it on another driver on purpose.
+            report.problems.push(if subject.gpu.driver.is_some() {
+                problem.with_kind(Kind::Warning)
+            } else {
+                problem
+            });
         }
         (Ok(()), None) => report
             .problems
@@ -214,7 +216,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
     }
     report.problems.extend(interface::changes(&subject, stored.and_then(|stored| stored.as_ref().ok())));
     report.uses = plan::uses(&subject.situation());
-    report.model = subject.gpu.model.clone();
+    report.model = subject.gpu.shown_model().map(str::to_owned);
     report.layout = subject.record.map(|record| record.applied).or(report.layout);
     report.gpu = Some(subject.gpu);
     report

@@ -3,8 +3,8 @@
 use super::store::Store;
 use super::{Intent, Progress, Report, Request, State, history, run_locked, take_lock};
 use crate::config::Config;
-use crate::host::Host;
-use crate::model::{PciAddress, Problem};
+use crate::host::{Host, definitions};
+use crate::model::{PciAddress, Problem, Record, Usage, VfioNodes, listed};
 
 pub fn unmanage(
     host: &Host,
@@ -40,6 +40,9 @@ pub fn unmanage(
                 return Ok(report);
             }
         }
+        if let (Some(Ok(record)), true, None) = (&stored, remove_devices, host.device_at(address)) {
+            undefine(host, record, &run_locked(host, config, &request, progress)?.usage, ignore_stopped)?;
+        }
         if let Some(Err(_)) = &stored {
             let message = format!(
                 "the stored layout that could not be read is kept as {}",
@@ -73,4 +76,24 @@ pub fn unmanage(
         Ok(Report { changed: stored.is_some(), gpus: vec![gpu], ..Report::default() })
     };
     forget().unwrap_or_else(Report::of_problem)
+}
+
+/// Of a card that is gone only the mdevctl definitions are left, and one of those stops nova-compute.
+fn undefine(host: &Host, record: &Record, usage: &Usage, ignore_stopped: bool) -> Result<(), Problem> {
+    let vgpus = || record.pending.iter().chain([&record.applied]).flat_map(|layout| &layout.vgpus);
+    for vgpu in vgpus() {
+        let found = usage.of_device(&vgpu.refs(), &VfioNodes::default(), false);
+        if found.is_busy(ignore_stopped) {
+            let names = found.guests.iter().map(|guest| &guest.name);
+            let cause = found.doubt.unwrap_or_else(|| format!("guest {} claims it", listed(names)));
+            let message =
+                format!("the mdevctl definition of {} would have to be deleted, and {cause}", vgpu.uuid);
+            return Err(Problem::blocked(
+                "device-claimed",
+                message,
+                "detach the device, or pass --ignore-stopped-guests",
+            ));
+        }
+    }
+    vgpus().try_for_each(|vgpu| definitions::delete(&host.root, vgpu.parent, vgpu.uuid))
 }

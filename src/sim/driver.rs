@@ -192,8 +192,7 @@ impl State {
 
     /// What unloading the `nvidia` module costs. A GPU on `vfio-pci` does not notice.
     pub(super) fn lose_driver_state(&mut self) {
-        let is_affected =
-            |gpu: &Gpu| self.cards[&gpu.card].id.is_nvidia() && gpu.driver.as_deref() != Some("vfio-pci");
+        let is_affected = |gpu: &Gpu| self.cards[&gpu.card].id.is_nvidia() && !gpu.is_on_vfio();
         for gpu in self.gpus.values_mut().filter(|gpu| is_affected(gpu)) {
             gpu.mig_mode = gpu.mig_pending && self.cards[&gpu.card].keeps_mig_mode;
             (gpu.mig_pending, gpu.mixed_size, gpu.unbind_locked, gpu.scheduler) =

@@ -84,7 +84,7 @@ impl State {
 
     pub fn clear_faults(&mut self) {
         self.faults.clear();
-        (self.iommu, self.nvml_broken, self.stranding_runs) = (true, false, 0);
+        (self.iommu, self.nvml_broken, self.manager_down, self.stranding_runs) = (true, false, false, 0);
         self.pass_time(Duration::MAX);
         self.gpus.values_mut().for_each(|gpu| gpu.hung = None);
     }

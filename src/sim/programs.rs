@@ -117,7 +117,11 @@ impl State {
             self.unbind(address).map_err(|_| Stop::Hung)?;
         }
         let bound_in = (self.iommu && dies_at.is_none()).then_some(VF_BINDING);
-        let vfs = enable.then(|| Vfs { bound_in, too_early: !self.types_in.is_zero(), ..Vfs::default() });
+        let vfs = enable.then(|| Vfs {
+            bound_in,
+            too_early: !self.types_in.is_zero() || self.manager_down,
+            ..Vfs::default()
+        });
         if let Some(gpu) = self.gpus.get_mut(&address) {
             match dies_at {
                 None => (gpu.driver, gpu.vfs) = (Some("nvidia".into()), vfs),

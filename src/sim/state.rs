@@ -53,6 +53,9 @@ pub struct State {
     pub types_in: Duration,
     pub iommu: bool,
     pub nvml_broken: bool,
+    /// `nvidia-vgpu-mgr` is not running.
+    #[serde(default)]
+    pub manager_down: bool,
     /// The next so many runs of `sriov-manage` die, each at a later stage than the one before.
     pub stranding_runs: u32,
     pub(super) vfio_pci_loaded: bool,
@@ -82,6 +85,12 @@ pub struct Gpu {
     pub vgpus: Vec<Vgpu>,
     /// What it got stuck in.
     pub hung: Option<Operation>,
+}
+
+impl Gpu {
+    pub(super) fn is_on_vfio(&self) -> bool {
+        self.driver.as_deref().is_some_and(|name| name.replace('_', "-").ends_with("vfio-pci"))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -167,6 +176,7 @@ impl State {
             types_in: Duration::ZERO,
             iommu: true,
             nvml_broken: false,
+            manager_down: false,
             stranding_runs: 0,
             vfio_pci_loaded: false,
             open_groups: BTreeMap::new(),
@@ -284,11 +294,9 @@ impl State {
     /// The number of the file in `/dev/vfio` for a device that has one.
     pub(super) fn group_of(&self, device: DeviceRef) -> Option<u32> {
         match device {
-            DeviceRef::Pci(function) if self.locate(function)?.2.is_none() => self
-                .gpus
-                .get(&function)
-                .filter(|gpu| gpu.driver.as_deref() == Some("vfio-pci"))
-                .map(|gpu| gpu.group),
+            DeviceRef::Pci(function) if self.locate(function)?.2.is_none() => {
+                self.gpus.get(&function).filter(|gpu| gpu.is_on_vfio()).map(|gpu| gpu.group)
+            }
             _ => self.find_vgpu(device).map(|(_, vgpu)| vgpu.group),
         }
     }

@@ -121,7 +121,7 @@ impl State {
     }
 
     fn has_group(&self, group: u32) -> bool {
-        let is_passed_through = |gpu: &Gpu| gpu.group == group && gpu.driver.as_deref() == Some("vfio-pci");
+        let is_passed_through = |gpu: &Gpu| gpu.group == group && gpu.is_on_vfio();
         self.gpus
             .values()
             .any(|gpu| is_passed_through(gpu) || gpu.vgpus.iter().any(|vgpu| vgpu.group == group))
@@ -142,7 +142,7 @@ impl State {
 
     fn system_processes(&self) -> impl Iterator<Item = Process> + use<> {
         let process = |pid, name: &str| Process { pid, name: name.into(), ..Process::default() };
-        let has_manager = self.flavour != Flavour::Compute && self.nvidia_loaded();
+        let has_manager = !self.manager_down && self.flavour != Flavour::Compute && self.nvidia_loaded();
         [process(1, "systemd")].into_iter().chain(has_manager.then(|| process(5_000_000, "nvidia-vgpu-mgr")))
     }
 

@@ -1,7 +1,7 @@
 //! The daemon, on a simulated host.
 
 use std::io::{BufRead, BufReader};
-use std::process::Child;
+use std::process::{Child, Command};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Instant;
 
@@ -10,18 +10,22 @@ use nix::sys::signal::Signal;
 use crate::harness::{DEADLINE, Host, REFERENCE, Ran, SLICED_GPU, codes, finish, retyped, signal, states};
 use crate::reference::{identities, mdev_identities};
 
-const CONVERGED: &str = "2 GPUs: 2 converged";
+pub const CONVERGED: &str = "2 GPUs: 2 converged";
 const SOCKET: &str = "run/vgpuctl/api.sock";
 
-struct Daemon {
+pub struct Daemon {
     child: Option<Child>,
     log: Receiver<String>,
 }
 
 impl Daemon {
     /// Returns once it has logged a line with this text.
-    fn start(host: &Host, arguments: &str, ready: &str) -> Self {
-        let mut child = host.command(&format!("daemon {arguments}")).spawn().unwrap();
+    pub fn start(host: &Host, arguments: &str, ready: &str) -> Self {
+        Self::spawn(&mut host.command(&format!("daemon {arguments}")), ready)
+    }
+
+    pub fn spawn(command: &mut Command, ready: &str) -> Self {
+        let mut child = command.spawn().unwrap();
         let (stderr, (sender, log)) = (BufReader::new(child.stderr.take().unwrap()), mpsc::channel());
         std::thread::spawn(move || {
             stderr.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
@@ -33,7 +37,7 @@ impl Daemon {
 
     /// Waits for the next line with this text.
     #[track_caller]
-    fn logs(&self, text: &str) {
+    pub fn logs(&self, text: &str) {
         let (due, mut seen) = (Instant::now() + DEADLINE, String::new());
         while !seen.contains(text) {
             match self.log.recv_timeout(due.saturating_duration_since(Instant::now())) {
@@ -48,7 +52,7 @@ impl Daemon {
         signal(self.child.as_ref().unwrap().id(), Signal::SIGHUP);
     }
 
-    fn stop(mut self, with: Signal) -> Ran {
+    pub fn stop(mut self, with: Signal) -> Ran {
         let child = self.child.take().unwrap();
         signal(child.id(), with);
         finish(child, "the daemon".into())

@@ -105,3 +105,16 @@ fn a_write_that_never_returns_fails_its_gpu_alone() {
     assert_eq!(states(&host.json("apply", 0)), ["converged"; 2]);
     driver.join().unwrap();
 }
+
+#[test]
+fn a_qemu_whose_command_line_never_comes_holds_up_nothing() {
+    let host = host_with(&[FIRST]);
+    host.write("proc/7/comm", "qemu-kvm\n");
+    fs::create_dir(host.path("proc/7/fd")).unwrap();
+    symlink("/dev/vfio/12", host.path("proc/7/fd/3")).unwrap();
+    nix::unistd::mkfifo(&host.path("proc/7/cmdline"), Mode::S_IRWXU).unwrap();
+    host.configure(&asking_for(FIRST, 1));
+    let driver = play_driver(&host, FIRST, 1);
+    assert_eq!(states(&host.json("apply", 0)), ["converged"]);
+    driver.join().unwrap();
+}

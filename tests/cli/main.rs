@@ -12,5 +12,6 @@ mod maps;
 mod mdevctl;
 mod nova;
 mod reference;
+mod service;
 mod simulator;
 mod usage;

@@ -82,7 +82,7 @@ fn an_empty_file_has_the_defaults() {
 fn each_setting_is_read() {
     let config = Config::from_text(
         r#"host = { domain_dirs = ["/srv/qemu"], stop_units = ["a.service", "b@1"], deadline = "2m" }
-           daemon = { settle = 0, finish_blocked = true }
+           daemon = { settle = 0, finish_blocked = true, poll = "5s", boot_deadline = 30 }
            nova = { release = 28, node = "gpu01.example.org" }
            [api]"#,
     );
@@ -92,6 +92,7 @@ fn each_setting_is_read() {
     assert_eq!(settings.host.stop_units, ["a.service", "b@1"]);
     assert_eq!((settings.host.deadline().as_secs(), settings.settle().as_secs()), (120, 0));
     assert!(settings.finish_blocked());
+    assert_eq!((settings.poll().as_secs(), settings.boot_deadline().as_secs()), (5, 30));
     let nova = settings.nova.unwrap();
     assert_eq!((nova.release, nova.node.as_deref()), (Some(NovaRelease(28)), Some("gpu01.example.org")));
 }

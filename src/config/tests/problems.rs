@@ -116,6 +116,8 @@ fn a_mistake_outside_the_definitions_concerns_the_whole_config() {
         ("host.deadline = 0", "bad-value", "from 1 to 3600"),
         ("host.deadline = '2h'", "bad-value", "from 1s to 1h"),
         ("daemon.settle = 'soon'", "bad-value", "such as \"90s\""),
+        ("daemon.poll = 0", "bad-value", "from 1 to 86400"),
+        ("daemon.boot_deadline = '11m'", "bad-value", "from 1s to 10m"),
         ("nova.release = 'xena'", "bad-value", "from 25 (Yoga) on"),
         ("pools = [{ name = 'lab' }]", "missing-key", "incomplete"),
         ("pools = [{ name = 'lab', gpus = [], match.model = '*' }]", "conflict", "exclude one another"),

@@ -5,6 +5,7 @@ mod hard_cases;
 mod kinds;
 mod least_disruption;
 mod properties;
+mod slips;
 mod stored;
 mod unasked;
 mod wishes;

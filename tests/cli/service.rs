@@ -1,0 +1,95 @@
+//! The daemon as a service, on a simulated host: repairs, pauses, and what systemd is told.
+
+use std::os::unix::net::UnixDatagram;
+
+use nix::sys::signal::Signal;
+
+use crate::daemon::{CONVERGED, Daemon};
+use crate::harness::{DEADLINE, Host, REFERENCE, codes, states};
+use crate::reference::{identities, mdev_identities};
+
+struct Systemd(UnixDatagram);
+
+impl Systemd {
+    fn start(host: &Host) -> (Self, Daemon) {
+        let socket = UnixDatagram::bind(host.path("notify")).unwrap();
+        socket.set_read_timeout(Some(DEADLINE)).unwrap();
+        let mut command = host.program("sh");
+        command.env("NOTIFY_SOCKET", host.path("notify")).env("WATCHDOG_USEC", "300000");
+        command.args(["-c", "WATCHDOG_PID=$$ exec \"$0\" --sim host daemon", crate::harness::BINARY]);
+        (Self(socket), Daemon::spawn(&mut command, "simulated host"))
+    }
+
+    /// Every line up to and with this one.
+    fn until(&self, last: &str) -> Vec<String> {
+        let (mut lines, mut buffer) = (Vec::new(), [0; 4096]);
+        while !lines.iter().any(|line| line == last) {
+            assert!(lines.len() < 2000, "no {last} in {lines:?}");
+            let length = self.0.recv(&mut buffer).unwrap();
+            lines.extend(String::from_utf8_lossy(&buffer[..length]).lines().map(str::to_owned));
+        }
+        lines
+    }
+}
+
+#[test]
+fn systemd_hears_of_each_step_and_then_of_readiness() {
+    let host = Host::simulated("");
+    host.configure(REFERENCE);
+    let (systemd, daemon) = Systemd::start(&host);
+    let lines = systemd.until("READY=1");
+    assert!(lines.contains(&"STATUS=0000:17:00.0: turn MIG mode on".to_owned()), "{lines:?}");
+    assert!(lines.contains(&format!("STATUS={CONVERGED}")), "{lines:?}");
+    systemd.until("WATCHDOG=1");
+    // A full socket would hold the daemon up.
+    let listener = std::thread::spawn(move || systemd.until("STOPPING=1"));
+    daemon.stop(Signal::SIGTERM).exits(0);
+    listener.join().unwrap();
+}
+
+#[test]
+fn a_slow_gpu_holds_the_boot_only_until_the_deadline_and_starves_no_watchdog() {
+    let host = Host::simulated("");
+    host.configure(&format!("{REFERENCE}[daemon]\nboot_deadline = 1"));
+    host.ok("sim fault delay 1h create-vgpu");
+    let (systemd, _daemon) = Systemd::start(&host);
+    assert!(!systemd.until("READY=1").contains(&format!("STATUS={CONVERGED}")));
+    systemd.until("WATCHDOG=1");
+}
+
+#[test]
+fn a_reloaded_driver_is_repaired_with_no_command() {
+    let host = Host::reference();
+    host.configure(&format!("{REFERENCE}[daemon]\npoll = '24h'"));
+    let daemon = Daemon::start(&host, "", CONVERGED);
+    host.ok("sim reload-driver");
+    daemon.logs(CONVERGED);
+    assert_eq!(identities(&host), mdev_identities());
+}
+
+#[test]
+fn a_pause_shows_in_status_and_resume_restores() {
+    let host = Host::reference();
+    let daemon = Daemon::start(&host, "", CONVERGED);
+    assert_eq!(host.json("pause", 0)["changed"], true);
+    daemon.logs("paused");
+    host.ok("sim reload-driver");
+    assert_eq!(codes(&host.json("apply", 1)), ["paused"]);
+    host.ok("status").prints("Paused");
+    let status = host.json("status", 0);
+    assert_eq!((status["paused"].as_bool(), states(&status)), (Some(true), vec!["pending"; 2]));
+
+    assert_eq!(states(&host.json("resume", 0)), ["converged"; 2]);
+    assert_eq!(identities(&host), mdev_identities());
+    host.ok("resume").prints("was not paused");
+}
+
+#[test]
+fn a_pause_needs_no_daemon_and_ends_at_a_reboot() {
+    let host = Host::reference();
+    host.ok("pause");
+    host.ok("resume").prints("No daemon is running");
+    host.ok("pause");
+    host.ok("sim reboot");
+    assert_eq!(host.json("status", 0)["paused"], false);
+}
