@@ -74,7 +74,8 @@ fn an_exclusion_that_names_no_gpu_is_reported() {
 
 #[test]
 fn cards_that_fail_for_one_reason_share_one_deadline() {
-    let spoilers: [(&str, fn(&mut crate::sim::State)); 2] = [
+    type Spoiler = fn(&mut crate::sim::State);
+    let spoilers: [(&str, Spoiler); 2] = [
         ("vfs-not-ready", |state| state.iommu = false),
         ("driver-not-ready", |state| state.manager_down = true),
     ];
