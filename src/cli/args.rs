@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::sim::SimVerb;
-use crate::config::NovaRelease;
+use crate::config::{NovaRelease, NovaSettings};
 use crate::model::PciAddress;
 
 const EXIT_STATUS: &str = "Exit status: 0 done, 1 something failed, 2 bad usage or config, 3 blocked by a guest, \
-                           4 differences found (--check). With several, the lowest that is not 0.";
+                           4 differences found (--check, nova check). With several, the lowest that is not 0.";
 
 /// Keeps a host's GPUs partitioned into vGPUs and MIG instances as a TOML file says
 #[derive(Parser)]
@@ -82,18 +82,17 @@ pub enum Verb {
     },
     /// List the resource providers that Nova will report
     Inventory {
-        /// The hypervisor's name in Nova [default: `node` in [nova], or else the host name]
-        #[arg(long, value_name = "NAME")]
-        node: Option<String>,
         #[command(flatten)]
-        release: Release,
+        planned: Planned,
+        #[command(flatten)]
+        nova: NovaOptions,
     },
-    /// Generate Nova's side of the set-up
+    /// Generate and check Nova's side of the set-up
     Nova {
         #[command(subcommand)]
         verb: NovaVerb,
         #[command(flatten)]
-        release: Release,
+        nova: NovaOptions,
     },
     /// Converge now and on SIGHUP, and repair drift in between
     Daemon,
@@ -120,8 +119,57 @@ pub enum Verb {
 
 #[derive(Subcommand)]
 pub enum NovaVerb {
-    /// Print the part of nova.conf for this host's mdevs
-    Config,
+    /// Print the part of nova.conf for this host's vGPUs
+    Config {
+        #[command(flatten)]
+        planned: Planned,
+        /// Print what the API, scheduler and conductor hosts need instead
+        #[arg(long)]
+        controller: bool,
+    },
+    /// Print a provider.yaml with traits for each vGPU's type, model and MIG profile
+    ProviderConfig {
+        #[command(flatten)]
+        planned: Planned,
+    },
+    /// Print a flavor for each type of vGPU
+    Flavors {
+        #[command(flatten)]
+        planned: Planned,
+        #[arg(long, value_enum, default_value_t)]
+        format: FlavorFormat,
+    },
+    /// Compare the host with nova.conf and, given credentials, with Placement; exit with 4 if they differ
+    Check(CheckOptions),
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum FlavorFormat {
+    /// Commands for a shell
+    #[default]
+    Openstack,
+    /// Variables for the openstack.cloud.compute_flavor module
+    Ansible,
+}
+
+#[derive(Args)]
+pub struct CheckOptions {
+    /// Read this instead of the files that nova-compute reads; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub nova_conf: Vec<PathBuf>,
+    /// Likewise for the *.conf in a directory, after those files; may be repeated
+    #[arg(long, value_name = "DIR")]
+    pub nova_conf_dir: Vec<PathBuf>,
+    /// The entry of clouds.yaml [default: OS_CLOUD, the OS_* variables, or the only entry]
+    #[arg(long, value_name = "NAME")]
+    pub os_cloud: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Planned {
+    /// For the layout that the config asks for, not for the vGPUs that exist
+    #[arg(long)]
+    pub planned: bool,
 }
 
 #[derive(Args)]
@@ -135,7 +183,10 @@ pub struct Scope {
 }
 
 #[derive(Args)]
-pub struct Release {
+pub struct NovaOptions {
+    /// The hypervisor's name in Nova [default: `node` in [nova], or else the host name]
+    #[arg(long, global = true, value_name = "NAME", value_parser = NovaSettings::parse_node)]
+    pub node: Option<String>,
     /// Such as 28 or 2024.1 [default: `release` in [nova], or else any]
     #[arg(long, global = true, value_name = "RELEASE")]
     pub nova_release: Option<NovaRelease>,

@@ -4,10 +4,11 @@ use serde_json::json;
 
 use super::Context;
 use super::args::Scope;
-use super::output::{Answer, DIM, GREEN, RED, YELLOW, brief, exit_status, heading, paint, say};
+use super::output::{Answer, BOLD, DIM, GREEN, RED, YELLOW, brief, exit_status, heading, paint, say};
 use crate::config::Config;
 use crate::daemon::{client, journal};
 use crate::model::{Kind, PciAddress, Problem, Step, plural};
+use crate::nova::{follow, unknown_types};
 use crate::plan::certain_ties;
 use crate::reconcile::{self, Event, GpuReport, Intent, Progress, Report, Request, State};
 
@@ -29,7 +30,10 @@ pub fn validate(context: &Context, offline: bool) -> Answer {
         let problems = config.all_problems().cloned().chain(certain_ties(&config)).collect();
         (config, problems)
     } else {
-        let (config, report) = context.look(&Request::default());
+        let (config, mut report) = context.look_ahead(&Request::default());
+        report.problems.extend(
+            config.settings.nova.iter().flat_map(|nova| unknown_types(&report, nova)).collect::<Vec<_>>(),
+        );
         // Guests are not the config's fault. An address with no GPU is.
         let of_config = report
             .all_problems()
@@ -99,7 +103,7 @@ fn planned(gpu: &GpuReport) -> String {
 }
 
 pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
-    let (config, report) = context.look(&Request {
+    let (config, report) = context.look_ahead(&Request {
         intent: Intent::Look,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,
@@ -108,11 +112,24 @@ pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
     let count =
         |sign: char| report.gpus.iter().flat_map(|gpu| &gpu.steps).filter(|step| step.sign() == sign).count();
     let mut text: String = report.gpus.iter().map(|gpu| planned(gpu) + "\n").collect();
+    text.extend(report.files.iter().map(|path| paint(YELLOW, &format!("~ rewrite {path}")) + "\n"));
+    text.extend(
+        report
+            .problems
+            .iter()
+            .filter(|problem| problem.kind == Kind::Blocked)
+            .map(|problem| brief(problem, "")),
+    );
     text += &absences(context, &config, &report);
     let status = exit_status(report.all_problems());
     text += &match (report.changed, status) {
         (true, _) => {
-            format!("Plan: {} to add, {} to change, {} to remove.\n", count('+'), count('~'), count('-'))
+            format!(
+                "Plan: {} to add, {} to change, {} to remove.\n",
+                count('+'),
+                count('~') + report.files.len(),
+                count('-')
+            )
         }
         (false, 0) => "Nothing to do.\n".to_owned(),
         (false, _) => "`apply` would change nothing.\n".to_owned(),
@@ -131,9 +148,10 @@ pub fn applied(report: &Report, preface: String) -> Answer {
             if gpu.steps.is_empty() { "no change".to_owned() } else { plural(gpu.steps.len(), "step") };
         format!("{}  ({done})\n", heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)))
     };
+    let files = report.files.iter().map(|path| format!("{}  rewritten\n", paint(BOLD, path)));
     Answer::new(
         json!(report),
-        report.gpus.iter().map(line).collect::<String>() + &preface,
+        report.gpus.iter().map(line).chain(files).collect::<String>() + &preface,
         report.all_problems().cloned().collect(),
     )
 }
@@ -159,16 +177,25 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
     let config = Config::load(&context.source);
     let request =
         Request { intent: Intent::Apply, gpus, ignore_stopped: ignore_stopped_guests, unasked: None };
-    let report = reconcile::run(&context.host, &config, &request, &show_progress);
+    let report =
+        tell_nova(context, &config, reconcile::run(&context.host, &config, &request, &show_progress));
     applied(&report, absences(context, &config, &report))
+}
+
+/// After a run that this process made itself.
+fn tell_nova(context: &Context, config: &Config, mut report: Report) -> Report {
+    follow::update(&context.host, config, &mut report, &show_progress);
+    if let Some(settings) = follow::due(&context.host, config).filter(|_| !report.paused) {
+        report.problems.extend(follow::run_on_change(&context.host, settings, &show_progress).err());
+    }
+    report
 }
 
 pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool) -> Answer {
     let request = Request { intent: Intent::Reset, gpus: vec![address], ignore_stopped, unasked: None };
-    applied(
-        &reconcile::run(&context.host, &Config::load(&context.source), &request, &show_progress),
-        String::new(),
-    )
+    let config = Config::load(&context.source);
+    let report = reconcile::run(&context.host, &config, &request, &show_progress);
+    applied(&tell_nova(context, &config, report), String::new())
 }
 
 pub fn unmanage(
@@ -178,8 +205,7 @@ pub fn unmanage(
     ignore_stopped: bool,
 ) -> Answer {
     let config = Config::load(&context.source);
-    applied(
-        &reconcile::unmanage(&context.host, &config, address, remove_devices, ignore_stopped, &show_progress),
-        String::new(),
-    )
+    let report =
+        reconcile::unmanage(&context.host, &config, address, remove_devices, ignore_stopped, &show_progress);
+    applied(&tell_nova(context, &config, report), String::new())
 }

@@ -21,9 +21,10 @@ use crate::config::{Config, Source};
 use crate::daemon::{Events, journal};
 use crate::host::{self, Host};
 use crate::model::Problem;
+use crate::nova::follow;
 use crate::reconcile::{self, Report, Request};
 use crate::sim::Sim;
-use args::{Cli, NovaVerb, Verb};
+use args::{Cli, Verb};
 use output::Answer;
 
 /// What every verb works on.
@@ -38,6 +39,13 @@ impl Context {
     fn look(&self, request: &Request) -> (Config, Report) {
         let config = Config::load(&self.source);
         let report = reconcile::run(&self.host, &config, request, &|_| {});
+        (config, report)
+    }
+
+    /// Also says what `apply` would do to Nova's files.
+    fn look_ahead(&self, request: &Request) -> (Config, Report) {
+        let (config, mut report) = self.look(request);
+        follow::foresee(&self.host, &config, &mut report);
         (config, report)
     }
 }
@@ -109,8 +117,8 @@ fn answer(cli: Cli) -> Result<Answer, Problem> {
         Verb::Unmanage { address, remove_devices, ignore_stopped_guests } => {
             Ok(change::unmanage(&context, address, remove_devices, ignore_stopped_guests))
         }
-        Verb::Inventory { node, release } => Ok(nova::inventory(&context, node, release.nova_release)),
-        Verb::Nova { verb: NovaVerb::Config, release } => Ok(nova::config(&context, release.nova_release)),
+        Verb::Inventory { planned, nova } => Ok(nova::inventory(&context, nova, planned)),
+        Verb::Nova { verb, nova } => Ok(nova::run(&context, verb, nova)),
         Verb::Daemon => crate::daemon::run(&context.host, &context.source, events).map(|()| Answer::done()),
         Verb::Pause => pause::pause(&context),
         Verb::Resume => pause::resume(&context),

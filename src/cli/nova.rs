@@ -3,26 +3,34 @@
 use serde_json::json;
 
 use super::Context;
-use super::output::{Answer, say, table};
-use crate::config::NovaRelease;
-use crate::model::{Kind, Problem};
-use crate::nova::{self, Offer};
-use crate::reconcile::Request;
+use super::args::{CheckOptions, FlavorFormat, NovaOptions, NovaVerb, Planned};
+use super::output::{Answer, brief, exit_status, plain, say, table};
+use crate::config::NovaSettings;
+use crate::model::{Kind, Problem, listed};
+use crate::nova::{self, Credentials, Offer, Placement, Sources, View};
+use crate::reconcile::{Report, Request};
 
 struct Found {
+    report: Report,
     offers: Vec<Offer>,
     problems: Vec<Problem>,
-    node: Option<String>,
-    release: Option<NovaRelease>,
+    /// With the options in place of the config's values.
+    settings: NovaSettings,
+    node: String,
 }
 
-/// A change that is blocked or invalid does not alter what exists, so only failures are passed on.
-fn find(context: &Context) -> Found {
+fn find(context: &Context, options: NovaOptions, view: View) -> Found {
     let (config, report) = context.look(&Request::default());
-    let (offers, mut problems) = nova::offers(&report);
-    problems.extend(
-        report.all_problems().filter(|problem| problem.kind == Kind::Failed).chain(&config.problems).cloned(),
-    );
+    let mut settings = config.settings.nova.unwrap_or_default();
+    (settings.node, settings.release) =
+        (options.node.or(settings.node), options.nova_release.or(settings.release));
+    let (offers, mut problems) = nova::offers(&report, view, &settings);
+    // A change that is invalid does not alter what exists, and one that is blocked can still be described.
+    let matters = |problem: &&Problem| match problem.kind {
+        Kind::Failed => true,
+        _ => view == View::Planned && (problem.kind == Kind::Invalid || problem.code == "plan-incomplete"),
+    };
+    problems.extend(report.all_problems().filter(matters).chain(&config.problems).cloned());
     if offers.is_empty() && problems.is_empty() {
         say(if report.gpus.is_empty() {
             "there is no GPU on this host"
@@ -30,25 +38,97 @@ fn find(context: &Context) -> Found {
             "no managed GPU has a vGPU"
         });
     }
-    let settings = config.settings.nova.unwrap_or_default();
-    Found { offers, problems, node: settings.node, release: settings.release }
+    problems.extend(nova::unknown_types(&report, &settings));
+    Found { node: nova::node_name(&context.host, &settings), report, offers, problems, settings }
 }
 
-pub fn inventory(context: &Context, node: Option<String>, release: Option<NovaRelease>) -> Answer {
-    let found = find(context);
-    let node = node.or(found.node).unwrap_or_else(|| context.host.hostname());
-    let providers = nova::inventory(&found.offers, &node, release.or(found.release));
+fn view(planned: Planned) -> View {
+    if planned.planned { View::Planned } else { View::Live }
+}
+
+pub fn inventory(context: &Context, options: NovaOptions, planned: Planned) -> Answer {
+    let found = find(context, options, view(planned));
+    let providers = nova::inventory(&found.offers, &found.node, &found.settings);
     let rows = providers.iter().flat_map(|(name, provider)| {
         provider.inventories.iter().map(|(class, inventory)| {
-            vec![name.clone(), class.clone(), inventory.total.to_string(), provider.traits.join(",")]
+            vec![name.clone(), class.to_string(), inventory.total.to_string(), listed(&provider.traits)]
         })
     });
     let text = table("", &["PROVIDER", "RESOURCE CLASS", "TOTAL", "TRAITS"], &rows.collect::<Vec<_>>());
     Answer::new(json!({"providers": providers}), text, found.problems)
 }
 
-pub fn config(context: &Context, release: Option<NovaRelease>) -> Answer {
-    let found = find(context);
-    let (text, problems) = nova::nova_conf(&found.offers, release.or(found.release));
-    Answer::new(json!({"nova_conf": text}), text, [found.problems, problems].concat())
+pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
+    match verb {
+        NovaVerb::Config { planned, controller } => {
+            let found = find(context, options, view(planned));
+            let generate = if controller { nova::controller_conf } else { nova::compute_conf };
+            let text = generate(&found.offers, &found.settings);
+            Answer::new(json!({"nova_conf": text}), text, found.problems)
+        }
+        NovaVerb::ProviderConfig { planned } => {
+            let found = find(context, options, view(planned));
+            let text = nova::provider_config(&found.offers, &found.node);
+            Answer::new(json!({"provider_config": text}), text, found.problems)
+        }
+        NovaVerb::Flavors { planned, format } => {
+            let found = find(context, options, view(planned));
+            let (flavors, problems) = nova::flavors(&found.offers, &found.settings);
+            let text = match format {
+                FlavorFormat::Openstack => nova::as_commands(&flavors),
+                FlavorFormat::Ansible => nova::as_ansible(&flavors),
+            };
+            Answer::new(json!({"flavors": flavors}), text, [found.problems, problems].concat())
+        }
+        NovaVerb::Check(check_options) => {
+            check(context, find(context, options, View::Applied), check_options)
+        }
+    }
+}
+
+fn check(context: &Context, found: Found, options: CheckOptions) -> Answer {
+    let (host, Found { report, offers, mut problems, settings, node }) = (&context.host, found);
+    problems
+        .iter_mut()
+        .filter(|problem| problem.code == "vgpus-absent")
+        .for_each(|problem| problem.kind = Kind::Difference);
+    let sources = match options.nova_conf.is_empty() && options.nova_conf_dir.is_empty() {
+        true => Sources::of_host(host),
+        false => Sources::named(options.nova_conf, options.nova_conf_dir),
+    };
+    let (files, of_conf) = nova::compare_conf(host, &report, &offers, &sources, &settings);
+    let files: Vec<String> = files.iter().map(|path| path.display().to_string()).collect();
+    let compared = Credentials::find(&host.root, options.os_cloud).and_then(|credentials| {
+        let Some(placement) = credentials.as_ref().map(Placement::connect).transpose()? else {
+            return Ok(None);
+        };
+        let found = nova::compare_placement(host, &report, &offers, &placement, &node, &settings)?;
+        Ok(Some((placement.url().to_owned(), found)))
+    });
+    let (url, of_placement) = match compared {
+        Ok(found) => found.map(|(url, found)| (Some(url), found)).unwrap_or_default(),
+        Err(problem) => (None, vec![problem]),
+    };
+
+    let is_result = |problem: &&Problem| problem.kind == Kind::Difference;
+    let details = |found: &[Problem], indent| {
+        found.iter().filter(is_result).map(|problem| brief(problem, indent)).collect::<String>()
+    };
+    let part = |title: &str, source: &str, found: &[Problem]| {
+        let verdict = match exit_status(found) {
+            0 if source.is_empty() => "not checked, as there is no clouds.yaml and no OS_AUTH_URL",
+            0 => "agrees with the host",
+            4 => "differs from the host",
+            _ => "could not be checked",
+        };
+        let source = if source.is_empty() { String::new() } else { format!(" ({})", plain(source)) };
+        format!("{title}{source}: {verdict}\n{}", details(found, "  "))
+    };
+    let text = details(&problems, "")
+        + &part("Nova's config", &listed(&files), &of_conf)
+        + &part("Placement", url.as_deref().unwrap_or_default(), &of_placement);
+    problems.extend(of_conf.into_iter().chain(of_placement));
+    let json = json!({"node": node, "files": files, "placement": url, "problems": problems});
+    Answer::new(json, text, problems.iter().filter(|problem| !is_result(problem)).cloned().collect())
+        .exiting(exit_status(&problems))
 }

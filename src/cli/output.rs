@@ -34,6 +34,7 @@ pub fn exit_status<'a>(problems: impl IntoIterator<Item = &'a Problem>) -> u8 {
         Some(Kind::Failed) => 1,
         Some(Kind::Invalid) => 2,
         Some(Kind::Blocked) => 3,
+        Some(Kind::Difference) => 4,
         Some(Kind::Warning) | None => 0,
     }
 }
@@ -106,6 +107,7 @@ fn label(problem: &Problem) -> (&'static str, Style) {
     match problem.kind {
         Kind::Failed | Kind::Invalid => ("error", RED.bold()),
         Kind::Blocked => ("blocked", YELLOW.bold()),
+        Kind::Difference => ("difference", YELLOW.bold()),
         Kind::Warning => ("warning", YELLOW),
     }
 }

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::output::{Answer, DIM, YELLOW, brief, exit_status, heading, paint, table};
+use super::output::{Answer, DIM, YELLOW, brief, exit_status, heading, paint, plain, table};
 use super::{Context, change, map};
 use crate::model::{Gpu, LiveVgpu, Usage, Use, UseKind, listed, plural};
 use crate::reconcile::{GpuReport, Request, State};
 
 pub fn status(context: &Context, check: bool) -> Answer {
-    let (config, mut report) = context.look(&Request::default());
+    let (config, mut report) = context.look_ahead(&Request::default());
     for gpu in report.gpus.iter_mut().filter(|gpu| !gpu.last_failure.is_empty()) {
         gpu.state = State::Failed;
         gpu.problems.append(&mut gpu.last_failure);
@@ -25,7 +25,11 @@ pub fn status(context: &Context, check: bool) -> Answer {
         true => paint(YELLOW, "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.") + "\n\n",
         false => String::new(),
     };
-    let text = pause + &text + &change::absences(context, &config, &report);
+    let files = report
+        .files
+        .iter()
+        .map(|path| format!("\n{} is out of date; `vgpuctl apply` rewrites it.\n", plain(path)));
+    let text = pause + &text + &files.collect::<String>() + &change::absences(context, &config, &report);
     Answer::new(json!({"paused": report.paused, "gpus": gpus}), text, report.problems).exiting(status)
 }
 

@@ -2,6 +2,7 @@
 
 mod definition;
 mod files;
+mod nova;
 mod reader;
 mod settings;
 #[cfg(test)]
@@ -11,7 +12,9 @@ mod text;
 use toml::de::DeTable;
 
 pub use files::Source;
-pub use settings::{HostSettings, NovaRelease, Settings};
+pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
+pub use settings::{HostSettings, Settings};
+pub use text::decode;
 
 use crate::model::{Definition, Pool, Problem};
 use reader::Reader;

@@ -3,12 +3,12 @@
 
 use std::ops::RangeInclusive;
 use std::path::{Component, Path};
-use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use toml::de::DeValue;
 
+use super::NovaSettings;
 use super::reader::{Item, Keys, Reader};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -40,45 +40,6 @@ impl HostSettings {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct NovaSettings {
-    pub release: Option<NovaRelease>,
-    pub node: Option<String>,
-}
-
-/// Nova's major version: 28 is OpenStack 2023.2.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct NovaRelease(pub u32);
-
-impl FromStr for NovaRelease {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        const NAMES: [&str; 10] = [
-            "yoga",
-            "zed",
-            "antelope",
-            "bobcat",
-            "caracal",
-            "dalmatian",
-            "epoxy",
-            "flamingo",
-            "gazpacho",
-            "hibiscus",
-        ];
-        let lower = text.trim().to_ascii_lowercase();
-        let mut numbers = lower.split('.').map(str::parse::<u32>);
-        let major = match (numbers.next(), numbers.next()) {
-            (Some(Ok(year @ 2023..=2099)), Some(Ok(half @ 1..=2))) => Some(26 + 2 * (year - 2023) + half),
-            (Some(Ok(major @ 25..=199)), None | Some(Ok(_))) => Some(major),
-            _ => (25..).zip(NAMES).find(|(_, name)| *name == lower).map(|(major, _)| major),
-        };
-        major
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} is not a Nova release from 25 (Yoga) on, such as 28 or 2024.1"))
-    }
-}
-
 impl Settings {
     /// How long a device must have been idle before it is safe to believe that it is.
     pub fn settle(&self) -> Duration {
@@ -105,7 +66,7 @@ impl Settings {
             |name: &str, known: &[&'static str]| top.get(name).and_then(|item| reader.table(item, known));
         let host = table("host", &["domain_dirs", "stop_units", "deadline"]);
         let daemon = table("daemon", &["settle", "finish_blocked", "poll", "boot_deadline"]);
-        let nova = table("nova", &["release", "node"]);
+        let nova = table("nova", NovaSettings::KEYS);
         table("api", &[]);
         if let Some(keys) = host {
             self.read_host(reader, &keys);
@@ -120,26 +81,13 @@ impl Settings {
                 keys.get("finish_blocked").and_then(|item| reader.flag(item)).or(self.finish_blocked);
         }
         if let Some(keys) = nova {
-            let nova = self.nova.get_or_insert_default();
-            let release = keys
-                .get("release")
-                .and_then(|item| reader.parsed(item, "`nova-compute --version` shows it", str::parse));
-            nova.release = release.or(nova.release);
-            nova.node = keys.get("node").and_then(|item| reader.text(item)).or(nova.node.take());
+            self.nova.get_or_insert_default().read(reader, &keys);
         }
     }
 
     fn read_host<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
         for item in keys.get("domain_dirs").map(|item| reader.list(item)).unwrap_or_default() {
-            let Some(dir) = reader.verbatim(item).map(str::trim) else { continue };
-            if !dir.starts_with('/')
-                || dir.contains('\0')
-                || Path::new(dir).components().any(|c| c == Component::ParentDir)
-            {
-                let remedy = "write it from the root, with no `..`, such as /etc/libvirt/qemu";
-                reader.note(item.span(), "bad-value", "`domain_dirs` needs absolute paths", remedy);
-            }
-            self.host.domain_dirs.push(dir.to_owned());
+            self.host.domain_dirs.extend(read_path(reader, item, "/etc/libvirt/qemu"));
         }
         for item in keys.get("stop_units").map(|item| reader.list(item)).unwrap_or_default() {
             self.host.stop_units.extend(reader.parsed(
@@ -162,7 +110,7 @@ fn parse_unit(name: &str) -> Result<String, String> {
 }
 
 /// `"10m"`, `"1h 30min"`, or a number of seconds.
-fn read_duration<'a>(
+pub(super) fn read_duration<'a>(
     reader: &mut Reader<'a>,
     item: Item<'a>,
     seconds: RangeInclusive<u32>,
@@ -183,4 +131,15 @@ fn read_duration<'a>(
             )
         })
     })
+}
+
+pub(super) fn read_path<'a>(reader: &mut Reader<'a>, item: Item<'a>, example: &str) -> Option<String> {
+    let path = reader.verbatim(item)?.trim();
+    let climbs = Path::new(path).components().any(|part| part == Component::ParentDir);
+    if !path.starts_with('/') || path.contains('\0') || climbs {
+        let remedy = format!("write it from the root, with no `..`, such as {example}");
+        reader.note(item.span(), "bad-value", format!("`{}` takes only absolute paths", item.key), remedy);
+        return None;
+    }
+    Some(path.to_owned())
 }

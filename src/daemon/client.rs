@@ -42,8 +42,13 @@ fn call(root: &Root, route: &str, request: &impl Serialize, progress: Progress<'
 }
 
 fn ask(socket: &Path, route: &str, request: &impl Serialize, progress: Progress<'_>) -> io::Result<Report> {
-    // No time-out: each step has its deadline, and their number has none.
-    let client = reqwest::blocking::Client::builder().unix_socket(socket).no_proxy().timeout(None).build();
+    // No time-out: each step has its deadline, and their number has none. No authorities to load either.
+    let client = reqwest::blocking::Client::builder()
+        .tls_certs_only([])
+        .unix_socket(socket)
+        .no_proxy()
+        .timeout(None)
+        .build();
     let sent = client.and_then(|client| {
         client.post(format!("http://localhost{route}")).json(request).send()?.error_for_status()
     });

@@ -10,10 +10,12 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::api::{ApplyRequest, Message};
 use super::journal::Journal;
+use super::on_change::OnChange;
 use super::service::Service;
 use crate::config::{Config, Source};
 use crate::host::Host;
 use crate::model::Problem;
+use crate::nova::follow;
 use crate::reconcile::{Event, Intent, Progress, Report, Request, Vigil};
 
 pub type Client = UnboundedSender<Message>;
@@ -35,6 +37,7 @@ pub struct Engine {
     service: Arc<Service>,
     vigil: Vigil,
     journal: Journal,
+    on_change: OnChange,
     /// When to run again if nothing happens, on the host's clock.
     due: Duration,
 }
@@ -48,13 +51,21 @@ impl Engine {
         actions: mpsc::Receiver<Action>,
     ) -> io::Result<()> {
         let vigil = Vigil::new(host.clone(), config);
-        let engine = Self { host, source, service, vigil, journal: Journal::default(), due: Duration::ZERO };
+        let on_change = OnChange::start(host.clone())?;
+        let engine = Self {
+            host,
+            source,
+            service,
+            vigil,
+            on_change,
+            journal: Journal::default(),
+            due: Duration::ZERO,
+        };
         std::thread::Builder::new().name("engine".into()).spawn(move || engine.serve(&actions)).map(drop)
     }
 
     fn serve(mut self, actions: &mpsc::Receiver<Action>) {
         self.run(true, None, |vigil, progress| vigil.repair(true, progress));
-        self.service.ready();
         let mut queue = VecDeque::new();
         loop {
             queue.extend(actions.try_iter());
@@ -108,12 +119,15 @@ impl Engine {
     ) {
         let (service, began) = (&*self.service, self.host.kernel.now());
         service.expect_progress(self.vigil.config().settings.host.deadline());
-        let report = run(&mut self.vigil, &|event: Event| {
+        let progress = |event: Event| {
             Journal::event(&event);
             service.progress(&event);
             tell(client, Message::Event(event));
-        });
-        let (config, mut status) = (self.vigil.config(), report.summary());
+        };
+        let mut report = run(&mut self.vigil, &progress);
+        let config = self.vigil.config();
+        follow::update(&self.host, config, &mut report, &progress);
+        let mut status = report.summary();
         if config.is_absent() {
             status += &format!("; no config in {}", self.source);
         }
@@ -121,7 +135,14 @@ impl Engine {
         service.idle(&status);
         let poll = self.host.kernel.now() + config.settings.poll();
         self.due = self.vigil.next_due(began).map_or(poll, |due| due.min(poll));
+        // One that failed is not run again at every poll.
+        let may_run = !report.paused && (listening || !report.files.is_empty());
         tell(client, Message::Report(report));
+        service.ready();
+        // Only now: a unit that it restarts is ordered after ours, and waits for the start or the reload to end.
+        if let Some(settings) = follow::due(&self.host, config).filter(|_| may_run) {
+            self.on_change.run(settings.clone());
+        }
     }
 }
 

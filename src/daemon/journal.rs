@@ -50,6 +50,7 @@ impl Journal {
         for (gpu, problem) in problems.iter().filter(|entry| in_full || !self.problems.contains(entry)) {
             log(*gpu, problem);
         }
+        report.files.iter().for_each(|path| tracing::info!("rewrote {path}"));
         if in_full || report.changed || status != self.status {
             tracing::info!("{status}");
         }
@@ -57,7 +58,7 @@ impl Journal {
     }
 }
 
-fn log(gpu: Option<PciAddress>, problem: &Problem) {
+pub fn log(gpu: Option<PciAddress>, problem: &Problem) {
     let place = problem.places.first().map(|place| format!("{place}: ")).unwrap_or_default();
     let line = format!("{place}{} ({})", problem.message, problem.remedy).replace(char::is_control, " ");
     let about = problem.about.as_deref();
@@ -66,6 +67,6 @@ fn log(gpu: Option<PciAddress>, problem: &Problem) {
     let guest = about.map(|about| listed(&about.guests)).filter(|names| !names.is_empty());
     match problem.kind {
         Kind::Failed | Kind::Invalid => tracing::error!(gpu, vgpu, guest, code, "{line}"),
-        Kind::Blocked | Kind::Warning => tracing::warn!(gpu, vgpu, guest, code, "{line}"),
+        Kind::Blocked | Kind::Difference | Kind::Warning => tracing::warn!(gpu, vgpu, guest, code, "{line}"),
     }
 }

@@ -5,6 +5,7 @@ pub mod client;
 mod engine;
 mod events;
 pub mod journal;
+mod on_change;
 mod service;
 
 use std::fs::File;
@@ -18,6 +19,7 @@ pub use events::Events;
 use crate::config::{Config, Source};
 use crate::host::{self, Host, files};
 use crate::model::Problem;
+use crate::reconcile::set_absent_aside;
 use engine::{Action, Engine};
 use service::Service;
 
@@ -53,11 +55,13 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
     Engine::start(host.clone(), source.clone(), config, service.clone(), queue).map_err(cannot_run)?;
 
     tokio::spawn(api::serve(listener, actions.clone()));
-    let (watchdog, boot) = (service.clone(), service.clone());
+    let (watchdog, boot, late_host) = (service.clone(), service.clone(), host.clone());
     tokio::spawn(async move { watchdog.feed_watchdog().await });
     tokio::spawn(async move {
         tokio::time::sleep(boot_deadline).await;
-        if boot.ready() {
+        if !boot.is_ready() {
+            set_absent_aside(&late_host).iter().for_each(|problem| journal::log(None, problem));
+            boot.ready();
             tracing::warn!(
                 "`[daemon] boot_deadline` has passed, so the boot goes on before the GPUs are ready"
             );

@@ -42,13 +42,14 @@ impl Service {
         self.pulse.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// True the first time.
-    pub fn ready(&self) -> bool {
-        let is_first = !self.is_ready.swap(true, Ordering::Relaxed);
-        if is_first {
+    pub fn is_ready(&self) -> bool {
+        self.is_ready.load(Ordering::Relaxed)
+    }
+
+    pub fn ready(&self) {
+        if !self.is_ready.swap(true, Ordering::Relaxed) {
             notify(NotifyState::Ready);
         }
-        is_first
     }
 
     pub fn stopping(&self) {

@@ -11,6 +11,8 @@ use super::{Root, files};
 use crate::model::{Defined, Gpu, Params, PciAddress, Problem, TypeId};
 
 const DIR: &str = "/etc/mdevctl.d";
+/// Laid out in the same way, where mdevctl and libvirt do not look.
+const ASIDE_DIR: &str = "/var/lib/vgpuctl/mdevctl-aside.v1";
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
 #[derive(Deserialize, Serialize)]
@@ -47,8 +49,17 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
             remedy,
         ));
     };
-    for dir in files::list(&root.path(DIR)).map_err(|error| note(&root.path(DIR), error)).unwrap_or_default()
-    {
+    let mut dirs = Vec::new();
+    for (top, aside) in [(root.path(DIR), false), (root.path(ASIDE_DIR), true)] {
+        dirs.extend(
+            files::list(&top)
+                .map_err(|error| note(&top, error))
+                .into_iter()
+                .flatten()
+                .map(|dir| (dir, aside)),
+        );
+    }
+    for (dir, aside) in dirs {
         let Some(parent) = files::name_as::<PciAddress>(&dir)
             .filter(|parent| is_wanted(*parent) && dir.ends_with(parent.to_string()))
         else {
@@ -70,6 +81,7 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
                 uuid,
                 type_id: mdev_type,
                 auto: start == "auto",
+                aside,
                 params: params.unwrap_or_default(),
             });
         }
@@ -78,8 +90,8 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
 }
 
 /// The file that has this UUID in any spelling, or else the one to make.
-fn path(root: &Root, parent: PciAddress, uuid: Uuid) -> PathBuf {
-    let dir = root.path(DIR).join(parent.to_string());
+fn path(root: &Root, top: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
+    let dir = root.path(top).join(parent.to_string());
     let existing =
         files::list(&dir).unwrap_or_default().into_iter().find(|path| files::name_as(path) == Some(uuid));
     existing.unwrap_or_else(|| dir.join(uuid.to_string()))
@@ -87,15 +99,27 @@ fn path(root: &Root, parent: PciAddress, uuid: Uuid) -> PathBuf {
 
 /// `manual`, because udev would start an `auto` one before its MIG instance exists.
 pub fn write(root: &Root, parent: PciAddress, uuid: Uuid, type_id: &TypeId) -> Result<(), Problem> {
-    let path = path(root, parent, uuid);
-    let attrs = read(&path).map(|old| old.attrs).unwrap_or_default();
+    let [path, aside] = [DIR, ASIDE_DIR].map(|top| path(root, top, parent, uuid));
+    let attrs = read(&path).or_else(|_| read(&aside)).map(|old| old.attrs).unwrap_or_default();
     let content = Content { mdev_type: type_id.clone(), start: "manual".into(), attrs };
     // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
     let write = || files::replace_from(&root.path(DIR), &path, &serde_json::to_vec_pretty(&content)?);
-    write().map_err(|error| files::cannot_write(&path, &error))
+    write().map_err(|error| files::cannot_write(&path, &error))?;
+    remove(&aside)
 }
 
 pub fn delete(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<(), Problem> {
-    let path = path(root, parent, uuid);
-    files::remove(&path).map_err(|error| files::cannot_write(&path, &error))
+    [DIR, ASIDE_DIR].into_iter().try_for_each(|top| remove(&path(root, top, parent, uuid)))
+}
+
+/// False if there is no such definition.
+pub fn set_aside(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<bool, Problem> {
+    let [path, aside] = [DIR, ASIDE_DIR].map(|top| path(root, top, parent, uuid));
+    let Ok(bytes) = files::read(&path, MAX_FILE_BYTES) else { return Ok(false) };
+    files::replace(&aside, &bytes).map_err(|error| files::cannot_write(&aside, &error))?;
+    remove(&path).map(|()| true)
+}
+
+fn remove(path: &Path) -> Result<(), Problem> {
+    files::remove(path).map_err(|error| files::cannot_write(path, &error))
 }

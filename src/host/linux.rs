@@ -2,15 +2,21 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, killpg};
 use nix::time::{ClockId, clock_gettime};
+use nix::unistd::Pid;
 
-use super::{Kernel, Output, Programs, Root};
+use super::{Kernel, Output, Programs, Root, files};
 
 /// A sysfs attribute is one page; a long QEMU command line is a few.
 const MAX_READ_BYTES: u64 = 256 << 10;
+/// systemd's, so that a command is found alike by the daemon and by `apply`.
+const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Linux {
     root: Root,
@@ -19,6 +25,13 @@ pub struct Linux {
 impl Linux {
     pub fn new(root: Root) -> Self {
         Self { root }
+    }
+
+    /// Only the daemon speaks to systemd.
+    fn command(&self, path: &str) -> Command {
+        let mut command = Command::new(self.root.path(path));
+        command.env_remove("NOTIFY_SOCKET").stdin(Stdio::null());
+        command
     }
 }
 
@@ -72,14 +85,37 @@ impl Programs for Linux {
     }
 
     fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output> {
-        // Messages are matched on, so they must not be translated. Only the daemon speaks to systemd.
-        let output = Command::new(self.root.path(path))
-            .args(arguments)
-            .env("LC_ALL", "C")
-            .env_remove("NOTIFY_SOCKET")
-            .stdin(Stdio::null())
-            .output()?;
+        // Messages are matched on, so they must not be translated.
+        let output = self.command(path).args(arguments).env("LC_ALL", "C").output()?;
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         Ok(Output { success: output.status.success(), text })
+    }
+
+    fn run_command(&self, words: &[String], limit: Duration) -> io::Result<Output> {
+        let (name, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let on_path =
+            SEARCH_PATH.split(':').map(|dir| format!("{dir}/{name}")).find(|path| self.is_installed(path));
+        let path = if name.starts_with('/') { Some(name.clone()) } else { on_path };
+        let path = path.ok_or_else(|| io::Error::other(format!("there is no {name} in {SEARCH_PATH}")))?;
+        // Not a pipe: something that it leaves running would keep that open.
+        let log_path = self.root.run_path("command.log");
+        let log = files::open_lock(&log_path, 0o600)?;
+        log.set_len(0)?;
+        let mut child = self
+            .command(&path)
+            .args(arguments)
+            .process_group(0)
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .spawn()?;
+        let group = Pid::from_raw(i32::try_from(child.id()).map_err(io::Error::other)?);
+        let (sender, ended) = mpsc::channel();
+        std::thread::Builder::new().stack_size(64 << 10).spawn(move || sender.send(child.wait()))?;
+        let Ok(status) = ended.recv_timeout(limit) else {
+            _ = killpg(group, Signal::SIGKILL);
+            return Err(io::ErrorKind::TimedOut.into());
+        };
+        let said = files::read(&log_path, MAX_READ_BYTES).unwrap_or_default();
+        Ok(Output { success: status?.success(), text: String::from_utf8_lossy(&said).into_owned() })
     }
 }

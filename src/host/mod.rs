@@ -29,10 +29,10 @@ use std::time::Duration;
 
 pub use domains::read_domains;
 pub use files::Root;
-pub use holders::scan_holders;
+pub use holders::{arguments_of, scan_holders};
 pub use nvml::Nvml;
 pub use observe::{discover, is_gpu_class};
-pub use seams::{Kernel, Output, Programs};
+pub use seams::{Kernel, Output, Programs, last_line};
 pub use session::{Access, Link, Session};
 pub use units::restart_stopped_units;
 pub use worker::{WORKER_VERB, serve};
@@ -70,6 +70,10 @@ impl Host {
     /// The GPU that a VF belongs to.
     pub fn gpu_of_vf(&self, vf: PciAddress) -> Option<PciAddress> {
         pci::link_name(self, &pci::path(vf, "physfn"))?.parse().ok()
+    }
+
+    pub fn has_mdev(&self, parent: PciAddress, uuid: uuid::Uuid) -> bool {
+        self.kernel.exists(&pci::path(parent, &format!("{uuid}/")))
     }
 
     /// Polls until `done`, and says whether that came before the clock read `until`.

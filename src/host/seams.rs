@@ -22,10 +22,17 @@ pub trait Programs: Send + Sync {
     fn is_installed(&self, path: &str) -> bool;
     /// Runs a program by its absolute path, with no shell.
     fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output>;
+    /// Runs a command from the config. At the limit it is killed, and the error is `TimedOut`.
+    fn run_command(&self, words: &[String], limit: Duration) -> io::Result<Output>;
 }
 
 pub struct Output {
     pub success: bool,
     /// Standard output, then standard error.
     pub text: String,
+}
+
+/// Where a program that failed usually says why.
+pub fn last_line(text: &str) -> &str {
+    text.lines().rev().map(str::trim).find(|line| !line.is_empty()).unwrap_or("nothing")
 }

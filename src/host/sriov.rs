@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::job::Job;
-use super::{binding, holders, pci, units, vgpu};
+use super::{binding, holders, last_line, pci, units, vgpu};
 use crate::model::{NVIDIA_DRIVER, Problem};
 
 const SCRIPT: &str = "/usr/lib/nvidia/sriov-manage";
@@ -98,7 +98,7 @@ pub fn set_count(job: &Job<'_>, count: u16) -> Result<(), Problem> {
     if said.contains(LOCK_REFUSED) {
         return Err(binding::gpu_in_use(job));
     }
-    let last_words = said.lines().rev().map(str::trim).find(|line| !line.is_empty()).unwrap_or("nothing");
+    let last_words = last_line(&said);
     let cause = format!("sriov-manage left it with {} VFs, and said: {last_words}", vf_count());
     Err(job.fail(
         "sriov-failed",

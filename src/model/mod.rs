@@ -6,6 +6,7 @@ mod definition;
 mod gpu;
 mod layout;
 mod names;
+mod placement;
 mod problem;
 mod record;
 mod span;
@@ -19,7 +20,8 @@ pub use gpu::{
     Blind, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes, is_vfio_driver,
 };
 pub use layout::{Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
-pub use names::{MigDeviceName, ProfileName, TypeId, TypeRef, listed, nearest, plural};
+pub use names::{MigDeviceName, ProfileName, TypeId, TypeRef, listed, nearest, plural, short_name};
+pub use placement::{ResourceClass, custom_name};
 pub use problem::{Kind, Place, Problem};
 pub use record::{Defined, Record};
 pub use span::{Span, packings};

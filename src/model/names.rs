@@ -80,7 +80,7 @@ impl fmt::Display for TypeRef {
 }
 
 /// A type's name without the brand in front.
-pub(super) fn short_name(name: &str) -> &str {
+pub fn short_name(name: &str) -> &str {
     name.strip_prefix("GRID ").or_else(|| name.strip_prefix("NVIDIA ")).unwrap_or(name)
 }
 

@@ -13,6 +13,8 @@ pub enum Kind {
     Failed,
     Invalid,
     Blocked,
+    /// What `nova check` finds.
+    Difference,
     Warning,
 }
 
@@ -71,6 +73,10 @@ impl Problem {
 
     pub fn blocked(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self::new(Kind::Blocked, code, message.into(), remedy.into())
+    }
+
+    pub fn difference(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Difference, code, message.into(), remedy.into())
     }
 
     pub fn warning(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {

@@ -27,5 +27,7 @@ pub struct Defined {
     pub uuid: Uuid,
     pub type_id: TypeId,
     pub auto: bool,
+    /// It has been taken out of there while its mdev is absent.
+    pub aside: bool,
     pub params: Params,
 }

@@ -1,52 +1,94 @@
-//! The part of nova.conf that tells nova-compute about our mdevs.
+//! The parts of nova.conf that tell Nova about our vGPUs.
 
 use std::collections::BTreeMap;
 
-use super::{Offer, resource_class};
-use crate::config::NovaRelease;
-use crate::model::{Interface, Problem};
+use serde_json::{Value, json};
 
-/// Before this release, Nova ignores the section of a type that is the only one enabled.
-const HONOURS_A_LONE_TYPE: NovaRelease = NovaRelease(29);
+use super::offer::{Offer, type_trait};
+use crate::config::{NovaRelease, NovaSettings};
+use crate::model::{Interface, TypeId};
 
-/// With no release named, the text is right for every one. It is empty if there is no mdev.
-pub fn nova_conf(offers: &[Offer], release: Option<NovaRelease>) -> (String, Vec<Problem>) {
-    let mut problems = Vec::new();
-    let mut by_type: BTreeMap<_, Vec<String>> = BTreeMap::new();
-    for offer in offers {
-        let address = offer.address;
-        if offer.interface == Interface::Vfio {
-            let message = format!("{address} uses vendor VFIO, and `nova config` covers only mdevs");
-            problems.push(Problem::failed(
-                "nova-unsupported",
-                message,
-                "list its VFs under `[pci] device_spec` with \"managed\": \"no\"",
-            ));
-        } else if address.parts().0 > 0xffff {
-            let message = format!("Nova cannot name {address}, whose PCI domain has more than four digits");
-            problems.push(Problem::failed("nova-unsupported", message, "move the card to another slot"));
-        } else {
-            // Only parents that have an mdev: every empty VF would add capacity that is not there.
-            by_type.entry(&offer.type_id).or_default().push(address.to_string());
-        }
+/// No device can be there: a function of slot 31 on the last bus of the last domain.
+pub const PLACEHOLDER_ADDRESS: &str = "ffff:ff:1f.7";
+
+fn by_type(offers: &[Offer], interface: Interface) -> BTreeMap<&TypeId, Vec<&Offer>> {
+    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for offer in offers.iter().filter(|offer| offer.interface == interface) {
+        groups.entry(&offer.type_id).or_default().push(offer);
     }
-    if by_type.is_empty() {
-        return (String::new(), problems);
+    groups
+}
+
+/// For nova-compute. With no release named, the part for mdevs is right on every one.
+pub fn compute_conf(offers: &[Offer], settings: &NovaSettings) -> String {
+    let parts = [mdev_sections(offers, settings.release), pci_sections(offers, settings)];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
+}
+
+/// Only parents that have an mdev are listed: every empty VF would add capacity that is not there.
+fn mdev_sections(offers: &[Offer], release: Option<NovaRelease>) -> Option<String> {
+    let (mut types, mut sections) = (Vec::new(), String::new());
+    for (id, group) in by_type(offers, Interface::Mdev) {
+        let addresses: Vec<String> = group.iter().map(|offer| offer.address.to_string()).collect();
+        let class = &group.first()?.class;
+        sections +=
+            &format!("\n[mdev_{id}]\ndevice_addresses = {}\nmdev_class = {class}\n", addresses.join(","));
+        types.push(id.as_str());
     }
-    let mut types: Vec<&str> = by_type.keys().map(|id| id.as_str()).collect();
-    let section = |(id, addresses): (&&_, &Vec<String>)| {
-        format!(
-            "\n[mdev_{id}]\ndevice_addresses = {}\nmdev_class = {}\n",
-            addresses.join(","),
-            resource_class(id)
-        )
-    };
-    let mut sections: String = by_type.iter().map(section).collect();
-    if types.len() == 1 && release.is_none_or(|release| release < HONOURS_A_LONE_TYPE) {
+    if types.len() == 1 && release.is_none_or(|release| release < NovaRelease::HONOURS_A_LONE_TYPE) {
         types.push("vgpuctl-unused");
         sections +=
             "\n# Before release 29, Nova reads these sections only if more than one type is enabled.\n";
-        sections += "[mdev_vgpuctl-unused]\ndevice_addresses = ffff:ff:1f.7\n";
+        sections += &format!("[mdev_vgpuctl-unused]\ndevice_addresses = {PLACEHOLDER_ADDRESS}\n");
     }
-    (format!("[devices]\nenabled_mdev_types = {}\n{sections}", types.join(",")), problems)
+    (!types.is_empty()).then(|| format!("[devices]\nenabled_mdev_types = {}\n{sections}", types.join(",")))
+}
+
+/// Each VF is listed by itself: the GPU's address would take in those that have no type.
+fn pci_sections(offers: &[Offer], settings: &NovaSettings) -> Option<String> {
+    let mut specs = String::new();
+    for offer in offers.iter().filter(|offer| offer.interface == Interface::Vfio) {
+        for vgpu in &offer.vgpus {
+            let vendor = format!("{:04x}", offer.device_id.vendor);
+            let spec = json!({"address": vgpu.parent, "vendor_id": vendor, "resource_class": offer.class, "managed": "no"});
+            specs += &option("device_spec", spec, settings);
+        }
+    }
+    let rest = aliases(offers, settings)?;
+    Some(format!(
+        "# Vendor VFIO needs Nova 31 (2025.1) or later.\n[pci]\nreport_in_placement = true\n{specs}{rest}"
+    ))
+}
+
+fn option(key: &str, mut value: Value, settings: &NovaSettings) -> String {
+    if settings.live_migratable {
+        value["live_migratable"] = json!("yes");
+    }
+    format!("{key} = {value}\n")
+}
+
+/// Wherever Nova reads an alias that goes by class, it refuses it without `pci_in_placement`.
+fn aliases(offers: &[Offer], settings: &NovaSettings) -> Option<String> {
+    let alias = |offer: &&Offer| {
+        let mut alias =
+            json!({"name": offer.type_id, "device_type": "type-VF", "resource_class": offer.class});
+        if offer.shares_class {
+            alias["traits"] = json!(type_trait(&offer.type_id));
+        }
+        option("alias", alias, settings)
+    };
+    let lines: String =
+        by_type(offers, Interface::Vfio).values().filter_map(|group| group.first()).map(alias).collect();
+    (!lines.is_empty()).then(|| lines + "\n[filter_scheduler]\npci_in_placement = true\n")
+}
+
+/// For nova-api, nova-scheduler and nova-conductor.
+pub fn controller_conf(offers: &[Offer], settings: &NovaSettings) -> String {
+    match aliases(offers, settings) {
+        Some(aliases) => format!(
+            "# Each alias may stand only once, however many hosts have its type.\n[pci]\n{aliases}\
+             # Also add PciPassthroughFilter to enabled_filters, which replaces Nova's default list.\n"
+        ),
+        None => "# Mdevs need nothing on the API and scheduler hosts.\n".to_owned(),
+    }
 }

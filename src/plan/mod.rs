@@ -9,6 +9,7 @@ mod demand;
 mod fit;
 mod hold;
 mod identity;
+mod nova;
 mod present;
 mod resolve;
 mod select;
@@ -20,8 +21,10 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 
 pub use fit::{room_for_profile, room_for_type};
+pub use nova::nova_objection;
 pub use select::{Choice, absent_addresses, certain_ties, select};
 
+use crate::config::NovaSettings;
 use crate::model::{
     Blind, Catalogue, Defined, Gpu, Interface, Layout, LiveInstance, NVIDIA_DRIVER, PciAddress, Problem,
     Record, Step, Usage, Use, Vgpu, VgpuName, Wish,
@@ -54,6 +57,7 @@ pub struct Situation<'a> {
     pub ignore_stopped: bool,
     /// UUIDs that belong to other GPUs.
     pub taken: &'a BTreeMap<Uuid, PciAddress>,
+    pub nova: Option<&'a NovaSettings>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -68,6 +72,8 @@ pub struct Plan {
     pub baseline: Layout,
     /// The last applied layout once the steps are done.
     pub result: Layout,
+    /// Where the blocked steps would lead.
+    pub blocked_result: Option<Layout>,
     /// The steps end at a whole layout, which leaves no earlier change unfinished.
     pub settles: bool,
     pub problems: Vec<Problem>,
@@ -164,7 +170,12 @@ pub fn plan(goal: Goal<'_>, situation: &Situation<'_>) -> Plan {
                 held.problems
                     .retain(|problem| !problems.iter().any(|known| known.message == problem.message));
                 problems.append(&mut held.problems);
-                Plan { blocked_steps: refusal.steps, problems, ..held }
+                Plan {
+                    blocked_steps: refusal.steps,
+                    blocked_result: refusal.result.map(|layout| *layout),
+                    problems,
+                    ..held
+                }
             }
         },
     };
@@ -177,11 +188,12 @@ struct Refusal {
     problems: Vec<Problem>,
     /// What it would take, if it is only guests that stand in the way.
     steps: Vec<Step>,
+    result: Option<Box<Layout>>,
 }
 
 impl From<Vec<Problem>> for Refusal {
     fn from(problems: Vec<Problem>) -> Self {
-        Self { problems, steps: Vec::new() }
+        Self { problems, steps: Vec::new(), result: None }
     }
 }
 
@@ -205,7 +217,7 @@ fn pursue(goal: Goal<'_>, situation: &Situation<'_>, present: &Present<'_>) -> R
     let (steps, guards) = steps::towards(&arrangement, situation, present, true);
     let problems = blockers::explain(&arrangement, situation, present);
     if !problems.is_empty() {
-        return Err(Refusal { problems, steps });
+        return Err(Refusal { problems, steps, result: Some(Box::new(arrangement.layout)) });
     }
     let problems = resolve::remarks(goal, &demand, situation);
     let (baseline, result) = (present.baseline.clone(), arrangement.layout);
@@ -241,7 +253,7 @@ fn reach_driver(situation: &Situation<'_>, present: &Present<'_>) -> Result<Opti
         _ if situation.is_off_driver() => {
             let steps = vec![steps::bind_own_driver(gpu)];
             if let Some(problem) = blockers::on_whole_gpu(situation, present, true) {
-                return Err(Refusal { problems: vec![problem], steps });
+                return Err(Refusal { problems: vec![problem], steps, result: None });
             }
             let later = format!("what {address} offers is known only once it is with its driver");
             Ok(Some(Plan {
@@ -304,7 +316,8 @@ fn admit_blindness(gpu: &Gpu, plan: &mut Plan) {
 }
 
 fn salvage(wish: &Wish, situation: &Situation<'_>, present: &Present<'_>) -> Plan {
-    let wanted = match resolve::resolve(wish, situation, present) {
+    // What guests had is restored whether or not Nova could be told of it.
+    let wanted = match resolve::resolve(wish, &Situation { nova: None, ..*situation }, present) {
         Ok(demand) => arrange::arrange(&demand, situation, present, Rules::default()),
         Err(problems) => return Plan { problems, ..Plan::default() },
     };

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use super::demand::{Demand, Shape, Wanted};
-use super::fit;
 use super::present::Present;
 use super::{Goal, Situation};
+use super::{fit, nova};
 use crate::model::{
     Interface, Located, MigDeviceName, Place, Policy, Problem, Scheduler, TypeRef, VgpuType, VgpuWish, Wish,
     listed, nearest,
@@ -45,6 +45,7 @@ pub fn resolve(
     if resolver.problems.is_empty() {
         resolver.check_vgpus(&demand);
     }
+    resolver.problems.extend(nova::vet(wish, &demand, situation).filter(Problem::is_error));
     if resolver.problems.is_empty() { Ok(demand) } else { Err(resolver.problems) }
 }
 
@@ -67,6 +68,9 @@ pub fn remarks(goal: Goal<'_>, demand: &Demand, situation: &Situation<'_>) -> Ve
         remarks.push(
             Problem::warning("uuid-unused", message, "name the VF's address in the guest").at(&uuid.place),
         );
+    }
+    if let Goal::Wish(wish) = goal {
+        remarks.extend(nova::vet(wish, demand, situation));
     }
     remarks
 }

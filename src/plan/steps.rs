@@ -111,8 +111,11 @@ fn definitions(layout: &Layout, situation: &Situation<'_>, tidy: bool) -> Vec<St
         return Vec::new();
     }
     let same_file = |a: &Vgpu, b: &Vgpu| a.uuid == b.uuid && a.parent == b.parent;
-    let defined: Vec<(Vgpu, bool)> =
-        situation.defined.iter().filter_map(|d| Some((defined_vgpu(d, situation)?, d.auto))).collect();
+    let defined: Vec<(Vgpu, bool)> = situation
+        .defined
+        .iter()
+        .filter_map(|d| Some((defined_vgpu(d, situation)?, !d.auto && !d.aside)))
+        .collect();
     let pending = situation.record.and_then(|record| record.pending.as_ref());
     let is_ours = |old: &Vgpu| {
         tidy || pending.is_some_and(|layout| layout.vgpus.iter().any(|vgpu| same_file(vgpu, old)))
@@ -122,7 +125,9 @@ fn definitions(layout: &Layout, situation: &Situation<'_>, tidy: bool) -> Vec<St
         .map(|(old, _)| old)
         .filter(|old| !layout.vgpus.iter().any(|new| same_file(new, old)) && is_ours(old));
     let is_right = |new: &&Vgpu| {
-        defined.iter().any(|(old, auto)| same_file(old, new) && old.type_id == new.type_id && !auto)
+        defined
+            .iter()
+            .any(|(old, is_in_order)| same_file(old, new) && old.type_id == new.type_id && *is_in_order)
     };
     let lacking = layout.vgpus.iter().filter(|new| !is_right(new));
     stale

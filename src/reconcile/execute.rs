@@ -243,7 +243,8 @@ impl Executor<'_, '_> {
     /// A run that failed has not come to the mdevctl definitions, and may have deleted some on its way.
     fn define_survivors(&mut self) {
         let Subject { gpu, record, run, .. } = &*self.subject;
-        let defined = definitions::read_of(&run.host.root, gpu);
+        let mut defined = definitions::read_of(&run.host.root, gpu);
+        defined.retain(|definition| !definition.aside);
         let recorded = record.iter().flat_map(|record| &record.applied.vgpus);
         let lacking = recorded.filter(|vgpu| {
             gpu.vgpus.iter().any(|live| {

@@ -1,5 +1,6 @@
 //! Observe, plan, apply, read back: for a whole host, and for each GPU by itself.
 
+mod aside;
 mod execute;
 mod history;
 mod interface;
@@ -19,6 +20,7 @@ use std::time::SystemTime;
 
 use uuid::Uuid;
 
+pub use aside::set_absent_aside;
 pub use pause::set_paused;
 pub use report::{Event, GpuReport, Report, State};
 pub use unmanage::unmanage;
@@ -74,7 +76,7 @@ pub fn run(host: &Host, config: &Config, request: &Request, progress: Progress<'
 }
 
 /// There is one writer at a time. No worker inherits the lock, so a hung one does not keep it.
-fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
+pub fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
     let path = host.root.run_path("writer.lock");
     let take = || {
         let file = files::open_lock(&path, 0o600)?;
@@ -85,6 +87,11 @@ fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
         Ok(file)
     };
     take().map_err(|error| files::cannot_write(&path, &error))
+}
+
+/// Every GPU's record, or why it cannot be read.
+pub fn records(host: &Host) -> Result<Vec<Result<Record, Problem>>, Problem> {
+    Ok(Store::new(&host.root).load_all()?.into_values().collect())
 }
 
 fn run_locked(
@@ -134,10 +141,19 @@ fn run_locked(
     problems.extend(run.host_problems(&gpus));
     if writes {
         problems.extend(host::restart_stopped_units(host));
+        problems.extend(set_absent_aside(host));
         history::note_busy(&host.root, &run.usage, &gpus, SystemTime::now());
     }
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
-    Ok(Report { changed, gpus, problems, usage: run.usage, paused })
+    Ok(Report {
+        changed,
+        gpus,
+        problems,
+        usage: run.usage,
+        paused,
+        files: Vec::new(),
+        unasked: request.unasked.is_some(),
+    })
 }
 
 impl Run<'_> {

@@ -12,12 +12,18 @@ pub struct Report {
     /// Steps ran, or would.
     pub changed: bool,
     pub gpus: Vec<GpuReport>,
+    /// Nova's files that were rewritten, or would be.
+    #[serde(default)]
+    pub files: Vec<String>,
     /// Those that concern no one GPU.
     pub problems: Vec<Problem>,
     #[serde(skip)]
     pub usage: Usage,
     #[serde(skip)]
     pub paused: bool,
+    /// The daemon made the run by itself.
+    #[serde(skip)]
+    pub unasked: bool,
 }
 
 impl Report {
@@ -70,6 +76,9 @@ pub struct GpuReport {
     /// The last applied layout, if it has one.
     #[serde(skip)]
     pub layout: Option<Layout>,
+    /// The layout that it would have if no guest were in the way. Only a run that looks knows it.
+    #[serde(skip)]
+    pub planned: Option<Layout>,
     /// Why the last `apply` left it short of its layout, if it still is.
     #[serde(skip)]
     pub last_failure: Vec<Problem>,
@@ -92,6 +101,7 @@ impl GpuReport {
             gpu: None,
             uses: Vec::new(),
             layout: None,
+            planned: None,
             last_failure: Vec::new(),
             rested: false,
         }

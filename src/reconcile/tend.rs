@@ -34,7 +34,15 @@ impl<'a> Subject<'a> {
     fn situation(&self) -> Situation<'_> {
         let Self { gpu, defined, usage, taken, .. } = self;
         let ignore_stopped = self.run.request.ignore_stopped && self.run.request.gpus.contains(&gpu.address);
-        Situation { gpu, record: self.record.as_ref(), defined, usage, ignore_stopped, taken }
+        Situation {
+            gpu,
+            record: self.record.as_ref(),
+            defined,
+            usage,
+            ignore_stopped,
+            taken,
+            nova: self.run.config.settings.nova.as_ref(),
+        }
     }
 
     pub fn plan(&self, goal: Goal<'_>) -> Plan {
@@ -229,6 +237,7 @@ fn pursue(subject: &mut Subject<'_>, goal: Goal<'_>, report: &mut GpuReport) {
         if !plan.steps.is_empty() {
             report.last_failure = history::last_failure(root, address);
         }
+        report.planned = Some(plan.blocked_result.unwrap_or(plan.result));
         (report.steps, report.blocked_steps, report.layout) =
             (plan.steps, plan.blocked_steps, Some(plan.baseline));
         return report.problems.extend(plan.problems);

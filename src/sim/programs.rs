@@ -58,6 +58,12 @@ impl Programs for Sim {
             _ => output(false, "unknown arguments"),
         }
     }
+
+    fn run_command(&self, words: &[String], _limit: Duration) -> io::Result<Output> {
+        let line = format!("run {}", words.join(" "));
+        tracing::info!("simulated: {line}");
+        self.change(|state| state.note(line)).map_err(io::Error::other).and(output(true, ""))
+    }
 }
 
 impl Sim {

@@ -173,7 +173,12 @@ impl Rig {
     }
 
     pub fn defined(&self) -> BTreeSet<DeviceRef> {
-        definitions::read_all(&self.host.root).0.iter().map(|found| DeviceRef::Mdev(found.uuid)).collect()
+        definitions::read_all(&self.host.root)
+            .0
+            .iter()
+            .filter(|found| !found.aside)
+            .map(|found| DeviceRef::Mdev(found.uuid))
+            .collect()
     }
 
     pub fn start_guest(&self, name: &str, device: DeviceRef) {

@@ -1,0 +1,32 @@
+//! Runs `on_change` beside the engine, so that a slow restart of nova-compute holds up no repair.
+
+use std::io;
+use std::sync::mpsc;
+
+use super::journal;
+use crate::config::NovaSettings;
+use crate::host::Host;
+use crate::nova::follow;
+
+pub struct OnChange(mpsc::Sender<NovaSettings>);
+
+impl OnChange {
+    pub fn start(host: Host) -> io::Result<Self> {
+        let (sender, asked) = mpsc::channel();
+        let serve = move || {
+            while let Ok(first) = asked.recv() {
+                let settings = asked.try_iter().last().unwrap_or(first);
+                match follow::run_on_change(&host, &settings, &|_| {}) {
+                    Ok(true) => tracing::info!("`on_change` has succeeded"),
+                    Ok(false) => {}
+                    Err(problem) => journal::log(None, &problem),
+                }
+            }
+        };
+        std::thread::Builder::new().name("on-change".into()).spawn(serve).map(|_| Self(sender))
+    }
+
+    pub fn run(&self, settings: NovaSettings) {
+        _ = self.0.send(settings);
+    }
+}

@@ -1,0 +1,17 @@
+//! `nova check`: the host against Nova's config, and against Placement. It writes nothing.
+
+mod conf;
+mod placement;
+
+pub use conf::compare_conf;
+pub use placement::compare_placement;
+
+use crate::model::Gpu;
+use crate::reconcile::Report;
+
+/// The GPUs whose every vGPU is ours. What Nova has for any other is the operator's own business.
+fn managed(report: &Report) -> impl Iterator<Item = &Gpu> {
+    let cut =
+        report.gpus.iter().filter(|found| found.layout.as_ref().is_some_and(|layout| !layout.passthrough));
+    cut.filter_map(|found| found.gpu.as_ref())
+}
