@@ -10,17 +10,27 @@ use super::sysfs::parts;
 use super::{Operation, Sim};
 use crate::model::{DeviceRef, PciAddress};
 
+/// As the kernel reads a number of any base: `0x10` and `020` are 16.
+fn any_base(text: &str) -> Result<u64, Errno> {
+    let text = text.strip_suffix('\n').unwrap_or(text).to_ascii_lowercase();
+    let text = text.strip_prefix('+').unwrap_or(&text);
+    let (digits, base) = match text.strip_prefix("0x") {
+        Some(digits) => (digits, 16),
+        None => (text, if text.starts_with('0') { 8 } else { 10 }),
+    };
+    u64::from_str_radix(digits, base).ok().filter(|_| !digits.starts_with('+')).ok_or(Errno::EINVAL)
+}
+
 impl Sim {
-    /// The file is known to exist.
+    /// The file is known to exist, and its path has no link in it.
     pub(super) fn write_node(&self, path: &str, text: &str) -> Result<(), Errno> {
-        let path = self.view(|state| state.canonical(path));
         let function = |name: &str| {
             let function: PciAddress = name.trim_end_matches('\n').parse().map_err(|_| Errno::ENODEV)?;
             self.view(|state| state.locate(function).map(|(gpu, ..)| (gpu, function))).ok_or(Errno::ENODEV)
         };
         let mdev = |name: &str| name.parse().map(DeviceRef::Mdev).map_err(|_| Errno::ENOENT);
         let number = || text.strip_suffix('\n').unwrap_or(text).parse::<u32>().map_err(|_| Errno::EINVAL);
-        let outcome = match parts(&path)[..] {
+        let outcome = match parts(path)[..] {
             ["sys", "bus", "pci", "devices", name, ref rest @ ..] => {
                 let (gpu, parent) = function(name)?;
                 match *rest {
@@ -35,7 +45,7 @@ impl Sim {
                             state.create_vgpu(parent, dir, Some(uuid))
                         })
                     }
-                    [_, "remove"] if number()? == 0 => Ok(()),
+                    [_, "remove"] if any_base(text)? == 0 => Ok(()),
                     [uuid, "remove"] => mdev(uuid).map(|device| {
                         self.act(gpu, Operation::RemoveVgpu, |state| state.remove_vgpu(device))
                     })?,
@@ -60,7 +70,8 @@ impl Sim {
                         Ok(())
                     }),
                     ["sriov_numvfs"] => {
-                        number().map(|count| self.view(|state| state.write_numvfs(gpu, count)))?
+                        let count = u16::try_from(any_base(text)?).map_err(|_| Errno::EINVAL)?;
+                        self.view(|state| state.write_numvfs(gpu, count))
                     }
                     _ => refuse(Errno::EACCES),
                 }
@@ -74,11 +85,11 @@ impl Sim {
             ["sys", "bus", "pci", "drivers", driver, "unbind"] => {
                 let (gpu, function) = function(text)?;
                 let clients = self.lock().nvml_clients;
-                self.act(gpu, Operation::Unbind, |state| match state.gpus.get(&function) {
-                    Some(found) if found.driver.as_deref() != Some(driver) => refuse(Errno::ENODEV),
-                    Some(_) if clients > 0 && driver == "nvidia" => Err(Stop::Hung),
-                    Some(_) => state.unbind(gpu),
-                    None => state.wedge(function),
+                self.act(gpu, Operation::Unbind, |state| match state.locate(function) {
+                    Some((_, found, vf)) if found.driver_of(vf) != Some(driver) => refuse(Errno::ENODEV),
+                    Some((_, _, None)) if clients > 0 && driver == "nvidia" => Err(Stop::Hung),
+                    Some((_, _, None)) => state.unbind(gpu),
+                    _ => state.wedge(function),
                 })
             }
             ["proc", "driver", "nvidia", "gpus", name, "unbindLock"] => {
@@ -135,9 +146,9 @@ impl State {
     }
 
     /// NVIDIA's driver has no `sriov_configure`, so only a write that changes nothing succeeds.
-    fn write_numvfs(&self, address: PciAddress, count: u32) -> Outcome {
+    fn write_numvfs(&self, address: PciAddress, count: u16) -> Outcome {
         let Some(gpu) = self.gpus.get(&address) else { return refuse(Errno::ENODEV) };
-        let total = u32::from(self.card(gpu).total_vfs);
+        let total = self.card(gpu).total_vfs;
         match count {
             _ if count > total => refuse(Errno::ERANGE),
             _ if count == gpu.vfs.as_ref().map_or(0, |_| total) => Ok(()),
@@ -147,7 +158,14 @@ impl State {
 
     /// `None` lets the kernel choose.
     fn bind(&mut self, address: PciAddress, driver: Option<&str>) -> Outcome {
-        let Some(gpu) = self.gpus.get(&address) else { return refuse(Errno::ENODEV) };
+        let Some((_, gpu, vf)) = self.locate(address) else { return refuse(Errno::ENODEV) };
+        if vf.is_some() {
+            return match driver {
+                None => Ok(()),
+                Some(_) if driver == gpu.driver_of(vf) => refuse(Errno::EBUSY),
+                Some(_) => refuse(Errno::ENODEV),
+            };
+        }
         let matching = gpu.driver_override.as_deref().unwrap_or(own_driver(self.card(gpu))).to_owned();
         match (&gpu.driver, driver) {
             (_, Some(driver)) if driver != matching => return refuse(Errno::ENODEV),
