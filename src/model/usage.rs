@@ -133,6 +133,7 @@ impl Usage {
         let mut found = self.of_function(refs, nodes);
         if active {
             found.kind = UseKind::Held;
+            found.doubt = found.doubt.or_else(|| self.suspects().filter(|_| found.holders.is_empty()));
         }
         if matches!(found.kind, UseKind::Held | UseKind::Claimed) {
             return found;
@@ -186,10 +187,14 @@ impl Usage {
         } else {
             UseKind::Idle
         };
-        let doubt = (refused && holders.is_empty()).then(|| match self.hidden_holders.as_slice() {
-            [] => "the kernel says that a process has it open, but /proc shows none".to_owned(),
-            suspects => format!("a process has it open, likely one of: {}", listed(suspects)),
-        });
+        let unseen = || "the kernel says that a process has it open, but /proc shows none".to_owned();
+        let doubt = (refused && holders.is_empty()).then(|| self.suspects().unwrap_or_else(unseen));
         Use { kind, guests, holders, doubt, settling: false }
+    }
+
+    /// For a device that is held, though `/proc` shows no holder of it.
+    fn suspects(&self) -> Option<String> {
+        let names = || format!("a process has it open, likely one of: {}", listed(&self.hidden_holders));
+        (!self.hidden_holders.is_empty()).then(names)
     }
 }

@@ -34,6 +34,15 @@ fn a_holder_that_proc_does_not_show_is_found_by_opening_the_group() {
 }
 
 #[test]
+fn a_hidden_holder_that_the_driver_reports_is_still_listed() {
+    let (rig, device) = in_halves();
+    let (name, guest) = ("vmm".into(), Some("desk-1".into()));
+    let holder = Process { name, guest, holds: vec![device], closed_group: true, ..Process::default() };
+    rig.edit(|state| state.start_process(holder)).unwrap();
+    assert!(problem(&rig.apply(&asking(QUARTERS)), "device-held").message.contains("likely one of: vmm"));
+}
+
+#[test]
 fn a_guest_cannot_start_on_a_device_that_is_about_to_go() {
     let (rig, _) = in_halves();
     let (last, root) = (rig.devices(first())[1], rig.host.root.clone());
