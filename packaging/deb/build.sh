@@ -19,7 +19,7 @@ architecture=$(dpkg --print-architecture)
 umask 022
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-root=$work/root
+root=$work/debian/vgpuctl
 doc=$root/usr/share/doc/vgpuctl
 install -D "$binary" "$root/usr/bin/vgpuctl"
 install -D -m 644 -t "$root/lib/systemd/system" systemd/vgpuctl.service
@@ -30,13 +30,13 @@ install -d "$root/etc/vgpuctl/config.d"
 "$binary" __generate "$root/usr/share"
 gzip -9n "$root"/usr/share/man/man1/*
 
+install -D -t "$root/DEBIAN" packaging/deb/postinst packaging/deb/prerm packaging/deb/postrm
+
 # dpkg-shlibdeps insists on a source package around it.
-mkdir "$work/debian"
 : >"$work/debian/control"
-libraries=$(cd "$work" && dpkg-shlibdeps -O "$binary")
+libraries=$(cd "$work" && dpkg-shlibdeps -O "$root/usr/bin/vgpuctl")
 size=$(du -sk --apparent-size "$root" | cut -f 1)
 
-install -D -t "$root/DEBIAN" packaging/deb/postinst packaging/deb/prerm packaging/deb/postrm
 (cd "$root" && find lib usr -type f -print0 | sort -z | xargs -0 md5sum >DEBIAN/md5sums)
 # No dependency on a driver: one from NVIDIA's installer is unknown to dpkg. sriov-manage needs lspci.
 cat >"$root/DEBIAN/control" <<EOF
