@@ -11,14 +11,14 @@ use serde_json::json;
 use crate::harness::{Host, codes, definition, each, states};
 use crate::reference::identities;
 
-const FIRST: &str = "0000:01:00.0";
+pub const FIRST: &str = "0000:01:00.0";
 const SECOND: &str = "0000:02:00.0";
 const TYPE: &str = "i915-GVTg_V5_4";
 const CAPACITY: usize = 4;
 
 /// Another vendor's GPUs, each a plain mdev parent. There is no NVML. `create` is a FIFO, so that a
 /// write to it blocks until someone plays the driver.
-fn host_with(gpus: &[&str]) -> Host {
+pub fn host_with(gpus: &[&str]) -> Host {
     let host = Host::bare("--root");
     for dir in ["proc/1/fd", "sys/bus/mdev", "sys/bus/pci/drivers/i915"] {
         fs::create_dir_all(host.path(dir)).unwrap();
@@ -39,7 +39,7 @@ fn host_with(gpus: &[&str]) -> Host {
 }
 
 /// Makes an mdev for each of so many writes to `create`.
-fn play_driver(host: &Host, gpu: &str, writes: usize) -> JoinHandle<()> {
+pub fn play_driver(host: &Host, gpu: &str, writes: usize) -> JoinHandle<()> {
     let device = host.path(&format!("sys/bus/pci/devices/{gpu}"));
     std::thread::spawn(move || {
         let kind = device.join("mdev_supported_types").join(TYPE);
@@ -53,7 +53,7 @@ fn play_driver(host: &Host, gpu: &str, writes: usize) -> JoinHandle<()> {
     })
 }
 
-fn asking_for(gpu: &str, count: usize) -> String {
+pub fn asking_for(gpu: &str, count: usize) -> String {
     definition(gpu, &format!("vgpus = {{ {TYPE} = {count} }}"))
 }
 

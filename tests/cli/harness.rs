@@ -86,6 +86,17 @@ impl Host {
         run(&mut self.command(arguments))
     }
 
+    /// With no cloud and no proxy of the developer's in sight.
+    pub fn nova_check_command(&self, arguments: &str) -> Command {
+        let mut command = self.command(&format!("nova check {arguments}"));
+        command.env_clear();
+        command
+    }
+
+    pub fn nova_check(&self, arguments: &str) -> Ran {
+        run(&mut self.nova_check_command(arguments))
+    }
+
     #[track_caller]
     pub fn ok(&self, arguments: &str) -> Ran {
         self.run(arguments).exits(0)
@@ -112,9 +123,9 @@ impl Host {
         while let Some(dir) = dirs.pop() {
             for entry in fs::read_dir(dir).unwrap().map(Result::unwrap) {
                 let (path, kind) = (entry.path(), entry.file_type().unwrap());
-                let content = if kind.is_file() { fs::read_to_string(&path).unwrap() } else { String::new() };
+                let content = if kind.is_file() { fs::read(&path).unwrap() } else { Vec::new() };
                 dirs.extend(kind.is_dir().then(|| path.clone()));
-                found.insert(path, content);
+                found.insert(path, String::from_utf8_lossy(&content).into_owned());
             }
         }
         found

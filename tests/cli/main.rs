@@ -11,6 +11,8 @@ mod harness;
 mod maps;
 mod mdevctl;
 mod nova;
+mod nova_check;
+mod nova_files;
 mod reference;
 mod service;
 mod simulator;

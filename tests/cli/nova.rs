@@ -1,8 +1,8 @@
-//! `inventory` and `nova config`.
+//! What `inventory` and `nova` print, and what `[nova]` refuses. `tests/nova` has real Nova judge it.
 
 use serde_json::json;
 
-use crate::harness::{Host, SLICED_GPU, codes, definition, retyped};
+use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition, retyped};
 
 fn two_of_one_type(init_arguments: &str, more: &str) -> Host {
     Host::converged(init_arguments, &(definition(SLICED_GPU, "vgpus = { A100D-40C = 2 }") + more))
@@ -123,8 +123,103 @@ fn under_vendor_vfio_the_gpu_is_the_provider_and_has_one_type() {
     let host = two_of_one_type("--interface vfio", "");
     let providers = host.json("inventory", 0)["providers"].take();
     assert_eq!(providers["gpu01_0000:65:00.0"]["inventories"]["CUSTOM_NVIDIA_697"]["total"], 2);
-    assert_eq!(codes(&host.json("nova config", 1)), ["nova-unsupported"]);
+    host.ok("nova config")
+        .prints("\n[pci]\nreport_in_placement = true\ndevice_spec = {\"address\":\"0000:65:00.4\"");
+    let controller =
+        host.ok("nova config --controller").prints("\nalias = ").prints("pci_in_placement = true");
+    assert!(!controller.stdout.contains("device_spec"));
+    assert_eq!(codes(&host.json("nova config --nova-release 30", 2)), ["nova-unsupported"]);
 
-    let mixed = Host::converged("--interface vfio", crate::harness::REFERENCE);
+    let mixed = Host::converged("--interface vfio", REFERENCE);
     assert_eq!(codes(&mixed.json("inventory", 2)), ["nova-mixed-types"]);
+}
+
+#[test]
+fn a_short_host_name_is_completed_as_libvirt_would() {
+    let host = two_of_one_type("--hostname box", "");
+    for (hosts, node) in [
+        ("127.0.0.1 localhost box", "box"),
+        ("# 1 a box\n::1 lo\n10.0.0.7\tbox.example.org BOX # us", "box.example.org"),
+    ] {
+        host.write("etc/hosts", hosts);
+        host.ok("nova provider-config").prints(&format!("name: \"{node}_pci_0000_65_00_4\"\n"));
+    }
+}
+
+#[test]
+fn planned_output_is_what_an_apply_then_gives() {
+    let t4 = definition("3b:00.0", "vgpus = { T4-4Q = 2 }");
+    let sliced = definition(SLICED_GPU, "equal_vgpus = 4");
+    for (init, config) in
+        [("", REFERENCE), ("--driver 535", &sliced), ("--gpu t4@3b:00.0", &t4), ("--interface vfio", &sliced)]
+    {
+        let host = Host::simulated(init);
+        host.configure(config);
+        let all = |flag| {
+            ["inventory", "nova config", "nova provider-config", "nova flavors"]
+                .map(|verb| host.ok(&format!("{verb} {flag}")).stdout)
+        };
+        let (before, planned) = (all(""), all("--planned"));
+        host.ok("apply");
+        assert!(planned == all("") && planned != before, "{init}: {planned:#?}");
+    }
+}
+
+#[test]
+fn planned_output_looks_past_a_guest_but_not_past_a_mistake() {
+    let host = Host::reference();
+    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.configure(&retyped("nvidia-694"));
+    host.ok("nova config --planned").prints("[mdev_nvidia-694]");
+    host.configure(&retyped("nvidia-6940"));
+    host.run("nova config --planned").exits(2).says("nvidia-6940");
+    host.ok("nova config").prints("[mdev_nvidia-697]");
+
+    let old_driver = Host::simulated("--driver 535");
+    old_driver.configure(REFERENCE);
+    old_driver.ok("nova provider-config --planned").says("only while MIG mode is on");
+}
+
+#[test]
+fn with_a_nova_table_a_layout_that_nova_cannot_honour_is_refused() {
+    let (t4, sliced) = (|body| definition("3b:00.0", body), definition(SLICED_GPU, "equal_vgpus = 2"));
+    for (init, config, table, status, code) in [
+        ("--interface vfio", REFERENCE.to_owned(), "", 2, "nova-mixed-types"),
+        ("--interface vfio", sliced.clone(), "release = 'dalmatian'", 2, "nova-unsupported"),
+        (
+            "--gpu a40@10000:01:00.0",
+            definition("10000:01:00.0", "equal_vgpus = 2"),
+            "",
+            2,
+            "nova-unsupported",
+        ),
+        ("--gpu t4@3b:00.0", t4("vgpus = { T4-2Q = 4, T4-2B = 4 }"), "", 2, "nova-mixed-types"),
+        ("--gpu t4@3b:00.0", t4("vgpus = { T4-4Q = 3 }"), "", 0, "nova-overfills"),
+        ("", sliced, "classes.A100D-40X = 'VGPU'", 0, "unknown-type"),
+    ] {
+        let host = Host::simulated(init);
+        host.configure(&config);
+        assert_eq!(codes(&host.json("validate", 0)), [""; 0]);
+        host.configure(&format!("{config}[nova]\n{table}"));
+        let found = host.json("validate", status);
+        assert!(
+            codes(&found) == [code] && found["problems"][0]["places"][0]["line"].is_number(),
+            "{found:#}"
+        );
+        host.run("apply").exits(status);
+    }
+}
+
+#[test]
+fn a_flavor_has_the_sizes_of_its_entry_or_else_the_defaults() {
+    let tables = "[nova.flavor_defaults]\nram = 4096\nextra_specs = { a = 1, b = 2 }\n\
+                  [[nova.flavors]]\ntype = 'A100D-40C'\nvcpus = 8\nextra_specs.b = 'x y'\n";
+    let host = two_of_one_type("", tables);
+    assert_eq!(
+        host.ok("nova flavors").stdout,
+        "openstack flavor create --ram 4096 --vcpus 8 --disk 40 --property 'a=1' --property 'b=x y' \
+         --property 'resources:CUSTOM_NVIDIA_697=1' vgpu.a100d-40c\n"
+    );
+    host.write("etc/vgpuctl/config.d/more.toml", "[[nova.flavors]]\ntype = 697");
+    host.run("nova flavors").exits(2).says("two flavors would be called \"vgpu.a100d-40c\"");
 }

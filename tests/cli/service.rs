@@ -8,20 +8,28 @@ use crate::daemon::{CONVERGED, Daemon};
 use crate::harness::{DEADLINE, Host, REFERENCE, codes, states};
 use crate::reference::{identities, mdev_identities};
 
-struct Systemd(UnixDatagram);
+pub struct Systemd(UnixDatagram);
 
 impl Systemd {
-    fn start(host: &Host) -> (Self, Daemon) {
+    pub fn start(host: &Host) -> (Self, Daemon) {
         let socket = UnixDatagram::bind(host.path("notify")).unwrap();
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
-        let mut command = host.program("sh");
+        let (plain, mut command) = (host.command("daemon"), host.program("sh"));
         command.env("NOTIFY_SOCKET", host.path("notify")).env("WATCHDOG_USEC", "300000");
-        command.args(["-c", "WATCHDOG_PID=$$ exec \"$0\" --sim host daemon", crate::harness::BINARY]);
-        (Self(socket), Daemon::spawn(&mut command, "simulated host"))
+        command
+            .args(["-c", "WATCHDOG_PID=$$ exec \"$0\" \"$@\""])
+            .arg(plain.get_program())
+            .args(plain.get_args());
+        (Self(socket), Daemon::spawn(&mut command, ""))
+    }
+
+    /// A full socket would hold the daemon up.
+    pub fn drain(self) {
+        while self.0.recv(&mut [0; 4096]).is_ok() {}
     }
 
     /// Every line up to and with this one.
-    fn until(&self, last: &str) -> Vec<String> {
+    pub fn until(&self, last: &str) -> Vec<String> {
         let (mut lines, mut buffer) = (Vec::new(), [0; 4096]);
         while !lines.iter().any(|line| line == last) {
             assert!(lines.len() < 2000, "no {last} in {lines:?}");
@@ -41,7 +49,6 @@ fn systemd_hears_of_each_step_and_then_of_readiness() {
     assert!(lines.contains(&"STATUS=0000:17:00.0: turn MIG mode on".to_owned()), "{lines:?}");
     assert!(lines.contains(&format!("STATUS={CONVERGED}")), "{lines:?}");
     systemd.until("WATCHDOG=1");
-    // A full socket would hold the daemon up.
     let listener = std::thread::spawn(move || systemd.until("STOPPING=1"));
     daemon.stop(Signal::SIGTERM).exits(0);
     listener.join().unwrap();

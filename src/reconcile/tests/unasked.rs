@@ -274,7 +274,13 @@ fn a_move_between_interfaces_is_reported_for_the_boot_and_for_each_guest() {
     rig.converge(&asking(HALVES));
     let uuid = rig.devices(first())[0];
     rig.start_guest("render-1", uuid);
-    let said = |report: Report| -> Vec<String> { report.all_problems().map(|p| p.message.clone()).collect() };
+    let said = |report: Report| -> Vec<String> {
+        report
+            .all_problems()
+            .filter(|p| p.code != "definition-set-aside")
+            .map(|p| p.message.clone())
+            .collect()
+    };
     let stranded =
         format!("guest render-1 cannot start on its vGPU: it names {uuid}, and the vGPU is now 0000:17:00.4");
     let moved =
