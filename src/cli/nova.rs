@@ -62,6 +62,16 @@ pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
     match verb {
         NovaVerb::Config { planned, controller } => {
             let found = find(context, options, view(planned));
+            if nova::is_kolla(&context.host) {
+                let file = if controller {
+                    "nova-api.conf, nova-scheduler.conf and nova-conductor.conf"
+                } else {
+                    "<inventory_hostname>/nova-compute.conf"
+                };
+                say(&format!(
+                    "under Kolla-Ansible this goes on the deploy host, in <node_custom_config>/nova/{file}"
+                ));
+            }
             let generate = if controller { nova::controller_conf } else { nova::compute_conf };
             let text = generate(&found.offers, &found.settings);
             Answer::new(json!({"nova_conf": text}), text, found.problems)

@@ -15,4 +15,4 @@ pub use conf::{compute_conf, controller_conf};
 pub use flavors::{as_ansible, as_commands, flavors};
 pub use inventory::{inventory, node_name, provider_config};
 pub use offer::{Offer, View, offers, unknown_types};
-pub use reading::Sources;
+pub use reading::{Sources, is_kolla};

@@ -109,6 +109,15 @@ impl<'a> Card<'a> {
             let message = format!("{absent} of the vGPUs of {} do not exist now", gpu.address);
             problems.push(Problem::warning("vgpus-absent", message, "run `vgpuctl apply` first"));
         }
+        let is_new_to_vfs =
+            gpu.vfs.is_empty() && layout.vfs && found.layout.as_ref().is_none_or(|old| !old.vfs);
+        if is_new_to_vfs && gpu.interface == Interface::Mdev {
+            let message = format!(
+                "{} is taken to have mdevs; only its VFs will show if it uses vendor VFIO",
+                gpu.address
+            );
+            problems.push(Problem::warning("interface-assumed", message, "compare after the first `apply`"));
+        }
         vgpus.retain(|vgpu| view != View::Live || live_like(vgpu) > 0);
         let capacity = vgpus.first().and_then(|first| {
             gpu.available.get(&first.type_id)?.checked_add(u32::try_from(live_like(first)).ok()?)

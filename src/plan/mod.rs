@@ -122,7 +122,9 @@ pub fn fill_in(mut gpu: Gpu, record: Option<&Record>) -> Gpu {
     if gpu.serial.is_none() {
         gpu.model = record.model.clone().or(gpu.model);
     }
-    if gpu.vfs.is_empty() && gpu.blind.is_some() && record.applied.vfs {
+    // The mdev bus may be there for another card, so it does not rule out vendor VFIO.
+    let is_doubtful = gpu.blind.is_some() || gpu.interface == Interface::Mdev;
+    if gpu.vfs.is_empty() && is_doubtful && record.applied.vfs {
         gpu.interface = record.interface;
     }
     match (&mut gpu.catalogue, &record.catalogue) {

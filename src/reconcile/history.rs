@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::GpuReport;
 use crate::host::{Root, files};
-use crate::model::{DeviceRef, Part, PciAddress, Problem, Usage, UseKind};
+use crate::model::{DeviceRef, Interface, Part, PciAddress, Problem, Usage, UseKind};
 
 /// The longest that `[daemon] settle` can be.
 const REMEMBERED: Duration = Duration::from_secs(86_400);
@@ -42,6 +42,19 @@ pub fn note_interface_change(root: &Root, gpu: PciAddress) {
 
 pub fn has_interface_changed(root: &Root, gpu: PciAddress) -> bool {
     read(&root.run_path(&format!("interface-changes.v1/{gpu}.json")))
+}
+
+pub fn note_proven_interface(root: &Root, gpu: PciAddress, interface: Interface) {
+    write(&root.run_path(&format!("interfaces.v1/{gpu}.json")), &interface);
+}
+
+pub fn proven_interface(root: &Root, gpu: PciAddress) -> Option<Interface> {
+    read(&root.run_path(&format!("interfaces.v1/{gpu}.json")))
+}
+
+/// They may not hold for the next driver.
+pub fn forget_proven_interfaces(root: &Root) {
+    _ = std::fs::remove_dir_all(root.run_path("interfaces.v1"));
 }
 
 /// The config that the daemon has applied to every GPU, and the GPUs whose change is still to be finished.

@@ -1,10 +1,22 @@
 //! A driver or kernel update can move a GPU between mdevs and vendor VFIO. Its vGPUs come back, but
 //! guests name them differently.
 
-use super::Intent;
-use super::history;
 use super::tend::Subject;
-use crate::model::{DeviceRef, Interface, Problem, Record, Vgpu};
+use super::{Intent, Run, history};
+use crate::model::{DeviceRef, Gpu, Interface, Problem, Record, Vgpu};
+
+/// Without VFs the interface is a guess. Once VFs have proved it wrong it is not made again in this boot, or a
+/// layout that suits only the guess would be begun and undone for ever.
+pub fn correct_guess(run: &Run<'_>, before: &Gpu, mut now: Gpu) -> Gpu {
+    let (root, is_sure) = (&run.host.root, |gpu: &Gpu| gpu.vfs.iter().any(|vf| vf.ready));
+    let known = history::proven_interface(root, now.address);
+    if !is_sure(&now) {
+        now.interface = known.unwrap_or(now.interface);
+    } else if known.unwrap_or(before.interface) != now.interface && run.request.intent != Intent::Look {
+        history::note_proven_interface(root, now.address, now.interface);
+    }
+    now
+}
 
 /// `before` is the record as the run found it.
 pub fn changes(subject: &Subject<'_>, before: Option<&Record>) -> Vec<Problem> {

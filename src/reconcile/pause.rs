@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 
-use super::{Progress, take_lock};
+use super::{Progress, history, take_lock};
 use crate::host::{Host, files};
 use crate::model::Problem;
 
@@ -22,6 +22,7 @@ pub(super) fn refusal() -> Problem {
 /// Waits for a run in progress, and says whether anything changed.
 pub fn set_paused(host: &Host, paused: bool, progress: Progress<'_>) -> Result<bool, Problem> {
     let (_lock, path) = (take_lock(host, progress)?, mark(host));
+    history::forget_proven_interfaces(&host.root);
     let changed = is_paused(host) != paused;
     let written = if paused { files::replace(&path, b"") } else { files::remove(&path) };
     written.map(|()| changed).map_err(|error| files::cannot_write(&path, &error))

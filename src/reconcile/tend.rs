@@ -50,7 +50,8 @@ impl<'a> Subject<'a> {
     }
 
     pub fn observe(&mut self) -> Result<(), Problem> {
-        self.gpu = plan::fill_in(self.link.observe()?, self.record.as_ref());
+        let seen = plan::fill_in(self.link.observe()?, self.record.as_ref());
+        self.gpu = interface::correct_guess(self.run, &self.gpu, seen);
         if let Some(Leeway { settled, recent, .. }) = self.leeway {
             let new = self.gpu.parts().filter(|part| !settled.contains(part) && !self.made.contains(part));
             self.usage.unsettled.extend(new.chain(recent.iter().copied()));

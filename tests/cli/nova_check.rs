@@ -65,7 +65,7 @@ fn it_writes_nothing_and_quotes_no_secret_of_nova_conf() {
 }
 
 #[test]
-fn under_kolla_a_stopped_guest_is_found_with_no_setting() {
+fn under_kolla_a_stopped_guest_is_found_with_no_setting_and_the_fragment_has_its_place() {
     for volumes in ["var/lib/docker/volumes", "var/lib/containers/storage/volumes"] {
         let host = Host::reference();
         host.ok("sim start-guest instance-0000002a --vgpu 0000:65:00.4");
@@ -74,6 +74,8 @@ fn under_kolla_a_stopped_guest_is_found_with_no_setting() {
         std::fs::create_dir_all(&volume).unwrap();
         std::fs::rename(host.path("etc/libvirt/qemu"), volume.join("_data")).unwrap();
         host.run("reset 65:00.0").exits(3).says("instance-0000002a");
+        host.write("etc/kolla/nova-compute/nova.conf", "");
+        host.ok("nova config").says("<node_custom_config>/nova/<inventory_hostname>/nova-compute.conf");
     }
 }
 

@@ -127,7 +127,9 @@ fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
         config += &spelled(&counts);
     }
     host.configure(&config);
-    host.ok("apply");
+    // Some mistakes show only once MIG mode or the VFs are on. That GPU then stays empty.
+    let applied = host.run("apply");
+    assert!(matches!(applied.status.code(), Some(0 | 2)), "{config}{applied}");
     host
 }
 

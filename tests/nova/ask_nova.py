@@ -43,7 +43,9 @@ RELEASE = int(importlib.metadata.version("nova").split(".")[0])
 
 def placement(question):
     auth = token_endpoint.Token(question["placement"], question["token"])
-    return adapter.Adapter(session.Session(auth=auth, verify=question["ca"]), service_type="placement", raise_exc=False)
+    return adapter.Adapter(
+        session.Session(auth=auth, verify=question["ca"]), service_type="placement", raise_exc=False
+    )
 
 
 def start_driver(sysfs):
@@ -92,23 +94,34 @@ def compute(question):
     else:
         tree = provider_tree.ProviderTree()
         tree.new_root(node, root)
-    tree.update_inventory(root, {"VCPU": {"total": 64}, "MEMORY_MB": {"total": 524288}, "DISK_GB": {"total": 4000}})
+    tree.update_inventory(
+        root, {"VCPU": {"total": 64}, "MEMORY_MB": {"total": 524288}, "DISK_GB": {"total": 4000}}
+    )
     driver._update_provider_tree_for_vgpu(tree, node)
     tags = track_pci(sysfs, tree, node) if CONF.pci.device_spec else {}
     tracker = mock.Mock(absent_providers=set())
-    tracker._get_providers_to_update = lambda *args: resource_tracker.ResourceTracker._get_providers_to_update(tracker, *args)
+    tracker._get_providers_to_update = lambda *args: (
+        resource_tracker.ResourceTracker._get_providers_to_update(tracker, *args)
+    )
     configs = provider_config.get_provider_configs(question["provider_config"])
     resource_tracker.ResourceTracker._merge_provider_configs(tracker, configs, tree)
     if "placement" in question:
         client.update_from_provider_tree(admin, tree)
 
     children = [data for data in map(tree.data, tree.get_provider_uuids()) if data.parent_uuid]
-    answer = {"providers": {p.name: {"inventories": p.inventory, "traits": sorted(p.traits)} for p in children}, "pci": tags}
+    answer = {
+        "providers": {p.name: {"inventories": p.inventory, "traits": sorted(p.traits)} for p in children},
+        "pci": tags,
+    }
     if question.get("allocate"):
         driver.provider_tree = tree
-        with mock.patch("nova.privsep.libvirt.create_mdev", side_effect=AssertionError("made an mdev"), create=True):
+        with mock.patch(
+            "nova.privsep.libvirt.create_mdev", side_effect=AssertionError("made an mdev"), create=True
+        ):
             wanted = {p.name: {p.uuid: {"resources": dict.fromkeys(p.inventory, 1)}} for p in children}
-            answer["allocated"] = {name: driver._allocate_mdevs(allocation) for name, allocation in wanted.items()}
+            answer["allocated"] = {
+                name: driver._allocate_mdevs(allocation) for name, allocation in wanted.items()
+            }
     return answer
 
 
@@ -117,12 +130,20 @@ def flavors_from_commands(script):
     from openstackclient.compute.v2.flavor import CreateFlavor
 
     printing = "openstack() { printf '%s\\0' \"$@\"; echo; }\n"
-    lines = subprocess.run(["sh", "-ec", printing + script], capture_output=True, text=True, check=True).stdout
+    lines = subprocess.run(
+        ["sh", "-ec", printing + script], capture_output=True, text=True, check=True
+    ).stdout
     for line in lines.splitlines():
         noun, verb, *words = line.split("\0")[:-1]
         assert (noun, verb) == ("flavor", "create")
         given = CreateFlavor(mock.Mock(), None).get_parser("create").parse_args(words)
-        yield {"name": given.name, "ram": given.ram, "vcpus": given.vcpus, "disk": given.disk, "extra_specs": given.properties}
+        yield {
+            "name": given.name,
+            "ram": given.ram,
+            "vcpus": given.vcpus,
+            "disk": given.disk,
+            "extra_specs": given.properties,
+        }
 
 
 def schedule(question):
@@ -137,7 +158,13 @@ def schedule(question):
     for given in flavors:
         for key, value in given["extra_specs"].items():
             validators.validate(key, value)
-        sizes = {"vcpus": given["vcpus"], "memory_mb": given["ram"], "root_gb": given["disk"], "ephemeral_gb": 0, "swap": 0}
+        sizes = {
+            "vcpus": given["vcpus"],
+            "memory_mb": given["ram"],
+            "root_gb": given["disk"],
+            "ephemeral_gb": 0,
+            "swap": 0,
+        }
         flavor = objects.Flavor(extra_specs=given["extra_specs"], **sizes)
         requests = pci_request.get_pci_requests_from_flavor(flavor)
         spec = objects.RequestSpec(flavor=flavor, is_bfv=False, pci_requests=requests, requested_resources=[])

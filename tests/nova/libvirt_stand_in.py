@@ -35,7 +35,9 @@ class Sysfs:
 
     def read(self, path):
         """The lines of a file, a directory or a link; none if it is absent."""
-        done = subprocess.run([*self.command, f"{DEVICES}/{path}"], capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [*self.command, f"{DEVICES}/{path}"], capture_output=True, text=True, check=False
+        )
         return done.stdout.splitlines()
 
     def link(self, path):
@@ -66,7 +68,9 @@ class Connection:
                 name = underscored(f"mdev_{mdev}_{address}")
                 kind = sysfs.link(f"{address}/{mdev}/mdev_type")
                 body = f"<type id='{kind}'/><uuid>{mdev}</uuid><iommuGroup number='0'/>"
-                device = NodeDevice(name, underscored(f"pci_{address}"), f"<capability type='mdev'>{body}</capability>")
+                device = NodeDevice(
+                    name, underscored(f"pci_{address}"), f"<capability type='mdev'>{body}</capability>"
+                )
                 self.by_capability["mdev"][name] = device
 
     def add_parent(self, sysfs, address, type_ids):
@@ -80,7 +84,9 @@ class Connection:
         body += f"<product id='{sysfs.read(f'{address}/device')[0]}'/><vendor id='{sysfs.read(f'{address}/vendor')[0]}'/>"
         body += f"<capability type='mdev_types'>{offered}</capability>"
         name = underscored(f"pci_{address}")
-        self.by_capability["mdev_types"][name] = NodeDevice(name, "computer", f"<capability type='pci'>{body}</capability>")
+        self.by_capability["mdev_types"][name] = NodeDevice(
+            name, "computer", f"<capability type='pci'>{body}</capability>"
+        )
 
     def listDevices(self, capability, _flags=0):
         return list(self.by_capability[capability])

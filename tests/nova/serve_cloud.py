@@ -67,8 +67,20 @@ def set_up_keystone(url):
         f"[fernet_tokens]\nkey_repository = {DIR}/keys\n[fernet_receipts]\nkey_repository = {DIR}/keys\n"
     )
     manage = [Path(sys.executable).with_name("keystone-manage"), "--config-file", DIR / "keystone.conf"]
-    owner = ["--keystone-user", pwd.getpwuid(os.getuid()).pw_name, "--keystone-group", grp.getgrgid(os.getgid()).gr_name]
-    bootstrap = ["--bootstrap-password", PASSWORD, "--bootstrap-region-id", "RegionOne", "--bootstrap-internal-url", url]
+    owner = [
+        "--keystone-user",
+        pwd.getpwuid(os.getuid()).pw_name,
+        "--keystone-group",
+        grp.getgrgid(os.getgid()).gr_name,
+    ]
+    bootstrap = [
+        "--bootstrap-password",
+        PASSWORD,
+        "--bootstrap-region-id",
+        "RegionOne",
+        "--bootstrap-internal-url",
+        url,
+    ]
     for verb in (["db_sync"], ["fernet_setup", *owner], ["bootstrap", *bootstrap]):
         done = subprocess.run([*manage, *verb], capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
@@ -85,7 +97,9 @@ def set_up_placement(keystone):
 
 def populate(keystone, placement):
     def call(method, path, body=None):
-        reply = requests.request(method, f"{keystone}/v3/{path}", json=body, headers=headers, verify=CA, timeout=600)
+        reply = requests.request(
+            method, f"{keystone}/v3/{path}", json=body, headers=headers, verify=CA, timeout=600
+        )
         assert reply.ok, reply.text
         return reply
 
@@ -97,12 +111,25 @@ def populate(keystone, placement):
     reply = call("POST", "auth/tokens", {"auth": {"identity": identity, "scope": {"project": admin}}})
     headers["X-Auth-Token"], token = reply.headers["X-Subject-Token"], reply.json()["token"]
     service = create("services", "service", type="placement", name="placement")
-    create("endpoints", "endpoint", service_id=service["id"], interface="public", region_id="RegionOne", url=placement)
+    create(
+        "endpoints",
+        "endpoint",
+        service_id=service["id"],
+        interface="public",
+        region_id="RegionOne",
+        url=placement,
+    )
     reader = create("users", "user", name="reader", password=PASSWORD, domain_id="default")
     role = call("GET", "roles?name=reader").json()["roles"][0]
     call("PUT", f"projects/{token['project']['id']}/users/{reader['id']}/roles/{role['id']}")
-    credential = create(f"users/{token['user']['id']}/application_credentials", "application_credential", name="check")
-    return {"token": headers["X-Auth-Token"], "credential_id": credential["id"], "credential_secret": credential["secret"]}
+    credential = create(
+        f"users/{token['user']['id']}/application_credentials", "application_credential", name="check"
+    )
+    return {
+        "token": headers["X-Auth-Token"],
+        "credential_id": credential["id"],
+        "credential_secret": credential["secret"],
+    }
 
 
 def main():

@@ -16,6 +16,12 @@ use crate::model::Problem;
 /// Kolla-Ansible's copy on the host, which the container takes in when it starts.
 const KOLLA_FILE: &str = "/etc/kolla/nova-compute/nova.conf";
 
+pub fn is_kolla(host: &Host) -> bool {
+    // Without root, Kolla's directory shows but not the file in it.
+    !host.root.path("/etc/nova/nova.conf").exists()
+        && host.root.path(KOLLA_FILE).parent().is_some_and(Path::exists)
+}
+
 /// Config files and directories, in the order that oslo.config reads them.
 pub struct Sources(Vec<Source>);
 
@@ -32,8 +38,7 @@ impl Sources {
     /// Those that the running nova-compute was given, after the default ones that it reads besides.
     pub fn of_host(host: &Host) -> Self {
         let path = |path: &str| host.root.path(path);
-        // Without root, Kolla's directory shows but not the file in it.
-        if !path("/etc/nova/nova.conf").exists() && path(KOLLA_FILE).parent().is_some_and(Path::exists) {
+        if is_kolla(host) {
             return Self(vec![Source::File(path(KOLLA_FILE))]);
         }
         let arguments = host::arguments_of(host, "nova-compute").unwrap_or_default();

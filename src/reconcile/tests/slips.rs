@@ -133,3 +133,15 @@ fn a_card_that_is_gone_loses_its_mdevctl_definitions_once_no_guest_claims_them()
     rig.delete_guest("render-1");
     assert_eq!((codes(&rig.unmanage("", true)), kept()), (vec![], 2));
 }
+
+#[test]
+fn a_layout_that_suits_only_a_wrong_guess_at_the_interface_is_undone_once() {
+    // The T4 brings the mdev bus.
+    let rig = Rig::new(&["a100-80gb", "t4"], Flavour::Vfio, Branch::R580);
+    let config = asking("vgpus = { A100D-2-20C = 1, A100D-1-10C = 1 }\n[nova]");
+    for runs_of_the_script in [2, 0] {
+        let (report, changes) = rig.changes(|| rig.apply(&config));
+        assert_eq!(codes(&report), ["nova-mixed-types"]);
+        assert_eq!(changes.iter().filter(|line| line.contains("sriov-manage")).count(), runs_of_the_script);
+    }
+}
