@@ -1,0 +1,255 @@
+// SPDX-License-Identifier: GPL-2.0
+/* Stands in for NVIDIA's vGPU host driver: the GPUs, /proc/driver/nvidia and /dev/nvidiactl. */
+#include <linux/delay.h>
+#include <linux/fs.h>
+#include <linux/module.h>
+#include <linux/proc_fs.h>
+#include <linux/seq_file.h>
+#include <linux/uaccess.h>
+
+#include "driver.h"
+
+#define MAJOR_NUMBER 195
+
+unsigned int branch = 580;
+module_param(branch, uint, 0444);
+MODULE_PARM_DESC(branch, "below 580, the driver lacks what older branches lack");
+
+static bool compute;
+module_param(compute, bool, 0444);
+MODULE_PARM_DESC(compute, "be the ordinary driver, which has MIG and no vGPUs");
+
+static unsigned int cuda_pid, cuda_instance;
+module_param(cuda_pid, uint, 0644);
+MODULE_PARM_DESC(cuda_pid, "a process to report as running CUDA");
+module_param(cuda_instance, uint, 0644);
+MODULE_PARM_DESC(cuda_instance, "the MIG instance that it runs in");
+
+DEFINE_MUTEX(state_lock);
+static struct gpu gpus[2];
+static unsigned int clients;
+static struct proc_dir_entry *proc_root, *proc_gpus;
+static struct card_note notes[128];
+
+static struct gpu *gpu_on_bus(unsigned int bus)
+{
+	for (int n = 0; n < ARRAY_SIZE(gpus); n++)
+		if (gpus[n].pf && gpus[n].pf->bus->number == bus)
+			return &gpus[n];
+	return NULL;
+}
+
+static int information_show(struct seq_file *out, void *unused)
+{
+	struct gpu *gpu = out->private;
+	int minor = 0;
+
+	for (int n = 0; n < ARRAY_SIZE(gpus) && gpus[n].pf; n++)
+		minor += gpus[n].pf->bus->number < gpu->pf->bus->number;
+	seq_printf(out, "Model: \t\t %s\nBus Location: \t %s\nDevice Minor: \t %d\n", CARD_NAME,
+		   pci_name(gpu->pf), minor);
+	return 0;
+}
+
+static ssize_t unbind_lock_read(struct file *file, char __user *to, size_t size, loff_t *offset)
+{
+	struct gpu *gpu = pde_data(file_inode(file));
+
+	return simple_read_from_buffer(to, size, offset, READ_ONCE(gpu->unbind_locked) ? "1\n" : "0\n", 2);
+}
+
+/* As with NVIDIA's, only reading back shows a refusal. */
+static ssize_t unbind_lock_write(struct file *file, const char __user *from, size_t size, loff_t *offset)
+{
+	struct gpu *gpu = pde_data(file_inode(file));
+	unsigned int wanted;
+	int error = kstrtouint_from_user(from, size, 10, &wanted);
+
+	if (error)
+		return error;
+	mutex_lock(&state_lock);
+	gpu->unbind_locked = wanted && !clients;
+	for (int vf = 0; vf < CARD_VFS; vf++)
+		gpu->unbind_locked &= !gpu->vgpus[vf].started;
+	mutex_unlock(&state_lock);
+	return size;
+}
+
+static const struct proc_ops unbind_lock_ops = {
+	.proc_read = unbind_lock_read,
+	.proc_write = unbind_lock_write,
+	.proc_lseek = default_llseek,
+};
+
+static int control_open(struct inode *inode, struct file *file)
+{
+	mutex_lock(&state_lock);
+	clients++;
+	mutex_unlock(&state_lock);
+	return 0;
+}
+
+static int control_release(struct inode *inode, struct file *file)
+{
+	mutex_lock(&state_lock);
+	clients--;
+	mutex_unlock(&state_lock);
+	return 0;
+}
+
+static long take_note(struct card_note *note)
+{
+	int n = 0;
+
+	note->text[sizeof(note->text) - 1] = '\0';
+	while (n < ARRAY_SIZE(notes) && notes[n].text[0])
+		if (!strcmp(notes[n++].text, note->text))
+			return 0;
+	if (n < ARRAY_SIZE(notes))
+		notes[n] = *note;
+	pr_info("nvml: %s\n", note->text);
+	return 0;
+}
+
+static long exchange_state(unsigned int command, struct card_state *state)
+{
+	struct gpu *gpu = gpu_on_bus(state->bus);
+
+	if (!gpu || !gpu->bound || gpu->unbind_locked)
+		return -ENODEV;
+	if (command == CARD_SET) {
+		/* NVIDIA's test for an administrator, which the service's unit has to leave it. */
+		if (!capable(CAP_SYS_ADMIN))
+			return -EPERM;
+		gpu->settings = state->settings;
+	}
+	state->branch = branch;
+	state->vgpu_host = !compute;
+	state->clients = clients;
+	state->vfs = pci_num_vf(gpu->pf);
+	state->cuda_pid = cuda_pid;
+	state->cuda_instance = cuda_instance;
+	state->settings = gpu->settings;
+	memcpy(state->vgpus, gpu->vgpus, sizeof(state->vgpus));
+	return 0;
+}
+
+static long control_ioctl(struct file *file, unsigned int command, unsigned long address)
+{
+	void __user *theirs = (void __user *)address;
+	void *ours;
+	long error;
+
+	if (command != CARD_GET && command != CARD_SET && command != CARD_NOTE)
+		return -ENOTTY;
+	ours = memdup_user(theirs, _IOC_SIZE(command));
+	if (IS_ERR(ours))
+		return PTR_ERR(ours);
+	mutex_lock(&state_lock);
+	error = command == CARD_NOTE ? take_note(ours) : exchange_state(command, ours);
+	mutex_unlock(&state_lock);
+	if (!error && command == CARD_GET && copy_to_user(theirs, ours, _IOC_SIZE(command)))
+		error = -EFAULT;
+	kfree(ours);
+	return error;
+}
+
+static const struct file_operations control_ops = {
+	.owner = THIS_MODULE,
+	.open = control_open,
+	.release = control_release,
+	.unlocked_ioctl = control_ioctl,
+};
+
+static int probe(struct pci_dev *function, const struct pci_device_id *id)
+{
+	struct gpu *gpu = gpu_on_bus(pci_physfn(function)->bus->number);
+
+	if (!gpu)
+		return -ENODEV;
+	if (function->is_virtfn)
+		return vgpu_attach(gpu, function);
+	gpu->proc = proc_mkdir(pci_name(function), proc_gpus);
+	proc_create_single_data("information", 0444, gpu->proc, information_show, gpu);
+	if (!compute)
+		proc_create_data("unbindLock", 0644, gpu->proc, &unbind_lock_ops, gpu);
+	WRITE_ONCE(gpu->bound, true);
+	return 0;
+}
+
+static void remove(struct pci_dev *function)
+{
+	struct gpu *gpu = gpu_on_bus(function->bus->number);
+	__u32 mig_mode;
+
+	if (function->is_virtfn) {
+		vgpu_detach(function);
+		return;
+	}
+	/* NVIDIA's does not refuse a GPU that is open: it waits, unkillably. */
+	while (!READ_ONCE(gpu->unbind_locked) && READ_ONCE(clients))
+		msleep(50);
+	proc_remove(gpu->proc);
+	mutex_lock(&state_lock);
+	mig_mode = gpu->settings.mig_mode;
+	memset(&gpu->settings, 0, sizeof(gpu->settings));
+	gpu->settings.mig_mode = mig_mode;
+	gpu->bound = gpu->unbind_locked = false;
+	mutex_unlock(&state_lock);
+}
+
+static const struct pci_device_id ids[] = { { PCI_DEVICE(PCI_VENDOR_ID_NVIDIA, 0x20b5) }, {} };
+
+/* It has no sriov_configure, because NVIDIA's has none. */
+static struct pci_driver pci_driver = {
+	.name = "nvidia",
+	.id_table = ids,
+	.probe = probe,
+	.remove = remove,
+	.driver_managed_dma = true,
+};
+
+static int __init start(void)
+{
+	struct pci_dev *function = NULL;
+	int count = 0, error;
+
+	for_each_pci_dev(function)
+		if (function->is_physfn && pci_match_id(ids, function) && count < ARRAY_SIZE(gpus))
+			gpus[count++].pf = function;
+	error = register_chrdev(MAJOR_NUMBER, "nvidia", &control_ops);
+	if (error)
+		return error;
+	error = vgpu_start();
+	if (error)
+		goto no_vgpus;
+	proc_root = proc_mkdir("driver/nvidia", NULL);
+	proc_gpus = proc_mkdir("gpus", proc_root);
+	error = pci_register_driver(&pci_driver);
+	if (!error)
+		return 0;
+	proc_remove(proc_root);
+	vgpu_stop();
+no_vgpus:
+	unregister_chrdev(MAJOR_NUMBER, "nvidia");
+	return error;
+}
+
+static void __exit stop(void)
+{
+	/* VFs do not outlast NVIDIA's driver. */
+	for (int n = 0; n < ARRAY_SIZE(gpus) && gpus[n].pf; n++) {
+		device_lock(&gpus[n].pf->dev);
+		pci_disable_sriov(gpus[n].pf);
+		device_unlock(&gpus[n].pf->dev);
+	}
+	pci_unregister_driver(&pci_driver);
+	proc_remove(proc_root);
+	vgpu_stop();
+	unregister_chrdev(MAJOR_NUMBER, "nvidia");
+}
+
+module_init(start);
+module_exit(stop);
+MODULE_DESCRIPTION("Stands in for NVIDIA's vGPU host driver in tests");
+MODULE_LICENSE("GPL");

@@ -1,0 +1,90 @@
+//! NVML's constants and struct sizes, against NVIDIA's header. These need no guest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::process::Command;
+
+use nvml_wrapper_sys::bindings as sys;
+
+use crate::machine::rig;
+use crate::nvml::FFI;
+
+const SEAM: &str = include_str!("../../src/host/nvml/mod.rs");
+const CATALOGUE: &str = include_str!("../../src/host/catalogue.rs");
+const MIG: &str = include_str!("../../src/host/mig.rs");
+const MODES: &str = include_str!("../../src/host/modes.rs");
+
+/// The text between `before` and the end of that value. The constants are private, so they are read as text.
+fn value<'a>(source: &'a str, before: &str) -> &'a str {
+    let (_, rest) = source.split_once(before).unwrap_or_else(|| panic!("the source no longer has {before}"));
+    rest.split([',', ';', ')']).next().unwrap()
+}
+
+#[test]
+fn the_constants_are_those_of_the_header() {
+    let mut pairs: Vec<(String, &str)> = [
+        ("NVML_DEVICE_VGPU_CAP_HETEROGENEOUS_TIMESLICE_PROFILES", SEAM, "MixedSeries = "),
+        ("NVML_DEVICE_VGPU_CAP_HETEROGENEOUS_TIMESLICE_SIZES", SEAM, "MixedSizes = "),
+        ("NVML_DEVICE_VGPU_CAP_MIG_TIMESLICING_ENABLED", SEAM, "MigTimeSlicing = "),
+        ("NVML_GPU_VIRTUALIZATION_MODE_HOST_VGPU", CATALOGUE, "VIRTUALIZATION_HOST_VGPU: u32 = "),
+        ("NVML_HOST_VGPU_MODE_SRIOV", CATALOGUE, "HOST_MODE_SRIOV: u32 = "),
+        ("INVALID_GPU_INSTANCE_PROFILE_ID", CATALOGUE, "NO_PROFILE: u32 = "),
+        ("NVML_COMPUTE_INSTANCE_PROFILE_COUNT", MIG, "COMPUTE_PROFILE_INDEXES: u32 = "),
+        ("NVML_VGPU_SCHEDULER_POLICY_BEST_EFFORT", MODES, "(Policy::BestEffort, "),
+        ("NVML_VGPU_SCHEDULER_POLICY_EQUAL_SHARE", MODES, "(Policy::EqualShare, "),
+        ("NVML_VGPU_SCHEDULER_POLICY_FIXED_SHARE", MODES, "(Policy::FixedShare, "),
+    ]
+    .map(|(theirs, source, before)| (theirs.to_owned(), value(source, before)))
+    .into();
+    pairs.push((
+        "NVML_GPU_INSTANCE_PROFILE_COUNT".into(),
+        value(MIG, "SUFFIXES: [&str; ").split(']').next().unwrap(),
+    ));
+    for code in SEAM.lines().filter_map(|line| line.trim().strip_prefix("pub const ")) {
+        let name = code.split(':').next().unwrap();
+        let name = if name == "VERSION_MISMATCH" { "LIB_RM_VERSION_MISMATCH" } else { name };
+        pairs.push((format!("NVML_ERROR_{name}"), value(code, "Self(")));
+    }
+    assert!(pairs.contains(&("NVML_ERROR_IN_USE".into(), "19")));
+
+    assert_in_header(
+        pairs.iter().map(|(theirs, ours)| (theirs.clone(), ours.replace("u32::MAX", "0xffffffff"))),
+    );
+}
+
+/// The library would overrun a struct that is too small, and that need not crash.
+#[test]
+fn the_structs_are_as_large_as_those_of_the_header() {
+    macro_rules! sizes {
+        ($($name:ident)*) => { BTreeMap::from([$((stringify!($name), size_of::<sys::$name>())),*]) };
+    }
+    let sizes = sizes! {
+        nvmlReturn_t nvmlDevice_t nvmlMemory_t nvmlProcessInfo_t
+        nvmlGpuInstance_t nvmlGpuInstanceInfo_t nvmlGpuInstancePlacement_t nvmlGpuInstanceProfileInfo_t
+        nvmlComputeInstance_t nvmlComputeInstanceInfo_t
+        nvmlComputeInstancePlacement_t nvmlComputeInstanceProfileInfo_t
+        nvmlVgpuSchedulerCapabilities_t nvmlVgpuSchedulerGetState_t nvmlVgpuSchedulerSetState_t
+        nvmlVgpuPlacementList_v1_t nvmlVgpuPlacementList_v2_t
+        nvmlVgpuHeterogeneousMode_t nvmlVgpuTypeMaxInstance_t
+    };
+    let words = FFI.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+    let used: BTreeSet<&str> =
+        words.filter(|word| word.starts_with("nvml") && word.ends_with("_t")).collect();
+    assert_eq!(used, sizes.keys().copied().collect());
+    assert_in_header(sizes.iter().map(|(name, size)| (format!("sizeof({name})"), size.to_string())));
+}
+
+/// Has the compiler check that each pair of expressions is equal.
+fn assert_in_header(pairs: impl Iterator<Item = (String, String)>) {
+    let check = |(theirs, ours)| format!("_Static_assert({theirs} == {ours}, \"{theirs}\");\n");
+    let source = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
+    fs::write(&source, pairs.map(check).collect::<String>()).unwrap();
+    let mut gcc = Command::new("gcc");
+    let ran = gcc
+        .args(["-fsyntax-only", "-include"])
+        .arg(rig("debian/nvml.h"))
+        .arg(source.path())
+        .output()
+        .unwrap();
+    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+}

@@ -1,0 +1,173 @@
+//! The guest as a GPU host: vgpuctl's package and config, and its devices as the kernel shows them.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::machine::Machine;
+
+pub const REFERENCE: &str = include_str!("../../config/reference.toml");
+pub const MIG_GPU: &str = "0000:17:00.0";
+pub const SLICED_GPU: &str = "0000:65:00.0";
+/// QEMU's VFs start at function 1.
+pub const REFERENCE_VGPUS: [(&str, &str); 6] = [
+    ("0000:17:00.1", "nvidia-700"),
+    ("0000:17:00.2", "nvidia-700"),
+    ("0000:17:00.3", "nvidia-700"),
+    ("0000:17:00.4", "nvidia-699"),
+    ("0000:65:00.1", "nvidia-697"),
+    ("0000:65:00.2", "nvidia-697"),
+];
+/// Only an event or a command can then start a pass.
+pub const NO_POLLING: &str = "[daemon]\npoll = \"1h\"\n";
+pub const PARAMETERS: &str = "/sys/module/nvidia/parameters";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mdev {
+    pub uuid: String,
+    pub kind: String,
+    /// Tells a device that stayed from one that was made again under the same UUID.
+    pub inode: String,
+}
+
+/// By parent.
+pub type Mdevs = BTreeMap<String, Mdev>;
+
+pub fn kinds(mdevs: &Mdevs) -> Vec<(&str, &str)> {
+    mdevs.iter().map(|(parent, mdev)| (parent.as_str(), mdev.kind.as_str())).collect()
+}
+
+/// All that should outlast a reboot.
+pub fn identities(mdevs: &Mdevs) -> Vec<(&str, &str, &str)> {
+    mdevs.iter().map(|(parent, mdev)| (parent.as_str(), mdev.kind.as_str(), mdev.uuid.as_str())).collect()
+}
+
+/// The reference layout with other vGPUs on the time-sliced GPU.
+pub fn retyped() -> String {
+    REFERENCE.replace("nvidia-697", "nvidia-696")
+}
+
+/// libvirt's XML for a guest with this vGPU.
+pub fn domain(name: &str, Mdev { uuid, .. }: &Mdev) -> String {
+    format!(
+        "<domain type='qemu'><name>{name}</name><memory>65536</memory><os><type>hvm</type></os><devices>
+           <hostdev mode='subsystem' type='mdev' model='vfio-pci'><source><address uuid='{uuid}'/></source>
+           </hostdev></devices></domain>"
+    )
+}
+
+pub fn gpu<'a>(report: &'a Value, address: &str) -> &'a Value {
+    report["gpus"].as_array().unwrap().iter().find(|gpu| gpu["pci_address"] == address).unwrap()
+}
+
+/// The problem with this code, of the host or of any GPU.
+#[track_caller]
+pub fn problem<'a>(report: &'a Value, code: &str) -> &'a Value {
+    let owners = report["gpus"].as_array().into_iter().flatten().chain([report]);
+    let mut problems = owners.filter_map(|owner| owner["problems"].as_array()).flatten();
+    let Some(found) = problems.find(|problem| problem["code"] == code) else {
+        panic!("no {code}: {report:#}")
+    };
+    found
+}
+
+impl Machine {
+    /// A host with the reference layout, and its devices.
+    pub fn reference(settings: &str) -> (Self, Mdevs) {
+        let machine = Self::boot();
+        machine.configure(&format!("{REFERENCE}{settings}"));
+        machine.install();
+        machine.wait_until_converged();
+        let mdevs = machine.mdevs();
+        assert_eq!(kinds(&mdevs), REFERENCE_VGPUS);
+        (machine, mdevs)
+    }
+
+    pub fn install(&self) {
+        self.sh("dpkg --install /share/vgpuctl.deb");
+        self.wait_for("systemctl is-active vgpuctl");
+    }
+
+    pub fn configure(&self, config: &str) {
+        self.write("/etc/vgpuctl/config.toml", config);
+    }
+
+    #[track_caller]
+    pub fn reload(&self, config: &str) {
+        self.configure(config);
+        self.sh("systemctl reload vgpuctl");
+    }
+
+    #[track_caller]
+    pub fn wait_until_converged(&self) {
+        self.wait_for("vgpuctl status --check");
+    }
+
+    #[track_caller]
+    pub fn status(&self) -> Value {
+        self.run("vgpuctl status --json").exits(0).json()
+    }
+
+    /// A property of the unit.
+    pub fn unit(&self, property: &str) -> String {
+        self.sh(&format!("systemctl show --value --property {property} vgpuctl"))
+    }
+
+    pub fn mdevs(&self) -> Mdevs {
+        let listing =
+            self.sh("find /sys/bus/pci/devices/*/ -maxdepth 2 -name mdev_type -printf '%h/%l/%i\\n'");
+        let parse = |line: &str| match line.split('/').collect::<Vec<_>>()[..] {
+            [.., parent, uuid, "..", "mdev_supported_types", kind, inode] => {
+                (parent.to_owned(), Mdev { uuid: uuid.into(), kind: kind.into(), inode: inode.into() })
+            }
+            _ => panic!("not an mdev: {line}"),
+        };
+        listing.lines().map(parse).collect()
+    }
+
+    /// Waits until these devices exist, and until vgpuctl has no more to do.
+    #[track_caller]
+    pub fn wait_for_mdevs(&self, mdevs: &Mdevs) {
+        let links =
+            mdevs.values().map(|mdev| format!("test -e /sys/bus/mdev/devices/{}/mdev_type\n", mdev.uuid));
+        self.wait_for(&links.collect::<String>());
+        self.wait_until_converged();
+        assert_eq!(identities(&self.mdevs()), identities(mdevs));
+    }
+
+    pub fn remove_by_hand(&self, mdev: &Mdev) {
+        self.sh(&format!("echo 1 >/sys/bus/mdev/devices/{}/remove", mdev.uuid));
+    }
+
+    /// The module cannot go while vgpuctl has NVML open, which it does only briefly.
+    pub fn unload_driver(&self) {
+        self.wait_for("rmmod nvidia");
+    }
+
+    /// Starts a process that has the device open, as the guest `name`, and gives its pid.
+    /// `group` is `keep-group` or `close-group`.
+    pub fn hold(&self, device_dir: &str, group: &str, name: &str) -> String {
+        self.sh(&format!("qemu-holder {device_dir} {group} -name guest={name},debug-threads=on"))
+    }
+
+    pub fn hold_mdev(&self, mdev: &Mdev, group: &str, name: &str) -> String {
+        self.hold(&format!("/sys/bus/mdev/devices/{}", mdev.uuid), group, name)
+    }
+
+    pub fn end(&self, pid: &str) {
+        self.sh(&format!("kill {pid}"));
+        self.wait_for(&format!("test ! -e /proc/{pid}"));
+    }
+
+    /// Waits for an entry of the service's, in this boot, that has all these fields.
+    #[track_caller]
+    pub fn wait_for_entry(&self, fields: &str) {
+        self.wait_for(&format!("test -n \"$(journalctl -qb _SYSTEMD_UNIT=vgpuctl.service {fields})\""));
+    }
+
+    /// Any process passes through state D when it reads the disk, so only one that stays there fails this.
+    #[track_caller]
+    pub fn assert_nothing_is_stuck(&self) {
+        self.wait_for("! pgrep --list-full --runstates D");
+    }
+}

@@ -1,0 +1,64 @@
+//! Vendor VFIO and passthrough, under the unit's sandbox.
+
+use crate::host::{MIG_GPU, NO_POLLING, REFERENCE, REFERENCE_VGPUS, SLICED_GPU};
+use crate::host::{domain, gpu, kinds, problem, retyped};
+use crate::machine::Machine;
+
+const DEVICES: &str = "/sys/bus/pci/devices";
+
+#[test]
+fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
+    let (machine, mdevs) = Machine::reference(NO_POLLING);
+    machine.write("/etc/libvirt/qemu/desk-1.xml", &domain("desk-1", &mdevs["0000:17:00.1"]));
+    let types =
+        format!("cat {DEVICES}/0000:{{17:00.{{1..4}},65:00.{{1,2}}}}/nvidia/current_vgpu_type | xargs");
+
+    machine.unload_driver();
+    machine.sh("modprobe nvidia vendor_vfio=1");
+    machine.wait_for(&format!("{types} | grep -x '700 700 700 699 697 697'"));
+    machine.wait_for_entry(&format!("GPU={MIG_GPU} CODE=interface-changed"));
+    machine.wait_for_entry("VGPU=0000:17:00.1 GUEST=desk-1 CODE=interface-changed");
+    machine.wait_for_entry(&format!("GPU={SLICED_GPU} VGPU=0000:65:00.2"));
+    machine.wait_until_converged();
+    let status = machine.status();
+    problem(&status, "interface-changed");
+    assert!(gpu(&status, SLICED_GPU)["vgpus"][0]["uuid"].is_null());
+
+    let holder = machine.hold(&format!("{DEVICES}/0000:65:00.2"), "keep-group", "render-1");
+    machine.configure(&retyped());
+    machine.run("vgpuctl apply --json").exits(3).prints("render-1");
+    assert_eq!(machine.sh(&types), "700 700 700 699 697 697");
+    machine.end(&holder);
+    machine.reload(&retyped());
+    assert_eq!(machine.sh(&types), "700 700 700 699 696 696");
+
+    // The way back gives the guests their UUIDs again.
+    machine.reload(&format!("{REFERENCE}{NO_POLLING}"));
+    machine.unload_driver();
+    machine.sh("modprobe nvidia");
+    machine.wait_for_mdevs(&mdevs);
+    machine.run("vgpuctl status --json").exits(0).prints("from vendor VFIO to mdevs");
+    machine.assert_nothing_is_stuck();
+}
+
+#[test]
+fn a_gpu_goes_to_vfio_pci_and_comes_back_once_its_guest_has_left() {
+    let (machine, before) = Machine::reference(NO_POLLING);
+    let driver = || machine.sh(&format!("basename $(readlink {DEVICES}/{MIG_GPU}/driver)"));
+    machine.run("test -e /sys/module/vfio_pci").exits(1);
+
+    machine.reload(include_str!("../../config/passthrough.toml"));
+    assert_eq!(driver(), "vfio-pci");
+    assert!(machine.mdevs().iter().eq(before.iter().skip(4)));
+
+    let holder = machine.hold(&format!("{DEVICES}/{MIG_GPU}"), "keep-group", "whole-1");
+    machine.configure(REFERENCE);
+    machine.run("vgpuctl apply --json").exits(3).prints("whole-1");
+    assert_eq!(driver(), "vfio-pci");
+
+    machine.end(&holder);
+    machine.reload(REFERENCE);
+    assert_eq!(driver(), "nvidia");
+    assert_eq!(kinds(&machine.mdevs()), REFERENCE_VGPUS);
+    machine.assert_nothing_is_stuck();
+}

@@ -1,0 +1,16 @@
+//! Runs the packaged vgpuctl on a real kernel, under real systemd and udev, in QEMU.
+//! `docs/testing.md` says what in there is a stand-in.
+
+#![allow(clippy::expect_used, clippy::unwrap_used)]
+
+mod boot;
+mod faults;
+mod guests;
+mod header;
+mod host;
+mod interfaces;
+mod machine;
+mod nvml;
+mod package;
+mod repair;
+mod sysfs;
