@@ -10,6 +10,7 @@ mod header;
 mod host;
 mod interfaces;
 mod machine;
+mod nova;
 mod nvml;
 mod package;
 mod repair;

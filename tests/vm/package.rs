@@ -35,9 +35,6 @@ fn check_what_is_installed(machine: &Machine) {
     assert_eq!(machine.sh("systemd-analyze verify vgpuctl.service 2>&1"), "");
     // In tenths.
     machine.sh("systemd-analyze security --threshold=40 vgpuctl.service");
-    let in_sandbox = format!("nsenter --mount --target {} mkdir", machine.unit("MainPID"));
-    machine.sh(&format!("{in_sandbox} /etc/nova /var/lib/nova"));
-    machine.run(&format!("{in_sandbox} /usr/share/nova")).exits(1);
 
     machine.run("man vgpuctl").exits(0).prints("apply");
     machine.run("man vgpuctl-apply").exits(0).prints("--ignore-stopped-guests");
