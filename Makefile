@@ -2,13 +2,13 @@ BUILD_PACKAGES = gcc libc6-dev pkg-config libudev-dev
 VM_PACKAGES = qemu-system-x86 mmdebstrap uidmap genext2fs e2fsprogs busybox-static cpio kmod xz-utils \
 	libelf1 dpkg-dev python3-pip
 
-.PHONY: demo test test-host test-vm lint deb
+.PHONY: demo test test-host test-nova test-vm lint deb
 
 demo:
 	@scripts/need.sh $(BUILD_PACKAGES)
 	scripts/demo.sh
 
-test: test-host
+test: test-host test-nova
 	@if tests/vm/check-host.sh; then $(MAKE) --no-print-directory test-vm; \
 	else printf '\n***** THE VM TESTS DID NOT RUN, for the reason above. *****\n\n' >&2; fi
 
@@ -18,16 +18,25 @@ test-host:
 	scripts/demo.sh
 	tests/install.sh
 
+test-nova:
+	@scripts/need.sh $(BUILD_PACKAGES) python3-venv
+	scripts/venv.sh target/nova/28 tests/nova/requirements-28.txt
+	scripts/venv.sh target/nova/34 tests/nova/requirements-34.txt
+	VGPUCTL_TEST_NOVA="$$PWD/target/nova" cargo test --locked --test nova
+
 test-vm:
 	@tests/vm/check-host.sh
 	@scripts/need.sh $(BUILD_PACKAGES) $(VM_PACKAGES)
 	cargo test --locked --test vm -- $(ONLY)
 
 lint:
-	@scripts/need.sh $(BUILD_PACKAGES) git shellcheck
+	@scripts/need.sh $(BUILD_PACKAGES) git shellcheck python3-venv
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	cargo clippy --locked --test vm -- -D warnings
+	cargo clippy --locked --test vm --test nova -- -D warnings
+	scripts/venv.sh target/python-tools scripts/requirements.txt
+	target/python-tools/bin/ruff check --no-cache
+	target/python-tools/bin/ruff format --no-cache --check
 	git grep -zlE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
 
 deb:
