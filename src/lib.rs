@@ -6,7 +6,9 @@
 mod cli;
 mod config;
 mod daemon;
+mod doctor;
 mod host;
+mod import;
 mod model;
 mod nova;
 mod plan;

@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::sim::SimVerb;
 use crate::config::{NovaRelease, NovaSettings};
-use crate::model::PciAddress;
+use crate::model::{DeviceRef, PciAddress};
 
 const EXIT_STATUS: &str = "Exit status: 0 done, 1 something failed, 2 bad usage or config, 3 blocked by a guest, \
                            4 differences found (--check, nova check). With several, the lowest that is not 0.";
@@ -94,6 +94,25 @@ pub enum Verb {
         #[command(flatten)]
         nova: NovaOptions,
     },
+    /// Print the libvirt XML that gives a vGPU to a guest
+    Hostdev {
+        /// The mdev, its VF, or a GPU that is passed through
+        #[arg(value_name = "UUID|ADDRESS", value_parser = super::sim::parse_device)]
+        device: DeviceRef,
+    },
+    /// Withdraw a VF or a GPU from the inventory and Nova's config; its guests stay
+    Cordon { address: PciAddress },
+    /// Offer it to Nova again
+    Uncordon { address: PciAddress },
+    /// Check the firmware, the driver and the programs around them
+    Doctor,
+    /// Print a config for another tool's settings, or for the host as it is
+    Import {
+        #[command(subcommand)]
+        from: ImportVerb,
+    },
+    /// Show how vgpuctl would take this host over from the tools that set its GPUs up
+    Adopt(AdoptOptions),
     /// Converge now and on SIGHUP, and repair drift in between
     Daemon,
     /// Change no GPU until `resume` or a reboot, as a driver upgrade needs
@@ -115,6 +134,49 @@ pub enum Verb {
     /// Write man pages and shell completions under DIR, laid out as in /usr/share
     #[command(name = "__generate", hide = true)]
     Generate { dir: PathBuf },
+    /// List what will not return at the next boot, for a package that is being removed
+    #[command(name = "__farewell", hide = true)]
+    Farewell,
+}
+
+#[derive(Subcommand)]
+pub enum ImportVerb {
+    /// The variables of the stackhpc.linux.vgpu role
+    Ansible {
+        /// A group_vars or host_vars file; `-` is standard input
+        file: PathBuf,
+    },
+    /// A config file of nvidia-mig-parted
+    MigParted(NamedConfig),
+    /// A config file of NVIDIA's vgpu-device-manager
+    VgpuDeviceManager(NamedConfig),
+    /// The devices that exist, and the mdevctl definitions
+    Host,
+}
+
+#[derive(Args)]
+pub struct NamedConfig {
+    /// `-` is standard input
+    pub file: PathBuf,
+    /// Which of its configs [default: the only one, or the one that nvidia-mig-manager applies]
+    #[arg(long)]
+    pub name: Option<String>,
+}
+
+#[derive(Args)]
+pub struct AdoptOptions {
+    /// Do it
+    #[arg(long)]
+    pub yes: bool,
+    /// Hand the host back to its earlier owners, at once
+    #[arg(long)]
+    pub undo: bool,
+    /// Keep the resource classes that this file gives the vGPUs; may be repeated
+    #[arg(long, value_name = "FILE", conflicts_with = "undo")]
+    pub nova_conf: Vec<PathBuf>,
+    /// The release that reads it, such as 28 or 2024.1
+    #[arg(long, value_name = "RELEASE", requires = "nova_conf")]
+    pub nova_release: Option<NovaRelease>,
 }
 
 #[derive(Subcommand)]
@@ -172,7 +234,7 @@ pub struct Planned {
     pub planned: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Scope {
     /// Only this GPU; may be repeated
     #[arg(long = "gpu", value_name = "ADDRESS")]

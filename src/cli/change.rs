@@ -156,15 +156,33 @@ pub fn applied(report: &Report, preface: String) -> Answer {
     )
 }
 
-pub fn apply(context: &Context, scope: Scope) -> Answer {
-    let Scope { gpus, ignore_stopped_guests } = scope;
+/// Has the daemon reload and apply. `None` if none is running.
+pub fn apply_through_daemon(context: &Context, scope: &Scope) -> Option<Report> {
     let config_files = context.source_is_named.then(|| context.source.identity());
-    let asked = client::ApplyRequest { gpus: gpus.clone(), ignore_stopped_guests, config_files };
+    let asked = client::ApplyRequest {
+        gpus: scope.gpus.clone(),
+        ignore_stopped_guests: scope.ignore_stopped_guests,
+        config_files,
+    };
     // Under `systemctl reload` the journal has each step from the daemon already.
     let relay: Progress<'_> = if journal::is_stderr() { &|_| {} } else { &show_progress };
-    if let Some(report) = client::apply(&context.host.root, &asked, relay) {
+    client::apply(&context.host.root, &asked, relay)
+}
+
+pub fn apply_here(context: &Context, config: &Config, scope: Scope) -> Report {
+    let request = Request {
+        intent: Intent::Apply,
+        gpus: scope.gpus,
+        ignore_stopped: scope.ignore_stopped_guests,
+        unasked: None,
+    };
+    tell_nova(context, config, reconcile::run(&context.host, config, &request, &show_progress))
+}
+
+pub fn apply(context: &Context, scope: Scope) -> Answer {
+    if let Some(report) = apply_through_daemon(context, &scope) {
         // The daemon's config may be elsewhere, so only its report can tell that there is none.
-        let is_quiet = report.all_problems().next().is_none() && asked.gpus.is_empty();
+        let is_quiet = report.all_problems().next().is_none() && scope.gpus.is_empty();
         let note = match &report.gpus[..] {
             [] if is_quiet => "There is no GPU on this host.\n",
             gpus if is_quiet && gpus.iter().all(|gpu| gpu.definition.is_none()) => {
@@ -175,15 +193,21 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
         return applied(&report, note.to_owned());
     }
     let config = Config::load(&context.source);
-    let request =
-        Request { intent: Intent::Apply, gpus, ignore_stopped: ignore_stopped_guests, unasked: None };
-    let report =
-        tell_nova(context, &config, reconcile::run(&context.host, &config, &request, &show_progress));
+    let report = apply_here(context, &config, scope);
     applied(&report, absences(context, &config, &report))
 }
 
 /// After a run that this process made itself.
-fn tell_nova(context: &Context, config: &Config, mut report: Report) -> Report {
+pub fn tell_nova(context: &Context, config: &Config, mut report: Report) -> Report {
+    // A daemon goes by the config that it has applied, which the files may no longer be.
+    if let Some(its) =
+        config.settings.nova.as_ref().and_then(|_| client::recheck(&context.host.root, &show_progress))
+    {
+        let is_news = |problem: &Problem| !report.paused && !report.all_problems().any(|own| own == problem);
+        let news: Vec<Problem> = its.problems.into_iter().filter(is_news).collect();
+        report.problems.extend(news);
+        return Report { files: its.files, ..report };
+    }
     follow::update(&context.host, config, &mut report, &show_progress);
     if let Some(settings) = follow::due(&context.host, config).filter(|_| !report.paused) {
         report.problems.extend(follow::run_on_change(&context.host, settings, &show_progress).err());

@@ -1,8 +1,13 @@
 //! Arguments in, text or JSON out.
 
+mod adopt;
 mod args;
 mod change;
+mod cordon;
+mod doctor;
 mod generate;
+mod hostdev;
+mod import;
 mod map;
 mod nova;
 mod output;
@@ -119,6 +124,13 @@ fn answer(cli: Cli) -> Result<Answer, Problem> {
         }
         Verb::Inventory { planned, nova } => Ok(nova::inventory(&context, nova, planned)),
         Verb::Nova { verb, nova } => Ok(nova::run(&context, verb, nova)),
+        Verb::Hostdev { device } => hostdev::hostdev(&context, device),
+        Verb::Cordon { address } => cordon::cordon(&context, address, true),
+        Verb::Uncordon { address } => cordon::cordon(&context, address, false),
+        Verb::Doctor => Ok(doctor::doctor(&context)),
+        Verb::Import { from } => import::import(&context, from),
+        Verb::Adopt(options) => adopt::adopt(&context, options),
+        Verb::Farewell => adopt::farewell(&context),
         Verb::Daemon => crate::daemon::run(&context.host, &context.source, events).map(|()| Answer::done()),
         Verb::Pause => pause::pause(&context),
         Verb::Resume => pause::resume(&context),

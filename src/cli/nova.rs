@@ -42,6 +42,15 @@ fn find(context: &Context, options: NovaOptions, view: View) -> Found {
     Found { node: nova::node_name(&context.host, &settings), report, offers, problems, settings }
 }
 
+/// A script must not deploy a file that lacks vGPUs, only because they are absent just now.
+fn absence_as(kind: Kind, mut problems: Vec<Problem>) -> Vec<Problem> {
+    problems
+        .iter_mut()
+        .filter(|problem| problem.code == "vgpus-absent")
+        .for_each(|problem| problem.kind = kind);
+    problems
+}
+
 fn view(planned: Planned) -> View {
     if planned.planned { View::Planned } else { View::Live }
 }
@@ -72,14 +81,21 @@ pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
                     "under Kolla-Ansible this goes on the deploy host, in <node_custom_config>/nova/{file}"
                 ));
             }
-            let generate = if controller { nova::controller_conf } else { nova::compute_conf };
-            let text = generate(&found.offers, &found.settings);
-            Answer::new(json!({"nova_conf": text}), text, found.problems)
+            let Found { offers, settings, .. } = &found;
+            let text = match controller {
+                true => nova::controller_conf(offers, settings),
+                false => nova::compute_conf(
+                    offers,
+                    settings,
+                    nova::follow::is_in_placement(&context.host, settings),
+                ),
+            };
+            Answer::new(json!({"nova_conf": text}), text, absence_as(Kind::Failed, found.problems))
         }
         NovaVerb::ProviderConfig { planned } => {
             let found = find(context, options, view(planned));
             let text = nova::provider_config(&found.offers, &found.node);
-            Answer::new(json!({"provider_config": text}), text, found.problems)
+            Answer::new(json!({"provider_config": text}), text, absence_as(Kind::Failed, found.problems))
         }
         NovaVerb::Flavors { planned, format } => {
             let found = find(context, options, view(planned));
@@ -97,11 +113,8 @@ pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
 }
 
 fn check(context: &Context, found: Found, options: CheckOptions) -> Answer {
-    let (host, Found { report, offers, mut problems, settings, node }) = (&context.host, found);
-    problems
-        .iter_mut()
-        .filter(|problem| problem.code == "vgpus-absent")
-        .for_each(|problem| problem.kind = Kind::Difference);
+    let (host, Found { report, offers, problems, settings, node }) = (&context.host, found);
+    let mut problems = absence_as(Kind::Difference, problems);
     let sources = match options.nova_conf.is_empty() && options.nova_conf_dir.is_empty() {
         true => Sources::of_host(host),
         false => Sources::named(options.nova_conf, options.nova_conf_dir),

@@ -78,7 +78,7 @@ pub enum SimVerb {
 pub struct ProcessArgs {
     name: String,
     /// It holds this device
-    #[arg(long = "vgpu", value_name = "UUID|ADDRESS", value_parser = parse_device, required_unless_present = "gpu")]
+    #[arg(long = "vgpu", value_name = "UUID|ADDRESS", value_parser = parse_device)]
     device: Option<DeviceRef>,
     /// It has closed the device's VFIO group, so /proc does not show which device it holds
     #[arg(long, requires = "device")]
@@ -135,6 +135,14 @@ pub enum FaultVerb {
     NoNvml,
     /// nvidia-vgpu-mgr is not running
     NoManager,
+    /// The driver reloads, and has no vGPU types for these cards
+    WrongDriver,
+    /// The driver reloads, and nouveau takes its GPUs
+    Nouveau,
+    /// SR-IOV is off in the firmware, so VFs cannot be enabled
+    NoSriov,
+    /// mdevctl is not installed
+    NoMdevctl,
     /// End every fault
     Clear,
 }
@@ -159,7 +167,7 @@ fn parse_gpu(text: &str) -> Result<(String, PciAddress), String> {
     Ok((model.to_owned(), address.parse()?))
 }
 
-fn parse_device(text: &str) -> Result<DeviceRef, String> {
+pub fn parse_device(text: &str) -> Result<DeviceRef, String> {
     let neither = |_| "it is neither a UUID nor a PCI address".to_owned();
     text.parse().map(DeviceRef::Mdev).or_else(|_| text.parse().map(DeviceRef::Pci)).map_err(neither)
 }
@@ -283,6 +291,12 @@ fn inject(state: &mut State, fault: &FaultVerb) -> Result<(), Problem> {
         FaultVerb::LateTypes { time } => state.reload_driver().map(|()| state.types_in = *time)?,
         FaultVerb::NoIommu => state.iommu = false,
         FaultVerb::NoManager => state.manager_down = true,
+        FaultVerb::WrongDriver => {
+            state.reload_driver().map(|()| (state.types_in, state.wrong_driver) = (Duration::MAX, true))?
+        }
+        FaultVerb::Nouveau => state.reload_driver().map(|()| state.swap_driver("nvidia", "nouveau"))?,
+        FaultVerb::NoSriov => state.sriov_off = true,
+        FaultVerb::NoMdevctl => state.mdevctl_absent = true,
         FaultVerb::NoNvml => state.nvml_broken = true,
         FaultVerb::Clear => state.clear_faults(),
     }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::output::{Answer, DIM, YELLOW, brief, exit_status, heading, paint, plain, table};
 use super::{Context, change, map};
 use crate::model::{Gpu, LiveVgpu, Usage, Use, UseKind, listed, plural};
-use crate::reconcile::{GpuReport, Request, State};
+use crate::reconcile::{GpuReport, Report, Request, State};
 
 pub fn status(context: &Context, check: bool) -> Answer {
     let (config, mut report) = context.look_ahead(&Request::default());
@@ -13,8 +13,8 @@ pub fn status(context: &Context, check: bool) -> Answer {
         gpu.state = State::Failed;
         gpu.problems.append(&mut gpu.last_failure);
     }
-    let gpus: Vec<Value> = report.gpus.iter().map(|gpu| as_json(gpu, &report.usage)).collect();
-    let text = report.gpus.iter().map(|gpu| as_text(gpu, &report.usage)).collect::<Vec<_>>().join("\n");
+    let gpus: Vec<Value> = report.gpus.iter().map(|gpu| as_json(gpu, &report)).collect();
+    let text = report.gpus.iter().map(|gpu| as_text(gpu, &report)).collect::<Vec<_>>().join("\n");
     let could_not_look = report.gpus.is_empty() && exit_status(&report.problems) == 1;
     let status = match exit_status(report.all_problems()) {
         _ if !check && !could_not_look => 0,
@@ -44,7 +44,7 @@ fn whole_use(gpu: &Gpu, usage: &Usage) -> Option<Use> {
     gpu.is_passed_through().then(|| usage.of_whole(gpu))
 }
 
-fn as_json(report: &GpuReport, usage: &Usage) -> Value {
+fn as_json(report: &GpuReport, Report { usage, cordoned, .. }: &Report) -> Value {
     let gpu = report.gpu.as_ref();
     let instances: Vec<_> =
         gpu.iter().flat_map(|gpu| &gpu.mig_instances).map(|live| &live.instance).collect();
@@ -58,6 +58,7 @@ fn as_json(report: &GpuReport, usage: &Usage) -> Value {
                 "params": live.params.clone().unwrap_or_default(),
                 "use": usage.kind,
                 "guests": usage.guests,
+                "cordoned": cordoned.contains(&live.parent) || cordoned.contains(&gpu.address),
             })
         })
     });
@@ -65,6 +66,7 @@ fn as_json(report: &GpuReport, usage: &Usage) -> Value {
         "pci_address": report.pci_address,
         "model": report.model,
         "state": report.state,
+        "cordoned": cordoned.contains(&report.pci_address),
         "driver": gpu.and_then(|gpu| gpu.driver.as_ref()),
         "vfs": gpu.map_or(0, |gpu| gpu.vfs.len()),
         "mig_mode": gpu.is_some_and(|gpu| gpu.mig_mode),
@@ -108,7 +110,7 @@ fn modes(gpu: &Gpu) -> String {
     listed(parts.into_iter().flatten())
 }
 
-fn as_text(report: &GpuReport, usage: &Usage) -> String {
+fn as_text(report: &GpuReport, Report { usage, cordoned, .. }: &Report) -> String {
     let mut text = heading(report.pci_address, report.model.as_deref(), Some(report.state));
     if let Some(gpu) = &report.gpu {
         text += &format!("  {}\n", paint(DIM, &format!("({})", modes(gpu))));
@@ -130,6 +132,13 @@ fn as_text(report: &GpuReport, usage: &Usage) -> String {
         );
     } else {
         text += "\n";
+    }
+    let is_its = |address: &&_| {
+        **address == report.pci_address
+            || report.gpu.as_ref().is_some_and(|gpu| gpu.vf_at(**address).is_some())
+    };
+    if let Some(own) = Some(listed(cordoned.iter().filter(is_its))).filter(|list| !list.is_empty()) {
+        text += &format!("  {}\n", paint(YELLOW, &format!("cordoned, and so kept from Nova: {own}")));
     }
     if !report.steps.is_empty() {
         text += &format!("  {} to go; `vgpuctl plan` shows which\n", plural(report.steps.len(), "step"));

@@ -53,7 +53,6 @@ impl Config {
         config
     }
 
-    #[cfg(test)]
     pub fn from_text(text: impl AsRef<[u8]>) -> Self {
         let mut config = Self::default();
         config.add_file("config.toml", text.as_ref());

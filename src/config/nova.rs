@@ -69,6 +69,7 @@ impl FromStr for NovaRelease {
 }
 
 impl NovaRelease {
+    pub const OLDEST: Self = Self(25);
     /// Earlier ones ignore the section of a type that is the only one enabled.
     pub const HONOURS_A_LONE_TYPE: Self = Self(29);
     /// Earlier ones have libvirt take a VF from NVIDIA's driver.

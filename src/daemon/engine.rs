@@ -136,7 +136,8 @@ impl Engine {
         let poll = self.host.kernel.now() + config.settings.poll();
         self.due = self.vigil.next_due(began).map_or(poll, |due| due.min(poll));
         // One that failed is not run again at every poll.
-        let may_run = !report.paused && (listening || !report.files.is_empty());
+        let may_run = !report.paused
+            && (listening || !report.files.is_empty() || follow::has_unseen_vfs(&self.host, &report));
         tell(client, Message::Report(report));
         service.ready();
         // Only now: a unit that it restarts is ordered after ours, and waits for the start or the reload to end.

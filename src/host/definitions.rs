@@ -99,9 +99,19 @@ fn path(root: &Root, top: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
 
 /// `manual`, because udev would start an `auto` one before its MIG instance exists.
 pub fn write(root: &Root, parent: PciAddress, uuid: Uuid, type_id: &TypeId) -> Result<(), Problem> {
+    write_as(root, parent, uuid, type_id, "manual")
+}
+
+pub fn write_as(
+    root: &Root,
+    parent: PciAddress,
+    uuid: Uuid,
+    type_id: &TypeId,
+    start: &str,
+) -> Result<(), Problem> {
     let [path, aside] = [DIR, ASIDE_DIR].map(|top| path(root, top, parent, uuid));
     let attrs = read(&path).or_else(|_| read(&aside)).map(|old| old.attrs).unwrap_or_default();
-    let content = Content { mdev_type: type_id.clone(), start: "manual".into(), attrs };
+    let content = Content { mdev_type: type_id.clone(), start: start.into(), attrs };
     // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
     let write = || files::replace_from(&root.path(DIR), &path, &serde_json::to_vec_pretty(&content)?);
     write().map_err(|error| files::cannot_write(&path, &error))?;

@@ -44,6 +44,25 @@ pub fn read_domains(root: &Root, settings: &HostSettings, usage: &mut Usage) {
     }
 }
 
+/// `managed='no'`, or libvirt would take a VF from NVIDIA's driver, and give a whole GPU back to it.
+pub fn hostdev_xml(device: DeviceRef) -> String {
+    let (kind, address) = match device {
+        DeviceRef::Mdev(uuid) => ("type='mdev' model='vfio-pci'", format!("uuid='{uuid}'")),
+        DeviceRef::Pci(address) => {
+            let (domain, bus, slot, function) = address.parts();
+            (
+                "type='pci'",
+                format!(
+                    "domain='{domain:#06x}' bus='{bus:#04x}' slot='{slot:#04x}' function='{function:#x}'"
+                ),
+            )
+        }
+    };
+    format!(
+        "<hostdev mode='subsystem' {kind} managed='no'>\n  <source>\n    <address {address}/>\n  </source>\n</hostdev>\n"
+    )
+}
+
 fn read_domain(path: &Path) -> io::Result<Domain> {
     parse(&String::from_utf8_lossy(&files::read(path, MAX_FILE_BYTES)?)).map_err(io::Error::other)
 }

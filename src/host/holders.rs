@@ -111,17 +111,17 @@ pub fn gpu_clients(host: &Host, minor: Option<&str>) -> Vec<Process> {
     clients.map(|pid| describe(host, pid)).filter(is_other).collect()
 }
 
-fn find(host: &Host, name: &str) -> Option<u32> {
+pub fn find_process(host: &Host, name: &str) -> Option<u32> {
     pids(host).ok()?.into_iter().find(|pid| command_name(host, *pid).as_deref() == Some(name))
 }
 
 pub fn is_running(host: &Host, name: &str) -> bool {
-    find(host, name).is_some()
+    find_process(host, name).is_some()
 }
 
 /// The command line of a process with this name, if one runs.
 pub fn arguments_of(host: &Host, name: &str) -> Option<Vec<String>> {
-    Some(command_line(host, find(host, name)?)?.split_terminator('\0').map(str::to_owned).collect())
+    Some(command_line(host, find_process(host, name)?)?.split_terminator('\0').map(str::to_owned).collect())
 }
 
 #[cfg(test)]

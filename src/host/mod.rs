@@ -15,6 +15,7 @@ mod mig;
 mod modes;
 pub mod nvml;
 mod observe;
+pub mod owners;
 mod pci;
 mod seams;
 mod session;
@@ -27,14 +28,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use domains::read_domains;
+pub use domains::{hostdev_xml, read_domains};
 pub use files::Root;
-pub use holders::{arguments_of, scan_holders};
+pub use holders::{arguments_of, find_process, gpu_clients, scan_holders};
 pub use nvml::Nvml;
 pub use observe::{discover, is_gpu_class};
 pub use seams::{Kernel, Output, Programs, last_line};
 pub use session::{Access, Link, Session};
-pub use units::restart_stopped_units;
+pub use units::{restart_stopped_units, systemctl};
 pub use worker::{WORKER_VERB, serve};
 
 use crate::model::{DeviceId, PciAddress};

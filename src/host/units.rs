@@ -17,14 +17,15 @@ fn noted(host: &Host) -> BTreeSet<String> {
     String::from_utf8_lossy(&bytes).lines().map(str::to_owned).collect()
 }
 
-fn systemctl(host: &Host, arguments: &[&str]) -> Result<(), String> {
+/// What it said, either way.
+pub fn systemctl(host: &Host, arguments: &[&str]) -> Result<String, String> {
     let path = if host.programs.is_installed("/usr/bin/systemctl") {
         "/usr/bin/systemctl"
     } else {
         "/bin/systemctl"
     };
     let output = host.programs.run(path, arguments).map_err(|error| format!("{path}: {error}"))?;
-    if output.success { Ok(()) } else { Err(output.text.trim().to_owned()) }
+    if output.success { Ok(output.text) } else { Err(output.text.trim().to_owned()) }
 }
 
 /// Stops those of `stop_units` that are running.

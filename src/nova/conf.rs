@@ -20,8 +20,11 @@ fn by_type(offers: &[Offer], interface: Interface) -> BTreeMap<&TypeId, Vec<&Off
 }
 
 /// For nova-compute. With no release named, the part for mdevs is right on every one.
-pub fn compute_conf(offers: &[Offer], settings: &NovaSettings) -> String {
-    let parts = [mdev_sections(offers, settings.release), pci_sections(offers, settings)];
+pub fn compute_conf(offers: &[Offer], settings: &NovaSettings, is_in_placement: bool) -> String {
+    let left_on =
+        "[pci]\n# nova-compute does not start if this is turned off again.\nreport_in_placement = true\n";
+    let pci = pci_sections(offers, settings).or(is_in_placement.then(|| left_on.to_owned()));
+    let parts = [mdev_sections(offers, settings.release), pci];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 

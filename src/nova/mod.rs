@@ -1,6 +1,7 @@
 //! Nova's side of a host: what it is told about our vGPUs, and what it then reports to Placement.
 
 mod check;
+mod classes;
 mod cloud;
 mod conf;
 mod flavors;
@@ -10,6 +11,7 @@ mod offer;
 mod reading;
 
 pub use check::{compare_conf, compare_placement};
+pub use classes::classes_in_use;
 pub use cloud::{Credentials, Placement};
 pub use conf::{compute_conf, controller_conf};
 pub use flavors::{as_ansible, as_commands, flavors};

@@ -1,5 +1,7 @@
 //! From layouts to what Nova is to see of them.
 
+use std::collections::BTreeSet;
+
 use crate::config::NovaSettings;
 use crate::model::{
     Catalogue, DeviceId, Interface, PciAddress, Problem, ProfileName, Record, ResourceClass, TypeId, TypeRef,
@@ -64,13 +66,17 @@ pub enum View {
 pub fn offers(report: &Report, view: View, settings: &NovaSettings) -> (Vec<Offer>, Vec<Problem>) {
     let mut problems = Vec::new();
     let cards = report.gpus.iter().filter_map(|found| Card::seen(found, view, &mut problems)).collect();
-    let (offers, objections) = of_cards(cards, settings);
+    let (offers, objections) = of_cards(cards, &report.cordoned, settings);
     (offers, [problems, objections].concat())
 }
 
 /// The last applied layouts, with no look at the host. Totals count only the vGPUs of those.
-pub fn recorded_offers(records: &[Record], settings: &NovaSettings) -> (Vec<Offer>, Vec<Problem>) {
-    of_cards(records.iter().map(Card::recorded).collect(), settings)
+pub fn recorded_offers(
+    records: &[Record],
+    cordoned: &BTreeSet<PciAddress>,
+    settings: &NovaSettings,
+) -> (Vec<Offer>, Vec<Problem>) {
+    of_cards(records.iter().map(Card::recorded).collect(), cordoned, settings)
 }
 
 struct Card<'a> {
@@ -164,9 +170,14 @@ impl<'a> Card<'a> {
     }
 }
 
-fn of_cards(cards: Vec<Card<'_>>, settings: &NovaSettings) -> (Vec<Offer>, Vec<Problem>) {
+fn of_cards(
+    cards: Vec<Card<'_>>,
+    cordoned: &BTreeSet<PciAddress>,
+    settings: &NovaSettings,
+) -> (Vec<Offer>, Vec<Problem>) {
     let (mut offers, mut problems) = (Vec::new(), Vec::new());
-    for card in cards {
+    for mut card in cards.into_iter().filter(|card| !cordoned.contains(&card.gpu)) {
+        card.vgpus.retain(|vgpu| !cordoned.contains(&vgpu.parent));
         let on_vfs = card.vgpus.iter().any(|vgpu| vgpu.vf.is_some()).then_some(card.interface);
         let types = card.vgpus.iter().map(|vgpu| &vgpu.type_id).collect();
         if let Some(problem) = nova_objection(card.gpu, on_vfs, &types, settings.release) {

@@ -154,9 +154,11 @@ pub fn fill_in(mut gpu: Gpu, record: Option<&Record>) -> Gpu {
     gpu
 }
 
-/// Who uses each live vGPU, in the order of `gpu.vgpus`.
-pub fn uses(situation: &Situation<'_>) -> Vec<Use> {
-    Present::of(situation).occupants.into_iter().filter(|o| o.live.is_some()).map(|o| o.usage).collect()
+/// Who uses each live vGPU, in the order of `gpu.vgpus`; and the last applied layout, or for a GPU that has
+/// none what would become that.
+pub fn survey(situation: &Situation<'_>) -> (Vec<Use>, Layout) {
+    let Present { occupants, baseline, .. } = Present::of(situation);
+    (occupants.into_iter().filter(|o| o.live.is_some()).map(|o| o.usage).collect(), baseline)
 }
 
 pub fn plan(goal: Goal<'_>, situation: &Situation<'_>) -> Plan {

@@ -62,6 +62,8 @@ pub fn forget_proven_interfaces(root: &Root) {
 pub struct Asked {
     pub config: uuid::Uuid,
     pub unfinished: Vec<PciAddress>,
+    /// Any of these that has no record now was let go by `unmanage`.
+    pub managed: Vec<PciAddress>,
 }
 
 pub fn asked(root: &Root) -> Option<Asked> {

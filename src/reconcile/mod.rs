@@ -1,6 +1,7 @@
 //! Observe, plan, apply, read back: for a whole host, and for each GPU by itself.
 
 mod aside;
+mod cordon;
 mod execute;
 mod history;
 mod interface;
@@ -21,8 +22,10 @@ use std::time::SystemTime;
 use uuid::Uuid;
 
 pub use aside::set_absent_aside;
+pub use cordon::{cordoned, set_cordoned};
 pub use pause::set_paused;
 pub use report::{Event, GpuReport, Report, State};
+pub use store::{load_document, save_document};
 pub use unmanage::unmanage;
 pub use vigil::Vigil;
 
@@ -89,6 +92,15 @@ pub fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
     take().map_err(|error| files::cannot_write(&path, &error))
 }
 
+/// Who claims which device, and which have been busy lately. It asks no driver.
+pub fn claims(host: &Host, config: &Config) -> Usage {
+    let mut usage = Usage::default();
+    let settings = Store::new(&host.root).host_settings(config, false, &mut Vec::new());
+    host::read_domains(&host.root, &settings, &mut usage);
+    usage.unsettled = history::busy_within(&host.root, config.settings.settle(), SystemTime::now());
+    usage
+}
+
 /// Every GPU's record, or why it cannot be read.
 pub fn records(host: &Host) -> Result<Vec<Result<Record, Problem>>, Problem> {
     Ok(Store::new(&host.root).load_all()?.into_values().collect())
@@ -144,6 +156,7 @@ fn run_locked(
         problems.extend(set_absent_aside(host));
         history::note_busy(&host.root, &run.usage, &gpus, SystemTime::now());
     }
+    let cordoned = cordon::cordoned(host).map_err(|problem| problems.push(problem)).unwrap_or_default();
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
     Ok(Report {
         changed,
@@ -151,6 +164,7 @@ fn run_locked(
         problems,
         usage: run.usage,
         paused,
+        cordoned,
         files: Vec::new(),
         unasked: request.unasked.is_some(),
     })

@@ -1,6 +1,6 @@
 //! What a run found and did. Serialised, this is the JSON of `plan` and `apply`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,9 @@ pub struct Report {
     pub usage: Usage,
     #[serde(skip)]
     pub paused: bool,
+    /// The GPUs and VFs that are kept from Nova.
+    #[serde(skip)]
+    pub cordoned: BTreeSet<PciAddress>,
     /// The daemon made the run by itself.
     #[serde(skip)]
     pub unasked: bool,
@@ -76,6 +79,9 @@ pub struct GpuReport {
     /// The last applied layout, if it has one.
     #[serde(skip)]
     pub layout: Option<Layout>,
+    /// That, or for a GPU that has none what is live on it and in its mdevctl definitions.
+    #[serde(skip)]
+    pub baseline: Layout,
     /// The layout that it would have if no guest were in the way. Only a run that looks knows it.
     #[serde(skip)]
     pub planned: Option<Layout>,
@@ -101,6 +107,7 @@ impl GpuReport {
             gpu: None,
             uses: Vec::new(),
             layout: None,
+            baseline: Layout::default(),
             planned: None,
             last_failure: Vec::new(),
             rested: false,

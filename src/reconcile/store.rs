@@ -47,6 +47,30 @@ fn save(path: &Path, content: &impl Serialize) -> Result<(), Problem> {
     write().map_err(|error| files::cannot_write(path, &error))
 }
 
+/// A file of its own in the state directory, with a version like the rest. `None` if there is none.
+pub fn load_document<T: DeserializeOwned>(root: &Root, name: &str) -> Result<Option<T>, Problem> {
+    let path = root.path(DIR).join(name);
+    match load(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some).map_err(|error| {
+            Problem::failed(
+                "state-corrupt",
+                format!("cannot read {}: {error}", path.display()),
+                "restore the file, or move it away",
+            )
+        }),
+    }
+}
+
+/// `None` deletes it.
+pub fn save_document(root: &Root, name: &str, content: Option<&impl Serialize>) -> Result<(), Problem> {
+    let path = root.path(DIR).join(name);
+    content.map_or_else(
+        || files::remove(&path).map_err(|error| files::cannot_write(&path, &error)),
+        |content| save(&path, content),
+    )
+}
+
 fn is_sound(layout: &Layout) -> bool {
     let uuids: BTreeSet<_> = layout.vgpus.iter().map(|vgpu| vgpu.uuid).collect();
     let compute_fits = layout

@@ -224,7 +224,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         report.problems.push(Problem::warning("orphaned", message, remedy));
     }
     report.problems.extend(interface::changes(&subject, stored.and_then(|stored| stored.as_ref().ok())));
-    report.uses = plan::uses(&subject.situation());
+    (report.uses, report.baseline) = plan::survey(&subject.situation());
     report.model = subject.gpu.shown_model().map(str::to_owned);
     report.layout = subject.record.map(|record| record.applied).or(report.layout);
     report.gpu = Some(subject.gpu);

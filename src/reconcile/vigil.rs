@@ -91,8 +91,11 @@ impl Vigil {
     /// A restart with the config that was already applied, as after a crash or an upgrade, asks for nothing.
     pub fn new(host: Host, config: Config) -> Self {
         let earlier = history::asked(&host.root).filter(|asked| asked.config == config.digest);
-        let unfinished = earlier.iter().flat_map(|asked| &asked.unfinished);
-        let gpus = unfinished.map(|gpu| (*gpu, Watched { unfinished: true, ..Watched::default() })).collect();
+        let mut gpus: BTreeMap<PciAddress, Watched> = BTreeMap::new();
+        if let Some(Asked { unfinished, managed, .. }) = &earlier {
+            unfinished.iter().for_each(|gpu| gpus.entry(*gpu).or_default().unfinished = true);
+            managed.iter().for_each(|gpu| gpus.entry(*gpu).or_default().was_managed = true);
+        }
         Self { host, config, owes_start: earlier.is_none(), only: None, gpus }
     }
 
@@ -167,8 +170,14 @@ impl Vigil {
             watched.note_outcome(gpu, was_asked, now);
         }
         if !self.owes_start && self.only.is_none() {
-            let unfinished = self.gpus.iter().filter(|(_, watched)| watched.unfinished).map(|(gpu, _)| *gpu);
-            let asked = Asked { config: self.config.digest, unfinished: unfinished.collect() };
+            let those = |is_so: fn(&Watched) -> bool| {
+                self.gpus.iter().filter(|(_, watched)| is_so(watched)).map(|(gpu, _)| *gpu).collect()
+            };
+            let asked = Asked {
+                config: self.config.digest,
+                unfinished: those(|w| w.unfinished),
+                managed: those(|w| w.was_managed),
+            };
             history::note_asked(&self.host.root, Some(&asked));
         }
     }

@@ -85,8 +85,15 @@ impl State {
     pub fn clear_faults(&mut self) {
         self.faults.clear();
         (self.iommu, self.nvml_broken, self.manager_down, self.stranding_runs) = (true, false, false, 0);
+        (self.wrong_driver, self.sriov_off, self.mdevctl_absent) = (false, false, false);
+        self.swap_driver("nouveau", "nvidia");
         self.pass_time(Duration::MAX);
         self.gpus.values_mut().for_each(|gpu| gpu.hung = None);
+    }
+
+    pub fn swap_driver(&mut self, old: &str, new: &str) {
+        let bound = self.gpus.values_mut().filter(|gpu| gpu.driver.as_deref() == Some(old));
+        bound.for_each(|gpu| gpu.driver = Some(new.to_owned()));
     }
 
     /// The module is gone, with all it held, and comes back after `delay`.

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::Sim;
 use super::state::{Guest, Process, State, bad, own_driver};
-use crate::host::{Root, files};
+use crate::host::{Root, files, hostdev_xml};
 use crate::model::{DeviceRef, PciAddress, Problem};
 
 /// How long the driver stays busy with a vGPU after its guest has stopped.
@@ -169,6 +169,9 @@ impl State {
                 (Some(own_driver(&self.cards[&gpu.card]).into()), None, None);
             gpu.vgpus.clear();
         }
+        if self.wrong_driver {
+            self.types_in = Duration::MAX;
+        }
         self.lose_driver_state();
         self.note("reboot".into());
     }
@@ -223,25 +226,8 @@ fn clear(dir: &Path) -> io::Result<()> {
 }
 
 fn domain_xml(name: &str, guest: &Guest) -> String {
-    let hostdev = |(device, _): &(DeviceRef, String)| {
-        let (kind, address) = match device {
-            DeviceRef::Mdev(uuid) => ("type='mdev' model='vfio-pci'", format!("uuid='{uuid}'")),
-            DeviceRef::Pci(address) => {
-                let (domain, bus, slot, function) = address.parts();
-                (
-                    "type='pci'",
-                    format!(
-                        "domain='{domain:#06x}' bus='{bus:#04x}' slot='{slot:#04x}' function='{function:#x}'"
-                    ),
-                )
-            }
-        };
-        format!(
-            "    <hostdev mode='subsystem' {kind} managed='no'>\n      <source>\n        <address {address}/>\n      </source>\n    </hostdev>\n"
-        )
-    };
     let name = name.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    let hostdevs: String = guest.devices.iter().map(hostdev).collect();
+    let hostdevs: String = guest.devices.iter().map(|(device, _)| hostdev_xml(*device)).collect();
     format!(
         "<domain type='kvm'>\n  <name>{name}</name>\n  <uuid>{}</uuid>\n  <devices>\n{hostdevs}  </devices>\n</domain>\n",
         guest.uuid

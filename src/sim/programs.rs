@@ -23,7 +23,8 @@ impl Programs for Sim {
             match path {
                 SRIOV_MANAGE | "/usr/bin/nvidia-vgpu-mgr" => has_nvidia && state.flavour != Flavour::Compute,
                 "/usr/bin/nvidia-smi" => has_nvidia,
-                _ => matches!(path, "/usr/bin/systemctl" | "/usr/sbin/modprobe"),
+                "/usr/bin/mdevctl" => !state.mdevctl_absent,
+                _ => matches!(path, "/usr/bin/systemctl" | "/usr/sbin/modprobe" | "/usr/sbin/libvirtd"),
             }
         })
     }
@@ -42,6 +43,17 @@ impl Programs for Sim {
                 .and(output(true, "")),
             ("/usr/bin/systemctl", ["is-active", .., unit]) => {
                 output(self.view(|state| state.running().any(|p| p.unit.as_deref() == Some(unit))), "")
+            }
+            ("/usr/bin/systemctl", ["show", .., "nvidia-vgpud.service"]) => {
+                let has_run = self.view(|state| state.types_in.is_zero() || state.wrong_driver);
+                output(
+                    true,
+                    format!("Result=success\nExecMainExitTimestampMonotonic={}\n", u8::from(has_run)),
+                )
+            }
+            ("/usr/bin/systemctl", ["enable" | "daemon-reload", ..]) => {
+                tracing::info!("simulated: systemctl {}", arguments.join(" "));
+                output(true, "")
             }
             ("/usr/bin/systemctl", [verb @ ("start" | "stop"), .., unit]) => {
                 tracing::info!("simulated: systemctl {verb} {unit}");
@@ -108,6 +120,9 @@ impl State {
             })
         {
             return refuse(format!("Cannot obtain unbindLock for {address}"));
+        }
+        if enable && self.sriov_off {
+            return refuse("echo: write error: Cannot allocate memory".into());
         }
         // One GPU stuck in here holds a lock that every other needs.
         if self

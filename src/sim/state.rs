@@ -56,6 +56,14 @@ pub struct State {
     /// `nvidia-vgpu-mgr` is not running.
     #[serde(default)]
     pub manager_down: bool,
+    /// `nvidia-vgpud` has run, and found no type for these cards.
+    #[serde(default)]
+    pub wrong_driver: bool,
+    /// The firmware has left no address space for VFs.
+    #[serde(default)]
+    pub sriov_off: bool,
+    #[serde(default)]
+    pub mdevctl_absent: bool,
     /// The next so many runs of `sriov-manage` die, each at a later stage than the one before.
     pub stranding_runs: u32,
     pub(super) vfio_pci_loaded: bool,
@@ -177,6 +185,9 @@ impl State {
             iommu: true,
             nvml_broken: false,
             manager_down: false,
+            wrong_driver: false,
+            sriov_off: false,
+            mdevctl_absent: false,
             stranding_runs: 0,
             vfio_pci_loaded: false,
             open_groups: BTreeMap::new(),

@@ -3,17 +3,23 @@
 // A helper that fails has no better course than to fail its test.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod adopt;
 mod changes;
 mod config;
+mod cordon;
 mod daemon;
+mod doctor;
 mod fake_root;
 mod harness;
+mod import;
 mod maps;
 mod mdevctl;
 mod nova;
 mod nova_check;
 mod nova_files;
+mod nova_guard;
 mod reference;
 mod service;
 mod simulator;
+mod stored;
 mod usage;

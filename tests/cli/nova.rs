@@ -115,7 +115,7 @@ fn only_what_exists_is_reported() {
 
     host.ok("sim reboot");
     assert_eq!(host.ok("inventory --json").says("do not exist now").json()["providers"], json!({}));
-    assert_eq!(host.ok("nova config").says("do not exist now").stdout, "");
+    assert_eq!(host.run("nova config").exits(1).says("do not exist now").stdout, "");
 }
 
 #[test]

@@ -54,6 +54,9 @@ fn it_writes_nothing_and_quotes_no_secret_of_nova_conf() {
         (String::new(), 0),
         (format!("[neutron]\npassword {SECRET}"), 4),
         (format!("[mdev_nvidia-700]\nmdev_class = ${{neutron.password}}\n[neutron]\npassword = {SECRET}"), 4),
+        (format!("[mdev_nvidia-700]\ndevice_addresses = 0000:17:00.4\n  password = {SECRET}"), 4),
+        (format!("[mdev_nvidia-700]\nmdev_class = VGPU\n  password = {SECRET}"), 4),
+        (format!("[devices]\nenabled_mdev_types = a\n  password = {SECRET}"), 4),
         ("[DEFAULT]\na = $a$a$a\n[mdev_nvidia-700]\nmdev_class = $a".into(), 4),
         ("#".repeat(2 << 20), 1),
     ] {

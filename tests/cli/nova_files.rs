@@ -7,26 +7,26 @@ use serde_json::{Value, json};
 
 use crate::daemon::{CONVERGED, Daemon};
 use crate::fake_root::{FIRST, asking_for, host_with, play_driver};
-use crate::harness::{Host, REFERENCE, codes, items, retyped};
+use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition, items, retyped};
 use crate::service::Systemd;
 
-const CONF: &str = "etc/nova/nova.conf.d/vgpuctl.conf";
-const YAML: &str = "etc/nova/provider_config/vgpuctl.yaml";
+pub const CONF: &str = "etc/nova/nova.conf.d/vgpuctl.conf";
+pub const YAML: &str = "etc/nova/provider_config/vgpuctl.yaml";
 const DEFINITION: &str = "etc/mdevctl.d/0000:17:00.4/dd6fb582-c587-5602-8c50-5145c69f3074";
 
 fn table(on_change: &str) -> String {
     format!("[nova]\nconfig_file = '/{CONF}'\nprovider_config_file = '/{YAML}'\non_change = {on_change}\n")
 }
 
-fn with_nova(config: &str) -> String {
+pub fn with_nova(config: &str) -> String {
     config.to_owned() + &table("['restart', 'nova']")
 }
 
-fn restarts(host: &Host) -> usize {
+pub fn restarts(host: &Host) -> usize {
     items(&host.driver_log()).iter().filter(|line| *line == "run restart nova").count()
 }
 
-fn read(host: &Host, path: &str) -> String {
+pub fn read(host: &Host, path: &str) -> String {
     fs::read_to_string(host.path(path)).unwrap()
 }
 
@@ -66,7 +66,7 @@ fn the_files_follow_the_last_applied_layout_and_only_a_difference_restarts_nova(
     host.ok("sim delete-guest render-1");
     host.ok("apply --gpu 65:00.0 --ignore-stopped-guests").prints("vgpuctl.conf  rewritten");
     assert!(read(&host, CONF).contains("enabled_mdev_types = nvidia-694,nvidia-699,nvidia-700\n"));
-    host.ok("unmanage 17:00.0");
+    host.ok("unmanage 17:00.0").says("drops out of Nova's config");
     assert_eq!((read(&host, YAML).contains("17_00"), restarts(&host)), (false, 3));
 }
 
@@ -81,47 +81,6 @@ fn a_file_that_was_edited_or_deleted_is_a_difference_and_is_put_back() {
         (&host.json("apply", 0)["changed"], read(&host, CONF), restarts(&host)),
         (&json!(true), right, 2)
     );
-}
-
-#[test]
-fn somebody_else_s_file_is_never_replaced() {
-    let host = Host::reference();
-    host.write(CONF, "[database]\nconnection = x\n");
-    host.configure(&with_nova(REFERENCE));
-    for verb in ["validate", "apply"] {
-        assert_eq!(codes(&host.json(verb, 2)), ["nova-file-foreign"]);
-    }
-    assert_eq!(
-        (read(&host, CONF).as_str(), host.path(YAML).exists()),
-        ("[database]\nconnection = x\n", false)
-    );
-    host.write(CONF, host.ok("nova config").stdout);
-    host.ok("apply");
-}
-
-#[test]
-fn a_class_does_not_change_under_a_guest() {
-    let host = Host::reference();
-    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
-    host.write(
-        "etc/nova/nova.conf",
-        "[devices]\nenabled_mdev_types = nvidia-697\n[mdev_nvidia-697]\ndevice_addresses = 0000:65:00.4",
-    );
-    host.configure(&with_nova(REFERENCE));
-    host.run("apply").exits(3).says("guest render-1 has it").says("\"nvidia-697\" = \"VGPU\"");
-    assert!(!host.path(CONF).exists());
-    host.configure(&(with_nova(REFERENCE) + "classes.nvidia-697 = 'VGPU'"));
-    host.ok("apply");
-
-    host.configure(&with_nova(REFERENCE));
-    host.run("plan").exits(3).prints("would go from the class VGPU to CUSTOM_NVIDIA_697");
-    let daemon = Daemon::start(&host, "", "would stop nova-compute");
-    host.ok("sim delete-guest render-1");
-    daemon.logs("does not tell Nova unasked");
-    assert_eq!(restarts(&host), 1);
-    host.ok("apply");
-    daemon.logs("`on_change` has succeeded");
-    assert!(read(&host, CONF).contains("CUSTOM_NVIDIA_697"));
 }
 
 /// A real shell is at hand, and the config keeps Nova's files for one mdev.
@@ -217,4 +176,36 @@ fn definitions_are_set_aside_before_a_readiness_that_comes_by_the_deadline() {
     let (systemd, _daemon) = Systemd::start(&host);
     assert!(!systemd.until("READY=1").contains(&format!("STATUS={CONVERGED}")));
     assert!(!host.path(DEFINITION).exists());
+}
+
+#[test]
+fn a_file_that_is_renamed_does_not_stay_behind() {
+    let host = Host::converged("", &with_nova(REFERENCE));
+    host.configure(&with_nova(REFERENCE).replace("vgpuctl.", "gpus."));
+    assert_eq!(items(&host.json("apply", 0)["files"]).len(), 4);
+    assert!(!host.path(CONF).exists() && !host.path(YAML).exists());
+    assert_eq!((&host.json("apply", 0)["files"], restarts(&host)), (&json!([]), 2));
+}
+
+#[test]
+fn beside_a_daemon_the_files_follow_its_config_and_not_an_edit() {
+    let host = Host::converged("", &with_nova(REFERENCE));
+    let _daemon = Daemon::start(&host, "", CONVERGED);
+    host.configure(&(with_nova(REFERENCE) + "node = 'edited'"));
+    host.ok("unmanage 17:00.0");
+    assert!(!read(&host, YAML).contains("17_00") && !read(&host, YAML).contains("edited"));
+}
+
+#[test]
+fn vendor_vfio_devices_that_come_after_nova_compute_restart_it() {
+    let config = definition(SLICED_GPU, "equal_vgpus = 2");
+    let host = Host::converged("--interface vfio", &with_nova(&config));
+    host.ok("sim reboot");
+    host.ok("apply");
+    assert_eq!(restarts(&host), 1);
+    host.ok("sim start-process nova-compute");
+    host.ok("reset 65:00.0");
+    assert_eq!(restarts(&host), 2);
+    host.configure(&(config + "[nova]"));
+    assert_eq!(codes(&host.json("reset 65:00.0", 0)), ["nova-restart-needed"]);
 }

@@ -136,8 +136,15 @@ fn the_verbs_that_look_write_nothing() {
     for stage in ["sim log", "apply", "sim start-guest g --vgpu 0000:65:00.4", "sim reboot"] {
         host.ok(stage);
         let before = host.files();
-        for verb in ["plan", "status", "types", "validate", "validate --offline", "inventory", "nova config"]
-        {
+        for verb in [
+            "plan",
+            "status",
+            "types",
+            "validate",
+            "validate --offline",
+            "inventory",
+            "nova config --planned",
+        ] {
             host.ok(verb);
             assert!(host.files() == before, "`{verb}` wrote something after `{stage}`");
         }

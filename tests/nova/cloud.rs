@@ -200,6 +200,12 @@ fn a_wrong_total_is_found_and_providers_of_other_devices_are_left_alone() {
     ));
     node.ask(json!({}));
     node.finds(&[]);
+
+    // With its last vGPU gone Nova still starts, and deletes the provider.
+    node.apply(&config(0));
+    node.finds(&["placement-stale"]);
+    node.ask(json!({}));
+    node.finds(&[]);
 }
 
 #[test]

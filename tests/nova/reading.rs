@@ -127,6 +127,8 @@ fn pci_sections_are_read_as_nova_reads_them() {
         (good.replace("= yes", "= no"), "pci"),
         (format!("{head}{}", line("\"0000:ca:00.0\"")), "extra"),
         (format!("{good}device_spec = {{'address': '*'}}"), "invalid"),
+        (format!("{good}device_spec = {{\"devname\": \"eth3\"}}"), "invalid"),
+        (format!("{good}{head}"), "invalid"),
         (format!("{good}{}", line("\"0000:zz:00.4\"")), "invalid"),
     ] {
         assert_eq!(verdict(&mut nova, 34, &host, &text), expected, "{text}");

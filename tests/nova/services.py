@@ -45,7 +45,7 @@ def start_driver(sysfs):
 
 def track_pci(sysfs, tree, node):
     """Gives the tags of each device that Nova's PCI tracker would take."""
-    functions = sysfs.functions()
+    functions = sysfs.functions() if CONF.pci.device_spec else {}
 
     def is_gpu(*parts):
         return "sriov_totalvfs" in functions.get("{}:{}:{}.{}".format(*parts), [])
@@ -87,7 +87,7 @@ def compute(question):
         root, {"VCPU": {"total": 64}, "MEMORY_MB": {"total": 524288}, "DISK_GB": {"total": 4000}}
     )
     driver._update_provider_tree_for_vgpu(tree, node)
-    tags = track_pci(sysfs, tree, node) if CONF.pci.device_spec else {}
+    tags = track_pci(sysfs, tree, node) if RELEASE >= 31 else {}
     tracker = mock.Mock(absent_providers=set())
     tracker._get_providers_to_update = lambda *args: (
         resource_tracker.ResourceTracker._get_providers_to_update(tracker, *args)

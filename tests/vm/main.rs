@@ -3,6 +3,7 @@
 
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 
+mod adopt;
 mod boot;
 mod faults;
 mod guests;

@@ -1,6 +1,6 @@
 //! The host against nova-compute's config files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::managed;
@@ -8,7 +8,7 @@ use crate::config::NovaSettings;
 use crate::host::{Host, definitions};
 use crate::model::{Gpu, Interface, PciAddress, Problem, listed};
 use crate::nova::conf::PLACEHOLDER_ADDRESS;
-use crate::nova::reading::{Reading, Spec};
+use crate::nova::reading::{RELEASE_MATTERS, Reading, Spec};
 use crate::nova::{Offer, Sources};
 use crate::reconcile::Report;
 
@@ -41,14 +41,13 @@ pub fn compare_conf(
             Interface::Vfio => comparison.pci_offer(offer),
         }
     }
-    managed(report).for_each(|gpu| comparison.spare_parents(gpu));
+    managed(report).for_each(|gpu| comparison.spare_parents(gpu, &report.cordoned));
     let mut problems = comparison.problems();
     problems.extend(absent_addresses(host, &reading, offers));
-    if reading.mdevs.has_lone_type && settings.release.is_none() {
-        let message =
-            "one mdev type alone is enabled, and Nova before 29 then ignores its addresses and class";
+    if reading.mdevs.release_matters && settings.release.is_none() {
+        let message = RELEASE_MATTERS;
         problems.push(Problem::warning(
-            "nova-lone-type",
+            "nova-release-matters",
             message,
             "name the release, with `release` in [nova]",
         ));
@@ -158,7 +157,7 @@ impl Comparison<'_> {
     }
 
     /// Parents with no vGPU of ours, on which Nova counts room.
-    fn spare_parents(&mut self, gpu: &Gpu) {
+    fn spare_parents(&mut self, gpu: &Gpu, cordoned: &BTreeSet<PciAddress>) {
         let Reading { mdevs, pci, .. } = self.reading;
         let own = (!gpu.available.is_empty()).then_some(gpu.address);
         for parent in gpu.vfs.iter().map(|vf| vf.address).chain(own) {
@@ -174,15 +173,15 @@ impl Comparison<'_> {
                 }
                 Interface::Vfio => pci.spec_for(parent, gpu.address, gpu.id).map(|spec| &spec.at),
             };
-            // A GPU that Nova cannot be told of has been reported as that.
-            if let Some(at) = at.filter(|_| !gpu.vgpus.iter().any(|live| live.parent == parent)) {
-                self.note(
-                    parent,
-                    "nova-conf-extra",
-                    format!("there is no vGPU, and Nova may count room for one ({at})"),
-                    None,
-                );
-            }
+            let what = match (at, gpu.vgpus.iter().any(|live| live.parent == parent)) {
+                (Some(at), _) if cordoned.contains(&parent) || cordoned.contains(&gpu.address) => {
+                    format!("it is cordoned, and Nova is still told of it ({at})")
+                }
+                (Some(at), false) => format!("there is no vGPU, and Nova may count room for one ({at})"),
+                // A GPU that Nova cannot be told of has been reported as that.
+                _ => continue,
+            };
+            self.note(parent, "nova-conf-extra", what, None);
         }
     }
 }

@@ -96,7 +96,10 @@ fn unbacked(provider: &Provider, devices: usize) -> Option<Problem> {
         listed(provider.allocations.keys()),
         plural(devices, "vGPU")
     );
-    let remedy = "`vgpuctl apply` restores a vGPU that was lost; if no such server exists, run `nova-manage placement audit --delete`";
+    let remedy = format!(
+        "`vgpuctl apply` restores a vGPU that was lost; if no such server exists, run `nova-manage placement audit --delete --resource_provider {}`",
+        provider.uuid
+    );
     (allocated > devices as u64).then(|| Problem::difference("placement-unbacked", message, remedy))
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::oslo::shown;
 use super::{At, Conf};
 use crate::config::NovaRelease;
 use crate::model::{PciAddress, Problem, ResourceClass};
@@ -25,7 +26,7 @@ pub struct Mdevs {
     /// `max_instances`, by type.
     pub caps: BTreeMap<String, (u32, At)>,
     /// Releases before 29 would read this differently.
-    pub has_lone_type: bool,
+    pub release_matters: bool,
 }
 
 impl Mdevs {
@@ -48,7 +49,7 @@ impl Mdevs {
         let is_old = release.is_some_and(|release| release < NovaRelease::HONOURS_A_LONE_TYPE);
         // Its `mdev_class` is not used for the inventory.
         let everywhere = |type_id: &str| Entry {
-            type_id: type_id.to_owned(),
+            type_id: shown(type_id),
             class: ResourceClass::like("VGPU"),
             at: enabled.at.clone(),
         };
@@ -61,8 +62,9 @@ impl Mdevs {
                 return Ok(Self { fallback: Some(everywhere(types[0])), ..Self::default() });
             }
             let class = conf.last(&[(&section, "mdev_class")]).map(|setting| {
-                let remedy = format!("write {}", ResourceClass::like(&setting.text));
-                setting.text.parse().map_err(|cause: String| setting.at.fatal(cause, &remedy))
+                let text = shown(&setting.text);
+                let remedy = format!("write {}", ResourceClass::like(&text));
+                text.parse().map_err(|cause: String| setting.at.fatal(cause, &remedy))
             });
             let class = class.transpose()?.unwrap_or(ResourceClass::like("VGPU"));
             if let Some(cap) =
@@ -75,13 +77,16 @@ impl Mdevs {
             }
             let Some(addresses) = addresses else {
                 mdevs.fallback.get_or_insert_with(|| everywhere(type_id));
+                mdevs.release_matters |= types.len() > 1;
                 continue;
             };
-            mdevs.has_lone_type = types.len() == 1;
+            mdevs.release_matters |= types.len() == 1;
             for address in addresses.list() {
                 if !is_address(address) {
                     let remedy = "write it as 0000:17:00.4; a comment needs a line of its own";
-                    return Err(addresses.at.fatal(format!("{address:?} is not a PCI address"), remedy));
+                    return Err(addresses
+                        .at
+                        .fatal(format!("{:?} is not a PCI address", shown(address)), remedy));
                 }
                 let entry =
                     Entry { type_id: (*type_id).to_owned(), class: class.clone(), at: addresses.at.clone() };

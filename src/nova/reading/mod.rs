@@ -4,6 +4,7 @@ mod mdevs;
 mod oslo;
 mod pci;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use oslo::{At, Conf};
@@ -15,6 +16,8 @@ use crate::model::Problem;
 
 /// Kolla-Ansible's copy on the host, which the container takes in when it starts.
 const KOLLA_FILE: &str = "/etc/kolla/nova-compute/nova.conf";
+
+pub const RELEASE_MATTERS: &str = "one mdev type alone is enabled, or one has no addresses, and Nova before 29 then ignores every address and class";
 
 pub fn is_kolla(host: &Host) -> bool {
     // Without root, Kolla's directory shows but not the file in it.
@@ -28,6 +31,8 @@ pub struct Sources(Vec<Source>);
 enum Source {
     File(PathBuf),
     Dir(PathBuf),
+    /// It need not exist.
+    DefaultDir(PathBuf),
 }
 
 impl Sources {
@@ -52,14 +57,15 @@ impl Sources {
         }
         let defaults = |ending: &str, is_wanted: bool| {
             let paths = ["nova", "nova-compute"].map(|name| path(&format!("/etc/nova/{name}{ending}")));
-            paths.into_iter().filter(move |path| is_wanted && path.try_exists().unwrap_or(true))
+            paths.into_iter().filter(move |_| is_wanted)
         };
         let files = defaults(".conf", !given.iter().any(|source| matches!(source, Source::File(_))));
         let dirs = defaults(".conf.d", !given.iter().any(|source| matches!(source, Source::Dir(_))));
-        Self(files.map(Source::File).chain(dirs.map(Source::Dir)).chain(given).collect())
+        let files = files.filter(|path| path.try_exists().unwrap_or(true));
+        Self(files.map(Source::File).chain(dirs.map(Source::DefaultDir)).chain(given).collect())
     }
 
-    fn files(&self) -> Result<Vec<PathBuf>, Problem> {
+    fn files(&self, replaced: &[(PathBuf, &str)]) -> Result<Vec<PathBuf>, Problem> {
         let is_drop_in = |path: &PathBuf| {
             files::name_as::<String>(path)
                 .is_some_and(|name| name.ends_with(".conf") && !name.starts_with('.'))
@@ -68,11 +74,17 @@ impl Sources {
         for source in &self.0 {
             match source {
                 Source::File(path) => paths.push(path.clone()),
-                Source::Dir(dir) => {
-                    let listed = dir.metadata().and_then(|_| files::list(dir));
-                    paths.extend(
-                        listed.map_err(|error| oslo::unreadable(dir, &error))?.into_iter().filter(is_drop_in),
-                    );
+                Source::Dir(dir) | Source::DefaultDir(dir) => {
+                    let exists =
+                        if matches!(source, Source::Dir(_)) { dir.metadata().map(drop) } else { Ok(()) };
+                    let listed = exists
+                        .and_then(|()| files::list(dir))
+                        .map_err(|error| oslo::unreadable(dir, &error))?;
+                    let new = replaced
+                        .iter()
+                        .map(|(path, _)| path.clone())
+                        .filter(|path| path.parent() == Some(dir));
+                    paths.extend(listed.into_iter().chain(new).filter(is_drop_in).collect::<BTreeSet<_>>());
                 }
             }
         }
@@ -96,8 +108,17 @@ pub struct Reading {
 impl Reading {
     /// A mistake that would stop nova-compute is an error of the kind `Difference`.
     pub fn load(sources: &Sources, release: Option<NovaRelease>) -> Result<Self, Problem> {
-        let files = sources.files()?;
-        let conf = Conf::load(&files)?;
+        Self::load_with(sources, release, &[])
+    }
+
+    /// As if those files had those texts.
+    pub fn load_with(
+        sources: &Sources,
+        release: Option<NovaRelease>,
+        replaced: &[(PathBuf, &str)],
+    ) -> Result<Self, Problem> {
+        let files = sources.files(replaced)?;
+        let conf = Conf::load(&files, replaced)?;
         Ok(Self { mdevs: mdevs::Mdevs::read(&conf, release)?, pci: pci::Pci::read(&conf)?, files })
     }
 }

@@ -34,6 +34,13 @@ impl At {
     }
 }
 
+/// A value for a message. Lines that were indented by mistake become part of it, whatever they hold.
+pub fn shown(value: &str) -> String {
+    value
+        .split_once('\n')
+        .map_or_else(|| value.to_owned(), |(first, _)| format!("{first} and the indented lines below"))
+}
+
 pub struct Setting {
     pub text: String,
     pub at: At,
@@ -105,7 +112,7 @@ fn parse(text: &str) -> Result<Vec<Entry>, (usize, &'static str)> {
 }
 
 impl Conf {
-    pub fn load(paths: &[PathBuf]) -> Result<Self, Problem> {
+    pub fn load(paths: &[PathBuf], replaced: &[(PathBuf, &str)]) -> Result<Self, Problem> {
         if let Some(path) = paths.get(MAX_FILES) {
             return Err(unreadable(
                 path,
@@ -113,10 +120,10 @@ impl Conf {
             ));
         }
         let load = |path: &PathBuf| {
-            let (name, bytes) = (
-                path.display(),
-                files::read(path, MAX_FILE_BYTES).map_err(|error| unreadable(path, &error))?,
-            );
+            let given =
+                replaced.iter().find(|(own, _)| own == path).map(|(_, text)| Ok(text.as_bytes().to_vec()));
+            let bytes = given.unwrap_or_else(|| files::read(path, MAX_FILE_BYTES));
+            let (name, bytes) = (path.display(), bytes.map_err(|error| unreadable(path, &error))?);
             let entries = parse(&String::from_utf8_lossy(&bytes));
             Ok((
                 name.to_string(),

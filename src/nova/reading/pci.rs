@@ -1,5 +1,7 @@
 //! `[pci]`, by the rules of Nova's PCI tracker.
 
+use std::collections::BTreeSet;
+
 use regex_lite::RegexBuilder;
 use serde_json::{Map, Value};
 
@@ -39,12 +41,25 @@ impl Pci {
             ("pci", "passthrough_whitelist"),
             ("DEFAULT", "pci_passthrough_whitelist"),
         ];
-        Ok(Self {
+        let pci = Self {
             specs: read_specs(&conf.all(&names))?,
             aliases: read_specs(&conf.all(&[("pci", "alias"), ("DEFAULT", "pci_alias")]))?,
             in_placement: flag("pci", "report_in_placement")?,
             schedules_in_placement: flag("filter_scheduler", "pci_in_placement")?,
-        })
+        };
+        if let Some(spec) = pci.specs.iter().find(|spec| pci.in_placement && spec.tag("devname").is_some()) {
+            return Err(spec
+                .at
+                .fatal("`devname` does not go with `report_in_placement`", "name that device by `address`"));
+        }
+        let mut names = BTreeSet::new();
+        match pci.aliases.iter().find(|alias| pci.schedules_in_placement && !names.insert(alias.tag("name")))
+        {
+            Some(alias) => {
+                Err(alias.at.fatal("this alias is given twice, which `pci_in_placement` forbids", "keep one"))
+            }
+            None => Ok(pci),
+        }
     }
 
     /// The first that matches counts. One that names a GPU alone takes in its VFs.

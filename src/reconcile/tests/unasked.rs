@@ -201,6 +201,7 @@ fn a_gpu_that_unmanage_let_go_is_not_taken_back_unasked() {
     rig.unmanage("", true);
     daemon.rests(0);
     assert_eq!(states(&daemon.rests(3600)), [State::Unmanaged]);
+    assert_eq!(states(&Daemon::start(&rig, &asking(HALVES)).rests(0)), [State::Unmanaged]);
     assert_eq!(states(&daemon.apply(&asking(HALVES), &[])), [State::Converged]);
 }
 

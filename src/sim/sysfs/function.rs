@@ -22,7 +22,7 @@ impl Function<'_> {
     }
 
     fn entries(&self) -> Vec<String> {
-        let plain = "class device driver driver_override iommu_group mdev_supported_types nvidia physfn sriov_numvfs sriov_offset sriov_stride sriov_totalvfs vendor";
+        let plain = "class device driver driver_override iommu_group mdev_supported_types nvidia physfn resource sriov_numvfs sriov_offset sriov_stride sriov_totalvfs vendor";
         let count =
             if self.vf.is_none() && self.gpu.vfs.is_some() { self.state.card(self.gpu).total_vfs } else { 0 };
         let present = plain.split(' ').filter(|name| self.node(&[name]).is_some()).map(str::to_owned);
@@ -53,6 +53,13 @@ impl Function<'_> {
                 Some(group_link(gpu.group + self.vf.map_or(0, |vf| u32::from(vf) + 1)))
             }
             ["physfn"] if self.vf.is_some() => Some(Node::Link(format!("../{address}"))),
+            // Six BARs, the ROM and six BARs for VFs. Only whether each has an address is modelled.
+            ["resource"] => {
+                let start = |bar| u64::from(bar == 0 || bar == 7 && has_sriov && !state.sriov_off) << 32;
+                Some(Node::File(
+                    (0..13).map(|bar| format!("{0:#018x} {0:#018x} {1:#018x}\n", start(bar), 0)).collect(),
+                ))
+            }
             ["sriov_totalvfs"] if has_sriov => file(card.total_vfs),
             ["sriov_offset"] if has_sriov => file(card.vf_offset),
             ["sriov_stride"] if has_sriov => file(card.vf_stride),

@@ -212,6 +212,7 @@ impl State {
                         });
                         Some(Node::File(format!("{}\0{}", process.name, name.unwrap_or_default())))
                     }
+                    ["cgroup"] => file(format!("0::/system.slice/{}", process.unit.unwrap_or_default())),
                     ["fd"] => dir(0..self.open_files(&process).len()),
                     ["fd", number] => {
                         self.open_files(&process).into_iter().nth(number.parse().ok()?).map(Node::Link)

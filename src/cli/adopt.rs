@@ -1,0 +1,170 @@
+//! `adopt`, and the last words of a package that is removed.
+
+use serde_json::json;
+
+use super::Context;
+use super::args::{AdoptOptions, Scope};
+use super::change::{apply_here, apply_through_daemon, show_progress};
+use super::output::{Answer, plain, table};
+use crate::config::Config;
+use crate::host::owners;
+use crate::import::adopt::{Takeover, hand_back};
+use crate::model::{DeviceRef, Problem, listed};
+use crate::nova::classes_in_use;
+use crate::reconcile::{self, Request};
+
+pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem> {
+    if context.source_is_named {
+        return Err(Problem::invalid(
+            "usage",
+            "`adopt` works on the config that the service reads at boot",
+            "leave out --config",
+        ));
+    }
+    if options.undo {
+        return undo(context);
+    }
+    let (host, (config, report)) = (&context.host, context.look(&Request::default()));
+    let mut takeover = Takeover::plan(host, &config, &report);
+    if !options.nova_conf.is_empty() {
+        let settings = config.settings.nova.clone().unwrap_or_default();
+        let (mut classes, problems) =
+            classes_in_use(options.nova_conf, options.nova_release.or(settings.release), &report)?;
+        takeover.draft.problems.extend(problems);
+        classes.retain(|id, class| {
+            !settings.classes.iter().any(|(name, own)| name.value.as_str() == id.as_str() && own == class)
+        });
+        let mut table = json!({"classes": classes});
+        options.nova_release.into_iter().for_each(|release| table["release"] = json!(release.0));
+        if !classes.is_empty() || config.settings.nova.is_none() {
+            takeover.draft.add_nova(&table);
+        }
+    }
+    let mut problems: Vec<Problem> =
+        takeover.draft.problems.iter().chain(&report.problems).cloned().collect();
+    problems.extend(
+        report
+            .gpus
+            .iter()
+            .filter(|found| found.definition.is_some())
+            .flat_map(|found| found.problems.clone()),
+    );
+    problems.extend(owners::suspects(&host.root).iter().map(|path| {
+        let message = format!("{} seems to set GPUs up at boot, and is left as it is", path.display());
+        Problem::warning("rival-owner", message, "take that out of it after the adoption")
+    }));
+    let (units, is_possible) = (owners::unit_names(&takeover.links), !problems.iter().any(Problem::is_error));
+    let changed = is_possible && takeover.changes_anything();
+    let mut text = describe(&takeover, &units);
+    text += match (changed, options.yes) {
+        (false, _) if is_possible => "There is nothing to adopt.\n",
+        (false, _) => "This cannot be done yet, and nothing was changed.\n",
+        (true, false) => {
+            "Nothing was changed. `vgpuctl adopt --yes` does this, and stops no guest and no unit.\n"
+        }
+        (true, true) => {
+            let apply = || {
+                apply_through_daemon(context, &Scope::default())
+                    .unwrap_or_else(|| apply_here(context, &Config::load(&context.source), Scope::default()))
+            };
+            problems.extend(takeover.carry_out(host, apply)?.all_problems().cloned());
+            match problems.iter().any(Problem::is_error) {
+                true => "The adoption is unfinished.\n",
+                false => "Adopted. `vgpuctl adopt --undo` hands the host back.\n",
+            }
+        }
+    };
+    let config = takeover.file().map(|_| takeover.draft.text());
+    let file = takeover.file().map(|path| path.display().to_string());
+    Ok(Answer::new(
+        json!({"changed": changed, "file": file, "config": config, "owners": units}),
+        text,
+        problems,
+    ))
+}
+
+fn describe(takeover: &Takeover, units: &[String]) -> String {
+    let mut steps = Vec::from_iter(takeover.enables_service.then(|| "Enable vgpuctl.service.".to_owned()));
+    if let Some(path) = takeover.file() {
+        let config: String = takeover
+            .draft
+            .text()
+            .lines()
+            .map(|line| format!("\n     {line}").trim_end_matches(' ').to_owned())
+            .collect();
+        steps.push(format!("Write to {}:{config}", plain(&path.display().to_string())));
+    }
+    steps.extend(
+        takeover
+            .changes_anything()
+            .then(|| "Apply the config, which puts each GPU's layout on record.".to_owned()),
+    );
+    if !takeover.automatic.is_empty() {
+        steps.push(format!(
+            "Make the mdevctl definitions of these `manual`: {}.",
+            listed(&takeover.automatic)
+        ));
+    }
+    if !units.is_empty() {
+        steps.push(format!(
+            "Disable, in this order:{}",
+            units.iter().map(|unit| format!("\n     {}", plain(unit))).collect::<String>()
+        ));
+    }
+    (1..).zip(steps).map(|(number, step)| format!("{number}. {step}\n")).collect()
+}
+
+fn undo(context: &Context) -> Result<Answer, Problem> {
+    let done = hand_back(&context.host, &context.source, &show_progress)?;
+    // It must let go of the config that it has read.
+    apply_through_daemon(context, &Scope::default());
+    let files: Vec<String> = done.files.iter().map(|path| path.display().to_string()).collect();
+    let lines = [
+        ("Enabled again", listed(&done.owners)),
+        ("No longer managed", listed(&done.gpus)),
+        ("The config is kept as", listed(&files)),
+    ];
+    let text: String = lines
+        .iter()
+        .filter(|(_, list)| !list.is_empty())
+        .map(|(what, list)| format!("{what}: {}\n", plain(list)))
+        .collect();
+    let json = json!({"changed": true, "owners": done.owners, "files": files});
+    Ok(Answer::new(json, text + "Handed back. No device was changed.\n", done.problems))
+}
+
+/// Goes by the records and the domains, so that no hung driver can hold up the removal.
+pub fn farewell(context: &Context) -> Result<Answer, Problem> {
+    let (host, usage) = (&context.host, reconcile::claims(&context.host, &Config::load(&context.source)));
+    let row = |parent: &dyn ToString, what: String, refs: &[DeviceRef]| {
+        let guests = usage.of_function(refs, &Default::default()).guests;
+        vec![parent.to_string(), what, listed(guests.iter().map(|guest| &guest.name))]
+    };
+    let mut rows = Vec::new();
+    for record in reconcile::records(host)?.into_iter().flatten() {
+        let (gpu, layout) = (record.pci_address, record.applied);
+        rows.extend(layout.passthrough.then(|| row(&gpu, "passthrough".into(), &[DeviceRef::Pci(gpu)])));
+        rows.extend(
+            layout
+                .mig_instances
+                .iter()
+                .filter(|_| layout.vgpus.is_empty())
+                .map(|instance| row(&gpu, instance.to_string(), &[])),
+        );
+        rows.extend(
+            layout
+                .vgpus
+                .iter()
+                .map(|vgpu| row(&vgpu.parent, format!("{} {}", vgpu.type_id, vgpu.uuid), &vgpu.refs())),
+        );
+    }
+    let text = match rows.is_empty() {
+        true => String::new(),
+        false => format!(
+            "Without vgpuctl, these stay until the next boot and do not return:\n{}\
+             Installing it again restores them. On a host that it adopted, `vgpuctl adopt --undo` then enables the earlier tools.\n",
+            table("  ", &["PARENT", "DEVICE", "GUEST"], &rows)
+        ),
+    };
+    Ok(Answer::new(json!({}), text, Vec::new()))
+}

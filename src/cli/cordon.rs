@@ -1,0 +1,82 @@
+//! `cordon` and `uncordon`.
+
+use serde_json::json;
+
+use super::Context;
+use super::change::{show_progress, tell_nova};
+use super::output::{Answer, plain};
+use crate::config::NovaSettings;
+use crate::model::{Interface, PciAddress, Problem};
+use crate::nova::{self, Offer, View};
+use crate::reconcile::{Report, Request, set_cordoned};
+
+pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<Answer, Problem> {
+    let (config, mut seen) = context.look(&Request::default());
+    let mut gpus =
+        seen.gpus.iter().filter(|found| found.layout.is_some()).filter_map(|found| found.gpu.as_ref());
+    let gpu = gpus.find(|gpu| gpu.address == address || gpu.vf_at(address).is_some()).map(|gpu| gpu.address);
+    if gpu.is_none() && !seen.cordoned.contains(&address) {
+        let message = format!("{address} is neither a managed GPU nor a VF of one");
+        return Err(Problem::invalid("not-managed", message, "`vgpuctl status` lists them"));
+    }
+    let changed = set_cordoned(&context.host, address, wanted, &show_progress)?;
+    let mut report = tell_nova(context, &config, Report { paused: seen.paused, ..Report::default() });
+    if let Some(gpu) = gpu.filter(|gpu| !wanted && *gpu != address && seen.cordoned.contains(gpu)) {
+        let message = format!("{address} stays withdrawn, since all of {gpu} is cordoned");
+        report.problems.push(Problem::warning(
+            "still-cordoned",
+            message,
+            format!("run `vgpuctl uncordon {gpu}`"),
+        ));
+    }
+
+    let settings = config.settings.nova.clone().unwrap_or_default();
+    seen.cordoned.clear();
+    let mut offers = nova::offers(&seen, View::Applied, &settings).0;
+    offers.retain(|offer| offer.gpu == address || offer.vgpus.iter().any(|vgpu| vgpu.parent == address));
+    let is_told =
+        !seen.paused && config.problems.is_empty() && !report.problems.iter().any(Problem::is_error);
+    let mut to_do = if offers.is_empty() { Vec::new() } else { reaching_nova(&settings, is_told) };
+    // Under vendor VFIO Nova lowers the total, or deletes the provider, by itself.
+    let node = nova::node_name(&context.host, &settings);
+    to_do.extend(
+        offers
+            .iter()
+            .filter(|offer| wanted && offer.interface == Interface::Mdev)
+            .map(|offer| deletion(offer, &node)),
+    );
+
+    let mut text = match (wanted, changed) {
+        (true, _) => format!("{address} is cordoned. Its vGPUs and their guests stay.\n"),
+        (false, true) => format!("{address} is no longer cordoned.\n"),
+        (false, false) => format!("{address} was not cordoned.\n"),
+    };
+    if !to_do.is_empty() {
+        text += if wanted {
+            "Nova keeps scheduling onto it until you:\n"
+        } else {
+            "Nova offers it again once you:\n"
+        };
+        text.extend(to_do.iter().map(|step| format!("  - {}\n", plain(step))));
+    }
+    Ok(Answer::new(json!({"changed": changed, "files": report.files, "to_do": to_do}), text, report.problems))
+}
+
+fn reaching_nova(settings: &NovaSettings, is_told: bool) -> Vec<String> {
+    let deploy = match settings.config_file {
+        None => Some("put what `vgpuctl nova config` prints in nova.conf"),
+        Some(_) => (!is_told).then_some("have `vgpuctl apply` rewrite Nova's files"),
+    };
+    let restart =
+        (settings.on_change.is_empty() || settings.config_file.is_none()).then_some("restart nova-compute");
+    deploy.into_iter().chain(restart).map(str::to_owned).collect()
+}
+
+fn deletion(offer: &Offer, node: &str) -> String {
+    let name = offer.provider_name(node);
+    let name = shlex::try_quote(&name).unwrap_or_default();
+    format!(
+        "once it has no allocation, run: openstack resource provider delete \
+         $(openstack resource provider list --name {name} -f value -c uuid)"
+    )
+}

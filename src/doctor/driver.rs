@@ -1,0 +1,166 @@
+//! NVIDIA's driver and its services.
+
+use super::Verdict::{Failed, Warning};
+use super::{Finding, Patient};
+use crate::host::{find_process, systemctl};
+use crate::model::{Gpu, NVIDIA_DRIVER, listed};
+
+const MANAGER: &str = "nvidia-vgpu-mgr";
+
+fn is_on_nouveau(gpu: &Gpu) -> bool {
+    gpu.driver.as_deref().is_some_and(|name| name == "nouveau" || name.to_lowercase().starts_with("nova"))
+}
+
+fn lacks_types(gpu: &Gpu) -> bool {
+    gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty())
+}
+
+pub fn nouveau(patient: &Patient<'_>) -> Finding {
+    let taken = patient.nvidia().filter(|gpu| is_on_nouveau(gpu));
+    let evidence =
+        taken.map(|gpu| format!("{} is bound to {}", gpu.address, gpu.driver.as_deref().unwrap_or_default()));
+    let next_step = "put `blacklist nouveau` and `blacklist nova_core` in /etc/modprobe.d, rebuild the initramfs, and reboot";
+    Finding::of(Failed, evidence, next_step).unwrap_or_else(|| Finding::ok("it has no GPU"))
+}
+
+/// Why `nvidia-vgpud` has not given the driver its types, if that is known.
+fn vgpud_fault(patient: &Patient<'_>) -> Option<String> {
+    let asked = ["show", "--property=Result,ExecMainExitTimestampMonotonic", "--", "nvidia-vgpud.service"];
+    let said = systemctl(patient.host, &asked).ok()?;
+    let value = |key: &str| said.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
+    match (value("Result")?, value("ExecMainExitTimestampMonotonic")?) {
+        ("success", "0") => Some("nvidia-vgpud has not run to its end in this boot".into()),
+        ("success", _) => None,
+        (result, _) => Some(format!("nvidia-vgpud failed, with {result}")),
+    }
+}
+
+fn service_faults(patient: &Patient<'_>) -> Vec<String> {
+    let is_down = find_process(patient.host, MANAGER).is_none().then(|| format!("{MANAGER} is not running"));
+    is_down
+        .into_iter()
+        .chain(patient.nvidia().find(|gpu| lacks_types(gpu)).and_then(|_| vgpud_fault(patient)))
+        .collect()
+}
+
+pub fn driver(patient: &Patient<'_>) -> Finding {
+    let gpus: Vec<&Gpu> = patient.nvidia().filter(|gpu| !is_on_nouveau(gpu)).collect();
+    if gpus.is_empty() {
+        return Finding::skipped("no GPU is waiting for NVIDIA's driver");
+    }
+    let banner = patient.host.kernel.read("/proc/driver/nvidia/version").unwrap_or_default();
+    let version = banner
+        .split_whitespace()
+        .find(|word| word.contains('.') && word.starts_with(|c: char| c.is_ascii_digit()))
+        .unwrap_or("of an unknown version");
+    let each = |is_so: &dyn Fn(&Gpu) -> bool, what: String| {
+        Some(listed(gpus.iter().filter(|gpu| is_so(gpu)).map(|gpu| gpu.address)))
+            .filter(|list| !list.is_empty())
+            .map(|list| format!("{list}: {what}"))
+    };
+    let absent = || {
+        let next_step = "install NVIDIA's vGPU host driver; if it is there, `dmesg` and `dkms status` say why it did not load";
+        Finding::of(
+            Failed,
+            each(&|gpu| !gpu.nvidia_loaded, "the nvidia module is not loaded".into()),
+            next_step,
+        )
+    };
+    let other = || {
+        let is_on_other = |gpu: &Gpu| !gpu.is_stranded() && gpu.driver.as_deref() != Some(NVIDIA_DRIVER);
+        Finding::of(
+            Failed,
+            each(&is_on_other, "another driver has it".into()),
+            "`lspci -k` names that driver; blacklist it, and reboot",
+        )
+    };
+    let no_nvml = || {
+        let next_step = "check that `nvidia-smi` works; after a driver upgrade, reboot";
+        Finding::of(
+            Failed,
+            patient.problems(&["nvml-unavailable"]).map(|problem| problem.message.clone()),
+            next_step,
+        )
+    };
+    let wrong_package = || {
+        let evidence = each(&lacks_types, format!("the driver {version} has no vGPU type for it"));
+        let next_step = "from vGPU 16 (driver 535) on, cards with only C-series types, such as the A30, A100 and H100, need the NVIDIA AI Enterprise driver";
+        Finding::of(Failed, evidence.filter(|_| service_faults(patient).is_empty()), next_step)
+    };
+    let compute = || {
+        let is_compute = |gpu: &Gpu| gpu.catalogue.as_ref().is_some_and(|catalogue| !catalogue.vgpu_host);
+        let result = if patient.problems(&["no-vgpu-support"]).next().is_some() { Failed } else { Warning };
+        let evidence = each(&is_compute, format!("the driver {version} makes no vGPUs"));
+        Finding::of(
+            result,
+            evidence,
+            "for vGPUs, install NVIDIA's vGPU host driver; this one is enough for bare MIG",
+        )
+    };
+    let found = absent().or_else(other).or_else(no_nvml).or_else(wrong_package).or_else(compute);
+    found.unwrap_or_else(|| Finding::ok(format!("NVIDIA's driver {version} is loaded")))
+}
+
+pub fn services(patient: &Patient<'_>) -> Finding {
+    if !patient
+        .nvidia()
+        .any(|gpu| gpu.nvidia_loaded && gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host))
+    {
+        return Finding::skipped("no GPU has the vGPU host driver");
+    }
+    let next_step =
+        "run `systemctl enable --now nvidia-vgpud nvidia-vgpu-mgr`; their journals say why they stop";
+    Finding::of(Failed, service_faults(patient), next_step)
+        .unwrap_or_else(|| Finding::ok(format!("{MANAGER} is running")))
+}
+
+pub fn stranded(patient: &Patient<'_>) -> Finding {
+    let evidence =
+        patient.nvidia().filter(|gpu| gpu.nvidia_loaded && gpu.is_stranded()).map(|gpu| match &gpu.driver {
+            _ if gpu.unbind_locked => format!("{} has its unbindLock taken", gpu.address),
+            Some(stub) => format!("{} is bound to {stub}", gpu.address),
+            None => format!("{} has no driver", gpu.address),
+        });
+    let next_step = "a sriov-manage that dies leaves that; if none is running now, give the GPU a definition and run `vgpuctl apply`";
+    Finding::of(Failed, evidence, next_step).unwrap_or_else(|| Finding::ok("no GPU is left between drivers"))
+}
+
+pub fn hung(patient: &Patient<'_>) -> Finding {
+    let evidence = patient
+        .problems(&["gpu-hung", "worker-failed", "read-failed"])
+        .map(|problem| problem.message.clone());
+    let next_step = "look in `dmesg`, and for processes in state D; if it stays so, reboot the host";
+    Finding::of(Failed, evidence, next_step).unwrap_or_else(|| Finding::ok("every GPU answers"))
+}
+
+/// Why VFs that are there offer no vGPU.
+pub fn types(patient: &Patient<'_>) -> Finding {
+    let is_sound = |gpu: &&Gpu| {
+        !gpu.vfs.is_empty()
+            && gpu.nodes.group.is_some()
+            && !gpu.is_stranded()
+            && !lacks_types(gpu)
+            && gpu.blind.is_none()
+    };
+    let gpus: Vec<&Gpu> = patient.with_sriov().filter(is_sound).collect();
+    if gpus.is_empty() || !service_faults(patient).is_empty() {
+        return Finding::skipped("no sound GPU has VFs");
+    }
+    let unready = gpus.iter().filter_map(|gpu| {
+        let vfs = listed(gpu.vfs.iter().filter(|vf| !vf.ready).map(|vf| vf.address));
+        (!vfs.is_empty()).then(|| format!("these VFs of {} offer no type: {vfs}", gpu.address))
+    });
+    let next_step = "they were enabled too early, or were unbound; `vgpuctl reset` cycles them once no guest uses the GPU, and `vgpuctl cordon` keeps one from Nova meanwhile";
+    let bare = gpus.iter().filter(|gpu| gpu.mig_mode && gpu.mig_instances.is_empty());
+    let bare =
+        bare.map(|gpu| format!("{} is in MIG mode with no MIG instance, so no vGPU fits", gpu.address));
+    Finding::of(Failed, unready, next_step)
+        .or_else(|| {
+            Finding::of(
+                Warning,
+                bare,
+                "ask for vGPUs by type, which makes their instances or turns MIG mode off",
+            )
+        })
+        .unwrap_or_else(|| Finding::ok("every VF offers types"))
+}

@@ -1,0 +1,102 @@
+//! Named checks of a host, each with its evidence and the next step. They only look.
+//!
+//! One fault should trip one check, so each passes over the GPUs whose trouble another explains.
+
+mod driver;
+mod firmware;
+mod neighbours;
+
+use serde::Serialize;
+
+use crate::config::Config;
+use crate::host::Host;
+use crate::model::{Gpu, Problem};
+use crate::reconcile::{GpuReport, Report};
+
+type Check = fn(&Patient<'_>) -> Finding;
+
+/// From the firmware upwards, which is the order to mend things in. The names are for programs to match on.
+const CHECKS: [(&str, Check); 12] = [
+    ("iommu", firmware::iommu),
+    ("sriov-firmware", firmware::sriov),
+    ("nouveau", driver::nouveau),
+    ("driver", driver::driver),
+    ("nvidia-services", driver::services),
+    ("stranded-gpu", driver::stranded),
+    ("hung-gpu", driver::hung),
+    ("vgpu-types", driver::types),
+    ("sriov-blockers", neighbours::blockers),
+    ("rival-units", neighbours::rivals),
+    ("libvirt-mdevctl", neighbours::libvirt),
+    ("guest-devices", neighbours::guests),
+];
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Ok,
+    Warning,
+    Failed,
+    /// It does not apply, or cannot be told.
+    Skipped,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub name: &'static str,
+    pub result: Verdict,
+    pub evidence: Vec<String>,
+    pub next_step: Option<String>,
+}
+
+impl Finding {
+    fn ok(evidence: impl Into<String>) -> Self {
+        Self { name: "", result: Verdict::Ok, evidence: vec![evidence.into()], next_step: None }
+    }
+
+    fn skipped(why: &str) -> Self {
+        Self { result: Verdict::Skipped, ..Self::ok(why) }
+    }
+
+    /// `None` if there is no evidence.
+    fn of(result: Verdict, evidence: impl IntoIterator<Item = String>, next_step: &str) -> Option<Self> {
+        let evidence: Vec<String> = evidence.into_iter().collect();
+        (!evidence.is_empty()).then(|| Self::new(result, evidence, next_step))
+    }
+
+    fn new(result: Verdict, evidence: Vec<String>, next_step: &str) -> Self {
+        Self { name: "", result, evidence, next_step: Some(next_step.to_owned()) }
+    }
+}
+
+struct Patient<'a> {
+    host: &'a Host,
+    config: &'a Config,
+    report: &'a Report,
+}
+
+impl Patient<'_> {
+    fn gpus(&self) -> impl Iterator<Item = (&GpuReport, &Gpu)> {
+        self.report.gpus.iter().filter_map(|found| Some((found, found.gpu.as_ref()?)))
+    }
+
+    /// NVIDIA's, less those that are passed through and so need no driver of the host's.
+    fn nvidia(&self) -> impl Iterator<Item = &Gpu> {
+        self.gpus().map(|(_, gpu)| gpu).filter(|gpu| gpu.id.is_nvidia() && !gpu.is_passed_through())
+    }
+
+    /// Those whose vGPUs sit on VFs.
+    fn with_sriov(&self) -> impl Iterator<Item = &Gpu> {
+        self.nvidia().filter(|gpu| gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.sriov))
+    }
+
+    fn problems<'a>(&'a self, codes: &'a [&str]) -> impl Iterator<Item = &'a Problem> {
+        self.report.all_problems().filter(|problem| codes.contains(&&*problem.code))
+    }
+}
+
+/// `report` is of a look at every GPU.
+pub fn examine(host: &Host, config: &Config, report: &Report) -> Vec<Finding> {
+    let patient = Patient { host, config, report };
+    CHECKS.iter().map(|(name, check)| Finding { name, ..check(&patient) }).collect()
+}

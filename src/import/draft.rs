@@ -1,0 +1,79 @@
+//! A config in the making, with what had to be left out of it.
+
+use serde_json::Value;
+
+use crate::config::{Config, MAX_DEFINITIONS};
+use crate::model::Problem;
+
+#[derive(Default)]
+pub struct Draft {
+    /// Each is one table, as TOML.
+    tables: Vec<String>,
+    pub problems: Vec<Problem>,
+}
+
+/// A null has no TOML. It becomes a value that the config's reader takes for no table or list.
+fn inline(value: &Value) -> String {
+    toml::Value::try_from(value).map_or_else(|_| "nan".to_owned(), |value| value.to_string())
+}
+
+fn table(header: &str, fields: &Value) -> String {
+    let line = |(key, value): (&String, &Value)| match value.as_array().filter(|items| !items.is_empty()) {
+        Some(items) => format!(
+            "{key} = [\n{}]\n",
+            items.iter().map(|item| format!("  {},\n", inline(item))).collect::<String>()
+        ),
+        None => format!("{key} = {}\n", inline(value)),
+    };
+    format!("{header}\n{}", fields.as_object().into_iter().flatten().map(line).collect::<String>())
+}
+
+fn comment(text: &str) -> String {
+    format!("# {}\n", text.replace(char::is_control, " "))
+}
+
+impl Draft {
+    /// For what has no effect on a layout.
+    pub fn pass_over(&mut self, message: impl Into<String>, remedy: impl Into<String>) {
+        self.problems.push(Problem::warning("not-imported", message, remedy));
+    }
+
+    /// For a GPU that gets no definition. Half of one would have the other half's vGPUs removed.
+    pub fn lose(&mut self, what: &str, cause: impl std::fmt::Display, remedy: impl Into<String>) {
+        self.problems.push(Problem::invalid("not-imported", format!("{what} is left out: {cause}"), remedy));
+    }
+
+    /// Only if the config's own reader takes it. The keys of `fields` are ours, and its values are anybody's.
+    pub fn define(&mut self, what: &str, fields: &Value, remarks: &[String]) {
+        let text = remarks.iter().map(|remark| comment(remark)).collect::<String>()
+            + &table("[[vgpu_definitions]]", fields);
+        match Config::from_text(&text).all_problems().next() {
+            Some(problem) => self.lose(what, &problem.message, &problem.remedy),
+            None if self.tables.len() == MAX_DEFINITIONS => {
+                self.lose(what, "a config has at most 1,024 definitions", "use `match`")
+            }
+            None => self.tables.push(text),
+        }
+    }
+
+    pub fn add_nova(&mut self, fields: &Value) {
+        self.tables.push(table("[nova]", fields));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tables.is_empty()
+    }
+
+    /// What was left out is in it too, since stderr is soon forgotten.
+    pub fn text(&self) -> String {
+        let notes: String =
+            self.problems.iter().map(|problem| comment(&format!("Note: {}", problem.message))).collect();
+        [notes]
+            .iter()
+            .chain(&self.tables)
+            .filter(|part| !part.is_empty())
+            .cloned()
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+}

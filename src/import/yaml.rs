@@ -1,0 +1,88 @@
+//! Reads a YAML file that may hold secrets, so no error quotes it.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use serde_json::Value;
+use serde_saphyr::options::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
+
+use super::Draft;
+use crate::config::decode;
+use crate::model::Problem;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+pub struct Document {
+    pub name: String,
+    pub value: Value,
+    /// The line of the first key that is given twice.
+    repeated: Option<String>,
+}
+
+fn parse(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Value, String> {
+    let options = serde_saphyr::options! {
+        duplicate_keys: duplicate_keys,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        strict_indentation: false,
+    };
+    serde_saphyr::from_str_with_options(text, options)
+        .map_err(|error| error.location().map(|location| format!(":{}", location.line())).unwrap_or_default())
+}
+
+impl Document {
+    /// `-` is standard input.
+    pub fn read(path: &Path) -> Result<Self, Problem> {
+        let is_stdin = path == Path::new("-");
+        let (name, mut bytes) =
+            (if is_stdin { "<stdin>".to_owned() } else { path.display().to_string() }, Vec::new());
+        let mut read = |file: &mut dyn Read| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
+        let length = if is_stdin {
+            read(&mut io::stdin())
+        } else {
+            File::open(path).and_then(|mut file| read(&mut file))
+        };
+        let unreadable = |error| {
+            Problem::invalid(
+                "config-unreadable",
+                format!("cannot read {name}: {error}"),
+                "check the path and its permissions",
+            )
+        };
+        if length.map_err(unreadable)? as u64 > MAX_FILE_BYTES {
+            return Err(Problem::invalid(
+                "limit",
+                format!("{name} is larger than 1 MiB"),
+                "copy the part about GPUs to a file of its own",
+            ));
+        }
+        let text = decode(&bytes);
+        if text.starts_with("$ANSIBLE_VAULT") {
+            let remedy = "run `ansible-vault view FILE | vgpuctl import ansible -`";
+            return Err(Problem::invalid("syntax", format!("{name} is encrypted"), remedy));
+        }
+        let repeated = match parse(&text, DuplicateKeyPolicy::Error) {
+            Ok(value) => return Ok(Self { name, value, repeated: None }),
+            Err(line) => Some(line),
+        };
+        let value = parse(&text, DuplicateKeyPolicy::LastWins).map_err(|line| {
+            Problem::invalid(
+                "syntax",
+                format!("{name}{line}: this is not one YAML document"),
+                "check the indentation and the quotes",
+            )
+        })?;
+        Ok(Self { name, value, repeated })
+    }
+
+    pub(super) fn draft(&self) -> Draft {
+        let mut draft = Draft::default();
+        if let Some(line) = &self.repeated {
+            draft.pass_over(
+                format!("{}{line}: a key is given twice, and only its last value counts", self.name),
+                "check that this is meant",
+            );
+        }
+        draft
+    }
+}

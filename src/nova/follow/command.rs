@@ -1,0 +1,74 @@
+//! `on_change`.
+
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use super::settings;
+use crate::config::{Config, NovaSettings};
+use crate::host::{self, Host, files};
+use crate::model::Problem;
+use crate::reconcile::{self, Progress};
+
+/// It exists from before a file is replaced until `on_change` has succeeded, so a crash loses no restart.
+fn mark(host: &Host) -> PathBuf {
+    host.root.path("/var/lib/vgpuctl/on-change-due.v1")
+}
+
+/// The caller holds the writer's lock.
+pub(super) fn make_due(host: &Host, settings: &NovaSettings) -> Result<(), Problem> {
+    if settings.on_change.is_empty() {
+        return Ok(());
+    }
+    let (path, now) = (mark(host), format!("{}\n", humantime::format_rfc3339_nanos(SystemTime::now())));
+    files::replace(&path, now.as_bytes()).map_err(|error| files::cannot_write(&path, &error))
+}
+
+/// What to run, if the files have changed since `on_change` last succeeded.
+pub fn due<'a>(host: &Host, config: &'a Config) -> Option<&'a NovaSettings> {
+    settings(config).filter(|settings| !settings.on_change.is_empty() && mark(host).exists())
+}
+
+/// Runs `on_change` if it is due, and says whether it was. The writer's lock is not held meanwhile, so the
+/// command may call vgpuctl.
+pub fn run_on_change(host: &Host, settings: &NovaSettings, progress: Progress<'_>) -> Result<bool, Problem> {
+    let (mark, path) = (mark(host), host.root.run_path("on-change.lock"));
+    let running = files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
+    // Whoever has it looks at the mark again when its command has ended.
+    if running.try_lock().is_err() {
+        return Ok(false);
+    }
+    let mut served = None;
+    loop {
+        let lock = reconcile::take_lock(host, progress)?;
+        let due = files::read(&mark, 100).ok();
+        if due.is_none() || due == served {
+            drop(running);
+            return files::remove(&mark)
+                .map(|()| served.is_some())
+                .map_err(|error| files::cannot_write(&mark, &error));
+        }
+        drop(lock);
+        progress(reconcile::Event::Waiting { gpu: None, on: "`on_change`".into() });
+        let ran = host.programs.run_command(&settings.on_change, settings.on_change_deadline());
+        judge(ran, settings)?;
+        served = due;
+    }
+}
+
+fn judge(ran: io::Result<host::Output>, settings: &NovaSettings) -> Result<(), Problem> {
+    let cause = match ran {
+        Ok(output) if output.success => return Ok(()),
+        Ok(output) => format!("failed, and said: {}", host::last_line(&output.text)),
+        Err(error) if error.kind() == ErrorKind::TimedOut => {
+            format!("was killed after {}", humantime::format_duration(settings.on_change_deadline()))
+        }
+        Err(error) => format!("cannot be run: {error}"),
+    };
+    let message = format!("Nova has a change to take in, and `on_change` {cause}");
+    Err(Problem::failed(
+        "on-change-failed",
+        message,
+        "mend it or `on_change_deadline`; the next `apply` runs it again",
+    ))
+}

@@ -1,0 +1,149 @@
+//! `adopt`, and the package's farewell.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use serde_json::json;
+
+use crate::daemon::{CONVERGED, Daemon};
+use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, retyped, states};
+use crate::import::forget;
+use crate::reference::identities;
+
+const UUID: &str = "11111111-1111-4111-8111-111111111111";
+const UNITS: &str = "etc/systemd/system";
+
+pub fn enable(host: &Host, dir: &str, unit: &str) {
+    fs::create_dir_all(host.path(&format!("{UNITS}/{dir}"))).unwrap();
+    symlink(format!("/{UNITS}/{unit}"), host.path(&format!("{UNITS}/{dir}/{unit}"))).unwrap();
+}
+
+/// As the role leaves it, with a guest on a vGPU that has a random UUID and an `auto` definition.
+fn laid_out() -> Host {
+    let (front, back) = REFERENCE.rsplit_once("index = 1").unwrap();
+    let host = Host::converged("", &format!("{front}index = 1, uuid = '{UUID}'{back}"));
+    forget(&host);
+    let path = format!("etc/mdevctl.d/0000:65:00.5/{UUID}");
+    host.write(&path, fs::read_to_string(host.path(&path)).unwrap().replace("manual", "auto"));
+    for unit in [
+        &format!("nvidia-sriov-{MIG_GPU}.service"),
+        "nvidia-mig-manager.service",
+        &format!("nvidia-mdev@{UUID}.service"),
+        "ssh.service",
+    ] {
+        enable(&host, "multi-user.target.wants", unit);
+    }
+    enable(&host, "nvidia-mig-manager.service.requires", &format!("nvidia-sriov-{MIG_GPU}.service"));
+    host.ok(&format!("sim start-guest render-1 --vgpu {UUID}"));
+    host
+}
+
+/// What the earlier owners go by.
+fn theirs(host: &Host) -> Vec<(std::path::PathBuf, String)> {
+    let is_theirs =
+        |path: &std::path::Path| [UNITS, "etc/mdevctl.d"].iter().any(|dir| path.starts_with(host.path(dir)));
+    host.files().into_iter().filter(|(path, _)| is_theirs(path)).collect()
+}
+
+#[test]
+fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
+    let host = laid_out();
+    let (before, files, log, everything) =
+        (identities(&host), theirs(&host), host.driver_log(), host.files());
+    let shown = host.ok("adopt").prints(&format!("uuid = \"{UUID}\"")).prints("Nothing was changed").stdout;
+    assert!(host.files() == everything, "{shown}");
+
+    let _daemon = Daemon::start(&host, "", "no config");
+    let owners = json!([
+        format!("nvidia-mdev@{UUID}.service"),
+        "nvidia-mig-manager.service",
+        format!("nvidia-sriov-{MIG_GPU}.service")
+    ]);
+    assert_eq!(
+        host.ok("adopt --yes --json").says("systemctl enable -- vgpuctl.service").json()["owners"],
+        owners
+    );
+    let left: Vec<_> =
+        theirs(&host).into_iter().filter(|(path, text)| path.is_symlink() || text.contains("auto")).collect();
+    assert_eq!(left, [(host.path(&format!("{UNITS}/multi-user.target.wants/ssh.service")), String::new())]);
+    assert_eq!((host.driver_log(), &host.json("adopt --yes", 0)["changed"]), (log, &json!(false)));
+    host.ok("__farewell").prints(&format!("0000:65:00.5  nvidia-697 {UUID}  render-1\n"));
+
+    host.ok("sim reboot");
+    host.ok("apply");
+    assert_eq!(identities(&host), before);
+    let log = host.driver_log();
+    host.ok("adopt --undo").prints("config.toml.handed-back-1");
+    assert_eq!(
+        (theirs(&host), states(&host.json("apply", 0)), host.driver_log()),
+        (files, vec!["unmanaged"; 2], log)
+    );
+    assert_eq!(
+        (host.ok("__farewell").stdout.as_str(), codes(&host.json("adopt --undo", 2))),
+        ("", vec!["not-adopted"])
+    );
+    host.assert_no_harm();
+}
+
+#[test]
+fn the_owners_stay_until_vgpuctl_can_take_their_place() {
+    let host = laid_out();
+    let links = || theirs(&host).iter().filter(|(path, _)| path.is_symlink()).count();
+    for (config, status) in
+        [("[[".to_owned(), 2), (retyped("nvidia-694"), 3), (definition(MIG_GPU, "unmanaged = true"), 2)]
+    {
+        host.configure(&config);
+        host.run("adopt --yes").exits(status).prints("nothing was changed");
+    }
+    host.configure("");
+    host.ok("sim reboot");
+    host.ok("sim fault fail enable-vfs");
+    host.run("adopt --yes").exits(1).says("the other owners are still enabled");
+    assert_eq!(links(), 5);
+    host.ok("sim fault clear");
+    host.ok("adopt --yes");
+    assert_eq!((links(), identities(&host).len()), (1, 6));
+}
+
+#[test]
+fn a_config_in_place_is_kept_and_completed_and_a_script_of_the_operator_s_is_only_named() {
+    let host = laid_out();
+    let own = definition(SLICED_GPU, "equal_vgpus = 2");
+    host.configure(&own);
+    host.write("etc/cron.d/gpus", "@reboot root /usr/lib/nvidia/sriov-manage -e ALL\n");
+    host.ok("adopt --yes").says("cron.d/gpus seems to set GPUs up");
+    let added = fs::read_to_string(host.path("etc/vgpuctl/config.d/adopted.toml")).unwrap();
+    assert!(added.contains(MIG_GPU) && !added.contains(SLICED_GPU) && host.path("etc/cron.d/gpus").exists());
+    assert_eq!(fs::read_to_string(host.path("etc/vgpuctl/config.toml")).unwrap(), own);
+    Daemon::start(&host, "", CONVERGED);
+}
+
+#[test]
+fn a_host_is_not_handed_back_to_owners_that_would_lose_a_guest_s_vgpu() {
+    let host = laid_out();
+    host.ok("sim delete-guest render-1");
+    host.ok("adopt --yes");
+    host.configure(&retyped("nvidia-696"));
+    host.ok("apply");
+    host.ok(&format!("sim start-guest render-2 --vgpu {UUID}"));
+    host.run("adopt --undo").exits(3).says("guest render-2 claims it");
+    host.ok("sim delete-guest render-2");
+    assert_eq!(codes(&host.json("adopt --undo", 0)), ["layout-changed"; 2]);
+}
+
+#[test]
+fn nova_s_classes_are_kept() {
+    let host = laid_out();
+    let lone = "[devices]\nenabled_mdev_types = nvidia-697\n[mdev_nvidia-697]\n\
+                device_addresses = 0000:65:00.4,0000:65:00.5\nmdev_class = CUSTOM_HALF\n";
+    host.write("nova.conf", lone);
+    host.run("adopt --yes --nova-conf host/nova.conf").exits(2).says("--nova-release");
+    host.ok("adopt --nova-conf host/nova.conf --nova-release 28").prints("nvidia-697 = \"VGPU\"");
+    host.write("nova.conf", format!("{lone}[devices]\nenabled_mdev_types = nvidia-697,nvidia-699\n[mdev_nvidia-699]\ndevice_addresses = 0000:17:00.7"));
+    host.ok("adopt --yes --nova-conf host/nova.conf");
+    host.ok("inventory")
+        .prints("17_00_4  CUSTOM_NVIDIA_700")
+        .prints("17_00_7  VGPU")
+        .prints("65_00_5  CUSTOM_HALF");
+    assert_eq!(host.json("adopt --yes --nova-conf host/nova.conf", 0)["changed"], false);
+}

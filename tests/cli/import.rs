@@ -1,0 +1,211 @@
+//! `import`.
+
+use serde_json::json;
+
+use crate::harness::{Host, REFERENCE, Ran, codes, definition, each, items, states};
+use crate::reference::{identities, mdev_identities};
+
+/// The reference layout among what else a real file of variables has.
+const GROUP_VARS: &str = r#"---
+ntp_servers: "{{ groups['ntp'] | map('extract', hostvars, 'ansible_host') | list }}"
+ipmi_password: !vault |
+  $ANSIBLE_VAULT;1.1;AES256
+  3133
+motd: !unsafe '{{ not a template'
+limits: {1: .inf, on: ~, mode: 0644}
+vgpu_driver_url: "https://user:hunter2@example.org/driver.zip"
+types: {big: 700}
+twenty: &twenty
+  mdev_type: "nvidia-{{ types.big }}"
+sliced:
+  - pci_address: "0000:65:00.0"
+    virtual_functions: [{mdev_type: nvidia-697, index: 0}, {mdev_type: nvidia-697, index: "1"}]
+vgpu_definitions: "{{ mig + sliced }}"
+mig:
+    - pci_address: "0000:17:00.0"
+      virtual_functions:
+        - {<<: *twenty, index: 0}
+        - {<<: *twenty, index: 1}
+        - {<<: *twenty, index: 2}
+        - mdev_type: nvidia-699
+          index: 3
+          uuid: the role ignores this
+      mig_devices:
+        "1g.10gb": 1
+        2g.20gb: 3
+"#;
+
+fn import(host: &Host, arguments: &str, yaml: &str) -> Ran {
+    host.write("in.yaml", yaml);
+    host.run(&format!("import {arguments} host/in.yaml"))
+}
+
+#[test]
+fn the_role_s_variables_import_and_apply() {
+    for yaml in [GROUP_VARS.to_owned(), format!("\u{feff}{}", GROUP_VARS.replace('\n', "\r\n"))] {
+        let host = Host::simulated("");
+        let ran = import(&host, "ansible", &yaml)
+            .exits(0)
+            .says("no place for vgpu_driver_url")
+            .says("`uuid` in card 1");
+        assert!(!ran.to_string().contains("hunter2") && ran.stdout.starts_with("# Note: "), "{ran}");
+        host.configure(&ran.stdout);
+        host.ok("apply");
+        assert_eq!(identities(&host), mdev_identities());
+    }
+}
+
+#[test]
+fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
+    let host = Host::simulated("");
+    let good = "  - {pci_address: '0000:65:00.0', virtual_functions: []}\n";
+    for (card, text) in [
+        (
+            "{pci_address: '17:00.0', mig_devices: '{{ elsewhere }}'}",
+            "uses `elsewhere`, which this file does not set",
+        ),
+        ("{pci_address: '17:00.0', mig_devices: '{{ a | combine(b) }}'}", "more than a variable's name"),
+        ("{pci_address: '17:00.0', mig_devices: '{{ loop }}'}", "refers to itself"),
+        ("{pci_address: !vault '$ANSIBLE_VAULT;1.1', mig_devices: {}}", "from a vault"),
+        ("{pci_address: '17:00.0', virtual_functions: }", "empty `virtual_functions`"),
+        ("{pci_address: '17:00.0', virtual_functions: [{index: 0}]}", "has no `mdev_type`"),
+        ("{pci_address: '17:00.0', mig_devices: {1g.10gb: }}", "card 1 of host/in.yaml is left out"),
+        (
+            "{pci_address: '17:00.0', mig_devices: {}}\n  - {pci_address: '17:00.0', virtual_functions: []}",
+            "listed twice",
+        ),
+    ] {
+        let yaml =
+            format!("loop: ['{{{{ loop }}}}', '{{{{ loop }}}}']\nvgpu_mig_definitions:\n  - {card}\n{good}");
+        let ran = import(&host, "ansible", &yaml).exits(2).says(text).prints(text);
+        host.configure(&ran.stdout);
+        assert_eq!(states(&host.json("plan", 0)), ["unmanaged", "pending"], "{ran}");
+    }
+    for (yaml, text) in [
+        ("a: b", "does not set `vgpu_definitions`"),
+        ("a: hunter2: b", "in.yaml:1: this is not one YAML document"),
+        ("$ANSIBLE_VAULT;1.1;AES256\n31", "ansible-vault view"),
+        (&"[".repeat(100_000), "not one YAML document"),
+        (&"#".repeat(2 << 20), "larger than 1 MiB"),
+    ] {
+        let ran = import(&host, "ansible", yaml).exits(2).says(text);
+        assert!(ran.stdout.is_empty() && !ran.stderr.contains("hunter2"), "{ran}");
+    }
+    let play = format!("- hosts: all\n  hosts: gpu\n  vars:\n    vgpu_definitions:\n    {good}");
+    import(&host, "ansible", &play).exits(0).says("in.yaml:2: a key is given twice").prints("0000:65:00.0");
+}
+
+const MIG_PARTED: &str = r#"version: v1
+mig-configs:
+  off:
+    - {devices: all, mig-enabled: false}
+  site:
+    - {devices: all, mig-enabled: false}
+    - device-filter: ["0x20B510DE", "0x233010DE:0x16C110DE"]
+      devices: all
+      mig-enabled: true
+      mig-devices: {"1g.10gb": 7}
+    - devices: [2]
+      mig-enabled: true
+      mig-devices: {"3g.40gb": 1, "1c.2g.20gb": 2}
+  elsewhere:
+    - {devices: [0, 7], mig-enabled: true}
+"#;
+
+#[test]
+fn mig_parted_s_entries_keep_their_order_of_precedence() {
+    let host = Host::simulated(
+        "--interface compute --gpu a100-80gb@17:00.0 --gpu t4@3b:00.0 --gpu a100-80gb@65:00.0",
+    );
+    import(&host, "mig-parted", MIG_PARTED).exits(2).says("choose one of off, site, elsewhere with --name");
+    import(&host, "mig-parted --name sight", MIG_PARTED).exits(2).says("has no list \"sight\"");
+    import(&host, "mig-parted --name elsewhere", MIG_PARTED)
+        .exits(2)
+        .says("GPU 7 of entry 1")
+        .prints("mig_devices = {}");
+
+    host.write(
+        "etc/systemd/system/nvidia-mig-manager.service.d/override.conf",
+        "[Service]\nEnvironment=\"MIG_PARTED_SELECTED_CONFIG=site\"\n",
+    );
+    host.configure(
+        &import(&host, "mig-parted", MIG_PARTED)
+            .exits(0)
+            .says("by subsystem")
+            .says("only turns MIG mode off")
+            .stdout,
+    );
+    assert_eq!(states(&host.json("apply", 0)), ["converged", "unmanaged", "converged"]);
+    let status = host.json("status", 0);
+    let mut profiles = each(&status["gpus"][2]["mig_instances"], "profile");
+    profiles.sort_unstable();
+    assert_eq!((items(&status["gpus"][0]["mig_instances"]).len(), profiles), (7, vec!["2g.20gb", "3g.40gb"]));
+
+    import(&Host::reference(), "mig-parted --name site", &MIG_PARTED.replace("[2]", "[1]"))
+        .exits(0)
+        .says("this config would disable");
+}
+
+#[test]
+fn vgpu_device_manager_s_counts_import_and_apply() {
+    let host = Host::simulated("--gpu t4@3b:00.0 --gpu t4@af:00.0");
+    let yaml = "version: v1\nvgpu-configs:\n  a:\n  - {devices: all, vgpu-devices: {T4-4Q: 4}}\n  - {devices: [1], vgpu-devices: {T4-8Q: 2}}";
+    host.configure(&import(&host, "vgpu-device-manager", yaml).exits(0).stdout);
+    host.ok("apply");
+    let status = host.json("status", 0);
+    assert_eq!(
+        [0, 1].map(|at| each(&status["gpus"][at]["vgpus"], "type_name")),
+        [vec!["GRID T4-4Q"; 4], vec!["GRID T4-8Q"; 2]]
+    );
+    import(&host, "mig-parted", yaml).exits(2).says("`mig-configs`");
+}
+
+/// As if another tool had built it.
+pub fn forget(host: &Host) {
+    for dir in ["var/lib/vgpuctl", "etc/vgpuctl"] {
+        std::fs::remove_dir_all(host.path(dir)).unwrap();
+    }
+}
+
+#[test]
+fn after_import_host_the_plan_is_empty_and_the_same_devices_return() {
+    let one = |body| definition("17:00.0", body);
+    let own_uuid = "virtual_functions = [{ mdev_type = 697, index = 9, uuid = '11111111-1111-4111-8111-111111111111', params.a = 1 }]";
+    for (init, config) in [
+        ("", REFERENCE.to_owned()),
+        ("--interface vfio", REFERENCE.to_owned()),
+        ("--driver 535", REFERENCE.to_owned()),
+        ("", one(own_uuid) + "scheduler = { policy = 'fixed-share', time_slice_ms = 5 }"),
+        ("", one("virtual_functions = []")),
+        ("", one("passthrough = true")),
+        ("--interface compute", one("mig_devices = { '1c.3g.40gb' = 2, '1g.10gb+me' = 1 }")),
+        ("--gpu l40s@17:00.0", one("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }")),
+        ("--gpu t4@17:00.0", one("equal_vgpus = 4\nparams.frame_rate_limiter = 0")),
+    ] {
+        let host = Host::converged(init, &config);
+        let before = host.json("status", 0)["gpus"].take();
+        forget(&host);
+        let imported = host.json("import host", 0);
+        assert_eq!(codes(&imported), [""; 0]);
+        host.configure(imported["config"].as_str().unwrap());
+        host.ok("plan --check");
+        host.ok("apply");
+        host.ok("sim reboot");
+        host.ok("apply");
+        assert_eq!(host.json("status", 0)["gpus"], before, "{imported:#}");
+    }
+}
+
+#[test]
+fn import_host_says_what_is_only_defined_and_what_it_cannot_see() {
+    let host = Host::reference();
+    forget(&host);
+    host.ok("sim reboot");
+    host.configure(&host.ok("import host").says("is not as its mdevctl definitions say").stdout);
+    host.ok("apply");
+    assert_eq!(identities(&host), mdev_identities());
+
+    host.ok("sim fault hang query --gpu 17:00.0");
+    host.run("import host").exits(2).says("0000:17:00.0 is left out").prints("0000:65:00.0");
+    assert_eq!(Host::simulated("").json("import host", 0)["config"], json!(""));
+}

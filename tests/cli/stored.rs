@@ -1,0 +1,37 @@
+//! Files as a release stored them, beside the records. Every later release must read these very texts.
+
+use crate::harness::{Host, REFERENCE};
+use crate::nova_files::{CONF, read, with_nova};
+
+#[test]
+fn version_1_of_the_cordons_and_of_what_nova_was_told_is_read() {
+    let host = Host::reference();
+    host.write("var/lib/vgpuctl/cordons.json", r#"{"version": 1, "addresses": ["0000:17:00.0"]}"#);
+    host.write(
+        "var/lib/vgpuctl/nova.json",
+        r#"{"version": 1, "files": ["/etc/nova/nova.conf.d/vgpuctl.conf"], "in_placement": true,
+            "providers": {"0000:65:00.4": {"type": "nvidia-697", "class": "VGPU"}}}"#,
+    );
+    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.configure(&with_nova(REFERENCE));
+    host.run("apply").exits(3).says("from the class VGPU");
+    host.configure(&(with_nova(REFERENCE) + "classes.697 = 'VGPU'"));
+    host.ok("apply");
+    assert!(read(&host, CONF).contains("report_in_placement") && !read(&host, CONF).contains("17:00"));
+}
+
+#[test]
+fn version_1_of_an_adoption_is_undone() {
+    let host = Host::reference();
+    host.write(
+        "var/lib/vgpuctl/adoption.json",
+        r#"{"version": 1,
+            "links": [{"dir": "multi-user.target.wants", "unit": "nvidia-mig-manager.service", "target": "/lib/a"}],
+            "vgpus": [{"parent": "0000:17:00.4", "uuid": "dd6fb582-c587-5602-8c50-5145c69f3074",
+                       "type": "nvidia-700", "auto": true}]}"#,
+    );
+    host.ok("adopt --undo");
+    let link = host.path("etc/systemd/system/multi-user.target.wants/nvidia-mig-manager.service");
+    assert_eq!(link.read_link().unwrap().to_str(), Some("/lib/a"));
+    assert!(read(&host, "etc/mdevctl.d/0000:17:00.4/dd6fb582-c587-5602-8c50-5145c69f3074").contains("auto"));
+}
