@@ -14,7 +14,7 @@ use toml::de::DeTable;
 pub use files::Source;
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
 pub use settings::{HostSettings, Settings};
-pub use text::decode;
+pub use text::{decode, tidy};
 
 use crate::model::{Definition, Pool, Problem};
 use reader::Reader;
@@ -74,7 +74,7 @@ impl Config {
         self.digest = uuid::Uuid::new_v5(&self.digest, bytes);
         let mut text = text::decode(bytes);
         if DeTable::parse(&text).is_err() {
-            text = text::without_fence(&text::undo_typography(&text));
+            text = tidy(&text);
         }
         let mut reader = Reader::new(name, &text);
         let (document, errors) = DeTable::parse_recoverable(&text);

@@ -19,7 +19,7 @@ fn is_invisible(c: char) -> bool {
 }
 
 /// Straightens quotes and dashes, and makes odd spaces plain or drops them. Lines stay as they are.
-pub fn undo_typography(text: &str) -> String {
+fn undo_typography(text: &str) -> String {
     let plain = |c: char| match c {
         '\u{201c}' | '\u{201d}' | '\u{201e}' => '"',
         '\u{2018}' | '\u{2019}' => '\'',
@@ -32,7 +32,7 @@ pub fn undo_typography(text: &str) -> String {
 }
 
 /// Empties the lines of a Markdown code fence that was copied with the text. Lines stay as they are.
-pub fn without_fence(text: &str) -> String {
+fn without_fence(text: &str) -> String {
     let is_fence = |line: &str| {
         let language = line.trim().strip_prefix("```").map(|rest| rest.trim_start_matches(['`', ' ']));
         language.is_some_and(|language| language.bytes().all(|b| b.is_ascii_alphabetic()))
@@ -43,4 +43,9 @@ pub fn without_fence(text: &str) -> String {
 /// A name as it was meant, whatever was pasted along with it.
 pub fn clean(value: &str) -> String {
     undo_typography(value).trim().to_owned()
+}
+
+/// A whole file as it was before it went through a web page.
+pub fn tidy(text: &str) -> String {
+    without_fence(&undo_typography(text))
 }

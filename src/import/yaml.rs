@@ -8,7 +8,7 @@ use serde_json::Value;
 use serde_saphyr::options::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
 use super::Draft;
-use crate::config::decode;
+use crate::config::{decode, tidy};
 use crate::model::Problem;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -61,6 +61,10 @@ impl Document {
             let remedy = "run `ansible-vault view FILE | vgpuctl import ansible -`";
             return Err(Problem::invalid("syntax", format!("{name} is encrypted"), remedy));
         }
+        // YAML takes a no-break space for part of a word, but straightening a quote can also break a sound file.
+        let text = Some(tidy(&text))
+            .filter(|tidied| parse(tidied, DuplicateKeyPolicy::LastWins).is_ok())
+            .unwrap_or(text);
         let repeated = match parse(&text, DuplicateKeyPolicy::Error) {
             Ok(value) => return Ok(Self { name, value, repeated: None }),
             Err(line) => Some(line),

@@ -42,7 +42,12 @@ fn import(host: &Host, arguments: &str, yaml: &str) -> Ran {
 
 #[test]
 fn the_role_s_variables_import_and_apply() {
-    for yaml in [GROUP_VARS.to_owned(), format!("\u{feff}{}", GROUP_VARS.replace('\n', "\r\n"))] {
+    let pasted = format!("```yaml\n{}```", GROUP_VARS.replace(": ", ":\u{a0}"));
+    for yaml in [
+        GROUP_VARS.to_owned() + "name: 'it\u{2019}s'",
+        pasted,
+        format!("\u{feff}{}", GROUP_VARS.replace('\n', "\r\n")),
+    ] {
         let host = Host::simulated("");
         let ran = import(&host, "ansible", &yaml)
             .exits(0)
