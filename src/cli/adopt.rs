@@ -11,7 +11,7 @@ use crate::host::owners;
 use crate::import::adopt::{Takeover, hand_back};
 use crate::model::{DeviceRef, Problem, listed};
 use crate::nova::classes_in_use;
-use crate::reconcile::{self, Request};
+use crate::reconcile::{self, Report, Request};
 
 pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem> {
     if context.source_is_named {
@@ -41,7 +41,7 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
         }
     }
     let mut problems: Vec<Problem> =
-        takeover.draft.problems.iter().chain(&report.problems).cloned().collect();
+        takeover.problems.iter().chain(&takeover.draft.problems).chain(&report.problems).cloned().collect();
     problems.extend(
         report
             .gpus
@@ -55,7 +55,7 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
     }));
     let (units, is_possible) = (owners::unit_names(&takeover.links), !problems.iter().any(Problem::is_error));
     let changed = is_possible && takeover.changes_anything();
-    let mut text = describe(&takeover, &units);
+    let mut text = describe(&takeover, &report, &units);
     text += match (changed, options.yes) {
         (false, _) if is_possible => "There is nothing to adopt.\n",
         (false, _) => "This cannot be done yet, and nothing was changed.\n",
@@ -83,7 +83,7 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
     ))
 }
 
-fn describe(takeover: &Takeover, units: &[String]) -> String {
+fn describe(takeover: &Takeover, report: &Report, units: &[String]) -> String {
     let mut steps = Vec::from_iter(takeover.enables_service.then(|| "Enable vgpuctl.service.".to_owned()));
     if let Some(path) = takeover.file() {
         let config: String = takeover
@@ -94,11 +94,17 @@ fn describe(takeover: &Takeover, units: &[String]) -> String {
             .collect();
         steps.push(format!("Write to {}:{config}", plain(&path.display().to_string())));
     }
-    steps.extend(
-        takeover
-            .changes_anything()
-            .then(|| "Apply the config, which puts each GPU's layout on record.".to_owned()),
-    );
+    steps.extend(takeover.changes_anything().then(|| {
+        let of_gpus = report
+            .gpus
+            .iter()
+            .flat_map(|found| found.steps.iter().map(move |step| (found.pci_address, step)));
+        let changes: String = of_gpus
+            .map(|(gpu, step)| format!("\n     {} {gpu}: {}", step.sign(), plain(&step.to_string())))
+            .collect();
+        let ending = if changes.is_empty() { "." } else { ", and makes the changes that yours asks for:" };
+        format!("Apply the config, which puts each GPU's layout on record{ending}{changes}")
+    }));
     if !takeover.automatic.is_empty() {
         steps.push(format!(
             "Make the mdevctl definitions of these `manual`: {}.",

@@ -7,7 +7,7 @@ use super::change::{show_progress, tell_nova};
 use super::output::{Answer, plain};
 use crate::config::NovaSettings;
 use crate::model::{Interface, PciAddress, Problem};
-use crate::nova::{self, Offer, View};
+use crate::nova::{self, Offer, Sources, View};
 use crate::reconcile::{Report, Request, set_cordoned};
 
 pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<Answer, Problem> {
@@ -31,12 +31,15 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
     }
 
     let settings = config.settings.nova.clone().unwrap_or_default();
+    let overruled =
+        settings.config_file.as_ref().filter(|_| wanted).and_then(|_| still_listed(context, &settings));
     seen.cordoned.clear();
     let mut offers = nova::offers(&seen, View::Applied, &settings).0;
     offers.retain(|offer| offer.gpu == address || offer.vgpus.iter().any(|vgpu| vgpu.parent == address));
     let is_told =
         !seen.paused && config.problems.is_empty() && !report.problems.iter().any(Problem::is_error);
-    let mut to_do = if offers.is_empty() { Vec::new() } else { reaching_nova(&settings, is_told) };
+    let mut to_do = Vec::from_iter(overruled.filter(|_| is_told));
+    to_do.extend(reaching_nova(&settings, is_told).into_iter().filter(|_| !offers.is_empty()));
     // Under vendor VFIO Nova lowers the total, or deletes the provider, by itself.
     let node = nova::node_name(&context.host, &settings);
     to_do.extend(
@@ -60,6 +63,15 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
         text.extend(to_do.iter().map(|step| format!("  - {}\n", plain(step))));
     }
     Ok(Answer::new(json!({"changed": changed, "files": report.files, "to_do": to_do}), text, report.problems))
+}
+
+/// The operator's own files may list it too, and count again once ours has nothing to say.
+fn still_listed(context: &Context, settings: &NovaSettings) -> Option<String> {
+    let (host, (_, report)) = (&context.host, context.look(&Request::default()));
+    let offers = nova::offers(&report, View::Applied, settings).0;
+    let found = nova::compare_conf(host, &report, &offers, &Sources::of_host(host), settings).1;
+    let extra = found.into_iter().find(|problem| problem.code == "nova-conf-extra" && problem.is_error())?;
+    Some(format!("take it out of Nova's other files, and restart nova-compute ({})", extra.message))
 }
 
 fn reaching_nova(settings: &NovaSettings, is_told: bool) -> Vec<String> {

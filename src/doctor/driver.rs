@@ -20,7 +20,7 @@ pub fn nouveau(patient: &Patient<'_>) -> Finding {
     let evidence =
         taken.map(|gpu| format!("{} is bound to {}", gpu.address, gpu.driver.as_deref().unwrap_or_default()));
     let next_step = "put `blacklist nouveau` and `blacklist nova_core` in /etc/modprobe.d, rebuild the initramfs, and reboot";
-    Finding::of(Failed, evidence, next_step).unwrap_or_else(|| Finding::ok("it has no GPU"))
+    Finding::of(Failed, evidence, next_step).unwrap_or_else(|| Finding::ok("no GPU is bound to it"))
 }
 
 /// Why `nvidia-vgpud` has not given the driver its types, if that is known.

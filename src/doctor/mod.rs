@@ -16,7 +16,7 @@ use crate::reconcile::{GpuReport, Report};
 type Check = fn(&Patient<'_>) -> Finding;
 
 /// From the firmware upwards, which is the order to mend things in. The names are for programs to match on.
-const CHECKS: [(&str, Check); 12] = [
+const CHECKS: [(&str, Check); 13] = [
     ("iommu", firmware::iommu),
     ("sriov-firmware", firmware::sriov),
     ("nouveau", driver::nouveau),
@@ -29,6 +29,7 @@ const CHECKS: [(&str, Check); 12] = [
     ("rival-units", neighbours::rivals),
     ("libvirt-mdevctl", neighbours::libvirt),
     ("guest-devices", neighbours::guests),
+    ("config", config),
 ];
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -93,6 +94,21 @@ impl Patient<'_> {
     fn problems<'a>(&'a self, codes: &'a [&str]) -> impl Iterator<Item = &'a Problem> {
         self.report.all_problems().filter(|problem| codes.contains(&&*problem.code))
     }
+}
+
+/// What needs the driver to be judged is left to `validate`, so that a driver's fault trips no second check.
+fn config(patient: &Patient<'_>) -> Finding {
+    let place =
+        |problem: &Problem| problem.places.first().map(|place| format!("{place}: ")).unwrap_or_default();
+    let evidence = patient.config.all_problems().take(10).map(|problem| place(problem) + &problem.message);
+    Finding::of(Verdict::Failed, evidence, "`vgpuctl validate` shows each mistake with its remedy")
+        .unwrap_or_else(|| {
+            if patient.config.is_absent() {
+                Finding::skipped("there is none")
+            } else {
+                Finding::ok("it can be read")
+            }
+        })
 }
 
 /// `report` is of a look at every GPU.

@@ -13,6 +13,7 @@ use crate::model::{Defined, Gpu, Params, PciAddress, Problem, TypeId};
 const DIR: &str = "/etc/mdevctl.d";
 /// Laid out in the same way, where mdevctl and libvirt do not look.
 const ASIDE_DIR: &str = "/var/lib/vgpuctl/mdevctl-aside.v1";
+const PARAMS_ATTR: &str = "nvidia/vgpu_params";
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
 #[derive(Deserialize, Serialize)]
@@ -74,7 +75,7 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
             let params = attrs
                 .iter()
                 .rev()
-                .find_map(|attr| attr.get("nvidia/vgpu_params"))
+                .find_map(|attr| attr.get(PARAMS_ATTR))
                 .map(|text| Params::from_driver(text));
             defined.push(Defined {
                 parent,
@@ -83,6 +84,11 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
                 auto: start == "auto",
                 aside,
                 params: params.unwrap_or_default(),
+                other_attrs: attrs
+                    .into_iter()
+                    .flat_map(BTreeMap::into_keys)
+                    .filter(|name| name != PARAMS_ATTR)
+                    .collect(),
             });
         }
     }
@@ -97,24 +103,29 @@ fn path(root: &Root, top: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
     existing.unwrap_or_else(|| dir.join(uuid.to_string()))
 }
 
-/// `manual`, because udev would start an `auto` one before its MIG instance exists.
-pub fn write(root: &Root, parent: PciAddress, uuid: Uuid, type_id: &TypeId) -> Result<(), Problem> {
-    write_as(root, parent, uuid, type_id, "manual")
+/// As it is on disk, whether or not it is set aside.
+pub fn text(root: &Root, parent: PciAddress, uuid: Uuid) -> Option<String> {
+    let bytes = [DIR, ASIDE_DIR]
+        .into_iter()
+        .find_map(|top| files::read(&path(root, top, parent, uuid), MAX_FILE_BYTES).ok());
+    String::from_utf8(bytes?).ok()
 }
 
-pub fn write_as(
-    root: &Root,
-    parent: PciAddress,
-    uuid: Uuid,
-    type_id: &TypeId,
-    start: &str,
-) -> Result<(), Problem> {
+/// `manual`, because udev would start an `auto` one before its MIG instance exists.
+pub fn write(root: &Root, parent: PciAddress, uuid: Uuid, type_id: &TypeId) -> Result<(), Problem> {
+    let old = text(root, parent, uuid).and_then(|text| serde_json::from_str::<Content>(&text).ok());
+    let content = Content {
+        mdev_type: type_id.clone(),
+        start: "manual".into(),
+        attrs: old.map(|old| old.attrs).unwrap_or_default(),
+    };
+    write_text(root, parent, uuid, &serde_json::to_vec_pretty(&content).unwrap_or_default())
+}
+
+pub fn write_text(root: &Root, parent: PciAddress, uuid: Uuid, text: &[u8]) -> Result<(), Problem> {
     let [path, aside] = [DIR, ASIDE_DIR].map(|top| path(root, top, parent, uuid));
-    let attrs = read(&path).or_else(|_| read(&aside)).map(|old| old.attrs).unwrap_or_default();
-    let content = Content { mdev_type: type_id.clone(), start: start.into(), attrs };
     // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
-    let write = || files::replace_from(&root.path(DIR), &path, &serde_json::to_vec_pretty(&content)?);
-    write().map_err(|error| files::cannot_write(&path, &error))?;
+    files::replace_from(&root.path(DIR), &path, text).map_err(|error| files::cannot_write(&path, &error))?;
     remove(&aside)
 }
 

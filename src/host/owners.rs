@@ -91,8 +91,9 @@ pub fn unit_names(links: &[Link]) -> Vec<String> {
 /// The enabled units, drop-ins and boot scripts that seem to set GPUs up, and may do more besides.
 pub fn suspects(root: &Root) -> Vec<PathBuf> {
     let own = links(root).into_iter().filter(|link| rank(&link.unit).is_none());
-    let mut paths: BTreeSet<PathBuf> =
-        own.map(|link| root.path(UNIT_DIR).join(link.target.file_name().unwrap_or_default())).collect();
+    let mut paths: BTreeSet<PathBuf> = own
+        .map(|link| root.path(&Path::new(UNIT_DIR).join(&link.dir).join(&link.target).to_string_lossy()))
+        .collect();
     let is_of_drop_ins = |dir: &PathBuf| {
         files::name_as::<String>(dir).is_some_and(|name| name.ends_with(".d") && rank(&name).is_none())
     };
@@ -101,12 +102,29 @@ pub fn suspects(root: &Root) -> Vec<PathBuf> {
         dirs.chain(["/etc/cron.d", "/var/spool/cron", "/var/spool/cron/crontabs"].map(|dir| root.path(dir)));
     paths.extend(dirs.flat_map(|dir| entries(&dir)));
     paths.extend(["/etc/rc.local", "/etc/rc.d/rc.local", "/etc/crontab"].map(|path| root.path(path)));
-    let tells = |path: &PathBuf| {
-        let bytes = files::read(path, 1 << 20).unwrap_or_default();
-        let text = String::from_utf8_lossy(&bytes);
-        text.lines().any(|line| {
-            !line.trim_start().starts_with(['#', ';']) && TELLTALES.iter().any(|word| line.contains(word))
-        })
-    };
+    let scripts: Vec<PathBuf> =
+        paths.iter().flat_map(|path| lines(path)).flat_map(|line| programs(root, &line)).collect();
+    paths.extend(scripts);
+    let tells =
+        |path: &PathBuf| lines(path).iter().any(|line| TELLTALES.iter().any(|word| line.contains(word)));
     paths.into_iter().filter(tells).collect()
+}
+
+/// Those that are no comment. A binary has none.
+fn lines(path: &Path) -> Vec<String> {
+    let text = String::from_utf8(files::read(path, 256 << 10).unwrap_or_default()).unwrap_or_default();
+    text.lines().map(str::trim).filter(|line| !line.starts_with(['#', ';'])).map(str::to_owned).collect()
+}
+
+/// The paths in a line of a unit that starts something. NVIDIA's own script is not the operator's.
+fn programs(root: &Root, line: &str) -> Vec<PathBuf> {
+    let command = line
+        .split_once('=')
+        .filter(|(key, _)| key.starts_with("ExecStart"))
+        .map_or("", |(_, command)| command);
+    let words = command.split_whitespace().map(|word| word.trim_matches(['-', '+', '!', '@', '"', '\'']));
+    words
+        .filter(|word| word.starts_with('/') && !word.ends_with("/sriov-manage"))
+        .map(|word| root.path(word))
+        .collect()
 }

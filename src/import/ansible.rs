@@ -10,8 +10,7 @@ const LISTS: [&str; 2] = ["vgpu_definitions", "vgpu_mig_definitions"];
 /// Variables that refer to one another could otherwise grow without end.
 const MAX_EXPANDED_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 32;
-const RENDER: &str =
-    "import what `ansible HOST -m debug -a var=vgpu_definitions` prints, from its first brace";
+const RENDER: &str = "import what `ansible HOST -m debug -a var=vgpu_definitions` prints";
 
 /// The mappings that have the list: the file's own, or those of plays, groups or hosts in it.
 fn scopes(value: &Value) -> Vec<&Map<String, Value>> {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::Draft;
 use crate::config::Config;
-use crate::host::Host;
+use crate::host::{Host, definitions};
 use crate::model::{Gpu, Interface, Kind, Layout, MigDeviceName, Policy, Step, Vgpu, listed};
 use crate::reconcile::{self, GpuReport, Request};
 
@@ -22,6 +22,7 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
             (None, Some(gpu)) if *layout != Layout::default() => {
                 let (fields, remarks) = definition(gpu, layout, &mut draft);
                 draft.define(&what, &fields, &remarks);
+                name_attributes(host, gpu, layout, &mut draft);
             }
             _ => {}
         }
@@ -51,6 +52,25 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
         }
     }
     draft
+}
+
+/// mdevctl would have written them at each start of the mdev.
+fn name_attributes(host: &Host, gpu: &Gpu, layout: &Layout, draft: &mut Draft) {
+    for defined in definitions::read_of(&host.root, gpu) {
+        let is_unset = !defined.params.is_empty()
+            && layout.vgpus.iter().any(|vgpu| vgpu.uuid == defined.uuid && vgpu.params != defined.params);
+        let params = is_unset.then(|| format!("the parameters {}", defined.params));
+        if let Some(names) =
+            Some(listed(defined.other_attrs.into_iter().chain(params))).filter(|names| !names.is_empty())
+        {
+            let message =
+                format!("the mdevctl definition of {} sets {names}, and this config does not", defined.uuid);
+            draft.pass_over(
+                message,
+                "add `params` for NVIDIA's parameters; vgpuctl writes no other attribute",
+            );
+        }
+    }
 }
 
 fn counted(names: impl Iterator<Item = String>) -> BTreeMap<String, u32> {

@@ -8,6 +8,8 @@ use super::{Document, Draft};
 use crate::host::{Root, files, owners};
 use crate::model::{DeviceId, Gpu, PciAddress, Problem, listed, nearest};
 
+const BY_HAND: &str = "correct the file, or write the definition by hand";
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tool {
     MigParted,
@@ -99,9 +101,10 @@ pub fn from_nvidia_tool(
         let read = layout(tool, entry, &what, &mut draft)
             .map_err(str::to_owned)
             .and_then(|layout| Ok((layout, targets(entry, &gpus, &what, &mut draft)?)));
-        let Ok((layout, targets)) =
-            read.map_err(|cause| draft.lose(&what, cause, "correct it, or write its definition by hand"))
-        else {
+        let Ok((layout, targets)) = read.map_err(|cause| draft.lose(&what, cause, BY_HAND)) else {
+            for (_, earlier, _) in wanted.drain(..) {
+                draft.lose(&earlier, format!("{what} may overrule it"), BY_HAND);
+            }
             continue;
         };
         for target in targets {

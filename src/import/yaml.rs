@@ -57,6 +57,12 @@ impl Document {
             ));
         }
         let text = decode(&bytes);
+        // What `ansible -m debug` prints is JSON after the host's name.
+        let text = text
+            .split_once(" | SUCCESS => ")
+            .filter(|(host, _)| !host.contains(char::is_whitespace))
+            .map_or(&*text, |(_, json)| json)
+            .to_owned();
         if text.starts_with("$ANSIBLE_VAULT") {
             let remedy = "run `ansible-vault view FILE | vgpuctl import ansible -`";
             return Err(Problem::invalid("syntax", format!("{name} is encrypted"), remedy));

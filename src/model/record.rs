@@ -30,4 +30,6 @@ pub struct Defined {
     /// It has been taken out of there while its mdev is absent.
     pub aside: bool,
     pub params: Params,
+    /// The names of its other attributes.
+    pub other_attrs: Vec<String>,
 }

@@ -167,6 +167,10 @@ fn under_vfio(report: &GpuReport) -> Option<&Gpu> {
 }
 
 fn is_empty_vf(vf: PciAddress, reports: &[GpuReport]) -> bool {
-    let mut managed = reports.iter().filter(|report| report.state != State::Unmanaged).filter_map(under_vfio);
-    managed.any(|gpu| gpu.vf_at(vf).is_some() && !gpu.vgpus.iter().any(|live| live.parent == vf))
+    let needs_type = |gpu: &&Gpu| gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.sriov);
+    reports
+        .iter()
+        .filter_map(under_vfio)
+        .filter(needs_type)
+        .any(|gpu| gpu.vf_at(vf).is_some() && !gpu.vgpus.iter().any(|live| live.parent == vf))
 }

@@ -147,3 +147,60 @@ fn nova_s_classes_are_kept() {
         .prints("65_00_5  CUSTOM_HALF");
     assert_eq!(host.json("adopt --yes --nova-conf host/nova.conf", 0)["changed"], false);
 }
+
+#[test]
+fn units_that_have_not_done_their_work_are_not_disabled() {
+    for (unit, text) in [
+        ("nvidia-sriov-manage@0000:65:00.0.service", "0000:65:00.0 would lose nvidia-sriov-manage@"),
+        ("pve-nvidia-sriov@ALL.service", "0000:17:00.0 would lose pve-"),
+        ("nvidia-mig-manager.service", "no GPU has anything on it"),
+    ] {
+        let host = Host::converged("--interface vfio", &definition(SLICED_GPU, "equal_vgpus = 2"));
+        host.ok("sim start-guest render-1 --vgpu 65:00.4");
+        forget(&host);
+        enable(&host, "multi-user.target.wants", unit);
+        host.ok("sim reboot");
+        let before = host.files();
+        host.run("adopt --yes").exits(2).says(text).says("and vgpuctl would not make it");
+        assert!(host.files() == before);
+    }
+}
+
+#[test]
+fn a_gpu_that_was_ours_before_is_not_handed_back() {
+    let host = Host::reference();
+    host.configure(&definition(SLICED_GPU, "equal_vgpus = 2"));
+    host.ok("unmanage 17:00.0");
+    enable(&host, "multi-user.target.wants", &format!("nvidia-sriov-{MIG_GPU}.service"));
+    host.ok("adopt --yes");
+    host.ok("cordon 17:00.4");
+    host.ok("adopt --undo").prints("No longer managed: 0000:17:00.0\n");
+    host.ok("sim reboot");
+    assert_eq!(states(&host.json("apply", 0)), ["unmanaged", "converged"]);
+    assert!(!host.ok("status").stdout.contains("cordoned"));
+}
+
+#[test]
+fn what_the_adoption_changes_or_leaves_behind_is_shown_first() {
+    let host = laid_out();
+    let second = "etc/mdevctl.d/0000:17:00.4/22222222-2222-4222-8222-222222222222";
+    let text = r#"{"mdev_type": "nvidia-699", "start": "manual", "attrs": [{"foo/bar": "1"}]}"#;
+    host.write(second, text);
+    host.configure(&definition(SLICED_GPU, "virtual_functions = [{ mdev_type = 697, index = 1 }]"));
+    host.ok("adopt")
+        .prints("- 0000:65:00.0: remove vGPU")
+        .says("sets foo/bar")
+        .says("delete the mdevctl definition");
+    host.ok("adopt --yes");
+    host.ok("adopt --undo");
+    assert_eq!(fs::read_to_string(host.path(second)).unwrap(), text);
+
+    let host = Host::converged("", &definition(MIG_GPU, "virtual_functions = []"));
+    forget(&host);
+    enable(&host, "multi-user.target.wants", &format!("nvidia-sriov-manage@{MIG_GPU}.service"));
+    assert_eq!(codes(&host.json("adopt --yes", 0)), ["layout-partial"]);
+    host.configure(&definition(MIG_GPU, "passthrough = true"));
+    host.ok("apply");
+    host.ok("sim start-guest whole --vgpu 17:00.0");
+    host.run("adopt --undo").exits(3).says("the passthrough of 0000:17:00.0");
+}

@@ -45,6 +45,13 @@ fn without_kept_files_it_says_all_that_is_still_to_do() {
 }
 
 #[test]
+fn an_entry_in_the_operator_s_own_file_is_still_to_be_taken_out() {
+    let host = Host::converged("", &with_nova(&definition(SLICED_GPU, "equal_vgpus = 2")));
+    host.write("etc/nova/nova.conf", host.ok("nova config").stdout);
+    host.ok("cordon 65:00.0").prints("take it out of Nova's other files").prints("nova.conf:5");
+}
+
+#[test]
 fn a_corrupt_list_of_cordons_is_reported_and_offers_nothing_anew() {
     let host = Host::converged("", &with_nova(REFERENCE));
     host.ok("cordon 65:00.0");

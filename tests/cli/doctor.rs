@@ -75,6 +75,14 @@ fn each_fault_trips_its_own_check_alone() {
     let host = Host::reference();
     host.write("etc/mdevctl.d/0000:17:00.4/11111111-1111-1111-1111-111111111111", "");
     assert_trips(&host, "libvirt-mdevctl", "hides every definition");
+    let host = Host::reference();
+    enable(&host, "multi-user.target.wants", "site.service");
+    host.write("etc/systemd/system/site.service", "[Service]\nExecStart=-/bin/sh /opt/gpus.sh");
+    host.write("opt/gpus.sh", "/usr/lib/nvidia/sriov-manage -e ALL");
+    assert_trips(&host, "rival-units", "opt/gpus.sh");
+    let host = Host::reference();
+    host.configure("[[");
+    assert_trips(&host, "config", "config.toml:1");
     assert_trips(&Host::simulated("--interface compute"), "driver", "makes no vGPUs");
     let bare = crate::harness::definition("17:00.0", "mig_devices = {}\nvirtual_functions = []");
     assert_trips(&Host::converged("", &bare), "vgpu-types", "no MIG instance");

@@ -97,6 +97,9 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
         assert!(ran.stdout.is_empty() && !ran.stderr.contains("hunter2"), "{ran}");
     }
     let play = format!("- hosts: all\n  hosts: gpu\n  vars:\n    vgpu_definitions:\n    {good}");
+    let printed =
+        r#"gpu01 | SUCCESS => {"vgpu_definitions": [{"pci_address": "17:00.0", "mig_devices": {}}]}"#;
+    import(&host, "ansible", printed).exits(0).prints("0000:17:00.0");
     import(&host, "ansible", &play).exits(0).says("in.yaml:2: a key is given twice").prints("0000:65:00.0");
 }
 
@@ -128,6 +131,10 @@ fn mig_parted_s_entries_keep_their_order_of_precedence() {
         .exits(2)
         .says("GPU 7 of entry 1")
         .prints("mig_devices = {}");
+
+    let narrower = MIG_PARTED.replace("0x233010DE", "0x1EB810DE");
+    let ran = import(&host, "mig-parted --name site", &narrower).exits(2).says("may overrule it");
+    assert!(!ran.stdout.contains("match ="), "{ran}");
 
     host.write(
         "etc/systemd/system/nvidia-mig-manager.service.d/override.conf",

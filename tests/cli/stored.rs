@@ -27,8 +27,12 @@ fn version_1_of_an_adoption_is_undone() {
         "var/lib/vgpuctl/adoption.json",
         r#"{"version": 1,
             "links": [{"dir": "multi-user.target.wants", "unit": "nvidia-mig-manager.service", "target": "/lib/a"}],
-            "vgpus": [{"parent": "0000:17:00.4", "uuid": "dd6fb582-c587-5602-8c50-5145c69f3074",
-                       "type": "nvidia-700", "auto": true}]}"#,
+            "files": ["config.toml"],
+            "gpus": [{"pci_address": "0000:17:00.0",
+              "layout": {"passthrough": false, "mig_mode": true, "vfs": true, "mixed_size": false,
+                         "scheduler": null, "mig_instances": [], "vgpus": []},
+              "mdevctl": [{"parent": "0000:17:00.4", "uuid": "dd6fb582-c587-5602-8c50-5145c69f3074",
+                           "text": "{\"mdev_type\": \"nvidia-700\", \"start\": \"auto\"}"}]}]}"#,
     );
     host.ok("adopt --undo");
     let link = host.path("etc/systemd/system/multi-user.target.wants/nvidia-mig-manager.service");

@@ -1,0 +1,55 @@
+//! Takes a host over from whatever set its GPUs up, and hands it back.
+//!
+//! No unit is stopped, for some disable the VFs when they stop. They are only kept from starting at the next
+//! boot, and only once vgpuctl is able to take their place there.
+
+mod handback;
+mod takeover;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+pub use handback::hand_back;
+pub use takeover::Takeover;
+
+use crate::host::owners::Link;
+use crate::host::{self, Host};
+use crate::model::{Layout, PciAddress, Problem};
+
+const FILE: &str = "adoption.json";
+const CONFIG_DIR: &str = "/etc/vgpuctl";
+
+/// How the host was, as far as adopting it changed that.
+#[derive(Default, Serialize, Deserialize)]
+struct Adoption {
+    links: Vec<Link>,
+    /// What it wrote in the config's directory.
+    files: Vec<String>,
+    gpus: Vec<Former>,
+}
+
+/// A GPU as its earlier owners had it.
+#[derive(Clone, Serialize, Deserialize)]
+struct Former {
+    pci_address: PciAddress,
+    layout: Layout,
+    mdevctl: Vec<Saved>,
+}
+
+/// An mdevctl definition, byte for byte.
+#[derive(Clone, Serialize, Deserialize)]
+struct Saved {
+    parent: PciAddress,
+    uuid: Uuid,
+    text: String,
+}
+
+/// The next boot reads the links anew in any case.
+fn reload_systemd(host: &Host, links: &[Link]) -> Option<Problem> {
+    let said = links.first().and_then(|_| host::systemctl(host, &["daemon-reload"]).err())?;
+    Some(Problem::warning(
+        "unit-failed",
+        format!("systemd did not reload: {said}"),
+        "run `systemctl daemon-reload`",
+    ))
+}
