@@ -9,6 +9,7 @@ mod daemon;
 mod doctor;
 mod host;
 mod import;
+mod mdevctl;
 mod model;
 mod nova;
 mod plan;

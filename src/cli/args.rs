@@ -119,6 +119,7 @@ pub enum Verb {
     Pause,
     /// End a pause, and have the daemon restore the GPUs
     Resume,
+    Mdevctl(crate::mdevctl::Mdevctl),
     /// Capture this host as a simulated one
     Snapshot {
         /// A new directory, for use with --sim
@@ -133,7 +134,12 @@ pub enum Verb {
     Worker,
     /// Write man pages and shell completions under DIR, laid out as in /usr/share
     #[command(name = "__generate", hide = true)]
-    Generate { dir: PathBuf },
+    Generate {
+        dir: PathBuf,
+        /// Those of `mdevctl` and `lsmdev` instead
+        #[arg(long)]
+        mdevctl: bool,
+    },
     /// List what will not return at the next boot, for a package that is being removed
     #[command(name = "__farewell", hide = true)]
     Farewell,

@@ -33,3 +33,33 @@ pub fn generate(share: &Path) -> Result<(), Problem> {
     };
     write().map_err(|error| files::cannot_write(share, &error))
 }
+
+/// The same for the package that provides `mdevctl`, with all its verbs on one page.
+pub fn for_mdevctl(share: &Path) -> Result<(), Problem> {
+    let write = |mut command: clap::Command| {
+        let (name, mut script, mut page) = (command.get_name().to_owned(), Vec::new(), Vec::new());
+        let man = clap_mangen::Man::new(command.clone()).section("8");
+        man.render_title(&mut page)?;
+        man.render_name_section(&mut page)?;
+        man.render_synopsis_section(&mut page)?;
+        man.render_options_section(&mut page)?;
+        for verb in command.get_subcommands().filter(|verb| !verb.is_hide_set()) {
+            let (man, mut text) = (clap_mangen::Man::new(verb.clone()), Vec::new());
+            man.render_description_section(&mut text)?;
+            man.render_options_section(&mut text)?;
+            let heading = format!(".SH {}", verb.get_name().to_uppercase());
+            let text = String::from_utf8_lossy(&text).replace(".SH DESCRIPTION", &heading);
+            page.extend(text.replace(".SH OPTIONS", ".PP").bytes());
+        }
+        if command.get_after_help().is_some() {
+            man.render_extra_section(&mut page)?;
+        }
+        files::replace(&share.join(format!("man/man8/{name}.8")), &page)?;
+        clap_complete::generate(Shell::Bash, &mut command, &name, &mut script);
+        files::replace(&share.join("bash-completion/completions").join(name), &script)
+    };
+    crate::mdevctl::commands()
+        .into_iter()
+        .try_for_each(write)
+        .map_err(|error| files::cannot_write(share, &error))
+}

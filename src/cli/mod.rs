@@ -25,6 +25,7 @@ use clap::error::ErrorKind;
 use crate::config::{Config, Source};
 use crate::daemon::{Events, journal};
 use crate::host::{self, Host};
+use crate::mdevctl;
 use crate::model::Problem;
 use crate::nova::follow;
 use crate::reconcile::{self, Report, Request};
@@ -56,6 +57,9 @@ impl Context {
 }
 
 pub fn main() -> ExitCode {
+    if let Some(status) = mdevctl::run_if_called() {
+        return status.into();
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
@@ -82,7 +86,10 @@ fn usage_problem(error: &clap::Error) -> Problem {
     Problem::invalid("usage", message, tip.unwrap_or("see `vgpuctl --help`"))
 }
 
-fn answer(cli: Cli) -> Result<Answer, Problem> {
+fn answer(mut cli: Cli) -> Result<Answer, Problem> {
+    if let (None, None, Verb::Mdevctl(_)) = (&cli.sim, &cli.root, &cli.verb) {
+        cli.root = mdevctl::root_from_environment();
+    }
     let usage = |message: String, remedy: &str| Err(Problem::invalid("usage", message, remedy));
     let (host, events) = match (&cli.sim, &cli.root, &cli.verb) {
         (Some(_), Some(_), _) => {
@@ -134,8 +141,13 @@ fn answer(cli: Cli) -> Result<Answer, Problem> {
         Verb::Daemon => crate::daemon::run(&context.host, &context.source, events).map(|()| Answer::done()),
         Verb::Pause => pause::pause(&context),
         Verb::Resume => pause::resume(&context),
-        Verb::Generate { dir } => {
-            generate::generate(&std::path::absolute(&dir).unwrap_or(dir)).map(|()| Answer::done())
+        Verb::Mdevctl(_) if cli.json => usage("`mdevctl` has no --json".into(), "use its --dumpjson"),
+        Verb::Mdevctl(arguments) => {
+            Ok(Answer::done().exiting(mdevctl::run(&context.host, cli.sim.is_some(), arguments)))
+        }
+        Verb::Generate { dir, mdevctl } => {
+            let generate = if mdevctl { generate::for_mdevctl } else { generate::generate };
+            generate(&std::path::absolute(&dir).unwrap_or(dir)).map(|()| Answer::done())
         }
         Verb::Snapshot { dir } => sim::snapshot(&context, &dir),
         Verb::Sim { .. } => usage("`sim` needs to know which simulated host".into(), "add --sim DIR"),

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::{Root, files};
 use crate::model::{Defined, Gpu, Params, PciAddress, Problem, TypeId};
 
-const DIR: &str = "/etc/mdevctl.d";
+pub const DIR: &str = "/etc/mdevctl.d";
 /// Laid out in the same way, where mdevctl and libvirt do not look.
 const ASIDE_DIR: &str = "/var/lib/vgpuctl/mdevctl-aside.v1";
 const PARAMS_ATTR: &str = "nvidia/vgpu_params";
@@ -95,11 +95,14 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
     (defined, problems)
 }
 
-/// The file that has this UUID in any spelling, or else the one to make.
 fn path(root: &Root, top: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
-    let dir = root.path(top).join(parent.to_string());
+    file_in(&root.path(top).join(parent.to_string()), uuid)
+}
+
+/// The file that has this UUID in any spelling, or else the one to make.
+pub fn file_in(dir: &Path, uuid: Uuid) -> PathBuf {
     let existing =
-        files::list(&dir).unwrap_or_default().into_iter().find(|path| files::name_as(path) == Some(uuid));
+        files::list(dir).unwrap_or_default().into_iter().find(|path| files::name_as(path) == Some(uuid));
     existing.unwrap_or_else(|| dir.join(uuid.to_string()))
 }
 

@@ -86,17 +86,22 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 /// The new content is first written in `staging`, which must be on the same file system. The name it
 /// has there is always the same, so what a killed run leaves is cleared by the next.
 pub fn replace_from(staging: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let temporary = staging.join(format!(".{}.new", path.file_name().unwrap_or_default().display()));
+    replace_through(&temporary, path, bytes)
+}
+
+/// Nothing else may be writing to `temporary`.
+pub fn replace_through(temporary: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
     let dir = path.parent().unwrap_or(path);
     make_dir(dir)?;
-    let temporary = staging.join(format!(".{}.new", path.file_name().unwrap_or_default().display()));
     let write = || {
-        let mut file = File::create(&temporary)?;
+        let mut file = File::create(temporary)?;
         file.set_permissions(Permissions::from_mode(0o644))?;
         file.write_all(bytes)?;
         file.sync_all()?;
-        fs::rename(&temporary, path)
+        fs::rename(temporary, path)
     };
-    write().inspect_err(|_| drop(fs::remove_file(&temporary)))?;
+    write().inspect_err(|_| drop(fs::remove_file(temporary)))?;
     sync_dir(dir)
 }
 

@@ -96,6 +96,12 @@ pub fn scan_holders(host: &Host, usage: &mut Usage) {
     }
 }
 
+/// Whether the process is known to have no VFIO device open, though it may have a group.
+pub fn has_only_groups_open(host: &Host, pid: u32) -> bool {
+    let is_device = |file: &String| file == DEVICE_INODE || file.starts_with("/dev/vfio/devices/");
+    open_files(host, pid).is_ok_and(|files| !files.iter().any(is_device))
+}
+
 /// The processes that have `/dev/nvidia<minor>` open, or any of the driver's nodes if no minor is given.
 pub fn gpu_clients(host: &Host, minor: Option<&str>) -> Vec<Process> {
     let is_gpu = |file: &String| {

@@ -16,7 +16,7 @@ mod modes;
 pub mod nvml;
 mod observe;
 pub mod owners;
-mod pci;
+pub mod pci;
 mod seams;
 mod session;
 mod sriov;
@@ -30,7 +30,7 @@ use std::time::Duration;
 
 pub use domains::{hostdev_xml, read_domains};
 pub use files::Root;
-pub use holders::{arguments_of, find_process, gpu_clients, scan_holders};
+pub use holders::{arguments_of, find_process, gpu_clients, has_only_groups_open, scan_holders};
 pub use nvml::Nvml;
 pub use observe::{discover, is_gpu_class};
 pub use seams::{Kernel, Output, Programs, last_line};

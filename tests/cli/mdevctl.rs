@@ -1,4 +1,10 @@
-//! The real mdevctl reads the definitions that we write.
+//! The real mdevctl reads the definitions that we write, and our stand-in for it does as it does.
+
+mod differences;
+mod original;
+mod sequences;
+mod simulated;
+mod tree;
 
 use crate::harness::{Host, MIG_GPU, SLICED_GPU, definition, run};
 use crate::reference::VGPUS;

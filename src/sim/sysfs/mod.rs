@@ -293,7 +293,15 @@ impl Kernel for Sim {
     }
 
     fn read_link(&self, path: &str) -> io::Result<String> {
-        if let Node::Link(target) = self.node(path)? { Ok(target) } else { Err(Errno::EINVAL.into()) }
+        let (found, node) = self.look_up(path)?;
+        match (node, &parts(path)[..], &parts(&found)[..]) {
+            (Node::Link(target), ..) => Ok(target),
+            // On Linux the bridges above the parent are in there too.
+            (_, ["sys", "bus", "mdev", "devices", _], [.., parent, uuid]) if !path.ends_with('/') => {
+                Ok(format!("../../../devices/pci0000:00/{parent}/{uuid}"))
+            }
+            _ => Err(Errno::EINVAL.into()),
+        }
     }
 
     fn exists(&self, path: &str) -> bool {

@@ -1,0 +1,94 @@
+//! `list` and `types`.
+
+use std::fmt::Write;
+
+use serde_json::{Map, Value, json};
+use uuid::Uuid;
+
+use super::args::List;
+use super::callouts::Exchange;
+use super::device::Device;
+use super::messages::Outcome;
+use super::store::{self, Entry};
+use super::{Context, sysfs};
+use crate::host::Host;
+
+/// The running mdevs, each with its definition's start mode and the attributes that a callout reports,
+/// and whether it has a definition.
+pub fn running(context: &Context<'_>, uuid: Option<Uuid>, parent: Option<&str>) -> Vec<(Device, bool)> {
+    let is_wanted = |device: &Device| {
+        uuid.is_none_or(|uuid| uuid == device.uuid) && parent.is_none_or(|parent| parent == device.parent)
+    };
+    let describe = |mut device: Device| {
+        let entry = Entry::of(&context.host.root, &device).ok().filter(Entry::exists);
+        device.auto = entry.as_ref().and_then(Entry::read_or_warn).is_some_and(|defined| defined.auto);
+        // A callout that fails costs the listing only these attributes.
+        let reported = Exchange::new(&context.scripts, &device).attributes();
+        _ = reported.and_then(|attributes| device.append_attributes(&attributes));
+        (device, entry.is_some())
+    };
+    sysfs::all_running(context.host).into_iter().filter(is_wanted).map(describe).collect()
+}
+
+pub fn list(context: &Context<'_>, arguments: &List) -> Outcome<String> {
+    let (host, uuid, parent) = (context.host, arguments.uuid, arguments.parent.as_deref());
+    let (devices, mark) = if arguments.defined {
+        let with_state = |device: Device| {
+            let is_running = sysfs::running(host, device.uuid).is_some_and(|live| live.is_same_mdev(&device));
+            (device, is_running)
+        };
+        (store::read_all(&host.root, uuid, parent)?.into_iter().map(with_state).collect(), " (active)")
+    } else {
+        (running(context, uuid, parent), " (defined)")
+    };
+    let line = |(device, is_both): &(Device, bool)| {
+        let Device { uuid, parent, kind, .. } = device;
+        let attributes = if arguments.verbose { device.attribute_lines() } else { String::new() };
+        format!(
+            "{uuid} {parent} {kind} {}{}\n{attributes}",
+            device.start_mode(),
+            if *is_both { mark } else { "" }
+        )
+    };
+    Ok(match &devices[..] {
+        _ if !arguments.dumpjson => devices.iter().map(line).collect(),
+        [(device, _)] if uuid.is_some() => format!("{:#}", device.to_json()),
+        _ => by_parent(devices.chunk_by(|(a, _), (b, _)| a.parent == b.parent).map(|family| {
+            let members = family.iter().map(|(device, _)| json!({device.uuid.to_string(): device.to_json()}));
+            (family[0].0.parent.clone(), members.collect())
+        })),
+    })
+}
+
+pub fn types(host: &Host, only: Option<&str>, as_json: bool) -> Outcome<String> {
+    let mut parents = Vec::new();
+    for parent in sysfs::parents(host).into_iter().filter(|parent| only.is_none_or(|only| only == parent)) {
+        let offers = sysfs::offers(host, &parent)?;
+        parents.push((parent, offers));
+    }
+    if as_json {
+        return Ok(by_parent(parents.into_iter().map(|(parent, offers)| {
+            (parent, offers.into_iter().map(|(kind, offer)| json!({kind: offer})).collect())
+        })));
+    }
+    let mut text = String::new();
+    for (parent, offers) in parents {
+        _ = writeln!(text, "{parent}");
+        for (kind, offer) in offers {
+            _ = writeln!(text, "  {kind}\n    Available instances: {}", offer.available_instances);
+            _ = writeln!(text, "    Device API: {}", offer.device_api);
+            for (label, value) in [("Name", offer.name), ("Description", offer.description)] {
+                if !value.is_empty() {
+                    _ = writeln!(text, "    {label}: {value}");
+                }
+            }
+        }
+    }
+    Ok(text)
+}
+
+/// libvirt takes an empty array, or one of exactly one object.
+fn by_parent(parents: impl Iterator<Item = (String, Value)>) -> String {
+    let parents: Map<String, Value> = parents.collect();
+    format!("{:#}", if parents.is_empty() { json!([]) } else { json!([parents]) })
+}
