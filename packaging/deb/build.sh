@@ -1,6 +1,7 @@
 #!/bin/sh
 # Usage: build.sh OUTDIR [VERSION]
-# Builds the package, and prints its path. It runs on releases with this machine's glibc or a newer one.
+# Builds vgpuctl and vgpuctl-mdevctl, and prints their paths, one on a line. They run on releases with this
+# machine's glibc or a newer one.
 set -eu
 
 [ $# -eq 1 ] || [ $# -eq 2 ] || {
@@ -35,26 +36,49 @@ install -D -t "$root/DEBIAN" packaging/deb/postinst packaging/deb/prerm packagin
 # dpkg-shlibdeps insists on a source package around it.
 : >"$work/debian/control"
 libraries=$(cd "$work" && dpkg-shlibdeps -O "$root/usr/bin/vgpuctl")
-size=$(du -sk --apparent-size "$root" | cut -f 1)
 
-(cd "$root" && find lib usr -type f -print0 | sort -z | xargs -0 md5sum >DEBIAN/md5sums)
+# Usage: pack NAME ARCHITECTURE, with the rest of the control file on standard input.
+pack() {
+    tree=$work/debian/$1
+    size=$(du -sk --apparent-size "$tree" | cut -f 1)
+    install -d "$tree/DEBIAN"
+    (cd "$tree" && find -- * -type f ! -path 'DEBIAN/*' -print0 | sort -z | xargs -0 md5sum >DEBIAN/md5sums)
+    {
+        echo "Package: $1"
+        echo "Version: $version"
+        echo "Architecture: $2"
+        echo "Maintainer: ${DEBFULLNAME:-vgpuctl maintainers} <${DEBEMAIL:-root@localhost}>"
+        echo "Installed-Size: $size"
+        echo "Section: admin"
+        echo "Priority: optional"
+        cat
+    } >"$tree/DEBIAN/control"
+    package=$out/${1}_${version}_$2.deb
+    dpkg-deb --root-owner-group -Zxz --build "$tree" "$package" >&2
+    echo "$package"
+}
+
 # No dependency on a driver: one from NVIDIA's installer is unknown to dpkg. sriov-manage needs lspci.
-cat >"$root/DEBIAN/control" <<EOF
-Package: vgpuctl
-Version: $version
-Architecture: $architecture
-Maintainer: ${DEBFULLNAME:-vgpuctl maintainers} <${DEBEMAIL:-root@localhost}>
-Installed-Size: $size
+pack vgpuctl "$architecture" <<EOF
 Depends: ${libraries#shlibs:Depends=}, kmod, pciutils
-Suggests: mdevctl
-Section: admin
-Priority: optional
+Suggests: vgpuctl-mdevctl | mdevctl
 Description: host agent that keeps GPUs cut into vGPUs and MIG instances
  vgpuctl enables SR-IOV virtual functions and creates MIG instances and vGPUs
  as a TOML file says. It restores them at boot, repairs drift, and never takes
  a device from a guest.
 EOF
 
-package=$out/vgpuctl_${version}_$architecture.deb
-dpkg-deb --root-owner-group -Zxz --build "$root" "$package" >&2
-echo "$package"
+root=$work/debian/vgpuctl-mdevctl
+packaging/mdevctl/stage.sh "$binary" "$root"
+install -D -m 644 -t "$root/usr/share/doc/vgpuctl-mdevctl" packaging/deb/copyright
+# The udev rule logs through systemd-cat.
+pack vgpuctl-mdevctl all <<EOF
+Depends: vgpuctl (= $version), systemd, udev
+Provides: mdevctl (= $("$binary" mdevctl --version | cut -d ' ' -f 2))
+Conflicts: mdevctl
+Replaces: mdevctl
+Description: vgpuctl's stand-in for mdevctl and lsmdev
+ The commands that libvirt and scripts use to define, start, stop and list
+ mediated devices. Unlike mdevctl's own, they do not stop a device that a guest
+ has open, and one corrupt definition does not hide the others.
+EOF

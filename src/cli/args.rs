@@ -101,9 +101,13 @@ pub enum Verb {
         device: DeviceRef,
     },
     /// Withdraw a VF or a GPU from the inventory and Nova's config; its guests stay
-    Cordon { address: PciAddress },
+    Cordon {
+        address: PciAddress,
+    },
     /// Offer it to Nova again
-    Uncordon { address: PciAddress },
+    Uncordon {
+        address: PciAddress,
+    },
     /// Check the firmware, the driver and the programs around them
     Doctor,
     /// Print a config for another tool's settings, or for the host as it is

@@ -11,6 +11,7 @@ mod header;
 mod host;
 mod interfaces;
 mod machine;
+mod mdevctl;
 mod nova;
 mod nvml;
 mod package;
