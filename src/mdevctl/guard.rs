@@ -5,9 +5,10 @@ use std::io::ErrorKind;
 use uuid::Uuid;
 
 use super::messages::{Failure, Outcome, fail, warn};
-use crate::config::HostSettings;
+use crate::config::Config;
 use crate::host::{self, Host};
-use crate::model::{DeviceRef, Process, Usage, VfioNodes, listed};
+use crate::model::{DeviceRef, Guest, Process, Usage, UseKind, VfioNodes, listed};
+use crate::reconcile;
 
 /// More than any chain of wrappers between libvirt and this process.
 const MAX_CALLERS: usize = 16;
@@ -31,10 +32,17 @@ pub fn shut_out_guests(host: &Host, uuid: Uuid, nodes: &VfioNodes) -> Outcome<Op
     }
     host::scan_holders(host, &mut usage);
     let users = usage.of_function(&[], nodes);
-    let who = match users.doubt {
-        Some(doubt) => doubt,
-        None if users.holders.iter().all(|holder| guards_for_us(host, holder)) => return Ok(None),
-        None => format!("it is held by {}", listed(&users.holders)),
+    let who = match (users.doubt, &users.holders[..]) {
+        (Some(doubt), _) => doubt,
+        (None, []) if users.kind == UseKind::Unknown => {
+            "its VFIO group cannot be opened here, and /proc does not rule a holder out".into()
+        }
+        (None, []) => match guests_of(host, uuid).iter().find(|guest| guest.running) {
+            Some(guest) => format!("guest {:?} is running on it", guest.name),
+            None => return Ok(None),
+        },
+        (None, holders) if holders.iter().all(|holder| guards_for_us(host, holder)) => return Ok(None),
+        (None, holders) => format!("it is held by {}", listed(holders)),
     };
     fail(format!("Device {uuid} is in use: {who}. Stop that first; --force does not override this"))
 }
@@ -50,11 +58,14 @@ fn guards_for_us(host: &Host, holder: &Process) -> bool {
     callers.take(MAX_CALLERS).any(|pid| pid == holder.pid) && host::has_only_groups_open(host, holder.pid)
 }
 
+fn guests_of(host: &Host, uuid: Uuid) -> Vec<Guest> {
+    let usage = reconcile::claims(host, &Config::default());
+    usage.of_function(&[DeviceRef::Mdev(uuid)], &VfioNodes::default()).guests
+}
+
 /// A claim does not prevent a stop: whoever starts a guest by hand also starts and stops its mdev so.
 pub fn warn_of_claims(host: &Host, uuid: Uuid) {
-    let mut usage = Usage::default();
-    host::read_domains(&host.root, &HostSettings::default(), &mut usage);
-    for guest in usage.of_function(&[DeviceRef::Mdev(uuid)], &VfioNodes::default()).guests {
+    for guest in guests_of(host, uuid) {
         warn(format!("guest {:?} names {uuid}, and cannot start until that is back", guest.name));
     }
 }

@@ -143,7 +143,8 @@ fn attribute_path(host: &Host, uuid: Uuid, name: &str) -> Option<String> {
         (is_file_name(part) && host.kernel.read_link(&path).is_err()).then_some(path)
     };
     let path = name.split('/').filter(|part| *part != ".").try_fold(format!("{DEVICES}/{uuid}"), descend)?;
-    host.kernel.exists(&path).then_some(path)
+    // Its own `remove` is for `stop`, which makes sure that no guest has it.
+    (host.kernel.exists(&path) && path != format!("{DEVICES}/{uuid}/remove")).then_some(path)
 }
 
 pub fn stop(host: &Host, uuid: Uuid) -> Outcome {

@@ -62,7 +62,12 @@ fn an_attribute_cannot_leave_its_device_s_directory() {
     let tree = Tree::ours();
     symlink("..", tree.host.path(&format!("sys/bus/mdev/devices/{GOOD}/subsystem"))).unwrap();
     let victim = tree.host.path(&format!("sys/bus/mdev/devices/{BAD}/remove"));
-    for name in [&format!("subsystem/{BAD}/remove"), &format!("../{BAD}/remove"), victim.to_str().unwrap()] {
+    for name in [
+        "./remove",
+        &format!("subsystem/{BAD}/remove"),
+        &format!("../{BAD}/remove"),
+        victim.to_str().unwrap(),
+    ] {
         let json = json!({"mdev_type": "nvidia-700", "start": "auto", "attrs": [{name: "1"}]});
         let words = ["mdevctl", "start", "-u", GOOD, "-p", PARENT, "--jsonfile=/dev/stdin"];
         tree.call(&words, &json.to_string()).exits(1).says("Invalid attribute");
@@ -114,4 +119,28 @@ fn the_environment_names_the_root_unless_an_option_does_and_sets_the_log_level()
     };
     list(&[], "host", "warn").says(BAD);
     assert_eq!(list(&["--root", "host"], "elsewhere", "error").stderr, "");
+}
+
+/// As in a container with a `/dev` of its own.
+#[test]
+fn without_the_group_s_node_only_a_clean_scan_allows_a_stop() {
+    let tree = Tree::ours();
+    tree.start(GOOD, PARENT, "nvidia-700");
+    symlink("../7", tree.host.path(&format!("sys/bus/mdev/devices/{GOOD}/iommu_group"))).unwrap();
+    let stop = || tree.run(&format!("mdevctl stop -u {GOOD}"));
+    stop().exits(1).says("does not rule a holder out");
+    fs::create_dir_all(tree.host.path("proc/1/fd")).unwrap();
+    symlink("anon_inode:[vfio-device]", tree.host.path("proc/1/fd/3")).unwrap();
+    stop().exits(1).says("does not rule a holder out");
+    fs::remove_file(tree.host.path("proc/1/fd/3")).unwrap();
+    let hostdev = format!("<hostdev type='mdev'><source><address uuid='{GOOD}'/></source></hostdev>");
+    let path = "run/libvirt/qemu/a.xml";
+    tree.host.write(
+        path,
+        format!("<domstatus><domain><name>a</name><devices>{hostdev}</devices></domain></domstatus>"),
+    );
+    stop().exits(1).says("is running on it");
+    assert!(tree.react(false).is_empty());
+    fs::remove_file(tree.host.path(path)).unwrap();
+    stop().exits(0);
 }
