@@ -1,7 +1,6 @@
 #!/bin/sh
 # Usage: build.sh OUTDIR [VERSION]
-# Builds vgpuctl and vgpuctl-mdevctl, and prints their paths, one on a line. They run on releases with this
-# machine's glibc or a newer one.
+# Builds vgpuctl and vgpuctl-mdevctl, and prints their paths, one on a line.
 set -eu
 
 [ $# -eq 1 ] || [ $# -eq 2 ] || {
@@ -11,25 +10,16 @@ set -eu
 mkdir -p -- "$1"
 out=$(realpath -- "$1")
 cd "$(dirname "$0")/../.."
-scripts/need.sh gcc libc6-dev pkg-config libudev-dev dpkg-dev >&2
-cargo build --locked --release >&2
-binary=$(realpath "${CARGO_TARGET_DIR:-target}/release/vgpuctl")
-version=${2:-$("$binary" --version | cut -d ' ' -f 2)}
-architecture=$(dpkg --print-architecture)
+scripts/need.sh dpkg-dev >&2
 
 umask 022
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+packaging/stage.sh deb "$work/debian"
 root=$work/debian/vgpuctl
-doc=$root/usr/share/doc/vgpuctl
-install -D "$binary" "$root/usr/bin/vgpuctl"
-install -D -m 644 -t "$root/lib/systemd/system" systemd/vgpuctl.service
-install -D -m 644 -t "$doc" README.md packaging/deb/copyright
-install -D -m 644 -t "$doc/docs" docs/*.md
-install -D -m 644 -t "$doc/config" config/*.toml
-install -d "$root/etc/vgpuctl/config.d"
-"$binary" __generate "$root/usr/share"
-gzip -9n "$root"/usr/share/man/man1/*
+binary=$root/usr/bin/vgpuctl
+version=${2:-$("$binary" --version | cut -d ' ' -f 2)}
+architecture=$(dpkg --print-architecture)
 
 install -D -t "$root/DEBIAN" packaging/deb/postinst packaging/deb/prerm packaging/deb/postrm
 
@@ -68,9 +58,6 @@ Description: host agent that keeps GPUs cut into vGPUs and MIG instances
  a device from a guest.
 EOF
 
-root=$work/debian/vgpuctl-mdevctl
-packaging/mdevctl/stage.sh "$binary" "$root"
-install -D -m 644 -t "$root/usr/share/doc/vgpuctl-mdevctl" packaging/deb/copyright
 # The udev rule logs through systemd-cat.
 pack vgpuctl-mdevctl all <<EOF
 Depends: vgpuctl (= $version), systemd, udev

@@ -1,0 +1,41 @@
+#!/bin/sh
+# Usage: stage.sh deb|rpm DIR
+# Builds vgpuctl, and lays out each package's files in DIR/PACKAGE.
+set -eu
+
+case $1 in
+deb) units=lib/systemd/system ;;
+rpm) units=usr/lib/systemd/system ;;
+*) echo "usage: $0 deb|rpm DIR" >&2 && exit 2 ;;
+esac
+mkdir -p -- "$2"
+stage=$(realpath -- "$2")
+cd "$(dirname "$0")/.."
+scripts/need.sh gcc libc6-dev pkg-config libudev-dev binutils >&2
+cargo build --locked --release >&2
+binary=${CARGO_TARGET_DIR:-target}/release/vgpuctl
+[ "${PORTABLE:-}" = no ] || packaging/check-symbols.sh "$binary"
+
+umask 022
+root=$stage/vgpuctl
+doc=$root/usr/share/doc/vgpuctl
+install -D "$binary" "$root/usr/bin/vgpuctl"
+install -D -m 644 -t "$root/$units" systemd/vgpuctl.service
+install -D -m 644 -t "$doc" README.md
+install -D -m 644 -t "$doc/docs" docs/*.md
+install -D -m 644 -t "$doc/config" config/*.toml
+install -d "$root/etc/vgpuctl/config.d"
+"$binary" __generate "$root/usr/share"
+gzip -9n "$root"/usr/share/man/man1/*
+
+packaging/mdevctl/stage.sh "$binary" "$stage/vgpuctl-mdevctl"
+
+for package in vgpuctl vgpuctl-mdevctl; do
+    share=$stage/$package/usr/share
+    if [ "$1" = deb ]; then
+        install -D -m 644 -t "$share/doc/$package" packaging/deb/copyright
+    else
+        install -D -m 644 -t "$share/licenses/$package" LICENSE
+        [ ! -d "$share/zsh" ] || mv "$share/zsh/vendor-completions" "$share/zsh/site-functions"
+    fi
+done
