@@ -2,15 +2,15 @@ BUILD_PACKAGES = gcc libc6-dev pkg-config libudev-dev
 VM_PACKAGES = qemu-system-x86 mmdebstrap uidmap genext2fs e2fsprogs busybox-static cpio kmod xz-utils \
 	libelf1 dpkg-dev python3-pip
 
-.PHONY: demo test test-host test-nova test-vm lint deb
+.PHONY: demo test test-host test-nova test-ansible test-vm lint deb packages
 
 demo:
 	@scripts/need.sh $(BUILD_PACKAGES)
 	scripts/demo.sh
 
 test: test-host test-nova
-	@if tests/vm/check-host.sh; then $(MAKE) --no-print-directory test-vm; \
-	else printf '\n***** THE VM TESTS DID NOT RUN, for the reason above. *****\n\n' >&2; fi
+	@if tests/vm/check-host.sh; then $(MAKE) --no-print-directory test-ansible test-vm; \
+	else printf '\n***** THE ANSIBLE AND VM TESTS DID NOT RUN, for the reason above. *****\n\n' >&2; fi
 
 test-host:
 	@scripts/need.sh $(BUILD_PACKAGES) git mdevctl mount util-linux bsdutils
@@ -23,6 +23,13 @@ test-nova:
 	scripts/venv.sh target/nova/28 tests/nova/requirements-28.txt
 	scripts/venv.sh target/nova/34 tests/nova/requirements-34.txt
 	VGPUCTL_TEST_NOVA="$$PWD/target/nova" cargo test --locked --test nova
+
+test-ansible: packages
+	@tests/vm/check-host.sh
+	@scripts/need.sh mmdebstrap uidmap mount util-linux
+	tests/ansible/debian.sh target/ansible/debian.tar
+	target/ansible/venv/bin/python -B -m pytest -p no:cacheprovider -n auto --maxprocesses 4 --tb short \
+		-k '$(ONLY)' tests/ansible
 
 test-vm:
 	@tests/vm/check-host.sh
@@ -37,7 +44,17 @@ lint:
 	scripts/venv.sh target/python-tools scripts/requirements.txt
 	target/python-tools/bin/ruff check --no-cache
 	target/python-tools/bin/ruff format --no-cache --check
+	tests/ansible/lint.sh
 	git grep -zlE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
 
 deb:
 	@packaging/deb/build.sh target/deb
+
+packages:
+	@scripts/need.sh python3-venv
+	rm -rf target/packages
+	packaging/deb/build.sh target/packages
+	packaging/rpm/build.sh target/packages
+	scripts/venv.sh target/ansible/venv tests/ansible/requirements.txt
+	ANSIBLE_HOME=target/ansible/home LC_ALL=C.UTF-8 target/ansible/venv/bin/ansible-galaxy collection build \
+		--output-path target/packages packaging/ansible </dev/null

@@ -1,0 +1,3 @@
+---
+iommu_pt: true
+iommu_do_reboot: true

@@ -1,0 +1,151 @@
+"""A host for Ansible to work on: a Debian root in a directory, with simulated GPUs.
+
+The simulator is in /lab, and shares the root's /etc. Its /proc is plain files.
+The stand-ins for its boot loader, services and reboots log to /calls.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+HERE = Path(__file__).resolve().parent
+REPOSITORY = HERE.parent.parent
+PACKAGES = REPOSITORY / "target/packages"
+CONFIG = "/etc/vgpuctl/config.toml"
+# Only turns a hang into a failure.
+DEADLINE = 600
+# What Ansible and the package managers keep for themselves, even in check mode.
+NOISE = re.compile(r"/(dev|tmp|root|var/(log|cache/(apt|dnf)|lib/(dnf|rpm))|usr/share)(/|$)|.*/__pycache__")
+
+
+def run(*command, **options):
+    ran = subprocess.run(
+        [str(word) for word in command],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+        check=False,
+        **options,
+    )
+    assert ran.returncode == 0, f"{command}\n{ran.stdout}\n{ran.stderr}"
+    return ran.stdout.strip()
+
+
+def package(pattern):
+    (found,) = PACKAGES.glob(pattern)
+    return found
+
+
+@dataclass
+class Play:
+    output: str
+    changed: int
+    failed: int
+
+    def passes(self, *, changed):
+        assert self.failed == 0, self.output
+        assert (self.changed > 0) == changed, self.output
+        return self
+
+    def fails(self, text):
+        assert self.failed == 1, self.output
+        return self.says(text)
+
+    def says(self, text):
+        assert text in self.output, self.output
+        return self
+
+
+class Host:
+    def __init__(self, directory, collections):
+        self.directory = directory
+        self.root = directory / "root"
+        self.collections = collections
+
+    def copy(self, directory):
+        run("cp", "-a", "--reflink=auto", self.root, directory)
+        return Host(directory, self.collections)
+
+    def path(self, inside):
+        return self.root / inside.lstrip("/")
+
+    def read(self, inside):
+        return self.path(inside).read_text()
+
+    def write(self, inside, text):
+        self.path(inside).parent.mkdir(parents=True, exist_ok=True)
+        self.path(inside).write_text(text)
+
+    def add(self, source, inside):
+        self.path(inside).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, self.path(inside))
+
+    def stand_in(self, name, directory):
+        self.add(HERE / "stand-ins" / name, f"{directory}/{name}")
+
+    def sh(self, script):
+        return run(HERE / "enter.sh", self.root, "sh", "-ec", script)
+
+    def take_calls(self):
+        calls = self.read("/calls").splitlines()
+        self.write("/calls", "")
+        return calls
+
+    def vgpus(self):
+        gpus = json.loads(self.sh("vgpuctl status --json"))["gpus"]
+        return {vgpu["parent"]: vgpu["type"] for gpu in gpus for vgpu in gpu["vgpus"]}
+
+    def state(self):
+        """Every file by its time, but the simulator's own by its log: it counts even a look."""
+        found = {}
+        for parent, directories, names in os.walk(self.root):
+            inside = parent.removeprefix(str(self.root))
+            directories[:] = [name for name in directories if not NOISE.match(f"{inside}/{name}")]
+            found |= {f"{inside}/{name}": None for name in directories}
+            if inside != "/lab/sim":
+                found |= {f"{inside}/{name}": Path(parent, name).lstat().st_mtime_ns for name in names}
+        log = self.sh("/usr/local/lib/vgpuctl --sim /lab sim log")
+        return found | {"the simulator's log": hashlib.sha256(log.encode()).hexdigest()}
+
+    def play(self, playbook, variables, *options):
+        """`playbook` is one of the collection's, or a file beside this one."""
+        connection = {"ansible_connection": "scratch", "ansible_host": str(self.root), "ansible_user": "root"}
+        inventory = {"vgpu": {"hosts": {"gpu01": connection}, "vars": variables}}
+        (self.directory / "inventory.yml").write_text(yaml.safe_dump(inventory))
+        (self.directory / "ansible.cfg").write_text(
+            f"[defaults]\nhome = {self.directory}/ansible\ncollections_path = {self.collections}\n"
+            f"connection_plugins = {HERE}/connection\ninterpreter_python = /usr/bin/python3\n"
+            "callback_result_format = yaml\nnocolor = true\npipelining = true\n"
+        )
+        ran = subprocess.run(
+            [Path(sys.executable).with_name("ansible-playbook"), "-i", "inventory.yml", *options]
+            + [HERE / playbook if playbook.endswith(".yml") else playbook],
+            cwd=self.directory,
+            env={"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8", "PYTHONDONTWRITEBYTECODE": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=DEADLINE,
+            check=False,
+        )
+        recap = re.search(
+            r"^gpu01 +: ok=\d+ +changed=(\d+) +unreachable=0 +failed=(\d+)", ran.stdout, re.MULTILINE
+        )
+        assert recap and "DEPRECATION" not in ran.stdout, ran.stdout
+        return Play(ran.stdout, int(recap[1]), int(recap[2]))
+
+    def play_changing_nothing(self, playbook, variables, *options):
+        before = self.state()
+        play = self.play(playbook, variables, *options)
+        assert self.state() == before, play.output
+        return play
