@@ -10,6 +10,7 @@ NVML_HEADER=nvidia-nvml-dev==13.5.79
 # libvirt defines no domain without an emulator to ask.
 PACKAGES=systemd-sysv,udev,dbus,kmod,procps,pciutils,mdevctl,man-db
 PACKAGES=$PACKAGES,libvirt-daemon-system,libvirt-clients,qemu-system-x86
+PACKAGES=$PACKAGES,cloud-init
 
 set --
 for list in /etc/apt/sources.list /etc/apt/sources.list.d/*.list /etc/apt/sources.list.d/*.sources; do

@@ -161,6 +161,8 @@ impl Machine {
     }
 
     fn finish_boot(&self) {
+        // With cloud-init, the agent is late and so is the rest. Each gets its own deadline.
+        self.sh("true");
         self.run("systemctl is-system-running --wait").exits(0);
         self.sh("mkdir -p /share; mount -t 9p -o ro,trans=virtio,msize=512000 share /share");
     }

@@ -5,6 +5,7 @@
 
 mod adopt;
 mod boot;
+mod cloud_init;
 mod faults;
 mod guests;
 mod header;
