@@ -98,21 +98,38 @@ def test_the_driver_is_not_touched_without_a_url_a_reboot_or_under_a_guest(host,
         host.play_changing_nothing("vgpu.yml", variables).fails(complaint)
 
 
+def test_no_reboot_is_begun_under_a_holder_that_only_proc_shows(bare, tmp_path):
+    bare.sh("mkdir -p /proc/77/fd; ln -s 'anon_inode:[vfio-device]' /proc/77/fd/3")
+    bare.play_changing_nothing("iommu.yml", {}).fails("process 77")
+    bare.sh("rm -r /proc/77")
+    bare.play(SITE, with_driver(tmp_path / "none.zip", vgpu_do_reboot=False)).fails("set vgpu_do_reboot")
+    assert "reboot" not in bare.take_calls()
+
+
+def test_a_wrong_checksum_or_a_pause_stops_the_play_and_settings_alone_do_nothing(host, tmp_path):
+    host.play_changing_nothing("vgpu.yml", {"vgpu_settings": {"nova": {}}}).passes(changed=False)
+    variables = with_driver(driver_zip(tmp_path / "grid-580.zip"), vgpu_driver_checksum="sha256:00")
+    host.play("vgpu.yml", variables).fails("Check the copy of the driver")
+    assert host.take_calls() == []
+    host.sh("vgpuctl pause")
+    host.play_changing_nothing("vgpu.yml", wanting(REFERENCE)).fails("vgpuctl is paused")
+
+
 def test_a_failed_driver_install_is_tried_again(bare, tmp_path):
     archive = driver_zip(tmp_path / "grid-580.zip", "Host_Drivers/vmware.vib")
     bare.play("vgpu.yml", with_driver(archive)).fails("has 0 files named Host_Drivers/*.run")
 
     bare.write("/installer-fails", "")
+    bare.write("/opt/grid-535/Host_Drivers/old.run.complete", "")
     bare.play("vgpu.yml", with_driver(driver_zip(archive))).fails("the module did not build")
     assert "reboot" not in bare.take_calls()
     assert '"paused": false' in bare.sh("vgpuctl status --json")
     assert not bare.path(CONFIG).exists()
 
     bare.path("/installer-fails").unlink()
-    bare.write("/opt/grid-535/Host_Drivers/old.run.complete", "")
+    assert not bare.path("/opt/grid-535/Host_Drivers/old.run.complete").exists()
     bare.play("vgpu.yml", with_driver(archive)).passes(changed=True)
     assert [call.split()[0] for call in bare.take_calls()] == [INSTALLER, "reboot"]
-    assert not bare.path("/opt/grid-535/Host_Drivers/old.run.complete").exists()
     assert bare.vgpus() == REFERENCE_VGPUS
 
 

@@ -6,6 +6,12 @@
   roles:
     - vgpuctl.host.iommu
   handlers:
+    - name: Refuse a reboot that is forbidden
+      listen: reboot
+      ansible.builtin.fail:
+        msg: The IOMMU needs a reboot; set vgpu_do_reboot to true to allow it.
+      when: not (vgpu_do_reboot | default(true) | bool)
+
     - name: Reboot
       listen: reboot
       become: true

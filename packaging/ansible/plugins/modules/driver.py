@@ -7,13 +7,14 @@ from pathlib import Path, PurePosixPath
 
 from ansible.module_utils.basic import AnsibleModule
 
+from ..module_utils import guests
 from ..module_utils.cli import Vgpuctl
 
 DOCUMENTATION = """
 module: driver
 short_description: Install NVIDIA's vGPU host driver from its zip
 description:
-  - Refuses while a guest holds a GPU or a vGPU, since a new driver needs a reboot.
+  - Refuses while a guest or a CUDA job is running, since a new driver needs a reboot.
   - Pauses vgpuctl until that reboot, which is left to the caller.
   - Supports check mode.
 author: The vgpuctl maintainers
@@ -66,16 +67,6 @@ MARKERS = "Host_Drivers/*.run.complete"
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
-def held_devices(vgpuctl: Vgpuctl) -> list[str]:
-    held = []
-    for gpu in vgpuctl.field("status", "gpus") if vgpuctl.is_installed else []:
-        for device in [*gpu["vgpus"], gpu["passthrough"]]:
-            if device and device["use"] == "held":
-                guests = ", ".join(guest["name"] for guest in device["guests"])
-                held.append(f"{device.get('parent', gpu['pci_address'])} ({guests or 'a process'})")
-    return held
-
-
 def unpack(module: AnsibleModule, archive: Path, directory: Path) -> Path:
     """Takes the host's installer alone: most of the zip is drivers for guests."""
     try:
@@ -107,6 +98,9 @@ def install(module: AnsibleModule, vgpuctl: Vgpuctl, archive: Path, directory: P
     command += ["--disable-nouveau", "--no-nouveau-check"] + (["--dkms"] if module.params["dkms"] else [])
 
     has_paused = vgpuctl.is_installed and vgpuctl.require("pause")["changed"]
+    # Even an installer that fails may have removed those drivers, so going back has to install again.
+    for marker in directory.parent.glob(f"*/{MARKERS}"):
+        marker.unlink()
     status, stdout, stderr = module.run_command(command, environ_update={"TMPDIR": str(scratch)})
     if status != 0:
         if has_paused:
@@ -114,9 +108,6 @@ def install(module: AnsibleModule, vgpuctl: Vgpuctl, archive: Path, directory: P
         message = f"{installer.name} failed; see /var/log/nvidia-installer.log on the host"
         module.fail_json(msg=message, changed=True, rc=status, stdout=stdout, stderr=stderr)
 
-    # Those drivers are gone now, so going back to one has to install it again.
-    for marker in directory.parent.glob(f"*/{MARKERS}"):
-        marker.unlink()
     Path(f"{installer}.complete").write_bytes(BOOT_ID.read_bytes())
     archive.unlink()
 
@@ -141,12 +132,7 @@ def main() -> None:
     if reboot_required:
         if not module.params["may_reboot"]:
             module.fail_json(msg="The driver needs a reboot; set vgpu_do_reboot to true to allow it.")
-        held = held_devices(vgpuctl)
-        if held:
-            module.fail_json(
-                msg=f"The driver needs a reboot, and these are in use: {'; '.join(held)}. "
-                "Stop or migrate the guests first."
-            )
+        guests.require_none(module, "The driver")
     if install_required and not module.check_mode:
         if not module.params["archive"]:
             module.fail_json(msg="archive is required to install the driver")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ansible.module_utils.basic import AnsibleModule
 
-from ..module_utils import files
+from ..module_utils import files, guests
 
 DOCUMENTATION = """
 module: iommu
@@ -144,6 +144,8 @@ def main() -> None:
     reboot_required = not arguments.are_in(files.read(Path("/proc/cmdline")) or "")
     if reboot_required and not module.params["may_reboot"]:
         module.fail_json(msg="The IOMMU needs a reboot; set iommu_do_reboot to true to allow it.")
+    if reboot_required:
+        guests.require_none(module, "The IOMMU")
 
     grubby, update_grub = module.get_bin_path("grubby"), module.get_bin_path("update-grub")
     diffs = []

@@ -146,6 +146,8 @@ class Layout:
         plan = self.rehearse("validate", "--offline") if is_offline else self.rehearse("plan")
         owners = [] if is_offline else vgpuctl.field("adopt", "owners")
         objections = self.objections(plan, owners)
+        if not is_offline and vgpuctl.field("status", "paused"):
+            module.fail_json(msg=f"vgpuctl is paused, so {CONFIG} is left as it was; run `vgpuctl resume`.")
         if objections:
             self.result["problems"] = objections
             self.finish(f"{CONFIG} is left as it was.\n", must_fail=True)

@@ -44,6 +44,13 @@
         force: "{{ vgpu_driver_force_install }}"
         dkms: "{{ vgpu_driver_dkms }}"
 
+- name: See that no guest has started while the driver was built
+  vgpuctl.host.driver:
+    directory: "{{ vgpu_driver_directory }}"
+  check_mode: true
+  changed_when: false
+  when: vgpu_driver_state.install_required and not ansible_check_mode
+
 - name: Reboot into the new driver
   ansible.builtin.reboot:
     reboot_timeout: "{{ vgpu_reboot_timeout }}"

@@ -1,6 +1,6 @@
 ---
 - name: Set up a host that has something to configure
-  when: vgpu_definitions | length > 0 or vgpu_settings | length > 0
+  when: vgpu_definitions | length > 0 or 'pools' in vgpu_settings
   become: true
   block:
     - name: Require the driver's URL
