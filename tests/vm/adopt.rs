@@ -21,7 +21,7 @@ fn lay_out_as_the_role(machine: &Machine) {
         "/opt/parted/mig.toml",
         &format!("[[vgpu_definitions]]\npci_address = '{MIG_GPU}'\nvirtual_functions = []\nmig_devices = {{ '1g.10gb' = 1, '2g.20gb' = 3 }}"),
     );
-    let parted = "/opt/parted/usr/bin/vgpuctl apply --config /opt/parted/mig.toml\nTemporaryFileSystem=/var/lib /etc/mdevctl.d";
+    let parted = "/opt/parted/usr/bin/vgpuctl apply --config /opt/parted/mig.toml\nTemporaryFileSystem=/var/lib /run/vgpuctl /etc/mdevctl.d";
     let mut names = unit("nvidia-mig-manager", "After=nvidia-vgpu-mgr.service", parted, "");
     let mut after = "nvidia-vgpu-mgr.service systemd-modules-load.service".to_owned();
     for gpu in [MIG_GPU, SLICED_GPU] {
