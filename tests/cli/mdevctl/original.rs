@@ -15,7 +15,7 @@ use crate::harness::checkout;
 static ORIGINAL: LazyLock<String> = LazyLock::new(|| {
     let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mdevctl");
     let installed = Command::new(checkout().join("tests/cli/mdevctl/install-original.sh")).arg(&dir).status();
-    assert!(installed.unwrap().success(), "mdevctl 1.4 could not be installed from crates.io");
+    assert!(installed.unwrap().success(), "mdevctl 1.4 could not be installed with cargo");
     dir.join("bin/mdevctl").to_str().unwrap().to_owned()
 });
 static UUID: LazyLock<Regex> =
