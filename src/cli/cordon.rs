@@ -14,7 +14,7 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
     let (config, mut seen) = context.look(&Request::default());
     let mut gpus =
         seen.gpus.iter().filter(|found| found.layout.is_some()).filter_map(|found| found.gpu.as_ref());
-    let gpu = gpus.find(|gpu| gpu.address == address || gpu.vf_at(address).is_some()).map(|gpu| gpu.address);
+    let gpu = gpus.find(|gpu| gpu.has_function(address)).map(|gpu| gpu.address);
     if gpu.is_none() && !seen.cordoned.contains(&address) {
         let message = format!("{address} is neither a managed GPU nor a VF of one");
         return Err(Problem::invalid("not-managed", message, "`vgpuctl status` lists them"));

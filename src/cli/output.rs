@@ -114,12 +114,11 @@ fn label(problem: &Problem) -> (&'static str, Style) {
 
 /// A problem in two lines, each after `indent`.
 pub fn brief(problem: &Problem, indent: &str) -> String {
-    let ((name, style), place) =
-        (label(problem), problem.places.first().map(|place| format!("{place}: ")).unwrap_or_default());
+    let (name, style) = label(problem);
     format!(
         "{indent}{}: {}\n{indent}  help: {}\n",
         paint(style, name),
-        plain(&(place + &problem.message)),
+        plain(&problem.placed_message()),
         plain(&problem.remedy)
     )
 }

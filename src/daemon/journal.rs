@@ -59,8 +59,7 @@ impl Journal {
 }
 
 pub fn log(gpu: Option<PciAddress>, problem: &Problem) {
-    let place = problem.places.first().map(|place| format!("{place}: ")).unwrap_or_default();
-    let line = format!("{place}{} ({})", problem.message, problem.remedy).replace(char::is_control, " ");
+    let line = format!("{} ({})", problem.placed_message(), problem.remedy).replace(char::is_control, " ");
     let about = problem.about.as_deref();
     let (gpu, code, vgpu) =
         (gpu.map(display), &*problem.code, about.and_then(|about| about.vgpu).map(display));

@@ -11,10 +11,6 @@ fn is_on_nouveau(gpu: &Gpu) -> bool {
     gpu.driver.as_deref().is_some_and(|name| name == "nouveau" || name.to_lowercase().starts_with("nova"))
 }
 
-fn lacks_types(gpu: &Gpu) -> bool {
-    gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty())
-}
-
 pub fn nouveau(patient: &Patient<'_>) -> Finding {
     let taken = patient.nvidia().filter(|gpu| is_on_nouveau(gpu));
     let evidence =
@@ -39,7 +35,7 @@ fn service_faults(patient: &Patient<'_>) -> Vec<String> {
     let is_down = find_process(patient.host, MANAGER).is_none().then(|| format!("{MANAGER} is not running"));
     is_down
         .into_iter()
-        .chain(patient.nvidia().find(|gpu| lacks_types(gpu)).and_then(|_| vgpud_fault(patient)))
+        .chain(patient.nvidia().find(|gpu| gpu.lacks_types()).and_then(|_| vgpud_fault(patient)))
         .collect()
 }
 
@@ -83,7 +79,7 @@ pub fn driver(patient: &Patient<'_>) -> Finding {
         )
     };
     let wrong_package = || {
-        let evidence = each(&lacks_types, format!("the driver {version} has no vGPU type for it"));
+        let evidence = each(&Gpu::lacks_types, format!("the driver {version} has no vGPU type for it"));
         let next_step = "from vGPU 16 (driver 535) on, cards with only C-series types, such as the A30, A100 and H100, need the NVIDIA AI Enterprise driver";
         Finding::of(Failed, evidence.filter(|_| service_faults(patient).is_empty()), next_step)
     };
@@ -139,7 +135,7 @@ pub fn types(patient: &Patient<'_>) -> Finding {
         !gpu.vfs.is_empty()
             && gpu.nodes.group.is_some()
             && !gpu.is_stranded()
-            && !lacks_types(gpu)
+            && !gpu.lacks_types()
             && gpu.blind.is_none()
     };
     let gpus: Vec<&Gpu> = patient.with_sriov().filter(is_sound).collect();

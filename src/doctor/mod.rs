@@ -98,9 +98,7 @@ impl Patient<'_> {
 
 /// What needs the driver to be judged is left to `validate`, so that a driver's fault trips no second check.
 fn config(patient: &Patient<'_>) -> Finding {
-    let place =
-        |problem: &Problem| problem.places.first().map(|place| format!("{place}: ")).unwrap_or_default();
-    let evidence = patient.config.all_problems().take(10).map(|problem| place(problem) + &problem.message);
+    let evidence = patient.config.all_problems().take(10).map(Problem::placed_message);
     Finding::of(Verdict::Failed, evidence, "`vgpuctl validate` shows each mistake with its remedy")
         .unwrap_or_else(|| {
             if patient.config.is_absent() {

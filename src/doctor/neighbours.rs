@@ -39,9 +39,7 @@ pub fn rivals(patient: &Patient<'_>) -> Finding {
     let root = &patient.host.root;
     let units = Some(listed(owners::unit_names(&owners::known(root)))).filter(|list| !list.is_empty());
     let is_ours = |parent| {
-        patient.gpus().any(|(found, gpu)| {
-            found.state != State::Unmanaged && (gpu.address == parent || gpu.vf_at(parent).is_some())
-        })
+        patient.gpus().any(|(found, gpu)| found.state != State::Unmanaged && gpu.has_function(parent))
     };
     let automatic =
         definitions::read_all(root).0.into_iter().filter(|own| own.auto && !own.aside && is_ours(own.parent));

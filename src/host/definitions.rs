@@ -34,7 +34,7 @@ pub fn read_all(root: &Root) -> (Vec<Defined>, Vec<Problem>) {
 }
 
 pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<Defined> {
-    read_where(root, |parent| parent == gpu.address || gpu.vf_at(parent).is_some()).0
+    read_where(root, |parent| gpu.has_function(parent)).0
 }
 
 fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defined>, Vec<Problem>) {

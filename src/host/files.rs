@@ -105,6 +105,14 @@ pub fn replace_through(temporary: &Path, path: &Path, bytes: &[u8]) -> io::Resul
     sync_dir(dir)
 }
 
+/// Renames a file to end in `<ending>-1`, or the next number that is free, and gives the new name.
+pub fn move_aside(path: &Path, ending: &str) -> Result<PathBuf, Problem> {
+    let mut names = (1..).map(|number: u32| path.with_extension(format!("{ending}-{number}")));
+    let aside = names.find(|aside| !aside.exists()).unwrap_or_default();
+    let moved = fs::rename(path, &aside).and_then(|()| sync_dir(path.parent().unwrap_or(path)));
+    moved.map(|()| aside).map_err(|error| cannot_write(path, &error))
+}
+
 /// It is no error if the file is already gone.
 pub fn remove(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {

@@ -80,6 +80,16 @@ impl Gpu {
         devices.chain(self.mig_instances.iter().map(|live| Part::Instance(live.instance.span)))
     }
 
+    /// The GPU itself, or one of its VFs.
+    pub fn has_function(&self, address: PciAddress) -> bool {
+        address == self.address || self.vf_at(address).is_some()
+    }
+
+    /// It has the vGPU host driver, which has no types for it, or none yet.
+    pub fn lacks_types(&self) -> bool {
+        self.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty())
+    }
+
     pub fn vf_address(&self, index: VfIndex) -> Option<PciAddress> {
         let (offset, stride) = self.vf_routing;
         let foretold = || self.address.offset(offset.checked_add(stride.checked_mul(index.0.into())?)?);

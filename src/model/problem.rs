@@ -92,6 +92,11 @@ impl Problem {
         Self { about: Some(Box::new(About { vgpu, guests: guests.into_iter().collect() })), ..self }
     }
 
+    /// The message, after the first place that it is about.
+    pub fn placed_message(&self) -> String {
+        self.places.first().map(|place| format!("{place}: ")).unwrap_or_default() + &self.message
+    }
+
     pub fn with_kind(self, kind: Kind) -> Self {
         Self { kind, ..self }
     }

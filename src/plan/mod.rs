@@ -248,7 +248,7 @@ fn reach_driver(situation: &Situation<'_>, present: &Present<'_>) -> Result<Opti
         );
     }
     match (&gpu.catalogue, &gpu.blind) {
-        (Some(catalogue), _) if catalogue.vgpu_host && catalogue.types.is_empty() => refuse(
+        _ if gpu.lacks_types() => refuse(
             "driver-not-ready",
             format!("the driver offers no vGPU types for {address}"),
             "check that nvidia-vgpud has run; from vGPU 16 on, C-series cards need the AI Enterprise driver",

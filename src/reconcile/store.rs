@@ -149,14 +149,7 @@ impl<'a> Store<'a> {
 
     /// Keeps a file that cannot be read under another name, which it gives.
     pub fn set_aside(&self, gpu: PciAddress) -> Result<PathBuf, Problem> {
-        let path = self.record_path(gpu);
-        let aside = (1..)
-            .map(|n: u32| path.with_extension(format!("json.corrupt-{n}")))
-            .find(|aside| !aside.exists())
-            .unwrap_or_default();
-        let moved =
-            std::fs::rename(&path, &aside).and_then(|()| files::sync_dir(path.parent().unwrap_or(&path)));
-        moved.map(|()| aside).map_err(|error| files::cannot_write(&path, &error))
+        files::move_aside(&self.record_path(gpu), "json.corrupt")
     }
 
     /// A broken or emptied config must not hide the directories in which guests claim their devices,

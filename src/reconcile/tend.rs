@@ -80,14 +80,12 @@ impl<'a> Subject<'a> {
             (None, None) => gpu.model.is_none() && self.may_match_by_model(),
         };
         let is_loading = !gpu.nvidia_loaded || matches!(&gpu.blind, Some(Blind::Starting));
-        let lacks_types =
-            gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty());
         let is_installed = || {
             ["/usr/bin/nvidia-smi", "/usr/lib/nvidia/sriov-manage"]
                 .iter()
                 .any(|path| programs.is_installed(path))
         };
-        gpu.id.is_nvidia() && needs_it && (lacks_types || is_loading && is_installed())
+        gpu.id.is_nvidia() && needs_it && (gpu.lacks_types() || is_loading && is_installed())
     }
 
     fn observe_when_ready(&mut self) -> Result<(), Problem> {
@@ -135,12 +133,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         gpu: plan::fill_in(glance.clone(), record.as_ref()),
         record,
         corrupt: corrupt.is_some(),
-        defined: run
-            .defined
-            .iter()
-            .filter(|d| d.parent == address || glance.vf_at(d.parent).is_some())
-            .cloned()
-            .collect(),
+        defined: run.defined.iter().filter(|d| glance.has_function(d.parent)).cloned().collect(),
         usage: run.usage.clone(),
         taken: run.uuids_beyond(glance),
         leeway: run.request.unasked.as_ref().map(|unasked| unasked.leeway(address)),

@@ -1,6 +1,5 @@
 //! The way back.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -68,7 +67,8 @@ pub fn hand_back(host: &Host, source: &Source, progress: Progress<'_>) -> Result
 
     adoption.links.iter().rev().try_for_each(|link| enable(host, link))?;
     problems.extend(reload_systemd(host, &adoption.links));
-    let files = paths.iter().map(|path| set_aside(path)).collect::<Result<_, _>>()?;
+    let files =
+        paths.iter().map(|path| files::move_aside(path, "toml.handed-back")).collect::<Result<_, _>>()?;
     let cordoned = reconcile::cordoned(host)?;
     for former in &adoption.gpus {
         if now(former).is_some() {
@@ -156,11 +156,4 @@ fn enable(host: &Host, link: &Link) -> Result<(), Problem> {
         _ => files::sync_dir(dir),
     };
     made.map_err(|error| files::cannot_write(&path, &error))
-}
-
-fn set_aside(path: &Path) -> Result<PathBuf, Problem> {
-    let mut names = (1..).map(|number: u32| path.with_extension(format!("toml.handed-back-{number}")));
-    let aside = names.find(|aside| !aside.exists()).unwrap_or_default();
-    let moved = fs::rename(path, &aside).and_then(|()| files::sync_dir(path.parent().unwrap_or(path)));
-    moved.map(|()| aside).map_err(|error| files::cannot_write(path, &error))
 }

@@ -44,7 +44,7 @@ pub fn compare_placement(
     }
     for child in &children {
         let Some((address, interface)) = device_of(&child.name, node) else { continue };
-        let gpu = managed(report).find(|gpu| gpu.address == address || gpu.vf_at(address).is_some());
+        let gpu = managed(report).find(|gpu| gpu.has_function(address));
         // A provider of a device that is not ours, such as a network card's, is not for us to judge.
         let is_foreign = gpu.is_none() && host.device_at(address).is_some();
         let offer = offers.iter().find(|offer| offer.provider_name(node) == child.name);
