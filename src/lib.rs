@@ -7,6 +7,9 @@ mod cli;
 mod config;
 mod daemon;
 mod doctor;
+#[cfg(any(test, feature = "internals"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod host;
 mod import;
 mod mdevctl;
