@@ -31,7 +31,9 @@ gcc -Wall -Werror -O1 -shared -fPIC -I "$debian" -Wl,-soname,libnvidia-ml.so.1 -
     -o "$root/usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1" "$guest"/nvml/*.c
 # vgpuctl looks for a guest's name only on the command line of a QEMU.
 gcc -Wall -Werror -o "$root/usr/local/bin/qemu-holder" "$guest/holder.c"
-gcc -Wall -Werror -o "$root/usr/local/bin/raw-file" "$guest/raw-file.c"
+for program in raw-file floor time-mdev; do
+    gcc -Wall -Werror -O1 -o "$root/usr/local/bin/$program" "$guest/$program.c"
+done
 
 # Copies modules and all that they need, and prints their paths in the guest in the order of loading.
 copy_modules() {

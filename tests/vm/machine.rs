@@ -1,4 +1,4 @@
-//! A QEMU guest with two SR-IOV GPUs, and a way to run scripts in it.
+//! A QEMU guest with SR-IOV GPUs, and a way to run scripts in it.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -15,9 +15,13 @@ use tempfile::TempDir;
 /// Only turns a hang into a failure. It is longer than the agent gives a script.
 const DEADLINE: Duration = Duration::from_secs(300);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-const GPU_BUSES: [u8; 2] = [0x17, 0x65];
-/// As many as the simulated A100 has.
-const VFS: u32 = 20;
+
+#[derive(Clone, Copy)]
+pub struct Hardware {
+    /// One GPU on each.
+    pub buses: &'static [u8],
+    pub vfs: u32,
+}
 
 /// A file that `prepare.sh` has made.
 pub fn rig(relative: &str) -> PathBuf {
@@ -55,7 +59,7 @@ struct Qemu {
 }
 
 impl Qemu {
-    fn start(dir: &Path) -> Self {
+    fn start(dir: &Path, Hardware { buses, vfs }: Hardware) -> Self {
         let mut options = format!(
             "-machine q35 {} -smp 1 -m 1024 -nodefaults -no-reboot -display none -nic none
              -serial file:console -kernel vmlinuz -initrd initramfs -device intel-iommu,intremap=on
@@ -68,13 +72,13 @@ impl Qemu {
             *ACCELERATOR
         );
         // NVMe is QEMU 7's only device with SR-IOV. It lands on the bus after its expander's.
-        for bus in GPU_BUSES {
-            let (expander, queues, interrupts) = (bus - 1, 2 * VFS, VFS);
+        for bus in buses {
+            let (expander, queues, interrupts) = (bus - 1, 2 * vfs, vfs);
             options += &format!(
                 " -device pxb-pcie,id=expander{bus},bus_nr={expander},bus=pcie.0
                   -device pcie-root-port,id=port{bus},bus=expander{bus},chassis={bus}
                   -device nvme-subsys,id=system{bus}
-                  -device nvme,bus=port{bus},subsys=system{bus},serial={bus},sriov_max_vfs={VFS},\
+                  -device nvme,bus=port{bus},subsys=system{bus},serial={bus},sriov_max_vfs={vfs},\
                     sriov_vq_flexible={queues},max_ioqpairs={},sriov_vi_flexible={interrupts},msix_qsize={}",
                 queues + 2,
                 interrupts + 1,
@@ -125,12 +129,19 @@ impl Drop for Qemu {
 pub struct Machine {
     qemu: Qemu,
     dir: TempDir,
-    made: Instant,
+    hardware: Hardware,
+    /// Each script is printed with the time since then.
+    logged_since: Option<Instant>,
 }
 
 impl Machine {
-    /// A fresh disk, with the driver loaded and without vgpuctl.
+    /// The simulator's reference host.
     pub fn boot() -> Self {
+        Self::boot_on(Hardware { buses: &[0x17, 0x65], vfs: 20 }, Some(Instant::now()))
+    }
+
+    /// A fresh disk, with the driver loaded and without vgpuctl.
+    pub fn boot_on(hardware: Hardware, logged_since: Option<Instant>) -> Self {
         let dir = TempDir::new_in(rig("machines")).unwrap();
         let mut copy = Command::new("cp");
         copy.args(["--sparse=always", "--reflink=auto"]).arg(rig("debian/disk.img")).arg(dir.path());
@@ -139,7 +150,7 @@ impl Machine {
         for target in ["initramfs/vmlinuz", "initramfs/initramfs", "share"].map(rig) {
             std::os::unix::fs::symlink(&target, dir.path().join(target.file_name().unwrap())).unwrap();
         }
-        let machine = Self { qemu: Qemu::start(dir.path()), dir, made: Instant::now() };
+        let machine = Self { qemu: Qemu::start(dir.path(), hardware), dir, hardware, logged_since };
         machine.finish_boot();
         machine
     }
@@ -156,7 +167,7 @@ impl Machine {
             }
         }
         self.qemu.process.wait().unwrap();
-        self.qemu = Qemu::start(self.dir.path());
+        self.qemu = Qemu::start(self.dir.path(), self.hardware);
         self.finish_boot();
     }
 
@@ -171,8 +182,10 @@ impl Machine {
     #[track_caller]
     pub fn run(&self, script: &str) -> Ran {
         let Some(ran) = self.qemu.ask(script) else { panic!("the guest did not answer: {script}") };
-        let first_line = script.lines().next().unwrap_or_default();
-        println!("[{:5.1}] exit {}: {first_line}", self.made.elapsed().as_secs_f32(), ran.status);
+        if let Some(start) = self.logged_since {
+            let first_line = script.lines().next().unwrap_or_default();
+            println!("[{:5.1}] exit {}: {first_line}", start.elapsed().as_secs_f32(), ran.status);
+        }
         ran
     }
 

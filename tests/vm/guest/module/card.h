@@ -7,8 +7,9 @@
 #include <linux/types.h>
 
 #define CARD_NAME "NVIDIA A100 80GB PCIe"
-#define CARD_VFS 20
-#define CARD_TYPES 14
+/* The most that the stand-ins take. A real one has 20 VFs and 14 types. */
+#define CARD_VFS 32
+#define CARD_TYPES 15
 /* Ids follow position: the whole GPU, two halves, four quarters and eight slices. */
 #define CARD_INSTANCES 15
 #define CARD_COMPUTE_SLICES 7
@@ -39,7 +40,14 @@ static const struct card_type card_types[CARD_TYPES] = {
 	{ 703, "GRID A100D-7-80C", 80, 1, 0 },
 	{ 707, "GRID A100D-1-10CME", 10, 1, 20 },
 	{ 1054, "GRID A100D-1-20C", 20, 4, 15 },
+	{ 9999, "GRID A100D-2C", 2, 32, NONE, 1, { 0 } },
 };
+
+/* The last type is made up, so that the benchmark can fill a GPU that has more VFs than a real one. */
+static inline int card_type_count(__u32 total_vfs)
+{
+	return total_vfs > 20 ? CARD_TYPES : CARD_TYPES - 1;
+}
 
 static inline const struct card_type *card_type(__u32 id)
 {
@@ -71,7 +79,7 @@ struct card_vgpu {
 };
 
 struct card_state {
-	__u32 bus, branch, vgpu_host, clients, vfs;
+	__u32 bus, branch, vgpu_host, clients, vfs, total_vfs;
 	__u32 cuda_pid, cuda_instance;
 	struct card_settings settings;
 	struct card_vgpu vgpus[CARD_VFS];

@@ -26,7 +26,7 @@ module_param(cuda_instance, uint, 0644);
 MODULE_PARM_DESC(cuda_instance, "the MIG instance that it runs in");
 
 DEFINE_MUTEX(state_lock);
-static struct gpu gpus[2];
+static struct gpu gpus[8];
 static unsigned int clients;
 static struct proc_dir_entry *proc_root, *proc_gpus;
 static struct card_note notes[128];
@@ -127,6 +127,7 @@ static long exchange_state(unsigned int command, struct card_state *state)
 	state->vgpu_host = !compute;
 	state->clients = clients;
 	state->vfs = pci_num_vf(gpu->pf);
+	state->total_vfs = pci_sriov_get_totalvfs(gpu->pf);
 	state->cuda_pid = cuda_pid;
 	state->cuda_instance = cuda_instance;
 	state->settings = gpu->settings;

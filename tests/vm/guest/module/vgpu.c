@@ -39,6 +39,11 @@ struct node {
 	struct vf *vf;
 };
 
+static int type_count(struct vf *vf)
+{
+	return card_type_count(pci_sriov_get_totalvfs(vf->gpu->pf));
+}
+
 static bool find_instance(struct gpu *gpu, const struct card_type *type, struct card_vgpu *seat)
 {
 	for (int id = 0; id < CARD_INSTANCES; id++) {
@@ -236,7 +241,7 @@ static ssize_t creatable_vgpu_types_show(struct device *device, struct device_at
 {
 	int length = sysfs_emit(out, "ID    : vGPU Name\n");
 
-	for (const struct card_type *type = card_types; type < card_types + CARD_TYPES; type++)
+	for (const struct card_type *type = card_types; type < card_types + type_count(vf_of(device)); type++)
 		if (is_offered(vf_of(device), type))
 			length += sysfs_emit_at(out, length, "%-6u: %s\n", type->id, type->name);
 	return length;
@@ -348,7 +353,7 @@ int vgpu_attach(struct gpu *gpu, struct pci_dev *function)
 		vf->types[n].pretty_name = card_types[n].name;
 		vf->type_list[n] = &vf->types[n];
 	}
-	return mdev_register_parent(&vf->parent, &function->dev, &mdev_driver, vf->type_list, CARD_TYPES);
+	return mdev_register_parent(&vf->parent, &function->dev, &mdev_driver, vf->type_list, type_count(vf));
 }
 
 void vgpu_detach(struct pci_dev *function)

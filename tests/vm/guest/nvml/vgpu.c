@@ -96,7 +96,7 @@ nvmlReturn_t nvmlDeviceGetSupportedVgpus(nvmlDevice_t device, unsigned int *coun
 	LOAD(device, DEVICE);
 	DEMAND(ids && *count >= CARD_TYPES, INSUFFICIENT_SIZE);
 	memset(ids, 0xee, *count * sizeof(*ids));
-	for (*count = 0; *count < CARD_TYPES; ++*count)
+	for (*count = 0; *count < card_type_count(gpu.total_vfs); ++*count)
 		ids[*count] = card_types[*count].id;
 	return DONE;
 }
