@@ -1,5 +1,6 @@
 //! Packs vGPUs of several sizes into the framebuffer slots of mixed-size mode.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use crate::model::{Catalogue, TypeId, VgpuType};
@@ -23,96 +24,127 @@ pub fn pack<'a>(
         let fits = catalogue.memory_mib.is_some_and(|memory| total <= memory.next_multiple_of(1024));
         return fits.then(|| types.iter().map(|kind| (&kind.id, None)).collect());
     }
-    // Types with the same slots and no incumbent are interchangeable, which keeps the search small.
-    let mut classes: Vec<Vec<&VgpuType>> = Vec::new();
-    let is_plain = |kind: &VgpuType| !incumbents.iter().any(|incumbent| *incumbent.type_id == kind.id);
-    for &kind in types {
-        let joins = |first: &VgpuType| {
-            first.id == kind.id || first.slots == kind.slots && is_plain(first) && is_plain(kind)
-        };
-        match classes.iter_mut().find(|class| joins(class[0])) {
-            Some(class) => class.push(kind),
-            None => classes.push(vec![kind]),
-        }
+    let mut classes = classes(types, incumbents);
+    let left = classes.iter().map(|class| class.members.len() as u32);
+    let mut state: Vec<u32> = left.chain([0]).collect();
+    let end = types.iter().flat_map(|kind| &kind.slots).map(|slot| slot.end()).max().unwrap_or(0);
+    let mut search = Search { classes: &classes, end, best: HashMap::new() };
+    let (mut at, mut places) = (0, Vec::new());
+    while places.len() < types.len() {
+        let (_, start, class) = search.best_from(at, &mut state)?;
+        places.push((class, start));
+        state[class] -= 1;
+        at = start + classes[class].size;
     }
-    classes.sort_by_key(|class| std::cmp::Reverse(class[0].slots[0].size));
-    let mut left: Vec<usize> = classes.iter().map(Vec::len).collect();
-    let kinds: Vec<&VgpuType> = classes.iter().map(|class| class[0]).collect();
-    let end = kinds.iter().flat_map(|kind| &kind.slots).map(|slot| slot.end()).max().unwrap_or(0);
-    let mut search = Search { kinds, incumbents, end, best: HashMap::new() };
-    let (mut at, mut slots) = (0, Vec::new());
-    while slots.len() < types.len() {
-        match search.best_from(at, &mut left)?.1 {
-            Some(class) => {
-                let kind = classes[class].pop()?;
-                slots.push((&kind.id, Some(at)));
-                left[class] -= 1;
-                at += kind.slots[0].size;
-            }
-            None => at += 1,
-        }
-    }
-    Some(slots)
+    // The places of incumbents go to their own types first.
+    places.sort_by_key(|(class, start)| classes[*class].incumbent_at(*start).is_none());
+    let seat = |(class, start): (usize, u32)| {
+        let class = &mut classes[class];
+        let own = class.incumbent_at(start).map(|incumbent| incumbent.type_id);
+        let member = class.members.iter().position(|kind| Some(&kind.id) == own).unwrap_or(0);
+        (&class.members.swap_remove(member).id, Some(start))
+    };
+    Some(places.into_iter().map(seat).collect())
 }
 
-/// The worth that can be kept, and the class to put at this slot for it, if any.
-type Verdict = Option<(u64, Option<usize>)>;
+/// vGPUs that the search need not tell apart, which keeps it small.
+struct Class<'a, 'b> {
+    members: Vec<&'a VgpuType>,
+    size: u32,
+    /// The worthiest first.
+    incumbents: Vec<&'b Incumbent<'b>>,
+}
+
+impl<'b> Class<'_, 'b> {
+    fn incumbent_at(&self, start: u32) -> Option<&'b Incumbent<'b>> {
+        self.incumbents.iter().copied().find(|incumbent| incumbent.start == start)
+    }
+}
+
+/// The largest first. Types with the same slots are one class, except those that cannot keep all their incumbents.
+fn classes<'a, 'b>(types: &[&'a VgpuType], incumbents: &'b [Incumbent<'b>]) -> Vec<Class<'a, 'b>> {
+    let shrinks = |kind: &VgpuType| {
+        incumbents.iter().filter(|incumbent| *incumbent.type_id == kind.id).count()
+            > types.iter().filter(|other| other.id == kind.id).count()
+    };
+    let mut classes: Vec<Class<'a, 'b>> = Vec::new();
+    for &kind in types {
+        let joins = |first: &VgpuType| {
+            first.id == kind.id || first.slots == kind.slots && !shrinks(first) && !shrinks(kind)
+        };
+        match classes.iter_mut().find(|class| joins(class.members[0])) {
+            Some(class) => class.members.push(kind),
+            None => {
+                classes.push(Class { members: vec![kind], size: kind.slots[0].size, incumbents: Vec::new() })
+            }
+        }
+    }
+    for class in &mut classes {
+        let is_its =
+            |incumbent: &&Incumbent<'_>| class.members.iter().any(|kind| kind.id == *incumbent.type_id);
+        class.incumbents = incumbents.iter().filter(is_its).collect();
+        class.incumbents.sort_by_key(|incumbent| Reverse(incumbent.worth));
+    }
+    classes.sort_by_key(|class| Reverse(class.size));
+    classes
+}
+
+/// The worth that can be kept, and where the next vGPU goes for that, and of which class it is.
+type Verdict = Option<(u64, u32, usize)>;
 
 struct Search<'a> {
-    kinds: Vec<&'a VgpuType>,
-    incumbents: &'a [Incumbent<'a>],
+    classes: &'a [Class<'a, 'a>],
     end: u32,
-    best: HashMap<(u32, Vec<usize>), Verdict>,
+    best: HashMap<Vec<u32>, Verdict>,
 }
 
 impl Search<'_> {
-    fn best_from(&mut self, at: u32, left: &mut Vec<usize>) -> Verdict {
+    /// No way of going on from `at` keeps more.
+    fn ceiling(&self, at: u32, left: &[u32]) -> u64 {
+        let of_class = |(class, left): (&Class<'_, '_>, &u32)| {
+            let ahead = class.incumbents.iter().filter(|incumbent| incumbent.start >= at);
+            ahead.take(*left as usize).map(|incumbent| incumbent.worth).sum::<u64>()
+        };
+        self.classes.iter().zip(left).map(of_class).sum()
+    }
+
+    /// `state` has how many of each class are left, and room for `at` after them.
+    fn best_from(&mut self, at: u32, state: &mut [u32]) -> Verdict {
+        let classes = self.classes;
         let needed: u64 =
-            self.kinds.iter().zip(&*left).map(|(kind, n)| u64::from(kind.slots[0].size) * *n as u64).sum();
+            classes.iter().zip(&*state).map(|(class, left)| u64::from(class.size) * u64::from(*left)).sum();
         if needed == 0 {
-            return Some((0, None));
+            return Some((0, at, 0));
         }
         if u64::from(at) + needed > self.end.into() {
             return None;
         }
-        if let Some(known) = self.best.get(&(at, left.clone())) {
+        state[classes.len()] = at;
+        if let Some(known) = self.best.get(&*state) {
             return *known;
         }
-        let ceiling: u64 = self.incumbents.iter().filter(|i| i.start >= at).map(|i| i.worth).sum();
-        let worth_here = |kind: &VgpuType| {
-            self.incumbents
-                .iter()
-                .filter(|i| i.start == at && *i.type_id == kind.id)
-                .map(|i| i.worth)
-                .max()
-                .unwrap_or(0)
-        };
-        let startable = (0..self.kinds.len())
-            .filter(|c| left[*c] > 0 && self.kinds[*c].slots.iter().any(|s| s.start == at));
+        let starts_here =
+            |class: &usize| classes[*class].members[0].slots.iter().any(|slot| slot.start == at);
+        let startable = (0..classes.len()).filter(|class| state[*class] > 0).filter(starts_here);
+        let worth = |class: usize| classes[class].incumbent_at(at).map_or(0, |incumbent| incumbent.worth);
         let mut moves: Vec<(u64, Option<usize>)> =
-            startable.map(|c| (worth_here(self.kinds[c]), Some(c))).collect();
-        moves.sort_by_key(|(worth, _)| std::cmp::Reverse(*worth));
+            startable.map(|class| (worth(class), Some(class))).collect();
+        moves.sort_by_key(|(worth, _)| Reverse(*worth));
         let mut best: Verdict = None;
         for (worth, class) in moves.into_iter().chain([(0, None)]) {
-            let rest = match class {
-                Some(class) => {
-                    left[class] -= 1;
-                    let rest = self.best_from(at + self.kinds[class].slots[0].size, left);
-                    left[class] += 1;
-                    rest
-                }
-                None => self.best_from(at + 1, left),
-            };
-            if let Some((rest, _)) =
-                rest.filter(|(rest, _)| best.is_none_or(|(known, _)| worth + rest > known))
+            let next = at + class.map_or(1, |class| classes[class].size);
+            class.into_iter().for_each(|class| state[class] -= 1);
+            let beats = |rest: u64| best.is_none_or(|(known, ..)| worth + rest > known);
+            if (best.is_none() || beats(self.ceiling(next, state)))
+                && let Some((rest, start, later)) =
+                    self.best_from(next, state).filter(|(rest, ..)| beats(*rest))
             {
-                best = Some((worth + rest, class));
+                best = Some(class.map_or((rest, start, later), |class| (worth + rest, at, class)));
             }
-            if best.is_some_and(|(known, _)| known == ceiling) {
-                break;
-            }
+            class.into_iter().for_each(|class| state[class] += 1);
         }
-        self.best.insert((at, left.clone()), best);
+        state[classes.len()] = at;
+        self.best.insert(state.to_vec(), best);
         best
     }
 }
