@@ -134,8 +134,6 @@ pub enum Verb {
         #[command(subcommand)]
         verb: SimVerb,
     },
-    #[command(name = crate::host::WORKER_VERB, hide = true)]
-    Worker,
     /// Write man pages and shell completions under DIR, laid out as in /usr/share
     #[command(name = "__generate", hide = true)]
     Generate {

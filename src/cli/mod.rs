@@ -60,6 +60,12 @@ pub fn main() -> ExitCode {
     if let Some(status) = mdevctl::run_if_called() {
         return status.into();
     }
+    // Every run starts one for each GPU, so it is spared the parser.
+    if let [verb, root] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..]
+        && verb == host::WORKER_VERB
+    {
+        return host::serve(&Host::linux(Path::new(root))).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
@@ -151,11 +157,5 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         }
         Verb::Snapshot { dir } => sim::snapshot(&context, &dir),
         Verb::Sim { .. } => usage("`sim` needs to know which simulated host".into(), "add --sim DIR"),
-        Verb::Worker => match host::serve(&context.host) {
-            Ok(()) => Ok(Answer::done()),
-            Err(error) => {
-                usage(format!("this verb is for vgpuctl's own use: {error}"), "see `vgpuctl --help`")
-            }
-        },
     }
 }

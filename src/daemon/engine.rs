@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedSender;
+use uuid::Uuid;
 
 use super::api::{ApplyRequest, Message};
 use super::journal::Journal;
@@ -23,8 +24,8 @@ pub type Client = UnboundedSender<Message>;
 pub enum Action {
     /// Reads the config again.
     Apply(ApplyRequest, Option<Client>),
-    /// Something has happened to a GPU, or may have.
-    Repair,
+    /// Something has happened to a GPU, or may have. If all of it is that mdevs were removed, these are they.
+    Repair(Vec<Uuid>),
     /// A pause has begun or ended.
     Recheck(Client),
     /// Answered, by dropping the sender, once no run is in progress. None is begun afterwards.
@@ -43,43 +44,27 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(
-        host: Host,
-        source: Source,
-        config: Config,
-        service: Arc<Service>,
-        actions: mpsc::Receiver<Action>,
-    ) -> io::Result<()> {
-        let vigil = Vigil::new(host.clone(), config);
-        let on_change = OnChange::start(host.clone())?;
-        let engine = Self {
-            host,
-            source,
-            service,
-            vigil,
-            on_change,
-            journal: Journal::default(),
-            due: Duration::ZERO,
-        };
-        std::thread::Builder::new().name("engine".into()).spawn(move || engine.serve(&actions)).map(drop)
+    pub fn new(host: Host, source: Source, config: Config, service: Arc<Service>) -> io::Result<Self> {
+        let (vigil, on_change) = (Vigil::new(host.clone(), config), OnChange::start(host.clone())?);
+        Ok(Self { host, source, service, vigil, on_change, journal: Journal::default(), due: Duration::ZERO })
+    }
+
+    pub fn start(self, actions: mpsc::Receiver<Action>) -> io::Result<()> {
+        std::thread::Builder::new().name("engine".into()).spawn(move || self.serve(&actions)).map(drop)
     }
 
     fn serve(mut self, actions: &mpsc::Receiver<Action>) {
-        self.run(true, None, |vigil, progress| vigil.repair(true, progress));
+        self.repair(true, None);
         let mut queue = VecDeque::new();
         loop {
             queue.extend(actions.try_iter());
             // A stop goes before whatever else is waiting.
             let stop = queue.iter().position(|action| matches!(action, Action::Stop(_)));
             match queue.remove(stop.unwrap_or(0)) {
-                Some(Action::Apply(request, client)) => self.apply(&request, client.as_ref()),
-                Some(Action::Recheck(client)) => {
-                    self.run(true, Some(&client), |vigil, progress| vigil.repair(true, progress));
-                }
-                Some(Action::Repair) => self.due = Duration::ZERO,
                 Some(Action::Stop(stopped)) => return drop(stopped),
+                Some(action) => self.act(action),
                 None => match self.time_left().map(|left| actions.recv_timeout(left)) {
-                    None => self.run(false, None, |vigil, progress| vigil.repair(false, progress)),
+                    None => self.repair(false, None),
                     Some(Ok(action)) => queue.push_back(action),
                     Some(Err(RecvTimeoutError::Timeout)) => {}
                     Some(Err(RecvTimeoutError::Disconnected)) => return,
@@ -88,7 +73,33 @@ impl Engine {
         }
     }
 
-    fn time_left(&self) -> Option<Duration> {
+    pub(super) fn act(&mut self, action: Action) {
+        match action {
+            Action::Apply(request, client) => self.apply(&request, client.as_ref()),
+            Action::Recheck(client) => self.repair(true, Some(&client)),
+            Action::Repair(removed) => self.mend(&removed),
+            Action::Stop(_) => {}
+        }
+    }
+
+    fn mend(&mut self, removed: &[Uuid]) {
+        // If a run is due already, more has happened than that.
+        if !removed.is_empty() && self.time_left().is_some() {
+            self.service.expect_progress(self.vigil.config().settings.host.deadline());
+            self.vigil.mend(removed, &|event| {
+                Journal::event(&event);
+                self.service.progress(&event);
+            });
+        }
+        self.due = Duration::ZERO;
+    }
+
+    pub(super) fn repair(&mut self, afresh: bool, client: Option<&Client>) {
+        self.run(afresh, client, |vigil, progress| vigil.repair(afresh, progress));
+    }
+
+    /// `None` if a run is due.
+    pub(super) fn time_left(&self) -> Option<Duration> {
         self.due.checked_sub(self.host.kernel.now()).filter(|left| !left.is_zero())
     }
 

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use udev::{EventType, MonitorBuilder, MonitorSocket};
+use uuid::Uuid;
 
 use super::engine::Action;
-use crate::host::Kernel;
+use crate::host::{Host, Kernel};
 use crate::sim::Sim;
 
 /// How long events must have ceased before a repair. A driver takes its time to come or go, and one
@@ -28,13 +30,13 @@ pub enum Events {
 
 impl Events {
     /// Returns once it is listening, so that no event can slip in before the first run.
-    pub fn forward(self, actions: Sender<Action>) -> io::Result<()> {
+    pub fn forward(self, host: Host, actions: Sender<Action>) -> io::Result<()> {
         let (sender, listening) = std::sync::mpsc::channel::<()>();
         let listen = move || match self {
             Self::Udev => {
-                let socket = open_udev();
+                let sockets = open_sockets();
                 drop(sender);
-                if let Err(error) = socket.and_then(|socket| follow_udev(&socket, &actions)) {
+                if let Err(error) = sockets.and_then(|sockets| follow_udev(&sockets, &host, &actions)) {
                     tracing::warn!("cannot listen to udev, so repairs wait for `[daemon] poll`: {error}");
                 }
             }
@@ -51,12 +53,12 @@ impl Events {
     }
 }
 
-fn open_udev() -> io::Result<udev::MonitorSocket> {
-    udev::MonitorBuilder::new()?
-        .match_subsystem("mdev")?
-        .match_subsystem("pci")?
-        .match_subsystem("module")?
-        .listen()
+/// The kernel tells at once of what goes. Only udev can tell that its rules have set up what has come.
+fn open_sockets() -> io::Result<[MonitorSocket; 2]> {
+    Ok([
+        MonitorBuilder::new_kernel()?.match_subsystem("mdev")?.match_subsystem("pci")?.listen()?,
+        MonitorBuilder::new()?.match_subsystem("pci")?.match_subsystem("module")?.listen()?,
+    ])
 }
 
 /// The quiet that an event calls for, if it concerns a GPU.
@@ -69,34 +71,57 @@ fn quiet_after(subsystem: &str, name: &str, pci_class: Option<&str>) -> Option<D
     }
 }
 
-fn follow_udev(socket: &udev::MonitorSocket, actions: &Sender<Action>) -> io::Result<()> {
-    // When the first event that has not been passed on came, and when to pass it on.
-    let mut burst: Option<(Instant, Instant)> = None;
-    loop {
-        let left = burst.map(|(_, due)| due.saturating_duration_since(Instant::now()));
-        if left.is_some_and(|left| left.is_zero()) {
-            burst = None;
-            if actions.send(Action::Repair).is_err() {
-                return Ok(());
-            }
-            continue;
+/// Events that have not been passed on yet.
+struct Burst {
+    began: Instant,
+    due: Instant,
+    /// `None` once anything else has happened.
+    removed: Option<Vec<Uuid>>,
+}
+
+impl Burst {
+    fn after(quiet: Duration, earlier: &mut Option<Self>) -> &mut Self {
+        let now = Instant::now();
+        let burst = earlier.get_or_insert(Self { began: now, due: now, removed: Some(Vec::new()) });
+        burst.due = burst.due.max(now + quiet).min(burst.began + LONGEST_WAIT);
+        burst
+    }
+
+    fn note(event: &udev::Event, earlier: &mut Option<Self>) -> Option<()> {
+        let class = event.property_value("PCI_CLASS").and_then(|class| class.to_str());
+        let name = event.sysname().to_str()?;
+        let burst = Self::after(quiet_after(event.subsystem()?.to_str()?, name, class)?, earlier);
+        match (event.event_type(), name.parse()) {
+            (EventType::Unbind, Ok(_)) => {}
+            (EventType::Remove, Ok(uuid)) => burst.removed.as_mut()?.push(uuid),
+            _ => burst.removed = None,
         }
+        Some(())
+    }
+}
+
+fn follow_udev(sockets: &[MonitorSocket; 2], host: &Host, actions: &Sender<Action>) -> io::Result<()> {
+    let mut burst: Option<Burst> = None;
+    loop {
+        if let Some(over) = burst.take_if(|burst| burst.due <= Instant::now())
+            && actions.send(Action::Repair(over.removed.unwrap_or_default())).is_err()
+        {
+            return Ok(());
+        }
+        let left = burst.as_ref().map(|burst| burst.due.saturating_duration_since(Instant::now()));
         let timeout = left.and_then(|left| PollTimeout::try_from(left + Duration::from_millis(1)).ok());
-        let mut watched = [PollFd::new(socket.as_fd(), PollFlags::POLLIN)];
+        let mut watched = sockets.each_ref().map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN));
         match poll(&mut watched, timeout.unwrap_or(PollTimeout::NONE)) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
         }
-        // The socket has overflowed, and what was lost may have mattered.
-        let overflowed = watched[0].revents().is_some_and(|flags| flags.contains(PollFlags::POLLERR));
-        let quiets = socket.iter().filter_map(|event| {
-            let class = event.property_value("PCI_CLASS").and_then(|class| class.to_str());
-            quiet_after(event.subsystem()?.to_str()?, event.sysname().to_str()?, class)
-        });
-        if let Some(quiet) = quiets.chain(overflowed.then_some(QUIET_AFTER_DRIVER)).max() {
-            let now = Instant::now();
-            let (first, due) = burst.unwrap_or((now, now));
-            burst = Some((first, due.max(now + quiet).min(first + LONGEST_WAIT)));
+        // A socket has overflowed, and what was lost may have mattered.
+        if watched.iter().filter_map(PollFd::revents).any(|flags| flags.contains(PollFlags::POLLERR)) {
+            Burst::after(QUIET_AFTER_DRIVER, &mut burst).removed = None;
+        }
+        sockets.iter().flat_map(MonitorSocket::iter).for_each(|event| _ = Burst::note(&event, &mut burst));
+        if burst.as_ref().is_some_and(|burst| burst.removed.is_some()) {
+            host.spare.prepare(host);
         }
     }
 }
@@ -109,7 +134,9 @@ fn follow_simulator(sim: &Sim, mut seen: u64, actions: &Sender<Action>) {
         let now = Instant::now();
         sim.pause(now - std::mem::replace(&mut last, now));
         let changes = sim.outside_changes();
-        if std::mem::replace(&mut seen, changes) != changes && actions.send(Action::Repair).is_err() {
+        if std::mem::replace(&mut seen, changes) != changes
+            && actions.send(Action::Repair(Vec::new())).is_err()
+        {
             return;
         }
     }

@@ -7,6 +7,8 @@ mod events;
 pub mod journal;
 mod on_change;
 mod service;
+#[cfg(test)]
+mod soak;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -51,8 +53,9 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
     let (config, service) = (Config::load(source), Arc::new(Service::default()));
     let boot_deadline = config.settings.boot_deadline();
     let (actions, queue) = std::sync::mpsc::channel();
-    events.forward(actions.clone()).map_err(cannot_run)?;
-    Engine::start(host.clone(), source.clone(), config, service.clone(), queue).map_err(cannot_run)?;
+    events.forward(host.clone(), actions.clone()).map_err(cannot_run)?;
+    let engine = Engine::new(host.clone(), source.clone(), config, service.clone());
+    engine.and_then(|engine| engine.start(queue)).map_err(cannot_run)?;
 
     tokio::spawn(api::serve(listener, actions.clone()));
     let (watchdog, boot, late_host) = (service.clone(), service.clone(), host.clone());

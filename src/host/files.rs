@@ -1,10 +1,11 @@
 //! Ordinary files: where they are, and how to replace one so that a crash leaves the old or the new.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use super::disk;
 use crate::model::Problem;
 
 /// Emptied by every boot.
@@ -58,7 +59,7 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     if metadata.len() > limit {
         return Err(io::Error::other(format!("it is larger than {limit} bytes")));
     }
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(usize::try_from(metadata.len() + 1).unwrap_or(0));
     file.take(limit).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
@@ -67,16 +68,14 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 pub fn make_dir(dir: &Path) -> io::Result<()> {
     let (false, Some(parent)) = (dir.is_dir(), dir.parent()) else { return Ok(()) };
     make_dir(parent)?;
-    match fs::create_dir(dir) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
-        Err(_) => {}
-        Ok(()) => fs::set_permissions(dir, Permissions::from_mode(0o755))?,
+    match disk::make_dir(dir) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => sync_dir(parent),
     }
-    sync_dir(parent)
 }
 
 pub fn sync_dir(dir: &Path) -> io::Result<()> {
-    File::open(dir)?.sync_all()
+    disk::sync(&File::open(dir)?, dir)
 }
 
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
@@ -95,13 +94,11 @@ pub fn replace_through(temporary: &Path, path: &Path, bytes: &[u8]) -> io::Resul
     let dir = path.parent().unwrap_or(path);
     make_dir(dir)?;
     let write = || {
-        let mut file = File::create(temporary)?;
-        file.set_permissions(Permissions::from_mode(0o644))?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(temporary, path)
+        let file = disk::write(temporary, bytes)?;
+        disk::sync(&file, temporary)?;
+        disk::rename(temporary, path)
     };
-    write().inspect_err(|_| drop(fs::remove_file(temporary)))?;
+    write().inspect_err(|_| drop(disk::remove(temporary)))?;
     sync_dir(dir)
 }
 
@@ -109,13 +106,13 @@ pub fn replace_through(temporary: &Path, path: &Path, bytes: &[u8]) -> io::Resul
 pub fn move_aside(path: &Path, ending: &str) -> Result<PathBuf, Problem> {
     let mut names = (1..).map(|number: u32| path.with_extension(format!("{ending}-{number}")));
     let aside = names.find(|aside| !aside.exists()).unwrap_or_default();
-    let moved = fs::rename(path, &aside).and_then(|()| sync_dir(path.parent().unwrap_or(path)));
+    let moved = disk::rename(path, &aside).and_then(|()| sync_dir(path.parent().unwrap_or(path)));
     moved.map(|()| aside).map_err(|error| cannot_write(path, &error))
 }
 
 /// It is no error if the file is already gone.
 pub fn remove(path: &Path) -> io::Result<()> {
-    match fs::remove_file(path) {
+    match disk::remove(path) {
         Ok(()) => sync_dir(path.parent().unwrap_or(path)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         Err(error) => Err(error),

@@ -1,6 +1,6 @@
 //! Finds in `/proc` who has a device open. A scan can miss a holder; only opening the group is sure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
@@ -13,7 +13,17 @@ const COMMAND_LINE_PATIENCE: Duration = Duration::from_secs(1);
 const DEVICE_INODE: &str = "anon_inode:[vfio-device]";
 
 fn pids(host: &Host) -> io::Result<Vec<u32>> {
-    Ok(host.kernel.list("/proc")?.iter().filter_map(|name| name.parse().ok()).collect())
+    let (names, threads) = (host.kernel.list("/proc")?, kernel_threads(host));
+    Ok(names.iter().filter_map(|name| name.parse().ok()).filter(|pid| !threads.contains(pid)).collect())
+}
+
+/// They have no files, and a large host has thousands. Empty where the kernel does not list them.
+fn kernel_threads(host: &Host) -> BTreeSet<u32> {
+    // In a container, pid 2 is some other process, and has a command line.
+    let is_their_parent = command_name(host, 2).as_deref() == Some("kthreadd")
+        && host.kernel.read("/proc/2/cmdline").is_ok_and(|line| line.is_empty());
+    let children = is_their_parent.then(|| host.kernel.read("/proc/2/task/2/children").ok()).flatten();
+    children.iter().flat_map(|pids| pids.split_whitespace()).filter_map(|pid| pid.parse().ok()).collect()
 }
 
 /// Empty for a process that has just ended.
@@ -75,7 +85,8 @@ pub fn scan_holders(host: &Host, usage: &mut Usage) {
     let all = pids(host);
     // With `hidepid`, other users' processes are not even listed, and init is one of them.
     usage.scan_incomplete = !all.as_ref().is_ok_and(|pids| pids.contains(&1));
-    for pid in all.unwrap_or_default().into_iter().filter(|pid| *pid != std::process::id()) {
+    let own = std::process::id();
+    for pid in all.unwrap_or_default().into_iter().filter(|pid| *pid != own) {
         let Ok(files) = open_files(host, pid) else {
             usage.scan_incomplete = true;
             continue;

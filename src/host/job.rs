@@ -91,7 +91,7 @@ impl Job<'_> {
     /// The GPU with its vGPUs as they are at this moment.
     pub fn look(&self) -> Result<Gpu, Problem> {
         let look = || {
-            let (mut gpu, _) = observe::glance(self.host, self.gpu)?;
+            let (mut gpu, _) = observe::survey(self.host, self.gpu)?;
             vgpu::read_details(self.host, &mut gpu)?;
             Ok(gpu)
         };

@@ -6,6 +6,7 @@
 mod binding;
 mod catalogue;
 pub mod definitions;
+pub mod disk;
 mod domains;
 pub mod files;
 mod holders;
@@ -32,11 +33,12 @@ pub use domains::{hostdev_xml, read_domains};
 pub use files::Root;
 pub use holders::{arguments_of, find_process, gpu_clients, has_only_groups_open, scan_holders};
 pub use nvml::Nvml;
-pub use observe::{discover, is_gpu_class};
+pub use observe::{discover, find_gpus, glance, is_gpu_class};
 pub use seams::{Kernel, Output, Programs, last_line};
 pub use session::{Access, Link, Session};
 pub use units::{restart_stopped_units, systemctl};
-pub use worker::{WORKER_VERB, serve};
+pub use vgpu::mdevs;
+pub use worker::{Spare, WORKER_VERB, serve};
 
 use crate::model::{DeviceId, PciAddress};
 
@@ -48,6 +50,7 @@ pub struct Host {
     pub programs: Arc<dyn Programs>,
     /// Calls into the driver can hang for real, so they are made in worker processes.
     pub isolated: bool,
+    pub spare: Spare,
 }
 
 impl Host {
@@ -56,7 +59,7 @@ impl Host {
         let root = Root::new(root);
         let linux = Arc::new(linux::Linux::new(root.clone()));
         let nvml = Arc::new(nvml::Library::new(&root));
-        Self { root, kernel: linux.clone(), nvml, programs: linux, isolated: true }
+        Self { root, kernel: linux.clone(), nvml, programs: linux, isolated: true, spare: Spare::default() }
     }
 
     pub fn hostname(&self) -> String {

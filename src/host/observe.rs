@@ -14,6 +14,16 @@ pub fn is_gpu_class(class: u32) -> bool {
 
 /// Every GPU, as far as sysfs shows it without asking its driver. This cannot hang.
 pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
+    Ok(find_gpus(host)?.iter().filter_map(|gpu| glance(host, gpu.address)).collect())
+}
+
+/// `None` for a card that vanishes just now.
+pub fn glance(host: &Host, address: PciAddress) -> Option<Gpu> {
+    survey(host, address).ok().map(|(gpu, _)| gpu)
+}
+
+/// The same GPUs in the order of their addresses, but without their VFs and vGPUs, which are most of the work.
+pub fn find_gpus(host: &Host) -> Result<Vec<Gpu>, Problem> {
     let names = match host.kernel.list(pci::DEVICES) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         other => other.map_err(|error| unreadable(pci::DEVICES, &error))?,
@@ -26,9 +36,15 @@ pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
             continue;
         }
         // A card that vanishes just now is simply not there.
-        let Ok((gpu, _)) = glance(host, address) else { continue };
-        for vf in &gpu.vfs {
-            addresses.remove(&vf.address);
+        let Ok(gpu) = bare(host, address) else { continue };
+        // Passing over the VFs saves two calls for each, and the first one proves where they all are.
+        let first_vf = gpu.vf_indexes().next().and_then(|vf| gpu.vf_address(vf));
+        if first_vf.is_some_and(|vf| host.gpu_of_vf(vf) == Some(address)) {
+            let entries = host.kernel.list(&pci::path(address, "")).unwrap_or_default();
+            let count = entries.iter().filter(|name| name.starts_with("virtfn")).count();
+            for vf in gpu.vf_indexes().take(count).filter_map(|vf| gpu.vf_address(vf)) {
+                addresses.remove(&vf);
+            }
         }
         gpus.push(gpu);
     }
@@ -43,33 +59,33 @@ fn unreadable(what: &str, error: &io::Error) -> Problem {
     )
 }
 
-/// The GPU, and whether it is itself an mdev parent.
-pub(super) fn glance(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)> {
-    let number = |file| pci::number(host, &pci::path(address, file));
-    let (own_interface, mut vgpus) = vgpu::survey_parent(host, address, None)?;
-    let mut interface = own_interface.filter(|interface| *interface == Interface::Mdev);
+/// The GPU with its VFs and mdevs, and whether it is itself an mdev parent.
+pub(super) fn survey(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)> {
+    let own = vgpu::survey_parent(host, address, None)?;
+    let (mut interface, mut vgpus) = (own.interface.filter(|own| *own == Interface::Mdev), own.mdevs);
     let is_parent = interface.is_some();
     let mut vfs = Vec::new();
     for (index, vf) in pci::vfs(host, address)? {
-        let (found, mut mdevs) = match vgpu::survey_parent(host, vf, Some(index)) {
+        let mut found = match vgpu::survey_parent(host, vf, Some(index)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             other => other?,
         };
-        interface = interface.or(found);
-        vgpus.append(&mut mdevs);
-        vfs.push(Vf {
-            index,
-            address: vf,
-            ready: found.is_some(),
-            nodes: pci::vfio_nodes(host, &pci::path(vf, "")),
-        });
+        interface = interface.or(found.interface);
+        vgpus.append(&mut found.mdevs);
+        vfs.push(Vf { index, address: vf, ready: found.interface.is_some(), nodes: found.nodes });
     }
+    let gpu = bare(host, address)?;
+    Ok((Gpu { interface: interface.unwrap_or(gpu.interface), vfs, vgpus, ..gpu }, is_parent))
+}
+
+fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
+    let number = |file| pci::number(host, &pci::path(address, file));
     let nvidia_loaded = pci::is_loaded(host, NVIDIA_DRIVER);
     // NVIDIA's mdev flavour loads the mdev bus with it.
     let likely =
         if nvidia_loaded && !host.kernel.exists("/sys/bus/mdev") { Interface::Vfio } else { Interface::Mdev };
     let (id, listed_model) = (pci::device_id(host, address)?, pci::listed_model(host, address));
-    let gpu = Gpu {
+    Ok(Gpu {
         address,
         id,
         model: listed_model.clone().filter(|_| !id.is_nvidia()),
@@ -81,25 +97,24 @@ pub(super) fn glance(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)
         nodes: pci::vfio_nodes(host, &pci::path(address, "")),
         total_vfs: number("sriov_totalvfs").ok().and_then(|total| u16::try_from(total).ok()).unwrap_or(0),
         vf_routing: (number("sriov_offset").unwrap_or(1).max(1), number("sriov_stride").unwrap_or(1).max(1)),
-        vfs,
-        interface: interface.unwrap_or(likely),
+        vfs: Vec::new(),
+        interface: likely,
         catalogue: None,
         mig_mode: false,
         mig_instances: Vec::new(),
         mixed_size: false,
         scheduler: None,
-        vgpus,
+        vgpus: Vec::new(),
         available: BTreeMap::new(),
         processes: Vec::new(),
         blind: None,
-    };
-    Ok((gpu, is_parent))
+    })
 }
 
 /// All that can be known about one GPU. This enters the driver, and can hang.
 pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Result<Gpu, Problem> {
     let failed = |error: io::Error| unreadable(&format!("GPU {address} in sysfs"), &error);
-    let (mut gpu, is_parent) = glance(host, address).map_err(failed)?;
+    let (mut gpu, is_parent) = survey(host, address).map_err(failed)?;
     vgpu::read_details(host, &mut gpu).map_err(failed)?;
     if is_parent {
         gpu.available = catalogue::available(host, address);

@@ -54,10 +54,11 @@ pub fn vfs(host: &Host, gpu: PciAddress) -> io::Result<Vec<(VfIndex, PciAddress)
 /// For the directory of a PCI function or of an mdev, which ends in a slash.
 pub fn vfio_nodes(host: &Host, dir: &str) -> VfioNodes {
     let device = host.kernel.list(&format!("{dir}vfio-dev")).ok().and_then(|names| names.into_iter().next());
-    VfioNodes {
-        group: link_name(host, &format!("{dir}iommu_group")).map(|group| format!("/dev/vfio/{group}")),
-        device: device.map(|name| format!("/dev/vfio/devices/{name}")),
-    }
+    VfioNodes { group: group_node(host, dir), device: device.map(|name| format!("/dev/vfio/devices/{name}")) }
+}
+
+pub fn group_node(host: &Host, dir: &str) -> Option<String> {
+    link_name(host, &format!("{dir}iommu_group")).map(|group| format!("/dev/vfio/{group}"))
 }
 
 /// The name that udev found in its hardware database, for a GPU whose driver cannot be asked.

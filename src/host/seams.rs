@@ -1,7 +1,7 @@
 //! The kernel's files, and running a program. The third seam is in `nvml`.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// `/sys`, `/proc` and `/dev`, by their absolute paths, and the clock that waits are measured on.
 pub trait Kernel: Send + Sync {
@@ -15,6 +15,10 @@ pub trait Kernel: Send + Sync {
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>>;
     /// The time since boot.
     fn now(&self) -> Duration;
+    /// The time of day, for what one process notes for another.
+    fn date(&self) -> SystemTime {
+        SystemTime::now()
+    }
     fn pause(&self, duration: Duration);
 }
 

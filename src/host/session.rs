@@ -194,7 +194,8 @@ impl Link<'_> {
         let request = Request { gpu: self.gpu, marked: self.session.access == Access::Write, task };
         let marker = request.marker(host);
         let reply = if host.isolated {
-            let asked = self.worker.take().map_or_else(|| Worker::start(host), Ok).and_then(|mut worker| {
+            let ready = self.worker.take().or_else(|| host.spare.take());
+            let asked = ready.map_or_else(|| Worker::start(host), Ok).and_then(|mut worker| {
                 let reply = worker.ask(&request, deadline)?;
                 self.worker = reply.is_some().then_some(worker);
                 Ok(reply)

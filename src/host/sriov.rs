@@ -31,11 +31,11 @@ pub fn await_manager(job: &Job<'_>) -> Result<(), Problem> {
 pub fn await_vfs(job: &Job<'_>) -> Result<(), Problem> {
     let host = job.host;
     let mut waiting = pci::vfs(host, job.gpu).map_err(|error| job.refused(error))?;
-    let has_iommu = waiting.iter().any(|(_, vf)| pci::vfio_nodes(host, &pci::path(*vf, "")).group.is_some());
+    let has_iommu = waiting.iter().any(|(_, vf)| pci::group_node(host, &pci::path(*vf, "")).is_some());
     let until = if has_iommu { job.until } else { job.until.min(host.kernel.now() + PATIENCE_WITHOUT_IOMMU) };
     host.wait_until(until, || {
         waiting.retain(|(index, vf)| {
-            !vgpu::survey_parent(host, *vf, Some(*index)).is_ok_and(|(found, _)| found.is_some())
+            !vgpu::survey_parent(host, *vf, Some(*index)).is_ok_and(|found| found.interface.is_some())
         });
         waiting.is_empty()
     });

@@ -6,14 +6,29 @@ use uuid::Uuid;
 
 use super::job::Job;
 use super::{Host, pci};
-use crate::model::{Gpu, Interface, LiveVgpu, Params, PciAddress, Problem, TypeId, VfIndex, VgpuName};
+use crate::model::{
+    Gpu, Interface, LiveVgpu, Params, PciAddress, Problem, TypeId, VfIndex, VfioNodes, VgpuName,
+};
 
-/// Which interface a function offers, if any, and its mdevs. This does not enter the driver.
-pub fn survey_parent(
-    host: &Host,
-    parent: PciAddress,
-    vf: Option<VfIndex>,
-) -> io::Result<(Option<Interface>, Vec<LiveVgpu>)> {
+pub struct Parent {
+    /// What it offers, if anything.
+    pub interface: Option<Interface>,
+    pub mdevs: Vec<LiveVgpu>,
+    pub nodes: VfioNodes,
+}
+
+/// Every mdev of the host that has a PCI function for its parent.
+pub fn mdevs(host: &Host) -> Vec<(Uuid, PciAddress)> {
+    const DIR: &str = "/sys/bus/mdev/devices";
+    let locate = |name: &String| {
+        let target = host.kernel.read_link(&format!("{DIR}/{name}")).ok()?;
+        Some((name.parse().ok()?, target.trim_end_matches('/').rsplit('/').nth(1)?.parse().ok()?))
+    };
+    host.kernel.list(DIR).unwrap_or_default().iter().filter_map(locate).collect()
+}
+
+/// This does not enter the driver.
+pub fn survey_parent(host: &Host, parent: PciAddress, vf: Option<VfIndex>) -> io::Result<Parent> {
     let entries = host.kernel.list(&pci::path(parent, ""))?;
     let has = |name: &str| entries.iter().any(|entry| entry == name);
     let interface = if has("mdev_supported_types") {
@@ -40,7 +55,12 @@ pub fn survey_parent(
     let mut mdevs: Vec<LiveVgpu> =
         entries.iter().filter_map(|entry| Uuid::try_parse(entry).ok()).filter_map(read_mdev).collect();
     mdevs.sort_by_key(|live| live.uuid);
-    Ok((interface, mdevs))
+    let dir = pci::path(parent, "");
+    let nodes = match has("vfio-dev") {
+        true => pci::vfio_nodes(host, &dir),
+        false => VfioNodes { group: pci::group_node(host, &dir), device: None },
+    };
+    Ok(Parent { interface, mdevs, nodes })
 }
 
 /// Adds what only the driver can say: vendor VFIO types, and parameters.

@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
@@ -142,6 +143,24 @@ pub fn serve(host: &Host) -> io::Result<()> {
     Ok(())
 }
 
+/// A worker that has been started ahead of the run that will use it. It has not touched the driver.
+#[derive(Clone, Default)]
+pub struct Spare(Arc<Mutex<Option<Worker>>>);
+
+impl Spare {
+    /// If it cannot be started, the run finds that out for itself.
+    pub fn prepare(&self, host: &Host) {
+        let mut slot = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *slot = slot.take().or_else(|| Worker::start(host).ok());
+    }
+
+    pub(super) fn take(&self) -> Option<Worker> {
+        let mut worker = self.0.lock().unwrap_or_else(PoisonError::into_inner).take()?;
+        // One that has died is reaped here, and its pid must not be signalled afterwards.
+        worker.child.take_if(|child| !matches!(child.try_wait(), Ok(None))).is_none().then_some(worker)
+    }
+}
+
 pub struct Worker {
     child: Option<Child>,
     socket: BufReader<UnixStream>,
@@ -154,7 +173,7 @@ impl Worker {
         // get the Ctrl-C that would strand a GPU, and it shares no pipe that a caller waits on.
         let child = Command::new("/proc/self/exe")
             .arg0("vgpuctl")
-            .args([WORKER_VERB, "--root"])
+            .arg(WORKER_VERB)
             .arg(host.root.dir())
             .process_group(0)
             .stdin(OwnedFd::from(theirs))

@@ -14,6 +14,8 @@ pub struct PciAddress {
 }
 
 impl PciAddress {
+    pub const FIRST: Self = Self { domain: 0, routing_id: 0 };
+
     pub fn new(domain: u32, bus: u32, slot: u32, function: u32) -> Option<Self> {
         if bus > 0xff || slot > 0x1f || function > 7 {
             return None;

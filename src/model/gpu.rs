@@ -93,7 +93,9 @@ impl Gpu {
     pub fn vf_address(&self, index: VfIndex) -> Option<PciAddress> {
         let (offset, stride) = self.vf_routing;
         let foretold = || self.address.offset(offset.checked_add(stride.checked_mul(index.0.into())?)?);
-        self.vfs.iter().find(|vf| vf.index == index).map(|vf| vf.address).or_else(foretold)
+        let is_it = |vf: &&Vf| vf.index == index;
+        let seen = self.vfs.get(usize::from(index.0)).filter(is_it).or_else(|| self.vfs.iter().find(is_it));
+        seen.map(|vf| vf.address).or_else(foretold)
     }
 
     pub fn vf_at(&self, address: PciAddress) -> Option<VfIndex> {

@@ -10,7 +10,7 @@ use super::arrange::{Arrangement, Rules, arrange};
 use super::demand::{Demand, Shape, Wanted};
 use super::present::{Occupant, Present, same_device};
 use super::{Plan, Situation, blockers, fit, reach_driver, steps};
-use crate::model::{Layout, MigInstance, Problem, listed};
+use crate::model::{Layout, MigInstance, Problem, Step, listed};
 
 const RULES: Rules = Rules { rebuild: false, holding: true };
 
@@ -34,9 +34,12 @@ pub fn plan(situation: &Situation<'_>, present: &Present<'_>) -> Plan {
         Ok(found) => found,
         Err(problems) => return standstill(problems),
     };
-    let (steps, guards) = steps::towards(&arrangement, situation, present, false);
+    let (mut steps, guards) = steps::towards(&arrangement, situation, present, false);
     let result =
         if left_out.is_empty() { holder.without_strangers(arrangement.layout) } else { baseline.clone() };
+    // A stranger does not return after a reboot, and a definition without its mdev stops nova-compute.
+    let is_recorded = |uuid| result.vgpus.iter().any(|vgpu| Some(vgpu.uuid) == uuid);
+    steps.retain(|step| !matches!(step, Step::DefineVgpu(vgpu) if !is_recorded(vgpu.uuid)));
     Plan {
         steps,
         guards,

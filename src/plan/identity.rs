@@ -39,7 +39,7 @@ impl<'a> Identities<'a> {
         for vf in occupied.chain(gpu.vf_indexes().filter(|_| demand.vfs)) {
             let (Some(address), false) = (gpu.vf_address(vf), by_vf.contains_key(&vf)) else { continue };
             let here = || present.occupants.iter().filter(|occupant| occupant.vgpu.vf == Some(vf));
-            let is_free = |uuid: &Uuid| !used.contains(uuid) && !situation.taken.contains_key(uuid);
+            let is_free = |uuid: &Uuid| !used.contains(uuid) && situation.taken_by(*uuid).is_none();
             let known =
                 here().map(|o| o.vgpu.uuid).chain(noted.iter().filter(|v| v.vf == Some(vf)).map(|v| v.uuid));
             let candidates: Vec<Uuid> =
@@ -68,7 +68,7 @@ impl<'a> Identities<'a> {
             let is_busy =
                 present.occupants.iter().any(|occupant| occupant.busy && occupant.vgpu.uuid == *uuid);
             !is_busy
-                && !self.situation.taken.contains_key(uuid)
+                && self.situation.taken_by(*uuid).is_none()
                 && !placed.iter().any(|vgpu| vgpu.uuid == *uuid)
         };
         let noted = self

@@ -16,7 +16,7 @@ mod select;
 mod slots;
 mod steps;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use uuid::Uuid;
 
@@ -55,8 +55,8 @@ pub struct Situation<'a> {
     pub usage: &'a Usage,
     /// Claims of guests that are shut off do not count.
     pub ignore_stopped: bool,
-    /// UUIDs that belong to other GPUs.
-    pub taken: &'a BTreeMap<Uuid, PciAddress>,
+    /// Every UUID of the host, with each GPU on which it is live or on record.
+    pub owners: &'a BTreeSet<(Uuid, PciAddress)>,
     pub nova: Option<&'a NovaSettings>,
 }
 
@@ -103,6 +103,13 @@ impl<'a> Situation<'a> {
             type_id: vgpu.type_id.clone(),
             type_name: self.catalogue().type_name(&vgpu.type_id),
         }
+    }
+
+    /// The other GPU that a UUID belongs to.
+    fn taken_by(&self, uuid: Uuid) -> Option<PciAddress> {
+        let owners = self.owners.range((uuid, PciAddress::FIRST)..).take_while(|(own, _)| *own == uuid);
+        let other = owners.map(|(_, gpu)| *gpu).find(|gpu| *gpu != self.gpu.address);
+        other.filter(|_| !self.gpu.vgpus.iter().any(|live| live.uuid == Some(uuid)))
     }
 
     /// The GPU is not with the driver that can cut it.

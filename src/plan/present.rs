@@ -204,7 +204,7 @@ fn join_absent(layout: &mut Layout, situation: &Situation<'_>, live: &[Occupant<
         .chain(defined)
         .filter(|vgpu| catalogue.vgpu_type(&vgpu.type_id).is_some() || catalogue.types.is_empty())
         .filter(|vgpu| vgpu.vf.is_some() == catalogue.sriov || catalogue.types.is_empty())
-        .filter(|vgpu| !situation.taken.contains_key(&vgpu.uuid))
+        .filter(|vgpu| situation.taken_by(vgpu.uuid).is_none())
         .map(|vgpu| (vgpu.refs().into_iter().any(|device| situation.usage.is_named(device)), vgpu))
         .collect();
     candidates.sort_by_key(|(named, _)| !named);

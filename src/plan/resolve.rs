@@ -215,7 +215,7 @@ impl<'a> Resolver<'a> {
                         );
                     }
                     if let Some(uuid) = &entry.uuid
-                        && let Some(owner) = self.situation.taken.get(&uuid.value)
+                        && let Some(owner) = self.situation.taken_by(uuid.value)
                     {
                         let remedy = format!("choose another UUID, or first remove that vGPU from {owner}");
                         self.refuse(

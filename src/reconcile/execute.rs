@@ -5,10 +5,10 @@
 
 use std::io::ErrorKind;
 
-use super::Event;
 use super::tend::Subject;
-use crate::host::{self, definitions};
-use crate::model::{DeviceRef, Kind, Layout, Part, Problem, Record, Step, VgpuName};
+use super::{Event, Progress};
+use crate::host::{self, Link, definitions};
+use crate::model::{DeviceRef, Kind, Layout, Part, PciAddress, Problem, Record, Step, VgpuName};
 use crate::plan::{Goal, Plan};
 
 /// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
@@ -37,6 +37,17 @@ pub fn execute(subject: &mut Subject<'_>, goal: Goal<'_>) -> Outcome {
         executor.define_survivors();
     }
     executor.outcome
+}
+
+/// Creates vGPUs of the last applied layout, and stops at one that fails. They are on record already, and
+/// disturb nothing.
+pub fn restore(link: &mut Link<'_>, gpu: PciAddress, vgpus: Vec<VgpuName>, progress: Progress<'_>) {
+    for step in vgpus.into_iter().map(Step::CreateVgpu) {
+        progress(Event::Starting { gpu, step: step.clone() });
+        if link.perform(&step).is_err() {
+            return;
+        }
+    }
 }
 
 /// What follows must not be done without it. vGPUs made in the wrong mode would keep the other sizes
@@ -202,18 +213,25 @@ impl Executor<'_, '_> {
         if self.subject.record.is_none() && !plan.settles && !is_blocked || matches!(goal, Goal::Salvage(_)) {
             return Ok(());
         }
-        // The GPU is as wanted, so a definition that cannot be written is no reason to roll back.
-        for step in &plan.steps {
-            // They go without saying beside the step that made or removed the mdev.
-            let written = if self.outcome.done.iter().any(|done| step.follows_from(done)) {
-                self.subject.link.perform(step)
-            } else {
-                self.perform(step)
-            };
-            written.unwrap_or_else(|failure| self.note_failure(failure));
-        }
+        // Only an mdev that is on record is defined, wherever this is cut short: any other definition would
+        // be left without its mdev by a reboot, and stop nova-compute.
+        let (new, stale): (Vec<&Step>, _) = plan.steps.iter().partition(|step| step.sign() == '+');
+        stale.into_iter().for_each(|step| self.put_in_line(step));
         let earlier = self.subject.record.as_ref().and_then(|record| record.pending.clone());
-        self.save(plan.result.clone(), earlier.filter(|_| !plan.settles))
+        self.save(plan.result.clone(), earlier.filter(|_| !plan.settles))?;
+        new.into_iter().for_each(|step| self.put_in_line(step));
+        Ok(())
+    }
+
+    /// The GPU is as wanted, so a definition that cannot be written is no reason to roll back.
+    fn put_in_line(&mut self, step: &Step) {
+        // They go without saying beside the step that made or removed the mdev.
+        let written = if self.outcome.done.iter().any(|done| step.follows_from(done)) {
+            self.subject.link.perform(step)
+        } else {
+            self.perform(step)
+        };
+        written.unwrap_or_else(|failure| self.note_failure(failure));
     }
 
     fn save(&mut self, applied: Layout, pending: Option<Layout>) -> Result<(), Problem> {

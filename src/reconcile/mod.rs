@@ -5,6 +5,7 @@ mod cordon;
 mod execute;
 mod history;
 mod interface;
+mod mend;
 mod missing;
 mod pause;
 mod report;
@@ -15,9 +16,8 @@ pub mod tests;
 mod unmanage;
 mod vigil;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::time::SystemTime;
 
 use uuid::Uuid;
 
@@ -67,9 +67,12 @@ struct Run<'a> {
     session: Session<'a>,
     store: Store<'a>,
     hostname: String,
+    /// Without their VFs and vGPUs.
     gpus: Vec<Gpu>,
     records: BTreeMap<PciAddress, Result<Record, Problem>>,
+    /// In the order of their parents.
     defined: Vec<Defined>,
+    owners: BTreeSet<(Uuid, PciAddress)>,
     usage: Usage,
 }
 
@@ -97,7 +100,7 @@ pub fn claims(host: &Host, config: &Config) -> Usage {
     let mut usage = Usage::default();
     let settings = Store::new(&host.root).host_settings(config, false, &mut Vec::new());
     host::read_domains(&host.root, &settings, &mut usage);
-    usage.unsettled = history::busy_within(&host.root, config.settings.settle(), SystemTime::now());
+    usage.unsettled = history::busy_within(&host.root, config.settings.settle(), host.kernel.date());
     usage
 }
 
@@ -121,15 +124,17 @@ fn run_locked(
     let mut problems = config.problems.clone();
     let mut usage = Usage::default();
     let settings = store.host_settings(config, writes, &mut problems);
-    let (defined, unreadable_definitions) = definitions::read_all(&host.root);
+    let (mut defined, unreadable_definitions) = definitions::read_all(&host.root);
+    defined.sort_by_key(|defined| defined.parent);
     problems.extend(unreadable_definitions);
-    let (gpus, records) = (host::discover(host)?, store.load_all()?);
+    let (gpus, records) = (host::find_gpus(host)?, store.load_all()?);
+    let owners = owners(host, &gpus, &records);
     if !gpus.is_empty() || !records.is_empty() {
         host::scan_holders(host, &mut usage);
         host::read_domains(&host.root, &settings, &mut usage);
     }
     if config.settings.nova.is_some() {
-        usage.unsettled = history::busy_within(&host.root, config.settings.settle(), SystemTime::now());
+        usage.unsettled = history::busy_within(&host.root, config.settings.settle(), host.kernel.date());
     }
     let session = Session::new(host, &settings, if writes { Access::Write } else { Access::Read });
     let run = Run {
@@ -143,6 +148,7 @@ fn run_locked(
         gpus,
         records,
         defined,
+        owners,
         usage,
     };
 
@@ -153,8 +159,11 @@ fn run_locked(
     problems.extend(run.host_problems(&gpus));
     if writes {
         problems.extend(host::restart_stopped_units(host));
-        problems.extend(set_absent_aside(host));
-        history::note_busy(&host.root, &run.usage, &gpus, SystemTime::now());
+        let is_whole = |gpu: &GpuReport| matches!(gpu.state, State::Converged | State::Unmanaged);
+        if !request.gpus.is_empty() || !gpus.iter().all(is_whole) {
+            problems.extend(set_absent_aside(host));
+        }
+        history::note_busy(&host.root, &run.usage, &gpus, host.kernel.date());
     }
     let cordoned = cordon::cordoned(host).map_err(|problem| problems.push(problem)).unwrap_or_default();
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
@@ -168,6 +177,22 @@ fn run_locked(
         files: Vec::new(),
         unasked: request.unasked.is_some(),
     })
+}
+
+/// A record counts only while its GPU is there.
+fn owners(
+    host: &Host,
+    gpus: &[Gpu],
+    records: &BTreeMap<PciAddress, Result<Record, Problem>>,
+) -> BTreeSet<(Uuid, PciAddress)> {
+    let live = host::mdevs(host).into_iter().filter_map(|(uuid, parent)| {
+        let nearest = gpus[..gpus.partition_point(|gpu| gpu.address <= parent)].iter().rev();
+        Some((uuid, nearest.into_iter().find(|gpu| gpu.has_function(parent))?.address))
+    });
+    let present = gpus.iter().filter_map(|gpu| records.get(&gpu.address)).flatten();
+    let recorded =
+        present.flat_map(|record| record.applied.vgpus.iter().map(|vgpu| (vgpu.uuid, record.pci_address)));
+    live.chain(recorded).collect()
 }
 
 impl Run<'_> {
@@ -197,17 +222,11 @@ impl Run<'_> {
         reports.into_iter().filter(is_of_interest).collect()
     }
 
-    /// The UUIDs of every other GPU that is there.
-    fn uuids_beyond(&self, own: &Gpu) -> BTreeMap<Uuid, PciAddress> {
-        let mut taken = BTreeMap::new();
-        for gpu in self.gpus.iter().filter(|gpu| gpu.address != own.address) {
-            let recorded =
-                self.records.get(&gpu.address).into_iter().flatten().flat_map(|record| &record.applied.vgpus);
-            let uuids = recorded.map(|vgpu| vgpu.uuid).chain(gpu.vgpus.iter().filter_map(|live| live.uuid));
-            taken.extend(uuids.map(|uuid| (uuid, gpu.address)));
-        }
-        taken.retain(|uuid, _| !own.vgpus.iter().any(|live| live.uuid == Some(*uuid)));
-        taken
+    fn defined_on(&self, gpu: &Gpu) -> Vec<Defined> {
+        let from = self.defined.partition_point(|defined| defined.parent < gpu.address);
+        let last = gpu.vf_indexes().last().and_then(|vf| gpu.vf_address(vf));
+        let near = self.defined[from..].iter().take_while(|d| last.is_none_or(|last| d.parent <= last));
+        near.filter(|defined| gpu.has_function(defined.parent)).cloned().collect()
     }
 
     /// What concerns no one GPU.

@@ -116,7 +116,7 @@ impl<'a> Store<'a> {
             .collect())
     }
 
-    fn load(&self, gpu: PciAddress) -> Result<Record, Problem> {
+    pub fn load(&self, gpu: PciAddress) -> Result<Record, Problem> {
         let path = self.record_path(gpu);
         let check = |record: Record| match record.pci_address == gpu
             && is_sound(&record.applied)

@@ -1,16 +1,12 @@
 //! One GPU's part of a run: which goal it has, and what there is to tell about it.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use uuid::Uuid;
+use std::collections::BTreeSet;
 
 use super::execute::{Outcome, execute};
 use super::vigil::{Leeway, Outline};
 use super::{Event, GpuReport, Intent, Run, State, history, interface};
-use crate::host::Link;
-use crate::model::{
-    Blind, Defined, DeviceId, Gpu, Kind, Part, PciAddress, Problem, Record, Selector, Usage, VgpuWish,
-};
+use crate::host::{self, Link};
+use crate::model::{Blind, Defined, DeviceId, Gpu, Kind, Part, Problem, Record, Selector, Usage, VgpuWish};
 use crate::plan::{self, Choice, Goal, Plan, Situation};
 
 /// A GPU, and everything that its plan is made from.
@@ -23,7 +19,6 @@ pub struct Subject<'a> {
     pub corrupt: bool,
     pub defined: Vec<Defined>,
     pub usage: Usage,
-    taken: BTreeMap<Uuid, PciAddress>,
     /// `None` if someone asked for this run.
     leeway: Option<&'a Leeway>,
     /// What this run has made, which no guest can have had before.
@@ -32,7 +27,7 @@ pub struct Subject<'a> {
 
 impl<'a> Subject<'a> {
     fn situation(&self) -> Situation<'_> {
-        let Self { gpu, defined, usage, taken, .. } = self;
+        let Self { gpu, defined, usage, .. } = self;
         let ignore_stopped = self.run.request.ignore_stopped && self.run.request.gpus.contains(&gpu.address);
         Situation {
             gpu,
@@ -40,7 +35,7 @@ impl<'a> Subject<'a> {
             defined,
             usage,
             ignore_stopped,
-            taken,
+            owners: &self.run.owners,
             nova: self.run.config.settings.nova.as_ref(),
         }
     }
@@ -133,13 +128,18 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         gpu: plan::fill_in(glance.clone(), record.as_ref()),
         record,
         corrupt: corrupt.is_some(),
-        defined: run.defined.iter().filter(|d| glance.has_function(d.parent)).cloned().collect(),
+        defined: Vec::new(),
         usage: run.usage.clone(),
-        taken: run.uuids_beyond(glance),
         leeway: run.request.unasked.as_ref().map(|unasked| unasked.leeway(address)),
         made: BTreeSet::new(),
     };
     let observed = subject.observe_when_ready();
+    if observed.is_err() {
+        // What can be seen without the driver still shows who is on a GPU that hangs.
+        let seen = host::glance(run.host, address).map(|gpu| plan::fill_in(gpu, subject.record.as_ref()));
+        subject.gpu = seen.filter(|_| subject.gpu.vgpus.is_empty()).unwrap_or(subject.gpu);
+    }
+    subject.defined = run.defined_on(&subject.gpu);
     // What `unmanage` has let go, the daemon takes on again only when it is asked to.
     let is_let_go = stored.is_none() && subject.leeway.is_some_and(|leeway| leeway.was_managed);
     let choice = if is_let_go { Choice::default() } else { subject.choose() };
@@ -237,11 +237,15 @@ fn pursue(subject: &mut Subject<'_>, goal: Goal<'_>, report: &mut GpuReport) {
         return report.problems.extend(plan.problems);
     }
     let leeway = subject.leeway;
-    if leeway.is_some_and(|leeway| leeway.resting == Some(Outline::of(&subject.gpu))) {
+    let resting = leeway.and_then(|leeway| leeway.resting.as_ref());
+    if let Some(failure) = resting.filter(|failure| failure.outline == Outline::of(&subject.gpu)) {
         report.rested = true;
-        return report
-            .problems
-            .extend(history::last_failure(root, address).into_iter().chain(subject.plan(goal).problems));
+        for problem in failure.causes.iter().cloned().chain(subject.plan(goal).problems) {
+            if !report.problems.contains(&problem) {
+                report.problems.push(problem);
+            }
+        }
+        return;
     }
     let holds = matches!(goal, Goal::Wish(_)) && leeway.is_some_and(|leeway| leeway.holds);
     let Outcome { done, mut blocked_steps, failures, mut problems } = match (holds, &subject.record) {

@@ -6,11 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use uuid::Uuid;
+
 use super::history::{self, Asked};
+use super::mend::mend;
 use super::{GpuReport, Intent, Progress, Report, Request, State, run};
 use crate::config::Config;
 use crate::host::Host;
-use crate::model::{Gpu, Kind, Part, PciAddress, UseKind};
+use crate::model::{Gpu, Kind, Part, PciAddress, Problem, UseKind};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(15 * 60);
@@ -40,8 +43,16 @@ pub(super) struct Leeway {
     pub holds: bool,
     /// If it has no record now, `unmanage` took that away.
     pub was_managed: bool,
-    /// It is not to be tried again yet, unless it no longer looks like this.
-    pub resting: Option<Outline>,
+    /// It is not to be tried again yet.
+    pub resting: Option<Failure>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Failure {
+    /// A GPU that no longer looks like this deserves another try at once.
+    pub outline: Outline,
+    /// Kept here too, since a full `/run` takes no note of them.
+    pub causes: Vec<Problem>,
 }
 
 /// Enough of a GPU to tell that something has happened to it, such as its driver arriving.
@@ -73,8 +84,10 @@ struct Watched {
     was_managed: bool,
     /// A change of it waits for nothing but time.
     settling: bool,
+    /// As the last run left it, if that was at its layout.
+    converged: Option<Gpu>,
     failures: u32,
-    retry: Option<(Duration, Outline)>,
+    retry: Option<(Duration, Failure)>,
 }
 
 pub struct Vigil {
@@ -147,12 +160,21 @@ impl Vigil {
         report
     }
 
+    /// Makes mdevs again that have just been removed, ahead of the run that must follow.
+    pub fn mend(&mut self, removed: &[Uuid], progress: Progress<'_>) {
+        let has_lost_some =
+            |gpu: &mut Gpu| gpu.vgpus.iter().any(|live| live.uuid.is_some_and(|own| removed.contains(&own)));
+        for gpu in self.gpus.values_mut().filter_map(|watched| watched.converged.take_if(has_lost_some)) {
+            mend(&self.host, &self.config, gpu, removed, progress);
+        }
+    }
+
     /// The time after `since` at which a retry is due, or a device will have settled.
     pub fn next_due(&self, since: Duration) -> Option<Duration> {
         let retries = self.gpus.values().filter_map(|watched| Some(watched.retry.as_ref()?.0));
         let waiting = self.gpus.values().filter(|watched| watched.settling);
         let idle = waiting.flat_map(|watched| watched.idle_since.values().flatten());
-        retries.chain(idle.map(|at| *at + self.config.settings.settle())).filter(|at| *at >= since).min()
+        retries.chain(idle.map(|at| *at + self.config.settings.settle())).filter(|at| *at > since).min()
     }
 
     fn learn(&mut self, report: &Report, was_asked: bool) {
@@ -164,6 +186,7 @@ impl Vigil {
                 watched.retry = None;
             }
         }
+        self.gpus.values_mut().for_each(|watched| watched.converged = None);
         for gpu in &report.gpus {
             let watched = self.gpus.entry(gpu.pci_address).or_default();
             watched.note_idle(gpu, report, now, settle);
@@ -211,17 +234,20 @@ impl Watched {
         self.unfinished &= !was_asked && found.state != State::Converged;
         self.unfinished |= is_blocked || was_undone;
         self.was_managed = self.was_managed && !was_asked || found.layout.is_some();
+        self.converged = found.gpu.clone().filter(|_| found.state == State::Converged);
         self.settling = has("device-settling");
         if found.rested {
             return;
         }
         let outline = found.gpu.as_ref().map(Outline::of).filter(|_| has_failed);
-        let is_same = self.retry.as_ref().is_none_or(|(_, earlier)| Some(earlier) == outline.as_ref());
+        let is_same =
+            self.retry.as_ref().is_none_or(|(_, earlier)| Some(&earlier.outline) == outline.as_ref());
         if was_asked || found.state == State::Converged || has_failed && !is_same {
             self.failures = 0;
         }
         let pause = FIRST_RETRY.saturating_mul(1 << self.failures.min(16)).min(LONGEST_RETRY);
         self.failures += u32::from(has_failed);
-        self.retry = outline.map(|outline| (now + pause, outline));
+        let causes = found.problems.iter().filter(|problem| problem.kind == Kind::Failed).cloned().collect();
+        self.retry = outline.map(|outline| (now + pause, Failure { outline, causes }));
     }
 }

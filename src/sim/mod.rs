@@ -8,6 +8,8 @@ mod driver;
 mod faults;
 mod guests;
 mod nvml;
+#[cfg(test)]
+mod outsiders;
 mod programs;
 mod snapshot;
 mod state;
@@ -26,9 +28,11 @@ pub use cards::MODELS;
 pub use cards::{Card, Profile, Type};
 pub use faults::{Effect, Fault, Operation};
 pub use snapshot::snapshot;
+#[cfg(test)]
+pub use state::Gpu;
 pub use state::{Branch, Flavour, Process, State};
 
-use crate::host::{Host, Root};
+use crate::host::{Host, Root, Spare};
 use crate::model::{PciAddress, Problem};
 use faults::Stop;
 use storage::Storage;
@@ -102,6 +106,7 @@ impl Sim {
             nvml: seam.clone(),
             programs: seam,
             isolated: false,
+            spare: Spare::default(),
         }
     }
 

@@ -277,8 +277,10 @@ impl State {
             return Some((function, gpu, None));
         }
         gpu.vfs.as_ref()?;
-        let vf = (0..self.card(gpu).total_vfs).find(|vf| self.vf_address(*address, *vf) == Some(function))?;
-        Some((*address, gpu, Some(vf)))
+        let card = self.card(gpu);
+        let is_it =
+            |vf: &u16| address.offset(card.vf_offset + u32::from(*vf) * card.vf_stride) == Some(function);
+        Some((*address, gpu, Some((0..card.total_vfs).find(is_it)?)))
     }
 
     /// The vGPU that a domain's name for it leads to, and its GPU.

@@ -4,11 +4,11 @@ mod field_reports;
 mod hard_cases;
 mod kinds;
 mod least_disruption;
-mod properties;
+pub mod properties;
 mod slips;
 mod stored;
 mod unasked;
-mod wishes;
+pub mod wishes;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;

@@ -1,5 +1,6 @@
 //! Laws that hold for random hosts, layouts, guests and faults. A failure prints its seed.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use fastrand::Rng;
@@ -10,12 +11,16 @@ use crate::model::DeviceRef;
 use crate::sim::{Effect, Fault, State};
 
 /// `VGPUCTL_TEST_SEEDS=5..6` repeats one case, and a wide range searches further.
-pub fn for_seeds(count: u64, law: impl Fn(&mut Rng)) {
+pub fn seeds(count: u64) -> Range<u64> {
     let asked = std::env::var("VGPUCTL_TEST_SEEDS").ok().map(|range| {
         let (from, to) = range.split_once("..").unwrap();
         from.parse().unwrap()..to.parse().unwrap()
     });
-    for seed in asked.unwrap_or(0..count) {
+    asked.unwrap_or(0..count)
+}
+
+pub fn for_seeds(count: u64, law: impl Fn(&mut Rng)) {
+    for seed in seeds(count) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| law(&mut Rng::with_seed(seed)))) {
             eprintln!("repeat with VGPUCTL_TEST_SEEDS={seed}..{}", seed + 1);
             resume_unwind(panic);

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use super::{Rig, asking, first};
+use super::{Rig, asking_of, first};
+use crate::host::definitions;
+use crate::model::{DeviceRef, PciAddress};
 use crate::sim::{Branch, Card, Flavour, MODELS, Profile, Type};
 
 /// A definition, and what the simulator must hold once it has been applied.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Wish {
+    gpu: PciAddress,
     pub config: String,
     types: Vec<String>,
     profiles: Vec<u32>,
@@ -60,14 +63,11 @@ pub fn counts(names: impl IntoIterator<Item = String>) -> String {
     format!("{{ {} }}", entries.join(", "))
 }
 
+pub const DRIVERS: [(Flavour, Branch); 3] =
+    [(Flavour::Mdev, Branch::R580), (Flavour::Mdev, Branch::R535), (Flavour::Vfio, Branch::R580)];
+
 pub fn any_host(rng: &mut Rng) -> Rig {
-    let (flavour, branch) = *rng
-        .choice(&[
-            (Flavour::Mdev, Branch::R580),
-            (Flavour::Mdev, Branch::R535),
-            (Flavour::Vfio, Branch::R580),
-        ])
-        .unwrap();
+    let (flavour, branch) = *rng.choice(&DRIVERS).unwrap();
     Rig::new(&[rng.choice(MODELS).unwrap()], flavour, branch)
 }
 
@@ -96,12 +96,17 @@ fn spell_vgpus(rng: &mut Rng, card: &Card, types: &[&Type]) -> String {
 
 impl Wish {
     pub fn any(rng: &mut Rng, rig: &Rig) -> Self {
-        let card = &rig.sim.view(|state| state.card_at(first()).clone());
+        Self::any_for(first(), rng, rig)
+    }
+
+    pub fn any_for(gpu: PciAddress, rng: &mut Rng, rig: &Rig) -> Self {
+        let card = &rig.sim.view(|state| state.card_at(gpu).clone());
         let sliced: Vec<&Type> = card.types.iter().filter(|kind| kind.profile.is_none()).collect();
-        let (mut wish, mut body) = (Self::default(), String::new());
+        let (config, types, profiles, mut body): (_, _, _, String) = Default::default();
+        let mut wish = Self { gpu, config, types, profiles, params: None, policy: None, passthrough: false };
         let types: Vec<&Type> = match rng.u32(0..20) {
             0 => {
-                return Self { config: asking("passthrough = true"), passthrough: true, ..wish };
+                return Self { config: asking_of(gpu, "passthrough = true"), passthrough: true, ..wish };
             }
             1 => Vec::new(),
             2..=13 if !card.profiles.is_empty() => {
@@ -136,7 +141,7 @@ impl Wish {
             body += &format!("params = {{ {} }}\n", wish.params.unwrap());
         }
         wish.types = types.iter().map(|kind| kind.dir.clone()).collect();
-        Self { config: asking(&body), ..wish }
+        Self { config: asking_of(gpu, &body), ..wish }
     }
 
     pub fn is_met_on(&self, rig: &Rig) -> bool {
@@ -145,15 +150,16 @@ impl Wish {
             b.sort();
             a == b
         }
-        let mdevs =
-            rig.devices(first()).into_iter().filter(|d| matches!(d, crate::model::DeviceRef::Mdev(_)));
-        let is_defined = same(mdevs.collect(), rig.defined().into_iter().collect());
+        let mdevs = rig.devices(self.gpu).into_iter().filter(|d| matches!(d, DeviceRef::Mdev(_)));
+        let mut defined = definitions::read_all(&rig.host.root).0;
+        defined.retain(|found| !found.aside && found.parent.parts().1 == self.gpu.parts().1);
+        let is_defined = same(mdevs.collect(), defined.iter().map(|d| DeviceRef::Mdev(d.uuid)).collect());
         rig.sim.view(|state| {
-            let gpu = &state.gpus[&first()];
+            let gpu = &state.gpus[&self.gpu];
             // The compute instances under a running guest are the guest's business.
             let is_a_guest_s = |id| {
                 let mut seated = gpu.vgpus.iter().filter(|vgpu| vgpu.instance == Some(id));
-                seated.any(|vgpu| state.holder(state.ref_of(first(), vgpu)).is_some())
+                seated.any(|vgpu| state.holder(state.ref_of(self.gpu, vgpu)).is_some())
             };
             is_defined
                 && same(gpu.vgpus.iter().map(|vgpu| vgpu.kind.clone()).collect(), self.types.clone())
@@ -162,7 +168,7 @@ impl Wish {
                     .instances
                     .iter()
                     .all(|instance| instance.compute.len() == 1 || is_a_guest_s(instance.id))
-                && gpu.vgpus.iter().all(|vgpu| state.describe(state.ref_of(first(), vgpu)).is_some())
+                && gpu.vgpus.iter().all(|vgpu| state.describe(state.ref_of(self.gpu, vgpu)).is_some())
                 && gpu.vgpus.iter().all(|vgpu| self.params.is_none_or(|params| vgpu.params == params))
                 && self.policy.is_none_or(|policy| gpu.scheduler.0 == policy)
                 && (gpu.driver.as_deref() == Some("vfio-pci")) == self.passthrough
@@ -173,7 +179,7 @@ impl Wish {
     #[track_caller]
     pub fn converge_on(&self, rig: &Rig) {
         rig.converge(&self.config);
-        let gpu = || rig.sim.view(|state| state.gpus[&first()].clone());
+        let gpu = || rig.sim.view(|state| state.gpus[&self.gpu].clone());
         assert!(self.is_met_on(rig), "{}\n{:?}\n{}", self.config, gpu(), rig.log().join("\n"));
     }
 }

@@ -22,10 +22,15 @@ impl Function<'_> {
     }
 
     fn entries(&self) -> Vec<String> {
-        let plain = "class device driver driver_override iommu_group mdev_supported_types nvidia physfn resource sriov_numvfs sriov_offset sriov_stride sriov_totalvfs vendor";
+        let always = ["class", "device", "driver_override", "resource", "vendor"];
+        let perhaps =
+            "driver iommu_group nvidia physfn sriov_numvfs sriov_offset sriov_stride sriov_totalvfs";
+        let has_types = self.state.offers(self.gpu, self.vf) == Some(Flavour::Mdev);
         let count =
             if self.vf.is_none() && self.gpu.vfs.is_some() { self.state.card(self.gpu).total_vfs } else { 0 };
-        let present = plain.split(' ').filter(|name| self.node(&[name]).is_some()).map(str::to_owned);
+        let present = perhaps.split(' ').filter(|name| self.node(&[name]).is_some());
+        let present =
+            present.chain(always).chain(has_types.then_some("mdev_supported_types")).map(str::to_owned);
         // Like readdir, in no useful order.
         present
             .chain((0..count).rev().map(|vf| format!("virtfn{vf}")))

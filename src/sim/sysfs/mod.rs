@@ -3,7 +3,7 @@
 mod function;
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::errno::Errno;
 
@@ -324,6 +324,12 @@ impl Kernel for Sim {
 
     fn now(&self) -> Duration {
         self.lock().clock
+    }
+
+    /// The processes on a stored host share no simulated clock.
+    fn date(&self) -> SystemTime {
+        let inner = self.lock();
+        if inner.storage.is_some() { SystemTime::now() } else { SystemTime::UNIX_EPOCH + inner.clock }
     }
 
     fn pause(&self, duration: Duration) {

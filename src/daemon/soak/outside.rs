@@ -1,0 +1,216 @@
+//! All that acts on the host besides the daemon, between its runs and in the middle of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::resume_unwind;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use uuid::Uuid;
+
+use super::disk::Disk;
+use super::story::{Blow, Deed, Moment, Surprise};
+use crate::host::Root;
+use crate::host::disk::{Call, WATCHER};
+use crate::model::{DeviceRef, PciAddress};
+use crate::sim::{Process, Sim, State};
+
+pub struct Outside {
+    root: Root,
+    gpus: Vec<PciAddress>,
+    pub disk: Disk,
+    pub ambushes: Vec<(Moment, Surprise)>,
+    /// How long the simulator's log was at the last call.
+    logged: usize,
+    /// What has struck in this run.
+    pub surprises: Vec<Surprise>,
+    /// For names and UUIDs.
+    count: u32,
+    pub made_by_nova: BTreeSet<DeviceRef>,
+    /// Nova's newest mdev, until the daemon's next step. A guest takes longer than that to start on it.
+    too_new: Option<DeviceRef>,
+    /// The GPU of each guest.
+    pub guests: BTreeMap<String, usize>,
+    /// The guests whose device vgpuctl has had the chance to learn of, and must therefore keep for them.
+    pub promised: BTreeSet<String>,
+    /// The devices that a guest or a holder has taken since the promises were last checked, with their GPUs.
+    pub taken: Vec<(usize, DeviceRef)>,
+    /// The mdevs that udev is yet to report as removed. `None` once there is more than that to report.
+    pub removed: Option<Vec<Uuid>>,
+}
+
+#[derive(Clone)]
+pub struct Shared(Arc<Mutex<Outside>>);
+
+impl Shared {
+    pub fn new(root: &Root, gpus: Vec<PciAddress>) -> Self {
+        Self(Arc::new(Mutex::new(Outside {
+            root: root.clone(),
+            gpus,
+            disk: Disk::new(root.dir()),
+            ambushes: Vec::new(),
+            logged: 0,
+            surprises: Vec::new(),
+            count: 0,
+            made_by_nova: BTreeSet::new(),
+            too_new: None,
+            guests: BTreeMap::new(),
+            promised: BTreeSet::new(),
+            taken: Vec::new(),
+            removed: None,
+        })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Outside> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// From now on an ambush can come at any call that this thread makes to the host or its disk.
+    pub fn lie_in_wait(&self, sim: &Sim) {
+        let mut outside = self.lock();
+        (outside.logged, outside.surprises) = (sim.view(|state| state.log.len()), Vec::new());
+        let (at_seam, at_disk, own_sim) = (self.clone(), self.clone(), sim.clone());
+        sim.meddle(Some(Box::new(move |state| at_seam.lock().is_fatal(state, false))));
+        WATCHER.set(Some(Box::new(move |call| at_disk.pass(&own_sim, call))));
+    }
+
+    fn pass(&self, sim: &Sim, call: Call<'_>) -> std::io::Result<()> {
+        let (Call::MakeDir(path)
+        | Call::Write(path, _)
+        | Call::Sync(path)
+        | Call::Rename(path, _)
+        | Call::Remove(path)) = call;
+        // libvirt's files are written in the middle of an ambush, and are its own to keep safe.
+        if path.iter().any(|name| name == "libvirt") {
+            return Ok(());
+        }
+        if sim.change(|state| self.lock().is_fatal(state, true)).unwrap() {
+            resume_unwind(Box::new("killed"));
+        }
+        self.lock().disk.call(call)
+    }
+
+    pub fn stand_down(&self, sim: &Sim) {
+        sim.meddle(None);
+        WATCHER.set(None);
+        self.lock().too_new = None;
+    }
+}
+
+impl Outside {
+    /// Springs the ambushes whose moment this is, and says whether the daemon dies here.
+    fn is_fatal(&mut self, state: &mut State, on_disk: bool) -> bool {
+        let changes = state.log.len() - self.logged;
+        self.too_new = self.too_new.filter(|_| changes == 0);
+        let mut sprung = Vec::new();
+        self.ambushes.retain_mut(|(moment, surprise)| {
+            moment.changes = moment.changes.saturating_sub(changes);
+            if moment.changes > 0 || moment.on_disk != on_disk {
+                return true;
+            }
+            let later = moment.calls.checked_sub(1).map(|left| moment.calls = left);
+            sprung.extend(later.is_none().then_some(*surprise));
+            later.is_some()
+        });
+        for surprise in &sprung {
+            state.log.push(format!("* {surprise:?}"));
+            if let Surprise::Outsider(deed) = surprise {
+                self.too_new = self.perform(*deed, state).or(self.too_new);
+            }
+        }
+        self.logged = state.log.len();
+        self.surprises.extend(&sprung);
+        sprung.iter().any(|surprise| matches!(surprise, Surprise::Blow(_)))
+    }
+
+    pub fn blow(&self) -> Option<Blow> {
+        self.surprises.iter().find_map(|surprise| match surprise {
+            Surprise::Blow(blow) => Some(*blow),
+            Surprise::Outsider(_) => None,
+        })
+    }
+
+    fn device(&self, state: &State, gpu: usize, pick: usize) -> Option<DeviceRef> {
+        let devices = state.offered_by(self.gpus[gpu]);
+        let device = *devices.iter().rev().nth(pick.checked_rem(devices.len())?)?;
+        (Some(device) != self.too_new && state.gpus[&self.gpus[gpu]].hung.is_none()).then_some(device)
+    }
+
+    fn guest(&self, pick: usize) -> Option<String> {
+        self.guests.keys().nth(pick.checked_rem(self.guests.len())?).cloned()
+    }
+
+    /// Gives the mdev, if it made one.
+    pub fn perform(&mut self, deed: Deed, state: &mut State) -> Option<DeviceRef> {
+        self.count += 1;
+        match deed {
+            Deed::NewGuest { gpu, pick } => {
+                let (device, name) = (self.device(state, gpu, pick)?, format!("guest-{}", self.count));
+                let is_claimed = state.guests.values().any(|guest| guest.devices[0].0 == device);
+                (!is_claimed).then(|| state.start_guest(&self.root, &name, &[device]))?.ok()?;
+                state.log.push(format!("* {name} starts on {device}"));
+                self.note_taken(state, gpu, device);
+                self.promised.extend((!self.made_by_nova.contains(&device)).then(|| name.clone()));
+                self.guests.insert(name, gpu);
+            }
+            Deed::HiddenHolder { gpu, pick } => {
+                let (device, name) = (self.device(state, gpu, pick)?, format!("holder-{gpu}-{}", self.count));
+                let holder = Process { name, holds: vec![device], closed_group: true, ..Process::default() };
+                state.start_process(holder).ok()?;
+                state.log.push(format!("* a process opens {device}"));
+                self.note_taken(state, gpu, device);
+            }
+            Deed::StartGuest(pick) => {
+                let name = self.guest(pick)?;
+                let (device, was) = state.guests[&name].devices[0].clone();
+                state.describe(device).filter(|is| *is == was)?;
+                state.start_guest(&self.root, &name, &[]).ok()?;
+            }
+            Deed::StopGuest(pick) => state.stop_guest(&self.root, &self.guest(pick)?).unwrap(),
+            Deed::DeleteGuest(pick) => self.delete_guest(state, &self.guest(pick)?),
+            Deed::Evacuate { gpu } => {
+                for (name, _) in self.guests.clone().iter().filter(|(_, own)| **own == gpu) {
+                    self.delete_guest(state, name);
+                }
+                let (holders, address) = (format!("holder-{gpu}"), Some(self.gpus[gpu]));
+                state.stop_processes(|p| p.name.starts_with(&holders) || p.cuda && p.client_of == address);
+            }
+            Deed::NovaCreates { gpu, pick } => {
+                let device =
+                    state.create_as_nova(self.gpus[gpu], pick, Uuid::from_u128(self.count.into()))?;
+                state.log.last_mut()?.insert_str(0, &format!("* Nova makes {device}, "));
+                self.made_by_nova.insert(device);
+                self.removed = None;
+                return Some(device);
+            }
+            Deed::RemoveVgpu { gpu, pick } => {
+                let device = self.device(state, gpu, pick)?;
+                state.remove_as_operator(device).then(|| state.log.last_mut())??.insert_str(0, "* ");
+                match device {
+                    DeviceRef::Mdev(uuid) => self.removed.as_mut()?.push(uuid),
+                    DeviceRef::Pci(_) => self.removed = None,
+                }
+            }
+            Deed::ReloadDriver => {
+                state.reload_driver().ok()?;
+                self.removed = None;
+            }
+            Deed::FillDisk(volume) => self.disk.full.push(volume),
+        }
+        None
+    }
+
+    /// An mdev of Nova's may be standing where another guest's device was, and then only one of them can stay.
+    fn note_taken(&mut self, state: &State, gpu: usize, device: DeviceRef) {
+        self.taken.push((gpu, device));
+        if self.made_by_nova.contains(&device) {
+            let is_there = |name: &String| state.describe(state.guests[name].devices[0].0).is_some();
+            self.promised.retain(|name| self.guests[name] != gpu || is_there(name));
+        }
+    }
+
+    fn delete_guest(&mut self, state: &mut State, name: &str) {
+        state.delete_guest(&self.root, name).unwrap();
+        state.log.push(format!("* {name} is deleted"));
+        self.guests.remove(name);
+        self.promised.remove(name);
+    }
+}

@@ -1,0 +1,353 @@
+//! The promises of `docs/architecture.md`, judged by what the simulator holds and not by what the daemon says.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::files::SETTLE_SECONDS;
+use super::story::{Blow, MANAGED, Surprise};
+use super::world::World;
+use crate::host::{Kernel, definitions};
+use crate::model::{DeviceRef, Kind, PciAddress, Record};
+use crate::reconcile::tests::wishes::Wish;
+use crate::reconcile::{self, GpuReport, Report, State as GpuState};
+use crate::sim::{Effect, State};
+
+pub struct Broken {
+    pub promise: &'static str,
+    pub detail: String,
+}
+
+pub type Verdict = Result<(), Broken>;
+
+pub fn broken(promise: &'static str, detail: String) -> Verdict {
+    Err(Broken { promise, detail })
+}
+
+fn require(holds: bool, promise: &'static str, detail: impl FnOnce() -> String) -> Verdict {
+    if holds { Ok(()) } else { broken(promise, detail()) }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    Start,
+    /// For one GPU, or all.
+    Apply(Option<usize>),
+    Reset(usize),
+    Unasked,
+}
+
+/// A GPU as its guests would know it.
+#[derive(Clone, Debug, PartialEq)]
+struct Picture {
+    devices: BTreeMap<DeviceRef, (Option<String>, Option<String>)>,
+    profiles: Vec<u32>,
+}
+
+impl Picture {
+    fn of(state: &State, gpu: PciAddress) -> Self {
+        let describe = |device| {
+            (device, (state.describe(device), state.find_vgpu(device).map(|(_, vgpu)| vgpu.params.clone())))
+        };
+        let mut profiles: Vec<u32> = state.gpus[&gpu].instances.iter().map(|own| own.profile).collect();
+        profiles.sort_unstable();
+        Self { devices: state.offered_by(gpu).into_iter().map(describe).collect(), profiles }
+    }
+}
+
+/// What is known of one GPU's past.
+#[derive(Default)]
+pub struct Ledger {
+    /// When it last converged. `None` once a guest has taken a device from outside that layout.
+    converged: Option<Picture>,
+    /// What the daemon has been asked for since. It may have finished any of these unseen.
+    asked: Vec<Wish>,
+    /// What it is still to finish by itself.
+    owed: Option<Wish>,
+    /// The mdev on each VF of the last applied layout.
+    uuids: BTreeMap<PciAddress, DeviceRef>,
+    /// When the daemon last found a guest on each function.
+    pub last_busy: BTreeMap<PciAddress, Duration>,
+}
+
+pub struct Before {
+    cause: Cause,
+    /// Nothing but a guest can keep the run from succeeding on each GPU.
+    is_clear: [bool; MANAGED],
+    /// It is at the layout at which it converged, and one call at most is to fail.
+    must_roll_back: [bool; MANAGED],
+}
+
+fn has_host_fault(state: &State) -> bool {
+    let is_amiss = |gpu: &crate::sim::Gpu| gpu.hung.is_some() || gpu.driver.as_deref() == Some("nouveau");
+    state.nvml_broken
+        || state.manager_down
+        || state.sriov_off
+        || !state.iommu
+        || state.stranding_runs > 0
+        || !(state.driver_in.is_zero() && state.types_in.is_zero())
+        || state.gpus.values().any(is_amiss)
+        || state.faults.iter().any(|fault| fault.effect == Effect::Hang)
+        || state.processes.iter().any(|process| process.client_of.is_some())
+}
+
+impl Before {
+    pub fn of(world: &mut World, cause: Cause) -> Self {
+        world.note_taken();
+        let is_well = !world.is_paused && world.outside.lock().disk.full.is_empty();
+        let before = world.rig.sim.view(|state| {
+            let is_well = is_well && !has_host_fault(state);
+            let faults = |gpu: usize| -> u32 {
+                let own = state.faults.iter().filter(|fault| fault.gpu == Some(world.gpus[gpu]));
+                own.map(|fault| fault.times.unwrap_or(2)).sum()
+            };
+            let is_whole = |gpu: usize| {
+                let has_vfs_left = state.gpus[&world.gpus[gpu]].vfs.iter().all(|vfs| vfs.wedged.is_empty());
+                let ledger = &world.ledgers[gpu];
+                has_vfs_left && ledger.converged == Some(Picture::of(state, world.gpus[gpu]))
+            };
+            Self {
+                cause,
+                is_clear: std::array::from_fn(|gpu| is_well && faults(gpu) == 0),
+                must_roll_back: std::array::from_fn(|gpu| is_well && faults(gpu) <= 1 && is_whole(gpu)),
+            }
+        });
+        if matches!(cause, Cause::Start | Cause::Apply(_)) {
+            // An `apply` is refused in a pause, but a daemon that starts in one has the config for later.
+            let is_read = cause == Cause::Start || !world.is_paused;
+            for (gpu, ledger) in world.ledgers.iter_mut().enumerate().filter(|_| is_read) {
+                let wish = world.files.wish(gpu).cloned();
+                ledger.asked.extend(wish.clone());
+                let is_meant = cause == Cause::Apply(None) || cause == Cause::Apply(Some(gpu));
+                ledger.owed = wish.filter(|_| is_meant && world.setting.finish_blocked);
+            }
+        }
+        before
+    }
+}
+
+impl World {
+    fn picture(&self, gpu: usize) -> Picture {
+        self.rig.sim.view(|state| Picture::of(state, self.gpus[gpu]))
+    }
+
+    fn record(&self, gpu: usize) -> Option<Record> {
+        let records = reconcile::records(&self.rig.host).unwrap().into_iter().flatten();
+        records.into_iter().find(|record| record.pci_address == self.gpus[gpu])
+    }
+
+    fn has_users(&self, gpu: usize) -> bool {
+        let holders = format!("holder-{gpu}");
+        self.outside.lock().guests.values().any(|own| *own == gpu)
+            || self.rig.sim.view(|state| state.processes.iter().any(|p| p.name.starts_with(&holders)))
+    }
+
+    fn note_taken(&mut self) {
+        for (gpu, device) in std::mem::take(&mut self.outside.lock().taken) {
+            let now = self.rig.sim.view(|state| state.describe(device));
+            let is_its = |picture: &Picture| picture.devices.get(&device).is_some_and(|(was, _)| *was == now);
+            self.ledgers[gpu].converged.take_if(|picture| !is_its(picture));
+        }
+    }
+
+    pub fn check_always(&mut self) -> Verdict {
+        let outside = self.outside.lock();
+        self.rig.sim.view(|state| {
+            require(state.harm.is_empty(), "no busy device is disturbed", || state.harm.join("; "))?;
+            outside.promised.iter().try_for_each(|name| {
+                let (device, was) = &state.guests[name].devices[0];
+                require(
+                    state.describe(*device).is_none_or(|is| is == *was),
+                    "a guest's device stays what it was",
+                    || format!("{device} of {name} was {was}, and is {:?}", state.describe(*device)),
+                )
+            })
+        })
+    }
+
+    pub fn check_torn(&mut self, torn: &[PathBuf]) -> Verdict {
+        self.count("power cuts");
+        let is_temporary = |path: &&PathBuf| path.file_name().unwrap().as_encoded_bytes().starts_with(b".");
+        let lasting = torn.iter().find(|path| !is_temporary(path));
+        let name = || lasting.unwrap().strip_prefix(self.rig.host.root.dir()).unwrap().display();
+        require(lasting.is_none(), "files are replaced whole", || format!("/{} is cut short", name()))
+    }
+
+    /// There is no report from a run that was killed, or from one that only restores a removed mdev.
+    pub fn check_run(&mut self, before: &Before, report: Option<&Report>) -> Verdict {
+        self.note_taken();
+        let mut changes = self.drain_log();
+        changes.retain(|line| !line.starts_with('*'));
+        let surprises = self.outside.lock().surprises.clone();
+        self.count("runs");
+        for surprise in &surprises {
+            self.count(match surprise {
+                Surprise::Blow(Blow::Kill | Blow::PowerLoss(_)) => "runs cut short",
+                Surprise::Outsider(_) => "other ambushes",
+            });
+        }
+        changes.iter().for_each(|_| self.count("changes to GPUs"));
+        self.check_always()?;
+        for (gpu, address) in self.gpus.iter().enumerate() {
+            let is_left_out =
+                matches!(before.cause, Cause::Apply(Some(only)) | Cause::Reset(only) if only != gpu);
+            let own = changes.iter().find(|line| line.starts_with(&address.to_string()));
+            let is_off_limits = gpu == MANAGED || is_left_out || self.is_paused;
+            require(own.is_none() || !is_off_limits, "only selected GPUs are written to", || {
+                format!("{own:?}")
+            })?;
+        }
+        if let Some(report) = report {
+            let said = report.all_problems().filter(|problem| problem.is_error());
+            self.log.extend(said.map(|problem| format!("    said {}: {}", problem.code, problem.message)));
+            let unreadable = ["state-corrupt", "mdevctl-unreadable"];
+            let lost = report.all_problems().find(|problem| unreadable.contains(&&*problem.code));
+            require(lost.is_none(), "what was stored can be read", || format!("{lost:?}"))?;
+        }
+        for gpu in 0..MANAGED {
+            let record = self.record(gpu);
+            self.check_settled(gpu, before.cause, &changes)?;
+            self.check_uuids(gpu, record.as_ref())?;
+            let found = report.and_then(|all| all.gpus.iter().find(|own| own.pci_address == self.gpus[gpu]));
+            if let Some(found) = found.filter(|_| surprises.is_empty()) {
+                self.check_outcome(gpu, before, found)?;
+            }
+        }
+        let is_undisturbed =
+            surprises.is_empty() && !self.is_paused && self.outside.lock().disk.full.is_empty();
+        if report.is_some() && is_undisturbed { self.check_definitions() } else { Ok(()) }
+    }
+
+    fn check_settled(&self, gpu: usize, cause: Cause, changes: &[String]) -> Verdict {
+        let now = self.rig.sim.now();
+        let is_recent =
+            |(_, then): &(&PciAddress, &Duration)| now < **then + Duration::from_secs(SETTLE_SECONDS);
+        let mut recent =
+            self.ledgers[gpu].last_busy.iter().filter(is_recent).filter(|(on, _)| **on != self.gpus[gpu]);
+        let removal = |(on, _)| {
+            let on_it = format!(" {on}");
+            changes.iter().find(|line| line.ends_with(&on_it)).filter(|line| line.contains(": remove "))
+        };
+        let hasty = recent.find_map(removal).filter(|_| cause == Cause::Unasked);
+        require(hasty.is_none(), "unasked, only what has long been idle is removed", || format!("{hasty:?}"))
+    }
+
+    /// Unless the config, Nova or a guest names another UUID, a VF that stays in the layout keeps its own.
+    fn check_uuids(&mut self, gpu: usize, record: Option<&Record>) -> Verdict {
+        let made_by_nova = self.outside.lock().made_by_nova.clone();
+        let live: Vec<(PciAddress, DeviceRef)> = self.rig.sim.view(|state| {
+            let mdevs =
+                state.offered_by(self.gpus[gpu]).into_iter().filter(|d| matches!(d, DeviceRef::Mdev(_)));
+            mdevs.map(|device| (state.parent(device).unwrap(), device)).collect()
+        });
+        let ledger = &mut self.ledgers[gpu];
+        let applied = || record.into_iter().flat_map(|record| &record.applied.vgpus);
+        ledger.uuids.retain(|vf, _| applied().any(|vgpu| vgpu.parent == *vf));
+        for (vf, device) in live.into_iter().filter(|(parent, _)| *parent != self.gpus[gpu]) {
+            let is_claimed =
+                self.rig.sim.view(|state| state.guests.values().any(|g| g.devices[0].0 == device));
+            let is_chosen =
+                is_claimed || made_by_nova.contains(&device) || device.to_string().starts_with("ffffffff");
+            let old = ledger.uuids.get(&vf).filter(|old| **old != device && !is_chosen);
+            require(old.is_none(), "UUIDs last", || format!("{vf} had {}, and has {device}", old.unwrap()))?;
+            if applied().any(|vgpu| DeviceRef::Mdev(vgpu.uuid) == device) {
+                ledger.uuids.insert(vf, device);
+            }
+        }
+        Ok(())
+    }
+
+    /// Of a run that nothing came into the middle of.
+    fn check_outcome(&mut self, gpu: usize, before: &Before, found: &GpuReport) -> Verdict {
+        let (picture, state) = (self.picture(gpu), found.state);
+        let is_unsupported =
+            found.problems.iter().any(|p| p.code.starts_with("nova-") && p.kind == Kind::Invalid);
+        let wish =
+            self.files.wish(gpu).filter(|_| matches!(before.cause, Cause::Apply(_)) && !is_unsupported);
+        let is_met = self.ledgers[gpu].asked.last().is_some_and(|last| last.is_met_on(&self.rig));
+        let shown = || format!("{} is {state}: {picture:?}", self.gpus[gpu]);
+        require(state != GpuState::Converged || is_met, "success is read back", shown)?;
+        if wish.is_some() && before.is_clear[gpu] {
+            let may_wait = self.has_users(gpu) || found.problems.iter().any(|p| p.code == "device-settling");
+            let is_right = state == GpuState::Converged || state == GpuState::Blocked && may_wait;
+            require(is_right, "a GPU that nothing is wrong with converges", shown)?;
+        }
+        if before.must_roll_back[gpu] {
+            let ledger = &self.ledgers[gpu];
+            let is_whole = ledger.converged.as_ref() == Some(&picture)
+                || ledger.asked.iter().any(|wish| wish.is_met_on(&self.rig));
+            require(is_whole, "a GPU changes as a whole or not at all", shown)?;
+        }
+        match state {
+            GpuState::Converged if !found.steps.is_empty() => self.count("changes that converged"),
+            GpuState::Blocked => self.count("runs blocked by a guest"),
+            GpuState::Failed if !found.rested => self.count("runs that failed"),
+            _ => {}
+        }
+        let ledger = &mut self.ledgers[gpu];
+        ledger.owed.take_if(|_| is_unsupported);
+        if state == GpuState::Converged {
+            ledger.converged = Some(picture);
+            ledger.asked.drain(..ledger.asked.len().saturating_sub(1));
+        }
+        if before.is_clear[gpu]
+            && !matches!(state, GpuState::Failed | GpuState::Unmanaged)
+            && found.layout.is_some()
+        {
+            self.note_seen(gpu);
+        }
+        Ok(())
+    }
+
+    /// The daemon has looked at this GPU's guests, and could write down what it saw.
+    fn note_seen(&mut self, gpu: usize) {
+        let (mut outside, now) = (self.outside.lock(), self.rig.sim.now());
+        let names: Vec<String> =
+            outside.guests.iter().filter(|(_, own)| **own == gpu).map(|(n, _)| n.clone()).collect();
+        self.rig.sim.view(|state| {
+            let devices = || names.iter().map(|name| &state.guests[name].devices[0]);
+            let parents = devices().filter_map(|(device, _)| state.parent(*device));
+            self.ledgers[gpu].last_busy.extend(parents.map(|parent| (parent, now)));
+            // Otherwise there may be two guests with room for one.
+            if devices().all(|(device, was)| state.describe(*device).as_ref() == Some(was)) {
+                outside.promised.extend(names.iter().cloned());
+            }
+        });
+    }
+
+    /// nova-compute does not start beside the mdevctl definition of an mdev that cannot be made.
+    fn check_definitions(&self) -> Verdict {
+        let mut defined = definitions::read_all(&self.rig.host.root).0;
+        defined.retain(|found| !found.aside && !self.rig.host.has_mdev(found.parent, found.uuid));
+        require(defined.is_empty(), "only mdevs that exist are defined", || format!("{defined:?}"))
+    }
+
+    /// The faults have stopped, and the daemon has had its time.
+    pub fn check_recovered(&mut self) -> Verdict {
+        self.count("recoveries");
+        let promised: BTreeSet<String> = self.outside.lock().promised.clone();
+        self.rig.sim.view(|state| {
+            promised.iter().try_for_each(|name| {
+                let (device, was) = &state.guests[name].devices[0];
+                let is_back = state.describe(*device).is_some();
+                require(is_back, "a guest gets its device back", || format!("{name} lacks {device}, {was}"))
+            })
+        })?;
+        for (gpu, ledger) in self.ledgers.iter().enumerate() {
+            let picture = self.picture(gpu);
+            let shown = || format!("{}: {picture:?}\nand not {:?}", self.gpus[gpu], ledger.converged);
+            let has_all =
+                |old: &Picture| old.devices.iter().all(|(id, was)| picture.devices.get(id) == Some(was));
+            let is_restored = ledger.converged.as_ref().is_none_or(has_all);
+            let is_whole = is_restored || ledger.asked.iter().any(|wish| wish.is_met_on(&self.rig));
+            require(is_whole, "the last applied layout returns", shown)?;
+            let owed = ledger.owed.as_ref().filter(|_| !self.has_users(gpu));
+            require(
+                owed.is_none_or(|wish| wish.is_met_on(&self.rig)),
+                "a change is finished unasked",
+                shown,
+            )?;
+        }
+        Ok(())
+    }
+}

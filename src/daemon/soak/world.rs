@@ -1,0 +1,270 @@
+//! A simulated host with the daemon's engine on it, living through a story.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::files::{Files, SETTLE_SECONDS};
+use super::outside::Shared;
+use super::promises::{Before, Cause, Ledger, Verdict, broken};
+use super::story::{Blow, BootTrouble, Event, MANAGED, Setting, Trouble};
+use crate::config::{Config, Source};
+use crate::daemon::api::{ApplyRequest, Message};
+use crate::daemon::engine::{Action, Client, Engine};
+use crate::host::Kernel;
+use crate::model::PciAddress;
+use crate::reconcile::tests::Rig;
+use crate::reconcile::{self, Intent, Report, Request};
+use crate::sim::{Fault, Process, State};
+
+/// The longest that the daemon backs off from a GPU, and time for a device to settle after that.
+const TIME_TO_RECOVER: Duration = Duration::from_secs(15 * 60 + 3 * SETTLE_SECONDS);
+/// Linux writes back by itself what has been dirty for so long.
+const WRITE_BACK: Duration = Duration::from_secs(30);
+
+pub struct World {
+    pub setting: Setting,
+    pub rig: Rig,
+    pub gpus: Vec<PciAddress>,
+    pub outside: Shared,
+    pub files: Files,
+    pub is_paused: bool,
+    pub ledgers: [Ledger; MANAGED],
+    /// Each event, and what the simulator logged of it.
+    pub log: Vec<String>,
+    /// How often each thing of note came about.
+    pub tally: BTreeMap<&'static str, u64>,
+    engine: Option<Engine>,
+}
+
+impl World {
+    pub fn new(setting: &Setting) -> Self {
+        let rig = Rig::new(&setting.models, setting.driver.0, setting.driver.1);
+        let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
+        rig.edit(|state| state.create_as_nova(gpus[MANAGED], 0, uuid::Uuid::max()).unwrap());
+        for dir in ["/etc/vgpuctl", "/etc/libvirt/qemu", "/run/libvirt/qemu"] {
+            std::fs::create_dir_all(rig.host.root.path(dir)).unwrap();
+        }
+        let outside = Shared::new(&rig.host.root, gpus.clone());
+        outside.lock().disk.lies = setting.lying_disk;
+        let (files, ledgers, log, tally) = Default::default();
+        let setting = setting.clone();
+        Self { setting, rig, gpus, outside, files, is_paused: false, ledgers, log, tally, engine: None }
+    }
+
+    pub fn count(&mut self, what: &'static str) {
+        *self.tally.entry(what).or_default() += 1;
+    }
+
+    pub fn live_through(&mut self, events: &[Event]) -> Verdict {
+        self.write_config();
+        self.start()?;
+        events.iter().try_for_each(|event| {
+            self.log.push(format!("{event:?}"));
+            self.count("events");
+            self.happen(*event)?;
+            self.drain_log();
+            self.check_always()
+        })
+    }
+
+    pub fn drain_log(&mut self) -> Vec<String> {
+        let lines = self.rig.edit(|state| std::mem::take(&mut state.log));
+        self.log.extend(lines.iter().map(|line| format!("    {line}")));
+        lines
+    }
+
+    fn source(&self) -> Source {
+        Source::Standard(self.rig.host.root.path("/etc/vgpuctl"))
+    }
+
+    fn write_config(&self) {
+        self.rig.put("/etc/vgpuctl/config.toml", &self.files.text(&self.setting, &self.gpus));
+    }
+
+    fn happen(&mut self, event: Event) -> Verdict {
+        match event {
+            Event::Edit(edit) => {
+                self.files.edit(edit, &self.rig, &self.gpus);
+                self.write_config();
+                self.log
+                    .push(format!("    {}", self.files.text(&self.setting, &self.gpus).replace('\n', " ")));
+            }
+            Event::Reload => return self.apply(None),
+            Event::ApplyGpu(gpu) => return self.apply(Some(gpu)),
+            Event::Reset(gpu) => {
+                let request =
+                    Request { intent: Intent::Reset, gpus: vec![self.gpus[gpu]], ..Request::default() };
+                let (host, config) = (self.rig.host.clone(), Config::load(&self.source()));
+                self.run(Cause::Reset(gpu), |_, _| drop(reconcile::run(&host, &config, &request, &|_| {})))?;
+                self.outside.lock().removed = None;
+                return self.happen(Event::Notice);
+            }
+            Event::Pause | Event::Resume => {
+                self.is_paused = event == Event::Pause;
+                reconcile::set_paused(&self.rig.host, self.is_paused, &|_| {}).unwrap();
+                return self
+                    .run(Cause::Unasked, |engine, client| engine.act(Action::Recheck(client.clone())));
+            }
+            Event::Outsider(deed) => drop(self.rig.edit(|state| self.outside.lock().perform(deed, state))),
+            Event::Notice => {
+                let removed = self.outside.lock().removed.replace(Vec::new()).unwrap_or_default();
+                self.run(Cause::Unasked, |engine, _| engine.act(Action::Repair(removed)))?;
+                return self.wait(Duration::ZERO);
+            }
+            Event::StartCuda { gpu, pick } => self.start_cuda(gpu, pick),
+            Event::Wait { seconds } => return self.wait(Duration::from_secs(seconds)),
+            Event::Reboot(trouble) => {
+                self.outside.lock().disk.write_back();
+                return self.boot(trouble);
+            }
+            Event::Blow(blow) => return self.recover_from(blow),
+            Event::Fault(trouble) => self.inject(trouble),
+            Event::Ambush(moment, surprise) => self.outside.lock().ambushes.push((moment, surprise)),
+            Event::Calm => return self.calm(),
+        }
+        Ok(())
+    }
+
+    /// Has the daemon do something, checks it, and has systemd start it again if it dies.
+    fn run(&mut self, cause: Cause, work: impl FnOnce(&mut Engine, &Client)) -> Verdict {
+        self.drain_log();
+        let before = Before::of(self, cause);
+        let (client, mut messages) = tokio::sync::mpsc::unbounded_channel();
+        self.outside.lie_in_wait(&self.rig.sim);
+        let ended = catch_unwind(AssertUnwindSafe(|| work(self.engine.as_mut().unwrap(), &client)));
+        self.outside.stand_down(&self.rig.sim);
+        if let Err(panic) = ended
+            && panic.downcast_ref() != Some(&"killed")
+        {
+            resume_unwind(panic);
+        }
+        let report: Option<Report> = std::iter::from_fn(|| messages.try_recv().ok())
+            .find_map(|message| if let Message::Report(report) = message { Some(report) } else { None });
+        self.check_run(&before, report.as_ref())?;
+        let blow = self.outside.lock().blow();
+        blow.map_or(Ok(()), |blow| self.recover_from(blow))
+    }
+
+    fn start(&mut self) -> Verdict {
+        let (host, source) = (self.rig.host.clone(), self.source());
+        let config = Config::load(&source);
+        self.engine = Some(Engine::new(host, source, config, Arc::default()).unwrap());
+        self.outside.lock().removed = Some(Vec::new());
+        self.run(Cause::Start, |engine, client| engine.repair(true, Some(client)))
+    }
+
+    fn apply(&mut self, gpu: Option<usize>) -> Verdict {
+        let request =
+            ApplyRequest { gpus: gpu.iter().map(|gpu| self.gpus[*gpu]).collect(), ..Default::default() };
+        self.run(Cause::Apply(gpu), |engine, client| {
+            engine.act(Action::Apply(request, Some(client.clone())))
+        })?;
+        self.wait(Duration::ZERO)
+    }
+
+    /// The daemon runs whenever its own timer says.
+    fn wait(&mut self, time: Duration) -> Verdict {
+        let (mut left, mut runs) = (time, 0);
+        loop {
+            let rest = self.engine.as_ref().unwrap().time_left().unwrap_or_default();
+            self.rig.sim.pause(rest.min(left));
+            if rest.min(left) >= WRITE_BACK {
+                self.outside.lock().disk.write_back();
+            }
+            let Some(after) = left.checked_sub(rest) else { return Ok(()) };
+            (left, runs) = (after, runs + 1);
+            if runs > 200 {
+                return broken("the daemon rests", format!("it ran {runs} times in {:?}", time - left));
+            }
+            self.run(Cause::Unasked, |engine, client| engine.repair(false, Some(client)))?;
+        }
+    }
+
+    fn recover_from(&mut self, blow: Blow) -> Verdict {
+        let Blow::PowerLoss(seed) = blow else { return self.start() };
+        let torn = self.outside.lock().disk.lose_power(&mut Rng::with_seed(seed));
+        self.check_torn(&torn)?;
+        self.boot(None)
+    }
+
+    fn boot(&mut self, trouble: Option<BootTrouble>) -> Verdict {
+        self.rig.sim.reboot().unwrap();
+        self.is_paused = false;
+        self.ledgers.iter_mut().for_each(|ledger| ledger.last_busy.clear());
+        self.rig.edit(|state| match trouble {
+            Some(BootTrouble::LateDriver { seconds }) => state.delay_driver(Duration::from_secs(seconds)),
+            Some(BootTrouble::LateTypes { seconds }) => state.types_in = Duration::from_secs(seconds),
+            Some(BootTrouble::WrongDriver) => (state.types_in, state.wrong_driver) = (Duration::MAX, true),
+            Some(BootTrouble::Nouveau) => state.swap_driver("nvidia", "nouveau"),
+            None => {}
+        });
+        self.start()
+    }
+
+    fn start_cuda(&mut self, gpu: usize, pick: usize) {
+        let (address, name) = (self.gpus[gpu], format!("cuda-{}", self.log.len()));
+        self.rig.edit(|state| {
+            let mut usable = state.gpus[&address].instances.clone();
+            usable.retain(|instance| !instance.compute.is_empty());
+            let Some(at) = pick.checked_rem(usable.len()) else { return };
+            let (client_of, instance) = (Some(address), Some(usable[at].id));
+            state
+                .start_process(Process { name, client_of, cuda: true, instance, ..Process::default() })
+                .unwrap();
+        });
+    }
+
+    fn inject(&mut self, trouble: Trouble) {
+        let gpus = &self.gpus;
+        self.rig.edit(|state| match trouble {
+            Trouble::Driver { effect, operation, gpu, after, times } => {
+                state.faults.push(Fault { effect, operation, gpu: Some(gpus[gpu]), after, times });
+            }
+            Trouble::Strand(runs) => state.stranding_runs = runs,
+            Trouble::WedgeVf { gpu, vf } => {
+                let gpu_state = state.gpus.get_mut(&gpus[gpu]).unwrap();
+                let is_awaited = self.outside.lock().guests.values().any(|own| *own == gpu);
+                if !is_awaited && gpu_state.vgpus.iter().all(|vgpu| vgpu.vf != Some(vf)) {
+                    gpu_state.vfs.iter_mut().for_each(|vfs| _ = vfs.wedged.insert(vf));
+                }
+            }
+            Trouble::NvmlClient { gpu } => {
+                let client_of = Some(gpus[gpu]);
+                _ = state.start_process(Process { name: "monitor".into(), client_of, ..Process::default() });
+            }
+            Trouble::NoNvml => state.nvml_broken = true,
+            Trouble::NoManager => state.manager_down = true,
+            Trouble::NoIommu => state.iommu = false,
+            Trouble::NoSriov => state.sriov_off = true,
+        });
+    }
+
+    /// First the daemon is left to itself, and then it is asked.
+    fn calm(&mut self) -> Verdict {
+        self.rig.edit(|state| {
+            State::clear_faults(state);
+            state.stop_processes(|process| process.client_of.is_some());
+        });
+        {
+            let mut outside = self.outside.lock();
+            (outside.ambushes, outside.disk.full) = Default::default();
+        }
+        if self.is_paused {
+            self.happen(Event::Resume)?;
+        }
+        self.wait(TIME_TO_RECOVER)?;
+        self.check_recovered()?;
+        self.apply(None)
+    }
+}
+
+impl Drop for World {
+    /// A broken promise has been reported already.
+    fn drop(&mut self) {
+        self.rig.take_harm();
+    }
+}
