@@ -3,6 +3,9 @@
 //! The interface is the `vgpuctl` command. This library is only its body; `docs/architecture.md`
 //! describes the parts.
 
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod bench;
 mod cli;
 mod config;
 mod daemon;

@@ -1,0 +1,49 @@
+//! How planning grows with the host, and what the daemon costs, on the simulator.
+
+#![allow(clippy::expect_used, clippy::unwrap_used)]
+
+mod daemon;
+mod host;
+mod placement;
+#[allow(dead_code, reason = "the VM's benchmark uses the rest")]
+#[path = "../table.rs"]
+mod table;
+
+use std::process::ExitCode;
+use std::sync::LazyLock;
+
+use host::Host;
+use table::Target::AtMost;
+use table::{Table, Unit};
+
+/// A vGPU on each of an L40S's 32 VFs.
+const FULL: &str = "vgpus = { L40S-1Q = 32 }";
+
+fn main() -> ExitCode {
+    let mut table = Table::begin();
+    let small = LazyLock::new(|| Host::new("l40s", 8, FULL));
+    let large = LazyLock::new(|| Host::new("l40s", 80, FULL));
+    let of_size = |is_large| if is_large { &*large } else { &*small };
+    table.compare("`plan` for 80 GPUs, against 8", (15, Unit::Seconds, AtMost(12.0)), |ours| {
+        of_size(ours).time(&["plan"])
+    });
+    table.compare("`plan` for 80 GPUs, against 8: memory", (5, Unit::Mebibytes, AtMost(12.0)), |ours| {
+        of_size(ours).peak_memory("plan")
+    });
+    let mut cases = Vec::new();
+    for (kind, models) in [("MIG", ["a100-80gb", "h100-80gb"]), ("mixed-size", ["l40s", "h100-80gb"])] {
+        let name = format!("The hardest {kind} placement, against `plan` for 8 GPUs");
+        if table.wants(&name) {
+            let case = placement::hardest(&models, kind == "MIG");
+            table.compare(&name, (15, Unit::Seconds, AtMost(0.1)), |ours| {
+                if ours { case.time() } else { small.time(&["plan"]) }
+            });
+            cases.push(format!("The hardest {kind} placement: {}", case.description));
+        }
+    }
+    if table.wants("daemon") {
+        daemon::measure(&small, &mut table);
+    }
+    cases.iter().for_each(|case| println!("\n{case}"));
+    table.finish()
+}

@@ -1,0 +1,75 @@
+//! Lets the benchmark time the planner by itself.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use crate::config::Config;
+use crate::model::{Gpu, LiveInstance, LiveVgpu, Record, Usage, VfioNodes};
+use crate::plan::{self, Goal, Situation};
+use crate::reconcile::{self, Request};
+use crate::sim::Sim;
+
+/// A GPU that exists only as a value.
+#[derive(Clone)]
+pub struct PaperGpu {
+    gpu: Gpu,
+    record: Record,
+}
+
+pub struct Wanted(Config);
+
+impl Wanted {
+    pub fn new(config: &str) -> Self {
+        Self(Config::from_text(config))
+    }
+}
+
+impl PaperGpu {
+    /// The first GPU of a simulated host, which must have been applied.
+    pub fn of_simulated(dir: &Path) -> Option<Self> {
+        let host = Sim::open(dir).ok()?.host();
+        let report = reconcile::run(&host, &Config::default(), &Request::default(), &|_| {});
+        let record = reconcile::records(&host).ok()?.into_iter().next()?.ok()?;
+        Some(Self { gpu: report.gpus.into_iter().next()?.gpu?, record })
+    }
+
+    fn plan(&self, wanted: &Wanted) -> Option<plan::Plan> {
+        let wish = wanted.0.definitions.first()?.wish.as_ref().ok()?.as_ref()?;
+        let (gpu, record, usage, owners) =
+            (&self.gpu, Some(&self.record), &Usage::default(), &BTreeSet::new());
+        let situation =
+            Situation { gpu, record, defined: &[], usage, ignore_stopped: false, owners, nova: None };
+        Some(plan::plan(Goal::Wish(wish), &situation))
+    }
+
+    /// Plans the way there, and says how many steps it has.
+    pub fn steps_to(&self, wanted: &Wanted) -> Option<usize> {
+        self.plan(wanted).map(|plan| plan.steps.len())
+    }
+
+    /// The GPU once it is as wanted. `None` if that does not fit.
+    pub fn after(&self, wanted: &Wanted) -> Option<Self> {
+        let layout = self.plan(wanted).filter(|plan| plan.problems.iter().all(|p| !p.is_error()))?.result;
+        let instances = layout.mig_instances.iter().cloned().zip(0..);
+        let vgpus = layout.vgpus.iter().map(|vgpu| LiveVgpu {
+            vf: vgpu.vf,
+            parent: vgpu.parent,
+            type_id: vgpu.type_id.clone(),
+            uuid: Some(vgpu.uuid),
+            params: None,
+            start: vgpu.start,
+            nodes: VfioNodes::default(),
+            active: false,
+        });
+        let gpu = Gpu {
+            mig_mode: layout.mig_mode,
+            mixed_size: layout.mixed_size,
+            mig_instances: instances
+                .map(|(instance, id)| LiveInstance { instance, id, processes: Vec::new() })
+                .collect(),
+            vgpus: vgpus.collect(),
+            ..self.gpu.clone()
+        };
+        Some(Self { gpu, record: Record { applied: layout, ..self.record.clone() } })
+    }
+}
