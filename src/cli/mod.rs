@@ -12,6 +12,8 @@ mod map;
 mod nova;
 mod output;
 mod pause;
+#[cfg(any(test, feature = "internals"))]
+pub mod rehearsal;
 mod sim;
 mod status;
 mod types;

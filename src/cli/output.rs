@@ -61,6 +61,15 @@ impl Answer {
         Self { exit_status, ..self }
     }
 
+    /// The JSON, and all that a terminal would get.
+    #[cfg(any(test, feature = "internals"))]
+    pub(super) fn unprinted(self) -> (Value, String) {
+        (
+            self.json,
+            self.text + &self.problems.iter().take(MAX_SHOWN_PROBLEMS).map(render).collect::<String>(),
+        )
+    }
+
     pub fn print(self, json: bool) -> ExitCode {
         let text = if json { format!("{:#}\n", self.json) } else { self.text };
         let written = anstream::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush());

@@ -88,7 +88,7 @@ impl Sim {
     }
 
     /// Only ordinary files go to `dir`.
-    #[cfg(test)]
+    #[cfg(any(test, feature = "internals"))]
     pub fn in_memory(dir: &Path, state: State) -> Self {
         Self::new(dir, state, None)
     }

@@ -1,0 +1,46 @@
+//! What the verbs would print, for the fuzz targets.
+
+use serde_json::Value;
+
+use super::args::{FlavorFormat, NovaOptions, NovaVerb, Planned, Scope};
+use super::output::Answer;
+use super::{Context, change, doctor, nova, status, types};
+use crate::config::Source;
+use crate::host::Host;
+use crate::model::Problem;
+
+/// Those that only look.
+#[derive(Clone, Copy)]
+pub enum Verb {
+    Status,
+    Plan,
+    Types,
+    Doctor,
+    Validate,
+    ValidateOffline,
+    NovaConfig,
+    NovaFlavors,
+}
+
+/// The JSON, and all that a terminal would get.
+pub fn of_verb(host: &Host, verb: Verb) -> (Value, String) {
+    let source = Source::Standard(host.root.path("/etc/vgpuctl"));
+    let context = Context { host: host.clone(), source, source_is_named: false };
+    let of_nova = |verb| nova::run(&context, verb, NovaOptions { node: None, nova_release: None });
+    let planned = Planned { planned: true };
+    let answer = match verb {
+        Verb::Status => status::status(&context, true),
+        Verb::Plan => change::plan(&context, Scope::default(), true),
+        Verb::Types => types::types(&context, None),
+        Verb::Doctor => doctor::doctor(&context),
+        Verb::Validate => change::validate(&context, false),
+        Verb::ValidateOffline => change::validate(&context, true),
+        Verb::NovaConfig => of_nova(NovaVerb::Config { planned, controller: false }),
+        Verb::NovaFlavors => of_nova(NovaVerb::Flavors { planned, format: FlavorFormat::Ansible }),
+    };
+    answer.unprinted()
+}
+
+pub fn of_problems(problems: Vec<Problem>) -> (Value, String) {
+    Answer::new(serde_json::json!({}), String::new(), problems).unprinted()
+}
