@@ -25,7 +25,7 @@ pub use aside::set_absent_aside;
 pub use cordon::{cordoned, set_cordoned};
 pub use pause::set_paused;
 pub use report::{Event, GpuReport, Report, State};
-pub use store::{load_document, save_document};
+pub use store::{load_checked, load_document, save_document};
 pub use unmanage::unmanage;
 pub use vigil::Vigil;
 
