@@ -13,7 +13,7 @@ use toml::de::DeTable;
 
 pub use files::Source;
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
-pub use settings::{HostSettings, Settings};
+pub use settings::{HostSettings, Settings, is_absolute};
 pub use text::{decode, tidy};
 
 use crate::model::{Definition, Pool, Problem};

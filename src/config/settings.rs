@@ -11,6 +11,8 @@ use toml::de::DeValue;
 use super::NovaSettings;
 use super::reader::{Item, Keys, Reader};
 
+const DEADLINE_SECONDS: RangeInclusive<u32> = 1..=3600;
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     pub host: HostSettings,
@@ -32,6 +34,14 @@ pub struct HostSettings {
 impl HostSettings {
     pub fn with_domain_dir(dir: String) -> Self {
         Self { domain_dirs: vec![dir], ..Self::default() }
+    }
+
+    /// For those that were stored: whether a config could have given them.
+    pub fn is_sound(&self) -> bool {
+        self.domain_dirs.iter().all(|dir| is_absolute(dir))
+            && self.stop_units.iter().all(|unit| parse_unit(unit).is_ok())
+            && u32::try_from(self.deadline().as_secs())
+                .is_ok_and(|seconds| DEADLINE_SECONDS.contains(&seconds))
     }
 
     /// How long one step may take before its GPU counts as hung.
@@ -96,7 +106,7 @@ impl Settings {
                 parse_unit,
             ));
         }
-        let deadline = keys.get("deadline").and_then(|item| read_duration(reader, item, 1..=3600));
+        let deadline = keys.get("deadline").and_then(|item| read_duration(reader, item, DEADLINE_SECONDS));
         self.host.deadline_ms =
             deadline.and_then(|d| u64::try_from(d.as_millis()).ok()).or(self.host.deadline_ms);
     }
@@ -133,10 +143,15 @@ pub(super) fn read_duration<'a>(
     })
 }
 
+/// Whether the path is one that stays under the root.
+pub fn is_absolute(path: &str) -> bool {
+    let climbs = Path::new(path).components().any(|part| part == Component::ParentDir);
+    path.starts_with('/') && !path.contains('\0') && !climbs
+}
+
 pub(super) fn read_path<'a>(reader: &mut Reader<'a>, item: Item<'a>, example: &str) -> Option<String> {
     let path = reader.verbatim(item)?.trim();
-    let climbs = Path::new(path).components().any(|part| part == Component::ParentDir);
-    if !path.starts_with('/') || path.contains('\0') || climbs {
+    if !is_absolute(path) {
         let remedy = format!("write it from the root, with no `..`, such as {example}");
         reader.note(item.span(), "bad-value", format!("`{}` takes only absolute paths", item.key), remedy);
         return None;

@@ -49,8 +49,17 @@ fn save(path: &Path, content: &impl Serialize) -> Result<(), Problem> {
 
 /// A file of its own in the state directory, with a version like the rest. `None` if there is none.
 pub fn load_document<T: DeserializeOwned>(root: &Root, name: &str) -> Result<Option<T>, Problem> {
+    load_checked(root, name, |_| Ok(()))
+}
+
+/// The same, for a file that `check` may find a fault in.
+pub fn load_checked<T: DeserializeOwned>(
+    root: &Root,
+    name: &str,
+    check: impl FnOnce(&T) -> Result<(), &'static str>,
+) -> Result<Option<T>, Problem> {
     let path = root.path(DIR).join(name);
-    match load(&path) {
+    match load(&path).and_then(|content| check(&content).map(|()| content).map_err(io::Error::other)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some).map_err(|error| {
             Problem::failed(
@@ -156,7 +165,11 @@ impl<'a> Store<'a> {
     /// so the last good `[host]` stands in for it.
     pub fn host_settings(&self, config: &Config, writes: bool, problems: &mut Vec<Problem>) -> HostSettings {
         let path = self.root.path(DIR).join("host.json");
-        let stored = match load::<HostSettings>(&path) {
+        let check = |settings: HostSettings| match settings.is_sound() {
+            true => Ok(settings),
+            false => Err(io::Error::other("it has settings that no config could have")),
+        };
+        let stored = match load(&path).and_then(check) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(HostSettings::default()),
             other => other,
         };

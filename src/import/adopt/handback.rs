@@ -8,7 +8,7 @@ use crate::config::{Config, Source};
 use crate::host::owners::{self, Link};
 use crate::host::{Host, definitions, files};
 use crate::model::{DeviceRef, Layout, PciAddress, Problem, Usage, VfioNodes, Vgpu, listed};
-use crate::reconcile::{self, Progress, Request, load_document, save_document};
+use crate::reconcile::{self, Progress, Request, save_document};
 
 pub struct Handback {
     pub owners: Vec<String>,
@@ -27,7 +27,7 @@ pub fn hand_back(host: &Host, source: &Source, progress: Progress<'_>) -> Result
             "to let one GPU go, run `vgpuctl unmanage`",
         )
     };
-    let adoption: Adoption = load_document(&host.root, FILE)?.ok_or_else(never)?;
+    let adoption = Adoption::load(host)?.ok_or_else(never)?;
     let report = reconcile::run(host, &Config::load(source), &Request::default(), progress);
     let records = reconcile::records(host)?.into_iter().collect::<Result<Vec<_>, _>>()?;
     let now = |former: &Former| {

@@ -6,6 +6,8 @@
 mod handback;
 mod takeover;
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -15,6 +17,7 @@ pub use takeover::Takeover;
 use crate::host::owners::Link;
 use crate::host::{self, Host};
 use crate::model::{Layout, PciAddress, Problem};
+use crate::reconcile::load_checked;
 
 const FILE: &str = "adoption.json";
 const CONFIG_DIR: &str = "/etc/vgpuctl";
@@ -26,6 +29,19 @@ struct Adoption {
     /// What it wrote in the config's directory.
     files: Vec<String>,
     gpus: Vec<Former>,
+}
+
+impl Adoption {
+    /// Handing back makes the links as root, so one that leads out of systemd's directory is not believed.
+    fn load(host: &Host) -> Result<Option<Self>, Problem> {
+        let is_name = |text: &String| Path::new(text).file_name().is_some_and(|name| *name == **text);
+        load_checked(&host.root, FILE, |adoption: &Self| {
+            match adoption.links.iter().all(|link| is_name(&link.dir) && is_name(&link.unit)) {
+                true => Ok(()),
+                false => Err("it has a link outside systemd's directory"),
+            }
+        })
+    }
 }
 
 /// A GPU as its earlier owners had it.

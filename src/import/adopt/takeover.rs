@@ -11,7 +11,7 @@ use crate::host::owners::{self, Link};
 use crate::host::{self, Host, definitions, files};
 use crate::import::{Draft, from_host};
 use crate::model::{Layout, Problem};
-use crate::reconcile::{self, GpuReport, Report, State, load_document, save_document};
+use crate::reconcile::{self, GpuReport, Report, State, save_document};
 
 const SERVICE: &str = "vgpuctl.service";
 
@@ -137,7 +137,7 @@ impl Takeover {
 
     /// What an earlier attempt has noted of a GPU is nearer to how it was.
     fn note(&self, host: &Host) -> Result<(), Problem> {
-        let mut adoption: Adoption = load_document(&host.root, FILE)?.unwrap_or_default();
+        let mut adoption = Adoption::load(host)?.unwrap_or_default();
         adoption.links.retain(|link| !self.links.contains(link));
         adoption.links.extend(self.links.iter().cloned());
         let is_new = |gpu: &&Former| !adoption.gpus.iter().any(|known| known.pci_address == gpu.pci_address);

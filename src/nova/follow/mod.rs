@@ -14,10 +14,10 @@ pub use command::{due, run_on_change};
 use super::offer::{Offer, View, offers, recorded_offers};
 use super::reading::{Reading, Sources};
 use super::{compute_conf, node_name, provider_config};
-use crate::config::{Config, NovaSettings};
+use crate::config::{Config, NovaSettings, is_absolute};
 use crate::host::{self, Host, files};
 use crate::model::{Interface, Kind, PciAddress, Problem, Record, ResourceClass, Step, TypeId};
-use crate::reconcile::{self, GpuReport, Progress, Report, State, load_document, save_document};
+use crate::reconcile::{self, GpuReport, Progress, Report, State, load_checked, save_document};
 
 /// A file without it is somebody else's.
 const HEADER: &str = "# Written by vgpuctl, which replaces this file whenever the layout changes.\n";
@@ -32,6 +32,18 @@ struct Told {
     providers: BTreeMap<PciAddress, Provider>,
     /// nova-compute does not start once `report_in_placement` has been turned off again.
     in_placement: bool,
+}
+
+impl Told {
+    /// Files that it names get deleted, so they must be ones that a config could have named.
+    fn load(host: &Host) -> Result<Option<Self>, Problem> {
+        load_checked(&host.root, STATE_FILE, |told: &Self| {
+            match told.files.iter().all(|path| is_absolute(path)) {
+                true => Ok(()),
+                false => Err("it names a file that no config could have"),
+            }
+        })
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -53,8 +65,7 @@ fn keeps_files(settings: &NovaSettings) -> bool {
 /// Whether nova.conf must keep `report_in_placement`, though no vGPU needs it.
 pub fn is_in_placement(host: &Host, settings: &NovaSettings) -> bool {
     match settings.config_file {
-        Some(_) => load_document::<Told>(&host.root, STATE_FILE)
-            .is_ok_and(|told| told.is_some_and(|told| told.in_placement)),
+        Some(_) => Told::load(host).is_ok_and(|told| told.is_some_and(|told| told.in_placement)),
         None => Reading::load(&Sources::of_host(host), settings.release)
             .is_ok_and(|reading| reading.pci.in_placement),
     }
@@ -85,7 +96,7 @@ impl<'a> Change<'a> {
         offers: &[Offer],
         was_asked: bool,
     ) -> Result<Self, Problem> {
-        let before: Told = load_document(&host.root, STATE_FILE)?.unwrap_or_default();
+        let before = Told::load(host)?.unwrap_or_default();
         let conf = settings
             .config_file
             .as_deref()
@@ -150,7 +161,7 @@ impl<'a> Change<'a> {
         for path in self.former.iter().map(|path| host.root.path(path)) {
             files::remove(&path).map_err(|error| files::cannot_write(&path, &error))?;
         }
-        match load_document::<Told>(&host.root, STATE_FILE)? {
+        match Told::load(host)? {
             Some(stored) if stored == self.told => Ok(()),
             _ => save_document(&host.root, STATE_FILE, Some(&self.told)),
         }
