@@ -66,6 +66,12 @@ pub fn run(host: &Host, simulated: bool, arguments: Mdevctl) -> u8 {
     answer(&context, arguments.verb).and_then(|text| print(&text)).map_or_else(Failure::report, |()| 0)
 }
 
+/// What `run` would print on a simulated host, or `None` if it fails.
+#[cfg(any(test, feature = "internals"))]
+pub fn rehearse(host: &Host, arguments: Mdevctl) -> Option<String> {
+    answer(&Context { host, scripts: Scripts::new(host, true) }, arguments.verb).ok()
+}
+
 fn answer(context: &Context<'_>, verb: Verb) -> Outcome<String> {
     let silent = |()| String::new();
     match verb {

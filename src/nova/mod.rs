@@ -12,6 +12,8 @@ mod reading;
 
 pub use check::{compare_conf, compare_placement};
 pub use classes::classes_in_use;
+#[cfg(any(test, feature = "internals"))]
+pub use cloud::rehearse_logins;
 pub use cloud::{Credentials, Placement};
 pub use conf::{compute_conf, controller_conf};
 pub use flavors::{as_ansible, as_commands, flavors};

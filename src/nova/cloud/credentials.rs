@@ -14,7 +14,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 pub struct Credentials {
     /// For messages.
     pub origin: String,
-    values: BTreeMap<String, String>,
+    pub(super) values: BTreeMap<String, String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -25,7 +25,7 @@ struct File {
 
 /// Every value is read as text, so that a password such as 0123 stays as it was typed.
 #[derive(Deserialize)]
-struct Cloud {
+pub(super) struct Cloud {
     auth: Option<BTreeMap<String, Option<String>>>,
     auth_type: Option<String>,
     region_name: Option<String>,
@@ -42,7 +42,7 @@ struct Cloud {
 }
 
 impl Cloud {
-    fn values(self) -> impl Iterator<Item = (String, String)> {
+    pub(super) fn values(self) -> impl Iterator<Item = (String, String)> {
         let own = [
             ("auth_type", self.auth_type),
             ("region_name", self.region_name),
@@ -87,7 +87,7 @@ fn locate(root: &Root, stem: &str, override_name: &str) -> Option<PathBuf> {
     variable(override_name).map(PathBuf::from).or_else(|| paths.find(|path| path.exists()))
 }
 
-fn load(path: Option<&Path>) -> Result<BTreeMap<String, Cloud>, Problem> {
+pub(super) fn load(path: Option<&Path>) -> Result<BTreeMap<String, Cloud>, Problem> {
     let Some(path) = path else { return Ok(BTreeMap::new()) };
     let bytes = files::read(path, MAX_FILE_BYTES);
     let bytes = bytes.map_err(|error| {

@@ -1,5 +1,6 @@
 //! Gets a token, and Placement's address.
 
+use reqwest::Url;
 use reqwest::header::HeaderValue;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -90,11 +91,17 @@ fn request_body(credentials: &Credentials) -> Result<Value, Problem> {
     Ok(json!({"auth": auth}))
 }
 
-pub fn log_in(http: &Http, credentials: &Credentials) -> Result<(HeaderValue, Service), Problem> {
+/// Whom to ask for a token, where, and with what.
+pub(super) fn request(credentials: &Credentials) -> Result<(Service, Url, Value), Problem> {
     let keystone = Service::at("Keystone", credentials.require(&["auth_url"])?)?;
     let has_version = keystone.url.path().trim_end_matches('/').ends_with("/v3");
     let url = keystone.path(&["v3", "auth", "tokens"][usize::from(has_version)..]);
-    let reply = http.call::<Reply>(&keystone, http.client.post(url).json(&request_body(credentials)?))?;
+    Ok((keystone, url, request_body(credentials)?))
+}
+
+pub fn log_in(http: &Http, credentials: &Credentials) -> Result<(HeaderValue, Service), Problem> {
+    let (keystone, url, body) = request(credentials)?;
+    let reply = http.call::<Reply>(&keystone, http.client.post(url).json(&body))?;
     let (reply, headers) = reply.ok_or_else(|| keystone.bad_reply("answers 404 Not Found"))?;
     let mut token =
         headers.get("X-Subject-Token").cloned().ok_or_else(|| keystone.bad_reply("gives no token"))?;

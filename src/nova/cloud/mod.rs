@@ -10,3 +10,15 @@ mod placement;
 
 pub use credentials::Credentials;
 pub use placement::{Placement, Provider};
+
+/// Prepares the login to each cloud in a `clouds.yaml`, and sends nothing.
+#[cfg(any(test, feature = "internals"))]
+pub fn rehearse_logins(path: &std::path::Path) -> Result<(), crate::model::Problem> {
+    for (name, cloud) in credentials::load(Some(path))? {
+        keystone::request(&Credentials {
+            origin: format!("the cloud {name:?}"),
+            values: cloud.values().collect(),
+        })?;
+    }
+    Ok(())
+}
