@@ -8,6 +8,7 @@ use crate::model::Problem;
 
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
 pub const MAX_FILES: usize = 1024;
+const SPLIT_IT: &str = "check that it is the right file, or split it into files under config.d";
 
 type NamedBytes = Result<(String, Vec<u8>), Problem>;
 
@@ -54,18 +55,18 @@ impl Source {
     /// Each file's name and content, read only when the iterator gets to it.
     pub(super) fn read(&self) -> Box<dyn Iterator<Item = NamedBytes>> {
         if *self == Self::Stdin {
-            return Box::new(std::iter::once(read_limited("<stdin>".into(), Ok(io::stdin()))));
+            return Box::new(std::iter::once(read_named(None, SPLIT_IT)));
         }
         // A pipe named on the command line is fine; one lying in a directory would hang the boot.
         let named_file = matches!(self, Self::Named(path) if !path.is_dir());
-        let open = move |path: &Path| match fs::metadata(path)? {
-            found if named_file || found.is_file() => File::open(path),
-            _ => Err(io::Error::other("it is not a regular file")),
+        let read = move |path: PathBuf| match fs::metadata(&path) {
+            Ok(found) if !named_file && !found.is_file() => {
+                Err(unreadable(&path.display().to_string(), &io::Error::other("it is not a regular file")))
+            }
+            _ => read_named(Some(&path), SPLIT_IT),
         };
         match self.paths() {
-            Ok(paths) => {
-                Box::new(paths.into_iter().map(move |p| read_limited(p.display().to_string(), open(&p))))
-            }
+            Ok(paths) => Box::new(paths.into_iter().map(read)),
             Err(problem) => Box::new(std::iter::once(Err(problem))),
         }
     }
@@ -94,13 +95,16 @@ fn toml_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
     Ok(paths)
 }
 
-fn read_limited(name: String, file: io::Result<impl Read>) -> NamedBytes {
-    let mut bytes = Vec::new();
-    file.and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|e| unreadable(&name, &e))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        let remedy = "check that it is the right file, or split it into files under config.d";
-        return Err(Problem::invalid("limit", format!("{name} is larger than 1 MiB"), remedy));
+/// A file, or else standard input, with the name that messages call it by. It may be a pipe.
+pub fn read_named(path: Option<&Path>, remedy_if_large: &str) -> NamedBytes {
+    let (name, mut bytes) = (path.map_or("<stdin>".into(), |path| path.display().to_string()), Vec::new());
+    let mut read = |file: &mut dyn Read| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
+    let length = match path {
+        Some(path) => File::open(path).and_then(|mut file| read(&mut file)),
+        None => read(&mut io::stdin()),
+    };
+    if length.map_err(|error| unreadable(&name, &error))? as u64 > MAX_FILE_BYTES {
+        return Err(Problem::invalid("limit", format!("{name} is larger than 1 MiB"), remedy_if_large));
     }
     Ok((name, bytes))
 }

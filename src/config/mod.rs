@@ -11,7 +11,7 @@ mod text;
 
 use toml::de::DeTable;
 
-pub use files::Source;
+pub use files::{MAX_FILE_BYTES, Source, read_named};
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
 pub use settings::{HostSettings, Settings, is_absolute};
 pub use text::{decode, tidy};

@@ -1,17 +1,13 @@
 //! Reads a YAML file that may hold secrets, so no error quotes it.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use serde_json::Value;
 use serde_saphyr::options::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
 use super::Draft;
-use crate::config::{decode, tidy};
+use crate::config::{decode, read_named, tidy};
 use crate::model::Problem;
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub struct Document {
     pub name: String,
@@ -33,29 +29,8 @@ fn parse(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Value, String
 impl Document {
     /// `-` is standard input.
     pub fn read(path: &Path) -> Result<Self, Problem> {
-        let is_stdin = path == Path::new("-");
-        let (name, mut bytes) =
-            (if is_stdin { "<stdin>".to_owned() } else { path.display().to_string() }, Vec::new());
-        let mut read = |file: &mut dyn Read| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
-        let length = if is_stdin {
-            read(&mut io::stdin())
-        } else {
-            File::open(path).and_then(|mut file| read(&mut file))
-        };
-        let unreadable = |error| {
-            Problem::invalid(
-                "config-unreadable",
-                format!("cannot read {name}: {error}"),
-                "check the path and its permissions",
-            )
-        };
-        if length.map_err(unreadable)? as u64 > MAX_FILE_BYTES {
-            return Err(Problem::invalid(
-                "limit",
-                format!("{name} is larger than 1 MiB"),
-                "copy the part about GPUs to a file of its own",
-            ));
-        }
+        let file = Some(path).filter(|path| *path != Path::new("-"));
+        let (name, bytes) = read_named(file, "copy the part about GPUs to a file of its own")?;
         let text = decode(&bytes);
         // What `ansible -m debug` prints is JSON after the host's name.
         let text = text
