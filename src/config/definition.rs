@@ -320,7 +320,11 @@ pub fn refuse_repeated_uuids(definitions: &mut [Definition]) {
     let mut uses: BTreeMap<Uuid, Vec<(usize, Located<Uuid>)>> = BTreeMap::new();
     for (index, definition) in definitions.iter().enumerate() {
         for uuid in definition.wish.iter().flatten().flat_map(Wish::uuids) {
-            uses.entry(uuid.value).or_default().push((index, uuid.clone()));
+            let places = uses.entry(uuid.value).or_default();
+            // Each is compared with all before it, and two in one definition already make that a bad one.
+            if places.iter().rev().nth(1).is_none_or(|(earlier, _)| *earlier != index) {
+                places.push((index, uuid.clone()));
+            }
         }
     }
     for places in uses.values() {

@@ -81,16 +81,23 @@ impl std::fmt::Display for Source {
     }
 }
 
-/// Leaves out hidden files, which editors and configuration tools use for work in progress.
+/// Leaves out hidden files, which editors and configuration tools use for work in progress. It stops at
+/// the first file too many.
 fn toml_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
-    let entries = match fs::read_dir(dir).and_then(|entries| entries.collect::<io::Result<Vec<_>>>()) {
-        Ok(entries) => entries,
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        Err(error) => return Err(unreadable(&dir.display().to_string(), &error)),
+    let is_config = |path: &PathBuf| {
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+            && path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
     };
-    let visible = entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    let mut paths: Vec<PathBuf> = visible.map(fs::DirEntry::path).collect();
-    paths.retain(|path| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")));
+    let list = || {
+        let all = fs::read_dir(dir)?.map(|entry| Ok(entry?.path()));
+        all.filter(|path| path.as_ref().map_or(true, is_config))
+            .take(MAX_FILES + 1)
+            .collect::<io::Result<_>>()
+    };
+    let mut paths: Vec<PathBuf> = match list() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        other => other.map_err(|error| unreadable(&dir.display().to_string(), &error))?,
+    };
     paths.sort();
     Ok(paths)
 }

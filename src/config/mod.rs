@@ -13,13 +13,15 @@ use toml::de::DeTable;
 
 pub use files::{MAX_FILE_BYTES, Source, read_named};
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
+pub use reader::MAX_ENTRIES;
 pub use settings::{HostSettings, Settings, is_absolute};
 pub use text::{decode, tidy};
 
 use crate::model::{Definition, Pool, Problem};
-use reader::Reader;
+use reader::{Reader, TOO_MANY};
 
 pub const MAX_DEFINITIONS: usize = 1024;
+const MAX_TOTAL_BYTES: usize = 4 << 20;
 /// More syntax errors than this in one file are echoes of the first few.
 const MAX_SYNTAX_ERRORS: usize = 10;
 
@@ -39,14 +41,27 @@ pub struct Config {
 
 impl Config {
     pub fn load(source: &Source) -> Self {
-        let mut config = Self::default();
+        let (mut config, mut total_bytes) = (Self::default(), 0);
         for file in source.read() {
+            total_bytes += file.as_ref().map_or(0, |(_, bytes)| bytes.len());
+            let is_too_large = total_bytes > MAX_TOTAL_BYTES;
+            let file = file.and_then(|(name, bytes)| match is_too_large {
+                true => Err(Problem::invalid(
+                    "limit",
+                    format!("with {name} the config is larger than 4 MiB"),
+                    "cover many GPUs with one definition by `match`, or leave out those of other hosts",
+                )),
+                false => Ok((name, bytes)),
+            });
             match file {
                 Ok((name, bytes)) => config.add_file(&name, &bytes),
                 Err(problem) => {
                     config.digest = uuid::Uuid::new_v5(&config.digest, problem.message.as_bytes());
                     config.problems.push(problem);
                 }
+            }
+            if is_too_large {
+                break;
             }
         }
         definition::refuse_repeated_uuids(&mut config.definitions);
@@ -69,6 +84,31 @@ impl Config {
         self.problems.iter().chain(self.definitions.iter().filter_map(|d| d.wish.as_ref().err()).flatten())
     }
 
+    /// What adds up across files has the same limit as in one.
+    fn limit_lists(&mut self, file: &str) {
+        fn cut<T>(list: &mut Vec<T>) -> bool {
+            let is_too_long = list.len() > MAX_ENTRIES;
+            list.truncate(MAX_ENTRIES);
+            is_too_long
+        }
+        let Settings { host, nova, .. } = &mut self.settings;
+        let lists = [
+            ("pools", cut(&mut self.pools)),
+            ("domain_dirs", cut(&mut host.domain_dirs)),
+            ("stop_units", cut(&mut host.stop_units)),
+            ("classes", nova.as_mut().is_some_and(|nova| cut(&mut nova.classes))),
+            ("flavors", nova.as_mut().is_some_and(|nova| cut(&mut nova.flavors))),
+            (
+                "extra_specs",
+                nova.as_ref().is_some_and(|nova| nova.flavor_defaults.extra_specs.len() > MAX_ENTRIES),
+            ),
+        ];
+        for (key, _) in lists.into_iter().filter(|(_, is_too_long)| *is_too_long) {
+            let message = format!("with {file}, `{key}` has more than {MAX_ENTRIES} entries");
+            self.problems.push(Problem::invalid("limit", message, TOO_MANY));
+        }
+    }
+
     fn add_file(&mut self, name: &str, bytes: &[u8]) {
         self.files.push(name.to_owned());
         self.digest = uuid::Uuid::new_v5(&self.digest, bytes);
@@ -76,7 +116,7 @@ impl Config {
         if DeTable::parse(&text).is_err() {
             text = tidy(&text);
         }
-        let mut reader = Reader::new(name, &text);
+        let mut reader = Reader::new(name, &text, self.all_problems().count());
         let (document, errors) = DeTable::parse_recoverable(&text);
         if !errors.is_empty() {
             let mut problems: Vec<Problem> =
@@ -92,6 +132,7 @@ impl Config {
         for (item, table) in top.get("pools").map(|item| reader.tables(item)).unwrap_or_default() {
             self.pools.extend(definition::read_pool(&mut reader, item, table));
         }
+        self.limit_lists(name);
         let tables = top.meant("vgpu_definitions").map(|item| reader.tables(item)).unwrap_or_default();
         self.problems.extend(reader.take_problems());
         for (item, table) in tables {

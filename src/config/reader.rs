@@ -9,8 +9,9 @@ use super::text::clean;
 use crate::model::{Located, Place, Problem, listed, nearest};
 
 const MAX_TEXT_BYTES: usize = 256;
-const MAX_ENTRIES: usize = 256;
-/// Each problem copies a piece of the file, so a file of nothing but mistakes must not list them all.
+pub const MAX_ENTRIES: usize = 256;
+pub const TOO_MANY: &str = "no host needs so many; remove the rest";
+/// Each problem copies a piece of the file, so a config of nothing but mistakes must not list them all.
 const MAX_PROBLEMS: usize = 100;
 /// How much of a long line is shown on each side of a problem.
 const CONTEXT_BYTES: usize = 100;
@@ -59,9 +60,10 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(file: &'a str, text: &'a str) -> Self {
+    /// `noted` is how many problems the files before this one had.
+    pub fn new(file: &'a str, text: &'a str, noted: usize) -> Self {
         let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
-        Self { file, text, line_starts, problems: Vec::new(), noted: 0 }
+        Self { file, text, line_starts, problems: Vec::new(), noted }
     }
 
     pub fn place(&self, span: Range<usize>) -> Place {
@@ -174,7 +176,7 @@ impl<'a> Reader<'a> {
             return entries;
         }
         let message = format!("`{}` has more than {MAX_ENTRIES} entries", item.key);
-        self.note(item.span(), "limit", message, "no host needs so many; remove the rest");
+        self.note(item.span(), "limit", message, TOO_MANY);
         Vec::new()
     }
 

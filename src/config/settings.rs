@@ -11,6 +11,7 @@ use toml::de::DeValue;
 use super::NovaSettings;
 use super::reader::{Item, Keys, Reader};
 
+const MAX_PATH_BYTES: usize = 4095;
 const DEADLINE_SECONDS: RangeInclusive<u32> = 1..=3600;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -151,6 +152,11 @@ pub fn is_absolute(path: &str) -> bool {
 
 pub(super) fn read_path<'a>(reader: &mut Reader<'a>, item: Item<'a>, example: &str) -> Option<String> {
     let path = reader.verbatim(item)?.trim();
+    if path.len() > MAX_PATH_BYTES {
+        let message = format!("`{}` has a path of more than {MAX_PATH_BYTES} bytes", item.key);
+        reader.note(item.span(), "limit", message, "Linux opens no such path; correct it");
+        return None;
+    }
     if !is_absolute(path) {
         let remedy = format!("write it from the root, with no `..`, such as {example}");
         reader.note(item.span(), "bad-value", format!("`{}` takes only absolute paths", item.key), remedy);

@@ -161,11 +161,15 @@ impl FromStr for MigDeviceName {
     }
 }
 
+const MAX_SLIP_BYTES: usize = 128;
+
 /// The candidate that `typed` most likely is a slip for.
 pub fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
     let typed = typed.to_lowercase();
     let likeness = |name: &S| strsim::normalized_damerau_levenshtein(&typed, &name.as_ref().to_lowercase());
-    let scored = candidates.into_iter().map(|name| (likeness(&name), name));
+    // Comparing takes memory for the product of the lengths.
+    let is_short = |name: &S| name.as_ref().len().max(typed.len()) <= MAX_SLIP_BYTES;
+    let scored = candidates.into_iter().filter(is_short).map(|name| (likeness(&name), name));
     scored.filter(|(score, _)| *score >= 0.5).min_by(|a, b| b.0.total_cmp(&a.0)).map(|(_, name)| name)
 }
 
