@@ -8,6 +8,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod text;
+pub mod yaml;
 
 use toml::de::DeTable;
 

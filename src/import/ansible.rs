@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Document, Draft};
+use crate::config::MAX_DEFINITIONS;
 use crate::model::{PciAddress, Problem, listed};
 
 /// The role takes the first of these that is set.
@@ -47,6 +48,10 @@ pub fn from_ansible(document: &Document) -> Result<Draft, Problem> {
     let cards = cards.as_array().ok_or_else(|| {
         refuse("has `vgpu_definitions` that are no list", "give each card a line that starts with a dash")
     })?;
+    if cards.len() > MAX_DEFINITIONS {
+        let message = format!("{name} lists more than {MAX_DEFINITIONS} cards");
+        return Err(Problem::invalid("limit", message, "import the variables of one host"));
+    }
     let mut definitions: Vec<(String, Value)> = Vec::new();
     for (number, card) in (1..).zip(cards) {
         let what = format!("card {number} of {name}");
@@ -130,10 +135,16 @@ struct Jinja<'a> {
 }
 
 impl Jinja<'_> {
-    fn value(&mut self, value: &Value, depth: usize) -> Result<Value, String> {
-        let left =
-            self.budget.checked_sub(value.as_str().map_or(0, str::len) + 32).filter(|_| depth < MAX_DEPTH);
+    /// For text that is about to be copied.
+    fn spend(&mut self, bytes: usize, depth: usize) -> Result<(), String> {
+        let left = self.budget.checked_sub(bytes).filter(|_| depth < MAX_DEPTH);
         self.budget = left.ok_or("refers to itself, or grows too large")?;
+        Ok(())
+    }
+
+    fn value(&mut self, value: &Value, depth: usize) -> Result<Value, String> {
+        let keys: usize = value.as_object().into_iter().flatten().map(|(key, _)| key.len()).sum();
+        self.spend(value.as_str().map_or(keys, str::len) + 32, depth)?;
         Ok(match value {
             Value::String(text) => self.text(text, depth)?,
             Value::Array(items) => {
@@ -162,8 +173,10 @@ impl Jinja<'_> {
             if done.is_empty() && before.is_empty() && tail.is_empty() {
                 return Ok(value);
             }
-            done += before;
-            done += &value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            // A list that is put into a text doubles the backslashes of those inside it.
+            let filling = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            self.spend(filling.len(), depth)?;
+            done.extend([before, &filling]);
             rest = tail;
         }
         Ok(json!(done + rest))

@@ -2,8 +2,14 @@
 
 use serde_json::Value;
 
-use crate::config::{Config, MAX_DEFINITIONS};
+use crate::config::{Config, MAX_DEFINITIONS, MAX_FILE_BYTES};
 use crate::model::Problem;
+
+/// The result must load as one config file. These two leave room for a `[nova]`.
+const MAX_TABLES_BYTES: usize = MAX_FILE_BYTES as usize / 8 * 6;
+const MAX_NOTES_BYTES: usize = MAX_FILE_BYTES as usize / 8;
+/// A GPU that is left out is always told of.
+const MAX_WARNINGS: usize = 1024;
 
 #[derive(Default)]
 pub struct Draft {
@@ -35,7 +41,9 @@ fn comment(text: &str) -> String {
 impl Draft {
     /// For what has no effect on a layout.
     pub fn pass_over(&mut self, message: impl Into<String>, remedy: impl Into<String>) {
-        self.problems.push(Problem::warning("not-imported", message, remedy));
+        if self.problems.len() < MAX_WARNINGS {
+            self.problems.push(Problem::warning("not-imported", message, remedy));
+        }
     }
 
     /// For a GPU that gets no definition. Half of one would have the other half's vGPUs removed.
@@ -47,6 +55,9 @@ impl Draft {
     pub fn define(&mut self, what: &str, fields: &Value, remarks: &[String]) {
         let text = remarks.iter().map(|remark| comment(remark)).collect::<String>()
             + &table("[[vgpu_definitions]]", fields);
+        if self.tables.iter().chain([&text]).map(|table| table.len() + 1).sum::<usize>() > MAX_TABLES_BYTES {
+            return self.lose(what, "the definitions would come to more than 768 KiB", "use `match`");
+        }
         match Config::from_text(&text).all_problems().next() {
             Some(problem) => self.lose(what, &problem.message, &problem.remedy),
             None if self.tables.len() == MAX_DEFINITIONS => {
@@ -66,8 +77,14 @@ impl Draft {
 
     /// What was left out is in it too, since stderr is soon forgotten.
     pub fn text(&self) -> String {
-        let notes: String =
-            self.problems.iter().map(|problem| comment(&format!("Note: {}", problem.message))).collect();
+        let mut notes = String::new();
+        for note in self.problems.iter().map(|problem| comment(&format!("Note: {}", problem.message))) {
+            if notes.len() + note.len() > MAX_NOTES_BYTES {
+                notes += &comment("Note: the other notes are too long for a config");
+                break;
+            }
+            notes += &note;
+        }
         [notes]
             .iter()
             .chain(&self.tables)

@@ -9,6 +9,9 @@ use crate::host::{Root, files, owners};
 use crate::model::{DeviceId, Gpu, PciAddress, Problem, listed, nearest};
 
 const BY_HAND: &str = "correct the file, or write the definition by hand";
+const MAX_NAME_BYTES: usize = 256;
+const MAX_SELECTORS: usize = 2048;
+const MAX_ENTRY_BYTES: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tool {
@@ -86,6 +89,7 @@ pub fn from_nvidia_tool(
             format!("{}choose one of {} with --name", guess.unwrap_or_default(), listed(configs.keys())),
         ));
     };
+    check_size(file, name, entries)?;
     let (mut draft, gpus): (_, Vec<&Gpu>) =
         (document.draft(), gpus.iter().filter(|gpu| gpu.id.is_nvidia()).collect());
     if configs.len() > 1 {
@@ -134,6 +138,22 @@ pub fn from_nvidia_tool(
         draft.define(&what, &fields, &[]);
     }
     Ok(draft)
+}
+
+/// An entry is copied for each card that it names, and the config's name into each message.
+fn check_size(file: &str, name: &str, entries: &[Value]) -> Result<(), Problem> {
+    let named =
+        |entry: &Value| ["devices", "device-filter"].map(|key| entry[key].as_array().map_or(1, Vec::len));
+    let cause = if name.len() > MAX_NAME_BYTES {
+        format!("a name of more than {MAX_NAME_BYTES} bytes")
+    } else if entries.iter().flat_map(named).map(|count| count.max(1)).sum::<usize>() > MAX_SELECTORS {
+        format!("more than {MAX_SELECTORS} devices and filters")
+    } else if entries.iter().any(|entry| entry.to_string().len() > MAX_ENTRY_BYTES) {
+        format!("an entry of more than {MAX_ENTRY_BYTES} bytes")
+    } else {
+        return Ok(());
+    };
+    Err(Problem::invalid("limit", format!("the config chosen in {file} has {cause}"), BY_HAND))
 }
 
 fn layout(tool: Tool, entry: &Value, what: &str, draft: &mut Draft) -> Result<Value, &'static str> {

@@ -6,8 +6,10 @@ use serde_json::Value;
 use serde_saphyr::options::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 
 use super::Draft;
-use crate::config::{decode, read_named, tidy};
+use crate::config::{decode, read_named, tidy, yaml};
 use crate::model::Problem;
+
+const EXCERPT: &str = "copy the part about GPUs to a file of its own";
 
 pub struct Document {
     pub name: String,
@@ -16,21 +18,18 @@ pub struct Document {
     repeated: Option<String>,
 }
 
-fn parse(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Value, String> {
-    let options = serde_saphyr::options! {
-        duplicate_keys: duplicate_keys,
-        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
-        strict_indentation: false,
-    };
-    serde_saphyr::from_str_with_options(text, options)
-        .map_err(|error| error.location().map(|location| format!(":{}", location.line())).unwrap_or_default())
+fn parse(text: &str, duplicate_keys: DuplicateKeyPolicy) -> Result<Value, Box<serde_saphyr::Error>> {
+    let mut options = yaml::options();
+    (options.duplicate_keys, options.non_finite_float_policy) =
+        (duplicate_keys, NonFiniteFloatPolicy::AsString);
+    serde_saphyr::from_str_with_options(text, options).map_err(Box::new)
 }
 
 impl Document {
     /// `-` is standard input.
     pub fn read(path: &Path) -> Result<Self, Problem> {
         let file = Some(path).filter(|path| *path != Path::new("-"));
-        let (name, bytes) = read_named(file, "copy the part about GPUs to a file of its own")?;
+        let (name, bytes) = read_named(file, EXCERPT)?;
         let text = decode(&bytes);
         // What `ansible -m debug` prints is JSON after the host's name.
         let text = text
@@ -48,9 +47,13 @@ impl Document {
             .unwrap_or(text);
         let repeated = match parse(&text, DuplicateKeyPolicy::Error) {
             Ok(value) => return Ok(Self { name, value, repeated: None }),
-            Err(line) => Some(line),
+            Err(error) => Some(yaml::line_of(&error)),
         };
-        let value = parse(&text, DuplicateKeyPolicy::LastWins).map_err(|line| {
+        let value = parse(&text, DuplicateKeyPolicy::LastWins).map_err(|error| {
+            let line = yaml::line_of(&error);
+            if yaml::is_beyond_limits(&error) {
+                return Problem::invalid("limit", format!("{name}{line}: {}", yaml::BEYOND_LIMITS), EXCERPT);
+            }
             Problem::invalid(
                 "syntax",
                 format!("{name}{line}: this is not one YAML document"),

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use crate::config::{decode, yaml};
 use crate::host::{Root, files};
 use crate::model::{Problem, listed};
 
@@ -93,8 +94,16 @@ pub(super) fn load(path: Option<&Path>) -> Result<BTreeMap<String, Cloud>, Probl
     let bytes = bytes.map_err(|error| {
         bad(format!("cannot read {}: {error}", path.display()), "check the path, and who may read it")
     })?;
-    let file: Option<File> = serde_saphyr::from_str(&crate::config::decode(&bytes)).map_err(|error| {
-        let line = error.location().map(|location| format!(":{}", location.line())).unwrap_or_default();
+    let file = serde_saphyr::from_str_with_options::<Option<File>>(&decode(&bytes), yaml::options());
+    let file = file.map_err(|error| {
+        let line = yaml::line_of(&error);
+        if yaml::is_beyond_limits(&error) {
+            let message = format!("{}{line}: {}", path.display(), yaml::BEYOND_LIMITS);
+            return bad(
+                message,
+                "copy this cloud to a file of its own, and name that in OS_CLIENT_CONFIG_FILE",
+            );
+        }
         let remedy = "check the indentation, and put a password in quotes";
         bad(format!("{}{line}: this is not YAML in the form of a clouds.yaml", path.display()), remedy)
     })?;
