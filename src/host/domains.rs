@@ -1,5 +1,8 @@
 //! Reads which devices libvirt's domains name. It reads their files, because libvirt starts after us.
 
+mod bounds;
+
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
@@ -18,25 +21,31 @@ const USUAL_DIRS: [&str; 4] = [
 ];
 /// The most that libvirt itself reads of a domain.
 const MAX_FILE_BYTES: u64 = 10 << 20;
-/// The XML parser recurses. libvirt's own stops at the same depth.
-const MAX_DEPTH: usize = 256;
+/// In all domains together. Each is compared with the others when a device's guests are listed.
+const MAX_HOSTDEVS: usize = 4096;
+/// libvirt names a file after the guest, so no real name has as many.
+const MAX_NAME_CHARACTERS: usize = 256;
 
 /// Replaces what `usage` says about domains.
 pub fn read_domains(root: &Root, settings: &HostSettings, usage: &mut Usage) {
     usage.domains.clear();
     usage.unreadable.clear();
-    for dir in USUAL_DIRS
-        .into_iter()
-        .chain(settings.domain_dirs.iter().map(String::as_str))
-        .map(|dir| root.path(dir))
-    {
+    let (mut seen, mut hostdevs) = (BTreeSet::new(), 0);
+    let dirs = USUAL_DIRS.into_iter().chain(settings.domain_dirs.iter().map(String::as_str));
+    for dir in dirs.map(|dir| root.path(dir)).filter(|dir| seen.insert(dir.clone())) {
         let paths = files::list(&dir).unwrap_or_else(|error| {
             usage.unreadable.push(format!("{}: {error}", dir.display()));
             Vec::new()
         });
         for path in paths.iter().filter(|path| path.extension().is_some_and(|extension| extension == "xml")) {
             match read_domain(path) {
-                Ok(domain) => usage.domains.extend((!domain.devices.is_empty()).then_some(domain)),
+                Ok(domain) if hostdevs + domain.devices.len() > MAX_HOSTDEVS => usage.unreadable.push(
+                    format!("{}: with it the domains have more than {MAX_HOSTDEVS} hostdevs", path.display()),
+                ),
+                Ok(domain) => {
+                    hostdevs += domain.devices.len();
+                    usage.domains.extend((!domain.devices.is_empty()).then_some(domain));
+                }
                 Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => {}
                 Err(error) => usage.unreadable.push(format!("{}: {error}", path.display())),
             }
@@ -67,28 +76,18 @@ fn read_domain(path: &Path) -> io::Result<Domain> {
     parse(&String::from_utf8_lossy(&files::read(path, MAX_FILE_BYTES)?)).map_err(io::Error::other)
 }
 
-fn is_too_deep(xml: &str) -> bool {
-    let mut depth = 0usize;
-    xml.split('<').skip(1).any(|tag| {
-        let tag = tag.split('>').next().unwrap_or(tag);
-        match tag.chars().next() {
-            Some('/') => depth = depth.saturating_sub(1),
-            Some('!' | '?') => {}
-            _ => depth += usize::from(!tag.ends_with('/')),
-        }
-        depth > MAX_DEPTH
-    })
-}
-
 fn child<'a>(node: Node<'a, 'a>, name: &str) -> Option<Node<'a, 'a>> {
     node.children().find(|child| child.has_tag_name(name))
 }
 
+fn clipped(text: &str) -> String {
+    text.chars().take(MAX_NAME_CHARACTERS).collect()
+}
+
 fn parse(xml: &str) -> Result<Domain, String> {
-    if is_too_deep(xml) {
-        return Err(format!("it is nested more than {MAX_DEPTH} deep"));
-    }
-    let document = Document::parse(xml).map_err(|error| error.to_string())?;
+    bounds::check(xml)?;
+    // An error may quote a name of any length.
+    let document = Document::parse(xml).map_err(|error| clipped(&error.to_string()))?;
     let top = document.root_element();
     // A running domain's file wraps it in its status.
     let running = top.has_tag_name("domstatus");
@@ -97,7 +96,7 @@ fn parse(xml: &str) -> Result<Domain, String> {
     let domain = domain.ok_or("it holds no domain")?;
     let text = |name| child(domain, name).and_then(|node| node.text());
     let guest = Guest {
-        name: text("name").unwrap_or("?").to_owned(),
+        name: clipped(text("name").unwrap_or("?")),
         uuid: text("uuid").and_then(|u| u.trim().parse().ok()),
         running,
     };
