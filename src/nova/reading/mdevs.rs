@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::oslo::shown;
+use super::oslo::{beyond_limit, shown};
 use super::{At, Conf};
 use crate::config::NovaRelease;
 use crate::model::{PciAddress, Problem, ResourceClass};
 
 const MAX_TYPES: usize = 256;
+/// A type is a directory in sysfs.
+const MAX_TYPE_BYTES: usize = 255;
+const MAX_ADDRESSES: usize = 16_384;
 
 #[derive(Clone)]
 pub struct Entry {
@@ -43,8 +46,12 @@ impl Mdevs {
         };
         let types = enabled.list();
         if types.len() > MAX_TYPES {
-            let message = format!("{}: more than {MAX_TYPES} mdev types are enabled", enabled.at);
-            return Err(Problem::failed("nova-conf-unreadable", message, "enable only those in use"));
+            let cause = format!("more than {MAX_TYPES} mdev types are enabled");
+            return Err(beyond_limit(enabled.at, cause, "enable only those in use"));
+        }
+        if types.iter().any(|type_id| type_id.len() > MAX_TYPE_BYTES) {
+            let cause = format!("an mdev type has a name of more than {MAX_TYPE_BYTES} bytes");
+            return Err(beyond_limit(enabled.at, cause, "put commas between the types"));
         }
         let is_old = release.is_some_and(|release| release < NovaRelease::HONOURS_A_LONE_TYPE);
         // Its `mdev_class` is not used for the inventory.
@@ -87,6 +94,10 @@ impl Mdevs {
                     return Err(addresses
                         .at
                         .fatal(format!("{:?} is not a PCI address", shown(address)), remedy));
+                }
+                if mdevs.listed.len() == MAX_ADDRESSES {
+                    let cause = format!("more than {MAX_ADDRESSES} addresses are listed");
+                    return Err(beyond_limit(&addresses.at, cause, "remove those of other hosts"));
                 }
                 let entry =
                     Entry { type_id: (*type_id).to_owned(), class: class.clone(), at: addresses.at.clone() };

@@ -119,6 +119,8 @@ impl Reading {
     ) -> Result<Self, Problem> {
         let files = sources.files(replaced)?;
         let conf = Conf::load(&files, replaced)?;
-        Ok(Self { mdevs: mdevs::Mdevs::read(&conf, release)?, pci: pci::Pci::read(&conf)?, files })
+        let (mdevs, pci) = (mdevs::Mdevs::read(&conf, release), pci::Pci::read(&conf));
+        conf.check_growth()?;
+        Ok(Self { mdevs: mdevs?, pci: pci?, files })
     }
 }

@@ -1,15 +1,20 @@
 //! `[pci]`, by the rules of Nova's PCI tracker.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use regex_lite::RegexBuilder;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::oslo::Setting;
+use super::oslo::{Setting, beyond_limit};
 use super::{At, Conf};
 use crate::model::{DeviceId, PciAddress, Problem, ResourceClass};
 
 const MAX_SPECS: usize = 4096;
+/// Parsed, JSON can take a hundred times its size.
+const MAX_SETTING_BYTES: usize = 512 << 10;
+/// Each takes up to four times 16 KiB once it is compiled.
+const MAX_PATTERN_SPECS: usize = 256;
+const MAX_PATTERN_BYTES: usize = 1024;
 
 pub struct Pci {
     specs: Vec<Spec>,
@@ -22,7 +27,7 @@ pub struct Pci {
 
 /// A `device_spec` or an `alias`.
 pub struct Spec {
-    tags: Map<String, Value>,
+    tags: BTreeMap<String, String>,
     address: Address,
     pub at: At,
 }
@@ -72,8 +77,12 @@ impl Pci {
 }
 
 fn read_specs(settings: &[Setting]) -> Result<Vec<Spec>, Problem> {
-    let mut specs = Vec::new();
+    let (mut specs, mut with_patterns) = (Vec::new(), 0);
     for Setting { text, at } in settings {
+        let beyond = |cause: String| Err(beyond_limit(at, cause, "remove those of other hosts"));
+        if text.len() > MAX_SETTING_BYTES {
+            return beyond(format!("this list has more than {MAX_SETTING_BYTES} bytes"));
+        }
         let bad = |cause| at.fatal(cause, "`vgpuctl nova config` shows the form");
         let values = match serde_json::from_str(text).map_err(|_| bad("this is not JSON"))? {
             Value::Array(values) => values,
@@ -83,10 +92,21 @@ fn read_specs(settings: &[Setting]) -> Result<Vec<Spec>, Problem> {
             let Value::Object(tags) = value else { return Err(bad("this is not a JSON object")) };
             let address =
                 Address::parse(tags.get("address")).ok_or_else(|| bad("its `address` cannot be read"))?;
-            specs.push(Spec { tags, address, at: at.clone() });
+            with_patterns += usize::from(matches!(address, Address::Patterns(_)));
+            let as_text = |(key, value): (String, Value)| match value {
+                Value::Null => None,
+                Value::String(text) => Some((key, text)),
+                other => Some((key, other.to_string())),
+            };
+            specs.push(Spec {
+                tags: tags.into_iter().filter_map(as_text).collect(),
+                address,
+                at: at.clone(),
+            });
             if specs.len() > MAX_SPECS {
-                let message = format!("{at}: [pci] has more than {MAX_SPECS} entries");
-                return Err(Problem::failed("nova-conf-unreadable", message, "remove those of other hosts"));
+                return beyond(format!("[pci] has more than {MAX_SPECS} entries"));
+            } else if with_patterns > MAX_PATTERN_SPECS {
+                return beyond(format!("[pci] has more than {MAX_PATTERN_SPECS} addresses with patterns"));
             }
         }
     }
@@ -95,8 +115,7 @@ fn read_specs(settings: &[Setting]) -> Result<Vec<Spec>, Problem> {
 
 impl Spec {
     pub fn tag(&self, key: &str) -> Option<String> {
-        let value = self.tags.get(key).filter(|value| !value.is_null())?;
-        Some(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+        self.tags.get(key).cloned()
     }
 
     pub fn has_id(&self, id: DeviceId) -> bool {
@@ -150,7 +169,8 @@ impl Address {
             }
             Some(Value::Object(fields)) => {
                 let compile = |key| {
-                    let pattern = fields.get(key).map_or(Some(".*"), Value::as_str)?;
+                    let pattern = fields.get(key).map_or(Some(".*"), Value::as_str);
+                    let pattern = pattern.filter(|pattern| pattern.len() <= MAX_PATTERN_BYTES)?;
                     RegexBuilder::new(&format!("^(?:{pattern})")).size_limit(16 << 10).build().ok()
                 };
                 ["domain", "bus", "slot", "function"]
