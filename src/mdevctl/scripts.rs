@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -18,6 +18,8 @@ use crate::host::{Host, files};
 const DIRS: [&str; 2] = ["/usr/lib/mdevctl/scripts.d", "/etc/mdevctl.d/scripts.d"];
 /// The exit status by which a callout says that the device is not of its type.
 const NOT_MINE: i32 = 2;
+/// On each of its two outputs.
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -116,6 +118,13 @@ impl Reply {
     }
 }
 
+/// Closing the pipe ends a script that would write for ever.
+fn take_output(pipe: Option<impl Read>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    pipe.map(|pipe| pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes)).transpose()?;
+    Ok(bytes)
+}
+
 pub struct Scripts<'a> {
     host: &'a Host,
     simulated: bool,
@@ -154,14 +163,21 @@ impl<'a> Scripts<'a> {
         let mut command = Command::new(path);
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn()?;
-        let stdin = child.stdin.take();
+        let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
         // A script may fill its output before it reads its input, and need not read it at all.
         let output = std::thread::scope(|scope| {
             let feed = move || stdin.map(|mut stdin| stdin.write_all(call.input.as_bytes()));
             std::thread::Builder::new().spawn_scoped(scope, feed)?;
-            child.wait_with_output()
-        })?;
-        Ok(reply(output.status.code(), &output.stdout, &output.stderr))
+            let errors = std::thread::Builder::new().spawn_scoped(scope, || take_output(stderr))?;
+            let stdout = take_output(stdout);
+            io::Result::Ok([stdout?, errors.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?])
+        });
+        let (status, [stdout, stderr]) = (child.wait()?, output?);
+        if stdout.len().max(stderr.len()) as u64 > MAX_OUTPUT_BYTES {
+            let complaint = format!("it printed more than {MAX_OUTPUT_BYTES} bytes; mend or remove it\n");
+            return Ok(reply(Some(1), b"", complaint.as_bytes()));
+        }
+        Ok(reply(status.code(), &stdout, &stderr))
     }
 
     /// The replies of the callouts that take the device for theirs. Each runs only when its reply is asked for.
