@@ -42,6 +42,27 @@ impl Catalogue {
         self.vgpu_type(id).map_or_else(|| id.to_string(), |kind| kind.name.clone())
     }
 
+    /// Whether a driver could have said this. The planner's sums and searches rely on it.
+    pub fn is_sound(&self) -> bool {
+        let are_within = |spans: &[Span], end: u32| {
+            spans.len() <= end as usize && spans.iter().all(|span| span.size > 0 && span.end() <= end)
+        };
+        let is_size = |mib: Option<u64>| mib.is_none_or(|mib| mib <= u32::MAX.into());
+        let is_type = |kind: &VgpuType| {
+            is_size(kind.framebuffer_mib)
+                && are_within(&kind.slots, 1024)
+                && kind.max_instances.is_none_or(|max| max <= 1024)
+                && kind.backing.is_none_or(|backing| (1..=1024).contains(&backing.per_instance))
+        };
+        let is_profile =
+            |profile: &MigProfile| profile.max_instances <= 64 && are_within(&profile.placements, 64);
+        is_size(self.memory_mib)
+            && self.types.len() <= 1024
+            && self.profiles.len() <= 64
+            && self.types.iter().all(is_type)
+            && self.profiles.iter().all(is_profile)
+    }
+
     pub fn memory_slices(&self) -> u32 {
         self.profiles.iter().flat_map(|p| &p.placements).map(|span| span.end()).max().unwrap_or(0)
     }

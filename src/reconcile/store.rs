@@ -9,12 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, HostSettings};
 use crate::host::{Root, files};
-use crate::model::{Layout, PciAddress, Problem, Record};
+use crate::model::{Catalogue, Layout, PciAddress, Problem, Record};
 
 /// Every later release reads this version, as it is or through a migration.
 const VERSION: u32 = 1;
 const DIR: &str = "/var/lib/vgpuctl";
 const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_RECORDS: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -39,10 +40,13 @@ fn load<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
 
 fn save(path: &Path, content: &impl Serialize) -> Result<(), Problem> {
     let write = || {
-        files::replace(
-            path,
-            (serde_json::to_string_pretty(&Versioned { version: VERSION, content })? + "\n").as_bytes(),
-        )
+        let text = serde_json::to_string_pretty(&Versioned { version: VERSION, content })? + "\n";
+        if text.len() as u64 > MAX_FILE_BYTES {
+            return Err(io::Error::other(format!(
+                "at more than {MAX_FILE_BYTES} bytes it could not be read again"
+            )));
+        }
+        files::replace(path, text.as_bytes())
     };
     write().map_err(|error| files::cannot_write(path, &error))
 }
@@ -117,12 +121,11 @@ impl<'a> Store<'a> {
         let address = |path: &PathBuf| {
             files::name_as(&path.with_extension("")).filter(|address| self.record_path(*address) == *path)
         };
-        Ok(files::list(&dir)
-            .map_err(unlisted)?
-            .iter()
-            .filter_map(address)
-            .map(|gpu| (gpu, self.load(gpu)))
-            .collect())
+        let gpus: Vec<PciAddress> = files::list(&dir).map_err(unlisted)?.iter().filter_map(address).collect();
+        if gpus.len() > MAX_RECORDS {
+            return Err(unlisted(io::Error::other(format!("it has more than {MAX_RECORDS} records"))));
+        }
+        Ok(gpus.into_iter().map(|gpu| (gpu, self.load(gpu))).collect())
     }
 
     pub fn load(&self, gpu: PciAddress) -> Result<Record, Problem> {
@@ -131,7 +134,8 @@ impl<'a> Store<'a> {
             && is_sound(&record.applied)
             && record.pending.iter().all(is_sound)
         {
-            true => Ok(record),
+            // The driver gives it anew, so a bad one must not cost the layout.
+            true => Ok(Record { catalogue: record.catalogue.filter(Catalogue::is_sound), ..record }),
             false => Err(io::Error::other("it describes no layout that this GPU could have")),
         };
         load(&path).and_then(check).map_err(|error| {
