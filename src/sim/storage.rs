@@ -12,7 +12,7 @@ use crate::host::{Root, files};
 use crate::model::Problem;
 
 const VERSION: u32 = 1;
-const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Stored<S> {
@@ -42,6 +42,9 @@ impl Storage {
                 "name a new directory, or delete this one",
             ));
         }
+        let unfit =
+            |cause| bad(format!("this host cannot be simulated: {cause}"), "leave that part out of it");
+        state.check().map_err(unfit)?;
         let path = root.path("/sim/host.json");
         let make = || {
             for dir in [
@@ -103,11 +106,7 @@ impl Storage {
             )));
         }
         let state = serde_json::from_slice::<Stored<State>>(&bytes)?.host;
-        if state.is_whole() {
-            Ok(state)
-        } else {
-            Err(io::Error::other("it names a card or type that it does not describe"))
-        }
+        state.check().map(|()| state).map_err(io::Error::other)
     }
 
     fn save(&mut self, state: &State) -> io::Result<()> {
