@@ -12,6 +12,7 @@ mod nvml;
 mod outsiders;
 mod programs;
 mod snapshot;
+mod soundness;
 mod state;
 mod storage;
 mod sysfs;

@@ -62,16 +62,21 @@ fn is_gpu(gpu: &Gpu) -> bool {
 impl State {
     pub(super) fn check(&self) -> Result<(), String> {
         if self.gpus.len() > MAX_GPUS || self.guests.len().max(self.processes.len()) > MAX_USERS {
-            return Err(format!("it has more than {MAX_GPUS} GPUs, or more than {MAX_USERS} guests or processes"));
+            return Err(format!(
+                "it has more than {MAX_GPUS} GPUs, or more than {MAX_USERS} guests or processes"
+            ));
         }
         if !self.is_whole() {
             return Err("it names a card or type that it does not describe".into());
         }
-        if let Some((address, _)) = self.gpus.iter().find(|(_, gpu)| !is_card(self.card(gpu)) || !is_gpu(gpu)) {
+        if let Some((address, _)) = self.gpus.iter().find(|(_, gpu)| !is_card(self.card(gpu)) || !is_gpu(gpu))
+        {
             return Err(format!("the GPU at {address} has a size, a count or a name that no card has"));
         }
         // A guest's files are named after it.
-        if self.guests.keys().any(|name| name.contains('/')) || self.processes.iter().any(|process| process.pid > MAX_ID) {
+        if self.guests.keys().any(|name| name.contains('/'))
+            || self.processes.iter().any(|process| process.pid > MAX_ID)
+        {
             return Err("it has a guest or a process that no host could have".into());
         }
         Ok(())
