@@ -10,6 +10,7 @@ use crate::model::Problem;
 
 /// Emptied by every boot.
 pub const RUN_DIR: &str = "/run/vgpuctl";
+const MAX_ENTRIES: usize = 16_384;
 
 /// The directory that stands for `/`.
 #[derive(Clone, Debug)]
@@ -36,10 +37,15 @@ impl Root {
 /// The entries of a directory in name order. One that does not exist has none.
 pub fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths = match fs::read_dir(dir) {
-        Ok(entries) => entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?,
+        Ok(entries) => {
+            entries.take(MAX_ENTRIES + 1).map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?
+        }
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         Err(error) => return Err(error),
     };
+    if paths.len() > MAX_ENTRIES {
+        return Err(io::Error::other(format!("it has more than {MAX_ENTRIES} entries")));
+    }
     paths.sort();
     Ok(paths)
 }
@@ -49,9 +55,14 @@ pub fn name_as<T: std::str::FromStr>(path: &Path) -> Option<T> {
     path.file_name()?.to_str()?.parse().ok()
 }
 
+/// For reading. A FIFO does not keep it waiting for a writer.
+pub fn open(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)
+}
+
 /// Reads a regular file of at most `limit` bytes. Anything else could block or fill the memory.
 pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let file = File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)?;
+    let file = open(path)?;
     let metadata = file.metadata()?;
     if !metadata.is_file() {
         return Err(io::Error::other("it is not a regular file"));

@@ -38,7 +38,7 @@ impl Linux {
 impl Kernel for Linux {
     fn read(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::with_capacity(4096);
-        File::open(self.root.path(path))?.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
+        files::open(&self.root.path(path))?.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 

@@ -117,7 +117,7 @@ impl<'a> Session<'a> {
     fn lock_gate_file(&self) -> Result<Option<File>, ()> {
         let path = self.host.root.run_path("nvml.lock");
         let file =
-            if self.access == Access::Write { files::open_lock(&path, 0o644) } else { File::open(&path) };
+            if self.access == Access::Write { files::open_lock(&path, 0o644) } else { files::open(&path) };
         let Ok(file) = file else { return Ok(None) };
         let take =
             || if self.access == Access::Write { file.try_lock() } else { file.try_lock_shared() }.is_ok();

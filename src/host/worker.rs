@@ -2,7 +2,7 @@
 //! its process exit, so each GPU gets a process that can be left behind.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
@@ -98,10 +98,10 @@ impl Marker {
     }
 
     pub fn find(host: &Host, gpu: PciAddress) -> Option<Self> {
-        let file = File::open(host.root.run_path(&format!("working/{gpu}"))).ok()?;
+        let file = files::open(&host.root.run_path(&format!("working/{gpu}"))).ok()?;
         file.try_lock_shared().err()?;
         // Locked but empty, it is being written at this moment.
-        serde_json::from_reader(BufReader::new(file)).ok().or(Some(Self {
+        serde_json::from_reader(BufReader::new(file.take(64 << 10))).ok().or(Some(Self {
             doing: "start".into(),
             rebinds: false,
             since: host.kernel.now(),
