@@ -15,6 +15,9 @@ pub const DIR: &str = "/etc/mdevctl.d";
 const ASIDE_DIR: &str = "/var/lib/vgpuctl/mdevctl-aside.v1";
 const PARAMS_ATTR: &str = "nvidia/vgpu_params";
 const MAX_FILE_BYTES: u64 = 64 << 10;
+/// Each may join a layout, whose planning takes more than linear time.
+const MAX_OF_A_PARENT: usize = 256;
+const MAX_DEFINITIONS: usize = 4096;
 
 #[derive(Deserialize, Serialize)]
 struct Content {
@@ -42,6 +45,7 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
     let mut note = |path: &Path, error: io::Error| {
         let remedy = match error.kind() {
             io::ErrorKind::PermissionDenied => "run as root to take it into account",
+            io::ErrorKind::QuotaExceeded => "delete those of mdevs that are gone",
             _ => "mend or delete it: one such file makes `mdevctl list --defined` fail for the whole host",
         };
         problems.push(Problem::warning(
@@ -50,7 +54,7 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
             remedy,
         ));
     };
-    let mut dirs = Vec::new();
+    let (mut dirs, mut room) = (Vec::new(), MAX_DEFINITIONS);
     for (top, aside) in [(root.path(DIR), false), (root.path(ASIDE_DIR), true)] {
         dirs.extend(
             files::list(&top)
@@ -66,7 +70,15 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
         else {
             continue;
         };
-        for path in files::list(&dir).map_err(|error| note(&dir, error)).unwrap_or_default() {
+        let paths = files::list(&dir).map_err(|error| note(&dir, error)).unwrap_or_default();
+        if paths.len() > MAX_OF_A_PARENT.min(room) {
+            let cause =
+                format!("there are more than {MAX_OF_A_PARENT} files here, or {MAX_DEFINITIONS} in all");
+            note(&dir, io::Error::new(io::ErrorKind::QuotaExceeded, cause));
+            continue;
+        }
+        room -= paths.len();
+        for path in paths {
             let Some(uuid) = files::name_as(&path) else { continue };
             let Ok(Content { mdev_type, start, attrs }) = read(&path).map_err(|error| note(&path, error))
             else {
