@@ -5,6 +5,9 @@ use std::collections::HashMap;
 
 use crate::model::{Catalogue, TypeId, VgpuType};
 
+/// Beyond it a demand does not fit. Only a made-up card, with dozens of ways to lay out slots, gets there.
+const MAX_STATES: usize = 200_000;
+
 /// A vGPU that already has a slot, and how much it is worth to leave it there.
 pub struct Incumbent<'a> {
     pub type_id: &'a TypeId,
@@ -122,6 +125,9 @@ impl Search<'_> {
         state[classes.len()] = at;
         if let Some(known) = self.best.get(&*state) {
             return *known;
+        }
+        if self.best.len() >= MAX_STATES {
+            return None;
         }
         let starts_here =
             |class: &usize| classes[*class].members[0].slots.iter().any(|slot| slot.start == at);
