@@ -132,6 +132,11 @@ pub fn brief(problem: &Problem, indent: &str) -> String {
     )
 }
 
+/// The renderer replaces only ASCII's control characters. `¿` has as many bytes as the others, so spans hold.
+fn without_c1(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !c.is_ascii(), "¿")
+}
+
 /// With the lines of the config that it is about.
 fn render(problem: &Problem) -> String {
     let showable = |place: &&crate::model::Place| place.text.get(place.span.clone()).is_some();
@@ -139,7 +144,7 @@ fn render(problem: &Problem) -> String {
         return brief(problem, "").trim_end().to_owned();
     }
     let snippets = problem.places.iter().filter(showable).map(|place| {
-        Snippet::source(&place.text)
+        Snippet::source(without_c1(&place.text))
             .path(plain(&place.file))
             .line_start(place.line)
             .annotation(AnnotationKind::Primary.span(place.span.clone()))
