@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Context;
-use super::output::{Answer, gibibytes, heading, table};
+use super::output::{Answer, gibibytes, heading, plain, table};
 use crate::config::Config;
 use crate::model::{Blind, Gpu, Kind, PciAddress, VgpuType};
 use crate::plan::{room_for_profile, room_for_type};
@@ -58,7 +58,7 @@ fn as_text(gpu: &Gpu) -> String {
     let Some(catalogue) = &gpu.catalogue else {
         return format!(
             "{title}\n  Its driver is {}, so what it offers is not known.\n",
-            gpu.driver.as_deref().unwrap_or("not loaded or not bound")
+            plain(gpu.driver.as_deref().unwrap_or("not loaded or not bound"))
         );
     };
     let kind = |kind: &VgpuType| {
