@@ -34,7 +34,7 @@ pub fn config(input: &[u8]) -> bool {
     if config.definitions.is_empty() {
         return true;
     }
-    let site = [("A100", Site::Reference), ("nvidia-", Site::Reference), ("17:00", Site::Vfio)]
+    let site = [("65:00", Site::Reference), ("A100", Site::Mig), ("17:00", Site::Vfio)]
         .into_iter()
         .find_map(|(word, site)| has(input, word).then_some(site));
     let lab = Lab::at(site.unwrap_or(Site::NoVfs));
@@ -63,7 +63,12 @@ pub(super) fn check_draft(draft: &Draft) {
 }
 
 pub fn imports(input: &[u8]) -> bool {
-    static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| must(host::discover(&Lab::at(Site::Assorted).host)));
+    static GPUS: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
+        [Site::Reference, Site::Whole]
+            .into_iter()
+            .flat_map(|site| must(host::discover(&Lab::at(site).host)))
+            .collect()
+    });
     let scratch = Scratch::new();
     let document = match Document::read(&scratch.put("input.yaml", input)) {
         Ok(document) => document,

@@ -11,7 +11,7 @@ use super::must;
 use crate::cli::rehearsal::{self, Verb};
 use crate::config::{Config, Source};
 use crate::host::{Host, Root, files};
-use crate::model::{DeviceRef, Problem};
+use crate::model::{DeviceRef, PciAddress, Problem};
 use crate::nova::follow;
 use crate::reconcile::{self, Intent, Report, Request};
 use crate::sim::{Branch, Flavour, Sim, State};
@@ -27,8 +27,12 @@ pub enum Site {
     Vfio,
     /// A T4 and an Intel GPU, whose mdevs sit on the GPU itself. It is the quickest to look at.
     NoVfs,
-    /// The cards of the stored files in `src/reconcile/tests/version-1`.
-    Assorted,
+    /// An A100 cut with MIG. It and the next two are the cards of the records in `src/reconcile/tests/version-1`.
+    Mig,
+    /// An L40S with mixed sizes.
+    Mixed,
+    /// A T4 that is passed through.
+    Whole,
 }
 
 impl Site {
@@ -37,12 +41,11 @@ impl Site {
             Self::Reference => include_str!("../../config/reference.toml"),
             Self::Vfio => include_str!("../../config/mixed-sizes.toml"),
             Self::NoVfs => include_str!("../../config/t4.toml"),
-            Self::Assorted => {
-                "vgpu_definitions = [
-                   { pci_address = '17:00.0', vgpus = { A100D-2-20C = 2 } },
-                   { pci_address = '65:00.0', vgpus = { L40S-24Q = 1, L40S-12Q = 1 } },
-                 ]\n"
+            Self::Mig => "[[vgpu_definitions]]\npci_address = '17:00.0'\nvgpus = { A100D-2-20C = 2 }\n",
+            Self::Mixed => {
+                "[[vgpu_definitions]]\npci_address = '65:00.0'\nvgpus = { L40S-24Q = 1, L40S-12Q = 1 }\n"
             }
+            Self::Whole => "[[vgpu_definitions]]\npci_address = '81:00.0'\npassthrough = true\n",
         }
     }
 
@@ -51,7 +54,9 @@ impl Site {
             Self::Reference => &[("a100-80gb", "17:00.0"), ("a100-80gb", "65:00.0")],
             Self::Vfio => &[("l40s", "17:00.0")],
             Self::NoVfs => &[("t4", "3b:00.0"), ("gvt-g", "00:02.0")],
-            Self::Assorted => &[("a100-80gb", "17:00.0"), ("l40s", "65:00.0"), ("t4", "81:00.0")],
+            Self::Mig => &[("a100-80gb", "17:00.0")],
+            Self::Mixed => &[("l40s", "65:00.0")],
+            Self::Whole => &[("t4", "81:00.0")],
         }
     }
 
@@ -62,7 +67,7 @@ impl Site {
         let lab = Lab::of(state);
         lab.put(CONFIG, self.config());
         assert!(is_clean(&lab.apply()));
-        let device = lab.devices()[0];
+        let device = lab.devices().first().copied().unwrap_or(DeviceRef::Pci(lab.first_gpu()));
         must(must(lab.sim.change(|state| state.start_guest(&lab.host.root, "render-1", &[device]))));
         let mut image = Image { state: lab.sim.view(State::clone), files: Vec::new() };
         image.take_in(lab.host.root.dir(), "");
@@ -128,7 +133,7 @@ impl Lab {
     }
 
     pub fn at(site: Site) -> Self {
-        static IMAGES: [OnceLock<Image>; 4] = [const { OnceLock::new() }; 4];
+        static IMAGES: [OnceLock<Image>; 6] = [const { OnceLock::new() }; 6];
         let image = IMAGES[site as usize].get_or_init(|| site.build());
         let lab = Self::of(image.state.clone());
         image.files.iter().for_each(|(path, content)| _ = lab.put(path, content));
@@ -141,6 +146,10 @@ impl Lab {
 
     pub fn source(&self) -> Source {
         Source::Standard(self.host.root.path("/etc/vgpuctl"))
+    }
+
+    pub fn first_gpu(&self) -> PciAddress {
+        must(self.sim.view(|state| state.gpus.keys().next().copied().ok_or("there is no GPU")))
     }
 
     pub fn devices(&self) -> Vec<DeviceRef> {

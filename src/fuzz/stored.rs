@@ -46,9 +46,9 @@ fn is_corrupt(problem: &Problem) -> bool {
 
 /// A run that has read a record leaves one that the next can read, and harms no guest.
 fn record(input: &[u8]) -> bool {
-    let gpu = ["0000:65:00.0", "0000:81:00.0"].into_iter().find(|gpu| has(input, gpu));
-    let lab = Lab::at(Site::Assorted);
-    let path = lab.put(&format!("/var/lib/vgpuctl/gpus/{}.json", gpu.unwrap_or("0000:17:00.0")), input);
+    let sites = [("0000:65:00.0", Site::Mixed), ("0000:81:00.0", Site::Whole)];
+    let lab = Lab::at(sites.into_iter().find(|(gpu, _)| has(input, gpu)).map_or(Site::Mig, |(_, site)| site));
+    let path = lab.put(&format!("/var/lib/vgpuctl/gpus/{}.json", lab.first_gpu()), input);
     let are_read = || must(reconcile::records(&lab.host)).iter().all(Result::is_ok);
     if !are_read() {
         if input.len().is_multiple_of(32) {
@@ -98,7 +98,6 @@ fn notes(input: &[u8]) -> bool {
     // The daemon heeds its note only if that has the digest of its config.
     let config = Config { digest: uuid::Uuid::nil(), ..Config::load(&lab.source()) };
     Vigil::new(lab.host.clone(), config).repair(true, &|_| {});
-    lab.apply();
     assert_eq!(lab.devices().len(), 4);
     serde_json::from_slice::<serde::de::IgnoredAny>(input).is_ok()
 }
@@ -112,8 +111,11 @@ fn simulated_host(input: &[u8]) -> bool {
     let mut state = sim.view(State::clone);
     // These two would act on the fuzzer itself.
     state.faults.retain(|fault| !matches!(fault.effect, Effect::Kill | Effect::Delay(_)));
+    // GPUs stand alone, so one at a time finds as much in a third of the time.
+    let chosen = state.gpus.keys().nth(input.len() / 6 % state.gpus.len().max(1)).copied();
+    state.gpus.retain(|gpu, _| Some(*gpu) == chosen);
     let lab = Lab::of(state);
-    lab.put(CONFIG, "host.deadline = 2\n".to_owned() + Site::Assorted.config());
+    lab.put(CONFIG, ["host.deadline = 2\n", Site::Mig.config(), Site::Mixed.config()].concat());
     lab.show(if input.len().is_multiple_of(2) { Verb::Status } else { Verb::Types });
     if input.len().is_multiple_of(3) {
         must(lab.sim.reboot());

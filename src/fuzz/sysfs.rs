@@ -113,7 +113,7 @@ pub fn sysfs_text(input: &[u8]) -> bool {
     if lies.is_empty() {
         return false;
     }
-    let sites = [("mig", Site::Reference), ("vfio", Site::Vfio)];
+    let sites = [("mig", Site::Mig), ("vfio", Site::Vfio)];
     let mut lab = Lab::at(
         sites.into_iter().find(|(word, _)| choice.contains(word)).map_or(Site::NoVfs, |(_, site)| site),
     );
