@@ -12,6 +12,7 @@ mod doctor;
 mod fake_root;
 mod harness;
 mod import;
+mod limits;
 mod maps;
 mod mdevctl;
 mod nova;
