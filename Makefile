@@ -2,7 +2,7 @@ BUILD_PACKAGES = gcc libc6-dev pkg-config libudev-dev
 VM_PACKAGES = qemu-system-x86 mmdebstrap uidmap genext2fs e2fsprogs busybox-static cpio kmod xz-utils \
 	libelf1 dpkg-dev python3-pip
 
-.PHONY: demo test test-host test-nova test-ansible test-vm lint deb packages
+.PHONY: demo test test-host test-nova test-ansible test-vm lint bench soak fuzz mutants deb packages
 
 demo:
 	@scripts/need.sh $(BUILD_PACKAGES)
@@ -39,13 +39,32 @@ test-vm:
 lint:
 	@scripts/need.sh $(BUILD_PACKAGES) git shellcheck python3-venv
 	cargo fmt --check
-	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --features internals -- -D warnings
 	cargo clippy --locked --test vm --test nova -- -D warnings
 	scripts/venv.sh target/python-tools scripts/requirements.txt
 	target/python-tools/bin/ruff check --no-cache
 	target/python-tools/bin/ruff format --no-cache --check
 	tests/ansible/lint.sh
 	git grep -zlE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
+
+# The benchmarks start the release binary, so they can share the tests' build themselves.
+bench:
+	@tests/vm/check-host.sh
+	@scripts/need.sh $(BUILD_PACKAGES) $(VM_PACKAGES) time
+	cargo build --locked --release
+	cargo bench --locked --profile test --features internals --no-fail-fast --bench simulator --bench vm -- $(ONLY)
+
+SEEDS = 0..1000
+soak:
+	@scripts/need.sh $(BUILD_PACKAGES)
+	VGPUCTL_TEST_SEEDS='$(SEEDS)' cargo test --locked --lib soak::the_promises_hold -- --nocapture
+
+fuzz:
+	scripts/fuzz.sh $(ONLY)
+
+mutants:
+	scripts/sabotage.sh
+	scripts/mutants.sh
 
 deb:
 	@packaging/deb/build.sh target/deb

@@ -96,9 +96,13 @@ fn as_vgpu(live: &LiveVgpu, situation: &Situation<'_>) -> Vgpu {
     let recorded = || {
         situation.record.into_iter().flat_map(|record| &record.applied.vgpus).find(|vgpu| vgpu.vf == live.vf)
     };
+    // Or a rollback would take what the failed change has made for somebody else's.
+    let pending = situation.record.into_iter().flat_map(|record| &record.pending).flat_map(|to| &to.vgpus);
     let uuid = live
         .uuid
-        .or_else(|| recorded().map(|vgpu| vgpu.uuid))
+        .or_else(|| {
+            recorded().or_else(|| pending.into_iter().find(|vgpu| vgpu.vf == live.vf)).map(|vgpu| vgpu.uuid)
+        })
         .unwrap_or_else(|| derived_uuid(&live.parent.to_string()));
     let params =
         live.params.clone().or_else(|| recorded().filter(|v| v.uuid == uuid).map(|vgpu| vgpu.params.clone()));

@@ -159,8 +159,7 @@ fn run_locked(
     problems.extend(run.host_problems(&gpus));
     if writes {
         problems.extend(host::restart_stopped_units(host));
-        let is_whole = |gpu: &GpuReport| matches!(gpu.state, State::Converged | State::Unmanaged);
-        if !request.gpus.is_empty() || !gpus.iter().all(is_whole) {
+        if run.may_have_absent_mdevs(&gpus) {
             problems.extend(set_absent_aside(host));
         }
         history::note_busy(&host.root, &run.usage, &gpus, host.kernel.date());
@@ -220,6 +219,14 @@ impl Run<'_> {
                 || report.gpu.as_ref().is_some_and(Gpu::can_be_cut)
         };
         reports.into_iter().filter(is_of_interest).collect()
+    }
+
+    /// False if nothing was changed, and each mdev that is defined was seen.
+    fn may_have_absent_mdevs(&self, reports: &[GpuReport]) -> bool {
+        let live = reports.iter().flat_map(|report| &report.gpu).flat_map(|gpu| &gpu.vgpus);
+        let live: BTreeSet<_> = live.filter_map(|live| Some((live.parent, live.uuid?))).collect();
+        reports.iter().any(|report| !report.steps.is_empty() || report.state == State::Failed)
+            || self.defined.iter().any(|found| !found.aside && !live.contains(&(found.parent, found.uuid)))
     }
 
     fn defined_on(&self, gpu: &Gpu) -> Vec<Defined> {

@@ -17,7 +17,7 @@ const DIR: &str = "/var/lib/vgpuctl";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_RECORDS: usize = 1024;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct Versioned<T> {
     version: u32,
     #[serde(flatten)]
@@ -31,7 +31,7 @@ fn load<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     }
     let bytes = files::read(path, MAX_FILE_BYTES)?;
     match serde_json::from_slice::<Header>(&bytes)?.version {
-        VERSION => Ok(serde_json::from_slice::<Versioned<T>>(&bytes)?.content),
+        VERSION => Ok(serde_json::from_slice(&bytes)?),
         other => Err(io::Error::other(format!(
             "it has format version {other}, and this vgpuctl reads version {VERSION}"
         ))),

@@ -3,6 +3,7 @@
 
 mod disk;
 mod files;
+mod findings;
 mod outside;
 mod promises;
 mod story;

@@ -269,7 +269,11 @@ impl World {
         require(state != GpuState::Converged || is_met, "success is read back", shown)?;
         if wish.is_some() && before.is_clear[gpu] {
             let may_wait = self.has_users(gpu) || found.problems.iter().any(|p| p.code == "device-settling");
-            let is_right = state == GpuState::Converged || state == GpuState::Blocked && may_wait;
+            // Another vendor's driver does not say what fits beside a guest's mdev, and can only refuse.
+            let is_refused =
+                self.setting.models[gpu] == "gvt-g" && found.problems.iter().any(|p| p.kind == Kind::Blocked);
+            let is_right =
+                state == GpuState::Converged || (state == GpuState::Blocked || is_refused) && may_wait;
             require(is_right, "a GPU that nothing is wrong with converges", shown)?;
         }
         if before.must_roll_back[gpu] {

@@ -139,7 +139,6 @@ pub enum Trouble {
     },
     NoNvml,
     NoManager,
-    NoIommu,
     NoSriov,
 }
 
@@ -149,6 +148,7 @@ pub enum BootTrouble {
     LateTypes { seconds: u64 },
     WrongDriver,
     Nouveau,
+    NoIommu,
 }
 
 pub fn invent(seed: u64, length: usize) -> (Setting, Vec<Event>) {
@@ -272,8 +272,7 @@ fn trouble(rng: &mut Rng, gpu: usize) -> Trouble {
         3 => Trouble::NvmlClient { gpu },
         4 => Trouble::NoNvml,
         5 => Trouble::NoManager,
-        6 => Trouble::NoIommu,
-        7 => Trouble::NoSriov,
+        6 | 7 => Trouble::NoSriov,
         _ => {
             let operation = rng.choice(Operation::value_variants()).copied().filter(|_| rng.u32(0..3) == 0);
             let effects = [Effect::Fail, Effect::Fail, Effect::Ignore, Effect::Ignore, Effect::Hang];
@@ -291,5 +290,6 @@ fn trouble(rng: &mut Rng, gpu: usize) -> Trouble {
 fn boot_trouble(rng: &mut Rng) -> BootTrouble {
     let seconds = rng.choice([5, 60, 400]).unwrap();
     let (driver, types) = (BootTrouble::LateDriver { seconds }, BootTrouble::LateTypes { seconds });
-    rng.choice([driver, driver, types, types, BootTrouble::WrongDriver, BootTrouble::Nouveau]).unwrap()
+    rng.choice([driver, types, types, BootTrouble::NoIommu, BootTrouble::WrongDriver, BootTrouble::Nouveau])
+        .unwrap()
 }

@@ -200,6 +200,7 @@ impl World {
             Some(BootTrouble::LateTypes { seconds }) => state.types_in = Duration::from_secs(seconds),
             Some(BootTrouble::WrongDriver) => (state.types_in, state.wrong_driver) = (Duration::MAX, true),
             Some(BootTrouble::Nouveau) => state.swap_driver("nvidia", "nouveau"),
+            Some(BootTrouble::NoIommu) => state.iommu = false,
             None => {}
         });
         self.start()
@@ -238,7 +239,6 @@ impl World {
             }
             Trouble::NoNvml => state.nvml_broken = true,
             Trouble::NoManager => state.manager_down = true,
-            Trouble::NoIommu => state.iommu = false,
             Trouble::NoSriov => state.sriov_off = true,
         });
     }

@@ -4,6 +4,7 @@ mod field_reports;
 mod hard_cases;
 mod kinds;
 mod least_disruption;
+mod mending;
 pub mod properties;
 mod slips;
 mod stored;
