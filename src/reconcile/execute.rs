@@ -42,12 +42,10 @@ pub fn execute(subject: &mut Subject<'_>, goal: Goal<'_>) -> Outcome {
 /// Creates vGPUs of the last applied layout, and stops at one that fails. They are on record already, and
 /// disturb nothing.
 pub fn restore(link: &mut Link<'_>, gpu: PciAddress, vgpus: Vec<VgpuName>, progress: Progress<'_>) {
-    for step in vgpus.into_iter().map(Step::CreateVgpu) {
-        progress(Event::Starting { gpu, step: step.clone() });
-        if link.perform(&step).is_err() {
-            return;
-        }
-    }
+    let done: Vec<Step> =
+        vgpus.into_iter().map(Step::CreateVgpu).take_while(|step| link.perform(step).is_ok()).collect();
+    // Only now, since waking the journal and systemd takes longer than the step.
+    done.into_iter().for_each(|step| progress(Event::Starting { gpu, step }));
 }
 
 /// What follows must not be done without it. vGPUs made in the wrong mode would keep the other sizes
