@@ -12,8 +12,13 @@ fn layout(seed: u64) -> Event {
 #[track_caller]
 fn keeps_its_promises(model: &'static str, flavour: Flavour, events: &[Event]) -> String {
     let driver = (flavour, Branch::R580);
-    let setting =
-        Setting { models: [model; 3], driver, nova: false, finish_blocked: true, lying_disk: false };
+    let setting = Setting {
+        models: [model, model, "t4"],
+        driver,
+        nova: false,
+        finish_blocked: true,
+        lying_disk: false,
+    };
     let (world, broken) = super::tell(&setting, events);
     let log = world.log.join("\n");
     assert_eq!(broken.map(|broken| (broken.promise, broken.detail)), None, "{log}");

@@ -343,7 +343,11 @@ impl World {
             let has_all =
                 |old: &Picture| old.devices.iter().all(|(id, was)| picture.devices.get(id) == Some(was));
             let is_restored = ledger.converged.as_ref().is_none_or(has_all);
-            let is_whole = is_restored || ledger.asked.iter().any(|wish| wish.is_met_on(&self.rig));
+            // Beside an mdev of Nova's, there is no telling whether a change was finished unseen.
+            let has_stranger = picture.devices.keys().any(|id| self.outside.lock().made_by_nova.contains(id));
+            let is_whole = is_restored
+                || has_stranger && ledger.asked.len() > 1
+                || ledger.asked.iter().any(|wish| wish.is_met_on(&self.rig));
             require(is_whole, "the last applied layout returns", shown)?;
             let owed = ledger.owed.as_ref().filter(|_| !self.has_users(gpu));
             require(
