@@ -7,10 +7,11 @@ use vgpuctl::bench::{PaperGpu, Wanted};
 
 use crate::host::{Host, config};
 
-const CLIMBS: u64 = 4;
-const STEPS: usize = 400;
+const CLIMBS: u64 = 8;
+const STEPS: usize = 800;
 
-/// From one count of each type to another. The second need not fit, since finding that out is work too.
+/// From one count of each type to another. In some climbs the second need not fit, since finding that out
+/// is work too.
 pub struct Case {
     gpu: PaperGpu,
     wanted: Wanted,
@@ -36,13 +37,13 @@ pub fn hardest(models: &[&str], mig: bool) -> Case {
         let empty = PaperGpu::of_simulated(host.0.path()).unwrap();
         let types = host.types().into_iter().filter(|kind| kind["mig_backed"] == mig);
         let names: Vec<String> = types.map(|kind| kind["type_name"].as_str().unwrap().to_owned()).collect();
-        (0..CLIMBS).map(move |seed| climb(&empty, &names, &mut Rng::with_seed(seed)))
+        (0..CLIMBS).map(move |seed| climb(&empty, &names, seed % 4 > 0, &mut Rng::with_seed(seed)))
     });
     let timed = climbs.map(|case| (case.time(), case));
     timed.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap().1
 }
 
-fn climb(empty: &PaperGpu, names: &[String], rng: &mut Rng) -> Case {
+fn climb(empty: &PaperGpu, names: &[String], must_fit: bool, rng: &mut Rng) -> Case {
     let case = |counts: &[Vec<u32>; 2]| {
         let [old, new] = counts.each_ref().map(|counts| {
             let present = names.iter().zip(counts).filter(|(_, count)| **count > 0);
@@ -50,7 +51,8 @@ fn climb(empty: &PaperGpu, names: &[String], rng: &mut Rng) -> Case {
             format!("vgpus = {{ {} }}", entries.join(", "))
         });
         let gpu = empty.after(&Wanted::new(&config(&old)))?;
-        Some(Case { gpu, wanted: Wanted::new(&config(&new)), description: format!("from {old} to {new}") })
+        let wanted = Some(Wanted::new(&config(&new))).filter(|new| !must_fit || gpu.after(new).is_some())?;
+        Some(Case { gpu, wanted, description: format!("from {old} to {new}") })
     };
     let mut counts = [vec![0; names.len()], vec![0; names.len()]];
     let mut longest = 0.0;
