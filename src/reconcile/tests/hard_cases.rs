@@ -16,11 +16,6 @@ fn in_halves() -> (Rig, DeviceRef) {
     (rig, device)
 }
 
-fn define_by_hand(rig: &Rig, parent: &str, device: DeviceRef, kind: &str) {
-    let content = format!(r#"{{"mdev_type": "{kind}", "start": "auto", "attrs": []}}"#);
-    rig.put(&format!("/etc/mdevctl.d/{parent}/{device}"), &content);
-}
-
 #[test]
 fn a_holder_that_proc_does_not_show_is_found_by_opening_the_group() {
     let (rig, device) = in_halves();
@@ -110,7 +105,7 @@ fn a_gpu_selected_for_the_first_time_keeps_its_live_and_defined_identities() {
     rig.edit(|state| state.clear_faults());
     let live = rig.create_by_hand("0000:17:00.5", "nvidia-696", 1);
     let defined = rig.create_by_hand("0000:17:01.2", "nvidia-696", 2);
-    define_by_hand(&rig, "0000:17:01.2", defined, "nvidia-696");
+    rig.define_mdev("0000:17:01.2", "nvidia-696", 2);
     rig.remove_by_hand(defined);
     let lost = "<hostdev type='mdev'><source><address uuid='33333333-3333-3333-3333-333333333333'/></source></hostdev>";
     rig.put(

@@ -241,3 +241,12 @@ fn no_vgpu_is_restored_in_the_wrong_size_mode() {
     rig.fault(Effect::Fail, Operation::SetMixedSize, first(), None);
     assert_eq!((states(&rig.apply("")), rig.devices(first())), (vec![State::Failed], Vec::new()));
 }
+
+#[test]
+fn a_gpu_that_leaves_passthrough_for_nothing_returns_to_its_driver() {
+    let rig = Rig::of("a40");
+    for body in ["vgpus = {}", "passthrough = true", "vgpus = {}"] {
+        rig.converge(&asking(body));
+    }
+    assert_eq!(rig.sim.view(|state| state.gpus[&first()].driver.clone()).as_deref(), Some("nvidia"));
+}

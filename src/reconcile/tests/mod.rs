@@ -1,7 +1,10 @@
 //! The whole engine against the simulator, which is also the judge of whether a guest was harmed.
 
+mod adoption;
 mod field_reports;
+mod guards;
 mod hard_cases;
+mod holding;
 mod kinds;
 mod least_disruption;
 mod mending;
@@ -219,6 +222,109 @@ impl Rig {
         let path = self.host.root.path(path);
         crate::host::files::replace(&path, content.as_bytes()).unwrap();
         path
+    }
+
+    pub fn enable_vfs_by_hand(&self) {
+        crate::host::Programs::run(&self.sim, "/usr/lib/nvidia/sriov-manage", &["-e", "0000:17:00.0"])
+            .unwrap();
+        self.edit(|state| state.pass_time(std::time::Duration::MAX));
+    }
+
+    /// Turns MIG mode on, and makes an instance with one compute instance that fills it.
+    pub fn create_instance_by_hand(&self, profile: u32, start: u32) {
+        let profile = self.sim.view(|state| state.card_at(first()).profile(profile).unwrap().clone());
+        let nvml = crate::host::Nvml::open(&self.sim, first()).unwrap();
+        nvml.set_mig_mode(true).unwrap().unwrap();
+        nvml.create_gpu_instance(profile.id, crate::model::Span { start, size: profile.size }).unwrap();
+        let id = self.sim.view(|state| state.gpus[&first()].instances.last().unwrap().id);
+        let mut offered = (0..8).filter_map(|index| nvml.compute_profile(id, index).ok());
+        let whole = offered.find(|compute| compute.slices == profile.slices).unwrap();
+        nvml.create_compute_instance(id, whole.id, None).unwrap();
+    }
+
+    /// Writes the mdevctl definition of an mdev with a UUID of all `digit`, and makes no mdev.
+    pub fn define_mdev(&self, parent: &str, kind: &str, digit: u8) -> DeviceRef {
+        let device = DeviceRef::Mdev(uuid::Uuid::from_bytes([digit * 0x11; 16]));
+        let content = format!(r#"{{"mdev_type": "{kind}", "start": "auto", "attrs": []}}"#);
+        self.put(&format!("/etc/mdevctl.d/{parent}/{device}"), &content);
+        device
+    }
+
+    /// A guest that is shut off, and whose device need not exist.
+    pub fn define_guest(&self, name: &str, device: DeviceRef) {
+        let hostdev = crate::host::hostdev_xml(device);
+        let xml = format!("<domain><name>{name}</name><devices>{hostdev}</devices></domain>");
+        self.put(&format!("/etc/libvirt/qemu/{name}.xml"), &xml);
+    }
+
+    /// Starts a CUDA process on the first GPU, in the MIG instance that starts at `slice` if one is given.
+    pub fn start_job(&self, slice: Option<u32>) {
+        self.edit(|state| {
+            let instances = &state.gpus[&first()].instances;
+            let instance = slice.map(|slice| instances.iter().find(|i| i.start == slice).unwrap().id);
+            let (name, client_of) = ("job".into(), Some(first()));
+            state.start_process(sim::Process { name, client_of, cuda: true, instance, ..Default::default() })
+        })
+        .unwrap();
+    }
+
+    /// Starts a holder that only opening the device's VFIO group can find.
+    pub fn hold_unseen(&self, device: DeviceRef) {
+        let holder = sim::Process {
+            name: "vmm".into(),
+            holds: vec![device],
+            closed_group: true,
+            ..Default::default()
+        };
+        self.edit(|state| state.start_process(holder)).unwrap();
+    }
+
+    /// Applies, and dies as soon as the driver has logged `count` changes that contain `word`.
+    #[track_caller]
+    pub fn apply_until(&self, config: &str, count: usize, word: &'static str) {
+        self.edit(|state| state.log.clear());
+        self.sim.meddle(Some(Box::new(move |state| {
+            state.log.iter().filter(|line| line.contains(word)).count() >= count
+        })));
+        let ended = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.apply(config)));
+        self.sim.meddle(None);
+        assert_eq!(ended.unwrap_err().downcast_ref(), Some(&"killed"));
+    }
+
+    /// Makes the host's one model of card into one that the simulator has no table for.
+    pub fn alter_card(&self, alter: impl FnOnce(&mut sim::Card)) {
+        self.edit(|state| {
+            let (mut card, mut json) =
+                (state.card_at(first()).clone(), serde_json::to_value(&*state).unwrap());
+            alter(&mut card);
+            *json["cards"].as_object_mut().unwrap().values_mut().next().unwrap() = serde_json::json!(card);
+            *state = serde_json::from_value(json).unwrap();
+        });
+    }
+
+    /// The first GPU's record.
+    pub fn record(&self) -> crate::model::Record {
+        super::records(&self.host).unwrap().remove(0).unwrap()
+    }
+
+    /// Requires that an apply reports just these errors and changes nothing.
+    #[track_caller]
+    pub fn refuses(&self, config: &str, expected: &[&str]) -> Report {
+        let (report, changes) = self.changes(|| self.apply(config));
+        assert_eq!((&codes(&report)[..], changes), (expected, Vec::new()), "{config}");
+        report
+    }
+
+    /// Requires that an apply succeeds and changes nothing.
+    #[track_caller]
+    pub fn leaves_alone(&self, config: &str) {
+        assert_eq!(self.changes(|| self.converge(config)).1, [""; 0], "{config}");
+    }
+
+    /// Converges, and gives how many vGPUs were removed on the way.
+    #[track_caller]
+    pub fn removals(&self, config: &str) -> usize {
+        self.changes(|| self.converge(config)).1.iter().filter(|line| line.contains(": remove ")).count()
     }
 
     /// Forgives harm that the test itself asked for, and gives it.
