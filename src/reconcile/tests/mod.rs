@@ -1,6 +1,7 @@
 //! The whole engine against the simulator, which is also the judge of whether a guest was harmed.
 
 mod adoption;
+mod compute_instances;
 mod field_reports;
 mod guards;
 mod hard_cases;
@@ -9,6 +10,9 @@ mod kinds;
 mod least_disruption;
 mod mending;
 pub mod properties;
+mod mixed_sizes;
+mod placement;
+mod properties;
 mod slips;
 mod stored;
 mod unasked;
