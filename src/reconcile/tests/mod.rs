@@ -2,6 +2,7 @@
 
 mod adoption;
 mod compute_instances;
+mod failures;
 mod field_reports;
 mod guards;
 mod hard_cases;
@@ -13,6 +14,7 @@ pub mod properties;
 mod mixed_sizes;
 mod placement;
 mod properties;
+mod settings;
 mod slips;
 mod stored;
 mod unasked;

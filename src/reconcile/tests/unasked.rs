@@ -7,7 +7,7 @@ use crate::config::Config;
 use crate::host::Kernel;
 use crate::model::PciAddress;
 use crate::reconcile::{Intent, Report, Request, Vigil, set_paused};
-use crate::sim::{Branch, Effect, Flavour, Operation, Process};
+use crate::sim::{Branch, Effect, Fault, Flavour, Operation, Process};
 
 const HALVES: &str = "vgpus = { A100D-40C = 2 }\n";
 const QUARTERS: &str = "vgpus = { A100D-20C = 4 }\n";
@@ -163,6 +163,26 @@ fn a_mig_instance_settles_after_its_cuda_process() {
     assert_eq!(codes(&daemon.rests(3600)), ["device-settling"]);
     daemon.after(600);
     assert_eq!(rig.instances(first()).len(), 2);
+}
+
+#[test]
+fn what_an_unasked_change_made_need_not_settle_before_its_rollback() {
+    for (from, to, operation) in [
+        (HALVES, QUARTERS, Operation::CreateVgpu),
+        ("vgpus = { A100D-7-80C = 1 }", "vgpus = { A100D-1-10C = 4 }", Operation::CreateMigInstance),
+    ] {
+        let rig = Rig::of("a100-80gb");
+        let mut daemon = Daemon::start(&rig, &asking(from));
+        let before = rig.identities();
+        rig.start_guest("render-1", rig.devices(first())[0]);
+        daemon.apply(&asking(to), &[]);
+        rig.delete_guest("render-1");
+        daemon.rests(0);
+        let fault =
+            Fault { effect: Effect::Fail, operation: Some(operation), gpu: None, after: 3, times: Some(1) };
+        rig.edit(|state| state.faults.push(fault));
+        assert_eq!((states(&daemon.after(600)), rig.identities()), (vec![State::Failed], before), "{to}");
+    }
 }
 
 #[test]

@@ -1,0 +1,89 @@
+//! What a run that fails or dies leaves behind, and what it reports.
+
+use super::{Rig, State, asking, codes, first, problem, states};
+use crate::model::Kind;
+use crate::sim::{Effect, Fault, Operation};
+
+fn fail_creation_after(rig: &Rig, after: u32, times: Option<u32>) {
+    let fault =
+        Fault { effect: Effect::Fail, operation: Some(Operation::CreateVgpu), gpu: None, after, times };
+    rig.edit(|state| state.faults = vec![fault]);
+}
+
+#[test]
+fn a_failure_that_the_second_try_makes_good_is_only_a_warning() {
+    let (rig, config) = (Rig::of("a40"), asking("equal_vgpus = 2"));
+    rig.converge(&config);
+    rig.reboot();
+    fail_creation_after(&rig, 0, Some(1));
+    let report = rig.converge(&config);
+    assert_eq!(
+        (states(&report), problem(&report, "driver-refused").kind),
+        (vec![State::Converged], Kind::Warning)
+    );
+}
+
+#[test]
+fn a_rollback_that_a_new_guest_is_in_the_way_of_says_what_it_could_not_restore() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 1"));
+    fail_creation_after(&rig, 2, Some(1));
+    let root = rig.host.root.clone();
+    rig.sim.meddle(Some(Box::new(move |state| {
+        let second = state.gpus[&first()].vgpus.get(1).map(|vgpu| state.ref_of(first(), vgpu));
+        if let Some(device) = second.filter(|_| state.guests.is_empty()) {
+            state.start_guest(&root, "early", &[device]).unwrap();
+        }
+        false
+    })));
+    assert_eq!(codes(&rig.apply(&asking("equal_vgpus = 4"))), ["driver-refused", "not-restored"]);
+}
+
+#[test]
+fn a_restore_stops_at_a_mode_change_that_fails() {
+    let rig = Rig::of("h100-80gb");
+    rig.converge(&asking("vgpus = { H100-7-80C = 1 }"));
+    rig.reboot();
+    rig.fault(Effect::Fail, Operation::SetMigMode, first(), None);
+    let report = rig.apply("");
+    assert_eq!((codes(&report).len(), &report.gpus[0].steps), (1, &Vec::new()));
+}
+
+#[test]
+fn a_restore_stops_at_a_removal_that_fails() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 2"));
+    rig.remove_by_hand(rig.devices(first())[0]);
+    rig.create_by_hand("0000:17:00.4", "nvidia-565", 1);
+    rig.fault(Effect::Fail, Operation::RemoveVgpu, first(), None);
+    rig.refuses("", &["driver-refused"]);
+}
+
+#[test]
+fn an_mdev_s_definition_goes_with_it_at_once_unless_it_is_to_come_back() {
+    let uuid = "44444444-4444-4444-4444-444444444444";
+    let renamed = format!("virtual_functions = [{{ mdev_type = 566, index = 0, uuid = {uuid:?} }}]");
+    let moved = |old| format!("virtual_functions = [{{ mdev_type = 566, index = 1, uuid = '{old}' }}]");
+    let old = crate::model::derived_uuid("0000:17:00.4");
+    for (body, definitions) in [("equal_vgpus = 2", 1), (&renamed, 0), (&moved(old), 0)] {
+        let rig = Rig::of("a40");
+        rig.converge(&asking("equal_vgpus = 1"));
+        rig.apply_until(&asking(body), 1, ": create ");
+        assert_eq!(rig.defined().len(), definitions, "{body}");
+    }
+}
+
+#[test]
+fn a_definition_that_was_set_aside_returns_with_its_mdev_though_the_run_fails() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 2"));
+    rig.reboot();
+    for made in [0, 1] {
+        fail_creation_after(&rig, made, None);
+        assert_eq!(states(&rig.apply("")), [State::Failed]);
+        assert_eq!(rig.devices(first()).len(), made as usize);
+        assert_eq!(rig.defined(), rig.devices(first()).into_iter().collect());
+    }
+    // The one that is still absent was not defined again, only to be set aside again.
+    assert!(rig.apply("").all_problems().all(|problem| problem.code != "definition-set-aside"));
+}
