@@ -14,6 +14,8 @@ pub mod properties;
 mod mixed_sizes;
 mod placement;
 mod properties;
+mod refusals;
+mod room;
 mod settings;
 mod slips;
 mod stored;
