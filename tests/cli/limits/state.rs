@@ -195,18 +195,19 @@ fn records_are_limited() {
 }
 
 #[test]
-fn a_catalogue_that_no_driver_could_give_does_not_cost_the_record() {
-    let host = Host::reference();
-    edit(&host, RECORD, |record| {
-        for kind in record["catalogue"]["types"].as_array_mut().unwrap() {
-            kind["framebuffer_mib"] = json!(u64::MAX);
-            kind["backing"] = json!({"profile_id": 14, "per_instance": 0});
-        }
-    });
-    host.ok("sim fault no-nvml");
-    let report = capped(&host, "--json status").exits(0);
-    assert!(!codes(&report.json()).contains(&"state-corrupt"), "{report}");
-    capped(&host, "status").exits(0).prints("GRID A100D-2-20C");
+fn a_catalogue_that_no_driver_could_give_is_passed_over() {
+    // Only the record can say what a GPU on vfio-pci offers.
+    let host = Host::converged("", &definition(MIG_GPU, "passthrough = true"));
+    host.configure(REFERENCE);
+    capped(&host, "plan").exits(0).prints("create MIG instance");
+    let record = fs::read(host.path(RECORD)).unwrap();
+    for (pointer, value) in [("types/0/framebuffer_mib", u64::MAX), ("profiles/0/placements/0/size", 0)] {
+        host.write(RECORD, &record);
+        edit(&host, RECORD, |record| {
+            *record.pointer_mut(&format!("/catalogue/{pointer}")).unwrap() = json!(value)
+        });
+        capped(&host, "plan").exits(0).says("known only once it is with its driver");
+    }
 }
 
 #[test]
