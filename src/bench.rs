@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use crate::config::Config;
-use crate::model::{Gpu, LiveInstance, LiveVgpu, Record, Usage, VfioNodes};
+use crate::model::{Domain, Gpu, Guest, LiveInstance, LiveVgpu, Record, Usage, VfioNodes};
 use crate::plan::{self, Goal, Situation};
 use crate::reconcile::{self, Request};
 use crate::sim::Sim;
@@ -14,6 +14,7 @@ use crate::sim::Sim;
 pub struct PaperGpu {
     gpu: Gpu,
     record: Record,
+    usage: Usage,
 }
 
 pub struct Wanted(Config);
@@ -30,13 +31,23 @@ impl PaperGpu {
         let host = Sim::open(dir).ok()?.host();
         let report = reconcile::run(&host, &Config::default(), &Request::default(), &|_| {});
         let record = reconcile::records(&host).ok()?.into_iter().next()?.ok()?;
-        Some(Self { gpu: report.gpus.into_iter().next()?.gpu?, record })
+        Some(Self { gpu: report.gpus.into_iter().next()?.gpu?, record, usage: Usage::default() })
+    }
+
+    /// A guest claims each vGPU whose bit is set.
+    pub fn with_guests(mut self, bits: u64) -> Self {
+        let taken = self.gpu.vgpus.iter().zip(0..u64::BITS).filter(|(_, bit)| bits >> bit & 1 == 1);
+        let domain = |(live, bit): (&LiveVgpu, u32)| Domain {
+            guest: Guest { name: format!("guest-{bit}"), uuid: None, running: false },
+            devices: vec![live.device_ref()],
+        };
+        self.usage.domains = taken.map(domain).collect();
+        self
     }
 
     fn plan(&self, wanted: &Wanted) -> Option<plan::Plan> {
         let wish = wanted.0.definitions.first()?.wish.as_ref().ok()?.as_ref()?;
-        let (gpu, record, usage, owners) =
-            (&self.gpu, Some(&self.record), &Usage::default(), &BTreeSet::new());
+        let (gpu, record, usage, owners) = (&self.gpu, Some(&self.record), &self.usage, &BTreeSet::new());
         let situation =
             Situation { gpu, record, defined: &[], usage, ignore_stopped: false, owners, nova: None };
         Some(plan::plan(Goal::Wish(wish), &situation))
@@ -70,6 +81,6 @@ impl PaperGpu {
             vgpus: vgpus.collect(),
             ..self.gpu.clone()
         };
-        Some(Self { gpu, record: Record { applied: layout, ..self.record.clone() } })
+        Some(Self { gpu, record: Record { applied: layout, ..self.record.clone() }, usage: Usage::default() })
     }
 }

@@ -50,12 +50,9 @@ impl Host {
         String::from_utf8_lossy(&ran.stderr).lines().last().unwrap().parse::<f64>().unwrap() / 1024.0
     }
 
-    /// The types of the first GPU, as `types --json` has them.
-    pub fn types(&self) -> Vec<serde_json::Value> {
+    /// What the first GPU offers, as `types --json` has it.
+    pub fn offer(&self) -> serde_json::Value {
         let listed = self.command(&["types", "--json"]).stdout(Stdio::piped()).output().unwrap().stdout;
-        serde_json::from_slice::<serde_json::Value>(&listed).unwrap()["gpus"][0]["types"]
-            .as_array()
-            .unwrap()
-            .clone()
+        serde_json::from_slice::<serde_json::Value>(&listed).unwrap()["gpus"][0].take()
     }
 }

@@ -18,6 +18,8 @@ use table::{Table, Target};
 
 /// How long the daemon lets an mdev's events die down before it acts.
 const DEBOUNCE: f64 = 0.1;
+/// Otherwise the daemon and udevd, woken by the write, would run before its end is noted.
+const TIME_MDEV: &str = "chrt --fifo 1 time-mdev";
 const MDEVCTL: &str = "mdevctl list; mdevctl types";
 
 /// The name of a row, and what measures it.
@@ -94,11 +96,12 @@ fn repair(host: &Host, table: &mut Table, name: &str) {
             // It returns once the daemon has done all that the last sample left it.
             host.time("sleep 0.5; vgpuctl apply");
             if ours {
-                let [_, until_back] = numbers(&host.machine.sh(&format!("time-mdev {uuid} {remove} 1")));
+                let [_, until_back] = numbers(&host.machine.sh(&format!("{TIME_MDEV} {uuid} {remove} 1")));
+                assert!(until_back / 1e6 > DEBOUNCE);
                 return until_back / 1e6 - DEBOUNCE;
             }
             let [write, _] = numbers(&host.machine.sh(&format!(
-                "kill -STOP {pid}; echo 1 >{remove}; udevadm settle; time-mdev {uuid} {create} {uuid}; kill -CONT {pid}"
+                "kill -STOP {pid}; echo 1 >{remove}; udevadm settle; {TIME_MDEV} {uuid} {create} {uuid}; kill -CONT {pid}"
             )));
             write / 1e6
         });
