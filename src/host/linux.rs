@@ -35,6 +35,15 @@ impl Linux {
     }
 }
 
+/// Reads all, and keeps the end, which is where a program says why it failed.
+fn end_of(mut output: impl Read) -> String {
+    let mut kept = Vec::new();
+    while output.by_ref().take(MAX_READ_BYTES).read_to_end(&mut kept).is_ok_and(|count| count > 0) {
+        kept.drain(..kept.len().saturating_sub(MAX_READ_BYTES as usize));
+    }
+    String::from_utf8_lossy(&kept).into_owned()
+}
+
 impl Kernel for Linux {
     fn read(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::with_capacity(4096);
@@ -86,9 +95,17 @@ impl Programs for Linux {
 
     fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output> {
         // Messages are matched on, so they must not be translated.
-        let output = self.command(path).args(arguments).env("LC_ALL", "C").output()?;
-        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        Ok(Output { success: output.status.success(), text })
+        let mut command = self.command(path);
+        let mut child = command
+            .args(arguments)
+            .env("LC_ALL", "C")
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
+        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
+        let errors = std::thread::Builder::new().spawn(|| stderr.map(end_of).unwrap_or_default())?;
+        let text = stdout.map(end_of).unwrap_or_default() + &errors.join().unwrap_or_default();
+        Ok(Output { success: child.wait()?.success(), text })
     }
 
     fn run_command(&self, words: &[String], limit: Duration) -> io::Result<Output> {
@@ -115,7 +132,7 @@ impl Programs for Linux {
             _ = killpg(group, Signal::SIGKILL);
             return Err(io::ErrorKind::TimedOut.into());
         };
-        let said = files::read(&log_path, MAX_READ_BYTES).unwrap_or_default();
-        Ok(Output { success: status?.success(), text: String::from_utf8_lossy(&said).into_owned() })
+        let said = files::open(&log_path).and_then(|log| Ok(end_of((&log).take(log.metadata()?.len()))));
+        Ok(Output { success: status?.success(), text: said.unwrap_or_default() })
     }
 }
