@@ -160,11 +160,13 @@ impl Vigil {
         report
     }
 
-    /// Makes mdevs again that have just been removed, ahead of the run that must follow.
+    /// Makes mdevs again that have just been removed, ahead of the run that must follow. Several GPUs are
+    /// left to that run, in which one that hangs holds up no other.
     pub fn mend(&mut self, removed: &[Uuid], progress: Progress<'_>) {
         let has_lost_some =
             |gpu: &mut Gpu| gpu.vgpus.iter().any(|live| live.uuid.is_some_and(|own| removed.contains(&own)));
-        for gpu in self.gpus.values_mut().filter_map(|watched| watched.converged.take_if(has_lost_some)) {
+        let losers = self.gpus.values_mut().filter_map(|watched| watched.converged.take_if(has_lost_some));
+        if let Ok([gpu]) = <[Gpu; 1]>::try_from(losers.collect::<Vec<_>>()) {
             mend(&self.host, &self.config, gpu, removed, progress);
         }
     }

@@ -2,7 +2,7 @@
 
 use uuid::Uuid;
 
-use super::{REFERENCE, Rig, State, asking, first, states};
+use super::{REFERENCE, Rig, State, asking, first, second, states};
 use crate::config::Config;
 use crate::model::DeviceRef;
 use crate::reconcile::{Vigil, set_paused};
@@ -60,6 +60,16 @@ fn whatever_is_in_doubt_is_left_to_the_whole_run() {
         let removed = doubt(&rig, &mut vigil);
         assert_eq!(rig.changes(|| vigil.mend(&removed, &|_| {})).1, [""; 0], "{why}");
     }
+}
+
+#[test]
+fn two_gpus_are_left_to_the_run_that_takes_them_side_by_side() {
+    let rig = Rig::reference_host();
+    let mut vigil = started(&rig, REFERENCE);
+    let DeviceRef::Mdev(other) = rig.devices(second())[0] else { panic!("it is no mdev") };
+    rig.remove_by_hand(DeviceRef::Mdev(other));
+    let removed = [remove(&rig, 1)[0], other];
+    assert_eq!(rig.changes(|| vigil.mend(&removed, &|_| {})).1, [""; 0]);
 }
 
 #[test]
