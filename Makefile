@@ -39,8 +39,10 @@ test-vm:
 lint:
 	@scripts/need.sh $(BUILD_PACKAGES) git shellcheck python3-venv
 	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --all-targets --features internals -- -D warnings
 	cargo clippy --locked --test vm --test nova -- -D warnings
+	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 	scripts/venv.sh target/python-tools scripts/requirements.txt
 	target/python-tools/bin/ruff check --no-cache
 	target/python-tools/bin/ruff format --no-cache --check
