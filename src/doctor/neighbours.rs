@@ -41,8 +41,10 @@ pub fn rivals(patient: &Patient<'_>) -> Finding {
     let is_ours = |parent| {
         patient.gpus().any(|(found, gpu)| found.state != State::Unmanaged && gpu.has_function(parent))
     };
-    let automatic =
-        definitions::read_all(root).0.into_iter().filter(|own| own.auto && !own.aside && is_ours(own.parent));
+    let automatic = definitions::read_all(root)
+        .defined
+        .into_iter()
+        .filter(|own| own.auto && !own.aside && is_ours(own.parent));
     let automatic =
         automatic.map(|own| format!("udev starts the mdev {}, whose mdevctl definition is `auto`", own.uuid));
     let suspects =
@@ -77,7 +79,7 @@ pub fn libvirt(patient: &Patient<'_>) -> Finding {
         let next_step = "install mdevctl where libvirt runs: without it libvirt can use an mdev, but neither define nor create one";
         return Finding::new(Warning, vec!["libvirt has no mdevctl".into()], next_step);
     };
-    let (defined, unreadable) = definitions::read_all(&host.root);
+    let definitions::Listing { defined, problems: unreadable, .. } = definitions::read_all(&host.root);
     let hidden = defined
         .iter()
         .find(|own| !own.aside && its_root.is_some() && !sees(&format!("/etc/mdevctl.d/{}", own.parent)));

@@ -126,7 +126,7 @@ pub fn mdevctl_definitions(input: &[u8]) -> bool {
         if has(input, "nvidia-11") { (Site::Vfio, "0000:17:01.4") } else { (Site::NoVfs, "0000:3b:00.0") };
     let lab = Lab::at(site);
     let path = lab.put(&format!("{}/{parent}/{UUID}", definitions::DIR), input);
-    let (_, problems) = definitions::read_all(&lab.host.root);
+    let problems = definitions::read_all(&lab.host.root).problems;
     let is_read = problems.is_empty();
     show_problems(problems);
 

@@ -31,17 +31,24 @@ fn read(path: &Path) -> io::Result<Content> {
     Ok(serde_json::from_slice(&files::read(path, MAX_FILE_BYTES)?)?)
 }
 
-/// The definitions, and a warning for each that cannot be read. One bad file hides no other.
-pub fn read_all(root: &Root) -> (Vec<Defined>, Vec<Problem>) {
+pub struct Listing {
+    pub defined: Vec<Defined>,
+    /// A warning for each file that cannot be read. One bad file hides no other.
+    pub problems: Vec<Problem>,
+    /// The parents that were passed over for having too many.
+    pub overfull: Vec<PciAddress>,
+}
+
+pub fn read_all(root: &Root) -> Listing {
     read_where(root, |_| true)
 }
 
 pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<Defined> {
-    read_where(root, |parent| gpu.has_function(parent)).0
+    read_where(root, |parent| gpu.has_function(parent)).defined
 }
 
-fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defined>, Vec<Problem>) {
-    let (mut defined, mut problems) = (Vec::new(), Vec::new());
+fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> Listing {
+    let (mut defined, mut problems, mut overfull) = (Vec::new(), Vec::new(), Vec::new());
     let mut note = |path: &Path, error: io::Error| {
         let remedy = match error.kind() {
             io::ErrorKind::PermissionDenied => "run as root to take it into account",
@@ -75,6 +82,7 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
             let cause =
                 format!("there are more than {MAX_OF_A_PARENT} files here, or {MAX_DEFINITIONS} in all");
             note(&dir, io::Error::new(io::ErrorKind::QuotaExceeded, cause));
+            overfull.push(parent);
             continue;
         }
         room -= paths.len();
@@ -104,7 +112,7 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> (Vec<Defin
             });
         }
     }
-    (defined, problems)
+    Listing { defined, problems, overfull }
 }
 
 fn path(root: &Root, top: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {

@@ -30,6 +30,7 @@ pub use unmanage::unmanage;
 pub use vigil::Vigil;
 
 use crate::config::Config;
+use crate::host::definitions::Listing;
 use crate::host::{self, Access, Host, Session, definitions, files};
 use crate::model::{Defined, Gpu, PciAddress, Problem, Record, Usage};
 use store::Store;
@@ -72,6 +73,8 @@ struct Run<'a> {
     records: BTreeMap<PciAddress, Result<Record, Problem>>,
     /// In the order of their parents.
     defined: Vec<Defined>,
+    /// The parents whose mdevctl definitions are too many to read.
+    overfull: Vec<PciAddress>,
     owners: BTreeSet<(Uuid, PciAddress)>,
     usage: Usage,
 }
@@ -124,7 +127,8 @@ fn run_locked(
     let mut problems = config.problems.clone();
     let mut usage = Usage::default();
     let settings = store.host_settings(config, writes, &mut problems);
-    let (mut defined, unreadable_definitions) = definitions::read_all(&host.root);
+    let Listing { mut defined, problems: unreadable_definitions, overfull } =
+        definitions::read_all(&host.root);
     defined.sort_by_key(|defined| defined.parent);
     problems.extend(unreadable_definitions);
     let (gpus, records) = (host::find_gpus(host)?, store.load_all()?);
@@ -148,6 +152,7 @@ fn run_locked(
         gpus,
         records,
         defined,
+        overfull,
         owners,
         usage,
     };
@@ -226,6 +231,7 @@ impl Run<'_> {
         let live = reports.iter().flat_map(|report| &report.gpu).flat_map(|gpu| &gpu.vgpus);
         let live: BTreeSet<_> = live.filter_map(|live| Some((live.parent, live.uuid?))).collect();
         reports.iter().any(|report| !report.steps.is_empty() || report.state == State::Failed)
+            || !self.overfull.is_empty()
             || self.defined.iter().any(|found| !found.aside && !live.contains(&(found.parent, found.uuid)))
     }
 

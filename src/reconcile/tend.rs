@@ -172,6 +172,18 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         } else {
             problem.with_kind(Kind::Warning)
         }),
+        // Its first layout is made from those definitions, and one of them may be a stopped guest's.
+        (Ok(()), Some(_))
+            if stored.is_none() && run.overfull.iter().any(|on| subject.gpu.has_function(*on)) =>
+        {
+            let message =
+                format!("{address} is not taken on, as its mdevctl definitions are too many to read");
+            report.problems.push(Problem::failed(
+                "mdevctl-unreadable",
+                message,
+                "delete those of mdevs that are gone",
+            ));
+        }
         (Ok(()), Some(goal)) => pursue(&mut subject, goal, &mut report),
         (Ok(()), None) if run.request.intent == Intent::Reset && stored.is_none() => {
             report.problems.push(Problem::invalid(

@@ -29,8 +29,6 @@ pub use cards::MODELS;
 pub use cards::{Card, Profile, Type};
 pub use faults::{Effect, Fault, Operation};
 pub use snapshot::snapshot;
-#[cfg(test)]
-pub use state::Gpu;
 pub use state::{Branch, Flavour, Process, State};
 
 use crate::host::{Host, Root, Spare};

@@ -8,7 +8,7 @@ use super::files::SETTLE_SECONDS;
 use super::story::{Blow, MANAGED, Surprise};
 use super::world::World;
 use crate::host::{Kernel, definitions};
-use crate::model::{DeviceRef, Kind, PciAddress, Record};
+use crate::model::{DeviceRef, Kind, PciAddress, Problem, Record};
 use crate::reconcile::tests::wishes::Wish;
 use crate::reconcile::{self, GpuReport, Report, State as GpuState};
 use crate::sim::{Effect, State};
@@ -30,7 +30,8 @@ fn require(holds: bool, promise: &'static str, detail: impl FnOnce() -> String) 
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cause {
-    Start,
+    Boot,
+    Restart,
     /// For one GPU, or all.
     Apply(Option<usize>),
     Reset(usize),
@@ -74,21 +75,30 @@ pub struct Before {
     cause: Cause,
     /// Nothing but a guest can keep the run from succeeding on each GPU.
     is_clear: [bool; MANAGED],
+    other_hangs: [bool; MANAGED],
     /// It is at the layout at which it converged, and one call at most is to fail.
     must_roll_back: [bool; MANAGED],
 }
 
-fn has_host_fault(state: &State) -> bool {
-    let is_amiss = |gpu: &crate::sim::Gpu| gpu.hung.is_some() || gpu.driver.as_deref() == Some("nouveau");
+fn hangs(state: &State, gpu: PciAddress) -> bool {
+    state.gpus[&gpu].hung.is_some()
+        || state.faults.iter().any(|fault| fault.effect == Effect::Hang && fault.gpu == Some(gpu))
+}
+
+/// A monitor has every GPU open.
+fn has_fault(state: &State, gpu: PciAddress) -> bool {
     state.nvml_broken
         || state.manager_down
         || state.sriov_off
         || !state.iommu
         || state.stranding_runs > 0
         || !(state.driver_in.is_zero() && state.types_in.is_zero())
-        || state.gpus.values().any(is_amiss)
-        || state.faults.iter().any(|fault| fault.effect == Effect::Hang)
-        || state.processes.iter().any(|process| process.client_of.is_some())
+        || state.gpus[&gpu].driver.as_deref() == Some("nouveau")
+        || hangs(state, gpu)
+        || state
+            .processes
+            .iter()
+            .any(|process| process.client_of.is_some_and(|own| own == gpu || !process.cuda))
 }
 
 impl Before {
@@ -96,7 +106,7 @@ impl Before {
         world.note_taken();
         let is_well = !world.is_paused && world.outside.lock().disk.full.is_empty();
         let before = world.rig.sim.view(|state| {
-            let is_well = is_well && !has_host_fault(state);
+            let is_well = |gpu: usize| is_well && !has_fault(state, world.gpus[gpu]);
             let faults = |gpu: usize| -> u32 {
                 let own = state.faults.iter().filter(|fault| fault.gpu == Some(world.gpus[gpu]));
                 own.map(|fault| fault.times.unwrap_or(2)).sum()
@@ -108,17 +118,19 @@ impl Before {
             };
             Self {
                 cause,
-                is_clear: std::array::from_fn(|gpu| is_well && faults(gpu) == 0),
-                must_roll_back: std::array::from_fn(|gpu| is_well && faults(gpu) <= 1 && is_whole(gpu)),
+                is_clear: std::array::from_fn(|gpu| is_well(gpu) && faults(gpu) == 0),
+                other_hangs: std::array::from_fn(|gpu| hangs(state, world.gpus[1 - gpu])),
+                must_roll_back: std::array::from_fn(|gpu| is_well(gpu) && faults(gpu) <= 1 && is_whole(gpu)),
             }
         });
-        if matches!(cause, Cause::Start | Cause::Apply(_)) {
+        if matches!(cause, Cause::Boot | Cause::Restart | Cause::Apply(_)) {
             // An `apply` is refused in a pause, but a daemon that starts in one has the config for later.
-            let is_read = cause == Cause::Start || !world.is_paused;
+            let is_read = !matches!(cause, Cause::Apply(_)) || !world.is_paused;
             for (gpu, ledger) in world.ledgers.iter_mut().enumerate().filter(|_| is_read) {
                 let wish = world.files.wish(gpu).cloned();
                 ledger.asked.extend(wish.clone());
-                let is_meant = cause == Cause::Apply(None) || cause == Cause::Apply(Some(gpu));
+                ledger.asked.dedup_by(|a, b| a.config == b.config);
+                let is_meant = !matches!(cause, Cause::Apply(Some(other)) if other != gpu);
                 ledger.owed = wish.filter(|_| is_meant && world.setting.finish_blocked);
             }
         }
@@ -187,6 +199,9 @@ impl World {
             });
         }
         changes.iter().for_each(|_| self.count("changes to GPUs"));
+        if before.cause == Cause::Unasked && report.is_none() && surprises.is_empty() && !changes.is_empty() {
+            self.count("short repairs");
+        }
         self.check_always()?;
         for (gpu, address) in self.gpus.iter().enumerate() {
             let is_left_out =
@@ -241,6 +256,9 @@ impl World {
             mdevs.map(|device| (state.parent(device).unwrap(), device)).collect()
         });
         let ledger = &mut self.ledgers[gpu];
+        require(record.is_some() || ledger.converged.is_none(), "a record lasts", || {
+            self.gpus[gpu].to_string()
+        })?;
         let applied = || record.into_iter().flat_map(|record| &record.applied.vgpus);
         ledger.uuids.retain(|vf, _| applied().any(|vgpu| vgpu.parent == *vf));
         for (vf, device) in live.into_iter().filter(|(parent, _)| *parent != self.gpus[gpu]) {
@@ -262,12 +280,16 @@ impl World {
         let (picture, state) = (self.picture(gpu), found.state);
         let is_unsupported =
             found.problems.iter().any(|p| p.code.starts_with("nova-") && p.kind == Kind::Invalid);
-        let wish =
-            self.files.wish(gpu).filter(|_| matches!(before.cause, Cause::Apply(_)) && !is_unsupported);
+        let is_asked = matches!(before.cause, Cause::Boot | Cause::Apply(_));
+        let wish = self.files.wish(gpu).filter(|_| is_asked && !is_unsupported);
+        // A GPU that hangs in a rebind keeps the kernel from rebinding any other.
+        let is_behind = |p: &Problem| p.code == "behind-hung-gpu" || p.code == "gpu-hung";
+        let is_held_up = before.other_hangs[gpu] && found.problems.iter().any(is_behind);
+        let is_clear = before.is_clear[gpu] && !is_held_up;
         let is_met = self.ledgers[gpu].asked.last().is_some_and(|last| last.is_met_on(&self.rig));
         let shown = || format!("{} is {state}: {picture:?}", self.gpus[gpu]);
         require(state != GpuState::Converged || is_met, "success is read back", shown)?;
-        if wish.is_some() && before.is_clear[gpu] {
+        if wish.is_some() && is_clear {
             let may_wait = self.has_users(gpu) || found.problems.iter().any(|p| p.code == "device-settling");
             // Another vendor's driver does not say what fits beside a guest's mdev, and can only refuse.
             let is_refused =
@@ -276,11 +298,12 @@ impl World {
                 state == GpuState::Converged || (state == GpuState::Blocked || is_refused) && may_wait;
             require(is_right, "a GPU that nothing is wrong with converges", shown)?;
         }
-        if before.must_roll_back[gpu] {
-            let ledger = &self.ledgers[gpu];
-            let is_whole = ledger.converged.as_ref() == Some(&picture)
-                || ledger.asked.iter().any(|wish| wish.is_met_on(&self.rig));
+        if before.must_roll_back[gpu] && !is_held_up {
+            let is_whole = self.ledgers[gpu].converged.as_ref() == Some(&picture) || self.has_moved_on(gpu);
             require(is_whole, "a GPU changes as a whole or not at all", shown)?;
+        }
+        if is_clear && !found.rested {
+            self.check_restored(gpu)?;
         }
         match state {
             GpuState::Converged if !found.steps.is_empty() => self.count("changes that converged"),
@@ -294,10 +317,7 @@ impl World {
             ledger.converged = Some(picture);
             ledger.asked.drain(..ledger.asked.len().saturating_sub(1));
         }
-        if before.is_clear[gpu]
-            && !matches!(state, GpuState::Failed | GpuState::Unmanaged)
-            && found.layout.is_some()
-        {
+        if is_clear && !matches!(state, GpuState::Failed | GpuState::Unmanaged) && found.layout.is_some() {
             self.note_seen(gpu);
         }
         Ok(())
@@ -321,9 +341,31 @@ impl World {
 
     /// nova-compute does not start beside the mdevctl definition of an mdev that cannot be made.
     fn check_definitions(&self) -> Verdict {
-        let mut defined = definitions::read_all(&self.rig.host.root).0;
+        let mut defined = definitions::read_all(&self.rig.host.root).defined;
         defined.retain(|found| !found.aside && !self.rig.host.has_mdev(found.parent, found.uuid));
         require(defined.is_empty(), "only mdevs that exist are defined", || format!("{defined:?}"))
+    }
+
+    fn has_stranger(&self, gpu: usize) -> bool {
+        self.picture(gpu).devices.keys().any(|id| self.outside.lock().made_by_nova.contains(id))
+    }
+
+    /// It has what was asked for, and a reason to differ from how it last converged.
+    fn has_moved_on(&self, gpu: usize) -> bool {
+        let asked = &self.ledgers[gpu].asked;
+        (asked.len() > 1 || self.has_stranger(gpu)) && asked.iter().any(|wish| wish.is_met_on(&self.rig))
+    }
+
+    fn check_restored(&self, gpu: usize) -> Verdict {
+        let (ledger, picture) = (&self.ledgers[gpu], self.picture(gpu));
+        let has_all =
+            |old: &Picture| old.devices.iter().all(|(id, was)| picture.devices.get(id) == Some(was));
+        // Beside an mdev of Nova's, there is no telling whether a change was finished unseen.
+        let is_whole = ledger.converged.as_ref().is_none_or(has_all)
+            || self.has_stranger(gpu) && ledger.asked.len() > 1
+            || self.has_moved_on(gpu);
+        let shown = || format!("{}: {picture:?}\nand not {:?}", self.gpus[gpu], ledger.converged);
+        require(is_whole, "the last applied layout returns", shown)
     }
 
     /// The faults have stopped, and the daemon has had its time.
@@ -338,17 +380,8 @@ impl World {
             })
         })?;
         for (gpu, ledger) in self.ledgers.iter().enumerate() {
-            let picture = self.picture(gpu);
-            let shown = || format!("{}: {picture:?}\nand not {:?}", self.gpus[gpu], ledger.converged);
-            let has_all =
-                |old: &Picture| old.devices.iter().all(|(id, was)| picture.devices.get(id) == Some(was));
-            let is_restored = ledger.converged.as_ref().is_none_or(has_all);
-            // Beside an mdev of Nova's, there is no telling whether a change was finished unseen.
-            let has_stranger = picture.devices.keys().any(|id| self.outside.lock().made_by_nova.contains(id));
-            let is_whole = is_restored
-                || has_stranger && ledger.asked.len() > 1
-                || ledger.asked.iter().any(|wish| wish.is_met_on(&self.rig));
-            require(is_whole, "the last applied layout returns", shown)?;
+            self.check_restored(gpu)?;
+            let shown = || format!("{}: {:?}", self.gpus[gpu], self.picture(gpu));
             let owed = ledger.owed.as_ref().filter(|_| !self.has_users(gpu));
             require(
                 owed.is_none_or(|wish| wish.is_met_on(&self.rig)),

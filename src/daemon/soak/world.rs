@@ -61,7 +61,7 @@ impl World {
 
     pub fn live_through(&mut self, events: &[Event]) -> Verdict {
         self.write_config();
-        self.start()?;
+        self.start(Cause::Boot)?;
         events.iter().try_for_each(|event| {
             self.log.push(format!("{event:?}"));
             self.count("events");
@@ -149,12 +149,12 @@ impl World {
         blow.map_or(Ok(()), |blow| self.recover_from(blow))
     }
 
-    fn start(&mut self) -> Verdict {
+    fn start(&mut self, cause: Cause) -> Verdict {
         let (host, source) = (self.rig.host.clone(), self.source());
         let config = Config::load(&source);
         self.engine = Some(Engine::new(host, source, config, Arc::default()).unwrap());
         self.outside.lock().removed = Some(Vec::new());
-        self.run(Cause::Start, |engine, client| engine.repair(true, Some(client)))
+        self.run(cause, |engine, client| engine.repair(true, Some(client)))
     }
 
     fn apply(&mut self, gpu: Option<usize>) -> Verdict {
@@ -185,7 +185,7 @@ impl World {
     }
 
     fn recover_from(&mut self, blow: Blow) -> Verdict {
-        let Blow::PowerLoss(seed) = blow else { return self.start() };
+        let Blow::PowerLoss(seed) = blow else { return self.start(Cause::Restart) };
         let torn = self.outside.lock().disk.lose_power(&mut Rng::with_seed(seed));
         self.check_torn(&torn)?;
         self.boot(None)
@@ -203,7 +203,7 @@ impl World {
             Some(BootTrouble::NoIommu) => state.iommu = false,
             None => {}
         });
-        self.start()
+        self.start(Cause::Boot)
     }
 
     fn start_cuda(&mut self, gpu: usize, pick: usize) {

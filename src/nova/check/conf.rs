@@ -209,7 +209,7 @@ fn absent_addresses(host: &Host, reading: &Reading, offers: &[Offer]) -> Option<
 }
 
 fn inactive_definitions(host: &Host) -> Vec<Problem> {
-    let defined = definitions::read_all(&host.root).0;
+    let defined = definitions::read_all(&host.root).defined;
     let inactive = defined.iter().filter(|found| !found.aside && !host.has_mdev(found.parent, found.uuid));
     let problems = inactive.map(|found| {
         let message = format!(

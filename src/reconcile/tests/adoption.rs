@@ -100,7 +100,7 @@ fn each_mdev_ends_with_one_definition_that_is_manual_and_of_its_type() {
         rig.converge(&config);
         rig.define_mdev(parent, kind, digit);
         rig.leaves_alone(&config);
-        let found = definitions::read_all(&rig.host.root).0;
+        let found = definitions::read_all(&rig.host.root).defined;
         let found: Vec<_> =
             found.iter().map(|d| format!("{} {} {} {}", d.parent, d.uuid, d.type_id, d.auto)).collect();
         assert_eq!(found, [format!("{} {device} nvidia-565 false", VFS[0])]);

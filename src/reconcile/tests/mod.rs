@@ -185,7 +185,7 @@ impl Rig {
 
     pub fn defined(&self) -> BTreeSet<DeviceRef> {
         definitions::read_all(&self.host.root)
-            .0
+            .defined
             .iter()
             .filter(|found| !found.aside)
             .map(|found| DeviceRef::Mdev(found.uuid))

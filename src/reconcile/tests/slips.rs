@@ -128,7 +128,7 @@ fn a_card_that_is_gone_loses_its_mdevctl_definitions_once_no_guest_claims_them()
     let report = rig.apply(REFERENCE);
     assert!(problem(&report, "guest-device-missing").remedy.starts_with("it belongs on 0000:17:00.0"));
 
-    let kept = || crate::host::definitions::read_all(&rig.host.root).0.len();
+    let kept = || crate::host::definitions::read_all(&rig.host.root).defined.len();
     assert_eq!((codes(&rig.unmanage("", true)), kept()), (vec!["device-claimed"], 6));
     rig.delete_guest("render-1");
     assert_eq!((codes(&rig.unmanage("", true)), kept()), (vec![], 2));

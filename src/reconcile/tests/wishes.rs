@@ -144,6 +144,13 @@ impl Wish {
         Self { config: asking_of(gpu, &body), ..wish }
     }
 
+    /// Those of `virtual_functions`.
+    fn entries(&self) -> Vec<toml::Value> {
+        let config: toml::Table = self.config.parse().unwrap();
+        let entries = config["vgpu_definitions"][0].get("virtual_functions");
+        entries.map(|entries| entries.as_array().unwrap().clone()).unwrap_or_default()
+    }
+
     pub fn is_met_on(&self, rig: &Rig) -> bool {
         fn same<T: Ord>(mut a: Vec<T>, mut b: Vec<T>) -> bool {
             a.sort();
@@ -151,7 +158,7 @@ impl Wish {
             a == b
         }
         let mdevs = rig.devices(self.gpu).into_iter().filter(|d| matches!(d, DeviceRef::Mdev(_)));
-        let mut defined = definitions::read_all(&rig.host.root).0;
+        let mut defined = definitions::read_all(&rig.host.root).defined;
         defined.retain(|found| !found.aside && found.parent.parts().1 == self.gpu.parts().1);
         let is_defined = same(mdevs.collect(), defined.iter().map(|d| DeviceRef::Mdev(d.uuid)).collect());
         rig.sim.view(|state| {
@@ -161,7 +168,17 @@ impl Wish {
                 let mut seated = gpu.vgpus.iter().filter(|vgpu| vgpu.instance == Some(id));
                 seated.any(|vgpu| state.holder(state.ref_of(self.gpu, vgpu)).is_some())
             };
+            let is_in_place = |entry: &toml::Value| {
+                let is_so =
+                    |key, own: String| entry.get(key).is_none_or(|asked| asked.as_str() == Some(&own));
+                gpu.vgpus.iter().any(|vgpu| {
+                    vgpu.vf.map(i64::from) == entry["index"].as_integer()
+                        && is_so("mdev_type", vgpu.kind.clone())
+                        && vgpu.uuid.is_none_or(|uuid| is_so("uuid", uuid.to_string()))
+                })
+            };
             is_defined
+                && self.entries().iter().all(is_in_place)
                 && same(gpu.vgpus.iter().map(|vgpu| vgpu.kind.clone()).collect(), self.types.clone())
                 && same(gpu.instances.iter().map(|i| i.profile).collect(), self.profiles.clone())
                 && gpu

@@ -112,9 +112,27 @@ fn the_number_of_mdevctl_definitions_is_limited() {
     copies(&host, 256, on("0000:3b:00.0".into()), DEFINITION);
     capped(&host, "plan").exits(2).prints("0000000000ff) cannot be restored");
     host.write(&on("0000:3b:00.0".into())(256), DEFINITION);
-    capped(&host, "plan").exits(2).says("0000:3b:00.0: there are more than 256 files here");
+    let refused = capped(&host, "apply").exits(1).says("0000:3b:00.0: there are more than 256 files here");
+    refused.says("0000:3b:00.0 is not taken on");
     (0..17).for_each(|bus| copies(&host, 256, on(format!("0000:{bus:02x}:00.0")), DEFINITION));
-    capped(&host, "plan").exits(2).says("0000:10:00.0: there are more than 256 files here, or 4096 in all");
+    capped(&host, "plan").exits(1).says("0000:10:00.0: there are more than 256 files here, or 4096 in all");
+}
+
+#[test]
+fn among_too_many_definitions_that_of_an_absent_vgpu_is_still_set_aside() {
+    let host = Host::converged("--gpu t4@0000:3b:00.0", &definition("0000:3b:00.0", "equal_vgpus = 1"));
+    copies(&host, 256, |n| format!("etc/mdevctl.d/0000:3b:00.0/{n:032x}"), DEFINITION);
+    host.ok("sim fault wrong-driver");
+    capped(&host, "apply").exits(1).says("its mdevctl definition is set aside");
+}
+
+#[test]
+fn of_all_that_a_program_prints_the_end_is_kept() {
+    let host = host_with(&[FIRST]);
+    host.write("bin/sh", "#!/bin/sh\nyes | head -c 1000000; echo the cause; exit 1\n");
+    fs::set_permissions(host.path("bin/sh"), fs::Permissions::from_mode(0o755)).unwrap();
+    host.configure("[nova]\nconfig_file = '/etc/nova/vgpu.conf'\non_change = 'restart'");
+    run(&mut capped_command(&host, "--root", "apply")).exits(1).says("the cause");
 }
 
 #[test]
