@@ -257,6 +257,26 @@ mod tests {
         incumbents.iter().find(|own| own.type_id == id && own.start == start).map_or(0, |own| own.worth)
     }
 
+    fn kind(number: u32, size: u32, starts: &[u32]) -> VgpuType {
+        VgpuType {
+            id: TypeId::nvidia(number),
+            name: String::new(),
+            framebuffer_mib: None,
+            max_instances: None,
+            backing: None,
+            slots: starts.iter().map(|start| Span { start: *start, size }).collect(),
+        }
+    }
+
+    #[test]
+    fn of_a_type_that_shrinks_the_worthiest_stays_though_another_type_has_the_same_slots() {
+        let [shrinking, growing] = [1, 2].map(|number| kind(number, 1, &[0, 1, 2]));
+        let incumbents =
+            [(0, 1), (1, 8)].map(|(start, worth)| Incumbent { type_id: &shrinking.id, start, worth });
+        let packed = pack(&[&shrinking, &growing, &growing], &incumbents, &Catalogue::default());
+        assert!(packed.unwrap().contains(&(&shrinking.id, Some(1))));
+    }
+
     #[test]
     fn the_search_keeps_as_much_as_trying_every_placement_does() {
         // Two types for each size, with the uneven slots of a 24 GB card.
@@ -266,15 +286,10 @@ mod tests {
             (4, &[0, 8, 12, 20]),
             (8, &[0, 16]),
         ];
-        let kind = |(number, (size, starts)): (u32, &(u32, &[u32]))| VgpuType {
-            id: TypeId::nvidia(number),
-            name: String::new(),
-            framebuffer_mib: None,
-            max_instances: None,
-            backing: None,
-            slots: starts.iter().map(|start| Span { start: *start, size: *size }).collect(),
-        };
-        let kinds: Vec<VgpuType> = (1..).zip(sizes.iter().chain(&sizes)).map(kind).collect();
+        let kinds: Vec<VgpuType> = (1..)
+            .zip(sizes.iter().chain(&sizes))
+            .map(|(number, (size, starts))| kind(number, *size, starts))
+            .collect();
         for_seeds(400, |rng| {
             let (mut incumbents, mut spans) = (Vec::new(), Vec::<Span>::new());
             for _ in 0..12 {

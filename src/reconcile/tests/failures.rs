@@ -87,3 +87,34 @@ fn a_definition_that_was_set_aside_returns_with_its_mdev_though_the_run_fails() 
     // The one that is still absent was not defined again, only to be set aside again.
     assert!(rig.apply("").all_problems().all(|problem| problem.code != "definition-set-aside"));
 }
+
+#[test]
+fn an_mdev_is_not_defined_until_it_is_on_record() {
+    let rig = Rig::of("t4");
+    rig.create_by_hand("0000:17:00.0", "nvidia-233", 1);
+    rig.put("/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new/in-the-way", "");
+    assert_eq!(codes(&rig.apply(&asking("vgpus = { nvidia-233 = 1 }"))), ["write-failed"]);
+    assert_eq!(rig.defined(), [].into());
+}
+
+#[test]
+fn a_stranger_that_is_only_tolerated_is_not_defined() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("vgpus = { nvidia-565 = 2 }"));
+    let defined = rig.defined();
+    rig.create_by_hand("0000:17:00.6", "nvidia-565", 1);
+    assert_eq!(states(&rig.apply("")), [State::Orphaned]);
+    assert_eq!((rig.devices(first()).len(), rig.defined()), (3, defined));
+}
+
+#[test]
+fn a_vgpu_whose_vf_the_card_no_longer_has_costs_no_other_its_return() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking(
+        "virtual_functions = [{ mdev_type = 566, index = 0 }, { mdev_type = 566, index = 3 }]",
+    ));
+    rig.reboot();
+    rig.alter_card(|card| card.total_vfs = 3);
+    assert_eq!(codes(&rig.apply("")), ["not-restored"]);
+    assert_eq!(rig.devices(first()).len(), 1);
+}

@@ -147,3 +147,20 @@ fn a_block_says_what_would_happen_to_the_device_and_why() {
         assert!(found.message.contains(expected) && found.remedy.contains("render-1"), "{to}: {found:?}");
     }
 }
+
+#[test]
+fn a_holder_that_is_no_guest_is_named_as_what_it_is() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 1"));
+    let holds = rig.devices(first());
+    rig.edit(|state| {
+        state.start_process(crate::sim::Process { name: "vmm".into(), holds, ..Default::default() })
+    })
+    .unwrap();
+    let report = rig.refuses(&asking("equal_vgpus = 2"), &["device-held"]);
+    let held = super::problem(&report, "device-held");
+    assert!(
+        held.message.contains("it is held by vmm") && held.remedy.starts_with("end its holder"),
+        "{held:?}"
+    );
+}

@@ -118,3 +118,24 @@ fn nova_can_name_a_gpu_in_any_pci_domain_of_four_digits() {
         assert_eq!(objection.map(|problem| problem.code).as_deref(), expected);
     }
 }
+
+#[test]
+fn a_uuid_that_another_gpu_has_live_or_on_record_is_refused() {
+    let rig = Rig::reference_host();
+    let before = asking_of(second(), WITH_UUID);
+    rig.converge(&before);
+    let moved = asking(WITH_UUID);
+    assert!(problem(&rig.refuses(&moved, &["uuid-taken"]), "uuid-taken").message.ends_with("0000:65:00.0"));
+    rig.reboot();
+    assert_eq!(codes(&rig.plan(&moved)), ["uuid-taken"]);
+    // The GPU that has it live may keep it, though the other's record still names it.
+    rig.enable_vfs_by_hand();
+    rig.create_by_hand("0000:17:00.4", "nvidia-697", 4);
+    assert_eq!(rig.plan(&moved).gpus[0].state, State::Pending);
+}
+
+#[test]
+fn advice_lists_only_the_types_of_which_some_would_fit() {
+    let report = Rig::of("a40").plan(&asking("vgpus = { A40-48Q = 2, A40-24Q = 3 }"));
+    assert_eq!(problem(&report, "does-not-fit").remedy, "this much would fit: 1 × A40-48Q");
+}
