@@ -9,18 +9,22 @@ pub mod bench;
 mod cli;
 mod config;
 mod daemon;
+mod database;
 mod doctor;
 #[cfg(any(test, feature = "internals"))]
 #[doc(hidden)]
 pub mod fuzz;
+mod history;
 mod host;
 mod import;
+mod jobs;
 mod mdevctl;
 mod model;
 mod nova;
 mod plan;
 mod reconcile;
 mod sim;
+mod view;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -7,6 +7,7 @@ use super::args::{AdoptOptions, Scope};
 use super::change::{apply_here, apply_through_daemon, show_progress};
 use super::output::{Answer, plain, table};
 use crate::config::Config;
+use crate::history::{self, Cause};
 use crate::host::owners;
 use crate::import::adopt::{Takeover, hand_back};
 use crate::model::{DeviceRef, Problem, listed};
@@ -70,7 +71,12 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
             problems.extend(takeover.carry_out(host, apply)?.all_problems().cloned());
             match problems.iter().any(Problem::is_error) {
                 true => "The adoption is unfinished.\n",
-                false => "Adopted. `vgpuctl adopt --undo` hands the host back.\n",
+                false => {
+                    let disabled = units.iter().map(|unit| format!("disable {unit}"));
+                    let changes = ["take the host over".to_owned()].into_iter().chain(disabled).collect();
+                    history::note(&host.root, &Cause::verb("adopt"), None, changes);
+                    "Adopted. `vgpuctl adopt --undo` hands the host back.\n"
+                }
             }
         }
     };
@@ -122,6 +128,7 @@ fn describe(takeover: &Takeover, report: &Report, units: &[String]) -> String {
 
 fn undo(context: &Context) -> Result<Answer, Problem> {
     let done = hand_back(&context.host, &context.source, &show_progress)?;
+    history::note(&context.host.root, &Cause::verb("adopt"), None, vec!["hand the host back".to_owned()]);
     // It must let go of the config that it has read.
     apply_through_daemon(context, &Scope::default());
     let files: Vec<String> = done.files.iter().map(|path| path.display().to_string()).collect();

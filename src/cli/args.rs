@@ -1,9 +1,11 @@
 //! The command line.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::job::JobVerb;
 use super::sim::SimVerb;
 use crate::config::{NovaRelease, NovaSettings};
 use crate::model::{DeviceRef, PciAddress};
@@ -38,6 +40,12 @@ pub enum Verb {
         /// Exit with a status other than 0 unless every GPU is as it should be
         #[arg(long)]
         check: bool,
+    },
+    /// Watch the GPUs, their guests and their load
+    Top {
+        /// The time between two looks
+        #[arg(long, default_value = "2s", value_name = "TIME", value_parser = parse_interval)]
+        interval: Duration,
     },
     /// List what each GPU offers, and how many still fit
     Types {
@@ -79,6 +87,19 @@ pub enum Verb {
         /// Remove them though guests that are shut off name them
         #[arg(long, requires = "remove_devices")]
         ignore_stopped_guests: bool,
+    },
+    /// Have the daemon cut GPUs that the config does not select, as its API does
+    Job {
+        #[command(subcommand)]
+        verb: JobVerb,
+    },
+    /// List who changed what, when and why, the newest first
+    History {
+        /// Only this GPU
+        #[arg(long, value_name = "ADDRESS")]
+        gpu: Option<PciAddress>,
+        #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(crate::history::KEPT)))]
+        limit: u32,
     },
     /// List the resource providers that Nova will report
     Inventory {
@@ -145,6 +166,13 @@ pub enum Verb {
     /// List what will not return at the next boot, for a package that is being removed
     #[command(name = "__farewell", hide = true)]
     Farewell,
+}
+
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let interval = seconds.or_else(|| humantime::parse_duration(text).ok());
+    let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
+    interval.filter(|own| allowed.contains(own)).ok_or_else(|| "write a time from 100ms to 1h".to_owned())
 }
 
 #[derive(Subcommand)]

@@ -7,6 +7,7 @@ use super::args::Scope;
 use super::output::{Answer, BOLD, DIM, GREEN, RED, YELLOW, brief, exit_status, heading, paint, say};
 use crate::config::Config;
 use crate::daemon::{client, journal};
+use crate::history::{self, Cause};
 use crate::model::{Kind, PciAddress, Problem, Step, plural};
 use crate::nova::{follow, unknown_types};
 use crate::plan::certain_ties;
@@ -66,7 +67,7 @@ pub fn validate(context: &Context, offline: bool) -> Answer {
     Answer::new(json!({"valid": valid, "files": config.files}), text, problems)
 }
 
-fn step_lines(steps: &[Step], waiting: bool) -> String {
+pub fn step_lines(steps: &[Step], waiting: bool) -> String {
     let line = |step: &Step| {
         let style = match step.sign() {
             _ if waiting => DIM,
@@ -176,7 +177,7 @@ pub fn apply_here(context: &Context, config: &Config, scope: Scope) -> Report {
         ignore_stopped: scope.ignore_stopped_guests,
         unasked: None,
     };
-    tell_nova(context, config, reconcile::run(&context.host, config, &request, &show_progress))
+    change(context, config, "apply", |progress| reconcile::run(&context.host, config, &request, progress))
 }
 
 pub fn apply(context: &Context, scope: Scope) -> Answer {
@@ -197,8 +198,22 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
     applied(&report, absences(context, &config, &report))
 }
 
-/// After a run that this process made itself.
-pub fn tell_nova(context: &Context, config: &Config, mut report: Report) -> Report {
+/// A run that this process makes itself.
+fn change(
+    context: &Context,
+    config: &Config,
+    why: &'static str,
+    run: impl FnOnce(Progress<'_>) -> Report,
+) -> Report {
+    tell_nova(
+        context,
+        config,
+        why,
+        history::of_run(&context.host.root, &Cause::verb(why), &show_progress, run),
+    )
+}
+
+pub fn tell_nova(context: &Context, config: &Config, why: &'static str, mut report: Report) -> Report {
     // A daemon goes by the config that it has applied, which the files may no longer be.
     if let Some(its) =
         config.settings.nova.as_ref().and_then(|_| client::recheck(&context.host.root, &show_progress))
@@ -209,6 +224,7 @@ pub fn tell_nova(context: &Context, config: &Config, mut report: Report) -> Repo
         return Report { files: its.files, ..report };
     }
     follow::update(&context.host, config, &mut report, &show_progress);
+    history::note_files(&context.host.root, &Cause::verb(why), &report);
     if let Some(settings) = follow::due(&context.host, config).filter(|_| !report.paused) {
         report.problems.extend(follow::run_on_change(&context.host, settings, &show_progress).err());
     }
@@ -218,8 +234,8 @@ pub fn tell_nova(context: &Context, config: &Config, mut report: Report) -> Repo
 pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool) -> Answer {
     let request = Request { intent: Intent::Reset, gpus: vec![address], ignore_stopped, unasked: None };
     let config = Config::load(&context.source);
-    let report = reconcile::run(&context.host, &config, &request, &show_progress);
-    applied(&tell_nova(context, &config, report), String::new())
+    let run = |progress: Progress<'_>| reconcile::run(&context.host, &config, &request, progress);
+    applied(&change(context, &config, "reset", run), String::new())
 }
 
 pub fn unmanage(
@@ -229,7 +245,12 @@ pub fn unmanage(
     ignore_stopped: bool,
 ) -> Answer {
     let config = Config::load(&context.source);
-    let report =
-        reconcile::unmanage(&context.host, &config, address, remove_devices, ignore_stopped, &show_progress);
-    applied(&tell_nova(context, &config, report), String::new())
+    let (host, cause) = (&context.host, Cause::verb("unmanage"));
+    let report = history::of_run(&host.root, &cause, &show_progress, |progress| {
+        reconcile::unmanage(host, &config, address, remove_devices, ignore_stopped, progress)
+    });
+    if report.changed && report.gpus.iter().all(|found| found.state == State::Unmanaged) {
+        history::note(&host.root, &cause, Some(address), vec!["forget the GPU".to_owned()]);
+    }
+    applied(&tell_nova(context, &config, cause.why, report), String::new())
 }

@@ -6,6 +6,7 @@ use super::Context;
 use super::change::{show_progress, tell_nova};
 use super::output::{Answer, plain};
 use crate::config::NovaSettings;
+use crate::history::{self, Cause};
 use crate::model::{Interface, PciAddress, Problem};
 use crate::nova::{self, Offer, Sources, View};
 use crate::reconcile::{Report, Request, set_cordoned};
@@ -20,7 +21,14 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
         return Err(Problem::invalid("not-managed", message, "`vgpuctl status` lists them"));
     }
     let changed = set_cordoned(&context.host, address, wanted, &show_progress)?;
-    let mut report = tell_nova(context, &config, Report { paused: seen.paused, ..Report::default() });
+    let why = if wanted { "cordon" } else { "uncordon" };
+    history::note(
+        &context.host.root,
+        &Cause::verb(why),
+        gpu,
+        Vec::from_iter(changed.then(|| format!("{why} {address}"))),
+    );
+    let mut report = tell_nova(context, &config, why, Report { paused: seen.paused, ..Report::default() });
     if let Some(gpu) = gpu.filter(|gpu| !wanted && *gpu != address && seen.cordoned.contains(gpu)) {
         let message = format!("{address} stays withdrawn, since all of {gpu} is cordoned");
         report.problems.push(Problem::warning(

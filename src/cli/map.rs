@@ -6,10 +6,10 @@ use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
 
 use super::output::{DIM, GREEN, YELLOW, gibibytes, padded, paint, plain};
-use super::status::{use_word, users};
+use super::status::users;
 use crate::model::{Catalogue, Gpu, Use, UseKind, listed};
 
-const WIDTH: u64 = 80;
+pub const WIDTH: u64 = 80;
 const UNPLACED: &str = "?";
 
 /// A part of the GPU. Its start and size are in slices, slots or MiB, the same for all.
@@ -24,7 +24,7 @@ struct Cell {
 impl Cell {
     fn used(start: u64, size: u64, what: String, uses: &[&Use]) -> Self {
         let who = listed(uses.iter().map(|usage| {
-            Some(users(usage)).filter(|names| !names.is_empty()).unwrap_or_else(|| use_word(usage).into())
+            Some(users(usage)).filter(|names| !names.is_empty()).unwrap_or_else(|| usage.kind.name().into())
         }));
         let style = match uses.iter().map(|usage| usage.kind).find(|kind| *kind != UseKind::Idle) {
             Some(UseKind::Held) => GREEN.bold(),
@@ -36,7 +36,7 @@ impl Cell {
 }
 
 /// Empty if not enough is known about the GPU.
-pub fn draw(gpu: &Gpu, uses: &[Use], whole: Option<&Use>) -> String {
+pub fn draw(gpu: &Gpu, uses: &[Use], whole: Option<&Use>, columns: u64) -> String {
     let (cells, total) = match (whole, &gpu.catalogue) {
         (Some(usage), _) => (vec![Cell::used(0, 1, "passed through".into(), &[usage])], 1),
         (None, Some(catalogue)) if gpu.mig_mode => {
@@ -58,7 +58,7 @@ pub fn draw(gpu: &Gpu, uses: &[Use], whole: Option<&Use>) -> String {
         .iter()
         .any(|cell| cell.who == UNPLACED)
         .then(|| format!("  {}\n", paint(DIM, "? = the driver does not say which vGPU, if any, sits here")));
-    boxes(&cells, total) + &legend.unwrap_or_default()
+    boxes(&cells, total, columns) + &legend.unwrap_or_default()
 }
 
 /// An A100 has eight slices of memory for seven of compute, and no instance starts at the last.
@@ -96,13 +96,7 @@ fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> Vec<Cell> {
 
 /// In MiB. Only mixed-size mode gives vGPUs a place that can be read; otherwise they are drawn in a row.
 fn framebuffer_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> (Vec<Cell>, u64) {
-    let total = catalogue
-        .types
-        .iter()
-        .filter_map(|kind| kind.framebuffer_mib)
-        .max()
-        .or(catalogue.memory_mib)
-        .unwrap_or(0);
+    let total = catalogue.framebuffer_mib().unwrap_or(0);
     let are_placed = gpu.vgpus.iter().all(|live| live.start.is_some());
     let mut next = 0;
     let mut cells = Vec::new();
@@ -148,9 +142,9 @@ fn cut(text: &str, columns: usize) -> String {
     prefixes.take_while(|prefix| prefix.width() <= columns).last().unwrap_or_default().to_owned()
 }
 
-fn boxes(cells: &[Cell], total: u64) -> String {
+fn boxes(cells: &[Cell], total: u64, columns: u64) -> String {
     let width = |cell: &Cell| {
-        usize::try_from((cell.start + cell.size) * WIDTH / total - cell.start * WIDTH / total)
+        usize::try_from((cell.start + cell.size) * columns / total - cell.start * columns / total)
             .unwrap_or(0)
             .max(2)
             - 1

@@ -6,8 +6,10 @@ mod change;
 mod cordon;
 mod doctor;
 mod generate;
+mod history;
 mod hostdev;
 mod import;
+mod job;
 mod map;
 mod nova;
 mod output;
@@ -16,6 +18,7 @@ mod pause;
 pub mod rehearsal;
 mod sim;
 mod status;
+mod top;
 mod types;
 
 use std::path::Path;
@@ -142,6 +145,9 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Hostdev { device } => hostdev::hostdev(&context, device),
         Verb::Cordon { address } => cordon::cordon(&context, address, true),
         Verb::Uncordon { address } => cordon::cordon(&context, address, false),
+        Verb::Job { verb } => Ok(job::run(&context, verb)),
+        Verb::History { gpu, limit } => Ok(history::history(&context, gpu, limit)),
+        Verb::Top { interval } => top::top(&context, interval, cli.json),
         Verb::Doctor => Ok(doctor::doctor(&context)),
         Verb::Import { from } => import::import(&context, from),
         Verb::Adopt(options) => adopt::adopt(&context, options),

@@ -24,21 +24,14 @@ fn find(context: &Context, options: NovaOptions, view: View) -> Found {
     let mut settings = config.settings.nova.unwrap_or_default();
     (settings.node, settings.release) =
         (options.node.or(settings.node), options.nova_release.or(settings.release));
-    let (offers, mut problems) = nova::offers(&report, view, &settings);
-    // A change that is invalid does not alter what exists, and one that is blocked can still be described.
-    let matters = |problem: &&Problem| match problem.kind {
-        Kind::Failed => true,
-        _ => view == View::Planned && (problem.kind == Kind::Invalid || problem.code == "plan-incomplete"),
-    };
-    problems.extend(report.all_problems().filter(matters).chain(&config.problems).cloned());
-    if offers.is_empty() && problems.is_empty() {
+    let (offers, problems) = nova::survey(&report, view, &settings, &config.problems);
+    if offers.is_empty() && problems.iter().all(|problem| problem.code == "unknown-type") {
         say(if report.gpus.is_empty() {
             "there is no GPU on this host"
         } else {
             "no managed GPU has a vGPU"
         });
     }
-    problems.extend(nova::unknown_types(&report, &settings));
     Found { node: nova::node_name(&context.host, &settings), report, offers, problems, settings }
 }
 

@@ -54,7 +54,11 @@ impl Answer {
     }
 
     pub fn of_problem(problem: Problem) -> Self {
-        Self::new(json!({}), String::new(), vec![problem])
+        Self::of_problems(vec![problem])
+    }
+
+    pub fn of_problems(problems: Vec<Problem>) -> Self {
+        Self::new(json!({}), String::new(), problems)
     }
 
     pub fn exiting(self, exit_status: u8) -> Self {

@@ -6,11 +6,24 @@ use super::Context;
 use super::change::{applied, show_progress};
 use super::output::Answer;
 use crate::daemon::client;
+use crate::history::{self, Cause};
 use crate::model::{Kind, Problem};
 use crate::reconcile::set_paused;
 
+fn set(context: &Context, paused: bool) -> Result<bool, Problem> {
+    let (changed, why) =
+        (set_paused(&context.host, paused, &show_progress)?, if paused { "pause" } else { "resume" });
+    history::note(
+        &context.host.root,
+        &Cause::verb(why),
+        None,
+        Vec::from_iter(changed.then(|| format!("{why} all changes"))),
+    );
+    Ok(changed)
+}
+
 pub fn pause(context: &Context) -> Result<Answer, Problem> {
-    let changed = set_paused(&context.host, true, &show_progress)?;
+    let changed = set(context, true)?;
     // The pause holds without it, and this only brings its status line up to date.
     client::recheck(&context.host.root, &show_progress);
     let text = "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.\n";
@@ -18,7 +31,7 @@ pub fn pause(context: &Context) -> Result<Answer, Problem> {
 }
 
 pub fn resume(context: &Context) -> Result<Answer, Problem> {
-    let changed = set_paused(&context.host, false, &show_progress)?;
+    let changed = set(context, false)?;
     let said = if changed { "Resumed." } else { "vgpuctl was not paused." };
     let Some(mut report) = client::recheck(&context.host.root, &show_progress) else {
         let text = format!("{said} No daemon is running, so run `vgpuctl apply` to restore the GPUs.\n");

@@ -42,5 +42,5 @@ pub fn of_verb(host: &Host, verb: Verb) -> (Value, String) {
 }
 
 pub fn of_problems(problems: Vec<Problem>) -> (Value, String) {
-    Answer::new(serde_json::json!({}), String::new(), problems).unprinted()
+    Answer::of_problems(problems).unprinted()
 }

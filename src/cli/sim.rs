@@ -11,7 +11,7 @@ use super::output::{Answer, plain, say};
 use crate::host::{Kernel, Root};
 use crate::model::{DeviceRef, Kind, PciAddress, Problem, listed, plural};
 use crate::reconcile::Request;
-use crate::sim::{self, Branch, Effect, Fault, Flavour, MODELS, Operation, Process, Sim, State};
+use crate::sim::{self, Branch, Effect, Fault, Flavour, MODELS, Operation, Process, Sim, State, Work};
 
 const REFERENCE_HOST: [&str; 2] = ["a100-80gb@0000:17:00.0", "a100-80gb@0000:65:00.0"];
 
@@ -38,6 +38,17 @@ pub enum SimVerb {
         /// Its device: an mdev, a VF, or a GPU that is passed through; may be repeated
         #[arg(long = "vgpu", value_name = "UUID|ADDRESS", value_parser = parse_device)]
         devices: Vec<DeviceRef>,
+    },
+    /// Have a running guest load its driver, and work on each of its vGPUs
+    LoadGuest {
+        name: String,
+        #[arg(long, default_value_t = 0, value_name = "N", value_parser = clap::value_parser!(u8).range(..=100))]
+        percent: u8,
+        #[arg(long, default_value_t = 0, value_name = "N")]
+        framebuffer_mib: u32,
+        /// It has found no licence server
+        #[arg(long)]
+        unlicensed: bool,
     },
     /// Shut a guest off; it still claims its device
     StopGuest { name: String },
@@ -195,6 +206,9 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
             return Ok(Answer::new(json!({}), text, Vec::new()));
         }
         SimVerb::StartGuest { name, devices } => change(&|state| state.start_guest(&root, name, devices))?,
+        &SimVerb::LoadGuest { ref name, percent, framebuffer_mib, unlicensed } => {
+            change(&|state| state.load_guest(name, Work { percent, framebuffer_mib, licensed: !unlicensed }))?
+        }
         SimVerb::StopGuest { name } => change(&|state| state.stop_guest(&root, name))?,
         SimVerb::DeleteGuest { name } => change(&|state| state.delete_guest(&root, name))?,
         SimVerb::StartProcess(asked) => change(&|state| start_process(state, asked))?,

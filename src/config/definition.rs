@@ -163,18 +163,13 @@ fn read_form<'a>(reader: &mut Reader<'a>, form: Item<'a>, keys: &Keys<'a>) -> Op
         })),
         "equal_vgpus" => {
             let series =
-                keys.meant("series").and_then(|item| reader.parsed(item, "write Q, C, B or A", parse_series));
+                keys.meant("series").and_then(|item| reader.parsed(item, "write Q, C, B or A", str::parse));
             VgpuWish::Equal { count: reader.number(form, 1..=MAX_COUNT)?, series }
         }
         "passthrough" => VgpuWish::Passthrough,
         _ => return None,
     };
     Some(reader.locate(form, wish))
-}
-
-fn parse_series(text: &str) -> Result<char, String> {
-    let letter = text.to_ascii_uppercase().trim_end_matches("-SERIES").parse().ok();
-    letter.filter(|letter| "QCBA".contains(*letter)).ok_or_else(|| format!("{text:?} is not a vGPU series"))
 }
 
 fn read_counts<'a, T: PartialEq>(

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use uuid::Uuid;
+
 use crate::model::Problem;
 
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -44,12 +46,13 @@ impl Source {
     }
 
     /// Equal for two sources that read the same files, however they are named.
-    pub fn identity(&self) -> Vec<String> {
+    pub fn identity(&self) -> Uuid {
         let real = |path: PathBuf| path.canonicalize().unwrap_or(path).display().to_string();
-        match (self, self.paths()) {
+        let names = match (self, self.paths()) {
             (Self::Stdin, _) | (_, Err(_)) => vec![self.to_string()],
             (_, Ok(paths)) => paths.into_iter().map(real).collect(),
-        }
+        };
+        Uuid::new_v5(&Uuid::nil(), names.join("\0").as_bytes())
     }
 
     /// Each file's name and content, read only when the iterator gets to it.

@@ -1,5 +1,6 @@
 //! From TOML files to definitions and settings, with every problem found in one pass.
 
+mod api;
 mod definition;
 mod files;
 mod nova;
@@ -12,6 +13,7 @@ pub mod yaml;
 
 use toml::de::DeTable;
 
+pub use api::{Account, ApiSettings, Role};
 pub use files::{MAX_FILE_BYTES, Source, read_named};
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
 pub use reader::MAX_ENTRIES;
@@ -65,15 +67,28 @@ impl Config {
                 break;
             }
         }
-        definition::refuse_repeated_uuids(&mut config.definitions);
+        config.check_as_a_whole();
         config
     }
 
     pub fn from_text(text: impl AsRef<[u8]>) -> Self {
         let mut config = Self::default();
         config.add_file("config.toml", text.as_ref());
-        definition::refuse_repeated_uuids(&mut config.definitions);
+        config.check_as_a_whole();
         config
+    }
+
+    pub fn with_file(mut self, name: &str, text: &str) -> Self {
+        self.add_file(name, text.as_bytes());
+        self
+    }
+
+    fn check_as_a_whole(&mut self) {
+        definition::refuse_repeated_uuids(&mut self.definitions);
+        // A key that is there but wrong would be reported twice.
+        if self.problems.is_empty() {
+            self.problems = self.settings.api.gaps();
+        }
     }
 
     pub fn is_absent(&self) -> bool {
@@ -92,11 +107,14 @@ impl Config {
             list.truncate(MAX_ENTRIES);
             is_too_long
         }
-        let Settings { host, nova, .. } = &mut self.settings;
+        let Settings { host, nova, api, .. } = &mut self.settings;
         let lists = [
             ("pools", cut(&mut self.pools)),
             ("domain_dirs", cut(&mut host.domain_dirs)),
             ("stop_units", cut(&mut host.stop_units)),
+            ("administrators", cut(&mut api.administrators)),
+            ("readers", api.readers.as_mut().is_some_and(cut)),
+            ("clients", cut(&mut api.clients)),
             ("classes", nova.as_mut().is_some_and(|nova| cut(&mut nova.classes))),
             ("flavors", nova.as_mut().is_some_and(|nova| cut(&mut nova.flavors))),
             (

@@ -148,7 +148,6 @@ impl<'a> Reader<'a> {
                     keys.slips.push(Item { key: meant, value });
                     format!("did you mean `{meant}`?")
                 }
-                None if known.is_empty() => "remove it; this table takes no keys".to_owned(),
                 None => format!("remove it; the keys here are {}", listed(known)),
             };
             self.note(key.span(), "unknown-key", format!("unknown key `{}`", typed.escape_debug()), remedy);

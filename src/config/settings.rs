@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use toml::de::DeValue;
 
-use super::NovaSettings;
 use super::reader::{Item, Keys, Reader};
+use super::{ApiSettings, NovaSettings};
 
 const MAX_PATH_BYTES: usize = 4095;
 const DEADLINE_SECONDS: RangeInclusive<u32> = 1..=3600;
@@ -22,6 +22,7 @@ pub struct Settings {
     poll: Option<Duration>,
     boot_deadline: Option<Duration>,
     pub nova: Option<NovaSettings>,
+    pub api: ApiSettings,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,7 +79,9 @@ impl Settings {
         let host = table("host", &["domain_dirs", "stop_units", "deadline"]);
         let daemon = table("daemon", &["settle", "finish_blocked", "poll", "boot_deadline"]);
         let nova = table("nova", NovaSettings::KEYS);
-        table("api", &[]);
+        if let Some(keys) = table("api", ApiSettings::KEYS) {
+            self.api.read(reader, &keys);
+        }
         if let Some(keys) = host {
             self.read_host(reader, &keys);
         }

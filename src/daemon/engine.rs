@@ -1,73 +1,138 @@
-//! The one thread that has GPUs changed. Signals, udev and HTTP only queue actions for it.
+//! The one thread that has GPUs changed, or looks at them. Signals, udev and HTTP only queue actions for it.
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedSender;
 use uuid::Uuid;
 
-use super::api::{ApplyRequest, Message};
-use super::journal::Journal;
+use super::api::{ApplyRequest, Listeners, Message};
+use super::board::{Board, Scene};
+use super::journal::{self, Journal};
 use super::on_change::OnChange;
 use super::service::Service;
 use crate::config::{Config, Source};
+use crate::history::{self, Cause};
 use crate::host::Host;
-use crate::model::Problem;
+use crate::jobs::Job;
+use crate::model::{PciAddress, Problem};
 use crate::nova::follow;
-use crate::reconcile::{Event, Intent, Progress, Report, Request, Vigil};
+use crate::reconcile::{self, Event, GpuReport, Intent, Progress, Report, Request, State, Vigil, watch};
+use crate::{database, jobs};
+
+/// Who the history blames for what nobody asked for.
+pub const DAEMON: &str = "daemon";
+/// After the database has failed.
+const JOB_RETRY: Duration = Duration::from_secs(30);
 
 pub type Client = UnboundedSender<Message>;
 
 pub enum Action {
     /// Reads the config again.
-    Apply(ApplyRequest, Option<Client>),
+    Apply(ApplyRequest, Cause, Option<Client>),
     /// Something has happened to a GPU, or may have. If all of it is that mdevs were removed, these are they.
     Repair(Vec<Uuid>),
     /// A pause has begun or ended.
     Recheck(Client),
+    /// A job has been stored.
+    Jobs,
+    /// What the API shows may be out of date.
+    Look,
     /// Answered, by dropping the sender, once no run is in progress. None is begun afterwards.
     Stop(tokio::sync::oneshot::Sender<()>),
+}
+
+/// What a run is for.
+struct Occasion<'a> {
+    cause: &'a Cause,
+    /// Empty for every GPU.
+    gpus: &'a [PciAddress],
+    /// It is no matter of routine, so all of it is logged.
+    in_full: bool,
+    client: Option<&'a Client>,
 }
 
 pub struct Engine {
     host: Host,
     source: Source,
     service: Arc<Service>,
+    board: Arc<Board>,
+    listeners: Option<Listeners>,
     vigil: Vigil,
     journal: Journal,
     on_change: OnChange,
     /// When to run again if nothing happens, on the host's clock.
     due: Duration,
+    jobs_due: Option<Instant>,
+    /// Why no job can go on, and the one that was in hand, which may be further than the database knows.
+    stall: Option<(Problem, Option<Job>)>,
+    look_due: Option<Instant>,
 }
 
 impl Engine {
-    pub fn new(host: Host, source: Source, config: Config, service: Arc<Service>) -> io::Result<Self> {
-        let (vigil, on_change) = (Vigil::new(host.clone(), config), OnChange::start(host.clone())?);
-        Ok(Self { host, source, service, vigil, on_change, journal: Journal::default(), due: Duration::ZERO })
+    pub fn new(
+        host: Host,
+        source: Source,
+        config: Config,
+        service: Arc<Service>,
+        board: Arc<Board>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            vigil: Vigil::new(host.clone(), config),
+            on_change: OnChange::start(host.clone())?,
+            host,
+            source,
+            service,
+            board,
+            listeners: None,
+            journal: Journal::default(),
+            due: Duration::ZERO,
+            jobs_due: Some(Instant::now()),
+            stall: None,
+            look_due: None,
+        })
     }
 
-    pub fn start(self, actions: mpsc::Receiver<Action>) -> io::Result<()> {
-        std::thread::Builder::new().name("engine".into()).spawn(move || self.serve(&actions)).map(drop)
+    /// `is_open` is dropped once the API knows whom to let in.
+    pub fn start(
+        mut self,
+        mut listeners: Listeners,
+        actions: mpsc::Receiver<Action>,
+        is_open: impl Send + 'static,
+    ) -> io::Result<()> {
+        let serve = move || {
+            listeners.configure(self.vigil.config()).iter().for_each(|problem| journal::log(None, problem));
+            self.listeners = Some(listeners);
+            drop(is_open);
+            self.repair(Some("start"), None);
+            // Only now, so that no boot waits for it.
+            database::check(&self.host.root).unwrap_or_else(|problem| journal::log(None, &problem));
+            self.serve(&actions);
+        };
+        std::thread::Builder::new().name("engine".into()).spawn(serve).map(drop)
     }
 
     fn serve(mut self, actions: &mpsc::Receiver<Action>) {
-        self.repair(true, None);
         let mut queue = VecDeque::new();
         loop {
             queue.extend(actions.try_iter());
             // A stop goes before whatever else is waiting.
             let stop = queue.iter().position(|action| matches!(action, Action::Stop(_)));
-            match queue.remove(stop.unwrap_or(0)) {
-                Some(Action::Stop(stopped)) => return drop(stopped),
-                Some(action) => self.act(action),
-                None => match self.time_left().map(|left| actions.recv_timeout(left)) {
-                    None => self.repair(false, None),
-                    Some(Ok(action)) => queue.push_back(action),
-                    Some(Err(RecvTimeoutError::Timeout)) => {}
-                    Some(Err(RecvTimeoutError::Disconnected)) => return,
+            let [until_job, until_look] = [self.jobs_due, self.look_due]
+                .map(|due| due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())));
+            match (queue.remove(stop.unwrap_or(0)), self.time_left()) {
+                (Some(Action::Stop(stopped)), _) => return drop(stopped),
+                (Some(action), _) => self.act(action),
+                (None, None) => self.repair(None, None),
+                _ if until_job.is_zero() => self.run_next_job(),
+                _ if until_look.is_zero() => self.look(),
+                (None, Some(left)) => match actions.recv_timeout(left.min(until_job).min(until_look)) {
+                    Ok(action) => queue.push_back(action),
+                    Err(RecvTimeoutError::Timeout) => {}
+                    Err(RecvTimeoutError::Disconnected) => return,
                 },
             }
         }
@@ -75,9 +140,14 @@ impl Engine {
 
     pub(super) fn act(&mut self, action: Action) {
         match action {
-            Action::Apply(request, client) => self.apply(&request, client.as_ref()),
-            Action::Recheck(client) => self.repair(true, Some(&client)),
+            Action::Apply(request, cause, client) => self.reload(&request, &cause, client.as_ref()),
+            Action::Recheck(client) => {
+                self.repair(Some("repair"), Some(&client));
+                self.jobs_due = Some(Instant::now());
+            }
             Action::Repair(removed) => self.mend(&removed),
+            Action::Jobs => self.jobs_due = Some(Instant::now()),
+            Action::Look => self.look_due = Some(Instant::now()),
             Action::Stop(_) => {}
         }
     }
@@ -86,16 +156,21 @@ impl Engine {
         // If a run is due already, more has happened than that.
         if !removed.is_empty() && self.time_left().is_some() {
             self.service.expect_progress(self.vigil.config().settings.host.deadline());
-            self.vigil.mend(removed, &|event| {
-                Journal::event(&event);
-                self.service.progress(&event);
-            });
+            if let Some((gpu, steps)) = self.vigil.mend(removed) {
+                // Only now, since waking the journal and systemd takes longer than the step.
+                steps.iter().cloned().for_each(|step| Journal::event(&Event::Starting { gpu, step }));
+                let changes = steps.iter().map(ToString::to_string).collect();
+                history::note(&self.host.root, &Cause::of(DAEMON, "repair"), Some(gpu), changes);
+            }
         }
         self.due = Duration::ZERO;
     }
 
-    pub(super) fn repair(&mut self, afresh: bool, client: Option<&Client>) {
-        self.run(afresh, client, |vigil, progress| vigil.repair(afresh, progress));
+    /// With a reason it starts afresh, and without one it is routine.
+    pub(super) fn repair(&mut self, why: Option<&'static str>, client: Option<&Client>) {
+        let (cause, afresh) = (&Cause::of(DAEMON, why.unwrap_or("repair")), why.is_some());
+        let occasion = Occasion { cause, gpus: &[], in_full: afresh, client };
+        self.run(&occasion, Vec::new(), |vigil, progress| vigil.repair(afresh, progress));
     }
 
     /// `None` if a run is due.
@@ -103,57 +178,162 @@ impl Engine {
         self.due.checked_sub(self.host.kernel.now()).filter(|left| !left.is_zero())
     }
 
-    fn apply(&mut self, asked: &ApplyRequest, client: Option<&Client>) {
-        if asked.config_files.as_ref().is_some_and(|theirs| *theirs != self.source.identity()) {
+    fn reload(&mut self, asked: &ApplyRequest, cause: &Cause, client: Option<&Client>) {
+        if asked.config_files.is_some_and(|theirs| theirs != self.source.identity()) {
             let message = format!("the daemon is running, and its config is {}", self.source);
             let problem =
                 Problem::invalid("other-config", message, "leave out --config, or stop the daemon first");
             return tell(client, Message::Report(Report::of_problem(problem)));
         }
         let config = Config::load(&self.source);
+        let problems =
+            self.listeners.as_mut().map(|listeners| listeners.configure(&config)).unwrap_or_default();
         let (gpus, ignore_stopped) = (asked.gpus.clone(), asked.ignore_stopped_guests);
         let request = Request { intent: Intent::Apply, gpus, ignore_stopped, unasked: None };
         self.service.expect_progress(config.settings.host.deadline());
-        self.run(true, client, |vigil, progress| vigil.apply(config, &request, progress));
-        // The other GPUs have not been looked at, and the status line is about them all.
-        if !request.gpus.is_empty() {
-            self.due = Duration::ZERO;
-        }
+        let occasion = Occasion { cause, gpus: &request.gpus, in_full: true, client };
+        self.run(&occasion, problems, |vigil, progress| vigil.apply(config, &request, progress));
     }
 
-    /// Someone is `listening` if the run is no matter of routine, and then all of it is logged.
+    fn run_next_job(&mut self) {
+        let (host, (known, in_hand)) = (self.host.clone(), self.stall.take().unzip());
+        let mut job = in_hand.flatten();
+        let mut go_on = || {
+            if job.is_none() {
+                job = jobs::store::oldest_unfinished(&host.root)?;
+            }
+            job.as_mut().map(|job| jobs::run(&host, self, job)).transpose()
+        };
+        self.jobs_due = match go_on() {
+            Ok(ran) => ran.map(|()| Instant::now()),
+            Err(problem) => {
+                if known.as_ref() != Some(&problem) {
+                    tracing::warn!(
+                        code = &*problem.code,
+                        "jobs have to wait: {problem} ({})",
+                        problem.remedy
+                    );
+                }
+                self.stall = Some((problem, job));
+                Some(Instant::now() + JOB_RETRY)
+            }
+        };
+        self.service.rest();
+    }
+
+    fn show(&self, report: Report, earlier: &Scene) {
+        let mut scene = Scene::new(&self.host, self.vigil.config(), report, earlier);
+        scene.own_problems.extend(self.listeners.iter().flat_map(Listeners::problems));
+        scene
+            .own_problems
+            .extend(self.stall.iter().map(|(problem, _)| problem.clone()).filter(|_| !scene.report.paused));
+        self.board.show(scene);
+    }
+
+    fn look(&mut self) {
+        let (earlier, config) = (self.board.scene(), self.vigil.config());
+        self.service.expect_progress(config.settings.host.deadline());
+        let mut report = watch::look_again(&self.host, config, &earlier.report);
+        if !report.paused {
+            follow::foresee(&self.host, config, &mut report);
+        }
+        self.show(report, &earlier);
+        self.service.rest();
+        self.look_due = self.board.is_watched().then(|| Instant::now() + config.settings.api.refresh());
+    }
+
+    /// `problems` are told with the run's own.
     fn run(
         &mut self,
-        listening: bool,
-        client: Option<&Client>,
+        occasion: &Occasion<'_>,
+        problems: Vec<Problem>,
         run: impl FnOnce(&mut Vigil, Progress<'_>) -> Report,
     ) {
-        let (service, began) = (&*self.service, self.host.kernel.now());
+        let (service, began, root) = (&*self.service, self.host.kernel.now(), &self.host.root);
         service.expect_progress(self.vigil.config().settings.host.deadline());
         let progress = |event: Event| {
             Journal::event(&event);
             service.progress(&event);
-            tell(client, Message::Event(event));
+            tell(occasion.client, Message::Event(event));
         };
-        let mut report = run(&mut self.vigil, &progress);
+        let mut report =
+            history::of_run(root, occasion.cause, &progress, |progress| run(&mut self.vigil, progress));
         let config = self.vigil.config();
         follow::update(&self.host, config, &mut report, &progress);
+        history::note_files(root, occasion.cause, &report);
+
+        // Of a GPU that is not at its layout, only a look says what `apply` would do.
+        let is_short = report.gpus.iter().any(|found| {
+            !found.hangs()
+                && matches!(found.state, State::Pending | State::Blocked | State::Invalid | State::Failed)
+        });
+        if !is_short || occasion.in_full || report.changed || report.gpus.iter().any(GpuReport::hangs) {
+            let earlier = self.board.scene();
+            self.show(
+                watch::after_run(&earlier.report, occasion.gpus, &report, self.board.is_watched()),
+                &earlier,
+            );
+        }
+        if is_short {
+            self.look_due = Some(Instant::now());
+        }
+
+        report.problems.extend(problems);
         let mut status = report.summary();
         if config.is_absent() {
             status += &format!("; no config in {}", self.source);
         }
-        self.journal.report(&report, &status, listening);
+        self.journal.report(&report, &status, occasion.in_full);
         service.idle(&status);
         let poll = self.host.kernel.now() + config.settings.poll();
-        self.due = self.vigil.next_due(began).map_or(poll, |due| due.min(poll));
+        self.due = match occasion.gpus {
+            [] => self.vigil.next_due(began).map_or(poll, |due| due.min(poll)),
+            // The other GPUs have not been looked at, and the status line is about them all.
+            _ => Duration::ZERO,
+        };
         // One that failed is not run again at every poll.
         let may_run = !report.paused
-            && (listening || !report.files.is_empty() || follow::has_unseen_vfs(&self.host, &report));
-        tell(client, Message::Report(report));
+            && (occasion.in_full || !report.files.is_empty() || follow::has_unseen_vfs(&self.host, &report));
+        tell(occasion.client, Message::Report(report));
         service.ready();
         // Only now: a unit that it restarts is ordered after ours, and waits for the start or the reload to end.
         if let Some(settings) = follow::due(&self.host, config).filter(|_| may_run) {
             self.on_change.run(settings.clone());
+        }
+    }
+}
+
+/// A job goes by the config in force, so it applies no edit that the operator has not reloaded.
+impl jobs::Runner for Engine {
+    fn config(&self) -> &Config {
+        self.vigil.config()
+    }
+
+    fn plan(&self, config: &Config, gpus: &[PciAddress]) -> Report {
+        self.service.expect_progress(config.settings.host.deadline());
+        let mut report = reconcile::run(
+            &self.host,
+            config,
+            &Request { gpus: gpus.to_vec(), ..Request::default() },
+            &|_| {},
+        );
+        follow::foresee(&self.host, config, &mut report);
+        report
+    }
+
+    fn apply(&mut self, gpus: Vec<PciAddress>, cause: &Cause, of_job: Progress<'_>) -> Report {
+        let request = Request { intent: Intent::Apply, gpus, ..Request::default() };
+        let (client, mut messages) = tokio::sync::mpsc::unbounded_channel();
+        let occasion = Occasion { cause, gpus: &request.gpus, in_full: true, client: Some(&client) };
+        self.run(&occasion, Vec::new(), |vigil, progress| {
+            vigil.apply_for_job(&request, &|event| {
+                of_job(event.clone());
+                progress(event);
+            })
+        });
+        match std::iter::from_fn(|| messages.try_recv().ok()).last() {
+            Some(Message::Report(report)) => report,
+            _ => Report::default(),
         }
     }
 }

@@ -37,7 +37,7 @@ impl Journal {
         let (gpu, vgpu) = match event {
             Event::Waiting { gpu, .. } => (*gpu, None),
             Event::Starting { gpu, step } => (Some(*gpu), step.vgpu()),
-            Event::RollingBack { gpu } => (Some(*gpu), None),
+            Event::RollingBack { gpu } | Event::Finished { gpu, .. } => (Some(*gpu), None),
         };
         tracing::info!(gpu = gpu.map(display), vgpu = vgpu.map(display), "{event}");
     }

@@ -1,9 +1,11 @@
 //! The daemon: converges at start and when asked, and repairs drift in between.
 
 mod api;
+mod board;
 pub mod client;
 mod engine;
 mod events;
+mod guests;
 pub mod journal;
 mod on_change;
 mod service;
@@ -19,15 +21,20 @@ use tokio::signal::unix::{SignalKind, signal};
 pub use events::Events;
 
 use crate::config::{Config, Source};
+use crate::history::Cause;
 use crate::host::{self, Host, files};
 use crate::model::Problem;
 use crate::reconcile::set_absent_aside;
-use engine::{Action, Engine};
+use api::{Api, Listeners};
+use board::Board;
+use engine::{Action, DAEMON, Engine};
 use service::Service;
 
 /// How long a stop waits for a run in progress. After that its workers finish their steps alone, and
 /// the next run takes it from there.
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
+/// For the database and the names of users.
+const HELPER_THREADS: usize = 8;
 
 /// Returns on SIGTERM or SIGINT, having changed nothing on the way out.
 pub fn run(host: &Host, source: &Source, events: Events) -> Result<(), Problem> {
@@ -36,8 +43,15 @@ pub fn run(host: &Host, source: &Source, events: Events) -> Result<(), Problem> 
         return Err(Problem::invalid("usage", message, "give --config a file"));
     }
     let _only_daemon = claim_host(host)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_run)?;
-    runtime.block_on(serve(host, source, events))
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(HELPER_THREADS)
+        .build()
+        .map_err(cannot_run)?;
+    let served = runtime.block_on(serve(host, source, events));
+    // A helper may be stuck in the user database.
+    runtime.shutdown_background();
+    served
 }
 
 fn cannot_run(error: std::io::Error) -> Problem {
@@ -53,11 +67,20 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
     let (config, service) = (Config::load(source), Arc::new(Service::default()));
     let boot_deadline = config.settings.boot_deadline();
     let (actions, queue) = std::sync::mpsc::channel();
+    if matches!(events, Events::Udev) {
+        guests::follow(actions.clone()).map_err(cannot_run)?;
+    }
     events.forward(host.clone(), actions.clone()).map_err(cannot_run)?;
-    let engine = Engine::new(host.clone(), source.clone(), config, service.clone());
-    engine.and_then(|engine| engine.start(queue)).map_err(cannot_run)?;
+    let (board, (is_open, opened)) = (Arc::new(Board::default()), tokio::sync::oneshot::channel::<()>());
+    let api = Api::new(host.root.clone(), source.clone(), board.clone(), actions.clone());
+    let listeners = Listeners::new(api.clone(), tokio::runtime::Handle::current());
+    let engine = Engine::new(host.clone(), source.clone(), config, service.clone(), board);
+    engine.and_then(|engine| engine.start(listeners, queue, is_open)).map_err(cannot_run)?;
 
-    tokio::spawn(api::serve(listener, actions.clone()));
+    tokio::spawn(async move {
+        _ = opened.await;
+        api::serve(listener, api).await;
+    });
     let (watchdog, boot, late_host) = (service.clone(), service.clone(), host.clone());
     tokio::spawn(async move { watchdog.feed_watchdog().await });
     tokio::spawn(async move {
@@ -70,9 +93,10 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
             );
         }
     });
+    let reload = || Action::Apply(api::ApplyRequest::default(), Cause::of(DAEMON, "reload"), None);
     loop {
         tokio::select! {
-            _ = hangup.recv() => drop(actions.send(Action::Apply(api::ApplyRequest::default(), None))),
+            _ = hangup.recv() => drop(actions.send(reload())),
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
         }

@@ -69,8 +69,12 @@ impl Service {
         show(&event.to_string());
     }
 
-    pub fn idle(&self, status: &str) {
+    pub fn rest(&self) {
         self.pulse().last = None;
+    }
+
+    pub fn idle(&self, status: &str) {
+        self.rest();
         show(status);
     }
 

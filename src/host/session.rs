@@ -8,10 +8,10 @@ use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Duration;
 
 use super::job::Job;
-use super::worker::{Marker, Reply, Request, Task, Worker};
+use super::worker::{Found, Marker, Reply, Request, Task, Worker};
 use super::{Host, files, sriov};
 use crate::config::HostSettings;
-use crate::model::{Gpu, PciAddress, Problem, Step};
+use crate::model::{Gpu, Load, PciAddress, Problem, Step};
 
 /// Someone is waiting for an answer, and a query that takes this long is not coming back.
 const READER_DEADLINE: Duration = Duration::from_secs(15);
@@ -139,8 +139,17 @@ impl Link<'_> {
         self.require_alive()?;
         let _shared = session.gate.read().unwrap_or_else(PoisonError::into_inner);
         let gate_file = if session.access == Access::Read { session.lock_gate_file() } else { Ok(None) };
-        let gpu = self.ask(Task::Observe { with_nvml: gate_file.is_ok() })?;
-        gpu.map(|gpu| *gpu).ok_or_else(|| self.worker_failed("it gave no GPU"))
+        match self.ask(Task::Observe { with_nvml: gate_file.is_ok() })? {
+            Found::Gpu(gpu) => Ok(*gpu),
+            _ => Err(self.worker_failed("it gave no GPU")),
+        }
+    }
+
+    /// For readers. `None` while a GPU is being rebound.
+    pub fn measure(&mut self) -> Result<Option<Load>, Problem> {
+        self.require_alive()?;
+        let Ok(_gate_file) = self.session.lock_gate_file() else { return Ok(None) };
+        Ok(if let Found::Load(load) = self.ask(Task::Measure)? { Some(load) } else { None })
     }
 
     /// Fails now if a step is bound to, so that a GPU is not torn down only to wait behind a hung one,

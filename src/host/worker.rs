@@ -17,8 +17,8 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::job::Job;
-use super::{Host, files, observe, sriov};
-use crate::model::{Gpu, PciAddress, Problem, Step};
+use super::{Host, files, load, observe, sriov};
+use crate::model::{Gpu, Load, PciAddress, Problem, Step};
 
 pub const WORKER_VERB: &str = "__worker";
 
@@ -35,6 +35,7 @@ pub enum Task {
     Observe {
         with_nvml: bool,
     },
+    Measure,
     Perform {
         step: Step,
         stop_units: Vec<String>,
@@ -47,31 +48,38 @@ pub enum Task {
     },
 }
 
-/// The GPU, for `Observe`.
-pub type Reply = Result<Option<Box<Gpu>>, Problem>;
+#[derive(Serialize, Deserialize)]
+pub enum Found {
+    Nothing,
+    Gpu(Box<Gpu>),
+    Load(Load),
+}
+
+pub type Reply = Result<Found, Problem>;
 
 impl Request {
     pub fn answer(&self, host: &Host) -> Reply {
         match &self.task {
             Task::Observe { with_nvml } => {
-                observe::observe(host, self.gpu, *with_nvml).map(|gpu| Some(Box::new(gpu)))
+                observe::observe(host, self.gpu, *with_nvml).map(|gpu| Found::Gpu(Box::new(gpu)))
             }
+            Task::Measure => Ok(Found::Load(load::measure(host, self.gpu))),
             Task::Perform { step, stop_units, patience } => {
                 Job { host, gpu: self.gpu, step, stop_units, until: host.kernel.now() + *patience }
                     .perform()
-                    .map(|()| None)
+                    .map(|()| Found::Nothing)
             }
             Task::AwaitVfs { step, patience } => {
                 let job =
                     Job { host, gpu: self.gpu, step, stop_units: &[], until: host.kernel.now() + *patience };
-                sriov::await_vfs(&job).map(|()| None)
+                sriov::await_vfs(&job).map(|()| Found::Nothing)
             }
         }
     }
 
     pub fn marker(&self, host: &Host) -> Marker {
         let (doing, rebinds) = match &self.task {
-            Task::Observe { .. } => ("answer a query".to_owned(), false),
+            Task::Observe { .. } | Task::Measure => ("answer a query".to_owned(), false),
             Task::Perform { step, .. } => (step.to_string(), step.rebinds()),
             Task::AwaitVfs { step, .. } => (step.to_string(), false),
         };

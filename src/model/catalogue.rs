@@ -1,6 +1,7 @@
 //! What a GPU's driver says the GPU can be cut into.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::{Policy, ProfileName, Span, TypeId};
 
@@ -63,6 +64,11 @@ impl Catalogue {
             && self.profiles.iter().all(is_profile)
     }
 
+    /// What vGPUs can have in all.
+    pub fn framebuffer_mib(&self) -> Option<u64> {
+        self.types.iter().filter_map(|kind| kind.framebuffer_mib).max().or(self.memory_mib)
+    }
+
     pub fn memory_slices(&self) -> u32 {
         self.profiles.iter().flat_map(|p| &p.placements).map(|span| span.end()).max().unwrap_or(0)
     }
@@ -89,6 +95,45 @@ impl VgpuType {
     /// The letter after the size: `Q` in `T4-4Q`, `B` in `T4-2B4`.
     pub fn series(&self) -> Option<char> {
         self.name.rsplit('-').next()?.chars().find(|c| !c.is_ascii_digit())
+    }
+}
+
+/// What a type is licensed for: workstations, compute, desktops or applications.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub enum Series {
+    Q,
+    C,
+    B,
+    A,
+}
+
+impl Series {
+    /// In the order of preference.
+    pub const ALL: [Self; 4] = [Self::Q, Self::C, Self::B, Self::A];
+
+    pub fn letter(self) -> char {
+        match self {
+            Self::Q => 'Q',
+            Self::C => 'C',
+            Self::B => 'B',
+            Self::A => 'A',
+        }
+    }
+}
+
+impl std::fmt::Display for Series {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.letter().fmt(f)
+    }
+}
+
+impl std::str::FromStr for Series {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let letter = text.to_ascii_uppercase().trim_end_matches("-SERIES").parse().ok();
+        let found = Self::ALL.into_iter().find(|series| Some(series.letter()) == letter);
+        found.ok_or_else(|| format!("{text:?} is not a vGPU series"))
     }
 }
 

@@ -1,6 +1,8 @@
 //! What the config asks for, before any GPU has been consulted.
 
-use super::{DeviceId, MigDeviceName, Params, PciAddress, Place, Problem, Scheduler, TypeRef, VfIndex};
+use super::{
+    DeviceId, MigDeviceName, Params, PciAddress, Place, Problem, Scheduler, Series, TypeRef, VfIndex,
+};
 
 /// A value, and where the config has it.
 #[derive(Clone, Debug, PartialEq)]
@@ -66,7 +68,7 @@ pub struct Wish {
 pub enum VgpuWish {
     OnVfs(Vec<VfWish>),
     Counts(Counts<TypeRef>),
-    Equal { count: u32, series: Option<char> },
+    Equal { count: u32, series: Option<Series> },
     Passthrough,
 }
 

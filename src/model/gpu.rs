@@ -80,6 +80,16 @@ impl Gpu {
         devices.chain(self.mig_instances.iter().map(|live| Part::Instance(live.instance.span)))
     }
 
+    /// The name for people, or else the id.
+    pub fn type_name(&self, id: &TypeId) -> String {
+        self.catalogue.as_ref().map_or_else(|| id.to_string(), |catalogue| catalogue.type_name(id))
+    }
+
+    /// Where the driver says.
+    pub fn framebuffer_mib(&self, id: &TypeId) -> Option<u64> {
+        self.catalogue.as_ref()?.vgpu_type(id)?.framebuffer_mib
+    }
+
     /// The GPU itself, or one of its VFs.
     pub fn has_function(&self, address: PciAddress) -> bool {
         address == self.address || self.vf_at(address).is_some()

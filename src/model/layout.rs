@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{DeviceRef, PciAddress, ProfileName, Span, TypeId, VfIndex};
@@ -20,7 +21,7 @@ pub struct Layout {
     pub vgpus: Vec<Vgpu>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub struct MigInstance {
     /// In memory slices.
     #[serde(flatten)]
@@ -78,7 +79,7 @@ pub fn derived_uuid(name: &str) -> Uuid {
 }
 
 /// The content of a vGPU's `vgpu_params`. Displays as the driver wants it: `a=1,b=2`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Params(pub BTreeMap<String, String>);
 
 impl Params {
@@ -98,7 +99,7 @@ impl fmt::Display for Params {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Policy {
     BestEffort,
@@ -118,7 +119,7 @@ impl Policy {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Scheduler {
     pub policy: Policy,
     pub time_slice_ms: Option<u32>,

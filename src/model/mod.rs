@@ -5,6 +5,7 @@ mod catalogue;
 mod definition;
 mod gpu;
 mod layout;
+mod load;
 mod names;
 mod placement;
 mod problem;
@@ -14,12 +15,13 @@ mod step;
 mod usage;
 
 pub use address::{DeviceId, PciAddress, VfIndex};
-pub use catalogue::{Backing, Catalogue, MigProfile, SchedulerLimits, VgpuType};
+pub use catalogue::{Backing, Catalogue, MigProfile, SchedulerLimits, Series, VgpuType};
 pub use definition::{Definition, Glob, Located, Matcher, Pool, Selector, VfWish, VgpuWish, Wish};
 pub use gpu::{
     Blind, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes, is_vfio_driver,
 };
 pub use layout::{Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
+pub use load::{Engines, License, Load, VgpuLoad};
 pub use names::{MigDeviceName, ProfileName, TypeId, TypeRef, listed, nearest, plural, short_name};
 pub use placement::{ResourceClass, custom_name};
 pub use problem::{Kind, Place, Problem};
@@ -42,6 +44,14 @@ macro_rules! serde_as_text {
                 String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
             }
         }
+
+        impl utoipa::PartialSchema for $name {
+            fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
+                <String as utoipa::PartialSchema>::schema()
+            }
+        }
+
+        impl utoipa::ToSchema for $name {}
     };
 }
 use serde_as_text;

@@ -3,11 +3,12 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::DeviceRef;
 
 /// Ordered by exit status, so the least of several decides it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Failed,
@@ -19,14 +20,15 @@ pub enum Kind {
 }
 
 /// A piece of a config file.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Place {
     pub file: String,
     /// Counted from 1.
     pub line: usize,
     /// The line, or the part of a long line around the piece.
     pub text: String,
-    /// Where the piece is in `text`, in bytes.
+    /// The `start` and `end` of the piece in `text`, in bytes.
+    #[schema(value_type = std::collections::BTreeMap<String, usize>)]
     pub span: std::ops::Range<usize>,
 }
 
@@ -36,7 +38,7 @@ impl fmt::Display for Place {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error, ToSchema)]
 #[error("{message}")]
 pub struct Problem {
     pub kind: Kind,

@@ -3,12 +3,13 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{DeviceRef, MigInstance, Params, PciAddress, Scheduler, TypeId, listed};
 
 /// Enough to find a vGPU on the host, and to tell a person which it is.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct VgpuName {
     /// `None` under vendor VFIO.
     pub uuid: Option<Uuid>,
@@ -31,7 +32,7 @@ impl fmt::Display for VgpuName {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(tag = "action", rename_all = "snake_case")]
 pub enum Step {
     BindDriver {

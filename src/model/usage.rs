@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{Gpu, Layout, PciAddress, Span, VfioNodes, listed};
@@ -32,7 +33,7 @@ pub enum Part {
     Instance(Span),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Guest {
     pub name: String,
     pub uuid: Option<Uuid>,
@@ -80,7 +81,7 @@ pub struct Usage {
     pub unsettled: BTreeSet<Part>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum UseKind {
     Held,
@@ -88,6 +89,19 @@ pub enum UseKind {
     Unknown,
     #[default]
     Idle,
+}
+
+impl UseKind {
+    pub const ALL: [Self; 4] = [Self::Held, Self::Claimed, Self::Unknown, Self::Idle];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Held => "held",
+            Self::Claimed => "claimed",
+            Self::Unknown => "unknown",
+            Self::Idle => "idle",
+        }
+    }
 }
 
 /// The users of one device.

@@ -4,19 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use serde_json::json;
+use utoipa::ToSchema;
 
 use super::Offer;
 use crate::config::{NovaRelease, NovaSettings};
 use crate::host::{Host, files};
 use crate::model::{Interface, ResourceClass};
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct Provider {
     pub traits: BTreeSet<String>,
     pub inventories: BTreeMap<ResourceClass, Inventory>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct Inventory {
     pub total: u32,
     reserved: u32,

@@ -17,6 +17,6 @@ pub use cloud::rehearse_logins;
 pub use cloud::{Credentials, Placement};
 pub use conf::{compute_conf, controller_conf};
 pub use flavors::{as_ansible, as_commands, flavors};
-pub use inventory::{inventory, node_name, provider_config};
-pub use offer::{Offer, View, offers, unknown_types};
+pub use inventory::{Provider, inventory, node_name, provider_config};
+pub use offer::{Offer, View, offers, survey, unknown_types};
 pub use reading::{Sources, is_kolla};

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::config::NovaSettings;
 use crate::model::{
-    Catalogue, DeviceId, Interface, PciAddress, Problem, ProfileName, Record, ResourceClass, TypeId, TypeRef,
-    Vgpu, VgpuType, custom_name, nearest,
+    Catalogue, DeviceId, Interface, Kind, PciAddress, Problem, ProfileName, Record, ResourceClass, TypeId,
+    TypeRef, Vgpu, VgpuType, custom_name, nearest,
 };
 use crate::plan::nova_objection;
 use crate::reconcile::{GpuReport, Report};
@@ -68,6 +68,24 @@ pub fn offers(report: &Report, view: View, settings: &NovaSettings) -> (Vec<Offe
     let cards = report.gpus.iter().filter_map(|found| Card::seen(found, view, &mut problems)).collect();
     let (offers, objections) = of_cards(cards, &report.cordoned, settings);
     (offers, [problems, objections].concat())
+}
+
+/// The same, with whatever else makes them doubtful. `of_config` are the problems outside any definition.
+pub fn survey(
+    report: &Report,
+    view: View,
+    settings: &NovaSettings,
+    of_config: &[Problem],
+) -> (Vec<Offer>, Vec<Problem>) {
+    let (offers, mut problems) = offers(report, view, settings);
+    // A change that is invalid does not alter what exists, and one that is blocked can still be described.
+    let matters = |problem: &&Problem| match problem.kind {
+        Kind::Failed => true,
+        _ => view == View::Planned && (problem.kind == Kind::Invalid || problem.code == "plan-incomplete"),
+    };
+    problems.extend(report.all_problems().filter(matters).chain(of_config).cloned());
+    problems.extend(unknown_types(report, settings));
+    (offers, problems)
 }
 
 /// The last applied layouts, with no look at the host. Totals count only the vGPUs of those.

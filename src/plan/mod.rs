@@ -6,6 +6,7 @@
 mod arrange;
 mod blockers;
 mod demand;
+mod equal;
 mod fit;
 mod hold;
 mod identity;
@@ -20,6 +21,7 @@ use std::collections::BTreeSet;
 
 use uuid::Uuid;
 
+pub use equal::{equal_counts, series_on_offer};
 pub use fit::{room_for_profile, room_for_type};
 pub use nova::nova_objection;
 pub use select::{Choice, absent_addresses, certain_ties, select};

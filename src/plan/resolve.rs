@@ -5,10 +5,10 @@ use std::cmp::Reverse;
 use super::demand::{Demand, Shape, Wanted};
 use super::present::Present;
 use super::{Goal, Situation};
-use super::{fit, nova};
+use super::{equal, fit, nova};
 use crate::model::{
-    Interface, Located, MigDeviceName, Place, Policy, Problem, Scheduler, TypeRef, VgpuType, VgpuWish, Wish,
-    listed, nearest,
+    Interface, Located, MigDeviceName, Place, Policy, Problem, Scheduler, Series, TypeRef, VgpuType,
+    VgpuWish, Wish, listed, nearest,
 };
 
 pub fn resolve(
@@ -244,40 +244,24 @@ impl<'a> Resolver<'a> {
         }
     }
 
-    /// The largest time-sliced type of which exactly `count` fit.
-    fn equal_type(&mut self, count: u32, series: Option<char>) -> Option<&'a VgpuType> {
-        let types = &self.situation.catalogue().types;
-        let sliced = || {
-            types
-                .iter()
-                .filter(|kind| kind.backing.is_none() && kind.max_instances.is_some_and(|max| max > 0))
-        };
-        let offered: Vec<char> =
-            "QCBA".chars().filter(|letter| sliced().any(|kind| kind.series() == Some(*letter))).collect();
-        let place = &self.wish.vgpus.place;
-        if let Some(letter) = series.filter(|letter| !offered.contains(letter)) {
+    fn equal_type(&mut self, count: u32, series: Option<Series>) -> Option<&'a VgpuType> {
+        let (catalogue, place) = (self.situation.catalogue(), &self.wish.vgpus.place);
+        let offered = equal::series_on_offer(catalogue);
+        if let Some(series) = series.filter(|series| !offered.contains(series)) {
             let remedy = if offered.is_empty() {
                 "leave `series` out".into()
             } else {
                 format!("it offers {}", listed(&offered))
             };
-            self.refuse(place, "unknown-series", format!("it has no {letter}-series types"), remedy);
+            self.refuse(place, "unknown-series", format!("it has no {series}-series types"), remedy);
             return None;
         }
-        let filling = |letter: Option<char>| {
-            let candidates =
-                sliced().filter(|kind| letter.is_none_or(|letter| kind.series() == Some(letter)));
-            let exact = candidates.filter(|kind| kind.max_instances == Some(count));
-            exact.min_by_key(|kind| (Reverse(kind.framebuffer_mib), kind.name.len(), &kind.id))
-        };
-        let chosen = series.or(offered.first().copied());
-        let found = filling(chosen);
+        let found = equal::filling(catalogue, count, series);
         if found.is_none() {
-            let of_series = sliced().filter(|kind| chosen.is_none_or(|letter| kind.series() == Some(letter)));
-            let counts: std::collections::BTreeSet<u32> =
-                of_series.filter_map(|kind| kind.max_instances).collect();
-            let other = offered.iter().find(|letter| filling(Some(**letter)).is_some());
-            let other = other.map(|letter| format!(", or set `series = \"{letter}\"`")).unwrap_or_default();
+            let counts = equal::equal_counts(self.situation.gpu, series);
+            let other =
+                offered.iter().find(|other| equal::filling(catalogue, count, Some(**other)).is_some());
+            let other = other.map(|other| format!(", or set `series = \"{other}\"`")).unwrap_or_default();
             let cause = format!("it cannot be cut into {count} equal vGPUs");
             self.refuse(place, "does-not-fit", cause, format!("use one of {}{other}", listed(counts)));
         }

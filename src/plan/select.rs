@@ -9,6 +9,7 @@ pub struct Choice<'a> {
     pub wish: Option<&'a Wish>,
     pub winner: Option<&'a Place>,
     pub shadowed: Vec<&'a Place>,
+    pub pool: Option<&'a Place>,
     pub problems: Vec<Problem>,
 }
 
@@ -44,8 +45,15 @@ fn pool_conflict(gpu: PciAddress, first: &Place, pool: &Place) -> Problem {
     Problem::invalid("pool-conflict", message, remedy).at(first).at(pool)
 }
 
-/// `others` are the host's other GPUs, of which only the address and device id need be known.
-pub fn select<'a>(config: &'a Config, hostname: &str, gpu: &Gpu, others: &[Gpu]) -> Choice<'a> {
+/// `others` are the host's other GPUs, of which only the address and device id need be known. Whatever
+/// the config says of the GPU shadows `of_job`.
+pub fn select<'a>(
+    config: &'a Config,
+    of_job: Option<&'a Definition>,
+    hostname: &str,
+    gpu: &Gpu,
+    others: &[Gpu],
+) -> Choice<'a> {
     let here = || config.definitions.iter().filter(|definition| counts_on(definition, hostname));
     let rivals_for = |gpu: &Gpu| {
         let mut rivals: Vec<&Definition> =
@@ -56,7 +64,12 @@ pub fn select<'a>(config: &'a Config, hostname: &str, gpu: &Gpu, others: &[Gpu])
     let rivals = rivals_for(gpu);
     let pools: Vec<_> =
         config.pools.iter().filter(|pool| pool.selectors.iter().any(|s| selects(s, gpu))).collect();
-    let mut choice = Choice::default();
+    let mut choice = Choice { pool: pools.first().map(|pool| &pool.place), ..Choice::default() };
+    // A definition that names no readable GPU may have been meant to overrule a `match`, or a job.
+    let unreadable = || {
+        let unknown = here().filter(|definition| definition.selector == Selector::Unknown);
+        unknown.filter_map(|definition| definition.wish.as_ref().err()).flatten().cloned()
+    };
     if let [first, second, ..] = pools[..] {
         choice.problems.push(pool_conflict(gpu.address, &first.place, &second.place));
     }
@@ -74,9 +87,7 @@ pub fn select<'a>(config: &'a Config, hostname: &str, gpu: &Gpu, others: &[Gpu])
             choice.problems.push(pool_conflict(gpu.address, &winner.place, &pool.place));
         }
         if let (Selector::Match(_), Some(wish)) = (&winner.selector, choice.wish) {
-            // A definition that names no readable GPU may have been meant to overrule this `match`.
-            let unreadable = here().filter(|definition| definition.selector == Selector::Unknown);
-            choice.problems.extend(unreadable.filter_map(|d| d.wish.as_ref().err()).flatten().cloned());
+            choice.problems.extend(unreadable());
             let follows_too = |other: &&Gpu| {
                 let model = if other.id == gpu.id { &gpu.model } else { &other.model };
                 let twin = Gpu { model: model.clone(), ..(*other).clone() };
@@ -92,6 +103,17 @@ pub fn select<'a>(config: &'a Config, hostname: &str, gpu: &Gpu, others: &[Gpu])
                 choice.problems.push(Problem::invalid("conflict", message, remedy).at(&uuid.place));
             }
         }
+    }
+    match of_job {
+        Some(own) if choice.winner.or(choice.pool).is_some() => choice.shadowed.push(&own.place),
+        Some(own) => {
+            (choice.winner, choice.wish) =
+                (Some(&own.place), own.wish.as_ref().ok().and_then(Option::as_ref));
+            choice
+                .problems
+                .extend(own.wish.as_ref().err().into_iter().flatten().cloned().chain(unreadable()));
+        }
+        None => {}
     }
     if let (Some(pool), true) = (pools.first(), choice.problems.is_empty()) {
         let message =

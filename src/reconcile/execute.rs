@@ -5,10 +5,10 @@
 
 use std::io::ErrorKind;
 
+use super::Event;
 use super::tend::Subject;
-use super::{Event, Progress};
 use crate::host::{self, Link, definitions};
-use crate::model::{DeviceRef, Kind, Layout, Part, PciAddress, Problem, Record, Step, VgpuName};
+use crate::model::{DeviceRef, Kind, Layout, Part, Problem, Record, Step, VgpuName};
 use crate::plan::{Goal, Plan};
 
 /// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
@@ -41,11 +41,8 @@ pub fn execute(subject: &mut Subject<'_>, goal: Goal<'_>) -> Outcome {
 
 /// Creates vGPUs of the last applied layout, and stops at one that fails. They are on record already, and
 /// disturb nothing.
-pub fn restore(link: &mut Link<'_>, gpu: PciAddress, vgpus: Vec<VgpuName>, progress: Progress<'_>) {
-    let done: Vec<Step> =
-        vgpus.into_iter().map(Step::CreateVgpu).take_while(|step| link.perform(step).is_ok()).collect();
-    // Only now, since waking the journal and systemd takes longer than the step.
-    done.into_iter().for_each(|step| progress(Event::Starting { gpu, step }));
+pub fn restore(link: &mut Link<'_>, vgpus: Vec<VgpuName>) -> Vec<Step> {
+    vgpus.into_iter().map(Step::CreateVgpu).take_while(|step| link.perform(step).is_ok()).collect()
 }
 
 /// What follows must not be done without it. vGPUs made in the wrong mode would keep the other sizes

@@ -2,18 +2,18 @@
 //! guests name them differently.
 
 use super::tend::Subject;
-use super::{Intent, Run, history};
+use super::{Intent, Run, memory};
 use crate::model::{DeviceRef, Gpu, Interface, Problem, Record, Vgpu};
 
 /// Without VFs the interface is a guess. Once VFs have proved it wrong it is not made again in this boot, or a
 /// layout that suits only the guess would be begun and undone for ever.
 pub fn correct_guess(run: &Run<'_>, before: &Gpu, mut now: Gpu) -> Gpu {
     let (root, is_sure) = (&run.host.root, |gpu: &Gpu| gpu.vfs.iter().any(|vf| vf.ready));
-    let known = history::proven_interface(root, now.address);
+    let known = memory::proven_interface(root, now.address);
     if !is_sure(&now) {
         now.interface = known.unwrap_or(now.interface);
     } else if known.unwrap_or(before.interface) != now.interface && run.request.intent != Intent::Look {
-        history::note_proven_interface(root, now.address, now.interface);
+        memory::note_proven_interface(root, now.address, now.interface);
     }
     now
 }
@@ -27,7 +27,7 @@ pub fn changes(subject: &Subject<'_>, before: Option<&Record>) -> Vec<Problem> {
     let is_news = before.is_some_and(|old| old.applied.vfs && old.interface != gpu.interface);
     // The record now follows the host, so the rest of this boot has to be told otherwise.
     if is_news && subject.run.request.intent != Intent::Look {
-        history::note_interface_change(root, gpu.address);
+        memory::note_interface_change(root, gpu.address);
     }
     let (moved, nova) = match gpu.interface {
         Interface::Vfio => ("from mdevs to vendor VFIO: its vGPUs are now VFs, with no UUID", "[pci]"),
@@ -40,7 +40,7 @@ pub fn changes(subject: &Subject<'_>, before: Option<&Record>) -> Vec<Problem> {
             "change each guest's hostdev, and list the vGPUs under {nova} in nova.conf; or go back to the earlier kernel and driver"
         ),
     );
-    let notice = (is_news || history::has_interface_changed(root, gpu.address)).then_some(notice);
+    let notice = (is_news || memory::has_interface_changed(root, gpu.address)).then_some(notice);
     let stranded = record.applied.vgpus.iter().flat_map(|vgpu| stranded_guests(subject, vgpu));
     notice.into_iter().chain(stranded).collect()
 }

@@ -8,27 +8,28 @@ use std::collections::BTreeSet;
 use uuid::Uuid;
 
 use super::store::Store;
-use super::{Progress, execute, pause, take_lock};
+use super::{execute, pause, try_lock};
 use crate::config::Config;
 use crate::host::{Access, Host, Session};
 use crate::model::{Gpu, Record, Step, Usage, VgpuName};
 use crate::plan::{self, Goal, Situation};
 
-pub fn mend(host: &Host, config: &Config, mut gpu: Gpu, removed: &[Uuid], progress: Progress<'_>) {
+/// Gives the steps that ran.
+pub fn mend(host: &Host, config: &Config, mut gpu: Gpu, removed: &[Uuid]) -> Option<Vec<Step>> {
     gpu.vgpus.retain(|live| live.uuid.is_none_or(|uuid| !removed.contains(&uuid)));
-    let Ok(_lock) = take_lock(host, progress) else { return };
+    let _lock = try_lock(host)?;
     // The modes change without any event, but not while a vGPU is left.
     let kept_its_modes =
         gpu.vgpus.iter().any(|live| live.uuid.is_some_and(|uuid| host.has_mdev(live.parent, uuid)));
     if !kept_its_modes || pause::is_paused(host) {
-        return;
+        return None;
     }
     let record = Store::new(&host.root).load(gpu.address).ok().filter(|record| record.pending.is_none());
-    let Some(mut vgpus) = record.and_then(|record| to_create(&gpu, &record)) else { return };
-    // `reset` removes mdevs too, and has made them again by the time it lets go of the lock.
+    let mut vgpus = to_create(&gpu, &record?)?;
+    // `reset` removes mdevs too, and may have made them again.
     vgpus.retain(|vgpu| vgpu.uuid.is_some_and(|uuid| !host.has_mdev(vgpu.parent, uuid)));
     let session = Session::new(host, &config.settings.host, Access::Write);
-    execute::restore(&mut session.link(gpu.address), gpu.address, vgpus, progress);
+    Some(execute::restore(&mut session.link(gpu.address), vgpus))
 }
 
 /// `None` if it takes more than creating them. Parameters, for one, must be written ahead in case of a kill.

@@ -3,8 +3,9 @@
 mod aside;
 mod cordon;
 mod execute;
-mod history;
 mod interface;
+pub mod job_definitions;
+mod memory;
 mod mend;
 mod missing;
 mod pause;
@@ -15,6 +16,7 @@ mod tend;
 pub mod tests;
 mod unmanage;
 mod vigil;
+pub mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -23,7 +25,7 @@ use uuid::Uuid;
 
 pub use aside::set_absent_aside;
 pub use cordon::{cordoned, set_cordoned};
-pub use pause::set_paused;
+pub use pause::{is_paused, refusal as pause_refusal, set_paused};
 pub use report::{Event, GpuReport, Report, State};
 pub use store::{load_checked, load_document, save_document};
 pub use unmanage::unmanage;
@@ -32,8 +34,10 @@ pub use vigil::Vigil;
 use crate::config::Config;
 use crate::host::definitions::Listing;
 use crate::host::{self, Access, Host, Session, definitions, files};
-use crate::model::{Defined, Gpu, PciAddress, Problem, Record, Usage};
+use crate::model::{Defined, Definition, Gpu, PciAddress, Problem, Record, Usage};
 use store::Store;
+
+const WRITER_LOCK: &str = "writer.lock";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Intent {
@@ -71,6 +75,7 @@ struct Run<'a> {
     /// Without their VFs and vGPUs.
     gpus: Vec<Gpu>,
     records: BTreeMap<PciAddress, Result<Record, Problem>>,
+    of_jobs: BTreeMap<PciAddress, Definition>,
     /// In the order of their parents.
     defined: Vec<Defined>,
     /// The parents whose mdevctl definitions are too many to read.
@@ -86,7 +91,7 @@ pub fn run(host: &Host, config: &Config, request: &Request, progress: Progress<'
 
 /// There is one writer at a time. No worker inherits the lock, so a hung one does not keep it.
 pub fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
-    let path = host.root.run_path("writer.lock");
+    let path = host.root.run_path(WRITER_LOCK);
     let take = || {
         let file = files::open_lock(&path, 0o600)?;
         if file.try_lock().is_err() {
@@ -98,12 +103,17 @@ pub fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
     take().map_err(|error| files::cannot_write(&path, &error))
 }
 
+/// `None` if another writer has it.
+fn try_lock(host: &Host) -> Option<File> {
+    files::open_lock(&host.root.run_path(WRITER_LOCK), 0o600).ok().filter(|file| file.try_lock().is_ok())
+}
+
 /// Who claims which device, and which have been busy lately. It asks no driver.
 pub fn claims(host: &Host, config: &Config) -> Usage {
     let mut usage = Usage::default();
     let settings = Store::new(&host.root).host_settings(config, false, &mut Vec::new());
     host::read_domains(&host.root, &settings, &mut usage);
-    usage.unsettled = history::busy_within(&host.root, config.settings.settle(), host.kernel.date());
+    usage.unsettled = memory::busy_within(&host.root, config.settings.settle(), host.kernel.date());
     usage
 }
 
@@ -138,7 +148,7 @@ fn run_locked(
         host::read_domains(&host.root, &settings, &mut usage);
     }
     if config.settings.nova.is_some() {
-        usage.unsettled = history::busy_within(&host.root, config.settings.settle(), host.kernel.date());
+        usage.unsettled = memory::busy_within(&host.root, config.settings.settle(), host.kernel.date());
     }
     let session = Session::new(host, &settings, if writes { Access::Write } else { Access::Read });
     let run = Run {
@@ -149,6 +159,7 @@ fn run_locked(
         session,
         store,
         hostname: host.hostname(),
+        of_jobs: job_definitions::load(&host.root, gpus.iter().map(|gpu| gpu.address)),
         gpus,
         records,
         defined,
@@ -167,7 +178,7 @@ fn run_locked(
         if run.may_have_absent_mdevs(&gpus) {
             problems.extend(set_absent_aside(host));
         }
-        history::note_busy(&host.root, &run.usage, &gpus, host.kernel.date());
+        memory::note_busy(&host.root, &run.usage, &gpus, host.kernel.date());
     }
     let cordoned = cordon::cordoned(host).map_err(|problem| problems.push(problem)).unwrap_or_default();
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
@@ -199,25 +210,30 @@ fn owners(
     live.chain(recorded).collect()
 }
 
+/// Side by side on a real host, so that a slow GPU holds up no other. The simulator has one clock.
+fn each_gpu<G: Send, T: Send>(
+    host: &Host,
+    gpus: impl Iterator<Item = G>,
+    work: impl Fn(G) -> T + Sync,
+) -> Vec<T> {
+    if !host.isolated {
+        return gpus.map(work).collect();
+    }
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = gpus.map(|gpu| scope.spawn(|| work(gpu))).collect();
+        let ended = threads.into_iter().map(std::thread::ScopedJoinHandle::join);
+        ended.map(|ended| ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
+}
+
 impl Run<'_> {
     fn includes(&self, address: PciAddress) -> bool {
         self.request.gpus.is_empty() || self.request.gpus.contains(&address)
     }
 
-    /// Side by side on a real host, so that a slow GPU holds up no other. The simulator has one clock.
     fn tend_all(&self) -> Vec<GpuReport> {
         let chosen = self.gpus.iter().filter(|gpu| self.includes(gpu.address));
-        let reports: Vec<GpuReport> = if self.host.isolated {
-            std::thread::scope(|scope| {
-                let threads: Vec<_> = chosen.map(|gpu| scope.spawn(move || tend::tend(self, gpu))).collect();
-                threads
-                    .into_iter()
-                    .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                    .collect()
-            })
-        } else {
-            chosen.map(|gpu| tend::tend(self, gpu)).collect()
-        };
+        let reports = each_gpu(self.host, chosen, |gpu| tend::tend(self, gpu));
         let is_of_interest = |report: &GpuReport| {
             report.state != State::Unmanaged
                 || self.request.gpus.contains(&report.pci_address)

@@ -3,7 +3,7 @@
 
 use std::path::PathBuf;
 
-use super::{Progress, history, take_lock};
+use super::{Progress, memory, take_lock};
 use crate::host::{Host, files};
 use crate::model::Problem;
 
@@ -11,18 +11,18 @@ fn mark(host: &Host) -> PathBuf {
     host.root.run_path("paused")
 }
 
-pub(super) fn is_paused(host: &Host) -> bool {
+pub fn is_paused(host: &Host) -> bool {
     mark(host).exists()
 }
 
-pub(super) fn refusal() -> Problem {
+pub fn refusal() -> Problem {
     Problem::failed("paused", "vgpuctl is paused, and changes no GPU", "run `vgpuctl resume`")
 }
 
 /// Waits for a run in progress, and says whether anything changed.
 pub fn set_paused(host: &Host, paused: bool, progress: Progress<'_>) -> Result<bool, Problem> {
     let (_lock, path) = (take_lock(host, progress)?, mark(host));
-    history::forget_proven_interfaces(&host.root);
+    memory::forget_proven_interfaces(&host.root);
     let changed = is_paused(host) != paused;
     let written = if paused { files::replace(&path, b"") } else { files::remove(&path) };
     written.map(|()| changed).map_err(|error| files::cannot_write(&path, &error))

@@ -4,10 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-use crate::model::{Gpu, Kind, Layout, PciAddress, Problem, Step, Usage, Use, listed, plural};
+use crate::model::{
+    Gpu, Kind, Layout, LiveVgpu, Load, PciAddress, Problem, Step, Usage, Use, listed, plural,
+};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[schema(as = Plan)]
 pub struct Report {
     /// Steps ran, or would.
     pub changed: bool,
@@ -52,12 +56,25 @@ impl Report {
         }
     }
 
+    /// By its PCI address, or NVML's UUID of the card.
+    pub fn named(&self, name: &str) -> Option<&GpuReport> {
+        let has_serial =
+            |found: &GpuReport| found.gpu.as_ref().is_some_and(|gpu| gpu.serial.as_deref() == Some(name));
+        self.gpus.iter().find(|found| name.parse() == Ok(found.pci_address) || has_serial(found))
+    }
+
+    /// The use of a GPU that is passed through.
+    pub fn whole_use(&self, gpu: &Gpu) -> Option<Use> {
+        gpu.is_passed_through().then(|| self.usage.of_whole(gpu))
+    }
+
     pub fn all_problems(&self) -> impl Iterator<Item = &Problem> {
         self.problems.iter().chain(self.gpus.iter().flat_map(|gpu| &gpu.problems))
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = GpuPlan)]
 pub struct GpuReport {
     pub pci_address: PciAddress,
     pub model: Option<String>,
@@ -91,6 +108,8 @@ pub struct GpuReport {
     /// It keeps failing, and the daemon did not try this time.
     #[serde(skip)]
     pub rested: bool,
+    #[serde(skip)]
+    pub load: Option<Load>,
 }
 
 impl GpuReport {
@@ -111,11 +130,27 @@ impl GpuReport {
             planned: None,
             last_failure: Vec::new(),
             rested: false,
+            load: None,
         }
+    }
+
+    /// Each live vGPU, with its users.
+    pub fn vgpus(&self) -> impl Iterator<Item = (&LiveVgpu, &Use)> {
+        self.gpu.iter().flat_map(|gpu| &gpu.vgpus).zip(&self.uses)
+    }
+
+    /// As `status` has it: steps that are still to do because they failed make a GPU failed, and not pending.
+    pub fn standing(&self) -> (State, impl Iterator<Item = &Problem>) {
+        let state = if self.last_failure.is_empty() { self.state } else { State::Failed };
+        (state, self.problems.iter().chain(&self.last_failure))
+    }
+
+    pub fn hangs(&self) -> bool {
+        self.problems.iter().any(|problem| problem.code == "gpu-hung")
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Converged,
@@ -129,6 +164,19 @@ pub enum State {
     Unmanaged,
 }
 
+impl State {
+    pub const ALL: [Self; 8] = [
+        Self::Converged,
+        Self::Pending,
+        Self::Blocked,
+        Self::Invalid,
+        Self::Failed,
+        Self::Missing,
+        Self::Orphaned,
+        Self::Unmanaged,
+    ];
+}
+
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())
@@ -138,9 +186,22 @@ impl fmt::Display for State {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
-    Waiting { gpu: Option<PciAddress>, on: String },
-    Starting { gpu: PciAddress, step: Step },
-    RollingBack { gpu: PciAddress },
+    Waiting {
+        gpu: Option<PciAddress>,
+        on: String,
+    },
+    Starting {
+        gpu: PciAddress,
+        step: Step,
+    },
+    RollingBack {
+        gpu: PciAddress,
+    },
+    /// Only of a GPU on which a step has run.
+    Finished {
+        gpu: PciAddress,
+        state: State,
+    },
 }
 
 impl fmt::Display for Event {
@@ -149,6 +210,7 @@ impl fmt::Display for Event {
             Self::Waiting { gpu: Some(gpu), on } => write!(f, "{gpu}: waiting for {on}"),
             Self::Waiting { gpu: None, on } => write!(f, "waiting for {on}"),
             Self::Starting { gpu, step } => write!(f, "{gpu}: {step}"),
+            Self::Finished { gpu, state } => write!(f, "{gpu}: now {state}"),
             Self::RollingBack { gpu } => {
                 write!(f, "{gpu}: that failed; going back to the last applied layout")
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::execute::{Outcome, execute};
 use super::vigil::{Leeway, Outline};
-use super::{Event, GpuReport, Intent, Run, State, history, interface};
+use super::{Event, GpuReport, Intent, Run, State, interface, job_definitions, memory};
 use crate::host::{self, Link};
 use crate::model::{Blind, Defined, DeviceId, Gpu, Kind, Part, Problem, Record, Selector, Usage, VgpuWish};
 use crate::plan::{self, Choice, Goal, Plan, Situation};
@@ -55,7 +55,8 @@ impl<'a> Subject<'a> {
     }
 
     fn choose(&self) -> Choice<'a> {
-        plan::select(self.run.config, &self.run.hostname, &self.gpu, &self.run.gpus)
+        let Run { config, of_jobs, hostname, gpus, .. } = self.run;
+        plan::select(config, of_jobs.get(&self.gpu.address), hostname, &self.gpu, gpus)
     }
 
     fn may_match_by_model(&self) -> bool {
@@ -228,11 +229,21 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         let remedy = format!("give it a layout, or run `vgpuctl unmanage {address}` to have it forgotten");
         report.problems.push(Problem::warning("orphaned", message, remedy));
     }
+    // Or an emptied config would hand the GPU back to what a job once asked for.
+    let is_superseded = run.of_jobs.get(&address).is_some_and(|own| choice.winner != Some(&own.place));
+    if is_superseded && run.request.intent == Intent::Apply && report.state == State::Converged {
+        report.problems.extend(job_definitions::write(&run.host.root, address, None).err());
+    }
     report.problems.extend(interface::changes(&subject, stored.and_then(|stored| stored.as_ref().ok())));
+    // That the daemon has not watched a device for long makes it careful, but the device no less idle.
+    subject.usage.unsettled.clone_from(&run.usage.unsettled);
     (report.uses, report.baseline) = plan::survey(&subject.situation());
     report.model = subject.gpu.shown_model().map(str::to_owned);
     report.layout = subject.record.map(|record| record.applied).or(report.layout);
     report.gpu = Some(subject.gpu);
+    if run.request.intent != Intent::Look && !report.steps.is_empty() {
+        (run.progress)(Event::Finished { gpu: address, state: report.state });
+    }
     report
 }
 
@@ -241,7 +252,7 @@ fn pursue(subject: &mut Subject<'_>, goal: Goal<'_>, report: &mut GpuReport) {
     if subject.run.request.intent == Intent::Look {
         let plan = subject.plan(goal);
         if !plan.steps.is_empty() {
-            report.last_failure = history::last_failure(root, address);
+            report.last_failure = memory::last_failure(root, address);
         }
         report.planned = Some(plan.blocked_result.unwrap_or(plan.result));
         (report.steps, report.blocked_steps, report.layout) =
@@ -275,7 +286,7 @@ fn pursue(subject: &mut Subject<'_>, goal: Goal<'_>, report: &mut GpuReport) {
     }
     // A run that did not try the change does not know whether it would still fail.
     if !failures.is_empty() || leeway.is_none() || blocked_steps.is_empty() {
-        history::note_failure(root, address, &failures);
+        memory::note_failure(root, address, &failures);
     }
     (report.steps, report.blocked_steps) = (done, blocked_steps);
     report.problems.extend(failures.into_iter().chain(problems));

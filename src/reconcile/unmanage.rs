@@ -1,7 +1,7 @@
 //! Forgets a GPU.
 
 use super::store::Store;
-use super::{Intent, Progress, Report, Request, State, history, run_locked, take_lock};
+use super::{Intent, Progress, Report, Request, State, job_definitions, memory, run_locked, take_lock};
 use crate::config::Config;
 use crate::host::{Host, definitions};
 use crate::model::{PciAddress, Problem, Record, Usage, VfioNodes, listed};
@@ -50,11 +50,14 @@ pub fn unmanage(
             );
             notes.push(Problem::warning("state-set-aside", message, "delete it when you no longer need it"));
         }
+        // First, or a kill in between would have the job's definition take the GPU on anew.
+        let had_job = job_definitions::path(&host.root, address).symlink_metadata().is_ok();
+        job_definitions::write(&host.root, address, None)?;
         store.forget(address)?;
-        history::note_failure(&host.root, address, &[]);
+        memory::note_failure(&host.root, address, &[]);
 
         let after = run_locked(host, config, &request, progress)?.gpus.pop();
-        if stored.is_none() && after.as_ref().is_none_or(|gpu| gpu.gpu.is_none()) {
+        if stored.is_none() && !had_job && after.as_ref().is_none_or(|gpu| gpu.gpu.is_none()) {
             return Err(Problem::invalid(
                 "gpu-missing",
                 format!("there is no GPU at {address}, and no record of one"),
@@ -73,7 +76,7 @@ pub fn unmanage(
             report.gpus.pop().or(after).unwrap_or_else(|| super::GpuReport::new(address, State::Unmanaged));
         gpu.steps.retain(|_| remove_devices);
         (gpu.state, gpu.problems, gpu.blocked_steps) = (State::Unmanaged, notes, Vec::new());
-        Ok(Report { changed: stored.is_some(), gpus: vec![gpu], ..Report::default() })
+        Ok(Report { changed: stored.is_some() || had_job, gpus: vec![gpu], ..Report::default() })
     };
     forget().unwrap_or_else(Report::of_problem)
 }

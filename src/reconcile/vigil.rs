@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::history::{self, Asked};
+use super::memory::{self, Asked};
 use super::mend::mend;
 use super::{GpuReport, Intent, Progress, Report, Request, State, run};
 use crate::config::Config;
 use crate::host::Host;
-use crate::model::{Gpu, Kind, Part, PciAddress, Problem, UseKind};
+use crate::model::{Gpu, Kind, Part, PciAddress, Problem, Step, UseKind};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(15 * 60);
@@ -103,7 +103,7 @@ pub struct Vigil {
 impl Vigil {
     /// A restart with the config that was already applied, as after a crash or an upgrade, asks for nothing.
     pub fn new(host: Host, config: Config) -> Self {
-        let earlier = history::asked(&host.root).filter(|asked| asked.config == config.digest);
+        let earlier = memory::asked(&host.root).filter(|asked| asked.config == config.digest);
         let mut gpus: BTreeMap<PciAddress, Watched> = BTreeMap::new();
         if let Some(Asked { unfinished, managed, .. }) = &earlier {
             unfinished.iter().for_each(|gpu| gpus.entry(*gpu).or_default().unfinished = true);
@@ -118,7 +118,7 @@ impl Vigil {
 
     /// An `apply` or a reload.
     pub fn apply(&mut self, config: Config, request: &Request, progress: Progress<'_>) -> Report {
-        history::note_asked(&self.host.root, None);
+        memory::note_asked(&self.host.root, None);
         let report = run(&self.host, &config, request, progress);
         if !report.paused {
             if request.gpus.is_empty() {
@@ -129,6 +129,14 @@ impl Vigil {
             self.only.iter_mut().for_each(|only| only.extend(&request.gpus));
             (self.config, self.owes_start) = (config, false);
         }
+        self.learn(&report, true);
+        report
+    }
+
+    /// It asks for its own GPUs alone, even if it is killed and the daemon starts again.
+    pub fn apply_for_job(&mut self, request: &Request, progress: Progress<'_>) -> Report {
+        let report = run(&self.host, &self.config, request, progress);
+        self.only.iter_mut().filter(|_| !report.paused).for_each(|only| only.extend(&request.gpus));
         self.learn(&report, true);
         report
     }
@@ -162,13 +170,12 @@ impl Vigil {
 
     /// Makes mdevs again that have just been removed, ahead of the run that must follow. Several GPUs are
     /// left to that run, in which one that hangs holds up no other.
-    pub fn mend(&mut self, removed: &[Uuid], progress: Progress<'_>) {
+    pub fn mend(&mut self, removed: &[Uuid]) -> Option<(PciAddress, Vec<Step>)> {
         let has_lost_some =
             |gpu: &mut Gpu| gpu.vgpus.iter().any(|live| live.uuid.is_some_and(|own| removed.contains(&own)));
         let losers = self.gpus.values_mut().filter_map(|watched| watched.converged.take_if(has_lost_some));
-        if let Ok([gpu]) = <[Gpu; 1]>::try_from(losers.collect::<Vec<_>>()) {
-            mend(&self.host, &self.config, gpu, removed, progress);
-        }
+        let [gpu] = <[Gpu; 1]>::try_from(losers.collect::<Vec<_>>()).ok()?;
+        Some((gpu.address, mend(&self.host, &self.config, gpu, removed)?))
     }
 
     /// The time after `since` at which a retry is due, or a device will have settled.
@@ -203,7 +210,7 @@ impl Vigil {
                 unfinished: those(|w| w.unfinished),
                 managed: those(|w| w.was_managed),
             };
-            history::note_asked(&self.host.root, Some(&asked));
+            memory::note_asked(&self.host.root, Some(&asked));
         }
     }
 }
@@ -211,7 +218,7 @@ impl Vigil {
 impl Watched {
     fn note_idle(&mut self, found: &GpuReport, report: &Report, now: Duration, settle: Duration) {
         let Some(gpu) = &found.gpu else { return self.idle_since.clear() };
-        let whole = gpu.is_passed_through().then(|| report.usage.of_whole(gpu));
+        let whole = report.whole_use(gpu);
         let devices = found.uses.iter().chain(&whole);
         let busy =
             devices.map(|usage| matches!(usage.kind, UseKind::Held | UseKind::Claimed) && !usage.settling);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use uuid::Uuid;
 
 use super::Sim;
-use super::state::{Guest, Process, State, bad, own_driver};
+use super::state::{Guest, Process, State, Work, bad, own_driver};
 use crate::host::{Root, files, hostdev_xml};
 use crate::model::{DeviceRef, PciAddress, Problem};
 
@@ -113,6 +113,13 @@ impl State {
             Guest { uuid: Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes()), devices },
         );
         self.write_domain(root, name)
+    }
+
+    pub fn load_guest(&mut self, name: &str, work: Work) -> Result<(), Problem> {
+        let process = self.processes.iter_mut().find(|process| process.guest.as_deref() == Some(name));
+        let process = process.ok_or_else(|| bad(format!("no guest {name} is running"), "start it first"))?;
+        process.work = Some(work);
+        Ok(())
     }
 
     pub fn stop_guest(&mut self, root: &Root, name: &str) -> Result<(), Problem> {

@@ -29,7 +29,7 @@ pub use cards::MODELS;
 pub use cards::{Card, Profile, Type};
 pub use faults::{Effect, Fault, Operation};
 pub use snapshot::snapshot;
-pub use state::{Branch, Flavour, Process, State};
+pub use state::{Branch, Flavour, Process, State, Work};
 
 use crate::host::{Host, Root, Spare};
 use crate::model::{PciAddress, Problem};

@@ -163,6 +163,17 @@ pub struct Process {
     /// Its systemd unit, and whether that is stopped.
     pub unit: Option<String>,
     pub stopped: bool,
+    /// `None` for a guest that has not loaded NVIDIA's driver.
+    #[serde(default)]
+    pub work: Option<Work>,
+}
+
+/// What a guest makes of each of its vGPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Work {
+    pub percent: u8,
+    pub framebuffer_mib: u32,
+    pub licensed: bool,
 }
 
 pub(super) fn bad(message: impl Into<String>, remedy: impl Into<String>) -> Problem {

@@ -5,10 +5,10 @@ use std::os::unix::fs::symlink;
 
 use serde_json::json;
 
-use crate::daemon::{CONVERGED, Daemon};
 use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, retyped, states};
 use crate::import::forget;
 use crate::reference::identities;
+use crate::running::{CONVERGED, Daemon};
 
 const UUID: &str = "11111111-1111-4111-8111-111111111111";
 const UNITS: &str = "etc/systemd/system";

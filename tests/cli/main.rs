@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod adopt;
+mod api;
 mod changes;
 mod config;
 mod cordon;
@@ -11,6 +12,8 @@ mod daemon;
 mod doctor;
 mod fake_root;
 mod harness;
+mod history;
+mod http;
 mod import;
 mod limits;
 mod maps;
@@ -20,7 +23,9 @@ mod nova_check;
 mod nova_files;
 mod nova_guard;
 mod reference;
+mod running;
 mod service;
 mod simulator;
 mod stored;
+mod top;
 mod usage;

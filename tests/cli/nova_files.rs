@@ -5,9 +5,9 @@ use std::os::unix::fs::{MetadataExt, symlink};
 
 use serde_json::{Value, json};
 
-use crate::daemon::{CONVERGED, Daemon};
 use crate::fake_root::{FIRST, asking_for, host_with, play_driver};
 use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition, items, retyped};
+use crate::running::{CONVERGED, Daemon};
 use crate::service::Systemd;
 
 pub const CONF: &str = "etc/nova/nova.conf.d/vgpuctl.conf";

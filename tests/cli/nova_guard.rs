@@ -1,8 +1,8 @@
 //! No file that vgpuctl writes may stop nova-compute, or lose what the operator had.
 
-use crate::daemon::Daemon;
 use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition};
 use crate::nova_files::{CONF, YAML, read, restarts, with_nova};
+use crate::running::Daemon;
 
 const OWN: &str = "etc/nova/nova.conf";
 

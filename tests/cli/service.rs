@@ -4,9 +4,9 @@ use std::os::unix::net::UnixDatagram;
 
 use nix::sys::signal::Signal;
 
-use crate::daemon::{CONVERGED, Daemon};
 use crate::harness::{DEADLINE, Host, REFERENCE, codes, states};
 use crate::reference::{identities, mdev_identities};
+use crate::running::{CONVERGED, Daemon};
 
 pub struct Systemd(UnixDatagram);
 

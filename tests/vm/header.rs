@@ -11,6 +11,7 @@ use crate::nvml::FFI;
 
 const SEAM: &str = include_str!("../../src/host/nvml/mod.rs");
 const CATALOGUE: &str = include_str!("../../src/host/catalogue.rs");
+const LOAD: &str = include_str!("../../src/host/load.rs");
 const MIG: &str = include_str!("../../src/host/mig.rs");
 const MODES: &str = include_str!("../../src/host/modes.rs");
 
@@ -33,6 +34,11 @@ fn the_constants_are_those_of_the_header() {
         ("NVML_VGPU_SCHEDULER_POLICY_BEST_EFFORT", MODES, "(Policy::BestEffort, "),
         ("NVML_VGPU_SCHEDULER_POLICY_EQUAL_SHARE", MODES, "(Policy::EqualShare, "),
         ("NVML_VGPU_SCHEDULER_POLICY_FIXED_SHARE", MODES, "(Policy::FixedShare, "),
+        ("NVML_GRID_LICENSE_STATE_UNINITIALIZED", LOAD, "(License::Uninitialized, "),
+        ("NVML_GRID_LICENSE_STATE_UNLICENSED_UNRESTRICTED", LOAD, "(License::Unrestricted, "),
+        ("NVML_GRID_LICENSE_STATE_UNLICENSED_RESTRICTED", LOAD, "(License::Restricted, "),
+        ("NVML_GRID_LICENSE_STATE_UNLICENSED", LOAD, "(License::Unlicensed, "),
+        ("NVML_GRID_LICENSE_STATE_LICENSED", LOAD, "(License::Licensed, "),
     ]
     .map(|(theirs, source, before)| (theirs.to_owned(), value(source, before)))
     .into();
@@ -66,6 +72,7 @@ fn the_structs_are_as_large_as_those_of_the_header() {
         nvmlVgpuSchedulerCapabilities_t nvmlVgpuSchedulerGetState_t nvmlVgpuSchedulerSetState_t
         nvmlVgpuPlacementList_v1_t nvmlVgpuPlacementList_v2_t
         nvmlVgpuHeterogeneousMode_t nvmlVgpuTypeMaxInstance_t
+        nvmlUtilization_t nvmlValue_t nvmlVgpuInstanceUtilizationSample_t nvmlVgpuLicenseInfo_t
     };
     let words = FFI.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
     let used: BTreeSet<&str> =

@@ -28,6 +28,7 @@ fn every_raw_call_is_made_and_none_is_made_wrongly() {
     wait_for_other_clients(&machine);
     change_modes(&machine);
     use_an_older_driver(&machine);
+    read_loads(&machine);
 
     let log = machine.sh("journalctl --dmesg --output cat --grep 'nvml: answered'");
     let answered: BTreeSet<&str> = log.split_whitespace().collect();
@@ -109,4 +110,17 @@ fn use_an_older_driver(machine: &Machine) {
     let after = machine.mdevs();
     assert_eq!(after["0000:17:00.1"], before["0000:17:00.1"]);
     assert_eq!(kinds(&after)[1].1, "nvidia-1054");
+}
+
+/// The MIG instance's guest is still running.
+fn read_loads(machine: &Machine) {
+    machine.hold_mdev(&machine.mdevs()["0000:65:00.1"], "keep-group", "render-2");
+    let top = machine.run("vgpuctl top --json").exits(0).json();
+    let readings = |address| {
+        let (gpu, keys) = (gpu(&top, address), ["utilization_percent", "framebuffer_used_bytes", "license"]);
+        json!([gpu["utilization_percent"], keys.map(|key| &gpu["vgpus"][0][key])])
+    };
+    let engines = json!({"sm": 41, "memory": 42, "encoder": 43, "decoder": 44});
+    assert_eq!(readings(SLICED_GPU), json!([51, [engines, 5u64 << 30, "restricted"]]));
+    assert_eq!(readings(MIG_GPU), json!([null, [null, 5u64 << 30, "restricted"]]));
 }

@@ -107,7 +107,26 @@ fn a_definition_that_names_no_readable_gpu_has_an_unknown_selector() {
 fn a_mistake_outside_the_definitions_concerns_the_whole_config() {
     for (text, code, words) in [
         ("[deamon]", "unknown-key", "did you mean `daemon`?"),
-        ("api.port = 1", "unknown-key", "takes no keys"),
+        ("api.port = 1", "unknown-key", "the keys here are administrators"),
+        ("api.listen = 'localhost:9443'", "bad-value", "127.0.0.1:9443"),
+        ("api.readers = 'alice, bob'", "bad-value", "write a list"),
+        ("api.clients = [{ name = 'ci' }]", "missing-key", "`role`"),
+        ("api.clients = [{ name = 'ci', role = 'root' }]", "bad-value", "administrator"),
+        (
+            "api.clients = [{ name = 'a', role = 'reader' }, { name = 'a', role = 'reader' }]",
+            "conflict",
+            "own",
+        ),
+        (
+            "api = { listen = '[::]:1', certificate_file = '/c', key_file = '/k', clients = { name = 'a', role = 'reader' } }",
+            "missing-key",
+            "client_ca_file",
+        ),
+        (
+            "api = { listen = '[::]:1', clients = [{ name = 'a', role = 'reader', token_file = '/t' }] }",
+            "missing-key",
+            "always TLS",
+        ),
         ("vgpu_definitions = 1", "bad-value", "`[[vgpu_definitions]]` above"),
         ("host.domain_dirs = ['qemu']", "bad-value", "absolute paths"),
         ("host.domain_dirs = ['/etc/../qemu']", "bad-value", "absolute paths"),

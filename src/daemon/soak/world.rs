@@ -14,6 +14,7 @@ use super::story::{Blow, BootTrouble, Event, MANAGED, Setting, Trouble};
 use crate::config::{Config, Source};
 use crate::daemon::api::{ApplyRequest, Message};
 use crate::daemon::engine::{Action, Client, Engine};
+use crate::history;
 use crate::host::Kernel;
 use crate::model::PciAddress;
 use crate::reconcile::tests::Rig;
@@ -152,16 +153,16 @@ impl World {
     fn start(&mut self, cause: Cause) -> Verdict {
         let (host, source) = (self.rig.host.clone(), self.source());
         let config = Config::load(&source);
-        self.engine = Some(Engine::new(host, source, config, Arc::default()).unwrap());
+        self.engine = Some(Engine::new(host, source, config, Arc::default(), Arc::default()).unwrap());
         self.outside.lock().removed = Some(Vec::new());
-        self.run(cause, |engine, client| engine.repair(true, Some(client)))
+        self.run(cause, |engine, client| engine.repair(Some("start"), Some(client)))
     }
 
     fn apply(&mut self, gpu: Option<usize>) -> Verdict {
         let request =
             ApplyRequest { gpus: gpu.iter().map(|gpu| self.gpus[*gpu]).collect(), ..Default::default() };
         self.run(Cause::Apply(gpu), |engine, client| {
-            engine.act(Action::Apply(request, Some(client.clone())))
+            engine.act(Action::Apply(request, history::Cause::of("root", "apply"), Some(client.clone())))
         })?;
         self.wait(Duration::ZERO)
     }
@@ -180,7 +181,7 @@ impl World {
             if runs > 200 {
                 return broken("the daemon rests", format!("it ran {runs} times in {:?}", time - left));
             }
-            self.run(Cause::Unasked, |engine, client| engine.repair(false, Some(client)))?;
+            self.run(Cause::Unasked, |engine, client| engine.repair(None, Some(client)))?;
         }
     }
 

@@ -12,7 +12,7 @@ use nvml_wrapper_sys::bindings as sys;
 
 use super::{Answer, Capability, Code, ComputeProfile, InstanceProfile, Nvml, NvmlError, NvmlGpu};
 use crate::host::Root;
-use crate::model::{PciAddress, Span};
+use crate::model::{Engines, PciAddress, Span};
 
 const FILE_NAME: &str = "libnvidia-ml.so.1";
 /// More entries than any of NVML's lists has, so that one call does and no count can grow between two.
@@ -46,6 +46,9 @@ impl Plain for u32 {}
 impl Plain for u64 {}
 impl Plain for sys::nvmlMemory_t {}
 impl Plain for sys::nvmlProcessInfo_t {}
+impl Plain for sys::nvmlUtilization_t {}
+impl Plain for sys::nvmlVgpuInstanceUtilizationSample_t {}
+impl Plain for sys::nvmlVgpuLicenseInfo_t {}
 impl Plain for sys::nvmlGpuInstance_t {}
 impl Plain for sys::nvmlGpuInstanceInfo_t {}
 impl Plain for sys::nvmlGpuInstancePlacement_t {}
@@ -232,6 +235,41 @@ impl NvmlGpu for Session {
 
     fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32> {
         out(|id| call!(self, nvmlVgpuInstanceGetGpuInstanceId(vgpu, id)))
+    }
+
+    fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String> {
+        let mut kind = 0;
+        text(|buffer, size| call!(self, nvmlVgpuInstanceGetVmID(vgpu, buffer, size, &raw mut kind)))
+    }
+
+    fn utilization(&self) -> Answer<u32> {
+        out(|rates| call!(self, nvmlDeviceGetUtilizationRates(self.device, rates))).map(|rates| rates.gpu)
+    }
+
+    fn vgpu_utilization(&self) -> Answer<Vec<(u32, Engines)>> {
+        let mut kind = 0;
+        let samples = list(ROOM, |samples, count| {
+            call!(self, nvmlDeviceGetVgpuUtilization(self.device, 0, &raw mut kind, count, samples))
+        })?;
+        // SAFETY: every member of the union is a plain number, and all of it was zeroed before the call.
+        let percent = |value: sys::nvmlValue_t| unsafe { value.uiVal };
+        let engines = |sample: &sys::nvmlVgpuInstanceUtilizationSample_t| Engines {
+            sm: percent(sample.smUtil),
+            memory: percent(sample.memUtil),
+            encoder: percent(sample.encUtil),
+            decoder: percent(sample.decUtil),
+        };
+        let known = samples.iter().filter(|_| kind == sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT);
+        Ok(known.map(|sample| (sample.vgpuInstance, engines(sample))).collect())
+    }
+
+    fn vgpu_framebuffer_used(&self, vgpu: u32) -> Answer<u64> {
+        out(|bytes| call!(self, nvmlVgpuInstanceGetFbUsage(vgpu, bytes)))
+    }
+
+    fn vgpu_license(&self, vgpu: u32) -> Answer<(bool, u32)> {
+        let info = out(|info| call!(self, nvmlVgpuInstanceGetLicenseInfo_v2(vgpu, info)))?;
+        Ok((info.isLicensed != 0, info.currentState))
     }
 
     fn heterogeneous_mode(&self) -> Answer<bool> {

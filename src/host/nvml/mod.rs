@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 pub use ffi::Library;
 
-use crate::model::{PciAddress, Span};
+use crate::model::{Engines, PciAddress, Span};
 
 pub type Answer<T> = Result<T, NvmlError>;
 
@@ -41,6 +41,16 @@ pub trait NvmlGpu {
     fn active_vgpus(&self) -> Answer<Vec<u32>>;
     fn vgpu_mdev_uuid(&self, vgpu: u32) -> Answer<String>;
     fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32>;
+    /// The guest's UUID, or on other hypervisors than KVM a number.
+    fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String>;
+
+    /// In percent. Not with MIG on.
+    fn utilization(&self) -> Answer<u32>;
+    /// By vGPU, over all the samples that the driver has kept. NOT_FOUND if it has none.
+    fn vgpu_utilization(&self) -> Answer<Vec<(u32, Engines)>>;
+    fn vgpu_framebuffer_used(&self, vgpu: u32) -> Answer<u64>;
+    /// Whether it is licensed, and its state. DRIVER_NOT_LOADED speaks of the guest's driver.
+    fn vgpu_license(&self, vgpu: u32) -> Answer<(bool, u32)>;
 
     fn heterogeneous_mode(&self) -> Answer<bool>;
     fn set_heterogeneous_mode(&self, enabled: bool) -> Answer<()>;

@@ -100,9 +100,9 @@ fn an_mdev_is_not_defined_until_it_is_on_record() {
 #[test]
 fn a_stranger_that_is_only_tolerated_is_not_defined() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("vgpus = { nvidia-565 = 2 }"));
+    rig.converge(&asking("vgpus = { A40-12Q = 2 }"));
     let defined = rig.defined();
-    rig.create_by_hand("0000:17:00.6", "nvidia-565", 1);
+    rig.create_by_hand("0000:17:00.6", &rig.types(first())[0], 1);
     assert_eq!(states(&rig.apply("")), [State::Orphaned]);
     assert_eq!((rig.devices(first()).len(), rig.defined()), (3, defined));
 }
@@ -111,7 +111,7 @@ fn a_stranger_that_is_only_tolerated_is_not_defined() {
 fn a_vgpu_whose_vf_the_card_no_longer_has_costs_no_other_its_return() {
     let rig = Rig::of("a40");
     rig.converge(&asking(
-        "virtual_functions = [{ mdev_type = 566, index = 0 }, { mdev_type = 566, index = 3 }]",
+        "virtual_functions = [{ mdev_type = 565, index = 0 }, { mdev_type = 565, index = 3 }]",
     ));
     rig.reboot();
     rig.alter_card(|card| card.total_vfs = 3);

@@ -31,7 +31,7 @@ fn removed_mdevs_return_as_they_were_without_a_look_at_the_driver() {
     let mut vigil = started(&rig, REFERENCE);
     let (before, removed) = (rig.identities(), remove(&rig, 2));
     rig.fault(Effect::Hang, Operation::Query, first(), None);
-    vigil.mend(&removed, &|_| {});
+    vigil.mend(&removed);
     assert_eq!(rig.identities(), before);
 }
 
@@ -58,7 +58,7 @@ fn whatever_is_in_doubt_is_left_to_the_whole_run() {
         let rig = Rig::of("a100-80gb");
         let mut vigil = started(&rig, &asking(&format!("{QUARTERS}{more}")));
         let removed = doubt(&rig, &mut vigil);
-        assert_eq!(rig.changes(|| vigil.mend(&removed, &|_| {})).1, [""; 0], "{why}");
+        assert_eq!(rig.changes(|| vigil.mend(&removed)).1, [""; 0], "{why}");
     }
 }
 
@@ -69,7 +69,7 @@ fn two_gpus_are_left_to_the_run_that_takes_them_side_by_side() {
     let DeviceRef::Mdev(other) = rig.devices(second())[0] else { panic!("it is no mdev") };
     rig.remove_by_hand(DeviceRef::Mdev(other));
     let removed = [remove(&rig, 1)[0], other];
-    assert_eq!(rig.changes(|| vigil.mend(&removed, &|_| {})).1, [""; 0]);
+    assert_eq!(rig.changes(|| vigil.mend(&removed)).1, [""; 0]);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn a_refusal_costs_nothing_and_the_whole_run_then_succeeds() {
     let mut vigil = started(&rig, &asking(QUARTERS));
     let (before, removed) = (rig.identities(), remove(&rig, 1));
     rig.fault(Effect::Fail, Operation::CreateVgpu, first(), Some(1));
-    vigil.mend(&removed, &|_| {});
+    vigil.mend(&removed);
     assert_eq!(rig.devices(first()).len(), 3);
     assert_eq!((states(&vigil.repair(false, &|_| {})), rig.identities()), (vec![State::Converged], before));
 }

@@ -4,12 +4,14 @@ use std::ops::RangeInclusive;
 
 use super::{Session, compute_profile, compute_profile_by_id, instance, instance_id, instance_mut, require};
 use crate::host::nvml::{Answer, Capability, Code, ComputeProfile, InstanceProfile, NvmlError, NvmlGpu};
-use crate::model::Span;
+use crate::model::{Engines, Span};
 use crate::sim::Operation;
 use crate::sim::cards::Type;
 use crate::sim::state::{Branch, Compute, Flavour, Instance};
 
 const FIXED_SHARE: u32 = 3;
+const UNLICENSED_RESTRICTED: u32 = 3;
+const LICENSED: u32 = 5;
 const TIME_SLICES: RangeInclusive<u32> = 1_000_000..=30_000_000;
 
 impl NvmlGpu for Session {
@@ -102,6 +104,44 @@ impl NvmlGpu for Session {
     fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32> {
         self.ask_started("nvmlVgpuInstanceGetGpuInstanceId", vgpu, |vgpu| {
             Ok(vgpu.instance.unwrap_or(u32::MAX))
+        })
+    }
+
+    fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String> {
+        self.ask_guest("nvmlVgpuInstanceGetVmID", vgpu, |state, process| {
+            let guest = process.guest.as_ref().and_then(|name| state.guests.get(name));
+            guest.map(|guest| guest.uuid.to_string()).ok_or(Code::UNKNOWN)
+        })
+    }
+
+    fn utilization(&self) -> Answer<u32> {
+        self.ask("nvmlDeviceGetUtilizationRates", |state, gpu, _| {
+            let each = self.guests(state, gpu).filter_map(|(_, process)| process.work);
+            let sum: u32 = each.map(|work| u32::from(work.percent)).sum();
+            require(!gpu.mig_mode, Code::NOT_SUPPORTED).map(|()| sum.min(100))
+        })
+    }
+
+    fn vgpu_utilization(&self) -> Answer<Vec<(u32, Engines)>> {
+        self.ask_vgpu_host("nvmlDeviceGetVgpuUtilization", |state, gpu, _| {
+            require(!gpu.mig_mode, Code::NOT_SUPPORTED)?;
+            let engines = |sm: u32| Engines { sm, memory: sm / 2, encoder: 0, decoder: 0 };
+            let working = self.guests(state, gpu).filter_map(|(id, process)| Some((id, process.work?)));
+            let samples: Vec<_> = working.map(|(id, work)| (id, engines(work.percent.into()))).collect();
+            require(!samples.is_empty(), Code::NOT_FOUND).map(|()| samples)
+        })
+    }
+
+    fn vgpu_framebuffer_used(&self, vgpu: u32) -> Answer<u64> {
+        self.ask_guest("nvmlVgpuInstanceGetFbUsage", vgpu, |_, process| {
+            Ok(process.work.map_or(0, |work| u64::from(work.framebuffer_mib) << 20))
+        })
+    }
+
+    fn vgpu_license(&self, vgpu: u32) -> Answer<(bool, u32)> {
+        self.ask_guest("nvmlVgpuInstanceGetLicenseInfo_v2", vgpu, |_, process| {
+            let licensed = process.work.ok_or(Code::DRIVER_NOT_LOADED)?.licensed;
+            Ok((licensed, if licensed { LICENSED } else { UNLICENSED_RESTRICTED }))
         })
     }
 

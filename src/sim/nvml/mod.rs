@@ -4,7 +4,7 @@ mod calls;
 
 use super::cards::{Card, Type};
 use super::faults::Stop;
-use super::state::{Flavour, Gpu, Instance, State, Vgpu};
+use super::state::{Flavour, Gpu, Instance, Process, State, Vgpu};
 use super::{Operation, Sim};
 use crate::host::nvml::{Answer, Code, ComputeProfile, Nvml, NvmlError, NvmlGpu};
 use crate::model::{PciAddress, Span};
@@ -86,6 +86,29 @@ impl Session {
         self.ask_vgpu_host(call, |state, gpu, _| {
             self.started(state, gpu).find(|vgpu| vgpu.group == id).ok_or(Code::NOT_FOUND).and_then(look)
         })
+    }
+
+    fn ask_guest<T>(
+        &self,
+        call: &'static str,
+        id: u32,
+        look: impl FnOnce(&State, &Process) -> Refusal<T>,
+    ) -> Answer<T> {
+        self.ask_vgpu_host(call, |state, gpu, _| {
+            let found = self.guests(state, gpu).find(|(own, _)| *own == id);
+            look(state, found.ok_or(Code::NOT_FOUND)?.1)
+        })
+    }
+
+    /// The id of each started vGPU, and its guest's process.
+    fn guests<'a>(
+        &self,
+        state: &'a State,
+        gpu: &'a Gpu,
+    ) -> impl Iterator<Item = (u32, &'a Process)> + use<'a> {
+        let address = self.address;
+        self.started(state, gpu)
+            .filter_map(move |vgpu| Some((vgpu.group, state.holder(state.ref_of(address, vgpu))?)))
     }
 
     fn started<'a>(&self, state: &'a State, gpu: &'a Gpu) -> impl Iterator<Item = &'a Vgpu> + use<'a> {

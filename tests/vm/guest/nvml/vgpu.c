@@ -205,6 +205,71 @@ nvmlReturn_t nvmlVgpuInstanceGetGpuInstanceId(nvmlVgpuInstance_t handle, unsigne
 	return DONE;
 }
 
+nvmlReturn_t nvmlVgpuInstanceGetVmID(nvmlVgpuInstance_t handle, char *id, unsigned int size, nvmlVgpuVmIdType_t *kind)
+{
+	struct card_vgpu vgpu;
+
+	TRY(load_vgpu(handle, &vgpu));
+	DEMAND(id && kind && size >= NVML_DEVICE_UUID_BUFFER_SIZE, INSUFFICIENT_SIZE);
+	put_text(id, size, "5b1c0000-0000-4000-8000-000000000001");
+	*kind = NVML_VGPU_VM_ID_UUID;
+	return DONE;
+}
+
+/* Each reading is a number of its own, so that one taken for another shows. */
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates)
+{
+	LOAD(device, DEVICE);
+	REFUSE_UNLESS(!gpu.settings.mig_mode, NOT_SUPPORTED);
+	*rates = (nvmlUtilization_t){ .gpu = 51, .memory = 52 };
+	return DONE;
+}
+
+nvmlReturn_t nvmlDeviceGetVgpuUtilization(nvmlDevice_t device, unsigned long long since, nvmlValueType_t *kind,
+					  unsigned int *count, nvmlVgpuInstanceUtilizationSample_t *samples)
+{
+	LOAD(device, DEVICE);
+	DEMAND(!since && kind && samples && *count >= CARD_VFS, INVALID_ARGUMENT);
+	REFUSE_UNLESS(!gpu.settings.mig_mode, NOT_SUPPORTED);
+	memset(samples, 0xee, *count * sizeof(*samples));
+	*kind = NVML_VALUE_TYPE_UNSIGNED_INT;
+	*count = 0;
+	for (int vf = 0; vf < CARD_VFS; vf++) {
+		nvmlVgpuInstanceUtilizationSample_t *sample = &samples[*count];
+
+		if (!gpu.vgpus[vf].started)
+			continue;
+		sample->vgpuInstance = gpu.bus << 8 | vf;
+		sample->smUtil.uiVal = 41;
+		sample->memUtil.uiVal = 42;
+		sample->encUtil.uiVal = 43;
+		sample->decUtil.uiVal = 44;
+		++*count;
+	}
+	REFUSE_UNLESS(*count, NOT_FOUND);
+	return DONE;
+}
+
+nvmlReturn_t nvmlVgpuInstanceGetFbUsage(nvmlVgpuInstance_t handle, unsigned long long *bytes)
+{
+	struct card_vgpu vgpu;
+
+	TRY(load_vgpu(handle, &vgpu));
+	*bytes = 5 * GIGABYTE;
+	return DONE;
+}
+
+nvmlReturn_t nvmlVgpuInstanceGetLicenseInfo_v2(nvmlVgpuInstance_t handle, nvmlVgpuLicenseInfo_t *info)
+{
+	struct card_vgpu vgpu;
+
+	TRY(load_vgpu(handle, &vgpu));
+	memset(info, 0xee, sizeof(*info));
+	info->isLicensed = 0;
+	info->currentState = NVML_GRID_LICENSE_STATE_UNLICENSED_RESTRICTED;
+	return DONE;
+}
+
 nvmlReturn_t nvmlDeviceGetVgpuHeterogeneousMode(nvmlDevice_t device, nvmlVgpuHeterogeneousMode_t *query)
 {
 	LOAD(device, DEVICE);

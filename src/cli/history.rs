@@ -1,0 +1,46 @@
+//! `history`.
+
+use serde_json::json;
+
+use super::Context;
+use super::output::{Answer, BOLD, DIM, RED, brief, paint, plain};
+use crate::daemon::client;
+use crate::history::{self, Entry};
+use crate::model::PciAddress;
+
+pub fn history(context: &Context, gpu: Option<PciAddress>, limit: u32) -> Answer {
+    let root = &context.host.root;
+    let entries = history::list(root, gpu, None, limit).or_else(|problem| {
+        // The file is root's alone, and the daemon shows it to its readers.
+        let route =
+            format!("/v1/history?limit={limit}{}", gpu.map(|gpu| format!("&gpu={gpu}")).unwrap_or_default());
+        let asked = (problem.code == "needs-root").then(|| client::get::<client::History>(root, &route));
+        asked.flatten().unwrap_or(Err(vec![problem])).map(|found| found.value)
+    });
+    let entries = match entries {
+        Ok(entries) => entries,
+        Err(problems) => return Answer::of_problems(problems),
+    };
+    let text = match &entries[..] {
+        [] => "No change is on record.\n".to_owned(),
+        entries => entries.iter().map(as_text).collect::<Vec<_>>().join("\n"),
+    };
+    Answer::new(json!({"entries": entries}), text, Vec::new())
+}
+
+fn as_text(entry: &Entry) -> String {
+    let job = entry.job.as_ref().map(|job| format!(" {job}")).unwrap_or_default();
+    let parts = [
+        Some(paint(DIM, &entry.time)),
+        entry.gpu.as_ref().map(|gpu| paint(BOLD, gpu)),
+        Some(plain(&format!("{}{job}, by {}", entry.why, entry.who))),
+        (entry.outcome != "done").then(|| paint(RED, &entry.outcome)),
+    ];
+    let mut text = parts.into_iter().flatten().collect::<Vec<_>>().join("  ") + "\n";
+    text.extend(
+        entry.definition.iter().map(|place| format!("  {}\n", paint(DIM, &format!("defined at {place}")))),
+    );
+    text.extend(entry.changes.iter().map(|change| format!("  {}\n", plain(change))));
+    text.extend(entry.problems.iter().map(|problem| brief(problem, "  ")));
+    text
+}

@@ -1,0 +1,162 @@
+//! `job`: the API's jobs, through the daemon's socket.
+
+use std::time::{Duration, Instant};
+
+use clap::{Args, Subcommand, ValueEnum};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::Context;
+use super::change::step_lines;
+use super::output::{Answer, BOLD, paint, plain, say, table};
+use crate::daemon::client::{self, Answered};
+use crate::jobs::{DeploymentMode, GpuMode, store};
+use crate::model::{PciAddress, Problem, Series, listed};
+use crate::view::job::{JobList, JobResource, ProvisioningState};
+
+const POLL: Duration = Duration::from_millis(100);
+/// A daemon that is restarted goes on with the job.
+const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Subcommand)]
+pub enum JobVerb {
+    /// Cut GPUs into equal vGPUs, and wait for the result
+    CreatePartition {
+        count: u32,
+        /// Q, C, B or A [default: the first of these on offer]
+        #[arg(long)]
+        series: Option<Series>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Move GPUs between passthrough and partitions, and wait for the result
+    SwitchMode {
+        #[arg(ignore_case = true)]
+        mode: Mode,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// List the jobs, the newest first
+    List {
+        #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(store::KEPT)))]
+        limit: u32,
+    },
+    /// Show one job
+    Show { id: Uuid },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Mode {
+    /// Passthrough
+    #[value(alias = "passthrough")]
+    Dda,
+    /// Partitions
+    #[value(alias = "partitions")]
+    Gpup,
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// Only this GPU; may be repeated
+    #[arg(long = "gpu", value_name = "ADDRESS")]
+    gpus: Vec<PciAddress>,
+    /// Only plan
+    #[arg(long)]
+    validate: bool,
+}
+
+pub fn run(context: &Context, verb: JobVerb) -> Answer {
+    let root = &context.host.root;
+    let answer = match verb {
+        JobVerb::CreatePartition { count, series, options } => {
+            submit(context, "GpuCreatePartition", json!({"partitionCount": count, "series": series}), options)
+        }
+        JobVerb::SwitchMode { mode, options } => {
+            let mode = if matches!(mode, Mode::Dda) { GpuMode::Passthrough } else { GpuMode::Partitions };
+            submit(context, "GpuSwitchMode", json!({"mode": mode}), options)
+        }
+        JobVerb::List { limit } => served(client::get(root, &format!("/v1/jobs?limit={limit}"))).map(list),
+        JobVerb::Show { id } => {
+            served(client::get(root, &format!("/v1/jobs/{id}"))).map(|job| show(&job).exiting(0))
+        }
+    };
+    answer.unwrap_or_else(Answer::of_problems)
+}
+
+fn served<T>(answered: Answered<T>) -> Result<T, Vec<Problem>> {
+    let absent = Problem::failed(
+        "daemon-absent",
+        "jobs are the daemon's, and none is running",
+        "start vgpuctl.service",
+    );
+    answered.unwrap_or(Err(vec![absent]))
+}
+
+fn submit(
+    context: &Context,
+    job_type: &str,
+    mut properties: Value,
+    options: Options,
+) -> Result<Answer, Vec<Problem>> {
+    properties["gpus"] = json!(Some(options.gpus).filter(|gpus| !gpus.is_empty()));
+    properties["deploymentMode"] =
+        json!(if options.validate { DeploymentMode::Validate } else { DeploymentMode::Deploy });
+    let (root, route) = (&context.host.root, format!("/v1/jobs/{job_type}"));
+    let mut job: JobResource = served(client::put(root, &route, &json!({"properties": properties})))?;
+    say(&format!("job {} is stored; it goes on if this command ends", job.properties.job_id));
+    let mut answered = Instant::now();
+    while job.properties.status == ProvisioningState::InProgress {
+        std::thread::sleep(POLL);
+        match served(client::get(root, &job.id)) {
+            Ok(now) => (job, answered) = (now, Instant::now()),
+            Err(problems) if answered.elapsed() > RESTART_PATIENCE => return Err(problems),
+            Err(_) => {}
+        }
+    }
+    Ok(show(&job))
+}
+
+fn show(job: &JobResource) -> Answer {
+    let own = &job.properties;
+    let title = format!("{:?}  {:?}  {:?}", own.job_type, own.deployment_mode, own.status);
+    let mut text = format!("{}  {title}\n", paint(BOLD, &own.job_id.to_string()));
+    for step in job.steps() {
+        text += &format!("{}\n{}", plain(&step.description), step_lines(&step.vgpuctl.steps, false));
+    }
+    let warnings = job.steps().flat_map(|step| &step.vgpuctl.problems).filter(|problem| !problem.is_error());
+    let problems = own.error.iter().flat_map(|error| &error.details).chain(warnings).cloned().collect();
+    let changed = job.steps().any(|step| !step.vgpuctl.steps.is_empty());
+    Answer::new(json!({"changed": changed, "job": job}), text, problems)
+}
+
+fn list(jobs: JobList) -> Answer {
+    let row = |job: &JobResource| {
+        let own = &job.properties;
+        let status = match own.status {
+            ProvisioningState::InProgress => format!("{}%", own.reported_properties.percent_complete),
+            status => format!("{status:?}"),
+        };
+        let kind = format!(
+            "{:?}{}",
+            own.job_type,
+            if own.deployment_mode == DeploymentMode::Validate { " (validate)" } else { "" }
+        );
+        vec![
+            own.job_id.to_string(),
+            own.start_time_utc.clone(),
+            kind,
+            status,
+            own.created_by.clone(),
+            listed(&own.gpus),
+        ]
+    };
+    let text = match &jobs.value[..] {
+        [] => "No job is on record.\n".to_owned(),
+        all => table(
+            "",
+            &["JOB", "STARTED", "TYPE", "STATUS", "BY", "GPUS"],
+            &all.iter().map(row).collect::<Vec<_>>(),
+        ),
+    };
+    Answer::new(json!({"jobs": jobs.value}), text, Vec::new())
+}

@@ -1,0 +1,219 @@
+//! The routes of jobs.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use serde::Deserialize;
+use utoipa::{IntoParams, IntoResponses, ToSchema};
+
+use super::access::Caller;
+use super::failure::{Body, Name, Query, limit};
+use super::{Api, ErrorResponse, Failure, off_thread};
+use crate::config::{Config, MAX_ENTRIES};
+use crate::daemon::engine::Action;
+use crate::jobs::{Admission, DeploymentMode, GpuMode, Job, JobType, Task, is_conflict, store};
+use crate::model::{Problem, Series};
+use crate::view::job::{JobList, JobResource};
+
+/// An unknown field is refused: a misspelt `gpus` would otherwise stand for every GPU.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreatePartition {
+    #[schema(inline)]
+    properties: CreatePartitionProperties,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct CreatePartitionProperties {
+    #[serde(rename = "jobType")]
+    #[schema(inline)]
+    _job_type: Option<CreatePartitionType>,
+    #[serde(default)]
+    deployment_mode: DeploymentMode,
+    #[schema(minimum = 1, maximum = 256, example = 4)]
+    #[serde(deserialize_with = "whole_number")]
+    partition_count: u32,
+    /// By default the first of Q, C, B and A that the GPU offers.
+    series: Option<Series>,
+    /// By PCI address or `gpuId`. By default every capable GPU that is neither in a pool nor `unmanaged`.
+    #[schema(min_items = 1, max_items = 256, example = json!(["0000:17:00.0"]))]
+    gpus: Option<Vec<String>>,
+}
+
+/// To JSON, 4.0 is an integer.
+fn whole_number<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+    let number = f64::deserialize(deserializer)?;
+    let whole = Some(number as u32).filter(|whole| f64::from(*whole) == number);
+    whole.ok_or_else(|| serde::de::Error::custom(format!("{number} is not a count")))
+}
+
+#[derive(Deserialize, ToSchema)]
+enum CreatePartitionType {
+    GpuCreatePartition,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SwitchMode {
+    #[schema(inline)]
+    properties: SwitchModeProperties,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct SwitchModeProperties {
+    #[serde(rename = "jobType")]
+    #[schema(inline)]
+    _job_type: Option<SwitchModeType>,
+    #[serde(default)]
+    deployment_mode: DeploymentMode,
+    mode: GpuMode,
+    /// By PCI address or `gpuId`. By default every GPU that is neither in a pool nor `unmanaged`.
+    #[schema(min_items = 1, max_items = 256, example = json!(["0000:17:00.0"]))]
+    gpus: Option<Vec<String>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+enum SwitchModeType {
+    GpuSwitchMode,
+}
+
+#[derive(IntoResponses)]
+#[expect(dead_code, clippy::large_enum_variant, reason = "it only describes the responses")]
+enum Submitted {
+    /// The job is stored, and runs in its turn
+    #[response(status = CREATED, headers(("Location" = String, description = "The job's route")))]
+    Stored(JobResource),
+    /// The config selects one of the GPUs, or has a mistake; or vgpuctl is paused
+    #[response(status = CONFLICT)]
+    Conflict(ErrorResponse),
+    /// A GPU does not exist, or cannot be cut so
+    #[response(status = UNPROCESSABLE_ENTITY)]
+    Impossible(ErrorResponse),
+    /// Too many jobs are unfinished
+    #[response(status = TOO_MANY_REQUESTS)]
+    Full(ErrorResponse),
+}
+
+#[derive(IntoResponses)]
+#[expect(dead_code, clippy::large_enum_variant, reason = "it only describes the responses")]
+enum Fetched {
+    /// The job
+    #[response(status = OK)]
+    Found(JobResource),
+    /// There is no such job, or no longer
+    #[response(status = NOT_FOUND)]
+    Absent(ErrorResponse),
+}
+
+/// Cut GPUs into equal partitions
+#[utoipa::path(put, path = "/v1/jobs/GpuCreatePartition", operation_id = "createPartition", request_body = CreatePartition, responses(Submitted))]
+pub async fn create_partition(
+    State(api): State<Arc<Api>>,
+    Extension(caller): Extension<Caller>,
+    Body(CreatePartition { properties: asked }): Body<CreatePartition>,
+) -> Result<Response, Failure> {
+    let task = Task::Cut { count: asked.partition_count, series: asked.series };
+    submit(api, caller, task, asked.deployment_mode, asked.gpus).await
+}
+
+/// Move GPUs between passthrough and partitions
+///
+/// A GPU that leaves passthrough is cut as a job last cut it, or else left with no partitions.
+#[utoipa::path(put, path = "/v1/jobs/GpuSwitchMode", operation_id = "switchMode", request_body = SwitchMode, responses(Submitted))]
+pub async fn switch_mode(
+    State(api): State<Arc<Api>>,
+    Extension(caller): Extension<Caller>,
+    Body(SwitchMode { properties: asked }): Body<SwitchMode>,
+) -> Result<Response, Failure> {
+    submit(api, caller, Task::Switch(asked.mode), asked.deployment_mode, asked.gpus).await
+}
+
+async fn submit(
+    api: Arc<Api>,
+    caller: Caller,
+    task: Task,
+    mode: DeploymentMode,
+    names: Option<Vec<String>>,
+) -> Result<Response, Failure> {
+    if names.as_ref().is_some_and(|names| !(1..=MAX_ENTRIES).contains(&names.len())) {
+        return Err(Failure::bad_request(format!("`gpus` has 1 to {MAX_ENTRIES} names, or is left out")));
+    }
+    let scene = api.scene().await?;
+    off_thread(move || {
+        let configs = [&scene.config, &Config::load(&api.source)];
+        let admission = Admission { report: &scene.report, configs: &configs, hostname: &scene.hostname };
+        let refusal = |problems: Vec<Problem>| match problems.iter().any(is_conflict) {
+            true => Failure(StatusCode::CONFLICT, problems),
+            false => Failure(StatusCode::UNPROCESSABLE_ENTITY, problems),
+        };
+        let job =
+            Job::new(caller.0, task, mode, admission.gpus_for(task, names.as_deref()).map_err(refusal)?);
+        store::add(&api.root, &job).map_err(|problem| match &*problem.code {
+            "too-many-jobs" => Failure(StatusCode::TOO_MANY_REQUESTS, vec![problem]),
+            _ => problem.into(),
+        })?;
+        _ = api.actions.send(Action::Jobs);
+        let resource = JobResource::of(&job);
+        Ok((StatusCode::CREATED, [(header::LOCATION, resource.id.clone())], Json(resource)).into_response())
+    })
+    .await
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct ListQuery {
+    #[param(minimum = 1, maximum = 1000, default = 100)]
+    limit: Option<u32>,
+}
+
+/// List the jobs
+#[utoipa::path(get, path = "/v1/jobs", operation_id = "listJobs", params(ListQuery), responses((status = OK, description = "The jobs", body = JobList)))]
+pub async fn list(
+    State(api): State<Arc<Api>>,
+    Query(query): Query<ListQuery>,
+) -> Result<Json<JobList>, Failure> {
+    let limit = limit(query.limit, store::KEPT)?;
+    off_thread(move || {
+        Ok(Json(JobList { value: store::list(&api.root, limit)?.iter().map(JobResource::of).collect() }))
+    })
+    .await
+}
+
+fn no_job() -> Failure {
+    Failure::not_found("such job", "/v1/jobs lists those that are kept")
+}
+
+async fn one(
+    find: impl FnOnce() -> Result<Option<Job>, Problem> + Send + 'static,
+) -> Result<Json<JobResource>, Failure> {
+    off_thread(|| Ok(Json(JobResource::of(&find()?.ok_or_else(no_job)?)))).await
+}
+
+/// Get a job
+#[utoipa::path(get, path = "/v1/jobs/{jobId}", operation_id = "getJob", params(("jobId" = uuid::Uuid, Path)), responses(Fetched))]
+pub async fn fetch(State(api): State<Arc<Api>>, Name(id): Name) -> Result<Json<JobResource>, Failure> {
+    let id = id.parse().map_err(|_| no_job())?;
+    one(move || store::find(&api.root, id)).await
+}
+
+/// Get the newest job of this type
+#[utoipa::path(
+    get,
+    path = "/v1/jobs/GpuCreatePartition",
+    operation_id = "getLastCreatePartition",
+    responses(Fetched)
+)]
+pub async fn last_create_partition(State(api): State<Arc<Api>>) -> Result<Json<JobResource>, Failure> {
+    one(move || store::latest(&api.root, JobType::GpuCreatePartition)).await
+}
+
+/// Get the newest job of this type
+#[utoipa::path(get, path = "/v1/jobs/GpuSwitchMode", operation_id = "getLastSwitchMode", responses(Fetched))]
+pub async fn last_switch_mode(State(api): State<Arc<Api>>) -> Result<Json<JobResource>, Failure> {
+    one(move || store::latest(&api.root, JobType::GpuSwitchMode)).await
+}

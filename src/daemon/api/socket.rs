@@ -1,0 +1,64 @@
+//! The unix socket. Anyone may connect, and the kernel says who did.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::unistd::{Gid, Uid};
+use tokio::net::UnixListener;
+
+use super::access::Peer;
+use super::connection::{Quota, accepted, converse};
+use super::{Api, Door};
+use crate::config::Role;
+use crate::host::{Root, files};
+use crate::model::Problem;
+
+pub const SOCKET: &str = "api.sock";
+/// A directory service that takes longer leaves a user known by number alone.
+const NAME_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A socket's path may have 107 bytes, and one under `--sim` can be longer. This one is short
+/// for as long as the directory is kept open.
+pub fn socket_path(root: &Root) -> io::Result<(File, PathBuf)> {
+    let (dir, path) = (File::open(root.run_path(""))?, root.run_path(SOCKET));
+    let short = format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd());
+    Ok((dir, if path.as_os_str().len() < 100 { path } else { short.into() }))
+}
+
+pub fn bind(root: &Root) -> Result<UnixListener, Problem> {
+    let bind = || {
+        let (_dir, path) = socket_path(root)?;
+        files::remove(&root.run_path(SOCKET))?;
+        let listener = UnixListener::bind(&path)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o666)).map(|()| listener)
+    };
+    bind().map_err(|error| files::cannot_write(&root.run_path(SOCKET), &error))
+}
+
+pub async fn serve(listener: UnixListener, api: Arc<Api>) {
+    // No other user can keep root's `apply` out.
+    let (router, of_owner, of_others) = (api.router(Door::Socket), Quota::new(), Quota::new());
+    loop {
+        let Some((stream, _)) = accepted(listener.accept().await).await else { continue };
+        let Ok(who) = stream.peer_cred() else { continue };
+        let (uid, gid) = (Uid::from_raw(who.uid()), Gid::from_raw(who.gid()));
+        let unnamed = Peer::by_number(uid, gid);
+        let quota =
+            if matches!(unnamed, Peer::Local { is_owner: true, .. }) { &of_owner } else { &of_others };
+        let Some(seat) = quota.seat(uid) else { continue };
+        let (api, router) = (api.clone(), router.clone());
+        tokio::spawn(async move {
+            let named = tokio::task::spawn_blocking(move || Peer::by_name(uid, gid, who.pid()));
+            let peer =
+                tokio::time::timeout(NAME_PATIENCE, named).await.ok().and_then(Result::ok).unwrap_or(unnamed);
+            let is_administrator = api.policy().local_role(&peer) == Some(Role::Administrator);
+            converse(stream, router, peer, is_administrator).await;
+            drop(seat);
+        });
+    }
+}

@@ -1,0 +1,57 @@
+//! The definitions that jobs leave, one file for each GPU. Unlike the operator's they are read by every run,
+//! as the records are, and they need no database to count.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+
+use crate::config::{Config, decode};
+use crate::host::{Root, files};
+use crate::model::{Definition, PciAddress, Place, Problem, Selector};
+
+const DIR: &str = "/var/lib/vgpuctl/definitions.v1";
+const MAX_FILE_BYTES: u64 = 64 << 10;
+
+pub fn path(root: &Root, gpu: PciAddress) -> PathBuf {
+    root.path(DIR).join(format!("{gpu}.toml"))
+}
+
+pub fn read(root: &Root, gpu: PciAddress) -> Result<Option<String>, Problem> {
+    match files::read(&path(root, gpu), MAX_FILE_BYTES) {
+        Ok(bytes) => Ok(Some(decode(&bytes))),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(damaged(root, gpu, &error.to_string())),
+    }
+}
+
+/// `None` deletes it.
+pub fn write(root: &Root, gpu: PciAddress, text: Option<&str>) -> Result<(), Problem> {
+    let path = path(root, gpu);
+    let written = text.map_or_else(|| files::remove(&path), |text| files::replace(&path, text.as_bytes()));
+    written.map_err(|error| files::cannot_write(&path, &error))
+}
+
+fn damaged(root: &Root, gpu: PciAddress, cause: &str) -> Problem {
+    let message = format!("cannot read {}: {cause}", path(root, gpu).display());
+    Problem::invalid("state-corrupt", message, format!("restore the file, or run a job for {gpu} again"))
+}
+
+/// One that is damaged holds its own GPU at the last applied layout.
+pub(super) fn load(root: &Root, gpus: impl Iterator<Item = PciAddress>) -> BTreeMap<PciAddress, Definition> {
+    let of_gpu = |gpu: PciAddress| {
+        let (file, selector) = (path(root, gpu).display().to_string(), Selector::Address(gpu));
+        let parse = |text: String| {
+            let config = Config::default().with_file(&file, &text);
+            match <[Definition; 1]>::try_from(config.definitions) {
+                Ok([only]) if only.selector == selector && config.problems.is_empty() => Ok(only),
+                _ => Err(damaged(root, gpu, "it is not one definition of that GPU")),
+            }
+        };
+        let definition = read(root, gpu).transpose()?.and_then(parse).unwrap_or_else(|problem| {
+            let place = Place { file, line: 1, span: 1..1, ..Place::default() };
+            Definition { place, selector, hostname: None, wish: Err(vec![problem]) }
+        });
+        Some((gpu, definition))
+    };
+    gpus.filter_map(of_gpu).collect()
+}

@@ -1,0 +1,83 @@
+//! Clients that send too much, or too little.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+
+use reqwest::Method;
+
+use super::{CUT, count, serve};
+use crate::harness::{DEADLINE, Host};
+use crate::http::{Api, Served, eventually};
+
+/// All that comes back before the daemon hangs up.
+fn answer(mut stream: impl Read) -> String {
+    let mut bytes = Vec::new();
+    if let Err(error) = stream.read_to_end(&mut bytes) {
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+    }
+    String::from_utf8(bytes).unwrap()
+}
+
+fn sending(host: &Host, text: &str) -> UnixStream {
+    let mut stream = UnixStream::connect(host.path("run/vgpuctl/api.sock")).unwrap();
+    stream.set_read_timeout(Some(DEADLINE)).unwrap();
+    _ = stream.write_all(text.as_bytes());
+    stream
+}
+
+#[test]
+fn a_request_that_is_too_large_is_refused() {
+    let host = Host::simulated("");
+    let (_daemon, api) = serve(&host);
+    let padded = |bytes| format!("{:bytes$}", r#"{"properties": {"partitionCount": 3}}"#);
+    api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", &padded(65_535)).refuses(422, "does-not-fit");
+    api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", &(padded(65_535) + "  ")).refuses(413, "limit");
+    api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", &"[".repeat(60_000)).refuses(400, "bad-request");
+    let head = format!("GET /v1/gpus HTTP/1.1\r\nHost: {}\r\n\r\n", "a".repeat(100_000));
+    assert!(answer(sending(&host, &head)).starts_with("HTTP/1.1 431"));
+    for query in ["/v1/jobs?limit=0", "/v1/jobs?limit=1001", "/v1/history?limit=x", "/v1/history?before=-1"] {
+        api.get(query).refuses(400, "bad-request");
+    }
+}
+
+#[test]
+fn a_client_that_falls_silent_is_hung_up_on() {
+    let host = Host::simulated("");
+    let served = Served::start(&host, "");
+    let no_handshake = TcpStream::connect(&served.api_url["https://".len()..]).unwrap();
+    no_handshake.set_read_timeout(Some(DEADLINE)).unwrap();
+    let [nothing, half_a_head, half_a_body, no_next_request] = [
+        "",
+        "GET /v1/gpus HT",
+        "PUT /v1/jobs/GpuCreatePartition HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{",
+        "GET /v1/jobs HTTP/1.1\r\nHost: a\r\n\r\n",
+    ]
+    .map(|text| sending(&host, text));
+    assert_eq!([answer(no_handshake), answer(nothing), answer(half_a_head)], [""; 3]);
+    assert!(answer(half_a_body).starts_with("HTTP/1.1 408"));
+    assert!(answer(no_next_request).starts_with("HTTP/1.1 200"));
+}
+
+#[test]
+fn a_peer_has_only_so_many_connections() {
+    let host = Host::simulated("");
+    let _served = serve(&host);
+    let request = "GET /v1/jobs HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n";
+    // On a slow machine the first may have been timed out before the last is made.
+    let open = eventually(|| {
+        let open: Vec<UnixStream> = (0..96).map(|_| sending(&host, "")).collect();
+        Some(answer(sending(&host, request))).filter(|text| !text.is_empty()).map_or(Ok(open), Err)
+    });
+    drop(open);
+    eventually(|| Api::on_socket(&host).try_send(Method::GET, "/v1/jobs", ""));
+}
+
+#[test]
+fn only_so_many_jobs_wait() {
+    let host = Host::simulated("");
+    let (_daemon, api) = serve(&host);
+    host.ok("sim fault delay 1h");
+    (0..64).for_each(|_| drop(api.put_job(CUT, count(4)).is(201)));
+    api.put_job(CUT, count(4)).refuses(429, "too-many-jobs");
+}
