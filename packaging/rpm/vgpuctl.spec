@@ -73,6 +73,7 @@ fi
 /usr/lib/systemd/system/vgpuctl.service
 /usr/share/bash-completion/completions/vgpuctl
 /usr/share/fish/vendor_completions.d/vgpuctl.fish
+/usr/share/vgpuctl
 /usr/share/zsh/site-functions/_vgpuctl
 %doc /usr/share/doc/vgpuctl
 %doc /usr/share/man/man1/vgpuctl*

@@ -1,0 +1,73 @@
+# Example alerts. They expect the scrape job to be named vgpuctl.
+groups:
+  - name: vgpuctl
+    rules:
+      - alert: VgpuctlDown
+        expr: up{job="vgpuctl"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon on {{ $labels.instance }} does not answer, so nothing may be repairing its GPUs.
+
+      - alert: VgpuctlStale
+        expr: time() - vgpuctl_observed_timestamp_seconds > 900 unless vgpuctl_paused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The daemon on {{ $labels.instance }} has not looked at its GPUs for {{ $value | humanizeDuration }}.
+
+      - alert: VgpuctlPaused
+        expr: vgpuctl_paused == 1
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: vgpuctl on {{ $labels.instance }} is still paused.
+
+      - alert: VgpuctlGpuFailed
+        expr: vgpuctl_gpu_state{state=~"failed|missing"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: GPU {{ $labels.gpu }} on {{ $labels.instance }} is {{ $labels.state }}.
+
+      - alert: VgpuctlHostFailed
+        expr: vgpuctl_problems{kind="failed", gpu=""} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: vgpuctl on {{ $labels.instance }} reports {{ $labels.code }}.
+
+      - alert: VgpuctlConfigInvalid
+        expr: vgpuctl_problems{kind="invalid"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The config on {{ $labels.instance }} has a mistake, {{ $labels.code }}.
+
+      - alert: VgpuctlGpuDrifts
+        expr: vgpuctl_gpu_drift_steps > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.gpu }} on {{ $labels.instance }} is not as its definition says.
+
+      - alert: VgpuctlTypeExhausted
+        expr: sum by (type_name) (vgpuctl_vgpus{use="idle"}) == 0 and sum by (type_name) (vgpuctl_vgpus) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: No host has an idle {{ $labels.type_name }}.
+
+      - alert: VgpuctlGuestUnlicensed
+        expr: vgpuctl_vgpu_licensed == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Guest {{ $labels.guest }} on {{ $labels.instance }} has no vGPU licence.
+
+      - alert: VgpuctlFramebufferFull
+        expr: vgpuctl_vgpu_framebuffer_used_bytes / vgpuctl_vgpu_framebuffer_bytes > 0.95
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: Guest {{ $labels.guest }} on {{ $labels.instance }} has filled its framebuffer.
