@@ -2,13 +2,13 @@ BUILD_PACKAGES = gcc libc6-dev pkg-config libudev-dev
 VM_PACKAGES = qemu-system-x86 mmdebstrap uidmap genext2fs e2fsprogs busybox-static cpio kmod xz-utils \
 	libelf1 dpkg-dev python3-pip
 
-.PHONY: demo test test-host test-nova test-ansible test-vm lint bench soak fuzz mutants deb packages
+.PHONY: demo test test-host test-api test-nova test-ansible test-vm lint bench soak fuzz mutants deb packages
 
 demo:
 	@scripts/need.sh $(BUILD_PACKAGES)
 	scripts/demo.sh
 
-test: test-host test-nova
+test: test-host test-api test-nova
 	@if tests/vm/check-host.sh; then $(MAKE) --no-print-directory test-ansible test-vm; \
 	else printf '\n***** THE ANSIBLE AND VM TESTS DID NOT RUN, for the reason above. *****\n\n' >&2; fi
 
@@ -17,6 +17,12 @@ test-host:
 	cargo test --locked
 	scripts/demo.sh
 	tests/install.sh
+
+test-api:
+	@scripts/need.sh $(BUILD_PACKAGES) python3-venv
+	scripts/venv.sh target/api/venv tests/api/requirements.txt
+	tests/api/prometheus.sh target/api/prometheus
+	VGPUCTL_TEST_API="$$PWD/target/api" cargo test --locked --test api
 
 test-nova:
 	@scripts/need.sh $(BUILD_PACKAGES) python3-venv
@@ -41,12 +47,13 @@ lint:
 	cargo fmt --check
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --locked --all-targets --features internals -- -D warnings
-	cargo clippy --locked --test vm --test nova -- -D warnings
+	cargo clippy --locked --test vm --test nova --test api -- -D warnings
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 	scripts/venv.sh target/python-tools scripts/requirements.txt
 	target/python-tools/bin/ruff check --no-cache
 	target/python-tools/bin/ruff format --no-cache --check
 	tests/ansible/lint.sh
+	target/ansible/venv/bin/mypy --strict --cache-dir /dev/null scripts
 	git grep -zlE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
 
 # The benchmarks start the release binary, so they can share the tests' build themselves.

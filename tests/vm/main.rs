@@ -4,6 +4,7 @@
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 
 mod adopt;
+mod api;
 mod boot;
 mod cloud_init;
 mod faults;

@@ -1,0 +1,132 @@
+//! The metrics and the example alerts, in a real Prometheus.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::net::TcpListener;
+use std::process::{Child, Stdio};
+
+use serde_json::Value;
+
+use crate::harness::{Host, REFERENCE, checkout, items, run};
+use crate::http::{READER_TOKEN, Served, eventually};
+use crate::tool;
+
+const PROMTOOL: &str = "prometheus/usr/bin/promtool";
+const ALERTS: &str = "packaging/prometheus/alerts.yml";
+const AWKWARD: &str = "a \"b\"} 1\nup{job=\"x\\\"} 0 # é";
+
+struct Prometheus(Child, String);
+
+impl Prometheus {
+    fn start(host: &Host, config: &str) -> Self {
+        host.write("prometheus.yml", config);
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let mut command = tool(host, "prometheus/usr/bin/prometheus");
+        command.args([
+            "--config.file=host/prometheus.yml",
+            "--storage.tsdb.path=data",
+            "--web.listen-address",
+            &address,
+        ]);
+        Self(command.stdout(Stdio::null()).stderr(Stdio::inherit()).spawn().unwrap(), address)
+    }
+
+    /// Waits until there is a result.
+    fn query(&self, expression: &str) -> Vec<Value> {
+        let client = reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+        let url = reqwest::Url::parse_with_params(
+            &format!("http://{}/api/v1/query", self.1),
+            [("query", expression)],
+        )
+        .unwrap();
+        eventually(|| {
+            let reply = client.get(url.clone()).send().and_then(|reply| reply.json::<Value>());
+            let reply = reply.map_err(|error| error.to_string())?;
+            reply["data"]["result"]
+                .as_array()
+                .filter(|found| !found.is_empty())
+                .cloned()
+                .ok_or(format!("{expression}: {reply}"))
+        })
+    }
+}
+
+impl Drop for Prometheus {
+    fn drop(&mut self) {
+        _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+/// It has every metric, and a guest whose name looks like one.
+fn busy_host() -> (Host, Served) {
+    let host = Host::reference();
+    run(host.command("sim start-guest --vgpu 0000:65:00.4").arg(AWKWARD)).exits(0);
+    run(host.command("sim load-guest --percent 40 --framebuffer-mib 40000 --unlicensed").arg(AWKWARD))
+        .exits(0);
+    host.ok("sim start-guest render-2 --vgpu 0000:65:00.5");
+    host.ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
+    host.ok("sim fault fail create-vgpu");
+    let served =
+        Served::start(&host, &(REFERENCE.to_owned() + "[[vgpu_definitions]]\nmatch.model = 'none'\n"));
+    (host, served)
+}
+
+#[test]
+fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
+    let (host, served) = busy_host();
+    // The scrape config of the manual, with this test's paths.
+    let manual = std::fs::read_to_string(checkout().join("docs/monitoring.md")).unwrap();
+    let example = manual.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
+    let config = example
+        .replace("gpu01.example.org:9444", &served.metrics_url["https://".len()..])
+        .replace("/etc/prometheus/vgpuctl/alerts.yml", checkout().join(ALERTS).to_str().unwrap())
+        .replace("/etc/prometheus/vgpuctl/", host.path("tls/").to_str().unwrap())
+        .replace("prometheus.token", "dashboard.token");
+    let prometheus = Prometheus::start(
+        &host,
+        &format!("global: {{scrape_interval: 1s, evaluation_interval: 1s}}\n{config}"),
+    );
+
+    let found = prometheus.query("vgpuctl_vgpu_utilization_ratio{engine='sm'}");
+    assert_eq!(
+        (found.len(), &found[0]["metric"]["guest"], &found[0]["value"][1]),
+        (1, &AWKWARD.into(), &"0.4".into())
+    );
+    assert_eq!(prometheus.query("count(up)")[0]["value"][1], "1");
+    let expected =
+        ["ConfigInvalid", "FramebufferFull", "GpuDrifts", "GpuFailed", "GuestUnlicensed", "TypeExhausted"];
+    eventually(|| {
+        let pending = Value::from(prometheus.query("ALERTS"));
+        let name =
+            |alert: &Value| alert["metric"]["alertname"].as_str().unwrap()["Vgpuctl".len()..].to_owned();
+        let names: BTreeSet<String> = items(&pending).iter().map(name).collect();
+        if names.iter().eq(expected) { Ok(()) } else { Err(format!("{names:?}")) }
+    });
+    host.ok("pause");
+    prometheus.query("ALERTS{alertname='VgpuctlPaused'}");
+    drop(served);
+    prometheus.query("ALERTS{alertname='VgpuctlDown'}");
+}
+
+#[test]
+fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
+    let (host, served) = busy_host();
+    let scraper = served.authority.client(&served.metrics_url, None).with_token(READER_TOKEN);
+    let text = eventually(|| {
+        Some(scraper.get("/metrics").text).filter(|text| text.contains("licensed")).ok_or("no load")
+    });
+    host.write("metrics", &text);
+    run(tool(&host, PROMTOOL).args(["check", "metrics"]).stdin(File::open(host.path("metrics")).unwrap()))
+        .exits(0);
+    run(tool(&host, PROMTOOL).args(["check", "rules"]).arg(checkout().join(ALERTS)))
+        .exits(0)
+        .prints("10 rules found");
+
+    let names_in = |text: &str| -> BTreeSet<String> {
+        let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '_');
+        words.filter(|word| word.starts_with("vgpuctl_")).map(str::to_owned).collect()
+    };
+    let names_of = |path| names_in(&std::fs::read_to_string(checkout().join(path)).unwrap());
+    assert_eq!(names_of("docs/monitoring.md"), names_in(&text));
+    assert!(names_of(ALERTS).is_subset(&names_in(&text)));
+}

@@ -1,0 +1,44 @@
+//! Generated requests, against `docs/openapi.json`.
+
+use crate::harness::{Host, checkout, items};
+use crate::http::{ADMIN_TOKEN, Served};
+use crate::tool;
+
+/// No schema can say which GPUs a host has, how they can be cut, or how many jobs are waiting.
+const SETTINGS: &str = r#"
+[checks.positive_data_acceptance]
+expected-statuses = ["2xx", "404", "422", "429"]
+"#;
+
+#[test]
+fn schemathesis_finds_nothing() {
+    let host = Host::simulated("");
+    let served = Served::start(&host, "");
+    let administrator = served.stranger().with_token(ADMIN_TOKEN);
+    administrator.run_job("GpuCreatePartition", serde_json::json!({"partitionCount": 4}));
+    host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
+    host.write("schemathesis.toml", SETTINGS);
+
+    let mut command = tool(&host, "venv/bin/schemathesis");
+    command
+        .args(["--config-file", "host/schemathesis.toml", "run"])
+        .arg(checkout().join("docs/openapi.json"));
+    command.args([
+        "--url",
+        &served.api_url,
+        "--tls-verify",
+        "host/tls/ca.pem",
+        "--checks",
+        "all",
+        "--seed",
+        "1",
+    ]);
+    command.args(["--header", &format!("Authorization: Bearer {ADMIN_TOKEN}"), "--max-examples", "100"]);
+    let ran = command.output().unwrap();
+    let said = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
+    println!("{said}");
+    assert!(ran.status.success() && said.contains("Tested: 14"));
+
+    assert!(items(&administrator.get("/v1/jobs").is(200)["value"]).len() > 10, "few requests were accepted");
+    host.assert_no_harm();
+}
