@@ -45,6 +45,33 @@ def package(pattern):
     return found
 
 
+def playbook(hosts, name, variables, *options):
+    """Runs one of the collection's, or a file beside this one, on these hosts by name."""
+    first = next(iter(hosts.values()))
+    connection = {"ansible_connection": "scratch", "ansible_user": "root"}
+    reached = {name: {**connection, "ansible_host": str(host.root)} for name, host in hosts.items()}
+    (first.directory / "inventory.yml").write_text(yaml.safe_dump({"vgpu": {"hosts": reached, "vars": variables}}))
+    (first.directory / "ansible.cfg").write_text(
+        f"[defaults]\nhome = {first.directory}/ansible\ncollections_path = {first.collections}\n"
+        f"connection_plugins = {HERE}/connection\ninterpreter_python = /usr/bin/python3\n"
+        "callback_result_format = yaml\nnocolor = true\npipelining = true\n"
+    )
+    ran = subprocess.run(
+        [Path(sys.executable).with_name("ansible-playbook"), "-i", "inventory.yml", *options]
+        + [HERE / name if name.endswith(".yml") else name],
+        cwd=first.directory,
+        env={"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8", "PYTHONDONTWRITEBYTECODE": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=DEADLINE,
+        check=False,
+    )
+    assert "DEPRECATION" not in ran.stdout, ran.stdout
+    return ran
+
+
 @dataclass
 class Play:
     output: str
@@ -116,36 +143,16 @@ class Host:
         log = self.sh("/usr/local/lib/vgpuctl --sim /lab sim log")
         return found | {"the simulator's log": hashlib.sha256(log.encode()).hexdigest()}
 
-    def play(self, playbook, variables, *options):
-        """`playbook` is one of the collection's, or a file beside this one."""
-        connection = {"ansible_connection": "scratch", "ansible_host": str(self.root), "ansible_user": "root"}
-        inventory = {"vgpu": {"hosts": {"gpu01": connection}, "vars": variables}}
-        (self.directory / "inventory.yml").write_text(yaml.safe_dump(inventory))
-        (self.directory / "ansible.cfg").write_text(
-            f"[defaults]\nhome = {self.directory}/ansible\ncollections_path = {self.collections}\n"
-            f"connection_plugins = {HERE}/connection\ninterpreter_python = /usr/bin/python3\n"
-            "callback_result_format = yaml\nnocolor = true\npipelining = true\n"
-        )
-        ran = subprocess.run(
-            [Path(sys.executable).with_name("ansible-playbook"), "-i", "inventory.yml", *options]
-            + [HERE / playbook if playbook.endswith(".yml") else playbook],
-            cwd=self.directory,
-            env={"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8", "PYTHONDONTWRITEBYTECODE": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=DEADLINE,
-            check=False,
-        )
+    def play(self, name, variables, *options):
+        ran = playbook({"gpu01": self}, name, variables, *options)
         recap = re.search(
             r"^gpu01 +: ok=\d+ +changed=(\d+) +unreachable=0 +failed=(\d+)", ran.stdout, re.MULTILINE
         )
-        assert recap and "DEPRECATION" not in ran.stdout, ran.stdout
+        assert recap, ran.stdout
         return Play(ran.stdout, int(recap[1]), int(recap[2]))
 
-    def play_changing_nothing(self, playbook, variables, *options):
+    def play_changing_nothing(self, name, variables, *options):
         before = self.state()
-        play = self.play(playbook, variables, *options)
+        play = self.play(name, variables, *options)
         assert self.state() == before, play.output
         return play

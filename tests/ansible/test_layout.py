@@ -159,3 +159,14 @@ def test_a_running_daemon_does_the_work(host, tmp_path):
         daemon.terminate()
         daemon.wait()
     assert "create vGPU GRID A100D-20C" in log.read_text()
+
+
+def test_a_tcp_listener_gets_the_unit_its_network_once(host):
+    client = {"name": "ci", "role": "reader", "token_file": "/token"}
+    api = {"listen": "127.0.0.1:9443", "certificate_file": "/a", "key_file": "/b", "clients": [client]}
+    variables = wanting([], vgpu_settings={"api": api})
+    host.play_changing_nothing("vgpu.yml", variables, "--check").passes(changed=True)
+    host.play("vgpu.yml", variables).passes(changed=True)
+    assert "AF_INET" in host.sh("cat /etc/systemd/system/vgpuctl.service.d/network.conf")
+    assert len(host.take_calls()) == 1
+    host.play("vgpu.yml", variables).passes(changed=False)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from ansible.errors import AnsibleConnectionFailure
 from ansible.plugins.connection import ConnectionBase
 
 DOCUMENTATION = """
@@ -32,6 +33,8 @@ class Connection(ConnectionBase):
         return Path(self.get_option("remote_addr"), path.lstrip("/"))
 
     def exec_command(self, cmd, in_data=None, sudoable=True):
+        if not self._outside("/").exists():
+            raise AnsibleConnectionFailure("there is no such root")
         command = [ENTER, self.get_option("remote_addr"), "/bin/sh", "-c", cmd]
         ran = subprocess.run(command, input=in_data or b"", capture_output=True, check=False)
         return ran.returncode, ran.stdout, ran.stderr

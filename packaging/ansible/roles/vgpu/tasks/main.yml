@@ -1,6 +1,6 @@
 ---
 - name: Set up a host that has something to configure
-  when: vgpu_definitions | length > 0 or 'pools' in vgpu_settings
+  when: vgpu_definitions | length > 0 or 'pools' in vgpu_settings or 'api' in vgpu_settings
   become: true
   block:
     - name: Require the driver's URL
@@ -19,6 +19,10 @@
     - name: Install the driver
       ansible.builtin.import_tasks: driver.yml
       when: vgpu_nvidia_driver_install_enabled | bool
+
+    - name: Open the unit's sandbox for a TCP listener
+      ansible.builtin.import_tasks: network.yml
+      when: vgpu_settings.api.listen is defined or vgpu_settings.api.metrics_listen is defined
 
     - name: Write the config and apply it
       vgpuctl.host.layout:
