@@ -13,7 +13,7 @@ const RELOADS: usize = 10_000;
 /// The allocator's own coming and going. A leak of 60 bytes at each reload is more.
 const NO_GROWTH_MIB: f64 = 0.5;
 
-struct Daemon(Child);
+pub struct Daemon(Child);
 
 impl Drop for Daemon {
     fn drop(&mut self) {
@@ -23,6 +23,18 @@ impl Drop for Daemon {
 }
 
 impl Daemon {
+    /// Returns after its first run.
+    pub fn start(host: &Host) -> Self {
+        let socket = host.0.path().join("run/vgpuctl/api.sock");
+        _ = std::fs::remove_file(&socket);
+        let daemon = Self(host.command(&["daemon"]).spawn().unwrap());
+        while !socket.exists() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        host.time(&["apply"]);
+        daemon
+    }
+
     fn resident_mib(&self) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
         let value = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
@@ -39,10 +51,7 @@ impl Daemon {
 }
 
 pub fn measure(host: &Host, table: &mut Table) {
-    let daemon = Daemon(host.command(&["daemon"]).spawn().unwrap());
-    while !host.0.path().join("run/vgpuctl/api.sock").exists() {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    let daemon = Daemon::start(host);
     let reload = |times| (0..times).for_each(|_| _ = host.time(&["apply"]));
     reload(WARM_UP);
     let (began, used) = (Instant::now(), daemon.cpu_seconds());

@@ -5,6 +5,7 @@
 mod daemon;
 mod host;
 mod placement;
+mod readers;
 #[allow(dead_code, reason = "the VM's benchmark uses the rest")]
 #[path = "../table.rs"]
 mod table;
@@ -40,6 +41,10 @@ fn main() -> ExitCode {
             });
             cases.push(format!("The hardest {kind} placement: {}", case.description));
         }
+    }
+    let name = "p99 of 64 readers during an apply, against none";
+    if table.wants(name) {
+        readers::measure(&small, &mut table, name);
     }
     if table.wants("daemon") {
         daemon::measure(&small, &mut table);
