@@ -1,15 +1,21 @@
 #!/bin/sh
 # Usage: mutants.sh [OPTION...]
-# Runs cargo-mutants over the planner and the executor, and leaves the survivors in
-# target/mutants.out/missed.txt. Each mutant is a build, so narrow it with the options of
-# cargo-mutants, such as `--re plan/hold.rs`, `--in-diff FILE` or `--shard 0/8`.
+# Tests the mutants that cargo-mutants makes of the planner and the executor, and lists those that survive.
+# The options are its own, such as `--re plan/hold.rs`.
 set -eu
 cd "$(dirname "$0")/.."
+scripts/need.sh gcc libc6-dev pkg-config libudev-dev git python3 util-linux
 
 version=27.1.0
 tool="$PWD/target/tmp/cargo-mutants-$version"
 [ -x "$tool/bin/cargo-mutants" ] ||
     cargo install cargo-mutants --version "$version" --locked --debug --root "$tool"
 
-# Most mutants fail many tests, and each backtrace is slow to print.
-RUST_BACKTRACE=0 exec "$tool/bin/cargo-mutants" mutants "$@"
+copy=target/mutants
+rm -rf "$copy"
+mkdir -p "$copy"
+git ls-files -z | xargs -0 cp --parents -t "$copy"
+"$tool/bin/cargo-mutants" mutants --list --json "$@" >"$copy/mutants.json"
+export CARGO_TARGET_DIR="$PWD/target"
+cd "$copy"
+exec python3 scripts/mutants.py mutants.json

@@ -1,0 +1,131 @@
+"""Tests the mutants in a list of cargo-mutants', from one build. It rewrites the source where it is run.
+
+cargo-mutants builds once for each mutant, which takes many hours here. So each function gets a copy of its
+body for each of its mutants, and the variable MUTANT chooses among them.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+# The random laws take most of the time, and a mutant that only they catch deserves a test of its own.
+TESTS = re.compile(r"(plan::|reconcile::(?!tests::properties)|daemon::soak::findings)\S+(?=: test)")
+SWITCH = """
+pub fn mutant(function: usize) -> Option<usize> {
+    static ON: std::sync::LazyLock<Option<usize>> =
+        std::sync::LazyLock::new(|| std::env::var("MUTANT").ok()?.parse().ok());
+    static SEEN: [std::sync::Once; 4096] = [const { std::sync::Once::new() }; 4096];
+    if ON.is_none() {
+        SEEN[function].call_once(|| eprintln!("REACHED {function}"));
+    }
+    *ON
+}
+"""
+
+
+@dataclass
+class Mutant:
+    number: int
+    name: str
+    file: str
+    body: tuple[int, int]
+    text: str
+    function: int = 0
+    lines: range = range(0)
+    builds: bool = True
+
+
+def read_mutant(number: int, listed: dict[str, Any]) -> Mutant:
+    source = Path(listed["file"]).read_text()
+    lines = [0, *(found.end() for found in re.finditer("\n", source))]
+
+    def offsets(span: dict[str, Any]) -> list[int]:
+        return [lines[span[end]["line"] - 1] + span[end]["column"] - 1 for end in ("start", "end")]
+
+    (first, last), (start, end) = offsets(listed["function"]["span"]), offsets(listed["span"])
+    signature = re.compile(r"^\s*(pub\S* )?fn ", re.MULTILINE).search(source, source.rfind("\n", 0, first))
+    assert signature, listed["name"]
+    brace = source.index("{", signature.end())
+    end += listed["genre"] == "StructField" and source[end] == ","
+    text = source[brace:start] + listed["replacement"] + source[end:last]
+    return Mutant(number, listed["name"], listed["file"], (brace, last), text)
+
+
+def weave(mutants: list[Mutant], sources: dict[str, str]) -> None:
+    for file, source in sources.items():
+        own = sorted((mutant for mutant in mutants if mutant.file == file), key=lambda mutant: mutant.body)
+        text, done = "", 0
+        for (start, end), group in groupby(own, key=lambda mutant: mutant.body):
+            assert done <= start, f"{file} has a function inside a function"
+            variants = list(group)
+            text += f"{source[done:start]}{{ match crate::mutant({variants[0].number}) {{\n"
+            for mutant in variants:
+                first = text.count("\n") + 1
+                text += f"Some({mutant.number}) => {mutant.text}\n" if mutant.builds else ""
+                mutant.function, mutant.lines = variants[0].number, range(first, text.count("\n") + 1)
+            text, done = f"{text}_ => {source[start:end]} }} }}", end
+        Path(file).write_text(text + source[done:])
+
+
+def build(mutants: list[Mutant]) -> str:
+    """Leaves out the mutants that the compiler objects to, until it gives the test program."""
+    sources = {mutant.file: Path(mutant.file).read_text() for mutant in mutants}
+    Path("src/lib.rs").write_text(Path("src/lib.rs").read_text() + SWITCH)
+    command = "cargo rustc --lib --profile test --message-format json -- --cap-lints allow -Clto=off -Cdebuginfo=0"
+    while True:
+        weave(mutants, sources)
+        ran = subprocess.run(command.split(), capture_output=True, text=True, check=False)
+        messages = [json.loads(line) for line in ran.stdout.splitlines()]
+        if ran.returncode == 0:
+            return str([message["executable"] for message in messages if message.get("executable")][-1])
+        errors = [message["message"] for message in messages if message["reason"] == "compiler-message"]
+        blamed = []
+        for span in (span for error in errors for span in error["spans"] if span["is_primary"]):
+            while span["expansion"] and not span["file_name"].startswith("src/"):
+                span = span["expansion"]["span"]
+            blamed += [m for m in mutants if m.file == span["file_name"] and span["line_start"] in m.lines]
+        if not blamed:
+            sys.exit("".join(error["rendered"] for error in errors) + ran.stderr)
+        for mutant in blamed:
+            mutant.builds = False
+
+
+def is_caught(program: str, mutant: Mutant, tests: list[tuple[float, str]]) -> bool:
+    """A mutant may loop or allocate without end, and that counts."""
+    limits = ["prlimit", "--as=4294967296", "timeout", f"{10 + 10 * sum(taken for taken, _ in tests):.0f}"]
+    command = [*limits, program, "--test-threads=1", "--exact", *(name for _, name in tests)]
+    environment = {**os.environ, "MUTANT": str(mutant.number), "RUST_BACKTRACE": "0"}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as ran:
+        if any(line.endswith(b"FAILED\n") for line in ran.stdout or []):
+            ran.terminate()
+    return ran.returncode != 0
+
+
+def main() -> None:
+    mutants = [read_mutant(*entry) for entry in enumerate(json.loads(Path(sys.argv[1]).read_text()))]
+    program = build(mutants)
+    reaching: dict[int, list[tuple[float, str]]] = {}
+    for test in TESTS.finditer(subprocess.check_output([program, "--list"], text=True)):
+        began = time.monotonic()
+        said = subprocess.check_output([program, "--nocapture", "--exact", test[0]], stderr=subprocess.STDOUT)
+        for function in re.findall(rb"REACHED (\d+)", said):
+            reaching.setdefault(int(function), []).append((time.monotonic() - began, test[0]))
+
+    viable, survivors = [mutant for mutant in mutants if mutant.builds], 0
+    for mutant in viable:
+        by_speed = groupby(sorted(reaching.get(mutant.function, [])), key=lambda test: test[0] > 0.2)
+        if not any(is_caught(program, mutant, list(tests)) for _, tests in by_speed):
+            survivors += 1
+            print(mutant.name, flush=True)
+    print(f"{len(mutants)} mutants: {len(viable)} build, and {survivors} of those survive")
+
+
+if __name__ == "__main__":
+    main()
