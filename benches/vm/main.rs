@@ -65,7 +65,7 @@ fn main() -> ExitCode {
 fn against_mdevctl(host: &Host, table: &mut Table, name: &str, command: &str, factor: f64) {
     // Neither side is to pay for a cold cache.
     host.time(&format!("{command}; {MDEVCTL}"));
-    table.compare(name, (9, Seconds, Target::Faster(Some(factor))), |ours| {
+    table.compare(name, (15, Seconds, Target::Faster(Some(factor))), |ours| {
         host.time(if ours { command } else { MDEVCTL })
     });
 }

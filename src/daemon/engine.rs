@@ -35,6 +35,8 @@ pub enum Action {
     Apply(ApplyRequest, Cause, Option<Client>),
     /// Something has happened to a GPU, or may have. If all of it is that mdevs were removed, these are they.
     Repair(Vec<Uuid>),
+    /// This mdev has been removed, and a `Repair` is to follow.
+    Prepare(Uuid),
     /// A pause has begun or ended.
     Recheck(Client),
     /// A job has been stored.
@@ -145,6 +147,7 @@ impl Engine {
                 self.repair(Some("repair"), Some(&client));
                 self.jobs_due = Some(Instant::now());
             }
+            Action::Prepare(removed) => self.vigil.prepare_to_mend(&[removed]),
             Action::Repair(removed) => self.mend(&removed),
             Action::Jobs => self.jobs_due = Some(Instant::now()),
             Action::Look => self.look_due = Some(Instant::now()),

@@ -119,9 +119,16 @@ fn follow_udev(sockets: &[MonitorSocket; 2], host: &Host, actions: &Sender<Actio
         if watched.iter().filter_map(PollFd::revents).any(|flags| flags.contains(PollFlags::POLLERR)) {
             Burst::after(QUIET_AFTER_DRIVER, &mut burst).removed = None;
         }
+        let had_removals =
+            burst.as_ref().is_some_and(|burst| burst.removed.as_ref().is_none_or(|all| !all.is_empty()));
         sockets.iter().flat_map(MonitorSocket::iter).for_each(|event| _ = Burst::note(&event, &mut burst));
         if burst.as_ref().is_some_and(|burst| burst.removed.is_some()) {
             host.spare.prepare(host);
+        }
+        if let Some(&[first]) =
+            burst.as_ref().and_then(|burst| burst.removed.as_deref()).filter(|_| !had_removals)
+        {
+            _ = actions.send(Action::Prepare(first));
         }
     }
 }

@@ -151,6 +151,10 @@ impl<'a> Store<'a> {
         })
     }
 
+    pub fn written(&self, gpu: PciAddress) -> Option<std::time::SystemTime> {
+        self.record_path(gpu).metadata().and_then(|found| found.modified()).ok()
+    }
+
     pub fn save(&self, record: &Record) -> Result<(), Problem> {
         save(&self.record_path(record.pci_address), record)
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use uuid::Uuid;
 
 use super::memory::{self, Asked};
-use super::mend::mend;
+use super::mend::Mending;
 use super::{GpuReport, Intent, Progress, Report, Request, State, run};
 use crate::config::Config;
 use crate::host::Host;
@@ -98,6 +98,8 @@ pub struct Vigil {
     /// The GPUs that have been asked to follow this config, if not all have.
     only: Option<BTreeSet<PciAddress>>,
     gpus: BTreeMap<PciAddress, Watched>,
+    /// Planned since the last run.
+    mending: Option<Mending>,
 }
 
 impl Vigil {
@@ -109,7 +111,7 @@ impl Vigil {
             unfinished.iter().for_each(|gpu| gpus.entry(*gpu).or_default().unfinished = true);
             managed.iter().for_each(|gpu| gpus.entry(*gpu).or_default().was_managed = true);
         }
-        Self { host, config, owes_start: earlier.is_none(), only: None, gpus }
+        Self { host, config, owes_start: earlier.is_none(), only: None, gpus, mending: None }
     }
 
     pub fn config(&self) -> &Config {
@@ -168,14 +170,24 @@ impl Vigil {
         report
     }
 
-    /// Makes mdevs again that have just been removed, ahead of the run that must follow. Several GPUs are
-    /// left to that run, in which one that hangs holds up no other.
-    pub fn mend(&mut self, removed: &[Uuid]) -> Option<(PciAddress, Vec<Step>)> {
+    /// Plans what `mend` will do if no other mdev goes. Several GPUs are left to the whole run, in which one that
+    /// hangs holds up no other.
+    pub fn prepare_to_mend(&mut self, removed: &[Uuid]) {
         let has_lost_some =
-            |gpu: &mut Gpu| gpu.vgpus.iter().any(|live| live.uuid.is_some_and(|own| removed.contains(&own)));
-        let losers = self.gpus.values_mut().filter_map(|watched| watched.converged.take_if(has_lost_some));
-        let [gpu] = <[Gpu; 1]>::try_from(losers.collect::<Vec<_>>()).ok()?;
-        Some((gpu.address, mend(&self.host, &self.config, gpu, removed)?))
+            |gpu: &&Gpu| gpu.vgpus.iter().any(|live| live.uuid.is_some_and(|own| removed.contains(&own)));
+        let mut losers =
+            self.gpus.values().filter_map(|watched| watched.converged.as_ref()).filter(has_lost_some);
+        let only = losers.next().filter(|_| losers.next().is_none());
+        self.mending = only.and_then(|gpu| Mending::plan(&self.host, gpu.clone(), removed));
+    }
+
+    /// Makes mdevs again that have just been removed, ahead of the run that must follow.
+    pub fn mend(&mut self, removed: &[Uuid]) -> Option<(PciAddress, Vec<Step>)> {
+        if self.mending.as_ref().is_none_or(|planned| planned.removed != removed) {
+            self.prepare_to_mend(removed);
+        }
+        let mending = self.mending.take()?;
+        Some((mending.gpu.address, mending.carry_out(&self.host, &self.config)?))
     }
 
     /// The time after `since` at which a retry is due, or a device will have settled.
@@ -196,6 +208,7 @@ impl Vigil {
             }
         }
         self.gpus.values_mut().for_each(|watched| watched.converged = None);
+        self.mending = None;
         for gpu in &report.gpus {
             let watched = self.gpus.entry(gpu.pci_address).or_default();
             watched.note_idle(gpu, report, now, settle);

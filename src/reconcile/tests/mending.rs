@@ -63,6 +63,22 @@ fn whatever_is_in_doubt_is_left_to_the_whole_run() {
 }
 
 #[test]
+fn a_plan_that_was_made_early_counts_only_for_the_same_mdevs_and_the_same_record() {
+    let rig = Rig::of("a100-80gb");
+    let mut vigil = started(&rig, &asking(QUARTERS));
+    let (before, removed) = (rig.identities(), remove(&rig, 2));
+    vigil.prepare_to_mend(&removed[..1]);
+    vigil.mend(&removed);
+    assert_eq!(rig.identities(), before);
+
+    vigil.repair(false, &|_| {});
+    let removed = remove(&rig, 1);
+    vigil.prepare_to_mend(&removed);
+    rig.unmanage("", false);
+    assert_eq!(rig.changes(|| vigil.mend(&removed)).1, [""; 0]);
+}
+
+#[test]
 fn two_gpus_are_left_to_the_run_that_takes_them_side_by_side() {
     let rig = Rig::reference_host();
     let mut vigil = started(&rig, REFERENCE);
