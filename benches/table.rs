@@ -10,11 +10,12 @@ pub enum Unit {
     Percent,
 }
 
+/// `None` where the figure is only reported.
 #[derive(Clone, Copy)]
 pub enum Target {
     /// Ours divided by theirs.
-    AtMost(f64),
-    /// Theirs divided by ours. `None` where the figure is only reported.
+    AtMost(Option<f64>),
+    /// Theirs divided by ours.
     Faster(Option<f64>),
 }
 
@@ -93,7 +94,8 @@ impl Table {
         let of = |pick: fn(&(f64, f64)) -> f64| Samples::of(pairs.iter().map(pick));
         let (slower, faster) = (of(|(ours, theirs)| ours / theirs), of(|(ours, theirs)| theirs / ours));
         let (ratio, verdict) = match target {
-            Target::AtMost(most) => {
+            Target::AtMost(None) => (format!("{slower}×"), "none".to_owned()),
+            Target::AtMost(Some(most)) => {
                 (format!("{slower}×"), self.judge(&format!("at most {most}×"), slower.median() <= most))
             }
             Target::Faster(Some(least)) => (

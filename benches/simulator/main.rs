@@ -25,18 +25,20 @@ fn main() -> ExitCode {
     let small = LazyLock::new(|| Host::new("l40s", 8, FULL));
     let large = LazyLock::new(|| Host::new("l40s", 80, FULL));
     let of_size = |is_large| if is_large { &*large } else { &*small };
-    table.compare("`plan` for 80 GPUs, against 8", (15, Unit::Seconds, AtMost(12.0)), |ours| {
+    table.compare("`plan` for 80 GPUs, against 8", (15, Unit::Seconds, AtMost(Some(12.0))), |ours| {
         of_size(ours).time(&["plan"])
     });
-    table.compare("`plan` for 80 GPUs, against 8: memory", (5, Unit::Mebibytes, AtMost(12.0)), |ours| {
-        of_size(ours).peak_memory("plan")
-    });
+    table.compare(
+        "`plan` for 80 GPUs, against 8: memory",
+        (5, Unit::Mebibytes, AtMost(Some(12.0))),
+        |ours| of_size(ours).peak_memory("plan"),
+    );
     let mut cases = Vec::new();
     for (kind, models) in [("MIG", ["a100-80gb", "h100-80gb"]), ("mixed-size", ["l40s", "h100-80gb"])] {
         let name = format!("The hardest {kind} placement, against `plan` for 8 GPUs");
         if table.wants(&name) {
             let case = placement::hardest(&models, kind == "MIG");
-            table.compare(&name, (15, Unit::Seconds, AtMost(0.1)), |ours| {
+            table.compare(&name, (15, Unit::Seconds, AtMost(Some(0.1))), |ours| {
                 if ours { case.time() } else { small.time(&["plan"]) }
             });
             cases.push(format!("The hardest {kind} placement: {}", case.description));

@@ -22,7 +22,7 @@ const RETYPED: &str = "vgpus = { L40S-1B = 32 }";
 pub fn measure(host: &Host, table: &mut Table, name: &str) {
     let _daemon = Daemon::start(host);
     let mut layouts = [RETYPED, FULL].into_iter().cycle();
-    table.compare(name, (6, Unit::Seconds, Target::AtMost(2.0)), |is_applying| {
+    table.compare(name, (6, Unit::Seconds, Target::AtMost(Some(2.0))), |is_applying| {
         p99(&host.0.path().join("run/vgpuctl/api.sock"), || match is_applying {
             true => {
                 host.configure(layouts.next().unwrap());

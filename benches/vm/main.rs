@@ -18,14 +18,12 @@ use table::{Table, Target};
 
 /// How long the daemon lets an mdev's events die down before it acts.
 const DEBOUNCE: f64 = 0.1;
-/// Otherwise the daemon and udevd, woken by the write, would run before its end is noted.
-const TIME_MDEV: &str = "chrt --fifo 1 time-mdev";
 const MDEVCTL: &str = "mdevctl list; mdevctl types";
 
 /// The name of a row, and what measures it.
 type Work = (&'static str, fn(&Host, &mut Table, &str));
 
-const WORKS: [Work; 7] = [
+const WORKS: [Work; 8] = [
     ("`status`, against `mdevctl list` and `types`", |host, table, name| {
         against_mdevctl(host, table, name, "vgpuctl status --check", 3.0);
     }),
@@ -35,12 +33,17 @@ const WORKS: [Work; 7] = [
     ("The same through the daemon", |host, table, name| {
         with_daemon(host, |_| against_mdevctl(host, table, name, "vgpuctl apply", 2.0));
     }),
-    ("A repair less the debounce, against one create", repair),
+    ("A repair less the debounce, against one create", |host, table, name| {
+        repair(host, table, name, "ordinary", Target::AtMost(Some(5.0)));
+    }),
+    ("The same, against one at real-time priority", |host, table, name| {
+        repair(host, table, name, "first", Target::AtMost(None));
+    }),
     ("Empty host to all vGPUs, against the floor", |host, table, name| {
-        build(host, table, name, false, ("floor </run/floor-with-vfs", 3, Target::AtMost(1.5)));
+        build(host, table, name, false, ("floor </run/floor-with-vfs", 3, Target::AtMost(Some(1.5))));
     }),
     ("Enabled VFs to all vGPUs, against the floor", |host, table, name| {
-        build(host, table, name, true, ("floor </run/floor", 5, Target::AtMost(1.5)));
+        build(host, table, name, true, ("floor </run/floor", 5, Target::AtMost(Some(1.5))));
     }),
     ("Enabled VFs to all vGPUs, against mdevctl", |host, table, name| {
         build(host, table, name, true, (". /run/with-mdevctl", 3, Target::Faster(None)));
@@ -88,22 +91,25 @@ fn with_daemon(host: &Host, action: impl FnOnce(&str)) {
     host.machine.sh("systemctl stop vgpuctl");
 }
 
-fn repair(host: &Host, table: &mut Table, name: &str) {
+/// `priority` is that of the raw create. The daemon's is ordinary, so udevd runs in the middle of it.
+fn repair(host: &Host, table: &mut Table, name: &str, priority: &str, target: Target) {
     let vgpu = host.vgpus().last().unwrap();
     let (uuid, remove, create) = (&vgpu.uuid, vgpu.remove_path(), vgpu.create_path());
     with_daemon(host, |pid| {
-        table.compare(name, (15, Seconds, Target::AtMost(5.0)), |ours| {
+        table.compare(name, (15, Seconds, target), |ours| {
             // It returns once the daemon has done all that the last sample left it.
             host.time("sleep 0.5; vgpuctl apply");
             if ours {
-                let [_, until_back] = numbers(&host.machine.sh(&format!("{TIME_MDEV} {uuid} {remove} 1")));
+                let [_, until_back] =
+                    numbers(&host.machine.sh(&format!("time-mdev {uuid} {remove} 1 first")));
                 assert!(until_back / 1e6 > DEBOUNCE);
                 return until_back / 1e6 - DEBOUNCE;
             }
-            let [write, _] = numbers(&host.machine.sh(&format!(
-                "kill -STOP {pid}; echo 1 >{remove}; udevadm settle; {TIME_MDEV} {uuid} {create} {uuid}; kill -CONT {pid}"
+            let [until_bound, _] = numbers(&host.machine.sh(&format!(
+                "kill -STOP {pid}; echo 1 >{remove}; udevadm settle
+                 time-mdev {uuid} {create} {uuid} {priority}; kill -CONT {pid}"
             )));
-            write / 1e6
+            until_bound / 1e6
         });
     });
 }
