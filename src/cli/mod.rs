@@ -44,6 +44,8 @@ struct Context {
     source: Source,
     /// `--config` was given.
     source_is_named: bool,
+    /// Without `--json`, a verb may spare itself a large document.
+    json: bool,
 }
 
 impl Context {
@@ -127,7 +129,7 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
             cli.sim.as_ref().or(cli.root.as_ref()).map_or(Path::new("/"), |dir| dir).join("etc/vgpuctl"),
         ),
     };
-    let context = Context { host, source, source_is_named: cli.config.is_some() };
+    let context = Context { host, source, source_is_named: cli.config.is_some(), json: cli.json };
     match cli.verb {
         Verb::Status { check } => Ok(status::status(&context, check)),
         Verb::Types { address } => Ok(types::types(&context, address)),
@@ -147,7 +149,7 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Uncordon { address } => cordon::cordon(&context, address, false),
         Verb::Job { verb } => Ok(job::run(&context, verb)),
         Verb::History { gpu, limit } => Ok(history::history(&context, gpu, limit)),
-        Verb::Top { interval } => top::top(&context, interval, cli.json),
+        Verb::Top { interval } => top::top(&context, interval),
         Verb::Doctor => Ok(doctor::doctor(&context)),
         Verb::Import { from } => import::import(&context, from),
         Verb::Adopt(options) => adopt::adopt(&context, options),

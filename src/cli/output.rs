@@ -104,7 +104,11 @@ pub fn say(line: &str) {
 
 /// Guests' names and the like come from outside, and must not move the cursor or start a line.
 pub fn plain(text: &str) -> String {
-    text.chars().flat_map(|c| if c.is_control() { c.escape_debug().collect() } else { vec![c] }).collect()
+    let mut plain = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() { plain.extend(c.escape_debug()) } else { plain.push(c) }
+    }
+    plain
 }
 
 /// Filled out to so many columns, of which a character may take two.

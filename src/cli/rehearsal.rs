@@ -25,7 +25,7 @@ pub enum Verb {
 /// The JSON, and all that a terminal would get.
 pub fn of_verb(host: &Host, verb: Verb) -> (Value, String) {
     let source = Source::Standard(host.root.path("/etc/vgpuctl"));
-    let context = Context { host: host.clone(), source, source_is_named: false };
+    let context = Context { host: host.clone(), source, source_is_named: false, json: true };
     let of_nova = |verb| nova::run(&context, verb, NovaOptions { node: None, nova_release: None });
     let planned = Planned { planned: true };
     let answer = match verb {

@@ -27,7 +27,8 @@ pub fn status(context: &Context, check: bool) -> Answer {
         .iter()
         .map(|path| format!("\n{} is out of date; `vgpuctl apply` rewrites it.\n", plain(path)));
     let text = pause + &text + &files.collect::<String>() + &change::absences(context, &config, &report);
-    Answer::new(json!(Status::of(&report)), text, report.problems).exiting(status)
+    let json = json!(context.json.then(|| Status::of(&report)));
+    Answer::new(json, text, report.problems).exiting(status)
 }
 
 /// The guests, or else the processes.

@@ -24,10 +24,10 @@ use crate::reconcile::{Report, watch};
 const TICK: Duration = Duration::from_millis(100);
 
 /// Where there is no terminal it prints one frame.
-pub fn top(context: &Context, interval: Duration, json: bool) -> Result<Answer, Problem> {
+pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
     let (host, source) = (context.host.clone(), context.source.clone());
     let mut config = Config::load(&source);
-    if json || !io::stdout().is_terminal() {
+    if context.json || !io::stdout().is_terminal() {
         let report = watch::look_again(&host, &config, &Report::default());
         return Ok(Answer::new(
             frame::as_json(&report),
