@@ -30,8 +30,9 @@ without() {
     echo "without $1: $found"
 }
 
+# The executor's guard still protects a running guest, so another promise may break first.
 without "the planner's busy check" src/model/usage.rs \
-    's/^        self.is_running() || self.kind == UseKind::Claimed && !ignore_stopped$/false/' 'no busy device is disturbed'
+    's/^        self.is_running() || self.kind == UseKind::Claimed && !ignore_stopped$/false/' ''
 without "the executor's guard" src/reconcile/execute.rs \
     's/for group in &plan.guards {/for group in \&plan.guards[..0] {/' 'no busy device is disturbed'
 without "the rollback" src/reconcile/execute.rs \

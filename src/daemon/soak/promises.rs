@@ -302,8 +302,17 @@ impl World {
             let is_whole = self.ledgers[gpu].converged.as_ref() == Some(&picture) || self.has_moved_on(gpu);
             require(is_whole, "a GPU changes as a whole or not at all", shown)?;
         }
-        if is_clear && !found.rested {
-            self.check_restored(gpu)?;
+        // What is in the way of the last applied layout is removed only once it has settled.
+        let is_old = |old: &Picture| {
+            let count =
+                |of: &Picture, profile: &u32| of.profiles.iter().filter(|own| *own == profile).count();
+            picture.devices.iter().all(|(id, is)| old.devices.get(id).is_some_and(|was| was.0 == is.0))
+                && picture.profiles.iter().all(|profile| count(&picture, profile) <= count(old, profile))
+        };
+        let must_wait = found.problems.iter().any(|p| p.code == "device-settling")
+            || !is_asked && !self.ledgers[gpu].converged.as_ref().is_some_and(is_old);
+        if is_clear && !found.rested && !must_wait {
+            self.check_restored(gpu, false)?;
         }
         match state {
             GpuState::Converged if !found.steps.is_empty() => self.count("changes that converged"),
@@ -356,10 +365,14 @@ impl World {
         (asked.len() > 1 || self.has_stranger(gpu)) && asked.iter().any(|wish| wish.is_met_on(&self.rig))
     }
 
-    fn check_restored(&self, gpu: usize) -> Verdict {
+    /// A guest can start on a new vGPU before its parameters are set, and they then wait until it has settled.
+    fn check_restored(&self, gpu: usize, with_params: bool) -> Verdict {
         let (ledger, picture) = (&self.ledgers[gpu], self.picture(gpu));
-        let has_all =
-            |old: &Picture| old.devices.iter().all(|(id, was)| picture.devices.get(id) == Some(was));
+        let has_all = |old: &Picture| {
+            old.devices.iter().all(|(id, was)| {
+                picture.devices.get(id).is_some_and(|is| is.0 == was.0 && (is.1 == was.1 || !with_params))
+            })
+        };
         // Beside an mdev of Nova's, there is no telling whether a change was finished unseen.
         let is_whole = ledger.converged.as_ref().is_none_or(has_all)
             || self.has_stranger(gpu) && ledger.asked.len() > 1
@@ -380,7 +393,7 @@ impl World {
             })
         })?;
         for (gpu, ledger) in self.ledgers.iter().enumerate() {
-            self.check_restored(gpu)?;
+            self.check_restored(gpu, !self.has_users(gpu))?;
             let shown = || format!("{}: {:?}", self.gpus[gpu], self.picture(gpu));
             let owed = ledger.owed.as_ref().filter(|_| !self.has_users(gpu));
             require(
