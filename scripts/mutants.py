@@ -78,7 +78,9 @@ def build(mutants: list[Mutant]) -> str:
     """Leaves out the mutants that the compiler objects to, until it gives the test program."""
     sources = {mutant.file: Path(mutant.file).read_text() for mutant in mutants}
     Path("src/lib.rs").write_text(Path("src/lib.rs").read_text() + SWITCH)
-    command = "cargo rustc --lib --profile test --message-format json -- --cap-lints allow -Clto=off -Cdebuginfo=0"
+    command = (
+        "cargo rustc --lib --profile test --message-format json -- --cap-lints allow -Clto=off -Cdebuginfo=0"
+    )
     while True:
         weave(mutants, sources)
         ran = subprocess.run(command.split(), capture_output=True, text=True, check=False)

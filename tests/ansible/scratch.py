@@ -50,7 +50,9 @@ def playbook(hosts, name, variables, *options):
     first = next(iter(hosts.values()))
     connection = {"ansible_connection": "scratch", "ansible_user": "root"}
     reached = {name: {**connection, "ansible_host": str(host.root)} for name, host in hosts.items()}
-    (first.directory / "inventory.yml").write_text(yaml.safe_dump({"vgpu": {"hosts": reached, "vars": variables}}))
+    (first.directory / "inventory.yml").write_text(
+        yaml.safe_dump({"vgpu": {"hosts": reached, "vars": variables}})
+    )
     (first.directory / "ansible.cfg").write_text(
         f"[defaults]\nhome = {first.directory}/ansible\ncollections_path = {first.collections}\n"
         f"connection_plugins = {HERE}/connection\ninterpreter_python = /usr/bin/python3\n"

@@ -76,7 +76,9 @@ def test_a_layout_stops_after_the_batch_in_which_a_host_fails(fleet):
     hosts = fleet(6)
     hosts["gpu03"].sh("vgpuctl sim fault fail create-vgpu")
     status, results, output = roll_out(hosts, HALVES, "-e", "vgpu_rollout_batch=2")
-    assert results == ["changed", "changed", "failed", "changed", "not-changed-yet", "not-changed-yet"], output
+    assert results == ["changed", "changed", "failed", "changed", "not-changed-yet", "not-changed-yet"], (
+        output
+    )
     assert (status, counts(hosts)) == (2, [4, 4, 0, 4, 0, 0])
     assert "driver-refused" in output and not hosts["gpu05"].path(CONFIG).exists()
 
