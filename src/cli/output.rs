@@ -2,8 +2,10 @@
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
 use unicode_width::UnicodeWidthStr;
@@ -76,7 +78,13 @@ impl Answer {
 
     pub fn print(self, json: bool) -> ExitCode {
         let text = if json { format!("{:#}\n", self.json) } else { self.text };
-        let written = anstream::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush());
+        let has_controls =
+            text.bytes().fold(false, |found, byte| found | (byte.is_ascii_control() && byte != b'\n'));
+        let written = match has_controls {
+            true => anstream::stdout().write_all(text.as_bytes()),
+            false => std::io::stdout().write_all(text.as_bytes()),
+        };
+        let written = written.and_then(|()| std::io::stdout().flush());
         let mut distinct: Vec<&Problem> = Vec::new();
         for problem in &self.problems {
             if distinct.len() < MAX_SHOWN_PROBLEMS && !distinct.contains(&problem) {
@@ -104,6 +112,9 @@ pub fn say(line: &str) {
 
 /// Guests' names and the like come from outside, and must not move the cursor or start a line.
 pub fn plain(text: &str) -> String {
+    if is_printable_ascii(text) {
+        return text.to_owned();
+    }
     let mut plain = String::with_capacity(text.len());
     for c in text.chars() {
         if c.is_control() { plain.extend(c.escape_debug()) } else { plain.push(c) }
@@ -111,13 +122,29 @@ pub fn plain(text: &str) -> String {
     plain
 }
 
+fn is_printable_ascii(text: &str) -> bool {
+    text.bytes().fold(true, |all, byte| all & (b' '..=b'~').contains(&byte))
+}
+
+fn width(text: &str) -> usize {
+    if is_printable_ascii(text) { text.len() } else { text.width() }
+}
+
 /// Filled out to so many columns, of which a character may take two.
 pub fn padded(text: &str, columns: usize) -> String {
-    format!("{text}{}", " ".repeat(columns.saturating_sub(text.width())))
+    let mut padded = String::with_capacity(text.len() + columns);
+    padded.push_str(text);
+    padded.extend(std::iter::repeat_n(' ', columns.saturating_sub(width(text))));
+    padded
 }
 
 pub fn paint(style: Style, text: &str) -> String {
-    format!("{style}{}{style:#}", plain(text))
+    // Otherwise the styles would only be taken out again, which takes longer than all the rest of printing.
+    static IS_SHOWN: LazyLock<bool> = LazyLock::new(|| {
+        [AutoStream::choice(&std::io::stdout()), AutoStream::choice(&std::io::stderr())]
+            != [ColorChoice::Never; 2]
+    });
+    if *IS_SHOWN { format!("{style}{}{style:#}", plain(text)) } else { plain(text) }
 }
 
 fn label(problem: &Problem) -> (&'static str, Style) {
@@ -186,7 +213,7 @@ pub fn table(indent: &str, header: &[&str], rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<String>> =
         rows.iter().map(|row| row.iter().map(|cell| plain(cell)).collect()).collect();
     let widest = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.width()).max().unwrap_or(0)
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| width(cell)).max().unwrap_or(0)
     };
     let widths: Vec<Option<usize>> = (0..header.len())
         .map(|column| Some(widest(column)).filter(|w| *w > 0).map(|w| w.max(header[column].len())))
