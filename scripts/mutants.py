@@ -65,12 +65,15 @@ def weave(mutants: list[Mutant], sources: dict[str, str]) -> None:
         for (start, end), group in groupby(own, key=lambda mutant: mutant.body):
             assert done <= start, f"{file} has a function inside a function"
             variants = list(group)
+            # The arms of a match must have one type.
+            is_opaque = "-> impl Iterator" in source[source.rfind("fn ", 0, start) : start]
+            arm = "Box::new({}) as Box<dyn Iterator<Item = _>>," if is_opaque else "{}"
             text += f"{source[done:start]}{{ match crate::mutant({variants[0].number}) {{\n"
             for mutant in variants:
                 first = text.count("\n") + 1
-                text += f"Some({mutant.number}) => {mutant.text}\n" if mutant.builds else ""
+                text += f"Some({mutant.number}) => {arm.format(mutant.text)}\n" if mutant.builds else ""
                 mutant.function, mutant.lines = variants[0].number, range(first, text.count("\n") + 1)
-            text, done = f"{text}_ => {source[start:end]} }} }}", end
+            text, done = f"{text}_ => {arm.format(source[start:end])} }} }}", end
         Path(file).write_text(text + source[done:])
 
 
