@@ -26,8 +26,8 @@
 - name: Note the result
   ansible.builtin.set_fact:
     vgpu_rollout:
-      result: "{{ vgpu_results['failed' if vgpu_is_amiss | bool else 'changed' if vgpu_attempt is changed else 'ok'] }}"
-      message: "{{ vgpu_attempt.msg | default('vgpuctl is not installed on this host') if vgpu_is_amiss | bool else '' }}"
+      result: "{{ vgpu_results['failed' if vgpu_is_amiss else 'changed' if vgpu_attempt is changed else 'ok'] }}"
+      message: "{{ vgpu_attempt.msg | default('vgpuctl is not installed on this host') if vgpu_is_amiss else '' }}"
       steps: "{{ vgpu_attempt.steps | default([]) }}"
   vars:
     vgpu_attempt: "{{ vgpu_of_count if vgpu_partition_count is defined else vgpu_of_layout }}"
