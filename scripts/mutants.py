@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import time
+from collections import deque
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -102,35 +103,44 @@ def build(mutants: list[Mutant]) -> str:
             mutant.builds = False
 
 
-def is_caught(program: str, mutant: Mutant, tests: list[tuple[float, str]]) -> bool:
-    """A mutant may loop or allocate without end, and that counts."""
-    limits = ["prlimit", "--as=4294967296", "timeout", f"{10 + 10 * sum(taken for taken, _ in tests):.0f}"]
-    command = [*limits, program, "--test-threads=1", "--exact", *(name for _, name in tests)]
+def catcher(program: str, mutant: Mutant, tests: dict[str, float]) -> str | None:
+    """The first test to fail. It is empty for a mutant that crashes, loops or allocates without end."""
+    limits = ["prlimit", "--as=4294967296", "timeout", f"{5 + 5 * sum(tests.values()):.0f}"]
+    command = [*limits, program, "--test-threads=1", "--exact", *tests]
     environment = {**os.environ, "MUTANT": str(mutant.number), "RUST_BACKTRACE": "0"}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as ran:
-        if any(line.endswith(b"FAILED\n") for line in ran.stdout or []):
-            ran.terminate()
-    return ran.returncode != 0
+        for line in ran.stdout or []:
+            if line.endswith(b"FAILED\n"):
+                ran.terminate()
+                return line.split()[1].decode()
+    return "" if ran.returncode else None
 
 
-def main() -> None:
-    mutants = [read_mutant(*entry) for entry in enumerate(json.loads(Path(sys.argv[1]).read_text()))]
-    program = build(mutants)
-    reaching: dict[int, list[tuple[float, str]]] = {}
+def try_all(program: str, mutants: list[Mutant]) -> None:
+    reaching: dict[int, dict[str, float]] = {}
     for test in TESTS.finditer(subprocess.check_output([program, "--list"], text=True)):
         began = time.monotonic()
         said = subprocess.check_output([program, "--nocapture", "--exact", test[0]], stderr=subprocess.STDOUT)
         for function in re.findall(rb"REACHED (\d+)", said):
-            reaching.setdefault(int(function), []).append((time.monotonic() - began, test[0]))
+            reaching.setdefault(int(function), {})[test[0]] = time.monotonic() - began
 
     viable, survivors = [mutant for mutant in mutants if mutant.builds], 0
+    lately: deque[str] = deque(maxlen=4)
     for mutant in viable:
-        by_speed = groupby(sorted(reaching.get(mutant.function, [])), key=lambda test: test[0] > 0.2)
-        if not any(is_caught(program, mutant, list(tests)) for _, tests in by_speed):
+        # A test that caught its neighbour is likely to catch it, and the slow ones come last.
+        rounds: list[dict[str, float]] = [{}, {}, {}]
+        for name, taken in reaching.get(mutant.function, {}).items():
+            rounds[2 if taken > 0.3 else 0 if name in lately else 1][name] = taken
+        results = (catcher(program, mutant, tests) for tests in rounds if tests)
+        found = next((result for result in results if result is not None), None)
+        if found is None:
             survivors += 1
             print(mutant.name, flush=True)
+        elif found not in lately:
+            lately.append(found)
     print(f"{len(mutants)} mutants: {len(viable)} build, and {survivors} of those survive")
 
 
 if __name__ == "__main__":
-    main()
+    every = [read_mutant(*entry) for entry in enumerate(json.loads(Path(sys.argv[1]).read_text()))]
+    try_all(build(every), every)
