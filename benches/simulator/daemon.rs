@@ -35,9 +35,10 @@ impl Daemon {
         daemon
     }
 
-    fn resident_mib(&self) -> f64 {
+    /// By its name in `/proc/PID/status`.
+    fn mebibytes(&self, field: &str) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
-        let value = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         value.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
     }
 
@@ -58,13 +59,10 @@ pub fn measure(host: &Host, table: &mut Table) {
     std::thread::sleep(IDLE);
     let share = (daemon.cpu_seconds() - used) / began.elapsed().as_secs_f64();
     table.limit("The idle daemon at 256 vGPUs: share of a core", Unit::Percent, share * 100.0, 0.1);
-    let before = daemon.resident_mib();
-    table.limit("The same: resident memory", Unit::Mebibytes, before, 15.0);
+    // The kernel may drop the pages of the program while it idles, and their return is no growth.
+    let before = daemon.mebibytes("RssAnon:");
     reload(RELOADS);
-    table.limit(
-        "The same: growth over 10,000 reloads",
-        Unit::Mebibytes,
-        daemon.resident_mib() - before,
-        NO_GROWTH_MIB,
-    );
+    let growth = daemon.mebibytes("RssAnon:") - before;
+    table.limit("The same: growth over 10,000 reloads", Unit::Mebibytes, growth, NO_GROWTH_MIB);
+    table.limit("The same: resident memory after them", Unit::Mebibytes, daemon.mebibytes("VmRSS:"), 15.0);
 }
