@@ -26,8 +26,9 @@ fi
 
 cd "$scratch"
 cp "$checkout/config/reference.toml" .
+# The package is named, since cargo finds the fuzz crate in the repository too.
 cargo install --quiet --debug --locked --root prefix --target-dir "$build" \
-    --git "file://$repository" --rev "$(git -C "$repository" rev-parse HEAD)"
+    --git "file://$repository" --rev "$(git -C "$repository" rev-parse HEAD)" vgpuctl
 
 vgpuctl() {
     prefix/bin/vgpuctl --sim host --config reference.toml "$@"
