@@ -1,4 +1,4 @@
-//! The SQLite file that has the jobs and the history. No GPU depends on it.
+//! The SQLite file that has the jobs, the history and the pools' book. Every GPU converges without it.
 //!
 //! It is opened for each transaction, so the daemon and the command line can both write to it, and it can be
 //! moved away at any time.
@@ -33,7 +33,8 @@ const MIGRATIONS: [&str; 1] = ["
         definition TEXT,
         outcome TEXT NOT NULL,
         changes TEXT NOT NULL,
-        problems TEXT NOT NULL
+        problems TEXT NOT NULL,
+        owner TEXT
     );
     CREATE TABLE jobs (
         number INTEGER PRIMARY KEY,
@@ -41,6 +42,12 @@ const MIGRATIONS: [&str; 1] = ["
         type TEXT NOT NULL,
         finished INTEGER NOT NULL,
         job TEXT NOT NULL
+    );
+    CREATE TABLE pools (
+        kind TEXT NOT NULL,
+        key TEXT NOT NULL,
+        entry TEXT NOT NULL,
+        PRIMARY KEY (kind, key)
     );"];
 
 #[derive(Debug, thiserror::Error)]
@@ -156,10 +163,7 @@ fn set_aside(path: &Path, cause: &str) -> Result<(), Problem> {
     let journal = |of: &Path| PathBuf::from(format!("{}-journal", of.display()));
     _ = std::fs::rename(journal(path), journal(&aside));
     let cause = cause.replace(char::is_control, " ");
-    tracing::warn!(
-        "the jobs and the history begin anew; their file is damaged ({cause}), and kept as {}",
-        aside.display()
-    );
+    tracing::warn!("the database begins anew; it is damaged ({cause}), and kept as {}", aside.display());
     Ok(())
 }
 

@@ -22,6 +22,7 @@ mod mdevctl;
 mod model;
 mod nova;
 mod plan;
+mod pool;
 mod reconcile;
 mod sim;
 mod view;

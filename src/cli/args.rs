@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::job::JobVerb;
+use super::pool::{PartitionVerb, PoolVerb, RequestVerb, TemplateVerb};
 use super::sim::SimVerb;
 use crate::config::{NovaRelease, NovaSettings};
 use crate::model::{DeviceRef, PciAddress};
@@ -93,6 +94,26 @@ pub enum Verb {
         #[command(subcommand)]
         verb: JobVerb,
     },
+    /// Show the pools, whose GPUs are cut on demand
+    Pool {
+        #[command(subcommand)]
+        verb: PoolVerb,
+    },
+    /// Take devices from a pool, until you give them back
+    Partition {
+        #[command(subcommand)]
+        verb: PartitionVerb,
+    },
+    /// Queue for devices from a pool, to hold them for a time
+    Request {
+        #[command(subcommand)]
+        verb: RequestVerb,
+    },
+    /// Save requests under a name
+    Template {
+        #[command(subcommand)]
+        verb: TemplateVerb,
+    },
     /// List who changed what, when and why, the newest first
     History {
         /// Only this GPU
@@ -118,7 +139,7 @@ pub enum Verb {
     /// Print the libvirt XML that gives a vGPU to a guest
     Hostdev {
         /// The mdev, its VF, or a GPU that is passed through
-        #[arg(value_name = "UUID|ADDRESS", value_parser = super::sim::parse_device)]
+        #[arg(value_name = "UUID|ADDRESS")]
         device: DeviceRef,
     },
     /// Withdraw a VF or a GPU from the inventory and Nova's config; its guests stay

@@ -10,7 +10,7 @@ use crate::model::PciAddress;
 
 pub fn history(context: &Context, gpu: Option<PciAddress>, limit: u32) -> Answer {
     let root = &context.host.root;
-    let entries = history::list(root, gpu, None, limit).or_else(|problem| {
+    let entries = history::list(root, gpu, None, None, limit).or_else(|problem| {
         // The file is root's alone, and the daemon shows it to its readers.
         let route =
             format!("/v1/history?limit={limit}{}", gpu.map(|gpu| format!("&gpu={gpu}")).unwrap_or_default());

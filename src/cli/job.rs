@@ -1,7 +1,5 @@
 //! `job`: the API's jobs, through the daemon's socket.
 
-use std::time::{Duration, Instant};
-
 use clap::{Args, Subcommand, ValueEnum};
 use serde_json::{Value, json};
 use uuid::Uuid;
@@ -9,14 +7,10 @@ use uuid::Uuid;
 use super::Context;
 use super::change::step_lines;
 use super::output::{Answer, BOLD, paint, plain, say, table};
-use crate::daemon::client::{self, Answered};
+use crate::daemon::client::{self, Method, served};
 use crate::jobs::{DeploymentMode, GpuMode, store};
 use crate::model::{PciAddress, Problem, Series, listed};
 use crate::view::job::{JobList, JobResource, ProvisioningState};
-
-const POLL: Duration = Duration::from_millis(100);
-/// A daemon that is restarted goes on with the job.
-const RESTART_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Subcommand)]
 pub enum JobVerb {
@@ -83,15 +77,6 @@ pub fn run(context: &Context, verb: JobVerb) -> Answer {
     answer.unwrap_or_else(Answer::of_problems)
 }
 
-fn served<T>(answered: Answered<T>) -> Result<T, Vec<Problem>> {
-    let absent = Problem::failed(
-        "daemon-absent",
-        "jobs are the daemon's, and none is running",
-        "start vgpuctl.service",
-    );
-    answered.unwrap_or(Err(vec![absent]))
-}
-
 fn submit(
     context: &Context,
     job_type: &str,
@@ -102,18 +87,12 @@ fn submit(
     properties["deploymentMode"] =
         json!(if options.validate { DeploymentMode::Validate } else { DeploymentMode::Deploy });
     let (root, route) = (&context.host.root, format!("/v1/jobs/{job_type}"));
-    let mut job: JobResource = served(client::put(root, &route, &json!({"properties": properties})))?;
+    let job: JobResource =
+        served(client::send(root, Method::PUT, &route, &json!({"properties": properties})))?;
     say(&format!("job {} is stored; it goes on if this command ends", job.properties.job_id));
-    let mut answered = Instant::now();
-    while job.properties.status == ProvisioningState::InProgress {
-        std::thread::sleep(POLL);
-        match served(client::get(root, &job.id)) {
-            Ok(now) => (job, answered) = (now, Instant::now()),
-            Err(problems) if answered.elapsed() > RESTART_PATIENCE => return Err(problems),
-            Err(_) => {}
-        }
-    }
-    Ok(show(&job))
+    let route = job.id.clone();
+    let is_over = |job: &JobResource| job.properties.status != ProvisioningState::InProgress;
+    Ok(show(&client::poll(root, &route, job, is_over)?))
 }
 
 fn show(job: &JobResource) -> Answer {

@@ -14,6 +14,7 @@ mod map;
 mod nova;
 mod output;
 mod pause;
+mod pool;
 #[cfg(any(test, feature = "internals"))]
 pub mod rehearsal;
 mod sim;
@@ -148,6 +149,10 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Cordon { address } => cordon::cordon(&context, address, true),
         Verb::Uncordon { address } => cordon::cordon(&context, address, false),
         Verb::Job { verb } => Ok(job::run(&context, verb)),
+        Verb::Pool { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
+        Verb::Partition { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
+        Verb::Request { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
+        Verb::Template { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
         Verb::History { gpu, limit } => Ok(history::history(&context, gpu, limit)),
         Verb::Top { interval } => top::top(&context, interval),
         Verb::Doctor => Ok(doctor::doctor(&context)),

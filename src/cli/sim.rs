@@ -36,7 +36,7 @@ pub enum SimVerb {
     StartGuest {
         name: String,
         /// Its device: an mdev, a VF, or a GPU that is passed through; may be repeated
-        #[arg(long = "vgpu", value_name = "UUID|ADDRESS", value_parser = parse_device)]
+        #[arg(long = "vgpu", value_name = "UUID|ADDRESS")]
         devices: Vec<DeviceRef>,
     },
     /// Have a running guest load its driver, and work on each of its vGPUs
@@ -89,7 +89,7 @@ pub enum SimVerb {
 pub struct ProcessArgs {
     name: String,
     /// It holds this device
-    #[arg(long = "vgpu", value_name = "UUID|ADDRESS", value_parser = parse_device)]
+    #[arg(long = "vgpu", value_name = "UUID|ADDRESS")]
     device: Option<DeviceRef>,
     /// It has closed the device's VFIO group, so /proc does not show which device it holds
     #[arg(long, requires = "device")]
@@ -140,6 +140,15 @@ pub enum FaultVerb {
         #[arg(value_parser = humantime::parse_duration, default_value = "20s")]
         time: Duration,
     },
+    /// The driver logs an Xid
+    Xid {
+        code: u32,
+        #[arg(long, value_name = "ADDRESS")]
+        gpu: PciAddress,
+        /// For the MIG instance that starts at this slice alone
+        #[arg(long)]
+        slice: Option<u32>,
+    },
     /// The IOMMU is off, so new VFs get no driver
     NoIommu,
     /// NVML and the kernel module differ in version
@@ -176,11 +185,6 @@ pub struct Trigger {
 fn parse_gpu(text: &str) -> Result<(String, PciAddress), String> {
     let (model, address) = text.split_once('@').ok_or("write it as a100-80gb@0000:17:00.0")?;
     Ok((model.to_owned(), address.parse()?))
-}
-
-pub fn parse_device(text: &str) -> Result<DeviceRef, String> {
-    let neither = |_| "it is neither a UUID nor a PCI address".to_owned();
-    text.parse().map(DeviceRef::Mdev).or_else(|_| text.parse().map(DeviceRef::Pci)).map_err(neither)
 }
 
 pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
@@ -255,9 +259,13 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
     Ok(Answer::done())
 }
 
-fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> {
-    let instances =
-        || asked.gpu.and_then(|gpu| state.gpus.get(&gpu)).into_iter().flat_map(|gpu| &gpu.instances);
+fn no_gpu(address: PciAddress) -> Problem {
+    Problem::invalid("sim", format!("there is no GPU {address}"), "`vgpuctl status` lists them")
+}
+
+/// The id of the MIG instance that starts at the slice.
+fn instance_at(state: &State, gpu: Option<PciAddress>, slice: Option<u32>) -> Result<Option<u32>, Problem> {
+    let instances = || gpu.and_then(|gpu| state.gpus.get(&gpu)).into_iter().flat_map(|gpu| &gpu.instances);
     let absent = |slice| {
         Problem::invalid(
             "sim",
@@ -265,10 +273,13 @@ fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> 
             "`vgpuctl status --json` lists them",
         )
     };
-    let instance = asked
-        .slice
+    slice
         .map(|slice| instances().find(|i| i.start == slice).map(|i| i.id).ok_or_else(|| absent(slice)))
-        .transpose()?;
+        .transpose()
+}
+
+fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> {
+    let instance = instance_at(state, asked.gpu, asked.slice)?;
     state.start_process(Process {
         name: asked.name.clone(),
         holds: asked.device.into_iter().collect(),
@@ -284,11 +295,7 @@ fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> 
 fn inject(state: &mut State, fault: &FaultVerb) -> Result<(), Problem> {
     let mut add = |effect: Effect, Trigger { operation, gpu, after, times }: &Trigger| {
         if let Some(address) = gpu.filter(|address| !state.gpus.contains_key(address)) {
-            return Err(Problem::invalid(
-                "sim",
-                format!("there is no GPU {address}"),
-                "`vgpuctl status` lists them",
-            ));
+            return Err(no_gpu(address));
         }
         let times = times.or(matches!(effect, Effect::Kill | Effect::Hang).then_some(1));
         state.faults.push(Fault { effect, operation: *operation, gpu: *gpu, after: *after, times });
@@ -303,6 +310,10 @@ fn inject(state: &mut State, fault: &FaultVerb) -> Result<(), Problem> {
         FaultVerb::Strand { times } => state.stranding_runs = *times,
         FaultVerb::LateDriver { time } => state.reload_driver().map(|()| state.delay_driver(*time))?,
         FaultVerb::LateTypes { time } => state.reload_driver().map(|()| state.types_in = *time)?,
+        FaultVerb::Xid { code, gpu, slice } => {
+            state.gpus.get(gpu).ok_or_else(|| no_gpu(*gpu))?;
+            state.report_xid(*gpu, instance_at(state, Some(*gpu), *slice)?, *code);
+        }
         FaultVerb::NoIommu => state.iommu = false,
         FaultVerb::NoManager => state.manager_down = true,
         FaultVerb::WrongDriver => {

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::output::{Answer, DIM, YELLOW, brief, exit_status, heading, paint, plain, table};
+use super::pool::Overview;
 use super::{Context, change, map};
 use crate::model::{Gpu, LiveVgpu, Use, listed, plural};
 use crate::reconcile::{GpuReport, Report, Request};
@@ -26,8 +27,13 @@ pub fn status(context: &Context, check: bool) -> Answer {
         .files
         .iter()
         .map(|path| format!("\n{} is out of date; `vgpuctl apply` rewrites it.\n", plain(path)));
-    let text = pause + &text + &files.collect::<String>() + &change::absences(context, &config, &report);
-    let json = json!(context.json.then(|| Status::of(&report)));
+    let overview = Overview::fetch(&context.host.root, &config);
+    let text = pause
+        + &text
+        + &overview.text
+        + &files.collect::<String>()
+        + &change::absences(context, &config, &report);
+    let json = json!(context.json.then(|| Status::of(&report, &overview.pools)));
     Answer::new(json, text, report.problems).exiting(status)
 }
 
@@ -57,7 +63,8 @@ fn as_text(report: &GpuReport, all @ Report { cordoned, .. }: &Report) -> String
     let (state, problems) = report.standing();
     let mut text = heading(report.pci_address, report.model.as_deref(), Some(state));
     if let Some(gpu) = &report.gpu {
-        text += &format!("  {}\n", paint(DIM, &format!("({})", modes(gpu))));
+        let pool = report.pool.as_ref().map(|name| format!("pool {name}, ")).unwrap_or_default();
+        text += &format!("  {}\n", paint(DIM, &format!("({pool}{})", modes(gpu))));
         text += &map::draw(gpu, &report.uses, all.whole_use(gpu).as_ref(), map::WIDTH);
         let row = |(live, usage): (&LiveVgpu, &Use)| {
             let uuid = live.uuid.map(|uuid| uuid.to_string()).unwrap_or_default();

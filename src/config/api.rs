@@ -128,7 +128,7 @@ impl ApiSettings {
     }
 }
 
-fn read_accounts<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Vec<Account> {
+pub(super) fn read_accounts<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Vec<Account> {
     let parse = |text: &str| match text.strip_prefix(['@', '%']) {
         Some("") => Err("a group has a name".to_owned()),
         Some(group) => Ok(Account::Group(group.to_owned())),

@@ -1,4 +1,4 @@
-//! Reads `[[vgpu_definitions]]` and `[[pools]]`.
+//! Reads `[[vgpu_definitions]]`.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +7,8 @@ use uuid::Uuid;
 
 use super::reader::{Item, Keys, Reader};
 use crate::model::{
-    Definition, Glob, Located, Matcher, MigDeviceName, Params, Policy, Pool, Problem, Scheduler, Selector,
-    TypeRef, VfIndex, VfWish, VgpuWish, Wish, listed, nearest,
+    Definition, Glob, Located, Matcher, MigDeviceName, Params, Policy, Problem, Scheduler, Selector, TypeRef,
+    VfIndex, VfWish, VgpuWish, Wish, listed, nearest,
 };
 
 const MAX_COUNT: u32 = 256;
@@ -54,32 +54,7 @@ pub fn read<'a>(reader: &mut Reader<'a>, item: Item<'a>, table: &'a DeTable<'a>)
     }
 }
 
-pub fn read_pool<'a>(reader: &mut Reader<'a>, item: Item<'a>, table: &'a DeTable<'a>) -> Option<Pool> {
-    let keys = reader.known_keys(table, &["name", "gpus", "match"]);
-    let selectors = match (keys.meant("gpus"), keys.meant("match")) {
-        (Some(gpus), None) => {
-            Some(reader.list(gpus).into_iter().filter_map(|gpu| read_address(reader, gpu)).collect())
-        }
-        (None, Some(matcher)) => Some(read_matcher(reader, matcher).into_iter().collect()),
-        (Some(_), Some(matcher)) => {
-            reader.note(matcher.span(), "conflict", "`gpus` and `match` exclude one another", "keep one");
-            return None;
-        }
-        (None, None) => None,
-    };
-    let (Some(name), Some(selectors)) = (keys.meant("name"), selectors) else {
-        reader.note(
-            item.span(),
-            "missing-key",
-            "this pool is incomplete",
-            "give it `name`, and one of `gpus` and `match`",
-        );
-        return None;
-    };
-    Some(Pool { place: reader.place(item.span()), name: reader.text(name)?, selectors })
-}
-
-fn read_address<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<Selector> {
+pub(super) fn read_address<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<Selector> {
     reader
         .parsed(item, "`vgpuctl status` lists the addresses of this host's GPUs", str::parse)
         .map(Selector::Address)
@@ -93,7 +68,7 @@ fn read_glob<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<Glob> {
     )
 }
 
-fn read_matcher<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<Selector> {
+pub(super) fn read_matcher<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<Selector> {
     let keys = reader.table(item, &["model", "device_id"])?;
     let model = keys.meant("model").map(|item| read_glob(reader, item));
     let device_id =

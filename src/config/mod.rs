@@ -4,6 +4,7 @@ mod api;
 mod definition;
 mod files;
 mod nova;
+mod pool;
 mod reader;
 mod settings;
 #[cfg(test)]
@@ -16,11 +17,12 @@ use toml::de::DeTable;
 pub use api::{Account, ApiSettings, Role};
 pub use files::{MAX_FILE_BYTES, Source, read_named};
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
+pub use pool::{LONGEST_HOLD, PRIORITIES, Pool, Quota};
 pub use reader::MAX_ENTRIES;
 pub use settings::{HostSettings, Settings, is_absolute};
 pub use text::{decode, tidy};
 
-use crate::model::{Definition, Pool, Problem};
+use crate::model::{Definition, Problem};
 use reader::{Reader, TOO_MANY};
 
 pub const MAX_DEFINITIONS: usize = 1024;
@@ -149,7 +151,7 @@ impl Config {
             .known_keys(document.get_ref(), &["vgpu_definitions", "host", "daemon", "nova", "api", "pools"]);
         self.settings.read(&mut reader, &top);
         for (item, table) in top.get("pools").map(|item| reader.tables(item)).unwrap_or_default() {
-            self.pools.extend(definition::read_pool(&mut reader, item, table));
+            self.pools.extend(pool::read(&mut reader, item, table, &self.pools));
         }
         self.limit_lists(name);
         let tables = top.meant("vgpu_definitions").map(|item| reader.tables(item)).unwrap_or_default();

@@ -4,10 +4,8 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use toml::de::DeValue;
-
 use super::reader::{Item, Keys, Reader};
-use super::settings::{read_duration, read_path};
+use super::settings::{read_command, read_duration, read_path};
 use crate::model::{Located, ResourceClass, TypeRef};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -178,22 +176,6 @@ fn read_file<'a>(reader: &mut Reader<'a>, item: Item<'a>, example: &str, ending:
         reader.note(item.span(), "bad-value", message, format!("name a file such as {example}"));
     }
     Some(path)
-}
-
-/// A list is run as it stands, and a text by the shell.
-fn read_command<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Vec<String> {
-    let words = reader.list(item).into_iter().filter_map(|word| reader.verbatim(word));
-    let words: Vec<String> = words.map(str::to_owned).collect();
-    if words.first().is_some_and(|word| word.trim().is_empty())
-        || words.iter().any(|word| word.contains('\0'))
-    {
-        let remedy = "write one such as \"systemctl try-restart nova-compute\", or [] for none";
-        reader.note(item.span(), "bad-value", format!("`{}` is not a command", item.key), remedy);
-    }
-    match item.value() {
-        DeValue::Array(_) => words,
-        _ => ["/bin/sh", "-c"].map(str::to_owned).into_iter().chain(words).collect(),
-    }
 }
 
 impl FlavorSettings {

@@ -167,3 +167,19 @@ pub(super) fn read_path<'a>(reader: &mut Reader<'a>, item: Item<'a>, example: &s
     }
     Some(path.to_owned())
 }
+
+/// A list is run as it stands, and a text by the shell.
+pub(super) fn read_command<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Vec<String> {
+    let words = reader.list(item).into_iter().filter_map(|word| reader.verbatim(word));
+    let words: Vec<String> = words.map(str::to_owned).collect();
+    if words.first().is_some_and(|word| word.trim().is_empty())
+        || words.iter().any(|word| word.contains('\0'))
+    {
+        let remedy = "write one such as \"systemctl try-restart nova-compute\", or [] for none";
+        reader.note(item.span(), "bad-value", format!("`{}` is not a command", item.key), remedy);
+    }
+    match item.value() {
+        DeValue::Array(_) => words,
+        _ => ["/bin/sh", "-c"].map(str::to_owned).into_iter().chain(words).collect(),
+    }
+}

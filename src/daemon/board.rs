@@ -15,6 +15,7 @@ use crate::reconcile::Report;
 use crate::view::gpu::{GpuList, GpuResource};
 use crate::view::inventory::Inventory;
 use crate::view::metrics;
+use crate::view::pool::PoolResource;
 use crate::view::status::Status;
 
 /// How long after a read the engine goes on looking. Prometheus forgets a series after as long.
@@ -37,8 +38,9 @@ pub struct Scene {
     /// `None` until the first look.
     pub observed: Option<SystemTime>,
     pub driver_version: Option<String>,
-    /// Of the listeners and the jobs, which no run knows of.
+    /// Of the listeners, the jobs and the pools, which no run knows of.
     pub own_problems: Vec<Problem>,
+    pub pools: Vec<PoolResource>,
     node: String,
     documents: [OnceLock<Bytes>; 5],
 }
@@ -53,6 +55,7 @@ impl Scene {
             driver_version: host::driver_version(host),
             node: nova::node_name(host, &config.settings.nova.clone().unwrap_or_default()),
             own_problems: Vec::new(),
+            pools: Vec::new(),
             documents: Default::default(),
         }
     }
@@ -66,10 +69,12 @@ impl Scene {
             Document::Gpus => json(&GpuList {
                 value: report.gpus.iter().map(|found| GpuResource::of(found, report, version)).collect(),
             }),
-            Document::Status => json(&Status::of(report).with(&self.own_problems)),
+            Document::Status => json(&Status::of(report, &self.pools).with(&self.own_problems)),
             Document::Plan => json(report),
             Document::Inventory => json(&Inventory::of(report, &self.config, &self.node)),
-            Document::Metrics => metrics::text(report, &self.own_problems, self.observed, version).into(),
+            Document::Metrics => {
+                metrics::text(report, &self.pools, &self.own_problems, self.observed, version).into()
+            }
         };
         self.documents[which as usize].get_or_init(make).clone()
     }

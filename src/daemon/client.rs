@@ -2,17 +2,22 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
-use reqwest::Method;
+pub use reqwest::Method;
 use reqwest::blocking::Response;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::api::{APPLY_ROUTE, ErrorResponse, Message, RECHECK_ROUTE, socket_path};
-pub use super::api::{ApplyRequest, History};
+use super::api::{APPLY_ROUTE, ErrorResponse, Message, PLAIN_ERRORS, RECHECK_ROUTE, socket_path};
+pub use super::api::{ApplyRequest, History, TEMPLATES_ROUTE};
 use crate::host::Root;
 use crate::model::Problem;
 use crate::reconcile::{Progress, Report};
+
+/// A read waits for no GPU, so a daemon that takes longer is stopped or stuck.
+const READ_PATIENCE: Duration = Duration::from_secs(20);
+const RESTART_PATIENCE: Duration = Duration::from_secs(30);
 
 /// `None` if no daemon is running.
 pub type Answered<T> = Option<Result<T, Vec<Problem>>>;
@@ -31,8 +36,23 @@ pub fn get<T: DeserializeOwned>(root: &Root, route: &str) -> Answered<T> {
     call(root, Method::GET, route, None::<&()>, |response| response.json().map_err(io::Error::other))
 }
 
-pub fn put<T: DeserializeOwned>(root: &Root, route: &str, body: &impl Serialize) -> Answered<T> {
-    call(root, Method::PUT, route, Some(body), |response| response.json().map_err(io::Error::other))
+pub fn send<T: DeserializeOwned>(
+    root: &Root,
+    method: Method,
+    route: &str,
+    body: &impl Serialize,
+) -> Answered<T> {
+    call(root, method, route, Some(body), |response| response.json().map_err(io::Error::other))
+}
+
+/// For what only the daemon can do.
+pub fn served<T>(answered: Answered<T>) -> Result<T, Vec<Problem>> {
+    let absent = Problem::failed(
+        "daemon-absent",
+        "this is the daemon's work, and none is running",
+        "start vgpuctl.service",
+    );
+    answered.unwrap_or(Err(vec![absent]))
 }
 
 fn have_run(root: &Root, route: &str, request: &impl Serialize, progress: Progress<'_>) -> Option<Report> {
@@ -64,8 +84,13 @@ fn call<T>(
             .unix_socket(path)
             .no_proxy()
             .timeout(None);
-        let request =
-            client.build().map_err(io::Error::other)?.request(method, format!("http://localhost{route}"));
+        let is_read = method == Method::GET;
+        let request = client
+            .build()
+            .map_err(io::Error::other)?
+            .request(method, format!("http://localhost{route}"))
+            .header(PLAIN_ERRORS, "1");
+        let request = if is_read { request.timeout(READ_PATIENCE) } else { request };
         let response = body.into_iter().fold(request, |request, body| request.json(body)).send();
         let response = response.map_err(io::Error::other)?;
         match response.status().is_success() {
@@ -88,4 +113,28 @@ fn call<T>(
         ),
     };
     Some(Err(vec![problem]))
+}
+
+/// Reads the route again and again, until it shows that something is over. A daemon that is restarted goes on with it.
+pub fn poll<T: DeserializeOwned>(
+    root: &Root,
+    route: &str,
+    mut last: T,
+    is_over: impl Fn(&T) -> bool,
+) -> Result<T, Vec<Problem>> {
+    let (began, mut answered) = (Instant::now(), Instant::now());
+    while !is_over(&last) {
+        std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(100), Duration::from_secs(2)));
+        match served(get(root, route)) {
+            Ok(now) => (last, answered) = (now, Instant::now()),
+            Err(problems)
+                if answered.elapsed() > RESTART_PATIENCE
+                    || problems.iter().any(|own| own.code == "not-found") =>
+            {
+                return Err(problems);
+            }
+            Err(_) => {}
+        }
+    }
+    Ok(last)
 }

@@ -15,7 +15,7 @@ use super::journal::{self, Journal};
 use super::on_change::OnChange;
 use super::service::Service;
 use crate::config::{Config, Source};
-use crate::history::{self, Cause};
+use crate::history::{self, Cause, DAEMON};
 use crate::host::Host;
 use crate::jobs::Job;
 use crate::model::{PciAddress, Problem};
@@ -23,10 +23,12 @@ use crate::nova::follow;
 use crate::reconcile::{self, Event, GpuReport, Intent, Progress, Report, Request, State, Vigil, watch};
 use crate::{database, jobs};
 
-/// Who the history blames for what nobody asked for.
-pub const DAEMON: &str = "daemon";
+mod pools;
+
+pub use pools::Pools;
+
 /// After the database has failed.
-const JOB_RETRY: Duration = Duration::from_secs(30);
+const DATABASE_RETRY: Duration = Duration::from_secs(30);
 
 pub type Client = UnboundedSender<Message>;
 
@@ -41,6 +43,8 @@ pub enum Action {
     Recheck(Client),
     /// A job has been stored.
     Jobs,
+    /// The pools have something to see to.
+    Pools,
     /// What the API shows may be out of date.
     Look,
     /// Answered, by dropping the sender, once no run is in progress. None is begun afterwards.
@@ -72,6 +76,7 @@ pub struct Engine {
     /// Why no job can go on, and the one that was in hand, which may be further than the database knows.
     stall: Option<(Problem, Option<Job>)>,
     look_due: Option<Instant>,
+    pools: Pools,
 }
 
 impl Engine {
@@ -81,6 +86,7 @@ impl Engine {
         config: Config,
         service: Arc<Service>,
         board: Arc<Board>,
+        pools: Pools,
     ) -> io::Result<Self> {
         Ok(Self {
             vigil: Vigil::new(host.clone(), config),
@@ -95,6 +101,7 @@ impl Engine {
             jobs_due: Some(Instant::now()),
             stall: None,
             look_due: None,
+            pools,
         })
     }
 
@@ -125,17 +132,21 @@ impl Engine {
             let stop = queue.iter().position(|action| matches!(action, Action::Stop(_)));
             let [until_job, until_look] = [self.jobs_due, self.look_due]
                 .map(|due| due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())));
+            let until_pools = self.time_to_pools();
             match (queue.remove(stop.unwrap_or(0)), self.time_left()) {
                 (Some(Action::Stop(stopped)), _) => return drop(stopped),
                 (Some(action), _) => self.act(action),
                 (None, None) => self.repair(None, None),
                 _ if until_job.is_zero() => self.run_next_job(),
+                _ if until_pools.is_zero() => self.tend_pools(),
                 _ if until_look.is_zero() => self.look(),
-                (None, Some(left)) => match actions.recv_timeout(left.min(until_job).min(until_look)) {
-                    Ok(action) => queue.push_back(action),
-                    Err(RecvTimeoutError::Timeout) => {}
-                    Err(RecvTimeoutError::Disconnected) => return,
-                },
+                (None, Some(left)) => {
+                    match actions.recv_timeout(left.min(until_job).min(until_pools).min(until_look)) {
+                        Ok(action) => queue.push_back(action),
+                        Err(RecvTimeoutError::Timeout) => {}
+                        Err(RecvTimeoutError::Disconnected) => return,
+                    }
+                }
             }
         }
     }
@@ -150,7 +161,11 @@ impl Engine {
             Action::Prepare(removed) => self.vigil.prepare_to_mend(&[removed]),
             Action::Repair(removed) => self.mend(&removed),
             Action::Jobs => self.jobs_due = Some(Instant::now()),
-            Action::Look => self.look_due = Some(Instant::now()),
+            Action::Pools => self.pools.wake(),
+            Action::Look => {
+                self.look_due = Some(Instant::now());
+                self.pools.wake();
+            }
             Action::Stop(_) => {}
         }
     }
@@ -172,6 +187,10 @@ impl Engine {
     /// With a reason it starts afresh, and without one it is routine.
     pub(super) fn repair(&mut self, why: Option<&'static str>, client: Option<&Client>) {
         let (cause, afresh) = (&Cause::of(DAEMON, why.unwrap_or("repair")), why.is_some());
+        if !afresh {
+            // First, or the run would put back a device that has vanished, and its pool would never know.
+            self.tend_pools();
+        }
         let occasion = Occasion { cause, gpus: &[], in_full: afresh, client };
         self.run(&occasion, Vec::new(), |vigil, progress| vigil.repair(afresh, progress));
     }
@@ -218,7 +237,7 @@ impl Engine {
                     );
                 }
                 self.stall = Some((problem, job));
-                Some(Instant::now() + JOB_RETRY)
+                Some(Instant::now() + DATABASE_RETRY)
             }
         };
         self.service.rest();
@@ -230,6 +249,8 @@ impl Engine {
         scene
             .own_problems
             .extend(self.stall.iter().map(|(problem, _)| problem.clone()).filter(|_| !scene.report.paused));
+        scene.own_problems.extend(self.pools.problems());
+        scene.pools = self.pools.summary();
         self.board.show(scene);
     }
 
@@ -243,6 +264,22 @@ impl Engine {
         self.show(report, &earlier);
         self.service.rest();
         self.look_due = self.board.is_watched().then(|| Instant::now() + config.settings.api.refresh());
+    }
+
+    /// A run whose report the daemon needs itself.
+    fn run_for(
+        &mut self,
+        cause: &Cause,
+        gpus: &[PciAddress],
+        in_full: bool,
+        run: impl FnOnce(&mut Vigil, Progress<'_>) -> Report,
+    ) -> Report {
+        let (client, mut messages) = tokio::sync::mpsc::unbounded_channel();
+        self.run(&Occasion { cause, gpus, in_full, client: Some(&client) }, Vec::new(), run);
+        match std::iter::from_fn(|| messages.try_recv().ok()).last() {
+            Some(Message::Report(report)) => report,
+            _ => Report::default(),
+        }
     }
 
     /// `problems` are told with the run's own.
@@ -276,6 +313,9 @@ impl Engine {
                 watch::after_run(&earlier.report, occasion.gpus, &report, self.board.is_watched()),
                 &earlier,
             );
+        }
+        if occasion.in_full {
+            self.pools.notice(config, &self.board.scene().report);
         }
         if is_short {
             self.look_due = Some(Instant::now());
@@ -326,18 +366,12 @@ impl jobs::Runner for Engine {
 
     fn apply(&mut self, gpus: Vec<PciAddress>, cause: &Cause, of_job: Progress<'_>) -> Report {
         let request = Request { intent: Intent::Apply, gpus, ..Request::default() };
-        let (client, mut messages) = tokio::sync::mpsc::unbounded_channel();
-        let occasion = Occasion { cause, gpus: &request.gpus, in_full: true, client: Some(&client) };
-        self.run(&occasion, Vec::new(), |vigil, progress| {
+        self.run_for(cause, &request.gpus, true, |vigil, progress| {
             vigil.apply_for_job(&request, &|event| {
                 of_job(event.clone());
                 progress(event);
             })
-        });
-        match std::iter::from_fn(|| messages.try_recv().ok()).last() {
-            Some(Message::Report(report)) => report,
-            _ => Report::default(),
-        }
+        })
     }
 }
 

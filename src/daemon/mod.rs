@@ -11,6 +11,7 @@ mod on_change;
 mod service;
 #[cfg(test)]
 mod soak;
+mod xids;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -21,13 +22,14 @@ use tokio::signal::unix::{SignalKind, signal};
 pub use events::Events;
 
 use crate::config::{Config, Source};
-use crate::history::Cause;
+use crate::history::{Cause, DAEMON};
 use crate::host::{self, Host, files};
 use crate::model::Problem;
+use crate::pool::Desk;
 use crate::reconcile::set_absent_aside;
 use api::{Api, Listeners};
 use board::Board;
-use engine::{Action, DAEMON, Engine};
+use engine::{Action, Engine, Pools};
 use service::Service;
 
 /// How long a stop waits for a run in progress. After that its workers finish their steps alone, and
@@ -68,13 +70,15 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
     let boot_deadline = config.settings.boot_deadline();
     let (actions, queue) = std::sync::mpsc::channel();
     if matches!(events, Events::Udev) {
-        guests::follow(actions.clone()).map_err(cannot_run)?;
+        guests::follow(actions.clone()).and_then(|()| xids::follow(actions.clone())).map_err(cannot_run)?;
     }
     events.forward(host.clone(), actions.clone()).map_err(cannot_run)?;
     let (board, (is_open, opened)) = (Arc::new(Board::default()), tokio::sync::oneshot::channel::<()>());
-    let api = Api::new(host.root.clone(), source.clone(), board.clone(), actions.clone());
+    let (desk, waker) = (Arc::new(Desk::new(host.clone())), actions.clone());
+    let api = Api::new(desk.clone(), source.clone(), board.clone(), actions.clone());
+    let pools = Pools::new(desk, Arc::new(move || drop(waker.send(Action::Pools))));
     let listeners = Listeners::new(api.clone(), tokio::runtime::Handle::current());
-    let engine = Engine::new(host.clone(), source.clone(), config, service.clone(), board);
+    let engine = Engine::new(host.clone(), source.clone(), config, service.clone(), board, pools);
     engine.and_then(|engine| engine.start(listeners, queue, is_open)).map_err(cannot_run)?;
 
     tokio::spawn(async move {

@@ -57,6 +57,11 @@ impl Kernel for Liar {
         self.lie("read", path)?.map_or_else(|| self.truth.read(path), |text| Ok(text.to_owned()))
     }
 
+    fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
+        self.lie("read", "/dev/kmsg")?.unwrap_or_default().lines().for_each(visit);
+        Ok(())
+    }
+
     fn write(&self, path: &str, text: &str) -> io::Result<()> {
         self.lie("fail", path).and_then(|_| self.truth.write(path, text))
     }

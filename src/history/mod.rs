@@ -16,6 +16,8 @@ use crate::host::Root;
 use crate::model::{PciAddress, Problem};
 use crate::reconcile::{Event, Progress, Report};
 
+/// Who is blamed for what nobody asked for.
+pub const DAEMON: &str = "daemon";
 pub const KEPT: u32 = 10_000;
 
 #[derive(Clone, Debug)]
@@ -45,7 +47,7 @@ pub struct Entry {
     pub time: String,
     /// A local user, a client of `[api]`, or `daemon`.
     pub who: String,
-    /// The verb, or `job`, `start`, `reload` or `repair`.
+    /// The verb, or `job`, `pool`, `start`, `reload` or `repair`.
     pub why: String,
     pub job: Option<String>,
     pub gpu: Option<String>,
@@ -76,7 +78,7 @@ fn add(root: &Root, cause: &Cause, changes: &[Change<'_>], in_place_of: Option<i
         for Change { gpu, definition, outcome, changes, problems } in changes {
             let gpu = gpu.map(|gpu| gpu.to_string());
             database.execute(
-                "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
                 params![
                     time,
                     who,
@@ -90,15 +92,42 @@ fn add(root: &Root, cause: &Cause, changes: &[Change<'_>], in_place_of: Option<i
                 ],
             )?;
         }
-        database.execute(
-            "DELETE FROM history WHERE id <= (SELECT id FROM history ORDER BY id DESC LIMIT 1 OFFSET ?)",
-            [KEPT],
-        )?;
+        trim(database)?;
         Ok(database.last_insert_rowid())
     };
     database::write(root, insert)
         .map_err(|problem| tracing::warn!("the history lacks this change: {problem}"))
         .ok()
+}
+
+fn trim(database: &Connection) -> rusqlite::Result<()> {
+    database
+        .execute(
+            "DELETE FROM history WHERE id <= (SELECT id FROM history ORDER BY id DESC LIMIT 1 OFFSET ?)",
+            [KEPT],
+        )
+        .map(drop)
+}
+
+/// A change to something of one user's, which no other user is shown.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Note {
+    pub owner: String,
+    /// `None` is the daemon.
+    pub who: Option<String>,
+    pub why: &'static str,
+    pub change: String,
+}
+
+/// Within the caller's transaction.
+pub fn add_notes(database: &Connection, notes: &[Note]) -> rusqlite::Result<()> {
+    for Note { owner, who, why, change } in notes {
+        database.execute(
+            "INSERT INTO history VALUES (NULL, ?, ?, ?, NULL, NULL, NULL, 'done', ?, '[]', ?)",
+            params![database::now(), who.as_deref().unwrap_or(DAEMON), why, to_json(&[change])?, owner],
+        )?;
+    }
+    trim(database)
 }
 
 /// For what is changed outside a run.
@@ -146,11 +175,13 @@ pub fn of_run(
     report
 }
 
-/// The newest first. An unfinished run may have changed any GPU, and is listed for each.
+/// The newest first. An unfinished run may have changed any GPU, and is listed for each. With a `reader`,
+/// the notes of other owners are left out.
 pub fn list(
     root: &Root,
     gpu: Option<PciAddress>,
     before: Option<i64>,
+    reader: Option<&str>,
     limit: u32,
 ) -> Result<Vec<Entry>, Problem> {
     let entry = |row: &Row<'_>| {
@@ -170,10 +201,14 @@ pub fn list(
     database::read(root, |database| {
         let mut query = database.prepare(
             "SELECT * FROM history WHERE (?1 IS NULL OR gpu = ?1 OR outcome = 'unfinished') AND id < ?2
+             AND (?4 IS NULL OR owner IS NULL OR owner = ?4)
              ORDER BY id DESC LIMIT ?3",
         )?;
         query
-            .query_map(params![gpu.map(|gpu| gpu.to_string()), before.unwrap_or(i64::MAX), limit], entry)?
+            .query_map(
+                params![gpu.map(|gpu| gpu.to_string()), before.unwrap_or(i64::MAX), limit, reader],
+                entry,
+            )?
             .collect()
     })
 }
@@ -189,7 +224,7 @@ mod tests {
         let change = |number: u32| Change { changes: vec![number.to_string()], ..Change::default() };
         add(&root, &cause, &(0..KEPT).map(change).collect::<Vec<_>>(), None);
         add(&root, &cause, &[change(KEPT)], None);
-        let kept = list(&root, None, None, u32::MAX).unwrap();
+        let kept = list(&root, None, None, None, u32::MAX).unwrap();
         assert_eq!(kept.len(), 10_000);
         assert_eq!((&*kept[0].changes[0], &*kept[9_999].changes[0]), ("10000", "1"));
     }

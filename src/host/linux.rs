@@ -2,11 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, killpg};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
@@ -15,6 +17,8 @@ use super::{Kernel, Output, Programs, Root, files};
 
 /// A sysfs attribute is one page; a long QEMU command line is a few.
 const MAX_READ_BYTES: u64 = 256 << 10;
+/// More than the largest buffer holds. A kernel that logs without end must not keep a reader.
+const MAX_LOG_RECORDS: usize = 1 << 20;
 /// systemd's, so that a command is found alike by the daemon and by `apply`.
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -79,6 +83,21 @@ impl Kernel for Linux {
         Ok(Box::new(File::options().read(true).write(true).open(self.root.path(path))?))
     }
 
+    fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
+        let (mut log, mut record) = (files::open(&self.root.path("/dev/kmsg"))?, vec![0; 8192]);
+        for _ in 0..MAX_LOG_RECORDS {
+            match log.read(&mut record) {
+                Ok(0) => break,
+                Ok(length) => String::from_utf8_lossy(&record[..length]).lines().for_each(&mut *visit),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                // Some were overwritten meanwhile.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
     fn now(&self) -> Duration {
         clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
     }
@@ -108,22 +127,26 @@ impl Programs for Linux {
         Ok(Output { success: child.wait()?.success(), text })
     }
 
-    fn run_command(&self, words: &[String], limit: Duration) -> io::Result<Output> {
+    fn run_command(
+        &self,
+        words: &[String],
+        variables: &[(&str, String)],
+        limit: Duration,
+    ) -> io::Result<Output> {
         let (name, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let on_path =
             SEARCH_PATH.split(':').map(|dir| format!("{dir}/{name}")).find(|path| self.is_installed(path));
         let path = if name.starts_with('/') { Some(name.clone()) } else { on_path };
         let path = path.ok_or_else(|| io::Error::other(format!("there is no {name} in {SEARCH_PATH}")))?;
         // Not a pipe: something that it leaves running would keep that open.
-        let log_path = self.root.run_path("command.log");
-        let log = files::open_lock(&log_path, 0o600)?;
-        log.set_len(0)?;
+        let log = File::from(memfd_create(c"command", MFdFlags::MFD_CLOEXEC)?);
         let mut child = self
             .command(&path)
             .args(arguments)
+            .envs(variables.iter().cloned())
             .process_group(0)
             .stdout(log.try_clone()?)
-            .stderr(log)
+            .stderr(log.try_clone()?)
             .spawn()?;
         let group = Pid::from_raw(i32::try_from(child.id()).map_err(io::Error::other)?);
         let (sender, ended) = mpsc::channel();
@@ -132,7 +155,9 @@ impl Programs for Linux {
             _ = killpg(group, Signal::SIGKILL);
             return Err(io::ErrorKind::TimedOut.into());
         };
-        let said = files::open(&log_path).and_then(|log| Ok(end_of((&log).take(log.metadata()?.len()))));
-        Ok(Output { success: status?.success(), text: said.unwrap_or_default() })
+        let length = log.metadata()?.len();
+        let mut said = vec![0; usize::try_from(length.min(MAX_READ_BYTES)).unwrap_or(0)];
+        log.read_exact_at(&mut said, length.saturating_sub(MAX_READ_BYTES))?;
+        Ok(Output { success: status?.success(), text: String::from_utf8_lossy(&said).into_owned() })
     }
 }

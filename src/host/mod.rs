@@ -25,6 +25,7 @@ mod sriov;
 mod units;
 mod vgpu;
 mod worker;
+pub mod xid;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -36,7 +37,7 @@ pub use holders::{arguments_of, find_process, gpu_clients, has_only_groups_open,
 pub use load::driver_version;
 pub use nvml::Nvml;
 pub use observe::{discover, find_gpus, glance, is_gpu_class};
-pub use seams::{Kernel, Output, Programs, last_line};
+pub use seams::{Kernel, Output, Programs, last_line, why_failed};
 pub use session::{Access, Link, Session};
 pub use units::{restart_stopped_units, systemctl};
 pub use vgpu::mdevs;
@@ -76,6 +77,11 @@ impl Host {
     /// The GPU that a VF belongs to.
     pub fn gpu_of_vf(&self, vf: PciAddress) -> Option<PciAddress> {
         pci::link_name(self, &pci::path(vf, "physfn"))?.parse().ok()
+    }
+
+    /// `None` on a host that has no such nodes.
+    pub fn numa_node(&self, address: PciAddress) -> Option<u32> {
+        pci::number(self, &pci::path(address, "numa_node")).ok()
     }
 
     pub fn has_mdev(&self, parent: PciAddress, uuid: uuid::Uuid) -> bool {

@@ -13,6 +13,8 @@ pub trait Kernel: Send + Sync {
     fn exists(&self, path: &str) -> bool;
     /// Keeps a VFIO group open until the result is dropped. EBUSY means that a device in it is held.
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>>;
+    /// Shows `visit` each record that the kernel's log still has, as `/dev/kmsg` gives it.
+    fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()>;
     /// The time since boot.
     fn now(&self) -> Duration;
     /// The time of day, for what one process notes for another.
@@ -27,7 +29,12 @@ pub trait Programs: Send + Sync {
     /// Runs a program by its absolute path, with no shell.
     fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output>;
     /// Runs a command from the config. At the limit it is killed, and the error is `TimedOut`.
-    fn run_command(&self, words: &[String], limit: Duration) -> io::Result<Output>;
+    fn run_command(
+        &self,
+        words: &[String],
+        variables: &[(&str, String)],
+        limit: Duration,
+    ) -> io::Result<Output>;
 }
 
 pub struct Output {
@@ -39,4 +46,18 @@ pub struct Output {
 /// Where a program that failed usually says why.
 pub fn last_line(text: &str) -> &str {
     text.lines().rev().map(str::trim).find(|line| !line.is_empty()).unwrap_or("nothing")
+}
+
+/// Of a command from the config that was given `limit`. It reads on from the command's name.
+pub fn why_failed(ran: io::Result<Output>, limit: Duration) -> Option<String> {
+    Some(match ran {
+        Ok(output) if output.success => return None,
+        Ok(output) => {
+            format!("failed, and said: {}", last_line(&output.text).chars().take(1024).collect::<String>())
+        }
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+            format!("was killed after {}", humantime::format_duration(limit))
+        }
+        Err(error) => format!("cannot be run: {error}"),
+    })
 }

@@ -76,7 +76,9 @@ impl Admission<'_> {
     }
 
     fn choices(&self, gpu: &Gpu) -> impl Iterator<Item = plan::Choice<'_>> {
-        self.configs.iter().map(move |config| plan::select(config, None, self.hostname, gpu, &[]))
+        self.configs
+            .iter()
+            .map(move |config| plan::select(config, plan::Stored::default(), self.hostname, gpu, &[]))
     }
 
     /// It is in a pool, or has `unmanaged = true`.
@@ -88,7 +90,8 @@ impl Admission<'_> {
     }
 
     pub(super) fn conflict(&self, gpu: &Gpu) -> Option<Problem> {
-        let place = self.choices(gpu).find_map(|choice| choice.pool.or(choice.winner))?;
+        let place =
+            self.choices(gpu).find_map(|choice| choice.pool.map(|pool| &pool.place).or(choice.winner))?;
         let message = format!("{} is selected at {place}, which shadows any job", gpu.address);
         let remedy =
             "change the GPU there, or take it out of that file and reload; `gpus` limits a job to others";

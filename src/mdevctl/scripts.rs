@@ -156,7 +156,7 @@ impl<'a> Scripts<'a> {
             // A script would act on the real host. The simulator only logs a command.
             let words: Vec<_> =
                 [path.display().to_string()].into_iter().chain(arguments.map(Into::into)).collect();
-            self.host.programs.run_command(&words, Duration::ZERO)?;
+            self.host.programs.run_command(&words, &[], Duration::ZERO)?;
             return Ok(reply(Some(NOT_MINE), b"", b""));
         }
         debug(format_args!("running {path:?} {}", arguments.join(" ")));

@@ -1,7 +1,7 @@
 //! What the config asks for, before any GPU has been consulted.
 
 use super::{
-    DeviceId, MigDeviceName, Params, PciAddress, Place, Problem, Scheduler, Series, TypeRef, VfIndex,
+    DeviceId, Layout, MigDeviceName, Params, PciAddress, Place, Problem, Scheduler, Series, TypeRef, VfIndex,
 };
 
 /// A value, and where the config has it.
@@ -68,8 +68,13 @@ pub struct Wish {
 pub enum VgpuWish {
     OnVfs(Vec<VfWish>),
     Counts(Counts<TypeRef>),
-    Equal { count: u32, series: Option<Series> },
+    Equal {
+        count: u32,
+        series: Option<Series>,
+    },
     Passthrough,
+    /// What a pool has handed out of the GPU. Its `mig_mode` can only ask for the mode, and `vfs` says nothing.
+    Pooled(Layout),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -81,18 +86,14 @@ pub struct VfWish {
 }
 
 impl Wish {
+    pub fn is_pooled(&self) -> bool {
+        matches!(self.vgpus.value, VgpuWish::Pooled(_))
+    }
+
     pub fn uuids(&self) -> Vec<&Located<uuid::Uuid>> {
         match &self.vgpus.value {
             VgpuWish::OnVfs(entries) => entries.iter().filter_map(|entry| entry.uuid.as_ref()).collect(),
             _ => Vec::new(),
         }
     }
-}
-
-/// A `[[pools]]` entry, which keeps its GPUs out of every definition.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Pool {
-    pub place: Place,
-    pub name: String,
-    pub selectors: Vec<Selector>,
 }

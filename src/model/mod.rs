@@ -16,13 +16,13 @@ mod usage;
 
 pub use address::{DeviceId, PciAddress, VfIndex};
 pub use catalogue::{Backing, Catalogue, MigProfile, SchedulerLimits, Series, VgpuType};
-pub use definition::{Definition, Glob, Located, Matcher, Pool, Selector, VfWish, VgpuWish, Wish};
+pub use definition::{Definition, Glob, Located, Matcher, Selector, VfWish, VgpuWish, Wish};
 pub use gpu::{
     Blind, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes, is_vfio_driver,
 };
 pub use layout::{Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
 pub use load::{Engines, License, Load, VgpuLoad};
-pub use names::{MigDeviceName, ProfileName, TypeId, TypeRef, listed, nearest, plural, short_name};
+pub use names::{MigDeviceName, Name, ProfileName, TypeId, TypeRef, listed, nearest, plural, short_name};
 pub use placement::{ResourceClass, custom_name};
 pub use problem::{Kind, Place, Problem};
 pub use record::{Defined, Record};

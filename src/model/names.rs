@@ -42,6 +42,53 @@ impl FromStr for TypeId {
 }
 super::serde_as_text!(TypeId);
 
+/// The name of a pool, a partition or a template. Safe as one part of a path or a URL.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name(String);
+
+impl Name {
+    const MAX_BYTES: usize = 128;
+
+    /// That of the partition which a request holds.
+    pub fn of_request(id: u64) -> Self {
+        Self(format!("request-{id}"))
+    }
+
+    pub fn is_of_a_request(&self) -> bool {
+        self.0.strip_prefix("request-").is_some_and(|id| id.bytes().all(|b| b.is_ascii_digit()))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+impl FromStr for Name {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
+        let is_word = |end: Option<char>| end.is_some_and(|c| c.is_ascii_alphanumeric());
+        if is_plain
+            && text.len() <= Self::MAX_BYTES
+            && is_word(text.chars().next())
+            && is_word(text.chars().last())
+        {
+            return Ok(Self(text.to_owned()));
+        }
+        let (shown, most): (String, _) = (text.chars().take(64).collect(), Self::MAX_BYTES);
+        Err(format!("{shown:?} is not a name of 1 to {most} letters and digits, with - _ . between them"))
+    }
+}
+
+super::serde_as_text!(Name);
+
 /// A vGPU type as an operator wrote it. Only a GPU's catalogue can say which type that is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TypeRef(String);

@@ -18,6 +18,9 @@ pub struct Record {
     pub pending: Option<Layout>,
     /// For when the driver cannot be asked: a GPU on `vfio-pci`, or a reader without root.
     pub catalogue: Option<Catalogue>,
+    /// The last applied layout is a pool's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pooled: bool,
 }
 
 /// An mdevctl definition: one file in `/etc/mdevctl.d`.

@@ -17,6 +17,15 @@ pub enum DeviceRef {
     Pci(PciAddress),
 }
 
+impl std::str::FromStr for DeviceRef {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let neither = |_| "it is neither a UUID nor a PCI address".to_owned();
+        text.parse().map(Self::Mdev).or_else(|_| text.parse().map(Self::Pci)).map_err(neither)
+    }
+}
+
 impl fmt::Display for DeviceRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

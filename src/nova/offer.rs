@@ -94,7 +94,7 @@ pub fn recorded_offers(
     cordoned: &BTreeSet<PciAddress>,
     settings: &NovaSettings,
 ) -> (Vec<Offer>, Vec<Problem>) {
-    of_cards(records.iter().map(Card::recorded).collect(), cordoned, settings)
+    of_cards(records.iter().filter(|record| !record.pooled).map(Card::recorded).collect(), cordoned, settings)
 }
 
 struct Card<'a> {
@@ -122,7 +122,9 @@ impl<'a> Card<'a> {
     }
 
     fn seen(found: &'a GpuReport, view: View, problems: &mut Vec<Problem>) -> Option<Self> {
-        let gpu = found.gpu.as_ref()?;
+        let leaves_its_pool = view == View::Planned && found.definition.is_some();
+        let is_a_pool_s = found.pool.is_some() || found.is_pooled && !leaves_its_pool;
+        let gpu = found.gpu.as_ref().filter(|_| !is_a_pool_s)?;
         let layout = found.planned.as_ref().filter(|_| view == View::Planned).or(found.layout.as_ref())?;
         let live_like = |vgpu: &Vgpu| {
             gpu.vgpus.iter().filter(|live| live.parent == vgpu.parent && live.type_id == vgpu.type_id).count()

@@ -99,9 +99,18 @@ pub fn arrange(
     let was_mixed =
         (gpu.mixed_size || present.baseline.mixed_size) && !demand.vgpus.is_empty() && !fixed_share;
     let mixed = !equal || was_mixed && fit::fits_mixed(demand, catalogue);
+    let (equal, mixed) = match demand.pins.as_ref().and_then(|pins| pins.mixed_size) {
+        Some(true) if !fixed_share && fit::fits_mixed(demand, catalogue) => (false, true),
+        Some(false) if equal => (true, false),
+        _ => (equal, mixed),
+    };
     let modes =
         [(equal, false), (mixed, true)].into_iter().filter_map(|(possible, mode)| possible.then_some(mode));
-    let arrangements = fit::arrangements(&shapes, catalogue);
+    let mut arrangements = fit::arrangements(&shapes, catalogue);
+    for pin in demand.pins.iter().flat_map(|pins| &pins.instances).filter(|_| !shapes.is_empty()) {
+        let pinned = (&Shape::of(pin), &pin.span);
+        arrangements.retain(|spans| shapes.iter().zip(spans).any(|placed| placed == pinned));
+    }
     let trials = modes.flat_map(|mixed| arrangements.iter().map(move |spans| (mixed, spans)));
     let tried = trials.filter_map(|(mixed, spans)| arranger.try_one(&shapes, spans, mixed));
     tried.min_by(|a, b| a.0.cmp(&b.0)).map(|(_, arrangement)| arrangement)
@@ -298,7 +307,8 @@ impl Arranger<'_> {
             None => wanted.uuid.is_none_or(|uuid| uuid == vgpu.uuid),
         };
         // A stranger that has only to settle must not take the place of a vGPU of the layout.
-        let is_eligible = self.rules.holding || !occupant.usage.settling || self.present.in_baseline(vgpu);
+        let keeps_strangers = self.rules.holding || self.demand.pins.is_some();
+        let is_eligible = keeps_strangers || !occupant.usage.settling || self.present.in_baseline(vgpu);
         vgpu.type_id == wanted.type_id
             && vgpu.vf.is_some() == self.demand.vfs
             && right_identity

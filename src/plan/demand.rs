@@ -14,6 +14,15 @@ pub struct Demand {
     pub scheduler: Option<Scheduler>,
     pub shapes: Vec<Shape>,
     pub vgpus: Vec<Wanted>,
+    /// `Some` for a pool, which has chosen the places itself.
+    pub pins: Option<Pins>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pins {
+    /// Each is among the shapes.
+    pub instances: Vec<MigInstance>,
+    pub mixed_size: Option<bool>,
 }
 
 /// A MIG instance that has no place yet.

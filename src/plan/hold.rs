@@ -136,6 +136,7 @@ impl<'a> Holder<'a> {
             scheduler: baseline.scheduler.filter(|wanted| !mig_mode && (!is_pinned || is_set(wanted))),
             shapes: if mig_mode { shapes.to_vec() } else { Vec::new() },
             vgpus: vgpus.iter().map(wanted).collect(),
+            pins: None,
         };
         demand.add_needed_instances(catalogue, &mut self.spare_shapes(shapes));
         demand

@@ -11,6 +11,7 @@ mod fit;
 mod hold;
 mod identity;
 mod nova;
+mod pooled;
 mod present;
 mod resolve;
 mod select;
@@ -24,7 +25,7 @@ use uuid::Uuid;
 pub use equal::{equal_counts, series_on_offer};
 pub use fit::{room_for_profile, room_for_type};
 pub use nova::nova_objection;
-pub use select::{Choice, absent_addresses, certain_ties, select};
+pub use select::{Choice, Stored, absent_addresses, certain_ties, select};
 
 use crate::config::NovaSettings;
 use crate::model::{

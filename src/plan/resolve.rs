@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::demand::{Demand, Shape, Wanted};
 use super::present::Present;
 use super::{Goal, Situation};
-use super::{equal, fit, nova};
+use super::{equal, fit, nova, pooled};
 use crate::model::{
     Interface, Located, MigDeviceName, Place, Policy, Problem, Scheduler, Series, TypeRef, VgpuType,
     VgpuWish, Wish, listed, nearest,
@@ -18,6 +18,9 @@ pub fn resolve(
 ) -> Result<Demand, Vec<Problem>> {
     if wish.vgpus.value == VgpuWish::Passthrough {
         return Ok(Demand { passthrough: true, ..Demand::default() });
+    }
+    if let VgpuWish::Pooled(cut) = &wish.vgpus.value {
+        return Ok(pooled::demand(cut, situation, present));
     }
     let mut resolver = Resolver { situation, wish, problems: Vec::new() };
     let vgpus = resolver.vgpus();
@@ -34,6 +37,7 @@ pub fn resolve(
         scheduler: wish.scheduler.as_ref().map(|scheduler| scheduler.value),
         shapes: shapes(&mig_devices),
         vgpus,
+        pins: None,
     };
     if wish.mig_devices.is_none() {
         demand.add_needed_instances(catalogue, &mut Vec::new());
@@ -70,7 +74,10 @@ pub fn remarks(goal: Goal<'_>, demand: &Demand, situation: &Situation<'_>) -> Ve
         );
     }
     if let Goal::Wish(wish) = goal {
-        remarks.extend(nova::vet(wish, demand, situation));
+        remarks.extend(match &wish.vgpus.value {
+            VgpuWish::Pooled(cut) => pooled::strangers(cut, demand, situation),
+            _ => nova::vet(wish, demand, situation),
+        });
     }
     remarks
 }
@@ -174,7 +181,7 @@ impl<'a> Resolver<'a> {
         };
         let place = &wish.vgpus.place;
         match &wish.vgpus.value {
-            VgpuWish::Passthrough => Vec::new(),
+            VgpuWish::Passthrough | VgpuWish::Pooled(_) => Vec::new(),
             VgpuWish::Counts(counts) if counts.is_empty() => Vec::new(),
             _ if !catalogue.vgpu_host => {
                 let remedy = "install the vGPU host driver; this one allows `passthrough`, and `mig_devices` on a card with MIG";
@@ -383,7 +390,7 @@ impl<'a> Resolver<'a> {
                 .flat_map(|(kind, count)| vec![Wanted::any(&kind.id); *count as usize])
                 .collect();
             let shapes = if wish.mig_devices.is_some() { demand.shapes.clone() } else { Vec::new() };
-            let mut trial = Demand { vgpus, shapes, scheduler, ..*demand };
+            let mut trial = Demand { vgpus, shapes, scheduler, pins: None, ..*demand };
             trial.add_needed_instances(catalogue, &mut Vec::new());
             fit::fits(&trial, gpu, catalogue)
         };

@@ -1,6 +1,6 @@
 //! Which definition a GPU follows.
 
-use crate::config::Config;
+use crate::config::{Config, Pool};
 use crate::model::{Definition, Gpu, PciAddress, Place, Problem, Selector, Wish};
 
 #[derive(Clone, Debug, Default)]
@@ -9,8 +9,17 @@ pub struct Choice<'a> {
     pub wish: Option<&'a Wish>,
     pub winner: Option<&'a Place>,
     pub shadowed: Vec<&'a Place>,
-    pub pool: Option<&'a Place>,
+    pub pool: Option<&'a Pool>,
     pub problems: Vec<Problem>,
+}
+
+/// The definitions that vgpuctl has stored for a GPU.
+#[derive(Clone, Copy, Default)]
+pub struct Stored<'a> {
+    /// Whatever the config says of the GPU shadows it.
+    pub of_job: Option<&'a Definition>,
+    /// It counts while the GPU is in a pool.
+    pub of_pool: Option<&'a Definition>,
 }
 
 fn counts_on(definition: &Definition, hostname: &str) -> bool {
@@ -45,11 +54,10 @@ fn pool_conflict(gpu: PciAddress, first: &Place, pool: &Place) -> Problem {
     Problem::invalid("pool-conflict", message, remedy).at(first).at(pool)
 }
 
-/// `others` are the host's other GPUs, of which only the address and device id need be known. Whatever
-/// the config says of the GPU shadows `of_job`.
+/// `others` are the host's other GPUs, of which only the address and device id need be known.
 pub fn select<'a>(
     config: &'a Config,
-    of_job: Option<&'a Definition>,
+    Stored { of_job, of_pool }: Stored<'a>,
     hostname: &str,
     gpu: &Gpu,
     others: &[Gpu],
@@ -62,9 +70,10 @@ pub fn select<'a>(
         rivals
     };
     let rivals = rivals_for(gpu);
-    let pools: Vec<_> =
-        config.pools.iter().filter(|pool| pool.selectors.iter().any(|s| selects(s, gpu))).collect();
-    let mut choice = Choice { pool: pools.first().map(|pool| &pool.place), ..Choice::default() };
+    let is_unmanaged = rivals.first().is_some_and(|winner| winner.wish == Ok(None));
+    let takes = |s: &Selector| selects(s, gpu) && !(is_unmanaged && matches!(s, Selector::Match(_)));
+    let pools: Vec<_> = config.pools.iter().filter(|pool| pool.selectors.iter().any(takes)).collect();
+    let mut choice = Choice { pool: pools.first().copied(), ..Choice::default() };
     // A definition that names no readable GPU may have been meant to overrule a `match`, or a job.
     let unreadable = || {
         let unknown = here().filter(|definition| definition.selector == Selector::Unknown);
@@ -105,7 +114,7 @@ pub fn select<'a>(
         }
     }
     match of_job {
-        Some(own) if choice.winner.or(choice.pool).is_some() => choice.shadowed.push(&own.place),
+        Some(own) if choice.winner.is_some() || choice.pool.is_some() => choice.shadowed.push(&own.place),
         Some(own) => {
             (choice.winner, choice.wish) =
                 (Some(&own.place), own.wish.as_ref().ok().and_then(Option::as_ref));
@@ -115,17 +124,30 @@ pub fn select<'a>(
         }
         None => {}
     }
-    if let (Some(pool), true) = (pools.first(), choice.problems.is_empty()) {
-        let message =
-            format!("{} is in the pool {:?}, and this version cuts no GPU on demand", gpu.address, pool.name);
-        choice
-            .problems
-            .push(Problem::warning("pool-unserved", message, "give it a definition instead").at(&pool.place));
+    if let (Some(pool), Some(own), true) = (choice.pool, of_pool, choice.problems.is_empty()) {
+        (choice.winner, choice.wish) = (Some(&pool.place), own.wish.as_ref().ok().and_then(Option::as_ref));
+        choice.problems.extend(own.wish.as_ref().err().into_iter().flatten().cloned());
+        if matches!(pool.selectors[..], [Selector::Match(_)]) {
+            choice.problems.extend(unreadable());
+        }
+        choice.problems.extend(unknown_types(pool, gpu));
     }
     if !config.problems.is_empty() || choice.problems.iter().any(Problem::is_error) {
         choice.wish = None;
     }
     choice
+}
+
+/// A pool may have cards of several kinds, each with some of its types.
+fn unknown_types(pool: &Pool, gpu: &Gpu) -> Option<Problem> {
+    let offered = &gpu.catalogue.as_ref().filter(|catalogue| !catalogue.types.is_empty())?.types;
+    let is_offered = offered.iter().any(|kind| pool.offers(kind));
+    let message = format!(
+        "{} has none of the `types` of the pool {}, so nothing is cut from it",
+        gpu.address, pool.name
+    );
+    let problem = Problem::warning("unknown-type", message, "`vgpuctl types` lists what it offers");
+    Some(problem.at(&pool.types.first().filter(|_| !is_offered)?.place))
 }
 
 /// The definitions for an address at which `is_there` finds no GPU.

@@ -208,6 +208,11 @@ impl Executor<'_, '_> {
         if self.subject.record.is_none() && !plan.settles && !is_blocked || matches!(goal, Goal::Salvage(_)) {
             return Ok(());
         }
+        if let Goal::Wish(wish) = goal
+            && !plan.problems.iter().any(Problem::is_error)
+        {
+            self.subject.pooled = wish.is_pooled();
+        }
         // Only an mdev that is on record is defined, wherever this is cut short: any other definition would
         // be left without its mdev by a reboot, and stop nova-compute.
         let (new, stale): (Vec<&Step>, _) = plan.steps.iter().partition(|step| step.sign() == '+');
@@ -230,7 +235,7 @@ impl Executor<'_, '_> {
     }
 
     fn save(&mut self, applied: Layout, pending: Option<Layout>) -> Result<(), Problem> {
-        let Subject { gpu, record: old, run, corrupt, .. } = &mut *self.subject;
+        let Subject { gpu, record: old, run, corrupt, pooled, .. } = &mut *self.subject;
         let known = old.as_ref();
         let is_complete = gpu.blind.is_none()
             && gpu.catalogue.as_ref().is_some_and(|found| !found.vgpu_host || !found.types.is_empty());
@@ -245,6 +250,7 @@ impl Executor<'_, '_> {
             applied,
             pending,
             catalogue: gpu.catalogue.clone().filter(|_| is_complete).or_else(|| known?.catalogue.clone()),
+            pooled: *pooled,
         };
         if !*corrupt && known != Some(&record) {
             run.store.save(&record)?;

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{GpuReport, Intent, Run, State, tend};
-use crate::model::{Definition, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Step, listed};
+use crate::model::{
+    Definition, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Selector, Step, listed,
+};
 use crate::plan;
 
 impl Run<'_> {
@@ -28,6 +30,17 @@ impl Run<'_> {
         absent.extend(
             self.absent_in_config(true).map(|(address, definition)| (address, Some(&definition.place))),
         );
+        for pool in &self.config.pools {
+            let addresses = pool
+                .selectors
+                .iter()
+                .filter_map(|own| if let Selector::Address(at) = own { Some(*at) } else { None });
+            absent.extend(
+                addresses
+                    .filter(|address| !self.is_there(*address))
+                    .map(|address| (address, Some(&pool.place))),
+            );
+        }
         let report = |(address, place): (PciAddress, Option<&Place>)| {
             let record = self.records.get(&address);
             let mut problem = match (record, self.host.device_at(address), self.host.gpu_of_vf(address)) {
@@ -48,7 +61,8 @@ impl Run<'_> {
             };
             problem.places.extend(place.cloned());
             let model = record.into_iter().flatten().find_map(|record| record.model.clone());
-            GpuReport { model, problems: vec![problem], ..GpuReport::new(address, State::Missing) }
+            let is_pooled = record.into_iter().flatten().any(|record| record.pooled);
+            GpuReport { model, is_pooled, problems: vec![problem], ..GpuReport::new(address, State::Missing) }
         };
         absent.into_iter().filter(|(address, _)| self.includes(*address)).map(report).collect()
     }

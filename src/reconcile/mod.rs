@@ -9,6 +9,7 @@ mod memory;
 mod mend;
 mod missing;
 mod pause;
+pub mod pool_layouts;
 mod report;
 mod store;
 mod tend;
@@ -29,7 +30,7 @@ pub use pause::{is_paused, refusal as pause_refusal, set_paused};
 pub use report::{Event, GpuReport, Report, State};
 pub use store::{load_checked, load_document, save_document};
 pub use unmanage::unmanage;
-pub use vigil::Vigil;
+pub use vigil::{Spent, Vigil};
 
 use crate::config::Config;
 use crate::host::definitions::Listing;
@@ -76,6 +77,7 @@ struct Run<'a> {
     gpus: Vec<Gpu>,
     records: BTreeMap<PciAddress, Result<Record, Problem>>,
     of_jobs: BTreeMap<PciAddress, Definition>,
+    of_pools: BTreeMap<PciAddress, Definition>,
     /// In the order of their parents.
     defined: Vec<Defined>,
     /// The parents whose mdevctl definitions are too many to read.
@@ -160,6 +162,10 @@ fn run_locked(
         store,
         hostname: host.hostname(),
         of_jobs: job_definitions::load(&host.root, gpus.iter().map(|gpu| gpu.address)),
+        of_pools: pool_layouts::load(
+            &host.root,
+            gpus.iter().map(|gpu| gpu.address).filter(|_| !config.pools.is_empty()),
+        ),
         gpus,
         records,
         defined,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::model::{
-    Gpu, Kind, Layout, LiveVgpu, Load, PciAddress, Problem, Step, Usage, Use, listed, plural,
+    Gpu, Kind, Layout, LiveVgpu, Load, Name, PciAddress, Problem, Step, Usage, Use, listed, plural,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -82,6 +82,8 @@ pub struct GpuReport {
     /// Where the definition that it follows is, and those that this one overrules.
     pub definition: Option<String>,
     pub shadows: Vec<String>,
+    /// The pool that it follows.
+    pub pool: Option<Name>,
     /// Those that ran, a rollback's too, or those that would.
     pub steps: Vec<Step>,
     /// Those that wait for a guest to leave.
@@ -96,7 +98,10 @@ pub struct GpuReport {
     /// The last applied layout, if it has one.
     #[serde(skip)]
     pub layout: Option<Layout>,
-    /// That, or for a GPU that has none what is live on it and in its mdevctl definitions.
+    /// That layout is a pool's.
+    #[serde(skip)]
+    pub is_pooled: bool,
+    /// That layout, or for a GPU that has none what is live on it and in its mdevctl definitions.
     #[serde(skip)]
     pub baseline: Layout,
     /// The layout that it would have if no guest were in the way. Only a run that looks knows it.
@@ -120,6 +125,8 @@ impl GpuReport {
             state,
             definition: None,
             shadows: Vec::new(),
+            pool: None,
+            is_pooled: false,
             steps: Vec::new(),
             blocked_steps: Vec::new(),
             problems: Vec::new(),

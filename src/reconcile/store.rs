@@ -84,7 +84,7 @@ pub fn save_document(root: &Root, name: &str, content: Option<&impl Serialize>) 
     )
 }
 
-fn is_sound(layout: &Layout) -> bool {
+pub(super) fn is_sound(layout: &Layout) -> bool {
     let uuids: BTreeSet<_> = layout.vgpus.iter().map(|vgpu| vgpu.uuid).collect();
     let compute_fits = layout
         .mig_instances
@@ -182,7 +182,9 @@ impl<'a> Store<'a> {
             other => other,
         };
         let own = &config.settings.host;
-        if config.problems.is_empty() && (!config.definitions.is_empty() || *own != HostSettings::default()) {
+        if config.problems.is_empty()
+            && (!config.definitions.is_empty() || !config.pools.is_empty() || *own != HostSettings::default())
+        {
             if writes && stored.as_ref().ok() != Some(own) {
                 problems.extend(save(&path, own).err());
             }

@@ -6,7 +6,9 @@ use super::execute::{Outcome, execute};
 use super::vigil::{Leeway, Outline};
 use super::{Event, GpuReport, Intent, Run, State, interface, job_definitions, memory};
 use crate::host::{self, Link};
-use crate::model::{Blind, Defined, DeviceId, Gpu, Kind, Part, Problem, Record, Selector, Usage, VgpuWish};
+use crate::model::{
+    Blind, Defined, DeviceId, Gpu, Kind, Part, Problem, Record, Selector, Usage, VgpuWish, Wish,
+};
 use crate::plan::{self, Choice, Goal, Plan, Situation};
 
 /// A GPU, and everything that its plan is made from.
@@ -23,6 +25,8 @@ pub struct Subject<'a> {
     leeway: Option<&'a Leeway>,
     /// What this run has made, which no guest can have had before.
     pub made: BTreeSet<Part>,
+    /// The last applied layout is a pool's.
+    pub pooled: bool,
 }
 
 impl<'a> Subject<'a> {
@@ -47,24 +51,25 @@ impl<'a> Subject<'a> {
     pub fn observe(&mut self) -> Result<(), Problem> {
         let seen = plan::fill_in(self.link.observe()?, self.record.as_ref());
         self.gpu = interface::correct_guess(self.run, &self.gpu, seen);
-        if let Some(Leeway { settled, recent, .. }) = self.leeway {
+        if let Some(Leeway { settled, recent, spent, .. }) = self.leeway {
             let new = self.gpu.parts().filter(|part| !settled.contains(part) && !self.made.contains(part));
             self.usage.unsettled.extend(new.chain(recent.iter().copied()));
+            self.usage.unsettled.retain(|part| !spent.contains(part));
         }
         Ok(())
     }
 
     fn choose(&self) -> Choice<'a> {
-        let Run { config, of_jobs, hostname, gpus, .. } = self.run;
-        plan::select(config, of_jobs.get(&self.gpu.address), hostname, &self.gpu, gpus)
+        let (Run { config, of_jobs, of_pools, hostname, gpus, .. }, address) = (self.run, &self.gpu.address);
+        let stored = plan::Stored { of_job: of_jobs.get(address), of_pool: of_pools.get(address) };
+        plan::select(config, stored, hostname, &self.gpu, gpus)
     }
 
     fn may_match_by_model(&self) -> bool {
-        self.run
-            .config
-            .definitions
-            .iter()
-            .any(|d| matches!(&d.selector, Selector::Match(matcher) if matcher.model.is_some()))
+        let config = self.run.config;
+        let of_pools = config.pools.iter().flat_map(|pool| &pool.selectors);
+        let mut selectors = config.definitions.iter().map(|definition| &definition.selector).chain(of_pools);
+        selectors.any(|selector| matches!(selector, Selector::Match(matcher) if matcher.model.is_some()))
     }
 
     /// At boot the module, its device nodes and its vGPU types may each still be on their way.
@@ -127,6 +132,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         run,
         link: run.session.link(address),
         gpu: plan::fill_in(glance.clone(), record.as_ref()),
+        pooled: record.as_ref().is_some_and(|record| record.pooled),
         record,
         corrupt: corrupt.is_some(),
         defined: Vec::new(),
@@ -160,6 +166,8 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
 
     let mut report = GpuReport::new(address, State::Unmanaged);
     report.definition = choice.winner.map(ToString::to_string);
+    report.pool =
+        choice.pool.filter(|_| choice.wish.is_some_and(Wish::is_pooled)).map(|pool| pool.name.clone());
     report.shadows = choice.shadowed.iter().map(ToString::to_string).collect();
     report.problems.extend(swapped.into_iter().chain(corrupt.cloned()));
     if matches!(run.request.intent, Intent::Look | Intent::Apply) {
@@ -239,6 +247,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
     subject.usage.unsettled.clone_from(&run.usage.unsettled);
     (report.uses, report.baseline) = plan::survey(&subject.situation());
     report.model = subject.gpu.shown_model().map(str::to_owned);
+    report.is_pooled = subject.record.as_ref().is_some_and(|record| record.pooled);
     report.layout = subject.record.map(|record| record.applied).or(report.layout);
     report.gpu = Some(subject.gpu);
     if run.request.intent != Intent::Look && !report.steps.is_empty() {

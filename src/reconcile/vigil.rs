@@ -18,6 +18,9 @@ use crate::model::{Gpu, Kind, Part, PciAddress, Problem, Step, UseKind};
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(15 * 60);
 
+/// For each GPU, the parts that a pool has taken back.
+pub type Spent = BTreeMap<PciAddress, BTreeSet<Part>>;
+
 /// The limits on a run that nobody asked for.
 #[derive(Clone, Debug, Default)]
 pub struct Unasked {
@@ -39,6 +42,8 @@ pub(super) struct Leeway {
     pub settled: BTreeSet<Part>,
     /// Seen within `[daemon] settle`, and so still to be kept if it has vanished.
     pub recent: BTreeSet<Part>,
+    /// A pool has taken these back, so they need not settle.
+    pub spent: BTreeSet<Part>,
     /// The wanted layout waits for an `apply`.
     pub holds: bool,
     /// If it has no record now, `unmanage` took that away.
@@ -149,6 +154,30 @@ impl Vigil {
         if self.owes_start {
             return self.apply(self.config.clone(), &request, progress);
         }
+        let report = run(
+            &self.host,
+            &self.config,
+            &Request { unasked: Some(self.limits(afresh)), ..request },
+            progress,
+        );
+        self.learn(&report, false);
+        report
+    }
+
+    /// A run over these GPUs for their pools. It removes at once what is spent, and is unasked for all else.
+    pub fn apply_for_pools(&mut self, spent: Spent, progress: Progress<'_>) -> Report {
+        let (mut limits, gpus) = (self.limits(false), spent.keys().copied().collect());
+        for (gpu, spent) in spent {
+            let leeway = limits.gpus.entry(gpu).or_default();
+            (leeway.spent, leeway.holds, leeway.resting) = (spent, false, None);
+        }
+        let request = Request { intent: Intent::Apply, gpus, ignore_stopped: false, unasked: Some(limits) };
+        let report = run(&self.host, &self.config, &request, progress);
+        self.learn(&report, false);
+        report
+    }
+
+    fn limits(&self, afresh: bool) -> Unasked {
         let is_unasked = |gpu: &PciAddress| self.only.as_ref().is_some_and(|only| !only.contains(gpu));
         let (now, settings) = (self.host.kernel.now(), &self.config.settings);
         let leeway = |(gpu, watched): (&PciAddress, &Watched)| {
@@ -158,16 +187,14 @@ impl Vigil {
             let resting = watched.retry.clone().filter(|(at, _)| now < *at && !afresh);
             let holds = is_unasked(gpu) || watched.unfinished && !settings.finish_blocked();
             let was_managed = watched.was_managed;
-            (*gpu, Leeway { settled, recent, holds, was_managed, resting: resting.map(|(_, seen)| seen) })
+            let resting = resting.map(|(_, seen)| seen);
+            (*gpu, Leeway { settled, recent, spent: BTreeSet::new(), holds, was_managed, resting })
         };
-        let unasked = Unasked {
+        Unasked {
             patient: afresh,
             gpus: self.gpus.iter().map(leeway).collect(),
             others: Leeway { holds: self.only.is_some(), ..Leeway::default() },
-        };
-        let report = run(&self.host, &self.config, &Request { unasked: Some(unasked), ..request }, progress);
-        self.learn(&report, false);
-        report
+        }
     }
 
     /// Plans what `mend` will do if no other mdev goes. Several GPUs are left to the whole run, in which one that
@@ -256,7 +283,8 @@ impl Watched {
         self.unfinished &= !was_asked && found.state != State::Converged;
         self.unfinished |= is_blocked || was_undone;
         self.was_managed = self.was_managed && !was_asked || found.layout.is_some();
-        self.converged = found.gpu.clone().filter(|_| found.state == State::Converged);
+        // A pool decides itself whether a device that has vanished comes back.
+        self.converged = found.gpu.clone().filter(|_| found.state == State::Converged && !found.is_pooled);
         self.settling = has("device-settling");
         if found.rested {
             return;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::State;
+use super::state::{MAX_LOG_LINES, State};
 use crate::model::PciAddress;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -80,6 +80,16 @@ impl State {
         }
         self.faults.retain(|fault| fault.times != Some(0));
         effect
+    }
+
+    /// The driver logs an Xid, for the MIG instance with this id or for the whole GPU.
+    pub fn report_xid(&mut self, gpu: PciAddress, instance: Option<u32>, code: u32) {
+        let (domain, bus, slot, _) = gpu.parts();
+        let part = instance.map(|id| format!(" GPU-I:{id:02}")).unwrap_or_default();
+        let text = format!("NVRM: Xid (PCI:{domain:04x}:{bus:02x}:{slot:02x}{part}): {code}, simulated");
+        let next = self.kernel_log.last().map_or(0, |(sequence, _)| sequence.saturating_add(1));
+        self.kernel_log.drain(..self.kernel_log.len().saturating_sub(MAX_LOG_LINES));
+        self.kernel_log.push((next, text));
     }
 
     pub fn clear_faults(&mut self) {

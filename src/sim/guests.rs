@@ -170,6 +170,7 @@ impl State {
         self.processes.retain(|process| process.unit.is_some());
         self.processes.iter_mut().for_each(|process| process.stopped = false);
         self.open_groups.clear();
+        self.kernel_log.clear();
         (self.vfio_pci_loaded, self.driver_in, self.types_in) = (false, Duration::ZERO, Duration::ZERO);
         for gpu in self.gpus.values_mut() {
             (gpu.driver, gpu.driver_override, gpu.hung) =

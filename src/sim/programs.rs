@@ -71,8 +71,14 @@ impl Programs for Sim {
         }
     }
 
-    fn run_command(&self, words: &[String], _limit: Duration) -> io::Result<Output> {
-        let line = format!("run {}", words.join(" "));
+    fn run_command(
+        &self,
+        words: &[String],
+        variables: &[(&str, String)],
+        _limit: Duration,
+    ) -> io::Result<Output> {
+        let settings = variables.iter().map(|(name, value)| format!("{name}={value:?}"));
+        let line = format!("run {}", settings.chain(words.iter().cloned()).collect::<Vec<_>>().join(" "));
         tracing::info!("simulated: {line}");
         self.change(|state| state.note(line)).map_err(io::Error::other).and(output(true, ""))
     }

@@ -10,7 +10,7 @@ use super::cards::{self, Card, MODELS};
 use super::{Fault, Operation};
 use crate::model::{DeviceRef, PciAddress, Problem, listed};
 
-const MAX_LOG_LINES: usize = 500;
+pub(super) const MAX_LOG_LINES: usize = 500;
 /// Each GPU has this many IOMMU group numbers, for itself and its VFs.
 const GROUPS_PER_GPU: u32 = 300;
 const FIRST_MDEV_GROUP: u32 = 100_000;
@@ -69,6 +69,9 @@ pub struct State {
     pub(super) vfio_pci_loaded: bool,
     /// VFIO groups that a real process has opened, with its pid.
     pub(super) open_groups: BTreeMap<u32, u32>,
+    /// The latest of this boot's messages, each with its number.
+    #[serde(default)]
+    pub(super) kernel_log: Vec<(u32, String)>,
     /// The latest changes, oldest first.
     pub log: Vec<String>,
     /// Every time that something was taken from a guest.
@@ -202,6 +205,7 @@ impl State {
             stranding_runs: 0,
             vfio_pci_loaded: false,
             open_groups: BTreeMap::new(),
+            kernel_log: Vec::new(),
             log: Vec::new(),
             harm: Vec::new(),
         }

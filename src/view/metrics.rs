@@ -10,6 +10,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
+use super::pool::PoolResource;
 use crate::model::{Gpu, Kind, License, LiveVgpu, Problem, TypeId, Use, UseKind, listed};
 use crate::plan::room_for_type;
 use crate::reconcile::{GpuReport, Report, State};
@@ -38,6 +39,15 @@ const FRAMEBUFFER_USED: Gauge = ("vgpu_framebuffer_used_bytes", "How much of it 
 const LICENSED: Gauge = ("vgpu_licensed", "1 if the guest has a licence for a vGPU.");
 const LICENSE: Gauge = ("vgpu_license_info", "The state of that licence.");
 
+const POOL_MEMORY: Gauge = ("pool_memory_bytes", "The framebuffer of a pool's GPUs.");
+const POOL_ALLOCATED: Gauge = ("pool_allocated_bytes", "How much of it partitions have.");
+const POOL_DEVICES: Gauge = ("pool_devices", "The devices of a pool's partitions.");
+const POOL_QUARANTINED: Gauge = ("pool_quarantined_devices", "A pool's devices that are in quarantine.");
+const POOL_PARTITIONS: Gauge = ("pool_partitions", "A pool's partitions, by ready state.");
+const POOL_REQUESTS: Gauge = ("pool_requests", "A pool's requests that have not ended, by state.");
+const POOL_NEXT_START: Gauge =
+    ("pool_next_start_timestamp_seconds", "When a queued request is next expected to start.");
+
 /// Samples with the same labels add up.
 #[derive(Debug, Default)]
 struct Samples(BTreeMap<Gauge, BTreeMap<Labels, f64>>);
@@ -57,6 +67,7 @@ impl Collector for Samples {
 
 pub fn text(
     report: &Report,
+    pools: &[PoolResource],
     more_problems: &[Problem],
     observed: Option<SystemTime>,
     driver_version: Option<&str>,
@@ -69,6 +80,7 @@ pub fn text(
     }
     samples.add_problems(&[], report.problems.iter().chain(more_problems));
     report.gpus.iter().for_each(|found| samples.add_gpu(found, driver_version));
+    pools.iter().for_each(|pool| samples.add_pool(pool));
     let (mut registry, mut text) = (Registry::default(), String::new());
     registry.register_collector(Box::new(samples));
     // Writing to a string cannot fail.
@@ -102,6 +114,21 @@ impl Samples {
                 Kind::Warning => "warning",
             };
             self.add(PROBLEMS, of, &[("kind", kind), ("code", &problem.code)], 1);
+        }
+    }
+
+    fn add_pool(&mut self, pool: &PoolResource) {
+        let (of, bytes) = ([("pool", pool.name.as_str())], |mib: u64| mib as f64 * f64::from(1 << 20));
+        self.add(POOL_MEMORY, &of, &[], bytes(pool.memory_mib));
+        self.add(POOL_ALLOCATED, &of, &[], bytes(pool.allocated_mib));
+        self.add(POOL_DEVICES, &of, &[], pool.devices as f64);
+        self.add(POOL_QUARANTINED, &of, &[], pool.quarantined as f64);
+        for (gauge, counts) in [(POOL_PARTITIONS, &pool.partitions), (POOL_REQUESTS, &pool.requests)] {
+            counts.iter().for_each(|(state, count)| self.add(gauge, &of, &[("state", state)], *count as f64));
+        }
+        let start = pool.next_start.as_ref().and_then(|text| humantime::parse_rfc3339(text).ok());
+        if let Some(since) = start.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()) {
+            self.add(POOL_NEXT_START, &of, &[], since.as_secs_f64());
         }
     }
 

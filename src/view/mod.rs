@@ -4,6 +4,9 @@ pub mod gpu;
 pub mod inventory;
 pub mod job;
 pub mod metrics;
+pub mod partition;
+pub mod pool;
+pub mod request;
 pub mod status;
 
 use serde::{Deserialize, Serialize};

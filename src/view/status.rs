@@ -4,13 +4,16 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use crate::model::{Guest, MigInstance, Params, PciAddress, Problem, Scheduler, TypeId, Use, UseKind};
+use super::pool::PoolResource;
+use crate::model::{Guest, MigInstance, Name, Params, PciAddress, Problem, Scheduler, TypeId, Use, UseKind};
 use crate::reconcile::{GpuReport, Report, State};
 
 #[derive(Serialize, ToSchema)]
 pub struct Status {
     paused: bool,
     gpus: Vec<GpuStatus>,
+    /// As the daemon has them, and so empty without one.
+    pools: Vec<PoolResource>,
     /// Those that concern no one GPU.
     problems: Vec<Problem>,
 }
@@ -20,6 +23,7 @@ pub struct GpuStatus {
     pci_address: PciAddress,
     model: Option<String>,
     state: State,
+    pool: Option<Name>,
     cordoned: bool,
     driver: Option<String>,
     vfs: usize,
@@ -55,9 +59,9 @@ struct VgpuStatus {
 }
 
 impl Status {
-    pub fn of(report: &Report) -> Self {
+    pub fn of(report: &Report, pools: &[PoolResource]) -> Self {
         let gpus = report.gpus.iter().map(|found| GpuStatus::of(found, report)).collect();
-        Self { paused: report.paused, gpus, problems: report.problems.clone() }
+        Self { paused: report.paused, gpus, pools: pools.to_vec(), problems: report.problems.clone() }
     }
 
     pub fn with(mut self, problems: &[Problem]) -> Self {
@@ -87,6 +91,7 @@ impl GpuStatus {
             pci_address: found.pci_address,
             model: found.model.clone(),
             state,
+            pool: found.pool.clone(),
             cordoned,
             driver: gpu.and_then(|gpu| gpu.driver.clone()),
             vfs: gpu.map_or(0, |gpu| gpu.vfs.len()),

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::cli::map;
 use crate::cli::output::{DIM, YELLOW, brief, heading, paint, table};
+use crate::cli::pool::Overview;
 use crate::cli::status::users;
 use crate::model::{Gpu, LiveVgpu, Use, UseKind, VgpuLoad, plural, short_name};
 use crate::reconcile::{GpuReport, Report};
@@ -18,8 +19,8 @@ fn load_of<'a>(found: &'a GpuReport, live: &LiveVgpu, usage: &Use) -> Option<&'a
 }
 
 /// That of `status`, with the loads.
-pub fn as_json(report: &Report) -> Value {
-    let mut status = json!(Status::of(report));
+pub fn as_json(report: &Report, overview: &Overview) -> Value {
+    let mut status = json!(Status::of(report, &overview.pools));
     for (at, found) in report.gpus.iter().enumerate() {
         let gpu = &mut status["gpus"][at];
         gpu["utilization_percent"] = json!(found.load.as_ref().and_then(|load| load.percent));
@@ -34,7 +35,7 @@ pub fn as_json(report: &Report) -> Value {
 }
 
 /// `width` is that of the maps.
-pub fn as_text(report: &Report, width: u64) -> String {
+pub fn as_text(report: &Report, overview: &Overview, width: u64) -> String {
     let mut parts: Vec<String> = report.gpus.iter().map(|found| of_gpu(found, report, width)).collect();
     match report.paused {
         true => parts.insert(
@@ -45,7 +46,7 @@ pub fn as_text(report: &Report, width: u64) -> String {
         false => {}
     }
     parts.extend(report.problems.iter().map(|problem| brief(problem, "")));
-    parts.join("\n")
+    parts.join("\n") + &overview.text
 }
 
 fn bar(percent: u32) -> String {

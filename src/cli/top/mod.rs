@@ -17,6 +17,7 @@ use ratatui::widgets::Paragraph;
 
 use super::Context;
 use super::output::{Answer, plain};
+use super::pool::Overview;
 use crate::config::{Config, Source};
 use crate::model::Problem;
 use crate::reconcile::{Report, watch};
@@ -29,9 +30,10 @@ pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
     let mut config = Config::load(&source);
     if context.json || !io::stdout().is_terminal() {
         let report = watch::look_again(&host, &config, &Report::default());
+        let overview = Overview::fetch(&host.root, &config);
         return Ok(Answer::new(
-            frame::as_json(&report),
-            frame::as_text(&report, super::map::WIDTH),
+            frame::as_json(&report, &overview),
+            frame::as_text(&report, &overview, super::map::WIDTH),
             report.problems,
         )
         .exiting(0));
@@ -41,7 +43,7 @@ pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
         let mut report = Report::default();
         loop {
             report = watch::look_again(&host, &config, &report);
-            if sender.send(report.clone()).is_err() {
+            if sender.send((report.clone(), Overview::fetch(&host.root, &config))).is_err() {
                 return;
             }
             std::thread::sleep(interval);
@@ -74,7 +76,7 @@ pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
 
 struct Screen {
     hostname: String,
-    report: Option<(Report, Instant)>,
+    report: Option<((Report, Overview), Instant)>,
     /// The first line that is shown, and how many are.
     top: u16,
     height: u16,
@@ -84,7 +86,7 @@ impl Screen {
     fn run(
         &mut self,
         terminal: &mut DefaultTerminal,
-        reports: &mpsc::Receiver<Report>,
+        reports: &mpsc::Receiver<(Report, Overview)>,
         is_stopped: &AtomicBool,
     ) -> io::Result<()> {
         let mut drawn: Option<Instant> = None;
@@ -122,13 +124,14 @@ impl Screen {
         let [title, body, keys] = Layout::vertical(rows).areas(frame.area());
         let summary = self.report.as_ref().map_or_else(
             || "looking".to_owned(),
-            |(report, then)| format!("{}, {} s ago", report.summary(), then.elapsed().as_secs()),
+            |((report, _), then)| format!("{}, {} s ago", report.summary(), then.elapsed().as_secs()),
         );
         frame.render_widget(Line::from(format!(" {}  {summary}", self.hostname)).reversed(), title);
         frame.render_widget(Line::from(" q quit   ↑ ↓ PgUp PgDn Home End scroll").dim(), keys);
-        let Some((report, _)) = &self.report else { return };
-        let text =
-            frame::as_text(report, u64::from(body.width.saturating_sub(3))).into_text().unwrap_or_default();
+        let Some(((report, overview), _)) = &self.report else { return };
+        let text = frame::as_text(report, overview, u64::from(body.width.saturating_sub(3)))
+            .into_text()
+            .unwrap_or_default();
         self.height = body.height;
         self.top = self.top.min(u16::try_from(text.height()).unwrap_or(u16::MAX).saturating_sub(body.height));
         frame.render_widget(Paragraph::new(text).scroll((self.top, 0)), body);

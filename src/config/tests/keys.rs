@@ -110,6 +110,6 @@ fn a_pool_has_addresses_or_a_match() {
     assert_problems(&config, &[]);
     let [lab, rest] = &config.pools[..] else { panic!("{:?}", config.pools) };
     let addresses = ["0000:17:00.0", "0000:65:00.0"].map(|text| Selector::Address(text.parse().unwrap()));
-    assert_eq!((&*lab.name, &lab.selectors[..]), ("lab", &addresses[..]));
-    assert!(rest.name == "rest" && matches!(rest.selectors[..], [Selector::Match(_)]));
+    assert_eq!((lab.name.as_str(), &lab.selectors[..]), ("lab", &addresses[..]));
+    assert!(rest.name.as_str() == "rest" && matches!(rest.selectors[..], [Selector::Match(_)]));
 }

@@ -32,6 +32,7 @@ fn wish(definition: &Definition) -> String {
             VgpuWish::OnVfs(entries) => format!("vfs [{}]", listed(entries.iter().map(vf))),
             VgpuWish::Counts(types) => format!("vgpus [{}]", counts(types)),
             VgpuWish::Equal { count, series } => format!("equal {count}{}", listed(series)),
+            VgpuWish::Pooled(_) => unreachable!("no config asks for that"),
             VgpuWish::Passthrough => "passthrough".into(),
         }),
         wish.mig_devices.as_ref().map(|devices| format!("mig [{}]", counts(&devices.value))),

@@ -13,11 +13,12 @@ use nix::unistd::{Gid, Group, Uid, User};
 use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Api, Failure};
+use super::{Api, Failure, pools};
 use crate::config::{Account, ApiSettings, Role};
 use crate::history;
 use crate::host::{Root, files};
 use crate::model::Problem;
+use crate::pool::{self, Owner};
 
 /// Until a response begins. It is longer than a body may take, so that a slow one is told so.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(15);
@@ -26,6 +27,7 @@ const TOKEN_BYTES: std::ops::RangeInclusive<usize> = 16..=1024;
 /// The other end of a connection.
 pub enum Peer {
     Local {
+        uid: Uid,
         /// As the history calls it.
         name: String,
         /// It is root, or the daemon's own user.
@@ -41,6 +43,7 @@ impl Peer {
     /// From the kernel's word alone.
     pub fn by_number(uid: Uid, gid: Gid) -> Self {
         Self::Local {
+            uid,
             name: if uid.is_root() { history::user_name(uid) } else { format!("uid {uid}") },
             is_owner: uid.is_root() || uid == nix::unistd::geteuid(),
             accounts: vec![Account::User(uid.to_string()), Account::Group(gid.to_string())],
@@ -50,7 +53,7 @@ impl Peer {
     /// This asks the user database, which can be slow.
     pub fn by_name(uid: Uid, gid: Gid, pid: Option<i32>) -> Self {
         let mut peer = Self::by_number(uid, gid);
-        let Self::Local { name, is_owner, accounts } = &mut peer else { return peer };
+        let Self::Local { name, is_owner, accounts, .. } = &mut peer else { return peer };
         *name = history::name_of(uid, pid);
         let user = (!*is_owner).then(|| User::from_uid(uid).ok().flatten());
         let Some(user) = user else { return peer };
@@ -121,12 +124,14 @@ impl Policy {
     }
 
     /// A token, if there is one, decides alone.
-    fn identify(&self, peer: &Peer, headers: &HeaderMap) -> Result<(String, Role), Failure> {
+    fn identify(&self, peer: &Peer, headers: &HeaderMap) -> Result<(pool::User, Option<Role>), Failure> {
+        let user = |owner, accounts, role| {
+            (pool::User { owner, accounts, is_administrator: role == Some(Role::Administrator) }, role)
+        };
         let clients = &self.settings.clients;
         let client = match (peer, headers.get(header::AUTHORIZATION)) {
-            (Peer::Local { name, .. }, _) => {
-                let refusal = || forbidden(format!("{name} is not among `readers` in `[api]`"));
-                return Ok((name.clone(), self.local_role(peer).ok_or_else(refusal)?));
+            (Peer::Local { uid, name, accounts, .. }, _) => {
+                return Ok(user(Owner::local(uid.as_raw(), name), accounts.clone(), self.local_role(peer)));
             }
             (_, Some(value)) => {
                 let words = value.to_str().ok().and_then(|text| text.split_once(' '));
@@ -142,15 +147,17 @@ impl Policy {
                 named.min_by_key(|client| client.role)
             }
         };
-        client.map(|client| (format!("client {}", client.name), client.role)).ok_or_else(|| {
-            let remedy = "send the token or the certificate of a client in `[api]`";
-            Failure::invalid(
-                StatusCode::UNAUTHORIZED,
-                "unauthorized",
-                "the request is from no known client",
-                remedy,
-            )
-        })
+        client.map(|client| user(Owner::client(&client.name), Vec::new(), Some(client.role))).ok_or_else(
+            || {
+                let remedy = "send the token or the certificate of a client in `[api]`";
+                Failure::invalid(
+                    StatusCode::UNAUTHORIZED,
+                    "unauthorized",
+                    "the request is from no known client",
+                    remedy,
+                )
+            },
+        )
     }
 }
 
@@ -176,7 +183,8 @@ fn forbidden(message: String) -> Failure {
     )
 }
 
-/// It stands before every route, and goes by the method, so that no new route can be left open.
+/// It stands before every route, and goes by the method, so that no new route can be left open. The one
+/// exception is that a pool's users get to the pools' routes, which then go by what is theirs.
 pub async fn guard(
     State(api): State<Arc<Api>>,
     mut request: Request,
@@ -184,11 +192,23 @@ pub async fn guard(
 ) -> Result<Response, Failure> {
     let peer =
         request.extensions().get::<Arc<Peer>>().ok_or_else(|| forbidden("the caller is unknown".into()))?;
-    let (name, role) = api.policy().identify(peer, request.headers())?;
-    if role != Role::Administrator && ![Method::GET, Method::HEAD].contains(request.method()) {
-        return Err(forbidden(format!("{name} is a reader, and may change nothing")));
+    let (user, role) = api.policy().identify(peer, request.headers())?;
+    let (name, is_read) = (user.owner.name.clone(), [Method::GET, Method::HEAD].contains(request.method()));
+    let has_role = role == Some(Role::Administrator) || is_read && role.is_some();
+    if !has_role {
+        let is_of_pools = pools::ROUTES.iter().any(|route| request.uri().path().starts_with(route));
+        if !is_of_pools {
+            let lack = if role.is_some() {
+                "is a reader, and may change nothing"
+            } else {
+                "is not among `readers` in `[api]`"
+            };
+            return Err(forbidden(format!("{name} {lack}")));
+        }
+        api.pools().await?.admit(&user).map_err(|problem| Failure(StatusCode::FORBIDDEN, vec![problem]))?;
     }
     request.extensions_mut().insert(Caller(name));
+    request.extensions_mut().insert(user);
     tokio::time::timeout(REQUEST_PATIENCE, next.run(request)).await.map_err(|_| Failure::too_slow())
 }
 

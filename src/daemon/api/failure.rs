@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio_stream::StreamExt;
-use utoipa::ToSchema;
+use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
+use utoipa::{PartialSchema, ToSchema};
 
 use crate::model::Problem;
 use crate::view::Error;
@@ -26,6 +27,7 @@ pub struct ErrorResponse {
 }
 
 /// It has at least one problem.
+#[derive(Clone)]
 pub struct Failure(pub StatusCode, pub Vec<Problem>);
 
 impl Failure {
@@ -75,7 +77,7 @@ impl From<Problem> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let mut response =
-            (self.0, Json(Error::of(self.1).map(|error| ErrorResponse { error }))).into_response();
+            (self.0, Json(Error::of(self.1.clone()).map(|error| ErrorResponse { error }))).into_response();
         let headers = match self.0 {
             StatusCode::UNAUTHORIZED => {
                 vec![(header::WWW_AUTHENTICATE, "Bearer"), (header::CONNECTION, "close")]
@@ -88,6 +90,7 @@ impl IntoResponse for Failure {
         response
             .headers_mut()
             .extend(headers.into_iter().map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response.extensions_mut().insert(self);
         response
     }
 }
@@ -96,6 +99,17 @@ impl IntoResponse for Failure {
 pub struct Body<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+    type Rejection = Failure;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
+        Raw::from_request(request, state).await?.parse().map(Self)
+    }
+}
+
+/// A body that has been read, and no more.
+pub struct Raw(pub Vec<u8>);
+
+impl<S: Sync> FromRequest<S> for Raw {
     type Rejection = Failure;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Failure> {
@@ -123,15 +137,40 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
                 "send it again",
             )
         };
-        tokio::time::timeout(BODY_PATIENCE, read).await.map_err(late)??;
+        tokio::time::timeout(BODY_PATIENCE, read).await.map_err(late)?.map(|()| Self(bytes))
+    }
+}
+
+impl Raw {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Failure> {
         let unreadable = |error| Failure::bad_request(format!("the body cannot be read: {error}"));
-        let value: Value = serde_json::from_slice(&bytes).map_err(unreadable)?;
+        let value: Value = serde_json::from_slice(&self.0).map_err(unreadable)?;
         // serde would take a list for a struct, field by field.
-        if !value.is_object() || value.get("properties").is_some_and(Value::is_array) {
+        if !value.is_object() || ["properties", "requirements"].iter().any(|key| value[key].is_array()) {
             return Err(Failure::bad_request("the body has a list or a plain value where an object belongs"));
         }
         // From the text again, in which a key that is given twice still shows.
-        serde_json::from_slice(&bytes).map(Self).map_err(unreadable)
+        serde_json::from_slice(&self.0).map_err(unreadable)
+    }
+}
+
+/// To JSON, 4.0 is an integer.
+#[derive(Clone, Copy)]
+pub struct Whole(pub u32);
+
+impl ToSchema for Whole {}
+
+impl PartialSchema for Whole {
+    fn schema() -> RefOr<Schema> {
+        ObjectBuilder::new().schema_type(Type::Integer).minimum(Some(0)).maximum(Some(u32::MAX)).into()
+    }
+}
+
+impl<'de> Deserialize<'de> for Whole {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let number = f64::deserialize(deserializer)?;
+        let whole = Some(number as u32).filter(|whole| f64::from(*whole) == number);
+        whole.map(Self).ok_or_else(|| serde::de::Error::custom(format!("{number} is not a count")))
     }
 }
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
 use super::access::Caller;
-use super::failure::{Body, Name, Query, limit};
+use super::failure::{Body, Name, Query, Whole, limit};
 use super::{Api, ErrorResponse, Failure, off_thread};
 use crate::config::{Config, MAX_ENTRIES};
 use crate::daemon::engine::Action;
@@ -34,21 +34,13 @@ struct CreatePartitionProperties {
     _job_type: Option<CreatePartitionType>,
     #[serde(default)]
     deployment_mode: DeploymentMode,
-    #[schema(minimum = 1, maximum = 256, example = 4)]
-    #[serde(deserialize_with = "whole_number")]
-    partition_count: u32,
+    #[schema(value_type = u32, minimum = 1, maximum = 256, example = 4)]
+    partition_count: Whole,
     /// By default the first of Q, C, B and A that the GPU offers.
     series: Option<Series>,
     /// By PCI address or `gpuId`. By default every capable GPU that is neither in a pool nor `unmanaged`.
     #[schema(min_items = 1, max_items = 256, example = json!(["0000:17:00.0"]))]
     gpus: Option<Vec<String>>,
-}
-
-/// To JSON, 4.0 is an integer.
-fn whole_number<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
-    let number = f64::deserialize(deserializer)?;
-    let whole = Some(number as u32).filter(|whole| f64::from(*whole) == number);
-    whole.ok_or_else(|| serde::de::Error::custom(format!("{number} is not a count")))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -117,7 +109,7 @@ pub async fn create_partition(
     Extension(caller): Extension<Caller>,
     Body(CreatePartition { properties: asked }): Body<CreatePartition>,
 ) -> Result<Response, Failure> {
-    let task = Task::Cut { count: asked.partition_count, series: asked.series };
+    let task = Task::Cut { count: asked.partition_count.0, series: asked.series };
     submit(api, caller, task, asked.deployment_mode, asked.gpus).await
 }
 

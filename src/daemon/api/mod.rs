@@ -7,8 +7,12 @@ mod internal;
 mod jobs;
 mod listeners;
 mod openapi;
+mod partitions;
+mod pools;
 mod reads;
+mod requests;
 mod socket;
+mod templates;
 mod tls;
 
 use std::sync::{Arc, mpsc};
@@ -24,17 +28,20 @@ pub use internal::{APPLY_ROUTE, ApplyRequest, Message, RECHECK_ROUTE};
 pub use listeners::Listeners;
 pub use reads::History;
 pub use socket::{SOCKET, bind, serve, socket_path};
+pub use templates::{PLAIN_ERRORS, TEMPLATES_ROUTE};
 
 use super::board::Board;
 use super::engine::Action;
 use crate::config::Source;
 use crate::host::Root;
+use crate::pool::Desk;
 use access::Policy;
 use failure::Failure;
 
 /// What every request is answered from.
 pub struct Api {
     root: Root,
+    desk: Arc<Desk>,
     source: Source,
     board: Arc<Board>,
     actions: mpsc::Sender<Action>,
@@ -42,8 +49,20 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn new(root: Root, source: Source, board: Arc<Board>, actions: mpsc::Sender<Action>) -> Arc<Self> {
-        Arc::new(Self { root, source, board, actions, policy: watch::Sender::default() })
+    pub fn new(
+        desk: Arc<Desk>,
+        source: Source,
+        board: Arc<Board>,
+        actions: mpsc::Sender<Action>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            root: desk.host.root.clone(),
+            desk,
+            source,
+            board,
+            actions,
+            policy: watch::Sender::default(),
+        })
     }
 
     fn policy(&self) -> Arc<Policy> {
@@ -62,6 +81,7 @@ impl Api {
             .fallback(async || Failure::no_route())
             .method_not_allowed_fallback(async || Failure::wrong_method())
             .layer(axum::middleware::from_fn_with_state(self.clone(), access::guard))
+            .layer(axum::middleware::from_fn(templates::envelop_errors))
             .with_state(self.clone())
     }
 }
@@ -86,6 +106,19 @@ fn public_routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(jobs::fetch))
         .routes(routes!(jobs::create_partition, jobs::last_create_partition))
         .routes(routes!(jobs::switch_mode, jobs::last_switch_mode))
+        .routes(routes!(pools::list))
+        .routes(routes!(pools::devices))
+        .routes(routes!(pools::unquarantine))
+        .routes(routes!(partitions::list, partitions::create))
+        .routes(routes!(partitions::fetch, partitions::remove))
+        .routes(routes!(partitions::reset))
+        .routes(routes!(partitions::config))
+        .routes(routes!(partitions::status))
+        .routes(routes!(requests::list, requests::create))
+        .routes(routes!(requests::fetch, requests::change))
+        .routes(routes!(requests::release))
+        .routes(routes!(templates::fetch, templates::create, templates::update, templates::delete))
+        .routes(routes!(templates::list))
         .routes(routes!(openapi::serve))
 }
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -16,6 +16,7 @@ use crate::daemon::board::{Document, Scene};
 use crate::daemon::engine::Action;
 use crate::history::{self as past, Entry};
 use crate::model::Problem;
+use crate::pool::User;
 use crate::reconcile::Report;
 use crate::view::gpu::{GpuList, GpuResource};
 use crate::view::inventory::Inventory;
@@ -147,6 +148,7 @@ pub struct History {
 )]
 pub async fn history(
     State(api): State<Arc<Api>>,
+    Extension(user): Extension<User>,
     Query(query): Query<HistoryQuery>,
 ) -> Result<Json<History>, Failure> {
     let (limit, before) = (limit(query.limit, past::KEPT)?, query.before.map(i64::from));
@@ -154,5 +156,9 @@ pub async fn history(
         Failure::invalid(StatusCode::UNPROCESSABLE_ENTITY, "gpu-missing", cause, "/v1/gpus lists them")
     };
     let gpu = query.gpu.map(|text| text.parse().map_err(unnamed)).transpose()?;
-    off_thread(move || Ok(Json(History { value: past::list(&api.root, gpu, before, limit)? }))).await
+    let reader = (!user.is_administrator).then_some(user.owner.id);
+    off_thread(move || {
+        Ok(Json(History { value: past::list(&api.root, gpu, before, reader.as_deref(), limit)? }))
+    })
+    .await
 }

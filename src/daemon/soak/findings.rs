@@ -19,7 +19,7 @@ fn keeps_its_promises(model: &'static str, flavour: Flavour, events: &[Event]) -
         finish_blocked: true,
         lying_disk: false,
     };
-    let (world, broken) = super::tell(&setting, events);
+    let (world, broken) = super::tell::<super::World>(&setting, events);
     let log = world.log.join("\n");
     assert_eq!(broken.map(|broken| (broken.promise, broken.detail)), None, "{log}");
     log

@@ -1,17 +1,18 @@
 //! All that acts on the host besides the daemon, between its runs and in the middle of them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::panic::resume_unwind;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use uuid::Uuid;
 
 use super::disk::Disk;
-use super::story::{Blow, Deed, Moment, Surprise};
+use super::story::{Blow, BootTrouble, Deed, Moment, Surprise, Trouble};
 use crate::host::Root;
 use crate::host::disk::{Call, WATCHER};
 use crate::model::{DeviceRef, PciAddress};
-use crate::sim::{Process, Sim, State};
+use crate::sim::{Fault, Process, Sim, State};
 
 pub struct Outside {
     root: Root,
@@ -63,8 +64,19 @@ impl Shared {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// From now on an ambush can come at any call that this thread makes to the host or its disk.
-    pub fn lie_in_wait(&self, sim: &Sim) {
+    /// An ambush can come at any call that `work` makes to the host or its disk, and may end it there.
+    pub fn ambush(&self, sim: &Sim, work: impl FnOnce()) {
+        self.lie_in_wait(sim);
+        let ended = catch_unwind(AssertUnwindSafe(work));
+        self.stand_down(sim);
+        if let Err(panic) = ended
+            && panic.downcast_ref() != Some(&"killed")
+        {
+            resume_unwind(panic);
+        }
+    }
+
+    fn lie_in_wait(&self, sim: &Sim) {
         let mut outside = self.lock();
         (outside.logged, outside.surprises) = (sim.view(|state| state.log.len()), Vec::new());
         let (at_seam, at_disk, own_sim) = (self.clone(), self.clone(), sim.clone());
@@ -88,7 +100,7 @@ impl Shared {
         self.lock().disk.call(call)
     }
 
-    pub fn stand_down(&self, sim: &Sim) {
+    fn stand_down(&self, sim: &Sim) {
         sim.meddle(None);
         WATCHER.set(None);
         self.lock().too_new = None;
@@ -134,7 +146,7 @@ impl Outside {
         (Some(device) != self.too_new && state.gpus[&self.gpus[gpu]].hung.is_none()).then_some(device)
     }
 
-    fn guest(&self, pick: usize) -> Option<String> {
+    pub fn guest(&self, pick: usize) -> Option<String> {
         self.guests.keys().nth(pick.checked_rem(self.guests.len())?).cloned()
     }
 
@@ -198,6 +210,29 @@ impl Outside {
         None
     }
 
+    pub fn inject(&self, trouble: Trouble, state: &mut State) {
+        match trouble {
+            Trouble::Driver { effect, operation, gpu, after, times } => {
+                state.faults.push(Fault { effect, operation, gpu: Some(self.gpus[gpu]), after, times });
+            }
+            Trouble::Strand(runs) => state.stranding_runs = runs,
+            Trouble::WedgeVf { gpu, vf } => {
+                let gpu_state = state.gpus.get_mut(&self.gpus[gpu]).unwrap();
+                let is_awaited = self.guests.values().any(|own| *own == gpu);
+                if !is_awaited && gpu_state.vgpus.iter().all(|vgpu| vgpu.vf != Some(vf)) {
+                    gpu_state.vfs.iter_mut().for_each(|vfs| _ = vfs.wedged.insert(vf));
+                }
+            }
+            Trouble::NvmlClient { gpu } => {
+                let client_of = Some(self.gpus[gpu]);
+                _ = state.start_process(Process { name: "monitor".into(), client_of, ..Process::default() });
+            }
+            Trouble::NoNvml => state.nvml_broken = true,
+            Trouble::NoManager => state.manager_down = true,
+            Trouble::NoSriov => state.sriov_off = true,
+        }
+    }
+
     /// An mdev of Nova's may be standing where another guest's device was, and then only one of them can stay.
     fn note_taken(&mut self, state: &State, gpu: usize, device: DeviceRef) {
         self.taken.push((gpu, device));
@@ -207,10 +242,22 @@ impl Outside {
         }
     }
 
-    fn delete_guest(&mut self, state: &mut State, name: &str) {
+    pub fn delete_guest(&mut self, state: &mut State, name: &str) {
         state.delete_guest(&self.root, name).unwrap();
         state.log.push(format!("* {name} is deleted"));
         self.guests.remove(name);
         self.promised.remove(name);
+    }
+}
+
+impl BootTrouble {
+    pub fn inject(self, state: &mut State) {
+        match self {
+            Self::LateDriver { seconds } => state.delay_driver(Duration::from_secs(seconds)),
+            Self::LateTypes { seconds } => state.types_in = Duration::from_secs(seconds),
+            Self::WrongDriver => (state.types_in, state.wrong_driver) = (Duration::MAX, true),
+            Self::Nouveau => state.swap_driver("nvidia", "nouveau"),
+            Self::NoIommu => state.iommu = false,
+        }
     }
 }

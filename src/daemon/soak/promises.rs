@@ -24,7 +24,7 @@ pub fn broken(promise: &'static str, detail: String) -> Verdict {
     Err(Broken { promise, detail })
 }
 
-fn require(holds: bool, promise: &'static str, detail: impl FnOnce() -> String) -> Verdict {
+pub fn require(holds: bool, promise: &'static str, detail: impl FnOnce() -> String) -> Verdict {
     if holds { Ok(()) } else { broken(promise, detail()) }
 }
 

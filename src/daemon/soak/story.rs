@@ -225,7 +225,7 @@ fn edit(rng: &mut Rng, gpu: usize) -> Edit {
     }
 }
 
-fn guests(rng: &mut Rng) -> Deed {
+pub fn guests(rng: &mut Rng) -> Deed {
     let (gpu, pick) = (rng.usize(..MANAGED), rng.usize(..1000));
     match rng.u32(0..20) {
         0..6 => Deed::NewGuest { gpu, pick },
@@ -237,7 +237,7 @@ fn guests(rng: &mut Rng) -> Deed {
     }
 }
 
-fn blow(rng: &mut Rng) -> Blow {
+pub fn blow(rng: &mut Rng) -> Blow {
     if rng.bool() { Blow::Kill } else { Blow::PowerLoss(rng.u64(..1000)) }
 }
 
@@ -245,13 +245,13 @@ fn volume(rng: &mut Rng) -> Volume {
     rng.choice([Volume::Etc, Volume::Var, Volume::Run]).unwrap()
 }
 
-fn moment(rng: &mut Rng) -> Moment {
+pub fn moment(rng: &mut Rng) -> Moment {
     let on_disk = rng.bool();
     let most = if on_disk { 12 } else { rng.choice([4, 60, 1500]).unwrap() };
     Moment { changes: rng.usize(0..10).saturating_sub(2), calls: rng.u32(0..most), on_disk }
 }
 
-fn surprise(rng: &mut Rng, gpu: usize) -> Surprise {
+pub fn surprise(rng: &mut Rng, gpu: usize) -> Surprise {
     let pick = rng.usize(..1000);
     Surprise::Outsider(match rng.u32(0..20) {
         0..7 => return Surprise::Blow(blow(rng)),
@@ -265,7 +265,7 @@ fn surprise(rng: &mut Rng, gpu: usize) -> Surprise {
     })
 }
 
-fn trouble(rng: &mut Rng, gpu: usize) -> Trouble {
+pub fn trouble(rng: &mut Rng, gpu: usize) -> Trouble {
     match rng.u32(0..24) {
         0 | 1 => Trouble::Strand(rng.u32(1..8)),
         2 => Trouble::WedgeVf { gpu, vf: rng.u16(0..4) },
@@ -287,7 +287,7 @@ fn trouble(rng: &mut Rng, gpu: usize) -> Trouble {
     }
 }
 
-fn boot_trouble(rng: &mut Rng) -> BootTrouble {
+pub fn boot_trouble(rng: &mut Rng) -> BootTrouble {
     let seconds = rng.choice([5, 60, 400]).unwrap();
     let (driver, types) = (BootTrouble::LateDriver { seconds }, BootTrouble::LateTypes { seconds });
     rng.choice([driver, types, types, BootTrouble::NoIommu, BootTrouble::WrongDriver, BootTrouble::Nouveau])

@@ -1,7 +1,6 @@
 //! A simulated host with the daemon's engine on it, living through a story.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,16 +9,18 @@ use fastrand::Rng;
 use super::files::{Files, SETTLE_SECONDS};
 use super::outside::Shared;
 use super::promises::{Before, Cause, Ledger, Verdict, broken};
-use super::story::{Blow, BootTrouble, Event, MANAGED, Setting, Trouble};
+use super::story::{self, Blow, BootTrouble, Event, MANAGED, Setting};
+use super::teller::{Chronicle, Stage};
 use crate::config::{Config, Source};
 use crate::daemon::api::{ApplyRequest, Message};
-use crate::daemon::engine::{Action, Client, Engine};
+use crate::daemon::engine::{Action, Client, Engine, Pools};
 use crate::history;
 use crate::host::Kernel;
 use crate::model::PciAddress;
+use crate::pool::Desk;
 use crate::reconcile::tests::Rig;
 use crate::reconcile::{self, Intent, Report, Request};
-use crate::sim::{Fault, Process, State};
+use crate::sim::{Process, State};
 
 /// The longest that the daemon backs off from a GPU, and time for a device to settle after that.
 const TIME_TO_RECOVER: Duration = Duration::from_secs(15 * 60 + 3 * SETTLE_SECONDS);
@@ -41,8 +42,15 @@ pub struct World {
     engine: Option<Engine>,
 }
 
-impl World {
-    pub fn new(setting: &Setting) -> Self {
+impl Stage for World {
+    type Setting = Setting;
+    type Event = Event;
+
+    fn invent(seed: u64, length: usize) -> (Setting, Vec<Event>) {
+        story::invent(seed, length)
+    }
+
+    fn new(setting: &Setting) -> Self {
         let rig = Rig::new(&setting.models, setting.driver.0, setting.driver.1);
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
         rig.edit(|state| state.create_as_nova(gpus[MANAGED], 0, uuid::Uuid::max()).unwrap());
@@ -56,11 +64,7 @@ impl World {
         Self { setting, rig, gpus, outside, files, is_paused: false, ledgers, log, tally, engine: None }
     }
 
-    pub fn count(&mut self, what: &'static str) {
-        *self.tally.entry(what).or_default() += 1;
-    }
-
-    pub fn live_through(&mut self, events: &[Event]) -> Verdict {
+    fn live_through(&mut self, events: &[Event]) -> Verdict {
         self.write_config();
         self.start(Cause::Boot)?;
         events.iter().try_for_each(|event| {
@@ -70,6 +74,21 @@ impl World {
             self.drain_log();
             self.check_always()
         })
+    }
+
+    fn chronicle(&mut self) -> Chronicle {
+        self.drain_log();
+        let dir = self.rig.host.root.dir().to_str().unwrap();
+        Chronicle {
+            log: self.log.iter().map(|line| line.replace(dir, "")).collect(),
+            tally: self.tally.clone(),
+        }
+    }
+}
+
+impl World {
+    pub fn count(&mut self, what: &'static str) {
+        *self.tally.entry(what).or_default() += 1;
     }
 
     pub fn drain_log(&mut self) -> Vec<String> {
@@ -123,7 +142,7 @@ impl World {
                 return self.boot(trouble);
             }
             Event::Blow(blow) => return self.recover_from(blow),
-            Event::Fault(trouble) => self.inject(trouble),
+            Event::Fault(trouble) => self.rig.edit(|state| self.outside.lock().inject(trouble, state)),
             Event::Ambush(moment, surprise) => self.outside.lock().ambushes.push((moment, surprise)),
             Event::Calm => return self.calm(),
         }
@@ -135,14 +154,7 @@ impl World {
         self.drain_log();
         let before = Before::of(self, cause);
         let (client, mut messages) = tokio::sync::mpsc::unbounded_channel();
-        self.outside.lie_in_wait(&self.rig.sim);
-        let ended = catch_unwind(AssertUnwindSafe(|| work(self.engine.as_mut().unwrap(), &client)));
-        self.outside.stand_down(&self.rig.sim);
-        if let Err(panic) = ended
-            && panic.downcast_ref() != Some(&"killed")
-        {
-            resume_unwind(panic);
-        }
+        self.outside.ambush(&self.rig.sim, || work(self.engine.as_mut().unwrap(), &client));
         let report: Option<Report> = std::iter::from_fn(|| messages.try_recv().ok())
             .find_map(|message| if let Message::Report(report) = message { Some(report) } else { None });
         self.check_run(&before, report.as_ref())?;
@@ -153,7 +165,8 @@ impl World {
     fn start(&mut self, cause: Cause) -> Verdict {
         let (host, source) = (self.rig.host.clone(), self.source());
         let config = Config::load(&source);
-        self.engine = Some(Engine::new(host, source, config, Arc::default(), Arc::default()).unwrap());
+        let pools = Pools::new(Arc::new(Desk::new(host.clone())), Arc::new(|| {}));
+        self.engine = Some(Engine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap());
         self.outside.lock().removed = Some(Vec::new());
         self.run(cause, |engine, client| engine.repair(Some("start"), Some(client)))
     }
@@ -196,14 +209,7 @@ impl World {
         self.rig.sim.reboot().unwrap();
         self.is_paused = false;
         self.ledgers.iter_mut().for_each(|ledger| ledger.last_busy.clear());
-        self.rig.edit(|state| match trouble {
-            Some(BootTrouble::LateDriver { seconds }) => state.delay_driver(Duration::from_secs(seconds)),
-            Some(BootTrouble::LateTypes { seconds }) => state.types_in = Duration::from_secs(seconds),
-            Some(BootTrouble::WrongDriver) => (state.types_in, state.wrong_driver) = (Duration::MAX, true),
-            Some(BootTrouble::Nouveau) => state.swap_driver("nvidia", "nouveau"),
-            Some(BootTrouble::NoIommu) => state.iommu = false,
-            None => {}
-        });
+        self.rig.edit(|state| trouble.into_iter().for_each(|trouble| trouble.inject(state)));
         self.start(Cause::Boot)
     }
 
@@ -217,30 +223,6 @@ impl World {
             state
                 .start_process(Process { name, client_of, cuda: true, instance, ..Process::default() })
                 .unwrap();
-        });
-    }
-
-    fn inject(&mut self, trouble: Trouble) {
-        let gpus = &self.gpus;
-        self.rig.edit(|state| match trouble {
-            Trouble::Driver { effect, operation, gpu, after, times } => {
-                state.faults.push(Fault { effect, operation, gpu: Some(gpus[gpu]), after, times });
-            }
-            Trouble::Strand(runs) => state.stranding_runs = runs,
-            Trouble::WedgeVf { gpu, vf } => {
-                let gpu_state = state.gpus.get_mut(&gpus[gpu]).unwrap();
-                let is_awaited = self.outside.lock().guests.values().any(|own| *own == gpu);
-                if !is_awaited && gpu_state.vgpus.iter().all(|vgpu| vgpu.vf != Some(vf)) {
-                    gpu_state.vfs.iter_mut().for_each(|vfs| _ = vfs.wedged.insert(vf));
-                }
-            }
-            Trouble::NvmlClient { gpu } => {
-                let client_of = Some(gpus[gpu]);
-                _ = state.start_process(Process { name: "monitor".into(), client_of, ..Process::default() });
-            }
-            Trouble::NoNvml => state.nvml_broken = true,
-            Trouble::NoManager => state.manager_down = true,
-            Trouble::NoSriov => state.sriov_off = true,
         });
     }
 

@@ -1,6 +1,6 @@
 //! `on_change`.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -50,21 +50,14 @@ pub fn run_on_change(host: &Host, settings: &NovaSettings, progress: Progress<'_
         }
         drop(lock);
         progress(reconcile::Event::Waiting { gpu: None, on: "`on_change`".into() });
-        let ran = host.programs.run_command(&settings.on_change, settings.on_change_deadline());
+        let ran = host.programs.run_command(&settings.on_change, &[], settings.on_change_deadline());
         judge(ran, settings)?;
         served = due;
     }
 }
 
 fn judge(ran: io::Result<host::Output>, settings: &NovaSettings) -> Result<(), Problem> {
-    let cause = match ran {
-        Ok(output) if output.success => return Ok(()),
-        Ok(output) => format!("failed, and said: {}", host::last_line(&output.text)),
-        Err(error) if error.kind() == ErrorKind::TimedOut => {
-            format!("was killed after {}", humantime::format_duration(settings.on_change_deadline()))
-        }
-        Err(error) => format!("cannot be run: {error}"),
-    };
+    let Some(cause) = host::why_failed(ran, settings.on_change_deadline()) else { return Ok(()) };
     let message = format!("Nova has a change to take in, and `on_change` {cause}");
     Err(Problem::failed(
         "on-change-failed",

@@ -22,7 +22,7 @@ impl Function<'_> {
     }
 
     fn entries(&self) -> Vec<String> {
-        let always = ["class", "device", "driver_override", "resource", "vendor"];
+        let always = ["class", "device", "driver_override", "numa_node", "resource", "vendor"];
         let perhaps =
             "driver iommu_group nvidia physfn sriov_numvfs sriov_offset sriov_stride sriov_totalvfs";
         let has_types = self.state.offers(self.gpu, self.vf) == Some(Flavour::Mdev);
@@ -48,6 +48,8 @@ impl Function<'_> {
             ["vendor"] => file(format!("{:#06x}", card.id.vendor)),
             ["device"] => file(format!("{:#06x}", card.id.device)),
             ["class"] => file(if card.id.is_nvidia() { "0x030200" } else { "0x030000" }),
+            // As on most boards with two sockets.
+            ["numa_node"] => file(u8::from(address.parts().1 >= 0x80)),
             ["driver"] => gpu
                 .driver_of(self.vf)
                 .map(|driver| Node::Link(format!("../../../../bus/pci/drivers/{driver}"))),

@@ -322,6 +322,13 @@ impl Kernel for Sim {
         }
     }
 
+    fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
+        self.view(|state| {
+            state.kernel_log.iter().for_each(|(sequence, text)| visit(&format!("4,{sequence},0,-;{text}")))
+        });
+        Ok(())
+    }
+
     fn now(&self) -> Duration {
         self.lock().clock
     }

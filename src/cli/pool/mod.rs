@@ -1,0 +1,236 @@
+//! `pool`, and the pools' part of `status` and `top`. These verbs and their siblings are clients of the daemon.
+
+mod partition;
+mod request;
+mod template;
+
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+pub use partition::PartitionVerb;
+pub use request::RequestVerb;
+pub use template::TemplateVerb;
+
+use super::output::{Answer, BOLD, DIM, RED, brief, gibibytes, heading, paint, table};
+use crate::config::Config;
+use crate::daemon::client::{self, Method, served};
+use crate::host::Root;
+use crate::model::{DeviceRef, Kind, Name, Problem, listed, plural, short_name};
+use crate::view::pool::{DeviceAttributes, DeviceResource, PoolGpu, PoolList, PoolResource};
+use crate::view::request::{RequestList, RequestResource};
+
+type Outcome = Result<Answer, Vec<Problem>>;
+
+/// `request list` has the rest.
+const REQUESTS_IN_STATUS: usize = 10;
+
+#[derive(Subcommand)]
+pub enum PoolVerb {
+    /// List the pools, with how full each is and its queue
+    List,
+    /// List the GPUs of your pools, with what is free on each, your devices, and those in quarantine
+    Devices {
+        /// Only this pool
+        #[arg(long)]
+        pool: Option<Name>,
+    },
+    /// Hand out again what has been put in quarantine
+    Unquarantine {
+        /// A device, or a GPU for all on it
+        #[arg(value_name = "UUID|ADDRESS")]
+        device: DeviceRef,
+    },
+}
+
+/// Which devices are wanted.
+#[derive(Args)]
+pub struct Wanted {
+    /// [default: the first of yours that has room]
+    #[arg(long)]
+    pool: Option<Name>,
+    /// How many devices [default: 1]
+    #[arg(long, value_name = "N")]
+    size: Option<u32>,
+    /// Their vGPU type [default: the smallest with --memory, or else the largest]
+    #[arg(long = "type", value_name = "TYPE")]
+    type_name: Option<String>,
+    /// At least so many GB for each
+    #[arg(long, value_name = "GB", value_parser = parse_gigabytes)]
+    memory: Option<u32>,
+    /// Words of the card's name, such as A100
+    #[arg(long)]
+    model: Option<String>,
+}
+
+fn parse_gigabytes(text: &str) -> Result<u32, String> {
+    let lower = text.to_ascii_lowercase();
+    let number = ["gib", "gb", "g"].into_iter().find_map(|unit| lower.strip_suffix(unit)).unwrap_or(&lower);
+    number.trim().parse().map_err(|_| "write a whole number of gigabytes".to_owned())
+}
+
+impl Wanted {
+    fn with(&self, mut fields: Value) -> Value {
+        let Self { pool, size, type_name, memory, model } = self;
+        for (key, value) in [
+            ("pool", json!(pool)),
+            ("size", json!(size)),
+            ("type", json!(type_name)),
+            ("memory_gb", json!(memory)),
+            ("model", json!(model)),
+        ] {
+            fields[key] = value;
+        }
+        fields
+    }
+}
+
+fn of_pool(pool: Option<Name>) -> String {
+    pool.map(|name| format!("pool={name}")).unwrap_or_default()
+}
+
+fn table_or(none: &str, header: &[&str], rows: &[Vec<String>]) -> String {
+    if rows.is_empty() { format!("{none}\n") } else { table("", header, rows) }
+}
+
+fn device_table(devices: &[DeviceResource]) -> String {
+    let row = |device: &DeviceResource| {
+        let state = if device.exists { device.kind.name() } else { "absent" };
+        let guests = listed(device.guests.iter().map(|guest| &guest.name));
+        vec![device.gpu.to_string(), device.type_name.clone(), device.id(), state.to_owned(), guests]
+    };
+    table("  ", &["GPU", "TYPE", "DEVICE", "USE", "GUEST"], &devices.iter().map(row).collect::<Vec<_>>())
+}
+
+impl PoolVerb {
+    pub fn run(self, root: &Root) -> Outcome {
+        Ok(match self {
+            Self::List => {
+                let list: PoolList = served(client::get(root, "/v1/pools"))?;
+                let lines: String = list.pools.iter().map(summary).collect();
+                Answer::new(
+                    json!(list),
+                    if lines.is_empty() { "There is no pool on this host.\n".into() } else { lines },
+                    Vec::new(),
+                )
+            }
+            Self::Devices { pool } => {
+                let found: DeviceAttributes =
+                    served(client::get(root, &format!("/v1/devices?{}", of_pool(pool))))?;
+                let text = found.entries.iter().map(gpu_text).collect::<Vec<_>>().join("\n");
+                Answer::new(
+                    json!(found),
+                    if text.is_empty() { "No pool of yours has a GPU.\n".into() } else { text },
+                    Vec::new(),
+                )
+            }
+            Self::Unquarantine { device } => {
+                let reply =
+                    served(client::send(root, Method::DELETE, &format!("/v1/quarantine/{device}"), &()))?;
+                Answer::new(reply, format!("{device} is out of quarantine.\n"), Vec::new())
+            }
+        })
+    }
+}
+
+fn summary(pool: &PoolResource) -> String {
+    let counts = |of: &std::collections::BTreeMap<String, usize>| {
+        listed(of.iter().filter(|(_, count)| **count > 0).map(|(state, count)| format!("{count} {state}")))
+    };
+    let parts = [
+        Some(format!(
+            "{}, {} of {} taken",
+            plural(pool.gpus.len(), "GPU"),
+            gibibytes(pool.allocated_mib),
+            gibibytes(pool.memory_mib)
+        )),
+        Some(counts(&pool.partitions))
+            .filter(|text| !text.is_empty())
+            .map(|text| format!("partitions: {text}")),
+        Some(counts(&pool.requests)).filter(|text| !text.is_empty()).map(|text| format!("requests: {text}")),
+        (pool.quarantined > 0).then(|| paint(RED, &format!("{} in quarantine", pool.quarantined))),
+    ];
+    format!(
+        "{}  {}\n",
+        paint(BOLD, &format!("pool {}", pool.name)),
+        parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
+    )
+}
+
+fn gpu_text(gpu: &PoolGpu) -> String {
+    let node = gpu.numa_node.map(|node| format!(", NUMA node {node}")).unwrap_or_default();
+    let mut text = format!(
+        "{}  {}\n",
+        heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)),
+        paint(DIM, &format!("(pool {}{node})", gpu.pool))
+    );
+    let rows = gpu.types.iter().map(|kind| {
+        vec![short_name(&kind.type_name).to_owned(), gibibytes(kind.memory_mib), kind.available.to_string()]
+    });
+    text += &table("  ", &["TYPE", "MEMORY", "FREE"], &rows.collect::<Vec<_>>());
+    let own = gpu.devices.iter().flat_map(|(name, all)| {
+        all.iter().map(move |device| vec![name.clone(), device.type_name.clone(), device.id()])
+    });
+    text += &table("  ", &["PARTITION", "TYPE", "DEVICE"], &own.collect::<Vec<_>>());
+    for entry in &gpu.quarantined {
+        let (extent, cause) = (
+            if entry.closes_gpu { ", and with it the GPU," } else { "" },
+            entry.cause.as_ref().map(|cause| format!(": {cause}")),
+        );
+        text += &format!(
+            "  {}\n",
+            paint(
+                RED,
+                &format!(
+                    "{}{extent} is in quarantine since {}{}",
+                    entry.uuid,
+                    entry.since,
+                    cause.unwrap_or_default()
+                )
+            )
+        );
+    }
+    text
+}
+
+/// The pools, with the first of the requests that the user may see.
+#[derive(Clone, Default)]
+pub struct Overview {
+    pub pools: Vec<PoolResource>,
+    pub text: String,
+}
+
+impl Overview {
+    pub fn fetch(root: &Root, config: &Config) -> Self {
+        let fetch = || {
+            let PoolList { pools } = served(client::get(root, "/v1/pools"))?;
+            let RequestList { requests } =
+                served(client::get(root, &format!("/v1/requests?limit={REQUESTS_IN_STATUS}")))?;
+            let with_requests = |pool: &PoolResource| {
+                let own: Vec<&RequestResource> =
+                    requests.iter().filter(|request| request.pool == pool.name).collect();
+                format!(
+                    "\n{}{}",
+                    summary(pool),
+                    table("  ", &request::HEADER, &own.into_iter().map(request::row).collect::<Vec<_>>())
+                )
+            };
+            Ok(Self { text: pools.iter().map(with_requests).collect(), pools })
+        };
+        let unknown = |problems: Vec<Problem>| {
+            let doubt = |problem: &Problem| Problem {
+                message: format!("the pools cannot be shown: {problem}"),
+                kind: Kind::Warning,
+                ..problem.clone()
+            };
+            Self {
+                pools: Vec::new(),
+                text: problems
+                    .iter()
+                    .take(1)
+                    .map(|problem| format!("\n{}", brief(&doubt(problem), "")))
+                    .collect(),
+            }
+        };
+        if config.pools.is_empty() { Self::default() } else { fetch().unwrap_or_else(unknown) }
+    }
+}

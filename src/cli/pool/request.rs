@@ -1,0 +1,181 @@
+//! `request`.
+
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::{Outcome, Wanted, device_table, of_pool, table_or};
+use crate::cli::output::{Answer, BOLD, brief, paint, plain, say};
+use crate::daemon::client::{self, Method, served};
+use crate::host::Root;
+use crate::model::{Name, Problem};
+use crate::pool::requests::MAX_OPEN;
+use crate::pool::{Ask, Phase};
+use crate::view::request::{RequestList, RequestResource};
+
+pub const HEADER: [&str; 7] = ["REQUEST", "OWNER", "PRIORITY", "WANTS", "FOR", "STATE", "NEXT"];
+
+#[derive(Subcommand)]
+pub enum RequestVerb {
+    /// List your holds, and then your requests in the queue
+    List {
+        /// Only those of this pool
+        #[arg(long)]
+        pool: Option<Name>,
+        /// Also those that have ended
+        #[arg(long)]
+        all: bool,
+    },
+    /// Queue for devices; what is given here overrides the template
+    Create {
+        #[arg(long, required_unless_present = "duration")]
+        template: Option<Name>,
+        #[command(flatten)]
+        wanted: Wanted,
+        #[command(flatten)]
+        terms: Terms,
+        /// Return only once it holds its devices
+        #[arg(long)]
+        wait: bool,
+    },
+    /// Show a request, with its estimated start or its devices
+    #[command(alias = "status")]
+    Show { id: u64 },
+    /// Change the priority of a request in the queue
+    Priority {
+        id: u64,
+        /// 1 to 300, or low, medium or high
+        priority: String,
+    },
+    /// Take a request out of the queue, or end its hold
+    #[command(alias = "cancel")]
+    Release { id: u64 },
+}
+
+#[derive(Args)]
+pub struct Terms {
+    /// How long to hold them, such as 90m or 2d
+    #[arg(long, value_name = "TIME")]
+    pub duration: Option<String>,
+    /// 1 to 300, or low, medium or high [default: 101]
+    #[arg(long)]
+    pub priority: Option<String>,
+    /// End the hold once its devices have been idle for so long; 0 for never
+    #[arg(long, value_name = "TIME")]
+    pub idle_timeout: Option<String>,
+    /// End holds of a lower priority, if that makes room
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pub may_evict: Option<bool>,
+    /// Queue again after a failure or an eviction
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    pub requeue_on_failure: Option<bool>,
+}
+
+fn route(id: u64) -> String {
+    format!("/v1/requests/{id}")
+}
+
+impl RequestVerb {
+    pub fn run(self, root: &Root) -> Outcome {
+        match self {
+            Self::List { pool, all } => {
+                let list: RequestList = served(client::get(
+                    root,
+                    &format!("/v1/requests?all={all}&limit={MAX_OPEN}&{}", of_pool(pool)),
+                ))?;
+                let rows: Vec<_> = list.requests.iter().map(row).collect();
+                Ok(Answer::new(json!(list), table_or("You have no request.", &HEADER, &rows), Vec::new()))
+            }
+            Self::Create { template, wanted, terms, wait } => {
+                let Terms { duration, priority, idle_timeout, may_evict, requeue_on_failure } = terms;
+                let body = wanted.with(json!({
+                    "template": template, "duration": duration, "priority": priority, "idle_timeout": idle_timeout,
+                    "may_evict": may_evict, "requeue_on_failure": requeue_on_failure,
+                }));
+                let stored: RequestResource =
+                    served(client::send(root, Method::POST, "/v1/requests", &body))?;
+                let is_over =
+                    |own: &RequestResource| !wait || !matches!(own.state, Phase::Queued | Phase::Starting);
+                if !is_over(&stored) {
+                    say(&format!("request {} {}; it goes on if this command ends", stored.id, next(&stored)));
+                }
+                let request = client::poll(root, &route(stored.id), stored, is_over)?;
+                let message = format!("request {} has ended without its devices", request.id);
+                let failure = (request.state == Phase::Ended)
+                    .then(|| Problem::failed("request-ended", message, "make a new one"));
+                Ok(show(&request, failure))
+            }
+            Self::Show { id } => served(client::get(root, &route(id))).map(|request| show(&request, None)),
+            Self::Priority { id, priority } => {
+                served(client::send(root, Method::PATCH, &route(id), &json!({"priority": priority})))
+                    .map(|request| show(&request, None))
+            }
+            Self::Release { id } => {
+                let request: RequestResource =
+                    served(client::send(root, Method::POST, &(route(id) + "/release"), &()))?;
+                Ok(show(&request, None).exiting(if request.state == Phase::Overdue { 3 } else { 0 }))
+            }
+        }
+    }
+}
+
+/// What comes next for it, and when.
+fn next(own: &RequestResource) -> String {
+    let at = |what: &str, time: &Option<String>| {
+        time.as_ref().map(|time| format!("{what} {time}")).unwrap_or_default()
+    };
+    match own.state {
+        Phase::Queued if own.position.is_some() && own.estimated_start.is_none() => {
+            "waits for room that no hold will free".to_owned()
+        }
+        Phase::Queued => at("starts about", &own.estimated_start),
+        Phase::Starting => "is being made".to_owned(),
+        Phase::Holding => at("expires", &own.expires),
+        Phase::Ending => at("stops", &own.stop_at),
+        Phase::Overdue => at("was to stop", &own.stop_at),
+        Phase::Ended => at("ended", &own.ended),
+    }
+}
+
+pub(super) fn row(own: &RequestResource) -> Vec<String> {
+    let ask = Ask {
+        size: own.size,
+        type_name: own.type_name.clone(),
+        model: own.model.clone(),
+        memory_gb: own.memory_gb,
+    };
+    let detail =
+        own.reason.map(|reason| reason.name()).or(own.position.map(|position| format!("#{position}")));
+    let state = own.state.name() + &detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
+    let duration = humantime::format_duration(Duration::from_secs(own.duration_seconds)).to_string();
+    vec![
+        own.id.to_string(),
+        own.owner.clone(),
+        own.priority.to_string(),
+        ask.to_string(),
+        duration,
+        state,
+        next(own),
+    ]
+}
+
+fn show(own: &RequestResource, failure: Option<Problem>) -> Answer {
+    let [id, owner, priority, wants, duration, state, next] = row(own).try_into().unwrap_or_default();
+    let mut text = format!(
+        "{}  {state}  (pool {}, of {})\n",
+        paint(BOLD, &format!("request {id}")),
+        own.pool,
+        plain(&owner)
+    );
+    text += &format!(
+        "  {} for {duration} at priority {priority}; {next}\n{}",
+        plain(&wants),
+        device_table(&own.devices)
+    );
+    if let (Some(name), Phase::Holding) = (&own.partition, own.state) {
+        text += &format!("  `vgpuctl partition config {name}` prints the XML for a guest\n");
+    }
+    text.extend(own.problems.iter().map(|problem| brief(problem, "  ")));
+    Answer::new(json!(own), text, failure.into_iter().collect())
+}

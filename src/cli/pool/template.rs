@@ -1,0 +1,141 @@
+//! `template`. Its JSON is the `data` of EGS's replies.
+
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::request::Terms;
+use super::{Outcome, Wanted, table_or};
+use crate::cli::output::Answer;
+use crate::daemon::client::{self, Method, TEMPLATES_ROUTE, served};
+use crate::host::Root;
+use crate::model::{Name, Problem};
+
+#[derive(Subcommand)]
+pub enum TemplateVerb {
+    /// List the templates
+    List,
+    /// Show one
+    Show { name: Name },
+    /// Save a request, whether or not a pool fits it yet; it needs --duration
+    Create(Fields),
+    /// Change what is given of one of yours, and keep the rest
+    Update(Fields),
+    /// Delete one of yours
+    #[command(alias = "remove")]
+    Delete { name: Name },
+}
+
+#[derive(Args)]
+pub struct Fields {
+    name: Name,
+    #[command(flatten)]
+    wanted: Wanted,
+    #[command(flatten)]
+    terms: Terms,
+}
+
+impl Fields {
+    fn over(&self, mut template: Value) -> Result<Value, Vec<Problem>> {
+        let (wanted, terms) = (&self.wanted, &self.terms);
+        if wanted.type_name.is_some() && wanted.model.is_some() {
+            return Err(vec![Problem::invalid(
+                "usage",
+                "a template has a --type or a --model, and not both",
+                "leave out --model",
+            )]);
+        }
+        let given = [
+            ("name", json!(self.name)),
+            ("clusterName", json!(wanted.pool)),
+            ("numberOfGPUs", json!(wanted.size)),
+            ("gpuShape", json!(wanted.type_name.as_ref().or(wanted.model.as_ref()))),
+            ("memoryPerGpu", json!(wanted.memory.or(wanted.type_name.as_ref().map(|_| 0)))),
+            ("exitDuration", json!(terms.duration)),
+            ("priority", json!(terms.priority)),
+            ("idleTimeOutDuration", json!(terms.idle_timeout)),
+            ("enableEviction", json!(terms.may_evict)),
+            ("requeueOnFailure", json!(terms.requeue_on_failure)),
+        ];
+        given
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+            .for_each(|(key, value)| template[key] = value);
+        if terms.idle_timeout.is_some() {
+            template["enforceIdleTimeOut"] = Value::Null;
+        }
+        Ok(template)
+    }
+}
+
+fn fetch(root: &Root, query: &str) -> Result<Value, Vec<Problem>> {
+    let mut reply: Value = served(client::get(root, &format!("{TEMPLATES_ROUTE}{query}")))?;
+    Ok(reply.get_mut("data").map(Value::take).filter(Value::is_object).unwrap_or(json!({})))
+}
+
+fn one(root: &Root, name: &Name) -> Result<Value, Vec<Problem>> {
+    fetch(root, &format!("?gprTemplateName={name}"))
+}
+
+impl TemplateVerb {
+    pub fn run(self, root: &Root) -> Outcome {
+        let send = |method, body: Value| served::<Value>(client::send(root, method, TEMPLATES_ROUTE, &body));
+        let name = match self {
+            Self::List => {
+                let all = fetch(root, "/list")?;
+                return Ok(Answer::new(
+                    all.clone(),
+                    as_table(all["items"].as_array().map_or(&[], Vec::as_slice)),
+                    Vec::new(),
+                ));
+            }
+            Self::Delete { name } => {
+                send(Method::DELETE, json!({"gprTemplateName": name}))?;
+                return Ok(Answer::new(json!({}), format!("Template {name} is deleted.\n"), Vec::new()));
+            }
+            Self::Show { name } => name,
+            Self::Create(Fields { terms: Terms { duration: None, .. }, .. }) => {
+                return Err(vec![Problem::invalid(
+                    "usage",
+                    "a template needs a duration",
+                    "add one, such as --duration 2h",
+                )]);
+            }
+            Self::Create(fields) => {
+                let defaults = json!({"clusterName": "", "instanceType": "", "gpuShape": "", "numberOfGPUs": 1, "numberOfGPUNodes": 1, "priority": "medium"});
+                send(Method::POST, fields.over(defaults)?).map(|_| fields.name)?
+            }
+            Self::Update(fields) => {
+                send(Method::PUT, fields.over(one(root, &fields.name)?)?).map(|_| fields.name)?
+            }
+        };
+        let template = one(root, &name)?;
+        Ok(Answer::new(template.clone(), as_table(&[template]), Vec::new()))
+    }
+}
+
+fn as_table(templates: &[Value]) -> String {
+    let columns = [
+        ("TEMPLATE", "name"),
+        ("POOL", "clusterName"),
+        ("SIZE", "numberOfGPUs"),
+        ("SHAPE", "gpuShape"),
+        ("GB", "memoryPerGpu"),
+        ("FOR", "exitDuration"),
+        ("PRIORITY", "priority"),
+        ("IDLE", "idleTimeOutDuration"),
+        ("EVICTS", "enableEviction"),
+        ("REQUEUES", "requeueOnFailure"),
+    ];
+    let cell = |template: &Value, key: &str| match &template[key] {
+        _ if key == "idleTimeOutDuration" && template["enforceIdleTimeOut"] == false => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Bool(true) => "yes".to_owned(),
+        Value::Number(number) if number.as_u64() != Some(0) => number.to_string(),
+        _ => String::new(),
+    };
+    let rows: Vec<Vec<String>> = templates
+        .iter()
+        .map(|template| columns.iter().map(|(_, key)| cell(template, key)).collect())
+        .collect();
+    table_or("There is no template.", &columns.map(|(title, _)| title), &rows)
+}

@@ -1,0 +1,97 @@
+//! The engine's part in the pools: when the keeper makes a pass, and the looks and runs that it asks for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{DATABASE_RETRY, Engine};
+use crate::config::Config;
+use crate::daemon::journal;
+use crate::history::{Cause, DAEMON};
+use crate::model::Problem;
+use crate::pool::{Desk, Keeper, Runner};
+use crate::reconcile::{self, Report, Spent};
+use crate::view::pool::PoolResource;
+
+pub struct Pools {
+    desk: Arc<Desk>,
+    /// It is out during its own pass.
+    keeper: Option<Keeper>,
+    /// On the host's clock.
+    due: Option<Duration>,
+    problems: Vec<Problem>,
+}
+
+impl Pools {
+    /// `wake` has `Action::Pools` sent.
+    pub fn new(desk: Arc<Desk>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
+        Self {
+            keeper: Some(Keeper::new(desk.clone(), wake)),
+            desk,
+            due: Some(Duration::ZERO),
+            problems: Vec::new(),
+        }
+    }
+
+    pub(super) fn wake(&mut self) {
+        self.due = Some(Duration::ZERO);
+    }
+
+    pub(super) fn notice(&mut self, config: &Config, report: &Report) {
+        self.keeper.iter_mut().for_each(|keeper| keeper.notice(config, report));
+        self.wake();
+    }
+
+    pub(super) fn problems(&self) -> Vec<Problem> {
+        self.problems.clone()
+    }
+
+    pub(super) fn summary(&self) -> Vec<PoolResource> {
+        self.desk.snapshot().map(|snapshot| PoolResource::all(&snapshot)).unwrap_or_default()
+    }
+}
+
+impl Engine {
+    pub(in crate::daemon) fn time_to_pools(&self) -> Duration {
+        self.pools.due.map_or(Duration::MAX, |due| due.saturating_sub(self.host.kernel.now()))
+    }
+
+    pub(in crate::daemon) fn tend_pools(&mut self) {
+        let Some(mut keeper) = self.pools.keeper.take() else { return };
+        let (left, stall) = keeper
+            .pass(self)
+            .map_or_else(|problem| (Some(DATABASE_RETRY), Some(problem)), |left| (left, None));
+        let has_pools = !self.vigil.config().pools.is_empty();
+        let problems: Vec<Problem> =
+            stall.into_iter().chain(keeper.deafness.clone()).filter(|_| has_pools).collect();
+        problems
+            .iter()
+            .filter(|problem| !self.pools.problems.contains(problem))
+            .for_each(|problem| journal::log(None, problem));
+        let (earlier, is_news) = (self.board.scene(), problems != self.pools.problems);
+        (self.pools.keeper, self.pools.problems) = (Some(keeper), problems);
+        self.pools.due = left.map(|left| self.host.kernel.now() + left);
+        if is_news || earlier.pools != self.pools.summary() {
+            self.show(earlier.report.clone(), &earlier);
+        }
+    }
+}
+
+impl Runner for Engine {
+    fn config(&self) -> &Config {
+        self.vigil.config()
+    }
+
+    fn look(&mut self) -> Report {
+        // In the middle of a `reset`, every device would seem to have vanished.
+        let _lock = reconcile::take_lock(&self.host, &|event| self.service.progress(&event));
+        Engine::look(self);
+        self.board.scene().report.clone()
+    }
+
+    fn apply(&mut self, spent: Spent) -> Report {
+        let gpus: Vec<_> = spent.keys().copied().collect();
+        self.run_for(&Cause::of(DAEMON, "pool"), &gpus, false, |vigil, progress| {
+            vigil.apply_for_pools(spent, progress)
+        })
+    }
+}

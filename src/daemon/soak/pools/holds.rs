@@ -1,0 +1,182 @@
+//! Requests, each story written out.
+
+use std::time::Duration;
+
+use super::{Lab, user};
+use crate::daemon::soak::story::Blow;
+use crate::model::{DeviceRef, Name};
+use crate::pool::requests::{self, Order};
+use crate::pool::{Phase, Reason};
+use crate::reconcile::tests::{Rig, first};
+use crate::sim::{Effect, Operation, Work};
+
+pub fn order(type_name: &str, priority: u32, seconds: u64) -> Order {
+    let (type_name, duration) = (Some(type_name.into()), Some(Duration::from_secs(seconds)));
+    Order { type_name, priority: Some(priority), duration, ..Order::default() }
+}
+
+fn t4(rules: &str) -> Lab {
+    Lab::ready(Rig::of("t4"), &format!("grace = 30\n{rules}"))
+}
+
+impl Lab {
+    pub(super) fn ask(&mut self, by: u32, order: Order) -> u64 {
+        let id = self.submit(by, &order).unwrap();
+        self.pass(0);
+        id
+    }
+
+    pub(super) fn state(&self, id: u64) -> (Phase, Option<Reason>) {
+        let request = self.request(id);
+        (request.phase, request.ending.map(|ending| ending.reason))
+    }
+
+    fn device(&self, id: u64) -> DeviceRef {
+        self.partition(&Name::of_request(id)).devices[0].device_ref()
+    }
+
+    pub(super) fn give_to_guest(&self, name: &str, device: DeviceRef) {
+        self.rig.start_guest(name, device);
+        self.outside.lock().guests.insert(name.into(), 0);
+    }
+
+    fn commands(&self) -> Vec<&str> {
+        self.chronicle
+            .log
+            .iter()
+            .filter(|line| line.contains(" run "))
+            .map(|line| line.rsplit(' ').next().unwrap())
+            .collect()
+    }
+}
+
+#[test]
+fn a_hold_expires_by_notice_grace_and_stop_and_the_next_starts_when_it_was_told() {
+    let mut lab = t4("");
+    let (holder, next) = (lab.ask(0, order("T4-16Q", 101, 600)), lab.ask(1, order("T4-16Q", 101, 600)));
+    let (device, estimate) = (lab.device(holder), lab.snapshot().outlook[&next].1.unwrap());
+    lab.give_to_guest("render", device);
+    lab.pass(599);
+    assert_eq!((lab.state(holder), lab.commands()), ((Phase::Holding, None), vec![]));
+    lab.pass(30);
+    assert_eq!(
+        (lab.state(holder), lab.commands()),
+        ((Phase::Ending, Some(Reason::Expired)), vec!["/notify"])
+    );
+    lab.pass(1);
+    assert_eq!((lab.state(holder).0, lab.commands()), (Phase::Ended, vec!["/notify", "/stop"]));
+    assert!(lab.request(next).started.unwrap().since(estimate) < Duration::from_secs(5));
+    assert_ne!(lab.device(next), device, "the last guest's XML would start on it");
+}
+
+#[test]
+fn a_hold_whose_guest_only_shuts_off_is_overdue_and_keeps_its_device() {
+    let mut lab = t4("");
+    lab.detaches = false;
+    let (holder, next) = (lab.ask(0, order("T4-16Q", 101, 60)), lab.ask(1, order("T4-16Q", 300, 60)));
+    lab.give_to_guest("render", lab.device(holder));
+    lab.pass(100);
+    lab.rig.stop_guest("render");
+    lab.pass(300);
+    assert_eq!((lab.state(holder).0, lab.state(next).0), (Phase::Overdue, Phase::Queued));
+    assert_eq!((lab.rig.devices(first()), lab.snapshot().outlook[&next].1), (vec![lab.device(holder)], None));
+    assert_eq!(lab.commands(), ["/notify", "/stop", "/stop"]);
+    lab.rig.delete_guest("render");
+    let waited = lab.wait(10);
+    lab.expect(waited);
+    assert_eq!((lab.state(holder).0, lab.state(next).0), (Phase::Ended, Phase::Holding));
+}
+
+#[test]
+fn an_evicted_request_goes_back_to_the_queue_up_to_the_cap() {
+    let mut lab = t4("max_requeues = 1");
+    let low = lab.ask(0, Order { requeue_on_failure: Some(true), ..order("T4-16Q", 10, 9000) });
+    let equal = lab.ask(1, Order { may_evict: Some(true), ..order("T4-16Q", 10, 60) });
+    lab.pass(100);
+    assert_eq!(lab.state(low), (Phase::Holding, None));
+    lab.at_desk(|book, sight, _, _| requests::set_priority(book, sight, &user(1), equal, 11)).unwrap();
+    lab.pass(30);
+    assert_eq!((lab.state(low).0, lab.state(equal).0), (Phase::Queued, Phase::Holding));
+    lab.pass(100);
+    assert_eq!(lab.state(low).0, Phase::Holding);
+    let high = lab.ask(1, Order { may_evict: Some(true), ..order("T4-1Q", 300, 60) });
+    lab.pass(30);
+    assert_eq!((lab.state(low), lab.state(high).0), ((Phase::Ended, Some(Reason::Evicted)), Phase::Holding));
+}
+
+#[test]
+fn only_a_reading_makes_a_running_guest_idle() {
+    let work = |percent| Some(Work { percent, framebuffer_mib: 100, licensed: true });
+    for (model, type_name, work, has_nvml, is_idle) in [
+        ("t4", "T4-4Q", work(0), true, true),
+        ("t4", "T4-4Q", work(5), true, true),
+        ("t4", "T4-4Q", work(6), true, false),
+        ("t4", "T4-4Q", None, true, false),
+        ("t4", "T4-4Q", work(0), false, false),
+        ("a30", "A30-1-6C", work(0), true, false),
+    ] {
+        let mut lab = Lab::ready(Rig::of(model), "");
+        let id =
+            lab.ask(0, Order { idle_timeout: Some(Duration::from_secs(60)), ..order(type_name, 1, 9000) });
+        lab.give_to_guest("render", lab.device(id));
+        work.into_iter().for_each(|work| lab.rig.edit(|state| state.load_guest("render", work)).unwrap());
+        lab.rig.edit(|state| state.nvml_broken = !has_nvml);
+        lab.pass(120);
+        assert_eq!(lab.state(id).1 == Some(Reason::Idle), is_idle, "{model} {work:?} {has_nvml}");
+    }
+}
+
+#[test]
+fn the_idle_time_begins_again_with_the_daemon_and_the_hold_s_own_time_does_not() {
+    let mut lab = t4("");
+    let idle = lab.ask(0, Order { idle_timeout: Some(Duration::from_secs(60)), ..order("T4-4Q", 1, 9000) });
+    let short = lab.ask(0, order("T4-4Q", 1, 90));
+    lab.pass(50);
+    let restarted = lab.recover_from(Blow::PowerLoss(1));
+    lab.expect(restarted);
+    lab.pass(50);
+    assert_eq!((lab.state(idle).1, lab.state(short).1), (None, Some(Reason::Expired)));
+    lab.pass(30);
+    assert_eq!(lab.state(idle).1, Some(Reason::Idle));
+}
+
+#[test]
+fn a_request_whose_device_cannot_be_made_fails_or_is_tried_again() {
+    let mut lab = t4("max_requeues = 2");
+    lab.rig.fault(Effect::Fail, Operation::CreateVgpu, first(), None);
+    let again = || Order { requeue_on_failure: Some(true), ..order("T4-4Q", 1, 9000) };
+    let (once, thrice) = (lab.ask(0, order("T4-4Q", 1, 9000)), lab.ask(0, again()));
+    lab.pass(60);
+    for (id, requeues) in [(once, 0), (thrice, 2)] {
+        assert_eq!(
+            (lab.state(id), lab.request(id).requeues),
+            ((Phase::Ended, Some(Reason::Failed)), requeues)
+        );
+        assert!(!lab.request(id).errors.is_empty());
+    }
+    let lucky = lab.ask(0, again());
+    lab.rig.edit(|state| state.faults.clear());
+    lab.pass(10);
+    assert_eq!((lab.state(lucky).0, lab.request(lucky).errors), (Phase::Holding, vec![]));
+}
+
+#[test]
+fn a_user_at_the_quota_waits_and_holds_up_nobody() {
+    let mut lab = t4("quota = { devices = 1, requests = 2, priority = 200, duration = '1h' }");
+    let (own, second) = (lab.ask(0, order("T4-4Q", 200, 60)), lab.ask(0, order("T4-4Q", 200, 60)));
+    let other = lab.ask(1, order("T4-4Q", 1, 3600));
+    assert_eq!(
+        [own, second, other].map(|id| lab.state(id).0),
+        [Phase::Holding, Phase::Queued, Phase::Holding]
+    );
+    for (by, order, code) in [
+        (0, order("T4-4Q", 1, 60), "too-many"),
+        (2, order("T4-4Q", 201, 60), "over-quota"),
+        (2, order("T4-4Q", 1, 3601), "over-quota"),
+        (2, Order { size: Some(2), ..order("T4-4Q", 1, 60) }, "over-quota"),
+    ] {
+        assert_eq!(lab.submit(by, &order).unwrap_err()[0].code, code);
+    }
+    lab.pass(90);
+    assert_eq!(lab.state(second).0, Phase::Holding);
+}

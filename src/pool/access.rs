@@ -1,0 +1,84 @@
+//! Who may use a pool, and see what is in it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Account, Pool};
+use crate::model::{Name, Problem, listed};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    /// `uid:1000` or `client:ci`.
+    pub id: String,
+    /// For people. It may change, and decides nothing.
+    pub name: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct User {
+    pub owner: Owner,
+    pub is_administrator: bool,
+    /// Empty for a client of `[api]`.
+    pub accounts: Vec<Account>,
+}
+
+impl Owner {
+    pub fn local(uid: u32, name: &str) -> Self {
+        Self { id: format!("uid:{uid}"), name: name.to_owned() }
+    }
+
+    pub fn client(name: &str) -> Self {
+        Self { id: format!("client:{name}"), name: format!("client {name}") }
+    }
+}
+
+impl User {
+    pub fn may_use(&self, pool: &Pool) -> bool {
+        let client = self.owner.id.strip_prefix("client:");
+        self.is_administrator
+            || pool.accounts.iter().any(|account| self.accounts.contains(account))
+            || pool.clients.iter().any(|name| Some(name.as_str()) == client)
+    }
+
+    pub fn may_see(&self, owner: &Owner) -> bool {
+        self.is_administrator || self.owner.id == owner.id
+    }
+
+    pub fn refusal(&self, what: &str) -> Problem {
+        let message = format!("{} may not use {what}", self.owner.name);
+        Problem::failed(
+            "forbidden",
+            message,
+            "ask the operator to be among a pool's `users`, `groups` or `clients`",
+        )
+    }
+
+    /// The one that is named, or else all that the user may use.
+    pub fn pools_for<'a>(&self, pools: &'a [Pool], named: Option<&Name>) -> Result<Vec<&'a Pool>, Problem> {
+        let open: Vec<&Pool> = pools.iter().filter(|pool| self.may_use(pool)).collect();
+        match named.map(|name| (name, pools.iter().find(|pool| pool.name == *name))) {
+            _ if pools.is_empty() => Err(Problem::invalid(
+                "no-pool",
+                "this host has no pool",
+                "add `[[pools]]` to the config, and reload",
+            )),
+            None if open.is_empty() => Err(self.refusal("any pool")),
+            None => Ok(open),
+            Some((_, Some(pool))) if self.may_use(pool) => Ok(vec![pool]),
+            Some((name, Some(_))) => Err(self.refusal(&format!("the pool {name}"))),
+            Some((name, None)) => {
+                let remedy =
+                    format!("those that you may use are [{}]", listed(open.iter().map(|pool| &pool.name)));
+                Err(Problem::invalid("no-pool", format!("there is no pool {name}"), remedy))
+            }
+        }
+    }
+}
+
+/// What is another's is told apart from what does not exist by nothing.
+pub(super) fn not_found(what: &str, name: impl std::fmt::Display) -> Problem {
+    Problem::invalid(
+        "not-found",
+        format!("there is no {what} {name}"),
+        format!("`vgpuctl {what} list` shows yours"),
+    )
+}

@@ -1,0 +1,323 @@
+//! Who has what, and who waits for what. All of it is stored, under the database's schema version.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::templates::Template;
+use super::{Owner, Time};
+use crate::history::Note;
+use crate::model::{DeviceRef, Interface, Name, PciAddress, Problem, TypeId, VfIndex, plural};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Book {
+    pub partitions: BTreeMap<Name, Partition>,
+    pub requests: BTreeMap<u64, Request>,
+    pub templates: BTreeMap<Name, Template>,
+    pub quarantine: BTreeMap<Uuid, Quarantined>,
+    pub(super) counters: Counters,
+    /// For the history, in the same transaction as the change.
+    pub(super) notes: Vec<Note>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Counters {
+    pub commits: u64,
+    pub requests: u64,
+    pub devices: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Partition {
+    pub name: Name,
+    pub pool: Name,
+    pub owner: Owner,
+    /// The request that holds it.
+    pub request: Option<u64>,
+    pub created: Time,
+    /// Each group is a run of these.
+    pub devices: Vec<Device>,
+    pub groups: u32,
+    pub auto_reset: bool,
+    pub relocatable: bool,
+    pub operation: Operation,
+    /// Of the last operation.
+    pub errors: Vec<Problem>,
+    pub auto_resets: u32,
+    pub last_auto_reset: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    Idle,
+    Creating,
+    /// It could not be made whole, and what was made is being removed.
+    Abandoning,
+    Resetting,
+    /// A reset that nobody asked for.
+    Healing,
+    Removing,
+    /// The same, but it ends whatever the driver does.
+    Forcing,
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub gpu: PciAddress,
+    pub vf: Option<VfIndex>,
+    pub parent: PciAddress,
+    /// New with each partition, so that no guest of an earlier one can start on it.
+    pub uuid: Uuid,
+    pub interface: Interface,
+    #[serde(rename = "type")]
+    pub type_id: TypeId,
+    pub type_name: String,
+    pub memory_mib: u64,
+    /// Of its MIG instance, or of its slot in mixed-size mode.
+    pub start: Option<u32>,
+    pub stage: Stage,
+    pub fault: Option<Fault>,
+}
+
+/// Its room is the partition's at every stage.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    ToMake,
+    Made,
+    ToClear,
+    /// It is gone, and waits for a reset.
+    Out,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    pub problem: Problem,
+    /// No other place on the GPU would be better.
+    pub is_of_gpu: bool,
+}
+
+/// Its room is given to nobody until an administrator says so.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Quarantined {
+    pub pool: Name,
+    pub device: Device,
+    pub since: Time,
+}
+
+/// What is left out is the pool's to choose.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ask {
+    pub size: u32,
+    #[serde(rename = "type")]
+    pub type_name: Option<String>,
+    /// Words of the card's name, or else a type.
+    pub model: Option<String>,
+    /// At least so much for each device. With neither this nor a type, each is a whole GPU.
+    pub memory_gb: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    pub priority: u32,
+    pub duration: Duration,
+    pub idle_timeout: Option<Duration>,
+    pub may_evict: bool,
+    pub requeue_on_failure: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub id: u64,
+    pub pool: Name,
+    pub owner: Owner,
+    pub template: Option<Name>,
+    pub ask: Ask,
+    pub terms: Terms,
+    pub phase: Phase,
+    pub submitted: Time,
+    /// After a failure it waits a little before it is tried again.
+    pub not_before: Time,
+    pub started: Option<Time>,
+    pub ending: Option<Ending>,
+    pub ended: Option<Time>,
+    pub requeues: u32,
+    pub errors: Vec<Problem>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = RequestState)]
+pub enum Phase {
+    Queued,
+    /// Its partition is being made.
+    Starting,
+    Holding,
+    /// It is in its grace period, or its devices are being taken back.
+    Ending,
+    /// A guest still has a device.
+    Overdue,
+    Ended,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub reason: Reason,
+    /// The request that evicts it.
+    pub evicted_by: Option<u64>,
+    pub is_notified: bool,
+    /// The end of the grace period.
+    pub stop_at: Time,
+    /// When the stop action last ended.
+    pub stopped: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = EndReason)]
+pub enum Reason {
+    Expired,
+    Idle,
+    Evicted,
+    Failed,
+    Released,
+    /// It was still in the queue.
+    Cancelled,
+}
+
+impl Phase {
+    pub const OPEN: [Self; 5] = [Self::Queued, Self::Starting, Self::Holding, Self::Ending, Self::Overdue];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl Reason {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+impl Device {
+    /// The name by which a domain refers to it.
+    pub fn device_ref(&self) -> DeviceRef {
+        match self.interface {
+            Interface::Vfio if self.vf.is_some() => DeviceRef::Pci(self.parent),
+            _ => DeviceRef::Mdev(self.uuid),
+        }
+    }
+
+    pub(super) fn fail(&mut self, problem: Problem, is_of_gpu: bool) {
+        let is_of_gpu = is_of_gpu || self.fault.as_ref().is_some_and(|earlier| earlier.is_of_gpu);
+        self.fault = Some(Fault { problem, is_of_gpu });
+    }
+}
+
+impl std::fmt::Display for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {} on {}", self.type_name, self.device_ref(), self.gpu)
+    }
+}
+
+impl std::fmt::Display for Ask {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (&self.type_name, self.memory_gb) {
+            (Some(name), _) => write!(f, "{} × {name}", self.size)?,
+            (None, Some(gigabytes)) => write!(f, "{} × {gigabytes} GB", self.size)?,
+            (None, None) => f.write_str(&plural(self.size as usize, "whole GPU"))?,
+        }
+        self.model.iter().try_for_each(|model| write!(f, " of {model}"))
+    }
+}
+
+impl Partition {
+    pub(super) fn new(name: Name, pool: &Name, owner: &Owner, devices: Vec<Device>, now: Time) -> Self {
+        Self {
+            name,
+            pool: pool.clone(),
+            owner: owner.clone(),
+            request: None,
+            created: now,
+            devices,
+            groups: 1,
+            auto_reset: true,
+            relocatable: false,
+            operation: Operation::Creating,
+            errors: Vec::new(),
+            auto_resets: 0,
+            last_auto_reset: None,
+        }
+    }
+
+    /// The keeper has nothing to do on a GPU for it, or nothing that it could.
+    pub fn is_at_rest(&self) -> bool {
+        matches!(self.operation, Operation::Idle | Operation::Failed)
+    }
+
+    pub(super) fn begin(&mut self, operation: Operation) {
+        (self.operation, self.errors) = (operation, Vec::new());
+        self.devices.iter_mut().for_each(|device| device.stage = Stage::ToClear);
+    }
+
+    pub fn memory_mib(&self) -> u64 {
+        self.devices.iter().map(|device| device.memory_mib).sum()
+    }
+
+    pub fn faults(&self) -> impl Iterator<Item = &Problem> {
+        self.devices.iter().filter_map(|device| Some(&device.fault.as_ref()?.problem))
+    }
+
+    /// What the history calls an entry about it.
+    pub(super) fn note(&self, who: Option<&Owner>, change: impl std::fmt::Display) -> Note {
+        note(&self.owner, who, "partition", format!("partition {}: {change}", self.name))
+    }
+}
+
+impl Request {
+    pub fn expires(&self) -> Option<Time> {
+        self.started.map(|started| started + self.terms.duration)
+    }
+
+    pub fn has_devices(&self) -> bool {
+        !matches!(self.phase, Phase::Queued | Phase::Ended)
+    }
+
+    pub(super) fn note(&self, who: Option<&Owner>, change: impl std::fmt::Display) -> Note {
+        note(&self.owner, who, "request", format!("request {}: {change}", self.id))
+    }
+}
+
+/// With no `who`, the daemon did it by itself.
+pub(super) fn note(owner: &Owner, who: Option<&Owner>, why: &'static str, change: String) -> Note {
+    Note { owner: owner.id.clone(), who: who.map(|who| who.name.clone()), why, change }
+}
+
+impl Book {
+    /// There is nothing for the keeper to see to.
+    pub(super) fn is_dormant(&self) -> bool {
+        self.partitions.is_empty() && self.requests.values().all(|request| request.phase == Phase::Ended)
+    }
+
+    pub(super) fn quarantine(&mut self, pool: &Name, device: &Device, now: Time) {
+        let entry = Quarantined { pool: pool.clone(), device: device.clone(), since: now };
+        self.quarantine.entry(device.uuid).or_insert(entry);
+    }
+
+    /// Those of partitions, and then those that are in quarantine and in none.
+    pub fn devices(&self) -> impl Iterator<Item = (Option<&Partition>, &Device)> {
+        let held = || {
+            self.partitions.values().flat_map(|own| own.devices.iter().map(move |device| (Some(own), device)))
+        };
+        let loose = self
+            .quarantine
+            .values()
+            .filter(move |entry| held().all(|(_, device)| device.uuid != entry.device.uuid));
+        held().chain(loose.map(|entry| (None, &entry.device)))
+    }
+}

@@ -1,0 +1,210 @@
+//! Finds the devices that have failed, and decides on a reset, a quarantine or a move. Pure.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use super::room::{self, Want};
+use super::{Book, Device, Operation, Partition, Sight, Stage, Standing, Stock, Time};
+use crate::config::Pool;
+use crate::host::xid::Xid;
+use crate::model::{Interface, Name, Problem, listed};
+
+/// A partition that has been well for so long has all its resets again.
+const FORGIVEN: Duration = Duration::from_secs(3600);
+
+/// Brings the book into line with what the look shows. `seen` has the devices that have existed since their driver
+/// came: any other that is absent is simply still to be made, as after a reboot. There are no `xids` yet in a new
+/// boot, which has reset every GPU.
+pub fn examine(book: &mut Book, sight: &Sight, seen: &mut BTreeSet<Uuid>, xids: Option<&[Xid]>) {
+    follow_driver(book, sight);
+    let mut still_seen = BTreeSet::new();
+    for partition in book.partitions.values_mut() {
+        let (pool, mut news) = (sight.pool(&partition.pool), Vec::new());
+        for device in &mut partition.devices {
+            let was_well = device.fault.is_none();
+            let is_over = device.fault.as_ref().is_some_and(|fault| {
+                matches!(&*fault.problem.code, "gpu-hung" | "gpu-missing") || xids.is_none()
+            });
+            match (sight.standing(device.gpu), device.stage, sight.live(device).is_some()) {
+                (Standing::Lost(problem), Stage::Made, _) => device.fail(problem, true),
+                (Standing::Served, Stage::Made, false) if !seen.contains(&device.uuid) => {
+                    device.stage = Stage::ToMake
+                }
+                (Standing::Served, Stage::Made, false) => {
+                    device.stage = Stage::Out;
+                    device.fail(
+                        Problem::failed(
+                            "device-vanished",
+                            format!("{device} has vanished"),
+                            "reset the partition",
+                        ),
+                        false,
+                    );
+                }
+                (Standing::Served, Stage::Made, true)
+                    if is_over && !book.quarantine.contains_key(&device.uuid) =>
+                {
+                    device.fault = None
+                }
+                // It has been put back for the guest that names it.
+                (Standing::Served, Stage::Out, true) => (device.stage, device.fault) = (Stage::Made, None),
+                _ => {}
+            }
+            if matches!(sight.standing(device.gpu), Standing::Served) && sight.live(device).is_some() {
+                still_seen.insert(device.uuid);
+            }
+            if let Some(xid) = xids
+                .into_iter()
+                .flatten()
+                .find(|xid| device.stage == Stage::Made && strikes(xid, device, &pool, sight))
+            {
+                let message = format!("the driver has reported Xid {} for {device}", xid.code);
+                device.fail(
+                    Problem::failed(
+                        "fatal-xid",
+                        message,
+                        "detach the device from its guest, so that it can be reset",
+                    ),
+                    xid.instance.is_none(),
+                );
+            }
+            news.extend(
+                device.fault.as_ref().filter(|_| was_well).map(|fault| fault.problem.message.clone()),
+            );
+        }
+        book.notes.extend(news.iter().map(|message| partition.note(None, message)));
+    }
+    *seen = still_seen;
+}
+
+fn strikes(xid: &Xid, device: &Device, pool: &Pool, sight: &Sight) -> bool {
+    let instances = || {
+        sight
+            .found(device.gpu)
+            .and_then(|found| found.gpu.as_ref())
+            .into_iter()
+            .flat_map(|gpu| &gpu.mig_instances)
+    };
+    let is_its =
+        |id: u32| instances().any(|live| live.id == id && Some(live.instance.span.start) == device.start);
+    xid.gpu == device.gpu && pool.fatal_xids.contains(&xid.code) && xid.instance.is_none_or(is_its)
+}
+
+/// The driver chooses a vGPU's slot, and its MIG instance among those that are free. An upgrade may change its interface.
+fn follow_driver(book: &mut Book, sight: &Sight) {
+    let mut devices: Vec<&mut Device> =
+        book.partitions.values_mut().flat_map(|partition| &mut partition.devices).collect();
+    for at in 0..devices.len() {
+        let (Standing::Served, Some(live)) = (sight.standing(devices[at].gpu), sight.live(devices[at]))
+        else {
+            continue;
+        };
+        devices[at].interface = if live.uuid.is_some() { Interface::Mdev } else { Interface::Vfio };
+        let (gpu, believed) = (devices[at].gpu, devices[at].start);
+        if live.start.is_some() && live.start != believed {
+            let size = devices[at].memory_mib;
+            let twin = devices
+                .iter_mut()
+                .find(|other| (other.gpu, other.start, other.memory_mib) == (gpu, live.start, size));
+            twin.into_iter().for_each(|twin| twin.start = believed);
+            devices[at].start = live.start;
+        }
+    }
+}
+
+/// When the next reset that nobody asks for may begin.
+pub fn reset_due(partition: &Partition, pool: &Pool) -> Time {
+    let backoff = partition
+        .auto_resets
+        .checked_sub(1)
+        .map(|doublings| pool.auto_reset_backoff * (1 << doublings.min(10)));
+    partition.last_auto_reset.zip(backoff).map_or(Time::default(), |(last, backoff)| last + backoff)
+}
+
+/// Gives the next time at which there will be something to do.
+pub fn heal(book: &mut Book, sight: &Sight, now: Time) -> Option<Time> {
+    let names: Vec<Name> = book.partitions.keys().cloned().collect();
+    let heal = |name: Name| {
+        let mut partition = book.partitions.get(&name)?.clone();
+        let due = heal_one(book, sight, &mut partition, now);
+        book.partitions.insert(name, partition);
+        due
+    };
+    names.into_iter().filter_map(heal).min()
+}
+
+fn heal_one(book: &mut Book, sight: &Sight, partition: &mut Partition, now: Time) -> Option<Time> {
+    let pool = sight.pool(&partition.pool);
+    let faulty: Vec<Device> =
+        partition.devices.iter().filter(|device| device.fault.is_some()).cloned().collect();
+    if faulty.is_empty() {
+        if partition.last_auto_reset.is_some_and(|last| now.since(last) >= FORGIVEN) {
+            partition.auto_resets = 0;
+        }
+        return None;
+    }
+    let is_served =
+        |device: &Device| matches!(sight.standing(device.gpu), Standing::Served | Standing::Lost(_));
+    if partition.operation == Operation::Failed && partition.relocatable && sight.blockers(&faulty).is_empty()
+    {
+        relocate(book, sight, &pool, partition, now);
+    }
+    if partition.operation != Operation::Idle || !partition.auto_reset || !faulty.iter().all(is_served) {
+        return None;
+    }
+    if partition.auto_resets >= pool.max_auto_resets {
+        faulty.iter().for_each(|device| book.quarantine(&partition.pool, device, now));
+        let message =
+            format!("after {} automatic resets, {} is in quarantine", partition.auto_resets, listed(&faulty));
+        book.notes.push(partition.note(None, &message));
+        partition.operation = Operation::Failed;
+        partition.errors = vec![Problem::failed(
+            "quarantined",
+            message,
+            "reset the partition to try again, or with --relocatable to have it moved",
+        )];
+        return Some(now);
+    }
+    // A guest keeps even a device that has failed, and the wait for it costs no reset.
+    if !sight.blockers(faulty.iter().filter(|device| device.stage == Stage::Made)).is_empty() {
+        return None;
+    }
+    if now < reset_due(partition, &pool) {
+        return Some(reset_due(partition, &pool));
+    }
+    (partition.operation, partition.auto_resets, partition.last_auto_reset) =
+        (Operation::Healing, partition.auto_resets + 1, Some(now));
+    for device in partition.devices.iter_mut().filter(|device| device.fault.is_some()) {
+        device.stage = if device.stage == Stage::Made { Stage::ToClear } else { Stage::ToMake };
+    }
+    book.notes.push(
+        partition
+            .note(None, format!("automatic reset {} of {}", partition.auto_resets, pool.max_auto_resets)),
+    );
+    None
+}
+
+/// Replaces the devices that are in quarantine, all or none, and on other GPUs if those have room. It comes before the queue.
+fn relocate(book: &mut Book, sight: &Sight, pool: &Pool, partition: &mut Partition, now: Time) -> Option<()> {
+    let (stock, mut moved) = (Stock::of(pool, book, sight), partition.devices.clone());
+    let (mut maker, mut spaces) = (stock.maker(now), stock.spaces.clone());
+    for device in
+        moved.iter_mut().filter(|device| device.fault.is_some() && book.quarantine.contains_key(&device.uuid))
+    {
+        let want = Want::Any { size: 1, types: [device.type_id.clone()].into() };
+        let is_elsewhere = |spot: &room::Spot| spaces[spot.space].gpu != device.gpu;
+        let spots =
+            room::place(&spaces, &want, &is_elsewhere).or_else(|| room::place(&spaces, &want, &|_| true))?;
+        room::occupy(&mut spaces, None, &spots);
+        *device = maker.devices(&spots)?.pop()?;
+    }
+    (moved != partition.devices).then_some(())?;
+    book.counters = maker.counters;
+    let new = listed(moved.iter().filter(|device| !partition.devices.contains(device)));
+    book.notes.push(partition.note(None, format!("move to {new}")));
+    (partition.devices, partition.operation, partition.auto_resets, partition.errors) =
+        (moved, Operation::Healing, 0, Vec::new());
+    Some(())
+}

@@ -1,0 +1,249 @@
+//! The life of a request: from the queue to a hold, and through the steps that end one. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::commands::{Chore, Errand};
+use super::schedule::schedule;
+use super::{Book, Ending, Operation, Outlook, Partition, Phase, Reason, Request, Sight, Stock, Time};
+use crate::config::Pool;
+use crate::model::{Name, Problem, listed};
+
+const KEPT_ENDED: usize = 1000;
+const FIRST_REQUEUE: Duration = Duration::from_secs(5);
+/// No event says that a domain has let go of a device.
+const OVERDUE_LOOK: Duration = Duration::from_secs(10);
+const STOP_AGAIN: Duration = Duration::from_secs(300);
+
+/// For each hold that was idle at the last look: since when, and when that look was. It is not stored, since
+/// nothing is known of the time in which the daemon was not running.
+pub type Idleness = BTreeMap<u64, (Time, Time)>;
+
+/// How often a hold with this idle timeout is looked at.
+fn between_readings(timeout: Duration) -> Duration {
+    (timeout / 4).clamp(Duration::from_millis(500), Duration::from_secs(15))
+}
+
+pub struct Advance<'a> {
+    pub sight: &'a Sight,
+    pub now: Time,
+    pub idleness: &'a mut Idleness,
+    /// The requests for which a command is running.
+    pub running: &'a BTreeSet<u64>,
+    pub chores: Vec<Chore>,
+    pub due: Option<Time>,
+}
+
+impl Request {
+    fn begin_to_end(
+        &mut self,
+        book: &mut Book,
+        pool: &Pool,
+        now: Time,
+        reason: Reason,
+        evicted_by: Option<u64>,
+    ) {
+        let stop_at = now + pool.grace;
+        (self.phase, self.ending) =
+            (Phase::Ending, Some(Ending { reason, evicted_by, is_notified: false, stop_at, stopped: None }));
+        let by = evicted_by.map(|id| format!(" by request {id}")).unwrap_or_default();
+        book.notes.push(self.note(None, format!("{}{by}; its grace ends at {stop_at}", reason.name())));
+    }
+
+    /// Its partition is gone.
+    fn finish(&mut self, book: &mut Book, pool: &Pool, now: Time) {
+        let failed = Ending {
+            reason: Reason::Failed,
+            evicted_by: None,
+            is_notified: true,
+            stop_at: now,
+            stopped: None,
+        };
+        let reason = self.ending.get_or_insert(failed).reason;
+        let is_cut_short = matches!(reason, Reason::Failed | Reason::Evicted);
+        if is_cut_short && self.terms.requeue_on_failure && self.requeues < pool.max_requeues {
+            let pause = if reason == Reason::Failed {
+                FIRST_REQUEUE * (1 << self.requeues.min(10))
+            } else {
+                Duration::ZERO
+            };
+            (self.phase, self.started, self.ending, self.not_before) =
+                (Phase::Queued, None, None, now + pause);
+            self.requeues += 1;
+            book.notes.push(
+                self.note(None, format!("queued again, {} of {} times", self.requeues, pool.max_requeues)),
+            );
+        } else {
+            (self.phase, self.ended) = (Phase::Ended, Some(now));
+            book.notes.push(self.note(None, format!("ended: {}", reason.name())));
+        }
+    }
+}
+
+/// A command has ended. One that failed is noted, and holds nothing up: only the devices say whether a hold is over.
+pub fn note_done(book: &mut Book, id: u64, errand: Errand, failure: Option<&Problem>, now: Time) {
+    let Some(request) = book.requests.get_mut(&id) else { return };
+    match (&mut request.ending, errand) {
+        (Some(ending), Errand::Notify) => ending.is_notified = true,
+        (Some(ending), Errand::Stop) => ending.stopped = Some(now),
+        (None, _) => {}
+    }
+    if let Some(failure) = failure.filter(|failure| !request.errors.contains(failure)) {
+        request.errors.retain(|earlier| earlier.code != failure.code);
+        request.errors.push(failure.clone());
+        book.notes.push(request.note(None, failure));
+    }
+}
+
+impl Advance<'_> {
+    pub fn wake_at(&mut self, time: Time) {
+        self.due = Some(self.due.map_or(time, |due| due.min(time)));
+    }
+
+    pub fn holds(&mut self, book: &mut Book) {
+        let holding: Vec<Request> =
+            book.requests.values().filter(|request| request.has_devices()).cloned().collect();
+        self.idleness.retain(|id, _| {
+            holding.iter().any(|request| request.id == *id && request.phase == Phase::Holding)
+        });
+        for mut request in holding {
+            self.hold(book, &mut request);
+            book.requests.insert(request.id, request);
+        }
+        let mut ended: Vec<(Time, u64)> =
+            book.requests.values().filter_map(|request| Some((request.ended?, request.id))).collect();
+        ended.sort_unstable();
+        ended.iter().rev().skip(KEPT_ENDED).for_each(|(_, id)| _ = book.requests.remove(id));
+    }
+
+    fn hold(&mut self, book: &mut Book, request: &mut Request) {
+        let (sight, name, now) = (self.sight, Name::of_request(request.id), self.now);
+        let pool = sight.pool(&request.pool);
+        let Some(mut partition) =
+            book.partitions.get(&name).cloned().filter(|partition| !partition.devices.is_empty())
+        else {
+            if let Some(unmade) = book.partitions.remove(&name) {
+                request.errors = unmade.errors;
+            }
+            // A command that is still at work must not meet the same request's next hold.
+            if !self.running.contains(&request.id) {
+                request.finish(book, &pool, now);
+            }
+            return;
+        };
+        if request.phase == Phase::Starting && partition.is_at_rest() {
+            (request.phase, request.started, request.errors) = (Phase::Holding, Some(now), Vec::new());
+            book.notes.push(request.note(
+                None,
+                format!("holds {} until {}", listed(&partition.devices), now + request.terms.duration),
+            ));
+        }
+        if let Some(reason) = (request.phase == Phase::Holding)
+            .then(|| self.reason_to_end(book, request, &partition, &pool))
+            .flatten()
+        {
+            request.errors = partition.faults().filter(|_| reason == Reason::Failed).cloned().collect();
+            request.begin_to_end(book, &pool, now, reason, None);
+        }
+        self.end(book, request, &mut partition, &pool);
+        book.partitions.insert(name, partition);
+    }
+
+    fn reason_to_end(
+        &mut self,
+        book: &Book,
+        request: &Request,
+        partition: &Partition,
+        pool: &Pool,
+    ) -> Option<Reason> {
+        let (now, expires) = (self.now, request.expires()?);
+        let is_lost =
+            |device: &super::Device| device.fault.is_some() && book.quarantine.contains_key(&device.uuid);
+        if now >= expires {
+            return Some(Reason::Expired);
+        }
+        if partition.operation == Operation::Failed && partition.devices.iter().any(is_lost) {
+            return Some(Reason::Failed);
+        }
+        self.wake_at(expires);
+        let timeout = request.terms.idle_timeout?;
+        let (interval, earlier) = (between_readings(timeout), self.idleness.remove(&request.id));
+        self.wake_at(now + interval);
+        partition.devices.iter().all(|device| self.sight.is_idle(device, pool.idle_percent)).then_some(())?;
+        // A gap between two readings is a reading that is missing.
+        let is_unbroken =
+            |last: Time| last <= now && now.since(last) <= 2 * interval + Duration::from_secs(1);
+        let since = earlier.filter(|(_, last)| is_unbroken(*last)).map_or(now, |(since, _)| since);
+        self.idleness.insert(request.id, (since, now));
+        (now.since(since) >= timeout).then_some(Reason::Idle)
+    }
+
+    /// Notice, grace, the stop action, and then the devices, if they are free.
+    fn end(&mut self, book: &mut Book, request: &mut Request, partition: &mut Partition, pool: &Pool) {
+        let is_going = matches!(partition.operation, Operation::Forcing | Operation::Abandoning);
+        let Some(mut ending) =
+            request.ending.clone().filter(|_| !is_going && !self.running.contains(&request.id))
+        else {
+            return;
+        };
+        let (now, blockers) = (self.now, self.sight.blockers(&partition.devices));
+        ending.is_notified |= pool.notify.is_empty();
+        let must_stop =
+            ending.stopped.is_none_or(|last| !blockers.is_empty() && now.since(last) >= STOP_AGAIN);
+        if !ending.is_notified {
+            self.chores.push(Chore::new(Errand::Notify, pool, request, &ending, partition, self.sight));
+        } else if now < ending.stop_at {
+            self.wake_at(ending.stop_at);
+        } else if must_stop && !pool.stop.is_empty() {
+            self.chores.push(Chore::new(Errand::Stop, pool, request, &ending, partition, self.sight));
+        } else if blockers.is_empty() {
+            partition.begin(Operation::Forcing);
+            request.phase = Phase::Ending;
+        } else {
+            if request.phase != Phase::Overdue {
+                book.notes.push(request.note(None, format!("overdue: {}", blockers[0])));
+            }
+            request.phase = Phase::Overdue;
+            self.wake_at(now + OVERDUE_LOOK);
+        }
+        request.ending = Some(ending);
+    }
+
+    /// One pass of the scheduler over each pool.
+    pub fn queues(&mut self, book: &mut Book) -> Outlook {
+        let (mut outlook, now) = (Outlook::new(), self.now);
+        for pool in &self.sight.pools {
+            let stock = Stock::of(pool, book, self.sight);
+            let (decision, mut maker) = (schedule(stock.situation(now)), stock.maker(now));
+            let starts: Vec<_> =
+                decision.starts.iter().filter_map(|(id, spots)| Some((*id, maker.devices(spots)?))).collect();
+            book.counters = maker.counters;
+            for (id, devices) in starts {
+                let Some(request) = book.requests.get_mut(&id) else { continue };
+                let partition =
+                    Partition::new(Name::of_request(id), &pool.name, &request.owner, devices, now);
+                request.phase = Phase::Starting;
+                book.partitions.insert(partition.name.clone(), Partition { request: Some(id), ..partition });
+            }
+            for (head, id) in
+                decision.eviction.iter().flat_map(|(head, victims)| victims.iter().map(move |id| (*head, id)))
+            {
+                let Some(mut victim) = book.requests.remove(id) else { continue };
+                victim.begin_to_end(book, pool, now, Reason::Evicted, Some(head));
+                book.requests.insert(*id, victim);
+                self.wake_at(now);
+            }
+            outlook.extend(
+                decision.waiting.into_iter().zip(1..).map(|((id, start), place)| (id, (place, start))),
+            );
+        }
+        let queued = book.requests.values().filter(|request| request.phase == Phase::Queued);
+        queued
+            .map(|request| request.not_before)
+            .filter(|time| *time > now)
+            .min()
+            .into_iter()
+            .for_each(|time| self.wake_at(time));
+        outlook
+    }
+}

@@ -1,0 +1,226 @@
+//! Moves the pools on, one pass at a time: looks, advances the book, and has one partition's change applied.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use super::commands::Commands;
+use super::holds::{self, Advance, Idleness};
+use super::work::{self, Task};
+use super::{Book, Desk, Device, Sight, Standing, Time, heal};
+use crate::config::Config;
+use crate::host::xid::{self, Xid};
+use crate::host::{Host, files};
+use crate::model::{PciAddress, Problem};
+use crate::reconcile::{Report, Spent, pool_layouts};
+
+/// How long a GPU or VF on which a device could not be made is used only if there is no other.
+const SUSPICION: Duration = Duration::from_secs(600);
+
+/// What the keeper needs of the daemon.
+pub trait Runner {
+    fn config(&self) -> &Config;
+    /// At every GPU, with its load, and with no other writer at work.
+    fn look(&mut self) -> Report;
+    /// Gives the report of the GPUs in `spent`.
+    fn apply(&mut self, spent: Spent) -> Report;
+}
+
+pub struct Keeper {
+    desk: Arc<Desk>,
+    commands: Commands,
+    seen: BTreeSet<Uuid>,
+    idleness: Idleness,
+    suspects: BTreeMap<PciAddress, Time>,
+    /// Why Xids go unnoticed.
+    pub deafness: Option<Problem>,
+}
+
+impl Keeper {
+    /// `wake` asks for a pass, from any thread.
+    pub fn new(desk: Arc<Desk>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
+        let (seen, idleness, suspects) = Default::default();
+        Self { desk, commands: Commands::new(wake), seen, idleness, suspects, deafness: None }
+    }
+
+    /// After a reload or a pause, so that the desk goes by it at once.
+    pub fn notice(&mut self, config: &Config, report: &Report) {
+        if let Ok(before) = self.desk.snapshot() {
+            self.show(config, report.clone(), &before.sight);
+        }
+    }
+
+    /// Gives the time until the next pass, if time alone calls for one.
+    pub fn pass(&mut self, runner: &mut impl Runner) -> Result<Option<Duration>, Problem> {
+        let (desk, config) = (self.desk.clone(), runner.config());
+        let host = &desk.host;
+        // Before the look, so that it shows what they have done.
+        let (done, mut report) = (self.commands.collect(), None);
+        let has_pools = !config.pools.is_empty();
+        let before = desk.open(|| {
+            let seen = report.insert(if has_pools { runner.look() } else { Report::default() });
+            Sight::new(host, runner.config(), seen.clone(), &[])
+        })?;
+        let is_needed = has_pools || !before.book.is_dormant();
+        let report = report
+            .filter(|_| has_pools)
+            .unwrap_or_else(|| if is_needed { runner.look() } else { Report::default() });
+        let sight = self.show(runner.config(), report, &before.sight);
+        if sight.halt.is_some() || !is_needed {
+            desk.note_pass(None, before.book.counters.commits);
+            return Ok(None);
+        }
+
+        let (xids, mut seen) = (self.new_xids(host), self.seen.clone());
+        let mut advance = Advance {
+            sight: &sight,
+            now: desk.now(),
+            idleness: &mut self.idleness,
+            running: &self.commands.running,
+            chores: Vec::new(),
+            due: None,
+        };
+        let advanced = desk.change(|book, _, now| {
+            done.iter().for_each(|(id, errand, failure)| {
+                holds::note_done(book, *id, *errand, failure.as_ref(), now)
+            });
+            heal::examine(book, &sight, &mut seen, xids.as_deref());
+            heal::heal(book, &sight, now).into_iter().for_each(|due| advance.wake_at(due));
+            advance.holds(book);
+            Ok((advance.queues(book), book.counters.commits))
+        });
+        let (outlook, commits) = advanced.map_err(first)?;
+        let Advance { chores, mut due, .. } = advance;
+        self.seen = seen;
+        self.commands.forget_collected();
+        match &xids {
+            None => write_next_xid(host, xid::read(host).unwrap_or_default().last()),
+            Some(new) if !new.is_empty() => write_next_xid(host, new.last()),
+            Some(_) => {}
+        }
+        desk.note_pass(Some(outlook), commits);
+        chores.into_iter().for_each(|chore| self.commands.start(host, chore));
+
+        if self.work(runner, &sight)? || self.commands.has_results() {
+            due = Some(Time::default());
+        }
+        Ok(due.map(|due| due.since(desk.now())))
+    }
+
+    fn show(&mut self, config: &Config, report: Report, earlier: &Sight) -> Sight {
+        let now = self.desk.now();
+        self.suspects.retain(|_, since| now.since(*since) < SUSPICION);
+        let sight = Sight {
+            suspects: self.suspects.keys().copied().collect(),
+            ..Sight::new(&self.desk.host, config, report, &earlier.pools)
+        };
+        if sight.halt.is_some() {
+            // Nobody is watching, and the driver may be replaced. So nothing is known to stay idle, and nothing has vanished.
+            (self.seen, self.idleness) = Default::default();
+        }
+        self.desk.show(sight.clone());
+        sight
+    }
+
+    /// Says whether it did any.
+    fn work(&mut self, runner: &mut impl Runner, sight: &Sight) -> Result<bool, Problem> {
+        let book = self.desk.snapshot()?.book;
+        let task = Task::next(&book, sight);
+        let tried: Vec<Device> = task.iter().flat_map(|task| task.devices(&book)).cloned().collect();
+        let spent = self.store_layouts(&book, sight, task.as_ref(), &tried)?;
+        if spent.is_empty() && task.is_none() {
+            return Ok(false);
+        }
+        let mut after = sight.report.clone();
+        if !spent.is_empty() {
+            let ran = runner.apply(spent);
+            if ran.gpus.is_empty() {
+                return ran.problems.into_iter().next().filter(|_| !ran.paused).map_or(Ok(false), Err);
+            }
+            for found in ran.gpus {
+                after
+                    .gpus
+                    .iter_mut()
+                    .filter(|old| old.pci_address == found.pci_address)
+                    .for_each(|old| *old = found.clone());
+            }
+            after.usage = ran.usage;
+        }
+        let after = self.show(runner.config(), after, sight);
+        let Some(task) = task else { return Ok(true) };
+        let unmade = self
+            .desk
+            .change(|book, _, now| Ok(work::conclude(book, &after, &task, &tried, now)))
+            .map_err(first)?;
+        self.seen
+            .extend(tried.iter().filter(|device| after.live(device).is_some()).map(|device| device.uuid));
+        self.suspects.extend(
+            unmade
+                .iter()
+                .flat_map(|device| [device.gpu, device.parent])
+                .map(|address| (address, self.desk.now())),
+        );
+        Ok(true)
+    }
+
+    /// Gives the GPUs that need a run.
+    fn store_layouts(
+        &self,
+        book: &Book,
+        sight: &Sight,
+        task: Option<&Task>,
+        tried: &[Device],
+    ) -> Result<Spent, Problem> {
+        let (root, mut spent) = (&self.desk.host.root, Spent::new());
+        for found in sight.report.gpus.iter().filter(|found| found.is_pooled || found.pool.is_some()) {
+            let (Some(gpu), address) =
+                (found.gpu.as_ref().filter(|gpu| gpu.catalogue.is_some()), found.pci_address)
+            else {
+                continue;
+            };
+            let pool = found.pool.as_ref().map(|name| sight.pool(name));
+            let layout = work::layout(book, sight, task, pool.as_deref(), gpu);
+            let is_new = pool_layouts::read(root, address).as_ref() != Ok(&layout);
+            if is_new {
+                pool_layouts::write(root, address, &layout)?;
+            }
+            if matches!(sight.standing(address), Standing::Served)
+                && (is_new || tried.iter().any(|device| device.gpu == address))
+            {
+                work::spend(&mut spent, book, gpu, &layout);
+            }
+        }
+        Ok(spent)
+    }
+
+    /// `None` at the first pass of a boot. Those from before that concern no device of ours.
+    fn new_xids(&mut self, host: &Host) -> Option<Vec<Xid>> {
+        let read = xid::read(host).map_err(|error| {
+            let message = format!("the pools do not notice Xids, as /dev/kmsg cannot be read: {error}");
+            Problem::warning("xids-unread", message, "give the daemon CAP_SYSLOG, and no ProtectKernelLogs")
+        });
+        self.deafness = read.as_ref().err().cloned();
+        let text = String::from_utf8(files::read(&host.root.run_path(NEXT_XID), 64).ok()?).ok()?;
+        let next: u64 = text.trim().parse().ok()?;
+        Some(read.into_iter().flatten().filter(|xid| xid.sequence >= next).collect())
+    }
+}
+
+/// The number of the first record of the kernel's log that has not been acted on.
+const NEXT_XID: &str = "next-xid.v1";
+
+fn write_next_xid(host: &Host, last: Option<&Xid>) {
+    let (path, next) = (host.root.run_path(NEXT_XID), last.map_or(0, |last| last.sequence.saturating_add(1)));
+    if let Err(error) = files::replace(&path, format!("{next}\n").as_bytes()) {
+        tracing::warn!("cannot write {}: {error}", path.display());
+    }
+}
+
+fn first(problems: Vec<Problem>) -> Problem {
+    problems
+        .into_iter()
+        .next()
+        .unwrap_or_else(|| Problem::failed("daemon-failed", "the pools cannot be changed", "see the journal"))
+}

@@ -1,0 +1,38 @@
+//! Pools: GPUs that are cut on demand, into partitions, for users who may queue for them.
+//!
+//! The [`Book`] says who has what. Users change it at the [`Desk`], and the [`Keeper`] moves it on as time passes and
+//! devices come and go. Neither writes to a GPU: the keeper stores the layout that the book implies, and has the
+//! usual run apply it.
+
+mod access;
+mod book;
+mod commands;
+mod desk;
+mod evict;
+mod heal;
+mod holds;
+mod keeper;
+pub mod partitions;
+pub mod requests;
+pub mod room;
+pub mod schedule;
+mod sight;
+mod stock;
+mod store;
+pub mod templates;
+#[cfg(test)]
+mod tests;
+mod time;
+mod work;
+
+pub use access::{Owner, User};
+pub use book::{
+    Ask, Book, Device, Ending, Operation, Partition, Phase, Quarantined, Reason, Request, Stage, Terms,
+};
+pub use desk::{Desk, Outlook, Snapshot};
+pub use keeper::{Keeper, Runner};
+pub use sight::{Sight, Standing};
+pub use stock::Stock;
+#[cfg(test)]
+pub use store::load as stored;
+pub use time::Time;

@@ -1,0 +1,271 @@
+//! What a user may do with requests.
+
+use std::time::Duration;
+
+use super::access::not_found;
+use super::partitions::{bad_value, check_size, check_weight, wrong_state};
+use super::{Ask, Book, Ending, Phase, Reason, Request, Sight, Stock, Terms, Time, User, room, templates};
+use crate::config::{LONGEST_HOLD, PRIORITIES, Pool};
+use crate::model::{Name, Problem};
+
+pub const MAX_OPEN: usize = 10_000;
+/// Unless the quota says otherwise. It keeps one user from filling the queue.
+const OPEN_OF_A_USER: u32 = 1000;
+const DEFAULT_PRIORITY: u32 = 101;
+const MAX_TEXT_BYTES: usize = 256;
+
+/// What is given overrides the template.
+#[derive(Clone, Debug, Default)]
+pub struct Order {
+    pub template: Option<Name>,
+    pub pool: Option<Name>,
+    pub nodes: Option<u32>,
+    pub size: Option<u32>,
+    pub type_name: Option<String>,
+    pub model: Option<String>,
+    pub memory_gb: Option<u32>,
+    pub priority: Option<u32>,
+    pub duration: Option<Duration>,
+    /// Zero is none.
+    pub idle_timeout: Option<Duration>,
+    pub may_evict: Option<bool>,
+    pub requeue_on_failure: Option<bool>,
+}
+
+pub fn check_text(key: &str, text: &str) -> Result<(), Problem> {
+    let is_plain = text.len() <= MAX_TEXT_BYTES && !text.contains(char::is_control);
+    let remedy = format!("write one line of at most {MAX_TEXT_BYTES} bytes");
+    is_plain.then_some(()).ok_or_else(|| bad_value(format!("`{key}` is too long, or not plain text"), remedy))
+}
+
+fn check_priority(priority: u32) -> Result<(), Problem> {
+    let remedy = "use 1 to 300: up to 100 is low, and from 201 high";
+    PRIORITIES
+        .contains(&priority)
+        .then_some(())
+        .ok_or_else(|| bad_value(format!("{priority} is not a priority"), remedy))
+}
+
+pub(super) fn check_terms(terms: &Terms) -> Result<(), Problem> {
+    check_priority(terms.priority)?;
+    let allowed = Duration::from_secs(1)..=LONGEST_HOLD;
+    let wrong =
+        [Some(terms.duration), terms.idle_timeout].into_iter().flatten().find(|time| !allowed.contains(time));
+    wrong.map_or(Ok(()), |time| {
+        Err(bad_value(
+            format!("{} is no time to hold a device for", humantime::format_duration(time)),
+            "use 1s to 366d",
+        ))
+    })
+}
+
+fn over_quota(pool: &Pool, what: String) -> Problem {
+    Problem::invalid(
+        "over-quota",
+        format!("the pool {} allows {what}", pool.name),
+        "ask for less, or ask the operator for more",
+    )
+}
+
+fn check_rank(pool: &Pool, priority: u32) -> Result<(), Problem> {
+    pool.quota
+        .priority
+        .filter(|most| priority > *most)
+        .map_or(Ok(()), |most| Err(over_quota(pool, format!("priorities up to {most}"))))
+}
+
+impl Order {
+    fn complete(&self, book: &Book, sight: &Sight) -> Result<(Option<Name>, Ask, Terms), Problem> {
+        let template = self.template.as_ref().map(|name| templates::find(book, name)).transpose()?;
+        let nodes = self.nodes.or(template.map(|own| own.nodes)).unwrap_or(1);
+        if nodes != 1 {
+            let message = format!("the request is for {nodes} nodes, and a pool is on one host");
+            return Err(Problem::invalid("never-fits", message, "ask each host for its part"));
+        }
+        // A type says it all, so the template's shape and memory give way to it.
+        let shape = template.filter(|_| self.type_name.is_none());
+        let ask = Ask {
+            size: self.size.or(template.map(|own| own.size)).unwrap_or(1),
+            type_name: self.type_name.clone(),
+            model: self
+                .model
+                .clone()
+                .or(shape.map(|own| own.shape.clone()))
+                .filter(|model| !model.trim().is_empty()),
+            memory_gb: self.memory_gb.or(shape.map(|own| own.memory_gb)).filter(|gigabytes| *gigabytes > 0),
+        };
+        let saved = template.map(|own| &own.terms);
+        let untimed = || {
+            Problem::invalid(
+                "missing-key",
+                "the request has no `duration`",
+                "say for how long, such as 2h, or name a template",
+            )
+        };
+        let terms = Terms {
+            priority: self.priority.or(saved.map(|own| own.priority)).unwrap_or(DEFAULT_PRIORITY),
+            duration: self.duration.or(saved.map(|own| own.duration)).ok_or_else(untimed)?,
+            idle_timeout: self
+                .idle_timeout
+                .or(template.and_then(|own| own.idle_timeout()))
+                .filter(|time| !time.is_zero()),
+            may_evict: self.may_evict.or(saved.map(|own| own.may_evict)).unwrap_or(false),
+            requeue_on_failure: self
+                .requeue_on_failure
+                .or(saved.map(|own| own.requeue_on_failure))
+                .unwrap_or(false),
+        };
+        check_size(ask.size)?;
+        [("type", &ask.type_name), ("model", &ask.model)]
+            .into_iter()
+            .try_for_each(|(key, text)| check_text(key, text.as_deref().unwrap_or_default()))?;
+        check_terms(&terms)?;
+        let of_cluster = sight
+            .pools
+            .iter()
+            .map(|pool| &pool.name)
+            .find(|name| template.is_some_and(|own| own.cluster == name.as_str()));
+        Ok((self.pool.as_ref().or(of_cluster).cloned(), ask, terms))
+    }
+}
+
+/// Says whether there is room for it now.
+fn admit(stock: &Stock<'_>, book: &Book, user: &User, ask: &Ask, terms: &Terms) -> Result<bool, Problem> {
+    let (pool, (want, weight)) = (stock.pool, stock.want(ask));
+    stock.misfit(ask).map_or(Ok(()), Err)?;
+    check_weight(pool, weight)?;
+    check_rank(pool, terms.priority)?;
+    if let Some(most) = pool.quota.duration.filter(|most| terms.duration > *most) {
+        return Err(over_quota(pool, format!("holds of up to {}", humantime::format_duration(most))));
+    }
+    let open = || book.requests.values().filter(|request| request.phase != Phase::Ended);
+    let most = pool.quota.requests.unwrap_or(OPEN_OF_A_USER);
+    if open().filter(|request| request.pool == pool.name && request.owner.id == user.owner.id).count()
+        >= most as usize
+    {
+        let message = format!("the pool {} allows a user {most} open requests", pool.name);
+        return Err(Problem::failed("too-many", message, "release one, or wait for one to end"));
+    }
+    if open().count() >= MAX_OPEN {
+        return Err(Problem::failed(
+            "too-many",
+            format!("{MAX_OPEN} requests are open on this host"),
+            "try again later",
+        ));
+    }
+    Ok(room::fits(&stock.spaces, &want))
+}
+
+/// With no pool named, it joins the first that has room now, or else the first that could ever have. Gives its id.
+pub fn submit(
+    book: &mut Book,
+    sight: &Sight,
+    now: Time,
+    user: &User,
+    order: &Order,
+) -> Result<u64, Vec<Problem>> {
+    let prepare = || {
+        sight.halt.clone().map_or(Ok(()), Err)?;
+        let (pool, ask, terms) = order.complete(book, sight)?;
+        Ok((user.pools_for(&sight.pools, pool.as_ref())?, ask, terms))
+    };
+    let (pools, ask, terms) = prepare().map_err(|problem| vec![problem])?;
+    let verdicts: Vec<_> = pools
+        .iter()
+        .map(|pool| Ok((!admit(&Stock::of(pool, book, sight), book, user, &ask, &terms)?, &pool.name)))
+        .collect();
+    let Some(&(_, pool)) = verdicts.iter().flatten().min_by_key(|(must_wait, _)| *must_wait) else {
+        let mut refusals: Vec<Problem> = verdicts.into_iter().filter_map(Result::err).collect();
+        refusals.sort_by_key(|problem| problem.code == "never-fits");
+        return Err(refusals);
+    };
+    book.counters.requests += 1;
+    let request = Request {
+        id: book.counters.requests,
+        pool: pool.clone(),
+        owner: user.owner.clone(),
+        template: order.template.clone(),
+        ask,
+        terms,
+        phase: Phase::Queued,
+        submitted: now,
+        not_before: Time::default(),
+        started: None,
+        ending: None,
+        ended: None,
+        requeues: 0,
+        errors: Vec::new(),
+    };
+    let (duration, priority) = (humantime::format_duration(request.terms.duration), request.terms.priority);
+    book.notes.push(request.note(
+        Some(&user.owner),
+        format!("queue in {pool} for {}, for {duration} at priority {priority}", request.ask),
+    ));
+    book.requests.insert(request.id, request);
+    Ok(book.counters.requests)
+}
+
+pub fn find<'a>(book: &'a Book, user: &User, id: u64) -> Result<&'a Request, Problem> {
+    book.requests
+        .get(&id)
+        .filter(|request| user.may_see(&request.owner))
+        .ok_or_else(|| not_found("request", id))
+}
+
+/// An administrator may go above the quota, so as to move one to the front.
+pub fn set_priority(
+    book: &mut Book,
+    sight: &Sight,
+    user: &User,
+    id: u64,
+    priority: u32,
+) -> Result<(), Vec<Problem>> {
+    let check = || {
+        let request = find(book, user, id)?;
+        check_priority(priority)?;
+        if !user.is_administrator && priority > request.terms.priority {
+            user.pools_for(&sight.pools, Some(&request.pool))?
+                .into_iter()
+                .try_for_each(|pool| check_rank(pool, priority))?;
+        }
+        Ok(request.clone())
+    };
+    let mut request = check().map_err(|problem| vec![problem])?;
+    if request.phase != Phase::Queued {
+        return Err(wrong_state(
+            format!("request {id} is {}", request.phase.name()),
+            "a priority can change only in the queue",
+        ));
+    }
+    request.terms.priority = priority;
+    book.notes.push(request.note(Some(&user.owner), format!("set the priority to {priority}")));
+    book.requests.insert(id, request);
+    Ok(())
+}
+
+/// Takes it out of the queue, or ends its hold. Only a hold that somebody else ends has its notice and its grace.
+pub fn release(book: &mut Book, sight: &Sight, now: Time, user: &User, id: u64) -> Result<(), Vec<Problem>> {
+    let mut request = find(book, user, id).map_err(|problem| vec![problem])?.clone();
+    let is_own = request.owner.id == user.owner.id;
+    let stop_at = if is_own { now } else { now + sight.pool(&request.pool).grace };
+    let mut ending =
+        Ending { reason: Reason::Released, evicted_by: None, is_notified: is_own, stop_at, stopped: None };
+    match (request.phase, &request.ending) {
+        (Phase::Ended, _) => return Ok(()),
+        (Phase::Queued, _) => {
+            (request.phase, request.ended, ending.reason) = (Phase::Ended, Some(now), Reason::Cancelled)
+        }
+        // The stop action is tried again, and it is not queued again afterwards.
+        (_, Some(earlier)) => {
+            (ending.is_notified, ending.stop_at) =
+                (is_own || earlier.is_notified, stop_at.min(earlier.stop_at))
+        }
+        (_, None) => request.phase = Phase::Ending,
+    }
+    book.notes.push(
+        request.note(Some(&user.owner), if request.phase == Phase::Ended { "cancel" } else { "release" }),
+    );
+    request.ending = Some(ending);
+    book.requests.insert(id, request);
+    Ok(())
+}

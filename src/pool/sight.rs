@@ -1,0 +1,175 @@
+//! What the pools know of the host: one look at it, and their part of the config.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Device;
+use crate::config::{Config, Pool};
+use crate::host::Host;
+use crate::model::{
+    DeviceRef, Gpu, Kind, LiveVgpu, NVIDIA_DRIVER, Name, PciAddress, Problem, Usage, Use, VfioNodes, listed,
+};
+use crate::reconcile::{GpuReport, Report, State, pause_refusal};
+
+#[derive(Clone, Debug, Default)]
+pub struct Sight {
+    pub report: Report,
+    pub pools: Vec<Pool>,
+    pub numa_nodes: BTreeMap<PciAddress, u32>,
+    /// Why the pools stand still, if they do.
+    pub halt: Option<Problem>,
+    /// The GPUs and VFs on which a device has lately failed to be made.
+    pub suspects: BTreeSet<PciAddress>,
+}
+
+pub enum Standing {
+    /// It is in a pool, and what the look shows of it can be trusted.
+    Served,
+    /// Its driver is not there, or not yet. That is no fault of any device.
+    Unseen(Problem),
+    /// It is gone, or hangs.
+    Lost(Problem),
+    /// No pool may write to it.
+    Elsewhere,
+}
+
+impl Sight {
+    /// A config with a mistake may lack the lines that let someone in, or that shut them out. The `earlier` pools stay then.
+    pub fn new(host: &Host, config: &Config, report: Report, earlier: &[Pool]) -> Self {
+        let mistake = config.problems.first().map(|first| {
+            let message =
+                format!("the pools stand still while the config has a mistake: {}", first.placed_message());
+            Problem::invalid("config-invalid", message, "the operator has to mend it, and reload")
+        });
+        let blind = report
+            .problems
+            .iter()
+            .find(|problem| problem.kind == Kind::Failed && report.gpus.is_empty())
+            .cloned();
+        let pooled = report.gpus.iter().filter(|found| found.pool.is_some()).map(|found| found.pci_address);
+        Self {
+            pools: if mistake.is_some() { earlier } else { &config.pools }.to_vec(),
+            numa_nodes: pooled.filter_map(|gpu| Some((gpu, host.numa_node(gpu)?))).collect(),
+            halt: report.paused.then(pause_refusal).or(mistake).or(blind),
+            suspects: BTreeSet::new(),
+            report,
+        }
+    }
+
+    pub fn pool(&self, name: &Name) -> Cow<'_, Pool> {
+        self.pools
+            .iter()
+            .find(|pool| pool.name == *name)
+            .map_or_else(|| Cow::Owned(Pool::named(name.clone())), Cow::Borrowed)
+    }
+
+    pub fn found(&self, gpu: PciAddress) -> Option<&GpuReport> {
+        self.report.gpus.iter().find(|found| found.pci_address == gpu)
+    }
+
+    pub fn gpus_of<'a>(&'a self, pool: &'a Name) -> impl Iterator<Item = &'a GpuReport> {
+        self.report.gpus.iter().filter(move |found| found.pool.as_ref() == Some(pool))
+    }
+
+    pub fn standing(&self, address: PciAddress) -> Standing {
+        let Some(found) = self.found(address).filter(|found| found.is_pooled) else {
+            return Standing::Elsewhere;
+        };
+        let cause = || {
+            let unknown = || {
+                Problem::failed(
+                    "driver-not-ready",
+                    format!("the driver of {address} is not ready"),
+                    "wait for it",
+                )
+            };
+            let first = found.standing().1.min_by_key(|problem| problem.kind);
+            first.map_or_else(unknown, |problem| Problem {
+                places: Vec::new(),
+                kind: Kind::Failed,
+                ..problem.clone()
+            })
+        };
+        let is_unread =
+            found.problems.iter().any(|problem| matches!(&*problem.code, "read-failed" | "worker-failed"));
+        let has_driver = |gpu: &Gpu| {
+            !gpu.id.is_nvidia() || gpu.driver.as_deref() == Some(NVIDIA_DRIVER) && !gpu.is_stranded()
+        };
+        match &found.gpu {
+            _ if found.state == State::Missing || found.hangs() => Standing::Lost(cause()),
+            _ if found.pool.is_none() => Standing::Elsewhere,
+            Some(gpu) if has_driver(gpu) && gpu.blind.is_none() && !gpu.lacks_types() && !is_unread => {
+                Standing::Served
+            }
+            _ => Standing::Unseen(cause()),
+        }
+    }
+
+    pub fn live(&self, device: &Device) -> Option<&LiveVgpu> {
+        self.found(device.gpu)?.vgpus().map(|(live, _)| live).find(|live| is(live, device))
+    }
+
+    /// By the users in `usage`, who may have been looked for since.
+    pub fn use_by(&self, usage: &Usage, device: &Device) -> Use {
+        let refs: Vec<DeviceRef> = [DeviceRef::Mdev(device.uuid)]
+            .into_iter()
+            .chain(device.vf.map(|_| DeviceRef::Pci(device.parent)))
+            .collect();
+        usage.of_device(&refs, self.live(device).map_or(&VfioNodes::default(), |live| &live.nodes), false)
+    }
+
+    pub fn use_of(&self, device: &Device) -> Use {
+        let seen = self.found(device.gpu).and_then(|found| found.vgpus().find(|(live, _)| is(live, device)));
+        seen.map_or_else(|| self.use_by(&self.report.usage, device), |(_, usage)| usage.clone())
+    }
+
+    /// Who keeps any of these from being removed.
+    pub fn blockers<'a>(&self, devices: impl IntoIterator<Item = &'a Device>) -> Vec<Problem> {
+        devices.into_iter().filter_map(|device| blocker(device, &self.use_of(device))).collect()
+    }
+
+    /// Only a reading says so: that nothing has it open, or that the driver finds it at rest.
+    pub fn is_idle(&self, device: &Device, percent: u32) -> bool {
+        let (Standing::Served, Some(live)) = (self.standing(device.gpu), self.live(device)) else {
+            return false;
+        };
+        let (usage, all) = (self.use_of(device), &self.report.usage);
+        if !usage.is_running() {
+            return !all.scan_incomplete && all.hidden_holders.is_empty() && all.unreadable.is_empty();
+        }
+        let reading = self.found(device.gpu).and_then(|found| found.load.as_ref()?.of(live, &usage)?.percent);
+        reading.is_some_and(|busy| {
+            [busy.sm, busy.memory, busy.encoder, busy.decoder].iter().all(|own| *own <= percent)
+        })
+    }
+}
+
+pub(super) fn is(live: &LiveVgpu, device: &Device) -> bool {
+    live.parent == device.parent
+        && live.type_id == device.type_id
+        && live.uuid.is_none_or(|uuid| uuid == device.uuid)
+}
+
+/// That it has not been idle for long does not count: its user, or its time, says that it is done with.
+pub(super) fn blocker(device: &Device, usage: &Use) -> Option<Problem> {
+    (usage.is_busy(false) && !usage.settling).then_some(())?;
+    let guests = listed(usage.guests.iter().map(|guest| &guest.name));
+    let (code, who) = match &usage.doubt {
+        _ if !guests.is_empty() && usage.is_running() => {
+            ("device-held", format!("guest {guests} is running on it"))
+        }
+        _ if !guests.is_empty() => {
+            ("device-claimed", format!("guest {guests}, which is shut off, claims it"))
+        }
+        Some(doubt) => (if usage.is_running() { "device-held" } else { "device-claimed" }, doubt.clone()),
+        None if usage.holders.is_empty() => {
+            ("device-held", "the driver says that a guest is running on it".to_owned())
+        }
+        None => ("device-held", format!("it is held by {}", listed(&usage.holders))),
+    };
+    Some(Problem::blocked(
+        code,
+        format!("{device} is in use: {who}"),
+        "shut the guest off, and detach the device from it",
+    ))
+}

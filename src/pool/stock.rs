@@ -1,0 +1,321 @@
+//! One pool as the scheduler sees it, made from the book and a look; and the way back from spots to devices.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::book::Counters;
+use super::room::{self, Card, Kind, Space, Spot, Want};
+use super::schedule::{Hold, Situation, Waiting};
+use super::sight::is;
+use super::{Ask, Book, Device, Operation, Partition, Phase, Sight, Stage, Standing, Time};
+use crate::config::Pool;
+use crate::model::{
+    DeviceRef, Gpu, PciAddress, Policy, Problem, TypeId, TypeRef, Vf, derived_uuid, listed, nearest,
+    short_name,
+};
+
+pub struct Stock<'a> {
+    pub pool: &'a Pool,
+    book: &'a Book,
+    sight: &'a Sight,
+    /// The holders in them are places among the book's partitions.
+    pub spaces: Vec<Space>,
+}
+
+fn words(text: &str) -> impl Iterator<Item = String> {
+    text.split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .map(str::to_ascii_lowercase)
+}
+
+fn names(text: &str, kind: &Kind) -> bool {
+    TypeRef::new(text).names(&kind.id, &kind.name)
+}
+
+impl<'a> Stock<'a> {
+    pub fn of(pool: &'a Pool, book: &'a Book, sight: &'a Sight) -> Self {
+        let mut stock = Self { pool, book, sight, spaces: Vec::new() };
+        stock.spaces =
+            sight.gpus_of(&pool.name).filter_map(|found| stock.space(found.gpu.as_ref()?)).collect();
+        stock
+    }
+
+    fn space(&self, gpu: &Gpu) -> Option<Space> {
+        let catalogue = gpu.catalogue.as_ref()?;
+        let may_mix = gpu.scheduler.is_none_or(|scheduler| scheduler.policy != Policy::FixedShare);
+        let live = |id: &TypeId| gpu.vgpus.iter().filter(|live| live.type_id == *id).count() as u32;
+        let most = |id: &TypeId| gpu.available.get(id).copied().unwrap_or(0).saturating_add(live(id));
+        let card =
+            Arc::new(Card::new(gpu.shown_model().unwrap_or_default(), catalogue, self.pool, may_mix, most));
+        let mut space = Space::new(gpu.address, card.clone(), u32::MAX);
+        space.numa_node = self.sight.numa_nodes.get(&gpu.address).copied();
+        space.is_suspect = self.sight.suspects.contains(&gpu.address);
+        let mut quarantined = self
+            .book
+            .quarantine
+            .values()
+            .map(|entry| &entry.device)
+            .filter(|device| device.gpu == gpu.address);
+        space.is_closed = !matches!(self.sight.standing(gpu.address), Standing::Served)
+            || quarantined.any(|device| device.fault.as_ref().is_some_and(|fault| fault.is_of_gpu));
+
+        let own: Vec<_> = self.book.devices().filter(|(_, device)| device.gpu == gpu.address).collect();
+        let holder =
+            |partition: &Partition| self.book.partitions.keys().position(|name| *name == partition.name);
+        let strangers = gpu.vgpus.iter().filter(|live| !own.iter().any(|(_, device)| is(live, device)));
+        let taken =
+            own.iter().map(|(partition, device)| (partition.and_then(holder), &device.type_id, device.start));
+        let mut vgpus = 0;
+        for (holder, id, start) in taken.chain(strangers.map(|live| (None, &live.type_id, live.start))) {
+            match card.kind(id).filter(|_| start.is_some() || !gpu.mixed_size || holder.is_some()) {
+                Some(kind) => space.take(holder, kind, start),
+                // There is no telling what fits beside it.
+                None => space.is_closed = true,
+            }
+            vgpus += 1;
+        }
+        for live in &gpu.mig_instances {
+            match catalogue.profile(&live.instance.profile) {
+                Some(profile) => space.stand(profile, live.instance.span),
+                None => space.is_closed = true,
+            }
+        }
+        if catalogue.sriov {
+            space.parents = vgpus + self.free_vfs(gpu).len() as u32;
+        }
+        Some(space)
+    }
+
+    /// The best first. One that a domain names is left alone, or that guest would get another user's device.
+    fn free_vfs(&self, gpu: &'a Gpu) -> Vec<&'a Vf> {
+        let taken: Vec<PciAddress> = self
+            .book
+            .devices()
+            .map(|(_, device)| device.parent)
+            .chain(gpu.vgpus.iter().map(|live| live.parent))
+            .collect();
+        let is_free = |vf: &&Vf| {
+            vf.ready
+                && !taken.contains(&vf.address)
+                && !self.sight.report.usage.is_named(DeviceRef::Pci(vf.address))
+        };
+        let mut free: Vec<&Vf> = gpu.vfs.iter().filter(is_free).collect();
+        free.sort_by_key(|vf| self.sight.suspects.contains(&vf.address));
+        free
+    }
+
+    pub fn kinds(&self) -> impl Iterator<Item = &Kind> {
+        self.spaces.iter().flat_map(|space| &space.card.kinds).filter(|kind| kind.is_offered)
+    }
+
+    /// The types that would meet it, the best first: on each kind of card, those with the least memory that is enough.
+    fn types_for(&self, ask: &Ask) -> Vec<&Kind> {
+        let named = ask
+            .type_name
+            .as_ref()
+            .or(ask.model.as_ref().filter(|model| self.kinds().any(|kind| names(model, kind))));
+        let is_model = |card: &Card| {
+            let of_card: Vec<String> = words(&card.model).collect();
+            ask.model
+                .as_ref()
+                .filter(|model| Some(*model) != named)
+                .is_none_or(|model| words(model).all(|word| of_card.contains(&word)))
+        };
+        let mut found: Vec<&Kind> = Vec::new();
+        for card in self.spaces.iter().map(|space| &space.card).filter(|card| is_model(card)) {
+            let meets = |kind: &&Kind| {
+                kind.is_offered
+                    && named.is_none_or(|name| names(name, kind))
+                    && kind.mib.div_ceil(1024) >= ask.memory_gb.unwrap_or(0).into()
+            };
+            let sizes = || card.kinds.iter().filter(meets).map(|kind| kind.mib);
+            let size = if ask.memory_gb.is_some() { sizes().min() } else { sizes().max() };
+            found.extend(card.kinds.iter().filter(meets).filter(|kind| Some(kind.mib) == size));
+        }
+        found.sort_by_key(|kind| (kind.mib, kind.rank, &kind.id));
+        // A series is a licence, so no request gets another for want of room.
+        found.dedup_by(|later, first| {
+            later.id == first.id
+                || (later.mib, later.rank.0) == (first.mib, false)
+                    && later.rank.3 > first.rank.3
+                    && !first.rank.0
+        });
+        found
+    }
+
+    /// With what it counts for against the quota.
+    pub fn want(&self, ask: &Ask) -> (Want, (u32, u64)) {
+        let mut kinds = self.types_for(ask);
+        let total = |kind: &Kind| kind.mib * u64::from(ask.size);
+        if kinds.iter().any(|kind| self.pool.quota.allows(0, total(kind))) {
+            kinds.retain(|kind| self.pool.quota.allows(0, total(kind)));
+        }
+        let weight = (ask.size, kinds.iter().map(|kind| total(kind)).max().unwrap_or(0));
+        (Want::Any { size: ask.size, types: kinds.iter().map(|kind| kind.id.clone()).collect() }, weight)
+    }
+
+    /// Why it would not fit even if the pool were empty.
+    pub fn misfit(&self, ask: &Ask) -> Option<Problem> {
+        let (name, kinds) = (&self.pool.name, self.types_for(ask));
+        let empty: Vec<Space> = self.spaces.iter().map(|space| self.as_new(space)).collect();
+        if room::fits(&empty, &self.want(ask).0) {
+            return None;
+        }
+        let (cause, remedy) = match (&ask.type_name, kinds.is_empty()) {
+            _ if self.kinds().next().is_none() => (
+                "none of its GPUs offers a vGPU type".to_owned(),
+                "`vgpuctl status` shows what is wrong with them".to_owned(),
+            ),
+            (_, false) => {
+                let most = |kind: &&Kind| {
+                    empty
+                        .iter()
+                        .filter_map(|space| Some(space.capacity(space.card.kind(&kind.id)?)))
+                        .sum::<u32>()
+                };
+                (
+                    format!("it has room for {} at most", kinds.iter().map(most).max().unwrap_or(0)),
+                    "ask for fewer, or for smaller ones".to_owned(),
+                )
+            }
+            (Some(typed), true) if !self.kinds().any(|kind| names(typed, kind)) => {
+                let guess = nearest(typed, self.kinds().map(|kind| short_name(&kind.name)))
+                    .map(|name| format!("did you mean `{name}`? "));
+                (
+                    "it offers no such type".to_owned(),
+                    guess.unwrap_or_default() + "`vgpuctl pool devices` lists its types",
+                )
+            }
+            _ => {
+                let largest = |card: &Card| {
+                    card.kinds.iter().filter(|kind| kind.is_offered).map(|kind| kind.mib.div_ceil(1024)).max()
+                };
+                let cards = self.spaces.iter().filter_map(|space| {
+                    Some(format!("{} with up to {} GB", space.card.model, largest(&space.card)?))
+                });
+                (
+                    format!("it has {}", listed(cards.collect::<std::collections::BTreeSet<_>>())),
+                    "ask for one of those".to_owned(),
+                )
+            }
+        };
+        Some(Problem::invalid(
+            "never-fits",
+            format!("{ask} can never fit in the pool {name}: {cause}"),
+            remedy,
+        ))
+    }
+
+    pub(super) fn as_new(&self, space: &Space) -> Space {
+        let (mut empty, gpu) =
+            (space.emptied(), self.sight.found(space.gpu).and_then(|found| found.gpu.as_ref()));
+        if space.parents != u32::MAX {
+            empty.parents = gpu.map_or(0, |gpu| gpu.total_vfs.into());
+        }
+        empty
+    }
+
+    fn hold(&self, partition: &'a Partition, now: Time) -> Hold<'a> {
+        let request = partition
+            .request
+            .and_then(|id| self.book.requests.get(&id))
+            .filter(|request| request.pool == self.pool.name);
+        let is_going =
+            matches!(partition.operation, Operation::Abandoning | Operation::Removing | Operation::Forcing);
+        let frees_at = match request.map(|request| (request, request.phase, &request.ending)) {
+            _ if is_going => Some(now),
+            None | Some((_, Phase::Overdue, _)) => None,
+            Some((_, _, Some(ending))) => Some(ending.stop_at.max(now)),
+            Some((request, ..)) => {
+                Some(request.expires().unwrap_or(now + request.terms.duration).max(now) + self.pool.grace)
+            }
+        };
+        let is_own = partition.pool == self.pool.name;
+        Hold {
+            owner: &partition.owner.id,
+            weight: if is_own { (partition.devices.len() as u32, partition.memory_mib()) } else { (0, 0) },
+            frees_at,
+            evictable: request
+                .filter(|request| request.ending.is_none() && !is_going)
+                .map(|request| (request.id, request.terms.priority)),
+        }
+    }
+
+    pub fn situation(&self, now: Time) -> Situation<'a> {
+        let mut wants: BTreeMap<&Ask, (Want, (u32, u64))> = BTreeMap::new();
+        let queued = self
+            .book
+            .requests
+            .values()
+            .filter(|request| request.phase == Phase::Queued && request.pool == self.pool.name);
+        let queue = queued.map(|request| {
+            let (want, weight) = wants.entry(&request.ask).or_insert_with(|| self.want(&request.ask)).clone();
+            let super::Terms { priority, duration, may_evict, .. } = request.terms;
+            Waiting {
+                id: request.id,
+                owner: &request.owner.id,
+                priority,
+                want,
+                weight,
+                duration,
+                may_evict,
+                not_before: request.not_before,
+            }
+        });
+        Situation {
+            now,
+            grace: self.pool.grace,
+            quota: self.pool.quota,
+            spaces: self.spaces.clone(),
+            holds: self.book.partitions.values().map(|partition| self.hold(partition, now)).collect(),
+            queue: queue.collect(),
+        }
+    }
+
+    pub(super) fn maker(&self, now: Time) -> Maker<'_> {
+        Maker { stock: self, counters: self.book.counters, used: Vec::new(), now }
+    }
+}
+
+/// Gives spots their VFs and UUIDs. Its counters go back in the book.
+pub(super) struct Maker<'a> {
+    stock: &'a Stock<'a>,
+    pub counters: Counters,
+    /// The VFs that have been given out, or are spoken for.
+    pub used: Vec<PciAddress>,
+    now: Time,
+}
+
+impl Maker<'_> {
+    /// `None` if the VF that is `named` is not free.
+    pub fn device(&mut self, spot: &Spot, named: Option<PciAddress>) -> Option<Device> {
+        let space = &self.stock.spaces[spot.space];
+        let (gpu, kind) = (self.stock.sight.found(space.gpu)?.gpu.as_ref()?, &space.card.kinds[spot.kind]);
+        let is_it = |vf: &&Vf| named.map_or(!self.used.contains(&vf.address), |named| named == vf.address);
+        let vf = if gpu.catalogue.as_ref()?.sriov {
+            Some(self.stock.free_vfs(gpu).into_iter().find(is_it)?)
+        } else {
+            None
+        };
+        self.used.extend(vf.map(|vf| vf.address));
+        self.counters.devices += 1;
+        let card = gpu.serial.clone().unwrap_or_else(|| gpu.address.to_string());
+        Some(Device {
+            gpu: gpu.address,
+            vf: vf.map(|vf| vf.index),
+            parent: vf.map_or(gpu.address, |vf| vf.address),
+            uuid: derived_uuid(&format!("{card}/{}/{}", self.now, self.counters.devices)),
+            interface: gpu.interface,
+            type_id: kind.id.clone(),
+            type_name: kind.name.clone(),
+            memory_mib: kind.mib,
+            start: spot.start,
+            stage: Stage::ToMake,
+            fault: None,
+        })
+    }
+
+    pub fn devices(&mut self, spots: &[Spot]) -> Option<Vec<Device>> {
+        spots.iter().map(|spot| self.device(spot, None)).collect()
+    }
+}

@@ -1,0 +1,42 @@
+//! What the pools have handed out of each GPU. The daemon derives these files from its database. Every run reads
+//! them, so a pool's GPUs converge without the daemon, and without the database.
+
+use std::collections::BTreeMap;
+
+use super::store::{self, load_checked, save_document};
+use crate::host::Root;
+use crate::model::{Definition, Layout, Located, PciAddress, Place, Problem, Selector, VgpuWish, Wish};
+
+fn name(gpu: PciAddress) -> String {
+    format!("pools/{gpu}.json")
+}
+
+pub fn read(root: &Root, gpu: PciAddress) -> Result<Layout, Problem> {
+    let check = |layout: &Layout| {
+        store::is_sound(layout).then_some(()).ok_or("it describes no layout that a GPU could have")
+    };
+    let remedy = "the daemon writes it anew".to_owned();
+    load_checked(root, &name(gpu), check)
+        .map(Option::unwrap_or_default)
+        .map_err(|problem| Problem { remedy, ..problem })
+}
+
+/// An empty layout needs no file.
+pub fn write(root: &Root, gpu: PciAddress, layout: &Layout) -> Result<(), Problem> {
+    save_document(root, &name(gpu), Some(layout).filter(|layout| **layout != Layout::default()))
+}
+
+/// One that is damaged holds its own GPU at the last applied layout.
+pub(super) fn load(root: &Root, gpus: impl Iterator<Item = PciAddress>) -> BTreeMap<PciAddress, Definition> {
+    let wish = |layout| {
+        let vgpus = Located { value: VgpuWish::Pooled(layout), place: Place::default() };
+        Some(Wish { vgpus, mig_devices: None, params: None, scheduler: None })
+    };
+    let definition = |gpu| Definition {
+        place: Place::default(),
+        selector: Selector::Address(gpu),
+        hostname: None,
+        wish: read(root, gpu).map(wish).map_err(|problem| vec![problem]),
+    };
+    gpus.map(|gpu| (gpu, definition(gpu))).collect()
+}
