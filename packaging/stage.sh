@@ -26,6 +26,7 @@ install -D -m 644 -t "$doc/docs" docs/*.md
 install -D -m 644 -t "$doc/config" config/*.toml
 install -D -m 644 -t "$doc/docs" docs/openapi.json
 install -D -m 644 -t "$root/usr/share/vgpuctl" systemd/network.conf packaging/prometheus/alerts.yml
+install -D -t "$root/usr/share/vgpuctl" packaging/pools/detach-guests
 install -d "$root/etc/vgpuctl/config.d"
 "$binary" __generate "$root/usr/share"
 gzip -9n "$root"/usr/share/man/man1/*

@@ -1,11 +1,14 @@
-//! Lets the benchmark time the planner by itself.
+//! Lets the benchmark time the planner and the scheduler by themselves.
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::time::Duration;
 
 use crate::config::Config;
 use crate::model::{Domain, Gpu, Guest, LiveInstance, LiveVgpu, Record, Usage, VfioNodes};
 use crate::plan::{self, Goal, Situation};
+use crate::pool::schedule::schedule;
+use crate::pool::{Ask, Book, Owner, Sight, Stock, Time, User, requests, room};
 use crate::reconcile::{self, Request};
 use crate::sim::Sim;
 
@@ -82,5 +85,58 @@ impl PaperGpu {
             ..self.gpu.clone()
         };
         Some(Self { gpu, record: Record { applied: layout, ..self.record.clone() }, usage: Usage::default() })
+    }
+}
+
+/// A pool with every GPU of a simulated host, which must have been applied.
+pub struct PaperPool {
+    sight: Sight,
+    book: Book,
+}
+
+impl PaperPool {
+    pub fn of_simulated(dir: &Path) -> Option<Self> {
+        let (host, config) =
+            (Sim::open(dir).ok()?.host(), Config::from_text("[[pools]]\nname = 'a'\nmatch.model = '*'"));
+        let report = reconcile::run(&host, &config, &Request::default(), &|_| {});
+        Some(Self { sight: Sight::new(&host, &config, report, &[]), book: Book::default() })
+    }
+
+    pub fn enqueue(&mut self, type_name: &str, size: u32, priority: u32, duration: Duration) -> Option<u64> {
+        let owner = Owner::local(priority, "a user");
+        let (type_name, size, priority) = (Some(type_name.to_owned()), Some(size), Some(priority));
+        let order = requests::Order {
+            type_name,
+            size,
+            priority,
+            duration: Some(duration),
+            may_evict: Some(true),
+            ..Default::default()
+        };
+        let user = User { owner, is_administrator: true, accounts: Vec::new() };
+        requests::submit(&mut self.book, &self.sight, Time::default(), &user, &order).ok()
+    }
+
+    fn stock(&self) -> Stock<'_> {
+        Stock::of(&self.sight.pools[0], &self.book, &self.sight)
+    }
+
+    /// One scheduling pass. Says how many start or get an estimate.
+    pub fn pass(&self) -> usize {
+        let decision = schedule(self.stock().situation(Time::default()));
+        decision.starts.len() + decision.waiting.iter().filter(|(_, start)| start.is_some()).count()
+    }
+
+    /// How many are placed, if one arrives in each step, stays so many steps, and is turned away when there is no room.
+    pub fn admitted(&self, trace: &[(&str, usize)]) -> usize {
+        let stock = self.stock();
+        let mut spaces = stock.spaces.clone();
+        let admit = |(now, (type_name, _)): (usize, &(&str, usize))| {
+            spaces.iter_mut().for_each(|space| space.release(|holder| holder + trace[holder].1 <= now));
+            let (want, _) =
+                stock.want(&Ask { size: 1, type_name: Some((*type_name).to_owned()), ..Ask::default() });
+            room::place(&spaces, &want, &|_| true).map(|spots| room::occupy(&mut spaces, Some(now), &spots))
+        };
+        trace.iter().enumerate().filter_map(admit).count()
     }
 }

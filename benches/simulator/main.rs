@@ -5,6 +5,7 @@
 mod daemon;
 mod host;
 mod placement;
+mod queue;
 mod readers;
 #[allow(dead_code, reason = "the VM's benchmark uses the rest")]
 #[path = "../table.rs"]
@@ -44,6 +45,13 @@ fn main() -> ExitCode {
             cases.push(format!("The hardest {kind} placement: {}", case.description));
         }
     }
+    let queues = LazyLock::new(|| [1000, 10_000].map(queue::queued));
+    table.compare(
+        "A scheduling pass over 10,000 requests, against 1,000",
+        (15, Unit::Seconds, AtMost(Some(15.0))),
+        |ours| queue::time_pass(&queues[usize::from(ours)]),
+    );
+    cases.extend(table.wants("scheduling: admissions").then(queue::admissions));
     let name = "p99 of 64 readers during an apply, against none";
     if table.wants(name) {
         readers::measure(&small, &mut table, name);

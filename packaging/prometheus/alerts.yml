@@ -71,3 +71,16 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Guest {{ $labels.guest }} on {{ $labels.instance }} has filled its framebuffer.
+
+      - alert: VgpuctlHoldOverdue
+        expr: vgpuctl_pool_requests{state="overdue"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A guest keeps a device of the pool {{ $labels.pool }} on {{ $labels.instance }} beyond its time.
+
+      - alert: VgpuctlDeviceQuarantined
+        expr: vgpuctl_pool_quarantined_devices > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The pool {{ $labels.pool }} on {{ $labels.instance }} has a device in quarantine.

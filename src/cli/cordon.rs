@@ -28,6 +28,10 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
         gpu,
         Vec::from_iter(changed.then(|| format!("{why} {address}"))),
     );
+    if !config.pools.is_empty() {
+        // So that the daemon's pools go by it from now on.
+        crate::daemon::client::recheck(&context.host.root, &|_| {});
+    }
     let mut report = tell_nova(context, &config, why, Report { paused: seen.paused, ..Report::default() });
     if let Some(gpu) = gpu.filter(|gpu| !wanted && *gpu != address && seen.cordoned.contains(gpu)) {
         let message = format!("{address} stays withdrawn, since all of {gpu} is cordoned");

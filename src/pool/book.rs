@@ -10,7 +10,10 @@ use uuid::Uuid;
 use super::templates::Template;
 use super::{Owner, Time};
 use crate::history::Note;
-use crate::model::{DeviceRef, Interface, Name, PciAddress, Problem, TypeId, VfIndex, plural};
+use crate::model::{DeviceRef, Interface, Kind, Name, PciAddress, Problem, TypeId, VfIndex, plural};
+
+/// How long a holder is taken to stay that no look shows, and that only an attempt to remove its device has found.
+pub(super) const UNSEEN_HOLDER: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Book {
@@ -38,6 +41,8 @@ pub struct Partition {
     /// The request that holds it.
     pub request: Option<u64>,
     pub created: Time,
+    /// Grows with each that is placed.
+    pub serial: u64,
     /// Each group is a run of these.
     pub devices: Vec<Device>,
     pub groups: u32,
@@ -173,7 +178,7 @@ pub struct Ending {
     pub is_notified: bool,
     /// The end of the grace period.
     pub stop_at: Time,
-    /// When the stop action last ended.
+    /// When the stop action last ended, or the devices were last to be taken back.
     pub stopped: Option<Time>,
 }
 
@@ -237,13 +242,21 @@ impl std::fmt::Display for Ask {
 }
 
 impl Partition {
-    pub(super) fn new(name: Name, pool: &Name, owner: &Owner, devices: Vec<Device>, now: Time) -> Self {
+    pub(super) fn new(
+        name: Name,
+        pool: &Name,
+        owner: &Owner,
+        devices: Vec<Device>,
+        now: Time,
+        serial: u64,
+    ) -> Self {
         Self {
             name,
             pool: pool.clone(),
             owner: owner.clone(),
             request: None,
             created: now,
+            serial,
             devices,
             groups: 1,
             auto_reset: true,
@@ -267,6 +280,11 @@ impl Partition {
 
     pub fn memory_mib(&self) -> u64 {
         self.devices.iter().map(|device| device.memory_mib).sum()
+    }
+
+    /// The guests that stood in the way of the last operation.
+    pub fn refusals(&self) -> impl Iterator<Item = &Problem> {
+        self.errors.iter().filter(|problem| problem.kind == Kind::Blocked)
     }
 
     pub fn faults(&self) -> impl Iterator<Item = &Problem> {
@@ -302,6 +320,17 @@ impl Book {
     /// There is nothing for the keeper to see to.
     pub(super) fn is_dormant(&self) -> bool {
         self.partitions.is_empty() && self.requests.values().all(|request| request.phase == Phase::Ended)
+    }
+
+    pub(super) fn held_by<'a>(
+        &'a self,
+        owner: &'a Owner,
+        pool: &'a Name,
+    ) -> impl Iterator<Item = &'a Device> {
+        self.partitions
+            .values()
+            .filter(move |own| own.pool == *pool && own.owner.id == owner.id)
+            .flat_map(|own| &own.devices)
     }
 
     pub(super) fn quarantine(&mut self, pool: &Name, device: &Device, now: Time) {

@@ -9,8 +9,16 @@ use super::{Book, Sight, Time, User, store};
 use crate::host::Host;
 use crate::model::Problem;
 
-/// For each request that waited at the last pass: its place in its pool's queue, from 1, and its estimated start.
-pub type Outlook = BTreeMap<u64, (usize, Option<Time>)>;
+/// For each request that waited at the last pass.
+pub type Outlook = BTreeMap<u64, Prospect>;
+
+#[derive(Clone, Copy)]
+pub struct Prospect {
+    /// In its pool's queue, from 1.
+    pub place: usize,
+    pub start: Option<Time>,
+    pub is_at_quota: bool,
+}
 
 #[derive(Clone, Default)]
 pub struct Snapshot {

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
+use super::book::UNSEEN_HOLDER;
 use super::room::{self, Want};
 use super::{Book, Device, Operation, Partition, Sight, Stage, Standing, Stock, Time};
 use crate::config::Pool;
 use crate::host::xid::Xid;
-use crate::model::{Interface, Name, Problem, listed};
+use crate::model::{Interface, Kind, Name, Problem, listed};
 
 /// A partition that has been well for so long has all its resets again.
 const FORGIVEN: Duration = Duration::from_secs(3600);
@@ -93,7 +94,7 @@ fn strikes(xid: &Xid, device: &Device, pool: &Pool, sight: &Sight) -> bool {
 }
 
 /// The driver chooses a vGPU's slot, and its MIG instance among those that are free. An upgrade may change its interface.
-fn follow_driver(book: &mut Book, sight: &Sight) {
+pub fn follow_driver(book: &mut Book, sight: &Sight) {
     let mut devices: Vec<&mut Device> =
         book.partitions.values_mut().flat_map(|partition| &mut partition.devices).collect();
     for at in 0..devices.len() {
@@ -115,11 +116,12 @@ fn follow_driver(book: &mut Book, sight: &Sight) {
 }
 
 /// When the next reset that nobody asks for may begin.
-pub fn reset_due(partition: &Partition, pool: &Pool) -> Time {
+fn reset_due(partition: &Partition, pool: &Pool) -> Time {
     let backoff = partition
         .auto_resets
         .checked_sub(1)
         .map(|doublings| pool.auto_reset_backoff * (1 << doublings.min(10)));
+    let backoff = backoff.max(partition.refusals().next().map(|_| UNSEEN_HOLDER));
     partition.last_auto_reset.zip(backoff).map_or(Time::default(), |(last, backoff)| last + backoff)
 }
 
@@ -160,11 +162,9 @@ fn heal_one(book: &mut Book, sight: &Sight, partition: &mut Partition, now: Time
             format!("after {} automatic resets, {} is in quarantine", partition.auto_resets, listed(&faulty));
         book.notes.push(partition.note(None, &message));
         partition.operation = Operation::Failed;
-        partition.errors = vec![Problem::failed(
-            "quarantined",
-            message,
-            "reset the partition to try again, or with --relocatable to have it moved",
-        )];
+        partition.errors.retain(|problem| problem.kind == Kind::Blocked);
+        let remedy = "reset the partition to try again, or with --relocatable to have it moved";
+        partition.errors.insert(0, Problem::failed("quarantined", message, remedy));
         return Some(now);
     }
     // A guest keeps even a device that has failed, and the wait for it costs no reset.
@@ -176,6 +176,7 @@ fn heal_one(book: &mut Book, sight: &Sight, partition: &mut Partition, now: Time
     }
     (partition.operation, partition.auto_resets, partition.last_auto_reset) =
         (Operation::Healing, partition.auto_resets + 1, Some(now));
+    partition.errors.clear();
     for device in partition.devices.iter_mut().filter(|device| device.fault.is_some()) {
         device.stage = if device.stage == Stage::Made { Stage::ToClear } else { Stage::ToMake };
     }

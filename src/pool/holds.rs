@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::book::UNSEEN_HOLDER;
 use super::commands::{Chore, Errand};
 use super::schedule::schedule;
-use super::{Book, Ending, Operation, Outlook, Partition, Phase, Reason, Request, Sight, Stock, Time};
+use super::{
+    Book, Ending, Operation, Outlook, Partition, Phase, Prospect, Reason, Request, Sight, Stock, Time,
+};
 use crate::config::Pool;
-use crate::model::{Name, Problem, listed};
+use crate::model::{Kind, Name, Problem, listed};
 
 const KEPT_ENDED: usize = 1000;
 const FIRST_REQUEUE: Duration = Duration::from_secs(5);
@@ -186,7 +189,13 @@ impl Advance<'_> {
         else {
             return;
         };
-        let (now, blockers) = (self.now, self.sight.blockers(&partition.devices));
+        let (now, mut blockers) = (self.now, self.sight.blockers(&partition.devices));
+        let is_old_news = ending.stopped.is_none_or(|last| now.since(last) >= UNSEEN_HOLDER);
+        if is_old_news && partition.refusals().next().is_some() {
+            ending.stopped = None;
+            partition.errors.retain(|problem| problem.kind != Kind::Blocked);
+        }
+        blockers.extend(partition.refusals().cloned());
         ending.is_notified |= pool.notify.is_empty();
         let must_stop =
             ending.stopped.is_none_or(|last| !blockers.is_empty() && now.since(last) >= STOP_AGAIN);
@@ -198,7 +207,7 @@ impl Advance<'_> {
             self.chores.push(Chore::new(Errand::Stop, pool, request, &ending, partition, self.sight));
         } else if blockers.is_empty() {
             partition.begin(Operation::Forcing);
-            request.phase = Phase::Ending;
+            (request.phase, ending.stopped) = (Phase::Ending, Some(now));
         } else {
             if request.phase != Phase::Overdue {
                 book.notes.push(request.note(None, format!("overdue: {}", blockers[0])));
@@ -215,13 +224,16 @@ impl Advance<'_> {
         for pool in &self.sight.pools {
             let stock = Stock::of(pool, book, self.sight);
             let (decision, mut maker) = (schedule(stock.situation(now)), stock.maker(now));
-            let starts: Vec<_> =
-                decision.starts.iter().filter_map(|(id, spots)| Some((*id, maker.devices(spots)?))).collect();
+            let starts: Vec<_> = decision
+                .starts
+                .iter()
+                .filter_map(|(id, spots)| Some((*id, maker.devices(spots)?, maker.counters.devices)))
+                .collect();
             book.counters = maker.counters;
-            for (id, devices) in starts {
+            for (id, devices, serial) in starts {
                 let Some(request) = book.requests.get_mut(&id) else { continue };
                 let partition =
-                    Partition::new(Name::of_request(id), &pool.name, &request.owner, devices, now);
+                    Partition::new(Name::of_request(id), &pool.name, &request.owner, devices, now, serial);
                 request.phase = Phase::Starting;
                 book.partitions.insert(partition.name.clone(), Partition { request: Some(id), ..partition });
             }
@@ -233,9 +245,9 @@ impl Advance<'_> {
                 book.requests.insert(*id, victim);
                 self.wake_at(now);
             }
-            outlook.extend(
-                decision.waiting.into_iter().zip(1..).map(|((id, start), place)| (id, (place, start))),
-            );
+            outlook.extend(decision.waiting.into_iter().zip(1..).map(|((id, start), place)| {
+                (id, Prospect { place, start, is_at_quota: decision.at_quota.contains(&id) })
+            }));
         }
         let queued = book.requests.values().filter(|request| request.phase == Phase::Queued);
         queued

@@ -29,7 +29,7 @@ pub use access::{Owner, User};
 pub use book::{
     Ask, Book, Device, Ending, Operation, Partition, Phase, Quarantined, Reason, Request, Stage, Terms,
 };
-pub use desk::{Desk, Outlook, Snapshot};
+pub use desk::{Desk, Outlook, Prospect, Snapshot};
 pub use keeper::{Keeper, Runner};
 pub use sight::{Sight, Standing};
 pub use stock::Stock;

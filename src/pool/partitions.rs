@@ -39,8 +39,19 @@ pub(super) fn check_size(size: u32) -> Result<(), Problem> {
         .ok_or_else(|| bad_value(format!("{size} is no number of devices"), remedy))
 }
 
-/// Whether the quota could ever allow so much.
-pub(super) fn check_weight(pool: &Pool, (devices, mib): (u32, u64)) -> Result<(), Problem> {
+/// Whether the quota allows so many devices and MiB, beside those that the user has.
+pub(super) fn check_weight<'a>(
+    pool: &Pool,
+    asked: (u32, u64),
+    held: impl IntoIterator<Item = &'a Device>,
+) -> Result<(), Problem> {
+    let (devices, mib) =
+        held.into_iter().fold(asked, |(count, mib), device| (count + 1, mib + device.memory_mib));
+    let remedy = if pool.quota.allows(asked.0, asked.1) {
+        "give something back first"
+    } else {
+        "ask for less, or ask the operator for more"
+    };
     let limits = [
         pool.quota.devices.map(|most| format!("{most} devices")),
         pool.quota.memory_gb.map(|most| format!("{most} GB")),
@@ -53,7 +64,7 @@ pub(super) fn check_weight(pool: &Pool, (devices, mib): (u32, u64)) -> Result<()
     pool.quota
         .allows(devices, mib)
         .then_some(())
-        .ok_or_else(|| Problem::invalid("over-quota", message, "ask for less, or give something back first"))
+        .ok_or_else(|| Problem::invalid("over-quota", message, remedy))
 }
 
 pub fn find<'a>(book: &'a Book, user: &User, name: &Name) -> Result<&'a Partition, Problem> {
@@ -115,7 +126,14 @@ pub fn create(
             Err(problem) => refusals.push(problem),
             Ok(devices) => {
                 book.counters = maker.counters;
-                let new = Partition::new(order.name.clone(), &pool.name, &user.owner, devices, now);
+                let new = Partition::new(
+                    order.name.clone(),
+                    &pool.name,
+                    &user.owner,
+                    devices,
+                    now,
+                    book.counters.devices,
+                );
                 let new = Partition {
                     groups: order.groups,
                     auto_reset: order.auto_reset,
@@ -147,7 +165,10 @@ fn cut(
 ) -> Result<Vec<Device>, Problem> {
     let pool = stock.pool;
     let (want, vfs) = match devices {
-        Devices::Like(ask) => stock.misfit(ask).map_or_else(|| Ok((stock.want(ask).0, Vec::new())), Err)?,
+        Devices::Like(ask) => {
+            let (want, weight) = stock.misfit(ask).map_or_else(|| Ok(stock.want(ask)), Err)?;
+            check_weight(pool, weight, []).map(|()| (want, Vec::new()))?
+        }
         Devices::Named(all) => exactly(stock, sight, all)?,
     };
     let spots = schedule::place_beside_queue(stock.situation(now), &want).map_err(|refusal| {
@@ -172,10 +193,8 @@ fn cut(
         })
     };
     let devices = spots.iter().enumerate().map(device).collect::<Result<Vec<_>, _>>()?;
-    let own =
-        book.partitions.values().filter(|other| other.pool == pool.name && other.owner.id == user.owner.id);
-    let all = own.flat_map(|other| &other.devices).chain(&devices);
-    check_weight(pool, all.fold((0, 0), |(count, mib), device| (count + 1, mib + device.memory_mib)))?;
+    let weight = (devices.len() as u32, devices.iter().map(|device| device.memory_mib).sum());
+    check_weight(pool, weight, book.held_by(&user.owner, &pool.name))?;
     Ok(devices)
 }
 

@@ -6,7 +6,7 @@ use super::access::not_found;
 use super::partitions::{bad_value, check_size, check_weight, wrong_state};
 use super::{Ask, Book, Ending, Phase, Reason, Request, Sight, Stock, Terms, Time, User, room, templates};
 use crate::config::{LONGEST_HOLD, PRIORITIES, Pool};
-use crate::model::{Name, Problem};
+use crate::model::{Name, Problem, TypeRef};
 
 pub const MAX_OPEN: usize = 10_000;
 /// Unless the quota says otherwise. It keeps one user from filling the queue.
@@ -84,13 +84,18 @@ impl Order {
         }
         // A type says it all, so the template's shape and memory give way to it.
         let shape = template.filter(|_| self.type_name.is_none());
+        let catalogues = sight.report.gpus.iter().filter_map(|found| found.gpu.as_ref()?.catalogue.as_ref());
+        let is_type = |text: &&String| {
+            catalogues.flat_map(|own| &own.types).any(|kind| TypeRef::new(text).names(&kind.id, &kind.name))
+        };
+        let saved_type = shape.map(|own| &own.shape).filter(is_type);
         let ask = Ask {
             size: self.size.or(template.map(|own| own.size)).unwrap_or(1),
-            type_name: self.type_name.clone(),
+            type_name: self.type_name.as_ref().or(saved_type).cloned(),
             model: self
                 .model
                 .clone()
-                .or(shape.map(|own| own.shape.clone()))
+                .or(shape.filter(|_| saved_type.is_none()).map(|own| own.shape.clone()))
                 .filter(|model| !model.trim().is_empty()),
             memory_gb: self.memory_gb.or(shape.map(|own| own.memory_gb)).filter(|gigabytes| *gigabytes > 0),
         };
@@ -133,7 +138,7 @@ impl Order {
 fn admit(stock: &Stock<'_>, book: &Book, user: &User, ask: &Ask, terms: &Terms) -> Result<bool, Problem> {
     let (pool, (want, weight)) = (stock.pool, stock.want(ask));
     stock.misfit(ask).map_or(Ok(()), Err)?;
-    check_weight(pool, weight)?;
+    check_weight(pool, weight, [])?;
     check_rank(pool, terms.priority)?;
     if let Some(most) = pool.quota.duration.filter(|most| terms.duration > *most) {
         return Err(over_quota(pool, format!("holds of up to {}", humantime::format_duration(most))));

@@ -4,7 +4,7 @@
 //! earliest time at which holds have made room for it, and a later one starts only if that promise still holds.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::time::Duration;
 
 use super::room::{self, Space, Spot, Want};
@@ -53,6 +53,8 @@ pub struct Decision {
     /// Those that still wait, in order, each with its estimated start. It has none while it needs room that
     /// no hold is known to free.
     pub waiting: Vec<(u64, Option<Time>)>,
+    /// Those of them whose owners hold as much as the quota allows.
+    pub at_quota: BTreeSet<u64>,
 }
 
 pub fn schedule(situation: Situation<'_>) -> Decision {
@@ -193,6 +195,7 @@ impl<'a> Pass<'a> {
         let (now, quota) = (self.situation.now, &self.situation.quota);
         let is_within =
             self.holdings.get(waiting.owner).unwrap_or(&Holdings::default()).allow(quota, waiting.weight);
+        self.decision.at_quota.extend((!is_within).then_some(waiting.id));
         // One that no amount of room would start is promised none.
         if waiting.not_before > now || !is_within {
             return false;

@@ -57,6 +57,7 @@ impl<'a> Stock<'a> {
             .map(|entry| &entry.device)
             .filter(|device| device.gpu == gpu.address);
         space.is_closed = !matches!(self.sight.standing(gpu.address), Standing::Served)
+            || self.sight.report.cordoned.contains(&gpu.address)
             || quarantined.any(|device| device.fault.as_ref().is_some_and(|fault| fault.is_of_gpu));
 
         let own: Vec<_> = self.book.devices().filter(|(_, device)| device.gpu == gpu.address).collect();
@@ -97,6 +98,7 @@ impl<'a> Stock<'a> {
         let is_free = |vf: &&Vf| {
             vf.ready
                 && !taken.contains(&vf.address)
+                && !self.sight.report.cordoned.contains(&vf.address)
                 && !self.sight.report.usage.is_named(DeviceRef::Pci(vf.address))
         };
         let mut free: Vec<&Vf> = gpu.vfs.iter().filter(is_free).collect();
@@ -184,6 +186,13 @@ impl<'a> Stock<'a> {
                 (
                     "it offers no such type".to_owned(),
                     guess.unwrap_or_default() + "`vgpuctl pool devices` lists its types",
+                )
+            }
+            (Some(typed), true) if ask.model.is_none() => {
+                let mib = self.kinds().filter(|kind| names(typed, kind)).map(|kind| kind.mib).max();
+                (
+                    format!("that type has {} GB", mib.unwrap_or(0).div_ceil(1024)),
+                    "ask for a type, or for memory".to_owned(),
                 )
             }
             _ => {

@@ -2,7 +2,7 @@
 //!
 //! One partition is worked on at a time, so that a rollback undoes nobody else's change.
 
-use super::{Book, Device, Operation, Partition, Sight, Stage, Standing, Time};
+use super::{Book, Device, Operation, Partition, Sight, Stage, Standing, Time, heal};
 use crate::config::Pool;
 use crate::model::{
     DeviceRef, Gpu, Layout, MigInstance, Name, Params, Part, PciAddress, Problem, Span, Vgpu,
@@ -34,14 +34,13 @@ impl Task {
         Some(Self { name: partition.name.clone(), stage })
     }
 
-    /// Removals come first, and then the oldest.
+    /// The driver gives a vGPU the first free slot. So devices are made in the order in which they were placed, and
+    /// before any is removed that was there at the time.
     pub fn next(book: &Book, sight: &Sight) -> Option<Self> {
         let tasks =
             book.partitions.values().filter_map(|partition| Some((Self::of(partition, sight)?, partition)));
         tasks
-            .min_by_key(|(task, partition)| {
-                (task.stage != Stage::ToClear, partition.created, partition.request)
-            })
+            .min_by_key(|(task, partition)| (task.stage == Stage::ToClear, partition.serial))
             .map(|(task, _)| task)
     }
 
@@ -174,6 +173,7 @@ pub fn conclude(book: &mut Book, sight: &Sight, task: &Task, tried: &[Device], n
     } else {
         book.partitions.remove(&task.name);
     }
+    heal::follow_driver(book, sight);
     if task.stage == Stage::ToMake { left } else { Vec::new() }
 }
 
@@ -213,6 +213,8 @@ fn after_clearing(
     }
     if is_refused {
         // A guest has come since it was asked for. What has gone is made again.
+        partition.auto_resets =
+            partition.auto_resets.saturating_sub(u32::from(operation == Operation::Healing));
         partition.operation = Operation::Idle;
         book.notes.push(partition.note(None, format!("left as it was: {}", blockers[0])));
         partition.errors = blockers;

@@ -76,7 +76,7 @@ impl PoolResource {
                 .collect(),
             requests: Phase::OPEN.into_iter().map(|phase| (phase.name(), in_phase(phase))).collect(),
             next_start: queued
-                .filter_map(|request| outlook.get(&request.id)?.1)
+                .filter_map(|request| outlook.get(&request.id)?.start)
                 .min()
                 .map(|time| time.to_string()),
             quota: QuotaResource {

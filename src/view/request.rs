@@ -71,8 +71,22 @@ impl RequestResource {
                 .filter(|fault| !request.errors.contains(fault))
                 .cloned(),
         );
-        problems.extend(sight.blockers(devices.iter().filter(|_| request.phase == Phase::Overdue)));
+        if let Some(partition) = partition.filter(|_| request.phase == Phase::Overdue) {
+            let blockers = sight.blockers(devices);
+            problems.extend(if blockers.is_empty() {
+                partition.refusals().cloned().collect()
+            } else {
+                blockers
+            });
+        }
         problems.extend(sight.halt.clone().filter(|_| request.phase != Phase::Ended));
+        if outlook.is_some_and(|own| own.is_at_quota) {
+            problems.push(Problem::warning(
+                "over-quota",
+                "it waits for its owner's quota",
+                "give something back first",
+            ));
+        }
         if is_queued && sight.pools.iter().all(|pool| pool.name != request.pool) {
             problems.push(Problem::warning(
                 "no-pool",
@@ -98,8 +112,8 @@ impl RequestResource {
             may_evict: request.terms.may_evict,
             requeue_on_failure: request.terms.requeue_on_failure,
             requeues: request.requeues,
-            position: outlook.map(|(position, _)| *position),
-            estimated_start: text(outlook.and_then(|(_, start)| *start)),
+            position: outlook.map(|own| own.place),
+            estimated_start: text(outlook.and_then(|own| own.start)),
             submitted: request.submitted.to_string(),
             started: text(request.started),
             expires: text(request.expires()),

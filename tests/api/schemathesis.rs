@@ -4,16 +4,16 @@ use crate::harness::{Host, checkout, items};
 use crate::http::{ADMIN_TOKEN, Served};
 use crate::tool;
 
-/// No schema can say which GPUs a host has, how they can be cut, or how many jobs are waiting.
+/// No schema can say which GPUs a host has, how they can be cut, what is taken, or how many jobs are waiting.
 const SETTINGS: &str = r#"
 [checks.positive_data_acceptance]
-expected-statuses = ["2xx", "404", "422", "429"]
+expected-statuses = ["2xx", "404", "409", "422", "429"]
 "#;
 
 #[test]
 fn schemathesis_finds_nothing() {
     let host = Host::simulated("");
-    let served = Served::start(&host, "");
+    let served = Served::start(&host, "[[pools]]\nname = 'lab'\ngpus = ['0000:17:00.0']\n");
     let administrator = served.stranger().with_token(ADMIN_TOKEN);
     administrator.run_job("GpuCreatePartition", serde_json::json!({"partitionCount": 4}));
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");

@@ -57,7 +57,12 @@ fn copies(host: &Host, count: usize, name: impl Fn(usize) -> String, content: &s
 
 fn with_drop_ins(count: usize, content: &str) -> Host {
     let host = Host::simulated("");
-    copies(&host, count, |n| format!("etc/vgpuctl/config.d/{n:04}.toml"), content);
+    let name = |n| format!("etc/vgpuctl/config.d/{n:04}.toml");
+    copies(&host, count, name, content);
+    for n in (0..count).filter(|_| content.contains("{n}")) {
+        std::fs::remove_file(host.path(&name(n))).unwrap();
+        host.write(&name(n), content.replace("{n}", &n.to_string()));
+    }
     host
 }
 
@@ -90,7 +95,7 @@ fn the_files_of_a_config_are_limited_together() {
     capped(&with_drop_ins(1024, &comment), "plan").exits(2).says("0004.toml the config is larger than 4 MiB");
     capped(&with_drop_ins(1025, ""), "plan").exits(2).says("more than 1024 config files");
     for (key, entry) in [
-        ("pools", "[[pools]]\nname = 'a'\ngpus = []"),
+        ("pools", "[[pools]]\nname = 'p{n}'\ngpus = []"),
         ("domain_dirs", "host.domain_dirs = '/a'"),
         ("stop_units", "host.stop_units = 'a'"),
         ("classes", "nova.classes.700 = 'VGPU'"),

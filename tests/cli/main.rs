@@ -22,6 +22,7 @@ mod nova;
 mod nova_check;
 mod nova_files;
 mod nova_guard;
+mod pools;
 mod reference;
 mod running;
 mod service;

@@ -28,10 +28,7 @@ fn users_have_their_roles_and_tcp_takes_the_drop_in() {
     machine.configure(NO_POLLING);
     machine.install();
     machine.sh("groupadd gpu-admins; useradd --groups gpu-admins alice");
-    let as_user = |user: &str, arguments: &str| {
-        machine
-            .run(&format!("setpriv --reuid {user} --regid nogroup --clear-groups vgpuctl --json {arguments}"))
-    };
+    let as_user = |user: &str, arguments: &str| machine.vgpuctl_as(user, arguments);
     for change in ["job create-partition 2", "apply"] {
         problem(&as_user("alice", change).exits(1).json(), "forbidden");
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::machine::Machine;
+use crate::machine::{Machine, Ran};
 
 pub const REFERENCE: &str = include_str!("../../config/reference.toml");
 pub const MIG_GPU: &str = "0000:17:00.0";
@@ -86,6 +86,10 @@ impl Machine {
     pub fn install(&self) {
         self.sh("dpkg --install /share/vgpuctl.deb");
         self.wait_for("systemctl is-active vgpuctl");
+    }
+
+    pub fn vgpuctl_as(&self, user: &str, arguments: &str) -> Ran {
+        self.run(&format!("setpriv --reuid {user} --regid nogroup --clear-groups vgpuctl --json {arguments}"))
     }
 
     pub fn configure(&self, config: &str) {

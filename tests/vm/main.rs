@@ -17,5 +17,6 @@ mod mdevctl;
 mod nova;
 mod nvml;
 mod package;
+mod pools;
 mod repair;
 mod sysfs;

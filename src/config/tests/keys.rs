@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::config::NovaRelease;
+use crate::config::{Account, NovaRelease, Pool, Quota};
 use crate::model::{Glob, Matcher};
 
 #[test]
@@ -112,4 +112,55 @@ fn a_pool_has_addresses_or_a_match() {
     let addresses = ["0000:17:00.0", "0000:65:00.0"].map(|text| Selector::Address(text.parse().unwrap()));
     assert_eq!((lab.name.as_str(), &lab.selectors[..]), ("lab", &addresses[..]));
     assert!(rest.name.as_str() == "rest" && matches!(rest.selectors[..], [Selector::Match(_)]));
+}
+
+#[test]
+fn each_key_of_a_pool_is_read() {
+    let config = Config::from_text(
+        r#"[[pools]]
+           name = "lab"
+           gpus = []
+           users = ["alice", 1001]
+           groups = "ml"
+           clients = ["ci"]
+           types = ["T4-4Q", 231]
+           mixed_sizes = false
+           quota = { devices = 1, memory_gb = 2, requests = 3, duration = "7d", priority = 200 }
+           grace = 0
+           notify = ["/a", "b c"]
+           stop = "/d"
+           command_deadline = "1m"
+           idle_percent = 4
+           max_requeues = 5
+           max_auto_resets = 6
+           auto_reset_backoff = "7s"
+           fatal_xids = []"#,
+    );
+    assert_problems(&config, &[]);
+    let (pool, seconds) = (&config.pools[0], Duration::from_secs);
+    let accounts =
+        vec![Account::User("alice".into()), Account::User("1001".into()), Account::Group("ml".into())];
+    let expected = Pool {
+        accounts,
+        clients: vec!["ci".into()],
+        mixed_sizes: false,
+        quota: Quota {
+            devices: Some(1),
+            memory_gb: Some(2),
+            requests: Some(3),
+            duration: Some(seconds(604_800)),
+            priority: Some(200),
+        },
+        grace: seconds(0),
+        notify: vec!["/a".into(), "b c".into()],
+        stop: ["/bin/sh", "-c", "/d"].map(String::from).into(),
+        command_deadline: seconds(60),
+        idle_percent: 4,
+        max_requeues: 5,
+        max_auto_resets: 6,
+        auto_reset_backoff: seconds(7),
+        fatal_xids: Vec::new(),
+        ..pool.clone()
+    };
+    assert_eq!((pool, pool.types.len()), (&expected, 2));
 }

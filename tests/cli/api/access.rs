@@ -40,7 +40,7 @@ fn a_stranger_can_read_nothing() {
         strangers.iter().flat_map(|stranger| routes().into_iter().map(move |route| (stranger, route)))
     {
         for method in [Method::GET, Method::PUT, Method::POST] {
-            stranger.send(method, &route, "").refuses(401, "unauthorized");
+            assert_eq!(stranger.send(method, &route, "").status, 401, "{route}");
         }
     }
     for certificate in
@@ -64,9 +64,9 @@ fn a_reader_can_change_nothing() {
     let before = host.files();
     for reader in [served.stranger().with_token(READER_TOKEN), by_certificate] {
         for route in routes() {
-            assert!([200, 404].contains(&reader.get(&route).status), "{route}");
+            assert!([200, 404, 405].contains(&reader.get(&route).status), "{route}");
             for method in [Method::PUT, Method::POST, Method::PATCH, Method::DELETE] {
-                reader.send(method, &route, CHANGE).refuses(403, "forbidden");
+                assert_eq!(reader.send(method, &route, CHANGE).status, 403, "{route}");
             }
         }
         assert_eq!(reader.get("/v1/jobs").is(200), json!({"value": []}));

@@ -210,7 +210,7 @@ fn plan_names_a_job_s_definition_the_operator_s_shadow_it_and_unmanage_deletes_i
 
     for (config, state) in [
         ("[[vgpu_definitions]]\nmatch.model = '*'\nequal_vgpus = 2", "pending"),
-        ("[[pools]]\nname = 'lab'\nmatch.model = '*'", "orphaned"),
+        ("[[pools]]\nname = 'lab'\nmatch.model = '*'", "pending"),
     ] {
         host.configure(config);
         let gpu = host.json("plan", 0)["gpus"][1].take();

@@ -197,3 +197,17 @@ fn force_gets_past_the_driver_and_not_past_a_guest() {
     );
     assert_eq!(lab.create(0, &partition("next", 1, "T4-16Q")).unwrap_err()[0].code, "no-room");
 }
+
+#[test]
+fn a_holder_that_no_look_finds_costs_no_reset_either() {
+    let mut lab = Lab::ready(Rig::of("t4"), "max_auto_resets = 1");
+    let device = lab.make(partition("held", 1, "T4-16Q"))[0];
+    lab.rig.hold_unseen(device);
+    lab.rig.edit(|state| state.report_xid(first(), None, 79));
+    lab.pass(1000);
+    assert_eq!(lab.progress("held"), (Operation::Idle, 0));
+    lab.rig.edit(|state| state.stop_processes(|_| true));
+    lab.pass(300);
+    let healed = lab.partition(&name("held"));
+    assert_eq!((healed.auto_resets, healed.faults().count(), healed.refusals().count()), (1, 0, 0));
+}

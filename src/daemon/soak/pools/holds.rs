@@ -54,7 +54,7 @@ impl Lab {
 fn a_hold_expires_by_notice_grace_and_stop_and_the_next_starts_when_it_was_told() {
     let mut lab = t4("");
     let (holder, next) = (lab.ask(0, order("T4-16Q", 101, 600)), lab.ask(1, order("T4-16Q", 101, 600)));
-    let (device, estimate) = (lab.device(holder), lab.snapshot().outlook[&next].1.unwrap());
+    let (device, estimate) = (lab.device(holder), lab.snapshot().outlook[&next].start.unwrap());
     lab.give_to_guest("render", device);
     lab.pass(599);
     assert_eq!((lab.state(holder), lab.commands()), ((Phase::Holding, None), vec![]));
@@ -79,7 +79,10 @@ fn a_hold_whose_guest_only_shuts_off_is_overdue_and_keeps_its_device() {
     lab.rig.stop_guest("render");
     lab.pass(300);
     assert_eq!((lab.state(holder).0, lab.state(next).0), (Phase::Overdue, Phase::Queued));
-    assert_eq!((lab.rig.devices(first()), lab.snapshot().outlook[&next].1), (vec![lab.device(holder)], None));
+    assert_eq!(
+        (lab.rig.devices(first()), lab.snapshot().outlook[&next].start),
+        (vec![lab.device(holder)], None)
+    );
     assert_eq!(lab.commands(), ["/notify", "/stop", "/stop"]);
     lab.rig.delete_guest("render");
     let waited = lab.wait(10);
@@ -179,4 +182,16 @@ fn a_user_at_the_quota_waits_and_holds_up_nobody() {
     }
     lab.pass(90);
     assert_eq!(lab.state(second).0, Phase::Holding);
+}
+
+#[test]
+fn a_holder_that_no_look_finds_makes_a_hold_overdue_too() {
+    let mut lab = t4("");
+    let id = lab.ask(0, order("T4-16Q", 101, 60));
+    lab.rig.hold_unseen(lab.device(id));
+    lab.pass(1000);
+    assert_eq!((lab.state(id).0, lab.rig.devices(first())), (Phase::Overdue, vec![lab.device(id)]));
+    lab.rig.edit(|state| state.stop_processes(|_| true));
+    lab.pass(310);
+    assert_eq!(lab.state(id).0, Phase::Ended);
 }

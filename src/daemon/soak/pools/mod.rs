@@ -136,7 +136,7 @@ impl Lab {
             let Some(after) = left.checked_sub(rest) else { return Ok(()) };
             (left, runs) = (after, if rest.is_zero() { runs + 1 } else { 0 });
             if runs > 200 {
-                return broken("the daemon rests", format!("{:#?}", self.snapshot().book));
+                return broken("the daemon rests", format!("{:?}", self.snapshot().book));
             }
             self.run(|engine| {
                 if engine.time_left().is_none() { engine.repair(None, None) } else { engine.tend_pools() }

@@ -79,10 +79,13 @@ impl Lab {
             book.partitions.values().flat_map(|own| own.devices.iter().map(move |device| (own, device)))
         {
             let vf = device.vf.map(|_| device.parent.to_string());
-            let place = device.start.map(|start| format!("{} at {start}", device.gpu));
+            let place = device
+                .start
+                .filter(|_| device.stage == Stage::Made)
+                .map(|start| format!("{} at {start}", device.gpu));
             for name in [Some(device.uuid.to_string()), vf, place].into_iter().flatten() {
                 require(names.insert(name.clone()), "no device is in two partitions", || {
-                    format!("{name}: {book:#?}")
+                    format!("{name}: {book:?}")
                 })?;
             }
             let (count, mib) = used.entry(&partition.owner.id).or_insert((0, 0));
@@ -109,7 +112,7 @@ impl Lab {
         let Some(ending) = request.ending.as_ref().filter(|_| earlier.ending.is_none()) else {
             return Ok(());
         };
-        let detail = || format!("at {}: {request:#?}", after.time);
+        let detail = || format!("at {}: {request:?}", after.time);
         match ending.reason {
             Reason::Evicted => {
                 self.count("evictions");
@@ -163,7 +166,7 @@ impl Lab {
         let uuids = |own: &Partition| Vec::from_iter(own.devices.iter().map(|device| device.uuid));
         if partition.is_some_and(|own| !own.devices.is_empty() && uuids(own) != uuids(earlier)) {
             self.count("moves");
-            require(earlier.relocatable, "only a relocatable partition moves", || format!("{earlier:#?}"))?;
+            require(earlier.relocatable, "only a relocatable partition moves", || format!("{earlier:?}"))?;
         }
         let is_taken_back = earlier.is_at_rest() && matches!(operation, None | Some(Operation::Forcing));
         let request = earlier
@@ -172,7 +175,7 @@ impl Lab {
             .filter(|_| is_taken_back && !earlier.devices.is_empty());
         let is_over = |own: &Request| own.ending.as_ref().is_some_and(|ending| ending.stop_at <= after.time);
         require(request.is_none_or(is_over), "a hold keeps its devices through its grace", || {
-            format!("{request:#?}")
+            format!("{request:?}")
         })
     }
 
@@ -195,9 +198,13 @@ impl Lab {
     pub(super) fn check_stored(&self, known: &Book) -> Verdict {
         let stored = pool::stored(&self.rig.host.root).unwrap();
         let has_all = self.ledger.acknowledged.iter().all(|id| stored.requests.contains_key(id));
-        require(has_all && stored == *known, "nothing that was acknowledged is lost", || {
-            format!("{stored:#?}\n{known:#?}")
-        })
+        let as_json =
+            |book: &Book| serde_json::to_value((&book.partitions, &book.requests, &book.quarantine)).unwrap();
+        require(
+            has_all && as_json(&stored) == as_json(known),
+            "nothing that was acknowledged is lost",
+            || format!("{stored:?}\n{known:?}"),
+        )
     }
 
     /// With no fault and no guest left, each partition is whole, or says that it has failed.
@@ -211,10 +218,10 @@ impl Lab {
         for own in book.partitions.values() {
             let is_well = own.operation == Operation::Failed
                 || own.operation == Operation::Idle && own.devices.iter().all(exists);
-            require(is_well, "partitions recover", || format!("{own:#?}"))?;
+            require(is_well, "partitions recover", || format!("{own:?}"))?;
         }
         let overdue = book.requests.values().find(|own| own.phase == Phase::Overdue);
-        require(overdue.is_none(), "a hold ends once its guest has gone", || format!("{overdue:#?}"))
+        require(overdue.is_none(), "a hold ends once its guest has gone", || format!("{overdue:?}"))
     }
 
     pub(super) fn check_empty(&self) -> Verdict {
@@ -222,12 +229,8 @@ impl Lab {
         let left: Vec<String> =
             (self.gpus.iter().flat_map(|gpu| self.rig.devices(*gpu)).map(|device| device.to_string()))
                 .chain(book.partitions.keys().map(Name::to_string))
-                .chain(
-                    book.requests.values().filter(|own| own.ended.is_none()).map(|own| format!("{own:#?}")),
-                )
+                .chain(book.requests.values().filter(|own| own.ended.is_none()).map(|own| format!("{own:?}")))
                 .collect();
-        require(left.is_empty(), "all that is given back goes", || {
-            format!("{left:#?}\n{:#?}", book.partitions)
-        })
+        require(left.is_empty(), "all that is given back goes", || format!("{left:?}\n{:?}", book.partitions))
     }
 }

@@ -25,6 +25,16 @@ MODULE_PARM_DESC(cuda_pid, "a process to report as running CUDA");
 module_param(cuda_instance, uint, 0644);
 MODULE_PARM_DESC(cuda_instance, "the MIG instance that it runs in");
 
+static int log_xid(const char *text, const struct kernel_param *unused)
+{
+	pr_warn("NVRM: Xid %s", text);
+	return 0;
+}
+
+static const struct kernel_param_ops xid_ops = { .set = log_xid };
+module_param_cb(xid, &xid_ops, NULL, 0200);
+MODULE_PARM_DESC(xid, "the rest of a line to log as an Xid");
+
 DEFINE_MUTEX(state_lock);
 static struct gpu gpus[8];
 static unsigned int clients;

@@ -1,0 +1,101 @@
+//! Requests, in real time. The soak has the stories that take a virtual clock.
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use super::{lab, serve};
+use crate::harness::{Host, each, finish, items};
+use crate::http::eventually;
+
+const T4: &str = "--gpu t4@0000:17:00.0";
+
+#[track_caller]
+fn once(host: &Host, id: u32, state: &str) -> Value {
+    eventually(|| {
+        let request = host.json(&format!("request show {id}"), 0);
+        if request["state"] == state { Ok(request) } else { Err(request) }
+    })
+}
+
+#[test]
+fn an_evicted_guest_keeps_its_device_until_it_is_detached_and_all_views_show_the_queue() {
+    let (host, _daemon, api) = lab(T4, "grace = 0\nstop = ['/usr/local/bin/detach', '--now']");
+    let uuid = host.json("request create --duration 2h --priority low", 0)["devices"][0]["uuid"].take();
+    host.ok(&format!("sim start-guest $(reboot) --vgpu {}", uuid.as_str().unwrap()));
+    let queued = host.json("request create --memory 4 --duration 1h --priority 1 --may-evict", 0);
+    assert_eq!(
+        (&queued["position"], &queued["estimated_start"]),
+        (&json!(1), &host.json("request show 1", 0)["expires"])
+    );
+    let waiting =
+        host.command("request create --memory 4 --duration 1h --priority 1 --wait").spawn().unwrap();
+    once(&host, 2, "queued");
+    eventually(|| {
+        Some(api.get("/v1/requests/3").status).filter(|status| *status == 200).ok_or("not there yet")
+    });
+    host.ok("status").prints("1 holding, 2 queued").prints("queued (#2)");
+    eventually(|| {
+        let metrics = api.get("/metrics").text;
+        if metrics.contains(r#"vgpuctl_pool_requests{pool="lab",state="queued"} 2"#) {
+            Ok(())
+        } else {
+            Err(metrics)
+        }
+    });
+
+    host.ok("request priority 2 high");
+    let overdue = once(&host, 1, "overdue");
+    assert_eq!(
+        (&overdue["evicted_by"], each(&overdue["problems"], "code")),
+        (&json!(2), vec!["device-held"])
+    );
+    let ran = host.driver_log().to_string();
+    assert!(
+        ran.contains(r#"VGPUCTL_GUESTS=\"$(reboot)\""#) && ran.contains("/usr/local/bin/detach --now"),
+        "{ran}"
+    );
+    host.run("request release 1").exits(3);
+    host.run("request priority 1 5").exits(1).says("only in the queue");
+
+    host.ok("sim delete-guest $(reboot)");
+    finish(waiting, "request create --wait".into()).exits(0).prints("vgpuctl partition config request-3");
+    assert_eq!(
+        each(&host.json("request list --all", 0)["requests"], "state"),
+        ["holding", "holding", "ended"]
+    );
+    host.ok("history --limit 50").prints("request 1: evicted by request 2");
+    host.assert_no_harm();
+}
+
+#[test]
+fn a_request_that_can_never_start_or_that_brings_a_command_is_refused_at_once() {
+    let (host, _daemon, api) = lab(T4, "types = ['T4-4Q', 'T4-8Q']");
+    for (body, status, code, text) in [
+        (json!({"duration": "1h", "memory_gb": 9}), 422, "never-fits", "up to 8 GB"),
+        (json!({"duration": "1h", "type": "T4-4Q", "size": 5}), 422, "never-fits", "4 at most"),
+        (json!({"duration": "1h", "model": "H100"}), 422, "never-fits", "Tesla T4"),
+        (json!({"duration": "1h", "nodes": 2}), 422, "never-fits", "2 nodes"),
+        (json!({"duration": "1h", "priority": 0}), 422, "bad-value", "priority"),
+        (json!({}), 422, "missing-key", "`duration`"),
+        (json!({"duration": "1h", "stop": ["reboot"]}), 400, "bad-request", "`stop`"),
+    ] {
+        let message = api.post("/v1/requests", body).refuses(status, code);
+        assert!(message.contains(text), "{message}");
+    }
+    assert_eq!(host.json("request list --all", 0)["requests"], json!([]));
+}
+
+#[test]
+fn a_kill_in_the_middle_of_a_start_loses_no_request() {
+    let (host, daemon, api) = lab(T4, "");
+    host.ok("sim fault delay 1h create-vgpu --after 1");
+    let first = api.post("/v1/requests", json!({"duration": "1h", "size": 2, "memory_gb": 8})).is(201);
+    assert_eq!(first["state"], "starting");
+    api.post("/v1/requests", json!({"duration": "1h"})).is(201);
+    daemon.stop(Signal::SIGKILL);
+    host.ok("sim fault clear");
+    let (_daemon, _) = serve(&host);
+    assert_eq!(each(&once(&host, 1, "holding")["devices"], "uuid"), each(&first["devices"], "uuid"));
+    assert_eq!(host.json("request release 1", 0)["reason"], "released");
+    assert_eq!(items(&once(&host, 2, "holding")["devices"]).len(), 1);
+}

@@ -1,0 +1,136 @@
+//! The wire format of EGS's GPR templates, with the fields and values of its documented examples.
+
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::{lab, serve};
+use crate::harness::{Host, each};
+
+const ROUTE: &str = "/api/v1/gpr-template";
+
+fn example(name: &str) -> Value {
+    json!({
+        "name": name, "clusterName": "worker-1", "numberOfGPUs": 1, "instanceType": "n1-highcpu-2",
+        "exitDuration": "0d0h1m", "numberOfGPUNodes": 1, "priority": 201, "memoryPerGPU": 15, "gpuShape": "Tesla-T4",
+        "enableEviction": true, "requeueOnFailure": true, "idleTimeOutDuration": "0d0h1m", "enforceIdleTimeOut": true,
+    })
+}
+
+fn success(data: Value) -> Value {
+    json!({"statusCode": 200, "status": "OK", "message": "Success", "data": data})
+}
+
+#[track_caller]
+fn assert_refusal(mut reply: Value, status: u16, message: &str, reason: &str) {
+    let (key, cause) = ("UPSTREAM_REQUEST_ERROR", reply["error"]["data"].take());
+    let error = json!({"errorKey": key, "message": message, "data": null});
+    assert_eq!(
+        reply,
+        json!({"statusCode": status, "status": key, "message": message, "data": null, "error": error})
+    );
+    let cause = cause.as_str().unwrap();
+    assert!(cause.starts_with("Error: ") && cause.ends_with(&format!("; Reason: {reason}")), "{cause}");
+}
+
+#[test]
+fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
+    let host = Host::simulated("");
+    let (daemon, api) = serve(&host);
+    for name in ["final-tes1", "312", "api-test1"] {
+        assert_eq!(api.post(ROUTE, example(name)).is(200), success(json!({"gprTemplateName": name})));
+    }
+    assert_refusal(
+        api.post(ROUTE, example("api-test1")).is(409),
+        409,
+        "Error while creating a GPR Template",
+        "AlreadyExists",
+    );
+    assert_eq!(api.send(Method::PUT, ROUTE, &example("312").to_string()).is(200), success(json!({})));
+    assert_eq!(api.send(Method::PUT, ROUTE, &example("absent").to_string()).is(404)["statusCode"], 404);
+    let delete = || api.send(Method::DELETE, ROUTE, r#"{"gprTemplateName": "api-test1"}"#);
+    assert_eq!(delete().is(200), success(json!({})));
+    assert_refusal(delete().is(404), 404, "Error while deleting GPR template", "NotFound");
+
+    // What is read can be written again, with the other spellings.
+    let read = json!({
+        "name": "vc-test1-template", "clusterName": "worker-2", "numberOfGPUs": 2, "instanceType": "a2-highgpu-2g",
+        "exitDuration": "75h3m0s", "numberOfGPUNodes": 1, "gpuShape": "NVIDIA-A100-SXM4-40GB", "memoryPerGpu": 40,
+        "priority": 101, "enableEviction": false, "requeueOnFailure": false, "idleTimeOutDuration": "",
+        "enforceIdleTimeOut": false,
+    });
+    api.post(ROUTE, read.clone()).is(200);
+    daemon.stop(nix::sys::signal::Signal::SIGKILL);
+    let (_daemon, api) = serve(&host);
+    assert_eq!(api.get(&format!("{ROUTE}?gprTemplateName=vc-test1-template")).is(200), success(read));
+    assert_eq!(api.get(&format!("{ROUTE}?gprTemplateName=api-test1")).is(404)["data"], Value::Null);
+    for route in [ROUTE.to_owned(), format!("{ROUTE}/list")] {
+        let items = api.get(&route).is(200)["data"]["items"].take();
+        assert_eq!(each(&items, "name"), ["312", "final-tes1", "vc-test1-template"]);
+        assert_eq!(each(&items, "exitDuration"), ["0h1m0s", "0h1m0s", "75h3m0s"]);
+    }
+}
+
+#[test]
+fn each_spelling_of_a_value_is_read_and_a_wrong_one_is_refused_in_the_envelope() {
+    let host = Host::simulated("");
+    let (_daemon, api) = serve(&host);
+    api.post(ROUTE, example("t")).is(200);
+    let put = |key: &str, value: Value| {
+        let mut template = example("t");
+        template[key] = value;
+        api.send(Method::PUT, ROUTE, &template.to_string())
+    };
+    for (key, given, kept) in [
+        ("priority", json!("250"), json!(250)),
+        ("priority", json!("Low"), json!(1)),
+        ("exitDuration", json!("3d3h3m"), json!("75h3m0s")),
+        ("exitDuration", json!("030303"), json!("75h3m0s")),
+        ("enforceIdleTimeOut", Value::Null, json!(true)),
+    ] {
+        put(key, given).is(200);
+        assert_eq!(api.get(&format!("{ROUTE}?gprTemplateName=t")).is(200)["data"][key], kept);
+    }
+    for (key, value) in [
+        ("priority", json!(301)),
+        ("priority", json!("soon")),
+        ("exitDuration", json!("0d0h0m")),
+        ("exitDuration", json!("1 fortnight")),
+        ("numberOfGPUs", json!(0)),
+        ("name", json!("../a")),
+    ] {
+        assert_refusal(put(key, value).is(422), 422, "Error while updating GPR template", "Invalid");
+    }
+    assert!(put("stop", json!("reboot")).is(400)["error"]["data"].as_str().unwrap().contains("`stop`"));
+}
+
+#[test]
+fn the_example_template_gets_a_whole_t4_and_the_command_line_keeps_templates_too() {
+    let (host, _daemon, api) = lab("--gpu t4@0000:17:00.0", "");
+    api.post(ROUTE, example("whole")).is(200);
+    let request = host.json("request create --template whole --priority 7", 0);
+    assert_eq!(
+        (
+            &request["state"],
+            &request["priority"],
+            &request["idle_timeout_seconds"],
+            &request["devices"][0]["type_name"]
+        ),
+        (&json!("holding"), &json!(7), &json!(60), &json!("GRID T4-16Q"))
+    );
+
+    host.ok("template create small --type T4-2Q --duration 2h --may-evict");
+    host.ok("template update small --size 2").prints("2h0m0s");
+    let small = host.json("template show small", 0);
+    assert_eq!((&small["numberOfGPUs"], &small["enableEviction"]), (&json!(2), &json!(true)));
+    host.ok("request create --template small").prints("2 × T4-2Q for 2h");
+    host.run("request create --template small --memory 3").exits(2).says("that type has 2 GB");
+    host.ok("template delete small");
+    host.run("request create --template small").exits(2).says("there is no template small");
+
+    let mut wide = example("wide");
+    wide["numberOfGPUNodes"] = json!(2);
+    api.post(ROUTE, wide).is(200);
+    assert!(
+        api.post("/v1/requests", json!({"template": "wide"})).refuses(422, "never-fits").contains("2 nodes")
+    );
+}

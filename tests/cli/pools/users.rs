@@ -1,0 +1,87 @@
+//! What one user may do of another's. These are clients over TCP; the VM tests have users on the socket.
+
+use reqwest::Method;
+use serde_json::json;
+
+use crate::harness::{Host, MIG_GPU, SLICED_GPU, each};
+use crate::http::{ADMIN_TOKEN, Api, READER_TOKEN, Served};
+
+fn serve(host: &Host, second_pool: &str) -> (Served, Api, Api) {
+    let pool =
+        |name, gpu, clients| format!("[[pools]]\nname = '{name}'\ngpus = ['{gpu}']\nclients = [{clients}]\n");
+    let served = Served::start(
+        host,
+        &(pool("open", MIG_GPU, "'dashboard', 'prometheus'") + &pool("closed", SLICED_GPU, second_pool)),
+    );
+    let other =
+        served.authority.client(&served.api_url, Some(served.authority.issue("prometheus", &[], 4000)));
+    let owner = served.stranger().with_token(READER_TOKEN);
+    (served, owner, other)
+}
+
+#[test]
+fn a_user_can_neither_see_nor_change_what_is_another_s() {
+    let host = Host::simulated("");
+    let (served, owner, other) = serve(&host, "");
+    owner.post("/v1/partitions", json!({"requirements": {"id": "secret", "type": "A100D-1-10C"}})).is(201);
+    owner.post("/v1/requests", json!({"type": "A100D-7-80C", "duration": "1h"})).is(201);
+    let absent = other.get("/v1/partitions/absent").refuses(404, "not-found");
+    for (method, route, body) in [
+        (Method::GET, "partitions/secret", ""),
+        (Method::GET, "partitions/secret/status", ""),
+        (Method::GET, "partitions/secret/config", ""),
+        (Method::POST, "partitions/secret/reset", ""),
+        (Method::DELETE, "partitions/secret?force=true", ""),
+        (Method::GET, "requests/1", ""),
+        (Method::PATCH, "requests/1", r#"{"priority": 1}"#),
+        (Method::POST, "requests/1/release", ""),
+    ] {
+        let message = other.send(method, &format!("/v1/{route}"), body).refuses(404, "not-found");
+        assert!(
+            message == absent.replace("absent", "secret") || message == "there is no request 1",
+            "{message}"
+        );
+    }
+    for route in [
+        "/v1/partitions",
+        "/v1/requests?all=true",
+        "/v1/devices",
+        "/v1/history",
+        "/v1/status",
+        "/v1/gpus",
+        "/metrics",
+    ] {
+        let text = other.get(route).text;
+        assert!(!text.contains("secret") && !text.contains("dashboard"), "{route}: {text}");
+    }
+    assert!(owner.get("/v1/history").text.contains("partition secret"));
+    let administrator = served.stranger().with_token(ADMIN_TOKEN);
+    assert_eq!(
+        each(&administrator.get("/v1/partitions").is(200)["partitions"], "owner"),
+        ["client dashboard"]
+    );
+    assert_eq!(owner.get("/v1/requests/1").is(200)["state"], "queued");
+
+    let template = json!({"name": "t", "clusterName": "", "numberOfGPUs": 1, "instanceType": "", "numberOfGPUNodes": 1, "priority": 1, "gpuShape": "", "exitDuration": "1h"});
+    owner.post("/api/v1/gpr-template", template.clone()).is(200);
+    other.send(Method::PUT, "/api/v1/gpr-template", &template.to_string()).is(403);
+    other.send(Method::DELETE, "/api/v1/gpr-template", r#"{"gprTemplateName": "t"}"#).is(403);
+}
+
+#[test]
+fn a_user_cannot_use_a_pool_that_excludes_them() {
+    let host = Host::simulated("");
+    let (_served, user, member) = serve(&host, "'prometheus'");
+    let create = |api: &Api, requirements| api.post("/v1/partitions", json!({"requirements": requirements}));
+    create(&user, json!({"id": "a", "pool": "closed"})).refuses(403, "forbidden");
+    create(&user, json!({"id": "a", "devices": [format!("{SLICED_GPU}=A100D-20C")]}))
+        .refuses(422, "never-fits");
+    user.post("/v1/requests", json!({"pool": "closed", "duration": "1h"})).refuses(403, "forbidden");
+    user.get("/v1/devices?pool=closed").refuses(403, "forbidden");
+    user.send(Method::DELETE, &format!("/v1/quarantine/{MIG_GPU}"), "").refuses(403, "forbidden");
+    user.put_job("GpuCreatePartition", json!({"partitionCount": 2})).refuses(403, "forbidden");
+
+    assert_eq!(create(&user, json!({"id": "a"})).is(201)["pool"], "open");
+    create(&user, json!({"id": "b"})).refuses(409, "no-room");
+    assert_eq!(create(&member, json!({"id": "b"})).is(201)["pool"], "closed");
+}

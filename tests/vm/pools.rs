@@ -1,0 +1,89 @@
+//! A pool on a real kernel, with real users on the socket, real libvirt, and the kernel's own log.
+
+use crate::host::{Mdev, NO_POLLING, PARAMETERS, identities, problem};
+use crate::machine::Machine;
+
+const POOL: &str = "[[pools]]
+name = 'lab'
+match.model = '*'
+groups = ['ml']
+grace = 1
+stop = ['/usr/share/vgpuctl/detach-guests']
+";
+
+#[test]
+fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same_uuids() {
+    let mut machine = Machine::boot();
+    machine.sh("groupadd ml; useradd --groups ml alice; useradd --groups ml bob");
+    machine.configure(&format!("{NO_POLLING}{POOL}"));
+    machine.install();
+    machine.wait_for("vgpuctl pool devices | grep A100D");
+    let create = "partition create render --type A100D-2-20C --size 2";
+    problem(&machine.vgpuctl_as("nobody", create).exits(1).json(), "forbidden");
+    machine.vgpuctl_as("alice", create).exits(0).prints("PS_ACTIVE");
+    problem(&machine.vgpuctl_as("bob", "partition remove render").exits(2).json(), "not-found");
+    let mdevs = machine.mdevs();
+    let [held, other]: [&Mdev; 2] = Vec::from_iter(mdevs.values()).try_into().unwrap();
+
+    // The second is found only by opening the VFIO group.
+    for group in ["keep-group", "close-group"] {
+        let holder = machine.hold_mdev(held, group, "render-1");
+        for verb in ["reset render", "remove render --force"] {
+            problem(
+                &machine.vgpuctl_as("alice", &format!("partition {verb}")).exits(3).json(),
+                "device-held",
+            );
+        }
+        assert_eq!(machine.mdevs(), mdevs);
+        machine.assert_nothing_is_stuck();
+        machine.end(&holder);
+    }
+    machine.vgpuctl_as("alice", "partition reset render").exits(0).prints("PS_ACTIVE");
+    let anew = machine.mdevs();
+    assert_eq!(identities(&anew), identities(&mdevs));
+    assert!(anew.values().zip(mdevs.values()).all(|(new, old)| new.inode != old.inode));
+
+    let has_healed = |resets: u32| {
+        machine.wait_for(&format!(
+            "vgpuctl partition status render >/run/status; grep 'render  active  (' /run/status; grep 'resets: {resets} of' /run/status"
+        ));
+        assert_eq!(identities(&machine.mdevs()), identities(&mdevs));
+    };
+    machine.remove_by_hand(other);
+    has_healed(1);
+    machine.sh(&format!("echo '(PCI:0000:17:00): 119, pid=1, name=a, Timeout' >{PARAMETERS}/xid"));
+    has_healed(2);
+
+    machine.reboot();
+    machine.wait_for_mdevs(&mdevs);
+}
+
+#[test]
+fn a_hold_ends_when_the_packaged_stop_action_has_detached_its_device() {
+    let machine = Machine::boot();
+    machine.configure(&format!("{NO_POLLING}{POOL}"));
+    machine.install();
+    machine.wait_for("vgpuctl pool devices | grep A100D");
+    machine.sh("vgpuctl request create --size 2 --type A100D-40C --duration 1h --wait");
+    machine.write(
+        "/root/domain.xml",
+        "<domain type='qemu'><name>a b</name><memory>65536</memory><os><type>hvm</type></os></domain>",
+    );
+    machine.sh("virsh define /root/domain.xml
+        vgpuctl partition config request-1 | sed '/<.hostdev>/q' | virsh attach-device --config 'a b' /dev/stdin");
+    assert!(machine.sh("virsh dumpxml 'a b'").contains("hostdev"));
+
+    machine.sh("vgpuctl request create --size 2 --duration 1h --priority high --may-evict --wait");
+    assert_eq!(machine.run("vgpuctl request show 1 --json").json()["reason"], "evicted");
+    assert!(!machine.sh("virsh dumpxml 'a b'").contains("hostdev"));
+
+    // As under vendor VFIO.
+    let address = "<address domain='0' bus='0x65' slot='0' function='2'/>";
+    machine.write(
+        "/root/vf.xml",
+        &format!("<hostdev mode='subsystem' type='pci'><source>{address}</source></hostdev>"),
+    );
+    machine.sh("virsh attach-device --config 'a b' /root/vf.xml
+        VGPUCTL_GUEST_UUIDS=$(virsh domuuid 'a b') VGPUCTL_DEVICES=0000:65:00.2 /usr/share/vgpuctl/detach-guests");
+    assert!(!machine.sh("virsh dumpxml 'a b'").contains("hostdev"));
+}
