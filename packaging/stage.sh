@@ -20,13 +20,13 @@ umask 022
 root=$stage/vgpuctl
 doc=$root/usr/share/doc/vgpuctl
 install -D "$binary" "$root/usr/bin/vgpuctl"
-install -D -m 644 -t "$root/$units" systemd/vgpuctl.service
+install -D -m 644 -t "$root/$units" systemd/vgpuctl.service systemd/vgpuctl-mps@.service
 install -D -m 644 -t "$doc" README.md
 install -D -m 644 -t "$doc/docs" docs/*.md
 install -D -m 644 -t "$doc/config" config/*.toml
 install -D -m 644 -t "$doc/docs" docs/openapi.json
 install -D -m 644 -t "$root/usr/share/vgpuctl" systemd/network.conf packaging/prometheus/alerts.yml
-install -D -t "$root/usr/share/vgpuctl" packaging/pools/detach-guests
+install -D -t "$root/usr/share/vgpuctl" packaging/pools/detach-guests packaging/pools/run-mps
 install -d "$root/etc/vgpuctl/config.d"
 "$binary" __generate "$root/usr/share"
 gzip -9n "$root"/usr/share/man/man1/*

@@ -9,7 +9,7 @@ use crate::model::{Domain, Gpu, Guest, LiveInstance, LiveVgpu, Record, Usage, Vf
 use crate::plan::{self, Goal, Situation};
 use crate::pool::schedule::schedule;
 use crate::pool::{Ask, Book, Owner, Sight, Stock, Time, User, requests, room};
-use crate::reconcile::{self, Request};
+use crate::reconcile::{self, Intent, Request};
 use crate::sim::Sim;
 
 /// A GPU that exists only as a value.
@@ -79,7 +79,12 @@ impl PaperGpu {
             mig_mode: layout.mig_mode,
             mixed_size: layout.mixed_size,
             mig_instances: instances
-                .map(|(instance, id)| LiveInstance { instance, id, processes: Vec::new() })
+                .map(|(instance, id)| LiveInstance {
+                    instance,
+                    id,
+                    compute_ids: Vec::new(),
+                    processes: Vec::new(),
+                })
                 .collect(),
             vgpus: vgpus.collect(),
             ..self.gpu.clone()
@@ -88,7 +93,7 @@ impl PaperGpu {
     }
 }
 
-/// A pool with every GPU of a simulated host, which must have been applied.
+/// A pool with every GPU of a simulated host.
 pub struct PaperPool {
     sight: Sight,
     book: Book,
@@ -98,7 +103,8 @@ impl PaperPool {
     pub fn of_simulated(dir: &Path) -> Option<Self> {
         let (host, config) =
             (Sim::open(dir).ok()?.host(), Config::from_text("[[pools]]\nname = 'a'\nmatch.model = '*'"));
-        let report = reconcile::run(&host, &config, &Request::default(), &|_| {});
+        let report =
+            reconcile::run(&host, &config, &Request { intent: Intent::Apply, ..Request::default() }, &|_| {});
         Some(Self { sight: Sight::new(&host, &config, report, &[]), book: Book::default() })
     }
 

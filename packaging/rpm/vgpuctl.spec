@@ -71,6 +71,7 @@ fi
 %dir /etc/vgpuctl/config.d
 /usr/bin/vgpuctl
 /usr/lib/systemd/system/vgpuctl.service
+/usr/lib/systemd/system/vgpuctl-mps@.service
 /usr/share/bash-completion/completions/vgpuctl
 /usr/share/fish/vendor_completions.d/vgpuctl.fish
 /usr/share/vgpuctl

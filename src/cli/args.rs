@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::job::JobVerb;
-use super::pool::{PartitionVerb, PoolVerb, RequestVerb, TemplateVerb};
+use super::pool::{PartitionVerb, PoolVerb, RequestVerb, ShareVerb, TemplateVerb};
 use super::sim::SimVerb;
 use crate::config::{NovaRelease, NovaSettings};
 use crate::model::{DeviceRef, PciAddress};
@@ -114,6 +114,11 @@ pub enum Verb {
         #[command(subcommand)]
         verb: TemplateVerb,
     },
+    /// Give containers a part of a GPU
+    Share {
+        #[command(subcommand)]
+        verb: ShareVerb,
+    },
     /// List who changed what, when and why, the newest first
     History {
         /// Only this GPU
@@ -187,6 +192,12 @@ pub enum Verb {
     /// List what will not return at the next boot, for a package that is being removed
     #[command(name = "__farewell", hide = true)]
     Farewell,
+    /// Cap a container's GPU memory, as the hook in a share's CDI file
+    #[command(name = crate::pool::shares::HOOK_VERB, hide = true)]
+    CapMemory {
+        gpu: PciAddress,
+        mib: u32,
+    },
 }
 
 fn parse_interval(text: &str) -> Result<Duration, String> {

@@ -153,6 +153,10 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Partition { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
         Verb::Request { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
         Verb::Template { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
+        Verb::Share { verb } => {
+            Ok(verb.run(&context.host.root, cli.json).unwrap_or_else(Answer::of_problems))
+        }
+        Verb::CapMemory { gpu, mib } => Ok(pool::cap_memory(&context.host, gpu, mib)),
         Verb::History { gpu, limit } => Ok(history::history(&context, gpu, limit)),
         Verb::Top { interval } => top::top(&context, interval),
         Verb::Doctor => Ok(doctor::doctor(&context)),

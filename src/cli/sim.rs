@@ -31,6 +31,9 @@ pub enum SimVerb {
         /// The name that `hostname` in a definition is matched against
         #[arg(long, default_value = "gpu01")]
         hostname: String,
+        /// The kernel and the driver can cap a cgroup's GPU memory
+        #[arg(long)]
+        dmem: bool,
     },
     /// Define a guest and start it, or start one again
     StartGuest {
@@ -56,7 +59,23 @@ pub enum SimVerb {
     DeleteGuest { name: String },
     /// Start a process that libvirt knows nothing of
     StartProcess(ProcessArgs),
-    /// End such a process
+    /// Start a container with a CDI device, as a runtime would
+    StartContainer {
+        name: String,
+        /// Such as vgpuctl.io/share=NAME
+        #[arg(long)]
+        device: String,
+        /// It runs CUDA with so much memory
+        #[arg(long, value_name = "N")]
+        memory_mib: Option<u32>,
+        #[arg(long, default_value_t = 0, value_name = "N", requires = "memory_mib", value_parser = clap::value_parser!(u8).range(..=100))]
+        percent: u8,
+        /// It does not go through MPS
+        #[arg(long, requires = "memory_mib")]
+        bypass_mps: bool,
+    },
+    /// End such a process or container
+    #[command(visible_alias = "stop-container")]
     StopProcess { name: String },
     /// Lose what a reboot loses; guests stay defined, and shut off
     Reboot,
@@ -163,6 +182,8 @@ pub enum FaultVerb {
     NoSriov,
     /// mdevctl is not installed
     NoMdevctl,
+    /// MPS dies, and does not start again
+    NoMps,
     /// End every fault
     Clear,
 }
@@ -194,9 +215,9 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
         Problem::failed("sim", format!("{path}: {error}"), "this is the simulated kernel's answer")
     };
     match verb {
-        SimVerb::Init { gpus, interface, driver, hostname } => {
+        SimVerb::Init { gpus, interface, driver, hostname, dmem } => {
             let mut state = State::new(*interface, *driver);
-            state.hostname.clone_from(hostname);
+            (state.hostname, state.dmem) = (hostname.clone(), *dmem);
             gpus.iter().try_for_each(|(model, address)| state.add_gpu(model, *address))?;
             Sim::create(dir, state)?;
             if (*interface, *driver) == (Flavour::Vfio, Branch::R535) {
@@ -216,13 +237,17 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
         SimVerb::StopGuest { name } => change(&|state| state.stop_guest(&root, name))?,
         SimVerb::DeleteGuest { name } => change(&|state| state.delete_guest(&root, name))?,
         SimVerb::StartProcess(asked) => change(&|state| start_process(state, asked))?,
+        &SimVerb::StartContainer { ref name, ref device, memory_mib, percent, bypass_mps } => {
+            let work = memory_mib.map(|framebuffer_mib| Work { percent, framebuffer_mib, licensed: true });
+            change(&|state| state.start_container(&root, name, device, work, bypass_mps))?
+        }
         SimVerb::StopProcess { name } => {
             change(&|state| match state.stop_processes(|p| p.name == *name && p.guest.is_none()) {
                 true => Ok(()),
                 false => Err(Problem::invalid(
                     "sim",
                     format!("there is no process {name}"),
-                    "use the name given to start-process",
+                    "use the name given to start-process or start-container",
                 )),
             })?
         }
@@ -322,6 +347,7 @@ fn inject(state: &mut State, fault: &FaultVerb) -> Result<(), Problem> {
         FaultVerb::Nouveau => state.reload_driver().map(|()| state.swap_driver("nvidia", "nouveau"))?,
         FaultVerb::NoSriov => state.sriov_off = true,
         FaultVerb::NoMdevctl => state.mdevctl_absent = true,
+        FaultVerb::NoMps => state.break_mps(),
         FaultVerb::NoNvml => state.nvml_broken = true,
         FaultVerb::Clear => state.clear_faults(),
     }

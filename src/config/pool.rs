@@ -10,9 +10,10 @@ use super::api::read_accounts;
 use super::definition::{read_address, read_matcher};
 use super::reader::{Item, Keys, MAX_ENTRIES, Reader};
 use super::settings::{read_command, read_duration};
-use crate::model::{Located, Name, Place, Selector, TypeRef, VgpuType};
+use crate::model::{Located, Name, Place, Selector, SharePolicy, TypeRef, VgpuType, undeliverable};
 
 pub const PRIORITIES: RangeInclusive<u32> = 1..=300;
+const MAX_INST: u32 = 25;
 const YEAR_SECONDS: u32 = 366 * 86_400;
 pub const LONGEST_HOLD: Duration = Duration::from_secs(YEAR_SECONDS as u64);
 /// A double-bit ECC error, a failed page retirement, NVLink, a GPU off the bus, an uncontained error, and
@@ -38,7 +39,12 @@ const KEYS: &[&str] = &[
     "max_auto_resets",
     "auto_reset_backoff",
     "fatal_xids",
+    "mig",
+    "max_inst",
+    "policy",
 ];
+/// Known, so that they are refused by name.
+const XGPU_ONLY: [&str; 2] = ["utilization_line", "uvm_disable"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
@@ -62,6 +68,12 @@ pub struct Pool {
     pub max_auto_resets: u32,
     pub auto_reset_backoff: Duration,
     pub fatal_xids: Vec<u32>,
+    /// Shares may have MIG instances.
+    pub mig: bool,
+    /// The most shares on one GPU.
+    pub max_inst: u32,
+    /// For a GPU whose first share names none.
+    pub policy: SharePolicy,
 }
 
 /// For each user.
@@ -104,6 +116,9 @@ impl Pool {
             max_auto_resets: 3,
             auto_reset_backoff: Duration::from_secs(5),
             fatal_xids: FATAL_XIDS.into(),
+            mig: true,
+            max_inst: MAX_INST,
+            policy: SharePolicy::Fixed,
         }
     }
 
@@ -128,6 +143,30 @@ impl Pool {
             priority: number("priority", PRIORITIES),
             duration: quota.get("duration").and_then(|item| read_duration(reader, item, 1..=YEAR_SECONDS)),
         };
+    }
+
+    fn read_shares<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
+        self.mig = keys.get("mig").and_then(|item| reader.flag(item)).unwrap_or(self.mig);
+        self.max_inst =
+            keys.get("max_inst").and_then(|item| reader.number(item, 1..=MAX_INST)).unwrap_or(self.max_inst);
+        let mut refusals: Vec<_> =
+            XGPU_ONLY.iter().filter_map(|key| keys.get(key).zip(undeliverable(key))).collect();
+        // Off is how it is anyway.
+        refusals.retain(|(item, _)| {
+            item.value().as_bool() != Some(false)
+                && item.value().as_integer().is_none_or(|number| number.as_str() != "0")
+        });
+        if let Some(item) = keys.get("policy") {
+            let policy = match item.value().as_str() {
+                Some(_) => reader.parsed(item, "write its number, or a name such as \"fixed\"", str::parse),
+                None => reader.number(item, 0..=6).and_then(|number| number.try_into().ok()),
+            };
+            self.policy = policy.unwrap_or(self.policy);
+            refusals.extend(Some(item).zip(self.policy.refusal()));
+        }
+        refusals.into_iter().for_each(|(item, problem)| {
+            reader.note(item.span(), "unsupported", problem.message, problem.remedy)
+        });
     }
 
     fn read_rules<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
@@ -180,7 +219,7 @@ pub fn read<'a>(
     table: &'a DeTable<'a>,
     earlier: &[Pool],
 ) -> Option<Pool> {
-    let keys = reader.known_keys(table, KEYS);
+    let keys = reader.known_keys(table, &[KEYS, &XGPU_ONLY].concat());
     let selectors = match (keys.meant("gpus"), keys.meant("match")) {
         (Some(_), None) => each(reader, &keys, "gpus", read_address),
         (None, Some(matcher)) => Some(read_matcher(reader, matcher).into_iter().collect()),
@@ -212,5 +251,6 @@ pub fn read<'a>(
     let mut pool = Pool { place: reader.place(item.span()), selectors, ..Pool::named(name) };
     pool.read_users(reader, &keys);
     pool.read_rules(reader, &keys);
+    pool.read_shares(reader, &keys);
     Some(pool)
 }

@@ -16,6 +16,7 @@ use crate::view::gpu::{GpuList, GpuResource};
 use crate::view::inventory::Inventory;
 use crate::view::metrics;
 use crate::view::pool::PoolResource;
+use crate::view::share::ShareResource;
 use crate::view::status::Status;
 
 /// How long after a read the engine goes on looking. Prometheus forgets a series after as long.
@@ -41,6 +42,7 @@ pub struct Scene {
     /// Of the listeners, the jobs and the pools, which no run knows of.
     pub own_problems: Vec<Problem>,
     pub pools: Vec<PoolResource>,
+    pub shares: Vec<ShareResource>,
     node: String,
     documents: [OnceLock<Bytes>; 5],
 }
@@ -56,6 +58,7 @@ impl Scene {
             node: nova::node_name(host, &config.settings.nova.clone().unwrap_or_default()),
             own_problems: Vec::new(),
             pools: Vec::new(),
+            shares: Vec::new(),
             documents: Default::default(),
         }
     }
@@ -73,7 +76,8 @@ impl Scene {
             Document::Plan => json(report),
             Document::Inventory => json(&Inventory::of(report, &self.config, &self.node)),
             Document::Metrics => {
-                metrics::text(report, &self.pools, &self.own_problems, self.observed, version).into()
+                metrics::text(report, &self.pools, &self.shares, &self.own_problems, self.observed, version)
+                    .into()
             }
         };
         self.documents[which as usize].get_or_init(make).clone()

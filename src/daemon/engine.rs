@@ -117,8 +117,12 @@ impl Engine {
             self.listeners = Some(listeners);
             drop(is_open);
             self.repair(Some("start"), None);
-            // Only now, so that no boot waits for it.
+            // Only now, so that no boot waits for it unless there may be shares.
             database::check(&self.host.root).unwrap_or_else(|problem| journal::log(None, &problem));
+            if !self.service.is_ready() {
+                self.tend_pools();
+                self.service.ready();
+            }
             self.serve(&actions);
         };
         std::thread::Builder::new().name("engine".into()).spawn(serve).map(drop)
@@ -208,8 +212,9 @@ impl Engine {
             return tell(client, Message::Report(Report::of_problem(problem)));
         }
         let config = Config::load(&self.source);
-        let problems =
+        let mut problems =
             self.listeners.as_mut().map(|listeners| listeners.configure(&config)).unwrap_or_default();
+        problems.extend(self.pools.objections(&config));
         let (gpus, ignore_stopped) = (asked.gpus.clone(), asked.ignore_stopped_guests);
         let request = Request { intent: Intent::Apply, gpus, ignore_stopped, unasked: None };
         self.service.expect_progress(config.settings.host.deadline());
@@ -250,7 +255,7 @@ impl Engine {
             .own_problems
             .extend(self.stall.iter().map(|(problem, _)| problem.clone()).filter(|_| !scene.report.paused));
         scene.own_problems.extend(self.pools.problems());
-        scene.pools = self.pools.summary();
+        (scene.pools, scene.shares) = (self.pools.summary(), self.pools.shares());
         self.board.show(scene);
     }
 
@@ -301,6 +306,7 @@ impl Engine {
         let config = self.vigil.config();
         follow::update(&self.host, config, &mut report, &progress);
         history::note_files(root, occasion.cause, &report);
+        self.pools.note_run(&report);
 
         // Of a GPU that is not at its layout, only a look says what `apply` would do.
         let is_short = report.gpus.iter().any(|found| {
@@ -337,8 +343,14 @@ impl Engine {
         // One that failed is not run again at every poll.
         let may_run = !report.paused
             && (occasion.in_full || !report.files.is_empty() || follow::has_unseen_vfs(&self.host, &report));
+        let has_shares =
+            |found: &GpuReport| found.is_pooled && found.gpu.as_ref().is_some_and(|gpu| gpu.cuda.is_some());
+        // A runtime starts its containers right after us, and they need their CDI files.
+        let awaits_shares = report.gpus.iter().any(has_shares);
         tell(occasion.client, Message::Report(report));
-        service.ready();
+        if !awaits_shares {
+            service.ready();
+        }
         // Only now: a unit that it restarts is ordered after ours, and waits for the start or the reload to end.
         if let Some(settings) = follow::due(&self.host, config).filter(|_| may_run) {
             self.on_change.run(settings.clone());

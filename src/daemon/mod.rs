@@ -11,6 +11,7 @@ mod on_change;
 mod service;
 #[cfg(test)]
 mod soak;
+mod xgpu;
 mod xids;
 
 use std::fs::File;

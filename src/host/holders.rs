@@ -12,7 +12,7 @@ use crate::model::{Process, Usage};
 const COMMAND_LINE_PATIENCE: Duration = Duration::from_secs(1);
 const DEVICE_INODE: &str = "anon_inode:[vfio-device]";
 
-fn pids(host: &Host) -> io::Result<Vec<u32>> {
+pub(super) fn pids(host: &Host) -> io::Result<Vec<u32>> {
     let (names, threads) = (host.kernel.list("/proc")?, kernel_threads(host));
     Ok(names.iter().filter_map(|name| name.parse().ok()).filter(|pid| !threads.contains(pid)).collect())
 }
@@ -82,6 +82,7 @@ fn guest_name(command_line: &str) -> Option<String> {
 pub fn scan_holders(host: &Host, usage: &mut Usage) {
     usage.holders.clear();
     usage.hidden_holders.clear();
+    usage.containers = super::containers::scan(host);
     let all = pids(host);
     // With `hidepid`, other users' processes are not even listed, and init is one of them.
     usage.scan_incomplete = !all.as_ref().is_ok_and(|pids| pids.contains(&1));

@@ -1,7 +1,8 @@
 //! Reads how hard a GPU is working. A call that fails leaves out its own reading, and no other.
 
 use super::Host;
-use crate::model::{License, Load, PciAddress, VgpuLoad};
+use super::nvml::{Client, NvmlGpu};
+use crate::model::{License, Load, PciAddress, ProcessLoad, VgpuLoad};
 
 const LICENSE_STATES: [(License, u32); 5] = [
     (License::Uninitialized, 1),
@@ -27,7 +28,27 @@ pub(super) fn measure(host: &Host, gpu: PciAddress) -> Load {
         framebuffer_used_bytes: nvml.vgpu_framebuffer_used(id).ok(),
         license: nvml.vgpu_license(id).ok().map(license),
     };
-    Load { percent: nvml.utilization().ok(), vgpus: started.into_iter().map(of_vgpu).collect() }
+    Load {
+        percent: nvml.utilization().ok(),
+        vgpus: started.into_iter().map(of_vgpu).collect(),
+        processes: processes(&*nvml),
+    }
+}
+
+/// One that the driver does not show to be a client of MPS is taken for none.
+fn processes(nvml: &dyn NvmlGpu) -> Option<Vec<ProcessLoad>> {
+    let all = nvml.compute_processes().ok()?;
+    let of_mps = nvml.mps_processes().unwrap_or_default();
+    let is_idle = all.is_empty() && of_mps.is_empty();
+    let samples = if is_idle { Vec::new() } else { nvml.process_utilization().unwrap_or_default() };
+    let is_mps_client = |client: &Client| of_mps.iter().any(|own| own.pid == client.pid);
+    let load = |client: &Client| ProcessLoad {
+        pid: client.pid,
+        is_mps_client: is_mps_client(client),
+        memory_bytes: client.memory_bytes,
+        percent: samples.iter().find(|(pid, _)| *pid == client.pid).map(|(_, percent)| *percent),
+    };
+    Some(all.iter().filter(|client| !is_mps_client(client)).chain(&of_mps).map(load).collect())
 }
 
 /// Of the `nvidia` module that is loaded.

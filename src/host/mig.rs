@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::job::Job;
-use super::nvml::{Code, ComputeProfile, NvmlError, NvmlGpu, OrUnsupported};
+use super::nvml::{Code, ComputeProfile, InstanceProfile, NvmlError, NvmlGpu, OrUnsupported};
 use super::{binding, units, vgpu};
 use crate::model::{LiveInstance, MigInstance, MigProfile, Problem, ProfileName, Span, packings};
 
@@ -28,7 +28,8 @@ pub fn profiles(nvml: &dyn NvmlGpu) -> Result<Vec<MigProfile>, NvmlError> {
         let eighths = (info.memory_mib * 8).div_ceil(total_mib).min(8);
         let gigabytes = u32::try_from((eighths * total_mib.div_ceil(1024) + 4) / 8).unwrap_or(u32::MAX);
         let name = ProfileName { slices: info.slices, gigabytes, suffix };
-        profiles.push(MigProfile { name, id: info.id, max_instances: info.max_instances, placements });
+        let InstanceProfile { id, max_instances, memory_mib, .. } = info;
+        profiles.push(MigProfile { name, id, max_instances, memory_mib, placements });
     }
     profiles.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(profiles)
@@ -39,10 +40,11 @@ pub fn instances(nvml: &dyn NvmlGpu, profiles: &[MigProfile]) -> Result<Vec<Live
     let mut found = Vec::new();
     for profile in profiles {
         for (id, span) in nvml.gpu_instances(profile.id, profile.max_instances)? {
-            let compute = compute_instances(nvml, id)?.iter().map(|(_, slices)| *slices).collect();
+            let (compute_ids, compute) = compute_instances(nvml, id)?.into_iter().unzip();
             found.push(LiveInstance {
                 instance: MigInstance { span, profile: profile.name.clone(), compute },
                 id,
+                compute_ids,
                 processes: Vec::new(),
             });
         }

@@ -5,6 +5,9 @@
 
 mod binding;
 mod catalogue;
+pub mod cgroup;
+pub mod containers;
+pub mod cuda;
 pub mod definitions;
 pub mod disk;
 mod domains;
@@ -15,6 +18,7 @@ mod linux;
 mod load;
 mod mig;
 mod modes;
+pub mod mps;
 pub mod nvml;
 mod observe;
 pub mod owners;

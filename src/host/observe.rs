@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use super::nvml::{Code, NvmlError, NvmlGpu, OrUnsupported};
+use super::nvml::{Client, Code, NvmlError, NvmlGpu, OrUnsupported};
 use super::{Host, binding, catalogue, holders, mig, modes, pci, vgpu};
-use crate::model::{Blind, Gpu, Interface, NVIDIA_DRIVER, PciAddress, Problem, Vf};
+use crate::model::{Blind, Cuda, Gpu, Interface, NVIDIA_DRIVER, PciAddress, Problem, Vf};
 
 /// Display controllers and processing accelerators.
 pub fn is_gpu_class(class: u32) -> bool {
@@ -107,6 +107,7 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         vgpus: Vec::new(),
         available: BTreeMap::new(),
         processes: Vec::new(),
+        cuda: None,
         blind: None,
     })
 }
@@ -153,6 +154,12 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
     let mut catalogue = catalogue::from_nvml(nvml, mode.is_some(), has_unbind_lock)?;
     gpu.mixed_size = nvml.heterogeneous_mode().or_unsupported()?.unwrap_or(false);
     gpu.scheduler = modes::scheduler(nvml)?;
+    if !catalogue.vgpu_host {
+        let minor =
+            binding::information(host, gpu.address, "Device Minor").and_then(|text| text.parse().ok());
+        gpu.cuda =
+            minor.zip(nvml.compute_capability().ok()).map(|(minor, generation)| Cuda { minor, generation });
+    }
 
     let mut read_mig = || {
         catalogue.profiles = if mode.is_some() { mig::profiles(nvml)? } else { Vec::new() };
@@ -163,7 +170,7 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
         instances => gpu.mig_instances = instances?,
     }
     // Without root these two are refused, and only hide users that `apply` will see.
-    for (pid, instance) in nvml.compute_processes().or_unseen()?.unwrap_or_default() {
+    for Client { pid, instance, .. } in nvml.compute_processes().or_unseen()?.unwrap_or_default() {
         let process = holders::describe(host, pid);
         let inside = gpu.mig_instances.iter_mut().find(|live| Some(live.id) == instance);
         inside.into_iter().for_each(|live| live.processes.push(process.clone()));

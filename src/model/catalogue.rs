@@ -55,8 +55,11 @@ impl Catalogue {
                 && kind.max_instances.is_none_or(|max| max <= 1024)
                 && kind.backing.is_none_or(|backing| (1..=1024).contains(&backing.per_instance))
         };
-        let is_profile =
-            |profile: &MigProfile| profile.max_instances <= 64 && are_within(&profile.placements, 64);
+        let is_profile = |profile: &MigProfile| {
+            profile.max_instances <= 64
+                && is_size(Some(profile.memory_mib))
+                && are_within(&profile.placements, 64)
+        };
         is_size(self.memory_mib)
             && self.types.len() <= 1024
             && self.profiles.len() <= 64
@@ -67,6 +70,12 @@ impl Catalogue {
     /// What vGPUs can have in all.
     pub fn framebuffer_mib(&self) -> Option<u64> {
         self.types.iter().filter_map(|kind| kind.framebuffer_mib).max().or(self.memory_mib)
+    }
+
+    /// The part of the GPU's compute that an instance has, rounded down.
+    pub fn percent_of(&self, profile: &ProfileName) -> u32 {
+        let all = self.profiles.iter().map(|own| own.name.slices).max().unwrap_or(0);
+        profile.slices * 100 / all.max(profile.slices).max(1)
     }
 
     pub fn memory_slices(&self) -> u32 {
@@ -151,8 +160,17 @@ pub struct MigProfile {
     /// NVML's profile id, which is not the index it is looked up by.
     pub id: u32,
     pub max_instances: u32,
+    #[serde(default)]
+    pub memory_mib: u64,
     /// In memory slices.
     pub placements: Vec<Span>,
+}
+
+impl MigProfile {
+    /// What a pool calls a bare instance of it.
+    pub fn type_id(&self) -> TypeId {
+        TypeId::of_profile(&self.name)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

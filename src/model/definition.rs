@@ -1,7 +1,7 @@
 //! What the config asks for, before any GPU has been consulted.
 
 use super::{
-    DeviceId, Layout, MigDeviceName, Params, PciAddress, Place, Problem, Scheduler, Series, TypeRef, VfIndex,
+    Cut, DeviceId, MigDeviceName, Params, PciAddress, Place, Problem, Scheduler, Series, TypeRef, VfIndex,
 };
 
 /// A value, and where the config has it.
@@ -68,13 +68,9 @@ pub struct Wish {
 pub enum VgpuWish {
     OnVfs(Vec<VfWish>),
     Counts(Counts<TypeRef>),
-    Equal {
-        count: u32,
-        series: Option<Series>,
-    },
+    Equal { count: u32, series: Option<Series> },
     Passthrough,
-    /// What a pool has handed out of the GPU. Its `mig_mode` can only ask for the mode, and `vfs` says nothing.
-    Pooled(Layout),
+    Pooled(Cut),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    Catalogue, DeviceId, DeviceRef, MigInstance, Params, Part, PciAddress, Process, Scheduler, TypeId,
-    VfIndex,
+    Catalogue, Container, DeviceId, DeviceRef, MigInstance, Params, Part, PciAddress, Process, Scheduler,
+    TypeId, VfIndex,
 };
 
 pub const NVIDIA_DRIVER: &str = "nvidia";
@@ -48,8 +48,10 @@ pub struct Gpu {
     pub vgpus: Vec<LiveVgpu>,
     /// `available_instances` by type, for a GPU that is itself the mdev parent.
     pub available: BTreeMap<TypeId, u32>,
-    /// CUDA processes on the GPU, in any MIG instance or none.
+    /// CUDA processes on the GPU, in any MIG instance or none, and containers with a share of it.
     pub processes: Vec<Process>,
+    /// `None` under the vGPU host driver, which runs no CUDA.
+    pub cuda: Option<Cuda>,
     /// Why the modes and MIG instances could not be read, if so.
     pub blind: Option<Blind>,
 }
@@ -78,6 +80,18 @@ impl Gpu {
         let whole = self.is_passed_through().then_some(DeviceRef::Pci(self.address));
         let devices = self.vgpus.iter().map(LiveVgpu::device_ref).chain(whole).map(Part::Device);
         devices.chain(self.mig_instances.iter().map(|live| Part::Instance(live.instance.span)))
+    }
+
+    /// A container uses its share from start to end, whether or not it is running CUDA just now.
+    pub fn note_containers(&mut self, containers: &[Container]) {
+        for container in containers.iter().filter(|container| container.ticket.gpu == self.address) {
+            let is_its = |live: &&mut LiveInstance| Some(live.instance.span.start) == container.ticket.start;
+            self.mig_instances
+                .iter_mut()
+                .filter(is_its)
+                .for_each(|live| live.processes.push(container.as_process()));
+            self.processes.push(container.as_process());
+        }
     }
 
     /// The name for people, or else the id.
@@ -125,6 +139,14 @@ pub enum Interface {
     Vfio,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cuda {
+    /// The N of `/dev/nvidiaN`.
+    pub minor: u32,
+    /// The major number of its compute capability.
+    pub generation: u32,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Blind {
     NeedsRoot,
@@ -155,6 +177,8 @@ pub struct Vf {
 pub struct LiveInstance {
     pub instance: MigInstance,
     pub id: u32,
+    /// In the order of `instance.compute`.
+    pub compute_ids: Vec<u32>,
     pub processes: Vec<Process>,
 }
 

@@ -21,6 +21,16 @@ pub struct Layout {
     pub vgpus: Vec<Vgpu>,
 }
 
+/// What a pool has handed out of a GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    /// Its `mig_mode` can only ask for the mode, and `vfs` says nothing.
+    #[serde(flatten)]
+    pub layout: Layout,
+    /// It has shares under MPS, which need MIG mode off.
+    pub mps: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 pub struct MigInstance {
     /// In memory slices.

@@ -10,6 +10,16 @@ pub struct Load {
     pub percent: Option<u32>,
     /// Only those whose guest has started.
     pub vgpus: Vec<VgpuLoad>,
+    /// Those that run CUDA. `None` if the driver does not list them.
+    pub processes: Option<Vec<ProcessLoad>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessLoad {
+    pub pid: u32,
+    pub is_mps_client: bool,
+    pub memory_bytes: Option<u64>,
+    pub percent: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

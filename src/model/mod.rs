@@ -10,6 +10,7 @@ mod names;
 mod placement;
 mod problem;
 mod record;
+mod share;
 mod span;
 mod step;
 mod usage;
@@ -18,14 +19,16 @@ pub use address::{DeviceId, PciAddress, VfIndex};
 pub use catalogue::{Backing, Catalogue, MigProfile, SchedulerLimits, Series, VgpuType};
 pub use definition::{Definition, Glob, Located, Matcher, Selector, VfWish, VgpuWish, Wish};
 pub use gpu::{
-    Blind, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes, is_vfio_driver,
+    Blind, Cuda, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes,
+    is_vfio_driver,
 };
-pub use layout::{Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
-pub use load::{Engines, License, Load, VgpuLoad};
+pub use layout::{Cut, Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
+pub use load::{Engines, License, Load, ProcessLoad, VgpuLoad};
 pub use names::{MigDeviceName, Name, ProfileName, TypeId, TypeRef, listed, nearest, plural, short_name};
 pub use placement::{ResourceClass, custom_name};
 pub use problem::{Kind, Place, Problem};
 pub use record::{Defined, Record};
+pub use share::{Container, SharePolicy, Ticket, undeliverable};
 pub use span::{Span, packings};
 pub use step::{Step, VgpuName};
 pub use usage::{DeviceRef, Domain, Guest, Part, Process, Usage, Use, UseKind};

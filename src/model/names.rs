@@ -12,6 +12,15 @@ impl TypeId {
         Self(format!("nvidia-{number}"))
     }
 
+    /// These two are for the device of a share, which is no vGPU.
+    pub fn of_profile(profile: &ProfileName) -> Self {
+        Self(format!("mig-{profile}"))
+    }
+
+    pub fn mps() -> Self {
+        Self("mps".to_owned())
+    }
+
     /// The id that NVML and `current_vgpu_type` use.
     pub fn nvidia_number(&self) -> Option<u32> {
         self.0.strip_prefix("nvidia-")?.parse().ok()
@@ -52,6 +61,11 @@ impl Name {
     /// That of the partition which a request holds.
     pub fn of_request(id: u64) -> Self {
         Self(format!("request-{id}"))
+    }
+
+    /// That of a share which `share run` makes.
+    pub fn of_run(random: uuid::Uuid) -> Self {
+        Self(format!("run-{:08x}", random.as_fields().0))
     }
 
     pub fn is_of_a_request(&self) -> bool {

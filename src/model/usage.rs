@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{Gpu, Layout, PciAddress, Span, VfioNodes, listed};
+use super::{Container, Gpu, Layout, PciAddress, Span, VfioNodes, listed};
 
 /// A device as a domain names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -84,6 +84,7 @@ pub struct Usage {
     /// Groups that answered EBUSY, which is the one sure sign of a holder.
     pub refused_groups: BTreeSet<String>,
     pub domains: Vec<Domain>,
+    pub containers: Vec<Container>,
     /// Domain files and directories that exist but cannot be read, each with the cause.
     pub unreadable: Vec<String>,
     /// Not idle for long enough: its guest may be rebooting, or migrating to it.

@@ -154,8 +154,9 @@ pub fn fill_in(mut gpu: Gpu, record: Option<&Record>) -> Gpu {
     }
     if gpu.mig_mode {
         let assumed = applied.mig_instances.iter().cloned();
-        gpu.mig_instances =
-            assumed.map(|instance| LiveInstance { instance, id: 0, processes: Vec::new() }).collect();
+        gpu.mig_instances = assumed
+            .map(|instance| LiveInstance { instance, id: 0, compute_ids: Vec::new(), processes: Vec::new() })
+            .collect();
         for live in &mut gpu.vgpus {
             live.start =
                 applied.vgpus.iter().find(|vgpu| vgpu.parent == live.parent).and_then(|vgpu| vgpu.start);

@@ -4,13 +4,13 @@
 use super::Situation;
 use super::demand::{Demand, Pins, Shape, Wanted};
 use super::present::{Occupant, Present};
-use crate::model::{Layout, MigInstance, Problem, Vgpu, plural};
+use crate::model::{Cut, Layout, MigInstance, Problem, Vgpu, plural};
 
 fn wanted(vgpu: &Vgpu) -> Wanted {
     Wanted { type_id: vgpu.type_id.clone(), vf: vgpu.vf, uuid: Some(vgpu.uuid), params: None }
 }
 
-pub fn demand(cut: &Layout, situation: &Situation<'_>, present: &Present<'_>) -> Demand {
+pub fn demand(Cut { layout: cut, mps }: &Cut, situation: &Situation<'_>, present: &Present<'_>) -> Demand {
     let (gpu, catalogue) = (situation.gpu, situation.catalogue());
     let is_offered = |vgpu: &Vgpu| catalogue.vgpu_type(&vgpu.type_id).is_some();
     let is_own = |other: &Vgpu| {
@@ -38,8 +38,8 @@ pub fn demand(cut: &Layout, situation: &Situation<'_>, present: &Present<'_>) ->
 
     let first = vgpus.first().and_then(|vgpu| catalogue.vgpu_type(&vgpu.type_id));
     // An empty GPU stays in its mode, which the next device is likely to want, and which is slow to change.
-    let mig_mode =
-        first.map_or(cut.mig_mode || gpu.mig_mode || !instances.is_empty(), |kind| kind.backing.is_some());
+    let mig_mode = first
+        .map_or(cut.mig_mode || gpu.mig_mode && !mps || !instances.is_empty(), |kind| kind.backing.is_some());
     instances.retain(|_| mig_mode);
     let mut demand = Demand {
         mig_mode,

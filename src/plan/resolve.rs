@@ -75,7 +75,7 @@ pub fn remarks(goal: Goal<'_>, demand: &Demand, situation: &Situation<'_>) -> Ve
     }
     if let Goal::Wish(wish) = goal {
         remarks.extend(match &wish.vgpus.value {
-            VgpuWish::Pooled(cut) => pooled::strangers(cut, demand, situation),
+            VgpuWish::Pooled(cut) => pooled::strangers(&cut.layout, demand, situation),
             _ => nova::vet(wish, demand, situation),
         });
     }

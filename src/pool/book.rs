@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
+use super::shares::Share;
 use super::templates::Template;
 use super::{Owner, Time};
 use crate::history::Note;
@@ -40,6 +41,8 @@ pub struct Partition {
     pub owner: Owner,
     /// The request that holds it.
     pub request: Option<u64>,
+    /// It then has one device, which is no vGPU.
+    pub share: Option<Share>,
     pub created: Time,
     /// Grows with each that is placed.
     pub serial: u64,
@@ -73,6 +76,7 @@ pub enum Operation {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
+    pub form: Form,
     pub gpu: PciAddress,
     pub vf: Option<VfIndex>,
     pub parent: PciAddress,
@@ -87,6 +91,15 @@ pub struct Device {
     pub start: Option<u32>,
     pub stage: Stage,
     pub fault: Option<Fault>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Form {
+    Vgpu,
+    MigInstance,
+    /// A place among the clients of its GPU's MPS.
+    Mps,
 }
 
 /// Its room is the partition's at every stage.
@@ -226,7 +239,11 @@ impl Device {
 
 impl std::fmt::Display for Device {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {} on {}", self.type_name, self.device_ref(), self.gpu)
+        match (self.form, self.start) {
+            (Form::Vgpu, _) => write!(f, "{} {} on {}", self.type_name, self.device_ref(), self.gpu),
+            (_, Some(start)) => write!(f, "{} at slice {start} of {}", self.type_name, self.gpu),
+            (_, None) => write!(f, "{} MiB under MPS on {}", self.memory_mib, self.gpu),
+        }
     }
 }
 
@@ -255,6 +272,7 @@ impl Partition {
             pool: pool.clone(),
             owner: owner.clone(),
             request: None,
+            share: None,
             created: now,
             serial,
             devices,
@@ -293,7 +311,11 @@ impl Partition {
 
     /// What the history calls an entry about it.
     pub(super) fn note(&self, who: Option<&Owner>, change: impl std::fmt::Display) -> Note {
-        note(&self.owner, who, "partition", format!("partition {}: {change}", self.name))
+        note(&self.owner, who, self.noun(), format!("{} {}: {change}", self.noun(), self.name))
+    }
+
+    pub fn noun(&self) -> &'static str {
+        if self.share.is_some() { "share" } else { "partition" }
     }
 }
 
@@ -331,6 +353,11 @@ impl Book {
             .values()
             .filter(move |own| own.pool == *pool && own.owner.id == owner.id)
             .flat_map(|own| &own.devices)
+    }
+
+    /// Those that have their device.
+    pub fn shares(&self) -> impl Iterator<Item = (&Partition, &Share, &Device)> {
+        self.partitions.values().filter_map(|own| Some((own, own.share.as_ref()?, own.devices.first()?)))
     }
 
     pub(super) fn quarantine(&mut self, pool: &Name, device: &Device, now: Time) {

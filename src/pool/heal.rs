@@ -28,7 +28,7 @@ pub fn examine(book: &mut Book, sight: &Sight, seen: &mut BTreeSet<Uuid>, xids: 
             let is_over = device.fault.as_ref().is_some_and(|fault| {
                 matches!(&*fault.problem.code, "gpu-hung" | "gpu-missing") || xids.is_none()
             });
-            match (sight.standing(device.gpu), device.stage, sight.live(device).is_some()) {
+            match (sight.standing(device.gpu), device.stage, sight.exists(device)) {
                 (Standing::Lost(problem), Stage::Made, _) => device.fail(problem, true),
                 (Standing::Served, Stage::Made, false) if !seen.contains(&device.uuid) => {
                     device.stage = Stage::ToMake
@@ -53,7 +53,7 @@ pub fn examine(book: &mut Book, sight: &Sight, seen: &mut BTreeSet<Uuid>, xids: 
                 (Standing::Served, Stage::Out, true) => (device.stage, device.fault) = (Stage::Made, None),
                 _ => {}
             }
-            if matches!(sight.standing(device.gpu), Standing::Served) && sight.live(device).is_some() {
+            if matches!(sight.standing(device.gpu), Standing::Served) && sight.exists(device) {
                 still_seen.insert(device.uuid);
             }
             if let Some(xid) = xids
@@ -78,6 +78,17 @@ pub fn examine(book: &mut Book, sight: &Sight, seen: &mut BTreeSet<Uuid>, xids: 
         book.notes.extend(news.iter().map(|message| partition.note(None, message)));
     }
     *seen = still_seen;
+}
+
+/// These devices vanished just before a run that was not the pools', and it has put them back.
+pub fn count_restored(book: &mut Book, restored: &BTreeSet<Uuid>, now: Time) {
+    for partition in book.partitions.values_mut() {
+        let own = listed(partition.devices.iter().filter(|device| restored.contains(&device.uuid)));
+        if !own.is_empty() {
+            (partition.auto_resets, partition.last_auto_reset) = (partition.auto_resets + 1, Some(now));
+            book.notes.push(partition.note(None, format!("{own} had vanished, and has been made again")));
+        }
+    }
 }
 
 fn strikes(xid: &Xid, device: &Device, pool: &Pool, sight: &Sight) -> bool {

@@ -8,12 +8,13 @@ use uuid::Uuid;
 
 use super::commands::Commands;
 use super::holds::{self, Advance, Idleness};
+use super::shares::{self, Courier};
 use super::work::{self, Task};
-use super::{Book, Desk, Device, Sight, Standing, Time, heal};
+use super::{Book, Desk, Device, Form, Sight, Snapshot, Standing, Time, heal};
 use crate::config::Config;
 use crate::host::xid::{self, Xid};
 use crate::host::{Host, files};
-use crate::model::{PciAddress, Problem};
+use crate::model::{PciAddress, Problem, Step};
 use crate::reconcile::{Report, Spent, pool_layouts};
 
 /// How long a GPU or VF on which a device could not be made is used only if there is no other.
@@ -32,17 +33,53 @@ pub struct Keeper {
     desk: Arc<Desk>,
     commands: Commands,
     seen: BTreeSet<Uuid>,
+    restored: BTreeSet<Uuid>,
     idleness: Idleness,
+    courier: Courier,
     suspects: BTreeMap<PciAddress, Time>,
     /// Why Xids go unnoticed.
-    pub deafness: Option<Problem>,
+    deafness: Option<Problem>,
 }
 
 impl Keeper {
     /// `wake` asks for a pass, from any thread.
     pub fn new(desk: Arc<Desk>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
-        let (seen, idleness, suspects) = Default::default();
-        Self { desk, commands: Commands::new(wake), seen, idleness, suspects, deafness: None }
+        let (seen, restored, idleness, courier, suspects) = Default::default();
+        Self {
+            desk,
+            commands: Commands::new(wake),
+            seen,
+            restored,
+            idleness,
+            courier,
+            suspects,
+            deafness: None,
+        }
+    }
+
+    /// Any run puts back what a pool's layout has, and a device may have vanished since the last pass.
+    pub fn note_run(&mut self, report: &Report) {
+        let Ok(Snapshot { book, .. }) = self.desk.snapshot() else { return };
+        let makes = |step: &Step, device: &Device| match step {
+            Step::CreateVgpu(vgpu) => vgpu.device_ref() == device.device_ref(),
+            Step::CreateMigInstance(own) => {
+                device.form == Form::MigInstance && Some(own.span.start) == device.start
+            }
+            _ => false,
+        };
+        for (_, device) in book.devices().filter(|(_, device)| self.seen.contains(&device.uuid)) {
+            let mut steps = report
+                .gpus
+                .iter()
+                .filter(|found| found.pci_address == device.gpu)
+                .flat_map(|found| &found.steps);
+            self.restored.extend(steps.any(|step| makes(step, device)).then_some(device.uuid));
+        }
+    }
+
+    /// Of the CDI files and MPS, beyond what each share says of itself.
+    pub fn problems(&self) -> impl Iterator<Item = &Problem> {
+        self.deafness.iter().chain(&self.courier.problems)
     }
 
     /// After a reload or a pause, so that the desk goes by it at once.
@@ -63,14 +100,18 @@ impl Keeper {
             let seen = report.insert(if has_pools { runner.look() } else { Report::default() });
             Sight::new(host, runner.config(), seen.clone(), &[])
         })?;
-        let is_needed = has_pools || !before.book.is_dormant();
+        let is_needed = has_pools || !before.book.is_dormant() || Courier::has_traces(host);
         let report = report
             .filter(|_| has_pools)
             .unwrap_or_else(|| if is_needed { runner.look() } else { Report::default() });
-        let sight = self.show(runner.config(), report, &before.sight);
+        let mut sight = self.show(runner.config(), report, &before.sight);
+        // No event says that a container has started or ended, or that MPS has.
+        let next_look = Courier::has_traces(host) || before.book.shares().next().is_some();
+        let next_look = next_look.then(|| runner.config().settings.api.refresh());
         if sight.halt.is_some() || !is_needed {
+            self.deliver(&mut sight)?;
             desk.note_pass(None, before.book.counters.commits);
-            return Ok(None);
+            return Ok(next_look);
         }
 
         let (xids, mut seen) = (self.new_xids(host), self.seen.clone());
@@ -86,6 +127,8 @@ impl Keeper {
             done.iter().for_each(|(id, errand, failure)| {
                 holds::note_done(book, *id, *errand, failure.as_ref(), now)
             });
+            heal::count_restored(book, &self.restored, now);
+            shares::end_leases(book, &sight, now);
             heal::examine(book, &sight, &mut seen, xids.as_deref());
             heal::heal(book, &sight, now).into_iter().for_each(|due| advance.wake_at(due));
             advance.holds(book);
@@ -93,20 +136,31 @@ impl Keeper {
         });
         let (outlook, commits) = advanced.map_err(first)?;
         let Advance { chores, mut due, .. } = advance;
-        self.seen = seen;
+        (self.seen, self.restored) = (seen, BTreeSet::new());
         self.commands.forget_collected();
         match &xids {
             None => write_next_xid(host, xid::read(host).unwrap_or_default().last()),
             Some(new) if !new.is_empty() => write_next_xid(host, new.last()),
             Some(_) => {}
         }
+        // Before the work, so that no container starts on what that removes.
+        self.deliver(&mut sight)?;
         desk.note_pass(Some(outlook), commits);
         chores.into_iter().for_each(|chore| self.commands.start(host, chore));
 
         if self.work(runner, &sight)? || self.commands.has_results() {
             due = Some(Time::default());
         }
-        Ok(due.map(|due| due.since(desk.now())))
+        Ok(due.map(|due| due.since(desk.now())).into_iter().chain(next_look).min())
+    }
+
+    fn deliver(&mut self, sight: &mut Sight) -> Result<(), Problem> {
+        let deliveries = self.courier.deliver(&self.desk.host, &self.desk.snapshot()?.book, sight);
+        if deliveries != sight.deliveries {
+            sight.deliveries = deliveries;
+            self.desk.show(sight.clone());
+        }
+        Ok(())
     }
 
     fn show(&mut self, config: &Config, report: Report, earlier: &Sight) -> Sight {
@@ -114,6 +168,7 @@ impl Keeper {
         self.suspects.retain(|_, since| now.since(*since) < SUSPICION);
         let sight = Sight {
             suspects: self.suspects.keys().copied().collect(),
+            deliveries: earlier.deliveries.clone(),
             ..Sight::new(&self.desk.host, config, report, &earlier.pools)
         };
         if sight.halt.is_some() {
@@ -154,8 +209,7 @@ impl Keeper {
             .desk
             .change(|book, _, now| Ok(work::conclude(book, &after, &task, &tried, now)))
             .map_err(first)?;
-        self.seen
-            .extend(tried.iter().filter(|device| after.live(device).is_some()).map(|device| device.uuid));
+        self.seen.extend(tried.iter().filter(|device| after.exists(device)).map(|device| device.uuid));
         self.suspects.extend(
             unmade
                 .iter()
@@ -181,15 +235,15 @@ impl Keeper {
                 continue;
             };
             let pool = found.pool.as_ref().map(|name| sight.pool(name));
-            let layout = work::layout(book, sight, task, pool.as_deref(), gpu);
-            let is_new = pool_layouts::read(root, address).as_ref() != Ok(&layout);
+            let cut = work::cut(book, sight, task, pool.as_deref(), gpu);
+            let is_new = pool_layouts::read(root, address).as_ref() != Ok(&cut);
             if is_new {
-                pool_layouts::write(root, address, &layout)?;
+                pool_layouts::write(root, address, &cut)?;
             }
             if matches!(sight.standing(address), Standing::Served)
                 && (is_new || tried.iter().any(|device| device.gpu == address))
             {
-                work::spend(&mut spent, book, gpu, &layout);
+                work::spend(&mut spent, book, gpu, &cut.layout);
             }
         }
         Ok(spent)

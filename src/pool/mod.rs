@@ -1,4 +1,4 @@
-//! Pools: GPUs that are cut on demand, into partitions, for users who may queue for them.
+//! Pools: GPUs that are cut on demand, into partitions for users who may queue for them, and shares for containers.
 //!
 //! The [`Book`] says who has what. Users change it at the [`Desk`], and the [`Keeper`] moves it on as time passes and
 //! devices come and go. Neither writes to a GPU: the keeper stores the layout that the book implies, and has the
@@ -16,6 +16,7 @@ pub mod partitions;
 pub mod requests;
 pub mod room;
 pub mod schedule;
+pub mod shares;
 mod sight;
 mod stock;
 mod store;
@@ -27,7 +28,7 @@ mod work;
 
 pub use access::{Owner, User};
 pub use book::{
-    Ask, Book, Device, Ending, Operation, Partition, Phase, Quarantined, Reason, Request, Stage, Terms,
+    Ask, Book, Device, Ending, Form, Operation, Partition, Phase, Quarantined, Reason, Request, Stage, Terms,
 };
 pub use desk::{Desk, Outlook, Prospect, Snapshot};
 pub use keeper::{Keeper, Runner};

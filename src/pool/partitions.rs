@@ -74,16 +74,16 @@ pub fn find<'a>(book: &'a Book, user: &User, name: &Name) -> Result<&'a Partitio
         .ok_or_else(|| not_found("partition", name))
 }
 
-fn check_name(book: &Book, user: &User, name: &Name) -> Result<(), Problem> {
+pub(super) fn check_name(book: &Book, user: &User, name: &Name) -> Result<(), Problem> {
     if name.is_of_a_request() {
         return Err(bad_value(format!("{name} is a name for a request's partition"), "choose another"));
     }
     let is_own = |partition: &Partition| partition.owner.id == user.owner.id;
     let is_void = |partition: &Partition| is_own(partition) && partition.devices.is_empty();
-    if book.partitions.get(name).is_some_and(|other| !is_void(other)) {
+    if let Some(other) = book.partitions.get(name).filter(|other| !is_void(other)) {
         return Err(Problem::invalid(
             "name-taken",
-            format!("there is already a partition {name}"),
+            format!("there is already a {} {name}", other.noun()),
             "choose another name",
         ));
     }
@@ -324,7 +324,8 @@ pub fn reset(
         ));
     }
     partition.begin(Operation::Resetting);
-    (partition.auto_resets, partition.relocatable) = (0, partition.relocatable || relocatable);
+    (partition.auto_resets, partition.relocatable) =
+        (0, (partition.relocatable || relocatable) && partition.share.is_none());
     book.notes.push(partition.note(Some(&user.owner), "reset"));
     book.partitions.insert(name.clone(), partition);
     Ok(())

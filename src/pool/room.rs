@@ -59,12 +59,29 @@ pub struct Kind {
     pub(super) rank: (bool, bool, Reverse<u32>, usize),
 }
 
+fn places(spans: &[Span]) -> Vec<(u32, Mask)> {
+    let mut places: Vec<_> = spans.iter().map(|span| (span.start, Mask::of(*span))).collect();
+    places.sort_by_key(|(start, _)| *start);
+    places
+}
+
 impl Kind {
+    fn of_profile(profile: &MigProfile, is_offered: bool) -> Self {
+        Self {
+            id: profile.type_id(),
+            name: format!("MIG {}", profile.name),
+            mib: profile.memory_mib,
+            is_offered: is_offered && profile.name.suffix.is_empty(),
+            profile: Some(Profile::of(profile)),
+            most: profile.max_instances,
+            places: places(&profile.placements),
+            rank: Default::default(),
+        }
+    }
+
     fn of(kind: &VgpuType, catalogue: &Catalogue, pool: &Pool, most: u32) -> Self {
         let profile = catalogue.profile_under(&kind.id);
         let spans = profile.map_or(&kind.slots, |profile| &profile.placements);
-        let mut places: Vec<_> = spans.iter().map(|span| (span.start, Mask::of(*span))).collect();
-        places.sort_by_key(|(start, _)| *start);
         // Where several share a MIG instance, the driver chooses which, and a pool could not free one.
         let can_be_placed = kind.backing.is_none_or(|backing| profile.is_some() && backing.per_instance == 1);
 
@@ -76,7 +93,7 @@ impl Kind {
             is_offered: can_be_placed && pool.offers(kind),
             profile: profile.map(Profile::of),
             most: profile.map(|profile| profile.max_instances).or(kind.max_instances).unwrap_or(most),
-            places,
+            places: places(spans),
             rank: (
                 profile.is_some(),
                 profile.is_some_and(|profile| !profile.name.suffix.is_empty()),
@@ -123,6 +140,14 @@ impl Card {
         let mixes_sizes =
             may_mix && pool.mixed_sizes && catalogue.mixes_sizes && has_sizes && sliced.all(has_slots);
         Self { model: model.to_owned(), kinds, mixes_sizes, mixes_series: catalogue.mixes_series, yardsticks }
+    }
+
+    /// Bare MIG instances, which only shares can have.
+    pub fn of_profiles(model: &str, catalogue: &Catalogue, are_offered: bool) -> Self {
+        let kinds: Vec<Kind> =
+            catalogue.profiles.iter().map(|own| Kind::of_profile(own, are_offered)).collect();
+        let yardsticks = (0..kinds.len()).filter(|at| kinds[*at].is_offered).collect();
+        Self { model: model.to_owned(), kinds, yardsticks, ..Self::default() }
     }
 
     pub fn kind(&self, id: &TypeId) -> Option<usize> {

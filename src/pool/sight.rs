@@ -3,11 +3,14 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Device;
+use super::shares::Deliveries;
+use super::{Device, Form, Stage};
 use crate::config::{Config, Pool};
 use crate::host::Host;
+use crate::host::cuda::{self, Userland};
 use crate::model::{
-    DeviceRef, Gpu, Kind, LiveVgpu, NVIDIA_DRIVER, Name, PciAddress, Problem, Usage, Use, VfioNodes, listed,
+    Container, DeviceRef, Gpu, Kind, LiveInstance, LiveVgpu, NVIDIA_DRIVER, Name, PciAddress, Problem,
+    Process, TypeId, Usage, Use, UseKind, VfioNodes, listed,
 };
 use crate::reconcile::{GpuReport, Report, State, pause_refusal};
 
@@ -20,6 +23,10 @@ pub struct Sight {
     pub halt: Option<Problem>,
     /// The GPUs and VFs on which a device has lately failed to be made.
     pub suspects: BTreeSet<PciAddress>,
+    /// `None` unless a GPU of a pool can run CUDA.
+    pub userland: Option<Result<Userland, Problem>>,
+    /// By the share's device. One that is not here has no CDI file.
+    pub deliveries: Deliveries,
 }
 
 pub enum Standing {
@@ -47,7 +54,11 @@ impl Sight {
             .find(|problem| problem.kind == Kind::Failed && report.gpus.is_empty())
             .cloned();
         let pooled = report.gpus.iter().filter(|found| found.pool.is_some()).map(|found| found.pci_address);
+        let runs_cuda =
+            |found: &GpuReport| found.is_pooled && found.gpu.as_ref().is_some_and(|gpu| gpu.cuda.is_some());
         Self {
+            userland: report.gpus.iter().any(runs_cuda).then(|| cuda::userland(host)),
+            deliveries: Deliveries::new(),
             pools: if mistake.is_some() { earlier } else { &config.pools }.to_vec(),
             numa_nodes: pooled.filter_map(|gpu| Some((gpu, host.numa_node(gpu)?))).collect(),
             halt: report.paused.then(pause_refusal).or(mistake).or(blind),
@@ -65,6 +76,16 @@ impl Sight {
 
     pub fn found(&self, gpu: PciAddress) -> Option<&GpuReport> {
         self.report.gpus.iter().find(|found| found.pci_address == gpu)
+    }
+
+    pub fn gpu(&self, address: PciAddress) -> Option<&Gpu> {
+        self.found(address)?.gpu.as_ref()
+    }
+
+    /// In the order in which nvidia-smi numbers them.
+    pub fn nvidia_gpus(&self) -> impl Iterator<Item = &Gpu> {
+        let all = self.report.gpus.iter().filter_map(|found| found.gpu.as_ref());
+        all.filter(|gpu| gpu.driver.as_deref() == Some(NVIDIA_DRIVER))
     }
 
     pub fn gpus_of<'a>(&'a self, pool: &'a Name) -> impl Iterator<Item = &'a GpuReport> {
@@ -109,8 +130,30 @@ impl Sight {
         self.found(device.gpu)?.vgpus().map(|(live, _)| live).find(|live| is(live, device))
     }
 
+    /// That of a share.
+    pub fn instance(&self, device: &Device) -> Option<&LiveInstance> {
+        self.gpu(device.gpu)?.mig_instances.iter().find(|live| is_instance(live, device))
+    }
+
+    pub fn exists(&self, device: &Device) -> bool {
+        let is_going = device.stage == Stage::ToClear;
+        match device.form {
+            Form::Vgpu => self.live(device).is_some(),
+            Form::MigInstance => self
+                .instance(device)
+                .is_some_and(|live| is_going || live.instance.compute == [live.instance.profile.slices]),
+            // There is nothing to remove but its users.
+            Form::Mps if is_going => self.use_of(device).is_running(),
+            Form::Mps => self.gpu(device.gpu).is_some_and(|gpu| gpu.cuda.is_some() && !gpu.mig_mode),
+        }
+    }
+
     /// By the users in `usage`, who may have been looked for since.
     pub fn use_by(&self, usage: &Usage, device: &Device) -> Use {
+        if device.form != Form::Vgpu {
+            let own = usage.containers.iter().filter(|container| container.ticket.uuid == device.uuid);
+            return held_by(own.map(Container::as_process).collect());
+        }
         let refs: Vec<DeviceRef> = [DeviceRef::Mdev(device.uuid)]
             .into_iter()
             .chain(device.vf.map(|_| DeviceRef::Pci(device.parent)))
@@ -119,6 +162,9 @@ impl Sight {
     }
 
     pub fn use_of(&self, device: &Device) -> Use {
+        if let Some(live) = self.instance(device).filter(|live| !live.processes.is_empty()) {
+            return held_by(live.processes.clone());
+        }
         let seen = self.found(device.gpu).and_then(|found| found.vgpus().find(|(live, _)| is(live, device)));
         seen.map_or_else(|| self.use_by(&self.report.usage, device), |(_, usage)| usage.clone())
     }
@@ -150,6 +196,15 @@ pub(super) fn is(live: &LiveVgpu, device: &Device) -> bool {
         && live.uuid.is_none_or(|uuid| uuid == device.uuid)
 }
 
+pub(super) fn is_instance(live: &LiveInstance, device: &Device) -> bool {
+    Some(live.instance.span.start) == device.start
+        && TypeId::of_profile(&live.instance.profile) == device.type_id
+}
+
+fn held_by(holders: Vec<Process>) -> Use {
+    Use { kind: if holders.is_empty() { UseKind::Idle } else { UseKind::Held }, holders, ..Use::default() }
+}
+
 /// That it has not been idle for long does not count: its user, or its time, says that it is done with.
 pub(super) fn blocker(device: &Device, usage: &Use) -> Option<Problem> {
     (usage.is_busy(false) && !usage.settling).then_some(())?;
@@ -170,6 +225,10 @@ pub(super) fn blocker(device: &Device, usage: &Use) -> Option<Problem> {
     Some(Problem::blocked(
         code,
         format!("{device} is in use: {who}"),
-        "shut the guest off, and detach the device from it",
+        if device.form == Form::Vgpu {
+            "shut the guest off, and detach the device from it"
+        } else {
+            "stop that first"
+        },
     ))
 }

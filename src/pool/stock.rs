@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::book::Counters;
 use super::room::{self, Card, Kind, Space, Spot, Want};
 use super::schedule::{Hold, Situation, Waiting};
-use super::sight::is;
-use super::{Ask, Book, Device, Operation, Partition, Phase, Sight, Stage, Standing, Time};
+use super::sight::{is, is_instance};
+use super::{Ask, Book, Device, Form, Operation, Partition, Phase, Sight, Stage, Standing, Time};
 use crate::config::Pool;
 use crate::model::{
     DeviceRef, Gpu, PciAddress, Policy, Problem, TypeId, TypeRef, Vf, derived_uuid, listed, nearest,
@@ -34,19 +34,31 @@ fn names(text: &str, kind: &Kind) -> bool {
 
 impl<'a> Stock<'a> {
     pub fn of(pool: &'a Pool, book: &'a Book, sight: &'a Sight) -> Self {
+        Self::new(pool, book, sight, false)
+    }
+
+    /// With the MIG profiles of the GPUs that run CUDA on offer too.
+    pub(super) fn for_shares(pool: &'a Pool, book: &'a Book, sight: &'a Sight) -> Self {
+        Self::new(pool, book, sight, pool.mig)
+    }
+
+    fn new(pool: &'a Pool, book: &'a Book, sight: &'a Sight, offers_instances: bool) -> Self {
         let mut stock = Self { pool, book, sight, spaces: Vec::new() };
-        stock.spaces =
-            sight.gpus_of(&pool.name).filter_map(|found| stock.space(found.gpu.as_ref()?)).collect();
+        let gpus = sight.gpus_of(&pool.name).filter_map(|found| found.gpu.as_ref());
+        stock.spaces = gpus.filter_map(|gpu| stock.space(gpu, offers_instances)).collect();
         stock
     }
 
-    fn space(&self, gpu: &Gpu) -> Option<Space> {
+    fn space(&self, gpu: &Gpu, offers_instances: bool) -> Option<Space> {
         let catalogue = gpu.catalogue.as_ref()?;
         let may_mix = gpu.scheduler.is_none_or(|scheduler| scheduler.policy != Policy::FixedShare);
         let live = |id: &TypeId| gpu.vgpus.iter().filter(|live| live.type_id == *id).count() as u32;
         let most = |id: &TypeId| gpu.available.get(id).copied().unwrap_or(0).saturating_add(live(id));
-        let card =
-            Arc::new(Card::new(gpu.shown_model().unwrap_or_default(), catalogue, self.pool, may_mix, most));
+        let model = gpu.shown_model().unwrap_or_default();
+        let card = Arc::new(match gpu.cuda {
+            Some(_) => Card::of_profiles(model, catalogue, offers_instances),
+            None => Card::new(model, catalogue, self.pool, may_mix, most),
+        });
         let mut space = Space::new(gpu.address, card.clone(), u32::MAX);
         space.numa_node = self.sight.numa_nodes.get(&gpu.address).copied();
         space.is_suspect = self.sight.suspects.contains(&gpu.address);
@@ -60,7 +72,9 @@ impl<'a> Stock<'a> {
             || self.sight.report.cordoned.contains(&gpu.address)
             || quarantined.any(|device| device.fault.as_ref().is_some_and(|fault| fault.is_of_gpu));
 
-        let own: Vec<_> = self.book.devices().filter(|(_, device)| device.gpu == gpu.address).collect();
+        let takes_room =
+            |device: &Device| device.gpu == gpu.address && (device.form != Form::Mps || gpu.cuda.is_none());
+        let own: Vec<_> = self.book.devices().filter(|(_, device)| takes_room(device)).collect();
         let holder =
             |partition: &Partition| self.book.partitions.keys().position(|name| *name == partition.name);
         let strangers = gpu.vgpus.iter().filter(|live| !own.iter().any(|(_, device)| is(live, device)));
@@ -76,12 +90,16 @@ impl<'a> Stock<'a> {
             vgpus += 1;
         }
         for live in &gpu.mig_instances {
-            match catalogue.profile(&live.instance.profile) {
-                Some(profile) => space.stand(profile, live.instance.span),
-                None => space.is_closed = true,
+            let profile = catalogue.profile(&live.instance.profile);
+            match (profile, profile.and_then(|profile| card.kind(&profile.type_id()))) {
+                (Some(_), Some(_)) if own.iter().any(|(_, device)| is_instance(live, device)) => {}
+                // Any process may be using a bare one.
+                (Some(_), Some(kind)) => space.take(None, kind, Some(live.instance.span.start)),
+                (Some(profile), None) => space.stand(profile, live.instance.span),
+                (None, _) => space.is_closed = true,
             }
         }
-        if catalogue.sriov {
+        if catalogue.sriov && gpu.cuda.is_none() {
             space.parents = vgpus + self.free_vfs(gpu).len() as u32;
         }
         Some(space)
@@ -164,6 +182,10 @@ impl<'a> Stock<'a> {
             return None;
         }
         let (cause, remedy) = match (&ask.type_name, kinds.is_empty()) {
+            _ if self.kinds().next().is_none() && self.sight.userland.is_some() => (
+                "its GPUs have the compute driver, which makes no vGPUs".to_owned(),
+                "`vgpuctl share create` gives a part of one to a container".to_owned(),
+            ),
             _ if self.kinds().next().is_none() => (
                 "none of its GPUs offers a vGPU type".to_owned(),
                 "`vgpuctl status` shows what is wrong with them".to_owned(),
@@ -301,27 +323,37 @@ impl Maker<'_> {
         let space = &self.stock.spaces[spot.space];
         let (gpu, kind) = (self.stock.sight.found(space.gpu)?.gpu.as_ref()?, &space.card.kinds[spot.kind]);
         let is_it = |vf: &&Vf| named.map_or(!self.used.contains(&vf.address), |named| named == vf.address);
-        let vf = if gpu.catalogue.as_ref()?.sriov {
-            Some(self.stock.free_vfs(gpu).into_iter().find(is_it)?)
-        } else {
-            None
-        };
+        let has_vfs = gpu.catalogue.as_ref()?.sriov && gpu.cuda.is_none();
+        let vf = if has_vfs { Some(self.stock.free_vfs(gpu).into_iter().find(is_it)?) } else { None };
         self.used.extend(vf.map(|vf| vf.address));
-        self.counters.devices += 1;
-        let card = gpu.serial.clone().unwrap_or_else(|| gpu.address.to_string());
         Some(Device {
-            gpu: gpu.address,
+            form: if gpu.cuda.is_some() { Form::MigInstance } else { Form::Vgpu },
             vf: vf.map(|vf| vf.index),
             parent: vf.map_or(gpu.address, |vf| vf.address),
-            uuid: derived_uuid(&format!("{card}/{}/{}", self.now, self.counters.devices)),
-            interface: gpu.interface,
             type_id: kind.id.clone(),
             type_name: kind.name.clone(),
-            memory_mib: kind.mib,
             start: spot.start,
+            ..self.under_mps(gpu, kind.mib)
+        })
+    }
+
+    pub fn under_mps(&mut self, gpu: &Gpu, memory_mib: u64) -> Device {
+        self.counters.devices += 1;
+        let card = gpu.serial.clone().unwrap_or_else(|| gpu.address.to_string());
+        Device {
+            form: Form::Mps,
+            gpu: gpu.address,
+            vf: None,
+            parent: gpu.address,
+            uuid: derived_uuid(&format!("{card}/{}/{}", self.now, self.counters.devices)),
+            interface: gpu.interface,
+            type_id: TypeId::mps(),
+            type_name: "MPS".to_owned(),
+            memory_mib,
+            start: None,
             stage: Stage::ToMake,
             fault: None,
-        })
+        }
     }
 
     pub fn devices(&mut self, spots: &[Spot]) -> Option<Vec<Device>> {

@@ -2,10 +2,12 @@
 //!
 //! One partition is worked on at a time, so that a rollback undoes nobody else's change.
 
-use super::{Book, Device, Operation, Partition, Sight, Stage, Standing, Time, heal};
+use super::sight::is_instance;
+use super::{Book, Device, Form, Operation, Partition, Sight, Stage, Standing, Time, heal};
 use crate::config::Pool;
 use crate::model::{
-    DeviceRef, Gpu, Layout, MigInstance, Name, Params, Part, PciAddress, Problem, Span, Vgpu,
+    Catalogue, Cut, DeviceRef, Gpu, Layout, LiveInstance, MigInstance, Name, Params, Part, PciAddress,
+    Problem, Vgpu,
 };
 use crate::reconcile::Spent;
 
@@ -61,57 +63,64 @@ fn is_wanted(partition: &Partition, device: &Device, task: Option<&Task>, sight:
         Stage::Made => true,
         Stage::ToMake if has_its_turn => true,
         Stage::ToClear if has_its_turn => false,
-        Stage::ToMake | Stage::ToClear | Stage::Out => sight.live(device).is_some(),
+        Stage::ToMake | Stage::ToClear | Stage::Out => sight.exists(device),
     }
 }
 
-pub fn layout(book: &Book, sight: &Sight, task: Option<&Task>, pool: Option<&Pool>, gpu: &Gpu) -> Layout {
-    let (mut layout, Some(catalogue)) = (Layout::default(), &gpu.catalogue) else { return Layout::default() };
+pub fn cut(book: &Book, sight: &Sight, task: Option<&Task>, pool: Option<&Pool>, gpu: &Gpu) -> Cut {
+    let (Cut { mut layout, mut mps }, Some(catalogue)) = (Cut::default(), &gpu.catalogue) else {
+        return Cut::default();
+    };
     for (partition, device) in book.devices().filter(|(_, device)| device.gpu == gpu.address) {
         if !partition.is_some_and(|partition| is_wanted(partition, device, task, sight)) {
             continue;
         }
-        let Device { vf, parent, uuid, start, .. } = *device;
-        layout.vgpus.push(Vgpu {
-            vf,
-            parent,
-            type_id: device.type_id.clone(),
-            uuid,
-            params: Params::default(),
-            start,
-        });
-        let Some(profile) = catalogue.profile_under(&device.type_id) else {
-            layout.mixed_size |= start.is_some();
-            continue;
-        };
-        let span: Option<&Span> = profile.placements.iter().find(|span| Some(span.start) == start);
-        layout.mig_instances.extend(span.map(|span| MigInstance {
-            span: *span,
-            profile: profile.name.clone(),
-            compute: vec![profile.name.slices],
-        }));
+        let Device { form, vf, parent, uuid, start, .. } = *device;
+        let instance = instance_under(device, catalogue);
+        mps |= form == Form::Mps;
+        if form == Form::Vgpu {
+            layout.vgpus.push(Vgpu {
+                vf,
+                parent,
+                type_id: device.type_id.clone(),
+                uuid,
+                params: Params::default(),
+                start,
+            });
+            layout.mixed_size |= start.is_some() && catalogue.profile_under(&device.type_id).is_none();
+        }
+        layout.mig_instances.extend(instance);
     }
     // Some drivers list their MIG profiles only in MIG mode. The record keeps them from then on.
-    let is_offered = |kind: &&crate::model::VgpuType| pool.is_some_and(|pool| pool.offers(kind));
-    let needs_profiles = catalogue.profiles.is_empty()
-        && catalogue.types.iter().filter(is_offered).any(|kind| kind.backing.is_some());
-    layout.mig_mode = needs_profiles && catalogue.mig_capable && layout.vgpus.is_empty();
-    layout
+    let offers_mig = |pool: &Pool| match gpu.cuda {
+        Some(_) => pool.mig && gpu.processes.is_empty(),
+        None => catalogue.types.iter().any(|kind| pool.offers(kind) && kind.backing.is_some()),
+    };
+    let needs_profiles = catalogue.profiles.is_empty() && pool.is_some_and(offers_mig);
+    layout.mig_mode = needs_profiles && catalogue.mig_capable && layout.vgpus.is_empty() && !mps;
+    Cut { layout, mps }
+}
+
+fn instance_under(device: &Device, catalogue: &Catalogue) -> Option<MigInstance> {
+    let bare = || catalogue.profiles.iter().find(|profile| profile.type_id() == device.type_id);
+    let profile = catalogue.profile_under(&device.type_id).or_else(bare)?;
+    let span = *profile.placements.iter().find(|span| Some(span.start) == device.start)?;
+    Some(MigInstance { span, profile: profile.name.clone(), compute: vec![profile.name.slices] })
 }
 
 /// What a run may remove at once from a GPU that is to have this layout.
 pub fn spend(spent: &mut Spent, book: &Book, gpu: &Gpu, layout: &Layout) {
-    let own = book.devices().map(|(_, device)| device).filter(|device| device.gpu == gpu.address);
-    let dropped = own.filter(|device| layout.vgpus.iter().all(|vgpu| vgpu.uuid != device.uuid));
+    let own = || book.devices().map(|(_, device)| device).filter(|device| device.gpu == gpu.address);
+    let dropped = own().filter(|device| layout.vgpus.iter().all(|vgpu| vgpu.uuid != device.uuid));
     let refs = dropped
         .flat_map(|device| [DeviceRef::Mdev(device.uuid), DeviceRef::Pci(device.parent)])
         .map(Part::Device);
     // With the vGPU host driver nothing but a vGPU can use an instance, and each of those protects its own.
-    let instances = gpu
-        .mig_instances
-        .iter()
-        .map(|live| Part::Instance(live.instance.span))
-        .filter(|_| gpu.catalogue.as_ref().is_some_and(|own| own.vgpu_host));
+    let is_ours = |live: &&LiveInstance| {
+        gpu.catalogue.as_ref().is_some_and(|own| own.vgpu_host)
+            || own().any(|device| is_instance(live, device))
+    };
+    let instances = gpu.mig_instances.iter().filter(is_ours).map(|live| Part::Instance(live.instance.span));
     spent.entry(gpu.address).or_default().extend(refs.chain(instances));
 }
 
@@ -153,7 +162,8 @@ pub fn conclude(book: &mut Book, sight: &Sight, task: &Task, tried: &[Device], n
         return Vec::new();
     };
     let is_done = |device: &Device| match (sight.standing(device.gpu), task.stage) {
-        (Standing::Served, stage) => sight.live(device).is_some() == (stage == Stage::ToMake),
+        (_, Stage::ToClear) if device.form == Form::Mps => !sight.exists(device),
+        (Standing::Served, stage) => sight.exists(device) == (stage == Stage::ToMake),
         // Whoever has the GPU now decides what becomes of the device.
         (Standing::Elsewhere, stage) => stage == Stage::ToClear,
         (Standing::Unseen(_) | Standing::Lost(_), _) => false,
@@ -203,7 +213,7 @@ fn after_clearing(
     for device in partition.devices.iter_mut().filter(|device| device.stage == Stage::ToClear) {
         let is_left = left.iter().any(|other| other.uuid == device.uuid);
         device.stage = match () {
-            () if is_left && (sight.live(device).is_some() || is_refused) => Stage::Made,
+            () if is_left && (sight.exists(device) || is_refused) => Stage::Made,
             () if is_left => Stage::Out,
             () => Stage::ToMake,
         };

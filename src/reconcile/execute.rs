@@ -7,8 +7,8 @@ use std::io::ErrorKind;
 
 use super::Event;
 use super::tend::Subject;
-use crate::host::{self, Link, definitions};
-use crate::model::{DeviceRef, Kind, Layout, Part, Problem, Record, Step, VgpuName};
+use crate::host::{self, Link, containers, definitions, files};
+use crate::model::{Container, DeviceRef, Kind, Layout, Part, Problem, Record, Step, VgpuName};
 use crate::plan::{Goal, Plan};
 
 /// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
@@ -103,6 +103,9 @@ impl Executor<'_, '_> {
     /// Opens the VFIO group of each device that the plan disturbs. The kernel refuses that if the
     /// device is held, and from then on refuses any guest. `None` if the plan has to be made again.
     fn guard(&mut self, plan: &Plan) -> Result<Option<Vec<Box<dyn Send>>>, Problem> {
+        if self.shut_containers_out(plan)? {
+            return Ok(None);
+        }
         let (run, usage) = (self.subject.run, &mut self.subject.usage);
         let mut guards = Vec::new();
         let mut unproven = false;
@@ -137,6 +140,28 @@ impl Executor<'_, '_> {
         let own = &self.subject.gpu;
         Ok((!refused && usage.concerning(own, &plan.baseline) == before.concerning(own, &plan.baseline))
             .then_some(guards))
+    }
+
+    /// The same for shares: no container starts on what the plan disturbs until the daemon has handed it out anew.
+    /// Says whether one has started since the plan was made.
+    fn shut_containers_out(&mut self, plan: &Plan) -> Result<bool, Problem> {
+        let (host, gpu) = (self.subject.run.host, self.subject.gpu.address);
+        let disturbed = plan.steps.iter().filter_map(|step| match step {
+            Step::DestroyMigInstance(own) | Step::SetComputeInstances(own) => Some(Some(own.span.start)),
+            _ => step.rebinds().then_some(None),
+        });
+        let withdrawn: Result<Vec<()>, _> =
+            disturbed.map(|start| containers::withdraw(&host.root, gpu, start)).collect();
+        if withdrawn
+            .map_err(|error| files::cannot_write(&host.root.path(containers::PASSES), &error))?
+            .is_empty()
+        {
+            return Ok(false);
+        }
+        let known = std::mem::replace(&mut self.subject.usage.containers, containers::scan(host));
+        let is_new =
+            |own: &Container| own.ticket.gpu == gpu && known.iter().all(|other| other.ticket != own.ticket);
+        Ok(self.subject.usage.containers.iter().any(is_new))
     }
 
     /// Puts on disk where the GPU comes from and where it is going, UUIDs included.

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 
 use super::store::{self, load_checked, save_document};
 use crate::host::Root;
-use crate::model::{Definition, Layout, Located, PciAddress, Place, Problem, Selector, VgpuWish, Wish};
+use crate::model::{Cut, Definition, Located, PciAddress, Place, Problem, Selector, VgpuWish, Wish};
 
 fn name(gpu: PciAddress) -> String {
     format!("pools/{gpu}.json")
 }
 
-pub fn read(root: &Root, gpu: PciAddress) -> Result<Layout, Problem> {
-    let check = |layout: &Layout| {
-        store::is_sound(layout).then_some(()).ok_or("it describes no layout that a GPU could have")
+pub fn read(root: &Root, gpu: PciAddress) -> Result<Cut, Problem> {
+    let check = |cut: &Cut| {
+        store::is_sound(&cut.layout).then_some(()).ok_or("it describes no layout that a GPU could have")
     };
     let remedy = "the daemon writes it anew".to_owned();
     load_checked(root, &name(gpu), check)
@@ -22,14 +22,14 @@ pub fn read(root: &Root, gpu: PciAddress) -> Result<Layout, Problem> {
 }
 
 /// An empty layout needs no file.
-pub fn write(root: &Root, gpu: PciAddress, layout: &Layout) -> Result<(), Problem> {
-    save_document(root, &name(gpu), Some(layout).filter(|layout| **layout != Layout::default()))
+pub fn write(root: &Root, gpu: PciAddress, cut: &Cut) -> Result<(), Problem> {
+    save_document(root, &name(gpu), Some(cut).filter(|cut| **cut != Cut::default()))
 }
 
 /// One that is damaged holds its own GPU at the last applied layout.
 pub(super) fn load(root: &Root, gpus: impl Iterator<Item = PciAddress>) -> BTreeMap<PciAddress, Definition> {
-    let wish = |layout| {
-        let vgpus = Located { value: VgpuWish::Pooled(layout), place: Place::default() };
+    let wish = |cut| {
+        let vgpus = Located { value: VgpuWish::Pooled(cut), place: Place::default() };
         Some(Wish { vgpus, mig_devices: None, params: None, scheduler: None })
     };
     let definition = |gpu| Definition {

@@ -51,6 +51,7 @@ impl<'a> Subject<'a> {
     pub fn observe(&mut self) -> Result<(), Problem> {
         let seen = plan::fill_in(self.link.observe()?, self.record.as_ref());
         self.gpu = interface::correct_guess(self.run, &self.gpu, seen);
+        self.gpu.note_containers(&self.usage.containers);
         if let Some(Leeway { settled, recent, spent, .. }) = self.leeway {
             let new = self.gpu.parts().filter(|part| !settled.contains(part) && !self.made.contains(part));
             self.usage.unsettled.extend(new.chain(recent.iter().copied()));

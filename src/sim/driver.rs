@@ -182,6 +182,7 @@ impl State {
         if self.running().any(|process| process.client_of == Some(address)) {
             return Err(Stop::Hung);
         }
+        self.judge_containers(address, None, "unbound");
         if let Some(gpu) = self.gpus.get_mut(&address) {
             gpu.instances.clear();
             (gpu.driver, gpu.unbind_locked, gpu.mixed_size, gpu.scheduler) = (None, false, false, (1, None));

@@ -95,7 +95,7 @@ impl State {
     pub fn clear_faults(&mut self) {
         self.faults.clear();
         (self.iommu, self.nvml_broken, self.manager_down, self.stranding_runs) = (true, false, false, 0);
-        (self.wrong_driver, self.sriov_off, self.mdevctl_absent) = (false, false, false);
+        (self.wrong_driver, self.sriov_off, self.mdevctl_absent, self.mps_broken) = Default::default();
         self.swap_driver("nouveau", "nvidia");
         self.pass_time(Duration::MAX);
         self.gpus.values_mut().for_each(|gpu| gpu.hung = None);

@@ -55,10 +55,14 @@ impl State {
         if let Some(address) = process.client_of.filter(|address| !self.gpus.contains_key(address)) {
             return Err(bad(format!("there is no GPU {address}"), "`vgpuctl status` lists them"));
         }
-        // Above the kernel's highest pid, so that it is never taken for a real one.
-        process.pid = self.processes.iter().map(|other| other.pid).max().unwrap_or(5_000_000) + 1;
-        self.processes.push(process);
+        self.spawn(process);
         Ok(())
+    }
+
+    pub(super) fn spawn(&mut self, process: Process) {
+        // Above the kernel's highest pid, so that it is never taken for a real one.
+        let pid = self.processes.iter().map(|other| other.pid).max().unwrap_or(5_000_000) + 1;
+        self.processes.push(Process { pid, ..process });
     }
 
     pub fn stop_processes(&mut self, doomed: impl Fn(&Process) -> bool) -> bool {
@@ -167,7 +171,8 @@ impl State {
     }
 
     fn power_cycle(&mut self) {
-        self.processes.retain(|process| process.unit.is_some());
+        self.processes.retain(|process| process.unit.is_some() && !process.is_mps());
+        self.nodes.clear();
         self.processes.iter_mut().for_each(|process| process.stopped = false);
         self.open_groups.clear();
         self.kernel_log.clear();

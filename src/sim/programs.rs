@@ -1,8 +1,9 @@
-//! The simulated `sriov-manage`, `modprobe` and `systemctl`. No real program is ever run.
+//! The simulated `sriov-manage`, `modprobe`, `nvidia-modprobe` and `systemctl`. No real program is ever run.
 
 use std::io;
 use std::time::Duration;
 
+use super::containers::MPS_UNIT;
 use super::faults::Stop;
 use super::state::{Flavour, State, Vfs};
 use super::{Operation, Sim};
@@ -24,6 +25,7 @@ impl Programs for Sim {
                 SRIOV_MANAGE | "/usr/bin/nvidia-vgpu-mgr" => has_nvidia && state.flavour != Flavour::Compute,
                 "/usr/bin/nvidia-smi" => has_nvidia,
                 "/usr/bin/mdevctl" => !state.mdevctl_absent,
+                _ if state.has_compute_file(path) => has_nvidia,
                 _ => matches!(path, "/usr/bin/systemctl" | "/usr/sbin/modprobe" | "/usr/sbin/libvirtd"),
             }
         })
@@ -41,6 +43,15 @@ impl Programs for Sim {
                 .change(|state| state.vfio_pci_loaded = true)
                 .map_err(io::Error::other)
                 .and(output(true, "")),
+            ("/usr/bin/nvidia-modprobe", _) => {
+                output(self.change(|state| state.nvidia_modprobe(arguments)).map_err(io::Error::other)?, "")
+            }
+            ("/usr/bin/systemctl", [verb @ ("start" | "stop"), .., unit]) if unit.starts_with(MPS_UNIT) => {
+                let worked = self
+                    .change(|state| state.switch_mps(unit, *verb == "start"))
+                    .map_err(io::Error::other)?;
+                output(worked, if worked { String::new() } else { format!("Job for {unit} failed.") })
+            }
             ("/usr/bin/systemctl", ["is-active", .., unit]) => {
                 output(self.view(|state| state.running().any(|p| p.unit.as_deref() == Some(unit))), "")
             }

@@ -78,8 +78,6 @@ fn capture_card(gpu: &Gpu, catalogue: &Catalogue) -> Card {
         else {
             continue;
         };
-        let eighths = (u64::from(profile.name.gigabytes) * 8 + memory_mib.div_ceil(1024) / 2)
-            / memory_mib.div_ceil(1024).max(1);
         profiles.push(Profile {
             index,
             id: profile.id,
@@ -87,7 +85,7 @@ fn capture_card(gpu: &Gpu, catalogue: &Catalogue) -> Card {
             max: profile.max_instances,
             size: profile.placements.first().map_or(1, |span| span.size),
             starts: profile.placements.iter().map(|span| span.start).collect(),
-            memory_mib: (memory_mib * eighths / 8).saturating_sub(1),
+            memory_mib: profile.memory_mib,
         });
     }
     let types = (1..).zip(&catalogue.types).map(|(position, kind)| Type {

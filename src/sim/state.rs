@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::cards::{self, Card, MODELS};
+use super::containers::Container;
 use super::{Fault, Operation};
 use crate::model::{DeviceRef, PciAddress, Problem, listed};
 
@@ -64,6 +65,14 @@ pub struct State {
     pub sriov_off: bool,
     #[serde(default)]
     pub mdevctl_absent: bool,
+    /// The kernel and the driver have the `dmem` controller.
+    #[serde(default)]
+    pub dmem: bool,
+    #[serde(default)]
+    pub(super) mps_broken: bool,
+    /// Those that `nvidia-modprobe` has made in this boot.
+    #[serde(default)]
+    pub(super) nodes: BTreeSet<String>,
     /// The next so many runs of `sriov-manage` die, each at a later stage than the one before.
     pub stranding_runs: u32,
     pub(super) vfio_pci_loaded: bool,
@@ -169,9 +178,11 @@ pub struct Process {
     /// `None` for a guest that has not loaded NVIDIA's driver.
     #[serde(default)]
     pub work: Option<Work>,
+    #[serde(default)]
+    pub container: Option<Container>,
 }
 
-/// What a guest makes of each of its vGPUs.
+/// What a guest makes of each of its vGPUs, or a container of its share.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub percent: u8,
@@ -202,6 +213,9 @@ impl State {
             wrong_driver: false,
             sriov_off: false,
             mdevctl_absent: false,
+            dmem: false,
+            mps_broken: false,
+            nodes: BTreeSet::new(),
             stranding_runs: 0,
             vfio_pci_loaded: false,
             open_groups: BTreeMap::new(),

@@ -11,6 +11,7 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use super::pool::PoolResource;
+use super::share::{Enforced, ShareResource};
 use crate::model::{Gpu, Kind, License, LiveVgpu, Problem, TypeId, Use, UseKind, listed};
 use crate::plan::room_for_type;
 use crate::reconcile::{GpuReport, Report, State};
@@ -48,6 +49,17 @@ const POOL_REQUESTS: Gauge = ("pool_requests", "A pool's requests that have not 
 const POOL_NEXT_START: Gauge =
     ("pool_next_start_timestamp_seconds", "When a queued request is next expected to start.");
 
+const SHARE_INFO: Gauge = ("share_info", "A share's GPU, state and policy.");
+const SHARE_ASKED: Gauge = ("share_asked_compute_ratio", "The part of a GPU that was asked for a share.");
+const SHARE_ASKED_MEMORY: Gauge = ("share_asked_memory_bytes", "The memory that was asked for a share.");
+const CONTAINER_LIMIT: Gauge =
+    ("container_compute_limit_ratio", "The part of a GPU that a container may use.");
+const CONTAINER_MEMORY_LIMIT: Gauge =
+    ("container_memory_limit_bytes", "The GPU memory that a container may use.");
+const CONTAINER_USE: Gauge = ("container_utilization_ratio", "How busy a container keeps its GPU.");
+const CONTAINER_MEMORY: Gauge = ("container_memory_used_bytes", "The GPU memory that a container uses.");
+const CONTAINER_BYPASS: Gauge = ("container_mps_bypassed", "1 if a container runs CUDA past MPS.");
+
 /// Samples with the same labels add up.
 #[derive(Debug, Default)]
 struct Samples(BTreeMap<Gauge, BTreeMap<Labels, f64>>);
@@ -68,6 +80,7 @@ impl Collector for Samples {
 pub fn text(
     report: &Report,
     pools: &[PoolResource],
+    shares: &[ShareResource],
     more_problems: &[Problem],
     observed: Option<SystemTime>,
     driver_version: Option<&str>,
@@ -81,6 +94,7 @@ pub fn text(
     samples.add_problems(&[], report.problems.iter().chain(more_problems));
     report.gpus.iter().for_each(|found| samples.add_gpu(found, driver_version));
     pools.iter().for_each(|pool| samples.add_pool(pool));
+    shares.iter().for_each(|share| samples.add_share(share));
     let (mut registry, mut text) = (Registry::default(), String::new());
     registry.register_collector(Box::new(samples));
     // Writing to a string cannot fail.
@@ -88,8 +102,12 @@ pub fn text(
     text
 }
 
-fn ratio(percent: u32) -> f64 {
-    f64::from(percent) / 100.0
+fn ratio(percent: impl Into<u64>) -> f64 {
+    percent.into() as f64 / 100.0
+}
+
+fn bytes(mib: u64) -> f64 {
+    mib as f64 * f64::from(1 << 20)
 }
 
 impl Samples {
@@ -118,7 +136,7 @@ impl Samples {
     }
 
     fn add_pool(&mut self, pool: &PoolResource) {
-        let (of, bytes) = ([("pool", pool.name.as_str())], |mib: u64| mib as f64 * f64::from(1 << 20));
+        let of = [("pool", pool.name.as_str())];
         self.add(POOL_MEMORY, &of, &[], bytes(pool.memory_mib));
         self.add(POOL_ALLOCATED, &of, &[], bytes(pool.allocated_mib));
         self.add(POOL_DEVICES, &of, &[], pool.devices as f64);
@@ -129,6 +147,28 @@ impl Samples {
         let start = pool.next_start.as_ref().and_then(|text| humantime::parse_rfc3339(text).ok());
         if let Some(since) = start.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()) {
             self.add(POOL_NEXT_START, &of, &[], since.as_secs_f64());
+        }
+    }
+
+    fn add_share(&mut self, share: &ShareResource) {
+        let (gpu, policy) = (listed(share.gpu), share.policy.to_string());
+        let of = [("pool", share.pool.as_str()), ("share", share.name.as_str())];
+        self.add(SHARE_INFO, &of, &[("gpu", &gpu), ("state", share.state.name()), ("policy", &policy)], 1);
+        share.asked.percent.into_iter().for_each(|percent| self.add(SHARE_ASKED, &of, &[], ratio(percent)));
+        self.add(SHARE_ASKED_MEMORY, &of, &[], bytes(share.asked.memory_mib));
+        for container in &share.containers {
+            let (of, Enforced { percent, memory_mib, .. }) =
+                ([of[0], of[1], ("container", &container.id)], container.enforced);
+            for (gauge, by, value) in [
+                (CONTAINER_LIMIT, Some(percent.by), percent.limit.map(ratio)),
+                (CONTAINER_MEMORY_LIMIT, Some(memory_mib.by), memory_mib.limit.map(bytes)),
+                (CONTAINER_USE, None, container.used_percent.map(ratio)),
+                (CONTAINER_MEMORY, None, container.used_mib.map(bytes)),
+                (CONTAINER_BYPASS, None, Some(container.bypasses_mps.into())),
+            ] {
+                let by = by.map(|by| ("enforcement", by.name()));
+                value.into_iter().for_each(|value| self.add(gauge, &of, by.as_slice(), value));
+            }
         }
     }
 
@@ -196,7 +236,7 @@ impl Samples {
         ];
         self.add(VGPU_INFO, &of, &info, 1);
         if let Some(mib) = gpu.framebuffer_mib(&live.type_id) {
-            self.add(FRAMEBUFFER, &of, &[], mib as f64 * f64::from(1 << 20));
+            self.add(FRAMEBUFFER, &of, &[], bytes(mib));
         }
         let Some(load) = found.load.as_ref().and_then(|load| load.of(live, usage)) else { return };
         if let Some(own) = load.percent {

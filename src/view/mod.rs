@@ -7,7 +7,9 @@ pub mod metrics;
 pub mod partition;
 pub mod pool;
 pub mod request;
+pub mod share;
 pub mod status;
+pub mod xgpu;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;

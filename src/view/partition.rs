@@ -37,7 +37,7 @@ pub enum OperationState {
 /// Why a device is absent, where no fault of its own says.
 fn absence(device: &Device, sight: &Sight) -> Option<Problem> {
     match sight.standing(device.gpu) {
-        _ if device.fault.is_some() || sight.live(device).is_some() || sight.halt.is_some() => None,
+        _ if device.fault.is_some() || sight.exists(device) || sight.halt.is_some() => None,
         Standing::Unseen(problem) | Standing::Lost(problem) => Some(problem),
         Standing::Elsewhere => Some(Problem::failed(
             "not-in-pool",

@@ -8,9 +8,9 @@ use uuid::Uuid;
 
 use super::partition::ReadyState;
 use crate::config::Pool;
-use crate::model::{Guest, Name, PciAddress, Problem, TypeId, UseKind};
+use crate::model::{DeviceRef, Guest, Name, PciAddress, Problem, TypeId, UseKind};
 use crate::pool::room::Space;
-use crate::pool::{Device, Phase, Sight, Snapshot, Stock, User};
+use crate::pool::{Device, Form, Phase, Sight, Snapshot, Stock, User};
 use crate::reconcile::{GpuReport, State};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -93,7 +93,7 @@ impl PoolResource {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Device)]
 pub struct DeviceResource {
-    /// Null under vendor VFIO, where the device is its `parent`.
+    /// Null under vendor VFIO, where the device is its `parent`, and for a share.
     pub uuid: Option<Uuid>,
     pub gpu: PciAddress,
     pub parent: PciAddress,
@@ -114,14 +114,14 @@ impl DeviceResource {
         let usage = sight.use_of(device);
         Self {
             uuid: Some(device.uuid)
-                .filter(|uuid| device.device_ref() == crate::model::DeviceRef::Mdev(*uuid)),
+                .filter(|uuid| device.form == Form::Vgpu && device.device_ref() == DeviceRef::Mdev(*uuid)),
             gpu: device.gpu,
             parent: device.parent,
             type_id: device.type_id.clone(),
             type_name: device.type_name.clone(),
             memory_mib: device.memory_mib,
             numa_node: sight.numa_nodes.get(&device.gpu).copied(),
-            exists: sight.live(device).is_some(),
+            exists: sight.exists(device),
             kind: if usage.settling { UseKind::Idle } else { usage.kind },
             guests: usage.guests,
             fault: device.fault.as_ref().map(|fault| fault.problem.clone()),

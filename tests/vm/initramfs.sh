@@ -58,6 +58,7 @@ done
 # These only slow the boot.
 for unit in getty.target timers.target {ldconfig,libvirt-guests,e2scrub_reap,modprobe@}.service \
     systemd-{hwdb-update,journal-catalog-update,logind,binfmt,pstore,random-seed,update-utmp{,-runlevel}}.service \
+    podman{,-auto-update,-restart}.service podman.socket \
     dev-{hugepages,mqueue}.mount sys-kernel-{debug,tracing}.mount; do
     ln -s /dev/null "$units/$unit"
 done

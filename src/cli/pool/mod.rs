@@ -2,6 +2,7 @@
 
 mod partition;
 mod request;
+mod share;
 mod template;
 
 use clap::{Args, Subcommand};
@@ -9,6 +10,7 @@ use serde_json::{Value, json};
 
 pub use partition::PartitionVerb;
 pub use request::RequestVerb;
+pub use share::{ShareVerb, cap_memory};
 pub use template::TemplateVerb;
 
 use super::output::{Answer, BOLD, DIM, RED, brief, gibibytes, heading, paint, table};
@@ -18,6 +20,7 @@ use crate::host::Root;
 use crate::model::{DeviceRef, Kind, Name, Problem, listed, plural, short_name};
 use crate::view::pool::{DeviceAttributes, DeviceResource, PoolGpu, PoolList, PoolResource};
 use crate::view::request::{RequestList, RequestResource};
+use crate::view::share::{ShareList, ShareResource};
 
 type Outcome = Result<Answer, Vec<Problem>>;
 
@@ -192,10 +195,11 @@ fn gpu_text(gpu: &PoolGpu) -> String {
     text
 }
 
-/// The pools, with the first of the requests that the user may see.
+/// The pools, with the shares and the first of the requests that the user may see.
 #[derive(Clone, Default)]
 pub struct Overview {
     pub pools: Vec<PoolResource>,
+    pub shares: Vec<ShareResource>,
     pub text: String,
 }
 
@@ -205,16 +209,18 @@ impl Overview {
             let PoolList { pools } = served(client::get(root, "/v1/pools"))?;
             let RequestList { requests } =
                 served(client::get(root, &format!("/v1/requests?limit={REQUESTS_IN_STATUS}")))?;
+            let ShareList { shares } = served(client::get(root, "/v1/shares"))?;
             let with_requests = |pool: &PoolResource| {
                 let own: Vec<&RequestResource> =
                     requests.iter().filter(|request| request.pool == pool.name).collect();
                 format!(
-                    "\n{}{}",
+                    "\n{}{}{}",
                     summary(pool),
+                    share::list(shares.iter().filter(|share| share.pool == pool.name), "  "),
                     table("  ", &request::HEADER, &own.into_iter().map(request::row).collect::<Vec<_>>())
                 )
             };
-            Ok(Self { text: pools.iter().map(with_requests).collect(), pools })
+            Ok(Self { text: pools.iter().map(with_requests).collect(), pools, shares })
         };
         let unknown = |problems: Vec<Problem>| {
             let doubt = |problem: &Problem| Problem {
@@ -224,6 +230,7 @@ impl Overview {
             };
             Self {
                 pools: Vec::new(),
+                shares: Vec::new(),
                 text: problems
                     .iter()
                     .take(1)

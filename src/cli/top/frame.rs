@@ -18,9 +18,10 @@ fn load_of<'a>(found: &'a GpuReport, live: &LiveVgpu, usage: &Use) -> Option<&'a
     found.load.as_ref()?.of(live, usage)
 }
 
-/// That of `status`, with the loads.
+/// That of `status`, with the loads and the shares.
 pub fn as_json(report: &Report, overview: &Overview) -> Value {
     let mut status = json!(Status::of(report, &overview.pools));
+    status["shares"] = json!(overview.shares);
     for (at, found) in report.gpus.iter().enumerate() {
         let gpu = &mut status["gpus"][at];
         gpu["utilization_percent"] = json!(found.load.as_ref().and_then(|load| load.percent));

@@ -11,6 +11,7 @@ mod partitions;
 mod pools;
 mod reads;
 mod requests;
+mod shares;
 mod socket;
 mod templates;
 mod tls;
@@ -119,6 +120,9 @@ fn public_routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(requests::release))
         .routes(routes!(templates::fetch, templates::create, templates::update, templates::delete))
         .routes(routes!(templates::list))
+        .routes(routes!(shares::list, shares::create))
+        .routes(routes!(shares::fetch, shares::remove))
+        .routes(routes!(shares::renew))
         .routes(routes!(openapi::serve))
 }
 

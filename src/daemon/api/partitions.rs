@@ -267,7 +267,11 @@ pub async fn config(
     InPath(id): InPath,
     Query(OfGroup { group }): Query<OfGroup>,
 ) -> Result<Json<PartitionConfig>, Failure> {
-    let mut config = api.partition(&user, &id, PartitionConfig::of).await?;
+    let show = |own: &Partition, sight: &Sight| own.share.is_none().then(|| PartitionConfig::of(own, sight));
+    let mut config = api.partition(&user, &id, show).await?.ok_or_else(|| {
+        let remedy = format!("`vgpuctl share show {id}` has its CDI device");
+        refuse(Problem::failed("wrong-state", format!("{id} is a share, which no VM can have"), remedy))
+    })?;
     let count = config.groups.len();
     config.groups.retain(|own| group.is_none_or(|group| own.id == u32::from(group)));
     match count.checked_sub(1) {
@@ -286,8 +290,8 @@ pub async fn config(
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Removal {
-    /// Forget it even if the driver fails, and put what is left in quarantine. A guest still keeps it from going.
-    force: Option<bool>,
+    /// Forget it even if the driver fails, and put what is left in quarantine. A guest or a container still keeps it from going.
+    pub force: Option<bool>,
 }
 
 /// Remove a partition that no guest holds or claims

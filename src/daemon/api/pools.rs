@@ -1,4 +1,4 @@
-//! The routes of pools, and what those of partitions, requests and templates share.
+//! The routes of pools, and what those of partitions, requests, templates and shares have in common.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +17,15 @@ use crate::pool::{Book, Sight, Snapshot, Time, User, partitions};
 use crate::view::pool::{DeviceAttributes, PoolList, PoolResource};
 
 /// How each route begins that a pool's users may call, whatever their role.
-pub const ROUTES: [&str; 6] =
-    ["/v1/pools", "/v1/devices", "/v1/quarantine", "/v1/partitions", "/v1/requests", TEMPLATES_ROUTE];
+pub const ROUTES: [&str; 7] = [
+    "/v1/pools",
+    "/v1/devices",
+    "/v1/quarantine",
+    "/v1/partitions",
+    "/v1/requests",
+    "/v1/shares",
+    TEMPLATES_ROUTE,
+];
 
 /// The book is read just after the daemon's first run.
 const START_PATIENCE: Duration = Duration::from_secs(3);

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use super::{DATABASE_RETRY, Engine};
 use crate::config::Config;
-use crate::daemon::journal;
+use crate::daemon::{journal, xgpu};
 use crate::history::{Cause, DAEMON};
 use crate::model::Problem;
-use crate::pool::{Desk, Keeper, Runner};
+use crate::pool::{Desk, Keeper, Runner, shares};
 use crate::reconcile::{self, Report, Spent};
+use crate::view;
 use crate::view::pool::PoolResource;
+use crate::view::share::ShareResource;
 
 pub struct Pools {
     desk: Arc<Desk>,
@@ -41,6 +43,22 @@ impl Pools {
         self.wake();
     }
 
+    pub(super) fn note_run(&mut self, report: &Report) {
+        self.keeper.iter_mut().for_each(|keeper| keeper.note_run(report));
+    }
+
+    /// What of a config the shares keep from taking effect.
+    pub(super) fn objections(&self, config: &Config) -> Vec<Problem> {
+        self.desk
+            .snapshot()
+            .map(|snapshot| shares::held_settings(&snapshot.book, &config.pools))
+            .unwrap_or_default()
+    }
+
+    pub(super) fn shares(&self) -> Vec<ShareResource> {
+        self.desk.snapshot().map(|snapshot| ShareResource::all(&snapshot)).unwrap_or_default()
+    }
+
     pub(super) fn problems(&self) -> Vec<Problem> {
         self.problems.clone()
     }
@@ -61,8 +79,19 @@ impl Engine {
             .pass(self)
             .map_or_else(|problem| (Some(DATABASE_RETRY), Some(problem)), |left| (left, None));
         let has_pools = !self.vigil.config().pools.is_empty();
-        let problems: Vec<Problem> =
-            stall.into_iter().chain(keeper.deafness.clone()).filter(|_| has_pools).collect();
+        let (shares, snapshot) = (self.pools.shares(), self.pools.desk.snapshot().unwrap_or_default());
+        let mut problems: Vec<Problem> =
+            stall.into_iter().chain(keeper.problems().cloned()).filter(|_| has_pools).collect();
+        problems.extend(xgpu::write(&self.host.root, &view::xgpu::tree(&snapshot, &shares)).err());
+        problems.extend(self.pools.objections(self.vigil.config()));
+        problems.extend(
+            shares
+                .iter()
+                .flat_map(|share| &share.problems)
+                .filter(|own| own.code.starts_with("mps-"))
+                .cloned(),
+        );
+        problems.dedup();
         problems
             .iter()
             .filter(|problem| !self.pools.problems.contains(problem))
@@ -70,7 +99,7 @@ impl Engine {
         let (earlier, is_news) = (self.board.scene(), problems != self.pools.problems);
         (self.pools.keeper, self.pools.problems) = (Some(keeper), problems);
         self.pools.due = left.map(|left| self.host.kernel.now() + left);
-        if is_news || earlier.pools != self.pools.summary() {
+        if is_news || earlier.pools != self.pools.summary() || earlier.shares != shares {
             self.show(earlier.report.clone(), &earlier);
         }
     }

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 use nvml_wrapper::error::NvmlError as WrapperError;
 use nvml_wrapper_sys::bindings as sys;
 
-use super::{Answer, Capability, Code, ComputeProfile, InstanceProfile, Nvml, NvmlError, NvmlGpu};
+use super::{Answer, Capability, Client, Code, ComputeProfile, InstanceProfile, Nvml, NvmlError, NvmlGpu};
 use crate::host::Root;
 use crate::model::{Engines, PciAddress, Span};
 
@@ -46,6 +46,7 @@ impl Plain for u32 {}
 impl Plain for u64 {}
 impl Plain for sys::nvmlMemory_t {}
 impl Plain for sys::nvmlProcessInfo_t {}
+impl Plain for sys::nvmlProcessUtilizationSample_t {}
 impl Plain for sys::nvmlUtilization_t {}
 impl Plain for sys::nvmlVgpuInstanceUtilizationSample_t {}
 impl Plain for sys::nvmlVgpuLicenseInfo_t {}
@@ -76,6 +77,16 @@ fn list<T: Plain>(room: u32, call: impl FnOnce(*mut T, *mut u32) -> Answer<()>) 
     call(entries.as_mut_ptr(), &raw mut count)?;
     entries.truncate(count as usize);
     Ok(entries)
+}
+
+/// All ones in a field mean that it has no value.
+fn clients(call: impl FnOnce(*mut sys::nvmlProcessInfo_t, *mut u32) -> Answer<()>) -> Answer<Vec<Client>> {
+    let client = |info: &sys::nvmlProcessInfo_t| Client {
+        pid: info.pid,
+        instance: Some(info.gpuInstanceId).filter(|id| *id != u32::MAX),
+        memory_bytes: Some(info.usedGpuMemory).filter(|bytes| *bytes != u64::MAX),
+    };
+    Ok(list(ROOM, call)?.iter().map(client).collect())
 }
 
 fn text(call: impl FnOnce(*mut c_char, u32) -> Answer<()>) -> Answer<String> {
@@ -163,14 +174,29 @@ impl NvmlGpu for Session {
             .map(|has| has != 0)
     }
 
-    fn compute_processes(&self) -> Answer<Vec<(u32, Option<u32>)>> {
-        let found = list(ROOM, |infos, count| {
+    fn compute_capability(&self) -> Answer<u32> {
+        let (mut major, mut minor) = (0, 0);
+        call!(self, nvmlDeviceGetCudaComputeCapability(self.device, &raw mut major, &raw mut minor))?;
+        Ok(major.unsigned_abs())
+    }
+
+    fn compute_processes(&self) -> Answer<Vec<Client>> {
+        clients(|infos, count| {
             call!(self, nvmlDeviceGetComputeRunningProcesses_v3(self.device, count, infos))
+        })
+    }
+
+    fn mps_processes(&self) -> Answer<Vec<Client>> {
+        clients(|infos, count| {
+            call!(self, nvmlDeviceGetMPSComputeRunningProcesses_v3(self.device, count, infos))
+        })
+    }
+
+    fn process_utilization(&self) -> Answer<Vec<(u32, u32)>> {
+        let samples = list(ROOM, |samples, count| {
+            call!(self, nvmlDeviceGetProcessUtilization(self.device, samples, count, 0))
         })?;
-        Ok(found
-            .iter()
-            .map(|info| (info.pid, Some(info.gpuInstanceId).filter(|id| *id != u32::MAX)))
-            .collect())
+        Ok(samples.iter().map(|sample| (sample.pid, sample.smUtil)).collect())
     }
 
     fn supported_vgpus(&self) -> Answer<Vec<u32>> {

@@ -25,8 +25,13 @@ pub trait NvmlGpu {
     fn virtualization_mode(&self) -> Answer<u32>;
     fn host_vgpu_mode(&self) -> Answer<u32>;
     fn vgpu_capability(&self, capability: Capability) -> Answer<bool>;
-    /// The pid of each, and the id of its GPU instance.
-    fn compute_processes(&self) -> Answer<Vec<(u32, Option<u32>)>>;
+    /// The major number.
+    fn compute_capability(&self) -> Answer<u32>;
+    fn compute_processes(&self) -> Answer<Vec<Client>>;
+    /// The clients of MPS, which the list above may or may not have too.
+    fn mps_processes(&self) -> Answer<Vec<Client>>;
+    /// Each pid that has been at work lately, with its percentage. Not with MIG on.
+    fn process_utilization(&self) -> Answer<Vec<(u32, u32)>>;
 
     fn supported_vgpus(&self) -> Answer<Vec<u32>>;
     fn type_name(&self, type_id: u32) -> Answer<String>;
@@ -76,6 +81,14 @@ pub trait NvmlGpu {
     fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> Answer<Vec<u32>>;
     fn create_compute_instance(&self, instance: u32, profile_id: u32, placement: Option<Span>) -> Answer<()>;
     fn destroy_compute_instance(&self, instance: u32, id: u32) -> Answer<()>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Client {
+    pub pid: u32,
+    /// The id of its GPU instance.
+    pub instance: Option<u32>,
+    pub memory_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug)]

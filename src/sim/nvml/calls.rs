@@ -3,16 +3,23 @@
 use std::ops::RangeInclusive;
 
 use super::{Session, compute_profile, compute_profile_by_id, instance, instance_id, instance_mut, require};
-use crate::host::nvml::{Answer, Capability, Code, ComputeProfile, InstanceProfile, NvmlError, NvmlGpu};
+use crate::host::nvml::{
+    Answer, Capability, Client, Code, ComputeProfile, InstanceProfile, NvmlError, NvmlGpu,
+};
 use crate::model::{Engines, Span};
 use crate::sim::Operation;
 use crate::sim::cards::Type;
-use crate::sim::state::{Branch, Compute, Flavour, Instance};
+use crate::sim::state::{Branch, Compute, Flavour, Instance, Process};
 
 const FIXED_SHARE: u32 = 3;
 const UNLICENSED_RESTRICTED: u32 = 3;
 const LICENSED: u32 = 5;
 const TIME_SLICES: RangeInclusive<u32> = 1_000_000..=30_000_000;
+
+fn client(process: &Process) -> Client {
+    let memory_bytes = process.work.map(|work| u64::from(work.framebuffer_mib) << 20);
+    Client { pid: process.pid, instance: process.instance, memory_bytes }
+}
 
 impl NvmlGpu for Session {
     fn name(&self) -> Answer<String> {
@@ -46,13 +53,34 @@ impl NvmlGpu for Session {
         })
     }
 
-    fn compute_processes(&self) -> Answer<Vec<(u32, Option<u32>)>> {
+    fn compute_capability(&self) -> Answer<u32> {
+        // Device ids rise with the generation.
+        let firsts = [(0x2300, 9), (0x2080, 8), (0x1d80, 7)];
+        self.ask("nvmlDeviceGetCudaComputeCapability", |_, _, card| {
+            Ok(firsts.into_iter().find(|(first, _)| card.id.device >= *first).map_or(6, |(_, major)| major))
+        })
+    }
+
+    fn compute_processes(&self) -> Answer<Vec<Client>> {
         self.ask("nvmlDeviceGetComputeRunningProcesses_v3", |state, _, _| {
-            Ok(state
-                .running()
-                .filter(|p| p.cuda && p.client_of == Some(self.address))
-                .map(|p| (p.pid, p.instance))
-                .collect())
+            Ok(self.cuda_processes(state).map(client).collect())
+        })
+    }
+
+    fn mps_processes(&self) -> Answer<Vec<Client>> {
+        self.ask("nvmlDeviceGetMPSComputeRunningProcesses_v3", |state, _, _| {
+            Ok(self.cuda_processes(state).filter(|process| process.is_mps_client()).map(client).collect())
+        })
+    }
+
+    /// The work of MPS's clients is not put down to them.
+    fn process_utilization(&self) -> Answer<Vec<(u32, u32)>> {
+        self.ask("nvmlDeviceGetProcessUtilization", |state, gpu, _| {
+            require(!gpu.mig_mode, Code::NOT_SUPPORTED)?;
+            let direct = self.cuda_processes(state).filter(|process| !process.is_mps_client());
+            let samples: Vec<_> =
+                direct.filter_map(|process| Some((process.pid, process.work?.percent.into()))).collect();
+            require(!samples.is_empty(), Code::NOT_FOUND).map(|()| samples)
         })
     }
 
@@ -116,7 +144,8 @@ impl NvmlGpu for Session {
 
     fn utilization(&self) -> Answer<u32> {
         self.ask("nvmlDeviceGetUtilizationRates", |state, gpu, _| {
-            let each = self.guests(state, gpu).filter_map(|(_, process)| process.work);
+            let guests = self.guests(state, gpu).map(|(_, process)| process);
+            let each = guests.chain(self.cuda_processes(state)).filter_map(|process| process.work);
             let sum: u32 = each.map(|work| u32::from(work.percent)).sum();
             require(!gpu.mig_mode, Code::NOT_SUPPORTED).map(|()| sum.min(100))
         })
@@ -213,6 +242,7 @@ impl NvmlGpu for Session {
                 activation = Err(NvmlError::Call(CALL, Code::IN_USE));
             } else if gpu.mig_mode != enabled {
                 (gpu.mig_mode, gpu.mixed_size, gpu.scheduler) = (enabled, false, (1, None));
+                state.judge_containers(self.address, None, "lost to a change of MIG mode");
             }
             Ok(())
         })?;

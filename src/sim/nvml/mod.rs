@@ -100,6 +100,11 @@ impl Session {
         })
     }
 
+    fn cuda_processes<'a>(&self, state: &'a State) -> impl Iterator<Item = &'a Process> + use<'a> {
+        let address = self.address;
+        state.running().filter(move |process| process.cuda && process.client_of == Some(address))
+    }
+
     /// The id of each started vGPU, and its guest's process.
     fn guests<'a>(
         &self,
@@ -165,6 +170,7 @@ impl Session {
         let has_process = state
             .running()
             .any(|process| process.client_of == Some(self.address) && process.instance == Some(id));
+        state.judge_containers(self.address, Some(id), what);
         if has_process {
             state
                 .harm

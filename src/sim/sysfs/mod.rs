@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use nix::errno::Errno;
 
 use super::Sim;
-use super::state::{Branch, Flavour, Gpu, Process, State, own_driver};
+use super::state::{Flavour, Gpu, Process, State, own_driver};
 use crate::host::Kernel;
 use crate::model::{DeviceRef, PciAddress};
 use function::Function;
@@ -142,6 +142,8 @@ impl State {
             }
             ["sys", "class", "mdev_bus"] if self.has_mdev_bus() => dir(self.mdev_parents()),
             ["proc", ref rest @ ..] => self.proc_node(rest),
+            ["sys", "fs", "cgroup", ..] => self.dmem(path.strip_prefix("/sys/fs/cgroup")?).map(Node::File),
+            ["dev", ..] if self.nodes.contains(path) => Some(Node::WriteOnly),
             ["dev", "vfio", group] => self.has_group(group.parse().ok()?).then_some(Node::WriteOnly),
             _ => None,
         }
@@ -178,8 +180,10 @@ impl State {
             [] => dir(self.system_processes().chain(self.running().cloned()).map(|process| process.pid)),
             ["sys", "kernel", "hostname"] => file(&self.hostname),
             ["driver", "nvidia", "version"] if self.nvidia_loaded() => {
-                let version = if self.branch == Branch::R535 { "535.161.05" } else { "580.65.05" };
-                file(format!("NVRM version: NVIDIA UNIX x86_64 Kernel Module  {version}"))
+                file(format!("NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}", self.driver_version()))
+            }
+            ["driver", "nvidia-caps", "mig-minors"] if self.nvidia_loaded() => {
+                Some(Node::File(self.mig_minors().map(|(name, minor)| format!("{name} {minor}\n")).collect()))
             }
             ["driver", "nvidia", "gpus", address, name] => {
                 let address: PciAddress = address.parse().ok()?;
@@ -212,7 +216,16 @@ impl State {
                         });
                         Some(Node::File(format!("{}\0{}", process.name, name.unwrap_or_default())))
                     }
-                    ["cgroup"] => file(format!("0::/system.slice/{}", process.unit.unwrap_or_default())),
+                    ["cgroup"] => file(format!("0::{}", process.cgroup())),
+                    ["ns", "mnt"] => {
+                        Some(Node::Link(format!("mnt:[{}]", process.container.map_or(1, |_| pid))))
+                    }
+                    ["mountinfo"] => {
+                        let points = process.container.iter().flat_map(|own| &own.mounts);
+                        Some(Node::File(
+                            points.map(|point| format!("2 1 0:1 / {point} ro - tmpfs tmpfs rw\n")).collect(),
+                        ))
+                    }
                     ["fd"] => dir(0..self.open_files(&process).len()),
                     ["fd", number] => {
                         self.open_files(&process).into_iter().nth(number.parse().ok()?).map(Node::Link)
@@ -223,7 +236,7 @@ impl State {
         }
     }
 
-    fn minor(&self, address: PciAddress) -> usize {
+    pub(super) fn minor(&self, address: PciAddress) -> usize {
         self.gpus.range(..address).count()
     }
 

@@ -1,0 +1,261 @@
+//! `share`, and the shares' part of `status` and `top`.
+
+mod command;
+mod run;
+
+use std::ffi::OsString;
+
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::partition::unless_gone;
+use super::{Outcome, of_pool};
+use crate::cli::output::{Answer, BOLD, GREEN, RED, YELLOW, brief, paint, plain, table};
+use crate::daemon::client::{self, Method, served};
+use crate::host::{Host, Root, cgroup};
+use crate::model::{Name, PciAddress, Problem, SharePolicy, listed};
+use crate::pool::shares::{Means, Priority};
+use crate::view::share::{ContainerResource, Enforced, Limit, ShareList, ShareResource, ShareState};
+
+#[derive(Subcommand)]
+pub enum ShareVerb {
+    /// List your shares, with each container's use beside its limits
+    List {
+        /// Only those of this pool
+        #[arg(long)]
+        pool: Option<Name>,
+    },
+    /// Set a part of a GPU aside, as the CDI device vgpuctl.io/share=NAME
+    Create {
+        name: Name,
+        #[command(flatten)]
+        terms: Terms,
+    },
+    /// Show what was asked beside what is enforced
+    Show { name: Name },
+    /// Give a share back; no container may have it
+    Remove {
+        name: Name,
+        /// Forget it even if the driver fails, and put what is left in quarantine
+        #[arg(long)]
+        force: bool,
+    },
+    /// Run a container on a share that xGPU's GPU_* variables describe, and free the share afterwards
+    Run {
+        /// [default: the first of yours that has room]
+        #[arg(long)]
+        pool: Option<Name>,
+        /// Such as: docker run -e GPU_CONTAINER_MEM=5120 -e GPU_CONTAINER_QUOTA_PERCENT=50 IMAGE
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+}
+
+#[derive(Args, Debug, Default, PartialEq)]
+pub struct Terms {
+    /// [default: the first of yours that has room]
+    #[arg(long)]
+    pool: Option<Name>,
+    /// Of the GPU's compute; policies 1 and 4 require it
+    #[arg(long, value_name = "N")]
+    percent: Option<u32>,
+    /// Such as 5120MiB or 5GiB; a bare number is MiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_mebibytes)]
+    memory: u32,
+    /// `high` or `low` [default: low]
+    #[arg(long, value_parser = parse_priority)]
+    priority: Option<Priority>,
+    /// xGPU's, by number or name [default: that of the GPU's other shares, or else the pool's]
+    #[arg(long)]
+    policy: Option<SharePolicy>,
+    /// By its address, or its index in nvidia-smi [default: the pool chooses]
+    #[arg(long, value_name = "ADDRESS|INDEX")]
+    gpu: Option<String>,
+    /// These two are there to be refused by name.
+    #[arg(long, hide = true, alias = "utilization_line")]
+    utilization_line: Option<u32>,
+    #[arg(long, hide = true, alias = "uvm_disable", num_args = 0..=1, default_missing_value = "1")]
+    uvm_disable: Option<u32>,
+}
+
+/// Every unit is binary, as it is to CUDA and to Docker.
+fn parse_mebibytes(text: &str) -> Result<u32, String> {
+    let lower = text.trim().to_ascii_lowercase();
+    let number = lower.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = match &lower[number.len()..] {
+        "" | "m" | "mi" | "mb" | "mib" => Some(1.0),
+        "g" | "gi" | "gb" | "gib" => Some(1024.0),
+        _ => None,
+    };
+    let mib = number.trim().parse().ok().zip(unit).map(|(number, unit): (f64, f64)| (number * unit).ceil());
+    let mib = mib.filter(|mib| (1.0..=f64::from(u32::MAX)).contains(mib));
+    mib.map(|mib| mib as u32).ok_or_else(|| "write a size such as 5120MiB or 5GiB".to_owned())
+}
+
+fn parse_priority(text: &str) -> Result<Priority, String> {
+    match &*text.trim().to_ascii_lowercase() {
+        "high" | "1" => Ok(Priority::High),
+        "low" | "0" => Ok(Priority::Low),
+        _ => Err("write high or 1, or low or 0".to_owned()),
+    }
+}
+
+fn route(name: &Name) -> String {
+    format!("/v1/shares/{name}")
+}
+
+/// Waits until it is no longer pending.
+fn create(
+    root: &Root,
+    name: &Name,
+    terms: &Terms,
+    lease: Option<String>,
+) -> Result<ShareResource, Vec<Problem>> {
+    let Terms { pool, percent, memory, priority, policy, gpu, utilization_line, uvm_disable } = terms;
+    let body = json!({
+        "name": name, "pool": pool, "percent": percent, "memory_mib": memory, "priority": priority, "policy": policy,
+        "gpu": gpu, "lease": lease, "utilization_line": utilization_line, "uvm_disable": uvm_disable,
+    });
+    let begun = served(client::send(root, Method::POST, "/v1/shares", &body))?;
+    client::poll(root, &route(name), begun, |own: &ShareResource| {
+        own.state != ShareState::Pending || !own.problems.is_empty()
+    })
+}
+
+fn remove(root: &Root, name: &Name, force: bool) -> Result<(), Vec<Problem>> {
+    let begun = served(client::send(root, Method::DELETE, &format!("{}?force={force}", route(name)), &()))?;
+    match client::poll(root, &route(name), begun, |own: &ShareResource| own.state != ShareState::Removing) {
+        Ok(ended) if ended.state == ShareState::Removed => Ok(()),
+        Ok(ended) => Err(ended.problems),
+        Err(problems) => unless_gone(problems),
+    }
+}
+
+impl ShareVerb {
+    pub fn run(self, root: &Root, is_json: bool) -> Outcome {
+        match self {
+            Self::List { pool } => {
+                let all: ShareList = served(client::get(root, &format!("/v1/shares?{}", of_pool(pool))))?;
+                let text = if all.shares.is_empty() {
+                    "You have no share.\n".to_owned()
+                } else {
+                    list(all.shares.iter(), "")
+                };
+                Ok(Answer::new(json!(all), text, Vec::new()))
+            }
+            Self::Create { name, terms } => create(root, &name, &terms, None)
+                .map(|own| show(&own).exiting((own.state != ShareState::Active).into())),
+            Self::Show { name } => served(client::get(root, &route(&name))).map(|own| show(&own)),
+            Self::Remove { name, force } => {
+                remove(root, &name, force)?;
+                Ok(Answer::new(json!({"name": name}), format!("Share {name} is removed.\n"), Vec::new()))
+            }
+            Self::Run { .. } if is_json => Err(vec![Problem::invalid(
+                "usage",
+                "`share run` has no --json, as stdout is the container's",
+                "leave it out",
+            )]),
+            Self::Run { pool, command } => run::run(root, pool, command),
+        }
+    }
+}
+
+/// A runtime calls this with a container's state. It never fails the container: `share show` reads the cap back.
+pub fn cap_memory(host: &Host, gpu: PciAddress, mib: u32) -> Answer {
+    let state: Value =
+        serde_json::from_reader(std::io::Read::take(std::io::stdin(), 16 << 20)).unwrap_or_default();
+    let pid = state["pid"].as_u64().and_then(|pid| u32::try_from(pid).ok());
+    let capped = pid.ok_or_else(|| std::io::Error::other("the runtime gave no pid"));
+    let failure =
+        capped.and_then(|pid| cgroup::cap_memory(host, pid, gpu, u64::from(mib) << 20)).err().map(|error| {
+            Problem::warning(
+                "no-memory-cap",
+                format!("the GPU memory is not capped: {error}"),
+                "MPS alone limits it",
+            )
+        });
+    Answer::new(json!({}), String::new(), failure.into_iter().collect())
+}
+
+fn limit(Limit { limit, by }: Limit, unit: &str) -> String {
+    limit.map_or(by.name().to_owned(), |limit| format!("{limit}{unit} {}", by.name()))
+}
+
+/// Use and limit of its compute, and then of its memory.
+fn cells(enforced: Enforced, container: Option<&ContainerResource>) -> [String; 5] {
+    let used = |reading: Option<u64>, unit| reading.map_or("-".to_owned(), |own| format!("{own}{unit}"));
+    [
+        container.map(|own| own.id.clone()).unwrap_or_default(),
+        container.map(|own| used(own.used_percent, "%")).unwrap_or_default(),
+        limit(enforced.percent, "%"),
+        container.map(|own| used(own.used_mib, " MiB")).unwrap_or_default(),
+        limit(enforced.memory_mib, " MiB"),
+    ]
+}
+
+const OF_CONTAINER: [&str; 5] = ["CONTAINER", "LOAD", "COMPUTE LIMIT", "USED", "MEMORY LIMIT"];
+
+/// A line for each container, and for each share that has none.
+pub(super) fn list<'a>(shares: impl Iterator<Item = &'a ShareResource> + Clone, indent: &str) -> String {
+    let mut rows = Vec::new();
+    for share in shares.clone() {
+        let percent = share.asked.percent.map(|percent| format!("{percent}%"));
+        let asked = listed(percent.into_iter().chain([format!("{} MiB", share.asked.memory_mib)]));
+        let own = [share.name.to_string(), listed(share.gpu), share.state.name().to_owned(), asked];
+        let idle = share.containers.is_empty().then(|| cells(share.enforced, None));
+        let each = share.containers.iter().map(|container| cells(container.enforced, Some(container)));
+        rows.extend(each.chain(idle).map(|cells| [&own[..], &cells].concat()));
+    }
+    let problems = shares.flat_map(|share| &share.problems).map(|problem| brief(problem, indent));
+    table(indent, &[&["SHARE", "GPU", "STATE", "ASKED"][..], &OF_CONTAINER].concat(), &rows)
+        + &problems.collect::<String>()
+}
+
+fn show(own: &ShareResource) -> Answer {
+    let style = match own.state {
+        ShareState::Active => GREEN,
+        ShareState::Error => RED,
+        _ => YELLOW,
+    };
+    let (title, state) = (paint(BOLD, own.name.as_str()), paint(style, own.state.name()));
+    let mut text = format!("{title}  {state}  (pool {}, of {})\n", own.pool, plain(&own.owner));
+    let means = match (own.means, &own.mig_instance) {
+        (_, Some(instance)) => format!(", {instance}"),
+        (Some(Means::MpsCgroup), _) => ", MPS and a cgroup's cap".to_owned(),
+        (Some(Means::Mps), _) => ", MPS".to_owned(),
+        _ => String::new(),
+    };
+    let policy = listed(SharePolicy::try_from(own.policy));
+    text.extend(
+        own.gpu.map(|gpu| format!("  --device {}  ({gpu}{means}; policy {policy})\n", own.cdi_device)),
+    );
+    let (asked, enforced) = (&own.asked, own.enforced);
+    let rows = [
+        [
+            "compute".into(),
+            asked.percent.map_or("-".into(), |percent| format!("{percent}%")),
+            limit(enforced.percent, "%"),
+        ],
+        ["memory".into(), format!("{} MiB", asked.memory_mib), limit(enforced.memory_mib, " MiB")],
+        ["priority".into(), format!("{:?}", asked.priority).to_lowercase(), enforced.priority.name().into()],
+    ];
+    text += &table("  ", &["LIMIT", "ASKED", "ENFORCED"], &rows.map(Vec::from));
+    let rows: Vec<_> =
+        own.containers.iter().map(|container| cells(container.enforced, Some(container)).into()).collect();
+    text += &table("  ", &OF_CONTAINER, &rows);
+    text.extend(own.problems.iter().map(|problem| brief(problem, "  ")));
+    Answer::new(json!(own), text, Vec::new())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_size_is_read_in_each_usual_spelling() {
+        for text in ["5120", "5120MiB", "5120m", "5120 MB", "5GiB", "5g", "5Gi", "5.0GB"] {
+            assert_eq!(super::parse_mebibytes(text), Ok(5120), "{text}");
+        }
+        for text in ["", "0", "-1", "MiB", "5TB", "5120KiB", "inf", "NaN", "1e99", "5é"] {
+            assert!(super::parse_mebibytes(text).is_err(), "{text}");
+        }
+    }
+}

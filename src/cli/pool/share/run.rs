@@ -1,0 +1,81 @@
+//! `share run`. The share has a lease, so it is freed even if this process is killed, or the container outlives it.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::os::unix::process::ExitStatusExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::de::IgnoredAny;
+
+use super::command::Command;
+use super::{Outcome, Terms, create, remove, route};
+use crate::cli::output::{Answer, say};
+use crate::daemon::client::{self, Method};
+use crate::host::Root;
+use crate::model::{Kind, Name, Problem};
+use crate::view::share::ShareState;
+
+const LEASE: Duration = Duration::from_secs(30);
+const RENEWAL: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_millis(50);
+
+/// It ends with the command's own status.
+pub fn run(root: &Root, pool: Option<Name>, words: Vec<OsString>) -> Outcome {
+    let command = Command::parse(words, |name| std::env::var(name).ok()).map_err(|problem| vec![problem])?;
+    let terms = Terms { pool, ..command.terms().map_err(|problem| vec![problem])? };
+    let name = Name::of_run(uuid::Uuid::new_v4());
+    let (renewer, renewal) = (root.clone(), route(&name) + "/renew");
+    // An image may take long to pull.
+    _ = std::thread::Builder::new().spawn(move || {
+        loop {
+            std::thread::sleep(RENEWAL);
+            _ = client::send::<IgnoredAny>(&renewer, Method::POST, &renewal, &());
+        }
+    });
+    let share = create(root, &name, &terms, Some(humantime::format_duration(LEASE).to_string()))?;
+    let ended = if share.state == ShareState::Active {
+        let words = command.with_device(&share.cdi_device);
+        wait_for(&words).map_err(|error| {
+            let message = format!("cannot run {}: {error}", words[0].display());
+            vec![Problem::failed("run-failed", message, "check that it is installed")]
+        })
+    } else {
+        Err(share.problems)
+    };
+    match remove(root, &name, false).err().and_then(|problems| problems.into_iter().next()) {
+        Some(problem) if problem.kind == Kind::Blocked => {
+            say(&format!("share {name} is freed when its container ends"))
+        }
+        Some(problem) => {
+            say(&format!("share {name} is freed when its lease ends, as it cannot be now: {problem}"))
+        }
+        None => {}
+    }
+    ended.map(|status| Answer::done().exiting(status))
+}
+
+fn wait_for(words: &[OsString]) -> io::Result<u8> {
+    let caught = Arc::new(AtomicUsize::new(0));
+    for signal in [Signal::SIGTERM, Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT] {
+        // A terminal sends the last two to the command itself, and a second one may mean more than the first.
+        let is_sent = matches!(signal, Signal::SIGINT | Signal::SIGQUIT) && io::stdin().is_terminal();
+        let flag = if is_sent { Arc::default() } else { caught.clone() };
+        signal_hook::flag::register_usize(signal as i32, flag, signal as usize)?;
+    }
+    let mut child = std::process::Command::new(&words[0]).args(&words[1..]).spawn()?;
+    let pid = Pid::from_raw(i32::try_from(child.id()).map_err(io::Error::other)?);
+    loop {
+        if let Some(status) = child.try_wait()? {
+            let code = status.code().or(status.signal().map(|signal| 128 + signal));
+            return Ok(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(1));
+        }
+        if let Ok(signal) = Signal::try_from(caught.swap(0, Ordering::Relaxed) as i32) {
+            _ = kill(pid, signal);
+        }
+        std::thread::sleep(TICK);
+    }
+}

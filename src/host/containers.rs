@@ -1,0 +1,117 @@
+//! Finds in `/proc` the containers that have a share, by the ticket that is mounted in each.
+//!
+//! The source of that mount is a *pass*. A runtime starts no container whose mount has no source, so once a pass is
+//! withdrawn, a scan has found every container that there will be.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+
+use super::{Host, Root, cgroup, files, holders};
+use crate::model::{Container, PciAddress, Ticket, derived_uuid};
+
+/// It is there from a boot's first share on.
+pub const PASSES: &str = "/run/vgpuctl/shares.v1";
+
+fn prefix(gpu: PciAddress, start: Option<u32>) -> String {
+    format!("{gpu}_{}", start.map(|start| format!("{start}_")).unwrap_or_default())
+}
+
+/// It changes with the nodes, so a container that was set up with earlier ones does not start.
+pub fn pass_for(ticket: &Ticket, nodes: &[String]) -> String {
+    let digest = derived_uuid(&format!("{}{}", ticket.uuid, nodes.concat()));
+    format!("{PASSES}/{}{digest}", prefix(ticket.gpu, ticket.start))
+}
+
+pub fn passes(root: &Root) -> io::Result<Vec<PathBuf>> {
+    files::list(&root.path(PASSES))
+}
+
+/// Those for the MIG instance at `start`, or with none for the whole GPU.
+pub fn withdraw(root: &Root, gpu: PciAddress, start: Option<u32>) -> io::Result<()> {
+    let is_meant = |path: &&PathBuf| {
+        files::name_as(path).is_some_and(|name: String| name.starts_with(&prefix(gpu, start)))
+    };
+    passes(root)?.iter().filter(is_meant).try_for_each(|path| files::remove(path))
+}
+
+/// While a container is being set up, its root's path still comes before each mount point.
+pub fn tickets(mountinfo: &str) -> Vec<Ticket> {
+    let points = mountinfo.lines().filter_map(|line| line.split(' ').nth(4));
+    points.filter_map(|point| point.rsplit_once(Ticket::DIR)?.1.parse().ok()).collect()
+}
+
+/// Docker, Podman and containerd put a container's id, of 64 hex digits, in the name of its cgroup.
+fn id_in(cgroup: &str) -> Option<String> {
+    let mut words = cgroup.split(|c: char| !c.is_ascii_hexdigit());
+    words.rfind(|word| word.len() == 64).and_then(|id| id.get(..12)).map(str::to_owned)
+}
+
+pub fn scan(host: &Host) -> Vec<Container> {
+    if !host.root.path(PASSES).exists() {
+        return Vec::new();
+    }
+    let mut pids = holders::pids(host).unwrap_or_default();
+    pids.sort_unstable();
+    let mut namespaces: BTreeMap<String, (Vec<Ticket>, Vec<u32>)> = BTreeMap::new();
+    for pid in pids {
+        // Only root may ask which it is.
+        let namespace = host.kernel.read_link(&format!("/proc/{pid}/ns/mnt"));
+        let namespace = namespace.ok().or_else(|| cgroup::of(host, pid)).unwrap_or_else(|| pid.to_string());
+        if let Some((_, members)) = namespaces.get_mut(&namespace) {
+            members.push(pid);
+        } else if let Ok(mountinfo) = host.kernel.read(&format!("/proc/{pid}/mountinfo")) {
+            namespaces.insert(namespace, (tickets(&mountinfo), vec![pid]));
+        }
+    }
+    let mut found: Vec<Container> = Vec::new();
+    for (ticket, pids) in
+        namespaces.values().flat_map(|(tickets, pids)| tickets.iter().map(move |own| (*own, pids)))
+    {
+        let group = cgroup::of(host, pids[0]);
+        let id = group.as_deref().and_then(id_in).unwrap_or_else(|| pids[0].to_string());
+        // A container may make mount namespaces of its own.
+        if let Some(known) = found.iter_mut().find(|known| (known.ticket, &known.id) == (ticket, &id)) {
+            known.pids.extend(pids);
+            known.pids.sort_unstable();
+            continue;
+        }
+        let memory_cap_bytes = group.and_then(|group| cgroup::memory_cap(host, &group, ticket.gpu));
+        found.push(Container { ticket, id, pids: pids.clone(), memory_cap_bytes });
+    }
+    found.sort_by_key(|container| container.pids[0]);
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ticket_counts_only_as_a_mount_point() {
+        let name = "v1_0000:17:00.0_4_627a9cff-43f8-5829-a268-10a203f59e15_none";
+        let line = |root: &str, point: &str| format!("1 2 0:3 {root} {point} ro - tmpfs tmpfs rw\n");
+        let path = format!("{}{name}", Ticket::DIR);
+        let mountinfo = [
+            line("/a", &path),
+            line("/a", &format!("/merged{path}")),
+            line(&path, "/mnt"),
+            line("/a", &format!("{path}/b")),
+        ];
+        assert_eq!(
+            tickets(&mountinfo.concat()).iter().map(Ticket::to_string).collect::<Vec<_>>(),
+            [name, name]
+        );
+    }
+
+    #[test]
+    fn a_container_s_id_is_found_under_either_cgroup_manager() {
+        let id = "0123456789abcdef".repeat(4);
+        for path in
+            ["/system.slice/docker-ID.scope", "/docker/ID", "/machine.slice/libpod-ID.scope/container"]
+        {
+            assert_eq!(id_in(&path.replace("ID", &id)).as_deref(), Some("0123456789ab"));
+        }
+        assert_eq!(id_in("/user.slice/user-1000.slice"), None);
+    }
+}

@@ -1,0 +1,80 @@
+//! A share as a file of the Container Device Interface. Pure.
+
+use serde_json::{Value, json};
+
+use super::{Priority, Share};
+use crate::host::cuda::{MULTIARCH, Userland};
+use crate::host::mps;
+use crate::model::{Name, Ticket};
+
+/// Every runtime reads it, and a boot empties it.
+pub const DIR: &str = "/run/cdi";
+pub const FILE_PREFIX: &str = "vgpuctl.io-share_";
+pub const HOOK_VERB: &str = "__cap-memory";
+const KIND: &str = "vgpuctl.io/share";
+/// The first in which a device's name may begin with a digit. Runtimes refuse a later one than their own.
+const VERSION: &str = "0.5.0";
+const PIPES: &str = "/run/vgpuctl-mps";
+
+pub fn device_name(share: &Name) -> String {
+    format!("{KIND}={share}")
+}
+
+pub fn path(share: &Name) -> String {
+    format!("{DIR}/{FILE_PREFIX}{share}.json")
+}
+
+pub struct Parcel<'a> {
+    pub name: &'a Name,
+    pub share: &'a Share,
+    pub ticket: Ticket,
+    pub pass: &'a str,
+    pub nodes: &'a [String],
+    pub userland: &'a Userland,
+    /// Under MPS, NVML's UUID of the card.
+    pub mps: Option<&'a Name>,
+    /// The path of vgpuctl, if a cgroup can cap the memory.
+    pub hook: Option<&'a str>,
+}
+
+fn mount(from: &str, to: &str, access: &str) -> Value {
+    json!({"hostPath": from, "containerPath": to, "type": "bind", "options": [access, "nosuid", "nodev", "bind"]})
+}
+
+impl Parcel<'_> {
+    pub fn spec(&self) -> Value {
+        let Self { share, ticket, userland, .. } = self;
+        // It keeps NVIDIA's runtime from adding the GPUs that an image asks for.
+        let mut variables =
+            vec!["NVIDIA_VISIBLE_DEVICES=void".to_owned(), format!("VGPUCTL_SHARE={}", self.name)];
+        let mut mounts = vec![mount(self.pass, &format!("{}{ticket}", Ticket::DIR), "ro")];
+        // The loader searches one of these with no cache, whichever distribution the image is of.
+        for dir in [MULTIARCH, "/usr/lib64"] {
+            mounts.extend(
+                userland.libraries.iter().map(|(path, name)| mount(path, &format!("{dir}/{name}"), "ro")),
+            );
+        }
+        mounts.extend(userland.programs.iter().map(|path| mount(path, path, "ro")));
+        if let Some(dir) = self.mps.map(mps::dir) {
+            mounts.extend([
+                mount(&format!("{dir}/pipe"), PIPES, "rw"),
+                mount(&format!("{dir}/shm"), "/dev/shm", "rw"),
+            ]);
+            variables.extend([
+                format!("CUDA_MPS_PIPE_DIRECTORY={PIPES}"),
+                format!("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={}M", share.memory_mib),
+                // 0 is normal, and 1 below that.
+                format!("CUDA_MPS_CLIENT_PRIORITY={}", u8::from(share.priority == Priority::Low)),
+            ]);
+            variables
+                .extend(ticket.percent.map(|percent| format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percent}")));
+        }
+        let nodes: Vec<Value> = self.nodes.iter().map(|path| json!({"path": path})).collect();
+        let mut edits = json!({"env": variables, "deviceNodes": nodes, "mounts": mounts});
+        if let Some(path) = self.hook {
+            let arguments = ["vgpuctl", HOOK_VERB, &ticket.gpu.to_string(), &share.memory_mib.to_string()];
+            edits["hooks"] = json!([{"hookName": "createRuntime", "path": path, "args": arguments}]);
+        }
+        json!({"cdiVersion": VERSION, "kind": KIND, "devices": [{"name": self.name, "containerEdits": edits}]})
+    }
+}

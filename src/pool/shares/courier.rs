@@ -1,0 +1,185 @@
+//! Keeps the CDI files, the passes and MPS in line with the book. A share has a CDI file only while a container
+//! that started with it would get its limits.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::cdi::{self, Parcel};
+use super::{Share, percent_limit};
+use crate::host::{Host, cgroup, containers, cuda, files, mps};
+use crate::model::{Name, PciAddress, Problem, Ticket};
+use crate::pool::{Book, Device, Form, Partition, Sight, Stage};
+
+const MPS_RETRY: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = ShareMeans)]
+pub enum Means {
+    Mig,
+    /// MPS, and a cgroup's cap on the memory.
+    MpsCgroup,
+    Mps,
+}
+
+pub type Deliveries = BTreeMap<Uuid, Result<Means, Problem>>;
+
+#[derive(Default)]
+pub struct Courier {
+    /// When MPS last failed to start on a GPU, on the host's clock.
+    failures: BTreeMap<PciAddress, (Duration, Problem)>,
+    /// Those that are no one share's.
+    pub problems: Vec<Problem>,
+}
+
+/// One pass over the shares.
+struct Round<'a> {
+    host: &'a Host,
+    book: &'a Book,
+    sight: &'a Sight,
+    /// The card of each GPU on which MPS is up.
+    mps: BTreeMap<PciAddress, Result<Name, Problem>>,
+    written: BTreeSet<PathBuf>,
+}
+
+impl Courier {
+    /// Something may be left to stop or to withdraw, even if the book has nothing.
+    pub fn has_traces(host: &Host) -> bool {
+        containers::passes(&host.root).is_ok_and(|all| !all.is_empty()) || !mps::started(host).is_empty()
+    }
+
+    pub fn deliver(&mut self, host: &Host, book: &Book, sight: &Sight) -> Deliveries {
+        self.problems.clear();
+        // The driver may be on its way out. What has been handed out stays, and nobody vouches for it.
+        if sight.report.paused || book.shares().next().is_none() && !Self::has_traces(host) {
+            return Deliveries::new();
+        }
+        let is_ready = |device: &Device| {
+            let is_ours = sight.found(device.gpu).is_some_and(|found| found.is_pooled && !found.hangs());
+            device.stage == Stage::Made && device.fault.is_none() && is_ours && sight.exists(device)
+        };
+        let ready: Vec<_> = book.shares().filter(|(_, _, device)| is_ready(device)).collect();
+        let wanted: BTreeSet<PciAddress> = ready
+            .iter()
+            .filter(|(_, _, device)| device.form == Form::Mps)
+            .map(|(_, _, device)| device.gpu)
+            .collect();
+        let mps = wanted.into_iter().map(|gpu| (gpu, self.keep_up(host, sight, gpu))).collect();
+        let mut round = Round { host, book, sight, mps, written: BTreeSet::new() };
+        let deliveries = ready
+            .into_iter()
+            .map(|(own, share, device)| (device.uuid, round.deliver(own, share, device)))
+            .collect();
+        self.problems.extend(round.withdraw_the_rest().err());
+        self.stop_unneeded(host, book, sight);
+        deliveries
+    }
+
+    fn keep_up(&mut self, host: &Host, sight: &Sight, gpu: PciAddress) -> Result<Name, Problem> {
+        let card = sight.gpu(gpu).and_then(|own| own.serial.as_ref()?.parse().ok());
+        let card: Name = card.ok_or_else(|| {
+            Problem::failed(
+                "mps-down",
+                format!("the driver gives {gpu} no UUID to run MPS by"),
+                "check that `nvidia-smi -L` works",
+            )
+        })?;
+        let (now, failure) = (host.kernel.now(), self.failures.remove(&gpu));
+        if mps::is_up(host, &card) && mps::started(host).contains(&gpu) {
+            return Ok(card);
+        }
+        let recent = failure.filter(|(when, _)| now < *when + MPS_RETRY);
+        let Some((when, problem)) =
+            recent.or_else(|| mps::start(host, gpu, &card).err().map(|problem| (now, problem)))
+        else {
+            return Ok(card);
+        };
+        self.failures.insert(gpu, (when, problem.clone()));
+        Err(problem)
+    }
+
+    /// Stopping MPS would end its clients' work, so any container keeps it, even one whose share is forgotten.
+    fn stop_unneeded(&mut self, host: &Host, book: &Book, sight: &Sight) {
+        let has_share =
+            |gpu| book.shares().any(|(_, _, device)| (device.gpu, device.form) == (gpu, Form::Mps));
+        let has_container = |gpu| sight.report.usage.containers.iter().any(|own| own.ticket.gpu == gpu);
+        for gpu in mps::started(host).into_iter().filter(|gpu| !has_share(*gpu) && !has_container(*gpu)) {
+            // Its passes are gone by now, so this scan misses none.
+            if containers::scan(host).iter().all(|own| own.ticket.gpu != gpu) {
+                self.failures.remove(&gpu);
+                self.problems.extend(mps::stop(host, gpu).err());
+            }
+        }
+    }
+}
+
+/// After an upgrade the kernel adds a word to it.
+fn own_path() -> Option<String> {
+    Some(std::env::current_exe().ok()?.to_str()?.trim_end_matches(" (deleted)").to_owned())
+}
+
+impl Round<'_> {
+    fn deliver(&mut self, partition: &Partition, share: &Share, device: &Device) -> Result<Means, Problem> {
+        let (host, gpu) = (self.host, device.gpu);
+        let unseen = || {
+            Problem::failed("driver-not-ready", format!("the driver of {gpu} is not ready"), "wait for it")
+        };
+        let minor = self.sight.gpu(gpu).and_then(|own| own.cuda).ok_or_else(unseen)?.minor;
+        let userland = self.sight.userland.as_ref().ok_or_else(unseen)?.as_ref().map_err(Problem::clone)?;
+        let (instance, mps) = match self.mps.get(&gpu).filter(|_| device.form == Form::Mps) {
+            Some(card) => (None, Some(card.clone()?)),
+            None => {
+                let ids =
+                    self.sight.instance(device).and_then(|live| Some((live.id, *live.compute_ids.first()?)));
+                (Some(ids.ok_or_else(unseen)?), None)
+            }
+        };
+        let nodes = cuda::device_nodes(host, minor, instance)?;
+        let ticket = Ticket {
+            gpu,
+            start: device.start,
+            uuid: device.uuid,
+            percent: percent_limit(self.book, share, device),
+        };
+        let pass = containers::pass_for(&ticket, &nodes);
+        let hook = mps.as_ref().and_then(|_| cgroup::region(host, gpu)).and_then(|_| own_path());
+        let (name, mps, hook) = (&partition.name, mps.as_ref(), hook.as_deref());
+        let spec = Parcel { name, share, ticket, pass: &pass, nodes: &nodes, userland, mps, hook }.spec();
+        self.write(&pass, &format!("{name}\n"))?;
+        self.write(&cdi::path(name), &format!("{spec:#}\n"))?;
+        Ok(match (mps, hook) {
+            (None, _) => Means::Mig,
+            (Some(_), Some(_)) => Means::MpsCgroup,
+            (Some(_), None) => Means::Mps,
+        })
+    }
+
+    fn write(&mut self, path: &str, text: &str) -> Result<(), Problem> {
+        let path = self.host.root.path(path);
+        if files::read(&path, text.len() as u64).ok().is_none_or(|old| old != text.as_bytes()) {
+            files::replace(&path, text.as_bytes()).map_err(|error| files::cannot_write(&path, &error))?;
+        }
+        self.written.insert(path);
+        Ok(())
+    }
+
+    /// The passes go last, since they show that there is something to withdraw.
+    fn withdraw_the_rest(&self) -> Result<(), Problem> {
+        for (dir, prefix) in [(cdi::DIR, cdi::FILE_PREFIX), (containers::PASSES, "")] {
+            let dir = self.host.root.path(dir);
+            let is_stale = |path: &&PathBuf| {
+                !self.written.contains(*path)
+                    && files::name_as(path).is_some_and(|name: String| name.starts_with(prefix))
+            };
+            let withdrawn = files::list(&dir)
+                .and_then(|all| all.iter().filter(is_stale).try_for_each(|path| files::remove(path)));
+            withdrawn.map_err(|error| files::cannot_write(&dir, &error))?;
+        }
+        Ok(())
+    }
+}

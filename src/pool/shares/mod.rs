@@ -1,0 +1,117 @@
+//! Shares: partitions for containers. Each is a MIG instance or a place under MPS, and reaches its container as a
+//! CDI device.
+
+mod admit;
+mod cdi;
+mod courier;
+mod policy;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+pub use admit::{GpuChoice, Order, create};
+pub use cdi::{HOOK_VERB, device_name};
+pub(super) use courier::Courier;
+pub use courier::{Deliveries, Means};
+
+use super::access::not_found;
+use super::{Book, Device, Operation, Partition, Sight, Time, User};
+use crate::config::Pool;
+use crate::model::{Name, PciAddress, Problem, SharePolicy, listed};
+use policy::Member;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    /// The K of `xgpuK`.
+    pub number: u32,
+    /// These three are as asked for.
+    pub percent: Option<u32>,
+    pub memory_mib: u64,
+    pub priority: Priority,
+    /// These two are alike for all the shares of a GPU.
+    pub policy: SharePolicy,
+    pub max_inst: u32,
+    pub lease: Option<Lease>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = SharePriority)]
+pub enum Priority {
+    #[default]
+    Low = 0,
+    High = 1,
+}
+
+/// Once it has run out, the share is removed as soon as no container has it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lease {
+    pub duration: Duration,
+    pub renewed: Time,
+}
+
+impl Lease {
+    pub fn end(&self) -> Time {
+        self.renewed + self.duration
+    }
+}
+
+fn on_gpu(book: &Book, gpu: PciAddress) -> impl Iterator<Item = (&Share, &Device)> {
+    book.shares().map(|(_, share, device)| (share, device)).filter(move |(_, device)| device.gpu == gpu)
+}
+
+/// No policy that can be delivered goes by who is at work.
+fn member(percent: Option<u32>) -> Member {
+    Member { percent, is_open: true, is_busy: true }
+}
+
+/// What its policy gives it of its GPU's compute, beside the other shares there.
+pub fn percent_limit(book: &Book, share: &Share, device: &Device) -> Option<u32> {
+    let others =
+        on_gpu(book, device.gpu).filter(|(_, other)| other.uuid != device.uuid).map(|(other, _)| other);
+    let members: Vec<Member> = [share].into_iter().chain(others).map(|own| member(own.percent)).collect();
+    policy::limits(share.policy, share.max_inst, &members)[0]
+}
+
+pub fn find<'a>(book: &'a Book, user: &User, name: &Name) -> Result<(&'a Partition, &'a Share), Problem> {
+    let own = book.partitions.get(name).filter(|partition| user.may_see(&partition.owner));
+    own.and_then(|partition| Some((partition, partition.share.as_ref()?)))
+        .ok_or_else(|| not_found("share", name))
+}
+
+pub fn renew(book: &mut Book, user: &User, name: &Name, now: Time) -> Result<(), Problem> {
+    find(book, user, name)?;
+    let lease = book.partitions.get_mut(name).and_then(|partition| partition.share.as_mut()?.lease.as_mut());
+    let endless = || {
+        Problem::failed("wrong-state", format!("share {name} has no lease"), "it lasts until it is removed")
+    };
+    lease.map(|lease| lease.renewed = now).ok_or_else(endless)
+}
+
+pub(super) fn end_leases(book: &mut Book, sight: &Sight, now: Time) {
+    for partition in book.partitions.values_mut().filter(|partition| partition.is_at_rest()) {
+        let lease = partition.share.as_ref().and_then(|share| share.lease);
+        if lease.is_some_and(|lease| lease.end() <= now) && sight.blockers(&partition.devices).is_empty() {
+            partition.begin(Operation::Forcing);
+            book.notes.push(partition.note(None, "its lease has run out"));
+        }
+    }
+}
+
+/// For each pool whose `max_inst` is not yet in force on all its GPUs.
+pub fn held_settings(book: &Book, pools: &[Pool]) -> Vec<Problem> {
+    let objection = |pool: &Pool| {
+        let held =
+            book.shares().filter(|(own, share, _)| own.pool == pool.name && share.max_inst != pool.max_inst);
+        let held: std::collections::BTreeSet<_> =
+            held.map(|(_, share, device)| (device.gpu, share.max_inst)).collect();
+        let kept = listed(held.iter().map(|(gpu, most)| format!("{gpu} keeps {most}")));
+        let message =
+            format!("`max_inst` of the pool {} cannot change where there are shares: {kept}", pool.name);
+        let remedy = "it changes on each GPU when the last share there is removed";
+        (!held.is_empty()).then(|| Problem::warning("max-inst-held", message, remedy).at(&pool.place))
+    };
+    pools.iter().filter_map(objection).collect()
+}
