@@ -21,7 +21,7 @@ without() {
     fi
     # A failure comes early, so the build is most of the time.
     (cd "$copy" && cargo test --locked --lib --config profile.test.package.vgpuctl.opt-level=0 \
-        soak::the_promises_hold) >"$log" 2>&1 || true
+        soak::the_promises_hold_whatever) >"$log" 2>&1 || true
     if ! found=$(grep "^broken after [0-9]* events: $4" "$log"); then
         tail -n 20 "$log" >&2
         echo "error: without $1, the soak did not report: $4" >&2

@@ -84,3 +84,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The pool {{ $labels.pool }} on {{ $labels.instance }} has a device in quarantine.
+
+      - alert: VgpuctlShareFailed
+        expr: vgpuctl_share_info{state="error"}
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No container can start with the share {{ $labels.share }} on {{ $labels.instance }}.
+
+      - alert: VgpuctlMpsBypassed
+        expr: vgpuctl_container_mps_bypassed == 1
+        labels: {severity: warning}
+        annotations:
+          summary: Container {{ $labels.container }} on {{ $labels.instance }} runs past the limits of its share.

@@ -7,7 +7,8 @@ use unicode_width::UnicodeWidthStr;
 
 use super::output::{DIM, GREEN, YELLOW, gibibytes, padded, paint, plain};
 use super::status::users;
-use crate::model::{Catalogue, Gpu, Use, UseKind, listed};
+use crate::model::{Catalogue, Container, Gpu, Process, Use, UseKind, listed};
+use crate::reconcile::Report;
 
 pub const WIDTH: u64 = 80;
 const UNPLACED: &str = "?";
@@ -33,17 +34,32 @@ impl Cell {
         };
         Self { start, size, what, who, style }
     }
+
+    /// Under the compute driver. A container has its share even while it runs no CUDA.
+    fn run_by(self, processes: &[Process], containers: &[&Container]) -> Self {
+        let others = processes.iter().filter(|own| containers.iter().all(|it| !it.pids.contains(&own.pid)));
+        let who = listed(containers.iter().map(|own| &own.id).chain(others.map(|own| &own.name)));
+        if who.is_empty() {
+            Self { who: "idle".to_owned(), ..self }
+        } else {
+            Self { who, style: GREEN.bold(), ..self }
+        }
+    }
 }
 
 /// Empty if not enough is known about the GPU.
-pub fn draw(gpu: &Gpu, uses: &[Use], whole: Option<&Use>, columns: u64) -> String {
-    let (cells, total) = match (whole, &gpu.catalogue) {
-        (Some(usage), _) => (vec![Cell::used(0, 1, "passed through".into(), &[usage])], 1),
+pub fn draw(gpu: &Gpu, uses: &[Use], report: &Report, columns: u64) -> String {
+    let (cells, total) = match (report.whole_use(gpu), &gpu.catalogue) {
+        (Some(usage), _) => (vec![Cell::used(0, 1, "passed through".into(), &[&usage])], 1),
         (None, Some(catalogue)) if gpu.mig_mode => {
             let total = catalogue.memory_slices().into();
             let label =
                 |gap| (if fits_an_instance(catalogue, &gap) { "free" } else { "unusable" }, String::new());
-            (with_gaps(instance_cells(gpu, catalogue, uses), total, label), total)
+            (with_gaps(instance_cells(gpu, catalogue, uses, report), total, label), total)
+        }
+        (None, Some(_)) if gpu.cuda.is_some() => {
+            let cell = Cell::used(0, 1, "not cut".into(), &[]);
+            (vec![cell.run_by(&gpu.processes, &containers_on(gpu, None, report))], 1)
         }
         (None, Some(catalogue)) => {
             let (cells, total) = framebuffer_cells(gpu, catalogue, uses);
@@ -67,7 +83,12 @@ fn fits_an_instance(catalogue: &Catalogue, gap: &Range<u64>) -> bool {
     placements.any(|span| gap.start <= span.start.into() && u64::from(span.end()) <= gap.end)
 }
 
-fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> Vec<Cell> {
+fn containers_on<'a>(gpu: &Gpu, start: Option<u32>, report: &'a Report) -> Vec<&'a Container> {
+    let all = report.usage.containers.iter();
+    all.filter(|own| (own.ticket.gpu, own.ticket.start) == (gpu.address, start)).collect()
+}
+
+fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use], report: &Report) -> Vec<Cell> {
     let cell = |live: &crate::model::LiveInstance| {
         let (span, profile) = (live.instance.span, &live.instance.profile);
         let vgpus = || {
@@ -83,6 +104,9 @@ fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> Vec<Cell> {
             gpu.mig_instances.iter().filter(|other| other.instance.profile == *profile).count() == 1;
         seated.extend(unplaced.iter().filter(|_| is_only_one));
         let cell = Cell::used(span.start.into(), span.size.into(), profile.to_string(), &seated);
+        if gpu.cuda.is_some() {
+            return cell.run_by(&live.processes, &containers_on(gpu, Some(span.start), report));
+        }
         let who = match (seated.is_empty(), unplaced.is_empty()) {
             (false, _) => cell.who,
             (true, false) => UNPLACED.to_owned(),

@@ -65,7 +65,7 @@ fn as_text(report: &GpuReport, all @ Report { cordoned, .. }: &Report) -> String
     if let Some(gpu) = &report.gpu {
         let pool = report.pool.as_ref().map(|name| format!("pool {name}, ")).unwrap_or_default();
         text += &format!("  {}\n", paint(DIM, &format!("({pool}{})", modes(gpu))));
-        text += &map::draw(gpu, &report.uses, all.whole_use(gpu).as_ref(), map::WIDTH);
+        text += &map::draw(gpu, &report.uses, all, map::WIDTH);
         let row = |(live, usage): (&LiveVgpu, &Use)| {
             let uuid = live.uuid.map(|uuid| uuid.to_string()).unwrap_or_default();
             vec![

@@ -21,11 +21,11 @@ pub struct Container {
     pub(super) gpu: PciAddress,
     /// The paths in it.
     pub(super) mounts: Vec<String>,
-    pub(super) uses_mps: bool,
+    pub uses_mps: bool,
     /// What MPS was told.
     pub percent: Option<u32>,
     pub memory_mib: Option<u64>,
-    pub(super) cap_mib: Option<u64>,
+    pub cap_mib: Option<u64>,
 }
 
 impl Process {

@@ -29,6 +29,18 @@ impl State {
         removed
     }
 
+    /// One that no container has.
+    pub fn destroy_as_operator(&mut self, address: PciAddress, pick: usize) -> Option<()> {
+        let instances = &self.gpus.get(&address).filter(|gpu| gpu.hung.is_none())?.instances;
+        let id = instances[pick.checked_rem(instances.len())?].id;
+        self.containers()
+            .all(|(gpu, process, _)| (gpu, process.instance) != (address, Some(id)))
+            .then_some(())?;
+        self.gpus.get_mut(&address)?.instances.retain(|own| own.id != id);
+        self.note(format!("* instance {id} of {address} is destroyed"));
+        Some(())
+    }
+
     /// Whatever a guest could be given: the vGPUs, or the whole GPU if it is passed through.
     pub fn offered_by(&self, address: PciAddress) -> Vec<DeviceRef> {
         let whole = Some(DeviceRef::Pci(address)).filter(|whole| self.group_of(*whole).is_some());

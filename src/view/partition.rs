@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 use super::pool::DeviceResource;
 use crate::host::hostdev_xml;
 use crate::model::{Name, Problem};
-use crate::pool::{Device, Operation, Partition, Sight, Stage, Standing};
+use crate::pool::{Device, Form, Operation, Partition, Sight, Stage, Standing};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub enum ReadyState {
@@ -36,13 +36,16 @@ pub enum OperationState {
 
 /// Why a device is absent, where no fault of its own says.
 fn absence(device: &Device, sight: &Sight) -> Option<Problem> {
+    // A guest can start on a vGPU that is left over, but a share is handed out only from a pool.
+    let is_usable =
+        sight.exists(device) && (device.form == Form::Vgpu || sight.deliveries.contains_key(&device.uuid));
     match sight.standing(device.gpu) {
-        _ if device.fault.is_some() || sight.exists(device) || sight.halt.is_some() => None,
+        _ if device.fault.is_some() || is_usable || sight.halt.is_some() => None,
         Standing::Unseen(problem) | Standing::Lost(problem) => Some(problem),
         Standing::Elsewhere => Some(Problem::failed(
             "not-in-pool",
             format!("{} is no longer in a pool", device.gpu),
-            "remove the partition",
+            "remove it, or have the operator put the GPU back",
         )),
         Standing::Served => None,
     }

@@ -57,7 +57,7 @@ impl Drop for Prometheus {
     }
 }
 
-/// It has every metric, and a guest whose name looks like one.
+/// It has every metric but those of pools, and a guest whose name looks like one.
 fn busy_host() -> (Host, Served) {
     let host = Host::reference();
     run(host.command("sim start-guest --vgpu 0000:65:00.4").arg(AWKWARD)).exits(0);
@@ -69,6 +69,26 @@ fn busy_host() -> (Host, Served) {
     let served =
         Served::start(&host, &(REFERENCE.to_owned() + "[[vgpu_definitions]]\nmatch.model = 'none'\n"));
     (host, served)
+}
+
+fn metrics_of_a_pool(init_arguments: &str, commands: &[&str], awaited: &str) -> String {
+    let host = Host::simulated(init_arguments);
+    let served = Served::start(&host, "[[pools]]\nname = 'lab'\nmatch.model = '*'\n");
+    commands.iter().for_each(|command| drop(host.ok(command)));
+    let scraper = served.authority.client(&served.metrics_url, None).with_token(READER_TOKEN);
+    eventually(|| Some(scraper.get("/metrics").text).filter(|text| text.contains(awaited)).ok_or(awaited))
+}
+
+fn metrics_of_a_queue() -> String {
+    metrics_of_a_pool("", &["request create --size 2 --duration 1h"; 2], "vgpuctl_pool_next_start")
+}
+
+fn metrics_of_a_share() -> String {
+    let commands = [
+        "share create a --percent 5 --memory 9",
+        "sim start-container a --device vgpuctl.io/share=a --memory-mib 9 --percent 3",
+    ];
+    metrics_of_a_pool("--interface compute --gpu t4@0000:3b:00.0", &commands, "vgpuctl_container_utilization")
 }
 
 #[test]
@@ -115,12 +135,18 @@ fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
     let text = eventually(|| {
         Some(scraper.get("/metrics").text).filter(|text| text.contains("licensed")).ok_or("no load")
     });
-    host.write("metrics", &text);
-    run(tool(&host, PROMTOOL).args(["check", "metrics"]).stdin(File::open(host.path("metrics")).unwrap()))
+    let texts = [text, metrics_of_a_queue(), metrics_of_a_share()];
+    for text in &texts {
+        host.write("metrics", text);
+        run(tool(&host, PROMTOOL)
+            .args(["check", "metrics"])
+            .stdin(File::open(host.path("metrics")).unwrap()))
         .exits(0);
+    }
+    let text = texts.concat();
     run(tool(&host, PROMTOOL).args(["check", "rules"]).arg(checkout().join(ALERTS)))
         .exits(0)
-        .prints("10 rules found");
+        .prints("14 rules found");
 
     let names_in = |text: &str| -> BTreeSet<String> {
         let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '_');

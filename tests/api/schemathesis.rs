@@ -37,7 +37,11 @@ fn schemathesis_finds_nothing() {
     let ran = command.output().unwrap();
     let said = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
     println!("{said}");
-    assert!(ran.status.success() && said.contains("Tested: 14"));
+    let operations = std::fs::read_to_string(checkout().join("docs/openapi.json"))
+        .unwrap()
+        .matches("\"operationId\"")
+        .count();
+    assert!(ran.status.success() && said.contains(&format!("Tested: {operations}")));
 
     assert!(items(&administrator.get("/v1/jobs").is(200)["value"]).len() > 10, "few requests were accepted");
     host.assert_no_harm();

@@ -2,6 +2,7 @@
 
 mod partitions;
 mod requests;
+mod shares;
 mod templates;
 mod users;
 

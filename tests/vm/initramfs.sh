@@ -29,6 +29,8 @@ cp "$out"/module/*.ko "$modules"
 
 gcc -Wall -Werror -O1 -shared -fPIC -I "$debian" -Wl,-soname,libnvidia-ml.so.1 -Wl,-Bsymbolic \
     -o "$root/usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1" "$guest"/nvml/*.c
+echo 'stands in for CUDA' >"$root/usr/lib/x86_64-linux-gnu/libcuda.so.580.65.06"
+cp -r "$debian/cdi" "$root/usr/local/cdi-schema"
 # vgpuctl looks for a guest's name only on the command line of a QEMU.
 gcc -Wall -Werror -o "$root/usr/local/bin/qemu-holder" "$guest/holder.c"
 for program in raw-file floor time-mdev; do

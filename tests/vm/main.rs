@@ -19,4 +19,5 @@ mod nvml;
 mod package;
 mod pools;
 mod repair;
+mod shares;
 mod sysfs;

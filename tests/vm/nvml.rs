@@ -51,6 +51,7 @@ fn cut_under_the_compute_driver(machine: &Machine) {
     machine.configure(&config(PARTIAL_MIG, "unmanaged = true"));
     machine.install();
     machine.sh("vgpuctl status --check");
+    machine.sh(&format!("echo 1 >{PARAMETERS}/cuda_pid; vgpuctl top --json; echo 0 >{PARAMETERS}/cuda_pid"));
     let types = machine.run("vgpuctl types").exits(0).prints("3g.40gb");
     assert!(!types.stdout.contains("A100D"), "{types}");
 }

@@ -63,7 +63,7 @@ fn of_gpu(found: &GpuReport, report: &Report, width: u64) -> String {
     );
     text += "\n";
     if let Some(gpu) = &found.gpu {
-        text += &map::draw(gpu, &found.uses, report.whole_use(gpu).as_ref(), width);
+        text += &map::draw(gpu, &found.uses, report, width);
         let (idle, used): (Vec<_>, Vec<_>) =
             found.vgpus().partition(|(_, usage)| usage.kind == UseKind::Idle);
         let rows: Vec<_> = used.into_iter().map(|(live, usage)| row(found, gpu, live, usage)).collect();

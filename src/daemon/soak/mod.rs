@@ -1,5 +1,5 @@
 //! The soak: the daemon's engine on a simulated host, through seeded stories of all that can go wrong.
-//! `make soak` tells a thousand of them about definitions, and as many about pools.
+//! `make soak` tells a thousand of them about definitions, and as many about pools and about shares.
 
 mod disk;
 mod files;
@@ -23,6 +23,11 @@ fn the_promises_hold_whatever_happens() {
 #[test]
 fn the_promises_hold_in_pools() {
     soak::<pools::Lab>(24);
+}
+
+#[test]
+fn the_promises_hold_in_shares() {
+    soak::<pools::shares::Site>(24);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -9,10 +10,10 @@ use uuid::Uuid;
 
 use super::disk::Disk;
 use super::story::{Blow, BootTrouble, Deed, Moment, Surprise, Trouble};
-use crate::host::Root;
 use crate::host::disk::{Call, WATCHER};
+use crate::host::{Root, files};
 use crate::model::{DeviceRef, PciAddress};
-use crate::sim::{Fault, Process, Sim, State};
+use crate::sim::{Fault, Process, Sim, State, Work};
 
 pub struct Outside {
     root: Root,
@@ -201,6 +202,27 @@ impl Outside {
                     DeviceRef::Pci(_) => self.removed = None,
                 }
             }
+            Deed::NewContainer { pick, works, bypasses } => {
+                let paths = files::list(&self.root.path("/run/cdi")).ok()?;
+                let name_in = |path: &PathBuf| {
+                    Some(path.to_str()?.split_once("/vgpuctl.io-share_")?.1.strip_suffix(".json")?.to_owned())
+                };
+                let mut shares: Vec<String> = paths.iter().filter_map(name_in).collect();
+                shares.sort();
+                let share = shares.get(pick.checked_rem(shares.len())?)?;
+                let work = works.then_some(Work { percent: 10, framebuffer_mib: 1, licensed: true });
+                let (name, device) = (format!("{share}.{}", self.count), format!("vgpuctl.io/share={share}"));
+                state.start_container(&self.root, &name, &device, work, bypasses).ok()?;
+                state.log.push(format!("* container {name} starts"));
+            }
+            Deed::EndContainer(pick) => {
+                let at = pick.checked_rem(state.containers().count())?;
+                let name = state.containers().nth(at)?.1.name.clone();
+                state.stop_processes(|process| process.name == name);
+                state.log.push(format!("* container {name} ends"));
+            }
+            Deed::DestroyInstance { gpu, pick } => state.destroy_as_operator(self.gpus[gpu], pick)?,
+            Deed::BreakMps => state.break_mps(),
             Deed::ReloadDriver => {
                 state.reload_driver().ok()?;
                 self.removed = None;

@@ -94,6 +94,18 @@ pub enum Deed {
         gpu: usize,
         pick: usize,
     },
+    /// On whichever share has a CDI file. If it `works`, it runs CUDA.
+    NewContainer {
+        pick: usize,
+        works: bool,
+        bypasses: bool,
+    },
+    EndContainer(usize),
+    DestroyInstance {
+        gpu: usize,
+        pick: usize,
+    },
+    BreakMps,
     ReloadDriver,
     FillDisk(Volume),
 }

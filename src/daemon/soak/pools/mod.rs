@@ -3,6 +3,7 @@
 mod healing;
 mod holds;
 mod promises;
+pub mod shares;
 mod story;
 
 use std::sync::Arc;

@@ -60,6 +60,7 @@ impl Lab {
         self.ledger.idle_since.retain(|id, _| idle.contains(id) || was_ambushed);
         idle.iter().for_each(|id| _ = self.ledger.idle_since.entry(*id).or_insert(before.time));
         self.check_devices(&after.book)?;
+        self.check_shares(&after.book)?;
         for (request, earlier) in
             after.book.requests.values().filter_map(|own| Some((own, before.book.requests.get(&own.id)?)))
         {

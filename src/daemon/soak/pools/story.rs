@@ -17,7 +17,7 @@ use crate::reconcile::tests::wishes::DRIVERS;
 use crate::sim::{Branch, Flavour, MODELS, State, Work};
 
 /// The longest that the daemon backs off from a GPU, and time for a device to settle after that.
-const SECONDS_TO_RECOVER: u64 = 15 * 60 + 360;
+pub const SECONDS_TO_RECOVER: u64 = 15 * 60 + 360;
 
 #[derive(Debug)]
 pub struct Setting {
@@ -187,7 +187,7 @@ impl Lab {
         names.get(kind * names.len() / 6 + 1).cloned()
     }
 
-    fn happen(&mut self, event: Event) -> Verdict {
+    pub(super) fn happen(&mut self, event: Event) -> Verdict {
         let book = self.snapshot().book;
         let open = |pick| {
             choose(book.requests.values().filter(|own| own.ended.is_none()), pick).map_or(0, |own| own.id)
@@ -271,10 +271,10 @@ impl Lab {
         Ok(())
     }
 
-    fn calm(&mut self) -> Verdict {
+    pub(super) fn calm(&mut self) -> Verdict {
         self.rig.edit(|state| {
             State::clear_faults(state);
-            state.stop_processes(|process| process.client_of.is_some());
+            state.stop_processes(|process| process.client_of.is_some() && !process.cuda);
         });
         {
             let mut outside = self.outside.lock();

@@ -80,7 +80,7 @@ struct card_vgpu {
 
 struct card_state {
 	__u32 bus, branch, vgpu_host, clients, vfs, total_vfs;
-	__u32 cuda_pid, cuda_instance;
+	__u32 cuda_pid, cuda_instance, cuda_mps;
 	struct card_settings settings;
 	struct card_vgpu vgpus[CARD_VFS];
 };

@@ -23,7 +23,11 @@ static unsigned int cuda_pid, cuda_instance;
 module_param(cuda_pid, uint, 0644);
 MODULE_PARM_DESC(cuda_pid, "a process to report as running CUDA");
 module_param(cuda_instance, uint, 0644);
-MODULE_PARM_DESC(cuda_instance, "the MIG instance that it runs in");
+MODULE_PARM_DESC(cuda_instance, "the MIG instance that it runs in, on a GPU in MIG mode");
+
+static bool cuda_mps;
+module_param(cuda_mps, bool, 0644);
+MODULE_PARM_DESC(cuda_mps, "it is a client of MPS");
 
 static int log_xid(const char *text, const struct kernel_param *unused)
 {
@@ -38,7 +42,7 @@ MODULE_PARM_DESC(xid, "the rest of a line to log as an Xid");
 DEFINE_MUTEX(state_lock);
 static struct gpu gpus[8];
 static unsigned int clients;
-static struct proc_dir_entry *proc_root, *proc_gpus;
+static struct proc_dir_entry *proc_root, *proc_gpus, *proc_caps;
 static struct card_note notes[128];
 
 static struct gpu *gpu_on_bus(unsigned int bus)
@@ -58,6 +62,26 @@ static int information_show(struct seq_file *out, void *unused)
 		minor += gpus[n].pf->bus->number < gpu->pf->bus->number;
 	seq_printf(out, "Model: \t\t %s\nBus Location: \t %s\nDevice Minor: \t %d\n", CARD_NAME,
 		   pci_name(gpu->pf), minor);
+	return 0;
+}
+
+static int version_show(struct seq_file *out, void *unused)
+{
+	seq_printf(out, "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  %u.65.06  Release Build\n", branch);
+	return 0;
+}
+
+/* After two for the host, each GPU has a number for each instance and for its eight compute instances. */
+static int mig_minors_show(struct seq_file *out, void *unused)
+{
+	int minor = 3;
+
+	seq_puts(out, "config 1\nmonitor 2\n");
+	for (int n = 0; n < ARRAY_SIZE(gpus) * CARD_INSTANCES; n++) {
+		seq_printf(out, "gpu%d/gi%d/access %d\n", n / CARD_INSTANCES, n % CARD_INSTANCES, minor++);
+		for (int id = 0; id < 8; id++)
+			seq_printf(out, "gpu%d/gi%d/ci%d/access %d\n", n / CARD_INSTANCES, n % CARD_INSTANCES, id, minor++);
+	}
 	return 0;
 }
 
@@ -140,6 +164,7 @@ static long exchange_state(unsigned int command, struct card_state *state)
 	state->total_vfs = pci_sriov_get_totalvfs(gpu->pf);
 	state->cuda_pid = cuda_pid;
 	state->cuda_instance = cuda_instance;
+	state->cuda_mps = cuda_mps;
 	state->settings = gpu->settings;
 	memcpy(state->vgpus, gpu->vgpus, sizeof(state->vgpus));
 	return 0;
@@ -236,9 +261,13 @@ static int __init start(void)
 		goto no_vgpus;
 	proc_root = proc_mkdir("driver/nvidia", NULL);
 	proc_gpus = proc_mkdir("gpus", proc_root);
+	proc_create_single("version", 0444, proc_root, version_show);
+	proc_caps = proc_mkdir("driver/nvidia-caps", NULL);
+	proc_create_single("mig-minors", 0444, proc_caps, mig_minors_show);
 	error = pci_register_driver(&pci_driver);
 	if (!error)
 		return 0;
+	proc_remove(proc_caps);
 	proc_remove(proc_root);
 	vgpu_stop();
 no_vgpus:
@@ -255,6 +284,7 @@ static void __exit stop(void)
 		device_unlock(&gpus[n].pf->dev);
 	}
 	pci_unregister_driver(&pci_driver);
+	proc_remove(proc_caps);
 	proc_remove(proc_root);
 	vgpu_stop();
 	unregister_chrdev(MAJOR_NUMBER, "nvidia");

@@ -76,21 +76,6 @@ nvmlReturn_t nvmlDeviceGetVgpuCapabilities(nvmlDevice_t device, nvmlDeviceVgpuCa
 	return DONE;
 }
 
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned int *count,
-						     nvmlProcessInfo_t *processes)
-{
-	LOAD(device, DEVICE);
-	REFUSE_UNLESS(!gpu.settings.mig_mode || !geteuid(), NO_PERMISSION);
-	DEMAND(processes && *count > 0, INSUFFICIENT_SIZE);
-	memset(processes, 0xee, *count * sizeof(*processes));
-	*count = gpu.cuda_pid && gpu.settings.instances[gpu.cuda_instance].exists;
-	if (*count)
-		*processes = (nvmlProcessInfo_t){
-			.pid = gpu.cuda_pid, .usedGpuMemory = GIGABYTE, .gpuInstanceId = gpu.cuda_instance
-		};
-	return DONE;
-}
-
 nvmlReturn_t nvmlDeviceGetSupportedVgpus(nvmlDevice_t device, unsigned int *count, nvmlVgpuTypeId_t *ids)
 {
 	LOAD(device, DEVICE);

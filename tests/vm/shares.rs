@@ -1,0 +1,150 @@
+//! Shares in real Podman, with MPS's unit under real systemd. CUDA itself is not there.
+
+use serde_json::{Value, json};
+
+use crate::host::{MIG_GPU, PARAMETERS, SLICED_GPU, problem};
+use crate::machine::Machine;
+
+const PODMAN: &str =
+    "podman --storage-driver vfs --cgroup-manager cgroupfs --events-backend none --runtime runc";
+const IMAGE: &str = "--network none --rootfs /srv/image";
+const MPS: &str = "vgpuctl-mps@GPU-a100a100-0000-4000-8000-000000000065";
+const VALIDATE: &str =
+    "jsonschema --base-uri file:///usr/local/cdi-schema/ /usr/local/cdi-schema/schema.json";
+
+/// One pool is cut with MIG, and the other under MPS.
+fn host() -> Machine {
+    let machine = Machine::boot();
+    machine.sh("mkdir -p /etc/modprobe.d /srv/image/bin
+        echo options nvidia compute=1 >/etc/modprobe.d/nvidia.conf; rmmod nvidia; modprobe nvidia
+        cp /bin/busybox /srv/image/bin; chroot /srv/image /bin/busybox --install /bin");
+    let pool = |name, gpu, mig| format!("[[pools]]\nname = '{name}'\ngpus = ['{gpu}']\nmig = {mig}\n");
+    machine.configure(&format!(
+        "api.refresh = 2\n{}{}",
+        pool("mig", MIG_GPU, true),
+        pool("mps", SLICED_GPU, false)
+    ));
+    machine.install();
+    machine
+}
+
+impl Machine {
+    fn inside(&self, share: &str, script: &str) -> String {
+        self.sh(&format!("{PODMAN} run --rm --device vgpuctl.io/share={share} {IMAGE} sh -ec '{script}'"))
+    }
+
+    /// Each with its minor number.
+    fn nodes_of(&self, share: &str) -> String {
+        self.inside(share, "cd /dev; echo $(find nvidia* -type c | sort | xargs stat -c %n:%T)")
+    }
+
+    /// Gives the pid of its process.
+    fn start_container(&self, share: &str) -> String {
+        self.sh(&format!(
+            "{PODMAN} run -d --name {share} --device vgpuctl.io/share={share} {IMAGE} sleep 3600 >/dev/null
+            {PODMAN} inspect --format '{{{{.State.Pid}}}}' {share}"
+        ))
+    }
+
+    fn share(&self, name: &str) -> Value {
+        self.run(&format!("vgpuctl --json share show {name}")).exits(0).json()
+    }
+}
+
+#[test]
+fn podman_gives_a_container_its_mig_instance_and_no_other_also_after_a_reboot() {
+    let mut machine = host();
+    machine.sh("vgpuctl share create a --pool mig --percent 40 --memory 30GiB
+        vgpuctl share create b --pool mig --percent 25 --memory 5GiB");
+    machine.sh(&format!("for file in /run/cdi/*.json; do {VALIDATE} -i $file; done"));
+    machine.run(&format!("sed s/containerPath/other/ /run/cdi/*_a.json | {VALIDATE}")).exits(1);
+    // The stand-in numbers an instance by its place, and gives each nine minors.
+    let nodes = |name: &str| {
+        let instance = &machine.share(name)["mig_instance"];
+        let [start, size] = ["start", "size"].map(|key| instance[key].as_u64().unwrap());
+        let minor = 3 + 9 * ((8 + start) / size - 1);
+        let caps = [minor, minor + 1].map(|own| format!("nvidia-caps/nvidia-cap{own}:{own:x}")).join(" ");
+        format!("{caps} nvidia-uvm:0 nvidia-uvm-tools:1 nvidia0:0 nvidiactl:ff")
+    };
+    let expected = ["a", "b"].map(nodes);
+    assert_ne!(expected[0], expected[1]);
+    assert_eq!(["a", "b"].map(|name| machine.nodes_of(name)), expected);
+    let seen = machine.inside(
+        "a",
+        "echo $VGPUCTL_SHARE; cat /run/vgpuctl-share/* /usr/lib64/libcuda.so.1; env | grep -c MPS || true",
+    );
+    assert_eq!(seen, "a\na\nstands in for CUDA\n0");
+
+    machine.start_container("a");
+    for flag in ["", "--force"] {
+        problem(
+            &machine.run(&format!("vgpuctl --json share remove a {flag}")).exits(3).json(),
+            "device-held",
+        );
+    }
+    assert_eq!(machine.share("a")["enforced"]["percent"], json!({"limit": 42, "by": "hardware"}));
+    machine.sh(&format!("{PODMAN} rm -f -t 0 a"));
+
+    machine.reboot();
+    assert_eq!(["a", "b"].map(|name| machine.nodes_of(name)), expected);
+    machine.sh("vgpuctl share remove a");
+    machine.run(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true")).exits(126);
+}
+
+#[test]
+fn mps_outlives_the_daemon_and_a_container_that_goes_past_it_is_reported() {
+    let machine = host();
+    machine.sh("vgpuctl share create a --pool mps --percent 50 --memory 5120MiB --priority high
+        vgpuctl share create b --pool mps --percent 30 --memory 1024MiB");
+    machine.sh(&format!("for file in /run/cdi/*.json; do {VALIDATE} -i $file; done; test ! -e /dev/shm/mps"));
+    assert_eq!(machine.nodes_of("a"), "nvidia-uvm:0 nvidia-uvm-tools:1 nvidia1:1 nvidiactl:ff");
+    let main_pid = || machine.sh(&format!("systemctl show --value --property MainPID {MPS}"));
+    let script = "echo $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_CLIENT_PRIORITY \
+        $(cat /run/vgpuctl-share/* $CUDA_MPS_PIPE_DIRECTORY/control /dev/shm/mps)";
+    let (pid, card) = (main_pid(), MPS.split_once('@').unwrap().1);
+    assert_eq!(machine.inside("a", script), format!("50 0=5120M 0 a {pid} {card}"));
+    assert_eq!(machine.inside("b", script), format!("30 0=1024M 1 b {pid} {card}"));
+
+    let container = machine.start_container("a");
+    machine.sh(&format!(
+        "systemctl restart vgpuctl; echo 1 >{PARAMETERS}/cuda_mps; echo {container} >{PARAMETERS}/cuda_pid"
+    ));
+    machine.wait_for("vgpuctl share list | grep -E '31% +50% cooperative +1024 MiB +5120 MiB cooperative'");
+    assert_eq!(main_pid(), pid);
+    let id = machine.sh(&format!("{PODMAN} ps --quiet"));
+    machine.wait_for(&format!(
+        "grep -x '4096MiB/5120MiB, 80% free' /run/vgpuctl/xgpu/container/{id}/xgpu1/meminfo"
+    ));
+    machine.sh(&format!("echo 0 >{PARAMETERS}/cuda_mps"));
+    machine.wait_for("vgpuctl --json share show a | grep mps-bypassed");
+    assert_eq!(machine.share("a")["enforced"]["memory_mib"], json!({"limit": null, "by": "none"}));
+    machine.sh(&format!("echo 0 >{PARAMETERS}/cuda_pid"));
+
+    // The container meets the new one in the directory that it has mounted.
+    machine.sh(&format!("kill -KILL {pid}"));
+    machine.wait_for(&format!("kill -0 $({PODMAN} exec a cat /run/vgpuctl-mps/control)"));
+    machine.sh(&format!("{PODMAN} rm -f -t 0 a; vgpuctl share remove a; vgpuctl share remove b"));
+    machine.wait_for(&format!("! systemctl is-active {MPS}"));
+
+    let variables = "-e GPU_IDX=1 -e GPU_CONTAINER_MEM=2048 -e GPU_CONTAINER_QUOTA_PERCENT=20 --shm-size 16g";
+    let run = format!("{PODMAN} run --rm --runtime=nvidia {variables} {IMAGE} sh -c '{script}; exit 7'");
+    machine.run(&format!("vgpuctl share run -- {run}")).exits(7).prints("20 0=2048M 1 run-");
+    assert_eq!(machine.sh("vgpuctl share list; ls /run/cdi"), "You have no share.");
+}
+
+/// This kernel has no `dmem`, so the file comes from a simulated host, and the hook finds nothing to write to.
+#[test]
+fn a_file_with_the_memory_hook_is_valid_and_the_hook_never_fails_a_container() {
+    let machine = host();
+    machine.sh("vgpuctl --sim /srv/lab sim init --interface compute --dmem --gpu t4@0000:3b:00.0
+        printf '[[pools]]\\nname = \"lab\"\\nmatch.model = \"*\"' >/srv/lab/etc/vgpuctl/config.toml
+        systemd-run vgpuctl --sim /srv/lab daemon");
+    machine.wait_for("vgpuctl --sim /srv/lab share create a --percent 50 --memory 5120");
+    let file = "/srv/lab/run/cdi/vgpuctl.io-share_a.json";
+    let mut spec = machine.run(&format!("{VALIDATE} -i {file}; cat {file}")).exits(0).json();
+    let edits = &mut spec["devices"][0]["containerEdits"];
+    assert_eq!(edits["hooks"][0]["path"], "/usr/bin/vgpuctl");
+    *edits = json!({"hooks": edits["hooks"], "env": edits["env"]});
+    machine.write("/etc/cdi/hook.json", &spec.to_string());
+    assert_eq!(machine.inside("a", "echo $VGPUCTL_SHARE"), "a");
+}
