@@ -14,7 +14,8 @@ pub enum Role {
 }
 
 /// A local account, by name or number.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Account {
     User(String),
     Group(String),

@@ -140,8 +140,8 @@ pub(super) fn read_duration<'a>(
         duration.filter(|duration| (least..=most).contains(duration)).ok_or_else(|| {
             format!(
                 "{text:?} is not a time from {} to {}",
-                humantime::format_duration(least),
-                humantime::format_duration(most)
+                crate::model::in_days(least),
+                crate::model::in_days(most)
             )
         })
     })

@@ -24,7 +24,9 @@ pub use gpu::{
 };
 pub use layout::{Cut, Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
 pub use load::{Engines, License, Load, ProcessLoad, VgpuLoad};
-pub use names::{MigDeviceName, Name, ProfileName, TypeId, TypeRef, listed, nearest, plural, short_name};
+pub use names::{
+    MigDeviceName, Name, ProfileName, TypeId, TypeRef, in_days, listed, nearest, plural, short_name,
+};
 pub use placement::{ResourceClass, custom_name};
 pub use problem::{Kind, Place, Problem};
 pub use record::{Defined, Record};

@@ -244,6 +244,17 @@ pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// `300d 2h`: humantime's months and years are no whole number of days.
+pub fn in_days(time: std::time::Duration) -> String {
+    let days = time.as_secs() / 86_400;
+    let rest = time - std::time::Duration::from_secs(days * 86_400);
+    match (days, humantime::format_duration(rest)) {
+        (0, text) => text.to_string(),
+        _ if rest.is_zero() => format!("{days}d"),
+        (_, text) => format!("{days}d {text}"),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

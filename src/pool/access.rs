@@ -21,7 +21,28 @@ pub struct User {
     pub accounts: Vec<Account>,
 }
 
+/// What a user came in with. A request keeps it, since it may start long after they have gone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Access {
+    is_administrator: bool,
+    accounts: Vec<Account>,
+}
+
+impl Access {
+    pub fn opens(&self, pool: &Pool, owner: &Owner) -> bool {
+        let client = owner.id.strip_prefix("client:");
+        self.is_administrator
+            || pool.accounts.iter().any(|account| self.accounts.contains(account))
+            || pool.clients.iter().any(|name| Some(name.as_str()) == client)
+    }
+}
+
 impl Owner {
+    pub fn refusal(&self, what: &str) -> Problem {
+        let remedy = "ask the operator to be among a pool's `users`, `groups` or `clients`";
+        Problem::failed("forbidden", format!("{} may not use {what}", self.name), remedy)
+    }
+
     pub fn local(uid: u32, name: &str) -> Self {
         Self { id: format!("uid:{uid}"), name: name.to_owned() }
     }
@@ -32,24 +53,16 @@ impl Owner {
 }
 
 impl User {
+    pub fn access(&self) -> Access {
+        Access { is_administrator: self.is_administrator, accounts: self.accounts.clone() }
+    }
+
     pub fn may_use(&self, pool: &Pool) -> bool {
-        let client = self.owner.id.strip_prefix("client:");
-        self.is_administrator
-            || pool.accounts.iter().any(|account| self.accounts.contains(account))
-            || pool.clients.iter().any(|name| Some(name.as_str()) == client)
+        self.access().opens(pool, &self.owner)
     }
 
     pub fn may_see(&self, owner: &Owner) -> bool {
         self.is_administrator || self.owner.id == owner.id
-    }
-
-    pub fn refusal(&self, what: &str) -> Problem {
-        let message = format!("{} may not use {what}", self.owner.name);
-        Problem::failed(
-            "forbidden",
-            message,
-            "ask the operator to be among a pool's `users`, `groups` or `clients`",
-        )
     }
 
     /// The one that is named, or else all that the user may use.
@@ -61,10 +74,10 @@ impl User {
                 "this host has no pool",
                 "add `[[pools]]` to the config, and reload",
             )),
-            None if open.is_empty() => Err(self.refusal("any pool")),
+            None if open.is_empty() => Err(self.owner.refusal("any pool")),
             None => Ok(open),
             Some((_, Some(pool))) if self.may_use(pool) => Ok(vec![pool]),
-            Some((name, Some(_))) => Err(self.refusal(&format!("the pool {name}"))),
+            Some((name, Some(_))) => Err(self.owner.refusal(&format!("the pool {name}"))),
             Some((name, None)) => {
                 let remedy =
                     format!("those that you may use are [{}]", listed(open.iter().map(|pool| &pool.name)));

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
+use super::access::Access;
 use super::shares::Share;
 use super::templates::Template;
 use super::{Owner, Time};
@@ -154,6 +155,7 @@ pub struct Request {
     pub id: u64,
     pub pool: Name,
     pub owner: Owner,
+    pub access: Access,
     pub template: Option<Name>,
     pub ask: Ask,
     pub terms: Terms,

@@ -39,7 +39,8 @@ impl Chore {
             let distinct: BTreeSet<String> = items.map(|item| item.replace(char::is_control, " ")).collect();
             Vec::from_iter(distinct).join("\n")
         }
-        let uses: Vec<_> = partition.devices.iter().map(|device| sight.use_of(device)).collect();
+        let devices = || partition.devices.iter().filter(|device| !sight.has_left(device.gpu));
+        let uses: Vec<_> = devices().map(|device| sight.use_of(device)).collect();
         let guests = || uses.iter().flat_map(|usage| &usage.guests);
         let variables = vec![
             ("VGPUCTL_POOL", pool.name.to_string()),
@@ -48,10 +49,7 @@ impl Chore {
             ("VGPUCTL_OWNER_ID", request.owner.id.clone()),
             ("VGPUCTL_REASON", ending.reason.name()),
             ("VGPUCTL_STOP_AT", ending.stop_at.to_string()),
-            (
-                "VGPUCTL_DEVICES",
-                lines(partition.devices.iter().map(|device| device.device_ref().to_string())),
-            ),
+            ("VGPUCTL_DEVICES", lines(devices().map(|device| device.device_ref().to_string()))),
             ("VGPUCTL_GUESTS", lines(guests().map(|guest| guest.name.clone()))),
             ("VGPUCTL_GUEST_UUIDS", lines(guests().filter_map(|guest| Some(guest.uuid?.to_string())))),
         ];

@@ -42,7 +42,7 @@ impl Snapshot {
         if has_some || self.sight.pools.iter().any(|pool| user.may_use(pool)) {
             Ok(())
         } else {
-            Err(user.refusal("any pool"))
+            Err(user.owner.refusal("any pool"))
         }
     }
 

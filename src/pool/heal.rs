@@ -66,7 +66,7 @@ pub fn examine(book: &mut Book, sight: &Sight, seen: &mut BTreeSet<Uuid>, xids: 
                     Problem::failed(
                         "fatal-xid",
                         message,
-                        "detach the device from its guest, so that it can be reset",
+                        "it can be reset once no guest or container has it",
                     ),
                     xid.instance.is_none(),
                 );

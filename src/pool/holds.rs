@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::book::UNSEEN_HOLDER;
 use super::commands::{Chore, Errand};
 use super::schedule::schedule;
+use super::sight::not_in_pool;
 use super::{
     Book, Ending, Operation, Outlook, Partition, Phase, Prospect, Reason, Request, Sight, Stock, Time,
 };
@@ -98,6 +99,40 @@ pub fn note_done(book: &mut Book, id: u64, errand: Errand, failure: Option<&Prob
     }
 }
 
+/// Ends the queued requests of those whom the pool no longer lets in.
+fn turn_away(book: &mut Book, pool: &Pool, now: Time) {
+    let queued = book.requests.values_mut().filter(|own| own.phase == Phase::Queued && own.pool == pool.name);
+    for request in queued.filter(|own| !own.access.opens(pool, &own.owner)) {
+        let (reason, evicted_by, stopped) = (Reason::Cancelled, None, None);
+        request.ending = Some(Ending { reason, evicted_by, is_notified: true, stop_at: now, stopped });
+        (request.phase, request.ended) = (Phase::Ended, Some(now));
+        request.errors = vec![request.owner.refusal(&format!("the pool {} any more", pool.name))];
+        book.notes.push(request.note(None, format!("ended: {}", request.errors[0])));
+    }
+}
+
+/// What was cut from a pool that has left the config goes to the pool that has its GPU now, as after a renaming.
+pub fn follow_pools(book: &mut Book, sight: &Sight) {
+    let heir = |pool: &Name, device: &super::Device| {
+        sight.found(device.gpu)?.pool.clone().filter(|_| sight.pools.iter().all(|own| own.name != *pool))
+    };
+    for partition in book.partitions.values_mut() {
+        let Some(pool) = partition.devices.first().and_then(|device| heir(&partition.pool, device)) else {
+            continue;
+        };
+        book.notes.push(partition.note(None, format!("is in the pool {pool} now")));
+        partition
+            .request
+            .and_then(|id| book.requests.get_mut(&id))
+            .into_iter()
+            .for_each(|own| own.pool = pool.clone());
+        partition.pool = pool;
+    }
+    for entry in book.quarantine.values_mut() {
+        entry.pool = heir(&entry.pool, &entry.device).unwrap_or_else(|| entry.pool.clone());
+    }
+}
+
 impl Advance<'_> {
     pub fn wake_at(&mut self, time: Time) {
         self.due = Some(self.due.map_or(time, |due| due.min(time)));
@@ -146,7 +181,13 @@ impl Advance<'_> {
             .flatten()
         {
             request.errors = partition.faults().filter(|_| reason == Reason::Failed).cloned().collect();
+            let left = partition.devices.iter().map(|device| device.gpu).find(|gpu| sight.has_left(*gpu));
+            request.errors.extend(left.map(not_in_pool));
             request.begin_to_end(book, &pool, now, reason, None);
+        } else if let Some(cause) = self.reason_to_go_on(book, request, &partition, &pool) {
+            (request.phase, request.ending) = (Phase::Holding, None);
+            book.notes.push(request.note(None, format!("holds on: {cause}")));
+            self.wake_at(now);
         }
         self.end(book, request, &mut partition, &pool);
         book.partitions.insert(name, partition);
@@ -165,7 +206,9 @@ impl Advance<'_> {
         if now >= expires {
             return Some(Reason::Expired);
         }
-        if partition.operation == Operation::Failed && partition.devices.iter().any(is_lost) {
+        if partition.operation == Operation::Failed && partition.devices.iter().any(is_lost)
+            || partition.devices.iter().any(|device| self.sight.has_left(device.gpu))
+        {
             return Some(Reason::Failed);
         }
         self.wake_at(expires);
@@ -179,6 +222,34 @@ impl Advance<'_> {
         let since = earlier.filter(|(_, last)| is_unbroken(*last)).map_or(now, |(since, _)| since);
         self.idleness.insert(request.id, (since, now));
         (now.since(since) >= timeout).then_some(Reason::Idle)
+    }
+
+    /// Until its stop action, a hold is spared if the reason for its end has gone.
+    fn reason_to_go_on(
+        &self,
+        book: &Book,
+        request: &Request,
+        partition: &Partition,
+        pool: &Pool,
+    ) -> Option<&'static str> {
+        let is_whole =
+            request.phase == Phase::Ending && partition.is_at_rest() && !self.running.contains(&request.id);
+        let ending = request.ending.as_ref().filter(|ending| is_whole && ending.stopped.is_none())?;
+        request.expires().filter(|end| self.now < *end)?;
+        let outranks = |by: &Request| by.phase == Phase::Queued && by.terms.priority > request.terms.priority;
+        match ending.reason {
+            Reason::Evicted
+                if !ending.evicted_by.and_then(|id| book.requests.get(&id)).is_some_and(outranks) =>
+            {
+                Some("the request that evicted it no longer waits ahead of it")
+            }
+            Reason::Idle
+                if !partition.devices.iter().all(|device| self.sight.is_idle(device, pool.idle_percent)) =>
+            {
+                Some("it is no longer idle")
+            }
+            _ => None,
+        }
     }
 
     /// Notice, grace, the stop action, and then the devices, if they are free.
@@ -222,6 +293,7 @@ impl Advance<'_> {
     pub fn queues(&mut self, book: &mut Book) -> Outlook {
         let (mut outlook, now) = (Outlook::new(), self.now);
         for pool in &self.sight.pools {
+            turn_away(book, pool, now);
             let stock = Stock::of(pool, book, self.sight);
             let (decision, mut maker) = (schedule(stock.situation(now)), stock.maker(now));
             let starts: Vec<_> = decision

@@ -127,6 +127,7 @@ impl Keeper {
             done.iter().for_each(|(id, errand, failure)| {
                 holds::note_done(book, *id, *errand, failure.as_ref(), now)
             });
+            holds::follow_pools(book, &sight);
             heal::count_restored(book, &self.restored, now);
             shares::end_leases(book, &sight, now);
             heal::examine(book, &sight, &mut seen, xids.as_deref());

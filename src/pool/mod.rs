@@ -32,7 +32,7 @@ pub use book::{
 };
 pub use desk::{Desk, Outlook, Prospect, Snapshot};
 pub use keeper::{Keeper, Runner};
-pub use sight::{Sight, Standing};
+pub use sight::{Sight, Standing, not_in_pool};
 pub use stock::Stock;
 #[cfg(test)]
 pub use store::load as stored;

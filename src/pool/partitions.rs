@@ -1,12 +1,13 @@
 //! What a user may do with partitions. Each call only changes the book; the keeper sees to the GPUs.
 
 use super::access::not_found;
+use super::requests::over_quota;
 use super::room::{self, Want};
 use super::schedule::{self, Refusal};
 use super::sight::blocker;
 use super::{Ask, Book, Device, Operation, Partition, Sight, Standing, Stock, Time, User};
 use crate::config::Pool;
-use crate::model::{DeviceRef, Name, PciAddress, Problem, TypeId, TypeRef, Usage, listed};
+use crate::model::{DeviceRef, Name, PciAddress, Problem, TypeId, TypeRef, Usage, in_days, listed};
 
 pub const MAX_SIZE: u32 = 256;
 /// Those that failed to be made, and have no devices, count too.
@@ -164,6 +165,11 @@ fn cut(
     devices: &Devices,
 ) -> Result<Vec<Device>, Problem> {
     let pool = stock.pool;
+    if let Some(most) = pool.quota.duration.filter(|_| !user.is_administrator) {
+        let refusal =
+            over_quota(pool, format!("holds of up to {}, and a partition has no end", in_days(most)));
+        return Err(Problem { remedy: "use `vgpuctl request create`".into(), ..refusal });
+    }
     let (want, vfs) = match devices {
         Devices::Like(ask) => {
             let (want, weight) = stock.misfit(ask).map_or_else(|| Ok(stock.want(ask)), Err)?;
@@ -171,19 +177,21 @@ fn cut(
         }
         Devices::Named(all) => exactly(stock, sight, all)?,
     };
-    let spots = schedule::place_beside_queue(stock.situation(now), &want).map_err(|refusal| {
-        let cause = if refusal == Refusal::Promised {
-            "what it has is promised to a request in the queue"
-        } else {
-            "it is taken, or out of order"
-        };
-        let remedy = "`vgpuctl pool devices` shows what is free, and `vgpuctl request create` waits for room";
-        Problem::failed(
-            "no-room",
-            format!("the pool {} has no room for that now: {cause}", pool.name),
-            remedy,
-        )
-    })?;
+    let spots =
+        schedule::place_beside_queue(stock.situation(now), &user.owner.id, &want).map_err(|refusal| {
+            let cause = if refusal == Refusal::Promised {
+                "what it has is promised to a request in the queue"
+            } else {
+                "it is taken, or out of order"
+            };
+            let remedy =
+                "`vgpuctl pool devices` shows what is free, and `vgpuctl request create` waits for room";
+            Problem::failed(
+                "no-room",
+                format!("the pool {} has no room for that now: {cause}", pool.name),
+                remedy,
+            )
+        })?;
     maker.used.extend(vfs.iter().flatten());
     let device = |(at, spot)| {
         let named: Option<PciAddress> = vfs.get(at).copied().flatten();
@@ -342,6 +350,11 @@ pub fn unquarantine(book: &mut Book, user: &User, which: DeviceRef) -> Result<us
     };
     let before = book.quarantine.len();
     book.quarantine.retain(|_, entry| !is_it(&entry.device));
+    for partition in book.partitions.values_mut() {
+        if partition.devices.iter().all(|device| !book.quarantine.contains_key(&device.uuid)) {
+            partition.errors.retain(|problem| problem.code != "quarantined");
+        }
+    }
     book.notes.push(super::book::note(
         &user.owner,
         Some(&user.owner),

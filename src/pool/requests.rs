@@ -6,7 +6,7 @@ use super::access::not_found;
 use super::partitions::{bad_value, check_size, check_weight, wrong_state};
 use super::{Ask, Book, Ending, Phase, Reason, Request, Sight, Stock, Terms, Time, User, room, templates};
 use crate::config::{LONGEST_HOLD, PRIORITIES, Pool};
-use crate::model::{Name, Problem, TypeRef};
+use crate::model::{Name, Problem, TypeRef, in_days};
 
 pub const MAX_OPEN: usize = 10_000;
 /// Unless the quota says otherwise. It keeps one user from filling the queue.
@@ -52,14 +52,11 @@ pub(super) fn check_terms(terms: &Terms) -> Result<(), Problem> {
     let wrong =
         [Some(terms.duration), terms.idle_timeout].into_iter().flatten().find(|time| !allowed.contains(time));
     wrong.map_or(Ok(()), |time| {
-        Err(bad_value(
-            format!("{} is no time to hold a device for", humantime::format_duration(time)),
-            "use 1s to 366d",
-        ))
+        Err(bad_value(format!("{} is no time to hold a device for", in_days(time)), "use 1s to 366d"))
     })
 }
 
-fn over_quota(pool: &Pool, what: String) -> Problem {
+pub(super) fn over_quota(pool: &Pool, what: String) -> Problem {
     Problem::invalid(
         "over-quota",
         format!("the pool {} allows {what}", pool.name),
@@ -91,7 +88,11 @@ impl Order {
         let saved_type = shape.map(|own| &own.shape).filter(is_type);
         let ask = Ask {
             size: self.size.or(template.map(|own| own.size)).unwrap_or(1),
-            type_name: self.type_name.as_ref().or(saved_type).cloned(),
+            type_name: self
+                .type_name
+                .as_ref()
+                .or(saved_type.filter(|_| self.memory_gb.is_none() && self.model.is_none()))
+                .cloned(),
             model: self
                 .model
                 .clone()
@@ -134,14 +135,20 @@ impl Order {
     }
 }
 
-/// Says whether there is room for it now.
-fn admit(stock: &Stock<'_>, book: &Book, user: &User, ask: &Ask, terms: &Terms) -> Result<bool, Problem> {
+/// Says whether it would have to wait for room or for the quota, and whether others are waiting.
+fn admit(
+    stock: &Stock<'_>,
+    book: &Book,
+    user: &User,
+    ask: &Ask,
+    terms: &Terms,
+) -> Result<(bool, bool), Problem> {
     let (pool, (want, weight)) = (stock.pool, stock.want(ask));
     stock.misfit(ask).map_or(Ok(()), Err)?;
     check_weight(pool, weight, [])?;
     check_rank(pool, terms.priority)?;
     if let Some(most) = pool.quota.duration.filter(|most| terms.duration > *most) {
-        return Err(over_quota(pool, format!("holds of up to {}", humantime::format_duration(most))));
+        return Err(over_quota(pool, format!("holds of up to {}", in_days(most))));
     }
     let open = || book.requests.values().filter(|request| request.phase != Phase::Ended);
     let most = pool.quota.requests.unwrap_or(OPEN_OF_A_USER);
@@ -158,7 +165,9 @@ fn admit(stock: &Stock<'_>, book: &Book, user: &User, ask: &Ask, terms: &Terms) 
             "try again later",
         ));
     }
-    Ok(room::fits(&stock.spaces, &want))
+    let is_within = check_weight(pool, weight, book.held_by(&user.owner, &pool.name)).is_ok();
+    let has_queue = open().any(|request| request.pool == pool.name && request.phase == Phase::Queued);
+    Ok((!(is_within && room::fits(&stock.spaces, &want)), has_queue))
 }
 
 /// With no pool named, it joins the first that has room now, or else the first that could ever have. Gives its id.
@@ -177,7 +186,7 @@ pub fn submit(
     let (pools, ask, terms) = prepare().map_err(|problem| vec![problem])?;
     let verdicts: Vec<_> = pools
         .iter()
-        .map(|pool| Ok((!admit(&Stock::of(pool, book, sight), book, user, &ask, &terms)?, &pool.name)))
+        .map(|pool| Ok((admit(&Stock::of(pool, book, sight), book, user, &ask, &terms)?, &pool.name)))
         .collect();
     let Some(&(_, pool)) = verdicts.iter().flatten().min_by_key(|(must_wait, _)| *must_wait) else {
         let mut refusals: Vec<Problem> = verdicts.into_iter().filter_map(Result::err).collect();
@@ -189,6 +198,7 @@ pub fn submit(
         id: book.counters.requests,
         pool: pool.clone(),
         owner: user.owner.clone(),
+        access: user.access(),
         template: order.template.clone(),
         ask,
         terms,
@@ -201,7 +211,7 @@ pub fn submit(
         requeues: 0,
         errors: Vec::new(),
     };
-    let (duration, priority) = (humantime::format_duration(request.terms.duration), request.terms.priority);
+    let (duration, priority) = (in_days(request.terms.duration), request.terms.priority);
     book.notes.push(request.note(
         Some(&user.owner),
         format!("queue in {pool} for {}, for {duration} at priority {priority}", request.ask),

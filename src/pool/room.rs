@@ -176,6 +176,7 @@ pub struct Space {
     pub is_closed: bool,
     /// It has failed lately, and comes last.
     pub is_suspect: bool,
+    pub mig_mode: bool,
     /// How many vGPUs it has VFs for.
     pub parents: u32,
     taken: Vec<Taken>,
@@ -199,7 +200,16 @@ pub enum Want {
 
 impl Space {
     pub fn new(gpu: PciAddress, card: Arc<Card>, parents: u32) -> Self {
-        Self { gpu, card, numa_node: None, is_closed: false, is_suspect: false, parents, taken: Vec::new() }
+        Self {
+            gpu,
+            card,
+            numa_node: None,
+            is_closed: false,
+            is_suspect: false,
+            mig_mode: false,
+            parents,
+            taken: Vec::new(),
+        }
     }
 
     pub fn take(&mut self, holder: Option<usize>, kind: usize, start: Option<u32>) {
@@ -317,8 +327,11 @@ fn place_one(spaces: &mut [Space], id: &TypeId, is_allowed: Filter<'_>) -> Optio
         for spot in spots.filter(is_allowed) {
             let mut trial = space.clone();
             trial.take(None, kind, spot.start);
-            let cost =
-                (space.is_suspect, before.get_or_insert_with(|| space.room()).saturating_sub(trial.room()));
+            let lost = before.get_or_insert_with(|| space.room()).saturating_sub(trial.room());
+            // It only breaks a tie. Any client of the GPU can make a change of mode fail.
+            let changes_mode =
+                space.taken.is_empty() && space.mig_mode != space.card.kinds[kind].profile.is_some();
+            let cost = (space.is_suspect, 2 * lost + u64::from(changes_mode));
             best = best.filter(|(least, _)| *least <= cost).or(Some((cost, spot)));
         }
     }

@@ -71,9 +71,9 @@ pub enum Refusal {
 }
 
 /// For a partition that has no end, and so comes after the whole queue.
-pub fn place_beside_queue(situation: Situation<'_>, want: &Want) -> Result<Vec<Spot>, Refusal> {
+pub fn place_beside_queue(situation: Situation<'_>, owner: &str, want: &Want) -> Result<Vec<Spot>, Refusal> {
     let refusal = if room::fits(&situation.spaces, want) { Refusal::Promised } else { Refusal::NoRoom };
-    Pass::over(situation).0.find(want, None).ok_or(refusal)
+    Pass::over(situation).0.find(owner, want, None).ok_or(refusal)
 }
 
 /// The spaces as holds end, one after the other.
@@ -107,7 +107,9 @@ impl Timeline {
 }
 
 /// What the head has been promised.
-struct Promise {
+struct Promise<'a> {
+    owner: &'a str,
+    weight: (u32, u64),
     want: Want,
     spots: Vec<Spot>,
     then: Timeline,
@@ -152,7 +154,7 @@ struct Pass<'a> {
     lasting: Vec<Space>,
     /// Empty if the quota does not limit them.
     holdings: BTreeMap<&'a str, Holdings>,
-    promise: Option<Promise>,
+    promise: Option<Promise<'a>>,
     decision: Decision,
 }
 
@@ -201,7 +203,7 @@ impl<'a> Pass<'a> {
             return false;
         }
         let end = self.end_of(waiting, now);
-        let Some(spots) = self.find(&waiting.want, Some(end)) else {
+        let Some(spots) = self.find(waiting.owner, &waiting.want, Some(end)) else {
             if self.promise.is_none() && room::fits(&self.lasting, &waiting.want) {
                 self.make_head(waiting);
             }
@@ -224,9 +226,9 @@ impl<'a> Pass<'a> {
     }
 
     /// Spots that are free now, and that can be had until `end` without delaying the head.
-    fn find(&self, want: &Want, end: Option<Time>) -> Option<Vec<Spot>> {
+    fn find(&self, owner: &str, want: &Want, end: Option<Time>) -> Option<Vec<Spot>> {
         let spaces = &self.situation.spaces;
-        let best = room::place(spaces, want, &|_| true)?;
+        let best = room::place(spaces, want, &|_| true).filter(|spots| self.spares_quota(owner, spots))?;
         let Some(promise) =
             self.promise.as_ref().filter(|promise| end.is_none_or(|end| end > promise.then.now))
         else {
@@ -241,7 +243,18 @@ impl<'a> Pass<'a> {
         Some(best).filter(spares_head).or_else(|| room::place(spaces, want, &is_aside).filter(spares_head))
     }
 
-    fn make_head(&mut self, head: &Waiting<'_>) {
+    /// A head that its owner's own backfill brought to the quota would lose its promise.
+    fn spares_quota(&self, owner: &str, spots: &[Spot]) -> bool {
+        let Some(promise) = self.promise.as_ref().filter(|promise| promise.owner == owner) else {
+            return true;
+        };
+        let mib: u64 =
+            spots.iter().map(|spot| self.situation.spaces[spot.space].card.kinds[spot.kind].mib).sum();
+        let both = (promise.weight.0 + spots.len() as u32, promise.weight.1 + mib);
+        self.holdings.get(owner).unwrap_or(&Holdings::default()).allow(&self.situation.quota, both)
+    }
+
+    fn make_head(&mut self, head: &Waiting<'a>) {
         let soonest = self.situation.now + self.situation.grace;
         let victims = head
             .may_evict
@@ -256,8 +269,13 @@ impl<'a> Pass<'a> {
         }
         self.decision.eviction = (!evicted.is_empty()).then_some((head.id, evicted));
         let mut then = Timeline::of(&self.situation);
-        self.promise =
-            then.wait_for(&head.want).map(|spots| Promise { want: head.want.clone(), spots, then });
+        self.promise = then.wait_for(&head.want).map(|spots| Promise {
+            owner: head.owner,
+            weight: head.weight,
+            want: head.want.clone(),
+            spots,
+            then,
+        });
     }
 
     /// Runs the queue forward in order, as if each hold lasted its whole time and nothing else arrived.
@@ -278,6 +296,9 @@ impl<'a> Pass<'a> {
                 start = timeline.now;
                 timeline.ends.push(Reverse((self.end_of(waiting, start), next_holder)));
                 next_holder += 1;
+            } else {
+                let mut later = Timeline { now: start, ..timeline.clone() };
+                start = later.wait_for(&waiting.want).map(|_| later.now)?;
             }
             self.count(waiting.owner, Some(self.end_of(waiting, start)), waiting.weight);
             Some(start)

@@ -126,6 +126,22 @@ impl Sight {
         }
     }
 
+    /// A definition has the GPU now, or nobody. Whoever is on a VF that was the pool's may be a stranger.
+    pub fn has_left(&self, gpu: PciAddress) -> bool {
+        self.found(gpu).is_some_and(|found| !found.is_pooled && found.pool.is_none())
+    }
+
+    /// Its driver lists MIG profiles only in MIG mode, which is about to be turned on for that.
+    pub fn awaits_profiles(&self, found: &GpuReport) -> bool {
+        let lacks_them = |gpu: &Gpu| {
+            let is_free = gpu.cuda.is_some() && !gpu.mig_mode && gpu.processes.is_empty();
+            is_free && gpu.catalogue.as_ref().is_some_and(|own| own.mig_capable && own.profiles.is_empty())
+        };
+        found.pool.as_ref().is_some_and(|name| self.pool(name).mig)
+            && found.gpu.as_ref().is_some_and(lacks_them)
+            && !found.standing().1.any(Problem::is_error)
+    }
+
     pub fn live(&self, device: &Device) -> Option<&LiveVgpu> {
         self.found(device.gpu)?.vgpus().map(|(live, _)| live).find(|live| is(live, device))
     }
@@ -154,6 +170,9 @@ impl Sight {
             let own = usage.containers.iter().filter(|container| container.ticket.uuid == device.uuid);
             return held_by(own.map(Container::as_process).collect());
         }
+        if self.has_left(device.gpu) {
+            return held_by(Vec::new());
+        }
         let refs: Vec<DeviceRef> = [DeviceRef::Mdev(device.uuid)]
             .into_iter()
             .chain(device.vf.map(|_| DeviceRef::Pci(device.parent)))
@@ -165,7 +184,10 @@ impl Sight {
         if let Some(live) = self.instance(device).filter(|live| !live.processes.is_empty()) {
             return held_by(live.processes.clone());
         }
-        let seen = self.found(device.gpu).and_then(|found| found.vgpus().find(|(live, _)| is(live, device)));
+        let seen = self
+            .found(device.gpu)
+            .filter(|_| !self.has_left(device.gpu))
+            .and_then(|found| found.vgpus().find(|(live, _)| is(live, device)));
         seen.map_or_else(|| self.use_by(&self.report.usage, device), |(_, usage)| usage.clone())
     }
 
@@ -199,6 +221,11 @@ pub(super) fn is(live: &LiveVgpu, device: &Device) -> bool {
 pub(super) fn is_instance(live: &LiveInstance, device: &Device) -> bool {
     Some(live.instance.span.start) == device.start
         && TypeId::of_profile(&live.instance.profile) == device.type_id
+}
+
+pub fn not_in_pool(gpu: PciAddress) -> Problem {
+    let remedy = "give back what is on it, or have the operator put it in the pool again";
+    Problem::failed("not-in-pool", format!("{gpu} is no longer in a pool"), remedy)
 }
 
 fn held_by(holders: Vec<Process>) -> Use {

@@ -62,15 +62,14 @@ impl<'a> Stock<'a> {
         let mut space = Space::new(gpu.address, card.clone(), u32::MAX);
         space.numa_node = self.sight.numa_nodes.get(&gpu.address).copied();
         space.is_suspect = self.sight.suspects.contains(&gpu.address);
-        let mut quarantined = self
-            .book
-            .quarantine
-            .values()
-            .map(|entry| &entry.device)
-            .filter(|device| device.gpu == gpu.address);
+        space.mig_mode = gpu.mig_mode;
+        let quarantined = self.book.quarantine.values().map(|entry| &entry.device);
+        let mut known = self.book.partitions.values().flat_map(|own| &own.devices).chain(quarantined);
         space.is_closed = !matches!(self.sight.standing(gpu.address), Standing::Served)
             || self.sight.report.cordoned.contains(&gpu.address)
-            || quarantined.any(|device| device.fault.as_ref().is_some_and(|fault| fault.is_of_gpu));
+            || known.any(|device| {
+                device.gpu == gpu.address && device.fault.as_ref().is_some_and(|fault| fault.is_of_gpu)
+            });
 
         let takes_room =
             |device: &Device| device.gpu == gpu.address && (device.form != Form::Mps || gpu.cuda.is_none());
@@ -181,6 +180,18 @@ impl<'a> Stock<'a> {
         if room::fits(&empty, &self.want(ask).0) {
             return None;
         }
+        let is_unknown = |gpu: &&Gpu| gpu.catalogue.is_none() || gpu.lacks_types();
+        if let Some(gpu) = self.sight.gpus_of(name).filter_map(|found| found.gpu.as_ref()).find(is_unknown) {
+            let message = format!(
+                "{ask} fits nowhere in the pool {name} so far, and the driver of {} is not ready",
+                gpu.address
+            );
+            return Some(Problem::failed(
+                "driver-not-ready",
+                message,
+                "wait for it; `vgpuctl status` says more",
+            ));
+        }
         let (cause, remedy) = match (&ask.type_name, kinds.is_empty()) {
             _ if self.kinds().next().is_none() && self.sight.userland.is_some() => (
                 "its GPUs have the compute driver, which makes no vGPUs".to_owned(),
@@ -279,6 +290,10 @@ impl<'a> Stock<'a> {
             .requests
             .values()
             .filter(|request| request.phase == Phase::Queued && request.pool == self.pool.name);
+        // Or one whose victims do not let go would work its way through every lower hold.
+        let overdue = self.book.requests.values().filter(|request| request.phase == Phase::Overdue);
+        let have_evicted: Vec<u64> =
+            overdue.filter_map(|request| request.ending.as_ref()?.evicted_by).collect();
         let queue = queued.map(|request| {
             let (want, weight) = wants.entry(&request.ask).or_insert_with(|| self.want(&request.ask)).clone();
             let super::Terms { priority, duration, may_evict, .. } = request.terms;
@@ -289,7 +304,7 @@ impl<'a> Stock<'a> {
                 want,
                 weight,
                 duration,
-                may_evict,
+                may_evict: may_evict && !have_evicted.contains(&request.id),
                 not_before: request.not_before,
             }
         });

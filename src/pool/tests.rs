@@ -113,8 +113,8 @@ fn backfill_takes_what_ends_in_time_and_a_partition_with_no_end_has_to_wait() {
     let mut situation = empty(&card("t4"), 1);
     situation.hold(&situation.want(1, "8Q"), 1, 1000);
     let head = situation.ask(situation.want(1, "16Q"), 200, 100, false);
-    assert_eq!(place_beside_queue(situation.clone(), &situation.want(1, "4Q")), Err(Refusal::Promised));
-    assert_eq!(place_beside_queue(situation.clone(), &situation.want(3, "4Q")), Err(Refusal::NoRoom));
+    assert_eq!(place_beside_queue(situation.clone(), "a", &situation.want(1, "4Q")), Err(Refusal::Promised));
+    assert_eq!(place_beside_queue(situation.clone(), "a", &situation.want(3, "4Q")), Err(Refusal::NoRoom));
     let [_, short] = [971, 970].map(|seconds| situation.ask(situation.want(1, "4Q"), 100, seconds, false));
     let decision = schedule(situation);
     assert_eq!((started(&decision), decision.waiting[0]), (vec![short], (head, Some(at(1000)))));

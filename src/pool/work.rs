@@ -2,7 +2,7 @@
 //!
 //! One partition is worked on at a time, so that a rollback undoes nobody else's change.
 
-use super::sight::is_instance;
+use super::sight::{is_instance, not_in_pool};
 use super::{Book, Device, Form, Operation, Partition, Sight, Stage, Standing, Time, heal};
 use crate::config::Pool;
 use crate::model::{
@@ -127,9 +127,7 @@ pub fn spend(spent: &mut Spent, book: &Book, gpu: &Gpu, layout: &Layout) {
 fn causes(sight: &Sight, gpu: PciAddress) -> Vec<Problem> {
     match sight.standing(gpu) {
         Standing::Unseen(problem) | Standing::Lost(problem) => vec![problem],
-        Standing::Elsewhere => {
-            vec![Problem::failed("not-in-pool", format!("{gpu} is no longer in a pool"), "ask the operator")]
-        }
+        Standing::Elsewhere => vec![not_in_pool(gpu)],
         Standing::Served => {
             let said = sight
                 .found(gpu)

@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 use super::pool::DeviceResource;
 use crate::host::hostdev_xml;
 use crate::model::{Name, Problem};
-use crate::pool::{Device, Form, Operation, Partition, Sight, Stage, Standing};
+use crate::pool::{Device, Form, Operation, Partition, Sight, Stage, Standing, not_in_pool};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub enum ReadyState {
@@ -42,11 +42,7 @@ fn absence(device: &Device, sight: &Sight) -> Option<Problem> {
     match sight.standing(device.gpu) {
         _ if device.fault.is_some() || is_usable || sight.halt.is_some() => None,
         Standing::Unseen(problem) | Standing::Lost(problem) => Some(problem),
-        Standing::Elsewhere => Some(Problem::failed(
-            "not-in-pool",
-            format!("{} is no longer in a pool", device.gpu),
-            "remove it, or have the operator put the GPU back",
-        )),
+        Standing::Elsewhere => Some(not_in_pool(device.gpu)),
         Standing::Served => None,
     }
 }

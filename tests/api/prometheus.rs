@@ -86,7 +86,8 @@ fn metrics_of_a_queue() -> String {
 fn metrics_of_a_share() -> String {
     let commands = [
         "share create a --percent 5 --memory 9",
-        "sim start-container a --device vgpuctl.io/share=a --memory-mib 9 --percent 3",
+        "sim start-container a --device vgpuctl.io/share=a --memory-mib 9",
+        "sim start-container b --device vgpuctl.io/share=a --memory-mib 9 --percent 3 --bypass-mps",
     ];
     metrics_of_a_pool("--interface compute --gpu t4@0000:3b:00.0", &commands, "vgpuctl_container_utilization")
 }

@@ -199,7 +199,7 @@ impl Served {
         let daemon = Daemon::start(host, "", "simulated host");
         let url = |what| daemon.logs(what).split_whitespace().last().unwrap().to_owned();
         let (api_url, metrics_url) = (url("serving the API on"), url("serving metrics on"));
-        daemon.logs("2 GPUs");
+        daemon.logs(" GPU");
         Self { _daemon: daemon, authority, api_url, metrics_url }
     }
 

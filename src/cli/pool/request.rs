@@ -148,7 +148,7 @@ pub(super) fn row(own: &RequestResource) -> Vec<String> {
     let detail =
         own.reason.map(|reason| reason.name()).or(own.position.map(|position| format!("#{position}")));
     let state = own.state.name() + &detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
-    let duration = humantime::format_duration(Duration::from_secs(own.duration_seconds)).to_string();
+    let duration = crate::model::in_days(Duration::from_secs(own.duration_seconds));
     vec![
         own.id.to_string(),
         own.owner.clone(),

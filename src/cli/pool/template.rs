@@ -9,6 +9,7 @@ use crate::cli::output::Answer;
 use crate::daemon::client::{self, Method, TEMPLATES_ROUTE, served};
 use crate::host::Root;
 use crate::model::{Name, Problem};
+use crate::view::pool::PoolList;
 
 #[derive(Subcommand)]
 pub enum TemplateVerb {
@@ -109,7 +110,14 @@ impl TemplateVerb {
             }
         };
         let template = one(root, &name)?;
-        Ok(Answer::new(template.clone(), as_table(&[template]), Vec::new()))
+        let PoolList { pools } = served(client::get(root, "/v1/pools"))?;
+        let is_unknown =
+            |named: &&str| !named.is_empty() && pools.iter().all(|pool| pool.name.as_str() != *named);
+        let warning = template["clusterName"].as_str().filter(is_unknown).map(|named| {
+            let message = format!("there is no pool {named:?}, so a request from this template goes to any");
+            Problem::warning("no-pool", message, "`vgpuctl pool list` shows the pools")
+        });
+        Ok(Answer::new(template.clone(), as_table(&[template]), warning.into_iter().collect()))
     }
 }
 

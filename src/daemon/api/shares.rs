@@ -134,6 +134,9 @@ pub async fn create(
 ) -> Result<Response, Failure> {
     let (order, until) = (NewShare::of(&body)?.order()?, Instant::now() + CHANGE_PATIENCE);
     let (name, owner) = (order.name.clone(), user.clone());
+    api.pools().await?;
+    api.pools_once(until, |now| !now.sight.report.gpus.iter().any(|found| now.sight.awaits_profiles(found)))
+        .await?;
     let ((), committed) =
         api.commit(move |book, sight, now| shares::create(book, sight, now, &owner, &order)).await?;
     api.outcome(&name, &committed).await?;

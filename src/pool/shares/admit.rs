@@ -217,7 +217,7 @@ impl<'a> Admission<'a> {
             (Some(_), Some(Ok(_))) => {}
         }
         let is_closed = self.stock.spaces.iter().all(|space| space.gpu != address || space.is_closed);
-        if is_closed { Err(no_room(address, "it is cordoned, or in quarantine")) } else { Ok(gpu) }
+        if is_closed { Err(no_room(address, "it is cordoned, or has failed")) } else { Ok(gpu) }
     }
 
     fn vet(&self, address: PciAddress) -> Result<Candidate<'a>, Problem> {
@@ -308,6 +308,11 @@ impl<'a> Admission<'a> {
                 address,
                 format!("it is cut into MIG instances, and {wanted} does not fit beside them"),
             ));
+        }
+        if candidate.form.is_none()
+            && self.sight.found(address).is_some_and(|found| self.sight.awaits_profiles(found))
+        {
+            return Err(no_room(address, "its MIG profiles are still being read"));
         }
         let is_known = |uuid| on_gpu(self.book, address).any(|(_, device)| device.uuid == uuid);
         if self

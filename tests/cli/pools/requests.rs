@@ -99,3 +99,49 @@ fn a_kill_in_the_middle_of_a_start_loses_no_request() {
     assert_eq!(host.json("request release 1", 0)["reason"], "released");
     assert_eq!(items(&once(&host, 2, "holding")["devices"]).len(), 1);
 }
+
+#[test]
+fn the_stop_action_never_gets_a_guest_of_a_gpu_that_has_left_the_pool() {
+    let (host, _daemon, api) = lab("--interface vfio", "");
+    let pool = |gpus| format!("[[pools]]\nname = 'lab'\ngpus = {gpus}\ngrace = 2\nstop = ['/stop']\n");
+    host.configure(&pool("['0000:17:00.0']"));
+    host.ok("apply");
+    host.ok("request create --type A100D-20C --duration 1h --wait").prints("0000:17:00.4");
+    host.configure(
+        &(pool("['0000:65:00.0']") + &crate::harness::definition("0000:17:00.0", "vgpus.A100D-20C = 4")),
+    );
+    host.ok("apply");
+    host.ok("sim start-guest of-nova --vgpu 0000:17:00.4");
+    let ended = eventually(|| {
+        Some(api.get("/v1/requests/1").is(200)).filter(|own| own["state"] == "ended").ok_or("it holds")
+    });
+    assert_eq!((&ended["reason"], &ended["problems"][0]["code"]), (&json!("failed"), &json!("not-in-pool")));
+    let log = host.driver_log().to_string();
+    assert!(log.contains("/stop") && !log.contains("of-nova") && !log.contains("DEVICES=\\\"0000"), "{log}");
+}
+
+#[test]
+fn a_request_goes_to_a_pool_whose_quota_has_room_and_may_override_a_template_s_type() {
+    let host = crate::harness::Host::simulated("");
+    host.configure("[[pools]]\nname = 'a'\ngpus = ['0000:17:00.0']\nquota.devices = 1\n[[pools]]\nname = 'b'\ngpus = ['0000:65:00.0']");
+    let _served = super::serve(&host);
+    host.ok("template create small --type A100D-1-10C --duration 1h --pool c").says("there is no pool");
+    for (pool, options, kind) in [("a", "", "GRID A100D-1-10C"), ("b", "--memory 20", "GRID A100D-20C")] {
+        let made = host.json(&format!("request create --template small {options} --wait"), 0);
+        assert_eq!((&made["pool"], &made["devices"][0]["type_name"]), (&json!(pool), &json!(kind)));
+    }
+}
+
+#[test]
+fn a_pool_whose_driver_has_not_come_yet_does_not_say_never() {
+    let host = crate::harness::Host::simulated("");
+    host.ok("sim fault late-driver 600s");
+    host.configure(&format!("daemon.boot_deadline = 1\n{}", super::LAB));
+    let _served = super::serve(&host);
+    let refused = eventually(|| {
+        Some(host.run("request create --duration 1h"))
+            .filter(|ran| !ran.stderr.contains("starting"))
+            .ok_or("starting")
+    });
+    assert!(!refused.exits(1).stderr.contains("never"));
+}

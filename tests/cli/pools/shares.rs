@@ -159,8 +159,7 @@ fn a_limit_that_moves_is_shown_as_each_container_got_it() {
 #[test]
 fn mig_shares_return_after_a_reboot_with_the_nodes_of_their_new_instances() {
     for driver in [535, 580] {
-        let (host, daemon, api) = lab(&format!("{A100} --driver {driver}"), "");
-        once(&api, "/v1/devices", |all| all["entries"][0]["state"] == "converged");
+        let (host, daemon, _) = lab(&format!("{A100} --driver {driver}"), "");
         for name in ["gone", "a", "b"] {
             host.ok(&format!("share create {name} --percent 20 --memory 5120MiB")).prints("28% hardware");
         }
@@ -191,6 +190,15 @@ fn mig_shares_return_after_a_reboot_with_the_nodes_of_their_new_instances() {
 }
 
 #[test]
+fn a_gpu_whose_mig_mode_cannot_be_turned_on_is_shared_under_mps() {
+    let host = Host::simulated(&format!("{A100} --driver 535"));
+    host.ok(&format!("sim start-process monitor --gpu {MIG_GPU}"));
+    host.configure(LAB);
+    let _served = serve(&host);
+    host.ok("share create a --percent 20 --memory 1GiB").prints("20% cooperative");
+}
+
+#[test]
 fn use_stands_beside_each_limit_and_a_container_past_mps_has_only_its_cgroup_s() {
     for (dmem, by, left) in [
         ("", "cooperative", json!({"limit": null, "by": "none"})),
@@ -202,7 +210,8 @@ fn use_stands_beside_each_limit_and_a_container_past_mps_has_only_its_cgroup_s()
         start(&host, "train", "a", "--memory-mib 1812 --percent 41");
         let share = once(&api, "/v1/shares/a", |own| own["containers"][0]["used_mib"] == 1812);
         let (id, row) = (share["containers"][0]["id"].as_str().unwrap(), format!("1812 MiB  5120 MiB {by}"));
-        host.ok("share list").prints(&format!("{id}  41%   50% cooperative  {row}"));
+        // The simulated driver books its load to the MPS server.
+        host.ok("share list").prints(&format!("{id}  -     50% cooperative  {row}"));
         host.ok("top").prints(&row);
         let labels = format!("pool=\"lab\",share=\"a\",container=\"{id}\"");
         let sample =
@@ -220,8 +229,9 @@ fn use_stands_beside_each_limit_and_a_container_past_mps_has_only_its_cgroup_s()
         }
 
         host.ok("sim stop-container train");
-        start(&host, "rogue", "a", "--memory-mib 100 --bypass-mps");
+        start(&host, "rogue", "a", "--memory-mib 100 --percent 90 --bypass-mps");
         let share = once(&api, "/v1/shares/a", |own| codes(own) == ["mps-bypassed"]);
+        assert_eq!(share["containers"][0]["used_percent"], 90);
         assert_eq!(
             share["enforced"],
             json!({"percent": {"limit": null, "by": "none"}, "memory_mib": left, "priority": "none"})
@@ -257,17 +267,20 @@ fn a_container_keeps_its_gpu_when_the_database_is_lost_and_when_the_pool_is() {
         host.run("apply");
         api.post("/v1/shares", json!({"name": "b", "percent": 100, "memory_mib": 1})).refuses(409, "no-room");
         host.configure("[[vgpu_definitions]]\nmatch.model = '*'\npassthrough = true\n");
-        host.run("apply").exits(3).prints("container");
+        host.run("apply").exits(3).says("container");
         host.assert_no_harm();
     }
 }
 
 #[test]
-fn a_share_whose_gpu_has_left_the_pool_says_so_and_can_be_removed() {
+fn a_share_outlasts_an_emptied_config_and_says_when_its_gpu_is_unmanaged() {
     let (host, _daemon, api) = lab(A100, "");
     host.ok("share create a --percent 10 --memory 1GiB");
     host.configure("");
     host.run("apply");
+    start(&host, "train", "a", "");
+    host.ok("sim stop-container train");
+    host.ok(&format!("unmanage {MIG_GPU}"));
     let share = once(&api, "/v1/shares/a", |own| own["state"] == "error");
     assert_eq!(share["problems"][0]["message"], format!("{MIG_GPU} is no longer in a pool"));
     host.ok("share remove a");
@@ -285,7 +298,7 @@ fn a_user_can_neither_see_nor_change_another_s_share() {
         owner.post("/v1/shares", json!({"name": name, "percent": 5, "memory_mib": 2048, "lease": "1h"}))
     };
     create("mine").is(201);
-    create("more").refuses(409, "over-quota");
+    create("more").refuses(422, "over-quota");
     owner.post("/v1/shares/mine/renew", json!({})).is(200);
     for (method, route) in [
         (Method::GET, "shares/mine"),

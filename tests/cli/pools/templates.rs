@@ -123,7 +123,7 @@ fn the_example_template_gets_a_whole_t4_and_the_command_line_keeps_templates_too
     let small = host.json("template show small", 0);
     assert_eq!((&small["numberOfGPUs"], &small["enableEviction"]), (&json!(2), &json!(true)));
     host.ok("request create --template small").prints("2 × T4-2Q for 2h");
-    host.run("request create --template small --memory 3").exits(2).says("that type has 2 GB");
+    host.run("request create --template small --type T4-2Q --memory 3").exits(2).says("that type has 2 GB");
     host.ok("template delete small");
     host.run("request create --template small").exits(2).says("there is no template small");
 

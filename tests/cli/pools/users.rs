@@ -4,7 +4,7 @@ use reqwest::Method;
 use serde_json::json;
 
 use crate::harness::{Host, MIG_GPU, SLICED_GPU, each};
-use crate::http::{ADMIN_TOKEN, Api, READER_TOKEN, Served};
+use crate::http::{ADMIN_TOKEN, Api, READER_TOKEN, Served, eventually};
 
 fn serve(host: &Host, second_pool: &str) -> (Served, Api, Api) {
     let pool =
@@ -84,4 +84,38 @@ fn a_user_cannot_use_a_pool_that_excludes_them() {
     assert_eq!(create(&user, json!({"id": "a"})).is(201)["pool"], "open");
     create(&user, json!({"id": "b"})).refuses(409, "no-room");
     assert_eq!(create(&member, json!({"id": "b"})).is(201)["pool"], "closed");
+}
+
+#[test]
+fn a_queued_request_ends_when_its_owner_loses_the_pool_and_a_renamed_pool_keeps_its_holds() {
+    let host = Host::simulated("");
+    let (served, _, member) = serve(&host, "'prometheus'");
+    let whole = json!({"pool": "closed", "duration": "1h"});
+    served.stranger().with_token(ADMIN_TOKEN).post("/v1/requests", whole.clone()).is(201);
+    member.post("/v1/requests", whole).is(201);
+    let edit = |old, new| {
+        host.configure(
+            &std::fs::read_to_string(host.path("etc/vgpuctl/config.toml")).unwrap().replace(old, new),
+        );
+        host.ok("apply");
+    };
+    let once = |id: u32, key: &str, value: &str| {
+        eventually(|| {
+            Some(host.json(&format!("request show {id}"), 0)).filter(|own| own[key] == value).ok_or(key)
+        })
+    };
+    edit("clients = ['prometheus']", "");
+    assert_eq!(each(&once(2, "reason", "cancelled")["problems"], "code"), ["forbidden"]);
+    edit("'closed'", "'renamed'");
+    once(1, "pool", "renamed");
+    host.ok("pool list").prints("80 GiB of 80 GiB taken");
+}
+
+#[test]
+fn a_quota_of_time_is_not_passed_by_a_partition() {
+    let host = Host::simulated("");
+    let (_served, _, member) =
+        serve(&host, "'prometheus']\nquota = { duration = '300d', devices = 1 }\ngroups = [");
+    let refused = member.post("/v1/partitions", json!({"requirements": {"id": "a", "pool": "closed"}}));
+    assert!(refused.refuses(422, "over-quota").contains("up to 300d, and a partition has no end"));
 }

@@ -8,7 +8,7 @@ use crate::model::{DeviceRef, Name};
 use crate::pool::requests::{self, Order};
 use crate::pool::{Phase, Reason};
 use crate::reconcile::tests::{Rig, first};
-use crate::sim::{Effect, Operation, Work};
+use crate::sim::{Branch, Effect, Flavour, Operation, Work};
 
 pub fn order(type_name: &str, priority: u32, seconds: u64) -> Order {
     let (type_name, duration) = (Some(type_name.into()), Some(Duration::from_secs(seconds)));
@@ -194,4 +194,69 @@ fn a_holder_that_no_look_finds_makes_a_hold_overdue_too() {
     lab.rig.edit(|state| state.stop_processes(|_| true));
     lab.pass(310);
     assert_eq!(lab.state(id).0, Phase::Ended);
+}
+
+fn evicting(type_name: &str) -> Order {
+    Order { may_evict: Some(true), ..order(type_name, 300, 600) }
+}
+
+#[test]
+fn a_hold_is_spared_if_its_evictor_has_gone_or_its_guest_is_at_work_again() {
+    let mut lab = t4("");
+    let low = lab.ask(0, Order { idle_timeout: Some(Duration::from_secs(60)), ..order("T4-16Q", 1, 9000) });
+    let high = lab.ask(1, evicting("T4-16Q"));
+    assert_eq!(lab.state(low), (Phase::Ending, Some(Reason::Evicted)));
+    lab.at_desk(|book, sight, now, _| requests::release(book, sight, now, &user(1), high)).unwrap();
+    lab.pass(80);
+    assert_eq!(lab.state(low), (Phase::Ending, Some(Reason::Idle)));
+    lab.give_to_guest("render", lab.device(low));
+    lab.pass(300);
+    assert_eq!((lab.state(low), lab.commands()), ((Phase::Holding, None), vec!["/notify"; 2]));
+}
+
+#[test]
+fn a_request_whose_victim_is_overdue_evicts_no_other() {
+    let mut lab = t4("");
+    lab.detaches = false;
+    let holds = ["a", "b"].map(|guest| {
+        let id = lab.ask(0, order("T4-8Q", 1, 9000));
+        lab.give_to_guest(guest, lab.device(id));
+        id
+    });
+    lab.ask(1, evicting("T4-8Q"));
+    lab.pass(600);
+    assert_eq!(holds.map(|id| lab.state(id).0), [Phase::Holding, Phase::Overdue]);
+}
+
+#[test]
+fn the_head_s_own_backfill_leaves_it_its_quota_and_an_estimate_waits_for_room_too() {
+    let mut lab =
+        Lab::ready(Rig::new(&["t4", "t4"], Flavour::Mdev, Branch::R580), "grace = 0\nquota.memory_gb = 16");
+    let (short, long) = (lab.ask(1, order("T4-16Q", 1, 100)), lab.ask(2, order("T4-4Q", 1, 5000)));
+    let head = lab.ask(0, order("T4-16Q", 300, 9000));
+    let (lasting, brief) = (lab.ask(0, order("T4-4Q", 1, 9000)), lab.ask(0, order("T4-4Q", 1, 50)));
+    assert_eq!([lasting, brief].map(|id| lab.state(id).0), [Phase::Queued; 2]);
+    lab.pass(110);
+    assert_eq!([short, head].map(|id| lab.state(id).0), [Phase::Ended, Phase::Holding]);
+
+    lab.ask(1, order("T4-4Q", 1, 60));
+    let whole = lab.ask(1, order("T4-16Q", 2, 60));
+    assert_eq!(lab.snapshot().outlook[&whole].start, lab.request(long).expires());
+}
+
+#[test]
+fn an_empty_gpu_that_is_in_the_right_mode_is_taken_and_one_with_a_fatal_xid_is_not() {
+    let mut lab = Lab::ready(Rig::new(&["a100-80gb"; 2], Flavour::Mdev, Branch::R580), "grace = 0");
+    let gpu_of = |lab: &Lab, id| lab.partition(&Name::of_request(id)).devices[0].gpu;
+    let [_, mig] = ["A100D-20C", "A100D-2-20C"].map(|kind| lab.ask(0, order(kind, 1, 10)));
+    let in_mig_mode = gpu_of(&lab, mig);
+    lab.pass(60);
+    let again = lab.ask(0, order("A100D-2-20C", 1, 9000));
+    assert_eq!((gpu_of(&lab, again), in_mig_mode), (lab.gpus[1], lab.gpus[1]));
+
+    lab.give_to_guest("render", lab.device(again));
+    lab.rig.edit(|state| state.report_xid(in_mig_mode, None, 79));
+    lab.pass(0);
+    let next = lab.ask(1, order("A100D-2-20C", 1, 9000));
+    assert_eq!(gpu_of(&lab, next), lab.gpus[0]);
 }
