@@ -13,7 +13,7 @@ test: test-host test-api test-nova
 	else printf '\n***** THE ANSIBLE AND VM TESTS DID NOT RUN, for the reason above. *****\n\n' >&2; fi
 
 test-host:
-	@scripts/need.sh $(BUILD_PACKAGES) git mdevctl mount util-linux bsdutils
+	@scripts/need.sh $(BUILD_PACKAGES) curl git mdevctl mount util-linux bsdutils
 	cargo test --locked
 	scripts/demo.sh
 	tests/install.sh

@@ -16,6 +16,7 @@ mod history;
 mod http;
 mod import;
 mod limits;
+mod manual;
 mod maps;
 mod mdevctl;
 mod nova;

@@ -3,6 +3,7 @@
 mod partitions;
 mod requests;
 mod shares;
+mod stored;
 mod templates;
 mod users;
 

@@ -1,0 +1,55 @@
+//! The pools' state as a release stored it. Every later release must read these very texts, whose times are far ahead.
+
+use serde_json::json;
+
+use super::{LAB, serve};
+use crate::harness::{Host, each};
+use crate::http::eventually;
+
+fn host_with(init_arguments: &str, rows: &str) -> Host {
+    let host = Host::simulated(init_arguments);
+    host.configure(LAB);
+    host.write("var/lib/vgpuctl/vgpuctl.db", "");
+    let tables = include_str!("../api/version-1.sql").split("INSERT").next().unwrap();
+    let database = rusqlite::Connection::open(host.path("var/lib/vgpuctl/vgpuctl.db")).unwrap();
+    database.execute_batch(&format!("{tables}{rows}")).unwrap();
+    host
+}
+
+#[test]
+fn version_1_of_partitions_requests_templates_and_quarantines_is_read() {
+    let host = host_with("", include_str!("version-1/requests.sql"));
+    let (_daemon, api) = serve(&host);
+    let render = eventually(|| {
+        Some(api.get("/v1/partitions/render").is(200))
+            .filter(|own| own["devices"][0]["exists"] == true)
+            .ok_or("absent")
+    });
+    assert_eq!(render["devices"][0]["uuid"], "ee7a6b63-6bda-53ba-aba1-9d637d6366d0");
+    assert_eq!(each(&host.json("request list", 0)["requests"], "state"), ["ending", "queued"]);
+    assert_eq!(host.json("template show small", 0)["idleTimeOutDuration"], "0h10m0s");
+    assert_eq!(api.get("/v1/pools").is(200)["pools"][0]["quarantined"], 1);
+    assert_eq!(api.post("/v1/requests", json!({"template": "small"})).is(201)["id"], 3);
+}
+
+#[test]
+fn version_1_of_shares_is_read() {
+    let gpus = "--interface compute --gpu a100-80gb@0000:17:00.0 --gpu t4@0000:3b:00.0";
+    let host = host_with(gpus, include_str!("version-1/shares.sql"));
+    let (_daemon, api) = serve(&host);
+    let is_active = |all: &serde_json::Value| each(all, "state") == ["active"; 2];
+    let all = eventually(|| {
+        Some(api.get("/v1/shares").is(200)["shares"].take()).filter(is_active).ok_or("pending")
+    });
+    assert_eq!((each(&all, "means"), &all[0]["mig_instance"]["start"]), (vec!["mig", "mps"], &json!(4)));
+    assert_eq!(all[1]["asked"], json!({"percent": 30, "memory_mib": 1024, "priority": "high"}));
+}
+
+#[test]
+fn version_1_of_a_pool_s_layout_is_applied_without_the_daemon() {
+    let host = Host::simulated("");
+    host.configure(LAB);
+    host.write("var/lib/vgpuctl/pools/0000:65:00.0.json", include_str!("version-1/layout.json"));
+    host.ok("apply");
+    host.ok("status --check").prints("ee7a6b63-6bda-53ba-aba1-9d637d6366d0");
+}

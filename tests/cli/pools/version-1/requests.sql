@@ -1,0 +1,42 @@
+INSERT INTO pools VALUES ('template', 'small',
+    '{"name": "small", "owner": {"id": "uid:0", "name": "root"}, "cluster": "", "instance_type": "", "nodes": 1,
+    "size": 1, "shape": "A100D-1-10C", "memory_gb": 0, "terms": {"priority": 101, "duration": {"secs": 7200,
+    "nanos": 0}, "idle_timeout": {"secs": 600, "nanos": 0}, "may_evict": false, "requeue_on_failure": false},
+    "enforces_idle_timeout": true}');
+INSERT INTO pools VALUES ('partition', 'request-1',
+    '{"name": "request-1", "pool": "lab", "owner": {"id": "uid:0", "name": "root"}, "request": 1, "share": null,
+    "created": 7258119698246, "serial": 1, "devices": [{"form": "vgpu", "gpu": "0000:17:00.0", "vf": 0,
+    "parent": "0000:17:00.4", "uuid": "fc51f631-e690-5796-895f-6fed23a80bfa", "interface": "mdev",
+    "type": "nvidia-698", "type_name": "GRID A100D-80C", "memory_mib": 81920, "start": 0, "stage": "made",
+    "fault": null}], "groups": 1, "auto_reset": true, "relocatable": false, "operation": "idle", "errors": [],
+    "auto_resets": 0, "last_auto_reset": null}');
+INSERT INTO pools VALUES ('partition', 'render',
+    '{"name": "render", "pool": "lab", "owner": {"id": "uid:0", "name": "root"}, "request": null, "share": null,
+    "created": 7258119698286, "serial": 2, "devices": [{"form": "vgpu", "gpu": "0000:65:00.0", "vf": 0,
+    "parent": "0000:65:00.4", "uuid": "ee7a6b63-6bda-53ba-aba1-9d637d6366d0", "interface": "mdev",
+    "type": "nvidia-700", "type_name": "GRID A100D-2-20C", "memory_mib": 20480, "start": 4, "stage": "made",
+    "fault": null}], "groups": 1, "auto_reset": true, "relocatable": false, "operation": "idle", "errors": [],
+    "auto_resets": 0, "last_auto_reset": null}');
+INSERT INTO pools VALUES ('quarantine', '8ceafff8-546f-50f6-a774-f87d5b52fa2e',
+    '{"pool": "lab", "device": {"form": "vgpu", "gpu": "0000:65:00.0", "vf": 1, "parent": "0000:65:00.5",
+    "uuid": "8ceafff8-546f-50f6-a774-f87d5b52fa2e", "interface": "mdev", "type": "nvidia-699",
+    "type_name": "GRID A100D-1-10C", "memory_mib": 10240, "start": 6, "stage": "made",
+    "fault": {"problem": {"kind": "failed", "code": "fatal-xid", "message": "m", "remedy": "r"},
+    "is_of_gpu": false}}, "since": 7258119698364}');
+INSERT INTO pools VALUES ('request', '2',
+    '{"id": 2, "pool": "lab", "owner": {"id": "uid:0", "name": "root"}, "access": {"is_administrator": true,
+    "accounts": [{"user": "0"}, {"group": "0"}]}, "template": null, "ask": {"size": 1, "type": "A100D-80C",
+    "model": null, "memory_gb": null}, "terms": {"priority": 200, "duration": {"secs": 3600, "nanos": 0},
+    "idle_timeout": null, "may_evict": true, "requeue_on_failure": false}, "phase": "queued",
+    "submitted": 7258119698429, "not_before": 0, "started": null, "ending": null, "ended": null, "requeues": 0,
+    "errors": []}');
+INSERT INTO pools VALUES ('request', '1',
+    '{"id": 1, "pool": "lab", "owner": {"id": "uid:0", "name": "root"}, "access": {"is_administrator": true,
+    "accounts": [{"user": "0"}, {"group": "0"}]}, "template": null, "ask": {"size": 1, "type": "A100D-80C",
+    "model": null, "memory_gb": null}, "terms": {"priority": 101, "duration": {"secs": 3600, "nanos": 0},
+    "idle_timeout": null, "may_evict": false, "requeue_on_failure": false}, "phase": "ending",
+    "submitted": 7258119698237, "not_before": 0, "started": 7258119698276, "ending": {"reason": "evicted",
+    "evicted_by": 2, "is_notified": true, "stop_at": 7258123298440, "stopped": null}, "ended": null, "requeues": 0,
+    "errors": []}');
+INSERT INTO pools VALUES ('counters', '',
+    '{"commits": 12, "requests": 2, "devices": 3}');
