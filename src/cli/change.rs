@@ -56,9 +56,11 @@ pub fn validate(context: &Context, offline: bool) -> Answer {
         (_, true) => format!("There is no config in {}.\n", context.source),
         (true, false) => {
             let extent = if offline { "as far as can be told without a host" } else { "for this host" };
+            let pools = Some(config.pools.len()).filter(|count| *count > 0);
+            let pools = pools.map(|count| format!(" and {}", plural(count, "pool"))).unwrap_or_default();
             format!(
                 "The config is valid {extent}: {} in {}.\n",
-                plural(config.definitions.len(), "definition"),
+                plural(config.definitions.len(), "definition") + &pools,
                 plural(config.files.len(), "file")
             )
         }

@@ -2,7 +2,7 @@
 
 use super::Verdict::{Failed, Warning};
 use super::{Finding, Patient};
-use crate::host::{find_process, systemctl};
+use crate::host::{cuda, driver_version, find_process, mps, systemctl};
 use crate::model::{Gpu, NVIDIA_DRIVER, listed};
 
 const MANAGER: &str = "nvidia-vgpu-mgr";
@@ -44,11 +44,7 @@ pub fn driver(patient: &Patient<'_>) -> Finding {
     if gpus.is_empty() {
         return Finding::skipped("no GPU is waiting for NVIDIA's driver");
     }
-    let banner = patient.host.kernel.read("/proc/driver/nvidia/version").unwrap_or_default();
-    let version = banner
-        .split_whitespace()
-        .find(|word| word.contains('.') && word.starts_with(|c: char| c.is_ascii_digit()))
-        .unwrap_or("of an unknown version");
+    let version = driver_version(patient.host).unwrap_or("of an unknown version".into());
     let each = |is_so: &dyn Fn(&Gpu) -> bool, what: String| {
         Some(listed(gpus.iter().filter(|gpu| is_so(gpu)).map(|gpu| gpu.address)))
             .filter(|list| !list.is_empty())
@@ -84,13 +80,15 @@ pub fn driver(patient: &Patient<'_>) -> Finding {
         Finding::of(Failed, evidence.filter(|_| service_faults(patient).is_empty()), next_step)
     };
     let compute = || {
-        let is_compute = |gpu: &Gpu| gpu.catalogue.as_ref().is_some_and(|catalogue| !catalogue.vgpu_host);
+        let is_compute = |gpu: &Gpu| {
+            !patient.is_pooled(gpu) && gpu.catalogue.as_ref().is_some_and(|catalogue| !catalogue.vgpu_host)
+        };
         let result = if patient.problems(&["no-vgpu-support"]).next().is_some() { Failed } else { Warning };
         let evidence = each(&is_compute, format!("the driver {version} makes no vGPUs"));
         Finding::of(
             result,
             evidence,
-            "for vGPUs, install NVIDIA's vGPU host driver; this one is enough for bare MIG",
+            "for vGPUs, install NVIDIA's vGPU host driver; this one is enough for bare MIG and for shares",
         )
     };
     let found = absent().or_else(other).or_else(no_nvml).or_else(wrong_package).or_else(compute);
@@ -147,7 +145,8 @@ pub fn types(patient: &Patient<'_>) -> Finding {
         (!vfs.is_empty()).then(|| format!("these VFs of {} offer no type: {vfs}", gpu.address))
     });
     let next_step = "they were enabled too early, or were unbound; `vgpuctl reset` cycles them once no guest uses the GPU, and `vgpuctl cordon` keeps one from Nova meanwhile";
-    let bare = gpus.iter().filter(|gpu| gpu.mig_mode && gpu.mig_instances.is_empty());
+    let bare =
+        gpus.iter().filter(|gpu| gpu.mig_mode && gpu.mig_instances.is_empty() && !patient.is_pooled(gpu));
     let bare =
         bare.map(|gpu| format!("{} is in MIG mode with no MIG instance, so no vGPU fits", gpu.address));
     Finding::of(Failed, unready, next_step)
@@ -159,4 +158,26 @@ pub fn types(patient: &Patient<'_>) -> Finding {
             )
         })
         .unwrap_or_else(|| Finding::ok("every VF offers types"))
+}
+
+pub fn shares(patient: &Patient<'_>) -> Finding {
+    let (host, mut gpus) = (
+        patient.host,
+        patient.nvidia().filter(|gpu| gpu.cuda.is_some() && patient.is_pooled(gpu)).peekable(),
+    );
+    if gpus.peek().is_none() {
+        return Finding::skipped("no GPU of a pool has the compute driver");
+    }
+    let absent = [cuda::MODPROBE, mps::CONTROL].into_iter().filter(|path| !host.programs.is_installed(path));
+    let lacking = absent
+        .map(|path| format!("there is no {path}"))
+        .chain(cuda::userland(host).err().map(|own| own.message));
+    let is_down = |gpu: &&Gpu| {
+        let card = gpu.serial.as_ref().and_then(|own| own.parse().ok());
+        mps::started(host).contains(&gpu.address) && card.is_some_and(|card| !mps::is_up(host, &card))
+    };
+    let down = gpus.filter(is_down).map(|gpu| format!("MPS does not run on {}", gpu.address));
+    Finding::of(Failed, lacking, "install the loaded driver's compute libraries and utilities")
+        .or_else(|| Finding::of(Failed, down, "see `journalctl -u 'vgpuctl-mps@*'`"))
+        .unwrap_or_else(|| Finding::ok("CUDA's library, nvidia-modprobe and MPS are there"))
 }

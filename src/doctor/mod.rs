@@ -16,7 +16,7 @@ use crate::reconcile::{GpuReport, Report};
 type Check = fn(&Patient<'_>) -> Finding;
 
 /// From the firmware upwards, which is the order to mend things in. The names are for programs to match on.
-const CHECKS: [(&str, Check); 13] = [
+const CHECKS: [(&str, Check); 14] = [
     ("iommu", firmware::iommu),
     ("sriov-firmware", firmware::sriov),
     ("nouveau", driver::nouveau),
@@ -25,6 +25,7 @@ const CHECKS: [(&str, Check); 13] = [
     ("stranded-gpu", driver::stranded),
     ("hung-gpu", driver::hung),
     ("vgpu-types", driver::types),
+    ("shares", driver::shares),
     ("sriov-blockers", neighbours::blockers),
     ("rival-units", neighbours::rivals),
     ("libvirt-mdevctl", neighbours::libvirt),
@@ -84,6 +85,10 @@ impl Patient<'_> {
     /// NVIDIA's, less those that are passed through and so need no driver of the host's.
     fn nvidia(&self) -> impl Iterator<Item = &Gpu> {
         self.gpus().map(|(_, gpu)| gpu).filter(|gpu| gpu.id.is_nvidia() && !gpu.is_passed_through())
+    }
+
+    fn is_pooled(&self, gpu: &Gpu) -> bool {
+        self.gpus().any(|(found, _)| found.pci_address == gpu.address && found.pool.is_some())
     }
 
     /// Those whose vGPUs sit on VFs.

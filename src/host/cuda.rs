@@ -3,7 +3,7 @@
 use super::{Host, driver_version, last_line};
 use crate::model::Problem;
 
-const MODPROBE: &str = "/usr/bin/nvidia-modprobe";
+pub const MODPROBE: &str = "/usr/bin/nvidia-modprobe";
 const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
 const PROGRAMS: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump"];
 /// Where Debian and its heirs keep libraries.

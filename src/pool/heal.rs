@@ -66,7 +66,7 @@ pub fn examine(book: &mut Book, sight: &Sight, seen: &mut BTreeSet<Uuid>, xids: 
                     Problem::failed(
                         "fatal-xid",
                         message,
-                        "it can be reset once no guest or container has it",
+                        "once nothing has it, it is reset, or else run `vgpuctl partition reset`",
                     ),
                     xid.instance.is_none(),
                 );

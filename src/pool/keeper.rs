@@ -185,7 +185,9 @@ impl Keeper {
         let book = self.desk.snapshot()?.book;
         let task = Task::next(&book, sight);
         let tried: Vec<Device> = task.iter().flat_map(|task| task.devices(&book)).cloned().collect();
-        let spent = self.store_layouts(&book, sight, task.as_ref(), &tried)?;
+        let is_refused = task.as_ref().is_some_and(|task| task.is_refused(&book, sight));
+        let spent =
+            if is_refused { Spent::new() } else { self.store_layouts(&book, sight, task.as_ref(), &tried)? };
         if spent.is_empty() && task.is_none() {
             return Ok(false);
         }

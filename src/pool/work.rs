@@ -46,6 +46,14 @@ impl Task {
             .map(|(task, _)| task)
     }
 
+    /// The look shows a guest on one of its devices. A run would spare that one, and remove the others.
+    pub fn is_refused(&self, book: &Book, sight: &Sight) -> bool {
+        let is_whole =
+            book.partitions.get(&self.name).is_some_and(|own| own.operation != Operation::Abandoning);
+        let existing = self.devices(book).into_iter().filter(|device| sight.exists(device));
+        self.stage == Stage::ToClear && is_whole && !sight.blockers(existing).is_empty()
+    }
+
     pub fn devices<'a>(&self, book: &'a Book) -> Vec<&'a Device> {
         book.partitions
             .get(&self.name)

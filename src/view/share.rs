@@ -71,6 +71,8 @@ pub struct ContainerResource {
     pub used_mib: Option<u64>,
     /// One of its processes runs CUDA and is no client of MPS.
     pub bypasses_mps: bool,
+    /// One of them runs CUDA on another GPU or MIG instance.
+    pub strays: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -104,6 +106,8 @@ pub struct ShareResource {
     pub state: ShareState,
     /// For a runtime's `--device`.
     pub cdi_device: String,
+    /// What the CDI device sets. Give it to the runtime too, so that the processes of `exec` get it.
+    pub environment: Vec<String>,
     /// Null if it could not be made.
     pub gpu: Option<PciAddress>,
     /// Null unless it is active.
@@ -155,15 +159,32 @@ impl Subject<'_> {
         Some(all.iter().filter(|process| seen.pids.contains(&process.pid)).copied().collect())
     }
 
+    fn strays(&self, container: &Container) -> bool {
+        // With several shares it has several homes.
+        let all = &self.sight.report.usage.containers;
+        let has_one_share = all.iter().filter(|seen| seen.id == container.id).count() == 1;
+        let (gpu, start) = (self.device.gpu, self.device.start);
+        let other_gpus =
+            self.sight.nvidia_gpus().filter(|own| own.address != gpu).flat_map(|own| &own.processes);
+        let instances = self.sight.gpu(gpu).into_iter().flat_map(|own| &own.mig_instances);
+        let others =
+            instances.filter(|live| Some(live.instance.span.start) != start).flat_map(|live| &live.processes);
+        has_one_share && other_gpus.chain(others).any(|process| container.pids.contains(&process.pid))
+    }
+
     fn container(&self, container: &Container) -> ContainerResource {
         let (processes, is_mps) = (self.processes(container), self.device.form == Form::Mps);
         let bypasses_mps = is_mps && processes.iter().flatten().any(|process| !process.is_mps_client);
-        let mut enforced =
-            if bypasses_mps { Enforced::default() } else { self.enforced(container.ticket.percent) };
+        let strays = self.strays(container);
+        let mut enforced = if bypasses_mps || strays {
+            Enforced::default()
+        } else {
+            self.enforced(container.ticket.percent)
+        };
         let cap = container
             .memory_cap_bytes
             .map(|bytes| bytes >> 20)
-            .filter(|mib| is_mps && *mib <= self.share.memory_mib);
+            .filter(|mib| is_mps && !strays && *mib <= self.share.memory_mib);
         enforced.memory_mib = cap.map_or(enforced.memory_mib, |_| Limit::of(cap, Enforcement::Driver));
         let sum = |reading: fn(&ProcessLoad) -> Option<u64>| {
             processes.as_ref()?.iter().map(reading).sum::<Option<u64>>()
@@ -175,6 +196,7 @@ impl Subject<'_> {
             used_percent: sum(|process| process.percent.map(u64::from)),
             used_mib: sum(|process| process.memory_bytes).map(|bytes| bytes >> 20),
             bypasses_mps,
+            strays,
         }
     }
 }
@@ -203,6 +225,7 @@ impl ShareResource {
             owner: partition.owner.name.clone(),
             state: ShareState::Error,
             cdi_device: shares::device_name(name),
+            environment: Vec::new(),
             gpu: None,
             means: None,
             mig_instance: None,
@@ -231,24 +254,31 @@ impl ShareResource {
             memory_mib: a.memory_mib.weakest(b.memory_mib),
             priority: a.priority.min(b.priority),
         });
-        own.enforced =
-            weakest.unwrap_or_else(|| subject.enforced(shares::percent_limit(book, share, device)));
-        if device.form == Form::Mps {
-            own.remark();
-        }
+        let (percent, is_mps) = (shares::percent_limit(book, share, device), device.form == Form::Mps);
+        own.enforced = weakest.unwrap_or_else(|| subject.enforced(percent));
+        own.environment = shares::environment(name, share, is_mps, percent);
+        own.remark(is_mps);
         Some(own)
     }
 
-    fn remark(&mut self) {
+    fn remark(&mut self, is_mps: bool) {
         let name = &self.name;
+        let strays = listed(self.containers.iter().filter(|own| own.strays).map(|own| &own.id));
+        if !strays.is_empty() {
+            let message = format!(
+                "container {strays} runs CUDA on a GPU or MIG instance that is not its share {name}'s"
+            );
+            let remedy = "start it without --privileged, and with no other GPU";
+            self.problems.push(Problem::warning("share-strayed", message, remedy));
+        }
         let bypassers = listed(self.containers.iter().filter(|own| own.bypasses_mps).map(|own| &own.id));
         if !bypassers.is_empty() {
             let message =
                 format!("container {bypassers} of share {name} runs CUDA past MPS, and so past its limits");
-            let remedy = "stop it, and leave CUDA_MPS_PIPE_DIRECTORY in it as it is set";
+            let remedy = "give every process in it the share's `environment`; `exec`, ssh and sudo drop it";
             self.problems.push(Problem::warning("mps-bypassed", message, remedy));
         }
-        if self.containers.len() > 1 {
+        if is_mps && self.containers.len() > 1 {
             let message = format!(
                 "share {name} has {}, and each has the whole of its limits",
                 plural(self.containers.len(), "container")

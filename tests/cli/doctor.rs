@@ -87,6 +87,11 @@ fn each_fault_trips_its_own_check_alone() {
     let bare = crate::harness::definition("17:00.0", "mig_devices = {}\nvirtual_functions = []");
     assert_trips(&Host::converged("", &bare), "vgpu-types", "no MIG instance");
 
+    let (host, _daemon, _) = crate::pools::lab("--interface compute --gpu t4@0000:3b:00.0", "");
+    host.ok("share create a --percent 5 --memory 1GiB");
+    host.ok("sim fault no-mps");
+    assert_trips(&host, "shares", "MPS does not run on 0000:3b:00.0");
+
     let all = Host::simulated("").json("doctor", 0)["checks"].take();
     assert_eq!(covered, each(&all, "name").into_iter().collect());
 }

@@ -123,8 +123,14 @@ fn mps_outlives_the_daemon_and_a_container_that_goes_past_it_is_reported() {
     // The container meets the new one in the directory that it has mounted.
     machine.sh(&format!("kill -KILL {pid}"));
     machine.wait_for(&format!("kill -0 $({PODMAN} exec a cat /run/vgpuctl-mps/control)"));
+    machine.sh(&format!("{PODMAN} exec a grep -q GPU- /dev/shm/mps"));
+    machine.sh(&format!("vgpuctl pause; systemctl stop {MPS}; test -e /run/cdi/vgpuctl.io-share_b.json"));
+    assert_ne!(machine.run(&format!("{PODMAN} run --rm --device vgpuctl.io/share=b {IMAGE} true")).status, 0);
+    machine.sh("vgpuctl resume");
+    machine.wait_for(&format!("{PODMAN} run --rm --device vgpuctl.io/share=b {IMAGE} touch /dev/shm/left"));
+    machine.sh(&format!("{PODMAN} exec a test -e /dev/shm/left"));
     machine.sh(&format!("{PODMAN} rm -f -t 0 a; vgpuctl share remove a; vgpuctl share remove b"));
-    machine.wait_for(&format!("! systemctl is-active {MPS}"));
+    machine.wait_for(&format!("! systemctl is-active {MPS} && ! ls /run/vgpuctl-mps/*/shm/left"));
 
     let variables = "-e GPU_IDX=1 -e GPU_CONTAINER_MEM=2048 -e GPU_CONTAINER_QUOTA_PERCENT=20 --shm-size 16g";
     let run = format!("{PODMAN} run --rm --runtime=nvidia {variables} {IMAGE} sh -c '{script}; exit 7'");

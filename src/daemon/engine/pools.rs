@@ -88,7 +88,7 @@ impl Engine {
             shares
                 .iter()
                 .flat_map(|share| &share.problems)
-                .filter(|own| own.code.starts_with("mps-"))
+                .filter(|own| own.code.starts_with("mps-") || own.code == "share-strayed")
                 .cloned(),
         );
         problems.dedup();

@@ -279,7 +279,10 @@ impl<'a> Admission<'a> {
             return Err(Problem::failed("no-room", message, "ask for that policy, or for another GPU"));
         }
         if self.order.percent.is_none() && matches!(policy, SharePolicy::Fixed | SharePolicy::Weighted) {
-            let remedy = format!("give one; policy {} takes shares without", SharePolicy::Hybrid);
+            let remedy = format!(
+                "give --percent, or GPU_CONTAINER_QUOTA_PERCENT; policy {} takes shares without",
+                SharePolicy::Hybrid
+            );
             return Err(bad_value(format!("policy {policy} needs a percentage"), remedy));
         }
         Ok((policy, max_inst))

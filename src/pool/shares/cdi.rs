@@ -14,6 +14,7 @@ pub const HOOK_VERB: &str = "__cap-memory";
 const KIND: &str = "vgpuctl.io/share";
 /// The first in which a device's name may begin with a digit. Runtimes refuse a later one than their own.
 const VERSION: &str = "0.5.0";
+const LIB64: &str = "/usr/lib64";
 const PIPES: &str = "/run/vgpuctl-mps";
 
 pub fn device_name(share: &Name) -> String {
@@ -22,6 +23,22 @@ pub fn device_name(share: &Name) -> String {
 
 pub fn path(share: &Name) -> String {
     format!("{DIR}/{FILE_PREFIX}{share}.json")
+}
+
+/// A runtime gives these to a container's first process, but not to those of `exec`.
+pub fn environment(name: &Name, share: &Share, is_mps: bool, percent: Option<u32>) -> Vec<String> {
+    // Triton looks for libcuda in the loader's cache, which no mount is in.
+    let mut variables = vec![format!("VGPUCTL_SHARE={name}"), format!("TRITON_LIBCUDA_PATH={LIB64}")];
+    if is_mps {
+        variables.extend([
+            format!("CUDA_MPS_PIPE_DIRECTORY={PIPES}"),
+            format!("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={}M", share.memory_mib),
+            // 0 is normal, and 1 below that.
+            format!("CUDA_MPS_CLIENT_PRIORITY={}", u8::from(share.priority == Priority::Low)),
+        ]);
+        variables.extend(percent.map(|percent| format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percent}")));
+    }
+    variables
 }
 
 pub struct Parcel<'a> {
@@ -45,11 +62,11 @@ impl Parcel<'_> {
     pub fn spec(&self) -> Value {
         let Self { share, ticket, userland, .. } = self;
         // It keeps NVIDIA's runtime from adding the GPUs that an image asks for.
-        let mut variables =
-            vec!["NVIDIA_VISIBLE_DEVICES=void".to_owned(), format!("VGPUCTL_SHARE={}", self.name)];
+        let mut variables = vec!["NVIDIA_VISIBLE_DEVICES=void".to_owned()];
+        variables.extend(environment(self.name, share, self.mps.is_some(), ticket.percent));
         let mut mounts = vec![mount(self.pass, &format!("{}{ticket}", Ticket::DIR), "ro")];
         // The loader searches one of these with no cache, whichever distribution the image is of.
-        for dir in [MULTIARCH, "/usr/lib64"] {
+        for dir in [MULTIARCH, LIB64] {
             mounts.extend(
                 userland.libraries.iter().map(|(path, name)| mount(path, &format!("{dir}/{name}"), "ro")),
             );
@@ -58,16 +75,11 @@ impl Parcel<'_> {
         if let Some(dir) = self.mps.map(mps::dir) {
             mounts.extend([
                 mount(&format!("{dir}/pipe"), PIPES, "rw"),
-                mount(&format!("{dir}/shm"), "/dev/shm", "rw"),
+                // Docker adds `size=` to a mount at "/dev/shm", which runc refuses for a bind. The slash hides it.
+                mount(&format!("{dir}/shm"), "/dev/shm/", "rw"),
+                // The unit keeps it only while MPS runs, so no container starts without MPS, whatever the daemon knows.
+                mount(&format!("{dir}/up"), &format!("{PIPES}.up"), "ro"),
             ]);
-            variables.extend([
-                format!("CUDA_MPS_PIPE_DIRECTORY={PIPES}"),
-                format!("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={}M", share.memory_mib),
-                // 0 is normal, and 1 below that.
-                format!("CUDA_MPS_CLIENT_PRIORITY={}", u8::from(share.priority == Priority::Low)),
-            ]);
-            variables
-                .extend(ticket.percent.map(|percent| format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percent}")));
         }
         let nodes: Vec<Value> = self.nodes.iter().map(|path| json!({"path": path})).collect();
         let mut edits = json!({"env": variables, "deviceNodes": nodes, "mounts": mounts});

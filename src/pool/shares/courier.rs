@@ -1,5 +1,5 @@
-//! Keeps the CDI files, the passes and MPS in line with the book. A share has a CDI file only while a container
-//! that started with it would get its limits.
+//! Keeps the CDI files, the passes and MPS in line with the book. A container can start with a share only while it
+//! would get its limits.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use admit::{GpuChoice, Order, create};
-pub use cdi::{HOOK_VERB, device_name};
+pub use cdi::{HOOK_VERB, device_name, environment};
 pub(super) use courier::Courier;
 pub use courier::{Deliveries, Means};
 

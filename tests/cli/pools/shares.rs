@@ -63,10 +63,11 @@ fn xgpu_s_two_example_containers_share_a_t4_and_a_third_is_refused() {
         let all = once(&api, "/v1/shares", |all| items(&all["shares"]).iter().any(|own| is_it(&own)));
         let share = items(&all["shares"]).iter().find(is_it).unwrap();
         assert_eq!(share["enforced"]["percent"], limit(percent, "cooperative"));
-        running.push((
-            child,
-            format!("run --device {} --rm -it {variables}", share["cdi_device"].as_str().unwrap()),
-        ));
+        let settings: String =
+            items(&share["environment"]).iter().map(|own| format!("-e {} ", own.as_str().unwrap())).collect();
+        assert!(settings.contains(&format!("-e CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percent} ")));
+        let device = share["cdi_device"].as_str().unwrap();
+        running.push((child, format!("run --device {device} {settings}--rm -it {variables}")));
     }
     host.run(&line(&variables(30, 1024, 0)))
         .exits(1)
@@ -243,9 +244,28 @@ fn use_stands_beside_each_limit_and_a_container_past_mps_has_only_its_cgroup_s()
 }
 
 #[test]
+fn no_limit_is_claimed_for_a_container_that_runs_on_another_s_instance() {
+    let (host, _daemon, api) = lab(A100, OFTEN);
+    host.ok("share create a --percent 10 --memory 1GiB");
+    host.ok("share create b --percent 10 --memory 1GiB");
+    // As with --privileged, it has one share's mounts and reaches the other's nodes.
+    let mut mixed = edits(&host, "a");
+    mixed["deviceNodes"] = edits(&host, "b")["deviceNodes"].take();
+    host.write(
+        "run/cdi/mixed.json",
+        json!({"kind": "a/b", "devices": [{"name": "c", "containerEdits": mixed}]}).to_string(),
+    );
+    host.ok("sim start-container stray --device a/b=c --memory-mib 1");
+    let share = once(&api, "/v1/shares/a", |own| codes(own) == ["share-strayed"]);
+    assert_eq!(share["enforced"]["memory_mib"]["by"], "none");
+}
+
+#[test]
 fn while_mps_is_down_no_limit_is_claimed_and_no_container_starts() {
     let (host, daemon, api) = lab(T4, OFTEN);
     host.ok("share create a --percent 50 --memory 1GiB");
+    // Docker would add an option that runc refuses.
+    assert!(!each(&edits(&host, "a")["mounts"], "containerPath").contains(&"/dev/shm"));
     host.ok("sim fault no-mps");
     let share = once(&api, "/v1/shares/a", |own| own["state"] == "error");
     assert_eq!((codes(&share), &share["enforced"]["percent"]["by"]), (vec!["mps-down"], &json!("none")));

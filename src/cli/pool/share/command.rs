@@ -23,10 +23,27 @@ pub struct Command {
     head: Vec<OsString>,
     tail: Vec<OsString>,
     variables: BTreeMap<String, String>,
+    /// The option that gives the container a `/dev/shm` of its choice.
+    own_shm: Option<String>,
 }
 
 fn usage(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
     Problem::invalid("usage", message, remedy)
+}
+
+fn whole_gpus(option: &str) -> Problem {
+    usage(
+        format!("{option} would give the container GPUs beyond its share"),
+        "leave it out; GPU_IDX names a GPU",
+    )
+}
+
+fn is_at_shm(mount: &str) -> bool {
+    let parts: Vec<&str> = mount.split([':', ',']).map(|part| part.trim_end_matches('/')).collect();
+    let is_named =
+        |part: &&str| matches!(part.split_once('='), Some(("target" | "destination" | "dst", "/dev/shm")));
+    parts.iter().any(is_named)
+        || parts.iter().take(2).rfind(|part| part.starts_with('/')) == Some(&"/dev/shm")
 }
 
 /// An option that takes a value: its name, and the value if that is in the same word.
@@ -51,9 +68,13 @@ impl Command {
             verb.ok_or_else(|| usage("the command has no `run`", "write one such as `docker run … IMAGE`"))?;
         let mut words = head.split_off(verb + 2).into_iter().peekable();
         let (mut tail, mut in_files, mut on_line) = (Vec::new(), Vec::new(), Vec::new());
+        let mut own_shm = None;
         let is_option = |word: &OsString| word.as_encoded_bytes().starts_with(b"-") && word != "--";
         while let Some(word) = words.next_if(is_option) {
             let text = word.to_string_lossy().into_owned();
+            if matches!(&*text, "--privileged" | "--privileged=true") {
+                return Err(whole_gpus(&text));
+            }
             let Some((name, attached)) = valued(&text) else {
                 tail.push(word);
                 continue;
@@ -65,12 +86,14 @@ impl Command {
                 attached.map(str::to_owned).or_else(|| Some(next.as_ref()?.to_string_lossy().into_owned()));
             match (name, value.unwrap_or_default()) {
                 ("runtime", runtime) if runtime == "nvidia" => continue,
-                ("gpus", _) => {
-                    return Err(usage(
-                        "--gpus would give the container whole GPUs",
-                        "leave it out; GPU_IDX names one",
-                    ));
+                ("gpus", _) => return Err(whole_gpus("--gpus")),
+                ("device", own) if own.starts_with("nvidia.com/") || own.starts_with("/dev/nvidia") => {
+                    return Err(whole_gpus(&format!("--device {own}")));
                 }
+                ("ipc", mode) if !matches!(&*mode, "private" | "shareable") => {
+                    own_shm = Some(format!("--ipc={mode}"))
+                }
+                ("v" | "volume" | "mount" | "tmpfs", own) if is_at_shm(&own) => own_shm = Some(own),
                 ("e" | "env", setting) => on_line.push(setting),
                 ("env-file", path) => in_files.extend(settings_in(Path::new(&path))?),
                 _ => {}
@@ -84,7 +107,7 @@ impl Command {
             None => Some((setting.clone(), environment(setting)?)),
         };
         let variables = inherited.iter().chain(&in_files).chain(&on_line).filter_map(split).collect();
-        Ok(Self { head, tail, variables })
+        Ok(Self { head, tail, variables, own_shm })
     }
 
     fn variable<T>(
@@ -119,8 +142,14 @@ impl Command {
     }
 
     /// Never empty.
-    pub fn with_device(self, device: &str) -> Vec<OsString> {
-        [self.head, vec!["--device".into(), device.into()], self.tail].concat()
+    pub fn on(self, device: &str, environment: &[String], is_mps: bool) -> Result<Vec<OsString>, Problem> {
+        if let Some(option) = self.own_shm.filter(|_| is_mps) {
+            let message = format!("{option} would hide the /dev/shm through which the container reaches MPS");
+            return Err(usage(message, "leave it out; that one is as large as the host's"));
+        }
+        let settings = environment.iter().flat_map(|setting| ["-e", setting]);
+        let own = ["--device", device].into_iter().chain(settings).map(OsString::from).collect();
+        Ok([self.head, own, self.tail].concat())
     }
 }
 
@@ -165,16 +194,34 @@ mod tests {
         let words = parse(
             "docker run --runtime nvidia -it --runtime=nvidia --runtime=runc i run --runtime=nvidia --gpus",
         );
-        let words = words.unwrap().with_device("d").join(" ".as_ref());
-        assert_eq!(words, "docker run --device d -it --runtime=runc i run --runtime=nvidia --gpus");
+        let words = words.unwrap().on("d", &["A=1".into()], true).unwrap().join(" ".as_ref());
+        assert_eq!(words, "docker run --device d -e A=1 -it --runtime=runc i run --runtime=nvidia --gpus");
         for line in [
             "docker ps",
             "run",
             "docker run --gpus all i",
+            "docker run --privileged i",
+            "docker run --device nvidia.com/gpu=all i",
             "docker run --env-file /absent i",
             "docker run -e GPU_IDX=0,1 i",
         ] {
             assert!(parse(line).and_then(|command| command.terms()).is_err(), "{line}");
+        }
+    }
+
+    #[test]
+    fn another_dev_shm_is_refused_only_under_mps() {
+        for (option, hides) in [
+            ("--ipc=host", true),
+            ("--ipc private", false),
+            ("-v /dev/shm:/dev/shm:rw", true),
+            ("-v /dev/shm:/data", false),
+            ("--tmpfs /dev/shm:size=1g", true),
+            ("--mount type=tmpfs,dst=/dev/shm/", true),
+        ] {
+            let is_refused =
+                |is_mps| parse(&format!("docker run {option} i")).unwrap().on("d", &[], is_mps).is_err();
+            assert_eq!([true, false].map(is_refused), [hides, false], "{option}");
         }
     }
 }

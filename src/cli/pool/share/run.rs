@@ -38,11 +38,14 @@ pub fn run(root: &Root, pool: Option<Name>, words: Vec<OsString>) -> Outcome {
     });
     let share = create(root, &name, &terms, Some(humantime::format_duration(LEASE).to_string()))?;
     let ended = if share.state == ShareState::Active {
-        let words = command.with_device(&share.cdi_device);
-        wait_for(&words).map_err(|error| {
-            let message = format!("cannot run {}: {error}", words[0].display());
-            vec![Problem::failed("run-failed", message, "check that it is installed")]
-        })
+        let words = command.on(&share.cdi_device, &share.environment, share.mig_instance.is_none());
+        let start = |words: Vec<OsString>| {
+            wait_for(&words).map_err(|error| {
+                let message = format!("cannot run {}: {error}", words[0].display());
+                Problem::failed("run-failed", message, "check that it is installed")
+            })
+        };
+        words.and_then(start).map_err(|problem| vec![problem])
     } else {
         Err(share.problems)
     };
