@@ -5,6 +5,7 @@ use crate::model::Problem;
 
 pub const MODPROBE: &str = "/usr/bin/nvidia-modprobe";
 const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
+const CAPABILITIES: &str = "/proc/driver/nvidia/capabilities";
 const PROGRAMS: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump"];
 /// Where Debian and its heirs keep libraries.
 pub const MULTIARCH: &str =
@@ -82,7 +83,7 @@ pub fn device_nodes(host: &Host, minor: u32, instance: Option<(u32, u32)>) -> Re
                 minors.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok());
             let number =
                 number.ok_or_else(|| no_node(format!("{MIG_MINORS} does not list {}", name.trim_end())))?;
-            let file = format!("/proc/driver/nvidia/capabilities/gpu{minor}/mig/{part}");
+            let file = format!("{CAPABILITIES}/gpu{minor}/mig/{part}");
             nodes.push((format!("/dev/nvidia-caps/nvidia-cap{number}"), format!("-f {file}")));
         }
     }
@@ -97,6 +98,11 @@ pub fn device_nodes(host: &Host, minor: u32, instance: Option<(u32, u32)>) -> Re
         }
     }
     Ok(nodes.into_iter().map(|(node, _)| node).collect())
+}
+
+/// Unlike a node, it is there only as long as the compute instance is.
+pub fn capability_file(minor: u32, (gpu_instance, compute): (u32, u32)) -> String {
+    format!("{CAPABILITIES}/gpu{minor}/mig/gi{gpu_instance}/ci{compute}/access")
 }
 
 fn no_node(message: String) -> Problem {

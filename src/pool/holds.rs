@@ -262,7 +262,8 @@ impl Advance<'_> {
         };
         let (now, mut blockers) = (self.now, self.sight.blockers(&partition.devices));
         let is_old_news = ending.stopped.is_none_or(|last| now.since(last) >= UNSEEN_HOLDER);
-        if is_old_news && partition.refusals().next().is_some() {
+        // In the grace period a refusal is a reset's, which would be tried again at once without it.
+        if is_old_news && now >= ending.stop_at && partition.refusals().next().is_some() {
             ending.stopped = None;
             partition.errors.retain(|problem| problem.kind != Kind::Blocked);
         }

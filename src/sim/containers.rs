@@ -96,6 +96,15 @@ impl State {
         (0..self.gpus.len() * INSTANCES * CAPS_OF_INSTANCE).map(name)
     }
 
+    fn has_capability(&self, path: &str) -> bool {
+        self.gpus.iter().any(|(address, gpu)| {
+            let dir = format!("/proc/driver/nvidia/capabilities/gpu{}/mig", self.minor(*address));
+            let mut ids =
+                gpu.instances.iter().flat_map(|own| own.compute.iter().map(|compute| (own.id, compute.id)));
+            ids.any(|(instance, compute)| path == format!("{dir}/gi{instance}/ci{compute}/access"))
+        })
+    }
+
     /// False if it does not understand the arguments.
     pub(super) fn nvidia_modprobe(&mut self, arguments: &[&str]) -> bool {
         let made = match *arguments {
@@ -194,6 +203,7 @@ impl State {
                 || *path == "/usr/bin/nvidia-smi"
                 || self.has_compute_file(path)
                 || is_of_mps(path)
+                || self.has_capability(path)
                 || root.path(path).exists()
         };
         if let Some(path) =

@@ -87,6 +87,12 @@ fn podman_gives_a_container_its_mig_instance_and_no_other_also_after_a_reboot() 
 
     machine.reboot();
     assert_eq!(["a", "b"].map(|name| machine.nodes_of(name)), expected);
+    machine.sh("vgpuctl pause");
+    machine.unload_driver();
+    machine.sh("modprobe nvidia; test -e /run/cdi/vgpuctl.io-share_a.json");
+    assert_ne!(machine.run(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true")).status, 0);
+    machine.sh("vgpuctl resume");
+    machine.wait_for(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true"));
     machine.sh("vgpuctl share remove a");
     machine.run(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true")).exits(126);
 }

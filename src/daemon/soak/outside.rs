@@ -224,6 +224,8 @@ impl Outside {
             Deed::DestroyInstance { gpu, pick } => state.destroy_as_operator(self.gpus[gpu], pick)?,
             Deed::BreakMps => state.break_mps(),
             Deed::ReloadDriver => {
+                // An operator must stop the containers first, even those that would not keep the module loaded.
+                state.containers().next().is_none().then_some(())?;
                 state.reload_driver().ok()?;
                 self.removed = None;
             }

@@ -48,6 +48,8 @@ pub struct Parcel<'a> {
     pub pass: &'a str,
     pub nodes: &'a [String],
     pub userland: &'a Userland,
+    /// A file of the driver's that goes with its MIG instance.
+    pub capability: Option<&'a str>,
     /// Under MPS, NVML's UUID of the card.
     pub mps: Option<&'a Name>,
     /// The path of vgpuctl, if a cgroup can cap the memory.
@@ -72,6 +74,8 @@ impl Parcel<'_> {
             );
         }
         mounts.extend(userland.programs.iter().map(|path| mount(path, path, "ro")));
+        // A reload of the driver can turn MIG mode off, and the same nodes then lead to the whole GPU.
+        mounts.extend(self.capability.map(|path| mount(path, "/run/vgpuctl-mig.up", "ro")));
         if let Some(dir) = self.mps.map(mps::dir) {
             mounts.extend([
                 mount(&format!("{dir}/pipe"), PIPES, "rw"),

@@ -148,8 +148,12 @@ impl Round<'_> {
         };
         let pass = containers::pass_for(&ticket, &nodes);
         let hook = mps.as_ref().and_then(|_| cgroup::region(host, gpu)).and_then(|_| own_path());
+        let capability = instance.map(|ids| cuda::capability_file(minor, ids));
+        let capability = capability.as_deref();
         let (name, mps, hook) = (&partition.name, mps.as_ref(), hook.as_deref());
-        let spec = Parcel { name, share, ticket, pass: &pass, nodes: &nodes, userland, mps, hook }.spec();
+        let spec =
+            Parcel { name, share, ticket, pass: &pass, nodes: &nodes, userland, capability, mps, hook }
+                .spec();
         self.write(&pass, &format!("{name}\n"))?;
         self.write(&cdi::path(name), &format!("{spec:#}\n"))?;
         Ok(match (mps, hook) {

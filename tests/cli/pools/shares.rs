@@ -191,6 +191,15 @@ fn mig_shares_return_after_a_reboot_with_the_nodes_of_their_new_instances() {
 }
 
 #[test]
+fn no_container_starts_on_the_file_of_an_instance_that_a_driver_reload_has_taken() {
+    let (host, daemon, _) = lab("--interface compute --gpu h100-80gb@0000:17:00.0", "");
+    host.ok("share create a --percent 10 --memory 1GiB");
+    daemon.stop(Signal::SIGTERM);
+    host.ok("sim reload-driver");
+    host.run("sim start-container whole --device vgpuctl.io/share=a").exits(1).says("does not exist");
+}
+
+#[test]
 fn a_gpu_whose_mig_mode_cannot_be_turned_on_is_shared_under_mps() {
     let host = Host::simulated(&format!("{A100} --driver 535"));
     host.ok(&format!("sim start-process monitor --gpu {MIG_GPU}"));

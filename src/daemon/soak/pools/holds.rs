@@ -260,3 +260,14 @@ fn an_empty_gpu_that_is_in_the_right_mode_is_taken_and_one_with_a_fatal_xid_is_n
     let next = lab.ask(1, order("A100D-2-20C", 1, 9000));
     assert_eq!(gpu_of(&lab, next), lab.gpus[0]);
 }
+
+#[test]
+fn a_reset_that_an_unseen_holder_refuses_in_the_grace_period_is_not_tried_over_and_over() {
+    let mut lab = t4("");
+    let id = lab.ask(0, order("T4-16Q", 101, 60));
+    lab.pass(70);
+    lab.rig.hold_unseen(lab.device(id));
+    lab.rig.edit(|state| state.report_xid(first(), None, 95));
+    lab.pass(100);
+    assert_eq!(lab.state(id).0, Phase::Overdue);
+}

@@ -194,7 +194,8 @@ impl Lab {
     fn check_claims(&mut self) -> Verdict {
         let snapshot = self.snapshot();
         let claims = ShareResource::all(&snapshot).into_iter().flat_map(|share| share.containers);
-        for claim in claims {
+        // During a pause it does not look, and may know of a container that has ended.
+        for claim in claims.filter(|_| !snapshot.sight.report.paused) {
             let (percent, memory) = (claim.enforced.percent, claim.enforced.memory_mib);
             let truth = self.rig.sim.view(|state| {
                 let (gpu, process, own) =

@@ -42,7 +42,7 @@ MODULE_PARM_DESC(xid, "the rest of a line to log as an Xid");
 DEFINE_MUTEX(state_lock);
 static struct gpu gpus[8];
 static unsigned int clients;
-static struct proc_dir_entry *proc_root, *proc_gpus, *proc_caps;
+static struct proc_dir_entry *proc_root, *proc_gpus, *proc_caps, *proc_capabilities;
 static struct card_note notes[128];
 
 static struct gpu *gpu_on_bus(unsigned int bus)
@@ -53,16 +53,54 @@ static struct gpu *gpu_on_bus(unsigned int bus)
 	return NULL;
 }
 
-static int information_show(struct seq_file *out, void *unused)
+static int minor_of(const struct gpu *gpu)
 {
-	struct gpu *gpu = out->private;
 	int minor = 0;
 
 	for (int n = 0; n < ARRAY_SIZE(gpus) && gpus[n].pf; n++)
 		minor += gpus[n].pf->bus->number < gpu->pf->bus->number;
+	return minor;
+}
+
+static int information_show(struct seq_file *out, void *unused)
+{
+	struct gpu *gpu = out->private;
+
 	seq_printf(out, "Model: \t\t %s\nBus Location: \t %s\nDevice Minor: \t %d\n", CARD_NAME,
-		   pci_name(gpu->pf), minor);
+		   pci_name(gpu->pf), minor_of(gpu));
 	return 0;
+}
+
+static int access_show(struct seq_file *out, void *unused)
+{
+	seq_puts(out, "DeviceFileModify: 1\n");
+	return 0;
+}
+
+static struct proc_dir_entry *numbered_dir(const char *word, int number, struct proc_dir_entry *parent)
+{
+	char name[16];
+
+	snprintf(name, sizeof(name), "%s%d", word, number);
+	return proc_mkdir(name, parent);
+}
+
+/* A file for each compute instance that exists. */
+static void list_capabilities(struct gpu *gpu)
+{
+	struct proc_dir_entry *mig;
+
+	proc_remove(gpu->capabilities);
+	gpu->capabilities = numbered_dir("gpu", minor_of(gpu), proc_capabilities);
+	mig = proc_mkdir("mig", gpu->capabilities);
+	for (int id = 0; id < CARD_INSTANCES; id++) {
+		const struct card_instance *instance = &gpu->settings.instances[id];
+		struct proc_dir_entry *dir = instance->exists ? numbered_dir("gi", id, mig) : NULL;
+
+		for (int start = 0; dir && start < CARD_COMPUTE_SLICES; start++)
+			if (instance->compute[start])
+				proc_create_single("access", 0444, numbered_dir("ci", start, dir), access_show);
+	}
 }
 
 static int version_show(struct seq_file *out, void *unused)
@@ -156,6 +194,7 @@ static long exchange_state(unsigned int command, struct card_state *state)
 		if (!capable(CAP_SYS_ADMIN))
 			return -EPERM;
 		gpu->settings = state->settings;
+		list_capabilities(gpu);
 	}
 	state->branch = branch;
 	state->vgpu_host = !compute;
@@ -230,6 +269,7 @@ static void remove(struct pci_dev *function)
 	mig_mode = gpu->settings.mig_mode;
 	memset(&gpu->settings, 0, sizeof(gpu->settings));
 	gpu->settings.mig_mode = mig_mode;
+	list_capabilities(gpu);
 	gpu->bound = gpu->unbind_locked = false;
 	mutex_unlock(&state_lock);
 }
@@ -261,6 +301,7 @@ static int __init start(void)
 		goto no_vgpus;
 	proc_root = proc_mkdir("driver/nvidia", NULL);
 	proc_gpus = proc_mkdir("gpus", proc_root);
+	proc_capabilities = proc_mkdir("capabilities", proc_root);
 	proc_create_single("version", 0444, proc_root, version_show);
 	proc_caps = proc_mkdir("driver/nvidia-caps", NULL);
 	proc_create_single("mig-minors", 0444, proc_caps, mig_minors_show);

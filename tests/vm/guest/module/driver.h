@@ -9,7 +9,7 @@
 
 struct gpu {
 	struct pci_dev *pf;
-	struct proc_dir_entry *proc;
+	struct proc_dir_entry *proc, *capabilities;
 	bool bound, unbind_locked;
 	struct card_settings settings;
 	struct card_vgpu vgpus[CARD_VFS];
