@@ -23,7 +23,9 @@ fn every_example_is_valid_and_converges_on_the_host_that_it_names() {
         let ok = |verb: &str| run(host.command(verb).arg("--config").arg(&path)).exits(0);
         ok("validate --offline").prints("The config is valid");
         ok("validate").prints("The config is valid");
-        assert_eq!(ok("apply --json").json()["changed"], true, "{name}");
+        // A pool of compute GPUs needs no VFs, and nothing is cut before a share asks.
+        let has_work = !path.ends_with("shares.toml");
+        assert_eq!(ok("apply --json").json()["changed"], has_work, "{name}");
         let status = ok("status --check --json").json();
         assert!(states(&status).contains(&"converged"), "{name}: {status}");
         assert_eq!(ok("apply --json").json()["changed"], false, "{name}");
