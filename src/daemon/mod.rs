@@ -71,7 +71,8 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
     let boot_deadline = config.settings.boot_deadline();
     let (actions, queue) = std::sync::mpsc::channel();
     if matches!(events, Events::Udev) {
-        guests::follow(actions.clone()).and_then(|()| xids::follow(actions.clone())).map_err(cannot_run)?;
+        guests::follow(actions.clone()).map_err(cannot_run)?;
+        xids::follow(host.root.clone(), actions.clone()).map_err(cannot_run)?;
     }
     events.forward(host.clone(), actions.clone()).map_err(cannot_run)?;
     let (board, (is_open, opened)) = (Arc::new(Board::default()), tokio::sync::oneshot::channel::<()>());

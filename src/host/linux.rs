@@ -1,7 +1,7 @@
 //! The real side of the kernel and program seams.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -13,12 +13,10 @@ use nix::sys::signal::{Signal, killpg};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 
-use super::{Kernel, Output, Programs, Root, files};
+use super::{Kernel, KernelLog, Output, Programs, Root, files};
 
 /// A sysfs attribute is one page; a long QEMU command line is a few.
 const MAX_READ_BYTES: u64 = 256 << 10;
-/// More than the largest buffer holds. A kernel that logs without end must not keep a reader.
-const MAX_LOG_RECORDS: usize = 1 << 20;
 /// systemd's, so that a command is found alike by the daemon and by `apply`.
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -84,18 +82,7 @@ impl Kernel for Linux {
     }
 
     fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
-        let (mut log, mut record) = (files::open(&self.root.path("/dev/kmsg"))?, vec![0; 8192]);
-        for _ in 0..MAX_LOG_RECORDS {
-            match log.read(&mut record) {
-                Ok(0) => break,
-                Ok(length) => String::from_utf8_lossy(&record[..length]).lines().for_each(&mut *visit),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                // Some were overwritten meanwhile.
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
+        KernelLog::open(&self.root)?.read(SeekFrom::Start(0), visit).map(drop)
     }
 
     fn now(&self) -> Duration {

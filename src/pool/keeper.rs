@@ -256,7 +256,11 @@ impl Keeper {
     fn new_xids(&mut self, host: &Host) -> Option<Vec<Xid>> {
         let read = xid::read(host).map_err(|error| {
             let message = format!("the pools do not notice Xids, as /dev/kmsg cannot be read: {error}");
-            Problem::warning("xids-unread", message, "give the daemon CAP_SYSLOG, and no ProtectKernelLogs")
+            Problem::warning(
+                "xids-unread",
+                message,
+                "give the daemon /dev/kmsg as its standard input, as vgpuctl.service does",
+            )
         });
         self.deafness = read.as_ref().err().cloned();
         let text = String::from_utf8(files::read(&host.root.run_path(NEXT_XID), 64).ok()?).ok()?;
