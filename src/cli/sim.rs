@@ -184,6 +184,11 @@ pub enum FaultVerb {
     NoMdevctl,
     /// MPS dies, and does not start again
     NoMps,
+    /// A program that vgpuctl calls never ends
+    HungProgram {
+        #[arg(value_parser = ["systemctl", "modprobe", "nvidia-modprobe", "nvidia-smi"])]
+        name: String,
+    },
     /// End every fault
     Clear,
 }
@@ -349,6 +354,7 @@ fn inject(state: &mut State, fault: &FaultVerb) -> Result<(), Problem> {
         FaultVerb::NoMdevctl => state.mdevctl_absent = true,
         FaultVerb::NoMps => state.break_mps(),
         FaultVerb::NoNvml => state.nvml_broken = true,
+        FaultVerb::HungProgram { name } => _ = state.hung_programs.insert(name.clone()),
         FaultVerb::Clear => state.clear_faults(),
     }
     Ok(())

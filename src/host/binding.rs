@@ -66,8 +66,8 @@ fn pass_through(job: &Job<'_>) -> Result<(), Problem> {
         let modprobe = ["/usr/sbin/modprobe", "/sbin/modprobe"]
             .into_iter()
             .find(|path| host.programs.is_installed(path));
-        let said = modprobe
-            .map(|path| host.programs.run(path, &[VFIO_DRIVER]).map_or_else(|e| e.to_string(), |o| o.text));
+        let said =
+            modprobe.map(|path| host.run(path, &[VFIO_DRIVER]).map_or_else(|e| e.to_string(), |o| o.text));
         if !pci::is_loaded(host, VFIO_DRIVER) {
             let cause = format!(
                 "the module is not loaded: {}",

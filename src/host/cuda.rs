@@ -88,7 +88,7 @@ pub fn device_nodes(host: &Host, minor: u32, instance: Option<(u32, u32)>) -> Re
         }
     }
     for (node, arguments) in nodes.iter().filter(|(node, _)| !host.kernel.exists(node)) {
-        let ran = host.programs.run(MODPROBE, &arguments.split(' ').collect::<Vec<_>>());
+        let ran = host.run(MODPROBE, &arguments.split(' ').collect::<Vec<_>>());
         if !host.kernel.exists(node) {
             let said =
                 ran.map_or_else(|error| error.to_string(), |output| last_line(&output.text).to_owned());

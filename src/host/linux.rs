@@ -17,6 +17,8 @@ use super::{Kernel, KernelLog, Output, Programs, Root, files};
 
 /// A sysfs attribute is one page; a long QEMU command line is a few.
 const MAX_READ_BYTES: u64 = 256 << 10;
+/// Only the end of a program's output is kept, which is where it says why it failed.
+const MAX_OUTPUT_BYTES: u64 = 256 << 10;
 /// systemd's, so that a command is found alike by the daemon and by `apply`.
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -37,13 +39,23 @@ impl Linux {
     }
 }
 
-/// Reads all, and keeps the end, which is where a program says why it failed.
-fn end_of(mut output: impl Read) -> String {
-    let mut kept = Vec::new();
-    while output.by_ref().take(MAX_READ_BYTES).read_to_end(&mut kept).is_ok_and(|count| count > 0) {
-        kept.drain(..kept.len().saturating_sub(MAX_READ_BYTES as usize));
-    }
-    String::from_utf8_lossy(&kept).into_owned()
+/// Runs a command in a process group of its own, and kills that group at the limit. It does not wait for the
+/// kill to take effect, since a process that is stuck in the driver cannot die.
+fn run_within(mut command: Command, limit: Duration) -> io::Result<Output> {
+    // The output is no pipe, because a process that the command leaves running would keep that open.
+    let log = File::from(memfd_create(c"command", MFdFlags::MFD_CLOEXEC)?);
+    let mut child = command.process_group(0).stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?;
+    let group = Pid::from_raw(i32::try_from(child.id()).map_err(io::Error::other)?);
+    let (sender, ended) = mpsc::channel();
+    std::thread::Builder::new().stack_size(64 << 10).spawn(move || sender.send(child.wait()))?;
+    let Ok(status) = ended.recv_timeout(limit) else {
+        _ = killpg(group, Signal::SIGKILL);
+        return Err(io::ErrorKind::TimedOut.into());
+    };
+    let length = log.metadata()?.len();
+    let mut said = vec![0; usize::try_from(length.min(MAX_OUTPUT_BYTES)).unwrap_or(0)];
+    log.read_exact_at(&mut said, length.saturating_sub(MAX_OUTPUT_BYTES))?;
+    Ok(Output { success: status?.success(), text: String::from_utf8_lossy(&said).into_owned() })
 }
 
 impl Kernel for Linux {
@@ -99,19 +111,11 @@ impl Programs for Linux {
         self.root.path(path).exists()
     }
 
-    fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output> {
-        // Messages are matched on, so they must not be translated.
+    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<Output> {
         let mut command = self.command(path);
-        let mut child = command
-            .args(arguments)
-            .env("LC_ALL", "C")
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()?;
-        let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
-        let errors = std::thread::Builder::new().spawn(|| stderr.map(end_of).unwrap_or_default())?;
-        let text = stdout.map(end_of).unwrap_or_default() + &errors.join().unwrap_or_default();
-        Ok(Output { success: child.wait()?.success(), text })
+        // Messages are matched on, so they must not be translated.
+        command.args(arguments).env("LC_ALL", "C");
+        run_within(command, limit)
     }
 
     fn run_command(
@@ -125,26 +129,8 @@ impl Programs for Linux {
             SEARCH_PATH.split(':').map(|dir| format!("{dir}/{name}")).find(|path| self.is_installed(path));
         let path = if name.starts_with('/') { Some(name.clone()) } else { on_path };
         let path = path.ok_or_else(|| io::Error::other(format!("there is no {name} in {SEARCH_PATH}")))?;
-        // Not a pipe: something that it leaves running would keep that open.
-        let log = File::from(memfd_create(c"command", MFdFlags::MFD_CLOEXEC)?);
-        let mut child = self
-            .command(&path)
-            .args(arguments)
-            .envs(variables.iter().cloned())
-            .process_group(0)
-            .stdout(log.try_clone()?)
-            .stderr(log.try_clone()?)
-            .spawn()?;
-        let group = Pid::from_raw(i32::try_from(child.id()).map_err(io::Error::other)?);
-        let (sender, ended) = mpsc::channel();
-        std::thread::Builder::new().stack_size(64 << 10).spawn(move || sender.send(child.wait()))?;
-        let Ok(status) = ended.recv_timeout(limit) else {
-            _ = killpg(group, Signal::SIGKILL);
-            return Err(io::ErrorKind::TimedOut.into());
-        };
-        let length = log.metadata()?.len();
-        let mut said = vec![0; usize::try_from(length.min(MAX_READ_BYTES)).unwrap_or(0)];
-        log.read_exact_at(&mut said, length.saturating_sub(MAX_READ_BYTES))?;
-        Ok(Output { success: status?.success(), text: String::from_utf8_lossy(&said).into_owned() })
+        let mut command = self.command(&path);
+        command.args(arguments).envs(variables.iter().cloned());
+        run_within(command, limit)
     }
 }

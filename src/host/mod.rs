@@ -24,6 +24,7 @@ pub mod nvml;
 mod observe;
 pub mod owners;
 pub mod pci;
+mod programs;
 mod seams;
 mod session;
 mod sriov;
@@ -43,6 +44,7 @@ pub use kernel_log::KernelLog;
 pub use load::driver_version;
 pub use nvml::Nvml;
 pub use observe::{discover, find_gpus, glance, is_gpu_class};
+pub use programs::HungPrograms;
 pub use seams::{Kernel, Output, Programs, last_line, why_failed};
 pub use session::{Access, Link, Session};
 pub use units::{restart_stopped_units, systemctl};
@@ -60,6 +62,7 @@ pub struct Host {
     /// Calls into the driver can hang for real, so they are made in worker processes.
     pub isolated: bool,
     pub spare: Spare,
+    pub hung_programs: HungPrograms,
 }
 
 impl Host {
@@ -68,7 +71,15 @@ impl Host {
         let root = Root::new(root);
         let linux = Arc::new(linux::Linux::new(root.clone()));
         let nvml = Arc::new(nvml::Library::new(&root));
-        Self { root, kernel: linux.clone(), nvml, programs: linux, isolated: true, spare: Spare::default() }
+        Self {
+            root,
+            kernel: linux.clone(),
+            nvml,
+            programs: linux,
+            isolated: true,
+            spare: Spare::default(),
+            hung_programs: HungPrograms::default(),
+        }
     }
 
     pub fn hostname(&self) -> String {

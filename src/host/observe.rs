@@ -88,6 +88,7 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
     Ok(Gpu {
         address,
         id,
+        subsystem_id: pci::subsystem_id(host, address).ok(),
         model: listed_model.clone().filter(|_| !id.is_nvidia()),
         listed_model,
         serial: None,

@@ -28,7 +28,18 @@ pub fn number(host: &Host, path: &str) -> io::Result<u32> {
 }
 
 pub fn device_id(host: &Host, address: PciAddress) -> io::Result<DeviceId> {
-    let half = |file| u16::try_from(number(host, &path(address, file))?).map_err(io::Error::other);
+    read_id(host, address, "")
+}
+
+pub fn subsystem_id(host: &Host, address: PciAddress) -> io::Result<DeviceId> {
+    read_id(host, address, "subsystem_")
+}
+
+fn read_id(host: &Host, address: PciAddress, prefix: &str) -> io::Result<DeviceId> {
+    let half = |name: &str| {
+        let value = number(host, &path(address, &format!("{prefix}{name}")))?;
+        u16::try_from(value).map_err(io::Error::other)
+    };
     Ok(DeviceId { vendor: half("vendor")?, device: half("device")? })
 }
 

@@ -26,8 +26,9 @@ pub trait Kernel: Send + Sync {
 
 pub trait Programs: Send + Sync {
     fn is_installed(&self, path: &str) -> bool;
-    /// Runs a program by its absolute path, with no shell.
-    fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output>;
+    /// Runs a program by its absolute path, with no shell. At the limit it is killed, and the error is
+    /// `TimedOut`. Callers use [`super::Host::run`], which chooses the limit.
+    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<Output>;
     /// Runs a command from the config. At the limit it is killed, and the error is `TimedOut`.
     fn run_command(
         &self,
@@ -39,7 +40,7 @@ pub trait Programs: Send + Sync {
 
 pub struct Output {
     pub success: bool,
-    /// Standard output, then standard error.
+    /// The end of what it wrote to standard output and standard error.
     pub text: String,
 }
 

@@ -60,7 +60,8 @@ pub fn set_count(job: &Job<'_>, count: u16) -> Result<(), Problem> {
     let vf_count = || pci::vfs(host, job.gpu).map_or(0, |vfs| vfs.len());
     let run = |flag: &str| {
         job.require_no_vgpus()?;
-        let output = host.programs.run(SCRIPT, &[flag, &job.gpu.to_string()]);
+        // Killing the script would strand the GPU. This runs in a worker, which is abandoned at its deadline.
+        let output = host.programs.run(SCRIPT, &[flag, &job.gpu.to_string()], Duration::MAX);
         let remedy = "install NVIDIA's vGPU host driver, which brings it, and pciutils, which it needs";
         let output =
             output.map_err(|error| job.fail("sriov-manage-missing", format!("{SCRIPT}: {error}"), remedy))?;

@@ -24,7 +24,7 @@ pub fn systemctl(host: &Host, arguments: &[&str]) -> Result<String, String> {
     } else {
         "/bin/systemctl"
     };
-    let output = host.programs.run(path, arguments).map_err(|error| format!("{path}: {error}"))?;
+    let output = host.run(path, arguments).map_err(|error| format!("{path}: {error}"))?;
     if output.success { Ok(output.text) } else { Err(output.text.trim().to_owned()) }
 }
 

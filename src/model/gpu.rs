@@ -22,6 +22,8 @@ pub fn is_vfio_driver(name: &str) -> bool {
 pub struct Gpu {
     pub address: PciAddress,
     pub id: DeviceId,
+    /// The board's id, which tells apart cards with one chip, such as the A2 and the A16.
+    pub subsystem_id: Option<DeviceId>,
     /// What `match` goes by. For NVIDIA it is the driver's name for the card.
     pub model: Option<String>,
     /// From udev's hardware database, where an A30 is a `GA100GL [A30 PCIe]`, which `*A100*` would match.

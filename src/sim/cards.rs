@@ -16,6 +16,8 @@ pub const MODELS: [&str; 8] = ["a100-80gb", "a100-40gb", "a30", "h100-80gb", "l4
 pub struct Card {
     pub name: String,
     pub id: DeviceId,
+    #[serde(default)]
+    pub subsystem_id: Option<DeviceId>,
     pub memory_mib: u64,
     pub total_vfs: u16,
     pub vf_offset: u32,
@@ -164,13 +166,14 @@ pub fn card(model: &str, branch: Branch) -> Option<Card> {
         Card {
             name: name.to_owned(),
             id: DeviceId { vendor: DeviceId::NVIDIA, device },
+            subsystem_id: None,
             memory_mib: gigabytes * 1024,
             total_vfs,
             vf_offset: 4,
             vf_stride: 1,
             sriov: true,
-            mixes_series: branch == Branch::R580,
-            mixes_sizes: branch == Branch::R580,
+            mixes_series: branch != Branch::R535,
+            mixes_sizes: branch != Branch::R535,
             keeps_mig_mode: true,
             profiles: rows.iter().map(profile).collect(),
             types: Vec::new(),

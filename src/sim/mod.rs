@@ -32,7 +32,7 @@ pub use faults::{Effect, Fault, Operation};
 pub use snapshot::snapshot;
 pub use state::{Branch, Flavour, Process, State, Work};
 
-use crate::host::{Host, Root, Spare};
+use crate::host::{Host, HungPrograms, Root, Spare};
 use crate::model::{PciAddress, Problem};
 use faults::Stop;
 use storage::Storage;
@@ -107,6 +107,7 @@ impl Sim {
             programs: seam,
             isolated: false,
             spare: Spare::default(),
+            hung_programs: HungPrograms::default(),
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::containers::MPS_UNIT;
 use super::faults::Stop;
 use super::state::{Flavour, State, Vfs};
-use super::{Operation, Sim};
+use super::{FOREVER, Operation, Sim};
 use crate::host::{Output, Programs};
 use crate::model::PciAddress;
 
@@ -31,9 +31,14 @@ impl Programs for Sim {
         })
     }
 
-    fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output> {
+    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<Output> {
         if !self.is_installed(path) {
             return Err(nix::errno::Errno::ENOENT.into());
+        }
+        let name = path.rsplit('/').next().unwrap_or(path);
+        if self.view(|state| state.hung_programs.contains(name)) {
+            self.lock().clock += limit.min(FOREVER);
+            return Err(io::ErrorKind::TimedOut.into());
         }
         match (path, arguments) {
             (SRIOV_MANAGE, [flag @ ("-e" | "-d"), address]) => {

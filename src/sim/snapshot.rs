@@ -107,6 +107,7 @@ fn capture_card(gpu: &Gpu, catalogue: &Catalogue) -> Card {
     Card {
         name: gpu.model.clone().unwrap_or_else(|| gpu.id.to_string()),
         id: gpu.id,
+        subsystem_id: gpu.subsystem_id,
         memory_mib,
         total_vfs: gpu.total_vfs,
         vf_offset: gpu.vf_routing.0,

@@ -73,6 +73,9 @@ pub struct State {
     /// Those that `nvidia-modprobe` has made in this boot.
     #[serde(default)]
     pub(super) nodes: BTreeSet<String>,
+    /// The names of the programs that never end.
+    #[serde(default)]
+    pub hung_programs: BTreeSet<String>,
     /// The next so many runs of `sriov-manage` die, each at a later stage than the one before.
     pub stranding_runs: u32,
     pub(super) vfio_pci_loaded: bool,
@@ -216,6 +219,7 @@ impl State {
             dmem: false,
             mps_broken: false,
             nodes: BTreeSet::new(),
+            hung_programs: BTreeSet::new(),
             stranding_runs: 0,
             vfio_pci_loaded: false,
             open_groups: BTreeMap::new(),

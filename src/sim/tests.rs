@@ -24,7 +24,8 @@ fn host(model: &str, flavour: Flavour) -> (tempfile::TempDir, Sim) {
 }
 
 fn sriov_manage(sim: &Sim, flag: &str) -> String {
-    let output = sim.run("/usr/lib/nvidia/sriov-manage", &[flag, "0000:17:00.0"]).unwrap();
+    let output =
+        sim.run("/usr/lib/nvidia/sriov-manage", &[flag, "0000:17:00.0"], std::time::Duration::MAX).unwrap();
     sim.pause(Duration::from_secs(15));
     output.text
 }

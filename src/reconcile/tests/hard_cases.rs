@@ -101,7 +101,7 @@ fn a_gpu_that_was_never_selected_is_never_written_to() {
 #[test]
 fn a_gpu_selected_for_the_first_time_keeps_its_live_and_defined_identities() {
     let rig = Rig::of("a100-80gb");
-    rig.sim.run("/usr/lib/nvidia/sriov-manage", &["-e", "0000:17:00.0"]).unwrap();
+    rig.sim.run("/usr/lib/nvidia/sriov-manage", &["-e", "0000:17:00.0"], std::time::Duration::MAX).unwrap();
     rig.edit(|state| state.clear_faults());
     let live = rig.create_by_hand("0000:17:00.5", "nvidia-696", 1);
     let defined = rig.create_by_hand("0000:17:01.2", "nvidia-696", 2);

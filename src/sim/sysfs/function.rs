@@ -23,8 +23,8 @@ impl Function<'_> {
 
     fn entries(&self) -> Vec<String> {
         let always = ["class", "device", "driver_override", "numa_node", "resource", "vendor"];
-        let perhaps =
-            "driver iommu_group nvidia physfn sriov_numvfs sriov_offset sriov_stride sriov_totalvfs";
+        let perhaps = "driver iommu_group nvidia physfn sriov_numvfs sriov_offset sriov_stride sriov_totalvfs \
+             subsystem_device subsystem_vendor";
         let has_types = self.state.offers(self.gpu, self.vf) == Some(Flavour::Mdev);
         let count =
             if self.vf.is_none() && self.gpu.vfs.is_some() { self.state.card(self.gpu).total_vfs } else { 0 };
@@ -47,6 +47,10 @@ impl Function<'_> {
             [] => Some(Node::Dir(self.entries())),
             ["vendor"] => file(format!("{:#06x}", card.id.vendor)),
             ["device"] => file(format!("{:#06x}", card.id.device)),
+            ["subsystem_vendor"] => file(format!("{:#06x}", card.subsystem_id?.vendor)),
+            // A VF of a real A2 has no subsystem device of its own.
+            ["subsystem_device"] if self.vf.is_some() => card.subsystem_id.and(file("0x0000")),
+            ["subsystem_device"] => file(format!("{:#06x}", card.subsystem_id?.device)),
             ["class"] => file(if card.id.is_nvidia() { "0x030200" } else { "0x030000" }),
             // As on most boards with two sockets.
             ["numa_node"] => file(u8::from(address.parts().1 >= 0x80)),
