@@ -24,8 +24,12 @@ fn a_card_that_an_earlier_run_stranded_is_taken_back() {
     for stage in 1..=4 {
         let rig = Rig::of("a40");
         rig.edit(|state| state.stranding_runs = stage);
-        let script =
-            crate::host::Programs::run(&rig.sim, "/usr/lib/nvidia/sriov-manage", &["-e", "0000:17:00.0"]);
+        let script = crate::host::Programs::run(
+            &rig.sim,
+            "/usr/lib/nvidia/sriov-manage",
+            &["-e", "0000:17:00.0"],
+            std::time::Duration::MAX,
+        );
         assert!(!script.unwrap().success);
         rig.edit(|state| state.stranding_runs = 0);
         rig.converge(&asking("equal_vgpus = 2"));

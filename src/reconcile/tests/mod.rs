@@ -232,8 +232,13 @@ impl Rig {
     }
 
     pub fn enable_vfs_by_hand(&self) {
-        crate::host::Programs::run(&self.sim, "/usr/lib/nvidia/sriov-manage", &["-e", "0000:17:00.0"])
-            .unwrap();
+        crate::host::Programs::run(
+            &self.sim,
+            "/usr/lib/nvidia/sriov-manage",
+            &["-e", "0000:17:00.0"],
+            std::time::Duration::MAX,
+        )
+        .unwrap();
         self.edit(|state| state.pass_time(std::time::Duration::MAX));
     }
 
