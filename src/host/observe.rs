@@ -109,6 +109,9 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         available: BTreeMap::new(),
         processes: Vec::new(),
         cuda: None,
+        recovery_action: None,
+        nvlink: None,
+        persistence_mode: None,
         blind: None,
     })
 }
@@ -142,12 +145,23 @@ pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Resu
         Some(Err(error)) => Blind::Failed(error.to_string()),
         None => Blind::GaveWay,
     };
-    Ok(Gpu { catalogue: catalogue::from_sysfs(host, &before), blind: Some(blind), ..before })
+    Ok(Gpu {
+        catalogue: catalogue::from_sysfs(host, &before),
+        // A GPU that needs a reset may refuse the other calls, which is when these matter most.
+        recovery_action: gpu.recovery_action,
+        nvlink: gpu.nvlink,
+        persistence_mode: gpu.persistence_mode,
+        blind: Some(blind),
+        ..before
+    })
 }
 
 fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), NvmlError> {
     let nvml = host.nvml.open(gpu.address)?;
     let nvml: &dyn NvmlGpu = &*nvml;
+    gpu.recovery_action = nvml.recovery_action().ok();
+    gpu.nvlink = nvml.has_active_nvlink().ok();
+    gpu.persistence_mode = nvml.persistence_mode().ok();
     gpu.model = Some(nvml.name()?);
     gpu.serial = nvml.uuid().ok();
     let mode = nvml.mig_mode().or_unsupported()?;

@@ -54,6 +54,12 @@ pub struct Gpu {
     pub processes: Vec<Process>,
     /// `None` under the vGPU host driver, which runs no CUDA.
     pub cuda: Option<Cuda>,
+    /// What the driver says the GPU needs, by NVML's numbers, of which 0 is nothing. `None` if it does not say.
+    pub recovery_action: Option<u32>,
+    /// Whether any of its NVLinks is up. `None` if the driver does not say.
+    pub nvlink: Option<bool>,
+    /// Whether the driver keeps it initialised while it has no client. `None` if the driver does not say.
+    pub persistence_mode: Option<bool>,
     /// Why the modes and MIG instances could not be read, if so.
     pub blind: Option<Blind>,
 }

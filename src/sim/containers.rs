@@ -70,7 +70,12 @@ fn resolve(root: &Root, device: &str) -> Option<Value> {
 
 impl State {
     pub(super) fn driver_version(&self) -> &'static str {
-        if self.branch == Branch::R535 { "535.161.05" } else { "580.65.05" }
+        match self.branch {
+            Branch::R535 => "535.161.05",
+            Branch::R550 => "550.163.02",
+            Branch::R570 => "570.172.07",
+            Branch::R580 => "580.65.05",
+        }
     }
 
     /// Whether the compute driver's packages have this file.

@@ -25,8 +25,13 @@ pub fn snapshot(host: &Host, gpus: &[Gpu], usage: &Usage, dir: &Path) -> Result<
         false if gpus.iter().any(|gpu| is_vgpu_host(&gpu)) => Flavour::Mdev,
         false => Flavour::Compute,
     };
-    let mut state =
-        State::new(flavour, if major.is_some_and(|major| major < 570) { Branch::R535 } else { Branch::R580 });
+    let branch = match major {
+        Some(..550) => Branch::R535,
+        Some(550..570) => Branch::R550,
+        Some(570..580) => Branch::R570,
+        Some(580..) | None => Branch::R580,
+    };
+    let mut state = State::new(flavour, branch);
     state.hostname = host.hostname();
     for gpu in gpus {
         capture_gpu(&mut state, gpu)?;
@@ -196,6 +201,9 @@ fn capture_gpu(state: &mut State, gpu: &Gpu) -> Result<(), Problem> {
     state.vfio_pci_loaded |= gpu.is_passed_through();
     let Some(own) = state.gpus.get_mut(&gpu.address) else { return Ok(()) };
     own.serial = gpu.serial.clone().unwrap_or_else(|| own.serial.clone());
+    own.recovery_action = gpu.recovery_action.unwrap_or(0);
+    own.nvlink = gpu.nvlink == Some(true);
+    own.persistence_mode = gpu.persistence_mode == Some(true);
     own.driver_override = gpu.driver.clone().filter(|_| gpu.is_passed_through());
     if gpu.id.is_nvidia() || gpu.is_passed_through() {
         own.driver.clone_from(&gpu.driver);

@@ -27,12 +27,21 @@ pub enum Flavour {
     Compute,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+/// The driver's release branch. They are ordered by age.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Branch {
     /// vGPU 16: one type on a GPU, and no word on which MIG instance an idle vGPU has
     #[serde(rename = "535")]
     #[value(name = "535")]
     R535,
+    /// vGPU 17: mixed sizes, but a vGPU gets its slot only when its guest starts
+    #[serde(rename = "550")]
+    #[value(name = "550")]
+    R550,
+    /// vGPU 18: a vGPU gets its slot when it is made
+    #[serde(rename = "570")]
+    #[value(name = "570")]
+    R570,
     /// vGPU 19
     #[serde(rename = "580")]
     #[value(name = "580")]
@@ -108,6 +117,15 @@ pub struct Gpu {
     pub vgpus: Vec<Vgpu>,
     /// What it got stuck in.
     pub hung: Option<Operation>,
+    /// What the driver says it needs, by NVML's numbers, of which 0 is nothing.
+    #[serde(default)]
+    pub recovery_action: u32,
+    /// It has an NVLink that is up.
+    #[serde(default)]
+    pub nvlink: bool,
+    /// The driver keeps it initialised while it has no client.
+    #[serde(default)]
+    pub persistence_mode: bool,
 }
 
 impl Gpu {
@@ -274,6 +292,9 @@ impl State {
             scheduler: (1, None),
             vgpus: Vec::new(),
             hung: None,
+            recovery_action: 0,
+            nvlink: false,
+            persistence_mode: false,
         };
         self.cards.insert(key.to_owned(), card);
         self.gpus.insert(address, gpu);

@@ -35,6 +35,7 @@ fn every_raw_call_is_made_and_none_is_made_wrongly() {
     let called = FFI.split("call!(").skip(1).filter_map(|rest| rest.split([',', '(']).nth(1)).map(str::trim);
     let called: BTreeSet<&str> = called.collect();
     assert!(called.contains("nvmlDeviceGetName"), "{called:?}");
+    assert!(answered.contains("nvmlInitWithFlags"), "{answered:?}");
     assert_eq!(called.difference(&answered).collect::<Vec<_>>(), Vec::<&&str>::new());
 }
 

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
+use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::error::NvmlError as WrapperError;
 use nvml_wrapper_sys::bindings as sys;
 
@@ -17,6 +18,8 @@ use crate::model::{Engines, PciAddress, Span};
 const FILE_NAME: &str = "libnvidia-ml.so.1";
 /// More entries than any of NVML's lists has, so that one call does and no count can grow between two.
 const ROOM: u32 = 1024;
+/// The bindings still have 18, which is too few for the latest cards.
+const MAX_NVLINKS: u32 = 36;
 
 /// Calls an NVML function. Every pointer given must be valid for as much as `nvml.h` says is written.
 macro_rules! call {
@@ -44,6 +47,7 @@ trait Plain: Copy {
 }
 impl Plain for u32 {}
 impl Plain for u64 {}
+impl Plain for sys::nvmlFieldValue_t {}
 impl Plain for sys::nvmlMemory_t {}
 impl Plain for sys::nvmlProcessInfo_t {}
 impl Plain for sys::nvmlProcessUtilizationSample_t {}
@@ -109,24 +113,35 @@ impl Library {
         let is_real = root.dir() == Path::new("/");
         Self { path: if is_real { FILE_NAME.into() } else { root.path("/usr/lib").join(FILE_NAME) } }
     }
-}
 
-impl Nvml for Library {
-    fn open(&self, gpu: PciAddress) -> Answer<Box<dyn NvmlGpu>> {
-        let nvml =
-            nvml_wrapper::Nvml::builder().lib_path(self.path.as_os_str()).init().map_err(
-                |error| match error {
-                    WrapperError::LibloadingError(cause) => NvmlError::Library(cause.to_string()),
-                    WrapperError::FailedToLoadSymbol(cause) => NvmlError::Library(cause),
-                    other => NvmlError::Call("nvmlInit_v2", Code(other.into())),
-                },
-            )?;
+    fn open_with(&self, flags: InitFlags, gpu: PciAddress) -> Answer<Session> {
+        let initialised = nvml_wrapper::Nvml::builder().lib_path(self.path.as_os_str()).flags(flags).init();
+        let nvml = initialised.map_err(|error| match error {
+            WrapperError::LibloadingError(cause) => NvmlError::Library(cause.to_string()),
+            WrapperError::FailedToLoadSymbol(cause) => NvmlError::Library(cause),
+            other => NvmlError::Call("nvmlInit", Code(other.into())),
+        })?;
         let mut session = Session { nvml, device: null_mut() };
         let (domain, bus, slot, function) = gpu.parts();
         let bus_id =
             CString::new(format!("{domain:08X}:{bus:02X}:{slot:02X}.{function}")).unwrap_or_default();
         call!(session, nvmlDeviceGetHandleByPciBusId_v2(bus_id.as_ptr(), &raw mut session.device))?;
-        Ok(Box::new(session))
+        Ok(session)
+    }
+}
+
+impl Nvml for Library {
+    /// Without `NO_ATTACH` the library may initialise every GPU of the host, at seconds for each. NVIDIA does not
+    /// promise a handle under that flag, so a library that gives none is asked again without it.
+    fn open(&self, gpu: PciAddress) -> Answer<Box<dyn NvmlGpu>> {
+        let final_codes = [Code::NO_PERMISSION, Code::DRIVER_NOT_LOADED, Code::GPU_IS_LOST, Code::TIMEOUT];
+        let session = match self.open_with(InitFlags::NO_ATTACH, gpu) {
+            Err(error) if !final_codes.iter().any(|code| error.is(*code)) => {
+                self.open_with(InitFlags::empty(), gpu)
+            }
+            opened => opened,
+        };
+        Ok(Box::new(session?))
     }
 }
 
@@ -178,6 +193,34 @@ impl NvmlGpu for Session {
         let (mut major, mut minor) = (0, 0);
         call!(self, nvmlDeviceGetCudaComputeCapability(self.device, &raw mut major, &raw mut minor))?;
         Ok(major.unsigned_abs())
+    }
+
+    fn persistence_mode(&self) -> Answer<bool> {
+        out(|mode| call!(self, nvmlDeviceGetPersistenceMode(self.device, mode))).map(|mode| mode != 0)
+    }
+
+    fn recovery_action(&self) -> Answer<u32> {
+        let mut field = sys::nvmlFieldValue_t {
+            fieldId: sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+            ..Plain::zero()
+        };
+        call!(self, nvmlDeviceGetFieldValues(self.device, 1, &raw mut field))?;
+        status("nvmlDeviceGetFieldValues", field.nvmlReturn)?;
+        // SAFETY: every member of the union is a plain number, and all of it was zeroed before the call. The
+        // members overlap from their low bytes, so a small value reads the same whichever integer was written.
+        Ok(unsafe { field.value.uiVal })
+    }
+
+    fn has_active_nvlink(&self) -> Answer<bool> {
+        for link in 0..MAX_NVLINKS {
+            match out(|state| call!(self, nvmlDeviceGetNvLinkState(self.device, link, state))) {
+                Ok(0) => {}
+                Ok(_) => return Ok(true),
+                Err(error) if error.is(Code::NOT_SUPPORTED) || error.is(Code::INVALID_ARGUMENT) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(false)
     }
 
     fn compute_processes(&self) -> Answer<Vec<Client>> {

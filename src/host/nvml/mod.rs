@@ -27,6 +27,13 @@ pub trait NvmlGpu {
     fn vgpu_capability(&self, capability: Capability) -> Answer<bool>;
     /// The major number.
     fn compute_capability(&self) -> Answer<u32>;
+    /// Whether the driver keeps the GPU initialised while it has no client.
+    fn persistence_mode(&self) -> Answer<bool>;
+    /// What the driver says the GPU needs: 0 nothing, 1 a reset, 2 a reboot of the host, 3 an end to peer traffic,
+    /// 4 to be drained and reset. Later drivers have more values, and those before 565 answer NOT_SUPPORTED.
+    fn recovery_action(&self) -> Answer<u32>;
+    /// Whether any NVLink of the GPU is up. A card that has none gives `false`.
+    fn has_active_nvlink(&self) -> Answer<bool>;
     fn compute_processes(&self) -> Answer<Vec<Client>>;
     /// The clients of MPS, which the list above may or may not have too.
     fn mps_processes(&self) -> Answer<Vec<Client>>;

@@ -48,7 +48,7 @@ impl NvmlGpu for Session {
         self.ask_vgpu_host("nvmlDeviceGetVgpuCapabilities", |state, _, card| match capability {
             Capability::MixedSeries => Ok(card.mixes_series),
             Capability::MixedSizes => Ok(card.mixes_sizes),
-            Capability::MigTimeSlicing if state.branch == Branch::R535 => Err(Code::INVALID_ARGUMENT),
+            Capability::MigTimeSlicing if state.branch < Branch::R580 => Err(Code::INVALID_ARGUMENT),
             Capability::MigTimeSlicing => Ok(card.types.iter().any(|kind| kind.per_instance > 1)),
         })
     }
@@ -59,6 +59,20 @@ impl NvmlGpu for Session {
         self.ask("nvmlDeviceGetCudaComputeCapability", |_, _, card| {
             Ok(firsts.into_iter().find(|(first, _)| card.id.device >= *first).map_or(6, |(_, major)| major))
         })
+    }
+
+    fn persistence_mode(&self) -> Answer<bool> {
+        self.ask("nvmlDeviceGetPersistenceMode", |_, gpu, _| Ok(gpu.persistence_mode))
+    }
+
+    fn recovery_action(&self) -> Answer<u32> {
+        self.ask("nvmlDeviceGetFieldValues", |state, gpu, _| {
+            require(state.branch >= Branch::R570, Code::NOT_SUPPORTED).map(|()| gpu.recovery_action)
+        })
+    }
+
+    fn has_active_nvlink(&self) -> Answer<bool> {
+        self.ask("nvmlDeviceGetNvLinkState", |_, gpu, _| Ok(gpu.nvlink))
     }
 
     fn compute_processes(&self) -> Answer<Vec<Client>> {
@@ -251,7 +265,7 @@ impl NvmlGpu for Session {
 
     fn gpu_instance_profile(&self, index: u32) -> Answer<InstanceProfile> {
         self.ask("nvmlDeviceGetGpuInstanceProfileInfo", |state, gpu, card| {
-            require(gpu.mig_mode || state.branch == Branch::R580, Code::NOT_SUPPORTED)?;
+            require(gpu.mig_mode || state.branch >= Branch::R550, Code::NOT_SUPPORTED)?;
             let unknown = if index < 10 { Code::NOT_SUPPORTED } else { Code::INVALID_ARGUMENT };
             let profile = card.profiles.iter().find(|profile| profile.index == index).ok_or(unknown)?;
             Ok(InstanceProfile {

@@ -184,7 +184,7 @@ impl Function<'_> {
     fn vgpu_file(&self, vgpu: Option<&Vgpu>, name: &str) -> Option<Node> {
         // Vendor VFIO has these two from its first release on.
         let tells_binding =
-            self.state.branch == Branch::R580 || self.state.offers(self.gpu, self.vf) == Some(Flavour::Vfio);
+            self.state.branch >= Branch::R570 || self.state.offers(self.gpu, self.vf) == Some(Flavour::Vfio);
         let text = match name {
             "vgpu_params" => Some(vgpu.map(|vgpu| vgpu.params.replace(',', ", ")).unwrap_or_default()),
             "gpu_instance_id" if tells_binding => {

@@ -81,6 +81,7 @@ struct card_vgpu {
 struct card_state {
 	__u32 bus, branch, vgpu_host, clients, vfs, total_vfs;
 	__u32 cuda_pid, cuda_instance, cuda_mps;
+	__u32 recovery_action, nvlink;
 	struct card_settings settings;
 	struct card_vgpu vgpus[CARD_VFS];
 };

@@ -29,6 +29,14 @@ static bool cuda_mps;
 module_param(cuda_mps, bool, 0644);
 MODULE_PARM_DESC(cuda_mps, "it is a client of MPS");
 
+static unsigned int recovery_action;
+module_param(recovery_action, uint, 0644);
+MODULE_PARM_DESC(recovery_action, "what every GPU needs, by NVML's numbers");
+
+static bool nvlink;
+module_param(nvlink, bool, 0644);
+MODULE_PARM_DESC(nvlink, "every GPU has an NVLink that is up");
+
 static int log_xid(const char *text, const struct kernel_param *unused)
 {
 	pr_warn("NVRM: Xid %s", text);
@@ -204,6 +212,8 @@ static long exchange_state(unsigned int command, struct card_state *state)
 	state->cuda_pid = cuda_pid;
 	state->cuda_instance = cuda_instance;
 	state->cuda_mps = cuda_mps;
+	state->recovery_action = recovery_action;
+	state->nvlink = nvlink;
 	state->settings = gpu->settings;
 	memcpy(state->vgpus, gpu->vgpus, sizeof(state->vgpus));
 	return 0;

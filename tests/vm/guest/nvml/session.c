@@ -22,7 +22,7 @@ void note(const char *what, const char *function, const char *detail)
 		close(channel);
 }
 
-nvmlReturn_t nvmlInit_v2(void)
+static nvmlReturn_t initialise(void)
 {
 	struct timespec now;
 
@@ -36,6 +36,18 @@ nvmlReturn_t nvmlInit_v2(void)
 	}
 	depth++;
 	return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlInit_v2(void)
+{
+	return initialise();
+}
+
+nvmlReturn_t nvmlInitWithFlags(unsigned int flags)
+{
+	DEMAND(flags == NVML_INIT_FLAG_NO_ATTACH, INVALID_ARGUMENT);
+	TRY(initialise());
+	return DONE;
 }
 
 nvmlReturn_t nvmlShutdown(void)
