@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::config::Config;
-use crate::model::{Domain, Gpu, Guest, LiveInstance, LiveVgpu, Record, Usage, VfioNodes};
+use crate::model::{Claim, Claims, Gpu, Guest, LiveInstance, LiveVgpu, Origin, Record, Usage, VfioNodes};
 use crate::plan::{self, Goal, Situation};
 use crate::pool::schedule::schedule;
 use crate::pool::{Ask, Book, Owner, Sight, Stock, Time, User, requests, room};
@@ -40,11 +40,11 @@ impl PaperGpu {
     /// A guest claims each vGPU whose bit is set.
     pub fn with_guests(mut self, bits: u64) -> Self {
         let taken = self.gpu.vgpus.iter().zip(0..u64::BITS).filter(|(_, bit)| bits >> bit & 1 == 1);
-        let domain = |(live, bit): (&LiveVgpu, u32)| Domain {
-            guest: Guest { name: format!("guest-{bit}"), uuid: None, running: false },
-            devices: vec![live.device_ref()],
+        let claim = |(live, bit): (&LiveVgpu, u32)| {
+            let guest = Guest { name: format!("guest-{bit}"), uuid: None, running: false };
+            Claim::new(guest, Origin::Definition, vec![live.device_ref()])
         };
-        self.usage.domains = taken.map(domain).collect();
+        self.usage.claims = Claims::new(taken.map(claim).collect()).into();
         self
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::claims::ClaimsVerb;
 use super::job::JobVerb;
 use super::pool::{PartitionVerb, PoolVerb, RequestVerb, ShareVerb, TemplateVerb};
 use super::sim::SimVerb;
@@ -146,6 +147,11 @@ pub enum Verb {
         /// The mdev, its VF, or a GPU that is passed through
         #[arg(value_name = "UUID|ADDRESS")]
         device: DeviceRef,
+    },
+    /// Show which guests name which devices, and where
+    Claims {
+        #[command(subcommand)]
+        verb: ClaimsVerb,
     },
     /// Withdraw a VF or a GPU from the inventory and Nova's config; its guests stay
     Cordon {

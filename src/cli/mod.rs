@@ -3,6 +3,7 @@
 mod adopt;
 mod args;
 mod change;
+mod claims;
 mod cordon;
 mod doctor;
 mod generate;
@@ -146,6 +147,7 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Inventory { planned, nova } => Ok(nova::inventory(&context, nova, planned)),
         Verb::Nova { verb, nova } => Ok(nova::run(&context, verb, nova)),
         Verb::Hostdev { device } => hostdev::hostdev(&context, device),
+        Verb::Claims { verb } => claims::run(&context, verb),
         Verb::Cordon { address } => cordon::cordon(&context, address, true),
         Verb::Uncordon { address } => cordon::cordon(&context, address, false),
         Verb::Job { verb } => Ok(job::run(&context, verb)),

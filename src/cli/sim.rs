@@ -11,7 +11,9 @@ use super::output::{Answer, plain, say};
 use crate::host::{Kernel, Root};
 use crate::model::{DeviceRef, Kind, PciAddress, Problem, listed, plural};
 use crate::reconcile::Request;
-use crate::sim::{self, Branch, Effect, Fault, Flavour, MODELS, Operation, Process, Sim, State, Work};
+use crate::sim::{
+    self, Branch, Effect, Fault, Flavour, MODELS, NamedIn, Operation, Process, Sim, State, Work,
+};
 
 const REFERENCE_HOST: [&str; 2] = ["a100-80gb@0000:17:00.0", "a100-80gb@0000:65:00.0"];
 
@@ -41,7 +43,12 @@ pub enum SimVerb {
         /// Its device: an mdev, a VF, or a GPU that is passed through; may be repeated
         #[arg(long = "vgpu", value_name = "UUID|ADDRESS")]
         devices: Vec<DeviceRef>,
+        /// Where it names them [default: hostdev]
+        #[arg(long, value_name = "PLACE")]
+        named_in: Option<NamedIn>,
     },
+    /// Take a libvirt snapshot of a guest, which stays when the guest is deleted
+    SnapshotGuest { name: String },
     /// Have a running guest load its driver, and work on each of its vGPUs
     LoadGuest {
         name: String,
@@ -189,6 +196,8 @@ pub enum FaultVerb {
         #[arg(value_parser = ["systemctl", "modprobe", "nvidia-modprobe", "nvidia-smi"])]
         name: String,
     },
+    /// The file systems with the guests' definitions are not mounted yet
+    LateMount,
     /// End every fault
     Clear,
 }
@@ -235,7 +244,10 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
             );
             return Ok(Answer::new(json!({}), text, Vec::new()));
         }
-        SimVerb::StartGuest { name, devices } => change(&|state| state.start_guest(&root, name, devices))?,
+        SimVerb::StartGuest { name, devices, named_in } => {
+            change(&|state| state.start_guest_named_in(&root, name, devices, *named_in))?
+        }
+        SimVerb::SnapshotGuest { name } => change(&|state| state.snapshot_guest(&root, name))?,
         &SimVerb::LoadGuest { ref name, percent, framebuffer_mib, unlicensed } => {
             change(&|state| state.load_guest(name, Work { percent, framebuffer_mib, licensed: !unlicensed }))?
         }
@@ -261,7 +273,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
         SimVerb::Refit { address, model, move_to } => {
             Sim::open(dir)?.refit(*address, model.as_deref(), *move_to)?
         }
-        SimVerb::Fault { fault } => change(&|state| inject(state, fault))?,
+        SimVerb::Fault { fault } => change(&|state| inject(state, &root, fault))?,
         SimVerb::Read { path } => {
             let sim = Sim::open(dir)?;
             let listing = || sim.list(path).map(|names| names.into_iter().map(|name| name + "\n").collect());
@@ -322,7 +334,7 @@ fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> 
     })
 }
 
-fn inject(state: &mut State, fault: &FaultVerb) -> Result<(), Problem> {
+fn inject(state: &mut State, root: &Root, fault: &FaultVerb) -> Result<(), Problem> {
     let mut add = |effect: Effect, Trigger { operation, gpu, after, times }: &Trigger| {
         if let Some(address) = gpu.filter(|address| !state.gpus.contains_key(address)) {
             return Err(no_gpu(address));
@@ -355,7 +367,11 @@ fn inject(state: &mut State, fault: &FaultVerb) -> Result<(), Problem> {
         FaultVerb::NoMps => state.break_mps(),
         FaultVerb::NoNvml => state.nvml_broken = true,
         FaultVerb::HungProgram { name } => _ = state.hung_programs.insert(name.clone()),
-        FaultVerb::Clear => state.clear_faults(),
+        FaultVerb::LateMount => state.unmount_guests(root)?,
+        FaultVerb::Clear => {
+            state.clear_faults();
+            state.mount_guests(root)?;
+        }
     }
     Ok(())
 }
@@ -364,8 +380,15 @@ pub fn snapshot(context: &Context, dir: &Path) -> Result<Answer, Problem> {
     let (_, report) = context.look(&Request::default());
     let gpus: Vec<_> = report.gpus.iter().filter_map(|found| found.gpu.clone()).collect();
     let mut problems = sim::snapshot(&context.host, &gpus, &report.usage, dir)?;
-    let gaps =
-        ["gpu-hung", "nvml-unavailable", "needs-root", "driver-busy", "domains-unreadable", "read-failed"];
+    let gaps = [
+        "gpu-hung",
+        "nvml-unavailable",
+        "needs-root",
+        "driver-busy",
+        "domains-unreadable",
+        "claim-source-missing",
+        "read-failed",
+    ];
     problems.extend(
         report
             .all_problems()

@@ -3,7 +3,7 @@
 use super::Verdict::{Failed, Warning};
 use super::{Finding, Patient};
 use crate::host::{definitions, find_process, gpu_clients, owners};
-use crate::model::{Interface, Problem, Process, listed};
+use crate::model::{Interface, Problem, Process, UnknownClaims, listed};
 use crate::reconcile::State;
 
 pub fn blockers(patient: &Patient<'_>) -> Finding {
@@ -102,13 +102,16 @@ pub fn guests(patient: &Patient<'_>) -> Finding {
     let lacking: Vec<_> =
         patient.problems(&["guest-device-missing", "interface-changed"]).filter(is_of_guest).collect();
     let usage = &patient.report.usage;
-    match (lacking.first(), usage.unreadable.first()) {
+    match (lacking.first(), usage.claims.unknown.first()) {
         (Some(first), _) => Finding::new(
             Failed,
             lacking.iter().map(|problem| problem.message.clone()).collect(),
             &first.remedy,
         ),
-        (None, Some(path)) => Finding::skipped(&format!("domains cannot be read: {path}")),
+        (None, Some(missing @ UnknownClaims::Missing(_))) => {
+            Finding::new(Warning, vec![missing.to_string()], &missing.remedy())
+        }
+        (None, Some(unreadable)) => Finding::skipped(&unreadable.to_string()),
         (None, None) => Finding::ok("every vGPU that a domain names exists"),
     }
 }

@@ -11,7 +11,7 @@ use crate::config::{Config, NovaRelease, NovaSettings};
 use crate::host::{self, definitions};
 use crate::import::{Document, Draft, Tool, from_ansible, from_host, from_nvidia_tool};
 use crate::mdevctl::{self, Mdevctl};
-use crate::model::{Gpu, Problem, Usage};
+use crate::model::{Gpu, Problem};
 use crate::nova::{self, Offer, Sources, View};
 use crate::plan::certain_ties;
 use crate::reconcile::Report;
@@ -95,13 +95,13 @@ pub fn imports(input: &[u8]) -> bool {
 /// A vGPU that the domain names outlasts a config that asks for none.
 pub fn domain_xml(input: &[u8]) -> bool {
     const PATH: &str = "/etc/libvirt/qemu/input.xml";
-    let (scratch, mut usage) = (Scratch::new(), Usage::default());
+    let scratch = Scratch::new();
     scratch.put(PATH, input);
-    host::read_domains(&scratch.0, &Default::default(), &mut usage);
-    assert!(usage.domains.len() + usage.unreadable.len() <= 1);
-    let is_read = usage.unreadable.is_empty();
+    let usage = crate::reconcile::claims(&host::Host::linux(scratch.0.dir()), &Config::default());
+    assert!(usage.claims.all().len() + usage.claims.unknown.len() <= 1);
+    let is_read = usage.claims.unknown.is_empty();
     // To the rest of the program, one file that cannot be read is much like another.
-    if usage.domains.is_empty() && (is_read || !input.len().is_multiple_of(64)) {
+    if usage.claims.all().is_empty() && (is_read || !input.len().is_multiple_of(64)) {
         return is_read;
     }
     let lab = Lab::at(if has(input, "mdev") { Site::NoVfs } else { Site::Vfio });

@@ -8,7 +8,7 @@ use std::io;
 use std::path::PathBuf;
 
 use super::{Host, Root, cgroup, files, holders};
-use crate::model::{Container, PciAddress, Ticket, derived_uuid};
+use crate::model::{Container, PciAddress, Ticket, Usage, derived_uuid};
 
 /// It is there from a boot's first share on.
 pub const PASSES: &str = "/run/vgpuctl/shares.v1";
@@ -47,12 +47,28 @@ fn id_in(cgroup: &str) -> Option<String> {
     words.rfind(|word| word.len() == 64).and_then(|id| id.get(..12)).map(str::to_owned)
 }
 
-pub fn scan(host: &Host) -> Vec<Container> {
-    if !host.root.path(PASSES).exists() {
-        return Vec::new();
+/// Replaces what `usage` says about containers.
+pub fn scan_into(host: &Host, usage: &mut Usage) {
+    let Scan { containers, error } = scan(host);
+    usage.containers = containers;
+    usage.container_scan_error = error;
+}
+
+#[derive(Default)]
+pub struct Scan {
+    pub containers: Vec<Container>,
+    /// This says why some containers may have been missed.
+    pub error: Option<String>,
+}
+
+pub fn scan(host: &Host) -> Scan {
+    if host.root.path(PASSES).try_exists().is_ok_and(|exists| !exists) {
+        return Scan::default();
     }
     let mut pids = holders::pids(host).unwrap_or_default();
     pids.sort_unstable();
+    // With `hidepid`, other users' processes are not even listed, and init is one of them.
+    let mut error = (!pids.contains(&1)).then(|| "not every process in /proc can be listed".to_owned());
     let mut namespaces: BTreeMap<String, (Vec<Ticket>, Vec<u32>)> = BTreeMap::new();
     for pid in pids {
         // Only root may ask which it is.
@@ -60,8 +76,15 @@ pub fn scan(host: &Host) -> Vec<Container> {
         let namespace = namespace.ok().or_else(|| cgroup::of(host, pid)).unwrap_or_else(|| pid.to_string());
         if let Some((_, members)) = namespaces.get_mut(&namespace) {
             members.push(pid);
-        } else if let Ok(mountinfo) = host.kernel.read(&format!("/proc/{pid}/mountinfo")) {
-            namespaces.insert(namespace, (tickets(&mountinfo), vec![pid]));
+            continue;
+        }
+        let path = format!("/proc/{pid}/mountinfo");
+        let mut mounted = Vec::new();
+        match host.kernel.read_lines(&path, &mut |line| mounted.extend(tickets(line))) {
+            Ok(()) => _ = namespaces.insert(namespace, (mounted, vec![pid])),
+            // A process that has ended but is not yet reaped answers EINVAL.
+            Err(cause) if holders::is_gone(&cause) || cause.kind() == io::ErrorKind::InvalidInput => {}
+            Err(cause) => error = Some(format!("{path} cannot be read: {cause}")),
         }
     }
     let mut found: Vec<Container> = Vec::new();
@@ -80,7 +103,7 @@ pub fn scan(host: &Host) -> Vec<Container> {
         found.push(Container { ticket, id, pids: pids.clone(), memory_cap_bytes });
     }
     found.sort_by_key(|container| container.pids[0]);
-    found
+    Scan { containers: found, error }
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 #[derive(Clone, Copy, Debug)]
@@ -46,11 +46,11 @@ pub fn make_dir(dir: &Path) -> io::Result<()> {
     fs::set_permissions(dir, Permissions::from_mode(0o755))
 }
 
-/// Anyone can read it, whatever the umask.
-pub fn write(path: &Path, bytes: &[u8]) -> io::Result<File> {
+/// The file gets this mode, whatever the umask.
+pub fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
     announce(Call::Write(path, bytes))?;
-    let mut file = File::create(path)?;
-    file.set_permissions(Permissions::from_mode(0o644))?;
+    let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(path)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
     file.write_all(bytes).map(|()| file)
 }
 

@@ -96,16 +96,28 @@ pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
 /// The new content is first written in `staging`, which must be on the same file system. The name it
 /// has there is always the same, so what a killed run leaves is cleared by the next.
 pub fn replace_from(staging: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let temporary = staging.join(format!(".{}.new", path.file_name().unwrap_or_default().display()));
-    replace_through(&temporary, path, bytes)
+    replace_through(&temporary_for(staging, path), path, bytes)
+}
+
+/// Replaces a file that only its owner may read.
+pub fn replace_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace_with_mode(&temporary_for(path.parent().unwrap_or(path), path), path, bytes, 0o600)
+}
+
+fn temporary_for(staging: &Path, path: &Path) -> PathBuf {
+    staging.join(format!(".{}.new", path.file_name().unwrap_or_default().display()))
 }
 
 /// Nothing else may be writing to `temporary`.
 pub fn replace_through(temporary: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace_with_mode(temporary, path, bytes, 0o644)
+}
+
+fn replace_with_mode(temporary: &Path, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     let dir = path.parent().unwrap_or(path);
     make_dir(dir)?;
     let write = || {
-        let file = disk::write(temporary, bytes)?;
+        let file = disk::write(temporary, bytes, mode)?;
         disk::sync(&file, temporary)?;
         disk::rename(temporary, path)
     };

@@ -26,11 +26,13 @@ fn kernel_threads(host: &Host) -> BTreeSet<u32> {
     children.iter().flat_map(|pids| pids.split_whitespace()).filter_map(|pid| pid.parse().ok()).collect()
 }
 
+/// Whether reading a file in `/proc` failed only because its process has just ended.
+pub(super) fn is_gone(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(nix::libc::ESRCH)
+}
+
 /// Empty for a process that has just ended.
 fn open_files(host: &Host, pid: u32) -> io::Result<Vec<String>> {
-    let is_gone = |error: &io::Error| {
-        error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(nix::libc::ESRCH)
-    };
     let descriptors = host
         .kernel
         .list(&format!("/proc/{pid}/fd"))
@@ -82,7 +84,7 @@ fn guest_name(command_line: &str) -> Option<String> {
 pub fn scan_holders(host: &Host, usage: &mut Usage) {
     usage.holders.clear();
     usage.hidden_holders.clear();
-    usage.containers = super::containers::scan(host);
+    super::containers::scan_into(host, usage);
     let all = pids(host);
     // With `hidepid`, other users' processes are not even listed, and init is one of them.
     usage.scan_incomplete = !all.as_ref().is_ok_and(|pids| pids.contains(&1));

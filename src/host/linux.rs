@@ -1,7 +1,7 @@
 //! The real side of the kernel and program seams.
 
 use std::fs::{self, File};
-use std::io::{self, Read, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Read, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -17,6 +17,8 @@ use super::{Kernel, KernelLog, Output, Programs, Root, files};
 
 /// A sysfs attribute is one page; a long QEMU command line is a few.
 const MAX_READ_BYTES: u64 = 256 << 10;
+/// A mount namespace has at most 100,000 mounts by default.
+const MAX_TABLE_BYTES: u64 = 64 << 20;
 /// Only the end of a program's output is kept, which is where it says why it failed.
 const MAX_OUTPUT_BYTES: u64 = 256 << 10;
 /// systemd's, so that a command is found alike by the daemon and by `apply`.
@@ -61,8 +63,24 @@ fn run_within(mut command: Command, limit: Duration) -> io::Result<Output> {
 impl Kernel for Linux {
     fn read(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::with_capacity(4096);
-        files::open(&self.root.path(path))?.take(MAX_READ_BYTES).read_to_end(&mut bytes)?;
+        files::open(&self.root.path(path))?.take(MAX_READ_BYTES + 1).read_to_end(&mut bytes)?;
+        if bytes.len() as u64 > MAX_READ_BYTES {
+            return Err(io::Error::other(format!("it is larger than {MAX_READ_BYTES} bytes")));
+        }
         Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn read_lines(&self, path: &str, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
+        let mut file = BufReader::new(files::open(&self.root.path(path))?.take(MAX_TABLE_BYTES + 1));
+        let mut line = Vec::new();
+        while file.read_until(b'\n', &mut line)? > 0 {
+            visit(String::from_utf8_lossy(&line).trim_end_matches('\n'));
+            line.clear();
+        }
+        if file.get_ref().limit() == 0 {
+            return Err(io::Error::other(format!("it is larger than {MAX_TABLE_BYTES} bytes")));
+        }
+        Ok(())
     }
 
     fn write(&self, path: &str, text: &str) -> io::Result<()> {

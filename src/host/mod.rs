@@ -6,11 +6,11 @@
 mod binding;
 mod catalogue;
 pub mod cgroup;
+pub mod claims;
 pub mod containers;
 pub mod cuda;
 pub mod definitions;
 pub mod disk;
-mod domains;
 pub mod files;
 mod holders;
 mod job;
@@ -37,7 +37,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use domains::{hostdev_xml, read_domains};
+pub use claims::hostdev_xml;
 pub use files::Root;
 pub use holders::{arguments_of, find_process, gpu_clients, has_only_groups_open, scan_holders};
 pub use kernel_log::KernelLog;

@@ -5,7 +5,13 @@ use std::time::{Duration, SystemTime};
 
 /// `/sys`, `/proc` and `/dev`, by their absolute paths, and the clock that waits are measured on.
 pub trait Kernel: Send + Sync {
+    /// Reads a small file. One that is too large is an error, and is never cut short.
     fn read(&self, path: &str) -> io::Result<String>;
+    /// Shows `visit` each line of a file that may be of any length, such as a mount table.
+    fn read_lines(&self, path: &str, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
+        self.read(path)?.lines().for_each(visit);
+        Ok(())
+    }
     /// One `write` call on a file that already exists.
     fn write(&self, path: &str, text: &str) -> io::Result<()>;
     fn list(&self, path: &str) -> io::Result<Vec<String>>;

@@ -117,6 +117,17 @@ impl Gpu {
         address == self.address || self.vf_at(address).is_some()
     }
 
+    /// Gives the VFIO files of the GPU itself, of its VFs and of its vGPUs.
+    pub fn vfio_nodes(&self) -> impl Iterator<Item = &VfioNodes> {
+        let of_vfs = self.vfs.iter().map(|vf| &vf.nodes);
+        self.vgpus.iter().map(|live| &live.nodes).chain(of_vfs).chain([&self.nodes])
+    }
+
+    /// Gives the addresses of the GPU itself and of its VFs, whether or not those are enabled.
+    pub fn functions(&self) -> Vec<PciAddress> {
+        [self.address].into_iter().chain(self.vf_indexes().filter_map(|vf| self.vf_address(vf))).collect()
+    }
+
     /// It has the vGPU host driver, which has no types for it, or none yet.
     pub fn lacks_types(&self) -> bool {
         self.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty())

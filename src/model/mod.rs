@@ -2,6 +2,7 @@
 
 mod address;
 mod catalogue;
+mod claims;
 mod definition;
 mod gpu;
 mod layout;
@@ -17,6 +18,7 @@ mod usage;
 
 pub use address::{DeviceId, PciAddress, VfIndex};
 pub use catalogue::{Backing, Catalogue, MigProfile, SchedulerLimits, Series, VgpuType};
+pub use claims::{Claim, Claims, OnDemandVgpu, Origin, UnknownClaims};
 pub use definition::{Definition, Glob, Located, Matcher, Selector, VfWish, VgpuWish, Wish};
 pub use gpu::{
     Blind, Cuda, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes,
@@ -33,7 +35,7 @@ pub use record::{Defined, Record};
 pub use share::{Container, SharePolicy, Ticket, undeliverable};
 pub use span::{Span, packings};
 pub use step::{Step, VgpuName};
-pub use usage::{DeviceRef, Domain, Guest, Part, Process, Usage, Use, UseKind};
+pub use usage::{DeviceRef, Guest, Part, Process, Usage, Use, UseKind};
 
 /// Serialises a type as the text of its `Display`, and reads it back through `FromStr`.
 macro_rules! serde_as_text {

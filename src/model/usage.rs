@@ -2,12 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{Container, Gpu, Layout, PciAddress, Span, VfioNodes, listed};
+use super::{
+    Claim, Claims, Container, Gpu, Layout, Origin, PciAddress, Span, UnknownClaims, VfioNodes, listed,
+};
 
 /// A device as a domain names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -49,13 +52,6 @@ pub struct Guest {
     pub running: bool,
 }
 
-/// One libvirt XML file. A running guest usually has two.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Domain {
-    pub guest: Guest,
-    pub devices: Vec<DeviceRef>,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,
@@ -83,10 +79,10 @@ pub struct Usage {
     pub scan_incomplete: bool,
     /// Groups that answered EBUSY, which is the one sure sign of a holder.
     pub refused_groups: BTreeSet<String>,
-    pub domains: Vec<Domain>,
+    pub claims: Arc<Claims>,
     pub containers: Vec<Container>,
-    /// Domain files and directories that exist but cannot be read, each with the cause.
-    pub unreadable: Vec<String>,
+    /// This says why `containers` may lack some. Every share counts as held meanwhile.
+    pub container_scan_error: Option<String>,
     /// Not idle for long enough: its guest may be rebooting, or migrating to it.
     pub unsettled: BTreeSet<Part>,
 }
@@ -124,6 +120,12 @@ pub struct Use {
     pub doubt: Option<String>,
     /// It counts as claimed only until it has been idle for long enough.
     pub settling: bool,
+    /// It counts as claimed only because of these claims, which are not known.
+    pub unknown_claims: Option<UnknownClaims>,
+    /// Only save images name it, so detaching it from a guest's definition does not free it.
+    pub is_only_in_save_images: bool,
+    /// A guest's platform has created it and will remove it, so it never joins the last applied layout.
+    pub is_created_at_start: bool,
 }
 
 impl Use {
@@ -135,11 +137,25 @@ impl Use {
     pub fn is_busy(&self, ignore_stopped: bool) -> bool {
         self.is_running() || self.kind == UseKind::Claimed && !ignore_stopped
     }
+
+    /// Says who claims a device that nothing is running on, and how that claim can be ended.
+    pub fn stopped_claim(&self) -> (String, String) {
+        let guests = listed(self.guests.iter().map(|guest| &guest.name));
+        if self.is_only_in_save_images {
+            let remedy = format!("start {guests} and detach the device, or run `virsh managedsave-remove`");
+            (format!("the save image of guest {guests} claims it"), remedy)
+        } else {
+            (
+                format!("guest {guests}, which is shut off, claims it"),
+                format!("delete {guests} or detach the device"),
+            )
+        }
+    }
 }
 
 impl Usage {
     pub fn is_named(&self, device: DeviceRef) -> bool {
-        self.domains.iter().any(|domain| domain.devices.contains(&device))
+        self.claims.naming(&[device]).into_iter().any(Claim::is_binding)
     }
 
     /// The users of a GPU's devices, live or absent. The rest of the host may change as it likes.
@@ -162,8 +178,9 @@ impl Usage {
         if matches!(found.kind, UseKind::Held | UseKind::Claimed) {
             return found;
         }
-        if let Some(path) = self.unreadable.first() {
-            found.doubt = Some(format!("any guest may name it, as domains cannot be read ({path})"));
+        if let Some(unknown) = self.claims.unknown.first() {
+            found.doubt = Some(format!("any guest may name it, as {unknown}"));
+            found.unknown_claims = Some(unknown.clone());
         } else if refs.iter().any(|device| self.unsettled.contains(&Part::Device(*device))) {
             found.doubt =
                 Some("it has not been idle for long, so a guest may be rebooting or migrating to it".into());
@@ -187,10 +204,13 @@ impl Usage {
             paths().filter_map(|path| self.holders.get(path)).flatten().cloned().collect();
         holders.dedup();
         let mut guests: Vec<Guest> = Vec::new();
-        for domain in self.domains.iter().filter(|domain| refs.iter().any(|r| domain.devices.contains(r))) {
-            match guests.iter_mut().find(|guest| guest.name == domain.guest.name) {
-                Some(guest) => guest.running |= domain.guest.running,
-                None => guests.push(domain.guest.clone()),
+        let exists = paths().next().is_some();
+        let mut claims = self.claims.naming(refs);
+        claims.retain(|claim| claim.is_binding() || exists && claim.origin == Origin::CreatedAtStart);
+        for claim in &claims {
+            match guests.iter_mut().find(|guest| guest.name == claim.guest.name) {
+                Some(guest) => guest.running |= claim.guest.running,
+                None => guests.push(claim.guest.clone()),
             }
         }
         for name in holders.iter().filter_map(|process| process.guest.as_ref()) {
@@ -200,8 +220,7 @@ impl Usage {
             }
         }
         let refused = nodes.group.as_ref().is_some_and(|group| self.refused_groups.contains(group));
-        let may_be_missed =
-            paths().next().is_some() && (self.scan_incomplete || !self.hidden_holders.is_empty());
+        let may_be_missed = exists && (self.scan_incomplete || !self.hidden_holders.is_empty());
         let kind = if refused || !holders.is_empty() || may_be_missed && guests.iter().any(|g| g.running) {
             UseKind::Held
         } else if !guests.is_empty() {
@@ -213,7 +232,17 @@ impl Usage {
         };
         let unseen = || "the kernel says that a process has it open, but /proc shows none".to_owned();
         let doubt = (refused && holders.is_empty()).then(|| self.suspects().unwrap_or_else(unseen));
-        Use { kind, guests, holders, doubt, settling: false }
+        let are_all =
+            |origin: Origin| !claims.is_empty() && claims.iter().all(|claim| claim.origin == origin);
+        Use {
+            kind,
+            guests,
+            holders,
+            doubt,
+            is_only_in_save_images: are_all(Origin::SaveImage),
+            is_created_at_start: are_all(Origin::CreatedAtStart),
+            ..Use::default()
+        }
     }
 
     /// For a device that is held, though `/proc` shows no holder of it.

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use super::demand::{Demand, Shape, Wanted};
 use super::identity::Identities;
-use super::present::{Occupant, Present, same_device};
+use super::present::{Hindrance, Occupant, Present, same_device};
 use super::slots::{self, Incumbent};
 use super::{Situation, fit};
 use crate::model::{DeviceRef, Layout, MigInstance, Params, Policy, Span, TypeId, VfIndex, Vgpu};
@@ -52,6 +52,10 @@ pub enum Obstacle {
 /// Compared in the order of the fields.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Cost {
+    /// These obstacles are running guests and processes, which nothing overrides.
+    held: usize,
+    /// These obstacles are guests that are shut off.
+    claimed: usize,
     obstacles: usize,
     destroyed_instances: usize,
     removed_vgpus: usize,
@@ -207,7 +211,10 @@ impl Arranger<'_> {
 
         let count = |flags: &[bool]| flags.iter().filter(|flag| **flag).count();
         let free = self.situation.catalogue().profiles.iter().flat_map(|profile| &profile.placements);
+        let hindered = |by: Hindrance| obstacles.iter().filter(|own| self.hindrance(**own) == by).count();
         let cost = Cost {
+            held: hindered(Hindrance::RunningGuest),
+            claimed: hindered(Hindrance::StoppedGuest),
             obstacles: obstacles.len(),
             destroyed_instances: gpu.mig_instances.len() - count(&kept),
             removed_vgpus: gpu.vgpus.len() - count(&stays),
@@ -239,6 +246,18 @@ impl Arranger<'_> {
                 obstacles,
             },
         ))
+    }
+
+    fn hindrance(&self, obstacle: Obstacle) -> Hindrance {
+        match obstacle {
+            Obstacle::Dropped(at) | Obstacle::Recreated(at) | Obstacle::Params(at) | Obstacle::Recut(at) => {
+                self.present.occupants[at].hindrance()
+            }
+            Obstacle::Instance(at) => match self.present.standing[at].live {
+                Some(live) if !live.processes.is_empty() => Hindrance::RunningGuest,
+                _ => Hindrance::Doubt,
+            },
+        }
     }
 
     fn has_running_guest(&self, instance: usize) -> bool {
@@ -323,9 +342,12 @@ impl Arranger<'_> {
         };
         let incumbents: Vec<Incumbent<'_>> = (self.present.occupants.iter().zip(&*unmoved).filter(may_stay))
             .filter_map(|(o, _)| {
-                let worth = match (o.live, o.busy) {
-                    (Some(_), true) => 1 << 40,
-                    (Some(_), false) => 1 << 20,
+                // Each step outweighs any number of vGPUs on the step below.
+                let worth = match (o.live, o.hindrance()) {
+                    (Some(_), Hindrance::RunningGuest) => 1 << 48,
+                    (Some(_), Hindrance::StoppedGuest) => 1 << 36,
+                    (Some(_), Hindrance::Doubt) => 1 << 24,
+                    (Some(_), Hindrance::None) => 1 << 12,
                     (None, _) => 1,
                 };
                 Some(Incumbent { type_id: &o.vgpu.type_id, start: o.vgpu.start?, worth })
@@ -348,12 +370,17 @@ impl Arranger<'_> {
     fn place_vgpus(&self, unmoved: &[bool], mut slots: Vec<(TypeId, Option<u32>)>) -> Option<Vec<Vgpu>> {
         let gpu = self.situation.gpu;
         let mut order: Vec<usize> = (0..unmoved.len()).collect();
-        order.sort_by_key(|at| {
+        order.sort_by_cached_key(|at| {
             let occupant = &self.present.occupants[*at];
             let stays = unmoved[*at] && occupant.live.is_some();
             // With its claim waived, a guest's vGPU is still the last to go.
             let is_named = !occupant.usage.guests.is_empty();
-            Reverse((occupant.busy, stays, is_named, self.present.in_baseline(&occupant.vgpu), unmoved[*at]))
+            let is_in_a_snapshot =
+                !self.situation.usage.claims.snapshots_naming(&occupant.vgpu.refs()).is_empty();
+            let is_recorded = self.present.in_baseline(&occupant.vgpu);
+            // A busy vGPU that has to move is an obstacle anyway, so its place goes to one that can stay.
+            let hindrance = if unmoved[*at] { occupant.hindrance() } else { Hindrance::None };
+            Reverse((hindrance, occupant.busy, stays, is_named, is_in_a_snapshot, is_recorded, unmoved[*at]))
         });
         let mut open: Vec<&Wanted> = self.demand.vgpus.iter().collect();
         let mut vgpus: Vec<Vgpu> = Vec::new();

@@ -1,9 +1,9 @@
 //! Says who stands in the way of an arrangement.
 
-use super::Situation;
 use super::arrange::{Arrangement, Obstacle};
 use super::present::{Occupant, Present};
-use crate::model::{DeviceRef, Problem, Use, listed};
+use super::{Goal, Situation, on_demand};
+use crate::model::{DeviceRef, Layout, PciAddress, Problem, Use, listed};
 
 /// Empty if the arrangement disturbs nothing that is busy.
 pub fn explain(arrangement: &Arrangement, situation: &Situation<'_>, present: &Present<'_>) -> Vec<Problem> {
@@ -11,7 +11,7 @@ pub fn explain(arrangement: &Arrangement, situation: &Situation<'_>, present: &P
     let on_vgpu = |at: usize, change: &str| {
         let occupant: &Occupant<'_> = &present.occupants[at];
         let name = situation.name(&occupant.vgpu);
-        in_use(situation, &name.to_string(), Some(name.device_ref()), change, &occupant.usage)
+        in_use(&name.to_string(), Some(name.device_ref()), change, &occupant.usage)
     };
     let mut problems: Vec<Problem> = (arrangement.obstacles.iter())
         .map(|obstacle| match *obstacle {
@@ -26,6 +26,12 @@ pub fn explain(arrangement: &Arrangement, situation: &Situation<'_>, present: &P
             ),
             Obstacle::Params(at) => on_vgpu(at, "take new parameters"),
             Obstacle::Recut(at) => on_vgpu(at, "get new compute instances"),
+            Obstacle::Instance(at)
+                if present.standing[at].live.is_some_and(|live| live.processes.is_empty())
+                    && let Some(cause) = situation.unseen_containers() =>
+            {
+                unseen_containers(&format!("{} of {}", present.standing[at].instance, gpu.address), cause)
+            }
             Obstacle::Instance(at)
                 if present.standing[at].live.is_none_or(|live| live.processes.is_empty()) =>
             {
@@ -66,7 +72,7 @@ pub fn explain(arrangement: &Arrangement, situation: &Situation<'_>, present: &P
         if usage.kind == crate::model::UseKind::Held
             || usage.is_busy(situation.ignore_stopped) && !is_reserved
         {
-            problems.push(in_use(situation, &format!("VF {}", vf.address), None, "be disabled", &usage));
+            problems.push(in_use(&format!("VF {}", vf.address), None, "be disabled", &usage));
         }
     }
     if !layout.passthrough {
@@ -77,7 +83,68 @@ pub fn explain(arrangement: &Arrangement, situation: &Situation<'_>, present: &P
             format!("{} would have to be reset, and is in use by {}", gpu.address, listed(&gpu.processes));
         problems.push(Problem::blocked("device-held", message, "end those processes"));
     }
+    if arrangement.wipes
+        && problems.is_empty()
+        && let Some(cause) = situation.unseen_containers()
+    {
+        problems.push(unseen_containers(&format!("GPU {}", gpu.address), cause));
+    }
     problems
+}
+
+fn unseen_containers(what: &str, cause: &str) -> Problem {
+    let message = format!("{what} would have to change, and a container may have it, as {cause}");
+    Problem::blocked("device-held", message, "run as root, or end the process that cannot be read")
+}
+
+/// Gives the guests that have no vGPU while they are shut off, and could no longer be given one under `after`.
+pub fn on_room(after: &Layout, situation: &Situation<'_>, present: &Present<'_>) -> Vec<Problem> {
+    let gpu = situation.gpu;
+    let before = &present.baseline;
+    let mut problems = Vec::new();
+    if situation.ignore_stopped {
+        return problems;
+    }
+    for (claim, vgpu) in on_demand::displaced(situation, before, after) {
+        let guest = &claim.guest.name;
+        let type_name = gpu.type_name(&vgpu.type_id);
+        let message = format!(
+            "{} would have no room for the {type_name} that guest {guest} gets at each start",
+            gpu.address
+        );
+        let remedy = format!("leave a free VF and room for that type, or give {guest} another device");
+        let problem = Problem::blocked("device-claimed", message, remedy).about(None, [guest.clone()]);
+        if claim.is_binding() && !problems.contains(&problem) {
+            problems.push(problem);
+        }
+    }
+    // The vGPUs of the layout answer for themselves, so only a GPU without any has to be checked here.
+    if before.vfs
+        && !after.vfs
+        && present.occupants.is_empty()
+        && let Some(unknown) = situation.usage.claims.unknown.first()
+    {
+        let message = format!(
+            "the VFs of {} would have to be disabled, and any guest may name one, as {unknown}",
+            gpu.address
+        );
+        problems.push(Problem::blocked("device-claimed", message, unknown.remedy()));
+    }
+    problems
+}
+
+/// Adds to the remedy of each claim how to waive it, with the options of the verb that has this goal.
+pub fn add_waivers(problems: &mut [Problem], goal: Goal<'_>, gpu: PciAddress) {
+    let options = match goal {
+        Goal::Reset | Goal::Empty => "--ignore-stopped-guests".to_owned(),
+        Goal::Wish(_) | Goal::Hold | Goal::Salvage(_) => format!("--gpu {gpu} --ignore-stopped-guests"),
+    };
+    for problem in problems {
+        // A problem about no device in particular is a MIG instance's, which no option waives.
+        if problem.code == "device-claimed" || problem.code == "device-settling" && problem.about.is_some() {
+            problem.remedy += &format!(", or pass `{options}`");
+        }
+    }
 }
 
 /// A guest that has, or is waiting for, the whole GPU. For a layout other than passthrough.
@@ -94,7 +161,7 @@ pub fn on_whole_gpu(situation: &Situation<'_>, present: &Present<'_>, cuts: bool
     };
     usage
         .is_busy(situation.ignore_stopped)
-        .then(|| in_use(situation, &format!("GPU {}", gpu.address), None, "leave passthrough", &usage))
+        .then(|| in_use(&format!("GPU {}", gpu.address), None, "leave passthrough", &usage))
 }
 
 fn why_recreated(
@@ -119,35 +186,26 @@ fn why_recreated(
     }
 }
 
-fn in_use(
-    situation: &Situation<'_>,
-    device: &str,
-    vgpu: Option<DeviceRef>,
-    change: &str,
-    usage: &Use,
-) -> Problem {
-    let guests = listed(usage.guests.iter().map(|guest| &guest.name));
-    let who = match (&usage.doubt, usage.holders.as_slice()) {
-        _ if usage.guests.iter().any(|guest| guest.running) => format!("guest {guests} is running on it"),
-        _ if !guests.is_empty() && !usage.is_running() => {
-            format!("guest {guests}, which is shut off, claims it")
-        }
-        (Some(doubt), _) => doubt.clone(),
-        (None, []) => "the driver says that a guest is running on it".to_owned(),
-        (None, holders) => format!("it is held by {}", listed(holders)),
+fn in_use(device: &str, vgpu: Option<DeviceRef>, change: &str, usage: &Use) -> Problem {
+    let running = listed(usage.guests.iter().filter(|guest| guest.running).map(|guest| &guest.name));
+    let doubt = usage.doubt.clone();
+    let (code, who, remedy) = if !running.is_empty() {
+        let remedy = format!("migrate or delete {running}, or leave the GPU as it is");
+        ("device-held", format!("guest {running} is running on it"), remedy)
+    } else if usage.is_running() {
+        let who = doubt.unwrap_or_else(|| match usage.holders.as_slice() {
+            [] => "the driver says that a guest is running on it".to_owned(),
+            holders => format!("it is held by {}", listed(holders)),
+        });
+        ("device-held", who, "end its holder, or leave the GPU as it is".to_owned())
+    } else if !usage.guests.is_empty() {
+        let (who, remedy) = usage.stopped_claim();
+        ("device-claimed", who, remedy)
+    } else if let Some(unknown) = &usage.unknown_claims {
+        ("device-claimed", doubt.unwrap_or_default(), unknown.remedy())
+    } else {
+        ("device-settling", doubt.unwrap_or_default(), "wait for `[daemon] settle` to pass".to_owned())
     };
-    let message = format!("{device} would have to {change}, and {who}");
-    let waive = format!("or pass `--gpu {} --ignore-stopped-guests`", situation.gpu.address);
-    let (code, remedy) = match (usage.is_running(), guests.is_empty()) {
-        (true, _) if usage.guests.iter().any(|guest| guest.running) => {
-            ("device-held", format!("migrate or delete {guests}, or leave the GPU as it is"))
-        }
-        (true, _) => ("device-held", "end its holder, or leave the GPU as it is".to_owned()),
-        (false, false) => ("device-claimed", format!("delete {guests} or detach the device, {waive}")),
-        (false, true) if usage.settling => {
-            ("device-settling", format!("wait for `[daemon] settle` to pass, {waive}"))
-        }
-        (false, true) => ("device-claimed", format!("run as root or mend that path, {waive}")),
-    };
-    Problem::blocked(code, message, remedy).about(vgpu, usage.guests.iter().map(|guest| guest.name.clone()))
+    Problem::blocked(code, format!("{device} would have to {change}, and {who}"), remedy)
+        .about(vgpu, usage.guests.iter().map(|guest| guest.name.clone()))
 }

@@ -11,11 +11,13 @@ mod fit;
 mod hold;
 mod identity;
 mod nova;
+mod on_demand;
 mod pooled;
 mod present;
 mod resolve;
 mod select;
 mod slots;
+mod snapshots;
 mod steps;
 
 use std::collections::BTreeSet;
@@ -26,6 +28,7 @@ pub use equal::{equal_counts, series_on_offer};
 pub use fit::{room_for_profile, room_for_type};
 pub use nova::nova_objection;
 pub use select::{Choice, Stored, absent_addresses, certain_ties, select};
+pub use snapshots::SNAPSHOT_AFFECTED;
 
 use crate::config::NovaSettings;
 use crate::model::{
@@ -120,6 +123,11 @@ impl<'a> Situation<'a> {
         self.gpu.is_passed_through() || self.gpu.is_stranded()
     }
 
+    /// Says why the GPU may have containers that were not found. Only a GPU that runs CUDA can have any.
+    fn unseen_containers(&self) -> Option<&'a str> {
+        self.gpu.cuda.and(self.usage.container_scan_error.as_deref())
+    }
+
     /// VFs that are ours to manage. Another vendor's are not.
     fn has_vfs(&self) -> bool {
         self.gpu.id.is_nvidia() && !self.gpu.vfs.is_empty()
@@ -195,6 +203,7 @@ pub fn plan(goal: Goal<'_>, situation: &Situation<'_>) -> Plan {
         },
     };
     admit_blindness(situation.gpu, &mut plan);
+    blockers::add_waivers(&mut plan.problems, goal, situation.gpu.address);
     plan
 }
 
@@ -230,11 +239,13 @@ fn pursue(goal: Goal<'_>, situation: &Situation<'_>, present: &Present<'_>) -> R
     let arrangement =
         arrange::arrange(&demand, situation, present, rules).ok_or_else(|| vec![fit::unfit(situation)])?;
     let (steps, guards) = steps::towards(&arrangement, situation, present, true);
-    let problems = blockers::explain(&arrangement, situation, present);
+    let mut problems = blockers::explain(&arrangement, situation, present);
+    problems.extend(blockers::on_room(&arrangement.layout, situation, present));
     if !problems.is_empty() {
         return Err(Refusal { problems, steps, result: Some(Box::new(arrangement.layout)) });
     }
-    let problems = resolve::remarks(goal, &demand, situation);
+    let mut problems = resolve::remarks(goal, &demand, situation);
+    problems.extend(snapshots::warnings(situation, present, &arrangement.layout));
     let (baseline, result) = (present.baseline.clone(), arrangement.layout);
     Ok(Plan { steps, guards, baseline, result, settles: true, problems, ..Plan::default() })
 }

@@ -25,6 +25,35 @@ pub struct Occupant<'a> {
     pub seats: Vec<usize>,
 }
 
+/// What it takes to free a device, from the least to the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hindrance {
+    None,
+    /// It has to settle, or claims that are unknown have to be read.
+    Doubt,
+    StoppedGuest,
+    RunningGuest,
+}
+
+impl Occupant<'_> {
+    pub fn hindrance(&self) -> Hindrance {
+        if !self.busy {
+            Hindrance::None
+        } else if self.usage.is_running() {
+            Hindrance::RunningGuest
+        } else if self.usage.guests.is_empty() {
+            Hindrance::Doubt
+        } else {
+            Hindrance::StoppedGuest
+        }
+    }
+
+    /// Whether a vGPU that someone else made has a user for whom it must return after a reboot.
+    fn joins_the_layout(&self) -> bool {
+        self.busy && !self.usage.settling && !self.usage.is_created_at_start
+    }
+}
+
 pub struct Standing<'a> {
     pub instance: MigInstance,
     pub live: Option<&'a LiveInstance>,
@@ -51,6 +80,7 @@ impl<'a> Present<'a> {
                 instance: live.instance.clone(),
                 live: Some(live),
                 busy: !live.processes.is_empty()
+                    || situation.unseen_containers().is_some()
                     || situation.usage.unsettled.contains(&Part::Instance(live.instance.span)),
             })
             .collect();
@@ -135,6 +165,7 @@ fn seat(occupants: &mut [Occupant<'_>], standing: &[Standing<'_>], catalogue: &C
 /// A GPU's first last applied layout is whatever it has.
 fn live_layout(situation: &Situation<'_>, occupants: &[Occupant<'_>]) -> Layout {
     let gpu = situation.gpu;
+    let lasting = occupants.iter().filter(|occupant| !occupant.usage.is_created_at_start);
     Layout {
         passthrough: gpu.is_passed_through(),
         mig_mode: gpu.mig_mode,
@@ -142,7 +173,7 @@ fn live_layout(situation: &Situation<'_>, occupants: &[Occupant<'_>]) -> Layout 
         mixed_size: gpu.mixed_size,
         scheduler: None,
         mig_instances: gpu.mig_instances.iter().map(|live| live.instance.clone()).collect(),
-        vgpus: occupants.iter().map(|occupant| occupant.vgpu.clone()).collect(),
+        vgpus: lasting.map(|occupant| occupant.vgpu.clone()).collect(),
     }
 }
 
@@ -154,7 +185,7 @@ fn join_busy(
     standing: &[Standing<'_>],
 ) -> Layout {
     let gpu = situation.gpu;
-    for occupant in live.iter().filter(|occupant| occupant.busy && !occupant.usage.settling) {
+    for occupant in live.iter().filter(|occupant| occupant.joins_the_layout()) {
         let vgpu = &occupant.vgpu;
         if layout.vgpus.iter().any(|known| same_device(known, vgpu)) {
             continue;

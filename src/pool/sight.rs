@@ -168,7 +168,14 @@ impl Sight {
     pub fn use_by(&self, usage: &Usage, device: &Device) -> Use {
         if device.form != Form::Vgpu {
             let own = usage.containers.iter().filter(|container| container.ticket.uuid == device.uuid);
-            return held_by(own.map(Container::as_process).collect());
+            let found = held_by(own.map(Container::as_process).collect());
+            return match &usage.container_scan_error {
+                Some(cause) if found.holders.is_empty() => {
+                    let doubt = Some(format!("a container may have it, as {cause}"));
+                    Use { kind: UseKind::Held, doubt, ..found }
+                }
+                _ => found,
+            };
         }
         if self.has_left(device.gpu) {
             return held_by(Vec::new());
@@ -203,7 +210,7 @@ impl Sight {
         };
         let (usage, all) = (self.use_of(device), &self.report.usage);
         if !usage.is_running() {
-            return !all.scan_incomplete && all.hidden_holders.is_empty() && all.unreadable.is_empty();
+            return !all.scan_incomplete && all.hidden_holders.is_empty() && all.claims.unknown.is_empty();
         }
         let reading = self.found(device.gpu).and_then(|found| found.load.as_ref()?.of(live, &usage)?.percent);
         reading.is_some_and(|busy| {
@@ -240,22 +247,18 @@ pub(super) fn blocker(device: &Device, usage: &Use) -> Option<Problem> {
         _ if !guests.is_empty() && usage.is_running() => {
             ("device-held", format!("guest {guests} is running on it"))
         }
-        _ if !guests.is_empty() => {
-            ("device-claimed", format!("guest {guests}, which is shut off, claims it"))
-        }
+        _ if !guests.is_empty() => ("device-claimed", usage.stopped_claim().0),
         Some(doubt) => (if usage.is_running() { "device-held" } else { "device-claimed" }, doubt.clone()),
         None if usage.holders.is_empty() => {
             ("device-held", "the driver says that a guest is running on it".to_owned())
         }
         None => ("device-held", format!("it is held by {}", listed(&usage.holders))),
     };
-    Some(Problem::blocked(
-        code,
-        format!("{device} is in use: {who}"),
-        if device.form == Form::Vgpu {
-            "shut the guest off, and detach the device from it"
-        } else {
-            "stop that first"
-        },
-    ))
+    let remedy = match &usage.unknown_claims {
+        Some(unknown) => unknown.remedy(),
+        None if usage.is_only_in_save_images => usage.stopped_claim().1,
+        None if device.form == Form::Vgpu => "shut the guest off, and detach the device from it".to_owned(),
+        None => "stop that first".to_owned(),
+    };
+    Some(Problem::blocked(code, format!("{device} is in use: {who}"), remedy))
 }

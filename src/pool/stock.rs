@@ -10,8 +10,8 @@ use super::sight::{is, is_instance};
 use super::{Ask, Book, Device, Form, Operation, Partition, Phase, Sight, Stage, Standing, Time};
 use crate::config::Pool;
 use crate::model::{
-    DeviceRef, Gpu, PciAddress, Policy, Problem, TypeId, TypeRef, Vf, derived_uuid, listed, nearest,
-    short_name,
+    DeviceRef, Gpu, Interface, PciAddress, Policy, Problem, TypeId, TypeRef, Vf, derived_uuid, listed,
+    nearest, short_name,
 };
 
 pub struct Stock<'a> {
@@ -99,7 +99,9 @@ impl<'a> Stock<'a> {
             }
         }
         if catalogue.sriov && gpu.cuda.is_none() {
-            space.parents = vgpus + self.free_vfs(gpu).len() as u32;
+            let free = self.free_vfs(gpu);
+            space.parents = vgpus + free.len() as u32;
+            space.is_suspect |= free.first().is_some_and(|vf| self.is_in_a_snapshot(vf));
         }
         Some(space)
     }
@@ -112,15 +114,23 @@ impl<'a> Stock<'a> {
             .map(|(_, device)| device.parent)
             .chain(gpu.vgpus.iter().map(|live| live.parent))
             .collect();
+        let claims = &self.sight.report.usage.claims;
         let is_free = |vf: &&Vf| {
             vf.ready
                 && !taken.contains(&vf.address)
                 && !self.sight.report.cordoned.contains(&vf.address)
-                && !self.sight.report.usage.is_named(DeviceRef::Pci(vf.address))
+                && !claims.reserve(vf.address)
+                // Under vendor VFIO a VF is all that a guest names, and an unknown claim may be on any of them.
+                && (claims.unknown.is_empty() || gpu.interface != Interface::Vfio)
         };
         let mut free: Vec<&Vf> = gpu.vfs.iter().filter(is_free).collect();
-        free.sort_by_key(|vf| self.sight.suspects.contains(&vf.address));
+        free.sort_by_cached_key(|vf| (self.is_in_a_snapshot(vf), self.sight.suspects.contains(&vf.address)));
         free
+    }
+
+    /// A revert to that snapshot would put its guest on the next tenant's device, so this VF is handed out last.
+    fn is_in_a_snapshot(&self, vf: &Vf) -> bool {
+        !self.sight.report.usage.claims.snapshots_naming(&[DeviceRef::Pci(vf.address)]).is_empty()
     }
 
     pub fn kinds(&self) -> impl Iterator<Item = &Kind> {

@@ -8,8 +8,10 @@ use std::io::ErrorKind;
 use super::Event;
 use super::tend::Subject;
 use crate::host::{self, Link, containers, definitions, files};
-use crate::model::{Container, DeviceRef, Kind, Layout, Part, Problem, Record, Step, VgpuName};
-use crate::plan::{Goal, Plan};
+use crate::model::{
+    Container, DeviceRef, Gpu, Kind, Layout, Part, Problem, Record, Step, VfioNodes, VgpuName,
+};
+use crate::plan::{Goal, Plan, SNAPSHOT_AFFECTED};
 
 /// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
 const MAX_ROUNDS: usize = 12;
@@ -51,6 +53,19 @@ fn is_prerequisite(step: &Step) -> bool {
     step.sign() == '-' || step.rebinds() || matches!(step, Step::SetMixedSize { .. })
 }
 
+/// Gives the device file of a device whose group could not be opened.
+fn device_file_among<'a>(nodes: &'a VfioNodes, unproven: &[&String]) -> Option<&'a String> {
+    if unproven.contains(&nodes.group.as_ref()?) { nodes.device.as_ref() } else { None }
+}
+
+/// A plan that only puts the last applied layout back, as at boot, takes nothing from anyone. Nor does one that goes
+/// on cutting a GPU that had no layout, once the first step has taken that GPU.
+fn may_affect_a_new_guest(plan: &Plan, gpu: &Gpu) -> bool {
+    let disturbs = !plan.guards.is_empty() || plan.steps.iter().any(|step| step.sign() == '-');
+    let goes_on_cutting = plan.baseline == Layout::default() && (gpu.mig_mode || !gpu.vfs.is_empty());
+    disturbs || plan.result != plan.baseline && !goes_on_cutting
+}
+
 struct Executor<'a, 'b> {
     subject: &'a mut Subject<'b>,
     outcome: Outcome,
@@ -63,8 +78,7 @@ impl Executor<'_, '_> {
         let mut left = Vec::new();
         for _ in 0..MAX_ROUNDS {
             let plan = self.subject.plan(goal);
-            self.outcome.problems =
-                plan.problems.iter().filter(|problem| problem.code != "plan-incomplete").cloned().collect();
+            self.note_problems(&plan);
             self.outcome.blocked_steps.clone_from(&plan.blocked_steps);
             if plan.steps.iter().all(|step| matches!(step, Step::DefineVgpu(_) | Step::UndefineVgpu(_))) {
                 return self.finish(goal, &plan);
@@ -92,10 +106,18 @@ impl Executor<'_, '_> {
         Err(Problem::failed("no-effect", message, "check that nothing else manages this GPU"))
     }
 
+    /// Only the latest plan's problems count, but a snapshot is named even after its device has gone.
+    fn note_problems(&mut self, plan: &Plan) {
+        let has_changed = !self.outcome.done.is_empty();
+        let problems = &mut self.outcome.problems;
+        problems.retain(|old| has_changed && old.code == SNAPSHOT_AFFECTED && !plan.problems.contains(old));
+        problems.extend(plan.problems.iter().filter(|problem| problem.code != "plan-incomplete").cloned());
+    }
+
     fn look_again(&mut self) -> Result<(), Problem> {
         let run = self.subject.run;
         self.subject.observe()?;
-        host::read_domains(&run.host.root, run.session.settings, &mut self.subject.usage);
+        self.subject.usage.claims = run.claims.latest();
         self.subject.defined = definitions::read_of(&run.host.root, &self.subject.gpu);
         Ok(())
     }
@@ -108,12 +130,12 @@ impl Executor<'_, '_> {
         }
         let (run, usage) = (self.subject.run, &mut self.subject.usage);
         let mut guards = Vec::new();
-        let mut unproven = false;
+        let mut unproven = Vec::new();
         for group in &plan.guards {
             match run.host.kernel.open_group(group) {
                 Ok(guard) => guards.push(guard),
                 // No VFIO driver has the device, or the kernel has only the newer device files.
-                Err(error) if error.kind() == ErrorKind::NotFound => unproven = true,
+                Err(error) if error.kind() == ErrorKind::NotFound => unproven.push(group),
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                     _ = usage.refused_groups.insert(group.clone())
                 }
@@ -132,14 +154,29 @@ impl Executor<'_, '_> {
         }
         let refused = plan.guards.iter().any(|group| usage.refused_groups.contains(group));
         let before = usage.clone();
-        if refused || unproven {
+        if refused || !unproven.is_empty() {
             host::scan_holders(run.host, usage);
         }
-        // A guest may have been defined since the domains were read.
-        host::read_domains(&run.host.root, run.session.settings, usage);
         let own = &self.subject.gpu;
-        Ok((!refused && usage.concerning(own, &plan.baseline) == before.concerning(own, &plan.baseline))
-            .then_some(guards))
+        if usage.scan_incomplete
+            && let Some(device) = own.vfio_nodes().find_map(|nodes| device_file_among(nodes, &unproven))
+        {
+            let message = format!(
+                "{}: cannot tell whether a guest has {device}: it has no group to open, and some processes cannot be read",
+                own.address
+            );
+            return Err(Problem::failed("guard-failed", message, "let vgpuctl read every process in /proc"));
+        }
+        // A guest may have been defined since the claims were read.
+        if may_affect_a_new_guest(plan, own) {
+            usage.claims = run.claims.refreshed();
+        }
+        let functions = own.functions();
+        let is_as_planned = !refused
+            && usage.concerning(own, &plan.baseline) == before.concerning(own, &plan.baseline)
+            && usage.claims.creating_on(&functions) == before.claims.creating_on(&functions)
+            && usage.claims.unknown == before.claims.unknown;
+        Ok(is_as_planned.then_some(guards))
     }
 
     /// The same for shares: no container starts on what the plan disturbs until the daemon has handed it out anew.
@@ -158,10 +195,13 @@ impl Executor<'_, '_> {
         {
             return Ok(false);
         }
-        let known = std::mem::replace(&mut self.subject.usage.containers, containers::scan(host));
+        let usage = &mut self.subject.usage;
+        let known = std::mem::take(&mut usage.containers);
+        let was_complete = usage.container_scan_error.is_none();
+        containers::scan_into(host, usage);
         let is_new =
             |own: &Container| own.ticket.gpu == gpu && known.iter().all(|other| other.ticket != own.ticket);
-        Ok(self.subject.usage.containers.iter().any(is_new))
+        Ok(usage.containers.iter().any(is_new) || was_complete && usage.container_scan_error.is_some())
     }
 
     /// Puts on disk where the GPU comes from and where it is going, UUIDs included.
@@ -315,6 +355,7 @@ impl Executor<'_, '_> {
         let run = self.subject.run;
         (run.progress)(Event::RollingBack { gpu: self.subject.gpu.address });
         host::scan_holders(run.host, &mut self.subject.usage);
+        run.claims.refreshed();
         let (mut problems, blocked_steps) =
             (self.outcome.problems.clone(), self.outcome.blocked_steps.clone());
         self.restoring = true;

@@ -93,7 +93,8 @@ pub fn busy_within(root: &Root, span: Duration, now: SystemTime) -> BTreeSet<Par
 }
 
 pub fn note_busy(root: &Root, usage: &Usage, reports: &[GpuReport], now: SystemTime) {
-    let mut busy: Vec<DeviceRef> = usage.domains.iter().flat_map(|domain| domain.devices.clone()).collect();
+    let claims = usage.claims.all().iter().filter(|claim| claim.is_binding());
+    let mut busy: Vec<DeviceRef> = claims.flat_map(|claim| claim.devices.clone()).collect();
     for report in reports {
         let held = report
             .gpu

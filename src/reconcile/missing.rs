@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{GpuReport, Intent, Run, State, tend};
 use crate::model::{
-    Definition, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Selector, Step, listed,
+    Definition, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Selector, Step, UnknownClaims, listed,
 };
 use crate::plan;
 
@@ -113,7 +113,10 @@ impl Run<'_> {
             Problem::warning("gpu-missing", message, "check the address against `vgpuctl status`")
                 .at(&definition.place)
         });
-        let dirs = self.config.settings.host.domain_dirs.iter();
+        // A directory that was there before has a warning of its own.
+        let is_on_record =
+            |dir: &String| self.usage.claims.unknown.contains(&UnknownClaims::Missing(dir.clone()));
+        let dirs = self.config.settings.host.domain_dirs.iter().filter(|dir| !is_on_record(dir));
         let dirs =
             dirs.filter(|dir| self.host.root.path(dir).try_exists().is_ok_and(|exists| !exists)).map(|dir| {
                 let message =
@@ -128,8 +131,9 @@ impl Run<'_> {
     }
 
     pub(super) fn missing_from_guests(&self, reports: &[GpuReport]) -> Vec<Problem> {
-        let named: BTreeSet<(&String, DeviceRef)> = (self.usage.domains.iter())
-            .flat_map(|domain| domain.devices.iter().map(|device| (&domain.guest.name, *device)))
+        let named: BTreeSet<(&String, DeviceRef)> = (self.usage.claims.all().iter())
+            .filter(|claim| claim.is_binding())
+            .flat_map(|claim| claim.devices.iter().map(|device| (&claim.guest.name, *device)))
             .collect();
         let problem = |(guest, device): (&String, DeviceRef)| {
             let (what, cure) = match device {

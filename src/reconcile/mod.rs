@@ -1,6 +1,7 @@
 //! Observe, plan, apply, read back: for a whole host, and for each GPU by itself.
 
 mod aside;
+mod claims;
 mod cordon;
 mod execute;
 mod interface;
@@ -25,6 +26,7 @@ use std::fs::File;
 use uuid::Uuid;
 
 pub use aside::set_absent_aside;
+pub use claims::{SourceReport, SourceState, claim_sources, claim_warnings, forget_claim_source};
 pub use cordon::{cordoned, set_cordoned};
 pub use pause::{is_paused, refusal as pause_refusal, set_paused};
 pub use report::{Event, GpuReport, Report, State};
@@ -36,6 +38,7 @@ use crate::config::Config;
 use crate::host::definitions::Listing;
 use crate::host::{self, Access, Host, Session, definitions, files};
 use crate::model::{Defined, Definition, Gpu, PciAddress, Problem, Record, Usage};
+use claims::ClaimReader;
 use store::Store;
 
 const WRITER_LOCK: &str = "writer.lock";
@@ -83,7 +86,9 @@ struct Run<'a> {
     /// The parents whose mdevctl definitions are too many to read.
     overfull: Vec<PciAddress>,
     owners: BTreeSet<(Uuid, PciAddress)>,
+    /// These are the users as they were when the run began.
     usage: Usage,
+    claims: &'a ClaimReader<'a>,
 }
 
 pub fn run(host: &Host, config: &Config, request: &Request, progress: Progress<'_>) -> Report {
@@ -112,11 +117,11 @@ fn try_lock(host: &Host) -> Option<File> {
 
 /// Who claims which device, and which have been busy lately. It asks no driver.
 pub fn claims(host: &Host, config: &Config) -> Usage {
-    let mut usage = Usage::default();
-    let settings = Store::new(&host.root).host_settings(config, false, &mut Vec::new());
-    host::read_domains(&host.root, &settings, &mut usage);
-    usage.unsettled = memory::busy_within(&host.root, config.settings.settle(), host.kernel.date());
-    usage
+    Usage {
+        claims: claim_sources(host, config).1,
+        unsettled: memory::busy_within(&host.root, config.settings.settle(), host.kernel.date()),
+        ..Usage::default()
+    }
 }
 
 /// Every GPU's record, or why it cannot be read.
@@ -145,9 +150,14 @@ fn run_locked(
     problems.extend(unreadable_definitions);
     let (gpus, records) = (host::find_gpus(host)?, store.load_all()?);
     let owners = owners(host, &gpus, &records);
-    if !gpus.is_empty() || !records.is_empty() {
+    let has_gpus = !gpus.is_empty() || !records.is_empty();
+    if has_gpus {
         host::scan_holders(host, &mut usage);
-        host::read_domains(&host.root, &settings, &mut usage);
+    }
+    let claims = ClaimReader::read(host, &settings);
+    if has_gpus {
+        usage.claims = claims.latest();
+        problems.extend(claims.damage());
     }
     if config.settings.nova.is_some() {
         usage.unsettled = memory::busy_within(&host.root, config.settings.settle(), host.kernel.date());
@@ -172,6 +182,7 @@ fn run_locked(
         overfull,
         owners,
         usage,
+        claims: &claims,
     };
 
     let mut gpus = run.tend_all();
@@ -179,6 +190,9 @@ fn run_locked(
     gpus.sort_by_key(|gpu| gpu.pci_address);
     run.trace_moved_cards(&mut gpus);
     problems.extend(run.host_problems(&gpus));
+    if writes && has_gpus {
+        problems.extend(claims.remember());
+    }
     if writes {
         problems.extend(host::restart_stopped_units(host));
         if run.may_have_absent_mdevs(&gpus) {
@@ -279,10 +293,7 @@ impl Run<'_> {
         {
             problems.push(self.no_such_gpu(*address, reports));
         }
-        for path in &self.usage.unreadable {
-            let message = format!("every vGPU counts as claimed, because domains cannot be read: {path}");
-            problems.push(Problem::warning("domains-unreadable", message, "run as root, or mend that path"));
-        }
+        problems.extend(claim_warnings(&self.usage.claims));
         problems.extend(self.missing_from_config());
         problems.extend(self.missing_from_guests(reports));
         problems

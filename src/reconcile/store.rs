@@ -15,6 +15,8 @@ use crate::model::{Catalogue, Layout, PciAddress, Problem, Record};
 const VERSION: u32 = 1;
 const DIR: &str = "/var/lib/vgpuctl";
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// A document that names guests grows with their number.
+const MAX_PRIVATE_BYTES: u64 = 64 << 20;
 const MAX_RECORDS: usize = 1024;
 
 #[derive(Serialize)]
@@ -25,11 +27,15 @@ struct Versioned<T> {
 }
 
 fn load<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    load_within(path, MAX_FILE_BYTES)
+}
+
+fn load_within<T: DeserializeOwned>(path: &Path, limit: u64) -> io::Result<T> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,
     }
-    let bytes = files::read(path, MAX_FILE_BYTES)?;
+    let bytes = files::read(path, limit)?;
     match serde_json::from_slice::<Header>(&bytes)?.version {
         VERSION => Ok(serde_json::from_slice(&bytes)?),
         other => Err(io::Error::other(format!(
@@ -38,17 +44,17 @@ fn load<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     }
 }
 
+fn encode(content: &impl Serialize, limit: u64) -> io::Result<String> {
+    let text = serde_json::to_string_pretty(&Versioned { version: VERSION, content })? + "\n";
+    if text.len() as u64 > limit {
+        return Err(io::Error::other(format!("at more than {limit} bytes it could not be read again")));
+    }
+    Ok(text)
+}
+
 fn save(path: &Path, content: &impl Serialize) -> Result<(), Problem> {
-    let write = || {
-        let text = serde_json::to_string_pretty(&Versioned { version: VERSION, content })? + "\n";
-        if text.len() as u64 > MAX_FILE_BYTES {
-            return Err(io::Error::other(format!(
-                "at more than {MAX_FILE_BYTES} bytes it could not be read again"
-            )));
-        }
-        files::replace(path, text.as_bytes())
-    };
-    write().map_err(|error| files::cannot_write(path, &error))
+    let written = encode(content, MAX_FILE_BYTES).and_then(|text| files::replace(path, text.as_bytes()));
+    written.map_err(|error| files::cannot_write(path, &error))
 }
 
 /// A file of its own in the state directory, with a version like the rest. `None` if there is none.
@@ -63,15 +69,39 @@ pub fn load_checked<T: DeserializeOwned>(
     check: impl FnOnce(&T) -> Result<(), &'static str>,
 ) -> Result<Option<T>, Problem> {
     let path = root.path(DIR).join(name);
-    match load(&path).and_then(|content| check(&content).map(|()| content).map_err(io::Error::other)) {
+    as_document(
+        &path,
+        load(&path).and_then(|content| check(&content).map(|()| content).map_err(io::Error::other)),
+    )
+}
+
+/// Loads a document that names guests. Only root may read it, and for anyone else the problem is a warning.
+pub fn load_private<T: DeserializeOwned>(root: &Root, name: &str) -> Result<Option<T>, Problem> {
+    let path = root.path(DIR).join(name);
+    match load_within(&path, MAX_PRIVATE_BYTES) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            Err(Problem::warning("needs-root", format!("{}: {error}", path.display()), "run as root"))
+        }
+        loaded => as_document(&path, loaded),
+    }
+}
+
+pub fn save_private(root: &Root, name: &str, content: &impl Serialize) -> Result<(), Problem> {
+    let path = root.path(DIR).join(name);
+    let written =
+        encode(content, MAX_PRIVATE_BYTES).and_then(|text| files::replace_private(&path, text.as_bytes()));
+    written.map_err(|error| files::cannot_write(&path, &error))
+}
+
+fn as_document<T>(path: &Path, loaded: io::Result<T>) -> Result<Option<T>, Problem> {
+    match loaded {
+        Ok(content) => Ok(Some(content)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some).map_err(|error| {
-            Problem::failed(
-                "state-corrupt",
-                format!("cannot read {}: {error}", path.display()),
-                "restore the file, or move it away",
-            )
-        }),
+        Err(error) => Err(Problem::failed(
+            "state-corrupt",
+            format!("cannot read {}: {error}", path.display()),
+            "restore the file, or move it away",
+        )),
     }
 }
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::Sim;
 use super::state::{Guest, Process, State, Work, bad, own_driver};
-use crate::host::{Root, files, hostdev_xml};
+use super::{NamedIn, Sim};
+use crate::host::{Root, files};
 use crate::model::{DeviceRef, PciAddress, Problem};
 
 /// How long the driver stays busy with a vGPU after its guest has stopped.
@@ -79,8 +79,21 @@ impl State {
         self.processes.iter().any(|process| process.guest.as_deref() == Some(name))
     }
 
-    /// With no devices, it starts again on those it had.
+    #[cfg(any(test, feature = "internals"))]
     pub fn start_guest(&mut self, root: &Root, name: &str, devices: &[DeviceRef]) -> Result<(), Problem> {
+        self.start_guest_named_in(root, name, devices, None)
+    }
+
+    /// With no devices or no `named_in`, a guest that exists keeps what it had.
+    pub fn start_guest_named_in(
+        &mut self,
+        root: &Root,
+        name: &str,
+        devices: &[DeviceRef],
+        named_in: Option<NamedIn>,
+    ) -> Result<(), Problem> {
+        self.require_mounted()?;
+        let named_in = named_in.or_else(|| Some(self.guests.get(name)?.named_in)).unwrap_or_default();
         if name.is_empty()
             || name.len() > 200
             || name.contains(['/', '\0'])
@@ -114,7 +127,7 @@ impl State {
         })?;
         self.guests.insert(
             name.to_owned(),
-            Guest { uuid: Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes()), devices },
+            Guest { uuid: Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes()), devices, named_in },
         );
         self.write_domain(root, name)
     }
@@ -127,6 +140,7 @@ impl State {
     }
 
     pub fn stop_guest(&mut self, root: &Root, name: &str) -> Result<(), Problem> {
+        self.require_mounted()?;
         if !self.guests.contains_key(name) {
             return Err(bad(format!("there is no guest {name}"), "`vgpuctl status` lists them"));
         }
@@ -138,21 +152,6 @@ impl State {
         self.stop_guest(root, name)?;
         self.guests.remove(name);
         self.write_domain(root, name)
-    }
-
-    /// Brings libvirt's two files for the guest up to date.
-    pub(super) fn write_domain(&self, root: &Root, name: &str) -> Result<(), Problem> {
-        let xml = self.guests.get(name).map(|guest| domain_xml(name, guest));
-        let status = xml.as_ref().filter(|_| self.is_guest_running(name));
-        let status =
-            status.map(|xml| format!("<domstatus state='running' reason='booted'>\n{xml}</domstatus>\n"));
-        for (dir, content) in [("/etc/libvirt/qemu", xml), ("/run/libvirt/qemu", status)] {
-            let path = root.path(dir).join(format!("{name}.xml"));
-            let written =
-                content.map_or_else(|| files::remove(&path), |xml| files::replace(&path, xml.as_bytes()));
-            written.map_err(|error| files::cannot_write(&path, &error))?;
-        }
-        Ok(())
     }
 
     pub fn reload_driver(&mut self) -> Result<(), Problem> {
@@ -194,6 +193,7 @@ impl Sim {
     /// Guests stay defined, and are not started again.
     pub fn reboot(&self) -> Result<(), Problem> {
         let run = self.0.root.path("/run");
+        self.change(|state| state.mount_guests(&self.0.root))??;
         let reboot = |state: &mut State| clear(&run).map(|()| state.power_cycle());
         self.change(reboot)?.map_err(|error| files::cannot_write(&run, &error))
     }
@@ -236,13 +236,4 @@ fn clear(dir: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-fn domain_xml(name: &str, guest: &Guest) -> String {
-    let name = name.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    let hostdevs: String = guest.devices.iter().map(|(device, _)| hostdev_xml(*device)).collect();
-    format!(
-        "<domain type='kvm'>\n  <name>{name}</name>\n  <uuid>{}</uuid>\n  <devices>\n{hostdevs}  </devices>\n</domain>\n",
-        guest.uuid
-    )
 }

@@ -11,6 +11,7 @@ mod guests;
 mod nvml;
 #[cfg(test)]
 mod outsiders;
+mod platforms;
 mod programs;
 mod snapshot;
 mod soundness;
@@ -29,6 +30,7 @@ pub use cards::MODELS;
 #[cfg(test)]
 pub use cards::{Card, Profile, Type};
 pub use faults::{Effect, Fault, Operation};
+pub use platforms::NamedIn;
 pub use snapshot::snapshot;
 pub use state::{Branch, Flavour, Process, State, Work};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::cards::{Card, Profile, Type};
 use super::state::{Branch, Compute, Flavour, Guest, Instance, Process, State, Vfs, Vgpu};
-use super::{Sim, nvml};
+use super::{NamedIn, Sim, nvml};
 use crate::host::{Host, Root, files};
 use crate::model::{Catalogue, DeviceRef, Gpu, Interface, MigProfile, Policy, Problem, Usage};
 
@@ -52,6 +52,8 @@ fn copy(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Problem>) {
         .extension()
         .is_some_and(|extension| extension.eq_ignore_ascii_case("toml") || extension == "json")
         || files::name_as::<uuid::Uuid>(from).is_some();
+    // The record of claim sources is about directories of the real host.
+    let wanted = wanted && !from.ends_with("vgpuctl/claims.json");
     let copied = match (from.is_dir(), depth.checked_sub(1)) {
         (true, Some(depth)) => files::list(from).map(|paths| {
             paths
@@ -224,17 +226,18 @@ fn capture_gpu(state: &mut State, gpu: &Gpu) -> Result<(), Problem> {
 }
 
 fn capture_users(state: &mut State, gpus: &[Gpu], usage: &Usage) {
-    for domain in &usage.domains {
+    for domain in usage.claims.all().iter().filter(|claim| claim.is_binding()) {
         let devices: Vec<_> = domain
             .devices
             .iter()
             .map(|device| (*device, state.describe(*device).unwrap_or_default()))
             .collect();
         let name = domain.guest.name.replace('/', "_");
-        let guest = state
-            .guests
-            .entry(name)
-            .or_insert(Guest { uuid: domain.guest.uuid.unwrap_or_default(), devices: Vec::new() });
+        let guest = state.guests.entry(name).or_insert(Guest {
+            uuid: domain.guest.uuid.unwrap_or_default(),
+            devices: Vec::new(),
+            named_in: NamedIn::Hostdev,
+        });
         let new: Vec<_> = devices.into_iter().filter(|device| !guest.devices.contains(device)).collect();
         guest.devices.extend(new);
     }

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::cards::{self, Card, MODELS};
 use super::containers::Container;
-use super::{Fault, Operation};
+use super::{Fault, NamedIn, Operation};
 use crate::model::{DeviceRef, PciAddress, Problem, listed};
 
 pub(super) const MAX_LOG_LINES: usize = 500;
@@ -82,6 +82,9 @@ pub struct State {
     /// Those that `nvidia-modprobe` has made in this boot.
     #[serde(default)]
     pub(super) nodes: BTreeSet<String>,
+    /// The file systems with the guests' definitions are not mounted.
+    #[serde(default)]
+    pub is_unmounted: bool,
     /// The names of the programs that never end.
     #[serde(default)]
     pub hung_programs: BTreeSet<String>,
@@ -179,6 +182,8 @@ pub struct Guest {
     pub(super) uuid: Uuid,
     /// Each device, with the parent and type that it had when the guest was defined.
     pub devices: Vec<(DeviceRef, String)>,
+    #[serde(default)]
+    pub(super) named_in: NamedIn,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -237,6 +242,7 @@ impl State {
             dmem: false,
             mps_broken: false,
             nodes: BTreeSet::new(),
+            is_unmounted: false,
             hung_programs: BTreeSet::new(),
             stranding_runs: 0,
             vfio_pci_loaded: false,

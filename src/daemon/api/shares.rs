@@ -98,7 +98,7 @@ impl Api {
     /// The containers are looked for anew, which asks no driver. If they have changed, the keeper reads their use.
     async fn with_containers(&self) -> Result<(Snapshot, Vec<Container>), Failure> {
         let (snapshot, host) = (self.pools().await?, self.desk.host.clone());
-        let running = off_thread(move || Ok(containers::scan(&host))).await?;
+        let running = off_thread(move || Ok(containers::scan(&host).containers)).await?;
         let ids = |all: &[Container]| Vec::from_iter(all.iter().map(|own| own.id.clone()));
         if ids(&running) != ids(&snapshot.sight.report.usage.containers) {
             _ = self.actions.send(Action::Pools);

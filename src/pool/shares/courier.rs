@@ -110,7 +110,8 @@ impl Courier {
         let has_container = |gpu| sight.report.usage.containers.iter().any(|own| own.ticket.gpu == gpu);
         for gpu in mps::started(host).into_iter().filter(|gpu| !has_share(*gpu) && !has_container(*gpu)) {
             // Its passes are gone by now, so this scan misses none.
-            if containers::scan(host).iter().all(|own| own.ticket.gpu != gpu) {
+            let scan = containers::scan(host);
+            if scan.error.is_none() && scan.containers.iter().all(|own| own.ticket.gpu != gpu) {
                 self.failures.remove(&gpu);
                 self.problems.extend(mps::stop(host, gpu).err());
             }

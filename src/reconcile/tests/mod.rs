@@ -1,6 +1,7 @@
 //! The whole engine against the simulator, which is also the judge of whether a guest was harmed.
 
 mod adoption;
+mod claims;
 mod compute_instances;
 mod failures;
 mod field_reports;

@@ -1,0 +1,82 @@
+//! `claims list` and `claims forget`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Subcommand;
+use serde_json::json;
+
+use super::Context;
+use super::change::show_progress;
+use super::output::{Answer, BOLD, paint, plain, table};
+use crate::config::Config;
+use crate::daemon::client;
+use crate::history::{self, Cause};
+use crate::model::{Claim, Origin, Problem, listed, plural};
+use crate::reconcile::{self, SourceReport, SourceState};
+
+#[derive(Subcommand)]
+pub enum ClaimsVerb {
+    /// List where guests are defined, and the devices that each of them names
+    List,
+    /// Stop waiting for a directory of guests that is gone for good
+    Forget {
+        /// As `claims list` shows it
+        directory: PathBuf,
+    },
+}
+
+pub fn run(context: &Context, verb: ClaimsVerb) -> Result<Answer, Problem> {
+    match verb {
+        ClaimsVerb::List => Ok(list(context)),
+        ClaimsVerb::Forget { directory } => forget(context, &directory),
+    }
+}
+
+fn list(context: &Context) -> Answer {
+    let (sources, claims) = reconcile::claim_sources(&context.host, &Config::load(&context.source));
+    let mut text: String = sources.iter().map(source_text).collect();
+    if sources.is_empty() {
+        text += "This host has no directory of libvirt or Proxmox guests.\n";
+    }
+    Answer::new(json!({"sources": sources}), text, reconcile::claim_warnings(&claims))
+}
+
+fn source_text(source: &SourceReport) -> String {
+    let rows: Vec<Vec<String>> = source.claims.iter().filter_map(row).collect();
+    let state = match source.state {
+        SourceState::Read => plural(rows.len(), "claim"),
+        SourceState::Unreadable => "not all of it can be read".to_owned(),
+        SourceState::Missing => "gone or not mounted; these are its claims on record".to_owned(),
+    };
+    let heading = format!("{}  ({state})\n", paint(BOLD, &plain(&source.directory)));
+    heading + &table("  ", &["GUEST", "NAMED IN", "DEVICES"], &rows)
+}
+
+fn row(claim: &Claim) -> Option<Vec<String>> {
+    let origin = match &claim.origin {
+        Origin::Definition => "definition".to_owned(),
+        Origin::SaveImage => "save image".to_owned(),
+        Origin::CreatedAtStart if claim.guest.running => "reservation".to_owned(),
+        // The row of the guest's definition has that vGPU already.
+        Origin::CreatedAtStart => return None,
+        Origin::Snapshot(name) => format!("snapshot {name}"),
+        Origin::Template => "template".to_owned(),
+    };
+    let on_demand = claim.on_demand.iter().map(|vgpu| match &vgpu.parents[..] {
+        [parent] => format!("a new {} on {parent}", vgpu.type_id),
+        parents => format!("a new {} on one of {}", vgpu.type_id, plural(parents.len(), "function")),
+    });
+    let devices = listed(claim.devices.iter().map(ToString::to_string).chain(on_demand));
+    Some(vec![claim.guest.name.clone(), origin, devices])
+}
+
+fn forget(context: &Context, directory: &Path) -> Result<Answer, Problem> {
+    let root = &context.host.root;
+    let claims = reconcile::forget_claim_source(&context.host, directory, &show_progress)?;
+    let shown = directory.display().to_string();
+    history::note(root, &Cause::verb("forget"), None, vec![format!("forget the claims in {shown}")]);
+    // The daemon's pools must not wait for its next poll.
+    client::recheck(root, &show_progress);
+    let text = format!("{} is forgotten, with its {}.\n", plain(&shown), plural(claims.len(), "claim"));
+    Ok(Answer::new(json!({"changed": true, "claims": claims}), text, Vec::new()))
+}

@@ -1,0 +1,169 @@
+//! Which guests name which devices, whatever platform defines them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{DeviceRef, Guest, PciAddress, TypeId};
+
+/// The devices that a guest names in one place. A running libvirt guest usually has two such claims.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub guest: Guest,
+    pub origin: Origin,
+    pub devices: Vec<DeviceRef>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub on_demand: Vec<OnDemandVgpu>,
+}
+
+/// The place in which a guest names its devices.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    /// The guest's domain XML or VM config names them.
+    Definition,
+    /// The image that the guest will be restored from names them.
+    SaveImage,
+    /// The guest's platform creates or reserves them at each start, so they are claimed only while they exist.
+    CreatedAtStart,
+    /// The snapshot of this name has them. A snapshot blocks no change.
+    Snapshot(String),
+    /// The guest is a template, which never starts. A template blocks no change.
+    Template,
+}
+
+/// A vGPU that the guest's platform creates at each start, on any one of `parents`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OnDemandVgpu {
+    #[serde(rename = "type")]
+    pub type_id: TypeId,
+    /// The platform gives the vGPU this UUID if it is an mdev.
+    pub uuid: Uuid,
+    pub parents: Vec<PciAddress>,
+}
+
+impl Claim {
+    pub fn new(guest: Guest, origin: Origin, devices: Vec<DeviceRef>) -> Self {
+        Self { guest, origin, devices, on_demand: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.devices.is_empty() && self.on_demand.is_empty()
+    }
+
+    /// Whether the guest needs these devices for its next start.
+    pub fn is_binding(&self) -> bool {
+        matches!(self.origin, Origin::Definition | Origin::SaveImage)
+    }
+
+    /// Whether the devices are needed only after a revert to a snapshot, or by a clone of a template.
+    pub fn is_advisory(&self) -> bool {
+        matches!(self.origin, Origin::Snapshot(_) | Origin::Template)
+    }
+}
+
+impl fmt::Display for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let guest = &self.guest.name;
+        match &self.origin {
+            Origin::Definition | Origin::CreatedAtStart => write!(f, "guest {guest}"),
+            Origin::SaveImage => write!(f, "the save image of guest {guest}"),
+            Origin::Snapshot(name) => write!(f, "the snapshot {name} of guest {guest}"),
+            Origin::Template => write!(f, "the template {guest}"),
+        }
+    }
+}
+
+/// The reason why some claims are not known. Every device counts as claimed meanwhile.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum UnknownClaims {
+    /// A file or directory cannot be read. The text has its path and the cause.
+    Unreadable(String),
+    /// A directory that was read before is absent, or is not the same directory any longer.
+    Missing(String),
+}
+
+impl UnknownClaims {
+    pub fn remedy(&self) -> String {
+        match self {
+            Self::Unreadable(_) => "run as root, or mend that path".to_owned(),
+            Self::Missing(directory) => {
+                let directory = shlex::try_quote(directory).unwrap_or_default();
+                format!("mount it, or if it is gone for good run `vgpuctl claims forget {directory}`")
+            }
+        }
+    }
+}
+
+impl fmt::Display for UnknownClaims {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unreadable(cause) => write!(f, "domains cannot be read: {cause}"),
+            Self::Missing(directory) => {
+                write!(f, "{directory}, where guests are defined, is gone or not mounted")
+            }
+        }
+    }
+}
+
+/// Every claim on one host, indexed by device.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Claims {
+    all: Vec<Claim>,
+    /// The positions in `all` of the claims that name each device.
+    by_device: BTreeMap<DeviceRef, Vec<usize>>,
+    /// The positions in `all` of the claims that may have a vGPU created on each parent.
+    by_parent: BTreeMap<PciAddress, Vec<usize>>,
+    pub unknown: Vec<UnknownClaims>,
+    /// The snapshots that cannot be read, each with the cause.
+    pub unreadable_snapshots: Vec<String>,
+}
+
+impl Claims {
+    pub fn new(all: Vec<Claim>) -> Self {
+        let mut claims = Self::default();
+        for (position, claim) in all.iter().enumerate() {
+            for device in &claim.devices {
+                claims.by_device.entry(*device).or_default().push(position);
+            }
+            for parent in claim.on_demand.iter().flat_map(|vgpu| &vgpu.parents) {
+                claims.by_parent.entry(*parent).or_default().push(position);
+            }
+        }
+        Self { all, ..claims }
+    }
+
+    pub fn all(&self) -> &[Claim] {
+        &self.all
+    }
+
+    /// The claims that name any of these devices, in the order in which they were read.
+    pub fn naming(&self, devices: &[DeviceRef]) -> Vec<&Claim> {
+        self.at(devices.iter().filter_map(|device| self.by_device.get(device)))
+    }
+
+    /// The claims whose platform may create a vGPU on any of these parents.
+    pub fn creating_on(&self, parents: &[PciAddress]) -> Vec<&Claim> {
+        self.at(parents.iter().filter_map(|parent| self.by_parent.get(parent)))
+    }
+
+    fn at<'a>(&self, positions: impl Iterator<Item = &'a Vec<usize>>) -> Vec<&Claim> {
+        let mut positions: Vec<usize> = positions.flatten().copied().collect();
+        positions.sort_unstable();
+        positions.dedup();
+        positions.into_iter().filter_map(|position| self.all.get(position)).collect()
+    }
+
+    /// The snapshots and templates that name any of these devices.
+    pub fn snapshots_naming(&self, devices: &[DeviceRef]) -> Vec<&Claim> {
+        self.naming(devices).into_iter().filter(|claim| claim.is_advisory()).collect()
+    }
+
+    /// Whether some guest needs this VF, or may have its platform create a vGPU on it.
+    pub fn reserve(&self, vf: PciAddress) -> bool {
+        let named = self.naming(&[DeviceRef::Pci(vf)]);
+        named.into_iter().chain(self.creating_on(&[vf])).any(|claim| !claim.is_advisory())
+    }
+}
