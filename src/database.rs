@@ -162,7 +162,7 @@ fn set_aside(path: &Path, cause: &str) -> Result<(), Problem> {
     let aside = files::move_aside(path, "db.corrupt")?;
     let journal = |of: &Path| PathBuf::from(format!("{}-journal", of.display()));
     _ = std::fs::rename(journal(path), journal(&aside));
-    let cause = cause.replace(char::is_control, " ");
+    let cause = crate::model::escape_line(cause);
     tracing::warn!("the database begins anew; it is damaged ({cause}), and kept as {}", aside.display());
     Ok(())
 }

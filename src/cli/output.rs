@@ -10,7 +10,7 @@ use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
 use unicode_width::UnicodeWidthStr;
 
-use crate::model::{Kind, PciAddress, Problem};
+use crate::model::{Kind, PciAddress, Problem, escape_json, escape_line, escape_lines, is_control_character};
 use crate::reconcile::State;
 
 /// Showing more would only push the first ones off the screen. The JSON has them all.
@@ -77,7 +77,11 @@ impl Answer {
     }
 
     pub fn print(self, json: bool) -> ExitCode {
-        let text = if json { format!("{:#}\n", self.json) } else { self.text };
+        let text = if json {
+            escape_json(&format!("{:#}\n", self.json)).into_owned()
+        } else {
+            plain_but_for_styles(&self.text)
+        };
         let has_controls =
             text.bytes().fold(false, |found, byte| found | (byte.is_ascii_control() && byte != b'\n'));
         let written = match has_controls {
@@ -110,16 +114,23 @@ pub fn say(line: &str) {
     _ = writeln!(anstream::stderr(), "{}", paint(DIM, line));
 }
 
-/// Guests' names and the like come from outside, and must not move the cursor or start a line.
+/// Guests' names and the like come from outside, and must not move the cursor, start a line or reorder one.
 pub fn plain(text: &str) -> String {
-    if is_printable_ascii(text) {
-        return text.to_owned();
+    if is_printable_ascii(text) { text.to_owned() } else { escape_line(text).into_owned() }
+}
+
+/// Escapes what is left in a whole answer, other than its line breaks and the styles that `paint` has added.
+pub fn plain_but_for_styles(text: &str) -> String {
+    let mut parts = text.split('\x1b');
+    let mut escaped = escape_lines(parts.next().unwrap_or_default()).into_owned();
+    for part in parts {
+        let after_numbers =
+            part.strip_prefix('[').map(|rest| rest.trim_start_matches(|c: char| c.is_ascii_digit()));
+        let is_style = after_numbers.is_some_and(|rest| rest.starts_with('m'));
+        escaped.push_str(if is_style { "\x1b" } else { "\\u{1b}" });
+        escaped.push_str(&escape_lines(part));
     }
-    let mut plain = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() { plain.extend(c.escape_debug()) } else { plain.push(c) }
-    }
-    plain
+    escaped
 }
 
 fn is_printable_ascii(text: &str) -> bool {
@@ -167,9 +178,17 @@ pub fn brief(problem: &Problem, indent: &str) -> String {
     )
 }
 
-/// The renderer replaces only ASCII's control characters. `¿` has as many bytes as the others, so spans hold.
-fn without_c1(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && !c.is_ascii(), "¿")
+/// The renderer replaces only ASCII's control characters. Each stand-in has as many bytes as the character that
+/// it replaces, so that spans hold.
+fn with_controls_replaced(text: &str) -> String {
+    let replace = |c: char| match c.len_utf8() {
+        _ if !is_control_character(c) => c,
+        1 => c,
+        2 => '¿',
+        3 => char::REPLACEMENT_CHARACTER,
+        _ => '\u{1f6ab}',
+    };
+    text.chars().map(replace).collect()
 }
 
 /// With the lines of the config that it is about.
@@ -179,7 +198,7 @@ fn render(problem: &Problem) -> String {
         return brief(problem, "").trim_end().to_owned();
     }
     let snippets = problem.places.iter().filter(showable).map(|place| {
-        Snippet::source(without_c1(&place.text))
+        Snippet::source(with_controls_replaced(&place.text))
             .path(plain(&place.file))
             .line_start(place.line)
             .annotation(AnnotationKind::Primary.span(place.span.clone()))

@@ -237,7 +237,8 @@ impl Engine {
                 if known.as_ref() != Some(&problem) {
                     tracing::warn!(
                         code = &*problem.code,
-                        "jobs have to wait: {problem} ({})",
+                        "jobs have to wait: {} ({})",
+                        crate::model::escape_line(&problem.message),
                         problem.remedy
                     );
                 }

@@ -4,9 +4,11 @@ use std::os::fd::AsFd;
 
 use tracing::field::display;
 use tracing_journald::{Priority, PriorityMappings};
+use tracing_subscriber::field::MakeExt;
+use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::model::{Kind, PciAddress, Problem, listed};
+use crate::model::{Kind, PciAddress, Problem, escape_line, listed};
 use crate::reconcile::{Event, Report};
 
 /// As systemd.exec(5) says to find out: the variable alone may be inherited by a child with another stderr.
@@ -25,6 +27,18 @@ pub fn connect() -> bool {
     tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(layer)).is_ok()
 }
 
+/// Sends the log to stderr, one line for each entry whatever its fields hold.
+pub fn log_to_stderr() {
+    let fields = debug_fn(|writer, field, value| {
+        if field.name() != "message" {
+            write!(writer, "{field}=")?;
+        }
+        writer.write_str(&escape_line(&format!("{value:?}")))
+    });
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time();
+    _ = log.fmt_fields(fields.delimited(" ")).log_internal_errors(false).try_init();
+}
+
 /// Remembers what the last run had to say, so that routine runs say only what is new.
 #[derive(Default)]
 pub struct Journal {
@@ -39,7 +53,12 @@ impl Journal {
             Event::Starting { gpu, step } => (Some(*gpu), step.vgpu()),
             Event::RollingBack { gpu } | Event::Finished { gpu, .. } => (Some(*gpu), None),
         };
-        tracing::info!(gpu = gpu.map(display), vgpu = vgpu.map(display), "{event}");
+        tracing::info!(
+            gpu = gpu.map(display),
+            vgpu = vgpu.map(display),
+            "{}",
+            escape_line(&event.to_string())
+        );
     }
 
     pub fn report(&mut self, report: &Report, status: &str, in_full: bool) {
@@ -50,22 +69,64 @@ impl Journal {
         for (gpu, problem) in problems.iter().filter(|entry| in_full || !self.problems.contains(entry)) {
             log(*gpu, problem);
         }
-        report.files.iter().for_each(|path| tracing::info!("rewrote {path}"));
+        report.files.iter().for_each(|path| tracing::info!("rewrote {}", escape_line(path)));
         if in_full || report.changed || status != self.status {
-            tracing::info!("{status}");
+            tracing::info!("{}", escape_line(status));
         }
         (self.problems, self.status) = (problems, status.to_owned());
     }
 }
 
 pub fn log(gpu: Option<PciAddress>, problem: &Problem) {
-    let line = format!("{} ({})", problem.placed_message(), problem.remedy).replace(char::is_control, " ");
+    let line = format!("{} ({})", problem.placed_message(), problem.remedy);
+    let line = escape_line(&line);
     let about = problem.about.as_deref();
     let (gpu, code, vgpu) =
         (gpu.map(display), &*problem.code, about.and_then(|about| about.vgpu).map(display));
-    let guest = about.map(|about| listed(&about.guests)).filter(|names| !names.is_empty());
+    let guest = about
+        .map(|about| listed(about.guests.iter().map(|name| escape_line(name))))
+        .filter(|names| !names.is_empty());
     match problem.kind {
         Kind::Failed | Kind::Invalid => tracing::error!(gpu, vgpu, guest, code, "{line}"),
         Kind::Blocked | Kind::Difference | Kind::Warning => tracing::warn!(gpu, vgpu, guest, code, "{line}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use tracing::field::Field;
+    use tracing_subscriber::layer::{Context, Layer};
+
+    use super::*;
+
+    /// Keeps each field's value as the journal's layer would send it.
+    struct Fields(Arc<Mutex<String>>);
+
+    impl tracing::field::Visit for Fields {
+        fn record_str(&mut self, field: &Field, value: &str) {
+            self.record_debug(field, &format_args!("{value}"));
+        }
+
+        fn record_debug(&mut self, field: &Field, value: &dyn std::fmt::Debug) {
+            self.0.lock().unwrap().push_str(&format!("{field}={value:?};"));
+        }
+    }
+
+    impl<S: tracing::Subscriber> Layer<S> for Fields {
+        fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
+            event.record(&mut Self(self.0.clone()));
+        }
+    }
+
+    #[test]
+    fn a_guest_s_name_is_escaped_in_the_message_and_in_its_field() {
+        let name = "a\n\u{202e}b";
+        let problem = Problem::blocked("busy", name, "wait").about(None, [name.to_owned()]);
+        let sent = Arc::new(Mutex::new(String::new()));
+        let subscriber = tracing_subscriber::registry().with(Fields(sent.clone()));
+        tracing::subscriber::with_default(subscriber, || log(None, &problem));
+        assert_eq!(*sent.lock().unwrap(), r"message=a\n\u{202e}b (wait);guest=a\n\u{202e}b;code=busy;");
     }
 }

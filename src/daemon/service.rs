@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
 
+use crate::model::escape_line;
 use crate::reconcile::Event;
 
 /// A hung GPU costs a run one deadline, and a few can follow one another before the next step. A run
@@ -34,7 +35,7 @@ fn notify(state: NotifyState<'_>) {
 
 /// A line break would begin another assignment.
 fn show(status: &str) {
-    notify(NotifyState::Status(&status.replace(char::is_control, " ")));
+    notify(NotifyState::Status(&escape_line(status)));
 }
 
 impl Service {

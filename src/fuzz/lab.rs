@@ -203,7 +203,7 @@ fn checked((json, text): (Value, String)) -> Value {
     for problem in json["problems"].as_array().into_iter().flatten() {
         assert!(problem["message"] != "" && problem["remedy"] != "", "{problem}");
     }
-    let is_plain = |part: &str| !part.contains(|c: char| c.is_control() && c != '\n');
+    let is_plain = |part: &str| !part.contains(|c: char| crate::model::is_control_character(c) && c != '\n');
     let is_style = |part: &str| {
         part.strip_prefix('[').is_some_and(|rest| {
             rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';').starts_with('m')

@@ -96,7 +96,9 @@ fn add(root: &Root, cause: &Cause, changes: &[Change<'_>], in_place_of: Option<i
         Ok(database.last_insert_rowid())
     };
     database::write(root, insert)
-        .map_err(|problem| tracing::warn!("the history lacks this change: {problem}"))
+        .map_err(|problem| {
+            tracing::warn!("the history lacks this change: {}", crate::model::escape_line(&problem.message))
+        })
         .ok()
 }
 

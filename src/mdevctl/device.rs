@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::messages::{Failure, Outcome, fail};
+use crate::model::escape_line;
 
 #[derive(Clone, Debug)]
 pub struct Device {
@@ -84,6 +85,8 @@ impl Device {
     pub fn attribute_lines(&self) -> String {
         let heading = (!self.attributes.is_empty()).then(|| "  Attrs:\n".to_owned());
         let line = |(index, (name, value)): (usize, &(String, String))| {
+            let name = escape_line(name);
+            let value = escape_line(value);
             format!("    @{{{index}}}: {{\"{name}\":\"{value}\"}}\n")
         };
         heading.into_iter().chain(self.attributes.iter().enumerate().map(line)).collect()

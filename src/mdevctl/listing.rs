@@ -12,6 +12,7 @@ use super::messages::Outcome;
 use super::store::{self, Entry};
 use super::{Context, sysfs};
 use crate::host::Host;
+use crate::model::{escape_json, escape_line};
 
 /// The running mdevs, each with its definition's start mode and the attributes that a callout reports,
 /// and whether it has a definition.
@@ -42,7 +43,9 @@ pub fn list(context: &Context<'_>, arguments: &List) -> Outcome<String> {
         (running(context, uuid, parent), " (defined)")
     };
     let line = |(device, is_both): &(Device, bool)| {
-        let Device { uuid, parent, kind, .. } = device;
+        let uuid = device.uuid;
+        let parent = escape_line(&device.parent);
+        let kind = escape_line(&device.kind);
         let attributes = if arguments.verbose { device.attribute_lines() } else { String::new() };
         format!(
             "{uuid} {parent} {kind} {}{}\n{attributes}",
@@ -52,7 +55,7 @@ pub fn list(context: &Context<'_>, arguments: &List) -> Outcome<String> {
     };
     Ok(match &devices[..] {
         _ if !arguments.dumpjson => devices.iter().map(line).collect(),
-        [(device, _)] if uuid.is_some() => format!("{:#}", device.to_json()),
+        [(device, _)] if uuid.is_some() => as_json_text(&device.to_json()),
         _ => by_parent(devices.chunk_by(|(a, _), (b, _)| a.parent == b.parent).map(|family| {
             let members = family.iter().map(|(device, _)| json!({device.uuid.to_string(): device.to_json()}));
             (family[0].0.parent.clone(), members.collect())
@@ -79,7 +82,7 @@ pub fn types(host: &Host, only: Option<&str>, as_json: bool) -> Outcome<String> 
             _ = writeln!(text, "    Device API: {}", offer.device_api);
             for (label, value) in [("Name", offer.name), ("Description", offer.description)] {
                 if !value.is_empty() {
-                    _ = writeln!(text, "    {label}: {value}");
+                    _ = writeln!(text, "    {label}: {}", escape_line(&value));
                 }
             }
         }
@@ -90,5 +93,9 @@ pub fn types(host: &Host, only: Option<&str>, as_json: bool) -> Outcome<String> 
 /// libvirt takes an empty array, or one of exactly one object.
 fn by_parent(parents: impl Iterator<Item = (String, Value)>) -> String {
     let parents: Map<String, Value> = parents.collect();
-    format!("{:#}", if parents.is_empty() { json!([]) } else { json!([parents]) })
+    as_json_text(&if parents.is_empty() { json!([]) } else { json!([parents]) })
+}
+
+fn as_json_text(value: &Value) -> String {
+    escape_json(&format!("{value:#}")).into_owned()
 }

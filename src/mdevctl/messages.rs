@@ -6,6 +6,8 @@ use std::time::SystemTime;
 
 use tracing::level_filters::LevelFilter;
 
+use crate::model::escape_lines;
+
 pub type Outcome<T = ()> = Result<T, Failure>;
 
 #[derive(Debug)]
@@ -42,7 +44,7 @@ pub fn fail<T>(message: impl Display) -> Outcome<T> {
 
 /// A closed stderr must not stop a change halfway.
 pub fn to_stderr(text: impl Display) {
-    _ = std::io::stderr().write_all(text.to_string().as_bytes());
+    _ = std::io::stderr().write_all(escape_lines(&text.to_string()).as_bytes());
 }
 
 pub fn warn(message: impl Display) {

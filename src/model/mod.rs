@@ -14,6 +14,7 @@ mod record;
 mod share;
 mod span;
 mod step;
+mod text;
 mod usage;
 
 pub use address::{DeviceId, PciAddress, VfIndex};
@@ -35,6 +36,9 @@ pub use record::{Defined, Record};
 pub use share::{Container, SharePolicy, Ticket, undeliverable};
 pub use span::{Span, packings};
 pub use step::{Step, VgpuName};
+pub use text::{
+    as_typed, escape_json, escape_line, escape_lines, is_control_character, is_invisible, pasted_identifier,
+};
 pub use usage::{DeviceRef, Guest, Part, Process, Usage, Use, UseKind};
 
 /// Serialises a type as the text of its `Display`, and reads it back through `FromStr`.

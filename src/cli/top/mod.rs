@@ -16,7 +16,7 @@ use ratatui::text::Line;
 use ratatui::widgets::Paragraph;
 
 use super::Context;
-use super::output::{Answer, plain};
+use super::output::{Answer, plain, plain_but_for_styles};
 use super::pool::Overview;
 use crate::config::{Config, Source};
 use crate::model::Problem;
@@ -129,9 +129,8 @@ impl Screen {
         frame.render_widget(Line::from(format!(" {}  {summary}", self.hostname)).reversed(), title);
         frame.render_widget(Line::from(" q quit   ↑ ↓ PgUp PgDn Home End scroll").dim(), keys);
         let Some(((report, overview), _)) = &self.report else { return };
-        let text = frame::as_text(report, overview, u64::from(body.width.saturating_sub(3)))
-            .into_text()
-            .unwrap_or_default();
+        let text = frame::as_text(report, overview, u64::from(body.width.saturating_sub(3)));
+        let text = plain_but_for_styles(&text).into_text().unwrap_or_default();
         self.height = body.height;
         self.top = self.top.min(u16::try_from(text.height()).unwrap_or(u16::MAX).saturating_sub(body.height));
         frame.render_widget(Paragraph::new(text).scroll((self.top, 0)), body);
