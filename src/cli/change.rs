@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::Context;
+use super::accounts::unknown_accounts;
 use super::args::Scope;
 use super::output::{Answer, BOLD, DIM, GREEN, RED, YELLOW, brief, exit_status, heading, paint, say};
 use crate::config::Config;
@@ -35,6 +36,7 @@ pub fn validate(context: &Context, offline: bool) -> Answer {
         report.problems.extend(
             config.settings.nova.iter().flat_map(|nova| unknown_types(&report, nova)).collect::<Vec<_>>(),
         );
+        report.problems.extend(unknown_accounts(&config));
         // Guests are not the config's fault. An address with no GPU is.
         let of_config = report
             .all_problems()
@@ -106,12 +108,13 @@ fn planned(gpu: &GpuReport) -> String {
 }
 
 pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
-    let (config, report) = context.look_ahead(&Request {
+    let (config, mut report) = context.look_ahead(&Request {
         intent: Intent::Look,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,
         unasked: None,
     });
+    report.problems.extend(unknown_accounts(&config));
     let count =
         |sign: char| report.gpus.iter().flat_map(|gpu| &gpu.steps).filter(|step| step.sign() == sign).count();
     let mut text: String = report.gpus.iter().map(|gpu| planned(gpu) + "\n").collect();
@@ -183,7 +186,7 @@ pub fn apply_here(context: &Context, config: &Config, scope: Scope) -> Report {
 }
 
 pub fn apply(context: &Context, scope: Scope) -> Answer {
-    if let Some(report) = apply_through_daemon(context, &scope) {
+    if let Some(mut report) = apply_through_daemon(context, &scope) {
         // The daemon's config may be elsewhere, so only its report can tell that there is none.
         let is_quiet = report.all_problems().next().is_none() && scope.gpus.is_empty();
         let note = match &report.gpus[..] {
@@ -193,10 +196,12 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
             }
             _ => "",
         };
+        report.problems.extend(unknown_accounts(&Config::load(&context.source)));
         return applied(&report, note.to_owned());
     }
     let config = Config::load(&context.source);
-    let report = apply_here(context, &config, scope);
+    let mut report = apply_here(context, &config, scope);
+    report.problems.extend(unknown_accounts(&config));
     applied(&report, absences(context, &config, &report))
 }
 

@@ -1,5 +1,6 @@
 //! Arguments in, text or JSON out.
 
+mod accounts;
 mod adopt;
 mod args;
 mod change;
@@ -83,8 +84,7 @@ pub fn main() -> ExitCode {
         Err(error) => error.exit(),
     };
     if !(matches!(cli.verb, Verb::Daemon) && journal::connect()) {
-        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time();
-        _ = log.log_internal_errors(false).try_init();
+        journal::log_to_stderr();
     }
     let json = cli.json;
     answer(cli).unwrap_or_else(Answer::of_problem).print(json)
