@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Policy, ProfileName, Span, TypeId};
+use super::{Policy, ProfileName, Span, TypeId, TypeRef};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Catalogue {
@@ -26,6 +26,23 @@ pub struct Catalogue {
 impl Catalogue {
     pub fn vgpu_type(&self, id: &TypeId) -> Option<&VgpuType> {
         self.types.iter().find(|kind| kind.id == *id)
+    }
+
+    /// Returns the type that an operator means. As in NVIDIA's vgpu-device-manager, a MIG-backed type's name
+    /// may end in its profile's attribute: `DC-1-24QGFX` is the `DC-1-24Q` that sits on a `1g.24gb+gfx`.
+    pub fn type_named(&self, wanted: &TypeRef) -> Option<&VgpuType> {
+        let has_attribute = |kind: &&VgpuType| {
+            let attribute = match self.profile_under(&kind.id).map(|profile| profile.name.suffix) {
+                Some("+gfx") => "GFX",
+                Some("+me") => "ME",
+                Some("+me.all") => "MEALL",
+                Some("-me") => "NOME",
+                _ => return false,
+            };
+            wanted.names(&kind.id, &format!("{}{attribute}", kind.name))
+        };
+        let exact = self.types.iter().find(|kind| wanted.names(&kind.id, &kind.name));
+        exact.or_else(|| self.types.iter().find(has_attribute))
     }
 
     pub fn profile(&self, name: &ProfileName) -> Option<&MigProfile> {

@@ -109,7 +109,7 @@ pub struct TypeRef(String);
 
 impl TypeRef {
     pub fn new(text: &str) -> Self {
-        Self(text.split_whitespace().collect::<Vec<_>>().join(" "))
+        Self(super::pasted_identifier(text).split_whitespace().collect::<Vec<_>>().join(" "))
     }
 
     pub fn as_str(&self) -> &str {
@@ -125,8 +125,8 @@ impl TypeRef {
             };
             text.eq_ignore_ascii_case(id.as_str()) || number.is_some() && number == id.nvidia_number()
         };
-        let is_name =
-            |text: &str| text.eq_ignore_ascii_case(name) || text.eq_ignore_ascii_case(short_name(name));
+        let spellings = [name, without_brand(name), short_name(name)];
+        let is_name = |text: &str| spellings.iter().any(|spelling| text.eq_ignore_ascii_case(spelling));
         let is_both = |(first, rest): (&str, &str)| {
             is_id(first.trim_end_matches(':')) && is_name(rest.trim_matches([':', ' ', '(', ')']))
         };
@@ -140,8 +140,17 @@ impl fmt::Display for TypeRef {
     }
 }
 
-/// A type's name without the brand in front.
+/// Returns the name that NVIDIA's tools know a type by, which is its last word: `DC-12Q` for
+/// `NVIDIA RTX Pro 6000 Blackwell DC-12Q`. A last word without a hyphen is no name by itself.
 pub fn short_name(name: &str) -> &str {
+    match name.rsplit_once(' ') {
+        Some((_, last)) if last.contains('-') => last,
+        _ => without_brand(name),
+    }
+}
+
+/// Returns a type's name without the `GRID` or `NVIDIA` in front.
+pub fn without_brand(name: &str) -> &str {
     name.strip_prefix("GRID ").or_else(|| name.strip_prefix("NVIDIA ")).unwrap_or(name)
 }
 
@@ -269,6 +278,15 @@ mod tests {
         for text in ["nvidia-69", "A100D-1-10", "A100D-1-10CME", "1-10C", "nvidia-700 GRID A100D-1-10C", ""] {
             assert!(!names(text), "{text}");
         }
+    }
+
+    #[test]
+    fn a_name_of_many_words_is_also_known_by_its_last() {
+        let full = "NVIDIA RTX Pro 6000 Blackwell DC-1-8Q";
+        let names = |text| TypeRef::new(text).names(&TypeId::nvidia(1555), full);
+        assert!(names(full) && names("RTX Pro 6000 Blackwell DC-1-8Q") && names("dc-1-8q"));
+        assert!(!names("1-8Q") && !names("DC-8Q") && !names("Blackwell DC-1-8Q"));
+        assert_eq!(short_name("NVIDIA GeForce RTX 3050"), "GeForce RTX 3050");
     }
 
     #[test]

@@ -153,7 +153,7 @@ impl<'a> Resolver<'a> {
 
     fn find_type(&mut self, wanted: &Located<TypeRef>) -> Option<&'a VgpuType> {
         let types = &self.situation.catalogue().types;
-        let found = types.iter().find(|kind| wanted.value.names(&kind.id, &kind.name));
+        let found = self.situation.catalogue().type_named(&wanted.value);
         if found.is_none() {
             let typed = wanted.value.as_str();
             let spellings = types.iter().flat_map(|kind| [kind.id.as_str(), &kind.name, kind.short_name()]);
