@@ -6,22 +6,30 @@ use super::Context;
 use super::args::{ImportVerb, NamedConfig};
 use super::output::{Answer, say};
 use crate::config::Config;
-use crate::host;
-use crate::import::{Document, Tool, from_ansible, from_host, from_nvidia_tool};
-use crate::model::Problem;
+use crate::import::{Tool, from_ansible, from_host, from_nvidia_tool, import_yaml};
+use crate::model::{Gpu, Problem};
 use crate::reconcile::{self, Request};
 
 pub fn import(context: &Context, from: ImportVerb) -> Result<Answer, Problem> {
     let host = &context.host;
+    let look = || reconcile::run(host, &Config::default(), &Request::default(), &|_| {});
     let of_tool = |tool, NamedConfig { file, name }| {
-        from_nvidia_tool(tool, &Document::read(&file)?, name, &host.root, &host::discover(host)?)
+        let report = look();
+        // A look that failed as a whole must not pass for a host without GPUs.
+        if report.gpus.is_empty()
+            && let Some(problem) = report.problems.iter().find(|own| own.is_error())
+        {
+            return Err(problem.clone());
+        }
+        let gpus: Vec<Gpu> = report.gpus.into_iter().filter_map(|found| found.gpu).collect();
+        import_yaml(&file, |input| from_nvidia_tool(tool, input, name.as_deref(), &host.root, &gpus))
     };
     let draft = match from {
-        ImportVerb::Ansible { file } => from_ansible(&Document::read(&file)?)?,
+        ImportVerb::Ansible { file } => import_yaml(&file, from_ansible)?,
         ImportVerb::MigParted(config) => of_tool(Tool::MigParted, config)?,
         ImportVerb::VgpuDeviceManager(config) => of_tool(Tool::VgpuDeviceManager, config)?,
         ImportVerb::Host => {
-            let report = reconcile::run(host, &Config::default(), &Request::default(), &|_| {});
+            let report = look();
             let mut draft = from_host(host, report.gpus.iter());
             draft.problems.extend(report.problems);
             draft

@@ -138,7 +138,9 @@ pub(super) fn read_accounts<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Vec<
     };
     let items = reader.list(item).into_iter();
     items
-        .filter_map(|item| reader.parsed(item, "write a list such as [\"alice\", \"@gpu-admins\"]", parse))
+        .filter_map(|item| {
+            reader.parsed_text(item, "write a list such as [\"alice\", \"@gpu-admins\"]", parse)
+        })
         .collect()
 }
 

@@ -69,17 +69,32 @@ fn read_glob<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<Glob> {
 }
 
 pub(super) fn read_matcher<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<Selector> {
-    let keys = reader.table(item, &["model", "device_id"])?;
-    let model = keys.meant("model").map(|item| read_glob(reader, item));
-    let device_id =
-        keys.meant("device_id").map(|item| reader.parsed(item, "`lspci -nn` shows it", str::parse));
-    if model.is_none() && device_id.is_none() {
+    const KEYS: [&str; 5] = ["model", "device_id", "subsystem_id", "mig_capable", "offers"];
+    let keys = reader.table(item, &KEYS)?;
+    if KEYS.iter().all(|key| keys.meant(key).is_none()) {
         let remedy = "give it `model` or `device_id`; `model = \"*\"` is every GPU";
         reader.note(item.span(), "missing-key", "`match` has nothing to match on", remedy);
         return None;
     }
-    let unreadable = matches!(model, Some(None)) || matches!(device_id, Some(None));
-    (!unreadable).then(|| Selector::Match(Matcher { model: model.flatten(), device_id: device_id.flatten() }))
+    let model = keys.meant("model").map(|item| read_glob(reader, item));
+    let device_id =
+        keys.meant("device_id").map(|item| reader.parsed(item, "`lspci -nn` shows it", str::parse));
+    let subsystem_id =
+        keys.meant("subsystem_id").map(|item| reader.parsed(item, "`lspci -vnn` shows it", str::parse));
+    let mig_capable = keys.meant("mig_capable").map(|item| reader.flag(item));
+    let offers = keys.meant("offers").map(|item| reader.identifier(item).map(|text| TypeRef::new(&text)));
+    Some(Selector::Match(Matcher {
+        model: absent_or_read(model)?,
+        device_id: absent_or_read(device_id)?,
+        subsystem_id: absent_or_read(subsystem_id)?,
+        mig_capable: absent_or_read(mig_capable)?,
+        offers: absent_or_read(offers)?,
+    }))
+}
+
+/// Returns `None` for a key that is there and cannot be read. Leaving it out would widen the `match`.
+fn absent_or_read<T>(key: Option<Option<T>>) -> Option<Option<T>> {
+    key.map_or(Some(None), |value| value.map(Some))
 }
 
 /// `None` for `unmanaged = true`, and where a problem has been noted.
@@ -193,8 +208,8 @@ fn read_vfs<'a>(reader: &mut Reader<'a>, list: Item<'a>) -> Vec<VfWish> {
             found
         };
         let (type_item, index_item) = (required("mdev_type"), required("index"));
-        let type_ref =
-            type_item.and_then(|item| reader.text(item).map(|text| reader.locate(item, TypeRef::new(&text))));
+        let type_ref = type_item
+            .and_then(|item| reader.identifier(item).map(|text| reader.locate(item, TypeRef::new(&text))));
         let index = index_item.and_then(|item| {
             let index = u16::try_from(reader.number(item, 0..=MAX_COUNT - 1)?).ok()?;
             let located = reader.locate(item, VfIndex(index));
@@ -232,14 +247,19 @@ fn parse_uuid(text: &str) -> Result<Uuid, String> {
 fn read_params<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Params {
     let mut pairs = Vec::new();
     if item.value().is_str() {
-        for pair in reader.text(item).unwrap_or_default().split(',').filter(|pair| !pair.trim().is_empty()) {
+        for pair in
+            reader.identifier(item).unwrap_or_default().split(',').filter(|pair| !pair.trim().is_empty())
+        {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
             pairs.push((key.trim().to_owned(), value.trim().to_owned(), item.span()));
         }
     } else {
         for (key, span, value) in reader.named_entries(item, "{ frame_rate_limiter = 0 }") {
-            let text =
-                value.value().as_bool().map(|flag| u8::from(flag).to_string()).or_else(|| reader.text(value));
+            let text = value
+                .value()
+                .as_bool()
+                .map(|flag| u8::from(flag).to_string())
+                .or_else(|| reader.identifier(value));
             pairs.extend(text.map(|text| (key, text, span)));
         }
     }
@@ -275,7 +295,7 @@ fn read_scheduler<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<Located
         reader.note(item.span(), "missing-key", "`scheduler` has no `policy`", choices);
         return None;
     };
-    let text = reader.text(policy_item)?;
+    let text = reader.identifier(policy_item)?;
     let spelled = text.to_ascii_lowercase().replace([' ', '_'], "-");
     let Some(policy) = Policy::ALL.into_iter().find(|policy| policy.name() == spelled) else {
         let remedy = nearest(&spelled, names).map_or(choices, |name| format!("did you mean `{name}`?"));

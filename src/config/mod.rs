@@ -20,7 +20,7 @@ pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
 pub use pool::{LONGEST_HOLD, PRIORITIES, Pool, Quota};
 pub use reader::MAX_ENTRIES;
 pub use settings::{HostSettings, Settings, is_absolute};
-pub use text::{decode, tidy};
+pub use text::{Syntax, decode, repair_syntax};
 
 use crate::model::{Definition, Problem};
 use reader::{Reader, TOO_MANY};
@@ -135,7 +135,7 @@ impl Config {
         self.digest = uuid::Uuid::new_v5(&self.digest, bytes);
         let mut text = text::decode(bytes);
         if DeTable::parse(&text).is_err() {
-            text = tidy(&text);
+            text = repair_syntax(&text, Syntax::Toml);
         }
         let mut reader = Reader::new(name, &text, self.all_problems().count());
         let (document, errors) = DeTable::parse_recoverable(&text);

@@ -129,7 +129,8 @@ impl NovaSettings {
             flavor.read(reader, &keys);
             match keys.meant("type") {
                 Some(item) => {
-                    let type_ref = reader.text(item).map(|text| reader.locate(item, TypeRef::new(&text)));
+                    let type_ref =
+                        reader.identifier(item).map(|text| reader.locate(item, TypeRef::new(&text)));
                     self.flavors.extend(type_ref.map(|type_ref| (type_ref, flavor)));
                 }
                 None => {
@@ -150,7 +151,7 @@ impl NovaSettings {
 
     fn read_classes<'a>(&mut self, reader: &mut Reader<'a>, item: Item<'a>) {
         for (name, span, item) in reader.named_entries(item, "{ \"A100D-2-20C\" = \"CUSTOM_VGPU_20G\" }") {
-            let Some(text) = reader.text(item) else { continue };
+            let Some(text) = reader.identifier(item) else { continue };
             match text.parse() {
                 Ok(class) => self
                     .classes
@@ -187,7 +188,7 @@ impl FlavorSettings {
         self.disk = number("disk", 0).or(self.disk);
         if let Some(item) = keys.get("name") {
             let name =
-                reader.parsed(item, "choose another", |name| {
+                reader.parsed_text(item, "choose another", |name| {
                     match name.starts_with('-') || name.len() > 255 {
                         true => Err("a flavor's name has at most 255 bytes, and does not start with a dash"
                             .to_owned()),

@@ -5,8 +5,8 @@ use std::ops::{Range, RangeInclusive};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::text::clean;
-use crate::model::{Located, Place, Problem, listed, nearest};
+use super::text::{NOT_UTF8, remedy_for_odd_character};
+use crate::model::{Located, Place, Problem, is_control_character, listed, nearest, pasted_identifier};
 
 const MAX_TEXT_BYTES: usize = 256;
 pub const MAX_ENTRIES: usize = 256;
@@ -103,6 +103,7 @@ impl<'a> Reader<'a> {
             }
             _ => "correct the TOML; text goes in double quotes, and so do keys such as \"1g.10gb+me\"",
         };
+        let remedy = remedy_for_odd_character(line).unwrap_or_else(|| remedy.to_owned());
         Problem::invalid("syntax", format!("not valid TOML: {}", error.message()), remedy).at(&place)
     }
 
@@ -192,7 +193,7 @@ impl<'a> Reader<'a> {
         Self::elements(item).into_iter().filter_map(as_table).collect()
     }
 
-    /// The entries of a table whose keys are names. TOML reads an unquoted `1g.10gb = 1` as a table
+    /// The entries of a table whose keys are identifiers. TOML reads an unquoted `1g.10gb = 1` as a table
     /// inside a table, so such keys are joined up again.
     pub fn named_entries(&mut self, item: Item<'a>, example: &str) -> Vec<(String, Range<usize>, Item<'a>)> {
         fn walk<'a>(
@@ -208,7 +209,7 @@ impl<'a> Reader<'a> {
                     DeValue::Table(inner) if !inner.is_empty() => {
                         walk(inner, &format!("{joined}."), key, found)
                     }
-                    _ => found.push((clean(&joined), name.span(), Item { key, value })),
+                    _ => found.push((pasted_identifier(&joined), name.span(), Item { key, value })),
                 }
             }
         }
@@ -222,18 +223,46 @@ impl<'a> Reader<'a> {
 
     /// A string exactly as written.
     pub fn verbatim(&mut self, item: Item<'a>) -> Option<&'a str> {
-        item.value().as_str().or_else(|| self.wrong_type(item, "text in double quotes"))
+        let text = item.value().as_str().or_else(|| self.wrong_type(item, "text in double quotes"))?;
+        if text.contains(char::REPLACEMENT_CHARACTER) {
+            self.note(
+                item.span(),
+                "bad-value",
+                format!("`{}` has bytes that are not text", item.key),
+                NOT_UTF8,
+            );
+            return None;
+        }
+        Some(text)
     }
 
-    /// A name. One that is all digits may stand without quotes.
+    /// One line of free text, exactly as written. One that is all digits may stand without quotes.
     pub fn text(&mut self, item: Item<'a>) -> Option<String> {
+        let text = self.spelling(item)?;
+        self.one_line(item, text)
+    }
+
+    /// An address, a type, a unit or the like, in which a typographic dash or space can only mean the plain one.
+    pub fn identifier(&mut self, item: Item<'a>) -> Option<String> {
+        let text = pasted_identifier(&self.spelling(item)?);
+        self.one_line(item, text)
+    }
+
+    fn spelling(&mut self, item: Item<'a>) -> Option<String> {
         let text = match item.value() {
-            DeValue::Integer(number) if number.radix() == 10 => number.as_str().to_owned(),
-            DeValue::Integer(_) | DeValue::Float(_) => self.text.get(item.span())?.to_owned(),
-            _ => clean(self.verbatim(item)?),
+            DeValue::Integer(number) if number.radix() == 10 => number.as_str(),
+            DeValue::Integer(_) | DeValue::Float(_) => self.text.get(item.span())?,
+            _ => self.verbatim(item)?,
         };
-        if text.is_empty() || text.len() > MAX_TEXT_BYTES || text.contains(char::is_control) {
-            let remedy = format!("write one line of 1 to {MAX_TEXT_BYTES} bytes");
+        Some(text.to_owned())
+    }
+
+    fn one_line(&mut self, item: Item<'a>, text: String) -> Option<String> {
+        if text.is_empty() || text.len() > MAX_TEXT_BYTES || text.contains(is_control_character) {
+            let remedy = match text.chars().find(|c| is_control_character(*c)) {
+                Some(control) => format!("write one line, without U+{:04X}", u32::from(control)),
+                None => format!("write one line of 1 to {MAX_TEXT_BYTES} bytes"),
+            };
             self.note(
                 item.span(),
                 "bad-value",
@@ -245,8 +274,20 @@ impl<'a> Reader<'a> {
         Some(text)
     }
 
-    /// A name that `parse` takes, or else its complaint with `remedy`.
+    /// An identifier that `parse` takes, or else its complaint with `remedy`.
     pub fn parsed<T>(
+        &mut self,
+        item: Item<'a>,
+        remedy: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Option<T> {
+        parse(&self.identifier(item)?)
+            .map_err(|cause| self.note(item.span(), "bad-value", cause, remedy))
+            .ok()
+    }
+
+    /// Free text that `parse` takes as it is written, or else its complaint with `remedy`.
+    pub fn parsed_text<T>(
         &mut self,
         item: Item<'a>,
         remedy: &str,
@@ -262,7 +303,7 @@ impl<'a> Reader<'a> {
         let number = match item.value() {
             DeValue::Integer(number) => u32::from_str_radix(number.as_str(), number.radix()).ok(),
             DeValue::Float(number) => whole(number.as_str()),
-            DeValue::String(text) => whole(&clean(text)),
+            DeValue::String(text) => whole(&pasted_identifier(text)),
             _ => return self.wrong_type(item, &expected),
         };
         let number = number.filter(|number| range.contains(number));
@@ -278,7 +319,7 @@ impl<'a> Reader<'a> {
     }
 
     pub fn flag(&mut self, item: Item<'a>) -> Option<bool> {
-        let word = item.value().as_str().map(|text| clean(text).to_ascii_lowercase());
+        let word = item.value().as_str().map(|text| pasted_identifier(text).to_ascii_lowercase());
         match (item.value().as_bool(), word.as_deref()) {
             (Some(flag), _) => Some(flag),
             (_, Some("true" | "yes")) => Some(true),

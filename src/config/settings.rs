@@ -154,7 +154,12 @@ pub fn is_absolute(path: &str) -> bool {
 }
 
 pub(super) fn read_path<'a>(reader: &mut Reader<'a>, item: Item<'a>, example: &str) -> Option<String> {
-    let path = reader.verbatim(item)?.trim();
+    let path = reader.verbatim(item)?;
+    if path != path.trim() {
+        let message = format!("`{}` has a path that begins or ends with white space", item.key);
+        reader.note(item.span(), "bad-value", message, "remove it, or end a directory's name with `/`");
+        return None;
+    }
     if path.len() > MAX_PATH_BYTES {
         let message = format!("`{}` has a path of more than {MAX_PATH_BYTES} bytes", item.key);
         reader.note(item.span(), "limit", message, "Linux opens no such path; correct it");

@@ -1,51 +1,138 @@
-//! Undoes what editors, shells and web pages do to a text.
+//! Turns a file's bytes into text, and repairs the syntax of a text that went through a web page.
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use crate::model::{as_typed, is_invisible};
 
-/// Reads UTF-8, UTF-16 (which PowerShell's `>` writes) or else Windows-1252, with any line ending.
+/// Reads UTF-8, or UTF-16 after a byte order mark, with any line ending. Bytes that are neither become U+FFFD.
 pub fn decode(bytes: &[u8]) -> String {
-    let text = match (Encoding::for_bom(bytes), bytes) {
-        (Some((encoding, _)), _) => encoding.decode(bytes).0,
-        (None, [1..=127, 0, _, 0, ..]) => UTF_16LE.decode(bytes).0,
-        (None, [0, 1..=127, 0, _, ..]) => UTF_16BE.decode(bytes).0,
-        (None, _) => std::str::from_utf8(bytes).map_or_else(|_| WINDOWS_1252.decode(bytes).0, Into::into),
-    };
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     // Ctrl-Z is DOS's end-of-file mark. NULs stay: they are what a crash leaves of a lost block.
     text.trim_end_matches('\u{1a}').replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n")
 }
 
-fn is_invisible(c: char) -> bool {
-    matches!(c, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}' | '\u{feff}' | '\u{ad}')
+#[derive(Clone, Copy, PartialEq)]
+pub enum Syntax {
+    Toml,
+    Yaml,
 }
 
-/// Straightens quotes and dashes, and makes odd spaces plain or drops them. Lines stay as they are.
-fn undo_typography(text: &str) -> String {
-    let plain = |c: char| match c {
-        '\u{201c}' | '\u{201d}' | '\u{201e}' => '"',
-        '\u{2018}' | '\u{2019}' => '\'',
-        '\u{2010}'..='\u{2015}' | '\u{2212}' => '-',
-        '\n' | '\t' => c,
-        _ if c.is_whitespace() => ' ',
-        _ => c,
+/// Straightens the quotes around strings and the spaces and dashes between them, and empties the lines of a
+/// Markdown code fence. What is inside a string or a comment stays as it is, and so do the line numbers.
+pub fn repair_syntax(text: &str, syntax: Syntax) -> String {
+    let mut repaired = String::with_capacity(text.len());
+    let mut rest = text;
+    while let Some(c) = rest.chars().next() {
+        let previous = repaired.chars().next_back().unwrap_or('\n');
+        let starts_token = previous.is_whitespace() || "=:,.[{".contains(previous);
+        let after = &rest[c.len_utf8()..];
+        rest = if previous == '\n' && is_fence(first_line(rest)) {
+            &rest[first_line(rest).len()..]
+        } else if c == '#' && (syntax == Syntax::Toml || previous.is_whitespace()) {
+            let comment = first_line(rest);
+            repaired.push_str(comment);
+            &rest[comment.len()..]
+        } else if starts_token && matches!(as_typed(c), '"' | '\'') {
+            match copy_string(c, after, syntax, &mut repaired) {
+                Some(rest) => rest,
+                // The parser will report the string that does not end.
+                None => {
+                    repaired.push_str(first_line(rest));
+                    &rest[first_line(rest).len()..]
+                }
+            }
+        } else {
+            if !is_invisible(c) {
+                repaired.push(between_strings(previous, c, after, syntax));
+            }
+            after
+        };
+    }
+    repaired
+}
+
+fn first_line(text: &str) -> &str {
+    text.split('\n').next().unwrap_or_default()
+}
+
+fn is_fence(line: &str) -> bool {
+    let language = line.trim().strip_prefix("```").map(|rest| rest.trim_start_matches(['`', ' ']));
+    language.is_some_and(|language| language.bytes().all(|b| b.is_ascii_alphabetic()))
+}
+
+/// Returns what stands for a character outside quotes. In YAML that may still be inside an unquoted string.
+fn between_strings(previous: char, c: char, after: &str, syntax: Syntax) -> char {
+    let next = after.chars().next().unwrap_or('\n');
+    let is_syntax = match (as_typed(c), syntax) {
+        (' ' | '-', Syntax::Toml) => true,
+        (' ', Syntax::Yaml) => !previous.is_alphanumeric() || !next.is_alphanumeric(),
+        ('-', Syntax::Yaml) => previous.is_whitespace() && next.is_whitespace(),
+        _ => false,
     };
-    text.chars().filter(|c| !is_invisible(*c)).map(plain).collect()
+    if is_syntax { as_typed(c) } else { c }
 }
 
-/// Empties the lines of a Markdown code fence that was copied with the text. Lines stay as they are.
-fn without_fence(text: &str) -> String {
-    let is_fence = |line: &str| {
-        let language = line.trim().strip_prefix("```").map(|rest| rest.trim_start_matches(['`', ' ']));
-        language.is_some_and(|language| language.bytes().all(|b| b.is_ascii_alphabetic()))
+/// Copies the string that `opening` begins, between straight quotes. Returns what follows it, if it ends.
+fn copy_string<'a>(opening: char, after: &'a str, syntax: Syntax, repaired: &mut String) -> Option<&'a str> {
+    let quote = as_typed(opening);
+    let triple = quote.to_string().repeat(3);
+    if syntax == Syntax::Toml && opening == quote && after.starts_with(&triple[1..]) {
+        let end = find_unescaped(&after[2..], quote, |rest| rest.starts_with(&triple));
+        let content_end = end.map_or(after.len(), |at| 2 + at);
+        // Up to two quotes of the content may stand right before the closing three.
+        let rest = after[content_end..].trim_start_matches(quote);
+        repaired.push(quote);
+        repaired.push_str(&after[..after.len() - rest.len()]);
+        return Some(rest);
+    }
+    // The search stops at the line's end by itself, so that a long line of short strings is read only once.
+    let find = |is_closing: &dyn Fn(char) -> bool| {
+        let at = find_unescaped(after, quote, |rest| rest.starts_with(|c| c == '\n' || is_closing(c)))?;
+        let closing = after[at..].chars().next()?;
+        (closing != '\n').then_some((at, closing))
     };
-    text.split('\n').map(|line| if is_fence(line) { "" } else { line }).collect::<Vec<_>>().join("\n")
+    let valid_end = if opening == quote { find(&|c| c == quote) } else { None };
+    let (at, closing) = valid_end.or_else(|| find(&|c| as_typed(c) == quote))?;
+    repaired.push(quote);
+    repaired.push_str(&after[..at]);
+    repaired.push(quote);
+    let rest = &after[at + closing.len_utf8()..];
+    // YAML writes a single quote inside single quotes twice.
+    if syntax == Syntax::Yaml && closing == '\'' && rest.starts_with('\'') {
+        return Some(copy_doubled_quotes(rest, repaired));
+    }
+    Some(rest)
 }
 
-/// A name as it was meant, whatever was pasted along with it.
-pub fn clean(value: &str) -> String {
-    undo_typography(value).trim().to_owned()
+/// Copies the remainder of a single-quoted YAML string, from the second quote of a doubled one.
+fn copy_doubled_quotes<'a>(mut rest: &'a str, repaired: &mut String) -> &'a str {
+    while let Some(length) = rest.strip_prefix('\'').and_then(|content| content.find('\'')) {
+        let (part, tail) = rest.split_at(length + 2);
+        repaired.push_str(part);
+        rest = tail;
+    }
+    rest
 }
 
-/// A whole file as it was before it went through a web page.
-pub fn tidy(text: &str) -> String {
-    without_fence(&undo_typography(text))
+/// Returns where `is_end` first holds. Between double quotes, a backslash hides the character after it.
+fn find_unescaped(text: &str, quote: char, is_end: impl Fn(&str) -> bool) -> Option<usize> {
+    let mut characters = text.char_indices();
+    while let Some((at, c)) = characters.next() {
+        if is_end(&text[at..]) {
+            return Some(at);
+        }
+        if c == '\\' && quote == '"' {
+            characters.next();
+        }
+    }
+    None
 }
+
+/// Returns a remedy that names the character, if the line has one that was probably not typed.
+pub fn remedy_for_odd_character(line: &str) -> Option<String> {
+    if line.contains([char::REPLACEMENT_CHARACTER, '\0']) {
+        return Some(NOT_UTF8.to_owned());
+    }
+    let odd = line.chars().find(|c| matches!(as_typed(*c), '"' | '\'') && !c.is_ascii())?;
+    Some(format!("this line has the typographic quote {odd} (U+{:04X}); write {}", odd as u32, as_typed(odd)))
+}
+
+pub const NOT_UTF8: &str = "the file is damaged here or is not UTF-8; save it as UTF-8";

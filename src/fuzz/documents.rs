@@ -9,7 +9,7 @@ use super::{has, must};
 use crate::cli::rehearsal::Verb;
 use crate::config::{Config, NovaRelease, NovaSettings};
 use crate::host::{self, definitions};
-use crate::import::{Document, Draft, Tool, from_ansible, from_host, from_nvidia_tool};
+use crate::import::{Draft, Tool, from_ansible, from_host, from_nvidia_tool, import_yaml};
 use crate::mdevctl::{self, Mdevctl};
 use crate::model::{Gpu, Problem};
 use crate::nova::{self, Offer, Sources, View};
@@ -70,18 +70,11 @@ pub fn imports(input: &[u8]) -> bool {
             .collect()
     });
     let scratch = Scratch::new();
-    let document = match Document::read(&scratch.put("input.yaml", input)) {
-        Ok(document) => document,
-        Err(problem) => {
-            show_problems([problem]);
-            return false;
-        }
-    };
-    let of_tool = |tool, name: Option<&str>| {
-        from_nvidia_tool(tool, &document, name.map(str::to_owned), &scratch.0, &GPUS)
-    };
+    let path = scratch.put("input.yaml", input);
+    let of_tool =
+        |tool, name| import_yaml(&path, |input| from_nvidia_tool(tool, input, name, &scratch.0, &GPUS));
     let drafts = [
-        from_ansible(&document),
+        import_yaml(&path, from_ansible),
         of_tool(Tool::MigParted, None),
         of_tool(Tool::MigParted, Some("custom")),
         of_tool(Tool::VgpuDeviceManager, None),

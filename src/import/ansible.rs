@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Document, Draft};
+use super::{Draft, YamlText};
 use crate::config::MAX_DEFINITIONS;
-use crate::model::{PciAddress, Problem, listed};
+use crate::model::{PciAddress, Problem, listed, pasted_identifier};
 
 /// The role takes the first of these that is set.
 const LISTS: [&str; 2] = ["vgpu_definitions", "vgpu_mig_definitions"];
@@ -23,7 +23,8 @@ fn scopes(value: &Value) -> Vec<&Map<String, Value>> {
     }
 }
 
-pub fn from_ansible(document: &Document) -> Result<Draft, Problem> {
+pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
+    let document = input.parse()?;
     let name = &document.name;
     let refuse =
         |what: &str, remedy: &str| Problem::invalid("not-imported", format!("{name} {what}"), remedy);
@@ -37,7 +38,9 @@ pub fn from_ansible(document: &Document) -> Result<Draft, Problem> {
         }
         _ => return Err(refuse("sets `vgpu_definitions` in several places", RENDER)),
     };
-    let (mut draft, mut jinja) = (document.draft(), Jinja { variables, budget: MAX_EXPANDED_BYTES });
+    let mut draft = Draft::default();
+    document.note_doubts(&mut draft);
+    let mut jinja = Jinja { variables, budget: MAX_EXPANDED_BYTES };
     let list = LISTS.iter().find_map(|key| variables.get(*key)).unwrap_or(&Value::Null);
     let cards = match list {
         Value::String(text) => {
@@ -113,8 +116,10 @@ fn only(value: &Value, keys: &[&str], what: &str, draft: &mut Draft) -> Result<M
 
 fn definition(card: &Value, what: &str, draft: &mut Draft) -> Result<Option<Value>, String> {
     let mut fields = only(card, &["pci_address", "mig_devices", "virtual_functions"], what, draft)?;
-    let address =
-        fields.get("pci_address").and_then(Value::as_str).and_then(|text| text.parse::<PciAddress>().ok());
+    let address = fields
+        .get("pci_address")
+        .and_then(Value::as_str)
+        .and_then(|text| pasted_identifier(text).parse::<PciAddress>().ok());
     fields
         .insert("pci_address".into(), json!(address.ok_or("has no `pci_address` such as \"0000:17:00.0\"")?));
     if let Some(functions) = fields.get_mut("virtual_functions") {

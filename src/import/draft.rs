@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::config::{Config, MAX_DEFINITIONS, MAX_FILE_BYTES};
-use crate::model::Problem;
+use crate::model::{Problem, escape_line, is_control_character};
 
 /// The result must load as one config file. These two leave room for a `[nova]`.
 const MAX_TABLES_BYTES: usize = MAX_FILE_BYTES as usize / 8 * 6;
@@ -20,7 +20,17 @@ pub struct Draft {
 
 /// A null has no TOML. It becomes a value that the config's reader takes for no table or list.
 fn inline(value: &Value) -> String {
-    toml::Value::try_from(value).map_or_else(|_| "nan".to_owned(), |value| value.to_string())
+    let Ok(value) = toml::Value::try_from(value) else { return "nan".to_owned() };
+    // TOML allows most of Unicode's control characters as they are, and a terminal would obey them.
+    let mut text = String::new();
+    for c in value.to_string().chars() {
+        if is_control_character(c) && !c.is_ascii() {
+            text += &format!("\\U{:08X}", u32::from(c));
+        } else {
+            text.push(c);
+        }
+    }
+    text
 }
 
 fn table(header: &str, fields: &Value) -> String {
@@ -35,7 +45,7 @@ fn table(header: &str, fields: &Value) -> String {
 }
 
 fn comment(text: &str) -> String {
-    format!("# {}\n", text.replace(char::is_control, " "))
+    format!("# {}\n", escape_line(text))
 }
 
 impl Draft {

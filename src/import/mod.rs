@@ -11,4 +11,4 @@ pub use ansible::from_ansible;
 pub use draft::Draft;
 pub use live::from_host;
 pub use nvidia::{Tool, from_nvidia_tool};
-pub use yaml::Document;
+pub use yaml::{YamlText, import_yaml};

@@ -1,7 +1,8 @@
 //! What the config asks for, before any GPU has been consulted.
 
 use super::{
-    Cut, DeviceId, MigDeviceName, Params, PciAddress, Place, Problem, Scheduler, Series, TypeRef, VfIndex,
+    Cut, DeviceId, Gpu, MigDeviceName, Params, PciAddress, Place, Problem, Scheduler, Series, TypeRef,
+    VfIndex,
 };
 
 /// A value, and where the config has it.
@@ -30,13 +31,61 @@ impl Glob {
     pub fn matches(&self, text: &str) -> bool {
         self.0.matches(&text.to_lowercase())
     }
+
+    /// Whether each word of the pattern is a whole word of the text, in any order. So `A100` is in
+    /// `NVIDIA A100-PCIE-40GB`, and `A10` is not.
+    pub fn has_its_words_in(&self, text: &str) -> bool {
+        let pattern = self.0.as_str();
+        // A hyphen may be part of a set such as `[a-c]`.
+        let separators: &[char] = if pattern.contains('[') { &['*', ' '] } else { &['*', ' ', '-', '_'] };
+        let is_in_text = |word: &str| {
+            Self::new(word).is_ok_and(|word| text.split([' ', '-', '_']).any(|own| word.matches(own)))
+        };
+        pattern.split(separators).filter(|word| !word.is_empty()).all(is_in_text)
+    }
+}
+
+impl std::fmt::Display for Glob {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
 }
 
 /// A `match` table. Every part given must hold.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Matcher {
     pub model: Option<Glob>,
     pub device_id: Option<DeviceId>,
+    pub subsystem_id: Option<DeviceId>,
+    pub mig_capable: Option<bool>,
+    /// A vGPU type that the GPU's driver must offer.
+    pub offers: Option<TypeRef>,
+}
+
+impl Matcher {
+    pub fn matches(&self, gpu: &Gpu) -> bool {
+        let catalogue = gpu.catalogue.as_ref();
+        self.matches_ids(gpu)
+            && self.model.as_ref().is_none_or(|glob| glob.matches(gpu.model.as_deref().unwrap_or("")))
+            && self.mig_capable.is_none_or(|wanted| catalogue.is_some_and(|own| own.mig_capable == wanted))
+            && self
+                .offers
+                .as_ref()
+                .is_none_or(|wanted| catalogue.is_some_and(|own| own.type_named(wanted).is_some()))
+    }
+
+    /// Whether the answer depends on something that the GPU's driver has not told yet.
+    pub fn awaits_driver(&self, gpu: &Gpu) -> bool {
+        let lacks_model = self.model.is_some() && gpu.model.is_none();
+        let lacks_capabilities = self.mig_capable.is_some() && gpu.catalogue.is_none();
+        let lacks_types = self.offers.is_some() && (gpu.catalogue.is_none() || gpu.lacks_types());
+        self.matches_ids(gpu) && (lacks_model || lacks_capabilities || lacks_types)
+    }
+
+    fn matches_ids(&self, gpu: &Gpu) -> bool {
+        self.device_id.map_or(gpu.can_be_cut(), |id| id == gpu.id)
+            && self.subsystem_id.is_none_or(|id| Some(id) == gpu.subsystem_id)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -10,6 +10,7 @@ mod equal;
 mod fit;
 mod hold;
 mod identity;
+mod near_miss;
 mod nova;
 mod on_demand;
 mod pooled;
@@ -26,14 +27,15 @@ use uuid::Uuid;
 
 pub use equal::{equal_counts, series_on_offer};
 pub use fit::{room_for_profile, room_for_type};
+pub use near_miss::near_misses;
 pub use nova::nova_objection;
 pub use select::{Choice, Stored, absent_addresses, certain_ties, select};
 pub use snapshots::SNAPSHOT_AFFECTED;
 
 use crate::config::NovaSettings;
 use crate::model::{
-    Blind, Catalogue, Defined, Gpu, Interface, Layout, LiveInstance, NVIDIA_DRIVER, PciAddress, Problem,
-    Record, Step, Usage, Use, Vgpu, VgpuName, Wish,
+    Blind, Catalogue, Defined, Gpu, Interface, Layout, LiveInstance, LiveVgpu, NVIDIA_DRIVER, PciAddress,
+    Problem, Record, Step, Usage, Use, Vgpu, VgpuName, Wish,
 };
 use arrange::Rules;
 use demand::Demand;
@@ -134,8 +136,26 @@ impl<'a> Situation<'a> {
     }
 }
 
-/// Fills in from the record what the driver could not be asked.
+/// Fills in what follows from the devices themselves.
+fn infer_from_devices(gpu: &mut Gpu) {
+    gpu.nvidia_loaded |= gpu.driver.as_deref() == Some(NVIDIA_DRIVER);
+    // Only NVML says whether series may be mixed, but vGPUs of two types and one size show it.
+    let differs_in_series = |pair: &[LiveVgpu]| {
+        pair[0].type_id != pair[1].type_id
+            && gpu.framebuffer_mib(&pair[0].type_id) == gpu.framebuffer_mib(&pair[1].type_id)
+    };
+    if gpu.id.is_nvidia()
+        && gpu.blind.is_some()
+        && gpu.vgpus.windows(2).any(differs_in_series)
+        && let Some(catalogue) = &mut gpu.catalogue
+    {
+        catalogue.mixes_series = true;
+    }
+}
+
+/// Fills in from the devices and the record what the driver could not be asked.
 pub fn fill_in(mut gpu: Gpu, record: Option<&Record>) -> Gpu {
+    infer_from_devices(&mut gpu);
     let Some(record) = record.filter(|record| record.device_id == gpu.id) else { return gpu };
     if gpu.serial.is_none() {
         gpu.model = record.model.clone().or(gpu.model);

@@ -1,7 +1,7 @@
 //! Which definition a GPU follows.
 
 use crate::config::{Config, Pool};
-use crate::model::{Definition, Gpu, PciAddress, Place, Problem, Selector, Wish};
+use crate::model::{Definition, Gpu, Matcher, PciAddress, Place, Problem, Selector, Wish};
 
 #[derive(Clone, Debug, Default)]
 pub struct Choice<'a> {
@@ -22,24 +22,37 @@ pub struct Stored<'a> {
     pub of_pool: Option<&'a Definition>,
 }
 
-fn counts_on(definition: &Definition, hostname: &str) -> bool {
+pub(super) fn counts_on(definition: &Definition, hostname: &str) -> bool {
     let short = hostname.split('.').next().unwrap_or(hostname);
     definition.hostname.as_ref().is_none_or(|glob| glob.matches(hostname) || glob.matches(short))
 }
 
-fn selects(selector: &Selector, gpu: &Gpu) -> bool {
+pub(super) fn selects(selector: &Selector, gpu: &Gpu) -> bool {
     match selector {
         Selector::Address(address) => *address == gpu.address,
-        Selector::Match(matcher) => {
-            matcher.device_id.map_or(gpu.can_be_cut(), |id| id == gpu.id)
-                && matcher.model.as_ref().is_none_or(|glob| glob.matches(gpu.model.as_deref().unwrap_or("")))
-        }
+        Selector::Match(matcher) => matcher.matches(gpu),
         Selector::Unknown => false,
     }
 }
 
-fn rank(definition: &Definition) -> (bool, bool) {
-    (matches!(definition.selector, Selector::Address(_)), definition.hostname.is_some())
+/// How narrowly a `match` names its cards, from the widest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Specificity {
+    MigCapableAlone,
+    Card,
+    Subsystem,
+}
+
+/// The greater rank wins: an address beats a `match`, then a hostname beats none, then the narrower `match` wins.
+fn rank(definition: &Definition) -> (bool, bool, Specificity) {
+    let specificity = match &definition.selector {
+        Selector::Match(Matcher { subsystem_id: Some(_), .. }) => Specificity::Subsystem,
+        Selector::Match(Matcher { model: None, device_id: None, offers: None, .. }) => {
+            Specificity::MigCapableAlone
+        }
+        _ => Specificity::Card,
+    };
+    (matches!(definition.selector, Selector::Address(_)), definition.hostname.is_some(), specificity)
 }
 
 fn tie(gpu: PciAddress, first: &Place, second: &Place) -> Problem {
@@ -54,7 +67,7 @@ fn pool_conflict(gpu: PciAddress, first: &Place, pool: &Place) -> Problem {
     Problem::invalid("pool-conflict", message, remedy).at(first).at(pool)
 }
 
-/// `others` are the host's other GPUs, of which only the address and device id need be known.
+/// `others` are the host's other GPUs, of which only the address and ids need be known.
 pub fn select<'a>(
     config: &'a Config,
     Stored { of_job, of_pool }: Stored<'a>,
@@ -98,8 +111,13 @@ pub fn select<'a>(
         if let (Selector::Match(_), Some(wish)) = (&winner.selector, choice.wish) {
             choice.problems.extend(unreadable());
             let follows_too = |other: &&Gpu| {
-                let model = if other.id == gpu.id { &gpu.model } else { &other.model };
-                let twin = Gpu { model: model.clone(), ..(*other).clone() };
+                let is_same_card = other.id == gpu.id && other.subsystem_id == gpu.subsystem_id;
+                let known = if is_same_card { gpu } else { other };
+                let twin = Gpu {
+                    model: known.model.clone(),
+                    catalogue: known.catalogue.clone(),
+                    ..(*other).clone()
+                };
                 other.address != gpu.address
                     && rivals_for(&twin).first().is_some_and(|d| std::ptr::eq(*d, *winner))
             };

@@ -130,6 +130,15 @@ impl Run<'_> {
         exclusions.chain(dirs).collect()
     }
 
+    /// A run on some of the GPUs cannot tell that a `match` finds none.
+    pub(super) fn near_misses(&self, reports: &[GpuReport]) -> Vec<Problem> {
+        if !self.request.gpus.is_empty() {
+            return Vec::new();
+        }
+        let gpus: Vec<&Gpu> = reports.iter().flat_map(|report| &report.gpu).collect();
+        plan::near_misses(self.config, &self.hostname, &gpus)
+    }
+
     pub(super) fn missing_from_guests(&self, reports: &[GpuReport]) -> Vec<Problem> {
         let named: BTreeSet<(&String, DeviceRef)> = (self.usage.claims.all().iter())
             .filter(|claim| claim.is_binding())

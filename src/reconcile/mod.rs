@@ -295,6 +295,7 @@ impl Run<'_> {
         }
         problems.extend(claim_warnings(&self.usage.claims));
         problems.extend(self.missing_from_config());
+        problems.extend(self.near_misses(reports));
         problems.extend(self.missing_from_guests(reports));
         problems
     }

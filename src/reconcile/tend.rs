@@ -66,11 +66,13 @@ impl<'a> Subject<'a> {
         plan::select(config, stored, hostname, &self.gpu, gpus)
     }
 
-    fn may_match_by_model(&self) -> bool {
+    /// Whether a `match` cannot be judged until the driver has described the GPU.
+    fn match_awaits_driver(&self) -> bool {
         let config = self.run.config;
         let of_pools = config.pools.iter().flat_map(|pool| &pool.selectors);
         let mut selectors = config.definitions.iter().map(|definition| &definition.selector).chain(of_pools);
-        selectors.any(|selector| matches!(selector, Selector::Match(matcher) if matcher.model.is_some()))
+        selectors
+            .any(|selector| matches!(selector, Selector::Match(matcher) if matcher.awaits_driver(&self.gpu)))
     }
 
     /// At boot the module, its device nodes and its vGPU types may each still be on their way.
@@ -79,7 +81,7 @@ impl<'a> Subject<'a> {
         let needs_it = match (self.choose().wish, &self.record) {
             (Some(wish), _) => wish.vgpus.value != VgpuWish::Passthrough,
             (None, Some(record)) => !record.applied.passthrough,
-            (None, None) => gpu.model.is_none() && self.may_match_by_model(),
+            (None, None) => self.match_awaits_driver(),
         };
         let is_loading = !gpu.nvidia_loaded || matches!(&gpu.blind, Some(Blind::Starting));
         let is_installed = || {
@@ -174,8 +176,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
     if matches!(run.request.intent, Intent::Look | Intent::Apply) {
         report.problems.extend(choice.problems.iter().cloned());
     }
-    let might_be_ours =
-        subject.gpu.id.is_nvidia() && subject.gpu.model.is_none() && subject.may_match_by_model();
+    let might_be_ours = subject.gpu.id.is_nvidia() && subject.match_awaits_driver();
     match (observed, goal) {
         (Err(problem), _) => report.problems.push(if is_ours || might_be_ours {
             problem
@@ -204,7 +205,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         }
         (Ok(()), None) if might_be_ours && !is_ours => {
             let message = format!(
-                "the model of {address} is not known without its driver, so no `match` on a model can find it"
+                "the model of {address} is not known without its driver, so a `match` that asks for more than its ids cannot find it"
             );
             let problem =
                 Problem::failed("model-unknown", message, "load NVIDIA's driver, or match by `device_id`");

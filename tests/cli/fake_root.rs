@@ -118,3 +118,46 @@ fn a_qemu_whose_command_line_never_comes_holds_up_nothing() {
     assert_eq!(states(&host.json("apply", 0)), ["converged"]);
     driver.join().unwrap();
 }
+
+/// An A2 with three series of one size, as sysfs shows it where there is no NVML and no `/sys/module`.
+fn a2_with_mixed_series() -> Host {
+    const TYPES: [(&str, &str); 3] = [("nvidia-754", "4C"), ("nvidia-751", "4A"), ("nvidia-746", "4Q")];
+    let host = Host::bare("--root");
+    fs::create_dir_all(host.path("proc/1/fd")).unwrap();
+    fs::create_dir_all(host.path("sys/bus/mdev")).unwrap();
+    let path = |function: usize, name: &str| format!("sys/bus/pci/devices/0000:08:00.{function}/{name}");
+    for function in [0, 4, 5, 6, 7] {
+        for (file, text) in [("class", "0x030200"), ("vendor", "0x10de"), ("device", "0x25b6")] {
+            host.write(&path(function, file), text);
+        }
+        symlink("../../drivers/nvidia", host.path(&path(function, "driver"))).unwrap();
+    }
+    for (file, text) in [("totalvfs", "4"), ("numvfs", "4"), ("offset", "4"), ("stride", "1")] {
+        host.write(&path(0, &format!("sriov_{file}")), text);
+    }
+    for vf in 0..4 {
+        symlink(format!("../0000:08:00.{}", vf + 4), host.path(&path(0, &format!("virtfn{vf}")))).unwrap();
+        symlink("../0000:08:00.0", host.path(&path(vf + 4, "physfn"))).unwrap();
+        for (id, size) in TYPES {
+            let file = |name: &str| path(vf + 4, &format!("mdev_supported_types/{id}/{name}"));
+            host.write(&file("name"), format!("NVIDIA A2-{size}"));
+            host.write(&file("description"), "framebuffer=4096M, max_instance=4");
+        }
+    }
+    for (vf, (id, _)) in TYPES.iter().enumerate() {
+        let mdev = host.path(&path(vf + 4, &format!("11111111-1111-4111-8111-11111111111{vf}")));
+        fs::create_dir(&mdev).unwrap();
+        symlink(format!("../mdev_supported_types/{id}"), mdev.join("mdev_type")).unwrap();
+    }
+    host
+}
+
+#[test]
+fn series_that_are_seen_side_by_side_may_be_mixed_without_nvml_saying_so() {
+    let host = a2_with_mixed_series();
+    host.configure(&definition("08:00.0", "vgpus = { A2-4C = 1, A2-4A = 1, A2-4Q = 2 }"));
+    let plan = host.json("plan", 0);
+    let mut actions = each(&plan["gpus"][0]["steps"], "action");
+    actions.retain(|action| *action != "define_vgpu");
+    assert_eq!(actions, ["create_vgpu"]);
+}

@@ -1,8 +1,8 @@
-//! `import`.
+//! `import ansible` and `import host`.
 
 use serde_json::json;
 
-use crate::harness::{Host, REFERENCE, Ran, codes, definition, each, items, states};
+use crate::harness::{Host, REFERENCE, Ran, codes, definition, states};
 use crate::reference::{identities, mdev_identities};
 
 /// The reference layout among what else a real file of variables has.
@@ -35,7 +35,7 @@ mig:
         2g.20gb: 3
 "#;
 
-fn import(host: &Host, arguments: &str, yaml: &str) -> Ran {
+pub fn import(host: &Host, arguments: &str, yaml: &str) -> Ran {
     host.write("in.yaml", yaml);
     host.run(&format!("import {arguments} host/in.yaml"))
 }
@@ -46,6 +46,7 @@ fn the_role_s_variables_import_and_apply() {
     for yaml in [
         GROUP_VARS.to_owned() + "name: 'it\u{2019}s'",
         pasted,
+        GROUP_VARS.replace("\n  ", "\n\u{a0}\u{a0}"),
         format!("\u{feff}{}", GROUP_VARS.replace('\n', "\r\n")),
     ] {
         let host = Host::simulated("");
@@ -88,9 +89,9 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
     }
     for (yaml, text) in [
         ("a: b", "does not set `vgpu_definitions`"),
-        ("a: hunter2: b", "in.yaml:1: this is not one YAML document"),
+        ("a: hunter2: b", "in.yaml:1: this is not valid YAML"),
         ("$ANSIBLE_VAULT;1.1;AES256\n31", "ansible-vault view"),
-        (&"[".repeat(100_000), "not one YAML document"),
+        (&"[".repeat(100_000), "not valid YAML"),
         (&"#".repeat(2 << 20), "larger than 1 MiB"),
     ] {
         let ran = import(&host, "ansible", yaml).exits(2).says(text);
@@ -101,75 +102,6 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
         r#"gpu01 | SUCCESS => {"vgpu_definitions": [{"pci_address": "17:00.0", "mig_devices": {}}]}"#;
     import(&host, "ansible", printed).exits(0).prints("0000:17:00.0");
     import(&host, "ansible", &play).exits(0).says("in.yaml:2: a key is given twice").prints("0000:65:00.0");
-}
-
-const MIG_PARTED: &str = r#"version: v1
-mig-configs:
-  off:
-    - {devices: all, mig-enabled: false}
-  site:
-    - {devices: all, mig-enabled: false}
-    - device-filter: ["0x20B510DE", "0x233010DE:0x16C110DE"]
-      devices: all
-      mig-enabled: true
-      mig-devices: {"1g.10gb": 7}
-    - devices: [2]
-      mig-enabled: true
-      mig-devices: {"3g.40gb": 1, "1c.2g.20gb": 2}
-  elsewhere:
-    - {devices: [0, 7], mig-enabled: true}
-"#;
-
-#[test]
-fn mig_parted_s_entries_keep_their_order_of_precedence() {
-    let host = Host::simulated(
-        "--interface compute --gpu a100-80gb@17:00.0 --gpu t4@3b:00.0 --gpu a100-80gb@65:00.0",
-    );
-    import(&host, "mig-parted", MIG_PARTED).exits(2).says("choose one of off, site, elsewhere with --name");
-    import(&host, "mig-parted --name sight", MIG_PARTED).exits(2).says("has no list \"sight\"");
-    import(&host, "mig-parted --name elsewhere", MIG_PARTED)
-        .exits(2)
-        .says("GPU 7 of entry 1")
-        .prints("mig_devices = {}");
-
-    let narrower = MIG_PARTED.replace("0x233010DE", "0x1EB810DE");
-    let ran = import(&host, "mig-parted --name site", &narrower).exits(2).says("may overrule it");
-    assert!(!ran.stdout.contains("match ="), "{ran}");
-
-    host.write(
-        "etc/systemd/system/nvidia-mig-manager.service.d/override.conf",
-        "[Service]\nEnvironment=\"MIG_PARTED_SELECTED_CONFIG=site\"\n",
-    );
-    host.configure(
-        &import(&host, "mig-parted", MIG_PARTED)
-            .exits(0)
-            .says("by subsystem")
-            .says("only turns MIG mode off")
-            .stdout,
-    );
-    assert_eq!(states(&host.json("apply", 0)), ["converged", "unmanaged", "converged"]);
-    let status = host.json("status", 0);
-    let mut profiles = each(&status["gpus"][2]["mig_instances"], "profile");
-    profiles.sort_unstable();
-    assert_eq!((items(&status["gpus"][0]["mig_instances"]).len(), profiles), (7, vec!["2g.20gb", "3g.40gb"]));
-
-    import(&Host::reference(), "mig-parted --name site", &MIG_PARTED.replace("[2]", "[1]"))
-        .exits(0)
-        .says("this config would disable");
-}
-
-#[test]
-fn vgpu_device_manager_s_counts_import_and_apply() {
-    let host = Host::simulated("--gpu t4@3b:00.0 --gpu t4@af:00.0");
-    let yaml = "version: v1\nvgpu-configs:\n  a:\n  - {devices: all, vgpu-devices: {T4-4Q: 4}}\n  - {devices: [1], vgpu-devices: {T4-8Q: 2}}";
-    host.configure(&import(&host, "vgpu-device-manager", yaml).exits(0).stdout);
-    host.ok("apply");
-    let status = host.json("status", 0);
-    assert_eq!(
-        [0, 1].map(|at| each(&status["gpus"][at]["vgpus"], "type_name")),
-        [vec!["GRID T4-4Q"; 4], vec!["GRID T4-8Q"; 2]]
-    );
-    import(&host, "mig-parted", yaml).exits(2).says("`mig-configs`");
 }
 
 /// As if another tool had built it.

@@ -5,8 +5,10 @@
 
 mod adopt;
 mod api;
+mod cards;
 mod changes;
 mod config;
+mod control_characters;
 mod cordon;
 mod daemon;
 mod doctor;
@@ -15,6 +17,7 @@ mod harness;
 mod history;
 mod http;
 mod import;
+mod import_nvidia;
 mod limits;
 mod manual;
 mod maps;

@@ -57,6 +57,7 @@ fn match_takes_a_model_a_device_id_or_both() {
         let matcher = Matcher {
             model: model.map(|glob| Glob::new(glob).unwrap()),
             device_id: device_id.map(|id| id.parse().unwrap()),
+            ..Matcher::default()
         };
         assert_problems(&config, &[]);
         assert_eq!(config.definitions[0].selector, Selector::Match(matcher));

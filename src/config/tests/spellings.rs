@@ -22,14 +22,13 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 fn saved_forms(text: &str) -> Vec<(&'static str, Vec<u8>)> {
     let marked = format!("\u{feff}{text}");
     let curly = text.replace("= \"", "= \u{201c}").replace("{ \"", "{ \u{201c}").replace('"', "\u{201d}");
-    let windows_1252 = |text: &str| encoding_rs::WINDOWS_1252.encode(text).0.into_owned();
+    let comment_in_windows_1252 =
+        [b"# Salle caf\xe9", text.trim_start_matches("# Salle café").as_bytes()].concat();
     vec![
         ("UTF-8 with a BOM", marked.clone().into()),
         ("UTF-16LE with a BOM and CRLF", utf16(&marked.replace('\n', "\r\n"), u16::to_le_bytes)),
         ("UTF-16BE with a BOM", utf16(&marked, u16::to_be_bytes)),
-        ("UTF-16LE", utf16(text, u16::to_le_bytes)),
-        ("UTF-16BE", utf16(text, u16::to_be_bytes)),
-        ("Windows-1252", windows_1252(text)),
+        ("a comment in Windows-1252", comment_in_windows_1252),
         ("CRLF", text.replace('\n', "\r\n").into()),
         ("CRLF converted twice", text.replace('\n', "\r\r\n").into()),
         ("CR", text.replace('\n', "\r").into()),
@@ -37,7 +36,6 @@ fn saved_forms(text: &str) -> Vec<(&'static str, Vec<u8>)> {
         ("no last line end", text.trim_end().into()),
         ("Ctrl-Z at the end", format!("{text}\u{1a}").into()),
         ("tabs and trailing spaces", text.replace('\n', "  \n\t").into()),
-        ("smart quotes in Windows-1252", windows_1252(&curly)),
         ("smart quotes", curly.into()),
         ("en dashes", text.replace('-', "\u{2013}").into()),
         ("no-break spaces", text.replace(' ', "\u{a0}").into()),
@@ -67,6 +65,44 @@ fn every_way_to_save_a_file_keeps_its_line_numbers() {
 fn a_path_in_a_valid_file_is_taken_as_written() {
     let config = Config::from_text("host.domain_dirs = \"/srv/\u{201c}a\u{2013}b\u{201d}\"");
     assert_eq!(config.settings.host.domain_dirs, ["/srv/\u{201c}a\u{2013}b\u{201d}"]);
+}
+
+#[test]
+fn strings_stay_as_written_whether_or_not_the_syntax_around_them_is_repaired() {
+    let strings = "[nova]\n\
+        config_file = \"/etc/rack\u{2013}7\u{a0}\u{201c}b\u{201d}.conf\" # it's \u{201c}so\n\
+        on_change = ['a\u{2019}s', \"\\\"\u{2014}\", \"\"\"\n```\n\u{201c}x\u{201d}\"\"\"\", \'\'\'\u{2018}y\u{2019}\'\'\']\n\
+        flavors = { type = 700, name = 'GPU \u{2013} small', extra_specs = { a = ' \u{201c}b\u{201d}' } }\n\
+        [api]\nadministrators = 'o\u{2019}brien'\n";
+    for last_line in ["refresh = '5s'", "refresh = \u{201c}5s\"", "refresh\u{a0}= \"5s\u{201d}", "```"] {
+        let config = Config::from_text(format!("{strings}{last_line}"));
+        assert_problems(&config, &[]);
+        let nova = config.settings.nova.unwrap();
+        assert_eq!(nova.config_file.unwrap(), "/etc/rack\u{2013}7\u{a0}\u{201c}b\u{201d}.conf");
+        assert_eq!(
+            nova.on_change,
+            ["a\u{2019}s", "\"\u{2014}", "```\n\u{201c}x\u{201d}\"", "\u{2018}y\u{2019}"]
+        );
+        let (_, flavor) = &nova.flavors[0];
+        assert_eq!(flavor.name.as_ref().unwrap().value, "GPU \u{2013} small");
+        assert_eq!(flavor.extra_specs["a"], " \u{201c}b\u{201d}");
+        assert_eq!(
+            config.settings.api.administrators,
+            [crate::config::Account::User("o\u{2019}brien".into())]
+        );
+    }
+}
+
+#[test]
+fn a_string_that_cannot_be_read_as_written_is_refused_with_the_cause() {
+    let unclosed = Config::from_text("nova.on_change = \u{2018}echo it\u{2019}s\u{2019}");
+    assert_problems(&unclosed, &[(1, "syntax", "U+2019")]);
+    let windows_1252 = Config::from_text(b"host.domain_dirs = '/srv/caf\xe9'");
+    assert_problems(&windows_1252, &[(1, "bad-value", "save it as UTF-8")]);
+    let unmarked = Config::from_text(utf16("[nova]", u16::to_le_bytes));
+    assert_problems(&unmarked, &[(1, "syntax", "save it as UTF-8")]);
+    assert_problems(&Config::from_text("host.domain_dirs = '/srv '"), &[(1, "bad-value", "white space")]);
+    assert_problems(&Config::from_text("api.readers = 'a\u{202e}b'"), &[(1, "bad-value", "U+202E")]);
 }
 
 #[test]

@@ -85,7 +85,7 @@ fn a_config_of_nvidia_s_tools_is_limited() {
     };
     import("mig-parted", &file("a", &entries(1024))).exits(0).prints("10de:03ff");
     let absent = |count| format!("[{{mig-enabled: true, devices: [{}]}}]", "9,".repeat(count));
-    import("mig-parted", &file(&"n".repeat(256), &absent(2000))).exits(2).says("no GPU of that index");
+    import("mig-parted", &file(&"n".repeat(256), &absent(2000))).exits(0).says("no GPU of that index");
     let wide = format!("[{{devices: all, mig-enabled: true, mig-devices: {}}}]", "x".repeat(4096));
     for (yaml, cause) in [
         (file("a", &entries(1025)), "more than 2048 devices and filters"),
@@ -96,4 +96,12 @@ fn a_config_of_nvidia_s_tools_is_limited() {
     ] {
         import("mig-parted", &yaml).exits(2).says(cause);
     }
+}
+
+#[test]
+fn a_template_and_its_embedded_configs_are_limited() {
+    let deep = filled(&format!("a: b: c\n{}x\n", " ".repeat(MIB / 2)), "{{a}}\n", "");
+    import("mig-parted", &deep).exits(2).says("helm template");
+    let embedded = serde_json::json!({"a": format!("mig-configs: 1\n{}", bombs()[0])}).to_string();
+    import("mig-parted", &embedded).exits(2).says("with its aliases filled in");
 }
