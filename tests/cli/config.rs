@@ -1,6 +1,7 @@
 //! Where the config comes from, how its problems are shown, its limits, and the shipped examples.
 
 use std::fs::{self, File};
+use std::path::Path;
 
 use serde_json::json;
 
@@ -10,7 +11,7 @@ use crate::harness::{
 use crate::reference::{identities, mdev_identities};
 
 #[test]
-fn every_example_is_valid_and_converges_on_the_host_that_it_names() {
+fn every_example_converges_on_both_interfaces_or_says_which_it_needs() {
     let mut examples: Vec<_> =
         fs::read_dir(checkout().join("config")).unwrap().map(|e| e.unwrap().path()).collect();
     examples.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
@@ -19,17 +20,32 @@ fn every_example_is_valid_and_converges_on_the_host_that_it_names() {
         let (name, text) = (path.display(), fs::read_to_string(&path).unwrap());
         let mut opening = text.lines().take_while(|line| line.starts_with('#') || line.is_empty());
         let init = opening.find_map(|line| line.strip_prefix("# Try it: vgpuctl --sim DIR sim init"));
-        let host = Host::simulated(init.unwrap_or_else(|| panic!("{name} opens with no `Try it` line")));
-        let ok = |verb: &str| run(host.command(verb).arg("--config").arg(&path)).exits(0);
-        ok("validate --offline").prints("The config is valid");
-        ok("validate").prints("The config is valid");
-        // A pool of compute GPUs needs no VFs, and nothing is cut before a share asks.
-        let has_work = !path.ends_with("shares.toml");
-        assert_eq!(ok("apply --json").json()["changed"], has_work, "{name}");
-        let status = ok("status --check --json").json();
-        assert!(states(&status).contains(&"converged"), "{name}: {status}");
-        assert_eq!(ok("apply --json").json()["changed"], false, "{name}");
+        let init = init.unwrap_or_else(|| panic!("{name} opens with no `Try it` line"));
+        if init.contains("--interface") {
+            assert!(
+                text.starts_with("# Needs "),
+                "{name} does not say in its first line which driver it needs"
+            );
+            assert_converges(&path, init);
+        } else {
+            assert_converges(&path, &format!("{init} --interface mdev"));
+            assert_converges(&path, &format!("{init} --interface vfio"));
+        }
     }
+}
+
+fn assert_converges(example: &Path, init_arguments: &str) {
+    let name = format!("{} on {init_arguments}", example.display());
+    let host = Host::simulated(init_arguments);
+    let ok = |verb: &str| run(host.command(verb).arg("--config").arg(example)).exits(0);
+    ok("validate --offline").prints("The config is valid");
+    ok("validate").prints("The config is valid");
+    // A pool of compute GPUs needs no VFs, and nothing is cut before a share asks.
+    let has_work = !example.ends_with("shares.toml");
+    assert_eq!(ok("apply --json").json()["changed"], has_work, "{name}");
+    let status = ok("status --check --json").json();
+    assert!(states(&status).contains(&"converged"), "{name}: {status}");
+    assert_eq!(ok("apply --json").json()["changed"], false, "{name}");
 }
 
 #[test]
