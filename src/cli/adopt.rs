@@ -9,7 +9,7 @@ use super::output::{Answer, plain, table};
 use crate::config::Config;
 use crate::history::{self, Cause};
 use crate::host::owners;
-use crate::import::adopt::{Takeover, hand_back};
+use crate::import::adopt::{NovaOptions, Takeover, hand_back};
 use crate::model::{DeviceRef, Problem, listed};
 use crate::nova::classes_in_use;
 use crate::reconcile::{self, Report, Request};
@@ -26,11 +26,11 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
         return undo(context);
     }
     let (host, (config, report)) = (&context.host, context.look(&Request::default()));
-    let mut takeover = Takeover::plan(host, &config, &report);
-    if !options.nova_conf.is_empty() {
-        let settings = config.settings.nova.clone().unwrap_or_default();
-        let (mut classes, problems) =
-            classes_in_use(options.nova_conf, options.nova_release.or(settings.release), &report)?;
+    let settings = config.settings.nova.clone().unwrap_or_default();
+    let nova = NovaOptions { files: options.nova_conf, release: options.nova_release.or(settings.release) };
+    let mut takeover = Takeover::plan(host, &config, &report, &nova);
+    if !nova.files.is_empty() {
+        let (mut classes, problems) = classes_in_use(nova.files, nova.release, &report)?;
         takeover.draft.problems.extend(problems);
         classes.retain(|id, class| {
             !settings.classes.iter().any(|(name, own)| name.value.as_str() == id.as_str() && own == class)

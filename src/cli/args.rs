@@ -220,9 +220,9 @@ pub enum ImportVerb {
         /// A group_vars or host_vars file; `-` is standard input
         file: PathBuf,
     },
-    /// A config file of nvidia-mig-parted
+    /// A config file of nvidia-mig-parted, bare or in a ConfigMap or Helm values
     MigParted(NamedConfig),
-    /// A config file of NVIDIA's vgpu-device-manager
+    /// A config file of NVIDIA's vgpu-device-manager, bare or in a ConfigMap or Helm values
     VgpuDeviceManager(NamedConfig),
     /// The devices that exist, and the mdevctl definitions
     Host,
@@ -248,8 +248,8 @@ pub struct AdoptOptions {
     /// Keep the resource classes that this file gives the vGPUs; may be repeated
     #[arg(long, value_name = "FILE", conflicts_with = "undo")]
     pub nova_conf: Vec<PathBuf>,
-    /// The release that reads it, such as 28 or 2024.1
-    #[arg(long, value_name = "RELEASE", requires = "nova_conf")]
+    /// Nova's release, such as 28 or 2024.1
+    #[arg(long, value_name = "RELEASE", conflicts_with = "undo")]
     pub nova_release: Option<NovaRelease>,
 }
 

@@ -204,3 +204,91 @@ fn what_the_adoption_changes_or_leaves_behind_is_shown_first() {
     host.ok("sim start-guest whole --vgpu 17:00.0");
     host.run("adopt --undo").exits(3).says("the passthrough of 0000:17:00.0");
 }
+
+/// Returns a host on which something else has made these vGPUs on the GPU at 17:00.0.
+fn with_foreign_vgpus(init_arguments: &str, layout: &str) -> Host {
+    let host = Host::converged(init_arguments, &definition(MIG_GPU, layout));
+    forget(&host);
+    host
+}
+
+#[track_caller]
+fn assert_refused(host: &Host, options: &str, cause: &str) {
+    let before = host.files();
+    let ran = host.run(&format!("adopt --yes --json {options}")).exits(2).says(cause);
+    assert_eq!(codes(&ran.json()), ["made-on-demand"]);
+    assert!(host.files() == before);
+}
+
+const EVERY_PARENT: &str = "[devices]\nenabled_mdev_types = nvidia-694\n";
+
+#[test]
+fn a_gpu_on_which_nova_would_make_more_mdevs_is_not_adopted() {
+    let listed =
+        format!("{EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4,0000:17:00.5,0000:17:00.6");
+    for (path, text, options) in [
+        ("etc/nova/nova.conf", EVERY_PARENT, ""),
+        ("etc/nova/nova.conf.d/gpu.conf", &listed, ""),
+        ("etc/kolla/nova-compute/nova.conf", &listed, ""),
+        ("elsewhere.conf", &listed, "--nova-conf host/elsewhere.conf"),
+    ] {
+        let host = with_foreign_vgpus("", "vgpus = { nvidia-694 = 2 }");
+        host.write(path, text);
+        assert_refused(&host, options, "`vgpus = { nvidia-694 = 8 }` fills the GPU");
+        host.configure(&definition(MIG_GPU, "vgpus = { nvidia-694 = 8 }"));
+        assert_eq!(codes(&host.json(&format!("adopt --yes {options}"), 0)), [""; 0]);
+    }
+    for (init, layout, conf) in [
+        ("", "virtual_functions = []", EVERY_PARENT),
+        ("--gpu t4@17:00.0", "vgpus = { T4-4Q = 1 }", "[devices]\nenabled_vgpu_types = nvidia-232"),
+        (
+            "",
+            "vgpus = { 699 = 1 }\nmig_devices = { 1g.10gb = 2 }",
+            "[devices]\nenabled_mdev_types = nvidia-699",
+        ),
+    ] {
+        let host = with_foreign_vgpus(init, layout);
+        host.write("etc/nova/nova.conf", conf);
+        assert_refused(&host, "", "Nova makes mdevs on demand on 0000:17:00.0");
+    }
+}
+
+#[test]
+fn a_gpu_on_which_nova_has_no_more_to_make_is_adopted() {
+    let full = with_foreign_vgpus("", "vgpus = { nvidia-694 = 8 }");
+    let vfio = with_foreign_vgpus("--interface vfio", "vgpus = { nvidia-694 = 2 }");
+    for host in [full, vfio] {
+        host.write("etc/nova/nova.conf", EVERY_PARENT);
+        host.ok("adopt --yes").prints("Adopted");
+    }
+    let host = with_foreign_vgpus("", "vgpus = { nvidia-694 = 1 }");
+    host.write("etc/nova/nova.conf", "[devices");
+    assert_refused(&host, "", "there is no telling");
+    host.write(
+        "etc/nova/nova.conf",
+        format!("{EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4"),
+    );
+    assert_refused(&host, "", "--nova-release");
+    host.ok("adopt --yes --nova-release 2025.1").prints("Adopted");
+}
+
+#[test]
+fn a_platform_that_makes_its_own_vgpus_keeps_its_gpus() {
+    for (path, name, status_under_vfio) in [
+        ("etc/pve/.version", "Proxmox VE", 2),
+        ("var/tmp/one/VERSION", "OpenNebula", 2),
+        ("var/lib/incus/server.crt", "Incus", 0),
+        ("var/snap/lxd/common/lxd/database/local.db", "LXD", 0),
+        ("etc/vdsm/vdsm.conf", "oVirt", 0),
+    ] {
+        let host = with_foreign_vgpus("", "equal_vgpus = 2");
+        host.write(path, "");
+        assert_refused(&host, "", &format!("{name} makes vGPUs on demand"));
+        let host = with_foreign_vgpus("--interface vfio", "virtual_functions = []");
+        host.write(path, "");
+        host.run("adopt").exits(status_under_vfio);
+    }
+    let host = with_foreign_vgpus("", "passthrough = true");
+    host.write("var/lib/incus/server.crt", "");
+    host.ok("adopt --yes").prints("Adopted");
+}

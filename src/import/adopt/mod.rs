@@ -4,6 +4,7 @@
 //! boot, and only once vgpuctl is able to take their place there.
 
 mod handback;
+mod on_demand;
 mod takeover;
 
 use std::path::Path;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use handback::hand_back;
+pub use on_demand::NovaOptions;
 pub use takeover::Takeover;
 
 use crate::host::owners::Link;

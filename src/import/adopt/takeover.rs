@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use uuid::Uuid;
 
-use super::{Adoption, CONFIG_DIR, FILE, Former, Saved, reload_systemd};
+use super::{Adoption, CONFIG_DIR, FILE, Former, NovaOptions, Saved, on_demand, reload_systemd};
 use crate::config::Config;
 use crate::host::owners::{self, Link};
 use crate::host::{self, Host, definitions, files};
@@ -40,7 +40,7 @@ fn unit_for<'a>(found: &GpuReport, links: &'a [Link]) -> Option<&'a str> {
 
 impl Takeover {
     /// `report` is of a look at every GPU under `config`, which is that in `/etc/vgpuctl`.
-    pub fn plan(host: &Host, config: &Config, report: &Report) -> Self {
+    pub fn plan(host: &Host, config: &Config, report: &Report, nova: &NovaOptions) -> Self {
         let links = owners::known(&host.root);
         // A config of the operator's may leave GPUs out on purpose, unless these are about to lose their owner.
         let covers_all = config.definitions.is_empty() || !links.is_empty();
@@ -79,10 +79,14 @@ impl Takeover {
             });
         }
         let name = if config.is_absent() { "config.toml" } else { "config.d/adopted.toml" };
+        let mut problems = on_demand::check(host, &kept, nova);
+        if !links.is_empty() {
+            problems.extend(objections(report, &kept, &left, &links));
+        }
         Self {
             enables_service: !owners::is_enabled(&host.root, SERVICE)
                 && (!draft.is_empty() || !links.is_empty()),
-            problems: if links.is_empty() { Vec::new() } else { objections(report, &kept, &left, &links) },
+            problems,
             path: host.root.path(CONFIG_DIR).join(name),
             name,
             automatic,
