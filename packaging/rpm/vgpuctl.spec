@@ -70,6 +70,7 @@ fi
 %dir /etc/vgpuctl
 %dir /etc/vgpuctl/config.d
 /usr/bin/vgpuctl
+/usr/lib/systemd/system-generators/vgpuctl-generator
 /usr/lib/systemd/system/vgpuctl.service
 /usr/lib/systemd/system/vgpuctl-mps@.service
 /usr/share/bash-completion/completions/vgpuctl

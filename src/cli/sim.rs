@@ -1,5 +1,7 @@
 //! `sim` and `snapshot`.
 
+mod setup;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -37,6 +39,15 @@ pub enum SimVerb {
         #[arg(long)]
         dmem: bool,
     },
+    /// Change how the host around the GPUs is set up
+    Set {
+        #[command(subcommand)]
+        setting: setup::SetVerb,
+    },
+    /// Start Fabric Manager, on a host with NVSwitches
+    StartFabricManager,
+    /// Activate the fabric partition of a GPU for one of its VFs, as a platform does for a guest
+    ActivatePartition { vf: PciAddress },
     /// Define a guest and start it, or start one again
     StartGuest {
         name: String,
@@ -123,6 +134,9 @@ pub struct ProcessArgs {
     /// It has this GPU open, as a monitor does
     #[arg(long, value_name = "ADDRESS")]
     gpu: Option<PciAddress>,
+    /// It has the render node of this GPU open, as a compositor does
+    #[arg(long, value_name = "ADDRESS")]
+    renders_on: Option<PciAddress>,
     /// It runs CUDA there
     #[arg(long, requires = "gpu")]
     cuda: bool,
@@ -179,6 +193,11 @@ pub enum FaultVerb {
     NoIommu,
     /// NVML and the kernel module differ in version
     NoNvml,
+    /// One of NVML's queries answers UNKNOWN
+    NvmlCall {
+        /// Such as nvmlDeviceGetVgpuSchedulerState
+        name: String,
+    },
     /// nvidia-vgpu-mgr is not running
     NoManager,
     /// The driver reloads, and has no vGPU types for these cards
@@ -244,6 +263,9 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
             );
             return Ok(Answer::new(json!({}), text, Vec::new()));
         }
+        SimVerb::Set { setting } => change(&|state| setup::apply(state, &root, setting))?,
+        SimVerb::StartFabricManager => change(&State::start_fabric_manager)?,
+        SimVerb::ActivatePartition { vf } => change(&|state| state.activate_partition(*vf))?,
         SimVerb::StartGuest { name, devices, named_in } => {
             change(&|state| state.start_guest_named_in(&root, name, devices, *named_in))?
         }
@@ -327,6 +349,7 @@ fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> 
         holds: asked.device.into_iter().collect(),
         closed_group: asked.closed_group,
         client_of: asked.gpu,
+        renders_on: asked.renders_on,
         cuda: asked.cuda,
         instance,
         unit: asked.unit.clone(),
@@ -365,6 +388,7 @@ fn inject(state: &mut State, root: &Root, fault: &FaultVerb) -> Result<(), Probl
         FaultVerb::NoSriov => state.sriov_off = true,
         FaultVerb::NoMdevctl => state.mdevctl_absent = true,
         FaultVerb::NoMps => state.break_mps(),
+        FaultVerb::NvmlCall { name } => _ = state.failing_calls.insert(name.clone()),
         FaultVerb::NoNvml => state.nvml_broken = true,
         FaultVerb::HungProgram { name } => _ = state.hung_programs.insert(name.clone()),
         FaultVerb::LateMount => state.unmount_guests(root)?,

@@ -1,11 +1,15 @@
 //! NVIDIA's driver and its services.
 
+use std::time::Duration;
+
 use super::Verdict::{Failed, Warning};
 use super::{Finding, Patient};
 use crate::host::{cuda, driver_version, find_process, mps, systemctl};
 use crate::model::{Gpu, NVIDIA_DRIVER, listed};
 
 const MANAGER: &str = "nvidia-vgpu-mgr";
+/// The most that NVIDIA gives for initialising one GPU.
+const GPU_START_TIME: Duration = Duration::from_secs(3);
 
 fn is_on_nouveau(gpu: &Gpu) -> bool {
     gpu.driver.as_deref().is_some_and(|name| name == "nouveau" || name.to_lowercase().starts_with("nova"))
@@ -125,6 +129,29 @@ pub fn hung(patient: &Patient<'_>) -> Finding {
         .map(|problem| problem.message.clone());
     let next_step = "look in `dmesg`, and for processes in state D; if it stays so, reboot the host";
     Finding::of(Failed, evidence, next_step).unwrap_or_else(|| Finding::ok("every GPU answers"))
+}
+
+/// Persistence mode is not advised outright, since `nvidia-persistenced` keeps VFs and MIG mode from changing.
+pub fn persistence(patient: &Patient<'_>) -> Finding {
+    if patient.nvidia().all(|gpu| gpu.persistence_mode.is_none()) {
+        return Finding::skipped("no GPU's driver says");
+    }
+    let off: Vec<_> = patient.nvidia().filter(|gpu| gpu.persistence_mode == Some(false)).collect();
+    if off.is_empty() {
+        return Finding::ok("it is on");
+    }
+    let start_time = GPU_START_TIME * u32::try_from(off.len()).unwrap_or(u32::MAX);
+    let evidence = format!(
+        "it is off on {}, so opening NVML can take {}",
+        listed(off.iter().map(|gpu| gpu.address)),
+        humantime::format_duration(start_time)
+    );
+    // A change of MIG mode opens NVML twice.
+    if start_time * 2 < patient.config.settings.host.deadline() {
+        return Finding::ok(evidence);
+    }
+    let next_step = "a GPU may be taken to hang; raise `deadline` in `[host]` above twice that, or run nvidia-persistenced and list it under `stop_units`";
+    Finding::new(Warning, vec![evidence], next_step)
 }
 
 /// Why VFs that are there offer no vGPU.

@@ -33,10 +33,18 @@ pub fn iommu(patient: &Patient<'_>) -> Finding {
 }
 
 pub fn sriov(patient: &Patient<'_>) -> Finding {
+    // A card from before SR-IOV offers its types itself.
+    let has_no_parent = |gpu: &&Gpu| {
+        let has_types = gpu.catalogue.as_ref().is_some_and(|catalogue| !catalogue.types.is_empty());
+        has_types && gpu.total_vfs == 0 && gpu.available.is_empty()
+    };
+    let evidence = patient.nvidia().filter(has_no_parent);
+    let evidence = evidence.map(|gpu| format!("{} needs VFs, and shows no SR-IOV capability", gpu.address));
+    let next_step = "if the card has display outputs, put it in display-off mode with NVIDIA's displaymodeselector; or else turn on SR-IOV and ARI in the firmware";
+    if let Some(finding) = Finding::of(Verdict::Failed, evidence, next_step) {
+        return finding;
+    }
     let fault = |gpu: &Gpu| {
-        if gpu.total_vfs == 0 {
-            return Some(format!("{} needs VFs, and shows no SR-IOV capability", gpu.address));
-        }
         let resources =
             patient.host.kernel.read(&format!("/sys/bus/pci/devices/{}/resource", gpu.address)).ok()?;
         let starts: Vec<&str> = resources.lines().filter_map(|line| line.split(' ').next()).collect();

@@ -3,6 +3,7 @@
 //! One fault should trip one check, so each passes over the GPUs whose trouble another explains.
 
 mod driver;
+mod fabric;
 mod firmware;
 mod neighbours;
 
@@ -16,7 +17,7 @@ use crate::reconcile::{GpuReport, Report};
 type Check = fn(&Patient<'_>) -> Finding;
 
 /// From the firmware upwards, which is the order to mend things in. The names are for programs to match on.
-const CHECKS: [(&str, Check); 14] = [
+const CHECKS: [(&str, Check); 17] = [
     ("iommu", firmware::iommu),
     ("sriov-firmware", firmware::sriov),
     ("nouveau", driver::nouveau),
@@ -24,11 +25,14 @@ const CHECKS: [(&str, Check); 14] = [
     ("nvidia-services", driver::services),
     ("stranded-gpu", driver::stranded),
     ("hung-gpu", driver::hung),
+    ("persistence-mode", driver::persistence),
+    ("fabric-manager", fabric::manager),
     ("vgpu-types", driver::types),
     ("shares", driver::shares),
     ("sriov-blockers", neighbours::blockers),
     ("rival-units", neighbours::rivals),
     ("libvirt-mdevctl", neighbours::libvirt),
+    ("libvirt-version", neighbours::versions),
     ("guest-devices", neighbours::guests),
     ("config", config),
 ];

@@ -2,7 +2,7 @@
 
 use super::Verdict::{Failed, Warning};
 use super::{Finding, Patient};
-use crate::host::{definitions, find_process, gpu_clients, owners};
+use crate::host::{clients, definitions, find_process, libvirt, owners};
 use crate::model::{Interface, Problem, Process, UnknownClaims, listed};
 use crate::reconcile::State;
 
@@ -23,7 +23,7 @@ pub fn blockers(patient: &Patient<'_>) -> Finding {
             || listed.iter().any(|own| own == unit || unit.strip_suffix(".service") == Some(own))
     };
     let evidence =
-        gpu_clients(patient.host, None).into_iter().filter_map(|process| match unit_of(&process) {
+        clients::stoppable(patient.host, None).into_iter().filter_map(|process| match unit_of(&process) {
             Some(unit) => (!may_stop(&unit)).then(|| format!("{process}, of {unit}, has a GPU open")),
             None => Some(format!("{process} has a GPU open")),
         });
@@ -94,6 +94,28 @@ pub fn libvirt(patient: &Patient<'_>) -> Finding {
         .map(|problem| problem.message);
     Finding::of(Failed, corrupt, "mend or delete it: one such file hides every definition from libvirt")
         .unwrap_or_else(|| Finding::ok(format!("libvirt has {program}, and shares /etc/mdevctl.d")))
+}
+
+pub fn versions(patient: &Patient<'_>) -> Finding {
+    if patient.with_sriov().all(|gpu| gpu.interface != Interface::Vfio) {
+        return Finding::skipped("no GPU has vendor VFIO");
+    }
+    let is_live_migratable = patient.config.settings.nova.as_ref().is_some_and(|nova| nova.live_migratable);
+    let versions = libvirt::versions(patient.host);
+    let next_step = "upgrade it; if only live migration needs that, taking `live_migratable` out does too";
+    if let Some(finding) = Finding::of(Failed, versions.shortfalls(is_live_migratable), next_step) {
+        return finding;
+    }
+    match (versions.libvirt, versions.qemu) {
+        (None, _) => Finding::skipped("there is no libvirt to be seen"),
+        (Some(_), None) if is_live_migratable => {
+            Finding::skipped("QEMU's version is known only to root, and once libvirt has run")
+        }
+        (Some(libvirt), None) => Finding::ok(format!("libvirt {libvirt} is recent enough")),
+        (Some(libvirt), Some(qemu)) => {
+            Finding::ok(format!("libvirt {libvirt} and QEMU {qemu} are recent enough"))
+        }
+    }
 }
 
 pub fn guests(patient: &Patient<'_>) -> Finding {

@@ -1,7 +1,7 @@
 //! Moves a GPU between drivers.
 
 use super::job::Job;
-use super::{Host, holders, pci, units};
+use super::{Host, clients, drm, fabric, holders, pci, units, vfio_driver};
 use crate::model::{NVIDIA_DRIVER, PciAddress, Problem, Step, VFIO_DRIVER, is_vfio_driver, listed};
 
 const LOCK_ATTEMPTS: u32 = 5;
@@ -42,7 +42,6 @@ pub fn return_to_nvidia(job: &Job<'_>) -> Result<(), Problem> {
 }
 
 fn pass_through(job: &Job<'_>) -> Result<(), Problem> {
-    let host = job.host;
     let gpu = job.require_no_vgpus()?;
     // libvirt may have bound it since the plan was made, for a guest that is starting.
     if gpu.is_passed_through() {
@@ -62,24 +61,12 @@ fn pass_through(job: &Job<'_>) -> Result<(), Problem> {
             "turn the IOMMU on in the firmware and on the kernel command line",
         ));
     }
-    if !pci::is_loaded(host, VFIO_DRIVER) {
-        let modprobe = ["/usr/sbin/modprobe", "/sbin/modprobe"]
-            .into_iter()
-            .find(|path| host.programs.is_installed(path));
-        let said =
-            modprobe.map(|path| host.run(path, &[VFIO_DRIVER]).map_or_else(|e| e.to_string(), |o| o.text));
-        if !pci::is_loaded(host, VFIO_DRIVER) {
-            let cause = format!(
-                "the module is not loaded: {}",
-                said.as_deref().unwrap_or("there is no modprobe").trim()
-            );
-            return Err(job.fail("no-vfio-pci", cause, "run `modprobe vfio-pci`"));
-        }
-    }
+    let driver = vfio_driver::load_for(job)?;
+    drm::require_unused(job, &gpu)?;
     if gpu.driver.as_deref() == Some(NVIDIA_DRIVER) {
         shut_clients_out(job)?;
     }
-    move_to(job, VFIO_DRIVER)
+    move_to(job, &driver)
 }
 
 /// Unbinding a GPU that is open does not fail: it sleeps until the last user has left.
@@ -104,12 +91,25 @@ fn shut_clients_out(job: &Job<'_>) -> Result<(), Problem> {
     Err(gpu_in_use(job))
 }
 
+/// Says who keeps the driver from letting go of the GPU.
 pub fn gpu_in_use(job: &Job<'_>) -> Problem {
-    let cause = match holders::gpu_clients(job.host, None).as_slice() {
-        [] => "another program has the GPU open".to_owned(),
-        clients => format!("the GPU is kept open by {}", listed(clients)),
-    };
-    job.fail("gpu-in-use", cause, "stop it, or list its unit under `stop_units` in `[host]`")
+    let stop_it = "stop it, or list its unit under `stop_units` in `[host]`";
+    let clients = clients::stoppable(job.host, None);
+    if !clients.is_empty() {
+        return job.fail("gpu-in-use", format!("the GPU is kept open by {}", listed(clients)), stop_it);
+    }
+    if drm::is_held_by_modeset(job.host, job.gpu) {
+        return drm::held_by_modeset(job);
+    }
+    if fabric::is_running(job.host) {
+        let remedy = format!(
+            "leave it running, and reboot: with FABRIC_MODE={} in {}, the GPUs are set up before it starts",
+            fabric::VGPU_MODE,
+            fabric::CONFIG
+        );
+        return job.fail("gpu-in-use", "Fabric Manager has the GPU open", remedy);
+    }
+    job.fail("gpu-in-use", "another program has the GPU open", stop_it)
 }
 
 /// The override is set after the unbind, so a run that dies leaves a GPU that shows as stranded.
@@ -118,10 +118,7 @@ fn move_to(job: &Job<'_>, driver: &str) -> Result<(), Problem> {
     if let Some(current) = pci::driver(host, job.gpu).filter(|current| current != driver) {
         job.write(&pci::driver_path(&current, "unbind"), &address)?;
     }
-    job.write(
-        &pci::path(job.gpu, "driver_override"),
-        if driver == VFIO_DRIVER { VFIO_DRIVER } else { "\n" },
-    )?;
+    job.write(&pci::path(job.gpu, "driver_override"), if is_vfio_driver(driver) { driver } else { "\n" })?;
     if driver == Step::OWN_DRIVER {
         job.write("/sys/bus/pci/drivers_probe", &address)?;
         return job.confirm(|| pci::driver(host, job.gpu).is_some_and(|found| !is_vfio_driver(&found)));

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::nvml::{Capability, NvmlError, NvmlGpu, OrUnsupported};
+use super::observe::optional;
 use super::{Host, modes, pci};
 use crate::model::{Backing, Catalogue, Gpu, Interface, PciAddress, TypeId, VgpuType};
 
@@ -16,6 +17,7 @@ pub fn from_nvml(
     nvml: &dyn NvmlGpu,
     mig_capable: bool,
     has_unbind_lock: bool,
+    unread: &mut Option<String>,
 ) -> Result<Catalogue, NvmlError> {
     let vgpu_host =
         has_unbind_lock || nvml.virtualization_mode().or_unsupported()? == Some(VIRTUALIZATION_HOST_VGPU);
@@ -24,8 +26,11 @@ pub fn from_nvml(
     if !vgpu_host {
         return Ok(plain);
     }
-    let can =
-        |capability| Ok::<_, NvmlError>(nvml.vgpu_capability(capability).or_unsupported()?.unwrap_or(false));
+    let mut can = |capability| {
+        let answer = optional(nvml.vgpu_capability(capability).or_unsupported(), unread)?;
+        Ok::<_, NvmlError>(answer.unwrap_or(false))
+    };
+    let mixes_series = can(Capability::MixedSeries)?;
     let mixes_sizes = can(Capability::MixedSizes)?;
     let shares_instances = can(Capability::MigTimeSlicing)?;
     let mut types = Vec::new();
@@ -37,7 +42,7 @@ pub fn from_nvml(
         {
             Some(profile_id) => {
                 let shared = if shares_instances {
-                    nvml.type_max_per_gpu_instance(id).or_unsupported()?
+                    optional(nvml.type_max_per_gpu_instance(id).or_unsupported(), unread)?
                 } else {
                     None
                 };
@@ -45,13 +50,16 @@ pub fn from_nvml(
             }
             None => None,
         };
-        let slots =
-            if mixes_sizes && backing.is_none() { nvml.type_placements(id).or_unseen()? } else { None };
+        let slots = if mixes_sizes && backing.is_none() {
+            optional(nvml.type_placements(id).or_unseen(), unread)?
+        } else {
+            None
+        };
         types.push(VgpuType {
             id: TypeId::nvidia(id),
             name: nvml.type_name(id)?,
             framebuffer_mib: Some(nvml.type_framebuffer_bytes(id)? >> 20),
-            max_instances: nvml.type_max_instances(id).or_unsupported()?,
+            max_instances: optional(nvml.type_max_instances(id).or_unsupported(), unread)?,
             backing,
             slots: slots
                 .unwrap_or_default()
@@ -64,9 +72,9 @@ pub fn from_nvml(
     Ok(Catalogue {
         vgpu_host,
         sriov: nvml.host_vgpu_mode().or_unsupported()? == Some(HOST_MODE_SRIOV),
-        mixes_series: can(Capability::MixedSeries)?,
+        mixes_series,
         mixes_sizes,
-        scheduler: modes::scheduler_limits(nvml)?,
+        scheduler: optional(modes::scheduler_limits(nvml), unread)?,
         types,
         ..plain
     })

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 
+use super::cuda::DeviceNode;
 use super::{Host, Root, cgroup, files, holders};
 use crate::model::{Container, PciAddress, Ticket, Usage, derived_uuid};
 
@@ -17,8 +18,10 @@ fn prefix(gpu: PciAddress, start: Option<u32>) -> String {
     format!("{gpu}_{}", start.map(|start| format!("{start}_")).unwrap_or_default())
 }
 
-/// It changes with the nodes, so a container that was set up with earlier ones does not start.
-pub fn pass_for(ticket: &Ticket, nodes: &[String]) -> String {
+/// It changes with the nodes and their numbers, so a container that was set up with earlier ones does not start.
+pub fn pass_for(ticket: &Ticket, nodes: &[DeviceNode]) -> String {
+    let nodes: Vec<String> =
+        nodes.iter().map(|node| format!("{} {}:{}", node.path, node.major, node.minor)).collect();
     let digest = derived_uuid(&format!("{}{}", ticket.uuid, nodes.concat()));
     format!("{PASSES}/{}{digest}", prefix(ticket.gpu, ticket.start))
 }

@@ -4,6 +4,7 @@ use super::{Host, driver_version, last_line};
 use crate::model::Problem;
 
 pub const MODPROBE: &str = "/usr/bin/nvidia-modprobe";
+const NVIDIA_MAJOR: u32 = 195;
 const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
 const CAPABILITIES: &str = "/proc/driver/nvidia/capabilities";
 const PROGRAMS: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump"];
@@ -66,14 +67,75 @@ pub fn userland(host: &Host) -> Result<Userland, Problem> {
     Ok(Userland { libraries, programs, has_mps: host.programs.is_installed(super::mps::CONTROL) })
 }
 
+/// A device node that leads to the driver.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DeviceNode {
+    pub path: String,
+    pub major: u32,
+    pub minor: u32,
+}
+
+/// A node that CUDA needs, and how `nvidia-modprobe` is asked for it.
+struct Needed {
+    path: String,
+    /// The name in `/proc/devices` of a module that gets a new major each time that it is loaded.
+    module: Option<&'static str>,
+    minor: u32,
+    arguments: String,
+}
+
+impl Needed {
+    /// `None` if the node is missing, has the numbers of an earlier load of the driver, or its module is not loaded.
+    fn find(&self, host: &Host) -> Option<DeviceNode> {
+        let major = self.module.map_or(Some(NVIDIA_MAJOR), |module| major_of(host, module))?;
+        if host.kernel.device_numbers(&self.path).ok()? != (major, self.minor) {
+            return None;
+        }
+        Some(DeviceNode { path: self.path.clone(), major, minor: self.minor })
+    }
+
+    /// `nvidia-modprobe` loads the module, and replaces a node that has the wrong numbers.
+    fn find_or_make(&self, host: &Host) -> Result<DeviceNode, Problem> {
+        if let Some(node) = self.find(host) {
+            return Ok(node);
+        }
+        let Self { path, arguments, .. } = self;
+        let ran = host.run(MODPROBE, &arguments.split(' ').collect::<Vec<_>>());
+        self.find(host).ok_or_else(|| {
+            let said =
+                ran.map_or_else(|error| error.to_string(), |output| last_line(&output.text).to_owned());
+            no_node(format!(
+                "there is no {path} with the driver's numbers, and `{MODPROBE} {arguments}` made none: {said}"
+            ))
+        })
+    }
+}
+
+fn major_of(host: &Host, module: &str) -> Option<u32> {
+    let devices = host.kernel.read("/proc/devices").ok()?;
+    let characters = devices.lines().take_while(|line| !line.starts_with("Block"));
+    let mut entries = characters.filter_map(|line| line.trim().split_once(' '));
+    entries.find(|(_, name)| *name == module)?.0.parse().ok()
+}
+
 /// For `/dev/nvidia<minor>`, or for the compute instance on it that has these two ids. The driver makes no node
-/// itself, so those that are missing are made here.
-pub fn device_nodes(host: &Host, minor: u32, instance: Option<(u32, u32)>) -> Result<Vec<String>, Problem> {
-    let mut nodes = vec![
-        ("/dev/nvidiactl".to_owned(), "-c 255".to_owned()),
-        ("/dev/nvidia-uvm".to_owned(), "-u -c 0".to_owned()),
-        ("/dev/nvidia-uvm-tools".to_owned(), "-u -c 0".to_owned()),
-        (format!("/dev/nvidia{minor}"), format!("-c {minor}")),
+/// itself, and removes none when it is unloaded, so those that are missing or stale are made here.
+pub fn device_nodes(
+    host: &Host,
+    minor: u32,
+    instance: Option<(u32, u32)>,
+) -> Result<Vec<DeviceNode>, Problem> {
+    let node = |name: &str, module, minor, arguments: &str| Needed {
+        path: format!("/dev/{name}"),
+        module,
+        minor,
+        arguments: arguments.to_owned(),
+    };
+    let mut needed = vec![
+        node("nvidiactl", None, 255, "-c 255"),
+        node("nvidia-uvm", Some("nvidia-uvm"), 0, "-u -c 0"),
+        node("nvidia-uvm-tools", Some("nvidia-uvm"), 1, "-u -c 0"),
+        node(&format!("nvidia{minor}"), None, minor, &format!("-c {minor}")),
     ];
     if let Some((gpu_instance, compute)) = instance {
         let minors = host.kernel.read(MIG_MINORS).unwrap_or_default();
@@ -83,21 +145,16 @@ pub fn device_nodes(host: &Host, minor: u32, instance: Option<(u32, u32)>) -> Re
                 minors.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok());
             let number =
                 number.ok_or_else(|| no_node(format!("{MIG_MINORS} does not list {}", name.trim_end())))?;
-            let file = format!("{CAPABILITIES}/gpu{minor}/mig/{part}");
-            nodes.push((format!("/dev/nvidia-caps/nvidia-cap{number}"), format!("-f {file}")));
+            let arguments = format!("-f {CAPABILITIES}/gpu{minor}/mig/{part}");
+            needed.push(node(
+                &format!("nvidia-caps/nvidia-cap{number}"),
+                Some("nvidia-caps"),
+                number,
+                &arguments,
+            ));
         }
     }
-    for (node, arguments) in nodes.iter().filter(|(node, _)| !host.kernel.exists(node)) {
-        let ran = host.run(MODPROBE, &arguments.split(' ').collect::<Vec<_>>());
-        if !host.kernel.exists(node) {
-            let said =
-                ran.map_or_else(|error| error.to_string(), |output| last_line(&output.text).to_owned());
-            return Err(no_node(format!(
-                "there is no {node}, and `{MODPROBE} {arguments}` made none: {said}"
-            )));
-        }
-    }
-    Ok(nodes.into_iter().map(|(node, _)| node).collect())
+    needed.iter().map(|node| node.find_or_make(host)).collect()
 }
 
 /// Unlike a node, it is there only as long as the compute instance is.

@@ -32,7 +32,7 @@ pub(super) fn is_gone(error: &io::Error) -> bool {
 }
 
 /// Empty for a process that has just ended.
-fn open_files(host: &Host, pid: u32) -> io::Result<Vec<String>> {
+pub(super) fn open_files(host: &Host, pid: u32) -> io::Result<Vec<String>> {
     let descriptors = host
         .kernel
         .list(&format!("/proc/{pid}/fd"))

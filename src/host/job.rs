@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use super::nvml::NvmlGpu;
-use super::{Host, binding, definitions, mig, modes, observe, sriov, vgpu};
+use super::{Host, binding, definitions, mig, mig_mode, modes, observe, sriov, vgpu};
 use crate::model::{Gpu, PciAddress, Problem, Step};
 
 /// How long a write that should act at once is given to show.
@@ -25,7 +25,8 @@ impl Job<'_> {
             Step::BindDriver { driver } => binding::bind(self, driver),
             Step::EnableVfs { count } => sriov::set_count(self, *count),
             Step::DisableVfs => sriov::set_count(self, 0),
-            Step::SetMigMode { enabled } => mig::set_mode(self, *enabled),
+            Step::SetMigMode { enabled } => mig_mode::set(self, *enabled),
+            Step::CancelMigModeChange => mig_mode::cancel_change(self),
             Step::CreateMigInstance(instance) => mig::create(self, instance),
             Step::SetComputeInstances(instance) => mig::recut(self, instance),
             Step::DestroyMigInstance(instance) => mig::destroy(self, instance),

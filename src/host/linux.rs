@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, SeekFrom, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
@@ -105,6 +105,14 @@ impl Kernel for Linux {
 
     fn exists(&self, path: &str) -> bool {
         self.root.path(path).exists()
+    }
+
+    fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)> {
+        let metadata = fs::metadata(self.root.path(path))?;
+        if !metadata.file_type().is_char_device() {
+            return Err(io::Error::other("it is not a character device"));
+        }
+        Ok((nix::libc::major(metadata.rdev()), nix::libc::minor(metadata.rdev())))
     }
 
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>> {

@@ -1,10 +1,10 @@
-//! MIG mode, GPU instances and compute instances.
+//! MIG's GPU instances and compute instances.
 
 use std::cmp::Reverse;
 
 use super::job::Job;
-use super::nvml::{Code, ComputeProfile, InstanceProfile, NvmlError, NvmlGpu, OrUnsupported};
-use super::{binding, units, vgpu};
+use super::nvml::{ComputeProfile, InstanceProfile, NvmlError, NvmlGpu, OrUnsupported};
+use super::vgpu;
 use crate::model::{LiveInstance, MigInstance, MigProfile, Problem, ProfileName, Span, packings};
 
 /// The name's suffix for each profile index. NVML's own name needs MIG mode on, and a newer driver.
@@ -13,7 +13,6 @@ const SUFFIXES: [&str; 18] = [
     "+gfx",
 ];
 const COMPUTE_PROFILE_INDEXES: u32 = 9;
-const MODE_ATTEMPTS: u32 = 3;
 
 /// Empty where the driver lists none while MIG mode is off.
 pub fn profiles(nvml: &dyn NvmlGpu) -> Result<Vec<MigProfile>, NvmlError> {
@@ -78,45 +77,6 @@ fn find(nvml: &dyn NvmlGpu, wanted: &MigInstance) -> Result<Option<LiveInstance>
     let mut own = profiles(nvml)?;
     own.retain(|profile| profile.name == wanted.profile);
     Ok(instances(nvml, &own)?.into_iter().find(|live| live.instance.same_place(wanted)))
-}
-
-pub fn set_mode(job: &Job<'_>, enabled: bool) -> Result<(), Problem> {
-    job.require_no_vgpus()?;
-    let mut activation = Ok(());
-    for attempt in 0..MODE_ATTEMPTS {
-        if attempt > 0 && !job.back_off(attempt) {
-            break;
-        }
-        activation = match job.nvml()?.set_mig_mode(enabled) {
-            Err(error) if error.is(Code::IN_USE) => Err(error),
-            called => called.map_err(|error| job.refused(error))?,
-        };
-        match &activation {
-            // The call may have reset the GPU, so the mode is read through a new handle.
-            Ok(()) => {
-                return job.confirm(|| {
-                    job.nvml().is_ok_and(|nvml| nvml.mig_mode().is_ok_and(|mode| mode == enabled))
-                });
-            }
-            Err(error) if error.is(Code::IN_USE) => units::stop_listed(job)?,
-            Err(_) => break,
-        }
-    }
-    match activation {
-        Err(error) if error.is(Code::RESET_REQUIRED) => Err(job.fail(
-            "reset-required",
-            "the mode is pending until the GPU is reset",
-            "reboot the host, and `apply` again",
-        )),
-        _ => {
-            // Left pending, the mode would change at the next reset, with nobody asking for it.
-            drop(job.nvml().map(|nvml| nvml.set_mig_mode(!enabled)));
-            Err(activation
-                .err()
-                .filter(|error| !error.is(Code::IN_USE))
-                .map_or_else(|| binding::gpu_in_use(job), |error| job.refused(error)))
-        }
-    }
 }
 
 pub fn create(job: &Job<'_>, wanted: &MigInstance) -> Result<(), Problem> {

@@ -4,8 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use super::nvml::{Client, Code, NvmlError, NvmlGpu, OrUnsupported};
-use super::{Host, binding, catalogue, holders, mig, modes, pci, vgpu};
+use super::{Host, Version, binding, catalogue, clients, driver_version, holders, mig, modes, pci, vgpu};
 use crate::model::{Blind, Cuda, Gpu, Interface, NVIDIA_DRIVER, PciAddress, Problem, Vf};
+
+/// The first branch of the driver that reserves a framebuffer slot for a vGPU when that is made.
+const RESERVES_SLOTS: u32 = 570;
+/// The driver's id for a slot that has not been chosen.
+const NO_SLOT: u32 = 0xffff;
 
 /// Display controllers and processing accelerators.
 pub fn is_gpu_class(class: u32) -> bool {
@@ -102,8 +107,10 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         interface: likely,
         catalogue: None,
         mig_mode: false,
+        mig_change_pending: false,
         mig_instances: Vec::new(),
         mixed_size: false,
+        assigns_slots_late: false,
         scheduler: None,
         vgpus: Vec::new(),
         available: BTreeMap::new(),
@@ -112,6 +119,7 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         recovery_action: None,
         nvlink: None,
         persistence_mode: None,
+        unread: Default::default(),
         blind: None,
     })
 }
@@ -132,6 +140,8 @@ pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Resu
     let lock = host.kernel.read(&binding::unbind_lock(address)).ok();
     gpu.unbind_locked = lock.as_deref().map(str::trim) == Some("1");
     gpu.model = binding::information(host, address, "Model");
+    let version: Option<Version> = driver_version(host).and_then(|text| text.parse().ok());
+    gpu.assigns_slots_late = version.is_some_and(|version| version.major < RESERVES_SLOTS);
     if gpu.unbind_locked {
         return Ok(gpu);
     }
@@ -156,6 +166,22 @@ pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Resu
     })
 }
 
+/// Takes an answer that the GPU can be served without. A failure leaves only this reading unknown, unless it says
+/// that the whole GPU has failed.
+pub(super) fn optional<T>(
+    answer: Result<Option<T>, NvmlError>,
+    unread: &mut Option<String>,
+) -> Result<Option<T>, NvmlError> {
+    let of_whole_gpu = [Code::GPU_IS_LOST, Code::RESET_REQUIRED, Code::TIMEOUT, Code::DRIVER_NOT_LOADED];
+    match answer {
+        Err(error) if !of_whole_gpu.iter().any(|code| error.is(*code)) => {
+            unread.get_or_insert_with(|| error.to_string());
+            Ok(None)
+        }
+        answer => answer,
+    }
+}
+
 fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), NvmlError> {
     let nvml = host.nvml.open(gpu.address)?;
     let nvml: &dyn NvmlGpu = &*nvml;
@@ -165,10 +191,11 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
     gpu.model = Some(nvml.name()?);
     gpu.serial = nvml.uuid().ok();
     let mode = nvml.mig_mode().or_unsupported()?;
-    gpu.mig_mode = mode == Some(true);
-    let mut catalogue = catalogue::from_nvml(nvml, mode.is_some(), has_unbind_lock)?;
+    gpu.mig_mode = mode.is_some_and(|mode| mode.current);
+    gpu.mig_change_pending = mode.is_some_and(|mode| mode.pending != mode.current);
+    let mut catalogue = catalogue::from_nvml(nvml, mode.is_some(), has_unbind_lock, &mut gpu.unread.limits)?;
     gpu.mixed_size = nvml.heterogeneous_mode().or_unsupported()?.unwrap_or(false);
-    gpu.scheduler = modes::scheduler(nvml)?;
+    gpu.scheduler = optional(modes::scheduler(nvml), &mut gpu.unread.scheduler)?;
     if !catalogue.vgpu_host {
         let minor =
             binding::information(host, gpu.address, "Device Minor").and_then(|text| text.parse().ok());
@@ -187,6 +214,9 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
     // Without root these two are refused, and only hide users that `apply` will see.
     for Client { pid, instance, .. } in nvml.compute_processes().or_unseen()?.unwrap_or_default() {
         let process = holders::describe(host, pid);
+        if clients::is_vgpu_plugin(host, &process) {
+            continue;
+        }
         let inside = gpu.mig_instances.iter_mut().find(|live| Some(live.id) == instance);
         inside.into_iter().for_each(|live| live.processes.push(process.clone()));
         gpu.processes.push(process);
@@ -204,14 +234,20 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
                     .iter()
                     .find(|instance| Some(instance.id) == id)
                     .map(|live| live.instance.span.start)
-            } else {
-                let slot = gpu.mixed_size.then(|| vgpu::binding(host, live, "placement_id")).flatten();
-                // Before a slot is reserved the file holds an invalid id.
-                slot.filter(|slot| {
-                    catalogue
-                        .vgpu_type(&live.type_id)
-                        .is_some_and(|kind| kind.slots.iter().any(|s| s.start == *slot))
+            } else if gpu.mixed_size {
+                let mut candidates = vec![vgpu::binding(host, live, "placement_id")];
+                if gpu.assigns_slots_late {
+                    candidates.push(started.and_then(|id| nvml.vgpu_placement(*id).ok()));
+                    candidates.push(live.pinned_slot());
+                }
+                let slots = catalogue.vgpu_type(&live.type_id).map_or(&[][..], |kind| &kind.slots);
+                let are_slots_unread = slots.is_empty() && gpu.unread.limits.is_some();
+                // Before a slot is reserved the driver gives an invalid id.
+                candidates.into_iter().flatten().find(|start| {
+                    slots.iter().any(|slot| slot.start == *start) || are_slots_unread && *start < NO_SLOT
                 })
+            } else {
+                None
             };
             (started.is_some(), start)
         })

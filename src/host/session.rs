@@ -13,8 +13,6 @@ use super::{Host, files, sriov};
 use crate::config::HostSettings;
 use crate::model::{Gpu, Load, PciAddress, Problem, Step};
 
-/// Someone is waiting for an answer, and a query that takes this long is not coming back.
-const READER_DEADLINE: Duration = Duration::from_secs(15);
 /// How long readers and the writer wait for one another. Anyone can take the lock, so it is short.
 const GATE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -62,11 +60,10 @@ impl<'a> Session<'a> {
         Link { session: self, gpu, worker: None }
     }
 
+    /// Readers get the whole of it too. Without persistence mode, opening NVML can take seconds for each GPU of
+    /// the host, and a GPU that is only slow must not be taken for one that hangs.
     fn deadline(&self) -> Duration {
-        match self.access {
-            Access::Read => self.settings.deadline().min(READER_DEADLINE),
-            Access::Write => self.settings.deadline(),
-        }
+        self.settings.deadline()
     }
 
     /// How long a step may wait for something. It is short of the deadline, so that the cause can be told.

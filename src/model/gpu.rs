@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    Catalogue, Container, DeviceId, DeviceRef, MigInstance, Params, Part, PciAddress, Process, Scheduler,
-    TypeId, VfIndex,
+    Catalogue, Container, DeviceId, DeviceRef, MigInstance, Params, Part, PciAddress, Problem, Process,
+    Record, Scheduler, TypeId, VfIndex,
 };
 
 pub const NVIDIA_DRIVER: &str = "nvidia";
@@ -44,8 +44,12 @@ pub struct Gpu {
     pub interface: Interface,
     pub catalogue: Option<Catalogue>,
     pub mig_mode: bool,
+    /// The next reset or reboot would change its MIG mode.
+    pub mig_change_pending: bool,
     pub mig_instances: Vec<LiveInstance>,
     pub mixed_size: bool,
+    /// Its driver gives a vGPU a framebuffer slot only when the guest starts, and not when the vGPU is made.
+    pub assigns_slots_late: bool,
     pub scheduler: Option<Scheduler>,
     pub vgpus: Vec<LiveVgpu>,
     /// `available_instances` by type, for a GPU that is itself the mdev parent.
@@ -60,6 +64,7 @@ pub struct Gpu {
     pub nvlink: Option<bool>,
     /// Whether the driver keeps it initialised while it has no client. `None` if the driver does not say.
     pub persistence_mode: Option<bool>,
+    pub unread: Unread,
     /// Why the modes and MIG instances could not be read, if so.
     pub blind: Option<Blind>,
 }
@@ -99,6 +104,21 @@ impl Gpu {
                 .filter(is_its)
                 .for_each(|live| live.processes.push(container.as_process()));
             self.processes.push(container.as_process());
+        }
+    }
+
+    /// Takes from the record what NVML failed to tell.
+    pub fn fill_in_unread(&mut self, record: &Record) {
+        // The scheduler changes only on an empty GPU. There it stays unknown, so that it is set again.
+        if self.unread.scheduler.is_some() && !self.vgpus.is_empty() {
+            self.scheduler = record.applied.scheduler;
+        }
+        if self.unread.limits.is_some()
+            && let Some(seen) = &mut self.catalogue
+            && let Some(known) = &record.catalogue
+            && seen.types.iter().map(|kind| &kind.id).eq(known.types.iter().map(|kind| &kind.id))
+        {
+            *seen = Catalogue { profiles: std::mem::take(&mut seen.profiles), ..known.clone() };
         }
     }
 
@@ -166,6 +186,30 @@ pub struct Cuda {
     pub generation: u32,
 }
 
+/// NVML's error for each reading that failed while the rest succeeded. A GPU is served without these.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Unread {
+    pub scheduler: Option<String>,
+    /// For what the types allow: their slots and maxima, mixing, and the scheduler's limits.
+    pub limits: Option<String>,
+}
+
+impl Unread {
+    pub fn warnings(&self, gpu: PciAddress) -> Vec<Problem> {
+        let mut warnings = Vec::new();
+        for (what, cause) in
+            [("the scheduler", &self.scheduler), ("the limits of the vGPU types", &self.limits)]
+        {
+            let Some(cause) = cause else { continue };
+            let message =
+                format!("NVML does not tell {what} of {gpu}, so what was last known counts: {cause}");
+            let remedy = "if it lasts, look in `dmesg` and at `nvidia-smi vgpu -q`";
+            warnings.push(Problem::warning("nvml-incomplete", message, remedy));
+        }
+        warnings
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Blind {
     NeedsRoot,
@@ -217,6 +261,14 @@ pub struct LiveVgpu {
 }
 
 impl LiveVgpu {
+    /// The parameter that names the slot which a vGPU is to get when its guest starts.
+    pub const SLOT_PARAM: &str = "vgpu-placement-id";
+
+    /// The slot that its parameters name.
+    pub fn pinned_slot(&self) -> Option<u32> {
+        self.params.as_ref()?.0.get(Self::SLOT_PARAM)?.parse().ok()
+    }
+
     /// The name by which a domain refers to it.
     pub fn device_ref(&self) -> DeviceRef {
         self.uuid.map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)

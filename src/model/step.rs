@@ -44,6 +44,8 @@ pub enum Step {
     SetMigMode {
         enabled: bool,
     },
+    /// Takes back a change of MIG mode that is waiting for a reset or a reboot.
+    CancelMigModeChange,
     EnableVfs {
         count: u16,
     },
@@ -95,6 +97,7 @@ impl Step {
             self,
             Self::DestroyMigInstance(_)
                 | Self::SetMigMode { .. }
+                | Self::CancelMigModeChange
                 | Self::CreateMigInstance(_)
                 | Self::SetComputeInstances(_)
                 | Self::SetMixedSize { .. }
@@ -137,6 +140,7 @@ impl fmt::Display for Step {
             Self::DestroyMigInstance(instance) => write!(f, "destroy {instance}"),
             Self::DisableVfs => write!(f, "disable VFs"),
             Self::SetMigMode { enabled } => write!(f, "turn MIG mode {}", on(enabled)),
+            Self::CancelMigModeChange => write!(f, "cancel the pending change of MIG mode"),
             Self::EnableVfs { count } => write!(f, "enable {count} VFs"),
             Self::CreateMigInstance(instance) if instance.compute == [instance.profile.slices] => {
                 write!(f, "create {instance}")

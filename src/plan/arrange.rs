@@ -8,6 +8,7 @@ use super::demand::{Demand, Shape, Wanted};
 use super::identity::Identities;
 use super::present::{Hindrance, Occupant, Present, same_device};
 use super::slots::{self, Incumbent};
+use super::steps::pins;
 use super::{Situation, fit};
 use crate::model::{DeviceRef, Layout, MigInstance, Params, Policy, Span, TypeId, VfIndex, Vgpu};
 
@@ -192,7 +193,9 @@ impl Arranger<'_> {
                 match (successor_of(occupant), occupant.live.and_then(|live| live.params.as_ref())) {
                     (None, _) => Some(Obstacle::Dropped(at)),
                     _ if !returns[at] => Some(Obstacle::Recreated(at)),
-                    (Some(new), Some(params)) if new.params != *params && occupant.usage.is_running() => {
+                    (Some(new), Some(_))
+                        if new.params != occupant.vgpu.params && occupant.usage.is_running() =>
+                    {
                         Some(Obstacle::Params(at))
                     }
                     _ => (occupant.live.is_some() && occupant.seats.iter().any(is_recut))
@@ -234,6 +237,9 @@ impl Arranger<'_> {
         };
         let Demand { passthrough, mig_mode, vfs, scheduler, .. } = *demand;
         let layout = Layout { passthrough, mig_mode, vfs, mixed_size, scheduler, mig_instances, vgpus };
+        if !self.rules.holding && pins::may_refuse_a_guest(&layout, self.situation) {
+            return None;
+        }
         Some((
             cost,
             Arrangement {
@@ -340,19 +346,26 @@ impl Arranger<'_> {
         let may_stay = |(o, unmoved): &(&Occupant<'_>, &bool)| {
             **unmoved && self.demand.vgpus.iter().any(|wanted| self.meets(o, wanted))
         };
-        let incumbents: Vec<Incumbent<'_>> = (self.present.occupants.iter().zip(&*unmoved).filter(may_stay))
-            .filter_map(|(o, _)| {
-                // Each step outweighs any number of vGPUs on the step below.
-                let worth = match (o.live, o.hindrance()) {
-                    (Some(_), Hindrance::RunningGuest) => 1 << 48,
-                    (Some(_), Hindrance::StoppedGuest) => 1 << 36,
-                    (Some(_), Hindrance::Doubt) => 1 << 24,
-                    (Some(_), Hindrance::None) => 1 << 12,
-                    (None, _) => 1,
-                };
-                Some(Incumbent { type_id: &o.vgpu.type_id, start: o.vgpu.start?, worth })
-            })
-            .collect();
+        let mut incumbents: Vec<Incumbent<'_>> =
+            (self.present.occupants.iter().zip(&*unmoved).filter(may_stay))
+                .filter_map(|(o, _)| {
+                    // Each step outweighs any number of vGPUs on the step below.
+                    let worth = match (o.live, o.hindrance()) {
+                        (Some(_), Hindrance::RunningGuest) => 1 << 48,
+                        (Some(_), Hindrance::StoppedGuest) => 1 << 36,
+                        (Some(_), Hindrance::Doubt) => 1 << 24,
+                        (Some(_), Hindrance::None) => 1 << 12,
+                        (None, _) => 1,
+                    };
+                    Some(Incumbent { type_id: &o.vgpu.type_id, start: o.vgpu.start?, worth })
+                })
+                .collect();
+        for wanted in &self.demand.vgpus {
+            if let Some(start) = pins::asked_slot(wanted.params.as_ref(), self.situation) {
+                // It outweighs idle vGPUs, and no busy one.
+                incumbents.push(Incumbent { type_id: &wanted.type_id, start, worth: 1 << 20 });
+            }
+        }
         let types: Vec<_> =
             self.demand.vgpus.iter().filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id)).collect();
         let slots = slots::pack(&types, &incumbents, catalogue)?;
@@ -404,7 +417,9 @@ impl Arranger<'_> {
                     parent: parent.unwrap_or(occupant.vgpu.parent),
                     ..occupant.vgpu.clone()
                 });
-                fixed.push(unmoved[at] && occupant.live.is_some());
+                fixed.push(
+                    unmoved[at] && occupant.live.is_some() && !pins::is_unplaced(occupant, self.situation),
+                );
             }
         }
         for wanted in open {
@@ -426,6 +441,9 @@ impl Arranger<'_> {
             fixed.push(false);
         }
         if !slots.is_empty() {
+            for (vgpu, _) in vgpus.iter_mut().zip(&fixed).filter(|(_, is_fixed)| !**is_fixed) {
+                vgpu.start = pins::asked_slot(Some(&vgpu.params), self.situation).or(vgpu.start);
+            }
             share_out(&mut slots, &mut vgpus, &fixed);
         }
         vgpus.sort_by_key(|vgpu| (vgpu.vf, vgpu.uuid));

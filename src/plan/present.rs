@@ -2,6 +2,7 @@
 //! applied layout that is absent, as they all are after a reboot.
 
 use super::Situation;
+use super::steps::pins;
 use crate::model::{
     Catalogue, Defined, DeviceRef, Interface, Layout, LiveInstance, LiveVgpu, MigInstance, Part, Use,
     VfioNodes, Vgpu, derived_uuid,
@@ -134,15 +135,19 @@ fn as_vgpu(live: &LiveVgpu, situation: &Situation<'_>) -> Vgpu {
             recorded().or_else(|| pending.into_iter().find(|vgpu| vgpu.vf == live.vf)).map(|vgpu| vgpu.uuid)
         })
         .unwrap_or_else(|| derived_uuid(&live.parent.to_string()));
-    let params =
-        live.params.clone().or_else(|| recorded().filter(|v| v.uuid == uuid).map(|vgpu| vgpu.params.clone()));
+    let params = live.params.clone().map(|params| pins::without_pin(params, live, situation));
+    let params = params.or_else(|| recorded().filter(|v| v.uuid == uuid).map(|vgpu| vgpu.params.clone()));
+    let mut start = live.start;
+    if situation.gpu.assigns_slots_late && situation.gpu.mixed_size && situation.gpu.blind.is_some() {
+        start = start.or_else(|| live.pinned_slot());
+    }
     Vgpu {
         vf: live.vf,
         parent: live.parent,
         type_id: live.type_id.clone(),
         uuid,
         params: params.unwrap_or_default(),
-        start: live.start,
+        start,
     }
 }
 

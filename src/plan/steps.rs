@@ -1,6 +1,9 @@
 //! Spells out the way to an arrangement, in the order the driver needs: MIG mode, VFs, MIG
 //! instances, mixed-size mode and scheduler, vGPUs, parameters. What goes, goes first, in reverse.
 
+mod pending_mode;
+pub mod pins;
+
 use super::Situation;
 use super::arrange::Arrangement;
 use super::present::{Present, defined_vgpu, same_device};
@@ -27,10 +30,10 @@ pub fn towards(
     }
     for (occupant, stays) in present.occupants.iter().zip(&to.stays) {
         let Some(live) = occupant.live else { continue };
-        let new_params = layout
-            .vgpus
-            .iter()
-            .any(|new| same_device(new, &occupant.vgpu) && new.params != occupant.vgpu.params);
+        let new_params = layout.vgpus.iter().any(|new| {
+            same_device(new, &occupant.vgpu)
+                && pins::params_to_set(new, Some(occupant), layout, situation).is_some()
+        });
         if !stays {
             steps.push(Step::RemoveVgpu(situation.name(&occupant.vgpu)));
         }
@@ -99,8 +102,9 @@ fn create_vgpus(steps: &mut Vec<Step>, to: &Arrangement, situation: &Situation<'
         if staying.is_none() {
             steps.push(Step::CreateVgpu(situation.name(vgpu)));
         }
-        if staying.map_or(!vgpu.params.is_empty(), |(occupant, _)| occupant.vgpu.params != vgpu.params) {
-            steps.push(Step::SetParams { vgpu: situation.name(vgpu), params: vgpu.params.clone() });
+        let staying = staying.map(|(occupant, _)| occupant);
+        if let Some(params) = pins::params_to_set(vgpu, staying, &to.layout, situation) {
+            steps.push(Step::SetParams { vgpu: situation.name(vgpu), params });
         }
     }
 }

@@ -45,12 +45,18 @@ impl<'a> Subject<'a> {
     }
 
     pub fn plan(&self, goal: Goal<'_>) -> Plan {
-        plan::plan(goal, &self.situation())
+        let mut plan = plan::plan(goal, &self.situation());
+        plan.cancel_unwanted_mode_change(goal, &self.situation());
+        plan.problems.extend(self.gpu.unread.warnings(self.gpu.address));
+        plan
     }
 
     pub fn observe(&mut self) -> Result<(), Problem> {
         let seen = plan::fill_in(self.link.observe()?, self.record.as_ref());
         self.gpu = interface::correct_guess(self.run, &self.gpu, seen);
+        if let Some(record) = &self.record {
+            self.gpu.fill_in_unread(record);
+        }
         self.gpu.note_containers(&self.usage.containers);
         if let Some(Leeway { settled, recent, spent, .. }) = self.leeway {
             let new = self.gpu.parts().filter(|part| !settled.contains(part) && !self.made.contains(part));

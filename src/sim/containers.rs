@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::state::{Branch, Flavour, Process, State, Work, bad};
+use super::state::{Flavour, Process, State, Work, bad};
 use crate::host::{Root, files};
 use crate::model::{PciAddress, Problem};
 
@@ -69,15 +69,6 @@ fn resolve(root: &Root, device: &str) -> Option<Value> {
 }
 
 impl State {
-    pub(super) fn driver_version(&self) -> &'static str {
-        match self.branch {
-            Branch::R535 => "535.161.05",
-            Branch::R550 => "550.163.02",
-            Branch::R570 => "570.172.07",
-            Branch::R580 => "580.65.05",
-        }
-    }
-
     /// Whether the compute driver's packages have this file.
     pub(super) fn has_compute_file(&self, path: &str) -> bool {
         let library =
@@ -108,25 +99,6 @@ impl State {
                 gpu.instances.iter().flat_map(|own| own.compute.iter().map(|compute| (own.id, compute.id)));
             ids.any(|(instance, compute)| path == format!("{dir}/gi{instance}/ci{compute}/access"))
         })
-    }
-
-    /// False if it does not understand the arguments.
-    pub(super) fn nvidia_modprobe(&mut self, arguments: &[&str]) -> bool {
-        let made = match *arguments {
-            ["-u", "-c", "0"] => vec!["nvidia-uvm".to_owned(), "nvidia-uvm-tools".to_owned()],
-            ["-c", "255"] => vec!["nvidiactl".to_owned()],
-            ["-c", minor] => vec![format!("nvidia{minor}")],
-            ["-f", file] => {
-                let name = file
-                    .strip_prefix("/proc/driver/nvidia/capabilities/")
-                    .map(|name| name.replacen("/mig", "", 1));
-                let found = self.mig_minors().filter(|(own, _)| Some(own) == name.as_ref());
-                found.map(|(_, minor)| format!("nvidia-caps/nvidia-cap{minor}")).collect()
-            }
-            _ => Vec::new(),
-        };
-        self.nodes.extend(made.iter().map(|name| format!("/dev/{name}")));
-        !made.is_empty()
     }
 
     fn mps_unit(&self, gpu: PciAddress) -> Option<String> {
@@ -215,6 +187,9 @@ impl State {
             nodes.iter().copied().chain(texts(&edits["mounts"], "hostPath")).find(|path| !exists(path))
         {
             return Err(refused(format!("{device} needs {path}, which does not exist")));
+        }
+        if let Some(path) = nodes.iter().find(|path| work.is_some() && !self.is_node_current(path)) {
+            return Err(refused(format!("CUDA error 999: {path} does not lead to the driver")));
         }
         let (gpu, instance) = self.reach(&nodes).map_err(refused)?;
         let variable =

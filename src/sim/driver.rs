@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::cards::Type;
 use super::faults::Stop;
-use super::state::{Flavour, Gpu, State, Vgpu, own_driver};
+use super::state::{Branch, Flavour, Gpu, State, Vgpu, own_driver};
 use crate::model::{DeviceRef, PciAddress};
 
 pub(super) type Outcome = Result<(), Stop<Errno>>;
@@ -61,20 +61,56 @@ impl State {
             return ids.filter(has_room).min().map(|id| (Some(id), None));
         }
         if gpu.mixed_size {
-            let is_clear = |start: &&u32| {
-                present().all(|(vgpu, other)| {
-                    vgpu.slot.is_none_or(|slot| {
-                        slot >= **start + kind.slot_size || **start >= slot + other.slot_size
-                    })
-                })
-            };
-            return kind.slots.iter().find(is_clear).map(|start| (None, Some(*start)));
+            let start = self.free_slots(gpu, kind).next()?;
+            return Some((None, if self.branch >= Branch::R570 { Some(start) } else { None }));
         }
         let joins = |other: &Type| {
             other.dir == kind.dir || card.mixes_series && other.framebuffer_mib == kind.framebuffer_mib
         };
         (gpu.vgpus.len() < kind.max as usize && present().all(|(_, other)| joins(other)))
             .then_some((None, None))
+    }
+
+    /// The starts of the type's slots that no vGPU overlaps, in the driver's order.
+    fn free_slots<'a>(&'a self, gpu: &'a Gpu, kind: &'a Type) -> impl Iterator<Item = u32> {
+        let card = self.card(gpu);
+        let overlaps = move |vgpu: &Vgpu, start: u32| {
+            let size = card.type_by_dir(&vgpu.kind).map_or(0, |other| other.slot_size);
+            vgpu.slot.is_some_and(|slot| slot < start + kind.slot_size && start < slot + size)
+        };
+        kind.slots.iter().copied().filter(move |start| !gpu.vgpus.iter().any(|vgpu| overlaps(vgpu, *start)))
+    }
+
+    /// Before the 570 branch a vGPU gets its slot when its guest starts: the one that its parameters name, or else
+    /// the first that is free. False if it cannot have that.
+    pub(super) fn take_slot(&mut self, device: DeviceRef) -> bool {
+        let Some((address, vgpu)) = self.find_vgpu(device) else { return true };
+        let gpu = &self.gpus[&address];
+        let Some(kind) = self.card(gpu).type_by_dir(&vgpu.kind) else { return true };
+        if !gpu.mixed_size || vgpu.slot.is_some() {
+            return true;
+        }
+        let named = vgpu.params.split(',').find_map(|pair| pair.trim().strip_prefix("vgpu-placement-id="));
+        let slot =
+            self.free_slots(gpu, kind).find(|start| named.is_none_or(|text| text.parse() == Ok(*start)));
+        let group = vgpu.group;
+        let vgpus = self.gpus.get_mut(&address).into_iter().flat_map(|gpu| &mut gpu.vgpus);
+        vgpus.filter(|vgpu| vgpu.group == group).for_each(|vgpu| vgpu.slot = slot);
+        slot.is_some()
+    }
+
+    /// Before the 570 branch a vGPU has its slot only while it is held.
+    pub(super) fn release_slots(&mut self) {
+        if self.branch >= Branch::R570 {
+            return;
+        }
+        let holds = self.running().flat_map(|process| &process.holds);
+        let held: Vec<u32> = holds.filter_map(|device| self.group_of(*device)).collect();
+        for vgpu in self.gpus.values_mut().flat_map(|gpu| &mut gpu.vgpus) {
+            if !held.contains(&vgpu.group) {
+                vgpu.slot = None;
+            }
+        }
     }
 
     /// `available_instances`. In mixed-size mode it is too low, as the real one is.
@@ -182,6 +218,17 @@ impl State {
         if self.running().any(|process| process.client_of == Some(address)) {
             return Err(Stop::Hung);
         }
+        let Some(gpu) = self.gpus.get(&address) else { return refuse(Errno::ENODEV) };
+        let is_on_nvidia = gpu.driver.as_deref() == Some("nvidia");
+        let renderer = self.running().find(|process| process.renders_on == Some(address));
+        let is_held = renderer.is_some() || self.is_held_by_modeset(gpu) || self.is_fabric_manager_running();
+        if is_on_nvidia && is_held {
+            return Err(Stop::Hung);
+        }
+        // For other vendors an unbind is a hot-unplug.
+        if let Some(process) = renderer {
+            self.harm.push(format!("{address} was unplugged under {}", process.name));
+        }
         self.judge_containers(address, None, "unbound");
         if let Some(gpu) = self.gpus.get_mut(&address) {
             gpu.instances.clear();
@@ -193,6 +240,11 @@ impl State {
 
     /// What unloading the `nvidia` module costs. A GPU on `vfio-pci` does not notice.
     pub(super) fn lose_driver_state(&mut self) {
+        self.reloads = self.reloads.wrapping_add(1);
+        self.uvm_unloaded = true;
+        if let Some(fabric) = &mut self.setup.fabric {
+            fabric.lose_state();
+        }
         let is_affected = |gpu: &Gpu| self.cards[&gpu.card].id.is_nvidia() && !gpu.is_on_vfio();
         for gpu in self.gpus.values_mut().filter(|gpu| is_affected(gpu)) {
             gpu.mig_mode = gpu.mig_pending && self.cards[&gpu.card].keeps_mig_mode;

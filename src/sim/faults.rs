@@ -95,6 +95,7 @@ impl State {
     pub fn clear_faults(&mut self) {
         self.faults.clear();
         self.hung_programs.clear();
+        self.failing_calls.clear();
         (self.iommu, self.nvml_broken, self.manager_down, self.stranding_runs) = (true, false, false, 0);
         (self.wrong_driver, self.sriov_off, self.mdevctl_absent, self.mps_broken) = Default::default();
         self.swap_driver("nouveau", "nvidia");

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
+use super::setup::VARIANT_DRIVER;
 use super::state::{Guest, Process, State, Work, bad, own_driver};
 use super::{NamedIn, Sim};
 use crate::host::{Root, files};
@@ -43,6 +44,15 @@ impl State {
                 "use another vGPU, or stop its holder",
             ));
         }
+        if let DeviceRef::Pci(address) = device
+            && self.setup.needs_variant.contains(&address)
+            && self.gpus.get(&address).is_some_and(|gpu| gpu.driver.as_deref() != Some(VARIANT_DRIVER))
+        {
+            return Err(refused(
+                format!("the guest finds no memory on {device}"),
+                "bind it to its variant driver",
+            ));
+        }
         Ok((device, seen))
     }
 
@@ -54,6 +64,14 @@ impl State {
             process.holds.iter().map(|device| Ok(self.usable(*device)?.0)).collect::<Result<_, Problem>>()?;
         if let Some(address) = process.client_of.filter(|address| !self.gpus.contains_key(address)) {
             return Err(bad(format!("there is no GPU {address}"), "`vgpuctl status` lists them"));
+        }
+        if let Some(address) = process.renders_on.filter(|address| self.drm_nodes(*address).is_empty()) {
+            return Err(bad(format!("{address} has no node in /dev/dri"), "run `sim set nvidia-drm loaded`"));
+        }
+        if let Some(device) = process.holds.iter().find(|device| !self.take_slot(**device)) {
+            self.release_slots();
+            let message = format!("the driver finds no free framebuffer slot for {device}");
+            return Err(refused(message, "stop the guest that is in its way"));
         }
         self.spawn(process);
         Ok(())
@@ -72,6 +90,7 @@ impl State {
         vgpus.filter(|vgpu| groups.contains(&vgpu.group)).for_each(|vgpu| vgpu.cooling = COOLING);
         let before = self.processes.len();
         self.processes.retain(|process| !doomed(process));
+        self.release_slots();
         self.processes.len() < before
     }
 
@@ -133,6 +152,8 @@ impl State {
     }
 
     pub fn load_guest(&mut self, name: &str, work: Work) -> Result<(), Problem> {
+        let own = self.processes.iter().filter(|process| process.guest.as_deref() == Some(name));
+        own.flat_map(|process| &process.holds).try_for_each(|device| self.check_partition(*device))?;
         let process = self.processes.iter_mut().find(|process| process.guest.as_deref() == Some(name));
         let process = process.ok_or_else(|| bad(format!("no guest {name} is running"), "start it first"))?;
         process.work = Some(work);
@@ -172,6 +193,8 @@ impl State {
     fn power_cycle(&mut self) {
         self.processes.retain(|process| process.unit.is_some() && !process.is_mps());
         self.nodes.clear();
+        self.node_reloads.clear();
+        self.variant_loaded = false;
         self.processes.iter_mut().for_each(|process| process.stopped = false);
         self.open_groups.clear();
         self.kernel_log.clear();
@@ -185,6 +208,7 @@ impl State {
             self.types_in = Duration::MAX;
         }
         self.lose_driver_state();
+        self.reloads = 0;
         self.note("reboot".into());
     }
 }

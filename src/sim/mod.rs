@@ -6,13 +6,16 @@
 mod cards;
 mod containers;
 mod driver;
+mod fabric;
 mod faults;
 mod guests;
+mod nodes;
 mod nvml;
 #[cfg(test)]
 mod outsiders;
 mod platforms;
 mod programs;
+mod setup;
 mod snapshot;
 mod soundness;
 mod state;
@@ -31,6 +34,7 @@ pub use cards::MODELS;
 pub use cards::{Card, Profile, Type};
 pub use faults::{Effect, Fault, Operation};
 pub use platforms::NamedIn;
+pub use setup::NvidiaDrm;
 pub use snapshot::snapshot;
 pub use state::{Branch, Flavour, Process, State, Work};
 

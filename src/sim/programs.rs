@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::containers::MPS_UNIT;
 use super::faults::Stop;
+use super::setup::VARIANT_DRIVER;
 use super::state::{Flavour, State, Vfs};
 use super::{FOREVER, Operation, Sim};
 use crate::host::{Output, Programs};
@@ -24,6 +25,7 @@ impl Programs for Sim {
             match path {
                 SRIOV_MANAGE | "/usr/bin/nvidia-vgpu-mgr" => has_nvidia && state.flavour != Flavour::Compute,
                 "/usr/bin/nvidia-smi" => has_nvidia,
+                "/usr/bin/podman" => state.setup.podman.is_some(),
                 "/usr/bin/mdevctl" => !state.mdevctl_absent,
                 _ if state.has_compute_file(path) => has_nvidia,
                 _ => matches!(path, "/usr/bin/systemctl" | "/usr/sbin/modprobe" | "/usr/sbin/libvirtd"),
@@ -48,6 +50,10 @@ impl Programs for Sim {
                 .change(|state| state.vfio_pci_loaded = true)
                 .map_err(io::Error::other)
                 .and(output(true, "")),
+            ("/usr/sbin/modprobe", [VARIANT_DRIVER]) => {
+                self.change(|state| state.variant_loaded = true).map_err(io::Error::other)?;
+                output(true, "")
+            }
             ("/usr/bin/nvidia-modprobe", _) => {
                 output(self.change(|state| state.nvidia_modprobe(arguments)).map_err(io::Error::other)?, "")
             }
@@ -123,7 +129,9 @@ impl State {
         own_clients: usize,
     ) -> Result<(), Stop<String>> {
         let refuse = |message: String| Err(Stop::Refused(message));
-        let Some(gpu) = self.gpus.get(&address).filter(|gpu| self.card(gpu).sriov) else {
+        let Some(gpu) =
+            self.gpus.get(&address).filter(|gpu| self.card(gpu).sriov && !self.setup.display_mode)
+        else {
             return refuse(format!("{address} is not an SR-IOV capable NVIDIA GPU"));
         };
         if gpu.vfs.is_some() == enable {
@@ -137,6 +145,8 @@ impl State {
         // Whether a client of one GPU spares the others is not known, so it does not. A guest on a VF
         // is no client: the script goes ahead, and hangs.
         if own_clients > 0
+            || self.is_fabric_manager_running()
+            || self.is_held_by_modeset(gpu)
             || self.running().any(|process| {
                 process.client_of.is_some() && (!process.cuda || process.client_of == Some(address))
             })

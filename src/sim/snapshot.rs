@@ -37,6 +37,7 @@ pub fn snapshot(host: &Host, gpus: &[Gpu], usage: &Usage, dir: &Path) -> Result<
         capture_gpu(&mut state, gpu)?;
     }
     capture_users(&mut state, gpus, usage);
+    state.release_slots();
     let (root, mut warnings) = (Root::new(dir), Vec::new());
     let sim = Sim::create(dir, state)?;
     sim.view(|state| state.guests.keys().try_for_each(|name| state.write_domain(&root, name)))?;
@@ -214,7 +215,7 @@ fn capture_gpu(state: &mut State, gpu: &Gpu) -> Result<(), Problem> {
     own.vfs =
         (!gpu.vfs.is_empty()).then_some(Vfs { bound_in: Some(Duration::ZERO), too_early: false, wedged });
     (own.mig_mode, own.mig_pending, own.mixed_size, own.instances, own.vgpus) =
-        (gpu.mig_mode, gpu.mig_mode, gpu.mixed_size, instances, vgpus);
+        (gpu.mig_mode, gpu.mig_mode != gpu.mig_change_pending, gpu.mixed_size, instances, vgpus);
     if let Some(scheduler) = gpu.scheduler {
         let number = (1..)
             .zip(Policy::ALL)

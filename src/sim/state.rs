@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::cards::{self, Card, MODELS};
 use super::containers::Container;
+use super::setup::Setup;
 use super::{Fault, NamedIn, Operation};
 use crate::model::{DeviceRef, PciAddress, Problem, listed};
 
@@ -85,6 +86,21 @@ pub struct State {
     /// The file systems with the guests' definitions are not mounted.
     #[serde(default)]
     pub is_unmounted: bool,
+    /// How often the driver has been reloaded in this boot, and how often it had been when each node was made.
+    #[serde(default)]
+    pub(super) reloads: u32,
+    #[serde(default)]
+    pub(super) node_reloads: BTreeMap<String, u32>,
+    /// The `nvidia-uvm` module is not loaded. Only `nvidia-modprobe` loads it.
+    #[serde(default)]
+    pub(super) uvm_unloaded: bool,
+    #[serde(default)]
+    pub(super) variant_loaded: bool,
+    #[serde(default)]
+    pub setup: Setup,
+    /// The NVML queries that answer UNKNOWN.
+    #[serde(default)]
+    pub failing_calls: BTreeSet<String>,
     /// The names of the programs that never end.
     #[serde(default)]
     pub hung_programs: BTreeSet<String>,
@@ -206,6 +222,9 @@ pub struct Process {
     pub work: Option<Work>,
     #[serde(default)]
     pub container: Option<Container>,
+    /// It has the render node of this GPU open.
+    #[serde(default)]
+    pub renders_on: Option<PciAddress>,
 }
 
 /// What a guest makes of each of its vGPUs, or a container of its share.
@@ -243,6 +262,12 @@ impl State {
             mps_broken: false,
             nodes: BTreeSet::new(),
             is_unmounted: false,
+            reloads: 0,
+            node_reloads: BTreeMap::new(),
+            uvm_unloaded: true,
+            variant_loaded: false,
+            setup: Setup::default(),
+            failing_calls: BTreeSet::new(),
             hung_programs: BTreeSet::new(),
             stranding_runs: 0,
             vfio_pci_loaded: false,
@@ -299,7 +324,7 @@ impl State {
             vgpus: Vec::new(),
             hung: None,
             recovery_action: 0,
-            nvlink: false,
+            nvlink: self.setup.fabric.is_some() && card.id.is_nvidia(),
             persistence_mode: false,
         };
         self.cards.insert(key.to_owned(), card);

@@ -96,7 +96,8 @@ impl Sim {
                 let ((gpu, _), wanted, clients) = (function(name)?, number()? != 0, self.lock().nvml_clients);
                 // A refusal gives no error.
                 self.act(gpu, Operation::Unbind, |state| {
-                    let granted = wanted && clients == 0 && !state.is_open(gpu);
+                    let granted =
+                        wanted && clients == 0 && !state.is_open(gpu) && !state.is_fabric_manager_running();
                     state.gpus.get_mut(&gpu).into_iter().for_each(|gpu| gpu.unbind_locked = granted);
                     Ok(())
                 })
@@ -172,7 +173,7 @@ impl State {
             (Some(_), Some(_)) => return refuse(Errno::EBUSY),
             (Some(_), None) => return Ok(()),
             (None, _) if !self.has_driver(&matching) => return Ok(()),
-            (None, _) if matching == "vfio-pci" && (gpu.vfs.is_some() || !self.iommu) => {
+            (None, _) if matching.contains("vfio") && (gpu.vfs.is_some() || !self.iommu) => {
                 return refuse(Errno::EINVAL);
             }
             (None, _) => {}

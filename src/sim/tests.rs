@@ -110,9 +110,9 @@ fn a_mig_mode_change_can_succeed_and_stay_pending() {
     let monitor = Process { name: "monitor".into(), client_of: Some(gpu()), ..Process::default() };
     sim.change(|state| state.start_process(monitor)).unwrap().unwrap();
     assert!(sim.open(gpu()).unwrap().set_mig_mode(true).unwrap().unwrap_err().is(Code::IN_USE));
-    assert!(!sim.open(gpu()).unwrap().mig_mode().unwrap());
+    assert!(!sim.open(gpu()).unwrap().mig_mode().unwrap().current);
     sim.reboot().unwrap();
-    assert!(sim.open(gpu()).unwrap().mig_mode().unwrap());
+    assert!(sim.open(gpu()).unwrap().mig_mode().unwrap().current);
 }
 
 #[test]

@@ -62,6 +62,10 @@ fn each_fault_trips_its_own_check_alone() {
         ("write /sys/bus/pci/drivers/nvidia/unbind 0000:65:01.0", "vgpu-types", "0000:65:01.0"),
         ("start-process dcgm --gpu 17:00.0 --unit dcgm.service", "sriov-blockers", "of dcgm.service"),
         ("fault no-mdevctl", "libvirt-mdevctl", "has no mdevctl"),
+        ("reboot; set display-mode", "sriov-firmware", "displaymodeselector"),
+        ("set nvswitch --mode 0; start-fabric-manager", "fabric-manager", "vGPUs need 2"),
+        ("set nvswitch --mode 2", "fabric-manager", "is not running"),
+        ("set nvswitch --mode 2; start-fabric-manager", "fabric-manager", "a guest on 0000:65:00.0 runs"),
         (&lose_mdev, "guest-devices", "guest render-1 names"),
     ] {
         let host = Host::reference();
@@ -87,6 +91,15 @@ fn each_fault_trips_its_own_check_alone() {
     let bare = crate::harness::definition("17:00.0", "mig_devices = {}\nvirtual_functions = []");
     assert_trips(&Host::converged("", &bare), "vgpu-types", "no MIG instance");
 
+    let impatient = Host::converged("", &format!("{REFERENCE}[host]\ndeadline = 30"));
+    impatient.configure(&format!("{REFERENCE}[host]\ndeadline = 10"));
+    assert_trips(&impatient, "persistence-mode", "can take 6s");
+    impatient.ok("sim set persistence-mode");
+    assert_eq!(tripped(&impatient), []);
+    let host = Host::simulated("--interface vfio");
+    host.ok("sim set libvirt 9.6.0 --qemu 8.2.2");
+    assert_trips(&host, "libvirt-version", "libvirt 9.6.0 starts no guest");
+
     let (host, _daemon, _) = crate::pools::lab("--interface compute --gpu t4@0000:3b:00.0", "");
     host.ok("share create a --percent 5 --memory 1GiB");
     host.ok("sim fault no-mps");
@@ -101,4 +114,35 @@ fn a_unit_that_may_be_stopped_is_no_blocker() {
     let host = Host::converged("", &format!("{REFERENCE}[host]\nstop_units = 'dcgm'"));
     host.ok("sim start-process nv-hostengine --gpu 17:00.0 --unit dcgm.service");
     host.ok("doctor").prints("ok       sriov-blockers");
+}
+
+#[test]
+fn libvirt_and_qemu_are_held_to_what_vendor_vfio_and_live_migration_need_also_in_a_container() {
+    let vgpus = crate::harness::definition("17:00.0", "equal_vgpus = 2");
+    for (versions, is_live_migratable, too_old) in [
+        ("9.6.0 --qemu 8.2.2", false, Some("libvirt 9.6.0")),
+        ("9.7.0 --qemu 7.2.0", false, None),
+        ("9.10.0 --qemu 8.2.2 --container", true, Some("libvirt 9.10.0")),
+        ("10.0.0 --qemu 8.2.1 --container", true, Some("QEMU 8.2.1")),
+        ("10.0.0 --qemu 8.2.2", true, None),
+    ] {
+        let config = format!("{vgpus}[nova]\nlive_migratable = {is_live_migratable}");
+        let host = Host::converged("--interface vfio --gpu l40s@17:00.0", &config);
+        host.ok("sim set libvirt 11.0.0 --qemu 10.0.0");
+        host.ok(&format!("sim set libvirt {versions}"));
+        host.write("etc/nova/nova.conf", host.ok("nova config").stdout);
+        let found = tripped(&host);
+        match too_old {
+            None => {
+                assert_eq!(found, []);
+                host.nova_check("").exits(0);
+            }
+            Some(text) => {
+                assert!(matches!(&found[..], [(_, said)] if said.contains(text)), "{found:?}");
+                // The tag in Nova's own file counts too.
+                host.configure(&vgpus);
+                host.nova_check("").exits(4).prints(text);
+            }
+        }
+    }
 }

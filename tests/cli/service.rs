@@ -4,7 +4,7 @@ use std::os::unix::net::UnixDatagram;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{DEADLINE, Host, REFERENCE, codes, states};
+use crate::harness::{DEADLINE, Host, REFERENCE, checkout, codes, run, states};
 use crate::reference::{identities, mdev_identities};
 use crate::running::{CONVERGED, Daemon};
 
@@ -99,4 +99,37 @@ fn a_pause_needs_no_daemon_and_ends_at_a_reboot() {
     host.ok("pause");
     host.ok("sim reboot");
     assert_eq!(host.json("status", 0)["paused"], false);
+}
+
+/// The order that the package's generator gives vgpuctl.service for this host.
+fn order_against_fabric_manager(host: &Host) -> String {
+    let mut generator = host.program(checkout().join("systemd/vgpuctl-generator").to_str().unwrap());
+    generator.env("FABRIC_MANAGER_CONFIG", host.path("usr/share/nvidia/nvswitch/fabricmanager.cfg"));
+    run(generator.arg(host.path("generated"))).exits(0);
+    let drop_in = std::fs::read_to_string(host.path("generated/vgpuctl.service.d/vgpuctl-fabric.conf"));
+    drop_in.unwrap().lines().last().unwrap().to_owned()
+}
+
+#[test]
+fn for_vgpus_the_vfs_come_before_fabric_manager_and_otherwise_it_comes_first() {
+    let host = Host::simulated("");
+    host.configure(REFERENCE);
+    assert!(!include_str!("../../systemd/vgpuctl.service").contains("fabricmanager"));
+    assert_eq!(order_against_fabric_manager(&host), "After=nvidia-fabricmanager.service");
+    host.ok("sim set nvswitch --mode 0");
+    assert_eq!(order_against_fabric_manager(&host), "After=nvidia-fabricmanager.service");
+    host.ok("sim set nvswitch --mode 2");
+    assert_eq!(order_against_fabric_manager(&host), "Before=nvidia-fabricmanager.service");
+
+    host.ok("sim start-fabric-manager");
+    host.run("apply").exits(1).says("Fabric Manager has the GPU open");
+    host.ok("sim reboot");
+    host.ok("apply");
+    host.ok("sim start-fabric-manager");
+    host.ok("sim start-guest on-mig --vgpu 0000:17:00.4");
+    host.ok("sim load-guest on-mig");
+    host.ok("sim start-guest sliced --vgpu 0000:65:00.4");
+    host.run("sim load-guest sliced").exits(1).says("CUDA error 802");
+    host.ok("sim activate-partition 0000:65:00.4");
+    host.ok("sim load-guest sliced");
 }

@@ -9,14 +9,20 @@ fn assert_up_before_later_units(machine: &Machine, mdevs: &Mdevs) {
     uuids.sort_unstable();
     assert_eq!(machine.sh("cat /run/seen-by-tenant"), uuids.join("\n"));
     assert_eq!(machine.sh("cat /run/seen-by-docker"), uuids.join("\n"));
+    assert_eq!(machine.sh("cat /run/seen-by-dcgm"), uuids.join("\n"));
     assert_eq!(identities(&machine.mdevs()), identities(mdevs));
 }
 
 #[test]
 fn the_reference_layout_is_up_before_later_units_start_and_keeps_its_uuids() {
     let (mut machine, mdevs) = Machine::reference("");
+    assert!(machine.unit("After").contains("nvidia-fabricmanager.service"));
+    assert!(machine.unit("Before").contains("nvidia-gpu-reset.target"));
+    machine.sh("mkdir -p /usr/share/nvidia/nvswitch
+        echo FABRIC_MODE=2 >/usr/share/nvidia/nvswitch/fabricmanager.cfg");
     machine.reboot();
     assert_up_before_later_units(&machine, &mdevs);
+    machine.wait_for("cmp /run/seen-by-tenant /run/seen-by-fabric-manager");
     machine.sh("vgpuctl status --check");
     let status = machine.status();
     let instances = gpu(&status, MIG_GPU)["mig_instances"].as_array().unwrap();

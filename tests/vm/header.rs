@@ -73,7 +73,7 @@ fn the_structs_are_as_large_as_those_of_the_header() {
         nvmlVgpuPlacementList_v1_t nvmlVgpuPlacementList_v2_t
         nvmlVgpuHeterogeneousMode_t nvmlVgpuTypeMaxInstance_t
         nvmlUtilization_t nvmlValue_t nvmlVgpuInstanceUtilizationSample_t nvmlVgpuLicenseInfo_t
-        nvmlProcessUtilizationSample_t nvmlFieldValue_t
+        nvmlProcessUtilizationSample_t nvmlFieldValue_t nvmlVgpuPlacementId_t
     };
     let words = FFI.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
     let used: BTreeSet<&str> =

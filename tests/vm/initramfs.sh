@@ -54,7 +54,7 @@ ln -s usr/lib "$root/lib"
 depmod --basedir "$root" "$release"
 rm "$root/lib"
 
-for unit in agent nvidia-vgpu-mgr docker tenant; do
+for unit in agent nvidia-vgpu-mgr docker tenant nvidia-dcgm nvidia-fabricmanager; do
     ln -s "../$unit.service" "$units/multi-user.target.wants"
 done
 # These only slow the boot.

@@ -107,6 +107,9 @@ fn change_modes(machine: &Machine) {
 fn use_an_older_driver(machine: &Machine) {
     replace_driver(machine, "branch=550", &config("vgpus = { \"A100D-3-40C\" = 2 }", MIXED_SIZES));
     let before = machine.mdevs();
+    let pins =
+        machine.sh("grep -ho 'vgpu-placement-id=[0-9]*' /sys/bus/mdev/devices/*/nvidia/vgpu_params | sort");
+    assert_eq!(pins, "vgpu-placement-id=0\nvgpu-placement-id=40\nvgpu-placement-id=60");
     machine.hold_mdev(&before["0000:17:00.1"], "keep-group", "render-1");
     machine.reload(&config("vgpus = { \"A100D-3-40C\" = 1, \"A100D-1-20C\" = 1 }", MIXED_SIZES));
     let after = machine.mdevs();

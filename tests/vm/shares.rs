@@ -89,10 +89,12 @@ fn podman_gives_a_container_its_mig_instance_and_no_other_also_after_a_reboot() 
     assert_eq!(["a", "b"].map(|name| machine.nodes_of(name)), expected);
     machine.sh("vgpuctl pause");
     machine.unload_driver();
-    machine.sh("modprobe nvidia; test -e /run/cdi/vgpuctl.io-share_a.json");
+    machine.sh("modprobe nvidia uvm_major=490; test -e /run/cdi/vgpuctl.io-share_a.json");
     assert_ne!(machine.run(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true")).status, 0);
     machine.sh("vgpuctl resume");
     machine.wait_for(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true"));
+    // The nodes of the earlier load had the majors 500 and 501.
+    assert_eq!(machine.inside("a", "echo $(stat -c %t /dev/nvidia-uvm /dev/nvidia-caps/*)"), "1ea 1eb 1eb");
     machine.sh("vgpuctl share remove a");
     machine.run(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true")).exits(126);
 }

@@ -11,7 +11,9 @@ use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::error::NvmlError as WrapperError;
 use nvml_wrapper_sys::bindings as sys;
 
-use super::{Answer, Capability, Client, Code, ComputeProfile, InstanceProfile, Nvml, NvmlError, NvmlGpu};
+use super::{
+    Answer, Capability, Client, Code, ComputeProfile, InstanceProfile, MigMode, Nvml, NvmlError, NvmlGpu,
+};
 use crate::host::Root;
 use crate::model::{Engines, PciAddress, Span};
 
@@ -306,6 +308,12 @@ impl NvmlGpu for Session {
         out(|id| call!(self, nvmlVgpuInstanceGetGpuInstanceId(vgpu, id)))
     }
 
+    fn vgpu_placement(&self, vgpu: u32) -> Answer<u32> {
+        let version = version::<sys::nvmlVgpuPlacementId_t>(1);
+        let mut query = sys::nvmlVgpuPlacementId_t { version, placementId: 0 };
+        call!(self, nvmlVgpuInstanceGetPlacementId(vgpu, &raw mut query)).map(|()| query.placementId)
+    }
+
     fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String> {
         let mut kind = 0;
         text(|buffer, size| call!(self, nvmlVgpuInstanceGetVmID(vgpu, buffer, size, &raw mut kind)))
@@ -375,10 +383,11 @@ impl NvmlGpu for Session {
         call!(self, nvmlDeviceSetVgpuSchedulerState(self.device, &raw mut state))
     }
 
-    fn mig_mode(&self) -> Answer<bool> {
+    fn mig_mode(&self) -> Answer<MigMode> {
         let mut pending = 0;
-        out(|current| call!(self, nvmlDeviceGetMigMode(self.device, current, &raw mut pending)))
-            .map(|mode| mode != 0)
+        let current =
+            out(|current| call!(self, nvmlDeviceGetMigMode(self.device, current, &raw mut pending)))?;
+        Ok(MigMode { current: current != 0, pending: pending != 0 })
     }
 
     fn set_mig_mode(&self, enabled: bool) -> Answer<Answer<()>> {

@@ -53,6 +53,8 @@ pub trait NvmlGpu {
     fn active_vgpus(&self) -> Answer<Vec<u32>>;
     fn vgpu_mdev_uuid(&self, vgpu: u32) -> Answer<String>;
     fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32>;
+    /// The start of its framebuffer slot, in mixed-size mode.
+    fn vgpu_placement(&self, vgpu: u32) -> Answer<u32>;
     /// The guest's UUID, or on other hypervisors than KVM a number.
     fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String>;
 
@@ -72,8 +74,7 @@ pub trait NvmlGpu {
     fn scheduler_state(&self) -> Answer<(u32, Option<u32>)>;
     fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> Answer<()>;
 
-    /// The current mode, not the pending one.
-    fn mig_mode(&self) -> Answer<bool>;
+    fn mig_mode(&self) -> Answer<MigMode>;
     /// The inner result is the activation status: the call can succeed and leave the mode pending.
     fn set_mig_mode(&self, enabled: bool) -> Answer<Answer<()>>;
     /// By index. Every other call takes the id that this gives.
@@ -88,6 +89,13 @@ pub trait NvmlGpu {
     fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> Answer<Vec<u32>>;
     fn create_compute_instance(&self, instance: u32, profile_id: u32, placement: Option<Span>) -> Answer<()>;
     fn destroy_compute_instance(&self, instance: u32, id: u32) -> Answer<()>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MigMode {
+    pub current: bool,
+    /// The mode that the GPU will have after its next reset.
+    pub pending: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

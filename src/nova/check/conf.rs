@@ -53,6 +53,7 @@ pub fn compare_conf(
         ));
     }
     problems.extend(inactive_definitions(host));
+    problems.extend(super::versions::compare(host, &reading, offers, settings));
     (reading.files, problems)
 }
 

@@ -2,6 +2,7 @@
 
 mod conf;
 mod placement;
+mod versions;
 
 pub use conf::compare_conf;
 pub use placement::compare_placement;

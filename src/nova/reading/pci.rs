@@ -67,6 +67,11 @@ impl Pci {
         }
     }
 
+    /// Whether any `device_spec` has the tag, whatever its value.
+    pub fn has_tag(&self, name: &str) -> bool {
+        self.specs.iter().any(|spec| spec.tag(name).is_some())
+    }
+
     /// The first that matches counts. One that names a GPU alone takes in its VFs.
     pub fn spec_for(&self, function: PciAddress, gpu: PciAddress, id: DeviceId) -> Option<&Spec> {
         self.specs.iter().find(|spec| {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Priority, Share};
-use crate::host::cuda::{MULTIARCH, Userland};
+use crate::host::cuda::{DeviceNode, MULTIARCH, Userland};
 use crate::host::mps;
 use crate::model::{Name, Ticket};
 
@@ -46,7 +46,7 @@ pub struct Parcel<'a> {
     pub share: &'a Share,
     pub ticket: Ticket,
     pub pass: &'a str,
-    pub nodes: &'a [String],
+    pub nodes: &'a [DeviceNode],
     pub userland: &'a Userland,
     /// A file of the driver's that goes with its MIG instance.
     pub capability: Option<&'a str>,
@@ -85,7 +85,7 @@ impl Parcel<'_> {
                 mount(&format!("{dir}/up"), &format!("{PIPES}.up"), "ro"),
             ]);
         }
-        let nodes: Vec<Value> = self.nodes.iter().map(|path| json!({"path": path})).collect();
+        let nodes: Vec<Value> = self.nodes.iter().map(|node| json!({"path": node.path})).collect();
         let mut edits = json!({"env": variables, "deviceNodes": nodes, "mounts": mounts});
         if let Some(path) = self.hook {
             let arguments = ["vgpuctl", HOOK_VERB, &ticket.gpu.to_string(), &share.memory_mib.to_string()];

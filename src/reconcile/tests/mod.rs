@@ -3,12 +3,14 @@
 mod adoption;
 mod claims;
 mod compute_instances;
+mod driver;
 mod failures;
 mod field_reports;
 mod guards;
 mod hard_cases;
 mod holding;
 mod kinds;
+mod late_slots;
 mod least_disruption;
 mod mending;
 mod mixed_sizes;
@@ -173,7 +175,7 @@ impl Rig {
             let vgpus = state.gpus.iter().flat_map(|(gpu, own)| own.vgpus.iter().map(move |v| (*gpu, v)));
             let describe = |(gpu, vgpu)| {
                 let device = state.ref_of(gpu, vgpu);
-                format!("{device} {:?} {}", state.describe(device), vgpu.params)
+                format!("{device} {:?} {}", state.describe(device), wishes::unpinned(&vgpu.params))
             };
             vgpus.map(describe).collect()
         })

@@ -63,8 +63,18 @@ pub fn counts(names: impl IntoIterator<Item = String>) -> String {
     format!("{{ {} }}", entries.join(", "))
 }
 
-pub const DRIVERS: [(Flavour, Branch); 3] =
-    [(Flavour::Mdev, Branch::R580), (Flavour::Mdev, Branch::R535), (Flavour::Vfio, Branch::R580)];
+/// Parameters without the pin to a slot, which no wish asks for and no guest can see.
+pub fn unpinned(params: &str) -> String {
+    params.split(',').filter(|pair| !pair.starts_with("vgpu-placement-id=")).collect::<Vec<_>>().join(",")
+}
+
+pub const DRIVERS: [(Flavour, Branch); 5] = [
+    (Flavour::Mdev, Branch::R580),
+    (Flavour::Mdev, Branch::R535),
+    (Flavour::Vfio, Branch::R580),
+    (Flavour::Mdev, Branch::R550),
+    (Flavour::Vfio, Branch::R550),
+];
 
 pub fn any_host(rng: &mut Rng) -> Rig {
     let (flavour, branch) = *rng.choice(&DRIVERS).unwrap();
@@ -186,7 +196,10 @@ impl Wish {
                     .iter()
                     .all(|instance| instance.compute.len() == 1 || is_a_guest_s(instance.id))
                 && gpu.vgpus.iter().all(|vgpu| state.describe(state.ref_of(self.gpu, vgpu)).is_some())
-                && gpu.vgpus.iter().all(|vgpu| self.params.is_none_or(|params| vgpu.params == params))
+                && gpu
+                    .vgpus
+                    .iter()
+                    .all(|vgpu| self.params.is_none_or(|params| unpinned(&vgpu.params) == params))
                 && self.policy.is_none_or(|policy| gpu.scheduler.0 == policy)
                 && (gpu.driver.as_deref() == Some("vfio-pci")) == self.passthrough
                 && gpu.mig_mode == gpu.mig_pending

@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 
 use super::{Session, compute_profile, compute_profile_by_id, instance, instance_id, instance_mut, require};
 use crate::host::nvml::{
-    Answer, Capability, Client, Code, ComputeProfile, InstanceProfile, NvmlError, NvmlGpu,
+    Answer, Capability, Client, Code, ComputeProfile, InstanceProfile, MigMode, NvmlError, NvmlGpu,
 };
 use crate::model::{Engines, Span};
-use crate::sim::Operation;
 use crate::sim::cards::Type;
 use crate::sim::state::{Branch, Compute, Flavour, Instance, Process};
+use crate::sim::{NvidiaDrm, Operation};
 
 const FIXED_SHARE: u32 = 3;
 const UNLICENSED_RESTRICTED: u32 = 3;
@@ -77,7 +77,10 @@ impl NvmlGpu for Session {
 
     fn compute_processes(&self) -> Answer<Vec<Client>> {
         self.ask("nvmlDeviceGetComputeRunningProcesses_v3", |state, _, _| {
-            Ok(self.cuda_processes(state).map(client).collect())
+            let mut clients: Vec<Client> = self.cuda_processes(state).map(client).collect();
+            let plugins = state.running().flat_map(|process| state.plugins_of(process));
+            clients.extend(plugins.filter(|own| own.client_of == Some(self.address)).map(|own| client(&own)));
+            Ok(clients)
         })
     }
 
@@ -147,6 +150,10 @@ impl NvmlGpu for Session {
         self.ask_started("nvmlVgpuInstanceGetGpuInstanceId", vgpu, |vgpu| {
             Ok(vgpu.instance.unwrap_or(u32::MAX))
         })
+    }
+
+    fn vgpu_placement(&self, vgpu: u32) -> Answer<u32> {
+        self.ask_started("nvmlVgpuInstanceGetPlacementId", vgpu, |vgpu| vgpu.slot.ok_or(Code::NOT_SUPPORTED))
     }
 
     fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String> {
@@ -231,9 +238,10 @@ impl NvmlGpu for Session {
         })
     }
 
-    fn mig_mode(&self) -> Answer<bool> {
+    fn mig_mode(&self) -> Answer<MigMode> {
         self.ask("nvmlDeviceGetMigMode", |_, gpu, card| {
-            require(!card.profiles.is_empty(), Code::NOT_SUPPORTED).map(|()| gpu.mig_mode)
+            require(!card.profiles.is_empty(), Code::NOT_SUPPORTED)?;
+            Ok(MigMode { current: gpu.mig_mode, pending: gpu.mig_pending })
         })
     }
 
@@ -246,14 +254,17 @@ impl NvmlGpu for Session {
                 state.running().filter(|p| p.client_of == Some(self.address)).map(|p| p.cuda).collect();
             let gpu = state.gpus.get_mut(&self.address).ok_or(Code::GPU_IS_LOST)?;
             // Ampere resets the GPU, which any client prevents.
-            let in_the_way = if state.cards[&gpu.card].keeps_mig_mode {
-                own_others || !clients.is_empty()
+            let needs_reset = state.cards[&gpu.card].keeps_mig_mode;
+            let in_the_way = if needs_reset {
+                own_others || !clients.is_empty() || state.setup.nvidia_drm != NvidiaDrm::Absent
             } else {
                 clients.contains(&true)
             };
             gpu.mig_pending = enabled;
             if gpu.mig_mode != enabled && (in_the_way || gpu.vfs.is_some() || !gpu.instances.is_empty()) {
                 activation = Err(NvmlError::Call(CALL, Code::IN_USE));
+            } else if gpu.mig_mode != enabled && needs_reset && state.setup.no_gpu_reset {
+                activation = Err(NvmlError::Call(CALL, Code::NOT_SUPPORTED));
             } else if gpu.mig_mode != enabled {
                 (gpu.mig_mode, gpu.mixed_size, gpu.scheduler) = (enabled, false, (1, None));
                 state.judge_containers(self.address, None, "lost to a change of MIG mode");

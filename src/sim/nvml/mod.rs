@@ -34,6 +34,8 @@ impl Drop for Session {
 impl Nvml for Sim {
     fn open(&self, address: PciAddress) -> Answer<Box<dyn NvmlGpu>> {
         self.lock().nvml_clients += 1;
+        let start_time = self.view(State::nvml_start_time);
+        self.lock().clock += start_time.min(super::FOREVER);
         let session = Session { sim: self.clone(), address };
         if self.view(|state| state.faults.iter().any(|fault| fault.operation == Some(Operation::Query))) {
             session.change("nvmlInit_v2", Operation::Query, |_| Ok(()))?;
@@ -50,6 +52,7 @@ impl Session {
             _ if !state.nvidia_loaded() => Err(Code::DRIVER_NOT_LOADED),
             Some(gpu) if gpu.hung.is_some() => Err(Code::TIMEOUT),
             Some(gpu) if gpu.driver.as_deref() == Some("nvidia") && !gpu.unbind_locked => {
+                require(!state.failing_calls.contains(call), Code::UNKNOWN)?;
                 look(state, gpu, state.card(gpu))
             }
             _ => Err(Code::NOT_FOUND),

@@ -23,7 +23,7 @@ impl Function<'_> {
 
     fn entries(&self) -> Vec<String> {
         let always = ["class", "device", "driver_override", "numa_node", "resource", "vendor"];
-        let perhaps = "driver iommu_group nvidia physfn sriov_numvfs sriov_offset sriov_stride sriov_totalvfs \
+        let perhaps = "driver drm iommu_group modalias nvidia physfn sriov_numvfs sriov_offset sriov_stride sriov_totalvfs \
              subsystem_device subsystem_vendor";
         let has_types = self.state.offers(self.gpu, self.vf) == Some(Flavour::Mdev);
         let count =
@@ -41,7 +41,7 @@ impl Function<'_> {
     pub fn node(&self, path: &[&str]) -> Option<Node> {
         let Self { state, gpu, address, .. } = *self;
         let card = state.card(gpu);
-        let has_sriov = self.vf.is_none() && card.total_vfs > 0;
+        let has_sriov = self.vf.is_none() && card.total_vfs > 0 && !state.setup.display_mode;
         let offers = state.offers(gpu, self.vf);
         match *path {
             [] => Some(Node::Dir(self.entries())),
@@ -52,6 +52,10 @@ impl Function<'_> {
             ["subsystem_device"] if self.vf.is_some() => card.subsystem_id.and(file("0x0000")),
             ["subsystem_device"] => file(format!("{:#06x}", card.subsystem_id?.device)),
             ["class"] => file(if card.id.is_nvidia() { "0x030200" } else { "0x030000" }),
+            ["modalias"] => file(state.modalias(gpu)),
+            ["drm"] if self.vf.is_none() && !state.drm_nodes(address).is_empty() => {
+                dir(state.drm_nodes(address))
+            }
             // As on most boards with two sockets.
             ["numa_node"] => file(u8::from(address.parts().1 >= 0x80)),
             ["driver"] => gpu

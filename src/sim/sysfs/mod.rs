@@ -1,6 +1,7 @@
 //! The simulated `/sys`, `/proc` and `/dev`, as a reader sees them.
 
 mod function;
+mod proc;
 
 use std::io;
 use std::time::{Duration, SystemTime};
@@ -8,7 +9,8 @@ use std::time::{Duration, SystemTime};
 use nix::errno::Errno;
 
 use super::Sim;
-use super::state::{Flavour, Gpu, Process, State, own_driver};
+use super::setup::{NvidiaDrm, VARIANT_DRIVER};
+use super::state::{Flavour, Gpu, State, own_driver};
 use crate::host::Kernel;
 use crate::model::{DeviceRef, PciAddress};
 use function::Function;
@@ -115,6 +117,7 @@ impl State {
         match name {
             "nvidia" => self.nvidia_loaded(),
             "vfio-pci" => self.vfio_pci_loaded,
+            VARIANT_DRIVER => self.variant_loaded,
             "pci-pf-stub" => true,
             _ => self
                 .gpus
@@ -141,6 +144,17 @@ impl State {
                 dir(self.gpus.values().flat_map(|gpu| &gpu.vgpus).filter_map(|v| v.uuid))
             }
             ["sys", "class", "mdev_bus"] if self.has_mdev_bus() => dir(self.mdev_parents()),
+            ["sys", "module", "nvidia_drm", ref rest @ ..] if self.setup.nvidia_drm != NvidiaDrm::Absent => {
+                match rest {
+                    [] => dir(["parameters"]),
+                    ["parameters", "modeset"] if self.setup.nvidia_drm == NvidiaDrm::Modeset => file("Y"),
+                    ["parameters", "modeset"] => file("N"),
+                    _ => None,
+                }
+            }
+            ["sys", "module", VARIANT_DRIVER, "drivers"] if self.variant_loaded => {
+                dir([format!("pci:{VARIANT_DRIVER}")])
+            }
             ["proc", ref rest @ ..] => self.proc_node(rest),
             ["sys", "fs", "cgroup", ..] => self.dmem(path.strip_prefix("/sys/fs/cgroup")?).map(Node::File),
             ["dev", ..] if self.nodes.contains(path) => Some(Node::WriteOnly),
@@ -167,94 +181,6 @@ impl State {
                 .running()
                 .flat_map(|process| &process.holds)
                 .any(|device| self.group_of(*device) == Some(group))
-    }
-
-    fn system_processes(&self) -> impl Iterator<Item = Process> + use<> {
-        let process = |pid, name: &str| Process { pid, name: name.into(), ..Process::default() };
-        let has_manager = !self.manager_down && self.flavour != Flavour::Compute && self.nvidia_loaded();
-        [process(1, "systemd")].into_iter().chain(has_manager.then(|| process(5_000_000, "nvidia-vgpu-mgr")))
-    }
-
-    fn proc_node(&self, path: &[&str]) -> Option<Node> {
-        match *path {
-            [] => dir(self.system_processes().chain(self.running().cloned()).map(|process| process.pid)),
-            ["sys", "kernel", "hostname"] => file(&self.hostname),
-            ["driver", "nvidia", "version"] if self.nvidia_loaded() => {
-                file(format!("NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}", self.driver_version()))
-            }
-            ["driver", "nvidia-caps", "mig-minors"] if self.nvidia_loaded() => {
-                Some(Node::File(self.mig_minors().map(|(name, minor)| format!("{name} {minor}\n")).collect()))
-            }
-            ["driver", "nvidia", "gpus", address, name] => {
-                let address: PciAddress = address.parse().ok()?;
-                let gpu = self.gpus.get(&address).filter(|gpu| gpu.driver.as_deref() == Some("nvidia"))?;
-                let text = match name {
-                    "unbindLock" if self.flavour != Flavour::Compute => {
-                        format!("{}\n", u8::from(gpu.unbind_locked))
-                    }
-                    "information" => format!(
-                        "Model: \t\t {}\nBus Location: \t {address}\nDevice Minor: \t {}\n",
-                        self.card(gpu).name,
-                        self.minor(address)
-                    ),
-                    _ => return None,
-                };
-                Some(Node::DriverFile(address, Ok(text)))
-            }
-            [pid, ref rest @ ..] => {
-                let pid: u32 = pid.parse().ok()?;
-                let process = self
-                    .running()
-                    .find(|p| p.pid == pid)
-                    .cloned()
-                    .or_else(|| self.system_processes().find(|p| p.pid == pid))?;
-                match *rest {
-                    ["comm"] => file(process.name.chars().take(15).collect::<String>()),
-                    ["cmdline"] => {
-                        let name = process.guest.map(|name| {
-                            format!("-name\0guest={},debug-threads=on\0", name.replace(',', ",,"))
-                        });
-                        Some(Node::File(format!("{}\0{}", process.name, name.unwrap_or_default())))
-                    }
-                    ["cgroup"] => file(format!("0::{}", process.cgroup())),
-                    ["ns", "mnt"] => {
-                        Some(Node::Link(format!("mnt:[{}]", process.container.map_or(1, |_| pid))))
-                    }
-                    ["mountinfo"] => {
-                        let points = process.container.iter().flat_map(|own| &own.mounts);
-                        Some(Node::File(
-                            points.map(|point| format!("2 1 0:1 / {point} ro - tmpfs tmpfs rw\n")).collect(),
-                        ))
-                    }
-                    ["fd"] => dir(0..self.open_files(&process).len()),
-                    ["fd", number] => {
-                        self.open_files(&process).into_iter().nth(number.parse().ok()?).map(Node::Link)
-                    }
-                    _ => None,
-                }
-            }
-        }
-    }
-
-    pub(super) fn minor(&self, address: PciAddress) -> usize {
-        self.gpus.range(..address).count()
-    }
-
-    fn open_files(&self, process: &Process) -> Vec<String> {
-        let mut files = vec!["/dev/null".to_owned()];
-        for group in process.holds.iter().filter_map(|device| self.group_of(*device)) {
-            files.push("anon_inode:[vfio-device]".into());
-            if !process.closed_group {
-                files.extend(["/dev/vfio/vfio".into(), format!("/dev/vfio/{group}")]);
-            }
-        }
-        files.extend(
-            process
-                .client_of
-                .into_iter()
-                .flat_map(|gpu| ["/dev/nvidiactl".into(), format!("/dev/nvidia{}", self.minor(gpu))]),
-        );
-        files
     }
 }
 
@@ -319,6 +245,11 @@ impl Kernel for Sim {
 
     fn exists(&self, path: &str) -> bool {
         self.node(path).is_ok()
+    }
+
+    fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)> {
+        self.enter();
+        Ok(self.view(|state| state.node_numbers(path)).ok_or(Errno::ENOENT)?)
     }
 
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>> {

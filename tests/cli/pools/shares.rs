@@ -356,3 +356,20 @@ fn the_hook_caps_only_a_cgroup_that_is_the_container_s_own() {
     assert_eq!(hook("/docker/1").stderr, "");
     assert_eq!(std::fs::read_to_string(host.path(file)).unwrap(), format!("{region} 5368709120\n"));
 }
+
+#[test]
+fn nodes_that_a_reload_of_the_driver_has_left_stale_are_made_again() {
+    for gpu in [T4, A100] {
+        let (host, daemon, _) = lab(gpu, "");
+        host.ok("share create a --percent 20 --memory 1GiB");
+        let pass = edits(&host, "a")["mounts"][0]["hostPath"].take();
+        daemon.stop(Signal::SIGTERM);
+        host.ok("sim fault no-mps");
+        host.ok("sim reload-driver");
+        host.ok("sim fault clear");
+        let (_daemon, api) = serve(&host);
+        once(&api, "/v1/shares/a", |share| share["state"] == "active");
+        start(&host, "train", "a", "--memory-mib 100");
+        assert_ne!(edits(&host, "a")["mounts"][0]["hostPath"], pass);
+    }
+}

@@ -19,6 +19,10 @@ static bool compute;
 module_param(compute, bool, 0444);
 MODULE_PARM_DESC(compute, "be the ordinary driver, which has MIG and no vGPUs");
 
+static unsigned int uvm_major = 500;
+module_param(uvm_major, uint, 0444);
+MODULE_PARM_DESC(uvm_major, "the major of nvidia-uvm, and one less than that of nvidia-caps");
+
 static unsigned int cuda_pid, cuda_instance;
 module_param(cuda_pid, uint, 0644);
 MODULE_PARM_DESC(cuda_pid, "a process to report as running CUDA");
@@ -306,6 +310,13 @@ static int __init start(void)
 	error = register_chrdev(MAJOR_NUMBER, "nvidia", &control_ops);
 	if (error)
 		return error;
+	/* These two only show in /proc/devices. */
+	error = register_chrdev_region(MKDEV(uvm_major, 0), 1, "nvidia-uvm");
+	if (error)
+		goto no_uvm;
+	error = register_chrdev_region(MKDEV(uvm_major + 1, 0), 1, "nvidia-caps");
+	if (error)
+		goto no_caps;
 	error = vgpu_start();
 	if (error)
 		goto no_vgpus;
@@ -322,6 +333,10 @@ static int __init start(void)
 	proc_remove(proc_root);
 	vgpu_stop();
 no_vgpus:
+	unregister_chrdev_region(MKDEV(uvm_major + 1, 0), 1);
+no_caps:
+	unregister_chrdev_region(MKDEV(uvm_major, 0), 1);
+no_uvm:
 	unregister_chrdev(MAJOR_NUMBER, "nvidia");
 	return error;
 }
@@ -338,6 +353,8 @@ static void __exit stop(void)
 	proc_remove(proc_caps);
 	proc_remove(proc_root);
 	vgpu_stop();
+	unregister_chrdev_region(MKDEV(uvm_major + 1, 0), 1);
+	unregister_chrdev_region(MKDEV(uvm_major, 0), 1);
 	unregister_chrdev(MAJOR_NUMBER, "nvidia");
 }
 

@@ -190,6 +190,16 @@ nvmlReturn_t nvmlVgpuInstanceGetGpuInstanceId(nvmlVgpuInstance_t handle, unsigne
 	return DONE;
 }
 
+nvmlReturn_t nvmlVgpuInstanceGetPlacementId(nvmlVgpuInstance_t handle, nvmlVgpuPlacementId_t *placement)
+{
+	struct card_vgpu vgpu;
+
+	TRY(load_vgpu(handle, &vgpu));
+	DEMAND(placement && placement->version == nvmlVgpuPlacementId_v1, ARGUMENT_VERSION_MISMATCH);
+	placement->placementId = vgpu.slot;
+	return DONE;
+}
+
 nvmlReturn_t nvmlVgpuInstanceGetVmID(nvmlVgpuInstance_t handle, char *id, unsigned int size, nvmlVgpuVmIdType_t *kind)
 {
 	struct card_vgpu vgpu;

@@ -1,0 +1,73 @@
+//! `sim set`.
+
+use std::time::Duration;
+
+use clap::Subcommand;
+
+use crate::host::{Root, Version};
+use crate::model::{PciAddress, Problem};
+use crate::sim::{NvidiaDrm, State};
+
+#[derive(Subcommand)]
+pub enum SetVerb {
+    /// The driver's full version, such as 580.105.08
+    DriverRelease {
+        #[arg(value_parser = parse_release)]
+        version: String,
+    },
+    /// Opening NVML takes this much simulated time for each idle GPU
+    GpuStartTime {
+        #[arg(value_parser = humantime::parse_duration, default_value = "3s")]
+        time: Duration,
+    },
+    /// Every GPU is in persistence mode, and so needs no time to start
+    PersistenceMode,
+    /// The host is a VM in which no GPU can be reset, so an A100 or A30 changes its MIG mode only at a reboot
+    NoGpuReset,
+    /// The state of the nvidia_drm module
+    NvidiaDrm { state: NvidiaDrm },
+    /// The cards are in a display mode, and show no SR-IOV capability
+    DisplayMode,
+    /// Cards of this GPU's model need a variant of vfio-pci, as Grace Hopper does
+    VfioVariant { address: PciAddress },
+    /// The GPUs are joined by NVSwitches; Fabric Manager waits for `sim start-fabric-manager`
+    Nvswitch {
+        /// Fabric Manager's FABRIC_MODE
+        #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u8).range(..=2))]
+        mode: u8,
+    },
+    /// Containers are started by this version of Podman
+    Podman { version: Version },
+    /// The versions of libvirt and QEMU
+    Libvirt {
+        version: Version,
+        #[arg(long, value_name = "VERSION")]
+        qemu: Version,
+        /// They run in a container
+        #[arg(long)]
+        container: bool,
+    },
+}
+
+/// The text is kept as it is, since NVIDIA's numbers have leading zeros.
+fn parse_release(text: &str) -> Result<String, String> {
+    text.parse::<Version>().map(|_| text.to_owned())
+}
+
+pub fn apply(state: &mut State, root: &Root, verb: &SetVerb) -> Result<(), Problem> {
+    match verb {
+        SetVerb::DriverRelease { version } => state.setup.driver_release = Some(version.clone()),
+        SetVerb::GpuStartTime { time } => state.setup.gpu_start_time = *time,
+        SetVerb::PersistenceMode => state.gpus.values_mut().for_each(|gpu| gpu.persistence_mode = true),
+        SetVerb::NoGpuReset => state.setup.no_gpu_reset = true,
+        SetVerb::NvidiaDrm { state: module } => state.setup.nvidia_drm = *module,
+        SetVerb::DisplayMode => state.setup.display_mode = true,
+        SetVerb::VfioVariant { address } => state.require_variant_driver(root, *address)?,
+        SetVerb::Nvswitch { mode } => state.add_nvswitches(root, *mode)?,
+        SetVerb::Podman { version } => state.setup.podman = Some(*version),
+        SetVerb::Libvirt { version, qemu, container } => {
+            state.install_libvirt(root, *version, *qemu, *container)?
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! A GPU's users in the kernel's graphics subsystem, whom an unbind would wait for or cut off.
+
+use super::job::Job;
+use super::{Host, Version, driver_version, holders, pci};
+use crate::model::{Gpu, NVIDIA_DRIVER, PciAddress, Problem, listed};
+
+const MODULE: &str = "/sys/module/nvidia_drm";
+/// From this release on, NVIDIA's driver takes a GPU from `nvidia_drm` before it unbinds it.
+const DETACHES_DRM: Version = Version::new(580, 105, 8);
+
+pub fn is_nvidia_drm_loaded(host: &Host) -> bool {
+    host.kernel.exists(MODULE)
+}
+
+/// Whether `nvidia_drm` has the GPU open from inside the kernel, and would not let go for an unbind.
+pub fn is_held_by_modeset(host: &Host, gpu: PciAddress) -> bool {
+    let modeset = host.kernel.read(&format!("{MODULE}/parameters/modeset"));
+    let version: Option<Version> = driver_version(host).and_then(|text| text.parse().ok());
+    modeset.is_ok_and(|text| text.trim() == "Y")
+        && version.is_none_or(|version| version < DETACHES_DRM)
+        && !nodes(host, gpu).is_empty()
+}
+
+pub fn held_by_modeset(job: &Job<'_>) -> Problem {
+    job.fail(
+        "gpu-in-use",
+        "the nvidia_drm module holds the GPU, as it was loaded with modeset=1",
+        "run `modprobe -r nvidia_drm`, and put `options nvidia_drm modeset=0` in /etc/modprobe.d",
+    )
+}
+
+fn nodes(host: &Host, gpu: PciAddress) -> Vec<String> {
+    let names = host.kernel.list(&pci::path(gpu, "drm")).unwrap_or_default();
+    names.iter().map(|name| format!("/dev/dri/{name}")).collect()
+}
+
+/// NVIDIA's driver waits for these users without limit, and AMD's and Intel's unplug the GPU under them. A process
+/// that computes on an AMD GPU has its render node open too, beside `/dev/kfd`, which names no GPU.
+pub fn require_unused(job: &Job<'_>, gpu: &Gpu) -> Result<(), Problem> {
+    let host = job.host;
+    if gpu.driver.as_deref() == Some(NVIDIA_DRIVER) && is_held_by_modeset(host, job.gpu) {
+        return Err(held_by_modeset(job));
+    }
+    let nodes = nodes(host, job.gpu);
+    if nodes.is_empty() {
+        return Ok(());
+    }
+    let find_users = || {
+        let mut users = Vec::new();
+        for pid in holders::pids(host)? {
+            if holders::open_files(host, pid)?.iter().any(|file| nodes.contains(file)) {
+                users.push(holders::describe(host, pid));
+            }
+        }
+        Ok::<_, std::io::Error>(users)
+    };
+    let mut users = find_users();
+    if users.as_ref().is_ok_and(|users| !users.is_empty()) {
+        super::units::stop_listed(job)?;
+        users = find_users();
+    }
+    match users {
+        Ok(users) if users.is_empty() => Ok(()),
+        Ok(users) => Err(job.fail(
+            "gpu-in-use",
+            format!("its nodes in /dev/dri are kept open by {}", listed(users)),
+            "stop it, or list its unit under `stop_units` in `[host]`",
+        )),
+        Err(error) => Err(job.fail(
+            "guard-failed",
+            format!("there is no telling who has its nodes in /dev/dri open: {error}"),
+            "run vgpuctl as root, with CAP_SYS_PTRACE",
+        )),
+    }
+}
