@@ -102,11 +102,16 @@ pub fn gpu_in_use(job: &Job<'_>) -> Problem {
         return drm::held_by_modeset(job);
     }
     if fabric::is_running(job.host) {
-        let remedy = format!(
-            "leave it running, and reboot: with FABRIC_MODE={} in {}, the GPUs are set up before it starts",
-            fabric::VGPU_MODE,
-            fabric::CONFIG
-        );
+        let remedy = match job.step {
+            Step::BindDriver { .. } => {
+                "leave it running, and have vfio-pci take this GPU at boot, before it starts, as driverctl can".to_owned()
+            }
+            _ => format!(
+                "leave it running, and reboot: with FABRIC_MODE={} in {}, the GPUs are set up before it starts",
+                fabric::VGPU_MODE,
+                fabric::CONFIG
+            ),
+        };
         return job.fail("gpu-in-use", "Fabric Manager has the GPU open", remedy);
     }
     job.fail("gpu-in-use", "another program has the GPU open", stop_it)

@@ -8,6 +8,8 @@ const NVIDIA_MAJOR: u32 = 195;
 const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
 const CAPABILITIES: &str = "/proc/driver/nvidia/capabilities";
 const PROGRAMS: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump"];
+/// Where Red Hat's and SUSE's distributions keep libraries.
+pub const LIB64: &str = "/usr/lib64";
 /// Where Debian and its heirs keep libraries.
 pub const MULTIARCH: &str =
     if cfg!(target_arch = "aarch64") { "/usr/lib/aarch64-linux-gnu" } else { "/usr/lib/x86_64-linux-gnu" };
@@ -33,6 +35,7 @@ const LIBRARIES: [(&str, &[&str]); 14] = [
 /// The part of the driver that is not in the kernel.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Userland {
+    pub version: String,
     /// Each path on the host, with a name that it is loaded by.
     pub libraries: Vec<(String, String)>,
     pub programs: Vec<&'static str>,
@@ -42,7 +45,7 @@ pub struct Userland {
 /// Only the files of the version that is loaded count, since no others work with it.
 pub fn userland(host: &Host) -> Result<Userland, Problem> {
     let version = driver_version(host).unwrap_or_default();
-    let dirs = [MULTIARCH, &format!("{MULTIARCH}/nvidia/current"), "/usr/lib64", "/usr/lib"];
+    let dirs = [MULTIARCH, &format!("{MULTIARCH}/nvidia/current"), LIB64, "/usr/lib"];
     let mut libraries = Vec::new();
     for (file, names) in LIBRARIES {
         let file = file.replace('*', &version);
@@ -64,7 +67,7 @@ pub fn userland(host: &Host) -> Result<Userland, Problem> {
         }
     }
     let programs = PROGRAMS.into_iter().filter(|path| host.programs.is_installed(path)).collect();
-    Ok(Userland { libraries, programs, has_mps: host.programs.is_installed(super::mps::CONTROL) })
+    Ok(Userland { version, libraries, programs, has_mps: host.programs.is_installed(super::mps::CONTROL) })
 }
 
 /// A device node that leads to the driver.

@@ -21,6 +21,7 @@ mod kernel_log;
 pub mod libvirt;
 mod linux;
 mod load;
+pub mod loader;
 mod mig;
 mod mig_mode;
 mod modes;

@@ -233,6 +233,11 @@ impl Device {
         }
     }
 
+    /// It is a share's MIG instance, whose profile can be chosen only once MIG mode is on.
+    pub fn awaits_profile(&self) -> bool {
+        self.form == Form::MigInstance && self.start.is_none()
+    }
+
     pub(super) fn fail(&mut self, problem: Problem, is_of_gpu: bool) {
         let is_of_gpu = is_of_gpu || self.fault.as_ref().is_some_and(|earlier| earlier.is_of_gpu);
         self.fault = Some(Fault { problem, is_of_gpu });
@@ -244,7 +249,10 @@ impl std::fmt::Display for Device {
         match (self.form, self.start) {
             (Form::Vgpu, _) => write!(f, "{} {} on {}", self.type_name, self.device_ref(), self.gpu),
             (_, Some(start)) => write!(f, "{} at slice {start} of {}", self.type_name, self.gpu),
-            (_, None) => write!(f, "{} MiB under MPS on {}", self.memory_mib, self.gpu),
+            (Form::MigInstance, None) => {
+                write!(f, "a MIG instance for {} MiB on {}", self.memory_mib, self.gpu)
+            }
+            (Form::Mps, None) => write!(f, "{} MiB under MPS on {}", self.memory_mib, self.gpu),
         }
     }
 }

@@ -128,6 +128,7 @@ impl Keeper {
                 holds::note_done(book, *id, *errand, failure.as_ref(), now)
             });
             holds::follow_pools(book, &sight);
+            super::unplaced::place(book, &sight);
             heal::count_restored(book, &self.restored, now);
             shares::end_leases(book, &sight, now);
             heal::examine(book, &sight, &mut seen, xids.as_deref());
@@ -237,8 +238,7 @@ impl Keeper {
             else {
                 continue;
             };
-            let pool = found.pool.as_ref().map(|name| sight.pool(name));
-            let cut = work::cut(book, sight, task, pool.as_deref(), gpu);
+            let cut = work::cut(book, sight, task, gpu);
             let is_new = pool_layouts::read(root, address).as_ref() != Ok(&cut);
             if is_new {
                 pool_layouts::write(root, address, &cut)?;

@@ -24,6 +24,7 @@ pub mod templates;
 #[cfg(test)]
 mod tests;
 mod time;
+mod unplaced;
 mod work;
 
 pub use access::{Owner, User};

@@ -51,6 +51,9 @@ pub struct Kind {
     /// The pool hands it out.
     pub is_offered: bool,
     profile: Option<Profile>,
+    /// It is backed by a MIG profile that the driver will list only once MIG mode is on. Until then it goes only
+    /// beside its like, and gets no place.
+    awaits_profile: bool,
     /// On one GPU, in MIG mode or in equal-size mode.
     most: u32,
     /// Each with its start, in that order.
@@ -73,6 +76,7 @@ impl Kind {
             mib: profile.memory_mib,
             is_offered: is_offered && profile.name.suffix.is_empty(),
             profile: Some(Profile::of(profile)),
+            awaits_profile: false,
             most: profile.max_instances,
             places: places(&profile.placements),
             rank: Default::default(),
@@ -82,8 +86,12 @@ impl Kind {
     fn of(kind: &VgpuType, catalogue: &Catalogue, pool: &Pool, most: u32) -> Self {
         let profile = catalogue.profile_under(&kind.id);
         let spans = profile.map_or(&kind.slots, |profile| &profile.placements);
+        let awaits_profile =
+            catalogue.profiles.is_empty() && kind.backing.is_some_and(|backing| backing.profile_id.is_some());
         // Where several share a MIG instance, the driver chooses which, and a pool could not free one.
-        let can_be_placed = kind.backing.is_none_or(|backing| profile.is_some() && backing.per_instance == 1);
+        let can_be_placed = kind
+            .backing
+            .is_none_or(|backing| (profile.is_some() || awaits_profile) && backing.per_instance == 1);
 
         let series = Series::ALL.iter().position(|series| Some(series.letter()) == kind.series());
         Self {
@@ -92,10 +100,11 @@ impl Kind {
             mib: kind.framebuffer_mib.unwrap_or(0),
             is_offered: can_be_placed && pool.offers(kind),
             profile: profile.map(Profile::of),
+            awaits_profile,
             most: profile.map(|profile| profile.max_instances).or(kind.max_instances).unwrap_or(most),
             places: places(spans),
             rank: (
-                profile.is_some(),
+                kind.backing.is_some(),
                 profile.is_some_and(|profile| !profile.name.suffix.is_empty()),
                 Reverse(profile.map_or(0, |profile| profile.name.slices)),
                 series.unwrap_or(Series::ALL.len()),
@@ -134,7 +143,7 @@ impl Card {
         let has_slots = |kind: &VgpuType| {
             !kind.slots.is_empty() && kind.slots.iter().all(|slot| slot.end() <= Mask::BITS)
         };
-        let mut sliced = offered().filter(|at| kinds[*at].profile.is_none()).map(|at| &catalogue.types[at]);
+        let mut sliced = offered().map(|at| &catalogue.types[at]).filter(|kind| kind.backing.is_none());
         let first = sliced.clone().next().map(|kind| kind.framebuffer_mib);
         let has_sizes = sliced.clone().any(|kind| Some(kind.framebuffer_mib) != first);
         let mixes_sizes =
@@ -250,6 +259,13 @@ impl Space {
         let vgpus = self.taken.iter().filter(|taken| taken.kind.is_some()).count() as u32;
         let mut left = if self.is_closed { 0 } else { self.parents.saturating_sub(vgpus) };
         if first.is_some_and(|first| first.profile.is_some() != own.profile.is_some()) {
+            return;
+        }
+        let first_kind = first.and_then(|first| first.kind);
+        if own.awaits_profile || first_kind.is_some_and(|first| self.card.kinds[first].awaits_profile) {
+            if self.taken.iter().all(|taken| taken.kind == Some(kind)) {
+                (0..left.min(own.most.saturating_sub(vgpus))).for_each(|_| visit(None));
+            }
             return;
         }
         if let Some(profile) = own.profile {

@@ -131,17 +131,6 @@ impl Sight {
         self.found(gpu).is_some_and(|found| !found.is_pooled && found.pool.is_none())
     }
 
-    /// Its driver lists MIG profiles only in MIG mode, which is about to be turned on for that.
-    pub fn awaits_profiles(&self, found: &GpuReport) -> bool {
-        let lacks_them = |gpu: &Gpu| {
-            let is_free = gpu.cuda.is_some() && !gpu.mig_mode && gpu.processes.is_empty();
-            is_free && gpu.catalogue.as_ref().is_some_and(|own| own.mig_capable && own.profiles.is_empty())
-        };
-        found.pool.as_ref().is_some_and(|name| self.pool(name).mig)
-            && found.gpu.as_ref().is_some_and(lacks_them)
-            && !found.standing().1.any(Problem::is_error)
-    }
-
     pub fn live(&self, device: &Device) -> Option<&LiveVgpu> {
         self.found(device.gpu)?.vgpus().map(|(live, _)| live).find(|live| is(live, device))
     }

@@ -7,7 +7,7 @@ use super::book::Counters;
 use super::room::{self, Card, Kind, Space, Spot, Want};
 use super::schedule::{Hold, Situation, Waiting};
 use super::sight::{is, is_instance};
-use super::{Ask, Book, Device, Form, Operation, Partition, Phase, Sight, Stage, Standing, Time};
+use super::{Ask, Book, Device, Form, Operation, Partition, Phase, Sight, Stage, Standing, Time, unplaced};
 use crate::config::Pool;
 use crate::model::{
     DeviceRef, Gpu, Interface, PciAddress, Policy, Problem, TypeId, TypeRef, Vf, derived_uuid, listed,
@@ -71,8 +71,14 @@ impl<'a> Stock<'a> {
                 device.gpu == gpu.address && device.fault.as_ref().is_some_and(|fault| fault.is_of_gpu)
             });
 
-        let takes_room =
-            |device: &Device| device.gpu == gpu.address && (device.form != Form::Mps || gpu.cuda.is_none());
+        // The keeper is about to give these their places.
+        let mut held = self.book.partitions.values().flat_map(|own| &own.devices);
+        space.is_closed |= held.any(|device| unplaced::profile_to_place(device, gpu).is_some());
+
+        let takes_room = |device: &Device| {
+            let has_place = device.form != Form::Mps && !device.awaits_profile();
+            device.gpu == gpu.address && (has_place || gpu.cuda.is_none())
+        };
         let own: Vec<_> = self.book.devices().filter(|(_, device)| takes_room(device)).collect();
         let holder =
             |partition: &Partition| self.book.partitions.keys().position(|name| *name == partition.name);

@@ -3,8 +3,7 @@
 //! One partition is worked on at a time, so that a rollback undoes nobody else's change.
 
 use super::sight::{is_instance, not_in_pool};
-use super::{Book, Device, Form, Operation, Partition, Sight, Stage, Standing, Time, heal};
-use crate::config::Pool;
+use super::{Book, Device, Form, Operation, Partition, Sight, Stage, Standing, Time, heal, shares, unplaced};
 use crate::model::{
     Catalogue, Cut, DeviceRef, Gpu, Layout, LiveInstance, MigInstance, Name, Params, Part, PciAddress,
     Problem, Vgpu,
@@ -75,7 +74,7 @@ fn is_wanted(partition: &Partition, device: &Device, task: Option<&Task>, sight:
     }
 }
 
-pub fn cut(book: &Book, sight: &Sight, task: Option<&Task>, pool: Option<&Pool>, gpu: &Gpu) -> Cut {
+pub fn cut(book: &Book, sight: &Sight, task: Option<&Task>, gpu: &Gpu) -> Cut {
     let (Cut { mut layout, mut mps }, Some(catalogue)) = (Cut::default(), &gpu.catalogue) else {
         return Cut::default();
     };
@@ -86,6 +85,7 @@ pub fn cut(book: &Book, sight: &Sight, task: Option<&Task>, pool: Option<&Pool>,
         let Device { form, vf, parent, uuid, start, .. } = *device;
         let instance = instance_under(device, catalogue);
         mps |= form == Form::Mps;
+        layout.mig_mode |= device.awaits_profile();
         if form == Form::Vgpu {
             layout.vgpus.push(Vgpu {
                 vf,
@@ -99,13 +99,6 @@ pub fn cut(book: &Book, sight: &Sight, task: Option<&Task>, pool: Option<&Pool>,
         }
         layout.mig_instances.extend(instance);
     }
-    // Some drivers list their MIG profiles only in MIG mode. The record keeps them from then on.
-    let offers_mig = |pool: &Pool| match gpu.cuda {
-        Some(_) => pool.mig && gpu.processes.is_empty(),
-        None => catalogue.types.iter().any(|kind| pool.offers(kind) && kind.backing.is_some()),
-    };
-    let needs_profiles = catalogue.profiles.is_empty() && pool.is_some_and(offers_mig);
-    layout.mig_mode = needs_profiles && catalogue.mig_capable && layout.vgpus.is_empty() && !mps;
     Cut { layout, mps }
 }
 
@@ -177,6 +170,13 @@ pub fn conclude(book: &mut Book, sight: &Sight, task: &Task, tried: &[Device], n
     let left: Vec<Device> = tried.iter().filter(|device| !is_done(device)).cloned().collect();
     let mut errors: Vec<Problem> = left.iter().flat_map(|device| causes(sight, device.gpu)).collect();
     errors.dedup();
+    if task.stage == Stage::ToMake && !left.is_empty() {
+        match shares::choose_means_again(book, sight, &task.name, &errors, now) {
+            Ok(true) => return Vec::new(),
+            Ok(false) => {}
+            Err(refusal) => errors = vec![refusal],
+        }
+    }
     let stays = match task.stage {
         Stage::ToClear => after_clearing(book, sight, &mut partition, &left, errors, now),
         _ => {
@@ -190,6 +190,7 @@ pub fn conclude(book: &mut Book, sight: &Sight, task: &Task, tried: &[Device], n
         book.partitions.remove(&task.name);
     }
     heal::follow_driver(book, sight);
+    unplaced::place(book, sight);
     if task.stage == Stage::ToMake { left } else { Vec::new() }
 }
 

@@ -7,7 +7,7 @@ use super::vigil::{Leeway, Outline};
 use super::{Event, GpuReport, Intent, Run, State, interface, job_definitions, memory};
 use crate::host::{self, Link};
 use crate::model::{
-    Blind, Defined, DeviceId, Gpu, Kind, Part, Problem, Record, Selector, Usage, VgpuWish, Wish,
+    Blind, Defined, DeviceId, Gpu, Kind, Part, Problem, Record, Selector, Step, Usage, VgpuWish, Wish,
 };
 use crate::plan::{self, Choice, Goal, Plan, Situation};
 
@@ -278,7 +278,12 @@ fn pursue(subject: &mut Subject<'_>, goal: Goal<'_>, report: &mut GpuReport) {
     }
     let leeway = subject.leeway;
     let resting = leeway.and_then(|leeway| leeway.resting.as_ref());
-    if let Some(failure) = resting.filter(|failure| failure.outline == Outline::of(&subject.gpu)) {
+    // A pending MIG mode would cost a new guest its device at the next reboot, so cancelling it does not wait.
+    let must_cancel =
+        subject.gpu.mig_change_pending && subject.plan(goal).steps.contains(&Step::CancelMigModeChange);
+    if let Some(failure) = resting.filter(|failure| failure.outline == Outline::of(&subject.gpu))
+        && !must_cancel
+    {
         report.rested = true;
         for problem in failure.causes.iter().cloned().chain(subject.plan(goal).problems) {
             if !report.problems.contains(&problem) {

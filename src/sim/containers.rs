@@ -7,7 +7,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::state::{Flavour, Process, State, Work, bad};
-use crate::host::{Root, files};
+use crate::host::{Root, Version, files};
 use crate::model::{PciAddress, Problem};
 
 pub(super) const MPS_UNIT: &str = "vgpuctl-mps@";
@@ -26,6 +26,9 @@ pub struct Container {
     pub percent: Option<u32>,
     pub memory_mib: Option<u64>,
     pub cap_mib: Option<u64>,
+    /// The driver's libraries that `ldconfig -p` lists in it. A mount alone puts none there.
+    #[serde(default)]
+    pub loader_cache: Vec<String>,
 }
 
 impl Process {
@@ -52,12 +55,21 @@ fn texts<'a>(list: &'a Value, key: &'a str) -> impl Iterator<Item = &'a str> {
     list.as_array().into_iter().flatten().filter_map(move |item| item.as_str().or(item[key].as_str()))
 }
 
+/// The arguments that follow a word of one of the hooks at this stage.
+fn hook_arguments<'a>(edits: &'a Value, stage: &str, word: &str) -> Vec<&'a str> {
+    let hooks = edits["hooks"].as_array().into_iter().flatten().filter(|hook| hook["hookName"] == stage);
+    hooks.flat_map(|hook| texts(&hook["args"], "").skip_while(|own| *own != word).skip(1)).collect()
+}
+
 /// The container edits of a device, from the first file that has it.
-fn resolve(root: &Root, device: &str) -> Option<Value> {
+fn resolve(root: &Root, device: &str, podman: Option<Version>) -> Option<Value> {
     let (kind, name) = device.split_once('=')?;
-    let paths = files::list(&root.path("/run/cdi"))
-        .ok()?
-        .into_iter()
+    let ignores_run =
+        podman.is_some_and(|own| (Version::new(5, 5, 0)..=Version::new(5, 5, 2)).contains(&own));
+    let dirs: &[&str] = if ignores_run { &["/etc/cdi"] } else { &["/run/cdi", "/etc/cdi"] };
+    let paths = dirs
+        .iter()
+        .flat_map(|dir| files::list(&root.path(dir)).unwrap_or_default())
         .filter(|path| path.extension() == Some("json".as_ref()));
     let specs =
         paths.filter_map(|path| serde_json::from_slice::<Value>(&files::read(&path, 1 << 20).ok()?).ok());
@@ -170,8 +182,8 @@ impl State {
         work: Option<Work>,
         bypasses: bool,
     ) -> Result<(), Problem> {
-        let edits =
-            resolve(root, device).ok_or_else(|| refused(format!("unresolvable CDI devices {device}")))?;
+        let edits = resolve(root, device, self.setup.podman)
+            .ok_or_else(|| refused(format!("unresolvable CDI devices {device}")))?;
         let nodes: BTreeSet<&str> = texts(&edits["deviceNodes"], "path").collect();
         let is_of_mps =
             |path: &str| self.gpus.iter().any(|(gpu, own)| path.contains(&own.serial) && self.has_mps(*gpu));
@@ -197,18 +209,25 @@ impl State {
         let mounts: Vec<String> = texts(&edits["mounts"], "containerPath").map(str::to_owned).collect();
         let has_pipes =
             variable("CUDA_MPS_PIPE_DIRECTORY=").is_some_and(|dir| mounts.iter().any(|own| own == dir));
+        let cached = hook_arguments(&edits, "createContainer", "__update-loader-cache");
+        let cached = cached.into_iter().filter(|name| mounts.contains(&format!("/usr/lib64/{name}")));
         let container = Container {
+            loader_cache: cached.map(str::to_owned).collect(),
             gpu,
             uses_mps: has_pipes && !bypasses && self.has_mps(gpu),
             mounts,
             percent: variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=").and_then(|text| text.parse().ok()),
             memory_mib: variable("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=")
                 .and_then(|text| text.strip_suffix('M')?.parse().ok()),
-            cap_mib: texts(&edits["hooks"][0]["args"], "")
+            cap_mib: hook_arguments(&edits, "createRuntime", "__cap-memory")
                 .last()
                 .and_then(|text| text.parse().ok())
                 .filter(|_| self.dmem),
         };
+        // NVIDIA's entry point sets NVIDIA_CPU_ONLY then.
+        if work.is_some() && !container.loader_cache.iter().any(|name| name == "libcuda.so.1") {
+            return Err(refused("`ldconfig -p` lists no libcuda.so.1, so the image finds no driver".into()));
+        }
         let limit =
             container.memory_mib.filter(|_| container.uses_mps).into_iter().chain(container.cap_mib).min();
         if let Some(limit) =

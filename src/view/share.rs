@@ -258,6 +258,9 @@ impl ShareResource {
         own.enforced = weakest.unwrap_or_else(|| subject.enforced(percent));
         own.environment = shares::environment(name, share, is_mps, percent);
         own.remark(is_mps);
+        if own.state == ShareState::Active {
+            own.problems.extend(shares::fallback_warning(name, share, device));
+        }
         Some(own)
     }
 

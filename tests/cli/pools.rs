@@ -1,5 +1,7 @@
 //! Pools, through the command line and the API of a daemon on a simulated host.
 
+mod driver;
+mod loader;
 mod partitions;
 mod requests;
 mod shares;

@@ -17,7 +17,7 @@ fn host() -> Machine {
     let machine = Machine::boot();
     machine.sh("mkdir -p /etc/modprobe.d /srv/image/bin
         echo options nvidia compute=1 >/etc/modprobe.d/nvidia.conf; rmmod nvidia; modprobe nvidia
-        cp /bin/busybox /srv/image/bin; chroot /srv/image /bin/busybox --install /bin");
+        cp /sbin/ldconfig /bin/busybox /srv/image/bin; chroot /srv/image /bin/busybox --install /bin");
     let pool = |name, gpu, mig| format!("[[pools]]\nname = '{name}'\ngpus = ['{gpu}']\nmig = {mig}\n");
     machine.configure(&format!(
         "api.refresh = 2\n{}{}",
@@ -74,6 +74,12 @@ fn podman_gives_a_container_its_mig_instance_and_no_other_also_after_a_reboot() 
         "echo $VGPUCTL_SHARE; cat /run/vgpuctl-share/* /usr/lib64/libcuda.so.1; env | grep -c MPS || true",
     );
     assert_eq!(seen, "a\na\nstands in for CUDA\n0");
+    let find_libcuda = "/bin/ldconfig -p | grep -F libcuda.so.1";
+    assert_eq!(machine.inside("a", find_libcuda), "libcuda.so.1 (libc6,x86-64) => /usr/lib64/libcuda.so.1");
+    machine.sh("mkdir -p /srv/image/usr/local/cuda-99/compat; cd /srv/image/usr/local
+        ln -s /usr/local/cuda-99 cuda; touch cuda-99/compat/libcuda.so.1 cuda-99/compat/libcuda.so.999.1.1");
+    assert!(machine.inside("a", find_libcuda).ends_with("=> /usr/local/cuda/compat/libcuda.so.1"));
+    machine.sh("cmp /etc/cdi/vgpuctl.io-share_a.json /run/cdi/vgpuctl.io-share_a.json");
 
     machine.start_container("a");
     for flag in ["", "--force"] {
@@ -143,7 +149,7 @@ fn mps_outlives_the_daemon_and_a_container_that_goes_past_it_is_reported() {
     let variables = "-e GPU_IDX=1 -e GPU_CONTAINER_MEM=2048 -e GPU_CONTAINER_QUOTA_PERCENT=20 --shm-size 16g";
     let run = format!("{PODMAN} run --rm --runtime=nvidia {variables} {IMAGE} sh -c '{script}; exit 7'");
     machine.run(&format!("vgpuctl share run -- {run}")).exits(7).prints("20 0=2048M 1 run-");
-    assert_eq!(machine.sh("vgpuctl share list; ls /run/cdi"), "You have no share.");
+    assert_eq!(machine.sh("vgpuctl share list; find /run/cdi /etc/cdi -type f"), "You have no share.");
 }
 
 /// This kernel has no `dmem`, so the file comes from a simulated host, and the hook finds nothing to write to.

@@ -1,6 +1,7 @@
 //! `share`, and the shares' part of `status` and `top`.
 
 mod command;
+mod loader_hook;
 mod run;
 
 use std::ffi::OsString;
@@ -12,9 +13,9 @@ use super::partition::unless_gone;
 use super::{Outcome, of_pool};
 use crate::cli::output::{Answer, BOLD, GREEN, RED, YELLOW, brief, paint, plain, table};
 use crate::daemon::client::{self, Method, served};
-use crate::host::{Host, Root, cgroup};
+use crate::host::{Host, Root, Version, cgroup};
 use crate::model::{Name, PciAddress, Problem, SharePolicy, listed};
-use crate::pool::shares::{Means, Priority};
+use crate::pool::shares::{LOADER_HOOK_VERB, Means, Priority};
 use crate::view::share::{ContainerResource, Enforced, Limit, ShareList, ShareResource, ShareState};
 
 #[derive(Subcommand)]
@@ -49,6 +50,9 @@ pub enum ShareVerb {
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
     },
+    /// Put the driver's libraries in a container's loader cache, as the hook in a share's CDI file
+    #[command(name = LOADER_HOOK_VERB, hide = true)]
+    UpdateLoaderCache { driver: Version, libraries: Vec<String> },
 }
 
 #[derive(Args, Debug, Default, PartialEq)]
@@ -156,6 +160,7 @@ impl ShareVerb {
                 "leave it out",
             )]),
             Self::Run { pool, command } => run::run(root, pool, command),
+            Self::UpdateLoaderCache { driver, libraries } => Ok(loader_hook::run(driver, &libraries)),
         }
     }
 }

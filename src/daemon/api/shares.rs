@@ -135,8 +135,6 @@ pub async fn create(
     let (order, until) = (NewShare::of(&body)?.order()?, Instant::now() + CHANGE_PATIENCE);
     let (name, owner) = (order.name.clone(), user.clone());
     api.pools().await?;
-    api.pools_once(until, |now| !now.sight.report.gpus.iter().any(|found| now.sight.awaits_profiles(found)))
-        .await?;
     let ((), committed) =
         api.commit(move |book, sight, now| shares::create(book, sight, now, &owner, &order)).await?;
     api.outcome(&name, &committed).await?;

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::{Lease, Priority, Share, member, on_gpu, policy};
 use crate::config::{LONGEST_HOLD, Pool};
-use crate::model::{Gpu, MigProfile, Name, PciAddress, Problem, SharePolicy, TypeId, listed, plural};
+use crate::model::{
+    Catalogue, Gpu, MigProfile, Name, PciAddress, Problem, SharePolicy, TypeId, listed, plural,
+};
 use crate::pool::partitions::{bad_value, check_name, check_weight};
 use crate::pool::room::{self, Spot, Want};
 use crate::pool::stock::Maker;
@@ -94,6 +96,7 @@ pub fn create(
         let is_free = |number: &u32| book.shares().all(|(_, other, _)| other.number != *number);
         let Order { percent, memory_mib, priority, lease, .. } = *order;
         let lease = lease.map(|duration| Lease { duration, renewed: now });
+        let mig_refusal = on_gpu(book, device.gpu).find_map(|(other, _)| other.mig_refusal.clone());
         let share = Share {
             number: (1..).find(is_free).unwrap_or(0),
             percent,
@@ -102,6 +105,7 @@ pub fn create(
             policy,
             max_inst,
             lease,
+            mig_refusal,
         };
         book.counters = maker.counters;
         let change = format!("create in {} with {device}", pool.name);
@@ -129,11 +133,11 @@ pub fn create(
     Err(refusals)
 }
 
-struct Admission<'a> {
-    book: &'a Book,
-    sight: &'a Sight,
-    stock: &'a Stock<'a>,
-    order: &'a Order,
+pub(super) struct Admission<'a> {
+    pub book: &'a Book,
+    pub sight: &'a Sight,
+    pub stock: &'a Stock<'a>,
+    pub order: &'a Order,
 }
 
 /// A GPU whose totals allow the share.
@@ -146,6 +150,8 @@ struct Candidate<'a> {
     free_mib: u64,
     /// The smallest that has as much as is asked, if the share can be a MIG instance here.
     profile: Option<&'a MigProfile>,
+    /// The share may be a MIG instance here, but the driver lists the profiles only once MIG mode is on.
+    awaits_profiles: bool,
 }
 
 fn no_room(gpu: PciAddress, cause: impl std::fmt::Display) -> Problem {
@@ -155,7 +161,7 @@ fn no_room(gpu: PciAddress, cause: impl std::fmt::Display) -> Problem {
 
 impl<'a> Admission<'a> {
     /// A MIG instance anywhere comes before MPS.
-    fn place(
+    pub fn place(
         &self,
         maker: &mut Maker<'_>,
         only: Option<PciAddress>,
@@ -178,6 +184,16 @@ impl<'a> Admission<'a> {
         });
         if let Some((spot, own)) = spots.iter().flatten().find_map(|spot| Some((spot, candidate_at(spot)?))) {
             return Some((maker.device(spot, None)?, own.policy, own.max_inst));
+        }
+
+        if let Some(own) = candidates.iter().find(|own| own.awaits_profiles) {
+            let device = Device {
+                form: Form::MigInstance,
+                type_id: "mig".parse().ok()?,
+                type_name: "MIG".to_owned(),
+                ..maker.under_mps(own.gpu, self.order.memory_mib)
+            };
+            return Some((device, own.policy, own.max_inst));
         }
 
         // The fullest first, so that whole GPUs stay free.
@@ -259,9 +275,18 @@ impl<'a> Admission<'a> {
             return Err(no_room(address, format!("{free_mib} of its {total_mib} MiB are free")));
         }
         let form = others.first().map(|(_, device)| device.form);
-        let profile =
-            limits[0].filter(|_| form != Some(Form::Mps)).and_then(|limit| self.profile(gpu, policy, limit));
-        Ok(Candidate { gpu, policy, max_inst, form, free_mib, profile })
+        let mut candidate =
+            Candidate { gpu, policy, max_inst, form, free_mib, profile: None, awaits_profiles: false };
+        if let Some(limit) = limits[0]
+            && let Some(catalogue) = &gpu.catalogue
+            && form != Some(Form::Mps)
+            && self.may_use_mig(gpu, policy)
+        {
+            candidate.profile = self.profile(catalogue, limit);
+            candidate.awaits_profiles =
+                catalogue.mig_capable && catalogue.profiles.is_empty() && !gpu.mig_mode;
+        }
+        Ok(candidate)
     }
 
     /// A GPU's first share settles its policy and its `max_inst`.
@@ -288,12 +313,15 @@ impl<'a> Admission<'a> {
         Ok((policy, max_inst))
     }
 
-    fn profile(&self, gpu: &'a Gpu, policy: SharePolicy, percent: u32) -> Option<&'a MigProfile> {
+    fn may_use_mig(&self, gpu: &Gpu, policy: SharePolicy) -> bool {
         // MIG mode cannot be turned on under a process. MPS itself goes with the last share.
         let is_in_use =
             !gpu.mig_mode && gpu.processes.iter().any(|own| !own.name.starts_with("nvidia-cuda-mps"));
         let is_static = matches!(policy, SharePolicy::Fixed | SharePolicy::Average);
-        let catalogue = gpu.catalogue.as_ref().filter(|_| self.stock.pool.mig && is_static && !is_in_use)?;
+        self.stock.pool.mig && is_static && !is_in_use
+    }
+
+    fn profile(&self, catalogue: &'a Catalogue, percent: u32) -> Option<&'a MigProfile> {
         let is_enough = |own: &&MigProfile| {
             own.name.suffix.is_empty()
                 && own.memory_mib >= self.order.memory_mib
@@ -311,11 +339,6 @@ impl<'a> Admission<'a> {
                 address,
                 format!("it is cut into MIG instances, and {wanted} does not fit beside them"),
             ));
-        }
-        if candidate.form.is_none()
-            && self.sight.found(address).is_some_and(|found| self.sight.awaits_profiles(found))
-        {
-            return Err(no_room(address, "its MIG profiles are still being read"));
         }
         let is_known = |uuid| on_gpu(self.book, address).any(|(_, device)| device.uuid == uuid);
         if self

@@ -3,31 +3,34 @@
 use serde_json::{Value, json};
 
 use super::{Priority, Share};
-use crate::host::cuda::{DeviceNode, MULTIARCH, Userland};
+use crate::host::cuda::{DeviceNode, LIB64, MULTIARCH, Userland};
 use crate::host::mps;
 use crate::model::{Name, Ticket};
 
-/// Every runtime reads it, and a boot empties it.
+/// A boot empties it.
 pub const DIR: &str = "/run/cdi";
+/// Podman 5.5.0 to 5.5.2 read only this. A runtime that reads both prefers the other.
+pub const STATIC_DIR: &str = "/etc/cdi";
 pub const FILE_PREFIX: &str = "vgpuctl.io-share_";
 pub const HOOK_VERB: &str = "__cap-memory";
+/// This one is a verb of `vgpuctl share`.
+pub const LOADER_HOOK_VERB: &str = "__update-loader-cache";
 const KIND: &str = "vgpuctl.io/share";
 /// The first in which a device's name may begin with a digit. Runtimes refuse a later one than their own.
 const VERSION: &str = "0.5.0";
-const LIB64: &str = "/usr/lib64";
 const PIPES: &str = "/run/vgpuctl-mps";
 
 pub fn device_name(share: &Name) -> String {
     format!("{KIND}={share}")
 }
 
-pub fn path(share: &Name) -> String {
-    format!("{DIR}/{FILE_PREFIX}{share}.json")
+pub fn path(dir: &str, share: &Name) -> String {
+    format!("{dir}/{FILE_PREFIX}{share}.json")
 }
 
 /// A runtime gives these to a container's first process, but not to those of `exec`.
 pub fn environment(name: &Name, share: &Share, is_mps: bool, percent: Option<u32>) -> Vec<String> {
-    // Triton looks for libcuda in the loader's cache, which no mount is in.
+    // Triton otherwise needs an `ldconfig` in the image to find libcuda.
     let mut variables = vec![format!("VGPUCTL_SHARE={name}"), format!("TRITON_LIBCUDA_PATH={LIB64}")];
     if is_mps {
         variables.extend([
@@ -52,8 +55,10 @@ pub struct Parcel<'a> {
     pub capability: Option<&'a str>,
     /// Under MPS, NVML's UUID of the card.
     pub mps: Option<&'a Name>,
-    /// The path of vgpuctl, if a cgroup can cap the memory.
-    pub hook: Option<&'a str>,
+    /// The path of vgpuctl, which the hooks run.
+    pub program: &'a str,
+    /// A cgroup can cap the memory.
+    pub caps_memory: bool,
 }
 
 fn mount(from: &str, to: &str, access: &str) -> Value {
@@ -86,11 +91,20 @@ impl Parcel<'_> {
             ]);
         }
         let nodes: Vec<Value> = self.nodes.iter().map(|node| json!({"path": node.path})).collect();
-        let mut edits = json!({"env": variables, "deviceNodes": nodes, "mounts": mounts});
-        if let Some(path) = self.hook {
-            let arguments = ["vgpuctl", HOOK_VERB, &ticket.gpu.to_string(), &share.memory_mib.to_string()];
-            edits["hooks"] = json!([{"hookName": "createRuntime", "path": path, "args": arguments}]);
-        }
+        let edits = json!({"env": variables, "deviceNodes": nodes, "mounts": mounts, "hooks": self.hooks()});
         json!({"cdiVersion": VERSION, "kind": KIND, "devices": [{"name": self.name, "containerEdits": edits}]})
+    }
+
+    fn hooks(&self) -> Vec<Value> {
+        let mut hooks = Vec::new();
+        if self.caps_memory {
+            let arguments =
+                ["vgpuctl", HOOK_VERB, &self.ticket.gpu.to_string(), &self.share.memory_mib.to_string()];
+            hooks.push(json!({"hookName": "createRuntime", "path": self.program, "args": arguments}));
+        }
+        let mut arguments = vec!["vgpuctl", "share", LOADER_HOOK_VERB, &self.userland.version];
+        arguments.extend(self.userland.libraries.iter().map(|(_, name)| name.as_str()));
+        hooks.push(json!({"hookName": "createContainer", "path": self.program, "args": arguments}));
+        hooks
     }
 }

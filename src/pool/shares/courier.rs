@@ -2,7 +2,7 @@
 //! would get its limits.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -12,10 +12,11 @@ use uuid::Uuid;
 use super::cdi::{self, Parcel};
 use super::{Share, percent_limit};
 use crate::host::{Host, cgroup, containers, cuda, files, mps};
-use crate::model::{Name, PciAddress, Problem, Ticket};
+use crate::model::{Kind, Name, PciAddress, Problem, Ticket};
 use crate::pool::{Book, Device, Form, Partition, Sight, Stage};
 
 const MPS_RETRY: Duration = Duration::from_secs(30);
+const PODMAN: [&str; 2] = ["/usr/bin/podman", "/usr/local/bin/podman"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -45,12 +46,17 @@ struct Round<'a> {
     /// The card of each GPU on which MPS is up.
     mps: BTreeMap<PciAddress, Result<Name, Problem>>,
     written: BTreeSet<PathBuf>,
+    /// Why a share has no copy in `/etc/cdi`. Few runtimes need one, so the share does not fail.
+    copy_failure: Option<Problem>,
 }
 
 impl Courier {
     /// Something may be left to stop or to withdraw, even if the book has nothing.
     pub fn has_traces(host: &Host) -> bool {
-        containers::passes(&host.root).is_ok_and(|all| !all.is_empty()) || !mps::started(host).is_empty()
+        let copies = files::list(&host.root.path(cdi::STATIC_DIR)).unwrap_or_default();
+        containers::passes(&host.root).is_ok_and(|all| !all.is_empty())
+            || !mps::started(host).is_empty()
+            || copies.iter().any(|path| has_prefix(path, cdi::FILE_PREFIX))
     }
 
     pub fn deliver(&mut self, host: &Host, book: &Book, sight: &Sight) -> Deliveries {
@@ -70,12 +76,13 @@ impl Courier {
             .map(|(_, _, device)| device.gpu)
             .collect();
         let mps = wanted.into_iter().map(|gpu| (gpu, self.keep_up(host, sight, gpu))).collect();
-        let mut round = Round { host, book, sight, mps, written: BTreeSet::new() };
+        let mut round = Round { host, book, sight, mps, written: BTreeSet::new(), copy_failure: None };
         let deliveries = ready
             .into_iter()
             .map(|(own, share, device)| (device.uuid, round.deliver(own, share, device)))
             .collect();
-        self.problems.extend(round.withdraw_the_rest().err());
+        self.problems.extend(round.withdraw_the_rest());
+        self.problems.extend(round.copy_failure.map(|failure| failure.with_kind(Kind::Warning)));
         self.stop_unneeded(host, book, sight);
         deliveries
     }
@@ -120,8 +127,14 @@ impl Courier {
 }
 
 /// After an upgrade the kernel adds a word to it.
-fn own_path() -> Option<String> {
-    Some(std::env::current_exe().ok()?.to_str()?.trim_end_matches(" (deleted)").to_owned())
+fn own_path() -> String {
+    let path = std::env::current_exe().ok();
+    let path = path.as_deref().and_then(Path::to_str).unwrap_or("/usr/bin/vgpuctl");
+    path.trim_end_matches(" (deleted)").to_owned()
+}
+
+fn has_prefix(path: &Path, prefix: &str) -> bool {
+    files::name_as(path).is_some_and(|name: String| name.starts_with(prefix))
 }
 
 impl Round<'_> {
@@ -148,19 +161,34 @@ impl Round<'_> {
             percent: percent_limit(self.book, share, device),
         };
         let pass = containers::pass_for(&ticket, &nodes);
-        let hook = mps.as_ref().and_then(|_| cgroup::region(host, gpu)).and_then(|_| own_path());
+        let caps_memory = mps.is_some() && cgroup::region(host, gpu).is_some();
         let capability = instance.map(|ids| cuda::capability_file(minor, ids));
-        let capability = capability.as_deref();
-        let (name, mps, hook) = (&partition.name, mps.as_ref(), hook.as_deref());
-        let spec =
-            Parcel { name, share, ticket, pass: &pass, nodes: &nodes, userland, capability, mps, hook }
-                .spec();
+        let name = &partition.name;
+        let parcel = Parcel {
+            name,
+            share,
+            ticket,
+            pass: &pass,
+            nodes: &nodes,
+            userland,
+            capability: capability.as_deref(),
+            mps: mps.as_ref(),
+            program: &own_path(),
+            caps_memory,
+        };
+        let spec = format!("{:#}\n", parcel.spec());
         self.write(&pass, &format!("{name}\n"))?;
-        self.write(&cdi::path(name), &format!("{spec:#}\n"))?;
-        Ok(match (mps, hook) {
-            (None, _) => Means::Mig,
-            (Some(_), Some(_)) => Means::MpsCgroup,
-            (Some(_), None) => Means::Mps,
+        self.write(&cdi::path(cdi::DIR, name), &spec)?;
+        // The copy outlasts a reboot, but starts no container until its pass is back.
+        if PODMAN.iter().any(|path| host.programs.is_installed(path))
+            && let Err(failure) = self.write(&cdi::path(cdi::STATIC_DIR, name), &spec)
+        {
+            self.copy_failure = Some(failure);
+        }
+        Ok(match mps {
+            None => Means::Mig,
+            Some(_) if caps_memory => Means::MpsCgroup,
+            Some(_) => Means::Mps,
         })
     }
 
@@ -174,17 +202,17 @@ impl Round<'_> {
     }
 
     /// The passes go last, since they show that there is something to withdraw.
-    fn withdraw_the_rest(&self) -> Result<(), Problem> {
-        for (dir, prefix) in [(cdi::DIR, cdi::FILE_PREFIX), (containers::PASSES, "")] {
+    fn withdraw_the_rest(&self) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        for (dir, prefix) in
+            [(cdi::DIR, cdi::FILE_PREFIX), (cdi::STATIC_DIR, cdi::FILE_PREFIX), (containers::PASSES, "")]
+        {
             let dir = self.host.root.path(dir);
-            let is_stale = |path: &&PathBuf| {
-                !self.written.contains(*path)
-                    && files::name_as(path).is_some_and(|name: String| name.starts_with(prefix))
-            };
+            let is_stale = |path: &&PathBuf| !self.written.contains(*path) && has_prefix(path, prefix);
             let withdrawn = files::list(&dir)
                 .and_then(|all| all.iter().filter(is_stale).try_for_each(|path| files::remove(path)));
-            withdrawn.map_err(|error| files::cannot_write(&dir, &error))?;
+            problems.extend(withdrawn.err().map(|error| files::cannot_write(&dir, &error)));
         }
-        Ok(())
+        problems
     }
 }

@@ -4,6 +4,7 @@
 mod admit;
 mod cdi;
 mod courier;
+mod means;
 mod policy;
 
 use std::time::Duration;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use admit::{GpuChoice, Order, create};
-pub use cdi::{HOOK_VERB, device_name, environment};
+pub use cdi::{HOOK_VERB, LOADER_HOOK_VERB, device_name, environment};
 pub(super) use courier::Courier;
 pub use courier::{Deliveries, Means};
 
@@ -20,6 +21,7 @@ use super::access::not_found;
 use super::{Book, Device, Operation, Partition, Sight, Time, User};
 use crate::config::Pool;
 use crate::model::{Name, PciAddress, Problem, SharePolicy, listed};
+pub(super) use means::choose_means_again;
 use policy::Member;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,6 +36,9 @@ pub struct Share {
     pub policy: SharePolicy,
     pub max_inst: u32,
     pub lease: Option<Lease>,
+    /// Why it is under MPS, if it was to be a MIG instance.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mig_refusal: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -73,6 +78,19 @@ pub fn percent_limit(book: &Book, share: &Share, device: &Device) -> Option<u32>
         on_gpu(book, device.gpu).filter(|(_, other)| other.uuid != device.uuid).map(|(other, _)| other);
     let members: Vec<Member> = [share].into_iter().chain(others).map(|own| member(own.percent)).collect();
     policy::limits(share.policy, share.max_inst, &members)[0]
+}
+
+/// Tells the user of a share that is under MPS only because MIG mode could not be turned on.
+pub fn fallback_warning(name: &Name, share: &Share, device: &Device) -> Option<Problem> {
+    let cause = share.mig_refusal.as_ref()?;
+    let message = format!(
+        "share {name} is under MPS, whose isolation is weaker than a MIG instance's. It met this: {cause}"
+    );
+    let remedy = format!(
+        "for MIG, remove the GPU's shares, run `nvidia-smi -i {} -mig 1`, and reboot the host",
+        device.gpu
+    );
+    Some(Problem::warning("mig-unavailable", message, remedy))
 }
 
 pub fn find<'a>(book: &'a Book, user: &User, name: &Name) -> Result<(&'a Partition, &'a Share), Problem> {

@@ -1,0 +1,32 @@
+//! The hook that updates a container's loader cache.
+
+use std::io::{self, Read};
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::cli::output::Answer;
+use crate::host::{Version, loader};
+use crate::model::Problem;
+
+const MAX_STATE_BYTES: u64 = 16 << 20;
+
+/// What a runtime gives a hook on standard input.
+#[derive(Deserialize)]
+struct ContainerState {
+    bundle: PathBuf,
+}
+
+/// It never fails the container, in which the libraries load without a cache too.
+pub fn run(driver: Version, libraries: &[String]) -> Answer {
+    let update = || {
+        let state: ContainerState = serde_json::from_reader(io::stdin().take(MAX_STATE_BYTES))?;
+        loader::update_cache(&state.bundle, driver, libraries)
+    };
+    let failure = update().err().map(|error| {
+        let message = format!("the container's loader cache does not list the driver: {error}");
+        Problem::warning("no-loader-cache", message, "run `ldconfig` in the container")
+    });
+    Answer::new(json!({}), String::new(), failure.into_iter().collect())
+}

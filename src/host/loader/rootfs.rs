@@ -1,0 +1,68 @@
+//! A container's root file system, in which every path is resolved as the container would resolve it.
+
+use std::fs::{File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use nix::dir::Dir;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, renameat};
+use nix::sys::stat::Mode;
+use nix::unistd::{UnlinkatFlags, unlinkat};
+
+pub struct Rootfs(File);
+
+impl Rootfs {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        if path.canonicalize()? == Path::new("/") {
+            return Err(io::Error::other("its root is the host's"));
+        }
+        File::open(path).map(Self)
+    }
+
+    /// It crosses no mount, since a volume holds the host's files, and `/dev` the host's devices.
+    fn open_inside(&self, path: &str, flags: OFlag) -> io::Result<OwnedFd> {
+        let resolve =
+            ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS | ResolveFlag::RESOLVE_NO_XDEV;
+        Ok(openat2(&self.0, path, OpenHow::new().flags(flags | OFlag::O_CLOEXEC).resolve(resolve))?)
+    }
+
+    /// At most the first `limit` bytes of a regular file.
+    pub fn read(&self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
+        // An image can hold a device node, and merely opening one can have an effect.
+        if !File::from(self.open_inside(path, OFlag::O_PATH)?).metadata()?.is_file() {
+            return Err(io::Error::other(format!("its {path} is not a regular file")));
+        }
+        let mut bytes = Vec::new();
+        File::from(self.open_inside(path, OFlag::O_NONBLOCK)?).take(limit).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// At most `limit` of the names in a directory.
+    pub fn list(&self, path: &str, limit: usize) -> io::Result<Vec<String>> {
+        let dir = Dir::from_fd(self.open_inside(path, OFlag::O_DIRECTORY)?)?;
+        dir.into_iter()
+            .take(limit)
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    /// The file is replaced by rename, so a link in its place is not written through.
+    pub fn replace(&self, dir: &str, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let dir = self.open_inside(dir, OFlag::O_DIRECTORY)?;
+        let temporary = format!(".{name}.{}", uuid::Uuid::new_v4());
+        let flags = OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_CLOEXEC;
+        let mut file = File::from(openat(&dir, &*temporary, flags, Mode::S_IRUSR)?);
+        let mut write = || {
+            file.write_all(bytes)?;
+            file.set_permissions(Permissions::from_mode(0o644))?;
+            Ok(renameat(&dir, &*temporary, &dir, name)?)
+        };
+        write().inspect_err(|_| _ = unlinkat(&dir, &*temporary, UnlinkatFlags::NoRemoveDir))
+    }
+
+    pub fn remove(&self, dir: &str, name: &str) -> io::Result<()> {
+        Ok(unlinkat(self.open_inside(dir, OFlag::O_DIRECTORY)?, name, UnlinkatFlags::NoRemoveDir)?)
+    }
+}

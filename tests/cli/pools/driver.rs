@@ -1,0 +1,105 @@
+//! Pools on drivers and runtimes that have their own ways.
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use super::{LAB, lab, serve};
+use crate::harness::{Host, each};
+use crate::http::eventually;
+
+const A100: &str = "--gpu a100-80gb@0000:17:00.0";
+
+fn mode_changes(host: &Host) -> usize {
+    host.driver_log().to_string().matches("nvmlDeviceSetMigMode").count()
+}
+
+#[test]
+fn on_the_535_branch_mig_mode_is_turned_on_for_a_share_and_not_for_joining_a_pool() {
+    let (host, _daemon, _) = lab(&format!("{A100} --interface compute --driver 535"), "");
+    host.ok("share create weighted --percent 20 --memory 1GiB --policy 4");
+    host.ok("share remove weighted");
+    assert_eq!(mode_changes(&host), 0);
+    host.ok("share create a --percent 20 --memory 1GiB").prints("28% hardware");
+    assert_eq!(mode_changes(&host), 1);
+}
+
+#[test]
+fn on_the_535_branch_mig_mode_is_turned_on_for_a_vgpu_that_needs_it_and_for_no_other() {
+    let (host, _daemon, _) = lab(&format!("{A100} --driver 535"), "");
+    host.ok("partition create sliced --size 1 --type A100D-40C");
+    host.ok("partition remove sliced");
+    assert_eq!(mode_changes(&host), 0);
+    host.ok("partition create first --size 2 --type A100D-2-20C");
+    host.ok("partition create second --size 1 --type A100D-2-20C");
+    host.ok("partition create third --size 1 --type A100D-1-10C");
+    host.run("partition create fourth --size 1 --type A100D-1-10C").exits(1);
+    assert_eq!(mode_changes(&host), 1);
+    host.assert_no_harm();
+}
+
+#[test]
+fn a_share_falls_back_to_mps_where_mig_mode_needs_a_reboot_and_says_so() {
+    for (driver, setting) in [(535, "no-gpu-reset"), (580, "nvidia-drm loaded")] {
+        let host = Host::simulated(&format!("{A100} --interface compute --driver {driver}"));
+        host.ok(&format!("sim set {setting}"));
+        host.configure(LAB);
+        let (daemon, _) = serve(&host);
+        for name in ["a", "b"] {
+            let share = host.json(&format!("share create {name} --percent 20 --memory 1GiB"), 0);
+            assert_eq!(share["means"], "mps");
+            assert_eq!(each(&share["problems"], "code"), ["mig-unavailable"]);
+        }
+
+        // No change of mode is left pending, which would take the GPU from them.
+        daemon.stop(Signal::SIGTERM);
+        host.ok("sim reboot");
+        let (_daemon, api) = serve(&host);
+        eventually(|| {
+            let all: Value = api.get("/v1/shares").is(200);
+            if each(&all["shares"], "state") == ["active"; 2] { Ok(()) } else { Err(all) }
+        });
+    }
+}
+
+#[test]
+fn a_pool_on_the_550_branch_mixes_sizes_and_every_guest_starts() {
+    let (host, _daemon, _) = lab("--gpu a40@0000:17:00.0 --driver 550", "");
+    let mut devices = Vec::new();
+    // Left to the driver, the small one would start in slot 0, which one of the large ones needs.
+    for (name, size) in [("large", 16), ("other", 16), ("small", 4)] {
+        let partition = host.json(&format!("partition create {name} --size 1 --type A40-{size}Q"), 0);
+        devices.push(partition["devices"][0]["uuid"].as_str().unwrap().to_owned());
+    }
+    for (index, device) in devices.iter().enumerate().rev() {
+        host.ok(&format!("sim start-guest guest-{index} --vgpu {device}"));
+    }
+}
+
+#[test]
+fn podman_5_5_finds_a_share_and_no_copy_outlasts_the_share() {
+    let host = Host::simulated("--interface compute --gpu t4@0000:3b:00.0");
+    host.ok("sim set podman 5.5.2");
+    host.configure(LAB);
+    let (daemon, _) = serve(&host);
+    host.ok("share create a --percent 20 --memory 1GiB");
+    let start = "sim start-container train --device vgpuctl.io/share=a --memory-mib 100";
+    host.ok(start);
+    daemon.stop(Signal::SIGTERM);
+    host.ok("sim reboot");
+    host.run(start).exits(1).says("does not exist");
+
+    std::fs::remove_file(host.path("var/lib/vgpuctl/vgpuctl.db")).unwrap();
+    let _served = serve(&host);
+    let copy = host.path("etc/cdi/vgpuctl.io-share_a.json");
+    eventually(|| if copy.exists() { Err(json!("the copy is still there")) } else { Ok(()) });
+}
+
+#[test]
+fn a_pool_goes_on_serving_a_gpu_whose_scheduler_or_slots_cannot_be_read() {
+    let (host, _daemon, _) = lab("--gpu a40@0000:17:00.0", "");
+    host.ok("partition create large --size 1 --type A40-24Q");
+    host.ok("sim fault nvml-call nvmlDeviceGetVgpuSchedulerState");
+    host.ok("sim fault nvml-call nvmlDeviceGetVgpuTypeSupportedPlacements");
+    host.ok("partition create medium --size 1 --type A40-12Q");
+    host.ok("partition create small --size 1 --type A40-6Q");
+}
