@@ -29,6 +29,7 @@ pub use layout::{Cut, Layout, MigInstance, Params, Policy, Scheduler, Vgpu, deri
 pub use load::{Engines, License, Load, ProcessLoad, VgpuLoad};
 pub use names::{
     MigDeviceName, Name, ProfileName, TypeId, TypeRef, in_days, listed, nearest, plural, short_name,
+    without_brand,
 };
 pub use placement::{ResourceClass, custom_name};
 pub use problem::{Kind, Place, Problem};

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::offer::{Offer, type_trait};
 use crate::config::{FlavorSettings, NovaSettings};
-use crate::model::{Interface, Problem, short_name};
+use crate::model::{Interface, Problem, without_brand};
 
 /// The fields are arguments of `openstack.cloud.compute_flavor`.
 #[derive(Serialize)]
@@ -66,7 +66,7 @@ fn flavor(offer: &Offer, own: &FlavorSettings, defaults: &FlavorSettings) -> Fla
         }
     }
     extra_specs.extend(defaults.extra_specs.clone().into_iter().chain(own.extra_specs.clone()));
-    let derived = || format!("vgpu.{}", short_name(&offer.type_name).to_lowercase().replace(' ', "-"));
+    let derived = || format!("vgpu.{}", without_brand(&offer.type_name).to_lowercase().replace(' ', "-"));
     Flavor {
         name: own.name.as_ref().map_or_else(derived, |name| name.value.clone()),
         ram: own.ram.or(defaults.ram).unwrap_or(16_384),

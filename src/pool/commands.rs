@@ -36,7 +36,8 @@ impl Chore {
         sight: &Sight,
     ) -> Self {
         fn lines(items: impl Iterator<Item = String>) -> String {
-            let distinct: BTreeSet<String> = items.map(|item| item.replace(char::is_control, " ")).collect();
+            let distinct: BTreeSet<String> =
+                items.map(|item| item.replace(crate::model::is_control_character, " ")).collect();
             Vec::from_iter(distinct).join("\n")
         }
         let devices = || partition.devices.iter().filter(|device| !sight.has_left(device.gpu));
@@ -45,7 +46,7 @@ impl Chore {
         let variables = vec![
             ("VGPUCTL_POOL", pool.name.to_string()),
             ("VGPUCTL_REQUEST", request.id.to_string()),
-            ("VGPUCTL_OWNER", request.owner.name.replace(char::is_control, " ")),
+            ("VGPUCTL_OWNER", request.owner.name.replace(crate::model::is_control_character, " ")),
             ("VGPUCTL_OWNER_ID", request.owner.id.clone()),
             ("VGPUCTL_REASON", ending.reason.name()),
             ("VGPUCTL_STOP_AT", ending.stop_at.to_string()),

@@ -91,7 +91,7 @@ impl Desk {
             book.counters.commits += 1;
             store::save(&self.host.root, &old, &book).map_err(|problem| vec![problem])?;
             for note in std::mem::take(&mut book.notes) {
-                tracing::info!("{}", note.change.replace(char::is_control, " "));
+                tracing::info!("{}", crate::model::escape_line(&note.change));
             }
             self.publish(|snapshot| snapshot.book = Arc::new(book));
         }

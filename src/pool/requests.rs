@@ -33,7 +33,7 @@ pub struct Order {
 }
 
 pub fn check_text(key: &str, text: &str) -> Result<(), Problem> {
-    let is_plain = text.len() <= MAX_TEXT_BYTES && !text.contains(char::is_control);
+    let is_plain = text.len() <= MAX_TEXT_BYTES && !text.contains(crate::model::is_control_character);
     let remedy = format!("write one line of at most {MAX_TEXT_BYTES} bytes");
     is_plain.then_some(()).ok_or_else(|| bad_value(format!("`{key}` is too long, or not plain text"), remedy))
 }

@@ -99,7 +99,10 @@ fn vendor_vfio_has_the_driver_s_bytes_and_errors() {
         [None, Some(Errno::EPERM), Some(Errno::EIO)]
     );
     let creatable = sim.read(&on_vf(1, "nvidia/creatable_vgpu_types")).unwrap();
-    assert_eq!(creatable, "ID    : vGPU Name\n1155  : NVIDIA L40S-24Q\n1165  : NVIDIA L40S-24A\n");
+    assert_eq!(
+        creatable,
+        "ID    : vGPU Name\n1155  : NVIDIA L40S-24Q\n1165  : NVIDIA L40S-24A\n9026  : NVIDIA L40S-24C\n"
+    );
     sim.write(&on_vf(0, "nvidia/vgpu_params"), "a=10").unwrap();
     assert_eq!(sim.read(&on_vf(0, "nvidia/vgpu_params")).unwrap(), "a=1\n");
 }

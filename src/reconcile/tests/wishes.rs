@@ -23,12 +23,19 @@ pub struct Wish {
 
 pub fn profile_name(card: &Card, profile: &Profile) -> String {
     let all = card.profiles.iter().map(|other| other.size).max().unwrap();
-    let gigabytes = card.memory_mib / 1024 * u64::from(profile.size) / u64::from(all);
-    format!("{}g.{gigabytes}gb{}", profile.slices, if has_media(profile) { "+me" } else { "" })
+    let gigabytes = (card.memory_mib / 1024 * u64::from(profile.size) + u64::from(all / 2)) / u64::from(all);
+    let suffix = match profile.index {
+        7 | 8 => "+me",
+        10..=12 => "+gfx",
+        13 | 14 => "-me",
+        15 | 16 => "+me.all",
+        _ => "",
+    };
+    format!("{}g.{gigabytes}gb{suffix}", profile.slices)
 }
 
 fn has_media(profile: &Profile) -> bool {
-    matches!(profile.index, 7 | 8)
+    matches!(profile.index, 7 | 8 | 15 | 16)
 }
 
 pub type Arrangement<'a> = Vec<(&'a Profile, u32)>;
@@ -36,7 +43,7 @@ pub type Arrangement<'a> = Vec<(&'a Profile, u32)>;
 /// Every legal arrangement of MIG instances, found slice by slice.
 pub fn all_arrangements(card: &Card) -> Vec<Arrangement<'_>> {
     fn grow<'a>(card: &'a Card, at: u32, so_far: &mut Arrangement<'a>, all: &mut Vec<Arrangement<'a>>) {
-        if at >= 8 {
+        if card.profiles.iter().all(|profile| at >= profile.size) {
             return all.push(so_far.clone());
         }
         grow(card, at + 1, so_far, all);
@@ -121,10 +128,13 @@ impl Wish {
             1 => Vec::new(),
             2..=13 if !card.profiles.is_empty() => {
                 let instances = rng.choice(all_arrangements(card)).unwrap();
-                let backed = |id| card.types.iter().find(|kind| kind.profile == Some(id)).unwrap();
-                let mut types: Vec<&Type> = instances.iter().map(|(profile, _)| backed(profile.id)).collect();
+                let backed =
+                    |id| card.types.iter().find(|kind| kind.profile == Some(id) && kind.per_instance == 1);
+                let mut types: Vec<&Type> =
+                    instances.iter().filter_map(|(profile, _)| backed(profile.id)).collect();
                 wish.profiles = instances.iter().map(|(profile, _)| profile.id).collect();
-                if rng.bool() {
+                // An instance that backs no type has to be asked for by name.
+                if rng.bool() || types.len() < instances.len() {
                     let names = instances.iter().map(|(profile, _)| profile_name(card, profile));
                     body += &format!("mig_devices = {}\n", counts(names));
                     types.retain(|_| rng.u32(0..4) > 0);

@@ -323,8 +323,9 @@ impl NvmlGpu for Session {
                 let taken =
                     gpu.instances.iter().fold(0, |taken, other| taken | mask(other.start, other.size));
                 let siblings = gpu.instances.iter().filter(|other| other.profile == profile_id).count();
-                let has_media =
-                    |id: u32| card.profile(id).is_some_and(|profile| matches!(profile.index, 7 | 8));
+                let has_media = |id: u32| {
+                    card.profile(id).is_some_and(|profile| matches!(profile.index, 7 | 8 | 15 | 16))
+                };
                 let media_free =
                     !has_media(profile_id) || !gpu.instances.iter().any(|other| has_media(other.profile));
                 require(
