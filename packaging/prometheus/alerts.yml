@@ -30,6 +30,27 @@ groups:
         annotations:
           summary: GPU {{ $labels.gpu }} on {{ $labels.instance }} is {{ $labels.state }}.
 
+      - alert: VgpuctlGpuUnhealthy
+        expr: vgpuctl_gpu_health{state="failed"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: GPU {{ $labels.gpu }} on {{ $labels.instance }} has a fault, and is offered to nobody.
+
+      - alert: VgpuctlGpuDegraded
+        expr: vgpuctl_gpu_health{state="degraded"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: GPU {{ $labels.gpu }} on {{ $labels.instance }} is degraded.
+
+      - alert: VgpuctlClaimsUnknown
+        expr: vgpuctl_problems{code=~"claim-source-missing|domains-unreadable"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: vgpuctl on {{ $labels.instance }} cannot read all guests, so it removes no vGPU.
+
       - alert: VgpuctlHostFailed
         expr: vgpuctl_problems{kind="failed", gpu=""} > 0
         for: 15m

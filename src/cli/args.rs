@@ -73,12 +73,15 @@ pub enum Verb {
         #[command(flatten)]
         scope: Scope,
     },
-    /// Tear an idle GPU down, VFs too, and build the same layout again
+    /// Tear an idle GPU down, VFs too, reset it if it has failed, and build the same layout again
     Reset {
         address: PciAddress,
         /// Go ahead though guests that are shut off name its devices
         #[arg(long)]
         ignore_stopped_guests: bool,
+        /// You have reset the GPU yourself: only restore its layout, and end its faults
+        #[arg(long, conflicts_with = "ignore_stopped_guests")]
+        done: bool,
     },
     /// Forget a GPU, so that it is no longer kept at any layout
     Unmanage {

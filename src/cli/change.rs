@@ -9,7 +9,7 @@ use super::output::{Answer, BOLD, DIM, GREEN, RED, YELLOW, brief, exit_status, h
 use crate::config::Config;
 use crate::daemon::{client, journal};
 use crate::history::{self, Cause};
-use crate::model::{Kind, PciAddress, Problem, Step, plural};
+use crate::model::{GPU_FAILED, Kind, PciAddress, Problem, Step, plural};
 use crate::nova::{follow, unknown_types};
 use crate::plan::certain_ties;
 use crate::reconcile::{self, Event, GpuReport, Intent, Progress, Report, Request, State};
@@ -37,10 +37,11 @@ pub fn validate(context: &Context, offline: bool) -> Answer {
             config.settings.nova.iter().flat_map(|nova| unknown_types(&report, nova)).collect::<Vec<_>>(),
         );
         report.problems.extend(unknown_accounts(&config));
-        // Guests are not the config's fault. An address with no GPU is.
+        // Guests and failed GPUs are not the config's fault. An address with no GPU is.
         let of_config = report
             .all_problems()
             .filter(|problem| problem.kind != Kind::Blocked && !problem.code.starts_with("guest-"))
+            .filter(|problem| problem.code != GPU_FAILED)
             .cloned();
         let blame = |problem: Problem| {
             if problem.code == "gpu-missing" && !problem.places.is_empty() {
@@ -238,11 +239,19 @@ pub fn tell_nova(context: &Context, config: &Config, why: &'static str, mut repo
     report
 }
 
-pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool) -> Answer {
-    let request = Request { intent: Intent::Reset, gpus: vec![address], ignore_stopped, unasked: None };
+pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool, is_done: bool) -> Answer {
+    let intent = if is_done { Intent::ConfirmReset } else { Intent::Reset };
+    let request = Request { intent, gpus: vec![address], ignore_stopped, unasked: None };
     let config = Config::load(&context.source);
     let run = |progress: Progress<'_>| reconcile::run(&context.host, &config, &request, progress);
-    applied(&change(context, &config, "reset", run), String::new())
+    let report = change(context, &config, "reset", run);
+    if is_done {
+        let note = "take it that the GPU has been reset by hand".to_owned();
+        history::note(&context.host.root, &Cause::verb("reset"), Some(address), vec![note]);
+        // No event tells the daemon that a fault has ended.
+        client::recheck(&context.host.root, &show_progress);
+    }
+    applied(&report, String::new())
 }
 
 pub fn unmanage(

@@ -46,6 +46,7 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
     let overruled =
         settings.config_file.as_ref().filter(|_| wanted).and_then(|_| still_listed(context, &settings));
     seen.cordoned.clear();
+    seen.gpus.iter_mut().for_each(|found| found.withdrawn.clear());
     let mut offers = nova::offers(&seen, View::Applied, &settings).0;
     offers.retain(|offer| offer.gpu == address || offer.vgpus.iter().any(|vgpu| vgpu.parent == address));
     let is_told =

@@ -138,8 +138,8 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Validate { offline } => Ok(change::validate(&context, offline)),
         Verb::Plan { check, scope } => Ok(change::plan(&context, scope, check)),
         Verb::Apply { scope } => Ok(change::apply(&context, scope)),
-        Verb::Reset { address, ignore_stopped_guests } => {
-            Ok(change::reset(&context, address, ignore_stopped_guests))
+        Verb::Reset { address, ignore_stopped_guests, done } => {
+            Ok(change::reset(&context, address, ignore_stopped_guests, done))
         }
         Verb::Unmanage { address, remove_devices, ignore_stopped_guests } => {
             Ok(change::unmanage(&context, address, remove_devices, ignore_stopped_guests))

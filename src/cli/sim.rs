@@ -189,6 +189,18 @@ pub enum FaultVerb {
         #[arg(long)]
         slice: Option<u32>,
     },
+    /// The driver asks for a recovery action: 0 none, 1 a reset, 2 a reboot, 3 to drain peers, 4 to drain and reset
+    RecoveryAction {
+        #[arg(value_parser = clap::value_parser!(u32).range(..=4))]
+        action: u32,
+        #[arg(long, value_name = "ADDRESS")]
+        gpu: PciAddress,
+    },
+    /// A GPU falls off the bus, and the driver logs nothing
+    OffTheBus {
+        #[arg(long, value_name = "ADDRESS")]
+        gpu: PciAddress,
+    },
     /// The IOMMU is off, so new VFs get no driver
     NoIommu,
     /// NVML and the kernel module differ in version
@@ -215,9 +227,11 @@ pub enum FaultVerb {
         #[arg(value_parser = ["systemctl", "modprobe", "nvidia-modprobe", "nvidia-smi"])]
         name: String,
     },
+    /// The mount tables of containers cannot be read
+    UnreadableMounts,
     /// The file systems with the guests' definitions are not mounted yet
     LateMount,
-    /// End every fault
+    /// End every fault, except those that need a reset of the GPU or a reboot
     Clear,
 }
 
@@ -379,6 +393,14 @@ fn inject(state: &mut State, root: &Root, fault: &FaultVerb) -> Result<(), Probl
             state.gpus.get(gpu).ok_or_else(|| no_gpu(*gpu))?;
             state.report_xid(*gpu, instance_at(state, Some(*gpu), *slice)?, *code);
         }
+        FaultVerb::RecoveryAction { action, gpu } => {
+            state.gpus.get(gpu).ok_or_else(|| no_gpu(*gpu))?;
+            state.set_recovery_action(*gpu, *action);
+        }
+        FaultVerb::OffTheBus { gpu } => {
+            state.gpus.get(gpu).ok_or_else(|| no_gpu(*gpu))?;
+            state.break_gpu(*gpu, sim::Breakage::OffTheBus);
+        }
         FaultVerb::NoIommu => state.iommu = false,
         FaultVerb::NoManager => state.manager_down = true,
         FaultVerb::WrongDriver => {
@@ -391,6 +413,7 @@ fn inject(state: &mut State, root: &Root, fault: &FaultVerb) -> Result<(), Probl
         FaultVerb::NvmlCall { name } => _ = state.failing_calls.insert(name.clone()),
         FaultVerb::NoNvml => state.nvml_broken = true,
         FaultVerb::HungProgram { name } => _ = state.hung_programs.insert(name.clone()),
+        FaultVerb::UnreadableMounts => state.unreadable_mounts = true,
         FaultVerb::LateMount => state.unmount_guests(root)?,
         FaultVerb::Clear => {
             state.clear_faults();

@@ -16,6 +16,8 @@ pub fn status(context: &Context, check: bool) -> Answer {
     let of_gpus = report.gpus.iter().flat_map(|found| found.standing().1);
     let status = match exit_status(report.problems.iter().chain(of_gpus)) {
         _ if !check && !could_not_look => 0,
+        // A GPU that is not managed has only a warning for that.
+        _ if report.gpus.iter().any(|found| found.health.is_failed()) => 1,
         0 if report.changed => 4,
         status => status,
     };

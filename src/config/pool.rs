@@ -16,10 +16,6 @@ pub const PRIORITIES: RangeInclusive<u32> = 1..=300;
 const MAX_INST: u32 = 25;
 const YEAR_SECONDS: u32 = 366 * 86_400;
 pub const LONGEST_HOLD: Duration = Duration::from_secs(YEAR_SECONDS as u64);
-/// A double-bit ECC error, a failed page retirement, NVLink, a GPU off the bus, an uncontained error, and
-/// the GSP's two.
-const FATAL_XIDS: [u32; 7] = [48, 64, 74, 79, 95, 119, 120];
-
 const KEYS: &[&str] = &[
     "name",
     "gpus",
@@ -67,6 +63,7 @@ pub struct Pool {
     pub max_requeues: u32,
     pub max_auto_resets: u32,
     pub auto_reset_backoff: Duration,
+    /// These Xids fail the devices that they strike, besides those that fail a whole GPU.
     pub fatal_xids: Vec<u32>,
     /// Shares may have MIG instances.
     pub mig: bool,
@@ -115,7 +112,7 @@ impl Pool {
             max_requeues: 3,
             max_auto_resets: 3,
             auto_reset_backoff: Duration::from_secs(5),
-            fatal_xids: FATAL_XIDS.into(),
+            fatal_xids: Vec::new(),
             mig: true,
             max_inst: MAX_INST,
             policy: SharePolicy::Fixed,

@@ -1,6 +1,6 @@
 //! The one thread that has GPUs changed, or looks at them. Signals, udev and HTTP only queue actions for it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -61,6 +61,27 @@ struct Occasion<'a> {
     client: Option<&'a Client>,
 }
 
+/// A GPU that has faults. A change in any of these fields calls for a run.
+#[derive(PartialEq)]
+struct UnwellGpu {
+    address: PciAddress,
+    codes: Vec<String>,
+    withdrawn: BTreeSet<PciAddress>,
+    is_due_for_reset: bool,
+}
+
+impl UnwellGpu {
+    fn all_in(report: &Report) -> Vec<Self> {
+        let of = |found: &GpuReport| Self {
+            address: found.pci_address,
+            codes: found.health.faults.iter().map(|fault| fault.code.clone()).collect(),
+            withdrawn: found.withdrawn.clone(),
+            is_due_for_reset: found.is_due_for_reset(),
+        };
+        report.gpus.iter().filter(|found| !found.health.faults.is_empty()).map(of).collect()
+    }
+}
+
 pub struct Engine {
     host: Host,
     source: Source,
@@ -77,6 +98,8 @@ pub struct Engine {
     stall: Option<(Problem, Option<Job>)>,
     look_due: Option<Instant>,
     pools: Pools,
+    /// These are as the last look showed them.
+    unwell_gpus: Vec<UnwellGpu>,
 }
 
 impl Engine {
@@ -101,6 +124,7 @@ impl Engine {
             jobs_due: Some(Instant::now()),
             stall: None,
             look_due: None,
+            unwell_gpus: Vec::new(),
             pools,
         })
     }
@@ -174,10 +198,15 @@ impl Engine {
         }
     }
 
+    /// From now on the watchdog is fed only for as long as the engine shows signs of life.
+    fn expect_progress(&self) {
+        self.service.expect_progress(self.vigil.config().settings.host.deadline());
+    }
+
     fn mend(&mut self, removed: &[Uuid]) {
         // If a run is due already, more has happened than that.
         if !removed.is_empty() && self.time_left().is_some() {
-            self.service.expect_progress(self.vigil.config().settings.host.deadline());
+            self.expect_progress();
             if let Some((gpu, steps)) = self.vigil.mend(removed) {
                 // Only now, since waking the journal and systemd takes longer than the step.
                 steps.iter().cloned().for_each(|step| Journal::event(&Event::Starting { gpu, step }));
@@ -267,6 +296,12 @@ impl Engine {
         if !report.paused {
             follow::foresee(&self.host, config, &mut report);
         }
+        // Only a run stores a fault, tells Nova of it, or resets the GPU.
+        let unwell = UnwellGpu::all_in(&report);
+        if unwell != self.unwell_gpus {
+            self.unwell_gpus = unwell;
+            self.due = Duration::ZERO;
+        }
         self.show(report, &earlier);
         self.service.rest();
         self.look_due = self.board.is_watched().then(|| Instant::now() + config.settings.api.refresh());
@@ -308,6 +343,14 @@ impl Engine {
         follow::update(&self.host, config, &mut report, &progress);
         history::note_files(root, occasion.cause, &report);
         self.pools.note_run(&report);
+        let shown = self.board.scene();
+        let has_new_health = |found: &GpuReport| {
+            let earlier = shown.report.gpus.iter().find(|own| own.pci_address == found.pci_address);
+            earlier.is_some_and(|earlier| earlier.health.state != found.health.state)
+        };
+        if report.gpus.iter().any(has_new_health) {
+            self.pools.wake();
+        }
 
         // Of a GPU that is not at its layout, only a look says what `apply` would do.
         let is_short = report.gpus.iter().any(|found| {

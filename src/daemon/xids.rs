@@ -1,4 +1,4 @@
-//! Tells the engine when the driver logs an Xid, so that a pool need not wait for the poll to act on it.
+//! Tells the engine when the driver logs an Xid, so that it need not wait for the poll to act on it.
 
 use std::io::{self, ErrorKind, SeekFrom};
 use std::sync::mpsc::Sender;
@@ -10,21 +10,24 @@ use crate::host::{KernelLog, Root, xid};
 /// Xids come in storms, and one pass reads them all.
 const QUIET: Duration = Duration::from_secs(1);
 
-/// If the log cannot be read, the pools say so themselves.
+/// If the log cannot be read, every run says so itself.
 pub fn follow(root: Root, actions: Sender<Action>) -> io::Result<()> {
     std::thread::Builder::new().name("xids".into()).spawn(move || listen(&root, &actions)).map(drop)
 }
 
-/// What a pass has read may never arrive here, but that pass has acted on it.
+/// What a run or a look has read may never arrive here, but the engine has then acted on it.
 fn listen(root: &Root, actions: &Sender<Action>) -> io::Result<()> {
     let mut log = KernelLog::open(root)?;
     let mut place = SeekFrom::End(0);
     loop {
-        let mut has_xid = false;
-        let has_gap = log.read(place, &mut |record| has_xid |= xid::parse(record).is_some())?;
-        if has_xid || has_gap {
+        let mut xids = Vec::new();
+        let has_gap = log.read(place, &mut |record| xids.extend(xid::parse(record)))?;
+        if has_gap || !xids.is_empty() {
+            // An application's Xid can matter only to a pool that lists it in `fatal_xids`.
+            let needs_run = has_gap || xids.iter().any(xid::Xid::concerns_health);
+            let action = if needs_run { Action::Repair(Vec::new()) } else { Action::Pools };
+            actions.send(action).map_err(|_| ErrorKind::NotConnected)?;
             std::thread::sleep(QUIET);
-            actions.send(Action::Pools).map_err(|_| ErrorKind::NotConnected)?;
         }
         place = SeekFrom::Current(0);
         log.wait()?;

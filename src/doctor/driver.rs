@@ -71,10 +71,13 @@ pub fn driver(patient: &Patient<'_>) -> Finding {
         )
     };
     let no_nvml = || {
+        // NVML does not answer for a GPU that has failed, and `gpu-health` has the cause.
+        let well = patient.report.gpus.iter().filter(|found| !found.health.is_failed());
+        let problems = well.flat_map(|found| &found.problems);
         let next_step = "check that `nvidia-smi` works; after a driver upgrade, reboot";
         Finding::of(
             Failed,
-            patient.problems(&["nvml-unavailable"]).map(|problem| problem.message.clone()),
+            problems.filter(|own| own.code == "nvml-unavailable").map(|own| own.message.clone()),
             next_step,
         )
     };

@@ -5,6 +5,7 @@
 mod driver;
 mod fabric;
 mod firmware;
+mod health;
 mod neighbours;
 
 use serde::Serialize;
@@ -17,7 +18,7 @@ use crate::reconcile::{GpuReport, Report};
 type Check = fn(&Patient<'_>) -> Finding;
 
 /// From the firmware upwards, which is the order to mend things in. The names are for programs to match on.
-const CHECKS: [(&str, Check); 17] = [
+const CHECKS: [(&str, Check); 18] = [
     ("iommu", firmware::iommu),
     ("sriov-firmware", firmware::sriov),
     ("nouveau", driver::nouveau),
@@ -25,6 +26,7 @@ const CHECKS: [(&str, Check); 17] = [
     ("nvidia-services", driver::services),
     ("stranded-gpu", driver::stranded),
     ("hung-gpu", driver::hung),
+    ("gpu-health", health::health),
     ("persistence-mode", driver::persistence),
     ("fabric-manager", fabric::manager),
     ("vgpu-types", driver::types),

@@ -2,31 +2,21 @@
 
 use super::Verdict::{Failed, Warning};
 use super::{Finding, Patient};
-use crate::host::{clients, definitions, find_process, libvirt, owners};
-use crate::model::{Interface, Problem, Process, UnknownClaims, listed};
+use crate::host::{clients, definitions, find_process, libvirt, may_stop, owners, unit_of};
+use crate::model::{Interface, Problem, UnknownClaims, listed};
 use crate::reconcile::State;
 
 pub fn blockers(patient: &Patient<'_>) -> Finding {
     if patient.with_sriov().next().is_none() {
         return Finding::skipped("no GPU needs sriov-manage");
     }
-    let unit_of = |process: &Process| {
-        let groups = patient.host.kernel.read(&format!("/proc/{}/cgroup", process.pid)).ok()?;
-        groups
-            .split(['/', '\n'])
-            .find(|part| part.ends_with(".service") && !part.starts_with("user@"))
-            .map(str::to_owned)
-    };
-    let may_stop = |unit: &str| {
-        let listed = &patient.config.settings.host.stop_units;
-        unit == "vgpuctl.service"
-            || listed.iter().any(|own| own == unit || unit.strip_suffix(".service") == Some(own))
-    };
-    let evidence =
-        clients::stoppable(patient.host, None).into_iter().filter_map(|process| match unit_of(&process) {
-            Some(unit) => (!may_stop(&unit)).then(|| format!("{process}, of {unit}, has a GPU open")),
-            None => Some(format!("{process} has a GPU open")),
-        });
+    let host = patient.host;
+    let mut clients = clients::stoppable(host, None);
+    clients.retain(|process| !may_stop(host, process, &patient.config.settings.host.stop_units));
+    let evidence = clients.iter().map(|process| match unit_of(host, process) {
+        Some(unit) => format!("{process}, of {unit}, has a GPU open"),
+        None => format!("{process} has a GPU open"),
+    });
     let next_step =
         "VFs and MIG mode cannot change meanwhile; stop it, or list its unit under `stop_units` in `[host]`";
     Finding::of(Warning, evidence, next_step).unwrap_or_else(|| match patient.report.usage.scan_incomplete {

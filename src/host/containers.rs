@@ -130,6 +130,36 @@ mod tests {
         );
     }
 
+    /// Gives a tree in which process 7 has this mount table.
+    fn host_with_mounts(dir: &std::path::Path, mountinfo: &str) -> Host {
+        let host = Host::linux(dir);
+        files::make_dir(&host.root.path(PASSES)).unwrap();
+        files::replace(&host.root.path("/proc/1/mountinfo"), b"").unwrap();
+        files::replace(&host.root.path("/proc/7/mountinfo"), mountinfo.as_bytes()).unwrap();
+        host
+    }
+
+    #[test]
+    fn a_ticket_is_found_at_the_end_of_a_long_mount_table() {
+        let ticket = "v1_0000:17:00.0_4_627a9cff-43f8-5829-a268-10a203f59e15_none";
+        let others = "1 2 0:3 / /mnt/other ro - tmpfs tmpfs rw\n".repeat(50_000);
+        let dir = tempfile::tempdir().unwrap();
+        let found =
+            scan(&host_with_mounts(dir.path(), &format!("{others}1 2 0:3 / {}{ticket} ro", Ticket::DIR)));
+        assert_eq!((found.containers[0].ticket.to_string(), found.error), (ticket.to_owned(), None));
+    }
+
+    #[test]
+    fn a_scan_that_is_cut_short_says_so() {
+        let dir = tempfile::tempdir().unwrap();
+        let host = host_with_mounts(dir.path(), "");
+        let table = std::fs::File::options().write(true).open(host.root.path("/proc/7/mountinfo")).unwrap();
+        table.set_len(65 << 20).unwrap();
+        assert!(scan(&host).error.unwrap().starts_with("/proc/7/mountinfo cannot be read: it is larger"));
+        std::fs::remove_dir_all(host.root.path("/proc")).unwrap();
+        assert!(scan(&host).error.unwrap().contains("not every process"));
+    }
+
     #[test]
     fn a_container_s_id_is_found_under_either_cgroup_manager() {
         let id = "0123456789abcdef".repeat(4);

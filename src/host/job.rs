@@ -24,6 +24,7 @@ impl Job<'_> {
         match self.step {
             Step::BindDriver { driver } => binding::bind(self, driver),
             Step::EnableVfs { count } => sriov::set_count(self, *count),
+            Step::ResetGpu => super::reset::reset(self),
             Step::DisableVfs => sriov::set_count(self, 0),
             Step::SetMigMode { enabled } => mig_mode::set(self, *enabled),
             Step::CancelMigModeChange => mig_mode::cancel_change(self),

@@ -117,6 +117,7 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         processes: Vec::new(),
         cuda: None,
         recovery_action: None,
+        is_off_the_bus: false,
         nvlink: None,
         persistence_mode: None,
         unread: Default::default(),
@@ -129,6 +130,7 @@ pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Resu
     let failed = |error: io::Error| unreadable(&format!("GPU {address} in sysfs"), &error);
     let (mut gpu, is_parent) = survey(host, address).map_err(failed)?;
     vgpu::read_details(host, &mut gpu).map_err(failed)?;
+    gpu.is_off_the_bus = pci::is_off_the_bus(host, address);
     if is_parent {
         gpu.available = catalogue::available(host, address);
     }
@@ -152,13 +154,17 @@ pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Resu
             Blind::NeedsRoot
         }
         Some(Err(error)) if error.is(Code::DRIVER_NOT_LOADED) => Blind::Starting,
-        Some(Err(error)) => Blind::Failed(error.to_string()),
+        Some(Err(error)) => {
+            gpu.is_off_the_bus |= error.is(Code::GPU_IS_LOST);
+            Blind::Failed(error.to_string())
+        }
         None => Blind::GaveWay,
     };
     Ok(Gpu {
         catalogue: catalogue::from_sysfs(host, &before),
         // A GPU that needs a reset may refuse the other calls, which is when these matter most.
         recovery_action: gpu.recovery_action,
+        is_off_the_bus: gpu.is_off_the_bus,
         nvlink: gpu.nvlink,
         persistence_mode: gpu.persistence_mode,
         blind: Some(blind),

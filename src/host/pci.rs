@@ -47,6 +47,14 @@ pub fn driver(host: &Host, address: PciAddress) -> Option<String> {
     link_name(host, &path(address, "driver"))
 }
 
+/// Every read of a device that has left the bus gives all ones, which the kernel shows as a link of 63 lanes. A device
+/// that is suspended may have no power, and then reads the same.
+pub fn is_off_the_bus(host: &Host, address: PciAddress) -> bool {
+    let reads =
+        |file, value: &str| host.kernel.read(&path(address, file)).is_ok_and(|text| text.trim() == value);
+    !reads("power/runtime_status", "suspended") && reads("current_link_width", "63")
+}
+
 pub fn is_loaded(host: &Host, driver: &str) -> bool {
     host.kernel.exists(&driver_path(driver, ""))
 }

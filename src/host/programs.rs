@@ -43,3 +43,34 @@ impl Host {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::reconcile::tests::Rig;
+
+    #[test]
+    fn a_real_program_is_killed_at_its_limit_and_is_not_waited_for_through_its_children() {
+        let programs = Host::linux(Path::new("/")).programs;
+        let hung = programs.run("/bin/sh", &["-c", "sleep 100000"], Duration::from_millis(50));
+        assert_eq!(hung.err().map(|error| error.kind()), Some(io::ErrorKind::TimedOut));
+        // The child keeps the output open until the test has ended it.
+        let output = programs.run("/bin/sh", &["-c", "sleep 100000 & echo $!"], Duration::MAX).unwrap();
+        let child = nix::unistd::Pid::from_raw(output.text.trim().parse().unwrap());
+        nix::sys::signal::kill(child, nix::sys::signal::Signal::SIGKILL).unwrap();
+    }
+
+    #[test]
+    fn a_program_that_hung_costs_one_deadline_and_is_tried_again_later() {
+        let rig = Rig::of("t4");
+        let run = || rig.host.run("/usr/bin/systemctl", &["daemon-reload"]);
+        rig.edit(|state| state.hung_programs.insert("systemctl".into()));
+        assert!(run().is_err() && run().is_err());
+        assert_eq!(rig.host.kernel.now(), PROGRAM_DEADLINE);
+        rig.edit(crate::sim::State::clear_faults);
+        rig.host.kernel.pause(RETRY_DELAY);
+        assert!(run().unwrap().success);
+    }
+}

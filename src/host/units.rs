@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::job::Job;
 use super::{Host, files};
-use crate::model::Problem;
+use crate::model::{Problem, Process};
 
 /// A unit is noted here before it is stopped, so that even a killed run's successor restarts it.
 fn note_path(host: &Host) -> PathBuf {
@@ -26,6 +26,22 @@ pub fn systemctl(host: &Host, arguments: &[&str]) -> Result<String, String> {
     };
     let output = host.run(path, arguments).map_err(|error| format!("{path}: {error}"))?;
     if output.success { Ok(output.text) } else { Err(output.text.trim().to_owned()) }
+}
+
+/// Gives the system service that a process belongs to.
+pub fn unit_of(host: &Host, process: &Process) -> Option<String> {
+    let groups = host.kernel.read(&format!("/proc/{}/cgroup", process.pid)).ok()?;
+    let unit =
+        groups.split(['/', '\n']).find(|part| part.ends_with(".service") && !part.starts_with("user@"));
+    unit.map(str::to_owned)
+}
+
+/// Whether the process is one of vgpuctl's own, or belongs to a unit that the operator lets vgpuctl stop.
+pub fn may_stop(host: &Host, process: &Process, stop_units: &[String]) -> bool {
+    unit_of(host, process).is_some_and(|unit| {
+        let is_listed = |own: &String| *own == unit || unit.strip_suffix(".service") == Some(own);
+        unit == "vgpuctl.service" || stop_units.iter().any(is_listed)
+    })
 }
 
 /// Stops those of `stop_units` that are running.

@@ -60,6 +60,8 @@ pub struct Gpu {
     pub cuda: Option<Cuda>,
     /// What the driver says the GPU needs, by NVML's numbers, of which 0 is nothing. `None` if it does not say.
     pub recovery_action: Option<u32>,
+    /// It does not answer on the PCI bus, or the driver has given it up as lost.
+    pub is_off_the_bus: bool,
     /// Whether any of its NVLinks is up. `None` if the driver does not say.
     pub nvlink: Option<bool>,
     /// Whether the driver keeps it initialised while it has no client. `None` if the driver does not say.

@@ -5,6 +5,7 @@ mod catalogue;
 mod claims;
 mod definition;
 mod gpu;
+mod health;
 mod layout;
 mod load;
 mod names;
@@ -25,6 +26,7 @@ pub use gpu::{
     Blind, Cuda, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes,
     is_vfio_driver,
 };
+pub use health::{Cure, GPU_FAILED, GpuFault, Health, HealthState};
 pub use layout::{Cut, Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
 pub use load::{Engines, License, Load, ProcessLoad, VgpuLoad};
 pub use names::{

@@ -41,6 +41,8 @@ pub enum Step {
     RemoveVgpu(VgpuName),
     DestroyMigInstance(MigInstance),
     DisableVfs,
+    /// Has the driver reset the hardware, which loses every MIG instance.
+    ResetGpu,
     SetMigMode {
         enabled: bool,
     },
@@ -75,7 +77,11 @@ impl Step {
     pub fn rebinds(&self) -> bool {
         matches!(
             self,
-            Self::BindDriver { .. } | Self::DisableVfs | Self::SetMigMode { .. } | Self::EnableVfs { .. }
+            Self::BindDriver { .. }
+                | Self::DisableVfs
+                | Self::ResetGpu
+                | Self::SetMigMode { .. }
+                | Self::EnableVfs { .. }
         )
     }
 
@@ -138,6 +144,7 @@ impl fmt::Display for Step {
             Self::BindDriver { driver } => write!(f, "bind to {driver}"),
             Self::RemoveVgpu(vgpu) => write!(f, "remove {vgpu}"),
             Self::DestroyMigInstance(instance) => write!(f, "destroy {instance}"),
+            Self::ResetGpu => write!(f, "reset the GPU"),
             Self::DisableVfs => write!(f, "disable VFs"),
             Self::SetMigMode { enabled } => write!(f, "turn MIG mode {}", on(enabled)),
             Self::CancelMigModeChange => write!(f, "cancel the pending change of MIG mode"),

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::config::NovaSettings;
 use crate::model::{
-    Catalogue, DeviceId, Interface, Kind, PciAddress, Problem, ProfileName, Record, ResourceClass, TypeId,
-    TypeRef, Vgpu, VgpuType, custom_name, nearest,
+    Catalogue, DeviceId, GPU_FAILED, Interface, Kind, PciAddress, Problem, ProfileName, Record,
+    ResourceClass, TypeId, TypeRef, Vgpu, VgpuType, custom_name, nearest,
 };
 use crate::plan::nova_objection;
 use crate::reconcile::{GpuReport, Report};
@@ -66,7 +66,7 @@ pub enum View {
 pub fn offers(report: &Report, view: View, settings: &NovaSettings) -> (Vec<Offer>, Vec<Problem>) {
     let mut problems = Vec::new();
     let cards = report.gpus.iter().filter_map(|found| Card::seen(found, view, &mut problems)).collect();
-    let (offers, objections) = of_cards(cards, &report.cordoned, settings);
+    let (offers, objections) = of_cards(cards, &report.kept_from_nova(), settings);
     (offers, [problems, objections].concat())
 }
 
@@ -80,10 +80,14 @@ pub fn survey(
     let (offers, mut problems) = offers(report, view, settings);
     // A change that is invalid does not alter what exists, and one that is blocked can still be described.
     let matters = |problem: &&Problem| match problem.kind {
-        Kind::Failed => true,
+        // A failed GPU's devices are known to be withdrawn.
+        Kind::Failed => problem.code != GPU_FAILED,
         _ => view == View::Planned && (problem.kind == Kind::Invalid || problem.code == "plan-incomplete"),
     };
     problems.extend(report.all_problems().filter(matters).chain(of_config).cloned());
+    problems.extend(
+        report.gpus.iter().filter_map(|found| Some(found.failure()?.clone().with_kind(Kind::Warning))),
+    );
     problems.extend(unknown_types(report, settings));
     (offers, problems)
 }

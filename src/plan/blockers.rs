@@ -136,7 +136,7 @@ pub fn on_room(after: &Layout, situation: &Situation<'_>, present: &Present<'_>)
 /// Adds to the remedy of each claim how to waive it, with the options of the verb that has this goal.
 pub fn add_waivers(problems: &mut [Problem], goal: Goal<'_>, gpu: PciAddress) {
     let options = match goal {
-        Goal::Reset | Goal::Empty => "--ignore-stopped-guests".to_owned(),
+        Goal::Reset | Goal::Recover | Goal::Empty => "--ignore-stopped-guests".to_owned(),
         Goal::Wish(_) | Goal::Hold | Goal::Salvage(_) => format!("--gpu {gpu} --ignore-stopped-guests"),
     };
     for problem in problems {

@@ -48,6 +48,8 @@ pub enum Goal<'a> {
     Hold,
     /// The last applied layout, built anew from the VFs up.
     Reset,
+    /// The same, with a reset of the hardware once the GPU is empty.
+    Recover,
     Empty,
     /// With the stored layout lost: what the wish and the mdevctl definitions agree on.
     Salvage(&'a Wish),
@@ -222,7 +224,10 @@ pub fn plan(goal: Goal<'_>, situation: &Situation<'_>) -> Plan {
             }
         },
     };
-    admit_blindness(situation.gpu, &mut plan);
+    // A GPU that needs a reset may not answer NVML, and the steps up to the reset do without it.
+    if !plan.steps.contains(&Step::ResetGpu) {
+        admit_blindness(situation.gpu, &mut plan);
+    }
     blockers::add_waivers(&mut plan.problems, goal, situation.gpu.address);
     plan
 }
@@ -244,7 +249,7 @@ impl From<Vec<Problem>> for Refusal {
 fn pursue(goal: Goal<'_>, situation: &Situation<'_>, present: &Present<'_>) -> Result<Plan, Refusal> {
     let passthrough = match goal {
         Goal::Wish(wish) => wish.vgpus.value == crate::model::VgpuWish::Passthrough,
-        Goal::Reset => present.baseline.passthrough,
+        Goal::Reset | Goal::Recover => present.baseline.passthrough,
         _ => false,
     };
     if !passthrough && let Some(plan) = reach_driver(situation, present)? {
@@ -252,13 +257,16 @@ fn pursue(goal: Goal<'_>, situation: &Situation<'_>, present: &Present<'_>) -> R
     }
     let demand = match goal {
         Goal::Wish(wish) => resolve::resolve(wish, situation, present)?,
-        Goal::Reset => hold::whole_demand(situation, present),
+        Goal::Reset | Goal::Recover => hold::whole_demand(situation, present),
         _ => Demand::default(),
     };
-    let rules = Rules { rebuild: matches!(goal, Goal::Reset), holding: false };
+    let rules = Rules { rebuild: matches!(goal, Goal::Reset | Goal::Recover), holding: false };
     let arrangement =
         arrange::arrange(&demand, situation, present, rules).ok_or_else(|| vec![fit::unfit(situation)])?;
-    let (steps, guards) = steps::towards(&arrangement, situation, present, true);
+    let (mut steps, guards) = steps::towards(&arrangement, situation, present, true);
+    if matches!(goal, Goal::Recover) {
+        steps::add_gpu_reset(&mut steps);
+    }
     let mut problems = blockers::explain(&arrangement, situation, present);
     problems.extend(blockers::on_room(&arrangement.layout, situation, present));
     if !problems.is_empty() {

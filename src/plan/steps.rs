@@ -78,6 +78,14 @@ pub fn towards(
     (steps, guards)
 }
 
+/// Puts a reset between the teardown and the rebuilding. The reset destroys the MIG instances, which a GPU that needs
+/// one may refuse to do.
+pub fn add_gpu_reset(steps: &mut Vec<Step>) {
+    steps.retain(|step| !matches!(step, Step::DestroyMigInstance(_)));
+    let teardown = steps.iter().rposition(|step| matches!(step, Step::RemoveVgpu(_) | Step::DisableVfs));
+    steps.insert(teardown.map_or(0, |last| last + 1), Step::ResetGpu);
+}
+
 /// Mixed-size mode and the fixed-share scheduler exclude one another, so the mode goes off first and on last.
 fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
     let is_mixed = gpu.mixed_size && !steps.iter().any(Step::rebinds);

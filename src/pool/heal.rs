@@ -10,7 +10,10 @@ use super::room::{self, Want};
 use super::{Book, Device, Operation, Partition, Sight, Stage, Standing, Stock, Time};
 use crate::config::Pool;
 use crate::host::xid::Xid;
-use crate::model::{Interface, Kind, Name, Problem, listed};
+use crate::model::{Cure, GPU_FAILED, Interface, Kind, Name, Problem, listed};
+use crate::reconcile::GpuReport;
+
+const QUARANTINED: &str = "quarantined";
 
 /// A partition that has been well for so long has all its resets again.
 const FORGIVEN: Duration = Duration::from_secs(3600);
@@ -20,6 +23,7 @@ const FORGIVEN: Duration = Duration::from_secs(3600);
 /// boot, which has reset every GPU.
 pub fn examine(book: &mut Book, sight: &Sight, seen: &mut BTreeSet<Uuid>, xids: Option<&[Xid]>) {
     follow_driver(book, sight);
+    release_cured_gpus(book, sight);
     let mut still_seen = BTreeSet::new();
     for partition in book.partitions.values_mut() {
         let (pool, mut news) = (sight.pool(&partition.pool), Vec::new());
@@ -56,7 +60,11 @@ pub fn examine(book: &mut Book, sight: &Sight, seen: &mut BTreeSet<Uuid>, xids: 
             if matches!(sight.standing(device.gpu), Standing::Served) && sight.exists(device) {
                 still_seen.insert(device.uuid);
             }
-            if let Some(xid) = xids
+            if device.stage == Stage::Made
+                && let Some(problem) = sight.failure(device.gpu)
+            {
+                device.fail(problem, true);
+            } else if let Some(xid) = xids
                 .into_iter()
                 .flatten()
                 .find(|xid| device.stage == Stage::Made && strikes(xid, device, &pool, sight))
@@ -80,6 +88,32 @@ pub fn examine(book: &mut Book, sight: &Sight, seen: &mut BTreeSet<Uuid>, xids: 
     *seen = still_seen;
 }
 
+/// Ends the faults and quarantines that were a GPU's alone, once that GPU has been cured.
+fn release_cured_gpus(book: &mut Book, sight: &Sight) {
+    let is_cured = |device: &Device| {
+        device.fault.as_ref().is_some_and(|fault| fault.problem.code == GPU_FAILED)
+            && matches!(sight.standing(device.gpu), Standing::Served)
+            && sight.failure(device.gpu).is_none()
+    };
+    book.quarantine.retain(|_, entry| !is_cured(&entry.device));
+    for partition in book.partitions.values_mut().filter(|own| own.devices.iter().any(is_cured)) {
+        for device in partition.devices.iter_mut().filter(|device| is_cured(device)) {
+            device.fault = None;
+            if device.stage == Stage::Out {
+                device.stage = Stage::ToMake;
+            }
+        }
+        if partition.faults().next().is_some() {
+            continue;
+        }
+        if partition.errors.first().is_some_and(|problem| problem.code == QUARANTINED) {
+            partition.operation = Operation::Idle;
+            partition.errors.clear();
+        }
+        book.notes.push(partition.note(None, "its GPU is well again"));
+    }
+}
+
 /// These devices vanished just before a run that was not the pools', and it has put them back.
 pub fn count_restored(book: &mut Book, restored: &BTreeSet<Uuid>, now: Time) {
     for partition in book.partitions.values_mut() {
@@ -101,7 +135,12 @@ fn strikes(xid: &Xid, device: &Device, pool: &Pool, sight: &Sight) -> bool {
     };
     let is_its =
         |id: u32| instances().any(|live| live.id == id && Some(live.instance.span.start) == device.start);
-    xid.gpu == device.gpu && pool.fatal_xids.contains(&xid.code) && xid.instance.is_none_or(is_its)
+    // An Xid that fails the whole GPU has been dealt with as that, and the GPU may have been reset since.
+    let fails_the_gpu = xid.as_fault().is_some_and(|(cure, _)| cure > Cure::Inspection);
+    !fails_the_gpu
+        && xid.gpu == device.gpu
+        && pool.fatal_xids.contains(&xid.code)
+        && xid.instance.is_none_or(is_its)
 }
 
 /// The driver chooses a vGPU's slot, and its MIG instance among those that are free. An upgrade may change its interface.
@@ -167,19 +206,33 @@ fn heal_one(book: &mut Book, sight: &Sight, partition: &mut Partition, now: Time
     if partition.operation != Operation::Idle || !partition.auto_reset || !faulty.iter().all(is_served) {
         return None;
     }
-    if partition.auto_resets >= pool.max_auto_resets {
+    // Making a device anew does not cure its GPU. The GPU's own reset may, and otherwise the device is given up.
+    let is_gpu_failed = faulty.iter().any(|device| sight.failure(device.gpu).is_some());
+    if faulty.iter().any(|device| sight.found(device.gpu).is_some_and(GpuReport::is_due_for_reset)) {
+        return None;
+    }
+    let is_in_use = !sight.blockers(faulty.iter().filter(|device| device.stage == Stage::Made)).is_empty();
+    if partition.auto_resets >= pool.max_auto_resets || is_gpu_failed && !is_in_use {
         faulty.iter().for_each(|device| book.quarantine(&partition.pool, device, now));
-        let message =
-            format!("after {} automatic resets, {} is in quarantine", partition.auto_resets, listed(&faulty));
+        let (message, remedy) = if is_gpu_failed {
+            let message = format!("{} is in quarantine until its GPU is cured", listed(&faulty));
+            (message, "wait for that, or reset the partition with --relocatable to have it moved")
+        } else {
+            let message = format!(
+                "after {} automatic resets, {} is in quarantine",
+                partition.auto_resets,
+                listed(&faulty)
+            );
+            (message, "reset the partition to try again, or with --relocatable to have it moved")
+        };
         book.notes.push(partition.note(None, &message));
         partition.operation = Operation::Failed;
         partition.errors.retain(|problem| problem.kind == Kind::Blocked);
-        let remedy = "reset the partition to try again, or with --relocatable to have it moved";
-        partition.errors.insert(0, Problem::failed("quarantined", message, remedy));
+        partition.errors.insert(0, Problem::failed(QUARANTINED, message, remedy));
         return Some(now);
     }
     // A guest keeps even a device that has failed, and the wait for it costs no reset.
-    if !sight.blockers(faulty.iter().filter(|device| device.stage == Stage::Made)).is_empty() {
+    if is_in_use {
         return None;
     }
     if now < reset_due(partition, &pool) {

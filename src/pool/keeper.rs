@@ -23,8 +23,8 @@ const SUSPICION: Duration = Duration::from_secs(600);
 /// What the keeper needs of the daemon.
 pub trait Runner {
     fn config(&self) -> &Config;
-    /// At every GPU, with its load, and with no other writer at work.
-    fn look(&mut self) -> Report;
+    /// Observes every GPU and its load, holding the writer's lock. It fails if that lock cannot be taken.
+    fn look(&mut self) -> Result<Report, Problem>;
     /// Gives the report of the GPUs in `spent`.
     fn apply(&mut self, spent: Spent) -> Report;
 }
@@ -37,24 +37,13 @@ pub struct Keeper {
     idleness: Idleness,
     courier: Courier,
     suspects: BTreeMap<PciAddress, Time>,
-    /// Why Xids go unnoticed.
-    deafness: Option<Problem>,
 }
 
 impl Keeper {
     /// `wake` asks for a pass, from any thread.
     pub fn new(desk: Arc<Desk>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
         let (seen, restored, idleness, courier, suspects) = Default::default();
-        Self {
-            desk,
-            commands: Commands::new(wake),
-            seen,
-            restored,
-            idleness,
-            courier,
-            suspects,
-            deafness: None,
-        }
+        Self { desk, commands: Commands::new(wake), seen, restored, idleness, courier, suspects }
     }
 
     /// Any run puts back what a pool's layout has, and a device may have vanished since the last pass.
@@ -71,7 +60,8 @@ impl Keeper {
             let mut steps = report
                 .gpus
                 .iter()
-                .filter(|found| found.pci_address == device.gpu)
+                // What a reset of the GPU rebuilds had not vanished.
+                .filter(|found| found.pci_address == device.gpu && !found.steps.contains(&Step::ResetGpu))
                 .flat_map(|found| &found.steps);
             self.restored.extend(steps.any(|step| makes(step, device)).then_some(device.uuid));
         }
@@ -79,7 +69,7 @@ impl Keeper {
 
     /// Of the CDI files and MPS, beyond what each share says of itself.
     pub fn problems(&self) -> impl Iterator<Item = &Problem> {
-        self.deafness.iter().chain(&self.courier.problems)
+        self.courier.problems.iter()
     }
 
     /// After a reload or a pause, so that the desk goes by it at once.
@@ -94,16 +84,14 @@ impl Keeper {
         let (desk, config) = (self.desk.clone(), runner.config());
         let host = &desk.host;
         // Before the look, so that it shows what they have done.
-        let (done, mut report) = (self.commands.collect(), None);
+        let done = self.commands.collect();
         let has_pools = !config.pools.is_empty();
-        let before = desk.open(|| {
-            let seen = report.insert(if has_pools { runner.look() } else { Report::default() });
-            Sight::new(host, runner.config(), seen.clone(), &[])
-        })?;
+        let mut report = if has_pools { runner.look()? } else { Report::default() };
+        let before = desk.open(|| Sight::new(host, runner.config(), report.clone(), &[]))?;
         let is_needed = has_pools || !before.book.is_dormant() || Courier::has_traces(host);
-        let report = report
-            .filter(|_| has_pools)
-            .unwrap_or_else(|| if is_needed { runner.look() } else { Report::default() });
+        if is_needed && !has_pools {
+            report = runner.look()?;
+        }
         let mut sight = self.show(runner.config(), report, &before.sight);
         // No event says that a container has started or ended, or that MPS has.
         let next_look = Courier::has_traces(host) || before.book.shares().next().is_some();
@@ -114,7 +102,7 @@ impl Keeper {
             return Ok(next_look);
         }
 
-        let (xids, mut seen) = (self.new_xids(host), self.seen.clone());
+        let (xids, mut seen) = (new_xids(host), self.seen.clone());
         let mut advance = Advance {
             sight: &sight,
             now: desk.now(),
@@ -251,22 +239,14 @@ impl Keeper {
         }
         Ok(spent)
     }
+}
 
-    /// `None` at the first pass of a boot. Those from before that concern no device of ours.
-    fn new_xids(&mut self, host: &Host) -> Option<Vec<Xid>> {
-        let read = xid::read(host).map_err(|error| {
-            let message = format!("the pools do not notice Xids, as /dev/kmsg cannot be read: {error}");
-            Problem::warning(
-                "xids-unread",
-                message,
-                "give the daemon /dev/kmsg as its standard input, as vgpuctl.service does",
-            )
-        });
-        self.deafness = read.as_ref().err().cloned();
-        let text = String::from_utf8(files::read(&host.root.run_path(NEXT_XID), 64).ok()?).ok()?;
-        let next: u64 = text.trim().parse().ok()?;
-        Some(read.into_iter().flatten().filter(|xid| xid.sequence >= next).collect())
-    }
+/// Gives `None` at the first pass of a boot, as the Xids from before that concern no device of ours. Every run reports
+/// a log that cannot be read.
+fn new_xids(host: &Host) -> Option<Vec<Xid>> {
+    let text = String::from_utf8(files::read(&host.root.run_path(NEXT_XID), 64).ok()?).ok()?;
+    let next: u64 = text.trim().parse().ok()?;
+    Some(xid::read(host).into_iter().flatten().filter(|xid| xid.sequence >= next).collect())
 }
 
 /// The number of the first record of the kernel's log that has not been acted on.

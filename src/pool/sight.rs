@@ -118,12 +118,19 @@ impl Sight {
         };
         match &found.gpu {
             _ if found.state == State::Missing || found.hangs() => Standing::Lost(cause()),
+            // NVML may not answer for a GPU that has failed. That is not the same as a driver that is still loading.
+            Some(gpu) if gpu.blind.is_some() && found.failure().is_some() => Standing::Lost(cause()),
             _ if found.pool.is_none() => Standing::Elsewhere,
             Some(gpu) if has_driver(gpu) && gpu.blind.is_none() && !gpu.lacks_types() && !is_unread => {
                 Standing::Served
             }
             _ => Standing::Unseen(cause()),
         }
+    }
+
+    /// Gives the problem of a GPU that needs a reset or a reboot. Its remedy is the operator's, and not a tenant's.
+    pub fn failure(&self, gpu: PciAddress) -> Option<Problem> {
+        self.found(gpu)?.failure().cloned()
     }
 
     /// A definition has the GPU now, or nobody. Whoever is on a VF that was the pool's may be a stranger.

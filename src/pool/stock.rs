@@ -66,6 +66,7 @@ impl<'a> Stock<'a> {
         let quarantined = self.book.quarantine.values().map(|entry| &entry.device);
         let mut known = self.book.partitions.values().flat_map(|own| &own.devices).chain(quarantined);
         space.is_closed = !matches!(self.sight.standing(gpu.address), Standing::Served)
+            || self.sight.failure(gpu.address).is_some()
             || self.sight.report.cordoned.contains(&gpu.address)
             || known.any(|device| {
                 device.gpu == gpu.address && device.fault.as_ref().is_some_and(|fault| fault.is_of_gpu)

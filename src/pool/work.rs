@@ -160,8 +160,11 @@ pub fn conclude(book: &mut Book, sight: &Sight, task: &Task, tried: &[Device], n
     else {
         return Vec::new();
     };
+    let is_asked = matches!(partition.operation, Operation::Creating | Operation::Resetting);
     let is_done = |device: &Device| match (sight.standing(device.gpu), task.stage) {
         (_, Stage::ToClear) if device.form == Form::Mps => !sight.exists(device),
+        // The GPU has failed since the device was placed, or the reset of a partition has not cured it.
+        (Standing::Served, Stage::ToMake) if is_asked && sight.failure(device.gpu).is_some() => false,
         (Standing::Served, stage) => sight.exists(device) == (stage == Stage::ToMake),
         // Whoever has the GPU now decides what becomes of the device.
         (Standing::Elsewhere, stage) => stage == Stage::ToClear,

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::store::{self, Store};
 use super::{Progress, take_lock};
 use crate::config::{Config, HostSettings};
-use crate::host::Host;
 use crate::host::claims::{self, DirectoryIdentity, SourceFiles};
+use crate::host::{Host, files};
 use crate::model::{Claim, Claims, Kind, Problem, UnknownClaims, listed};
 
 const CLAIMS_FILE: &str = "claims.json";
@@ -44,13 +44,15 @@ impl KnownSources {
 }
 
 impl KnownSource {
-    /// Whether `found` is this source as it is now, and not a directory that a mount has yet to cover. A copy on
-    /// another disk is the same source if no claim has been lost on the way.
-    fn continues_as(&self, found: &Self) -> bool {
+    /// Whether `found`, at `path`, is this source as it is now, and not a directory that a mount has yet to cover. A
+    /// copy on another disk is the same source if no claim has been lost on the way.
+    fn continues_as(&self, found: &Self, path: &Path) -> bool {
+        if found.identity == self.identity {
+            return true;
+        }
         let has_left_its_mount = found.identity.depth_in_file_system > self.identity.depth_in_file_system;
-        let is_same_directory = found.identity == self.identity;
-        let has_every_claim = || self.claims.iter().all(|claim| found.claims.contains(claim));
-        is_same_directory || !has_left_its_mount && has_every_claim()
+        let has_files = files::list(path).is_ok_and(|entries| !entries.is_empty());
+        !has_left_its_mount && has_files && self.claims.iter().all(|claim| found.claims.contains(claim))
     }
 }
 
@@ -156,7 +158,11 @@ fn read_sources(host: &Host, settings: &HostSettings, stored: &Result<KnownSourc
             _ if !reading.unreadable.is_empty() => SourceState::Unreadable,
             (None, None) => continue,
             (Some(_), None) => SourceState::Missing,
-            (Some(before), Some(found)) if !before.continues_as(found) => SourceState::Missing,
+            (Some(before), Some(found))
+                if source.has_lasting_inode() && !before.continues_as(found, &host.root.path(&directory)) =>
+            {
+                SourceState::Missing
+            }
             (_, Some(_)) => SourceState::Read,
         };
         if source.has_only_snapshots() {

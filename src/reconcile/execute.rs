@@ -5,8 +5,8 @@
 
 use std::io::ErrorKind;
 
-use super::Event;
 use super::tend::Subject;
+use super::{Event, Intent};
 use crate::host::{self, Link, containers, definitions, files};
 use crate::model::{
     Container, DeviceRef, Gpu, Kind, Layout, Part, Problem, Record, Step, VfioNodes, VgpuName,
@@ -61,7 +61,8 @@ fn device_file_among<'a>(nodes: &'a VfioNodes, unproven: &[&String]) -> Option<&
 /// A plan that only puts the last applied layout back, as at boot, takes nothing from anyone. Nor does one that goes
 /// on cutting a GPU that had no layout, once the first step has taken that GPU.
 fn may_affect_a_new_guest(plan: &Plan, gpu: &Gpu) -> bool {
-    let disturbs = !plan.guards.is_empty() || plan.steps.iter().any(|step| step.sign() == '-');
+    let disturbs = !plan.guards.is_empty()
+        || plan.steps.iter().any(|step| step.sign() == '-' || *step == Step::ResetGpu);
     let goes_on_cutting = plan.baseline == Layout::default() && (gpu.mig_mode || !gpu.vfs.is_empty());
     disturbs || plan.result != plan.baseline && !goes_on_cutting
 }
@@ -88,9 +89,17 @@ impl Executor<'_, '_> {
             self.subject.link.check_ahead(&plan.steps)?;
             if let Some(guards) = self.guard(&plan)? {
                 self.write_ahead(&plan, is_on_the_way)?;
+                if plan.steps.contains(&Step::ResetGpu) {
+                    self.subject.health.begin_reset(self.is_asked_to_reset())?;
+                }
                 let ran = self.run_steps(&plan, guards);
                 ran.and(self.look_again())?;
-                if matches!(goal, Goal::Reset) && is_on_the_way {
+                let is_torn_down = match goal {
+                    Goal::Reset => is_on_the_way,
+                    Goal::Recover => self.outcome.done.contains(&Step::ResetGpu),
+                    _ => false,
+                };
+                if is_torn_down {
                     goal = Goal::Hold;
                 }
             } else {
@@ -104,6 +113,10 @@ impl Executor<'_, '_> {
             self.subject.gpu.address
         );
         Err(Problem::failed("no-effect", message, "check that nothing else manages this GPU"))
+    }
+
+    fn is_asked_to_reset(&self) -> bool {
+        self.subject.run.request.intent == Intent::Reset
     }
 
     /// Only the latest plan's problems count, but a snapshot is named even after its device has gone.
@@ -264,6 +277,10 @@ impl Executor<'_, '_> {
         });
         self.subject.link.perform(step).map_err(|failure| failure.about(step.vgpu(), []))?;
         self.outcome.done.push(step.clone());
+        if *step == Step::ResetGpu {
+            self.subject.health.note_reset(self.is_asked_to_reset());
+            self.subject.health.save()?;
+        }
         Ok(())
     }
 

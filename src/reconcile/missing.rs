@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{GpuReport, Intent, Run, State, tend};
+use super::health::HealthTracker;
+use super::{GpuReport, Intent, Run, State, recovery, tend};
 use crate::model::{
     Definition, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Selector, Step, UnknownClaims, listed,
 };
@@ -62,7 +63,17 @@ impl Run<'_> {
             problem.places.extend(place.cloned());
             let model = record.into_iter().flatten().find_map(|record| record.model.clone());
             let is_pooled = record.into_iter().flatten().any(|record| record.pooled);
-            GpuReport { model, is_pooled, problems: vec![problem], ..GpuReport::new(address, State::Missing) }
+            let mut report = GpuReport {
+                model,
+                is_pooled,
+                problems: vec![problem],
+                ..GpuReport::new(address, State::Missing)
+            };
+            if record.is_some() {
+                let health = HealthTracker::new(self.host, address, &self.xids);
+                recovery::conclude_missing(health, self.request.intent != Intent::Look, &mut report);
+            }
+            report
         };
         absent.into_iter().filter(|(address, _)| self.includes(*address)).map(report).collect()
     }

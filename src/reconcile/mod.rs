@@ -4,6 +4,7 @@ mod aside;
 mod claims;
 mod cordon;
 mod execute;
+mod health;
 mod interface;
 pub mod job_definitions;
 mod memory;
@@ -11,6 +12,7 @@ mod mend;
 mod missing;
 mod pause;
 pub mod pool_layouts;
+mod recovery;
 mod report;
 mod store;
 mod tend;
@@ -22,12 +24,15 @@ pub mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io::ErrorKind;
+use std::path::Path;
 
 use uuid::Uuid;
 
 pub use aside::set_absent_aside;
 pub use claims::{SourceReport, SourceState, claim_sources, claim_warnings, forget_claim_source};
 pub use cordon::{cordoned, set_cordoned};
+pub use health::kept_from_nova;
 pub use pause::{is_paused, refusal as pause_refusal, set_paused};
 pub use report::{Event, GpuReport, Report, State};
 pub use store::{load_checked, load_document, save_document};
@@ -36,6 +41,7 @@ pub use vigil::{Spent, Vigil};
 
 use crate::config::Config;
 use crate::host::definitions::Listing;
+use crate::host::xid::{self, Xid};
 use crate::host::{self, Access, Host, Session, definitions, files};
 use crate::model::{Defined, Definition, Gpu, PciAddress, Problem, Record, Usage};
 use claims::ClaimReader;
@@ -50,6 +56,8 @@ pub enum Intent {
     Look,
     Apply,
     Reset,
+    /// The operator has reset the GPU, so its faults end once it is found well and has its layout.
+    ConfirmReset,
     /// Removes everything, on the way to being forgotten.
     Empty,
 }
@@ -89,6 +97,7 @@ struct Run<'a> {
     /// These are the users as they were when the run began.
     usage: Usage,
     claims: &'a ClaimReader<'a>,
+    xids: Vec<Xid>,
 }
 
 pub fn run(host: &Host, config: &Config, request: &Request, progress: Progress<'_>) -> Report {
@@ -162,6 +171,7 @@ fn run_locked(
     if config.settings.nova.is_some() {
         usage.unsettled = memory::busy_within(&host.root, config.settings.settle(), host.kernel.date());
     }
+    let xids = read_xids(host, &gpus, &mut problems);
     let session = Session::new(host, &settings, if writes { Access::Write } else { Access::Read });
     let run = Run {
         host,
@@ -183,6 +193,7 @@ fn run_locked(
         owners,
         usage,
         claims: &claims,
+        xids,
     };
 
     let mut gpus = run.tend_all();
@@ -211,6 +222,22 @@ fn run_locked(
         cordoned,
         files: Vec::new(),
         unasked: request.unasked.is_some(),
+    })
+}
+
+fn read_xids(host: &Host, gpus: &[Gpu], problems: &mut Vec<Problem>) -> Vec<Xid> {
+    if !gpus.iter().any(|gpu| gpu.id.is_nvidia()) {
+        return Vec::new();
+    }
+    xid::read(host).unwrap_or_else(|error| {
+        // A tree under `--root` need not have a kernel.
+        if error.kind() != ErrorKind::NotFound || host.root.dir() == Path::new("/") {
+            let message = format!("new Xids go unnoticed, as /dev/kmsg cannot be read: {error}");
+            let remedy =
+                "run as root; give a daemon /dev/kmsg as its standard input, as vgpuctl.service does";
+            problems.push(Problem::warning("xids-unread", message, remedy));
+        }
+        Vec::new()
     })
 }
 

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::model::{
-    Gpu, Kind, Layout, LiveVgpu, Load, Name, PciAddress, Problem, Step, Usage, Use, listed, plural,
+    GPU_FAILED, Gpu, Health, Kind, Layout, LiveVgpu, Load, Name, PciAddress, Problem, Step, Usage, Use,
+    listed, plural,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -68,6 +69,11 @@ impl Report {
         gpu.is_passed_through().then(|| self.usage.of_whole(gpu))
     }
 
+    /// Gives the functions that Nova is not offered: those that are cordoned, and the free ones of failed GPUs.
+    pub fn kept_from_nova(&self) -> BTreeSet<PciAddress> {
+        self.cordoned.iter().chain(self.gpus.iter().flat_map(|found| &found.withdrawn)).copied().collect()
+    }
+
     pub fn all_problems(&self) -> impl Iterator<Item = &Problem> {
         self.problems.iter().chain(self.gpus.iter().flat_map(|gpu| &gpu.problems))
     }
@@ -115,6 +121,11 @@ pub struct GpuReport {
     pub rested: bool,
     #[serde(skip)]
     pub load: Option<Load>,
+    #[serde(skip)]
+    pub health: Health,
+    /// These are the functions of a failed GPU that no guest has, and that are kept from Nova.
+    #[serde(skip)]
+    pub withdrawn: BTreeSet<PciAddress>,
 }
 
 impl GpuReport {
@@ -138,6 +149,8 @@ impl GpuReport {
             last_failure: Vec::new(),
             rested: false,
             load: None,
+            health: Health::default(),
+            withdrawn: BTreeSet::new(),
         }
     }
 
@@ -150,6 +163,16 @@ impl GpuReport {
     pub fn standing(&self) -> (State, impl Iterator<Item = &Problem>) {
         let state = if self.last_failure.is_empty() { self.state } else { State::Failed };
         (state, self.problems.iter().chain(&self.last_failure))
+    }
+
+    /// Gives the problem of a GPU that answers, and has a fault that needs a reset or a reboot.
+    pub fn failure(&self) -> Option<&Problem> {
+        self.problems.iter().find(|problem| problem.code == GPU_FAILED)
+    }
+
+    /// Whether this look shows that the next run resets the GPU.
+    pub fn is_due_for_reset(&self) -> bool {
+        self.steps.contains(&Step::ResetGpu)
     }
 
     pub fn hangs(&self) -> bool {

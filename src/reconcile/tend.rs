@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::execute::{Outcome, execute};
+use super::health::HealthTracker;
 use super::vigil::{Leeway, Outline};
-use super::{Event, GpuReport, Intent, Run, State, interface, job_definitions, memory};
+use super::{Event, GpuReport, Intent, Run, State, interface, job_definitions, memory, recovery};
 use crate::host::{self, Link};
 use crate::model::{
-    Blind, Defined, DeviceId, Gpu, Kind, Part, Problem, Record, Selector, Step, Usage, VgpuWish, Wish,
+    Blind, Cure, Defined, DeviceId, Gpu, Kind, Part, Problem, Record, Selector, Step, Usage, VgpuWish, Wish,
 };
 use crate::plan::{self, Choice, Goal, Plan, Situation};
 
@@ -21,6 +22,7 @@ pub struct Subject<'a> {
     pub corrupt: bool,
     pub defined: Vec<Defined>,
     pub usage: Usage,
+    pub health: HealthTracker<'a>,
     /// `None` if someone asked for this run.
     leeway: Option<&'a Leeway>,
     /// What this run has made, which no guest can have had before.
@@ -45,6 +47,11 @@ impl<'a> Subject<'a> {
     }
 
     pub fn plan(&self, goal: Goal<'_>) -> Plan {
+        if matches!(goal, Goal::Recover) {
+            // A guest that is rebooting or migrating could not start on a failed GPU, so nothing has to settle.
+            let usage = &Usage { unsettled: BTreeSet::new(), ..self.usage.clone() };
+            return plan::plan(goal, &Situation { usage, ..self.situation() });
+        }
         let mut plan = plan::plan(goal, &self.situation());
         plan.cancel_unwanted_mode_change(goal, &self.situation());
         plan.problems.extend(self.gpu.unread.warnings(self.gpu.address));
@@ -58,6 +65,7 @@ impl<'a> Subject<'a> {
             self.gpu.fill_in_unread(record);
         }
         self.gpu.note_containers(&self.usage.containers);
+        self.health.observe(&self.gpu);
         if let Some(Leeway { settled, recent, spent, .. }) = self.leeway {
             let new = self.gpu.parts().filter(|part| !settled.contains(part) && !self.made.contains(part));
             self.usage.unsettled.extend(new.chain(recent.iter().copied()));
@@ -146,9 +154,13 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         corrupt: corrupt.is_some(),
         defined: Vec::new(),
         usage: run.usage.clone(),
+        health: HealthTracker::new(run.host, address, &run.xids),
         leeway: run.request.unasked.as_ref().map(|unasked| unasked.leeway(address)),
         made: BTreeSet::new(),
     };
+    if run.request.intent == Intent::ConfirmReset {
+        subject.health.note_reset(true);
+    }
     let observed = subject.observe_when_ready();
     if observed.is_err() {
         // What can be seen without the driver still shows who is on a GPU that hangs.
@@ -166,7 +178,12 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         (Intent::Look | Intent::Apply, wish) if subject.corrupt => wish.map(Goal::Salvage),
         (Intent::Look | Intent::Apply, Some(wish)) => Some(Goal::Wish(wish)),
         // A bad definition may have been meant to leave the GPU out, so it takes on none that is new.
-        (Intent::Look | Intent::Apply, None) => subject.record.is_some().then_some(Goal::Hold),
+        (Intent::Look | Intent::Apply, None) | (Intent::ConfirmReset, _) => {
+            subject.record.is_some().then_some(Goal::Hold)
+        }
+        (Intent::Reset, _) if recovery::can_be_reset(&subject) => Some(Goal::Recover),
+        // A teardown can hang on a GPU that only a reboot cures.
+        (Intent::Reset, _) if subject.health.cure() == Some(Cure::Reboot) => None,
         (Intent::Reset, _) => subject.record.is_some().then_some(Goal::Reset),
         (Intent::Empty, _) => Some(Goal::Empty),
     };
@@ -201,7 +218,15 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
                 "delete those of mdevs that are gone",
             ));
         }
-        (Ok(()), Some(goal)) => pursue(&mut subject, goal, &mut report),
+        (Ok(()), Some(goal)) => {
+            let reset = recovery::recover(&mut subject, &mut report);
+            pursue(&mut subject, goal, &mut report);
+            if run.request.intent == Intent::Look && !reset.is_empty() {
+                report.steps = reset;
+            } else {
+                report.steps.splice(..0, reset);
+            }
+        }
         (Ok(()), None) if run.request.intent == Intent::Reset && stored.is_none() => {
             report.problems.push(Problem::invalid(
                 "not-managed",
@@ -254,6 +279,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
     // That the daemon has not watched a device for long makes it careful, but the device no less idle.
     subject.usage.unsettled.clone_from(&run.usage.unsettled);
     (report.uses, report.baseline) = plan::survey(&subject.situation());
+    recovery::conclude(&mut subject, &mut report);
     report.model = subject.gpu.shown_model().map(str::to_owned);
     report.is_pooled = subject.record.as_ref().is_some_and(|record| record.pooled);
     report.layout = subject.record.map(|record| record.applied).or(report.layout);

@@ -13,7 +13,7 @@ use super::mend::Mending;
 use super::{GpuReport, Intent, Progress, Report, Request, State, run};
 use crate::config::Config;
 use crate::host::Host;
-use crate::model::{Gpu, Kind, Part, PciAddress, Problem, Step, UseKind};
+use crate::model::{GPU_FAILED, Gpu, Kind, Part, PciAddress, Problem, Step, UseKind};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(15 * 60);
@@ -278,7 +278,10 @@ impl Watched {
             true => found.problems.iter().any(|problem| problem.kind == Kind::Blocked),
             false => has("device-held") || has("device-claimed"),
         };
-        let has_failed = found.state == State::Failed;
+        // A GPU's fault is no failure of the run's, and must not keep the next run from resetting it.
+        let is_of_run = |problem: &&Problem| problem.kind == Kind::Failed && problem.code != GPU_FAILED;
+        let causes: Vec<Problem> = found.problems.iter().filter(is_of_run).cloned().collect();
+        let has_failed = found.state == State::Failed && !causes.is_empty();
         let was_undone = has_failed && found.steps.iter().any(|step| step.sign() == '-');
         self.unfinished &= !was_asked && found.state != State::Converged;
         self.unfinished |= is_blocked || was_undone;
@@ -297,7 +300,6 @@ impl Watched {
         }
         let pause = FIRST_RETRY.saturating_mul(1 << self.failures.min(16)).min(LONGEST_RETRY);
         self.failures += u32::from(has_failed);
-        let causes = found.problems.iter().filter(|problem| problem.kind == Kind::Failed).cloned().collect();
         self.retry = outline.map(|outline| (now + pause, Failure { outline, causes }));
     }
 }

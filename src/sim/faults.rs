@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::state::{MAX_LOG_LINES, State};
+use super::state::State;
 use crate::model::PciAddress;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -24,6 +24,7 @@ pub enum Operation {
     SetScheduler,
     Bind,
     Unbind,
+    ResetGpu,
     /// Opening NVML
     Query,
 }
@@ -82,19 +83,10 @@ impl State {
         effect
     }
 
-    /// The driver logs an Xid, for the MIG instance with this id or for the whole GPU.
-    pub fn report_xid(&mut self, gpu: PciAddress, instance: Option<u32>, code: u32) {
-        let (domain, bus, slot, _) = gpu.parts();
-        let part = instance.map(|id| format!(" GPU-I:{id:02}")).unwrap_or_default();
-        let text = format!("NVRM: Xid (PCI:{domain:04x}:{bus:02x}:{slot:02x}{part}): {code}, simulated");
-        let next = self.kernel_log.last().map_or(0, |(sequence, _)| sequence.saturating_add(1));
-        self.kernel_log.drain(..self.kernel_log.len().saturating_sub(MAX_LOG_LINES));
-        self.kernel_log.push((next, text));
-    }
-
     pub fn clear_faults(&mut self) {
         self.faults.clear();
         self.hung_programs.clear();
+        self.unreadable_mounts = false;
         self.failing_calls.clear();
         (self.iommu, self.nvml_broken, self.manager_down, self.stranding_runs) = (true, false, false, 0);
         (self.wrong_driver, self.sriov_off, self.mdevctl_absent, self.mps_broken) = Default::default();

@@ -38,6 +38,12 @@ impl State {
         let seen = self
             .describe(device)
             .ok_or_else(|| refused(format!("there is no vGPU {device}"), "`vgpuctl status` lists them"))?;
+        if self.find_vgpu(device).is_some_and(|(address, _)| self.gpus[&address].breakage.is_some()) {
+            return Err(refused(
+                format!("the GPU of {device} has failed"),
+                "`vgpuctl status` has the remedy",
+            ));
+        }
         if self.group_of(device).is_some_and(|group| self.is_group_busy(group)) {
             return Err(refused(
                 format!("{device} is busy: something else has it open"),
@@ -203,6 +209,8 @@ impl State {
             (gpu.driver, gpu.driver_override, gpu.hung) =
                 (Some(own_driver(&self.cards[&gpu.card]).into()), None, None);
             gpu.vgpus.clear();
+            gpu.breakage = None;
+            gpu.recovery_action = 0;
         }
         if self.wrong_driver {
             self.types_in = Duration::MAX;

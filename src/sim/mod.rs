@@ -9,6 +9,7 @@ mod driver;
 mod fabric;
 mod faults;
 mod guests;
+mod health;
 mod nodes;
 mod nvml;
 #[cfg(test)]
@@ -33,6 +34,7 @@ pub use cards::MODELS;
 #[cfg(test)]
 pub use cards::{Card, Profile, Type};
 pub use faults::{Effect, Fault, Operation};
+pub use health::Breakage;
 pub use platforms::NamedIn;
 pub use setup::NvidiaDrm;
 pub use snapshot::snapshot;
@@ -177,7 +179,15 @@ impl Sim {
         let result = self.change(|state| {
             let hangs =
                 effect == Some(Effect::Hang) || state.gpus.get(&gpu).is_some_and(|gpu| gpu.hung.is_some());
-            let result = if hangs { Err(Stop::Hung) } else { edit(state) };
+            let is_off_the_bus =
+                state.gpus.get(&gpu).is_some_and(|gpu| gpu.breakage == Some(Breakage::OffTheBus));
+            let result = if hangs {
+                Err(Stop::Hung)
+            } else if is_off_the_bus {
+                Err(Stop::Failed)
+            } else {
+                edit(state)
+            };
             if let (Err(Stop::Hung), Some(gpu)) = (&result, state.gpus.get_mut(&gpu)) {
                 gpu.hung.get_or_insert(operation);
             }

@@ -1,4 +1,4 @@
-//! The simulated `sriov-manage`, `modprobe`, `nvidia-modprobe` and `systemctl`. No real program is ever run.
+//! The simulated `sriov-manage`, `modprobe`, `nvidia-modprobe`, `nvidia-smi` and `systemctl`. No real program is ever run.
 
 use std::io;
 use std::time::Duration;
@@ -54,6 +54,7 @@ impl Programs for Sim {
                 self.change(|state| state.variant_loaded = true).map_err(io::Error::other)?;
                 output(true, "")
             }
+            ("/usr/bin/nvidia-smi", _) => self.nvidia_smi(arguments),
             ("/usr/bin/nvidia-modprobe", _) => {
                 output(self.change(|state| state.nvidia_modprobe(arguments)).map_err(io::Error::other)?, "")
             }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::cards::{self, Card, MODELS};
 use super::containers::Container;
 use super::setup::Setup;
-use super::{Fault, NamedIn, Operation};
+use super::{Breakage, Fault, NamedIn, Operation};
 use crate::model::{DeviceRef, PciAddress, Problem, listed};
 
 pub(super) const MAX_LOG_LINES: usize = 500;
@@ -101,6 +101,9 @@ pub struct State {
     /// The NVML queries that answer UNKNOWN.
     #[serde(default)]
     pub failing_calls: BTreeSet<String>,
+    /// The mount tables of containers cannot be read.
+    #[serde(default)]
+    pub unreadable_mounts: bool,
     /// The names of the programs that never end.
     #[serde(default)]
     pub hung_programs: BTreeSet<String>,
@@ -139,6 +142,8 @@ pub struct Gpu {
     /// What the driver says it needs, by NVML's numbers, of which 0 is nothing.
     #[serde(default)]
     pub recovery_action: u32,
+    #[serde(default)]
+    pub breakage: Option<Breakage>,
     /// It has an NVLink that is up.
     #[serde(default)]
     pub nvlink: bool,
@@ -262,6 +267,7 @@ impl State {
             mps_broken: false,
             nodes: BTreeSet::new(),
             is_unmounted: false,
+            unreadable_mounts: false,
             reloads: 0,
             node_reloads: BTreeMap::new(),
             uvm_unloaded: true,
@@ -324,6 +330,7 @@ impl State {
             vgpus: Vec::new(),
             hung: None,
             recovery_action: 0,
+            breakage: None,
             nvlink: self.setup.fabric.is_some() && card.id.is_nvidia(),
             persistence_mode: false,
         };

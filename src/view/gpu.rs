@@ -125,7 +125,7 @@ impl GpuResource {
             },
             manufacturer: gpu.and_then(manufacturer),
             model: found.model.clone(),
-            status: if matches!(state, State::Failed | State::Missing) || found.hangs() {
+            status: if matches!(state, State::Failed | State::Missing) || found.health.is_failed() {
                 Health::Error
             } else {
                 Health::Ok

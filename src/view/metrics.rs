@@ -12,7 +12,7 @@ use prometheus_client::registry::Registry;
 
 use super::pool::PoolResource;
 use super::share::{Enforced, ShareResource};
-use crate::model::{Gpu, Kind, License, LiveVgpu, Problem, TypeId, Use, UseKind, listed};
+use crate::model::{Gpu, HealthState, Kind, License, LiveVgpu, Problem, TypeId, Use, UseKind, listed};
 use crate::plan::room_for_type;
 use crate::reconcile::{GpuReport, Report, State};
 
@@ -28,6 +28,8 @@ const PAUSED: Gauge = ("paused", "1 while vgpuctl is paused.");
 const PROBLEMS: Gauge = ("problems", "Problems, by kind and code.");
 const GPU_INFO: Gauge = ("gpu_info", "A GPU's model and driver.");
 const GPU_STATE: Gauge = ("gpu_state", "1 for the state that a GPU is in.");
+const GPU_HEALTH: Gauge = ("gpu_health", "1 for the health that a GPU is in.");
+const GPU_FAULT: Gauge = ("gpu_fault_info", "A fault of a GPU, until its cure.");
 const GPU_DRIFT: Gauge = ("gpu_drift_steps", "Steps between a GPU and its definition, blocked ones too.");
 const GPU_USE: Gauge = ("gpu_utilization_ratio", "The share of time in which a GPU was at work.");
 const VGPUS: Gauge = ("vgpus", "vGPUs that exist, by type and use.");
@@ -182,6 +184,12 @@ impl Samples {
         State::ALL
             .iter()
             .for_each(|own| self.add(GPU_STATE, &of, &[("state", &own.to_string())], *own == state));
+        for own in HealthState::ALL {
+            self.add(GPU_HEALTH, &of, &[("state", own.name())], own == found.health.state);
+        }
+        for fault in &found.health.faults {
+            self.add(GPU_FAULT, &of, &[("code", &fault.code)], 1);
+        }
         self.add(GPU_DRIFT, &of, &[], (found.steps.len() + found.blocked_steps.len()) as f64);
         self.add_problems(&of, problems);
         let Some(gpu) = &found.gpu else { return };
@@ -213,7 +221,9 @@ impl Samples {
             });
             wanted.iter().for_each(|_| add(WANTED, &live.type_id, &[], 0));
         }
-        for catalogue in gpu.catalogue.iter().filter(|_| !gpu.is_passed_through()) {
+        for catalogue in
+            gpu.catalogue.iter().filter(|_| !gpu.is_passed_through() && !found.health.is_failed())
+        {
             catalogue
                 .types
                 .iter()

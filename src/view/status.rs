@@ -5,7 +5,9 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::pool::PoolResource;
-use crate::model::{Guest, MigInstance, Name, Params, PciAddress, Problem, Scheduler, TypeId, Use, UseKind};
+use crate::model::{
+    Guest, Health, MigInstance, Name, Params, PciAddress, Problem, Scheduler, TypeId, Use, UseKind,
+};
 use crate::reconcile::{GpuReport, Report, State};
 
 #[derive(Serialize, ToSchema)]
@@ -23,6 +25,7 @@ pub struct GpuStatus {
     pci_address: PciAddress,
     model: Option<String>,
     state: State,
+    health: Health,
     pool: Option<Name>,
     cordoned: bool,
     driver: Option<String>,
@@ -91,6 +94,7 @@ impl GpuStatus {
             pci_address: found.pci_address,
             model: found.model.clone(),
             state,
+            health: found.health.clone(),
             pool: found.pool.clone(),
             cordoned,
             driver: gpu.and_then(|gpu| gpu.driver.clone()),

@@ -83,6 +83,10 @@ fn metrics_of_a_queue() -> String {
     metrics_of_a_pool("", &["request create --size 2 --duration 1h"; 2], "vgpuctl_pool_next_start")
 }
 
+fn metrics_of_a_fault() -> String {
+    metrics_of_a_pool("", &["sim fault xid 79 --gpu 0000:17:00.0"], "vgpuctl_gpu_fault_info")
+}
+
 fn metrics_of_a_share() -> String {
     let commands = [
         "share create a --percent 5 --memory 9",
@@ -123,6 +127,14 @@ fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
         let names: BTreeSet<String> = items(&pending).iter().map(name).collect();
         if names.iter().eq(expected) { Ok(()) } else { Err(format!("{names:?}")) }
     });
+    for (fault, alert) in [
+        ("recovery-action 3 --gpu 0000:65:00.0", "GpuDegraded"),
+        ("xid 95 --gpu 0000:65:00.0", "GpuUnhealthy"),
+        ("late-mount", "ClaimsUnknown"),
+    ] {
+        host.ok(&format!("sim fault {fault}"));
+        prometheus.query(&format!("ALERTS{{alertname='Vgpuctl{alert}'}}"));
+    }
     host.ok("pause");
     prometheus.query("ALERTS{alertname='VgpuctlPaused'}");
     drop(served);
@@ -136,7 +148,7 @@ fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
     let text = eventually(|| {
         Some(scraper.get("/metrics").text).filter(|text| text.contains("licensed")).ok_or("no load")
     });
-    let texts = [text, metrics_of_a_queue(), metrics_of_a_share()];
+    let texts = [text, metrics_of_a_queue(), metrics_of_a_share(), metrics_of_a_fault()];
     for text in &texts {
         host.write("metrics", text);
         run(tool(&host, PROMTOOL)

@@ -61,6 +61,8 @@ fn each_fault_trips_its_own_check_alone() {
         ("fault hang query --gpu 65:00.0", "hung-gpu", "0000:65:00.0 hangs"),
         ("write /sys/bus/pci/drivers/nvidia/unbind 0000:65:01.0", "vgpu-types", "0000:65:01.0"),
         ("start-process dcgm --gpu 17:00.0 --unit dcgm.service", "sriov-blockers", "of dcgm.service"),
+        ("fault xid 119 --gpu 65:00.0", "gpu-health", "Xid 119"),
+        ("fault off-the-bus --gpu 65:00.0", "gpu-health", "does not answer on the PCI bus"),
         ("fault no-mdevctl", "libvirt-mdevctl", "has no mdevctl"),
         ("reboot; set display-mode", "sriov-firmware", "displaymodeselector"),
         ("set nvswitch --mode 0; start-fabric-manager", "fabric-manager", "vGPUs need 2"),

@@ -14,6 +14,7 @@ mod daemon;
 mod doctor;
 mod fake_root;
 mod harness;
+mod health;
 mod history;
 mod http;
 mod import;

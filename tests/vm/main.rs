@@ -6,6 +6,7 @@
 mod adopt;
 mod api;
 mod boot;
+mod claims;
 mod cloud_init;
 mod faults;
 mod guests;

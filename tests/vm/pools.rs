@@ -10,6 +10,13 @@ groups = ['ml']
 grace = 1
 stop = ['/usr/share/vgpuctl/detach-guests']
 ";
+/// It stands in for a reset, which loses the MIG instances as an unbind does.
+const NVIDIA_SMI: &str = r#"#!/bin/sh -e
+test ! -e "/sys/bus/pci/devices/$3/virtfn0"
+echo "$3" >/sys/bus/pci/drivers/nvidia/unbind
+echo "$3" >/sys/bus/pci/drivers/nvidia/bind
+echo "$@" >>/run/resets
+"#;
 
 #[test]
 fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same_uuids() {
@@ -51,8 +58,20 @@ fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same
     };
     machine.remove_by_hand(other);
     has_healed(1);
+
+    // The GPU is reset once its guest has gone, and no sooner. Neither event comes from udev.
+    machine.write("/usr/bin/nvidia-smi", NVIDIA_SMI);
+    machine.sh("chmod +x /usr/bin/nvidia-smi");
+    let holder = machine.hold_mdev(held, "keep-group", "render-1");
     machine.sh(&format!("echo '(PCI:0000:17:00): 119, pid=1, name=a, Timeout' >{PARAMETERS}/xid"));
-    has_healed(2);
+    machine.wait_for_entry("CODE=gpu-failed GPU=0000:17:00.0");
+    machine.run("vgpuctl status --check").exits(1).prints("Xid 119");
+    machine.sh("test ! -e /run/resets");
+    machine.end(&holder);
+    machine.wait_for("test -e /run/resets");
+    machine.wait_for_mdevs(&mdevs);
+    has_healed(1);
+    assert_eq!(machine.sh("cat /run/resets"), "-r -i 0000:17:00.0");
 
     machine.reboot();
     machine.wait_for_mdevs(&mdevs);

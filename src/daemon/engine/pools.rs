@@ -75,6 +75,7 @@ impl Engine {
 
     pub(in crate::daemon) fn tend_pools(&mut self) {
         let Some(mut keeper) = self.pools.keeper.take() else { return };
+        self.expect_progress();
         let (left, stall) = keeper
             .pass(self)
             .map_or_else(|problem| (Some(DATABASE_RETRY), Some(problem)), |left| (left, None));
@@ -102,6 +103,7 @@ impl Engine {
         if is_news || earlier.pools != self.pools.summary() || earlier.shares != shares {
             self.show(earlier.report.clone(), &earlier);
         }
+        self.service.rest();
     }
 }
 
@@ -110,17 +112,20 @@ impl Runner for Engine {
         self.vigil.config()
     }
 
-    fn look(&mut self) -> Report {
+    fn look(&mut self) -> Result<Report, Problem> {
         // In the middle of a `reset`, every device would seem to have vanished.
-        let _lock = reconcile::take_lock(&self.host, &|event| self.service.progress(&event));
+        let _lock = reconcile::take_lock(&self.host, &|event| self.service.progress(&event))?;
         Engine::look(self);
-        self.board.scene().report.clone()
+        self.expect_progress();
+        Ok(self.board.scene().report.clone())
     }
 
     fn apply(&mut self, spent: Spent) -> Report {
         let gpus: Vec<_> = spent.keys().copied().collect();
-        self.run_for(&Cause::of(DAEMON, "pool"), &gpus, false, |vigil, progress| {
+        let report = self.run_for(&Cause::of(DAEMON, "pool"), &gpus, false, |vigil, progress| {
             vigil.apply_for_pools(spent, progress)
-        })
+        });
+        self.expect_progress();
+        report
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use clap::ValueEnum;
 use uuid::Uuid;
 
 use super::disk::Disk;
@@ -13,7 +14,7 @@ use super::story::{Blow, BootTrouble, Deed, Moment, Surprise, Trouble};
 use crate::host::disk::{Call, WATCHER};
 use crate::host::{Root, files};
 use crate::model::{DeviceRef, PciAddress};
-use crate::sim::{Fault, Process, Sim, State, Work};
+use crate::sim::{Fault, NamedIn, Process, Sim, State, Work};
 
 pub struct Outside {
     root: Root,
@@ -44,6 +45,11 @@ pub struct Shared(Arc<Mutex<Outside>>);
 
 impl Shared {
     pub fn new(root: &Root, gpus: Vec<PciAddress>) -> Self {
+        for dir in
+            ["/etc/libvirt/qemu", "/run/libvirt/qemu", "/var/lib/libvirt/qemu/save", "/etc/pve/qemu-server"]
+        {
+            std::fs::create_dir_all(root.path(dir)).unwrap();
+        }
         Self(Arc::new(Mutex::new(Outside {
             root: root.clone(),
             gpus,
@@ -91,8 +97,8 @@ impl Shared {
         | Call::Sync(path)
         | Call::Rename(path, _)
         | Call::Remove(path)) = call;
-        // libvirt's files are written in the middle of an ambush, and are its own to keep safe.
-        if path.iter().any(|name| name == "libvirt") {
+        // The platforms' files are written in the middle of an ambush, and are their own to keep safe.
+        if path.iter().any(|name| name == "libvirt" || name == "pve") {
             return Ok(());
         }
         if sim.change(|state| self.lock().is_fatal(state, true)).unwrap() {
@@ -154,12 +160,18 @@ impl Outside {
     /// Gives the mdev, if it made one.
     pub fn perform(&mut self, deed: Deed, state: &mut State) -> Option<DeviceRef> {
         self.count += 1;
+        state.mount_guests(&self.root).unwrap();
         match deed {
             Deed::NewGuest { gpu, pick } => {
                 let (device, name) = (self.device(state, gpu, pick)?, format!("guest-{}", self.count));
                 let is_claimed = state.guests.values().any(|guest| guest.devices[0].0 == device);
-                (!is_claimed).then(|| state.start_guest(&self.root, &name, &[device]))?.ok()?;
-                state.log.push(format!("* {name} starts on {device}"));
+                if is_claimed {
+                    return None;
+                }
+                let ways = NamedIn::value_variants();
+                let named_in = ways[self.count as usize % ways.len()];
+                state.start_guest_named_in(&self.root, &name, &[device], Some(named_in)).ok()?;
+                state.log.push(format!("* {name} starts on {device}, named in {named_in:?}"));
                 self.note_taken(state, gpu, device);
                 self.promised.extend((!self.made_by_nova.contains(&device)).then(|| name.clone()));
                 self.guests.insert(name, gpu);
@@ -178,6 +190,7 @@ impl Outside {
                 state.start_guest(&self.root, &name, &[]).ok()?;
             }
             Deed::StopGuest(pick) => state.stop_guest(&self.root, &self.guest(pick)?).unwrap(),
+            Deed::SnapshotGuest(pick) => state.snapshot_guest(&self.root, &self.guest(pick)?).unwrap(),
             Deed::DeleteGuest(pick) => self.delete_guest(state, &self.guest(pick)?),
             Deed::Evacuate { gpu } => {
                 for (name, _) in self.guests.clone().iter().filter(|(_, own)| **own == gpu) {
@@ -267,6 +280,7 @@ impl Outside {
     }
 
     pub fn delete_guest(&mut self, state: &mut State, name: &str) {
+        state.mount_guests(&self.root).unwrap();
         state.delete_guest(&self.root, name).unwrap();
         state.log.push(format!("* {name} is deleted"));
         self.guests.remove(name);
@@ -275,8 +289,9 @@ impl Outside {
 }
 
 impl BootTrouble {
-    pub fn inject(self, state: &mut State) {
+    pub fn inject(self, state: &mut State, root: &Root) {
         match self {
+            Self::LateMount => state.unmount_guests(root).unwrap(),
             Self::LateDriver { seconds } => state.delay_driver(Duration::from_secs(seconds)),
             Self::LateTypes { seconds } => state.types_in = Duration::from_secs(seconds),
             Self::WrongDriver => (state.types_in, state.wrong_driver) = (Duration::MAX, true),

@@ -68,7 +68,19 @@ pub struct Ledger {
     /// The mdev on each VF of the last applied layout.
     uuids: BTreeMap<PciAddress, DeviceRef>,
     /// When the daemon last found a guest on each function.
-    pub last_busy: BTreeMap<PciAddress, Duration>,
+    last_busy: BTreeMap<PciAddress, Duration>,
+    /// An Xid has broken it, and the daemon has not called it well since.
+    pub is_failed: bool,
+    /// The daemon has reset it since the last boot or `reset`.
+    was_reset_unasked: bool,
+}
+
+impl Ledger {
+    pub fn note_boot(&mut self) {
+        self.last_busy.clear();
+        self.is_failed = false;
+        self.was_reset_unasked = false;
+    }
 }
 
 pub struct Before {
@@ -90,6 +102,7 @@ fn has_fault(state: &State, gpu: PciAddress) -> bool {
     state.nvml_broken
         || state.manager_down
         || state.sriov_off
+        || state.is_unmounted
         || !state.iommu
         || state.stranding_runs > 0
         || !(state.driver_in.is_zero() && state.types_in.is_zero())
@@ -106,7 +119,8 @@ impl Before {
         world.note_taken();
         let is_well = !world.is_paused && world.outside.lock().disk.full.is_empty();
         let before = world.rig.sim.view(|state| {
-            let is_well = |gpu: usize| is_well && !has_fault(state, world.gpus[gpu]);
+            let is_well =
+                |gpu: usize| is_well && !has_fault(state, world.gpus[gpu]) && !world.ledgers[gpu].is_failed;
             let faults = |gpu: usize| -> u32 {
                 let own = state.faults.iter().filter(|fault| fault.gpu == Some(world.gpus[gpu]));
                 own.map(|fault| fault.times.unwrap_or(2)).sum()
@@ -222,6 +236,7 @@ impl World {
         for gpu in 0..MANAGED {
             let record = self.record(gpu);
             self.check_settled(gpu, before.cause, &changes)?;
+            self.check_health(gpu, before.cause, &changes, report)?;
             self.check_uuids(gpu, record.as_ref())?;
             let found = report.and_then(|all| all.gpus.iter().find(|own| own.pci_address == self.gpus[gpu]));
             if let Some(found) = found.filter(|_| surprises.is_empty()) {
@@ -243,8 +258,37 @@ impl World {
             let on_it = format!(" {on}");
             changes.iter().find(|line| line.ends_with(&on_it)).filter(|line| line.contains(": remove "))
         };
-        let hasty = recent.find_map(removal).filter(|_| cause == Cause::Unasked);
+        let hasty =
+            recent.find_map(removal).filter(|_| cause == Cause::Unasked && !self.ledgers[gpu].is_failed);
         require(hasty.is_none(), "unasked, only what has long been idle is removed", || format!("{hasty:?}"))
+    }
+
+    fn check_health(
+        &mut self,
+        gpu: usize,
+        cause: Cause,
+        changes: &[String],
+        report: Option<&Report>,
+    ) -> Verdict {
+        let address = self.gpus[gpu];
+        if changes.contains(&format!("{address}: nvidia-smi -r")) {
+            self.count("resets of a GPU");
+            let ledger = &mut self.ledgers[gpu];
+            let is_asked = cause == Cause::Reset(gpu);
+            let may_be_reset = ledger.is_failed && (is_asked || !ledger.was_reset_unasked);
+            require(may_be_reset, "only a failed GPU is reset, and unasked only once", || {
+                address.to_string()
+            })?;
+            ledger.was_reset_unasked = !is_asked;
+        }
+        let Some(found) = report.and_then(|report| report.named(&address.to_string())) else { return Ok(()) };
+        let is_broken = self.rig.sim.view(|state| state.gpus[&address].breakage.is_some());
+        let is_withdrawn = found.health.is_failed() && !found.withdrawn.is_empty();
+        require(!is_broken || is_withdrawn, "a broken GPU is offered to nobody", || {
+            format!("{:?}", found.health)
+        })?;
+        self.ledgers[gpu].is_failed &= found.health.is_failed();
+        Ok(())
     }
 
     /// Unless the config, Nova or a guest names another UUID, a VF that stays in the layout keeps its own.

@@ -42,6 +42,10 @@ pub enum Event {
     Reboot(Option<BootTrouble>),
     Blow(Blow),
     Fault(Trouble),
+    Xid {
+        gpu: usize,
+        code: u32,
+    },
     /// It comes in the middle of a run.
     Ambush(Moment, Surprise),
     /// Every fault ends, and the host must converge.
@@ -81,6 +85,7 @@ pub enum Deed {
     },
     StartGuest(usize),
     StopGuest(usize),
+    SnapshotGuest(usize),
     DeleteGuest(usize),
     /// Its guests are deleted, and its processes end.
     Evacuate {
@@ -156,11 +161,17 @@ pub enum Trouble {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BootTrouble {
-    LateDriver { seconds: u64 },
-    LateTypes { seconds: u64 },
+    LateDriver {
+        seconds: u64,
+    },
+    LateTypes {
+        seconds: u64,
+    },
     WrongDriver,
     Nouveau,
     NoIommu,
+    /// The file systems with the guests are mounted only when a guest next needs them.
+    LateMount,
 }
 
 pub fn invent(seed: u64, length: usize) -> (Setting, Vec<Event>) {
@@ -210,7 +221,9 @@ fn scene(rng: &mut Rng) -> Vec<Event> {
                 .chain([Event::Notice])
                 .collect();
         }
-        53..77 => return vec![Event::Outsider(guests(rng))],
+        53..55 => vec![Event::Xid { gpu, code: xid(rng) }, Event::Notice],
+        55..57 => vec![Event::Edit(edit(rng, gpu)), Event::Reboot(Some(BootTrouble::LateMount))],
+        57..77 => return vec![Event::Outsider(guests(rng))],
         77..78 => return vec![Event::StartCuda { gpu, pick }],
         78..79 => return vec![Event::Pause],
         79..81 => return vec![Event::Resume],
@@ -245,8 +258,14 @@ pub fn guests(rng: &mut Rng) -> Deed {
         7..9 => Deed::StartGuest(pick),
         9..12 => Deed::StopGuest(pick),
         12..15 => Deed::DeleteGuest(pick),
+        15 => Deed::SnapshotGuest(pick),
         _ => Deed::Evacuate { gpu },
     }
+}
+
+/// 31 and 94 are an application's fault, 79 needs a reboot, and the others need a reset.
+pub fn xid(rng: &mut Rng) -> u32 {
+    rng.choice([31, 48, 79, 94, 94, 95, 119]).unwrap()
 }
 
 pub fn blow(rng: &mut Rng) -> Blow {
@@ -302,6 +321,14 @@ pub fn trouble(rng: &mut Rng, gpu: usize) -> Trouble {
 pub fn boot_trouble(rng: &mut Rng) -> BootTrouble {
     let seconds = rng.choice([5, 60, 400]).unwrap();
     let (driver, types) = (BootTrouble::LateDriver { seconds }, BootTrouble::LateTypes { seconds });
-    rng.choice([driver, types, types, BootTrouble::NoIommu, BootTrouble::WrongDriver, BootTrouble::Nouveau])
-        .unwrap()
+    rng.choice([
+        driver,
+        types,
+        types,
+        BootTrouble::NoIommu,
+        BootTrouble::WrongDriver,
+        BootTrouble::Nouveau,
+        BootTrouble::LateMount,
+    ])
+    .unwrap()
 }

@@ -54,9 +54,7 @@ impl Stage for World {
         let rig = Rig::new(&setting.models, setting.driver.0, setting.driver.1);
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
         rig.edit(|state| state.create_as_nova(gpus[MANAGED], 0, uuid::Uuid::max()).unwrap());
-        for dir in ["/etc/vgpuctl", "/etc/libvirt/qemu", "/run/libvirt/qemu"] {
-            std::fs::create_dir_all(rig.host.root.path(dir)).unwrap();
-        }
+        std::fs::create_dir_all(rig.host.root.path("/etc/vgpuctl")).unwrap();
         let outside = Shared::new(&rig.host.root, gpus.clone());
         outside.lock().disk.lies = setting.lying_disk;
         let (files, ledgers, log, tally) = Default::default();
@@ -143,6 +141,14 @@ impl World {
             }
             Event::Blow(blow) => return self.recover_from(blow),
             Event::Fault(trouble) => self.rig.edit(|state| self.outside.lock().inject(trouble, state)),
+            Event::Xid { gpu, code } if self.setting.models[gpu] != "gvt-g" => {
+                self.count("Xids");
+                self.rig.edit(|state| state.report_xid(self.gpus[gpu], None, code));
+                self.ledgers[gpu].is_failed |=
+                    self.rig.sim.view(|state| state.gpus[&self.gpus[gpu]].breakage.is_some());
+                self.outside.lock().removed = None;
+            }
+            Event::Xid { .. } => {}
             Event::Ambush(moment, surprise) => self.outside.lock().ambushes.push((moment, surprise)),
             Event::Calm => return self.calm(),
         }
@@ -208,8 +214,12 @@ impl World {
     fn boot(&mut self, trouble: Option<BootTrouble>) -> Verdict {
         self.rig.sim.reboot().unwrap();
         self.is_paused = false;
-        self.ledgers.iter_mut().for_each(|ledger| ledger.last_busy.clear());
-        self.rig.edit(|state| trouble.into_iter().for_each(|trouble| trouble.inject(state)));
+        self.ledgers.iter_mut().for_each(Ledger::note_boot);
+        if trouble == Some(BootTrouble::LateMount) {
+            self.count("late mounts");
+        }
+        self.rig
+            .edit(|state| trouble.into_iter().for_each(|trouble| trouble.inject(state, &self.rig.host.root)));
         self.start(Cause::Boot)
     }
 
@@ -230,6 +240,7 @@ impl World {
     fn calm(&mut self) -> Verdict {
         self.rig.edit(|state| {
             State::clear_faults(state);
+            state.mount_guests(&self.rig.host.root).unwrap();
             state.stop_processes(|process| process.client_of.is_some());
         });
         {
@@ -240,6 +251,11 @@ impl World {
             self.happen(Event::Resume)?;
         }
         self.wait(TIME_TO_RECOVER)?;
+        // The daemon could not cure a GPU, so the operator does.
+        if self.ledgers.iter().any(|ledger| ledger.is_failed) {
+            self.happen(Event::Reboot(None))?;
+            self.wait(TIME_TO_RECOVER)?;
+        }
         self.check_recovered()?;
         self.apply(None)
     }

@@ -31,6 +31,11 @@ pub trait ClaimSource {
         false
     }
 
+    /// Whether the directory keeps its inode from one boot to the next. If not, it counts as mounted if it exists.
+    fn has_lasting_inode(&self) -> bool {
+        true
+    }
+
     /// Reads every claim, and notes each file that cannot be understood.
     fn read(&self, files: &mut SourceFiles) -> Reading;
 }

@@ -31,6 +31,11 @@ impl ClaimSource for VmConfigs {
         VM_CONFIGS
     }
 
+    /// The cluster file system is FUSE. Its mount point is empty, so this directory cannot be a covered one.
+    fn has_lasting_inode(&self) -> bool {
+        false
+    }
+
     fn read(&self, files: &mut SourceFiles) -> Reading {
         let root = files.host.root.clone();
         let mut reading = Reading::with_limit(MAX_DEVICES);

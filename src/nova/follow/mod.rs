@@ -184,9 +184,28 @@ fn add(report: &mut Report, problem: Problem) {
     }
 }
 
+/// Nova leaves the provider of an mdev parent in Placement when that parent leaves its config.
+fn stale_providers(report: &Report) -> Vec<Problem> {
+    let has_mdevs = |found: &&GpuReport| {
+        let is_offered =
+            !found.is_pooled && found.layout.as_ref().is_some_and(|layout| !layout.vgpus.is_empty());
+        is_offered && found.gpu.as_ref().is_some_and(|gpu| gpu.interface == Interface::Mdev)
+    };
+    let failed = report.gpus.iter().filter(|found| found.health.is_failed()).filter(has_mdevs);
+    let warning = |found: &GpuReport| {
+        let message = format!(
+            "the free vGPUs of the failed {} have left Nova's config, and Placement keeps their providers",
+            found.pci_address
+        );
+        Problem::warning("nova-providers-left", message, "delete those that `vgpuctl nova check` lists")
+    };
+    failed.map(warning).collect()
+}
+
 /// Adds to the report of a look what `update` would do after an `apply`.
 pub fn foresee(host: &Host, config: &Config, report: &mut Report) {
     let Some(settings) = settings(config) else { return };
+    report.problems.extend(stale_providers(report));
     let plan = || {
         let changes = |address| {
             report.gpus.iter().any(|gpu| {
@@ -197,7 +216,7 @@ pub fn foresee(host: &Host, config: &Config, report: &mut Report) {
         unchanged.retain(|record| !changes(record.pci_address));
         let mut all = whole(offers(report, View::Planned, settings))?;
         all.retain(|offer| !unchanged.iter().any(|record| record.pci_address == offer.gpu));
-        all.extend(whole(recorded_offers(&unchanged, &report.cordoned, settings))?);
+        all.extend(whole(recorded_offers(&unchanged, &reconcile::kept_from_nova(host, report)?, settings))?);
         all.sort_by_key(|offer| offer.gpu);
         Change::plan(host, config, settings, &all, true)
     };
@@ -220,10 +239,12 @@ pub fn foresee(host: &Host, config: &Config, report: &mut Report) {
 /// Rewrites the files that differ, and adds that to the report of a run that wrote.
 pub fn update(host: &Host, config: &Config, report: &mut Report, progress: Progress<'_>) {
     let Some(settings) = settings(config).filter(|_| !report.paused) else { return };
+    report.problems.extend(stale_providers(report));
     let mut update = || {
         let _lock = reconcile::take_lock(host, progress)?;
         if keeps_files(settings) {
-            let offers = whole(recorded_offers(&records(host)?, &reconcile::cordoned(host)?, settings))?;
+            let offers =
+                whole(recorded_offers(&records(host)?, &reconcile::kept_from_nova(host, report)?, settings))?;
             let change = Change::plan(host, config, settings, &offers, !report.unasked)?;
             change.make(host, settings)?;
             report.files.extend(change.paths());

@@ -24,7 +24,7 @@ impl Plan {
                 _ => true,
             },
             Goal::Empty => true,
-            Goal::Hold | Goal::Reset | Goal::Salvage(_) => false,
+            Goal::Hold | Goal::Reset | Goal::Recover | Goal::Salvage(_) => false,
         };
         if is_in_use || is_unwanted {
             self.steps.insert(0, Step::CancelMigModeChange);

@@ -115,7 +115,9 @@ impl Courier {
         let has_share =
             |gpu| book.shares().any(|(_, _, device)| (device.gpu, device.form) == (gpu, Form::Mps));
         let has_container = |gpu| sight.report.usage.containers.iter().any(|own| own.ticket.gpu == gpu);
-        for gpu in mps::started(host).into_iter().filter(|gpu| !has_share(*gpu) && !has_container(*gpu)) {
+        // MPS has its GPU open, which would keep a failed one from being reset.
+        let is_needed = |gpu| has_share(gpu) && sight.failure(gpu).is_none() || has_container(gpu);
+        for gpu in mps::started(host).into_iter().filter(|gpu| !is_needed(*gpu)) {
             // Its passes are gone by now, so this scan misses none.
             let scan = containers::scan(host);
             if scan.error.is_none() && scan.containers.iter().all(|own| own.ticket.gpu != gpu) {

@@ -300,6 +300,26 @@ fn a_copy_of_a_source_takes_its_place_only_if_it_has_every_claim() {
 }
 
 #[test]
+fn a_source_that_had_no_guest_at_the_last_run_is_missed_too() {
+    let rig = Rig::of("a100-80gb");
+    fs::create_dir_all(rig.host.root.path("/etc/libvirt/qemu")).unwrap();
+    rig.converge(&asking(HALVES));
+    define_stopped(&rig, "newcomer", rig.devices(first())[1], NamedIn::Hostdev);
+    rig.edit(|state| state.unmount_guests(&rig.host.root)).unwrap();
+    rig.refuses(&asking(WHOLE), &["device-claimed"; 2]);
+}
+
+#[test]
+fn a_proxmox_guest_that_moved_to_another_node_meanwhile_leaves_no_claim() {
+    let rig = a100(Flavour::Vfio, HALVES);
+    rig.put("/etc/pve/qemu-server/100.conf", "hostpci0: 0000:17:00.5\n");
+    rig.refuses(&asking(WHOLE), &["device-claimed"]);
+    fs::rename(rig.host.root.path("/etc/pve"), rig.host.root.path("/last-boot")).unwrap();
+    fs::create_dir_all(rig.host.root.path("/etc/pve/qemu-server")).unwrap();
+    rig.converge(&asking(WHOLE));
+}
+
+#[test]
 fn an_administrator_can_forget_a_source_that_is_gone_for_good() {
     let rig = a100(Flavour::Mdev, HALVES);
     rig.define_guest("tenant", rig.devices(first())[1]);

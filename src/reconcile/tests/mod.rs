@@ -8,6 +8,7 @@ mod failures;
 mod field_reports;
 mod guards;
 mod hard_cases;
+mod health;
 mod holding;
 mod kinds;
 mod late_slots;

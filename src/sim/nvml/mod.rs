@@ -5,7 +5,7 @@ mod calls;
 use super::cards::{Card, Type};
 use super::faults::Stop;
 use super::state::{Flavour, Gpu, Instance, Process, State, Vgpu};
-use super::{Operation, Sim};
+use super::{Breakage, Operation, Sim};
 use crate::host::nvml::{Answer, Code, ComputeProfile, Nvml, NvmlError, NvmlGpu};
 use crate::model::{PciAddress, Span};
 
@@ -51,6 +51,7 @@ impl Session {
         let answer = self.sim.view(|state| match state.gpus.get(&self.address) {
             _ if !state.nvidia_loaded() => Err(Code::DRIVER_NOT_LOADED),
             Some(gpu) if gpu.hung.is_some() => Err(Code::TIMEOUT),
+            Some(gpu) if gpu.breakage == Some(Breakage::OffTheBus) => Err(Code::GPU_IS_LOST),
             Some(gpu) if gpu.driver.as_deref() == Some("nvidia") && !gpu.unbind_locked => {
                 require(!state.failing_calls.contains(call), Code::UNKNOWN)?;
                 look(state, gpu, state.card(gpu))

@@ -4,6 +4,7 @@ use nix::errno::Errno;
 
 use super::{Node, dir, file};
 use crate::model::PciAddress;
+use crate::sim::Breakage;
 use crate::sim::cards::Type;
 use crate::sim::state::{Branch, Flavour, Gpu, State, Vgpu};
 
@@ -22,7 +23,8 @@ impl Function<'_> {
     }
 
     fn entries(&self) -> Vec<String> {
-        let always = ["class", "device", "driver_override", "numa_node", "resource", "vendor"];
+        let always =
+            ["class", "current_link_width", "device", "driver_override", "numa_node", "resource", "vendor"];
         let perhaps = "driver drm iommu_group modalias nvidia physfn sriov_numvfs sriov_offset sriov_stride sriov_totalvfs \
              subsystem_device subsystem_vendor";
         let has_types = self.state.offers(self.gpu, self.vf) == Some(Flavour::Mdev);
@@ -51,6 +53,7 @@ impl Function<'_> {
             // A VF of a real A2 has no subsystem device of its own.
             ["subsystem_device"] if self.vf.is_some() => card.subsystem_id.and(file("0x0000")),
             ["subsystem_device"] => file(format!("{:#06x}", card.subsystem_id?.device)),
+            ["current_link_width"] => file(if gpu.breakage == Some(Breakage::OffTheBus) { 63 } else { 16 }),
             ["class"] => file(if card.id.is_nvidia() { "0x030200" } else { "0x030000" }),
             ["modalias"] => file(state.modalias(gpu)),
             ["drm"] if self.vf.is_none() && !state.drm_nodes(address).is_empty() => {

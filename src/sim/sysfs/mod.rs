@@ -267,8 +267,13 @@ impl Kernel for Sim {
     }
 
     fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
+        // The processes on a stored host share no clock, so each record has the time at which it is read.
+        let micros = self.now().as_micros();
         self.view(|state| {
-            state.kernel_log.iter().for_each(|(sequence, text)| visit(&format!("4,{sequence},0,-;{text}")))
+            state
+                .kernel_log
+                .iter()
+                .for_each(|(sequence, text)| visit(&format!("4,{sequence},{micros},-;{text}")))
         });
         Ok(())
     }

@@ -102,6 +102,9 @@ impl State {
                     ["ns", "mnt"] => {
                         Some(Node::Link(format!("mnt:[{}]", process.container.map_or(1, |_| pid))))
                     }
+                    ["mountinfo"] if self.unreadable_mounts && process.container.is_some() => {
+                        Some(Node::WriteOnly)
+                    }
                     ["mountinfo"] => {
                         let points = process.container.iter().flat_map(|own| &own.mounts);
                         Some(Node::File(

@@ -80,7 +80,7 @@ fn devices_can_be_named_and_what_cannot_be_had_is_refused_with_its_reason() {
 
 #[test]
 fn a_partition_heals_and_its_status_counts_the_resets() {
-    let (host, _daemon, api) = lab("", "max_auto_resets = 1");
+    let (host, _daemon, api) = lab("", "max_auto_resets = 1\nfatal_xids = [31]");
     let device = host.json("partition create a --type A100D-1-10C", 0)["devices"][0].take();
     let status_once = |ready: &str, resets: u32| {
         eventually(|| {
@@ -91,8 +91,8 @@ fn a_partition_heals_and_its_status_counts_the_resets() {
     };
     host.ok(&format!("sim write /sys/bus/mdev/devices/{}/remove 1", device["uuid"].as_str().unwrap()));
     assert_eq!(status_once("PS_ACTIVE", 1)["max_auto_reset_retries"], 1);
-    host.ok(&format!("sim fault xid 79 --gpu {MIG_GPU}"));
-    assert!(status_once("PS_ERROR", 1)["errors"].to_string().contains("Xid 79"));
+    host.ok(&format!("sim fault xid 31 --gpu {MIG_GPU}"));
+    assert!(status_once("PS_ERROR", 1)["errors"].to_string().contains("Xid 31"));
     host.ok("pool devices").prints("and with it the GPU, is in quarantine");
     assert_eq!(host.json("partition create b --type A100D-1-10C", 0)["devices"][0]["gpu"], SLICED_GPU);
     host.ok(&format!("pool unquarantine {MIG_GPU}"));

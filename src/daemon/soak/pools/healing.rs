@@ -97,7 +97,7 @@ fn a_reboot_brings_the_same_devices_back_and_counts_as_no_fault() {
 }
 
 #[test]
-fn a_fatal_xid_resets_its_own_instance_alone_and_waits_for_the_guest() {
+fn one_of_the_pool_s_fatal_xids_resets_its_own_instance_alone_and_waits_for_the_guest() {
     let mut lab = Lab::ready(Rig::of("a30"), "");
     let struck = lab.make(partition("struck", 1, "A30-1-6C"))[0];
     lab.make(partition("spared", 1, "A30-1-6C"));
@@ -108,7 +108,7 @@ fn a_fatal_xid_resets_its_own_instance_alone_and_waits_for_the_guest() {
     report(&lab, 31);
     lab.pass(0);
     assert_eq!(lab.partition(&name("struck")).faults().count(), 0);
-    report(&lab, 95);
+    report(&lab, 94);
     lab.pass(700);
     assert_eq!((lab.partition(&name("struck")).faults().count(), lab.progress("struck").1), (1, 0));
     lab.rig.delete_guest("render");
@@ -203,11 +203,92 @@ fn a_holder_that_no_look_finds_costs_no_reset_either() {
     let mut lab = Lab::ready(Rig::of("t4"), "max_auto_resets = 1");
     let device = lab.make(partition("held", 1, "T4-16Q"))[0];
     lab.rig.hold_unseen(device);
-    lab.rig.edit(|state| state.report_xid(first(), None, 79));
+    lab.rig.edit(|state| state.report_xid(first(), None, 94));
     lab.pass(1000);
     assert_eq!(lab.progress("held"), (Operation::Idle, 0));
     lab.rig.edit(|state| state.stop_processes(|_| true));
     lab.pass(300);
     let healed = lab.partition(&name("held"));
     assert_eq!((healed.auto_resets, healed.faults().count(), healed.refusals().count()), (1, 0, 0));
+}
+
+#[test]
+fn a_failed_gpu_is_handed_out_again_only_after_its_reset() {
+    let mut lab = Lab::ready(Rig::of("a30"), "");
+    let busy = lab.make(partition("busy", 1, "A30-1-6C"))[0];
+    lab.make(partition("idle", 1, "A30-1-6C"));
+    lab.give_to_guest("render", busy);
+    let before = lab.rig.identities();
+    lab.rig.edit(|state| state.report_xid(first(), state.find_vgpu(busy).unwrap().1.instance, 95));
+    lab.pass(3000);
+    assert_eq!(lab.create(0, &partition("new", 1, "A30-1-6C")).unwrap_err()[0].code, "no-room");
+    assert_eq!([lab.progress("busy").0, lab.progress("idle").0], [Operation::Idle, Operation::Failed]);
+    assert_eq!(lab.partition(&name("busy")).faults().next().unwrap().code, "gpu-failed");
+
+    lab.rig.delete_guest("render");
+    lab.pass(0);
+    assert_eq!(lab.chronicle.log.iter().filter(|line| line.ends_with("nvidia-smi -r")).count(), 1);
+    assert_eq!([lab.progress("busy"), lab.progress("idle")], [(Operation::Idle, 0); 2]);
+    assert_eq!((lab.rig.identities(), lab.snapshot().book.quarantine.len()), (before, 0));
+    assert_eq!(lab.make(partition("new", 1, "A30-1-6C")).len(), 1);
+}
+
+#[test]
+fn an_empty_gpu_that_is_off_the_bus_is_handed_out_only_after_a_reboot() {
+    let mut lab = Lab::ready(Rig::of("t4"), "");
+    lab.rig.edit(|state| state.report_xid(first(), None, 79));
+    lab.pass(3000);
+    assert_eq!(lab.create(0, &partition("new", 1, "T4-4Q")).unwrap_err()[0].code, "no-room");
+    let booted = lab.boot(None);
+    lab.expect(booted);
+    assert_eq!(lab.make(partition("new", 1, "T4-4Q")).len(), 1);
+}
+
+#[test]
+fn a_partition_that_was_placed_just_before_its_gpu_failed_is_not_handed_out() {
+    let mut lab = Lab::ready(Rig::of("t4"), "");
+    let neighbour = lab.make(partition("neighbour", 1, "T4-4Q"))[0];
+    lab.give_to_guest("render", neighbour);
+    lab.rig.edit(|state| state.report_xid(first(), None, 119));
+    assert_eq!(lab.make(partition("late", 1, "T4-4Q")), []);
+    assert_eq!(lab.partition(&name("late")).errors[0].code, "gpu-failed");
+}
+
+#[test]
+fn the_vf_of_a_save_image_is_kept_and_that_of_a_snapshot_goes_last() {
+    let mut lab = Lab::ready(Rig::new(&["l40s"], Flavour::Vfio, Branch::R580), "mixed_sizes = false");
+    let root = lab.rig.host.root.clone();
+    let remove = |lab: &mut Lab| {
+        let asked = lab.at_desk(|book, sight, _, usage| {
+            partitions::remove(book, sight, usage, &user(0), &name("first"), false)
+        });
+        lab.pass(0);
+        asked
+    };
+    let vf = lab.make(partition("first", 1, "L40S-1Q"))[0];
+    lab.rig.edit(|state| {
+        state.start_guest_named_in(&root, "sleeper", &[vf], Some(sim::NamedIn::SaveImage)).unwrap();
+        state.snapshot_guest(&root, "sleeper").unwrap();
+    });
+    lab.rig.stop_guest("sleeper");
+    assert!(remove(&mut lab).unwrap_err()[0].message.contains("the save image of guest sleeper"));
+    lab.rig.delete_guest("sleeper");
+    remove(&mut lab).unwrap();
+    assert!(!lab.make(partition("others", 31, "L40S-1Q")).contains(&vf));
+    assert_eq!(lab.make(partition("last", 1, "L40S-1Q")), [vf]);
+}
+
+#[test]
+fn a_pass_that_cannot_take_the_lock_takes_no_device_for_vanished() {
+    let mut lab = Lab::ready(Rig::of("t4"), "");
+    let device = lab.make(partition("kept", 1, "T4-4Q"))[0];
+    let lock = lab.rig.host.root.run_path("writer.lock");
+    std::fs::remove_file(&lock).unwrap();
+    std::fs::create_dir(&lock).unwrap();
+    lab.rig.remove_by_hand(device);
+    lab.engine().tend_pools();
+    assert_eq!(
+        (lab.progress("kept"), lab.partition(&name("kept")).faults().count()),
+        ((Operation::Idle, 0), 0)
+    );
 }

@@ -267,7 +267,7 @@ fn a_reset_that_an_unseen_holder_refuses_in_the_grace_period_is_not_tried_over_a
     let id = lab.ask(0, order("T4-16Q", 101, 60));
     lab.pass(70);
     lab.rig.hold_unseen(lab.device(id));
-    lab.rig.edit(|state| state.report_xid(first(), None, 95));
+    lab.rig.edit(|state| state.report_xid(first(), None, 94));
     lab.pass(100);
     assert_eq!(lab.state(id).0, Phase::Overdue);
 }

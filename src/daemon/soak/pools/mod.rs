@@ -47,11 +47,7 @@ impl Lab {
     /// `rules` are further keys of the pool, which has every GPU.
     fn on(rig: Rig, rules: &str) -> Self {
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
-        for dir in ["/etc/libvirt/qemu", "/run/libvirt/qemu"] {
-            std::fs::create_dir_all(rig.host.root.path(dir)).unwrap();
-        }
-        let pool =
-            "name = 'lab'\nmatch = { model = '*' }\ngroups = ['lab']\nnotify = ['/notify']\nstop = ['/stop']";
+        let pool = "name = 'lab'\nmatch = { model = '*' }\ngroups = ['lab']\nnotify = ['/notify']\nstop = ['/stop']\nfatal_xids = [94]";
         rig.put("/etc/vgpuctl/config.toml", &format!("daemon = {{ poll = '10m', settle = 120 }}\n[[pools]]\n{pool}\nidle_percent = {IDLE_PERCENT}\n{rules}"));
         let (outside, desk) =
             (Shared::new(&rig.host.root, gpus.clone()), Arc::new(Desk::new(rig.host.clone())));
@@ -123,7 +119,8 @@ impl Lab {
 
     fn boot(&mut self, trouble: Option<BootTrouble>) -> Verdict {
         self.rig.sim.reboot().unwrap();
-        self.rig.edit(|state| trouble.into_iter().for_each(|trouble| trouble.inject(state)));
+        self.rig
+            .edit(|state| trouble.into_iter().for_each(|trouble| trouble.inject(state, &self.rig.host.root)));
         self.start()
     }
 

@@ -61,6 +61,7 @@ impl Lab {
         idle.iter().for_each(|id| _ = self.ledger.idle_since.entry(*id).or_insert(before.time));
         self.check_devices(&after.book)?;
         self.check_shares(&after.book)?;
+        self.check_new_partitions(&before.book, &after.book)?;
         for (request, earlier) in
             after.book.requests.values().filter_map(|own| Some((own, before.book.requests.get(&own.id)?)))
         {
@@ -72,6 +73,19 @@ impl Lab {
         log.iter()
             .filter(|line| line.starts_with("run "))
             .try_for_each(|line| self.check_command(line, &after))
+    }
+
+    fn check_new_partitions(&self, before: &Book, after: &Book) -> Verdict {
+        let was_awaited = |own: &Partition| match before.partitions.get(&own.name) {
+            Some(earlier) => earlier.operation == Operation::Creating,
+            None => own.request.is_some_and(|id| before.requests.contains_key(&id)),
+        };
+        let new =
+            after.partitions.values().filter(|own| own.operation == Operation::Idle && was_awaited(own));
+        let is_broken =
+            |device: &&Device| self.rig.sim.view(|state| state.gpus[&device.gpu].breakage.is_some());
+        let broken = new.flat_map(|own| &own.devices).find(is_broken);
+        require(broken.is_none(), "a broken GPU is offered to nobody", || format!("{broken:?}"))
     }
 
     fn check_devices(&self, book: &Book) -> Verdict {

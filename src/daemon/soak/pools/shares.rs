@@ -64,7 +64,7 @@ fn scene(rng: &mut Rng) -> Vec<Event> {
             lease: (rng.u32(0..4) == 0).then_some(30),
         },
         30..50 => Event::Pool(Remove { pick, force: rng.bool() }),
-        50..52 => Event::Pool(Xid { gpu, pick }),
+        50..52 => Event::Pool(Xid { gpu, pick, code: story::xid(rng) }),
         52..55 => Event::Pool(Reboot((rng.u32(0..3) == 0).then(|| story::boot_trouble(rng)))),
         55..58 => Event::Pool(Blow(story::blow(rng))),
         58..84 => Event::Pool(Outsider(deed(rng))),

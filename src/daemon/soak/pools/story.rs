@@ -68,6 +68,7 @@ pub enum Event {
     Xid {
         gpu: usize,
         pick: usize,
+        code: u32,
     },
     Notice,
     Pause(bool),
@@ -110,7 +111,7 @@ fn scene(rng: &mut Rng) -> Vec<Event> {
         49..55 => Event::Remove { pick, force: rng.bool() },
         55..59 => Event::Outsider(Deed::RemoveVgpu { gpu, pick }),
         59..60 => Event::Outsider(Deed::ReloadDriver),
-        60..62 => Event::Xid { gpu, pick },
+        60..62 => Event::Xid { gpu, pick, code: story::xid(rng) },
         62..64 => Event::Reboot((rng.u32(0..3) == 0).then(|| story::boot_trouble(rng))),
         64..66 => Event::Blow(story::blow(rng)),
         66..75 => {
@@ -247,10 +248,12 @@ impl Lab {
                     (self.outside.lock().guest(pick), Work { percent, framebuffer_mib: 100, licensed: true });
                 _ = self.rig.edit(|state| state.load_guest(&guest.unwrap_or_default(), work));
             }
-            Event::Xid { gpu, pick } => self.rig.edit(|state| {
+            Event::Xid { gpu, pick, code } => self.rig.edit(|state| {
                 let instances = state.gpus[&self.gpus[gpu]].instances.iter().map(|own| Some(own.id));
                 let instance = choose(instances.chain([None]), pick).flatten();
-                state.report_xid(self.gpus[gpu], instance, 95);
+                if state.card_at(self.gpus[gpu]).id.is_nvidia() {
+                    state.report_xid(self.gpus[gpu], instance, code);
+                }
             }),
             Event::Notice => return self.notice(),
             Event::Pause(is_on) => {
@@ -274,6 +277,7 @@ impl Lab {
     pub(super) fn calm(&mut self) -> Verdict {
         self.rig.edit(|state| {
             State::clear_faults(state);
+            state.mount_guests(&self.rig.host.root).unwrap();
             state.stop_processes(|process| process.client_of.is_some() && !process.cuda);
         });
         {
@@ -281,6 +285,11 @@ impl Lab {
             (outside.ambushes, outside.disk.full) = Default::default();
         }
         self.happen(Event::Pause(false))?;
+        self.wait(0)?;
+        // The daemon could not cure a GPU, so the operator does.
+        if self.snapshot().sight.report.gpus.iter().any(|found| found.health.is_failed()) {
+            self.happen(Event::Reboot(None))?;
+        }
         for gpu in self.gpus.clone() {
             _ = self.at_desk(|book, _, _, _| {
                 partitions::unquarantine(book, &user(3), DeviceRef::Pci(gpu)).map_err(|problem| vec![problem])
