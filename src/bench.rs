@@ -1,16 +1,18 @@
-//! Lets the benchmark time the planner and the scheduler by themselves.
+//! Lets the benchmark time the planner, the scheduler and a whole run by themselves.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
 use crate::config::Config;
-use crate::model::{Claim, Claims, Gpu, Guest, LiveInstance, LiveVgpu, Origin, Record, Usage, VfioNodes};
+use crate::model::{
+    Claim, Claims, Gpu, Guest, LiveInstance, LiveVgpu, Origin, PciAddress, Record, Usage, VfioNodes,
+};
 use crate::plan::{self, Goal, Situation};
 use crate::pool::schedule::schedule;
 use crate::pool::{Ask, Book, Owner, Sight, Stock, Time, User, requests, room};
 use crate::reconcile::{self, Intent, Request};
-use crate::sim::Sim;
+use crate::sim::{Branch, Flavour, Sim, State};
 
 /// A GPU that exists only as a value.
 #[derive(Clone)]
@@ -90,6 +92,36 @@ impl PaperGpu {
             ..self.gpu.clone()
         };
         Some(Self { gpu, record: Record { applied: layout, ..self.record.clone() }, usage: Usage::default() })
+    }
+}
+
+/// A simulated host that is not kept in a file. A stored one is written whole at each change, which would hide the
+/// cost of the run itself.
+pub struct HostInMemory {
+    sim: Sim,
+    config: Config,
+}
+
+impl HostInMemory {
+    pub fn new(dir: &Path, model: &str, gpus: u32, config: &str) -> Option<Self> {
+        let mut state = State::new(Flavour::Mdev, Branch::R580);
+        for bus in 1..=gpus {
+            state.add_gpu(model, PciAddress::new(0, bus, 0, 0)?).ok()?;
+        }
+        Some(Self { sim: Sim::in_memory(dir, state), config: Config::from_text(config) })
+    }
+
+    /// Gives the hostdev XML of each vGPU, or `None` if any GPU has not converged.
+    pub fn apply(&self) -> Option<Vec<String>> {
+        let request = Request { intent: Intent::Apply, ..Request::default() };
+        let report = reconcile::run(&self.sim.host(), &self.config, &request, &|_| {});
+        let vgpus = report.gpus.iter().flat_map(|found| found.vgpus());
+        let hostdevs = vgpus.map(|(live, _)| crate::host::hostdev_xml(live.device_ref())).collect();
+        report.gpus.iter().all(|found| found.state == reconcile::State::Converged).then_some(hostdevs)
+    }
+
+    pub fn reboot(&self) -> Option<()> {
+        self.sim.reboot().ok()
     }
 }
 

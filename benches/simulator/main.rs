@@ -2,6 +2,7 @@
 
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 
+mod boot;
 mod daemon;
 mod host;
 mod placement;
@@ -33,6 +34,12 @@ fn main() -> ExitCode {
         "`plan` for 80 GPUs, against 8: memory",
         (5, Unit::Mebibytes, AtMost(Some(12.0))),
         |ours| of_size(ours).peak_memory("plan"),
+    );
+    let booting = LazyLock::new(|| [boot::Host::new(8, 100), boot::Host::new(80, 1000)]);
+    table.compare(
+        "A boot with 80 GPUs and 1,000 domains, against 8 and 100",
+        (15, Unit::Seconds, AtMost(Some(12.0))),
+        |ours| booting[usize::from(ours)].time_boot(),
     );
     let mut cases = Vec::new();
     for (kind, models) in [("MIG", ["a100-80gb", "h100-80gb"]), ("mixed-size", ["l40s", "h100-80gb"])] {

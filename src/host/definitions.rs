@@ -40,14 +40,17 @@ pub struct Listing {
 }
 
 pub fn read_all(root: &Root) -> Listing {
-    read_where(root, |_| true)
+    read_in(root, files::list)
 }
 
+/// It lists no other GPU's directory, so its cost does not grow with the host.
 pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<Defined> {
-    read_where(root, |parent| gpu.has_function(parent)).defined
+    let functions = gpu.functions();
+    read_in(root, |top| Ok(functions.iter().map(|parent| top.join(parent.to_string())).collect())).defined
 }
 
-fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> Listing {
+/// `parents_in` gives the directories to read, of those in `/etc/mdevctl.d` or its like.
+fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) -> Listing {
     let (mut defined, mut problems, mut overfull) = (Vec::new(), Vec::new(), Vec::new());
     let mut note = |path: &Path, error: io::Error| {
         let remedy = match error.kind() {
@@ -64,16 +67,12 @@ fn read_where(root: &Root, is_wanted: impl Fn(PciAddress) -> bool) -> Listing {
     let (mut dirs, mut room) = (Vec::new(), MAX_DEFINITIONS);
     for (top, aside) in [(root.path(DIR), false), (root.path(ASIDE_DIR), true)] {
         dirs.extend(
-            files::list(&top)
-                .map_err(|error| note(&top, error))
-                .into_iter()
-                .flatten()
-                .map(|dir| (dir, aside)),
+            parents_in(&top).map_err(|error| note(&top, error)).into_iter().flatten().map(|dir| (dir, aside)),
         );
     }
     for (dir, aside) in dirs {
-        let Some(parent) = files::name_as::<PciAddress>(&dir)
-            .filter(|parent| is_wanted(*parent) && dir.ends_with(parent.to_string()))
+        let Some(parent) =
+            files::name_as::<PciAddress>(&dir).filter(|parent| dir.ends_with(parent.to_string()))
         else {
             continue;
         };

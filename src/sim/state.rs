@@ -407,11 +407,18 @@ impl State {
     }
 
     pub(super) fn free_mdev_group(&self) -> u32 {
-        let used: BTreeSet<u32> =
-            self.gpus.values().flat_map(|gpu| &gpu.vgpus).map(|vgpu| vgpu.group).collect();
-        (FIRST_MDEV_GROUP..)
-            .find(|group| !used.contains(group) && !self.open_groups.contains_key(group))
-            .unwrap_or(0)
+        let groups = || {
+            let of_vgpus = self.gpus.values().flat_map(|gpu| &gpu.vgpus).map(|vgpu| vgpu.group);
+            of_vgpus.chain(self.open_groups.keys().copied())
+        };
+        // Among one number more than there are groups, one is free.
+        let mut is_used = vec![false; groups().count() + 1];
+        for offset in groups().filter_map(|group| group.checked_sub(FIRST_MDEV_GROUP)) {
+            if let Some(flag) = is_used.get_mut(offset as usize) {
+                *flag = true;
+            }
+        }
+        (FIRST_MDEV_GROUP..).zip(is_used).find(|(_, is_used)| !is_used).map_or(0, |(group, _)| group)
     }
 
     pub(super) fn running(&self) -> impl Iterator<Item = &Process> {
