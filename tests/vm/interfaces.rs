@@ -6,6 +6,19 @@ use crate::machine::Machine;
 
 const DEVICES: &str = "/sys/bus/pci/devices";
 
+/// vgpuctl reads them from libvirt's files, and the programs themselves are the check on that.
+fn assert_doctor_finds_the_real_versions(machine: &Machine) {
+    let version_of = |program: &str| {
+        machine.sh(&format!("{program} --version | grep -oE '[0-9]+(\\.[0-9]+){{2}}' | sed -n 1p"))
+    };
+    machine.sh("virsh capabilities >/dev/null");
+    machine.write("/root/migratable.toml", &format!("{REFERENCE}[nova]\nlive_migratable = true"));
+    machine
+        .run("vgpuctl --config /root/migratable.toml doctor")
+        .prints(&format!("libvirt {}", version_of("virsh")))
+        .prints(&format!("QEMU {}", version_of("qemu-system-x86_64")));
+}
+
 #[test]
 fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
     let (machine, mdevs) = Machine::reference(NO_POLLING);
@@ -23,6 +36,7 @@ fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
     let status = machine.status();
     problem(&status, "interface-changed");
     assert!(gpu(&status, SLICED_GPU)["vgpus"][0]["uuid"].is_null());
+    assert_doctor_finds_the_real_versions(&machine);
 
     let holder = machine.hold(&format!("{DEVICES}/0000:65:00.2"), "keep-group", "render-1");
     machine.configure(&retyped());
