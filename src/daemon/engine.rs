@@ -162,7 +162,10 @@ impl Engine {
                 .map(|due| due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())));
             let until_pools = self.time_to_pools();
             match (queue.remove(stop.unwrap_or(0)), self.time_left()) {
-                (Some(Action::Stop(stopped)), _) => return drop(stopped),
+                (Some(Action::Stop(stopped)), _) => {
+                    self.check_pending_modes();
+                    return drop(stopped);
+                }
                 (Some(action), _) => self.act(action),
                 (None, None) => self.repair(None, None),
                 _ if until_job.is_zero() => self.run_next_job(),
@@ -195,6 +198,22 @@ impl Engine {
                 self.pools.wake();
             }
             Action::Stop(_) => {}
+        }
+    }
+
+    /// A stop may be for a reboot, which applies a pending MIG mode. A guest may have come since the last run, and
+    /// then the change has to be cancelled first.
+    fn check_pending_modes(&mut self) {
+        let scene = self.board.scene();
+        let managed = scene.report.gpus.iter().filter(|found| found.layout.is_some());
+        let pending = managed.filter_map(|found| found.gpu.as_ref()).filter(|gpu| gpu.mig_change_pending);
+        let gpus: Vec<PciAddress> = pending.map(|gpu| gpu.address).collect();
+        if !gpus.is_empty() {
+            let request = Request { intent: Intent::Restore, gpus, ..Request::default() };
+            let log = |event: Event| Journal::event(&event);
+            let restore =
+                |progress: Progress<'_>| reconcile::run(&self.host, self.vigil.config(), &request, progress);
+            history::of_run(&self.host.root, &Cause::of(DAEMON, "stop"), &log, restore);
         }
     }
 

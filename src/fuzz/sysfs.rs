@@ -82,6 +82,10 @@ impl Kernel for Liar {
         self.lie("link", path)?.map_or_else(|| self.truth.read_link(path), |text| Ok(text.to_owned()))
     }
 
+    fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)> {
+        self.truth.device_numbers(path)
+    }
+
     fn exists(&self, path: &str) -> bool {
         self.lie("fail", path).is_ok() && self.truth.exists(path)
     }

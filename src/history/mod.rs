@@ -47,7 +47,7 @@ pub struct Entry {
     pub time: String,
     /// A local user, a client of `[api]`, or `daemon`.
     pub who: String,
-    /// The verb, or `job`, `pool`, `start`, `reload` or `repair`.
+    /// The verb, or `job`, `pool`, `start`, `reload`, `repair` or `stop`.
     pub why: String,
     pub job: Option<String>,
     pub gpu: Option<String>,

@@ -18,9 +18,7 @@ pub trait Kernel: Send + Sync {
     fn read_link(&self, path: &str) -> io::Result<String>;
     fn exists(&self, path: &str) -> bool;
     /// The major and the minor number of a character device's node.
-    fn device_numbers(&self, _path: &str) -> io::Result<(u32, u32)> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
+    fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)>;
     /// Keeps a VFIO group open until the result is dropped. EBUSY means that a device in it is held.
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>>;
     /// Shows `visit` each record that the kernel's log still has, as `/dev/kmsg` gives it.

@@ -159,6 +159,7 @@ fn infer_from_devices(gpu: &mut Gpu) {
 pub fn fill_in(mut gpu: Gpu, record: Option<&Record>) -> Gpu {
     infer_from_devices(&mut gpu);
     let Some(record) = record.filter(|record| record.device_id == gpu.id) else { return gpu };
+    gpu.fill_in_unread(record);
     if gpu.serial.is_none() {
         gpu.model = record.model.clone().or(gpu.model);
     }
@@ -227,7 +228,9 @@ pub fn plan(goal: Goal<'_>, situation: &Situation<'_>) -> Plan {
     // A GPU that needs a reset may not answer NVML, and the steps up to the reset do without it.
     if !plan.steps.contains(&Step::ResetGpu) {
         admit_blindness(situation.gpu, &mut plan);
+        plan.cancel_unwanted_mode_change(goal, situation);
     }
+    plan.problems.extend(situation.gpu.unread.warnings(situation.gpu.address));
     blockers::add_waivers(&mut plan.problems, goal, situation.gpu.address);
     plan
 }

@@ -56,6 +56,8 @@ pub enum Intent {
     Look,
     Apply,
     Reset,
+    /// Keeps the last applied layout, whatever the config asks for.
+    Restore,
     /// The operator has reset the GPU, so its faults end once it is found well and has its layout.
     ConfirmReset,
     /// Removes everything, on the way to being forgotten.

@@ -52,18 +52,12 @@ impl<'a> Subject<'a> {
             let usage = &Usage { unsettled: BTreeSet::new(), ..self.usage.clone() };
             return plan::plan(goal, &Situation { usage, ..self.situation() });
         }
-        let mut plan = plan::plan(goal, &self.situation());
-        plan.cancel_unwanted_mode_change(goal, &self.situation());
-        plan.problems.extend(self.gpu.unread.warnings(self.gpu.address));
-        plan
+        plan::plan(goal, &self.situation())
     }
 
     pub fn observe(&mut self) -> Result<(), Problem> {
         let seen = plan::fill_in(self.link.observe()?, self.record.as_ref());
         self.gpu = interface::correct_guess(self.run, &self.gpu, seen);
-        if let Some(record) = &self.record {
-            self.gpu.fill_in_unread(record);
-        }
         self.gpu.note_containers(&self.usage.containers);
         self.health.observe(&self.gpu);
         if let Some(Leeway { settled, recent, spent, .. }) = self.leeway {
@@ -178,7 +172,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         (Intent::Look | Intent::Apply, wish) if subject.corrupt => wish.map(Goal::Salvage),
         (Intent::Look | Intent::Apply, Some(wish)) => Some(Goal::Wish(wish)),
         // A bad definition may have been meant to leave the GPU out, so it takes on none that is new.
-        (Intent::Look | Intent::Apply, None) | (Intent::ConfirmReset, _) => {
+        (Intent::Look | Intent::Apply, None) | (Intent::Restore | Intent::ConfirmReset, _) => {
             subject.record.is_some().then_some(Goal::Hold)
         }
         (Intent::Reset, _) if recovery::can_be_reset(&subject) => Some(Goal::Recover),

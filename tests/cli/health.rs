@@ -1,5 +1,6 @@
 //! Failed GPUs, hung programs and missing mounts, as an operator meets them.
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, items, retyped};
@@ -130,6 +131,26 @@ fn a_container_that_the_scan_cannot_see_keeps_its_share() {
         host.run("apply").exits(3).says(user);
         host.assert_no_harm();
     }
+}
+
+#[test]
+fn a_guest_that_comes_just_before_a_reboot_does_not_meet_a_pending_mig_mode() {
+    let host = Host::converged("", &definition(MIG_GPU, "vgpus = { A100D-40C = 2 }"));
+    let uuid = host.json("status", 0)["gpus"][0]["vgpus"][0]["uuid"].take();
+    host.ok("sim set no-gpu-reset");
+    host.configure(&(definition(MIG_GPU, "vgpus = { A100D-7-80C = 1 }") + "[daemon]\npoll = '1h'"));
+    let (daemon, _) = serve(&host);
+    host.run("apply").exits(1).says("reboot");
+    // The simulator is not told, so the daemon gets no event.
+    let hostdev = host.ok("hostdev 0000:17:00.4").stdout;
+    host.write(
+        "etc/libvirt/qemu/late.xml",
+        format!("<domain><name>late</name><devices>{hostdev}</devices></domain>"),
+    );
+    daemon.stop(Signal::SIGTERM).exits(0);
+    host.ok("sim reboot");
+    host.run("apply").exits(3);
+    assert_eq!(host.json("status", 0)["gpus"][0]["vgpus"][0]["uuid"], uuid);
 }
 
 #[test]
