@@ -12,8 +12,9 @@ const START_DAEMON: &str = " 2>daemon.log & sleep 1";
 
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir(checkout().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages =
-        docs.filter(|path| path.extension() == Some("md".as_ref())).chain([checkout().join("README.md")]);
+    let pages = docs
+        .filter(|path| path.extension() == Some("md".as_ref()))
+        .chain(["README.md", "CHANGELOG.md"].map(|name| checkout().join(name)));
     pages.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
 

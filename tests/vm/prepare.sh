@@ -29,7 +29,7 @@ cached() {
 
 cached debian "$(digest debian.sh /usr/lib/os-release)"
 cached initramfs "$(digest initramfs.sh guest "$rig/debian/key" "$rig/debian/nvml.h")" "$rig/debian"
-cached share "$(cd ../.. && digest .cargo Cargo.* README.md config docs packaging src systemd tests/vm/share.sh)"
+cached share "$(cd ../.. && digest .cargo Cargo.* README.md CHANGELOG.md config docs packaging src systemd tests/vm/share.sh)"
 
 # A run that is killed leaves its disks behind.
 mkdir -p "$rig/machines"
