@@ -81,7 +81,11 @@ fn shut_clients_out(job: &Job<'_>) -> Result<(), Problem> {
             job.write(&unbind_lock(job.gpu), "1\n")?;
             is_locked(job)
         } else {
-            holders::gpu_clients(host, information(host, job.gpu, "Device Minor").as_deref()).is_empty()
+            let clients = holders::gpu_clients(host, information(host, job.gpu, "Device Minor").as_deref());
+            if !clients.is_complete {
+                return Err(unknown_users(job, "the GPU"));
+            }
+            clients.found.is_empty()
         };
         if is_free {
             return Ok(());
@@ -89,6 +93,14 @@ fn shut_clients_out(job: &Job<'_>) -> Result<(), Problem> {
         units::stop_listed(job)?;
     }
     Err(gpu_in_use(job))
+}
+
+pub fn unknown_users(job: &Job<'_>, file: &str) -> Problem {
+    job.fail(
+        "guard-failed",
+        format!("there is no telling who has {file} open, as some processes in /proc cannot be read"),
+        "run vgpuctl as root, with CAP_SYS_PTRACE",
+    )
 }
 
 /// Says who keeps the driver from letting go of the GPU.

@@ -13,7 +13,7 @@ pub fn is_vgpu_plugin(host: &Host, process: &Process) -> bool {
 /// The processes that have `/dev/nvidia<minor>` open, or any of the driver's nodes, and that an operator may stop.
 /// Stopping Fabric Manager would take NVLink from every GPU of the host.
 pub fn stoppable(host: &Host, minor: Option<&str>) -> Vec<Process> {
-    let mut clients = holders::gpu_clients(host, minor);
+    let mut clients = holders::gpu_clients(host, minor).found;
     clients.retain(|process| process.name != fabric::PROCESS && !is_vgpu_plugin(host, process));
     clients
 }

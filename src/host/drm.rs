@@ -1,7 +1,7 @@
 //! A GPU's users in the kernel's graphics subsystem, whom an unbind would wait for or cut off.
 
 use super::job::Job;
-use super::{Host, Version, driver_version, holders, pci};
+use super::{Host, Version, binding, driver_version, holders, pci};
 use crate::model::{Gpu, NVIDIA_DRIVER, PciAddress, Problem, listed};
 
 const MODULE: &str = "/sys/module/nvidia_drm";
@@ -45,31 +45,21 @@ pub fn require_unused(job: &Job<'_>, gpu: &Gpu) -> Result<(), Problem> {
     if nodes.is_empty() {
         return Ok(());
     }
-    let find_users = || {
-        let mut users = Vec::new();
-        for pid in holders::pids(host)? {
-            if holders::open_files(host, pid)?.iter().any(|file| nodes.contains(file)) {
-                users.push(holders::describe(host, pid));
-            }
-        }
-        Ok::<_, std::io::Error>(users)
-    };
+    let find_users = || holders::users(host, |file| nodes.contains(file));
     let mut users = find_users();
-    if users.as_ref().is_ok_and(|users| !users.is_empty()) {
+    if !users.found.is_empty() {
         super::units::stop_listed(job)?;
         users = find_users();
     }
-    match users {
-        Ok(users) if users.is_empty() => Ok(()),
-        Ok(users) => Err(job.fail(
+    if !users.found.is_empty() {
+        return Err(job.fail(
             "gpu-in-use",
-            format!("its nodes in /dev/dri are kept open by {}", listed(users)),
+            format!("its nodes in /dev/dri are kept open by {}", listed(users.found)),
             "stop it, or list its unit under `stop_units` in `[host]`",
-        )),
-        Err(error) => Err(job.fail(
-            "guard-failed",
-            format!("there is no telling who has its nodes in /dev/dri open: {error}"),
-            "run vgpuctl as root, with CAP_SYS_PTRACE",
-        )),
+        ));
     }
+    if !users.is_complete {
+        return Err(binding::unknown_users(job, "its nodes in /dev/dri"));
+    }
+    Ok(())
 }

@@ -32,7 +32,7 @@ pub(super) fn is_gone(error: &io::Error) -> bool {
 }
 
 /// Empty for a process that has just ended.
-pub(super) fn open_files(host: &Host, pid: u32) -> io::Result<Vec<String>> {
+fn open_files(host: &Host, pid: u32) -> io::Result<Vec<String>> {
     let descriptors = host
         .kernel
         .list(&format!("/proc/{pid}/fd"))
@@ -116,19 +116,38 @@ pub fn has_only_groups_open(host: &Host, pid: u32) -> bool {
     open_files(host, pid).is_ok_and(|files| !files.iter().any(is_device))
 }
 
+/// The processes that have a kind of file open.
+pub struct Users {
+    pub found: Vec<Process>,
+    /// Every process could be read, so there are no others.
+    pub is_complete: bool,
+}
+
+pub fn users(host: &Host, is_wanted: impl Fn(&String) -> bool) -> Users {
+    let pids = pids(host).unwrap_or_default();
+    // With `hidepid`, other users' processes are not even listed, and init is one of them.
+    let mut users = Users { found: Vec::new(), is_complete: pids.contains(&1) };
+    for pid in pids {
+        match open_files(host, pid) {
+            Ok(files) if files.iter().any(&is_wanted) => users.found.push(describe(host, pid)),
+            Ok(_) => {}
+            Err(_) => users.is_complete = false,
+        }
+    }
+    users
+}
+
 /// The processes that have `/dev/nvidia<minor>` open, or any of the driver's nodes if no minor is given.
-pub fn gpu_clients(host: &Host, minor: Option<&str>) -> Vec<Process> {
+pub fn gpu_clients(host: &Host, minor: Option<&str>) -> Users {
     let is_gpu = |file: &String| {
         file.strip_prefix("/dev/nvidia").is_some_and(|rest| minor.is_none_or(|minor| rest == minor))
     };
-    let clients = pids(host)
-        .unwrap_or_default()
-        .into_iter()
-        .filter(|pid| open_files(host, *pid).is_ok_and(|files| files.iter().any(is_gpu)));
+    let mut clients = users(host, is_gpu);
     // The driver's own daemons are always there, and do not count against the lock.
-    let is_other =
-        |process: &Process| process.pid != std::process::id() && !process.name.starts_with("nvidia-vgpu");
-    clients.map(|pid| describe(host, pid)).filter(is_other).collect()
+    clients
+        .found
+        .retain(|process| process.pid != std::process::id() && !process.name.starts_with("nvidia-vgpu"));
+    clients
 }
 
 pub fn find_process(host: &Host, name: &str) -> Option<u32> {

@@ -1,4 +1,4 @@
-//! PCI devices in sysfs. Nothing here enters a driver or takes a device lock, so nothing here hangs.
+//! PCI devices in sysfs. Nothing here enters a GPU's driver or takes a device lock, so nothing here waits for one.
 
 use std::io;
 

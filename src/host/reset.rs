@@ -3,7 +3,7 @@
 use std::io;
 
 use super::job::Job;
-use super::{Host, binding, clients, drm, last_line, units};
+use super::{Host, binding, clients, drm, holders, last_line, units};
 use crate::model::{PciAddress, Problem, Process};
 
 const NVIDIA_SMI: &str = "/usr/bin/nvidia-smi";
@@ -58,6 +58,9 @@ pub fn reset_holder(host: &Host, gpu: PciAddress, stop_units: &[String]) -> Opti
     let is_in_the_way =
         |process: &Process| process.name != PERSISTENCE_DAEMON && !units::may_stop(host, process, stop_units);
     let minor = binding::information(host, gpu, "Device Minor");
+    if !holders::gpu_clients(host, minor.as_deref()).is_complete {
+        return Some("a process in /proc that cannot be read".to_owned());
+    }
     clients::stoppable(host, minor.as_deref())
         .into_iter()
         .find(is_in_the_way)

@@ -230,6 +230,9 @@ pub struct Process {
     /// It has the render node of this GPU open.
     #[serde(default)]
     pub renders_on: Option<PciAddress>,
+    /// A security module keeps its descriptors from being read.
+    #[serde(default)]
+    pub has_unreadable_files: bool,
 }
 
 /// What a guest makes of each of its vGPUs, or a container of its share.

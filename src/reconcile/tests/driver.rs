@@ -205,3 +205,15 @@ fn the_recovery_action_is_known_from_the_570_branch_on_even_if_other_calls_fail(
         assert_eq!(rig.plan("").gpus[0].gpu.as_ref().unwrap().recovery_action, expected);
     }
 }
+
+#[test]
+fn no_gpu_is_passed_through_under_a_process_that_cannot_be_read() {
+    for (model, client_of, renders_on) in [("t4", Some(first()), None), ("gvt-g", None, Some(first()))] {
+        let rig = compute_host(model);
+        let driver = rig.bound_driver();
+        let confined = Process { client_of, renders_on, has_unreadable_files: true, ..Process::default() };
+        rig.edit(|state| state.start_process(confined)).unwrap();
+        assert_eq!(codes(&rig.apply(&asking(PASSTHROUGH))), ["guard-failed"], "{model}");
+        assert_eq!(rig.bound_driver(), driver);
+    }
+}

@@ -178,6 +178,18 @@ fn a_monitor_is_named_unless_vgpuctl_may_stop_its_unit() {
 }
 
 #[test]
+fn no_gpu_is_reset_unasked_while_a_process_cannot_be_read() {
+    let rig = Rig::new(&["h100-80gb"], Flavour::Compute, Branch::R580);
+    let config = asking("mig_devices = { '3g.40gb' = 2 }");
+    rig.converge(&config);
+    let confined =
+        sim::Process { client_of: Some(first()), has_unreadable_files: true, ..Default::default() };
+    rig.edit(|state| state.start_process(confined)).unwrap();
+    xid(&rig, 110);
+    assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).contains("cannot be read"));
+}
+
+#[test]
 fn only_a_reboot_cures_a_gpu_that_is_off_the_bus() {
     for (is_logged, expected) in [(true, vec!["xid-79", "off-the-bus"]), (false, vec!["off-the-bus"])] {
         let (rig, config) = halves();

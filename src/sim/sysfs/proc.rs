@@ -112,6 +112,7 @@ impl State {
                         ))
                     }
                     ["fd"] => dir(0..self.open_files(&process).len()),
+                    ["fd", _] if process.has_unreadable_files => Some(Node::WriteOnly),
                     ["fd", number] => {
                         self.open_files(&process).into_iter().nth(number.parse().ok()?).map(Node::Link)
                     }
