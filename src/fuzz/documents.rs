@@ -85,20 +85,26 @@ pub fn imports(input: &[u8]) -> bool {
     drafts.iter().flatten().any(|draft| !draft.is_empty())
 }
 
-/// A vGPU that the domain names outlasts a config that asks for none.
+/// A vGPU that a domain, a save image or a Proxmox VM names outlasts a config that asks for none.
 pub fn domain_xml(input: &[u8]) -> bool {
-    const PATH: &str = "/etc/libvirt/qemu/input.xml";
+    let path = if has(input, "LibvirtQemud") {
+        "/var/lib/libvirt/qemu/save/input.save"
+    } else if has(input, "hostpci") {
+        "/etc/pve/qemu-server/100.conf"
+    } else {
+        "/etc/libvirt/qemu/input.xml"
+    };
     let scratch = Scratch::new();
-    scratch.put(PATH, input);
+    scratch.put(path, input);
     let usage = crate::reconcile::claims(&host::Host::linux(scratch.0.dir()), &Config::default());
-    assert!(usage.claims.all().len() + usage.claims.unknown.len() <= 1);
+    assert!(usage.claims.unknown.len() <= 1);
     let is_read = usage.claims.unknown.is_empty();
     // To the rest of the program, one file that cannot be read is much like another.
     if usage.claims.all().is_empty() && (is_read || !input.len().is_multiple_of(64)) {
         return is_read;
     }
     let lab = Lab::at(if has(input, "mdev") { Site::NoVfs } else { Site::Vfio });
-    lab.put(PATH, input);
+    lab.put(path, input);
     lab.put(CONFIG, "[[vgpu_definitions]]\nmatch.model = '*'\nvgpus = {}");
     must(must(lab.sim.change(|state| state.delete_guest(&lab.host.root, "render-1"))));
     let mut claimed = lab.devices();

@@ -28,6 +28,7 @@ pub fn stored_state(input: &[u8]) -> bool {
         ("\"addresses\"", "cordons.json"),
         ("\"providers\"", "nova.json"),
         ("\"links\"", "adoption.json"),
+        ("\"sources\"", "claims.json"),
     ];
     if has(input, "\"flavour\"") {
         simulated_host(input)
@@ -35,6 +36,8 @@ pub fn stored_state(input: &[u8]) -> bool {
         record(input)
     } else if let Some((_, name)) = documents.into_iter().find(|(key, _)| has(input, key)) {
         document(name, input)
+    } else if has(input, "\"faults\"") {
+        health(input)
     } else {
         notes(input)
     }
@@ -86,6 +89,14 @@ fn document(name: &str, input: &[u8]) -> bool {
     lab.put(CONFIG, if name == "host.json" { String::new() } else { Site::NoVfs.config().to_owned() + NOVA });
     lab.show(Verb::Status);
     !lab.apply().all_problems().any(is_corrupt)
+}
+
+/// Whatever a GPU's health record holds, a run harms no guest.
+fn health(input: &[u8]) -> bool {
+    let lab = Lab::at(Site::NoVfs);
+    lab.put(&format!("/run/vgpuctl/health.v1/{}.json", lab.first_gpu()), input);
+    lab.show(Verb::Status);
+    !lab.apply().all_problems().any(|problem| problem.message.contains("its faults are not known"))
 }
 
 /// They only refine a run, so none may keep a GPU from converging.
