@@ -245,7 +245,7 @@ pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool, is_do
     let config = Config::load(&context.source);
     let run = |progress: Progress<'_>| reconcile::run(&context.host, &config, &request, progress);
     let report = change(context, &config, "reset", run);
-    if is_done {
+    if is_done && !report.all_problems().any(|problem| problem.kind == Kind::Blocked) {
         let note = "take it that the GPU has been reset by hand".to_owned();
         history::note(&context.host.root, &Cause::verb("reset"), Some(address), vec![note]);
         // No event tells the daemon that a fault has ended.

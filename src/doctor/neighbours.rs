@@ -120,7 +120,7 @@ pub fn guests(patient: &Patient<'_>) -> Finding {
             lacking.iter().map(|problem| problem.message.clone()).collect(),
             &first.remedy,
         ),
-        (None, Some(missing @ UnknownClaims::Missing(_))) => {
+        (None, Some(missing @ UnknownClaims::Missing { .. })) => {
             Finding::new(Warning, vec![missing.to_string()], &missing.remedy())
         }
         (None, Some(unreadable)) => Finding::skipped(&unreadable.to_string()),

@@ -49,15 +49,15 @@ fn failed(job: &Job<'_>, cause: &str) -> Problem {
     job.fail("reset-failed", cause, "move the host's guests away, and turn its power off and on")
 }
 
-/// Names what has the GPU open and would make the driver refuse a reset. The units in `stop_units` do not count, nor
+/// Names what has this GPU open, or any if none is given, and would make the driver refuse a reset. The units in `stop_units` do not count, nor
 /// does the persistence daemon. It asks no driver.
-pub fn reset_holder(host: &Host, gpu: PciAddress, stop_units: &[String]) -> Option<String> {
+pub fn reset_holder(host: &Host, gpu: Option<PciAddress>, stop_units: &[String]) -> Option<String> {
     if drm::is_nvidia_drm_loaded(host) {
         return Some("the module nvidia_drm, which `modprobe -r` unloads,".to_owned());
     }
     let is_in_the_way =
         |process: &Process| process.name != PERSISTENCE_DAEMON && !units::may_stop(host, process, stop_units);
-    let minor = binding::information(host, gpu, "Device Minor");
+    let minor = gpu.and_then(|gpu| binding::information(host, gpu, "Device Minor"));
     if !holders::gpu_clients(host, minor.as_deref()).is_complete {
         return Some("a process in /proc that cannot be read".to_owned());
     }

@@ -24,6 +24,10 @@ pub struct Xid {
 }
 
 impl Xid {
+    pub fn is_of_nvlink(&self) -> bool {
+        matches!(self.code, 74 | 144..=150 | 155)
+    }
+
     /// Gives the cure and the meaning of an Xid that is the GPU's fault. The others are an application's or a guest's
     /// fault, or call for nothing. A reset is of the whole GPU, even if the driver blames one MIG instance.
     pub fn as_fault(&self) -> Option<(Cure, &'static str)> {

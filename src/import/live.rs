@@ -34,7 +34,7 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
         if let Some(problem) = found.problems.iter().find(|problem| problem.kind == Kind::Invalid) {
             draft.lose(&format!("some of {what}"), &problem.message, &problem.remedy);
         } else if let Some(step) =
-            steps().find(|step| step.sign() == '-' && !matches!(step, Step::UndefineVgpu(_)))
+            steps().find(|step| step.removes() && !matches!(step, Step::UndefineVgpu(_)))
         {
             draft.lose(
                 &format!("some of {what}"),

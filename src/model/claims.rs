@@ -81,15 +81,20 @@ impl fmt::Display for Claim {
 pub enum UnknownClaims {
     /// A file or directory cannot be read. The text has its path and the cause.
     Unreadable(String),
-    /// A directory that was read before is absent, or is not the same directory any longer.
-    Missing(String),
+    /// A directory that should exist is absent, or is not the one that was read before.
+    Missing {
+        directory: String,
+        /// This is `None` if only the record says that the directory should exist.
+        remedy: Option<&'static str>,
+    },
 }
 
 impl UnknownClaims {
     pub fn remedy(&self) -> String {
         match self {
             Self::Unreadable(_) => "run as root, or mend that path".to_owned(),
-            Self::Missing(directory) => {
+            Self::Missing { remedy: Some(remedy), .. } => (*remedy).to_owned(),
+            Self::Missing { directory, remedy: None } => {
                 let directory = shlex::try_quote(directory).unwrap_or_default();
                 format!("mount it, or if it is gone for good run `vgpuctl claims forget {directory}`")
             }
@@ -101,7 +106,7 @@ impl fmt::Display for UnknownClaims {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unreadable(cause) => write!(f, "domains cannot be read: {cause}"),
-            Self::Missing(directory) => {
+            Self::Missing { directory, .. } => {
                 write!(f, "{directory}, where guests are defined, is gone or not mounted")
             }
         }

@@ -120,6 +120,14 @@ impl Step {
         }
     }
 
+    /// Whether the step takes something away.
+    pub fn removes(&self) -> bool {
+        matches!(
+            self,
+            Self::DisableVfs | Self::DestroyMigInstance(_) | Self::RemoveVgpu(_) | Self::UndefineVgpu(_)
+        )
+    }
+
     /// `+` adds something, `-` takes something away, `~` changes a setting.
     pub fn sign(&self) -> char {
         match self {
@@ -127,9 +135,7 @@ impl Step {
             | Self::CreateMigInstance(_)
             | Self::CreateVgpu(_)
             | Self::DefineVgpu(_) => '+',
-            Self::DisableVfs | Self::DestroyMigInstance(_) | Self::RemoveVgpu(_) | Self::UndefineVgpu(_) => {
-                '-'
-            }
+            _ if self.removes() => '-',
             _ => '~',
         }
     }

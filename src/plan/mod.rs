@@ -388,7 +388,7 @@ fn salvage(wish: &Wish, situation: &Situation<'_>, present: &Present<'_>) -> Pla
     let situation = Situation { defined: &defined, ..*situation };
     let mut plan = hold::plan(&situation, &Present::of(&situation));
     let wipes = !situation.gpu.mig_instances.is_empty() && plan.steps.iter().any(Step::rebinds);
-    if wipes || plan.steps.iter().any(|step| step.sign() == '-') {
+    if wipes || plan.steps.iter().any(Step::removes) {
         plan.steps.clear();
     }
     plan.steps.retain(|step| !matches!(step, Step::DefineVgpu(_)));

@@ -1,52 +1,123 @@
 //! Keeps room for the guests whose platform creates their vGPU at each start, as Proxmox does.
 
+use std::collections::BTreeSet;
+
 use super::demand::{Demand, Shape, Wanted};
 use super::{Situation, fit};
 use crate::model::{Claim, Interface, Layout, OnDemandVgpu, PciAddress, Vgpu};
 
-/// Gives each claim whose vGPU could be created on this GPU under `before`, and cannot be under `after`.
-pub fn displaced<'a>(
-    situation: &Situation<'a>,
-    before: &Layout,
-    after: &Layout,
-) -> Vec<(&'a Claim, &'a OnDemandVgpu)> {
+/// One vGPU, and the claim that asks for it.
+pub type Entry<'a> = (&'a Claim, &'a OnDemandVgpu);
+
+/// Gives the vGPUs that could be created on this GPU under `before`, and cannot be under `after`. Each is tried alone,
+/// beside the others of its guest, and beside those of all guests.
+pub fn displaced<'a>(situation: &Situation<'a>, before: &Layout, after: &Layout) -> Vec<Entry<'a>> {
     if before == after {
         return Vec::new();
     }
     let claims = situation.usage.claims.creating_on(&situation.gpu.functions());
-    let wanted = claims.into_iter().flat_map(|claim| claim.on_demand.iter().map(move |vgpu| (claim, vgpu)));
-    wanted
-        .filter(|(_, vgpu)| has_room(situation, before, vgpu) && !has_room(situation, after, vgpu))
-        .collect()
+    let entries_of = |claim: &'a Claim| claim.on_demand.iter().map(move |vgpu| (claim, vgpu));
+    let mut groups: Vec<Vec<Entry<'a>>> = Vec::new();
+    for claim in &claims {
+        groups.extend(entries_of(claim).map(|entry| vec![entry]));
+        if claim.on_demand.len() > 1 {
+            groups.push(entries_of(claim).collect());
+        }
+    }
+    groups.push(claims.into_iter().filter(|claim| claim.is_binding()).flat_map(entries_of).collect());
+
+    let mut displaced = Vec::new();
+    for group in groups {
+        let had_room = with_room(situation, before, group.clone());
+        let have_room = with_room(situation, after, group);
+        if have_room.len() >= had_room.len() {
+            continue;
+        }
+        for entry in had_room {
+            if !have_room.contains(&entry) && !displaced.contains(&entry) {
+                displaced.push(entry);
+            }
+        }
+    }
+    displaced
 }
 
-fn has_room(situation: &Situation<'_>, layout: &Layout, vgpu: &OnDemandVgpu) -> bool {
-    let mut parents = vgpu.parents.iter().filter(|parent| situation.gpu.has_function(**parent));
-    !layout.passthrough && parents.any(|parent| has_room_on(situation, layout, vgpu, *parent))
+/// Gives those of the entries that can all exist at once. The ones with no choice of parent go first, then the small.
+fn with_room<'a>(situation: &Situation<'_>, layout: &Layout, mut entries: Vec<Entry<'a>>) -> Vec<Entry<'a>> {
+    if layout.passthrough {
+        return Vec::new();
+    }
+    let size =
+        |vgpu: &OnDemandVgpu| situation.catalogue().vgpu_type(&vgpu.type_id).map(|own| own.framebuffer_mib);
+    entries.sort_by_key(|(_, vgpu)| (vgpu.parents.len() > 1, size(vgpu)));
+    // A pending change of an entry has the UUID of the entry that it replaces.
+    let mut uuids = BTreeSet::new();
+    let mut room = Room::new(situation, layout);
+    entries.retain(|(_, vgpu)| uuids.insert(vgpu.uuid) && room.take(vgpu));
+    entries
 }
 
-fn has_room_on(situation: &Situation<'_>, layout: &Layout, vgpu: &OnDemandVgpu, parent: PciAddress) -> bool {
-    let gpu = situation.gpu;
-    let vf = gpu.vf_at(parent);
-    if vf.is_some() && !layout.vfs {
-        return false;
+/// A layout, with the vGPUs that a platform has added to it.
+struct Room<'a> {
+    situation: &'a Situation<'a>,
+    layout: &'a Layout,
+    demand: Demand,
+    /// The platform has put a vGPU on each of these VFs, or has taken over the one that is there.
+    taken_vfs: BTreeSet<PciAddress>,
+}
+
+impl<'a> Room<'a> {
+    fn new(situation: &'a Situation<'a>, layout: &'a Layout) -> Self {
+        let demand = Demand {
+            mig_mode: layout.mig_mode,
+            vfs: layout.vfs,
+            shapes: layout.mig_instances.iter().map(Shape::of).collect(),
+            vgpus: layout
+                .vgpus
+                .iter()
+                .map(|own| Wanted { vf: own.vf, ..Wanted::any(&own.type_id) })
+                .collect(),
+            ..Demand::default()
+        };
+        Self { situation, layout, demand, taken_vfs: BTreeSet::new() }
     }
-    // The platform takes an mdev that has its own UUID, and under vendor VFIO any VF of the right type.
-    let is_reused = |existing: &Vgpu| {
-        let is_its_own = existing.uuid == vgpu.uuid || vf.is_some() && gpu.interface == Interface::Vfio;
-        existing.parent == parent && existing.type_id == vgpu.type_id && is_its_own
-    };
-    if layout.vgpus.iter().any(is_reused) {
-        return true;
+
+    /// Adds the vGPU, and says whether there was room for it.
+    fn take(&mut self, vgpu: &OnDemandVgpu) -> bool {
+        let gpu = self.situation.gpu;
+        let is_usable = |parent: &PciAddress| {
+            let exists = *parent == gpu.address || self.layout.vfs && gpu.has_function(*parent);
+            exists && !self.taken_vfs.contains(parent)
+        };
+        let parents: Vec<PciAddress> = vgpu.parents.iter().copied().filter(is_usable).collect();
+        // The platform takes an mdev that has its own UUID, and under vendor VFIO any VF of the right type.
+        let is_reused = |existing: &&Vgpu| {
+            let is_its_own =
+                existing.uuid == vgpu.uuid || existing.vf.is_some() && gpu.interface == Interface::Vfio;
+            parents.contains(&existing.parent) && existing.type_id == vgpu.type_id && is_its_own
+        };
+        let reused = self.layout.vgpus.iter().find(is_reused).map(|existing| existing.parent);
+        let Some(parent) = reused.or_else(|| self.create(vgpu, &parents)) else { return false };
+        if parent != gpu.address {
+            self.taken_vfs.insert(parent);
+        }
+        true
     }
-    let existing = layout.vgpus.iter().map(|own| Wanted { vf: own.vf, ..Wanted::any(&own.type_id) });
-    let demand = Demand {
-        mig_mode: layout.mig_mode,
-        vfs: layout.vfs,
-        shapes: layout.mig_instances.iter().map(Shape::of).collect(),
-        vgpus: existing.chain([Wanted { vf, ..Wanted::any(&vgpu.type_id) }]).collect(),
-        ..Demand::default()
-    };
-    let catalogue = situation.catalogue();
-    fit::fits(&demand, gpu, catalogue) && (layout.mixed_size || fit::fits_equal(&demand, gpu, catalogue))
+
+    /// Gives the parent on which the vGPU has been added. Free VFs are all alike, so only the first is tried.
+    fn create(&mut self, vgpu: &OnDemandVgpu, parents: &[PciAddress]) -> Option<PciAddress> {
+        let gpu = self.situation.gpu;
+        let catalogue = self.situation.catalogue();
+        let is_free = |parent: &PciAddress| {
+            *parent == gpu.address || self.layout.vgpus.iter().all(|own| own.parent != *parent)
+        };
+        let parent = parents.iter().copied().find(is_free)?;
+        self.demand.vgpus.push(Wanted { vf: gpu.vf_at(parent), ..Wanted::any(&vgpu.type_id) });
+        let is_mix_allowed = self.layout.mixed_size || fit::fits_equal(&self.demand, gpu, catalogue);
+        if is_mix_allowed && fit::fits(&self.demand, gpu, catalogue) {
+            return Some(parent);
+        }
+        self.demand.vgpus.pop();
+        None
+    }
 }

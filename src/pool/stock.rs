@@ -72,6 +72,8 @@ impl<'a> Stock<'a> {
                 device.gpu == gpu.address && device.fault.as_ref().is_some_and(|fault| fault.is_of_gpu)
             });
 
+        space.is_closed |= self.has_guests_on_demand(gpu);
+
         // The keeper is about to give these their places.
         let mut held = self.book.partitions.values().flat_map(|own| &own.devices);
         space.is_closed |= held.any(|device| unplaced::profile_to_place(device, gpu).is_some());
@@ -111,6 +113,15 @@ impl<'a> Stock<'a> {
             space.is_suspect |= free.first().is_some_and(|vf| self.is_in_a_snapshot(vf));
         }
         Some(space)
+    }
+
+    /// Whether a guest's platform will create a vGPU on this GPU, outside the pool's partitions. Where the driver
+    /// will put that one is not known, so any new partition could be in its way.
+    fn has_guests_on_demand(&self, gpu: &Gpu) -> bool {
+        let mut parents = gpu.functions();
+        parents
+            .retain(|parent| self.book.devices().all(|(_, own)| own.vf.is_none() || own.parent != *parent));
+        self.sight.report.usage.claims.creating_on(&parents).iter().any(|claim| claim.is_binding())
     }
 
     /// The best first. One that a domain names is left alone, or that guest would get another user's device.

@@ -62,7 +62,7 @@ pub enum SourceState {
     Read,
     /// Some of its files cannot be read.
     Unreadable,
-    /// It was read before, and is absent or unmounted now.
+    /// It should exist, and is absent or unmounted.
     Missing,
 }
 
@@ -154,10 +154,11 @@ fn read_sources(host: &Host, settings: &HostSettings, stored: &Result<KnownSourc
         let binding = reading.claims.iter().filter(|claim| claim.is_binding()).cloned().collect();
         let found = identity.map(|identity| KnownSource { identity, claims: binding });
         let before = earlier.remove(&directory);
+        let remedy = if found.is_none() { source.remedy_if_absent(host) } else { None };
         let state = match (&before, &found) {
             _ if !reading.unreadable.is_empty() => SourceState::Unreadable,
-            (None, None) => continue,
-            (Some(_), None) => SourceState::Missing,
+            (None, None) if remedy.is_none() => continue,
+            (_, None) => SourceState::Missing,
             (Some(before), Some(found))
                 if source.has_lasting_inode() && !before.continues_as(found, &host.root.path(&directory)) =>
             {
@@ -170,7 +171,7 @@ fn read_sources(host: &Host, settings: &HostSettings, stored: &Result<KnownSourc
         }
         unknown.extend(reading.unreadable.into_iter().map(UnknownClaims::Unreadable));
         if state == SourceState::Missing {
-            unknown.push(UnknownClaims::Missing(directory.clone()));
+            unknown.push(UnknownClaims::Missing { directory: directory.clone(), remedy });
         }
         // The claims on record stand in for those that cannot be read now.
         if state != SourceState::Read {
@@ -182,7 +183,7 @@ fn read_sources(host: &Host, settings: &HostSettings, stored: &Result<KnownSourc
         let kept = if state == SourceState::Read { found } else { before.or(found) };
         if let Some(kept) = kept
             && !source.has_only_snapshots()
-            && !is_emptied_by_a_boot(&directory)
+            && !claims::is_emptied_by_a_boot(&directory)
         {
             known.sources.insert(directory.clone(), kept);
         }
@@ -196,10 +197,6 @@ fn read_sources(host: &Host, settings: &HostSettings, stored: &Result<KnownSourc
     claims.unknown = unknown;
     claims.unreadable_snapshots = unreadable_snapshots;
     HostReading { began, files, claims: Arc::new(claims), sources, known }
-}
-
-fn is_emptied_by_a_boot(directory: &str) -> bool {
-    ["/run", "/var/run"].iter().any(|run| Path::new(directory).starts_with(run))
 }
 
 /// Lists the sources that exist or are on record, and gives the claims of them all.
@@ -236,7 +233,7 @@ pub fn claim_warnings(claims: &Claims) -> Vec<Problem> {
     let unknown = claims.unknown.iter().map(|unknown| {
         let code = match unknown {
             UnknownClaims::Unreadable(_) => "domains-unreadable",
-            UnknownClaims::Missing(_) => "claim-source-missing",
+            UnknownClaims::Missing { .. } => "claim-source-missing",
         };
         Problem::warning(code, format!("every vGPU counts as claimed, because {unknown}"), unknown.remedy())
     });

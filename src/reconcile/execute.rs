@@ -50,7 +50,7 @@ pub fn restore(link: &mut Link<'_>, vgpus: Vec<VgpuName>) -> Vec<Step> {
 /// What follows must not be done without it. vGPUs made in the wrong mode would keep the other sizes
 /// out for as long as a guest claims one.
 fn is_prerequisite(step: &Step) -> bool {
-    step.sign() == '-' || step.rebinds() || matches!(step, Step::SetMixedSize { .. })
+    step.removes() || step.rebinds() || matches!(step, Step::SetMixedSize { .. })
 }
 
 /// Gives the device file of a device whose group could not be opened.
@@ -61,8 +61,8 @@ fn device_file_among<'a>(nodes: &'a VfioNodes, unproven: &[&String]) -> Option<&
 /// A plan that only puts the last applied layout back, as at boot, takes nothing from anyone. Nor does one that goes
 /// on cutting a GPU that had no layout, once the first step has taken that GPU.
 fn may_affect_a_new_guest(plan: &Plan, gpu: &Gpu) -> bool {
-    let disturbs = !plan.guards.is_empty()
-        || plan.steps.iter().any(|step| step.sign() == '-' || *step == Step::ResetGpu);
+    let disturbs =
+        !plan.guards.is_empty() || plan.steps.iter().any(|step| step.removes() || *step == Step::ResetGpu);
     let goes_on_cutting = plan.baseline == Layout::default() && (gpu.mig_mode || !gpu.vfs.is_empty());
     disturbs || plan.result != plan.baseline && !goes_on_cutting
 }
@@ -237,7 +237,7 @@ impl Executor<'_, '_> {
     /// Stops after a rebind, since what follows was planned without seeing its outcome.
     fn run_steps(&mut self, plan: &Plan, mut guards: Vec<Box<dyn Send>>) -> Result<(), Problem> {
         let is_guarded = |step: &Step| {
-            step.sign() == '-'
+            step.removes()
                 || matches!(
                     step,
                     Step::SetParams { .. } | Step::SetComputeInstances(_) | Step::BindDriver { .. }

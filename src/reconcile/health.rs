@@ -6,17 +6,20 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Report, cordoned};
 use crate::host::xid::{self, Xid};
 use crate::host::{Host, files};
-use crate::model::{Cure, Gpu, PciAddress, Problem};
+use crate::model::{Cure, Gpu, PciAddress, Problem, Process};
 
 const DIR: &str = "health.v1";
 const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// An Xid that is older than this may have been followed by a reset by hand.
+const JUST_NOW: Duration = Duration::from_secs(30);
 
 const RECOVERY_ACTION: &str = "recovery-action";
 const OFF_THE_BUS: &str = "off-the-bus";
@@ -41,6 +44,12 @@ struct HealthRecord {
     is_reset: bool,
     /// vgpuctl has begun a reset that nobody asked for, and begins no second one.
     has_reset_unasked: bool,
+    /// The GPU has had an active NVLink in this boot. A fault can take the links down, and leave the peers affected.
+    #[serde(default)]
+    has_had_nvlink: bool,
+    /// These processes were on the GPU when it failed. It cannot have been reset while one of them still is.
+    #[serde(default)]
+    users_at_fault: BTreeSet<u32>,
     /// These functions are kept from Nova.
     withdrawn: BTreeSet<PciAddress>,
 }
@@ -63,13 +72,16 @@ pub struct HealthTracker<'a> {
     /// This is what the file holds, unless it cannot be read.
     stored: Option<HealthRecord>,
     record: HealthRecord,
+    /// This run has found a fault so new that nobody can have reset the GPU since.
+    has_just_failed: bool,
 }
 
 impl<'a> HealthTracker<'a> {
     pub fn new(host: &'a Host, gpu: PciAddress, xids: &[Xid]) -> Self {
         let loaded = load(host, gpu);
         let stored = loaded.as_ref().ok().cloned();
-        let mut tracker = Self { host, gpu, record: stored.clone().unwrap_or_default(), stored };
+        let mut tracker =
+            Self { host, gpu, record: stored.clone().unwrap_or_default(), stored, has_just_failed: false };
         if let Err(error) = loaded {
             let message =
                 format!("its faults are not known, as {} cannot be read: {error}", path(host, gpu).display());
@@ -90,6 +102,8 @@ impl<'a> HealthTracker<'a> {
             let age = kernel.now().saturating_sub(xid.since_boot);
             let time = kernel.date().checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH);
             if let Some((cure, meaning)) = xid.as_fault() {
+                self.has_just_failed |= cure == Cure::Reset && age < JUST_NOW;
+                self.record.has_had_nvlink |= xid.is_of_nvlink();
                 let message = format!("the driver has reported Xid {}: {meaning}", xid.code);
                 self.add(&format!("xid-{}", xid.code), cure, message, time);
             } else if let Some(action) = xid.recovery_action() {
@@ -128,6 +142,7 @@ impl<'a> HealthTracker<'a> {
         let now = self.host.kernel.date();
         self.remove(HUNG);
         self.remove(MISSING);
+        self.record.has_had_nvlink |= gpu.nvlink == Some(true);
         if gpu.is_off_the_bus {
             self.add(OFF_THE_BUS, Cure::Reboot, "it does not answer on the PCI bus".to_owned(), now);
         } else {
@@ -136,6 +151,19 @@ impl<'a> HealthTracker<'a> {
         if let Some(action) = gpu.recovery_action {
             self.set_recovery_action(action, now);
         }
+    }
+
+    /// Takes in the processes that are on the GPU now, and gives those that have been since it failed.
+    pub fn note_users(&mut self, mut users: Vec<Process>) -> Vec<Process> {
+        if !std::mem::take(&mut self.has_just_failed) {
+            users.retain(|user| self.record.users_at_fault.contains(&user.pid));
+        }
+        self.record.users_at_fault = users.iter().map(|user| user.pid).collect();
+        users
+    }
+
+    pub fn has_had_nvlink(&self) -> bool {
+        self.record.has_had_nvlink
     }
 
     /// Takes in a GPU that hangs or is gone. The fault lasts until the GPU answers again.
@@ -175,6 +203,8 @@ impl<'a> HealthTracker<'a> {
     /// Takes in a reset. The Xids up to now are those of the GPU before it.
     pub fn note_reset(&mut self, is_asked: bool) {
         self.take_in(&xid::read(self.host).unwrap_or_default());
+        self.has_just_failed = false;
+        self.record.users_at_fault.clear();
         self.record.is_reset = self.cure().is_some_and(|cure| cure <= Cure::Reset);
         self.record.has_reset_unasked &= !is_asked;
     }

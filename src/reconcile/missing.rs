@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::health::HealthTracker;
-use super::{GpuReport, Intent, Run, State, recovery, tend};
+use super::{GpuReport, Intent, Run, State, recovery, tend, withdrawal};
 use crate::model::{
-    Definition, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Selector, Step, UnknownClaims, listed,
+    Definition, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Selector, Step, listed,
 };
 use crate::plan;
 
@@ -69,6 +69,9 @@ impl Run<'_> {
                 problems: vec![problem],
                 ..GpuReport::new(address, State::Missing)
             };
+            if let Some(Ok(record)) = record {
+                report.withdrawn = withdrawal::of_missing(self, address, &record.applied);
+            }
             if record.is_some() {
                 let health = HealthTracker::new(self.host, address, &self.xids);
                 recovery::conclude_missing(health, self.request.intent != Intent::Look, &mut report);
@@ -124,14 +127,10 @@ impl Run<'_> {
             Problem::warning("gpu-missing", message, "check the address against `vgpuctl status`")
                 .at(&definition.place)
         });
-        // A directory that was there before has a warning of its own.
-        let is_on_record =
-            |dir: &String| self.usage.claims.unknown.contains(&UnknownClaims::Missing(dir.clone()));
-        let dirs = self.config.settings.host.domain_dirs.iter().filter(|dir| !is_on_record(dir));
+        let dirs = self.config.settings.host.domain_dirs.iter();
         let dirs =
             dirs.filter(|dir| self.host.root.path(dir).try_exists().is_ok_and(|exists| !exists)).map(|dir| {
-                let message =
-                    format!("{dir} is in `domain_dirs` and does not exist, so no guest is found there");
+                let message = format!("{dir} is in `domain_dirs` and does not exist");
                 Problem::warning(
                     "domain-dir-missing",
                     message,

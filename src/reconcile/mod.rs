@@ -21,6 +21,7 @@ pub mod tests;
 mod unmanage;
 mod vigil;
 pub mod watch;
+mod withdrawal;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;

@@ -1,14 +1,13 @@
 //! Decides whether a failed GPU may be reset unasked, and tells the operator what else would cure it.
 
-use std::collections::BTreeSet;
-
 use super::execute::execute;
 use super::health::{HUNG, HealthTracker, KnownFault, MISSING};
 use super::tend::Subject;
-use super::{GpuReport, Intent, State};
+use super::{GpuReport, Intent, State, withdrawal};
 use crate::host;
 use crate::model::{
-    Cure, GPU_FAILED, GpuFault, Health, HealthState, Kind, NVIDIA_DRIVER, PciAddress, Problem, Step, UseKind,
+    Cure, GPU_FAILED, GpuFault, Health, HealthState, Kind, Layout, NVIDIA_DRIVER, PciAddress, Problem,
+    Process, Step, listed,
 };
 use crate::plan::{Goal, Plan};
 
@@ -27,24 +26,27 @@ fn unasked_reset(subject: &Subject<'_>) -> Result<Plan, String> {
     }
     if subject.health.has_reset_unasked() {
         return Err(format!(
-            "vgpuctl resets a GPU unasked only once: run `vgpuctl reset {address}`, or turn the host's power off and on"
+            "vgpuctl tries a reset unasked only once: run `vgpuctl reset {address}`, or turn the host's power off and on"
         ));
     }
-    match subject.gpu.nvlink {
-        Some(false) => {}
-        Some(true) => {
-            return Err(format!(
-                "a reset can affect its NVLink peers: once those are idle too, run `vgpuctl reset {address}`"
-            ));
-        }
-        None => {
-            return Err(format!(
-                "the driver does not say whether it has NVLink peers: once any are idle, run `vgpuctl reset {address}`"
-            ));
-        }
+    if subject.health.has_had_nvlink() {
+        return Err(format!(
+            "a reset can affect its NVLink peers: once those are idle too, run `vgpuctl reset {address}`"
+        ));
+    }
+    if subject.gpu.nvlink.is_none() {
+        return Err(format!(
+            "the driver does not say whether it has NVLink peers: once any are idle, run `vgpuctl reset {address}`"
+        ));
     }
     let plan = subject.plan(Goal::Recover);
     if !plan.steps.contains(&Step::ResetGpu) {
+        if plan.problems.iter().filter(|own| own.is_error()).all(|own| own.code == "device-settling") {
+            return Err(format!(
+                "the daemon resets it once it has been idle for `[daemon] settle`; or run `vgpuctl reset {address} \
+                 --ignore-stopped-guests`"
+            ));
+        }
         let is_only_claimed = plan.problems.iter().all(|own| !own.is_error() || own.code == "device-claimed");
         let waiver = if is_only_claimed { " --ignore-stopped-guests" } else { "" };
         return Err(format!(
@@ -53,7 +55,9 @@ fn unasked_reset(subject: &Subject<'_>) -> Result<Plan, String> {
         ));
     }
     let stop_units = &subject.run.session.settings.stop_units;
-    match host::reset_holder(subject.run.host, address, stop_units) {
+    // A client of any GPU may keep the driver from disabling the VFs of this one.
+    let only_of = if plan.steps.contains(&Step::DisableVfs) { None } else { Some(address) };
+    match host::reset_holder(subject.run.host, only_of, stop_units) {
         Some(holder) => Err(format!("vgpuctl resets it once {holder} has let go of it")),
         None => Ok(plan),
     }
@@ -75,6 +79,40 @@ pub fn recover(subject: &mut Subject<'_>, report: &mut GpuReport) -> Vec<Step> {
     }
 }
 
+/// Gives the processes that have been on the GPU since it failed.
+fn users_since_fault(subject: &mut Subject<'_>) -> Vec<Process> {
+    let uses = subject.usage.concerning(&subject.gpu, &Layout::default());
+    let mut users: Vec<Process> = uses.into_iter().flat_map(|own| own.holders).collect();
+    users.extend(subject.gpu.processes.iter().cloned());
+    users.sort_by_key(|user| user.pid);
+    users.dedup_by_key(|user| user.pid);
+    subject.health.note_users(users)
+}
+
+/// Takes the operator's word that the GPU has been reset, unless a process has been on it all along.
+pub fn confirm_reset(subject: &mut Subject<'_>) -> Result<(), Problem> {
+    let address = subject.gpu.address;
+    let users = users_since_fault(subject);
+    if subject.health.needs_reset() && !users.is_empty() {
+        let message =
+            format!("{address} cannot have been reset, as {} has been on it since it failed", listed(users));
+        let remedy = format!("stop or move that, and run `vgpuctl reset {address}`");
+        return Err(Problem::blocked("device-held", message, remedy));
+    }
+    subject.health.note_reset(true);
+    // The operator's word does not count against the driver's.
+    subject.health.observe(&subject.gpu);
+    Ok(())
+}
+
+/// Whether the GPU keeps its layout until its cure, whatever the config asks. A pool still takes its devices back from
+/// a GPU that only needs a reset, since nothing else would free that GPU for the reset.
+pub fn keeps_its_layout(subject: &Subject<'_>) -> bool {
+    // A GPU that is on another driver has to return to NVIDIA's for its reset.
+    let awaits_reset = subject.health.needs_reset() && subject.gpu.driver.as_deref() == Some(NVIDIA_DRIVER);
+    subject.health.cure() == Some(Cure::Reboot) || awaits_reset && !subject.pooled
+}
+
 /// Ends the faults of a GPU that is cured, and puts its health in a report that is otherwise whole.
 pub fn conclude(subject: &mut Subject<'_>, report: &mut GpuReport) {
     let writes = subject.run.request.intent != Intent::Look;
@@ -83,20 +121,24 @@ pub fn conclude(subject: &mut Subject<'_>, report: &mut GpuReport) {
     } else if writes && subject.health.is_reset() && is_restored(subject) {
         subject.health.end_faults();
     }
+    users_since_fault(subject);
     let address = subject.gpu.address;
     let remedy = match subject.health.cure() {
         Some(Cure::Reset) if subject.health.is_reset() => {
             "it has been reset, and is offered again once `vgpuctl apply` has restored its layout".to_owned()
         }
         Some(Cure::Reset) => match unasked_reset(subject) {
-            Ok(_) => "the daemon resets it now; without one, run `vgpuctl apply`".to_owned(),
+            Ok(_) => {
+                "run `vgpuctl apply`, or the daemon resets it once it has been idle for `[daemon] settle`"
+                    .to_owned()
+            }
             Err(remedy) => remedy,
         },
         cure => usual_remedy(cure, address),
     };
     describe(&subject.health, &remedy, report);
     if report.health.is_failed() {
-        report.withdrawn = free_functions(subject, report);
+        report.withdrawn = withdrawal::of_failed(subject, report);
     }
     subject.health.set_withdrawn(report.withdrawn.clone());
     if writes && let Err(problem) = subject.health.save() {
@@ -111,6 +153,7 @@ pub fn conclude_missing(mut health: HealthTracker<'_>, writes: bool, report: &mu
     };
     health.note_lost(MISSING, &problem);
     describe(&health, &problem.remedy, report);
+    health.set_withdrawn(report.withdrawn.clone());
     if writes && let Err(problem) = health.save() {
         report.problems.push(problem.with_kind(Kind::Warning));
     }
@@ -173,22 +216,4 @@ fn describe(health: &HealthTracker<'_>, remedy: &str, report: &mut GpuReport) {
         report.state = State::Failed;
     }
     report.problems.insert(0, problem);
-}
-
-/// Gives the VFs that no guest has. It gives the GPU itself if that is all of them, or if the GPU is the parent of
-/// its mdevs, since Nova then counts them together.
-fn free_functions(subject: &Subject<'_>, report: &GpuReport) -> BTreeSet<PciAddress> {
-    let gpu = &subject.gpu;
-    let live = gpu.vgpus.iter().zip(&report.uses);
-    let held = live.filter(|(_, usage)| usage.kind == UseKind::Held).map(|(live, _)| live.parent);
-    let is_named = |refs: Vec<_>| refs.into_iter().any(|device| subject.usage.is_named(device));
-    let claimed = report.baseline.vgpus.iter().filter(|vgpu| is_named(vgpu.refs())).map(|vgpu| vgpu.parent);
-    let taken: BTreeSet<PciAddress> = held.chain(claimed).collect();
-    if taken.is_empty() || taken.contains(&gpu.address) {
-        return [gpu.address].into();
-    }
-    gpu.functions()
-        .into_iter()
-        .filter(|function| *function != gpu.address && !taken.contains(function))
-        .collect()
 }

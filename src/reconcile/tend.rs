@@ -47,11 +47,6 @@ impl<'a> Subject<'a> {
     }
 
     pub fn plan(&self, goal: Goal<'_>) -> Plan {
-        if matches!(goal, Goal::Recover) {
-            // A guest that is rebooting or migrating could not start on a failed GPU, so nothing has to settle.
-            let usage = &Usage { unsettled: BTreeSet::new(), ..self.usage.clone() };
-            return plan::plan(goal, &Situation { usage, ..self.situation() });
-        }
         plan::plan(goal, &self.situation())
     }
 
@@ -152,10 +147,10 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         leeway: run.request.unasked.as_ref().map(|unasked| unasked.leeway(address)),
         made: BTreeSet::new(),
     };
-    if run.request.intent == Intent::ConfirmReset {
-        subject.health.note_reset(true);
+    let mut observed = subject.observe_when_ready();
+    if run.request.intent == Intent::ConfirmReset && observed.is_ok() {
+        observed = recovery::confirm_reset(&mut subject);
     }
-    let observed = subject.observe_when_ready();
     if observed.is_err() {
         // What can be seen without the driver still shows who is on a GPU that hangs.
         let seen = host::glance(run.host, address).map(|gpu| plan::fill_in(gpu, subject.record.as_ref()));
@@ -195,11 +190,13 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
     }
     let might_be_ours = subject.gpu.id.is_nvidia() && subject.match_awaits_driver();
     match (observed, goal) {
-        (Err(problem), _) => report.problems.push(if is_ours || might_be_ours {
-            problem
-        } else {
-            problem.with_kind(Kind::Warning)
-        }),
+        (Err(problem), _) => {
+            report.problems.push(if is_ours || might_be_ours || problem.kind == Kind::Blocked {
+                problem
+            } else {
+                problem.with_kind(Kind::Warning)
+            })
+        }
         // Its first layout is made from those definitions, and one of them may be a stopped guest's.
         (Ok(()), Some(_))
             if stored.is_none() && run.overfull.iter().any(|on| subject.gpu.has_function(*on)) =>
@@ -214,7 +211,11 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         }
         (Ok(()), Some(goal)) => {
             let reset = recovery::recover(&mut subject, &mut report);
-            pursue(&mut subject, goal, &mut report);
+            if matches!(goal, Goal::Wish(_)) && recovery::keeps_its_layout(&subject) {
+                await_cure(&mut subject, goal, &mut report);
+            } else {
+                pursue(&mut subject, goal, &mut report);
+            }
             if run.request.intent == Intent::Look && !reset.is_empty() {
                 report.steps = reset;
             } else {
@@ -282,6 +283,21 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
         (run.progress)(Event::Finished { gpu: address, state: report.state });
     }
     report
+}
+
+/// Keeps a failed GPU at its last applied layout, and says so if the config asks for another.
+fn await_cure(subject: &mut Subject<'_>, goal: Goal<'_>, report: &mut GpuReport) {
+    if subject.record.is_some() {
+        pursue(subject, Goal::Hold, report);
+    }
+    let plan = subject.plan(goal);
+    report.problems.extend(plan.problems.into_iter().filter(|problem| problem.kind == Kind::Invalid));
+    if plan.blocked_result.unwrap_or(plan.result) != plan.baseline {
+        report.blocked_steps = [plan.steps, plan.blocked_steps].concat();
+        let message =
+            format!("{} has a change waiting, which is not made on a failed GPU", subject.gpu.address);
+        report.problems.push(Problem::warning("awaits-cure", message, "cure the GPU first"));
+    }
 }
 
 fn pursue(subject: &mut Subject<'_>, goal: Goal<'_>, report: &mut GpuReport) {

@@ -282,7 +282,7 @@ impl Watched {
         let is_of_run = |problem: &&Problem| problem.kind == Kind::Failed && problem.code != GPU_FAILED;
         let causes: Vec<Problem> = found.problems.iter().filter(is_of_run).cloned().collect();
         let has_failed = found.state == State::Failed && !causes.is_empty();
-        let was_undone = has_failed && found.steps.iter().any(|step| step.sign() == '-');
+        let was_undone = has_failed && found.steps.iter().any(Step::removes);
         self.unfinished &= !was_asked && found.state != State::Converged;
         self.unfinished |= is_blocked || was_undone;
         self.was_managed = self.was_managed && !was_asked || found.layout.is_some();

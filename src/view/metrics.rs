@@ -221,8 +221,9 @@ impl Samples {
             });
             wanted.iter().for_each(|_| add(WANTED, &live.type_id, &[], 0));
         }
-        for catalogue in
-            gpu.catalogue.iter().filter(|_| !gpu.is_passed_through() && !found.health.is_failed())
+        if let Some(catalogue) = &gpu.catalogue
+            && !gpu.is_passed_through()
+            && !found.health.is_failed()
         {
             catalogue
                 .types

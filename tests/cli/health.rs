@@ -59,6 +59,7 @@ fn the_daemon_resets_a_failed_gpu_once_its_guest_has_gone() {
     host.ok("sim start-guest render-1 --vgpu 0000:17:00.4");
     let vgpus = || each(&host.json("status", 0)["gpus"][0]["vgpus"], "uuid").join(" ");
     let before = vgpus();
+    host.configure(&format!("{REFERENCE}\n[daemon]\nsettle = 1"));
     let (daemon, _) = serve(&host);
     host.ok(&format!("sim fault xid 95 --gpu {MIG_GPU} --slice 6"));
     daemon.logs("Xid 95");

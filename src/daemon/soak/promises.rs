@@ -258,8 +258,7 @@ impl World {
             let on_it = format!(" {on}");
             changes.iter().find(|line| line.ends_with(&on_it)).filter(|line| line.contains(": remove "))
         };
-        let hasty =
-            recent.find_map(removal).filter(|_| cause == Cause::Unasked && !self.ledgers[gpu].is_failed);
+        let hasty = if cause == Cause::Unasked { recent.find_map(removal) } else { None };
         require(hasty.is_none(), "unasked, only what has long been idle is removed", || format!("{hasty:?}"))
     }
 

@@ -3,7 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{ClaimSource, Reading, SourceFiles, clipped, domain_xml, save_image};
+use super::{ClaimSource, Reading, SourceFiles, clipped, domain_xml, is_emptied_by_a_boot, save_image};
+use crate::host::Host;
 use crate::model::{Claim, Origin};
 
 /// Kolla-Ansible keeps libvirt's directories in volumes, under Docker or Podman.
@@ -24,29 +25,38 @@ const MAX_HOSTDEVS: usize = 4096;
 pub fn sources(more_dirs: &[String]) -> Vec<Box<dyn ClaimSource>> {
     let mut all: Vec<Box<dyn ClaimSource>> = Vec::new();
     for directory in DOMAIN_DIRS {
-        all.push(Box::new(Domains(directory.to_owned())));
+        all.push(Box::new(Domains { directory: directory.to_owned(), is_configured: false }));
     }
     for directory in STATE_DIRS {
-        all.push(Box::new(Domains(format!("{directory}/save"))));
+        all.push(Box::new(Domains { directory: format!("{directory}/save"), is_configured: false }));
         all.push(Box::new(Snapshots(format!("{directory}/snapshot"))));
     }
     for directory in more_dirs {
-        all.push(Box::new(Domains(directory.clone())));
+        all.push(Box::new(Domains { directory: directory.clone(), is_configured: true }));
     }
     all
 }
 
 /// A directory of domain XML and save images.
-struct Domains(String);
+struct Domains {
+    directory: String,
+    /// It is in `domain_dirs`.
+    is_configured: bool,
+}
 
 impl ClaimSource for Domains {
     fn directory(&self) -> &str {
-        &self.0
+        &self.directory
+    }
+
+    fn remedy_if_absent(&self, _host: &Host) -> Option<&'static str> {
+        let is_expected = self.is_configured && !is_emptied_by_a_boot(&self.directory);
+        is_expected.then_some("mount it, or check the path in `domain_dirs`")
     }
 
     fn read(&self, files: &mut SourceFiles) -> Reading {
         let mut reading = Reading::with_limit(MAX_HOSTDEVS);
-        for path in entries(&files.host.root.path(&self.0), files, &mut reading) {
+        for path in entries(&files.host.root.path(&self.directory), files, &mut reading) {
             // The editor nano leaves its copy of a domain as `NAME.xml.save`.
             let is_editor_s_copy = has_extension(&path.with_extension(""), "xml");
             if has_extension(&path, "xml") {

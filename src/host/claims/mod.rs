@@ -15,6 +15,7 @@ use std::path::Path;
 pub use domain_xml::hostdev_xml;
 pub use source_files::{DirectoryIdentity, SourceFiles};
 
+use super::Host;
 use crate::config::HostSettings;
 use crate::model::Claim;
 
@@ -34,6 +35,11 @@ pub trait ClaimSource {
     /// Whether the directory keeps its inode from one boot to the next. If not, it counts as mounted if it exists.
     fn has_lasting_inode(&self) -> bool {
         true
+    }
+
+    /// Gives the remedy for its absence, if the host shows that it should exist even before it has ever been read.
+    fn remedy_if_absent(&self, _host: &Host) -> Option<&'static str> {
+        None
     }
 
     /// Reads every claim, and notes each file that cannot be understood.
@@ -85,6 +91,11 @@ pub fn sources(settings: &HostSettings) -> Vec<Box<dyn ClaimSource>> {
     let mut seen = BTreeSet::new();
     all.retain(|source| seen.insert(Path::new(source.directory()).to_owned()));
     all
+}
+
+/// Whether a directory is on a file system that starts empty at each boot, so that its absence hides no guest.
+pub fn is_emptied_by_a_boot(directory: &str) -> bool {
+    ["/run", "/var/run"].iter().any(|run| Path::new(directory).starts_with(run))
 }
 
 fn clipped(text: &str) -> String {

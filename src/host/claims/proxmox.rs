@@ -8,10 +8,13 @@ use std::time::SystemTime;
 use uuid::Uuid;
 
 use super::{ClaimSource, Reading, SourceFiles, clipped, qemu};
+use crate::host::Host;
 use crate::model::{Claim, DeviceRef, Guest, OnDemandVgpu, Origin, PciAddress};
 
 /// This is a link to the node's own part of the cluster file system, and is absent until that is mounted.
 const VM_CONFIGS: &str = "/etc/pve/qemu-server";
+/// Every Proxmox VE node has this program.
+const QM: &str = "/usr/sbin/qm";
 const MAPPINGS: &str = "/etc/pve/mapping/pci.cfg";
 const RESERVATIONS: &str = "/run/qemu-server/pci-id-reservations";
 /// The cluster file system holds no larger file.
@@ -34,6 +37,10 @@ impl ClaimSource for VmConfigs {
     /// The cluster file system is FUSE. Its mount point is empty, so this directory cannot be a covered one.
     fn has_lasting_inode(&self) -> bool {
         false
+    }
+
+    fn remedy_if_absent(&self, host: &Host) -> Option<&'static str> {
+        host.root.path(QM).exists().then_some("start pve-cluster.service, which mounts it")
     }
 
     fn read(&self, files: &mut SourceFiles) -> Reading {

@@ -114,3 +114,29 @@ impl SourceFiles {
                 .all(|(path, stamp)| stamp.iter().all(was_at_rest) && FileStamp::of(path) == *stamp)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reading_of_old_files_stands_until_one_is_added_or_edited() {
+        for changed in ["/guests/old.xml", "/guests/new.xml"] {
+            let scratch = tempfile::tempdir().unwrap();
+            let host = Host::linux(scratch.path());
+            fs::create_dir(host.root.path("/guests")).unwrap();
+            fs::write(host.root.path("/guests/old.xml"), "one").unwrap();
+            let mut files = SourceFiles::new(&host);
+            for path in files.list(&host.root.path("/guests")).unwrap() {
+                files.read_text(&path, 100).unwrap();
+            }
+            files.began = fs::metadata(host.root.path("/guests/old.xml")).unwrap().modified().unwrap();
+            assert!(!files.is_unchanged());
+
+            files.began += TIMESTAMP_RESOLUTION * 2;
+            assert!(files.is_unchanged());
+            fs::write(host.root.path(changed), "another").unwrap();
+            assert!(!files.is_unchanged(), "{changed}");
+        }
+    }
+}

@@ -189,15 +189,20 @@ fn stale_providers(report: &Report) -> Vec<Problem> {
     let has_mdevs = |found: &&GpuReport| {
         let is_offered =
             !found.is_pooled && found.layout.as_ref().is_some_and(|layout| !layout.vgpus.is_empty());
-        is_offered && found.gpu.as_ref().is_some_and(|gpu| gpu.interface == Interface::Mdev)
+        let is_gone = found.gpu.is_none() && !found.is_pooled && !found.withdrawn.is_empty();
+        is_gone || is_offered && found.gpu.as_ref().is_some_and(|gpu| gpu.interface == Interface::Mdev)
     };
     let failed = report.gpus.iter().filter(|found| found.health.is_failed()).filter(has_mdevs);
     let warning = |found: &GpuReport| {
         let message = format!(
-            "the free vGPUs of the failed {} have left Nova's config, and Placement keeps their providers",
+            "the free vGPUs of the failed {} have left Nova's config, and Placement keeps the providers of mdevs",
             found.pci_address
         );
-        Problem::warning("nova-providers-left", message, "delete those that `vgpuctl nova check` lists")
+        Problem::warning(
+            "nova-providers-left",
+            message,
+            "delete those that `vgpuctl nova check` lists; of one that has allocations, reserve the whole inventory",
+        )
     };
     failed.map(warning).collect()
 }

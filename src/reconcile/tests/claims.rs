@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use super::{Rig, asking, codes, first, problem};
+use super::{Rig, asking, codes, first, problem, second};
 use crate::config::Config;
 use crate::model::{DeviceRef, UseKind};
-use crate::reconcile::{self, Report};
+use crate::reconcile::{self, Event, Intent, Report, Request};
 use crate::sim::{Branch, Flavour, NamedIn};
 
 const HALVES: &str = "vgpus = { A100D-40C = 2 }";
@@ -219,6 +219,61 @@ fn a_proxmox_guest_whose_vgpu_is_made_at_its_start_keeps_room_for_it() {
         let report = rig.converge(&asking("vgpus = { A100D-40C = 1 }"));
         assert_eq!(messages(&report, "guest-device-missing"), [""; 0]);
         assert_eq!(codes(&rig.apply_waiving_claims(&asking("passthrough = true"))), [""; 0]);
+    }
+}
+
+#[test]
+fn the_proxmox_vgpus_that_fit_together_still_do_after_a_change() {
+    let entry = |index: u32| format!("hostpci{index}: 0000:17:01.{index},mdev=nvidia-696\n");
+    for configs in [vec![entry(0) + &entry(1)], vec![entry(0), entry(1)]] {
+        for flavour in [Flavour::Mdev, Flavour::Vfio] {
+            let rig = a100(flavour, NONE);
+            for (vmid, config) in configs.iter().enumerate() {
+                rig.put(&format!("/etc/pve/qemu-server/10{vmid}.conf"), config);
+            }
+            rig.refuses(&asking("vgpus = { A100D-20C = 3 }"), &["device-claimed"]);
+            rig.converge(&asking("vgpus = { A100D-20C = 2 }"));
+        }
+    }
+}
+
+#[test]
+fn a_source_that_should_exist_is_unknown_though_it_has_never_been_read() {
+    for (is_proxmox, settings, remedy) in
+        [(true, "", "pve-cluster"), (false, "[host]\ndomain_dirs = ['/srv/domains']", "`domain_dirs`")]
+    {
+        let rig = a100(Flavour::Mdev, HALVES);
+        if is_proxmox {
+            rig.put("/usr/sbin/qm", "");
+        }
+        let config = asking(WHOLE) + settings;
+        assert!(
+            problem(&rig.refuses(&config, &["device-claimed"; 2]), "device-claimed").remedy.contains(remedy)
+        );
+        for directory in ["/etc/pve/qemu-server", "/srv/domains"] {
+            fs::create_dir_all(rig.host.root.path(directory)).unwrap();
+        }
+        rig.converge(&config);
+    }
+}
+
+#[test]
+fn the_guard_sees_a_guest_that_is_defined_in_the_middle_of_a_run() {
+    let config = |body| format!("[[vgpu_definitions]]\nmatch.model = '*'\n{body}");
+    for name in ["known", "new"] {
+        let rig = Rig::reference_host();
+        rig.converge(&config(HALVES));
+        rig.define_guest("known", DeviceRef::Mdev(UUID.parse().unwrap()));
+        let device = rig.devices(second())[0];
+        let define = |event| {
+            if matches!(event, Event::Finished { gpu, .. } if gpu == first()) {
+                rig.define_guest(name, device);
+            }
+        };
+        let request = Request { intent: Intent::Apply, ..Request::default() };
+        let report = reconcile::run(&rig.host, &Config::from_text(config(WHOLE)), &request, &define);
+        assert_eq!(codes(&report), ["device-claimed"], "{name}");
+        assert!(rig.devices(second()).contains(&device));
     }
 }
 

@@ -1,11 +1,13 @@
 //! GPUs that fail, and the way back.
 
+use std::time::Duration;
+
 use super::{REFERENCE, Rig, asking, codes, first, problem, second};
 use crate::config::Config;
 use crate::host::Programs;
 use crate::model::{HealthState, Step};
 use crate::nova::follow;
-use crate::reconcile::{Intent, Report, Request, State};
+use crate::reconcile::{Intent, Report, Request, State, Vigil};
 use crate::sim::{self, Branch, Breakage, Effect, Flavour, Operation};
 
 const HALVES: &str = "vgpus = { A100D-40C = 2 }";
@@ -98,6 +100,7 @@ fn a_holder_that_no_look_finds_does_not_use_up_the_one_reset() {
 fn a_fault_outlasts_the_kernel_s_log_and_a_driver_reload() {
     let (rig, config) = halves();
     rig.edit(|state| state.gpus.get_mut(&first()).unwrap().nvlink = true);
+    rig.leaves_alone(&config);
     xid(&rig, 120);
     assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).contains("NVLink peers"));
     (0..1000).for_each(|_| xid(&rig, 13));
@@ -108,6 +111,75 @@ fn a_fault_outlasts_the_kernel_s_log_and_a_driver_reload() {
     // The operator has seen to the peers.
     assert_eq!((codes(&rig.reset(&config)), resets(&rig)), (vec![], 1));
     assert_eq!(faults(&rig.plan(&config)), (HealthState::Ok, vec![]));
+}
+
+#[test]
+fn an_xid_of_nvlink_shows_that_there_are_peers_though_the_links_are_down() {
+    for code in [74, 155] {
+        let (rig, config) = halves();
+        xid(&rig, code);
+        assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).contains("NVLink peers"));
+    }
+}
+
+#[test]
+fn a_monitor_of_another_gpu_does_not_use_up_the_one_reset() {
+    let rig = Rig::at_reference_layout();
+    let monitor = sim::Process { name: "monitor".into(), client_of: Some(second()), ..Default::default() };
+    rig.edit(|state| state.start_process(monitor)).unwrap();
+    xid(&rig, 119);
+    assert!(remedy(&rig.refuses(REFERENCE, &["gpu-failed"])).contains("monitor"));
+    rig.edit(|state| state.stop_processes(|_| true));
+    rig.converge(REFERENCE);
+}
+
+#[test]
+fn a_gpu_has_not_been_reset_while_a_guest_from_before_its_fault_runs() {
+    let (rig, config) = halves();
+    rig.start_guest("tenant", rig.devices(first())[0]);
+    xid(&rig, 119);
+    rig.apply(&config);
+    let confirm = Request { intent: Intent::ConfirmReset, gpus: vec![first()], ..Request::default() };
+    assert!(problem(&rig.run(&config, &confirm), "device-held").message.contains("guest tenant"));
+    assert_eq!(faults(&rig.plan(&config)).0, HealthState::Failed);
+
+    // A guest that was started after a reset by hand is no evidence against that reset.
+    rig.stop_guest("tenant");
+    rig.apply(&config);
+    rig.edit(|state| state.gpus.get_mut(&first()).unwrap().breakage = None);
+    rig.start_guest("other", rig.devices(first())[1]);
+    assert_eq!(faults(&rig.run(&config, &confirm)).0, HealthState::Ok);
+}
+
+#[test]
+fn a_failed_gpu_keeps_its_layout_until_the_cure() {
+    for (code, body) in [(79, "vgpus = { A100D-40C = 1 }"), (74, "passthrough = true")] {
+        let (rig, _) = halves();
+        xid(&rig, code);
+        let (report, changes) = rig.changes(|| rig.apply(&asking(body)));
+        problem(&report, "awaits-cure");
+        assert!(changes.is_empty() && report.gpus[0].steps.is_empty(), "{changes:?}");
+        rig.reboot();
+        rig.converge(&asking(body));
+    }
+}
+
+#[test]
+fn a_hard_reboot_on_a_failed_gpu_meets_neither_a_reset_nor_a_withdrawal() {
+    let (rig, config) = halves();
+    let mut daemon = Vigil::new(rig.host.clone(), Config::from_text(&config));
+    let mut repair_after = |seconds| {
+        rig.host.kernel.pause(Duration::from_secs(seconds));
+        daemon.repair(false, &|_| {}).gpus[0].withdrawn.clone()
+    };
+    rig.start_guest("tenant", rig.devices(first())[0]);
+    xid(&rig, 119);
+    let free = repair_after(0);
+    assert!(!free.contains(&first()) && !free.is_empty());
+    rig.delete_guest("tenant");
+    assert_eq!((repair_after(5), resets(&rig)), (free, 0));
+    assert_eq!((repair_after(120), resets(&rig)), ([first()].into(), 0));
+    assert_eq!((repair_after(600), resets(&rig)), ([].into(), 1));
 }
 
 #[test]
@@ -246,7 +318,7 @@ fn a_gpu_that_is_not_managed_is_never_reset_and_its_operator_can_end_the_fault()
     assert_eq!((faults(&report).0, report.gpus[0].state), (HealthState::Failed, State::Unmanaged));
     assert!(remedy(&report).contains("nvidia-smi -r -i 0000:17:00.0"));
 
-    let limit = std::time::Duration::MAX;
+    let limit = Duration::MAX;
     assert!(rig.sim.run("/usr/bin/nvidia-smi", &["-r", "-i", "0000:17:00.0"], limit).unwrap().success);
     rig.run("", &Request { intent: Intent::ConfirmReset, gpus: vec![first()], ..Request::default() });
     assert_eq!(faults(&rig.plan("")), (HealthState::Ok, vec![]));
@@ -285,5 +357,10 @@ fn the_free_devices_of_a_failed_gpu_leave_nova_s_files_until_the_cure() {
         assert_eq!(listed, [false, true, false, false, true], "{conf}");
     }
     rig.delete_guest("tenant");
+    rig.host.kernel.pause(Duration::from_secs(600));
     assert_eq!(tell_nova(Vec::new()), whole);
+
+    rig.sim.refit(first(), None, None).unwrap();
+    let conf = tell_nova(Vec::new());
+    assert!(!conf.contains("17:00.4") && conf.contains("65:00.4"), "{conf}");
 }

@@ -48,7 +48,7 @@ fn a_domain_dir_that_is_mistyped_or_dropped_is_reported() {
     rig.put("/srv/domains/a.xml", &format!("<domain><name>a</name><devices>{hostdev}</devices></domain>"));
 
     let report = rig.apply(&with_dir("equal_vgpus = 4", "/srv/domain"));
-    assert_eq!(codes(&report), ["device-claimed"]);
+    assert_eq!(codes(&report), ["device-claimed"; 2]);
     assert!(problem(&report, "domain-dir-missing").message.starts_with("/srv/domain is"));
     assert!(problem(&report, "domain-dir-dropped").message.starts_with("/srv/domains has"));
 }

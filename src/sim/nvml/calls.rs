@@ -71,8 +71,9 @@ impl NvmlGpu for Session {
         })
     }
 
+    /// Whether a fault leaves the links up is not known, so none does.
     fn has_active_nvlink(&self) -> Answer<bool> {
-        self.ask("nvmlDeviceGetNvLinkState", |_, gpu, _| Ok(gpu.nvlink))
+        self.ask("nvmlDeviceGetNvLinkState", |_, gpu, _| Ok(gpu.nvlink && gpu.breakage.is_none()))
     }
 
     fn compute_processes(&self) -> Answer<Vec<Client>> {

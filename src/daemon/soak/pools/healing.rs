@@ -227,6 +227,7 @@ fn a_failed_gpu_is_handed_out_again_only_after_its_reset() {
 
     lab.rig.delete_guest("render");
     lab.pass(0);
+    lab.pass(600);
     assert_eq!(lab.chronicle.log.iter().filter(|line| line.ends_with("nvidia-smi -r")).count(), 1);
     assert_eq!([lab.progress("busy"), lab.progress("idle")], [(Operation::Idle, 0); 2]);
     assert_eq!((lab.rig.identities(), lab.snapshot().book.quarantine.len()), (before, 0));
@@ -276,6 +277,21 @@ fn the_vf_of_a_save_image_is_kept_and_that_of_a_snapshot_goes_last() {
     remove(&mut lab).unwrap();
     assert!(!lab.make(partition("others", 31, "L40S-1Q")).contains(&vf));
     assert_eq!(lab.make(partition("last", 1, "L40S-1Q")), [vf]);
+}
+
+#[test]
+fn a_pool_offers_no_room_on_a_gpu_on_which_proxmox_makes_a_vgpu() {
+    let mut lab = Lab::ready(Rig::of("l40s"), "");
+    let config = lab.rig.put("/etc/pve/qemu-server/100.conf", "hostpci0: 0000:17:00.4,mdev=nvidia-1155\n");
+    let is_closed = |lab: &mut Lab| {
+        lab.engine().repair(None, None);
+        lab.pass(0);
+        let now = lab.snapshot();
+        crate::pool::Stock::of(&now.sight.pools[0], &now.book, &now.sight).spaces[0].is_closed
+    };
+    assert!(is_closed(&mut lab));
+    std::fs::remove_file(config).unwrap();
+    assert!(!is_closed(&mut lab));
 }
 
 #[test]
