@@ -16,8 +16,12 @@ pub struct Located<T> {
 pub type Counts<T> = Vec<(Located<T>, u32)>;
 
 /// A shell-style pattern, matched in any case.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Glob(glob::Pattern);
+#[derive(Clone, Debug)]
+pub struct Glob {
+    /// The pattern is in lower case.
+    pattern: glob::Pattern,
+    written: String,
+}
 
 impl Glob {
     pub fn new(text: &str) -> Result<Self, String> {
@@ -25,17 +29,18 @@ impl Glob {
         let mut characters: Vec<char> = text.to_lowercase().chars().collect();
         characters.dedup_by(|a, b| *a == '*' && *b == '*');
         let pattern = glob::Pattern::new(&characters.into_iter().collect::<String>());
-        pattern.map(Self).map_err(|error| format!("{text:?} is not a glob: {}", error.msg))
+        let pattern = pattern.map_err(|error| format!("{text:?} is not a glob: {}", error.msg))?;
+        Ok(Self { pattern, written: text.to_owned() })
     }
 
     pub fn matches(&self, text: &str) -> bool {
-        self.0.matches(&text.to_lowercase())
+        self.pattern.matches(&text.to_lowercase())
     }
 
     /// Whether each word of the pattern is a whole word of the text, in any order. So `A100` is in
     /// `NVIDIA A100-PCIE-40GB`, and `A10` is not.
     pub fn has_its_words_in(&self, text: &str) -> bool {
-        let pattern = self.0.as_str();
+        let pattern = self.pattern.as_str();
         // A hyphen may be part of a set such as `[a-c]`.
         let separators: &[char] = if pattern.contains('[') { &['*', ' '] } else { &['*', ' ', '-', '_'] };
         let is_in_text = |word: &str| {
@@ -45,9 +50,15 @@ impl Glob {
     }
 }
 
+impl PartialEq for Glob {
+    fn eq(&self, other: &Self) -> bool {
+        self.pattern == other.pattern
+    }
+}
+
 impl std::fmt::Display for Glob {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.0.fmt(f)
+        f.write_str(&self.written)
     }
 }
 

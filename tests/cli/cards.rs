@@ -71,6 +71,8 @@ fn a_match_that_just_misses_a_card_says_so() {
         }
     }
     host.ok("plan").says("0000:17:00.0 is called \"NVIDIA A100-PCIE-40GB\"");
+    host.configure(&matching("model = 'A100'", "vgpus = {}"));
+    host.ok("plan").says("`model = \"A100\"` selects no GPU");
 }
 
 #[test]
