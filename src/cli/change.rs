@@ -3,10 +3,9 @@
 use serde_json::json;
 
 use super::Context;
-use super::accounts::unknown_accounts;
 use super::args::Scope;
 use super::output::{Answer, BOLD, DIM, GREEN, RED, YELLOW, brief, exit_status, heading, paint, say};
-use crate::config::Config;
+use crate::config::{Config, unknown_accounts};
 use crate::daemon::{client, journal};
 use crate::history::{self, Cause};
 use crate::model::{GPU_FAILED, Kind, PciAddress, Problem, Step, plural};

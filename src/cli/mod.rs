@@ -1,6 +1,5 @@
 //! Arguments in, text or JSON out.
 
-mod accounts;
 mod adopt;
 mod args;
 mod change;

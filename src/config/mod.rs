@@ -1,5 +1,6 @@
 //! From TOML files to definitions and settings, with every problem found in one pass.
 
+mod accounts;
 mod api;
 mod definition;
 mod files;
@@ -14,6 +15,7 @@ pub mod yaml;
 
 use toml::de::DeTable;
 
+pub use accounts::{report_unknown_accounts, unknown_accounts};
 pub use api::{Account, ApiSettings, Role};
 pub use files::{MAX_FILE_BYTES, Source, read_named};
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};

@@ -14,7 +14,7 @@ use super::board::{Board, Scene};
 use super::journal::{self, Journal};
 use super::on_change::OnChange;
 use super::service::Service;
-use crate::config::{Config, Source};
+use crate::config::{Config, Source, report_unknown_accounts};
 use crate::history::{self, Cause, DAEMON};
 use crate::host::Host;
 use crate::jobs::Job;
@@ -140,6 +140,7 @@ impl Engine {
             listeners.configure(self.vigil.config()).iter().for_each(|problem| journal::log(None, problem));
             self.listeners = Some(listeners);
             drop(is_open);
+            log_unknown_accounts(self.vigil.config());
             self.repair(Some("start"), None);
             // Only now, so that no boot waits for it unless there may be shares.
             database::check(&self.host.root).unwrap_or_else(|problem| journal::log(None, &problem));
@@ -260,6 +261,7 @@ impl Engine {
             return tell(client, Message::Report(Report::of_problem(problem)));
         }
         let config = Config::load(&self.source);
+        log_unknown_accounts(&config);
         let mut problems =
             self.listeners.as_mut().map(|listeners| listeners.configure(&config)).unwrap_or_default();
         problems.extend(self.pools.objections(&config));
@@ -448,6 +450,13 @@ impl jobs::Runner for Engine {
             })
         })
     }
+}
+
+/// The engine does not wait for the user database, which can hang.
+fn log_unknown_accounts(config: &Config) {
+    report_unknown_accounts(config, |warnings| {
+        warnings.iter().for_each(|warning| journal::log(None, warning))
+    });
 }
 
 /// A client that has gone away does not stop the run.

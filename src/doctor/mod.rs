@@ -10,7 +10,7 @@ mod neighbours;
 
 use serde::Serialize;
 
-use crate::config::Config;
+use crate::config::{Config, unknown_accounts};
 use crate::host::Host;
 use crate::model::{Gpu, Problem};
 use crate::reconcile::{GpuReport, Report};
@@ -109,15 +109,17 @@ impl Patient<'_> {
 
 /// What needs the driver to be judged is left to `validate`, so that a driver's fault trips no second check.
 fn config(patient: &Patient<'_>) -> Finding {
-    let evidence = patient.config.all_problems().take(10).map(Problem::placed_message);
-    Finding::of(Verdict::Failed, evidence, "`vgpuctl validate` shows each mistake with its remedy")
-        .unwrap_or_else(|| {
-            if patient.config.is_absent() {
-                Finding::skipped("there is none")
-            } else {
-                Finding::ok("it can be read")
-            }
-        })
+    let next_step = "`vgpuctl validate` shows each mistake with its remedy";
+    let mistakes = patient.config.all_problems().take(10).map(Problem::placed_message);
+    if let Some(finding) = Finding::of(Verdict::Failed, mistakes, next_step) {
+        return finding;
+    }
+    if patient.config.is_absent() {
+        return Finding::skipped("there is none");
+    }
+    let unknown = unknown_accounts(patient.config);
+    Finding::of(Verdict::Warning, unknown.iter().take(10).map(Problem::placed_message), next_step)
+        .unwrap_or_else(|| Finding::ok("it can be read"))
 }
 
 /// `report` is of a look at every GPU.

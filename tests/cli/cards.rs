@@ -1,6 +1,7 @@
 //! The simulated cards, and how `match` finds them.
 
 use crate::harness::{Host, codes, definition, each, items, states};
+use crate::running::Daemon;
 
 fn matching(keys: &str, body: &str) -> String {
     format!("[[vgpu_definitions]]\nmatch = {{ {keys} }}\n{body}\n")
@@ -100,5 +101,12 @@ fn a_user_or_group_that_does_not_exist_is_reported() {
     for verb in ["validate", "plan", "apply"] {
         assert_eq!(codes(&host.json(verb, 0)), ["unknown-account"; 2], "{verb}");
     }
-    host.ok("validate").says("the pool lab names the group `no-such-group-here`");
+    let warning = "the pool lab names the group `no-such-group-here`";
+    host.ok("validate").says(warning);
+    host.ok("doctor").prints("warning  config").prints(warning);
+
+    let daemon = Daemon::start(&host, "", warning);
+    host.configure("api.readers = ['no-such-reader-here']");
+    daemon.reload();
+    daemon.logs("names the user `no-such-reader-here`");
 }

@@ -1,19 +1,51 @@
 //! Checks the users and groups that the config names against the host's user database.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::time::Duration;
 
 use nix::unistd::{Group, User};
 
-use crate::config::{Account, Config};
+use super::{Account, Config};
 use crate::model::Problem;
 
 /// A directory server that does not answer must not hold up a verb.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// A lookup that hangs keeps its thread, so a daemon that is reloaded often must not start one each time.
+const MAX_LOOKUPS: usize = 4;
+
+static LOOKUPS: AtomicUsize = AtomicUsize::new(0);
 
 /// Returns a warning for each account that the user database, within the timeout, says does not exist.
 pub fn unknown_accounts(config: &Config) -> Vec<Problem> {
-    let mut named: Vec<(Account, Problem)> = Vec::new();
+    let (sender, receiver) = mpsc::channel();
+    report_unknown_accounts(config, move |warnings| _ = sender.send(warnings));
+    receiver.recv_timeout(LOOKUP_TIMEOUT).unwrap_or_else(|_| vec![unchecked()])
+}
+
+/// Returns at once, and gives `report` those warnings when the user database has answered.
+pub fn report_unknown_accounts(config: &Config, report: impl FnOnce(Vec<Problem>) + Send + 'static) {
+    let named = named_accounts(config);
+    if named.is_empty() {
+        return report(Vec::new());
+    }
+    if LOOKUPS.load(Ordering::Relaxed) >= MAX_LOOKUPS {
+        return report(vec![unchecked()]);
+    }
+    let look_up = move || {
+        LOOKUPS.fetch_add(1, Ordering::Relaxed);
+        let unknown = named.into_iter().filter(|(account, _)| is_unknown(account));
+        let warnings = unknown.map(|(_, warning)| warning).collect();
+        LOOKUPS.fetch_sub(1, Ordering::Relaxed);
+        report(warnings);
+    };
+    // If the thread cannot start, `report` is dropped, which ends a wait for it.
+    _ = std::thread::Builder::new().name("accounts".into()).spawn(look_up);
+}
+
+/// Gives each account with the warning that is due if it does not exist.
+fn named_accounts(config: &Config) -> Vec<(Account, Problem)> {
+    let mut named = Vec::new();
     for pool in &config.pools {
         let table = format!("the pool {}", pool.name);
         named.extend(pool.accounts.iter().map(|own| (own.clone(), warning(own, &table).at(&pool.place))));
@@ -22,20 +54,12 @@ pub fn unknown_accounts(config: &Config) -> Vec<Problem> {
     for account in api.administrators.iter().chain(api.readers.iter().flatten()) {
         named.push((account.clone(), warning(account, "[api]")));
     }
-    if named.is_empty() {
-        return Vec::new();
-    }
-    let (sender, receiver) = mpsc::channel();
-    let look_up = move || {
-        let unknown = named.into_iter().filter(|(account, _)| is_unknown(account));
-        _ = sender.send(unknown.map(|(_, warning)| warning).collect());
-    };
-    // If the thread cannot start, the sender is dropped and the wait ends at once.
-    _ = std::thread::Builder::new().spawn(look_up);
-    receiver.recv_timeout(LOOKUP_TIMEOUT).unwrap_or_else(|_| {
-        let message = "the config's users and groups were not checked: the user database did not answer";
-        vec![Problem::warning("unknown-account", message, "check that `getent group` works")]
-    })
+    named
+}
+
+fn unchecked() -> Problem {
+    let message = "the config's users and groups were not checked: the user database did not answer";
+    Problem::warning("unknown-account", message, "check that `getent group` works")
 }
 
 /// A number needs no entry, and a lookup that fails says nothing either way.
