@@ -4,6 +4,7 @@ use super::Verdict::{Failed, Warning};
 use super::{Finding, Patient};
 use crate::host::{clients, definitions, find_process, libvirt, may_stop, owners, unit_of};
 use crate::model::{Interface, Problem, UnknownClaims, listed};
+use crate::nova;
 use crate::reconcile::State;
 
 pub fn blockers(patient: &Patient<'_>) -> Finding {
@@ -90,7 +91,7 @@ pub fn versions(patient: &Patient<'_>) -> Finding {
     if patient.with_sriov().all(|gpu| gpu.interface != Interface::Vfio) {
         return Finding::skipped("no GPU has vendor VFIO");
     }
-    let is_live_migratable = patient.config.settings.nova.as_ref().is_some_and(|nova| nova.live_migratable);
+    let is_live_migratable = nova::is_live_migratable(patient.host, patient.config.settings.nova.as_ref());
     let versions = libvirt::versions(patient.host);
     let next_step = "upgrade it; if only live migration needs that, taking `live_migratable` out does too";
     if let Some(finding) = Finding::of(Failed, versions.shortfalls(is_live_migratable), next_step) {

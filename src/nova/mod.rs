@@ -10,7 +10,7 @@ mod inventory;
 mod offer;
 mod reading;
 
-pub use check::{compare_conf, compare_placement};
+pub use check::{compare_conf, compare_placement, is_live_migratable};
 pub use classes::classes_in_use;
 #[cfg(any(test, feature = "internals"))]
 pub use cloud::rehearse_logins;

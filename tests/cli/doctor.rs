@@ -144,6 +144,7 @@ fn libvirt_and_qemu_are_held_to_what_vendor_vfio_and_live_migration_need_also_in
                 // The tag in Nova's own file counts too.
                 host.configure(&vgpus);
                 host.nova_check("").exits(4).prints(text);
+                assert_eq!(tripped(&host), found);
             }
         }
     }

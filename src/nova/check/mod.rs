@@ -6,6 +6,7 @@ mod versions;
 
 pub use conf::compare_conf;
 pub use placement::compare_placement;
+pub use versions::is_live_migratable;
 
 use crate::model::Gpu;
 use crate::reconcile::Report;
