@@ -20,7 +20,7 @@ umask 022
 root=$stage/vgpuctl
 doc=$root/usr/share/doc/vgpuctl
 install -D "$binary" "$root/usr/bin/vgpuctl"
-install -D -m 644 -t "$root/$units" systemd/vgpuctl.service systemd/vgpuctl-mps@.service
+install -D -m 644 -t "$root/$units" systemd/vgpuctl.service systemd/vgpuctl-mps@.service systemd/vgpuctl-passthrough.service
 install -D -t "$root/$units-generators" systemd/vgpuctl-generator
 install -D -m 644 -t "$doc" README.md CHANGELOG.md
 install -D -m 644 -t "$doc/docs" docs/*.md

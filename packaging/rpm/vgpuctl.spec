@@ -73,6 +73,7 @@ fi
 /usr/lib/systemd/system-generators/vgpuctl-generator
 /usr/lib/systemd/system/vgpuctl.service
 /usr/lib/systemd/system/vgpuctl-mps@.service
+/usr/lib/systemd/system/vgpuctl-passthrough.service
 /usr/share/bash-completion/completions/vgpuctl
 /usr/share/fish/vendor_completions.d/vgpuctl.fish
 /usr/share/vgpuctl

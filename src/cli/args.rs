@@ -201,6 +201,9 @@ pub enum Verb {
     /// List what will not return at the next boot, for a package that is being removed
     #[command(name = "__farewell", hide = true)]
     Farewell,
+    /// Set up only the GPUs that are to be passed through, before Fabric Manager starts
+    #[command(name = "__pass-through", hide = true)]
+    PassThrough,
     /// Cap a container's GPU memory, as the hook in a share's CDI file
     #[command(name = crate::pool::shares::HOOK_VERB, hide = true)]
     CapMemory {

@@ -14,6 +14,7 @@ mod job;
 mod map;
 mod nova;
 mod output;
+mod pass_through;
 mod pause;
 mod pool;
 #[cfg(any(test, feature = "internals"))]
@@ -164,6 +165,7 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Import { from } => import::import(&context, from),
         Verb::Adopt(options) => adopt::adopt(&context, options),
         Verb::Farewell => adopt::farewell(&context),
+        Verb::PassThrough => Ok(pass_through::pass_through(&context)),
         Verb::Daemon => crate::daemon::run(&context.host, &context.source, events).map(|()| Answer::done()),
         Verb::Pause => pause::pause(&context),
         Verb::Resume => pause::resume(&context),

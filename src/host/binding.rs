@@ -116,7 +116,7 @@ pub fn gpu_in_use(job: &Job<'_>) -> Problem {
     if fabric::is_running(job.host) {
         let remedy = match job.step {
             Step::BindDriver { .. } => {
-                "leave it running, and have vfio-pci take this GPU at boot, before it starts, as driverctl can".to_owned()
+                "leave it running, and reboot: the GPU is then passed through before it starts".to_owned()
             }
             _ => format!(
                 "leave it running, and reboot: with FABRIC_MODE={} in {}, the GPUs are set up before it starts",

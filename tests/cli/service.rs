@@ -4,7 +4,7 @@ use std::os::unix::net::UnixDatagram;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{DEADLINE, Host, REFERENCE, checkout, codes, run, states};
+use crate::harness::{DEADLINE, Host, REFERENCE, checkout, codes, definition, run, states};
 use crate::reference::{identities, mdev_identities};
 use crate::running::{CONVERGED, Daemon};
 
@@ -132,4 +132,50 @@ fn for_vgpus_the_vfs_come_before_fabric_manager_and_otherwise_it_comes_first() {
     host.run("sim load-guest sliced").exits(1).says("CUDA error 802");
     host.ok("sim activate-partition 0000:65:00.4");
     host.ok("sim load-guest sliced");
+}
+
+/// Reboots, and starts what comes before the daemon in Fabric Manager's mode 0.
+fn boot_up_to_the_daemon(host: &Host) {
+    let unit = include_str!("../../systemd/vgpuctl-passthrough.service");
+    assert!(unit.contains("\nBefore=nvidia-fabricmanager.service"));
+    let verb = unit.lines().find_map(|line| line.strip_prefix("ExecStart=/usr/bin/vgpuctl ")).unwrap();
+    host.ok("sim reboot");
+    host.ok(verb);
+    assert_eq!(states(&host.json("plan", 0)), ["converged", "pending"]);
+    host.ok("sim start-fabric-manager");
+}
+
+#[test]
+fn gpus_for_passthrough_and_no_others_are_set_up_before_fabric_manager() {
+    let host = Host::simulated("--interface compute --gpu h100-80gb@17:00.0 --gpu h100-80gb@65:00.0");
+    host.ok("sim set nvswitch --mode 0");
+    order_against_fabric_manager(&host);
+    let drop_in = host.path("generated/nvidia-fabricmanager.service.d/vgpuctl-fabric.conf");
+    assert!(std::fs::read_to_string(drop_in).unwrap().ends_with("Wants=vgpuctl-passthrough.service\n"));
+
+    let mig = definition("65:00.0", "mig_devices = { '3g.40gb' = 2 }");
+    host.configure(&(definition("17:00.0", "passthrough = true") + &mig));
+    host.ok("sim start-fabric-manager");
+    host.run("apply --gpu 17:00.0").exits(1).says("leave it running, and reboot");
+    for _boot in 0..2 {
+        boot_up_to_the_daemon(&host);
+        Daemon::start(&host, "", CONVERGED).stop(Signal::SIGTERM).exits(0);
+    }
+
+    // The last applied layout counts for a GPU that the config no longer names.
+    host.configure(&mig);
+    host.ok("sim reboot");
+    host.ok("__pass-through");
+    host.ok("sim start-fabric-manager");
+    host.ok("sim read /sys/bus/pci/devices/0000:17:00.0/driver").prints("vfio-pci");
+}
+
+#[test]
+fn the_unit_for_passthrough_is_confined_as_the_daemon_is() {
+    let daemon = include_str!("../../systemd/vgpuctl.service");
+    let early = include_str!("../../systemd/vgpuctl-passthrough.service");
+    let settings = daemon.lines().skip_while(|line| !line.starts_with("KillMode="));
+    for line in settings.take_while(|line| *line != "[Install]").filter(|line| !line.starts_with('#')) {
+        assert!(early.lines().any(|own| own == line), "{line}");
+    }
 }
