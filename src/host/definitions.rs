@@ -133,15 +133,37 @@ pub fn text(root: &Root, parent: PciAddress, uuid: Uuid) -> Option<String> {
     String::from_utf8(bytes?).ok()
 }
 
-/// `manual`, because udev would start an `auto` one before its MIG instance exists.
+/// Writes a definition, and keeps the attributes that it has.
 pub fn write(root: &Root, parent: PciAddress, uuid: Uuid, type_id: &TypeId) -> Result<(), Problem> {
+    write_with_pin(root, parent, uuid, type_id, None)
+}
+
+/// Writes a definition that has a pin exactly if the mdev's `live` parameters, where known, have one.
+pub fn write_with_pin(
+    root: &Root,
+    parent: PciAddress,
+    uuid: Uuid,
+    type_id: &TypeId,
+    live: Option<&Params>,
+) -> Result<(), Problem> {
     let old = text(root, parent, uuid).and_then(|text| serde_json::from_str::<Content>(&text).ok());
-    let content = Content {
-        mdev_type: type_id.clone(),
-        start: "manual".into(),
-        attrs: old.map(|old| old.attrs).unwrap_or_default(),
-    };
+    let mut attrs = old.map(|old| old.attrs).unwrap_or_default();
+    if let Some(live) = live {
+        follow_pin(&mut attrs, live);
+    }
+    // udev would start an `auto` one before its MIG instance exists.
+    let content = Content { mdev_type: type_id.clone(), start: "manual".into(), attrs };
     write_text(root, parent, uuid, &serde_json::to_vec_pretty(&content).unwrap_or_default())
+}
+
+/// One write sets all of a vGPU's parameters, so the others go with the pin.
+fn follow_pin(attrs: &mut Vec<BTreeMap<String, String>>, live: &Params) {
+    let is_replaced = |text: &String| live.has_pin() || Params::from_driver(text).has_pin();
+    attrs.retain(|attr| !attr.get(PARAMS_ATTR).is_some_and(is_replaced));
+    if live.has_pin() {
+        // mdevctl writes the value as it is, and the driver drops the last character.
+        attrs.push(BTreeMap::from([(PARAMS_ATTR.to_owned(), format!("{live}\n"))]));
+    }
 }
 
 pub fn write_text(root: &Root, parent: PciAddress, uuid: Uuid, text: &[u8]) -> Result<(), Problem> {

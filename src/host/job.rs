@@ -36,9 +36,7 @@ impl Job<'_> {
             Step::CreateVgpu(name) => vgpu::create(self, name),
             Step::RemoveVgpu(name) => vgpu::remove(self, name),
             Step::SetParams { vgpu, params } => vgpu::set_params(self, vgpu, params),
-            Step::DefineVgpu(name) => name
-                .uuid
-                .map_or(Ok(()), |uuid| definitions::write(&self.host.root, name.parent, uuid, &name.type_id)),
+            Step::DefineVgpu(name) => vgpu::define(self, name),
             Step::UndefineVgpu(name) => {
                 name.uuid.map_or(Ok(()), |uuid| definitions::delete(&self.host.root, name.parent, uuid))
             }

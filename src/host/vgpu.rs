@@ -5,7 +5,7 @@ use std::io;
 use uuid::Uuid;
 
 use super::job::Job;
-use super::{Host, pci};
+use super::{Host, definitions, pci};
 use crate::model::{
     Gpu, Interface, LiveVgpu, Params, PciAddress, Problem, TypeId, VfIndex, VfioNodes, VgpuName,
 };
@@ -144,6 +144,13 @@ pub fn remove(job: &Job<'_>, vgpu: &VgpuName) -> Result<(), Problem> {
         current_type(job.host, parent).is_ok_and(|found| found == 0)
     });
     confirmed.or_else(|no_effect| written.and(Err(no_effect)))
+}
+
+/// Writes an mdev's definition, from which mdevctl starts it with the pin that it has now.
+pub fn define(job: &Job<'_>, vgpu: &VgpuName) -> Result<(), Problem> {
+    let Some(uuid) = vgpu.uuid else { return Ok(()) };
+    let live = params(job.host, vgpu.parent, vgpu.uuid);
+    definitions::write_with_pin(&job.host.root, vgpu.parent, uuid, &vgpu.type_id, live.as_ref())
 }
 
 pub fn set_params(job: &Job<'_>, vgpu: &VgpuName, wanted: &Params) -> Result<(), Problem> {

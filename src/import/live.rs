@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Draft;
 use crate::config::Config;
 use crate::host::{Host, definitions};
-use crate::model::{Gpu, Interface, Kind, Layout, MigDeviceName, Policy, Step, Vgpu, listed};
+use crate::model::{Gpu, Interface, Kind, Layout, MigDeviceName, Params, Policy, Step, Vgpu, listed};
 use crate::reconcile::{self, GpuReport, Request};
 
 /// A definition for each of these GPUs that has anything on it, or in its mdevctl definitions.
@@ -57,9 +57,12 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
 /// mdevctl would have written them at each start of the mdev.
 fn name_attributes(host: &Host, gpu: &Gpu, layout: &Layout, draft: &mut Draft) {
     for defined in definitions::read_of(&host.root, gpu) {
-        let is_unset = !defined.params.is_empty()
-            && layout.vgpus.iter().any(|vgpu| vgpu.uuid == defined.uuid && vgpu.params != defined.params);
-        let params = is_unset.then(|| format!("the parameters {}", defined.params));
+        // The planner chooses the pins.
+        let own = defined.params.without_pin();
+        let differs = |params: &Params| params.clone().without_pin() != own;
+        let is_unset = !own.is_empty()
+            && layout.vgpus.iter().any(|vgpu| vgpu.uuid == defined.uuid && differs(&vgpu.params));
+        let params = is_unset.then(|| format!("the parameters {own}"));
         if let Some(names) =
             Some(listed(defined.other_attrs.into_iter().chain(params))).filter(|names| !names.is_empty())
         {

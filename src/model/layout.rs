@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{DeviceRef, PciAddress, ProfileName, Span, TypeId, VfIndex};
+use super::{DeviceRef, LiveVgpu, PciAddress, ProfileName, Span, TypeId, VfIndex};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
@@ -100,6 +100,16 @@ impl Params {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Whether they name the framebuffer slot that the vGPU is to get.
+    pub fn has_pin(&self) -> bool {
+        self.0.contains_key(LiveVgpu::SLOT_PARAM)
+    }
+
+    pub fn without_pin(mut self) -> Self {
+        self.0.remove(LiveVgpu::SLOT_PARAM);
+        self
     }
 }
 

@@ -351,6 +351,8 @@ impl Arranger<'_> {
                 .filter_map(|(o, _)| {
                     // Each step outweighs any number of vGPUs on the step below.
                     let worth = match (o.live, o.hindrance()) {
+                        // Moving this one takes only a new pin.
+                        (Some(_), _) if pins::is_movable(o, self.situation) => 1 << 6,
                         (Some(_), Hindrance::RunningGuest) => 1 << 48,
                         (Some(_), Hindrance::StoppedGuest) => 1 << 36,
                         (Some(_), Hindrance::Doubt) => 1 << 24,
@@ -374,7 +376,9 @@ impl Arranger<'_> {
             let has_slot = slots
                 .iter()
                 .any(|(id, start)| **id == vgpu.type_id && (start.is_none() || *start == vgpu.start));
-            *unmoved &= has_slot || occupant.live.is_none() || vgpu.start.is_none();
+            let holds_no_slot =
+                occupant.live.is_none() || vgpu.start.is_none() || pins::is_movable(occupant, self.situation);
+            *unmoved &= has_slot || holds_no_slot;
         }
         Some(slots.into_iter().map(|(id, start)| (id.clone(), start)).collect())
     }
@@ -418,7 +422,7 @@ impl Arranger<'_> {
                     ..occupant.vgpu.clone()
                 });
                 fixed.push(
-                    unmoved[at] && occupant.live.is_some() && !pins::is_unplaced(occupant, self.situation),
+                    unmoved[at] && occupant.live.is_some() && !pins::is_movable(occupant, self.situation),
                 );
             }
         }
@@ -460,10 +464,10 @@ impl Arranger<'_> {
     }
 }
 
-/// Gives each vGPU that is to be made one of its type's slots: its old one, if that is among them.
+/// Gives each vGPU that is not fixed one of its type's slots: its old one, if that is among them.
 fn share_out(slots: &mut Vec<(TypeId, Option<u32>)>, vgpus: &mut [Vgpu], fixed: &[bool]) {
     let mut order: Vec<usize> = (0..vgpus.len()).collect();
-    order.sort_by_key(|at| !fixed[*at]);
+    order.sort_by_key(|at| (!fixed[*at], !vgpus[*at].params.has_pin()));
     order.retain(|at| {
         let own =
             slots.iter().position(|(id, start)| *id == vgpus[*at].type_id && *start == vgpus[*at].start);

@@ -226,8 +226,9 @@ pub fn defined_vgpu(defined: &Defined, situation: &Situation<'_>) -> Option<Vgpu
         true => None,
         false => Some(gpu.vf_at(defined.parent)?),
     };
-    let (parent, type_id, params) = (defined.parent, defined.type_id.clone(), defined.params.clone());
-    Some(Vgpu { vf, parent, type_id, uuid: defined.uuid, params, start: None })
+    let type_id = defined.type_id.clone();
+    let params = pins::defined_without_pin(defined, situation);
+    Some(Vgpu { vf, parent: defined.parent, type_id, uuid: defined.uuid, params, start: None })
 }
 
 /// Adds absent vGPUs that are written down elsewhere: the mdevctl definitions of a GPU that is new

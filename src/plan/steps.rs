@@ -126,7 +126,10 @@ fn definitions(layout: &Layout, situation: &Situation<'_>, tidy: bool) -> Vec<St
     let defined: Vec<(Vgpu, bool)> = situation
         .defined
         .iter()
-        .filter_map(|d| Some((defined_vgpu(d, situation)?, !d.auto && !d.aside)))
+        .filter_map(|d| {
+            let is_in_order = !d.auto && !d.aside && pins::is_definition_current(d, situation);
+            Some((defined_vgpu(d, situation)?, is_in_order))
+        })
         .collect();
     let pending = situation.record.and_then(|record| record.pending.as_ref());
     let is_ours = |old: &Vgpu| {

@@ -2,23 +2,44 @@
 //!
 //! The 550 branch gives a vGPU the first free slot when its guest starts, so a small one that starts early can leave
 //! no room for a large one. It honours a parameter that names the slot. That parameter is set on the host, but is
-//! no part of a layout: a later driver chooses the slot itself, and a recorded one could contradict it.
+//! no part of a layout: a later driver chooses the slot itself, and a recorded one could contradict it. The mdevctl
+//! definition has it for as long as the mdev does, since libvirt and Nova start an mdev from its definition.
 
-use crate::model::{Layout, LiveVgpu, Params, Vgpu};
+use uuid::Uuid;
+
+use crate::model::{Defined, Layout, LiveVgpu, Params, PciAddress, Vgpu};
 use crate::plan::Situation;
 use crate::plan::present::Occupant;
 
-/// The parameters of a live vGPU without the pin. One that the config has asked for is on record, and stays.
-pub fn without_pin(mut params: Params, live: &LiveVgpu, situation: &Situation<'_>) -> Params {
+/// Whether the config has asked for the vGPU's pin, which is then on record.
+fn is_asked_for(parent: PciAddress, uuid: Option<Uuid>, situation: &Situation<'_>) -> bool {
     let layouts = situation.record.iter().flat_map(|record| record.pending.iter().chain([&record.applied]));
-    let is_asked_for = layouts.flat_map(|layout| &layout.vgpus).any(|vgpu| {
-        let is_it = vgpu.parent == live.parent && live.uuid.is_none_or(|uuid| uuid == vgpu.uuid);
-        is_it && vgpu.params.0.contains_key(LiveVgpu::SLOT_PARAM)
-    });
-    if situation.gpu.assigns_slots_late && !is_asked_for {
-        params.0.remove(LiveVgpu::SLOT_PARAM);
+    layouts.flat_map(|layout| &layout.vgpus).any(|vgpu| {
+        let is_it = vgpu.parent == parent && uuid.is_none_or(|uuid| uuid == vgpu.uuid);
+        is_it && vgpu.params.has_pin()
+    })
+}
+
+/// Gives the parameters of a live vGPU without the pin. One that the config has asked for stays.
+pub fn without_pin(params: Params, live: &LiveVgpu, situation: &Situation<'_>) -> Params {
+    let is_ours = situation.gpu.assigns_slots_late && !is_asked_for(live.parent, live.uuid, situation);
+    if is_ours { params.without_pin() } else { params }
+}
+
+/// Gives the parameters of a definition likewise. Its pin may be left from an earlier driver.
+pub fn defined_without_pin(defined: &Defined, situation: &Situation<'_>) -> Params {
+    let params = defined.params.clone();
+    if is_asked_for(defined.parent, Some(defined.uuid), situation) { params } else { params.without_pin() }
+}
+
+/// Whether an mdev that was started from this definition would be pinned as the live one is.
+pub fn is_definition_current(defined: &Defined, situation: &Situation<'_>) -> bool {
+    let live = situation.gpu.vgpus.iter().find(|live| live.uuid == Some(defined.uuid));
+    match live.and_then(|live| live.params.as_ref()) {
+        Some(params) if params.has_pin() => *params == defined.params,
+        Some(_) => !defined.params.has_pin(),
+        None => true,
     }
-    params
 }
 
 /// The slot that parameters from the config name, where that decides the slot.
@@ -29,9 +50,11 @@ pub fn asked_slot(params: Option<&Params>, situation: &Situation<'_>) -> Option<
     params?.0.get(LiveVgpu::SLOT_PARAM)?.parse().ok()
 }
 
-/// Whether a live vGPU has no slot so far, and can be given any.
-pub fn is_unplaced(occupant: &Occupant<'_>, situation: &Situation<'_>) -> bool {
-    situation.gpu.assigns_slots_late && occupant.vgpu.start.is_none() && !occupant.usage.is_running()
+/// Whether a new pin can give a vGPU another slot. It holds none until its guest starts, and only a slot that the
+/// config has named must stay.
+pub fn is_movable(occupant: &Occupant<'_>, situation: &Situation<'_>) -> bool {
+    let has_named_slot = occupant.vgpu.start.is_some() && occupant.vgpu.params.has_pin();
+    situation.gpu.assigns_slots_late && !occupant.usage.is_running() && !has_named_slot
 }
 
 /// The parameters to set on a vGPU of the layout, if it lacks any. `staying` is the vGPU as it is, unless it is new.

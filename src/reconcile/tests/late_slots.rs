@@ -1,8 +1,10 @@
 //! Mixed sizes on the 550 branch, which gives a vGPU its slot only when the guest starts.
 
+use std::collections::BTreeSet;
+
 use super::properties::for_seeds;
 use super::{Rig, asking, codes, first};
-use crate::host::Kernel;
+use crate::host::{Kernel, definitions};
 use crate::model::DeviceRef;
 use crate::sim::{Branch, Flavour};
 
@@ -20,6 +22,11 @@ impl Rig {
 
     fn params(&self) -> Vec<String> {
         self.sim.view(|state| state.gpus[&first()].vgpus.iter().map(|vgpu| vgpu.params.clone()).collect())
+    }
+
+    fn defined_params(&self) -> Vec<String> {
+        let defined = definitions::read_all(&self.host.root).defined;
+        defined.iter().map(|own| own.params.to_string()).collect()
     }
 
     fn clear_params(&self, device: DeviceRef) {
@@ -89,10 +96,53 @@ fn vgpus_that_have_no_pin_get_one_around_a_running_guest_and_none_is_removed() {
 fn a_later_driver_gets_no_pin() {
     let rig = a40(Flavour::Mdev);
     rig.converge(&asking(TIGHT));
+    assert!(rig.defined_params().iter().all(|params| params.starts_with("vgpu-placement-id=")));
     rig.edit(|state| state.branch = Branch::R570);
     rig.reboot();
     rig.apply("");
     assert_eq!(rig.params(), [""; 4]);
+    assert_eq!(rig.defined_params(), [""; 4]);
+}
+
+#[test]
+fn a_pin_in_a_definition_does_not_enter_the_layout() {
+    let rig = a40(Flavour::Mdev);
+    rig.converge(&asking(TIGHT));
+    rig.unmanage("", false);
+    rig.reboot();
+    rig.converge(&asking(TIGHT));
+    assert!(rig.record().applied.vgpus.iter().all(|vgpu| vgpu.params.is_empty()));
+}
+
+#[test]
+fn a_vgpu_that_is_not_running_gets_a_new_pin_if_a_guest_has_taken_its_slot() {
+    let config = asking("vgpus = { A40-24Q = 1, A40-12Q = 1, A40-4Q = 2 }");
+    for flavour in [Flavour::Mdev, Flavour::Vfio] {
+        for (is_claimed, goal) in [(true, &*config), (false, &*config), (true, "")] {
+            let rig = a40(flavour);
+            rig.converge(&config);
+            if is_claimed {
+                rig.define_guest("big", rig.device_of_type("nvidia-565"));
+            }
+            let small = rig.device_of_type("nvidia-560");
+            rig.clear_params(small);
+            assert!(rig.try_guest(small));
+            assert_eq!(rig.removals(goal), 0);
+            assert!(rig.devices(first()).into_iter().all(|device| device == small || rig.try_guest(device)));
+            if flavour == Flavour::Mdev {
+                assert_eq!(BTreeSet::from_iter(rig.defined_params()), BTreeSet::from_iter(rig.params()));
+            }
+        }
+    }
+}
+
+#[test]
+fn pins_stay_as_they_are_when_a_vgpu_is_added_that_fits_beside_them() {
+    let rig = a40(Flavour::Mdev);
+    rig.converge(&asking("vgpus = { A40-12Q = 1, A40-4Q = 2 }"));
+    let before = rig.params();
+    assert_eq!(rig.removals(&asking("vgpus = { A40-12Q = 2, A40-4Q = 2 }")), 0);
+    assert_eq!(rig.params()[..3], before);
 }
 
 #[test]

@@ -133,6 +133,28 @@ fn attributes_reach_the_driver_and_a_bad_one_takes_the_mdev_away_again() {
 }
 
 #[test]
+fn on_the_550_branch_an_mdev_that_is_started_from_its_definition_has_its_slot() {
+    let config =
+        definition("17:00.0", "vgpus = { L40S-24Q = 1, L40S-12Q = 1, L40S-4Q = 2 }\nparams.enable_uvm = 1");
+    let host = Host::converged("--gpu l40s@17:00.0 --driver 550", &config);
+    let listing = host.ok("mdevctl list").stdout;
+    let uuids: Vec<&str> = listing.lines().filter_map(|line| line.split(' ').next()).collect();
+    let params = |uuid| host.ok(&format!("sim read /sys/bus/mdev/devices/{uuid}/nvidia/vgpu_params")).stdout;
+    assert_eq!(uuids.len(), 4);
+    // The first is the 24Q, whose guest starts last.
+    for uuid in uuids[1..].iter().rev() {
+        let before = params(uuid);
+        assert!(before.contains("enable_uvm=1") && before.contains("vgpu-placement-id="), "{before}");
+        host.ok(&format!("mdevctl stop -u {uuid}"));
+        host.ok(&format!("mdevctl start -u {uuid}"));
+        assert_eq!(params(uuid), before);
+        host.ok(&format!("sim start-guest on-{uuid} --vgpu {uuid}"));
+    }
+    host.ok(&format!("sim start-guest big --vgpu {}", uuids[0]));
+    host.ok("plan --check");
+}
+
+#[test]
 fn scripts_are_logged_and_never_run() {
     let host = Host::simulated("");
     for script in ["etc/mdevctl.d/scripts.d/callouts/veto", "usr/lib/mdevctl/scripts.d/notifiers/tell"] {
