@@ -1,7 +1,7 @@
 //! What has to be turned on before Linux starts.
 
 use super::{Finding, Patient, Verdict};
-use crate::model::{Gpu, listed};
+use crate::model::{Gpu, NO_SRIOV_REMEDY, listed};
 
 /// The lines of a function's `resource` file that are its VFs' BARs.
 const VF_BARS: std::ops::Range<usize> = 7..13;
@@ -40,8 +40,7 @@ pub fn sriov(patient: &Patient<'_>) -> Finding {
     };
     let evidence = patient.nvidia().filter(has_no_parent);
     let evidence = evidence.map(|gpu| format!("{} needs VFs, and shows no SR-IOV capability", gpu.address));
-    let next_step = "if the card has display outputs, put it in display-off mode with NVIDIA's displaymodeselector; or else turn on SR-IOV and ARI in the firmware";
-    if let Some(finding) = Finding::of(Verdict::Failed, evidence, next_step) {
+    if let Some(finding) = Finding::of(Verdict::Failed, evidence, NO_SRIOV_REMEDY) {
         return finding;
     }
     let fault = |gpu: &Gpu| {

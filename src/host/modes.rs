@@ -1,7 +1,7 @@
 //! Mixed-size mode and the scheduler.
 
 use super::job::Job;
-use super::nvml::{NvmlError, NvmlGpu, OrUnsupported};
+use super::nvml::{Code, NvmlError, NvmlGpu, OrUnsupported};
 use crate::model::{Policy, Problem, Scheduler, SchedulerLimits};
 
 const NANOS_PER_MILLI: u32 = 1_000_000;
@@ -44,5 +44,9 @@ pub fn set_scheduler(job: &Job<'_>, wanted: Scheduler) -> Result<(), Problem> {
 pub fn set_mixed_size(job: &Job<'_>, enabled: bool) -> Result<(), Problem> {
     let nvml = job.nvml()?;
     nvml.set_heterogeneous_mode(enabled).map_err(|error| job.refused(error))?;
-    job.confirm(|| nvml.heterogeneous_mode().is_ok_and(|found| found == enabled))
+    // Where the mode cannot be read, the driver still refuses each vGPU that does not suit it.
+    job.confirm(|| match nvml.heterogeneous_mode() {
+        Ok(found) => found == enabled,
+        Err(error) => error.is(Code::UNKNOWN),
+    })
 }

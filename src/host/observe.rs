@@ -5,7 +5,9 @@ use std::io;
 
 use super::nvml::{Client, Code, NvmlError, NvmlGpu, OrUnsupported};
 use super::{Host, Version, binding, catalogue, clients, driver_version, holders, mig, modes, pci, vgpu};
-use crate::model::{Blind, Cuda, Gpu, Interface, NVIDIA_DRIVER, PciAddress, Problem, Vf};
+use crate::model::{
+    Blind, Catalogue, Cuda, Gpu, Interface, LiveVgpu, NVIDIA_DRIVER, PciAddress, Problem, Vf,
+};
 
 /// The first branch of the driver that reserves a framebuffer slot for a vGPU when that is made.
 const RESERVES_SLOTS: u32 = 570;
@@ -188,19 +190,49 @@ pub(super) fn optional<T>(
     }
 }
 
+/// Reads the card's name and what it offers. If that fails the GPU is blind, until its record stands in for both.
+fn describe(
+    nvml: &dyn NvmlGpu,
+    gpu: &mut Gpu,
+    mig_capable: bool,
+    has_unbind_lock: bool,
+) -> Result<Option<Catalogue>, NvmlError> {
+    let answer = nvml.name().and_then(|name| {
+        gpu.model = Some(name);
+        catalogue::from_nvml(nvml, mig_capable, has_unbind_lock, &mut gpu.unread.limits)
+    });
+    let catalogue = match answer {
+        Err(error) if error.is(Code::NO_PERMISSION) => return Err(error),
+        answer => optional(answer.map(Some), &mut gpu.unread.description)?,
+    };
+    gpu.blind = gpu.unread.description.clone().map(Blind::Failed);
+    Ok(catalogue)
+}
+
+/// Outside MIG, only mixed-size mode allows that.
+fn has_several_sizes(gpu: &Gpu, catalogue: &Catalogue) -> bool {
+    let size_of = |live: &LiveVgpu| catalogue.vgpu_type(&live.type_id)?.framebuffer_mib;
+    let sizes: BTreeSet<u64> = gpu.vgpus.iter().filter_map(size_of).collect();
+    !gpu.mig_mode && sizes.len() > 1
+}
+
 fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), NvmlError> {
     let nvml = host.nvml.open(gpu.address)?;
     let nvml: &dyn NvmlGpu = &*nvml;
     gpu.recovery_action = nvml.recovery_action().ok();
     gpu.nvlink = nvml.has_active_nvlink().ok();
     gpu.persistence_mode = nvml.persistence_mode().ok();
-    gpu.model = Some(nvml.name()?);
     gpu.serial = nvml.uuid().ok();
     let mode = nvml.mig_mode().or_unsupported()?;
     gpu.mig_mode = mode.is_some_and(|mode| mode.current);
     gpu.mig_change_pending = mode.is_some_and(|mode| mode.pending != mode.current);
-    let mut catalogue = catalogue::from_nvml(nvml, mode.is_some(), has_unbind_lock, &mut gpu.unread.limits)?;
-    gpu.mixed_size = nvml.heterogeneous_mode().or_unsupported()?.unwrap_or(false);
+    let described = describe(nvml, gpu, mode.is_some(), has_unbind_lock)?;
+    let is_described = described.is_some();
+    let mut catalogue =
+        described.unwrap_or_else(|| Catalogue { vgpu_host: has_unbind_lock, ..Catalogue::default() });
+    let mixed_size = optional(nvml.heterogeneous_mode().or_unsupported(), &mut gpu.unread.mixed_size)?;
+    let is_evidently_mixed = gpu.unread.mixed_size.is_some() && has_several_sizes(gpu, &catalogue);
+    gpu.mixed_size = mixed_size.unwrap_or(is_evidently_mixed);
     gpu.scheduler = optional(modes::scheduler(nvml), &mut gpu.unread.scheduler)?;
     if !catalogue.vgpu_host {
         let minor =
@@ -217,7 +249,8 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
         Err(error) if error.is(Code::NO_PERMISSION) => gpu.blind = Some(Blind::NeedsRoot),
         instances => gpu.mig_instances = instances?,
     }
-    // Without root these two are refused, and only hide users that `apply` will see.
+    // Without root these two are refused, and only hide users that `apply` will see. Nothing else shows a CUDA
+    // process, so that reading is not optional.
     for Client { pid, instance, .. } in nvml.compute_processes().or_unseen()?.unwrap_or_default() {
         let process = holders::describe(host, pid);
         if clients::is_vgpu_plugin(host, &process) {
@@ -227,7 +260,7 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
         inside.into_iter().for_each(|live| live.processes.push(process.clone()));
         gpu.processes.push(process);
     }
-    let active = nvml.active_vgpus().or_unseen()?.unwrap_or_default();
+    let active = optional(nvml.active_vgpus().or_unseen(), &mut gpu.unread.active_vgpus)?.unwrap_or_default();
     let active: BTreeMap<uuid::Uuid, u32> =
         active.into_iter().filter_map(|id| Some((nvml.vgpu_mdev_uuid(id).ok()?.parse().ok()?, id))).collect();
     let starts: Vec<(bool, Option<u32>)> = (gpu.vgpus.iter())
@@ -240,14 +273,14 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
                     .iter()
                     .find(|instance| Some(instance.id) == id)
                     .map(|live| live.instance.span.start)
-            } else if gpu.mixed_size {
+            } else if gpu.mixed_size || gpu.unread.mixed_size.is_some() {
                 let mut candidates = vec![vgpu::binding(host, live, "placement_id")];
                 if gpu.assigns_slots_late {
                     candidates.push(started.and_then(|id| nvml.vgpu_placement(*id).ok()));
                     candidates.push(live.pinned_slot());
                 }
                 let slots = catalogue.vgpu_type(&live.type_id).map_or(&[][..], |kind| &kind.slots);
-                let are_slots_unread = slots.is_empty() && gpu.unread.limits.is_some();
+                let are_slots_unread = slots.is_empty() && (gpu.unread.limits.is_some() || !is_described);
                 // Before a slot is reserved the driver gives an invalid id.
                 candidates.into_iter().flatten().find(|start| {
                     slots.iter().any(|slot| slot.start == *start) || are_slots_unread && *start < NO_SLOT
@@ -261,6 +294,6 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
     for (live, (active, start)) in gpu.vgpus.iter_mut().zip(starts) {
         (live.active, live.start) = (active, start);
     }
-    gpu.catalogue = Some(catalogue);
+    gpu.catalogue = if is_described { Some(catalogue) } else { catalogue::from_sysfs(host, gpu) };
     Ok(())
 }

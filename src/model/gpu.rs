@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    Catalogue, Container, DeviceId, DeviceRef, MigInstance, Params, Part, PciAddress, Problem, Process,
-    Record, Scheduler, TypeId, VfIndex,
+    Catalogue, Container, DeviceId, DeviceRef, MigInstance, Params, Part, PciAddress, Process, Scheduler,
+    TypeId, Unread, VfIndex,
 };
 
 pub const NVIDIA_DRIVER: &str = "nvidia";
 pub const VFIO_DRIVER: &str = "vfio-pci";
+pub const NO_SRIOV_REMEDY: &str = "if the card has display outputs, put it in display-off mode with NVIDIA's displaymodeselector; or else turn on SR-IOV and ARI in the firmware";
 
 /// `vfio-pci` or one of its variants, such as `nvgrace_gpu_vfio_pci`, which libvirt prefers where there is one.
 pub fn is_vfio_driver(name: &str) -> bool {
@@ -109,21 +110,6 @@ impl Gpu {
         }
     }
 
-    /// Takes from the record what NVML failed to tell.
-    pub fn fill_in_unread(&mut self, record: &Record) {
-        // The scheduler changes only on an empty GPU. There it stays unknown, so that it is set again.
-        if self.unread.scheduler.is_some() && !self.vgpus.is_empty() {
-            self.scheduler = record.applied.scheduler;
-        }
-        if self.unread.limits.is_some()
-            && let Some(seen) = &mut self.catalogue
-            && let Some(known) = &record.catalogue
-            && seen.types.iter().map(|kind| &kind.id).eq(known.types.iter().map(|kind| &kind.id))
-        {
-            *seen = Catalogue { profiles: std::mem::take(&mut seen.profiles), ..known.clone() };
-        }
-    }
-
     /// The name for people, or else the id.
     pub fn type_name(&self, id: &TypeId) -> String {
         self.catalogue.as_ref().map_or_else(|| id.to_string(), |catalogue| catalogue.type_name(id))
@@ -153,6 +139,12 @@ impl Gpu {
     /// It has the vGPU host driver, which has no types for it, or none yet.
     pub fn lacks_types(&self) -> bool {
         self.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty())
+    }
+
+    /// Its vGPUs need VFs, and it shows no SR-IOV capability.
+    pub fn lacks_sriov(&self) -> bool {
+        let needs_vfs = self.catalogue.as_ref().is_some_and(|catalogue| catalogue.sriov);
+        needs_vfs && self.total_vfs == 0 && self.vfs.is_empty()
     }
 
     pub fn vf_address(&self, index: VfIndex) -> Option<PciAddress> {
@@ -186,30 +178,6 @@ pub struct Cuda {
     pub minor: u32,
     /// The major number of its compute capability.
     pub generation: u32,
-}
-
-/// NVML's error for each reading that failed while the rest succeeded. A GPU is served without these.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Unread {
-    pub scheduler: Option<String>,
-    /// For what the types allow: their slots and maxima, mixing, and the scheduler's limits.
-    pub limits: Option<String>,
-}
-
-impl Unread {
-    pub fn warnings(&self, gpu: PciAddress) -> Vec<Problem> {
-        let mut warnings = Vec::new();
-        for (what, cause) in
-            [("the scheduler", &self.scheduler), ("the limits of the vGPU types", &self.limits)]
-        {
-            let Some(cause) = cause else { continue };
-            let message =
-                format!("NVML does not tell {what} of {gpu}, so what was last known counts: {cause}");
-            let remedy = "if it lasts, look in `dmesg` and at `nvidia-smi vgpu -q`";
-            warnings.push(Problem::warning("nvml-incomplete", message, remedy));
-        }
-        warnings
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

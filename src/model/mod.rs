@@ -16,6 +16,7 @@ mod share;
 mod span;
 mod step;
 mod text;
+mod unread;
 mod usage;
 
 pub use address::{DeviceId, PciAddress, VfIndex};
@@ -23,8 +24,8 @@ pub use catalogue::{Backing, Catalogue, MigProfile, SchedulerLimits, Series, Vgp
 pub use claims::{Claim, Claims, OnDemandVgpu, Origin, UnknownClaims};
 pub use definition::{Definition, Glob, Located, Matcher, Selector, VfWish, VgpuWish, Wish};
 pub use gpu::{
-    Blind, Cuda, Gpu, Interface, LiveInstance, LiveVgpu, NVIDIA_DRIVER, VFIO_DRIVER, Vf, VfioNodes,
-    is_vfio_driver,
+    Blind, Cuda, Gpu, Interface, LiveInstance, LiveVgpu, NO_SRIOV_REMEDY, NVIDIA_DRIVER, VFIO_DRIVER, Vf,
+    VfioNodes, is_vfio_driver,
 };
 pub use health::{Cure, GPU_FAILED, GpuFault, Health, HealthState};
 pub use layout::{Cut, Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
@@ -42,6 +43,7 @@ pub use step::{Step, VgpuName};
 pub use text::{
     as_typed, escape_json, escape_line, escape_lines, is_control_character, is_invisible, pasted_identifier,
 };
+pub use unread::Unread;
 pub use usage::{DeviceRef, Guest, Part, Process, Usage, Use, UseKind};
 
 /// Serialises a type as the text of its `Display`, and reads it back through `FromStr`.

@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 use super::arrange::{Arrangement, Rules, arrange};
 use super::demand::{Demand, Shape, Wanted};
 use super::present::{Occupant, Present, same_device};
+use super::resolve::no_sriov;
 use super::{Plan, Situation, blockers, fit, reach_driver, steps};
 use crate::model::{Layout, MigInstance, Problem, Step, listed};
 
@@ -28,6 +29,9 @@ pub fn plan(situation: &Situation<'_>, present: &Present<'_>) -> Plan {
             Ok(None) => {}
             Err(refusal) => return standstill(refusal.problems),
         }
+    }
+    if baseline.vfs && situation.gpu.lacks_sriov() {
+        return standstill(vec![no_sriov(situation.gpu)]);
     }
     let holder = Holder::new(situation, present);
     let (arrangement, left_out) = match holder.most_that_fits() {

@@ -89,6 +89,15 @@ pub struct Plan {
     pub problems: Vec<Problem>,
 }
 
+impl Plan {
+    fn drop_steps(&mut self) {
+        self.steps.clear();
+        self.guards.clear();
+        self.result = self.baseline.clone();
+        self.settles = false;
+    }
+}
+
 static NO_CATALOGUE: Catalogue = Catalogue {
     memory_mib: None,
     vgpu_host: false,
@@ -158,8 +167,15 @@ fn infer_from_devices(gpu: &mut Gpu) {
 /// Fills in from the devices and the record what the driver could not be asked.
 pub fn fill_in(mut gpu: Gpu, record: Option<&Record>) -> Gpu {
     infer_from_devices(&mut gpu);
-    let Some(record) = record.filter(|record| record.device_id == gpu.id) else { return gpu };
-    gpu.fill_in_unread(record);
+    let record = record.filter(|record| record.device_id == gpu.id);
+    if let Some(record) = record {
+        gpu.fill_in_unread(record);
+    }
+    if gpu.unread.mixed_size.is_some() && !gpu.mixed_size && !gpu.mig_mode {
+        // The slots were read in case the mode was on.
+        gpu.vgpus.iter_mut().for_each(|live| live.start = None);
+    }
+    let Some(record) = record else { return gpu };
     if gpu.serial.is_none() {
         gpu.model = record.model.clone().or(gpu.model);
     }
@@ -228,9 +244,10 @@ pub fn plan(goal: Goal<'_>, situation: &Situation<'_>) -> Plan {
     // A GPU that needs a reset may not answer NVML, and the steps up to the reset do without it.
     if !plan.steps.contains(&Step::ResetGpu) {
         admit_blindness(situation.gpu, &mut plan);
+        keep_unread_mode(situation.gpu, &mut plan);
         plan.cancel_unwanted_mode_change(goal, situation);
     }
-    plan.problems.extend(situation.gpu.unread.warnings(situation.gpu.address));
+    plan.problems.extend(situation.gpu.unread_warnings());
     blockers::add_waivers(&mut plan.problems, goal, situation.gpu.address);
     plan
 }
@@ -362,13 +379,23 @@ fn admit_blindness(gpu: &Gpu, plan: &mut Plan) {
         |step: &Step| step.uses_nvml() || matches!(step, Step::EnableVfs { .. } | Step::DisableVfs);
     let layout = &plan.result;
     if problem.is_error() && plan.steps.iter().any(needs_sight) {
-        (plan.steps, plan.guards, plan.result, plan.settles) =
-            (Vec::new(), Vec::new(), plan.baseline.clone(), false);
+        plan.drop_steps();
     } else if !(layout.mig_mode || layout.mixed_size || layout.scheduler.is_some()) {
         problem.kind = crate::model::Kind::Warning;
     }
     if !plan.problems.iter().any(|known| known.code == problem.code) {
         plan.problems.push(problem);
+    }
+}
+
+/// No vGPU is removed to change a mixed-size mode that is only assumed. After a rebind the GPU is empty anyway.
+fn keep_unread_mode(gpu: &Gpu, plan: &mut Plan) {
+    let Some(cause) = &gpu.unread.mixed_size else { return };
+    let changes_mode = plan.steps.iter().any(|step| matches!(step, Step::SetMixedSize { .. }));
+    let replaces_vgpus = !gpu.vgpus.is_empty() && !plan.result.vgpus.is_empty();
+    if changes_mode && replaces_vgpus && !plan.steps.iter().any(Step::rebinds) {
+        plan.drop_steps();
+        plan.problems.push(nvml_problem(gpu, &Blind::Failed(cause.clone())));
     }
 }
 

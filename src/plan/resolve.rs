@@ -7,9 +7,14 @@ use super::present::Present;
 use super::{Goal, Situation};
 use super::{equal, fit, nova, pooled};
 use crate::model::{
-    Interface, Located, MigDeviceName, Place, Policy, Problem, Scheduler, Series, TypeRef, VgpuType,
-    VgpuWish, Wish, listed, nearest,
+    Gpu, Interface, Kind, Located, MigDeviceName, NO_SRIOV_REMEDY, Place, Policy, Problem, Scheduler, Series,
+    TypeRef, VgpuType, VgpuWish, Wish, listed, nearest,
 };
+
+pub fn no_sriov(gpu: &Gpu) -> Problem {
+    let message = format!("{}: its vGPUs need VFs, and it shows no SR-IOV capability", gpu.address);
+    Problem::failed("no-sriov", message, NO_SRIOV_REMEDY)
+}
 
 pub fn resolve(
     wish: &Wish,
@@ -20,6 +25,9 @@ pub fn resolve(
         return Ok(Demand { passthrough: true, ..Demand::default() });
     }
     if let VgpuWish::Pooled(cut) = &wish.vgpus.value {
+        if situation.gpu.lacks_sriov() {
+            return Err(vec![no_sriov(situation.gpu)]);
+        }
         return Ok(pooled::demand(cut, situation, present));
     }
     let mut resolver = Resolver { situation, wish, problems: Vec::new() };
@@ -186,6 +194,10 @@ impl<'a> Resolver<'a> {
             _ if !catalogue.vgpu_host => {
                 let remedy = "install the vGPU host driver; this one allows `passthrough`, and `mig_devices` on a card with MIG";
                 self.refuse(place, "no-vgpu-support", "its driver makes no vGPUs".into(), remedy);
+                Vec::new()
+            }
+            _ if gpu.lacks_sriov() => {
+                self.problems.push(no_sriov(gpu).with_kind(Kind::Invalid).at(place));
                 Vec::new()
             }
             VgpuWish::Counts(counts) => {

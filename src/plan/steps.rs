@@ -89,12 +89,21 @@ pub fn add_gpu_reset(steps: &mut Vec<Step>) {
 /// Mixed-size mode and the fixed-share scheduler exclude one another, so the mode goes off first and on last.
 fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
     let is_mixed = gpu.mixed_size && !steps.iter().any(Step::rebinds);
-    if is_mixed && !layout.mixed_size {
+    let mut turns_off = is_mixed && !layout.mixed_size;
+    let mut turns_on = !is_mixed && layout.mixed_size;
+    if gpu.unread.mixed_size.is_some() && gpu.vgpus.is_empty() {
+        // The mode may be either, so it is set before the first vGPU is made.
+        let has_mode = gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.mixes_sizes);
+        let matters = has_mode && !layout.mig_mode && !layout.vgpus.is_empty();
+        turns_off = matters && !layout.mixed_size;
+        turns_on = matters && layout.mixed_size;
+    }
+    if turns_off {
         steps.push(Step::SetMixedSize { enabled: false });
     }
     let unmet = layout.scheduler.filter(|wanted| !gpu.scheduler.is_some_and(|found| wanted.is_met_by(found)));
     steps.extend(unmet.map(Step::SetScheduler));
-    if !is_mixed && layout.mixed_size {
+    if turns_on {
         steps.push(Step::SetMixedSize { enabled: true });
     }
 }

@@ -179,6 +179,15 @@ fn an_optional_reading_that_fails_costs_only_itself() {
         "nvmlDeviceGetVgpuTypeSupportedPlacements",
         "nvmlDeviceGetVgpuCapabilities",
         "nvmlVgpuTypeGetMaxInstances",
+        "nvmlDeviceGetVgpuHeterogeneousMode",
+        "nvmlDeviceGetActiveVgpus",
+        "nvmlDeviceGetName",
+        "nvmlDeviceGetMemoryInfo",
+        "nvmlDeviceGetHostVgpuMode",
+        "nvmlDeviceGetSupportedVgpus",
+        "nvmlVgpuTypeGetName",
+        "nvmlVgpuTypeGetFramebufferSize",
+        "nvmlVgpuTypeGetGpuInstanceProfileId",
     ] {
         let rig = Rig::of("a40");
         rig.converge(&config);
@@ -191,6 +200,70 @@ fn an_optional_reading_that_fails_costs_only_itself() {
         rig.reboot();
         rig.apply(&config);
         assert_eq!(rig.identities(), before, "{call}");
+    }
+}
+
+#[test]
+fn a_reading_that_guests_or_the_layout_depend_on_is_never_done_without() {
+    for call in
+        ["nvmlDeviceGetMigMode", "nvmlDeviceGetGpuInstances", "nvmlDeviceGetComputeRunningProcesses_v3"]
+    {
+        let rig = compute_host("a100-80gb");
+        rig.converge(&asking(MIG));
+        rig.edit(|state| state.failing_calls.insert(call.into()));
+        rig.refuses(&asking("mig_devices = { '7g.80gb' = 1 }"), &["nvml-unavailable"]);
+    }
+}
+
+#[test]
+fn types_that_cannot_be_read_stop_only_a_gpu_that_has_none_on_record() {
+    let rig = Rig::of("a100-80gb");
+    let config = asking("vgpus = { A100D-3-40C = 2 }");
+    let fail = || rig.edit(|state| state.failing_calls.insert("nvmlVgpuTypeGetName".into()));
+    fail();
+    rig.refuses(&config, &["nvml-unavailable"]);
+    rig.edit(|state| state.failing_calls.clear());
+    rig.converge(&config);
+    fail();
+    rig.converge(&asking("vgpus = { A100D-3-40C = 1, A100D-2-20C = 1 }"));
+}
+
+#[test]
+fn a_running_guest_keeps_its_vgpu_though_nvml_does_not_list_it() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 2"));
+    rig.hold_unseen(rig.devices(first())[0]);
+    rig.edit(|state| state.failing_calls.insert("nvmlDeviceGetActiveVgpus".into()));
+    rig.refuses(&asking("equal_vgpus = 4"), &["device-held"]);
+}
+
+#[test]
+fn a_mixed_size_mode_that_cannot_be_read_is_set_on_an_empty_gpu_and_changed_on_no_other() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("vgpus = { A40-24Q = 1, A40-12Q = 1 }"));
+    rig.edit(|state| state.failing_calls.insert("nvmlDeviceGetVgpuHeterogeneousMode".into()));
+    rig.converge(&asking("vgpus = { A40-24Q = 1 }"));
+    rig.converge(&asking("vgpus = { A40-24Q = 1, A40-12Q = 2 }"));
+    let many = asking("vgpus = { A40-4Q = 12 }");
+    rig.refuses(&many, &["nvml-unavailable"]);
+    rig.converge(&asking("virtual_functions = []"));
+    rig.converge(&many);
+}
+
+#[test]
+fn a_card_in_display_mode_is_said_to_show_no_sriov() {
+    let vgpus = &*asking("vgpus = { A40-4C = 2 }");
+    let pool = "[[pools]]\nname = 'lab'\nmatch.model = '*'";
+    for (earlier, config) in [("", vgpus), ("", pool), (vgpus, vgpus), (vgpus, "")] {
+        let rig = Rig::of("a40");
+        rig.converge(earlier);
+        rig.reboot();
+        rig.edit(|state| state.setup.display_mode = true);
+        let report = rig.apply(config);
+        assert!(problem(&report, "no-sriov").message.contains("shows no SR-IOV capability"));
+        for found in report.all_problems().filter(|found| found.is_error()) {
+            assert!(found.remedy.contains("displaymodeselector"), "{found}");
+        }
     }
 }
 

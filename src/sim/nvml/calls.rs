@@ -204,7 +204,12 @@ impl NvmlGpu for Session {
     }
 
     fn set_heterogeneous_mode(&self, enabled: bool) -> Answer<()> {
-        self.heterogeneous_mode()?;
+        // A fault in the query does not keep the mode from being set.
+        if let Err(error) = self.heterogeneous_mode()
+            && !error.is(Code::UNKNOWN)
+        {
+            return Err(error);
+        }
         self.change_gpu("nvmlDeviceSetVgpuHeterogeneousMode", Operation::SetMixedSize, |gpu, _| {
             require(gpu.vgpus.is_empty(), Code::IN_USE)?;
             require(!enabled || gpu.scheduler.0 != FIXED_SHARE, Code::NOT_SUPPORTED)

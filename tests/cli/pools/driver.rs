@@ -103,3 +103,16 @@ fn a_pool_goes_on_serving_a_gpu_whose_scheduler_or_slots_cannot_be_read() {
     host.ok("partition create medium --size 1 --type A40-12Q");
     host.ok("partition create small --size 1 --type A40-6Q");
 }
+
+#[test]
+fn a_pool_goes_on_serving_a_gpu_whose_types_mode_or_running_vgpus_cannot_be_read() {
+    for call in ["nvmlDeviceGetVgpuHeterogeneousMode", "nvmlDeviceGetActiveVgpus", "nvmlVgpuTypeGetName"] {
+        let (host, _daemon, _) = lab("--gpu a40@0000:17:00.0", "");
+        host.ok(&format!("sim fault nvml-call {call}"));
+        host.ok("partition create large --size 1 --type A40-24Q");
+        host.ok("partition create medium --size 1 --type A40-12Q");
+        host.ok("partition remove large");
+        host.ok("partition create small --size 1 --type A40-6Q");
+        host.assert_no_harm();
+    }
+}
