@@ -356,7 +356,10 @@ impl Executor<'_, '_> {
         });
         let failures: Vec<Problem> = lacking
             .filter_map(|vgpu| {
-                definitions::write(&run.host.root, vgpu.parent, vgpu.uuid, &vgpu.type_id).err()
+                let live = gpu.vgpus.iter().find(|live| live.uuid == Some(vgpu.uuid));
+                let params = live.and_then(|live| live.params.as_ref());
+                definitions::write_with_pin(&run.host.root, vgpu.parent, vgpu.uuid, &vgpu.type_id, params)
+                    .err()
             })
             .collect();
         failures.into_iter().for_each(|failure| self.note_failure(failure));

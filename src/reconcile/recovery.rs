@@ -166,7 +166,9 @@ fn is_restored(subject: &Subject<'_>) -> bool {
         let is_definition = |step: &Step| matches!(step, Step::DefineVgpu(_) | Step::UndefineVgpu(_));
         plan.steps.iter().all(is_definition) && !plan.problems.iter().any(Problem::is_error)
     };
-    subject.gpu.blind.is_none() && (subject.record.is_none() || has_its_layout())
+    subject.gpu.blind.is_none()
+        && subject.gpu.unread.description.is_none()
+        && (subject.record.is_none() || has_its_layout())
 }
 
 fn usual_remedy(cure: Option<Cure>, gpu: PciAddress) -> String {

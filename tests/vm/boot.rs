@@ -58,4 +58,5 @@ fn a_reload_changes_only_the_difference_and_a_broken_file_costs_no_device() {
 
     machine.reboot();
     assert_up_before_later_units(&machine, &last);
+    machine.sh("systemctl is-active vgpuctl-passthrough");
 }
