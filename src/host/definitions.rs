@@ -133,13 +133,9 @@ pub fn text(root: &Root, parent: PciAddress, uuid: Uuid) -> Option<String> {
     String::from_utf8(bytes?).ok()
 }
 
-/// Writes a definition, and keeps the attributes that it has.
-pub fn write(root: &Root, parent: PciAddress, uuid: Uuid, type_id: &TypeId) -> Result<(), Problem> {
-    write_with_pin(root, parent, uuid, type_id, None)
-}
-
-/// Writes a definition that has a pin exactly if the mdev's `live` parameters, where known, have one.
-pub fn write_with_pin(
+/// Writes a definition, and keeps the attributes that it has. It has a pin exactly if the mdev's `live`
+/// parameters, where known, have one.
+pub fn write(
     root: &Root,
     parent: PciAddress,
     uuid: Uuid,

@@ -150,7 +150,7 @@ pub fn remove(job: &Job<'_>, vgpu: &VgpuName) -> Result<(), Problem> {
 pub fn define(job: &Job<'_>, vgpu: &VgpuName) -> Result<(), Problem> {
     let Some(uuid) = vgpu.uuid else { return Ok(()) };
     let live = params(job.host, vgpu.parent, vgpu.uuid);
-    definitions::write_with_pin(&job.host.root, vgpu.parent, uuid, &vgpu.type_id, live.as_ref())
+    definitions::write(&job.host.root, vgpu.parent, uuid, &vgpu.type_id, live.as_ref())
 }
 
 pub fn set_params(job: &Job<'_>, vgpu: &VgpuName, wanted: &Params) -> Result<(), Problem> {

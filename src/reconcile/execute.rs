@@ -358,8 +358,7 @@ impl Executor<'_, '_> {
             .filter_map(|vgpu| {
                 let live = gpu.vgpus.iter().find(|live| live.uuid == Some(vgpu.uuid));
                 let params = live.and_then(|live| live.params.as_ref());
-                definitions::write_with_pin(&run.host.root, vgpu.parent, vgpu.uuid, &vgpu.type_id, params)
-                    .err()
+                definitions::write(&run.host.root, vgpu.parent, vgpu.uuid, &vgpu.type_id, params).err()
             })
             .collect();
         failures.into_iter().for_each(|failure| self.note_failure(failure));

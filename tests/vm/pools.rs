@@ -22,7 +22,7 @@ echo "$@" >>/run/resets
 fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same_uuids() {
     let mut machine = Machine::boot();
     machine.sh("groupadd ml; useradd --groups ml alice; useradd --groups ml bob");
-    machine.configure(&format!("{NO_POLLING}{POOL}"));
+    machine.configure(&format!("{NO_POLLING}settle = '2s'\n{POOL}"));
     machine.install();
     machine.wait_for("vgpuctl pool devices | grep A100D");
     let create = "partition create render --type A100D-2-20C --size 2";

@@ -124,7 +124,8 @@ impl Vm<'_> {
         let sections = parse_sections(config);
         let live = |key: &str| sections.first().and_then(|section| section.values.get(key).copied());
         // QEMU is given the same name, so the guest is also known as the holder of its devices.
-        let name = live("name").map_or_else(|| format!("vm{}", self.vmid), clipped);
+        let name = live("name").filter(|name| !name.is_empty());
+        let name = name.map_or_else(|| format!("vm{}", self.vmid), clipped);
         let uuid = live("smbios1").and_then(|smbios| property(smbios, "uuid")?.parse().ok());
         let guest = Guest { name, uuid, running: false };
         let is_template = matches!(live("template"), Some("1" | "on" | "yes" | "true"));

@@ -192,7 +192,7 @@ fn proxmox_configs_are_read_with_their_sections_and_mappings() {
 fn a_proxmox_snapshot_or_template_is_named_and_blocks_nothing() {
     let rig = a100(Flavour::Vfio, HALVES);
     rig.put("/etc/pve/qemu-server/101.conf", "name: web\n\n[old]\nhostpci0: 0000:17:00.4\n");
-    rig.put("/etc/pve/qemu-server/102.conf", "template: 1\nhostpci0: 0000:17:00.5\n");
+    rig.put("/etc/pve/qemu-server/102.conf", "name:\ntemplate: 1\nhostpci0: 0000:17:00.5\n");
     let warnings = messages(&rig.converge(&asking(NONE)), "snapshot-affected");
     assert_eq!(warnings.len(), 2, "{warnings:?}");
     assert!(warnings[0].starts_with("the snapshot old of guest web names"), "{warnings:?}");
