@@ -161,8 +161,8 @@ impl PaperPool {
 
     /// One scheduling pass. Says how many start or get an estimate.
     pub fn pass(&self) -> usize {
-        let decision = schedule(self.stock().situation(Time::default()));
-        decision.starts.len() + decision.waiting.iter().filter(|(_, start)| start.is_some()).count()
+        let (decision, queue) = schedule(self.stock().situation(Time::default()));
+        decision.starts.len() + queue.forecast().1.iter().filter(|(_, own)| own.start.is_some()).count()
     }
 
     /// How many are placed, if one arrives in each step, stays so many steps, and is turned away when there is no room.

@@ -1,11 +1,14 @@
-//! The SQLite file that has the jobs, the history and the pools' book. Every GPU converges without it.
+//! The SQLite files: one with the jobs, the history and a copy of the pools' state, and two with that state alone.
+//! Every GPU converges without them.
 //!
-//! It is opened for each transaction, so the daemon and the command line can both write to it, and it can be
+//! A file is opened for each transaction, so the daemon and the command line can both write to it, and it can be
 //! moved away at any time.
 
-use std::fs::File;
+pub mod salvage;
+
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -14,15 +17,16 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, Row, TransactionBehavior};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::host::stored_file::{self, STATE_DAMAGED, STATE_DIR};
 use crate::host::{Root, files};
-use crate::model::Problem;
+use crate::model::{Problem, escape_line};
 
-const PATH: &str = "/var/lib/vgpuctl/vgpuctl.db";
-/// How long another process may have it locked.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// Another process may have a file locked for so long.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Each leads from one `user_version` to the next. One that was released is never changed.
-const MIGRATIONS: [&str; 1] = ["
+const HISTORY_MIGRATIONS: [&str; 2] = [
+    "
     CREATE TABLE history (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         time TEXT NOT NULL,
@@ -48,123 +52,255 @@ const MIGRATIONS: [&str; 1] = ["
         key TEXT NOT NULL,
         entry TEXT NOT NULL,
         PRIMARY KEY (kind, key)
-    );"];
+    );",
+    "-- The table `pools` is one of three copies now, so a release that knows only this one must leave it alone.",
+];
+const POOLS_MIGRATIONS: [&str; 1] = [
+    "CREATE TABLE pools (kind TEXT NOT NULL, key TEXT NOT NULL, entry TEXT NOT NULL, PRIMARY KEY (kind, key));",
+];
 
 #[derive(Debug, thiserror::Error)]
-enum Failure {
+pub enum Failure {
     #[error(transparent)]
     Sqlite(#[from] rusqlite::Error),
     #[error(transparent)]
     File(#[from] io::Error),
-    #[error("it has schema version {0}, and this vgpuctl reads up to {known}", known = MIGRATIONS.len())]
-    Newer(i64),
+    #[error("it has schema version {found}, and this vgpuctl reads up to {known}")]
+    Newer { found: i64, known: usize },
+    #[error("{0}")]
+    Damaged(String),
 }
 
 impl Failure {
-    fn is_damage(&self) -> bool {
-        let Self::Sqlite(error) = self else { return false };
-        matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+    pub fn is_damage(&self) -> bool {
+        match self {
+            Self::Sqlite(error) => {
+                matches!(
+                    error.sqlite_error_code(),
+                    Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)
+                )
+            }
+            Self::Damaged(_) => true,
+            Self::File(_) | Self::Newer { .. } => false,
+        }
     }
 
-    fn problem(&self, path: &Path) -> Problem {
-        let (code, remedy) = match self {
-            Self::File(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+    pub fn is_absence(&self) -> bool {
+        matches!(self, Self::File(error) if error.kind() == io::ErrorKind::NotFound)
+    }
+}
+
+/// A file's inode, length and time of last change, which differ after any write.
+pub type Stamp = (u64, u64, i64, i64);
+
+#[derive(Clone)]
+pub struct Database {
+    root: Root,
+    path: PathBuf,
+    migrations: &'static [&'static str],
+    /// A transaction is synced, and outlasts a reboot.
+    pub is_lasting: bool,
+    lock_timeout: Duration,
+}
+
+impl Database {
+    /// Gives a file with the tables of jobs, history and pools.
+    pub fn with_history(root: &Root, path: PathBuf) -> Self {
+        let root = root.clone();
+        Self { root, path, migrations: &HISTORY_MIGRATIONS, is_lasting: true, lock_timeout: LOCK_TIMEOUT }
+    }
+
+    pub fn of_history(root: &Root) -> Self {
+        Self::with_history(root, root.path(STATE_DIR).join("vgpuctl.db"))
+    }
+
+    pub fn of_pools(root: &Root) -> Self {
+        Self {
+            migrations: &POOLS_MIGRATIONS,
+            ..Self::with_history(root, root.path(STATE_DIR).join("pools.db"))
+        }
+    }
+
+    pub fn of_pools_in_this_boot(root: &Root) -> Self {
+        Self { path: root.run_path("pools.db"), is_lasting: false, ..Self::of_pools(root) }
+    }
+
+    /// Gives the same file for a caller that does not wait for another's lock.
+    pub fn without_waiting(&self) -> Self {
+        Self { lock_timeout: Duration::ZERO, ..self.clone() }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn stamp(&self) -> Option<Stamp> {
+        let found = self.path.metadata().ok()?;
+        Some((found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
+    }
+
+    pub fn problem(&self, failure: &Failure) -> Problem {
+        let (code, remedy) = match failure {
+            Failure::File(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 ("needs-root", "run this as root")
             }
-            Self::Newer(_) => ("database-failed", "install the later vgpuctl again, or move the file away"),
+            Failure::Newer { .. } => {
+                ("database-failed", "install the later vgpuctl again, or move the file away")
+            }
+            _ if failure.is_damage() => {
+                (STATE_DAMAGED, "the daemon mends it, and keeps all that can be read")
+            }
             _ => (
                 "database-failed",
-                "check that the file system has room; if the file is damaged, move it away",
+                "check that the file system has room, and that no backup has the file locked",
             ),
         };
-        Problem::failed(code, format!("cannot use {}: {self}", path.display()), remedy)
+        Problem::failed(code, format!("cannot use {}: {failure}", self.path.display()), remedy)
+    }
+
+    fn version(&self, connection: &Connection) -> Result<usize, Failure> {
+        let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        let known = self.migrations.len();
+        match usize::try_from(found) {
+            // A new file has its tables before it has its name.
+            Ok(0) => Err(Failure::Damaged("it is empty".to_owned())),
+            Ok(version) if version <= known => Ok(version),
+            _ => Err(Failure::Newer { found, known }),
+        }
+    }
+
+    fn open(&self, path: &Path) -> Result<Connection, Failure> {
+        // Not by opening it: closing any descriptor of the file would drop this process's locks on it.
+        if !path.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file").into());
+        }
+        nix::unistd::eaccess(path, nix::unistd::AccessFlags::R_OK).map_err(io::Error::from)?;
+        let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        connection.busy_timeout(self.lock_timeout)?;
+        Ok(connection)
+    }
+
+    pub fn read<T>(&self, query: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Failure> {
+        let mut connection = self.open(&self.path)?;
+        let transaction = connection.transaction()?;
+        self.version(&transaction)?;
+        Ok(query(&transaction)?)
+    }
+
+    /// Makes one transaction. A damaged file is first set aside, and what can be read of it goes into a new one.
+    pub fn write<T>(&self, change: impl Fn(&Connection) -> rusqlite::Result<T>) -> Result<T, Failure> {
+        let write = || {
+            if !self.path.try_exists()? {
+                let _lock = stored_file::lock_state(&self.root);
+                self.create(None)?;
+            }
+            let mut connection = self.open(&self.path)?;
+            connection.pragma_update(None, "synchronous", if self.is_lasting { "EXTRA" } else { "OFF" })?;
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            self.migrate(&transaction, self.version(&transaction)?)?;
+            let result = change(&transaction)?;
+            transaction.commit()?;
+            Ok::<T, Failure>(result)
+        };
+        match write() {
+            Err(failure) if failure.is_damage() => self.mend().and_then(|()| write()),
+            other => other,
+        }
+    }
+
+    fn migrate(&self, connection: &Connection, from: usize) -> rusqlite::Result<()> {
+        for (migration, next) in self.migrations.iter().zip(1u32..).skip(from) {
+            connection.execute_batch(migration)?;
+            connection.pragma_update(None, "user_version", next)?;
+        }
+        Ok(())
+    }
+
+    /// Puts a new file in place, with the readable rows of a `damaged` one, which is kept under another name. The
+    /// caller holds the state's lock.
+    fn create(&self, damaged: Option<&Failure>) -> Result<(), Failure> {
+        if damaged.is_none() && self.path.try_exists()? {
+            return Ok(());
+        }
+        let dir = self.path.parent().unwrap_or(&self.path);
+        let temporary = self.path.with_added_extension("new");
+        files::make_dir(dir)?;
+        _ = fs::remove_file(&temporary);
+        // Whoever can read the file can lock it, and so hold up every change.
+        File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
+        let mut connection = self.open(&temporary)?;
+        connection.pragma_update(None, "journal_mode", "MEMORY")?;
+        connection.pragma_update(None, "synchronous", if self.is_lasting { "FULL" } else { "OFF" })?;
+        let transaction = connection.transaction()?;
+        self.migrate(&transaction, 0)?;
+        if damaged.is_some() {
+            salvage::copy_all(self.open(&self.path).ok().as_ref(), &transaction)?;
+        }
+        transaction.commit()?;
+        drop(connection);
+
+        // SQLite would roll the old file's journal into the new one.
+        _ = fs::remove_file(format!("{}-journal", self.path.display()));
+        if let Some(cause) = damaged {
+            self.keep_aside(cause)?;
+        }
+        fs::rename(&temporary, &self.path)?;
+        Ok(files::sync_dir(dir)?)
+    }
+
+    fn keep_aside(&self, cause: &Failure) -> io::Result<()> {
+        let name = |number: u32| self.path.with_extension(format!("db.corrupt-{number}"));
+        let aside = (1..).map(name).find(|aside| !aside.exists()).unwrap_or_default();
+        fs::hard_link(&self.path, &aside)?;
+        tracing::warn!(
+            code = "state-mended",
+            "{} is damaged ({}). What can be read of it is kept, and the file itself as {}",
+            self.path.display(),
+            escape_line(&cause.to_string()),
+            aside.display()
+        );
+        Ok(())
+    }
+
+    /// Reads the whole file. It is no failure if there is none.
+    pub fn check(&self) -> Result<(), Failure> {
+        let check = |connection: &Connection| {
+            connection.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))
+        };
+        match self.read(check) {
+            Ok(verdict) if verdict == "ok" => Ok(()),
+            Ok(verdict) => Err(Failure::Damaged(verdict.lines().last().unwrap_or_default().to_owned())),
+            Err(failure) if failure.is_absence() => Ok(()),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// Replaces the file if it is damaged.
+    pub fn mend(&self) -> Result<(), Failure> {
+        let _lock = stored_file::lock_state(&self.root);
+        match self.check() {
+            Err(failure) if failure.is_damage() => self.create(Some(&failure)),
+            other => other,
+        }
     }
 }
 
-fn version(database: &Connection) -> Result<usize, Failure> {
-    let found: i64 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    usize::try_from(found).ok().filter(|found| *found <= MIGRATIONS.len()).ok_or(Failure::Newer(found))
-}
-
-fn open(path: &Path) -> Result<Connection, Failure> {
-    // Not by opening it: closing any descriptor of the file would drop this process's locks on it.
-    if !path.metadata()?.is_file() {
-        return Err(io::Error::other("it is not a regular file").into());
-    }
-    nix::unistd::eaccess(path, nix::unistd::AccessFlags::R_OK).map_err(io::Error::from)?;
-    let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-    database.busy_timeout(PATIENCE)?;
-    Ok(database)
-}
-
-/// With no file yet, the answer is the default.
+/// Reads the jobs or the history. With no file yet, the answer is the default.
 pub fn read<T: Default>(
     root: &Root,
     query: impl FnOnce(&Connection) -> rusqlite::Result<T>,
 ) -> Result<T, Problem> {
-    let path = root.path(PATH);
-    let read = || {
-        let database = open(&path)?;
-        Ok(if version(&database)? == 0 { T::default() } else { query(&database)? })
-    };
-    match read() {
-        Err(Failure::File(error)) if error.kind() == io::ErrorKind::NotFound => Ok(T::default()),
-        other => other.map_err(|failure| failure.problem(&path)),
+    let database = Database::of_history(root);
+    match database.read(query) {
+        Err(failure) if failure.is_absence() => Ok(T::default()),
+        other => other.map_err(|failure| database.problem(&failure)),
     }
 }
 
-/// One transaction, on disk when this returns. A damaged file is set aside, and a new one begun.
+/// Changes the jobs or the history in one transaction, which is on disk when this returns.
 pub fn write<T>(root: &Root, change: impl Fn(&Connection) -> rusqlite::Result<T>) -> Result<T, Problem> {
-    let path = root.path(PATH);
-    let write = || {
-        create(&path)?;
-        let mut database = open(&path)?;
-        database.pragma_update(None, "synchronous", "EXTRA")?;
-        let transaction = database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        for (migration, next) in MIGRATIONS.iter().zip(1u32..).skip(version(&transaction)?) {
-            transaction.execute_batch(migration)?;
-            transaction.pragma_update(None, "user_version", next)?;
-        }
-        let result = change(&transaction)?;
-        transaction.commit()?;
-        Ok::<T, Failure>(result)
-    };
-    match write() {
-        Err(failure) if failure.is_damage() => set_aside(&path, &failure.to_string()).map(|()| write())?,
-        other => other,
-    }
-    .map_err(|failure| failure.problem(&path))
-}
-
-/// Whoever can read the file can lock it, and so hold up every job.
-fn create(path: &Path) -> io::Result<()> {
-    files::make_dir(path.parent().unwrap_or(path))?;
-    match File::options().write(true).create_new(true).mode(0o600).open(path) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(()),
-    }
-}
-
-/// Reads the whole file, and sets it aside if it is damaged.
-pub fn check(root: &Root) -> Result<(), Problem> {
-    let path = root.path(PATH);
-    let check = || Ok(open(&path)?.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))?);
-    match check() {
-        Ok(verdict) if verdict == "ok" => Ok(()),
-        Ok(verdict) => set_aside(&path, &verdict),
-        Err(Failure::File(error)) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        Err(failure) if failure.is_damage() => set_aside(&path, &failure.to_string()),
-        Err(failure) => Err(failure.problem(&path)),
-    }
-}
-
-fn set_aside(path: &Path, cause: &str) -> Result<(), Problem> {
-    let aside = files::move_aside(path, "db.corrupt")?;
-    let journal = |of: &Path| PathBuf::from(format!("{}-journal", of.display()));
-    _ = std::fs::rename(journal(path), journal(&aside));
-    let cause = crate::model::escape_line(cause);
-    tracing::warn!("the database begins anew; it is damaged ({cause}), and kept as {}", aside.display());
-    Ok(())
+    let database = Database::of_history(root);
+    database.write(change).map_err(|failure| database.problem(&failure))
 }
 
 /// RFC 3339 in UTC, which sorts as text.

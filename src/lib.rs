@@ -3,6 +3,7 @@
 //! The interface is the `vgpuctl` command. This library is only its body; `docs/architecture.md`
 //! describes the parts.
 
+mod backup;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod bench;

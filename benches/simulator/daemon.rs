@@ -36,7 +36,7 @@ impl Daemon {
     }
 
     /// By its name in `/proc/PID/status`.
-    fn mebibytes(&self, field: &str) -> f64 {
+    pub fn mebibytes(&self, field: &str) -> f64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).unwrap();
         let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
         value.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0

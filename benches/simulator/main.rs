@@ -3,6 +3,7 @@
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 
 mod boot;
+mod burst;
 mod daemon;
 mod host;
 mod placement;
@@ -62,6 +63,9 @@ fn main() -> ExitCode {
     let name = "p99 of 64 readers during an apply, against none";
     if table.wants(name) {
         readers::measure(&small, &mut table, name);
+    }
+    if table.wants("A burst") {
+        burst::measure(&mut table);
     }
     if table.wants("daemon") {
         daemon::measure(&small, &mut table);

@@ -9,6 +9,7 @@ use super::claims::ClaimsVerb;
 use super::job::JobVerb;
 use super::pool::{PartitionVerb, PoolVerb, RequestVerb, ShareVerb, TemplateVerb};
 use super::sim::SimVerb;
+use super::state::StateVerb;
 use crate::config::{NovaRelease, NovaSettings};
 use crate::model::{DeviceRef, PciAddress};
 
@@ -155,6 +156,11 @@ pub enum Verb {
     Claims {
         #[command(subcommand)]
         verb: ClaimsVerb,
+    },
+    /// Back up what vgpuctl stores, or restore it
+    State {
+        #[command(subcommand)]
+        verb: StateVerb,
     },
     /// Withdraw a VF or a GPU from the inventory and Nova's config; its guests stay
     Cordon {

@@ -4,15 +4,18 @@ use serde_json::json;
 
 use super::Context;
 use super::output::{Answer, DIM, GREEN, RED, YELLOW, exit_status, padded, paint, plain};
+use super::pool::{Overview, database_damage};
 use crate::doctor::{Finding, Verdict, examine};
 use crate::reconcile::Request;
 
 pub fn doctor(context: &Context) -> Answer {
-    let (config, report) = context.look(&Request::default());
+    let (config, mut report) = context.look(&Request::default());
     if report.gpus.is_empty() && exit_status(&report.problems) == 1 {
         return Answer::new(json!({"checks": []}), String::new(), report.problems);
     }
-    let findings = examine(&context.host, &config, &report);
+    report.problems.extend(database_damage(&context.host.root, &config));
+    let of_pools = Overview::fetch(&context.host.root, &config).problems;
+    let findings = examine(&context.host, &config, &report, &of_pools);
     let lines = |finding: &Finding| {
         let (word, style) = match finding.result {
             Verdict::Ok => ("ok", GREEN),

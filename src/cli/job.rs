@@ -88,7 +88,7 @@ fn submit(
         json!(if options.validate { DeploymentMode::Validate } else { DeploymentMode::Deploy });
     let (root, route) = (&context.host.root, format!("/v1/jobs/{job_type}"));
     let job: JobResource =
-        served(client::send(root, Method::PUT, &route, &json!({"properties": properties})))?;
+        served(client::create(root, Method::PUT, &route, &json!({"properties": properties}), None))?;
     say(&format!("job {} is stored; it goes on if this command ends", job.properties.job_id));
     let route = job.id.clone();
     let is_over = |job: &JobResource| job.properties.status != ProvisioningState::InProgress;

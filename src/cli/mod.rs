@@ -20,6 +20,7 @@ mod pool;
 #[cfg(any(test, feature = "internals"))]
 pub mod rehearsal;
 mod sim;
+mod state;
 mod status;
 mod top;
 mod types;
@@ -148,6 +149,7 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Nova { verb, nova } => Ok(nova::run(&context, verb, nova)),
         Verb::Hostdev { device } => hostdev::hostdev(&context, device),
         Verb::Claims { verb } => claims::run(&context, verb),
+        Verb::State { verb } => state::run(&context, verb),
         Verb::Cordon { address } => cordon::cordon(&context, address, true),
         Verb::Uncordon { address } => cordon::cordon(&context, address, false),
         Verb::Job { verb } => Ok(job::run(&context, verb)),
@@ -156,7 +158,7 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Request { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
         Verb::Template { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
         Verb::Share { verb } => {
-            Ok(verb.run(&context.host.root, cli.json).unwrap_or_else(Answer::of_problems))
+            Ok(verb.run(&context.host.root, cli.json, cli.sim.is_some()).unwrap_or_else(Answer::of_problems))
         }
         Verb::CapMemory { gpu, mib } => Ok(pool::cap_memory(&context.host, gpu, mib)),
         Verb::History { gpu, limit } => Ok(history::history(&context, gpu, limit)),

@@ -97,6 +97,14 @@ pub enum SimVerb {
     StopProcess { name: String },
     /// Lose what a reboot loses; guests stay defined, and shut off
     Reboot,
+    /// Step the time of day forward, as NTP or `date --set` does
+    StepClock {
+        #[arg(value_parser = humantime::parse_duration)]
+        time: Duration,
+        /// Step it back instead
+        #[arg(long)]
+        back: bool,
+    },
     /// Lose what reloading the nvidia module loses
     ReloadDriver,
     /// Shut down, and change, move or take out the card at an address
@@ -305,6 +313,9 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
             })?
         }
         SimVerb::Reboot => Sim::open(dir)?.reboot()?,
+        SimVerb::StepClock { time, back } => {
+            Sim::open(dir)?.change(|state| state.step_clock(*time, *back))?
+        }
         SimVerb::ReloadDriver => change(&State::reload_driver)?,
         SimVerb::Refit { address, model, move_to } => {
             Sim::open(dir)?.refit(*address, model.as_deref(), *move_to)?

@@ -3,18 +3,22 @@
 use serde_json::json;
 
 use super::output::{Answer, DIM, YELLOW, brief, exit_status, heading, paint, plain, table};
-use super::pool::Overview;
+use super::pool::{Overview, database_damage};
 use super::{Context, change, map};
 use crate::model::{Gpu, LiveVgpu, Use, listed, plural};
 use crate::reconcile::{GpuReport, Report, Request};
 use crate::view::status::Status;
 
 pub fn status(context: &Context, check: bool) -> Answer {
-    let (config, report) = context.look_ahead(&Request::default());
+    let (config, mut report) = context.look_ahead(&Request::default());
+    if check {
+        report.problems.extend(database_damage(&context.host.root, &config));
+    }
+    let overview = Overview::fetch(&context.host.root, &config);
     let text = report.gpus.iter().map(|gpu| as_text(gpu, &report)).collect::<Vec<_>>().join("\n");
     let could_not_look = report.gpus.is_empty() && exit_status(&report.problems) == 1;
     let of_gpus = report.gpus.iter().flat_map(|found| found.standing().1);
-    let status = match exit_status(report.problems.iter().chain(of_gpus)) {
+    let status = match exit_status(report.problems.iter().chain(of_gpus).chain(&overview.problems)) {
         _ if !check && !could_not_look => 0,
         // A GPU that is not managed has only a warning for that.
         _ if report.gpus.iter().any(|found| found.health.is_failed()) => 1,
@@ -29,13 +33,12 @@ pub fn status(context: &Context, check: bool) -> Answer {
         .files
         .iter()
         .map(|path| format!("\n{} is out of date; `vgpuctl apply` rewrites it.\n", plain(path)));
-    let overview = Overview::fetch(&context.host.root, &config);
     let text = pause
         + &text
         + &overview.text
         + &files.collect::<String>()
         + &change::absences(context, &config, &report);
-    let json = json!(context.json.then(|| Status::of(&report, &overview.pools)));
+    let json = json!(context.json.then(|| Status::of(&report, &overview.pools).with(&overview.problems)));
     Answer::new(json, text, report.problems).exiting(status)
 }
 

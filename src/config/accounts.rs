@@ -48,7 +48,12 @@ fn named_accounts(config: &Config) -> Vec<(Account, Problem)> {
     let mut named = Vec::new();
     for pool in &config.pools {
         let table = format!("the pool {}", pool.name);
-        named.extend(pool.accounts.iter().map(|own| (own.clone(), warning(own, &table).at(&pool.place))));
+        named.extend(
+            pool.accounts
+                .iter()
+                .chain(&pool.evictors)
+                .map(|own| (own.clone(), warning(own, &table).at(&pool.place))),
+        );
     }
     let api = &config.settings.api;
     for account in api.administrators.iter().chain(api.readers.iter().flatten()) {

@@ -23,6 +23,7 @@ const KEYS: &[&str] = &[
     "users",
     "groups",
     "clients",
+    "evictors",
     "types",
     "mixed_sizes",
     "quota",
@@ -50,6 +51,9 @@ pub struct Pool {
     /// Who may use it, besides the administrators.
     pub accounts: Vec<Account>,
     pub clients: Vec<String>,
+    /// These may evict, besides the administrators.
+    pub evictors: Vec<Account>,
+    pub evicting_clients: Vec<String>,
     /// Empty for all.
     pub types: Vec<Located<TypeRef>>,
     pub mixed_sizes: bool,
@@ -101,6 +105,8 @@ impl Pool {
             selectors: Vec::new(),
             accounts: Vec::new(),
             clients: Vec::new(),
+            evictors: Vec::new(),
+            evicting_clients: Vec::new(),
             types: Vec::new(),
             mixed_sizes: true,
             quota: Quota::default(),
@@ -130,6 +136,12 @@ impl Pool {
             groups.into_iter().map(|(Account::User(name) | Account::Group(name))| Account::Group(name)),
         );
         self.clients = each(reader, keys, "clients", Reader::text).unwrap_or_default();
+        for item in keys.get("evictors").map(|item| reader.list(item)).unwrap_or_default() {
+            match item.value().as_str().and_then(|text| text.strip_prefix("client:")) {
+                Some(name) => self.evicting_clients.push(name.to_owned()),
+                None => self.evictors.extend(read_accounts(reader, item)),
+            }
+        }
         let known = ["devices", "memory_gb", "requests", "duration", "priority"];
         let Some(quota) = keys.get("quota").and_then(|item| reader.table(item, &known)) else { return };
         let mut number = |key, range| quota.get(key).and_then(|item| reader.number(item, range));

@@ -41,6 +41,8 @@ pub struct Scene {
     pub driver_version: Option<String>,
     /// Of the listeners, the jobs and the pools, which no run knows of.
     pub own_problems: Vec<Problem>,
+    /// This is why the last pass over the pools could not be finished.
+    pub pool_stall: Option<Problem>,
     pub pools: Vec<PoolResource>,
     pub shares: Vec<ShareResource>,
     node: String,
@@ -57,6 +59,7 @@ impl Scene {
             driver_version: host::driver_version(host),
             node: nova::node_name(host, &config.settings.nova.clone().unwrap_or_default()),
             own_problems: Vec::new(),
+            pool_stall: None,
             pools: Vec::new(),
             shares: Vec::new(),
             documents: Default::default(),

@@ -1,7 +1,6 @@
 //! The command line's side of the daemon's socket.
 
 use std::io::{self, BufRead, BufReader, ErrorKind};
-use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 pub use reqwest::Method;
@@ -9,7 +8,9 @@ use reqwest::blocking::Response;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::api::{APPLY_ROUTE, ErrorResponse, Message, PLAIN_ERRORS, RECHECK_ROUTE, socket_path};
+use super::api::{
+    APPLY_ROUTE, BUSY, ErrorResponse, IDEMPOTENCY_KEY, Message, PLAIN_ERRORS, RECHECK_ROUTE, socket_path,
+};
 pub use super::api::{ApplyRequest, History, TEMPLATES_ROUTE};
 use crate::host::Root;
 use crate::model::Problem;
@@ -33,7 +34,7 @@ pub fn recheck(root: &Root, progress: Progress<'_>) -> Option<Report> {
 }
 
 pub fn get<T: DeserializeOwned>(root: &Root, route: &str) -> Answered<T> {
-    call(root, Method::GET, route, None::<&()>, |response| response.json().map_err(io::Error::other))
+    Call { root, method: Method::GET, route, body: None::<&()>, key: None }.make(read_json)
 }
 
 pub fn send<T: DeserializeOwned>(
@@ -42,7 +43,23 @@ pub fn send<T: DeserializeOwned>(
     route: &str,
     body: &impl Serialize,
 ) -> Answered<T> {
-    call(root, method, route, Some(body), |response| response.json().map_err(io::Error::other))
+    Call { root, method, route, body: Some(body), key: None }.make(read_json)
+}
+
+/// Sends a call that creates something, and repeats it under the same idempotency key if its answer is lost.
+pub fn create<T: DeserializeOwned>(
+    root: &Root,
+    method: Method,
+    route: &str,
+    body: &impl Serialize,
+    key: Option<&str>,
+) -> Answered<T> {
+    let random = uuid::Uuid::new_v4().to_string();
+    Call { root, method, route, body: Some(body), key: Some(key.unwrap_or(&random)) }.make(read_json)
+}
+
+fn read_json<T: DeserializeOwned>(response: Response) -> io::Result<T> {
+    response.json().map_err(io::Error::other)
 }
 
 /// For what only the daemon can do.
@@ -56,63 +73,129 @@ pub fn served<T>(answered: Answered<T>) -> Result<T, Vec<Problem>> {
 }
 
 fn have_run(root: &Root, route: &str, request: &impl Serialize, progress: Progress<'_>) -> Option<Report> {
-    let answered = call(root, Method::POST, route, Some(request), |response| {
-        for line in BufReader::new(response).lines() {
-            match serde_json::from_str(&line?)? {
-                Message::Event(event) => progress(event),
-                Message::Report(report) => return Ok(report),
+    let answered =
+        Call { root, method: Method::POST, route, body: Some(request), key: None }.make(|response| {
+            for line in BufReader::new(response).lines() {
+                match serde_json::from_str(&line?)? {
+                    Message::Event(event) => progress(event),
+                    Message::Report(report) => return Ok(report),
+                }
             }
-        }
-        Err(io::Error::other("it stopped first"))
-    });
+            Err(io::Error::other("it stopped first"))
+        });
     Some(answered?.unwrap_or_else(|problems| Report { problems, ..Report::default() }))
 }
 
-fn call<T>(
-    root: &Root,
+struct Call<'a, B> {
+    root: &'a Root,
     method: Method,
-    route: &str,
-    body: Option<&impl Serialize>,
-    read: impl FnOnce(Response) -> io::Result<T>,
-) -> Answered<T> {
-    let ask = || {
-        let (_dir, path) = socket_path(root)?;
-        UnixStream::connect(&path)?;
+    route: &'a str,
+    body: Option<&'a B>,
+    key: Option<&'a str>,
+}
+
+/// Gives the cause if no connection could be made, so that the call has not reached the daemon.
+fn connect_failure(error: &reqwest::Error) -> Option<ErrorKind> {
+    let mut causes = std::iter::successors(std::error::Error::source(error), |cause| cause.source());
+    let kind = causes.find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind);
+    kind.filter(|_| error.is_connect())
+}
+
+/// An attempt that has brought no answer.
+enum Lapse {
+    NotSent(io::Error),
+    Unanswered(io::Error),
+    TimedOut(io::Error),
+}
+
+impl<B: Serialize> Call<'_, B> {
+    fn attempt<T>(
+        &self,
+        read: &impl Fn(Response) -> io::Result<T>,
+    ) -> Result<Result<T, Vec<Problem>>, Lapse> {
+        let (_dir, path) = socket_path(self.root).map_err(Lapse::NotSent)?;
+        path.metadata().map_err(Lapse::NotSent)?;
         // No time-out: each step has its deadline, and their number has none. No authorities to load either.
         let client = reqwest::blocking::Client::builder()
             .tls_certs_only([])
             .unix_socket(path)
             .no_proxy()
             .timeout(None);
-        let is_read = method == Method::GET;
-        let request = client
-            .build()
-            .map_err(io::Error::other)?
-            .request(method, format!("http://localhost{route}"))
+        let client = client.build().map_err(|error| Lapse::NotSent(io::Error::other(error)))?;
+        let mut request = client
+            .request(self.method.clone(), format!("http://localhost{}", self.route))
             .header(PLAIN_ERRORS, "1");
-        let request = if is_read { request.timeout(READ_PATIENCE) } else { request };
-        let response = body.into_iter().fold(request, |request, body| request.json(body)).send();
-        let response = response.map_err(io::Error::other)?;
-        match response.status().is_success() {
-            true => read(response).map(Ok),
-            false => Ok(Err(response.json::<ErrorResponse>().map_err(io::Error::other)?.error.details)),
+        if self.method == Method::GET {
+            request = request.timeout(READ_PATIENCE);
         }
-    };
-    let problem = match ask() {
-        Ok(answer) => return Some(answer),
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
-            return None;
+        if let Some(key) = self.key {
+            request = request.header(IDEMPOTENCY_KEY, key);
         }
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            Problem::failed("needs-root", format!("cannot reach the daemon: {error}"), "run this as root")
+        if let Some(body) = self.body {
+            request = request.json(body);
         }
-        Err(error) => Problem::failed(
-            "daemon-failed",
-            format!("the daemon gave no result: {error}"),
-            "see `journalctl -u vgpuctl`, and try again",
-        ),
-    };
-    Some(Err(vec![problem]))
+        let response = request.send().map_err(|error| match connect_failure(&error) {
+            Some(kind) => Lapse::NotSent(kind.into()),
+            None if error.is_timeout() => Lapse::TimedOut(io::Error::other(error)),
+            None => Lapse::Unanswered(io::Error::other(error)),
+        })?;
+        let answer = if response.status().is_success() {
+            read(response).map(Ok)
+        } else {
+            read_json(response).map(|refusal: ErrorResponse| Err(refusal.error.details))
+        };
+        answer.map_err(Lapse::Unanswered)
+    }
+
+    /// Tries again while the daemon is busy, and after a lost answer if that cannot make a change twice.
+    fn make<T>(&self, read: impl Fn(Response) -> io::Result<T>) -> Answered<T> {
+        let began = Instant::now();
+        let can_be_repeated = self.method == Method::GET || self.key.is_some();
+        let mut may_have_arrived = false;
+        loop {
+            let has_time = began.elapsed() < RESTART_PATIENCE;
+            match self.attempt(&read) {
+                Ok(Err(problems)) => {
+                    let is_passing =
+                        |own: &Problem| own.code == BUSY || may_have_arrived && own.code == "starting";
+                    if !has_time || !problems.iter().any(is_passing) {
+                        return Some(Err(problems));
+                    }
+                }
+                Ok(answer) => return Some(answer),
+                Err(Lapse::NotSent(error)) => match error.kind() {
+                    ErrorKind::NotFound | ErrorKind::ConnectionRefused if !may_have_arrived => return None,
+                    ErrorKind::NotFound | ErrorKind::ConnectionRefused | ErrorKind::WouldBlock
+                        if has_time => {}
+                    ErrorKind::PermissionDenied => {
+                        let message = format!("cannot reach the daemon: {error}");
+                        return Some(Err(vec![Problem::failed("needs-root", message, "run this as root")]));
+                    }
+                    _ => return Some(Err(vec![self.no_result(&error)])),
+                },
+                Err(Lapse::Unanswered(_)) if can_be_repeated && has_time => {
+                    may_have_arrived = self.key.is_some()
+                }
+                Err(Lapse::Unanswered(error) | Lapse::TimedOut(error)) => {
+                    return Some(Err(vec![self.no_result(&error)]));
+                }
+            }
+            std::thread::sleep(
+                (began.elapsed() / 4).clamp(Duration::from_millis(50), Duration::from_secs(2)),
+            );
+        }
+    }
+
+    fn no_result(&self, error: &io::Error) -> Problem {
+        let remedy = match self.key {
+            Some(key) => format!(
+                "see `journalctl -u vgpuctl`. It may have been created, under the idempotency key {key}; look before \
+                 you try again"
+            ),
+            None => "see `journalctl -u vgpuctl`, and try again".to_owned(),
+        };
+        Problem::failed("daemon-failed", format!("the daemon gave no result: {error}"), remedy)
+    }
 }
 
 /// Reads the route again and again, until it shows that something is over. A daemon that is restarted goes on with it.

@@ -15,13 +15,15 @@ use super::journal::{self, Journal};
 use super::on_change::OnChange;
 use super::service::Service;
 use crate::config::{Config, Source, report_unknown_accounts};
+use crate::database::Database;
 use crate::history::{self, Cause, DAEMON};
 use crate::host::Host;
+use crate::host::stored_file::STATE_DAMAGED;
+use crate::jobs;
 use crate::jobs::Job;
 use crate::model::{PciAddress, Problem};
 use crate::nova::follow;
 use crate::reconcile::{self, Event, GpuReport, Intent, Progress, Report, Request, State, Vigil, watch};
-use crate::{database, jobs};
 
 mod pools;
 
@@ -143,7 +145,8 @@ impl Engine {
             log_unknown_accounts(self.vigil.config());
             self.repair(Some("start"), None);
             // Only now, so that no boot waits for it unless there may be shares.
-            database::check(&self.host.root).unwrap_or_else(|problem| journal::log(None, &problem));
+            let history = Database::of_history(&self.host.root);
+            history.mend().unwrap_or_else(|failure| journal::log(None, &history.problem(&failure)));
             if !self.service.is_ready() {
                 self.tend_pools();
                 self.service.ready();
@@ -164,6 +167,7 @@ impl Engine {
             let until_pools = self.time_to_pools();
             match (queue.remove(stop.unwrap_or(0)), self.time_left()) {
                 (Some(Action::Stop(stopped)), _) => {
+                    self.pools.mend_store();
                     self.check_pending_modes();
                     return drop(stopped);
                 }
@@ -306,6 +310,7 @@ impl Engine {
             .own_problems
             .extend(self.stall.iter().map(|(problem, _)| problem.clone()).filter(|_| !scene.report.paused));
         scene.own_problems.extend(self.pools.problems());
+        scene.pool_stall = self.pools.stall();
         (scene.pools, scene.shares) = (self.pools.summary(), self.pools.shares());
         self.board.show(scene);
     }
@@ -321,6 +326,11 @@ impl Engine {
         let unwell = UnwellGpu::all_in(&report);
         if unwell != self.unwell_gpus {
             self.unwell_gpus = unwell;
+            self.due = Duration::ZERO;
+        }
+        // Only a run mends a stored file.
+        let is_damaged = |report: &Report| report.problems.iter().any(|own| own.code == STATE_DAMAGED);
+        if is_damaged(&report) && !is_damaged(&earlier.report) {
             self.due = Duration::ZERO;
         }
         self.show(report, &earlier);

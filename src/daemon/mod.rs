@@ -36,7 +36,7 @@ use service::Service;
 /// How long a stop waits for a run in progress. After that its workers finish their steps alone, and
 /// the next run takes it from there.
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
-/// For the database and the names of users.
+/// These read the database and the guests.
 const HELPER_THREADS: usize = 8;
 
 /// Returns on SIGTERM or SIGINT, having changed nothing on the way out.
@@ -52,7 +52,7 @@ pub fn run(host: &Host, source: &Source, events: Events) -> Result<(), Problem> 
         .build()
         .map_err(cannot_run)?;
     let served = runtime.block_on(serve(host, source, events));
-    // A helper may be stuck in the user database.
+    // A helper may be stuck in a file system.
     runtime.shutdown_background();
     served
 }
@@ -77,7 +77,7 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
     events.forward(host.clone(), actions.clone()).map_err(cannot_run)?;
     let (board, (is_open, opened)) = (Arc::new(Board::default()), tokio::sync::oneshot::channel::<()>());
     let (desk, waker) = (Arc::new(Desk::new(host.clone())), actions.clone());
-    let api = Api::new(desk.clone(), source.clone(), board.clone(), actions.clone());
+    let api = Api::new(desk.clone(), source.clone(), board.clone(), actions.clone()).map_err(cannot_run)?;
     let pools = Pools::new(desk, Arc::new(move || drop(waker.send(Action::Pools))));
     let listeners = Listeners::new(api.clone(), tokio::runtime::Handle::current());
     let engine = Engine::new(host.clone(), source.clone(), config, service.clone(), board, pools);
@@ -119,7 +119,8 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
     Ok(())
 }
 
-fn claim_host(host: &Host) -> Result<File, Problem> {
+/// No daemon starts while the result is kept.
+pub fn claim_host(host: &Host) -> Result<File, Problem> {
     let path = host.root.run_path("daemon.lock");
     let file = files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
     let message = "a vgpuctl daemon is already running on this host";

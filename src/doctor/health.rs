@@ -1,7 +1,8 @@
-//! The health of each GPU.
+//! The health of each GPU, of the stored state and of the pools.
 
 use super::Verdict::{Failed, Warning};
 use super::{Finding, Patient};
+use crate::host::stored_file::STATE_DAMAGED;
 use crate::model::{GPU_FAILED, Problem};
 use crate::reconcile::State;
 
@@ -11,10 +12,28 @@ pub fn health(patient: &Patient<'_>) -> Finding {
     let absent = absent.flat_map(|found| &found.problems).filter(|problem| problem.code != GPU_FAILED);
     let failures: Vec<&Problem> = patient.problems(&[GPU_FAILED]).chain(absent).collect();
     let doubts: Vec<&Problem> = patient.problems(&["gpu-degraded", "xids-unread"]).collect();
-    let evidence = failures.iter().chain(&doubts).map(|problem| problem.message.clone()).collect();
+    worst(&failures, &doubts).unwrap_or_else(|| Finding::ok("no GPU is missing, or has a fault"))
+}
+
+fn worst(failures: &[&Problem], doubts: &[&Problem]) -> Option<Finding> {
+    let evidence = failures.iter().chain(doubts).map(|problem| problem.message.clone()).collect();
     match (failures.first(), doubts.first()) {
-        (Some(first), _) => Finding::new(Failed, evidence, &first.remedy),
-        (None, Some(first)) => Finding::new(Warning, evidence, &first.remedy),
-        (None, None) => Finding::ok("no GPU is missing, or has a fault"),
+        (Some(first), _) => Some(Finding::new(Failed, evidence, &first.remedy)),
+        (None, first) => first.map(|first| Finding::new(Warning, evidence, &first.remedy)),
     }
+}
+
+pub fn stored_state(patient: &Patient<'_>) -> Finding {
+    let failures: Vec<&Problem> =
+        patient.problems(&[STATE_DAMAGED, "state-corrupt", "database-failed"]).collect();
+    worst(&failures, &[]).unwrap_or_else(|| Finding::ok("no file that could be read is damaged"))
+}
+
+pub fn pools(patient: &Patient<'_>) -> Finding {
+    if patient.config.pools.is_empty() {
+        return Finding::skipped("there is none");
+    }
+    let (failures, doubts): (Vec<&Problem>, Vec<&Problem>) =
+        patient.of_pools.iter().partition(|own| own.is_error());
+    worst(&failures, &doubts).unwrap_or_else(|| Finding::ok("no partition or share is in error"))
 }

@@ -18,7 +18,7 @@ use crate::reconcile::{GpuReport, Report};
 type Check = fn(&Patient<'_>) -> Finding;
 
 /// From the firmware upwards, which is the order to mend things in. The names are for programs to match on.
-const CHECKS: [(&str, Check); 18] = [
+const CHECKS: [(&str, Check); 20] = [
     ("iommu", firmware::iommu),
     ("sriov-firmware", firmware::sriov),
     ("nouveau", driver::nouveau),
@@ -36,6 +36,8 @@ const CHECKS: [(&str, Check); 18] = [
     ("libvirt-mdevctl", neighbours::libvirt),
     ("libvirt-version", neighbours::versions),
     ("guest-devices", neighbours::guests),
+    ("stored-state", health::stored_state),
+    ("pools", health::pools),
     ("config", config),
 ];
 
@@ -81,6 +83,8 @@ struct Patient<'a> {
     host: &'a Host,
     config: &'a Config,
     report: &'a Report,
+    /// These are what the daemon says of its pools.
+    of_pools: &'a [Problem],
 }
 
 impl Patient<'_> {
@@ -123,7 +127,7 @@ fn config(patient: &Patient<'_>) -> Finding {
 }
 
 /// `report` is of a look at every GPU.
-pub fn examine(host: &Host, config: &Config, report: &Report) -> Vec<Finding> {
-    let patient = Patient { host, config, report };
+pub fn examine(host: &Host, config: &Config, report: &Report, of_pools: &[Problem]) -> Vec<Finding> {
+    let patient = Patient { host, config, report, of_pools };
     CHECKS.iter().map(|(name, check)| Finding { name, ..check(&patient) }).collect()
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-pub use who::{name_of, user_name};
+pub use who::{login_of, name_of, user_name};
 
 use crate::database::{self, from_json, to_json};
 use crate::host::Root;
@@ -70,7 +70,7 @@ struct Change<'a> {
 
 /// Gives the id of the last. `in_place_of` is deleted in the same transaction.
 fn add(root: &Root, cause: &Cause, changes: &[Change<'_>], in_place_of: Option<i64>) -> Option<i64> {
-    let own = || name_of(nix::unistd::getuid(), Some(nix::unistd::getpid().as_raw()));
+    let own = || name_of(nix::unistd::getuid(), login_of(nix::unistd::getpid().as_raw()));
     let (time, who, job) =
         (database::now(), cause.who.clone().unwrap_or_else(own), cause.job.map(String::from));
     let insert = |database: &Connection| {

@@ -10,11 +10,15 @@ pub fn user_name(uid: Uid) -> String {
     }
 }
 
-/// `alice`, or after sudo `alice as root`. The login uid is the kernel's, and only root can change it.
-pub fn name_of(uid: Uid, pid: Option<i32>) -> String {
-    let text = pid.and_then(|pid| std::fs::read_to_string(format!("/proc/{pid}/loginuid")).ok());
-    let login = text.and_then(|text| text.trim().parse::<u32>().ok()).filter(|login| *login != u32::MAX);
-    match login.map(Uid::from_raw).filter(|login| *login != uid) {
+/// The login uid is the kernel's, and only root can change it.
+pub fn login_of(pid: i32) -> Option<Uid> {
+    let text = std::fs::read_to_string(format!("/proc/{pid}/loginuid")).ok()?;
+    text.trim().parse::<u32>().ok().filter(|login| *login != u32::MAX).map(Uid::from_raw)
+}
+
+/// `alice`, or after sudo `alice as root`.
+pub fn name_of(uid: Uid, login: Option<Uid>) -> String {
+    match login.filter(|login| *login != uid) {
         Some(login) => format!("{} as {}", user_name(login), user_name(uid)),
         None => user_name(uid),
     }

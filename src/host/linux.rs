@@ -132,6 +132,14 @@ impl Kernel for Linux {
     }
 }
 
+pub fn real_uptime() -> Duration {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()
+}
+
+pub fn real_boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
+
 impl Programs for Linux {
     fn is_installed(&self, path: &str) -> bool {
         self.root.path(path).exists()

@@ -1,11 +1,16 @@
 //! NVIDIA's Multi-Process Service, one for each GPU. systemd runs it, so it outlives the daemon.
 
-use super::{Host, files, last_line, systemctl};
+use super::stored_file::StoredFile;
+use super::{Host, last_line, systemctl};
 use crate::model::{Name, PciAddress, Problem};
 
 pub const CONTROL: &str = "/usr/bin/nvidia-cuda-mps-control";
 /// Has a file for each GPU whose unit may be running, with NVML's UUID of the card.
-const NOTES: &str = "mps.v1";
+const NOTES: &str = "mps.v1/";
+
+fn note(host: &Host, gpu: PciAddress) -> StoredFile<'_> {
+    StoredFile::of_this_boot(&host.root, &format!("{NOTES}{gpu}"))
+}
 
 /// The unit makes `pipe` and `shm` there.
 pub fn dir(card: &Name) -> String {
@@ -22,8 +27,7 @@ pub fn is_up(host: &Host, card: &Name) -> bool {
 
 /// The unit is active only once MPS has answered.
 pub fn start(host: &Host, gpu: PciAddress, card: &Name) -> Result<(), Problem> {
-    let note = host.root.run_path(NOTES).join(gpu.to_string());
-    files::replace(&note, card.as_str().as_bytes()).map_err(|error| files::cannot_write(&note, &error))?;
+    note(host, gpu).write(card.as_str())?;
     let said = systemctl(host, &["start", "--", &unit(card)]).unwrap_or_else(|said| said);
     is_up(host, card).then_some(()).ok_or_else(|| {
         let message = format!(
@@ -35,16 +39,16 @@ pub fn start(host: &Host, gpu: PciAddress, card: &Name) -> Result<(), Problem> {
 }
 
 pub fn started(host: &Host) -> Vec<PciAddress> {
-    let notes = files::list(&host.root.run_path(NOTES)).unwrap_or_default();
-    notes.iter().filter_map(|path| files::name_as(path)).collect()
+    let names = StoredFile::names_of_this_boot(&host.root, NOTES);
+    let gpus = names.iter().filter_map(|name| name.strip_prefix(NOTES)?.parse().ok());
+    gpus.filter(|gpu| note(host, *gpu).exists()).collect()
 }
 
 pub fn stop(host: &Host, gpu: PciAddress) -> Result<(), Problem> {
-    let note = host.root.run_path(NOTES).join(gpu.to_string());
-    let card = files::read(&note, 256).ok().and_then(|bytes| String::from_utf8(bytes).ok()?.parse().ok());
+    let card = note(host, gpu).read().ok().flatten().and_then(|text| text.parse().ok());
     if let Some(Err(said)) = card.map(|card| systemctl(host, &["stop", "--", &unit(&card)])) {
         let message = format!("MPS on {gpu} did not stop: {}", last_line(&said));
         return Err(Problem::warning("unit-failed", message, "stop it by hand"));
     }
-    files::remove(&note).map_err(|error| files::cannot_write(&note, &error))
+    note(host, gpu).remove()
 }

@@ -237,8 +237,9 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
     if !catalogue.vgpu_host {
         let minor =
             binding::information(host, gpu.address, "Device Minor").and_then(|text| text.parse().ok());
-        gpu.cuda =
-            minor.zip(nvml.compute_capability().ok()).map(|(minor, generation)| Cuda { minor, generation });
+        let reserved_mib = nvml.reserved_bytes().ok().map(|bytes| bytes.div_ceil(1 << 20));
+        let known = minor.zip(nvml.compute_capability().ok());
+        gpu.cuda = known.map(|(minor, generation)| Cuda { minor, generation, reserved_mib });
     }
 
     let mut read_mig = || {

@@ -23,9 +23,17 @@ pub trait Kernel: Send + Sync {
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>>;
     /// Shows `visit` each record that the kernel's log still has, as `/dev/kmsg` gives it.
     fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()>;
-    /// The time since boot.
+    /// A steady clock for one process's waits.
     fn now(&self) -> Duration;
-    /// The time of day, for what one process notes for another.
+    /// The time since boot, which every process sees alike. Setting the time of day does not move it.
+    fn uptime(&self) -> Duration {
+        super::real_uptime()
+    }
+    /// A text that differs from one boot to the next.
+    fn boot_id(&self) -> String {
+        super::real_boot_id()
+    }
+    /// The time of day. It can jump, so it is for showing a time and never for measuring one.
     fn date(&self) -> SystemTime {
         SystemTime::now()
     }

@@ -1,20 +1,19 @@
 //! Stops the units that the operator listed when they keep a GPU open, and starts them again.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
+use super::Host;
 use super::job::Job;
-use super::{Host, files};
+use super::stored_file::StoredFile;
 use crate::model::{Problem, Process};
 
 /// A unit is noted here before it is stopped, so that even a killed run's successor restarts it.
-fn note_path(host: &Host) -> PathBuf {
-    host.root.run_path("stopped-units")
+fn note(host: &Host) -> StoredFile<'_> {
+    StoredFile::of_this_boot(&host.root, "stopped-units")
 }
 
 fn noted(host: &Host) -> BTreeSet<String> {
-    let bytes = files::read(&note_path(host), 1 << 20).unwrap_or_default();
-    String::from_utf8_lossy(&bytes).lines().map(str::to_owned).collect()
+    note(host).read().ok().flatten().unwrap_or_default().lines().map(str::to_owned).collect()
 }
 
 /// What it said, either way.
@@ -52,8 +51,7 @@ pub fn stop_listed(job: &Job<'_>) -> Result<(), Problem> {
     {
         let mut units = noted(host);
         units.insert(unit.clone());
-        let (path, text) = (note_path(host), units.into_iter().map(|unit| unit + "\n").collect::<String>());
-        files::replace(&path, text.as_bytes()).map_err(|error| files::cannot_write(&path, &error))?;
+        note(host).write(&units.into_iter().map(|unit| unit + "\n").collect::<String>())?;
         let stopped = systemctl(host, &["stop", "--", unit]);
         stopped.map_err(|said| {
             job.fail("unit-failed", format!("{unit} did not stop: {said}"), "stop it by hand")
@@ -74,8 +72,6 @@ pub fn restart_stopped_units(host: &Host) -> Vec<Problem> {
             ));
         }
     }
-    problems.extend(
-        files::remove(&note_path(host)).err().map(|error| files::cannot_write(&note_path(host), &error)),
-    );
+    problems.extend(note(host).remove().err());
     problems
 }

@@ -58,6 +58,9 @@ impl Task {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub id: Uuid,
+    /// This is a digest of the call that made it, if that had an idempotency key. The id is then the key's digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call: Option<Uuid>,
     pub who: String,
     pub task: Task,
     pub mode: DeploymentMode,
@@ -110,6 +113,7 @@ impl Job {
         let steps = gpus.into_iter().map(step).collect();
         Self {
             id: Uuid::new_v4(),
+            call: None,
             who,
             task,
             mode,

@@ -1,6 +1,6 @@
 //! The table of jobs.
 
-use rusqlite::{Connection, Params, params};
+use rusqlite::{Connection, OptionalExtension, Params, params};
 use uuid::Uuid;
 
 use super::{DeploymentMode, Job, JobType, StepStatus, Task};
@@ -15,22 +15,29 @@ fn type_name(job_type: JobType) -> String {
     format!("{job_type:?}")
 }
 
-pub fn add(root: &Root, job: &Job) -> Result<(), Problem> {
+/// Gives the job, or the one that is stored under its id already.
+pub fn add(root: &Root, job: &Job) -> Result<Job, Problem> {
     let insert = |database: &Connection| {
+        let earlier = database.query_row("SELECT job FROM jobs WHERE id = ?", [job.id.to_string()], |row| {
+            from_json(row, "job")
+        });
+        if let Some(earlier) = earlier.optional()? {
+            return Ok(Some(earlier));
+        }
         let waiting: u32 =
             database.query_row("SELECT count(*) FROM jobs WHERE NOT finished", [], |row| row.get(0))?;
         if waiting >= MAX_UNFINISHED {
-            return Ok(false);
+            return Ok(None);
         }
         let values = params![job.id.to_string(), type_name(job.task.job_type()), to_json(job)?];
         database.execute("INSERT INTO jobs VALUES (NULL, ?, ?, FALSE, ?)", values)?;
         database.execute("DELETE FROM jobs WHERE finished AND number <= last_insert_rowid() - ?", [KEPT])?;
-        Ok(true)
+        Ok(Some(job.clone()))
     };
     let full = || {
         Problem::blocked("too-many-jobs", format!("{MAX_UNFINISHED} jobs are unfinished"), "wait for them")
     };
-    database::write(root, insert)?.then_some(()).ok_or_else(full)
+    database::write(root, insert)?.ok_or_else(full)
 }
 
 pub(super) fn save(root: &Root, job: &Job) -> Result<(), Problem> {

@@ -178,6 +178,9 @@ pub struct Cuda {
     pub minor: u32,
     /// The major number of its compute capability.
     pub generation: u32,
+    /// The driver keeps so much of the memory for itself, if it says.
+    #[serde(default)]
+    pub reserved_mib: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

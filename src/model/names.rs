@@ -68,6 +68,17 @@ impl Name {
         Self(format!("run-{:08x}", random.as_fields().0))
     }
 
+    /// That of a partition which keeps devices whose owner is not known.
+    pub fn of_recovered(serial: u64) -> Self {
+        Self(format!("recovered-{serial}"))
+    }
+
+    pub fn is_of_a_run(&self) -> bool {
+        self.0
+            .strip_prefix("run-")
+            .is_some_and(|id| id.len() == 8 && id.bytes().all(|b| b.is_ascii_hexdigit()))
+    }
+
     pub fn is_of_a_request(&self) -> bool {
         self.0.strip_prefix("request-").is_some_and(|id| id.bytes().all(|b| b.is_ascii_digit()))
     }

@@ -411,7 +411,21 @@ fn salvage(wish: &Wish, situation: &Situation<'_>, present: &Present<'_>) -> Pla
             |v: &&Vgpu| (v.parent, v.uuid, &v.type_id) == (defined.parent, defined.uuid, &defined.type_id);
         wanted.iter().find(same).map(|vgpu| Defined { params: vgpu.params.clone(), ..defined.clone() })
     };
-    let defined: Vec<Defined> = situation.defined.iter().filter_map(agreed).collect();
+    // Under vendor VFIO a guest names only its VF, and there is no mdevctl definition to agree with.
+    let as_defined = |vgpu: &Vgpu| Defined {
+        parent: vgpu.parent,
+        uuid: vgpu.uuid,
+        type_id: vgpu.type_id.clone(),
+        auto: false,
+        aside: false,
+        params: vgpu.params.clone(),
+        other_attrs: Vec::new(),
+    };
+    let defined: Vec<Defined> = if situation.gpu.interface == crate::model::Interface::Vfio {
+        wanted.iter().map(as_defined).collect()
+    } else {
+        situation.defined.iter().filter_map(agreed).collect()
+    };
     let situation = Situation { defined: &defined, ..*situation };
     let mut plan = hold::plan(&situation, &Present::of(&situation));
     let wipes = !situation.gpu.mig_instances.is_empty() && plan.steps.iter().any(Step::rebinds);

@@ -35,6 +35,13 @@ impl Access {
             || pool.accounts.iter().any(|account| self.accounts.contains(account))
             || pool.clients.iter().any(|name| Some(name.as_str()) == client)
     }
+
+    pub fn may_evict(&self, pool: &Pool, owner: &Owner) -> bool {
+        let client = owner.id.strip_prefix("client:");
+        self.is_administrator
+            || pool.evictors.iter().any(|account| self.accounts.contains(account))
+            || pool.evicting_clients.iter().any(|name| Some(name.as_str()) == client)
+    }
 }
 
 impl Owner {
@@ -45,6 +52,11 @@ impl Owner {
 
     pub fn local(uid: u32, name: &str) -> Self {
         Self { id: format!("uid:{uid}"), name: name.to_owned() }
+    }
+
+    /// Gives `None` for a client of `[api]`.
+    pub fn uid(&self) -> Option<u32> {
+        self.id.strip_prefix("uid:")?.parse().ok()
     }
 
     pub fn client(name: &str) -> Self {

@@ -1,6 +1,6 @@
 //! Who has what, and who waits for what. All of it is stored, under the database's schema version.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,21 +8,32 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::access::Access;
+use super::clock::Clock;
+use super::receipts::Receipts;
+use super::recovery::Recovery;
+use super::request_table::RequestTable;
 use super::shares::Share;
+use super::table::Table;
 use super::templates::Template;
 use super::{Owner, Time};
 use crate::history::Note;
-use crate::model::{DeviceRef, Interface, Kind, Name, PciAddress, Problem, TypeId, VfIndex, plural};
+use crate::model::{DeviceRef, Interface, Kind, Name, PciAddress, Problem, TypeId, VfIndex};
 
 /// How long a holder is taken to stay that no look shows, and that only an attempt to remove its device has found.
 pub(super) const UNSEEN_HOLDER: Duration = Duration::from_secs(300);
 
-#[derive(Clone, Debug, Default, PartialEq)]
+/// A copy costs as much as the partitions, whatever the length of the queue.
+#[derive(Clone, Debug, Default)]
 pub struct Book {
     pub partitions: BTreeMap<Name, Partition>,
-    pub requests: BTreeMap<u64, Request>,
-    pub templates: BTreeMap<Name, Template>,
+    pub requests: RequestTable,
+    pub templates: Table<Name, Template>,
     pub quarantine: BTreeMap<Uuid, Quarantined>,
+    pub(super) receipts: Receipts,
+    /// This has the first owner of each name that a share has had.
+    pub(super) share_names: Table<Name, String>,
+    pub(super) recovery: Option<Recovery>,
+    pub(super) clock: Clock,
     pub(super) counters: Counters,
     /// For the history, in the same transaction as the change.
     pub(super) notes: Vec<Note>,
@@ -33,6 +44,12 @@ pub(super) struct Counters {
     pub commits: u64,
     pub requests: u64,
     pub devices: u64,
+    /// This is the time of the last change.
+    #[serde(default)]
+    pub time: Time,
+    /// This is when the book was begun, or last recovered. Of two books with the same, one has grown from the other.
+    #[serde(default)]
+    pub began: Time,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +74,12 @@ pub struct Partition {
     pub errors: Vec<Problem>,
     pub auto_resets: u32,
     pub last_auto_reset: Option<Time>,
+    /// These are the guests that were last seen on a hold's VFs, each by its UUID or else its name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub guests: Option<BTreeSet<String>>,
+    /// The book may be older than the host, so any other guest may be another tenant's.
+    #[serde(default)]
+    pub has_unproven_guests: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -137,7 +160,7 @@ pub struct Ask {
     pub type_name: Option<String>,
     /// Words of the card's name, or else a type.
     pub model: Option<String>,
-    /// At least so much for each device. With neither this nor a type, each is a whole GPU.
+    /// At least so much for each device. With neither this nor a type, each is the largest on offer.
     pub memory_gb: Option<u32>,
 }
 
@@ -170,7 +193,7 @@ pub struct Request {
     pub errors: Vec<Problem>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = RequestState)]
 pub enum Phase {
@@ -262,7 +285,7 @@ impl std::fmt::Display for Ask {
         match (&self.type_name, self.memory_gb) {
             (Some(name), _) => write!(f, "{} × {name}", self.size)?,
             (None, Some(gigabytes)) => write!(f, "{} × {gigabytes} GB", self.size)?,
-            (None, None) => f.write_str(&plural(self.size as usize, "whole GPU"))?,
+            (None, None) => write!(f, "{} × the largest vGPU", self.size)?,
         }
         self.model.iter().try_for_each(|model| write!(f, " of {model}"))
     }
@@ -293,6 +316,8 @@ impl Partition {
             errors: Vec::new(),
             auto_resets: 0,
             last_auto_reset: None,
+            guests: None,
+            has_unproven_guests: false,
         }
     }
 
@@ -351,7 +376,16 @@ pub(super) fn note(owner: &Owner, who: Option<&Owner>, why: &'static str, change
 impl Book {
     /// There is nothing for the keeper to see to.
     pub(super) fn is_dormant(&self) -> bool {
-        self.partitions.is_empty() && self.requests.values().all(|request| request.phase == Phase::Ended)
+        self.partitions.is_empty() && self.requests.count_open() == 0 && self.recovery.is_none()
+    }
+
+    /// Gives the ids of those whose guest or container keeps a device beyond its time.
+    pub(super) fn overdue_owners(&self, now: Time) -> BTreeSet<&str> {
+        let holds = self.requests.with_devices().filter(|request| request.phase == Phase::Overdue);
+        let shares =
+            self.shares().filter(|(own, share, _)| own.is_at_rest() && share.is_past_its_deadline(now));
+        let owners = holds.map(|request| &request.owner).chain(shares.map(|(own, ..)| &own.owner));
+        owners.map(|owner| owner.id.as_str()).collect()
     }
 
     pub(super) fn held_by<'a>(

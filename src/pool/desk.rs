@@ -1,30 +1,26 @@
 //! Where the book is read and changed, by users and by the keeper. No one at the desk waits for a GPU.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::watch;
 
-use super::{Book, Sight, Time, User, store};
+use super::clock::ClockReading;
+use super::outlook::{Forecasts, Outlook};
+use super::store::{self, Durability, PoolStore};
+use super::{Book, Sight, Time, User};
 use crate::host::Host;
-use crate::model::Problem;
+use crate::model::{Problem, escape_line};
 
-/// For each request that waited at the last pass.
-pub type Outlook = BTreeMap<u64, Prospect>;
-
-#[derive(Clone, Copy)]
-pub struct Prospect {
-    /// In its pool's queue, from 1.
-    pub place: usize,
-    pub start: Option<Time>,
-    pub is_at_quota: bool,
-}
+/// One of several changes that are stored together.
+pub type Edit<'a, T> = Box<dyn FnOnce(&mut Book, &Sight, Time) -> Result<T, Vec<Problem>> + Send + 'a>;
 
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub book: Arc<Book>,
     pub sight: Arc<Sight>,
     pub outlook: Arc<Outlook>,
+    /// These say which copies of the book cannot be written.
+    pub store_problems: Vec<Problem>,
     /// How many commits the book had when the keeper last finished a pass over it.
     passed: u64,
 }
@@ -34,12 +30,8 @@ impl Snapshot {
     pub fn admit(&self, user: &User) -> Result<(), Problem> {
         let Book { partitions, requests, .. } = &*self.book;
         let open = requests.values().filter(|request| request.ended.is_none()).map(|request| &request.owner);
-        let has_some = partitions
-            .values()
-            .map(|partition| &partition.owner)
-            .chain(open)
-            .any(|owner| user.may_see(owner));
-        if has_some || self.sight.pools.iter().any(|pool| user.may_use(pool)) {
+        let mut owners = partitions.values().map(|partition| &partition.owner).chain(open);
+        if self.sight.pools.iter().any(|pool| user.may_use(pool)) || owners.any(|owner| user.may_see(owner)) {
             Ok(())
         } else {
             Err(user.owner.refusal("any pool"))
@@ -52,18 +44,33 @@ impl Snapshot {
     }
 }
 
+struct Writer {
+    store: PoolStore,
+    forecasts: Option<Forecasts>,
+    /// This is the last commit that did more than add requests to the queue.
+    last_rearrangement: u64,
+}
+
 pub struct Desk {
     pub host: Host,
     /// An error until the book has been read.
     current: watch::Sender<Result<Snapshot, Problem>>,
     /// Held through a commit, which readers do not wait for.
-    writer: Mutex<()>,
+    writer: Mutex<Writer>,
+}
+
+fn only_adds_requests(old: &Book, book: &Book) -> bool {
+    book.partitions == old.partitions
+        && book.quarantine == old.quarantine
+        && book.clock == old.clock
+        && book.requests.table.changes().all(|(id, _)| *id > old.counters.requests)
 }
 
 impl Desk {
     pub fn new(host: Host) -> Self {
         let starting = Problem::failed("starting", "the daemon's first run is not over", "try again");
-        Self { host, current: watch::Sender::new(Err(starting)), writer: Mutex::default() }
+        let writer = Writer { store: PoolStore::new(&host.root), forecasts: None, last_rearrangement: 0 };
+        Self { host, current: watch::Sender::new(Err(starting)), writer: Mutex::new(writer) }
     }
 
     pub fn now(&self) -> Time {
@@ -78,24 +85,78 @@ impl Desk {
         self.current.subscribe()
     }
 
+    fn writer(&self) -> MutexGuard<'_, Writer> {
+        self.writer.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// The change is on disk when this returns, or else has not been made.
+    #[cfg(test)]
     pub fn change<T>(
         &self,
         edit: impl FnOnce(&mut Book, &Sight, Time) -> Result<T, Vec<Problem>>,
     ) -> Result<T, Vec<Problem>> {
-        let _writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
-        let Snapshot { book: old, sight, .. } = self.snapshot().map_err(|problem| vec![problem])?;
+        let edit =
+            |book: &mut Book, sight: &Sight, now: Time| all_or_nothing(book, |book| edit(book, sight, now));
+        self.commit(Durability::Lasting, edit).map_err(|problem| vec![problem])?
+    }
+
+    /// Makes the changes in order. They are on disk when this returns, or else have not been made. One that is refused costs the others nothing.
+    pub fn change_all<T>(&self, edits: Vec<Edit<'_, T>>) -> Result<Vec<Result<T, Vec<Problem>>>, Problem> {
+        self.commit(Durability::Lasting, |book, sight, now| {
+            edits.into_iter().map(|edit| all_or_nothing(book, |book| edit(book, sight, now))).collect()
+        })
+    }
+
+    pub(super) fn commit<T>(
+        &self,
+        durability: Durability,
+        edit: impl FnOnce(&mut Book, &Sight, Time) -> T,
+    ) -> Result<T, Problem> {
+        self.commit_counted(durability, edit).map(|(result, _)| result)
+    }
+
+    /// Also gives how many commits the book has afterwards.
+    pub(super) fn commit_counted<T>(
+        &self,
+        durability: Durability,
+        edit: impl FnOnce(&mut Book, &Sight, Time) -> T,
+    ) -> Result<(T, u64), Problem> {
+        let mut writer = self.writer();
+        let Snapshot { book: old, sight, outlook, .. } = self.snapshot()?;
+        let clock = ClockReading::take(&*self.host.kernel);
         let mut book = Book::clone(&old);
-        let result = edit(&mut book, &sight, self.now())?;
-        if book != *old {
-            book.counters.commits += 1;
-            store::save(&self.host.root, &old, &book).map_err(|problem| vec![problem])?;
-            for note in std::mem::take(&mut book.notes) {
-                tracing::info!("{}", crate::model::escape_line(&note.change));
-            }
-            self.publish(|snapshot| snapshot.book = Arc::new(book));
+        book.follow_clock(&clock);
+        let result = edit(&mut book, &sight, clock.now);
+        // A book that has never had an entry is not stored for its clock alone.
+        let rows_of_clock = usize::from(old.counters.commits == 0);
+        if book.notes.is_empty() && book.rows(Some(&old)).len() <= rows_of_clock {
+            return Ok((result, old.counters.commits));
         }
-        Ok(result)
+        if old.counters.commits == 0 {
+            book.counters.began = clock.now;
+        }
+        book.counters.commits += 1;
+        book.counters.time = clock.now;
+        let saved = writer.store.save(&old, &book, durability);
+        if let Err(problem) = saved {
+            self.publish(|snapshot| snapshot.store_problems = writer.store.problems());
+            return Err(problem);
+        }
+        for note in std::mem::take(&mut book.notes) {
+            tracing::info!("{}", escape_line(&note.change));
+        }
+        if !only_adds_requests(&old, &book) {
+            writer.last_rearrangement = book.counters.commits;
+            writer.forecasts = None;
+        }
+        book.forget_changes();
+        let outlook = writer.extend(Outlook::clone(&outlook), &book, &sight, clock.now);
+        self.publish(|snapshot| {
+            snapshot.book = Arc::new(book);
+            snapshot.outlook = Arc::new(outlook);
+            snapshot.store_problems = writer.store.problems();
+        });
+        Ok((result, old.counters.commits + 1))
     }
 
     fn publish(&self, edit: impl FnOnce(&mut Snapshot)) {
@@ -105,21 +166,92 @@ impl Desk {
     /// Reads the book, if that is still to be done.
     pub(super) fn open(&self, sight: impl FnOnce() -> Sight) -> Result<Snapshot, Problem> {
         if self.snapshot().is_err() {
-            let open =
-                |book| Snapshot { book: Arc::new(book), sight: Arc::new(sight()), ..Snapshot::default() };
-            _ = self.current.send_replace(store::load(&self.host.root).map(open));
+            let opened = self.load().map(|book| Snapshot {
+                book: Arc::new(book),
+                sight: Arc::new(sight()),
+                ..Snapshot::default()
+            });
+            _ = self.current.send_replace(opened);
         }
         self.snapshot()
     }
 
+    fn load(&self) -> Result<Book, Problem> {
+        let store::Loaded { mut book, damage, doubt } = store::load(&self.host.root)?;
+        let Some(doubt) = doubt else {
+            damage.iter().for_each(|damage| store::log_mending(damage));
+            return Ok(book);
+        };
+        let causes = [vec![doubt.to_owned()], damage].concat().join("; ");
+        let causes = escape_line(&causes);
+        tracing::error!(
+            code = super::recovery::RECOVERED,
+            "the pools' state is checked against the host: {causes}"
+        );
+        let old = book.clone();
+        book.begin_recovery(doubt, self.now());
+        book.counters.commits += 1;
+        self.writer().store.save(&old, &book, Durability::IfPossible)?;
+        book.notes.clear();
+        book.forget_changes();
+        Ok(book)
+    }
+
+    /// Writes each copy of the book anew that is damaged or behind. Says whether a change can be stored.
+    pub fn mend(&self) -> bool {
+        let mut writer = self.writer();
+        let Ok(snapshot) = self.snapshot() else { return false };
+        writer.store.mend(&snapshot.book, self.host.kernel.uptime());
+        if writer.store.problems() != snapshot.store_problems {
+            self.publish(|snapshot| snapshot.store_problems = writer.store.problems());
+        }
+        snapshot.book.counters.commits == 0 || writer.store.refusal().is_none()
+    }
+
+    /// Says whether the keeper has something to see to. It has not if all that is new is at the end of a queue.
+    pub fn needs_pass(&self) -> bool {
+        self.writer().forecasts.is_none()
+            || self.snapshot().is_ok_and(|now| now.outlook.needs_pass || !now.store_problems.is_empty())
+    }
+
     pub(super) fn show(&self, sight: Sight) {
+        if sight.halt.is_some() {
+            self.writer().forecasts = None;
+        }
         self.publish(|snapshot| snapshot.sight = Arc::new(sight));
     }
 
-    pub(super) fn note_pass(&self, outlook: Option<Outlook>, commits: u64) {
+    /// Publishes a pass over the book as it was at `commits`. Says whether a newcomer needs another.
+    pub(super) fn note_pass(&self, result: Option<(Forecasts, Outlook)>, commits: u64) -> bool {
+        let mut writer = self.writer();
+        let Ok(Snapshot { book, sight, mut outlook, .. }) = self.snapshot() else { return false };
+        let mut needs_pass = false;
+        if let Some((forecasts, new)) = result {
+            writer.forecasts = if writer.last_rearrangement <= commits { Some(forecasts) } else { None };
+            outlook = Arc::new(writer.extend(new, &book, &sight, self.now()));
+            needs_pass = outlook.needs_pass || writer.forecasts.is_none();
+        }
         self.publish(|snapshot| {
-            snapshot.outlook = outlook.map_or(snapshot.outlook.clone(), Arc::new);
+            snapshot.outlook = outlook;
             snapshot.passed = commits;
         });
+        needs_pass
     }
+}
+
+impl Writer {
+    fn extend(&mut self, mut outlook: Outlook, book: &Book, sight: &Sight, now: Time) -> Outlook {
+        if self.forecasts.as_mut().and_then(|own| own.add_newcomers(&mut outlook, book, sight, now)).is_none()
+        {
+            self.forecasts = None;
+        }
+        outlook
+    }
+}
+
+fn all_or_nothing<T, E>(book: &mut Book, edit: impl FnOnce(&mut Book) -> Result<T, E>) -> Result<T, E> {
+    let mut trial = book.clone();
+    let result = edit(&mut trial)?;
+    *book = trial;
+    Ok(result)
 }

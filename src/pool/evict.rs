@@ -20,9 +20,11 @@ struct Search<'a> {
 }
 
 /// Places among the holds. `None` if no eviction would make room by `soonest`.
-pub fn victims(situation: &Situation<'_>, head: &Waiting<'_>, soonest: Time) -> Option<Vec<usize>> {
+pub fn victims(situation: &Situation, head: &Waiting, soonest: Time) -> Option<Vec<usize>> {
     let holds = &situation.holds;
-    let ends_anyway = |holder: usize| holds[holder].frees_at.is_some_and(|at| at <= soonest);
+    // A hold's room is free a grace period after its end, so these are the holds that end within a victim's grace.
+    let ends_anyway =
+        |holder: usize| holds[holder].frees_at.is_some_and(|at| at <= soonest + situation.grace);
     let mut spaces = situation.spaces.clone();
     spaces.iter_mut().for_each(|space| space.release(ends_anyway));
     let is_lower =

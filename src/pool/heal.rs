@@ -175,19 +175,25 @@ fn reset_due(partition: &Partition, pool: &Pool) -> Time {
     partition.last_auto_reset.zip(backoff).map_or(Time::default(), |(last, backoff)| last + backoff)
 }
 
-/// Gives the next time at which there will be something to do.
-pub fn heal(book: &mut Book, sight: &Sight, now: Time) -> Option<Time> {
+/// Gives the next time at which there will be something to do. Nothing moves unless its new UUID `can_be_stored`.
+pub fn heal(book: &mut Book, sight: &Sight, now: Time, can_be_stored: bool) -> Option<Time> {
     let names: Vec<Name> = book.partitions.keys().cloned().collect();
     let heal = |name: Name| {
         let mut partition = book.partitions.get(&name)?.clone();
-        let due = heal_one(book, sight, &mut partition, now);
+        let due = heal_one(book, sight, &mut partition, now, can_be_stored);
         book.partitions.insert(name, partition);
         due
     };
     names.into_iter().filter_map(heal).min()
 }
 
-fn heal_one(book: &mut Book, sight: &Sight, partition: &mut Partition, now: Time) -> Option<Time> {
+fn heal_one(
+    book: &mut Book,
+    sight: &Sight,
+    partition: &mut Partition,
+    now: Time,
+    may_move: bool,
+) -> Option<Time> {
     let pool = sight.pool(&partition.pool);
     let faulty: Vec<Device> =
         partition.devices.iter().filter(|device| device.fault.is_some()).cloned().collect();
@@ -199,7 +205,10 @@ fn heal_one(book: &mut Book, sight: &Sight, partition: &mut Partition, now: Time
     }
     let is_served =
         |device: &Device| matches!(sight.standing(device.gpu), Standing::Served | Standing::Lost(_));
-    if partition.operation == Operation::Failed && partition.relocatable && sight.blockers(&faulty).is_empty()
+    if partition.operation == Operation::Failed
+        && partition.relocatable
+        && may_move
+        && sight.blockers(&faulty).is_empty()
     {
         relocate(book, sight, &pool, partition, now);
     }

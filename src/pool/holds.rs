@@ -5,11 +5,9 @@ use std::time::Duration;
 
 use super::book::UNSEEN_HOLDER;
 use super::commands::{Chore, Errand};
-use super::schedule::schedule;
+use super::schedule::{Queue, schedule};
 use super::sight::not_in_pool;
-use super::{
-    Book, Ending, Operation, Outlook, Partition, Phase, Prospect, Reason, Request, Sight, Stock, Time,
-};
+use super::{Book, Ending, Operation, Partition, Phase, Reason, Request, Sight, Stock, Time};
 use crate::config::Pool;
 use crate::model::{Kind, Name, Problem, listed};
 
@@ -19,9 +17,9 @@ const FIRST_REQUEUE: Duration = Duration::from_secs(5);
 const OVERDUE_LOOK: Duration = Duration::from_secs(10);
 const STOP_AGAIN: Duration = Duration::from_secs(300);
 
-/// For each hold that was idle at the last look: since when, and when that look was. It is not stored, since
+/// For each hold that was idle at the last look: since when, and when that look was, by the uptime. It is not stored, since
 /// nothing is known of the time in which the daemon was not running.
-pub type Idleness = BTreeMap<u64, (Time, Time)>;
+pub type Idleness = BTreeMap<u64, (Duration, Duration)>;
 
 /// How often a hold with this idle timeout is looked at.
 fn between_readings(timeout: Duration) -> Duration {
@@ -31,6 +29,7 @@ fn between_readings(timeout: Duration) -> Duration {
 pub struct Advance<'a> {
     pub sight: &'a Sight,
     pub now: Time,
+    pub uptime: Duration,
     pub idleness: &'a mut Idleness,
     /// The requests for which a command is running.
     pub running: &'a BTreeSet<u64>,
@@ -47,7 +46,10 @@ impl Request {
         reason: Reason,
         evicted_by: Option<u64>,
     ) {
-        let stop_at = now + pool.grace;
+        let mut stop_at = now + pool.grace;
+        if let (Reason::Expired, Some(started)) = (reason, self.started) {
+            stop_at = stop_at.max(book.clock.earliest_end(started));
+        }
         (self.phase, self.ending) =
             (Phase::Ending, Some(Ending { reason, evicted_by, is_notified: false, stop_at, stopped: None }));
         let by = evicted_by.map(|id| format!(" by request {id}")).unwrap_or_default();
@@ -86,7 +88,7 @@ impl Request {
 
 /// A command has ended. One that failed is noted, and holds nothing up: only the devices say whether a hold is over.
 pub fn note_done(book: &mut Book, id: u64, errand: Errand, failure: Option<&Problem>, now: Time) {
-    let Some(request) = book.requests.get_mut(&id) else { return };
+    let Some(mut request) = book.requests.get(&id).cloned() else { return };
     match (&mut request.ending, errand) {
         (Some(ending), Errand::Notify) => ending.is_notified = true,
         (Some(ending), Errand::Stop) => ending.stopped = Some(now),
@@ -97,17 +99,20 @@ pub fn note_done(book: &mut Book, id: u64, errand: Errand, failure: Option<&Prob
         request.errors.push(failure.clone());
         book.notes.push(request.note(None, failure));
     }
+    book.requests.insert(request);
 }
 
 /// Ends the queued requests of those whom the pool no longer lets in.
 fn turn_away(book: &mut Book, pool: &Pool, now: Time) {
-    let queued = book.requests.values_mut().filter(|own| own.phase == Phase::Queued && own.pool == pool.name);
-    for request in queued.filter(|own| !own.access.opens(pool, &own.owner)) {
+    let queued = book.requests.queued().filter(|own| own.pool == pool.name);
+    let unwelcome: Vec<Request> = queued.filter(|own| !own.access.opens(pool, &own.owner)).cloned().collect();
+    for mut request in unwelcome {
         let (reason, evicted_by, stopped) = (Reason::Cancelled, None, None);
         request.ending = Some(Ending { reason, evicted_by, is_notified: true, stop_at: now, stopped });
         (request.phase, request.ended) = (Phase::Ended, Some(now));
         request.errors = vec![request.owner.refusal(&format!("the pool {} any more", pool.name))];
         book.notes.push(request.note(None, format!("ended: {}", request.errors[0])));
+        book.requests.insert(request);
     }
 }
 
@@ -121,11 +126,9 @@ pub fn follow_pools(book: &mut Book, sight: &Sight) {
             continue;
         };
         book.notes.push(partition.note(None, format!("is in the pool {pool} now")));
-        partition
-            .request
-            .and_then(|id| book.requests.get_mut(&id))
-            .into_iter()
-            .for_each(|own| own.pool = pool.clone());
+        if let Some(id) = partition.request {
+            book.requests.update(id, |request| request.pool = pool.clone());
+        }
         partition.pool = pool;
     }
     for entry in book.quarantine.values_mut() {
@@ -139,19 +142,15 @@ impl Advance<'_> {
     }
 
     pub fn holds(&mut self, book: &mut Book) {
-        let holding: Vec<Request> =
-            book.requests.values().filter(|request| request.has_devices()).cloned().collect();
+        let holding: Vec<Request> = book.requests.with_devices().cloned().collect();
         self.idleness.retain(|id, _| {
             holding.iter().any(|request| request.id == *id && request.phase == Phase::Holding)
         });
         for mut request in holding {
             self.hold(book, &mut request);
-            book.requests.insert(request.id, request);
+            book.requests.insert(request);
         }
-        let mut ended: Vec<(Time, u64)> =
-            book.requests.values().filter_map(|request| Some((request.ended?, request.id))).collect();
-        ended.sort_unstable();
-        ended.iter().rev().skip(KEPT_ENDED).for_each(|(_, id)| _ = book.requests.remove(id));
+        book.requests.trim_ended(KEPT_ENDED);
     }
 
     fn hold(&mut self, book: &mut Book, request: &mut Request) {
@@ -189,6 +188,13 @@ impl Advance<'_> {
             book.notes.push(request.note(None, format!("holds on: {cause}")));
             self.wake_at(now);
         }
+        // Neither command may be told of a guest that the host does not show to be this hold's.
+        if request.ending.is_some() && partition.is_at_rest() && partition.has_a_stranger(sight) {
+            let cause = format!("a guest has its device that was never seen on request {}", request.id);
+            book.partitions.remove(&name);
+            book.keep_for_administrator(&partition.pool, partition.devices, &cause, now);
+            return self.wake_at(now);
+        }
         self.end(book, request, &mut partition, &pool);
         book.partitions.insert(name, partition);
     }
@@ -217,11 +223,12 @@ impl Advance<'_> {
         self.wake_at(now + interval);
         partition.devices.iter().all(|device| self.sight.is_idle(device, pool.idle_percent)).then_some(())?;
         // A gap between two readings is a reading that is missing.
+        let uptime = self.uptime;
         let is_unbroken =
-            |last: Time| last <= now && now.since(last) <= 2 * interval + Duration::from_secs(1);
-        let since = earlier.filter(|(_, last)| is_unbroken(*last)).map_or(now, |(since, _)| since);
-        self.idleness.insert(request.id, (since, now));
-        (now.since(since) >= timeout).then_some(Reason::Idle)
+            |last: Duration| last <= uptime && uptime - last <= 2 * interval + Duration::from_secs(1);
+        let since = earlier.filter(|(_, last)| is_unbroken(*last)).map_or(uptime, |(since, _)| since);
+        self.idleness.insert(request.id, (since, uptime));
+        (uptime.saturating_sub(since) >= timeout).then_some(Reason::Idle)
     }
 
     /// Until its stop action, a hold is spared if the reason for its end has gone.
@@ -236,8 +243,11 @@ impl Advance<'_> {
             request.phase == Phase::Ending && partition.is_at_rest() && !self.running.contains(&request.id);
         let ending = request.ending.as_ref().filter(|ending| is_whole && ending.stopped.is_none())?;
         request.expires().filter(|end| self.now < *end)?;
-        let outranks = |by: &Request| by.phase == Phase::Queued && by.terms.priority > request.terms.priority;
+        let outranks = |by: &Request| {
+            by.phase == Phase::Queued && by.terms.priority > request.terms.priority && by.may_evict_in(pool)
+        };
         match ending.reason {
+            Reason::Expired => Some("the clock has been corrected, and its time is not over"),
             Reason::Evicted
                 if !ending.evicted_by.and_then(|id| book.requests.get(&id)).is_some_and(outranks) =>
             {
@@ -290,13 +300,16 @@ impl Advance<'_> {
         request.ending = Some(ending);
     }
 
-    /// One pass of the scheduler over each pool.
-    pub fn queues(&mut self, book: &mut Book) -> Outlook {
-        let (mut outlook, now) = (Outlook::new(), self.now);
+    /// Makes one pass of the scheduler over each pool, and gives those that still wait.
+    pub fn queues(&mut self, book: &mut Book) -> Vec<(Name, Queue)> {
+        let now = self.now;
+        let mut queues = Vec::new();
         for pool in &self.sight.pools {
             turn_away(book, pool, now);
             let stock = Stock::of(pool, book, self.sight);
-            let (decision, mut maker) = (schedule(stock.situation(now)), stock.maker(now));
+            let (decision, queue) = schedule(stock.situation(now));
+            queues.push((pool.name.clone(), queue));
+            let mut maker = stock.maker(now);
             let starts: Vec<_> = decision
                 .starts
                 .iter()
@@ -304,31 +317,25 @@ impl Advance<'_> {
                 .collect();
             book.counters = maker.counters;
             for (id, devices, serial) in starts {
-                let Some(request) = book.requests.get_mut(&id) else { continue };
+                let Some(request) = book.requests.get(&id) else { continue };
                 let partition =
                     Partition::new(Name::of_request(id), &pool.name, &request.owner, devices, now, serial);
-                request.phase = Phase::Starting;
+                book.requests.update(id, |request| request.phase = Phase::Starting);
                 book.partitions.insert(partition.name.clone(), Partition { request: Some(id), ..partition });
             }
             for (head, id) in
                 decision.eviction.iter().flat_map(|(head, victims)| victims.iter().map(move |id| (*head, id)))
             {
-                let Some(mut victim) = book.requests.remove(id) else { continue };
+                let Some(mut victim) = book.requests.get(id).cloned() else { continue };
                 victim.begin_to_end(book, pool, now, Reason::Evicted, Some(head));
-                book.requests.insert(*id, victim);
+                book.requests.insert(victim);
                 self.wake_at(now);
             }
-            outlook.extend(decision.waiting.into_iter().zip(1..).map(|((id, start), place)| {
-                (id, Prospect { place, start, is_at_quota: decision.at_quota.contains(&id) })
-            }));
         }
-        let queued = book.requests.values().filter(|request| request.phase == Phase::Queued);
-        queued
-            .map(|request| request.not_before)
-            .filter(|time| *time > now)
-            .min()
-            .into_iter()
-            .for_each(|time| self.wake_at(time));
-        outlook
+        let pauses = book.requests.queued().map(|request| request.not_before);
+        if let Some(time) = pauses.filter(|time| *time > now).min() {
+            self.wake_at(time);
+        }
+        queues
     }
 }

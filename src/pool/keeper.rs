@@ -8,17 +8,22 @@ use uuid::Uuid;
 
 use super::commands::Commands;
 use super::holds::{self, Advance, Idleness};
+use super::outlook::Forecasts;
 use super::shares::{self, Courier};
+use super::store::Durability;
 use super::work::{self, Task};
-use super::{Book, Desk, Device, Form, Sight, Snapshot, Standing, Time, heal};
+use super::{Book, Desk, Device, Form, Sight, Snapshot, Stage, Standing, Time, heal, recovery};
 use crate::config::Config;
+use crate::host::Host;
+use crate::host::stored_file::StoredFile;
 use crate::host::xid::{self, Xid};
-use crate::host::{Host, files};
-use crate::model::{PciAddress, Problem, Step};
-use crate::reconcile::{Report, Spent, pool_layouts};
+use crate::model::{Cut, PciAddress, Problem, Step};
+use crate::reconcile::{GpuReport, Report, Spent, pool_layouts};
 
 /// How long a GPU or VF on which a device could not be made is used only if there is no other.
 const SUSPICION: Duration = Duration::from_secs(600);
+/// A copy of the book that cannot be written is tried again after this.
+const STORE_RETRY: Duration = Duration::from_secs(5);
 
 /// What the keeper needs of the daemon.
 pub trait Runner {
@@ -36,7 +41,8 @@ pub struct Keeper {
     restored: BTreeSet<Uuid>,
     idleness: Idleness,
     courier: Courier,
-    suspects: BTreeMap<PciAddress, Time>,
+    /// This has the uptime at which each failed.
+    suspects: BTreeMap<PciAddress, Duration>,
 }
 
 impl Keeper {
@@ -88,6 +94,7 @@ impl Keeper {
         let has_pools = !config.pools.is_empty();
         let mut report = if has_pools { runner.look()? } else { Report::default() };
         let before = desk.open(|| Sight::new(host, runner.config(), report.clone(), &[]))?;
+        let can_store = desk.mend();
         let is_needed = has_pools || !before.book.is_dormant() || Courier::has_traces(host);
         if is_needed && !has_pools {
             report = runner.look()?;
@@ -96,36 +103,51 @@ impl Keeper {
         // No event says that a container has started or ended, or that MPS has.
         let next_look = Courier::has_traces(host) || before.book.shares().next().is_some();
         let next_look = next_look.then(|| runner.config().settings.api.refresh());
+        let is_store_failing = desk.snapshot().is_ok_and(|now| !now.store_problems.is_empty());
+        let next_look = next_look.into_iter().chain(is_store_failing.then_some(STORE_RETRY)).min();
         if sight.halt.is_some() || !is_needed {
+            desk.commit(Durability::IfPossible, |_, _, _| ())?;
             self.deliver(&mut sight)?;
             desk.note_pass(None, before.book.counters.commits);
             return Ok(next_look);
         }
 
-        let (xids, mut seen) = (new_xids(host), self.seen.clone());
+        let xids = new_xids(host);
+        let mut seen = self.seen.clone();
         let mut advance = Advance {
             sight: &sight,
-            now: desk.now(),
+            now: Time::default(),
+            uptime: host.kernel.uptime(),
             idleness: &mut self.idleness,
             running: &self.commands.running,
             chores: Vec::new(),
             due: None,
         };
-        let advanced = desk.change(|book, _, now| {
+        desk.commit(Durability::IfPossible, |book, _, now| {
+            advance.now = now;
             done.iter().for_each(|(id, errand, failure)| {
                 holds::note_done(book, *id, *errand, failure.as_ref(), now)
             });
             holds::follow_pools(book, &sight);
+            recovery::check_gpus(book, &sight, now);
+            recovery::follow_guests(book, &sight);
             super::unplaced::place(book, &sight);
             heal::count_restored(book, &self.restored, now);
+            shares::reserve_names(book);
             shares::end_leases(book, &sight, now);
             heal::examine(book, &sight, &mut seen, xids.as_deref());
-            heal::heal(book, &sight, now).into_iter().for_each(|due| advance.wake_at(due));
+            heal::heal(book, &sight, now, can_store).into_iter().for_each(|due| advance.wake_at(due));
             advance.holds(book);
-            Ok((advance.queues(book), book.counters.commits))
+        })?;
+        // A hold starts only if it would outlast a reboot. All else goes on while the disk takes nothing.
+        let scheduled = desk.commit_counted(Durability::Lasting, |book, _, now| {
+            advance.now = now;
+            (advance.queues(book), book.counters.requests)
         });
-        let (outlook, commits) = advanced.map_err(first)?;
         let Advance { chores, mut due, .. } = advance;
+        if scheduled.is_err() {
+            due = due.into_iter().chain([desk.now() + STORE_RETRY]).min();
+        }
         (self.seen, self.restored) = (seen, BTreeSet::new());
         self.commands.forget_collected();
         match &xids {
@@ -135,17 +157,22 @@ impl Keeper {
         }
         // Before the work, so that no container starts on what that removes.
         self.deliver(&mut sight)?;
-        desk.note_pass(Some(outlook), commits);
+        let (result, commits) = match scheduled {
+            Ok(((queues, last_id), commits)) => (Some(Forecasts::of(queues, last_id)), commits),
+            Err(_) => (None, before.book.counters.commits),
+        };
+        let has_newcomers = desk.note_pass(result, commits);
         chores.into_iter().for_each(|chore| self.commands.start(host, chore));
 
-        if self.work(runner, &sight)? || self.commands.has_results() {
+        if self.work(runner, &sight)? || self.commands.has_results() || has_newcomers {
             due = Some(Time::default());
         }
         Ok(due.map(|due| due.since(desk.now())).into_iter().chain(next_look).min())
     }
 
     fn deliver(&mut self, sight: &mut Sight) -> Result<(), Problem> {
-        let deliveries = self.courier.deliver(&self.desk.host, &self.desk.snapshot()?.book, sight);
+        let deliveries =
+            self.courier.deliver(&self.desk.host, &self.desk.snapshot()?.book, sight, self.desk.now());
         if deliveries != sight.deliveries {
             sight.deliveries = deliveries;
             self.desk.show(sight.clone());
@@ -154,8 +181,8 @@ impl Keeper {
     }
 
     fn show(&mut self, config: &Config, report: Report, earlier: &Sight) -> Sight {
-        let now = self.desk.now();
-        self.suspects.retain(|_, since| now.since(*since) < SUSPICION);
+        let uptime = self.desk.host.kernel.uptime();
+        self.suspects.retain(|_, since| uptime.abs_diff(*since) < SUSPICION);
         let sight = Sight {
             suspects: self.suspects.keys().copied().collect(),
             deliveries: earlier.deliveries.clone(),
@@ -175,8 +202,15 @@ impl Keeper {
         let task = Task::next(&book, sight);
         let tried: Vec<Device> = task.iter().flat_map(|task| task.devices(&book)).cloned().collect();
         let is_refused = task.as_ref().is_some_and(|task| task.is_refused(&book, sight));
-        let spent =
-            if is_refused { Spent::new() } else { self.store_layouts(&book, sight, task.as_ref(), &tried)? };
+        let is_made = task.as_ref().is_some_and(|task| task.stage == Stage::ToMake)
+            && tried.iter().all(|device| sight.exists(device));
+        let stored = if is_refused {
+            Ok(Spent::new())
+        } else {
+            self.store_layouts(&book, sight, task.as_ref(), &tried)
+        };
+        // On a disk that takes nothing, the runs still restore the devices from the layouts that it has.
+        let spent = if is_made { stored.unwrap_or_default() } else { stored? };
         if spent.is_empty() && task.is_none() {
             return Ok(false);
         }
@@ -197,16 +231,15 @@ impl Keeper {
         }
         let after = self.show(runner.config(), after, sight);
         let Some(task) = task else { return Ok(true) };
-        let unmade = self
-            .desk
-            .change(|book, _, now| Ok(work::conclude(book, &after, &task, &tried, now)))
-            .map_err(first)?;
+        let conclude =
+            |book: &mut Book, _: &Sight, now: Time| work::conclude(book, &after, &task, &tried, now);
+        let unmade = self.desk.commit(Durability::IfPossible, conclude)?;
         self.seen.extend(tried.iter().filter(|device| after.exists(device)).map(|device| device.uuid));
         self.suspects.extend(
             unmade
                 .iter()
                 .flat_map(|device| [device.gpu, device.parent])
-                .map(|address| (address, self.desk.now())),
+                .map(|address| (address, self.desk.host.kernel.uptime())),
         );
         Ok(true)
     }
@@ -220,14 +253,23 @@ impl Keeper {
         tried: &[Device],
     ) -> Result<Spent, Problem> {
         let (root, mut spent) = (&self.desk.host.root, Spent::new());
-        for found in sight.report.gpus.iter().filter(|found| found.is_pooled || found.pool.is_some()) {
+        let is_ours = |found: &&GpuReport| {
+            found.is_pooled || found.pool.is_some() || pool_layouts::read(root, found.pci_address).is_err()
+        };
+        for found in sight.report.gpus.iter().filter(is_ours) {
             let (Some(gpu), address) =
                 (found.gpu.as_ref().filter(|gpu| gpu.catalogue.is_some()), found.pci_address)
             else {
                 continue;
             };
-            let cut = work::cut(book, sight, task, gpu);
-            let is_new = pool_layouts::read(root, address).as_ref() != Ok(&cut);
+            let stored = pool_layouts::read(root, address);
+            let cut = match (book.awaits_check(address), &stored) {
+                (false, _) => work::cut(book, sight, task, gpu),
+                (true, Ok(_)) => continue,
+                // With no layout the GPU would stay out of its pool, and never be checked.
+                (true, Err(_)) => Cut { layout: found.baseline.clone(), mps: false },
+            };
+            let is_new = stored.as_ref() != Ok(&cut);
             if is_new {
                 pool_layouts::write(root, address, &cut)?;
             }
@@ -241,27 +283,22 @@ impl Keeper {
     }
 }
 
-/// Gives `None` at the first pass of a boot, as the Xids from before that concern no device of ours. Every run reports
-/// a log that cannot be read.
+/// Gives `None` at the first pass of a boot, as the Xids from before that concern no device of ours. If the note
+/// cannot be read, every Xid counts as new. Every run reports a log that cannot be read.
 fn new_xids(host: &Host) -> Option<Vec<Xid>> {
-    let text = String::from_utf8(files::read(&host.root.run_path(NEXT_XID), 64).ok()?).ok()?;
-    let next: u64 = text.trim().parse().ok()?;
+    let text = next_xid_file(host).read().transpose()?.unwrap_or_default();
+    let next: u64 = text.trim().parse().unwrap_or(0);
     Some(xid::read(host).into_iter().flatten().filter(|xid| xid.sequence >= next).collect())
 }
 
-/// The number of the first record of the kernel's log that has not been acted on.
-const NEXT_XID: &str = "next-xid.v1";
-
-fn write_next_xid(host: &Host, last: Option<&Xid>) {
-    let (path, next) = (host.root.run_path(NEXT_XID), last.map_or(0, |last| last.sequence.saturating_add(1)));
-    if let Err(error) = files::replace(&path, format!("{next}\n").as_bytes()) {
-        tracing::warn!("cannot write {}: {error}", path.display());
-    }
+/// It has the number of the first record of the kernel's log that has not been acted on.
+fn next_xid_file(host: &Host) -> StoredFile<'_> {
+    StoredFile::of_this_boot(&host.root, "next-xid.v1")
 }
 
-fn first(problems: Vec<Problem>) -> Problem {
-    problems
-        .into_iter()
-        .next()
-        .unwrap_or_else(|| Problem::failed("daemon-failed", "the pools cannot be changed", "see the journal"))
+fn write_next_xid(host: &Host, last: Option<&Xid>) {
+    let next = last.map_or(0, |last| last.sequence.saturating_add(1));
+    if let Err(problem) = next_xid_file(host).write(&format!("{next}\n")) {
+        tracing::warn!("{}", problem.message);
+    }
 }

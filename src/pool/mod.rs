@@ -5,14 +5,20 @@
 //! usual run apply it.
 
 mod access;
+pub mod backup;
 mod book;
+mod clock;
 mod commands;
 mod desk;
 mod evict;
 mod heal;
 mod holds;
 mod keeper;
+mod outlook;
 pub mod partitions;
+mod receipts;
+mod recovery;
+mod request_table;
 pub mod requests;
 pub mod room;
 pub mod schedule;
@@ -20,6 +26,7 @@ pub mod shares;
 mod sight;
 mod stock;
 mod store;
+mod table;
 pub mod templates;
 #[cfg(test)]
 mod tests;
@@ -31,10 +38,13 @@ pub use access::{Owner, User};
 pub use book::{
     Ask, Book, Device, Ending, Form, Operation, Partition, Phase, Quarantined, Reason, Request, Stage, Terms,
 };
-pub use desk::{Desk, Outlook, Prospect, Snapshot};
+pub use desk::{Desk, Edit, Snapshot};
 pub use keeper::{Keeper, Runner};
+pub use receipts::{IdempotencyKey, key_reused};
+pub use schedule::Obstacle;
 pub use sight::{Sight, Standing, not_in_pool};
 pub use stock::Stock;
+pub use store::examine;
 #[cfg(test)]
 pub use store::load as stored;
 pub use time::Time;

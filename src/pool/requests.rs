@@ -150,15 +150,12 @@ fn admit(
     if let Some(most) = pool.quota.duration.filter(|most| terms.duration > *most) {
         return Err(over_quota(pool, format!("holds of up to {}", in_days(most))));
     }
-    let open = || book.requests.values().filter(|request| request.phase != Phase::Ended);
     let most = pool.quota.requests.unwrap_or(OPEN_OF_A_USER);
-    if open().filter(|request| request.pool == pool.name && request.owner.id == user.owner.id).count()
-        >= most as usize
-    {
+    if book.requests.count_open_of(&pool.name, &user.owner.id) >= most as usize {
         let message = format!("the pool {} allows a user {most} open requests", pool.name);
         return Err(Problem::failed("too-many", message, "release one, or wait for one to end"));
     }
-    if open().count() >= MAX_OPEN {
+    if book.requests.count_open() >= MAX_OPEN {
         return Err(Problem::failed(
             "too-many",
             format!("{MAX_OPEN} requests are open on this host"),
@@ -166,7 +163,7 @@ fn admit(
         ));
     }
     let is_within = check_weight(pool, weight, book.held_by(&user.owner, &pool.name)).is_ok();
-    let has_queue = open().any(|request| request.pool == pool.name && request.phase == Phase::Queued);
+    let has_queue = book.requests.count_in(&pool.name, Phase::Queued) > 0;
     Ok((!(is_within && room::fits(&stock.spaces, &want)), has_queue))
 }
 
@@ -216,7 +213,7 @@ pub fn submit(
         Some(&user.owner),
         format!("queue in {pool} for {}, for {duration} at priority {priority}", request.ask),
     ));
-    book.requests.insert(request.id, request);
+    book.requests.insert(request);
     Ok(book.counters.requests)
 }
 
@@ -254,7 +251,7 @@ pub fn set_priority(
     }
     request.terms.priority = priority;
     book.notes.push(request.note(Some(&user.owner), format!("set the priority to {priority}")));
-    book.requests.insert(id, request);
+    book.requests.insert(request);
     Ok(())
 }
 
@@ -281,6 +278,6 @@ pub fn release(book: &mut Book, sight: &Sight, now: Time, user: &User, id: u64) 
         request.note(Some(&user.owner), if request.phase == Phase::Ended { "cancel" } else { "release" }),
     );
     request.ending = Some(ending);
-    book.requests.insert(id, request);
+    book.requests.insert(request);
     Ok(())
 }

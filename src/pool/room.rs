@@ -199,7 +199,7 @@ pub struct Spot {
     pub start: Option<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Want {
     /// So many of the first of these types that fits.
     Any { size: u32, types: Arc<[TypeId]> },

@@ -1,13 +1,15 @@
 //! One pool as the scheduler sees it, made from the book and a look; and the way back from spots to devices.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::book::Counters;
 use super::room::{self, Card, Kind, Space, Spot, Want};
 use super::schedule::{Hold, Situation, Waiting};
 use super::sight::{is, is_instance};
-use super::{Ask, Book, Device, Form, Operation, Partition, Phase, Sight, Stage, Standing, Time, unplaced};
+use super::{
+    Ask, Book, Device, Form, Operation, Partition, Phase, Request, Sight, Stage, Standing, Time, unplaced,
+};
 use crate::config::Pool;
 use crate::model::{
     DeviceRef, Gpu, Interface, PciAddress, Policy, Problem, TypeId, TypeRef, Vf, derived_uuid, listed,
@@ -20,6 +22,45 @@ pub struct Stock<'a> {
     sight: &'a Sight,
     /// The holders in them are places among the book's partitions.
     pub spaces: Vec<Space>,
+}
+
+/// What each ask comes to on a pool's GPUs, with its weight. A long queue has few different ones.
+#[derive(Default)]
+pub(super) struct Wants(BTreeMap<Ask, (Want, (u32, u64))>);
+
+impl Wants {
+    pub fn get(&mut self, ask: &Ask, work_out: impl FnOnce() -> (Want, (u32, u64))) -> (Want, (u32, u64)) {
+        match self.0.get(ask) {
+            Some(known) => known.clone(),
+            None => self.0.entry(ask.clone()).or_insert(work_out()).clone(),
+        }
+    }
+}
+
+impl Request {
+    pub(super) fn as_waiting(
+        &self,
+        pool: &Pool,
+        (want, weight): (Want, (u32, u64)),
+        overdue_owners: &BTreeSet<&str>,
+    ) -> Waiting {
+        Waiting {
+            id: self.id,
+            owner: self.owner.id.as_str().into(),
+            priority: self.terms.priority,
+            want,
+            weight,
+            duration: self.terms.duration,
+            may_evict: self.may_evict_in(pool),
+            not_before: self.not_before,
+            is_owner_overdue: overdue_owners.contains(self.owner.id.as_str()),
+        }
+    }
+
+    /// It has asked to evict, and its owner has the right.
+    pub fn may_evict_in(&self, pool: &Pool) -> bool {
+        self.terms.may_evict && self.access.may_evict(pool, &self.owner)
+    }
 }
 
 fn words(text: &str) -> impl Iterator<Item = String> {
@@ -72,7 +113,7 @@ impl<'a> Stock<'a> {
                 device.gpu == gpu.address && device.fault.as_ref().is_some_and(|fault| fault.is_of_gpu)
             });
 
-        space.is_closed |= self.has_guests_on_demand(gpu);
+        space.is_closed |= self.has_guests_on_demand(gpu) || self.book.awaits_check(gpu.address);
 
         // The keeper is about to give these their places.
         let mut held = self.book.partitions.values().flat_map(|own| &own.devices);
@@ -285,7 +326,7 @@ impl<'a> Stock<'a> {
         empty
     }
 
-    fn hold(&self, partition: &'a Partition, now: Time) -> Hold<'a> {
+    fn hold(&self, partition: &'a Partition, now: Time) -> Hold {
         let request = partition
             .request
             .and_then(|id| self.book.requests.get(&id))
@@ -302,7 +343,7 @@ impl<'a> Stock<'a> {
         };
         let is_own = partition.pool == self.pool.name;
         Hold {
-            owner: &partition.owner.id,
+            owner: partition.owner.id.as_str().into(),
             weight: if is_own { (partition.devices.len() as u32, partition.memory_mib()) } else { (0, 0) },
             frees_at,
             evictable: request
@@ -311,30 +352,19 @@ impl<'a> Stock<'a> {
         }
     }
 
-    pub fn situation(&self, now: Time) -> Situation<'a> {
-        let mut wants: BTreeMap<&Ask, (Want, (u32, u64))> = BTreeMap::new();
-        let queued = self
-            .book
-            .requests
-            .values()
-            .filter(|request| request.phase == Phase::Queued && request.pool == self.pool.name);
+    pub fn situation(&self, now: Time) -> Situation {
+        let mut wants = Wants::default();
+        let overdue_owners = self.book.overdue_owners(now);
         // Or one whose victims do not let go would work its way through every lower hold.
-        let overdue = self.book.requests.values().filter(|request| request.phase == Phase::Overdue);
+        let overdue = self.book.requests.with_devices().filter(|request| request.phase == Phase::Overdue);
         let have_evicted: Vec<u64> =
             overdue.filter_map(|request| request.ending.as_ref()?.evicted_by).collect();
+        let queued = self.book.requests.queued().filter(|request| request.pool == self.pool.name);
         let queue = queued.map(|request| {
-            let (want, weight) = wants.entry(&request.ask).or_insert_with(|| self.want(&request.ask)).clone();
-            let super::Terms { priority, duration, may_evict, .. } = request.terms;
-            Waiting {
-                id: request.id,
-                owner: &request.owner.id,
-                priority,
-                want,
-                weight,
-                duration,
-                may_evict: may_evict && !have_evicted.contains(&request.id),
-                not_before: request.not_before,
-            }
+            let want = wants.get(&request.ask, || self.want(&request.ask));
+            let mut waiting = request.as_waiting(self.pool, want, &overdue_owners);
+            waiting.may_evict &= !have_evicted.contains(&request.id);
+            waiting
         });
         Situation {
             now,

@@ -6,8 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::Time;
-use super::room::{self, Card, Space, Want};
-use super::schedule::{Decision, Hold, Refusal, Situation, Waiting, place_beside_queue, schedule};
+use super::room::{self, Card, Space, Spot, Want};
+use super::schedule::{self, Hold, Refusal, Situation, Waiting, place_beside_queue};
 use crate::config::{Pool, Quota};
 use crate::model::PciAddress;
 use crate::reconcile::tests::properties::for_seeds;
@@ -25,7 +25,7 @@ fn card(model: &str) -> Arc<Card> {
     Arc::new(Card::new(model, catalogue, &Pool::named("lab".parse().unwrap()), true, |_| 0))
 }
 
-fn empty(card: &Arc<Card>, gpus: u8) -> Situation<'static> {
+fn empty(card: &Arc<Card>, gpus: u8) -> Situation {
     let space = |bus: u8| Space::new(PciAddress::new(0, bus.into(), 0, 0).unwrap(), card.clone(), 32);
     let spaces = (0..gpus).map(space).collect();
     Situation {
@@ -38,7 +38,7 @@ fn empty(card: &Arc<Card>, gpus: u8) -> Situation<'static> {
     }
 }
 
-impl Situation<'static> {
+impl Situation {
     fn want(&self, size: u32, name: &str) -> Want {
         let kind = self.spaces[0].card.kinds.iter().find(|kind| kind.name.ends_with(name)).unwrap();
         Want::Any { size, types: [kind.id.clone()].into() }
@@ -49,7 +49,7 @@ impl Situation<'static> {
         let (spots, id) = (room::place(&self.spaces, want, &|_| true)?, self.holds.len());
         room::occupy(&mut self.spaces, Some(id), &spots);
         self.holds.push(Hold {
-            owner: "a",
+            owner: "a".into(),
             weight: (0, 0),
             frees_at: Some(at(ends)),
             evictable: Some((id as u64, priority)),
@@ -61,13 +61,14 @@ impl Situation<'static> {
         let (id, duration) = (100 + self.queue.len() as u64, Duration::from_secs(seconds));
         self.queue.push(Waiting {
             id,
-            owner: "a",
+            owner: "a".into(),
             priority,
             want,
             weight: (0, 0),
             duration,
             may_evict,
             not_before: at(0),
+            is_owner_overdue: false,
         });
         id
     }
@@ -92,6 +93,18 @@ impl Situation<'static> {
         spaces.iter_mut().for_each(|space| space.release(&gone));
         room::fits(&spaces, want)
     }
+}
+
+struct Decision {
+    starts: Vec<(u64, Vec<Spot>)>,
+    eviction: Option<(u64, Vec<u64>)>,
+    waiting: Vec<(u64, Option<Time>)>,
+}
+
+fn schedule(situation: Situation) -> Decision {
+    let (decision, queue) = schedule::schedule(situation);
+    let waiting = queue.forecast().1.into_iter().map(|(id, prospect)| (id, prospect.start)).collect();
+    Decision { starts: decision.starts, eviction: decision.eviction, waiting }
 }
 
 fn started(decision: &Decision) -> Vec<u64> {
@@ -175,8 +188,48 @@ fn among_equal_sets_the_lowest_and_then_the_newest_goes_and_none_for_a_hold_that
         .for_each(|priority| situation.hold(&situation.want(1, "4Q"), priority, 1000).unwrap());
     let head = situation.ask(situation.want(1, "4Q"), 9, 100, true);
     assert_eq!(schedule(situation.clone()).eviction, Some((head, vec![2])));
-    situation.holds[3].frees_at = Some(at(0) + GRACE);
+    // Its room is free a grace period after its end.
+    situation.holds[3].frees_at = Some(at(1) + 2 * GRACE);
+    assert_eq!(schedule(situation.clone()).eviction, Some((head, vec![2])));
+    situation.holds[3].frees_at = Some(at(0) + 2 * GRACE);
     assert_eq!(schedule(situation).eviction, None);
+}
+
+#[test]
+fn a_newcomer_is_told_what_a_whole_pass_would_tell_it() {
+    let card = card("a100-80gb");
+    let added = std::cell::Cell::new(0);
+    for_seeds(60, |rng| {
+        let mut situation = Situation::crowded(&card, rng);
+        situation.quota.devices = rng.bool().then_some(3);
+        let ask = |situation: &mut Situation, rng: &mut Rng| {
+            situation.ask(situation.any_want(rng), rng.u32(1..5), rng.u64(1..1500), false);
+            let newcomer = situation.queue.last_mut().unwrap();
+            newcomer.owner = rng.choice(["a", "b", "c"]).unwrap().into();
+            newcomer.weight = (1, 0);
+            newcomer.clone()
+        };
+        for _ in 0..10 {
+            ask(&mut situation, rng);
+        }
+        for _ in 0..5 {
+            let (before, queue) = schedule::schedule(situation.clone());
+            let mut forecast = queue.forecast().0;
+            let newcomer = ask(&mut situation, rng);
+            // In a pool those that have started are holds by now, and a newcomer cannot get ahead of them.
+            let is_behind_starts =
+                |id: &u64| situation.queue[*id as usize - 100].priority >= newcomer.priority;
+            if let Some(prospect) = forecast.add(&newcomer, at(0))
+                && before.starts.iter().all(|(id, _)| is_behind_starts(id))
+            {
+                let (after, queue) = schedule::schedule(situation.clone());
+                assert_eq!(after, before);
+                assert!(queue.forecast().1.contains(&(newcomer.id, prospect)), "{prospect:?}");
+                added.set(added.get() + 1);
+            }
+        }
+    });
+    assert!(added.get() > 30, "{added:?}");
 }
 
 #[test]

@@ -17,6 +17,14 @@ impl Time {
         Self(0) + date.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
     }
 
+    pub(super) fn millis(self) -> i64 {
+        i64::try_from(self.0.min(LAST)).unwrap_or(0)
+    }
+
+    pub(super) fn shifted(self, millis: i64) -> Self {
+        Self(self.0.saturating_add_signed(millis).min(LAST))
+    }
+
     /// Zero if `earlier` is not.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))

@@ -39,7 +39,7 @@ impl KnownSources {
     }
 
     fn save(&self, host: &Host) -> Result<(), Problem> {
-        store::save_private(&host.root, CLAIMS_FILE, self)
+        store::save_document(&host.root, CLAIMS_FILE, Some(self))
     }
 }
 

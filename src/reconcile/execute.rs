@@ -67,6 +67,16 @@ fn may_affect_a_new_guest(plan: &Plan, gpu: &Gpu) -> bool {
     disturbs || plan.result != plan.baseline && !goes_on_cutting
 }
 
+/// The driver chooses a vGPU's slot, and may choose another after a boot.
+fn is_same_but_for_places(one: &Layout, other: &Layout) -> bool {
+    let without_places = |layout: &Layout| {
+        let mut layout = layout.clone();
+        layout.vgpus.iter_mut().for_each(|vgpu| vgpu.start = None);
+        layout
+    };
+    without_places(one) == without_places(other)
+}
+
 struct Executor<'a, 'b> {
     subject: &'a mut Subject<'b>,
     outcome: Outcome,
@@ -334,9 +344,17 @@ impl Executor<'_, '_> {
             catalogue: gpu.catalogue.clone().filter(|_| is_complete).or_else(|| known?.catalogue.clone()),
             pooled: *pooled,
         };
-        if !*corrupt && known != Some(&record) {
-            run.store.save(&record)?;
-            *old = Some(record);
+        if *corrupt || known == Some(&record) {
+            return Ok(());
+        }
+        let has_its_layouts = known.is_some_and(|known| {
+            known.pending == record.pending && is_same_but_for_places(&known.applied, &record.applied)
+        });
+        match run.store.save(&record) {
+            Ok(()) => *old = Some(record),
+            // Every UUID is on disk already, so a disk that is full or read-only stops no restoring.
+            Err(failure) if has_its_layouts => self.note_failure(failure),
+            Err(failure) => return Err(failure),
         }
         Ok(())
     }

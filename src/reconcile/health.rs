@@ -5,18 +5,17 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Report, cordoned};
+use crate::host::stored_file::StoredFile;
 use crate::host::xid::{self, Xid};
 use crate::host::{Host, files};
 use crate::model::{Cure, Gpu, PciAddress, Problem, Process};
 
-const DIR: &str = "health.v1";
-const MAX_FILE_BYTES: u64 = 1 << 20;
+const DIR: &str = "health.v1/";
 
 /// An Xid that is older than this may have been followed by a reset by hand.
 const JUST_NOW: Duration = Duration::from_secs(30);
@@ -54,14 +53,14 @@ struct HealthRecord {
     withdrawn: BTreeSet<PciAddress>,
 }
 
-fn path(host: &Host, gpu: PciAddress) -> PathBuf {
-    host.root.run_path(DIR).join(format!("{gpu}.json"))
+fn file(host: &Host, gpu: PciAddress) -> StoredFile<'_> {
+    StoredFile::of_this_boot(&host.root, &format!("{DIR}{gpu}.json"))
 }
 
 fn load(host: &Host, gpu: PciAddress) -> io::Result<HealthRecord> {
-    match files::read(&path(host, gpu), MAX_FILE_BYTES) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(HealthRecord::default()),
-        bytes => Ok(serde_json::from_slice(&bytes?)?),
+    match file(host, gpu).read()? {
+        Some(text) => Ok(serde_json::from_str(&text)?),
+        None => Ok(HealthRecord::default()),
     }
 }
 
@@ -83,8 +82,10 @@ impl<'a> HealthTracker<'a> {
         let mut tracker =
             Self { host, gpu, record: stored.clone().unwrap_or_default(), stored, has_just_failed: false };
         if let Err(error) = loaded {
-            let message =
-                format!("its faults are not known, as {} cannot be read: {error}", path(host, gpu).display());
+            let message = format!(
+                "its faults are not known, as {} cannot be read: {error}",
+                file(host, gpu).path().display()
+            );
             tracker.add("state-corrupt", Cure::Reset, message, host.kernel.date());
             tracker.record.has_reset_unasked = true;
         }
@@ -225,11 +226,9 @@ impl<'a> HealthTracker<'a> {
         if self.stored.as_ref() == Some(&self.record) {
             return Ok(());
         }
-        let path = path(self.host, self.gpu);
-        let encoded = serde_json::to_vec(&self.record).map_err(io::Error::from);
-        encoded
-            .and_then(|bytes| files::replace(&path, &bytes))
-            .map_err(|error| files::cannot_write(&path, &error))?;
+        let file = file(self.host, self.gpu);
+        let text = serde_json::to_string_pretty(&self.record);
+        file.write(&(text.map_err(|error| files::cannot_write(file.path(), &error.into()))? + "\n"))?;
         self.stored = Some(self.record.clone());
         Ok(())
     }
@@ -240,8 +239,9 @@ impl<'a> HealthTracker<'a> {
 pub fn kept_from_nova(host: &Host, report: &Report) -> Result<BTreeSet<PciAddress>, Problem> {
     let mut functions = cordoned(host)?;
     functions.extend(report.gpus.iter().flat_map(|found| &found.withdrawn));
-    let paths = files::list(&host.root.run_path(DIR)).unwrap_or_default();
-    for gpu in paths.iter().filter_map(|path| files::name_as::<PciAddress>(&path.with_extension(""))) {
+    let names = StoredFile::names_of_this_boot(&host.root, DIR);
+    let address = |name: &String| name.strip_prefix(DIR)?.strip_suffix(".json")?.parse::<PciAddress>().ok();
+    for gpu in names.iter().filter_map(address) {
         if report.gpus.iter().all(|found| found.pci_address != gpu) {
             functions.extend(load(host, gpu).map_or_else(|_| [gpu].into(), |record| record.withdrawn));
         }

@@ -2,33 +2,33 @@
 //! as the records are, and they need no database to count.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::PathBuf;
 
-use crate::config::{Config, decode};
-use crate::host::{Root, files};
+use crate::config::Config;
+use crate::host::Root;
+use crate::host::stored_file::StoredFile;
 use crate::model::{Definition, PciAddress, Place, Problem, Selector};
 
-const DIR: &str = "/var/lib/vgpuctl/definitions.v1";
-const MAX_FILE_BYTES: u64 = 64 << 10;
+fn file(root: &Root, gpu: PciAddress) -> StoredFile<'_> {
+    StoredFile::lasting(root, &format!("definitions.v1/{gpu}.toml"))
+}
 
 pub fn path(root: &Root, gpu: PciAddress) -> PathBuf {
-    root.path(DIR).join(format!("{gpu}.toml"))
+    file(root, gpu).path().to_owned()
+}
+
+pub fn exists(root: &Root, gpu: PciAddress) -> bool {
+    file(root, gpu).exists()
 }
 
 pub fn read(root: &Root, gpu: PciAddress) -> Result<Option<String>, Problem> {
-    match files::read(&path(root, gpu), MAX_FILE_BYTES) {
-        Ok(bytes) => Ok(Some(decode(&bytes))),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(damaged(root, gpu, &error.to_string())),
-    }
+    file(root, gpu).read().map_err(|error| damaged(root, gpu, &error.to_string()))
 }
 
 /// `None` deletes it.
 pub fn write(root: &Root, gpu: PciAddress, text: Option<&str>) -> Result<(), Problem> {
-    let path = path(root, gpu);
-    let written = text.map_or_else(|| files::remove(&path), |text| files::replace(&path, text.as_bytes()));
-    written.map_err(|error| files::cannot_write(&path, &error))
+    let file = file(root, gpu);
+    text.map_or_else(|| file.remove(), |text| file.write(text))
 }
 
 fn damaged(root: &Root, gpu: PciAddress, cause: &str) -> Problem {

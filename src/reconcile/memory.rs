@@ -1,5 +1,5 @@
-//! What earlier runs of this boot saw, in `/run/vgpuctl`. It only refines what is reported and how
-//! careful a run is, so a file that cannot be read or written is passed over.
+//! What earlier runs of this boot saw, in `/run/vgpuctl`. What only refines a report is passed over
+//! if it cannot be read. What makes a run more careful has a copy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -9,7 +9,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::GpuReport;
-use crate::host::{Root, files};
+use crate::host::stored_file::StoredFile;
+use crate::host::{Host, Root, files};
 use crate::model::{DeviceRef, Interface, Part, PciAddress, Problem, Usage, UseKind};
 
 /// The longest that `[daemon] settle` can be.
@@ -66,33 +67,55 @@ pub struct Asked {
     pub managed: Vec<PciAddress>,
 }
 
-pub fn asked(root: &Root) -> Option<Asked> {
-    read(&root.run_path("asked.v1.json"))
+const ASKED: &str = "asked.v1.json";
+/// Its times count from the boot. Version 1 had times of day.
+const LAST_BUSY: &str = "last-busy.v2.json";
+
+fn read_kept<T: DeserializeOwned>(root: &Root, name: &str) -> std::io::Result<Option<T>> {
+    let text = StoredFile::of_this_boot(root, name).read()?;
+    Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
 }
 
-pub fn note_asked(root: &Root, now: Option<&Asked>) {
-    if asked(root).as_ref() != now {
-        write(&root.run_path("asked.v1.json"), &now);
+fn write_kept(root: &Root, name: &str, content: Option<&impl Serialize>) {
+    let file = StoredFile::of_this_boot(root, name);
+    let text = content.and_then(|content| serde_json::to_string_pretty(content).ok());
+    if let Err(problem) = text.map_or_else(|| file.remove(), |text| file.write(&(text + "\n"))) {
+        tracing::warn!("{}", problem.message);
     }
 }
 
-fn last_busy(root: &Root) -> BTreeMap<DeviceRef, SystemTime> {
-    read(&root.run_path("last-busy.v1.json"))
+/// Gives what the daemon has applied of this config in this boot. A note that cannot be read counts as one that asks
+/// for nothing, since a start that asks removes idle devices at once.
+pub fn asked(root: &Root, config: uuid::Uuid) -> Option<Asked> {
+    match read_kept::<Option<Asked>>(root, ASKED) {
+        Ok(asked) => asked.flatten().filter(|asked| asked.config == config),
+        Err(_) => Some(Asked { config, unfinished: Vec::new(), managed: Vec::new() }),
+    }
 }
 
-fn is_within(then: SystemTime, span: Duration, now: SystemTime) -> bool {
-    now.duration_since(then).unwrap_or_default() < span
+pub fn note_asked(root: &Root, now: Option<&Asked>) {
+    if !read_kept(root, ASKED).is_ok_and(|stored: Option<Asked>| stored.as_ref() == now) {
+        write_kept(root, ASKED, now);
+    }
 }
 
-pub fn busy_within(root: &Root, span: Duration, now: SystemTime) -> BTreeSet<Part> {
-    last_busy(root)
-        .into_iter()
-        .filter(|(_, then)| is_within(*then, span, now))
-        .map(|(device, _)| Part::Device(device))
-        .collect()
+/// Gives how long ago each device was last seen busy.
+fn time_since_busy(host: &Host) -> BTreeMap<DeviceRef, Duration> {
+    if let Ok(Some(times)) = read_kept::<BTreeMap<DeviceRef, Duration>>(&host.root, LAST_BUSY) {
+        let now = host.kernel.uptime();
+        return times.into_iter().map(|(device, then)| (device, now.saturating_sub(then))).collect();
+    }
+    let dates: BTreeMap<DeviceRef, SystemTime> = read(&host.root.run_path("last-busy.v1.json"));
+    let now = host.kernel.date();
+    dates.into_iter().map(|(device, then)| (device, now.duration_since(then).unwrap_or_default())).collect()
 }
 
-pub fn note_busy(root: &Root, usage: &Usage, reports: &[GpuReport], now: SystemTime) {
+pub fn busy_within(host: &Host, span: Duration) -> BTreeSet<Part> {
+    let recent = time_since_busy(host).into_iter().filter(|(_, age)| *age < span);
+    recent.map(|(device, _)| Part::Device(device)).collect()
+}
+
+pub fn note_busy(host: &Host, usage: &Usage, reports: &[GpuReport]) {
     let claims = usage.claims.all().iter().filter(|claim| claim.is_binding());
     let mut busy: Vec<DeviceRef> = claims.flat_map(|claim| claim.devices.clone()).collect();
     for report in reports {
@@ -105,9 +128,12 @@ pub fn note_busy(root: &Root, usage: &Usage, reports: &[GpuReport], now: SystemT
         busy.extend(held.map(|(live, _)| live.device_ref()));
     }
     if !busy.is_empty() {
-        let mut times = last_busy(root);
-        times.retain(|_, then| is_within(*then, REMEMBERED, now));
-        times.extend(busy.into_iter().map(|device| (device, now)));
-        write(&root.run_path("last-busy.v1.json"), &times);
+        let now = host.kernel.uptime();
+        let mut ages = time_since_busy(host);
+        ages.retain(|_, age| *age < REMEMBERED);
+        ages.extend(busy.into_iter().map(|device| (device, Duration::ZERO)));
+        let times: BTreeMap<DeviceRef, Duration> =
+            ages.into_iter().map(|(device, age)| (device, now.saturating_sub(age))).collect();
+        write_kept(&host.root, LAST_BUSY, Some(&times));
     }
 }

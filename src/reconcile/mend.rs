@@ -31,7 +31,7 @@ impl Mending {
         gpu.vgpus.retain(|live| live.uuid.is_none_or(|uuid| !removed.contains(&uuid)));
         let store = Store::new(&host.root);
         let recorded = store.written(gpu.address)?;
-        let record = store.load(gpu.address).ok().filter(|record| record.pending.is_none())?;
+        let record = store.load(gpu.address)?.ok().filter(|record| record.pending.is_none())?;
         let (usage, owners) = (&Usage::default(), &BTreeSet::new());
         let situation = Situation {
             gpu: &gpu,

@@ -43,7 +43,7 @@ pub use vigil::{Spent, Vigil};
 use crate::config::Config;
 use crate::host::definitions::Listing;
 use crate::host::xid::{self, Xid};
-use crate::host::{self, Access, Host, Session, definitions, files};
+use crate::host::{self, Access, Host, Session, definitions, files, stored_file};
 use crate::model::{Defined, Definition, Gpu, PciAddress, Problem, Record, Usage};
 use claims::ClaimReader;
 use store::Store;
@@ -131,7 +131,7 @@ fn try_lock(host: &Host) -> Option<File> {
 pub fn claims(host: &Host, config: &Config) -> Usage {
     Usage {
         claims: claim_sources(host, config).1,
-        unsettled: memory::busy_within(&host.root, config.settings.settle(), host.kernel.date()),
+        unsettled: memory::busy_within(host, config.settings.settle()),
         ..Usage::default()
     }
 }
@@ -148,12 +148,18 @@ fn run_locked(
     progress: Progress<'_>,
 ) -> Result<Report, Problem> {
     let writes = request.intent != Intent::Look;
+    let of_files =
+        if writes { stored_file::mend_all(&host.root) } else { stored_file::find_damage(&host.root) };
     let paused = pause::is_paused(host);
     if paused && writes {
-        return Ok(Report { paused, ..Report::of_problem(pause::refusal()) });
+        return Ok(Report {
+            paused,
+            problems: [vec![pause::refusal()], of_files].concat(),
+            ..Report::default()
+        });
     }
     let store = Store::new(&host.root);
-    let mut problems = config.problems.clone();
+    let mut problems = [config.problems.clone(), of_files].concat();
     let mut usage = Usage::default();
     let settings = store.host_settings(config, writes, &mut problems);
     let Listing { mut defined, problems: unreadable_definitions, overfull } =
@@ -172,7 +178,7 @@ fn run_locked(
         problems.extend(claims.damage());
     }
     if config.settings.nova.is_some() {
-        usage.unsettled = memory::busy_within(&host.root, config.settings.settle(), host.kernel.date());
+        usage.unsettled = memory::busy_within(host, config.settings.settle());
     }
     let xids = read_xids(host, &gpus, &mut problems);
     let session = Session::new(host, &settings, if writes { Access::Write } else { Access::Read });
@@ -212,7 +218,7 @@ fn run_locked(
         if run.may_have_absent_mdevs(&gpus) {
             problems.extend(set_absent_aside(host));
         }
-        memory::note_busy(&host.root, &run.usage, &gpus, host.kernel.date());
+        memory::note_busy(host, &run.usage, &gpus);
     }
     let cordoned = cordon::cordoned(host).map_err(|problem| problems.push(problem)).unwrap_or_default();
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use super::store::{self, load_checked, save_document};
 use crate::host::Root;
+use crate::host::stored_file::StoredFile;
 use crate::model::{Cut, Definition, Located, PciAddress, Place, Problem, Selector, VgpuWish, Wish};
 
 fn name(gpu: PciAddress) -> String {
@@ -19,6 +20,14 @@ pub fn read(root: &Root, gpu: PciAddress) -> Result<Cut, Problem> {
     load_checked(root, &name(gpu), check)
         .map(Option::unwrap_or_default)
         .map_err(|problem| Problem { remedy, ..problem })
+}
+
+/// Gives the layout of each GPU that has a file.
+pub fn all(root: &Root) -> Vec<(PciAddress, Result<Cut, Problem>)> {
+    let names = StoredFile::lasting_names(root, "pools/").unwrap_or_default();
+    let gpus =
+        names.iter().filter_map(|name| name.strip_prefix("pools/")?.strip_suffix(".json")?.parse().ok());
+    gpus.map(|gpu| (gpu, read(root, gpu))).collect()
 }
 
 /// An empty layout needs no file.

@@ -8,15 +8,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, HostSettings};
+use crate::host::stored_file::{STATE_DIR, StoredFile};
 use crate::host::{Root, files};
 use crate::model::{Catalogue, Layout, PciAddress, Problem, Record};
 
 /// Every later release reads this version, as it is or through a migration.
 const VERSION: u32 = 1;
-const DIR: &str = "/var/lib/vgpuctl";
-const MAX_FILE_BYTES: u64 = 1 << 20;
-/// A document that names guests grows with their number.
-const MAX_PRIVATE_BYTES: u64 = 64 << 20;
 const MAX_RECORDS: usize = 1024;
 
 #[derive(Serialize)]
@@ -26,35 +23,23 @@ struct Versioned<T> {
     content: T,
 }
 
-fn load<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    load_within(path, MAX_FILE_BYTES)
-}
-
-fn load_within<T: DeserializeOwned>(path: &Path, limit: u64) -> io::Result<T> {
+fn load<T: DeserializeOwned>(file: &StoredFile<'_>) -> io::Result<T> {
     #[derive(Deserialize)]
     struct Header {
         version: u32,
     }
-    let bytes = files::read(path, limit)?;
-    match serde_json::from_slice::<Header>(&bytes)?.version {
-        VERSION => Ok(serde_json::from_slice(&bytes)?),
+    let text = file.read()?.ok_or(io::ErrorKind::NotFound)?;
+    match serde_json::from_str::<Header>(&text)?.version {
+        VERSION => Ok(serde_json::from_str(&text)?),
         other => Err(io::Error::other(format!(
             "it has format version {other}, and this vgpuctl reads version {VERSION}"
         ))),
     }
 }
 
-fn encode(content: &impl Serialize, limit: u64) -> io::Result<String> {
-    let text = serde_json::to_string_pretty(&Versioned { version: VERSION, content })? + "\n";
-    if text.len() as u64 > limit {
-        return Err(io::Error::other(format!("at more than {limit} bytes it could not be read again")));
-    }
-    Ok(text)
-}
-
-fn save(path: &Path, content: &impl Serialize) -> Result<(), Problem> {
-    let written = encode(content, MAX_FILE_BYTES).and_then(|text| files::replace(path, text.as_bytes()));
-    written.map_err(|error| files::cannot_write(path, &error))
+fn save(file: &StoredFile<'_>, content: &impl Serialize) -> Result<(), Problem> {
+    let text = serde_json::to_string_pretty(&Versioned { version: VERSION, content });
+    file.write(&(text.map_err(|error| files::cannot_write(file.path(), &error.into()))? + "\n"))
 }
 
 /// A file of its own in the state directory, with a version like the rest. `None` if there is none.
@@ -68,29 +53,22 @@ pub fn load_checked<T: DeserializeOwned>(
     name: &str,
     check: impl FnOnce(&T) -> Result<(), &'static str>,
 ) -> Result<Option<T>, Problem> {
-    let path = root.path(DIR).join(name);
+    let file = StoredFile::lasting(root, name);
     as_document(
-        &path,
-        load(&path).and_then(|content| check(&content).map(|()| content).map_err(io::Error::other)),
+        file.path(),
+        load(&file).and_then(|content| check(&content).map(|()| content).map_err(io::Error::other)),
     )
 }
 
 /// Loads a document that names guests. Only root may read it, and for anyone else the problem is a warning.
 pub fn load_private<T: DeserializeOwned>(root: &Root, name: &str) -> Result<Option<T>, Problem> {
-    let path = root.path(DIR).join(name);
-    match load_within(&path, MAX_PRIVATE_BYTES) {
+    let file = StoredFile::lasting(root, name);
+    match load(&file) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            Err(Problem::warning("needs-root", format!("{}: {error}", path.display()), "run as root"))
+            Err(Problem::warning("needs-root", format!("{}: {error}", file.path().display()), "run as root"))
         }
-        loaded => as_document(&path, loaded),
+        loaded => as_document(file.path(), loaded),
     }
-}
-
-pub fn save_private(root: &Root, name: &str, content: &impl Serialize) -> Result<(), Problem> {
-    let path = root.path(DIR).join(name);
-    let written =
-        encode(content, MAX_PRIVATE_BYTES).and_then(|text| files::replace_private(&path, text.as_bytes()));
-    written.map_err(|error| files::cannot_write(&path, &error))
 }
 
 fn as_document<T>(path: &Path, loaded: io::Result<T>) -> Result<Option<T>, Problem> {
@@ -100,18 +78,15 @@ fn as_document<T>(path: &Path, loaded: io::Result<T>) -> Result<Option<T>, Probl
         Err(error) => Err(Problem::failed(
             "state-corrupt",
             format!("cannot read {}: {error}", path.display()),
-            "restore the file, or move it away",
+            "run `vgpuctl state restore` with a backup, or move the file away",
         )),
     }
 }
 
 /// `None` deletes it.
 pub fn save_document(root: &Root, name: &str, content: Option<&impl Serialize>) -> Result<(), Problem> {
-    let path = root.path(DIR).join(name);
-    content.map_or_else(
-        || files::remove(&path).map_err(|error| files::cannot_write(&path, &error)),
-        |content| save(&path, content),
-    )
+    let file = StoredFile::lasting(root, name);
+    content.map_or_else(|| file.remove(), |content| save(&file, content))
 }
 
 pub(super) fn is_sound(layout: &Layout) -> bool {
@@ -135,12 +110,12 @@ impl<'a> Store<'a> {
         Self { root }
     }
 
-    fn record_path(&self, gpu: PciAddress) -> PathBuf {
-        self.root.path(DIR).join(format!("gpus/{gpu}.json"))
+    fn record_file(&self, gpu: PciAddress) -> StoredFile<'a> {
+        StoredFile::lasting(self.root, &format!("gpus/{gpu}.json"))
     }
 
     pub fn load_all(&self) -> Result<BTreeMap<PciAddress, Result<Record, Problem>>, Problem> {
-        let dir = self.root.path(DIR).join("gpus");
+        let dir = self.root.path(STATE_DIR).join("gpus");
         let unlisted = |error| {
             Problem::failed(
                 "state-unreadable",
@@ -148,18 +123,25 @@ impl<'a> Store<'a> {
                 "mend that directory",
             )
         };
-        let address = |path: &PathBuf| {
-            files::name_as(&path.with_extension("")).filter(|address| self.record_path(*address) == *path)
+        let address = |name: &String| {
+            let text = name.strip_prefix("gpus/")?.strip_suffix(".json")?;
+            text.parse().ok().filter(|address: &PciAddress| address.to_string() == text)
         };
-        let gpus: Vec<PciAddress> = files::list(&dir).map_err(unlisted)?.iter().filter_map(address).collect();
+        let names = StoredFile::lasting_names(self.root, "gpus/").map_err(unlisted)?;
+        let gpus: Vec<PciAddress> = names.iter().filter_map(address).collect();
         if gpus.len() > MAX_RECORDS {
             return Err(unlisted(io::Error::other(format!("it has more than {MAX_RECORDS} records"))));
         }
-        Ok(gpus.into_iter().map(|gpu| (gpu, self.load(gpu))).collect())
+        Ok(gpus.into_iter().filter_map(|gpu| Some((gpu, self.load(gpu)?))).collect())
     }
 
-    pub fn load(&self, gpu: PciAddress) -> Result<Record, Problem> {
-        let path = self.record_path(gpu);
+    /// Gives `None` for a GPU that has no record.
+    pub fn load(&self, gpu: PciAddress) -> Option<Result<Record, Problem>> {
+        let file = self.record_file(gpu);
+        let loaded = load(&file);
+        if loaded.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+            return None;
+        }
         let check = |record: Record| match record.pci_address == gpu
             && is_sound(&record.applied)
             && record.pending.iter().all(is_sound)
@@ -168,46 +150,44 @@ impl<'a> Store<'a> {
             true => Ok(Record { catalogue: record.catalogue.filter(Catalogue::is_sound), ..record }),
             false => Err(io::Error::other("it describes no layout that this GPU could have")),
         };
-        load(&path).and_then(check).map_err(|error| {
+        Some(loaded.and_then(check).map_err(|error| {
             let message = format!(
                 "the stored layout {} cannot be read, so nothing is removed from {gpu}: {error}",
-                path.display()
+                file.path().display()
             );
-            Problem::failed(
-                "state-corrupt",
-                message,
-                format!("restore the file, or set it aside with `vgpuctl unmanage {gpu}`"),
-            )
-        })
+            let remedy = format!(
+                "run `vgpuctl state restore` with a backup, or set the file aside with `vgpuctl unmanage {gpu}`"
+            );
+            Problem::failed("state-corrupt", message, remedy)
+        }))
     }
 
     pub fn written(&self, gpu: PciAddress) -> Option<std::time::SystemTime> {
-        self.record_path(gpu).metadata().and_then(|found| found.modified()).ok()
+        self.record_file(gpu).path().metadata().and_then(|found| found.modified()).ok()
     }
 
     pub fn save(&self, record: &Record) -> Result<(), Problem> {
-        save(&self.record_path(record.pci_address), record)
+        save(&self.record_file(record.pci_address), record)
     }
 
     pub fn forget(&self, gpu: PciAddress) -> Result<(), Problem> {
-        let path = self.record_path(gpu);
-        files::remove(&path).map_err(|error| files::cannot_write(&path, &error))
+        self.record_file(gpu).remove()
     }
 
     /// Keeps a file that cannot be read under another name, which it gives.
     pub fn set_aside(&self, gpu: PciAddress) -> Result<PathBuf, Problem> {
-        files::move_aside(&self.record_path(gpu), "json.corrupt")
+        self.record_file(gpu).set_aside()
     }
 
     /// A broken or emptied config must not hide the directories in which guests claim their devices,
     /// so the last good `[host]` stands in for it.
     pub fn host_settings(&self, config: &Config, writes: bool, problems: &mut Vec<Problem>) -> HostSettings {
-        let path = self.root.path(DIR).join("host.json");
+        let file = StoredFile::lasting(self.root, "host.json");
         let check = |settings: HostSettings| match settings.is_sound() {
             true => Ok(settings),
             false => Err(io::Error::other("it has settings that no config could have")),
         };
-        let stored = match load(&path).and_then(check) {
+        let stored = match load(&file).and_then(check) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(HostSettings::default()),
             other => other,
         };
@@ -216,7 +196,7 @@ impl<'a> Store<'a> {
             && (!config.definitions.is_empty() || !config.pools.is_empty() || *own != HostSettings::default())
         {
             if writes && stored.as_ref().ok() != Some(own) {
-                problems.extend(save(&path, own).err());
+                problems.extend(save(&file, own).err());
             }
             let mut settings = own.clone();
             for dir in stored.unwrap_or_default().domain_dirs {
@@ -235,14 +215,14 @@ impl<'a> Store<'a> {
             return settings;
         }
         stored.unwrap_or_else(|error| {
-            let message = format!("cannot read {}: {error}", path.display());
+            let message = format!("cannot read {}: {error}", file.path().display());
             problems.push(Problem::failed(
                 "state-corrupt",
                 message,
                 "the next `apply` of a good config writes it anew",
             ));
             // Its `domain_dirs` are lost. Naming the file as one makes every device count as claimed.
-            HostSettings::with_domain_dir(format!("{DIR}/host.json"))
+            HostSettings::with_domain_dir(format!("{STATE_DIR}/host.json"))
         })
     }
 }

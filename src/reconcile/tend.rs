@@ -6,7 +6,7 @@ use super::execute::{Outcome, execute};
 use super::health::HealthTracker;
 use super::vigil::{Leeway, Outline};
 use super::{Event, GpuReport, Intent, Run, State, interface, job_definitions, memory, recovery};
-use crate::host::{self, Link};
+use crate::host::{self, Link, stored_file};
 use crate::model::{
     Blind, Cure, Defined, DeviceId, Gpu, Kind, Part, Problem, Record, Selector, Step, Usage, VgpuWish, Wish,
 };
@@ -67,6 +67,29 @@ impl<'a> Subject<'a> {
         let (Run { config, of_jobs, of_pools, hostname, gpus, .. }, address) = (self.run, &self.gpu.address);
         let stored = plan::Stored { of_job: of_jobs.get(address), of_pool: of_pools.get(address) };
         plan::select(config, stored, hostname, &self.gpu, gpus)
+    }
+
+    /// Replaces a record that has no whole copy. A pool's layout says all that it did.
+    fn begin_a_pool_s_record(&mut self) -> Result<Problem, Problem> {
+        let gpu = &self.gpu;
+        let record = Record {
+            pci_address: gpu.address,
+            device_id: gpu.id,
+            model: gpu.model.clone(),
+            serial: gpu.serial.clone(),
+            interface: gpu.interface,
+            applied: plan::survey(&self.situation()).1,
+            pending: None,
+            catalogue: None,
+            pooled: true,
+        };
+        let aside = self.run.store.set_aside(gpu.address)?;
+        self.run.store.save(&record)?;
+        let damage = format!("the layout of {}, kept as {}, is damaged", gpu.address, aside.display());
+        self.record = Some(record);
+        self.corrupt = false;
+        self.pooled = true;
+        Ok(stored_file::mended(&damage))
     }
 
     /// Whether a `match` cannot be judged until the driver has described the GPU.
@@ -160,6 +183,15 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
     // What `unmanage` has let go, the daemon takes on again only when it is asked to.
     let is_let_go = stored.is_none() && subject.leeway.is_some_and(|leeway| leeway.was_managed);
     let choice = if is_let_go { Choice::default() } else { subject.choose() };
+    let mut corrupt = corrupt.cloned();
+    if subject.corrupt
+        && observed.is_ok()
+        && run.request.intent == Intent::Apply
+        && choice.wish.is_some_and(Wish::is_pooled)
+        && let Ok(warning) = subject.begin_a_pool_s_record()
+    {
+        corrupt = Some(warning);
+    }
     let config_is_bad = !run.config.problems.is_empty();
     let is_at_fault = choice.problems.iter().any(Problem::is_error);
     let goal = match (run.request.intent, choice.wish) {
@@ -184,7 +216,7 @@ pub fn tend(run: &Run<'_>, glance: &Gpu) -> GpuReport {
     report.pool =
         choice.pool.filter(|_| choice.wish.is_some_and(Wish::is_pooled)).map(|pool| pool.name.clone());
     report.shadows = choice.shadowed.iter().map(ToString::to_string).collect();
-    report.problems.extend(swapped.into_iter().chain(corrupt.cloned()));
+    report.problems.extend(swapped.into_iter().chain(corrupt));
     if matches!(run.request.intent, Intent::Look | Intent::Apply) {
         report.problems.extend(choice.problems.iter().cloned());
     }

@@ -51,7 +51,7 @@ pub fn unmanage(
             notes.push(Problem::warning("state-set-aside", message, "delete it when you no longer need it"));
         }
         // First, or a kill in between would have the job's definition take the GPU on anew.
-        let had_job = job_definitions::path(&host.root, address).symlink_metadata().is_ok();
+        let had_job = job_definitions::exists(&host.root, address);
         job_definitions::write(&host.root, address, None)?;
         store.forget(address)?;
         memory::note_failure(&host.root, address, &[]);

@@ -110,7 +110,7 @@ pub struct Vigil {
 impl Vigil {
     /// A restart with the config that was already applied, as after a crash or an upgrade, asks for nothing.
     pub fn new(host: Host, config: Config) -> Self {
-        let earlier = memory::asked(&host.root).filter(|asked| asked.config == config.digest);
+        let earlier = memory::asked(&host.root, config.digest);
         let mut gpus: BTreeMap<PciAddress, Watched> = BTreeMap::new();
         if let Some(Asked { unfinished, managed, .. }) = &earlier {
             unfinished.iter().for_each(|gpu| gpus.entry(*gpu).or_default().unfinished = true);

@@ -28,7 +28,7 @@ pub fn of_missing(run: &Run<'_>, gpu: PciAddress, layout: &Layout) -> BTreeSet<P
 fn claimed_parents(run: &Run<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
     let is_asked = run.request.intent != Intent::Look && run.request.unasked.is_none();
     let span = if is_asked { Duration::ZERO } else { run.config.settings.settle().min(HARD_REBOOT) };
-    let lately_busy = memory::busy_within(&run.host.root, span, run.host.kernel.date());
+    let lately_busy = memory::busy_within(run.host, span);
     let is_taken = |device: DeviceRef| {
         run.claims.latest().naming(&[device]).iter().any(|claim| claim.is_binding())
             || lately_busy.contains(&Part::Device(device))

@@ -21,6 +21,9 @@ pub struct Container {
     pub(super) gpu: PciAddress,
     /// The paths in it.
     pub(super) mounts: Vec<String>,
+    /// These are the paths on the host, in the same order.
+    #[serde(default)]
+    sources: Vec<String>,
     pub uses_mps: bool,
     /// What MPS was told.
     pub percent: Option<u32>,
@@ -29,6 +32,22 @@ pub struct Container {
     /// The driver's libraries that `ldconfig -p` lists in it. A mount alone puts none there.
     #[serde(default)]
     pub loader_cache: Vec<String>,
+}
+
+impl Container {
+    /// `/run` is a file system of its own, as under systemd.
+    pub(super) fn mount_table(&self) -> String {
+        // A stored host of version 1 has no sources, and its passes were in this directory.
+        let earlier = format!("/run/vgpuctl/shares.v1/{}_", self.gpu);
+        let line = |(position, point): (usize, &String)| {
+            let start = point.split('_').nth(2).unwrap_or_default();
+            let source = self.sources.get(position).cloned().unwrap_or_else(|| format!("{earlier}{start}_"));
+            let (device, source) =
+                source.strip_prefix("/run").map_or(("8:1", &*source), |rest| ("0:1", rest));
+            format!("2 1 {device} {source} {point} ro - tmpfs tmpfs rw\n")
+        };
+        self.mounts.iter().enumerate().map(line).collect()
+    }
 }
 
 impl Process {
@@ -216,6 +235,7 @@ impl State {
             gpu,
             uses_mps: has_pipes && !bypasses && self.has_mps(gpu),
             mounts,
+            sources: texts(&edits["mounts"], "hostPath").map(str::to_owned).collect(),
             percent: variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=").and_then(|text| text.parse().ok()),
             memory_mib: variable("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=")
                 .and_then(|text| text.strip_suffix('M')?.parse().ok()),

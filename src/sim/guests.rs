@@ -226,7 +226,13 @@ impl Sim {
     pub fn reboot(&self) -> Result<(), Problem> {
         let run = self.0.root.path("/run");
         self.change(|state| state.mount_guests(&self.0.root))??;
-        let reboot = |state: &mut State| clear(&run).map(|()| state.power_cycle());
+        let steady_time = self.steady_time();
+        let reboot = |state: &mut State| {
+            clear(&run)?;
+            state.power_cycle();
+            state.clock.note_boot(steady_time);
+            Ok(())
+        };
         self.change(reboot)?.map_err(|error| files::cannot_write(&run, &error))
     }
 

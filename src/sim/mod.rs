@@ -4,6 +4,7 @@
 //! It shares no rule with the planner, so that a mistake in one is caught by the other.
 
 mod cards;
+mod clock;
 mod containers;
 mod driver;
 mod fabric;

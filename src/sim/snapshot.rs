@@ -55,6 +55,10 @@ fn copy(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Problem>) {
         || files::name_as::<uuid::Uuid>(from).is_some();
     // The record of claim sources is about directories of the real host.
     let wanted = wanted && !from.ends_with("vgpuctl/claims.json");
+    // The first run makes the copies anew.
+    if from.ends_with("vgpuctl/copies.v1") {
+        return;
+    }
     let copied = match (from.is_dir(), depth.checked_sub(1)) {
         (true, Some(depth)) => files::list(from).map(|paths| {
             paths

@@ -86,6 +86,8 @@ pub struct State {
     /// The file systems with the guests' definitions are not mounted.
     #[serde(default)]
     pub is_unmounted: bool,
+    #[serde(default)]
+    pub(super) clock: super::clock::Clock,
     /// How often the driver has been reloaded in this boot, and how often it had been when each node was made.
     #[serde(default)]
     pub(super) reloads: u32,
@@ -270,6 +272,7 @@ impl State {
             mps_broken: false,
             nodes: BTreeSet::new(),
             is_unmounted: false,
+            clock: Default::default(),
             unreadable_mounts: false,
             reloads: 0,
             node_reloads: BTreeMap::new(),

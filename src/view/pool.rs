@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::partition::ReadyState;
 use crate::config::Pool;
-use crate::model::{DeviceRef, Guest, Name, PciAddress, Problem, TypeId, UseKind};
+use crate::model::{DeviceRef, Guest, Name, PciAddress, Problem, TypeId, UseKind, plural};
 use crate::pool::room::Space;
 use crate::pool::{Device, Form, Phase, Sight, Snapshot, Stock, User};
 use crate::reconcile::{GpuReport, State};
@@ -16,6 +16,41 @@ use crate::reconcile::{GpuReport, State};
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PoolList {
     pub pools: Vec<PoolResource>,
+    /// What an operator has to see to: stored state, and whatever is in error or overdue. They name no user.
+    pub problems: Vec<Problem>,
+}
+
+/// Gives a problem for each pool that has partitions or shares in error, or something overdue.
+pub fn troubles(snapshot: &Snapshot) -> Vec<Problem> {
+    let Snapshot { book, sight, .. } = snapshot;
+    let mut counts: BTreeMap<(&Name, &str, &str), usize> = BTreeMap::new();
+    for partition in book.partitions.values() {
+        let mut deliveries = partition.devices.iter().filter_map(|device| sight.deliveries.get(&device.uuid));
+        let failure = deliveries.find_map(|delivery| delivery.as_ref().err());
+        let code = match failure {
+            _ if partition.is_recovered() => "state-recovered",
+            Some(problem) if !problem.is_error() => "share-overdue",
+            None if ReadyState::of(partition, sight) != ReadyState::Error => continue,
+            _ if partition.share.is_some() => "share-failed",
+            _ => "partition-failed",
+        };
+        *counts.entry((&partition.pool, code, partition.noun())).or_default() += 1;
+    }
+    for request in book.requests.with_devices().filter(|request| request.phase == Phase::Overdue) {
+        *counts.entry((&request.pool, "hold-overdue", "request")).or_default() += 1;
+    }
+    let problem = |((pool, code, noun), count): ((&Name, &str, &str), usize)| {
+        let message = |state: &str| format!("the pool {pool} has {} {state}", plural(count, noun));
+        let remedy = format!("`vgpuctl {noun} list`, as an administrator, shows which");
+        match code {
+            "hold-overdue" | "share-overdue" => Problem::warning(code, message("overdue"), remedy),
+            "state-recovered" => {
+                Problem::failed(code, message("for which its state had no owner or no end"), remedy)
+            }
+            _ => Problem::failed(code, message("in error"), remedy),
+        }
+    };
+    counts.into_iter().map(problem).collect()
 }
 
 /// Counts alone, of all users together.
@@ -57,11 +92,9 @@ impl PoolResource {
 
     fn of(pool: &Pool, Snapshot { book, sight, outlook, .. }: &Snapshot) -> Self {
         let own = || book.partitions.values().filter(|partition| partition.pool == pool.name);
-        let asked = || book.requests.values().filter(|request| request.pool == pool.name);
         let in_state = |state| own().filter(|partition| ReadyState::of(partition, sight) == state).count();
-        let in_phase = |phase| asked().filter(|request| request.phase == phase).count();
+        let in_phase = |phase| book.requests.count_in(&pool.name, phase);
         let catalogues = sight.gpus_of(&pool.name).filter_map(|found| found.gpu.as_ref()?.catalogue.as_ref());
-        let queued = asked().filter(|request| request.phase == Phase::Queued);
         let quota = pool.quota;
         Self {
             name: pool.name.clone(),
@@ -75,10 +108,7 @@ impl PoolResource {
                 .map(|state| (state.name().to_owned(), in_state(state)))
                 .collect(),
             requests: Phase::OPEN.into_iter().map(|phase| (phase.name(), in_phase(phase))).collect(),
-            next_start: queued
-                .filter_map(|request| outlook.get(&request.id)?.start)
-                .min()
-                .map(|time| time.to_string()),
+            next_start: outlook.next_start(&pool.name).map(|time| time.to_string()),
             quota: QuotaResource {
                 devices: quota.devices,
                 memory_gb: quota.memory_gb,

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::pool::DeviceResource;
-use crate::model::{Name, Problem};
-use crate::pool::{Phase, Reason, Request, Snapshot, Time};
+use crate::model::{Kind, Name, Problem};
+use crate::pool::{Obstacle, Phase, Reason, Request, Snapshot, Time};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct RequestList {
@@ -56,12 +56,28 @@ pub struct RequestResource {
     pub problems: Vec<Problem>,
 }
 
+fn warning_of(obstacle: Obstacle) -> Option<Problem> {
+    match obstacle {
+        Obstacle::Room => None,
+        Obstacle::Quota => Some(Problem::warning(
+            "over-quota",
+            "it waits for its owner's quota",
+            "give something back first",
+        )),
+        Obstacle::OverdueHold => Some(Problem::warning(
+            "owner-overdue",
+            "it does not start while its owner keeps a hold or a share beyond its time",
+            "detach that guest, or stop that container",
+        )),
+    }
+}
+
 impl RequestResource {
     pub fn of(request: &Request, Snapshot { book, sight, outlook, .. }: &Snapshot) -> Self {
         let partition = book.partitions.get(&Name::of_request(request.id));
         let devices = partition.map_or(&[][..], |partition| &partition.devices);
         let (is_queued, ending) = (request.phase == Phase::Queued, request.ending.as_ref());
-        let outlook = outlook.get(&request.id).filter(|_| is_queued);
+        let outlook = outlook.get(request.id).filter(|_| is_queued);
         let text = |time: Option<Time>| time.map(|time| time.to_string());
         let mut problems = request.errors.clone();
         problems.extend(
@@ -79,12 +95,23 @@ impl RequestResource {
                 blockers
             });
         }
-        problems.extend(sight.halt.clone().filter(|_| request.phase != Phase::Ended));
-        if outlook.is_some_and(|own| own.is_at_quota) {
+        if let Some(halt) = sight.halt.clone().filter(|_| request.phase != Phase::Ended) {
+            let message = format!(
+                "request {} is stored as shown, and goes no further for now: {}",
+                request.id, halt.message
+            );
+            problems.push(Problem { message, kind: Kind::Warning, ..halt });
+        }
+        problems.extend(outlook.and_then(|own| warning_of(own.obstacle)));
+        if is_queued && request.terms.may_evict && !request.may_evict_in(&sight.pool(&request.pool)) {
+            let message = format!(
+                "it evicts nobody, as its owner is not among the `evictors` of the pool {}",
+                request.pool
+            );
             problems.push(Problem::warning(
-                "over-quota",
-                "it waits for its owner's quota",
-                "give something back first",
+                "may-not-evict",
+                message,
+                "wait for room, or ask the operator for that right",
             ));
         }
         if is_queued && sight.pools.iter().all(|pool| pool.name != request.pool) {

@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 
 use super::partition::{PartitionStatus, ReadyState};
 use crate::model::{Container, MigInstance, Name, PciAddress, Problem, ProcessLoad, listed, plural};
-use crate::pool::shares::{self, Means, Priority, Share};
+use crate::pool::shares::{self, Isolation, Means, Priority, Share};
 use crate::pool::{Device, Form, Partition, Sight, Snapshot};
 
 /// From the weakest to the strongest.
@@ -115,6 +115,8 @@ pub struct ShareResource {
     pub mig_instance: Option<MigInstance>,
     /// xGPU's number for it.
     pub policy: u32,
+    /// As it was asked for.
+    pub isolation: Isolation,
     pub asked: Asked,
     /// The weakest of what its containers have. With none, what the next is sure to get.
     pub enforced: Enforced,
@@ -224,16 +226,17 @@ impl ShareResource {
             pool: partition.pool.clone(),
             owner: partition.owner.name.clone(),
             state: ShareState::Error,
-            cdi_device: shares::device_name(name),
+            cdi_device: shares::device_name(partition),
             environment: Vec::new(),
             gpu: None,
             means: None,
             mig_instance: None,
             policy: share.policy.into(),
+            isolation: share.isolation,
             asked: Asked { percent: share.percent, memory_mib: share.memory_mib, priority: share.priority },
             enforced: Enforced::default(),
             containers: Vec::new(),
-            lease_end: share.lease.map(|lease| lease.end().to_string()),
+            lease_end: share.end().map(|end| end.to_string()),
             problems: PartitionStatus::of(partition, sight).problems,
         };
         let Some(device) = partition.devices.first() else { return Some(own) };

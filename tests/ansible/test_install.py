@@ -151,7 +151,8 @@ def test_a_host_of_the_old_role_is_adopted_under_its_guest_with_no_install_and_n
     uuid = "1ba5392c-c61f-4f48-8fb1-4c6b2bbb0673"
     front, _, back = (REPOSITORY / "config/reference.toml").read_text().rpartition("index = 1")
     host.write(CONFIG, f'{front}index = 1, uuid = "{uuid}"{back}')
-    host.sh(f"vgpuctl apply; rm -r {CONFIG} /lab/var/lib/vgpuctl; vgpuctl sim start-guest g --vgpu {uuid}")
+    host.sh(f"vgpuctl apply; rm -r {CONFIG} /lab/var/lib/vgpuctl /lab/run/vgpuctl/copies.v1")
+    host.sh(f"vgpuctl sim start-guest g --vgpu {uuid}")
     host.write(f"/opt/grid-525/Host_Drivers/{INSTALLER}.complete", "")
     units = ["nvidia-sriov-0000:65:00.0.service", "nvidia-mig-manager.service", f"nvidia-mdev@{uuid}.service"]
     wants = host.path("/etc/systemd/system/multi-user.target.wants")

@@ -56,6 +56,7 @@ fn a_corrupt_list_of_cordons_is_reported_and_offers_nothing_anew() {
     let host = Host::converged("", &with_nova(REFERENCE));
     host.ok("cordon 65:00.0");
     let before = read(&host, CONF);
+    host.lose_copies();
     host.write("var/lib/vgpuctl/cordons.json", "{");
     for verb in ["apply", "nova config", "cordon 17:00.4"] {
         host.run(verb).exits(1).says("cordons.json");

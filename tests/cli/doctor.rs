@@ -104,8 +104,20 @@ fn each_fault_trips_its_own_check_alone() {
 
     let (host, _daemon, _) = crate::pools::lab("--interface compute --gpu t4@0000:3b:00.0", "");
     host.ok("share create a --percent 5 --memory 1GiB");
+    // Otherwise the daemon would report the share as well.
+    host.ok("pause");
     host.ok("sim fault no-mps");
     assert_trips(&host, "shares", "MPS does not run on 0000:3b:00.0");
+
+    let (host, _daemon, _) = crate::pools::lab("", "");
+    host.ok("sim fault fail create-vgpu");
+    host.run("partition create a --memory 20").exits(1);
+    host.ok("sim fault clear");
+    host.ok("apply");
+    assert_trips(&host, "pools", "1 partition in error");
+    let host = Host::reference();
+    host.write("var/lib/vgpuctl/gpus/0000:17:00.0.json", "");
+    assert_trips(&host, "stored-state", "0000:17:00.0.json is damaged");
 
     let all = Host::simulated("").json("doctor", 0)["checks"].take();
     assert_eq!(covered, each(&all, "name").into_iter().collect());

@@ -62,6 +62,19 @@ impl Host {
         fs::write(path, content).unwrap();
     }
 
+    /// Leaves each stored file, bar the databases, with nothing to be mended from.
+    pub fn lose_copies(&self) {
+        for dir in ["var/lib/vgpuctl/copies.v1", "run/vgpuctl/copies.v1", "run/vgpuctl/run-copies.v1"] {
+            _ = fs::remove_dir_all(self.path(dir));
+        }
+    }
+
+    pub fn lose_databases(&self) {
+        for path in ["var/lib/vgpuctl/vgpuctl.db", "var/lib/vgpuctl/pools.db", "run/vgpuctl/pools.db"] {
+            _ = fs::remove_file(self.path(path));
+        }
+    }
+
     pub fn configure(&self, config: &str) {
         self.write("etc/vgpuctl/config.toml", config);
     }

@@ -179,6 +179,7 @@ fn a_source_of_claims_is_listed_missed_and_forgotten() {
 #[test]
 fn version_1_of_the_sources_and_of_a_gpu_s_faults_is_read() {
     let host = Host::reference();
+    host.lose_copies();
     host.write(
         "var/lib/vgpuctl/claims.json",
         r#"{"version": 1, "sources": {"/var/lib/libvirt/qemu/save": {

@@ -79,8 +79,16 @@ impl Api {
         Self { token: Some(token.to_owned()), ..self }
     }
 
+    pub fn send_keyed(&self, method: Method, route: &str, body: &Value, key: &str) -> Reply {
+        let request = self.client.request(method, format!("{}{route}", self.base));
+        self.reply_to(request.header("Idempotency-Key", key).body(body.to_string())).unwrap()
+    }
+
     pub fn try_send(&self, method: Method, route: &str, body: &str) -> reqwest::Result<Reply> {
-        let request = self.client.request(method, format!("{}{route}", self.base)).body(body.to_owned());
+        self.reply_to(self.client.request(method, format!("{}{route}", self.base)).body(body.to_owned()))
+    }
+
+    fn reply_to(&self, request: reqwest::blocking::RequestBuilder) -> reqwest::Result<Reply> {
         let response = self.token.iter().fold(request, |request, token| request.bearer_auth(token)).send()?;
         Ok(Reply {
             status: response.status().as_u16(),

@@ -106,6 +106,7 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
 
 /// As if another tool had built it.
 pub fn forget(host: &Host) {
+    host.lose_copies();
     for dir in ["var/lib/vgpuctl", "etc/vgpuctl"] {
         std::fs::remove_dir_all(host.path(dir)).unwrap();
     }

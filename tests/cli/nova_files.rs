@@ -58,6 +58,7 @@ fn the_files_follow_the_last_applied_layout_and_only_a_difference_restarts_nova(
     host.configure(&with_nova(&retyped("nvidia-694")));
     let record = "var/lib/vgpuctl/gpus/0000:17:00.0.json";
     let sound = read(&host, record);
+    host.lose_copies();
     host.write(record, "{");
     host.run("apply").exits(1);
     host.write(record, sound);

@@ -1,9 +1,12 @@
 //! Pools, through the command line and the API of a daemon on a simulated host.
 
+mod answers;
 mod driver;
 mod loader;
 mod partitions;
+mod recovery;
 mod requests;
+mod share_sizes;
 mod shares;
 mod stored;
 mod templates;

@@ -3,6 +3,7 @@
 mod partition;
 mod request;
 mod share;
+mod size;
 mod template;
 
 use clap::{Args, Subcommand};
@@ -16,6 +17,7 @@ pub use template::TemplateVerb;
 use super::output::{Answer, BOLD, DIM, RED, brief, gibibytes, heading, paint, table};
 use crate::config::Config;
 use crate::daemon::client::{self, Method, served};
+use crate::database::{Database, Failure};
 use crate::host::Root;
 use crate::model::{DeviceRef, Kind, Name, Problem, listed, plural, short_name};
 use crate::view::pool::{DeviceAttributes, DeviceResource, PoolGpu, PoolList, PoolResource};
@@ -57,18 +59,12 @@ pub struct Wanted {
     /// Their vGPU type [default: the smallest with --memory, or else the largest]
     #[arg(long = "type", value_name = "TYPE")]
     type_name: Option<String>,
-    /// At least so many GB for each
-    #[arg(long, value_name = "GB", value_parser = parse_gigabytes)]
+    /// At least so much for each, such as 20GB; a bare number is GB
+    #[arg(long, value_name = "SIZE", value_parser = size::parse_gigabytes)]
     memory: Option<u32>,
     /// Words of the card's name, such as A100
     #[arg(long)]
     model: Option<String>,
-}
-
-fn parse_gigabytes(text: &str) -> Result<u32, String> {
-    let lower = text.to_ascii_lowercase();
-    let number = ["gib", "gb", "g"].into_iter().find_map(|unit| lower.strip_suffix(unit)).unwrap_or(&lower);
-    number.trim().parse().map_err(|_| "write a whole number of gigabytes".to_owned())
 }
 
 impl Wanted {
@@ -109,7 +105,8 @@ impl PoolVerb {
         Ok(match self {
             Self::List => {
                 let list: PoolList = served(client::get(root, "/v1/pools"))?;
-                let lines: String = list.pools.iter().map(summary).collect();
+                let problems = list.problems.iter().map(|problem| brief(problem, ""));
+                let lines: String = list.pools.iter().map(summary).chain(problems).collect();
                 Answer::new(
                     json!(list),
                     if lines.is_empty() { "There is no pool on this host.\n".into() } else { lines },
@@ -201,12 +198,14 @@ pub struct Overview {
     pub pools: Vec<PoolResource>,
     pub shares: Vec<ShareResource>,
     pub text: String,
+    /// These are what the daemon says of its pools, or why it says nothing.
+    pub problems: Vec<Problem>,
 }
 
 impl Overview {
     pub fn fetch(root: &Root, config: &Config) -> Self {
         let fetch = || {
-            let PoolList { pools } = served(client::get(root, "/v1/pools"))?;
+            let PoolList { pools, problems } = served(client::get(root, "/v1/pools"))?;
             let RequestList { requests } =
                 served(client::get(root, &format!("/v1/requests?limit={REQUESTS_IN_STATUS}")))?;
             let ShareList { shares } = served(client::get(root, "/v1/shares"))?;
@@ -220,24 +219,37 @@ impl Overview {
                     table("  ", &request::HEADER, &own.into_iter().map(request::row).collect::<Vec<_>>())
                 )
             };
-            Ok(Self { text: pools.iter().map(with_requests).collect(), pools, shares })
+            let text =
+                pools.iter().map(with_requests).chain(problems.iter().map(|own| brief(own, ""))).collect();
+            Ok(Self { text, pools, shares, problems })
         };
         let unknown = |problems: Vec<Problem>| {
-            let doubt = |problem: &Problem| Problem {
-                message: format!("the pools cannot be shown: {problem}"),
-                kind: Kind::Warning,
-                ..problem.clone()
+            let doubt = |problem: Problem| {
+                // Neither says that anything is wrong with the pools.
+                let is_harmless =
+                    matches!(&*problem.code, "daemon-absent" | "starting" | "forbidden" | "needs-root");
+                let kind = if is_harmless { Kind::Warning } else { Kind::Failed };
+                Problem { message: format!("the pools cannot be shown: {problem}"), kind, ..problem }
             };
-            Self {
-                pools: Vec::new(),
-                shares: Vec::new(),
-                text: problems
-                    .iter()
-                    .take(1)
-                    .map(|problem| format!("\n{}", brief(&doubt(problem), "")))
-                    .collect(),
-            }
+            let problems: Vec<Problem> = problems.into_iter().take(1).map(doubt).collect();
+            let text = problems.iter().map(|problem| format!("\n{}", brief(problem, ""))).collect();
+            Self { text, problems, ..Self::default() }
         };
         if config.pools.is_empty() { Self::default() } else { fetch().unwrap_or_else(unknown) }
     }
+}
+
+/// Reads the databases whole, which only root can, and reports their damage.
+pub fn database_damage(root: &Root, config: &Config) -> Vec<Problem> {
+    if !config.pools.is_empty() {
+        return crate::pool::examine(root);
+    }
+    let history = Database::of_history(root);
+    history
+        .check()
+        .err()
+        .filter(Failure::is_damage)
+        .map(|failure| history.problem(&failure))
+        .into_iter()
+        .collect()
 }

@@ -75,7 +75,7 @@ impl PartitionVerb {
             Self::Create { name, wanted, devices, groups, disable_auto_reset, relocatable } => {
                 let requirements = wanted.with(json!({"id": name, "devices": devices, "groups": groups}));
                 let body = json!({"requirements": requirements, "disable_auto_reset": disable_auto_reset, "relocatable": relocatable});
-                finished(root, served(client::send(root, Method::POST, "/v1/partitions", &body))?)
+                finished(root, served(client::create(root, Method::POST, "/v1/partitions", &body, None))?)
                     .map(|own| show(&own))
             }
             Self::Status { name } => served(client::get(root, &route(&name))).map(|own| show(&own)),

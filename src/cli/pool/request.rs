@@ -9,7 +9,7 @@ use super::{Outcome, Wanted, device_table, of_pool, table_or};
 use crate::cli::output::{Answer, BOLD, brief, paint, plain, say};
 use crate::daemon::client::{self, Method, served};
 use crate::host::Root;
-use crate::model::{Name, Problem};
+use crate::model::{Name, Problem, short_name};
 use crate::pool::requests::MAX_OPEN;
 use crate::pool::{Ask, Phase};
 use crate::view::request::{RequestList, RequestResource};
@@ -29,7 +29,8 @@ pub enum RequestVerb {
     },
     /// Queue for devices; what is given here overrides the template
     Create {
-        #[arg(long, required_unless_present = "duration")]
+        /// Start from this saved request
+        #[arg(long)]
         template: Option<Name>,
         #[command(flatten)]
         wanted: Wanted,
@@ -38,6 +39,9 @@ pub enum RequestVerb {
         /// Return only once it holds its devices
         #[arg(long)]
         wait: bool,
+        /// A command that is repeated with the same key makes no second request [default: a random one]
+        #[arg(long, value_name = "KEY", value_parser = parse_key)]
+        idempotency_key: Option<String>,
     },
     /// Show a request, with its estimated start or its devices
     #[command(alias = "status")]
@@ -64,12 +68,20 @@ pub struct Terms {
     /// End the hold once its devices have been idle for so long; 0 for never
     #[arg(long, value_name = "TIME")]
     pub idle_timeout: Option<String>,
-    /// End holds of a lower priority, if that makes room
+    /// End holds of a lower priority, if that makes room and you are among the pool's `evictors`
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     pub may_evict: Option<bool>,
     /// Queue again after a failure or an eviction
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     pub requeue_on_failure: Option<bool>,
+}
+
+fn parse_key(text: &str) -> Result<String, &'static str> {
+    if (1..=255).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        Ok(text.to_owned())
+    } else {
+        Err("write one word of 1 to 255 ASCII characters")
+    }
 }
 
 fn route(id: u64) -> String {
@@ -87,14 +99,23 @@ impl RequestVerb {
                 let rows: Vec<_> = list.requests.iter().map(row).collect();
                 Ok(Answer::new(json!(list), table_or("You have no request.", &HEADER, &rows), Vec::new()))
             }
-            Self::Create { template, wanted, terms, wait } => {
+            Self::Create { template: None, terms: Terms { duration: None, .. }, .. } => {
+                let remedy = "say how long to hold the devices, as in `--duration 2h`";
+                Err(vec![Problem::invalid("usage", "a request needs --duration", remedy)])
+            }
+            Self::Create { template, wanted, terms, wait, idempotency_key } => {
                 let Terms { duration, priority, idle_timeout, may_evict, requeue_on_failure } = terms;
                 let body = wanted.with(json!({
                     "template": template, "duration": duration, "priority": priority, "idle_timeout": idle_timeout,
                     "may_evict": may_evict, "requeue_on_failure": requeue_on_failure,
                 }));
-                let stored: RequestResource =
-                    served(client::send(root, Method::POST, "/v1/requests", &body))?;
+                let stored: RequestResource = served(client::create(
+                    root,
+                    Method::POST,
+                    "/v1/requests",
+                    &body,
+                    idempotency_key.as_deref(),
+                ))?;
                 let is_over =
                     |own: &RequestResource| !wait || !matches!(own.state, Phase::Queued | Phase::Starting);
                 if !is_over(&stored) {
@@ -126,6 +147,9 @@ fn next(own: &RequestResource) -> String {
         time.as_ref().map(|time| format!("{what} {time}")).unwrap_or_default()
     };
     match own.state {
+        Phase::Queued if own.problems.iter().any(|problem| problem.code == "owner-overdue") => {
+            "waits for its owner's overdue hold to end".to_owned()
+        }
         Phase::Queued if own.position.is_some() && own.estimated_start.is_none() => {
             "waits for room that no hold will free".to_owned()
         }
@@ -139,9 +163,12 @@ fn next(own: &RequestResource) -> String {
 }
 
 pub(super) fn row(own: &RequestResource) -> Vec<String> {
+    let has_no_size = own.type_name.is_none() && own.memory_gb.is_none();
+    let given =
+        own.devices.first().filter(|_| has_no_size).map(|device| short_name(&device.type_name).to_owned());
     let ask = Ask {
         size: own.size,
-        type_name: own.type_name.clone(),
+        type_name: own.type_name.clone().or(given),
         model: own.model.clone(),
         memory_gb: own.memory_gb,
     };

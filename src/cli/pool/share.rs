@@ -10,12 +10,13 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::partition::unless_gone;
+use super::size::parse_mebibytes;
 use super::{Outcome, of_pool};
 use crate::cli::output::{Answer, BOLD, GREEN, RED, YELLOW, brief, paint, plain, table};
 use crate::daemon::client::{self, Method, served};
 use crate::host::{Host, Root, Version, cgroup};
 use crate::model::{Name, PciAddress, Problem, SharePolicy, listed};
-use crate::pool::shares::{LOADER_HOOK_VERB, Means, Priority};
+use crate::pool::shares::{Isolation, LOADER_HOOK_VERB, Means, Priority};
 use crate::view::share::{ContainerResource, Enforced, Limit, ShareList, ShareResource, ShareState};
 
 #[derive(Subcommand)]
@@ -46,6 +47,12 @@ pub enum ShareVerb {
         /// [default: the first of yours that has room]
         #[arg(long)]
         pool: Option<Name>,
+        /// Whether the share is to be a MIG instance
+        #[arg(long, value_enum, default_value_t)]
+        isolation: Isolation,
+        /// Under --sim, run the command on this machine, and do not only print it
+        #[arg(long)]
+        execute: bool,
         /// Such as: docker run -e GPU_CONTAINER_MEM=5120 -e GPU_CONTAINER_QUOTA_PERCENT=50 IMAGE
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
@@ -75,25 +82,14 @@ pub struct Terms {
     /// By its address, or its index in nvidia-smi [default: the pool chooses]
     #[arg(long, value_name = "ADDRESS|INDEX")]
     gpu: Option<String>,
+    /// Whether it is to be a MIG instance
+    #[arg(long, value_enum, default_value_t)]
+    isolation: Isolation,
     /// These two are there to be refused by name.
     #[arg(long, hide = true, alias = "utilization_line")]
     utilization_line: Option<u32>,
     #[arg(long, hide = true, alias = "uvm_disable", num_args = 0..=1, default_missing_value = "1")]
     uvm_disable: Option<u32>,
-}
-
-/// Every unit is binary, as it is to CUDA and to Docker.
-fn parse_mebibytes(text: &str) -> Result<u32, String> {
-    let lower = text.trim().to_ascii_lowercase();
-    let number = lower.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let unit = match &lower[number.len()..] {
-        "" | "m" | "mi" | "mb" | "mib" => Some(1.0),
-        "g" | "gi" | "gb" | "gib" => Some(1024.0),
-        _ => None,
-    };
-    let mib = number.trim().parse().ok().zip(unit).map(|(number, unit): (f64, f64)| (number * unit).ceil());
-    let mib = mib.filter(|mib| (1.0..=f64::from(u32::MAX)).contains(mib));
-    mib.map(|mib| mib as u32).ok_or_else(|| "write a size such as 5120MiB or 5GiB".to_owned())
 }
 
 fn parse_priority(text: &str) -> Result<Priority, String> {
@@ -115,12 +111,14 @@ fn create(
     terms: &Terms,
     lease: Option<String>,
 ) -> Result<ShareResource, Vec<Problem>> {
-    let Terms { pool, percent, memory, priority, policy, gpu, utilization_line, uvm_disable } = terms;
+    let Terms { pool, percent, memory, priority, policy, gpu, isolation, utilization_line, uvm_disable } =
+        terms;
     let body = json!({
         "name": name, "pool": pool, "percent": percent, "memory_mib": memory, "priority": priority, "policy": policy,
+        "isolation": isolation,
         "gpu": gpu, "lease": lease, "utilization_line": utilization_line, "uvm_disable": uvm_disable,
     });
-    let begun = served(client::send(root, Method::POST, "/v1/shares", &body))?;
+    let begun = served(client::create(root, Method::POST, "/v1/shares", &body, None))?;
     client::poll(root, &route(name), begun, |own: &ShareResource| {
         own.state != ShareState::Pending || !own.problems.is_empty()
     })
@@ -136,7 +134,7 @@ fn remove(root: &Root, name: &Name, force: bool) -> Result<(), Vec<Problem>> {
 }
 
 impl ShareVerb {
-    pub fn run(self, root: &Root, is_json: bool) -> Outcome {
+    pub fn run(self, root: &Root, is_json: bool, is_simulated: bool) -> Outcome {
         match self {
             Self::List { pool } => {
                 let all: ShareList = served(client::get(root, &format!("/v1/shares?{}", of_pool(pool))))?;
@@ -159,7 +157,9 @@ impl ShareVerb {
                 "`share run` has no --json, as stdout is the container's",
                 "leave it out",
             )]),
-            Self::Run { pool, command } => run::run(root, pool, command),
+            Self::Run { pool, isolation, execute, command } => {
+                run::run(root, pool, isolation, command, is_simulated && !execute)
+            }
             Self::UpdateLoaderCache { driver, libraries } => Ok(loader_hook::run(driver, &libraries)),
         }
     }
@@ -250,17 +250,4 @@ fn show(own: &ShareResource) -> Answer {
     text += &table("  ", &OF_CONTAINER, &rows);
     text.extend(own.problems.iter().map(|problem| brief(problem, "  ")));
     Answer::new(json!(own), text, Vec::new())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_size_is_read_in_each_usual_spelling() {
-        for text in ["5120", "5120MiB", "5120m", "5120 MB", "5GiB", "5g", "5Gi", "5.0GB"] {
-            assert_eq!(super::parse_mebibytes(text), Ok(5120), "{text}");
-        }
-        for text in ["", "0", "-1", "MiB", "5TB", "5120KiB", "inf", "NaN", "1e99", "5é"] {
-            assert!(super::parse_mebibytes(text).is_err(), "{text}");
-        }
-    }
 }

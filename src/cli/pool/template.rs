@@ -79,7 +79,13 @@ fn one(root: &Root, name: &Name) -> Result<Value, Vec<Problem>> {
 
 impl TemplateVerb {
     pub fn run(self, root: &Root) -> Outcome {
-        let send = |method, body: Value| served::<Value>(client::send(root, method, TEMPLATES_ROUTE, &body));
+        let send = |method: Method, body: Value| {
+            served::<Value>(if method == Method::POST {
+                client::create(root, method, TEMPLATES_ROUTE, &body, None)
+            } else {
+                client::send(root, method, TEMPLATES_ROUTE, &body)
+            })
+        };
         let name = match self {
             Self::List => {
                 let all = fetch(root, "/list")?;
@@ -110,7 +116,7 @@ impl TemplateVerb {
             }
         };
         let template = one(root, &name)?;
-        let PoolList { pools } = served(client::get(root, "/v1/pools"))?;
+        let PoolList { pools, .. } = served(client::get(root, "/v1/pools"))?;
         let is_unknown =
             |named: &&str| !named.is_empty() && pools.iter().all(|pool| pool.name.as_str() != *named);
         let warning = template["clusterName"].as_str().filter(is_unknown).map(|named| {

@@ -8,7 +8,8 @@ use std::time::Duration;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use nix::errno::Errno;
 use nix::unistd::{Gid, Group, Uid, User};
 use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
@@ -20,11 +21,13 @@ use crate::host::{Root, files};
 use crate::model::Problem;
 use crate::pool::{self, Owner};
 
-/// Until a response begins. It is longer than a body may take, so that a slow one is told so.
+/// A read has this long until its response begins. A change is waited for once it has begun, so that no answer denies
+/// one that was made.
 const REQUEST_PATIENCE: Duration = Duration::from_secs(15);
 const TOKEN_BYTES: std::ops::RangeInclusive<usize> = 16..=1024;
 
 /// The other end of a connection.
+#[derive(Clone)]
 pub enum Peer {
     Local {
         uid: Uid,
@@ -34,6 +37,8 @@ pub enum Peer {
         is_owner: bool,
         /// Each by number, and by name if that was found.
         accounts: Vec<Account>,
+        /// The user database has answered.
+        is_looked_up: bool,
     },
     /// The names in its certificate, which the client CA has signed.
     Remote(Vec<String>),
@@ -47,16 +52,28 @@ impl Peer {
             name: if uid.is_root() { history::user_name(uid) } else { format!("uid {uid}") },
             is_owner: uid.is_root() || uid == nix::unistd::geteuid(),
             accounts: vec![Account::User(uid.to_string()), Account::Group(gid.to_string())],
+            is_looked_up: false,
         }
     }
 
+    /// A caller who is known by number alone may have rights that do not show.
+    pub fn is_fully_known(&self) -> bool {
+        !matches!(self, Self::Local { is_owner: false, is_looked_up: false, .. })
+    }
+
     /// This asks the user database, which can be slow.
-    pub fn by_name(uid: Uid, gid: Gid, pid: Option<i32>) -> Self {
+    pub fn by_name(uid: Uid, gid: Gid, login: Option<Uid>) -> Self {
         let mut peer = Self::by_number(uid, gid);
-        let Self::Local { name, is_owner, accounts, .. } = &mut peer else { return peer };
-        *name = history::name_of(uid, pid);
-        let user = (!*is_owner).then(|| User::from_uid(uid).ok().flatten());
-        let Some(user) = user else { return peer };
+        let Self::Local { name, is_owner, accounts, is_looked_up, .. } = &mut peer else { return peer };
+        *name = history::name_of(uid, login);
+        *is_looked_up = true;
+        if *is_owner {
+            return peer;
+        }
+        let user = User::from_uid(uid);
+        // Some modules answer so for a user that they do not have.
+        *is_looked_up = matches!(user, Ok(_) | Err(Errno::ENOENT | Errno::ESRCH));
+        let user = user.ok().flatten();
         let listed = |user: &User| nix::unistd::getgrouplist(&CString::new(&*user.name).ok()?, user.gid).ok();
         for gid in user.as_ref().and_then(listed).unwrap_or_default().into_iter().chain([gid]) {
             accounts.push(Account::Group(gid.to_string()));
@@ -185,13 +202,18 @@ fn forbidden(message: String) -> Failure {
 
 /// It stands before every route, and goes by the method, so that no new route can be left open. The one
 /// exception is that a pool's users get to the pools' routes, which then go by what is theirs.
-pub async fn guard(
-    State(api): State<Arc<Api>>,
-    mut request: Request,
-    next: Next,
-) -> Result<Response, Failure> {
-    let peer =
-        request.extensions().get::<Arc<Peer>>().ok_or_else(|| forbidden("the caller is unknown".into()))?;
+pub async fn guard(State(api): State<Arc<Api>>, request: Request, next: Next) -> Response {
+    let Some(peer) = request.extensions().get::<Arc<Peer>>().cloned() else {
+        return forbidden("the caller is unknown".into()).into_response();
+    };
+    let response = admit(&api, &peer, request, next).await.into_response();
+    if response.status() == StatusCode::FORBIDDEN && !peer.is_fully_known() {
+        return Failure::busy("the user database has not said who is calling").into_response();
+    }
+    response
+}
+
+async fn admit(api: &Api, peer: &Peer, mut request: Request, next: Next) -> Result<Response, Failure> {
     let (user, role) = api.policy().identify(peer, request.headers())?;
     let (name, is_read) = (user.owner.name.clone(), [Method::GET, Method::HEAD].contains(request.method()));
     let has_role = role == Some(Role::Administrator) || is_read && role.is_some();
@@ -209,6 +231,9 @@ pub async fn guard(
     }
     request.extensions_mut().insert(Caller(name));
     request.extensions_mut().insert(user);
+    if !is_read {
+        return Ok(next.run(request).await);
+    }
     tokio::time::timeout(REQUEST_PATIENCE, next.run(request)).await.map_err(|_| Failure::too_slow())
 }
 

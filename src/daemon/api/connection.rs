@@ -13,8 +13,10 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::Semaphore;
 
 use super::access::Peer;
+use super::failure::{Failure, Raw};
 
 /// For a TLS handshake, for the head of a request, and for the next request.
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -24,6 +26,10 @@ const GRACE: Duration = Duration::from_secs(30);
 const MAX_HEAD_BYTES: usize = 16 << 10;
 const MAX_OF_A_PEER: usize = 96;
 const MAX_OF_A_QUOTA: usize = 192;
+
+/// So many connections beyond a quota are told at a time that the daemon is busy, each within `REFUSAL_TIMEOUT`.
+const MAX_REFUSALS: usize = 32;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The open connections of each peer. Together the quotas stay below the usual 1,024 descriptors, so that
 /// they never take those that a run needs.
@@ -61,6 +67,31 @@ pub async fn accepted<T>(result: std::io::Result<T>) -> Option<T> {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     result.ok()
+}
+
+/// The places of the connections that are being refused.
+pub struct Refusals(Arc<Semaphore>);
+
+impl Refusals {
+    pub fn new() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_REFUSALS)))
+    }
+
+    /// Answers the first request of a connection with `busy`. With no place for even that, it is closed.
+    pub fn refuse<S: AsyncRead + AsyncWrite + Unpin + Send>(
+        &self,
+        stream: impl Future<Output = std::io::Result<S>> + Send + 'static,
+    ) {
+        let Ok(place) = self.0.clone().try_acquire_owned() else { return };
+        let router = Router::new()
+            .fallback(async |_: Raw| Failure::busy("it has as many connections as it takes"))
+            .layer(axum::middleware::from_fn(super::templates::envelop_errors));
+        let answer = async move {
+            converse(stream.await.ok()?, router, Peer::Remote(Vec::new()), false).await;
+            Some(place)
+        };
+        tokio::spawn(tokio::time::timeout(REFUSAL_TIMEOUT, answer));
+    }
 }
 
 /// With `is_unhurried` it has no lifetime: the answer to an `apply` lasts as long as the run.

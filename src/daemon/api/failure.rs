@@ -17,6 +17,7 @@ use utoipa::{PartialSchema, ToSchema};
 use crate::model::Problem;
 use crate::view::Error;
 
+pub const BUSY: &str = "busy";
 const MAX_BODY_BYTES: usize = 64 << 10;
 const BODY_PATIENCE: Duration = Duration::from_secs(10);
 const SEE_OPENAPI: &str = "/v1/openapi.json describes every request";
@@ -57,6 +58,12 @@ impl Failure {
         )
     }
 
+    /// Nothing has been changed, so any call can be repeated.
+    pub fn busy(cause: &str) -> Self {
+        Problem::failed(BUSY, format!("the daemon is busy, and has changed nothing: {cause}"), "try again")
+            .into()
+    }
+
     pub fn too_slow() -> Self {
         Problem::failed(
             "daemon-failed",
@@ -81,6 +88,10 @@ impl IntoResponse for Failure {
         let headers = match self.0 {
             StatusCode::UNAUTHORIZED => {
                 vec![(header::WWW_AUTHENTICATE, "Bearer"), (header::CONNECTION, "close")]
+            }
+            // A new connection has its caller looked up anew.
+            _ if self.1.iter().any(|problem| problem.code == BUSY) => {
+                vec![(header::RETRY_AFTER, "2"), (header::CONNECTION, "close")]
             }
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => {
                 vec![(header::RETRY_AFTER, "2")]

@@ -10,12 +10,14 @@ use serde::Deserialize;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
 use super::access::Caller;
-use super::failure::{Body, Name, Query, Whole, limit};
+use super::failure::{Name, Query, Whole, limit};
+use super::idempotency::{KeyHeader, Keyed};
 use super::{Api, ErrorResponse, Failure, off_thread};
 use crate::config::{Config, MAX_ENTRIES};
 use crate::daemon::engine::Action;
 use crate::jobs::{Admission, DeploymentMode, GpuMode, Job, JobType, Task, is_conflict, store};
 use crate::model::{Problem, Series};
+use crate::pool::{IdempotencyKey, key_reused};
 use crate::view::job::{JobList, JobResource};
 
 /// An unknown field is refused: a misspelt `gpus` would otherwise stand for every GPU.
@@ -103,31 +105,34 @@ enum Fetched {
 }
 
 /// Cut GPUs into equal partitions
-#[utoipa::path(put, path = "/v1/jobs/GpuCreatePartition", operation_id = "createPartition", request_body = CreatePartition, responses(Submitted))]
+#[utoipa::path(put, path = "/v1/jobs/GpuCreatePartition", operation_id = "createPartition", params(KeyHeader), request_body = CreatePartition, responses(Submitted))]
 pub async fn create_partition(
     State(api): State<Arc<Api>>,
     Extension(caller): Extension<Caller>,
-    Body(CreatePartition { properties: asked }): Body<CreatePartition>,
+    Keyed(body, key): Keyed,
 ) -> Result<Response, Failure> {
+    let CreatePartition { properties: asked } = body.parse()?;
     let task = Task::Cut { count: asked.partition_count.0, series: asked.series };
-    submit(api, caller, task, asked.deployment_mode, asked.gpus).await
+    submit(api, caller, key, task, asked.deployment_mode, asked.gpus).await
 }
 
 /// Move GPUs between passthrough and partitions
 ///
 /// A GPU that leaves passthrough is cut as a job last cut it, or else left with no partitions.
-#[utoipa::path(put, path = "/v1/jobs/GpuSwitchMode", operation_id = "switchMode", request_body = SwitchMode, responses(Submitted))]
+#[utoipa::path(put, path = "/v1/jobs/GpuSwitchMode", operation_id = "switchMode", params(KeyHeader), request_body = SwitchMode, responses(Submitted))]
 pub async fn switch_mode(
     State(api): State<Arc<Api>>,
     Extension(caller): Extension<Caller>,
-    Body(SwitchMode { properties: asked }): Body<SwitchMode>,
+    Keyed(body, key): Keyed,
 ) -> Result<Response, Failure> {
-    submit(api, caller, Task::Switch(asked.mode), asked.deployment_mode, asked.gpus).await
+    let SwitchMode { properties: asked } = body.parse()?;
+    submit(api, caller, key, Task::Switch(asked.mode), asked.deployment_mode, asked.gpus).await
 }
 
 async fn submit(
     api: Arc<Api>,
     caller: Caller,
+    key: Option<IdempotencyKey>,
     task: Task,
     mode: DeploymentMode,
     names: Option<Vec<String>>,
@@ -137,21 +142,35 @@ async fn submit(
     }
     let scene = api.scene().await?;
     off_thread(move || {
+        let answer = |job: &Job| {
+            if key.is_some_and(|key| job.call != Some(key.call)) {
+                return Err(Failure(StatusCode::UNPROCESSABLE_ENTITY, vec![key_reused()]));
+            }
+            let resource = JobResource::of(job);
+            Ok((StatusCode::CREATED, [(header::LOCATION, resource.id.clone())], Json(resource))
+                .into_response())
+        };
+        if let Some(earlier) = key.map(|key| store::find(&api.root, key.id)).transpose()?.flatten() {
+            return answer(&earlier);
+        }
         let configs = [&scene.config, &Config::load(&api.source)];
         let admission = Admission { report: &scene.report, configs: &configs, hostname: &scene.hostname };
         let refusal = |problems: Vec<Problem>| match problems.iter().any(is_conflict) {
             true => Failure(StatusCode::CONFLICT, problems),
             false => Failure(StatusCode::UNPROCESSABLE_ENTITY, problems),
         };
-        let job =
+        let mut job =
             Job::new(caller.0, task, mode, admission.gpus_for(task, names.as_deref()).map_err(refusal)?);
-        store::add(&api.root, &job).map_err(|problem| match &*problem.code {
+        if let Some(key) = key {
+            job.id = key.id;
+            job.call = Some(key.call);
+        }
+        let stored = store::add(&api.root, &job).map_err(|problem| match &*problem.code {
             "too-many-jobs" => Failure(StatusCode::TOO_MANY_REQUESTS, vec![problem]),
             _ => problem.into(),
         })?;
         _ = api.actions.send(Action::Jobs);
-        let resource = JobResource::of(&job);
-        Ok((StatusCode::CREATED, [(header::LOCATION, resource.id.clone())], Json(resource)).into_response())
+        answer(&stored)
     })
     .await
 }

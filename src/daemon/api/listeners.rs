@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
 use super::access::{Peer, Policy, exposure};
-use super::connection::{PATIENCE, Quota, accepted, converse};
+use super::connection::{PATIENCE, Quota, Refusals, accepted, converse};
 use super::{Api, Door, tls};
 use crate::config::{ApiSettings, Config};
 use crate::model::Problem;
@@ -135,10 +135,13 @@ fn cannot_listen(address: SocketAddr, error: &io::Error) -> Problem {
 async fn serve(api: Arc<Api>, door: Door, listener: TcpListener) {
     // Its connections end with it.
     let (router, quota, mut connections) = (api.router(door), Quota::new(), tokio::task::JoinSet::new());
+    let refusals = Refusals::new();
     loop {
         let Some((stream, from)) = accepted(listener.accept().await).await else { continue };
         while connections.try_join_next().is_some() {}
-        let (Some(seat), Some(acceptor)) = (quota.seat(from.ip()), api.policy().tls.clone()) else {
+        let Some(acceptor) = api.policy().tls.clone() else { continue };
+        let Some(seat) = quota.seat(from.ip()) else {
+            refusals.refuse(acceptor.accept(stream));
             continue;
         };
         _ = stream.set_nodelay(true);

@@ -1,11 +1,14 @@
 //! HTTP, on the daemon's unix socket and on the TCP listeners that `[api]` asks for.
 
 mod access;
+mod committer;
 mod connection;
 mod failure;
+mod idempotency;
 mod internal;
 mod jobs;
 mod listeners;
+mod names;
 mod openapi;
 mod partitions;
 mod pools;
@@ -15,6 +18,7 @@ mod shares;
 mod socket;
 mod templates;
 mod tls;
+mod turn;
 
 use std::sync::{Arc, mpsc};
 
@@ -24,7 +28,8 @@ use tokio::sync::watch;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use failure::ErrorResponse;
+pub use failure::{BUSY, ErrorResponse};
+pub use idempotency::IDEMPOTENCY_KEY;
 pub use internal::{APPLY_ROUTE, ApplyRequest, Message, RECHECK_ROUTE};
 pub use listeners::Listeners;
 pub use reads::History;
@@ -37,12 +42,15 @@ use crate::config::Source;
 use crate::host::Root;
 use crate::pool::Desk;
 use access::Policy;
+use committer::Committer;
 use failure::Failure;
+use turn::off_thread;
 
 /// What every request is answered from.
 pub struct Api {
     root: Root,
     desk: Arc<Desk>,
+    committer: Committer,
     source: Source,
     board: Arc<Board>,
     actions: mpsc::Sender<Action>,
@@ -55,15 +63,16 @@ impl Api {
         source: Source,
         board: Arc<Board>,
         actions: mpsc::Sender<Action>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
+    ) -> std::io::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            committer: Committer::start(desk.clone(), actions.clone())?,
             root: desk.host.root.clone(),
             desk,
             source,
             board,
             actions,
             policy: watch::Sender::default(),
-        })
+        }))
     }
 
     fn policy(&self) -> Arc<Policy> {
@@ -124,11 +133,4 @@ fn public_routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(shares::fetch, shares::remove))
         .routes(routes!(shares::renew))
         .routes(routes!(openapi::serve))
-}
-
-/// Files and the database are read beside the thread that answers, which must never wait.
-async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Failure> {
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(|_| Err(Failure::too_slow()))
 }

@@ -13,7 +13,7 @@ const REFUSALS: [(&str, &str, bool); 6] = [
     ("403", "The caller lacks the role", false),
     ("408", "The body came too slowly", true),
     ("413", "The body is too large", true),
-    ("503", "The daemon is starting, or its database or the driver has failed", false),
+    ("503", "The daemon is starting or busy, or its database or the driver has failed", false),
 ];
 
 const OF_POOLS: [(&str, &str); 4] = [

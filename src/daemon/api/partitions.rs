@@ -12,12 +12,13 @@ use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
 use super::failure::{Name as InPath, Query, Raw, Whole};
+use super::idempotency::{KeyHeader, Keyed};
 use super::pools::{CHANGE_PATIENCE, OfPool, bad_value, name, optional_name, refusal, refuse};
 use super::{Api, Failure, off_thread};
 use crate::model::{Name, Problem, Usage};
 use crate::pool::partitions::{self, Devices, Order};
 use crate::pool::requests::check_text;
-use crate::pool::{Ask, Book, Operation, Partition, Sight, Snapshot, User};
+use crate::pool::{Ask, Book, IdempotencyKey, Operation, Partition, Sight, Snapshot, Time, User};
 use crate::view::partition::{
     PartitionConfig, PartitionList, PartitionResource, PartitionStatus, StatusReply,
 };
@@ -127,6 +128,27 @@ fn in_path(text: &str) -> Result<Name, Failure> {
 }
 
 impl Api {
+    /// Creates a partition or a share, once for each key.
+    pub(super) async fn create_named(
+        &self,
+        key: Option<IdempotencyKey>,
+        name: &Name,
+        create: impl FnOnce(&mut Book, &Sight, Time) -> Result<(), Vec<Problem>> + Send + 'static,
+    ) -> Result<Snapshot, Failure> {
+        let own = name.clone();
+        let create = move |book: &mut Book, sight: &Sight, now: Time| {
+            create(book, sight, now)?;
+            Ok(book.partitions.get(&own).map_or(0, |partition| partition.serial))
+        };
+        let (serial, committed) = self.create(key, create).await?;
+        if committed.book.partitions.get(name).is_none_or(|partition| partition.serial != serial) {
+            let message =
+                format!("{name} was created under this idempotency key, and has been removed since");
+            return Err(refuse(Problem::failed("wrong-state", message, "use a new key to create another")));
+        }
+        Ok(committed)
+    }
+
     /// Waits a little for the operation that `committed` has, and says whether it has ended.
     pub(super) async fn outcome(
         &self,
@@ -136,13 +158,8 @@ impl Api {
         let until = Instant::now() + CHANGE_PATIENCE;
         let Some(asked) = committed.book.partitions.get(name) else { return Ok((true, None)) };
         // Once it is gone, anybody may have taken its name.
-        let own = |now: &Snapshot| {
-            now.book
-                .partitions
-                .get(name)
-                .filter(|own| own.created == asked.created && own.owner.id == asked.owner.id)
-                .cloned()
-        };
+        let own =
+            |now: &Snapshot| now.book.partitions.get(name).filter(|own| own.serial == asked.serial).cloned();
         let is_over = |now: &Snapshot| own(now).is_none_or(|own| own.is_at_rest());
         let mut now = self.pools_once(until, is_over).await?;
         if own(&now).is_some_and(|own| own.operation == Operation::Failed && own.relocatable) {
@@ -168,7 +185,7 @@ impl Api {
             Ok(usage)
         };
         let usage = off_thread(look).await?;
-        let ((), committed) = self.commit(move |book, sight, _| edit(book, sight, &usage, &own)).await?;
+        let committed = self.commit(move |book, sight, _| edit(book, sight, &usage, &own)).await?;
         let (is_over, partition) = self.outcome(&name, &committed).await?;
         Ok((if is_over { StatusCode::OK } else { StatusCode::ACCEPTED }, partition))
     }
@@ -203,13 +220,13 @@ pub async fn list(
 
 /// Create a partition, whole or not at all
 #[utoipa::path(
-    post, path = "/v1/partitions", operation_id = "createPoolPartition", request_body = NewPartition,
+    post, path = "/v1/partitions", operation_id = "createPoolPartition", params(KeyHeader), request_body = NewPartition,
     responses((status = CREATED, description = "It is stored, and active unless that takes over 3 s", body = PartitionResource)),
 )]
 pub async fn create(
     State(api): State<Arc<Api>>,
     Extension(user): Extension<User>,
-    body: Raw,
+    Keyed(body, key): Keyed,
 ) -> Result<Response, Failure> {
     refuse_meaningless(&body)?;
     let NewPartition { requirements, disable_auto_reset, relocatable } = body.parse()?;
@@ -223,8 +240,9 @@ pub async fn create(
         auto_reset: !disable_auto_reset,
         relocatable,
     };
-    let ((), committed) =
-        api.commit(move |book, sight, now| partitions::create(book, sight, now, &user, &order)).await?;
+    let create =
+        move |book: &mut Book, sight: &Sight, now| partitions::create(book, sight, now, &user, &order);
+    let committed = api.create_named(key, &id, create).await?;
     let (_, partition) = api.outcome(&id, &committed).await?;
     Ok((StatusCode::CREATED, [(header::LOCATION, format!("/v1/partitions/{id}"))], Json(partition))
         .into_response())

@@ -11,10 +11,9 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::failure::{Name as InPath, Query};
 use super::{Api, Failure, TEMPLATES_ROUTE, off_thread};
-use crate::daemon::engine::Action;
 use crate::model::{DeviceRef, Kind, Name, Problem};
-use crate::pool::{Book, Sight, Snapshot, Time, User, partitions};
-use crate::view::pool::{DeviceAttributes, PoolList, PoolResource};
+use crate::pool::{Book, IdempotencyKey, Sight, Snapshot, Time, User, partitions};
+use crate::view::pool::{DeviceAttributes, PoolList, PoolResource, troubles};
 
 /// How each route begins that a pool's users may call, whatever their role.
 pub const ROUTES: [&str; 7] = [
@@ -102,20 +101,26 @@ impl Api {
         Ok(self.desk.snapshot()?)
     }
 
-    /// Commits a change, and has the keeper see to it. Gives the book just afterwards, too.
-    pub(super) async fn commit<T: Send + 'static>(
-        self: &Arc<Self>,
-        edit: impl FnOnce(&mut Book, &Sight, Time) -> Result<T, Vec<Problem>> + Send + 'static,
-    ) -> Result<(T, Snapshot), Failure> {
+    /// Commits a change, and gives the book just afterwards.
+    pub(super) async fn commit(
+        &self,
+        edit: impl FnOnce(&mut Book, &Sight, Time) -> Result<(), Vec<Problem>> + Send + 'static,
+    ) -> Result<Snapshot, Failure> {
+        let (_, snapshot) = self.create(None, |book, sight, now| edit(book, sight, now).map(|()| 0)).await?;
+        Ok(snapshot)
+    }
+
+    /// The same, but once for each key. It also gives the number that `create` gave.
+    pub(super) async fn create(
+        &self,
+        key: Option<IdempotencyKey>,
+        create: impl FnOnce(&mut Book, &Sight, Time) -> Result<u64, Vec<Problem>> + Send + 'static,
+    ) -> Result<(u64, Snapshot), Failure> {
         self.pools().await?;
-        let api = self.clone();
-        off_thread(move || {
-            let result = api.desk.change(edit).map_err(refusal)?;
-            let snapshot = api.desk.snapshot()?;
-            _ = api.actions.send(Action::Pools);
-            Ok((result, snapshot))
-        })
-        .await
+        let edit = move |book: &mut Book, sight: &Sight, now: Time| {
+            book.create_once(key, |book| create(book, sight, now))
+        };
+        self.committer.commit(Box::new(edit)).await
     }
 
     /// Gives up at `until`, or if the pools stand still.
@@ -150,7 +155,10 @@ impl OfPool {
 #[utoipa::path(get, path = "/v1/pools", operation_id = "listPools", responses((status = OK, description = "The pools", body = PoolList)))]
 pub async fn list(State(api): State<Arc<Api>>) -> Result<Json<PoolList>, Failure> {
     let snapshot = api.pools().await?;
-    off_thread(move || Ok(Json(PoolList { pools: PoolResource::all(&snapshot) }))).await
+    // The scene has what the last pass met, and the book may have changed since.
+    let mut problems = [snapshot.store_problems.clone(), troubles(&snapshot)].concat();
+    problems.extend(api.board.scene().pool_stall.clone().filter(|stall| !problems.contains(stall)));
+    off_thread(move || Ok(Json(PoolList { pools: PoolResource::all(&snapshot), problems }))).await
 }
 
 /// List the GPUs of the caller's pools, with what is free on each, and the caller's devices
@@ -188,10 +196,11 @@ pub async fn unquarantine(
     let which: DeviceRef = text
         .parse()
         .map_err(|_| Failure::not_found("such device", "/v1/devices shows what is in quarantine"))?;
-    let (devices, _) = api
-        .commit(move |book, _, _| {
-            partitions::unquarantine(book, &user, which).map_err(|problem| vec![problem])
-        })
-        .await?;
-    Ok(Json(Unquarantined { devices }))
+    let unquarantine = move |book: &mut Book, _: &Sight, _: Time| {
+        partitions::unquarantine(book, &user, which)
+            .map(|count| count as u64)
+            .map_err(|problem| vec![problem])
+    };
+    let (devices, _) = api.create(None, unquarantine).await?;
+    Ok(Json(Unquarantined { devices: devices as usize }))
 }

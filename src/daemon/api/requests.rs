@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
 use super::failure::{Body, Name as InPath, Query, Whole, limit};
+use super::idempotency::{KeyHeader, Keyed};
 use super::pools::{CHANGE_PATIENCE, OfPool, Priority, duration, optional_name, refuse};
 use super::{Api, Failure, off_thread};
 use crate::pool::requests::{self, MAX_OPEN, Order};
@@ -43,7 +44,7 @@ pub struct NewRequest {
     #[schema(example = "2h")]
     duration: Option<String>,
     idle_timeout: Option<String>,
-    /// It may end holds of a lower priority.
+    /// It may end holds of a lower priority, if its owner is an administrator or among the pool's `evictors`.
     may_evict: Option<bool>,
     /// After a failure or an eviction.
     requeue_on_failure: Option<bool>,
@@ -135,16 +136,22 @@ pub async fn list(
 }
 
 /// Queue for devices, to hold them for a time
-#[utoipa::path(post, path = "/v1/requests", operation_id = "createRequest", request_body = NewRequest, responses((status = CREATED, description = "It is stored", body = RequestResource)))]
+#[utoipa::path(post, path = "/v1/requests", operation_id = "createRequest", params(KeyHeader), request_body = NewRequest, responses((status = CREATED, description = "It is stored", body = RequestResource)))]
 pub async fn create(
     State(api): State<Arc<Api>>,
     Extension(user): Extension<User>,
-    Body(asked): Body<NewRequest>,
+    Keyed(body, key): Keyed,
 ) -> Result<Response, Failure> {
-    let (order, caller) = (asked.order()?, user.clone());
+    let order = body.parse::<NewRequest>()?.order()?;
+    let caller = user.clone();
     let (id, committed) =
-        api.commit(move |book, sight, now| requests::submit(book, sight, now, &caller, &order)).await?;
-    let request = api.request_after(&committed, &user, id).await?;
+        api.create(key, move |book, sight, now| requests::submit(book, sight, now, &caller, &order)).await?;
+    let has_its_place = committed.outlook.get(id).is_some();
+    let request = if has_its_place {
+        show(&committed, &user, id)?
+    } else {
+        api.request_after(&committed, &user, id).await?
+    };
     Ok((StatusCode::CREATED, [(header::LOCATION, format!("/v1/requests/{id}"))], request).into_response())
 }
 
@@ -173,7 +180,7 @@ pub async fn change(
     Body(asked): Body<RequestChange>,
 ) -> Result<Json<RequestResource>, Failure> {
     let (id, priority, caller) = (in_path(&id)?, asked.priority.number()?, user.clone());
-    let ((), committed) =
+    let committed =
         api.commit(move |book, sight, _| requests::set_priority(book, sight, &caller, id, priority)).await?;
     api.request_after(&committed, &user, id).await
 }
@@ -186,7 +193,7 @@ pub async fn release(
     InPath(id): InPath,
 ) -> Result<Json<RequestResource>, Failure> {
     let (id, caller) = (in_path(&id)?, user.clone());
-    let ((), committed) =
+    let committed =
         api.commit(move |book, sight, now| requests::release(book, sight, now, &caller, id)).await?;
     api.request_after(&committed, &user, id).await
 }

@@ -13,13 +13,14 @@ use tokio::time::Instant;
 use utoipa::ToSchema;
 
 use super::failure::{Name as InPath, Query, Raw, Whole};
+use super::idempotency::{KeyHeader, Keyed};
 use super::partitions::Removal;
 use super::pools::{CHANGE_PATIENCE, OfPool, bad_value, duration, name, optional_name, refuse};
 use super::{Api, Failure, off_thread};
 use crate::daemon::engine::Action;
 use crate::host::containers;
 use crate::model::{Container, Name, Problem, Usage, undeliverable};
-use crate::pool::shares::{self, GpuChoice, Order, Priority};
+use crate::pool::shares::{self, GpuChoice, Isolation, Order, Priority};
 use crate::pool::{Book, Sight, Snapshot, User, partitions};
 use crate::view::share::{ShareList, ShareResource, ShareState};
 
@@ -42,6 +43,8 @@ pub struct NewShare {
     policy: Option<Whole>,
     /// A time such as `30s`. If it passes with no renewal, the share is removed once no container has it.
     lease: Option<String>,
+    /// Whether it is to be a MIG instance. By default `preferred`.
+    isolation: Option<Isolation>,
 }
 
 impl NewShare {
@@ -76,6 +79,7 @@ impl NewShare {
             priority: self.priority.unwrap_or_default(),
             policy: self.policy.map(policy).transpose()?,
             lease,
+            isolation: self.isolation.unwrap_or_default(),
         })
     }
 }
@@ -124,19 +128,18 @@ pub async fn list(
 
 /// Create a share
 #[utoipa::path(
-    post, path = "/v1/shares", operation_id = "createShare", request_body = NewShare,
+    post, path = "/v1/shares", operation_id = "createShare", params(KeyHeader), request_body = NewShare,
     responses((status = CREATED, description = "It is stored, and no longer pending unless that takes over 3 s", body = ShareResource)),
 )]
 pub async fn create(
     State(api): State<Arc<Api>>,
     Extension(user): Extension<User>,
-    body: Raw,
+    Keyed(body, key): Keyed,
 ) -> Result<Response, Failure> {
     let (order, until) = (NewShare::of(&body)?.order()?, Instant::now() + CHANGE_PATIENCE);
     let (name, owner) = (order.name.clone(), user.clone());
-    api.pools().await?;
-    let ((), committed) =
-        api.commit(move |book, sight, now| shares::create(book, sight, now, &owner, &order)).await?;
+    let create = move |book: &mut Book, sight: &Sight, now| shares::create(book, sight, now, &owner, &order);
+    let committed = api.create_named(key, &name, create).await?;
     api.outcome(&name, &committed).await?;
     let is_pending =
         |now: &Snapshot| resource(now, &[], &user, &name).is_ok_and(|own| own.state == ShareState::Pending);

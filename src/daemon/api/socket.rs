@@ -6,21 +6,20 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use nix::unistd::{Gid, Uid};
 use tokio::net::UnixListener;
 
 use super::access::Peer;
-use super::connection::{Quota, accepted, converse};
+use super::connection::{Quota, Refusals, accepted, converse};
+use super::names::Lookups;
 use super::{Api, Door};
 use crate::config::Role;
+use crate::history;
 use crate::host::{Root, files};
 use crate::model::Problem;
 
 pub const SOCKET: &str = "api.sock";
-/// A directory service that takes longer leaves a user known by number alone.
-const NAME_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A socket's path may have 107 bytes, and one under `--sim` can be longer. This one is short
 /// for as long as the directory is kept open.
@@ -43,6 +42,8 @@ pub fn bind(root: &Root) -> Result<UnixListener, Problem> {
 pub async fn serve(listener: UnixListener, api: Arc<Api>) {
     // No other user can keep root's `apply` out.
     let (router, of_owner, of_others) = (api.router(Door::Socket), Quota::new(), Quota::new());
+    let refusals = Refusals::new();
+    let lookups = Lookups::new();
     loop {
         let Some((stream, _)) = accepted(listener.accept().await).await else { continue };
         let Ok(who) = stream.peer_cred() else { continue };
@@ -50,12 +51,15 @@ pub async fn serve(listener: UnixListener, api: Arc<Api>) {
         let unnamed = Peer::by_number(uid, gid);
         let quota =
             if matches!(unnamed, Peer::Local { is_owner: true, .. }) { &of_owner } else { &of_others };
-        let Some(seat) = quota.seat(uid) else { continue };
+        let Some(seat) = quota.seat(uid) else {
+            refusals.refuse(std::future::ready(Ok(stream)));
+            tokio::task::yield_now().await;
+            continue;
+        };
         let (api, router) = (api.clone(), router.clone());
+        let lookups = lookups.clone();
         tokio::spawn(async move {
-            let named = tokio::task::spawn_blocking(move || Peer::by_name(uid, gid, who.pid()));
-            let peer =
-                tokio::time::timeout(NAME_PATIENCE, named).await.ok().and_then(Result::ok).unwrap_or(unnamed);
+            let peer = lookups.peer((uid, gid, who.pid().and_then(history::login_of))).await;
             let is_administrator = api.policy().local_role(&peer) == Some(Role::Administrator);
             converse(stream, router, peer, is_administrator).await;
             drop(seat);

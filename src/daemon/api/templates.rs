@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::failure::{Body, Query, Whole};
+use super::idempotency::{KeyHeader, Keyed};
 use super::pools::{self, Priority, name, refuse};
 use super::{Api, Failure};
 use crate::model::{Name, Problem};
@@ -268,15 +269,18 @@ pub async fn list(State(api): State<Arc<Api>>) -> Result<Json<Envelope<Templates
 }
 
 /// Create a template, whether or not a pool fits it
-#[utoipa::path(post, path = "/api/v1/gpr-template", operation_id = "createTemplate", request_body = TemplateFields, responses((status = OK, description = "It is stored", body = Envelope<TemplateName>)))]
+#[utoipa::path(post, path = "/api/v1/gpr-template", operation_id = "createTemplate", params(KeyHeader), request_body = TemplateFields, responses((status = OK, description = "It is stored", body = Envelope<TemplateName>)))]
 pub async fn create(
     State(api): State<Arc<Api>>,
     Extension(user): Extension<User>,
-    Body(fields): Body<TemplateFields>,
+    Keyed(body, key): Keyed,
 ) -> Result<Json<Envelope<TemplateName>>, Failure> {
-    let template = fields.template(&user)?;
+    let template = body.parse::<TemplateFields>()?.template(&user)?;
     let gpr_template_name = template.name.to_string();
-    api.change_templates(move |book| templates::create(book, &user, template)).await?;
+    api.create(key, move |book, _, _| {
+        templates::create(book, &user, template).map(|()| 0).map_err(|own| vec![own])
+    })
+    .await?;
     Ok(success(TemplateName { gpr_template_name }))
 }
 

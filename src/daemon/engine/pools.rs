@@ -21,6 +21,7 @@ pub struct Pools {
     /// On the host's clock.
     due: Option<Duration>,
     problems: Vec<Problem>,
+    stall: Option<Problem>,
 }
 
 impl Pools {
@@ -31,11 +32,17 @@ impl Pools {
             desk,
             due: Some(Duration::ZERO),
             problems: Vec::new(),
+            stall: None,
         }
     }
 
     pub(super) fn wake(&mut self) {
         self.due = Some(Duration::ZERO);
+    }
+
+    /// Damage since the last pass would otherwise be found only when the daemon's memory has gone.
+    pub(super) fn mend_store(&self) {
+        self.desk.mend();
     }
 
     pub(super) fn notice(&mut self, config: &Config, report: &Report) {
@@ -63,6 +70,10 @@ impl Pools {
         self.problems.clone()
     }
 
+    pub(super) fn stall(&self) -> Option<Problem> {
+        self.stall.clone()
+    }
+
     pub(super) fn summary(&self) -> Vec<PoolResource> {
         self.desk.snapshot().map(|snapshot| PoolResource::all(&snapshot)).unwrap_or_default()
     }
@@ -81,8 +92,11 @@ impl Engine {
             .map_or_else(|problem| (Some(DATABASE_RETRY), Some(problem)), |left| (left, None));
         let has_pools = !self.vigil.config().pools.is_empty();
         let (shares, snapshot) = (self.pools.shares(), self.pools.desk.snapshot().unwrap_or_default());
+        self.pools.stall.clone_from(&stall);
         let mut problems: Vec<Problem> =
             stall.into_iter().chain(keeper.problems().cloned()).filter(|_| has_pools).collect();
+        problems.extend(snapshot.store_problems.iter().cloned());
+        problems.extend(view::pool::troubles(&snapshot));
         problems.extend(xgpu::write(&self.host.root, &view::xgpu::tree(&snapshot, &shares)).err());
         problems.extend(self.pools.objections(self.vigil.config()));
         problems.extend(

@@ -1,6 +1,7 @@
 //! The soak: the daemon's engine on a simulated host, through seeded stories of all that can go wrong.
 //! `make soak` tells a thousand of them about definitions, and as many about pools and about shares.
 
+mod damage;
 mod disk;
 mod files;
 mod findings;

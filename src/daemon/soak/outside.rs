@@ -140,6 +140,11 @@ impl Outside {
         sprung.iter().any(|surprise| matches!(surprise, Surprise::Blow(_)))
     }
 
+    /// Says whether nothing is about to strike, and every disk has room.
+    pub fn is_quiet(&self) -> bool {
+        self.ambushes.is_empty() && self.disk.full.is_empty()
+    }
+
     pub fn blow(&self) -> Option<Blow> {
         self.surprises.iter().find_map(|surprise| match surprise {
             Surprise::Blow(blow) => Some(*blow),

@@ -29,6 +29,12 @@ pub enum Event {
     Reset(usize),
     Pause,
     Resume,
+    /// One stored file is damaged, and the daemon finds it as it runs or after a restart.
+    Damage {
+        pick: usize,
+        damage: super::damage::Damage,
+        restarts: bool,
+    },
     Outsider(Deed),
     /// udev has told the daemon of what happened.
     Notice,
@@ -227,6 +233,13 @@ fn scene(rng: &mut Rng) -> Vec<Event> {
         77..78 => return vec![Event::StartCuda { gpu, pick }],
         78..79 => return vec![Event::Pause],
         79..81 => return vec![Event::Resume],
+        90..93 => {
+            return vec![Event::Damage {
+                pick,
+                damage: super::damage::Damage::any(rng),
+                restarts: rng.bool(),
+            }];
+        }
         81..90 => return vec![Event::Wait { seconds: rng.choice([1, 10, 100, 130, 700]).unwrap() }],
         _ => return vec![Event::Calm],
     };

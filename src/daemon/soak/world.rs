@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::damage::Contents;
 use super::files::{Files, SETTLE_SECONDS};
 use super::outside::Shared;
 use super::promises::{Before, Cause, Ledger, Verdict, broken};
@@ -40,6 +41,8 @@ pub struct World {
     /// How often each thing of note came about.
     pub tally: BTreeMap<&'static str, u64>,
     engine: Option<Engine>,
+    /// These are the stored files as they were at the last damage.
+    older_files: Contents,
 }
 
 impl Stage for World {
@@ -59,7 +62,19 @@ impl Stage for World {
         outside.lock().disk.lies = setting.lying_disk;
         let (files, ledgers, log, tally) = Default::default();
         let setting = setting.clone();
-        Self { setting, rig, gpus, outside, files, is_paused: false, ledgers, log, tally, engine: None }
+        Self {
+            setting,
+            rig,
+            gpus,
+            outside,
+            files,
+            is_paused: false,
+            ledgers,
+            log,
+            tally,
+            engine: None,
+            older_files: Contents::new(),
+        }
     }
 
     fn live_through(&mut self, events: &[Event]) -> Verdict {
@@ -132,6 +147,15 @@ impl World {
                 let removed = self.outside.lock().removed.replace(Vec::new()).unwrap_or_default();
                 self.run(Cause::Unasked, |engine, _| engine.act(Action::Repair(removed)))?;
                 return self.wait(Duration::ZERO);
+            }
+            Event::Damage { .. } if self.setting.lying_disk || !self.outside.lock().is_quiet() => {}
+            Event::Damage { pick, damage, restarts } => {
+                self.happen(Event::Notice)?;
+                self.outside.lock().disk.write_back();
+                let path = damage.inflict_on_any(&self.rig.host.root, pick, &mut self.older_files);
+                self.log.push(format!("    {path:?}"));
+                self.count("damaged files");
+                return if restarts { self.start(Cause::Restart) } else { self.happen(Event::Notice) };
             }
             Event::StartCuda { gpu, pick } => self.start_cuda(gpu, pick),
             Event::Wait { seconds } => return self.wait(Duration::from_secs(seconds)),

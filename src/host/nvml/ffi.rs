@@ -178,6 +178,12 @@ impl NvmlGpu for Session {
         out(|memory| call!(self, nvmlDeviceGetMemoryInfo(self.device, memory))).map(|memory| memory.total)
     }
 
+    fn reserved_bytes(&self) -> Answer<u64> {
+        let version = version::<sys::nvmlMemory_v2_t>(2);
+        let mut memory = sys::nvmlMemory_v2_t { version, total: 0, reserved: 0, free: 0, used: 0 };
+        call!(self, nvmlDeviceGetMemoryInfo_v2(self.device, &raw mut memory)).map(|()| memory.reserved)
+    }
+
     fn virtualization_mode(&self) -> Answer<u32> {
         out(|mode| call!(self, nvmlDeviceGetVirtualizationMode(self.device, mode)))
     }

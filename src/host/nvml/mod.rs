@@ -22,6 +22,8 @@ pub trait NvmlGpu {
     fn name(&self) -> Answer<String>;
     fn uuid(&self) -> Answer<String>;
     fn memory_bytes(&self) -> Answer<u64>;
+    /// The part of that which the driver and the firmware keep for themselves.
+    fn reserved_bytes(&self) -> Answer<u64>;
     fn virtualization_mode(&self) -> Answer<u32>;
     fn host_vgpu_mode(&self) -> Answer<u32>;
     fn vgpu_capability(&self, capability: Capability) -> Answer<bool>;

@@ -2,18 +2,21 @@
 
 use std::time::Duration;
 
-use super::{Lease, Priority, Share, member, on_gpu, policy};
+use super::rounding::{self, WAIVE};
+use super::{Isolation, Lease, Priority, Share, member, needs_mark, on_gpu, policy, reserve_names};
 use crate::config::{LONGEST_HOLD, Pool};
 use crate::model::{
-    Catalogue, Gpu, MigProfile, Name, PciAddress, Problem, SharePolicy, TypeId, listed, plural,
+    Gpu, MigProfile, Name, PciAddress, Problem, SharePolicy, TypeId, in_days, listed, plural,
 };
 use crate::pool::partitions::{bad_value, check_name, check_weight};
+use crate::pool::requests::over_quota;
 use crate::pool::room::{self, Spot, Want};
 use crate::pool::stock::Maker;
-use crate::pool::{Book, Device, Form, Partition, Sight, Standing, Stock, Time, User};
+use crate::pool::{Book, Device, Form, Owner, Partition, Sight, Standing, Stock, Time, User};
 
 /// MPS limits a client's threads and memory from Volta on.
 const VOLTA: u32 = 7;
+const MPS_PROCESS: &str = "nvidia-cuda-mps";
 
 #[derive(Clone, Copy, Debug)]
 pub enum GpuChoice {
@@ -32,6 +35,7 @@ pub struct Order {
     pub priority: Priority,
     pub policy: Option<SharePolicy>,
     pub lease: Option<Duration>,
+    pub isolation: Isolation,
 }
 
 impl Order {
@@ -76,20 +80,27 @@ pub fn create(
         sight.halt.clone().map_or(Ok(()), Err)?;
         let pools = user.pools_for(&sight.pools, order.pool.as_ref())?;
         check_name(book, user, &order.name)?;
+        if book.overdue_owners(now).contains(user.owner.id.as_str()) {
+            let message = "you keep a share or a hold beyond its time, and get nothing more until it is free";
+            return Err(Problem::failed("wrong-state", message, "stop its container, or detach its guest"));
+        }
         Ok((pools, order.address(sight)?))
     };
     let (pools, address) = check().map_err(|problem| vec![problem])?;
     let mut refusals = Vec::new();
     for pool in &pools {
+        let longest = pool.quota.duration.filter(|_| !user.is_administrator);
+        if let Some(longest) = longest.filter(|longest| order.lease.is_some_and(|lease| lease > *longest)) {
+            refusals.push(over_quota(pool, format!("a share for up to {}", in_days(longest))));
+            continue;
+        }
         let stock = Stock::for_shares(pool, book, sight);
         let mut maker = stock.maker(now);
         let admission = Admission { book, sight, stock: &stock, order };
         let Some((device, policy, max_inst)) = admission.place(&mut maker, address, &mut refusals) else {
             continue;
         };
-        if let Err(problem) =
-            check_weight(pool, (1, device.memory_mib), book.held_by(&user.owner, &pool.name))
-        {
+        if let Err(problem) = admission.check_quota(&user.owner, &device) {
             refusals.push(problem);
             continue;
         }
@@ -106,6 +117,9 @@ pub fn create(
             max_inst,
             lease,
             mig_refusal,
+            isolation: order.isolation,
+            deadline: longest.map(|longest| now + longest),
+            has_marked_device: needs_mark(book, &user.owner, &order.name),
         };
         book.counters = maker.counters;
         let change = format!("create in {} with {device}", pool.name);
@@ -120,6 +134,7 @@ pub fn create(
         let new = Partition { share: Some(share), ..new };
         book.notes.push(new.note(Some(&user.owner), change));
         book.partitions.insert(order.name.clone(), new);
+        reserve_names(book);
         return Ok(());
     }
     if refusals.is_empty() {
@@ -141,13 +156,17 @@ pub(super) struct Admission<'a> {
 }
 
 /// A GPU whose totals allow the share.
+#[derive(Clone)]
 struct Candidate<'a> {
     gpu: &'a Gpu,
     policy: SharePolicy,
     max_inst: u32,
     /// That of its other shares.
     form: Option<Form>,
+    /// This is what it has left for shares under MPS.
     free_mib: u64,
+    /// This says why the share gets no MIG instance here, though the GPU could have one.
+    oversize: Option<Problem>,
     /// The smallest that has as much as is asked, if the share can be a MIG instance here.
     profile: Option<&'a MigProfile>,
     /// The share may be a MIG instance here, but the driver lists the profiles only once MIG mode is on.
@@ -160,7 +179,21 @@ fn no_room(gpu: PciAddress, cause: impl std::fmt::Display) -> Problem {
 }
 
 impl<'a> Admission<'a> {
-    /// A MIG instance anywhere comes before MPS.
+    /// The quota counts what the device has, which under MIG is more than was asked.
+    pub fn check_quota(&self, owner: &Owner, device: &Device) -> Result<(), Problem> {
+        let pool = self.stock.pool;
+        let check = |mib: u64| check_weight(pool, (1, mib), self.book.held_by(owner, &pool.name));
+        check(device.memory_mib).map_err(|mut refusal| {
+            if check(self.order.memory_mib).is_ok() {
+                refusal.message +=
+                    &format!("; MIG rounds the {} MiB up to a {}", self.order.memory_mib, device.type_name);
+                refusal.remedy += &format!("; {WAIVE}");
+            }
+            refusal
+        })
+    }
+
+    /// A MIG instance anywhere comes before MPS, unless the order waives it.
     pub fn place(
         &self,
         maker: &mut Maker<'_>,
@@ -172,6 +205,29 @@ impl<'a> Admission<'a> {
         let mut candidates: Vec<Candidate<'_>> =
             vetted.filter_map(|own| own.map_err(|problem| refusals.push(problem)).ok()).collect();
 
+        let (own, device) = match self.order.isolation {
+            Isolation::Required => {
+                let placed = self.place_on_mig(maker, &mut candidates);
+                if placed.is_none() {
+                    refusals.extend(candidates.iter().map(|own| self.why_no_instance(own)));
+                }
+                placed
+            }
+            Isolation::Preferred => self
+                .place_on_mig(maker, &mut candidates)
+                .or_else(|| self.place_under_mps(maker, &mut candidates, refusals)),
+            Isolation::Waived => self
+                .place_under_mps(maker, &mut candidates, refusals)
+                .or_else(|| self.place_on_mig(maker, &mut candidates)),
+        }?;
+        Some((device, own.policy, own.max_inst))
+    }
+
+    fn place_on_mig(
+        &self,
+        maker: &mut Maker<'_>,
+        candidates: &mut [Candidate<'a>],
+    ) -> Option<(Candidate<'a>, Device)> {
         candidates.sort_by_key(|own| own.profile.map(|profile| profile.memory_mib));
         let types: Vec<TypeId> = candidates.iter().filter_map(|own| Some(own.profile?.type_id())).collect();
         let candidate_at = |spot: &Spot| {
@@ -183,19 +239,25 @@ impl<'a> Admission<'a> {
             candidate_at(spot).is_some()
         });
         if let Some((spot, own)) = spots.iter().flatten().find_map(|spot| Some((spot, candidate_at(spot)?))) {
-            return Some((maker.device(spot, None)?, own.policy, own.max_inst));
+            return Some((own.clone(), maker.device(spot, None)?));
         }
 
-        if let Some(own) = candidates.iter().find(|own| own.awaits_profiles) {
-            let device = Device {
-                form: Form::MigInstance,
-                type_id: "mig".parse().ok()?,
-                type_name: "MIG".to_owned(),
-                ..maker.under_mps(own.gpu, self.order.memory_mib)
-            };
-            return Some((device, own.policy, own.max_inst));
-        }
+        let own = candidates.iter().find(|own| own.awaits_profiles)?;
+        let device = Device {
+            form: Form::MigInstance,
+            type_id: "mig".parse().ok()?,
+            type_name: "MIG".to_owned(),
+            ..maker.under_mps(own.gpu, self.order.memory_mib)
+        };
+        Some((own.clone(), device))
+    }
 
+    fn place_under_mps(
+        &self,
+        maker: &mut Maker<'_>,
+        candidates: &mut [Candidate<'a>],
+        refusals: &mut Vec<Problem>,
+    ) -> Option<(Candidate<'a>, Device)> {
         // The fullest first, so that whole GPUs stay free.
         candidates.sort_by_key(|own| {
             (self.sight.suspects.contains(&own.gpu.address), own.form.is_none(), own.free_mib)
@@ -203,7 +265,7 @@ impl<'a> Admission<'a> {
         let chosen = candidates
             .iter()
             .find(|own| self.vet_for_mps(own).map_err(|problem| refusals.push(problem)).is_ok())?;
-        Some((maker.under_mps(chosen.gpu, self.order.memory_mib), chosen.policy, chosen.max_inst))
+        Some((chosen.clone(), maker.under_mps(chosen.gpu, self.order.memory_mib)))
     }
 
     /// A GPU that runs CUDA, and from which more may be cut.
@@ -241,11 +303,6 @@ impl<'a> Admission<'a> {
             (self.usable(address)?, self.order, self.stock.pool);
         let others: Vec<(&Share, &Device)> = on_gpu(self.book, address).collect();
         let (policy, max_inst) = self.terms(address, pool, others.first().map(|(share, _)| *share))?;
-        let total_mib = gpu.catalogue.as_ref().and_then(|own| own.memory_mib).unwrap_or(0);
-        if memory_mib > total_mib {
-            let message = format!("{memory_mib} MiB can never fit on {address}, which has {total_mib}");
-            return Err(Problem::invalid("never-fits", message, "ask for less"));
-        }
         if others.len() >= max_inst as usize {
             return Err(no_room(
                 address,
@@ -265,28 +322,57 @@ impl<'a> Admission<'a> {
         if limits.contains(&Some(0)) {
             return Err(no_room(address, "nothing would be left for the shares that have no percentage"));
         }
-        let held = self
-            .book
-            .devices()
-            .filter(|(_, device)| device.gpu == address)
-            .map(|(_, device)| device.memory_mib);
-        let free_mib = total_mib.saturating_sub(held.sum());
-        if memory_mib > free_mib {
-            return Err(no_room(address, format!("{free_mib} of its {total_mib} MiB are free")));
-        }
+        let total_mib = gpu.catalogue.as_ref().and_then(|own| own.memory_mib).unwrap_or(0);
+        let usable_mib = rounding::usable_under_mps(total_mib, gpu.cuda);
+        let on_it = self.book.devices().filter(|(_, device)| device.gpu == address);
+        let held_mib: u64 = on_it.map(|(_, device)| device.memory_mib).sum();
+        let free_mib = usable_mib.saturating_sub(held_mib).saturating_sub(self.used_outside_shares(address));
         let form = others.first().map(|(_, device)| device.form);
-        let mut candidate =
-            Candidate { gpu, policy, max_inst, form, free_mib, profile: None, awaits_profiles: false };
+        let mut candidate = Candidate {
+            gpu,
+            policy,
+            max_inst,
+            form,
+            free_mib,
+            oversize: None,
+            profile: None,
+            awaits_profiles: false,
+        };
         if let Some(limit) = limits[0]
             && let Some(catalogue) = &gpu.catalogue
             && form != Some(Form::Mps)
             && self.may_use_mig(gpu, policy)
         {
-            candidate.profile = self.profile(catalogue, limit);
+            if let Some(profile) = rounding::smallest_profile(catalogue, limit, memory_mib) {
+                candidate.oversize =
+                    rounding::check_whole(address, catalogue, profile, limit, memory_mib).err();
+                candidate.profile = if candidate.oversize.is_none() { Some(profile) } else { None };
+            }
             candidate.awaits_profiles =
                 catalogue.mig_capable && catalogue.profiles.is_empty() && !gpu.mig_mode;
         }
+        let most_mib = if candidate.awaits_profiles { total_mib } else { usable_mib };
+        if memory_mib > most_mib && candidate.profile.is_none() {
+            let message = format!(
+                "{memory_mib} MiB can never fit on {address}: the driver leaves {usable_mib} of its {total_mib} MiB"
+            );
+            return Err(Problem::invalid("never-fits", message, "ask for less"));
+        }
         Ok(candidate)
+    }
+
+    /// Gives the memory of the processes that belong to no share and are not MPS itself.
+    fn used_outside_shares(&self, gpu: PciAddress) -> u64 {
+        let Some(found) = self.sight.found(gpu) else { return 0 };
+        let containers = &self.sight.report.usage.containers;
+        let is_of_mps = |pid: u32| {
+            let mut known = found.gpu.iter().flat_map(|own| &own.processes);
+            known.any(|own| own.pid == pid && own.name.starts_with(MPS_PROCESS))
+        };
+        let loads = found.load.iter().flat_map(|load| load.processes.iter().flatten());
+        let outside =
+            loads.filter(|own| !is_of_mps(own.pid) && !containers.iter().any(|c| c.pids.contains(&own.pid)));
+        outside.filter_map(|own| own.memory_bytes).sum::<u64>().div_ceil(1 << 20)
     }
 
     /// A GPU's first share settles its policy and its `max_inst`.
@@ -315,30 +401,74 @@ impl<'a> Admission<'a> {
 
     fn may_use_mig(&self, gpu: &Gpu, policy: SharePolicy) -> bool {
         // MIG mode cannot be turned on under a process. MPS itself goes with the last share.
-        let is_in_use =
-            !gpu.mig_mode && gpu.processes.iter().any(|own| !own.name.starts_with("nvidia-cuda-mps"));
+        let is_in_use = !gpu.mig_mode && gpu.processes.iter().any(|own| !own.name.starts_with(MPS_PROCESS));
         let is_static = matches!(policy, SharePolicy::Fixed | SharePolicy::Average);
         self.stock.pool.mig && is_static && !is_in_use
     }
 
-    fn profile(&self, catalogue: &'a Catalogue, percent: u32) -> Option<&'a MigProfile> {
-        let is_enough = |own: &&MigProfile| {
-            own.name.suffix.is_empty()
-                && own.memory_mib >= self.order.memory_mib
-                && catalogue.percent_of(&own.name) >= percent
+    /// Explains a candidate on which no MIG instance could be placed.
+    fn why_no_instance(&self, candidate: &Candidate<'_>) -> Problem {
+        let address = candidate.gpu.address;
+        if let Some(oversize) = &candidate.oversize {
+            return oversize.clone();
+        }
+        let is_capable = candidate.gpu.catalogue.as_ref().is_some_and(|own| own.mig_capable);
+        let never = |cause: &str| {
+            let message = format!("{address} can give no MIG instance for this share: {cause}");
+            Problem::invalid(
+                "no-mig",
+                message,
+                "use another GPU or pool, or leave out `--isolation required`",
+            )
         };
-        catalogue.profiles.iter().filter(is_enough).min_by_key(|own| (own.name.gigabytes, own.name.slices))
+        match candidate.profile {
+            Some(profile) => self.rounded_out(address, profile),
+            None if !is_capable => never("it has no MIG"),
+            None if !self.stock.pool.mig => never("its pool has `mig = false`"),
+            None if !matches!(candidate.policy, SharePolicy::Fixed | SharePolicy::Average) => {
+                never(&format!("policy {} needs MPS", candidate.policy))
+            }
+            None => no_room(address, "it is in use outside MIG, or has no instance that is large enough"),
+        }
+    }
+
+    /// Says so if the shares' own numbers would leave room.
+    fn rounded_out(&self, gpu: PciAddress, profile: &MigProfile) -> Problem {
+        let mut refusal = no_room(
+            gpu,
+            format!("it is cut into MIG instances, and a {} does not fit beside them", profile.name),
+        );
+        let asked_mib: u64 = on_gpu(self.book, gpu).map(|(share, _)| share.memory_mib).sum();
+        let total_mib = self.sight.gpu(gpu).and_then(|own| own.catalogue.as_ref()?.memory_mib).unwrap_or(0);
+        if asked_mib > 0 && asked_mib + self.order.memory_mib <= total_mib {
+            refusal.message += ". The shares' own numbers would fit, but MIG rounds each one up";
+            refusal.remedy += &format!("; on a GPU with no instance, {WAIVE}");
+        }
+        refusal
     }
 
     fn vet_for_mps(&self, candidate: &Candidate<'_>) -> Result<(), Problem> {
         let (gpu, address) = (candidate.gpu, candidate.gpu.address);
-        if candidate.form == Some(Form::MigInstance) || !gpu.mig_instances.is_empty() {
-            let wanted =
-                candidate.profile.map_or("one for this share".to_owned(), |own| format!("a {}", own.name));
-            return Err(no_room(
-                address,
-                format!("it is cut into MIG instances, and {wanted} does not fit beside them"),
+        let is_cut = candidate.form == Some(Form::MigInstance) || !gpu.mig_instances.is_empty();
+        // A user who would have had MIG here is not moved under MPS without a word.
+        if candidate.oversize.is_some() && (is_cut || self.order.isolation != Isolation::Waived) {
+            return Err(self.why_no_instance(candidate));
+        }
+        if is_cut {
+            return Err(candidate.profile.map_or_else(
+                || {
+                    no_room(
+                        address,
+                        "it is cut into MIG instances, and one for this share does not fit beside them",
+                    )
+                },
+                |profile| self.rounded_out(address, profile),
             ));
+        }
+        if self.order.memory_mib > candidate.free_mib {
+            let cause =
+                format!("its shares, the driver and other processes leave {} MiB free", candidate.free_mib);
+            return Err(no_room(address, cause));
         }
         let is_known = |uuid| on_gpu(self.book, address).any(|(_, device)| device.uuid == uuid);
         if self

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::{Priority, Share};
 use crate::host::cuda::{DeviceNode, LIB64, MULTIARCH, Userland};
 use crate::host::mps;
-use crate::model::{Name, Ticket};
+use crate::model::{Name, Ticket, derived_uuid};
+use crate::pool::Partition;
 
 /// A boot empties it.
 pub const DIR: &str = "/run/cdi";
@@ -20,8 +21,17 @@ const KIND: &str = "vgpuctl.io/share";
 const VERSION: &str = "0.5.0";
 const PIPES: &str = "/run/vgpuctl-mps";
 
-pub fn device_name(share: &Name) -> String {
-    format!("{KIND}={share}")
+/// No share's name has a colon, so a marked device is nobody else's.
+fn unqualified_name(partition: &Partition) -> String {
+    if partition.share.as_ref().is_some_and(|share| share.has_marked_device) {
+        format!("{}:{:08x}", partition.name, derived_uuid(&partition.owner.id).as_fields().0)
+    } else {
+        partition.name.to_string()
+    }
+}
+
+pub fn device_name(partition: &Partition) -> String {
+    format!("{KIND}={}", unqualified_name(partition))
 }
 
 pub fn path(dir: &str, share: &Name) -> String {
@@ -45,7 +55,7 @@ pub fn environment(name: &Name, share: &Share, is_mps: bool, percent: Option<u32
 }
 
 pub struct Parcel<'a> {
-    pub name: &'a Name,
+    pub partition: &'a Partition,
     pub share: &'a Share,
     pub ticket: Ticket,
     pub pass: &'a str,
@@ -70,7 +80,7 @@ impl Parcel<'_> {
         let Self { share, ticket, userland, .. } = self;
         // It keeps NVIDIA's runtime from adding the GPUs that an image asks for.
         let mut variables = vec!["NVIDIA_VISIBLE_DEVICES=void".to_owned()];
-        variables.extend(environment(self.name, share, self.mps.is_some(), ticket.percent));
+        variables.extend(environment(&self.partition.name, share, self.mps.is_some(), ticket.percent));
         let mut mounts = vec![mount(self.pass, &format!("{}{ticket}", Ticket::DIR), "ro")];
         // The loader searches one of these with no cache, whichever distribution the image is of.
         for dir in [MULTIARCH, LIB64] {
@@ -92,7 +102,7 @@ impl Parcel<'_> {
         }
         let nodes: Vec<Value> = self.nodes.iter().map(|node| json!({"path": node.path})).collect();
         let edits = json!({"env": variables, "deviceNodes": nodes, "mounts": mounts, "hooks": self.hooks()});
-        json!({"cdiVersion": VERSION, "kind": KIND, "devices": [{"name": self.name, "containerEdits": edits}]})
+        json!({"cdiVersion": VERSION, "kind": KIND, "devices": [{"name": unqualified_name(self.partition), "containerEdits": edits}]})
     }
 
     fn hooks(&self) -> Vec<Value> {

@@ -13,7 +13,7 @@ use super::cdi::{self, Parcel};
 use super::{Share, percent_limit};
 use crate::host::{Host, cgroup, containers, cuda, files, mps};
 use crate::model::{Kind, Name, PciAddress, Problem, Ticket};
-use crate::pool::{Book, Device, Form, Partition, Sight, Stage};
+use crate::pool::{Book, Device, Form, Partition, Sight, Stage, Time};
 
 const MPS_RETRY: Duration = Duration::from_secs(30);
 const PODMAN: [&str; 2] = ["/usr/bin/podman", "/usr/local/bin/podman"];
@@ -59,7 +59,7 @@ impl Courier {
             || copies.iter().any(|path| has_prefix(path, cdi::FILE_PREFIX))
     }
 
-    pub fn deliver(&mut self, host: &Host, book: &Book, sight: &Sight) -> Deliveries {
+    pub fn deliver(&mut self, host: &Host, book: &Book, sight: &Sight, now: Time) -> Deliveries {
         self.problems.clear();
         // The driver may be on its way out. What has been handed out stays, and nobody vouches for it.
         if sight.report.paused || book.shares().next().is_none() && !Self::has_traces(host) {
@@ -77,10 +77,15 @@ impl Courier {
             .collect();
         let mps = wanted.into_iter().map(|gpu| (gpu, self.keep_up(host, sight, gpu))).collect();
         let mut round = Round { host, book, sight, mps, written: BTreeSet::new(), copy_failure: None };
-        let deliveries = ready
+        let (overdue, ready): (Vec<_>, Vec<_>) =
+            ready.into_iter().partition(|(_, share, _)| share.is_past_its_deadline(now));
+        let mut deliveries: Deliveries = ready
             .into_iter()
             .map(|(own, share, device)| (device.uuid, round.deliver(own, share, device)))
             .collect();
+        deliveries.extend(
+            overdue.iter().map(|(own, _, device)| (device.uuid, Err(super::overdue_warning(&own.name)))),
+        );
         self.problems.extend(round.withdraw_the_rest());
         self.problems.extend(round.copy_failure.map(|failure| failure.with_kind(Kind::Warning)));
         self.stop_unneeded(host, book, sight);
@@ -167,7 +172,7 @@ impl Round<'_> {
         let capability = instance.map(|ids| cuda::capability_file(minor, ids));
         let name = &partition.name;
         let parcel = Parcel {
-            name,
+            partition,
             share,
             ticket,
             pass: &pass,
@@ -179,7 +184,8 @@ impl Round<'_> {
             caps_memory,
         };
         let spec = format!("{:#}\n", parcel.spec());
-        self.write(&pass, &format!("{name}\n"))?;
+        let pass_dir = containers::issue(&host.root, &pass, partition.owner.uid(), &format!("{name}\n"))?;
+        self.written.insert(pass_dir);
         self.write(&cdi::path(cdi::DIR, name), &spec)?;
         // The copy outlasts a reboot, but starts no container until its pass is back.
         if PODMAN.iter().any(|path| host.programs.is_installed(path))
@@ -206,14 +212,17 @@ impl Round<'_> {
     /// The passes go last, since they show that there is something to withdraw.
     fn withdraw_the_rest(&self) -> Vec<Problem> {
         let mut problems = Vec::new();
-        for (dir, prefix) in
-            [(cdi::DIR, cdi::FILE_PREFIX), (cdi::STATIC_DIR, cdi::FILE_PREFIX), (containers::PASSES, "")]
-        {
+        for dir in [cdi::DIR, cdi::STATIC_DIR] {
             let dir = self.host.root.path(dir);
-            let is_stale = |path: &&PathBuf| !self.written.contains(*path) && has_prefix(path, prefix);
+            let is_stale =
+                |path: &&PathBuf| !self.written.contains(*path) && has_prefix(path, cdi::FILE_PREFIX);
             let withdrawn = files::list(&dir)
                 .and_then(|all| all.iter().filter(is_stale).try_for_each(|path| files::remove(path)));
             problems.extend(withdrawn.err().map(|error| files::cannot_write(&dir, &error)));
+        }
+        let root = &self.host.root;
+        if let Err(error) = containers::withdraw_where(root, |pass| !self.written.contains(pass)) {
+            problems.push(files::cannot_write(&root.path(containers::PASSES), &error));
         }
         problems
     }

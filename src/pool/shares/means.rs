@@ -1,8 +1,8 @@
 //! Chooses a new share's means again, once the attempt to turn MIG mode on has told more about its GPU. Pure.
 
 use super::admit::{Admission, Order};
+use super::{Isolation, on_gpu, rounding};
 use crate::model::{Name, PciAddress, Problem, TypeId};
-use crate::pool::partitions::check_weight;
 use crate::pool::{Book, Form, Operation, Sight, Standing, Stock, Time};
 
 /// The codes with which the driver declines to change the mode of a GPU that is otherwise well.
@@ -47,6 +47,7 @@ fn admit_again(book: &mut Book, sight: &Sight, name: &Name, now: Time) -> Result
         priority: share.priority,
         policy: Some(share.policy),
         lease: None,
+        isolation: share.isolation,
     };
     let pool = sight.pool(&partition.pool);
     let stock = Stock::for_shares(&pool, &others, sight);
@@ -56,7 +57,7 @@ fn admit_again(book: &mut Book, sight: &Sight, name: &Name, now: Time) -> Result
     let Some((device, ..)) = admission.place(&mut maker, Some(device.gpu), &mut refusals) else {
         return refusals.pop().map_or(Ok(false), Err);
     };
-    check_weight(&pool, (1, device.memory_mib), others.held_by(&partition.owner, &pool.name))?;
+    admission.check_quota(&partition.owner, &device)?;
     book.counters = maker.counters;
     book.notes.push(partition.note(None, format!("gets {device}")));
     partition.devices = vec![device];
@@ -72,7 +73,12 @@ fn move_under_mps(book: &mut Book, sight: &Sight, gpu: PciAddress, refusal: &Pro
         .shares()
         .filter(|(_, _, device)| device.gpu == gpu)
         .all(|(partition, ..)| partition.operation == Operation::Creating);
-    if !has_mps || !are_all_new {
+    let is_required = on_gpu(book, gpu).any(|(share, _)| share.isolation == Isolation::Required);
+    let card = sight.gpu(gpu);
+    let total_mib = card.and_then(|own| own.catalogue.as_ref()?.memory_mib).unwrap_or(0);
+    let asked_mib: u64 = on_gpu(book, gpu).map(|(share, _)| share.memory_mib).sum();
+    let do_all_fit = asked_mib <= rounding::usable_under_mps(total_mib, card.and_then(|own| own.cuda));
+    if !has_mps || !are_all_new || is_required || !do_all_fit {
         return false;
     }
     for partition in book.partitions.values_mut() {

@@ -6,6 +6,7 @@ mod cdi;
 mod courier;
 mod means;
 mod policy;
+mod rounding;
 
 use std::time::Duration;
 
@@ -18,11 +19,14 @@ pub(super) use courier::Courier;
 pub use courier::{Deliveries, Means};
 
 use super::access::not_found;
-use super::{Book, Device, Operation, Partition, Sight, Time, User};
+use super::{Book, Device, Operation, Owner, Partition, Sight, Time, User};
 use crate::config::Pool;
 use crate::model::{Name, PciAddress, Problem, SharePolicy, listed};
 pub(super) use means::choose_means_again;
 use policy::Member;
+
+/// One user has so many plain CDI names reserved at most.
+const MAX_RESERVED_NAMES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
@@ -39,6 +43,39 @@ pub struct Share {
     /// Why it is under MPS, if it was to be a MIG instance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mig_refusal: Option<String>,
+    #[serde(default)]
+    pub isolation: Isolation,
+    /// The pool's `quota.duration` ends it then, however its lease is renewed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deadline: Option<Time>,
+    /// Its CDI device has its owner's mark after the name, which is not that owner's alone.
+    #[serde(default)]
+    pub has_marked_device: bool,
+}
+
+/// Whether a share is to be a MIG instance.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = ShareIsolation)]
+pub enum Isolation {
+    /// A MIG instance or nothing
+    Required,
+    /// A MIG instance if a GPU can give one, and otherwise MPS
+    #[default]
+    Preferred,
+    /// MPS, which rounds nothing up, if a GPU can give it
+    Waived,
+}
+
+impl Share {
+    /// Gives the time from which it is removed as soon as no container has it.
+    pub fn end(&self) -> Option<Time> {
+        self.lease.map(|lease| lease.end()).into_iter().chain(self.deadline).min()
+    }
+
+    pub fn is_past_its_deadline(&self, now: Time) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= now)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -110,12 +147,43 @@ pub fn renew(book: &mut Book, user: &User, name: &Name, now: Time) -> Result<(),
 
 pub(super) fn end_leases(book: &mut Book, sight: &Sight, now: Time) {
     for partition in book.partitions.values_mut().filter(|partition| partition.is_at_rest()) {
-        let lease = partition.share.as_ref().and_then(|share| share.lease);
-        if lease.is_some_and(|lease| lease.end() <= now) && sight.blockers(&partition.devices).is_empty() {
+        let Some(end) = partition.share.as_ref().and_then(Share::end) else { continue };
+        let is_over = end.max(book.clock.earliest_end(partition.created)) <= now;
+        if is_over && sight.blockers(&partition.devices).is_empty() {
             partition.begin(Operation::Forcing);
             book.notes.push(partition.note(None, "its lease has run out"));
         }
     }
+}
+
+/// Keeps each plain CDI name for the first who has had it. A stopped container names its device, and would otherwise
+/// start on whichever share has that name next.
+pub(super) fn reserve_names(book: &mut Book) {
+    let plain =
+        book.partitions.values().filter(|own| own.share.as_ref().is_some_and(|own| !own.has_marked_device));
+    for partition in plain {
+        if !book.share_names.contains_key(&partition.name) {
+            book.share_names.insert(partition.name.clone(), partition.owner.id.clone());
+        }
+    }
+}
+
+/// Says whether a new share's CDI device needs its owner's mark.
+fn needs_mark(book: &Book, owner: &Owner, name: &Name) -> bool {
+    match book.share_names.get(name) {
+        Some(first) => *first != owner.id,
+        None => {
+            name.is_of_a_run()
+                || book.share_names.values().filter(|own| **own == owner.id).count() >= MAX_RESERVED_NAMES
+        }
+    }
+}
+
+/// Tells of a share that a container keeps beyond the quota.
+pub fn overdue_warning(name: &Name) -> Problem {
+    let message =
+        format!("share {name} is past the pool's `quota.duration`, so no container can start with it");
+    Problem::warning("share-overdue", message, "stop its container; until then its owner gets nothing more")
 }
 
 /// For each pool whose `max_inst` is not yet in force on all its GPUs.

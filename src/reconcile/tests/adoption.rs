@@ -113,6 +113,7 @@ fn with_a_corrupt_record_only_what_the_config_and_the_definitions_agree_on_is_ma
     rig.converge(&asking("equal_vgpus = 2"));
     let devices = rig.devices(first());
     rig.reboot();
+    rig.lose_copies();
     rig.put(RECORD, "torn");
     rig.refuses(&asking("vgpus = { A40-25Q = 1 }"), &["state-corrupt", "unknown-type"]);
     rig.refuses(&asking("equal_vgpus = 4"), &["state-corrupt"]);
@@ -127,6 +128,7 @@ fn with_a_corrupt_record_vgpus_return_even_if_nova_could_not_offer_them() {
     rig.converge(&config);
     let before = rig.identities();
     rig.reboot();
+    rig.lose_copies();
     rig.put(RECORD, "torn");
     assert_eq!((codes(&rig.apply(&(config + "[nova]"))), rig.identities()), (vec!["state-corrupt"], before));
 }
@@ -139,6 +141,35 @@ fn with_a_corrupt_record_nothing_is_removed_to_make_way() {
     rig.remove_by_hand(device);
     rig.define_guest("desk-1", device);
     rig.create_by_hand(VFS[1], "nvidia-565", 1);
+    rig.lose_copies();
     rig.put(RECORD, "torn");
     assert_eq!(rig.changes(|| rig.apply(&config)).1, [""; 0]);
+}
+
+#[test]
+fn under_vendor_vfio_a_record_with_no_whole_copy_costs_no_vgpu() {
+    let rig = Rig::new(&["l40s"], crate::sim::Flavour::Vfio, crate::sim::Branch::R580);
+    let config = asking("vgpus = { L40S-12Q = 2 }");
+    rig.converge(&config);
+    let before = rig.identities();
+    rig.reboot();
+    rig.lose_copies();
+    rig.put(RECORD, "");
+    assert_eq!((codes(&rig.apply(&config)), rig.identities()), (vec!["state-corrupt"], before));
+}
+
+#[test]
+fn a_record_that_cannot_be_brought_up_to_date_stops_no_restoring() {
+    let rig = Rig::of("t4");
+    let config = asking("equal_vgpus = 2");
+    rig.converge(&config);
+    let before = rig.identities();
+    rig.reboot();
+    // The card's serial number would have to go on record anew.
+    let mut record = crate::reconcile::records(&rig.host).unwrap().remove(0).unwrap();
+    record.serial = Some("GPU-other".into());
+    crate::reconcile::store::Store::new(&rig.host.root).save(&record).unwrap();
+    rig.put("/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new/in-the-way", "");
+    assert!(rig.apply(&config).all_problems().any(|problem| problem.code == "write-failed"));
+    assert_eq!(rig.identities(), before);
 }

@@ -249,6 +249,7 @@ fn a_corrupt_layout_is_kept_and_nothing_is_removed_until_it_is_set_aside() {
     for damage in ["", "{\"version\": 1, \"pci_add", "{\"version\": 2}", "[]"] {
         let rig = Rig::at_reference_layout();
         let before = rig.identities();
+        rig.lose_copies();
         let path = rig.put(RECORD, damage);
         let (report, changes) = rig.changes(|| rig.apply(&asking(QUARTERS)));
         assert_eq!((codes(&report), changes), (vec!["state-corrupt"], Vec::new()));
@@ -337,6 +338,7 @@ fn a_second_writer_waits_for_the_first() {
 fn a_corrupt_layout_stays_where_it_is_if_unmanage_is_blocked() {
     let (rig, device) = in_halves();
     rig.start_guest("render-1", device);
+    rig.lose_copies();
     let path = rig.put(RECORD, "torn");
     problem(&rig.unmanage("", true), "device-held");
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "torn");

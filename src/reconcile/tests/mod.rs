@@ -235,6 +235,13 @@ impl Rig {
         path
     }
 
+    /// Leaves each stored file with nothing to be mended from.
+    pub fn lose_copies(&self) {
+        for dir in ["/var/lib/vgpuctl/copies.v1", "/run/vgpuctl/copies.v1", "/run/vgpuctl/run-copies.v1"] {
+            _ = std::fs::remove_dir_all(self.host.root.path(dir));
+        }
+    }
+
     pub fn enable_vfs_by_hand(&self) {
         crate::host::Programs::run(
             &self.sim,

@@ -34,6 +34,11 @@ impl NvmlGpu for Session {
         self.ask("nvmlDeviceGetMemoryInfo", |_, _, card| Ok(card.memory_mib << 20))
     }
 
+    /// The share of it is assumed.
+    fn reserved_bytes(&self) -> Answer<u64> {
+        self.ask("nvmlDeviceGetMemoryInfo_v2", |_, _, card| Ok((256 + card.memory_mib / 128) << 20))
+    }
+
     fn virtualization_mode(&self) -> Answer<u32> {
         self.ask("nvmlDeviceGetVirtualizationMode", |state, _, _| {
             Ok(if state.flavour != Flavour::Compute && state.types_in.is_zero() { 3 } else { 0 })

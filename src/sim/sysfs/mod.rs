@@ -282,10 +282,16 @@ impl Kernel for Sim {
         self.lock().clock
     }
 
-    /// The processes on a stored host share no simulated clock.
+    fn uptime(&self) -> Duration {
+        self.time_since_boot()
+    }
+
+    fn boot_id(&self) -> String {
+        self.name_of_boot()
+    }
+
     fn date(&self) -> SystemTime {
-        let inner = self.lock();
-        if inner.storage.is_some() { SystemTime::now() } else { SystemTime::UNIX_EPOCH + inner.clock }
+        self.time_of_day()
     }
 
     fn pause(&self, duration: Duration) {

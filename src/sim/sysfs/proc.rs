@@ -61,6 +61,7 @@ impl State {
                 let others = self.system_processes().into_iter().chain(plugins).map(|process| process.pid);
                 dir(others.chain(self.running().map(|process| process.pid)))
             }
+            ["self", "mountinfo"] => file("2 1 0:1 / /run rw - tmpfs tmpfs rw"),
             ["devices"] => Some(Node::File(self.proc_devices())),
             ["sys", "kernel", "osrelease"] => file(KERNEL_RELEASE),
             ["driver", "nvidia-nvswitch", "devices"] if self.setup.fabric.is_some() => dir(["0000:c4:00.0"]),
@@ -106,10 +107,7 @@ impl State {
                         Some(Node::WriteOnly)
                     }
                     ["mountinfo"] => {
-                        let points = process.container.iter().flat_map(|own| &own.mounts);
-                        Some(Node::File(
-                            points.map(|point| format!("2 1 0:1 / {point} ro - tmpfs tmpfs rw\n")).collect(),
-                        ))
+                        Some(Node::File(process.container.iter().map(|own| own.mount_table()).collect()))
                     }
                     ["fd"] => dir(0..self.open_files(&process).len()),
                     ["fd", _] if process.has_unreadable_files => Some(Node::WriteOnly),

@@ -232,6 +232,7 @@ fn a_damaged_definition_holds_its_own_gpu_until_the_next_job() {
     let (_daemon, api) = serve(&host);
     api.run_job(CUT, count(4));
     for damage in [String::new(), "[[".into(), definition(MIG_GPU, "vgpus = {}"), "#".repeat(70_000)] {
+        host.lose_copies();
         host.write(DEFINITION, damage);
         let report = host.json("apply", 2);
         assert_eq!((states(&report), codes(&report)), (vec!["converged", "invalid"], vec!["state-corrupt"]));

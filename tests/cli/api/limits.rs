@@ -67,9 +67,16 @@ fn a_peer_has_only_so_many_connections() {
     // On a slow machine the first may have been timed out before the last is made.
     let open = eventually(|| {
         let open: Vec<UnixStream> = (0..96).map(|_| sending(&host, "")).collect();
-        Some(answer(sending(&host, request))).filter(|text| !text.is_empty()).map_or(Ok(open), Err)
+        let text = answer(sending(&host, request));
+        if text.starts_with("HTTP/1.1 503") && text.contains(r#""code":"busy""#) {
+            Ok(open)
+        } else {
+            Err(text)
+        }
     });
+    let waiting = host.command("job list").spawn().unwrap();
     drop(open);
+    crate::harness::finish(waiting, "job list".into()).exits(0);
     eventually(|| Api::on_socket(&host).try_send(Method::GET, "/v1/jobs", ""));
 }
 

@@ -150,7 +150,8 @@ fn with_a_damaged_database_the_gpus_converge_at_boot_and_a_new_one_is_begun() {
         let mut bytes = std::fs::read(host.path(DATABASE)).unwrap();
         damage(&mut bytes);
         host.write(DATABASE, &bytes);
-        let (_daemon, api) = (Daemon::start(&host, "", "the database begins anew"), Api::on_socket(&host));
+        let (_daemon, api) =
+            (Daemon::start(&host, "", "What can be read of it is kept"), Api::on_socket(&host));
         host.ok("apply");
         assert_eq!(vgpu_counts(&host), [4, 4]);
         assert!(host.path("var/lib/vgpuctl/vgpuctl.db.corrupt-1").exists());

@@ -28,6 +28,7 @@ fn attributes(prefix: &str, count: usize) -> String {
 fn edit(host: &Host, relative: &str, change: impl FnOnce(&mut Value)) {
     let mut value = serde_json::from_slice(&fs::read(host.path(relative)).unwrap()).unwrap();
     change(&mut value);
+    host.lose_copies();
     host.write(relative, value.to_string());
 }
 
@@ -169,6 +170,7 @@ fn an_endless_file_in_sysfs_or_in_run_holds_up_no_look() {
 fn an_endless_stored_file_is_refused_or_passed_over() {
     let host = Host::reference();
     host.configure(&format!("{REFERENCE}[nova]\nconfig_file = '/etc/nova/a.conf'"));
+    host.lose_copies();
     for (path, verb, status) in [
         (RECORD, "plan", 1),
         ("var/lib/vgpuctl/cordons.json", "plan", 1),
@@ -189,6 +191,7 @@ fn an_endless_stored_file_is_refused_or_passed_over() {
 #[test]
 fn records_are_limited() {
     let host = Host::reference();
+    edit(&host, RECORD, |_| {});
     let record = fs::read_to_string(host.path(RECORD)).unwrap();
     let padded =
         |head: &str, piece: &str, tail: &str| filled(head, piece, &format!("{tail},{}", &record[1..]));

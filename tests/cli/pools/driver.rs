@@ -88,7 +88,7 @@ fn podman_5_5_finds_a_share_and_no_copy_outlasts_the_share() {
     host.ok("sim reboot");
     host.run(start).exits(1).says("does not exist");
 
-    std::fs::remove_file(host.path("var/lib/vgpuctl/vgpuctl.db")).unwrap();
+    host.lose_databases();
     let _served = serve(&host);
     let copy = host.path("etc/cdi/vgpuctl.io-share_a.json");
     eventually(|| if copy.exists() { Err(json!("the copy is still there")) } else { Ok(()) });

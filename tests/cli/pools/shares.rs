@@ -52,8 +52,9 @@ fn xgpu_s_two_example_containers_share_a_t4_and_a_third_is_refused() {
              -e GPU_CONTAINER_PRIORITY={priority} --shm-size 16g -v /mnt/:/mnt nvcr.io/nvidia/tensorrt:19.07-py3 bash"
         )
     };
-    let line =
-        |variables: &str| format!("share run -- host/docker run --rm -it --runtime=nvidia {variables}");
+    let line = |variables: &str| {
+        format!("share run --execute -- host/docker run --rm -it --runtime=nvidia {variables}")
+    };
     let mut running = Vec::new();
     for (percent, mib, number, priority) in [(50, 5120, 1, "high"), (30, 1024, 0, "low")] {
         let variables = variables(percent, mib, number);
@@ -72,7 +73,7 @@ fn xgpu_s_two_example_containers_share_a_t4_and_a_third_is_refused() {
     host.run(&line(&variables(30, 1024, 0)))
         .exits(1)
         .says("its shares have 80%, and 30% more would pass 100%");
-    host.run(&line(&variables(20, 12_000, 0))).exits(1).says("MiB are free");
+    host.run(&line(&variables(20, 12_000, 0))).exits(1).says("MiB free");
     for (child, arguments) in running {
         finish(child, "share run".into()).exits(7).prints(&arguments);
     }
@@ -83,17 +84,16 @@ fn xgpu_s_two_example_containers_share_a_t4_and_a_third_is_refused() {
 fn a_share_outlasts_share_run_for_as_long_as_its_container_does() {
     let (host, _daemon, api) = lab(T4, OFTEN);
     install_docker(&host);
-    let line =
-        "share run -- host/docker run -e GPU_CONTAINER_MEM=1024 -e GPU_CONTAINER_QUOTA_PERCENT=5 image";
+    let line = "share run --execute -- host/docker run -e GPU_CONTAINER_MEM=1024 -e GPU_CONTAINER_QUOTA_PERCENT=5 image";
     let child = host.command(line).stdin(Stdio::piped()).spawn().unwrap();
     let share = once(&api, "/v1/shares", |all| all["shares"][0]["state"] == "active")["shares"][0].take();
-    start(&host, "detached", share["name"].as_str().unwrap(), "");
+    host.ok(&format!("sim start-container detached --device {}", share["cdi_device"].as_str().unwrap()));
     signal(child.id(), Signal::SIGTERM);
     finish(child, "share run".into()).says("is freed when its container ends");
 
     api.post("/v1/shares", json!({"name": "brief", "percent": 5, "memory_mib": 1, "lease": "1s"})).is(201);
     once(&api, "/v1/shares", |all| each(&all["shares"], "name") == [&share["name"]]);
-    host.run("share run -- host/absent run -e GPU_CONTAINER_MEM=1 -e GPU_CONTAINER_QUOTA_PERCENT=5 image")
+    host.run("share run --execute -- host/absent run -e GPU_CONTAINER_MEM=1 -e GPU_CONTAINER_QUOTA_PERCENT=5 image")
         .exits(1)
         .says("cannot run host/absent");
     assert_eq!(items(&api.get("/v1/shares").is(200)["shares"]).len(), 1);
@@ -289,9 +289,7 @@ fn a_container_keeps_its_gpu_when_the_database_is_lost_and_when_the_pool_is() {
         host.ok("share create a --percent 50 --memory 1GiB");
         start(&host, "train", "a", "");
         daemon.stop(Signal::SIGKILL);
-        for name in ["vgpuctl.db", "vgpuctl.db-wal", "vgpuctl.db-journal"] {
-            _ = std::fs::remove_file(host.path(&format!("var/lib/vgpuctl/{name}")));
-        }
+        host.lose_databases();
         let (_daemon, api) = serve(&host);
         host.run("apply");
         api.post("/v1/shares", json!({"name": "b", "percent": 100, "memory_mib": 1})).refuses(409, "no-room");

@@ -133,7 +133,7 @@ impl Command {
             || usage(format!("{memory} is not set"), format!("add `-e {memory}=5120`, which is in MiB"));
         Ok(Terms {
             gpu: self.variable(index, number)?.map(|index| index.to_string()),
-            memory: self.variable(memory, parse_mebibytes)?.ok_or_else(unset)?,
+            memory: self.variable(memory, parse_xgpu_memory)?.ok_or_else(unset)?,
             percent: self.variable(percent, number)?.filter(|percent| *percent > 0),
             policy: self.variable(policy, |text| text.parse().map_err(|_| "write 0 to 6".to_owned()))?,
             priority: self.variable(priority, parse_priority)?,
@@ -160,6 +160,11 @@ fn settings_in(path: &Path) -> Result<Vec<String>, Problem> {
     let bytes = files::read(path, MAX_ENV_FILE_BYTES).map_err(unreadable)?;
     let text = String::from_utf8_lossy(&bytes);
     Ok(text.trim_start_matches('\u{feff}').lines().map(|line| line.trim_start().to_owned()).collect())
+}
+
+/// xGPU defines its variable in MiB, so no bare number there is a slip.
+fn parse_xgpu_memory(text: &str) -> Result<u32, String> {
+    parse_mebibytes(&format!("{text}MiB")).or_else(|_| parse_mebibytes(text))
 }
 
 #[cfg(test)]

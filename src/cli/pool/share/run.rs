@@ -13,10 +13,11 @@ use serde::de::IgnoredAny;
 
 use super::command::Command;
 use super::{Outcome, Terms, create, remove, route};
-use crate::cli::output::{Answer, say};
+use crate::cli::output::{Answer, plain, say};
 use crate::daemon::client::{self, Method};
 use crate::host::Root;
 use crate::model::{Kind, Name, Problem};
+use crate::pool::shares::Isolation;
 use crate::view::share::ShareState;
 
 const LEASE: Duration = Duration::from_secs(30);
@@ -24,9 +25,15 @@ const RENEWAL: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(50);
 
 /// It ends with the command's own status.
-pub fn run(root: &Root, pool: Option<Name>, words: Vec<OsString>) -> Outcome {
+pub fn run(
+    root: &Root,
+    pool: Option<Name>,
+    isolation: Isolation,
+    words: Vec<OsString>,
+    only_prints: bool,
+) -> Outcome {
     let command = Command::parse(words, |name| std::env::var(name).ok()).map_err(|problem| vec![problem])?;
-    let terms = Terms { pool, ..command.terms().map_err(|problem| vec![problem])? };
+    let terms = Terms { pool, isolation, ..command.terms().map_err(|problem| vec![problem])? };
     let name = Name::of_run(uuid::Uuid::new_v4());
     let (renewer, renewal) = (root.clone(), route(&name) + "/renew");
     // An image may take long to pull.
@@ -40,7 +47,16 @@ pub fn run(root: &Root, pool: Option<Name>, words: Vec<OsString>) -> Outcome {
     let ended = if share.state == ShareState::Active {
         let words = command.on(&share.cdi_device, &share.environment, share.mig_instance.is_none());
         let start = |words: Vec<OsString>| {
-            wait_for(&words).map_err(|error| {
+            if only_prints {
+                say(
+                    "the host is simulated, so the command is only printed; --execute runs it on this machine",
+                );
+                let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
+                // Only a word with a NUL cannot be quoted, and no argument has one.
+                let line = shlex::try_join(words.iter().map(|word| &**word)).unwrap_or_default();
+                return Ok(Answer::new(serde_json::Value::Null, plain(&line) + "\n", Vec::new()));
+            }
+            wait_for(&words).map(|status| Answer::done().exiting(status)).map_err(|error| {
                 let message = format!("cannot run {}: {error}", words[0].display());
                 Problem::failed("run-failed", message, "check that it is installed")
             })
@@ -58,7 +74,7 @@ pub fn run(root: &Root, pool: Option<Name>, words: Vec<OsString>) -> Outcome {
         }
         None => {}
     }
-    ended.map(|status| Answer::done().exiting(status))
+    ended
 }
 
 fn wait_for(words: &[OsString]) -> io::Result<u8> {

@@ -31,7 +31,7 @@ impl Lab {
         (request.phase, request.ending.map(|ending| ending.reason))
     }
 
-    fn device(&self, id: u64) -> DeviceRef {
+    pub(super) fn device(&self, id: u64) -> DeviceRef {
         self.partition(&Name::of_request(id)).devices[0].device_ref()
     }
 
@@ -40,7 +40,7 @@ impl Lab {
         self.outside.lock().guests.insert(name.into(), 0);
     }
 
-    fn commands(&self) -> Vec<&str> {
+    pub(super) fn commands(&self) -> Vec<&str> {
         self.chronicle
             .log
             .iter()
@@ -54,7 +54,7 @@ impl Lab {
 fn a_hold_expires_by_notice_grace_and_stop_and_the_next_starts_when_it_was_told() {
     let mut lab = t4("");
     let (holder, next) = (lab.ask(0, order("T4-16Q", 101, 600)), lab.ask(1, order("T4-16Q", 101, 600)));
-    let (device, estimate) = (lab.device(holder), lab.snapshot().outlook[&next].start.unwrap());
+    let (device, estimate) = (lab.device(holder), lab.snapshot().outlook.get(next).unwrap().start.unwrap());
     lab.give_to_guest("render", device);
     lab.pass(599);
     assert_eq!((lab.state(holder), lab.commands()), ((Phase::Holding, None), vec![]));
@@ -80,7 +80,7 @@ fn a_hold_whose_guest_only_shuts_off_is_overdue_and_keeps_its_device() {
     lab.pass(300);
     assert_eq!((lab.state(holder).0, lab.state(next).0), (Phase::Overdue, Phase::Queued));
     assert_eq!(
-        (lab.rig.devices(first()), lab.snapshot().outlook[&next].start),
+        (lab.rig.devices(first()), lab.snapshot().outlook.get(next).unwrap().start),
         (vec![lab.device(holder)], None)
     );
     assert_eq!(lab.commands(), ["/notify", "/stop", "/stop"]);
@@ -241,7 +241,7 @@ fn the_head_s_own_backfill_leaves_it_its_quota_and_an_estimate_waits_for_room_to
 
     lab.ask(1, order("T4-4Q", 1, 60));
     let whole = lab.ask(1, order("T4-16Q", 2, 60));
-    assert_eq!(lab.snapshot().outlook[&whole].start, lab.request(long).expires());
+    assert_eq!(lab.snapshot().outlook.get(whole).unwrap().start, lab.request(long).expires());
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! A pool on a virtual clock: users at its desk, and the daemon's engine behind it.
 
+mod fairness;
 mod healing;
 mod holds;
 mod promises;
+mod recovery;
 pub mod shares;
 mod story;
 
@@ -11,6 +13,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::damage::Contents;
 use super::outside::Shared;
 use super::promises::{Verdict, broken};
 use super::story::{Blow, BootTrouble};
@@ -41,18 +44,32 @@ pub struct Lab {
     detaches: bool,
     ledger: Ledger,
     chronicle: Chronicle,
+    /// These are the stored files as they were at the last damage.
+    older_files: Contents,
 }
 
 impl Lab {
     /// `rules` are further keys of the pool, which has every GPU.
     fn on(rig: Rig, rules: &str) -> Self {
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
-        let pool = "name = 'lab'\nmatch = { model = '*' }\ngroups = ['lab']\nnotify = ['/notify']\nstop = ['/stop']\nfatal_xids = [94]";
+        let pool = "name = 'lab'\nevictors = ['@lab']\nmatch = { model = '*' }\ngroups = ['lab']\nnotify = ['/notify']\nstop = ['/stop']\nfatal_xids = [94]";
         rig.put("/etc/vgpuctl/config.toml", &format!("daemon = {{ poll = '10m', settle = 120 }}\n[[pools]]\n{pool}\nidle_percent = {IDLE_PERCENT}\n{rules}"));
+        // The time of day can then be set back too.
+        rig.edit(|state| state.step_clock(Duration::from_secs(1_000_000_000), false));
         let (outside, desk) =
             (Shared::new(&rig.host.root, gpus.clone()), Arc::new(Desk::new(rig.host.clone())));
         let (ledger, chronicle) = Default::default();
-        Self { rig, gpus, outside, desk, engine: None, detaches: true, ledger, chronicle }
+        Self {
+            rig,
+            gpus,
+            outside,
+            desk,
+            engine: None,
+            detaches: true,
+            ledger,
+            chronicle,
+            older_files: Contents::new(),
+        }
     }
 
     fn count(&mut self, what: &'static str) {

@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{IDLE_PERCENT, Lab};
 use crate::daemon::soak::promises::{Verdict, require};
+use crate::host::{Kernel, stored_file};
 use crate::model::Name;
 use crate::pool::{self, Book, Device, Operation, Partition, Phase, Reason, Request, Stage, Time};
 use crate::sim::State;
@@ -13,7 +15,9 @@ use crate::sim::State;
 pub struct Ledger {
     pub acknowledged: Vec<u64>,
     /// For each hold, the first of an unbroken run of looks at which a reading could have shown it idle.
-    idle_since: BTreeMap<u64, Time>,
+    idle_since: BTreeMap<u64, Duration>,
+    /// For each hold, this is the simulator's steady time before the run in which it began.
+    began: BTreeMap<u64, Duration>,
     notified: BTreeSet<u64>,
 }
 
@@ -28,6 +32,7 @@ impl Ledger {
 pub struct Witness {
     book: Arc<Book>,
     time: Time,
+    steady_time: Duration,
     idle: BTreeSet<u64>,
 }
 
@@ -42,13 +47,18 @@ fn reads_idle(state: &State, device: &Device) -> bool {
 }
 
 impl Lab {
+    /// For a story in which a hold is taken to have expired for a while, by a clock that is wrong at boot.
+    pub(super) fn forget_beginnings(&mut self) {
+        self.ledger.began.clear();
+    }
+
     pub(super) fn witness(&self) -> Witness {
         let book = self.snapshot().book;
         let is_idle = |own: &&Partition| {
             self.rig.sim.view(|state| own.devices.iter().all(|device| reads_idle(state, device)))
         };
         let idle = book.partitions.values().filter(is_idle).filter_map(|own| own.request).collect();
-        Witness { book, time: self.desk.now(), idle }
+        Witness { book, time: self.desk.now(), steady_time: self.rig.sim.now(), idle }
     }
 
     pub(super) fn check_run(&mut self, before: &Witness, log: &[String]) -> Verdict {
@@ -58,7 +68,12 @@ impl Lab {
         let idle: BTreeSet<u64> = before.idle.union(&after.idle).copied().collect();
         let was_ambushed = !self.outside.lock().surprises.is_empty();
         self.ledger.idle_since.retain(|id, _| idle.contains(id) || was_ambushed);
-        idle.iter().for_each(|id| _ = self.ledger.idle_since.entry(*id).or_insert(before.time));
+        idle.iter().for_each(|id| _ = self.ledger.idle_since.entry(*id).or_insert(before.steady_time));
+        for request in after.book.requests.with_devices().filter(|own| own.started.is_some()) {
+            if before.book.requests.get(&request.id).is_some_and(|earlier| earlier.started.is_none()) {
+                self.ledger.began.insert(request.id, before.steady_time);
+            }
+        }
         self.check_devices(&after.book)?;
         self.check_shares(&after.book)?;
         self.check_new_partitions(&before.book, &after.book)?;
@@ -78,7 +93,7 @@ impl Lab {
     fn check_new_partitions(&self, before: &Book, after: &Book) -> Verdict {
         let was_awaited = |own: &Partition| match before.partitions.get(&own.name) {
             Some(earlier) => earlier.operation == Operation::Creating,
-            None => own.request.is_some_and(|id| before.requests.contains_key(&id)),
+            None => own.request.is_some_and(|id| before.requests.get(&id).is_some()),
         };
         let new =
             after.partitions.values().filter(|own| own.operation == Operation::Idle && was_awaited(own));
@@ -140,7 +155,7 @@ impl Lab {
             }
             Reason::Idle => {
                 self.count("holds that were idle");
-                let lasted = self.ledger.idle_since.get(&request.id).map(|since| after.time.since(*since));
+                let lasted = self.ledger.idle_since.get(&request.id).map(|since| after.steady_time - *since);
                 require(
                     lasted.is_some() && lasted >= request.terms.idle_timeout,
                     "no missing reading counts as idle",
@@ -149,8 +164,10 @@ impl Lab {
             }
             Reason::Expired => {
                 self.count("holds that expired");
+                let lasted = self.ledger.began.get(&request.id).map(|began| after.steady_time - *began);
                 require(
-                    request.expires().is_some_and(|end| end <= after.time),
+                    request.expires().is_some_and(|end| end <= after.time)
+                        && lasted.is_none_or(|lasted| lasted >= request.terms.duration),
                     "a hold lasts its time",
                     detail,
                 )
@@ -211,15 +228,25 @@ impl Lab {
 
     /// The daemon has died, and `known` is what it had last told anybody.
     pub(super) fn check_stored(&self, known: &Book) -> Verdict {
-        let stored = pool::stored(&self.rig.host.root).unwrap();
-        let has_all = self.ledger.acknowledged.iter().all(|id| stored.requests.contains_key(id));
-        let as_json =
-            |book: &Book| serde_json::to_value((&book.partitions, &book.requests, &book.quarantine)).unwrap();
+        let stored = pool::stored(&self.rig.host.root).unwrap().book;
+        let has_all = self.ledger.acknowledged.iter().all(|id| stored.requests.get(id).is_some());
+        let as_json = |book: &Book| {
+            serde_json::to_value((&book.partitions, Vec::from_iter(book.requests.values()), &book.quarantine))
+                .unwrap()
+        };
         require(
             has_all && as_json(&stored) == as_json(known),
             "nothing that was acknowledged is lost",
             || format!("{stored:?}\n{known:?}"),
         )
+    }
+
+    /// The daemon has had its turn since a file was damaged.
+    pub(super) fn check_mended(&self) -> Verdict {
+        let root = &self.rig.host.root;
+        let damage = [stored_file::find_damage(root), pool::examine(root)].concat();
+        require(damage.is_empty(), "one damaged file is mended", || format!("{damage:?}"))?;
+        self.check_stored(&self.snapshot().book)
     }
 
     /// With no fault and no guest left, each partition is whole, or says that it has failed.

@@ -11,7 +11,7 @@ use crate::daemon::soak::story::{self, Deed, MANAGED, Surprise};
 use crate::daemon::soak::teller::{Chronicle, Stage};
 use crate::host::files;
 use crate::model::SharePolicy;
-use crate::pool::shares::{self, Order, Priority};
+use crate::pool::shares::{self, Isolation, Order, Priority};
 use crate::pool::{Book, Form, Operation, partitions};
 use crate::reconcile::tests::Rig;
 use crate::sim::{Branch, Flavour, MODELS, State};
@@ -35,6 +35,7 @@ pub enum Event {
         mib: u64,
         policy: Option<SharePolicy>,
         lease: Option<u64>,
+        isolation: Isolation,
     },
     Pool(pool::Event),
     /// Every fault and container ends. Each share must work again, and then go without a trace.
@@ -55,13 +56,17 @@ fn deed(rng: &mut Rng) -> Deed {
 fn scene(rng: &mut Rng) -> Vec<Event> {
     use pool::Event::*;
     let (gpu, pick) = (rng.usize(..MANAGED), rng.usize(..1000));
-    let work = match rng.u32(0..100) {
+    let work = match rng.u32(0..108) {
+        100.. => return vec![Event::Pool(pool::mishap(rng))],
         0..30 => Event::Share {
             by: rng.u32(0..4),
             percent: rng.choice([Some(5), Some(14), Some(30), Some(50), Some(100), None]).unwrap(),
             mib: rng.choice([1024, 1024, 5120, 12_000, 30_000]).unwrap(),
             policy: rng.choice(SharePolicy::ALL).filter(|_| rng.u32(0..4) == 0),
             lease: (rng.u32(0..4) == 0).then_some(30),
+            isolation: rng
+                .choice([Isolation::Preferred, Isolation::Preferred, Isolation::Required, Isolation::Waived])
+                .unwrap(),
         },
         30..50 => Event::Pool(Remove { pick, force: rng.bool() }),
         50..52 => Event::Pool(Xid { gpu, pick, code: story::xid(rng) }),
@@ -134,8 +139,9 @@ fn start_of(state: &State, gpu: crate::model::PciAddress, instance: Option<u32>)
 impl Lab {
     fn befall(&mut self, event: Event) -> Verdict {
         match event {
-            Event::Share { by, percent, mib, policy, lease } => {
+            Event::Share { by, percent, mib, policy, lease, isolation } => {
                 let order = Order {
+                    isolation,
                     name: format!("s{}", self.chronicle.tally["events"]).parse().unwrap(),
                     pool: None,
                     gpu: None,
@@ -176,6 +182,10 @@ impl Lab {
                     own.len() <= share.max_inst as usize && device.form == own[0].2.form
                 });
             require(fits, "no GPU is given out twice over", || format!("{own:?}"))?;
+            let is_weaker = own
+                .iter()
+                .any(|(_, share, device)| share.isolation == Isolation::Required && device.form == Form::Mps);
+            require(!is_weaker, "a share that requires MIG never gets less", || format!("{own:?}"))?;
         }
         self.rig.sim.view(|state| {
             state.containers().try_for_each(|(gpu, process, _)| {

@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::{Lab, user};
 use crate::daemon::engine::Action;
+use crate::daemon::soak::damage::Damage;
 use crate::daemon::soak::promises::Verdict;
 use crate::daemon::soak::story::{self, Blow, BootTrouble, Deed, MANAGED, Moment, Surprise, Trouble};
 use crate::daemon::soak::teller::{Chronicle, Stage};
@@ -77,12 +78,31 @@ pub enum Event {
     },
     Reboot(Option<BootTrouble>),
     Blow(Blow),
+    /// The daemon finds it as it runs, or after a restart.
+    Damage {
+        pick: usize,
+        damage: Damage,
+        restarts: bool,
+    },
+    StepClock {
+        seconds: u64,
+        is_back: bool,
+    },
     Fault(Trouble),
     Ambush(Moment, Surprise),
     /// Every fault and quarantine ends.
     Calm,
     /// After that, everybody gives everything back, and nothing may be left.
     Close,
+}
+
+/// One stored file is damaged, or the clock jumps.
+pub fn mishap(rng: &mut Rng) -> Event {
+    if rng.bool() {
+        Event::Damage { pick: rng.usize(..1000), damage: Damage::any(rng), restarts: rng.bool() }
+    } else {
+        Event::StepClock { seconds: rng.choice([2, 100, 10_000, 1_000_000]).unwrap(), is_back: rng.bool() }
+    }
 }
 
 fn scene(rng: &mut Rng) -> Vec<Event> {
@@ -93,7 +113,8 @@ fn scene(rng: &mut Rng) -> Vec<Event> {
         rng.choice([1, 1, 1, 2, 3]).unwrap(),
         rng.choice([1, 50, 101, 101, 201, 300]).unwrap(),
     );
-    let work = match rng.u32(0..100) {
+    let work = match rng.u32(0..108) {
+        100.. => return vec![mishap(rng)],
         0..32 => Event::Submit {
             by,
             kind,
@@ -266,6 +287,26 @@ impl Lab {
                 return self.boot(trouble);
             }
             Event::Blow(blow) => return self.recover_from(blow),
+            // A second fault before the first is mended may cost something, and so may a reboot right after a jump.
+            Event::Damage { .. } | Event::StepClock { .. } if !self.outside.lock().is_quiet() => {}
+            Event::Damage { pick, damage, restarts } => {
+                self.notice()?;
+                self.outside.lock().disk.write_back();
+                let path = damage.inflict_on_any(&self.rig.host.root, pick, &mut self.older_files);
+                self.chronicle.log.push(format!("    {path:?}"));
+                self.count("damaged files");
+                if restarts {
+                    self.start()?;
+                }
+                self.notice()?;
+                return self.check_mended();
+            }
+            Event::StepClock { seconds, is_back } => {
+                self.count("jumps of the clock");
+                self.notice()?;
+                self.rig.edit(|state| state.step_clock(Duration::from_secs(seconds), is_back));
+                return self.notice();
+            }
             Event::Fault(trouble) => self.rig.edit(|state| self.outside.lock().inject(trouble, state)),
             Event::Ambush(moment, surprise) => self.outside.lock().ambushes.push((moment, surprise)),
             Event::Calm => return self.calm(),
@@ -304,7 +345,7 @@ impl Lab {
         self.wait(SECONDS_TO_RECOVER)?;
         self.check_at_rest()?;
         let book = self.snapshot().book;
-        for id in book.requests.keys() {
+        for id in book.requests.values().map(|request| &request.id) {
             self.at_desk(|book, sight, now, _| requests::release(book, sight, now, &user(3), *id)).unwrap();
         }
         for name in book.partitions.keys().filter(|name| !name.is_of_a_request()) {

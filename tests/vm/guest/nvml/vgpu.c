@@ -41,6 +41,18 @@ nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned int siz
 	return DONE;
 }
 
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
+{
+	LOAD(device, DEVICE);
+	if (memory->version != nvmlMemory_v2)
+		return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+	memory->total = 80 * GIGABYTE;
+	memory->reserved = GIGABYTE;
+	memory->free = 79 * GIGABYTE;
+	memory->used = 0;
+	return DONE;
+}
+
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
 {
 	LOAD(device, DEVICE);

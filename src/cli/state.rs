@@ -1,0 +1,47 @@
+//! `state backup` and `state restore`.
+
+use std::path::PathBuf;
+
+use clap::Subcommand;
+use serde_json::json;
+
+use super::Context;
+use super::change::show_progress;
+use super::output::{Answer, plain};
+use crate::history::{self, Cause};
+use crate::model::Problem;
+use crate::{backup, daemon, reconcile};
+
+#[derive(Subcommand)]
+pub enum StateVerb {
+    /// Write the GPUs' layouts, the pools' state, the jobs and the history to a new file
+    Backup { file: PathBuf },
+    /// Put back from a backup what is missing or damaged; the daemon must be stopped
+    Restore { file: PathBuf },
+}
+
+pub fn run(context: &Context, verb: StateVerb) -> Result<Answer, Problem> {
+    let host = &context.host;
+    match verb {
+        StateVerb::Backup { file } => {
+            let path = std::path::absolute(&file).unwrap_or(file);
+            let _lock = reconcile::take_lock(host, &show_progress)?;
+            let problems = backup::back_up(host, &path)?;
+            let text = format!("The state is in {}.\n", plain(&path.display().to_string()));
+            Ok(Answer::new(json!({"file": path.display().to_string()}), text, problems))
+        }
+        StateVerb::Restore { file } => {
+            let _no_daemon = daemon::claim_host(host).map_err(|problem| match &*problem.code {
+                "daemon-running" => {
+                    Problem { remedy: "run `systemctl stop vgpuctl` first".into(), ..problem }
+                }
+                _ => problem,
+            })?;
+            let _lock = reconcile::take_lock(host, &show_progress)?;
+            let changes = backup::restore(host, &std::path::absolute(&file).unwrap_or(file))?;
+            history::note(&host.root, &Cause::verb("state restore"), None, changes.clone());
+            let lines: String = changes.iter().map(|line| format!("  {}\n", plain(line))).collect();
+            Ok(Answer::new(json!({"changes": changes}), format!("Restored:\n{lines}"), Vec::new()))
+        }
+    }
+}

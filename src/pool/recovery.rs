@@ -1,0 +1,263 @@
+//! Squares a book that may be incomplete, or older than the host, with what the host shows. Pure.
+//!
+//! The host has the last word. A device that the book lacks goes into a partition of root's, so that it is neither
+//! removed nor handed out, until an administrator has dealt with it.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Book, Device, Form, Operation, Owner, Partition, Sight, Stage, Standing, Time};
+use crate::model::{DeviceRef, Gpu, Guest, Layout, Name, PciAddress, Problem, TypeId, derived_uuid, listed};
+use crate::reconcile::GpuReport;
+
+pub const RECOVERED: &str = "state-recovered";
+/// Ids go on this much further, and by one more for each second since the book was written, so that none of those
+/// that were given meanwhile is given again.
+const SKIPPED_IDS: u64 = 100_000;
+
+/// While a book has this, nothing is cut from a GPU or removed from it until it has been checked.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Recovery {
+    checked: BTreeSet<PciAddress>,
+}
+
+fn shares_a_place(one: &Device, other: &Device) -> bool {
+    let has_same_vf = one.vf.is_some() && one.vf == other.vf;
+    let has_same_start = one.start.is_some() && one.start == other.start;
+    one.uuid == other.uuid || one.gpu == other.gpu && (has_same_vf || has_same_start)
+}
+
+impl Book {
+    pub(super) fn note_for_administrators(&mut self, change: String) {
+        self.notes.push(super::book::note(&Owner::local(0, "root"), None, "pool", change));
+    }
+
+    /// Adds what an older copy has and this one lacks, unless its place has been given to something else.
+    pub(super) fn fill_in_from(&mut self, older: &Self) {
+        for (name, partition) in &older.partitions {
+            let is_displaced = |device: &Device| self.devices().any(|(_, own)| shares_a_place(own, device));
+            let own_request = partition.request.and_then(|id| self.requests.get(&id));
+            let is_over =
+                own_request.is_some_and(|own| !own.has_devices() || own.owner.id != partition.owner.id);
+            if !self.partitions.contains_key(name) && !is_over && !partition.devices.iter().any(is_displaced)
+            {
+                self.partitions.insert(name.clone(), partition.clone());
+            }
+        }
+        for request in older.requests.values() {
+            if self.requests.get(&request.id).is_none() {
+                self.requests.insert(request.clone());
+            }
+        }
+        for (uuid, entry) in &older.quarantine {
+            self.quarantine.entry(*uuid).or_insert_with(|| entry.clone());
+        }
+        for receipt in older.receipts.table.values() {
+            if !self.receipts.table.contains_key(&receipt.key) {
+                self.receipts.insert(receipt.clone());
+            }
+        }
+        self.fill_in_names_from(older);
+        self.counters.commits = self.counters.commits.max(older.counters.commits);
+        self.counters.requests = self.counters.requests.max(older.counters.requests);
+        self.counters.devices = self.counters.devices.max(older.counters.devices);
+        self.counters.time = self.counters.time.max(older.counters.time);
+    }
+
+    /// Adds the templates and the names of shares that an older copy has and this one lacks.
+    pub(super) fn fill_in_names_from(&mut self, older: &Self) {
+        for (name, template) in older.templates.iter() {
+            if !self.templates.contains_key(name) {
+                self.templates.insert(name.clone(), template.clone());
+            }
+        }
+        for (name, owner) in older.share_names.iter() {
+            if !self.share_names.contains_key(name) {
+                self.share_names.insert(name.clone(), owner.clone());
+            }
+        }
+    }
+
+    pub(super) fn begin_recovery(&mut self, cause: &str, now: Time) {
+        // With no time on record, the seconds since 1970 are more than any count of requests.
+        let skipped = SKIPPED_IDS.saturating_add(now.since(self.counters.time).as_secs());
+        let last_id = self.requests.values().map(|request| request.id).max().unwrap_or(0);
+        let last_serial = self.partitions.values().map(|partition| partition.serial).max().unwrap_or(0);
+        self.counters.requests = self.counters.requests.max(last_id).saturating_add(skipped);
+        self.counters.devices = self.counters.devices.max(last_serial).saturating_add(skipped);
+        self.counters.began = now;
+        self.recovery = Some(Recovery::default());
+        self.doubt_guests();
+        for partition in self.partitions.values_mut() {
+            let request = partition.request.map(|id| self.requests.get(&id));
+            if request.is_some_and(|request| request.is_none_or(|request| !request.has_devices())) {
+                partition.request = None;
+                partition.mark_as_recovered("its request has been lost, so it has no end");
+            }
+        }
+        self.note_for_administrators(format!("the pools' state is checked against the host, since {cause}"));
+    }
+
+    /// Nothing has watched the holds' guests across a reboot, or since an older book was written.
+    pub(super) fn doubt_guests(&mut self) {
+        for partition in self.partitions.values_mut().filter(|partition| partition.guests.is_some()) {
+            partition.has_unproven_guests = true;
+        }
+    }
+
+    /// Says whether the GPU may still have devices that the book lacks.
+    pub(super) fn awaits_check(&self, gpu: PciAddress) -> bool {
+        self.recovery.as_ref().is_some_and(|recovery| !recovery.checked.contains(&gpu))
+    }
+
+    /// Puts devices that may be anybody's into a partition of root's.
+    pub(super) fn keep_for_administrator(
+        &mut self,
+        pool: &Name,
+        devices: Vec<Device>,
+        cause: &str,
+        now: Time,
+    ) {
+        self.counters.devices += 1;
+        let serial = self.counters.devices;
+        let name = Name::of_recovered(serial);
+        let mut partition =
+            Partition::new(name.clone(), pool, &Owner::local(0, "root"), devices, now, serial);
+        partition.mark_as_recovered(cause);
+        self.notes.push(partition.note(None, format!("keeps {}: {cause}", listed(&partition.devices))));
+        self.partitions.insert(name, partition);
+    }
+}
+
+impl Partition {
+    fn mark_as_recovered(&mut self, cause: &str) {
+        let remedy = format!("once no guest needs it, run `vgpuctl partition remove {}`", self.name);
+        self.operation = Operation::Failed;
+        self.errors = vec![Problem::failed(RECOVERED, format!("partition {}: {cause}", self.name), remedy)];
+    }
+
+    pub fn is_recovered(&self) -> bool {
+        self.errors.iter().any(|problem| problem.code == RECOVERED)
+    }
+
+    /// Under vendor VFIO a guest names only a VF, which may have gone to another tenant since the book was written.
+    fn guests_on_vfs(&self, sight: &Sight) -> BTreeSet<String> {
+        let on_vfs = self.devices.iter().filter(|device| matches!(device.device_ref(), DeviceRef::Pci(_)));
+        let identity = |guest: Guest| guest.uuid.map_or(guest.name, String::from);
+        on_vfs.flat_map(|device| sight.use_of(device).guests).map(identity).collect()
+    }
+
+    /// Says whether a guest has one of its devices that was never seen on it while the book was known to be current.
+    pub(super) fn has_a_stranger(&self, sight: &Sight) -> bool {
+        self.has_unproven_guests
+            && self.guests.as_ref().is_some_and(|known| !self.guests_on_vfs(sight).is_subset(known))
+    }
+}
+
+/// Notes which guests each hold has.
+pub fn follow_guests(book: &mut Book, sight: &Sight) {
+    for partition in book.partitions.values_mut().filter(|partition| partition.request.is_some()) {
+        let is_seen = |device: &Device| matches!(sight.standing(device.gpu), Standing::Served);
+        let sees_all = sight.report.usage.claims.unknown.is_empty() && partition.devices.iter().all(is_seen);
+        if sees_all && !partition.has_a_stranger(sight) {
+            partition.guests = Some(partition.guests_on_vfs(sight));
+            partition.has_unproven_guests = false;
+        }
+    }
+}
+
+/// Checks each GPU that can be seen by now.
+pub fn check_gpus(book: &mut Book, sight: &Sight, now: Time) {
+    let pooled = || sight.report.gpus.iter().filter(|found| found.pool.is_some());
+    for found in pooled() {
+        if book.awaits_check(found.pci_address)
+            && matches!(sight.standing(found.pci_address), Standing::Served)
+        {
+            check_gpu(book, found, now);
+            book.recovery.get_or_insert_default().checked.insert(found.pci_address);
+        }
+    }
+    let mut ours = sight.report.gpus.iter().filter(|found| found.pool.is_some() || found.is_pooled);
+    if ours.all(|found| !book.awaits_check(found.pci_address)) {
+        book.recovery = None;
+    }
+}
+
+fn check_gpu(book: &mut Book, found: &GpuReport, now: Time) {
+    let (Some(gpu), Some(pool)) = (&found.gpu, &found.pool) else { return };
+    let on_host = devices_in(&found.baseline, gpu, now);
+    let is_same = |own: &Device, other: &Device| match own.form {
+        Form::Vgpu => own.uuid == other.uuid,
+        Form::MigInstance | Form::Mps => {
+            (own.gpu, own.start, &own.type_id) == (other.gpu, other.start, &other.type_id)
+        }
+    };
+    let is_unknown = |book: &Book, device: &Device| book.devices().all(|(_, own)| !is_same(own, device));
+    if !on_host.iter().any(|device| is_unknown(book, device)) {
+        return;
+    }
+    // What the book has and the host lacks has been given back since, and its room may be somebody else's.
+    let is_given_back =
+        |own: &Device| own.gpu == gpu.address && !on_host.iter().any(|other| is_same(own, other));
+    let outdated: Vec<Partition> =
+        book.partitions.values().filter(|own| own.devices.iter().any(is_given_back)).cloned().collect();
+    for partition in outdated {
+        book.partitions.remove(&partition.name);
+        book.notes.push(partition.note(None, "removed: the host shows that it had been given back"));
+        let mut elsewhere = partition.devices;
+        elsewhere.retain(|device| device.gpu != gpu.address && device.stage == Stage::Made);
+        if !elsewhere.is_empty() {
+            book.keep_for_administrator(
+                pool,
+                elsewhere,
+                "the rest of its partition had been given back",
+                now,
+            );
+        }
+    }
+    for device in on_host {
+        if is_unknown(book, &device) {
+            book.keep_for_administrator(
+                pool,
+                vec![device],
+                "the pools' state had no record of its device",
+                now,
+            );
+        }
+    }
+}
+
+/// Gives the vGPUs of a layout, or on a GPU that runs CUDA its MIG instances.
+fn devices_in(layout: &Layout, gpu: &Gpu, now: Time) -> Vec<Device> {
+    let Some(catalogue) = &gpu.catalogue else { return Vec::new() };
+    let device = |form: Form, type_id: TypeId, start: Option<u32>| Device {
+        form,
+        gpu: gpu.address,
+        vf: None,
+        parent: gpu.address,
+        uuid: derived_uuid(&format!("{}/{now}/{start:?}", gpu.address)),
+        interface: gpu.interface,
+        type_name: gpu.type_name(&type_id),
+        memory_mib: catalogue.vgpu_type(&type_id).and_then(|kind| kind.framebuffer_mib).unwrap_or(0),
+        type_id,
+        start,
+        stage: Stage::Made,
+        fault: None,
+    };
+    if gpu.cuda.is_some() {
+        let instances = layout.mig_instances.iter().map(|instance| Device {
+            type_name: format!("MIG {}", instance.profile),
+            memory_mib: catalogue.profile(&instance.profile).map_or(0, |profile| profile.memory_mib),
+            ..device(Form::MigInstance, TypeId::of_profile(&instance.profile), Some(instance.span.start))
+        });
+        return instances.collect();
+    }
+    let vgpus = layout.vgpus.iter().map(|vgpu| Device {
+        vf: vgpu.vf,
+        parent: vgpu.parent,
+        uuid: vgpu.uuid,
+        ..device(Form::Vgpu, vgpu.type_id.clone(), vgpu.start)
+    });
+    vgpus.collect()
+}
