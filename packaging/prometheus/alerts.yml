@@ -58,6 +58,13 @@ groups:
         annotations:
           summary: vgpuctl on {{ $labels.instance }} reports {{ $labels.code }}.
 
+      - alert: VgpuctlStateDamaged
+        expr: vgpuctl_problems{code=~"state-damaged|state-corrupt|state-recovered|database-failed"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The stored state on {{ $labels.instance }} needs an operator, for {{ $labels.code }}.
+
       - alert: VgpuctlConfigInvalid
         expr: vgpuctl_problems{kind="invalid"} > 0
         for: 15m
@@ -99,6 +106,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A guest keeps a device of the pool {{ $labels.pool }} on {{ $labels.instance }} beyond its time.
+
+      - alert: VgpuctlShareOverdue
+        expr: vgpuctl_problems{code="share-overdue"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A container on {{ $labels.instance }} keeps a share beyond its time.
 
       - alert: VgpuctlDeviceQuarantined
         expr: vgpuctl_pool_quarantined_devices > 0

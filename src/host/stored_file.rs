@@ -40,7 +40,7 @@ pub struct StoredFile<'a> {
 
 #[derive(Clone, PartialEq)]
 struct Version {
-    /// A file with no seal, as release 95386ed wrote them, has generation 0.
+    /// A file with no seal, as the first release wrote them, has generation 0.
     generation: u64,
     /// `None` says that the file has been removed.
     text: Option<String>,

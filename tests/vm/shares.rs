@@ -168,3 +168,27 @@ fn a_file_with_the_memory_hook_is_valid_and_the_hook_never_fails_a_container() {
     machine.write("/etc/cdi/hook.json", &spec.to_string());
     assert_eq!(machine.inside("a", "echo $VGPUCTL_SHARE"), "a");
 }
+
+#[test]
+fn a_local_user_passes_for_a_container_only_on_a_share_of_their_own() {
+    let machine = host();
+    machine.sh("useradd alice; useradd mallory; echo 'users = [\"alice\"]' >>/etc/vgpuctl/config.toml; vgpuctl apply");
+    machine.vgpuctl_as("alice", "share create a --percent 10 --memory 1GiB").exits(0);
+    let spec = machine.run("cat /run/cdi/vgpuctl.io-share_a.json").json();
+    let mount = &spec["devices"][0]["containerEdits"]["mounts"][0];
+    let [pass, ticket] = ["hostPath", "containerPath"].map(|key| mount[key].as_str().unwrap());
+    // It does what a rootless runtime does, and leaves a process in the namespace.
+    let pose = |user: &str, source: &str| {
+        let script = format!(
+            "mount -t tmpfs a /mnt; mkdir -p /mnt/run/vgpuctl-share; touch /mnt{ticket}
+            mount --bind {source} /mnt{ticket}; sleep 3600 >/dev/null 2>&1 </dev/null &"
+        );
+        let user = format!("setpriv --reuid {user} --regid nogroup --clear-groups");
+        machine.run(&format!("{user} unshare --map-root-user --mount sh -ec '{script}'")).status
+    };
+    let containers = || machine.share("a")["containers"].as_array().unwrap().len();
+    assert_ne!(pose("mallory", pass), 0);
+    assert_eq!((pose("mallory", "/run/cdi/vgpuctl.io-share_a.json"), containers()), (0, 0));
+    assert_eq!((pose("alice", pass), containers()), (0, 1));
+    problem(&machine.vgpuctl_as("alice", "share remove a").exits(3).json(), "device-held");
+}

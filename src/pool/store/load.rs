@@ -49,7 +49,7 @@ pub fn load(root: &Root) -> Result<Loaded, Problem> {
             contents.damage.iter().map(|cause| format!("{} is damaged: {cause}", database.path().display())),
         );
     }
-    // A first change that is killed leaves only the first copy, and release 95386ed wrote no other.
+    // A first change that is killed leaves only the first copy, and the first release wrote no other.
     if copies.iter().any(|(_, own)| own.seal.is_some_and(|seal| seal.commits > 1)) {
         let missing = absent.iter().filter(|database| database.is_lasting);
         damage.extend(

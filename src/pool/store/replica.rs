@@ -29,7 +29,7 @@ pub struct Seal {
 #[derive(Default)]
 pub struct Contents {
     pub book: Book,
-    /// `None` in a copy that release 95386ed wrote, and in one that has lost it.
+    /// `None` in a copy that the first release wrote, and in one that has lost it.
     pub seal: Option<Seal>,
     /// This says why rows may be missing.
     pub damage: Option<String>,
