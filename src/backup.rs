@@ -7,11 +7,13 @@ use std::path::Path;
 use rusqlite::types::Value;
 use rusqlite::{Connection, params};
 
+use crate::config::Config;
 use crate::database::{self, Database, salvage};
 use crate::host::stored_file::StoredFile;
 use crate::host::{Host, files};
-use crate::model::{Problem, plural};
+use crate::model::{Cut, Interface, Problem, plural};
 use crate::pool::backup::PoolBackup;
+use crate::reconcile::{self, GpuReport, Request, pool_layouts};
 
 /// The backup has the version of its tables in `user_version`, and this table besides.
 const FILES_TABLE: &str = "CREATE TABLE files (name TEXT PRIMARY KEY, text TEXT NOT NULL)";
@@ -43,13 +45,13 @@ pub fn back_up(host: &Host, path: &Path) -> Result<Vec<Problem>, Problem> {
             }
         }
     }
-    let pools = PoolBackup::take(host)?;
+    let (pools, doubt) = PoolBackup::take(host)?;
+    problems.extend(doubt);
     let rows =
         database::read(root, history_and_jobs).map_err(|problem| problems.push(problem)).unwrap_or_default();
 
-    let temporary = path.with_added_extension("part");
+    let temporary = path.with_extension(format!("{}.part", uuid::Uuid::new_v4()));
     let cannot_write = |error| files::cannot_write(path, &error);
-    files::remove(&temporary).map_err(cannot_write)?;
     let backup = Database::with_history(root, temporary.clone());
     let written = backup.write(|connection| {
         connection.execute(FILES_TABLE, [])?;
@@ -75,8 +77,35 @@ fn read_files(connection: &Connection) -> rusqlite::Result<Vec<(String, String)>
     query.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
 }
 
+/// A pooled GPU that has devices gets those as its layout. The backup's would have the first run remove the newer ones.
+fn keep_live_devices(
+    host: &Host,
+    found: &GpuReport,
+    texts: &mut Vec<(String, String)>,
+) -> Result<(), Problem> {
+    let address = found.pci_address;
+    let mut layout = found.baseline.clone();
+    let is_empty = layout.vgpus.is_empty() && layout.mig_instances.is_empty();
+    if is_empty || pool_layouts::on_record(&host.root, address).is_some() {
+        return Ok(());
+    }
+    let names = ["pools", "gpus"].map(|dir| format!("{dir}/{address}.json"));
+    let text = texts.iter().find(|(name, _)| *name == names[0]).map(|(_, text)| text);
+    let saved: Cut = text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    // Under vendor VFIO only a record gives a vGPU its UUID.
+    let has_record = StoredFile::lasting(&host.root, &names[1]).exists();
+    if !has_record && found.gpu.as_ref().is_some_and(|gpu| gpu.interface == Interface::Vfio) {
+        for vgpu in &mut layout.vgpus {
+            let same = saved.layout.vgpus.iter().find(|own| own.vf == vgpu.vf && own.type_id == vgpu.type_id);
+            vgpu.uuid = same.map_or(vgpu.uuid, |own| own.uuid);
+        }
+    }
+    texts.retain(|(name, _)| !names.contains(name));
+    pool_layouts::write(&host.root, address, &Cut { layout, mps: false })
+}
+
 /// Gives a line for each thing that it has done. The caller holds the writer's lock, and no daemon is running.
-pub fn restore(host: &Host, path: &Path) -> Result<Vec<String>, Problem> {
+pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>, Problem> {
     let root = &host.root;
     let refusal = |cause: &dyn std::fmt::Display| {
         let message = format!("{} cannot be restored from: {cause}", path.display());
@@ -87,7 +116,7 @@ pub fn restore(host: &Host, path: &Path) -> Result<Vec<String>, Problem> {
     }
     let backup = Database::with_history(root, path.to_owned());
     backup.check().map_err(|failure| refusal(&failure))?;
-    let texts = backup.read(read_files).map_err(|failure| refusal(&failure))?;
+    let mut texts = backup.read(read_files).map_err(|failure| refusal(&failure))?;
     if let Some((name, _)) = texts.iter().find(|(name, _)| !StoredFile::is_lasting_name(name)) {
         return Err(refusal(&format_args!("{name:?} is no file of vgpuctl's")));
     }
@@ -96,6 +125,10 @@ pub fn restore(host: &Host, path: &Path) -> Result<Vec<String>, Problem> {
 
     // The pools' state is judged by the layouts that the host has, so it comes before the files.
     let mut lines = vec![pools.restore(host)?];
+    let report = reconcile::run(host, config, &Request::default(), &|_| {});
+    for found in report.gpus.iter().filter(|found| found.pool.is_some()) {
+        keep_live_devices(host, found, &mut texts)?;
+    }
     for (name, text) in texts {
         let file = StoredFile::lasting(root, &name);
         if !file.is_known() {

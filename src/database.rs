@@ -75,10 +75,9 @@ impl Failure {
     pub fn is_damage(&self) -> bool {
         match self {
             Self::Sqlite(error) => {
-                matches!(
-                    error.sqlite_error_code(),
-                    Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase)
-                )
+                matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+                    // SQLite has no code for a header with a schema format that does not exist.
+                    || error.to_string().starts_with("unsupported file format")
             }
             Self::Damaged(_) => true,
             Self::File(_) | Self::Newer { .. } => false,
@@ -204,8 +203,21 @@ impl Database {
         };
         match write() {
             Err(failure) if failure.is_damage() => self.mend().and_then(|()| write()),
+            Err(failure) if self.has_read_only_header(&failure) => {
+                let lock = stored_file::lock_state(&self.root);
+                self.create(Some(&failure))?;
+                drop(lock);
+                write()
+            }
             other => other,
         }
+    }
+
+    /// SQLite opens a file that it could write as read-only if its header has a write version that does not exist.
+    fn has_read_only_header(&self, failure: &Failure) -> bool {
+        let Failure::Sqlite(rusqlite::Error::SqliteFailure(error, _)) = failure else { return false };
+        error.extended_code.get() == rusqlite::ffi::SQLITE_READONLY
+            && nix::unistd::eaccess(&self.path, nix::unistd::AccessFlags::W_OK).is_ok()
     }
 
     fn migrate(&self, connection: &Connection, from: usize) -> rusqlite::Result<()> {
@@ -223,7 +235,7 @@ impl Database {
             return Ok(());
         }
         let dir = self.path.parent().unwrap_or(&self.path);
-        let temporary = self.path.with_added_extension("new");
+        let temporary = self.path.with_extension("db.new");
         files::make_dir(dir)?;
         _ = fs::remove_file(&temporary);
         // Whoever can read the file can lock it, and so hold up every change.

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::Context;
 use super::change::show_progress;
 use super::output::{Answer, plain};
+use crate::config::Config;
 use crate::history::{self, Cause};
 use crate::model::Problem;
 use crate::{backup, daemon, reconcile};
@@ -38,7 +39,11 @@ pub fn run(context: &Context, verb: StateVerb) -> Result<Answer, Problem> {
                 _ => problem,
             })?;
             let _lock = reconcile::take_lock(host, &show_progress)?;
-            let changes = backup::restore(host, &std::path::absolute(&file).unwrap_or(file))?;
+            let changes = backup::restore(
+                host,
+                &Config::load(&context.source),
+                &std::path::absolute(&file).unwrap_or(file),
+            )?;
             history::note(&host.root, &Cause::verb("state restore"), None, changes.clone());
             let lines: String = changes.iter().map(|line| format!("  {}\n", plain(line))).collect();
             Ok(Answer::new(json!({"changes": changes}), format!("Restored:\n{lines}"), Vec::new()))

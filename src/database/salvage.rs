@@ -66,6 +66,12 @@ pub(super) fn copy_all(damaged: Option<&Connection>, new: &Connection) -> rusqli
             insert_rows(new, table, &readable_rows(damaged, table))?;
         }
     }
+    let count_rows = |damaged: &Connection| {
+        damaged.query_row("SELECT count(entry) FROM pools NOT INDEXED", [], |row| row.get::<_, i64>(0)).ok()
+    };
+    if damaged.and_then(count_rows) == Some(0) {
+        return Ok(());
+    }
     new.execute("INSERT OR REPLACE INTO pools VALUES (?, '', '')", [LOSS_MARK]).map(drop)
 }
 

@@ -56,6 +56,7 @@ fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) 
         let remedy = match error.kind() {
             io::ErrorKind::PermissionDenied => "run as root to take it into account",
             io::ErrorKind::QuotaExceeded => "delete those of mdevs that are gone",
+            _ if path.starts_with(root.path(ASIDE_DIR)) => "the next `apply`, or the daemon, moves it away",
             _ => "mend or delete it: one such file makes `mdevctl list --defined` fail for the whole host",
         };
         problems.push(Problem::warning(
@@ -171,6 +172,24 @@ pub fn write_text(root: &Root, parent: PciAddress, uuid: Uuid, text: &[u8]) -> R
 
 pub fn delete(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<(), Problem> {
     [DIR, ASIDE_DIR].into_iter().try_for_each(|top| remove(&path(root, top, parent, uuid)))
+}
+
+/// Moves away each definition that is damaged while it is set aside. It is written anew from the record when its mdev
+/// returns.
+pub fn drop_damaged_aside(root: &Root) -> Vec<Problem> {
+    let dirs = files::list(&root.path(ASIDE_DIR)).unwrap_or_default();
+    let paths = dirs.iter().flat_map(|dir| files::list(dir).unwrap_or_default());
+    let is_damaged = |path: &PathBuf| {
+        files::name_as::<Uuid>(path).is_some()
+            && read(path).is_err_and(|error| {
+                matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
+            })
+    };
+    let move_away = |path: PathBuf| match files::move_aside(&path, "corrupt") {
+        Ok(_) => super::stored_file::mended(&format!("{} is damaged", path.display())),
+        Err(problem) => problem,
+    };
+    paths.filter(is_damaged).map(move_away).collect()
 }
 
 /// False if there is no such definition.

@@ -3,18 +3,25 @@
 use rusqlite::Connection;
 
 use super::store::{self, Durability, PoolStore};
-use super::{Book, Time};
+use super::{Book, Partition, Time};
 use crate::database::Database;
 use crate::host::Host;
+use crate::host::stored_file::STATE_DAMAGED;
 use crate::model::Problem;
 
 /// The pools' state as it was at one moment.
 pub struct PoolBackup(Book);
 
 impl PoolBackup {
-    /// Takes the newest copy, or what is left of all. A running daemon need not stop for it.
-    pub fn take(host: &Host) -> Result<Self, Problem> {
-        store::load(&host.root).map(|loaded| Self(loaded.book))
+    /// Takes the newest copy, or what is left of all, with a problem if that may be incomplete. A running daemon need
+    /// not stop for it.
+    pub fn take(host: &Host) -> Result<(Self, Option<Problem>), Problem> {
+        let store::Loaded { book, doubt, .. } = store::load(&host.root)?;
+        let problem = doubt.map(|doubt| {
+            let message = format!("the backup may lack some of the pools' state: {doubt}");
+            Problem::failed(STATE_DAMAGED, message, "keep your last backup too")
+        });
+        Ok((Self(book), problem))
     }
 
     pub fn write(&self, connection: &Connection) -> rusqlite::Result<()> {
@@ -34,7 +41,10 @@ impl PoolBackup {
             book.counters.began == saved.counters.began && book.counters.commits >= saved.counters.commits;
         let outcome = if saved.counters.commits == 0 {
             return Ok("the backup has no pool state".to_owned());
-        } else if has_grown_from_it && doubt.is_none() {
+        } else if has_grown_from_it
+            && doubt.is_none()
+            && !book.partitions.values().any(Partition::is_recovered)
+        {
             book.fill_in_names_from(saved);
             "the host's partitions and requests are newer, and stay; missing templates are back"
         } else {

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::access::Access;
 use super::clock::Clock;
 use super::receipts::Receipts;
-use super::recovery::Recovery;
+use super::recovery::{GuestDoubt, Recovery};
 use super::request_table::RequestTable;
 use super::shares::Share;
 use super::table::Table;
@@ -47,7 +47,7 @@ pub(super) struct Counters {
     /// This is the time of the last change.
     #[serde(default)]
     pub time: Time,
-    /// This is when the book was begun, or last recovered. Of two books with the same, one has grown from the other.
+    /// This is when the book was begun. Of two books with the same, one has grown from the other.
     #[serde(default)]
     pub began: Time,
 }
@@ -77,9 +77,8 @@ pub struct Partition {
     /// These are the guests that were last seen on a hold's VFs, each by its UUID or else its name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guests: Option<BTreeSet<String>>,
-    /// The book may be older than the host, so any other guest may be another tenant's.
     #[serde(default)]
-    pub has_unproven_guests: bool,
+    pub guest_doubt: GuestDoubt,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -317,7 +316,7 @@ impl Partition {
             auto_resets: 0,
             last_auto_reset: None,
             guests: None,
-            has_unproven_guests: false,
+            guest_doubt: GuestDoubt::None,
         }
     }
 
@@ -329,6 +328,12 @@ impl Partition {
     pub(super) fn begin(&mut self, operation: Operation) {
         (self.operation, self.errors) = (operation, Vec::new());
         self.devices.iter_mut().for_each(|device| device.stage = Stage::ToClear);
+    }
+
+    /// It is a share that was let in before its GPU's MIG profiles were known, and has been refused since.
+    pub fn is_refused(&self) -> bool {
+        let is_refusal = |problem: &Problem| problem.kind == Kind::Invalid || problem.code == "no-room";
+        self.share.is_some() && self.devices.is_empty() && self.errors.first().is_some_and(is_refusal)
     }
 
     pub fn memory_mib(&self) -> u64 {
@@ -377,6 +382,15 @@ impl Book {
     /// There is nothing for the keeper to see to.
     pub(super) fn is_dormant(&self) -> bool {
         self.partitions.is_empty() && self.requests.count_open() == 0 && self.recovery.is_none()
+    }
+
+    /// Refuses a user who keeps a device beyond its time.
+    pub(super) fn check_not_overdue(&self, owner: &Owner, now: Time) -> Result<(), Problem> {
+        if self.overdue_owners(now).contains(owner.id.as_str()) {
+            let message = "you keep a share or a hold beyond its time, and get nothing more until it is free";
+            return Err(Problem::failed("wrong-state", message, "stop its container, or detach its guest"));
+        }
+        Ok(())
     }
 
     /// Gives the ids of those whose guest or container keeps a device beyond its time.

@@ -75,7 +75,7 @@ impl Book {
                 last_before_boot: last.min(reading.now),
                 unproven: reading.now.since(last),
             };
-            self.doubt_guests();
+            self.doubt_guests_after_boot();
             return;
         }
         let jump = boot_time_ms.saturating_sub(self.clock.boot_time_ms);

@@ -179,7 +179,9 @@ impl Desk {
     fn load(&self) -> Result<Book, Problem> {
         let store::Loaded { mut book, damage, doubt } = store::load(&self.host.root)?;
         let Some(doubt) = doubt else {
-            damage.iter().for_each(|damage| store::log_mending(damage));
+            for damage in &damage {
+                tracing::warn!("{}. Another copy of the pools' state is whole", escape_line(damage));
+            }
             return Ok(book);
         };
         let causes = [vec![doubt.to_owned()], damage].concat().join("; ");

@@ -244,7 +244,10 @@ impl Advance<'_> {
         let ending = request.ending.as_ref().filter(|ending| is_whole && ending.stopped.is_none())?;
         request.expires().filter(|end| self.now < *end)?;
         let outranks = |by: &Request| {
-            by.phase == Phase::Queued && by.terms.priority > request.terms.priority && by.may_evict_in(pool)
+            by.phase == Phase::Queued
+                && by.terms.priority > request.terms.priority
+                && by.may_evict_in(pool)
+                && book.check_not_overdue(&by.owner, self.now).is_ok()
         };
         match ending.reason {
             Reason::Expired => Some("the clock has been corrected, and its time is not over"),

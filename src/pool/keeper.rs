@@ -129,10 +129,11 @@ impl Keeper {
                 holds::note_done(book, *id, *errand, failure.as_ref(), now)
             });
             holds::follow_pools(book, &sight);
-            recovery::check_gpus(book, &sight, now);
+            recovery::check_gpus(book, &sight, now, |gpu| pool_layouts::on_record(&host.root, gpu));
             recovery::follow_guests(book, &sight);
             super::unplaced::place(book, &sight);
             heal::count_restored(book, &self.restored, now);
+            shares::forget_refused(book, now);
             shares::reserve_names(book);
             shares::end_leases(book, &sight, now);
             heal::examine(book, &sight, &mut seen, xids.as_deref());

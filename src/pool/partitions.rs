@@ -117,6 +117,7 @@ pub fn create(
             ));
         }
         let pools = user.pools_for(&sight.pools, order.pool.as_ref())?;
+        book.check_not_overdue(&user.owner, now)?;
         check_name(book, user, &order.name).map(|()| pools)
     };
     let mut refusals = Vec::new();

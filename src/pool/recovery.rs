@@ -7,8 +7,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Book, Device, Form, Operation, Owner, Partition, Sight, Stage, Standing, Time};
-use crate::model::{DeviceRef, Gpu, Guest, Layout, Name, PciAddress, Problem, TypeId, derived_uuid, listed};
+use super::{Book, Device, Ending, Form, Operation, Owner, Partition, Reason, Sight, Stage, Standing, Time};
+use crate::model::{
+    Cut, DeviceRef, Gpu, Guest, Layout, Name, PciAddress, Problem, TypeId, derived_uuid, listed,
+};
 use crate::reconcile::GpuReport;
 
 pub const RECOVERED: &str = "state-recovered";
@@ -20,6 +22,18 @@ const SKIPPED_IDS: u64 = 100_000;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Recovery {
     checked: BTreeSet<PciAddress>,
+}
+
+/// How far a hold's guests can be told from another tenant's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GuestDoubt {
+    #[default]
+    None,
+    /// Nothing has watched them across a reboot. A look that shows no stranger ends the doubt.
+    SinceBoot,
+    /// The book may be older than the host, so only the guests that it has are the hold's, for as long as that lasts.
+    Lasting,
 }
 
 fn shares_a_place(one: &Device, other: &Device) -> bool {
@@ -86,10 +100,12 @@ impl Book {
         let last_serial = self.partitions.values().map(|partition| partition.serial).max().unwrap_or(0);
         self.counters.requests = self.counters.requests.max(last_id).saturating_add(skipped);
         self.counters.devices = self.counters.devices.max(last_serial).saturating_add(skipped);
-        self.counters.began = now;
+        if self.counters.commits == 0 {
+            self.counters.began = now;
+        }
         self.recovery = Some(Recovery::default());
-        self.doubt_guests();
         for partition in self.partitions.values_mut() {
+            partition.guest_doubt = GuestDoubt::Lasting;
             let request = partition.request.map(|id| self.requests.get(&id));
             if request.is_some_and(|request| request.is_none_or(|request| !request.has_devices())) {
                 partition.request = None;
@@ -99,10 +115,11 @@ impl Book {
         self.note_for_administrators(format!("the pools' state is checked against the host, since {cause}"));
     }
 
-    /// Nothing has watched the holds' guests across a reboot, or since an older book was written.
-    pub(super) fn doubt_guests(&mut self) {
-        for partition in self.partitions.values_mut().filter(|partition| partition.guests.is_some()) {
-            partition.has_unproven_guests = true;
+    pub(super) fn doubt_guests_after_boot(&mut self) {
+        for partition in self.partitions.values_mut() {
+            if partition.guests.is_some() && partition.guest_doubt == GuestDoubt::None {
+                partition.guest_doubt = GuestDoubt::SinceBoot;
+            }
         }
     }
 
@@ -150,8 +167,8 @@ impl Partition {
 
     /// Says whether a guest has one of its devices that was never seen on it while the book was known to be current.
     pub(super) fn has_a_stranger(&self, sight: &Sight) -> bool {
-        self.has_unproven_guests
-            && self.guests.as_ref().is_some_and(|known| !self.guests_on_vfs(sight).is_subset(known))
+        let is_known = |guest: &String| self.guests.as_ref().is_some_and(|known| known.contains(guest));
+        self.guest_doubt != GuestDoubt::None && !self.guests_on_vfs(sight).iter().all(is_known)
     }
 }
 
@@ -160,21 +177,21 @@ pub fn follow_guests(book: &mut Book, sight: &Sight) {
     for partition in book.partitions.values_mut().filter(|partition| partition.request.is_some()) {
         let is_seen = |device: &Device| matches!(sight.standing(device.gpu), Standing::Served);
         let sees_all = sight.report.usage.claims.unknown.is_empty() && partition.devices.iter().all(is_seen);
-        if sees_all && !partition.has_a_stranger(sight) {
+        if sees_all && partition.guest_doubt != GuestDoubt::Lasting && !partition.has_a_stranger(sight) {
             partition.guests = Some(partition.guests_on_vfs(sight));
-            partition.has_unproven_guests = false;
+            partition.guest_doubt = GuestDoubt::None;
         }
     }
 }
 
-/// Checks each GPU that can be seen by now.
-pub fn check_gpus(book: &mut Book, sight: &Sight, now: Time) {
+/// Checks each GPU that can be seen by now. `layout_of` gives a GPU's stored layout, if one is on record.
+pub fn check_gpus(book: &mut Book, sight: &Sight, now: Time, layout_of: impl Fn(PciAddress) -> Option<Cut>) {
     let pooled = || sight.report.gpus.iter().filter(|found| found.pool.is_some());
     for found in pooled() {
         if book.awaits_check(found.pci_address)
             && matches!(sight.standing(found.pci_address), Standing::Served)
         {
-            check_gpu(book, found, now);
+            check_gpu(book, found, layout_of(found.pci_address).as_ref(), now);
             book.recovery.get_or_insert_default().checked.insert(found.pci_address);
         }
     }
@@ -184,9 +201,15 @@ pub fn check_gpus(book: &mut Book, sight: &Sight, now: Time) {
     }
 }
 
-fn check_gpu(book: &mut Book, found: &GpuReport, now: Time) {
+fn check_gpu(book: &mut Book, found: &GpuReport, stored: Option<&Cut>, now: Time) {
     let (Some(gpu), Some(pool)) = (&found.gpu, &found.pool) else { return };
-    let on_host = devices_in(&found.baseline, gpu, now);
+    let in_layout = stored.map(|cut| devices_in(&cut.layout, gpu, now)).unwrap_or_default();
+    let mut on_host = devices_in(&found.baseline, gpu, now);
+    // Under vendor VFIO a vGPU has no UUID of its own, and a record that was begun anew has made one up.
+    for device in on_host.iter_mut().filter(|device| matches!(device.device_ref(), DeviceRef::Pci(_))) {
+        let stored = in_layout.iter().find(|own| own.vf == device.vf && own.type_id == device.type_id);
+        device.uuid = stored.map_or(device.uuid, |own| own.uuid);
+    }
     let is_same = |own: &Device, other: &Device| match own.form {
         Form::Vgpu => own.uuid == other.uuid,
         Form::MigInstance | Form::Mps => {
@@ -194,17 +217,28 @@ fn check_gpu(book: &mut Book, found: &GpuReport, now: Time) {
         }
     };
     let is_unknown = |book: &Book, device: &Device| book.devices().all(|(_, own)| !is_same(own, device));
-    if !on_host.iter().any(|device| is_unknown(book, device)) {
-        return;
-    }
+    let has_unknown = on_host.iter().any(|device| is_unknown(book, device));
     // What the book has and the host lacks has been given back since, and its room may be somebody else's.
-    let is_given_back =
-        |own: &Device| own.gpu == gpu.address && !on_host.iter().any(|other| is_same(own, other));
+    let is_given_back = |own: &Device| {
+        let is_there = on_host.iter().chain(&in_layout).any(|other| is_same(own, other))
+            || own.form == Form::Mps && stored.is_some_and(|cut| cut.mps);
+        own.gpu == gpu.address && !is_there && (has_unknown || stored.is_some() && own.stage == Stage::Made)
+    };
     let outdated: Vec<Partition> =
         book.partitions.values().filter(|own| own.devices.iter().any(is_given_back)).cloned().collect();
     for partition in outdated {
         book.partitions.remove(&partition.name);
         book.notes.push(partition.note(None, "removed: the host shows that it had been given back"));
+        if let Some(id) = partition.request {
+            let released = Ending {
+                reason: Reason::Released,
+                evicted_by: None,
+                is_notified: true,
+                stop_at: now,
+                stopped: None,
+            };
+            book.requests.update(id, |request| request.ending = Some(released));
+        }
         let mut elsewhere = partition.devices;
         elsewhere.retain(|device| device.gpu != gpu.address && device.stage == Stage::Made);
         if !elsewhere.is_empty() {

@@ -148,8 +148,11 @@ fn run_locked(
     progress: Progress<'_>,
 ) -> Result<Report, Problem> {
     let writes = request.intent != Intent::Look;
-    let of_files =
-        if writes { stored_file::mend_all(&host.root) } else { stored_file::find_damage(&host.root) };
+    let of_files = if writes {
+        [stored_file::mend_all(&host.root), definitions::drop_damaged_aside(&host.root)].concat()
+    } else {
+        stored_file::find_damage(&host.root)
+    };
     let paused = pause::is_paused(host);
     if paused && writes {
         return Ok(Report {

@@ -22,6 +22,11 @@ pub fn read(root: &Root, gpu: PciAddress) -> Result<Cut, Problem> {
         .map_err(|problem| Problem { remedy, ..problem })
 }
 
+/// Gives `None` if nothing whole says what the layout is, not even that it is empty.
+pub fn on_record(root: &Root, gpu: PciAddress) -> Option<Cut> {
+    if StoredFile::lasting(root, &name(gpu)).is_known() { read(root, gpu).ok() } else { None }
+}
+
 /// Gives the layout of each GPU that has a file.
 pub fn all(root: &Root) -> Vec<(PciAddress, Result<Cut, Problem>)> {
     let names = StoredFile::lasting_names(root, "pools/").unwrap_or_default();

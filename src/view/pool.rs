@@ -8,9 +8,9 @@ use uuid::Uuid;
 
 use super::partition::ReadyState;
 use crate::config::Pool;
-use crate::model::{DeviceRef, Guest, Name, PciAddress, Problem, TypeId, UseKind, plural};
+use crate::model::{DeviceRef, Guest, Kind, Name, PciAddress, Problem, TypeId, UseKind, plural};
 use crate::pool::room::Space;
-use crate::pool::{Device, Form, Phase, Sight, Snapshot, Stock, User};
+use crate::pool::{Device, Form, Partition, Phase, Sight, Snapshot, Stock, User};
 use crate::reconcile::{GpuReport, State};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -20,37 +20,53 @@ pub struct PoolList {
     pub problems: Vec<Problem>,
 }
 
-/// Gives a problem for each pool that has partitions or shares in error, or something overdue.
-pub fn troubles(snapshot: &Snapshot) -> Vec<Problem> {
-    let Snapshot { book, sight, .. } = snapshot;
-    let mut counts: BTreeMap<(&Name, &str, &str), usize> = BTreeMap::new();
-    for partition in book.partitions.values() {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Trouble {
+    Recovered,
+    FailedPartition,
+    FailedShare,
+    OverdueHold,
+    OverdueShare,
+}
+
+impl Trouble {
+    fn of(partition: &Partition, sight: &Sight) -> Option<Self> {
         let mut deliveries = partition.devices.iter().filter_map(|device| sight.deliveries.get(&device.uuid));
-        let failure = deliveries.find_map(|delivery| delivery.as_ref().err());
-        let code = match failure {
-            _ if partition.is_recovered() => "state-recovered",
-            Some(problem) if !problem.is_error() => "share-overdue",
-            None if ReadyState::of(partition, sight) != ReadyState::Error => continue,
-            _ if partition.share.is_some() => "share-failed",
-            _ => "partition-failed",
-        };
-        *counts.entry((&partition.pool, code, partition.noun())).or_default() += 1;
-    }
-    for request in book.requests.with_devices().filter(|request| request.phase == Phase::Overdue) {
-        *counts.entry((&request.pool, "hold-overdue", "request")).or_default() += 1;
-    }
-    let problem = |((pool, code, noun), count): ((&Name, &str, &str), usize)| {
-        let message = |state: &str| format!("the pool {pool} has {} {state}", plural(count, noun));
-        let remedy = format!("`vgpuctl {noun} list`, as an administrator, shows which");
-        match code {
-            "hold-overdue" | "share-overdue" => Problem::warning(code, message("overdue"), remedy),
-            "state-recovered" => {
-                Problem::failed(code, message("for which its state had no owner or no end"), remedy)
-            }
-            _ => Problem::failed(code, message("in error"), remedy),
+        match deliveries.find_map(|delivery| delivery.as_ref().err()) {
+            _ if partition.is_recovered() => Some(Self::Recovered),
+            Some(problem) if !problem.is_error() => Some(Self::OverdueShare),
+            None if partition.is_refused() || ReadyState::of(partition, sight) != ReadyState::Error => None,
+            _ if partition.share.is_some() => Some(Self::FailedShare),
+            _ => Some(Self::FailedPartition),
         }
-    };
-    counts.into_iter().map(problem).collect()
+    }
+
+    fn problem(self, pool: &Name, count: usize) -> Problem {
+        let (kind, code, noun, state) = match self {
+            Self::Recovered => {
+                (Kind::Failed, "state-recovered", "partition", "whose owner or end is not known")
+            }
+            Self::FailedPartition => (Kind::Failed, "partition-failed", "partition", "in error"),
+            Self::FailedShare => (Kind::Failed, "share-failed", "share", "in error"),
+            Self::OverdueHold => (Kind::Warning, "hold-overdue", "request", "overdue"),
+            Self::OverdueShare => (Kind::Warning, "share-overdue", "share", "overdue"),
+        };
+        let message = format!("the pool {pool} has {} {state}", plural(count, noun));
+        let remedy = format!("`vgpuctl {noun} list`, as an administrator, shows which");
+        Problem::failed(code, message, remedy).with_kind(kind)
+    }
+}
+
+/// Gives a problem for each pool that has partitions or shares in error, or something overdue.
+pub fn troubles(Snapshot { book, sight, .. }: &Snapshot) -> Vec<Problem> {
+    let of_partitions =
+        book.partitions.values().filter_map(|own| Some((&own.pool, Trouble::of(own, sight)?)));
+    let overdue = book.requests.with_devices().filter(|request| request.phase == Phase::Overdue);
+    let mut counts: BTreeMap<(&Name, Trouble), usize> = BTreeMap::new();
+    for trouble in of_partitions.chain(overdue.map(|request| (&request.pool, Trouble::OverdueHold))) {
+        *counts.entry(trouble).or_default() += 1;
+    }
+    counts.into_iter().map(|((pool, trouble), count)| trouble.problem(pool, count)).collect()
 }
 
 /// Counts alone, of all users together.

@@ -21,7 +21,7 @@ use crate::daemon::engine::Action;
 use crate::host::containers;
 use crate::model::{Container, Name, Problem, Usage, undeliverable};
 use crate::pool::shares::{self, GpuChoice, Isolation, Order, Priority};
-use crate::pool::{Book, Sight, Snapshot, User, partitions};
+use crate::pool::{Book, Partition, Sight, Snapshot, User, partitions};
 use crate::view::share::{ShareList, ShareResource, ShareState};
 
 #[derive(Deserialize, ToSchema)]
@@ -140,7 +140,16 @@ pub async fn create(
     let (name, owner) = (order.name.clone(), user.clone());
     let create = move |book: &mut Book, sight: &Sight, now| shares::create(book, sight, now, &owner, &order);
     let committed = api.create_named(key, &name, create).await?;
-    api.outcome(&name, &committed).await?;
+    if let Err(failure) = api.outcome(&name, &committed).await {
+        let forget = move |book: &mut Book, _: &Sight, _| {
+            if book.partitions.get(&name).is_some_and(Partition::is_refused) {
+                book.partitions.remove(&name);
+            }
+            Ok(())
+        };
+        _ = api.commit(forget).await;
+        return Err(failure);
+    }
     let is_pending =
         |now: &Snapshot| resource(now, &[], &user, &name).is_ok_and(|own| own.state == ShareState::Pending);
     let share = resource(&api.pools_once(until, |now| !is_pending(now)).await?, &[], &user, &name)?;
@@ -166,9 +175,12 @@ pub async fn renew(
     InPath(text): InPath,
 ) -> Result<Json<ShareResource>, Failure> {
     let (name, owner) = (in_path(&text)?, user.clone());
-    api.commit(move |book, _, now| shares::renew(book, &owner, &name, now).map_err(|problem| vec![problem]))
-        .await?;
-    fetch(State(api), Extension(user), InPath(text)).await
+    let own = name.clone();
+    let renew = move |book: &mut Book, _: &Sight, now| {
+        shares::renew(book, &owner, &own, now).map_err(|own| vec![own])
+    };
+    let committed = api.commit(renew).await?;
+    resource(&committed, &committed.sight.report.usage.containers, &user, &name).map(Json)
 }
 
 /// Remove a share that no container has

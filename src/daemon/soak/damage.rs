@@ -68,7 +68,7 @@ impl Damage {
             Self::PutOlderBack => bytes = older.get(path).cloned().unwrap_or(bytes),
         }
         // A new inode shows the change even within one tick of the file system's clock.
-        let temporary = path.with_added_extension("damaged");
+        let temporary = path.with_extension("damaged");
         fs::write(&temporary, bytes).unwrap();
         fs::rename(temporary, path).unwrap();
     }

@@ -99,11 +99,10 @@ impl Forecast {
         }
         self.pass.situation.now = now;
         let Turn::Waits(obstacle) = self.pass.turn_of(waiting) else { return None };
-        let ahead = || self.bands.range(waiting.priority..).map(|(_, band)| band);
-        let place = 1 + ahead().map(|band| band.count).sum::<usize>();
-        if !self.bands.contains_key(&waiting.priority) {
-            let after = ahead().next()?.after.clone();
-            self.bands.insert(waiting.priority, Band { count: 0, after });
+        let place = 1 + self.bands.range(waiting.priority..).map(|(_, band)| band.count).sum::<usize>();
+        let (nearest, band) = self.bands.range(waiting.priority..).next()?;
+        if *nearest != waiting.priority {
+            self.bands.insert(waiting.priority, Band { count: 0, after: band.after.clone() });
         }
         let band = self.bands.get_mut(&waiting.priority)?;
         band.count += 1;

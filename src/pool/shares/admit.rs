@@ -80,10 +80,7 @@ pub fn create(
         sight.halt.clone().map_or(Ok(()), Err)?;
         let pools = user.pools_for(&sight.pools, order.pool.as_ref())?;
         check_name(book, user, &order.name)?;
-        if book.overdue_owners(now).contains(user.owner.id.as_str()) {
-            let message = "you keep a share or a hold beyond its time, and get nothing more until it is free";
-            return Err(Problem::failed("wrong-state", message, "stop its container, or detach its guest"));
-        }
+        book.check_not_overdue(&user.owner, now)?;
         Ok((pools, order.address(sight)?))
     };
     let (pools, address) = check().map_err(|problem| vec![problem])?;

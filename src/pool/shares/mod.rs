@@ -27,6 +27,7 @@ use policy::Member;
 
 /// One user has so many plain CDI names reserved at most.
 const MAX_RESERVED_NAMES: usize = 1024;
+const REFUSAL_KEPT: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
@@ -154,6 +155,11 @@ pub(super) fn end_leases(book: &mut Book, sight: &Sight, now: Time) {
             book.notes.push(partition.note(None, "its lease has run out"));
         }
     }
+}
+
+/// A refusal that came after the answer stays for a client that polls to read.
+pub(super) fn forget_refused(book: &mut Book, now: Time) {
+    book.partitions.retain(|_, own| !own.is_refused() || now.since(own.created) < REFUSAL_KEPT);
 }
 
 /// Keeps each plain CDI name for the first who has had it. A stopped container names its device, and would otherwise

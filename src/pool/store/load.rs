@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::replica::{self, Contents};
-use crate::database::{Database, Failure};
+use crate::database::Database;
 use crate::host::Root;
 use crate::host::stored_file::STATE_DAMAGED;
 use crate::model::Problem;
@@ -19,12 +19,20 @@ pub struct Loaded {
     pub doubt: Option<&'static str>,
 }
 
+impl Loaded {
+    /// Gives each damaged copy, and the doubt.
+    pub fn findings(&self) -> Vec<String> {
+        let doubt = self.doubt.map(|doubt| format!("the pools' state is in doubt: {doubt}"));
+        self.damage.iter().cloned().chain(doubt).collect()
+    }
+}
+
 /// The copies are in the order in which they are written.
 pub fn databases(root: &Root) -> [Database; 3] {
     [Database::of_history(root), Database::of_pools(root), Database::of_pools_in_this_boot(root)]
 }
 
-/// It fails if the newest copy may be one that cannot be used for now, or is a later release's.
+/// It fails if a copy cannot be used for now, or is a later release's, and no other is whole.
 pub fn load(root: &Root) -> Result<Loaded, Problem> {
     let mut copies: Vec<(Database, Contents)> = Vec::new();
     let mut absent = Vec::new();
@@ -33,17 +41,16 @@ pub fn load(root: &Root) -> Result<Loaded, Problem> {
         match replica::read(&database) {
             Ok(Some(contents)) => copies.push((database, contents)),
             Ok(None) => absent.push(database),
-            Err(failure @ Failure::Newer { .. }) => return Err(database.problem(&failure)),
             Err(failure) => unusable = unusable.or(Some(database.problem(&failure))),
         }
     }
-    // The copy in `/run` gets every change, so with it the others can be done without.
-    let has_every_change = copies.iter().any(|(database, own)| !database.is_lasting && own.damage.is_none());
-    if let Some(problem) = unusable.filter(|_| !has_every_change) {
-        return Err(problem);
-    }
-
     let mut damage = Vec::new();
+    if let Some(problem) = unusable {
+        if !copies.iter().any(|(_, own)| own.seal.is_some() && own.damage.is_none()) {
+            return Err(problem);
+        }
+        damage.push(problem.message);
+    }
     for (database, contents) in &copies {
         damage.extend(
             contents.damage.iter().map(|cause| format!("{} is damaged: {cause}", database.path().display())),
@@ -63,7 +70,10 @@ pub fn load(root: &Root) -> Result<Loaded, Problem> {
     let mut witnesses =
         copies.iter().filter(|(_, own)| own.damage.is_none() && own.book.counters.commits == newest);
     let is_confirmed = witnesses.clone().count() > 1;
-    let is_put_back = witnesses.all(|(database, own)| database.is_lasting && own.is_put_back);
+    // The history is written to its file at any time, so only the book's own file tells who has touched it.
+    let own_file = Database::of_pools(root);
+    let is_put_back = witnesses.clone().all(|(database, _)| database.is_lasting)
+        && witnesses.any(|(database, own)| database.path() == own_file.path() && own.is_put_back);
     let mut copies = copies.into_iter().map(|(_, contents)| contents);
     let Contents { mut book, damage: is_damaged, .. } = copies.next().unwrap_or_default();
     let doubt = if is_damaged.is_some() {
@@ -93,11 +103,11 @@ fn has_unknown_devices(root: &Root, book: &Book) -> bool {
 
 /// Reads every copy, and reports what the daemon has not mended. Only root can.
 pub fn examine(root: &Root) -> Vec<Problem> {
-    let damage = || load(root).map(|loaded| loaded.damage);
+    let damage = || load(root).map(|loaded| loaded.findings());
     // The second reading rules out a change that was under way during the first.
     match damage().and_then(|first| if first.is_empty() { Ok(first) } else { damage() }) {
         Ok(damage) => {
-            let remedy = "the daemon mends it from another copy; start vgpuctl.service if it is not running";
+            let remedy = "start vgpuctl.service, which mends what it can; if no copy is whole, `vgpuctl state restore` first";
             damage.into_iter().map(|message| Problem::failed(STATE_DAMAGED, message, remedy)).collect()
         }
         Err(problem) if problem.code == "needs-root" => Vec::new(),

@@ -101,7 +101,7 @@ impl Replica {
     }
 }
 
-pub fn log_mending(damage: &str) {
+fn log_mending(damage: &str) {
     let problem = mended(damage);
     tracing::warn!(code = &*problem.code, "{} ({})", escape_line(&problem.message), problem.remedy);
 }
@@ -156,6 +156,12 @@ impl PoolStore {
     /// Writes each copy anew that is not the whole of `book`.
     pub fn mend(&mut self, book: &Book, uptime: Duration) {
         if book.counters.commits == 0 {
+            // There is only the history to look after.
+            let replica = &mut self.replicas[0];
+            if replica.stamp != replica.database.stamp() && replica.database.without_waiting().mend().is_ok()
+            {
+                replica.stamp = replica.database.stamp();
+            }
             return;
         }
         let must_read = uptime.abs_diff(self.last_read) >= READ_AGAIN;

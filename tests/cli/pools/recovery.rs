@@ -148,3 +148,88 @@ fn a_file_that_is_no_whole_backup_is_refused_and_changes_nothing() {
         assert_eq!(host.files(), before);
     }
 }
+
+#[test]
+fn a_restore_onto_a_live_host_removes_no_newer_device_and_stops_no_later_tenant() {
+    for init in [VFIO, "--gpu l40s@0000:17:00.0"] {
+        let (host, daemon, _) = lab(init, "stop = ['/stop']");
+        host.ok("request create --type L40S-12Q --duration 1h --wait");
+        host.ok("state backup saved");
+        host.ok("request release 1");
+        let later = host.json("request create --type L40S-12Q --duration 1h --wait", 0)["devices"][0].take();
+        host.ok("partition create idle --type L40S-12Q");
+        daemon.stop(Signal::SIGTERM);
+        for dir in ["var/lib/vgpuctl", "run/vgpuctl"] {
+            fs::remove_dir_all(host.path(dir)).unwrap();
+        }
+        let changes = host.driver_log();
+
+        host.ok("state restore saved");
+        let _served = serve(&host);
+        let is_checked = |all: &Vec<String>| all.len() == 2 && all[0].starts_with("recovered-");
+        eventually(|| Some(names(&host)).filter(is_checked).ok_or("not checked yet"));
+        assert_eq!(host.driver_log(), changes, "{init}");
+        host.ok(&format!("sim start-guest bob --vgpu {}", later["parent"].as_str().unwrap()));
+        host.ok("request release 1").prints("ended");
+        assert!(!host.ok("sim log").stdout.contains("VGPUCTL_GUESTS=\"bob"), "{init}");
+        host.assert_no_harm();
+    }
+}
+
+#[test]
+fn a_restore_brings_back_nothing_that_the_host_shows_to_have_been_given_back() {
+    let (host, daemon, _) = lab(VFIO, "");
+    host.ok("request create --type L40S-12Q --duration 1h --wait --requeue-on-failure");
+    host.ok("state backup saved");
+    host.ok("request release 1");
+    daemon.stop(Signal::SIGTERM);
+    host.lose_databases();
+    let changes = host.driver_log();
+    host.ok("state restore saved");
+    let _served = serve(&host);
+    eventually(|| {
+        Some(host.json("request show 1", 0)).filter(|own| own["state"] == "ended").ok_or("not ended")
+    });
+    assert_eq!((names(&host), host.driver_log()), (vec![], changes));
+}
+
+#[test]
+fn lost_databases_fail_the_check_and_the_backup_with_no_daemon() {
+    let (host, daemon, _) = lab(VFIO, "");
+    host.ok("partition create render --type L40S-12Q");
+    daemon.stop(Signal::SIGTERM);
+    host.lose_databases();
+    host.run("status --check").exits(1).says("the GPUs have devices that it lacks");
+    host.run("state backup saved").exits(1).says("keep your last backup");
+}
+
+#[test]
+fn a_wrong_byte_in_one_database_s_header_stops_no_pool() {
+    // These are the write version, the schema format and the user version.
+    for (offset, status) in [(18, 0), (47, 0), (63, 1)] {
+        let (host, daemon, _) = lab(VFIO, "");
+        host.ok("partition create first --type L40S-12Q");
+        daemon.stop(Signal::SIGTERM);
+        host.ok("sim reboot");
+        let mut bytes = fs::read(host.path("var/lib/vgpuctl/pools.db")).unwrap();
+        bytes[offset] = 0x41;
+        host.write("var/lib/vgpuctl/pools.db", bytes);
+        let _served = serve(&host);
+        host.ok("partition create second --type L40S-12Q");
+        assert_eq!(names(&host), ["first", "second"]);
+        host.run("status --check").exits(status);
+    }
+}
+
+#[test]
+fn a_daemon_with_no_pool_mends_the_history() {
+    let host = Host::reference();
+    host.configure(&format!("{}[daemon]\npoll = 1", crate::harness::REFERENCE));
+    let (daemon, _) = serve(&host);
+    let mut bytes = fs::read(host.path("var/lib/vgpuctl/vgpuctl.db")).unwrap();
+    bytes[3 * 4096..][..4096].fill(0);
+    host.write("var/lib/vgpuctl/vgpuctl.db", bytes);
+    daemon.logs("What can be read of it is kept");
+    eventually(|| Some(host.run("status --check")).filter(|ran| ran.status.success()).ok_or("damaged"));
+    host.ok("history").prints("apply");
+}

@@ -137,3 +137,11 @@ fn on_a_simulated_host_share_run_only_prints_its_command() {
     host.ok(&format!("share run --execute {command}"));
     assert!(host.path("ran").exists());
 }
+
+#[test]
+fn a_share_that_is_refused_once_the_profiles_are_known_is_not_kept() {
+    let (host, _daemon, _) = lab("--interface compute --driver 535 --gpu a100-80gb@0000:17:00.0", "");
+    host.run("share create a --percent 1 --memory 41GB").exits(2).says("up to the whole of");
+    host.ok("share list").prints("You have no share");
+    host.ok("status --check");
+}

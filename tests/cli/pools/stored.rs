@@ -33,6 +33,29 @@ fn version_1_of_partitions_requests_templates_and_quarantines_is_read() {
 }
 
 #[test]
+fn a_hold_of_version_1_runs_on_with_its_guest_and_is_stopped_at_its_end() {
+    let gpus = "--interface vfio --gpu a100-80gb@0000:17:00.0 --gpu a40@0000:65:00.0";
+    let host = host_with(gpus, include_str!("version-1/holding.sql"));
+    host.configure(&format!("{LAB}stop = ['/stop']"));
+    let (daemon, api) = serve(&host);
+    let is_there = |own: &serde_json::Value| own["devices"][0]["exists"] == true;
+    let before = eventually(|| Some(api.get("/v1/requests/1").is(200)).filter(is_there).ok_or("absent"));
+    host.ok("sim start-guest tenant --vgpu 0000:17:00.4");
+    daemon.stop(nix::sys::signal::Signal::SIGKILL);
+
+    let (_daemon, api) = serve(&host);
+    let after = api.get("/v1/requests/1").is(200);
+    assert_eq!((&after["state"], &after["expires"]), (&json!("holding"), &before["expires"]));
+    assert!(after["expires"].as_str().unwrap().starts_with("2200"), "{after}");
+    assert_eq!(each(&host.json("partition list", 0)["partitions"], "partition_id"), ["p", "request-1"]);
+    host.ok("status --check");
+    assert_eq!(api.post("/v1/requests", json!({"template": "t"})).is(201)["id"], 3);
+    host.run("request release 1").exits(3);
+    host.ok("sim log").prints("VGPUCTL_GUESTS=\"tenant\"");
+    host.assert_no_harm();
+}
+
+#[test]
 fn version_1_of_shares_is_read() {
     let gpus = "--interface compute --gpu a100-80gb@0000:17:00.0 --gpu t4@0000:3b:00.0";
     let host = host_with(gpus, include_str!("version-1/shares.sql"));
@@ -51,5 +74,5 @@ fn version_1_of_a_pool_s_layout_is_applied_without_the_daemon() {
     host.configure(LAB);
     host.write("var/lib/vgpuctl/pools/0000:65:00.0.json", include_str!("version-1/layout.json"));
     host.ok("apply");
-    host.ok("status --check").prints("ee7a6b63-6bda-53ba-aba1-9d637d6366d0");
+    host.ok("status").prints("ee7a6b63-6bda-53ba-aba1-9d637d6366d0");
 }

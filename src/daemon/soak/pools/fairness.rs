@@ -144,3 +144,17 @@ fn no_hold_is_evicted_that_ends_within_its_grace() {
         assert_eq!(lab.state(hold).1, reason);
     }
 }
+
+#[test]
+fn a_hold_is_spared_if_its_evictor_s_owner_becomes_overdue() {
+    let mut lab = Lab::ready(Rig::of("t4"), "grace = 300");
+    lab.detaches = false;
+    let overdue = lab.ask(1, order("T4-8Q", 101, 10));
+    lab.give_to_guest("render", lab.device(overdue));
+    let victim = lab.ask(0, order("T4-8Q", 101, HOUR));
+    lab.pass(100);
+    lab.ask(1, Order { size: Some(2), may_evict: Some(true), ..order("T4-8Q", 200, HOUR) });
+    assert_eq!(lab.state(victim).1, Some(Reason::Evicted));
+    lab.pass(400);
+    assert_eq!((lab.state(overdue).0, lab.state(victim).0), (Phase::Overdue, Phase::Holding));
+}

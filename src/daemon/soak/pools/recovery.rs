@@ -255,3 +255,15 @@ fn on_a_disk_that_takes_nothing_shares_come_back_and_nothing_new_is_granted() {
     lab.expect(mended);
     assert_eq!(Vec::from_iter(lab.snapshot().book.partitions.keys().map(Name::to_string)), ["train"]);
 }
+
+#[test]
+fn a_history_that_is_newer_than_the_book_beside_it_casts_no_doubt() {
+    let mut lab = l40s(Flavour::Mdev);
+    let hold = lab.ask(0, order("L40S-24Q", 101, 100_000));
+    let state = lab.rig.host.root.path("/var/lib/vgpuctl");
+    let age = "UPDATE pools SET entry = json_set(entry, '$.written', 1000) WHERE kind = 'seal'";
+    assert_eq!(rusqlite::Connection::open(state.join("vgpuctl.db")).unwrap().execute(age, []), Ok(1));
+    fs::remove_file(state.join("pools.db")).unwrap();
+    lab.boot_afresh();
+    assert_eq!(lab.ask(1, order("L40S-24Q", 101, 60)), hold + 1);
+}
