@@ -89,7 +89,7 @@ fn metrics_of_a_fault() -> String {
 
 fn metrics_of_a_share() -> String {
     let commands = [
-        "share create a --percent 5 --memory 9",
+        "share create a --percent 5 --memory 9MiB",
         "sim start-container a --device vgpuctl.io/share=a --memory-mib 9",
         "sim start-container b --device vgpuctl.io/share=a --memory-mib 9 --percent 3 --bypass-mps",
     ];
@@ -157,9 +157,10 @@ fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
         .exits(0);
     }
     let text = texts.concat();
+    let rules = std::fs::read_to_string(checkout().join(ALERTS)).unwrap().matches("- alert: ").count();
     run(tool(&host, PROMTOOL).args(["check", "rules"]).arg(checkout().join(ALERTS)))
         .exits(0)
-        .prints("14 rules found");
+        .prints(&format!("{rules} rules found"));
 
     let names_in = |text: &str| -> BTreeSet<String> {
         let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '_');
