@@ -32,6 +32,7 @@ mod reference;
 mod running;
 mod service;
 mod simulator;
+mod snapshots;
 mod stored;
 mod top;
 mod usage;

@@ -1,0 +1,354 @@
+//! What each verb prints, as text and as JSON, and the metrics. A change that moves only code leaves these as they are.
+//!
+//! `INSTA_UPDATE=always cargo test --test cli snapshots` rewrites the files in `snapshots/`.
+
+use std::collections::BTreeSet;
+
+use nix::unistd::{Uid, User};
+use regex_lite::{Captures, Regex};
+
+use crate::harness::{Host, REFERENCE, Ran, run};
+use crate::http::{Api, eventually};
+use crate::pools::{LAB, serve};
+
+/// Commands that run in order on one simulated host.
+struct Script {
+    name: &'static str,
+    init_arguments: &'static str,
+    config: &'static [&'static str],
+    has_daemon: bool,
+    commands: &'static [&'static str],
+}
+
+/// These are in the host's directory, for the commands to read.
+const FILES: [(&str, &str); 6] = [
+    ("quarters.toml", "[[vgpu_definitions]]\npci_address = '17:00.0'\nequal_vgpus = 4\n"),
+    ("wrong.toml", "[[vgpu_definitions]]\npci_adress = '17:00.0'\nvgpus = { A100D-41C = 1 }\n"),
+    (
+        "role.yml",
+        "vgpu_definitions:\n  - pci_address: '0000:65:00.0'\n    virtual_functions: [{mdev_type: nvidia-697, index: 0}]\n",
+    ),
+    (
+        "mig.yml",
+        "version: v1\nmig-configs:\n  halves:\n    - {devices: all, mig-enabled: true, mig-devices: {3g.40gb: 2}}\n",
+    ),
+    (
+        "vgpu.yml",
+        "version: v1\nvgpu-configs:\n  halves:\n    - {devices: all, vgpu-devices: {A100D-40C: 2}}\n",
+    ),
+    ("nova.conf", "[devices]\nenabled_mdev_types = nvidia-697\n"),
+];
+
+const DEFINITIONS: Script = Script {
+    name: "definitions",
+    init_arguments: "",
+    config: &[REFERENCE],
+    has_daemon: false,
+    commands: &[
+        "validate",
+        "validate --config host/wrong.toml",
+        "plan --check",
+        "apply",
+        "sim start-guest render-1 --vgpu 0000:17:00.4",
+        "sim start-guest render-2 --vgpu 0000:65:00.4",
+        "sim load-guest render-2 --percent 35 --framebuffer-mib 3584",
+        "status",
+        "top",
+        "types 65:00.0",
+        "hostdev 0000:17:00.5",
+        "claims list",
+        "claims forget /absent",
+        "apply --config host/quarters.toml --gpu 17:00.0",
+        "sim stop-guest render-2",
+        "reset 65:00.0",
+        "reset 65:00.0 --ignore-stopped-guests",
+        "pause",
+        "apply",
+        "resume",
+        "sim fault xid 79 --gpu 65:00.0",
+        "status --check",
+        "doctor",
+        "unmanage 65:00.0",
+        "history",
+        "state backup saved",
+        "state restore saved",
+        "snapshot copy",
+        "plan --gpu 99:00.0",
+    ],
+};
+
+const NOVA: Script = Script {
+    name: "nova",
+    init_arguments: "",
+    config: &[REFERENCE, "[nova]\nconfig_file = '/etc/nova/nova.conf.d/vgpu.conf'\n"],
+    has_daemon: false,
+    commands: &[
+        "inventory --planned",
+        "apply",
+        "inventory",
+        "nova config",
+        "nova provider-config",
+        "nova flavors",
+        "nova check --nova-conf host/nova.conf",
+        "cordon 65:00.4",
+        "uncordon 65:00.4",
+    ],
+};
+
+const MIGRATING: Script = Script {
+    name: "migrating",
+    init_arguments: "--interface vfio",
+    config: &[""],
+    has_daemon: false,
+    commands: &[
+        "import ansible host/role.yml",
+        "import mig-parted host/mig.yml",
+        "import vgpu-device-manager host/vgpu.yml",
+        "apply --config host/quarters.toml",
+        "unmanage 17:00.0",
+        "import host",
+        "adopt",
+        "adopt --yes",
+        "adopt --undo",
+    ],
+};
+
+const MDEVCTL: Script = Script {
+    name: "mdevctl",
+    init_arguments: "--gpu t4@0000:17:00.0",
+    config: &["[[vgpu_definitions]]\nmatch.model = '*'\nequal_vgpus = 2\n"],
+    has_daemon: false,
+    commands: &["apply", "mdevctl list", "mdevctl list --defined --dumpjson"],
+};
+
+const JOBS: Script = Script {
+    name: "jobs",
+    init_arguments: "--gpu t4@0000:17:00.0",
+    config: &[""],
+    has_daemon: true,
+    commands: &[
+        "job create-partition 3",
+        "job create-partition 2",
+        "job switch-mode dda --validate",
+        "job list",
+        "job show 00000000-0000-0000-0000-000000000000",
+        "daemon",
+    ],
+};
+
+const POOLS: Script = Script {
+    name: "pools",
+    init_arguments: "--gpu a30@0000:17:00.0",
+    config: &[LAB],
+    has_daemon: true,
+    commands: &[
+        "template create small --memory 6GB --duration 1h",
+        "template update small --priority high",
+        "template show small",
+        "template list",
+        "partition create render --memory 12GB",
+        "partition status render",
+        "partition config render",
+        "partition reset render",
+        "request create --memory 12GB --duration 2h --wait",
+        "request create --template small",
+        "request priority 2 low",
+        "request show 2",
+        "request list",
+        "partition list",
+        "pool list",
+        "pool devices",
+        "pool unquarantine 17:00.0",
+        "request create --size 9 --duration 1h",
+        "request release 2",
+        "partition remove render",
+        "template delete small",
+    ],
+};
+
+const SHARES: Script = Script {
+    name: "shares",
+    init_arguments: "--interface compute --gpu a30@0000:17:00.0 --gpu t4@0000:3b:00.0",
+    config: &[LAB],
+    has_daemon: true,
+    commands: &[
+        "share create mig --percent 25 --memory 6GB",
+        "share create mps --percent 50 --memory 5GB --gpu 1 --priority high",
+        "share create large --percent 60 --memory 1GB --gpu 1",
+        "share show mig",
+        "share list",
+        "share run -- docker run -e GPU_CONTAINER_MEM=512 -e GPU_CONTAINER_QUOTA_PERCENT=5 -e GPU_IDX=1 image",
+        "share remove mig",
+    ],
+};
+
+const SCRIPTS: [&Script; 7] = [&DEFINITIONS, &NOVA, &MIGRATING, &MDEVCTL, &JOBS, &POOLS, &SHARES];
+
+fn replace(text: &str, pattern: &str, replacement: &str) -> String {
+    Regex::new(pattern).unwrap().replace_all(text, replacement).into_owned()
+}
+
+/// Takes out who runs the tests, and with that the width of the columns beside the name.
+fn without_user(text: &str) -> String {
+    let name = |uid| Some(regex_lite::escape(&User::from_uid(uid).ok()??.name));
+    let login = std::fs::read_to_string("/proc/self/loginuid").ok().and_then(|text| text.parse().ok());
+    let uids = [Uid::from_raw(0), nix::unistd::getuid()].into_iter().chain(login.map(Uid::from_raw));
+    let names = uids.filter_map(name).collect::<Vec<_>>().join("|");
+    let nameless = replace(text, &format!(r"\b({names})( as ({names}))?\b"), "USER");
+    if nameless == text { nameless } else { replace(&nameless, r"(\S) {2,}", "$1  ") }
+}
+
+/// Takes out what differs from one run to the next. Under a daemon the UUIDs do, so each gets the number of its first
+/// appearance.
+fn normalise(host: &Host, text: &str, has_daemon: bool) -> String {
+    let scratch = host.path("").parent().unwrap().display().to_string();
+    let mut text = text.replace(&scratch, "DIR");
+    text = replace(&text, r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?Z?", "TIME");
+    text = replace(&text, r"run-[0-9a-f]{8}(:[0-9a-f]{8})?", "run-NAME");
+    text = replace(&text, r"(_timestamp_seconds(\{.*\})?) .*", "$1 TIME");
+    text = text.replace(env!("CARGO_PKG_VERSION"), "VERSION");
+    if !has_daemon {
+        return text;
+    }
+    let mut uuids: Vec<String> = Vec::new();
+    let number = |found: &Captures<'_>| {
+        if !uuids.iter().any(|uuid| *uuid == found[0]) {
+            uuids.push(found[0].to_owned());
+        }
+        format!("UUID-{}", uuids.iter().position(|uuid| *uuid == found[0]).unwrap())
+    };
+    Regex::new(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").unwrap().replace_all(&text, number).into_owned()
+}
+
+/// Whether a command has to wait for the daemon depends on how soon that is done, so the line that says so is left out.
+fn transcript_of(command: &str, ran: &Ran) -> String {
+    let stderr = ran.stderr.lines().filter(|line| !line.starts_with("simulated host in"));
+    let stderr = stderr.filter(|line| !line.ends_with("if this command ends"));
+    let stderr: String = stderr.map(|line| format!("! {line}\n")).collect();
+    without_user(&format!("$ {command}\n{}{stderr}[{}]\n\n", ran.stdout, ran.status.code().unwrap()))
+}
+
+fn assert_snapshot(name: &str, text: &str) {
+    insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
+        insta::assert_snapshot!(name, text);
+    });
+}
+
+impl Script {
+    fn host(&self) -> Host {
+        let host = Host::simulated(self.init_arguments);
+        host.configure(&self.config.concat());
+        FILES.iter().for_each(|(name, text)| host.write(name, text));
+        host
+    }
+
+    fn check(&self) {
+        for (form, option) in [("text", ""), ("json", "--json ")] {
+            let host = self.host();
+            let _daemon = self.has_daemon.then(|| serve(&host));
+            let transcript = |command: &&str| {
+                // No cloud of the developer's may be in sight.
+                let command = format!("{option}{command}");
+                transcript_of(&command, &run(host.command(&command).env_clear()))
+            };
+            let text: String = self.commands.iter().map(transcript).collect();
+            assert_snapshot(&format!("{}-{form}", self.name), &normalise(&host, &text, self.has_daemon));
+        }
+    }
+}
+
+#[test]
+fn definitions() {
+    DEFINITIONS.check();
+}
+
+#[test]
+fn nova() {
+    NOVA.check();
+}
+
+#[test]
+fn migrating() {
+    MIGRATING.check();
+}
+
+#[test]
+fn mdevctl() {
+    MDEVCTL.check();
+}
+
+#[test]
+fn jobs() {
+    JOBS.check();
+}
+
+#[test]
+fn pools() {
+    POOLS.check();
+}
+
+#[test]
+fn shares() {
+    SHARES.check();
+}
+
+/// Gives the metrics once they have this text.
+fn metrics_with(host: &Host, api: &Api, sample: &str) -> String {
+    let scrape = || Some(api.get("/metrics").text).filter(|text| text.contains(sample)).ok_or(sample);
+    normalise(host, &eventually(scrape), true)
+}
+
+#[test]
+fn metrics() {
+    let host = POOLS.host();
+    host.configure(&format!("{LAB}[api]\nrefresh = 1\n"));
+    let (_daemon, api) = serve(&host);
+    host.ok("request create --memory 24GB --duration 1h --wait");
+    host.ok("request create --memory 24GB --duration 1h");
+    host.ok("sim start-guest render-1 --vgpu 0000:17:00.4");
+    host.ok("sim load-guest render-1 --percent 35 --framebuffer-mib 3584");
+    assert_snapshot("metrics-of-a-pool", &metrics_with(&host, &api, "vgpuctl_vgpu_licensed{"));
+
+    let host = SHARES.host();
+    host.configure(&format!("{LAB}[api]\nrefresh = 1\n"));
+    let (_daemon, api) = serve(&host);
+    host.ok("share create mps --percent 50 --memory 5GB --gpu 1");
+    host.ok("sim start-container train --device vgpuctl.io/share=mps --memory-mib 100");
+    assert_snapshot("metrics-of-a-share", &metrics_with(&host, &api, "vgpuctl_container_memory_used_bytes{"));
+}
+
+#[test]
+fn the_served_openapi_document_is_the_one_in_the_docs() {
+    let host = Host::simulated("");
+    let (_daemon, api) = serve(&host);
+    let stored: serde_json::Value = serde_json::from_str(include_str!("../../docs/openapi.json")).unwrap();
+    assert_eq!(api.get("/v1/openapi.json").is(200), stored);
+}
+
+/// Gives the verbs that a help text lists.
+fn verbs_in(help: &str) -> Vec<String> {
+    let lines =
+        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let names =
+        lines.filter(|line| !line.starts_with("   ")).filter_map(|line| line.split_whitespace().next());
+    names.filter(|name| *name != "help").map(str::to_owned).collect()
+}
+
+/// `sim` and `mdevctl` have suites of their own, for each of their verbs.
+#[test]
+fn each_verb_is_in_a_script() {
+    let host = Host::bare("--sim");
+    let mut verbs = BTreeSet::new();
+    for verb in verbs_in(&host.ok("--help").stdout) {
+        let inner = verbs_in(&host.ok(&format!("{verb} --help")).stdout);
+        if inner.is_empty() || verb == "sim" || verb == "mdevctl" {
+            verbs.insert(verb);
+        } else {
+            verbs.extend(inner.iter().map(|inner| format!("{verb} {inner}")));
+        }
+    }
+    assert!(verbs.contains("request release") && verbs.contains("status"), "{verbs:?}");
+    let commands = || SCRIPTS.iter().flat_map(|script| script.commands);
+    verbs.retain(|verb| !commands().any(|command| format!("{command} ").starts_with(&format!("{verb} "))));
+    assert_eq!(verbs, BTreeSet::new());
+}
