@@ -1,32 +1,8 @@
-//! Keeps a Linux host's GPUs partitioned as a TOML file says.
+//! The edges of the `vgpuctl` program, which hold no rule of their own.
 //!
-//! The interface is the `vgpuctl` command. This library is only its body; `docs/architecture.md`
-//! describes the parts.
+//! [`cli::main`] is the way in. [`daemon`] connects the agent to signals, udev, systemd and HTTP, and `compat` maps
+//! other products' shapes onto the agent's service. The library is for the program and its tests, and no interface.
 
-mod backup;
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod bench;
-mod cli;
-mod config;
-mod daemon;
-mod database;
-mod doctor;
-#[cfg(any(test, feature = "internals"))]
-#[doc(hidden)]
-pub mod fuzz;
-mod history;
-mod host;
-mod import;
-mod jobs;
-mod mdevctl;
-mod model;
-mod nova;
-mod plan;
-mod pool;
-mod reconcile;
-mod sim;
-mod view;
-
-#[doc(hidden)]
-pub use cli::main;
+pub mod cli;
+mod compat;
+pub mod daemon;

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    vgpuctl::main()
+    vgpuctl::cli::main()
 }

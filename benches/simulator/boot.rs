@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
+use crate::in_memory::HostInMemory;
 use tempfile::TempDir;
-use vgpuctl::bench::HostInMemory;
 
 use crate::host::config;
 

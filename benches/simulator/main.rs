@@ -6,6 +6,7 @@ mod boot;
 mod burst;
 mod daemon;
 mod host;
+mod in_memory;
 mod placement;
 mod queue;
 mod readers;

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
+use crate::in_memory::{PaperGpu, Wanted};
 use fastrand::Rng;
-use vgpuctl::bench::{PaperGpu, Wanted};
 
 use crate::host::{Host, config};
 

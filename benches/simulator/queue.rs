@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use crate::in_memory::PaperPool;
 use fastrand::Rng;
-use vgpuctl::bench::PaperPool;
 
 use crate::host::Host;
 

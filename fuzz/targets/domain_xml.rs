@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    vgpuctl::fuzz::domain_xml(input);
+    vgpuctl_fuzzing::domain_xml(input);
 });

@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    vgpuctl::fuzz::imports(input);
+    vgpuctl_fuzzing::imports(input);
 });

@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    vgpuctl::fuzz::nova_conf(input);
+    vgpuctl_fuzzing::nova_conf(input);
 });

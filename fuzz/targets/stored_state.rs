@@ -1,7 +1,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    vgpuctl::fuzz::stored_state(input);
+    vgpuctl_fuzzing::stored_state(input);
 });
 libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
     vgpuctl_fuzz::mutate(data, size, most, seed)

@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    vgpuctl::fuzz::sysfs_text(input);
+    vgpuctl_fuzzing::sysfs_text(input);
 });

@@ -1,23 +1,23 @@
 //! `adopt`, and the last words of a package that is removed.
 
 use serde_json::json;
+use vgpuctl_agent::history::{self, Cause};
+use vgpuctl_agent::reconcile::{self, Report, Request};
+use vgpuctl_core::model::{Code, DeviceRef, Problem, listed};
+use vgpuctl_host::owners;
+use vgpuctl_import::adopt::{NovaOptions, Takeover, hand_back};
+use vgpuctl_nova::classes_in_use;
 
 use super::Context;
 use super::args::{AdoptOptions, Scope};
 use super::change::{apply_here, apply_through_daemon, show_progress};
 use super::output::{Answer, plain, table};
-use crate::config::Config;
-use crate::history::{self, Cause};
-use crate::host::owners;
-use crate::import::adopt::{NovaOptions, Takeover, hand_back};
-use crate::model::{DeviceRef, Problem, listed};
-use crate::nova::classes_in_use;
-use crate::reconcile::{self, Report, Request};
+use crate::cli::change::sign_of;
 
 pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem> {
     if context.source_is_named {
         return Err(Problem::invalid(
-            "usage",
+            Code::Usage,
             "`adopt` works on the config that the service reads at boot",
             "leave out --config",
         ));
@@ -52,7 +52,7 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
     );
     problems.extend(owners::suspects(&host.root).iter().map(|path| {
         let message = format!("{} seems to set GPUs up at boot, and is left as it is", path.display());
-        Problem::warning("rival-owner", message, "take that out of it after the adoption")
+        Problem::warning(Code::RivalOwner, message, "take that out of it after the adoption")
     }));
     let (units, is_possible) = (owners::unit_names(&takeover.links), !problems.iter().any(Problem::is_error));
     let changed = is_possible && takeover.changes_anything();
@@ -66,7 +66,7 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
         (true, true) => {
             let apply = || {
                 apply_through_daemon(context, &Scope::default())
-                    .unwrap_or_else(|| apply_here(context, &Config::load(&context.source), Scope::default()))
+                    .unwrap_or_else(|| apply_here(context, &context.source.load(), Scope::default()))
             };
             problems.extend(takeover.carry_out(host, apply)?.all_problems().cloned());
             match problems.iter().any(Problem::is_error) {
@@ -106,7 +106,7 @@ fn describe(takeover: &Takeover, report: &Report, units: &[String]) -> String {
             .iter()
             .flat_map(|found| found.steps.iter().map(move |step| (found.pci_address, step)));
         let changes: String = of_gpus
-            .map(|(gpu, step)| format!("\n     {} {gpu}: {}", step.sign(), plain(&step.to_string())))
+            .map(|(gpu, step)| format!("\n     {} {gpu}: {}", sign_of(step).0, plain(&step.to_string())))
             .collect();
         let ending = if changes.is_empty() { "." } else { ", and makes the changes that yours asks for:" };
         format!("Apply the config, which puts each GPU's layout on record{ending}{changes}")
@@ -148,7 +148,7 @@ fn undo(context: &Context) -> Result<Answer, Problem> {
 
 /// Goes by the records and the domains, so that no hung driver can hold up the removal.
 pub fn farewell(context: &Context) -> Result<Answer, Problem> {
-    let (host, usage) = (&context.host, reconcile::claims(&context.host, &Config::load(&context.source)));
+    let (host, usage) = (&context.host, reconcile::claims(&context.host, &context.source.load()));
     let row = |parent: &dyn ToString, what: String, refs: &[DeviceRef]| {
         let guests = usage.of_function(refs, &Default::default()).guests;
         vec![parent.to_string(), what, listed(guests.iter().map(|guest| &guest.name))]

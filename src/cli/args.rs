@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use vgpuctl_core::config::{NovaRelease, NovaSettings};
+use vgpuctl_core::model::{DeviceRef, PciAddress};
 
 use super::claims::ClaimsVerb;
 use super::job::JobVerb;
 use super::pool::{PartitionVerb, PoolVerb, RequestVerb, ShareVerb, TemplateVerb};
 use super::sim::SimVerb;
 use super::state::StateVerb;
-use crate::config::{NovaRelease, NovaSettings};
-use crate::model::{DeviceRef, PciAddress};
 
 const EXIT_STATUS: &str = "Exit status: 0 done, 1 something failed, 2 bad usage or config, 3 blocked by a guest, \
                            4 differences found (--check, nova check). With several, the lowest that is not 0.";
@@ -129,7 +129,7 @@ pub enum Verb {
         /// Only this GPU
         #[arg(long, value_name = "ADDRESS")]
         gpu: Option<PciAddress>,
-        #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(crate::history::KEPT)))]
+        #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(vgpuctl_agent::history::KEPT)))]
         limit: u32,
     },
     /// List the resource providers that Nova will report
@@ -185,7 +185,7 @@ pub enum Verb {
     Pause,
     /// End a pause, and have the daemon restore the GPUs
     Resume,
-    Mdevctl(crate::mdevctl::Mdevctl),
+    Mdevctl(vgpuctl_mdevctl::Mdevctl),
     /// Capture this host as a simulated one
     Snapshot {
         /// A new directory, for use with --sim
@@ -211,7 +211,7 @@ pub enum Verb {
     #[command(name = "__pass-through", hide = true)]
     PassThrough,
     /// Cap a container's GPU memory, as the hook in a share's CDI file
-    #[command(name = crate::pool::shares::HOOK_VERB, hide = true)]
+    #[command(name = vgpuctl_agent::pool::shares::HOOK_VERB, hide = true)]
     CapMemory {
         gpu: PciAddress,
         mib: u32,

@@ -1,17 +1,20 @@
 //! `validate`, `plan`, `apply`, `reset` and `unmanage`.
 
 use serde_json::json;
+use vgpuctl_agent::history::{self, Cause};
+use vgpuctl_agent::reconcile::{self, GpuReport, Intent, Progress, Report, Request};
+use vgpuctl_api::client;
+use vgpuctl_api::plan::{ApplyRequest, Plan};
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Code, Effect, Event, Kind, PciAddress, Problem, State, Step, plural};
+use vgpuctl_core::plan::certain_ties;
+use vgpuctl_host::accounts::unknown_accounts;
+use vgpuctl_nova::{follow, unknown_types};
 
 use super::Context;
 use super::args::Scope;
 use super::output::{Answer, BOLD, DIM, GREEN, RED, YELLOW, brief, exit_status, heading, paint, say};
-use crate::config::{Config, unknown_accounts};
-use crate::daemon::{client, journal};
-use crate::history::{self, Cause};
-use crate::model::{GPU_FAILED, Kind, PciAddress, Problem, Step, plural};
-use crate::nova::{follow, unknown_types};
-use crate::plan::certain_ties;
-use crate::reconcile::{self, Event, GpuReport, Intent, Progress, Report, Request, State};
+use crate::daemon::journal;
 
 pub fn show_progress(event: Event) {
     say(&event.to_string());
@@ -27,7 +30,7 @@ pub fn absences(context: &Context, config: &Config, report: &Report) -> String {
 
 pub fn validate(context: &Context, offline: bool) -> Answer {
     let (config, mut problems) = if offline {
-        let config = Config::load(&context.source);
+        let config = context.source.load();
         let problems = config.all_problems().cloned().chain(certain_ties(&config)).collect();
         (config, problems)
     } else {
@@ -39,11 +42,11 @@ pub fn validate(context: &Context, offline: bool) -> Answer {
         // Guests and failed GPUs are not the config's fault. An address with no GPU is.
         let of_config = report
             .all_problems()
-            .filter(|problem| problem.kind != Kind::Blocked && !problem.code.starts_with("guest-"))
-            .filter(|problem| problem.code != GPU_FAILED)
+            .filter(|problem| problem.kind != Kind::Blocked && problem.code != Code::GuestDeviceMissing)
+            .filter(|problem| problem.code != Code::GpuFailed)
             .cloned();
         let blame = |problem: Problem| {
-            if problem.code == "gpu-missing" && !problem.places.is_empty() {
+            if problem.code == Code::GpuMissing && !problem.places.is_empty() {
                 problem.with_kind(Kind::Invalid)
             } else {
                 problem
@@ -71,15 +74,19 @@ pub fn validate(context: &Context, offline: bool) -> Answer {
     Answer::new(json!({"valid": valid, "files": config.files}), text, problems)
 }
 
+/// Gives the mark that stands before a step, and its colour.
+pub fn sign_of(step: &Step) -> (char, anstyle::Style) {
+    match step.effect() {
+        Effect::Creates => ('+', GREEN),
+        Effect::Configures => ('~', YELLOW),
+        Effect::Destroys => ('-', RED),
+    }
+}
+
 pub fn step_lines(steps: &[Step], waiting: bool) -> String {
     let line = |step: &Step| {
-        let style = match step.sign() {
-            _ if waiting => DIM,
-            '+' => GREEN,
-            '-' => RED,
-            _ => YELLOW,
-        };
-        format!("  {}\n", paint(style, &format!("{} {step}", step.sign())))
+        let (sign, style) = sign_of(step);
+        format!("  {}\n", paint(if waiting { DIM } else { style }, &format!("{sign} {step}")))
     };
     steps.iter().map(line).collect()
 }
@@ -115,8 +122,9 @@ pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
         unasked: None,
     });
     report.problems.extend(unknown_accounts(&config));
-    let count =
-        |sign: char| report.gpus.iter().flat_map(|gpu| &gpu.steps).filter(|step| step.sign() == sign).count();
+    let count = |effect: Effect| {
+        report.gpus.iter().flat_map(|gpu| &gpu.steps).filter(|step| step.effect() == effect).count()
+    };
     let mut text: String = report.gpus.iter().map(|gpu| planned(gpu) + "\n").collect();
     text.extend(report.files.iter().map(|path| paint(YELLOW, &format!("~ rewrite {path}")) + "\n"));
     text.extend(
@@ -132,16 +140,16 @@ pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
         (true, _) => {
             format!(
                 "Plan: {} to add, {} to change, {} to remove.\n",
-                count('+'),
-                count('~') + report.files.len(),
-                count('-')
+                count(Effect::Creates),
+                count(Effect::Configures) + report.files.len(),
+                count(Effect::Destroys)
             )
         }
         (false, 0) => "Nothing to do.\n".to_owned(),
         (false, _) => "`apply` would change nothing.\n".to_owned(),
     };
     let others = report.all_problems().filter(|problem| problem.kind != Kind::Blocked).cloned().collect();
-    Answer::new(json!(report), text, others).exiting(if status == 0 && check && report.changed {
+    Answer::new(json!(Plan::from(&report)), text, others).exiting(if status == 0 && check && report.changed {
         4
     } else {
         status
@@ -156,7 +164,7 @@ pub fn applied(report: &Report, preface: String) -> Answer {
     };
     let files = report.files.iter().map(|path| format!("{}  rewritten\n", paint(BOLD, path)));
     Answer::new(
-        json!(report),
+        json!(Plan::from(report)),
         report.gpus.iter().map(line).chain(files).collect::<String>() + &preface,
         report.all_problems().cloned().collect(),
     )
@@ -165,14 +173,14 @@ pub fn applied(report: &Report, preface: String) -> Answer {
 /// Has the daemon reload and apply. `None` if none is running.
 pub fn apply_through_daemon(context: &Context, scope: &Scope) -> Option<Report> {
     let config_files = context.source_is_named.then(|| context.source.identity());
-    let asked = client::ApplyRequest {
+    let asked = ApplyRequest {
         gpus: scope.gpus.clone(),
         ignore_stopped_guests: scope.ignore_stopped_guests,
         config_files,
     };
     // Under `systemctl reload` the journal has each step from the daemon already.
     let relay: Progress<'_> = if journal::is_stderr() { &|_| {} } else { &show_progress };
-    client::apply(&context.host.root, &asked, relay)
+    client::apply(&context.host.root, &asked, relay).map(Report::from)
 }
 
 pub fn apply_here(context: &Context, config: &Config, scope: Scope) -> Report {
@@ -196,10 +204,10 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
             }
             _ => "",
         };
-        report.problems.extend(unknown_accounts(&Config::load(&context.source)));
+        report.problems.extend(unknown_accounts(&context.source.load()));
         return applied(&report, note.to_owned());
     }
-    let config = Config::load(&context.source);
+    let config = context.source.load();
     let mut report = apply_here(context, &config, scope);
     report.problems.extend(unknown_accounts(&config));
     applied(&report, absences(context, &config, &report))
@@ -225,14 +233,15 @@ pub fn tell_nova(context: &Context, config: &Config, why: &'static str, mut repo
     if let Some(its) =
         config.settings.nova.as_ref().and_then(|_| client::recheck(&context.host.root, &show_progress))
     {
-        let is_news = |problem: &Problem| !report.paused && !report.all_problems().any(|own| own == problem);
+        let is_news =
+            |problem: &Problem| !report.observed.paused && !report.all_problems().any(|own| own == problem);
         let news: Vec<Problem> = its.problems.into_iter().filter(is_news).collect();
         report.problems.extend(news);
         return Report { files: its.files, ..report };
     }
     follow::update(&context.host, config, &mut report, &show_progress);
     history::note_files(&context.host.root, &Cause::verb(why), &report);
-    if let Some(settings) = follow::due(&context.host, config).filter(|_| !report.paused) {
+    if let Some(settings) = follow::due(&context.host, config).filter(|_| !report.observed.paused) {
         report.problems.extend(follow::run_on_change(&context.host, settings, &show_progress).err());
     }
     report
@@ -241,7 +250,7 @@ pub fn tell_nova(context: &Context, config: &Config, why: &'static str, mut repo
 pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool, is_done: bool) -> Answer {
     let intent = if is_done { Intent::ConfirmReset } else { Intent::Reset };
     let request = Request { intent, gpus: vec![address], ignore_stopped, unasked: None };
-    let config = Config::load(&context.source);
+    let config = context.source.load();
     let run = |progress: Progress<'_>| reconcile::run(&context.host, &config, &request, progress);
     let report = change(context, &config, "reset", run);
     if is_done && !report.all_problems().any(|problem| problem.kind == Kind::Blocked) {
@@ -259,7 +268,7 @@ pub fn unmanage(
     remove_devices: bool,
     ignore_stopped: bool,
 ) -> Answer {
-    let config = Config::load(&context.source);
+    let config = context.source.load();
     let (host, cause) = (&context.host, Cause::verb("unmanage"));
     let report = history::of_run(&host.root, &cause, &show_progress, |progress| {
         reconcile::unmanage(host, &config, address, remove_devices, ignore_stopped, progress)

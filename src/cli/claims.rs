@@ -4,15 +4,14 @@ use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use serde_json::json;
+use vgpuctl_agent::history::{self, Cause};
+use vgpuctl_agent::reconcile::{self, SourceReport, SourceState};
+use vgpuctl_api::client;
+use vgpuctl_core::model::{Claim, Origin, Problem, listed, plural};
 
 use super::Context;
 use super::change::show_progress;
 use super::output::{Answer, BOLD, paint, plain, table};
-use crate::config::Config;
-use crate::daemon::client;
-use crate::history::{self, Cause};
-use crate::model::{Claim, Origin, Problem, listed, plural};
-use crate::reconcile::{self, SourceReport, SourceState};
 
 #[derive(Subcommand)]
 pub enum ClaimsVerb {
@@ -33,7 +32,7 @@ pub fn run(context: &Context, verb: ClaimsVerb) -> Result<Answer, Problem> {
 }
 
 fn list(context: &Context) -> Answer {
-    let (sources, claims) = reconcile::claim_sources(&context.host, &Config::load(&context.source));
+    let (sources, claims) = reconcile::claim_sources(&context.host, &context.source.load());
     let mut text: String = sources.iter().map(source_text).collect();
     if sources.is_empty() {
         text += "This host has no directory of libvirt or Proxmox guests.\n";

@@ -1,24 +1,27 @@
 //! `cordon` and `uncordon`.
 
 use serde_json::json;
+use vgpuctl_agent::history::{self, Cause};
+use vgpuctl_agent::reconcile::{Report, Request, set_cordoned};
+use vgpuctl_core::config::NovaSettings;
+use vgpuctl_core::model::{Code, Interface, PciAddress, Problem};
+use vgpuctl_nova::{Offer, Sources, View};
 
 use super::Context;
 use super::change::{show_progress, tell_nova};
 use super::output::{Answer, plain};
-use crate::config::NovaSettings;
-use crate::history::{self, Cause};
-use crate::model::{Interface, PciAddress, Problem};
-use crate::nova::{self, Offer, Sources, View};
-use crate::reconcile::{Report, Request, set_cordoned};
 
 pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<Answer, Problem> {
     let (config, mut seen) = context.look(&Request::default());
-    let mut gpus =
-        seen.gpus.iter().filter(|found| found.layout.is_some()).filter_map(|found| found.gpu.as_ref());
+    let mut gpus = seen
+        .gpus
+        .iter()
+        .filter(|found| found.observed.layout.is_some())
+        .filter_map(|found| found.observed.gpu.as_ref());
     let gpu = gpus.find(|gpu| gpu.has_function(address)).map(|gpu| gpu.address);
-    if gpu.is_none() && !seen.cordoned.contains(&address) {
+    if gpu.is_none() && !seen.observed.cordoned.contains(&address) {
         let message = format!("{address} is neither a managed GPU nor a VF of one");
-        return Err(Problem::invalid("not-managed", message, "`vgpuctl status` lists them"));
+        return Err(Problem::invalid(Code::NotManaged, message, "`vgpuctl status` lists them"));
     }
     let changed = set_cordoned(&context.host, address, wanted, &show_progress)?;
     let why = if wanted { "cordon" } else { "uncordon" };
@@ -30,13 +33,15 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
     );
     if !config.pools.is_empty() {
         // So that the daemon's pools go by it from now on.
-        crate::daemon::client::recheck(&context.host.root, &|_| {});
+        vgpuctl_api::client::recheck(&context.host.root, &|_| {});
     }
-    let mut report = tell_nova(context, &config, why, Report { paused: seen.paused, ..Report::default() });
-    if let Some(gpu) = gpu.filter(|gpu| !wanted && *gpu != address && seen.cordoned.contains(gpu)) {
+    let mut report = Report::default();
+    report.observed.paused = seen.observed.paused;
+    let mut report = tell_nova(context, &config, why, report);
+    if let Some(gpu) = gpu.filter(|gpu| !wanted && *gpu != address && seen.observed.cordoned.contains(gpu)) {
         let message = format!("{address} stays withdrawn, since all of {gpu} is cordoned");
         report.problems.push(Problem::warning(
-            "still-cordoned",
+            Code::StillCordoned,
             message,
             format!("run `vgpuctl uncordon {gpu}`"),
         ));
@@ -45,16 +50,16 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
     let settings = config.settings.nova.clone().unwrap_or_default();
     let overruled =
         settings.config_file.as_ref().filter(|_| wanted).and_then(|_| still_listed(context, &settings));
-    seen.cordoned.clear();
-    seen.gpus.iter_mut().for_each(|found| found.withdrawn.clear());
-    let mut offers = nova::offers(&seen, View::Applied, &settings).0;
+    seen.observed.cordoned.clear();
+    seen.gpus.iter_mut().for_each(|found| found.observed.withdrawn.clear());
+    let mut offers = vgpuctl_nova::offers(&seen, View::Applied, &settings).0;
     offers.retain(|offer| offer.gpu == address || offer.vgpus.iter().any(|vgpu| vgpu.parent == address));
     let is_told =
-        !seen.paused && config.problems.is_empty() && !report.problems.iter().any(Problem::is_error);
+        !seen.observed.paused && config.problems.is_empty() && !report.problems.iter().any(Problem::is_error);
     let mut to_do = Vec::from_iter(overruled.filter(|_| is_told));
     to_do.extend(reaching_nova(&settings, is_told).into_iter().filter(|_| !offers.is_empty()));
     // Under vendor VFIO Nova lowers the total, or deletes the provider, by itself.
-    let node = nova::node_name(&context.host, &settings);
+    let node = vgpuctl_nova::node_name(&context.host, &settings);
     to_do.extend(
         offers
             .iter()
@@ -81,9 +86,10 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
 /// The operator's own files may list it too, and count again once ours has nothing to say.
 fn still_listed(context: &Context, settings: &NovaSettings) -> Option<String> {
     let (host, (_, report)) = (&context.host, context.look(&Request::default()));
-    let offers = nova::offers(&report, View::Applied, settings).0;
-    let found = nova::compare_conf(host, &report, &offers, &Sources::of_host(host), settings).1;
-    let extra = found.into_iter().find(|problem| problem.code == "nova-conf-extra" && problem.is_error())?;
+    let offers = vgpuctl_nova::offers(&report, View::Applied, settings).0;
+    let found = vgpuctl_nova::compare_conf(host, &report, &offers, &Sources::of_host(host), settings).1;
+    let extra =
+        found.into_iter().find(|problem| problem.code == Code::NovaConfExtra && problem.is_error())?;
     Some(format!("take it out of Nova's other files, and restart nova-compute ({})", extra.message))
 }
 

@@ -1,12 +1,12 @@
 //! `doctor`.
 
 use serde_json::json;
+use vgpuctl_agent::reconcile::Request;
+use vgpuctl_doctor::{Finding, Verdict, examine};
 
 use super::Context;
 use super::output::{Answer, DIM, GREEN, RED, YELLOW, exit_status, padded, paint, plain};
 use super::pool::{Overview, database_damage};
-use crate::doctor::{Finding, Verdict, examine};
-use crate::reconcile::Request;
 
 pub fn doctor(context: &Context) -> Answer {
     let (config, mut report) = context.look(&Request::default());

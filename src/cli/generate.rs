@@ -4,10 +4,10 @@ use std::path::Path;
 
 use clap::CommandFactory;
 use clap_complete::Shell;
+use vgpuctl_core::model::Problem;
+use vgpuctl_host::files;
 
 use super::args::Cli;
-use crate::host::files;
-use crate::model::Problem;
 
 /// Fills a directory that is laid out like `/usr/share`.
 pub fn generate(share: &Path) -> Result<(), Problem> {
@@ -58,7 +58,7 @@ pub fn for_mdevctl(share: &Path) -> Result<(), Problem> {
         clap_complete::generate(Shell::Bash, &mut command, &name, &mut script);
         files::replace(&share.join("bash-completion/completions").join(name), &script)
     };
-    crate::mdevctl::commands()
+    vgpuctl_mdevctl::commands()
         .into_iter()
         .try_for_each(write)
         .map_err(|error| files::cannot_write(share, &error))

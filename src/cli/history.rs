@@ -1,12 +1,13 @@
 //! `history`.
 
 use serde_json::json;
+use vgpuctl_agent::history;
+use vgpuctl_api::client;
+use vgpuctl_api::history::{Entry, History};
+use vgpuctl_core::model::{Code, PciAddress};
 
 use super::Context;
 use super::output::{Answer, BOLD, DIM, RED, brief, paint, plain};
-use crate::daemon::client;
-use crate::history::{self, Entry};
-use crate::model::PciAddress;
 
 pub fn history(context: &Context, gpu: Option<PciAddress>, limit: u32) -> Answer {
     let root = &context.host.root;
@@ -14,7 +15,7 @@ pub fn history(context: &Context, gpu: Option<PciAddress>, limit: u32) -> Answer
         // The file is root's alone, and the daemon shows it to its readers.
         let route =
             format!("/v1/history?limit={limit}{}", gpu.map(|gpu| format!("&gpu={gpu}")).unwrap_or_default());
-        let asked = (problem.code == "needs-root").then(|| client::get::<client::History>(root, &route));
+        let asked = (problem.code == Code::NeedsRoot).then(|| client::get::<History>(root, &route));
         asked.flatten().unwrap_or(Err(vec![problem])).map(|found| found.value)
     });
     let entries = match entries {

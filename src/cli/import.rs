@@ -1,14 +1,14 @@
 //! `import`.
 
 use serde_json::json;
+use vgpuctl_agent::reconcile::{self, Request};
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Gpu, Problem};
+use vgpuctl_import::{Tool, from_ansible, from_host, from_nvidia_tool, import_yaml};
 
 use super::Context;
 use super::args::{ImportVerb, NamedConfig};
 use super::output::{Answer, say};
-use crate::config::Config;
-use crate::import::{Tool, from_ansible, from_host, from_nvidia_tool, import_yaml};
-use crate::model::{Gpu, Problem};
-use crate::reconcile::{self, Request};
 
 pub fn import(context: &Context, from: ImportVerb) -> Result<Answer, Problem> {
     let host = &context.host;
@@ -21,7 +21,7 @@ pub fn import(context: &Context, from: ImportVerb) -> Result<Answer, Problem> {
         {
             return Err(problem.clone());
         }
-        let gpus: Vec<Gpu> = report.gpus.into_iter().filter_map(|found| found.gpu).collect();
+        let gpus: Vec<Gpu> = report.gpus.into_iter().filter_map(|found| found.observed.gpu).collect();
         import_yaml(&file, |input| from_nvidia_tool(tool, input, name.as_deref(), &host.root, &gpus))
     };
     let draft = match from {

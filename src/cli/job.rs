@@ -3,14 +3,14 @@
 use clap::{Args, Subcommand, ValueEnum};
 use serde_json::{Value, json};
 use uuid::Uuid;
+use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, store};
+use vgpuctl_api::client::{self, Method, served};
+use vgpuctl_core::model::{PciAddress, Problem, Series, listed};
 
 use super::Context;
 use super::change::step_lines;
 use super::output::{Answer, BOLD, paint, plain, say, table};
-use crate::daemon::client::{self, Method, served};
-use crate::jobs::{DeploymentMode, GpuMode, store};
-use crate::model::{PciAddress, Problem, Series, listed};
-use crate::view::job::{JobList, JobResource, ProvisioningState};
+use crate::compat::azure::job::{JobList, JobResource, ProvisioningState};
 
 #[derive(Subcommand)]
 pub enum JobVerb {

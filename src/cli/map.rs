@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
+use vgpuctl_agent::reconcile::Report;
+use vgpuctl_core::model::{Catalogue, Container, Gpu, Process, Use, UseKind, listed};
 
 use super::output::{DIM, GREEN, YELLOW, gibibytes, padded, paint, plain};
 use super::status::users;
-use crate::model::{Catalogue, Container, Gpu, Process, Use, UseKind, listed};
-use crate::reconcile::Report;
 
 pub const WIDTH: u64 = 80;
 const UNPLACED: &str = "?";
@@ -84,12 +84,12 @@ fn fits_an_instance(catalogue: &Catalogue, gap: &Range<u64>) -> bool {
 }
 
 fn containers_on<'a>(gpu: &Gpu, start: Option<u32>, report: &'a Report) -> Vec<&'a Container> {
-    let all = report.usage.containers.iter();
+    let all = report.observed.usage.containers.iter();
     all.filter(|own| (own.ticket.gpu, own.ticket.start) == (gpu.address, start)).collect()
 }
 
 fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use], report: &Report) -> Vec<Cell> {
-    let cell = |live: &crate::model::LiveInstance| {
+    let cell = |live: &vgpuctl_core::model::LiveInstance| {
         let (span, profile) = (live.instance.span, &live.instance.profile);
         let vgpus = || {
             gpu.vgpus.iter().zip(uses).filter(|(vgpu, _)| {

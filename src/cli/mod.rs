@@ -17,7 +17,6 @@ mod output;
 mod pass_through;
 mod pause;
 mod pool;
-#[cfg(any(test, feature = "internals"))]
 pub mod rehearsal;
 mod sim;
 mod state;
@@ -28,19 +27,18 @@ mod types;
 use std::path::Path;
 use std::process::ExitCode;
 
+use args::{Cli, Verb};
 use clap::Parser;
 use clap::error::ErrorKind;
-
-use crate::config::{Config, Source};
-use crate::daemon::{Events, journal};
-use crate::host::{self, Host};
-use crate::mdevctl;
-use crate::model::Problem;
-use crate::nova::follow;
-use crate::reconcile::{self, Report, Request};
-use crate::sim::Sim;
-use args::{Cli, Verb};
 use output::Answer;
+use vgpuctl_agent::reconcile::{self, Report, Request};
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_host::{Host, Source};
+use vgpuctl_nova::follow;
+use vgpuctl_sim::Sim;
+
+use crate::daemon::{Events, journal};
 
 /// What every verb works on.
 struct Context {
@@ -54,7 +52,7 @@ struct Context {
 
 impl Context {
     fn look(&self, request: &Request) -> (Config, Report) {
-        let config = Config::load(&self.source);
+        let config = self.source.load();
         let report = reconcile::run(&self.host, &config, request, &|_| {});
         (config, report)
     }
@@ -68,14 +66,15 @@ impl Context {
 }
 
 pub fn main() -> ExitCode {
-    if let Some(status) = mdevctl::run_if_called() {
+    if let Some(status) = vgpuctl_mdevctl::run_if_called() {
         return status.into();
     }
     // Every run starts one for each GPU, so it is spared the parser.
     if let [verb, root] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..]
-        && verb == host::WORKER_VERB
+        && verb == vgpuctl_host::WORKER_VERB
     {
-        return host::serve(&Host::linux(Path::new(root))).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        return vgpuctl_host::serve(&Host::linux(Path::new(root)))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
@@ -99,14 +98,14 @@ fn usage_problem(error: &clap::Error) -> Problem {
         _ => text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").trim(),
     };
     let tip = text.lines().find_map(|line| line.trim().strip_prefix("tip: "));
-    Problem::invalid("usage", message, tip.unwrap_or("see `vgpuctl --help`"))
+    Problem::invalid(Code::Usage, message, tip.unwrap_or("see `vgpuctl --help`"))
 }
 
 fn answer(mut cli: Cli) -> Result<Answer, Problem> {
     if let (None, None, Verb::Mdevctl(_)) = (&cli.sim, &cli.root, &cli.verb) {
-        cli.root = mdevctl::root_from_environment();
+        cli.root = vgpuctl_mdevctl::root_from_environment();
     }
-    let usage = |message: String, remedy: &str| Err(Problem::invalid("usage", message, remedy));
+    let usage = |message: String, remedy: &str| Err(Problem::invalid(Code::Usage, message, remedy));
     let (host, events) = match (&cli.sim, &cli.root, &cli.verb) {
         (Some(_), Some(_), _) => {
             return usage("--sim and --root exclude one another".into(), "give one of them");
@@ -173,7 +172,7 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Resume => pause::resume(&context),
         Verb::Mdevctl(_) if cli.json => usage("`mdevctl` has no --json".into(), "use its --dumpjson"),
         Verb::Mdevctl(arguments) => {
-            Ok(Answer::done().exiting(mdevctl::run(&context.host, cli.sim.is_some(), arguments)))
+            Ok(Answer::done().exiting(vgpuctl_mdevctl::run(&context.host, cli.sim.is_some(), arguments)))
         }
         Verb::Generate { dir, mdevctl } => {
             let generate = if mdevctl { generate::for_mdevctl } else { generate::generate };

@@ -1,14 +1,14 @@
 //! `inventory` and `nova`.
 
 use serde_json::json;
+use vgpuctl_agent::reconcile::{Report, Request};
+use vgpuctl_core::config::NovaSettings;
+use vgpuctl_core::model::{Code, Kind, Problem, listed};
+use vgpuctl_nova::{Credentials, Offer, Placement, Sources, View};
 
 use super::Context;
 use super::args::{CheckOptions, FlavorFormat, NovaOptions, NovaVerb, Planned};
 use super::output::{Answer, brief, exit_status, plain, say, table};
-use crate::config::NovaSettings;
-use crate::model::{Kind, Problem, listed};
-use crate::nova::{self, Credentials, Offer, Placement, Sources, View};
-use crate::reconcile::{Report, Request};
 
 struct Found {
     report: Report,
@@ -24,22 +24,22 @@ fn find(context: &Context, options: NovaOptions, view: View) -> Found {
     let mut settings = config.settings.nova.unwrap_or_default();
     (settings.node, settings.release) =
         (options.node.or(settings.node), options.nova_release.or(settings.release));
-    let (offers, problems) = nova::survey(&report, view, &settings, &config.problems);
-    if offers.is_empty() && problems.iter().all(|problem| problem.code == "unknown-type") {
+    let (offers, problems) = vgpuctl_nova::survey(&report, view, &settings, &config.problems);
+    if offers.is_empty() && problems.iter().all(|problem| problem.code == Code::UnknownType) {
         say(if report.gpus.is_empty() {
             "there is no GPU on this host"
         } else {
             "no managed GPU has a vGPU"
         });
     }
-    Found { node: nova::node_name(&context.host, &settings), report, offers, problems, settings }
+    Found { node: vgpuctl_nova::node_name(&context.host, &settings), report, offers, problems, settings }
 }
 
 /// A script must not deploy a file that lacks vGPUs, only because they are absent just now.
 fn absence_as(kind: Kind, mut problems: Vec<Problem>) -> Vec<Problem> {
     problems
         .iter_mut()
-        .filter(|problem| problem.code == "vgpus-absent")
+        .filter(|problem| problem.code == Code::VgpusAbsent)
         .for_each(|problem| problem.kind = kind);
     problems
 }
@@ -50,7 +50,7 @@ fn view(planned: Planned) -> View {
 
 pub fn inventory(context: &Context, options: NovaOptions, planned: Planned) -> Answer {
     let found = find(context, options, view(planned));
-    let providers = nova::inventory(&found.offers, &found.node, &found.settings);
+    let providers = vgpuctl_nova::inventory(&found.offers, &found.node, &found.settings);
     let rows = providers.iter().flat_map(|(name, provider)| {
         provider.inventories.iter().map(|(class, inventory)| {
             vec![name.clone(), class.to_string(), inventory.total.to_string(), listed(&provider.traits)]
@@ -64,7 +64,7 @@ pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
     match verb {
         NovaVerb::Config { planned, controller } => {
             let found = find(context, options, view(planned));
-            if nova::is_kolla(&context.host) {
+            if vgpuctl_nova::is_kolla(&context.host) {
                 let file = if controller {
                     "nova-api.conf, nova-scheduler.conf and nova-conductor.conf"
                 } else {
@@ -76,26 +76,26 @@ pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
             }
             let Found { offers, settings, .. } = &found;
             let text = match controller {
-                true => nova::controller_conf(offers, settings),
-                false => nova::compute_conf(
+                true => vgpuctl_nova::controller_conf(offers, settings),
+                false => vgpuctl_nova::compute_conf(
                     offers,
                     settings,
-                    nova::follow::is_in_placement(&context.host, settings),
+                    vgpuctl_nova::follow::is_in_placement(&context.host, settings),
                 ),
             };
             Answer::new(json!({"nova_conf": text}), text, absence_as(Kind::Failed, found.problems))
         }
         NovaVerb::ProviderConfig { planned } => {
             let found = find(context, options, view(planned));
-            let text = nova::provider_config(&found.offers, &found.node);
+            let text = vgpuctl_nova::provider_config(&found.offers, &found.node);
             Answer::new(json!({"provider_config": text}), text, absence_as(Kind::Failed, found.problems))
         }
         NovaVerb::Flavors { planned, format } => {
             let found = find(context, options, view(planned));
-            let (flavors, problems) = nova::flavors(&found.offers, &found.settings);
+            let (flavors, problems) = vgpuctl_nova::flavors(&found.offers, &found.settings);
             let text = match format {
-                FlavorFormat::Openstack => nova::as_commands(&flavors),
-                FlavorFormat::Ansible => nova::as_ansible(&flavors),
+                FlavorFormat::Openstack => vgpuctl_nova::as_commands(&flavors),
+                FlavorFormat::Ansible => vgpuctl_nova::as_ansible(&flavors),
             };
             Answer::new(json!({"flavors": flavors}), text, [found.problems, problems].concat())
         }
@@ -112,13 +112,13 @@ fn check(context: &Context, found: Found, options: CheckOptions) -> Answer {
         true => Sources::of_host(host),
         false => Sources::named(options.nova_conf, options.nova_conf_dir),
     };
-    let (files, of_conf) = nova::compare_conf(host, &report, &offers, &sources, &settings);
+    let (files, of_conf) = vgpuctl_nova::compare_conf(host, &report, &offers, &sources, &settings);
     let files: Vec<String> = files.iter().map(|path| path.display().to_string()).collect();
     let compared = Credentials::find(&host.root, options.os_cloud).and_then(|credentials| {
         let Some(placement) = credentials.as_ref().map(Placement::connect).transpose()? else {
             return Ok(None);
         };
-        let found = nova::compare_placement(host, &report, &offers, &placement, &node, &settings)?;
+        let found = vgpuctl_nova::compare_placement(host, &report, &offers, &placement, &node, &settings)?;
         Ok(Some((placement.url().to_owned(), found)))
     });
     let (url, of_placement) = match compared {

@@ -9,9 +9,9 @@ use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
 use unicode_width::UnicodeWidthStr;
-
-use crate::model::{Kind, PciAddress, Problem, escape_json, escape_line, escape_lines, is_control_character};
-use crate::reconcile::State;
+use vgpuctl_core::model::{
+    Kind, PciAddress, Problem, State, escape_json, escape_line, escape_lines, is_control_character,
+};
 
 /// Showing more would only push the first ones off the screen. The JSON has them all.
 const MAX_SHOWN_PROBLEMS: usize = 100;
@@ -68,7 +68,6 @@ impl Answer {
     }
 
     /// The JSON, and all that a terminal would get.
-    #[cfg(any(test, feature = "internals"))]
     pub(super) fn unprinted(self) -> (Value, String) {
         (
             self.json,
@@ -193,7 +192,7 @@ fn with_controls_replaced(text: &str) -> String {
 
 /// With the lines of the config that it is about.
 fn render(problem: &Problem) -> String {
-    let showable = |place: &&crate::model::Place| place.text.get(place.span.clone()).is_some();
+    let showable = |place: &&vgpuctl_core::model::Place| place.text.get(place.span.clone()).is_some();
     if !problem.places.iter().any(|place| showable(&place)) {
         return brief(problem, "").trim_end().to_owned();
     }

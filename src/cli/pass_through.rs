@@ -1,18 +1,18 @@
 //! `__pass-through`, which `vgpuctl-passthrough.service` runs before Fabric Manager opens every GPU.
 
+use vgpuctl_agent::history::{self, Cause, DAEMON};
+use vgpuctl_agent::reconcile::{self, GpuReport, Intent, Request};
+use vgpuctl_core::model::{Definition, PciAddress, Step, VgpuWish, is_vfio_driver};
+
 use super::Context;
 use super::change::{applied, show_progress};
 use super::output::Answer;
-use crate::config::Config;
-use crate::history::{self, Cause, DAEMON};
-use crate::model::{Definition, PciAddress, Step, VgpuWish, is_vfio_driver};
-use crate::reconcile::{self, GpuReport, Intent, Request};
 
 /// Applies the config to the GPUs that are to be bound to a VFIO driver, and leaves the rest, with Nova's files, to
 /// the daemon.
 pub fn pass_through(context: &Context) -> Answer {
     let host = &context.host;
-    let config = Config::load(&context.source);
+    let config = context.source.load();
     let records = reconcile::records(host).unwrap_or_default();
     let is_on_record = records.iter().flatten().any(|record| record.applied.passthrough);
     // A look at cold GPUs takes seconds for each, which a host without passthrough is spared.

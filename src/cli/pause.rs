@@ -1,14 +1,14 @@
 //! `pause` and `resume`.
 
 use serde_json::json;
+use vgpuctl_agent::history::{self, Cause};
+use vgpuctl_agent::reconcile::{Report, set_paused};
+use vgpuctl_api::client;
+use vgpuctl_core::model::{Kind, Problem};
 
 use super::Context;
 use super::change::{applied, show_progress};
 use super::output::Answer;
-use crate::daemon::client;
-use crate::history::{self, Cause};
-use crate::model::{Kind, Problem};
-use crate::reconcile::set_paused;
 
 fn set(context: &Context, paused: bool) -> Result<bool, Problem> {
     let (changed, why) =
@@ -33,7 +33,7 @@ pub fn pause(context: &Context) -> Result<Answer, Problem> {
 pub fn resume(context: &Context) -> Result<Answer, Problem> {
     let changed = set(context, false)?;
     let said = if changed { "Resumed." } else { "vgpuctl was not paused." };
-    let Some(mut report) = client::recheck(&context.host.root, &show_progress) else {
+    let Some(mut report) = client::recheck(&context.host.root, &show_progress).map(Report::from) else {
         let text = format!("{said} No daemon is running, so run `vgpuctl apply` to restore the GPUs.\n");
         return Ok(Answer::new(json!({"changed": changed, "gpus": []}), text, Vec::new()));
     };

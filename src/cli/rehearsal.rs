@@ -1,13 +1,12 @@
 //! What the verbs would print, for the fuzz targets.
 
 use serde_json::Value;
+use vgpuctl_core::model::Problem;
+use vgpuctl_host::{Host, Source};
 
 use super::args::{FlavorFormat, NovaOptions, NovaVerb, Planned, Scope};
 use super::output::Answer;
 use super::{Context, change, doctor, nova, status, types};
-use crate::config::Source;
-use crate::host::Host;
-use crate::model::Problem;
 
 /// Those that only look.
 #[derive(Clone, Copy)]

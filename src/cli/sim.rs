@@ -7,15 +7,14 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
+use vgpuctl_agent::reconcile::Request;
+use vgpuctl_core::model::{Code, DeviceRef, Kind, PciAddress, Problem, listed, plural};
+use vgpuctl_core::paths::Root;
+use vgpuctl_host::Kernel;
+use vgpuctl_sim::{Branch, Effect, Fault, Flavour, MODELS, NamedIn, Operation, Process, Sim, State, Work};
 
 use super::Context;
 use super::output::{Answer, plain, say};
-use crate::host::{Kernel, Root};
-use crate::model::{DeviceRef, Kind, PciAddress, Problem, listed, plural};
-use crate::reconcile::Request;
-use crate::sim::{
-    self, Branch, Effect, Fault, Flavour, MODELS, NamedIn, Operation, Process, Sim, State, Work,
-};
 
 const REFERENCE_HOST: [&str; 2] = ["a100-80gb@0000:17:00.0", "a100-80gb@0000:65:00.0"];
 
@@ -267,7 +266,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
     let root = Root::new(dir);
     let change = |edit: &dyn Fn(&mut State) -> Result<(), Problem>| Sim::open(dir)?.change(edit)?;
     let refused = |path: &str, error: std::io::Error| {
-        Problem::failed("sim", format!("{path}: {error}"), "this is the simulated kernel's answer")
+        Problem::failed(Code::Sim, format!("{path}: {error}"), "this is the simulated kernel's answer")
     };
     match verb {
         SimVerb::Init { gpus, interface, driver, hostname, dmem } => {
@@ -306,7 +305,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
             change(&|state| match state.stop_processes(|p| p.name == *name && p.guest.is_none()) {
                 true => Ok(()),
                 false => Err(Problem::invalid(
-                    "sim",
+                    Code::Sim,
                     format!("there is no process {name}"),
                     "use the name given to start-process or start-container",
                 )),
@@ -349,7 +348,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
 }
 
 fn no_gpu(address: PciAddress) -> Problem {
-    Problem::invalid("sim", format!("there is no GPU {address}"), "`vgpuctl status` lists them")
+    Problem::invalid(Code::Sim, format!("there is no GPU {address}"), "`vgpuctl status` lists them")
 }
 
 /// The id of the MIG instance that starts at the slice.
@@ -357,7 +356,7 @@ fn instance_at(state: &State, gpu: Option<PciAddress>, slice: Option<u32>) -> Re
     let instances = || gpu.and_then(|gpu| state.gpus.get(&gpu)).into_iter().flat_map(|gpu| &gpu.instances);
     let absent = |slice| {
         Problem::invalid(
-            "sim",
+            Code::Sim,
             format!("no MIG instance starts at slice {slice}"),
             "`vgpuctl status --json` lists them",
         )
@@ -410,7 +409,7 @@ fn inject(state: &mut State, root: &Root, fault: &FaultVerb) -> Result<(), Probl
         }
         FaultVerb::OffTheBus { gpu } => {
             state.gpus.get(gpu).ok_or_else(|| no_gpu(*gpu))?;
-            state.break_gpu(*gpu, sim::Breakage::OffTheBus);
+            state.break_gpu(*gpu, vgpuctl_sim::Breakage::OffTheBus);
         }
         FaultVerb::NoIommu => state.iommu = false,
         FaultVerb::NoManager => state.manager_down = true,
@@ -436,21 +435,21 @@ fn inject(state: &mut State, root: &Root, fault: &FaultVerb) -> Result<(), Probl
 
 pub fn snapshot(context: &Context, dir: &Path) -> Result<Answer, Problem> {
     let (_, report) = context.look(&Request::default());
-    let gpus: Vec<_> = report.gpus.iter().filter_map(|found| found.gpu.clone()).collect();
-    let mut problems = sim::snapshot(&context.host, &gpus, &report.usage, dir)?;
+    let gpus: Vec<_> = report.gpus.iter().filter_map(|found| found.observed.gpu.clone()).collect();
+    let mut problems = vgpuctl_sim::snapshot(&context.host, &gpus, &report.observed.usage, dir)?;
     let gaps = [
-        "gpu-hung",
-        "nvml-unavailable",
-        "needs-root",
-        "driver-busy",
-        "domains-unreadable",
-        "claim-source-missing",
-        "read-failed",
+        Code::GpuHung,
+        Code::NvmlUnavailable,
+        Code::NeedsRoot,
+        Code::DriverBusy,
+        Code::DomainsUnreadable,
+        Code::ClaimSourceMissing,
+        Code::ReadFailed,
     ];
     problems.extend(
         report
             .all_problems()
-            .filter(|problem| gaps.contains(&&*problem.code))
+            .filter(|problem| gaps.contains(&problem.code))
             .map(|problem| problem.clone().with_kind(Kind::Warning)),
     );
     let text = format!(

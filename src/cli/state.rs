@@ -4,14 +4,14 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use serde_json::json;
+use vgpuctl_agent::history::{self, Cause};
+use vgpuctl_agent::{backup, reconcile};
+use vgpuctl_core::model::{Code, Problem};
 
 use super::Context;
 use super::change::show_progress;
 use super::output::{Answer, plain};
-use crate::config::Config;
-use crate::history::{self, Cause};
-use crate::model::Problem;
-use crate::{backup, daemon, reconcile};
+use crate::daemon;
 
 #[derive(Subcommand)]
 pub enum StateVerb {
@@ -32,18 +32,15 @@ pub fn run(context: &Context, verb: StateVerb) -> Result<Answer, Problem> {
             Ok(Answer::new(json!({"file": path.display().to_string()}), text, problems))
         }
         StateVerb::Restore { file } => {
-            let _no_daemon = daemon::claim_host(host).map_err(|problem| match &*problem.code {
-                "daemon-running" => {
+            let _no_daemon = daemon::claim_host(host).map_err(|problem| match problem.code {
+                Code::DaemonRunning => {
                     Problem { remedy: "run `systemctl stop vgpuctl` first".into(), ..problem }
                 }
                 _ => problem,
             })?;
             let _lock = reconcile::take_lock(host, &show_progress)?;
-            let changes = backup::restore(
-                host,
-                &Config::load(&context.source),
-                &std::path::absolute(&file).unwrap_or(file),
-            )?;
+            let changes =
+                backup::restore(host, &context.source.load(), &std::path::absolute(&file).unwrap_or(file))?;
             history::note(&host.root, &Cause::verb("state restore"), None, changes.clone());
             let lines: String = changes.iter().map(|line| format!("  {}\n", plain(line))).collect();
             Ok(Answer::new(json!({"changes": changes}), format!("Restored:\n{lines}"), Vec::new()))

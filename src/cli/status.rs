@@ -1,13 +1,13 @@
 //! `status`.
 
 use serde_json::json;
+use vgpuctl_agent::reconcile::{GpuReport, Report, Request};
+use vgpuctl_agent::view::host_status;
+use vgpuctl_core::model::{Gpu, LiveVgpu, Use, listed, plural};
 
 use super::output::{Answer, DIM, YELLOW, brief, exit_status, heading, paint, plain, table};
 use super::pool::{Overview, database_damage};
 use super::{Context, change, map};
-use crate::model::{Gpu, LiveVgpu, Use, listed, plural};
-use crate::reconcile::{GpuReport, Report, Request};
-use crate::view::status::Status;
 
 pub fn status(context: &Context, check: bool) -> Answer {
     let (config, mut report) = context.look_ahead(&Request::default());
@@ -21,11 +21,11 @@ pub fn status(context: &Context, check: bool) -> Answer {
     let status = match exit_status(report.problems.iter().chain(of_gpus).chain(&overview.problems)) {
         _ if !check && !could_not_look => 0,
         // A GPU that is not managed has only a warning for that.
-        _ if report.gpus.iter().any(|found| found.health.is_failed()) => 1,
+        _ if report.gpus.iter().any(|found| found.observed.health.is_failed()) => 1,
         0 if report.changed => 4,
         status => status,
     };
-    let pause = match report.paused {
+    let pause = match report.observed.paused {
         true => paint(YELLOW, "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.") + "\n\n",
         false => String::new(),
     };
@@ -38,7 +38,7 @@ pub fn status(context: &Context, check: bool) -> Answer {
         + &overview.text
         + &files.collect::<String>()
         + &change::absences(context, &config, &report);
-    let json = json!(context.json.then(|| Status::of(&report, &overview.pools).with(&overview.problems)));
+    let json = json!(context.json.then(|| host_status(&report, &overview.pools, &overview.problems)));
     Answer::new(json, text, report.problems).exiting(status)
 }
 
@@ -64,13 +64,13 @@ fn modes(gpu: &Gpu) -> String {
     listed(parts.into_iter().flatten())
 }
 
-fn as_text(report: &GpuReport, all @ Report { cordoned, .. }: &Report) -> String {
+fn as_text(report: &GpuReport, all: &Report) -> String {
     let (state, problems) = report.standing();
     let mut text = heading(report.pci_address, report.model.as_deref(), Some(state));
-    if let Some(gpu) = &report.gpu {
+    if let Some(gpu) = &report.observed.gpu {
         let pool = report.pool.as_ref().map(|name| format!("pool {name}, ")).unwrap_or_default();
         text += &format!("  {}\n", paint(DIM, &format!("({pool}{})", modes(gpu))));
-        text += &map::draw(gpu, &report.uses, all, map::WIDTH);
+        text += &map::draw(gpu, &report.observed.uses, all, map::WIDTH);
         let row = |(live, usage): (&LiveVgpu, &Use)| {
             let uuid = live.uuid.map(|uuid| uuid.to_string()).unwrap_or_default();
             vec![
@@ -91,9 +91,11 @@ fn as_text(report: &GpuReport, all @ Report { cordoned, .. }: &Report) -> String
     }
     let is_its = |address: &&_| {
         **address == report.pci_address
-            || report.gpu.as_ref().is_some_and(|gpu| gpu.vf_at(**address).is_some())
+            || report.observed.gpu.as_ref().is_some_and(|gpu| gpu.vf_at(**address).is_some())
     };
-    if let Some(own) = Some(listed(cordoned.iter().filter(is_its))).filter(|list| !list.is_empty()) {
+    if let Some(own) =
+        Some(listed(all.observed.cordoned.iter().filter(is_its))).filter(|list| !list.is_empty())
+    {
         text += &format!("  {}\n", paint(YELLOW, &format!("cordoned, and so kept from Nova: {own}")));
     }
     if !report.steps.is_empty() {

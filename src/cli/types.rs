@@ -1,24 +1,24 @@
 //! `types`.
 
 use serde_json::{Value, json};
+use vgpuctl_agent::reconcile::{self, Request};
+use vgpuctl_core::capacity::{room_for_profile, room_for_type};
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Blind, Code, Gpu, Kind, PciAddress, VgpuType};
 
 use super::Context;
 use super::output::{Answer, gibibytes, heading, plain, table};
-use crate::config::Config;
-use crate::model::{Blind, Gpu, Kind, PciAddress, VgpuType};
-use crate::plan::{room_for_profile, room_for_type};
-use crate::reconcile::{self, Request};
 
 pub fn types(context: &Context, address: Option<PciAddress>) -> Answer {
     // What a GPU offers does not depend on the config, so a bad one must not get in the way.
     let request = Request { gpus: address.into_iter().collect(), ..Request::default() };
     let report = reconcile::run(&context.host, &Config::default(), &request, &|_| {});
-    let gpus: Vec<&Gpu> = report.gpus.iter().filter_map(|found| found.gpu.as_ref()).collect();
+    let gpus: Vec<&Gpu> = report.gpus.iter().filter_map(|found| found.observed.gpu.as_ref()).collect();
     let mut problems: Vec<_> = report.problems.iter().filter(|problem| problem.is_error()).cloned().collect();
-    for found in report.gpus.iter().filter(|found| address.is_some() || found.gpu.is_some()) {
-        let is_blank = found.gpu.as_ref().is_none_or(|gpu| gpu.catalogue.is_none());
+    for found in report.gpus.iter().filter(|found| address.is_some() || found.observed.gpu.is_some()) {
+        let is_blank = found.observed.gpu.as_ref().is_none_or(|gpu| gpu.catalogue.is_none());
         let in_the_way = found.problems.iter().filter(|problem| {
-            matches!(&*problem.code, "gpu-hung" | "gpu-missing" | "nvml-unavailable" | "needs-root")
+            matches!(problem.code, Code::GpuHung | Code::GpuMissing | Code::NvmlUnavailable | Code::NeedsRoot)
         });
         problems.extend(
             in_the_way.map(|problem| {
@@ -47,7 +47,7 @@ fn as_json(gpu: &Gpu) -> Value {
         })
     };
     let profiles = catalogue.profiles.iter().map(|profile| {
-        json!({"profile": profile.name, "max_instances": profile.max_instances, "available": room_for_profile(gpu, profile), "placements": profile.placements})
+        json!({"profile": profile.name, "max_instances": profile.max_instances, "available": room_for_profile(gpu, &catalogue, profile), "placements": profile.placements})
     });
     let types: Vec<Value> = catalogue.types.iter().map(kind).collect();
     json!({"pci_address": gpu.address, "model": gpu.shown_model(), "types": types, "mig_profiles": profiles.collect::<Vec<_>>()})
@@ -80,10 +80,9 @@ fn as_text(gpu: &Gpu) -> String {
             room_for_type(gpu, catalogue, kind).to_string(),
         ]
     };
-    let profiles = catalogue
-        .profiles
-        .iter()
-        .map(|p| vec![p.name.to_string(), p.max_instances.to_string(), room_for_profile(gpu, p).to_string()]);
+    let profiles = catalogue.profiles.iter().map(|p| {
+        vec![p.name.to_string(), p.max_instances.to_string(), room_for_profile(gpu, catalogue, p).to_string()]
+    });
     let parts = [
         table(
             "  ",

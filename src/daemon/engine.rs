@@ -6,24 +6,23 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use tokio::sync::mpsc::UnboundedSender;
-use uuid::Uuid;
+use vgpuctl_agent::database::Database;
+use vgpuctl_agent::history::{self, Cause, DAEMON};
+use vgpuctl_agent::jobs::{self, Job};
+use vgpuctl_agent::reconcile::{self, GpuReport, Intent, Progress, Report, Request, Vigil, watch};
+use vgpuctl_agent::service::{Action, RunListener, RunMessage, Scene};
+use vgpuctl_api::plan::ApplyRequest;
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Code, Event, FaultCode, PciAddress, Problem, State};
+use vgpuctl_host::accounts::report_unknown_accounts;
+use vgpuctl_host::{Host, Source};
+use vgpuctl_nova::follow;
 
-use super::api::{ApplyRequest, Listeners, Message};
-use super::board::{Board, Scene};
+use super::http::Listeners;
 use super::journal::{self, Journal};
 use super::on_change::OnChange;
-use super::service::Service;
-use crate::config::{Config, Source, report_unknown_accounts};
-use crate::database::Database;
-use crate::history::{self, Cause, DAEMON};
-use crate::host::Host;
-use crate::host::stored_file::STATE_DAMAGED;
-use crate::jobs;
-use crate::jobs::Job;
-use crate::model::{PciAddress, Problem};
-use crate::nova::follow;
-use crate::reconcile::{self, Event, GpuReport, Intent, Progress, Report, Request, State, Vigil, watch};
+use super::systemd::Systemd;
+use crate::daemon::documents::DocumentCache;
 
 mod pools;
 
@@ -32,27 +31,6 @@ pub use pools::Pools;
 /// After the database has failed.
 const DATABASE_RETRY: Duration = Duration::from_secs(30);
 
-pub type Client = UnboundedSender<Message>;
-
-pub enum Action {
-    /// Reads the config again.
-    Apply(ApplyRequest, Cause, Option<Client>),
-    /// Something has happened to a GPU, or may have. If all of it is that mdevs were removed, these are they.
-    Repair(Vec<Uuid>),
-    /// This mdev has been removed, and a `Repair` is to follow.
-    Prepare(Uuid),
-    /// A pause has begun or ended.
-    Recheck(Client),
-    /// A job has been stored.
-    Jobs,
-    /// The pools have something to see to.
-    Pools,
-    /// What the API shows may be out of date.
-    Look,
-    /// Answered, by dropping the sender, once no run is in progress. None is begun afterwards.
-    Stop(tokio::sync::oneshot::Sender<()>),
-}
-
 /// What a run is for.
 struct Occasion<'a> {
     cause: &'a Cause,
@@ -60,14 +38,14 @@ struct Occasion<'a> {
     gpus: &'a [PciAddress],
     /// It is no matter of routine, so all of it is logged.
     in_full: bool,
-    client: Option<&'a Client>,
+    client: Option<&'a RunListener>,
 }
 
 /// A GPU that has faults. A change in any of these fields calls for a run.
 #[derive(PartialEq)]
 struct UnwellGpu {
     address: PciAddress,
-    codes: Vec<String>,
+    codes: Vec<FaultCode>,
     withdrawn: BTreeSet<PciAddress>,
     is_due_for_reset: bool,
 }
@@ -76,19 +54,19 @@ impl UnwellGpu {
     fn all_in(report: &Report) -> Vec<Self> {
         let of = |found: &GpuReport| Self {
             address: found.pci_address,
-            codes: found.health.faults.iter().map(|fault| fault.code.clone()).collect(),
-            withdrawn: found.withdrawn.clone(),
+            codes: found.observed.health.faults.iter().map(|fault| fault.code).collect(),
+            withdrawn: found.observed.withdrawn.clone(),
             is_due_for_reset: found.is_due_for_reset(),
         };
-        report.gpus.iter().filter(|found| !found.health.faults.is_empty()).map(of).collect()
+        report.gpus.iter().filter(|found| !found.observed.health.faults.is_empty()).map(of).collect()
     }
 }
 
 pub struct Engine {
     host: Host,
     source: Source,
-    service: Arc<Service>,
-    board: Arc<Board>,
+    systemd: Arc<Systemd>,
+    documents: Arc<DocumentCache>,
     listeners: Option<Listeners>,
     vigil: Vigil,
     journal: Journal,
@@ -109,8 +87,8 @@ impl Engine {
         host: Host,
         source: Source,
         config: Config,
-        service: Arc<Service>,
-        board: Arc<Board>,
+        systemd: Arc<Systemd>,
+        documents: Arc<DocumentCache>,
         pools: Pools,
     ) -> io::Result<Self> {
         Ok(Self {
@@ -118,8 +96,8 @@ impl Engine {
             on_change: OnChange::start(host.clone())?,
             host,
             source,
-            service,
-            board,
+            systemd,
+            documents,
             listeners: None,
             journal: Journal::default(),
             due: Duration::ZERO,
@@ -147,9 +125,9 @@ impl Engine {
             // Only now, so that no boot waits for it unless there may be shares.
             let history = Database::of_history(&self.host.root);
             history.mend().unwrap_or_else(|failure| journal::log(None, &history.problem(&failure)));
-            if !self.service.is_ready() {
+            if !self.systemd.is_ready() {
                 self.tend_pools();
-                self.service.ready();
+                self.systemd.ready();
             }
             self.serve(&actions);
         };
@@ -187,15 +165,14 @@ impl Engine {
         }
     }
 
-    pub(super) fn act(&mut self, action: Action) {
+    pub fn act(&mut self, action: Action) {
         match action {
             Action::Apply(request, cause, client) => self.reload(&request, &cause, client.as_ref()),
             Action::Recheck(client) => {
                 self.repair(Some("repair"), Some(&client));
                 self.jobs_due = Some(Instant::now());
             }
-            Action::Prepare(removed) => self.vigil.prepare_to_mend(&[removed]),
-            Action::Repair(removed) => self.mend(&removed),
+            Action::Repair => self.due = Duration::ZERO,
             Action::Jobs => self.jobs_due = Some(Instant::now()),
             Action::Pools => self.pools.wake(),
             Action::Look => {
@@ -209,9 +186,10 @@ impl Engine {
     /// A stop may be for a reboot, which applies a pending MIG mode. A guest may have come since the last run, and
     /// then the change has to be cancelled first.
     fn check_pending_modes(&mut self) {
-        let scene = self.board.scene();
-        let managed = scene.report.gpus.iter().filter(|found| found.layout.is_some());
-        let pending = managed.filter_map(|found| found.gpu.as_ref()).filter(|gpu| gpu.mig_change_pending);
+        let scene = self.documents.board.scene();
+        let managed = scene.report.gpus.iter().filter(|found| found.observed.layout.is_some());
+        let pending =
+            managed.filter_map(|found| found.observed.gpu.as_ref()).filter(|gpu| gpu.mig_change_pending);
         let gpus: Vec<PciAddress> = pending.map(|gpu| gpu.address).collect();
         if !gpus.is_empty() {
             let request = Request { intent: Intent::Restore, gpus, ..Request::default() };
@@ -224,25 +202,11 @@ impl Engine {
 
     /// From now on the watchdog is fed only for as long as the engine shows signs of life.
     fn expect_progress(&self) {
-        self.service.expect_progress(self.vigil.config().settings.host.deadline());
-    }
-
-    fn mend(&mut self, removed: &[Uuid]) {
-        // If a run is due already, more has happened than that.
-        if !removed.is_empty() && self.time_left().is_some() {
-            self.expect_progress();
-            if let Some((gpu, steps)) = self.vigil.mend(removed) {
-                // Only now, since waking the journal and systemd takes longer than the step.
-                steps.iter().cloned().for_each(|step| Journal::event(&Event::Starting { gpu, step }));
-                let changes = steps.iter().map(ToString::to_string).collect();
-                history::note(&self.host.root, &Cause::of(DAEMON, "repair"), Some(gpu), changes);
-            }
-        }
-        self.due = Duration::ZERO;
+        self.systemd.expect_progress(self.vigil.config().settings.host.deadline());
     }
 
     /// With a reason it starts afresh, and without one it is routine.
-    pub(super) fn repair(&mut self, why: Option<&'static str>, client: Option<&Client>) {
+    pub fn repair(&mut self, why: Option<&'static str>, client: Option<&RunListener>) {
         let (cause, afresh) = (&Cause::of(DAEMON, why.unwrap_or("repair")), why.is_some());
         if !afresh {
             // First, or the run would put back a device that has vanished, and its pool would never know.
@@ -253,25 +217,25 @@ impl Engine {
     }
 
     /// `None` if a run is due.
-    pub(super) fn time_left(&self) -> Option<Duration> {
+    pub fn time_left(&self) -> Option<Duration> {
         self.due.checked_sub(self.host.kernel.now()).filter(|left| !left.is_zero())
     }
 
-    fn reload(&mut self, asked: &ApplyRequest, cause: &Cause, client: Option<&Client>) {
+    fn reload(&mut self, asked: &ApplyRequest, cause: &Cause, client: Option<&RunListener>) {
         if asked.config_files.is_some_and(|theirs| theirs != self.source.identity()) {
             let message = format!("the daemon is running, and its config is {}", self.source);
             let problem =
-                Problem::invalid("other-config", message, "leave out --config, or stop the daemon first");
-            return tell(client, Message::Report(Report::of_problem(problem)));
+                Problem::invalid(Code::OtherConfig, message, "leave out --config, or stop the daemon first");
+            return tell(client, RunMessage::Report(Report::of_problem(problem)));
         }
-        let config = Config::load(&self.source);
+        let config = self.source.load();
         log_unknown_accounts(&config);
         let mut problems =
             self.listeners.as_mut().map(|listeners| listeners.configure(&config)).unwrap_or_default();
         problems.extend(self.pools.objections(&config));
         let (gpus, ignore_stopped) = (asked.gpus.clone(), asked.ignore_stopped_guests);
         let request = Request { intent: Intent::Apply, gpus, ignore_stopped, unasked: None };
-        self.service.expect_progress(config.settings.host.deadline());
+        self.systemd.expect_progress(config.settings.host.deadline());
         let occasion = Occasion { cause, gpus: &request.gpus, in_full: true, client };
         self.run(&occasion, problems, |vigil, progress| vigil.apply(config, &request, progress));
     }
@@ -290,9 +254,9 @@ impl Engine {
             Err(problem) => {
                 if known.as_ref() != Some(&problem) {
                     tracing::warn!(
-                        code = &*problem.code,
+                        code = problem.code.name(),
                         "jobs have to wait: {} ({})",
-                        crate::model::escape_line(&problem.message),
+                        vgpuctl_core::model::escape_line(&problem.message),
                         problem.remedy
                     );
                 }
@@ -300,26 +264,26 @@ impl Engine {
                 Some(Instant::now() + DATABASE_RETRY)
             }
         };
-        self.service.rest();
+        self.systemd.rest();
     }
 
     fn show(&self, report: Report, earlier: &Scene) {
         let mut scene = Scene::new(&self.host, self.vigil.config(), report, earlier);
         scene.own_problems.extend(self.listeners.iter().flat_map(Listeners::problems));
-        scene
-            .own_problems
-            .extend(self.stall.iter().map(|(problem, _)| problem.clone()).filter(|_| !scene.report.paused));
+        scene.own_problems.extend(
+            self.stall.iter().map(|(problem, _)| problem.clone()).filter(|_| !scene.report.observed.paused),
+        );
         scene.own_problems.extend(self.pools.problems());
         scene.pool_stall = self.pools.stall();
         (scene.pools, scene.shares) = (self.pools.summary(), self.pools.shares());
-        self.board.show(scene);
+        self.documents.publish(&self.host, scene);
     }
 
     fn look(&mut self) {
-        let (earlier, config) = (self.board.scene(), self.vigil.config());
-        self.service.expect_progress(config.settings.host.deadline());
+        let (earlier, config) = (self.documents.board.scene(), self.vigil.config());
+        self.systemd.expect_progress(config.settings.host.deadline());
         let mut report = watch::look_again(&self.host, config, &earlier.report);
-        if !report.paused {
+        if !report.observed.paused {
             follow::foresee(&self.host, config, &mut report);
         }
         // Only a run stores a fault, tells Nova of it, or resets the GPU.
@@ -329,13 +293,14 @@ impl Engine {
             self.due = Duration::ZERO;
         }
         // Only a run mends a stored file.
-        let is_damaged = |report: &Report| report.problems.iter().any(|own| own.code == STATE_DAMAGED);
+        let is_damaged = |report: &Report| report.problems.iter().any(|own| own.code == Code::StateDamaged);
         if is_damaged(&report) && !is_damaged(&earlier.report) {
             self.due = Duration::ZERO;
         }
         self.show(report, &earlier);
-        self.service.rest();
-        self.look_due = self.board.is_watched().then(|| Instant::now() + config.settings.api.refresh());
+        self.systemd.rest();
+        self.look_due =
+            self.documents.board.is_watched().then(|| Instant::now() + config.settings.api.refresh());
     }
 
     /// A run whose report the daemon needs itself.
@@ -349,7 +314,7 @@ impl Engine {
         let (client, mut messages) = tokio::sync::mpsc::unbounded_channel();
         self.run(&Occasion { cause, gpus, in_full, client: Some(&client) }, Vec::new(), run);
         match std::iter::from_fn(|| messages.try_recv().ok()).last() {
-            Some(Message::Report(report)) => report,
+            Some(RunMessage::Report(report)) => report,
             _ => Report::default(),
         }
     }
@@ -361,12 +326,12 @@ impl Engine {
         problems: Vec<Problem>,
         run: impl FnOnce(&mut Vigil, Progress<'_>) -> Report,
     ) {
-        let (service, began, root) = (&*self.service, self.host.kernel.now(), &self.host.root);
-        service.expect_progress(self.vigil.config().settings.host.deadline());
+        let (systemd, began, root) = (&*self.systemd, self.host.kernel.now(), &self.host.root);
+        systemd.expect_progress(self.vigil.config().settings.host.deadline());
         let progress = |event: Event| {
             Journal::event(&event);
-            service.progress(&event);
-            tell(occasion.client, Message::Event(event));
+            systemd.progress(&event);
+            tell(occasion.client, RunMessage::Event(event));
         };
         let mut report =
             history::of_run(root, occasion.cause, &progress, |progress| run(&mut self.vigil, progress));
@@ -374,10 +339,10 @@ impl Engine {
         follow::update(&self.host, config, &mut report, &progress);
         history::note_files(root, occasion.cause, &report);
         self.pools.note_run(&report);
-        let shown = self.board.scene();
+        let shown = self.documents.board.scene();
         let has_new_health = |found: &GpuReport| {
             let earlier = shown.report.gpus.iter().find(|own| own.pci_address == found.pci_address);
-            earlier.is_some_and(|earlier| earlier.health.state != found.health.state)
+            earlier.is_some_and(|earlier| earlier.observed.health.state != found.observed.health.state)
         };
         if report.gpus.iter().any(has_new_health) {
             self.pools.wake();
@@ -389,14 +354,14 @@ impl Engine {
                 && matches!(found.state, State::Pending | State::Blocked | State::Invalid | State::Failed)
         });
         if !is_short || occasion.in_full || report.changed || report.gpus.iter().any(GpuReport::hangs) {
-            let earlier = self.board.scene();
+            let earlier = self.documents.board.scene();
             self.show(
-                watch::after_run(&earlier.report, occasion.gpus, &report, self.board.is_watched()),
+                watch::after_run(&earlier.report, occasion.gpus, &report, self.documents.board.is_watched()),
                 &earlier,
             );
         }
         if occasion.in_full {
-            self.pools.notice(config, &self.board.scene().report);
+            self.pools.notice(config, &self.documents.board.scene().report);
         }
         if is_short {
             self.look_due = Some(Instant::now());
@@ -408,7 +373,7 @@ impl Engine {
             status += &format!("; no config in {}", self.source);
         }
         self.journal.report(&report, &status, occasion.in_full);
-        service.idle(&status);
+        systemd.idle(&status);
         let poll = self.host.kernel.now() + config.settings.poll();
         self.due = match occasion.gpus {
             [] => self.vigil.next_due(began).map_or(poll, |due| due.min(poll)),
@@ -416,15 +381,16 @@ impl Engine {
             _ => Duration::ZERO,
         };
         // One that failed is not run again at every poll.
-        let may_run = !report.paused
+        let may_run = !report.observed.paused
             && (occasion.in_full || !report.files.is_empty() || follow::has_unseen_vfs(&self.host, &report));
-        let has_shares =
-            |found: &GpuReport| found.is_pooled && found.gpu.as_ref().is_some_and(|gpu| gpu.cuda.is_some());
+        let has_shares = |found: &GpuReport| {
+            found.observed.is_pooled && found.observed.gpu.as_ref().is_some_and(|gpu| gpu.cuda.is_some())
+        };
         // A runtime starts its containers right after us, and they need their CDI files.
         let awaits_shares = report.gpus.iter().any(has_shares);
-        tell(occasion.client, Message::Report(report));
+        tell(occasion.client, RunMessage::Report(report));
         if !awaits_shares {
-            service.ready();
+            systemd.ready();
         }
         // Only now: a unit that it restarts is ordered after ours, and waits for the start or the reload to end.
         if let Some(settings) = follow::due(&self.host, config).filter(|_| may_run) {
@@ -440,7 +406,7 @@ impl jobs::Runner for Engine {
     }
 
     fn plan(&self, config: &Config, gpus: &[PciAddress]) -> Report {
-        self.service.expect_progress(config.settings.host.deadline());
+        self.systemd.expect_progress(config.settings.host.deadline());
         let mut report = reconcile::run(
             &self.host,
             config,
@@ -470,7 +436,7 @@ fn log_unknown_accounts(config: &Config) {
 }
 
 /// A client that has gone away does not stop the run.
-fn tell(client: Option<&Client>, message: Message) {
+fn tell(client: Option<&RunListener>, message: RunMessage) {
     if let Some(client) = client {
         _ = client.send(message);
     }

@@ -7,12 +7,10 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use udev::{EventType, MonitorBuilder, MonitorSocket};
-use uuid::Uuid;
-
-use super::engine::Action;
-use crate::host::{Host, Kernel};
-use crate::sim::Sim;
+use udev::{MonitorBuilder, MonitorSocket};
+use vgpuctl_agent::service::Action;
+use vgpuctl_host::Kernel;
+use vgpuctl_sim::Sim;
 
 /// How long events must have ceased before a repair. A driver takes its time to come or go, and one
 /// that is caught halfway looks like a fault.
@@ -30,13 +28,13 @@ pub enum Events {
 
 impl Events {
     /// Returns once it is listening, so that no event can slip in before the first run.
-    pub fn forward(self, host: Host, actions: Sender<Action>) -> io::Result<()> {
+    pub fn forward(self, actions: Sender<Action>) -> io::Result<()> {
         let (sender, listening) = std::sync::mpsc::channel::<()>();
         let listen = move || match self {
             Self::Udev => {
                 let sockets = open_sockets();
                 drop(sender);
-                if let Err(error) = sockets.and_then(|sockets| follow_udev(&sockets, &host, &actions)) {
+                if let Err(error) = sockets.and_then(|sockets| follow_udev(&sockets, &actions)) {
                     tracing::warn!("cannot listen to udev, so repairs wait for `[daemon] poll`: {error}");
                 }
             }
@@ -63,7 +61,7 @@ fn open_sockets() -> io::Result<[MonitorSocket; 2]> {
 
 /// The quiet that an event calls for, if it concerns a GPU.
 fn quiet_after(subsystem: &str, name: &str, pci_class: Option<&str>) -> Option<Duration> {
-    let is_gpu = |class: &str| u32::from_str_radix(class, 16).is_ok_and(crate::host::is_gpu_class);
+    let is_gpu = |class: &str| u32::from_str_radix(class, 16).is_ok_and(vgpuctl_host::is_gpu_class);
     match subsystem {
         "mdev" => Some(QUIET_AFTER_MDEV),
         "pci" => pci_class.is_none_or(is_gpu).then_some(QUIET_AFTER_DRIVER),
@@ -75,36 +73,18 @@ fn quiet_after(subsystem: &str, name: &str, pci_class: Option<&str>) -> Option<D
 struct Burst {
     began: Instant,
     due: Instant,
-    /// `None` once anything else has happened.
-    removed: Option<Vec<Uuid>>,
 }
 
-impl Burst {
-    fn after(quiet: Duration, earlier: &mut Option<Self>) -> &mut Self {
-        let now = Instant::now();
-        let burst = earlier.get_or_insert(Self { began: now, due: now, removed: Some(Vec::new()) });
-        burst.due = burst.due.max(now + quiet).min(burst.began + LONGEST_WAIT);
-        burst
-    }
-
-    fn note(event: &udev::Event, earlier: &mut Option<Self>) -> Option<()> {
-        let class = event.property_value("PCI_CLASS").and_then(|class| class.to_str());
-        let name = event.sysname().to_str()?;
-        let burst = Self::after(quiet_after(event.subsystem()?.to_str()?, name, class)?, earlier);
-        match (event.event_type(), name.parse()) {
-            (EventType::Unbind, Ok(_)) => {}
-            (EventType::Remove, Ok(uuid)) => burst.removed.as_mut()?.push(uuid),
-            _ => burst.removed = None,
-        }
-        Some(())
-    }
+fn quiet_after_event(event: &udev::Event) -> Option<Duration> {
+    let class = event.property_value("PCI_CLASS").and_then(|class| class.to_str());
+    quiet_after(event.subsystem()?.to_str()?, event.sysname().to_str()?, class)
 }
 
-fn follow_udev(sockets: &[MonitorSocket; 2], host: &Host, actions: &Sender<Action>) -> io::Result<()> {
+fn follow_udev(sockets: &[MonitorSocket; 2], actions: &Sender<Action>) -> io::Result<()> {
     let mut burst: Option<Burst> = None;
     loop {
-        if let Some(over) = burst.take_if(|burst| burst.due <= Instant::now())
-            && actions.send(Action::Repair(over.removed.unwrap_or_default())).is_err()
+        if burst.take_if(|burst| burst.due <= Instant::now()).is_some()
+            && actions.send(Action::Repair).is_err()
         {
             return Ok(());
         }
@@ -115,20 +95,16 @@ fn follow_udev(sockets: &[MonitorSocket; 2], host: &Host, actions: &Sender<Actio
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
         }
+        let events = sockets.iter().flat_map(MonitorSocket::iter);
+        let mut quiet = events.filter_map(|event| quiet_after_event(&event)).max();
         // A socket has overflowed, and what was lost may have mattered.
         if watched.iter().filter_map(PollFd::revents).any(|flags| flags.contains(PollFlags::POLLERR)) {
-            Burst::after(QUIET_AFTER_DRIVER, &mut burst).removed = None;
+            quiet = Some(QUIET_AFTER_DRIVER);
         }
-        let had_removals =
-            burst.as_ref().is_some_and(|burst| burst.removed.as_ref().is_none_or(|all| !all.is_empty()));
-        sockets.iter().flat_map(MonitorSocket::iter).for_each(|event| _ = Burst::note(&event, &mut burst));
-        if burst.as_ref().is_some_and(|burst| burst.removed.is_some()) {
-            host.spare.prepare(host);
-        }
-        if let Some(&[first]) =
-            burst.as_ref().and_then(|burst| burst.removed.as_deref()).filter(|_| !had_removals)
-        {
-            _ = actions.send(Action::Prepare(first));
+        if let Some(quiet) = quiet {
+            let now = Instant::now();
+            let burst = burst.get_or_insert(Burst { began: now, due: now });
+            burst.due = burst.due.max(now + quiet).min(burst.began + LONGEST_WAIT);
         }
     }
 }
@@ -141,9 +117,7 @@ fn follow_simulator(sim: &Sim, mut seen: u64, actions: &Sender<Action>) {
         let now = Instant::now();
         sim.pause(now - std::mem::replace(&mut last, now));
         let changes = sim.outside_changes();
-        if std::mem::replace(&mut seen, changes) != changes
-            && actions.send(Action::Repair(Vec::new())).is_err()
-        {
+        if std::mem::replace(&mut seen, changes) != changes && actions.send(Action::Repair).is_err() {
             return;
         }
     }

@@ -6,8 +6,7 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-
-use super::engine::Action;
+use vgpuctl_agent::service::Action;
 
 /// The second is for iommufd, and is there only while it has a device.
 const DIRS: [&str; 2] = ["/dev/vfio", "/dev/vfio/devices"];

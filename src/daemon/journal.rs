@@ -7,9 +7,8 @@ use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::layer::SubscriberExt;
-
-use crate::model::{Kind, PciAddress, Problem, escape_line, listed};
-use crate::reconcile::{Event, Report};
+use vgpuctl_agent::reconcile::Report;
+use vgpuctl_core::model::{Event, Kind, PciAddress, Problem, escape_line, listed};
 
 /// As systemd.exec(5) says to find out: the variable alone may be inherited by a child with another stderr.
 pub fn is_stderr() -> bool {
@@ -64,7 +63,8 @@ impl Journal {
     pub fn report(&mut self, report: &Report, status: &str, in_full: bool) {
         let of_gpus =
             report.gpus.iter().flat_map(|gpu| gpu.problems.iter().map(|p| (Some(gpu.pci_address), p)));
-        let of_host = report.problems.iter().filter(|_| !report.paused).map(|problem| (None, problem));
+        let of_host =
+            report.problems.iter().filter(|_| !report.observed.paused).map(|problem| (None, problem));
         let problems: Vec<_> = of_host.chain(of_gpus).map(|(gpu, problem)| (gpu, problem.clone())).collect();
         for (gpu, problem) in problems.iter().filter(|entry| in_full || !self.problems.contains(entry)) {
             log(*gpu, problem);
@@ -82,7 +82,7 @@ pub fn log(gpu: Option<PciAddress>, problem: &Problem) {
     let line = escape_line(&line);
     let about = problem.about.as_deref();
     let (gpu, code, vgpu) =
-        (gpu.map(display), &*problem.code, about.and_then(|about| about.vgpu).map(display));
+        (gpu.map(display), problem.code.name(), about.and_then(|about| about.vgpu).map(display));
     let guest = about
         .map(|about| listed(about.guests.iter().map(|name| escape_line(name))))
         .filter(|names| !names.is_empty());
@@ -98,6 +98,7 @@ mod tests {
 
     use tracing::field::Field;
     use tracing_subscriber::layer::{Context, Layer};
+    use vgpuctl_core::model::Code;
 
     use super::*;
 
@@ -123,7 +124,7 @@ mod tests {
     #[test]
     fn a_guest_s_name_is_escaped_in_the_message_and_in_its_field() {
         let name = "a\n\u{202e}b";
-        let problem = Problem::blocked("busy", name, "wait").about(None, [name.to_owned()]);
+        let problem = Problem::blocked(Code::Busy, name, "wait").about(None, [name.to_owned()]);
         let sent = Arc::new(Mutex::new(String::new()));
         let subscriber = tracing_subscriber::registry().with(Fields(sent.clone()));
         tracing::subscriber::with_default(subscriber, || log(None, &problem));

@@ -3,10 +3,11 @@
 use std::io;
 use std::sync::mpsc;
 
+use vgpuctl_core::config::NovaSettings;
+use vgpuctl_host::Host;
+use vgpuctl_nova::follow;
+
 use super::journal;
-use crate::config::NovaSettings;
-use crate::host::Host;
-use crate::nova::follow;
 
 pub struct OnChange(mpsc::Sender<NovaSettings>);
 

@@ -4,8 +4,9 @@ use std::io::{self, ErrorKind, SeekFrom};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use super::engine::Action;
-use crate::host::{KernelLog, Root, xid};
+use vgpuctl_agent::service::Action;
+use vgpuctl_core::paths::Root;
+use vgpuctl_host::{KernelLog, xid};
 
 /// Xids come in storms, and one pass reads them all.
 const QUIET: Duration = Duration::from_secs(1);
@@ -25,7 +26,7 @@ fn listen(root: &Root, actions: &Sender<Action>) -> io::Result<()> {
         if has_gap || !xids.is_empty() {
             // An application's Xid can matter only to a pool that lists it in `fatal_xids`.
             let needs_run = has_gap || xids.iter().any(xid::Xid::concerns_health);
-            let action = if needs_run { Action::Repair(Vec::new()) } else { Action::Pools };
+            let action = if needs_run { Action::Repair } else { Action::Pools };
             actions.send(action).map_err(|_| ErrorKind::NotConnected)?;
             std::thread::sleep(QUIET);
         }

@@ -9,11 +9,11 @@ use nvml_wrapper_sys::bindings as sys;
 use crate::machine::rig;
 use crate::nvml::FFI;
 
-const SEAM: &str = include_str!("../../src/host/nvml/mod.rs");
-const CATALOGUE: &str = include_str!("../../src/host/catalogue.rs");
-const LOAD: &str = include_str!("../../src/host/load.rs");
-const MIG: &str = include_str!("../../src/host/mig.rs");
-const MODES: &str = include_str!("../../src/host/modes.rs");
+const SEAM: &str = include_str!("../../crates/host/src/nvml/mod.rs");
+const CATALOGUE: &str = include_str!("../../crates/host/src/catalogue.rs");
+const LOAD: &str = include_str!("../../crates/host/src/load.rs");
+const MIG: &str = include_str!("../../crates/host/src/mig.rs");
+const MODES: &str = include_str!("../../crates/host/src/modes.rs");
 
 /// The text between `before` and the end of that value. The constants are private, so they are read as text.
 fn value<'a>(source: &'a str, before: &str) -> &'a str {

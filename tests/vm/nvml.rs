@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::host::{MIG_GPU, NO_POLLING, PARAMETERS, REFERENCE, SLICED_GPU, gpu, kinds, problem};
 use crate::machine::Machine;
 
-pub const FFI: &str = include_str!("../../src/host/nvml/ffi.rs");
+pub const FFI: &str = include_str!("../../crates/host/src/nvml/ffi.rs");
 
 fn config(mig_gpu: &str, sliced_gpu: &str) -> String {
     let definition = |address, keys| format!("[[vgpu_definitions]]\npci_address = \"{address}\"\n{keys}\n");

@@ -8,21 +8,21 @@ mod template;
 
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
+use vgpuctl_agent::database::{Database, Failure};
+use vgpuctl_api::client::{self, Method, served};
+use vgpuctl_api::pool::{DeviceAttributes, DeviceResource, PoolGpu, PoolList, PoolResource};
+use vgpuctl_api::request::{RequestList, RequestResource};
+use vgpuctl_api::share::{ShareList, ShareResource};
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Code, DeviceRef, Kind, Name, Problem, listed, plural, short_name};
+use vgpuctl_core::paths::Root;
+
+use super::output::{Answer, BOLD, DIM, RED, brief, gibibytes, heading, paint, table};
 
 pub use partition::PartitionVerb;
 pub use request::RequestVerb;
 pub use share::{ShareVerb, cap_memory};
 pub use template::TemplateVerb;
-
-use super::output::{Answer, BOLD, DIM, RED, brief, gibibytes, heading, paint, table};
-use crate::config::Config;
-use crate::daemon::client::{self, Method, served};
-use crate::database::{Database, Failure};
-use crate::host::Root;
-use crate::model::{DeviceRef, Kind, Name, Problem, listed, plural, short_name};
-use crate::view::pool::{DeviceAttributes, DeviceResource, PoolGpu, PoolList, PoolResource};
-use crate::view::request::{RequestList, RequestResource};
-use crate::view::share::{ShareList, ShareResource};
 
 type Outcome = Result<Answer, Vec<Problem>>;
 
@@ -226,8 +226,10 @@ impl Overview {
         let unknown = |problems: Vec<Problem>| {
             let doubt = |problem: Problem| {
                 // Neither says that anything is wrong with the pools.
-                let is_harmless =
-                    matches!(&*problem.code, "daemon-absent" | "starting" | "forbidden" | "needs-root");
+                let is_harmless = matches!(
+                    problem.code,
+                    Code::DaemonAbsent | Code::Starting | Code::Forbidden | Code::NeedsRoot
+                );
                 let kind = if is_harmless { Kind::Warning } else { Kind::Failed };
                 Problem { message: format!("the pools cannot be shown: {problem}"), kind, ..problem }
             };
@@ -242,7 +244,7 @@ impl Overview {
 /// Reads the databases whole, which only root can, and reports their damage.
 pub fn database_damage(root: &Root, config: &Config) -> Vec<Problem> {
     if !config.pools.is_empty() {
-        return crate::pool::examine(root);
+        return vgpuctl_agent::pool::examine(root);
     }
     let history = Database::of_history(root);
     history

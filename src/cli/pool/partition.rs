@@ -2,13 +2,15 @@
 
 use clap::Subcommand;
 use serde_json::json;
+use vgpuctl_api::client::{self, Method, served};
+use vgpuctl_core::model::{Code, Name, Problem, listed, short_name};
+use vgpuctl_core::paths::Root;
 
 use super::{Outcome, Wanted, device_table, of_pool, table_or};
 use crate::cli::output::{Answer, BOLD, GREEN, RED, YELLOW, brief, paint, plain, say};
-use crate::daemon::client::{self, Method, served};
-use crate::host::Root;
-use crate::model::{Name, Problem, listed, short_name};
-use crate::view::partition::{OperationState, PartitionConfig, PartitionList, PartitionResource, ReadyState};
+use crate::compat::vipu::partition::{
+    OperationState, PartitionConfig, PartitionList, PartitionResource, ReadyState,
+};
 
 #[derive(Subcommand)]
 pub enum PartitionVerb {
@@ -121,7 +123,7 @@ impl PartitionVerb {
 }
 
 pub(super) fn unless_gone(problems: Vec<Problem>) -> Result<(), Vec<Problem>> {
-    if problems.iter().all(|problem| problem.code == "not-found") { Ok(()) } else { Err(problems) }
+    if problems.iter().all(|problem| problem.code == Code::NotFound) { Ok(()) } else { Err(problems) }
 }
 
 /// Waits for the operation in progress, and fails if that does.
@@ -138,8 +140,7 @@ pub(super) fn finished(root: &Root, begun: PartitionResource) -> Result<Partitio
 
 fn state(own: &PartitionResource) -> String {
     let doing = Some(own.status.operation_state).filter(|state| *state != OperationState::Idle);
-    own.status.ready_state.name().to_owned()
-        + &doing.map(|state| format!(", {state:?}").to_lowercase()).unwrap_or_default()
+    own.status.ready_state.to_string() + &doing.map(|state| format!(", {state}")).unwrap_or_default()
 }
 
 fn show(own: &PartitionResource) -> Answer {

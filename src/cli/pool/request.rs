@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
+use vgpuctl_agent::pool::Ask;
+use vgpuctl_agent::pool::admission::MAX_OPEN;
+use vgpuctl_api::client::{self, Method, served};
+use vgpuctl_api::request::{RequestList, RequestResource};
+use vgpuctl_core::model::{Code, Name, Phase, Problem, short_name};
+use vgpuctl_core::paths::Root;
 
 use super::{Outcome, Wanted, device_table, of_pool, table_or};
 use crate::cli::output::{Answer, BOLD, brief, paint, plain, say};
-use crate::daemon::client::{self, Method, served};
-use crate::host::Root;
-use crate::model::{Name, Problem, short_name};
-use crate::pool::requests::MAX_OPEN;
-use crate::pool::{Ask, Phase};
-use crate::view::request::{RequestList, RequestResource};
 
 pub const HEADER: [&str; 7] = ["REQUEST", "OWNER", "PRIORITY", "WANTS", "FOR", "STATE", "NEXT"];
 
@@ -101,7 +101,7 @@ impl RequestVerb {
             }
             Self::Create { template: None, terms: Terms { duration: None, .. }, .. } => {
                 let remedy = "say how long to hold the devices, as in `--duration 2h`";
-                Err(vec![Problem::invalid("usage", "a request needs --duration", remedy)])
+                Err(vec![Problem::invalid(Code::Usage, "a request needs --duration", remedy)])
             }
             Self::Create { template, wanted, terms, wait, idempotency_key } => {
                 let Terms { duration, priority, idle_timeout, may_evict, requeue_on_failure } = terms;
@@ -124,7 +124,7 @@ impl RequestVerb {
                 let request = client::poll(root, &route(stored.id), stored, is_over)?;
                 let message = format!("request {} has ended without its devices", request.id);
                 let failure = (request.state == Phase::Ended)
-                    .then(|| Problem::failed("request-ended", message, "make a new one"));
+                    .then(|| Problem::failed(Code::RequestEnded, message, "make a new one"));
                 Ok(show(&request, failure))
             }
             Self::Show { id } => served(client::get(root, &route(id))).map(|request| show(&request, None)),
@@ -147,7 +147,7 @@ fn next(own: &RequestResource) -> String {
         time.as_ref().map(|time| format!("{what} {time}")).unwrap_or_default()
     };
     match own.state {
-        Phase::Queued if own.problems.iter().any(|problem| problem.code == "owner-overdue") => {
+        Phase::Queued if own.problems.iter().any(|problem| problem.code == Code::OwnerOverdue) => {
             "waits for its owner's overdue hold to end".to_owned()
         }
         Phase::Queued if own.position.is_some() && own.estimated_start.is_none() => {
@@ -173,9 +173,9 @@ pub(super) fn row(own: &RequestResource) -> Vec<String> {
         memory_gb: own.memory_gb,
     };
     let detail =
-        own.reason.map(|reason| reason.name()).or(own.position.map(|position| format!("#{position}")));
-    let state = own.state.name() + &detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
-    let duration = crate::model::in_days(Duration::from_secs(own.duration_seconds));
+        own.reason.map(|reason| reason.to_string()).or(own.position.map(|position| format!("#{position}")));
+    let state = own.state.to_string() + &detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
+    let duration = vgpuctl_core::model::in_days(Duration::from_secs(own.duration_seconds));
     vec![
         own.id.to_string(),
         own.owner.clone(),

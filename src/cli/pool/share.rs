@@ -8,16 +8,17 @@ use std::ffi::OsString;
 
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
+use vgpuctl_agent::pool::shares::LOADER_HOOK_VERB;
+use vgpuctl_api::client::{self, Method, served};
+use vgpuctl_api::share::{ContainerResource, Enforced, Limit, ShareList, ShareResource, ShareState};
+use vgpuctl_core::model::{Code, Means, Name, PciAddress, Priority, Problem, SharePolicy, listed};
+use vgpuctl_core::paths::Root;
+use vgpuctl_host::{Host, Version, cgroup};
 
 use super::partition::unless_gone;
 use super::size::parse_mebibytes;
 use super::{Outcome, of_pool};
 use crate::cli::output::{Answer, BOLD, GREEN, RED, YELLOW, brief, paint, plain, table};
-use crate::daemon::client::{self, Method, served};
-use crate::host::{Host, Root, Version, cgroup};
-use crate::model::{Name, PciAddress, Problem, SharePolicy, listed};
-use crate::pool::shares::{Isolation, LOADER_HOOK_VERB, Means, Priority};
-use crate::view::share::{ContainerResource, Enforced, Limit, ShareList, ShareResource, ShareState};
 
 #[derive(Subcommand)]
 pub enum ShareVerb {
@@ -49,7 +50,7 @@ pub enum ShareVerb {
         pool: Option<Name>,
         /// Whether the share is to be a MIG instance
         #[arg(long, value_enum, default_value_t)]
-        isolation: Isolation,
+        isolation: IsolationOption,
         /// Under --sim, run the command on this machine, and do not only print it
         #[arg(long)]
         execute: bool,
@@ -84,7 +85,7 @@ pub struct Terms {
     gpu: Option<String>,
     /// Whether it is to be a MIG instance
     #[arg(long, value_enum, default_value_t)]
-    isolation: Isolation,
+    isolation: IsolationOption,
     /// These two are there to be refused by name.
     #[arg(long, hide = true, alias = "utilization_line")]
     utilization_line: Option<u32>,
@@ -153,7 +154,7 @@ impl ShareVerb {
                 Ok(Answer::new(json!({"name": name}), format!("Share {name} is removed.\n"), Vec::new()))
             }
             Self::Run { .. } if is_json => Err(vec![Problem::invalid(
-                "usage",
+                Code::Usage,
                 "`share run` has no --json, as stdout is the container's",
                 "leave it out",
             )]),
@@ -174,7 +175,7 @@ pub fn cap_memory(host: &Host, gpu: PciAddress, mib: u32) -> Answer {
     let failure =
         capped.and_then(|pid| cgroup::cap_memory(host, pid, gpu, u64::from(mib) << 20)).err().map(|error| {
             Problem::warning(
-                "no-memory-cap",
+                Code::NoMemoryCap,
                 format!("the GPU memory is not capped: {error}"),
                 "MPS alone limits it",
             )
@@ -250,4 +251,16 @@ fn show(own: &ShareResource) -> Answer {
     text += &table("  ", &OF_CONTAINER, &rows);
     text.extend(own.problems.iter().map(|problem| brief(problem, "  ")));
     Answer::new(json!(own), text, Vec::new())
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum IsolationOption {
+    /// A MIG instance or nothing
+    Required,
+    /// A MIG instance if a GPU can give one, and otherwise MPS
+    #[default]
+    Preferred,
+    /// MPS, which rounds nothing up, if a GPU can give it
+    Waived,
 }

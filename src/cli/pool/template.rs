@@ -2,14 +2,14 @@
 
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
+use vgpuctl_api::client::{self, Method, TEMPLATES_ROUTE, served};
+use vgpuctl_api::pool::PoolList;
+use vgpuctl_core::model::{Code, Name, Problem};
+use vgpuctl_core::paths::Root;
 
 use super::request::Terms;
 use super::{Outcome, Wanted, table_or};
 use crate::cli::output::Answer;
-use crate::daemon::client::{self, Method, TEMPLATES_ROUTE, served};
-use crate::host::Root;
-use crate::model::{Name, Problem};
-use crate::view::pool::PoolList;
 
 #[derive(Subcommand)]
 pub enum TemplateVerb {
@@ -40,7 +40,7 @@ impl Fields {
         let (wanted, terms) = (&self.wanted, &self.terms);
         if wanted.type_name.is_some() && wanted.model.is_some() {
             return Err(vec![Problem::invalid(
-                "usage",
+                Code::Usage,
                 "a template has a --type or a --model, and not both",
                 "leave out --model",
             )]);
@@ -102,7 +102,7 @@ impl TemplateVerb {
             Self::Show { name } => name,
             Self::Create(Fields { terms: Terms { duration: None, .. }, .. }) => {
                 return Err(vec![Problem::invalid(
-                    "usage",
+                    Code::Usage,
                     "a template needs a duration",
                     "add one, such as --duration 2h",
                 )]);
@@ -121,7 +121,7 @@ impl TemplateVerb {
             |named: &&str| !named.is_empty() && pools.iter().all(|pool| pool.name.as_str() != *named);
         let warning = template["clusterName"].as_str().filter(is_unknown).map(|named| {
             let message = format!("there is no pool {named:?}, so a request from this template goes to any");
-            Problem::warning("no-pool", message, "`vgpuctl pool list` shows the pools")
+            Problem::warning(Code::NoPool, message, "`vgpuctl pool list` shows the pools")
         });
         Ok(Answer::new(template.clone(), as_table(&[template]), warning.into_iter().collect()))
     }

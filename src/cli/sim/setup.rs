@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use clap::Subcommand;
-
-use crate::host::{Root, Version};
-use crate::model::{PciAddress, Problem};
-use crate::sim::{NvidiaDrm, State};
+use vgpuctl_core::model::{PciAddress, Problem};
+use vgpuctl_core::paths::Root;
+use vgpuctl_host::Version;
+use vgpuctl_sim::{NvidiaDrm, State};
 
 #[derive(Subcommand)]
 pub enum SetVerb {

@@ -1,30 +1,30 @@
 //! What `top` shows of one look.
 
 use serde_json::{Value, json};
+use vgpuctl_agent::reconcile::{GpuReport, Report};
+use vgpuctl_agent::view::host_status;
+use vgpuctl_core::model::{Gpu, LiveVgpu, Use, UseKind, VgpuLoad, plural, short_name};
 
 use crate::cli::map;
 use crate::cli::output::{DIM, YELLOW, brief, heading, paint, table};
 use crate::cli::pool::Overview;
 use crate::cli::status::users;
-use crate::model::{Gpu, LiveVgpu, Use, UseKind, VgpuLoad, plural, short_name};
-use crate::reconcile::{GpuReport, Report};
-use crate::view::status::Status;
 
 const BAR: usize = 10;
 /// The driver has not said.
 const NO_READING: &str = "-";
 
 fn load_of<'a>(found: &'a GpuReport, live: &LiveVgpu, usage: &Use) -> Option<&'a VgpuLoad> {
-    found.load.as_ref()?.of(live, usage)
+    found.observed.load.as_ref()?.of(live, usage)
 }
 
 /// That of `status`, with the loads and the shares.
 pub fn as_json(report: &Report, overview: &Overview) -> Value {
-    let mut status = json!(Status::of(report, &overview.pools));
+    let mut status = json!(host_status(report, &overview.pools, &[]));
     status["shares"] = json!(overview.shares);
     for (at, found) in report.gpus.iter().enumerate() {
         let gpu = &mut status["gpus"][at];
-        gpu["utilization_percent"] = json!(found.load.as_ref().and_then(|load| load.percent));
+        gpu["utilization_percent"] = json!(found.observed.load.as_ref().and_then(|load| load.percent));
         for (at, (live, usage)) in found.vgpus().enumerate() {
             let (vgpu, load) = (&mut gpu["vgpus"][at], load_of(found, live, usage));
             vgpu["utilization_percent"] = json!(load.and_then(|load| load.percent));
@@ -38,7 +38,7 @@ pub fn as_json(report: &Report, overview: &Overview) -> Value {
 /// `width` is that of the maps.
 pub fn as_text(report: &Report, overview: &Overview, width: u64) -> String {
     let mut parts: Vec<String> = report.gpus.iter().map(|found| of_gpu(found, report, width)).collect();
-    match report.paused {
+    match report.observed.paused {
         true => parts.insert(
             0,
             paint(YELLOW, "Paused: `top` does not look at the GPUs until `vgpuctl resume`.") + "\n",
@@ -59,11 +59,16 @@ fn of_gpu(found: &GpuReport, report: &Report, width: u64) -> String {
     let (state, problems) = found.standing();
     let mut text = heading(found.pci_address, found.model.as_deref(), Some(state));
     text.extend(
-        found.load.as_ref().and_then(|load| load.percent).map(|percent| format!("  {}", bar(percent))),
+        found
+            .observed
+            .load
+            .as_ref()
+            .and_then(|load| load.percent)
+            .map(|percent| format!("  {}", bar(percent))),
     );
     text += "\n";
-    if let Some(gpu) = &found.gpu {
-        text += &map::draw(gpu, &found.uses, report, width);
+    if let Some(gpu) = &found.observed.gpu {
+        text += &map::draw(gpu, &found.observed.uses, report, width);
         let (idle, used): (Vec<_>, Vec<_>) =
             found.vgpus().partition(|(_, usage)| usage.kind == UseKind::Idle);
         let rows: Vec<_> = used.into_iter().map(|(live, usage)| row(found, gpu, live, usage)).collect();

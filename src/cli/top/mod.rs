@@ -2,32 +2,29 @@
 
 mod frame;
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use ansi_to_tui::IntoText;
-use ratatui::DefaultTerminal;
-use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use ratatui::layout::{Constraint, Layout};
-use ratatui::style::Stylize;
-use ratatui::text::Line;
-use ratatui::widgets::Paragraph;
+use crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use crossterm::terminal::{self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen};
+use crossterm::{cursor, execute, queue};
+use vgpuctl_agent::reconcile::{Report, watch};
+use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_host::Source;
 
 use super::Context;
 use super::output::{Answer, plain, plain_but_for_styles};
 use super::pool::Overview;
-use crate::config::{Config, Source};
-use crate::model::Problem;
-use crate::reconcile::{Report, watch};
+use crate::cli::output::{DIM, padded, paint};
 
 const TICK: Duration = Duration::from_millis(100);
 
 /// Where there is no terminal it prints one frame.
 pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
     let (host, source) = (context.host.clone(), context.source.clone());
-    let mut config = Config::load(&source);
+    let mut config = source.load();
     if context.json || !io::stdout().is_terminal() {
         let report = watch::look_again(&host, &config, &Report::default());
         let overview = Overview::fetch(&host.root, &config);
@@ -48,7 +45,7 @@ pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
             }
             std::thread::sleep(interval);
             if source != Source::Stdin {
-                config = Config::load(&source);
+                config = source.load();
             }
         }
     };
@@ -60,13 +57,15 @@ pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
         std::thread::Builder::new().spawn(look)?;
         let mut screen =
             Screen { hostname: plain(&context.host.hostname()), report: None, top: 0, height: 0 };
-        let shown =
-            ratatui::try_init().and_then(|mut terminal| screen.run(&mut terminal, &reports, &is_stopped));
-        ratatui::try_restore().and(shown)
+        terminal::enable_raw_mode()?;
+        let shown = execute!(io::stdout(), EnterAlternateScreen, cursor::Hide)
+            .and_then(|()| screen.run(&reports, &is_stopped));
+        let restored = execute!(io::stdout(), cursor::Show, LeaveAlternateScreen);
+        terminal::disable_raw_mode().and(restored).and(shown)
     };
     let unusable = |error| {
         Problem::failed(
-            "terminal-failed",
+            Code::TerminalFailed,
             format!("cannot use the terminal: {error}"),
             "`vgpuctl top | cat` needs none",
         )
@@ -85,7 +84,7 @@ struct Screen {
 impl Screen {
     fn run(
         &mut self,
-        terminal: &mut DefaultTerminal,
+
         reports: &mpsc::Receiver<(Report, Overview)>,
         is_stopped: &AtomicBool,
     ) -> io::Result<()> {
@@ -96,7 +95,7 @@ impl Screen {
             }
             // The age goes on while a look hangs.
             if drawn.is_none_or(|then| then.elapsed() >= Duration::from_secs(1)) {
-                terminal.draw(|frame| self.draw(frame))?;
+                self.draw()?;
                 drawn = Some(Instant::now());
             }
             if !event::poll(TICK)? {
@@ -119,20 +118,45 @@ impl Screen {
         Ok(())
     }
 
-    fn draw(&mut self, frame: &mut ratatui::Frame<'_>) {
-        let rows = [Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)];
-        let [title, body, keys] = Layout::vertical(rows).areas(frame.area());
-        let summary = self.report.as_ref().map_or_else(
-            || "looking".to_owned(),
-            |((report, _), then)| format!("{}, {} s ago", report.summary(), then.elapsed().as_secs()),
-        );
-        frame.render_widget(Line::from(format!(" {}  {summary}", self.hostname)).reversed(), title);
-        frame.render_widget(Line::from(" q quit   ↑ ↓ PgUp PgDn Home End scroll").dim(), keys);
-        let Some(((report, overview), _)) = &self.report else { return };
-        let text = frame::as_text(report, overview, u64::from(body.width.saturating_sub(3)));
-        let text = plain_but_for_styles(&text).into_text().unwrap_or_default();
-        self.height = body.height;
-        self.top = self.top.min(u16::try_from(text.height()).unwrap_or(u16::MAX).saturating_sub(body.height));
-        frame.render_widget(Paragraph::new(text).scroll((self.top, 0)), body);
+    fn draw(&mut self) -> io::Result<()> {
+        let (width, rows) = terminal::size()?;
+        let (summary, text) = match &self.report {
+            Some(((report, overview), then)) => (
+                format!("{}, {} s ago", report.summary(), then.elapsed().as_secs()),
+                plain_but_for_styles(&frame::as_text(report, overview, width.saturating_sub(3).into())),
+            ),
+            None => ("looking".to_owned(), String::new()),
+        };
+        self.height = rows.saturating_sub(2);
+        let length = u16::try_from(text.lines().count()).unwrap_or(u16::MAX);
+        self.top = self.top.min(length.saturating_sub(self.height));
+        let title = padded(&format!(" {}  {summary}", self.hostname), width.into());
+        let title = paint(anstyle::Style::new().invert(), &title);
+        let body = text.lines().skip(self.top.into()).chain(std::iter::repeat(""));
+        let keys = paint(DIM, " q quit   ↑ ↓ PgUp PgDn Home End scroll");
+        let lines = [&*title].into_iter().chain(body.take(self.height.into())).chain([&*keys]);
+        let mut screen = Vec::new();
+        for (row, line) in (0..rows).zip(lines) {
+            queue!(screen, cursor::MoveTo(0, row), Clear(ClearType::CurrentLine))?;
+            screen.extend(cut_to_width(line, width.into()).bytes());
+        }
+        io::stdout().write_all(&screen)?;
+        io::stdout().flush()
     }
+}
+
+/// Drops the characters beyond so many columns, and keeps the styles among them.
+fn cut_to_width(line: &str, mut columns: usize) -> String {
+    let mut is_in_style = false;
+    let is_kept = |c: &char| {
+        if is_in_style || *c == '\x1b' {
+            is_in_style = *c != 'm';
+            return true;
+        }
+        let width = unicode_width::UnicodeWidthChar::width(*c).unwrap_or(0);
+        let fits = width <= columns;
+        columns = columns.saturating_sub(width);
+        fits
+    };
+    line.chars().filter(is_kept).collect()
 }

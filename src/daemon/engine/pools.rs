@@ -3,16 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use vgpuctl_agent::history::{Cause, DAEMON};
+use vgpuctl_agent::pool::{Desk, Keeper, Runner, pool_problems, shares};
+use vgpuctl_agent::reconcile::{self, Report, Spent};
+use vgpuctl_agent::view::{pool_resources, share_resources};
+use vgpuctl_api::pool::PoolResource;
+use vgpuctl_api::share::ShareResource;
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Code, Problem};
+
 use super::{DATABASE_RETRY, Engine};
-use crate::config::Config;
-use crate::daemon::{journal, xgpu};
-use crate::history::{Cause, DAEMON};
-use crate::model::Problem;
-use crate::pool::{Desk, Keeper, Runner, shares};
-use crate::reconcile::{self, Report, Spent};
-use crate::view;
-use crate::view::pool::PoolResource;
-use crate::view::share::ShareResource;
+use crate::compat::xgpu;
+use crate::daemon::journal;
 
 pub struct Pools {
     desk: Arc<Desk>,
@@ -63,7 +65,7 @@ impl Pools {
     }
 
     pub(super) fn shares(&self) -> Vec<ShareResource> {
-        self.desk.snapshot().map(|snapshot| ShareResource::all(&snapshot)).unwrap_or_default()
+        self.desk.snapshot().map(|snapshot| share_resources(&snapshot)).unwrap_or_default()
     }
 
     pub(super) fn problems(&self) -> Vec<Problem> {
@@ -75,16 +77,16 @@ impl Pools {
     }
 
     pub(super) fn summary(&self) -> Vec<PoolResource> {
-        self.desk.snapshot().map(|snapshot| PoolResource::all(&snapshot)).unwrap_or_default()
+        self.desk.snapshot().map(|snapshot| pool_resources(&snapshot)).unwrap_or_default()
     }
 }
 
 impl Engine {
-    pub(in crate::daemon) fn time_to_pools(&self) -> Duration {
+    pub fn time_to_pools(&self) -> Duration {
         self.pools.due.map_or(Duration::MAX, |due| due.saturating_sub(self.host.kernel.now()))
     }
 
-    pub(in crate::daemon) fn tend_pools(&mut self) {
+    pub fn tend_pools(&mut self) {
         let Some(mut keeper) = self.pools.keeper.take() else { return };
         self.expect_progress();
         let (left, stall) = keeper
@@ -96,14 +98,14 @@ impl Engine {
         let mut problems: Vec<Problem> =
             stall.into_iter().chain(keeper.problems().cloned()).filter(|_| has_pools).collect();
         problems.extend(snapshot.store_problems.iter().cloned());
-        problems.extend(view::pool::troubles(&snapshot));
-        problems.extend(xgpu::write(&self.host.root, &view::xgpu::tree(&snapshot, &shares)).err());
+        problems.extend(pool_problems(&snapshot));
+        problems.extend(xgpu::files::write(&self.host.root, &xgpu::tree::tree(&snapshot, &shares)).err());
         problems.extend(self.pools.objections(self.vigil.config()));
         problems.extend(
             shares
                 .iter()
                 .flat_map(|share| &share.problems)
-                .filter(|own| own.code.starts_with("mps-") || own.code == "share-strayed")
+                .filter(|own| matches!(own.code, Code::MpsDown | Code::MpsBypassed | Code::ShareStrayed))
                 .cloned(),
         );
         problems.dedup();
@@ -111,13 +113,13 @@ impl Engine {
             .iter()
             .filter(|problem| !self.pools.problems.contains(problem))
             .for_each(|problem| journal::log(None, problem));
-        let (earlier, is_news) = (self.board.scene(), problems != self.pools.problems);
+        let (earlier, is_news) = (self.documents.board.scene(), problems != self.pools.problems);
         (self.pools.keeper, self.pools.problems) = (Some(keeper), problems);
         self.pools.due = left.map(|left| self.host.kernel.now() + left);
         if is_news || earlier.pools != self.pools.summary() || earlier.shares != shares {
             self.show(earlier.report.clone(), &earlier);
         }
-        self.service.rest();
+        self.systemd.rest();
     }
 }
 
@@ -128,10 +130,10 @@ impl Runner for Engine {
 
     fn look(&mut self) -> Result<Report, Problem> {
         // In the middle of a `reset`, every device would seem to have vanished.
-        let _lock = reconcile::take_lock(&self.host, &|event| self.service.progress(&event))?;
+        let _lock = reconcile::take_lock(&self.host, &|event| self.systemd.progress(&event))?;
         Engine::look(self);
         self.expect_progress();
-        Ok(self.board.scene().report.clone())
+        Ok(self.documents.board.scene().report.clone())
     }
 
     fn apply(&mut self, spent: Spent) -> Report {

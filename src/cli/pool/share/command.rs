@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
+use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_host::files;
+
 use super::{Terms, parse_mebibytes, parse_priority};
-use crate::host::files;
-use crate::model::Problem;
 
 const VARIABLES: [&str; 5] =
     ["GPU_IDX", "GPU_CONTAINER_MEM", "GPU_CONTAINER_QUOTA_PERCENT", "GPU_POLICY", "GPU_CONTAINER_PRIORITY"];
@@ -28,7 +29,7 @@ pub struct Command {
 }
 
 fn usage(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
-    Problem::invalid("usage", message, remedy)
+    Problem::invalid(Code::Usage, message, remedy)
 }
 
 fn whole_gpus(option: &str) -> Problem {
@@ -123,7 +124,7 @@ impl Command {
         let parsed = if text.contains([',', ';']) { Err(several()) } else { parse(text) };
         parsed
             .map(Some)
-            .map_err(|remedy| Problem::invalid("bad-value", format!("{name} is {text:?}"), remedy))
+            .map_err(|remedy| Problem::invalid(Code::BadValue, format!("{name} is {text:?}"), remedy))
     }
 
     pub fn terms(&self) -> Result<Terms, Problem> {

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::json;
+use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_host::{Version, loader};
 
 use crate::cli::output::Answer;
-use crate::host::{Version, loader};
-use crate::model::Problem;
 
 const MAX_STATE_BYTES: u64 = 16 << 20;
 
@@ -26,7 +26,7 @@ pub fn run(driver: Version, libraries: &[String]) -> Answer {
     };
     let failure = update().err().map(|error| {
         let message = format!("the container's loader cache does not list the driver: {error}");
-        Problem::warning("no-loader-cache", message, "run `ldconfig` in the container")
+        Problem::warning(Code::NoLoaderCache, message, "run `ldconfig` in the container")
     });
     Answer::new(json!({}), String::new(), failure.into_iter().collect())
 }

@@ -10,15 +10,15 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::de::IgnoredAny;
+use vgpuctl_api::client::{self, Method};
+use vgpuctl_api::share::ShareState;
+use vgpuctl_core::model::{Code, Kind, Name, Problem};
+use vgpuctl_core::paths::Root;
 
 use super::command::Command;
 use super::{Outcome, Terms, create, remove, route};
 use crate::cli::output::{Answer, plain, say};
-use crate::daemon::client::{self, Method};
-use crate::host::Root;
-use crate::model::{Kind, Name, Problem};
-use crate::pool::shares::Isolation;
-use crate::view::share::ShareState;
+use crate::cli::pool::share::IsolationOption;
 
 const LEASE: Duration = Duration::from_secs(30);
 const RENEWAL: Duration = Duration::from_secs(10);
@@ -28,7 +28,7 @@ const TICK: Duration = Duration::from_millis(50);
 pub fn run(
     root: &Root,
     pool: Option<Name>,
-    isolation: Isolation,
+    isolation: IsolationOption,
     words: Vec<OsString>,
     only_prints: bool,
 ) -> Outcome {
@@ -58,7 +58,7 @@ pub fn run(
             }
             wait_for(&words).map(|status| Answer::done().exiting(status)).map_err(|error| {
                 let message = format!("cannot run {}: {error}", words[0].display());
-                Problem::failed("run-failed", message, "check that it is installed")
+                Problem::failed(Code::RunFailed, message, "check that it is installed")
             })
         };
         words.and_then(start).map_err(|problem| vec![problem])

@@ -1,0 +1,330 @@
+//! The SQLite files: one with the jobs, the history and a copy of the pools' state, and two with that state alone.
+//! Every GPU converges without them.
+//!
+//! A file is opened for each transaction, so the daemon and the command line can both write to it, and it can be
+//! moved away at any time.
+
+pub mod salvage;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use rusqlite::types::Type;
+use rusqlite::{Connection, ErrorCode, OpenFlags, Row, TransactionBehavior};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use vgpuctl_core::model::{Code, Problem, Time, escape_line};
+use vgpuctl_core::paths::{self, Root};
+use vgpuctl_host::{files, stored_file};
+
+/// Another process may have a file locked for so long.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Each leads from one `user_version` to the next. One that was released is never changed.
+const HISTORY_MIGRATIONS: [&str; 2] = [
+    "
+    CREATE TABLE history (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        time TEXT NOT NULL,
+        who TEXT NOT NULL,
+        why TEXT NOT NULL,
+        job TEXT,
+        gpu TEXT,
+        definition TEXT,
+        outcome TEXT NOT NULL,
+        changes TEXT NOT NULL,
+        problems TEXT NOT NULL,
+        owner TEXT
+    );
+    CREATE TABLE jobs (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        type TEXT NOT NULL,
+        finished INTEGER NOT NULL,
+        job TEXT NOT NULL
+    );
+    CREATE TABLE pools (
+        kind TEXT NOT NULL,
+        key TEXT NOT NULL,
+        entry TEXT NOT NULL,
+        PRIMARY KEY (kind, key)
+    );",
+    "-- The table `pools` is one of three copies now, so a release that knows only this one must leave it alone.",
+];
+const POOLS_MIGRATIONS: [&str; 1] = [
+    "CREATE TABLE pools (kind TEXT NOT NULL, key TEXT NOT NULL, entry TEXT NOT NULL, PRIMARY KEY (kind, key));",
+];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+    #[error(transparent)]
+    File(#[from] io::Error),
+    #[error("it has schema version {found}, and this vgpuctl reads up to {known}")]
+    Newer { found: i64, known: usize },
+    #[error("{0}")]
+    Damaged(String),
+}
+
+impl Failure {
+    pub fn is_damage(&self) -> bool {
+        match self {
+            Self::Sqlite(error) => {
+                matches!(error.sqlite_error_code(), Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+                    // SQLite has no code for a header with a schema format that does not exist.
+                    || error.to_string().starts_with("unsupported file format")
+            }
+            Self::Damaged(_) => true,
+            Self::File(_) | Self::Newer { .. } => false,
+        }
+    }
+
+    pub fn is_absence(&self) -> bool {
+        matches!(self, Self::File(error) if error.kind() == io::ErrorKind::NotFound)
+    }
+}
+
+/// A file's inode, length and time of last change, which differ after any write.
+pub type Stamp = (u64, u64, i64, i64);
+
+#[derive(Clone)]
+pub struct Database {
+    root: Root,
+    path: PathBuf,
+    migrations: &'static [&'static str],
+    /// A transaction is synced, and outlasts a reboot.
+    pub is_lasting: bool,
+    lock_timeout: Duration,
+}
+
+impl Database {
+    /// Gives a file with the tables of jobs, history and pools.
+    pub fn with_history(root: &Root, path: PathBuf) -> Self {
+        let root = root.clone();
+        Self { root, path, migrations: &HISTORY_MIGRATIONS, is_lasting: true, lock_timeout: LOCK_TIMEOUT }
+    }
+
+    pub fn of_history(root: &Root) -> Self {
+        Self::with_history(root, root.state_path(paths::HISTORY_DATABASE))
+    }
+
+    pub fn of_pools(root: &Root) -> Self {
+        Self {
+            migrations: &POOLS_MIGRATIONS,
+            ..Self::with_history(root, root.state_path(paths::POOLS_DATABASE))
+        }
+    }
+
+    pub fn of_pools_in_this_boot(root: &Root) -> Self {
+        Self { path: root.run_path(paths::POOLS_DATABASE), is_lasting: false, ..Self::of_pools(root) }
+    }
+
+    /// Gives the same file for a caller that does not wait for another's lock.
+    pub fn without_waiting(&self) -> Self {
+        Self { lock_timeout: Duration::ZERO, ..self.clone() }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn stamp(&self) -> Option<Stamp> {
+        let found = self.path.metadata().ok()?;
+        Some((found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
+    }
+
+    pub fn problem(&self, failure: &Failure) -> Problem {
+        let (code, remedy) = match failure {
+            Failure::File(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                (Code::NeedsRoot, "run this as root")
+            }
+            Failure::Newer { .. } => {
+                (Code::DatabaseFailed, "install the later vgpuctl again, or move the file away")
+            }
+            _ if failure.is_damage() => {
+                (Code::StateDamaged, "the daemon mends it, and keeps all that can be read")
+            }
+            _ => (
+                Code::DatabaseFailed,
+                "check that the file system has room, and that no backup has the file locked",
+            ),
+        };
+        Problem::failed(code, format!("cannot use {}: {failure}", self.path.display()), remedy)
+    }
+
+    fn version(&self, connection: &Connection) -> Result<usize, Failure> {
+        let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        let known = self.migrations.len();
+        match usize::try_from(found) {
+            // A new file has its tables before it has its name.
+            Ok(0) => Err(Failure::Damaged("it is empty".to_owned())),
+            Ok(version) if version <= known => Ok(version),
+            _ => Err(Failure::Newer { found, known }),
+        }
+    }
+
+    fn open(&self, path: &Path) -> Result<Connection, Failure> {
+        // Not by opening it: closing any descriptor of the file would drop this process's locks on it.
+        if !path.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file").into());
+        }
+        nix::unistd::eaccess(path, nix::unistd::AccessFlags::R_OK).map_err(io::Error::from)?;
+        let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+        connection.busy_timeout(self.lock_timeout)?;
+        Ok(connection)
+    }
+
+    pub fn read<T>(&self, query: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Failure> {
+        let mut connection = self.open(&self.path)?;
+        let transaction = connection.transaction()?;
+        self.version(&transaction)?;
+        Ok(query(&transaction)?)
+    }
+
+    /// Makes one transaction. A damaged file is first set aside, and what can be read of it goes into a new one.
+    pub fn write<T>(&self, change: impl Fn(&Connection) -> rusqlite::Result<T>) -> Result<T, Failure> {
+        let write = || {
+            if !self.path.try_exists()? {
+                let _lock = stored_file::lock_state(&self.root);
+                self.create(None)?;
+            }
+            let mut connection = self.open(&self.path)?;
+            connection.pragma_update(None, "synchronous", if self.is_lasting { "EXTRA" } else { "OFF" })?;
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            self.migrate(&transaction, self.version(&transaction)?)?;
+            let result = change(&transaction)?;
+            transaction.commit()?;
+            Ok::<T, Failure>(result)
+        };
+        match write() {
+            Err(failure) if failure.is_damage() => self.mend().and_then(|()| write()),
+            Err(failure) if self.has_read_only_header(&failure) => {
+                let lock = stored_file::lock_state(&self.root);
+                self.create(Some(&failure))?;
+                drop(lock);
+                write()
+            }
+            other => other,
+        }
+    }
+
+    /// SQLite opens a file that it could write as read-only if its header has a write version that does not exist.
+    fn has_read_only_header(&self, failure: &Failure) -> bool {
+        let Failure::Sqlite(rusqlite::Error::SqliteFailure(error, _)) = failure else { return false };
+        error.extended_code.get() == rusqlite::ffi::SQLITE_READONLY
+            && nix::unistd::eaccess(&self.path, nix::unistd::AccessFlags::W_OK).is_ok()
+    }
+
+    fn migrate(&self, connection: &Connection, from: usize) -> rusqlite::Result<()> {
+        for (migration, next) in self.migrations.iter().zip(1u32..).skip(from) {
+            connection.execute_batch(migration)?;
+            connection.pragma_update(None, "user_version", next)?;
+        }
+        Ok(())
+    }
+
+    /// Puts a new file in place, with the readable rows of a `damaged` one, which is kept under another name. The
+    /// caller holds the state's lock.
+    fn create(&self, damaged: Option<&Failure>) -> Result<(), Failure> {
+        if damaged.is_none() && self.path.try_exists()? {
+            return Ok(());
+        }
+        let dir = self.path.parent().unwrap_or(&self.path);
+        let temporary = self.path.with_extension("db.new");
+        files::make_dir(dir)?;
+        _ = fs::remove_file(&temporary);
+        // Whoever can read the file can lock it, and so hold up every change.
+        File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
+        let mut connection = self.open(&temporary)?;
+        connection.pragma_update(None, "journal_mode", "MEMORY")?;
+        connection.pragma_update(None, "synchronous", if self.is_lasting { "FULL" } else { "OFF" })?;
+        let transaction = connection.transaction()?;
+        self.migrate(&transaction, 0)?;
+        if damaged.is_some() {
+            salvage::copy_all(self.open(&self.path).ok().as_ref(), &transaction)?;
+        }
+        transaction.commit()?;
+        drop(connection);
+
+        // SQLite would roll the old file's journal into the new one.
+        _ = fs::remove_file(format!("{}-journal", self.path.display()));
+        if let Some(cause) = damaged {
+            self.keep_aside(cause)?;
+        }
+        fs::rename(&temporary, &self.path)?;
+        Ok(files::sync_dir(dir)?)
+    }
+
+    fn keep_aside(&self, cause: &Failure) -> io::Result<()> {
+        let name = |number: u32| self.path.with_extension(format!("db.corrupt-{number}"));
+        let aside = (1..).map(name).find(|aside| !aside.exists()).unwrap_or_default();
+        fs::hard_link(&self.path, &aside)?;
+        tracing::warn!(
+            code = Code::StateMended.name(),
+            "{} is damaged ({}). What can be read of it is kept, and the file itself as {}",
+            self.path.display(),
+            escape_line(&cause.to_string()),
+            aside.display()
+        );
+        Ok(())
+    }
+
+    /// Reads the whole file. It is no failure if there is none.
+    pub fn check(&self) -> Result<(), Failure> {
+        let check = |connection: &Connection| {
+            connection.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))
+        };
+        match self.read(check) {
+            Ok(verdict) if verdict == "ok" => Ok(()),
+            Ok(verdict) => Err(Failure::Damaged(verdict.lines().last().unwrap_or_default().to_owned())),
+            Err(failure) if failure.is_absence() => Ok(()),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// Replaces the file if it is damaged.
+    pub fn mend(&self) -> Result<(), Failure> {
+        let _lock = stored_file::lock_state(&self.root);
+        match self.check() {
+            Err(failure) if failure.is_damage() => self.create(Some(&failure)),
+            other => other,
+        }
+    }
+}
+
+/// Reads the jobs or the history. With no file yet, the answer is the default.
+pub fn read<T: Default>(
+    root: &Root,
+    query: impl FnOnce(&Connection) -> rusqlite::Result<T>,
+) -> Result<T, Problem> {
+    let database = Database::of_history(root);
+    match database.read(query) {
+        Err(failure) if failure.is_absence() => Ok(T::default()),
+        other => other.map_err(|failure| database.problem(&failure)),
+    }
+}
+
+/// Changes the jobs or the history in one transaction, which is on disk when this returns.
+pub fn write<T>(root: &Root, change: impl Fn(&Connection) -> rusqlite::Result<T>) -> Result<T, Problem> {
+    let database = Database::of_history(root);
+    database.write(change).map_err(|failure| database.problem(&failure))
+}
+
+/// RFC 3339 in UTC, which sorts as text.
+pub fn now() -> String {
+    format!("{:.3}", Time::of(SystemTime::now()))
+}
+
+pub fn to_json(value: &impl Serialize) -> rusqlite::Result<String> {
+    serde_json::to_string(value).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
+}
+
+pub fn from_json<T: DeserializeOwned>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {
+    let text: String = row.get(column)?;
+    serde_json::from_str(&text)
+        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(0, Type::Text, error.into()))
+}

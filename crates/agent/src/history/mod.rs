@@ -1,0 +1,216 @@
+//! Who changed what, when and why. A change that cannot be noted is still made.
+
+mod who;
+
+use std::sync::OnceLock;
+
+use rusqlite::{Connection, Row, params};
+use uuid::Uuid;
+use vgpuctl_api::history::Entry;
+use vgpuctl_core::model::{Event, PciAddress, Problem, State};
+use vgpuctl_core::paths::Root;
+
+use crate::database::{self, from_json, to_json};
+use crate::reconcile::{Progress, Report};
+
+pub use who::{login_of, name_of, user_name};
+
+/// Who is blamed for what nobody asked for.
+pub const DAEMON: &str = "daemon";
+pub const KEPT: u32 = 10_000;
+
+#[derive(Clone, Debug)]
+pub struct Cause {
+    /// `None` is whoever runs this process.
+    pub who: Option<String>,
+    pub why: &'static str,
+    pub job: Option<Uuid>,
+}
+
+impl Cause {
+    pub fn verb(why: &'static str) -> Self {
+        Self { who: None, why, job: None }
+    }
+
+    pub fn of(who: &str, why: &'static str) -> Self {
+        Self { who: Some(who.to_owned()), why, job: None }
+    }
+}
+
+#[derive(Default)]
+struct Change<'a> {
+    gpu: Option<PciAddress>,
+    definition: Option<&'a str>,
+    outcome: &'static str,
+    changes: Vec<String>,
+    problems: Vec<&'a Problem>,
+}
+
+/// Gives the id of the last. `in_place_of` is deleted in the same transaction.
+fn add(root: &Root, cause: &Cause, changes: &[Change<'_>], in_place_of: Option<i64>) -> Option<i64> {
+    let own = || name_of(nix::unistd::getuid(), login_of(nix::unistd::getpid().as_raw()));
+    let (time, who, job) =
+        (database::now(), cause.who.clone().unwrap_or_else(own), cause.job.map(String::from));
+    let insert = |database: &Connection| {
+        database.execute("DELETE FROM history WHERE id = ? AND outcome = 'unfinished'", [in_place_of])?;
+        for Change { gpu, definition, outcome, changes, problems } in changes {
+            let gpu = gpu.map(|gpu| gpu.to_string());
+            database.execute(
+                "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+                params![
+                    time,
+                    who,
+                    cause.why,
+                    job,
+                    gpu,
+                    definition,
+                    outcome,
+                    to_json(changes)?,
+                    to_json(problems)?
+                ],
+            )?;
+        }
+        trim(database)?;
+        Ok(database.last_insert_rowid())
+    };
+    database::write(root, insert)
+        .map_err(|problem| {
+            tracing::warn!(
+                "the history lacks this change: {}",
+                vgpuctl_core::model::escape_line(&problem.message)
+            )
+        })
+        .ok()
+}
+
+fn trim(database: &Connection) -> rusqlite::Result<()> {
+    database
+        .execute(
+            "DELETE FROM history WHERE id <= (SELECT id FROM history ORDER BY id DESC LIMIT 1 OFFSET ?)",
+            [KEPT],
+        )
+        .map(drop)
+}
+
+/// A change to something of one user's, which no other user is shown.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Note {
+    pub owner: String,
+    /// `None` is the daemon.
+    pub who: Option<String>,
+    pub why: &'static str,
+    pub change: String,
+}
+
+/// Within the caller's transaction.
+pub fn add_notes(database: &Connection, notes: &[Note]) -> rusqlite::Result<()> {
+    for Note { owner, who, why, change } in notes {
+        database.execute(
+            "INSERT INTO history VALUES (NULL, ?, ?, ?, NULL, NULL, NULL, 'done', ?, '[]', ?)",
+            params![database::now(), who.as_deref().unwrap_or(DAEMON), why, to_json(&[change])?, owner],
+        )?;
+    }
+    trim(database)
+}
+
+/// For what is changed outside a run.
+pub fn note(root: &Root, cause: &Cause, gpu: Option<PciAddress>, changes: Vec<String>) {
+    if !changes.is_empty() {
+        add(root, cause, &[Change { gpu, outcome: "done", changes, ..Change::default() }], None);
+    }
+}
+
+/// Those of Nova's that the report names.
+pub fn note_files(root: &Root, cause: &Cause, report: &Report) {
+    note(root, cause, None, report.files.iter().map(|path| format!("rewrite {path}")).collect());
+}
+
+/// Makes an entry for each GPU on which the run takes a step. Before the first step it makes one that only
+/// a kill leaves standing.
+pub fn of_run(
+    root: &Root,
+    cause: &Cause,
+    progress: Progress<'_>,
+    run: impl FnOnce(Progress<'_>) -> Report,
+) -> Report {
+    let begun = OnceLock::new();
+    let report = run(&|event| {
+        if let Event::Starting { .. } = &event {
+            let first =
+                || Change { outcome: "unfinished", changes: vec![event.to_string()], ..Change::default() };
+            begun.get_or_init(|| add(root, cause, &[first()], None));
+        }
+        progress(event);
+    });
+    let Some(begun) = begun.into_inner() else { return report };
+    let changed = report.gpus.iter().filter(|found| !found.steps.is_empty());
+    let changes = changed.map(|found| {
+        let problems: Vec<&Problem> = found.problems.iter().filter(|problem| problem.is_error()).collect();
+        Change {
+            gpu: Some(found.pci_address),
+            definition: found.definition.as_deref(),
+            outcome: if found.state == State::Failed { "failed" } else { "done" },
+            changes: found.steps.iter().map(ToString::to_string).collect(),
+            problems,
+        }
+    });
+    add(root, cause, &changes.collect::<Vec<_>>(), begun);
+    report
+}
+
+/// The newest first. An unfinished run may have changed any GPU, and is listed for each. With a `reader`,
+/// the notes of other owners are left out.
+pub fn list(
+    root: &Root,
+    gpu: Option<PciAddress>,
+    before: Option<i64>,
+    reader: Option<&str>,
+    limit: u32,
+) -> Result<Vec<Entry>, Problem> {
+    let entry = |row: &Row<'_>| {
+        Ok(Entry {
+            id: row.get("id")?,
+            time: row.get("time")?,
+            who: row.get("who")?,
+            why: row.get("why")?,
+            job: row.get("job")?,
+            gpu: row.get("gpu")?,
+            definition: row.get("definition")?,
+            outcome: row.get("outcome")?,
+            changes: from_json(row, "changes")?,
+            problems: from_json(row, "problems")?,
+        })
+    };
+    database::read(root, |database| {
+        let mut query = database.prepare(
+            "SELECT * FROM history WHERE (?1 IS NULL OR gpu = ?1 OR outcome = 'unfinished') AND id < ?2
+             AND (?4 IS NULL OR owner IS NULL OR owner = ?4)
+             ORDER BY id DESC LIMIT ?3",
+        )?;
+        query
+            .query_map(
+                params![gpu.map(|gpu| gpu.to_string()), before.unwrap_or(i64::MAX), limit, reader],
+                entry,
+            )?
+            .collect()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use vgpuctl_core::paths::Root;
+
+    use super::*;
+
+    #[test]
+    fn only_the_newest_entries_are_kept() {
+        let dir = tempfile::tempdir().unwrap();
+        let (root, cause) = (Root::new(dir.path()), Cause::of("alice", "apply"));
+        let change = |number: u32| Change { changes: vec![number.to_string()], ..Change::default() };
+        add(&root, &cause, &(0..KEPT).map(change).collect::<Vec<_>>(), None);
+        add(&root, &cause, &[change(KEPT)], None);
+        let kept = list(&root, None, None, None, u32::MAX).unwrap();
+        assert_eq!(kept.len(), 10_000);
+        assert_eq!((&*kept[0].changes[0], &*kept[9_999].changes[0]), ("10000", "1"));
+    }
+}

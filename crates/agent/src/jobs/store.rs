@@ -1,0 +1,84 @@
+//! The table of jobs.
+
+use rusqlite::{Connection, OptionalExtension, Params, params};
+use uuid::Uuid;
+use vgpuctl_core::model::{Code, PciAddress, Problem};
+use vgpuctl_core::paths::Root;
+
+use super::{DeploymentMode, Job, JobType, StepStatus, Task};
+use crate::database::{self, from_json, to_json};
+
+pub const KEPT: u32 = 1000;
+const MAX_UNFINISHED: u32 = 64;
+
+fn type_name(job_type: JobType) -> String {
+    format!("{job_type:?}")
+}
+
+/// Gives the job, or the one that is stored under its id already.
+pub fn add(root: &Root, job: &Job) -> Result<Job, Problem> {
+    let insert = |database: &Connection| {
+        let earlier = database.query_row("SELECT job FROM jobs WHERE id = ?", [job.id.to_string()], |row| {
+            from_json(row, "job")
+        });
+        if let Some(earlier) = earlier.optional()? {
+            return Ok(Some(earlier));
+        }
+        let waiting: u32 =
+            database.query_row("SELECT count(*) FROM jobs WHERE NOT finished", [], |row| row.get(0))?;
+        if waiting >= MAX_UNFINISHED {
+            return Ok(None);
+        }
+        let values = params![job.id.to_string(), type_name(job.task.job_type()), to_json(job)?];
+        database.execute("INSERT INTO jobs VALUES (NULL, ?, ?, FALSE, ?)", values)?;
+        database.execute("DELETE FROM jobs WHERE finished AND number <= last_insert_rowid() - ?", [KEPT])?;
+        Ok(Some(job.clone()))
+    };
+    let full = || {
+        Problem::blocked(Code::TooManyJobs, format!("{MAX_UNFINISHED} jobs are unfinished"), "wait for them")
+    };
+    database::write(root, insert)?.ok_or_else(full)
+}
+
+pub(super) fn save(root: &Root, job: &Job) -> Result<(), Problem> {
+    database::write(root, |database| {
+        let values = params![job.ended.is_some(), to_json(job)?, job.id.to_string()];
+        database.execute("UPDATE jobs SET finished = ?, job = ? WHERE id = ?", values).map(drop)
+    })
+}
+
+/// A job that cannot be read is passed over, or it would hold up all that come after it.
+fn select(root: &Root, clauses: &'static str, values: impl Params) -> Result<Vec<Job>, Problem> {
+    database::read(root, |database| {
+        let mut query = database.prepare(&format!("SELECT job FROM jobs {clauses}"))?;
+        let jobs = query.query_map(values, |row| Ok(from_json(row, "job").ok()))?;
+        jobs.filter_map(Result::transpose).collect()
+    })
+}
+
+/// The newest first.
+pub fn list(root: &Root, limit: u32) -> Result<Vec<Job>, Problem> {
+    select(root, "ORDER BY number DESC LIMIT ?", [limit])
+}
+
+pub fn find(root: &Root, id: Uuid) -> Result<Option<Job>, Problem> {
+    Ok(select(root, "WHERE id = ?", [id.to_string()])?.pop())
+}
+
+pub fn latest(root: &Root, job_type: JobType) -> Result<Option<Job>, Problem> {
+    Ok(select(root, "WHERE type = ? ORDER BY number DESC LIMIT 1", [type_name(job_type)])?.pop())
+}
+
+pub fn oldest_unfinished(root: &Root) -> Result<Option<Job>, Problem> {
+    Ok(select(root, "WHERE NOT finished ORDER BY number DESC", [])?.pop())
+}
+
+/// How a job last cut the GPU.
+pub(super) fn last_cut(root: &Root, gpu: PciAddress) -> Result<Option<Task>, Problem> {
+    let cuts = select(root, "WHERE type = ? ORDER BY number DESC", [type_name(JobType::GpuCreatePartition)])?;
+    let has_cut_it = |job: &Job| {
+        job.mode == DeploymentMode::Deploy
+            && job.steps.iter().any(|step| step.gpu == gpu && step.status == StepStatus::Success)
+    };
+    Ok(cuts.into_iter().find(has_cut_it).map(|job| job.task))
+}

@@ -1,0 +1,79 @@
+//! What has been created under each idempotency key, so that a caller who repeats a call gets the one result.
+
+use rpds::RedBlackTreeSetSync;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use vgpuctl_core::model::{Code, Problem};
+
+use super::Book;
+use super::table::Table;
+
+/// A host remembers so many keys, the latest.
+const KEPT: usize = 20_000;
+
+/// Both fields are digests.
+#[derive(Clone, Copy, Debug)]
+pub struct IdempotencyKey {
+    /// This stands for the caller and the key's text.
+    pub id: Uuid,
+    /// This stands for the route and the body.
+    pub call: Uuid,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Receipt {
+    pub key: Uuid,
+    call: Uuid,
+    /// This is the request's id, or the partition's serial number.
+    created: u64,
+    commit: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Receipts {
+    pub(super) table: Table<Uuid, Receipt>,
+    by_age: RedBlackTreeSetSync<(u64, Uuid)>,
+}
+
+impl Receipts {
+    pub(super) fn insert(&mut self, receipt: Receipt) {
+        self.by_age.insert_mut((receipt.commit, receipt.key));
+        self.table.insert(receipt.key, receipt);
+        while self.by_age.size() > KEPT
+            && let Some(oldest) = self.by_age.first().copied()
+        {
+            self.by_age.remove_mut(&oldest);
+            self.table.remove(&oldest.1);
+        }
+    }
+}
+
+pub fn key_reused() -> Problem {
+    let message = "this idempotency key has been used for a different call";
+    Problem::invalid(Code::KeyReused, message, "send the same call again, or use a new key")
+}
+
+impl Book {
+    /// Runs `create` unless the key has been used, and gives the number of what was created under it.
+    pub fn create_once(
+        &mut self,
+        key: Option<IdempotencyKey>,
+        create: impl FnOnce(&mut Self) -> Result<u64, Vec<Problem>>,
+    ) -> Result<u64, Vec<Problem>> {
+        let Some(key) = key else { return create(self) };
+        match self.receipts.table.get(&key.id) {
+            Some(receipt) if receipt.call == key.call => Ok(receipt.created),
+            Some(_) => Err(vec![key_reused()]),
+            None => {
+                let created = create(self)?;
+                self.receipts.insert(Receipt {
+                    key: key.id,
+                    call: key.call,
+                    created,
+                    commit: self.counters.commits,
+                });
+                Ok(created)
+            }
+        }
+    }
+}

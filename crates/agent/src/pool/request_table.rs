@@ -1,0 +1,107 @@
+//! The requests, with the counts and lists that spare a change from going through the whole queue.
+
+use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
+use vgpuctl_core::model::{Name, Phase, Time};
+
+use super::Request;
+use super::table::Table;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Tally {
+    Open,
+    InPhase(Name, Phase),
+    OpenOfOwner(Name, String),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RequestTable {
+    pub(super) table: Table<u64, Request>,
+    counts: RedBlackTreeMapSync<Tally, usize>,
+    with_devices: RedBlackTreeSetSync<u64>,
+    ended: RedBlackTreeSetSync<(Option<Time>, u64)>,
+}
+
+impl RequestTable {
+    pub fn get(&self, id: &u64) -> Option<&Request> {
+        self.table.get(id)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Request> {
+        self.table.values()
+    }
+
+    pub fn queued(&self) -> impl Iterator<Item = &Request> {
+        self.values().filter(|request| request.phase == Phase::Queued)
+    }
+
+    pub fn with_devices(&self) -> impl Iterator<Item = &Request> {
+        self.with_devices.iter().filter_map(|id| self.get(id))
+    }
+
+    fn count(&self, tally: &Tally) -> usize {
+        self.counts.get(tally).copied().unwrap_or(0)
+    }
+
+    pub fn count_open(&self) -> usize {
+        self.count(&Tally::Open)
+    }
+
+    pub fn count_open_of(&self, pool: &Name, owner: &str) -> usize {
+        self.count(&Tally::OpenOfOwner(pool.clone(), owner.to_owned()))
+    }
+
+    pub fn count_in(&self, pool: &Name, phase: Phase) -> usize {
+        self.count(&Tally::InPhase(pool.clone(), phase))
+    }
+
+    fn add_to_counts(&mut self, request: &Request, amount: isize) {
+        if request.phase == Phase::Ended {
+            return;
+        }
+        let pool = &request.pool;
+        let of_owner = Tally::OpenOfOwner(pool.clone(), request.owner.id.clone());
+        for tally in [Tally::Open, Tally::InPhase(pool.clone(), request.phase), of_owner] {
+            match self.count(&tally).saturating_add_signed(amount) {
+                0 => _ = self.counts.remove_mut(&tally),
+                count => self.counts.insert_mut(tally, count),
+            }
+        }
+    }
+
+    pub fn insert(&mut self, request: Request) {
+        if self.get(&request.id) == Some(&request) {
+            return;
+        }
+        self.remove(request.id);
+        self.add_to_counts(&request, 1);
+        if request.has_devices() {
+            self.with_devices.insert_mut(request.id);
+        } else if request.phase == Phase::Ended {
+            self.ended.insert_mut((request.ended, request.id));
+        }
+        self.table.insert(request.id, request);
+    }
+
+    pub fn remove(&mut self, id: u64) {
+        let Some(old) = self.get(&id).cloned() else { return };
+        self.add_to_counts(&old, -1);
+        self.with_devices.remove_mut(&id);
+        self.ended.remove_mut(&(old.ended, id));
+        self.table.remove(&id);
+    }
+
+    /// Does nothing if there is no such request.
+    pub(super) fn update(&mut self, id: u64, edit: impl FnOnce(&mut Request)) {
+        if let Some(mut request) = self.get(&id).cloned() {
+            edit(&mut request);
+            self.insert(request);
+        }
+    }
+
+    /// Keeps only so many of those that have ended, the latest.
+    pub(super) fn trim_ended(&mut self, kept: usize) {
+        let surplus = self.ended.size().saturating_sub(kept);
+        let oldest: Vec<u64> = self.ended.iter().take(surplus).map(|(_, id)| *id).collect();
+        oldest.into_iter().for_each(|id| self.remove(id));
+    }
+}

@@ -1,0 +1,52 @@
+//! The seam between the pools and the place in which their state is kept.
+
+mod load;
+mod replica;
+mod rows;
+mod sqlite;
+
+use std::time::Duration;
+
+use vgpuctl_core::model::Problem;
+
+use crate::database::{Database, Failure};
+use crate::pool::Book;
+
+pub use load::{Loaded, examine, load};
+pub use sqlite::SqliteStore;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Durability {
+    /// The change is not made unless it outlasts a reboot.
+    Lasting,
+    /// The change follows from the host or the time, so it can be made again if a reboot loses it.
+    IfPossible,
+}
+
+/// A place that keeps the pools' state. [`SqliteStore`] is that of one host.
+pub trait PoolStore: Send {
+    fn load(&self) -> Result<Loaded, Problem>;
+
+    /// Stores `new`, which is an edited copy of `old`. After an error the store still has `old`.
+    fn save(&mut self, old: &Book, new: &Book, durability: Durability) -> Result<(), Problem>;
+
+    /// Writes anew whatever is damaged or behind `current`.
+    fn mend(&mut self, current: &Book, uptime: Duration);
+
+    /// Gives the reason why the last change could not be made to outlast a reboot, if it could not.
+    fn refusal(&self) -> Option<Problem>;
+
+    /// Gives a problem for each copy that cannot be written.
+    fn problems(&self) -> Vec<Problem>;
+}
+
+/// Writes the book into a backup.
+pub fn export(connection: &rusqlite::Connection, book: &Book) -> rusqlite::Result<()> {
+    replica::write(connection, None, &[], book).map(drop)
+}
+
+/// Reads the book in a backup.
+pub fn import(backup: &Database) -> Result<Book, Failure> {
+    let contents = replica::read(backup)?.unwrap_or_default();
+    contents.damage.map_or(Ok(contents.book), |cause| Err(Failure::Damaged(cause)))
+}

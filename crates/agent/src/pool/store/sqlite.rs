@@ -1,0 +1,182 @@
+//! Stores the book three times: beside the history, in a file of its own, and in `/run`.
+//!
+//! A change counts once one of the two lasting copies has it. A copy that falls behind, or that something else has
+//! changed, is written anew from the daemon's memory.
+
+use std::time::Duration;
+
+use vgpuctl_core::model::{Problem, escape_line};
+use vgpuctl_core::paths::Root;
+use vgpuctl_host::stored_file::mended;
+
+use super::replica::Seal;
+use super::rows::Row;
+use crate::database::{Database, Failure, Stamp};
+use crate::history::{self, Note};
+use crate::pool::Book;
+use crate::pool::store::{Durability, Loaded, PoolStore, load, replica};
+
+/// A disk can spoil a file without changing its times, so each copy is read again this often.
+const READ_AGAIN: Duration = Duration::from_secs(600);
+
+struct Replica {
+    database: Database,
+    has_history: bool,
+    /// This is what the file was last known to hold.
+    seal: Option<Seal>,
+    /// This is the file as it was then, unless something else has touched it since.
+    stamp: Option<Stamp>,
+    failure: Option<Problem>,
+}
+
+pub struct SqliteStore {
+    root: Root,
+    replicas: [Replica; 3],
+    /// The history does not have these yet.
+    notes: Vec<Note>,
+    /// This is the uptime at which every copy was last read.
+    last_read: Duration,
+}
+
+impl Replica {
+    fn write(
+        &mut self,
+        base_commits: u64,
+        changes: &[Row],
+        book: &Book,
+        notes: &[Note],
+    ) -> Result<(), Failure> {
+        // Once a lock has cost one change its time, the next ones do not wait for it.
+        let database =
+            if self.failure.is_some() { self.database.without_waiting() } else { self.database.clone() };
+        let is_untouched = self.seal.is_none() || self.stamp == database.stamp();
+        let base = self.seal.filter(|seal| seal.commits == base_commits);
+        let written = database.write(|connection| {
+            if self.has_history {
+                history::add_notes(connection, notes)?;
+            }
+            replica::write(connection, base, changes, book)
+        });
+        self.failure = written.as_ref().err().map(|failure| database.problem(failure));
+        self.seal = written.as_ref().ok().copied();
+        self.stamp = if is_untouched { database.stamp() } else { None };
+        written.map(drop)
+    }
+
+    /// Says whether the copy has to be written anew.
+    fn is_outdated(&mut self, commits: u64, must_read: bool) -> bool {
+        let Some(seal) = self.seal.filter(|seal| seal.commits == commits) else { return true };
+        let stamp = self.database.stamp();
+        if stamp.is_some() && stamp == self.stamp && !must_read {
+            return false;
+        }
+        match replica::is_sealed_with(&self.database.without_waiting(), &seal) {
+            Ok(true) => {
+                self.stamp = stamp;
+                return false;
+            }
+            // Another writer has it just now.
+            Err(Failure::Sqlite(_)) => return false,
+            // A simulated reboot empties `/run` under a daemon that lives on.
+            Err(failure) if failure.is_absence() && !self.database.is_lasting => {}
+            Ok(false) | Err(_) => {
+                log_mending(&format!(
+                    "{} is damaged, missing or out of date",
+                    self.database.path().display()
+                ));
+            }
+        }
+        true
+    }
+}
+
+fn log_mending(damage: &str) {
+    let problem = mended(damage);
+    tracing::warn!(code = problem.code.name(), "{} ({})", escape_line(&problem.message), problem.remedy);
+}
+
+impl SqliteStore {
+    /// The first change, or [`PoolStore::mend`], writes each copy anew.
+    pub fn new(root: &Root) -> Self {
+        let replica = |database: Database| Replica {
+            has_history: database.path() == Database::of_history(root).path(),
+            database,
+            seal: None,
+            stamp: None,
+            failure: None,
+        };
+        Self {
+            root: root.clone(),
+            replicas: load::databases(root).map(replica),
+            notes: Vec::new(),
+            last_read: Duration::ZERO,
+        }
+    }
+
+    fn write(&mut self, position: usize, base_commits: u64, changes: &[Row], book: &Book) {
+        let replica = &mut self.replicas[position];
+        if replica.write(base_commits, changes, book, &self.notes).is_ok() && replica.has_history {
+            self.notes.clear();
+        }
+    }
+}
+
+impl PoolStore for SqliteStore {
+    fn load(&self) -> Result<Loaded, Problem> {
+        load::load(&self.root)
+    }
+
+    fn save(&mut self, old: &Book, book: &Book, durability: Durability) -> Result<(), Problem> {
+        let changes = book.rows(Some(old));
+        let earlier_notes = self.notes.len();
+        self.notes.extend(book.notes.iter().cloned());
+        for position in 0..self.replicas.len() {
+            let replica = &self.replicas[position];
+            if !replica.database.is_lasting
+                && durability == Durability::Lasting
+                && let Some(failure) = self.refusal()
+            {
+                self.notes.truncate(earlier_notes);
+                return Err(failure);
+            }
+            self.write(position, old.counters.commits, &changes, book);
+        }
+        let surplus = self.notes.len().saturating_sub(history::KEPT as usize);
+        self.notes.drain(..surplus);
+        Ok(())
+    }
+
+    fn refusal(&self) -> Option<Problem> {
+        let lasting = self.replicas.iter().filter(|replica| replica.database.is_lasting);
+        lasting.map(|replica| replica.failure.clone()).collect::<Option<Vec<_>>>()?.pop()
+    }
+
+    fn mend(&mut self, book: &Book, uptime: Duration) {
+        if book.counters.commits == 0 {
+            // There is only the history to look after.
+            let replica = &mut self.replicas[0];
+            if replica.stamp != replica.database.stamp() && replica.database.without_waiting().mend().is_ok()
+            {
+                replica.stamp = replica.database.stamp();
+            }
+            return;
+        }
+        let must_read = uptime.abs_diff(self.last_read) >= READ_AGAIN;
+        if must_read {
+            self.last_read = uptime;
+        }
+        for position in 0..self.replicas.len() {
+            let replica = &mut self.replicas[position];
+            if replica.is_outdated(book.counters.commits, must_read) {
+                replica.seal = None;
+                // If that fails, so does the write, which is reported.
+                _ = replica.database.without_waiting().mend();
+                self.write(position, book.counters.commits, &[], book);
+            }
+        }
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        self.replicas.iter().filter_map(|replica| replica.failure.clone()).collect()
+    }
+}

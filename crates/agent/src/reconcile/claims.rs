@@ -1,0 +1,244 @@
+//! Reads the claims of all sources, and remembers the sources across a boot.
+//!
+//! An unmounted directory looks like one with no guests. So each source that has been read is on record, and one that
+//! is then absent, or is another directory, counts as unknown until it is back or an administrator forgets it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use vgpuctl_core::config::{Config, HostSettings};
+use vgpuctl_core::model::{Claim, Claims, Code, Kind, Problem, UnknownClaims, listed};
+use vgpuctl_core::paths;
+use vgpuctl_host::claims::{self, DirectoryIdentity, SourceFiles};
+use vgpuctl_host::{Host, files};
+
+use super::store::{self, Store};
+use super::{Progress, take_lock};
+
+/// The content of `claims.json`.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct KnownSources {
+    /// The keys are the sources' directories.
+    sources: BTreeMap<String, KnownSource>,
+}
+
+/// A source as it was when it was last read whole.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct KnownSource {
+    identity: DirectoryIdentity,
+    claims: Vec<Claim>,
+}
+
+impl KnownSources {
+    fn load(host: &Host) -> Result<Self, Problem> {
+        Ok(store::load_private(&host.root, paths::CLAIMS)?.unwrap_or_default())
+    }
+
+    fn save(&self, host: &Host) -> Result<(), Problem> {
+        store::save_document(&host.root, paths::CLAIMS, Some(self))
+    }
+}
+
+impl KnownSource {
+    /// Whether `found`, at `path`, is this source as it is now, and not a directory that a mount has yet to cover. A
+    /// copy on another disk is the same source if no claim has been lost on the way.
+    fn continues_as(&self, found: &Self, path: &Path) -> bool {
+        if found.identity == self.identity {
+            return true;
+        }
+        let has_left_its_mount = found.identity.depth_in_file_system > self.identity.depth_in_file_system;
+        let has_files = files::list(path).is_ok_and(|entries| !entries.is_empty());
+        !has_left_its_mount && has_files && self.claims.iter().all(|claim| found.claims.contains(claim))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SourceState {
+    Read,
+    /// Some of its files cannot be read.
+    Unreadable,
+    /// It should exist, and is absent or unmounted.
+    Missing,
+}
+
+/// One source that exists or is on record, for `vgpuctl claims list`.
+#[derive(Clone, Serialize)]
+pub struct SourceReport {
+    pub directory: String,
+    pub state: SourceState,
+    pub claims: Vec<Claim>,
+}
+
+/// The result of reading every source once.
+struct HostReading {
+    began: Instant,
+    files: SourceFiles,
+    claims: Arc<Claims>,
+    sources: Vec<SourceReport>,
+    /// This is what `claims.json` should hold now.
+    known: KnownSources,
+}
+
+/// The claims of one run. All of the run's GPUs share one reading, which is repeated only if a file has changed.
+pub struct ClaimReader<'a> {
+    host: &'a Host,
+    settings: &'a HostSettings,
+    stored: Result<KnownSources, Problem>,
+    latest: Mutex<HostReading>,
+}
+
+impl<'a> ClaimReader<'a> {
+    pub fn read(host: &'a Host, settings: &'a HostSettings) -> Self {
+        let stored = KnownSources::load(host);
+        let latest = Mutex::new(read_sources(host, settings, &stored));
+        Self { host, settings, stored, latest }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HostReading> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives the claims as they were last read for any GPU.
+    pub fn latest(&self) -> Arc<Claims> {
+        self.lock().claims.clone()
+    }
+
+    /// Gives claims that are no older than this call. GPUs that ask at the same time share one look at the files.
+    pub fn refreshed(&self) -> Arc<Claims> {
+        let asked = Instant::now();
+        let mut latest = self.lock();
+        if latest.began <= asked {
+            latest.began = Instant::now();
+            if !latest.files.is_unchanged() {
+                *latest = read_sources(self.host, self.settings, &self.stored);
+            }
+        }
+        latest.claims.clone()
+    }
+
+    /// Puts the sources on record. The caller holds the writer's lock. A damaged record is never written over.
+    pub fn remember(&self) -> Option<Problem> {
+        let known = &self.lock().known;
+        match &self.stored {
+            Ok(stored) if stored != known => {
+                known.save(self.host).err().map(|own| own.with_kind(Kind::Warning))
+            }
+            _ => None,
+        }
+    }
+
+    /// Gives the problem of a record that cannot be read.
+    pub fn damage(&self) -> Option<Problem> {
+        self.stored.as_ref().err().filter(|problem| problem.is_error()).cloned()
+    }
+}
+
+fn read_sources(host: &Host, settings: &HostSettings, stored: &Result<KnownSources, Problem>) -> HostReading {
+    let began = Instant::now();
+    let mut files = SourceFiles::new(host);
+    let mut earlier = stored.clone().unwrap_or_default().sources;
+    let mut known = KnownSources::default();
+    let mut sources = Vec::new();
+    let mut unknown =
+        Vec::from_iter(stored.as_ref().err().map(|own| UnknownClaims::Unreadable(own.message.clone())));
+    let mut unreadable_snapshots = Vec::new();
+    for source in claims::sources(settings) {
+        let directory = source.directory().to_owned();
+        let identity = files.identify(&directory);
+        let mut reading = source.read(&mut files);
+        let binding = reading.claims.iter().filter(|claim| claim.is_binding()).cloned().collect();
+        let found = identity.map(|identity| KnownSource { identity, claims: binding });
+        let before = earlier.remove(&directory);
+        let remedy = if found.is_none() { source.remedy_if_absent(host) } else { None };
+        let state = match (&before, &found) {
+            _ if !reading.unreadable.is_empty() => SourceState::Unreadable,
+            (None, None) if remedy.is_none() => continue,
+            (_, None) => SourceState::Missing,
+            (Some(before), Some(found))
+                if source.has_lasting_inode() && !before.continues_as(found, &host.root.path(&directory)) =>
+            {
+                SourceState::Missing
+            }
+            (_, Some(_)) => SourceState::Read,
+        };
+        if source.has_only_snapshots() {
+            unreadable_snapshots.append(&mut reading.unreadable);
+        }
+        unknown.extend(reading.unreadable.into_iter().map(UnknownClaims::Unreadable));
+        if state == SourceState::Missing {
+            unknown.push(UnknownClaims::Missing { directory: directory.clone(), remedy });
+        }
+        // The claims on record stand in for those that cannot be read now.
+        if state != SourceState::Read {
+            let unread = before.iter().flat_map(|before| &before.claims);
+            let unread: Vec<Claim> =
+                unread.filter(|claim| !reading.claims.contains(claim)).cloned().collect();
+            reading.claims.extend(unread);
+        }
+        let kept = if state == SourceState::Read { found } else { before.or(found) };
+        if let Some(kept) = kept
+            && !source.has_only_snapshots()
+            && !claims::is_emptied_by_a_boot(&directory)
+        {
+            known.sources.insert(directory.clone(), kept);
+        }
+        sources.push(SourceReport { directory, state, claims: reading.claims });
+    }
+    // A directory that has left `domain_dirs` leaves the record, unless those settings themselves may be lost.
+    if !unknown.is_empty() {
+        known.sources.append(&mut earlier);
+    }
+    let mut claims = Claims::new(sources.iter().flat_map(|source| source.claims.clone()).collect());
+    claims.unknown = unknown;
+    claims.unreadable_snapshots = unreadable_snapshots;
+    HostReading { began, files, claims: Arc::new(claims), sources, known }
+}
+
+/// Lists the sources that exist or are on record, and gives the claims of them all.
+pub fn claim_sources(host: &Host, config: &Config) -> (Vec<SourceReport>, Arc<Claims>) {
+    let settings = Store::new(&host.root).host_settings(config, false, &mut Vec::new());
+    let reading = read_sources(host, &settings, &KnownSources::load(host));
+    (reading.sources, reading.claims)
+}
+
+/// Takes a source off the record, so that its absence no longer counts as unknown. Gives the claims that it had.
+pub fn forget_claim_source(
+    host: &Host,
+    directory: &Path,
+    progress: Progress<'_>,
+) -> Result<Vec<Claim>, Problem> {
+    let _lock = take_lock(host, progress)?;
+    let mut known = KnownSources::load(host)?;
+    let name = known.sources.keys().find(|own| Path::new(own) == directory).cloned();
+    let Some(forgotten) = name.and_then(|name| known.sources.remove(&name)) else {
+        let remedy = if known.sources.is_empty() {
+            "no source is on record, so there is nothing to forget".to_owned()
+        } else {
+            format!("those on record are {}", listed(known.sources.keys()))
+        };
+        let message = format!("{} is not on record as a source of claims", directory.display());
+        return Err(Problem::invalid(Code::NotFound, message, remedy));
+    };
+    known.save(host)?;
+    Ok(forgotten.claims)
+}
+
+/// Gives a warning for each reason why claims are not known.
+pub fn claim_warnings(claims: &Claims) -> Vec<Problem> {
+    let unknown = claims.unknown.iter().map(|unknown| {
+        let code = match unknown {
+            UnknownClaims::Unreadable(_) => Code::DomainsUnreadable,
+            UnknownClaims::Missing { .. } => Code::ClaimSourceMissing,
+        };
+        Problem::warning(code, format!("every vGPU counts as claimed, because {unknown}"), unknown.remedy())
+    });
+    let snapshots = claims.unreadable_snapshots.iter().map(|cause| {
+        let message = format!("no change can name the snapshots that it affects in {cause}");
+        Problem::warning(Code::SnapshotsUnreadable, message, "run as root, or mend that path")
+    });
+    unknown.chain(snapshots).collect()
+}

@@ -1,0 +1,35 @@
+//! The GPUs and VFs that the operator has withdrawn from Nova. Their vGPUs are kept like any other.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use vgpuctl_core::model::{PciAddress, Problem};
+use vgpuctl_core::paths;
+use vgpuctl_host::Host;
+
+use super::{Progress, load_document, save_document, take_lock};
+
+#[derive(Default, Serialize, Deserialize)]
+struct Cordons {
+    addresses: BTreeSet<PciAddress>,
+}
+
+pub fn cordoned(host: &Host) -> Result<BTreeSet<PciAddress>, Problem> {
+    Ok(load_document::<Cordons>(&host.root, paths::CORDONS)?.unwrap_or_default().addresses)
+}
+
+/// Says whether anything changed.
+pub fn set_cordoned(
+    host: &Host,
+    address: PciAddress,
+    wanted: bool,
+    progress: Progress<'_>,
+) -> Result<bool, Problem> {
+    let _lock = take_lock(host, progress)?;
+    let mut addresses = cordoned(host)?;
+    let changed = if wanted { addresses.insert(address) } else { addresses.remove(&address) };
+    if changed {
+        save_document(&host.root, paths::CORDONS, Some(&Cordons { addresses }))?;
+    }
+    Ok(changed)
+}

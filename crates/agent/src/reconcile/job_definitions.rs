@@ -1,0 +1,57 @@
+//! The definitions that jobs leave, one file for each GPU. Unlike the operator's they are read by every run,
+//! as the records are, and they need no database to count.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Code, Definition, PciAddress, Place, Problem, Selector};
+use vgpuctl_core::paths::{self, Root};
+use vgpuctl_host::stored_file::StoredFile;
+
+fn file(root: &Root, gpu: PciAddress) -> StoredFile<'_> {
+    StoredFile::lasting(root, &paths::JOB_DEFINITIONS.name(gpu))
+}
+
+pub fn path(root: &Root, gpu: PciAddress) -> PathBuf {
+    file(root, gpu).path().to_owned()
+}
+
+pub fn exists(root: &Root, gpu: PciAddress) -> bool {
+    file(root, gpu).exists()
+}
+
+pub fn read(root: &Root, gpu: PciAddress) -> Result<Option<String>, Problem> {
+    file(root, gpu).read().map_err(|error| damaged(root, gpu, &error.to_string()))
+}
+
+/// `None` deletes it.
+pub fn write(root: &Root, gpu: PciAddress, text: Option<&str>) -> Result<(), Problem> {
+    let file = file(root, gpu);
+    text.map_or_else(|| file.remove(), |text| file.write(text))
+}
+
+fn damaged(root: &Root, gpu: PciAddress, cause: &str) -> Problem {
+    let message = format!("cannot read {}: {cause}", path(root, gpu).display());
+    Problem::invalid(Code::StateCorrupt, message, format!("restore the file, or run a job for {gpu} again"))
+}
+
+/// One that is damaged holds its own GPU at the last applied layout.
+pub(super) fn load(root: &Root, gpus: impl Iterator<Item = PciAddress>) -> BTreeMap<PciAddress, Definition> {
+    let of_gpu = |gpu: PciAddress| {
+        let (file, selector) = (path(root, gpu).display().to_string(), Selector::Address(gpu));
+        let parse = |text: String| {
+            let config = Config::default().with_file(&file, &text);
+            match <[Definition; 1]>::try_from(config.definitions) {
+                Ok([only]) if only.selector == selector && config.problems.is_empty() => Ok(only),
+                _ => Err(damaged(root, gpu, "it is not one definition of that GPU")),
+            }
+        };
+        let definition = read(root, gpu).transpose()?.and_then(parse).unwrap_or_else(|problem| {
+            let place = Place { file, line: 1, span: 1..1, ..Place::default() };
+            Definition { place, selector, hostname: None, wish: Err(vec![problem]) }
+        });
+        Some((gpu, definition))
+    };
+    gpus.filter_map(of_gpu).collect()
+}

@@ -1,0 +1,327 @@
+//! Observe, plan, apply, read back: for a whole host, and for each GPU by itself.
+
+mod aside;
+mod claims;
+mod cordon;
+mod execute;
+mod health;
+mod interface;
+pub mod job_definitions;
+mod memory;
+mod missing;
+mod pause;
+pub mod pool_layouts;
+mod recovery;
+mod report;
+mod store;
+mod tend;
+mod unmanage;
+mod vigil;
+pub mod watch;
+mod withdrawal;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use claims::ClaimReader;
+use uuid::Uuid;
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Code, Defined, Definition, Event, Gpu, PciAddress, Problem, Record, State, Usage};
+use vgpuctl_core::paths;
+use vgpuctl_host::definitions::{self, Listing};
+use vgpuctl_host::xid::{self, Xid};
+use vgpuctl_host::{Access, Host, Session, files, stored_file};
+
+pub use aside::set_absent_aside;
+pub use claims::{SourceReport, SourceState, claim_sources, claim_warnings, forget_claim_source};
+pub use cordon::{cordoned, set_cordoned};
+pub use health::kept_from_nova;
+pub use pause::{is_paused, refusal as pause_refusal, set_paused};
+pub use report::{GpuObservation, GpuReport, HostObservation, Report};
+pub use store::{Store, load_checked, load_document, save_document};
+pub use unmanage::unmanage;
+pub use vigil::{Spent, Vigil};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Intent {
+    /// Says what `Apply` would do, and writes nothing.
+    #[default]
+    Look,
+    Apply,
+    Reset,
+    /// Keeps the last applied layout, whatever the config asks for.
+    Restore,
+    /// The operator has reset the GPU, so its faults end once it is found well and has its layout.
+    ConfirmReset,
+    /// Removes everything, on the way to being forgotten.
+    Empty,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub intent: Intent,
+    /// Empty for every GPU.
+    pub gpus: Vec<PciAddress>,
+    /// Waives the claims of guests that are shut off, on the GPUs named.
+    pub ignore_stopped: bool,
+    /// The daemon is acting by itself.
+    pub unasked: Option<vigil::Unasked>,
+}
+
+pub type Progress<'a> = &'a (dyn Fn(Event) + Sync);
+
+/// What one run knows of the host before it turns to each GPU.
+struct Run<'a> {
+    host: &'a Host,
+    config: &'a Config,
+    request: &'a Request,
+    progress: Progress<'a>,
+    session: Session<'a>,
+    store: Store<'a>,
+    hostname: String,
+    /// Without their VFs and vGPUs.
+    gpus: Vec<Gpu>,
+    records: BTreeMap<PciAddress, Result<Record, Problem>>,
+    of_jobs: BTreeMap<PciAddress, Definition>,
+    of_pools: BTreeMap<PciAddress, Definition>,
+    /// In the order of their parents.
+    defined: Vec<Defined>,
+    /// The parents whose mdevctl definitions are too many to read.
+    overfull: Vec<PciAddress>,
+    owners: BTreeSet<(Uuid, PciAddress)>,
+    /// These are the users as they were when the run began.
+    usage: Usage,
+    claims: &'a ClaimReader<'a>,
+    xids: Vec<Xid>,
+}
+
+pub fn run(host: &Host, config: &Config, request: &Request, progress: Progress<'_>) -> Report {
+    let lock = (request.intent != Intent::Look).then(|| take_lock(host, progress)).transpose();
+    lock.and_then(|_lock| run_locked(host, config, request, progress)).unwrap_or_else(Report::of_problem)
+}
+
+/// There is one writer at a time. No worker inherits the lock, so a hung one does not keep it.
+pub fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
+    let path = host.root.run_path(paths::WRITER_LOCK);
+    let take = || {
+        let file = files::open_lock(&path, 0o600)?;
+        if file.try_lock().is_err() {
+            progress(Event::Waiting { gpu: None, on: "another vgpuctl to finish".into() });
+            file.lock()?;
+        }
+        Ok(file)
+    };
+    take().map_err(|error| files::cannot_write(&path, &error))
+}
+
+/// Who claims which device, and which have been busy lately. It asks no driver.
+pub fn claims(host: &Host, config: &Config) -> Usage {
+    Usage {
+        claims: claim_sources(host, config).1,
+        unsettled: memory::busy_within(host, config.settings.settle()),
+        ..Usage::default()
+    }
+}
+
+/// Every GPU's record, or why it cannot be read.
+pub fn records(host: &Host) -> Result<Vec<Result<Record, Problem>>, Problem> {
+    Ok(Store::new(&host.root).load_all()?.into_values().collect())
+}
+
+fn run_locked(
+    host: &Host,
+    config: &Config,
+    request: &Request,
+    progress: Progress<'_>,
+) -> Result<Report, Problem> {
+    let writes = request.intent != Intent::Look;
+    let of_files = if writes {
+        [stored_file::mend_all(&host.root), definitions::drop_damaged_aside(&host.root)].concat()
+    } else {
+        stored_file::find_damage(&host.root)
+    };
+    let paused = pause::is_paused(host);
+    if paused && writes {
+        let mut report = Report::of_problem(pause::refusal());
+        report.problems.extend(of_files);
+        report.observed.paused = true;
+        return Ok(report);
+    }
+    let store = Store::new(&host.root);
+    let mut problems = [config.problems.clone(), of_files].concat();
+    let mut usage = Usage::default();
+    let settings = store.host_settings(config, writes, &mut problems);
+    let Listing { mut defined, problems: unreadable_definitions, overfull } =
+        definitions::read_all(&host.root);
+    defined.sort_by_key(|defined| defined.parent);
+    problems.extend(unreadable_definitions);
+    let (gpus, records) = (vgpuctl_host::find_gpus(host)?, store.load_all()?);
+    let owners = owners(host, &gpus, &records);
+    let has_gpus = !gpus.is_empty() || !records.is_empty();
+    if has_gpus {
+        vgpuctl_host::scan_holders(host, &mut usage);
+    }
+    let claims = ClaimReader::read(host, &settings);
+    if has_gpus {
+        usage.claims = claims.latest();
+        problems.extend(claims.damage());
+    }
+    if config.settings.nova.is_some() {
+        usage.unsettled = memory::busy_within(host, config.settings.settle());
+    }
+    let xids = read_xids(host, &gpus, &mut problems);
+    let session = Session::new(host, &settings, if writes { Access::Write } else { Access::Read });
+    let run = Run {
+        host,
+        config,
+        request,
+        progress,
+        session,
+        store,
+        hostname: host.hostname(),
+        of_jobs: job_definitions::load(&host.root, gpus.iter().map(|gpu| gpu.address)),
+        of_pools: pool_layouts::load(
+            &host.root,
+            gpus.iter().map(|gpu| gpu.address).filter(|_| !config.pools.is_empty()),
+        ),
+        gpus,
+        records,
+        defined,
+        overfull,
+        owners,
+        usage,
+        claims: &claims,
+        xids,
+    };
+
+    let mut gpus = run.tend_all();
+    gpus.extend(run.missing(&gpus));
+    gpus.sort_by_key(|gpu| gpu.pci_address);
+    run.trace_moved_cards(&mut gpus);
+    problems.extend(run.host_problems(&gpus));
+    if writes && has_gpus {
+        problems.extend(claims.remember());
+    }
+    if writes {
+        problems.extend(vgpuctl_host::restart_stopped_units(host));
+        if run.may_have_absent_mdevs(&gpus) {
+            problems.extend(set_absent_aside(host));
+        }
+        memory::note_busy(host, &run.usage, &gpus);
+    }
+    let cordoned = cordon::cordoned(host).map_err(|problem| problems.push(problem)).unwrap_or_default();
+    let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
+    Ok(Report {
+        changed,
+        gpus,
+        problems,
+        observed: HostObservation { usage: run.usage, paused, cordoned },
+        files: Vec::new(),
+        unasked: request.unasked.is_some(),
+    })
+}
+
+fn read_xids(host: &Host, gpus: &[Gpu], problems: &mut Vec<Problem>) -> Vec<Xid> {
+    if !gpus.iter().any(|gpu| gpu.requires_a_driver()) {
+        return Vec::new();
+    }
+    xid::read(host).unwrap_or_else(|error| {
+        // A tree under `--root` need not have a kernel.
+        if error.kind() != ErrorKind::NotFound || host.root.dir() == Path::new("/") {
+            let message = format!("new Xids go unnoticed, as /dev/kmsg cannot be read: {error}");
+            let remedy =
+                "run as root; give a daemon /dev/kmsg as its standard input, as vgpuctl.service does";
+            problems.push(Problem::warning(Code::XidsUnread, message, remedy));
+        }
+        Vec::new()
+    })
+}
+
+/// A record counts only while its GPU is there.
+fn owners(
+    host: &Host,
+    gpus: &[Gpu],
+    records: &BTreeMap<PciAddress, Result<Record, Problem>>,
+) -> BTreeSet<(Uuid, PciAddress)> {
+    let live = vgpuctl_host::mdevs(host).into_iter().filter_map(|(uuid, parent)| {
+        let nearest = gpus[..gpus.partition_point(|gpu| gpu.address <= parent)].iter().rev();
+        Some((uuid, nearest.into_iter().find(|gpu| gpu.has_function(parent))?.address))
+    });
+    let present = gpus.iter().filter_map(|gpu| records.get(&gpu.address)).flatten();
+    let recorded =
+        present.flat_map(|record| record.applied.vgpus.iter().map(|vgpu| (vgpu.uuid, record.pci_address)));
+    live.chain(recorded).collect()
+}
+
+/// Side by side on a real host, so that a slow GPU holds up no other. The simulator has one clock.
+fn each_gpu<G: Send, T: Send>(
+    host: &Host,
+    gpus: impl Iterator<Item = G>,
+    work: impl Fn(G) -> T + Sync,
+) -> Vec<T> {
+    if !host.isolated {
+        return gpus.map(work).collect();
+    }
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = gpus.map(|gpu| scope.spawn(|| work(gpu))).collect();
+        let ended = threads.into_iter().map(std::thread::ScopedJoinHandle::join);
+        ended.map(|ended| ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    })
+}
+
+impl Run<'_> {
+    fn includes(&self, address: PciAddress) -> bool {
+        self.request.gpus.is_empty() || self.request.gpus.contains(&address)
+    }
+
+    fn tend_all(&self) -> Vec<GpuReport> {
+        let chosen = self.gpus.iter().filter(|gpu| self.includes(gpu.address));
+        let reports = each_gpu(self.host, chosen, |gpu| tend::tend(self, gpu));
+        let is_of_interest = |report: &GpuReport| {
+            report.state != State::Unmanaged
+                || self.request.gpus.contains(&report.pci_address)
+                || report.observed.gpu.as_ref().is_some_and(Gpu::can_be_cut)
+        };
+        reports.into_iter().filter(is_of_interest).collect()
+    }
+
+    /// False if nothing was changed, and each mdev that is defined was seen.
+    fn may_have_absent_mdevs(&self, reports: &[GpuReport]) -> bool {
+        let live = reports.iter().flat_map(|report| &report.observed.gpu).flat_map(|gpu| &gpu.vgpus);
+        let live: BTreeSet<_> = live.filter_map(|live| Some((live.parent, live.uuid?))).collect();
+        reports.iter().any(|report| !report.steps.is_empty() || report.state == State::Failed)
+            || !self.overfull.is_empty()
+            || self.defined.iter().any(|found| !found.aside && !live.contains(&(found.parent, found.uuid)))
+    }
+
+    fn defined_on(&self, gpu: &Gpu) -> Vec<Defined> {
+        let from = self.defined.partition_point(|defined| defined.parent < gpu.address);
+        let last = gpu.vf_indexes().last().and_then(|vf| gpu.vf_address(vf));
+        let near = self.defined[from..].iter().take_while(|d| last.is_none_or(|last| d.parent <= last));
+        near.filter(|defined| gpu.has_function(defined.parent)).cloned().collect()
+    }
+
+    /// What concerns no one GPU.
+    fn host_problems(&self, reports: &[GpuReport]) -> Vec<Problem> {
+        let is_told = |problem: &&Problem| reports.iter().any(|report| report.problems.contains(problem));
+        let in_definitions =
+            self.config.all_problems().skip(self.config.problems.len()).filter(|problem| !is_told(problem));
+        let mut problems: Vec<Problem> =
+            in_definitions.filter(|_| self.request.gpus.is_empty()).cloned().collect();
+        for address in self
+            .request
+            .gpus
+            .iter()
+            .filter(|address| !reports.iter().any(|report| report.pci_address == **address))
+        {
+            problems.push(self.no_such_gpu(*address, reports));
+        }
+        problems.extend(claim_warnings(&self.usage.claims));
+        problems.extend(self.missing_from_config());
+        problems.extend(self.near_misses(reports));
+        problems.extend(self.missing_from_guests(reports));
+        problems
+    }
+}

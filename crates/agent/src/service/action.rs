@@ -1,0 +1,32 @@
+//! What the daemon's engine, which is the one thread that enters the GPUs, can be asked to do.
+
+use vgpuctl_api::plan::ApplyRequest;
+use vgpuctl_core::model::Event;
+
+use crate::history::Cause;
+use crate::reconcile::Report;
+
+/// A caller that follows a run gets any number of events through this, and then the report.
+pub type RunListener = tokio::sync::mpsc::UnboundedSender<RunMessage>;
+
+pub enum RunMessage {
+    Event(Event),
+    Report(Report),
+}
+
+pub enum Action {
+    /// The engine reads the config again, and applies it.
+    Apply(ApplyRequest, Cause, Option<RunListener>),
+    /// Something has happened to a GPU, or may have.
+    Repair,
+    /// A pause has begun or ended.
+    Recheck(RunListener),
+    /// A job has been stored.
+    Jobs,
+    /// The pools have something to see to.
+    Pools,
+    /// What the API shows may be out of date.
+    Look,
+    /// The engine drops the sender once no run is in progress, and begins none afterwards.
+    Stop(tokio::sync::oneshot::Sender<()>),
+}

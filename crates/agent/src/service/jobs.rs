@@ -1,0 +1,80 @@
+//! Submitting and reading jobs.
+
+use uuid::Uuid;
+use vgpuctl_core::model::Code;
+
+use crate::jobs::{DeploymentMode, Job, JobTargets, JobType, Task, is_conflict, store};
+use crate::pool::{IdempotencyKey, User, key_reused};
+use crate::service::queue::off_thread;
+use crate::service::{Action, ErrorKind, Service, ServiceError};
+
+pub struct JobOrder {
+    pub task: Task,
+    pub mode: DeploymentMode,
+    /// Each is a PCI address or NVML's UUID of a card. With `None`, the job is for every GPU that it suits.
+    pub gpus: Option<Vec<String>>,
+}
+
+impl Service {
+    pub async fn submit_job(
+        &self,
+        user: &User,
+        key: Option<IdempotencyKey>,
+        order: JobOrder,
+    ) -> Result<Job, ServiceError> {
+        let scene = self.scene().await?;
+        let root = self.root.clone();
+        let source = self.source.clone();
+        let actions = self.actions.clone();
+        let who = user.owner.name.clone();
+        let job = off_thread(move || {
+            if let Some(key) = key
+                && let Some(earlier) = store::find(&root, key.id)?
+            {
+                return Ok(earlier);
+            }
+            let targets = JobTargets {
+                report: &scene.report,
+                configs: &[&scene.config, &source.load()],
+                hostname: &scene.hostname,
+            };
+            let gpus = targets.gpus_for(order.task, order.gpus.as_deref()).map_err(|problems| {
+                let kind =
+                    if problems.iter().any(is_conflict) { ErrorKind::Conflict } else { ErrorKind::Invalid };
+                ServiceError { kind, problems }
+            })?;
+            let mut job = Job::new(who, order.task, order.mode, gpus);
+            if let Some(key) = key {
+                job.id = key.id;
+                job.call = Some(key.call);
+            }
+            let stored = store::add(&root, &job).map_err(|problem| match problem.code {
+                Code::TooManyJobs => ServiceError::new(ErrorKind::TooMany, problem),
+                _ => problem.into(),
+            })?;
+            _ = actions.send(Action::Jobs);
+            Ok(stored)
+        })
+        .await?;
+        if key.is_some_and(|key| job.call != Some(key.call)) {
+            return Err(ServiceError::refusal(key_reused()));
+        }
+        Ok(job)
+    }
+
+    /// Gives the newest jobs first.
+    pub async fn jobs(&self, limit: u32) -> Result<Vec<Job>, ServiceError> {
+        let root = self.root.clone();
+        off_thread(move || Ok(store::list(&root, limit)?)).await
+    }
+
+    pub async fn job(&self, id: Uuid) -> Result<Option<Job>, ServiceError> {
+        let root = self.root.clone();
+        off_thread(move || Ok(store::find(&root, id)?)).await
+    }
+
+    pub async fn latest_job(&self, job_type: JobType) -> Result<Option<Job>, ServiceError> {
+        let root = self.root.clone();
+        off_thread(move || Ok(store::latest(&root, job_type)?)).await
+    }
+}

@@ -1,0 +1,92 @@
+//! Work that waits for another thread. It is either begun and then answered, or refused and then never begun.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use super::ServiceError;
+
+/// Work that has not been begun by then is refused as `busy`.
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The worker's end.
+pub struct Turn<T> {
+    is_decided: Arc<AtomicBool>,
+    answer: oneshot::Sender<T>,
+}
+
+/// The caller's end.
+pub struct Waiter<T> {
+    is_decided: Arc<AtomicBool>,
+    answer: oneshot::Receiver<T>,
+}
+
+pub fn turn<T>() -> (Turn<T>, Waiter<T>) {
+    let is_decided = Arc::new(AtomicBool::new(false));
+    let (sender, receiver) = oneshot::channel();
+    (Turn { is_decided: is_decided.clone(), answer: sender }, Waiter { is_decided, answer: receiver })
+}
+
+impl<T> Turn<T> {
+    /// Gives `None` if the caller has gone, or has been told that the daemon is busy.
+    pub fn begin(self) -> Option<oneshot::Sender<T>> {
+        let is_too_late = self.is_decided.swap(true, Ordering::SeqCst) || self.answer.is_closed();
+        if is_too_late { None } else { Some(self.answer) }
+    }
+}
+
+impl<T> Waiter<T> {
+    pub async fn wait(self) -> Result<T, ServiceError> {
+        self.wait_for_start(QUEUE_TIMEOUT).await
+    }
+
+    async fn wait_for_start(mut self, timeout: Duration) -> Result<T, ServiceError> {
+        let answer = match tokio::time::timeout(timeout, &mut self.answer).await {
+            Ok(answer) => answer,
+            Err(_) if self.is_decided.swap(true, Ordering::SeqCst) => self.answer.await,
+            Err(_) => return Err(ServiceError::busy("it has more work than it can do in time")),
+        };
+        answer.map_err(|_| ServiceError::too_slow())
+    }
+}
+
+/// Files and the database are used beside the thread that answers, which must never wait.
+pub async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ServiceError> + Send + 'static,
+) -> Result<T, ServiceError> {
+    let (turn, waiter) = turn();
+    tokio::task::spawn_blocking(move || turn.begin().map(|answer| drop(answer.send(work()))));
+    waiter.wait().await?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn work_that_has_been_refused_or_abandoned_is_never_begun() {
+        let (refused, waiter) = turn::<()>();
+        let failure = waiter.wait_for_start(Duration::ZERO).await.err().unwrap();
+        assert_eq!(
+            (failure.kind, failure.problems[0].code),
+            (crate::service::ErrorKind::Unavailable, vgpuctl_core::model::Code::Busy)
+        );
+        assert!(refused.begin().is_none());
+        let (abandoned, _) = turn::<()>();
+        assert!(abandoned.begin().is_none());
+    }
+
+    #[tokio::test]
+    async fn work_that_has_been_begun_is_answered_however_late() {
+        let (turn, waiter) = turn();
+        let answer = turn.begin().unwrap();
+        let late = async {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            answer.send(7).unwrap();
+        };
+        let (result, ()) = tokio::join!(waiter.wait_for_start(Duration::ZERO), late);
+        assert_eq!(result.ok(), Some(7));
+    }
+}

@@ -1,0 +1,44 @@
+//! Saving requests as templates, which every user of a pool sees.
+
+use vgpuctl_core::model::Name;
+
+use crate::pool::templates::{self, Template};
+use crate::pool::{IdempotencyKey, User};
+use crate::service::{Service, ServiceError};
+
+impl Service {
+    pub async fn templates(&self) -> Result<Vec<Template>, ServiceError> {
+        Ok(self.pool_snapshot().await?.book.templates.values().cloned().collect())
+    }
+
+    pub async fn template(&self, name: &Name) -> Result<Template, ServiceError> {
+        templates::find(&self.pool_snapshot().await?.book, name).cloned().map_err(ServiceError::refusal)
+    }
+
+    pub async fn create_template(
+        &self,
+        user: User,
+        key: Option<IdempotencyKey>,
+        template: Template,
+    ) -> Result<(), ServiceError> {
+        self.create(key, move |book, _, _| {
+            templates::create(book, &user, template).map(|()| 0).map_err(|problem| vec![problem])
+        })
+        .await
+        .map(drop)
+    }
+
+    pub async fn update_template(&self, user: User, template: Template) -> Result<(), ServiceError> {
+        self.commit(move |book, _, _| {
+            templates::update(book, &user, template).map_err(|problem| vec![problem])
+        })
+        .await
+        .map(drop)
+    }
+
+    pub async fn delete_template(&self, user: User, name: Name) -> Result<(), ServiceError> {
+        self.commit(move |book, _, _| templates::delete(book, &user, &name).map_err(|problem| vec![problem]))
+            .await
+            .map(drop)
+    }
+}

@@ -1,0 +1,12 @@
+//! Makes the API's documents from the agent's state. The command line and the daemon share them.
+
+mod plan;
+mod pool;
+mod request;
+mod share;
+mod status;
+
+pub use pool::{device_attributes, device_resource, pool_resources};
+pub use request::request_resource;
+pub use share::{share_resource, share_resources};
+pub use status::{gpu_status, host_status};

@@ -1,0 +1,49 @@
+//! A run's report on the wire, which leaves out what the run observed.
+
+use vgpuctl_api::plan::{GpuPlan, Plan};
+
+use crate::reconcile::{GpuReport, Report};
+
+impl From<&Report> for Plan {
+    fn from(report: &Report) -> Self {
+        let gpu_plan = |gpu: &GpuReport| GpuPlan {
+            pci_address: gpu.pci_address,
+            model: gpu.model.clone(),
+            state: gpu.state,
+            definition: gpu.definition.clone(),
+            shadows: gpu.shadows.clone(),
+            pool: gpu.pool.clone(),
+            steps: gpu.steps.clone(),
+            blocked_steps: gpu.blocked_steps.clone(),
+            problems: gpu.problems.clone(),
+        };
+        Self {
+            changed: report.changed,
+            gpus: report.gpus.iter().map(gpu_plan).collect(),
+            files: report.files.clone(),
+            problems: report.problems.clone(),
+        }
+    }
+}
+
+impl From<Plan> for Report {
+    fn from(plan: Plan) -> Self {
+        let gpu_report = |gpu: GpuPlan| GpuReport {
+            model: gpu.model,
+            definition: gpu.definition,
+            shadows: gpu.shadows,
+            pool: gpu.pool,
+            steps: gpu.steps,
+            blocked_steps: gpu.blocked_steps,
+            problems: gpu.problems,
+            ..GpuReport::new(gpu.pci_address, gpu.state)
+        };
+        Self {
+            changed: plan.changed,
+            gpus: plan.gpus.into_iter().map(gpu_report).collect(),
+            files: plan.files,
+            problems: plan.problems,
+            ..Self::default()
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Who changed what, when and why.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use vgpuctl_core::model::Problem;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct History {
+    /// The newest first.
+    pub value: Vec<Entry>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = HistoryEntry)]
+pub struct Entry {
+    /// Grows with each entry.
+    pub id: i64,
+    #[schema(format = DateTime)]
+    pub time: String,
+    /// A local user, a client of `[api]`, or `daemon`.
+    pub who: String,
+    /// The verb, or `job`, `pool`, `start`, `reload`, `repair` or `stop`.
+    pub why: String,
+    pub job: Option<String>,
+    pub gpu: Option<String>,
+    /// Where the definition was that the GPU followed.
+    pub definition: Option<String>,
+    /// `done`, `failed`, or `unfinished` for a run that is in progress or was killed.
+    pub outcome: String,
+    pub changes: Vec<String>,
+    pub problems: Vec<Problem>,
+}

@@ -1,0 +1,56 @@
+//! Requests for timed holds.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use vgpuctl_core::model::{Name, Phase, Problem, Reason};
+
+use crate::pool::DeviceResource;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct RequestList {
+    /// The holds, then the queue in order, and then those that have ended, the last first.
+    pub requests: Vec<RequestResource>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[schema(as = Request)]
+pub struct RequestResource {
+    pub id: u64,
+    pub pool: Name,
+    pub owner: String,
+    pub template: Option<Name>,
+    pub state: Phase,
+    /// Why it ends, or has.
+    pub reason: Option<Reason>,
+    pub evicted_by: Option<u64>,
+    pub size: u32,
+    #[serde(rename = "type")]
+    pub type_name: Option<String>,
+    pub model: Option<String>,
+    pub memory_gb: Option<u32>,
+    pub priority: u32,
+    pub duration_seconds: u64,
+    pub idle_timeout_seconds: Option<u64>,
+    pub may_evict: bool,
+    pub requeue_on_failure: bool,
+    pub requeues: u32,
+    /// In its pool's queue, from 1.
+    pub position: Option<usize>,
+    /// Null in the queue while it needs room that no hold is known to free.
+    #[schema(format = DateTime)]
+    pub estimated_start: Option<String>,
+    #[schema(format = DateTime)]
+    pub submitted: String,
+    #[schema(format = DateTime)]
+    pub started: Option<String>,
+    #[schema(format = DateTime)]
+    pub expires: Option<String>,
+    /// The end of its grace period.
+    #[schema(format = DateTime)]
+    pub stop_at: Option<String>,
+    #[schema(format = DateTime)]
+    pub ended: Option<String>,
+    pub partition: Option<Name>,
+    pub devices: Vec<DeviceResource>,
+    pub problems: Vec<Problem>,
+}

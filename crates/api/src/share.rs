@@ -1,0 +1,146 @@
+//! Shares: what was asked beside what is in force, and each container's use.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use vgpuctl_core::model::{Isolation, Means, MigInstance, Name, PciAddress, Priority, Problem};
+
+/// From the weakest to the strongest.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum Enforcement {
+    #[default]
+    None,
+    /// For each process that goes through MPS and leaves its variables alone.
+    Cooperative,
+    /// For the whole container, by its cgroup.
+    Driver,
+    Hardware,
+}
+
+impl Enforcement {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Limit {
+    /// Null if none is in force.
+    pub limit: Option<u64>,
+    pub by: Enforcement,
+}
+
+impl Limit {
+    pub fn of(limit: Option<u64>, by: Enforcement) -> Self {
+        limit.map_or_else(Self::default, |_| Self { limit, by })
+    }
+
+    pub fn weakest(self, other: Self) -> Self {
+        Self::of(self.limit.zip(other.limit).map(|(a, b)| a.max(b)), self.by.min(other.by))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Enforced {
+    pub percent: Limit,
+    pub memory_mib: Limit,
+    pub priority: Enforcement,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = ShareAsked)]
+pub struct Asked {
+    pub percent: Option<u32>,
+    pub memory_mib: u64,
+    pub priority: Priority,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = Container)]
+pub struct ContainerResource {
+    /// The first 12 digits of the runtime's id, or else `pid`.
+    pub id: String,
+    pub pid: u32,
+    pub enforced: Enforced,
+    /// These two are null where the driver gives no reading.
+    pub used_percent: Option<u64>,
+    pub used_mib: Option<u64>,
+    /// One of its processes runs CUDA and is no client of MPS.
+    pub bypasses_mps: bool,
+    /// One of them runs CUDA on another GPU or MIG instance.
+    pub strays: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum ShareState {
+    Pending,
+    /// A container can start with it.
+    Active,
+    Removing,
+    Removed,
+    Error,
+}
+
+impl ShareState {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ShareList {
+    pub shares: Vec<ShareResource>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[schema(as = Share)]
+pub struct ShareResource {
+    pub name: Name,
+    pub pool: Name,
+    pub owner: String,
+    pub state: ShareState,
+    /// For a runtime's `--device`.
+    pub cdi_device: String,
+    /// What the CDI device sets. Give it to the runtime too, so that the processes of `exec` get it.
+    pub environment: Vec<String>,
+    /// Null if it could not be made.
+    pub gpu: Option<PciAddress>,
+    /// Null unless it is active.
+    pub means: Option<Means>,
+    pub mig_instance: Option<MigInstance>,
+    /// xGPU's number for it.
+    pub policy: u32,
+    /// As it was asked for.
+    pub isolation: Isolation,
+    pub asked: Asked,
+    /// The weakest of what its containers have. With none, what the next is sure to get.
+    pub enforced: Enforced,
+    pub containers: Vec<ContainerResource>,
+    #[schema(format = DateTime)]
+    pub lease_end: Option<String>,
+    pub problems: Vec<Problem>,
+}
+
+impl ShareResource {
+    /// What is left to say of one that is gone.
+    pub fn removed(self) -> Self {
+        let (means, mig_instance, enforced, containers, problems) = Default::default();
+        Self { state: ShareState::Removed, means, mig_instance, enforced, containers, problems, ..self }
+    }
+}

@@ -1,0 +1,61 @@
+//! The JSON of `status`.
+
+use serde::Serialize;
+use utoipa::ToSchema;
+use uuid::Uuid;
+use vgpuctl_core::model::{
+    Guest, Health, MigInstance, Name, Params, PciAddress, Problem, Scheduler, State, TypeId, UseKind,
+};
+
+use crate::pool::PoolResource;
+
+#[derive(Serialize, ToSchema)]
+pub struct Status {
+    pub paused: bool,
+    pub gpus: Vec<GpuStatus>,
+    /// As the daemon has them, and so empty without one.
+    pub pools: Vec<PoolResource>,
+    /// Those that concern no one GPU.
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct GpuStatus {
+    pub pci_address: PciAddress,
+    pub model: Option<String>,
+    pub state: State,
+    pub health: Health,
+    pub pool: Option<Name>,
+    pub cordoned: bool,
+    pub driver: Option<String>,
+    pub vfs: usize,
+    pub mig_mode: bool,
+    pub mixed_size: bool,
+    pub scheduler: Option<Scheduler>,
+    pub passthrough: Option<Users>,
+    pub mig_instances: Vec<MigInstance>,
+    pub vgpus: Vec<VgpuStatus>,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Users {
+    #[serde(rename = "use")]
+    pub kind: UseKind,
+    pub guests: Vec<Guest>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct VgpuStatus {
+    /// Null under vendor VFIO.
+    pub uuid: Option<Uuid>,
+    pub parent: PciAddress,
+    #[serde(rename = "type")]
+    pub type_id: TypeId,
+    pub type_name: String,
+    pub params: Params,
+    #[serde(rename = "use")]
+    pub kind: UseKind,
+    pub guests: Vec<Guest>,
+    pub cordoned: bool,
+}

@@ -1,0 +1,30 @@
+//! The one model of what fits on a GPU.
+//!
+//! A [`Space`] is a GPU with what is on it. Pools place their devices in spaces, and `types` and the metrics count the
+//! room that is left in one. The planner, which may also move devices, searches by the two rules below.
+
+mod card;
+mod placement;
+mod room;
+mod space;
+
+pub use card::{Card, Kind};
+pub use placement::{Spot, Want, clash, fits, occupy, place};
+pub use room::{room_for_profile, room_for_type};
+pub use space::Space;
+
+use crate::model::{ProfileName, TypeId};
+
+/// A GPU has one set of media engines, so instances of two such profiles exclude one another. The driver does not say so.
+pub fn takes_media_engines(profile: &ProfileName) -> bool {
+    profile.suffix.starts_with("+me")
+}
+
+/// Says whether two time-sliced types, each given with its size, can be on a GPU that is not in mixed-size mode.
+pub fn share_equal_size_mode<Size: PartialEq>(
+    mixes_series: bool,
+    one: (&TypeId, Size),
+    other: (&TypeId, Size),
+) -> bool {
+    one.0 == other.0 || mixes_series && one.1 == other.1
+}

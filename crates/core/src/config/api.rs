@@ -1,0 +1,170 @@
+//! Reads `[api]`.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::reader::{Item, Keys, Reader};
+use super::settings::{read_duration, read_path};
+use crate::model::{Code, Place, Problem};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Reader,
+    Administrator,
+}
+
+/// A local account, by name or number.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Account {
+    User(String),
+    Group(String),
+}
+
+/// Someone who may come over TCP.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ApiClient {
+    pub name: String,
+    pub role: Role,
+    /// Without one, it is known by a certificate for its name.
+    pub token_file: Option<String>,
+    place: Place,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ApiSettings {
+    pub administrators: Vec<Account>,
+    /// `None` is every local user.
+    pub readers: Option<Vec<Account>>,
+    pub listen: Option<SocketAddr>,
+    pub metrics_listen: Option<SocketAddr>,
+    pub certificate_file: Option<String>,
+    pub key_file: Option<String>,
+    pub client_ca_file: Option<String>,
+    pub clients: Vec<ApiClient>,
+    refresh: Option<Duration>,
+    /// Where a listener was last asked for.
+    place: Place,
+}
+
+impl ApiSettings {
+    pub(super) const KEYS: &[&str] = &[
+        "administrators",
+        "readers",
+        "listen",
+        "metrics_listen",
+        "certificate_file",
+        "key_file",
+        "client_ca_file",
+        "clients",
+        "refresh",
+    ];
+
+    /// How often the daemon looks at the GPUs while somebody reads from it.
+    pub fn refresh(&self) -> Duration {
+        self.refresh.unwrap_or(Duration::from_secs(10))
+    }
+
+    pub(super) fn read<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
+        if let Some(item) = keys.get("administrators") {
+            self.administrators.extend(read_accounts(reader, item));
+        }
+        if let Some(item) = keys.get("readers") {
+            self.readers.get_or_insert_default().extend(read_accounts(reader, item));
+        }
+        for (key, address) in [("listen", &mut self.listen), ("metrics_listen", &mut self.metrics_listen)] {
+            let Some(item) = keys.get(key) else { continue };
+            let parse =
+                |text: &str| text.parse().map_err(|_| format!("{text:?} is not an IP address and a port"));
+            *address = reader.parsed(item, "write it as \"127.0.0.1:9443\" or \"[::]:9443\"", parse);
+            self.place = reader.place(item.span());
+        }
+        for (key, path) in [
+            ("certificate_file", &mut self.certificate_file),
+            ("key_file", &mut self.key_file),
+            ("client_ca_file", &mut self.client_ca_file),
+        ] {
+            *path =
+                keys.get(key).map_or(path.take(), |item| read_path(reader, item, "/etc/vgpuctl/tls/a.pem"));
+        }
+        if let Some(item) = keys.get("refresh") {
+            self.refresh = read_duration(reader, item, 1..=300);
+        }
+        for item in keys.get("clients").map(|item| reader.list(item)).unwrap_or_default() {
+            let Some(client) = read_client(reader, item) else { continue };
+            if self.clients.iter().any(|other| other.name == client.name) {
+                let message = format!("there is already a client {:?}", client.name);
+                reader.note(item.span(), Code::Conflict, message, "give each a name of its own");
+            }
+            self.clients.push(client);
+        }
+    }
+
+    /// What can be told only once every file has been read.
+    pub(super) fn gaps(&self) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        if self.listen.is_none() && self.metrics_listen.is_none() {
+            return problems;
+        }
+        if self.certificate_file.is_none() || self.key_file.is_none() {
+            let message = "`[api]` listens on TCP, and has no certificate or key";
+            let remedy = "TCP is always TLS; give `certificate_file` and `key_file`";
+            problems.push(Problem::invalid(Code::MissingKey, message, remedy).at(&self.place));
+        }
+        for client in
+            self.clients.iter().filter(|own| own.token_file.is_none() && self.client_ca_file.is_none())
+        {
+            let message = format!("the client {:?} has no way to prove who it is", client.name);
+            let remedy = "give it a `token_file`, or `[api]` a `client_ca_file`";
+            problems.push(Problem::invalid(Code::MissingKey, message, remedy).at(&client.place));
+        }
+        if self.listen == self.metrics_listen && self.listen.is_some_and(|address| address.port() != 0) {
+            let message = "`listen` and `metrics_listen` are the same";
+            problems.push(
+                Problem::invalid(Code::Conflict, message, "`listen` serves the metrics too; remove one")
+                    .at(&self.place),
+            );
+        }
+        problems
+    }
+}
+
+pub(super) fn read_accounts<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Vec<Account> {
+    let parse = |text: &str| match text.strip_prefix(['@', '%']) {
+        Some("") => Err("a group has a name".to_owned()),
+        Some(group) => Ok(Account::Group(group.to_owned())),
+        None if text.contains([',', ':', '*']) => Err(format!("{text:?} is not the name of one user")),
+        None => Ok(Account::User(text.to_owned())),
+    };
+    let items = reader.list(item).into_iter();
+    items
+        .filter_map(|item| {
+            reader.parsed_text(item, "write a list such as [\"alice\", \"@gpu-admins\"]", parse)
+        })
+        .collect()
+}
+
+fn read_client<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<ApiClient> {
+    let keys = reader.table(item, &["name", "role", "token_file"])?;
+    let mut required = |key| {
+        if keys.meant(key).is_none() {
+            reader.note(
+                item.span(),
+                Code::MissingKey,
+                format!("this client has no `{key}`"),
+                "give it `name` and `role`",
+            );
+        }
+        keys.meant(key)
+    };
+    let (name, role) = (required("name"), required("role"));
+    let parse_role = |text: &str| match &*text.to_ascii_lowercase() {
+        "reader" => Ok(Role::Reader),
+        "administrator" => Ok(Role::Administrator),
+        _ => Err(format!("{text:?} is not a role")),
+    };
+    let name = name.and_then(|item| reader.text(item));
+    let role = role.and_then(|item| reader.parsed(item, "write \"reader\" or \"administrator\"", parse_role));
+    let token_file = keys.meant("token_file").and_then(|item| read_path(reader, item, "/etc/vgpuctl/token"));
+    Some(ApiClient { name: name?, role: role?, token_file, place: reader.place(item.span()) })
+}

@@ -1,0 +1,271 @@
+//! A GPU as it was observed.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{
+    Catalogue, Container, DeviceId, DeviceRef, MigInstance, Params, Part, PciAddress, Process, Scheduler,
+    TypeId, Unread, VfIndex,
+};
+
+pub const NVIDIA_DRIVER: &str = "nvidia";
+pub const VFIO_DRIVER: &str = "vfio-pci";
+pub const NO_SRIOV_REMEDY: &str = "if the card has display outputs, put it in display-off mode with NVIDIA's displaymodeselector; or else turn on SR-IOV and ARI in the firmware";
+
+/// `vfio-pci` or one of its variants, such as `nvgrace_gpu_vfio_pci`, which libvirt prefers where there is one.
+pub fn is_vfio_driver(name: &str) -> bool {
+    name.contains("vfio")
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub address: PciAddress,
+    pub id: DeviceId,
+    /// The board's id, which tells apart cards with one chip, such as the A2 and the A16.
+    pub subsystem_id: Option<DeviceId>,
+    /// What `match` goes by. For NVIDIA it is the driver's name for the card.
+    pub model: Option<String>,
+    /// From udev's hardware database, where an A30 is a `GA100GL [A30 PCIe]`, which `*A100*` would match.
+    pub listed_model: Option<String>,
+    /// NVML's UUID of the card, which follows it from slot to slot.
+    pub serial: Option<String>,
+    pub driver: Option<String>,
+    pub capabilities: Capabilities,
+    /// The module of its required driver is loaded, whether or not that has this GPU.
+    pub is_driver_loaded: bool,
+    /// NVIDIA's `unbindLock` is taken, which shuts every client out.
+    pub unbind_locked: bool,
+    pub nodes: VfioNodes,
+    pub total_vfs: u16,
+    /// SR-IOV's offset and stride, which foretell VF addresses while there are no VFs to ask.
+    pub vf_routing: (u32, u32),
+    pub vfs: Vec<Vf>,
+    /// A guess while the GPU has no VFs to show it.
+    pub interface: Interface,
+    pub catalogue: Option<Catalogue>,
+    pub mig_mode: bool,
+    /// The next reset or reboot would change its MIG mode.
+    pub mig_change_pending: bool,
+    pub mig_instances: Vec<LiveInstance>,
+    pub mixed_size: bool,
+    /// Its driver gives a vGPU a framebuffer slot only when the guest starts, and not when the vGPU is made.
+    pub assigns_slots_late: bool,
+    pub scheduler: Option<Scheduler>,
+    pub vgpus: Vec<LiveVgpu>,
+    /// `available_instances` by type, for a GPU that is itself the mdev parent.
+    pub available: BTreeMap<TypeId, u32>,
+    /// CUDA processes on the GPU, in any MIG instance or none, and containers with a share of it.
+    pub processes: Vec<Process>,
+    /// `None` under the vGPU host driver, which runs no CUDA.
+    pub cuda: Option<Cuda>,
+    /// What the driver says the GPU needs, by NVML's numbers, of which 0 is nothing. `None` if it does not say.
+    pub recovery_action: Option<u32>,
+    /// It does not answer on the PCI bus, or the driver has given it up as lost.
+    pub is_off_the_bus: bool,
+    /// Whether any of its NVLinks is up. `None` if the driver does not say.
+    pub nvlink: Option<bool>,
+    /// Whether the driver keeps it initialised while it has no client. `None` if the driver does not say.
+    pub persistence_mode: Option<bool>,
+    pub unread: Unread,
+    /// Why the modes and MIG instances could not be read, if so.
+    pub blind: Option<Blind>,
+}
+
+/// What a GPU's backend can do with it. The planner and the agent go by this, and never by the vendor.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Capabilities {
+    /// Only this kernel driver cuts the GPU. Through it the backend manages the VFs, reads faults and load, and resets
+    /// the GPU. With `None`, any driver that offers mdevs will do.
+    pub required_driver: Option<String>,
+    /// Time-sliced vGPUs must be of one size unless the GPU is in mixed-size mode. Otherwise the driver alone knows
+    /// what fits.
+    pub has_size_rules: bool,
+    /// Its vGPUs take `params`.
+    pub has_params: bool,
+}
+
+impl Gpu {
+    pub fn requires_a_driver(&self) -> bool {
+        self.capabilities.required_driver.is_some()
+    }
+
+    pub fn is_on_required_driver(&self) -> bool {
+        self.requires_a_driver() && self.driver == self.capabilities.required_driver
+    }
+
+    pub fn shown_model(&self) -> Option<&str> {
+        self.model.as_deref().or(self.listed_model.as_deref())
+    }
+
+    pub fn is_passed_through(&self) -> bool {
+        self.driver.as_deref().is_some_and(is_vfio_driver)
+    }
+
+    /// A `sriov-manage` that died halfway leaves the GPU locked, with no driver, or on the stub.
+    pub fn is_stranded(&self) -> bool {
+        self.unbind_locked || matches!(self.driver.as_deref(), None | Some("pci-pf-stub"))
+    }
+
+    /// Tells a GPU from a display controller with nothing to share out, such as a BMC's.
+    pub fn can_be_cut(&self) -> bool {
+        self.requires_a_driver() || self.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host)
+    }
+
+    /// Its vGPUs, then itself if it is passed through, then its MIG instances.
+    pub fn parts(&self) -> impl Iterator<Item = Part> {
+        let whole = self.is_passed_through().then_some(DeviceRef::Pci(self.address));
+        let devices = self.vgpus.iter().map(LiveVgpu::device_ref).chain(whole).map(Part::Device);
+        devices.chain(self.mig_instances.iter().map(|live| Part::Instance(live.instance.span)))
+    }
+
+    /// A container uses its share from start to end, whether or not it is running CUDA just now.
+    pub fn note_containers(&mut self, containers: &[Container]) {
+        for container in containers.iter().filter(|container| container.ticket.gpu == self.address) {
+            let is_its = |live: &&mut LiveInstance| Some(live.instance.span.start) == container.ticket.start;
+            self.mig_instances
+                .iter_mut()
+                .filter(is_its)
+                .for_each(|live| live.processes.push(container.as_process()));
+            self.processes.push(container.as_process());
+        }
+    }
+
+    /// The name for people, or else the id.
+    pub fn type_name(&self, id: &TypeId) -> String {
+        self.catalogue.as_ref().map_or_else(|| id.to_string(), |catalogue| catalogue.type_name(id))
+    }
+
+    /// Where the driver says.
+    pub fn framebuffer_mib(&self, id: &TypeId) -> Option<u64> {
+        self.catalogue.as_ref()?.vgpu_type(id)?.framebuffer_mib
+    }
+
+    /// The GPU itself, or one of its VFs.
+    pub fn has_function(&self, address: PciAddress) -> bool {
+        address == self.address || self.vf_at(address).is_some()
+    }
+
+    /// Gives the VFIO files of the GPU itself, of its VFs and of its vGPUs.
+    pub fn vfio_nodes(&self) -> impl Iterator<Item = &VfioNodes> {
+        let of_vfs = self.vfs.iter().map(|vf| &vf.nodes);
+        self.vgpus.iter().map(|live| &live.nodes).chain(of_vfs).chain([&self.nodes])
+    }
+
+    /// Gives the addresses of the GPU itself and of its VFs, whether or not those are enabled.
+    pub fn functions(&self) -> Vec<PciAddress> {
+        [self.address].into_iter().chain(self.vf_indexes().filter_map(|vf| self.vf_address(vf))).collect()
+    }
+
+    /// It has the vGPU host driver, which has no types for it, or none yet.
+    pub fn lacks_types(&self) -> bool {
+        self.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty())
+    }
+
+    /// Its vGPUs need VFs, and it shows no SR-IOV capability.
+    pub fn lacks_sriov(&self) -> bool {
+        let needs_vfs = self.catalogue.as_ref().is_some_and(|catalogue| catalogue.sriov);
+        needs_vfs && self.total_vfs == 0 && self.vfs.is_empty()
+    }
+
+    pub fn vf_address(&self, index: VfIndex) -> Option<PciAddress> {
+        let (offset, stride) = self.vf_routing;
+        let foretold = || self.address.offset(offset.checked_add(stride.checked_mul(index.0.into())?)?);
+        let is_it = |vf: &&Vf| vf.index == index;
+        let seen = self.vfs.get(usize::from(index.0)).filter(is_it).or_else(|| self.vfs.iter().find(is_it));
+        seen.map(|vf| vf.address).or_else(foretold)
+    }
+
+    pub fn vf_at(&self, address: PciAddress) -> Option<VfIndex> {
+        self.vf_indexes().filter(|_| address > self.address).find(|vf| self.vf_address(*vf) == Some(address))
+    }
+
+    pub fn vf_indexes(&self) -> impl Iterator<Item = VfIndex> + use<> {
+        (0..self.total_vfs).map(VfIndex)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Interface {
+    Mdev,
+    /// NVIDIA's vendor VFIO framework: the VF is the device, and has no UUID.
+    Vfio,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cuda {
+    /// The N of `/dev/nvidiaN`.
+    pub minor: u32,
+    /// The major number of its compute capability.
+    pub generation: u32,
+    /// The driver keeps so much of the memory for itself, if it says.
+    #[serde(default)]
+    pub reserved_mib: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Blind {
+    NeedsRoot,
+    /// NVML was left closed so as not to block `sriov-manage`.
+    GaveWay,
+    /// NVML finds no driver, as it does until the device nodes are there.
+    Starting,
+    Failed(String),
+}
+
+/// The files in `/dev/vfio` through which a process opens a device.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VfioNodes {
+    pub group: Option<String>,
+    pub device: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vf {
+    pub index: VfIndex,
+    pub address: PciAddress,
+    /// It offers vGPU types.
+    pub ready: bool,
+    pub nodes: VfioNodes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LiveInstance {
+    pub instance: MigInstance,
+    pub id: u32,
+    /// In the order of `instance.compute`.
+    pub compute_ids: Vec<u32>,
+    pub processes: Vec<Process>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LiveVgpu {
+    pub vf: Option<VfIndex>,
+    pub parent: PciAddress,
+    pub type_id: TypeId,
+    pub uuid: Option<Uuid>,
+    /// `None` where the driver has no such file, or it cannot be read.
+    pub params: Option<Params>,
+    /// The start of its MIG instance or of its framebuffer slot, where the driver says.
+    pub start: Option<u32>,
+    pub nodes: VfioNodes,
+    /// NVML lists it as started.
+    pub active: bool,
+}
+
+impl LiveVgpu {
+    /// The parameter that names the slot which a vGPU is to get when its guest starts.
+    pub const SLOT_PARAM: &str = "vgpu-placement-id";
+
+    /// The slot that its parameters name.
+    pub fn pinned_slot(&self) -> Option<u32> {
+        self.params.as_ref()?.0.get(Self::SLOT_PARAM)?.parse().ok()
+    }
+
+    /// The name by which a domain refers to it.
+    pub fn device_ref(&self) -> DeviceRef {
+        self.uuid.map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)
+    }
+}

@@ -1,0 +1,167 @@
+//! One GPU fully spelled out.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::{DeviceRef, LiveVgpu, PciAddress, ProfileName, Span, TypeId, VfIndex};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    pub passthrough: bool,
+    pub mig_mode: bool,
+    pub vfs: bool,
+    pub mixed_size: bool,
+    /// `None` leaves the driver's setting alone.
+    pub scheduler: Option<Scheduler>,
+    pub mig_instances: Vec<MigInstance>,
+    pub vgpus: Vec<Vgpu>,
+}
+
+/// What a pool has handed out of a GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    /// Its `mig_mode` can only ask for the mode, and `vfs` says nothing.
+    #[serde(flatten)]
+    pub layout: Layout,
+    /// It has shares under MPS, which need MIG mode off.
+    pub mps: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+pub struct MigInstance {
+    /// In memory slices.
+    #[serde(flatten)]
+    pub span: Span,
+    pub profile: ProfileName,
+    /// The slice count of each compute instance, largest first.
+    pub compute: Vec<u32>,
+}
+
+impl MigInstance {
+    /// The same GPU instance, whatever compute instances it has.
+    pub fn same_place(&self, other: &Self) -> bool {
+        self.span == other.span && self.profile == other.profile
+    }
+}
+
+impl fmt::Display for MigInstance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MIG instance {} at ", self.profile)?;
+        match self.span.size {
+            1 => write!(f, "slice {}", self.span.start),
+            _ => write!(f, "slices {}-{}", self.span.start, self.span.end().saturating_sub(1)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vgpu {
+    /// `None` for an mdev on the GPU itself.
+    pub vf: Option<VfIndex>,
+    pub parent: PciAddress,
+    #[serde(rename = "type")]
+    pub type_id: TypeId,
+    /// Unused under vendor VFIO, but kept for the day the host returns to mdevs.
+    pub uuid: Uuid,
+    pub params: Params,
+    /// The start of its MIG instance or of its framebuffer slot, where that is known.
+    pub start: Option<u32>,
+}
+
+impl Vgpu {
+    /// The names by which a domain can refer to it.
+    pub fn refs(&self) -> Vec<DeviceRef> {
+        [DeviceRef::Mdev(self.uuid)].into_iter().chain(self.vf.map(|_| DeviceRef::Pci(self.parent))).collect()
+    }
+
+    pub fn shares_vf(&self, other: &Self) -> bool {
+        self.vf.is_some() && self.vf == other.vf
+    }
+}
+
+/// Ansible's `to_uuid`, so a host laid out by the stackhpc.linux.vgpu role keeps its UUIDs.
+pub fn derived_uuid(name: &str) -> Uuid {
+    Uuid::new_v5(&uuid::uuid!("361e6d51-faec-444a-9079-341386da8e2e"), name.as_bytes())
+}
+
+/// The content of a vGPU's `vgpu_params`. Displays as the driver wants it: `a=1,b=2`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Params(pub BTreeMap<String, String>);
+
+impl Params {
+    pub fn from_driver(text: &str) -> Self {
+        let pairs = text.split([',', '\n']).filter_map(|pair| pair.split_once('='));
+        Self(pairs.map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned())).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether they name the framebuffer slot that the vGPU is to get.
+    pub fn has_pin(&self) -> bool {
+        self.0.contains_key(LiveVgpu::SLOT_PARAM)
+    }
+
+    pub fn without_pin(mut self) -> Self {
+        self.0.remove(LiveVgpu::SLOT_PARAM);
+        self
+    }
+}
+
+impl fmt::Display for Params {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
+    }
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
+#[serde(rename_all = "kebab-case")]
+pub enum Policy {
+    BestEffort,
+    EqualShare,
+    FixedShare,
+}
+
+impl Policy {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Scheduler {
+    pub policy: Policy,
+    pub time_slice_ms: Option<u32>,
+}
+
+impl Scheduler {
+    /// NVML reports no meaningful time slice under best effort, so it cannot differ there.
+    pub fn is_met_by(self, found: Self) -> bool {
+        let any_slice = self.time_slice_ms.is_none() || self.policy == Policy::BestEffort;
+        self.policy == found.policy && (any_slice || self.time_slice_ms == found.time_slice_ms)
+    }
+}
+
+impl fmt::Display for Scheduler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.policy.name())?;
+        self.time_slice_ms.map_or(Ok(()), |ms| write!(f, ", {ms} ms"))
+    }
+}

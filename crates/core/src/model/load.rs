@@ -1,0 +1,74 @@
+//! How hard a GPU and its vGPUs are working. What the driver does not say is `None`, and never zero.
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{LiveVgpu, Use};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Load {
+    pub percent: Option<u32>,
+    /// Only those whose guest has started.
+    pub vgpus: Vec<VgpuLoad>,
+    /// Those that run CUDA. `None` if the driver does not list them.
+    pub processes: Option<Vec<ProcessLoad>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProcessLoad {
+    pub pid: u32,
+    pub is_mps_client: bool,
+    pub memory_bytes: Option<u64>,
+    pub percent: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VgpuLoad {
+    pub mdev: Option<Uuid>,
+    pub guest: Option<Uuid>,
+    pub percent: Option<Engines>,
+    pub framebuffer_used_bytes: Option<u64>,
+    pub license: Option<License>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Engines {
+    /// Graphics and compute.
+    pub sm: u32,
+    pub memory: u32,
+    pub encoder: u32,
+    pub decoder: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum License {
+    Unknown,
+    Uninitialized,
+    /// Unlicensed, and still at full speed.
+    Unrestricted,
+    /// Unlicensed, and slowed down.
+    Restricted,
+    Unlicensed,
+    Licensed,
+}
+
+impl License {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+impl Load {
+    /// Under vendor VFIO the driver does not say which VF a reading is of, only which guest. So a guest
+    /// with several vGPUs on one GPU has none.
+    pub fn of(&self, live: &LiveVgpu, usage: &Use) -> Option<&VgpuLoad> {
+        let is_its_guest = |uuid| usage.guests.iter().any(|guest| guest.running && guest.uuid == Some(uuid));
+        let mut found = self.vgpus.iter().filter(|load| match live.uuid {
+            Some(uuid) => load.mdev == Some(uuid),
+            None => load.guest.is_some_and(is_its_guest),
+        });
+        found.next().filter(|_| found.next().is_none())
+    }
+}

@@ -1,0 +1,113 @@
+//! What went wrong, where, and what to do about it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Code, DeviceRef};
+
+/// Ordered by exit status, so the least of several decides it.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, strum::AsRefStr,
+)]
+#[strum(serialize_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Failed,
+    Invalid,
+    Blocked,
+    /// What `nova check` finds.
+    Difference,
+    Warning,
+}
+
+/// A piece of a config file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Place {
+    pub file: String,
+    /// Counted from 1.
+    pub line: usize,
+    /// The line, or the part of a long line around the piece.
+    pub text: String,
+    /// The `start` and `end` of the piece in `text`, in bytes.
+    #[schema(value_type = std::collections::BTreeMap<String, usize>)]
+    pub span: std::ops::Range<usize>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error, ToSchema)]
+#[error("{message}")]
+pub struct Problem {
+    pub kind: Kind,
+    /// Stable, for programs to match on.
+    #[schema(value_type = String)]
+    pub code: Code,
+    /// The object and the cause.
+    pub message: String,
+    pub remedy: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub places: Vec<Place>,
+    /// For the journal's fields.
+    #[serde(skip)]
+    pub about: Option<Box<About>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct About {
+    pub vgpu: Option<DeviceRef>,
+    pub guests: Vec<String>,
+}
+
+impl Problem {
+    fn new(kind: Kind, code: Code, message: String, remedy: String) -> Self {
+        Self { kind, code, message, remedy, places: Vec::new(), about: None }
+    }
+
+    pub fn failed(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Failed, code, message.into(), remedy.into())
+    }
+
+    pub fn invalid(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Invalid, code, message.into(), remedy.into())
+    }
+
+    pub fn blocked(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Blocked, code, message.into(), remedy.into())
+    }
+
+    pub fn difference(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Difference, code, message.into(), remedy.into())
+    }
+
+    pub fn warning(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(Kind::Warning, code, message.into(), remedy.into())
+    }
+
+    pub fn at(mut self, place: &Place) -> Self {
+        self.places.push(place.clone());
+        self
+    }
+
+    pub fn about(self, vgpu: Option<DeviceRef>, guests: impl IntoIterator<Item = String>) -> Self {
+        Self { about: Some(Box::new(About { vgpu, guests: guests.into_iter().collect() })), ..self }
+    }
+
+    /// The message, after the first place that it is about.
+    pub fn placed_message(&self) -> String {
+        self.places.first().map(|place| format!("{place}: ")).unwrap_or_default() + &self.message
+    }
+
+    pub fn with_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.kind != Kind::Warning
+    }
+}

@@ -1,0 +1,199 @@
+//! The things that can be done to a GPU.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::{DeviceRef, MigInstance, Params, PciAddress, Scheduler, TypeId, listed};
+
+/// Enough to find a vGPU on the host, and to tell a person which it is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct VgpuName {
+    /// `None` under vendor VFIO.
+    pub uuid: Option<Uuid>,
+    pub parent: PciAddress,
+    #[serde(rename = "type")]
+    pub type_id: TypeId,
+    pub type_name: String,
+}
+
+impl VgpuName {
+    pub fn device_ref(&self) -> DeviceRef {
+        self.uuid.map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)
+    }
+}
+
+impl fmt::Display for VgpuName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "vGPU {} on {}", self.type_name, self.parent)?;
+        self.uuid.map_or(Ok(()), |uuid| write!(f, " ({uuid})"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "action", rename_all = "snake_case")]
+pub enum Step {
+    BindDriver {
+        driver: String,
+    },
+    RemoveVgpu(VgpuName),
+    DestroyMigInstance(MigInstance),
+    DisableVfs,
+    /// Has the driver reset the hardware, which loses every MIG instance.
+    ResetGpu,
+    SetMigMode {
+        enabled: bool,
+    },
+    /// Takes back a change of MIG mode that is waiting for a reset or a reboot.
+    CancelMigModeChange,
+    EnableVfs {
+        count: u16,
+    },
+    CreateMigInstance(MigInstance),
+    SetComputeInstances(MigInstance),
+    SetMixedSize {
+        enabled: bool,
+    },
+    SetScheduler(Scheduler),
+    CreateVgpu(VgpuName),
+    SetParams {
+        #[serde(flatten)]
+        vgpu: VgpuName,
+        params: Params,
+    },
+    /// Writes an mdevctl definition.
+    DefineVgpu(VgpuName),
+    UndefineVgpu(VgpuName),
+}
+
+/// What a step does to the devices on its GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Creates,
+    Configures,
+    Destroys,
+}
+
+impl Step {
+    /// For `BindDriver`: whichever driver the kernel chooses.
+    pub const OWN_DRIVER: &str = "its own driver";
+
+    /// Says what running this step does to the devices on its GPU. A new step must choose.
+    pub fn effect(&self) -> Effect {
+        match self {
+            Self::EnableVfs { .. }
+            | Self::CreateMigInstance(_)
+            | Self::CreateVgpu(_)
+            | Self::DefineVgpu(_) => Effect::Creates,
+            Self::DisableVfs | Self::DestroyMigInstance(_) | Self::RemoveVgpu(_) | Self::UndefineVgpu(_) => {
+                Effect::Destroys
+            }
+            Self::BindDriver { .. }
+            | Self::ResetGpu
+            | Self::SetMigMode { .. }
+            | Self::CancelMigModeChange
+            | Self::SetComputeInstances(_)
+            | Self::SetMixedSize { .. }
+            | Self::SetScheduler(_)
+            | Self::SetParams { .. } => Effect::Configures,
+        }
+    }
+
+    /// Says whether the driver lets go of the GPU or resets it, whatever else the step does. No NVML client may be open
+    /// meanwhile, no two of these may overlap, and the GPU has to be observed again afterwards.
+    pub fn rebinds(&self) -> bool {
+        match self {
+            Self::BindDriver { .. }
+            | Self::DisableVfs
+            | Self::ResetGpu
+            | Self::SetMigMode { .. }
+            | Self::EnableVfs { .. } => true,
+            Self::RemoveVgpu(_)
+            | Self::DestroyMigInstance(_)
+            | Self::CancelMigModeChange
+            | Self::CreateMigInstance(_)
+            | Self::SetComputeInstances(_)
+            | Self::SetMixedSize { .. }
+            | Self::SetScheduler(_)
+            | Self::CreateVgpu(_)
+            | Self::SetParams { .. }
+            | Self::DefineVgpu(_)
+            | Self::UndefineVgpu(_) => false,
+        }
+    }
+
+    /// The vGPU that it is about.
+    pub fn vgpu(&self) -> Option<DeviceRef> {
+        match self {
+            Self::RemoveVgpu(vgpu)
+            | Self::CreateVgpu(vgpu)
+            | Self::SetParams { vgpu, .. }
+            | Self::DefineVgpu(vgpu)
+            | Self::UndefineVgpu(vgpu) => Some(vgpu.device_ref()),
+            _ => None,
+        }
+    }
+
+    /// It goes through NVML.
+    pub fn uses_nvml(&self) -> bool {
+        matches!(
+            self,
+            Self::DestroyMigInstance(_)
+                | Self::SetMigMode { .. }
+                | Self::CancelMigModeChange
+                | Self::CreateMigInstance(_)
+                | Self::SetComputeInstances(_)
+                | Self::SetMixedSize { .. }
+                | Self::SetScheduler(_)
+        )
+    }
+
+    /// This is the mdevctl definition that goes with a vGPU which `other` made or removed.
+    pub fn follows_from(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::DefineVgpu(own), Self::CreateVgpu(vgpu))
+            | (Self::UndefineVgpu(own), Self::RemoveVgpu(vgpu)) => own.uuid == vgpu.uuid,
+            _ => false,
+        }
+    }
+
+    pub fn removes(&self) -> bool {
+        self.effect() == Effect::Destroys
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let on = |enabled: &bool| if *enabled { "on" } else { "off" };
+        let compute =
+            |instance: &MigInstance| listed(instance.compute.iter().map(|slices| format!("{slices}c")));
+        match self {
+            Self::BindDriver { driver } => write!(f, "bind to {driver}"),
+            Self::RemoveVgpu(vgpu) => write!(f, "remove {vgpu}"),
+            Self::DestroyMigInstance(instance) => write!(f, "destroy {instance}"),
+            Self::ResetGpu => write!(f, "reset the GPU"),
+            Self::DisableVfs => write!(f, "disable VFs"),
+            Self::SetMigMode { enabled } => write!(f, "turn MIG mode {}", on(enabled)),
+            Self::CancelMigModeChange => write!(f, "cancel the pending change of MIG mode"),
+            Self::EnableVfs { count } => write!(f, "enable {count} VFs"),
+            Self::CreateMigInstance(instance) if instance.compute == [instance.profile.slices] => {
+                write!(f, "create {instance}")
+            }
+            Self::CreateMigInstance(instance) => {
+                write!(f, "create {instance}, cut into {}", compute(instance))
+            }
+            Self::SetComputeInstances(instance) => write!(f, "cut {instance} into {}", compute(instance)),
+            Self::SetMixedSize { enabled } => write!(f, "turn mixed-size mode {}", on(enabled)),
+            Self::SetScheduler(scheduler) => write!(f, "set the scheduler to {scheduler}"),
+            Self::CreateVgpu(vgpu) => write!(f, "create {vgpu}"),
+            Self::SetParams { vgpu, params } if params.is_empty() => {
+                write!(f, "clear the parameters of {vgpu}")
+            }
+            Self::SetParams { vgpu, params } => write!(f, "set {params} on {vgpu}"),
+            Self::DefineVgpu(vgpu) => write!(f, "write the mdevctl definition of {vgpu}"),
+            Self::UndefineVgpu(vgpu) => write!(f, "delete the mdevctl definition of {vgpu}"),
+        }
+    }
+}

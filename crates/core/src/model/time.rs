@@ -1,0 +1,61 @@
+//! The time of day, which a hold goes by so that it runs on through a reboot.
+
+use std::ops::Add;
+use std::time::{Duration, SystemTime};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// A time of day in whole milliseconds. It stays between 1970 and the end of the year 9999.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Time(#[serde(with = "jiff::fmt::serde::timestamp::millisecond::required")] Timestamp);
+
+impl Time {
+    pub fn of(date: SystemTime) -> Self {
+        Self::default() + date.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+    }
+
+    pub fn millis(self) -> i64 {
+        self.0.as_millisecond()
+    }
+
+    pub fn shifted(self, millis: i64) -> Self {
+        let shifted = self.millis().saturating_add(millis).clamp(0, Timestamp::MAX.as_second() * 1000);
+        Self(Timestamp::from_millisecond(shifted).unwrap_or_default())
+    }
+
+    /// Gives zero if `earlier` is in fact later.
+    pub fn since(self, earlier: Self) -> Duration {
+        self.0.duration_since(earlier.0).try_into().unwrap_or_default()
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    fn add(self, time: Duration) -> Self {
+        self.shifted(time.as_millis().try_into().unwrap_or(i64::MAX))
+    }
+}
+
+/// A time is shown in RFC 3339 and UTC, in whole seconds unless the format gives a precision.
+impl std::fmt::Display for Time {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:.*}", f.precision().unwrap_or(0), self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_is_stored_as_milliseconds_and_shown_without_rounding_up() {
+        let time: Time = serde_json::from_str("1798704000999").unwrap();
+        assert_eq!(serde_json::to_string(&time).unwrap(), "1798704000999");
+        assert_eq!(format!("{time} {time:.3}"), "2026-12-31T08:00:00Z 2026-12-31T08:00:00.999Z");
+        assert_eq!(time.shifted(i64::MIN), Time::default());
+        assert!((time + Duration::MAX).to_string().starts_with("9999-"));
+        assert_eq!(Time::default().since(time), Duration::ZERO);
+    }
+}

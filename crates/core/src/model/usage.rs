@@ -1,0 +1,259 @@
+//! Who holds or claims which device.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use uuid::Uuid;
+
+use super::{
+    Claim, Claims, Container, Gpu, Layout, Origin, PciAddress, Span, UnknownClaims, VfioNodes, listed,
+};
+
+/// A device as a domain names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum DeviceRef {
+    Mdev(Uuid),
+    Pci(PciAddress),
+}
+
+impl std::str::FromStr for DeviceRef {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let neither = |_| "it is neither a UUID nor a PCI address".to_owned();
+        text.parse().map(Self::Mdev).or_else(|_| text.parse().map(Self::Pci)).map_err(neither)
+    }
+}
+
+impl fmt::Display for DeviceRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mdev(uuid) => uuid.fmt(f),
+            Self::Pci(address) => address.fmt(f),
+        }
+    }
+}
+
+/// Something on one GPU that a guest or a process can use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Device(DeviceRef),
+    Instance(Span),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Guest {
+    pub name: String,
+    pub uuid: Option<Uuid>,
+    pub running: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    /// What a QEMU was given as `-name`.
+    pub guest: Option<String>,
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {}", self.name, self.pid)?;
+        self.guest.iter().try_for_each(|guest| write!(f, ", guest {guest}"))?;
+        f.write_str(")")
+    }
+}
+
+/// Everything known about the users of devices on one host.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// By file in `/dev/vfio`.
+    pub holders: BTreeMap<String, Vec<Process>>,
+    /// Processes with some VFIO device open that `/proc` cannot put a name to.
+    pub hidden_holders: Vec<Process>,
+    /// Some process's open files could not be read.
+    pub scan_incomplete: bool,
+    /// Groups that answered EBUSY, which is the one sure sign of a holder.
+    pub refused_groups: BTreeSet<String>,
+    pub claims: Arc<Claims>,
+    pub containers: Vec<Container>,
+    /// This says why `containers` may lack some. Every share counts as held meanwhile.
+    pub container_scan_error: Option<String>,
+    /// Not idle for long enough: its guest may be rebooting, or migrating to it.
+    pub unsettled: BTreeSet<Part>,
+}
+
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
+pub enum UseKind {
+    Held,
+    Claimed,
+    Unknown,
+    #[default]
+    Idle,
+}
+
+impl UseKind {
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+}
+
+/// The users of one device.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Use {
+    pub kind: UseKind,
+    pub guests: Vec<Guest>,
+    pub holders: Vec<Process>,
+    /// Why it counts as busy when no guest or holder can be named.
+    pub doubt: Option<String>,
+    /// It counts as claimed only until it has been idle for long enough.
+    pub settling: bool,
+    /// It counts as claimed only because of these claims, which are not known.
+    pub unknown_claims: Option<UnknownClaims>,
+    /// Only save images name it, so detaching it from a guest's definition does not free it.
+    pub is_only_in_save_images: bool,
+    /// A guest's platform has created it and will remove it, so it never joins the last applied layout.
+    pub is_created_at_start: bool,
+}
+
+impl Use {
+    /// Held, or about to be: libvirt has its guest running.
+    pub fn is_running(&self) -> bool {
+        self.kind == UseKind::Held || self.guests.iter().any(|guest| guest.running)
+    }
+
+    pub fn is_busy(&self, ignore_stopped: bool) -> bool {
+        self.is_running() || self.kind == UseKind::Claimed && !ignore_stopped
+    }
+
+    /// Says who claims a device that nothing is running on, and how that claim can be ended.
+    pub fn stopped_claim(&self) -> (String, String) {
+        let guests = listed(self.guests.iter().map(|guest| &guest.name));
+        if self.is_only_in_save_images {
+            let remedy = format!("start {guests} and detach the device, or run `virsh managedsave-remove`");
+            (format!("the save image of guest {guests} claims it"), remedy)
+        } else {
+            (
+                format!("guest {guests}, which is shut off, claims it"),
+                format!("delete {guests} or detach the device"),
+            )
+        }
+    }
+}
+
+impl Usage {
+    pub fn is_named(&self, device: DeviceRef) -> bool {
+        self.claims.naming(&[device]).into_iter().any(Claim::is_binding)
+    }
+
+    /// The users of a GPU's devices, live or absent. The rest of the host may change as it likes.
+    pub fn concerning(&self, gpu: &Gpu, layout: &Layout) -> Vec<Use> {
+        let nowhere = VfioNodes::default();
+        let live = gpu.vgpus.iter().map(|live| (vec![live.device_ref()], &live.nodes));
+        let functions = gpu.vfs.iter().map(|vf| (vf.address, &vf.nodes)).chain([(gpu.address, &gpu.nodes)]);
+        let devices = live.chain(functions.map(|(address, nodes)| (vec![DeviceRef::Pci(address)], nodes)));
+        let devices = devices.chain(layout.vgpus.iter().map(|vgpu| (vgpu.refs(), &nowhere)));
+        devices.map(|(refs, nodes)| self.of_device(&refs, nodes, false)).collect()
+    }
+
+    /// The use of a device that can be given to a guest as it is, or that could before a reboot.
+    pub fn of_device(&self, refs: &[DeviceRef], nodes: &VfioNodes, active: bool) -> Use {
+        let mut found = self.of_function(refs, nodes);
+        if active {
+            found.kind = UseKind::Held;
+            found.doubt = found.doubt.or_else(|| self.suspects().filter(|_| found.holders.is_empty()));
+        }
+        if matches!(found.kind, UseKind::Held | UseKind::Claimed) {
+            return found;
+        }
+        if let Some(unknown) = self.claims.unknown.first() {
+            found.doubt = Some(format!("any guest may name it, as {unknown}"));
+            found.unknown_claims = Some(unknown.clone());
+        } else if refs.iter().any(|device| self.unsettled.contains(&Part::Device(*device))) {
+            found.doubt =
+                Some("it has not been idle for long, so a guest may be rebooting or migrating to it".into());
+            found.settling = true;
+        }
+        if found.doubt.is_some() {
+            found.kind = UseKind::Claimed;
+        }
+        found
+    }
+
+    /// The use of a GPU that is passed through.
+    pub fn of_whole(&self, gpu: &Gpu) -> Use {
+        self.of_device(&[DeviceRef::Pci(gpu.address)], &gpu.nodes, false)
+    }
+
+    /// The use of a PCI function that is not set up for a guest: only named users count.
+    pub fn of_function(&self, refs: &[DeviceRef], nodes: &VfioNodes) -> Use {
+        let paths = || nodes.group.iter().chain(&nodes.device);
+        let mut holders: Vec<Process> =
+            paths().filter_map(|path| self.holders.get(path)).flatten().cloned().collect();
+        holders.dedup();
+        let mut guests: Vec<Guest> = Vec::new();
+        let exists = paths().next().is_some();
+        let mut claims = self.claims.naming(refs);
+        claims.retain(|claim| claim.is_binding() || exists && claim.origin == Origin::CreatedAtStart);
+        for claim in &claims {
+            match guests.iter_mut().find(|guest| guest.name == claim.guest.name) {
+                Some(guest) => guest.running |= claim.guest.running,
+                None => guests.push(claim.guest.clone()),
+            }
+        }
+        for name in holders.iter().filter_map(|process| process.guest.as_ref()) {
+            match guests.iter_mut().find(|guest| guest.name == *name) {
+                Some(guest) => guest.running = true,
+                None => guests.push(Guest { name: name.clone(), uuid: None, running: true }),
+            }
+        }
+        let refused = nodes.group.as_ref().is_some_and(|group| self.refused_groups.contains(group));
+        let may_be_missed = exists && (self.scan_incomplete || !self.hidden_holders.is_empty());
+        let kind = if refused || !holders.is_empty() || may_be_missed && guests.iter().any(|g| g.running) {
+            UseKind::Held
+        } else if !guests.is_empty() {
+            UseKind::Claimed
+        } else if may_be_missed {
+            UseKind::Unknown
+        } else {
+            UseKind::Idle
+        };
+        let unseen = || "the kernel says that a process has it open, but /proc shows none".to_owned();
+        let doubt = (refused && holders.is_empty()).then(|| self.suspects().unwrap_or_else(unseen));
+        let are_all =
+            |origin: Origin| !claims.is_empty() && claims.iter().all(|claim| claim.origin == origin);
+        Use {
+            kind,
+            guests,
+            holders,
+            doubt,
+            is_only_in_save_images: are_all(Origin::SaveImage),
+            is_created_at_start: are_all(Origin::CreatedAtStart),
+            ..Use::default()
+        }
+    }
+
+    /// For a device that is held, though `/proc` shows no holder of it.
+    fn suspects(&self) -> Option<String> {
+        let names = || format!("a process has it open, likely one of: {}", listed(&self.hidden_holders));
+        (!self.hidden_holders.is_empty()).then(names)
+    }
+}

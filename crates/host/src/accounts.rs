@@ -1,0 +1,86 @@
+//! Checks the users and groups that the config names against the host's user database.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::unistd::{Group, User};
+use vgpuctl_core::config::{Account, Config};
+use vgpuctl_core::model::{Code, Problem};
+
+/// A directory server that does not answer must not hold up a verb.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// A lookup that hangs keeps its thread, so a daemon that is reloaded often must not start one each time.
+const MAX_LOOKUPS: usize = 4;
+
+static LOOKUPS: AtomicUsize = AtomicUsize::new(0);
+
+/// Returns a warning for each account that the user database, within the timeout, says does not exist.
+pub fn unknown_accounts(config: &Config) -> Vec<Problem> {
+    let (sender, receiver) = mpsc::channel();
+    report_unknown_accounts(config, move |warnings| _ = sender.send(warnings));
+    receiver.recv_timeout(LOOKUP_TIMEOUT).unwrap_or_else(|_| vec![unchecked()])
+}
+
+/// Returns at once, and gives `report` those warnings when the user database has answered.
+pub fn report_unknown_accounts(config: &Config, report: impl FnOnce(Vec<Problem>) + Send + 'static) {
+    let named = named_accounts(config);
+    if named.is_empty() {
+        return report(Vec::new());
+    }
+    if LOOKUPS.load(Ordering::Relaxed) >= MAX_LOOKUPS {
+        return report(vec![unchecked()]);
+    }
+    let look_up = move || {
+        LOOKUPS.fetch_add(1, Ordering::Relaxed);
+        let unknown = named.into_iter().filter(|(account, _)| is_unknown(account));
+        let warnings = unknown.map(|(_, warning)| warning).collect();
+        LOOKUPS.fetch_sub(1, Ordering::Relaxed);
+        report(warnings);
+    };
+    // If the thread cannot start, `report` is dropped, which ends a wait for it.
+    _ = std::thread::Builder::new().name("accounts".into()).spawn(look_up);
+}
+
+/// Gives each account with the warning that is due if it does not exist.
+fn named_accounts(config: &Config) -> Vec<(Account, Problem)> {
+    let mut named = Vec::new();
+    for pool in &config.pools {
+        let table = format!("the pool {}", pool.name);
+        named.extend(
+            pool.accounts
+                .iter()
+                .chain(&pool.evictors)
+                .map(|own| (own.clone(), warning(own, &table).at(&pool.place))),
+        );
+    }
+    let api = &config.settings.api;
+    for account in api.administrators.iter().chain(api.readers.iter().flatten()) {
+        named.push((account.clone(), warning(account, "[api]")));
+    }
+    named
+}
+
+fn unchecked() -> Problem {
+    let message = "the config's users and groups were not checked: the user database did not answer";
+    Problem::warning(Code::UnknownAccount, message, "check that `getent group` works")
+}
+
+/// A number needs no entry, and a lookup that fails says nothing either way.
+fn is_unknown(account: &Account) -> bool {
+    match account {
+        Account::User(name) | Account::Group(name) if name.parse::<u32>().is_ok() => false,
+        Account::User(name) => matches!(User::from_name(name), Ok(None)),
+        Account::Group(name) => matches!(Group::from_name(name), Ok(None)),
+    }
+}
+
+fn warning(account: &Account, table: &str) -> Problem {
+    let (kind, database, name) = match account {
+        Account::User(name) => ("user", "passwd", name),
+        Account::Group(name) => ("group", "group", name),
+    };
+    let message = format!("{table} names the {kind} `{name}`, which does not exist and so lets nobody in");
+    let remedy = format!("correct the name or create the {kind}; `getent {database}` lists them");
+    Problem::warning(Code::UnknownAccount, message, remedy)
+}

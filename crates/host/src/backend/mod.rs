@@ -1,0 +1,36 @@
+//! The seam between vgpuctl and a vendor's driver. A new vendor implements [`Backend`], and is listed in [`backend_of`].
+
+mod mdev;
+mod nvidia;
+pub mod nvidia_observe;
+
+use vgpuctl_core::model::{Capabilities, DeviceId, Gpu, Load, PciAddress, Problem};
+
+use crate::Host;
+use crate::job::Job;
+
+/// What a GPU offers and has, and how one step is run on it.
+pub trait Backend {
+    fn capabilities(&self) -> Capabilities;
+
+    /// Says whether the driver's software is on the host, so that a boot should wait for its module.
+    fn is_installed(&self, _host: &Host) -> bool {
+        false
+    }
+
+    /// Adds what only the driver knows to what sysfs has shown. This can hang. Without `with_nvml`, it opens no client
+    /// that would keep another GPU from being rebound.
+    fn describe(&self, host: &Host, gpu: Gpu, with_nvml: bool) -> Gpu;
+
+    /// Reads how hard the GPU is working. This can hang.
+    fn measure(&self, _host: &Host, _gpu: PciAddress) -> Load {
+        Load::default()
+    }
+
+    /// Runs one step, and succeeds only once the host shows it. This can hang.
+    fn perform(&self, job: &Job<'_>) -> Result<(), Problem>;
+}
+
+pub fn backend_of(id: DeviceId) -> &'static dyn Backend {
+    if id.is_nvidia() { &nvidia::Nvidia } else { &mdev::PlainMdev }
+}

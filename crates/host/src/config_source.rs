@@ -1,0 +1,132 @@
+//! Which files make up the config.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use uuid::Uuid;
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Code, Problem};
+
+pub const MAX_FILE_BYTES: u64 = 1 << 20;
+pub const MAX_FILES: usize = 1024;
+const SPLIT_IT: &str = "check that it is the right file, or split it into files under config.d";
+
+type NamedBytes = Result<(String, Vec<u8>), Problem>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    /// `config.toml` and `config.d/*.toml` in this directory. It is no error if there are none.
+    Standard(PathBuf),
+    /// A file or directory named on the command line.
+    Named(PathBuf),
+    Stdin,
+}
+
+impl Source {
+    pub fn load(&self) -> Config {
+        Config::from_files(self.read())
+    }
+
+    /// The files in the order they are read. Standard input is none.
+    pub fn paths(&self) -> Result<Vec<PathBuf>, Problem> {
+        let (dir, mut paths) = match self {
+            Self::Stdin => return Ok(Vec::new()),
+            Self::Named(path) if !path.is_dir() => return Ok(vec![path.clone()]),
+            Self::Named(dir) => (dir, toml_files(dir)?),
+            Self::Standard(dir) => {
+                let main = dir.join("config.toml");
+                let absent = fs::symlink_metadata(&main).is_err_and(|e| e.kind() == io::ErrorKind::NotFound);
+                (dir, if absent { Vec::new() } else { vec![main] })
+            }
+        };
+        paths.sort_by_key(|path| !path.ends_with("config.toml"));
+        paths.extend(toml_files(&dir.join("config.d"))?);
+        if paths.len() > MAX_FILES {
+            let message = format!("{} holds more than {MAX_FILES} config files", dir.display());
+            return Err(Problem::invalid(Code::Limit, message, "merge them into fewer files"));
+        }
+        Ok(paths)
+    }
+
+    /// Equal for two sources that read the same files, however they are named.
+    pub fn identity(&self) -> Uuid {
+        let real = |path: PathBuf| path.canonicalize().unwrap_or(path).display().to_string();
+        let names = match (self, self.paths()) {
+            (Self::Stdin, _) | (_, Err(_)) => vec![self.to_string()],
+            (_, Ok(paths)) => paths.into_iter().map(real).collect(),
+        };
+        Uuid::new_v5(&Uuid::nil(), names.join("\0").as_bytes())
+    }
+
+    /// Each file's name and content, read only when the iterator gets to it.
+    fn read(&self) -> Box<dyn Iterator<Item = NamedBytes>> {
+        if *self == Self::Stdin {
+            return Box::new(std::iter::once(read_named(None, SPLIT_IT)));
+        }
+        // A pipe named on the command line is fine; one lying in a directory would hang the boot.
+        let named_file = matches!(self, Self::Named(path) if !path.is_dir());
+        let read = move |path: PathBuf| match fs::metadata(&path) {
+            Ok(found) if !named_file && !found.is_file() => {
+                Err(unreadable(&path.display().to_string(), &io::Error::other("it is not a regular file")))
+            }
+            _ => read_named(Some(&path), SPLIT_IT),
+        };
+        match self.paths() {
+            Ok(paths) => Box::new(paths.into_iter().map(read)),
+            Err(problem) => Box::new(std::iter::once(Err(problem))),
+        }
+    }
+}
+
+impl std::fmt::Display for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Standard(path) | Self::Named(path) => path.display().fmt(f),
+            Self::Stdin => f.write_str("<stdin>"),
+        }
+    }
+}
+
+/// Leaves out hidden files, which editors and configuration tools use for work in progress. It stops at
+/// the first file too many.
+fn toml_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
+    let is_config = |path: &PathBuf| {
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+            && path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
+    };
+    let list = || {
+        let all = fs::read_dir(dir)?.map(|entry| Ok(entry?.path()));
+        all.filter(|path| path.as_ref().map_or(true, is_config))
+            .take(MAX_FILES + 1)
+            .collect::<io::Result<_>>()
+    };
+    let mut paths: Vec<PathBuf> = match list() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        other => other.map_err(|error| unreadable(&dir.display().to_string(), &error))?,
+    };
+    paths.sort();
+    Ok(paths)
+}
+
+/// A file, or else standard input, with the name that messages call it by. It may be a pipe.
+pub fn read_named(path: Option<&Path>, remedy_if_large: &str) -> NamedBytes {
+    let (name, mut bytes) = (path.map_or("<stdin>".into(), |path| path.display().to_string()), Vec::new());
+    let mut read = |file: &mut dyn Read| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
+    let length = match path {
+        Some(path) => File::open(path).and_then(|mut file| read(&mut file)),
+        None => read(&mut io::stdin()),
+    };
+    if length.map_err(|error| unreadable(&name, &error))? as u64 > MAX_FILE_BYTES {
+        return Err(Problem::invalid(Code::Limit, format!("{name} is larger than 1 MiB"), remedy_if_large));
+    }
+    Ok((name, bytes))
+}
+
+fn unreadable(name: &str, error: &io::Error) -> Problem {
+    Problem::invalid(
+        Code::ConfigUnreadable,
+        format!("cannot read {name}: {error}"),
+        "check the path and its permissions",
+    )
+}

@@ -1,0 +1,206 @@
+//! mdevctl definitions: `/etc/mdevctl.d/<parent>/<uuid>`, which mdevctl and libvirt read.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+use vgpuctl_core::model::{Code, Defined, Gpu, Params, PciAddress, Problem, TypeId};
+use vgpuctl_core::paths::{self, Root};
+
+use crate::files;
+
+pub const DIR: &str = "/etc/mdevctl.d";
+const PARAMS_ATTR: &str = "nvidia/vgpu_params";
+const MAX_FILE_BYTES: u64 = 64 << 10;
+/// Each may join a layout, whose planning takes more than linear time.
+const MAX_OF_A_PARENT: usize = 256;
+const MAX_DEFINITIONS: usize = 4096;
+
+#[derive(Deserialize, Serialize)]
+struct Content {
+    mdev_type: TypeId,
+    start: String,
+    #[serde(default)]
+    attrs: Vec<BTreeMap<String, String>>,
+}
+
+fn read(path: &Path) -> io::Result<Content> {
+    Ok(serde_json::from_slice(&files::read(path, MAX_FILE_BYTES)?)?)
+}
+
+pub struct Listing {
+    pub defined: Vec<Defined>,
+    /// A warning for each file that cannot be read. One bad file hides no other.
+    pub problems: Vec<Problem>,
+    /// The parents that were passed over for having too many.
+    pub overfull: Vec<PciAddress>,
+}
+
+pub fn read_all(root: &Root) -> Listing {
+    read_in(root, files::list)
+}
+
+/// It lists no other GPU's directory, so its cost does not grow with the host.
+pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<Defined> {
+    let functions = gpu.functions();
+    read_in(root, |top| Ok(functions.iter().map(|parent| top.join(parent.to_string())).collect())).defined
+}
+
+/// `parents_in` gives the directories to read, of those in `/etc/mdevctl.d` or its like.
+fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) -> Listing {
+    let (mut defined, mut problems, mut overfull) = (Vec::new(), Vec::new(), Vec::new());
+    let mut note = |path: &Path, error: io::Error| {
+        let remedy = match error.kind() {
+            io::ErrorKind::PermissionDenied => "run as root to take it into account",
+            io::ErrorKind::QuotaExceeded => "delete those of mdevs that are gone",
+            _ if path.starts_with(root.path(paths::MDEVCTL_ASIDE)) => {
+                "the next `apply`, or the daemon, moves it away"
+            }
+            _ => "mend or delete it: one such file makes `mdevctl list --defined` fail for the whole host",
+        };
+        problems.push(Problem::warning(
+            Code::MdevctlUnreadable,
+            format!("cannot read {}: {error}", path.display()),
+            remedy,
+        ));
+    };
+    let (mut dirs, mut room) = (Vec::new(), MAX_DEFINITIONS);
+    for (top, aside) in [(root.path(DIR), false), (root.path(paths::MDEVCTL_ASIDE), true)] {
+        dirs.extend(
+            parents_in(&top).map_err(|error| note(&top, error)).into_iter().flatten().map(|dir| (dir, aside)),
+        );
+    }
+    for (dir, aside) in dirs {
+        let Some(parent) =
+            files::name_as::<PciAddress>(&dir).filter(|parent| dir.ends_with(parent.to_string()))
+        else {
+            continue;
+        };
+        let paths = files::list(&dir).map_err(|error| note(&dir, error)).unwrap_or_default();
+        if paths.len() > MAX_OF_A_PARENT.min(room) {
+            let cause =
+                format!("there are more than {MAX_OF_A_PARENT} files here, or {MAX_DEFINITIONS} in all");
+            note(&dir, io::Error::new(io::ErrorKind::QuotaExceeded, cause));
+            overfull.push(parent);
+            continue;
+        }
+        room -= paths.len();
+        for path in paths {
+            let Some(uuid) = files::name_as(&path) else { continue };
+            let Ok(Content { mdev_type, start, attrs }) = read(&path).map_err(|error| note(&path, error))
+            else {
+                continue;
+            };
+            let params = attrs
+                .iter()
+                .rev()
+                .find_map(|attr| attr.get(PARAMS_ATTR))
+                .map(|text| Params::from_driver(text));
+            defined.push(Defined {
+                parent,
+                uuid,
+                type_id: mdev_type,
+                auto: start == "auto",
+                aside,
+                params: params.unwrap_or_default(),
+                other_attrs: attrs
+                    .into_iter()
+                    .flat_map(BTreeMap::into_keys)
+                    .filter(|name| name != PARAMS_ATTR)
+                    .collect(),
+            });
+        }
+    }
+    Listing { defined, problems, overfull }
+}
+
+fn path(root: &Root, top: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
+    file_in(&root.path(top).join(parent.to_string()), uuid)
+}
+
+/// The file that has this UUID in any spelling, or else the one to make.
+pub fn file_in(dir: &Path, uuid: Uuid) -> PathBuf {
+    let existing =
+        files::list(dir).unwrap_or_default().into_iter().find(|path| files::name_as(path) == Some(uuid));
+    existing.unwrap_or_else(|| dir.join(uuid.to_string()))
+}
+
+/// As it is on disk, whether or not it is set aside.
+pub fn text(root: &Root, parent: PciAddress, uuid: Uuid) -> Option<String> {
+    let bytes = [DIR, paths::MDEVCTL_ASIDE]
+        .into_iter()
+        .find_map(|top| files::read(&path(root, top, parent, uuid), MAX_FILE_BYTES).ok());
+    String::from_utf8(bytes?).ok()
+}
+
+/// Writes a definition, and keeps the attributes that it has. It has a pin exactly if the mdev's `live`
+/// parameters, where known, have one.
+pub fn write(
+    root: &Root,
+    parent: PciAddress,
+    uuid: Uuid,
+    type_id: &TypeId,
+    live: Option<&Params>,
+) -> Result<(), Problem> {
+    let old = text(root, parent, uuid).and_then(|text| serde_json::from_str::<Content>(&text).ok());
+    let mut attrs = old.map(|old| old.attrs).unwrap_or_default();
+    if let Some(live) = live {
+        follow_pin(&mut attrs, live);
+    }
+    // udev would start an `auto` one before its MIG instance exists.
+    let content = Content { mdev_type: type_id.clone(), start: "manual".into(), attrs };
+    write_text(root, parent, uuid, &serde_json::to_vec_pretty(&content).unwrap_or_default())
+}
+
+/// One write sets all of a vGPU's parameters, so the others go with the pin.
+fn follow_pin(attrs: &mut Vec<BTreeMap<String, String>>, live: &Params) {
+    let is_replaced = |text: &String| live.has_pin() || Params::from_driver(text).has_pin();
+    attrs.retain(|attr| !attr.get(PARAMS_ATTR).is_some_and(is_replaced));
+    if live.has_pin() {
+        // mdevctl writes the value as it is, and the driver drops the last character.
+        attrs.push(BTreeMap::from([(PARAMS_ATTR.to_owned(), format!("{live}\n"))]));
+    }
+}
+
+pub fn write_text(root: &Root, parent: PciAddress, uuid: Uuid, text: &[u8]) -> Result<(), Problem> {
+    let [path, aside] = [DIR, paths::MDEVCTL_ASIDE].map(|top| path(root, top, parent, uuid));
+    // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
+    files::replace_from(&root.path(DIR), &path, text).map_err(|error| files::cannot_write(&path, &error))?;
+    remove(&aside)
+}
+
+pub fn delete(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<(), Problem> {
+    [DIR, paths::MDEVCTL_ASIDE].into_iter().try_for_each(|top| remove(&path(root, top, parent, uuid)))
+}
+
+/// Moves away each definition that is damaged while it is set aside. It is written anew from the record when its mdev
+/// returns.
+pub fn drop_damaged_aside(root: &Root) -> Vec<Problem> {
+    let dirs = files::list(&root.path(paths::MDEVCTL_ASIDE)).unwrap_or_default();
+    let paths = dirs.iter().flat_map(|dir| files::list(dir).unwrap_or_default());
+    let is_damaged = |path: &PathBuf| {
+        files::name_as::<Uuid>(path).is_some()
+            && read(path).is_err_and(|error| {
+                matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
+            })
+    };
+    let move_away = |path: PathBuf| match files::move_aside(&path, "corrupt") {
+        Ok(_) => super::stored_file::mended(&format!("{} is damaged", path.display())),
+        Err(problem) => problem,
+    };
+    paths.filter(is_damaged).map(move_away).collect()
+}
+
+/// False if there is no such definition.
+pub fn set_aside(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<bool, Problem> {
+    let [path, aside] = [DIR, paths::MDEVCTL_ASIDE].map(|top| path(root, top, parent, uuid));
+    let Ok(bytes) = files::read(&path, MAX_FILE_BYTES) else { return Ok(false) };
+    files::replace(&aside, &bytes).map_err(|error| files::cannot_write(&aside, &error))?;
+    remove(&path).map(|()| true)
+}
+
+fn remove(path: &Path) -> Result<(), Problem> {
+    files::remove(path).map_err(|error| files::cannot_write(path, &error))
+}

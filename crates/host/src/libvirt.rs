@@ -1,0 +1,78 @@
+//! Finds the versions of libvirt and of its QEMU, on the host or in a container. It runs neither.
+
+use std::path::{Path, PathBuf};
+
+use crate::cuda::MULTIARCH;
+use crate::{Host, Version, files, find_process};
+
+/// libvirt accepts a VF that stays on NVIDIA's driver from this release on.
+pub const FOR_VENDOR_VFIO: Version = Version::new(9, 7, 0);
+/// nova-compute does not start below these if a `device_spec` has `live_migratable`.
+pub const FOR_MIGRATION: Version = Version::new(10, 0, 0);
+pub const QEMU_FOR_MIGRATION: Version = Version::new(8, 2, 2);
+
+const DAEMONS: [&str; 2] = ["virtqemud", "libvirtd"];
+/// libvirt keeps what it has learnt of each QEMU here, for root to read. A file has a few hundred KiB.
+const CAPABILITIES: &str = "var/cache/libvirt/qemu/capabilities";
+const MAX_CAPABILITIES_BYTES: u64 = 8 << 20;
+
+/// `None` is a version that cannot be told.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Versions {
+    pub libvirt: Option<Version>,
+    pub qemu: Option<Version>,
+}
+
+/// A running daemon may be in a container, so its own root counts, even if that cannot be read.
+pub fn versions(host: &Host) -> Versions {
+    let daemon = DAEMONS.iter().find_map(|name| find_process(host, name));
+    let root: PathBuf = host.root.path(&daemon.map(|pid| format!("/proc/{pid}/root")).unwrap_or_default());
+    Versions { libvirt: libvirt_version(&root), qemu: qemu_version(&root) }
+}
+
+/// The library of release 9.7.1 is `libvirt.so.0.9007.1`.
+fn libvirt_version(root: &Path) -> Option<Version> {
+    let link =
+        |dir: &&str| std::fs::read_link(root.join(dir.trim_start_matches('/')).join("libvirt.so.0")).ok();
+    let library = [MULTIARCH, "/usr/lib64", "/usr/lib", "/usr/local/lib"].iter().find_map(link)?;
+    let (release, patch) = library.file_name()?.to_str()?.strip_prefix("libvirt.so.0.")?.split_once('.')?;
+    let release: u32 = release.parse().ok()?;
+    Some(Version::new(release / 1000, release % 1000, patch.parse().ok()?))
+}
+
+/// The file of a QEMU that has been removed stays, so the latest version counts. Release 8.2.2 is 8002002.
+fn qemu_version(root: &Path) -> Option<Version> {
+    let version_in = |path: &PathBuf| {
+        let text = String::from_utf8(files::read(path, MAX_CAPABILITIES_BYTES).ok()?).ok()?;
+        let number =
+            text.lines().find_map(|line| line.trim().strip_prefix("<version>")?.strip_suffix("</version>"));
+        let number: u32 = number?.parse().ok()?;
+        Some(Version::new(number / 1_000_000, number / 1000 % 1000, number % 1000))
+    };
+    files::list(&root.join(CAPABILITIES)).ok()?.iter().filter_map(version_in).max()
+}
+
+impl Versions {
+    /// Says of each that is too old for vendor VFIO, with or without live migration, what it keeps from working.
+    pub fn shortfalls(self, is_live_migratable: bool) -> Vec<String> {
+        let mut found = Vec::new();
+        if let Some(libvirt) = self.libvirt.filter(|own| *own < FOR_VENDOR_VFIO) {
+            found.push(format!(
+                "libvirt {libvirt} starts no guest on a vendor VFIO vGPU, which takes {FOR_VENDOR_VFIO}"
+            ));
+        }
+        if !is_live_migratable {
+            return found;
+        }
+        for (name, version, least) in
+            [("libvirt", self.libvirt, FOR_MIGRATION), ("QEMU", self.qemu, QEMU_FOR_MIGRATION)]
+        {
+            if let Some(version) = version.filter(|own| *own < least) {
+                found.push(format!(
+                    "with `live_migratable`, nova-compute does not start on {name} {version}, as it takes {least}"
+                ));
+            }
+        }
+        found
+    }
+}

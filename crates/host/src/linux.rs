@@ -1,0 +1,171 @@
+//! The real side of the kernel and program seams.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::signal::{Signal, killpg};
+use nix::time::{ClockId, clock_gettime};
+use nix::unistd::Pid;
+use vgpuctl_core::paths::Root;
+
+use crate::{Kernel, KernelLog, Output, Programs, files};
+
+/// A sysfs attribute is one page; a long QEMU command line is a few.
+const MAX_READ_BYTES: u64 = 256 << 10;
+/// A mount namespace has at most 100,000 mounts by default.
+const MAX_TABLE_BYTES: u64 = 64 << 20;
+/// Only the end of a program's output is kept, which is where it says why it failed.
+const MAX_OUTPUT_BYTES: u64 = 256 << 10;
+/// systemd's, so that a command is found alike by the daemon and by `apply`.
+const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub struct Linux {
+    root: Root,
+}
+
+impl Linux {
+    pub fn new(root: Root) -> Self {
+        Self { root }
+    }
+
+    /// Only the daemon speaks to systemd.
+    fn command(&self, path: &str) -> Command {
+        let mut command = Command::new(self.root.path(path));
+        command.env_remove("NOTIFY_SOCKET").stdin(Stdio::null());
+        command
+    }
+}
+
+/// Runs a command in a process group of its own, and kills that group at the limit. It does not wait for the
+/// kill to take effect, since a process that is stuck in the driver cannot die.
+fn run_within(mut command: Command, limit: Duration) -> io::Result<Output> {
+    // The output is no pipe, because a process that the command leaves running would keep that open.
+    let log = File::from(memfd_create(c"command", MFdFlags::MFD_CLOEXEC)?);
+    let mut child = command.process_group(0).stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?;
+    let group = Pid::from_raw(i32::try_from(child.id()).map_err(io::Error::other)?);
+    let (sender, ended) = mpsc::channel();
+    std::thread::Builder::new().stack_size(64 << 10).spawn(move || sender.send(child.wait()))?;
+    let Ok(status) = ended.recv_timeout(limit) else {
+        _ = killpg(group, Signal::SIGKILL);
+        return Err(io::ErrorKind::TimedOut.into());
+    };
+    let length = log.metadata()?.len();
+    let mut said = vec![0; usize::try_from(length.min(MAX_OUTPUT_BYTES)).unwrap_or(0)];
+    log.read_exact_at(&mut said, length.saturating_sub(MAX_OUTPUT_BYTES))?;
+    Ok(Output { success: status?.success(), text: String::from_utf8_lossy(&said).into_owned() })
+}
+
+impl Kernel for Linux {
+    fn read(&self, path: &str) -> io::Result<String> {
+        let mut bytes = Vec::with_capacity(4096);
+        files::open(&self.root.path(path))?.take(MAX_READ_BYTES + 1).read_to_end(&mut bytes)?;
+        if bytes.len() as u64 > MAX_READ_BYTES {
+            return Err(io::Error::other(format!("it is larger than {MAX_READ_BYTES} bytes")));
+        }
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn read_lines(&self, path: &str, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
+        let mut file = BufReader::new(files::open(&self.root.path(path))?.take(MAX_TABLE_BYTES + 1));
+        let mut line = Vec::new();
+        while file.read_until(b'\n', &mut line)? > 0 {
+            visit(String::from_utf8_lossy(&line).trim_end_matches('\n'));
+            line.clear();
+        }
+        if file.get_ref().limit() == 0 {
+            return Err(io::Error::other(format!("it is larger than {MAX_TABLE_BYTES} bytes")));
+        }
+        Ok(())
+    }
+
+    fn write(&self, path: &str, text: &str) -> io::Result<()> {
+        // Not `write_all`: a second call would hand the attribute the tail as a value of its own.
+        File::options()
+            .write(true)
+            .truncate(true)
+            .open(self.root.path(path))?
+            .write(text.as_bytes())
+            .map(drop)
+    }
+
+    fn list(&self, path: &str) -> io::Result<Vec<String>> {
+        fs::read_dir(self.root.path(path))?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    fn read_link(&self, path: &str) -> io::Result<String> {
+        Ok(fs::read_link(self.root.path(path))?.to_string_lossy().into_owned())
+    }
+
+    fn exists(&self, path: &str) -> bool {
+        self.root.path(path).exists()
+    }
+
+    fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)> {
+        let metadata = fs::metadata(self.root.path(path))?;
+        if !metadata.file_type().is_char_device() {
+            return Err(io::Error::other("it is not a character device"));
+        }
+        Ok((nix::libc::major(metadata.rdev()), nix::libc::minor(metadata.rdev())))
+    }
+
+    fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>> {
+        Ok(Box::new(File::options().read(true).write(true).open(self.root.path(path))?))
+    }
+
+    fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
+        KernelLog::open(&self.root)?.read(SeekFrom::Start(0), visit).map(drop)
+    }
+
+    fn now(&self) -> Duration {
+        clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
+    }
+
+    fn pause(&self, duration: Duration) {
+        std::thread::sleep(duration);
+    }
+}
+
+pub fn real_uptime() -> Duration {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()
+}
+
+pub fn real_boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+}
+
+impl Programs for Linux {
+    fn is_installed(&self, path: &str) -> bool {
+        self.root.path(path).exists()
+    }
+
+    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<Output> {
+        let mut command = self.command(path);
+        // Messages are matched on, so they must not be translated.
+        command.args(arguments).env("LC_ALL", "C");
+        run_within(command, limit)
+    }
+
+    fn run_command(
+        &self,
+        words: &[String],
+        variables: &[(&str, String)],
+        limit: Duration,
+    ) -> io::Result<Output> {
+        let (name, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+        let on_path =
+            SEARCH_PATH.split(':').map(|dir| format!("{dir}/{name}")).find(|path| self.is_installed(path));
+        let path = if name.starts_with('/') { Some(name.clone()) } else { on_path };
+        let path = path.ok_or_else(|| io::Error::other(format!("there is no {name} in {SEARCH_PATH}")))?;
+        let mut command = self.command(&path);
+        command.args(arguments).envs(variables.iter().cloned());
+        run_within(command, limit)
+    }
+}

@@ -1,0 +1,514 @@
+//! The real NVML. nvml-wrapper loads and initialises it; the calls are raw, because the wrapper
+//! lacks the MIG ones, loses the codes above 22, and returns no placements.
+
+use std::ffi::{CString, c_char};
+use std::mem::zeroed;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
+
+use nvml_wrapper::bitmasks::InitFlags;
+use nvml_wrapper::error::NvmlError as WrapperError;
+use nvml_wrapper_sys::bindings as sys;
+use vgpuctl_core::model::{Engines, PciAddress, Span};
+use vgpuctl_core::paths::Root;
+
+use super::{
+    Answer, Capability, Client, ComputeProfile, InstanceProfile, MigMode, Nvml, NvmlCode, NvmlError, NvmlGpu,
+};
+
+const FILE_NAME: &str = "libnvidia-ml.so.1";
+/// More entries than any of NVML's lists has, so that one call does and no count can grow between two.
+const ROOM: u32 = 1024;
+/// The bindings still have 18, which is too few for the latest cards.
+const MAX_NVLINKS: u32 = 36;
+
+/// Calls an NVML function. Every pointer given must be valid for as much as `nvml.h` says is written.
+macro_rules! call {
+    ($session:expr, $function:ident($($argument:expr),*)) => {
+        match &$session.nvml.lib().$function {
+            // SAFETY: the symbol has the signature that the bindings took from nvml.h. The library stays
+            // loaded and initialised while the session lives, and the handles came from this session.
+            // Each caller passes pointers to live locals, or to buffers of the size that it states.
+            Ok(function) => status(stringify!($function), unsafe { function($($argument),*) }),
+            Err(_) => Err(NvmlError::Call(stringify!($function), NvmlCode::FUNCTION_NOT_FOUND)),
+        }
+    };
+}
+
+fn status(function: &'static str, code: sys::nvmlReturn_t) -> Answer<()> {
+    if code == 0 { Ok(()) } else { Err(NvmlError::Call(function, NvmlCode(code))) }
+}
+
+/// NVML's structs and handles, for which all-zero bytes are a valid value.
+trait Plain: Copy {
+    fn zero() -> Self {
+        // SAFETY: implemented below only for C types made of integers and raw pointers.
+        unsafe { zeroed() }
+    }
+}
+impl Plain for u32 {}
+impl Plain for u64 {}
+impl Plain for sys::nvmlFieldValue_t {}
+impl Plain for sys::nvmlMemory_t {}
+impl Plain for sys::nvmlProcessInfo_t {}
+impl Plain for sys::nvmlProcessUtilizationSample_t {}
+impl Plain for sys::nvmlUtilization_t {}
+impl Plain for sys::nvmlVgpuInstanceUtilizationSample_t {}
+impl Plain for sys::nvmlVgpuLicenseInfo_t {}
+impl Plain for sys::nvmlGpuInstance_t {}
+impl Plain for sys::nvmlGpuInstanceInfo_t {}
+impl Plain for sys::nvmlGpuInstancePlacement_t {}
+impl Plain for sys::nvmlGpuInstanceProfileInfo_t {}
+impl Plain for sys::nvmlComputeInstance_t {}
+impl Plain for sys::nvmlComputeInstanceInfo_t {}
+impl Plain for sys::nvmlComputeInstancePlacement_t {}
+impl Plain for sys::nvmlComputeInstanceProfileInfo_t {}
+impl Plain for sys::nvmlVgpuSchedulerCapabilities_t {}
+impl Plain for sys::nvmlVgpuSchedulerGetState_t {}
+impl Plain for sys::nvmlVgpuSchedulerSetState_t {}
+impl Plain for sys::nvmlVgpuPlacementList_v1_t {}
+impl Plain for sys::nvmlVgpuPlacementList_v2_t {}
+
+/// The value that a call writes through its pointer.
+fn out<T: Plain>(call: impl FnOnce(*mut T) -> Answer<()>) -> Answer<T> {
+    let mut value = T::zero();
+    call(&raw mut value).map(|()| value)
+}
+
+/// The entries that a call writes into a buffer of at least `room`, whose size it is given in the count.
+fn list<T: Plain>(room: u32, call: impl FnOnce(*mut T, *mut u32) -> Answer<()>) -> Answer<Vec<T>> {
+    let mut count = room.max(ROOM);
+    let mut entries = vec![T::zero(); count as usize];
+    call(entries.as_mut_ptr(), &raw mut count)?;
+    entries.truncate(count as usize);
+    Ok(entries)
+}
+
+/// All ones in a field mean that it has no value.
+fn clients(call: impl FnOnce(*mut sys::nvmlProcessInfo_t, *mut u32) -> Answer<()>) -> Answer<Vec<Client>> {
+    let client = |info: &sys::nvmlProcessInfo_t| Client {
+        pid: info.pid,
+        instance: Some(info.gpuInstanceId).filter(|id| *id != u32::MAX),
+        memory_bytes: Some(info.usedGpuMemory).filter(|bytes| *bytes != u64::MAX),
+    };
+    Ok(list(ROOM, call)?.iter().map(client).collect())
+}
+
+fn text(call: impl FnOnce(*mut c_char, u32) -> Answer<()>) -> Answer<String> {
+    let mut bytes = [0u8; 128];
+    call(bytes.as_mut_ptr().cast(), 128)?;
+    Ok(String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned())
+}
+
+/// What `NVML_STRUCT_VERSION` gives; the bindings lack it.
+const fn version<T>(number: u32) -> u32 {
+    size_of::<T>() as u32 | number << 24
+}
+
+pub struct Library {
+    path: PathBuf,
+}
+
+impl Library {
+    pub fn new(root: &Root) -> Self {
+        let is_real = root.dir() == Path::new("/");
+        Self { path: if is_real { FILE_NAME.into() } else { root.path("/usr/lib").join(FILE_NAME) } }
+    }
+
+    fn open_with(&self, flags: InitFlags, gpu: PciAddress) -> Answer<Session> {
+        let initialised = nvml_wrapper::Nvml::builder().lib_path(self.path.as_os_str()).flags(flags).init();
+        let nvml = initialised.map_err(|error| match error {
+            WrapperError::LibloadingError(cause) => NvmlError::Library(cause.to_string()),
+            WrapperError::FailedToLoadSymbol(cause) => NvmlError::Library(cause),
+            other => NvmlError::Call("nvmlInit", NvmlCode(other.into())),
+        })?;
+        let mut session = Session { nvml, device: null_mut() };
+        let (domain, bus, slot, function) = gpu.parts();
+        let bus_id =
+            CString::new(format!("{domain:08X}:{bus:02X}:{slot:02X}.{function}")).unwrap_or_default();
+        call!(session, nvmlDeviceGetHandleByPciBusId_v2(bus_id.as_ptr(), &raw mut session.device))?;
+        Ok(session)
+    }
+}
+
+impl Nvml for Library {
+    /// Without `NO_ATTACH` the library may initialise every GPU of the host, at seconds for each. NVIDIA does not
+    /// promise a handle under that flag, so a library that gives none is asked again without it.
+    fn open(&self, gpu: PciAddress) -> Answer<Box<dyn NvmlGpu>> {
+        let final_codes =
+            [NvmlCode::NO_PERMISSION, NvmlCode::DRIVER_NOT_LOADED, NvmlCode::GPU_IS_LOST, NvmlCode::TIMEOUT];
+        let session = match self.open_with(InitFlags::NO_ATTACH, gpu) {
+            Err(error) if !final_codes.iter().any(|code| error.is(*code)) => {
+                self.open_with(InitFlags::empty(), gpu)
+            }
+            opened => opened,
+        };
+        Ok(Box::new(session?))
+    }
+}
+
+struct Session {
+    nvml: nvml_wrapper::Nvml,
+    device: sys::nvmlDevice_t,
+}
+
+impl Session {
+    fn instance(&self, id: u32) -> Answer<sys::nvmlGpuInstance_t> {
+        out(|handle| call!(self, nvmlDeviceGetGpuInstanceById(self.device, id, handle)))
+    }
+
+    fn heterogeneous(enabled: bool) -> sys::nvmlVgpuHeterogeneousMode_t {
+        sys::nvmlVgpuHeterogeneousMode_t {
+            version: version::<sys::nvmlVgpuHeterogeneousMode_t>(1),
+            mode: enabled.into(),
+        }
+    }
+}
+
+impl NvmlGpu for Session {
+    fn name(&self) -> Answer<String> {
+        text(|buffer, size| call!(self, nvmlDeviceGetName(self.device, buffer, size)))
+    }
+
+    fn uuid(&self) -> Answer<String> {
+        text(|buffer, size| call!(self, nvmlDeviceGetUUID(self.device, buffer, size)))
+    }
+
+    fn memory_bytes(&self) -> Answer<u64> {
+        out(|memory| call!(self, nvmlDeviceGetMemoryInfo(self.device, memory))).map(|memory| memory.total)
+    }
+
+    fn reserved_bytes(&self) -> Answer<u64> {
+        let version = version::<sys::nvmlMemory_v2_t>(2);
+        let mut memory = sys::nvmlMemory_v2_t { version, total: 0, reserved: 0, free: 0, used: 0 };
+        call!(self, nvmlDeviceGetMemoryInfo_v2(self.device, &raw mut memory)).map(|()| memory.reserved)
+    }
+
+    fn virtualization_mode(&self) -> Answer<u32> {
+        out(|mode| call!(self, nvmlDeviceGetVirtualizationMode(self.device, mode)))
+    }
+
+    fn host_vgpu_mode(&self) -> Answer<u32> {
+        out(|mode| call!(self, nvmlDeviceGetHostVgpuMode(self.device, mode)))
+    }
+
+    fn vgpu_capability(&self, capability: Capability) -> Answer<bool> {
+        out(|has| call!(self, nvmlDeviceGetVgpuCapabilities(self.device, capability as u32, has)))
+            .map(|has| has != 0)
+    }
+
+    fn compute_capability(&self) -> Answer<u32> {
+        let (mut major, mut minor) = (0, 0);
+        call!(self, nvmlDeviceGetCudaComputeCapability(self.device, &raw mut major, &raw mut minor))?;
+        Ok(major.unsigned_abs())
+    }
+
+    fn persistence_mode(&self) -> Answer<bool> {
+        out(|mode| call!(self, nvmlDeviceGetPersistenceMode(self.device, mode))).map(|mode| mode != 0)
+    }
+
+    fn recovery_action(&self) -> Answer<u32> {
+        let mut field = sys::nvmlFieldValue_t {
+            fieldId: sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+            ..Plain::zero()
+        };
+        call!(self, nvmlDeviceGetFieldValues(self.device, 1, &raw mut field))?;
+        status("nvmlDeviceGetFieldValues", field.nvmlReturn)?;
+        // SAFETY: every member of the union is a plain number, and all of it was zeroed before the call. The
+        // members overlap from their low bytes, so a small value reads the same whichever integer was written.
+        Ok(unsafe { field.value.uiVal })
+    }
+
+    fn has_active_nvlink(&self) -> Answer<bool> {
+        for link in 0..MAX_NVLINKS {
+            match out(|state| call!(self, nvmlDeviceGetNvLinkState(self.device, link, state))) {
+                Ok(0) => {}
+                Ok(_) => return Ok(true),
+                Err(error) if error.is(NvmlCode::NOT_SUPPORTED) || error.is(NvmlCode::INVALID_ARGUMENT) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(false)
+    }
+
+    fn compute_processes(&self) -> Answer<Vec<Client>> {
+        clients(|infos, count| {
+            call!(self, nvmlDeviceGetComputeRunningProcesses_v3(self.device, count, infos))
+        })
+    }
+
+    fn mps_processes(&self) -> Answer<Vec<Client>> {
+        clients(|infos, count| {
+            call!(self, nvmlDeviceGetMPSComputeRunningProcesses_v3(self.device, count, infos))
+        })
+    }
+
+    fn process_utilization(&self) -> Answer<Vec<(u32, u32)>> {
+        let samples = list(ROOM, |samples, count| {
+            call!(self, nvmlDeviceGetProcessUtilization(self.device, samples, count, 0))
+        })?;
+        Ok(samples.iter().map(|sample| (sample.pid, sample.smUtil)).collect())
+    }
+
+    fn supported_vgpus(&self) -> Answer<Vec<u32>> {
+        list(ROOM, |ids, count| call!(self, nvmlDeviceGetSupportedVgpus(self.device, count, ids)))
+    }
+
+    fn type_name(&self, type_id: u32) -> Answer<String> {
+        text(|buffer, mut size| call!(self, nvmlVgpuTypeGetName(type_id, buffer, &raw mut size)))
+    }
+
+    fn type_framebuffer_bytes(&self, type_id: u32) -> Answer<u64> {
+        out(|bytes| call!(self, nvmlVgpuTypeGetFramebufferSize(type_id, bytes)))
+    }
+
+    fn type_max_instances(&self, type_id: u32) -> Answer<u32> {
+        out(|count| call!(self, nvmlVgpuTypeGetMaxInstances(self.device, type_id, count)))
+    }
+
+    fn type_gpu_instance_profile(&self, type_id: u32) -> Answer<u32> {
+        out(|id| call!(self, nvmlVgpuTypeGetGpuInstanceProfileId(type_id, id)))
+    }
+
+    fn type_max_per_gpu_instance(&self, type_id: u32) -> Answer<u32> {
+        let version = version::<sys::nvmlVgpuTypeMaxInstance_t>(1);
+        let mut query = sys::nvmlVgpuTypeMaxInstance_t { version, vgpuTypeId: type_id, maxInstancePerGI: 0 };
+        call!(self, nvmlVgpuTypeGetMaxInstancesPerGpuInstance(&raw mut query))
+            .map(|()| query.maxInstancePerGI)
+    }
+
+    fn type_placements(&self, type_id: u32) -> Answer<Vec<Span>> {
+        // Version 1 is version 2 without its last field, whose 0 asks for mixed-size placements.
+        let ask = |version: u32| {
+            let mut starts = vec![0u32; ROOM as usize];
+            let mut query = sys::nvmlVgpuPlacementList_v2_t {
+                version,
+                count: ROOM,
+                placementIds: starts.as_mut_ptr(),
+                ..Plain::zero()
+            };
+            call!(self, nvmlDeviceGetVgpuTypeSupportedPlacements(self.device, type_id, &raw mut query))?;
+            Ok(starts
+                .iter()
+                .take(query.count as usize)
+                .map(|start| Span { start: *start, size: query.placementSize })
+                .collect())
+        };
+        match ask(version::<sys::nvmlVgpuPlacementList_v2_t>(2)) {
+            Err(NvmlError::Call(_, NvmlCode::ARGUMENT_VERSION_MISMATCH)) => {
+                ask(version::<sys::nvmlVgpuPlacementList_v1_t>(1))
+            }
+            answer => answer,
+        }
+    }
+
+    fn active_vgpus(&self) -> Answer<Vec<u32>> {
+        list(ROOM, |vgpus, count| call!(self, nvmlDeviceGetActiveVgpus(self.device, count, vgpus)))
+    }
+
+    fn vgpu_mdev_uuid(&self, vgpu: u32) -> Answer<String> {
+        text(|buffer, size| call!(self, nvmlVgpuInstanceGetMdevUUID(vgpu, buffer, size)))
+    }
+
+    fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32> {
+        out(|id| call!(self, nvmlVgpuInstanceGetGpuInstanceId(vgpu, id)))
+    }
+
+    fn vgpu_placement(&self, vgpu: u32) -> Answer<u32> {
+        let version = version::<sys::nvmlVgpuPlacementId_t>(1);
+        let mut query = sys::nvmlVgpuPlacementId_t { version, placementId: 0 };
+        call!(self, nvmlVgpuInstanceGetPlacementId(vgpu, &raw mut query)).map(|()| query.placementId)
+    }
+
+    fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String> {
+        let mut kind = 0;
+        text(|buffer, size| call!(self, nvmlVgpuInstanceGetVmID(vgpu, buffer, size, &raw mut kind)))
+    }
+
+    fn utilization(&self) -> Answer<u32> {
+        out(|rates| call!(self, nvmlDeviceGetUtilizationRates(self.device, rates))).map(|rates| rates.gpu)
+    }
+
+    fn vgpu_utilization(&self) -> Answer<Vec<(u32, Engines)>> {
+        let mut kind = 0;
+        let samples = list(ROOM, |samples, count| {
+            call!(self, nvmlDeviceGetVgpuUtilization(self.device, 0, &raw mut kind, count, samples))
+        })?;
+        // SAFETY: every member of the union is a plain number, and all of it was zeroed before the call.
+        let percent = |value: sys::nvmlValue_t| unsafe { value.uiVal };
+        let engines = |sample: &sys::nvmlVgpuInstanceUtilizationSample_t| Engines {
+            sm: percent(sample.smUtil),
+            memory: percent(sample.memUtil),
+            encoder: percent(sample.encUtil),
+            decoder: percent(sample.decUtil),
+        };
+        let known = samples.iter().filter(|_| kind == sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT);
+        Ok(known.map(|sample| (sample.vgpuInstance, engines(sample))).collect())
+    }
+
+    fn vgpu_framebuffer_used(&self, vgpu: u32) -> Answer<u64> {
+        out(|bytes| call!(self, nvmlVgpuInstanceGetFbUsage(vgpu, bytes)))
+    }
+
+    fn vgpu_license(&self, vgpu: u32) -> Answer<(bool, u32)> {
+        let info = out(|info| call!(self, nvmlVgpuInstanceGetLicenseInfo_v2(vgpu, info)))?;
+        Ok((info.isLicensed != 0, info.currentState))
+    }
+
+    fn heterogeneous_mode(&self) -> Answer<bool> {
+        let mut query = Self::heterogeneous(false);
+        call!(self, nvmlDeviceGetVgpuHeterogeneousMode(self.device, &raw mut query)).map(|()| query.mode != 0)
+    }
+
+    fn set_heterogeneous_mode(&self, enabled: bool) -> Answer<()> {
+        let wanted = Self::heterogeneous(enabled);
+        call!(self, nvmlDeviceSetVgpuHeterogeneousMode(self.device, &raw const wanted))
+    }
+
+    fn scheduler_capabilities(&self) -> Answer<(Vec<u32>, RangeInclusive<u32>)> {
+        let found = out(|found| call!(self, nvmlDeviceGetVgpuSchedulerCapabilities(self.device, found)))?;
+        Ok((found.supportedSchedulers.to_vec(), found.minTimeslice..=found.maxTimeslice))
+    }
+
+    fn scheduler_state(&self) -> Answer<(u32, Option<u32>)> {
+        let state = out(|state| call!(self, nvmlDeviceGetVgpuSchedulerState(self.device, state)))?;
+        // SAFETY: every member of the union is plain integers, and all of it was zeroed before the call.
+        let time_slice = unsafe { state.schedulerParams.vgpuSchedData.timeslice };
+        Ok((
+            state.schedulerPolicy,
+            (state.arrMode != sys::NVML_VGPU_SCHEDULER_ARR_ENABLE).then_some(time_slice),
+        ))
+    }
+
+    fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> Answer<()> {
+        let mut state = sys::nvmlVgpuSchedulerSetState_t { schedulerPolicy: policy, ..Plain::zero() };
+        if let Some(nanos) = time_slice_ns {
+            state.enableARRMode = sys::NVML_VGPU_SCHEDULER_ARR_DISABLE;
+            state.schedulerParams.vgpuSchedData.timeslice = nanos;
+        }
+        call!(self, nvmlDeviceSetVgpuSchedulerState(self.device, &raw mut state))
+    }
+
+    fn mig_mode(&self) -> Answer<MigMode> {
+        let mut pending = 0;
+        let current =
+            out(|current| call!(self, nvmlDeviceGetMigMode(self.device, current, &raw mut pending)))?;
+        Ok(MigMode { current: current != 0, pending: pending != 0 })
+    }
+
+    fn set_mig_mode(&self, enabled: bool) -> Answer<Answer<()>> {
+        let activation =
+            out(|activation| call!(self, nvmlDeviceSetMigMode(self.device, enabled.into(), activation)))?;
+        Ok(status("nvmlDeviceSetMigMode", activation))
+    }
+
+    fn gpu_instance_profile(&self, index: u32) -> Answer<InstanceProfile> {
+        let info = out(|info| call!(self, nvmlDeviceGetGpuInstanceProfileInfo(self.device, index, info)))?;
+        Ok(InstanceProfile {
+            id: info.id,
+            slices: info.sliceCount,
+            max_instances: info.instanceCount,
+            memory_mib: info.memorySizeMB,
+        })
+    }
+
+    fn gpu_instance_placements(&self, profile_id: u32) -> Answer<Vec<Span>> {
+        let found = list(ROOM, |spans, count| {
+            call!(self, nvmlDeviceGetGpuInstancePossiblePlacements_v2(self.device, profile_id, spans, count))
+        })?;
+        Ok(found.iter().map(|span| Span { start: span.start, size: span.size }).collect())
+    }
+
+    fn gpu_instances(&self, profile_id: u32, max: u32) -> Answer<Vec<(u32, Span)>> {
+        let handles = list(max, |handles, count| {
+            call!(self, nvmlDeviceGetGpuInstances(self.device, profile_id, handles, count))
+        })?;
+        let infos =
+            handles.into_iter().map(|handle| out(|info| call!(self, nvmlGpuInstanceGetInfo(handle, info))));
+        infos
+            .map(|info| {
+                info.map(|info| (info.id, Span { start: info.placement.start, size: info.placement.size }))
+            })
+            .collect()
+    }
+
+    fn create_gpu_instance(&self, profile_id: u32, placement: Span) -> Answer<()> {
+        let span = sys::nvmlGpuInstancePlacement_t { start: placement.start, size: placement.size };
+        out(|handle| {
+            call!(
+                self,
+                nvmlDeviceCreateGpuInstanceWithPlacement(self.device, profile_id, &raw const span, handle)
+            )
+        })
+        .map(drop)
+    }
+
+    fn destroy_gpu_instance(&self, instance: u32) -> Answer<()> {
+        let handle = self.instance(instance)?;
+        call!(self, nvmlGpuInstanceDestroy(handle))
+    }
+
+    fn compute_profile(&self, instance: u32, index: u32) -> Answer<ComputeProfile> {
+        let (handle, engines) = (self.instance(instance)?, sys::NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED);
+        let info = out(|info| {
+            call!(self, nvmlGpuInstanceGetComputeInstanceProfileInfo(handle, index, engines, info))
+        })?;
+        Ok(ComputeProfile {
+            id: info.id,
+            slices: info.sliceCount,
+            max_instances: info.instanceCount,
+            multiprocessors: info.multiprocessorCount,
+        })
+    }
+
+    fn compute_placements(&self, instance: u32, profile_id: u32) -> Answer<Vec<Span>> {
+        let handle = self.instance(instance)?;
+        let found = list(ROOM, |spans, count| {
+            call!(self, nvmlGpuInstanceGetComputeInstancePossiblePlacements(handle, profile_id, spans, count))
+        })?;
+        Ok(found.iter().map(|span| Span { start: span.start, size: span.size }).collect())
+    }
+
+    fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> Answer<Vec<u32>> {
+        let parent = self.instance(instance)?;
+        let handles = list(max, |handles, count| {
+            call!(self, nvmlGpuInstanceGetComputeInstances(parent, profile_id, handles, count))
+        })?;
+        handles
+            .into_iter()
+            .map(|handle| {
+                out(|info| call!(self, nvmlComputeInstanceGetInfo_v2(handle, info))).map(|info| info.id)
+            })
+            .collect()
+    }
+
+    fn create_compute_instance(&self, instance: u32, profile_id: u32, placement: Option<Span>) -> Answer<()> {
+        let parent = self.instance(instance)?;
+        let created = match placement
+            .map(|span| sys::nvmlComputeInstancePlacement_t { start: span.start, size: span.size })
+        {
+            Some(span) => out(|handle| {
+                call!(
+                    self,
+                    nvmlGpuInstanceCreateComputeInstanceWithPlacement(
+                        parent,
+                        profile_id,
+                        &raw const span,
+                        handle
+                    )
+                )
+            }),
+            None => {
+                out(|handle| call!(self, nvmlGpuInstanceCreateComputeInstance(parent, profile_id, handle)))
+            }
+        };
+        created.map(drop)
+    }
+
+    fn destroy_compute_instance(&self, instance: u32, id: u32) -> Answer<()> {
+        let parent = self.instance(instance)?;
+        let handle = out(|handle| call!(self, nvmlGpuInstanceGetComputeInstanceById(parent, id, handle)))?;
+        call!(self, nvmlComputeInstanceDestroy(handle))
+    }
+}

@@ -1,0 +1,221 @@
+//! The NVML seam. Each method is one NVML call, so that the simulator answers the same calls.
+
+#[allow(unsafe_code)]
+mod ffi;
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use vgpuctl_core::model::{Engines, PciAddress, Span};
+
+pub use ffi::Library;
+
+pub type Answer<T> = Result<T, NvmlError>;
+
+pub trait Nvml: Send + Sync {
+    /// Initialises NVML until the result is dropped. Meanwhile `sriov-manage` cannot run.
+    fn open(&self, gpu: PciAddress) -> Answer<Box<dyn NvmlGpu>>;
+}
+
+/// Instances go by their ids, because NVML's handles do not outlive a session.
+pub trait NvmlGpu {
+    fn name(&self) -> Answer<String>;
+    fn uuid(&self) -> Answer<String>;
+    fn memory_bytes(&self) -> Answer<u64>;
+    /// The part of that which the driver and the firmware keep for themselves.
+    fn reserved_bytes(&self) -> Answer<u64>;
+    fn virtualization_mode(&self) -> Answer<u32>;
+    fn host_vgpu_mode(&self) -> Answer<u32>;
+    fn vgpu_capability(&self, capability: Capability) -> Answer<bool>;
+    /// The major number.
+    fn compute_capability(&self) -> Answer<u32>;
+    /// Whether the driver keeps the GPU initialised while it has no client.
+    fn persistence_mode(&self) -> Answer<bool>;
+    /// What the driver says the GPU needs: 0 nothing, 1 a reset, 2 a reboot of the host, 3 an end to peer traffic,
+    /// 4 to be drained and reset. Later drivers have more values, and those before 565 answer NOT_SUPPORTED.
+    fn recovery_action(&self) -> Answer<u32>;
+    /// Whether any NVLink of the GPU is up. A card that has none gives `false`.
+    fn has_active_nvlink(&self) -> Answer<bool>;
+    fn compute_processes(&self) -> Answer<Vec<Client>>;
+    /// The clients of MPS, which the list above may or may not have too.
+    fn mps_processes(&self) -> Answer<Vec<Client>>;
+    /// Each pid that has been at work lately, with its percentage. Not with MIG on.
+    fn process_utilization(&self) -> Answer<Vec<(u32, u32)>>;
+
+    fn supported_vgpus(&self) -> Answer<Vec<u32>>;
+    fn type_name(&self, type_id: u32) -> Answer<String>;
+    fn type_framebuffer_bytes(&self, type_id: u32) -> Answer<u64>;
+    fn type_max_instances(&self, type_id: u32) -> Answer<u32>;
+    fn type_gpu_instance_profile(&self, type_id: u32) -> Answer<u32>;
+    fn type_max_per_gpu_instance(&self, type_id: u32) -> Answer<u32>;
+    /// For mixed-size mode.
+    fn type_placements(&self, type_id: u32) -> Answer<Vec<Span>>;
+
+    /// Only those whose guest has started.
+    fn active_vgpus(&self) -> Answer<Vec<u32>>;
+    fn vgpu_mdev_uuid(&self, vgpu: u32) -> Answer<String>;
+    fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32>;
+    /// The start of its framebuffer slot, in mixed-size mode.
+    fn vgpu_placement(&self, vgpu: u32) -> Answer<u32>;
+    /// The guest's UUID, or on other hypervisors than KVM a number.
+    fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String>;
+
+    /// In percent. Not with MIG on.
+    fn utilization(&self) -> Answer<u32>;
+    /// By vGPU, over all the samples that the driver has kept. NOT_FOUND if it has none.
+    fn vgpu_utilization(&self) -> Answer<Vec<(u32, Engines)>>;
+    fn vgpu_framebuffer_used(&self, vgpu: u32) -> Answer<u64>;
+    /// Whether it is licensed, and its state. DRIVER_NOT_LOADED speaks of the guest's driver.
+    fn vgpu_license(&self, vgpu: u32) -> Answer<(bool, u32)>;
+
+    fn heterogeneous_mode(&self) -> Answer<bool>;
+    fn set_heterogeneous_mode(&self, enabled: bool) -> Answer<()>;
+    /// The policies, and the range of the time slice in nanoseconds.
+    fn scheduler_capabilities(&self) -> Answer<(Vec<u32>, RangeInclusive<u32>)>;
+    /// The policy, and the time slice in nanoseconds unless the driver adapts it.
+    fn scheduler_state(&self) -> Answer<(u32, Option<u32>)>;
+    fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> Answer<()>;
+
+    fn mig_mode(&self) -> Answer<MigMode>;
+    /// The inner result is the activation status: the call can succeed and leave the mode pending.
+    fn set_mig_mode(&self, enabled: bool) -> Answer<Answer<()>>;
+    /// By index. Every other call takes the id that this gives.
+    fn gpu_instance_profile(&self, index: u32) -> Answer<InstanceProfile>;
+    fn gpu_instance_placements(&self, profile_id: u32) -> Answer<Vec<Span>>;
+    /// The id and placement of each. `max` is the profile's, since NVML takes no buffer size.
+    fn gpu_instances(&self, profile_id: u32, max: u32) -> Answer<Vec<(u32, Span)>>;
+    fn create_gpu_instance(&self, profile_id: u32, placement: Span) -> Answer<()>;
+    fn destroy_gpu_instance(&self, instance: u32) -> Answer<()>;
+    fn compute_profile(&self, instance: u32, index: u32) -> Answer<ComputeProfile>;
+    fn compute_placements(&self, instance: u32, profile_id: u32) -> Answer<Vec<Span>>;
+    fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> Answer<Vec<u32>>;
+    fn create_compute_instance(&self, instance: u32, profile_id: u32, placement: Option<Span>) -> Answer<()>;
+    fn destroy_compute_instance(&self, instance: u32, id: u32) -> Answer<()>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MigMode {
+    pub current: bool,
+    /// The mode that the GPU will have after its next reset.
+    pub pending: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Client {
+    pub pid: u32,
+    /// The id of its GPU instance.
+    pub instance: Option<u32>,
+    pub memory_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Capability {
+    MixedSeries = 1,
+    MixedSizes = 2,
+    MigTimeSlicing = 11,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct InstanceProfile {
+    pub id: u32,
+    pub slices: u32,
+    pub max_instances: u32,
+    pub memory_mib: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ComputeProfile {
+    pub id: u32,
+    pub slices: u32,
+    pub max_instances: u32,
+    pub multiprocessors: u32,
+}
+
+/// An `nvmlReturn_t` other than success.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NvmlCode(pub u32);
+
+impl NvmlCode {
+    pub const INVALID_ARGUMENT: Self = Self(2);
+    pub const NOT_SUPPORTED: Self = Self(3);
+    pub const NO_PERMISSION: Self = Self(4);
+    pub const NOT_FOUND: Self = Self(6);
+    pub const INSUFFICIENT_SIZE: Self = Self(7);
+    pub const DRIVER_NOT_LOADED: Self = Self(9);
+    pub const TIMEOUT: Self = Self(10);
+    pub const FUNCTION_NOT_FOUND: Self = Self(13);
+    pub const GPU_IS_LOST: Self = Self(15);
+    pub const RESET_REQUIRED: Self = Self(16);
+    pub const VERSION_MISMATCH: Self = Self(18);
+    pub const IN_USE: Self = Self(19);
+    pub const INSUFFICIENT_RESOURCES: Self = Self(23);
+    pub const ARGUMENT_VERSION_MISMATCH: Self = Self(25);
+    pub const UNKNOWN: Self = Self(999);
+}
+
+impl fmt::Display for NvmlCode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let meaning = match *self {
+            Self::INVALID_ARGUMENT => "invalid argument",
+            Self::NOT_SUPPORTED => "not supported",
+            Self::NO_PERMISSION => "no permission",
+            Self::NOT_FOUND => "not found",
+            Self::INSUFFICIENT_SIZE => "buffer too small",
+            Self::DRIVER_NOT_LOADED => "the driver is not loaded",
+            Self::TIMEOUT => "timed out",
+            Self::FUNCTION_NOT_FOUND => "this driver lacks the call",
+            Self::GPU_IS_LOST => "the GPU has fallen off the bus",
+            Self::RESET_REQUIRED => "the GPU needs a reset",
+            Self::VERSION_MISMATCH => "the library and the kernel module differ in version",
+            Self::IN_USE => "in use",
+            Self::INSUFFICIENT_RESOURCES => "insufficient resources",
+            Self::ARGUMENT_VERSION_MISMATCH => "this driver expects another version of the call",
+            _ => "failed",
+        };
+        write!(f, "{meaning} (NVML code {})", self.0)
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum NvmlError {
+    #[error("{0}: {1}")]
+    Call(&'static str, NvmlCode),
+    #[error("{0}")]
+    Library(String),
+}
+
+impl NvmlError {
+    pub fn is(&self, code: NvmlCode) -> bool {
+        matches!(self, Self::Call(_, own) if *own == code)
+    }
+}
+
+/// Tells "this card or driver has no such thing" from a failure.
+pub trait OrUnsupported<T> {
+    fn or_unsupported(self) -> Answer<Option<T>>;
+    /// Also takes a refusal for want of privilege as "none".
+    fn or_unseen(self) -> Answer<Option<T>>;
+}
+
+impl<T> OrUnsupported<T> for Answer<T> {
+    fn or_unsupported(self) -> Answer<Option<T>> {
+        // An older driver answers an index or capability that it does not know with INVALID_ARGUMENT.
+        let absent = [
+            NvmlCode::NOT_SUPPORTED,
+            NvmlCode::INVALID_ARGUMENT,
+            NvmlCode::FUNCTION_NOT_FOUND,
+            NvmlCode::ARGUMENT_VERSION_MISMATCH,
+        ];
+        match self {
+            Err(error) if absent.iter().any(|code| error.is(*code)) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    fn or_unseen(self) -> Answer<Option<T>> {
+        match self {
+            Err(error) if error.is(NvmlCode::NO_PERMISSION) => Ok(None),
+            other => other.or_unsupported(),
+        }
+    }
+}

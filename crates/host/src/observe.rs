@@ -1,0 +1,140 @@
+//! Reads GPUs. Observing never opens a VFIO group: that could fail a guest that is starting.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use vgpuctl_core::model::{Code, Gpu, Interface, PciAddress, Problem, Vf};
+
+use crate::{Host, backend_of, catalogue, pci, vgpu};
+
+/// Display controllers and processing accelerators.
+pub fn is_gpu_class(class: u32) -> bool {
+    matches!(class >> 16, 0x03 | 0x12)
+}
+
+/// Every GPU, as far as sysfs shows it without asking its driver. This cannot hang.
+pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
+    Ok(find_gpus(host)?.iter().filter_map(|gpu| glance(host, gpu.address)).collect())
+}
+
+/// `None` for a card that vanishes just now.
+pub fn glance(host: &Host, address: PciAddress) -> Option<Gpu> {
+    survey(host, address).ok().map(|(gpu, _)| gpu)
+}
+
+/// The same GPUs in the order of their addresses, but without their VFs and vGPUs, which are most of the work.
+pub fn find_gpus(host: &Host) -> Result<Vec<Gpu>, Problem> {
+    let names = match host.kernel.list(pci::DEVICES) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        other => other.map_err(|error| unreadable(pci::DEVICES, &error))?,
+    };
+    let mut addresses: BTreeSet<PciAddress> = names.iter().filter_map(|name| name.parse().ok()).collect();
+    let mut gpus = Vec::new();
+    while let Some(address) = addresses.pop_first() {
+        let is_gpu = pci::number(host, &pci::path(address, "class")).is_ok_and(is_gpu_class);
+        if !is_gpu || host.gpu_of_vf(address).is_some() {
+            continue;
+        }
+        // A card that vanishes just now is simply not there.
+        let Ok(gpu) = bare(host, address) else { continue };
+        // Passing over the VFs saves two calls for each, and the first one proves where they all are.
+        let first_vf = gpu.vf_indexes().next().and_then(|vf| gpu.vf_address(vf));
+        if first_vf.is_some_and(|vf| host.gpu_of_vf(vf) == Some(address)) {
+            let entries = host.kernel.list(&pci::path(address, "")).unwrap_or_default();
+            let count = entries.iter().filter(|name| name.starts_with("virtfn")).count();
+            for vf in gpu.vf_indexes().take(count).filter_map(|vf| gpu.vf_address(vf)) {
+                addresses.remove(&vf);
+            }
+        }
+        gpus.push(gpu);
+    }
+    Ok(gpus)
+}
+
+fn unreadable(what: &str, error: &io::Error) -> Problem {
+    Problem::failed(
+        Code::ReadFailed,
+        format!("cannot read {what}: {error}"),
+        "look in `dmesg` for the driver's side of it",
+    )
+}
+
+/// The GPU with its VFs and mdevs, and whether it is itself an mdev parent.
+pub(super) fn survey(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)> {
+    let own = vgpu::survey_parent(host, address, None)?;
+    let (mut interface, mut vgpus) = (own.interface.filter(|own| *own == Interface::Mdev), own.mdevs);
+    let is_parent = interface.is_some();
+    let mut vfs = Vec::new();
+    for (index, vf) in pci::vfs(host, address)? {
+        let mut found = match vgpu::survey_parent(host, vf, Some(index)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            other => other?,
+        };
+        interface = interface.or(found.interface);
+        vgpus.append(&mut found.mdevs);
+        vfs.push(Vf { index, address: vf, ready: found.interface.is_some(), nodes: found.nodes });
+    }
+    let gpu = bare(host, address)?;
+    Ok((Gpu { interface: interface.unwrap_or(gpu.interface), vfs, vgpus, ..gpu }, is_parent))
+}
+
+fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
+    let number = |file| pci::number(host, &pci::path(address, file));
+    let id = pci::device_id(host, address)?;
+    let capabilities = backend_of(id).capabilities();
+    let is_driver_loaded =
+        capabilities.required_driver.as_ref().is_some_and(|driver| pci::is_loaded(host, driver));
+    // NVIDIA's mdev flavour loads the mdev bus with it.
+    let likely = if is_driver_loaded && !host.kernel.exists("/sys/bus/mdev") {
+        Interface::Vfio
+    } else {
+        Interface::Mdev
+    };
+    let listed_model = pci::listed_model(host, address);
+    Ok(Gpu {
+        address,
+        id,
+        subsystem_id: pci::subsystem_id(host, address).ok(),
+        model: listed_model.clone().filter(|_| !id.is_nvidia()),
+        listed_model,
+        serial: None,
+        driver: pci::driver(host, address),
+        capabilities,
+        is_driver_loaded,
+        unbind_locked: false,
+        nodes: pci::vfio_nodes(host, &pci::path(address, "")),
+        total_vfs: number("sriov_totalvfs").ok().and_then(|total| u16::try_from(total).ok()).unwrap_or(0),
+        vf_routing: (number("sriov_offset").unwrap_or(1).max(1), number("sriov_stride").unwrap_or(1).max(1)),
+        vfs: Vec::new(),
+        interface: likely,
+        catalogue: None,
+        mig_mode: false,
+        mig_change_pending: false,
+        mig_instances: Vec::new(),
+        mixed_size: false,
+        assigns_slots_late: false,
+        scheduler: None,
+        vgpus: Vec::new(),
+        available: BTreeMap::new(),
+        processes: Vec::new(),
+        cuda: None,
+        recovery_action: None,
+        is_off_the_bus: false,
+        nvlink: None,
+        persistence_mode: None,
+        unread: Default::default(),
+        blind: None,
+    })
+}
+
+/// All that can be known about one GPU. This enters the driver, and can hang.
+pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Result<Gpu, Problem> {
+    let failed = |error: io::Error| unreadable(&format!("GPU {address} in sysfs"), &error);
+    let (mut gpu, is_parent) = survey(host, address).map_err(failed)?;
+    vgpu::read_details(host, &mut gpu).map_err(failed)?;
+    gpu.is_off_the_bus = pci::is_off_the_bus(host, address);
+    if is_parent {
+        gpu.available = catalogue::available(host, address);
+    }
+    Ok(backend_of(gpu.id).describe(host, gpu, with_nvml))
+}

@@ -1,0 +1,79 @@
+//! Stops the units that the operator listed when they keep a GPU open, and starts them again.
+
+use std::collections::BTreeSet;
+
+use vgpuctl_core::model::{Code, Problem, Process};
+use vgpuctl_core::paths;
+
+use crate::Host;
+use crate::job::Job;
+use crate::stored_file::StoredFile;
+
+/// A unit is noted here before it is stopped, so that even a killed run's successor restarts it.
+fn note(host: &Host) -> StoredFile<'_> {
+    StoredFile::of_this_boot(&host.root, paths::STOPPED_UNITS)
+}
+
+fn noted(host: &Host) -> BTreeSet<String> {
+    note(host).read().ok().flatten().unwrap_or_default().lines().map(str::to_owned).collect()
+}
+
+/// What it said, either way.
+pub fn systemctl(host: &Host, arguments: &[&str]) -> Result<String, String> {
+    let path = if host.programs.is_installed("/usr/bin/systemctl") {
+        "/usr/bin/systemctl"
+    } else {
+        "/bin/systemctl"
+    };
+    let output = host.run(path, arguments).map_err(|error| format!("{path}: {error}"))?;
+    if output.success { Ok(output.text) } else { Err(output.text.trim().to_owned()) }
+}
+
+/// Gives the system service that a process belongs to.
+pub fn unit_of(host: &Host, process: &Process) -> Option<String> {
+    let groups = host.kernel.read(&format!("/proc/{}/cgroup", process.pid)).ok()?;
+    let unit =
+        groups.split(['/', '\n']).find(|part| part.ends_with(".service") && !part.starts_with("user@"));
+    unit.map(str::to_owned)
+}
+
+/// Whether the process is one of vgpuctl's own, or belongs to a unit that the operator lets vgpuctl stop.
+pub fn may_stop(host: &Host, process: &Process, stop_units: &[String]) -> bool {
+    unit_of(host, process).is_some_and(|unit| {
+        let is_listed = |own: &String| *own == unit || unit.strip_suffix(".service") == Some(own);
+        unit == "vgpuctl.service" || stop_units.iter().any(is_listed)
+    })
+}
+
+/// Stops those of `stop_units` that are running.
+pub fn stop_listed(job: &Job<'_>) -> Result<(), Problem> {
+    let host = job.host;
+    for unit in
+        job.stop_units.iter().filter(|unit| systemctl(host, &["is-active", "--quiet", "--", unit]).is_ok())
+    {
+        let mut units = noted(host);
+        units.insert(unit.clone());
+        note(host).write(&units.into_iter().map(|unit| unit + "\n").collect::<String>())?;
+        let stopped = systemctl(host, &["stop", "--", unit]);
+        stopped.map_err(|said| {
+            job.fail(Code::UnitFailed, format!("{unit} did not stop: {said}"), "stop it by hand")
+        })?;
+    }
+    Ok(())
+}
+
+/// Does not wait for them: one that is ordered after vgpuctl would otherwise deadlock the boot.
+pub fn restart_stopped_units(host: &Host) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for unit in noted(host) {
+        if let Err(said) = systemctl(host, &["start", "--no-block", "--", &unit]) {
+            problems.push(Problem::failed(
+                Code::UnitFailed,
+                format!("{unit} did not start again: {said}"),
+                "start it by hand",
+            ));
+        }
+    }
+    problems.extend(note(host).remove().err());
+    problems
+}

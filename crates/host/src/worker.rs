@@ -1,0 +1,201 @@
+//! The process that enters the driver. A thread stuck in the kernel can neither be killed nor let
+//! its process exit, so each GPU gets a process that can be left behind.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use vgpuctl_core::model::{DeviceId, Gpu, Load, PciAddress, Problem, Step};
+use vgpuctl_core::paths;
+
+use crate::job::Job;
+use crate::{Host, backend_of, files, observe, sriov};
+
+pub const WORKER_VERB: &str = "__worker";
+
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub gpu: PciAddress,
+    pub device_id: DeviceId,
+    /// Whether to keep a [`Marker`] meanwhile. Readers do not: they may not be root.
+    pub marked: bool,
+    pub task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    Observe {
+        with_nvml: bool,
+    },
+    Measure,
+    Perform {
+        step: Step,
+        stop_units: Vec<String>,
+        patience: Duration,
+    },
+    /// The second half of `Step::EnableVfs`.
+    AwaitVfs {
+        step: Step,
+        patience: Duration,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Found {
+    Nothing,
+    Gpu(Box<Gpu>),
+    Load(Load),
+}
+
+pub type Reply = Result<Found, Problem>;
+
+impl Request {
+    pub fn answer(&self, host: &Host) -> Reply {
+        match &self.task {
+            Task::Observe { with_nvml } => {
+                observe::observe(host, self.gpu, *with_nvml).map(|gpu| Found::Gpu(Box::new(gpu)))
+            }
+            Task::Measure => Ok(Found::Load(backend_of(self.device_id).measure(host, self.gpu))),
+            Task::Perform { step, stop_units, patience } => {
+                let job = Job { host, gpu: self.gpu, step, stop_units, until: host.kernel.now() + *patience };
+                backend_of(self.device_id).perform(&job).map(|()| Found::Nothing)
+            }
+            Task::AwaitVfs { step, patience } => {
+                let job =
+                    Job { host, gpu: self.gpu, step, stop_units: &[], until: host.kernel.now() + *patience };
+                sriov::await_vfs(&job).map(|()| Found::Nothing)
+            }
+        }
+    }
+
+    pub fn marker(&self, host: &Host) -> Marker {
+        let (doing, rebinds) = match &self.task {
+            Task::Observe { .. } | Task::Measure => ("answer a query".to_owned(), false),
+            Task::Perform { step, .. } => (step.to_string(), step.rebinds()),
+            Task::AwaitVfs { step, .. } => (step.to_string(), false),
+        };
+        Marker { doing, rebinds, since: host.kernel.now() }
+    }
+}
+
+/// What a worker is doing to a GPU. It keeps the file locked meanwhile, and so do its children, so a
+/// later run can tell that one is still at work, or stuck, though the run that started it is gone.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Marker {
+    pub doing: String,
+    pub rebinds: bool,
+    pub since: Duration,
+}
+
+impl Marker {
+    pub fn marked_gpus(host: &Host) -> Vec<PciAddress> {
+        files::list(&host.root.run_path(paths::WORKER_MARKERS.dir()))
+            .unwrap_or_default()
+            .iter()
+            .filter_map(|path| files::name_as(path))
+            .collect()
+    }
+
+    pub fn find(host: &Host, gpu: PciAddress) -> Option<Self> {
+        let file = files::open(&host.root.run_path(&paths::WORKER_MARKERS.name(gpu))).ok()?;
+        file.try_lock_shared().err()?;
+        // Locked but empty, it is being written at this moment.
+        serde_json::from_reader(BufReader::new(file.take(64 << 10))).ok().or(Some(Self {
+            doing: "start".into(),
+            rebinds: false,
+            since: host.kernel.now(),
+        }))
+    }
+
+    fn hold<T>(&self, host: &Host, gpu: PciAddress, work: impl FnOnce() -> T) -> Result<T, Problem> {
+        let path = host.root.run_path(&paths::WORKER_MARKERS.name(gpu));
+        let take = || {
+            let file = files::open_lock(&path, 0o600)?;
+            file.set_len(0)?;
+            file.lock()?;
+            file.write_all_at(&serde_json::to_vec(self)?, 0)?;
+            fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
+            Ok(file)
+        };
+        let file: File = take().map_err(|error: io::Error| files::cannot_write(&path, &error))?;
+        let result = work();
+        // Closing would not do: something that a child left running may share the descriptor.
+        file.unlock().map_err(|error| files::cannot_write(&path, &error))?;
+        Ok(result)
+    }
+}
+
+/// The worker's side: answers one JSON line with another on standard input, which is a socket.
+/// Standard output is not used, because NVML may print to it.
+pub fn serve(host: &Host) -> io::Result<()> {
+    let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    for line in BufReader::new(socket.try_clone()?).lines() {
+        let request: Request = serde_json::from_str(&line?)?;
+        let answer = || request.answer(host);
+        let reply = if request.marked {
+            request.marker(host).hold(host, request.gpu, answer).flatten()
+        } else {
+            answer()
+        };
+        socket.write_all((serde_json::to_string(&reply)? + "\n").as_bytes())?;
+    }
+    Ok(())
+}
+
+pub struct Worker {
+    child: Option<Child>,
+    socket: BufReader<UnixStream>,
+}
+
+impl Worker {
+    pub fn start(host: &Host) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        // By this path it is the same version even after an upgrade. In a group of its own it does not
+        // get the Ctrl-C that would strand a GPU, and it shares no pipe that a caller waits on.
+        let child = Command::new("/proc/self/exe")
+            .arg0("vgpuctl")
+            .arg(WORKER_VERB)
+            .arg(host.root.dir())
+            .process_group(0)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Self { child: Some(child), socket: BufReader::new(ours) })
+    }
+
+    /// `None` if the deadline passes first.
+    pub fn ask(&mut self, request: &Request, deadline: Duration) -> io::Result<Option<Reply>> {
+        self.socket.get_mut().write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
+        self.socket.get_ref().set_read_timeout(Some(deadline))?;
+        let mut line = String::new();
+        match self.socket.read_line(&mut line) {
+            Ok(0) => Err(io::Error::other("it ended without an answer")),
+            Ok(_) => Ok(Some(serde_json::from_str(&line)?)),
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Drop for Worker {
+    /// An idle worker dies at once, and a stuck one when the kernel lets go. Nobody waits for that.
+    fn drop(&mut self) {
+        let Some(mut child) = self.child.take() else { return };
+        if let Ok(pid) = i32::try_from(child.id()) {
+            _ = killpg(Pid::from_raw(pid), Signal::SIGKILL);
+        }
+        drop(std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait()));
+    }
+}

@@ -1,0 +1,204 @@
+//! Finds GPUs on which another program makes vGPUs as guests need them.
+//!
+//! What exists on such a GPU is only what is in use at this moment. A definition made from it would have vgpuctl
+//! remove every further vGPU, and so take the rest of the GPU out of service.
+
+use std::path::PathBuf;
+
+use vgpuctl_agent::reconcile::{GpuReport, Report};
+use vgpuctl_core::capacity::room_for_type;
+use vgpuctl_core::config::{NovaRelease, NovaSettings};
+use vgpuctl_core::model::{Code, Gpu, Interface, Kind, Problem, VgpuType};
+use vgpuctl_host::{Host, files};
+use vgpuctl_nova::{Sources, View};
+
+/// A platform that makes a vGPU at each start of a guest, and uses none that it has not made.
+struct Platform {
+    name: &'static str,
+    /// Any of these paths shows that the host runs it.
+    paths: &'static [&'static str],
+    /// It cannot make vGPUs under vendor VFIO.
+    needs_mdevs: bool,
+}
+
+const PLATFORMS: [Platform; 5] = [
+    // `/etc/pve` is a mount, so the programs count too.
+    Platform {
+        name: "Proxmox VE",
+        paths: &["/etc/pve", "/usr/bin/pveversion", "/usr/sbin/qm"],
+        needs_mdevs: false,
+    },
+    Platform { name: "OpenNebula", paths: &["/var/tmp/one", "/var/lib/one"], needs_mdevs: false },
+    Platform { name: "Incus", paths: &["/var/lib/incus"], needs_mdevs: true },
+    // Ubuntu installs the snap everywhere, and it has a database only once it has been used.
+    Platform {
+        name: "LXD",
+        paths: &["/var/lib/lxd", "/var/snap/lxd/common/lxd/database"],
+        needs_mdevs: true,
+    },
+    Platform { name: "oVirt", paths: &["/etc/vdsm"], needs_mdevs: true },
+];
+
+/// Where TripleO and the openstack-hypervisor snap keep nova.conf.
+const OTHER_NOVA_FILES: [&str; 2] = [
+    "/var/lib/config-data/puppet-generated/nova_libvirt/etc/nova/nova.conf",
+    "/var/snap/openstack-hypervisor/common/etc/nova/nova.conf",
+];
+
+/// What the command line says of Nova.
+pub struct NovaOptions {
+    pub files: Vec<PathBuf>,
+    pub release: Option<NovaRelease>,
+}
+
+/// Returns an error for each of these GPUs whose drafted definition would cost it capacity. A definition of the
+/// operator's own is their decision, and gets a warning if it seems to do the same.
+pub fn check(host: &Host, adopted: &[&GpuReport], nova: &NovaOptions) -> Vec<Problem> {
+    let is_installed = |platform: &&Platform| platform.paths.iter().any(|path| host.root.path(path).exists());
+    let platforms: Vec<&Platform> = PLATFORMS.iter().filter(is_installed).collect();
+    let nova_sources = nova_sources(host, nova);
+    let mut problems = Vec::new();
+    for found in adopted {
+        let Some(gpu) = &found.observed.gpu else { continue };
+        let layout = found.planned.as_ref().unwrap_or(&found.observed.baseline);
+        if layout.passthrough || !layout.vfs && layout.vgpus.is_empty() || found.pool.is_some() {
+            continue;
+        }
+        let has_mdevs = gpu.interface == Interface::Mdev || !layout.vfs;
+        let platform = platforms.iter().find(|platform| has_mdevs || !platform.needs_mdevs);
+        let is_being_filled = layout.vgpus.len() > found.observed.baseline.vgpus.len();
+        let problem = match (platform, &nova_sources) {
+            (Some(platform), _) => Some(platform_refusal(gpu, platform)),
+            (None, Some(sources)) if has_mdevs && !is_being_filled => {
+                nova_refusal(host, found, gpu, sources, nova.release)
+            }
+            (None, _) => None,
+        };
+        let kind = if found.definition.is_some() { Kind::Warning } else { Kind::Invalid };
+        problems.extend(problem.map(|problem| problem.with_kind(kind)));
+    }
+    problems
+}
+
+fn platform_refusal(gpu: &Gpu, platform: &Platform) -> Problem {
+    let name = platform.name;
+    let message = format!(
+        "{name} makes vGPUs on demand, and under a definition vgpuctl would remove those that it makes on {}",
+        gpu.address
+    );
+    let remedy = format!(
+        "leave this GPU to {name}; if {name} does not use it, write its definition yourself, from `vgpuctl import host`"
+    );
+    Problem::invalid(Code::MadeOnDemand, message, remedy)
+}
+
+/// Returns `None` on a host without Nova.
+fn nova_sources(host: &Host, options: &NovaOptions) -> Option<Sources> {
+    if !options.files.is_empty() {
+        return Some(Sources::named(options.files.clone(), Vec::new()));
+    }
+    // A file that may not be looked at counts as being there.
+    let exists = |path: &PathBuf| path.try_exists().unwrap_or(true);
+    let has_files = |name: &&str| {
+        let has_drop_ins = files::list(&host.root.path(&format!("/etc/nova/{name}.conf.d")))
+            .is_ok_and(|all| !all.is_empty());
+        has_drop_ins || exists(&host.root.path(&format!("/etc/nova/{name}.conf")))
+    };
+    if ["nova", "nova-compute"].iter().any(has_files) || vgpuctl_nova::is_kolla(host) {
+        return Some(Sources::of_host(host));
+    }
+    if let Some(file) = OTHER_NOVA_FILES.iter().map(|path| host.root.path(path)).find(exists) {
+        return Some(Sources::named(vec![file], Vec::new()));
+    }
+    vgpuctl_host::arguments_of(host, "nova-compute").map(|_| Sources::of_host(host))
+}
+
+fn nova_refusal(
+    host: &Host,
+    found: &GpuReport,
+    gpu: &Gpu,
+    sources: &Sources,
+    release: Option<NovaRelease>,
+) -> Option<Problem> {
+    let (kind, room) = spare_room(gpu)?;
+    let address = gpu.address;
+    let is_on_demand = |release| nova_makes_mdevs(host, found, sources, release);
+    let outcome = is_on_demand(release).and_then(|by_this_release| {
+        // Old releases ignore the addresses of a lone type, and so use every parent.
+        let by_old_release = release.is_none() && is_on_demand(Some(NovaRelease::OLDEST))?;
+        Ok((by_this_release, by_old_release))
+    });
+    let mut remedy = "write its definition with every vGPU that Nova is to have, and adopt again; Nova uses mdevs that exist".to_owned();
+    let present = gpu.vgpus.len();
+    if present > 0 && gpu.vgpus.iter().all(|live| live.type_id == kind.id) {
+        remedy += &format!(". `vgpus = {{ {} = {} }}` fills the GPU", kind.id, present + room as usize);
+    }
+    let message = match outcome {
+        Ok((false, false)) => return None,
+        Ok((true, _)) => format!(
+            "Nova makes mdevs on demand on {address}, and vgpuctl would remove any beyond the {present} there now"
+        ),
+        Ok((false, true)) => {
+            remedy = format!("name the release with --nova-release, or {remedy}");
+            format!(
+                "Nova before release 29 would make mdevs on demand on {address}, and vgpuctl would remove them"
+            )
+        }
+        Err(cause) => {
+            remedy = format!("name Nova's files with --nova-conf, or {remedy}");
+            format!(
+                "there is no telling whether Nova makes mdevs on demand on {address}: {}",
+                cause.placed_message()
+            )
+        }
+    };
+    Some(Problem::invalid(Code::MadeOnDemand, message, remedy))
+}
+
+/// Returns a type of which the GPU can take more, and how many. A type that is in use comes first.
+fn spare_room(gpu: &Gpu) -> Option<(&VgpuType, u32)> {
+    let catalogue = gpu.catalogue.as_ref()?;
+    let room = |kind: &VgpuType| match (kind.backing, catalogue.profile_under(&kind.id)) {
+        // Nova makes no MIG instances, so only those that exist have room.
+        (Some(backing), Some(profile)) => {
+            let instances =
+                gpu.mig_instances.iter().filter(|live| live.instance.profile == profile.name).count();
+            let taken = gpu
+                .vgpus
+                .iter()
+                .filter(|live| catalogue.profile_under(&live.type_id) == Some(profile))
+                .count();
+            u32::try_from((instances * backing.per_instance as usize).saturating_sub(taken))
+                .unwrap_or(u32::MAX)
+        }
+        _ => room_for_type(gpu, catalogue, kind),
+    };
+    let in_use = gpu.vgpus.iter().filter_map(|live| catalogue.vgpu_type(&live.type_id));
+    in_use.chain(&catalogue.types).map(|kind| (kind, room(kind))).find(|(_, room)| *room > 0)
+}
+
+/// Whether Nova's files let it make mdevs on the GPU besides those that it has. This is what `nova check` would
+/// find if the GPU were managed as it is now.
+fn nova_makes_mdevs(
+    host: &Host,
+    found: &GpuReport,
+    sources: &Sources,
+    release: Option<NovaRelease>,
+) -> Result<bool, Problem> {
+    let mut settings = NovaSettings::default();
+    settings.release = release;
+    let mut managed = found.clone();
+    managed.observed.layout = Some(found.observed.baseline.clone());
+    let report = Report { gpus: vec![managed], ..Report::default() };
+    let (offers, _) = vgpuctl_nova::offers(&report, View::Applied, &settings);
+    let (files_read, mut differences) =
+        vgpuctl_nova::compare_conf(host, &report, &offers, sources, &settings);
+    if files_read.is_empty() && !differences.is_empty() {
+        return Err(differences.remove(0));
+    }
+    let has = |code: Code| differences.iter().any(|own| own.code == code && own.kind == Kind::Difference);
+    // On a card without SR-IOV, Nova tops up the one parent that it is told of.
+    let tops_up =
+        offers.iter().any(|offer| offer.total as usize > offer.vgpus.len()) && !has(Code::NovaConfUnlisted);
+    Ok(has(Code::NovaConfExtra) || tops_up)
+}

@@ -1,0 +1,141 @@
+//! Reads one entry of a config by the rules of NVIDIA's tools: which GPUs it is for, and what they are to hold.
+
+use serde_json::{Value, json};
+use vgpuctl_core::model::{DeviceId, pasted_identifier};
+
+use super::{Tool, field};
+
+pub struct Entry {
+    /// The entry is for cards that pass any of these, or for all cards if there is none.
+    pub filters: Vec<Filter>,
+    /// The GPUs' indexes, or `None` for `devices: all`.
+    pub indexes: Option<Vec<u64>>,
+    pub contents: Contents,
+    /// It has `mig-enabled: true` and no `mig-devices`, which mig-parted would refuse.
+    pub lacks_mig_devices: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Filter {
+    pub device_id: DeviceId,
+    pub subsystem_id: Option<DeviceId>,
+}
+
+/// The counts are left for the config's own reader to judge.
+#[derive(Clone, PartialEq)]
+pub enum Contents {
+    MigDisabled,
+    MigDevices(Value),
+    Vgpus(Value),
+}
+
+impl Contents {
+    /// Returns the first vGPU type's name.
+    pub fn first_type(&self) -> Option<&str> {
+        let Self::Vgpus(counts) = self else { return None };
+        counts.as_object()?.keys().next().map(String::as_str)
+    }
+
+    /// Whether the two have the types of different cards. A type's name begins with its card's, as `A16-8Q` does.
+    pub fn is_for_another_card_than(&self, other: &Self) -> bool {
+        let card = |contents: &Self| {
+            let name = pasted_identifier(contents.first_type()?).to_ascii_uppercase();
+            Some(name.split_once('-')?.0.to_owned())
+        };
+        matches!((card(self), card(other)), (Some(own), Some(other)) if own != other)
+    }
+}
+
+impl Entry {
+    /// An error completes the sentence "the entry is left out: …".
+    pub fn read(tool: Tool, entry: &Value) -> Result<Self, String> {
+        let known: &[&str] = match tool {
+            Tool::MigParted => &["devices", "device-filter", "mig-enabled", "mig-devices"],
+            Tool::VgpuDeviceManager => &["devices", "device-filter", "vgpu-devices"],
+        };
+        let mut keys = entry.as_object().ok_or("it is no mapping")?.keys();
+        if let Some(key) = keys.find(|key| !known.contains(&pasted_identifier(key).as_str())) {
+            return Err(format!("it has the key `{key:.64}`, which {} would refuse", tool.name()));
+        }
+        let contents = match tool {
+            Tool::MigParted => read_mig(entry)?,
+            Tool::VgpuDeviceManager => {
+                Contents::Vgpus(read_counts(entry, "vgpu-devices")?.ok_or("it has no `vgpu-devices`")?)
+            }
+        };
+        let lacks_mig_devices =
+            matches!(contents, Contents::MigDevices(_)) && field(entry, "mig-devices").is_none();
+        Ok(Self { filters: read_filters(entry)?, indexes: read_indexes(entry)?, contents, lacks_mig_devices })
+    }
+}
+
+/// A key with nothing after it is more likely a file that was cut short than a wish to remove every device.
+fn read_counts(entry: &Value, key: &str) -> Result<Option<Value>, String> {
+    match field(entry, key) {
+        Some(Value::Null) => Err(format!("its `{key}` has no value; `{{}}` stands for no devices")),
+        Some(Value::Object(counts)) if counts.values().any(Value::is_null) => {
+            Err(format!("a name in its `{key}` has no count"))
+        }
+        counts => Ok(counts.cloned()),
+    }
+}
+
+fn read_mig(entry: &Value) -> Result<Contents, String> {
+    match field(entry, "mig-enabled").and_then(Value::as_bool) {
+        Some(true) => Ok(Contents::MigDevices(read_counts(entry, "mig-devices")?.unwrap_or(json!({})))),
+        // `nvidia-mig-parted export` writes an empty value here.
+        Some(false) => match field(entry, "mig-devices") {
+            None | Some(Value::Null) => Ok(Contents::MigDisabled),
+            Some(Value::Object(counts)) if counts.is_empty() => Ok(Contents::MigDisabled),
+            Some(_) => Err("it has `mig-devices` although its `mig-enabled` is false".into()),
+        },
+        None => Err("its `mig-enabled` is neither true nor false".into()),
+    }
+}
+
+fn read_indexes(entry: &Value) -> Result<Option<Vec<u64>>, String> {
+    let indexes = match field(entry, "devices") {
+        Some(Value::String(word)) if pasted_identifier(word).eq_ignore_ascii_case("all") => return Ok(None),
+        Some(Value::Array(items)) => items.iter().map(Value::as_u64).collect(),
+        _ => None,
+    };
+    indexes.map(Some).ok_or_else(|| "its `devices` are neither `all` nor a list of GPU indexes".into())
+}
+
+fn read_filters(entry: &Value) -> Result<Vec<Filter>, String> {
+    let read = |filter: &Value| {
+        read_filter(filter)
+            .ok_or_else(|| format!("its filter {filter} is no device id such as \"0x20B510DE\""))
+    };
+    match field(entry, "device-filter") {
+        None | Some(Value::Null) => Ok(Vec::new()),
+        Some(Value::String(text)) if text.is_empty() => Ok(Vec::new()),
+        Some(Value::Array(filters)) => filters.iter().map(read).collect(),
+        Some(filter) => Ok(vec![read(filter)?]),
+    }
+}
+
+/// Reads `0x20B510DE`, or `0x20B510DE:0x153310DE` with the subsystem. Without quotes, YAML makes it a number.
+fn read_filter(filter: &Value) -> Option<Filter> {
+    let text = match filter {
+        Value::String(text) => pasted_identifier(text),
+        other => other.as_u64()?.to_string(),
+    };
+    let filter = match text.split_once(':') {
+        Some((device, subsystem)) => {
+            Filter { device_id: read_id(device)?, subsystem_id: Some(read_id(subsystem)?) }
+        }
+        None => Filter { device_id: read_id(&text)?, subsystem_id: None },
+    };
+    // The tools look at NVIDIA's cards alone, so any other vendor is a slip such as swapped halves.
+    filter.device_id.is_nvidia().then_some(filter)
+}
+
+/// The device is the upper half of a 32-bit number, and the vendor the lower.
+fn read_id(text: &str) -> Option<DeviceId> {
+    let number = match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u32::from_str_radix(digits, 16).ok()?,
+        None => text.parse().ok()?,
+    };
+    Some(DeviceId { device: u16::try_from(number >> 16).ok()?, vendor: u16::try_from(number & 0xffff).ok()? })
+}

@@ -1,0 +1,31 @@
+//! The host's libvirt and QEMU against what vendor VFIO needs of them.
+
+use vgpuctl_core::config::NovaSettings;
+use vgpuctl_core::model::{Code, Interface, Problem};
+use vgpuctl_host::{Host, libvirt};
+
+use crate::Offer;
+use crate::reading::{Reading, Sources};
+
+pub fn compare(host: &Host, reading: &Reading, offers: &[Offer], settings: &NovaSettings) -> Vec<Problem> {
+    if offers.iter().all(|offer| offer.interface != Interface::Vfio) {
+        return Vec::new();
+    }
+    let remedy = "upgrade it; if only live migration needs that, taking `live_migratable` out does too";
+    let shortfalls =
+        libvirt::versions(host).shortfalls(settings.live_migratable || has_live_migration_tag(reading));
+    shortfalls.into_iter().map(|message| Problem::difference(Code::LibvirtTooOld, message, remedy)).collect()
+}
+
+/// Whether `[nova]`, or Nova's own config where that can be read, has `live_migratable`.
+pub fn is_live_migratable(host: &Host, settings: Option<&NovaSettings>) -> bool {
+    if settings.is_some_and(|settings| settings.live_migratable) {
+        return true;
+    }
+    let release = settings.and_then(|settings| settings.release);
+    Reading::load(&Sources::of_host(host), release).is_ok_and(|reading| has_live_migration_tag(&reading))
+}
+
+fn has_live_migration_tag(reading: &Reading) -> bool {
+    reading.pci.has_tag("live_migratable")
+}

@@ -1,0 +1,158 @@
+//! How the simulated host around the GPUs is set up: the driver's options, and the programs beside it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use vgpuctl_core::model::{PciAddress, Problem};
+use vgpuctl_core::paths::Root;
+use vgpuctl_host::{Version, files};
+
+use crate::fabric::Fabric;
+use crate::state::{Branch, Gpu, Process, State, bad};
+
+pub(super) const KERNEL_RELEASE: &str = "6.8.0-simulated";
+pub(super) const VARIANT_DRIVER: &str = "nvgrace_gpu_vfio_pci";
+/// From this release on, unbinding a GPU first takes it from `nvidia_drm`.
+const DETACHES_DRM: Version = Version::new(580, 105, 8);
+
+/// All of it outlasts a reboot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Setup {
+    /// The driver's full version, in place of the usual one of its branch.
+    pub driver_release: Option<String>,
+    /// What opening NVML costs for each GPU that is neither in use nor in persistence mode.
+    pub gpu_start_time: Duration,
+    /// The host is itself a VM, in which the driver cannot reset a GPU.
+    pub no_gpu_reset: bool,
+    pub nvidia_drm: NvidiaDrm,
+    /// The cards are in a display mode, which hides their SR-IOV capability.
+    pub display_mode: bool,
+    /// The GPUs on which a guest starts only if they are bound to a variant of `vfio-pci`.
+    pub(super) needs_variant: BTreeSet<PciAddress>,
+    pub podman: Option<Version>,
+    /// `None` on a host without NVSwitches.
+    pub(super) fabric: Option<Fabric>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum NvidiaDrm {
+    /// The module is not loaded
+    #[default]
+    Absent,
+    /// It is loaded, which keeps the driver from resetting a GPU
+    Loaded,
+    /// It is loaded with modeset=1, and so holds each GPU from inside the kernel
+    Modeset,
+}
+
+pub(super) fn write_file(root: &Root, path: &str, text: &str) -> Result<(), Problem> {
+    let path = root.path(path);
+    files::replace(&path, text.as_bytes()).map_err(|error| files::cannot_write(&path, &error))
+}
+
+impl State {
+    pub(super) fn driver_version(&self) -> &str {
+        let usual = match self.branch {
+            Branch::R535 => "535.161.05",
+            Branch::R550 => "550.163.02",
+            Branch::R570 => "570.172.07",
+            Branch::R580 => "580.65.05",
+        };
+        self.setup.driver_release.as_deref().unwrap_or(usual)
+    }
+
+    /// Whether `NVML_INIT_FLAG_NO_ATTACH` spares the other GPUs is not known, so it does not.
+    pub(super) fn nvml_start_time(&self) -> Duration {
+        if self.setup.gpu_start_time.is_zero() {
+            return Duration::ZERO;
+        }
+        let mut total = Duration::ZERO;
+        for (address, gpu) in &self.gpus {
+            if gpu.driver.as_deref() == Some("nvidia") && !gpu.persistence_mode && !self.is_open(*address) {
+                total = total.saturating_add(self.setup.gpu_start_time);
+            }
+        }
+        total
+    }
+
+    /// The names of the GPU's nodes in `/dev/dri`.
+    pub(super) fn drm_nodes(&self, address: PciAddress) -> Vec<String> {
+        let has_nodes = match self.gpus.get(&address).and_then(|gpu| gpu.driver.as_deref()) {
+            Some("nvidia") => self.setup.nvidia_drm != NvidiaDrm::Absent,
+            Some("i915") => true,
+            _ => false,
+        };
+        if !has_nodes {
+            return Vec::new();
+        }
+        let minor = self.minor(address);
+        vec![format!("card{minor}"), format!("renderD{}", 128 + minor)]
+    }
+
+    /// Whether `nvidia_drm` would keep an unbind waiting for ever.
+    pub(super) fn is_held_by_modeset(&self, gpu: &Gpu) -> bool {
+        let is_detached = self.driver_version().parse().is_ok_and(|own: Version| own >= DETACHES_DRM);
+        self.setup.nvidia_drm == NvidiaDrm::Modeset && gpu.driver.as_deref() == Some("nvidia") && !is_detached
+    }
+
+    pub(super) fn modalias(&self, gpu: &Gpu) -> String {
+        let id = self.card(gpu).id;
+        format!("pci:v{:08X}d{:08X}sv{:08X}sd00000000bc03sc02i00", id.vendor, id.device, id.vendor)
+    }
+
+    /// Makes every card of this GPU's model one that needs a variant driver, as Grace Hopper does.
+    pub fn require_variant_driver(&mut self, root: &Root, address: PciAddress) -> Result<(), Problem> {
+        let gpu = self.gpus.get(&address);
+        let gpu =
+            gpu.ok_or_else(|| bad(format!("there is no GPU {address}"), "`vgpuctl status` lists them"))?;
+        let id = self.card(gpu).id;
+        let alike = self.gpus.iter().filter(|(_, other)| self.card(other).id == id);
+        self.setup.needs_variant = alike.map(|(address, _)| *address).collect();
+        let device = format!("v{:08X}d{:08X}sv*sd*bc*sc*i*", id.vendor, id.device);
+        let aliases = format!(
+            "alias vfio_pci:v*d*sv*sd*bc*sc*i* vfio_pci\n\
+             alias pci:{device} nouveau\n\
+             alias vfio_pci:v000015B3d0000101Esv*sd*bc*sc*i* mlx5_vfio_pci\n\
+             alias vfio_pci:{device} {VARIANT_DRIVER}\n"
+        );
+        write_file(root, &format!("/lib/modules/{KERNEL_RELEASE}/modules.alias"), &aliases)
+    }
+
+    /// Leaves the files that tell libvirt's version and QEMU's, on the host or in a container that runs libvirtd.
+    pub fn install_libvirt(
+        &mut self,
+        root: &Root,
+        libvirt: Version,
+        qemu: Version,
+        in_container: bool,
+    ) -> Result<(), Problem> {
+        let mut prefix = String::new();
+        if in_container {
+            self.stop_processes(|process| process.name == "libvirtd");
+            self.spawn(Process { name: "libvirtd".into(), ..Process::default() });
+            prefix = format!("/proc/{}/root", self.processes.last().map_or(0, |process| process.pid));
+        }
+        let number =
+            |own: Version| (u64::from(own.major) * 1000 + u64::from(own.minor)) * 1000 + u64::from(own.patch);
+        let library = format!("libvirt.so.0.{}.{}", number(libvirt) / 1000, libvirt.patch);
+        let capabilities = format!(
+            "<qemuCaps>\n  <emulator>/usr/bin/qemu-kvm</emulator>\n  <selfvers>{}</selfvers>\n  \
+             <version>{}</version>\n  <kvmVersion>0</kvmVersion>\n</qemuCaps>\n",
+            number(libvirt),
+            number(qemu)
+        );
+        let texts = BTreeMap::from([
+            (format!("/usr/lib64/{library}"), String::new()),
+            ("/var/cache/libvirt/qemu/capabilities/qemu-kvm.xml".to_owned(), capabilities),
+        ]);
+        for (path, text) in texts {
+            write_file(root, &format!("{prefix}{path}"), &text)?;
+        }
+        let link = root.path(&format!("{prefix}/usr/lib64/libvirt.so.0"));
+        let linked = files::remove(&link).and_then(|()| std::os::unix::fs::symlink(library, &link));
+        linked.map_err(|error| files::cannot_write(&link, &error))
+    }
+}

@@ -1,0 +1,285 @@
+//! Captures a host as a simulated one.
+
+use std::path::Path;
+use std::time::Duration;
+
+use strum::VariantArray;
+use vgpuctl_core::model::{Catalogue, Code, DeviceRef, Gpu, Interface, MigProfile, Policy, Problem, Usage};
+use vgpuctl_core::paths::{self, Root};
+use vgpuctl_host::{Host, files};
+
+use crate::cards::{Card, Profile, Type};
+use crate::state::{Branch, Compute, Flavour, Guest, Instance, Process, State, Vfs, Vgpu};
+use crate::{NamedIn, Sim, nvml};
+
+const COPIED_DIRS: [&str; 3] = ["/etc/vgpuctl", "/etc/mdevctl.d", paths::STATE_DIR];
+const MAX_COPIED_BYTES: u64 = 4 << 20;
+
+/// Of each domain only its name and its devices are taken, since the rest can hold passwords.
+/// Gives a warning for each file that could not be copied.
+pub fn snapshot(host: &Host, gpus: &[Gpu], usage: &Usage, dir: &Path) -> Result<Vec<Problem>, Problem> {
+    let version = host.kernel.read("/proc/driver/nvidia/version").unwrap_or_default();
+    let major = version.split_whitespace().find_map(|word| word.split_once('.')?.0.parse::<u32>().ok());
+    let is_vgpu_host = |gpu: &&Gpu| {
+        gpu.id.is_nvidia() && gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host)
+    };
+    let flavour = match gpus.iter().filter(is_vgpu_host).any(|gpu| gpu.interface == Interface::Vfio) {
+        true => Flavour::Vfio,
+        false if gpus.iter().any(|gpu| is_vgpu_host(&gpu)) => Flavour::Mdev,
+        false => Flavour::Compute,
+    };
+    let branch = match major {
+        Some(..550) => Branch::R535,
+        Some(550..570) => Branch::R550,
+        Some(570..580) => Branch::R570,
+        Some(580..) | None => Branch::R580,
+    };
+    let mut state = State::new(flavour, branch);
+    state.hostname = host.hostname();
+    for gpu in gpus {
+        capture_gpu(&mut state, gpu)?;
+    }
+    capture_users(&mut state, gpus, usage);
+    state.release_slots();
+    let (root, mut warnings) = (Root::new(dir), Vec::new());
+    let sim = Sim::create(dir, state)?;
+    sim.view(|state| state.guests.keys().try_for_each(|name| state.write_domain(&root, name)))?;
+    for dir in COPIED_DIRS {
+        copy(&host.root.path(dir), &root.path(dir), 2, &mut warnings);
+    }
+    Ok(warnings)
+}
+
+/// Takes config, definitions and layouts, but no script, key or database that lies beside them.
+fn copy(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Problem>) {
+    let wanted = from
+        .extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("toml") || extension == "json")
+        || files::name_as::<uuid::Uuid>(from).is_some();
+    // The record of claim sources is about directories of the real host.
+    let wanted = wanted && !from.ends_with("vgpuctl/claims.json");
+    // The first run makes the copies anew.
+    if from.ends_with("vgpuctl/copies.v1") {
+        return;
+    }
+    let copied = match (from.is_dir(), depth.checked_sub(1)) {
+        (true, Some(depth)) => files::list(from).map(|paths| {
+            paths
+                .iter()
+                .filter_map(|path| Some((path, path.file_name()?)))
+                .for_each(|(path, name)| copy(path, &to.join(name), depth, warnings));
+        }),
+        (false, _) if wanted => {
+            files::read(from, MAX_COPIED_BYTES).and_then(|bytes| files::replace(to, &bytes))
+        }
+        _ => Ok(()),
+    };
+    let warn = |error| {
+        Problem::warning(
+            Code::SnapshotIncomplete,
+            format!("cannot copy {}: {error}", from.display()),
+            "run as root",
+        )
+    };
+    warnings.extend(copied.err().map(warn));
+}
+
+fn capture_card(gpu: &Gpu, catalogue: &Catalogue) -> Card {
+    let memory_mib = catalogue.memory_mib.unwrap_or(1024);
+    let mut profiles: Vec<Profile> = Vec::new();
+    for profile in &catalogue.profiles {
+        let Some(index) =
+            indexes(profile).into_iter().find(|index| profiles.iter().all(|other| other.index != *index))
+        else {
+            continue;
+        };
+        profiles.push(Profile {
+            index,
+            id: profile.id,
+            slices: profile.name.slices,
+            max: profile.max_instances,
+            size: profile.placements.first().map_or(1, |span| span.size),
+            starts: profile.placements.iter().map(|span| span.start).collect(),
+            memory_mib: profile.memory_mib,
+        });
+    }
+    let types = (1..).zip(&catalogue.types).map(|(position, kind)| Type {
+        dir: kind.id.to_string(),
+        number: kind.id.nvidia_number().unwrap_or(position),
+        name: kind.name.clone(),
+        framebuffer_mib: kind.framebuffer_mib.unwrap_or(0),
+        max: kind
+            .max_instances
+            .unwrap_or(
+                u32::try_from(gpu.vgpus.len()).unwrap_or(1) + gpu.available.get(&kind.id).unwrap_or(&0),
+            )
+            .max(1),
+        profile: kind.backing.and_then(|backing| backing.profile_id),
+        per_instance: kind.backing.map_or(1, |backing| backing.per_instance),
+        slot_size: kind.slots.first().map_or(0, |slot| slot.size),
+        slots: kind.slots.iter().map(|slot| slot.start).collect(),
+    });
+    Card {
+        name: gpu.model.clone().unwrap_or_else(|| gpu.id.to_string()),
+        id: gpu.id,
+        subsystem_id: gpu.subsystem_id,
+        memory_mib,
+        total_vfs: gpu.total_vfs,
+        vf_offset: gpu.vf_routing.0,
+        vf_stride: gpu.vf_routing.1,
+        sriov: catalogue.sriov,
+        mixes_series: catalogue.mixes_series,
+        mixes_sizes: catalogue.mixes_sizes,
+        // Ampere's MIG cards are the GA100s.
+        keeps_mig_mode: (0x2080..0x2100).contains(&gpu.id.device),
+        profiles,
+        types: types.collect(),
+    }
+}
+
+/// The NVML profile indexes that give a profile of this name.
+fn indexes(profile: &MigProfile) -> Vec<u32> {
+    let by_slices: &[(u32, u32)] = match profile.name.suffix {
+        "+me" => &[(1, 7), (2, 8)],
+        "+gfx" => &[(1, 10), (2, 11), (4, 12), (3, 17)],
+        "-me" => &[(1, 13), (2, 14)],
+        "+me.all" => &[(1, 15), (2, 16)],
+        _ => &[(1, 0), (1, 9), (2, 1), (3, 2), (4, 3), (7, 4), (8, 5), (6, 6)],
+    };
+    by_slices.iter().filter(|(slices, _)| *slices == profile.name.slices).map(|(_, index)| *index).collect()
+}
+
+fn capture_gpu(state: &mut State, gpu: &Gpu) -> Result<(), Problem> {
+    let catalogue = gpu.catalogue.clone().unwrap_or_default();
+    let card = capture_card(gpu, &catalogue);
+    state.add_card(&gpu.address.to_string(), card.clone(), gpu.address)?;
+    let mut instances = Vec::new();
+    for live in &gpu.mig_instances {
+        let (span, profile) =
+            (live.instance.span, catalogue.profile(&live.instance.profile).map_or(0, |profile| profile.id));
+        let mut instance = Instance {
+            id: nvml::instance_id(&card, span),
+            profile,
+            start: span.start,
+            size: span.size,
+            compute: Vec::new(),
+        };
+        for slices in &live.instance.compute {
+            let start = instance.compute.iter().map(|compute| compute.slices).sum();
+            let profile = (0..8)
+                .rev()
+                .filter_map(|index| nvml::compute_profile(&card, &instance, index).ok())
+                .find(|(p, _)| p.slices == *slices);
+            instance.compute.extend(profile.map(|(profile, _)| Compute {
+                id: start,
+                profile: profile.id,
+                start,
+                slices: *slices,
+            }));
+        }
+        instances.push(instance);
+    }
+    let (first_mdev_group, own_group) =
+        (state.free_mdev_group(), state.gpus.get(&gpu.address).map_or(0, |own| own.group));
+    let mut vgpus: Vec<Vgpu> = Vec::new();
+    let mut known: Vec<_> =
+        gpu.vgpus.iter().filter_map(|live| Some((live, card.type_by_dir(live.type_id.as_str())?))).collect();
+    // Where the driver does not say which instance a vGPU has, it gets one that is left over.
+    known.sort_by_key(|(live, _)| live.start.is_none());
+    for (group, (live, kind)) in (first_mdev_group..).zip(known) {
+        let has_room = |id: u32| {
+            vgpus.iter().filter(|other| other.instance == Some(id)).count() < kind.per_instance as usize
+        };
+        let is_seat = |i: &&Instance| {
+            Some(i.profile) == kind.profile && live.start.map_or(has_room(i.id), |start| start == i.start)
+        };
+        vgpus.push(Vgpu {
+            vf: live.vf.map(|vf| vf.0),
+            uuid: live.uuid,
+            kind: kind.dir.clone(),
+            group: if live.uuid.is_some() {
+                group
+            } else {
+                own_group + 1 + live.vf.map_or(0, |vf| u32::from(vf.0))
+            },
+            instance: instances.iter().find(is_seat).map(|instance| instance.id),
+            slot: live.start.filter(|_| gpu.mixed_size),
+            params: live.params.clone().unwrap_or_default().to_string(),
+            cooling: Duration::ZERO,
+        });
+    }
+    state.vfio_pci_loaded |= gpu.is_passed_through();
+    let Some(own) = state.gpus.get_mut(&gpu.address) else { return Ok(()) };
+    own.serial = gpu.serial.clone().unwrap_or_else(|| own.serial.clone());
+    own.recovery_action = gpu.recovery_action.unwrap_or(0);
+    own.nvlink = gpu.nvlink == Some(true);
+    own.persistence_mode = gpu.persistence_mode == Some(true);
+    own.driver_override = gpu.driver.clone().filter(|_| gpu.is_passed_through());
+    if gpu.id.is_nvidia() || gpu.is_passed_through() {
+        own.driver.clone_from(&gpu.driver);
+    }
+    let wedged = gpu.vfs.iter().filter(|vf| !vf.ready).map(|vf| vf.index.0).collect();
+    own.vfs =
+        (!gpu.vfs.is_empty()).then_some(Vfs { bound_in: Some(Duration::ZERO), too_early: false, wedged });
+    (own.mig_mode, own.mig_pending, own.mixed_size, own.instances, own.vgpus) =
+        (gpu.mig_mode, gpu.mig_mode != gpu.mig_change_pending, gpu.mixed_size, instances, vgpus);
+    if let Some(scheduler) = gpu.scheduler {
+        let number = (1..)
+            .zip(Policy::VARIANTS.iter().copied())
+            .find(|(_, policy)| *policy == scheduler.policy)
+            .map_or(1, |(number, _)| number);
+        own.scheduler = (number, scheduler.time_slice_ms.map(|ms| ms.saturating_mul(1_000_000)));
+    }
+    Ok(())
+}
+
+fn capture_users(state: &mut State, gpus: &[Gpu], usage: &Usage) {
+    for domain in usage.claims.all().iter().filter(|claim| claim.is_binding()) {
+        let devices: Vec<_> = domain
+            .devices
+            .iter()
+            .map(|device| (*device, state.describe(*device).unwrap_or_default()))
+            .collect();
+        let name = domain.guest.name.replace('/', "_");
+        let guest = state.guests.entry(name).or_insert(Guest {
+            uuid: domain.guest.uuid.unwrap_or_default(),
+            devices: Vec::new(),
+            named_in: NamedIn::Hostdev,
+        });
+        let new: Vec<_> = devices.into_iter().filter(|device| !guest.devices.contains(device)).collect();
+        guest.devices.extend(new);
+    }
+    let mut processes: Vec<Process> = Vec::new();
+    for gpu in gpus {
+        let vgpus = gpu.vgpus.iter().map(|live| (live.device_ref(), &live.nodes, live.active));
+        for (device, nodes, active) in vgpus.chain([(DeviceRef::Pci(gpu.address), &gpu.nodes, false)]) {
+            let found = usage.of_device(&[device], nodes, active);
+            if found.is_running() {
+                let guest =
+                    found.guests.iter().find(|guest| guest.running).map(|guest| guest.name.replace('/', "_"));
+                let name = found.holders.first().map_or("qemu-system-x86", |holder| &holder.name).to_owned();
+                processes.push(Process { name, guest, holds: vec![device], ..Process::default() });
+            }
+        }
+        for process in gpu.processes.iter().filter(|_| gpu.vgpus.is_empty()) {
+            let start = gpu
+                .mig_instances
+                .iter()
+                .find(|live| live.processes.contains(process))
+                .map(|live| live.instance.span.start);
+            let instance = state
+                .gpus
+                .get(&gpu.address)
+                .and_then(|own| own.instances.iter().find(|i| Some(i.start) == start))
+                .map(|i| i.id);
+            processes.push(Process {
+                name: process.name.clone(),
+                client_of: Some(gpu.address),
+                cuda: true,
+                instance,
+                ..Process::default()
+            });
+        }
+    }
+    state.processes = (5_000_001..).zip(processes).map(|(pid, process)| Process { pid, ..process }).collect();
+}

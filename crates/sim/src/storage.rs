@@ -1,0 +1,147 @@
+//! Keeps a simulated host in a file that several processes use at once.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use vgpuctl_core::model::Problem;
+use vgpuctl_core::paths::Root;
+use vgpuctl_host::files;
+
+use crate::state::{State, bad};
+
+const VERSION: u32 = 1;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Stored<S> {
+    version: u32,
+    host: S,
+}
+
+pub struct Storage {
+    path: PathBuf,
+    /// Locked for each change. It holds a count of the changes, so that a reader can tell cheaply
+    /// that its copy is current.
+    lock: File,
+    seen: u64,
+    /// How many of the changes this process made.
+    own: u64,
+}
+
+impl Storage {
+    pub fn create(root: &Root, state: &State) -> Result<Self, Problem> {
+        let dir = root.dir();
+        // A config may be put there first. A real root, or an earlier host, must not be written over.
+        if let Some(taken) =
+            ["sim", "sys", "proc", "var/lib/vgpuctl"].iter().find(|name| dir.join(name).exists())
+        {
+            return Err(bad(
+                format!("{} already holds a host: it has {taken}", dir.display()),
+                "name a new directory, or delete this one",
+            ));
+        }
+        let unfit =
+            |cause| bad(format!("this host cannot be simulated: {cause}"), "leave that part out of it");
+        state.check().map_err(unfit)?;
+        let path = root.path("/sim/host.json");
+        let make = || {
+            for dir in [
+                "/etc/vgpuctl/config.d",
+                "/etc/mdevctl.d/scripts.d/callouts",
+                "/etc/mdevctl.d/scripts.d/notifiers",
+                "/etc/libvirt/qemu",
+            ] {
+                fs::create_dir_all(root.path(dir))?;
+            }
+            let mut storage = Self {
+                lock: files::open_lock(&root.path("/sim/lock"), 0o644)?,
+                path: path.clone(),
+                seen: 0,
+                own: 0,
+            };
+            storage.save(state)?;
+            Ok(storage)
+        };
+        make().map_err(|error: io::Error| files::cannot_write(&path, &error))
+    }
+
+    pub fn open(root: &Root) -> Result<(Self, State), Problem> {
+        let (path, lock_path) = (root.path("/sim/host.json"), root.path("/sim/lock"));
+        if !path.exists() {
+            let dir = root.dir().display();
+            return Err(bad(
+                format!("{dir} holds no simulated host"),
+                format!("make one with `vgpuctl --sim {dir} sim init`"),
+            ));
+        }
+        let open = || {
+            let lock = files::open_lock(&lock_path, 0o644).or_else(|_| File::open(&lock_path))?;
+            let mut storage = Self { path: path.clone(), lock, seen: 0, own: 0 };
+            let state = storage.load()?;
+            Ok((storage, state))
+        };
+        open().map_err(|error: io::Error| {
+            bad(format!("cannot read {}: {error}", path.display()), "make a new simulated host")
+        })
+    }
+
+    fn changes(&self) -> u64 {
+        let mut bytes = [0; 8];
+        self.lock.read_exact_at(&mut bytes, 0).map_or(0, |()| u64::from_le_bytes(bytes))
+    }
+
+    pub fn outside_changes(&self) -> u64 {
+        self.changes().saturating_sub(self.own)
+    }
+
+    fn load(&mut self) -> io::Result<State> {
+        self.seen = self.changes();
+        let bytes = files::read(&self.path, MAX_FILE_BYTES)?;
+        let version = serde_json::from_slice::<Stored<serde::de::IgnoredAny>>(&bytes)?.version;
+        if version != VERSION {
+            return Err(io::Error::other(format!(
+                "it has format version {version}, and this vgpuctl reads {VERSION}"
+            )));
+        }
+        let state = serde_json::from_slice::<Stored<State>>(&bytes)?.host;
+        state.check().map(|()| state).map_err(io::Error::other)
+    }
+
+    fn save(&mut self, state: &State) -> io::Result<()> {
+        let temporary = self.path.with_extension("new");
+        fs::write(&temporary, serde_json::to_vec(&Stored { version: VERSION, host: state })?)?;
+        fs::rename(&temporary, &self.path)?;
+        self.seen = self.changes() + 1;
+        self.own += 1;
+        self.lock.write_all_at(&self.seen.to_le_bytes(), 0)
+    }
+
+    /// If the file has become unreadable the old copy serves, and the next change reports it.
+    pub fn refresh(&mut self, state: &mut State) {
+        if self.changes() != self.seen
+            && let Ok(current) = self.load()
+        {
+            *state = current;
+        }
+    }
+
+    pub fn transact<T>(
+        &mut self,
+        state: &mut State,
+        edit: impl FnOnce(&mut State) -> T,
+    ) -> Result<T, Problem> {
+        let locked = || {
+            self.lock.lock()?;
+            if self.changes() != self.seen {
+                *state = self.load()?;
+            }
+            let result = edit(state);
+            self.save(state).map(|()| result)
+        };
+        let result: io::Result<T> = locked();
+        self.lock.unlock().and(result).map_err(|error| files::cannot_write(&self.path, &error))
+    }
+}

@@ -1,0 +1,5 @@
+//! GPUs and jobs as Azure Local's GPU-P API has them.
+
+pub mod gpu;
+pub mod job;
+pub mod routes;

@@ -1,0 +1,195 @@
+//! The routes of jobs.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use serde::Deserialize;
+use utoipa::{IntoParams, IntoResponses, ToSchema};
+use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, Job, JobType, Task, store};
+use vgpuctl_agent::pool::{IdempotencyKey, User};
+use vgpuctl_agent::service::JobOrder;
+use vgpuctl_api::error::ErrorResponse;
+use vgpuctl_core::config::MAX_ENTRIES;
+use vgpuctl_core::model::Series;
+
+use crate::compat::azure::job::{JobList, JobResource};
+use crate::daemon::http::Api;
+use crate::daemon::http::failure::{Failure, Name, Query, Whole, limit};
+use crate::daemon::http::idempotency::{KeyHeader, Keyed};
+
+/// An unknown field is refused: a misspelt `gpus` would otherwise stand for every GPU.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CreatePartition {
+    #[schema(inline)]
+    properties: CreatePartitionProperties,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct CreatePartitionProperties {
+    #[serde(rename = "jobType")]
+    #[schema(inline)]
+    _job_type: Option<CreatePartitionType>,
+    #[serde(default)]
+    deployment_mode: DeploymentMode,
+    #[schema(value_type = u32, minimum = 1, maximum = 256, example = 4)]
+    partition_count: Whole,
+    /// By default the first of Q, C, B and A that the GPU offers.
+    series: Option<Series>,
+    /// By PCI address or `gpuId`. By default every capable GPU that is neither in a pool nor `unmanaged`.
+    #[schema(min_items = 1, max_items = 256, example = json!(["0000:17:00.0"]))]
+    gpus: Option<Vec<String>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+enum CreatePartitionType {
+    GpuCreatePartition,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SwitchMode {
+    #[schema(inline)]
+    properties: SwitchModeProperties,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct SwitchModeProperties {
+    #[serde(rename = "jobType")]
+    #[schema(inline)]
+    _job_type: Option<SwitchModeType>,
+    #[serde(default)]
+    deployment_mode: DeploymentMode,
+    mode: GpuMode,
+    /// By PCI address or `gpuId`. By default every GPU that is neither in a pool nor `unmanaged`.
+    #[schema(min_items = 1, max_items = 256, example = json!(["0000:17:00.0"]))]
+    gpus: Option<Vec<String>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+enum SwitchModeType {
+    GpuSwitchMode,
+}
+
+#[derive(IntoResponses)]
+#[expect(dead_code, clippy::large_enum_variant, reason = "it only describes the responses")]
+enum Submitted {
+    /// The job is stored, and runs in its turn
+    #[response(status = CREATED, headers(("Location" = String, description = "The job's route")))]
+    Stored(JobResource),
+    /// The config selects one of the GPUs, or has a mistake; or vgpuctl is paused
+    #[response(status = CONFLICT)]
+    Conflict(ErrorResponse),
+    /// A GPU does not exist, or cannot be cut so
+    #[response(status = UNPROCESSABLE_ENTITY)]
+    Impossible(ErrorResponse),
+    /// Too many jobs are unfinished
+    #[response(status = TOO_MANY_REQUESTS)]
+    Full(ErrorResponse),
+}
+
+#[derive(IntoResponses)]
+#[expect(dead_code, clippy::large_enum_variant, reason = "it only describes the responses")]
+enum Fetched {
+    /// The job
+    #[response(status = OK)]
+    Found(JobResource),
+    /// There is no such job, or no longer
+    #[response(status = NOT_FOUND)]
+    Absent(ErrorResponse),
+}
+
+/// Cut GPUs into equal partitions
+#[utoipa::path(put, path = "/v1/jobs/GpuCreatePartition", operation_id = "createPartition", params(KeyHeader), request_body = CreatePartition, responses(Submitted))]
+pub async fn create_partition(
+    State(api): State<Arc<Api>>,
+    Extension(caller): Extension<User>,
+    Keyed(body, key): Keyed,
+) -> Result<Response, Failure> {
+    let CreatePartition { properties: asked } = body.parse()?;
+    let task = Task::Cut { count: asked.partition_count.0, series: asked.series };
+    submit(api, caller, key, task, asked.deployment_mode, asked.gpus).await
+}
+
+/// Move GPUs between passthrough and partitions
+///
+/// A GPU that leaves passthrough is cut as a job last cut it, or else left with no partitions.
+#[utoipa::path(put, path = "/v1/jobs/GpuSwitchMode", operation_id = "switchMode", params(KeyHeader), request_body = SwitchMode, responses(Submitted))]
+pub async fn switch_mode(
+    State(api): State<Arc<Api>>,
+    Extension(caller): Extension<User>,
+    Keyed(body, key): Keyed,
+) -> Result<Response, Failure> {
+    let SwitchMode { properties: asked } = body.parse()?;
+    submit(api, caller, key, Task::Switch(asked.mode), asked.deployment_mode, asked.gpus).await
+}
+
+async fn submit(
+    api: Arc<Api>,
+    caller: User,
+    key: Option<IdempotencyKey>,
+    task: Task,
+    mode: DeploymentMode,
+    names: Option<Vec<String>>,
+) -> Result<Response, Failure> {
+    if names.as_ref().is_some_and(|names| !(1..=MAX_ENTRIES).contains(&names.len())) {
+        return Err(Failure::bad_request(format!("`gpus` has 1 to {MAX_ENTRIES} names, or is left out")));
+    }
+    let job =
+        JobResource::of(&api.service.submit_job(&caller, key, JobOrder { task, mode, gpus: names }).await?);
+    Ok((StatusCode::CREATED, [(header::LOCATION, job.id.clone())], Json(job)).into_response())
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct ListQuery {
+    #[param(minimum = 1, maximum = 1000, default = 100)]
+    limit: Option<u32>,
+}
+
+/// List the jobs
+#[utoipa::path(get, path = "/v1/jobs", operation_id = "listJobs", params(ListQuery), responses((status = OK, description = "The jobs", body = JobList)))]
+pub async fn list(
+    State(api): State<Arc<Api>>,
+    Query(query): Query<ListQuery>,
+) -> Result<Json<JobList>, Failure> {
+    let jobs = api.service.jobs(limit(query.limit, store::KEPT)?).await?;
+    Ok(Json(JobList { value: jobs.iter().map(JobResource::of).collect() }))
+}
+
+fn no_job() -> Failure {
+    Failure::not_found("such job", "/v1/jobs lists those that are kept")
+}
+
+fn one(found: Option<Job>) -> Result<Json<JobResource>, Failure> {
+    Ok(Json(JobResource::of(&found.ok_or_else(no_job)?)))
+}
+
+/// Get a job
+#[utoipa::path(get, path = "/v1/jobs/{jobId}", operation_id = "getJob", params(("jobId" = uuid::Uuid, Path)), responses(Fetched))]
+pub async fn fetch(State(api): State<Arc<Api>>, Name(id): Name) -> Result<Json<JobResource>, Failure> {
+    let id = id.parse().map_err(|_| no_job())?;
+    one(api.service.job(id).await?)
+}
+
+/// Get the newest job of this type
+#[utoipa::path(
+    get,
+    path = "/v1/jobs/GpuCreatePartition",
+    operation_id = "getLastCreatePartition",
+    responses(Fetched)
+)]
+pub async fn last_create_partition(State(api): State<Arc<Api>>) -> Result<Json<JobResource>, Failure> {
+    one(api.service.latest_job(JobType::GpuCreatePartition).await?)
+}
+
+/// Get the newest job of this type
+#[utoipa::path(get, path = "/v1/jobs/GpuSwitchMode", operation_id = "getLastSwitchMode", responses(Fetched))]
+pub async fn last_switch_mode(State(api): State<Arc<Api>>) -> Result<Json<JobResource>, Failure> {
+    one(api.service.latest_job(JobType::GpuSwitchMode).await?)
+}

@@ -1,0 +1,77 @@
+//! The envelope around each of EGS's replies, errors included.
+
+use axum::Json;
+use axum::extract::Request;
+use axum::http::{StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use serde::Serialize;
+use utoipa::ToSchema;
+use vgpuctl_api::client::{Method, PLAIN_ERRORS, TEMPLATES_ROUTE};
+
+use crate::daemon::http::failure::Failure;
+
+const REFUSED: &str = "UPSTREAM_REQUEST_ERROR";
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+#[schema(as = TemplateReply)]
+pub struct Envelope<T> {
+    status_code: u16,
+    status: &'static str,
+    message: &'static str,
+    data: T,
+}
+
+pub fn success<T>(data: T) -> Json<Envelope<T>> {
+    Json(Envelope { status_code: 200, status: "OK", message: "Success", data })
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TemplateRefusal {
+    status_code: u16,
+    status: &'static str,
+    message: &'static str,
+    /// Always null.
+    data: Option<String>,
+    #[schema(inline)]
+    error: Cause,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Cause {
+    error_key: &'static str,
+    message: &'static str,
+    /// The cause and the remedy, and then a `Reason`.
+    data: String,
+}
+
+/// It stands before the guard, whose refusals get the envelope too.
+pub async fn envelop_errors(request: Request, next: Next) -> Response {
+    let is_ours =
+        request.uri().path().starts_with(TEMPLATES_ROUTE) && !request.headers().contains_key(PLAIN_ERRORS);
+    let message = match *request.method() {
+        Method::POST => "Error while creating a GPR Template",
+        Method::PUT => "Error while updating GPR template",
+        Method::DELETE => "Error while deleting GPR template",
+        _ => "Error while getting GPR template",
+    };
+    let mut response = next.run(request).await;
+    let Some(Failure(status, problems)) = response.extensions_mut().remove::<Failure>().filter(|_| is_ours)
+    else {
+        return response;
+    };
+    let reason = match status {
+        StatusCode::CONFLICT => "AlreadyExists".to_owned(),
+        StatusCode::UNPROCESSABLE_ENTITY => "Invalid".to_owned(),
+        other => other.canonical_reason().unwrap_or_default().replace(' ', ""),
+    };
+    let cause = problems.first().map(|problem| format!("{problem} ({})", problem.remedy)).unwrap_or_default();
+    let error = Cause { error_key: REFUSED, message, data: format!("Error: {cause}; Reason: {reason}") };
+    let refusal =
+        TemplateRefusal { status_code: status.as_u16(), status: REFUSED, message, data: None, error };
+    response.headers_mut().remove(header::CONTENT_LENGTH);
+    response.map(|_| serde_json::to_vec(&refusal).unwrap_or_default().into())
+}

@@ -1,0 +1,122 @@
+//! A template with EGS's fields.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use vgpuctl_agent::pool::templates::Template;
+use vgpuctl_agent::pool::{Terms, User};
+use vgpuctl_core::model::Name;
+
+use crate::daemon::http::failure::{Failure, Whole};
+use crate::daemon::http::values::{Priority, name};
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct TemplateFields {
+    #[schema(example = "small")]
+    name: String,
+    /// It stands for the pool of that name, if there is one.
+    cluster_name: String,
+    #[serde(rename = "numberOfGPUs")]
+    #[schema(example = 1)]
+    size: Whole,
+    /// Kept, and of no effect.
+    instance_type: String,
+    /// A request for more than 1 is refused.
+    #[serde(rename = "numberOfGPUNodes")]
+    #[schema(example = 1)]
+    nodes: Whole,
+    #[schema(example = 101)]
+    priority: Priority,
+    /// In GB, and also spelt `memoryPerGpu`. With none, or 0, each device is a whole GPU.
+    #[serde(rename = "memoryPerGPU", alias = "memoryPerGpu")]
+    memory: Option<Whole>,
+    /// Words of a card's name, or a vGPU type. Empty is any.
+    gpu_shape: String,
+    /// As `0d0h1m`, `75h3m0s` or `DDHHMM`.
+    #[schema(example = "0d2h0m")]
+    exit_duration: String,
+    idle_time_out_duration: Option<String>,
+    /// By default true if there is an idle timeout.
+    enforce_idle_time_out: Option<bool>,
+    enable_eviction: Option<bool>,
+    requeue_on_failure: Option<bool>,
+}
+
+fn duration(key: &str, text: &str) -> Result<Duration, Failure> {
+    let digits = Some(text).filter(|text| text.len() == 6 && text.bytes().all(|byte| byte.is_ascii_digit()));
+    let spelt = digits.map(|all| format!("{}d{}h{}m", &all[..2], &all[2..4], &all[4..]));
+    crate::daemon::http::values::duration(key, spelt.as_deref().unwrap_or(text))
+        .map(|time| Duration::from_secs(time.as_secs()))
+}
+
+impl TemplateFields {
+    pub fn template(self, user: &User) -> Result<Template, Failure> {
+        let idle = duration("idleTimeOutDuration", &self.idle_time_out_duration.unwrap_or_default())?;
+        let terms = Terms {
+            priority: self.priority.number()?,
+            duration: duration("exitDuration", &self.exit_duration)?,
+            idle_timeout: Some(idle).filter(|time| !time.is_zero()),
+            may_evict: self.enable_eviction.unwrap_or(false),
+            requeue_on_failure: self.requeue_on_failure.unwrap_or(false),
+        };
+        Ok(Template {
+            name: name(&self.name)?,
+            owner: user.owner.clone(),
+            cluster: self.cluster_name,
+            instance_type: self.instance_type,
+            nodes: self.nodes.0,
+            size: self.size.0,
+            shape: self.gpu_shape,
+            memory_gb: self.memory.map_or(0, |own| own.0),
+            enforces_idle_timeout: self.enforce_idle_time_out.unwrap_or(!idle.is_zero()),
+            terms,
+        })
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+#[schema(as = Template)]
+pub struct TemplateResource {
+    name: Name,
+    cluster_name: String,
+    #[serde(rename = "numberOfGPUs")]
+    size: u32,
+    instance_type: String,
+    exit_duration: String,
+    #[serde(rename = "numberOfGPUNodes")]
+    nodes: u32,
+    gpu_shape: String,
+    memory_per_gpu: u32,
+    priority: u32,
+    enable_eviction: bool,
+    requeue_on_failure: bool,
+    /// Empty if it has none.
+    idle_time_out_duration: String,
+    enforce_idle_time_out: bool,
+}
+
+impl TemplateResource {
+    pub fn of(template: &Template) -> Self {
+        let text = |time: Duration| {
+            format!("{}h{}m{}s", time.as_secs() / 3600, time.as_secs() / 60 % 60, time.as_secs() % 60)
+        };
+        Self {
+            name: template.name.clone(),
+            cluster_name: template.cluster.clone(),
+            size: template.size,
+            instance_type: template.instance_type.clone(),
+            exit_duration: text(template.terms.duration),
+            nodes: template.nodes,
+            gpu_shape: template.shape.clone(),
+            memory_per_gpu: template.memory_gb,
+            priority: template.terms.priority,
+            enable_eviction: template.terms.may_evict,
+            requeue_on_failure: template.terms.requeue_on_failure,
+            idle_time_out_duration: template.terms.idle_timeout.map(text).unwrap_or_default(),
+            enforce_idle_time_out: template.enforces_idle_timeout,
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Partitions as Graphcore's V-IPU has them.
+
+pub mod partition;
+pub mod routes;

@@ -1,0 +1,4 @@
+//! Shares as the files of xGPU's `/proc/xgpu`.
+
+pub mod files;
+pub mod tree;

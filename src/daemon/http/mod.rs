@@ -1,0 +1,107 @@
+//! HTTP, on the daemon's unix socket and on the TCP listeners that `[api]` asks for.
+
+mod access;
+mod connection;
+pub(crate) mod failure;
+pub(crate) mod idempotency;
+mod internal;
+mod listeners;
+mod lookups;
+mod openapi;
+mod pools;
+mod reads;
+mod requests;
+mod shares;
+mod socket;
+mod tls;
+pub(crate) mod values;
+
+use std::sync::Arc;
+
+use access::Policy;
+use axum::Router;
+use axum::routing::{get, post};
+use failure::Failure;
+use tokio::sync::watch;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+use vgpuctl_agent::service::Service;
+use vgpuctl_api::client::{APPLY_ROUTE, RECHECK_ROUTE};
+
+use crate::compat::{azure, egs, vipu};
+use crate::daemon::documents::DocumentCache;
+
+pub use listeners::Listeners;
+pub use socket::{bind, serve};
+
+/// What every request is answered from.
+pub struct Api {
+    pub service: Service,
+    documents: Arc<DocumentCache>,
+    policy: watch::Sender<Arc<Policy>>,
+}
+
+impl Api {
+    pub fn new(service: Service, documents: Arc<DocumentCache>) -> Arc<Self> {
+        Arc::new(Self { service, documents, policy: watch::Sender::default() })
+    }
+
+    fn policy(&self) -> Arc<Policy> {
+        self.policy.borrow().clone()
+    }
+
+    fn router(self: &Arc<Self>, door: Door) -> Router {
+        let routes = match door {
+            Door::Metrics => Router::new().route("/metrics", get(reads::metrics)),
+            Door::Tcp => public_routes().into(),
+            Door::Socket => Router::from(public_routes())
+                .route(APPLY_ROUTE, post(internal::apply))
+                .route(RECHECK_ROUTE, post(internal::recheck)),
+        };
+        routes
+            .fallback(async || Failure::no_route())
+            .method_not_allowed_fallback(async || Failure::wrong_method())
+            .layer(axum::middleware::from_fn_with_state(self.clone(), access::guard))
+            .layer(axum::middleware::from_fn(egs::envelope::envelop_errors))
+            .with_state(self.clone())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Door {
+    Socket,
+    Tcp,
+    Metrics,
+}
+
+fn public_routes() -> OpenApiRouter<Arc<Api>> {
+    OpenApiRouter::new()
+        .routes(routes!(reads::gpus))
+        .routes(routes!(reads::gpu))
+        .routes(routes!(reads::status))
+        .routes(routes!(reads::plan))
+        .routes(routes!(reads::inventory))
+        .routes(routes!(reads::history))
+        .routes(routes!(reads::metrics))
+        .routes(routes!(azure::routes::list))
+        .routes(routes!(azure::routes::fetch))
+        .routes(routes!(azure::routes::create_partition, azure::routes::last_create_partition))
+        .routes(routes!(azure::routes::switch_mode, azure::routes::last_switch_mode))
+        .routes(routes!(pools::list))
+        .routes(routes!(pools::devices))
+        .routes(routes!(pools::unquarantine))
+        .routes(routes!(vipu::routes::list, vipu::routes::create))
+        .routes(routes!(vipu::routes::fetch, vipu::routes::remove))
+        .routes(routes!(vipu::routes::reset))
+        .routes(routes!(vipu::routes::config))
+        .routes(routes!(vipu::routes::status))
+        .routes(routes!(requests::list, requests::create))
+        .routes(routes!(requests::fetch, requests::change))
+        .routes(routes!(requests::release))
+        .routes(routes!(egs::routes::fetch, egs::routes::create, egs::routes::update, egs::routes::delete))
+        .routes(routes!(egs::routes::list))
+        .routes(routes!(shares::list, shares::create))
+        .routes(routes!(shares::fetch, shares::remove))
+        .routes(routes!(shares::renew))
+        .routes(routes!(openapi::serve))
+}

@@ -1,0 +1,144 @@
+//! The routes of requests.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
+use vgpuctl_agent::pool::User;
+use vgpuctl_agent::pool::admission::MAX_OPEN;
+use vgpuctl_agent::pool::requests::Order;
+use vgpuctl_api::request::{RequestList, RequestResource};
+
+use super::failure::{Body, Name as InPath, Query, Whole, limit};
+use super::idempotency::{KeyHeader, Keyed};
+use super::values::{OfPool, Priority, duration, optional_name};
+use super::{Api, Failure};
+
+/// What is given overrides the template. No field takes a command.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewRequest {
+    template: Option<String>,
+    /// By default the first of the caller's that has room now, or else the first that could have.
+    pool: Option<String>,
+    /// How many devices, by default 1.
+    size: Option<Whole>,
+    /// With neither this nor `memory_gb`, each device is the largest vGPU.
+    #[serde(rename = "type")]
+    #[schema(example = "A100D-1-10C")]
+    type_name: Option<String>,
+    /// At least so much for each device.
+    memory_gb: Option<Whole>,
+    /// Words of the card's name.
+    model: Option<String>,
+    /// More than 1 is refused.
+    nodes: Option<Whole>,
+    /// From 1 to 300, by default 101.
+    priority: Option<Priority>,
+    /// Required, unless the template has it.
+    #[schema(example = "2h")]
+    duration: Option<String>,
+    idle_timeout: Option<String>,
+    /// It may end holds of a lower priority, if its owner is an administrator or among the pool's `evictors`.
+    may_evict: Option<bool>,
+    /// After a failure or an eviction.
+    requeue_on_failure: Option<bool>,
+}
+
+impl NewRequest {
+    fn order(self) -> Result<Order, Failure> {
+        let time = |key, text: Option<String>| text.map(|text| duration(key, &text)).transpose();
+        Ok(Order {
+            template: optional_name(self.template.as_deref())?,
+            pool: optional_name(self.pool.as_deref())?,
+            nodes: self.nodes.map(|own| own.0),
+            size: self.size.map(|own| own.0),
+            type_name: self.type_name,
+            model: self.model,
+            memory_gb: self.memory_gb.map(|own| own.0),
+            priority: self.priority.map(|own| own.number()).transpose()?,
+            duration: time("duration", self.duration)?,
+            idle_timeout: time("idle_timeout", self.idle_timeout)?,
+            may_evict: self.may_evict,
+            requeue_on_failure: self.requeue_on_failure,
+        })
+    }
+}
+
+fn in_path(text: &str) -> Result<u64, Failure> {
+    text.parse().map_err(|_| Failure::not_found("such request", "/v1/requests lists yours"))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct ListQuery {
+    /// Also those that have ended.
+    all: Option<bool>,
+    #[param(minimum = 1, maximum = 10000, default = 100)]
+    limit: Option<u32>,
+}
+
+/// List the caller's requests, or for an administrator all
+#[utoipa::path(get, path = "/v1/requests", operation_id = "listRequests", params(OfPool, ListQuery), responses((status = OK, description = "The requests", body = RequestList)))]
+pub async fn list(
+    State(api): State<Arc<Api>>,
+    Extension(user): Extension<User>,
+    Query(pool): Query<OfPool>,
+    Query(query): Query<ListQuery>,
+) -> Result<Json<RequestList>, Failure> {
+    let limit = limit(query.limit, MAX_OPEN as u32)?;
+    Ok(Json(api.service.requests(user, pool.pool, query.all == Some(true), limit).await?))
+}
+
+/// Queue for devices, to hold them for a time
+#[utoipa::path(post, path = "/v1/requests", operation_id = "createRequest", params(KeyHeader), request_body = NewRequest, responses((status = CREATED, description = "It is stored", body = RequestResource)))]
+pub async fn create(
+    State(api): State<Arc<Api>>,
+    Extension(user): Extension<User>,
+    Keyed(body, key): Keyed,
+) -> Result<Response, Failure> {
+    let request = api.service.create_request(&user, key, body.parse::<NewRequest>()?.order()?).await?;
+    let location = format!("/v1/requests/{}", request.id);
+    Ok((StatusCode::CREATED, [(header::LOCATION, location)], Json(request)).into_response())
+}
+
+/// Get a request
+#[utoipa::path(get, path = "/v1/requests/{id}", operation_id = "getRequest", params(("id" = u64, Path)), responses((status = OK, description = "The request", body = RequestResource)))]
+pub async fn fetch(
+    State(api): State<Arc<Api>>,
+    Extension(user): Extension<User>,
+    InPath(id): InPath,
+) -> Result<Json<RequestResource>, Failure> {
+    Ok(Json(api.service.request(&user, in_path(&id)?).await?))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RequestChange {
+    priority: Priority,
+}
+
+/// Change the priority of a request in the queue
+#[utoipa::path(patch, path = "/v1/requests/{id}", operation_id = "changeRequest", params(("id" = u64, Path)), request_body = RequestChange, responses((status = OK, description = "The request", body = RequestResource)))]
+pub async fn change(
+    State(api): State<Arc<Api>>,
+    Extension(user): Extension<User>,
+    InPath(id): InPath,
+    Body(asked): Body<RequestChange>,
+) -> Result<Json<RequestResource>, Failure> {
+    Ok(Json(api.service.set_priority(&user, in_path(&id)?, asked.priority.number()?).await?))
+}
+
+/// Take a request out of the queue, or end its hold
+#[utoipa::path(post, path = "/v1/requests/{id}/release", operation_id = "releaseRequest", params(("id" = u64, Path)), responses((status = OK, description = "The request, which may still be ending", body = RequestResource)))]
+pub async fn release(
+    State(api): State<Arc<Api>>,
+    Extension(user): Extension<User>,
+    InPath(id): InPath,
+) -> Result<Json<RequestResource>, Failure> {
+    Ok(Json(api.service.release_request(&user, in_path(&id)?).await?))
+}

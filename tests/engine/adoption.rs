@@ -1,0 +1,176 @@
+//! What is found on a GPU, or in its mdevctl definitions, when there is no record to go by.
+
+use vgpuctl_core::model::{Code, DeviceRef};
+use vgpuctl_host::definitions;
+
+use crate::{Rig, State, asking, codes, first, states};
+
+const RECORD: &str = "/var/lib/vgpuctl/gpus/0000:17:00.0.json";
+const VFS: [&str; 2] = ["0000:17:00.4", "0000:17:00.5"];
+
+#[test]
+fn claimed_definitions_imply_their_modes_and_so_do_not_block_the_same_layout() {
+    for (model, parents, types, modes) in [
+        ("a100-80gb", VFS, [696, 696], (false, false, true)),
+        ("a100-80gb", VFS, [696, 697], (false, true, true)),
+        ("a100-80gb", VFS, [699, 700], (true, false, true)),
+        ("t4", ["0000:17:00.0"; 2], [233, 233], (false, false, false)),
+    ] {
+        let rig = Rig::of(model);
+        let devices =
+            [0, 1].map(|at| rig.define_mdev(parents[at], &format!("nvidia-{}", types[at]), at as u8 + 1));
+        rig.define_guest("render-1", devices[0]);
+        let config = asking(&format!("vgpus = {}", super::wishes::counts(types.map(|id| id.to_string()))));
+        let found = rig.plan(&config).gpus.remove(0).observed.baseline;
+        assert_eq!((found.mig_mode, found.mixed_size, found.vfs), modes, "{types:?}");
+        rig.converge(&config);
+        assert_eq!(rig.devices(first()), devices);
+    }
+}
+
+#[test]
+fn a_definition_of_another_kind_does_not_change_the_modes_that_live_vgpus_stand_on() {
+    for kind in ["nvidia-700", "nvidia-697"] {
+        let rig = Rig::of("a100-80gb");
+        rig.enable_vfs_by_hand();
+        rig.create_by_hand(VFS[0], "nvidia-696", 1);
+        rig.define_mdev(VFS[1], kind, 2);
+        let found = rig.plan(&asking("equal_vgpus = 4")).gpus.remove(0).observed.baseline;
+        assert_eq!((found.mig_mode, found.mixed_size, found.vgpus.len()), (false, false, 2), "{kind}");
+    }
+}
+
+#[test]
+fn a_claimed_definition_takes_its_vf_from_an_idle_mdev_and_waits_behind_a_busy_one() {
+    for is_busy in [false, true] {
+        let rig = Rig::of("a40");
+        rig.enable_vfs_by_hand();
+        let (live, defined) =
+            (rig.create_by_hand(VFS[0], "nvidia-565", 1), rig.define_mdev(VFS[0], "nvidia-565", 2));
+        rig.define_guest("desk-1", defined);
+        if is_busy {
+            rig.hold_unseen(live);
+        }
+        assert_eq!(states(&rig.apply(&asking("equal_vgpus = 4"))), [State::Blocked]);
+        let recorded: Vec<_> =
+            rig.record().applied.vgpus.iter().map(|vgpu| DeviceRef::Mdev(vgpu.uuid)).collect();
+        let expected = if is_busy { vec![live, defined] } else { vec![defined] };
+        assert_eq!((rig.devices(first()), recorded), (vec![expected[0]], expected));
+    }
+}
+
+#[test]
+fn a_gpu_whose_first_change_is_blocked_is_recorded_as_it_was_found() {
+    let rig = Rig::of("a30");
+    rig.create_instance_by_hand(5, 0);
+    rig.start_job(Some(0));
+    rig.refuses(&asking("equal_vgpus = 2"), &["device-held"]);
+    rig.reboot();
+    assert_eq!((states(&rig.apply("")), rig.instances(first())), (vec![State::Orphaned], [(5, 0)].into()));
+}
+
+#[test]
+fn an_empty_gpu_whose_first_definition_does_not_fit_is_not_recorded() {
+    let rig = Rig::of("a30");
+    rig.refuses(&asking("equal_vgpus = 5"), &["does-not-fit"]);
+    assert_eq!(states(&rig.plan("")), [State::Unmanaged]);
+}
+
+#[test]
+fn a_new_mdev_on_the_gpu_itself_takes_the_uuid_of_a_definition_of_its_own_type() {
+    let rig = Rig::of("t4");
+    rig.converge(&asking("vgpus = {}"));
+    rig.define_mdev("0000:17:00.0", "nvidia-232", 1);
+    let half = rig.define_mdev("0000:17:00.0", "nvidia-233", 2);
+    rig.converge(&asking("vgpus = { T4-8Q = 1 }"));
+    assert_eq!(rig.devices(first()), [half]);
+}
+
+#[test]
+fn each_mdev_ends_with_one_definition_that_is_manual_and_of_its_type() {
+    for (parent, kind, digit) in [
+        (VFS[0], "nvidia-565", 1),
+        (VFS[0], "nvidia-563", 1),
+        (VFS[0], "nvidia-565", 2),
+        (VFS[1], "nvidia-565", 1),
+    ] {
+        let rig = Rig::of("a40");
+        rig.enable_vfs_by_hand();
+        let device = rig.create_by_hand(VFS[0], "nvidia-565", 1);
+        let config = asking("vgpus = { 565 = 1 }");
+        rig.converge(&config);
+        rig.define_mdev(parent, kind, digit);
+        rig.leaves_alone(&config);
+        let found = definitions::read_all(&rig.host.root).defined;
+        let found: Vec<_> =
+            found.iter().map(|d| format!("{} {} {} {}", d.parent, d.uuid, d.type_id, d.auto)).collect();
+        assert_eq!(found, [format!("{} {device} nvidia-565 false", VFS[0])]);
+    }
+}
+
+#[test]
+fn with_a_corrupt_record_only_what_the_config_and_the_definitions_agree_on_is_made() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 2"));
+    let devices = rig.devices(first());
+    rig.reboot();
+    rig.lose_copies();
+    rig.put(RECORD, "torn");
+    rig.refuses(&asking("vgpus = { A40-25Q = 1 }"), &["state-corrupt", "unknown-type"]);
+    rig.refuses(&asking("equal_vgpus = 4"), &["state-corrupt"]);
+    rig.apply(&asking("virtual_functions = [{ mdev_type = 565, index = 1 }]\nparams.a = 1"));
+    assert_eq!(rig.devices(first()), devices[1..]);
+    assert_eq!(rig.sim.view(|state| state.gpus[&first()].vgpus[0].params.clone()), "a=1");
+}
+
+#[test]
+fn with_a_corrupt_record_vgpus_return_even_if_nova_could_not_offer_them() {
+    let (rig, config) = (Rig::of("t4"), asking("vgpus = { T4-8Q = 1, T4-8A = 1 }"));
+    rig.converge(&config);
+    let before = rig.identities();
+    rig.reboot();
+    rig.lose_copies();
+    rig.put(RECORD, "torn");
+    assert_eq!((codes(&rig.apply(&(config + "[nova]"))), rig.identities()), (vec!["state-corrupt"], before));
+}
+
+#[test]
+fn with_a_corrupt_record_nothing_is_removed_to_make_way() {
+    let (rig, config) = (Rig::of("a40"), asking("equal_vgpus = 1"));
+    rig.converge(&config);
+    let device = rig.devices(first())[0];
+    rig.remove_by_hand(device);
+    rig.define_guest("desk-1", device);
+    rig.create_by_hand(VFS[1], "nvidia-565", 1);
+    rig.lose_copies();
+    rig.put(RECORD, "torn");
+    assert_eq!(rig.changes(|| rig.apply(&config)).1, [""; 0]);
+}
+
+#[test]
+fn under_vendor_vfio_a_record_with_no_whole_copy_costs_no_vgpu() {
+    let rig = Rig::new(&["l40s"], vgpuctl_sim::Flavour::Vfio, vgpuctl_sim::Branch::R580);
+    let config = asking("vgpus = { L40S-12Q = 2 }");
+    rig.converge(&config);
+    let before = rig.identities();
+    rig.reboot();
+    rig.lose_copies();
+    rig.put(RECORD, "");
+    assert_eq!((codes(&rig.apply(&config)), rig.identities()), (vec!["state-corrupt"], before));
+}
+
+#[test]
+fn a_record_that_cannot_be_brought_up_to_date_stops_no_restoring() {
+    let rig = Rig::of("t4");
+    let config = asking("equal_vgpus = 2");
+    rig.converge(&config);
+    let before = rig.identities();
+    rig.reboot();
+    // The card's serial number would have to go on record anew.
+    let mut record = vgpuctl_agent::reconcile::records(&rig.host).unwrap().remove(0).unwrap();
+    record.serial = Some("GPU-other".into());
+    vgpuctl_agent::reconcile::Store::new(&rig.host.root).save(&record).unwrap();
+    rig.put("/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new/in-the-way", "");
+    assert!(rig.apply(&config).all_problems().any(|problem| problem.code == Code::WriteFailed));
+    assert_eq!(rig.identities(), before);
+}

@@ -1,0 +1,300 @@
+//! What has gone wrong for operators of the tools that vgpuctl replaces.
+
+use std::time::Duration;
+
+use vgpuctl_core::model::Step;
+use vgpuctl_host::{Kernel, Nvml};
+use vgpuctl_sim::{Branch, Effect, Flavour, Operation, Process};
+
+use crate::{REFERENCE, Rig, State, asking, codes, first, problem, second, states};
+
+const EVERY_CARD_IN_HALVES: &str = "[[vgpu_definitions]]\nmatch = { model = '*' }\nequal_vgpus = 2\n";
+
+#[test]
+fn sriov_manage_that_dies_at_any_stage_is_recovered_from_without_a_reboot() {
+    for runs in 1..=4 {
+        let rig = Rig::reference_host();
+        rig.edit(|state| state.stranding_runs = runs);
+        rig.converge(REFERENCE);
+        assert_eq!(rig.identities().len(), 6);
+    }
+}
+
+#[test]
+fn a_card_that_an_earlier_run_stranded_is_taken_back() {
+    for stage in 1..=4 {
+        let rig = Rig::of("a40");
+        rig.edit(|state| state.stranding_runs = stage);
+        let script = vgpuctl_host::Programs::run(
+            &rig.sim,
+            "/usr/lib/nvidia/sriov-manage",
+            &["-e", "0000:17:00.0"],
+            std::time::Duration::MAX,
+        );
+        assert!(!script.unwrap().success);
+        rig.edit(|state| state.stranding_runs = 0);
+        rig.converge(&asking("equal_vgpus = 2"));
+        assert_eq!(rig.devices(first()).len(), 2);
+    }
+}
+
+#[test]
+fn a_card_whose_vfs_never_come_holds_up_no_other_and_keeps_its_driver() {
+    let rig = Rig::reference_host();
+    rig.fault(Effect::Fail, Operation::EnableVfs, first(), None);
+    let report = rig.apply(REFERENCE);
+    assert_eq!(
+        (states(&report), codes(&report)),
+        (vec![State::Failed, State::Converged], vec!["sriov-failed"])
+    );
+    assert_eq!(rig.sim.view(|state| state.gpus[&first()].driver.clone()).as_deref(), Some("nvidia"));
+}
+
+#[test]
+fn vfs_wait_for_a_late_driver_and_its_types() {
+    let rig = Rig::reference_host();
+    rig.edit(|state| {
+        state.delay_driver(Duration::from_secs(20));
+        state.types_in = Duration::from_secs(50);
+    });
+    rig.converge(REFERENCE);
+    assert_eq!(rig.log().iter().filter(|line| line.contains("sriov-manage")).count(), 2);
+}
+
+#[test]
+fn ready_cards_cost_no_sleep() {
+    let rig = Rig::new(&["a40"; 8], Flavour::Mdev, Branch::R580);
+    // The simulated clock moves only while vgpuctl waits, and these VFs bind at once.
+    rig.sim.meddle(Some(Box::new(|state| {
+        state.pass_time(Duration::MAX);
+        false
+    })));
+    rig.converge(EVERY_CARD_IN_HALVES);
+    assert_eq!((rig.identities().len(), rig.sim.now()), (16, Duration::ZERO));
+}
+
+#[test]
+fn adopted_random_uuids_return_after_a_reboot_and_absent_ones_are_listed_by_guest() {
+    let rig = Rig::of("t4");
+    let adopted = rig.create_by_hand("0000:17:00.0", "nvidia-233", 7);
+    rig.start_guest("desk-1", adopted);
+    rig.converge(&asking("vgpus = { T4-8Q = 2 }"));
+    let before = rig.identities();
+    rig.reboot();
+    let report = rig.plan(&asking("vgpus = { T4-8Q = 2 }"));
+    assert!(
+        problem(&report, "guest-device-missing")
+            .message
+            .contains(&format!("desk-1 names the mdev {adopted}"))
+    );
+    rig.converge(&asking("vgpus = { T4-8Q = 2 }"));
+    assert_eq!(rig.identities(), before);
+}
+
+#[test]
+fn an_absent_device_is_a_difference_and_needs_no_udev_rule() {
+    let rig = Rig::at_reference_layout();
+    let before = rig.identities();
+    rig.remove_by_hand(rig.devices(first())[1]);
+    assert_eq!(states(&rig.plan(REFERENCE)), [State::Pending, State::Converged]);
+    assert_eq!(rig.changes(|| rig.converge(REFERENCE)).1.len(), 1);
+    assert_eq!(rig.identities(), before);
+}
+
+#[test]
+fn a_corrupt_mdevctl_definition_is_named_and_hides_no_other() {
+    let rig = Rig::at_reference_layout();
+    let path =
+        rig.put("/etc/mdevctl.d/0000:99:00.0/11111111-1111-1111-1111-111111111111", "mdev_type=nvidia-1");
+    let report = rig.converge(REFERENCE);
+    assert!(problem(&report, "mdevctl-unreadable").message.contains(path.to_str().unwrap()));
+    assert_eq!((rig.defined().len(), report.changed), (6, false));
+}
+
+#[test]
+fn an_instance_is_added_beside_a_busy_one() {
+    let rig = Rig::of("a100-40gb");
+    rig.converge(&asking("vgpus = { A100-3-20C = 1 }"));
+    rig.start_guest("train", rig.devices(first())[0]);
+    let (_, changes) = rig.changes(|| rig.converge(&asking("vgpus = { A100-3-20C = 1, A100-2-10C = 1 }")));
+    assert_eq!(changes.len(), 3, "{changes:?}");
+}
+
+#[test]
+fn a_call_that_never_returns_fails_its_own_card_and_status_still_answers() {
+    for operation in
+        [Operation::Query, Operation::SetMigMode, Operation::CreateMigInstance, Operation::CreateVgpu]
+    {
+        let rig = Rig::reference_host();
+        rig.fault(Effect::Hang, operation, first(), Some(1));
+        let report = rig.apply(REFERENCE);
+        // A mode change counts as a rebind, and so may hold the lock that VFs need.
+        let other = if operation == Operation::SetMigMode { State::Failed } else { State::Converged };
+        assert_eq!(
+            (states(&report), codes(&report)[0]),
+            (vec![State::Failed, other], "gpu-hung"),
+            "{operation:?}"
+        );
+        assert_eq!(rig.plan(REFERENCE).gpus[0].state, State::Failed);
+        rig.reboot();
+        rig.converge(REFERENCE);
+    }
+}
+
+#[test]
+fn a_write_that_is_accepted_and_does_nothing_is_a_failure() {
+    use Operation::*;
+    let sliced =
+        asking("vgpus = { A100D-40C = 1, A100D-20C = 1 }\nparams.a = 1\nscheduler.policy = 'equal-share'");
+    let mig = asking("vgpus = { A100D-2-20C = 1 }");
+    let cases = [
+        (&sliced, &[EnableVfs, SetMixedSize, SetScheduler, CreateVgpu, SetParams][..]),
+        (&mig, &[SetMigMode, CreateMigInstance, CreateComputeInstance][..]),
+    ];
+    for (config, operation) in
+        cases.into_iter().flat_map(|(config, all)| all.iter().map(move |o| (config, o)))
+    {
+        let rig = Rig::of("a100-80gb");
+        rig.fault(Effect::Ignore, *operation, first(), None);
+        assert_eq!(states(&rig.apply(config)), [State::Failed], "{operation:?}");
+        assert_eq!((rig.identities().len(), rig.instances(first()).len()), (0, 0), "{operation:?}");
+    }
+}
+
+#[test]
+fn a_gpu_instance_with_no_compute_instance_is_completed_or_removed() {
+    for (body, expected) in [("mig_devices = { '2g.12gb' = 1 }", vec![1]), ("mig_devices = {}", vec![])] {
+        let rig = Rig::of("a30");
+        let nvml = rig.sim.open(first()).unwrap();
+        nvml.set_mig_mode(true).unwrap().unwrap();
+        nvml.create_gpu_instance(5, vgpuctl_core::model::Span { start: 2, size: 2 }).unwrap();
+        drop(nvml);
+        rig.converge(&asking(body));
+        let compute: Vec<usize> =
+            rig.sim.view(|state| state.gpus[&first()].instances.iter().map(|i| i.compute.len()).collect());
+        assert_eq!(compute, expected);
+    }
+}
+
+#[test]
+fn one_config_survives_a_kernel_update_to_vendor_vfio_and_back() {
+    let rig = Rig::at_reference_layout();
+    let (mdevs, types) = (rig.identities(), rig.types(first()));
+    for flavour in [Flavour::Vfio, Flavour::Mdev] {
+        rig.reboot();
+        rig.edit(|state| state.flavour = flavour);
+        rig.converge(REFERENCE);
+        assert_eq!(rig.types(first()), types);
+        assert_eq!(rig.identities() == mdevs, flavour == Flavour::Mdev);
+    }
+}
+
+#[test]
+fn hopper_is_rebuilt_in_order_when_the_driver_returns() {
+    let rig = Rig::of("h100-80gb");
+    let config = asking("vgpus = { H100-7-80C = 1 }");
+    rig.converge(&config);
+    rig.edit(|state| state.reload_driver()).unwrap();
+    let steps = rig.converge(&config).gpus.remove(0).steps;
+    use Step::*;
+    assert!(
+        matches!(
+            steps[..],
+            [SetMigMode { enabled: true }, EnableVfs { .. }, CreateMigInstance(_), CreateVgpu(_)]
+        ),
+        "{steps:?}"
+    );
+}
+
+#[test]
+fn each_cause_of_missing_types_has_its_own_remedy() {
+    let cause = |flavour, spoil: fn(&mut vgpuctl_sim::State)| {
+        let rig = Rig::new(&["a40"], flavour, Branch::R580);
+        rig.edit(spoil);
+        let problem = rig.apply(&asking("equal_vgpus = 2")).gpus.remove(0).problems.remove(0);
+        format!("{}: {}", problem.code.name(), problem.remedy)
+    };
+    assert!(
+        cause(Flavour::Mdev, |state| state.iommu = false).starts_with("vfs-not-ready: turn the IOMMU on")
+    );
+    assert!(cause(Flavour::Compute, |_| {}).starts_with("no-vgpu-support: install the vGPU host driver"));
+    assert!(cause(Flavour::Mdev, |state| state.types_in = Duration::MAX).contains("nvidia-vgpud"));
+    assert!(cause(Flavour::Mdev, |state| state.delay_driver(Duration::MAX)).starts_with("driver-not-loaded"));
+    assert!(cause(Flavour::Mdev, |state| state.nvml_broken = true).starts_with("nvml-unavailable"));
+    let nouveau = |state: &mut vgpuctl_sim::State| {
+        state.gpus.get_mut(&first()).unwrap().driver = Some("nouveau".into())
+    };
+    assert!(cause(Flavour::Mdev, nouveau).starts_with("wrong-driver"));
+}
+
+#[test]
+fn a_card_that_was_renumbered_is_traced() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 2"));
+    rig.sim.refit(first(), None, Some(second())).unwrap();
+    rig.sim.refit(first(), Some("t4"), None).unwrap();
+    let (report, changes) = rig.changes(|| rig.apply(&asking("equal_vgpus = 2")));
+    assert!(problem(&report, "card-changed").message.ends_with("is now at 0000:65:00.0"));
+    assert_eq!(changes, [""; 0]);
+}
+
+#[test]
+fn a_monitor_that_keeps_the_gpu_open_is_named_and_stopped_only_if_listed() {
+    for body in ["equal_vgpus = 2", "mig_devices = {}", "passthrough = true"] {
+        let rig = Rig::of("a100-80gb");
+        let (name, unit) = ("nv-hostengine".into(), Some("nvidia-dcgm.service".into()));
+        let monitor = Process { name, client_of: Some(first()), unit, ..Process::default() };
+        rig.edit(|state| state.start_process(monitor)).unwrap();
+        assert!(problem(&rig.apply(&asking(body)), "gpu-in-use").message.contains("nv-hostengine"), "{body}");
+        assert!(rig.sim.view(|state| !state.gpus[&first()].mig_pending));
+
+        let listed = asking(body) + "[host]\nstop_units = ['nvidia-dcgm.service', 'idle.service']";
+        let (_, mut changes) = rig.changes(|| rig.converge(&listed));
+        changes.retain(|line| line.starts_with("systemctl"));
+        assert_eq!(changes, ["systemctl stop nvidia-dcgm.service", "systemctl start nvidia-dcgm.service"]);
+    }
+}
+
+#[test]
+fn mixed_size_mode_is_set_after_the_vfs_and_a_failed_change_restores_the_old_layout() {
+    let rig = Rig::new(&["l40s"], Flavour::Vfio, Branch::R580);
+    let steps = rig.converge(&asking("vgpus = { L40S-24Q = 1, L40S-2Q = 8 }")).gpus.remove(0).steps;
+    assert!(matches!(steps[..2], [Step::EnableVfs { .. }, Step::SetMixedSize { enabled: true }]));
+    let before = rig.identities();
+    let (report, changes) = rig.changes(|| rig.apply(&asking("vgpus = { L40S-24Q = 1, L40S-2Q = 9 }")));
+    assert_eq!((codes(&report), changes), (vec!["does-not-fit"], Vec::new()));
+    rig.fault(Effect::Fail, Operation::CreateVgpu, first(), Some(1));
+    assert_eq!(codes(&rig.apply(&asking("equal_vgpus = 24"))), ["driver-refused"]);
+    assert_eq!(rig.identities(), before);
+}
+
+#[test]
+fn a_wedged_vf_is_cycled_only_once_no_guest_uses_the_card() {
+    let rig = Rig::of("l40s");
+    let config =
+        asking("virtual_functions = [{ mdev_type = 1155, index = 0 }, { mdev_type = 1155, index = 1 }]");
+    rig.converge(&config);
+    let before = rig.identities();
+    rig.start_guest("desk-1", rig.devices(first())[0]);
+    rig.sim.write("/sys/bus/pci/drivers/nvidia/unbind", "0000:17:00.5").unwrap();
+    for (report, changes) in [rig.changes(|| rig.apply(&config)), rig.changes(|| rig.reset(&config))] {
+        assert_eq!((states(&report), changes), (vec![State::Blocked], Vec::new()));
+    }
+    rig.delete_guest("desk-1");
+    assert_eq!(states(&rig.reset(&config)), [State::Converged]);
+    assert_eq!(rig.identities(), before);
+}
+
+#[test]
+fn parameters_arrive_whole_and_return_with_each_recreation() {
+    for flavour in [Flavour::Mdev, Flavour::Vfio] {
+        let rig = Rig::new(&["a40"], flavour, Branch::R580);
+        let config = asking("equal_vgpus = 1\nparams = { frame_rate_limiter = 0, enable_uvm = 1 }");
+        for _boot in 0..2 {
+            rig.converge(&config);
+            let params = rig.sim.view(|state| state.gpus[&first()].vgpus[0].params.clone());
+            assert_eq!(params, "enable_uvm=1,frame_rate_limiter=0");
+            rig.reboot();
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Parameters and the scheduler, through repairs, rollbacks and kills.
+
+use vgpuctl_core::model::DeviceRef;
+use vgpuctl_host::Kernel;
+use vgpuctl_sim::{Effect, Operation};
+
+use crate::{Rig, State, asking, first, states};
+
+fn params(rig: &Rig) -> Vec<String> {
+    let of = |device| rig.sim.view(|state| state.find_vgpu(device).unwrap().1.params.clone());
+    rig.devices(first()).into_iter().map(of).collect()
+}
+
+fn set_by_hand(rig: &Rig, device: DeviceRef, params: &str) {
+    rig.sim
+        .write(&format!("/sys/bus/mdev/devices/{device}/nvidia/vgpu_params"), &format!("{params}\n"))
+        .unwrap();
+}
+
+fn policy(rig: &Rig) -> u32 {
+    rig.sim.view(|state| state.gpus[&first()].scheduler.0)
+}
+
+#[test]
+fn recorded_parameters_are_put_back_but_not_under_a_running_guest() {
+    let rig = Rig::of("t4");
+    rig.converge(&asking("equal_vgpus = 1\nparams.a = 1"));
+    let device = rig.devices(first())[0];
+    set_by_hand(&rig, device, "b=2");
+    rig.start_guest("desk-1", device);
+    rig.leaves_alone("");
+    rig.stop_guest("desk-1");
+    rig.converge("");
+    assert_eq!(params(&rig), ["a=1"]);
+}
+
+#[test]
+fn parameters_that_someone_else_set_return_after_a_reboot_each_to_its_own_vgpu() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 2"));
+    set_by_hand(&rig, rig.devices(first())[0], "b=2");
+    rig.leaves_alone("");
+    rig.reboot();
+    rig.converge("");
+    assert_eq!(params(&rig), ["b=2", ""]);
+}
+
+#[test]
+fn parameters_of_a_change_that_was_killed_are_taken_back() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 2"));
+    rig.apply_until(&asking("equal_vgpus = 2\nparams.a = 1"), 1, "");
+    assert_eq!(params(&rig), ["a=1", ""]);
+    rig.converge("");
+    assert_eq!((params(&rig), rig.record().pending), (vec![String::new(); 2], None));
+}
+
+#[test]
+fn a_vgpu_whose_run_died_before_its_parameters_gets_them_unless_a_guest_has_started() {
+    for (has_guest, expected) in [(false, "a=1"), (true, "")] {
+        let rig = Rig::of("a40");
+        rig.apply_until(&asking("equal_vgpus = 1\nparams.a = 1"), 1, ": create ");
+        if has_guest {
+            rig.start_guest("desk-1", rig.devices(first())[0]);
+        }
+        rig.converge(&asking("equal_vgpus = 1"));
+        assert_eq!(params(&rig), [expected]);
+    }
+}
+
+#[test]
+fn a_scheduler_that_a_guest_keeps_from_being_set_holds_up_no_vgpu_and_is_set_later() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 2\nscheduler.policy = 'equal-share'"));
+    let devices = rig.devices(first());
+    rig.edit(|state| state.gpus.get_mut(&first()).unwrap().scheduler = (1, None));
+    rig.start_guest("desk-1", devices[0]);
+    rig.remove_by_hand(devices[1]);
+    rig.converge("");
+    assert_eq!((rig.devices(first()), policy(&rig)), (devices, 1));
+    rig.reboot();
+    rig.converge("");
+    assert_eq!(policy(&rig), 2);
+}
+
+#[test]
+fn a_rollback_restores_a_scheduler_that_no_config_had_set() {
+    let rig = Rig::of("a40");
+    rig.converge(&asking("equal_vgpus = 2"));
+    rig.fault(Effect::Fail, Operation::CreateVgpu, first(), Some(1));
+    let report = rig.apply(&asking("equal_vgpus = 4\nscheduler.policy = 'equal-share'"));
+    assert_eq!((states(&report), policy(&rig)), (vec![State::Failed], 1));
+}
+
+#[test]
+fn a_scheduler_can_be_asked_of_a_gpu_that_is_still_in_mig_mode() {
+    let rig = Rig::of("a30");
+    rig.converge(&asking("mig_devices = {}"));
+    rig.converge(&asking("equal_vgpus = 2\nscheduler.policy = 'fixed-share'"));
+    assert_eq!(policy(&rig), 3);
+}

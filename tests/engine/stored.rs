@@ -1,0 +1,60 @@
+//! Files that a release wrote open in every later one. Never edit a fixture: add another.
+
+use std::path::Path;
+
+use vgpuctl_sim::{Branch, Flavour, Sim};
+
+use crate::{Rig, State, first, states};
+
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/engine/version-1");
+
+/// The fixture's names have `_` for `:`, which not every checkout can hold.
+fn install(root: &vgpuctl_core::paths::Root, name: &str, dir: &str) {
+    let bytes = std::fs::read(Path::new(FIXTURE).join(name)).unwrap();
+    vgpuctl_host::files::replace(&root.path(dir).join(name.replace('_', ":")), &bytes).unwrap();
+}
+
+#[test]
+fn version_1_layouts_are_restored_whole_with_no_config() {
+    let rig = Rig::new(&["a100-80gb", "l40s", "t4"], Flavour::Mdev, Branch::R580);
+    for name in ["0000_17_00.0.json", "0000_65_00.0.json", "0000_81_00.0.json"] {
+        install(&rig.host.root, name, "/var/lib/vgpuctl/gpus");
+    }
+    install(&rig.host.root, "host.json", "/var/lib/vgpuctl");
+    rig.put("/srv/domains/torn.xml", "");
+    let report = rig.apply("");
+    assert_eq!(states(&report), [State::Orphaned; 3]);
+    assert!(super::problem(&report, "domains-unreadable").message.contains("/srv/domains/torn.xml"));
+
+    let identities: Vec<String> = rig.identities().into_iter().collect();
+    assert_eq!(
+        identities,
+        [
+            r#"11111111-1111-4111-8111-111111111111 Some("nvidia-700 on 0000:17:00.6") enable_uvm=1"#,
+            r#"22222222-2222-4222-8222-222222222222 Some("nvidia-1155 on 0000:65:00.4") "#,
+            r#"33333333-3333-4333-8333-333333333333 Some("nvidia-1153 on 0000:65:00.5") "#,
+        ]
+    );
+    rig.sim.view(|state| {
+        let [mig, mixed, whole] = state.gpus.values().collect::<Vec<_>>()[..] else { panic!() };
+        let mut cuts: Vec<_> = mig.instances.iter().map(|i| (i.profile, i.compute.len())).collect();
+        cuts.sort();
+        assert_eq!(cuts, [(9, 3), (14, 1)]);
+        assert_eq!((mixed.mixed_size, mixed.scheduler), (true, (2, Some(4_000_000))));
+        assert_eq!(whole.driver.as_deref(), Some("vfio-pci"));
+    });
+}
+
+#[test]
+fn a_version_1_simulated_host_opens() {
+    let dir = tempfile::tempdir().unwrap();
+    let root = vgpuctl_core::paths::Root::new(dir.path());
+    let bytes = std::fs::read(Path::new(FIXTURE).join("sim-host.json")).unwrap();
+    vgpuctl_host::files::replace(&root.path("/sim/host.json"), &bytes).unwrap();
+    Sim::open(dir.path()).unwrap().view(|state| {
+        let device = state.ref_of(first(), &state.gpus[&first()].vgpus[0]);
+        assert_eq!(state.describe(device).as_deref(), Some("nvidia-700 on 0000:17:00.6"));
+        assert_eq!(state.holder(device).unwrap().guest.as_deref(), Some("render-1"));
+        assert_eq!((state.gpus.len(), state.faults.len()), (3, 1));
+    });
+}
