@@ -39,7 +39,11 @@ impl fmt::Display for Samples {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let digits = if self.median() < 0.5 { 3 } else { 2 };
         let (least, most) = (self.0[0], self.0[self.0.len() - 1]);
-        write!(f, "{:.digits$} ({least:.digits$} to {most:.digits$})", self.median())
+        write!(
+            f,
+            "{:.digits$} ({least:.digits$} to {most:.digits$})",
+            self.median()
+        )
     }
 }
 
@@ -67,7 +71,13 @@ impl Table {
         println!(
             "| Work | Ours | Against | Ratio: median (range) | Rounds | Target |\n|---|---|---|---|---|---|"
         );
-        Self { only: std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect(), missed: 0 }
+        Self {
+            only: std::env::args()
+                .skip(1)
+                .filter(|word| !word.starts_with('-'))
+                .collect(),
+            missed: 0,
+        }
     }
 
     pub fn wants(&self, name: &str) -> bool {
@@ -88,23 +98,34 @@ impl Table {
         let round = |round: usize| {
             let ours_first = round.is_multiple_of(2);
             let (first, second) = (sample(ours_first), sample(!ours_first));
-            if ours_first { (first, second) } else { (second, first) }
+            if ours_first {
+                (first, second)
+            } else {
+                (second, first)
+            }
         };
         let pairs: Vec<(f64, f64)> = (0..rounds).map(round).collect();
         let of = |pick: fn(&(f64, f64)) -> f64| Samples::of(pairs.iter().map(pick));
-        let (slower, faster) = (of(|(ours, theirs)| ours / theirs), of(|(ours, theirs)| theirs / ours));
+        let (slower, faster) = (
+            of(|(ours, theirs)| ours / theirs),
+            of(|(ours, theirs)| theirs / ours),
+        );
         let (ratio, verdict) = match target {
             Target::AtMost(None) => (format!("{slower}×"), "none".to_owned()),
-            Target::AtMost(Some(most)) => {
-                (format!("{slower}×"), self.judge(&format!("at most {most}×"), slower.median() <= most))
-            }
+            Target::AtMost(Some(most)) => (
+                format!("{slower}×"),
+                self.judge(&format!("at most {most}×"), slower.median() <= most),
+            ),
             Target::Faster(Some(least)) => (
                 format!("{faster}× faster"),
                 self.judge(&format!("{least}× faster"), faster.median() >= least),
             ),
             Target::Faster(None) => (format!("{faster}× faster"), "none".to_owned()),
         };
-        let (ours, theirs) = (unit.show(of(|pair| pair.0).median()), unit.show(of(|pair| pair.1).median()));
+        let (ours, theirs) = (
+            unit.show(of(|pair| pair.0).median()),
+            unit.show(of(|pair| pair.1).median()),
+        );
         println!("| {name} | {ours} | {theirs} | {ratio} | {rounds} | {verdict} |");
     }
 

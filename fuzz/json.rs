@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 /// One time in four, and for what is not JSON, it leaves the work to libFuzzer.
 pub fn mutate(data: &mut [u8], size: usize, most: usize, seed: u32) -> usize {
     let mut rng = Rng::with_seed(seed.into());
-    let parsed = serde_json::from_slice(&data[..size]).ok().filter(|_| rng.u8(..4) > 0);
+    let parsed = serde_json::from_slice(&data[..size])
+        .ok()
+        .filter(|_| rng.u8(..4) > 0);
     let text = parsed.map(|mut value: Value| {
         let whole = value.clone();
         change(&mut value, &whole, &mut rng);
@@ -37,7 +39,9 @@ fn part<'a>(value: &'a Value, rng: &mut Rng) -> &'a Value {
         Value::Object(fields) => rng.choice(fields.values()),
         _ => None,
     };
-    inner.filter(|_| rng.u8(..8) > 0).map_or(value, |inner| part(inner, rng))
+    inner
+        .filter(|_| rng.u8(..8) > 0)
+        .map_or(value, |inner| part(inner, rng))
 }
 
 fn number(rng: &mut Rng) -> Value {
@@ -72,7 +76,9 @@ fn change(value: &mut Value, whole: &Value, rng: &mut Rng) {
             items.push(copy);
         }
         (Value::Object(fields), _) => {
-            let Some(key) = rng.choice(fields.keys()).cloned() else { return };
+            let Some(key) = rng.choice(fields.keys()).cloned() else {
+                return;
+            };
             let moved = fields.shift_remove(&key);
             fields.extend(part(whole, rng).as_str().map(str::to_owned).zip(moved));
         }

@@ -19,19 +19,26 @@ pub struct Host {
 impl Host {
     /// Each domain names a vGPU of its own.
     pub fn new(gpus: u32, domains: usize) -> Self {
-        let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let dir = tempfile::tempdir_in("/dev/shm")
+            .or_else(|_| tempfile::tempdir())
+            .unwrap();
         let simulated = HostInMemory::new(dir.path(), "l40s", gpus, &config(LAYOUT)).unwrap();
         let hostdevs = simulated.apply().unwrap();
         let directory = dir.path().join("etc/libvirt/qemu");
         std::fs::create_dir_all(&directory).unwrap();
-        let disks = "<disk type='file'><source file='/srv/disk'/><target dev='vda'/></disk>\n".repeat(DISKS);
+        let disks = "<disk type='file'><source file='/srv/disk'/><target dev='vda'/></disk>\n"
+            .repeat(DISKS);
         for (number, hostdev) in hostdevs[..domains].iter().enumerate() {
-            let xml =
-                format!("<domain><name>guest-{number}</name><devices>{disks}{hostdev}</devices></domain>");
+            let xml = format!(
+                "<domain><name>guest-{number}</name><devices>{disks}{hostdev}</devices></domain>"
+            );
             std::fs::write(directory.join(format!("guest-{number}.xml")), xml).unwrap();
         }
         simulated.apply().unwrap();
-        Self { simulated, _dir: dir }
+        Self {
+            simulated,
+            _dir: dir,
+        }
     }
 
     /// Gives the seconds that the first run after a reboot takes.

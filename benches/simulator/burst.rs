@@ -20,7 +20,13 @@ const COMMANDS: usize = 96;
 fn start() -> (Host, Daemon) {
     let host = Host(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
     let cards = (1..=8).map(|bus| format!("--gpu=a100-80gb@0000:{bus:02x}:00.0"));
-    assert!(host.command(&["sim", "init"]).args(cards).status().unwrap().success());
+    assert!(
+        host.command(&["sim", "init"])
+            .args(cards)
+            .status()
+            .unwrap()
+            .success()
+    );
     let pool = "[[pools]]\nname = 'lab'\nmatch.model = '*'\nquota.requests = 10000\n";
     std::fs::write(host.0.path().join("etc/vgpuctl/config.toml"), pool).unwrap();
     let daemon = Daemon::start(&host);
@@ -35,9 +41,16 @@ async fn submit(socket: PathBuf, next: Arc<AtomicUsize>, last: usize, has_priori
         if number >= last {
             return;
         }
-        let priority = if has_priorities { 1 + number * 7919 % 300 } else { 101 };
+        let priority = if has_priorities {
+            1 + number * 7919 % 300
+        } else {
+            101
+        };
         let body = format!(r#"{{"memory_gb": 20, "duration": "2h", "priority": {priority}}}"#);
-        let head = format!("Host: localhost\r\nIdempotency-Key: {number}\r\nContent-Length: {}", body.len());
+        let head = format!(
+            "Host: localhost\r\nIdempotency-Key: {number}\r\nContent-Length: {}",
+            body.len()
+        );
         stream
             .write_all(format!("POST /v1/requests HTTP/1.1\r\n{head}\r\n\r\n{body}").as_bytes())
             .await
@@ -47,46 +60,94 @@ async fn submit(socket: PathBuf, next: Arc<AtomicUsize>, last: usize, has_priori
             assert!(stream.read_line(&mut reply).await.unwrap() > 0);
         }
         assert!(reply.starts_with("HTTP/1.1 201"), "{reply}");
-        let length = reply.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
-        stream.read_exact(&mut vec![0; length.parse().unwrap()]).await.unwrap();
+        let length = reply
+            .lines()
+            .find_map(|line| line.strip_prefix("content-length: "))
+            .unwrap();
+        stream
+            .read_exact(&mut vec![0; length.parse().unwrap()])
+            .await
+            .unwrap();
     }
 }
 
 /// Gives the seconds until the last answer.
 fn burst(dir: &Path, numbers: std::ops::Range<usize>, clients: usize, has_priorities: bool) -> f64 {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap();
     let next = Arc::new(AtomicUsize::new(numbers.start));
-    let client = |_| submit(dir.join("run/vgpuctl/api.sock"), next.clone(), numbers.end, has_priorities);
+    let client = |_| {
+        submit(
+            dir.join("run/vgpuctl/api.sock"),
+            next.clone(),
+            numbers.end,
+            has_priorities,
+        )
+    };
     let began = Instant::now();
-    runtime.block_on(async { tokio::task::JoinSet::from_iter((0..clients).map(client)).join_all().await });
+    runtime.block_on(async {
+        tokio::task::JoinSet::from_iter((0..clients).map(client))
+            .join_all()
+            .await
+    });
     began.elapsed().as_secs_f64()
 }
 
 pub fn measure(table: &mut Table) {
     let name = "A burst of 10,000 requests from 64 clients, against 1,000";
-    table.compare(name, (3, Unit::Seconds, Target::AtMost(Some(12.0))), |ours| {
-        let (host, _daemon) = start();
-        burst(host.0.path(), 0..if ours { 10_000 } else { 1000 }, CLIENTS, false)
-    });
+    table.compare(
+        name,
+        (3, Unit::Seconds, Target::AtMost(Some(12.0))),
+        |ours| {
+            let (host, _daemon) = start();
+            burst(
+                host.0.path(),
+                0..if ours { 10_000 } else { 1000 },
+                CLIENTS,
+                false,
+            )
+        },
+    );
     for (has_priorities, kind) in [(false, "one priority"), (true, "300 priorities")] {
         let (host, daemon) = start();
         let most = 10_000 - SINGLES;
         let seconds = burst(host.0.path(), 0..most, CLIENTS, has_priorities);
         let singles = Samples::of(
-            (most..10_000).map(|number| burst(host.0.path(), number..number + 1, 1, has_priorities)),
+            (most..10_000)
+                .map(|number| burst(host.0.path(), number..number + 1, 1, has_priorities)),
         );
-        table.limit(&format!("A burst of 10,000 requests of {kind}"), Unit::Seconds, seconds, 20.0);
+        table.limit(
+            &format!("A burst of 10,000 requests of {kind}"),
+            Unit::Seconds,
+            seconds,
+            20.0,
+        );
         table.limit("The same: one more", Unit::Seconds, singles.median(), 0.02);
-        table.limit("The same: the daemon's peak memory", Unit::Mebibytes, daemon.mebibytes("VmHWM:"), 150.0);
+        table.limit(
+            "The same: the daemon's peak memory",
+            Unit::Mebibytes,
+            daemon.mebibytes("VmHWM:"),
+            150.0,
+        );
     }
     let (host, _daemon) = start();
-    let create =
-        || host.command(&["request", "create", "--memory", "20GB", "--duration", "1h"]).status().unwrap();
+    let create = || {
+        host.command(&["request", "create", "--memory", "20GB", "--duration", "1h"])
+            .status()
+            .unwrap()
+    };
     let failures: usize = std::thread::scope(|scope| {
         let tenfold = || (0..10).filter(|_| !create().success()).count();
         let users: Vec<_> = (0..COMMANDS).map(|_| scope.spawn(tenfold)).collect();
         users.into_iter().map(|user| user.join().unwrap()).sum()
     });
     let percent = failures as f64 * 10.0 / COMMANDS as f64;
-    table.limit("A burst of 960 commands, 96 at a time: unanswered", Unit::Percent, percent, 0.1);
+    table.limit(
+        "A burst of 960 commands, 96 at a time: unanswered",
+        Unit::Percent,
+        percent,
+        0.1,
+    );
 }

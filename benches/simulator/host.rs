@@ -17,9 +17,19 @@ pub fn config(body: &str) -> String {
 impl Host {
     /// Each GPU is at the layout that `body` asks for.
     pub fn new(model: &str, gpus: usize, body: &str) -> Self {
-        let host = Self(tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap());
+        let host = Self(
+            tempfile::tempdir_in("/dev/shm")
+                .or_else(|_| tempfile::tempdir())
+                .unwrap(),
+        );
         let cards = (1..=gpus).map(|bus| format!("--gpu={model}@0000:{bus:02x}:00.0"));
-        assert!(host.command(&["sim", "init"]).args(cards).status().unwrap().success());
+        assert!(
+            host.command(&["sim", "init"])
+                .args(cards)
+                .status()
+                .unwrap()
+                .success()
+        );
         host.configure(body);
         host.time(&["apply"]);
         host
@@ -31,28 +41,51 @@ impl Host {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(BINARY);
-        command.arg("--sim").arg(self.0.path()).args(arguments).stdout(Stdio::null()).stderr(Stdio::null());
+        command
+            .arg("--sim")
+            .arg(self.0.path())
+            .args(arguments)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
         command
     }
 
     /// In seconds. It must succeed.
     pub fn time(&self, arguments: &[&str]) -> f64 {
         let began = Instant::now();
-        assert!(self.command(arguments).status().unwrap().success(), "{arguments:?}");
+        assert!(
+            self.command(arguments).status().unwrap().success(),
+            "{arguments:?}"
+        );
         began.elapsed().as_secs_f64()
     }
 
     /// The most that it has resident, in MiB. A child of this process would count ours too.
     pub fn peak_memory(&self, verb: &str) -> f64 {
         let mut timed = Command::new("/usr/bin/time");
-        let ran = timed.args(["--format=%M", BINARY, verb, "--sim"]).arg(self.0.path()).output().unwrap();
+        let ran = timed
+            .args(["--format=%M", BINARY, verb, "--sim"])
+            .arg(self.0.path())
+            .output()
+            .unwrap();
         assert!(ran.status.success());
-        String::from_utf8_lossy(&ran.stderr).lines().last().unwrap().parse::<f64>().unwrap() / 1024.0
+        String::from_utf8_lossy(&ran.stderr)
+            .lines()
+            .last()
+            .unwrap()
+            .parse::<f64>()
+            .unwrap()
+            / 1024.0
     }
 
     /// What the first GPU offers, as `types --json` has it.
     pub fn offer(&self) -> serde_json::Value {
-        let listed = self.command(&["types", "--json"]).stdout(Stdio::piped()).output().unwrap().stdout;
+        let listed = self
+            .command(&["types", "--json"])
+            .stdout(Stdio::piped())
+            .output()
+            .unwrap()
+            .stdout;
         serde_json::from_slice::<serde_json::Value>(&listed).unwrap()["gpus"][0].take()
     }
 }

@@ -4,23 +4,26 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use vgpuctl_agent::pool::{Ask, Book, Owner, Sight, Stock, User, requests};
-use vgpuctl_agent::reconcile::{self, Intent, Request};
+use vgpuctl_agent::pool::{
+    DeviceSpec, Owner, PoolContext, PoolInventory, PoolState, User, requests,
+};
+use vgpuctl_agent::reconcile::{self, RunMode, RunRequest};
 use vgpuctl_core::capacity;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    Claim, Claims, Gpu, Guest, LiveInstance, LiveVgpu, Origin, PciAddress, Record, Time, Usage, VfioNodes,
+    Claim, ClaimOrigin, Claims, Gpu, GpuRecord, Guest, HostUsers, LiveMigInstance, LiveVgpu,
+    PciAddress, Time, VfioNodes,
 };
-use vgpuctl_core::plan::{self, Goal, Situation};
+use vgpuctl_core::plan::{self, PlanGoal, PlannerInput};
 use vgpuctl_core::schedule::schedule;
-use vgpuctl_sim::{Branch, Flavour, Sim, State};
+use vgpuctl_sim::{DriverBranch, DriverInterface, Sim, SimState};
 
 /// A GPU that exists only as a value.
 #[derive(Clone)]
 pub struct PaperGpu {
     gpu: Gpu,
-    record: Record,
-    usage: Usage,
+    record: GpuRecord,
+    usage: HostUsers,
 }
 
 pub struct Wanted(Config);
@@ -35,17 +38,30 @@ impl PaperGpu {
     /// The first GPU of a simulated host, which must have been applied.
     pub fn of_simulated(dir: &Path) -> Option<Self> {
         let host = Sim::open(dir).ok()?.host();
-        let report = reconcile::run(&host, &Config::default(), &Request::default(), &|_| {});
+        let report = reconcile::run(&host, &Config::default(), &RunRequest::default(), &|_| {});
         let record = reconcile::records(&host).ok()?.into_iter().next()?.ok()?;
-        Some(Self { gpu: report.gpus.into_iter().next()?.observed.gpu?, record, usage: Usage::default() })
+        Some(Self {
+            gpu: report.gpus.into_iter().next()?.observed.gpu?,
+            record,
+            usage: HostUsers::default(),
+        })
     }
 
     /// A guest claims each vGPU whose bit is set.
     pub fn with_guests(mut self, bits: u64) -> Self {
-        let taken = self.gpu.vgpus.iter().zip(0..u64::BITS).filter(|(_, bit)| bits >> bit & 1 == 1);
+        let taken = self
+            .gpu
+            .vgpus
+            .iter()
+            .zip(0..u64::BITS)
+            .filter(|(_, bit)| bits >> bit & 1 == 1);
         let claim = |(live, bit): (&LiveVgpu, u32)| {
-            let guest = Guest { name: format!("guest-{bit}"), uuid: None, running: false };
-            Claim::new(guest, Origin::Definition, vec![live.device_ref()])
+            let guest = Guest {
+                name: format!("guest-{bit}"),
+                uuid: None,
+                running: false,
+            };
+            Claim::new(guest, ClaimOrigin::Definition, vec![live.device_ref()])
         };
         self.usage.claims = Claims::new(taken.map(claim).collect()).into();
         self
@@ -53,10 +69,18 @@ impl PaperGpu {
 
     fn plan(&self, wanted: &Wanted) -> Option<plan::Plan> {
         let wish = wanted.0.definitions.first()?.wish.as_ref().ok()?.as_ref()?;
-        let (gpu, record, usage, owners) = (&self.gpu, Some(&self.record), &self.usage, &BTreeSet::new());
-        let situation =
-            Situation { gpu, record, defined: &[], usage, ignore_stopped: false, owners, nova: None };
-        Some(plan::plan(Goal::Wish(wish), &situation))
+        let (gpu, record, usage, owners) =
+            (&self.gpu, Some(&self.record), &self.usage, &BTreeSet::new());
+        let situation = PlannerInput {
+            gpu,
+            record,
+            defined: &[],
+            usage,
+            ignore_stopped: false,
+            owners,
+            nova: None,
+        };
+        Some(plan::plan(PlanGoal::Wish(wish), &situation))
     }
 
     /// Plans the way there, and says how many steps it has.
@@ -66,7 +90,10 @@ impl PaperGpu {
 
     /// The GPU once it is as wanted. `None` if that does not fit.
     pub fn after(&self, wanted: &Wanted) -> Option<Self> {
-        let layout = self.plan(wanted).filter(|plan| plan.problems.iter().all(|p| !p.is_error()))?.result;
+        let layout = self
+            .plan(wanted)
+            .filter(|plan| plan.problems.iter().all(|p| !p.is_error()))?
+            .result;
         let instances = layout.mig_instances.iter().cloned().zip(0..);
         let vgpus = layout.vgpus.iter().map(|vgpu| LiveVgpu {
             vf: vgpu.vf,
@@ -82,7 +109,7 @@ impl PaperGpu {
             mig_mode: layout.mig_mode,
             mixed_size: layout.mixed_size,
             mig_instances: instances
-                .map(|(instance, id)| LiveInstance {
+                .map(|(instance, id)| LiveMigInstance {
                     instance,
                     id,
                     compute_ids: Vec::new(),
@@ -92,7 +119,14 @@ impl PaperGpu {
             vgpus: vgpus.collect(),
             ..self.gpu.clone()
         };
-        Some(Self { gpu, record: Record { applied: layout, ..self.record.clone() }, usage: Usage::default() })
+        Some(Self {
+            gpu,
+            record: GpuRecord {
+                applied: layout,
+                ..self.record.clone()
+            },
+            usage: HostUsers::default(),
+        })
     }
 }
 
@@ -105,23 +139,31 @@ pub struct HostInMemory {
 
 impl HostInMemory {
     pub fn new(dir: &Path, model: &str, gpus: u32, config: &str) -> Option<Self> {
-        let mut state = State::new(Flavour::Mdev, Branch::R580);
+        let mut state = SimState::new(DriverInterface::Mdev, DriverBranch::R580);
         for bus in 1..=gpus {
             state.add_gpu(model, PciAddress::new(0, bus, 0, 0)?).ok()?;
         }
-        Some(Self { sim: Sim::in_memory(dir, state), config: Config::from_text(config) })
+        Some(Self {
+            sim: Sim::in_memory(dir, state),
+            config: Config::from_text(config),
+        })
     }
 
     /// Gives the hostdev XML of each vGPU, or `None` if any GPU has not converged.
     pub fn apply(&self) -> Option<Vec<String>> {
-        let request = Request { intent: Intent::Apply, ..Request::default() };
+        let request = RunRequest {
+            intent: RunMode::Apply,
+            ..RunRequest::default()
+        };
         let report = reconcile::run(&self.sim.host(), &self.config, &request, &|_| {});
         let vgpus = report.gpus.iter().flat_map(|found| found.vgpus());
-        let hostdevs = vgpus.map(|(live, _)| vgpuctl_host::hostdev_xml(live.device_ref())).collect();
+        let hostdevs = vgpus
+            .map(|(live, _)| vgpuctl_host::hostdev_xml(live.device_ref()))
+            .collect();
         report
             .gpus
             .iter()
-            .all(|found| found.state == vgpuctl_core::model::State::Converged)
+            .all(|found| found.state == vgpuctl_core::model::GpuState::Converged)
             .then_some(hostdevs)
     }
 
@@ -132,23 +174,41 @@ impl HostInMemory {
 
 /// A pool with every GPU of a simulated host.
 pub struct PaperPool {
-    sight: Sight,
-    book: Book,
+    sight: PoolContext,
+    book: PoolState,
 }
 
 impl PaperPool {
     pub fn of_simulated(dir: &Path) -> Option<Self> {
-        let (host, config) =
-            (Sim::open(dir).ok()?.host(), Config::from_text("[[pools]]\nname = 'a'\nmatch.model = '*'"));
-        let report =
-            reconcile::run(&host, &config, &Request { intent: Intent::Apply, ..Request::default() }, &|_| {});
-        Some(Self { sight: Sight::new(&host, &config, report, &[]), book: Book::default() })
+        let (host, config) = (
+            Sim::open(dir).ok()?.host(),
+            Config::from_text("[[pools]]\nname = 'a'\nmatch.model = '*'"),
+        );
+        let report = reconcile::run(
+            &host,
+            &config,
+            &RunRequest {
+                intent: RunMode::Apply,
+                ..RunRequest::default()
+            },
+            &|_| {},
+        );
+        Some(Self {
+            sight: PoolContext::new(&host, &config, report, &[]),
+            book: PoolState::default(),
+        })
     }
 
-    pub fn enqueue(&mut self, type_name: &str, size: u32, priority: u32, duration: Duration) -> Option<u64> {
+    pub fn enqueue(
+        &mut self,
+        type_name: &str,
+        size: u32,
+        priority: u32,
+        duration: Duration,
+    ) -> Option<u64> {
         let owner = Owner::local(priority, "a user");
         let (type_name, size, priority) = (Some(type_name.to_owned()), Some(size), Some(priority));
-        let order = requests::Order {
+        let order = requests::RequestSpec {
             type_name,
             size,
             priority,
@@ -156,18 +216,28 @@ impl PaperPool {
             may_evict: Some(true),
             ..Default::default()
         };
-        let user = User { owner, is_administrator: true, accounts: Vec::new() };
+        let user = User {
+            owner,
+            is_administrator: true,
+            accounts: Vec::new(),
+        };
         requests::submit(&mut self.book, &self.sight, Time::default(), &user, &order).ok()
     }
 
-    fn stock(&self) -> Stock<'_> {
-        Stock::of(&self.sight.pools[0], &self.book, &self.sight)
+    fn stock(&self) -> PoolInventory<'_> {
+        PoolInventory::of(&self.sight.pools[0], &self.book, &self.sight)
     }
 
     /// One scheduling pass. Says how many start or get an estimate.
     pub fn pass(&self) -> usize {
         let (decision, queue) = schedule(self.stock().situation(Time::default()));
-        decision.starts.len() + queue.forecast().1.iter().filter(|(_, own)| own.start.is_some()).count()
+        decision.starts.len()
+            + queue
+                .forecast()
+                .1
+                .iter()
+                .filter(|(_, own)| own.start.is_some())
+                .count()
     }
 
     /// How many are placed, if one arrives in each step, stays so many steps, and is turned away when there is no room.
@@ -175,9 +245,14 @@ impl PaperPool {
         let stock = self.stock();
         let mut spaces = stock.spaces.clone();
         let admit = |(now, (type_name, _)): (usize, &(&str, usize))| {
-            spaces.iter_mut().for_each(|space| space.release(|holder| holder + trace[holder].1 <= now));
-            let (want, _) =
-                stock.want(&Ask { size: 1, type_name: Some((*type_name).to_owned()), ..Ask::default() });
+            spaces
+                .iter_mut()
+                .for_each(|space| space.release(|holder| holder + trace[holder].1 <= now));
+            let (want, _) = stock.want(&DeviceSpec {
+                size: 1,
+                type_name: Some((*type_name).to_owned()),
+                ..DeviceSpec::default()
+            });
             capacity::place(&spaces, &want, &|_| true)
                 .map(|spots| capacity::occupy(&mut spaces, Some(now), &spots))
         };

@@ -29,9 +29,11 @@ fn main() -> ExitCode {
     let small = LazyLock::new(|| Host::new("l40s", 8, FULL));
     let large = LazyLock::new(|| Host::new("l40s", 80, FULL));
     let of_size = |is_large| if is_large { &*large } else { &*small };
-    table.compare("`plan` for 80 GPUs, against 8", (15, Unit::Seconds, AtMost(Some(12.0))), |ours| {
-        of_size(ours).time(&["plan"])
-    });
+    table.compare(
+        "`plan` for 80 GPUs, against 8",
+        (15, Unit::Seconds, AtMost(Some(12.0))),
+        |ours| of_size(ours).time(&["plan"]),
+    );
     table.compare(
         "`plan` for 80 GPUs, against 8: memory",
         (5, Unit::Mebibytes, AtMost(Some(12.0))),
@@ -44,14 +46,24 @@ fn main() -> ExitCode {
         |ours| booting[usize::from(ours)].time_boot(),
     );
     let mut cases = Vec::new();
-    for (kind, models) in [("MIG", ["a100-80gb", "h100-80gb"]), ("mixed-size", ["l40s", "h100-80gb"])] {
+    for (kind, models) in [
+        ("MIG", ["a100-80gb", "h100-80gb"]),
+        ("mixed-size", ["l40s", "h100-80gb"]),
+    ] {
         let name = format!("The hardest {kind} placement, against `plan` for 8 GPUs");
         if table.wants(&name) {
             let case = placement::hardest(&models, kind == "MIG");
             table.compare(&name, (15, Unit::Seconds, AtMost(Some(0.1))), |ours| {
-                if ours { case.time() } else { small.time(&["plan"]) }
+                if ours {
+                    case.time()
+                } else {
+                    small.time(&["plan"])
+                }
             });
-            cases.push(format!("The hardest {kind} placement: {}", case.description));
+            cases.push(format!(
+                "The hardest {kind} placement: {}",
+                case.description
+            ));
         }
     }
     let queues = LazyLock::new(|| [1000, 10_000].map(queue::queued));
@@ -60,7 +72,11 @@ fn main() -> ExitCode {
         (15, Unit::Seconds, AtMost(Some(15.0))),
         |ours| queue::time_pass(&queues[usize::from(ours)]),
     );
-    cases.extend(table.wants("scheduling: admissions").then(queue::admissions));
+    cases.extend(
+        table
+            .wants("scheduling: admissions")
+            .then(queue::admissions),
+    );
     let name = "p99 of 64 readers during an apply, against none";
     if table.wants(name) {
         readers::measure(&small, &mut table, name);

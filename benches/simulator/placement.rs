@@ -43,13 +43,23 @@ pub fn hardest(models: &[&str], mig: bool) -> Case {
         let (empty, offer) = (PaperGpu::of_simulated(host.0.path()).unwrap(), host.offer());
         let listed = |key| offer[key].as_array().unwrap().iter();
         let types = listed("types").filter(|kind| kind["mig_backed"] == mig);
-        let names = types.map(|kind| kind["type_name"].as_str().unwrap().to_owned()).collect();
-        let mut tables = vec![Table { key: "vgpus", names }];
+        let names = types
+            .map(|kind| kind["type_name"].as_str().unwrap().to_owned())
+            .collect();
+        let mut tables = vec![Table {
+            key: "vgpus",
+            names,
+        }];
         if mig {
-            let whole = || listed("mig_profiles").map(|profile| profile["profile"].as_str().unwrap());
-            let parts = whole().filter(|name| !name.starts_with("1g")).map(|name| format!("1c.{name}"));
-            tables
-                .push(Table { key: "mig_devices", names: whole().map(str::to_owned).chain(parts).collect() });
+            let whole =
+                || listed("mig_profiles").map(|profile| profile["profile"].as_str().unwrap());
+            let parts = whole()
+                .filter(|name| !name.starts_with("1g"))
+                .map(|name| format!("1c.{name}"));
+            tables.push(Table {
+                key: "mig_devices",
+                names: whole().map(str::to_owned).chain(parts).collect(),
+            });
         }
         let of_table = |table| (0..CLIMBS).map(move |seed| (table, seed));
         let all = tables.iter().flat_map(of_table);
@@ -64,13 +74,20 @@ fn climb(empty: &PaperGpu, Table { key, names }: &Table, must_fit: bool, rng: &m
     let case = |(counts, guests): &([Vec<u32>; 2], u64)| {
         let [old, new] = counts.each_ref().map(|counts| {
             let present = names.iter().zip(counts).filter(|(_, count)| **count > 0);
-            let entries: Vec<String> = present.map(|(name, count)| format!("'{name}' = {count}")).collect();
+            let entries: Vec<String> = present
+                .map(|(name, count)| format!("'{name}' = {count}"))
+                .collect();
             format!("{key} = {{ {} }}", entries.join(", "))
         });
         let gpu = empty.after(&Wanted::new(&config(&old)))?;
-        let wanted = Some(Wanted::new(&config(&new))).filter(|new| !must_fit || gpu.after(new).is_some())?;
+        let wanted =
+            Some(Wanted::new(&config(&new))).filter(|new| !must_fit || gpu.after(new).is_some())?;
         let description = format!("from {old} to {new}, with guests on the vGPUs {guests:#b}");
-        Some(Case { gpu: gpu.with_guests(*guests), wanted, description })
+        Some(Case {
+            gpu: gpu.with_guests(*guests),
+            wanted,
+            description,
+        })
     };
     let mut best = ([vec![0; names.len()], vec![0; names.len()]], 0);
     let mut longest = 0.0;
@@ -87,7 +104,10 @@ fn climb(empty: &PaperGpu, Table { key, names }: &Table, must_fit: bool, rng: &m
             }
         }
         let next = (counts, guests);
-        if let Some(time) = case(&next).map(|case| case.time()).filter(|time| *time > longest) {
+        if let Some(time) = case(&next)
+            .map(|case| case.time())
+            .filter(|time| *time > longest)
+        {
             (best, longest) = (next, time);
         }
     }

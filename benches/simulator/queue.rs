@@ -21,7 +21,12 @@ const GPUS: usize = 2;
 const ARRIVALS: usize = 2000;
 
 fn pool(gpus: usize) -> PaperPool {
-    PaperPool::of_simulated(Host::new("a100-80gb", gpus, "virtual_functions = []").0.path()).unwrap()
+    PaperPool::of_simulated(
+        Host::new("a100-80gb", gpus, "virtual_functions = []")
+            .0
+            .path(),
+    )
+    .unwrap()
 }
 
 /// Small ones are more common.
@@ -34,7 +39,13 @@ pub fn queued(requests: usize) -> PaperPool {
     let (mut pool, rng) = (pool(8), &mut Rng::with_seed(1));
     for _ in 0..requests {
         let duration = Duration::from_secs(rng.u64(600..86_400));
-        pool.enqueue(TYPES[any_type(rng)].0, rng.u32(1..=2), rng.u32(1..=300), duration).unwrap();
+        pool.enqueue(
+            TYPES[any_type(rng)].0,
+            rng.u32(1..=2),
+            rng.u32(1..=300),
+            duration,
+        )
+        .unwrap();
     }
     assert_eq!(pool.pass(), requests);
     pool
@@ -52,14 +63,15 @@ type Slices = [[u8; 8]; GPUS];
 /// Each way to add the request, the lowest GPU and slice first.
 fn ways(slices: Slices, (kind, steps): (usize, u8)) -> impl Iterator<Item = Slices> {
     let (_, size, starts) = TYPES[kind];
-    let places = (0..GPUS).flat_map(move |gpu| starts.iter().map(move |start| (gpu, *start..start + size)));
-    places.filter(move |(gpu, span)| slices[*gpu][span.clone()].iter().all(|left| *left == 0)).map(
-        move |(gpu, span)| {
+    let places =
+        (0..GPUS).flat_map(move |gpu| starts.iter().map(move |start| (gpu, *start..start + size)));
+    places
+        .filter(move |(gpu, span)| slices[*gpu][span.clone()].iter().all(|left| *left == 0))
+        .map(move |(gpu, span)| {
             let mut taken = slices;
             taken[gpu][span].fill(steps);
             taken
-        },
-    )
+        })
 }
 
 fn step(slices: Slices) -> Slices {
@@ -81,10 +93,15 @@ fn optimum(trace: &[(usize, u8)]) -> usize {
     let mut best = HashMap::from([(Slices::default(), 0)]);
     for request in trace {
         for (slices, count) in std::mem::take(&mut best) {
-            for (way, count) in ways(slices, *request).map(|way| (way, count + 1)).chain([(slices, count)]) {
+            for (way, count) in ways(slices, *request)
+                .map(|way| (way, count + 1))
+                .chain([(slices, count)])
+            {
                 let mut next = step(way);
                 next.sort_unstable();
-                best.entry(next).and_modify(|most| *most = count.max(*most)).or_insert(count);
+                best.entry(next)
+                    .and_modify(|most| *most = count.max(*most))
+                    .or_insert(count);
             }
         }
     }
@@ -93,10 +110,18 @@ fn optimum(trace: &[(usize, u8)]) -> usize {
 
 pub fn admissions() -> String {
     let rng = &mut Rng::with_seed(1);
-    let trace: Vec<(usize, u8)> = (0..ARRIVALS).map(|_| (any_type(rng), rng.u8(1..=9))).collect();
-    let named: Vec<(&str, usize)> =
-        trace.iter().map(|(kind, steps)| (TYPES[*kind].0, usize::from(*steps))).collect();
-    let (ours, first, most) = (pool(GPUS).admitted(&named), first_fit(&trace), optimum(&trace));
+    let trace: Vec<(usize, u8)> = (0..ARRIVALS)
+        .map(|_| (any_type(rng), rng.u8(1..=9)))
+        .collect();
+    let named: Vec<(&str, usize)> = trace
+        .iter()
+        .map(|(kind, steps)| (TYPES[*kind].0, usize::from(*steps)))
+        .collect();
+    let (ours, first, most) = (
+        pool(GPUS).admitted(&named),
+        first_fit(&trace),
+        optimum(&trace),
+    );
     assert!(ours <= most, "the two disagree about what fits");
     format!(
         "Of {ARRIVALS} requests on {GPUS} A100s, our placement admits {ours}, first fit {first}, and the offline optimum {most}."

@@ -24,30 +24,71 @@ const MDEVCTL: &str = "mdevctl list; mdevctl types";
 type Work = (&'static str, fn(&Host, &mut Table, &str));
 
 const WORKS: [Work; 8] = [
-    ("`status`, against `mdevctl list` and `types`", |host, table, name| {
-        against_mdevctl(host, table, name, "vgpuctl status --check", 3.0);
-    }),
-    ("`apply` with nothing to do, against the same", |host, table, name| {
-        against_mdevctl(host, table, name, "vgpuctl apply", 2.0);
-    }),
+    (
+        "`status`, against `mdevctl list` and `types`",
+        |host, table, name| {
+            against_mdevctl(host, table, name, "vgpuctl status --check", 3.0);
+        },
+    ),
+    (
+        "`apply` with nothing to do, against the same",
+        |host, table, name| {
+            against_mdevctl(host, table, name, "vgpuctl apply", 2.0);
+        },
+    ),
     ("The same through the daemon", |host, table, name| {
-        with_daemon(host, |_| against_mdevctl(host, table, name, "vgpuctl apply", 2.0));
+        with_daemon(host, |_| {
+            against_mdevctl(host, table, name, "vgpuctl apply", 2.0)
+        });
     }),
-    ("A repair less the debounce, against one create", |host, table, name| {
-        repair(host, table, name, "ordinary", Target::AtMost(Some(5.0)));
-    }),
-    ("The same, against one at real-time priority", |host, table, name| {
-        repair(host, table, name, "first", Target::AtMost(None));
-    }),
-    ("Empty host to all vGPUs, against the floor", |host, table, name| {
-        build(host, table, name, false, ("floor </run/floor-with-vfs", 3, Target::AtMost(Some(1.5))));
-    }),
-    ("Enabled VFs to all vGPUs, against the floor", |host, table, name| {
-        build(host, table, name, true, ("floor </run/floor", 5, Target::AtMost(Some(1.5))));
-    }),
-    ("Enabled VFs to all vGPUs, against mdevctl", |host, table, name| {
-        build(host, table, name, true, (". /run/with-mdevctl", 3, Target::Faster(None)));
-    }),
+    (
+        "A repair less the debounce, against one create",
+        |host, table, name| {
+            repair(host, table, name, "ordinary", Target::AtMost(Some(5.0)));
+        },
+    ),
+    (
+        "The same, against one at real-time priority",
+        |host, table, name| {
+            repair(host, table, name, "first", Target::AtMost(None));
+        },
+    ),
+    (
+        "Empty host to all vGPUs, against the floor",
+        |host, table, name| {
+            build(
+                host,
+                table,
+                name,
+                false,
+                ("floor </run/floor-with-vfs", 3, Target::AtMost(Some(1.5))),
+            );
+        },
+    ),
+    (
+        "Enabled VFs to all vGPUs, against the floor",
+        |host, table, name| {
+            build(
+                host,
+                table,
+                name,
+                true,
+                ("floor </run/floor", 5, Target::AtMost(Some(1.5))),
+            );
+        },
+    ),
+    (
+        "Enabled VFs to all vGPUs, against mdevctl",
+        |host, table, name| {
+            build(
+                host,
+                table,
+                name,
+                true,
+                (". /run/with-mdevctl", 3, Target::Faster(None)),
+            );
+        },
+    ),
 ];
 
 fn main() -> ExitCode {
@@ -58,7 +99,11 @@ fn main() -> ExitCode {
         for (work, measure) in WORKS {
             let name = format!("{gpus}×{VFS}: {work}");
             if table.wants(&name) {
-                measure(host.get_or_insert_with(|| Host::boot(gpus)), &mut table, &name);
+                measure(
+                    host.get_or_insert_with(|| Host::boot(gpus)),
+                    &mut table,
+                    &name,
+                );
             }
         }
     }
@@ -82,12 +127,17 @@ fn build(host: &Host, table: &mut Table, name: &str, keep_vfs: bool, other: (&st
         seconds
     });
     // The floor's files are of the right size and no more.
-    host.machine.sh("rm -rf /var/lib/vgpuctl/gpus /etc/mdevctl.d/0000*; vgpuctl apply");
+    host.machine
+        .sh("rm -rf /var/lib/vgpuctl/gpus /etc/mdevctl.d/0000*; vgpuctl apply");
 }
 
 /// The action is given the daemon's pid.
 fn with_daemon(host: &Host, action: impl FnOnce(&str)) {
-    action(&host.machine.sh("systemctl start vgpuctl; systemctl show --value --property MainPID vgpuctl"));
+    action(
+        &host
+            .machine
+            .sh("systemctl start vgpuctl; systemctl show --value --property MainPID vgpuctl"),
+    );
     host.machine.sh("systemctl stop vgpuctl");
 }
 
@@ -100,8 +150,11 @@ fn repair(host: &Host, table: &mut Table, name: &str, priority: &str, target: Ta
             // It returns once the daemon has done all that the last sample left it.
             host.time("sleep 0.5; vgpuctl apply");
             if ours {
-                let [_, until_back] =
-                    numbers(&host.machine.sh(&format!("time-mdev {uuid} {remove} 1 first")));
+                let [_, until_back] = numbers(
+                    &host
+                        .machine
+                        .sh(&format!("time-mdev {uuid} {remove} 1 first")),
+                );
                 assert!(until_back / 1e6 > DEBOUNCE);
                 return until_back / 1e6 - DEBOUNCE;
             }

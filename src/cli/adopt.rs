@@ -1,23 +1,23 @@
 //! `adopt`, and the last words of a package that is removed.
 
 use serde_json::json;
-use vgpuctl_agent::history::{self, Cause};
-use vgpuctl_agent::reconcile::{self, Report, Request};
-use vgpuctl_core::model::{Code, DeviceRef, Problem, listed};
+use vgpuctl_agent::history::{self, ChangeCause};
+use vgpuctl_agent::reconcile::{self, RunReport, RunRequest};
+use vgpuctl_core::model::{DeviceRef, Problem, ProblemCode, listed};
 use vgpuctl_host::owners;
 use vgpuctl_import::adopt::{NovaOptions, Takeover, hand_back};
 use vgpuctl_nova::classes_in_use;
 
-use super::Context;
-use super::args::{AdoptOptions, Scope};
+use super::VerbContext;
+use super::args::{AdoptOptions, GpuScope};
 use super::change::{apply_here, apply_through_daemon, show_progress};
-use super::output::{Answer, plain, table};
+use super::output::{VerbOutput, plain, table};
 use crate::cli::change::sign_of;
 
-pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem> {
+pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput, Problem> {
     if context.source_is_named {
         return Err(Problem::invalid(
-            Code::Usage,
+            ProblemCode::Usage,
             "`adopt` works on the config that the service reads at boot",
             "leave out --config",
         ));
@@ -25,24 +25,38 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
     if options.undo {
         return undo(context);
     }
-    let (host, (config, report)) = (&context.host, context.look(&Request::default()));
+    let (host, (config, report)) = (&context.host, context.look(&RunRequest::default()));
     let settings = config.settings.nova.clone().unwrap_or_default();
-    let nova = NovaOptions { files: options.nova_conf, release: options.nova_release.or(settings.release) };
+    let nova = NovaOptions {
+        files: options.nova_conf,
+        release: options.nova_release.or(settings.release),
+    };
     let mut takeover = Takeover::plan(host, &config, &report, &nova);
     if !nova.files.is_empty() {
         let (mut classes, problems) = classes_in_use(nova.files, nova.release, &report)?;
         takeover.draft.problems.extend(problems);
         classes.retain(|id, class| {
-            !settings.classes.iter().any(|(name, own)| name.value.as_str() == id.as_str() && own == class)
+            !settings
+                .classes
+                .iter()
+                .any(|(name, own)| name.value.as_str() == id.as_str() && own == class)
         });
         let mut table = json!({"classes": classes});
-        options.nova_release.into_iter().for_each(|release| table["release"] = json!(release.0));
+        options
+            .nova_release
+            .into_iter()
+            .for_each(|release| table["release"] = json!(release.0));
         if !classes.is_empty() || config.settings.nova.is_none() {
             takeover.draft.add_nova(&table);
         }
     }
-    let mut problems: Vec<Problem> =
-        takeover.problems.iter().chain(&takeover.draft.problems).chain(&report.problems).cloned().collect();
+    let mut problems: Vec<Problem> = takeover
+        .problems
+        .iter()
+        .chain(&takeover.draft.problems)
+        .chain(&report.problems)
+        .cloned()
+        .collect();
     problems.extend(
         report
             .gpus
@@ -51,10 +65,20 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
             .flat_map(|found| found.problems.clone()),
     );
     problems.extend(owners::suspects(&host.root).iter().map(|path| {
-        let message = format!("{} seems to set GPUs up at boot, and is left as it is", path.display());
-        Problem::warning(Code::RivalOwner, message, "take that out of it after the adoption")
+        let message = format!(
+            "{} seems to set GPUs up at boot, and is left as it is",
+            path.display()
+        );
+        Problem::warning(
+            ProblemCode::RivalOwner,
+            message,
+            "take that out of it after the adoption",
+        )
     }));
-    let (units, is_possible) = (owners::unit_names(&takeover.links), !problems.iter().any(Problem::is_error));
+    let (units, is_possible) = (
+        owners::unit_names(&takeover.links),
+        !problems.iter().any(Problem::is_error),
+    );
     let changed = is_possible && takeover.changes_anything();
     let mut text = describe(&takeover, &report, &units);
     text += match (changed, options.yes) {
@@ -65,16 +89,20 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
         }
         (true, true) => {
             let apply = || {
-                apply_through_daemon(context, &Scope::default())
-                    .unwrap_or_else(|| apply_here(context, &context.source.load(), Scope::default()))
+                apply_through_daemon(context, &GpuScope::default()).unwrap_or_else(|| {
+                    apply_here(context, &context.source.load(), GpuScope::default())
+                })
             };
             problems.extend(takeover.carry_out(host, apply)?.all_problems().cloned());
             match problems.iter().any(Problem::is_error) {
                 true => "The adoption is unfinished.\n",
                 false => {
                     let disabled = units.iter().map(|unit| format!("disable {unit}"));
-                    let changes = ["take the host over".to_owned()].into_iter().chain(disabled).collect();
-                    history::note(&host.root, &Cause::verb("adopt"), None, changes);
+                    let changes = ["take the host over".to_owned()]
+                        .into_iter()
+                        .chain(disabled)
+                        .collect();
+                    history::note(&host.root, &ChangeCause::verb("adopt"), None, changes);
                     "Adopted. `vgpuctl adopt --undo` hands the host back.\n"
                 }
             }
@@ -82,15 +110,19 @@ pub fn adopt(context: &Context, options: AdoptOptions) -> Result<Answer, Problem
     };
     let config = takeover.file().map(|_| takeover.draft.text());
     let file = takeover.file().map(|path| path.display().to_string());
-    Ok(Answer::new(
+    Ok(VerbOutput::new(
         json!({"changed": changed, "file": file, "config": config, "owners": units}),
         text,
         problems,
     ))
 }
 
-fn describe(takeover: &Takeover, report: &Report, units: &[String]) -> String {
-    let mut steps = Vec::from_iter(takeover.enables_service.then(|| "Enable vgpuctl.service.".to_owned()));
+fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String {
+    let mut steps = Vec::from_iter(
+        takeover
+            .enables_service
+            .then(|| "Enable vgpuctl.service.".to_owned()),
+    );
     if let Some(path) = takeover.file() {
         let config: String = takeover
             .draft
@@ -98,17 +130,32 @@ fn describe(takeover: &Takeover, report: &Report, units: &[String]) -> String {
             .lines()
             .map(|line| format!("\n     {line}").trim_end_matches(' ').to_owned())
             .collect();
-        steps.push(format!("Write to {}:{config}", plain(&path.display().to_string())));
+        steps.push(format!(
+            "Write to {}:{config}",
+            plain(&path.display().to_string())
+        ));
     }
     steps.extend(takeover.changes_anything().then(|| {
-        let of_gpus = report
-            .gpus
-            .iter()
-            .flat_map(|found| found.steps.iter().map(move |step| (found.pci_address, step)));
+        let of_gpus = report.gpus.iter().flat_map(|found| {
+            found
+                .steps
+                .iter()
+                .map(move |step| (found.pci_address, step))
+        });
         let changes: String = of_gpus
-            .map(|(gpu, step)| format!("\n     {} {gpu}: {}", sign_of(step).0, plain(&step.to_string())))
+            .map(|(gpu, step)| {
+                format!(
+                    "\n     {} {gpu}: {}",
+                    sign_of(step).0,
+                    plain(&step.to_string())
+                )
+            })
             .collect();
-        let ending = if changes.is_empty() { "." } else { ", and makes the changes that yours asks for:" };
+        let ending = if changes.is_empty() {
+            "."
+        } else {
+            ", and makes the changes that yours asks for:"
+        };
         format!("Apply the config, which puts each GPU's layout on record{ending}{changes}")
     }));
     if !takeover.automatic.is_empty() {
@@ -120,18 +167,33 @@ fn describe(takeover: &Takeover, report: &Report, units: &[String]) -> String {
     if !units.is_empty() {
         steps.push(format!(
             "Disable, in this order:{}",
-            units.iter().map(|unit| format!("\n     {}", plain(unit))).collect::<String>()
+            units
+                .iter()
+                .map(|unit| format!("\n     {}", plain(unit)))
+                .collect::<String>()
         ));
     }
-    (1..).zip(steps).map(|(number, step)| format!("{number}. {step}\n")).collect()
+    (1..)
+        .zip(steps)
+        .map(|(number, step)| format!("{number}. {step}\n"))
+        .collect()
 }
 
-fn undo(context: &Context) -> Result<Answer, Problem> {
+fn undo(context: &VerbContext) -> Result<VerbOutput, Problem> {
     let done = hand_back(&context.host, &context.source, &show_progress)?;
-    history::note(&context.host.root, &Cause::verb("adopt"), None, vec!["hand the host back".to_owned()]);
+    history::note(
+        &context.host.root,
+        &ChangeCause::verb("adopt"),
+        None,
+        vec!["hand the host back".to_owned()],
+    );
     // It must let go of the config that it has read.
-    apply_through_daemon(context, &Scope::default());
-    let files: Vec<String> = done.files.iter().map(|path| path.display().to_string()).collect();
+    apply_through_daemon(context, &GpuScope::default());
+    let files: Vec<String> = done
+        .files
+        .iter()
+        .map(|path| path.display().to_string())
+        .collect();
     let lines = [
         ("Enabled again", listed(&done.owners)),
         ("No longer managed", listed(&done.gpus)),
@@ -143,20 +205,35 @@ fn undo(context: &Context) -> Result<Answer, Problem> {
         .map(|(what, list)| format!("{what}: {}\n", plain(list)))
         .collect();
     let json = json!({"changed": true, "owners": done.owners, "files": files});
-    Ok(Answer::new(json, text + "Handed back. No device was changed.\n", done.problems))
+    Ok(VerbOutput::new(
+        json,
+        text + "Handed back. No device was changed.\n",
+        done.problems,
+    ))
 }
 
 /// Goes by the records and the domains, so that no hung driver can hold up the removal.
-pub fn farewell(context: &Context) -> Result<Answer, Problem> {
-    let (host, usage) = (&context.host, reconcile::claims(&context.host, &context.source.load()));
+pub fn farewell(context: &VerbContext) -> Result<VerbOutput, Problem> {
+    let (host, usage) = (
+        &context.host,
+        reconcile::claims(&context.host, &context.source.load()),
+    );
     let row = |parent: &dyn ToString, what: String, refs: &[DeviceRef]| {
         let guests = usage.of_function(refs, &Default::default()).guests;
-        vec![parent.to_string(), what, listed(guests.iter().map(|guest| &guest.name))]
+        vec![
+            parent.to_string(),
+            what,
+            listed(guests.iter().map(|guest| &guest.name)),
+        ]
     };
     let mut rows = Vec::new();
     for record in reconcile::records(host)?.into_iter().flatten() {
         let (gpu, layout) = (record.pci_address, record.applied);
-        rows.extend(layout.passthrough.then(|| row(&gpu, "passthrough".into(), &[DeviceRef::Pci(gpu)])));
+        rows.extend(
+            layout
+                .passthrough
+                .then(|| row(&gpu, "passthrough".into(), &[DeviceRef::Pci(gpu)])),
+        );
         rows.extend(
             layout
                 .mig_instances
@@ -164,12 +241,13 @@ pub fn farewell(context: &Context) -> Result<Answer, Problem> {
                 .filter(|_| layout.vgpus.is_empty())
                 .map(|instance| row(&gpu, instance.to_string(), &[])),
         );
-        rows.extend(
-            layout
-                .vgpus
-                .iter()
-                .map(|vgpu| row(&vgpu.parent, format!("{} {}", vgpu.type_id, vgpu.uuid), &vgpu.refs())),
-        );
+        rows.extend(layout.vgpus.iter().map(|vgpu| {
+            row(
+                &vgpu.parent,
+                format!("{} {}", vgpu.type_id, vgpu.uuid),
+                &vgpu.refs(),
+            )
+        }));
     }
     let text = match rows.is_empty() {
         true => String::new(),
@@ -179,5 +257,5 @@ pub fn farewell(context: &Context) -> Result<Answer, Problem> {
             table("  ", &["PARENT", "DEVICE", "GUEST"], &rows)
         ),
     };
-    Ok(Answer::new(json!({}), text, Vec::new()))
+    Ok(VerbOutput::new(json!({}), text, Vec::new()))
 }

@@ -67,12 +67,12 @@ pub enum Verb {
         #[arg(long)]
         check: bool,
         #[command(flatten)]
-        scope: Scope,
+        scope: GpuScope,
     },
     /// Bring the GPUs to what the config says
     Apply {
         #[command(flatten)]
-        scope: Scope,
+        scope: GpuScope,
     },
     /// Tear an idle GPU down, VFs too, reset it if it has failed, and build the same layout again
     Reset {
@@ -219,10 +219,15 @@ pub enum Verb {
 }
 
 fn parse_interval(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let seconds = text
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let interval = seconds.or_else(|| humantime::parse_duration(text).ok());
     let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
-    interval.filter(|own| allowed.contains(own)).ok_or_else(|| "write a time from 100ms to 1h".to_owned())
+    interval
+        .filter(|own| allowed.contains(own))
+        .ok_or_else(|| "write a time from 100ms to 1h".to_owned())
 }
 
 #[derive(Subcommand)]
@@ -321,7 +326,7 @@ pub struct Planned {
 }
 
 #[derive(Args, Default)]
-pub struct Scope {
+pub struct GpuScope {
     /// Only this GPU; may be repeated
     #[arg(long = "gpu", value_name = "ADDRESS")]
     pub gpus: Vec<PciAddress>,

@@ -1,68 +1,98 @@
 //! `validate`, `plan`, `apply`, `reset` and `unmanage`.
 
 use serde_json::json;
-use vgpuctl_agent::history::{self, Cause};
-use vgpuctl_agent::reconcile::{self, GpuReport, Intent, Progress, Report, Request};
+use vgpuctl_agent::history::{self, ChangeCause};
+use vgpuctl_agent::reconcile::{self, GpuReport, ProgressCallback, RunMode, RunReport, RunRequest};
 use vgpuctl_api::client;
-use vgpuctl_api::plan::{ApplyRequest, Plan};
+use vgpuctl_api::plan::{ApplyRequest, HostPlan};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, Effect, Event, Kind, PciAddress, Problem, State, Step, plural};
+use vgpuctl_core::model::{
+    GpuState, PciAddress, Problem, ProblemCode, ProblemKind, ProgressEvent, Step, StepEffect,
+    plural,
+};
 use vgpuctl_core::plan::certain_ties;
 use vgpuctl_host::accounts::unknown_accounts;
 use vgpuctl_nova::{follow, unknown_types};
 
-use super::Context;
-use super::args::Scope;
-use super::output::{Answer, BOLD, DIM, GREEN, RED, YELLOW, brief, exit_status, heading, paint, say};
+use super::VerbContext;
+use super::args::GpuScope;
+use super::output::{
+    BOLD, DIM, GREEN, RED, VerbOutput, YELLOW, brief, exit_status, heading, paint, say,
+};
 use crate::daemon::journal;
 
-pub fn show_progress(event: Event) {
+pub fn show_progress(event: ProgressEvent) {
     say(&event.to_string());
 }
 
 /// What there is to say when there is little to say.
-pub fn absences(context: &Context, config: &Config, report: &Report) -> String {
+pub fn absences(context: &VerbContext, config: &Config, report: &RunReport) -> String {
     let no_gpu = (report.gpus.is_empty() && exit_status(&report.problems) == 0)
         .then(|| "There is no GPU on this host.\n".to_owned());
-    let no_config = config.is_absent().then(|| format!("There is no config in {}.\n", context.source));
+    let no_config = config
+        .is_absent()
+        .then(|| format!("There is no config in {}.\n", context.source));
     no_gpu.into_iter().chain(no_config).collect()
 }
 
-pub fn validate(context: &Context, offline: bool) -> Answer {
+pub fn validate(context: &VerbContext, offline: bool) -> VerbOutput {
     let (config, mut problems) = if offline {
         let config = context.source.load();
-        let problems = config.all_problems().cloned().chain(certain_ties(&config)).collect();
+        let problems = config
+            .all_problems()
+            .cloned()
+            .chain(certain_ties(&config))
+            .collect();
         (config, problems)
     } else {
-        let (config, mut report) = context.look_ahead(&Request::default());
+        let (config, mut report) = context.look_ahead(&RunRequest::default());
         report.problems.extend(
-            config.settings.nova.iter().flat_map(|nova| unknown_types(&report, nova)).collect::<Vec<_>>(),
+            config
+                .settings
+                .nova
+                .iter()
+                .flat_map(|nova| unknown_types(&report, nova))
+                .collect::<Vec<_>>(),
         );
         report.problems.extend(unknown_accounts(&config));
         // Guests and failed GPUs are not the config's fault. An address with no GPU is.
         let of_config = report
             .all_problems()
-            .filter(|problem| problem.kind != Kind::Blocked && problem.code != Code::GuestDeviceMissing)
-            .filter(|problem| problem.code != Code::GpuFailed)
+            .filter(|problem| {
+                problem.kind != ProblemKind::Blocked
+                    && problem.code != ProblemCode::GuestDeviceMissing
+            })
+            .filter(|problem| problem.code != ProblemCode::GpuFailed)
             .cloned();
         let blame = |problem: Problem| {
-            if problem.code == Code::GpuMissing && !problem.places.is_empty() {
-                problem.with_kind(Kind::Invalid)
+            if problem.code == ProblemCode::GpuMissing && !problem.places.is_empty() {
+                problem.with_kind(ProblemKind::Invalid)
             } else {
                 problem
             }
         };
         (config, of_config.map(blame).collect::<Vec<_>>())
     };
-    problems.sort_by_key(|problem| problem.places.last().map(|place| (place.file.clone(), place.line)));
+    problems.sort_by_key(|problem| {
+        problem
+            .places
+            .last()
+            .map(|place| (place.file.clone(), place.line))
+    });
     problems.dedup();
     let valid = exit_status(&problems) == 0;
     let text = match (valid, config.is_absent()) {
         (_, true) => format!("There is no config in {}.\n", context.source),
         (true, false) => {
-            let extent = if offline { "as far as can be told without a host" } else { "for this host" };
+            let extent = if offline {
+                "as far as can be told without a host"
+            } else {
+                "for this host"
+            };
             let pools = Some(config.pools.len()).filter(|count| *count > 0);
-            let pools = pools.map(|count| format!(" and {}", plural(count, "pool"))).unwrap_or_default();
+            let pools = pools
+                .map(|count| format!(" and {}", plural(count, "pool")))
+                .unwrap_or_default();
             format!(
                 "The config is valid {extent}: {} in {}.\n",
                 plural(config.definitions.len(), "definition") + &pools,
@@ -71,22 +101,29 @@ pub fn validate(context: &Context, offline: bool) -> Answer {
         }
         (false, false) => String::new(),
     };
-    Answer::new(json!({"valid": valid, "files": config.files}), text, problems)
+    VerbOutput::new(
+        json!({"valid": valid, "files": config.files}),
+        text,
+        problems,
+    )
 }
 
 /// Gives the mark that stands before a step, and its colour.
 pub fn sign_of(step: &Step) -> (char, anstyle::Style) {
     match step.effect() {
-        Effect::Creates => ('+', GREEN),
-        Effect::Configures => ('~', YELLOW),
-        Effect::Destroys => ('-', RED),
+        StepEffect::Creates => ('+', GREEN),
+        StepEffect::Configures => ('~', YELLOW),
+        StepEffect::Destroys => ('-', RED),
     }
 }
 
 pub fn step_lines(steps: &[Step], waiting: bool) -> String {
     let line = |step: &Step| {
         let (sign, style) = sign_of(step);
-        format!("  {}\n", paint(if waiting { DIM } else { style }, &format!("{sign} {step}")))
+        format!(
+            "  {}\n",
+            paint(if waiting { DIM } else { style }, &format!("{sign} {step}"))
+        )
     };
     steps.iter().map(line).collect()
 }
@@ -99,39 +136,52 @@ fn planned(gpu: &GpuReport) -> String {
         } else {
             format!(", which shadows {}", gpu.shadows.join(" and "))
         };
-        text += &format!("  {}\n", paint(DIM, &format!("defined at {definition}{shadows}")));
+        text += &format!(
+            "  {}\n",
+            paint(DIM, &format!("defined at {definition}{shadows}"))
+        );
     }
     text += &step_lines(&gpu.blocked_steps, true);
     text.extend(
         gpu.problems
             .iter()
-            .filter(|problem| problem.kind == Kind::Blocked)
+            .filter(|problem| problem.kind == ProblemKind::Blocked)
             .map(|problem| brief(problem, "  ")),
     );
-    if !gpu.steps.is_empty() && gpu.state != State::Pending {
+    if !gpu.steps.is_empty() && gpu.state != GpuState::Pending {
         text += "  to restore the last applied layout:\n";
     }
     text + &step_lines(&gpu.steps, false)
 }
 
-pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
-    let (config, mut report) = context.look_ahead(&Request {
-        intent: Intent::Look,
+pub fn plan(context: &VerbContext, scope: GpuScope, check: bool) -> VerbOutput {
+    let (config, mut report) = context.look_ahead(&RunRequest {
+        intent: RunMode::Look,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,
         unasked: None,
     });
     report.problems.extend(unknown_accounts(&config));
-    let count = |effect: Effect| {
-        report.gpus.iter().flat_map(|gpu| &gpu.steps).filter(|step| step.effect() == effect).count()
+    let count = |effect: StepEffect| {
+        report
+            .gpus
+            .iter()
+            .flat_map(|gpu| &gpu.steps)
+            .filter(|step| step.effect() == effect)
+            .count()
     };
     let mut text: String = report.gpus.iter().map(|gpu| planned(gpu) + "\n").collect();
-    text.extend(report.files.iter().map(|path| paint(YELLOW, &format!("~ rewrite {path}")) + "\n"));
+    text.extend(
+        report
+            .files
+            .iter()
+            .map(|path| paint(YELLOW, &format!("~ rewrite {path}")) + "\n"),
+    );
     text.extend(
         report
             .problems
             .iter()
-            .filter(|problem| problem.kind == Kind::Blocked)
+            .filter(|problem| problem.kind == ProblemKind::Blocked)
             .map(|problem| brief(problem, "")),
     );
     text += &absences(context, &config, &report);
@@ -140,38 +190,59 @@ pub fn plan(context: &Context, scope: Scope, check: bool) -> Answer {
         (true, _) => {
             format!(
                 "Plan: {} to add, {} to change, {} to remove.\n",
-                count(Effect::Creates),
-                count(Effect::Configures) + report.files.len(),
-                count(Effect::Destroys)
+                count(StepEffect::Creates),
+                count(StepEffect::Configures) + report.files.len(),
+                count(StepEffect::Destroys)
             )
         }
         (false, 0) => "Nothing to do.\n".to_owned(),
         (false, _) => "`apply` would change nothing.\n".to_owned(),
     };
-    let others = report.all_problems().filter(|problem| problem.kind != Kind::Blocked).cloned().collect();
-    Answer::new(json!(Plan::from(&report)), text, others).exiting(if status == 0 && check && report.changed {
-        4
-    } else {
-        status
-    })
+    let others = report
+        .all_problems()
+        .filter(|problem| problem.kind != ProblemKind::Blocked)
+        .cloned()
+        .collect();
+    VerbOutput::new(json!(HostPlan::from(&report)), text, others).exiting(
+        if status == 0 && check && report.changed {
+            4
+        } else {
+            status
+        },
+    )
 }
 
-pub fn applied(report: &Report, preface: String) -> Answer {
+pub fn applied(report: &RunReport, preface: String) -> VerbOutput {
     let line = |gpu: &GpuReport| {
-        let done =
-            if gpu.steps.is_empty() { "no change".to_owned() } else { plural(gpu.steps.len(), "step") };
-        format!("{}  ({done})\n", heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)))
+        let done = if gpu.steps.is_empty() {
+            "no change".to_owned()
+        } else {
+            plural(gpu.steps.len(), "step")
+        };
+        format!(
+            "{}  ({done})\n",
+            heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state))
+        )
     };
-    let files = report.files.iter().map(|path| format!("{}  rewritten\n", paint(BOLD, path)));
-    Answer::new(
-        json!(Plan::from(report)),
-        report.gpus.iter().map(line).chain(files).collect::<String>() + &preface,
+    let files = report
+        .files
+        .iter()
+        .map(|path| format!("{}  rewritten\n", paint(BOLD, path)));
+    VerbOutput::new(
+        json!(HostPlan::from(report)),
+        report
+            .gpus
+            .iter()
+            .map(line)
+            .chain(files)
+            .collect::<String>()
+            + &preface,
         report.all_problems().cloned().collect(),
     )
 }
 
 /// Has the daemon reload and apply. `None` if none is running.
-pub fn apply_through_daemon(context: &Context, scope: &Scope) -> Option<Report> {
+pub fn apply_through_daemon(context: &VerbContext, scope: &GpuScope) -> Option<RunReport> {
     let config_files = context.source_is_named.then(|| context.source.identity());
     let asked = ApplyRequest {
         gpus: scope.gpus.clone(),
@@ -179,21 +250,27 @@ pub fn apply_through_daemon(context: &Context, scope: &Scope) -> Option<Report> 
         config_files,
     };
     // Under `systemctl reload` the journal has each step from the daemon already.
-    let relay: Progress<'_> = if journal::is_stderr() { &|_| {} } else { &show_progress };
-    client::apply(&context.host.root, &asked, relay).map(Report::from)
+    let relay: ProgressCallback<'_> = if journal::is_stderr() {
+        &|_| {}
+    } else {
+        &show_progress
+    };
+    client::apply(&context.host.root, &asked, relay).map(RunReport::from)
 }
 
-pub fn apply_here(context: &Context, config: &Config, scope: Scope) -> Report {
-    let request = Request {
-        intent: Intent::Apply,
+pub fn apply_here(context: &VerbContext, config: &Config, scope: GpuScope) -> RunReport {
+    let request = RunRequest {
+        intent: RunMode::Apply,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,
         unasked: None,
     };
-    change(context, config, "apply", |progress| reconcile::run(&context.host, config, &request, progress))
+    change(context, config, "apply", |progress| {
+        reconcile::run(&context.host, config, &request, progress)
+    })
 }
 
-pub fn apply(context: &Context, scope: Scope) -> Answer {
+pub fn apply(context: &VerbContext, scope: GpuScope) -> VerbOutput {
     if let Some(mut report) = apply_through_daemon(context, &scope) {
         // The daemon's config may be elsewhere, so only its report can tell that there is none.
         let is_quiet = report.all_problems().next().is_none() && scope.gpus.is_empty();
@@ -204,7 +281,9 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
             }
             _ => "",
         };
-        report.problems.extend(unknown_accounts(&context.source.load()));
+        report
+            .problems
+            .extend(unknown_accounts(&context.source.load()));
         return applied(&report, note.to_owned());
     }
     let config = context.source.load();
@@ -215,47 +294,90 @@ pub fn apply(context: &Context, scope: Scope) -> Answer {
 
 /// A run that this process makes itself.
 fn change(
-    context: &Context,
+    context: &VerbContext,
     config: &Config,
     why: &'static str,
-    run: impl FnOnce(Progress<'_>) -> Report,
-) -> Report {
+    run: impl FnOnce(ProgressCallback<'_>) -> RunReport,
+) -> RunReport {
     tell_nova(
         context,
         config,
         why,
-        history::of_run(&context.host.root, &Cause::verb(why), &show_progress, run),
+        history::of_run(
+            &context.host.root,
+            &ChangeCause::verb(why),
+            &show_progress,
+            run,
+        ),
     )
 }
 
-pub fn tell_nova(context: &Context, config: &Config, why: &'static str, mut report: Report) -> Report {
+pub fn tell_nova(
+    context: &VerbContext,
+    config: &Config,
+    why: &'static str,
+    mut report: RunReport,
+) -> RunReport {
     // A daemon goes by the config that it has applied, which the files may no longer be.
-    if let Some(its) =
-        config.settings.nova.as_ref().and_then(|_| client::recheck(&context.host.root, &show_progress))
+    if let Some(its) = config
+        .settings
+        .nova
+        .as_ref()
+        .and_then(|_| client::recheck(&context.host.root, &show_progress))
     {
-        let is_news =
-            |problem: &Problem| !report.observed.paused && !report.all_problems().any(|own| own == problem);
+        let is_news = |problem: &Problem| {
+            !report.observed.paused && !report.all_problems().any(|own| own == problem)
+        };
         let news: Vec<Problem> = its.problems.into_iter().filter(is_news).collect();
         report.problems.extend(news);
-        return Report { files: its.files, ..report };
+        return RunReport {
+            files: its.files,
+            ..report
+        };
     }
     follow::update(&context.host, config, &mut report, &show_progress);
-    history::note_files(&context.host.root, &Cause::verb(why), &report);
+    history::note_files(&context.host.root, &ChangeCause::verb(why), &report);
     if let Some(settings) = follow::due(&context.host, config).filter(|_| !report.observed.paused) {
-        report.problems.extend(follow::run_on_change(&context.host, settings, &show_progress).err());
+        report
+            .problems
+            .extend(follow::run_on_change(&context.host, settings, &show_progress).err());
     }
     report
 }
 
-pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool, is_done: bool) -> Answer {
-    let intent = if is_done { Intent::ConfirmReset } else { Intent::Reset };
-    let request = Request { intent, gpus: vec![address], ignore_stopped, unasked: None };
+pub fn reset(
+    context: &VerbContext,
+    address: PciAddress,
+    ignore_stopped: bool,
+    is_done: bool,
+) -> VerbOutput {
+    let intent = if is_done {
+        RunMode::ConfirmReset
+    } else {
+        RunMode::Reset
+    };
+    let request = RunRequest {
+        intent,
+        gpus: vec![address],
+        ignore_stopped,
+        unasked: None,
+    };
     let config = context.source.load();
-    let run = |progress: Progress<'_>| reconcile::run(&context.host, &config, &request, progress);
+    let run =
+        |progress: ProgressCallback<'_>| reconcile::run(&context.host, &config, &request, progress);
     let report = change(context, &config, "reset", run);
-    if is_done && !report.all_problems().any(|problem| problem.kind == Kind::Blocked) {
+    if is_done
+        && !report
+            .all_problems()
+            .any(|problem| problem.kind == ProblemKind::Blocked)
+    {
         let note = "take it that the GPU has been reset by hand".to_owned();
-        history::note(&context.host.root, &Cause::verb("reset"), Some(address), vec![note]);
+        history::note(
+            &context.host.root,
+            &ChangeCause::verb("reset"),
+            Some(address),
+            vec![note],
+        );
         // No event tells the daemon that a fault has ended.
         client::recheck(&context.host.root, &show_progress);
     }
@@ -263,18 +385,38 @@ pub fn reset(context: &Context, address: PciAddress, ignore_stopped: bool, is_do
 }
 
 pub fn unmanage(
-    context: &Context,
+    context: &VerbContext,
     address: PciAddress,
     remove_devices: bool,
     ignore_stopped: bool,
-) -> Answer {
+) -> VerbOutput {
     let config = context.source.load();
-    let (host, cause) = (&context.host, Cause::verb("unmanage"));
+    let (host, cause) = (&context.host, ChangeCause::verb("unmanage"));
     let report = history::of_run(&host.root, &cause, &show_progress, |progress| {
-        reconcile::unmanage(host, &config, address, remove_devices, ignore_stopped, progress)
+        reconcile::unmanage(
+            host,
+            &config,
+            address,
+            remove_devices,
+            ignore_stopped,
+            progress,
+        )
     });
-    if report.changed && report.gpus.iter().all(|found| found.state == State::Unmanaged) {
-        history::note(&host.root, &cause, Some(address), vec!["forget the GPU".to_owned()]);
+    if report.changed
+        && report
+            .gpus
+            .iter()
+            .all(|found| found.state == GpuState::Unmanaged)
+    {
+        history::note(
+            &host.root,
+            &cause,
+            Some(address),
+            vec!["forget the GPU".to_owned()],
+        );
     }
-    applied(&tell_nova(context, &config, cause.why, report), String::new())
+    applied(
+        &tell_nova(context, &config, cause.why, report),
+        String::new(),
+    )
 }

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use serde_json::json;
-use vgpuctl_agent::history::{self, Cause};
-use vgpuctl_agent::reconcile::{self, SourceReport, SourceState};
+use vgpuctl_agent::history::{self, ChangeCause};
+use vgpuctl_agent::reconcile::{self, ClaimSourceReport, ClaimSourceState};
 use vgpuctl_api::client;
-use vgpuctl_core::model::{Claim, Origin, Problem, listed, plural};
+use vgpuctl_core::model::{Claim, ClaimOrigin, Problem, listed, plural};
 
-use super::Context;
+use super::VerbContext;
 use super::change::show_progress;
-use super::output::{Answer, BOLD, paint, plain, table};
+use super::output::{BOLD, VerbOutput, paint, plain, table};
 
 #[derive(Subcommand)]
 pub enum ClaimsVerb {
@@ -24,28 +24,34 @@ pub enum ClaimsVerb {
     },
 }
 
-pub fn run(context: &Context, verb: ClaimsVerb) -> Result<Answer, Problem> {
+pub fn run(context: &VerbContext, verb: ClaimsVerb) -> Result<VerbOutput, Problem> {
     match verb {
         ClaimsVerb::List => Ok(list(context)),
         ClaimsVerb::Forget { directory } => forget(context, &directory),
     }
 }
 
-fn list(context: &Context) -> Answer {
+fn list(context: &VerbContext) -> VerbOutput {
     let (sources, claims) = reconcile::claim_sources(&context.host, &context.source.load());
     let mut text: String = sources.iter().map(source_text).collect();
     if sources.is_empty() {
         text += "This host has no directory of libvirt or Proxmox guests.\n";
     }
-    Answer::new(json!({"sources": sources}), text, reconcile::claim_warnings(&claims))
+    VerbOutput::new(
+        json!({"sources": sources}),
+        text,
+        reconcile::claim_warnings(&claims),
+    )
 }
 
-fn source_text(source: &SourceReport) -> String {
+fn source_text(source: &ClaimSourceReport) -> String {
     let rows: Vec<Vec<String>> = source.claims.iter().filter_map(row).collect();
     let state = match source.state {
-        SourceState::Read => plural(rows.len(), "claim"),
-        SourceState::Unreadable => "not all of it can be read".to_owned(),
-        SourceState::Missing => "gone or not mounted; these are its claims on record".to_owned(),
+        ClaimSourceState::Read => plural(rows.len(), "claim"),
+        ClaimSourceState::Unreadable => "not all of it can be read".to_owned(),
+        ClaimSourceState::Missing => {
+            "gone or not mounted; these are its claims on record".to_owned()
+        }
     };
     let heading = format!("{}  ({state})\n", paint(BOLD, &plain(&source.directory)));
     heading + &table("  ", &["GUEST", "NAMED IN", "DEVICES"], &rows)
@@ -53,29 +59,52 @@ fn source_text(source: &SourceReport) -> String {
 
 fn row(claim: &Claim) -> Option<Vec<String>> {
     let origin = match &claim.origin {
-        Origin::Definition => "definition".to_owned(),
-        Origin::SaveImage => "save image".to_owned(),
-        Origin::CreatedAtStart if claim.guest.running => "reservation".to_owned(),
+        ClaimOrigin::Definition => "definition".to_owned(),
+        ClaimOrigin::SaveImage => "save image".to_owned(),
+        ClaimOrigin::CreatedAtStart if claim.guest.running => "reservation".to_owned(),
         // The row of the guest's definition has that vGPU already.
-        Origin::CreatedAtStart => return None,
-        Origin::Snapshot(name) => format!("snapshot {name}"),
-        Origin::Template => "template".to_owned(),
+        ClaimOrigin::CreatedAtStart => return None,
+        ClaimOrigin::Snapshot(name) => format!("snapshot {name}"),
+        ClaimOrigin::Template => "template".to_owned(),
     };
     let on_demand = claim.on_demand.iter().map(|vgpu| match &vgpu.parents[..] {
         [parent] => format!("a new {} on {parent}", vgpu.type_id),
-        parents => format!("a new {} on one of {}", vgpu.type_id, plural(parents.len(), "function")),
+        parents => format!(
+            "a new {} on one of {}",
+            vgpu.type_id,
+            plural(parents.len(), "function")
+        ),
     });
-    let devices = listed(claim.devices.iter().map(ToString::to_string).chain(on_demand));
+    let devices = listed(
+        claim
+            .devices
+            .iter()
+            .map(ToString::to_string)
+            .chain(on_demand),
+    );
     Some(vec![claim.guest.name.clone(), origin, devices])
 }
 
-fn forget(context: &Context, directory: &Path) -> Result<Answer, Problem> {
+fn forget(context: &VerbContext, directory: &Path) -> Result<VerbOutput, Problem> {
     let root = &context.host.root;
     let claims = reconcile::forget_claim_source(&context.host, directory, &show_progress)?;
     let shown = directory.display().to_string();
-    history::note(root, &Cause::verb("forget"), None, vec![format!("forget the claims in {shown}")]);
+    history::note(
+        root,
+        &ChangeCause::verb("forget"),
+        None,
+        vec![format!("forget the claims in {shown}")],
+    );
     // The daemon's pools must not wait for its next poll.
     client::recheck(root, &show_progress);
-    let text = format!("{} is forgotten, with its {}.\n", plain(&shown), plural(claims.len(), "claim"));
-    Ok(Answer::new(json!({"changed": true, "claims": claims}), text, Vec::new()))
+    let text = format!(
+        "{} is forgotten, with its {}.\n",
+        plain(&shown),
+        plural(claims.len(), "claim")
+    );
+    Ok(VerbOutput::new(
+        json!({"changed": true, "claims": claims}),
+        text,
+        Vec::new(),
+    ))
 }

@@ -1,33 +1,43 @@
 //! `cordon` and `uncordon`.
 
 use serde_json::json;
-use vgpuctl_agent::history::{self, Cause};
-use vgpuctl_agent::reconcile::{Report, Request, set_cordoned};
+use vgpuctl_agent::history::{self, ChangeCause};
+use vgpuctl_agent::reconcile::{RunReport, RunRequest, set_cordoned};
 use vgpuctl_core::config::NovaSettings;
-use vgpuctl_core::model::{Code, Interface, PciAddress, Problem};
-use vgpuctl_nova::{Offer, Sources, View};
+use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, VgpuInterface};
+use vgpuctl_nova::{LayoutSource, NovaConfSources, OfferedVgpus};
 
-use super::Context;
+use super::VerbContext;
 use super::change::{show_progress, tell_nova};
-use super::output::{Answer, plain};
+use super::output::{VerbOutput, plain};
 
-pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<Answer, Problem> {
-    let (config, mut seen) = context.look(&Request::default());
+pub fn cordon(
+    context: &VerbContext,
+    address: PciAddress,
+    wanted: bool,
+) -> Result<VerbOutput, Problem> {
+    let (config, mut seen) = context.look(&RunRequest::default());
     let mut gpus = seen
         .gpus
         .iter()
         .filter(|found| found.observed.layout.is_some())
         .filter_map(|found| found.observed.gpu.as_ref());
-    let gpu = gpus.find(|gpu| gpu.has_function(address)).map(|gpu| gpu.address);
+    let gpu = gpus
+        .find(|gpu| gpu.has_function(address))
+        .map(|gpu| gpu.address);
     if gpu.is_none() && !seen.observed.cordoned.contains(&address) {
         let message = format!("{address} is neither a managed GPU nor a VF of one");
-        return Err(Problem::invalid(Code::NotManaged, message, "`vgpuctl status` lists them"));
+        return Err(Problem::invalid(
+            ProblemCode::NotManaged,
+            message,
+            "`vgpuctl status` lists them",
+        ));
     }
     let changed = set_cordoned(&context.host, address, wanted, &show_progress)?;
     let why = if wanted { "cordon" } else { "uncordon" };
     history::note(
         &context.host.root,
-        &Cause::verb(why),
+        &ChangeCause::verb(why),
         gpu,
         Vec::from_iter(changed.then(|| format!("{why} {address}"))),
     );
@@ -35,35 +45,49 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
         // So that the daemon's pools go by it from now on.
         vgpuctl_api::client::recheck(&context.host.root, &|_| {});
     }
-    let mut report = Report::default();
+    let mut report = RunReport::default();
     report.observed.paused = seen.observed.paused;
     let mut report = tell_nova(context, &config, why, report);
-    if let Some(gpu) = gpu.filter(|gpu| !wanted && *gpu != address && seen.observed.cordoned.contains(gpu)) {
+    if let Some(gpu) =
+        gpu.filter(|gpu| !wanted && *gpu != address && seen.observed.cordoned.contains(gpu))
+    {
         let message = format!("{address} stays withdrawn, since all of {gpu} is cordoned");
         report.problems.push(Problem::warning(
-            Code::StillCordoned,
+            ProblemCode::StillCordoned,
             message,
             format!("run `vgpuctl uncordon {gpu}`"),
         ));
     }
 
     let settings = config.settings.nova.clone().unwrap_or_default();
-    let overruled =
-        settings.config_file.as_ref().filter(|_| wanted).and_then(|_| still_listed(context, &settings));
+    let overruled = settings
+        .config_file
+        .as_ref()
+        .filter(|_| wanted)
+        .and_then(|_| still_listed(context, &settings));
     seen.observed.cordoned.clear();
-    seen.gpus.iter_mut().for_each(|found| found.observed.withdrawn.clear());
-    let mut offers = vgpuctl_nova::offers(&seen, View::Applied, &settings).0;
-    offers.retain(|offer| offer.gpu == address || offer.vgpus.iter().any(|vgpu| vgpu.parent == address));
-    let is_told =
-        !seen.observed.paused && config.problems.is_empty() && !report.problems.iter().any(Problem::is_error);
+    seen.gpus
+        .iter_mut()
+        .for_each(|found| found.observed.withdrawn.clear());
+    let mut offers = vgpuctl_nova::offers(&seen, LayoutSource::Applied, &settings).0;
+    offers.retain(|offer| {
+        offer.gpu == address || offer.vgpus.iter().any(|vgpu| vgpu.parent == address)
+    });
+    let is_told = !seen.observed.paused
+        && config.problems.is_empty()
+        && !report.problems.iter().any(Problem::is_error);
     let mut to_do = Vec::from_iter(overruled.filter(|_| is_told));
-    to_do.extend(reaching_nova(&settings, is_told).into_iter().filter(|_| !offers.is_empty()));
+    to_do.extend(
+        reaching_nova(&settings, is_told)
+            .into_iter()
+            .filter(|_| !offers.is_empty()),
+    );
     // Under vendor VFIO Nova lowers the total, or deletes the provider, by itself.
     let node = vgpuctl_nova::node_name(&context.host, &settings);
     to_do.extend(
         offers
             .iter()
-            .filter(|offer| wanted && offer.interface == Interface::Mdev)
+            .filter(|offer| wanted && offer.interface == VgpuInterface::Mdev)
             .map(|offer| deletion(offer, &node)),
     );
 
@@ -80,17 +104,32 @@ pub fn cordon(context: &Context, address: PciAddress, wanted: bool) -> Result<An
         };
         text.extend(to_do.iter().map(|step| format!("  - {}\n", plain(step))));
     }
-    Ok(Answer::new(json!({"changed": changed, "files": report.files, "to_do": to_do}), text, report.problems))
+    Ok(VerbOutput::new(
+        json!({"changed": changed, "files": report.files, "to_do": to_do}),
+        text,
+        report.problems,
+    ))
 }
 
 /// The operator's own files may list it too, and count again once ours has nothing to say.
-fn still_listed(context: &Context, settings: &NovaSettings) -> Option<String> {
-    let (host, (_, report)) = (&context.host, context.look(&Request::default()));
-    let offers = vgpuctl_nova::offers(&report, View::Applied, settings).0;
-    let found = vgpuctl_nova::compare_conf(host, &report, &offers, &Sources::of_host(host), settings).1;
-    let extra =
-        found.into_iter().find(|problem| problem.code == Code::NovaConfExtra && problem.is_error())?;
-    Some(format!("take it out of Nova's other files, and restart nova-compute ({})", extra.message))
+fn still_listed(context: &VerbContext, settings: &NovaSettings) -> Option<String> {
+    let (host, (_, report)) = (&context.host, context.look(&RunRequest::default()));
+    let offers = vgpuctl_nova::offers(&report, LayoutSource::Applied, settings).0;
+    let found = vgpuctl_nova::compare_conf(
+        host,
+        &report,
+        &offers,
+        &NovaConfSources::of_host(host),
+        settings,
+    )
+    .1;
+    let extra = found
+        .into_iter()
+        .find(|problem| problem.code == ProblemCode::NovaConfExtra && problem.is_error())?;
+    Some(format!(
+        "take it out of Nova's other files, and restart nova-compute ({})",
+        extra.message
+    ))
 }
 
 fn reaching_nova(settings: &NovaSettings, is_told: bool) -> Vec<String> {
@@ -98,12 +137,16 @@ fn reaching_nova(settings: &NovaSettings, is_told: bool) -> Vec<String> {
         None => Some("put what `vgpuctl nova config` prints in nova.conf"),
         Some(_) => (!is_told).then_some("have `vgpuctl apply` rewrite Nova's files"),
     };
-    let restart =
-        (settings.on_change.is_empty() || settings.config_file.is_none()).then_some("restart nova-compute");
-    deploy.into_iter().chain(restart).map(str::to_owned).collect()
+    let restart = (settings.on_change.is_empty() || settings.config_file.is_none())
+        .then_some("restart nova-compute");
+    deploy
+        .into_iter()
+        .chain(restart)
+        .map(str::to_owned)
+        .collect()
 }
 
-fn deletion(offer: &Offer, node: &str) -> String {
+fn deletion(offer: &OfferedVgpus, node: &str) -> String {
     let name = offer.provider_name(node);
     let name = shlex::try_quote(&name).unwrap_or_default();
     format!(

@@ -13,7 +13,10 @@ use super::args::Cli;
 pub fn generate(share: &Path) -> Result<(), Problem> {
     // The completion generators do not leave out hidden verbs themselves.
     let all = Cli::command();
-    let verbs = all.get_subcommands().filter(|verb| !verb.is_hide_set()).cloned();
+    let verbs = all
+        .get_subcommands()
+        .filter(|verb| !verb.is_hide_set())
+        .cloned();
     let mut command = clap::Command::new("vgpuctl")
         .version(env!("CARGO_PKG_VERSION"))
         .args(all.get_arguments().cloned())
@@ -56,7 +59,10 @@ pub fn for_mdevctl(share: &Path) -> Result<(), Problem> {
         }
         files::replace(&share.join(format!("man/man8/{name}.8")), &page)?;
         clap_complete::generate(Shell::Bash, &mut command, &name, &mut script);
-        files::replace(&share.join("bash-completion/completions").join(name), &script)
+        files::replace(
+            &share.join("bash-completion/completions").join(name),
+            &script,
+        )
     };
     vgpuctl_mdevctl::commands()
         .into_iter()

@@ -3,34 +3,44 @@
 use serde_json::json;
 use vgpuctl_agent::history;
 use vgpuctl_api::client;
-use vgpuctl_api::history::{Entry, History};
-use vgpuctl_core::model::{Code, PciAddress};
+use vgpuctl_api::history::{HistoryEntry, HistoryList};
+use vgpuctl_core::model::{PciAddress, ProblemCode};
 
-use super::Context;
-use super::output::{Answer, BOLD, DIM, RED, brief, paint, plain};
+use super::VerbContext;
+use super::output::{BOLD, DIM, RED, VerbOutput, brief, paint, plain};
 
-pub fn history(context: &Context, gpu: Option<PciAddress>, limit: u32) -> Answer {
+pub fn history(context: &VerbContext, gpu: Option<PciAddress>, limit: u32) -> VerbOutput {
     let root = &context.host.root;
     let entries = history::list(root, gpu, None, None, limit).or_else(|problem| {
         // The file is root's alone, and the daemon shows it to its readers.
-        let route =
-            format!("/v1/history?limit={limit}{}", gpu.map(|gpu| format!("&gpu={gpu}")).unwrap_or_default());
-        let asked = (problem.code == Code::NeedsRoot).then(|| client::get::<History>(root, &route));
-        asked.flatten().unwrap_or(Err(vec![problem])).map(|found| found.value)
+        let route = format!(
+            "/v1/history?limit={limit}{}",
+            gpu.map(|gpu| format!("&gpu={gpu}")).unwrap_or_default()
+        );
+        let asked = (problem.code == ProblemCode::NeedsRoot)
+            .then(|| client::get::<HistoryList>(root, &route));
+        asked
+            .flatten()
+            .unwrap_or(Err(vec![problem]))
+            .map(|found| found.value)
     });
     let entries = match entries {
         Ok(entries) => entries,
-        Err(problems) => return Answer::of_problems(problems),
+        Err(problems) => return VerbOutput::of_problems(problems),
     };
     let text = match &entries[..] {
         [] => "No change is on record.\n".to_owned(),
         entries => entries.iter().map(as_text).collect::<Vec<_>>().join("\n"),
     };
-    Answer::new(json!({"entries": entries}), text, Vec::new())
+    VerbOutput::new(json!({"entries": entries}), text, Vec::new())
 }
 
-fn as_text(entry: &Entry) -> String {
-    let job = entry.job.as_ref().map(|job| format!(" {job}")).unwrap_or_default();
+fn as_text(entry: &HistoryEntry) -> String {
+    let job = entry
+        .job
+        .as_ref()
+        .map(|job| format!(" {job}"))
+        .unwrap_or_default();
     let parts = [
         Some(paint(DIM, &entry.time)),
         entry.gpu.as_ref().map(|gpu| paint(BOLD, gpu)),
@@ -39,9 +49,17 @@ fn as_text(entry: &Entry) -> String {
     ];
     let mut text = parts.into_iter().flatten().collect::<Vec<_>>().join("  ") + "\n";
     text.extend(
-        entry.definition.iter().map(|place| format!("  {}\n", paint(DIM, &format!("defined at {place}")))),
+        entry
+            .definition
+            .iter()
+            .map(|place| format!("  {}\n", paint(DIM, &format!("defined at {place}")))),
     );
-    text.extend(entry.changes.iter().map(|change| format!("  {}\n", plain(change))));
+    text.extend(
+        entry
+            .changes
+            .iter()
+            .map(|change| format!("  {}\n", plain(change))),
+    );
     text.extend(entry.problems.iter().map(|problem| brief(problem, "  ")));
     text
 }

@@ -1,19 +1,21 @@
 //! `hostdev`.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::Request;
-use vgpuctl_core::model::{Code, DeviceRef, Problem, Use, listed};
+use vgpuctl_agent::reconcile::RunRequest;
+use vgpuctl_core::model::{DeviceRef, DeviceUse, Problem, ProblemCode, listed};
 use vgpuctl_host::hostdev_xml;
 
-use super::Context;
-use super::output::Answer;
+use super::VerbContext;
+use super::output::VerbOutput;
 use super::status::users;
 
-pub fn hostdev(context: &Context, wanted: DeviceRef) -> Result<Answer, Problem> {
-    let (_, report) = context.look(&Request::default());
-    let mut found: Vec<(DeviceRef, Use)> = Vec::new();
-    for (gpu, uses) in
-        report.gpus.iter().filter_map(|found| Some((found.observed.gpu.as_ref()?, &found.observed.uses)))
+pub fn hostdev(context: &VerbContext, wanted: DeviceRef) -> Result<VerbOutput, Problem> {
+    let (_, report) = context.look(&RunRequest::default());
+    let mut found: Vec<(DeviceRef, DeviceUse)> = Vec::new();
+    for (gpu, uses) in report
+        .gpus
+        .iter()
+        .filter_map(|found| Some((found.observed.gpu.as_ref()?, &found.observed.uses)))
     {
         let is_whole = wanted == DeviceRef::Pci(gpu.address);
         let vgpus = gpu.vgpus.iter().zip(uses).filter(|(live, _)| {
@@ -21,7 +23,8 @@ pub fn hostdev(context: &Context, wanted: DeviceRef) -> Result<Answer, Problem> 
         });
         found.extend(vgpus.map(|(live, usage)| (live.device_ref(), usage.clone())));
         found.extend(
-            (is_whole && gpu.is_passed_through()).then(|| (wanted, report.observed.usage.of_whole(gpu))),
+            (is_whole && gpu.is_passed_through())
+                .then(|| (wanted, report.observed.usage.of_whole(gpu))),
         );
     }
     let (device, usage) = match &found[..] {
@@ -29,23 +32,36 @@ pub fn hostdev(context: &Context, wanted: DeviceRef) -> Result<Answer, Problem> 
         [] => {
             let message = format!("{wanted} is neither a vGPU nor a GPU that is passed through");
             return Err(Problem::invalid(
-                Code::NoSuchVgpu,
+                ProblemCode::NoSuchVgpu,
                 message,
                 "`vgpuctl status` lists those that exist",
             ));
         }
         several => {
-            let remedy = format!("name one of {}", listed(several.iter().map(|(device, _)| device)));
-            return Err(Problem::invalid(Code::Usage, format!("{wanted} has several vGPUs"), remedy));
+            let remedy = format!(
+                "name one of {}",
+                listed(several.iter().map(|(device, _)| device))
+            );
+            return Err(Problem::invalid(
+                ProblemCode::Usage,
+                format!("{wanted} has several vGPUs"),
+                remedy,
+            ));
         }
     };
-    let taken = Some(users(usage)).filter(|names| !names.is_empty()).map(|names| {
-        Problem::warning(
-            Code::DeviceClaimed,
-            format!("{device} is already used by {names}"),
-            "only one guest at a time can run on it",
-        )
-    });
+    let taken = Some(users(usage))
+        .filter(|names| !names.is_empty())
+        .map(|names| {
+            Problem::warning(
+                ProblemCode::DeviceClaimed,
+                format!("{device} is already used by {names}"),
+                "only one guest at a time can run on it",
+            )
+        });
     let xml = hostdev_xml(*device);
-    Ok(Answer::new(json!({"xml": xml}), xml, taken.into_iter().collect()))
+    Ok(VerbOutput::new(
+        json!({"xml": xml}),
+        xml,
+        taken.into_iter().collect(),
+    ))
 }

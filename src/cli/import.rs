@@ -1,18 +1,18 @@
 //! `import`.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::{self, Request};
+use vgpuctl_agent::reconcile::{self, RunRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Gpu, Problem};
 use vgpuctl_import::{Tool, from_ansible, from_host, from_nvidia_tool, import_yaml};
 
-use super::Context;
+use super::VerbContext;
 use super::args::{ImportVerb, NamedConfig};
-use super::output::{Answer, say};
+use super::output::{VerbOutput, say};
 
-pub fn import(context: &Context, from: ImportVerb) -> Result<Answer, Problem> {
+pub fn import(context: &VerbContext, from: ImportVerb) -> Result<VerbOutput, Problem> {
     let host = &context.host;
-    let look = || reconcile::run(host, &Config::default(), &Request::default(), &|_| {});
+    let look = || reconcile::run(host, &Config::default(), &RunRequest::default(), &|_| {});
     let of_tool = |tool, NamedConfig { file, name }| {
         let report = look();
         // A look that failed as a whole must not pass for a host without GPUs.
@@ -21,8 +21,14 @@ pub fn import(context: &Context, from: ImportVerb) -> Result<Answer, Problem> {
         {
             return Err(problem.clone());
         }
-        let gpus: Vec<Gpu> = report.gpus.into_iter().filter_map(|found| found.observed.gpu).collect();
-        import_yaml(&file, |input| from_nvidia_tool(tool, input, name.as_deref(), &host.root, &gpus))
+        let gpus: Vec<Gpu> = report
+            .gpus
+            .into_iter()
+            .filter_map(|found| found.observed.gpu)
+            .collect();
+        import_yaml(&file, |input| {
+            from_nvidia_tool(tool, input, name.as_deref(), &host.root, &gpus)
+        })
     };
     let draft = match from {
         ImportVerb::Ansible { file } => import_yaml(&file, from_ansible)?,
@@ -38,5 +44,9 @@ pub fn import(context: &Context, from: ImportVerb) -> Result<Answer, Problem> {
     if draft.is_empty() {
         say("there is nothing to put in a config");
     }
-    Ok(Answer::new(json!({"config": draft.text()}), draft.text(), draft.problems))
+    Ok(VerbOutput::new(
+        json!({"config": draft.text()}),
+        draft.text(),
+        draft.problems,
+    ))
 }

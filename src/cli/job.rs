@@ -7,9 +7,9 @@ use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, store};
 use vgpuctl_api::client::{self, Method, served};
 use vgpuctl_core::model::{PciAddress, Problem, Series, listed};
 
-use super::Context;
+use super::VerbContext;
 use super::change::step_lines;
-use super::output::{Answer, BOLD, paint, plain, say, table};
+use super::output::{BOLD, VerbOutput, paint, plain, say, table};
 use crate::compat::azure::job::{JobList, JobResource, ProvisioningState};
 
 #[derive(Subcommand)]
@@ -59,66 +59,112 @@ pub struct Options {
     validate: bool,
 }
 
-pub fn run(context: &Context, verb: JobVerb) -> Answer {
+pub fn run(context: &VerbContext, verb: JobVerb) -> VerbOutput {
     let root = &context.host.root;
     let answer = match verb {
-        JobVerb::CreatePartition { count, series, options } => {
-            submit(context, "GpuCreatePartition", json!({"partitionCount": count, "series": series}), options)
-        }
+        JobVerb::CreatePartition {
+            count,
+            series,
+            options,
+        } => submit(
+            context,
+            "GpuCreatePartition",
+            json!({"partitionCount": count, "series": series}),
+            options,
+        ),
         JobVerb::SwitchMode { mode, options } => {
-            let mode = if matches!(mode, Mode::Dda) { GpuMode::Passthrough } else { GpuMode::Partitions };
+            let mode = if matches!(mode, Mode::Dda) {
+                GpuMode::Passthrough
+            } else {
+                GpuMode::Partitions
+            };
             submit(context, "GpuSwitchMode", json!({"mode": mode}), options)
         }
-        JobVerb::List { limit } => served(client::get(root, &format!("/v1/jobs?limit={limit}"))).map(list),
+        JobVerb::List { limit } => {
+            served(client::get(root, &format!("/v1/jobs?limit={limit}"))).map(list)
+        }
         JobVerb::Show { id } => {
             served(client::get(root, &format!("/v1/jobs/{id}"))).map(|job| show(&job).exiting(0))
         }
     };
-    answer.unwrap_or_else(Answer::of_problems)
+    answer.unwrap_or_else(VerbOutput::of_problems)
 }
 
 fn submit(
-    context: &Context,
+    context: &VerbContext,
     job_type: &str,
     mut properties: Value,
     options: Options,
-) -> Result<Answer, Vec<Problem>> {
+) -> Result<VerbOutput, Vec<Problem>> {
     properties["gpus"] = json!(Some(options.gpus).filter(|gpus| !gpus.is_empty()));
-    properties["deploymentMode"] =
-        json!(if options.validate { DeploymentMode::Validate } else { DeploymentMode::Deploy });
+    properties["deploymentMode"] = json!(if options.validate {
+        DeploymentMode::Validate
+    } else {
+        DeploymentMode::Deploy
+    });
     let (root, route) = (&context.host.root, format!("/v1/jobs/{job_type}"));
-    let job: JobResource =
-        served(client::create(root, Method::PUT, &route, &json!({"properties": properties}), None))?;
-    say(&format!("job {} is stored; it goes on if this command ends", job.properties.job_id));
+    let job: JobResource = served(client::create(
+        root,
+        Method::PUT,
+        &route,
+        &json!({"properties": properties}),
+        None,
+    ))?;
+    say(&format!(
+        "job {} is stored; it goes on if this command ends",
+        job.properties.job_id
+    ));
     let route = job.id.clone();
     let is_over = |job: &JobResource| job.properties.status != ProvisioningState::InProgress;
     Ok(show(&client::poll(root, &route, job, is_over)?))
 }
 
-fn show(job: &JobResource) -> Answer {
+fn show(job: &JobResource) -> VerbOutput {
     let own = &job.properties;
-    let title = format!("{:?}  {:?}  {:?}", own.job_type, own.deployment_mode, own.status);
+    let title = format!(
+        "{:?}  {:?}  {:?}",
+        own.job_type, own.deployment_mode, own.status
+    );
     let mut text = format!("{}  {title}\n", paint(BOLD, &own.job_id.to_string()));
     for step in job.steps() {
-        text += &format!("{}\n{}", plain(&step.description), step_lines(&step.vgpuctl.steps, false));
+        text += &format!(
+            "{}\n{}",
+            plain(&step.description),
+            step_lines(&step.vgpuctl.steps, false)
+        );
     }
-    let warnings = job.steps().flat_map(|step| &step.vgpuctl.problems).filter(|problem| !problem.is_error());
-    let problems = own.error.iter().flat_map(|error| &error.details).chain(warnings).cloned().collect();
+    let warnings = job
+        .steps()
+        .flat_map(|step| &step.vgpuctl.problems)
+        .filter(|problem| !problem.is_error());
+    let problems = own
+        .error
+        .iter()
+        .flat_map(|error| &error.details)
+        .chain(warnings)
+        .cloned()
+        .collect();
     let changed = job.steps().any(|step| !step.vgpuctl.steps.is_empty());
-    Answer::new(json!({"changed": changed, "job": job}), text, problems)
+    VerbOutput::new(json!({"changed": changed, "job": job}), text, problems)
 }
 
-fn list(jobs: JobList) -> Answer {
+fn list(jobs: JobList) -> VerbOutput {
     let row = |job: &JobResource| {
         let own = &job.properties;
         let status = match own.status {
-            ProvisioningState::InProgress => format!("{}%", own.reported_properties.percent_complete),
+            ProvisioningState::InProgress => {
+                format!("{}%", own.reported_properties.percent_complete)
+            }
             status => format!("{status:?}"),
         };
         let kind = format!(
             "{:?}{}",
             own.job_type,
-            if own.deployment_mode == DeploymentMode::Validate { " (validate)" } else { "" }
+            if own.deployment_mode == DeploymentMode::Validate {
+                " (validate)"
+            } else {
+                ""
+            }
         );
         vec![
             own.job_id.to_string(),
@@ -137,5 +183,5 @@ fn list(jobs: JobList) -> Answer {
             &all.iter().map(row).collect::<Vec<_>>(),
         ),
     };
-    Answer::new(json!({"jobs": jobs.value}), text, Vec::new())
+    VerbOutput::new(json!({"jobs": jobs.value}), text, Vec::new())
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
-use vgpuctl_agent::reconcile::Report;
-use vgpuctl_core::model::{Catalogue, Container, Gpu, Process, Use, UseKind, listed};
+use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_core::model::{Container, DeviceUse, Gpu, Process, TypeCatalogue, UseKind, listed};
 
 use super::output::{DIM, GREEN, YELLOW, gibibytes, padded, paint, plain};
 use super::status::users;
@@ -23,89 +23,167 @@ struct Cell {
 }
 
 impl Cell {
-    fn used(start: u64, size: u64, what: String, uses: &[&Use]) -> Self {
+    fn used(start: u64, size: u64, what: String, uses: &[&DeviceUse]) -> Self {
         let who = listed(uses.iter().map(|usage| {
-            Some(users(usage)).filter(|names| !names.is_empty()).unwrap_or_else(|| usage.kind.name().into())
+            Some(users(usage))
+                .filter(|names| !names.is_empty())
+                .unwrap_or_else(|| usage.kind.name().into())
         }));
-        let style = match uses.iter().map(|usage| usage.kind).find(|kind| *kind != UseKind::Idle) {
+        let style = match uses
+            .iter()
+            .map(|usage| usage.kind)
+            .find(|kind| *kind != UseKind::Idle)
+        {
             Some(UseKind::Held) => GREEN.bold(),
             Some(UseKind::Claimed) => YELLOW,
             _ => Style::new(),
         };
-        Self { start, size, what, who, style }
+        Self {
+            start,
+            size,
+            what,
+            who,
+            style,
+        }
     }
 
     /// Under the compute driver. A container has its share even while it runs no CUDA.
     fn run_by(self, processes: &[Process], containers: &[&Container]) -> Self {
-        let others = processes.iter().filter(|own| containers.iter().all(|it| !it.pids.contains(&own.pid)));
-        let who = listed(containers.iter().map(|own| &own.id).chain(others.map(|own| &own.name)));
+        let others = processes
+            .iter()
+            .filter(|own| containers.iter().all(|it| !it.pids.contains(&own.pid)));
+        let who = listed(
+            containers
+                .iter()
+                .map(|own| &own.id)
+                .chain(others.map(|own| &own.name)),
+        );
         if who.is_empty() {
-            Self { who: "idle".to_owned(), ..self }
+            Self {
+                who: "idle".to_owned(),
+                ..self
+            }
         } else {
-            Self { who, style: GREEN.bold(), ..self }
+            Self {
+                who,
+                style: GREEN.bold(),
+                ..self
+            }
         }
     }
 }
 
 /// Empty if not enough is known about the GPU.
-pub fn draw(gpu: &Gpu, uses: &[Use], report: &Report, columns: u64) -> String {
+pub fn draw(gpu: &Gpu, uses: &[DeviceUse], report: &RunReport, columns: u64) -> String {
     let (cells, total) = match (report.whole_use(gpu), &gpu.catalogue) {
-        (Some(usage), _) => (vec![Cell::used(0, 1, "passed through".into(), &[&usage])], 1),
+        (Some(usage), _) => (
+            vec![Cell::used(0, 1, "passed through".into(), &[&usage])],
+            1,
+        ),
         (None, Some(catalogue)) if gpu.mig_mode => {
             let total = catalogue.memory_slices().into();
-            let label =
-                |gap| (if fits_an_instance(catalogue, &gap) { "free" } else { "unusable" }, String::new());
-            (with_gaps(instance_cells(gpu, catalogue, uses, report), total, label), total)
+            let label = |gap| {
+                (
+                    if fits_an_instance(catalogue, &gap) {
+                        "free"
+                    } else {
+                        "unusable"
+                    },
+                    String::new(),
+                )
+            };
+            (
+                with_gaps(instance_cells(gpu, catalogue, uses, report), total, label),
+                total,
+            )
         }
         (None, Some(_)) if gpu.cuda.is_some() => {
             let cell = Cell::used(0, 1, "not cut".into(), &[]);
-            (vec![cell.run_by(&gpu.processes, &containers_on(gpu, None, report))], 1)
+            (
+                vec![cell.run_by(&gpu.processes, &containers_on(gpu, None, report))],
+                1,
+            )
         }
         (None, Some(catalogue)) => {
             let (cells, total) = framebuffer_cells(gpu, catalogue, uses);
-            (with_gaps(cells, total, |gap| ("free", gibibytes(gap.end - gap.start))), total)
+            (
+                with_gaps(cells, total, |gap| ("free", gibibytes(gap.end - gap.start))),
+                total,
+            )
         }
         (None, None) => (Vec::new(), 0),
     };
     if total == 0 {
         return String::new();
     }
-    let legend = cells
-        .iter()
-        .any(|cell| cell.who == UNPLACED)
-        .then(|| format!("  {}\n", paint(DIM, "? = the driver does not say which vGPU, if any, sits here")));
+    let legend = cells.iter().any(|cell| cell.who == UNPLACED).then(|| {
+        format!(
+            "  {}\n",
+            paint(
+                DIM,
+                "? = the driver does not say which vGPU, if any, sits here"
+            )
+        )
+    });
     boxes(&cells, total, columns) + &legend.unwrap_or_default()
 }
 
 /// An A100 has eight slices of memory for seven of compute, and no instance starts at the last.
-fn fits_an_instance(catalogue: &Catalogue, gap: &Range<u64>) -> bool {
-    let mut placements = catalogue.profiles.iter().flat_map(|profile| &profile.placements);
+fn fits_an_instance(catalogue: &TypeCatalogue, gap: &Range<u64>) -> bool {
+    let mut placements = catalogue
+        .profiles
+        .iter()
+        .flat_map(|profile| &profile.placements);
     placements.any(|span| gap.start <= span.start.into() && u64::from(span.end()) <= gap.end)
 }
 
-fn containers_on<'a>(gpu: &Gpu, start: Option<u32>, report: &'a Report) -> Vec<&'a Container> {
+fn containers_on<'a>(gpu: &Gpu, start: Option<u32>, report: &'a RunReport) -> Vec<&'a Container> {
     let all = report.observed.usage.containers.iter();
-    all.filter(|own| (own.ticket.gpu, own.ticket.start) == (gpu.address, start)).collect()
+    all.filter(|own| (own.ticket.gpu, own.ticket.start) == (gpu.address, start))
+        .collect()
 }
 
-fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use], report: &Report) -> Vec<Cell> {
-    let cell = |live: &vgpuctl_core::model::LiveInstance| {
+fn instance_cells(
+    gpu: &Gpu,
+    catalogue: &TypeCatalogue,
+    uses: &[DeviceUse],
+    report: &RunReport,
+) -> Vec<Cell> {
+    let cell = |live: &vgpuctl_core::model::LiveMigInstance| {
         let (span, profile) = (live.instance.span, &live.instance.profile);
         let vgpus = || {
             gpu.vgpus.iter().zip(uses).filter(|(vgpu, _)| {
-                catalogue.profile_under(&vgpu.type_id).is_some_and(|p| p.name == *profile)
+                catalogue
+                    .profile_under(&vgpu.type_id)
+                    .is_some_and(|p| p.name == *profile)
             })
         };
-        let mut seated: Vec<&Use> =
-            vgpus().filter(|(vgpu, _)| vgpu.start == Some(span.start)).map(|(_, usage)| usage).collect();
-        let unplaced: Vec<&Use> =
-            vgpus().filter(|(vgpu, _)| vgpu.start.is_none()).map(|(_, usage)| usage).collect();
-        let is_only_one =
-            gpu.mig_instances.iter().filter(|other| other.instance.profile == *profile).count() == 1;
+        let mut seated: Vec<&DeviceUse> = vgpus()
+            .filter(|(vgpu, _)| vgpu.start == Some(span.start))
+            .map(|(_, usage)| usage)
+            .collect();
+        let unplaced: Vec<&DeviceUse> = vgpus()
+            .filter(|(vgpu, _)| vgpu.start.is_none())
+            .map(|(_, usage)| usage)
+            .collect();
+        let is_only_one = gpu
+            .mig_instances
+            .iter()
+            .filter(|other| other.instance.profile == *profile)
+            .count()
+            == 1;
         seated.extend(unplaced.iter().filter(|_| is_only_one));
-        let cell = Cell::used(span.start.into(), span.size.into(), profile.to_string(), &seated);
+        let cell = Cell::used(
+            span.start.into(),
+            span.size.into(),
+            profile.to_string(),
+            &seated,
+        );
         if gpu.cuda.is_some() {
-            return cell.run_by(&live.processes, &containers_on(gpu, Some(span.start), report));
+            return cell.run_by(
+                &live.processes,
+                &containers_on(gpu, Some(span.start), report),
+            );
         }
         let who = match (seated.is_empty(), unplaced.is_empty()) {
             (false, _) => cell.who,
@@ -119,19 +197,27 @@ fn instance_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use], report: &Repor
 }
 
 /// In MiB. Only mixed-size mode gives vGPUs a place that can be read; otherwise they are drawn in a row.
-fn framebuffer_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> (Vec<Cell>, u64) {
+fn framebuffer_cells(gpu: &Gpu, catalogue: &TypeCatalogue, uses: &[DeviceUse]) -> (Vec<Cell>, u64) {
     let total = catalogue.framebuffer_mib().unwrap_or(0);
     let are_placed = gpu.vgpus.iter().all(|live| live.start.is_some());
     let mut next = 0;
     let mut cells = Vec::new();
     for (live, usage) in gpu.vgpus.iter().zip(uses) {
-        let Some((kind, size)) =
-            catalogue.vgpu_type(&live.type_id).and_then(|kind| Some((kind, kind.framebuffer_mib?)))
+        let Some((kind, size)) = catalogue
+            .vgpu_type(&live.type_id)
+            .and_then(|kind| Some((kind, kind.framebuffer_mib?)))
         else {
             return (cells, 0);
         };
-        let mib_per_slot = size / kind.slots.first().map_or(1, |slot| u64::from(slot.size.max(1)));
-        let start = live.start.filter(|_| are_placed).map_or(next, |slot| u64::from(slot) * mib_per_slot);
+        let mib_per_slot = size
+            / kind
+                .slots
+                .first()
+                .map_or(1, |slot| u64::from(slot.size.max(1)));
+        let start = live
+            .start
+            .filter(|_| are_placed)
+            .map_or(next, |slot| u64::from(slot) * mib_per_slot);
         next = start + size;
         cells.push(Cell::used(
             start,
@@ -140,7 +226,10 @@ fn framebuffer_cells(gpu: &Gpu, catalogue: &Catalogue, uses: &[Use]) -> (Vec<Cel
             &[usage],
         ));
     }
-    let total = cells.iter().map(|cell| cell.start + cell.size).fold(total, u64::max);
+    let total = cells
+        .iter()
+        .map(|cell| cell.start + cell.size)
+        .fold(total, u64::max);
     (cells, total)
 }
 
@@ -150,11 +239,24 @@ fn with_gaps(
     label: impl Fn(Range<u64>) -> (&'static str, String),
 ) -> Vec<Cell> {
     cells.sort_by_key(|cell| cell.start);
-    let ends: Vec<u64> = [0].into_iter().chain(cells.iter().map(|cell| cell.start + cell.size)).collect();
+    let ends: Vec<u64> = [0]
+        .into_iter()
+        .chain(cells.iter().map(|cell| cell.start + cell.size))
+        .collect();
     let starts: Vec<u64> = cells.iter().map(|cell| cell.start).chain([total]).collect();
-    for (start, end) in ends.into_iter().zip(starts).filter(|(start, end)| start < end) {
+    for (start, end) in ends
+        .into_iter()
+        .zip(starts)
+        .filter(|(start, end)| start < end)
+    {
         let (what, who) = label(start..end);
-        cells.push(Cell { start, size: end - start, what: what.into(), who, style: DIM });
+        cells.push(Cell {
+            start,
+            size: end - start,
+            what: what.into(),
+            who,
+            style: DIM,
+        });
     }
     cells.sort_by_key(|cell| cell.start);
     cells
@@ -163,7 +265,11 @@ fn with_gaps(
 /// As much of the text as fits in so many columns.
 fn cut(text: &str, columns: usize) -> String {
     let prefixes = text.char_indices().map(|(at, _)| &text[..at]);
-    prefixes.take_while(|prefix| prefix.width() <= columns).last().unwrap_or_default().to_owned()
+    prefixes
+        .take_while(|prefix| prefix.width() <= columns)
+        .last()
+        .unwrap_or_default()
+        .to_owned()
 }
 
 fn boxes(cells: &[Cell], total: u64, columns: u64) -> String {
@@ -184,7 +290,10 @@ fn boxes(cells: &[Cell], total: u64, columns: u64) -> String {
         paint(cell.style, &padded(&text, width))
     };
     let row = |[left, middle, right]: [&str; 3], content: &dyn Fn(&Cell) -> String| {
-        format!("  {left}{}{right}\n", cells.iter().map(content).collect::<Vec<_>>().join(middle))
+        format!(
+            "  {left}{}{right}\n",
+            cells.iter().map(content).collect::<Vec<_>>().join(middle)
+        )
     };
     let rule = |cell: &Cell| "─".repeat(width(cell));
     [

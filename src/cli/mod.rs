@@ -30,35 +30,35 @@ use std::process::ExitCode;
 use args::{Cli, Verb};
 use clap::Parser;
 use clap::error::ErrorKind;
-use output::Answer;
-use vgpuctl_agent::reconcile::{self, Report, Request};
+use output::VerbOutput;
+use vgpuctl_agent::reconcile::{self, RunReport, RunRequest};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, Problem};
-use vgpuctl_host::{Host, Source};
+use vgpuctl_core::model::{Problem, ProblemCode};
+use vgpuctl_host::{ConfigSource, Host};
 use vgpuctl_nova::follow;
 use vgpuctl_sim::Sim;
 
-use crate::daemon::{Events, journal};
+use crate::daemon::{EventSource, journal};
 
 /// What every verb works on.
-struct Context {
+struct VerbContext {
     host: Host,
-    source: Source,
+    source: ConfigSource,
     /// `--config` was given.
     source_is_named: bool,
     /// Without `--json`, a verb may spare itself a large document.
     json: bool,
 }
 
-impl Context {
-    fn look(&self, request: &Request) -> (Config, Report) {
+impl VerbContext {
+    fn look(&self, request: &RunRequest) -> (Config, RunReport) {
         let config = self.source.load();
         let report = reconcile::run(&self.host, &config, request, &|_| {});
         (config, report)
     }
 
     /// Also says what `apply` would do to Nova's files.
-    fn look_ahead(&self, request: &Request) -> (Config, Report) {
+    fn look_ahead(&self, request: &RunRequest) -> (Config, RunReport) {
         let (config, mut report) = self.look(request);
         follow::foresee(&self.host, &config, &mut report);
         (config, report)
@@ -78,8 +78,10 @@ pub fn main() -> ExitCode {
     }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
-        Err(error) if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") => {
-            return Answer::of_problem(usage_problem(&error)).print(true);
+        Err(error)
+            if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") =>
+        {
+            return VerbOutput::of_problem(usage_problem(&error)).print(true);
         }
         Err(error) => error.exit(),
     };
@@ -87,7 +89,9 @@ pub fn main() -> ExitCode {
         journal::log_to_stderr();
     }
     let json = cli.json;
-    answer(cli).unwrap_or_else(Answer::of_problem).print(json)
+    answer(cli)
+        .unwrap_or_else(VerbOutput::of_problem)
+        .print(json)
 }
 
 fn usage_problem(error: &clap::Error) -> Problem {
@@ -95,55 +99,99 @@ fn usage_problem(error: &clap::Error) -> Problem {
     let message = match error.kind() {
         // The text is then the whole help, which does not say what is wrong.
         ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => "this command requires a subcommand",
-        _ => text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ").trim(),
+        _ => text
+            .split("\n\n")
+            .next()
+            .unwrap_or_default()
+            .trim_start_matches("error: ")
+            .trim(),
     };
-    let tip = text.lines().find_map(|line| line.trim().strip_prefix("tip: "));
-    Problem::invalid(Code::Usage, message, tip.unwrap_or("see `vgpuctl --help`"))
+    let tip = text
+        .lines()
+        .find_map(|line| line.trim().strip_prefix("tip: "));
+    Problem::invalid(
+        ProblemCode::Usage,
+        message,
+        tip.unwrap_or("see `vgpuctl --help`"),
+    )
 }
 
-fn answer(mut cli: Cli) -> Result<Answer, Problem> {
+fn answer(mut cli: Cli) -> Result<VerbOutput, Problem> {
     if let (None, None, Verb::Mdevctl(_)) = (&cli.sim, &cli.root, &cli.verb) {
         cli.root = vgpuctl_mdevctl::root_from_environment();
     }
-    let usage = |message: String, remedy: &str| Err(Problem::invalid(Code::Usage, message, remedy));
+    let usage =
+        |message: String, remedy: &str| Err(Problem::invalid(ProblemCode::Usage, message, remedy));
     let (host, events) = match (&cli.sim, &cli.root, &cli.verb) {
         (Some(_), Some(_), _) => {
-            return usage("--sim and --root exclude one another".into(), "give one of them");
+            return usage(
+                "--sim and --root exclude one another".into(),
+                "give one of them",
+            );
         }
         (Some(dir), None, verb) => {
-            output::say(&format!("simulated host in {}: no real GPU is touched", dir.display()));
+            output::say(&format!(
+                "simulated host in {}: no real GPU is touched",
+                dir.display()
+            ));
             if let Verb::Sim { verb } = verb {
                 return sim::run(dir, verb);
             }
             let sim = Sim::open(dir)?;
-            (sim.host(), Events::Simulated(sim))
+            (sim.host(), EventSource::Simulated(sim))
         }
         (None, Some(dir), _) if !dir.is_dir() => {
-            return usage(format!("--root {} is not a directory", dir.display()), "check the path");
+            return usage(
+                format!("--root {} is not a directory", dir.display()),
+                "check the path",
+            );
         }
-        (None, Some(dir), _) => (Host::linux(dir), Events::None),
-        (None, None, _) => (Host::linux(Path::new("/")), Events::Udev),
+        (None, Some(dir), _) => (Host::linux(dir), EventSource::None),
+        (None, None, _) => (Host::linux(Path::new("/")), EventSource::Udev),
     };
     let source = match &cli.config {
-        Some(path) if path == Path::new("-") => Source::Stdin,
-        Some(path) => Source::Named(path.clone()),
-        None => Source::Standard(
-            cli.sim.as_ref().or(cli.root.as_ref()).map_or(Path::new("/"), |dir| dir).join("etc/vgpuctl"),
+        Some(path) if path == Path::new("-") => ConfigSource::Stdin,
+        Some(path) => ConfigSource::Named(path.clone()),
+        None => ConfigSource::Standard(
+            cli.sim
+                .as_ref()
+                .or(cli.root.as_ref())
+                .map_or(Path::new("/"), |dir| dir)
+                .join("etc/vgpuctl"),
         ),
     };
-    let context = Context { host, source, source_is_named: cli.config.is_some(), json: cli.json };
+    let context = VerbContext {
+        host,
+        source,
+        source_is_named: cli.config.is_some(),
+        json: cli.json,
+    };
     match cli.verb {
         Verb::Status { check } => Ok(status::status(&context, check)),
         Verb::Types { address } => Ok(types::types(&context, address)),
         Verb::Validate { offline } => Ok(change::validate(&context, offline)),
         Verb::Plan { check, scope } => Ok(change::plan(&context, scope, check)),
         Verb::Apply { scope } => Ok(change::apply(&context, scope)),
-        Verb::Reset { address, ignore_stopped_guests, done } => {
-            Ok(change::reset(&context, address, ignore_stopped_guests, done))
-        }
-        Verb::Unmanage { address, remove_devices, ignore_stopped_guests } => {
-            Ok(change::unmanage(&context, address, remove_devices, ignore_stopped_guests))
-        }
+        Verb::Reset {
+            address,
+            ignore_stopped_guests,
+            done,
+        } => Ok(change::reset(
+            &context,
+            address,
+            ignore_stopped_guests,
+            done,
+        )),
+        Verb::Unmanage {
+            address,
+            remove_devices,
+            ignore_stopped_guests,
+        } => Ok(change::unmanage(
+            &context,
+            address,
+            remove_devices,
+            ignore_stopped_guests,
+        )),
         Verb::Inventory { planned, nova } => Ok(nova::inventory(&context, nova, planned)),
         Verb::Nova { verb, nova } => Ok(nova::run(&context, verb, nova)),
         Verb::Hostdev { device } => hostdev::hostdev(&context, device),
@@ -152,13 +200,21 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Cordon { address } => cordon::cordon(&context, address, true),
         Verb::Uncordon { address } => cordon::cordon(&context, address, false),
         Verb::Job { verb } => Ok(job::run(&context, verb)),
-        Verb::Pool { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
-        Verb::Partition { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
-        Verb::Request { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
-        Verb::Template { verb } => Ok(verb.run(&context.host.root).unwrap_or_else(Answer::of_problems)),
-        Verb::Share { verb } => {
-            Ok(verb.run(&context.host.root, cli.json, cli.sim.is_some()).unwrap_or_else(Answer::of_problems))
-        }
+        Verb::Pool { verb } => Ok(verb
+            .run(&context.host.root)
+            .unwrap_or_else(VerbOutput::of_problems)),
+        Verb::Partition { verb } => Ok(verb
+            .run(&context.host.root)
+            .unwrap_or_else(VerbOutput::of_problems)),
+        Verb::Request { verb } => Ok(verb
+            .run(&context.host.root)
+            .unwrap_or_else(VerbOutput::of_problems)),
+        Verb::Template { verb } => Ok(verb
+            .run(&context.host.root)
+            .unwrap_or_else(VerbOutput::of_problems)),
+        Verb::Share { verb } => Ok(verb
+            .run(&context.host.root, cli.json, cli.sim.is_some())
+            .unwrap_or_else(VerbOutput::of_problems)),
         Verb::CapMemory { gpu, mib } => Ok(pool::cap_memory(&context.host, gpu, mib)),
         Verb::History { gpu, limit } => Ok(history::history(&context, gpu, limit)),
         Verb::Top { interval } => top::top(&context, interval),
@@ -167,18 +223,31 @@ fn answer(mut cli: Cli) -> Result<Answer, Problem> {
         Verb::Adopt(options) => adopt::adopt(&context, options),
         Verb::Farewell => adopt::farewell(&context),
         Verb::PassThrough => Ok(pass_through::pass_through(&context)),
-        Verb::Daemon => crate::daemon::run(&context.host, &context.source, events).map(|()| Answer::done()),
+        Verb::Daemon => {
+            crate::daemon::run(&context.host, &context.source, events).map(|()| VerbOutput::done())
+        }
         Verb::Pause => pause::pause(&context),
         Verb::Resume => pause::resume(&context),
-        Verb::Mdevctl(_) if cli.json => usage("`mdevctl` has no --json".into(), "use its --dumpjson"),
-        Verb::Mdevctl(arguments) => {
-            Ok(Answer::done().exiting(vgpuctl_mdevctl::run(&context.host, cli.sim.is_some(), arguments)))
+        Verb::Mdevctl(_) if cli.json => {
+            usage("`mdevctl` has no --json".into(), "use its --dumpjson")
         }
+        Verb::Mdevctl(arguments) => Ok(VerbOutput::done().exiting(vgpuctl_mdevctl::run(
+            &context.host,
+            cli.sim.is_some(),
+            arguments,
+        ))),
         Verb::Generate { dir, mdevctl } => {
-            let generate = if mdevctl { generate::for_mdevctl } else { generate::generate };
-            generate(&std::path::absolute(&dir).unwrap_or(dir)).map(|()| Answer::done())
+            let generate = if mdevctl {
+                generate::for_mdevctl
+            } else {
+                generate::generate
+            };
+            generate(&std::path::absolute(&dir).unwrap_or(dir)).map(|()| VerbOutput::done())
         }
         Verb::Snapshot { dir } => sim::snapshot(&context, &dir),
-        Verb::Sim { .. } => usage("`sim` needs to know which simulated host".into(), "add --sim DIR"),
+        Verb::Sim { .. } => usage(
+            "`sim` needs to know which simulated host".into(),
+            "add --sim DIR",
+        ),
     }
 }

@@ -1,68 +1,96 @@
 //! `inventory` and `nova`.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::{Report, Request};
+use vgpuctl_agent::reconcile::{RunReport, RunRequest};
 use vgpuctl_core::config::NovaSettings;
-use vgpuctl_core::model::{Code, Kind, Problem, listed};
-use vgpuctl_nova::{Credentials, Offer, Placement, Sources, View};
+use vgpuctl_core::model::{Problem, ProblemCode, ProblemKind, listed};
+use vgpuctl_nova::{Credentials, LayoutSource, NovaConfSources, OfferedVgpus, Placement};
 
-use super::Context;
+use super::VerbContext;
 use super::args::{CheckOptions, FlavorFormat, NovaOptions, NovaVerb, Planned};
-use super::output::{Answer, brief, exit_status, plain, say, table};
+use super::output::{VerbOutput, brief, exit_status, plain, say, table};
 
 struct Found {
-    report: Report,
-    offers: Vec<Offer>,
+    report: RunReport,
+    offers: Vec<OfferedVgpus>,
     problems: Vec<Problem>,
     /// With the options in place of the config's values.
     settings: NovaSettings,
     node: String,
 }
 
-fn find(context: &Context, options: NovaOptions, view: View) -> Found {
-    let (config, report) = context.look(&Request::default());
+fn find(context: &VerbContext, options: NovaOptions, view: LayoutSource) -> Found {
+    let (config, report) = context.look(&RunRequest::default());
     let mut settings = config.settings.nova.unwrap_or_default();
-    (settings.node, settings.release) =
-        (options.node.or(settings.node), options.nova_release.or(settings.release));
+    (settings.node, settings.release) = (
+        options.node.or(settings.node),
+        options.nova_release.or(settings.release),
+    );
     let (offers, problems) = vgpuctl_nova::survey(&report, view, &settings, &config.problems);
-    if offers.is_empty() && problems.iter().all(|problem| problem.code == Code::UnknownType) {
+    if offers.is_empty()
+        && problems
+            .iter()
+            .all(|problem| problem.code == ProblemCode::UnknownType)
+    {
         say(if report.gpus.is_empty() {
             "there is no GPU on this host"
         } else {
             "no managed GPU has a vGPU"
         });
     }
-    Found { node: vgpuctl_nova::node_name(&context.host, &settings), report, offers, problems, settings }
+    Found {
+        node: vgpuctl_nova::node_name(&context.host, &settings),
+        report,
+        offers,
+        problems,
+        settings,
+    }
 }
 
 /// A script must not deploy a file that lacks vGPUs, only because they are absent just now.
-fn absence_as(kind: Kind, mut problems: Vec<Problem>) -> Vec<Problem> {
+fn absence_as(kind: ProblemKind, mut problems: Vec<Problem>) -> Vec<Problem> {
     problems
         .iter_mut()
-        .filter(|problem| problem.code == Code::VgpusAbsent)
+        .filter(|problem| problem.code == ProblemCode::VgpusAbsent)
         .for_each(|problem| problem.kind = kind);
     problems
 }
 
-fn view(planned: Planned) -> View {
-    if planned.planned { View::Planned } else { View::Live }
+fn view(planned: Planned) -> LayoutSource {
+    if planned.planned {
+        LayoutSource::Planned
+    } else {
+        LayoutSource::Live
+    }
 }
 
-pub fn inventory(context: &Context, options: NovaOptions, planned: Planned) -> Answer {
+pub fn inventory(context: &VerbContext, options: NovaOptions, planned: Planned) -> VerbOutput {
     let found = find(context, options, view(planned));
     let providers = vgpuctl_nova::inventory(&found.offers, &found.node, &found.settings);
     let rows = providers.iter().flat_map(|(name, provider)| {
         provider.inventories.iter().map(|(class, inventory)| {
-            vec![name.clone(), class.to_string(), inventory.total.to_string(), listed(&provider.traits)]
+            vec![
+                name.clone(),
+                class.to_string(),
+                inventory.total.to_string(),
+                listed(&provider.traits),
+            ]
         })
     });
-    let text = table("", &["PROVIDER", "RESOURCE CLASS", "TOTAL", "TRAITS"], &rows.collect::<Vec<_>>());
-    Answer::new(json!({"providers": providers}), text, found.problems)
+    let text = table(
+        "",
+        &["PROVIDER", "RESOURCE CLASS", "TOTAL", "TRAITS"],
+        &rows.collect::<Vec<_>>(),
+    );
+    VerbOutput::new(json!({"providers": providers}), text, found.problems)
 }
 
-pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
+pub fn run(context: &VerbContext, verb: NovaVerb, options: NovaOptions) -> VerbOutput {
     match verb {
-        NovaVerb::Config { planned, controller } => {
+        NovaVerb::Config {
+            planned,
+            controller,
+        } => {
             let found = find(context, options, view(planned));
             if vgpuctl_nova::is_kolla(&context.host) {
                 let file = if controller {
@@ -74,7 +102,9 @@ pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
                     "under Kolla-Ansible this goes on the deploy host, in <node_custom_config>/nova/{file}"
                 ));
             }
-            let Found { offers, settings, .. } = &found;
+            let Found {
+                offers, settings, ..
+            } = &found;
             let text = match controller {
                 true => vgpuctl_nova::controller_conf(offers, settings),
                 false => vgpuctl_nova::compute_conf(
@@ -83,12 +113,20 @@ pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
                     vgpuctl_nova::follow::is_in_placement(&context.host, settings),
                 ),
             };
-            Answer::new(json!({"nova_conf": text}), text, absence_as(Kind::Failed, found.problems))
+            VerbOutput::new(
+                json!({"nova_conf": text}),
+                text,
+                absence_as(ProblemKind::Failed, found.problems),
+            )
         }
         NovaVerb::ProviderConfig { planned } => {
             let found = find(context, options, view(planned));
             let text = vgpuctl_nova::provider_config(&found.offers, &found.node);
-            Answer::new(json!({"provider_config": text}), text, absence_as(Kind::Failed, found.problems))
+            VerbOutput::new(
+                json!({"provider_config": text}),
+                text,
+                absence_as(ProblemKind::Failed, found.problems),
+            )
         }
         NovaVerb::Flavors { planned, format } => {
             let found = find(context, options, view(planned));
@@ -97,38 +135,63 @@ pub fn run(context: &Context, verb: NovaVerb, options: NovaOptions) -> Answer {
                 FlavorFormat::Openstack => vgpuctl_nova::as_commands(&flavors),
                 FlavorFormat::Ansible => vgpuctl_nova::as_ansible(&flavors),
             };
-            Answer::new(json!({"flavors": flavors}), text, [found.problems, problems].concat())
+            VerbOutput::new(
+                json!({"flavors": flavors}),
+                text,
+                [found.problems, problems].concat(),
+            )
         }
-        NovaVerb::Check(check_options) => {
-            check(context, find(context, options, View::Applied), check_options)
-        }
+        NovaVerb::Check(check_options) => check(
+            context,
+            find(context, options, LayoutSource::Applied),
+            check_options,
+        ),
     }
 }
 
-fn check(context: &Context, found: Found, options: CheckOptions) -> Answer {
-    let (host, Found { report, offers, problems, settings, node }) = (&context.host, found);
-    let mut problems = absence_as(Kind::Difference, problems);
+fn check(context: &VerbContext, found: Found, options: CheckOptions) -> VerbOutput {
+    let (
+        host,
+        Found {
+            report,
+            offers,
+            problems,
+            settings,
+            node,
+        },
+    ) = (&context.host, found);
+    let mut problems = absence_as(ProblemKind::Difference, problems);
     let sources = match options.nova_conf.is_empty() && options.nova_conf_dir.is_empty() {
-        true => Sources::of_host(host),
-        false => Sources::named(options.nova_conf, options.nova_conf_dir),
+        true => NovaConfSources::of_host(host),
+        false => NovaConfSources::named(options.nova_conf, options.nova_conf_dir),
     };
     let (files, of_conf) = vgpuctl_nova::compare_conf(host, &report, &offers, &sources, &settings);
-    let files: Vec<String> = files.iter().map(|path| path.display().to_string()).collect();
+    let files: Vec<String> = files
+        .iter()
+        .map(|path| path.display().to_string())
+        .collect();
     let compared = Credentials::find(&host.root, options.os_cloud).and_then(|credentials| {
         let Some(placement) = credentials.as_ref().map(Placement::connect).transpose()? else {
             return Ok(None);
         };
-        let found = vgpuctl_nova::compare_placement(host, &report, &offers, &placement, &node, &settings)?;
+        let found =
+            vgpuctl_nova::compare_placement(host, &report, &offers, &placement, &node, &settings)?;
         Ok(Some((placement.url().to_owned(), found)))
     });
     let (url, of_placement) = match compared {
-        Ok(found) => found.map(|(url, found)| (Some(url), found)).unwrap_or_default(),
+        Ok(found) => found
+            .map(|(url, found)| (Some(url), found))
+            .unwrap_or_default(),
         Err(problem) => (None, vec![problem]),
     };
 
-    let is_result = |problem: &&Problem| problem.kind == Kind::Difference;
+    let is_result = |problem: &&Problem| problem.kind == ProblemKind::Difference;
     let details = |found: &[Problem], indent| {
-        found.iter().filter(is_result).map(|problem| brief(problem, indent)).collect::<String>()
+        found
+            .iter()
+            .filter(is_result)
+            .map(|problem| brief(problem, indent))
+            .collect::<String>()
     };
     let part = |title: &str, source: &str, found: &[Problem]| {
         let verdict = match exit_status(found) {
@@ -137,14 +200,30 @@ fn check(context: &Context, found: Found, options: CheckOptions) -> Answer {
             4 => "differs from the host",
             _ => "could not be checked",
         };
-        let source = if source.is_empty() { String::new() } else { format!(" ({})", plain(source)) };
+        let source = if source.is_empty() {
+            String::new()
+        } else {
+            format!(" ({})", plain(source))
+        };
         format!("{title}{source}: {verdict}\n{}", details(found, "  "))
     };
     let text = details(&problems, "")
         + &part("Nova's config", &listed(&files), &of_conf)
-        + &part("Placement", url.as_deref().unwrap_or_default(), &of_placement);
+        + &part(
+            "Placement",
+            url.as_deref().unwrap_or_default(),
+            &of_placement,
+        );
     problems.extend(of_conf.into_iter().chain(of_placement));
     let json = json!({"node": node, "files": files, "placement": url, "problems": problems});
-    Answer::new(json, text, problems.iter().filter(|problem| !is_result(problem)).cloned().collect())
-        .exiting(exit_status(&problems))
+    VerbOutput::new(
+        json,
+        text,
+        problems
+            .iter()
+            .filter(|problem| !is_result(problem))
+            .cloned()
+            .collect(),
+    )
+    .exiting(exit_status(&problems))
 }

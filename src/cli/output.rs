@@ -10,7 +10,8 @@ use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
 use unicode_width::UnicodeWidthStr;
 use vgpuctl_core::model::{
-    Kind, PciAddress, Problem, State, escape_json, escape_line, escape_lines, is_control_character,
+    GpuState, PciAddress, Problem, ProblemKind, escape_json, escape_line, escape_lines,
+    is_control_character,
 };
 
 /// Showing more would only push the first ones off the screen. The JSON has them all.
@@ -23,7 +24,7 @@ pub const YELLOW: Style = AnsiColor::Yellow.on_default();
 pub const RED: Style = AnsiColor::Red.on_default();
 
 /// What a verb has to say.
-pub struct Answer {
+pub struct VerbOutput {
     json: Value,
     text: String,
     /// Shown on stderr.
@@ -33,21 +34,26 @@ pub struct Answer {
 
 pub fn exit_status<'a>(problems: impl IntoIterator<Item = &'a Problem>) -> u8 {
     match problems.into_iter().map(|problem| problem.kind).min() {
-        Some(Kind::Failed) => 1,
-        Some(Kind::Invalid) => 2,
-        Some(Kind::Blocked) => 3,
-        Some(Kind::Difference) => 4,
-        Some(Kind::Warning) | None => 0,
+        Some(ProblemKind::Failed) => 1,
+        Some(ProblemKind::Invalid) => 2,
+        Some(ProblemKind::Blocked) => 3,
+        Some(ProblemKind::Difference) => 4,
+        Some(ProblemKind::Warning) | None => 0,
     }
 }
 
-impl Answer {
+impl VerbOutput {
     /// The problems go into the JSON as `problems`, unless it has that key, and decide the exit status.
     pub fn new(mut json: Value, text: String, problems: Vec<Problem>) -> Self {
         if let Some(fields) = json.as_object_mut() {
             fields.entry("problems").or_insert_with(|| json!(problems));
         }
-        Self { json, text, exit_status: exit_status(&problems), problems }
+        Self {
+            json,
+            text,
+            exit_status: exit_status(&problems),
+            problems,
+        }
     }
 
     /// Success, with nothing to say.
@@ -64,14 +70,23 @@ impl Answer {
     }
 
     pub fn exiting(self, exit_status: u8) -> Self {
-        Self { exit_status, ..self }
+        Self {
+            exit_status,
+            ..self
+        }
     }
 
     /// The JSON, and all that a terminal would get.
     pub(super) fn unprinted(self) -> (Value, String) {
         (
             self.json,
-            self.text + &self.problems.iter().take(MAX_SHOWN_PROBLEMS).map(render).collect::<String>(),
+            self.text
+                + &self
+                    .problems
+                    .iter()
+                    .take(MAX_SHOWN_PROBLEMS)
+                    .map(render)
+                    .collect::<String>(),
         )
     }
 
@@ -81,8 +96,9 @@ impl Answer {
         } else {
             plain_but_for_styles(&self.text)
         };
-        let has_controls =
-            text.bytes().fold(false, |found, byte| found | (byte.is_ascii_control() && byte != b'\n'));
+        let has_controls = text.bytes().fold(false, |found, byte| {
+            found | (byte.is_ascii_control() && byte != b'\n')
+        });
         let written = match has_controls {
             true => anstream::stdout().write_all(text.as_bytes()),
             false => std::io::stdout().write_all(text.as_bytes()),
@@ -115,7 +131,11 @@ pub fn say(line: &str) {
 
 /// Guests' names and the like come from outside, and must not move the cursor, start a line or reorder one.
 pub fn plain(text: &str) -> String {
-    if is_printable_ascii(text) { text.to_owned() } else { escape_line(text).into_owned() }
+    if is_printable_ascii(text) {
+        text.to_owned()
+    } else {
+        escape_line(text).into_owned()
+    }
 }
 
 /// Escapes what is left in a whole answer, other than its line breaks and the styles that `paint` has added.
@@ -123,8 +143,9 @@ pub fn plain_but_for_styles(text: &str) -> String {
     let mut parts = text.split('\x1b');
     let mut escaped = escape_lines(parts.next().unwrap_or_default()).into_owned();
     for part in parts {
-        let after_numbers =
-            part.strip_prefix('[').map(|rest| rest.trim_start_matches(|c: char| c.is_ascii_digit()));
+        let after_numbers = part
+            .strip_prefix('[')
+            .map(|rest| rest.trim_start_matches(|c: char| c.is_ascii_digit()));
         let is_style = after_numbers.is_some_and(|rest| rest.starts_with('m'));
         escaped.push_str(if is_style { "\x1b" } else { "\\u{1b}" });
         escaped.push_str(&escape_lines(part));
@@ -133,36 +154,50 @@ pub fn plain_but_for_styles(text: &str) -> String {
 }
 
 fn is_printable_ascii(text: &str) -> bool {
-    text.bytes().fold(true, |all, byte| all & (b' '..=b'~').contains(&byte))
+    text.bytes()
+        .fold(true, |all, byte| all & (b' '..=b'~').contains(&byte))
 }
 
 fn width(text: &str) -> usize {
-    if is_printable_ascii(text) { text.len() } else { text.width() }
+    if is_printable_ascii(text) {
+        text.len()
+    } else {
+        text.width()
+    }
 }
 
 /// Filled out to so many columns, of which a character may take two.
 pub fn padded(text: &str, columns: usize) -> String {
     let mut padded = String::with_capacity(text.len() + columns);
     padded.push_str(text);
-    padded.extend(std::iter::repeat_n(' ', columns.saturating_sub(width(text))));
+    padded.extend(std::iter::repeat_n(
+        ' ',
+        columns.saturating_sub(width(text)),
+    ));
     padded
 }
 
 pub fn paint(style: Style, text: &str) -> String {
     // Otherwise the styles would only be taken out again, which takes longer than all the rest of printing.
     static IS_SHOWN: LazyLock<bool> = LazyLock::new(|| {
-        [AutoStream::choice(&std::io::stdout()), AutoStream::choice(&std::io::stderr())]
-            != [ColorChoice::Never; 2]
+        [
+            AutoStream::choice(&std::io::stdout()),
+            AutoStream::choice(&std::io::stderr()),
+        ] != [ColorChoice::Never; 2]
     });
-    if *IS_SHOWN { format!("{style}{}{style:#}", plain(text)) } else { plain(text) }
+    if *IS_SHOWN {
+        format!("{style}{}{style:#}", plain(text))
+    } else {
+        plain(text)
+    }
 }
 
 fn label(problem: &Problem) -> (&'static str, Style) {
     match problem.kind {
-        Kind::Failed | Kind::Invalid => ("error", RED.bold()),
-        Kind::Blocked => ("blocked", YELLOW.bold()),
-        Kind::Difference => ("difference", YELLOW.bold()),
-        Kind::Warning => ("warning", YELLOW),
+        ProblemKind::Failed | ProblemKind::Invalid => ("error", RED.bold()),
+        ProblemKind::Blocked => ("blocked", YELLOW.bold()),
+        ProblemKind::Difference => ("difference", YELLOW.bold()),
+        ProblemKind::Warning => ("warning", YELLOW),
     }
 }
 
@@ -192,7 +227,8 @@ fn with_controls_replaced(text: &str) -> String {
 
 /// With the lines of the config that it is about.
 fn render(problem: &Problem) -> String {
-    let showable = |place: &&vgpuctl_core::model::Place| place.text.get(place.span.clone()).is_some();
+    let showable =
+        |place: &&vgpuctl_core::model::ConfigLocation| place.text.get(place.span.clone()).is_some();
     if !problem.places.iter().any(|place| showable(&place)) {
         return brief(problem, "").trim_end().to_owned();
     }
@@ -202,7 +238,11 @@ fn render(problem: &Problem) -> String {
             .line_start(place.line)
             .annotation(AnnotationKind::Primary.span(place.span.clone()))
     });
-    let level = if problem.is_error() { Level::ERROR } else { Level::WARNING };
+    let level = if problem.is_error() {
+        Level::ERROR
+    } else {
+        Level::WARNING
+    };
     let group = level
         .primary_title(plain(&problem.message))
         .elements(snippets)
@@ -211,12 +251,12 @@ fn render(problem: &Problem) -> String {
 }
 
 /// The first line about a GPU.
-pub fn heading(address: PciAddress, model: Option<&str>, state: Option<State>) -> String {
+pub fn heading(address: PciAddress, model: Option<&str>, state: Option<GpuState>) -> String {
     let style = |state| match state {
-        State::Converged => GREEN,
-        State::Pending | State::Blocked | State::Orphaned => YELLOW,
-        State::Invalid | State::Failed | State::Missing => RED,
-        State::Unmanaged => DIM,
+        GpuState::Converged => GREEN,
+        GpuState::Pending | GpuState::Blocked | GpuState::Orphaned => YELLOW,
+        GpuState::Invalid | GpuState::Failed | GpuState::Missing => RED,
+        GpuState::Unmanaged => DIM,
     };
     let parts = [
         Some(paint(BOLD, &address.to_string())),
@@ -228,26 +268,51 @@ pub fn heading(address: PciAddress, model: Option<&str>, state: Option<State>) -
 
 /// Aligned columns, each line after `indent`. A column with nothing in it is left out.
 pub fn table(indent: &str, header: &[&str], rows: &[Vec<String>]) -> String {
-    let rows: Vec<Vec<String>> =
-        rows.iter().map(|row| row.iter().map(|cell| plain(cell)).collect()).collect();
+    let rows: Vec<Vec<String>> = rows
+        .iter()
+        .map(|row| row.iter().map(|cell| plain(cell)).collect())
+        .collect();
     let widest = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| width(cell)).max().unwrap_or(0)
+        rows.iter()
+            .filter_map(|row| row.get(column))
+            .map(|cell| width(cell))
+            .max()
+            .unwrap_or(0)
     };
     let widths: Vec<Option<usize>> = (0..header.len())
-        .map(|column| Some(widest(column)).filter(|w| *w > 0).map(|w| w.max(header[column].len())))
+        .map(|column| {
+            Some(widest(column))
+                .filter(|w| *w > 0)
+                .map(|w| w.max(header[column].len()))
+        })
         .collect();
     let line = |cells: Vec<&str>| {
-        let cells =
-            cells.iter().zip(&widths).filter_map(|(cell, width)| width.map(|width| padded(cell, width + 2)));
+        let cells = cells
+            .iter()
+            .zip(&widths)
+            .filter_map(|(cell, width)| width.map(|width| padded(cell, width + 2)));
         cells.collect::<String>().trim_end().to_owned()
     };
     let body: String = rows
         .iter()
-        .map(|row| format!("{indent}{}\n", line(row.iter().map(String::as_str).collect())))
+        .map(|row| {
+            format!(
+                "{indent}{}\n",
+                line(row.iter().map(String::as_str).collect())
+            )
+        })
         .collect();
-    if rows.is_empty() { body } else { format!("{indent}{}\n{body}", paint(DIM, &line(header.to_vec()))) }
+    if rows.is_empty() {
+        body
+    } else {
+        format!("{indent}{}\n{body}", paint(DIM, &line(header.to_vec())))
+    }
 }
 
 pub fn gibibytes(mib: u64) -> String {
-    if mib.is_multiple_of(1024) { format!("{} GiB", mib / 1024) } else { format!("{mib} MiB") }
+    if mib.is_multiple_of(1024) {
+        format!("{} GiB", mib / 1024)
+    } else {
+        format!("{mib} MiB")
+    }
 }

@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 use vgpuctl_core::model::Problem;
-use vgpuctl_host::{Host, Source};
+use vgpuctl_host::{ConfigSource, Host};
 
-use super::args::{FlavorFormat, NovaOptions, NovaVerb, Planned, Scope};
-use super::output::Answer;
-use super::{Context, change, doctor, nova, status, types};
+use super::args::{FlavorFormat, GpuScope, NovaOptions, NovaVerb, Planned};
+use super::output::VerbOutput;
+use super::{VerbContext, change, doctor, nova, status, types};
 
 /// Those that only look.
 #[derive(Clone, Copy)]
@@ -23,23 +23,43 @@ pub enum Verb {
 
 /// The JSON, and all that a terminal would get.
 pub fn of_verb(host: &Host, verb: Verb) -> (Value, String) {
-    let source = Source::Standard(host.root.path("/etc/vgpuctl"));
-    let context = Context { host: host.clone(), source, source_is_named: false, json: true };
-    let of_nova = |verb| nova::run(&context, verb, NovaOptions { node: None, nova_release: None });
+    let source = ConfigSource::Standard(host.root.path("/etc/vgpuctl"));
+    let context = VerbContext {
+        host: host.clone(),
+        source,
+        source_is_named: false,
+        json: true,
+    };
+    let of_nova = |verb| {
+        nova::run(
+            &context,
+            verb,
+            NovaOptions {
+                node: None,
+                nova_release: None,
+            },
+        )
+    };
     let planned = Planned { planned: true };
     let answer = match verb {
         Verb::Status => status::status(&context, true),
-        Verb::Plan => change::plan(&context, Scope::default(), true),
+        Verb::Plan => change::plan(&context, GpuScope::default(), true),
         Verb::Types => types::types(&context, None),
         Verb::Doctor => doctor::doctor(&context),
         Verb::Validate => change::validate(&context, false),
         Verb::ValidateOffline => change::validate(&context, true),
-        Verb::NovaConfig => of_nova(NovaVerb::Config { planned, controller: false }),
-        Verb::NovaFlavors => of_nova(NovaVerb::Flavors { planned, format: FlavorFormat::Ansible }),
+        Verb::NovaConfig => of_nova(NovaVerb::Config {
+            planned,
+            controller: false,
+        }),
+        Verb::NovaFlavors => of_nova(NovaVerb::Flavors {
+            planned,
+            format: FlavorFormat::Ansible,
+        }),
     };
     answer.unprinted()
 }
 
 pub fn of_problems(problems: Vec<Problem>) -> (Value, String) {
-    Answer::of_problems(problems).unprinted()
+    VerbOutput::of_problems(problems).unprinted()
 }

@@ -7,14 +7,19 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
-use vgpuctl_agent::reconcile::Request;
-use vgpuctl_core::model::{Code, DeviceRef, Kind, PciAddress, Problem, listed, plural};
+use vgpuctl_agent::reconcile::RunRequest;
+use vgpuctl_core::model::{
+    DeviceRef, PciAddress, Problem, ProblemCode, ProblemKind, listed, plural,
+};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::Kernel;
-use vgpuctl_sim::{Branch, Effect, Fault, Flavour, MODELS, NamedIn, Operation, Process, Sim, State, Work};
+use vgpuctl_sim::{
+    DriverBranch, DriverInterface, DriverOperation, FaultEffect, InjectedFault, MODELS, NamedIn,
+    Sim, SimProcess, SimState, Work,
+};
 
-use super::Context;
-use super::output::{Answer, plain, say};
+use super::VerbContext;
+use super::output::{VerbOutput, plain, say};
 
 const REFERENCE_HOST: [&str; 2] = ["a100-80gb@0000:17:00.0", "a100-80gb@0000:65:00.0"];
 
@@ -27,10 +32,10 @@ pub enum SimVerb {
         gpus: Vec<(String, PciAddress)>,
         /// How the driver offers vGPUs
         #[arg(long, default_value = "mdev")]
-        interface: Flavour,
+        interface: DriverInterface,
         /// The driver's branch
         #[arg(long, default_value = "580")]
-        driver: Branch,
+        driver: DriverBranch,
         /// The name that `hostname` in a definition is matched against
         #[arg(long, default_value = "gpu01")]
         hostname: String,
@@ -245,7 +250,7 @@ pub enum FaultVerb {
 #[derive(Args)]
 pub struct Trigger {
     /// [default: any that changes something]
-    operation: Option<Operation>,
+    operation: Option<DriverOperation>,
     /// Only on this GPU
     #[arg(long, value_name = "ADDRESS")]
     gpu: Option<PciAddress>,
@@ -258,23 +263,37 @@ pub struct Trigger {
 }
 
 fn parse_gpu(text: &str) -> Result<(String, PciAddress), String> {
-    let (model, address) = text.split_once('@').ok_or("write it as a100-80gb@0000:17:00.0")?;
+    let (model, address) = text
+        .split_once('@')
+        .ok_or("write it as a100-80gb@0000:17:00.0")?;
     Ok((model.to_owned(), address.parse()?))
 }
 
-pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
+pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
     let root = Root::new(dir);
-    let change = |edit: &dyn Fn(&mut State) -> Result<(), Problem>| Sim::open(dir)?.change(edit)?;
+    let change =
+        |edit: &dyn Fn(&mut SimState) -> Result<(), Problem>| Sim::open(dir)?.change(edit)?;
     let refused = |path: &str, error: std::io::Error| {
-        Problem::failed(Code::Sim, format!("{path}: {error}"), "this is the simulated kernel's answer")
+        Problem::failed(
+            ProblemCode::Sim,
+            format!("{path}: {error}"),
+            "this is the simulated kernel's answer",
+        )
     };
     match verb {
-        SimVerb::Init { gpus, interface, driver, hostname, dmem } => {
-            let mut state = State::new(*interface, *driver);
+        SimVerb::Init {
+            gpus,
+            interface,
+            driver,
+            hostname,
+            dmem,
+        } => {
+            let mut state = SimState::new(*interface, *driver);
             (state.hostname, state.dmem) = (hostname.clone(), *dmem);
-            gpus.iter().try_for_each(|(model, address)| state.add_gpu(model, *address))?;
+            gpus.iter()
+                .try_for_each(|(model, address)| state.add_gpu(model, *address))?;
             Sim::create(dir, state)?;
-            if (*interface, *driver) == (Flavour::Vfio, Branch::R535) {
+            if (*interface, *driver) == (DriverInterface::Vfio, DriverBranch::R535) {
                 say("no real 535 driver has vendor VFIO, which came with 550");
             }
             let text = format!(
@@ -282,93 +301,142 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<Answer, Problem> {
                 plural(gpus.len(), "GPU"),
                 dir.join("etc/vgpuctl/config.toml").display()
             );
-            return Ok(Answer::new(json!({}), text, Vec::new()));
+            return Ok(VerbOutput::new(json!({}), text, Vec::new()));
         }
         SimVerb::Set { setting } => change(&|state| setup::apply(state, &root, setting))?,
-        SimVerb::StartFabricManager => change(&State::start_fabric_manager)?,
+        SimVerb::StartFabricManager => change(&SimState::start_fabric_manager)?,
         SimVerb::ActivatePartition { vf } => change(&|state| state.activate_partition(*vf))?,
-        SimVerb::StartGuest { name, devices, named_in } => {
-            change(&|state| state.start_guest_named_in(&root, name, devices, *named_in))?
-        }
+        SimVerb::StartGuest {
+            name,
+            devices,
+            named_in,
+        } => change(&|state| state.start_guest_named_in(&root, name, devices, *named_in))?,
         SimVerb::SnapshotGuest { name } => change(&|state| state.snapshot_guest(&root, name))?,
-        &SimVerb::LoadGuest { ref name, percent, framebuffer_mib, unlicensed } => {
-            change(&|state| state.load_guest(name, Work { percent, framebuffer_mib, licensed: !unlicensed }))?
-        }
+        &SimVerb::LoadGuest {
+            ref name,
+            percent,
+            framebuffer_mib,
+            unlicensed,
+        } => change(&|state| {
+            state.load_guest(
+                name,
+                Work {
+                    percent,
+                    framebuffer_mib,
+                    licensed: !unlicensed,
+                },
+            )
+        })?,
         SimVerb::StopGuest { name } => change(&|state| state.stop_guest(&root, name))?,
         SimVerb::DeleteGuest { name } => change(&|state| state.delete_guest(&root, name))?,
         SimVerb::StartProcess(asked) => change(&|state| start_process(state, asked))?,
-        &SimVerb::StartContainer { ref name, ref device, memory_mib, percent, bypass_mps } => {
-            let work = memory_mib.map(|framebuffer_mib| Work { percent, framebuffer_mib, licensed: true });
+        &SimVerb::StartContainer {
+            ref name,
+            ref device,
+            memory_mib,
+            percent,
+            bypass_mps,
+        } => {
+            let work = memory_mib.map(|framebuffer_mib| Work {
+                percent,
+                framebuffer_mib,
+                licensed: true,
+            });
             change(&|state| state.start_container(&root, name, device, work, bypass_mps))?
         }
-        SimVerb::StopProcess { name } => {
-            change(&|state| match state.stop_processes(|p| p.name == *name && p.guest.is_none()) {
-                true => Ok(()),
-                false => Err(Problem::invalid(
-                    Code::Sim,
-                    format!("there is no process {name}"),
-                    "use the name given to start-process or start-container",
-                )),
-            })?
-        }
+        SimVerb::StopProcess { name } => change(&|state| match state
+            .stop_processes(|p| p.name == *name && p.guest.is_none())
+        {
+            true => Ok(()),
+            false => Err(Problem::invalid(
+                ProblemCode::Sim,
+                format!("there is no process {name}"),
+                "use the name given to start-process or start-container",
+            )),
+        })?,
         SimVerb::Reboot => Sim::open(dir)?.reboot()?,
         SimVerb::StepClock { time, back } => {
             Sim::open(dir)?.change(|state| state.step_clock(*time, *back))?
         }
-        SimVerb::ReloadDriver => change(&State::reload_driver)?,
-        SimVerb::Refit { address, model, move_to } => {
-            Sim::open(dir)?.refit(*address, model.as_deref(), *move_to)?
-        }
+        SimVerb::ReloadDriver => change(&SimState::reload_driver)?,
+        SimVerb::Refit {
+            address,
+            model,
+            move_to,
+        } => Sim::open(dir)?.refit(*address, model.as_deref(), *move_to)?,
         SimVerb::Fault { fault } => change(&|state| inject(state, &root, fault))?,
         SimVerb::Read { path } => {
             let sim = Sim::open(dir)?;
-            let listing = || sim.list(path).map(|names| names.into_iter().map(|name| name + "\n").collect());
+            let listing = || {
+                sim.list(path)
+                    .map(|names| names.into_iter().map(|name| name + "\n").collect())
+            };
             let text = sim
                 .read_link(path)
                 .map(|target| target + "\n")
                 .or_else(|_| listing())
                 .or_else(|_| sim.read(path));
             let text = text.map_err(|error| refused(path, error))?;
-            return Ok(Answer::new(json!({"text": text}), text, Vec::new()));
+            return Ok(VerbOutput::new(json!({"text": text}), text, Vec::new()));
         }
-        SimVerb::Write { path, value } => {
-            Sim::open(dir)?.write(path, &format!("{value}\n")).map_err(|error| refused(path, error))?
-        }
+        SimVerb::Write { path, value } => Sim::open(dir)?
+            .write(path, &format!("{value}\n"))
+            .map_err(|error| refused(path, error))?,
         SimVerb::Log => {
             let (log, harm) = Sim::open(dir)?.view(|state| (state.log.clone(), state.harm.clone()));
-            let lines = log.iter().cloned().chain(harm.iter().map(|line| format!("HARM: {line}")));
-            return Ok(Answer::new(
+            let lines = log
+                .iter()
+                .cloned()
+                .chain(harm.iter().map(|line| format!("HARM: {line}")));
+            return Ok(VerbOutput::new(
                 json!({"changes": log, "harm": harm}),
                 lines.map(|line| plain(&line) + "\n").collect(),
                 Vec::new(),
             ));
         }
     }
-    Ok(Answer::done())
+    Ok(VerbOutput::done())
 }
 
 fn no_gpu(address: PciAddress) -> Problem {
-    Problem::invalid(Code::Sim, format!("there is no GPU {address}"), "`vgpuctl status` lists them")
+    Problem::invalid(
+        ProblemCode::Sim,
+        format!("there is no GPU {address}"),
+        "`vgpuctl status` lists them",
+    )
 }
 
 /// The id of the MIG instance that starts at the slice.
-fn instance_at(state: &State, gpu: Option<PciAddress>, slice: Option<u32>) -> Result<Option<u32>, Problem> {
-    let instances = || gpu.and_then(|gpu| state.gpus.get(&gpu)).into_iter().flat_map(|gpu| &gpu.instances);
+fn instance_at(
+    state: &SimState,
+    gpu: Option<PciAddress>,
+    slice: Option<u32>,
+) -> Result<Option<u32>, Problem> {
+    let instances = || {
+        gpu.and_then(|gpu| state.gpus.get(&gpu))
+            .into_iter()
+            .flat_map(|gpu| &gpu.instances)
+    };
     let absent = |slice| {
         Problem::invalid(
-            Code::Sim,
+            ProblemCode::Sim,
             format!("no MIG instance starts at slice {slice}"),
             "`vgpuctl status --json` lists them",
         )
     };
     slice
-        .map(|slice| instances().find(|i| i.start == slice).map(|i| i.id).ok_or_else(|| absent(slice)))
+        .map(|slice| {
+            instances()
+                .find(|i| i.start == slice)
+                .map(|i| i.id)
+                .ok_or_else(|| absent(slice))
+        })
         .transpose()
 }
 
-fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> {
+fn start_process(state: &mut SimState, asked: &ProcessArgs) -> Result<(), Problem> {
     let instance = instance_at(state, asked.gpu, asked.slice)?;
-    state.start_process(Process {
+    state.start_process(SimProcess {
         name: asked.name.clone(),
         holds: asked.device.into_iter().collect(),
         closed_group: asked.closed_group,
@@ -377,27 +445,41 @@ fn start_process(state: &mut State, asked: &ProcessArgs) -> Result<(), Problem> 
         cuda: asked.cuda,
         instance,
         unit: asked.unit.clone(),
-        ..Process::default()
+        ..SimProcess::default()
     })
 }
 
-fn inject(state: &mut State, root: &Root, fault: &FaultVerb) -> Result<(), Problem> {
-    let mut add = |effect: Effect, Trigger { operation, gpu, after, times }: &Trigger| {
+fn inject(state: &mut SimState, root: &Root, fault: &FaultVerb) -> Result<(), Problem> {
+    let mut add = |effect: FaultEffect,
+                   Trigger {
+                       operation,
+                       gpu,
+                       after,
+                       times,
+                   }: &Trigger| {
         if let Some(address) = gpu.filter(|address| !state.gpus.contains_key(address)) {
             return Err(no_gpu(address));
         }
-        let times = times.or(matches!(effect, Effect::Kill | Effect::Hang).then_some(1));
-        state.faults.push(Fault { effect, operation: *operation, gpu: *gpu, after: *after, times });
+        let times = times.or(matches!(effect, FaultEffect::Kill | FaultEffect::Hang).then_some(1));
+        state.faults.push(InjectedFault {
+            effect,
+            operation: *operation,
+            gpu: *gpu,
+            after: *after,
+            times,
+        });
         Ok(())
     };
     match fault {
-        FaultVerb::Fail(trigger) => add(Effect::Fail, trigger)?,
-        FaultVerb::Ignore(trigger) => add(Effect::Ignore, trigger)?,
-        FaultVerb::Hang(trigger) => add(Effect::Hang, trigger)?,
-        FaultVerb::Kill(trigger) => add(Effect::Kill, trigger)?,
-        FaultVerb::Delay { time, trigger } => add(Effect::Delay(*time), trigger)?,
+        FaultVerb::Fail(trigger) => add(FaultEffect::Fail, trigger)?,
+        FaultVerb::Ignore(trigger) => add(FaultEffect::Ignore, trigger)?,
+        FaultVerb::Hang(trigger) => add(FaultEffect::Hang, trigger)?,
+        FaultVerb::Kill(trigger) => add(FaultEffect::Kill, trigger)?,
+        FaultVerb::Delay { time, trigger } => add(FaultEffect::Delay(*time), trigger)?,
         FaultVerb::Strand { times } => state.stranding_runs = *times,
-        FaultVerb::LateDriver { time } => state.reload_driver().map(|()| state.delay_driver(*time))?,
+        FaultVerb::LateDriver { time } => {
+            state.reload_driver().map(|()| state.delay_driver(*time))?
+        }
         FaultVerb::LateTypes { time } => state.reload_driver().map(|()| state.types_in = *time)?,
         FaultVerb::Xid { code, gpu, slice } => {
             state.gpus.get(gpu).ok_or_else(|| no_gpu(*gpu))?;
@@ -413,10 +495,12 @@ fn inject(state: &mut State, root: &Root, fault: &FaultVerb) -> Result<(), Probl
         }
         FaultVerb::NoIommu => state.iommu = false,
         FaultVerb::NoManager => state.manager_down = true,
-        FaultVerb::WrongDriver => {
-            state.reload_driver().map(|()| (state.types_in, state.wrong_driver) = (Duration::MAX, true))?
-        }
-        FaultVerb::Nouveau => state.reload_driver().map(|()| state.swap_driver("nvidia", "nouveau"))?,
+        FaultVerb::WrongDriver => state
+            .reload_driver()
+            .map(|()| (state.types_in, state.wrong_driver) = (Duration::MAX, true))?,
+        FaultVerb::Nouveau => state
+            .reload_driver()
+            .map(|()| state.swap_driver("nvidia", "nouveau"))?,
         FaultVerb::NoSriov => state.sriov_off = true,
         FaultVerb::NoMdevctl => state.mdevctl_absent = true,
         FaultVerb::NoMps => state.break_mps(),
@@ -433,29 +517,37 @@ fn inject(state: &mut State, root: &Root, fault: &FaultVerb) -> Result<(), Probl
     Ok(())
 }
 
-pub fn snapshot(context: &Context, dir: &Path) -> Result<Answer, Problem> {
-    let (_, report) = context.look(&Request::default());
-    let gpus: Vec<_> = report.gpus.iter().filter_map(|found| found.observed.gpu.clone()).collect();
+pub fn snapshot(context: &VerbContext, dir: &Path) -> Result<VerbOutput, Problem> {
+    let (_, report) = context.look(&RunRequest::default());
+    let gpus: Vec<_> = report
+        .gpus
+        .iter()
+        .filter_map(|found| found.observed.gpu.clone())
+        .collect();
     let mut problems = vgpuctl_sim::snapshot(&context.host, &gpus, &report.observed.usage, dir)?;
     let gaps = [
-        Code::GpuHung,
-        Code::NvmlUnavailable,
-        Code::NeedsRoot,
-        Code::DriverBusy,
-        Code::DomainsUnreadable,
-        Code::ClaimSourceMissing,
-        Code::ReadFailed,
+        ProblemCode::GpuHung,
+        ProblemCode::NvmlUnavailable,
+        ProblemCode::NeedsRoot,
+        ProblemCode::DriverBusy,
+        ProblemCode::DomainsUnreadable,
+        ProblemCode::ClaimSourceMissing,
+        ProblemCode::ReadFailed,
     ];
     problems.extend(
         report
             .all_problems()
             .filter(|problem| gaps.contains(&problem.code))
-            .map(|problem| problem.clone().with_kind(Kind::Warning)),
+            .map(|problem| problem.clone().with_kind(ProblemKind::Warning)),
     );
     let text = format!(
         "Captured {}. Use the copy with `vgpuctl --sim {}`.\n",
         plural(gpus.len(), "GPU"),
         dir.display()
     );
-    Ok(Answer::new(json!({"gpus": gpus.iter().map(|gpu| gpu.address).collect::<Vec<_>>()}), text, problems))
+    Ok(VerbOutput::new(
+        json!({"gpus": gpus.iter().map(|gpu| gpu.address).collect::<Vec<_>>()}),
+        text,
+        problems,
+    ))
 }

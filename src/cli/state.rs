@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use serde_json::json;
-use vgpuctl_agent::history::{self, Cause};
+use vgpuctl_agent::history::{self, ChangeCause};
 use vgpuctl_agent::{backup, reconcile};
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
-use super::Context;
+use super::VerbContext;
 use super::change::show_progress;
-use super::output::{Answer, plain};
+use super::output::{VerbOutput, plain};
 use crate::daemon;
 
 #[derive(Subcommand)]
@@ -21,7 +21,7 @@ pub enum StateVerb {
     Restore { file: PathBuf },
 }
 
-pub fn run(context: &Context, verb: StateVerb) -> Result<Answer, Problem> {
+pub fn run(context: &VerbContext, verb: StateVerb) -> Result<VerbOutput, Problem> {
     let host = &context.host;
     match verb {
         StateVerb::Backup { file } => {
@@ -29,21 +29,41 @@ pub fn run(context: &Context, verb: StateVerb) -> Result<Answer, Problem> {
             let _lock = reconcile::take_lock(host, &show_progress)?;
             let problems = backup::back_up(host, &path)?;
             let text = format!("The state is in {}.\n", plain(&path.display().to_string()));
-            Ok(Answer::new(json!({"file": path.display().to_string()}), text, problems))
+            Ok(VerbOutput::new(
+                json!({"file": path.display().to_string()}),
+                text,
+                problems,
+            ))
         }
         StateVerb::Restore { file } => {
             let _no_daemon = daemon::claim_host(host).map_err(|problem| match problem.code {
-                Code::DaemonRunning => {
-                    Problem { remedy: "run `systemctl stop vgpuctl` first".into(), ..problem }
-                }
+                ProblemCode::DaemonRunning => Problem {
+                    remedy: "run `systemctl stop vgpuctl` first".into(),
+                    ..problem
+                },
                 _ => problem,
             })?;
             let _lock = reconcile::take_lock(host, &show_progress)?;
-            let changes =
-                backup::restore(host, &context.source.load(), &std::path::absolute(&file).unwrap_or(file))?;
-            history::note(&host.root, &Cause::verb("state restore"), None, changes.clone());
-            let lines: String = changes.iter().map(|line| format!("  {}\n", plain(line))).collect();
-            Ok(Answer::new(json!({"changes": changes}), format!("Restored:\n{lines}"), Vec::new()))
+            let changes = backup::restore(
+                host,
+                &context.source.load(),
+                &std::path::absolute(&file).unwrap_or(file),
+            )?;
+            history::note(
+                &host.root,
+                &ChangeCause::verb("state restore"),
+                None,
+                changes.clone(),
+            );
+            let lines: String = changes
+                .iter()
+                .map(|line| format!("  {}\n", plain(line)))
+                .collect();
+            Ok(VerbOutput::new(
+                json!({"changes": changes}),
+                format!("Restored:\n{lines}"),
+                Vec::new(),
+            ))
         }
     }
 }

@@ -1,49 +1,79 @@
 //! `status`.
 
 use serde_json::json;
-use vgpuctl_agent::reconcile::{GpuReport, Report, Request};
+use vgpuctl_agent::reconcile::{GpuReport, RunReport, RunRequest};
 use vgpuctl_agent::view::host_status;
-use vgpuctl_core::model::{Gpu, LiveVgpu, Use, listed, plural};
+use vgpuctl_core::model::{DeviceUse, Gpu, LiveVgpu, listed, plural};
 
-use super::output::{Answer, DIM, YELLOW, brief, exit_status, heading, paint, plain, table};
+use super::output::{DIM, VerbOutput, YELLOW, brief, exit_status, heading, paint, plain, table};
 use super::pool::{Overview, database_damage};
-use super::{Context, change, map};
+use super::{VerbContext, change, map};
 
-pub fn status(context: &Context, check: bool) -> Answer {
-    let (config, mut report) = context.look_ahead(&Request::default());
+pub fn status(context: &VerbContext, check: bool) -> VerbOutput {
+    let (config, mut report) = context.look_ahead(&RunRequest::default());
     if check {
-        report.problems.extend(database_damage(&context.host.root, &config));
+        report
+            .problems
+            .extend(database_damage(&context.host.root, &config));
     }
     let overview = Overview::fetch(&context.host.root, &config);
-    let text = report.gpus.iter().map(|gpu| as_text(gpu, &report)).collect::<Vec<_>>().join("\n");
+    let text = report
+        .gpus
+        .iter()
+        .map(|gpu| as_text(gpu, &report))
+        .collect::<Vec<_>>()
+        .join("\n");
     let could_not_look = report.gpus.is_empty() && exit_status(&report.problems) == 1;
     let of_gpus = report.gpus.iter().flat_map(|found| found.standing().1);
-    let status = match exit_status(report.problems.iter().chain(of_gpus).chain(&overview.problems)) {
+    let status = match exit_status(
+        report
+            .problems
+            .iter()
+            .chain(of_gpus)
+            .chain(&overview.problems),
+    ) {
         _ if !check && !could_not_look => 0,
         // A GPU that is not managed has only a warning for that.
-        _ if report.gpus.iter().any(|found| found.observed.health.is_failed()) => 1,
+        _ if report
+            .gpus
+            .iter()
+            .any(|found| found.observed.health.is_failed()) =>
+        {
+            1
+        }
         0 if report.changed => 4,
         status => status,
     };
     let pause = match report.observed.paused {
-        true => paint(YELLOW, "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.") + "\n\n",
+        true => {
+            paint(
+                YELLOW,
+                "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.",
+            ) + "\n\n"
+        }
         false => String::new(),
     };
-    let files = report
-        .files
-        .iter()
-        .map(|path| format!("\n{} is out of date; `vgpuctl apply` rewrites it.\n", plain(path)));
+    let files = report.files.iter().map(|path| {
+        format!(
+            "\n{} is out of date; `vgpuctl apply` rewrites it.\n",
+            plain(path)
+        )
+    });
     let text = pause
         + &text
         + &overview.text
         + &files.collect::<String>()
         + &change::absences(context, &config, &report);
-    let json = json!(context.json.then(|| host_status(&report, &overview.pools, &overview.problems)));
-    Answer::new(json, text, report.problems).exiting(status)
+    let json = json!(context.json.then(|| host_status(
+        &report,
+        &overview.pools,
+        &overview.problems
+    )));
+    VerbOutput::new(json, text, report.problems).exiting(status)
 }
 
 /// The guests, or else the processes.
-pub fn users(usage: &Use) -> String {
+pub fn users(usage: &DeviceUse) -> String {
     if usage.guests.is_empty() {
         listed(&usage.holders)
     } else {
@@ -52,26 +82,34 @@ pub fn users(usage: &Use) -> String {
 }
 
 fn modes(gpu: &Gpu) -> String {
-    let driver =
-        gpu.driver.as_ref().map_or_else(|| "no driver".to_owned(), |driver| format!("driver {driver}"));
+    let driver = gpu.driver.as_ref().map_or_else(
+        || "no driver".to_owned(),
+        |driver| format!("driver {driver}"),
+    );
     let parts = [
         Some(driver),
         (!gpu.vfs.is_empty()).then(|| plural(gpu.vfs.len(), "VF")),
         gpu.mig_mode.then(|| "MIG".to_owned()),
         gpu.mixed_size.then(|| "mixed sizes".to_owned()),
-        gpu.scheduler.filter(|_| !gpu.vgpus.is_empty()).map(|scheduler| scheduler.to_string()),
+        gpu.scheduler
+            .filter(|_| !gpu.vgpus.is_empty())
+            .map(|scheduler| scheduler.to_string()),
     ];
     listed(parts.into_iter().flatten())
 }
 
-fn as_text(report: &GpuReport, all: &Report) -> String {
+fn as_text(report: &GpuReport, all: &RunReport) -> String {
     let (state, problems) = report.standing();
     let mut text = heading(report.pci_address, report.model.as_deref(), Some(state));
     if let Some(gpu) = &report.observed.gpu {
-        let pool = report.pool.as_ref().map(|name| format!("pool {name}, ")).unwrap_or_default();
+        let pool = report
+            .pool
+            .as_ref()
+            .map(|name| format!("pool {name}, "))
+            .unwrap_or_default();
         text += &format!("  {}\n", paint(DIM, &format!("({pool}{})", modes(gpu))));
         text += &map::draw(gpu, &report.observed.uses, all, map::WIDTH);
-        let row = |(live, usage): (&LiveVgpu, &Use)| {
+        let row = |(live, usage): (&LiveVgpu, &DeviceUse)| {
             let uuid = live.uuid.map(|uuid| uuid.to_string()).unwrap_or_default();
             vec![
                 live.parent.to_string(),
@@ -91,15 +129,25 @@ fn as_text(report: &GpuReport, all: &Report) -> String {
     }
     let is_its = |address: &&_| {
         **address == report.pci_address
-            || report.observed.gpu.as_ref().is_some_and(|gpu| gpu.vf_at(**address).is_some())
+            || report
+                .observed
+                .gpu
+                .as_ref()
+                .is_some_and(|gpu| gpu.vf_at(**address).is_some())
     };
     if let Some(own) =
         Some(listed(all.observed.cordoned.iter().filter(is_its))).filter(|list| !list.is_empty())
     {
-        text += &format!("  {}\n", paint(YELLOW, &format!("cordoned, and so kept from Nova: {own}")));
+        text += &format!(
+            "  {}\n",
+            paint(YELLOW, &format!("cordoned, and so kept from Nova: {own}"))
+        );
     }
     if !report.steps.is_empty() {
-        text += &format!("  {} to go; `vgpuctl plan` shows which\n", plural(report.steps.len(), "step"));
+        text += &format!(
+            "  {} to go; `vgpuctl plan` shows which\n",
+            plural(report.steps.len(), "step")
+        );
     }
     text.extend(problems.map(|problem| brief(problem, "  ")));
     text

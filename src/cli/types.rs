@@ -1,36 +1,72 @@
 //! `types`.
 
 use serde_json::{Value, json};
-use vgpuctl_agent::reconcile::{self, Request};
+use vgpuctl_agent::reconcile::{self, RunRequest};
 use vgpuctl_core::capacity::{room_for_profile, room_for_type};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Blind, Code, Gpu, Kind, PciAddress, VgpuType};
+use vgpuctl_core::model::{Gpu, NvmlUnavailable, PciAddress, ProblemCode, ProblemKind, VgpuType};
 
-use super::Context;
-use super::output::{Answer, gibibytes, heading, plain, table};
+use super::VerbContext;
+use super::output::{VerbOutput, gibibytes, heading, plain, table};
 
-pub fn types(context: &Context, address: Option<PciAddress>) -> Answer {
+pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
     // What a GPU offers does not depend on the config, so a bad one must not get in the way.
-    let request = Request { gpus: address.into_iter().collect(), ..Request::default() };
+    let request = RunRequest {
+        gpus: address.into_iter().collect(),
+        ..RunRequest::default()
+    };
     let report = reconcile::run(&context.host, &Config::default(), &request, &|_| {});
-    let gpus: Vec<&Gpu> = report.gpus.iter().filter_map(|found| found.observed.gpu.as_ref()).collect();
-    let mut problems: Vec<_> = report.problems.iter().filter(|problem| problem.is_error()).cloned().collect();
-    for found in report.gpus.iter().filter(|found| address.is_some() || found.observed.gpu.is_some()) {
-        let is_blank = found.observed.gpu.as_ref().is_none_or(|gpu| gpu.catalogue.is_none());
+    let gpus: Vec<&Gpu> = report
+        .gpus
+        .iter()
+        .filter_map(|found| found.observed.gpu.as_ref())
+        .collect();
+    let mut problems: Vec<_> = report
+        .problems
+        .iter()
+        .filter(|problem| problem.is_error())
+        .cloned()
+        .collect();
+    for found in report
+        .gpus
+        .iter()
+        .filter(|found| address.is_some() || found.observed.gpu.is_some())
+    {
+        let is_blank = found
+            .observed
+            .gpu
+            .as_ref()
+            .is_none_or(|gpu| gpu.catalogue.is_none());
         let in_the_way = found.problems.iter().filter(|problem| {
-            matches!(problem.code, Code::GpuHung | Code::GpuMissing | Code::NvmlUnavailable | Code::NeedsRoot)
+            matches!(
+                problem.code,
+                ProblemCode::GpuHung
+                    | ProblemCode::GpuMissing
+                    | ProblemCode::NvmlUnavailable
+                    | ProblemCode::NeedsRoot
+            )
         });
-        problems.extend(
-            in_the_way.map(|problem| {
-                problem.clone().with_kind(if is_blank { Kind::Failed } else { Kind::Warning })
-            }),
-        );
+        problems.extend(in_the_way.map(|problem| {
+            problem.clone().with_kind(if is_blank {
+                ProblemKind::Failed
+            } else {
+                ProblemKind::Warning
+            })
+        }));
     }
-    let mut text = gpus.iter().map(|gpu| as_text(gpu)).collect::<Vec<_>>().join("\n");
+    let mut text = gpus
+        .iter()
+        .map(|gpu| as_text(gpu))
+        .collect::<Vec<_>>()
+        .join("\n");
     if gpus.is_empty() && problems.is_empty() {
         text = "There is no GPU on this host.\n".into();
     }
-    Answer::new(json!({"gpus": gpus.iter().map(|gpu| as_json(gpu)).collect::<Vec<_>>()}), text, problems)
+    VerbOutput::new(
+        json!({"gpus": gpus.iter().map(|gpu| as_json(gpu)).collect::<Vec<_>>()}),
+        text,
+        problems,
+    )
 }
 
 fn as_json(gpu: &Gpu) -> Value {
@@ -81,7 +117,11 @@ fn as_text(gpu: &Gpu) -> String {
         ]
     };
     let profiles = catalogue.profiles.iter().map(|p| {
-        vec![p.name.to_string(), p.max_instances.to_string(), room_for_profile(gpu, catalogue, p).to_string()]
+        vec![
+            p.name.to_string(),
+            p.max_instances.to_string(),
+            room_for_profile(gpu, catalogue, p).to_string(),
+        ]
     });
     let parts = [
         table(
@@ -94,10 +134,14 @@ fn as_text(gpu: &Gpu) -> String {
         } else {
             String::new()
         },
-        table("  ", &["MIG PROFILE", "MAX", "STILL FIT"], &profiles.collect::<Vec<_>>()),
+        table(
+            "  ",
+            &["MIG PROFILE", "MAX", "STILL FIT"],
+            &profiles.collect::<Vec<_>>(),
+        ),
         if catalogue.mig_capable && catalogue.profiles.is_empty() {
             match gpu.blind {
-                None | Some(Blind::NeedsRoot) => {
+                None | Some(NvmlUnavailable::NeedsRoot) => {
                     "  Its driver lists MIG profiles only to root, or with MIG mode on.\n"
                 }
                 Some(_) => "  Its MIG profiles cannot be listed without NVML.\n",
@@ -107,5 +151,12 @@ fn as_text(gpu: &Gpu) -> String {
             String::new()
         },
     ];
-    format!("{title}\n{}", parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n"))
+    format!(
+        "{title}\n{}",
+        parts
+            .into_iter()
+            .filter(|part| !part.is_empty())
+            .collect::<Vec<_>>()
+            .join("\n")
+    )
 }

@@ -6,9 +6,9 @@ use axum::body::Bytes;
 use serde::Serialize;
 use strum::VariantArray;
 use tokio::sync::watch;
-use vgpuctl_agent::service::{Board, Scene};
+use vgpuctl_agent::service::{HostSnapshot, SnapshotCache};
 use vgpuctl_agent::view::host_status;
-use vgpuctl_api::plan::Plan;
+use vgpuctl_api::plan::HostPlan;
 use vgpuctl_host::Host;
 use vgpuctl_nova::NovaInventory;
 
@@ -27,7 +27,7 @@ pub enum Document {
 /// One snapshot, with the documents that have been asked of it.
 #[derive(Default)]
 pub struct Documents {
-    pub scene: Arc<Scene>,
+    pub scene: Arc<HostSnapshot>,
     /// This is the name of the host in Nova.
     node: String,
     rendered: [OnceLock<Bytes>; Document::VARIANTS.len()],
@@ -38,15 +38,27 @@ impl Documents {
         fn json(document: &impl Serialize) -> Bytes {
             serde_json::to_vec(document).unwrap_or_default().into()
         }
-        let Scene { report, config, pools, shares, own_problems, observed, driver_version, .. } =
-            &*self.scene;
+        let HostSnapshot {
+            report,
+            config,
+            pools,
+            shares,
+            own_problems,
+            observed,
+            driver_version,
+            ..
+        } = &*self.scene;
         let version = driver_version.as_deref();
         let render = || match which {
             Document::Gpus => json(&GpuList {
-                value: report.gpus.iter().map(|found| GpuResource::of(found, report, version)).collect(),
+                value: report
+                    .gpus
+                    .iter()
+                    .map(|found| GpuResource::of(found, report, version))
+                    .collect(),
             }),
             Document::Status => json(&host_status(report, pools, own_problems)),
-            Document::Plan => json(&Plan::from(report)),
+            Document::Plan => json(&HostPlan::from(report)),
             Document::Inventory => json(&NovaInventory::of(report, config, &self.node)),
             Document::Metrics => {
                 metrics::text(report, pools, shares, own_problems, *observed, version).into()
@@ -58,7 +70,7 @@ impl Documents {
 
 #[derive(Default)]
 pub struct DocumentCache {
-    pub board: Arc<Board>,
+    pub board: Arc<SnapshotCache>,
     latest: watch::Sender<Arc<Documents>>,
 }
 
@@ -68,9 +80,16 @@ impl DocumentCache {
     }
 
     /// The documents that were read of the last snapshot are rendered here, so that no reader waits for them.
-    pub fn publish(&self, host: &Host, scene: Scene) {
-        let node = vgpuctl_nova::node_name(host, &scene.config.settings.nova.clone().unwrap_or_default());
-        let documents = Arc::new(Documents { scene: Arc::new(scene), node, rendered: Default::default() });
+    pub fn publish(&self, host: &Host, scene: HostSnapshot) {
+        let node = vgpuctl_nova::node_name(
+            host,
+            &scene.config.settings.nova.clone().unwrap_or_default(),
+        );
+        let documents = Arc::new(Documents {
+            scene: Arc::new(scene),
+            node,
+            rendered: Default::default(),
+        });
         let earlier = self.latest();
         for which in Document::VARIANTS {
             if earlier.rendered[*which as usize].get().is_some() && self.board.is_watched() {

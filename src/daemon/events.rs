@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use udev::{MonitorBuilder, MonitorSocket};
-use vgpuctl_agent::service::Action;
+use vgpuctl_agent::service::EngineAction;
 use vgpuctl_host::Kernel;
 use vgpuctl_sim::Sim;
 
@@ -19,23 +19,25 @@ const QUIET_AFTER_DRIVER: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 const SIM_TICK: Duration = Duration::from_millis(100);
 
-pub enum Events {
+pub enum EventSource {
     Udev,
     Simulated(Sim),
     /// Under `--root`, udev would speak of another host.
     None,
 }
 
-impl Events {
+impl EventSource {
     /// Returns once it is listening, so that no event can slip in before the first run.
-    pub fn forward(self, actions: Sender<Action>) -> io::Result<()> {
+    pub fn forward(self, actions: Sender<EngineAction>) -> io::Result<()> {
         let (sender, listening) = std::sync::mpsc::channel::<()>();
         let listen = move || match self {
             Self::Udev => {
                 let sockets = open_sockets();
                 drop(sender);
                 if let Err(error) = sockets.and_then(|sockets| follow_udev(&sockets, &actions)) {
-                    tracing::warn!("cannot listen to udev, so repairs wait for `[daemon] poll`: {error}");
+                    tracing::warn!(
+                        "cannot listen to udev, so repairs wait for `[daemon] poll`: {error}"
+                    );
                 }
             }
             Self::Simulated(sim) => {
@@ -45,7 +47,9 @@ impl Events {
             }
             Self::None => {}
         };
-        std::thread::Builder::new().name("events".into()).spawn(listen)?;
+        std::thread::Builder::new()
+            .name("events".into())
+            .spawn(listen)?;
         _ = listening.recv();
         Ok(())
     }
@@ -54,8 +58,14 @@ impl Events {
 /// The kernel tells at once of what goes. Only udev can tell that its rules have set up what has come.
 fn open_sockets() -> io::Result<[MonitorSocket; 2]> {
     Ok([
-        MonitorBuilder::new_kernel()?.match_subsystem("mdev")?.match_subsystem("pci")?.listen()?,
-        MonitorBuilder::new()?.match_subsystem("pci")?.match_subsystem("module")?.listen()?,
+        MonitorBuilder::new_kernel()?
+            .match_subsystem("mdev")?
+            .match_subsystem("pci")?
+            .listen()?,
+        MonitorBuilder::new()?
+            .match_subsystem("pci")?
+            .match_subsystem("module")?
+            .listen()?,
     ])
 }
 
@@ -76,21 +86,32 @@ struct Burst {
 }
 
 fn quiet_after_event(event: &udev::Event) -> Option<Duration> {
-    let class = event.property_value("PCI_CLASS").and_then(|class| class.to_str());
-    quiet_after(event.subsystem()?.to_str()?, event.sysname().to_str()?, class)
+    let class = event
+        .property_value("PCI_CLASS")
+        .and_then(|class| class.to_str());
+    quiet_after(
+        event.subsystem()?.to_str()?,
+        event.sysname().to_str()?,
+        class,
+    )
 }
 
-fn follow_udev(sockets: &[MonitorSocket; 2], actions: &Sender<Action>) -> io::Result<()> {
+fn follow_udev(sockets: &[MonitorSocket; 2], actions: &Sender<EngineAction>) -> io::Result<()> {
     let mut burst: Option<Burst> = None;
     loop {
         if burst.take_if(|burst| burst.due <= Instant::now()).is_some()
-            && actions.send(Action::Repair).is_err()
+            && actions.send(EngineAction::Repair).is_err()
         {
             return Ok(());
         }
-        let left = burst.as_ref().map(|burst| burst.due.saturating_duration_since(Instant::now()));
-        let timeout = left.and_then(|left| PollTimeout::try_from(left + Duration::from_millis(1)).ok());
-        let mut watched = sockets.each_ref().map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN));
+        let left = burst
+            .as_ref()
+            .map(|burst| burst.due.saturating_duration_since(Instant::now()));
+        let timeout =
+            left.and_then(|left| PollTimeout::try_from(left + Duration::from_millis(1)).ok());
+        let mut watched = sockets
+            .each_ref()
+            .map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN));
         match poll(&mut watched, timeout.unwrap_or(PollTimeout::NONE)) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(errno) => return Err(errno.into()),
@@ -98,26 +119,35 @@ fn follow_udev(sockets: &[MonitorSocket; 2], actions: &Sender<Action>) -> io::Re
         let events = sockets.iter().flat_map(MonitorSocket::iter);
         let mut quiet = events.filter_map(|event| quiet_after_event(&event)).max();
         // A socket has overflowed, and what was lost may have mattered.
-        if watched.iter().filter_map(PollFd::revents).any(|flags| flags.contains(PollFlags::POLLERR)) {
+        if watched
+            .iter()
+            .filter_map(PollFd::revents)
+            .any(|flags| flags.contains(PollFlags::POLLERR))
+        {
             quiet = Some(QUIET_AFTER_DRIVER);
         }
         if let Some(quiet) = quiet {
             let now = Instant::now();
-            let burst = burst.get_or_insert(Burst { began: now, due: now });
+            let burst = burst.get_or_insert(Burst {
+                began: now,
+                due: now,
+            });
             burst.due = burst.due.max(now + quiet).min(burst.began + LONGEST_WAIT);
         }
     }
 }
 
 /// Also keeps simulated time in step with real time, for it passes only while somebody waits.
-fn follow_simulator(sim: &Sim, mut seen: u64, actions: &Sender<Action>) {
+fn follow_simulator(sim: &Sim, mut seen: u64, actions: &Sender<EngineAction>) {
     let mut last = Instant::now();
     loop {
         std::thread::sleep(SIM_TICK);
         let now = Instant::now();
         sim.pause(now - std::mem::replace(&mut last, now));
         let changes = sim.outside_changes();
-        if std::mem::replace(&mut seen, changes) != changes && actions.send(Action::Repair).is_err() {
+        if std::mem::replace(&mut seen, changes) != changes
+            && actions.send(EngineAction::Repair).is_err()
+        {
             return;
         }
     }

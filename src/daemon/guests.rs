@@ -6,7 +6,7 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use vgpuctl_agent::service::Action;
+use vgpuctl_agent::service::EngineAction;
 
 /// The second is for iommufd, and is there only while it has a device.
 const DIRS: [&str; 2] = ["/dev/vfio", "/dev/vfio/devices"];
@@ -14,7 +14,7 @@ const DIRS: [&str; 2] = ["/dev/vfio", "/dev/vfio/devices"];
 const DELAY: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(60);
 
-pub fn follow(actions: Sender<Action>) -> io::Result<()> {
+pub fn follow(actions: Sender<EngineAction>) -> io::Result<()> {
     let follow = move || {
         if let Err(error) = listen(&actions) {
             tracing::warn!(
@@ -22,10 +22,13 @@ pub fn follow(actions: Sender<Action>) -> io::Result<()> {
             );
         }
     };
-    std::thread::Builder::new().name("guests".into()).spawn(follow).map(drop)
+    std::thread::Builder::new()
+        .name("guests".into())
+        .spawn(follow)
+        .map(drop)
 }
 
-fn listen(actions: &Sender<Action>) -> nix::Result<()> {
+fn listen(actions: &Sender<EngineAction>) -> nix::Result<()> {
     let inotify = Inotify::init(InitFlags::IN_CLOEXEC)?;
     let of_guests = AddWatchFlags::IN_OPEN | AddWatchFlags::IN_CLOSE_WRITE;
     loop {
@@ -38,12 +41,11 @@ fn listen(actions: &Sender<Action>) -> nix::Result<()> {
             Err(nix::errno::Errno::EINTR) => continue,
             other => other?,
         };
-        if events
-            .iter()
-            .any(|event| event.mask.intersects(of_guests) && !event.mask.contains(AddWatchFlags::IN_ISDIR))
-        {
+        if events.iter().any(|event| {
+            event.mask.intersects(of_guests) && !event.mask.contains(AddWatchFlags::IN_ISDIR)
+        }) {
             std::thread::sleep(DELAY);
-            if actions.send(Action::Look).is_err() {
+            if actions.send(EngineAction::Look).is_err() {
                 return Ok(());
             }
         }

@@ -7,23 +7,34 @@ use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::layer::SubscriberExt;
-use vgpuctl_agent::reconcile::Report;
-use vgpuctl_core::model::{Event, Kind, PciAddress, Problem, escape_line, listed};
+use vgpuctl_agent::reconcile::RunReport;
+use vgpuctl_core::model::{PciAddress, Problem, ProblemKind, ProgressEvent, escape_line, listed};
 
 /// As systemd.exec(5) says to find out: the variable alone may be inherited by a child with another stderr.
 pub fn is_stderr() -> bool {
-    let stream =
-        nix::sys::stat::fstat(std::io::stderr().as_fd()).map(|s| format!("{}:{}", s.st_dev, s.st_ino));
+    let stream = nix::sys::stat::fstat(std::io::stderr().as_fd())
+        .map(|s| format!("{}:{}", s.st_dev, s.st_ino));
     stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
 }
 
 /// Sends the log to the journal, with its fields, if that is where it would go as plain lines.
 pub fn connect() -> bool {
-    let Some(layer) = is_stderr().then(tracing_journald::layer).and_then(Result::ok) else { return false };
-    let priorities = PriorityMappings { info: Priority::Informational, ..PriorityMappings::new() };
-    let layer = layer.with_field_prefix(None).with_priority_mappings(priorities);
+    let Some(layer) = is_stderr()
+        .then(tracing_journald::layer)
+        .and_then(Result::ok)
+    else {
+        return false;
+    };
+    let priorities = PriorityMappings {
+        info: Priority::Informational,
+        ..PriorityMappings::new()
+    };
+    let layer = layer
+        .with_field_prefix(None)
+        .with_priority_mappings(priorities);
     let ours = tracing_subscriber::filter::LevelFilter::INFO;
-    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(layer)).is_ok()
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(layer))
+        .is_ok()
 }
 
 /// Sends the log to stderr, one line for each entry whatever its fields hold.
@@ -34,8 +45,14 @@ pub fn log_to_stderr() {
         }
         writer.write_str(&escape_line(&format!("{value:?}")))
     });
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).without_time();
-    _ = log.fmt_fields(fields.delimited(" ")).log_internal_errors(false).try_init();
+    let log = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .without_time();
+    _ = log
+        .fmt_fields(fields.delimited(" "))
+        .log_internal_errors(false)
+        .try_init();
 }
 
 /// Remembers what the last run had to say, so that routine runs say only what is new.
@@ -46,11 +63,13 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn event(event: &Event) {
+    pub fn event(event: &ProgressEvent) {
         let (gpu, vgpu) = match event {
-            Event::Waiting { gpu, .. } => (*gpu, None),
-            Event::Starting { gpu, step } => (Some(*gpu), step.vgpu()),
-            Event::RollingBack { gpu } | Event::Finished { gpu, .. } => (Some(*gpu), None),
+            ProgressEvent::Waiting { gpu, .. } => (*gpu, None),
+            ProgressEvent::Starting { gpu, step } => (Some(*gpu), step.vgpu()),
+            ProgressEvent::RollingBack { gpu } | ProgressEvent::Finished { gpu, .. } => {
+                (Some(*gpu), None)
+            }
         };
         tracing::info!(
             gpu = gpu.map(display),
@@ -60,16 +79,30 @@ impl Journal {
         );
     }
 
-    pub fn report(&mut self, report: &Report, status: &str, in_full: bool) {
-        let of_gpus =
-            report.gpus.iter().flat_map(|gpu| gpu.problems.iter().map(|p| (Some(gpu.pci_address), p)));
-        let of_host =
-            report.problems.iter().filter(|_| !report.observed.paused).map(|problem| (None, problem));
-        let problems: Vec<_> = of_host.chain(of_gpus).map(|(gpu, problem)| (gpu, problem.clone())).collect();
-        for (gpu, problem) in problems.iter().filter(|entry| in_full || !self.problems.contains(entry)) {
+    pub fn report(&mut self, report: &RunReport, status: &str, in_full: bool) {
+        let of_gpus = report
+            .gpus
+            .iter()
+            .flat_map(|gpu| gpu.problems.iter().map(|p| (Some(gpu.pci_address), p)));
+        let of_host = report
+            .problems
+            .iter()
+            .filter(|_| !report.observed.paused)
+            .map(|problem| (None, problem));
+        let problems: Vec<_> = of_host
+            .chain(of_gpus)
+            .map(|(gpu, problem)| (gpu, problem.clone()))
+            .collect();
+        for (gpu, problem) in problems
+            .iter()
+            .filter(|entry| in_full || !self.problems.contains(entry))
+        {
             log(*gpu, problem);
         }
-        report.files.iter().for_each(|path| tracing::info!("rewrote {}", escape_line(path)));
+        report
+            .files
+            .iter()
+            .for_each(|path| tracing::info!("rewrote {}", escape_line(path)));
         if in_full || report.changed || status != self.status {
             tracing::info!("{}", escape_line(status));
         }
@@ -81,14 +114,21 @@ pub fn log(gpu: Option<PciAddress>, problem: &Problem) {
     let line = format!("{} ({})", problem.placed_message(), problem.remedy);
     let line = escape_line(&line);
     let about = problem.about.as_deref();
-    let (gpu, code, vgpu) =
-        (gpu.map(display), problem.code.name(), about.and_then(|about| about.vgpu).map(display));
+    let (gpu, code, vgpu) = (
+        gpu.map(display),
+        problem.code.name(),
+        about.and_then(|about| about.vgpu).map(display),
+    );
     let guest = about
         .map(|about| listed(about.guests.iter().map(|name| escape_line(name))))
         .filter(|names| !names.is_empty());
     match problem.kind {
-        Kind::Failed | Kind::Invalid => tracing::error!(gpu, vgpu, guest, code, "{line}"),
-        Kind::Blocked | Kind::Difference | Kind::Warning => tracing::warn!(gpu, vgpu, guest, code, "{line}"),
+        ProblemKind::Failed | ProblemKind::Invalid => {
+            tracing::error!(gpu, vgpu, guest, code, "{line}")
+        }
+        ProblemKind::Blocked | ProblemKind::Difference | ProblemKind::Warning => {
+            tracing::warn!(gpu, vgpu, guest, code, "{line}")
+        }
     }
 }
 
@@ -98,7 +138,7 @@ mod tests {
 
     use tracing::field::Field;
     use tracing_subscriber::layer::{Context, Layer};
-    use vgpuctl_core::model::Code;
+    use vgpuctl_core::model::ProblemCode;
 
     use super::*;
 
@@ -111,7 +151,10 @@ mod tests {
         }
 
         fn record_debug(&mut self, field: &Field, value: &dyn std::fmt::Debug) {
-            self.0.lock().unwrap().push_str(&format!("{field}={value:?};"));
+            self.0
+                .lock()
+                .unwrap()
+                .push_str(&format!("{field}={value:?};"));
         }
     }
 
@@ -124,10 +167,14 @@ mod tests {
     #[test]
     fn a_guest_s_name_is_escaped_in_the_message_and_in_its_field() {
         let name = "a\n\u{202e}b";
-        let problem = Problem::blocked(Code::Busy, name, "wait").about(None, [name.to_owned()]);
+        let problem =
+            Problem::blocked(ProblemCode::Busy, name, "wait").about(None, [name.to_owned()]);
         let sent = Arc::new(Mutex::new(String::new()));
         let subscriber = tracing_subscriber::registry().with(Fields(sent.clone()));
         tracing::subscriber::with_default(subscriber, || log(None, &problem));
-        assert_eq!(*sent.lock().unwrap(), r"message=a\n\u{202e}b (wait);guest=a\n\u{202e}b;code=busy;");
+        assert_eq!(
+            *sent.lock().unwrap(),
+            r"message=a\n\u{202e}b (wait);guest=a\n\u{202e}b;code=busy;"
+        );
     }
 }

@@ -15,22 +15,22 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use engine::{Engine, Pools};
-use http::{Api, Listeners};
+use engine::{Engine, PoolEngine};
+use http::{HttpApi, Listeners};
 use systemd::Systemd;
 use tokio::signal::unix::{SignalKind, signal};
-use vgpuctl_agent::history::{Cause, DAEMON};
-use vgpuctl_agent::pool::Desk;
+use vgpuctl_agent::history::{ChangeCause, DAEMON};
+use vgpuctl_agent::pool::SharedPoolState;
 use vgpuctl_agent::reconcile::set_absent_aside;
-use vgpuctl_agent::service::{Action, Service};
+use vgpuctl_agent::service::{EngineAction, Service};
 use vgpuctl_api::plan::ApplyRequest;
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_core::paths;
-use vgpuctl_host::{Host, Source, files};
+use vgpuctl_host::{ConfigSource, Host, files};
 
 use crate::daemon::documents::DocumentCache;
 
-pub use events::Events;
+pub use events::EventSource;
 
 /// How long a stop waits for a run in progress. After that its workers finish their steps alone, and
 /// the next run takes it from there.
@@ -39,10 +39,14 @@ const STOP_PATIENCE: Duration = Duration::from_secs(5);
 const HELPER_THREADS: usize = 8;
 
 /// Returns on SIGTERM or SIGINT, having changed nothing on the way out.
-pub fn run(host: &Host, source: &Source, events: Events) -> Result<(), Problem> {
-    if *source == Source::Stdin {
+pub fn run(host: &Host, source: &ConfigSource, events: EventSource) -> Result<(), Problem> {
+    if *source == ConfigSource::Stdin {
         let message = "the daemon cannot read standard input again on a reload";
-        return Err(Problem::invalid(Code::Usage, message, "give --config a file"));
+        return Err(Problem::invalid(
+            ProblemCode::Usage,
+            message,
+            "give --config a file",
+        ));
     }
     let _only_daemon = claim_host(host)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -58,32 +62,59 @@ pub fn run(host: &Host, source: &Source, events: Events) -> Result<(), Problem> 
 
 fn cannot_run(error: std::io::Error) -> Problem {
     let message = format!("the daemon cannot run: {error}");
-    Problem::failed(Code::DaemonFailed, message, "check its limits on files and threads")
+    Problem::failed(
+        ProblemCode::DaemonFailed,
+        message,
+        "check its limits on files and threads",
+    )
 }
 
-async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Problem> {
+async fn serve(host: &Host, source: &ConfigSource, events: EventSource) -> Result<(), Problem> {
     let listen = |kind| signal(kind).map_err(cannot_run);
     let mut hangup = listen(SignalKind::hangup())?;
-    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        listen(SignalKind::terminate())?,
+        listen(SignalKind::interrupt())?,
+    );
     let listener = http::bind(&host.root)?;
     let (config, systemd) = (source.load(), Arc::new(Systemd::default()));
     let boot_deadline = config.settings.boot_deadline();
     let (actions, queue) = std::sync::mpsc::channel();
-    if matches!(events, Events::Udev) {
+    if matches!(events, EventSource::Udev) {
         guests::follow(actions.clone()).map_err(cannot_run)?;
         xids::follow(host.root.clone(), actions.clone()).map_err(cannot_run)?;
     }
     events.forward(actions.clone()).map_err(cannot_run)?;
     let documents = Arc::new(DocumentCache::default());
     let (is_open, opened) = tokio::sync::oneshot::channel::<()>();
-    let (desk, waker) = (Arc::new(Desk::new(host.clone())), actions.clone());
-    let service = Service::new(desk.clone(), source.clone(), documents.board.clone(), actions.clone())
-        .map_err(cannot_run)?;
-    let api = Api::new(service, documents.clone());
-    let pools = Pools::new(desk, Arc::new(move || drop(waker.send(Action::Pools))));
+    let (desk, waker) = (
+        Arc::new(SharedPoolState::new(host.clone())),
+        actions.clone(),
+    );
+    let service = Service::new(
+        desk.clone(),
+        source.clone(),
+        documents.board.clone(),
+        actions.clone(),
+    )
+    .map_err(cannot_run)?;
+    let api = HttpApi::new(service, documents.clone());
+    let pools = PoolEngine::new(
+        desk,
+        Arc::new(move || drop(waker.send(EngineAction::Pools))),
+    );
     let listeners = Listeners::new(api.clone(), tokio::runtime::Handle::current());
-    let engine = Engine::new(host.clone(), source.clone(), config, systemd.clone(), documents, pools);
-    engine.and_then(|engine| engine.start(listeners, queue, is_open)).map_err(cannot_run)?;
+    let engine = Engine::new(
+        host.clone(),
+        source.clone(),
+        config,
+        systemd.clone(),
+        documents,
+        pools,
+    );
+    engine
+        .and_then(|engine| engine.start(listeners, queue, is_open))
+        .map_err(cannot_run)?;
 
     tokio::spawn(async move {
         _ = opened.await;
@@ -94,14 +125,22 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
     tokio::spawn(async move {
         tokio::time::sleep(boot_deadline).await;
         if !boot.is_ready() {
-            set_absent_aside(&late_host).iter().for_each(|problem| journal::log(None, problem));
+            set_absent_aside(&late_host)
+                .iter()
+                .for_each(|problem| journal::log(None, problem));
             boot.ready();
             tracing::warn!(
                 "`[daemon] boot_deadline` has passed, so the boot goes on before the GPUs are ready"
             );
         }
     });
-    let reload = || Action::Apply(ApplyRequest::default(), Cause::of(DAEMON, "reload"), None);
+    let reload = || {
+        EngineAction::Apply(
+            ApplyRequest::default(),
+            ChangeCause::of(DAEMON, "reload"),
+            None,
+        )
+    };
     loop {
         tokio::select! {
             _ = hangup.recv() => drop(actions.send(reload())),
@@ -113,10 +152,12 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
     systemd.stopping();
     _ = std::fs::remove_file(host.root.run_path(paths::SOCKET));
     let (sender, stopped) = tokio::sync::oneshot::channel();
-    _ = actions.send(Action::Stop(sender));
+    _ = actions.send(EngineAction::Stop(sender));
     if tokio::time::timeout(STOP_PATIENCE, stopped).await.is_err() {
         tracing::warn!("stopping in the middle of a run; the next start or `apply` finishes it");
-        vgpuctl_host::restart_stopped_units(host).iter().for_each(|problem| tracing::error!("{problem}"));
+        vgpuctl_host::restart_stopped_units(host)
+            .iter()
+            .for_each(|problem| tracing::error!("{problem}"));
     }
     Ok(())
 }
@@ -124,8 +165,15 @@ async fn serve(host: &Host, source: &Source, events: Events) -> Result<(), Probl
 /// No daemon starts while the result is kept.
 pub fn claim_host(host: &Host) -> Result<File, Problem> {
     let path = host.root.run_path(paths::DAEMON_LOCK);
-    let file = files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
+    let file =
+        files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
     let message = "a vgpuctl daemon is already running on this host";
-    let taken = |_| Problem::failed(Code::DaemonRunning, message, "stop it first, or send it SIGHUP");
+    let taken = |_| {
+        Problem::failed(
+            ProblemCode::DaemonRunning,
+            message,
+            "stop it first, or send it SIGHUP",
+        )
+    };
     file.try_lock().map(|()| file).map_err(taken)
 }

@@ -24,7 +24,10 @@ impl OnChange {
                 }
             }
         };
-        std::thread::Builder::new().name("on-change".into()).spawn(serve).map(|_| Self(sender))
+        std::thread::Builder::new()
+            .name("on-change".into())
+            .spawn(serve)
+            .map(|_| Self(sender))
     }
 
     pub fn run(&self, settings: NovaSettings) {

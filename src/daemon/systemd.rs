@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use sd_notify::NotifyState;
-use vgpuctl_core::model::{Event, escape_line};
+use vgpuctl_core::model::{ProgressEvent, escape_line};
 
 /// A hung GPU costs a run one deadline, and a few can follow one another before the next step. A run
 /// that is silent for this many is stuck outside any worker.
@@ -58,13 +58,18 @@ impl Systemd {
     pub fn expect_progress(&self, deadline: Duration) {
         let mut pulse = self.pulse();
         let patience = deadline * SILENT_DEADLINES + SLACK;
-        pulse.patience = if pulse.last.is_some() { patience.max(pulse.patience) } else { patience };
+        pulse.patience = if pulse.last.is_some() {
+            patience.max(pulse.patience)
+        } else {
+            patience
+        };
         pulse.last = Some(Instant::now());
     }
 
-    pub fn progress(&self, event: &Event) {
+    pub fn progress(&self, event: &ProgressEvent) {
         // How long another writer takes is not the engine's doing.
-        self.pulse().last = (!matches!(event, Event::Waiting { gpu: None, .. })).then(Instant::now);
+        self.pulse().last =
+            (!matches!(event, ProgressEvent::Waiting { gpu: None, .. })).then(Instant::now);
         show(&event.to_string());
     }
 
@@ -84,7 +89,9 @@ impl Systemd {
 
     /// Never returns.
     pub async fn feed_watchdog(&self) {
-        let Some(timeout) = sd_notify::watchdog_enabled() else { return std::future::pending().await };
+        let Some(timeout) = sd_notify::watchdog_enabled() else {
+            return std::future::pending().await;
+        };
         loop {
             if self.is_alive(Instant::now()) {
                 notify(NotifyState::Watchdog);
@@ -105,7 +112,10 @@ mod tests {
         assert!(after(100));
         systemd.expect_progress(deadline);
         assert!(after(3) && !after(100));
-        systemd.progress(&Event::Waiting { gpu: None, on: "another vgpuctl".into() });
+        systemd.progress(&ProgressEvent::Waiting {
+            gpu: None,
+            on: "another vgpuctl".into(),
+        });
         assert!(after(100));
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, SeekFrom};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
-use vgpuctl_agent::service::Action;
+use vgpuctl_agent::service::EngineAction;
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{KernelLog, xid};
 
@@ -12,12 +12,15 @@ use vgpuctl_host::{KernelLog, xid};
 const QUIET: Duration = Duration::from_secs(1);
 
 /// If the log cannot be read, every run says so itself.
-pub fn follow(root: Root, actions: Sender<Action>) -> io::Result<()> {
-    std::thread::Builder::new().name("xids".into()).spawn(move || listen(&root, &actions)).map(drop)
+pub fn follow(root: Root, actions: Sender<EngineAction>) -> io::Result<()> {
+    std::thread::Builder::new()
+        .name("xids".into())
+        .spawn(move || listen(&root, &actions))
+        .map(drop)
 }
 
 /// What a run or a look has read may never arrive here, but the engine has then acted on it.
-fn listen(root: &Root, actions: &Sender<Action>) -> io::Result<()> {
+fn listen(root: &Root, actions: &Sender<EngineAction>) -> io::Result<()> {
     let mut log = KernelLog::open(root)?;
     let mut place = SeekFrom::End(0);
     loop {
@@ -26,7 +29,11 @@ fn listen(root: &Root, actions: &Sender<Action>) -> io::Result<()> {
         if has_gap || !xids.is_empty() {
             // An application's Xid can matter only to a pool that lists it in `fatal_xids`.
             let needs_run = has_gap || xids.iter().any(xid::Xid::concerns_health);
-            let action = if needs_run { Action::Repair } else { Action::Pools };
+            let action = if needs_run {
+                EngineAction::Repair
+            } else {
+                EngineAction::Pools
+            };
             actions.send(action).map_err(|_| ErrorKind::NotConnected)?;
             std::thread::sleep(QUIET);
         }

@@ -20,7 +20,11 @@ struct Prometheus(Child, String);
 impl Prometheus {
     fn start(host: &Host, config: &str) -> Self {
         host.write("prometheus.yml", config);
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let address = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .to_string();
         let mut command = tool(host, "prometheus/usr/bin/prometheus");
         command.args([
             "--config.file=host/prometheus.yml",
@@ -28,19 +32,33 @@ impl Prometheus {
             "--web.listen-address",
             &address,
         ]);
-        Self(command.stdout(Stdio::null()).stderr(Stdio::inherit()).spawn().unwrap(), address)
+        Self(
+            command
+                .stdout(Stdio::null())
+                .stderr(Stdio::inherit())
+                .spawn()
+                .unwrap(),
+            address,
+        )
     }
 
     /// Waits until there is a result.
     fn query(&self, expression: &str) -> Vec<Value> {
-        let client = reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+        let client = reqwest::blocking::Client::builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .build()
+            .unwrap();
         let url = reqwest::Url::parse_with_params(
             &format!("http://{}/api/v1/query", self.1),
             [("query", expression)],
         )
         .unwrap();
         eventually(|| {
-            let reply = client.get(url.clone()).send().and_then(|reply| reply.json::<Value>());
+            let reply = client
+                .get(url.clone())
+                .send()
+                .and_then(|reply| reply.json::<Value>());
             let reply = reply.map_err(|error| error.to_string())?;
             reply["data"]["result"]
                 .as_array()
@@ -60,14 +78,21 @@ impl Drop for Prometheus {
 /// It has every metric but those of pools, and a guest whose name looks like one.
 fn busy_host() -> (Host, Served) {
     let host = Host::reference();
-    run(host.command("sim start-guest --vgpu 0000:65:00.4").arg(AWKWARD)).exits(0);
-    run(host.command("sim load-guest --percent 40 --framebuffer-mib 40000 --unlicensed").arg(AWKWARD))
-        .exits(0);
+    run(host
+        .command("sim start-guest --vgpu 0000:65:00.4")
+        .arg(AWKWARD))
+    .exits(0);
+    run(host
+        .command("sim load-guest --percent 40 --framebuffer-mib 40000 --unlicensed")
+        .arg(AWKWARD))
+    .exits(0);
     host.ok("sim start-guest render-2 --vgpu 0000:65:00.5");
     host.ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
     host.ok("sim fault fail create-vgpu");
-    let served =
-        Served::start(&host, &(REFERENCE.to_owned() + "[[vgpu_definitions]]\nmatch.model = 'none'\n"));
+    let served = Served::start(
+        &host,
+        &(REFERENCE.to_owned() + "[[vgpu_definitions]]\nmatch.model = 'none'\n"),
+    );
     (host, served)
 }
 
@@ -75,16 +100,31 @@ fn metrics_of_a_pool(init_arguments: &str, commands: &[&str], awaited: &str) -> 
     let host = Host::simulated(init_arguments);
     let served = Served::start(&host, "[[pools]]\nname = 'lab'\nmatch.model = '*'\n");
     commands.iter().for_each(|command| drop(host.ok(command)));
-    let scraper = served.authority.client(&served.metrics_url, None).with_token(READER_TOKEN);
-    eventually(|| Some(scraper.get("/metrics").text).filter(|text| text.contains(awaited)).ok_or(awaited))
+    let scraper = served
+        .authority
+        .client(&served.metrics_url, None)
+        .with_token(READER_TOKEN);
+    eventually(|| {
+        Some(scraper.get("/metrics").text)
+            .filter(|text| text.contains(awaited))
+            .ok_or(awaited)
+    })
 }
 
 fn metrics_of_a_queue() -> String {
-    metrics_of_a_pool("", &["request create --size 2 --duration 1h"; 2], "vgpuctl_pool_next_start")
+    metrics_of_a_pool(
+        "",
+        &["request create --size 2 --duration 1h"; 2],
+        "vgpuctl_pool_next_start",
+    )
 }
 
 fn metrics_of_a_fault() -> String {
-    metrics_of_a_pool("", &["sim fault xid 79 --gpu 0000:17:00.0"], "vgpuctl_gpu_fault_info")
+    metrics_of_a_pool(
+        "",
+        &["sim fault xid 79 --gpu 0000:17:00.0"],
+        "vgpuctl_gpu_fault_info",
+    )
 }
 
 fn metrics_of_a_share() -> String {
@@ -93,7 +133,11 @@ fn metrics_of_a_share() -> String {
         "sim start-container a --device vgpuctl.io/share=a --memory-mib 9",
         "sim start-container b --device vgpuctl.io/share=a --memory-mib 9 --percent 3 --bypass-mps",
     ];
-    metrics_of_a_pool("--interface compute --gpu t4@0000:3b:00.0", &commands, "vgpuctl_container_utilization")
+    metrics_of_a_pool(
+        "--interface compute --gpu t4@0000:3b:00.0",
+        &commands,
+        "vgpuctl_container_utilization",
+    )
 }
 
 #[test]
@@ -101,11 +145,26 @@ fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
     let (host, served) = busy_host();
     // The scrape config of the manual, with this test's paths.
     let manual = std::fs::read_to_string(checkout().join("docs/monitoring.md")).unwrap();
-    let example = manual.split("```yaml\n").nth(1).unwrap().split("```").next().unwrap();
+    let example = manual
+        .split("```yaml\n")
+        .nth(1)
+        .unwrap()
+        .split("```")
+        .next()
+        .unwrap();
     let config = example
-        .replace("gpu01.example.org:9444", &served.metrics_url["https://".len()..])
-        .replace("/etc/prometheus/vgpuctl/alerts.yml", checkout().join(ALERTS).to_str().unwrap())
-        .replace("/etc/prometheus/vgpuctl/", host.path("tls/").to_str().unwrap())
+        .replace(
+            "gpu01.example.org:9444",
+            &served.metrics_url["https://".len()..],
+        )
+        .replace(
+            "/etc/prometheus/vgpuctl/alerts.yml",
+            checkout().join(ALERTS).to_str().unwrap(),
+        )
+        .replace(
+            "/etc/prometheus/vgpuctl/",
+            host.path("tls/").to_str().unwrap(),
+        )
         .replace("prometheus.token", "dashboard.token");
     let prometheus = Prometheus::start(
         &host,
@@ -114,18 +173,33 @@ fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
 
     let found = prometheus.query("vgpuctl_vgpu_utilization_ratio{engine='sm'}");
     assert_eq!(
-        (found.len(), &found[0]["metric"]["guest"], &found[0]["value"][1]),
+        (
+            found.len(),
+            &found[0]["metric"]["guest"],
+            &found[0]["value"][1]
+        ),
         (1, &AWKWARD.into(), &"0.4".into())
     );
     assert_eq!(prometheus.query("count(up)")[0]["value"][1], "1");
-    let expected =
-        ["ConfigInvalid", "FramebufferFull", "GpuDrifts", "GpuFailed", "GuestUnlicensed", "TypeExhausted"];
+    let expected = [
+        "ConfigInvalid",
+        "FramebufferFull",
+        "GpuDrifts",
+        "GpuFailed",
+        "GuestUnlicensed",
+        "TypeExhausted",
+    ];
     eventually(|| {
         let pending = Value::from(prometheus.query("ALERTS"));
-        let name =
-            |alert: &Value| alert["metric"]["alertname"].as_str().unwrap()["Vgpuctl".len()..].to_owned();
+        let name = |alert: &Value| {
+            alert["metric"]["alertname"].as_str().unwrap()["Vgpuctl".len()..].to_owned()
+        };
         let names: BTreeSet<String> = items(&pending).iter().map(name).collect();
-        if names.iter().eq(expected) { Ok(()) } else { Err(format!("{names:?}")) }
+        if names.iter().eq(expected) {
+            Ok(())
+        } else {
+            Err(format!("{names:?}"))
+        }
     });
     for (fault, alert) in [
         ("recovery-action 3 --gpu 0000:65:00.0", "GpuDegraded"),
@@ -144,11 +218,21 @@ fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
 #[test]
 fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
     let (host, served) = busy_host();
-    let scraper = served.authority.client(&served.metrics_url, None).with_token(READER_TOKEN);
+    let scraper = served
+        .authority
+        .client(&served.metrics_url, None)
+        .with_token(READER_TOKEN);
     let text = eventually(|| {
-        Some(scraper.get("/metrics").text).filter(|text| text.contains("licensed")).ok_or("no load")
+        Some(scraper.get("/metrics").text)
+            .filter(|text| text.contains("licensed"))
+            .ok_or("no load")
     });
-    let texts = [text, metrics_of_a_queue(), metrics_of_a_share(), metrics_of_a_fault()];
+    let texts = [
+        text,
+        metrics_of_a_queue(),
+        metrics_of_a_share(),
+        metrics_of_a_fault(),
+    ];
     for text in &texts {
         host.write("metrics", text);
         run(tool(&host, PROMTOOL)
@@ -157,14 +241,22 @@ fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
         .exits(0);
     }
     let text = texts.concat();
-    let rules = std::fs::read_to_string(checkout().join(ALERTS)).unwrap().matches("- alert: ").count();
-    run(tool(&host, PROMTOOL).args(["check", "rules"]).arg(checkout().join(ALERTS)))
-        .exits(0)
-        .prints(&format!("{rules} rules found"));
+    let rules = std::fs::read_to_string(checkout().join(ALERTS))
+        .unwrap()
+        .matches("- alert: ")
+        .count();
+    run(tool(&host, PROMTOOL)
+        .args(["check", "rules"])
+        .arg(checkout().join(ALERTS)))
+    .exits(0)
+    .prints(&format!("{rules} rules found"));
 
     let names_in = |text: &str| -> BTreeSet<String> {
         let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '_');
-        words.filter(|word| word.starts_with("vgpuctl_")).map(str::to_owned).collect()
+        words
+            .filter(|word| word.starts_with("vgpuctl_"))
+            .map(str::to_owned)
+            .collect()
     };
     let names_of = |path| names_in(&std::fs::read_to_string(checkout().join(path)).unwrap());
     assert_eq!(names_of("docs/monitoring.md"), names_in(&text));

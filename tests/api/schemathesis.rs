@@ -15,7 +15,10 @@ fn schemathesis_finds_nothing() {
     let host = Host::simulated("");
     let served = Served::start(&host, "[[pools]]\nname = 'lab'\ngpus = ['0000:17:00.0']\n");
     let administrator = served.stranger().with_token(ADMIN_TOKEN);
-    administrator.run_job("GpuCreatePartition", serde_json::json!({"partitionCount": 4}));
+    administrator.run_job(
+        "GpuCreatePartition",
+        serde_json::json!({"partitionCount": 4}),
+    );
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
     host.write("schemathesis.toml", SETTINGS);
 
@@ -33,7 +36,12 @@ fn schemathesis_finds_nothing() {
         "--seed",
         "1",
     ]);
-    command.args(["--header", &format!("Authorization: Bearer {ADMIN_TOKEN}"), "--max-examples", "100"]);
+    command.args([
+        "--header",
+        &format!("Authorization: Bearer {ADMIN_TOKEN}"),
+        "--max-examples",
+        "100",
+    ]);
     let ran = command.output().unwrap();
     let said = String::from_utf8_lossy(&[ran.stdout, ran.stderr].concat()).into_owned();
     println!("{said}");
@@ -43,6 +51,9 @@ fn schemathesis_finds_nothing() {
         .count();
     assert!(ran.status.success() && said.contains(&format!("Tested: {operations}")));
 
-    assert!(items(&administrator.get("/v1/jobs").is(200)["value"]).len() > 10, "few requests were accepted");
+    assert!(
+        items(&administrator.get("/v1/jobs").is(200)["value"]).len() > 10,
+        "few requests were accepted"
+    );
     host.assert_no_harm();
 }

@@ -15,7 +15,11 @@ const UNITS: &str = "etc/systemd/system";
 
 pub fn enable(host: &Host, dir: &str, unit: &str) {
     fs::create_dir_all(host.path(&format!("{UNITS}/{dir}"))).unwrap();
-    symlink(format!("/{UNITS}/{unit}"), host.path(&format!("{UNITS}/{dir}/{unit}"))).unwrap();
+    symlink(
+        format!("/{UNITS}/{unit}"),
+        host.path(&format!("{UNITS}/{dir}/{unit}")),
+    )
+    .unwrap();
 }
 
 /// As the role leaves it, with a guest on a vGPU that has a random UUID and an `auto` definition.
@@ -24,7 +28,12 @@ fn laid_out() -> Host {
     let host = Host::converged("", &format!("{front}index = 1, uuid = '{UUID}'{back}"));
     forget(&host);
     let path = format!("etc/mdevctl.d/0000:65:00.5/{UUID}");
-    host.write(&path, fs::read_to_string(host.path(&path)).unwrap().replace("manual", "auto"));
+    host.write(
+        &path,
+        fs::read_to_string(host.path(&path))
+            .unwrap()
+            .replace("manual", "auto"),
+    );
     for unit in [
         &format!("nvidia-sriov-{MIG_GPU}.service"),
         "nvidia-mig-manager.service",
@@ -33,24 +42,42 @@ fn laid_out() -> Host {
     ] {
         enable(&host, "multi-user.target.wants", unit);
     }
-    enable(&host, "nvidia-mig-manager.service.requires", &format!("nvidia-sriov-{MIG_GPU}.service"));
+    enable(
+        &host,
+        "nvidia-mig-manager.service.requires",
+        &format!("nvidia-sriov-{MIG_GPU}.service"),
+    );
     host.ok(&format!("sim start-guest render-1 --vgpu {UUID}"));
     host
 }
 
 /// What the earlier owners go by.
 fn theirs(host: &Host) -> Vec<(std::path::PathBuf, String)> {
-    let is_theirs =
-        |path: &std::path::Path| [UNITS, "etc/mdevctl.d"].iter().any(|dir| path.starts_with(host.path(dir)));
-    host.files().into_iter().filter(|(path, _)| is_theirs(path)).collect()
+    let is_theirs = |path: &std::path::Path| {
+        [UNITS, "etc/mdevctl.d"]
+            .iter()
+            .any(|dir| path.starts_with(host.path(dir)))
+    };
+    host.files()
+        .into_iter()
+        .filter(|(path, _)| is_theirs(path))
+        .collect()
 }
 
 #[test]
 fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
     let host = laid_out();
-    let (before, files, log, everything) =
-        (identities(&host), theirs(&host), host.driver_log(), host.files());
-    let shown = host.ok("adopt").prints(&format!("uuid = \"{UUID}\"")).prints("Nothing was changed").stdout;
+    let (before, files, log, everything) = (
+        identities(&host),
+        theirs(&host),
+        host.driver_log(),
+        host.files(),
+    );
+    let shown = host
+        .ok("adopt")
+        .prints(&format!("uuid = \"{UUID}\""))
+        .prints("Nothing was changed")
+        .stdout;
     assert!(host.files() == everything, "{shown}");
 
     let _daemon = Daemon::start(&host, "", "no config");
@@ -60,14 +87,28 @@ fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
         format!("nvidia-sriov-{MIG_GPU}.service")
     ]);
     assert_eq!(
-        host.ok("adopt --yes --json").says("systemctl enable -- vgpuctl.service").json()["owners"],
+        host.ok("adopt --yes --json")
+            .says("systemctl enable -- vgpuctl.service")
+            .json()["owners"],
         owners
     );
-    let left: Vec<_> =
-        theirs(&host).into_iter().filter(|(path, text)| path.is_symlink() || text.contains("auto")).collect();
-    assert_eq!(left, [(host.path(&format!("{UNITS}/multi-user.target.wants/ssh.service")), String::new())]);
-    assert_eq!((host.driver_log(), &host.json("adopt --yes", 0)["changed"]), (log, &json!(false)));
-    host.ok("__farewell").prints(&format!("0000:65:00.5  nvidia-697 {UUID}  render-1\n"));
+    let left: Vec<_> = theirs(&host)
+        .into_iter()
+        .filter(|(path, text)| path.is_symlink() || text.contains("auto"))
+        .collect();
+    assert_eq!(
+        left,
+        [(
+            host.path(&format!("{UNITS}/multi-user.target.wants/ssh.service")),
+            String::new()
+        )]
+    );
+    assert_eq!(
+        (host.driver_log(), &host.json("adopt --yes", 0)["changed"]),
+        (log, &json!(false))
+    );
+    host.ok("__farewell")
+        .prints(&format!("0000:65:00.5  nvidia-697 {UUID}  render-1\n"));
 
     host.ok("sim reboot");
     host.ok("apply");
@@ -75,11 +116,18 @@ fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
     let log = host.driver_log();
     host.ok("adopt --undo").prints("config.toml.handed-back-1");
     assert_eq!(
-        (theirs(&host), states(&host.json("apply", 0)), host.driver_log()),
+        (
+            theirs(&host),
+            states(&host.json("apply", 0)),
+            host.driver_log()
+        ),
         (files, vec!["unmanaged"; 2], log)
     );
     assert_eq!(
-        (host.ok("__farewell").stdout.as_str(), codes(&host.json("adopt --undo", 2))),
+        (
+            host.ok("__farewell").stdout.as_str(),
+            codes(&host.json("adopt --undo", 2))
+        ),
         ("", vec!["not-adopted"])
     );
     host.assert_no_harm();
@@ -88,17 +136,28 @@ fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
 #[test]
 fn the_owners_stay_until_vgpuctl_can_take_their_place() {
     let host = laid_out();
-    let links = || theirs(&host).iter().filter(|(path, _)| path.is_symlink()).count();
-    for (config, status) in
-        [("[[".to_owned(), 2), (retyped("nvidia-694"), 3), (definition(MIG_GPU, "unmanaged = true"), 2)]
-    {
+    let links = || {
+        theirs(&host)
+            .iter()
+            .filter(|(path, _)| path.is_symlink())
+            .count()
+    };
+    for (config, status) in [
+        ("[[".to_owned(), 2),
+        (retyped("nvidia-694"), 3),
+        (definition(MIG_GPU, "unmanaged = true"), 2),
+    ] {
         host.configure(&config);
-        host.run("adopt --yes").exits(status).prints("nothing was changed");
+        host.run("adopt --yes")
+            .exits(status)
+            .prints("nothing was changed");
     }
     host.configure("");
     host.ok("sim reboot");
     host.ok("sim fault fail enable-vfs");
-    host.run("adopt --yes").exits(1).says("the other owners are still enabled");
+    host.run("adopt --yes")
+        .exits(1)
+        .says("the other owners are still enabled");
     assert_eq!(links(), 5);
     host.ok("sim fault clear");
     host.ok("adopt --yes");
@@ -110,11 +169,22 @@ fn a_config_in_place_is_kept_and_completed_and_a_script_of_the_operator_s_is_onl
     let host = laid_out();
     let own = definition(SLICED_GPU, "equal_vgpus = 2");
     host.configure(&own);
-    host.write("etc/cron.d/gpus", "@reboot root /usr/lib/nvidia/sriov-manage -e ALL\n");
-    host.ok("adopt --yes").says("cron.d/gpus seems to set GPUs up");
+    host.write(
+        "etc/cron.d/gpus",
+        "@reboot root /usr/lib/nvidia/sriov-manage -e ALL\n",
+    );
+    host.ok("adopt --yes")
+        .says("cron.d/gpus seems to set GPUs up");
     let added = fs::read_to_string(host.path("etc/vgpuctl/config.d/adopted.toml")).unwrap();
-    assert!(added.contains(MIG_GPU) && !added.contains(SLICED_GPU) && host.path("etc/cron.d/gpus").exists());
-    assert_eq!(fs::read_to_string(host.path("etc/vgpuctl/config.toml")).unwrap(), own);
+    assert!(
+        added.contains(MIG_GPU)
+            && !added.contains(SLICED_GPU)
+            && host.path("etc/cron.d/gpus").exists()
+    );
+    assert_eq!(
+        fs::read_to_string(host.path("etc/vgpuctl/config.toml")).unwrap(),
+        own
+    );
     Daemon::start(&host, "", CONVERGED);
 }
 
@@ -126,7 +196,9 @@ fn a_host_is_not_handed_back_to_owners_that_would_lose_a_guest_s_vgpu() {
     host.configure(&retyped("nvidia-696"));
     host.ok("apply");
     host.ok(&format!("sim start-guest render-2 --vgpu {UUID}"));
-    host.run("adopt --undo").exits(3).says("guest render-2 claims it");
+    host.run("adopt --undo")
+        .exits(3)
+        .says("guest render-2 claims it");
     host.ok("sim delete-guest render-2");
     assert_eq!(codes(&host.json("adopt --undo", 0)), ["layout-changed"; 2]);
 }
@@ -137,31 +209,49 @@ fn nova_s_classes_are_kept() {
     let lone = "[devices]\nenabled_mdev_types = nvidia-697\n[mdev_nvidia-697]\n\
                 device_addresses = 0000:65:00.4,0000:65:00.5\nmdev_class = CUSTOM_HALF\n";
     host.write("nova.conf", lone);
-    host.run("adopt --yes --nova-conf host/nova.conf").exits(2).says("--nova-release");
-    host.ok("adopt --nova-conf host/nova.conf --nova-release 28").prints("nvidia-697 = \"VGPU\"");
+    host.run("adopt --yes --nova-conf host/nova.conf")
+        .exits(2)
+        .says("--nova-release");
+    host.ok("adopt --nova-conf host/nova.conf --nova-release 28")
+        .prints("nvidia-697 = \"VGPU\"");
     host.write("nova.conf", format!("{lone}[devices]\nenabled_mdev_types = nvidia-697,nvidia-699\n[mdev_nvidia-699]\ndevice_addresses = 0000:17:00.7"));
     host.ok("adopt --yes --nova-conf host/nova.conf");
     host.ok("inventory")
         .prints("17_00_4  CUSTOM_NVIDIA_700")
         .prints("17_00_7  VGPU")
         .prints("65_00_5  CUSTOM_HALF");
-    assert_eq!(host.json("adopt --yes --nova-conf host/nova.conf", 0)["changed"], false);
+    assert_eq!(
+        host.json("adopt --yes --nova-conf host/nova.conf", 0)["changed"],
+        false
+    );
 }
 
 #[test]
 fn units_that_have_not_done_their_work_are_not_disabled() {
     for (unit, text) in [
-        ("nvidia-sriov-manage@0000:65:00.0.service", "0000:65:00.0 would lose nvidia-sriov-manage@"),
-        ("pve-nvidia-sriov@ALL.service", "0000:17:00.0 would lose pve-"),
+        (
+            "nvidia-sriov-manage@0000:65:00.0.service",
+            "0000:65:00.0 would lose nvidia-sriov-manage@",
+        ),
+        (
+            "pve-nvidia-sriov@ALL.service",
+            "0000:17:00.0 would lose pve-",
+        ),
         ("nvidia-mig-manager.service", "no GPU has anything on it"),
     ] {
-        let host = Host::converged("--interface vfio", &definition(SLICED_GPU, "equal_vgpus = 2"));
+        let host = Host::converged(
+            "--interface vfio",
+            &definition(SLICED_GPU, "equal_vgpus = 2"),
+        );
         host.ok("sim start-guest render-1 --vgpu 65:00.4");
         forget(&host);
         enable(&host, "multi-user.target.wants", unit);
         host.ok("sim reboot");
         let before = host.files();
-        host.run("adopt --yes").exits(2).says(text).says("and vgpuctl would not make it");
+        host.run("adopt --yes")
+            .exits(2)
+            .says(text)
+            .says("and vgpuctl would not make it");
         assert!(host.files() == before);
     }
 }
@@ -171,10 +261,15 @@ fn a_gpu_that_was_ours_before_is_not_handed_back() {
     let host = Host::reference();
     host.configure(&definition(SLICED_GPU, "equal_vgpus = 2"));
     host.ok("unmanage 17:00.0");
-    enable(&host, "multi-user.target.wants", &format!("nvidia-sriov-{MIG_GPU}.service"));
+    enable(
+        &host,
+        "multi-user.target.wants",
+        &format!("nvidia-sriov-{MIG_GPU}.service"),
+    );
     host.ok("adopt --yes");
     host.ok("cordon 17:00.4");
-    host.ok("adopt --undo").prints("No longer managed: 0000:17:00.0\n");
+    host.ok("adopt --undo")
+        .prints("No longer managed: 0000:17:00.0\n");
     host.ok("sim reboot");
     assert_eq!(states(&host.json("apply", 0)), ["unmanaged", "converged"]);
     assert!(!host.ok("status").stdout.contains("cordoned"));
@@ -186,7 +281,10 @@ fn what_the_adoption_changes_or_leaves_behind_is_shown_first() {
     let second = "etc/mdevctl.d/0000:17:00.4/22222222-2222-4222-8222-222222222222";
     let text = r#"{"mdev_type": "nvidia-699", "start": "manual", "attrs": [{"foo/bar": "1"}]}"#;
     host.write(second, text);
-    host.configure(&definition(SLICED_GPU, "virtual_functions = [{ mdev_type = 697, index = 1 }]"));
+    host.configure(&definition(
+        SLICED_GPU,
+        "virtual_functions = [{ mdev_type = 697, index = 1 }]",
+    ));
     host.ok("adopt")
         .prints("- 0000:65:00.0: remove vGPU")
         .says("sets foo/bar")
@@ -197,12 +295,18 @@ fn what_the_adoption_changes_or_leaves_behind_is_shown_first() {
 
     let host = Host::converged("", &definition(MIG_GPU, "virtual_functions = []"));
     forget(&host);
-    enable(&host, "multi-user.target.wants", &format!("nvidia-sriov-manage@{MIG_GPU}.service"));
+    enable(
+        &host,
+        "multi-user.target.wants",
+        &format!("nvidia-sriov-manage@{MIG_GPU}.service"),
+    );
     assert_eq!(codes(&host.json("adopt --yes", 0)), ["layout-partial"]);
     host.configure(&definition(MIG_GPU, "passthrough = true"));
     host.ok("apply");
     host.ok("sim start-guest whole --vgpu 17:00.0");
-    host.run("adopt --undo").exits(3).says("the passthrough of 0000:17:00.0");
+    host.run("adopt --undo")
+        .exits(3)
+        .says("the passthrough of 0000:17:00.0");
 }
 
 /// Returns a host on which something else has made these vGPUs on the GPU at 17:00.0.
@@ -215,7 +319,10 @@ fn with_foreign_vgpus(init_arguments: &str, layout: &str) -> Host {
 #[track_caller]
 fn assert_refused(host: &Host, options: &str, cause: &str) {
     let before = host.files();
-    let ran = host.run(&format!("adopt --yes --json {options}")).exits(2).says(cause);
+    let ran = host
+        .run(&format!("adopt --yes --json {options}"))
+        .exits(2)
+        .says(cause);
     assert_eq!(codes(&ran.json()), ["made-on-demand"]);
     assert!(host.files() == before);
 }
@@ -224,8 +331,9 @@ const EVERY_PARENT: &str = "[devices]\nenabled_mdev_types = nvidia-694\n";
 
 #[test]
 fn a_gpu_on_which_nova_would_make_more_mdevs_is_not_adopted() {
-    let listed =
-        format!("{EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4,0000:17:00.5,0000:17:00.6");
+    let listed = format!(
+        "{EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4,0000:17:00.5,0000:17:00.6"
+    );
     for (path, text, options) in [
         ("etc/nova/nova.conf", EVERY_PARENT, ""),
         ("etc/nova/nova.conf.d/gpu.conf", &listed, ""),
@@ -236,11 +344,18 @@ fn a_gpu_on_which_nova_would_make_more_mdevs_is_not_adopted() {
         host.write(path, text);
         assert_refused(&host, options, "`vgpus = { nvidia-694 = 8 }` fills the GPU");
         host.configure(&definition(MIG_GPU, "vgpus = { nvidia-694 = 8 }"));
-        assert_eq!(codes(&host.json(&format!("adopt --yes {options}"), 0)), [""; 0]);
+        assert_eq!(
+            codes(&host.json(&format!("adopt --yes {options}"), 0)),
+            [""; 0]
+        );
     }
     for (init, layout, conf) in [
         ("", "virtual_functions = []", EVERY_PARENT),
-        ("--gpu t4@17:00.0", "vgpus = { T4-4Q = 1 }", "[devices]\nenabled_vgpu_types = nvidia-232"),
+        (
+            "--gpu t4@17:00.0",
+            "vgpus = { T4-4Q = 1 }",
+            "[devices]\nenabled_vgpu_types = nvidia-232",
+        ),
         (
             "",
             "vgpus = { 699 = 1 }\nmig_devices = { 1g.10gb = 2 }",
@@ -269,7 +384,8 @@ fn a_gpu_on_which_nova_has_no_more_to_make_is_adopted() {
         format!("{EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4"),
     );
     assert_refused(&host, "", "--nova-release");
-    host.ok("adopt --yes --nova-release 2025.1").prints("Adopted");
+    host.ok("adopt --yes --nova-release 2025.1")
+        .prints("Adopted");
 }
 
 #[test]

@@ -31,5 +31,8 @@ fn steps(job: &Value) -> &Value {
 
 /// How many vGPUs each GPU has, as the command line finds.
 fn vgpu_counts(host: &Host) -> Vec<usize> {
-    items(&host.json("status", 0)["gpus"]).iter().map(|gpu| items(&gpu["vgpus"]).len()).collect()
+    items(&host.json("status", 0)["gpus"])
+        .iter()
+        .map(|gpu| items(&gpu["vgpus"]).len())
+        .collect()
 }

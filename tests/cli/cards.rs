@@ -21,11 +21,15 @@ fn each_card_takes_the_most_of_a_type_that_nvidia_allows_and_no_more() {
         ("rtx-pro-6000", "DC-2B", 32),
         ("rtx-pro-6000", "DC-1-2Q", 48),
     ] {
-        let asking = |count: usize| definition("17:00.0", &format!("vgpus = {{ {name} = {count} }}"));
+        let asking =
+            |count: usize| definition("17:00.0", &format!("vgpus = {{ {name} = {count} }}"));
         let host = Host::converged(&format!("--gpu {model}@17:00.0"), &asking(most));
         let status = host.json("status", 0);
         let made = each(&status["gpus"][0]["vgpus"], "type_name");
-        assert!(made.len() == most && made.iter().all(|own| own.ends_with(name)), "{made:?}");
+        assert!(
+            made.len() == most && made.iter().all(|own| own.ends_with(name)),
+            "{made:?}"
+        );
         host.configure(&asking(most + 1));
         assert_eq!(codes(&host.json("validate", 2)), ["does-not-fit"], "{name}");
     }
@@ -36,17 +40,30 @@ fn a_subsystem_id_tells_an_a2_from_an_a16_and_beats_a_device_id() {
     let config = matching("device_id = '10de:25b6'", "vgpus = { A16-16Q = 1 }")
         + &matching("subsystem_id = '10de:157e'", "vgpus = { A2-8Q = 2 }");
     let status = Host::converged("--gpu a16@17:00.0 --gpu a2@65:00.0", &config).json("status", 0);
-    assert_eq!(each(&status["gpus"][0]["vgpus"], "type_name"), ["NVIDIA A16-16Q"]);
-    assert_eq!(each(&status["gpus"][1]["vgpus"], "type_name"), ["NVIDIA A2-8Q"; 2]);
+    assert_eq!(
+        each(&status["gpus"][0]["vgpus"], "type_name"),
+        ["NVIDIA A16-16Q"]
+    );
+    assert_eq!(
+        each(&status["gpus"][1]["vgpus"], "type_name"),
+        ["NVIDIA A2-8Q"; 2]
+    );
 }
 
 #[test]
 fn a_match_on_what_the_driver_tells_waits_for_the_driver() {
-    for (fault, keys) in [("late-driver", "mig_capable = true"), ("late-types", "offers = 'A100D-40C'")] {
+    for (fault, keys) in [
+        ("late-driver", "mig_capable = true"),
+        ("late-types", "offers = 'A100D-40C'"),
+    ] {
         let host = Host::simulated("--gpu a100-80gb@17:00.0 --gpu t4@3b:00.0");
         host.configure(&matching(keys, "equal_vgpus = 2"));
         host.ok(&format!("sim fault {fault} 20s"));
-        assert_eq!(states(&host.json("apply", 0)), ["converged", "unmanaged"], "{keys}");
+        assert_eq!(
+            states(&host.json("apply", 0)),
+            ["converged", "unmanaged"],
+            "{keys}"
+        );
     }
 }
 
@@ -54,8 +71,15 @@ fn a_match_on_what_the_driver_tells_waits_for_the_driver() {
 fn a_part_of_a_match_that_cannot_be_read_does_not_widen_it() {
     let host = Host::simulated("--gpu a16@17:00.0");
     for bad in ["subsystem_id = '157e'", "mig_capable = 2", "offers = ''"] {
-        host.configure(&matching(&format!("model = '*', {bad}"), "passthrough = true"));
-        assert_eq!(items(&host.json("plan", 2)["gpus"][0]["steps"]).len(), 0, "{bad}");
+        host.configure(&matching(
+            &format!("model = '*', {bad}"),
+            "passthrough = true",
+        ));
+        assert_eq!(
+            items(&host.json("plan", 2)["gpus"][0]["steps"]).len(),
+            0,
+            "{bad}"
+        );
     }
 }
 
@@ -63,15 +87,22 @@ fn a_part_of_a_match_that_cannot_be_read_does_not_widen_it() {
 fn a_match_that_just_misses_a_card_says_so() {
     let host = Host::simulated("--gpu a100-40gb@17:00.0");
     let pool = "[[pools]]\nname = 'lab'\nmatch = { model = 'a100*' }\n".to_owned();
-    for config in
-        [matching("model = 'A100'", "vgpus = {}"), matching("model = '*40GB*A100*'", "vgpus = {}"), pool]
-    {
+    for config in [
+        matching("model = 'A100'", "vgpus = {}"),
+        matching("model = '*40GB*A100*'", "vgpus = {}"),
+        pool,
+    ] {
         host.configure(&config);
         for verb in ["validate", "plan", "apply"] {
-            assert_eq!(codes(&host.json(verb, 0)), ["match-selects-nothing"], "{verb}: {config}");
+            assert_eq!(
+                codes(&host.json(verb, 0)),
+                ["match-selects-nothing"],
+                "{verb}: {config}"
+            );
         }
     }
-    host.ok("plan").says("0000:17:00.0 is called \"NVIDIA A100-PCIE-40GB\"");
+    host.ok("plan")
+        .says("0000:17:00.0 is called \"NVIDIA A100-PCIE-40GB\"");
     host.configure(&matching("model = 'A100'", "vgpus = {}"));
     host.ok("plan").says("`model = \"A100\"` selects no GPU");
 }
@@ -87,7 +118,11 @@ fn a_match_for_other_cards_or_other_hosts_is_silent() {
     ] {
         host.configure(&config);
         let plan = host.json("plan", 0);
-        assert_eq!((states(&plan), codes(&plan)), (vec!["unmanaged"], vec![]), "{config}");
+        assert_eq!(
+            (states(&plan), codes(&plan)),
+            (vec!["unmanaged"], vec![]),
+            "{config}"
+        );
     }
 }
 

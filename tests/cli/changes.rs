@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, items, retyped, states};
+use crate::harness::{
+    Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, items, retyped, states,
+};
 use crate::reference::{identities, mdev_identities};
 
 const GUEST: &str = "sim start-guest render-1 --vgpu 0000:65:00.4";
@@ -13,19 +15,56 @@ fn both(mig_gpu: &str, sliced_gpu: &str) -> String {
 
 #[test]
 fn each_situation_has_its_exit_statuses() {
-    const VERBS: [&str; 6] = ["status", "status --check", "plan", "plan --check", "validate", "apply"];
+    const VERBS: [&str; 6] = [
+        "status",
+        "status --check",
+        "plan",
+        "plan --check",
+        "validate",
+        "apply",
+    ];
     let (smaller, unknown) = ("vgpus = { A100D-10C = 1 }", "vgpus = { A100D-11C = 1 }");
     let fail = "sim fault fail create-vgpu --gpu 0000:17:00.0 --times 1";
     for (name, config, events, expected) in [
-        ("converged", REFERENCE.to_owned(), &[GUEST][..], [0, 0, 0, 0, 0, 0]),
+        (
+            "converged",
+            REFERENCE.to_owned(),
+            &[GUEST][..],
+            [0, 0, 0, 0, 0, 0],
+        ),
         ("pending", retyped("nvidia-694"), &[], [0, 4, 0, 4, 0, 0]),
-        ("blocked", retyped("nvidia-694"), &[GUEST], [0, 3, 3, 3, 0, 3]),
-        ("blocked and pending", both(smaller, smaller), &[GUEST], [0, 3, 3, 3, 0, 3]),
+        (
+            "blocked",
+            retyped("nvidia-694"),
+            &[GUEST],
+            [0, 3, 3, 3, 0, 3],
+        ),
+        (
+            "blocked and pending",
+            both(smaller, smaller),
+            &[GUEST],
+            [0, 3, 3, 3, 0, 3],
+        ),
         ("invalid", retyped("nvidia-6970"), &[], [0, 2, 2, 2, 2, 2]),
         ("not TOML", "[[".to_owned(), &[], [0, 2, 2, 2, 2, 2]),
-        ("invalid and blocked", both(unknown, smaller), &[GUEST], [0, 2, 2, 2, 2, 2]),
-        ("failing and blocked", both(smaller, smaller), &[GUEST, fail], [0, 3, 3, 3, 0, 1]),
-        ("failing and invalid", both(smaller, unknown), &[fail], [0, 2, 2, 2, 2, 1]),
+        (
+            "invalid and blocked",
+            both(unknown, smaller),
+            &[GUEST],
+            [0, 2, 2, 2, 2, 2],
+        ),
+        (
+            "failing and blocked",
+            both(smaller, smaller),
+            &[GUEST, fail],
+            [0, 3, 3, 3, 0, 1],
+        ),
+        (
+            "failing and invalid",
+            both(smaller, unknown),
+            &[fail],
+            [0, 2, 2, 2, 2, 1],
+        ),
     ] {
         let host = Host::reference();
         events.iter().for_each(|event| drop(host.ok(event)));
@@ -44,21 +83,38 @@ fn each_situation_has_its_exit_statuses() {
 fn a_blocked_change_names_the_guest_and_the_other_gpu_converges() {
     let host = Host::reference();
     host.ok(GUEST);
-    host.configure(&both("vgpus = { A100D-7-80C = 1 }", "vgpus = { A100D-80C = 1 }"));
-    host.run("plan").exits(3).prints("guest render-1 is running");
+    host.configure(&both(
+        "vgpus = { A100D-7-80C = 1 }",
+        "vgpus = { A100D-80C = 1 }",
+    ));
+    host.run("plan")
+        .exits(3)
+        .prints("guest render-1 is running");
 
     let report = host.json("apply", 3);
-    assert_eq!((states(&report), codes(&report)), (vec!["converged", "blocked"], vec!["device-held"]));
-    assert_eq!((&report["changed"], &report["gpus"][1]["steps"]), (&json!(true), &json!([])));
+    assert_eq!(
+        (states(&report), codes(&report)),
+        (vec!["converged", "blocked"], vec!["device-held"])
+    );
+    assert_eq!(
+        (&report["changed"], &report["gpus"][1]["steps"]),
+        (&json!(true), &json!([]))
+    );
     for field in ["message", "remedy"] {
-        assert!(each(&report["gpus"][1]["problems"], field)[0].contains("render-1"), "{report}");
+        assert!(
+            each(&report["gpus"][1]["problems"], field)[0].contains("render-1"),
+            "{report}"
+        );
     }
     host.run("apply").exits(3).says("render-1");
     assert_eq!(identities(&host)[1..], mdev_identities()[4..]);
 
     host.ok("sim delete-guest render-1");
     host.ok("apply");
-    assert_eq!(each(&host.json("status --check", 0)["gpus"][1]["vgpus"], "type"), ["nvidia-698"]);
+    assert_eq!(
+        each(&host.json("status --check", 0)["gpus"][1]["vgpus"], "type"),
+        ["nvidia-698"]
+    );
 }
 
 #[test]
@@ -70,10 +126,13 @@ fn only_a_stopped_guest_can_be_overruled_and_only_on_a_named_gpu() {
     host.run(&overrule).exits(3);
     host.ok("sim stop-guest render-1");
     host.run("apply").exits(3).says("render-1");
-    host.run("apply --ignore-stopped-guests").exits(2).says("--gpu");
+    host.run("apply --ignore-stopped-guests")
+        .exits(2)
+        .says("--gpu");
     assert_eq!(identities(&host), mdev_identities());
 
-    host.ok(&overrule.replace("apply", "plan")).prints("2 to remove");
+    host.ok(&overrule.replace("apply", "plan"))
+        .prints("2 to remove");
     host.ok(&overrule);
     assert_eq!(identities(&host)[4][1], "nvidia-694");
 }
@@ -85,29 +144,43 @@ fn gpu_narrows_plan_and_apply() {
     for verb in ["plan", "apply"] {
         let report = host.json(&format!("{verb} --gpu {SLICED_GPU}"), 0);
         assert_eq!(each(&report["gpus"], "pci_address"), [SLICED_GPU]);
-        host.run(&format!("{verb} --gpu 0000:99:00.0")).exits(2).says("there is no GPU at 0000:99:00.0");
+        host.run(&format!("{verb} --gpu 0000:99:00.0"))
+            .exits(2)
+            .says("there is no GPU at 0000:99:00.0");
     }
     assert_eq!(states(&host.json("status", 0)), ["pending", "converged"]);
     assert!(!host.driver_log().to_string().contains(MIG_GPU));
-    host.run(&format!("plan --check --gpu {SLICED_GPU}")).exits(0);
-    host.run(&format!("plan --check --gpu {SLICED_GPU} --gpu {MIG_GPU}")).exits(4);
+    host.run(&format!("plan --check --gpu {SLICED_GPU}"))
+        .exits(0);
+    host.run(&format!("plan --check --gpu {SLICED_GPU} --gpu {MIG_GPU}"))
+        .exits(4);
 }
 
 #[test]
 fn status_shows_each_state() {
     for (config, events, expected) in [
         (String::new(), &[][..], ["orphaned", "orphaned"]),
-        (String::new(), &["unmanage 0000:65:00.0"], ["orphaned", "unmanaged"]),
+        (
+            String::new(),
+            &["unmanage 0000:65:00.0"],
+            ["orphaned", "unmanaged"],
+        ),
         (retyped("nvidia-694"), &[], ["converged", "pending"]),
         (retyped("nvidia-694"), &[GUEST], ["converged", "blocked"]),
         (retyped("nvidia-6970"), &[], ["converged", "invalid"]),
-        (REFERENCE.to_owned(), &["sim refit 0000:65:00.0"], ["pending", "missing"]),
+        (
+            REFERENCE.to_owned(),
+            &["sim refit 0000:65:00.0"],
+            ["pending", "missing"],
+        ),
     ] {
         let host = Host::reference();
         host.configure(&config);
         events.iter().for_each(|event| drop(host.ok(event)));
         assert_eq!(states(&host.json("status", 0)), expected);
-        expected.into_iter().fold(host.ok("status"), |ran, state| ran.prints(&format!("  {state}")));
+        expected.into_iter().fold(host.ok("status"), |ran, state| {
+            ran.prints(&format!("  {state}"))
+        });
     }
 }
 
@@ -118,7 +191,9 @@ fn a_failure_shows_in_status_until_an_apply_succeeds() {
     host.ok(&format!("sim fault fail create-vgpu --gpu {MIG_GPU}"));
     assert_eq!(states(&host.json("apply", 1)), ["failed", "converged"]);
     assert_eq!(states(&host.json("status", 0)), ["failed", "converged"]);
-    host.run("status --check").exits(1).prints("cannot create vGPU");
+    host.run("status --check")
+        .exits(1)
+        .prints("cannot create vGPU");
 
     host.ok("sim fault clear");
     host.ok("apply");
@@ -132,20 +207,31 @@ fn reset_rebuilds_an_idle_gpu_and_refuses_a_busy_one() {
     let report = host.json(&format!("reset {MIG_GPU}"), 0);
     assert_eq!(each(&report["gpus"], "pci_address"), [MIG_GPU]);
     let actions = each(&report["gpus"][0]["steps"], "action");
-    for action in ["remove_vgpu", "disable_vfs", "enable_vfs", "create_mig_instance", "create_vgpu"] {
+    for action in [
+        "remove_vgpu",
+        "disable_vfs",
+        "enable_vfs",
+        "create_mig_instance",
+        "create_vgpu",
+    ] {
         assert!(actions.contains(&action), "no {action} in {actions:?}");
     }
     assert_eq!(identities(&host), mdev_identities());
 
     let (reset, log) = (format!("reset {SLICED_GPU}"), host.driver_log());
-    host.run(&format!("{reset} --ignore-stopped-guests")).exits(3).says("render-1");
+    host.run(&format!("{reset} --ignore-stopped-guests"))
+        .exits(3)
+        .says("render-1");
     assert_eq!(host.driver_log(), log);
     host.ok("sim stop-guest render-1");
     host.run(&reset).exits(3).says("render-1");
     host.ok(&format!("{reset} --ignore-stopped-guests"));
     host.ok("sim start-guest render-1");
 
-    Host::simulated("").run(&reset).exits(2).says("has no layout to rebuild");
+    Host::simulated("")
+        .run(&reset)
+        .exits(2)
+        .says("has no layout to rebuild");
 }
 
 #[test]
@@ -153,8 +239,14 @@ fn unmanage_forgets_a_gpu_and_leaves_its_devices() {
     let host = Host::reference();
     host.configure("");
     let log = host.driver_log();
-    assert_eq!(states(&host.json(&format!("unmanage {SLICED_GPU}"), 0)), ["unmanaged"]);
-    assert_eq!((host.driver_log(), identities(&host)), (log, mdev_identities()));
+    assert_eq!(
+        states(&host.json(&format!("unmanage {SLICED_GPU}"), 0)),
+        ["unmanaged"]
+    );
+    assert_eq!(
+        (host.driver_log(), identities(&host)),
+        (log, mdev_identities())
+    );
 
     host.ok("sim reboot");
     host.ok("apply");
@@ -165,11 +257,17 @@ fn unmanage_forgets_a_gpu_and_leaves_its_devices() {
 fn unmanage_removes_devices_when_asked_but_not_a_guest_s() {
     let host = Host::reference();
     host.ok(GUEST);
-    host.run(&format!("unmanage {SLICED_GPU} --remove-devices")).exits(3).says("render-1");
-    host.ok(&format!("unmanage {MIG_GPU} --remove-devices")).says("the config still selects 0000:17:00.0");
+    host.run(&format!("unmanage {SLICED_GPU} --remove-devices"))
+        .exits(3)
+        .says("render-1");
+    host.ok(&format!("unmanage {MIG_GPU} --remove-devices"))
+        .says("the config still selects 0000:17:00.0");
 
     let gpu = host.json("status", 0)["gpus"][0].take();
-    assert_eq!((&gpu["vfs"], items(&gpu["mig_instances"]).len()), (&json!(0), 0));
+    assert_eq!(
+        (&gpu["vfs"], items(&gpu["mig_instances"]).len()),
+        (&json!(0), 0)
+    );
     assert_eq!(identities(&host), mdev_identities()[4..]);
     host.assert_no_harm();
 }

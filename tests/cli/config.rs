@@ -12,14 +12,22 @@ use crate::reference::{identities, mdev_identities};
 
 #[test]
 fn every_example_converges_on_both_interfaces_or_says_which_it_needs() {
-    let mut examples: Vec<_> =
-        fs::read_dir(checkout().join("config")).unwrap().map(|e| e.unwrap().path()).collect();
-    examples.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
+    let mut examples: Vec<_> = fs::read_dir(checkout().join("config"))
+        .unwrap()
+        .map(|e| e.unwrap().path())
+        .collect();
+    examples.retain(|path| {
+        path.extension()
+            .is_some_and(|extension| extension == "toml")
+    });
     assert!(examples.iter().any(|path| path.ends_with("reference.toml")));
     for path in examples {
         let (name, text) = (path.display(), fs::read_to_string(&path).unwrap());
-        let mut opening = text.lines().take_while(|line| line.starts_with('#') || line.is_empty());
-        let init = opening.find_map(|line| line.strip_prefix("# Try it: vgpuctl --sim DIR sim init"));
+        let mut opening = text
+            .lines()
+            .take_while(|line| line.starts_with('#') || line.is_empty());
+        let init =
+            opening.find_map(|line| line.strip_prefix("# Try it: vgpuctl --sim DIR sim init"));
         let init = init.unwrap_or_else(|| panic!("{name} opens with no `Try it` line"));
         if init.contains("--interface") {
             assert!(
@@ -50,11 +58,21 @@ fn assert_converges(example: &Path, init_arguments: &str) {
 
 #[test]
 fn the_config_may_be_drop_ins_a_file_a_directory_or_standard_input() {
-    let [first, second] = [MIG_GPU, SLICED_GPU].map(|gpu| definition(gpu, "vgpus = { A100D-40C = 1 }"));
+    let [first, second] =
+        [MIG_GPU, SLICED_GPU].map(|gpu| definition(gpu, "vgpus = { A100D-40C = 1 }"));
     let whole = format!("{first}{second}");
     for (arguments, files) in [
-        ("", vec![("etc/vgpuctl/config.toml", &first), ("etc/vgpuctl/config.d/b.toml", &second)]),
-        ("--config host/mine", vec![("mine/a.toml", &first), ("mine/b.toml", &second)]),
+        (
+            "",
+            vec![
+                ("etc/vgpuctl/config.toml", &first),
+                ("etc/vgpuctl/config.d/b.toml", &second),
+            ],
+        ),
+        (
+            "--config host/mine",
+            vec![("mine/a.toml", &first), ("mine/b.toml", &second)],
+        ),
         ("--config host/mine.toml", vec![("mine.toml", &whole)]),
         ("--config -", vec![("input", &whole)]),
     ] {
@@ -62,7 +80,11 @@ fn the_config_may_be_drop_ins_a_file_a_directory_or_standard_input() {
         host.write("input", "");
         files.iter().for_each(|(path, text)| host.write(path, text));
         let input = File::open(host.path("input")).unwrap();
-        let report = run(host.command(&format!("apply --json {arguments}")).stdin(input)).exits(0).json();
+        let report = run(host
+            .command(&format!("apply --json {arguments}"))
+            .stdin(input))
+        .exits(0)
+        .json();
         assert_eq!(states(&report), ["converged"; 2], "{arguments}");
     }
 }
@@ -70,14 +92,30 @@ fn the_config_may_be_drop_ins_a_file_a_directory_or_standard_input() {
 #[test]
 fn all_problems_are_shown_in_one_pass_with_their_lines() {
     let host = Host::simulated("");
-    host.configure(&(definition(MIG_GPU, "vgpus = { A100-40C = 1 }") + &definition(SLICED_GPU, "vgpu = {}")));
-    let shown = host.run("validate").exits(2).says("config.toml:3:").says("3 | vgpus = { A100-40C = 1 }");
-    assert_eq!(shown.says("did you mean `A100D-40C`").says("config.toml:6:").says("`vgpus`").stdout, "");
+    host.configure(
+        &(definition(MIG_GPU, "vgpus = { A100-40C = 1 }") + &definition(SLICED_GPU, "vgpu = {}")),
+    );
+    let shown = host
+        .run("validate")
+        .exits(2)
+        .says("config.toml:3:")
+        .says("3 | vgpus = { A100-40C = 1 }");
+    assert_eq!(
+        shown
+            .says("did you mean `A100D-40C`")
+            .says("config.toml:6:")
+            .says("`vgpus`")
+            .stdout,
+        ""
+    );
 
     let report = host.json("validate", 2);
     assert_eq!(report["valid"], false);
     let place = &report["problems"][0]["places"][0];
-    assert_eq!((&place["file"], &place["line"]), (&json!("host/etc/vgpuctl/config.toml"), &json!(3)));
+    assert_eq!(
+        (&place["file"], &place["line"]),
+        (&json!("host/etc/vgpuctl/config.toml"), &json!(3))
+    );
 }
 
 #[test]
@@ -93,7 +131,11 @@ fn offline_validation_checks_only_what_needs_no_host() {
     ] {
         host.configure(&config);
         for (verb, status) in [("validate --offline", offline), ("validate", online)] {
-            assert_eq!(host.json(verb, status)["valid"], status == 0, "{verb}: {config}");
+            assert_eq!(
+                host.json(verb, status)["valid"],
+                status == 0,
+                "{verb}: {config}"
+            );
         }
     }
 }
@@ -103,8 +145,9 @@ fn the_plan_names_the_winning_definition_and_what_it_shadows() {
     let host = Host::simulated("");
     let fleet = "[[vgpu_definitions]]\nmatch = { model = \"*a100*\" }\nequal_vgpus = 2\n";
     host.configure(&(fleet.to_owned() + &definition(SLICED_GPU, "passthrough = true")));
-    host.ok("plan")
-        .prints("at host/etc/vgpuctl/config.toml:4, which shadows host/etc/vgpuctl/config.toml:1\n");
+    host.ok("plan").prints(
+        "at host/etc/vgpuctl/config.toml:4, which shadows host/etc/vgpuctl/config.toml:1\n",
+    );
 }
 
 fn padded_to(bytes: usize) -> String {
@@ -133,20 +176,38 @@ fn a_config_beyond_a_limit_exits_2_and_changes_nothing() {
     for (config, cause) in [
         (padded_to((1 << 20) + 1), "1 MiB"),
         (definitions(1025), "1024"),
-        (format!("a = {}{}", "[".repeat(100_000), "]".repeat(100_000)), "config.toml:1"),
-        (format!("a = {}1{}", "{a=".repeat(100_000), "}".repeat(100_000)), "config.toml:1"),
+        (
+            format!("a = {}{}", "[".repeat(100_000), "]".repeat(100_000)),
+            "config.toml:1",
+        ),
+        (
+            format!("a = {}1{}", "{a=".repeat(100_000), "}".repeat(100_000)),
+            "config.toml:1",
+        ),
         (format!("{}a = 1", "a.".repeat(100_000)), "config.toml"),
-        (definition(SLICED_GPU, "vgpus = { A100D-4C = 4000000000 }"), "config.toml:3"),
-        (definition(SLICED_GPU, "equal_vgpus = 9223372036854775807"), "config.toml:3"),
+        (
+            definition(SLICED_GPU, "vgpus = { A100D-4C = 4000000000 }"),
+            "config.toml:3",
+        ),
+        (
+            definition(SLICED_GPU, "equal_vgpus = 9223372036854775807"),
+            "config.toml:3",
+        ),
     ] {
         host.configure(&config);
         for verb in ["validate --offline", "plan", "apply"] {
             let refused = host.run(verb).exits(2).says(cause);
-            assert!(refused.stderr.len() < 4096, "the message buries its point: {refused}");
+            assert!(
+                refused.stderr.len() < 4096,
+                "the message buries its point: {refused}"
+            );
         }
         assert_eq!(host.driver_log(), log);
     }
-    assert_eq!(codes(&host.json("validate --config /dev/zero", 2)), ["limit"]);
+    assert_eq!(
+        codes(&host.json("validate --config /dev/zero", 2)),
+        ["limit"]
+    );
 }
 
 #[test]

@@ -15,31 +15,60 @@ fn name() -> String {
 #[track_caller]
 fn assert_escaped(ran: &Ran) {
     let printed = format!("{}{}", ran.stdout, ran.stderr);
-    assert!(!printed.contains(CONTROLS) && printed.to_lowercase().contains("202e"), "{ran}");
+    assert!(
+        !printed.contains(CONTROLS) && printed.to_lowercase().contains("202e"),
+        "{ran}"
+    );
 }
 
 #[test]
 fn a_guest_s_name_is_escaped_by_every_verb_and_kept_in_json() {
-    let host = Host::converged("--gpu l40s@17:00.0", &definition("17:00.0", "vgpus = { L40S-12Q = 1 }"));
+    let host = Host::converged(
+        "--gpu l40s@17:00.0",
+        &definition("17:00.0", "vgpus = { L40S-12Q = 1 }"),
+    );
     host.ok("sim start-guest tenant --vgpu 17:00.4");
     host.ok("sim stop-guest tenant");
     let domain = "etc/libvirt/qemu/tenant.xml";
     let xml = fs::read_to_string(host.path(domain)).unwrap();
     host.write(domain, xml.replace(">tenant<", &format!(">{}<", name())));
     host.configure(&definition("17:00.0", "vgpus = { L40S-48Q = 1 }"));
-    for verb in
-        ["status", "plan", "apply", "top", "reset 17:00.0", "hostdev 17:00.4", "__farewell", "--json status"]
-    {
+    for verb in [
+        "status",
+        "plan",
+        "apply",
+        "top",
+        "reset 17:00.0",
+        "hostdev 17:00.4",
+        "__farewell",
+        "--json status",
+    ] {
         assert_escaped(&host.run(verb));
     }
-    assert!(host.run("--json status").json().to_string().contains(&name()));
+    assert!(
+        host.run("--json status")
+            .json()
+            .to_string()
+            .contains(&name())
+    );
 }
 
 #[test]
 fn a_line_of_a_config_or_an_import_is_escaped() {
     let host = Host::simulated("");
-    host.configure(&format!("host.stop_units = 1.5e # {}\n\"{}\" = 1", name(), name()));
-    assert!(!host.run("validate").exits(2).says("config.toml:1").stderr.contains(CONTROLS));
+    host.configure(&format!(
+        "host.stop_units = 1.5e # {}\n\"{}\" = 1",
+        name(),
+        name()
+    ));
+    assert!(
+        !host
+            .run("validate")
+            .exits(2)
+            .says("config.toml:1")
+            .stderr
+            .contains(CONTROLS)
+    );
     let yaml = "vgpu_definitions: [{pci_address: '17:00.0', \"a\\u202eb\": 1, mig_devices: {\"1g.10gb\\u202e\": 1}}]";
     let ran = import(&host, "ansible", yaml).exits(0);
     assert_escaped(&ran);
@@ -50,7 +79,10 @@ fn a_line_of_a_config_or_an_import_is_escaped() {
 #[test]
 fn the_log_has_one_line_for_each_entry() {
     let host = Host::simulated("--gpu t4@17:00.0");
-    let nova = format!("[nova]\nconfig_file = '/a.conf'\non_change = \"echo {}\\nforged\"\n", name());
+    let nova = format!(
+        "[nova]\nconfig_file = '/a.conf'\non_change = \"echo {}\\nforged\"\n",
+        name()
+    );
     host.configure(&(definition("17:00.0", "equal_vgpus = 2") + &nova));
     let ran = host.ok("apply");
     assert_escaped(&ran);
@@ -60,8 +92,12 @@ fn the_log_has_one_line_for_each_entry() {
 #[test]
 fn the_stand_in_for_mdevctl_escapes_what_a_definition_holds() {
     let host = Host::simulated("--gpu t4@17:00.0");
-    let definition = serde_json::json!({"mdev_type": name(), "start": "manual", "attrs": [{"a": name()}]});
-    host.write("etc/mdevctl.d/0000:17:00.0/11111111-1111-4111-8111-111111111111", definition.to_string());
+    let definition =
+        serde_json::json!({"mdev_type": name(), "start": "manual", "attrs": [{"a": name()}]});
+    host.write(
+        "etc/mdevctl.d/0000:17:00.0/11111111-1111-4111-8111-111111111111",
+        definition.to_string(),
+    );
     assert_escaped(&host.ok("mdevctl list --defined --verbose"));
     let dumped = host.ok("mdevctl list --defined --dumpjson");
     assert_escaped(&dumped);

@@ -6,21 +6,38 @@ use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition};
 use crate::nova_files::{CONF, read, restarts, with_nova};
 
 fn providers(host: &Host) -> usize {
-    host.json("inventory", 0)["providers"].as_object().unwrap().len()
+    host.json("inventory", 0)["providers"]
+        .as_object()
+        .unwrap()
+        .len()
 }
 
 #[test]
 fn a_cordon_withdraws_from_nova_outlasts_a_reboot_and_touches_no_guest() {
     let host = Host::converged("", &with_nova(REFERENCE));
     host.ok("sim start-guest render-1 --vgpu 0000:17:00.7");
-    let (uuid, whole) = (host.json("status", 0)["gpus"][0]["vgpus"][3]["uuid"].take(), read(&host, CONF));
-    host.ok("cordon 17:00.7").prints("provider list --name gpu01_pci_0000_17_00_7 ");
-    assert_eq!((providers(&host), restarts(&host), read(&host, CONF).contains("699")), (5, 2, false));
+    let (uuid, whole) = (
+        host.json("status", 0)["gpus"][0]["vgpus"][3]["uuid"].take(),
+        read(&host, CONF),
+    );
+    host.ok("cordon 17:00.7")
+        .prints("provider list --name gpu01_pci_0000_17_00_7 ");
+    assert_eq!(
+        (
+            providers(&host),
+            restarts(&host),
+            read(&host, CONF).contains("699")
+        ),
+        (5, 2, false)
+    );
     host.ok("cordon 65:00.0");
     host.ok("sim reboot");
     host.ok("apply");
     let vgpu = host.json("status", 0)["gpus"][0]["vgpus"][3].take();
-    assert_eq!((providers(&host), &vgpu["uuid"], &vgpu["cordoned"]), (3, &uuid, &json!(true)));
+    assert_eq!(
+        (providers(&host), &vgpu["uuid"], &vgpu["cordoned"]),
+        (3, &uuid, &json!(true))
+    );
     host.ok("status").prints("kept from Nova: 0000:17:00.7");
     assert_eq!(codes(&host.json("uncordon 65:00.4", 0)), ["still-cordoned"]);
 
@@ -37,8 +54,13 @@ fn without_kept_files_it_says_all_that_is_still_to_do() {
         let host = Host::converged(init, &definition(SLICED_GPU, "equal_vgpus = 2"));
         host.write("etc/nova/nova.conf", host.ok("nova config").stdout);
         let to_do = host.json("cordon 65:00.4", 0)["to_do"].take();
-        assert_eq!((to_do.as_array().unwrap().len(), &to_do[1]), (steps, &json!("restart nova-compute")));
-        host.nova_check("").exits(4).prints("0000:65:00.4: it is cordoned");
+        assert_eq!(
+            (to_do.as_array().unwrap().len(), &to_do[1]),
+            (steps, &json!("restart nova-compute"))
+        );
+        host.nova_check("")
+            .exits(4)
+            .prints("0000:65:00.4: it is cordoned");
         host.write("etc/nova/nova.conf", host.ok("nova config").stdout);
         host.nova_check("").exits(0);
     }
@@ -48,7 +70,9 @@ fn without_kept_files_it_says_all_that_is_still_to_do() {
 fn an_entry_in_the_operator_s_own_file_is_still_to_be_taken_out() {
     let host = Host::converged("", &with_nova(&definition(SLICED_GPU, "equal_vgpus = 2")));
     host.write("etc/nova/nova.conf", host.ok("nova config").stdout);
-    host.ok("cordon 65:00.0").prints("take it out of Nova's other files").prints("nova.conf:5");
+    host.ok("cordon 65:00.0")
+        .prints("take it out of Nova's other files")
+        .prints("nova.conf:5");
 }
 
 #[test]
@@ -61,17 +85,43 @@ fn a_corrupt_list_of_cordons_is_reported_and_offers_nothing_anew() {
     for verb in ["apply", "nova config", "cordon 17:00.4"] {
         host.run(verb).exits(1).says("cordons.json");
     }
-    assert_eq!((read(&host, CONF), read(&host, "var/lib/vgpuctl/cordons.json")), (before, "{".into()));
+    assert_eq!(
+        (
+            read(&host, CONF),
+            read(&host, "var/lib/vgpuctl/cordons.json")
+        ),
+        (before, "{".into())
+    );
 }
 
 #[test]
 fn hostdev_prints_xml_that_claims_the_device() {
     let halves = definition(SLICED_GPU, "equal_vgpus = 2");
     for (init, config, argument, text) in [
-        ("", &halves, "65:00.4", "type='mdev' model='vfio-pci' managed='no'"),
-        ("", &halves, "18676236-88E2-5B11-90D6-4F9202351BB5", "uuid='18676236-88e2-5b11-90d6-4f9202351bb5'"),
-        ("--interface vfio", &halves, "65:00.5", "bus='0x65' slot='0x00' function='0x5'"),
-        ("", &definition(SLICED_GPU, "passthrough = true"), SLICED_GPU, "type='pci' managed='no'"),
+        (
+            "",
+            &halves,
+            "65:00.4",
+            "type='mdev' model='vfio-pci' managed='no'",
+        ),
+        (
+            "",
+            &halves,
+            "18676236-88E2-5B11-90D6-4F9202351BB5",
+            "uuid='18676236-88e2-5b11-90d6-4f9202351bb5'",
+        ),
+        (
+            "--interface vfio",
+            &halves,
+            "65:00.5",
+            "bus='0x65' slot='0x00' function='0x5'",
+        ),
+        (
+            "",
+            &definition(SLICED_GPU, "passthrough = true"),
+            SLICED_GPU,
+            "type='pci' managed='no'",
+        ),
     ] {
         let host = Host::converged(init, config);
         let xml = host.ok(&format!("hostdev {argument}")).prints(text).stdout;
@@ -79,10 +129,15 @@ fn hostdev_prints_xml_that_claims_the_device() {
             "etc/libvirt/qemu/a.xml",
             format!("<domain><name>desk-1</name><devices>{xml}</devices></domain>"),
         );
-        host.run("unmanage 65:00.0 --remove-devices").exits(3).says("desk-1");
-        host.ok(&format!("hostdev {argument}")).says("already used by desk-1");
+        host.run("unmanage 65:00.0 --remove-devices")
+            .exits(3)
+            .says("desk-1");
+        host.ok(&format!("hostdev {argument}"))
+            .says("already used by desk-1");
     }
     let host = Host::converged("", &halves);
-    host.run("hostdev 65:00.0").exits(2).says("has several vGPUs");
+    host.run("hostdev 65:00.0")
+        .exits(2)
+        .says("has several vGPUs");
     host.run("hostdev 65:00.6").exits(2).says("neither a vGPU");
 }

@@ -54,9 +54,16 @@ fn apply_has_the_daemon_do_the_work_and_reports_its_result() {
     host.ok("sim stop-guest render-1");
 
     let step = "create vGPU GRID A100D-10C on 0000:65:00.5";
-    let report =
-        host.ok(&format!("apply --json --gpu {SLICED_GPU} --ignore-stopped-guests")).says(step).json();
-    assert_eq!((states(&report), report["changed"].as_bool()), (vec!["converged"], Some(true)));
+    let report = host
+        .ok(&format!(
+            "apply --json --gpu {SLICED_GPU} --ignore-stopped-guests"
+        ))
+        .says(step)
+        .json();
+    assert_eq!(
+        (states(&report), report["changed"].as_bool()),
+        (vec!["converged"], Some(true))
+    );
     daemon.logs(step);
 }
 
@@ -66,7 +73,10 @@ fn apply_refuses_a_config_other_than_the_daemon_s() {
     let _daemon = Daemon::start(&host, "", CONVERGED);
     host.write("other.toml", retyped("nvidia-694"));
     for other in ["host/other.toml", "-"] {
-        assert_eq!(codes(&host.json(&format!("apply --config {other}"), 2)), ["other-config"]);
+        assert_eq!(
+            codes(&host.json(&format!("apply --config {other}"), 2)),
+            ["other-config"]
+        );
     }
     assert_eq!(identities(&host), mdev_identities());
     for same in ["host/etc/vgpuctl", "./host/etc/../etc/vgpuctl/config.toml"] {
@@ -87,7 +97,8 @@ fn a_second_daemon_is_refused_and_the_first_serves_on() {
 fn with_no_config_it_says_so_and_keeps_serving() {
     let host = Host::simulated("");
     let daemon = Daemon::start(&host, "", "no config in");
-    host.ok("apply").prints("The daemon has no definition for any GPU.");
+    host.ok("apply")
+        .prints("The daemon has no definition for any GPU.");
     host.configure(REFERENCE);
     host.ok("apply");
     daemon.logs(CONVERGED);
@@ -106,7 +117,11 @@ fn starting_and_stopping_it_changes_no_converged_gpu() {
     let host = Host::reference();
     let log = host.driver_log();
     // The socket that SIGKILL leaves behind must mislead neither `apply` nor the next daemon.
-    for (with, status) in [(Signal::SIGKILL, None), (Signal::SIGTERM, Some(0)), (Signal::SIGINT, Some(0))] {
+    for (with, status) in [
+        (Signal::SIGKILL, None),
+        (Signal::SIGTERM, Some(0)),
+        (Signal::SIGINT, Some(0)),
+    ] {
         let daemon = Daemon::start(&host, "", CONVERGED);
         assert!(host.path(SOCKET).exists());
         assert_eq!(daemon.stop(with).status.code(), status, "{with}");

@@ -10,11 +10,20 @@ fn tripped(host: &Host) -> Vec<(String, String)> {
     let ran = host.run("doctor --json");
     let checks = ran.json()["checks"].take();
     ran.exits(each(&checks, "result").contains(&"failed").into());
-    let discontent =
-        items(&checks).iter().filter(|check| check["result"] == "failed" || check["result"] == "warning");
-    let discontent = discontent
-        .inspect(|check| assert!(check["next_step"].is_string() && !items(&check["evidence"]).is_empty()));
-    discontent.map(|check| (check["name"].as_str().unwrap().to_owned(), check.to_string())).collect()
+    let discontent = items(&checks)
+        .iter()
+        .filter(|check| check["result"] == "failed" || check["result"] == "warning");
+    let discontent = discontent.inspect(|check| {
+        assert!(check["next_step"].is_string() && !items(&check["evidence"]).is_empty())
+    });
+    discontent
+        .map(|check| {
+            (
+                check["name"].as_str().unwrap().to_owned(),
+                check.to_string(),
+            )
+        })
+        .collect()
 }
 
 #[test]
@@ -50,46 +59,110 @@ fn each_fault_trips_its_own_check_alone() {
     };
     for (commands, name, text) in [
         ("fault no-iommu", "iommu", "intel_iommu=on"),
-        ("reboot; fault no-sriov", "sriov-firmware", "no address space"),
-        ("fault nouveau", "nouveau", "0000:17:00.0 is bound to nouveau"),
+        (
+            "reboot; fault no-sriov",
+            "sriov-firmware",
+            "no address space",
+        ),
+        (
+            "fault nouveau",
+            "nouveau",
+            "0000:17:00.0 is bound to nouveau",
+        ),
         ("fault late-driver 1h", "driver", "not loaded"),
         ("fault no-nvml", "driver", "NVML"),
         ("fault wrong-driver", "driver", "AI Enterprise"),
-        ("fault no-manager", "nvidia-services", "nvidia-vgpu-mgr is not running"),
-        ("fault late-types 1h", "nvidia-services", "nvidia-vgpud has not run"),
-        ("write /sys/bus/pci/drivers/nvidia/unbind 0000:17:00.0", "stranded-gpu", "has no driver"),
-        ("fault hang query --gpu 65:00.0", "hung-gpu", "0000:65:00.0 hangs"),
-        ("write /sys/bus/pci/drivers/nvidia/unbind 0000:65:01.0", "vgpu-types", "0000:65:01.0"),
-        ("start-process dcgm --gpu 17:00.0 --unit dcgm.service", "sriov-blockers", "of dcgm.service"),
+        (
+            "fault no-manager",
+            "nvidia-services",
+            "nvidia-vgpu-mgr is not running",
+        ),
+        (
+            "fault late-types 1h",
+            "nvidia-services",
+            "nvidia-vgpud has not run",
+        ),
+        (
+            "write /sys/bus/pci/drivers/nvidia/unbind 0000:17:00.0",
+            "stranded-gpu",
+            "has no driver",
+        ),
+        (
+            "fault hang query --gpu 65:00.0",
+            "hung-gpu",
+            "0000:65:00.0 hangs",
+        ),
+        (
+            "write /sys/bus/pci/drivers/nvidia/unbind 0000:65:01.0",
+            "vgpu-types",
+            "0000:65:01.0",
+        ),
+        (
+            "start-process dcgm --gpu 17:00.0 --unit dcgm.service",
+            "sriov-blockers",
+            "of dcgm.service",
+        ),
         ("fault xid 119 --gpu 65:00.0", "gpu-health", "Xid 119"),
-        ("fault off-the-bus --gpu 65:00.0", "gpu-health", "does not answer on the PCI bus"),
+        (
+            "fault off-the-bus --gpu 65:00.0",
+            "gpu-health",
+            "does not answer on the PCI bus",
+        ),
         ("fault no-mdevctl", "libvirt-mdevctl", "has no mdevctl"),
-        ("reboot; set display-mode", "sriov-firmware", "displaymodeselector"),
-        ("set nvswitch --mode 0; start-fabric-manager", "fabric-manager", "vGPUs need 2"),
+        (
+            "reboot; set display-mode",
+            "sriov-firmware",
+            "displaymodeselector",
+        ),
+        (
+            "set nvswitch --mode 0; start-fabric-manager",
+            "fabric-manager",
+            "vGPUs need 2",
+        ),
         ("set nvswitch --mode 2", "fabric-manager", "is not running"),
-        ("set nvswitch --mode 2; start-fabric-manager", "fabric-manager", "a guest on 0000:65:00.0 runs"),
+        (
+            "set nvswitch --mode 2; start-fabric-manager",
+            "fabric-manager",
+            "a guest on 0000:65:00.0 runs",
+        ),
         (&lose_mdev, "guest-devices", "guest render-1 names"),
     ] {
         let host = Host::reference();
-        commands.split("; ").for_each(|command| _ = host.ok(&format!("sim {command}")));
+        commands
+            .split("; ")
+            .for_each(|command| _ = host.ok(&format!("sim {command}")));
         assert_trips(&host, name, text);
     }
 
     let host = Host::reference();
-    enable(&host, "multi-user.target.wants", "pve-nvidia-sriov@ALL.service");
+    enable(
+        &host,
+        "multi-user.target.wants",
+        "pve-nvidia-sriov@ALL.service",
+    );
     assert_trips(&host, "rival-units", "pve-nvidia-sriov@ALL.service");
     let host = Host::reference();
-    host.write("etc/mdevctl.d/0000:17:00.4/11111111-1111-1111-1111-111111111111", "");
+    host.write(
+        "etc/mdevctl.d/0000:17:00.4/11111111-1111-1111-1111-111111111111",
+        "",
+    );
     assert_trips(&host, "libvirt-mdevctl", "hides every definition");
     let host = Host::reference();
     enable(&host, "multi-user.target.wants", "site.service");
-    host.write("etc/systemd/system/site.service", "[Service]\nExecStart=-/bin/sh /opt/gpus.sh");
+    host.write(
+        "etc/systemd/system/site.service",
+        "[Service]\nExecStart=-/bin/sh /opt/gpus.sh",
+    );
     host.write("opt/gpus.sh", "/usr/lib/nvidia/sriov-manage -e ALL");
     assert_trips(&host, "rival-units", "opt/gpus.sh");
     let host = Host::reference();
     host.configure("[[");
     assert_trips(&host, "config", "config.toml:1");
-    assert_trips(&Host::simulated("--interface compute"), "driver", "makes no vGPUs");
+    assert_trips(
+        &Host::simulated("--interface compute"),
+        "driver",
+        "makes no vGPUs",
+    );
     let bare = crate::harness::definition("17:00.0", "mig_devices = {}\nvirtual_functions = []");
     assert_trips(&Host::converged("", &bare), "vgpu-types", "no MIG instance");
 
@@ -136,7 +209,11 @@ fn libvirt_and_qemu_are_held_to_what_vendor_vfio_and_live_migration_need_also_in
     for (versions, is_live_migratable, too_old) in [
         ("9.6.0 --qemu 8.2.2", false, Some("libvirt 9.6.0")),
         ("9.7.0 --qemu 7.2.0", false, None),
-        ("9.10.0 --qemu 8.2.2 --container", true, Some("libvirt 9.10.0")),
+        (
+            "9.10.0 --qemu 8.2.2 --container",
+            true,
+            Some("libvirt 9.10.0"),
+        ),
         ("10.0.0 --qemu 8.2.1 --container", true, Some("QEMU 8.2.1")),
         ("10.0.0 --qemu 8.2.2", true, None),
     ] {
@@ -152,7 +229,10 @@ fn libvirt_and_qemu_are_held_to_what_vendor_vfio_and_live_migration_need_also_in
                 host.nova_check("").exits(0);
             }
             Some(text) => {
-                assert!(matches!(&found[..], [(_, said)] if said.contains(text)), "{found:?}");
+                assert!(
+                    matches!(&found[..], [(_, said)] if said.contains(text)),
+                    "{found:?}"
+                );
                 // The tag in Nova's own file counts too.
                 host.configure(&vgpus);
                 host.nova_check("").exits(4).prints(text);

@@ -64,13 +64,21 @@ impl Host {
 
     /// Leaves each stored file, bar the databases, with nothing to be mended from.
     pub fn lose_copies(&self) {
-        for dir in ["var/lib/vgpuctl/copies.v1", "run/vgpuctl/copies.v1", "run/vgpuctl/run-copies.v1"] {
+        for dir in [
+            "var/lib/vgpuctl/copies.v1",
+            "run/vgpuctl/copies.v1",
+            "run/vgpuctl/run-copies.v1",
+        ] {
             _ = fs::remove_dir_all(self.path(dir));
         }
     }
 
     pub fn lose_databases(&self) {
-        for path in ["var/lib/vgpuctl/vgpuctl.db", "var/lib/vgpuctl/pools.db", "run/vgpuctl/pools.db"] {
+        for path in [
+            "var/lib/vgpuctl/vgpuctl.db",
+            "var/lib/vgpuctl/pools.db",
+            "run/vgpuctl/pools.db",
+        ] {
             _ = fs::remove_file(self.path(path));
         }
     }
@@ -82,16 +90,26 @@ impl Host {
     /// Any program, in the temporary directory and with no word from the environment on colour.
     pub fn program(&self, name: &str) -> Command {
         let mut command = Command::new(name);
-        command.current_dir(self.scratch.path()).env("TERM", "xterm");
-        command.env_remove("NO_COLOR").env_remove("CLICOLOR").env_remove("CLICOLOR_FORCE");
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .current_dir(self.scratch.path())
+            .env("TERM", "xterm");
+        command
+            .env_remove("NO_COLOR")
+            .env_remove("CLICOLOR")
+            .env_remove("CLICOLOR_FORCE");
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         command
     }
 
     /// The arguments are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = self.program(BINARY);
-        command.args([self.flag, "host"]).args(arguments.split_whitespace());
+        command
+            .args([self.flag, "host"])
+            .args(arguments.split_whitespace());
         command
     }
 
@@ -117,7 +135,9 @@ impl Host {
 
     #[track_caller]
     pub fn json(&self, arguments: &str, status: i32) -> Value {
-        self.run(&format!("--json {arguments}")).exits(status).json()
+        self.run(&format!("--json {arguments}"))
+            .exits(status)
+            .json()
     }
 
     /// The simulator's own record of the writes that reached its driver.
@@ -136,7 +156,11 @@ impl Host {
         while let Some(dir) = dirs.pop() {
             for entry in fs::read_dir(dir).unwrap().map(Result::unwrap) {
                 let (path, kind) = (entry.path(), entry.file_type().unwrap());
-                let content = if kind.is_file() { fs::read(&path).unwrap() } else { Vec::new() };
+                let content = if kind.is_file() {
+                    fs::read(&path).unwrap()
+                } else {
+                    Vec::new()
+                };
                 dirs.extend(kind.is_dir().then(|| path.clone()));
                 found.insert(path, String::from_utf8_lossy(&content).into_owned());
             }
@@ -158,7 +182,9 @@ pub fn signal(pid: u32, signal: Signal) {
 }
 
 pub fn run(command: &mut Command) -> Ran {
-    let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+    let child = command
+        .spawn()
+        .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
     finish(child, format!("{command:?}"))
 }
 
@@ -170,13 +196,26 @@ pub fn finish(child: Child, command: String) -> Ran {
         panic!("{command} did not end");
     };
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ran { command, status: output.status, stdout: text(output.stdout), stderr: text(output.stderr) }
+    Ran {
+        command,
+        status: output.status,
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
 }
 
 impl std::fmt::Display for Ran {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { command, status, stdout, stderr } = self;
-        write!(f, "{command}\n{status}\n-- stdout\n{stdout}-- stderr\n{stderr}")
+        let Self {
+            command,
+            status,
+            stdout,
+            stderr,
+        } = self;
+        write!(
+            f,
+            "{command}\n{status}\n-- stdout\n{stdout}-- stderr\n{stderr}"
+        )
     }
 }
 
@@ -210,13 +249,19 @@ impl Ran {
 
 #[track_caller]
 pub fn items(array: &Value) -> &[Value] {
-    array.as_array().unwrap_or_else(|| panic!("{array} is not an array"))
+    array
+        .as_array()
+        .unwrap_or_else(|| panic!("{array} is not an array"))
 }
 
 /// One text field of each element.
 #[track_caller]
 pub fn each<'a>(array: &'a Value, key: &str) -> Vec<&'a str> {
-    let field = |item: &'a Value| item[key].as_str().unwrap_or_else(|| panic!("{item} has no text {key}"));
+    let field = |item: &'a Value| {
+        item[key]
+            .as_str()
+            .unwrap_or_else(|| panic!("{item} has no text {key}"))
+    };
     items(array).iter().map(field).collect()
 }
 
@@ -227,7 +272,11 @@ pub fn states(report: &Value) -> Vec<&str> {
 /// Of the problems at the top, and then of each GPU's.
 pub fn codes(report: &Value) -> Vec<&str> {
     let gpus = report["gpus"].as_array().into_iter().flatten();
-    [report].into_iter().chain(gpus).flat_map(|part| each(&part["problems"], "code")).collect()
+    [report]
+        .into_iter()
+        .chain(gpus)
+        .flat_map(|part| each(&part["problems"], "code"))
+        .collect()
 }
 
 pub fn definition(address: &str, body: &str) -> String {

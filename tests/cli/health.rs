@@ -3,26 +3,38 @@
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, items, retyped};
+use crate::harness::{
+    Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, items, retyped,
+};
 use crate::http::eventually;
 use crate::pools::{lab, serve};
 
 const T4: &str = "--interface compute --gpu t4@0000:17:00.0";
 
 fn check<'a>(report: &'a Value, name: &str) -> &'a Value {
-    items(&report["checks"]).iter().find(|check| check["name"] == name).unwrap()
+    items(&report["checks"])
+        .iter()
+        .find(|check| check["name"] == name)
+        .unwrap()
 }
 
 fn failed_checks(report: &Value) -> Vec<&str> {
-    let failed = items(&report["checks"]).iter().filter(|check| check["result"] == "failed");
-    failed.map(|check| check["name"].as_str().unwrap()).collect()
+    let failed = items(&report["checks"])
+        .iter()
+        .filter(|check| check["result"] == "failed");
+    failed
+        .map(|check| check["name"].as_str().unwrap())
+        .collect()
 }
 
 #[test]
 fn a_gpu_that_is_off_the_bus_shows_everywhere_until_the_reboot() {
     let host = Host::reference();
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
-    assert_eq!(host.json("status --check", 0)["gpus"][1]["health"], json!({"state": "ok", "faults": []}));
+    assert_eq!(
+        host.json("status --check", 0)["gpus"][1]["health"],
+        json!({"state": "ok", "faults": []})
+    );
     let (daemon, api) = serve(&host);
     host.ok(&format!("sim fault xid 79 --gpu {SLICED_GPU}"));
     daemon.logs("Xid 79");
@@ -33,8 +45,14 @@ fn a_gpu_that_is_off_the_bus_shows_everywhere_until_the_reboot() {
         (&json!("failed"), vec!["xid-79", "off-the-bus"])
     );
     humantime::parse_rfc3339(health["faults"][0]["time"].as_str().unwrap()).unwrap();
-    assert!(health["faults"][0]["remedy"].as_str().unwrap().contains("reboot"));
-    host.ok("status").prints("Xid 79: it has fallen off the bus");
+    assert!(
+        health["faults"][0]["remedy"]
+            .as_str()
+            .unwrap()
+            .contains("reboot")
+    );
+    host.ok("status")
+        .prints("Xid 79: it has fallen off the bus");
     assert_eq!(failed_checks(&host.json("doctor", 1)), ["gpu-health"]);
     let metrics = api.get("/metrics").text;
     for sample in [
@@ -43,7 +61,10 @@ fn a_gpu_that_is_off_the_bus_shows_everywhere_until_the_reboot() {
     ] {
         assert!(metrics.contains(sample), "{metrics}");
     }
-    let inventory = host.ok("inventory").prints("0000_17_00_4").prints("0000_65_00_4");
+    let inventory = host
+        .ok("inventory")
+        .prints("0000_17_00_4")
+        .prints("0000_65_00_4");
     assert!(!inventory.stdout.contains("0000_65_00_5"), "{inventory}");
     host.assert_no_harm();
 
@@ -67,7 +88,9 @@ fn the_daemon_resets_a_failed_gpu_once_its_guest_has_gone() {
     host.ok("sim delete-guest render-1");
     daemon.logs("reset the GPU");
     eventually(|| {
-        Some(host.run("status --check")).filter(|ran| ran.status.success()).ok_or("it has not recovered")
+        Some(host.run("status --check"))
+            .filter(|ran| ran.status.success())
+            .ok_or("it has not recovered")
     });
     assert_eq!(vgpus(), before);
     host.ok("history").prints("reset the GPU");
@@ -92,7 +115,10 @@ fn doctor_names_a_gpu_that_is_gone() {
     host.run("apply").exits(1);
     let report = host.json("doctor", 1);
     assert_eq!(failed_checks(&report), ["gpu-health"]);
-    assert_eq!(check(&report, "gpu-health")["evidence"], json!(["the GPU at 0000:65:00.0 is gone"]));
+    assert_eq!(
+        check(&report, "gpu-health")["evidence"],
+        json!(["the GPU at 0000:65:00.0 is gone"])
+    );
 }
 
 #[test]
@@ -102,31 +128,49 @@ fn an_idle_share_under_mps_does_not_keep_its_gpu_from_being_reset() {
     host.ok(&format!("sim fault xid 120 --gpu {MIG_GPU}"));
     daemon.logs("reset the GPU");
     let start = || host.run("sim start-container one --device vgpuctl.io/share=a --memory-mib 10");
-    eventually(|| Some(start()).filter(|ran| ran.status.success()).ok_or("the share is not back"));
+    eventually(|| {
+        Some(start())
+            .filter(|ran| ran.status.success())
+            .ok_or("the share is not back")
+    });
     host.assert_no_harm();
 }
 
 #[test]
 fn a_program_that_hangs_costs_a_share_and_not_the_daemon() {
-    for (program, code) in [("systemctl", "mps-down"), ("nvidia-modprobe", "no-device-node")] {
+    for (program, code) in [
+        ("systemctl", "mps-down"),
+        ("nvidia-modprobe", "no-device-node"),
+    ] {
         let (host, _daemon, api) = lab(T4, "");
         host.ok(&format!("sim fault hung-program {program}"));
         host.run("share create a --percent 30 --memory 1024");
         let share = api.get("/v1/shares/a").is(200);
         assert_eq!(each(&share["problems"], "code"), [code]);
-        assert!(share["problems"][0]["message"].as_str().unwrap().contains("hangs"), "{share}");
+        assert!(
+            share["problems"][0]["message"]
+                .as_str()
+                .unwrap()
+                .contains("hangs"),
+            "{share}"
+        );
         host.ok("apply");
     }
 }
 
 #[test]
 fn a_container_that_the_scan_cannot_see_keeps_its_share() {
-    for (card, user) in [("t4", "nvidia-cuda-mps"), ("a100-80gb", "a container may have it")] {
+    for (card, user) in [
+        ("t4", "nvidia-cuda-mps"),
+        ("a100-80gb", "a container may have it"),
+    ] {
         let (host, daemon, _) = lab(&format!("--interface compute --gpu {card}@{MIG_GPU}"), "");
         host.ok("share create a --percent 10 --memory 1024");
         host.ok("sim start-container one --device vgpuctl.io/share=a");
         host.ok("sim fault unreadable-mounts");
-        host.run("share remove a").exits(3).says("a container may have it");
+        host.run("share remove a")
+            .exits(3)
+            .says("a container may have it");
         drop(daemon);
         host.configure(&definition(MIG_GPU, "passthrough = true"));
         host.run("apply").exits(3).says(user);
@@ -160,7 +204,9 @@ fn a_source_of_claims_is_listed_missed_and_forgotten() {
     host.ok("sim start-guest drafting --vgpu 0000:65:00.4 --named-in proxmox");
     host.ok("sim stop-guest drafting");
     host.ok("apply");
-    host.ok("claims list").prints("/etc/pve/qemu-server  (1 claim)").prints("drafting");
+    host.ok("claims list")
+        .prints("/etc/pve/qemu-server  (1 claim)")
+        .prints("drafting");
 
     std::fs::remove_dir_all(host.path("etc/pve")).unwrap();
     let sources = host.json("claims list", 0);
@@ -169,11 +215,17 @@ fn a_source_of_claims_is_listed_missed_and_forgotten() {
         (vec!["missing", "read"], vec!["claim-source-missing"])
     );
     host.configure(&retyped("nvidia-694"));
-    host.run("apply").exits(3).says("vgpuctl claims forget /etc/pve/qemu-server");
-    host.run("claims forget /etc/pve").exits(2).says("/etc/pve/qemu-server");
-    host.ok("claims forget /etc/pve/qemu-server").prints("with its 1 claim");
+    host.run("apply")
+        .exits(3)
+        .says("vgpuctl claims forget /etc/pve/qemu-server");
+    host.run("claims forget /etc/pve")
+        .exits(2)
+        .says("/etc/pve/qemu-server");
+    host.ok("claims forget /etc/pve/qemu-server")
+        .prints("with its 1 claim");
     host.ok("apply");
-    host.ok("history").prints("forget the claims in /etc/pve/qemu-server");
+    host.ok("history")
+        .prints("forget the claims in /etc/pve/qemu-server");
 }
 
 #[test]
@@ -195,6 +247,12 @@ fn version_1_of_the_sources_and_of_a_gpu_s_faults_is_read() {
     );
     host.configure(REFERENCE);
     let status = host.json("status", 0);
-    assert_eq!(status["gpus"][0]["health"]["faults"][0]["time"], "1970-01-02T00:00:00Z");
-    assert_eq!(status["gpus"][1]["vgpus"][0]["guests"][0]["name"], "sleeper");
+    assert_eq!(
+        status["gpus"][0]["health"]["faults"][0]["time"],
+        "1970-01-02T00:00:00Z"
+    );
+    assert_eq!(
+        status["gpus"][1]["vgpus"][0]["guests"][0]["name"],
+        "sleeper"
+    );
 }

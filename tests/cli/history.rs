@@ -35,21 +35,41 @@ fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
     let all = entries(&host, "");
     assert_eq!(
         each(&all, "why"),
-        ["unmanage", "apply", "reset", "resume", "pause", "cordon", "apply", "apply"]
+        [
+            "unmanage", "apply", "reset", "resume", "pause", "cordon", "apply", "apply"
+        ]
     );
     assert_eq!(
         (&all[1]["outcome"], each(&all[1]["problems"], "code")),
         (&json!("failed"), vec!["driver-refused"])
     );
-    let user = nix::unistd::User::from_uid(nix::unistd::getuid()).unwrap().unwrap().name;
-    assert!(each(&all, "who").iter().all(|who| who.ends_with(&user)), "{all}");
+    let user = nix::unistd::User::from_uid(nix::unistd::getuid())
+        .unwrap()
+        .unwrap()
+        .name;
+    assert!(
+        each(&all, "who").iter().all(|who| who.ends_with(&user)),
+        "{all}"
+    );
     let first = &all[7];
     assert_eq!(
-        (&first["gpu"], &first["outcome"], items(&first["changes"]).len()),
+        (
+            &first["gpu"],
+            &first["outcome"],
+            items(&first["changes"]).len()
+        ),
         (&json!(MIG_GPU), &json!("done"), 10)
     );
-    assert!(first["definition"].as_str().unwrap().contains("config.toml:"));
-    assert_eq!(each(&entries(&host, "--gpu 17:00.0 --limit 1"), "why"), ["reset"]);
+    assert!(
+        first["definition"]
+            .as_str()
+            .unwrap()
+            .contains("config.toml:")
+    );
+    assert_eq!(
+        each(&entries(&host, "--gpu 17:00.0 --limit 1"), "why"),
+        ["reset"]
+    );
     host.ok("history --limit 2")
         .prints("0000:65:00.0  unmanage, by ")
         .prints("  forget the GPU\n")
@@ -68,14 +88,28 @@ fn the_daemon_says_why_it_acted() {
     daemon.logs("create vGPU");
     host.configure("");
     host.ok("apply");
-    let job = api.run_job("GpuCreatePartition", json!({"partitionCount": 2, "gpus": [SLICED_GPU]}));
+    let job = api.run_job(
+        "GpuCreatePartition",
+        json!({"partitionCount": 2, "gpus": [SLICED_GPU]}),
+    );
 
     let all = api.get("/v1/history").is(200)["value"].take();
-    assert_eq!(each(&all, "why"), ["job", "repair", "reload", "start", "start"]);
-    assert_eq!((&all[0]["job"], &all[0]["who"]), (&job["jobId"], &job["createdBy"]));
+    assert_eq!(
+        each(&all, "why"),
+        ["job", "repair", "reload", "start", "start"]
+    );
+    assert_eq!(
+        (&all[0]["job"], &all[0]["who"]),
+        (&job["jobId"], &job["createdBy"])
+    );
     assert_eq!(each(&all, "who")[1..], ["daemon"; 4]);
     assert_eq!(entries(&host, ""), all);
-    let page = api.get(&format!("/v1/history?gpu={SLICED_GPU}&before={}&limit=1", all[0]["id"])).is(200);
+    let page = api
+        .get(&format!(
+            "/v1/history?gpu={SLICED_GPU}&before={}&limit=1",
+            all[0]["id"]
+        ))
+        .is(200);
     assert_eq!(page["value"], json!([all[2]]));
 }
 

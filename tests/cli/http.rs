@@ -59,7 +59,12 @@ impl Reply {
             (&json!(code), &json!(code)),
             "{error}"
         );
-        assert!(error["remedy"].as_str().is_some_and(|remedy| !remedy.is_empty()), "{error}");
+        assert!(
+            error["remedy"]
+                .as_str()
+                .is_some_and(|remedy| !remedy.is_empty()),
+            "{error}"
+        );
         error["message"].as_str().unwrap().to_owned()
     }
 }
@@ -70,26 +75,49 @@ fn builder() -> ClientBuilder {
 
 impl Api {
     pub fn on_socket(host: &Host) -> Self {
-        let client =
-            builder().tls_certs_only([]).unix_socket(host.path("run/vgpuctl/api.sock")).build().unwrap();
-        Self { client, base: "http://localhost".into(), token: None }
+        let client = builder()
+            .tls_certs_only([])
+            .unix_socket(host.path("run/vgpuctl/api.sock"))
+            .build()
+            .unwrap();
+        Self {
+            client,
+            base: "http://localhost".into(),
+            token: None,
+        }
     }
 
     pub fn with_token(self, token: &str) -> Self {
-        Self { token: Some(token.to_owned()), ..self }
+        Self {
+            token: Some(token.to_owned()),
+            ..self
+        }
     }
 
     pub fn send_keyed(&self, method: Method, route: &str, body: &Value, key: &str) -> Reply {
         let request = self.client.request(method, format!("{}{route}", self.base));
-        self.reply_to(request.header("Idempotency-Key", key).body(body.to_string())).unwrap()
+        self.reply_to(
+            request
+                .header("Idempotency-Key", key)
+                .body(body.to_string()),
+        )
+        .unwrap()
     }
 
     pub fn try_send(&self, method: Method, route: &str, body: &str) -> reqwest::Result<Reply> {
-        self.reply_to(self.client.request(method, format!("{}{route}", self.base)).body(body.to_owned()))
+        self.reply_to(
+            self.client
+                .request(method, format!("{}{route}", self.base))
+                .body(body.to_owned()),
+        )
     }
 
     fn reply_to(&self, request: reqwest::blocking::RequestBuilder) -> reqwest::Result<Reply> {
-        let response = self.token.iter().fold(request, |request, token| request.bearer_auth(token)).send()?;
+        let response = self
+            .token
+            .iter()
+            .fold(request, |request, token| request.bearer_auth(token))
+            .send()?;
         Ok(Reply {
             status: response.status().as_u16(),
             headers: response.headers().clone(),
@@ -118,7 +146,11 @@ impl Api {
     pub fn outcome(&self, job: &Value) -> Value {
         eventually(|| {
             let properties = self.get(job["id"].as_str().unwrap()).is(200)["properties"].take();
-            if properties["status"] == "InProgress" { Err(properties) } else { Ok(properties) }
+            if properties["status"] == "InProgress" {
+                Err(properties)
+            } else {
+                Ok(properties)
+            }
         })
     }
 
@@ -148,20 +180,38 @@ impl Authority {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![rcgen::KeyUsagePurpose::KeyCertSign];
-        params.distinguished_name.push(DnType::CommonName, "a test authority");
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "a test authority");
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
     /// The certificate and the key.
-    pub fn issue(&self, common_name: &str, other_names: &[&str], last_year: i32) -> (String, String) {
-        let mut params =
-            CertificateParams::new(other_names.iter().map(|name| name.to_string()).collect::<Vec<_>>())
-                .unwrap();
-        params.distinguished_name.push(DnType::CommonName, common_name);
-        (params.not_after, params.use_authority_key_identifier_extension) =
-            (rcgen::date_time_ymd(last_year, 1, 1), true);
+    pub fn issue(
+        &self,
+        common_name: &str,
+        other_names: &[&str],
+        last_year: i32,
+    ) -> (String, String) {
+        let mut params = CertificateParams::new(
+            other_names
+                .iter()
+                .map(|name| name.to_string())
+                .collect::<Vec<_>>(),
+        )
+        .unwrap();
+        params
+            .distinguished_name
+            .push(DnType::CommonName, common_name);
+        (
+            params.not_after,
+            params.use_authority_key_identifier_extension,
+        ) = (rcgen::date_time_ymd(last_year, 1, 1), true);
         let key = KeyPair::generate().unwrap();
-        (params.signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
+        (
+            params.signed_by(&key, &self.0).unwrap().pem(),
+            key.serialize_pem(),
+        )
     }
 
     /// Writes the files that `OVER_TCP` names.
@@ -175,19 +225,31 @@ impl Authority {
             ("ci.token", ADMIN_TOKEN.to_owned()),
         ] {
             host.write(&format!("tls/{name}"), text);
-            std::fs::set_permissions(host.path(&format!("tls/{name}")), PermissionsExt::from_mode(0o600))
-                .unwrap();
+            std::fs::set_permissions(
+                host.path(&format!("tls/{name}")),
+                PermissionsExt::from_mode(0o600),
+            )
+            .unwrap();
         }
     }
 
     /// A client that trusts this authority, and shows that certificate.
     pub fn client(&self, base: &str, own: Option<(String, String)>) -> Api {
-        let builder =
-            builder().tls_certs_only([reqwest::Certificate::from_pem(self.0.pem().as_bytes()).unwrap()]);
-        let identity = own
-            .map(|(certificate, key)| reqwest::Identity::from_pem((certificate + &key).as_bytes()).unwrap());
-        let client = identity.into_iter().fold(builder, ClientBuilder::identity).build().unwrap();
-        Api { client, base: base.to_owned(), token: None }
+        let builder = builder()
+            .tls_certs_only([reqwest::Certificate::from_pem(self.0.pem().as_bytes()).unwrap()]);
+        let identity = own.map(|(certificate, key)| {
+            reqwest::Identity::from_pem((certificate + &key).as_bytes()).unwrap()
+        });
+        let client = identity
+            .into_iter()
+            .fold(builder, ClientBuilder::identity)
+            .build()
+            .unwrap();
+        Api {
+            client,
+            base: base.to_owned(),
+            token: None,
+        }
     }
 }
 
@@ -205,10 +267,22 @@ impl Served {
         authority.equip(host);
         host.configure(&format!("{definitions}{OVER_TCP}"));
         let daemon = Daemon::start(host, "", "simulated host");
-        let url = |what| daemon.logs(what).split_whitespace().last().unwrap().to_owned();
+        let url = |what| {
+            daemon
+                .logs(what)
+                .split_whitespace()
+                .last()
+                .unwrap()
+                .to_owned()
+        };
         let (api_url, metrics_url) = (url("serving the API on"), url("serving metrics on"));
         daemon.logs(" GPU");
-        Self { _daemon: daemon, authority, api_url, metrics_url }
+        Self {
+            _daemon: daemon,
+            authority,
+            api_url,
+            metrics_url,
+        }
     }
 
     pub fn stranger(&self) -> Api {

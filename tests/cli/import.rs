@@ -54,7 +54,10 @@ fn the_role_s_variables_import_and_apply() {
             .exits(0)
             .says("no place for vgpu_driver_url")
             .says("`uuid` in card 1");
-        assert!(!ran.to_string().contains("hunter2") && ran.stdout.starts_with("# Note: "), "{ran}");
+        assert!(
+            !ran.to_string().contains("hunter2") && ran.stdout.starts_with("# Note: "),
+            "{ran}"
+        );
         host.configure(&ran.stdout);
         host.ok("apply");
         assert_eq!(identities(&host), mdev_identities());
@@ -70,22 +73,48 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
             "{pci_address: '17:00.0', mig_devices: '{{ elsewhere }}'}",
             "uses `elsewhere`, which this file does not set",
         ),
-        ("{pci_address: '17:00.0', mig_devices: '{{ a | combine(b) }}'}", "more than a variable's name"),
-        ("{pci_address: '17:00.0', mig_devices: '{{ loop }}'}", "refers to itself"),
-        ("{pci_address: !vault '$ANSIBLE_VAULT;1.1', mig_devices: {}}", "from a vault"),
-        ("{pci_address: '17:00.0', virtual_functions: }", "empty `virtual_functions`"),
-        ("{pci_address: '17:00.0', virtual_functions: [{index: 0}]}", "has no `mdev_type`"),
-        ("{pci_address: '17:00.0', mig_devices: {1g.10gb: }}", "card 1 of host/in.yaml is left out"),
+        (
+            "{pci_address: '17:00.0', mig_devices: '{{ a | combine(b) }}'}",
+            "more than a variable's name",
+        ),
+        (
+            "{pci_address: '17:00.0', mig_devices: '{{ loop }}'}",
+            "refers to itself",
+        ),
+        (
+            "{pci_address: !vault '$ANSIBLE_VAULT;1.1', mig_devices: {}}",
+            "from a vault",
+        ),
+        (
+            "{pci_address: '17:00.0', virtual_functions: }",
+            "empty `virtual_functions`",
+        ),
+        (
+            "{pci_address: '17:00.0', virtual_functions: [{index: 0}]}",
+            "has no `mdev_type`",
+        ),
+        (
+            "{pci_address: '17:00.0', mig_devices: {1g.10gb: }}",
+            "card 1 of host/in.yaml is left out",
+        ),
         (
             "{pci_address: '17:00.0', mig_devices: {}}\n  - {pci_address: '17:00.0', virtual_functions: []}",
             "listed twice",
         ),
     ] {
-        let yaml =
-            format!("loop: ['{{{{ loop }}}}', '{{{{ loop }}}}']\nvgpu_mig_definitions:\n  - {card}\n{good}");
-        let ran = import(&host, "ansible", &yaml).exits(2).says(text).prints(text);
+        let yaml = format!(
+            "loop: ['{{{{ loop }}}}', '{{{{ loop }}}}']\nvgpu_mig_definitions:\n  - {card}\n{good}"
+        );
+        let ran = import(&host, "ansible", &yaml)
+            .exits(2)
+            .says(text)
+            .prints(text);
         host.configure(&ran.stdout);
-        assert_eq!(states(&host.json("plan", 0)), ["unmanaged", "pending"], "{ran}");
+        assert_eq!(
+            states(&host.json("plan", 0)),
+            ["unmanaged", "pending"],
+            "{ran}"
+        );
     }
     for (yaml, text) in [
         ("a: b", "does not set `vgpu_definitions`"),
@@ -95,13 +124,20 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
         (&"#".repeat(2 << 20), "larger than 1 MiB"),
     ] {
         let ran = import(&host, "ansible", yaml).exits(2).says(text);
-        assert!(ran.stdout.is_empty() && !ran.stderr.contains("hunter2"), "{ran}");
+        assert!(
+            ran.stdout.is_empty() && !ran.stderr.contains("hunter2"),
+            "{ran}"
+        );
     }
     let play = format!("- hosts: all\n  hosts: gpu\n  vars:\n    vgpu_definitions:\n    {good}");
-    let printed =
-        r#"gpu01 | SUCCESS => {"vgpu_definitions": [{"pci_address": "17:00.0", "mig_devices": {}}]}"#;
-    import(&host, "ansible", printed).exits(0).prints("0000:17:00.0");
-    import(&host, "ansible", &play).exits(0).says("in.yaml:2: a key is given twice").prints("0000:65:00.0");
+    let printed = r#"gpu01 | SUCCESS => {"vgpu_definitions": [{"pci_address": "17:00.0", "mig_devices": {}}]}"#;
+    import(&host, "ansible", printed)
+        .exits(0)
+        .prints("0000:17:00.0");
+    import(&host, "ansible", &play)
+        .exits(0)
+        .says("in.yaml:2: a key is given twice")
+        .prints("0000:65:00.0");
 }
 
 /// As if another tool had built it.
@@ -120,12 +156,24 @@ fn after_import_host_the_plan_is_empty_and_the_same_devices_return() {
         ("", REFERENCE.to_owned()),
         ("--interface vfio", REFERENCE.to_owned()),
         ("--driver 535", REFERENCE.to_owned()),
-        ("", one(own_uuid) + "scheduler = { policy = 'fixed-share', time_slice_ms = 5 }"),
+        (
+            "",
+            one(own_uuid) + "scheduler = { policy = 'fixed-share', time_slice_ms = 5 }",
+        ),
         ("", one("virtual_functions = []")),
         ("", one("passthrough = true")),
-        ("--interface compute", one("mig_devices = { '1c.3g.40gb' = 2, '1g.10gb+me' = 1 }")),
-        ("--gpu l40s@17:00.0", one("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }")),
-        ("--gpu t4@17:00.0", one("equal_vgpus = 4\nparams.frame_rate_limiter = 0")),
+        (
+            "--interface compute",
+            one("mig_devices = { '1c.3g.40gb' = 2, '1g.10gb+me' = 1 }"),
+        ),
+        (
+            "--gpu l40s@17:00.0",
+            one("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }"),
+        ),
+        (
+            "--gpu t4@17:00.0",
+            one("equal_vgpus = 4\nparams.frame_rate_limiter = 0"),
+        ),
     ] {
         let host = Host::converged(init, &config);
         let before = host.json("status", 0)["gpus"].take();
@@ -146,11 +194,22 @@ fn import_host_says_what_is_only_defined_and_what_it_cannot_see() {
     let host = Host::reference();
     forget(&host);
     host.ok("sim reboot");
-    host.configure(&host.ok("import host").says("is not as its mdevctl definitions say").stdout);
+    host.configure(
+        &host
+            .ok("import host")
+            .says("is not as its mdevctl definitions say")
+            .stdout,
+    );
     host.ok("apply");
     assert_eq!(identities(&host), mdev_identities());
 
     host.ok("sim fault hang query --gpu 17:00.0");
-    host.run("import host").exits(2).says("0000:17:00.0 is left out").prints("0000:65:00.0");
-    assert_eq!(Host::simulated("").json("import host", 0)["config"], json!(""));
+    host.run("import host")
+        .exits(2)
+        .says("0000:17:00.0 is left out")
+        .prints("0000:65:00.0");
+    assert_eq!(
+        Host::simulated("").json("import host", 0)["config"],
+        json!("")
+    );
 }

@@ -12,10 +12,13 @@ mig-configs:
       mig-enabled: true
       mig-devices: {3g.40gb: 2}
 ";
-const DISABLED: &str = "version: v1\nmig-configs:\n  whole:\n    - {devices: all, mig-enabled: false}\n";
+const DISABLED: &str =
+    "version: v1\nmig-configs:\n  whole:\n    - {devices: all, mig-enabled: false}\n";
 
 fn indented(text: &str, spaces: usize) -> String {
-    text.lines().map(|line| format!("{}{line}\n", " ".repeat(spaces))).collect()
+    text.lines()
+        .map(|line| format!("{}{line}\n", " ".repeat(spaces)))
+        .collect()
 }
 
 fn config_map(name: &str, file: &str) -> String {
@@ -35,21 +38,35 @@ fn applied(host: &Host, imported: Ran) -> Value {
 #[test]
 fn a_config_imports_the_same_however_it_is_wrapped() {
     let host = Host::simulated("--interface compute");
-    let bare = import(&host, "mig-parted", HALVES).exits(0).prints("\"3g.40gb\" = 2").stdout;
+    let bare = import(&host, "mig-parted", HALVES)
+        .exits(0)
+        .prints("\"3g.40gb\" = 2")
+        .stdout;
     let map = config_map("mig-configs", HALVES);
     let stale = json!({"data": {"config.yaml": HALVES.replace(": 2", ": 1")}}).to_string();
-    let values = format!("migManager:\n  config:\n    data:\n      config.yaml: |-\n{}", indented(HALVES, 8));
+    let values = format!(
+        "migManager:\n  config:\n    data:\n      config.yaml: |-\n{}",
+        indented(HALVES, 8)
+    );
     let template = format!(
         "{{{{- if .Values.enabled }}}}\n{}{{{{- end }}}}\n",
-        config_map("{{ .Release.Name }}-mig\n  labels:\n    {{- include \"labels\" . | nindent 4 }}", HALVES)
+        config_map(
+            "{{ .Release.Name }}-mig\n  labels:\n    {{- include \"labels\" . | nindent 4 }}",
+            HALVES
+        )
     );
     for wrapped in [
         map.clone(),
-        format!("---\nkind: DaemonSet\nvolumes: [{{name: mig-configs}}]\n---\n{map}---\n{map}---\n"),
+        format!(
+            "---\nkind: DaemonSet\nvolumes: [{{name: mig-configs}}]\n---\n{map}---\n{map}---\n"
+        ),
         format!("kind: List\nitems:\n-\n{}", indented(&map, 2)),
         json!({"metadata": {"annotations": {"last-applied": stale}}, "data": {"mig.yml": HALVES}})
             .to_string(),
-        format!("kind: Application\nspec:\n  helm:\n    values: |\n{}", indented(&values, 6)),
+        format!(
+            "kind: Application\nspec:\n  helm:\n    values: |\n{}",
+            indented(&values, 6)
+        ),
         values,
         template,
         format!("```yaml\n{}```\n", map.replace("  ", "\u{a0} ")),
@@ -58,7 +75,11 @@ fn a_config_imports_the_same_however_it_is_wrapped() {
             .replace("3g.40gb", "\u{201c}3g.40gb\u{201d}")
             .replace("-e", "\u{2013}e"),
     ] {
-        assert_eq!(import(&host, "mig-parted", &wrapped).exits(0).stdout, bare, "{wrapped}");
+        assert_eq!(
+            import(&host, "mig-parted", &wrapped).exits(0).stdout,
+            bare,
+            "{wrapped}"
+        );
     }
 }
 
@@ -66,30 +87,63 @@ fn a_config_imports_the_same_however_it_is_wrapped() {
 fn a_wrapped_config_that_is_in_doubt_is_refused() {
     let host = Host::simulated("--interface compute");
     let map = config_map("{{ .Release.Name }}-mig", HALVES);
-    let rivals = config_map("a", HALVES) + "---\n" + &config_map("b", &HALVES.replace(": 2", ": 1"));
+    let rivals =
+        config_map("a", HALVES) + "---\n" + &config_map("b", &HALVES.replace(": 2", ": 1"));
     for (yaml, cause) in [
-        (map.replace(": 2", ": {{ .Values.count }} "), "helm template"),
-        (map.clone() + "{{ toYaml .Values.more | indent 8 }}\n", "helm template"),
-        (format!("{{{{- if .Values.mig }}}}\n{HALVES}{{{{- end }}}}\n"), "helm template"),
-        ("kind: ConfigMap\ndata: {{ toYaml .Values.data | nindent 2 }}\n".to_owned(), "helm template"),
+        (
+            map.replace(": 2", ": {{ .Values.count }} "),
+            "helm template",
+        ),
+        (
+            map.clone() + "{{ toYaml .Values.more | indent 8 }}\n",
+            "helm template",
+        ),
+        (
+            format!("{{{{- if .Values.mig }}}}\n{HALVES}{{{{- end }}}}\n"),
+            "helm template",
+        ),
+        (
+            "kind: ConfigMap\ndata: {{ toYaml .Values.data | nindent 2 }}\n".to_owned(),
+            "helm template",
+        ),
         (HALVES.replace("  ", "\t"), "indented with tabs"),
         (rivals, "2 different configs called \"halves\""),
-        (config_map("a", &HALVES.replace("v1", "v2")), "in.yaml (config.yaml) lacks `version: v1`"),
-        (config_map("a", &HALVES.replace('}', "")), "in.yaml (config.yaml):"),
-        ((config_map("a", HALVES) + "---\n").repeat(17), "more than 16 strings"),
+        (
+            config_map("a", &HALVES.replace("v1", "v2")),
+            "in.yaml (config.yaml) lacks `version: v1`",
+        ),
+        (
+            config_map("a", &HALVES.replace('}', "")),
+            "in.yaml (config.yaml):",
+        ),
+        (
+            (config_map("a", HALVES) + "---\n").repeat(17),
+            "more than 16 strings",
+        ),
     ] {
-        assert_eq!(import(&host, "mig-parted", &yaml).exits(2).says(cause).stdout, "");
+        assert_eq!(
+            import(&host, "mig-parted", &yaml)
+                .exits(2)
+                .says(cause)
+                .stdout,
+            ""
+        );
     }
-    import(&host, "vgpu-device-manager", HALVES).exits(2).says("`vgpuctl import mig-parted` reads");
+    import(&host, "vgpu-device-manager", HALVES)
+        .exits(2)
+        .says("`vgpuctl import mig-parted` reads");
 }
 
 #[test]
 fn a_config_s_name_stays_as_written() {
     let host = Host::simulated("--interface compute");
     let name = "it\u{2019}s\u{2013}halves";
-    let yaml = HALVES.replace("halves", name) + "  it's-halves:\n    - {devices: all, mig-enabled: false}\n";
+    let yaml = HALVES.replace("halves", name)
+        + "  it's-halves:\n    - {devices: all, mig-enabled: false}\n";
     for yaml in [format!("```\n{yaml}```"), yaml] {
-        import(&host, &format!("mig-parted --name {name}"), &yaml).exits(0).prints("3g.40gb");
+        import(&host, &format!("mig-parted --name {name}"), &yaml)
+            .exits(0)
+            .prints("3g.40gb");
     }
 }
 
@@ -105,25 +159,42 @@ fn all_devices_are_those_with_mig_wherever_the_file_is_imported() {
     assert_eq!(gpus[0]["mig_mode"], false);
     assert_eq!(each(&gpus, "state"), ["converged", "unmanaged"]);
 
-    import(&host, "mig-parted", &HALVES.replace("all", "[1]")).exits(2).says("0000:3b:00.0 has no MIG");
-    assert_eq!(import(&host, "mig-parted", &DISABLED.replace("all", "[1]")).exits(0).stdout, "");
+    import(&host, "mig-parted", &HALVES.replace("all", "[1]"))
+        .exits(2)
+        .says("0000:3b:00.0 has no MIG");
+    assert_eq!(
+        import(&host, "mig-parted", &DISABLED.replace("all", "[1]"))
+            .exits(0)
+            .stdout,
+        ""
+    );
 }
 
 #[test]
 fn disabling_mig_leaves_time_sliced_vgpus_alone() {
     let host = Host::reference();
     forget(&host);
-    let gpus = applied(&host, import(&host, "mig-parted", DISABLED).says("17:00.0 has VFs"));
+    let gpus = applied(
+        &host,
+        import(&host, "mig-parted", DISABLED).says("17:00.0 has VFs"),
+    );
     assert_eq!(gpus[0]["mig_mode"], false);
     assert_eq!(each(&gpus[1]["vgpus"], "type_name"), ["GRID A100D-40C"; 2]);
 }
 
 #[test]
 fn mig_parted_does_not_count_or_take_a_gpu_that_is_passed_through() {
-    let host = Host::converged("--interface compute", &definition("17:00.0", "passthrough = true"));
-    let ran = import(&host, "mig-parted", &HALVES.replace("all", "[0]")).exits(0).prints("0000:65:00.0");
+    let host = Host::converged(
+        "--interface compute",
+        &definition("17:00.0", "passthrough = true"),
+    );
+    let ran = import(&host, "mig-parted", &HALVES.replace("all", "[0]"))
+        .exits(0)
+        .prints("0000:65:00.0");
     assert!(!ran.stdout.contains("17:00.0"), "{ran}");
-    import(&host, "mig-parted", HALVES).exits(0).prints("pci_address = \"0000:17:00.0\"\nunmanaged = true");
+    import(&host, "mig-parted", HALVES)
+        .exits(0)
+        .prints("pci_address = \"0000:17:00.0\"\nunmanaged = true");
 }
 
 const SITE: &str = r#"version: v1
@@ -148,15 +219,34 @@ fn mig_parted_s_entries_keep_their_order_of_precedence() {
         "--interface compute --gpu a100-80gb@17:00.0 --gpu t4@3b:00.0 --gpu a100-80gb@65:00.0 \
          --gpu a100-40gb@81:00.0 --gpu a30@ca:00.0",
     );
-    import(&host, "mig-parted", SITE).exits(2).says("choose one of off, site with --name");
-    import(&host, "mig-parted --name sight", SITE).exits(2).says("has no list \"sight\"");
+    import(&host, "mig-parted", SITE)
+        .exits(2)
+        .says("choose one of off, site with --name");
+    import(&host, "mig-parted --name sight", SITE)
+        .exits(2)
+        .says("has no list \"sight\"");
     host.write(
         "etc/systemd/system/nvidia-mig-manager.service.d/override.conf",
         "[Service]\nEnvironment=\"MIG_PARTED_SELECTED_CONFIG=site\"\n",
     );
-    let gpus = applied(&host, import(&host, "mig-parted", SITE).says("GPU 7 of entry 3"));
-    assert_eq!(each(&gpus, "state"), ["converged", "unmanaged", "converged", "converged", "converged"]);
-    let counts: Vec<usize> = items(&gpus).iter().map(|gpu| items(&gpu["mig_instances"]).len()).collect();
+    let gpus = applied(
+        &host,
+        import(&host, "mig-parted", SITE).says("GPU 7 of entry 3"),
+    );
+    assert_eq!(
+        each(&gpus, "state"),
+        [
+            "converged",
+            "unmanaged",
+            "converged",
+            "converged",
+            "converged"
+        ]
+    );
+    let counts: Vec<usize> = items(&gpus)
+        .iter()
+        .map(|gpu| items(&gpu["mig_instances"]).len())
+        .collect();
     assert_eq!(counts, [7, 0, 2, 0, 1]);
 }
 
@@ -168,31 +258,57 @@ fn an_entry_that_the_tool_would_refuse_takes_the_earlier_ones_with_it() {
             "devices: all, mig-enabled: false, mig-devices: {1g.10gb: 1}",
             "although its `mig-enabled` is false",
         ),
-        ("devices: all, mig-enabled: true, mig-devices: ", "has no value"),
-        ("devices: all, mig-enabled: false, device-filter: ['']", "is no device id"),
-        ("devices: all, mig-enabled: false, device-filter: '0x10DE20B5'", "is no device id"),
-        ("devices: all, mig-enabled: true, mig-devices: {1g.10gb: }", "has no count"),
-        ("devices: [first], mig-enabled: false", "list of GPU indexes"),
+        (
+            "devices: all, mig-enabled: true, mig-devices: ",
+            "has no value",
+        ),
+        (
+            "devices: all, mig-enabled: false, device-filter: ['']",
+            "is no device id",
+        ),
+        (
+            "devices: all, mig-enabled: false, device-filter: '0x10DE20B5'",
+            "is no device id",
+        ),
+        (
+            "devices: all, mig-enabled: true, mig-devices: {1g.10gb: }",
+            "has no count",
+        ),
+        (
+            "devices: [first], mig-enabled: false",
+            "list of GPU indexes",
+        ),
         ("devices: all, mig-enable: false", "the key `mig-enable`"),
     ] {
         let yaml = format!("{HALVES}    - {{{entry}}}\n");
-        let ran = import(&host, "mig-parted", &yaml).exits(2).says(cause).says("may overrule it");
+        let ran = import(&host, "mig-parted", &yaml)
+            .exits(2)
+            .says(cause)
+            .says("may overrule it");
         assert!(!ran.stdout.contains("[[vgpu_definitions]]"), "{ran}");
     }
 }
 
 fn vgpu_config(entries: &[&str]) -> String {
-    let entries: String = entries.iter().map(|entry| format!("  - {{{entry}}}\n")).collect();
+    let entries: String = entries
+        .iter()
+        .map(|entry| format!("  - {{{entry}}}\n"))
+        .collect();
     format!("version: v1\nvgpu-configs:\n  only:\n{entries}")
 }
 
 #[test]
 fn vgpu_device_manager_s_counts_import_and_apply() {
     let host = Host::simulated("--gpu gvt-g@00:02.0 --gpu t4@3b:00.0 --gpu t4@af:00.0");
-    let yaml =
-        vgpu_config(&["devices: all, vgpu-devices: {T4-4Q: 4}", "devices: [1], vgpu-devices: {T4-8Q: 2}"]);
+    let yaml = vgpu_config(&[
+        "devices: all, vgpu-devices: {T4-4Q: 4}",
+        "devices: [1], vgpu-devices: {T4-8Q: 2}",
+    ]);
     let gpus = applied(&host, import(&host, "vgpu-device-manager", &yaml));
-    assert_eq!(each(&gpus, "state"), ["unmanaged", "converged", "converged"]);
+    assert_eq!(
+        each(&gpus, "state"),
+        ["unmanaged", "converged", "converged"]
+    );
     assert_eq!(each(&gpus[1]["vgpus"], "type_name"), ["GRID T4-4Q"; 4]);
     assert_eq!(each(&gpus[2]["vgpus"], "type_name"), ["GRID T4-8Q"; 2]);
 }
@@ -205,7 +321,10 @@ fn cards_that_share_a_device_id_each_get_their_own_entry() {
         "device-filter: '0x25B610DE', devices: all, vgpu-devices: {A16-16Q: 1}",
     ]);
     let host = Host::simulated("--gpu a16@17:00.0 --gpu a2@65:00.0");
-    let gpus = applied(&host, import(&Host::simulated(""), "vgpu-device-manager", &yaml));
+    let gpus = applied(
+        &host,
+        import(&Host::simulated(""), "vgpu-device-manager", &yaml),
+    );
     assert_eq!(each(&gpus[0]["vgpus"], "type_name"), ["NVIDIA A16-16Q"]);
     assert_eq!(each(&gpus[1]["vgpus"], "type_name"), ["NVIDIA A2-8Q"; 2]);
 }
@@ -215,10 +334,19 @@ fn a_type_s_name_may_end_in_the_attribute_of_its_mig_profile() {
     let host = Host::simulated("--interface vfio --gpu rtx-pro-6000@17:00.0");
     let yaml = vgpu_config(&["devices: all, vgpu-devices: {DC-1-12QGFX: 3}"]);
     let gpus = applied(&host, import(&host, "vgpu-device-manager", &yaml));
-    assert_eq!(each(&gpus[0]["vgpus"], "type_name"), ["NVIDIA RTX Pro 6000 Blackwell DC-1-12Q"; 3]);
-    assert_eq!(each(&gpus[0]["mig_instances"], "profile"), ["1g.24gb+gfx"; 2]);
+    assert_eq!(
+        each(&gpus[0]["vgpus"], "type_name"),
+        ["NVIDIA RTX Pro 6000 Blackwell DC-1-12Q"; 3]
+    );
+    assert_eq!(
+        each(&gpus[0]["mig_instances"], "profile"),
+        ["1g.24gb+gfx"; 2]
+    );
     for wrong in ["DC-1-12QME", "DC-12QGFX"] {
-        host.configure(&definition("17:00.0", &format!("vgpus = {{ {wrong} = 1 }}")));
+        host.configure(&definition(
+            "17:00.0",
+            &format!("vgpus = {{ {wrong} = 1 }}"),
+        ));
         assert_eq!(states(&host.json("plan", 2)), ["invalid"]);
     }
 }

@@ -16,8 +16,13 @@ const CONFIG: &str = "etc/vgpuctl/config.toml";
 /// The limit on CPU time only turns what would take hours into a failure.
 fn capped_command(host: &Host, flag: &str, arguments: &str) -> Command {
     let mut command = host.program("/usr/bin/prlimit");
-    command.env_clear().arg(format!("--data={}", 384 * MIB)).args(["--cpu=30", "--core=0"]);
-    command.args([BINARY, flag, "host"]).args(arguments.split_whitespace());
+    command
+        .env_clear()
+        .arg(format!("--data={}", 384 * MIB))
+        .args(["--cpu=30", "--core=0"]);
+    command
+        .args([BINARY, flag, "host"])
+        .args(arguments.split_whitespace());
     command
 }
 
@@ -31,7 +36,12 @@ fn numbered(count: usize, piece: impl Fn(usize) -> String) -> String {
 
 /// As many pieces as fit between `head` and `tail` in 1 MiB.
 fn filled(head: &str, piece: &str, tail: &str) -> String {
-    [head, &piece.repeat((MIB - head.len() - tail.len()) / piece.len()), tail].concat()
+    [
+        head,
+        &piece.repeat((MIB - head.len() - tail.len()) / piece.len()),
+        tail,
+    ]
+    .concat()
 }
 
 /// Puts a FIFO, `/dev/zero` and a file of a terabyte at the path in turn. `check` gets the cause to expect.
@@ -71,9 +81,12 @@ fn the_cap_is_in_force() {
     let host = Host::bare("--sim");
     let capped = capped_command(&host, "--sim", "");
     let limits = capped.get_args().take_while(|argument| *argument != BINARY);
-    run(host.program("/usr/bin/prlimit").args(limits).args(["sh", "-c", "ulimit -d"]))
-        .exits(0)
-        .prints("393216\n");
+    run(host
+        .program("/usr/bin/prlimit")
+        .args(limits)
+        .args(["sh", "-c", "ulimit -d"]))
+    .exits(0)
+    .prints("393216\n");
 }
 
 #[test]
@@ -84,7 +97,9 @@ fn an_endless_config_is_refused() {
     });
     for arguments in ["plan --config -", "import ansible -", "import mig-parted -"] {
         let mut command = capped_command(&host, "--sim", arguments);
-        run(command.stdin(File::open("/dev/zero").unwrap())).exits(2).says("<stdin> is larger than 1 MiB");
+        run(command.stdin(File::open("/dev/zero").unwrap()))
+            .exits(2)
+            .says("<stdin> is larger than 1 MiB");
     }
 }
 
@@ -92,8 +107,12 @@ fn an_endless_config_is_refused() {
 fn the_files_of_a_config_are_limited_together() {
     let comment = filled("", "#", "");
     capped(&with_drop_ins(4, &comment), "plan").exits(0);
-    capped(&with_drop_ins(1024, &comment), "plan").exits(2).says("0004.toml the config is larger than 4 MiB");
-    capped(&with_drop_ins(1025, ""), "plan").exits(2).says("more than 1024 config files");
+    capped(&with_drop_ins(1024, &comment), "plan")
+        .exits(2)
+        .says("0004.toml the config is larger than 4 MiB");
+    capped(&with_drop_ins(1025, ""), "plan")
+        .exits(2)
+        .says("more than 1024 config files");
     for (key, entry) in [
         ("pools", "[[pools]]\nname = 'p{n}'\ngpus = []"),
         ("domain_dirs", "host.domain_dirs = '/a'"),
@@ -103,11 +122,17 @@ fn the_files_of_a_config_are_limited_together() {
     ] {
         capped(&with_drop_ins(256, entry), "validate --offline").exits(0);
         let cause = format!("0256.toml, `{key}` has more than 256 entries");
-        capped(&with_drop_ins(257, entry), "validate --offline").exits(2).says(&cause);
+        capped(&with_drop_ins(257, entry), "validate --offline")
+            .exits(2)
+            .says(&cause);
     }
     let host = with_drop_ins(1, "nova.flavor_defaults.extra_specs.a = 1");
-    host.configure(&numbered(256, |n| format!("nova.flavor_defaults.extra_specs.a{n} = 1\n")));
-    capped(&host, "validate --offline").exits(2).says("`extra_specs` has more than 256 entries");
+    host.configure(&numbered(256, |n| {
+        format!("nova.flavor_defaults.extra_specs.a{n} = 1\n")
+    }));
+    capped(&host, "validate --offline")
+        .exits(2)
+        .says("`extra_specs` has more than 256 entries");
 }
 
 #[test]
@@ -116,7 +141,9 @@ fn a_path_is_no_longer_than_linux_takes() {
     host.configure(&format!("host.domain_dirs = '{}'", "/".repeat(4095)));
     capped(&host, "validate --offline").exits(0);
     host.configure(&format!("host.domain_dirs = '{}'", "/".repeat(4096)));
-    capped(&host, "validate --offline").exits(2).says("a path of more than 4095 bytes");
+    capped(&host, "validate --offline")
+        .exits(2)
+        .says("a path of more than 4095 bytes");
 }
 
 #[test]
@@ -127,13 +154,23 @@ fn the_densest_toml_within_the_limit_is_read() {
         (filled("a=[", "1,", "]"), "unknown key `a`"),
         (filled("a=[", &dotted, "]"), "unknown key `a`"),
         (
-            format!("a={}1{}", format!("{{{}a=", "a.".repeat(78)).repeat(79), "}".repeat(79)),
+            format!(
+                "a={}1{}",
+                format!("{{{}a=", "a.".repeat(78)).repeat(79),
+                "}".repeat(79)
+            ),
             "unknown key `a`",
         ),
         (filled("", "=\n", ""), "not valid TOML"),
         (filled("", "[a]\n", ""), "duplicate"),
-        (filled("vgpu_definitions=[", "{},", "]"), "more than 1024 definitions"),
-        (filled("pools=[", "{name=1,gpus=[]},", "]"), "`pools` has more than 256 entries"),
+        (
+            filled("vgpu_definitions=[", "{},", "]"),
+            "more than 1024 definitions",
+        ),
+        (
+            filled("pools=[", "{name=1,gpus=[]},", "]"),
+            "`pools` has more than 256 entries",
+        ),
     ] {
         host.configure(&config);
         capped(&host, "--json plan").exits(2).prints(cause);
@@ -142,24 +179,39 @@ fn the_densest_toml_within_the_limit_is_read() {
 
 #[test]
 fn many_files_of_mistakes_give_a_bounded_report() {
-    let host = with_drop_ins(1024, &definition(MIG_GPU, &numbered(100, |n| format!("key{n} = 1\n"))));
+    let host = with_drop_ins(
+        1024,
+        &definition(MIG_GPU, &numbered(100, |n| format!("key{n} = 1\n"))),
+    );
     let report = capped(&host, "--json validate --offline").exits(2).json();
-    assert_eq!(codes(&report).iter().filter(|code| **code == "unknown-key").count(), 100 + 1023);
+    assert_eq!(
+        codes(&report)
+            .iter()
+            .filter(|code| **code == "unknown-key")
+            .count(),
+        100 + 1023
+    );
 }
 
 #[test]
 fn one_uuid_given_very_often_is_refused() {
     let entry = |n| format!("{{mdev_type=1,index={n},uuid='{}'}},", "1".repeat(32));
     let body = format!("virtual_functions=[{}]", numbered(256, entry));
-    capped(&with_drop_ins(240, &definition(MIG_GPU, &body)), "validate --offline")
-        .exits(2)
-        .says("is given twice");
+    capped(
+        &with_drop_ins(240, &definition(MIG_GPU, &body)),
+        "validate --offline",
+    )
+    .exits(2)
+    .says("is given twice");
 }
 
 #[test]
 fn a_glob_of_many_stars_is_matched() {
     let host = Host::simulated(&format!("--hostname {}", "a".repeat(60)));
-    host.configure(&definition(MIG_GPU, &format!("hostname = '{}b'\nequal_vgpus = 2", "*a".repeat(30))));
+    host.configure(&definition(
+        MIG_GPU,
+        &format!("hostname = '{}b'\nequal_vgpus = 2", "*a".repeat(30)),
+    ));
     capped(&host, "plan").exits(0).prints("Nothing to do");
 }
 
@@ -167,5 +219,11 @@ fn a_glob_of_many_stars_is_matched() {
 fn a_quoted_line_does_not_steer_the_terminal() {
     let host = Host::simulated("");
     host.configure("a = \u{9b}2J");
-    assert!(!capped(&host, "plan").exits(2).says("1 | a = ¿2J").stderr.contains('\u{9b}'));
+    assert!(
+        !capped(&host, "plan")
+            .exits(2)
+            .says("1 | a = ¿2J")
+            .stderr
+            .contains('\u{9b}')
+    );
 }

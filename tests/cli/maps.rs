@@ -41,7 +41,10 @@ fn each_kind_of_layout_has_its_map() {
         (
             "l40s",
             "vgpus = { L40S-24Q = 1, L40S-12Q = 1, L40S-6Q = 1 }",
-            &["start-guest resting --vgpu 0000:65:00.5", "stop-guest resting"],
+            &[
+                "start-guest resting --vgpu 0000:65:00.5",
+                "stop-guest resting",
+            ],
             "
   ┌───────────────────────────────────────┬───────────────────┬─────────┬─────────┐
   │ 24Q                                   │ 12Q               │ 6Q      │ free    │
@@ -61,8 +64,13 @@ fn each_kind_of_layout_has_its_map() {
 ",
         ),
     ] {
-        let host = Host::converged(&format!("--gpu {model}@{SLICED_GPU}"), &definition(SLICED_GPU, body));
-        events.iter().for_each(|event| drop(host.ok(&format!("sim {event}"))));
+        let host = Host::converged(
+            &format!("--gpu {model}@{SLICED_GPU}"),
+            &definition(SLICED_GPU, body),
+        );
+        events
+            .iter()
+            .for_each(|event| drop(host.ok(&format!("sim {event}"))));
         host.ok("status").prints(expected);
     }
 }
@@ -89,11 +97,17 @@ fn a_guest_s_name_is_exact_in_json_and_harmless_in_text() {
         ("two\nlines", "two\\nlines"),
     ] {
         let host = Host::reference();
-        run(host.command("sim start-guest --vgpu 0000:65:00.4").arg(name)).exits(0);
+        run(host
+            .command("sim start-guest --vgpu 0000:65:00.4")
+            .arg(name))
+        .exits(0);
         host.configure(&retyped("nvidia-694"));
         for usage in ["held", "claimed"] {
             let vgpu = host.json("status", 0)["gpus"][1]["vgpus"][0].take();
-            assert_eq!((vgpu["use"].as_str(), each(&vgpu["guests"], "name")), (Some(usage), vec![name]));
+            assert_eq!(
+                (vgpu["use"].as_str(), each(&vgpu["guests"], "name")),
+                (Some(usage), vec![name])
+            );
             host.ok("status").prints(&format!("{usage}  {shown}\n"));
             host.run("apply").exits(3).says(shown);
             run(host.command("sim stop-guest").arg(name)).exits(0);
@@ -116,13 +130,18 @@ fn control_characters_in_a_domain_s_name_never_reach_the_terminal() {
         let ran = host.run(verb).exits(status);
         let all = format!("{}{}", ran.stdout, ran.stderr);
         assert!(all.contains("a\\rb\\u{9b}2Jc"), "{ran}");
-        assert!(!all.contains(|c: char| c.is_control() && c != '\n'), "{ran}");
+        assert!(
+            !all.contains(|c: char| c.is_control() && c != '\n'),
+            "{ran}"
+        );
     }
 }
 
 #[test]
 fn a_seat_that_the_driver_does_not_tell_is_a_question_mark_with_a_legend() {
     let host = Host::converged("--driver 535", REFERENCE);
-    host.ok("status").prints("│ ?                 │ idle    │").prints("? = the driver does not say");
+    host.ok("status")
+        .prints("│ ?                 │ idle    │")
+        .prints("? = the driver does not say");
     assert!(!Host::reference().ok("status").stdout.contains('?'));
 }

@@ -5,7 +5,10 @@ use serde_json::json;
 use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition, retyped};
 
 fn two_of_one_type(init_arguments: &str, more: &str) -> Host {
-    Host::converged(init_arguments, &(definition(SLICED_GPU, "vgpus = { A100D-40C = 2 }") + more))
+    Host::converged(
+        init_arguments,
+        &(definition(SLICED_GPU, "vgpus = { A100D-40C = 2 }") + more),
+    )
 }
 
 #[test]
@@ -54,7 +57,8 @@ fn only_vfs_that_have_a_vgpu_are_offered() {
         host.json("inventory", 0)["providers"],
         json!({"gpu01_pci_0000_65_00_4": provider, "gpu01_pci_0000_65_00_5": provider})
     );
-    host.ok("nova config").prints("\ndevice_addresses = 0000:65:00.4,0000:65:00.5\n");
+    host.ok("nova config")
+        .prints("\ndevice_addresses = 0000:65:00.4,0000:65:00.5\n");
 }
 
 /// Older releases ignore `mdev_class` when one type alone is enabled (Launchpad bug 1943934).
@@ -87,9 +91,15 @@ device_addresses = ffff:ff:1f.7
         ("", "--nova-release 29", alone),
         ("", "--nova-release 2024.1", alone),
         ("[nova]\nrelease = \"2024.1\"", "", alone),
-        ("[nova]\nrelease = \"2024.1\"", "--nova-release 28", accompanied),
+        (
+            "[nova]\nrelease = \"2024.1\"",
+            "--nova-release 28",
+            accompanied,
+        ),
     ] {
-        let printed = two_of_one_type("", table).ok(&format!("nova config {flag}")).stdout;
+        let printed = two_of_one_type("", table)
+            .ok(&format!("nova config {flag}"))
+            .stdout;
         assert_eq!(printed, expected, "{table} {flag}");
     }
 }
@@ -102,7 +112,8 @@ fn the_node_is_the_flag_s_or_the_config_s_or_the_host_s_name() {
         ("[nova]\nnode = \"set\"", "--node cli", "cli"),
     ] {
         let host = two_of_one_type("--hostname box", table);
-        host.ok(&format!("inventory {flag}")).prints(&format!("\n{node}_pci_0000_65_00_4 "));
+        host.ok(&format!("inventory {flag}"))
+            .prints(&format!("\n{node}_pci_0000_65_00_4 "));
     }
 }
 
@@ -114,21 +125,38 @@ fn only_what_exists_is_reported() {
     assert_eq!(host.ok("inventory").stdout, before);
 
     host.ok("sim reboot");
-    assert_eq!(host.ok("inventory --json").says("do not exist now").json()["providers"], json!({}));
-    assert_eq!(host.run("nova config").exits(1).says("do not exist now").stdout, "");
+    assert_eq!(
+        host.ok("inventory --json").says("do not exist now").json()["providers"],
+        json!({})
+    );
+    assert_eq!(
+        host.run("nova config")
+            .exits(1)
+            .says("do not exist now")
+            .stdout,
+        ""
+    );
 }
 
 #[test]
 fn under_vendor_vfio_the_gpu_is_the_provider_and_has_one_type() {
     let host = two_of_one_type("--interface vfio", "");
     let providers = host.json("inventory", 0)["providers"].take();
-    assert_eq!(providers["gpu01_0000:65:00.0"]["inventories"]["CUSTOM_NVIDIA_697"]["total"], 2);
+    assert_eq!(
+        providers["gpu01_0000:65:00.0"]["inventories"]["CUSTOM_NVIDIA_697"]["total"],
+        2
+    );
     host.ok("nova config")
         .prints("\n[pci]\nreport_in_placement = true\ndevice_spec = {\"address\":\"0000:65:00.4\"");
-    let controller =
-        host.ok("nova config --controller").prints("\nalias = ").prints("pci_in_placement = true");
+    let controller = host
+        .ok("nova config --controller")
+        .prints("\nalias = ")
+        .prints("pci_in_placement = true");
     assert!(!controller.stdout.contains("device_spec"));
-    assert_eq!(codes(&host.json("nova config --nova-release 30", 2)), ["nova-unsupported"]);
+    assert_eq!(
+        codes(&host.json("nova config --nova-release 30", 2)),
+        ["nova-unsupported"]
+    );
 
     let mixed = Host::converged("--interface vfio", REFERENCE);
     assert_eq!(codes(&mixed.json("inventory", 2)), ["nova-mixed-types"]);
@@ -139,10 +167,14 @@ fn a_short_host_name_is_completed_as_libvirt_would() {
     let host = two_of_one_type("--hostname box", "");
     for (hosts, node) in [
         ("127.0.0.1 localhost box", "box"),
-        ("# 1 a box\n::1 lo\n10.0.0.7\tbox.example.org BOX # us", "box.example.org"),
+        (
+            "# 1 a box\n::1 lo\n10.0.0.7\tbox.example.org BOX # us",
+            "box.example.org",
+        ),
     ] {
         host.write("etc/hosts", hosts);
-        host.ok("nova provider-config").prints(&format!("name: \"{node}_pci_0000_65_00_4\"\n"));
+        host.ok("nova provider-config")
+            .prints(&format!("name: \"{node}_pci_0000_65_00_4\"\n"));
     }
 }
 
@@ -150,18 +182,29 @@ fn a_short_host_name_is_completed_as_libvirt_would() {
 fn planned_output_is_what_an_apply_then_gives() {
     let t4 = definition("3b:00.0", "vgpus = { T4-4Q = 2 }");
     let sliced = definition(SLICED_GPU, "equal_vgpus = 4");
-    for (init, config) in
-        [("", REFERENCE), ("--driver 535", &sliced), ("--gpu t4@3b:00.0", &t4), ("--interface vfio", &sliced)]
-    {
+    for (init, config) in [
+        ("", REFERENCE),
+        ("--driver 535", &sliced),
+        ("--gpu t4@3b:00.0", &t4),
+        ("--interface vfio", &sliced),
+    ] {
         let host = Host::simulated(init);
         host.configure(config);
         let all = |flag| {
-            ["inventory", "nova config", "nova provider-config", "nova flavors"]
-                .map(|verb| host.ok(&format!("{verb} {flag}")).stdout)
+            [
+                "inventory",
+                "nova config",
+                "nova provider-config",
+                "nova flavors",
+            ]
+            .map(|verb| host.ok(&format!("{verb} {flag}")).stdout)
         };
         let (before, planned) = (all(""), all("--planned"));
         host.ok("apply");
-        assert!(planned == all("") && planned != before, "{init}: {planned:#?}");
+        assert!(
+            planned == all("") && planned != before,
+            "{init}: {planned:#?}"
+        );
     }
 }
 
@@ -172,20 +215,39 @@ fn planned_output_looks_past_a_guest_but_not_past_a_mistake() {
     host.configure(&retyped("nvidia-694"));
     host.ok("nova config --planned").prints("[mdev_nvidia-694]");
     host.configure(&retyped("nvidia-6940"));
-    host.run("nova config --planned").exits(2).says("nvidia-6940");
+    host.run("nova config --planned")
+        .exits(2)
+        .says("nvidia-6940");
     host.ok("nova config").prints("[mdev_nvidia-697]");
 
     let old_driver = Host::simulated("--driver 535");
     old_driver.configure(REFERENCE);
-    old_driver.ok("nova provider-config --planned").says("only while MIG mode is on");
+    old_driver
+        .ok("nova provider-config --planned")
+        .says("only while MIG mode is on");
 }
 
 #[test]
 fn with_a_nova_table_a_layout_that_nova_cannot_honour_is_refused() {
-    let (t4, sliced) = (|body| definition("3b:00.0", body), definition(SLICED_GPU, "equal_vgpus = 2"));
+    let (t4, sliced) = (
+        |body| definition("3b:00.0", body),
+        definition(SLICED_GPU, "equal_vgpus = 2"),
+    );
     for (init, config, table, status, code) in [
-        ("--interface vfio", REFERENCE.to_owned(), "", 2, "nova-mixed-types"),
-        ("--interface vfio", sliced.clone(), "release = 'dalmatian'", 2, "nova-unsupported"),
+        (
+            "--interface vfio",
+            REFERENCE.to_owned(),
+            "",
+            2,
+            "nova-mixed-types",
+        ),
+        (
+            "--interface vfio",
+            sliced.clone(),
+            "release = 'dalmatian'",
+            2,
+            "nova-unsupported",
+        ),
         (
             "--gpu a40@10000:01:00.0",
             definition("10000:01:00.0", "equal_vgpus = 2"),
@@ -193,8 +255,20 @@ fn with_a_nova_table_a_layout_that_nova_cannot_honour_is_refused() {
             2,
             "nova-unsupported",
         ),
-        ("--gpu t4@3b:00.0", t4("vgpus = { T4-2Q = 4, T4-2B = 4 }"), "", 2, "nova-mixed-types"),
-        ("--gpu t4@3b:00.0", t4("vgpus = { T4-4Q = 3 }"), "", 0, "nova-overfills"),
+        (
+            "--gpu t4@3b:00.0",
+            t4("vgpus = { T4-2Q = 4, T4-2B = 4 }"),
+            "",
+            2,
+            "nova-mixed-types",
+        ),
+        (
+            "--gpu t4@3b:00.0",
+            t4("vgpus = { T4-4Q = 3 }"),
+            "",
+            0,
+            "nova-overfills",
+        ),
         ("", sliced, "classes.A100D-40X = 'VGPU'", 0, "unknown-type"),
     ] {
         let host = Host::simulated(init);
@@ -220,6 +294,11 @@ fn a_flavor_has_the_sizes_of_its_entry_or_else_the_defaults() {
         "openstack flavor create --ram 4096 --vcpus 8 --disk 40 --property 'a=1' --property 'b=x y' \
          --property 'resources:CUSTOM_NVIDIA_697=1' vgpu.a100d-40c\n"
     );
-    host.write("etc/vgpuctl/config.d/more.toml", "[[nova.flavors]]\ntype = 697");
-    host.run("nova flavors").exits(2).says("two flavors would be called \"vgpu.a100d-40c\"");
+    host.write(
+        "etc/vgpuctl/config.d/more.toml",
+        "[[nova.flavors]]\ntype = 697",
+    );
+    host.run("nova flavors")
+        .exits(2)
+        .says("two flavors would be called \"vgpu.a100d-40c\"");
 }

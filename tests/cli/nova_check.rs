@@ -36,14 +36,31 @@ fn it_reads_the_files_that_nova_compute_reads_in_the_same_order() {
     }
     assert_eq!(
         files(0),
-        json!(["nova.conf", "nova-compute.conf", "nova.conf.d/a.conf", "nova.conf.d/b.conf"])
+        json!([
+            "nova.conf",
+            "nova-compute.conf",
+            "nova.conf.d/a.conf",
+            "nova.conf.d/b.conf"
+        ])
     );
 
     host.write("proc/9/comm", "nova-compute\n");
-    host.write("proc/9/cmdline", "python3\0nova-compute\0--config-file=/etc/nova/nova.conf\0");
-    assert_eq!(files(0), json!(["nova.conf.d/a.conf", "nova.conf.d/b.conf", "nova.conf"]));
-    host.write("proc/9/cmdline", "python3\0nova-compute\0--config-dir\0/etc/nova/more\0");
-    assert_eq!(files(0), json!(["nova.conf", "nova-compute.conf", "more/d.conf"]));
+    host.write(
+        "proc/9/cmdline",
+        "python3\0nova-compute\0--config-file=/etc/nova/nova.conf\0",
+    );
+    assert_eq!(
+        files(0),
+        json!(["nova.conf.d/a.conf", "nova.conf.d/b.conf", "nova.conf"])
+    );
+    host.write(
+        "proc/9/cmdline",
+        "python3\0nova-compute\0--config-dir\0/etc/nova/more\0",
+    );
+    assert_eq!(
+        files(0),
+        json!(["nova.conf", "nova-compute.conf", "more/d.conf"])
+    );
 }
 
 #[test]
@@ -53,23 +70,49 @@ fn it_writes_nothing_and_quotes_no_secret_of_nova_conf() {
     for (more, status) in [
         (String::new(), 0),
         (format!("[neutron]\npassword {SECRET}"), 4),
-        (format!("[mdev_nvidia-700]\nmdev_class = ${{neutron.password}}\n[neutron]\npassword = {SECRET}"), 4),
-        (format!("[mdev_nvidia-700]\ndevice_addresses = 0000:17:00.4\n  password = {SECRET}"), 4),
-        (format!("[mdev_nvidia-700]\nmdev_class = VGPU\n  password = {SECRET}"), 4),
-        (format!("[devices]\nenabled_mdev_types = a\n  password = {SECRET}"), 4),
-        ("[DEFAULT]\na = $a$a$a\n[mdev_nvidia-700]\nmdev_class = $a".into(), 4),
+        (
+            format!(
+                "[mdev_nvidia-700]\nmdev_class = ${{neutron.password}}\n[neutron]\npassword = {SECRET}"
+            ),
+            4,
+        ),
+        (
+            format!("[mdev_nvidia-700]\ndevice_addresses = 0000:17:00.4\n  password = {SECRET}"),
+            4,
+        ),
+        (
+            format!("[mdev_nvidia-700]\nmdev_class = VGPU\n  password = {SECRET}"),
+            4,
+        ),
+        (
+            format!("[devices]\nenabled_mdev_types = a\n  password = {SECRET}"),
+            4,
+        ),
+        (
+            "[DEFAULT]\na = $a$a$a\n[mdev_nvidia-700]\nmdev_class = $a".into(),
+            4,
+        ),
         ("#".repeat(2 << 20), 1),
     ] {
         host.write("etc/nova/nova.conf", format!("{generated}{more}"));
         let before = host.files();
-        let ran = host.nova_check("").exits(status).prints("Placement: not checked");
-        assert!(!ran.to_string().contains(SECRET) && host.files() == before, "{ran}");
+        let ran = host
+            .nova_check("")
+            .exits(status)
+            .prints("Placement: not checked");
+        assert!(
+            !ran.to_string().contains(SECRET) && host.files() == before,
+            "{ran}"
+        );
     }
 }
 
 #[test]
 fn under_kolla_a_stopped_guest_is_found_with_no_setting_and_the_fragment_has_its_place() {
-    for volumes in ["var/lib/docker/volumes", "var/lib/containers/storage/volumes"] {
+    for volumes in [
+        "var/lib/docker/volumes",
+        "var/lib/containers/storage/volumes",
+    ] {
         let host = Host::reference();
         host.ok("sim start-guest instance-0000002a --vgpu 0000:65:00.4");
         host.ok("sim stop-guest instance-0000002a");
@@ -78,7 +121,8 @@ fn under_kolla_a_stopped_guest_is_found_with_no_setting_and_the_fragment_has_its
         std::fs::rename(host.path("etc/libvirt/qemu"), volume.join("_data")).unwrap();
         host.run("reset 65:00.0").exits(3).says("instance-0000002a");
         host.write("etc/kolla/nova-compute/nova.conf", "");
-        host.ok("nova config").says("<node_custom_config>/nova/<inventory_hostname>/nova-compute.conf");
+        host.ok("nova config")
+            .says("<node_custom_config>/nova/<inventory_hostname>/nova-compute.conf");
     }
 }
 
@@ -88,19 +132,31 @@ fn serve(replies: &[(&str, &str)]) -> String {
     let url = format!("http://{}", listener.local_addr().unwrap());
     let reply = |(head, body): &(&str, &str)| {
         let body = body.replace("{url}", &url);
-        format!("HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}", body.len())
+        format!(
+            "HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
+            body.len()
+        )
     };
     let replies: Vec<String> = replies.iter().map(reply).collect();
     std::thread::spawn(move || {
         for reply in replies {
             let mut stream = BufReader::new(listener.accept().unwrap().0);
-            let head: Vec<_> =
-                (&mut stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-            let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-            stream.read_exact(&mut vec![0; length.unwrap_or(0)]).unwrap();
+            let head: Vec<_> = (&mut stream)
+                .lines()
+                .map(Result::unwrap)
+                .take_while(|line| !line.is_empty())
+                .collect();
+            let length = head
+                .iter()
+                .find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+            stream
+                .read_exact(&mut vec![0; length.unwrap_or(0)])
+                .unwrap();
             stream.get_mut().write_all(reply.as_bytes()).unwrap();
         }
-        _ = listener.accept().map(|(mut stream, _)| stream.read_to_end(&mut Vec::new()));
+        _ = listener
+            .accept()
+            .map(|(mut stream, _)| stream.read_to_end(&mut Vec::new()));
     });
     url
 }
@@ -115,7 +171,10 @@ fn check_at(host: &Host, url: &str, timeout: &str) -> Ran {
         ("OS_API_TIMEOUT", timeout),
     ];
     let ran = run(host.nova_check_command("--json").envs(variables)).exits(1);
-    assert!(!(ran.stdout.clone() + &ran.stderr).contains(SECRET), "{ran}");
+    assert!(
+        !(ran.stdout.clone() + &ran.stderr).contains(SECRET),
+        "{ran}"
+    );
     ran
 }
 
@@ -131,22 +190,48 @@ fn each_way_that_a_service_fails_has_a_clear_error_without_the_secret() {
     let catalog = r#"{"token": {"catalog": [{"type": "placement", "endpoints": [{"interface": "public", "url": "{url}/p"}]}]}}"#;
     let token = ("201 Created\r\nX-Subject-Token: hunter2-token", catalog);
     for (reply, code, text) in [
-        (("401 Unauthorized", SECRET), "cloud-unauthorized", "does not accept the credentials"),
-        (("403 Forbidden", SECRET), "cloud-forbidden", "admin or service"),
-        (("200 OK", "<html>hunter2</html>"), "cloud-bad-reply", "not JSON"),
         (
-            ("200 OK", r#"{"token": "hunter2", "resource_providers": "hunter2"}"#),
+            ("401 Unauthorized", SECRET),
+            "cloud-unauthorized",
+            "does not accept the credentials",
+        ),
+        (
+            ("403 Forbidden", SECRET),
+            "cloud-forbidden",
+            "admin or service",
+        ),
+        (
+            ("200 OK", "<html>hunter2</html>"),
+            "cloud-bad-reply",
+            "not JSON",
+        ),
+        (
+            (
+                "200 OK",
+                r#"{"token": "hunter2", "resource_providers": "hunter2"}"#,
+            ),
             "cloud-bad-reply",
             "not what was asked for",
         ),
         (("404 Not Found", ""), "cloud-bad-reply", "404"),
-        (("503 hunter2", SECRET), "cloud-bad-reply", "503 Service Unavailable"),
-        (("307 Temporary Redirect\r\nLocation: /hunter2", ""), "cloud-bad-reply", "not followed"),
+        (
+            ("503 hunter2", SECRET),
+            "cloud-bad-reply",
+            "503 Service Unavailable",
+        ),
+        (
+            ("307 Temporary Redirect\r\nLocation: /hunter2", ""),
+            "cloud-bad-reply",
+            "not followed",
+        ),
     ] {
-        for (service, replies) in
-            [("Keystone at http://127", vec![reply]), ("Placement at http://127", vec![token, reply])]
-        {
-            let ran = check_at(&host, &serve(&replies), "100").says(service).says(text);
+        for (service, replies) in [
+            ("Keystone at http://127", vec![reply]),
+            ("Placement at http://127", vec![token, reply]),
+        ] {
+            let ran = check_at(&host, &serve(&replies), "100")
+                .says(service)
+                .says(text);
             assert_eq!(codes(&ran.json()), [code]);
         }
     }
@@ -155,8 +240,12 @@ fn each_way_that_a_service_fails_has_a_clear_error_without_the_secret() {
     // The port is that of a connection's own end, so nobody listens on it, and nobody else can.
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    check_at(&host, &format!("http://{}", client.local_addr().unwrap()), "100")
-        .says("cannot be reached: Connection refused");
+    check_at(
+        &host,
+        &format!("http://{}", client.local_addr().unwrap()),
+        "100",
+    )
+    .says("cannot be reached: Connection refused");
 }
 
 #[test]
@@ -164,13 +253,41 @@ fn a_mistake_in_clouds_yaml_is_placed_and_never_quoted() {
     let host = agreeing_host();
     let cloud = |auth: &str| format!("clouds:\n  a:\n    auth:\n      {auth}\n");
     for (yaml, arguments, text) in [
-        (cloud("password: hunter2: x"), "", "clouds.yaml:4: this is not YAML"),
-        (cloud("password: [hunter2]"), "", "clouds.yaml:4: this is not YAML"),
-        (cloud("password: hunter2"), "", "`auth_url` is missing from the cloud \"a\""),
-        (cloud("auth_url: hunter2"), "", "the address of Keystone is not a URL"),
-        (cloud("password: hunter2"), "--os-cloud b", "no clouds.yaml has the cloud \"b\""),
-        (cloud("password: hunter2") + "  b: {}", "", "choose one of a, b with --os-cloud"),
-        (cloud("password: hunter2") + "    cacert: host/etc/nova/nova.conf", "", "holds no certificate"),
+        (
+            cloud("password: hunter2: x"),
+            "",
+            "clouds.yaml:4: this is not YAML",
+        ),
+        (
+            cloud("password: [hunter2]"),
+            "",
+            "clouds.yaml:4: this is not YAML",
+        ),
+        (
+            cloud("password: hunter2"),
+            "",
+            "`auth_url` is missing from the cloud \"a\"",
+        ),
+        (
+            cloud("auth_url: hunter2"),
+            "",
+            "the address of Keystone is not a URL",
+        ),
+        (
+            cloud("password: hunter2"),
+            "--os-cloud b",
+            "no clouds.yaml has the cloud \"b\"",
+        ),
+        (
+            cloud("password: hunter2") + "  b: {}",
+            "",
+            "choose one of a, b with --os-cloud",
+        ),
+        (
+            cloud("password: hunter2") + "    cacert: host/etc/nova/nova.conf",
+            "",
+            "holds no certificate",
+        ),
     ] {
         host.write("etc/openstack/clouds.yaml", yaml);
         let ran = host.nova_check(arguments).exits(2).says(text);

@@ -15,7 +15,9 @@ pub const YAML: &str = "etc/nova/provider_config/vgpuctl.yaml";
 const DEFINITION: &str = "etc/mdevctl.d/0000:17:00.4/dd6fb582-c587-5602-8c50-5145c69f3074";
 
 fn table(on_change: &str) -> String {
-    format!("[nova]\nconfig_file = '/{CONF}'\nprovider_config_file = '/{YAML}'\non_change = {on_change}\n")
+    format!(
+        "[nova]\nconfig_file = '/{CONF}'\nprovider_config_file = '/{YAML}'\non_change = {on_change}\n"
+    )
 }
 
 pub fn with_nova(config: &str) -> String {
@@ -23,7 +25,10 @@ pub fn with_nova(config: &str) -> String {
 }
 
 pub fn restarts(host: &Host) -> usize {
-    items(&host.driver_log()).iter().filter(|line| *line == "run restart nova").count()
+    items(&host.driver_log())
+        .iter()
+        .filter(|line| *line == "run restart nova")
+        .count()
 }
 
 pub fn read(host: &Host, path: &str) -> String {
@@ -36,7 +41,10 @@ fn the_files_follow_the_last_applied_layout_and_only_a_difference_restarts_nova(
     host.configure(&with_nova(REFERENCE));
     let both = json!([format!("/{CONF}"), format!("/{YAML}")]);
     assert_eq!(host.json("plan", 0)["files"], both);
-    assert_eq!((&host.json("apply", 0)["files"], restarts(&host)), (&both, 1));
+    assert_eq!(
+        (&host.json("apply", 0)["files"], restarts(&host)),
+        (&both, 1)
+    );
     assert!(read(&host, CONF).ends_with(&host.ok("nova config").stdout));
     assert!(read(&host, YAML).ends_with(&host.ok("nova provider-config").stdout));
     host.nova_check("").exits(0);
@@ -65,10 +73,15 @@ fn the_files_follow_the_last_applied_layout_and_only_a_difference_restarts_nova(
     assert_eq!((inodes(), restarts(&host)), (before, 1));
 
     host.ok("sim delete-guest render-1");
-    host.ok("apply --gpu 65:00.0 --ignore-stopped-guests").prints("vgpuctl.conf  rewritten");
+    host.ok("apply --gpu 65:00.0 --ignore-stopped-guests")
+        .prints("vgpuctl.conf  rewritten");
     assert!(read(&host, CONF).contains("enabled_mdev_types = nvidia-694,nvidia-699,nvidia-700\n"));
-    host.ok("unmanage 17:00.0").says("drops out of Nova's config");
-    assert_eq!((read(&host, YAML).contains("17_00"), restarts(&host)), (false, 3));
+    host.ok("unmanage 17:00.0")
+        .says("drops out of Nova's config");
+    assert_eq!(
+        (read(&host, YAML).contains("17_00"), restarts(&host)),
+        (false, 3)
+    );
 }
 
 #[test]
@@ -76,10 +89,16 @@ fn a_file_that_was_edited_or_deleted_is_a_difference_and_is_put_back() {
     let host = Host::converged("", &with_nova(REFERENCE));
     let right = read(&host, CONF);
     host.write(CONF, right.replace("00.4", "00.1"));
-    host.run("status --check").exits(4).prints("vgpuctl.conf is out of date");
+    host.run("status --check")
+        .exits(4)
+        .prints("vgpuctl.conf is out of date");
     fs::remove_file(host.path(YAML)).unwrap();
     assert_eq!(
-        (&host.json("apply", 0)["changed"], read(&host, CONF), restarts(&host)),
+        (
+            &host.json("apply", 0)["changed"],
+            read(&host, CONF),
+            restarts(&host)
+        ),
         (&json!(true), right, 2)
     );
 }
@@ -101,16 +120,25 @@ fn host_that_runs(on_change: &str) -> Host {
 fn a_command_that_fails_or_hangs_is_reported_and_run_again_until_it_succeeds() {
     let host = host_that_runs("'echo no such unit >&2; exit 5'");
     let then = |on_change: &str| host.configure(&(asking_for(FIRST, 4) + &table(on_change)));
-    host.run("apply").exits(1).says("`on_change` failed, and said: no such unit");
+    host.run("apply")
+        .exits(1)
+        .says("`on_change` failed, and said: no such unit");
     assert_eq!(codes(&host.json("status", 0)), ["on-change-due"]);
     then("'sleep 600'\non_change_deadline = 1");
-    host.run("apply").exits(1).says("`on_change` was killed after 1s");
+    host.run("apply")
+        .exits(1)
+        .says("`on_change` was killed after 1s");
     then("['systemctl', 'restart']");
-    host.run("apply").exits(1).says("there is no systemctl in /usr/local/sbin");
+    host.run("apply")
+        .exits(1)
+        .says("there is no systemctl in /usr/local/sbin");
 
     then("['sh', '-c', 'echo \"$1\" >>host/ran', 'sh', 'a; $b']");
     host.ok("apply");
-    assert_eq!((codes(&host.json("apply", 0)), read(&host, "ran")), (vec![], "a; $b\n".into()));
+    assert_eq!(
+        (codes(&host.json("apply", 0)), read(&host, "ran")),
+        (vec![], "a; $b\n".into())
+    );
 }
 
 #[test]
@@ -122,7 +150,12 @@ fn the_command_holds_up_neither_readiness_nor_a_reload() {
     systemd.until("READY=1");
     assert!(host.path(CONF).exists());
     std::thread::spawn(move || systemd.drain());
-    let let_go = || fs::File::options().write(true).open(host.path("go")).unwrap();
+    let let_go = || {
+        fs::File::options()
+            .write(true)
+            .open(host.path("go"))
+            .unwrap()
+    };
 
     // A change that comes while it runs has it run once more.
     let mut first = let_go();
@@ -175,7 +208,11 @@ fn definitions_are_set_aside_before_a_readiness_that_comes_by_the_deadline() {
     host.ok("sim reboot");
     host.ok("sim fault delay 1h create-vgpu");
     let (systemd, _daemon) = Systemd::start(&host);
-    assert!(!systemd.until("READY=1").contains(&format!("STATUS={CONVERGED}")));
+    assert!(
+        !systemd
+            .until("READY=1")
+            .contains(&format!("STATUS={CONVERGED}"))
+    );
     assert!(!host.path(DEFINITION).exists());
 }
 
@@ -185,7 +222,10 @@ fn a_file_that_is_renamed_does_not_stay_behind() {
     host.configure(&with_nova(REFERENCE).replace("vgpuctl.", "gpus."));
     assert_eq!(items(&host.json("apply", 0)["files"]).len(), 4);
     assert!(!host.path(CONF).exists() && !host.path(YAML).exists());
-    assert_eq!((&host.json("apply", 0)["files"], restarts(&host)), (&json!([]), 2));
+    assert_eq!(
+        (&host.json("apply", 0)["files"], restarts(&host)),
+        (&json!([]), 2)
+    );
 }
 
 #[test]
@@ -208,5 +248,8 @@ fn vendor_vfio_devices_that_come_after_nova_compute_restart_it() {
     host.ok("reset 65:00.0");
     assert_eq!(restarts(&host), 2);
     host.configure(&(config + "[nova]"));
-    assert_eq!(codes(&host.json("reset 65:00.0", 0)), ["nova-restart-needed"]);
+    assert_eq!(
+        codes(&host.json("reset 65:00.0", 0)),
+        ["nova-restart-needed"]
+    );
 }

@@ -31,13 +31,18 @@ fn a_class_does_not_change_under_a_guest() {
         "[devices]\nenabled_mdev_types = nvidia-697\n[mdev_nvidia-697]\ndevice_addresses = 0000:65:00.4",
     );
     host.configure(&with_nova(REFERENCE));
-    host.run("apply").exits(3).says("guest render-1 has it").says("\"nvidia-697\" = \"VGPU\"");
+    host.run("apply")
+        .exits(3)
+        .says("guest render-1 has it")
+        .says("\"nvidia-697\" = \"VGPU\"");
     assert!(!host.path(CONF).exists());
     host.configure(&(with_nova(REFERENCE) + "classes.nvidia-697 = 'VGPU'"));
     host.ok("apply");
 
     host.configure(&with_nova(REFERENCE));
-    host.run("plan").exits(3).prints("would go from the class VGPU to CUSTOM_NVIDIA_697");
+    host.run("plan")
+        .exits(3)
+        .prints("would go from the class VGPU to CUSTOM_NVIDIA_697");
     host.configure(&(with_nova(REFERENCE) + "[daemon]\nsettle = 0"));
     let daemon = Daemon::start(&host, "", "would stop nova-compute");
     host.ok("sim delete-guest render-1");
@@ -56,9 +61,10 @@ fn halves() -> String {
 fn a_guest_s_class_that_is_in_doubt_has_to_be_named() {
     let lone = "[devices]\nenabled_mdev_types = nvidia-697\n[mdev_nvidia-697]\n\
                 device_addresses = 0000:65:00.4\nmdev_class = CUSTOM_NVIDIA_697";
-    for (own, text, cure) in
-        [("", "one that is not known", "classes.697 = 'VGPU'"), (lone, "name the `release`", "release = 29")]
-    {
+    for (own, text, cure) in [
+        ("", "one that is not known", "classes.697 = 'VGPU'"),
+        (lone, "name the `release`", "release = 29"),
+    ] {
         let host = Host::converged("", &halves());
         host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
         host.write(OWN, own);
@@ -70,7 +76,9 @@ fn a_guest_s_class_that_is_in_doubt_has_to_be_named() {
         // A hard reboot undefines the domain for a moment.
         host.ok("sim delete-guest render-1");
         host.configure(&(with_nova(&halves()) + "classes.697 = 'CUSTOM_NEW'"));
-        host.run("apply").exits(3).says("has not been idle for long");
+        host.run("apply")
+            .exits(3)
+            .says("has not been idle for long");
     }
 }
 
@@ -89,14 +97,26 @@ fn report_in_placement_is_never_turned_off_and_a_refused_config_changes_no_file(
 
     let by_hand = Host::converged("--interface vfio", &definition(SLICED_GPU, "vgpus = {}"));
     by_hand.write("etc/kolla/nova-compute/nova.conf", before);
-    by_hand.ok("nova config").prints("\nreport_in_placement = true\n");
+    by_hand
+        .ok("nova config")
+        .prints("\nreport_in_placement = true\n");
 }
 
 #[test]
 fn a_fragment_that_clashes_with_the_operator_s_files_is_not_written() {
     for (init, path, own, text) in [
-        ("--interface vfio", OWN, "[pci]\ndevice_spec = {\"devname\": \"eth3\"}", "`devname`"),
-        ("--interface vfio", OWN, "[pci]\nalias = {\"name\": \"nvidia-697\"}", "given twice"),
+        (
+            "--interface vfio",
+            OWN,
+            "[pci]\ndevice_spec = {\"devname\": \"eth3\"}",
+            "`devname`",
+        ),
+        (
+            "--interface vfio",
+            OWN,
+            "[pci]\nalias = {\"name\": \"nvidia-697\"}",
+            "given twice",
+        ),
         (
             "",
             "etc/nova/nova.conf.d/z.conf",
@@ -114,8 +134,10 @@ fn a_fragment_that_clashes_with_the_operator_s_files_is_not_written() {
 
 #[test]
 fn a_gpu_that_nova_has_and_we_do_not_is_not_dropped_in_silence_or_under_a_guest() {
-    let (host, uuid) =
-        (Host::simulated("--gpu a100-80gb@65:00.0 --gpu t4@3b:00.0"), "11111111-1111-1111-1111-111111111111");
+    let (host, uuid) = (
+        Host::simulated("--gpu a100-80gb@65:00.0 --gpu t4@3b:00.0"),
+        "11111111-1111-1111-1111-111111111111",
+    );
     host.ok(&format!(
         "sim write /sys/class/mdev_bus/0000:3b:00.0/mdev_supported_types/nvidia-222/create {uuid}"
     ));

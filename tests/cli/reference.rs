@@ -6,18 +6,46 @@ use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, each, items, states};
 
 /// Parent, type, and the UUID that the stackhpc.linux.vgpu role derives for that parent.
 pub const VGPUS: [[&str; 3]; 6] = [
-    ["0000:17:00.4", "nvidia-700", "dd6fb582-c587-5602-8c50-5145c69f3074"],
-    ["0000:17:00.5", "nvidia-700", "2ad6719e-3c59-5abb-88a2-2a58d5cdc731"],
-    ["0000:17:00.6", "nvidia-700", "20ea2e23-0a9e-55ed-a5bb-995a001b9135"],
-    ["0000:17:00.7", "nvidia-699", "d653695a-1d45-5cc7-ad27-3effa0f68f22"],
-    ["0000:65:00.4", "nvidia-697", "18676236-88e2-5b11-90d6-4f9202351bb5"],
-    ["0000:65:00.5", "nvidia-697", "c53ebe2a-9678-5e86-8bc2-77f8328cb250"],
+    [
+        "0000:17:00.4",
+        "nvidia-700",
+        "dd6fb582-c587-5602-8c50-5145c69f3074",
+    ],
+    [
+        "0000:17:00.5",
+        "nvidia-700",
+        "2ad6719e-3c59-5abb-88a2-2a58d5cdc731",
+    ],
+    [
+        "0000:17:00.6",
+        "nvidia-700",
+        "20ea2e23-0a9e-55ed-a5bb-995a001b9135",
+    ],
+    [
+        "0000:17:00.7",
+        "nvidia-699",
+        "d653695a-1d45-5cc7-ad27-3effa0f68f22",
+    ],
+    [
+        "0000:65:00.4",
+        "nvidia-697",
+        "18676236-88e2-5b11-90d6-4f9202351bb5",
+    ],
+    [
+        "0000:65:00.5",
+        "nvidia-697",
+        "c53ebe2a-9678-5e86-8bc2-77f8328cb250",
+    ],
 ];
 
 pub fn identities(host: &Host) -> Vec<Value> {
     let status = host.json("status", 0);
-    let vgpus = items(&status["gpus"]).iter().flat_map(|gpu| items(&gpu["vgpus"]));
-    vgpus.map(|vgpu| json!([vgpu["parent"], vgpu["type"], vgpu["uuid"]])).collect()
+    let vgpus = items(&status["gpus"])
+        .iter()
+        .flat_map(|gpu| items(&gpu["vgpus"]));
+    vgpus
+        .map(|vgpu| json!([vgpu["parent"], vgpu["type"], vgpu["uuid"]]))
+        .collect()
 }
 
 pub fn mdev_identities() -> Vec<Value> {
@@ -26,8 +54,10 @@ pub fn mdev_identities() -> Vec<Value> {
 
 #[test]
 fn it_converges_once_and_returns_the_same_after_a_reboot_or_a_driver_reload() {
-    let without_uuids: Vec<Value> =
-        VGPUS.iter().map(|[parent, kind, _]| json!([parent, kind, null])).collect();
+    let without_uuids: Vec<Value> = VGPUS
+        .iter()
+        .map(|[parent, kind, _]| json!([parent, kind, null]))
+        .collect();
     for (init, expected) in [
         ("--interface mdev --driver 580", mdev_identities()),
         ("--interface mdev --driver 535", mdev_identities()),
@@ -40,7 +70,11 @@ fn it_converges_once_and_returns_the_same_after_a_reboot_or_a_driver_reload() {
 
         let log = host.driver_log();
         let again = host.json("apply", 0);
-        assert_eq!((&again["changed"], states(&again)), (&json!(false), vec!["converged"; 2]), "{init}");
+        assert_eq!(
+            (&again["changed"], states(&again)),
+            (&json!(false), vec!["converged"; 2]),
+            "{init}"
+        );
         assert_eq!(host.driver_log(), log, "{init}");
 
         for loss in ["sim reboot", "sim reload-driver"] {
@@ -57,13 +91,23 @@ fn the_plan_lists_the_steps_that_apply_then_takes() {
     let host = Host::simulated("");
     host.configure(REFERENCE);
     let plan = host.json("plan", 0);
-    assert_eq!((&plan["changed"], &plan["problems"]), (&json!(true), &json!([])));
+    assert_eq!(
+        (&plan["changed"], &plan["problems"]),
+        (&json!(true), &json!([]))
+    );
     assert_eq!(each(&plan["gpus"], "pci_address"), [MIG_GPU, SLICED_GPU]);
     assert_eq!(states(&plan), ["pending"; 2]);
-    let mig =
-        [&["set_mig_mode", "enable_vfs"][..], &["create_mig_instance"; 4], &["create_vgpu"; 4]].concat();
+    let mig = [
+        &["set_mig_mode", "enable_vfs"][..],
+        &["create_mig_instance"; 4],
+        &["create_vgpu"; 4],
+    ]
+    .concat();
     assert_eq!(each(&plan["gpus"][0]["steps"], "action"), mig);
-    assert_eq!(each(&plan["gpus"][1]["steps"], "action"), ["enable_vfs", "create_vgpu", "create_vgpu"]);
+    assert_eq!(
+        each(&plan["gpus"][1]["steps"], "action"),
+        ["enable_vfs", "create_vgpu", "create_vgpu"]
+    );
     host.ok("plan").prints("  ~ turn MIG mode on\n  + enable 20 VFs\n").prints(
         "  + create vGPU GRID A100D-40C on 0000:65:00.5 (c53ebe2a-9678-5e86-8bc2-77f8328cb250)\n\n\
          Plan: 12 to add, 1 to change, 0 to remove.\n",
@@ -84,25 +128,45 @@ fn status_has_the_fields_that_scripts_rely_on() {
     host.ok("sim start-guest resting --vgpu 0000:17:00.5");
     host.ok("sim stop-guest resting");
     let gpu = host.json("status", 0)["gpus"][0].take();
-    let fields = |value: &Value, keys: &[&str]| keys.iter().map(|key| value[key].clone()).collect::<Value>();
+    let fields =
+        |value: &Value, keys: &[&str]| keys.iter().map(|key| value[key].clone()).collect::<Value>();
 
     assert_eq!(
         fields(&gpu, &["pci_address", "model", "state", "problems"]),
         json!([MIG_GPU, "NVIDIA A100 80GB PCIe", "converged", []])
     );
-    let instances = items(&gpu["mig_instances"]).iter().map(|one| fields(one, &["profile", "start", "size"]));
+    let instances = items(&gpu["mig_instances"])
+        .iter()
+        .map(|one| fields(one, &["profile", "start", "size"]));
     assert_eq!(
         instances.collect::<Value>(),
-        json!([["2g.20gb", 0, 2], ["2g.20gb", 2, 2], ["2g.20gb", 4, 2], ["1g.10gb", 6, 1]])
+        json!([
+            ["2g.20gb", 0, 2],
+            ["2g.20gb", 2, 2],
+            ["2g.20gb", 4, 2],
+            ["1g.10gb", 6, 1]
+        ])
     );
     let vgpus = &gpu["vgpus"];
     assert_eq!(each(vgpus, "use"), ["held", "claimed", "idle", "idle"]);
     assert_eq!(vgpus[0]["type_name"], "GRID A100D-2-20C");
-    assert_eq!(fields(&vgpus[0]["guests"][0], &["name", "running"]), json!(["render-1", true]));
-    assert_eq!(fields(&vgpus[1]["guests"][0], &["name", "running"]), json!(["resting", false]));
+    assert_eq!(
+        fields(&vgpus[0]["guests"][0], &["name", "running"]),
+        json!(["render-1", true])
+    );
+    assert_eq!(
+        fields(&vgpus[1]["guests"][0], &["name", "running"]),
+        json!(["resting", false])
+    );
     assert_eq!(vgpus[2]["guests"], json!([]));
     let domain = std::fs::read_to_string(host.path("etc/libvirt/qemu/render-1.xml")).unwrap();
-    assert!(domain.contains(&format!("<uuid>{}</uuid>", each(&vgpus[0]["guests"], "uuid")[0])), "{domain}");
+    assert!(
+        domain.contains(&format!(
+            "<uuid>{}</uuid>",
+            each(&vgpus[0]["guests"], "uuid")[0]
+        )),
+        "{domain}"
+    );
 }
 
 #[test]
@@ -111,12 +175,20 @@ fn types_says_how_many_still_fit() {
     let room = |list: &str, key: &str, name: &str| {
         let gpus = host.json(&format!("types {MIG_GPU}"), 0)["gpus"].take();
         assert_eq!(each(&gpus, "pci_address"), [MIG_GPU]);
-        items(&gpus[0][list]).iter().find(|row| row[key] == name).unwrap()["available"].clone()
+        items(&gpus[0][list])
+            .iter()
+            .find(|row| row[key] == name)
+            .unwrap()["available"]
+            .clone()
     };
     assert_eq!(room("types", "type", "nvidia-700"), 3);
     assert_eq!(room("mig_profiles", "profile", "1g.10gb"), 7);
     let listing = host.ok("types").prints(MIG_GPU).prints(SLICED_GPU);
-    let row = listing.stdout.lines().find(|line| line.contains("nvidia-700")).unwrap();
+    let row = listing
+        .stdout
+        .lines()
+        .find(|line| line.contains("nvidia-700"))
+        .unwrap();
     assert_eq!(
         row.split_whitespace().collect::<Vec<_>>().join(" "),
         "nvidia-700 GRID A100D-2-20C 20 GiB MIG 2g.20gb 3 3"
@@ -133,7 +205,12 @@ fn types_says_how_many_still_fit() {
 fn the_verbs_that_look_write_nothing() {
     let host = Host::simulated("");
     host.configure(REFERENCE);
-    for stage in ["sim log", "apply", "sim start-guest g --vgpu 0000:65:00.4", "sim reboot"] {
+    for stage in [
+        "sim log",
+        "apply",
+        "sim start-guest g --vgpu 0000:65:00.4",
+        "sim reboot",
+    ] {
         host.ok(stage);
         let before = host.files();
         for verb in [
@@ -146,7 +223,10 @@ fn the_verbs_that_look_write_nothing() {
             "nova config --planned",
         ] {
             host.ok(verb);
-            assert!(host.files() == before, "`{verb}` wrote something after `{stage}`");
+            assert!(
+                host.files() == before,
+                "`{verb}` wrote something after `{stage}`"
+            );
         }
     }
 }
@@ -156,6 +236,10 @@ fn without_nvml_types_lists_what_sysfs_has_and_says_what_it_lacks() {
     // This branch lists no profiles with MIG mode off, so the stored layout has none to fall back on.
     let host = Host::converged("--driver 535", REFERENCE);
     host.ok("sim fault no-nvml");
-    let listing = host.ok(&format!("types {SLICED_GPU}")).says("NVML cannot be used");
-    listing.prints("GRID A100D-40C").prints("MIG profiles cannot be listed without NVML");
+    let listing = host
+        .ok(&format!("types {SLICED_GPU}"))
+        .says("NVML cannot be used");
+    listing
+        .prints("GRID A100D-40C")
+        .prints("MIG profiles cannot be listed without NVML");
 }

@@ -24,11 +24,20 @@ impl Daemon {
 
     pub fn spawn(command: &mut Command, ready: &str) -> Self {
         let mut child = command.spawn().unwrap();
-        let (stderr, (sender, log)) = (BufReader::new(child.stderr.take().unwrap()), mpsc::channel());
+        let (stderr, (sender, log)) = (
+            BufReader::new(child.stderr.take().unwrap()),
+            mpsc::channel(),
+        );
         std::thread::spawn(move || {
-            stderr.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+            stderr
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
         });
-        let daemon = Self { child: Some(child), log };
+        let daemon = Self {
+            child: Some(child),
+            log,
+        };
         daemon.logs(ready);
         daemon
     }
@@ -38,7 +47,10 @@ impl Daemon {
     pub fn logs(&self, text: &str) -> String {
         let (due, mut seen) = (Instant::now() + DEADLINE, String::new());
         while !seen.contains(text) {
-            match self.log.recv_timeout(due.saturating_duration_since(Instant::now())) {
+            match self
+                .log
+                .recv_timeout(due.saturating_duration_since(Instant::now()))
+            {
                 Ok(line) => seen += &(line + "\n"),
                 Err(error) => panic!("the daemon did not log {text:?} ({error}), but:\n{seen}"),
             }

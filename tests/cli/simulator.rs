@@ -20,31 +20,51 @@ fn every_model_can_be_simulated_and_split() {
         ("a40", "A40"),
         ("t4", "T4"),
     ] {
-        let host =
-            Host::converged(&format!("--gpu {model}@{MIG_GPU}"), &definition(MIG_GPU, "equal_vgpus = 2"));
-        assert!(each(&host.json("status --check", 0)["gpus"], "model")[0].contains(name), "{model}");
+        let host = Host::converged(
+            &format!("--gpu {model}@{MIG_GPU}"),
+            &definition(MIG_GPU, "equal_vgpus = 2"),
+        );
+        assert!(
+            each(&host.json("status --check", 0)["gpus"], "model")[0].contains(name),
+            "{model}"
+        );
         assert_eq!(identities(&host).len(), 2, "{model}");
     }
 }
 
 #[test]
 fn the_compute_driver_has_mig_and_no_vgpus() {
-    let host =
-        Host::converged("--interface compute", &definition(MIG_GPU, "mig_devices = { \"3g.40gb\" = 2 }"));
-    assert_eq!(each(&host.json("status", 0)["gpus"][0]["mig_instances"], "profile"), ["3g.40gb"; 2]);
+    let host = Host::converged(
+        "--interface compute",
+        &definition(MIG_GPU, "mig_devices = { \"3g.40gb\" = 2 }"),
+    );
+    assert_eq!(
+        each(
+            &host.json("status", 0)["gpus"][0]["mig_instances"],
+            "profile"
+        ),
+        ["3g.40gb"; 2]
+    );
     host.ok("types").prints("offers no vGPU types");
 }
 
 #[test]
 fn after_sigkill_the_next_apply_converges() {
-    for trigger in
-        ["set-mig-mode", "enable-vfs", "create-compute-instance --after 1", "create-vgpu --after 2"]
-    {
+    for trigger in [
+        "set-mig-mode",
+        "enable-vfs",
+        "create-compute-instance --after 1",
+        "create-vgpu --after 2",
+    ] {
         let host = Host::simulated("");
         host.configure(REFERENCE);
         host.ok(&format!("sim fault kill {trigger}"));
         let killed = host.run("apply");
-        assert_eq!(killed.status.signal(), Some(Signal::SIGKILL as i32), "{killed}");
+        assert_eq!(
+            killed.status.signal(),
+            Some(Signal::SIGKILL as i32),
+            "{killed}"
+        );
         assert_ne!(identities(&host), mdev_identities(), "{trigger}");
 
         host.ok("apply");
@@ -56,12 +76,19 @@ fn after_sigkill_the_next_apply_converges() {
 
 #[test]
 fn a_fault_on_one_gpu_is_reported_and_spares_the_other() {
-    for (fault, code) in [("fail", "driver-refused"), ("ignore", "no-effect"), ("hang", "gpu-hung")] {
+    for (fault, code) in [
+        ("fail", "driver-refused"),
+        ("ignore", "no-effect"),
+        ("hang", "gpu-hung"),
+    ] {
         let host = Host::simulated("");
         host.configure(REFERENCE);
         host.ok(&format!("sim fault {fault} create-vgpu --gpu {SLICED_GPU}"));
         let report = host.json("apply", 1);
-        assert_eq!((states(&report), codes(&report)[0]), (vec!["converged", "failed"], code));
+        assert_eq!(
+            (states(&report), codes(&report)[0]),
+            (vec!["converged", "failed"], code)
+        );
 
         host.ok("sim fault clear");
         host.ok("sim reboot");
@@ -98,9 +125,15 @@ fn sysfs_can_be_read_and_written_behind_vgpuctl_s_back() {
     let mdev = format!("/sys/bus/pci/devices/{parent}/{uuid}");
     host.ok(&format!("sim read {mdev}/mdev_type")).prints(kind);
     host.ok(&format!("sim write {mdev}/remove 1"));
-    host.run(&format!("sim read {mdev}/mdev_type")).exits(1).says("No such file");
-    host.ok("sim log").prints(&format!("remove {kind} from {parent}\n"));
-    assert_eq!(each(&host.json("plan --check", 4)["gpus"][1]["steps"], "uuid"), [uuid]);
+    host.run(&format!("sim read {mdev}/mdev_type"))
+        .exits(1)
+        .says("No such file");
+    host.ok("sim log")
+        .prints(&format!("remove {kind} from {parent}\n"));
+    assert_eq!(
+        each(&host.json("plan --check", 4)["gpus"][1]["steps"], "uuid"),
+        [uuid]
+    );
 }
 
 #[test]
@@ -113,15 +146,37 @@ fn a_snapshot_gives_the_same_status_and_plan_as_its_host() {
         host.configure(&retyped("nvidia-694"));
         let before = host.files();
         host.ok("snapshot copy").prints("Captured 2 GPUs");
-        host.run("snapshot copy").exits(2).says("already holds a host");
+        host.run("snapshot copy")
+            .exits(2)
+            .says("already holds a host");
 
-        let on_copy = |verb: &str| run(host.program(BINARY).args(["--sim", "copy"]).args(verb.split(' ')));
-        for (verb, status) in [("status --json", 0), ("status", 0), ("plan --json", 3), ("types --json", 0)] {
-            let copied = on_copy(verb).exits(status).stdout.replace("copy/etc", "host/etc");
-            assert_eq!(copied, host.run(verb).exits(status).stdout, "{interface}: {verb}");
+        let on_copy = |verb: &str| {
+            run(host
+                .program(BINARY)
+                .args(["--sim", "copy"])
+                .args(verb.split(' ')))
+        };
+        for (verb, status) in [
+            ("status --json", 0),
+            ("status", 0),
+            ("plan --json", 3),
+            ("types --json", 0),
+        ] {
+            let copied = on_copy(verb)
+                .exits(status)
+                .stdout
+                .replace("copy/etc", "host/etc");
+            assert_eq!(
+                copied,
+                host.run(verb).exits(status).stdout,
+                "{interface}: {verb}"
+            );
         }
         on_copy("sim delete-guest render-1").exits(0);
         on_copy("apply").exits(0);
-        assert!(host.files() == before, "{interface}: the rehearsal changed the original");
+        assert!(
+            host.files() == before,
+            "{interface}: the rehearsal changed the original"
+        );
     }
 }

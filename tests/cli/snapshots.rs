@@ -22,8 +22,14 @@ struct Script {
 
 /// These are in the host's directory, for the commands to read.
 const FILES: [(&str, &str); 6] = [
-    ("quarters.toml", "[[vgpu_definitions]]\npci_address = '17:00.0'\nequal_vgpus = 4\n"),
-    ("wrong.toml", "[[vgpu_definitions]]\npci_adress = '17:00.0'\nvgpus = { A100D-41C = 1 }\n"),
+    (
+        "quarters.toml",
+        "[[vgpu_definitions]]\npci_address = '17:00.0'\nequal_vgpus = 4\n",
+    ),
+    (
+        "wrong.toml",
+        "[[vgpu_definitions]]\npci_adress = '17:00.0'\nvgpus = { A100D-41C = 1 }\n",
+    ),
     (
         "role.yml",
         "vgpu_definitions:\n  - pci_address: '0000:65:00.0'\n    virtual_functions: [{mdev_type: nvidia-697, index: 0}]\n",
@@ -80,7 +86,10 @@ const DEFINITIONS: Script = Script {
 const NOVA: Script = Script {
     name: "nova",
     init_arguments: "",
-    config: &[REFERENCE, "[nova]\nconfig_file = '/etc/nova/nova.conf.d/vgpu.conf'\n"],
+    config: &[
+        REFERENCE,
+        "[nova]\nconfig_file = '/etc/nova/nova.conf.d/vgpu.conf'\n",
+    ],
     has_daemon: false,
     commands: &[
         "inventory --planned",
@@ -182,20 +191,39 @@ const SHARES: Script = Script {
     ],
 };
 
-const SCRIPTS: [&Script; 7] = [&DEFINITIONS, &NOVA, &MIGRATING, &MDEVCTL, &JOBS, &POOLS, &SHARES];
+const SCRIPTS: [&Script; 7] = [
+    &DEFINITIONS,
+    &NOVA,
+    &MIGRATING,
+    &MDEVCTL,
+    &JOBS,
+    &POOLS,
+    &SHARES,
+];
 
 fn replace(text: &str, pattern: &str, replacement: &str) -> String {
-    Regex::new(pattern).unwrap().replace_all(text, replacement).into_owned()
+    Regex::new(pattern)
+        .unwrap()
+        .replace_all(text, replacement)
+        .into_owned()
 }
 
 /// Takes out who runs the tests, and with that the width of the columns beside the name.
 fn without_user(text: &str) -> String {
     let name = |uid| Some(regex_lite::escape(&User::from_uid(uid).ok()??.name));
-    let login = std::fs::read_to_string("/proc/self/loginuid").ok().and_then(|text| text.parse().ok());
-    let uids = [Uid::from_raw(0), nix::unistd::getuid()].into_iter().chain(login.map(Uid::from_raw));
+    let login = std::fs::read_to_string("/proc/self/loginuid")
+        .ok()
+        .and_then(|text| text.parse().ok());
+    let uids = [Uid::from_raw(0), nix::unistd::getuid()]
+        .into_iter()
+        .chain(login.map(Uid::from_raw));
     let names = uids.filter_map(name).collect::<Vec<_>>().join("|");
     let nameless = replace(text, &format!(r"\b({names})( as ({names}))?\b"), "USER");
-    if nameless == text { nameless } else { replace(&nameless, r"(\S) {2,}", "$1  ") }
+    if nameless == text {
+        nameless
+    } else {
+        replace(&nameless, r"(\S) {2,}", "$1  ")
+    }
 }
 
 /// Takes out what differs from one run to the next. Under a daemon the UUIDs do, so each gets the number of its first
@@ -203,7 +231,11 @@ fn without_user(text: &str) -> String {
 fn normalise(host: &Host, text: &str, has_daemon: bool) -> String {
     let scratch = host.path("").parent().unwrap().display().to_string();
     let mut text = text.replace(&scratch, "DIR");
-    text = replace(&text, r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?Z?", "TIME");
+    text = replace(
+        &text,
+        r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?Z?",
+        "TIME",
+    );
     text = replace(&text, r"run-[0-9a-f]{8}(:[0-9a-f]{8})?", "run-NAME");
     text = replace(&text, r"(_timestamp_seconds(\{.*\})?) .*", "$1 TIME");
     text = text.replace(env!("CARGO_PKG_VERSION"), "VERSION");
@@ -215,17 +247,30 @@ fn normalise(host: &Host, text: &str, has_daemon: bool) -> String {
         if !uuids.iter().any(|uuid| *uuid == found[0]) {
             uuids.push(found[0].to_owned());
         }
-        format!("UUID-{}", uuids.iter().position(|uuid| *uuid == found[0]).unwrap())
+        format!(
+            "UUID-{}",
+            uuids.iter().position(|uuid| *uuid == found[0]).unwrap()
+        )
     };
-    Regex::new(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").unwrap().replace_all(&text, number).into_owned()
+    Regex::new(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+        .unwrap()
+        .replace_all(&text, number)
+        .into_owned()
 }
 
 /// Whether a command has to wait for the daemon depends on how soon that is done, so the line that says so is left out.
 fn transcript_of(command: &str, ran: &Ran) -> String {
-    let stderr = ran.stderr.lines().filter(|line| !line.starts_with("simulated host in"));
+    let stderr = ran
+        .stderr
+        .lines()
+        .filter(|line| !line.starts_with("simulated host in"));
     let stderr = stderr.filter(|line| !line.ends_with("if this command ends"));
     let stderr: String = stderr.map(|line| format!("! {line}\n")).collect();
-    without_user(&format!("$ {command}\n{}{stderr}[{}]\n\n", ran.stdout, ran.status.code().unwrap()))
+    without_user(&format!(
+        "$ {command}\n{}{stderr}[{}]\n\n",
+        ran.stdout,
+        ran.status.code().unwrap()
+    ))
 }
 
 fn assert_snapshot(name: &str, text: &str) {
@@ -252,7 +297,10 @@ impl Script {
                 transcript_of(&command, &run(host.command(&command).env_clear()))
             };
             let text: String = self.commands.iter().map(transcript).collect();
-            assert_snapshot(&format!("{}-{form}", self.name), &normalise(&host, &text, self.has_daemon));
+            assert_snapshot(
+                &format!("{}-{form}", self.name),
+                &normalise(&host, &text, self.has_daemon),
+            );
         }
     }
 }
@@ -294,7 +342,11 @@ fn shares() {
 
 /// Gives the metrics once they have this text.
 fn metrics_with(host: &Host, api: &Api, sample: &str) -> String {
-    let scrape = || Some(api.get("/metrics").text).filter(|text| text.contains(sample)).ok_or(sample);
+    let scrape = || {
+        Some(api.get("/metrics").text)
+            .filter(|text| text.contains(sample))
+            .ok_or(sample)
+    };
     normalise(host, &eventually(scrape), true)
 }
 
@@ -307,31 +359,45 @@ fn metrics() {
     host.ok("request create --memory 24GB --duration 1h");
     host.ok("sim start-guest render-1 --vgpu 0000:17:00.4");
     host.ok("sim load-guest render-1 --percent 35 --framebuffer-mib 3584");
-    assert_snapshot("metrics-of-a-pool", &metrics_with(&host, &api, "vgpuctl_vgpu_licensed{"));
+    assert_snapshot(
+        "metrics-of-a-pool",
+        &metrics_with(&host, &api, "vgpuctl_vgpu_licensed{"),
+    );
 
     let host = SHARES.host();
     host.configure(&format!("{LAB}[api]\nrefresh = 1\n"));
     let (_daemon, api) = serve(&host);
     host.ok("share create mps --percent 50 --memory 5GB --gpu 1");
     host.ok("sim start-container train --device vgpuctl.io/share=mps --memory-mib 100");
-    assert_snapshot("metrics-of-a-share", &metrics_with(&host, &api, "vgpuctl_container_memory_used_bytes{"));
+    assert_snapshot(
+        "metrics-of-a-share",
+        &metrics_with(&host, &api, "vgpuctl_container_memory_used_bytes{"),
+    );
 }
 
 #[test]
 fn the_served_openapi_document_is_the_one_in_the_docs() {
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
-    let stored: serde_json::Value = serde_json::from_str(include_str!("../../docs/openapi.json")).unwrap();
+    let stored: serde_json::Value =
+        serde_json::from_str(include_str!("../../docs/openapi.json")).unwrap();
     assert_eq!(api.get("/v1/openapi.json").is(200), stored);
 }
 
 /// Gives the verbs that a help text lists.
 fn verbs_in(help: &str) -> Vec<String> {
-    let lines =
-        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let names =
-        lines.filter(|line| !line.starts_with("   ")).filter_map(|line| line.split_whitespace().next());
-    names.filter(|name| *name != "help").map(str::to_owned).collect()
+    let lines = help
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .take_while(|line| !line.is_empty());
+    let names = lines
+        .filter(|line| !line.starts_with("   "))
+        .filter_map(|line| line.split_whitespace().next());
+    names
+        .filter(|name| *name != "help")
+        .map(str::to_owned)
+        .collect()
 }
 
 /// `sim` and `mdevctl` have suites of their own, for each of their verbs.
@@ -347,8 +413,13 @@ fn each_verb_is_in_a_script() {
             verbs.extend(inner.iter().map(|inner| format!("{verb} {inner}")));
         }
     }
-    assert!(verbs.contains("request release") && verbs.contains("status"), "{verbs:?}");
+    assert!(
+        verbs.contains("request release") && verbs.contains("status"),
+        "{verbs:?}"
+    );
     let commands = || SCRIPTS.iter().flat_map(|script| script.commands);
-    verbs.retain(|verb| !commands().any(|command| format!("{command} ").starts_with(&format!("{verb} "))));
+    verbs.retain(|verb| {
+        !commands().any(|command| format!("{command} ").starts_with(&format!("{verb} ")))
+    });
     assert_eq!(verbs, BTreeSet::new());
 }

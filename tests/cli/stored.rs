@@ -6,7 +6,10 @@ use crate::nova_files::{CONF, read, with_nova};
 #[test]
 fn version_1_of_the_cordons_and_of_what_nova_was_told_is_read() {
     let host = Host::reference();
-    host.write("var/lib/vgpuctl/cordons.json", r#"{"version": 1, "addresses": ["0000:17:00.0"]}"#);
+    host.write(
+        "var/lib/vgpuctl/cordons.json",
+        r#"{"version": 1, "addresses": ["0000:17:00.0"]}"#,
+    );
     host.write(
         "var/lib/vgpuctl/nova.json",
         r#"{"version": 1, "files": ["/etc/nova/nova.conf.d/vgpuctl.conf"], "in_placement": true,
@@ -17,7 +20,9 @@ fn version_1_of_the_cordons_and_of_what_nova_was_told_is_read() {
     host.run("apply").exits(3).says("from the class VGPU");
     host.configure(&(with_nova(REFERENCE) + "classes.697 = 'VGPU'"));
     host.ok("apply");
-    assert!(read(&host, CONF).contains("report_in_placement") && !read(&host, CONF).contains("17:00"));
+    assert!(
+        read(&host, CONF).contains("report_in_placement") && !read(&host, CONF).contains("17:00")
+    );
 }
 
 #[test]
@@ -37,5 +42,11 @@ fn version_1_of_an_adoption_is_undone() {
     host.ok("adopt --undo");
     let link = host.path("etc/systemd/system/multi-user.target.wants/nvidia-mig-manager.service");
     assert_eq!(link.read_link().unwrap().to_str(), Some("/lib/a"));
-    assert!(read(&host, "etc/mdevctl.d/0000:17:00.4/dd6fb582-c587-5602-8c50-5145c69f3074").contains("auto"));
+    assert!(
+        read(
+            &host,
+            "etc/mdevctl.d/0000:17:00.4/dd6fb582-c587-5602-8c50-5145c69f3074"
+        )
+        .contains("auto")
+    );
 }

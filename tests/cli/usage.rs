@@ -12,11 +12,23 @@ fn global_flags_may_stand_before_or_after_the_verb() {
     host.write("other.toml", REFERENCE);
     host.ok("--config host/other.toml apply");
     let flags = "--sim host --json --config host/other.toml";
-    for verb in ["status", "plan --check", "validate", "nova config", "sim log"] {
-        let [before, after] = [format!("{flags} {verb}"), format!("{verb} {flags}")]
-            .map(|line| run(host.program(BINARY).args(line.split(' '))).exits(0).json());
+    for verb in [
+        "status",
+        "plan --check",
+        "validate",
+        "nova config",
+        "sim log",
+    ] {
+        let [before, after] = [format!("{flags} {verb}"), format!("{verb} {flags}")].map(|line| {
+            run(host.program(BINARY).args(line.split(' ')))
+                .exits(0)
+                .json()
+        });
         assert_eq!(before, after, "{verb}");
-        assert!(!after.to_string().contains("orphaned"), "{verb} did not read the named config");
+        assert!(
+            !after.to_string().contains("orphaned"),
+            "{verb} did not read the named config"
+        );
     }
 }
 
@@ -35,15 +47,34 @@ fn bad_usage_exits_2_with_a_message_or_with_one_json_document() {
         ("--root host sim reboot", "which simulated host"),
         ("--sim host sim init", "already holds a host"),
         ("--sim new sim init --gpu a101@0000:01:00.0", "a101"),
-        ("--sim host sim stop-guest nobody", "there is no guest nobody"),
-        ("--sim host --config nothing.toml apply", "cannot read nothing.toml"),
+        (
+            "--sim host sim stop-guest nobody",
+            "there is no guest nobody",
+        ),
+        (
+            "--sim host --config nothing.toml apply",
+            "cannot read nothing.toml",
+        ),
         ("--sim host --config - daemon", "standard input"),
     ] {
-        run(host.program(BINARY).args(arguments.split(' '))).exits(2).says(cause);
-        let report = run(host.program(BINARY).args(arguments.split(' ')).arg("--json")).exits(2).json();
+        run(host.program(BINARY).args(arguments.split(' ')))
+            .exits(2)
+            .says(cause);
+        let report = run(host
+            .program(BINARY)
+            .args(arguments.split(' '))
+            .arg("--json"))
+        .exits(2)
+        .json();
         let problems = &report["problems"];
-        assert!(each(problems, "message")[0].contains(cause), "{arguments}: {report}");
-        assert!(!each(problems, "remedy")[0].is_empty() && !codes(&report)[0].is_empty(), "{report}");
+        assert!(
+            each(problems, "message")[0].contains(cause),
+            "{arguments}: {report}"
+        );
+        assert!(
+            !each(problems, "remedy")[0].is_empty() && !codes(&report)[0].is_empty(),
+            "{report}"
+        );
     }
 }
 
@@ -52,14 +83,20 @@ fn a_missing_verb_is_called_that_in_json() {
     let host = Host::simulated("");
     for arguments in ["", "nova", "sim", "sim fault"] {
         let report = host.json(arguments, 2);
-        assert!(each(&report["problems"], "message")[0].contains("requires a subcommand"), "{report}");
+        assert!(
+            each(&report["problems"], "message")[0].contains("requires a subcommand"),
+            "{report}"
+        );
     }
 }
 
 #[test]
 fn a_mistyped_verb_gets_its_correction_in_json_too() {
     let report = Host::simulated("").json("aply", 2);
-    assert!(each(&report["problems"], "remedy")[0].contains("'apply'"), "{report}");
+    assert!(
+        each(&report["problems"], "remedy")[0].contains("'apply'"),
+        "{report}"
+    );
 }
 
 #[test]
@@ -74,14 +111,22 @@ fn help_and_version_are_results() {
 fn results_go_to_stdout_and_progress_to_stderr() {
     let host = Host::simulated("");
     host.configure(REFERENCE);
-    let applied = host.ok("apply").says("simulated").says("0000:65:00.0: enable 20 VFs\n");
+    let applied = host
+        .ok("apply")
+        .says("simulated")
+        .says("0000:65:00.0: enable 20 VFs\n");
     assert_eq!(
         applied.stdout,
         "0000:17:00.0  NVIDIA A100 80GB PCIe  converged  (10 steps)\n\
          0000:65:00.0  NVIDIA A100 80GB PCIe  converged  (3 steps)\n"
     );
     host.ok("sim reboot");
-    assert_eq!(host.ok("apply --json").says("0000:65:00.0: enable 20 VFs\n").json()["changed"], true);
+    assert_eq!(
+        host.ok("apply --json")
+            .says("0000:65:00.0: enable 20 VFs\n")
+            .json()["changed"],
+        true
+    );
 }
 
 #[test]
@@ -92,18 +137,42 @@ fn there_is_colour_only_on_a_terminal() {
         let line = format!("\"$VGPUCTL\" --sim host {arguments}");
         let mut script = host.program("script");
         script.args(["-qec", &line, "/dev/null"]);
-        run(script.envs([("VGPUCTL", BINARY), ("SHELL", "/bin/sh"), ("NO_COLOR", no_colour)]))
+        run(script.envs([
+            ("VGPUCTL", BINARY),
+            ("SHELL", "/bin/sh"),
+            ("NO_COLOR", no_colour),
+        ]))
     };
-    for (verb, status) in [("status", 0), ("types", 0), ("plan", 2), ("validate", 2), ("apply", 2)] {
+    for (verb, status) in [
+        ("status", 0),
+        ("types", 0),
+        ("plan", 2),
+        ("validate", 2),
+        ("apply", 2),
+    ] {
         let piped = host.run(verb).exits(status);
-        assert!(!piped.stdout.contains(ESCAPE) && !piped.stderr.contains(ESCAPE), "{piped}");
+        assert!(
+            !piped.stdout.contains(ESCAPE) && !piped.stderr.contains(ESCAPE),
+            "{piped}"
+        );
         // One stream at a time, so that neither passes on the other's colour.
-        let alone = if verb == "validate" { ">/dev/null" } else { "2>/dev/null" };
-        on_terminal(&format!("{verb} {alone}"), "").exits(status).prints("\x1b[");
+        let alone = if verb == "validate" {
+            ">/dev/null"
+        } else {
+            "2>/dev/null"
+        };
+        on_terminal(&format!("{verb} {alone}"), "")
+            .exits(status)
+            .prints("\x1b[");
         let declined = on_terminal(verb, "1").exits(status);
         assert!(!declined.stdout.contains(ESCAPE), "{declined}");
     }
-    assert!(on_terminal("status --json 2>/dev/null", "").exits(0).json().is_object());
+    assert!(
+        on_terminal("status --json 2>/dev/null", "")
+            .exits(0)
+            .json()
+            .is_object()
+    );
 }
 
 #[test]
@@ -113,7 +182,9 @@ fn a_reader_that_has_left_is_no_error_but_a_full_disk_is() {
     drop(reader);
     run(host.command("types").stdout(writer)).exits(0);
     let full = File::options().write(true).open("/dev/full").unwrap();
-    run(host.command("types").stdout(full)).exits(1).says("cannot write the result");
+    run(host.command("types").stdout(full))
+        .exits(1)
+        .says("cannot write the result");
 }
 
 #[test]
@@ -124,15 +195,26 @@ fn a_host_with_no_gpu_gets_a_plain_message() {
         assert_eq!(host.json(verb, 0)["gpus"], serde_json::json!([]), "{verb}");
     }
     for verb in ["inventory", "nova config"] {
-        assert_eq!(host.ok(verb).says("there is no GPU on this host").stdout, "");
+        assert_eq!(
+            host.ok(verb).says("there is no GPU on this host").stdout,
+            ""
+        );
     }
 }
 
 #[test]
 fn a_host_with_no_config_gets_a_plain_message_and_no_change() {
     let host = Host::simulated("");
-    for verb in ["status", "validate", "validate --offline", "plan", "plan --check", "apply"] {
-        host.ok(verb).prints("There is no config in host/etc/vgpuctl.\n");
+    for verb in [
+        "status",
+        "validate",
+        "validate --offline",
+        "plan",
+        "plan --check",
+        "apply",
+    ] {
+        host.ok(verb)
+            .prints("There is no config in host/etc/vgpuctl.\n");
     }
     assert_eq!(host.driver_log(), serde_json::json!([]));
 }

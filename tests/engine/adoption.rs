@@ -1,9 +1,9 @@
 //! What is found on a GPU, or in its mdevctl definitions, when there is no record to go by.
 
-use vgpuctl_core::model::{Code, DeviceRef};
+use vgpuctl_core::model::{DeviceRef, ProblemCode};
 use vgpuctl_host::definitions;
 
-use crate::{Rig, State, asking, codes, first, states};
+use crate::{GpuState, Rig, asking, codes, first, states};
 
 const RECORD: &str = "/var/lib/vgpuctl/gpus/0000:17:00.0.json";
 const VFS: [&str; 2] = ["0000:17:00.4", "0000:17:00.5"];
@@ -17,12 +17,19 @@ fn claimed_definitions_imply_their_modes_and_so_do_not_block_the_same_layout() {
         ("t4", ["0000:17:00.0"; 2], [233, 233], (false, false, false)),
     ] {
         let rig = Rig::of(model);
-        let devices =
-            [0, 1].map(|at| rig.define_mdev(parents[at], &format!("nvidia-{}", types[at]), at as u8 + 1));
+        let devices = [0, 1]
+            .map(|at| rig.define_mdev(parents[at], &format!("nvidia-{}", types[at]), at as u8 + 1));
         rig.define_guest("render-1", devices[0]);
-        let config = asking(&format!("vgpus = {}", super::wishes::counts(types.map(|id| id.to_string()))));
+        let config = asking(&format!(
+            "vgpus = {}",
+            super::wishes::counts(types.map(|id| id.to_string()))
+        ));
         let found = rig.plan(&config).gpus.remove(0).observed.baseline;
-        assert_eq!((found.mig_mode, found.mixed_size, found.vfs), modes, "{types:?}");
+        assert_eq!(
+            (found.mig_mode, found.mixed_size, found.vfs),
+            modes,
+            "{types:?}"
+        );
         rig.converge(&config);
         assert_eq!(rig.devices(first()), devices);
     }
@@ -35,8 +42,17 @@ fn a_definition_of_another_kind_does_not_change_the_modes_that_live_vgpus_stand_
         rig.enable_vfs_by_hand();
         rig.create_by_hand(VFS[0], "nvidia-696", 1);
         rig.define_mdev(VFS[1], kind, 2);
-        let found = rig.plan(&asking("equal_vgpus = 4")).gpus.remove(0).observed.baseline;
-        assert_eq!((found.mig_mode, found.mixed_size, found.vgpus.len()), (false, false, 2), "{kind}");
+        let found = rig
+            .plan(&asking("equal_vgpus = 4"))
+            .gpus
+            .remove(0)
+            .observed
+            .baseline;
+        assert_eq!(
+            (found.mig_mode, found.mixed_size, found.vgpus.len()),
+            (false, false, 2),
+            "{kind}"
+        );
     }
 }
 
@@ -45,17 +61,34 @@ fn a_claimed_definition_takes_its_vf_from_an_idle_mdev_and_waits_behind_a_busy_o
     for is_busy in [false, true] {
         let rig = Rig::of("a40");
         rig.enable_vfs_by_hand();
-        let (live, defined) =
-            (rig.create_by_hand(VFS[0], "nvidia-565", 1), rig.define_mdev(VFS[0], "nvidia-565", 2));
+        let (live, defined) = (
+            rig.create_by_hand(VFS[0], "nvidia-565", 1),
+            rig.define_mdev(VFS[0], "nvidia-565", 2),
+        );
         rig.define_guest("desk-1", defined);
         if is_busy {
             rig.hold_unseen(live);
         }
-        assert_eq!(states(&rig.apply(&asking("equal_vgpus = 4"))), [State::Blocked]);
-        let recorded: Vec<_> =
-            rig.record().applied.vgpus.iter().map(|vgpu| DeviceRef::Mdev(vgpu.uuid)).collect();
-        let expected = if is_busy { vec![live, defined] } else { vec![defined] };
-        assert_eq!((rig.devices(first()), recorded), (vec![expected[0]], expected));
+        assert_eq!(
+            states(&rig.apply(&asking("equal_vgpus = 4"))),
+            [GpuState::Blocked]
+        );
+        let recorded: Vec<_> = rig
+            .record()
+            .applied
+            .vgpus
+            .iter()
+            .map(|vgpu| DeviceRef::Mdev(vgpu.uuid))
+            .collect();
+        let expected = if is_busy {
+            vec![live, defined]
+        } else {
+            vec![defined]
+        };
+        assert_eq!(
+            (rig.devices(first()), recorded),
+            (vec![expected[0]], expected)
+        );
     }
 }
 
@@ -66,14 +99,17 @@ fn a_gpu_whose_first_change_is_blocked_is_recorded_as_it_was_found() {
     rig.start_job(Some(0));
     rig.refuses(&asking("equal_vgpus = 2"), &["device-held"]);
     rig.reboot();
-    assert_eq!((states(&rig.apply("")), rig.instances(first())), (vec![State::Orphaned], [(5, 0)].into()));
+    assert_eq!(
+        (states(&rig.apply("")), rig.instances(first())),
+        (vec![GpuState::Orphaned], [(5, 0)].into())
+    );
 }
 
 #[test]
 fn an_empty_gpu_whose_first_definition_does_not_fit_is_not_recorded() {
     let rig = Rig::of("a30");
     rig.refuses(&asking("equal_vgpus = 5"), &["does-not-fit"]);
-    assert_eq!(states(&rig.plan("")), [State::Unmanaged]);
+    assert_eq!(states(&rig.plan("")), [GpuState::Unmanaged]);
 }
 
 #[test]
@@ -102,8 +138,10 @@ fn each_mdev_ends_with_one_definition_that_is_manual_and_of_its_type() {
         rig.define_mdev(parent, kind, digit);
         rig.leaves_alone(&config);
         let found = definitions::read_all(&rig.host.root).defined;
-        let found: Vec<_> =
-            found.iter().map(|d| format!("{} {} {} {}", d.parent, d.uuid, d.type_id, d.auto)).collect();
+        let found: Vec<_> = found
+            .iter()
+            .map(|d| format!("{} {} {} {}", d.parent, d.uuid, d.type_id, d.auto))
+            .collect();
         assert_eq!(found, [format!("{} {device} nvidia-565 false", VFS[0])]);
     }
 }
@@ -116,11 +154,20 @@ fn with_a_corrupt_record_only_what_the_config_and_the_definitions_agree_on_is_ma
     rig.reboot();
     rig.lose_copies();
     rig.put(RECORD, "torn");
-    rig.refuses(&asking("vgpus = { A40-25Q = 1 }"), &["state-corrupt", "unknown-type"]);
+    rig.refuses(
+        &asking("vgpus = { A40-25Q = 1 }"),
+        &["state-corrupt", "unknown-type"],
+    );
     rig.refuses(&asking("equal_vgpus = 4"), &["state-corrupt"]);
-    rig.apply(&asking("virtual_functions = [{ mdev_type = 565, index = 1 }]\nparams.a = 1"));
+    rig.apply(&asking(
+        "virtual_functions = [{ mdev_type = 565, index = 1 }]\nparams.a = 1",
+    ));
     assert_eq!(rig.devices(first()), devices[1..]);
-    assert_eq!(rig.sim.view(|state| state.gpus[&first()].vgpus[0].params.clone()), "a=1");
+    assert_eq!(
+        rig.sim
+            .view(|state| state.gpus[&first()].vgpus[0].params.clone()),
+        "a=1"
+    );
 }
 
 #[test]
@@ -131,7 +178,10 @@ fn with_a_corrupt_record_vgpus_return_even_if_nova_could_not_offer_them() {
     rig.reboot();
     rig.lose_copies();
     rig.put(RECORD, "torn");
-    assert_eq!((codes(&rig.apply(&(config + "[nova]"))), rig.identities()), (vec!["state-corrupt"], before));
+    assert_eq!(
+        (codes(&rig.apply(&(config + "[nova]"))), rig.identities()),
+        (vec!["state-corrupt"], before)
+    );
 }
 
 #[test]
@@ -149,14 +199,21 @@ fn with_a_corrupt_record_nothing_is_removed_to_make_way() {
 
 #[test]
 fn under_vendor_vfio_a_record_with_no_whole_copy_costs_no_vgpu() {
-    let rig = Rig::new(&["l40s"], vgpuctl_sim::Flavour::Vfio, vgpuctl_sim::Branch::R580);
+    let rig = Rig::new(
+        &["l40s"],
+        vgpuctl_sim::DriverInterface::Vfio,
+        vgpuctl_sim::DriverBranch::R580,
+    );
     let config = asking("vgpus = { L40S-12Q = 2 }");
     rig.converge(&config);
     let before = rig.identities();
     rig.reboot();
     rig.lose_copies();
     rig.put(RECORD, "");
-    assert_eq!((codes(&rig.apply(&config)), rig.identities()), (vec!["state-corrupt"], before));
+    assert_eq!(
+        (codes(&rig.apply(&config)), rig.identities()),
+        (vec!["state-corrupt"], before)
+    );
 }
 
 #[test]
@@ -167,10 +224,22 @@ fn a_record_that_cannot_be_brought_up_to_date_stops_no_restoring() {
     let before = rig.identities();
     rig.reboot();
     // The card's serial number would have to go on record anew.
-    let mut record = vgpuctl_agent::reconcile::records(&rig.host).unwrap().remove(0).unwrap();
+    let mut record = vgpuctl_agent::reconcile::records(&rig.host)
+        .unwrap()
+        .remove(0)
+        .unwrap();
     record.serial = Some("GPU-other".into());
-    vgpuctl_agent::reconcile::Store::new(&rig.host.root).save(&record).unwrap();
-    rig.put("/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new/in-the-way", "");
-    assert!(rig.apply(&config).all_problems().any(|problem| problem.code == Code::WriteFailed));
+    vgpuctl_agent::reconcile::RecordStore::new(&rig.host.root)
+        .save(&record)
+        .unwrap();
+    rig.put(
+        "/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new/in-the-way",
+        "",
+    );
+    assert!(
+        rig.apply(&config)
+            .all_problems()
+            .any(|problem| problem.code == ProblemCode::WriteFailed)
+    );
     assert_eq!(rig.identities(), before);
 }

@@ -15,15 +15,22 @@ fn at(body: &str) -> Rig {
 fn cuts(rig: &Rig) -> Vec<usize> {
     let mut instances = rig.sim.view(|state| state.gpus[&first()].instances.clone());
     instances.sort_by_key(|instance| instance.start);
-    instances.iter().map(|instance| instance.compute.len()).collect()
+    instances
+        .iter()
+        .map(|instance| instance.compute.len())
+        .collect()
 }
 
 /// Cuts every MIG instance as `body` would cut its one, behind vgpuctl's back.
 fn recut_as(rig: &Rig, body: &str) {
-    let compute = at(body).sim.view(|state| state.gpus[&first()].instances[0].compute.clone());
+    let compute = at(body)
+        .sim
+        .view(|state| state.gpus[&first()].instances[0].compute.clone());
     rig.edit(|state| {
         let instances = &mut state.gpus.get_mut(&first()).unwrap().instances;
-        instances.iter_mut().for_each(|instance| instance.compute.clone_from(&compute));
+        instances
+            .iter_mut()
+            .for_each(|instance| instance.compute.clone_from(&compute));
     });
 }
 
@@ -31,10 +38,22 @@ fn recut_as(rig: &Rig, body: &str) {
 fn no_instance_is_recut_under_a_guest_or_a_process() {
     type User = fn(&Rig);
     let users: [(User, &str); 4] = [
-        (|rig| rig.start_guest("train", rig.devices(first())[0]), "device-held"),
-        (|rig| rig.define_guest("train", rig.devices(first())[0]), "device-claimed"),
-        (|rig| rig.hold_unseen(rig.devices(first())[0]), "device-held"),
-        (|rig| rig.start_job(Some(rig.instances(first()).first().unwrap().1)), "device-held"),
+        (
+            |rig| rig.start_guest("train", rig.devices(first())[0]),
+            "device-held",
+        ),
+        (
+            |rig| rig.define_guest("train", rig.devices(first())[0]),
+            "device-claimed",
+        ),
+        (
+            |rig| rig.hold_unseen(rig.devices(first())[0]),
+            "device-held",
+        ),
+        (
+            |rig| rig.start_job(Some(rig.instances(first()).first().unwrap().1)),
+            "device-held",
+        ),
     ];
     for (start, code) in users {
         let rig = at(WHOLE);
@@ -83,7 +102,14 @@ fn instances_of_one_profile_each_keep_their_own_cut() {
 #[test]
 fn a_process_in_an_instance_that_someone_recut_does_not_keep_the_others_from_being_restored() {
     let rig = at("mig_devices = { '3g.40gb' = 2 }");
-    rig.edit(|state| state.gpus.get_mut(&first()).unwrap().instances.retain(|instance| instance.start == 0));
+    rig.edit(|state| {
+        state
+            .gpus
+            .get_mut(&first())
+            .unwrap()
+            .instances
+            .retain(|instance| instance.start == 0)
+    });
     recut_as(&rig, THIRDS);
     rig.start_job(Some(0));
     rig.converge("");
@@ -95,7 +121,14 @@ fn a_guest_s_own_cut_is_not_recorded_while_a_stranger_is_cleared_away() {
     let rig = at("vgpus = { A100D-3-40C = 1 }\nmig_devices = { '3g.40gb' = 1, '4g.40gb' = 1 }");
     let before = rig.record().applied;
     rig.start_guest("train", rig.devices(first())[0]);
-    rig.edit(|state| state.gpus.get_mut(&first()).unwrap().instances.retain(|instance| instance.start == 4));
+    rig.edit(|state| {
+        state
+            .gpus
+            .get_mut(&first())
+            .unwrap()
+            .instances
+            .retain(|instance| instance.start == 4)
+    });
     recut_as(&rig, THIRDS);
     rig.create_instance_by_hand(14, 0);
     assert_eq!(rig.plan("").gpus[0].planned.as_ref(), Some(&before));

@@ -3,44 +3,51 @@
 use std::time::Duration;
 
 use vgpuctl_core::model::DeviceRef;
-use vgpuctl_sim::{Branch, Flavour, NvidiaDrm, Process};
+use vgpuctl_sim::{DriverBranch, DriverInterface, NvidiaDrm, SimProcess};
 
-use crate::{REFERENCE, Rig, State, asking, codes, first, problem, states};
+use crate::{GpuState, REFERENCE, Rig, asking, codes, first, problem, states};
 
 const MIG: &str = "mig_devices = { '3g.40gb' = 1 }";
 const PASSTHROUGH: &str = "passthrough = true";
 
 fn compute_host(model: &str) -> Rig {
-    Rig::new(&[model], Flavour::Compute, Branch::R580)
+    Rig::new(&[model], DriverInterface::Compute, DriverBranch::R580)
 }
 
 impl Rig {
     /// The first GPU's MIG mode, and the one that a reboot would give it.
     fn mig_modes(&self) -> [bool; 2] {
-        self.sim.view(|state| [state.gpus[&first()].mig_mode, state.gpus[&first()].mig_pending])
+        self.sim.view(|state| {
+            [
+                state.gpus[&first()].mig_mode,
+                state.gpus[&first()].mig_pending,
+            ]
+        })
     }
 
     fn bound_driver(&self) -> String {
-        self.sim.view(|state| state.gpus[&first()].driver.clone().unwrap())
+        self.sim
+            .view(|state| state.gpus[&first()].driver.clone().unwrap())
     }
 }
 
 #[test]
 fn eight_gpus_that_are_slow_to_start_are_set_up_and_do_not_count_as_hung() {
-    let rig = Rig::new(&["a100-80gb"; 8], Flavour::Mdev, Branch::R580);
+    let rig = Rig::new(&["a100-80gb"; 8], DriverInterface::Mdev, DriverBranch::R580);
     rig.edit(|state| state.setup.gpu_start_time = Duration::from_secs(3));
     let config = "[[vgpu_definitions]]\nmatch.model = '*'\nvgpus = { A100D-3-40C = 2 }";
     rig.converge(config);
     let before = rig.host.kernel.now();
-    assert_eq!(states(&rig.plan(config)), [State::Converged; 8]);
+    assert_eq!(states(&rig.plan(config)), [GpuState::Converged; 8]);
     assert_eq!(rig.host.kernel.now() - before, Duration::from_secs(8 * 24));
 }
 
 #[test]
 fn mig_mode_that_no_process_keeps_from_changing_stays_pending_and_a_reboot_applies_it() {
-    for (no_gpu_reset, nvidia_drm, remedy) in
-        [(true, NvidiaDrm::Absent, "reboot"), (false, NvidiaDrm::Loaded, "modprobe -r nvidia_drm")]
-    {
+    for (no_gpu_reset, nvidia_drm, remedy) in [
+        (true, NvidiaDrm::Absent, "reboot"),
+        (false, NvidiaDrm::Loaded, "modprobe -r nvidia_drm"),
+    ] {
         let rig = compute_host("a100-80gb");
         rig.edit(|state| {
             state.setup.no_gpu_reset = no_gpu_reset;
@@ -58,12 +65,20 @@ fn mig_mode_that_no_process_keeps_from_changing_stays_pending_and_a_reboot_appli
 #[test]
 fn mig_mode_that_a_process_keeps_from_changing_is_not_left_pending() {
     let rig = compute_host("a100-80gb");
-    let monitor = Process { name: "monitor".into(), client_of: Some(first()), ..Process::default() };
+    let monitor = SimProcess {
+        name: "monitor".into(),
+        client_of: Some(first()),
+        ..SimProcess::default()
+    };
     rig.edit(|state| {
         state.setup.nvidia_drm = NvidiaDrm::Loaded;
         state.start_process(monitor).unwrap();
     });
-    assert!(problem(&rig.apply(&asking(MIG)), "gpu-in-use").message.contains("monitor"));
+    assert!(
+        problem(&rig.apply(&asking(MIG)), "gpu-in-use")
+            .message
+            .contains("monitor")
+    );
     assert_eq!(rig.mig_modes(), [false, false]);
 }
 
@@ -110,13 +125,20 @@ fn a_gpu_that_nvidia_drm_holds_is_passed_through_only_by_a_driver_that_detaches_
 fn no_gpu_is_passed_through_under_a_process_that_renders_on_it() {
     for model in ["t4", "gvt-g"] {
         let rig = compute_host(model);
-        let compositor = Process { name: "sway".into(), renders_on: Some(first()), ..Process::default() };
+        let compositor = SimProcess {
+            name: "sway".into(),
+            renders_on: Some(first()),
+            ..SimProcess::default()
+        };
         rig.edit(|state| {
             state.setup.nvidia_drm = NvidiaDrm::Loaded;
             state.start_process(compositor).unwrap();
         });
         let report = rig.apply(&asking(PASSTHROUGH));
-        assert!(problem(&report, "gpu-in-use").message.contains("sway"), "{model}");
+        assert!(
+            problem(&report, "gpu-in-use").message.contains("sway"),
+            "{model}"
+        );
         rig.edit(|state| state.stop_processes(|_| true));
         rig.converge(&asking(PASSTHROUGH));
     }
@@ -124,13 +146,23 @@ fn no_gpu_is_passed_through_under_a_process_that_renders_on_it() {
 
 #[test]
 fn a_card_that_has_a_variant_driver_is_passed_through_on_it_and_any_other_on_vfio_pci() {
-    let rig = Rig::new(&["h100-80gb", "t4"], Flavour::Compute, Branch::R580);
-    rig.edit(|state| state.require_variant_driver(&rig.host.root, first())).unwrap();
+    let rig = Rig::new(
+        &["h100-80gb", "t4"],
+        DriverInterface::Compute,
+        DriverBranch::R580,
+    );
+    rig.edit(|state| state.require_variant_driver(&rig.host.root, first()))
+        .unwrap();
     let config = format!("[[vgpu_definitions]]\nmatch.model = '*'\n{PASSTHROUGH}");
     for _boot in 0..2 {
         rig.converge(&config);
-        let drivers: Vec<_> =
-            rig.sim.view(|state| state.gpus.values().flat_map(|gpu| gpu.driver.clone()).collect());
+        let drivers: Vec<_> = rig.sim.view(|state| {
+            state
+                .gpus
+                .values()
+                .flat_map(|gpu| gpu.driver.clone())
+                .collect()
+        });
         assert_eq!(drivers, ["nvgrace_gpu_vfio_pci", "vfio-pci"]);
         rig.start_guest("train-1", DeviceRef::Pci(first()));
         rig.reboot();
@@ -149,7 +181,10 @@ fn fabric_manager_is_never_what_the_operator_is_told_to_stop() {
         let refusal = problem(&report, "gpu-in-use");
         assert!(refusal.message.contains("Fabric Manager"), "{refusal}");
         assert!(refusal.remedy.starts_with("leave it running") && !refusal.remedy.contains("stop"));
-        assert_eq!(report.gpus[0].observed.gpu.as_ref().unwrap().nvlink, Some(true));
+        assert_eq!(
+            report.gpus[0].observed.gpu.as_ref().unwrap().nvlink,
+            Some(true)
+        );
     }
 }
 
@@ -157,8 +192,25 @@ fn fabric_manager_is_never_what_the_operator_is_told_to_stop() {
 fn the_driver_s_process_for_a_guest_is_no_user_of_the_gpu() {
     let rig = Rig::at_reference_layout();
     rig.start_guest("render-1", rig.devices(first())[0]);
-    assert_eq!(rig.host.nvml.open(first()).unwrap().compute_processes().unwrap().len(), 1);
-    assert_eq!(rig.plan(REFERENCE).gpus[0].observed.gpu.as_ref().unwrap().processes, []);
+    assert_eq!(
+        rig.host
+            .nvml
+            .open(first())
+            .unwrap()
+            .compute_processes()
+            .unwrap()
+            .len(),
+        1
+    );
+    assert_eq!(
+        rig.plan(REFERENCE).gpus[0]
+            .observed
+            .gpu
+            .as_ref()
+            .unwrap()
+            .processes,
+        []
+    );
     assert_eq!(vgpuctl_host::clients::stoppable(&rig.host, None), []);
 }
 
@@ -206,13 +258,18 @@ fn an_optional_reading_that_fails_costs_only_itself() {
 
 #[test]
 fn a_reading_that_guests_or_the_layout_depend_on_is_never_done_without() {
-    for call in
-        ["nvmlDeviceGetMigMode", "nvmlDeviceGetGpuInstances", "nvmlDeviceGetComputeRunningProcesses_v3"]
-    {
+    for call in [
+        "nvmlDeviceGetMigMode",
+        "nvmlDeviceGetGpuInstances",
+        "nvmlDeviceGetComputeRunningProcesses_v3",
+    ] {
         let rig = compute_host("a100-80gb");
         rig.converge(&asking(MIG));
         rig.edit(|state| state.failing_calls.insert(call.into()));
-        rig.refuses(&asking("mig_devices = { '7g.80gb' = 1 }"), &["nvml-unavailable"]);
+        rig.refuses(
+            &asking("mig_devices = { '7g.80gb' = 1 }"),
+            &["nvml-unavailable"],
+        );
     }
 }
 
@@ -234,7 +291,11 @@ fn a_running_guest_keeps_its_vgpu_though_nvml_does_not_list_it() {
     let rig = Rig::of("a40");
     rig.converge(&asking("equal_vgpus = 2"));
     rig.hold_unseen(rig.devices(first())[0]);
-    rig.edit(|state| state.failing_calls.insert("nvmlDeviceGetActiveVgpus".into()));
+    rig.edit(|state| {
+        state
+            .failing_calls
+            .insert("nvmlDeviceGetActiveVgpus".into())
+    });
     rig.refuses(&asking("equal_vgpus = 4"), &["device-held"]);
 }
 
@@ -242,7 +303,11 @@ fn a_running_guest_keeps_its_vgpu_though_nvml_does_not_list_it() {
 fn a_mixed_size_mode_that_cannot_be_read_is_set_on_an_empty_gpu_and_changed_on_no_other() {
     let rig = Rig::of("a40");
     rig.converge(&asking("vgpus = { A40-24Q = 1, A40-12Q = 1 }"));
-    rig.edit(|state| state.failing_calls.insert("nvmlDeviceGetVgpuHeterogeneousMode".into()));
+    rig.edit(|state| {
+        state
+            .failing_calls
+            .insert("nvmlDeviceGetVgpuHeterogeneousMode".into())
+    });
     rig.converge(&asking("vgpus = { A40-24Q = 1 }"));
     rig.converge(&asking("vgpus = { A40-24Q = 1, A40-12Q = 2 }"));
     let many = asking("vgpus = { A40-4Q = 12 }");
@@ -261,7 +326,11 @@ fn a_card_in_display_mode_is_said_to_show_no_sriov() {
         rig.reboot();
         rig.edit(|state| state.setup.display_mode = true);
         let report = rig.apply(config);
-        assert!(problem(&report, "no-sriov").message.contains("shows no SR-IOV capability"));
+        assert!(
+            problem(&report, "no-sriov")
+                .message
+                .contains("shows no SR-IOV capability")
+        );
         for found in report.all_problems().filter(|found| found.is_error()) {
             assert!(found.remedy.contains("displaymodeselector"), "{found}");
         }
@@ -270,24 +339,43 @@ fn a_card_in_display_mode_is_said_to_show_no_sriov() {
 
 #[test]
 fn the_recovery_action_is_known_from_the_570_branch_on_even_if_other_calls_fail() {
-    for (branch, expected) in [(Branch::R550, None), (Branch::R570, Some(1))] {
-        let rig = Rig::new(&["a40"], Flavour::Mdev, branch);
+    for (branch, expected) in [(DriverBranch::R550, None), (DriverBranch::R570, Some(1))] {
+        let rig = Rig::new(&["a40"], DriverInterface::Mdev, branch);
         rig.edit(|state| {
             state.gpus.get_mut(&first()).unwrap().recovery_action = 1;
             state.failing_calls.insert("nvmlDeviceGetName".into());
         });
-        assert_eq!(rig.plan("").gpus[0].observed.gpu.as_ref().unwrap().recovery_action, expected);
+        assert_eq!(
+            rig.plan("").gpus[0]
+                .observed
+                .gpu
+                .as_ref()
+                .unwrap()
+                .recovery_action,
+            expected
+        );
     }
 }
 
 #[test]
 fn no_gpu_is_passed_through_under_a_process_that_cannot_be_read() {
-    for (model, client_of, renders_on) in [("t4", Some(first()), None), ("gvt-g", None, Some(first()))] {
+    for (model, client_of, renders_on) in
+        [("t4", Some(first()), None), ("gvt-g", None, Some(first()))]
+    {
         let rig = compute_host(model);
         let driver = rig.bound_driver();
-        let confined = Process { client_of, renders_on, has_unreadable_files: true, ..Process::default() };
+        let confined = SimProcess {
+            client_of,
+            renders_on,
+            has_unreadable_files: true,
+            ..SimProcess::default()
+        };
         rig.edit(|state| state.start_process(confined)).unwrap();
-        assert_eq!(codes(&rig.apply(&asking(PASSTHROUGH))), ["guard-failed"], "{model}");
+        assert_eq!(
+            codes(&rig.apply(&asking(PASSTHROUGH))),
+            ["guard-failed"],
+            "{model}"
+        );
         assert_eq!(rig.bound_driver(), driver);
     }
 }
@@ -298,8 +386,11 @@ fn a_program_that_hung_costs_one_deadline_and_is_tried_again_later() {
     let run = || rig.host.run("/usr/bin/systemctl", &["daemon-reload"]);
     rig.edit(|state| state.hung_programs.insert("systemctl".into()));
     assert!(run().is_err() && run().is_err());
-    assert_eq!(rig.host.kernel.now(), vgpuctl_host::programs::PROGRAM_DEADLINE);
-    rig.edit(vgpuctl_sim::State::clear_faults);
+    assert_eq!(
+        rig.host.kernel.now(),
+        vgpuctl_host::programs::PROGRAM_DEADLINE
+    );
+    rig.edit(vgpuctl_sim::SimState::clear_faults);
     rig.host.kernel.pause(vgpuctl_host::programs::RETRY_DELAY);
     assert!(run().unwrap().success);
 }

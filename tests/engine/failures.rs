@@ -1,13 +1,18 @@
 //! What a run that fails or dies leaves behind, and what it reports.
 
-use vgpuctl_core::model::{Code, Kind};
-use vgpuctl_sim::{Effect, Fault, Operation};
+use vgpuctl_core::model::{ProblemCode, ProblemKind};
+use vgpuctl_sim::{DriverOperation, FaultEffect, InjectedFault};
 
-use crate::{Rig, State, asking, codes, first, problem, states};
+use crate::{GpuState, Rig, asking, codes, first, problem, states};
 
 fn fail_creation_after(rig: &Rig, after: u32, times: Option<u32>) {
-    let fault =
-        Fault { effect: Effect::Fail, operation: Some(Operation::CreateVgpu), gpu: None, after, times };
+    let fault = InjectedFault {
+        effect: FaultEffect::Fail,
+        operation: Some(DriverOperation::CreateVgpu),
+        gpu: None,
+        after,
+        times,
+    };
     rig.edit(|state| state.faults = vec![fault]);
 }
 
@@ -20,7 +25,7 @@ fn a_failure_that_the_second_try_makes_good_is_only_a_warning() {
     let report = rig.converge(&config);
     assert_eq!(
         (states(&report), problem(&report, "driver-refused").kind),
-        (vec![State::Converged], Kind::Warning)
+        (vec![GpuState::Converged], ProblemKind::Warning)
     );
 }
 
@@ -31,13 +36,19 @@ fn a_rollback_that_a_new_guest_is_in_the_way_of_says_what_it_could_not_restore()
     fail_creation_after(&rig, 2, Some(1));
     let root = rig.host.root.clone();
     rig.sim.meddle(Some(Box::new(move |state| {
-        let second = state.gpus[&first()].vgpus.get(1).map(|vgpu| state.ref_of(first(), vgpu));
+        let second = state.gpus[&first()]
+            .vgpus
+            .get(1)
+            .map(|vgpu| state.ref_of(first(), vgpu));
         if let Some(device) = second.filter(|_| state.guests.is_empty()) {
             state.start_guest(&root, "early", &[device]).unwrap();
         }
         false
     })));
-    assert_eq!(codes(&rig.apply(&asking("equal_vgpus = 4"))), ["driver-refused", "not-restored"]);
+    assert_eq!(
+        codes(&rig.apply(&asking("equal_vgpus = 4"))),
+        ["driver-refused", "not-restored"]
+    );
 }
 
 #[test]
@@ -45,9 +56,17 @@ fn a_restore_stops_at_a_mode_change_that_fails() {
     let rig = Rig::of("h100-80gb");
     rig.converge(&asking("vgpus = { H100-7-80C = 1 }"));
     rig.reboot();
-    rig.fault(Effect::Fail, Operation::SetMigMode, first(), None);
+    rig.fault(
+        FaultEffect::Fail,
+        DriverOperation::SetMigMode,
+        first(),
+        None,
+    );
     let report = rig.apply("");
-    assert_eq!((codes(&report).len(), &report.gpus[0].steps), (1, &Vec::new()));
+    assert_eq!(
+        (codes(&report).len(), &report.gpus[0].steps),
+        (1, &Vec::new())
+    );
 }
 
 #[test]
@@ -56,15 +75,22 @@ fn a_restore_stops_at_a_removal_that_fails() {
     rig.converge(&asking("equal_vgpus = 2"));
     rig.remove_by_hand(rig.devices(first())[0]);
     rig.create_by_hand("0000:17:00.4", "nvidia-565", 1);
-    rig.fault(Effect::Fail, Operation::RemoveVgpu, first(), None);
+    rig.fault(
+        FaultEffect::Fail,
+        DriverOperation::RemoveVgpu,
+        first(),
+        None,
+    );
     rig.refuses("", &["driver-refused"]);
 }
 
 #[test]
 fn an_mdev_s_definition_goes_with_it_at_once_unless_it_is_to_come_back() {
     let uuid = "44444444-4444-4444-4444-444444444444";
-    let renamed = format!("virtual_functions = [{{ mdev_type = 566, index = 0, uuid = {uuid:?} }}]");
-    let moved = |old| format!("virtual_functions = [{{ mdev_type = 566, index = 1, uuid = '{old}' }}]");
+    let renamed =
+        format!("virtual_functions = [{{ mdev_type = 566, index = 0, uuid = {uuid:?} }}]");
+    let moved =
+        |old| format!("virtual_functions = [{{ mdev_type = 566, index = 1, uuid = '{old}' }}]");
     let old = vgpuctl_core::model::derived_uuid("0000:17:00.4");
     for (body, definitions) in [("equal_vgpus = 2", 1), (&renamed, 0), (&moved(old), 0)] {
         let rig = Rig::of("a40");
@@ -81,20 +107,30 @@ fn a_definition_that_was_set_aside_returns_with_its_mdev_though_the_run_fails() 
     rig.reboot();
     for made in [0, 1] {
         fail_creation_after(&rig, made, None);
-        assert_eq!(states(&rig.apply("")), [State::Failed]);
+        assert_eq!(states(&rig.apply("")), [GpuState::Failed]);
         assert_eq!(rig.devices(first()).len(), made as usize);
         assert_eq!(rig.defined(), rig.devices(first()).into_iter().collect());
     }
     // The one that is still absent was not defined again, only to be set aside again.
-    assert!(rig.apply("").all_problems().all(|problem| problem.code != Code::DefinitionSetAside));
+    assert!(
+        rig.apply("")
+            .all_problems()
+            .all(|problem| problem.code != ProblemCode::DefinitionSetAside)
+    );
 }
 
 #[test]
 fn an_mdev_is_not_defined_until_it_is_on_record() {
     let rig = Rig::of("t4");
     rig.create_by_hand("0000:17:00.0", "nvidia-233", 1);
-    rig.put("/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new/in-the-way", "");
-    assert_eq!(codes(&rig.apply(&asking("vgpus = { nvidia-233 = 1 }"))), ["write-failed"]);
+    rig.put(
+        "/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new/in-the-way",
+        "",
+    );
+    assert_eq!(
+        codes(&rig.apply(&asking("vgpus = { nvidia-233 = 1 }"))),
+        ["write-failed"]
+    );
     assert_eq!(rig.defined(), [].into());
 }
 
@@ -104,7 +140,7 @@ fn a_stranger_that_is_only_tolerated_is_not_defined() {
     rig.converge(&asking("vgpus = { A40-12Q = 2 }"));
     let defined = rig.defined();
     rig.create_by_hand("0000:17:00.6", &rig.types(first())[0], 1);
-    assert_eq!(states(&rig.apply("")), [State::Orphaned]);
+    assert_eq!(states(&rig.apply("")), [GpuState::Orphaned]);
     assert_eq!((rig.devices(first()).len(), rig.defined()), (3, defined));
 }
 

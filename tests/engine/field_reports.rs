@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use vgpuctl_core::model::Step;
 use vgpuctl_host::{Kernel, Nvml};
-use vgpuctl_sim::{Branch, Effect, Flavour, Operation, Process};
+use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimProcess};
 
-use crate::{REFERENCE, Rig, State, asking, codes, first, problem, second, states};
+use crate::{GpuState, REFERENCE, Rig, asking, codes, first, problem, second, states};
 
-const EVERY_CARD_IN_HALVES: &str = "[[vgpu_definitions]]\nmatch = { model = '*' }\nequal_vgpus = 2\n";
+const EVERY_CARD_IN_HALVES: &str =
+    "[[vgpu_definitions]]\nmatch = { model = '*' }\nequal_vgpus = 2\n";
 
 #[test]
 fn sriov_manage_that_dies_at_any_stage_is_recovered_from_without_a_reboot() {
@@ -41,13 +42,21 @@ fn a_card_that_an_earlier_run_stranded_is_taken_back() {
 #[test]
 fn a_card_whose_vfs_never_come_holds_up_no_other_and_keeps_its_driver() {
     let rig = Rig::reference_host();
-    rig.fault(Effect::Fail, Operation::EnableVfs, first(), None);
+    rig.fault(FaultEffect::Fail, DriverOperation::EnableVfs, first(), None);
     let report = rig.apply(REFERENCE);
     assert_eq!(
         (states(&report), codes(&report)),
-        (vec![State::Failed, State::Converged], vec!["sriov-failed"])
+        (
+            vec![GpuState::Failed, GpuState::Converged],
+            vec!["sriov-failed"]
+        )
     );
-    assert_eq!(rig.sim.view(|state| state.gpus[&first()].driver.clone()).as_deref(), Some("nvidia"));
+    assert_eq!(
+        rig.sim
+            .view(|state| state.gpus[&first()].driver.clone())
+            .as_deref(),
+        Some("nvidia")
+    );
 }
 
 #[test]
@@ -58,19 +67,28 @@ fn vfs_wait_for_a_late_driver_and_its_types() {
         state.types_in = Duration::from_secs(50);
     });
     rig.converge(REFERENCE);
-    assert_eq!(rig.log().iter().filter(|line| line.contains("sriov-manage")).count(), 2);
+    assert_eq!(
+        rig.log()
+            .iter()
+            .filter(|line| line.contains("sriov-manage"))
+            .count(),
+        2
+    );
 }
 
 #[test]
 fn ready_cards_cost_no_sleep() {
-    let rig = Rig::new(&["a40"; 8], Flavour::Mdev, Branch::R580);
+    let rig = Rig::new(&["a40"; 8], DriverInterface::Mdev, DriverBranch::R580);
     // The simulated clock moves only while vgpuctl waits, and these VFs bind at once.
     rig.sim.meddle(Some(Box::new(|state| {
         state.pass_time(Duration::MAX);
         false
     })));
     rig.converge(EVERY_CARD_IN_HALVES);
-    assert_eq!((rig.identities().len(), rig.sim.now()), (16, Duration::ZERO));
+    assert_eq!(
+        (rig.identities().len(), rig.sim.now()),
+        (16, Duration::ZERO)
+    );
 }
 
 #[test]
@@ -96,7 +114,10 @@ fn an_absent_device_is_a_difference_and_needs_no_udev_rule() {
     let rig = Rig::at_reference_layout();
     let before = rig.identities();
     rig.remove_by_hand(rig.devices(first())[1]);
-    assert_eq!(states(&rig.plan(REFERENCE)), [State::Pending, State::Converged]);
+    assert_eq!(
+        states(&rig.plan(REFERENCE)),
+        [GpuState::Pending, GpuState::Converged]
+    );
     assert_eq!(rig.changes(|| rig.converge(REFERENCE)).1.len(), 1);
     assert_eq!(rig.identities(), before);
 }
@@ -104,10 +125,16 @@ fn an_absent_device_is_a_difference_and_needs_no_udev_rule() {
 #[test]
 fn a_corrupt_mdevctl_definition_is_named_and_hides_no_other() {
     let rig = Rig::at_reference_layout();
-    let path =
-        rig.put("/etc/mdevctl.d/0000:99:00.0/11111111-1111-1111-1111-111111111111", "mdev_type=nvidia-1");
+    let path = rig.put(
+        "/etc/mdevctl.d/0000:99:00.0/11111111-1111-1111-1111-111111111111",
+        "mdev_type=nvidia-1",
+    );
     let report = rig.converge(REFERENCE);
-    assert!(problem(&report, "mdevctl-unreadable").message.contains(path.to_str().unwrap()));
+    assert!(
+        problem(&report, "mdevctl-unreadable")
+            .message
+            .contains(path.to_str().unwrap())
+    );
     assert_eq!((rig.defined().len(), report.changed), (6, false));
 }
 
@@ -116,26 +143,34 @@ fn an_instance_is_added_beside_a_busy_one() {
     let rig = Rig::of("a100-40gb");
     rig.converge(&asking("vgpus = { A100-3-20C = 1 }"));
     rig.start_guest("train", rig.devices(first())[0]);
-    let (_, changes) = rig.changes(|| rig.converge(&asking("vgpus = { A100-3-20C = 1, A100-2-10C = 1 }")));
+    let (_, changes) =
+        rig.changes(|| rig.converge(&asking("vgpus = { A100-3-20C = 1, A100-2-10C = 1 }")));
     assert_eq!(changes.len(), 3, "{changes:?}");
 }
 
 #[test]
 fn a_call_that_never_returns_fails_its_own_card_and_status_still_answers() {
-    for operation in
-        [Operation::Query, Operation::SetMigMode, Operation::CreateMigInstance, Operation::CreateVgpu]
-    {
+    for operation in [
+        DriverOperation::Query,
+        DriverOperation::SetMigMode,
+        DriverOperation::CreateMigInstance,
+        DriverOperation::CreateVgpu,
+    ] {
         let rig = Rig::reference_host();
-        rig.fault(Effect::Hang, operation, first(), Some(1));
+        rig.fault(FaultEffect::Hang, operation, first(), Some(1));
         let report = rig.apply(REFERENCE);
         // A mode change counts as a rebind, and so may hold the lock that VFs need.
-        let other = if operation == Operation::SetMigMode { State::Failed } else { State::Converged };
+        let other = if operation == DriverOperation::SetMigMode {
+            GpuState::Failed
+        } else {
+            GpuState::Converged
+        };
         assert_eq!(
             (states(&report), codes(&report)[0]),
-            (vec![State::Failed, other], "gpu-hung"),
+            (vec![GpuState::Failed, other], "gpu-hung"),
             "{operation:?}"
         );
-        assert_eq!(rig.plan(REFERENCE).gpus[0].state, State::Failed);
+        assert_eq!(rig.plan(REFERENCE).gpus[0].state, GpuState::Failed);
         rig.reboot();
         rig.converge(REFERENCE);
     }
@@ -143,35 +178,60 @@ fn a_call_that_never_returns_fails_its_own_card_and_status_still_answers() {
 
 #[test]
 fn a_write_that_is_accepted_and_does_nothing_is_a_failure() {
-    use Operation::*;
-    let sliced =
-        asking("vgpus = { A100D-40C = 1, A100D-20C = 1 }\nparams.a = 1\nscheduler.policy = 'equal-share'");
+    use DriverOperation::*;
+    let sliced = asking(
+        "vgpus = { A100D-40C = 1, A100D-20C = 1 }\nparams.a = 1\nscheduler.policy = 'equal-share'",
+    );
     let mig = asking("vgpus = { A100D-2-20C = 1 }");
     let cases = [
-        (&sliced, &[EnableVfs, SetMixedSize, SetScheduler, CreateVgpu, SetParams][..]),
-        (&mig, &[SetMigMode, CreateMigInstance, CreateComputeInstance][..]),
+        (
+            &sliced,
+            &[EnableVfs, SetMixedSize, SetScheduler, CreateVgpu, SetParams][..],
+        ),
+        (
+            &mig,
+            &[SetMigMode, CreateMigInstance, CreateComputeInstance][..],
+        ),
     ];
-    for (config, operation) in
-        cases.into_iter().flat_map(|(config, all)| all.iter().map(move |o| (config, o)))
+    for (config, operation) in cases
+        .into_iter()
+        .flat_map(|(config, all)| all.iter().map(move |o| (config, o)))
     {
         let rig = Rig::of("a100-80gb");
-        rig.fault(Effect::Ignore, *operation, first(), None);
-        assert_eq!(states(&rig.apply(config)), [State::Failed], "{operation:?}");
-        assert_eq!((rig.identities().len(), rig.instances(first()).len()), (0, 0), "{operation:?}");
+        rig.fault(FaultEffect::Ignore, *operation, first(), None);
+        assert_eq!(
+            states(&rig.apply(config)),
+            [GpuState::Failed],
+            "{operation:?}"
+        );
+        assert_eq!(
+            (rig.identities().len(), rig.instances(first()).len()),
+            (0, 0),
+            "{operation:?}"
+        );
     }
 }
 
 #[test]
 fn a_gpu_instance_with_no_compute_instance_is_completed_or_removed() {
-    for (body, expected) in [("mig_devices = { '2g.12gb' = 1 }", vec![1]), ("mig_devices = {}", vec![])] {
+    for (body, expected) in [
+        ("mig_devices = { '2g.12gb' = 1 }", vec![1]),
+        ("mig_devices = {}", vec![]),
+    ] {
         let rig = Rig::of("a30");
         let nvml = rig.sim.open(first()).unwrap();
         nvml.set_mig_mode(true).unwrap().unwrap();
-        nvml.create_gpu_instance(5, vgpuctl_core::model::Span { start: 2, size: 2 }).unwrap();
+        nvml.create_gpu_instance(5, vgpuctl_core::model::SliceRange { start: 2, size: 2 })
+            .unwrap();
         drop(nvml);
         rig.converge(&asking(body));
-        let compute: Vec<usize> =
-            rig.sim.view(|state| state.gpus[&first()].instances.iter().map(|i| i.compute.len()).collect());
+        let compute: Vec<usize> = rig.sim.view(|state| {
+            state.gpus[&first()]
+                .instances
+                .iter()
+                .map(|i| i.compute.len())
+                .collect()
+        });
         assert_eq!(compute, expected);
     }
 }
@@ -180,12 +240,12 @@ fn a_gpu_instance_with_no_compute_instance_is_completed_or_removed() {
 fn one_config_survives_a_kernel_update_to_vendor_vfio_and_back() {
     let rig = Rig::at_reference_layout();
     let (mdevs, types) = (rig.identities(), rig.types(first()));
-    for flavour in [Flavour::Vfio, Flavour::Mdev] {
+    for flavour in [DriverInterface::Vfio, DriverInterface::Mdev] {
         rig.reboot();
         rig.edit(|state| state.flavour = flavour);
         rig.converge(REFERENCE);
         assert_eq!(rig.types(first()), types);
-        assert_eq!(rig.identities() == mdevs, flavour == Flavour::Mdev);
+        assert_eq!(rig.identities() == mdevs, flavour == DriverInterface::Mdev);
     }
 }
 
@@ -200,7 +260,12 @@ fn hopper_is_rebuilt_in_order_when_the_driver_returns() {
     assert!(
         matches!(
             steps[..],
-            [SetMigMode { enabled: true }, EnableVfs { .. }, CreateMigInstance(_), CreateVgpu(_)]
+            [
+                SetMigMode { enabled: true },
+                EnableVfs { .. },
+                CreateMigInstance(_),
+                CreateVgpu(_)
+            ]
         ),
         "{steps:?}"
     );
@@ -208,23 +273,43 @@ fn hopper_is_rebuilt_in_order_when_the_driver_returns() {
 
 #[test]
 fn each_cause_of_missing_types_has_its_own_remedy() {
-    let cause = |flavour, spoil: fn(&mut vgpuctl_sim::State)| {
-        let rig = Rig::new(&["a40"], flavour, Branch::R580);
+    let cause = |flavour, spoil: fn(&mut vgpuctl_sim::SimState)| {
+        let rig = Rig::new(&["a40"], flavour, DriverBranch::R580);
         rig.edit(spoil);
-        let problem = rig.apply(&asking("equal_vgpus = 2")).gpus.remove(0).problems.remove(0);
+        let problem = rig
+            .apply(&asking("equal_vgpus = 2"))
+            .gpus
+            .remove(0)
+            .problems
+            .remove(0);
         format!("{}: {}", problem.code.name(), problem.remedy)
     };
     assert!(
-        cause(Flavour::Mdev, |state| state.iommu = false).starts_with("vfs-not-ready: turn the IOMMU on")
+        cause(DriverInterface::Mdev, |state| state.iommu = false)
+            .starts_with("vfs-not-ready: turn the IOMMU on")
     );
-    assert!(cause(Flavour::Compute, |_| {}).starts_with("no-vgpu-support: install the vGPU host driver"));
-    assert!(cause(Flavour::Mdev, |state| state.types_in = Duration::MAX).contains("nvidia-vgpud"));
-    assert!(cause(Flavour::Mdev, |state| state.delay_driver(Duration::MAX)).starts_with("driver-not-loaded"));
-    assert!(cause(Flavour::Mdev, |state| state.nvml_broken = true).starts_with("nvml-unavailable"));
-    let nouveau = |state: &mut vgpuctl_sim::State| {
+    assert!(
+        cause(DriverInterface::Compute, |_| {})
+            .starts_with("no-vgpu-support: install the vGPU host driver")
+    );
+    assert!(
+        cause(DriverInterface::Mdev, |state| state.types_in =
+            Duration::MAX)
+        .contains("nvidia-vgpud")
+    );
+    assert!(
+        cause(DriverInterface::Mdev, |state| state
+            .delay_driver(Duration::MAX))
+        .starts_with("driver-not-loaded")
+    );
+    assert!(
+        cause(DriverInterface::Mdev, |state| state.nvml_broken = true)
+            .starts_with("nvml-unavailable")
+    );
+    let nouveau = |state: &mut vgpuctl_sim::SimState| {
         state.gpus.get_mut(&first()).unwrap().driver = Some("nouveau".into())
     };
-    assert!(cause(Flavour::Mdev, nouveau).starts_with("wrong-driver"));
+    assert!(cause(DriverInterface::Mdev, nouveau).starts_with("wrong-driver"));
 }
 
 #[test]
@@ -234,7 +319,11 @@ fn a_card_that_was_renumbered_is_traced() {
     rig.sim.refit(first(), None, Some(second())).unwrap();
     rig.sim.refit(first(), Some("t4"), None).unwrap();
     let (report, changes) = rig.changes(|| rig.apply(&asking("equal_vgpus = 2")));
-    assert!(problem(&report, "card-changed").message.ends_with("is now at 0000:65:00.0"));
+    assert!(
+        problem(&report, "card-changed")
+            .message
+            .ends_with("is now at 0000:65:00.0")
+    );
     assert_eq!(changes, [""; 0]);
 }
 
@@ -243,56 +332,102 @@ fn a_monitor_that_keeps_the_gpu_open_is_named_and_stopped_only_if_listed() {
     for body in ["equal_vgpus = 2", "mig_devices = {}", "passthrough = true"] {
         let rig = Rig::of("a100-80gb");
         let (name, unit) = ("nv-hostengine".into(), Some("nvidia-dcgm.service".into()));
-        let monitor = Process { name, client_of: Some(first()), unit, ..Process::default() };
+        let monitor = SimProcess {
+            name,
+            client_of: Some(first()),
+            unit,
+            ..SimProcess::default()
+        };
         rig.edit(|state| state.start_process(monitor)).unwrap();
-        assert!(problem(&rig.apply(&asking(body)), "gpu-in-use").message.contains("nv-hostengine"), "{body}");
+        assert!(
+            problem(&rig.apply(&asking(body)), "gpu-in-use")
+                .message
+                .contains("nv-hostengine"),
+            "{body}"
+        );
         assert!(rig.sim.view(|state| !state.gpus[&first()].mig_pending));
 
         let listed = asking(body) + "[host]\nstop_units = ['nvidia-dcgm.service', 'idle.service']";
         let (_, mut changes) = rig.changes(|| rig.converge(&listed));
         changes.retain(|line| line.starts_with("systemctl"));
-        assert_eq!(changes, ["systemctl stop nvidia-dcgm.service", "systemctl start nvidia-dcgm.service"]);
+        assert_eq!(
+            changes,
+            [
+                "systemctl stop nvidia-dcgm.service",
+                "systemctl start nvidia-dcgm.service"
+            ]
+        );
     }
 }
 
 #[test]
 fn mixed_size_mode_is_set_after_the_vfs_and_a_failed_change_restores_the_old_layout() {
-    let rig = Rig::new(&["l40s"], Flavour::Vfio, Branch::R580);
-    let steps = rig.converge(&asking("vgpus = { L40S-24Q = 1, L40S-2Q = 8 }")).gpus.remove(0).steps;
-    assert!(matches!(steps[..2], [Step::EnableVfs { .. }, Step::SetMixedSize { enabled: true }]));
+    let rig = Rig::new(&["l40s"], DriverInterface::Vfio, DriverBranch::R580);
+    let steps = rig
+        .converge(&asking("vgpus = { L40S-24Q = 1, L40S-2Q = 8 }"))
+        .gpus
+        .remove(0)
+        .steps;
+    assert!(matches!(
+        steps[..2],
+        [Step::EnableVfs { .. }, Step::SetMixedSize { enabled: true }]
+    ));
     let before = rig.identities();
-    let (report, changes) = rig.changes(|| rig.apply(&asking("vgpus = { L40S-24Q = 1, L40S-2Q = 9 }")));
-    assert_eq!((codes(&report), changes), (vec!["does-not-fit"], Vec::new()));
-    rig.fault(Effect::Fail, Operation::CreateVgpu, first(), Some(1));
-    assert_eq!(codes(&rig.apply(&asking("equal_vgpus = 24"))), ["driver-refused"]);
+    let (report, changes) =
+        rig.changes(|| rig.apply(&asking("vgpus = { L40S-24Q = 1, L40S-2Q = 9 }")));
+    assert_eq!(
+        (codes(&report), changes),
+        (vec!["does-not-fit"], Vec::new())
+    );
+    rig.fault(
+        FaultEffect::Fail,
+        DriverOperation::CreateVgpu,
+        first(),
+        Some(1),
+    );
+    assert_eq!(
+        codes(&rig.apply(&asking("equal_vgpus = 24"))),
+        ["driver-refused"]
+    );
     assert_eq!(rig.identities(), before);
 }
 
 #[test]
 fn a_wedged_vf_is_cycled_only_once_no_guest_uses_the_card() {
     let rig = Rig::of("l40s");
-    let config =
-        asking("virtual_functions = [{ mdev_type = 1155, index = 0 }, { mdev_type = 1155, index = 1 }]");
+    let config = asking(
+        "virtual_functions = [{ mdev_type = 1155, index = 0 }, { mdev_type = 1155, index = 1 }]",
+    );
     rig.converge(&config);
     let before = rig.identities();
     rig.start_guest("desk-1", rig.devices(first())[0]);
-    rig.sim.write("/sys/bus/pci/drivers/nvidia/unbind", "0000:17:00.5").unwrap();
-    for (report, changes) in [rig.changes(|| rig.apply(&config)), rig.changes(|| rig.reset(&config))] {
-        assert_eq!((states(&report), changes), (vec![State::Blocked], Vec::new()));
+    rig.sim
+        .write("/sys/bus/pci/drivers/nvidia/unbind", "0000:17:00.5")
+        .unwrap();
+    for (report, changes) in [
+        rig.changes(|| rig.apply(&config)),
+        rig.changes(|| rig.reset(&config)),
+    ] {
+        assert_eq!(
+            (states(&report), changes),
+            (vec![GpuState::Blocked], Vec::new())
+        );
     }
     rig.delete_guest("desk-1");
-    assert_eq!(states(&rig.reset(&config)), [State::Converged]);
+    assert_eq!(states(&rig.reset(&config)), [GpuState::Converged]);
     assert_eq!(rig.identities(), before);
 }
 
 #[test]
 fn parameters_arrive_whole_and_return_with_each_recreation() {
-    for flavour in [Flavour::Mdev, Flavour::Vfio] {
-        let rig = Rig::new(&["a40"], flavour, Branch::R580);
+    for flavour in [DriverInterface::Mdev, DriverInterface::Vfio] {
+        let rig = Rig::new(&["a40"], flavour, DriverBranch::R580);
         let config = asking("equal_vgpus = 1\nparams = { frame_rate_limiter = 0, enable_uvm = 1 }");
         for _boot in 0..2 {
             rig.converge(&config);
-            let params = rig.sim.view(|state| state.gpus[&first()].vgpus[0].params.clone());
+            let params = rig
+                .sim
+                .view(|state| state.gpus[&first()].vgpus[0].params.clone());
             assert_eq!(params, "enable_uvm=1,frame_rate_limiter=0");
             rig.reboot();
         }

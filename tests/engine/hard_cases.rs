@@ -2,9 +2,9 @@
 
 use vgpuctl_core::model::{DeviceRef, UseKind};
 use vgpuctl_host::{Kernel, Programs};
-use vgpuctl_sim::{Branch, Effect, Flavour, Operation, Process};
+use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimProcess};
 
-use crate::{REFERENCE, Rig, State, asking, asking_of, codes, first, problem, second, states};
+use crate::{GpuState, REFERENCE, Rig, asking, asking_of, codes, first, problem, second, states};
 
 const HALVES: &str = "vgpus = { A100D-40C = 2 }";
 const QUARTERS: &str = "vgpus = { A100D-20C = 4 }";
@@ -20,22 +20,46 @@ fn in_halves() -> (Rig, DeviceRef) {
 #[test]
 fn a_holder_that_proc_does_not_show_is_found_by_opening_the_group() {
     let (rig, device) = in_halves();
-    let holder =
-        Process { name: "vmm".into(), holds: vec![device], closed_group: true, ..Process::default() };
+    let holder = SimProcess {
+        name: "vmm".into(),
+        holds: vec![device],
+        closed_group: true,
+        ..SimProcess::default()
+    };
     rig.edit(|state| state.start_process(holder)).unwrap();
-    assert_eq!(rig.plan(&asking(HALVES)).gpus[0].observed.uses[0].kind, UseKind::Unknown);
+    assert_eq!(
+        rig.plan(&asking(HALVES)).gpus[0].observed.uses[0].kind,
+        UseKind::Unknown
+    );
     let (report, changes) = rig.changes(|| rig.apply_waiving_claims(&asking(QUARTERS)));
-    assert_eq!((states(&report), changes), (vec![State::Blocked], Vec::new()));
-    assert!(problem(&report, "device-held").message.contains("likely one of: vmm"));
+    assert_eq!(
+        (states(&report), changes),
+        (vec![GpuState::Blocked], Vec::new())
+    );
+    assert!(
+        problem(&report, "device-held")
+            .message
+            .contains("likely one of: vmm")
+    );
 }
 
 #[test]
 fn a_hidden_holder_that_the_driver_reports_is_still_listed() {
     let (rig, device) = in_halves();
     let (name, guest) = ("vmm".into(), Some("desk-1".into()));
-    let holder = Process { name, guest, holds: vec![device], closed_group: true, ..Process::default() };
+    let holder = SimProcess {
+        name,
+        guest,
+        holds: vec![device],
+        closed_group: true,
+        ..SimProcess::default()
+    };
     rig.edit(|state| state.start_process(holder)).unwrap();
-    assert!(problem(&rig.apply(&asking(QUARTERS)), "device-held").message.contains("likely one of: vmm"));
+    assert!(
+        problem(&rig.apply(&asking(QUARTERS)), "device-held")
+            .message
+            .contains("likely one of: vmm")
+    );
 }
 
 #[test]
@@ -44,8 +68,12 @@ fn a_guest_cannot_start_on_a_device_that_is_about_to_go() {
     let (last, root) = (rig.devices(first())[1], rig.host.root.clone());
     let (sender, tries) = std::sync::mpsc::channel();
     rig.sim.meddle(Some(Box::new(move |state| {
-        if state.gpus[&first()].vgpus.len() == 1 && state.describe(last).is_some_and(|d| d.contains("697")) {
-            sender.send(state.start_guest(&root, "late", &[last]).is_ok()).unwrap();
+        if state.gpus[&first()].vgpus.len() == 1
+            && state.describe(last).is_some_and(|d| d.contains("697"))
+        {
+            sender
+                .send(state.start_guest(&root, "late", &[last]).is_ok())
+                .unwrap();
         }
         false
     })));
@@ -62,7 +90,7 @@ fn looking_never_keeps_a_guest_from_starting() {
         state.start_guest(&root, "probe", &[device]).unwrap();
         state.delete_guest(&root, "probe").is_err()
     })));
-    assert_eq!(states(&rig.plan(&asking(QUARTERS))), [State::Pending]);
+    assert_eq!(states(&rig.plan(&asking(QUARTERS))), [GpuState::Pending]);
 }
 
 #[test]
@@ -72,7 +100,11 @@ fn a_stopped_guest_s_claim_protects_a_device_that_a_reboot_took() {
     rig.start_guest("render-1", device);
     rig.reboot();
     let report = rig.apply(&asking(QUARTERS));
-    assert!(problem(&report, "device-claimed").message.contains("render-1, which is shut off"));
+    assert!(
+        problem(&report, "device-claimed")
+            .message
+            .contains("render-1, which is shut off")
+    );
     assert_eq!(rig.identities(), before);
 }
 
@@ -80,21 +112,42 @@ fn a_stopped_guest_s_claim_protects_a_device_that_a_reboot_took() {
 fn claims_can_be_waived_and_holders_cannot() {
     let (rig, device) = in_halves();
     rig.start_guest("render-1", device);
-    assert_eq!(codes(&rig.apply_waiving_claims(&asking(QUARTERS))), ["device-held"]);
+    assert_eq!(
+        codes(&rig.apply_waiving_claims(&asking(QUARTERS))),
+        ["device-held"]
+    );
     rig.stop_guest("render-1");
     assert_eq!(codes(&rig.apply(&asking(QUARTERS))), ["device-claimed"]);
-    assert_eq!(states(&rig.apply_waiving_claims(&asking(QUARTERS))), [State::Converged]);
-    assert_eq!(rig.take_harm(), [format!("{device} was removed while claimed by render-1")]);
+    assert_eq!(
+        states(&rig.apply_waiving_claims(&asking(QUARTERS))),
+        [GpuState::Converged]
+    );
+    assert_eq!(
+        rig.take_harm(),
+        [format!("{device} was removed while claimed by render-1")]
+    );
 }
 
 #[test]
 fn a_gpu_that_was_never_selected_is_never_written_to() {
-    let rig = Rig::new(&["a100-80gb", "t4"], Flavour::Mdev, Branch::R580);
+    let rig = Rig::new(
+        &["a100-80gb", "t4"],
+        DriverInterface::Mdev,
+        DriverBranch::R580,
+    );
     let stranger = rig.create_by_hand("0000:65:00.0", "nvidia-232", 1);
-    for config in [asking(HALVES), String::new(), "[[oops".into(), asking_of(second(), "unmanaged = true")] {
+    for config in [
+        asking(HALVES),
+        String::new(),
+        "[[oops".into(),
+        asking_of(second(), "unmanaged = true"),
+    ] {
         let (report, changes) = rig.changes(|| rig.apply(&config));
-        assert_eq!(report.gpus[1].state, State::Unmanaged);
-        assert!(!changes.iter().any(|line| line.starts_with("0000:65")), "{changes:?}");
+        assert_eq!(report.gpus[1].state, GpuState::Unmanaged);
+        assert!(
+            !changes.iter().any(|line| line.starts_with("0000:65")),
+            "{changes:?}"
+        );
     }
     assert!(!rig.defined().contains(&stranger) && rig.devices(second()) == [stranger]);
 }
@@ -102,7 +155,13 @@ fn a_gpu_that_was_never_selected_is_never_written_to() {
 #[test]
 fn a_gpu_selected_for_the_first_time_keeps_its_live_and_defined_identities() {
     let rig = Rig::of("a100-80gb");
-    rig.sim.run("/usr/lib/nvidia/sriov-manage", &["-e", "0000:17:00.0"], std::time::Duration::MAX).unwrap();
+    rig.sim
+        .run(
+            "/usr/lib/nvidia/sriov-manage",
+            &["-e", "0000:17:00.0"],
+            std::time::Duration::MAX,
+        )
+        .unwrap();
     rig.edit(|state| state.clear_faults());
     let live = rig.create_by_hand("0000:17:00.5", "nvidia-696", 1);
     let defined = rig.create_by_hand("0000:17:01.2", "nvidia-696", 2);
@@ -117,19 +176,28 @@ fn a_gpu_selected_for_the_first_time_keeps_its_live_and_defined_identities() {
     let (report, changes) = rig.changes(|| rig.converge(&asking("vgpus = { A100D-20C = 2 }")));
     assert_eq!(changes, ["0000:17:00.0: create nvidia-696 on 0000:17:01.2"]);
     assert_eq!(rig.devices(first()), [live, defined]);
-    assert!(problem(&report, "guest-device-missing").message.contains("guest old names the mdev 33333333-"));
+    assert!(
+        problem(&report, "guest-device-missing")
+            .message
+            .contains("guest old names the mdev 33333333-")
+    );
 }
 
 #[test]
 fn a_configured_uuid_beats_the_live_one_unless_a_guest_has_that() {
     let (rig, device) = in_halves();
     let uuid = "44444444-4444-4444-4444-444444444444";
-    let config = asking(&format!("virtual_functions = [{{ mdev_type = 697, index = 0, uuid = {uuid:?} }}]"));
+    let config = asking(&format!(
+        "virtual_functions = [{{ mdev_type = 697, index = 0, uuid = {uuid:?} }}]"
+    ));
     rig.start_guest("render-1", device);
     assert_eq!(codes(&rig.apply(&config)), ["device-held"]);
     rig.delete_guest("render-1");
     rig.converge(&config);
-    assert_eq!(rig.devices(first()), [DeviceRef::Mdev(uuid.parse().unwrap())]);
+    assert_eq!(
+        rig.devices(first()),
+        [DeviceRef::Mdev(uuid.parse().unwrap())]
+    );
     assert!(rig.defined().into_iter().eq(rig.devices(first())));
 }
 
@@ -153,14 +221,22 @@ fn a_busy_vgpu_that_nova_made_joins_the_layout_and_an_idle_one_is_removed() {
 
 #[test]
 fn domains_that_cannot_be_read_claim_everything() {
-    for (path, content) in
-        [("/etc/libvirt/qemu/torn.xml", "<domain><na"), ("/run/libvirt/qemu", "not a directory")]
-    {
+    for (path, content) in [
+        ("/etc/libvirt/qemu/torn.xml", "<domain><na"),
+        ("/run/libvirt/qemu", "not a directory"),
+    ] {
         let (rig, _) = in_halves();
         let path = rig.put(path, content);
         let (report, changes) = rig.changes(|| rig.apply(&asking(QUARTERS)));
-        assert_eq!((states(&report), changes), (vec![State::Blocked], Vec::new()));
-        assert!(problem(&report, "device-claimed").message.contains(path.to_str().unwrap()));
+        assert_eq!(
+            (states(&report), changes),
+            (vec![GpuState::Blocked], Vec::new())
+        );
+        assert!(
+            problem(&report, "device-claimed")
+                .message
+                .contains(path.to_str().unwrap())
+        );
     }
 }
 
@@ -168,25 +244,40 @@ fn domains_that_cannot_be_read_claim_everything() {
 fn a_broken_config_does_not_hide_the_configured_domain_dirs() {
     let (rig, device) = in_halves();
     rig.converge(&(asking(HALVES) + "[host]\ndomain_dirs = ['/srv/domains']"));
-    let hostdev = format!("<hostdev type='mdev'><source><address uuid='{device}'/></source></hostdev>");
-    rig.put("/srv/domains/a.xml", &format!("<domain><name>a</name><devices>{hostdev}</devices></domain>"));
-    assert_eq!(rig.plan("[[oops").gpus[0].observed.uses[0].kind, UseKind::Claimed);
+    let hostdev =
+        format!("<hostdev type='mdev'><source><address uuid='{device}'/></source></hostdev>");
+    rig.put(
+        "/srv/domains/a.xml",
+        &format!("<domain><name>a</name><devices>{hostdev}</devices></domain>"),
+    );
+    assert_eq!(
+        rig.plan("[[oops").gpus[0].observed.uses[0].kind,
+        UseKind::Claimed
+    );
 }
 
 #[test]
 fn where_the_driver_hides_an_idle_vgpu_s_instance_its_siblings_are_recreated_and_a_claim_blocks() {
-    let rig = Rig::new(&["a100-80gb"], Flavour::Mdev, Branch::R535);
+    let rig = Rig::new(&["a100-80gb"], DriverInterface::Mdev, DriverBranch::R535);
     rig.converge(&asking("vgpus = { A100D-2-20C = 3 }"));
     let before = rig.devices(first());
     let smaller = asking("vgpus = { A100D-2-20C = 2, A100D-1-10C = 3 }");
     rig.start_guest("render-1", before[0]);
     rig.stop_guest("render-1");
     assert!(
-        problem(&rig.apply(&smaller), "device-claimed").message.contains("does not say which MIG instance")
+        problem(&rig.apply(&smaller), "device-claimed")
+            .message
+            .contains("does not say which MIG instance")
     );
     rig.delete_guest("render-1");
     let (_, changes) = rig.changes(|| rig.converge(&smaller));
-    assert_eq!(changes.iter().filter(|line| line.contains("remove nvidia-700")).count(), 3);
+    assert_eq!(
+        changes
+            .iter()
+            .filter(|line| line.contains("remove nvidia-700"))
+            .count(),
+        3
+    );
     assert_eq!(rig.devices(first())[..2], before[..2]);
     assert_eq!(rig.types(first())[..2], ["nvidia-700"; 2]);
 }
@@ -194,15 +285,19 @@ fn where_the_driver_hides_an_idle_vgpu_s_instance_its_siblings_are_recreated_and
 #[test]
 fn with_nova_a_device_that_was_just_busy_still_counts_as_claimed() {
     for (nova, expected) in [
-        ("", State::Converged),
-        ("[nova]", State::Blocked),
-        ("[nova]\n[daemon]\nsettle = 0", State::Converged),
+        ("", GpuState::Converged),
+        ("[nova]", GpuState::Blocked),
+        ("[nova]\n[daemon]\nsettle = 0", GpuState::Converged),
     ] {
         let (rig, device) = in_halves();
         rig.start_guest("render-1", device);
         rig.converge(&(asking(HALVES) + nova));
         rig.delete_guest("render-1");
-        assert_eq!(states(&rig.apply(&(asking(QUARTERS) + nova))), [expected], "{nova}");
+        assert_eq!(
+            states(&rig.apply(&(asking(QUARTERS) + nova))),
+            [expected],
+            "{nova}"
+        );
     }
 }
 
@@ -210,12 +305,24 @@ fn with_nova_a_device_that_was_just_busy_still_counts_as_claimed() {
 fn a_bad_or_emptied_config_costs_no_vgpu_at_the_next_boot() {
     let other = asking_of(second(), HALVES);
     for (config, expected) in [
-        ("[[vgpu_definitions]\n".to_owned(), [State::Invalid; 2]),
-        (String::new(), [State::Orphaned; 2]),
-        (asking("vgpuz = {}") + &other, [State::Invalid, State::Converged]),
-        (asking("vgpus = { A100D-41C = 1 }") + &other, [State::Invalid, State::Converged]),
-        (asking("vgpus = { A100D-40C = 3 }") + &other, [State::Invalid, State::Converged]),
-        (asking(HALVES) + &asking(QUARTERS) + &other, [State::Invalid, State::Converged]),
+        ("[[vgpu_definitions]\n".to_owned(), [GpuState::Invalid; 2]),
+        (String::new(), [GpuState::Orphaned; 2]),
+        (
+            asking("vgpuz = {}") + &other,
+            [GpuState::Invalid, GpuState::Converged],
+        ),
+        (
+            asking("vgpus = { A100D-41C = 1 }") + &other,
+            [GpuState::Invalid, GpuState::Converged],
+        ),
+        (
+            asking("vgpus = { A100D-40C = 3 }") + &other,
+            [GpuState::Invalid, GpuState::Converged],
+        ),
+        (
+            asking(HALVES) + &asking(QUARTERS) + &other,
+            [GpuState::Invalid, GpuState::Converged],
+        ),
     ] {
         let rig = Rig::at_reference_layout();
         let before = rig.identities();
@@ -230,19 +337,29 @@ fn a_bad_or_emptied_config_costs_no_vgpu_at_the_next_boot() {
 fn a_bad_definition_holds_only_its_own_gpu() {
     let rig = Rig::at_reference_layout();
     let report = rig.apply(&(asking("equal_vgpus = 3") + &asking_of(second(), QUARTERS)));
-    assert_eq!(states(&report), [State::Invalid, State::Converged]);
-    assert_eq!((rig.types(first())[0].as_str(), rig.types(second()).len()), ("nvidia-700", 4));
+    assert_eq!(states(&report), [GpuState::Invalid, GpuState::Converged]);
+    assert_eq!(
+        (rig.types(first())[0].as_str(), rig.types(second()).len()),
+        ("nvidia-700", 4)
+    );
 }
 
 #[test]
 fn a_profile_that_only_mig_mode_shows_to_be_wrong_is_undone() {
-    let rig = Rig::new(&["a100-80gb"], Flavour::Mdev, Branch::R535);
+    let rig = Rig::new(&["a100-80gb"], DriverInterface::Mdev, DriverBranch::R535);
     rig.converge(&asking(HALVES));
     let before = rig.identities();
-    assert_eq!(codes(&rig.apply(&asking("mig_devices = { '2g.21gb' = 1 }"))), ["unknown-profile"]);
+    assert_eq!(
+        codes(&rig.apply(&asking("mig_devices = { '2g.21gb' = 1 }"))),
+        ["unknown-profile"]
+    );
     assert_eq!(rig.identities(), before);
     // The profiles are on record now, so the same mistake tears nothing down again.
-    assert_eq!(rig.changes(|| rig.apply(&asking("mig_devices = { '2g.21gb' = 1 }"))).1, [""; 0]);
+    assert_eq!(
+        rig.changes(|| rig.apply(&asking("mig_devices = { '2g.21gb' = 1 }")))
+            .1,
+        [""; 0]
+    );
 }
 
 #[test]
@@ -253,14 +370,23 @@ fn a_corrupt_layout_is_kept_and_nothing_is_removed_until_it_is_set_aside() {
         rig.lose_copies();
         let path = rig.put(RECORD, damage);
         let (report, changes) = rig.changes(|| rig.apply(&asking(QUARTERS)));
-        assert_eq!((codes(&report), changes), (vec!["state-corrupt"], Vec::new()));
+        assert_eq!(
+            (codes(&report), changes),
+            (vec!["state-corrupt"], Vec::new())
+        );
         rig.reboot();
-        assert_eq!(states(&rig.apply(REFERENCE)), [State::Failed, State::Converged]);
+        assert_eq!(
+            states(&rig.apply(REFERENCE)),
+            [GpuState::Failed, GpuState::Converged]
+        );
         assert_eq!(rig.identities(), before);
         assert_eq!(std::fs::read_to_string(&path).unwrap(), damage);
 
         assert_eq!(codes(&rig.unmanage(REFERENCE, false)), [""; 0]);
-        assert_eq!(std::fs::read_to_string(path.with_extension("json.corrupt-1")).unwrap(), damage);
+        assert_eq!(
+            std::fs::read_to_string(path.with_extension("json.corrupt-1")).unwrap(),
+            damage
+        );
         assert_eq!(rig.changes(|| rig.converge(REFERENCE)).1, [""; 0]);
     }
 }
@@ -275,8 +401,14 @@ fn a_card_of_the_same_kind_inherits_the_layout_and_any_other_is_left_alone() {
 
     rig.sim.refit(first(), Some("a40"), None).unwrap();
     let (report, changes) = rig.changes(|| rig.apply(&asking("equal_vgpus = 2")));
-    assert_eq!((codes(&report), changes), (vec!["card-changed"], Vec::new()));
-    problem(&rig.unmanage(&asking("equal_vgpus = 2"), false), "still-selected");
+    assert_eq!(
+        (codes(&report), changes),
+        (vec!["card-changed"], Vec::new())
+    );
+    problem(
+        &rig.unmanage(&asking("equal_vgpus = 2"), false),
+        "still-selected",
+    );
     rig.converge(&asking("equal_vgpus = 2"));
     assert_eq!(rig.types(first()), ["nvidia-565"; 2]);
 }
@@ -285,17 +417,29 @@ fn a_card_of_the_same_kind_inherits_the_layout_and_any_other_is_left_alone() {
 fn a_missing_gpu_holds_up_no_other() {
     let rig = Rig::at_reference_layout();
     rig.sim.refit(first(), None, None).unwrap();
-    assert_eq!(states(&rig.apply(REFERENCE)), [State::Missing, State::Converged]);
+    assert_eq!(
+        states(&rig.apply(REFERENCE)),
+        [GpuState::Missing, GpuState::Converged]
+    );
     assert_eq!(rig.types(second()), ["nvidia-697"; 2]);
 }
 
 #[test]
 fn a_gpu_that_hangs_in_sriov_manage_is_named_by_one_that_has_to_wait() {
     let rig = Rig::reference_host();
-    rig.fault(Effect::Hang, Operation::EnableVfs, first(), Some(1));
+    rig.fault(
+        FaultEffect::Hang,
+        DriverOperation::EnableVfs,
+        first(),
+        Some(1),
+    );
     let report = rig.apply(REFERENCE);
     assert_eq!(codes(&report), ["gpu-hung", "behind-hung-gpu"]);
-    assert!(report.gpus[1].problems[0].message.contains("has to wait for 0000:17:00.0"));
+    assert!(
+        report.gpus[1].problems[0]
+            .message
+            .contains("has to wait for 0000:17:00.0")
+    );
 }
 
 #[test]
@@ -303,8 +447,16 @@ fn a_uuid_is_on_disk_before_its_mdev_exists() {
     let rig = Rig::reference_host();
     let root = rig.host.root.clone();
     rig.sim.meddle(Some(Box::new(move |state| {
-        for uuid in state.gpus[&first()].vgpus.iter().filter_map(|vgpu| vgpu.uuid) {
-            assert!(std::fs::read_to_string(root.path(RECORD)).unwrap().contains(&uuid.to_string()));
+        for uuid in state.gpus[&first()]
+            .vgpus
+            .iter()
+            .filter_map(|vgpu| vgpu.uuid)
+        {
+            assert!(
+                std::fs::read_to_string(root.path(RECORD))
+                    .unwrap()
+                    .contains(&uuid.to_string())
+            );
         }
         false
     })));
@@ -314,9 +466,17 @@ fn a_uuid_is_on_disk_before_its_mdev_exists() {
 #[test]
 fn a_layout_that_cannot_be_recorded_is_not_applied() {
     let (rig, _) = in_halves();
-    std::fs::create_dir(rig.host.root.path("/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new")).unwrap();
+    std::fs::create_dir(
+        rig.host
+            .root
+            .path("/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new"),
+    )
+    .unwrap();
     let (report, changes) = rig.changes(|| rig.apply(&asking(QUARTERS)));
-    assert_eq!((codes(&report), changes), (vec!["write-failed"], Vec::new()));
+    assert_eq!(
+        (codes(&report), changes),
+        (vec!["write-failed"], Vec::new())
+    );
 }
 
 #[test]
@@ -325,10 +485,20 @@ fn a_second_writer_waits_for_the_first() {
     let lock = vgpuctl_agent::reconcile::take_lock(&rig.host, &|_| {}).unwrap();
     let (sender, events) = std::sync::mpsc::channel();
     let config = vgpuctl_core::config::Config::from_text(asking("equal_vgpus = 2"));
-    let request = super::Request { intent: super::Intent::Apply, ..Default::default() };
+    let request = super::RunRequest {
+        intent: super::RunMode::Apply,
+        ..Default::default()
+    };
     std::thread::scope(|scope| {
-        scope.spawn(|| super::run(&rig.host, &config, &request, &|event| sender.send(event).unwrap()));
-        assert_eq!(events.recv().unwrap().to_string(), "waiting for another vgpuctl to finish");
+        scope.spawn(|| {
+            super::run(&rig.host, &config, &request, &|event| {
+                sender.send(event).unwrap()
+            })
+        });
+        assert_eq!(
+            events.recv().unwrap().to_string(),
+            "waiting for another vgpuctl to finish"
+        );
         assert!(rig.sim.list("/sys/bus/mdev/devices").unwrap().is_empty());
         drop(lock);
     });

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use vgpuctl_sim::{Branch, Flavour};
+use vgpuctl_sim::{DriverBranch, DriverInterface};
 
-use crate::{REFERENCE, Rig, State, asking, codes, first, problem, states};
+use crate::{GpuState, REFERENCE, Rig, asking, codes, first, problem, states};
 
 /// Takes every vGPU and MIG instance away, as another tool might, and leaves the VFs.
 fn clear(rig: &Rig) {
@@ -16,9 +16,11 @@ fn clear(rig: &Rig) {
 
 #[test]
 fn a_driver_that_is_out_of_order_is_reported_once_and_leaves_the_record_as_it_was() {
-    type Spoiler = fn(&mut vgpuctl_sim::State);
+    type Spoiler = fn(&mut vgpuctl_sim::SimState);
     let spoilers: [(&str, Spoiler); 3] = [
-        ("driver-not-loaded", |state| state.delay_driver(Duration::MAX)),
+        ("driver-not-loaded", |state| {
+            state.delay_driver(Duration::MAX)
+        }),
         ("driver-not-ready", |state| state.types_in = Duration::MAX),
         ("nvml-unavailable", |state| state.nvml_broken = true),
     ];
@@ -31,19 +33,26 @@ fn a_driver_that_is_out_of_order_is_reported_once_and_leaves_the_record_as_it_wa
         for config in [&config, ""] {
             rig.refuses(config, &[code]);
             assert_eq!(rig.record(), before, "{code}");
-            assert_eq!(rig.plan(config).gpus[0].observed.layout.as_ref(), Some(&before.applied), "{code}");
+            assert_eq!(
+                rig.plan(config).gpus[0].observed.layout.as_ref(),
+                Some(&before.applied),
+                "{code}"
+            );
         }
     }
 }
 
 #[test]
 fn a_layout_outlasts_a_boot_with_a_driver_that_makes_no_vgpus() {
-    for (body, expected) in [("equal_vgpus = 1", &["not-restored"][..]), ("virtual_functions = []", &[])] {
+    for (body, expected) in [
+        ("equal_vgpus = 1", &["not-restored"][..]),
+        ("virtual_functions = []", &[]),
+    ] {
         let rig = Rig::of("a40");
         rig.converge(&asking(body));
         let before = rig.record().applied;
         rig.reboot();
-        rig.edit(|state| state.flavour = Flavour::Compute);
+        rig.edit(|state| state.flavour = DriverInterface::Compute);
         rig.refuses("", expected);
         assert_eq!(rig.record().applied, before);
     }
@@ -54,20 +63,31 @@ fn without_nvml_a_change_of_mig_instances_is_not_begun() {
     let rig = Rig::of("a100-80gb");
     rig.converge(&asking("vgpus = { A100D-2-20C = 2 }"));
     rig.edit(|state| state.nvml_broken = true);
-    rig.refuses(&asking("vgpus = { A100D-2-20C = 1 }"), &["nvml-unavailable"]);
-    rig.refuses(&asking("vgpus = { A100D-2-20C = 4 }"), &["does-not-fit", "nvml-unavailable"]);
+    rig.refuses(
+        &asking("vgpus = { A100D-2-20C = 1 }"),
+        &["nvml-unavailable"],
+    );
+    rig.refuses(
+        &asking("vgpus = { A100D-2-20C = 4 }"),
+        &["does-not-fit", "nvml-unavailable"],
+    );
 }
 
 #[test]
 fn without_nvml_a_layout_with_modes_is_restored_and_cannot_be_vouched_for() {
-    for body in ["vgpus = { A40-24Q = 1, A40-12Q = 2 }", "equal_vgpus = 2\nscheduler.policy = 'equal-share'"]
-    {
+    for body in [
+        "vgpus = { A40-24Q = 1, A40-12Q = 2 }",
+        "equal_vgpus = 2\nscheduler.policy = 'equal-share'",
+    ] {
         let rig = Rig::of("a40");
         rig.converge(&asking(body));
         let before = rig.identities();
         rig.remove_by_hand(rig.devices(first())[1]);
         rig.edit(|state| state.nvml_broken = true);
-        assert_eq!((codes(&rig.apply(&asking(body))), rig.identities()), (vec!["nvml-unavailable"], before));
+        assert_eq!(
+            (codes(&rig.apply(&asking(body))), rig.identities()),
+            (vec!["nvml-unavailable"], before)
+        );
     }
 }
 
@@ -97,12 +117,19 @@ fn a_gpu_that_was_passed_through_from_the_start_is_held_and_reset_without_its_dr
 
 #[test]
 fn reset_makes_every_vgpu_anew_and_leaves_mig_mode_on() {
-    for (model, body) in [("t4", "equal_vgpus = 2"), ("a30", "vgpus = { A30-2-12C = 2 }")] {
+    for (model, body) in [
+        ("t4", "equal_vgpus = 2"),
+        ("a30", "vgpus = { A30-2-12C = 2 }"),
+    ] {
         let rig = Rig::of(model);
         rig.converge(&asking(body));
         let (_, changes) = rig.changes(|| rig.reset(""));
         let count = |word| changes.iter().filter(|line| line.contains(word)).count();
-        assert_eq!([": remove ", ": create ", "SetMigMode"].map(count), [2, 2, 0], "{changes:?}");
+        assert_eq!(
+            [": remove ", ": create ", "SetMigMode"].map(count),
+            [2, 2, 0],
+            "{changes:?}"
+        );
     }
 }
 
@@ -113,14 +140,24 @@ fn a_reset_that_is_blocked_says_so_even_though_it_restored_a_vgpu() {
     rig.start_guest("render-1", rig.devices(first())[0]);
     rig.remove_by_hand(rig.devices(first())[1]);
     let report = rig.reset(REFERENCE);
-    assert_eq!((states(&report), rig.identities()), (vec![State::Blocked], before));
-    assert!(problem(&report, "device-held").message.contains("the GPU has to be torn down"));
+    assert_eq!(
+        (states(&report), rig.identities()),
+        (vec![GpuState::Blocked], before)
+    );
+    assert!(
+        problem(&report, "device-held")
+            .message
+            .contains("the GPU has to be torn down")
+    );
 }
 
 #[test]
 fn an_idle_strange_instance_is_tolerated_and_never_joins_the_layout() {
     for profile in [14, 19] {
-        for body in ["vgpus = { A100D-2-20C = 1 }", "mig_devices = { '2g.20gb' = 1 }"] {
+        for body in [
+            "vgpus = { A100D-2-20C = 1 }",
+            "mig_devices = { '2g.20gb' = 1 }",
+        ] {
             let rig = Rig::of("a100-80gb");
             rig.converge(&asking(body));
             let ours = rig.instances(first());
@@ -143,7 +180,10 @@ fn a_busy_strange_instance_costs_only_the_instances_that_have_no_room() {
     rig.create_instance_by_hand(14, 1);
     rig.start_job(Some(0));
     let report = rig.apply("");
-    assert_eq!((states(&report), codes(&report)), (vec![State::Blocked], vec!["not-restored"]));
+    assert_eq!(
+        (states(&report), codes(&report)),
+        (vec![GpuState::Blocked], vec!["not-restored"])
+    );
     assert_eq!(rig.instances(first()), [(5, 2), (14, 0), (14, 1)].into());
     assert_eq!(rig.record().applied, before);
 }
@@ -154,12 +194,23 @@ fn an_idle_strange_instance_gives_way_to_the_layout_s_own_which_keep_their_cut()
     rig.converge(&asking(
         "vgpus = { A100D-3-40C = 1 }\nmig_devices = { '1c.3g.40gb' = 3, '2g.20gb' = 1, '1g.10gb' = 1 }",
     ));
-    let before = (rig.identities(), rig.instances(first()), rig.record().applied);
+    let before = (
+        rig.identities(),
+        rig.instances(first()),
+        rig.record().applied,
+    );
     clear(&rig);
     rig.create_instance_by_hand(0, 0);
     assert_eq!(codes(&rig.plan("")), [""; 0]);
     rig.converge("");
-    assert_eq!((rig.identities(), rig.instances(first()), rig.record().applied), before);
+    assert_eq!(
+        (
+            rig.identities(),
+            rig.instances(first()),
+            rig.record().applied
+        ),
+        before
+    );
 }
 
 #[test]
@@ -172,21 +223,42 @@ fn a_busy_stranger_replaces_the_vgpu_on_its_vf_unless_a_guest_waits_for_that() {
             rig.define_guest("desk-1", ours[0]);
         }
         rig.remove_by_hand(ours[0]);
-        rig.start_guest("nova-1", rig.create_by_hand("0000:17:00.4", "nvidia-565", 1));
+        rig.start_guest(
+            "nova-1",
+            rig.create_by_hand("0000:17:00.4", "nvidia-565", 1),
+        );
         let report = rig.refuses("", if is_awaited { &["not-restored"] } else { &[] });
-        assert_eq!(report.gpus[0].observed.layout.as_ref().unwrap().vgpus.len(), 2 + usize::from(is_awaited));
+        assert_eq!(
+            report.gpus[0].observed.layout.as_ref().unwrap().vgpus.len(),
+            2 + usize::from(is_awaited)
+        );
         // A mistake in the config does not hide what is missing.
-        assert_eq!(codes(&rig.plan(&asking("equal_vgpus = 5"))).len(), 1 + usize::from(is_awaited));
+        assert_eq!(
+            codes(&rig.plan(&asking("equal_vgpus = 5"))).len(),
+            1 + usize::from(is_awaited)
+        );
     }
 }
 
 #[test]
 fn a_busy_stranger_brings_its_mig_instance_into_the_layout_in_place_of_those_under_it() {
     let rig = Rig::of("a100-80gb");
-    rig.converge(&asking("virtual_functions = []\nmig_devices = { '4g.40gb' = 1, '3g.40gb' = 1 }"));
-    rig.edit(|state| state.gpus.get_mut(&first()).unwrap().instances.retain(|instance| instance.start == 4));
+    rig.converge(&asking(
+        "virtual_functions = []\nmig_devices = { '4g.40gb' = 1, '3g.40gb' = 1 }",
+    ));
+    rig.edit(|state| {
+        state
+            .gpus
+            .get_mut(&first())
+            .unwrap()
+            .instances
+            .retain(|instance| instance.start == 4)
+    });
     rig.create_instance_by_hand(19, 1);
-    rig.start_guest("nova-1", rig.create_by_hand("0000:17:00.4", "nvidia-699", 1));
+    rig.start_guest(
+        "nova-1",
+        rig.create_by_hand("0000:17:00.4", "nvidia-699", 1),
+    );
     let before = (rig.identities(), rig.instances(first()));
     rig.leaves_alone("");
     rig.reboot();
@@ -196,12 +268,18 @@ fn a_busy_stranger_brings_its_mig_instance_into_the_layout_in_place_of_those_und
 
 #[test]
 fn after_a_reboot_the_record_and_not_another_card_s_mdev_bus_tells_the_interface() {
-    let rig = Rig::new(&["a40", "t4"], Flavour::Vfio, Branch::R580);
+    let rig = Rig::new(&["a40", "t4"], DriverInterface::Vfio, DriverBranch::R580);
     rig.converge(&asking("equal_vgpus = 2"));
     let devices = rig.devices(first());
     rig.reboot();
     let steps = rig.plan(&asking("equal_vgpus = 2")).gpus.remove(0).steps;
-    assert_eq!(steps.iter().filter_map(|step| step.vgpu()).collect::<Vec<_>>(), devices);
+    assert_eq!(
+        steps
+            .iter()
+            .filter_map(|step| step.vgpu())
+            .collect::<Vec<_>>(),
+        devices
+    );
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Each form of definition, on each kind of card.
 
 use vgpuctl_core::model::DeviceRef;
-use vgpuctl_sim::{Branch, Effect, Flavour, Operation, Process};
+use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimProcess};
 
-use crate::{REFERENCE, Rig, State, asking, asking_of, codes, first, problem, second, states};
+use crate::{GpuState, REFERENCE, Rig, asking, asking_of, codes, first, problem, second, states};
 
 #[test]
 fn the_short_form_and_the_role_s_form_are_one_layout() {
@@ -18,12 +18,22 @@ fn the_short_form_and_the_role_s_form_are_one_layout() {
 
 #[test]
 fn the_most_specific_definition_wins_and_a_tie_shows_both_places() {
-    let matching = |extra: &str| format!("[[vgpu_definitions]]\nmatch.device_id = '10de:1eb8'\n{extra}\n");
+    let matching =
+        |extra: &str| format!("[[vgpu_definitions]]\nmatch.device_id = '10de:1eb8'\n{extra}\n");
     let (two, four) = ("equal_vgpus = 2", "equal_vgpus = 4");
     for (config, expected) in [
-        (matching(two) + &matching(&format!("hostname = 'GPU*'\n{four}")), 4),
-        (matching(two) + &matching(&format!("hostname = 'cpu*'\n{four}")), 2),
-        (asking(two) + &matching(&format!("hostname = 'gpu01'\n{four}")), 2),
+        (
+            matching(two) + &matching(&format!("hostname = 'GPU*'\n{four}")),
+            4,
+        ),
+        (
+            matching(two) + &matching(&format!("hostname = 'cpu*'\n{four}")),
+            2,
+        ),
+        (
+            asking(two) + &matching(&format!("hostname = 'gpu01'\n{four}")),
+            2,
+        ),
         (matching(two) + &asking("unmanaged = true"), 0),
     ] {
         let rig = Rig::of("t4");
@@ -31,11 +41,16 @@ fn the_most_specific_definition_wins_and_a_tie_shows_both_places() {
         assert_eq!(rig.devices(first()).len(), expected, "{config}");
     }
     let pool = "[[pools]]\nname = 'lab'\ngpus = ['0000:17:00.0']\n";
-    for (config, code) in
-        [(matching(two) + &matching(four), "ambiguous-definition"), (asking(two) + pool, "pool-conflict")]
-    {
+    for (config, code) in [
+        (matching(two) + &matching(four), "ambiguous-definition"),
+        (asking(two) + pool, "pool-conflict"),
+    ] {
         let report = Rig::of("t4").apply(&config);
-        let lines: Vec<usize> = problem(&report, code).places.iter().map(|place| place.line).collect();
+        let lines: Vec<usize> = problem(&report, code)
+            .places
+            .iter()
+            .map(|place| place.line)
+            .collect();
         assert_eq!((lines, report.changed), (vec![1, 4], false));
     }
 }
@@ -52,43 +67,98 @@ fn equal_vgpus_choose_the_series() {
     ] {
         let rig = Rig::of(model);
         rig.converge(&asking(body));
-        assert!(rig.types(first()).iter().all(|kind| kind == expected), "{body}: {:?}", rig.types(first()));
+        assert!(
+            rig.types(first()).iter().all(|kind| kind == expected),
+            "{body}: {:?}",
+            rig.types(first())
+        );
     }
 }
 
 #[test]
 fn what_cannot_be_had_is_refused_with_what_can() {
     for (model, body, code, remedy) in [
-        ("a100-80gb", "vgpus = { A100D-40C = 3 }", "does-not-fit", "at most 2 × A100D-40C would fit"),
-        ("a100-80gb", "equal_vgpus = 3", "does-not-fit", "use one of 1, 2, 4, 5, 8, 10, 20"),
-        ("a100-80gb", "mig_devices = { '3g.40gb' = 2, '1g.10gb' = 1 }", "does-not-fit", "1 × 3g.40gb"),
-        ("a100-80gb", "vgpus = { A100D-2-20 = 1 }", "unknown-type", "did you mean `A100D-2-20C`"),
-        ("a100-80gb", "mig_devices = { '2g.10gb' = 1 }", "unknown-profile", "did you mean"),
-        ("a100-80gb", "vgpus = { A100D-40C = 1, A100D-1-10C = 1 }", "mig-mismatch", "either MIG-backed"),
+        (
+            "a100-80gb",
+            "vgpus = { A100D-40C = 3 }",
+            "does-not-fit",
+            "at most 2 × A100D-40C would fit",
+        ),
+        (
+            "a100-80gb",
+            "equal_vgpus = 3",
+            "does-not-fit",
+            "use one of 1, 2, 4, 5, 8, 10, 20",
+        ),
+        (
+            "a100-80gb",
+            "mig_devices = { '3g.40gb' = 2, '1g.10gb' = 1 }",
+            "does-not-fit",
+            "1 × 3g.40gb",
+        ),
+        (
+            "a100-80gb",
+            "vgpus = { A100D-2-20 = 1 }",
+            "unknown-type",
+            "did you mean `A100D-2-20C`",
+        ),
+        (
+            "a100-80gb",
+            "mig_devices = { '2g.10gb' = 1 }",
+            "unknown-profile",
+            "did you mean",
+        ),
+        (
+            "a100-80gb",
+            "vgpus = { A100D-40C = 1, A100D-1-10C = 1 }",
+            "mig-mismatch",
+            "either MIG-backed",
+        ),
         (
             "a100-80gb",
             "vgpus = { 700 = 2 }\nmig_devices = { '2g.20gb' = 1 }",
             "mig-mismatch",
             "\"2g.20gb\" = 2",
         ),
-        ("a30", "virtual_functions = [{ mdev_type = 688, index = 8 }]", "no-such-vf", "from 0 to 7"),
+        (
+            "a30",
+            "virtual_functions = [{ mdev_type = 688, index = 8 }]",
+            "no-such-vf",
+            "from 0 to 7",
+        ),
         ("t4", "virtual_functions = []", "no-sriov", "`vgpus`"),
         ("t4", "mig_devices = {}", "no-mig", "remove"),
-        ("a40", "vgpus = { 565 = 1, 563 = 1 }\nscheduler.policy = 'fixed-share'", "conflict", "one size"),
+        (
+            "a40",
+            "vgpus = { 565 = 1, 563 = 1 }\nscheduler.policy = 'fixed-share'",
+            "conflict",
+            "one size",
+        ),
     ] {
         let rig = Rig::of(model);
         let (report, changes) = rig.changes(|| rig.apply(&asking(body)));
         let found = problem(&report, code);
-        assert!(found.remedy.contains(remedy) && found.places[0].line >= 3, "{body}: {found:?}");
-        assert_eq!((states(&report), changes), (vec![State::Invalid], Vec::new()), "{body}");
+        assert!(
+            found.remedy.contains(remedy) && found.places[0].line >= 3,
+            "{body}: {found:?}"
+        );
+        assert_eq!(
+            (states(&report), changes),
+            (vec![GpuState::Invalid], Vec::new()),
+            "{body}"
+        );
     }
 }
 
 #[test]
 fn an_older_driver_takes_one_size_at_a_time() {
-    let report =
-        Rig::new(&["a40"], Flavour::Mdev, Branch::R535).plan(&asking("vgpus = { 565 = 1, 563 = 1 }"));
-    assert!(problem(&report, "does-not-fit").message.ends_with("its driver allows one size at a time"));
+    let report = Rig::new(&["a40"], DriverInterface::Mdev, DriverBranch::R535)
+        .plan(&asking("vgpus = { 565 = 1, 563 = 1 }"));
+    assert!(
+        problem(&report, "does-not-fit")
+            .message
+            .ends_with("its driver allows one size at a time")
+    );
 }
 
 #[test]
@@ -103,36 +173,65 @@ fn modes_and_vfs_follow_the_form() {
         ("vgpus = {}", false, false),
     ] {
         rig.converge(&asking(body));
-        let found = rig.sim.view(|state| (state.gpus[&first()].mig_mode, state.gpus[&first()].vfs.is_some()));
+        let found = rig.sim.view(|state| {
+            (
+                state.gpus[&first()].mig_mode,
+                state.gpus[&first()].vfs.is_some(),
+            )
+        });
         assert_eq!(found, (mig_mode, vfs), "{body}");
     }
 }
 
 #[test]
 fn compute_instances_are_recut_without_their_gpu_instance() {
-    let rig = Rig::new(&["a100-80gb"], Flavour::Compute, Branch::R580);
+    let rig = Rig::new(&["a100-80gb"], DriverInterface::Compute, DriverBranch::R580);
     let slices = || -> Vec<u32> {
-        rig.sim.view(|state| state.gpus[&first()].instances[0].compute.iter().map(|c| c.slices).collect())
+        rig.sim.view(|state| {
+            state.gpus[&first()].instances[0]
+                .compute
+                .iter()
+                .map(|c| c.slices)
+                .collect()
+        })
     };
-    rig.converge(&asking("mig_devices = { '1c.3g.40gb' = 1, '2c.3g.40gb' = 1 }"));
+    rig.converge(&asking(
+        "mig_devices = { '1c.3g.40gb' = 1, '2c.3g.40gb' = 1 }",
+    ));
     assert_eq!(slices(), [2, 1]);
     let (_, changes) = rig.changes(|| rig.converge(&asking("mig_devices = { '3g.40gb' = 1 }")));
-    assert!(slices() == [3] && changes.iter().all(|line| line.contains("ComputeInstance")), "{changes:?}");
+    assert!(
+        slices() == [3] && changes.iter().all(|line| line.contains("ComputeInstance")),
+        "{changes:?}"
+    );
 }
 
 #[test]
 fn the_compute_profile_with_the_most_multiprocessors_is_chosen() {
     let rig = Rig::of("h100-80gb");
     rig.converge(&asking("mig_devices = { '1g.20gb' = 1 }"));
-    assert_eq!(rig.sim.view(|state| state.gpus[&first()].instances[0].compute[0].profile), 107);
+    assert_eq!(
+        rig.sim
+            .view(|state| state.gpus[&first()].instances[0].compute[0].profile),
+        107
+    );
 }
 
 #[test]
 fn a_cuda_process_blocks_a_mode_change() {
-    let rig = Rig::new(&["a30"], Flavour::Compute, Branch::R580);
-    let job = Process { name: "train".into(), client_of: Some(first()), cuda: true, ..Process::default() };
+    let rig = Rig::new(&["a30"], DriverInterface::Compute, DriverBranch::R580);
+    let job = SimProcess {
+        name: "train".into(),
+        client_of: Some(first()),
+        cuda: true,
+        ..SimProcess::default()
+    };
     rig.edit(|state| state.start_process(job)).unwrap();
-    assert!(problem(&rig.apply(&asking("mig_devices = {}")), "device-held").message.contains("train"));
+    assert!(
+        problem(&rig.apply(&asking("mig_devices = {}")), "device-held")
+            .message
+            .contains("train")
+    );
 }
 
 #[test]
@@ -141,8 +240,14 @@ fn settings_that_are_left_out_are_left_alone() {
     rig.converge(&asking(
         "equal_vgpus = 2\nparams.a = 1\nscheduler = { policy = 'equal-share', time_slice_ms = 5 }",
     ));
-    assert_eq!(rig.sim.view(|state| state.gpus[&first()].scheduler), (2, Some(5_000_000)));
-    assert_eq!(rig.changes(|| rig.converge(&asking("equal_vgpus = 2"))).1, [""; 0]);
+    assert_eq!(
+        rig.sim.view(|state| state.gpus[&first()].scheduler),
+        (2, Some(5_000_000))
+    );
+    assert_eq!(
+        rig.changes(|| rig.converge(&asking("equal_vgpus = 2"))).1,
+        [""; 0]
+    );
 }
 
 #[test]
@@ -151,8 +256,13 @@ fn a_running_guest_blocks_new_parameters_and_a_new_scheduler() {
         let rig = Rig::of("a40");
         rig.converge(&asking("equal_vgpus = 2"));
         rig.start_guest("desk-1", rig.devices(first())[1]);
-        let (report, changes) = rig.changes(|| rig.apply(&asking(&format!("equal_vgpus = 2\n{setting}"))));
-        assert_eq!((codes(&report), changes), (vec!["device-held"], Vec::new()), "{setting}");
+        let (report, changes) =
+            rig.changes(|| rig.apply(&asking(&format!("equal_vgpus = 2\n{setting}"))));
+        assert_eq!(
+            (codes(&report), changes),
+            (vec!["device-held"], Vec::new()),
+            "{setting}"
+        );
     }
 }
 
@@ -161,22 +271,34 @@ fn a_gpu_that_is_passed_through_stays_with_its_guest_across_a_reboot() {
     let rig = Rig::of("a40");
     rig.converge(&asking("passthrough = true"));
     rig.start_guest("whole", DeviceRef::Pci(first()));
-    assert_eq!(codes(&rig.apply(&asking("equal_vgpus = 2"))), ["device-held"]);
+    assert_eq!(
+        codes(&rig.apply(&asking("equal_vgpus = 2"))),
+        ["device-held"]
+    );
     rig.reboot();
-    assert_eq!(codes(&rig.apply(&asking("equal_vgpus = 2"))), ["device-claimed"]);
-    assert!(rig.sim.view(|state| state.describe(DeviceRef::Pci(first())).is_some()));
+    assert_eq!(
+        codes(&rig.apply(&asking("equal_vgpus = 2"))),
+        ["device-claimed"]
+    );
+    assert!(
+        rig.sim
+            .view(|state| state.describe(DeviceRef::Pci(first())).is_some())
+    );
     rig.delete_guest("whole");
     rig.converge(&asking("equal_vgpus = 2"));
 }
 
 #[test]
 fn a_vendor_vfio_type_is_cleared_once_the_driver_has_let_go_of_its_guest() {
-    let rig = Rig::new(&["l40s"], Flavour::Vfio, Branch::R580);
+    let rig = Rig::new(&["l40s"], DriverInterface::Vfio, DriverBranch::R580);
     rig.converge(&asking("equal_vgpus = 1"));
     rig.start_guest("desk-1", rig.devices(first())[0]);
     rig.delete_guest("desk-1");
     rig.converge(&asking("equal_vgpus = 2"));
-    assert_eq!((rig.types(first()), rig.defined().len()), (vec!["nvidia-1155".to_owned(); 2], 0));
+    assert_eq!(
+        (rig.types(first()), rig.defined().len()),
+        (vec!["nvidia-1155".to_owned(); 2], 0)
+    );
 }
 
 #[test]
@@ -186,7 +308,10 @@ fn without_nvml_a_removed_vgpu_is_still_put_back() {
     rig.remove_by_hand(rig.devices(first())[0]);
     rig.remove_by_hand(rig.devices(second())[0]);
     rig.edit(|state| state.nvml_broken = true);
-    assert_eq!(states(&rig.apply(REFERENCE)), [State::Failed, State::Converged]);
+    assert_eq!(
+        states(&rig.apply(REFERENCE)),
+        [GpuState::Failed, GpuState::Converged]
+    );
     assert_eq!(rig.identities(), before);
 }
 
@@ -194,8 +319,16 @@ fn without_nvml_a_removed_vgpu_is_still_put_back() {
 fn at_boot_one_vgpu_that_cannot_be_made_costs_the_others_nothing() {
     let rig = Rig::at_reference_layout();
     rig.reboot();
-    rig.fault(Effect::Fail, Operation::CreateVgpu, first(), Some(2));
-    assert_eq!(states(&rig.apply(REFERENCE)), [State::Failed, State::Converged]);
+    rig.fault(
+        FaultEffect::Fail,
+        DriverOperation::CreateVgpu,
+        first(),
+        Some(2),
+    );
+    assert_eq!(
+        states(&rig.apply(REFERENCE)),
+        [GpuState::Failed, GpuState::Converged]
+    );
     assert_eq!(rig.identities().len(), 5);
 }
 
@@ -205,7 +338,13 @@ fn reset_rebuilds_the_same_layout_from_the_vfs_up() {
     let before = (rig.identities(), rig.instances(first()));
     let (report, changes) = rig.changes(|| rig.reset(""));
     assert_eq!(codes(&report), [""; 0]);
-    assert_eq!(changes.iter().filter(|line| line.contains("sriov-manage")).count(), 2);
+    assert_eq!(
+        changes
+            .iter()
+            .filter(|line| line.contains("sriov-manage"))
+            .count(),
+        2
+    );
     assert_eq!((rig.identities(), rig.instances(first())), before);
 }
 
@@ -213,21 +352,31 @@ fn reset_rebuilds_the_same_layout_from_the_vfs_up() {
 fn unmanage_forgets_and_removes_devices_only_if_asked_and_idle() {
     let rig = Rig::at_reference_layout();
     assert_eq!(rig.changes(|| rig.unmanage("", false)).1, [""; 0]);
-    assert_eq!(states(&rig.plan("")), [State::Unmanaged, State::Orphaned]);
+    assert_eq!(
+        states(&rig.plan("")),
+        [GpuState::Unmanaged, GpuState::Orphaned]
+    );
 
     rig.converge(REFERENCE);
     rig.start_guest("render-1", rig.devices(first())[0]);
     assert_eq!(codes(&rig.unmanage("", true)), ["device-held"]);
-    assert_eq!(states(&rig.plan("")), [State::Orphaned; 2]);
+    assert_eq!(states(&rig.plan("")), [GpuState::Orphaned; 2]);
     rig.delete_guest("render-1");
     assert_eq!(codes(&rig.unmanage("", true)), [""; 0]);
-    assert!(rig.defined().into_iter().all(|device| rig.devices(second()).contains(&device)));
-    assert!(rig.sim.view(|state| state.gpus[&first()].vfs.is_none() && !state.gpus[&first()].mig_mode));
+    assert!(
+        rig.defined()
+            .into_iter()
+            .all(|device| rig.devices(second()).contains(&device))
+    );
+    assert!(
+        rig.sim
+            .view(|state| state.gpus[&first()].vfs.is_none() && !state.gpus[&first()].mig_mode)
+    );
 }
 
 #[test]
 fn a_gpu_that_is_passed_through_after_a_reboot_loses_its_mdevctl_definitions() {
-    let rig = Rig::new(&["t4"], Flavour::Vfio, Branch::R580);
+    let rig = Rig::new(&["t4"], DriverInterface::Vfio, DriverBranch::R580);
     rig.converge(&asking("equal_vgpus = 2"));
     rig.reboot();
     rig.converge(&asking("passthrough = true"));
@@ -239,8 +388,16 @@ fn no_vgpu_is_restored_in_the_wrong_size_mode() {
     let rig = Rig::of("l40s");
     rig.converge(&asking("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }"));
     rig.reboot();
-    rig.fault(Effect::Fail, Operation::SetMixedSize, first(), None);
-    assert_eq!((states(&rig.apply("")), rig.devices(first())), (vec![State::Failed], Vec::new()));
+    rig.fault(
+        FaultEffect::Fail,
+        DriverOperation::SetMixedSize,
+        first(),
+        None,
+    );
+    assert_eq!(
+        (states(&rig.apply("")), rig.devices(first())),
+        (vec![GpuState::Failed], Vec::new())
+    );
 }
 
 #[test]
@@ -249,5 +406,10 @@ fn a_gpu_that_leaves_passthrough_for_nothing_returns_to_its_driver() {
     for body in ["vgpus = {}", "passthrough = true", "vgpus = {}"] {
         rig.converge(&asking(body));
     }
-    assert_eq!(rig.sim.view(|state| state.gpus[&first()].driver.clone()).as_deref(), Some("nvidia"));
+    assert_eq!(
+        rig.sim
+            .view(|state| state.gpus[&first()].driver.clone())
+            .as_deref(),
+        Some("nvidia")
+    );
 }

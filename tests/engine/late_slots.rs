@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use vgpuctl_core::model::DeviceRef;
 use vgpuctl_host::{Kernel, definitions};
-use vgpuctl_sim::{Branch, Flavour};
+use vgpuctl_sim::{DriverBranch, DriverInterface};
 
 use crate::properties::for_seeds;
 use crate::{Rig, asking, codes, first};
@@ -12,17 +12,24 @@ use crate::{Rig, asking, codes, first};
 /// It fills an A40, and both large ones have only the slots 0 and 32.
 const TIGHT: &str = "vgpus = { A40-16Q = 2, A40-4Q = 1, A40-6Q = 1 }";
 
-fn a40(flavour: Flavour) -> Rig {
-    Rig::new(&["a40"], flavour, Branch::R550)
+fn a40(flavour: DriverInterface) -> Rig {
+    Rig::new(&["a40"], flavour, DriverBranch::R550)
 }
 
 impl Rig {
     fn try_guest(&self, device: DeviceRef) -> bool {
-        self.edit(|state| state.start_guest(&self.host.root, &device.to_string(), &[device])).is_ok()
+        self.edit(|state| state.start_guest(&self.host.root, &device.to_string(), &[device]))
+            .is_ok()
     }
 
     fn params(&self) -> Vec<String> {
-        self.sim.view(|state| state.gpus[&first()].vgpus.iter().map(|vgpu| vgpu.params.clone()).collect())
+        self.sim.view(|state| {
+            state.gpus[&first()]
+                .vgpus
+                .iter()
+                .map(|vgpu| vgpu.params.clone())
+                .collect()
+        })
     }
 
     fn defined_params(&self) -> Vec<String> {
@@ -35,25 +42,41 @@ impl Rig {
             DeviceRef::Mdev(uuid) => format!("/sys/bus/mdev/devices/{uuid}"),
             DeviceRef::Pci(vf) => format!("/sys/bus/pci/devices/{vf}"),
         };
-        self.sim.write(&format!("{dir}/nvidia/vgpu_params"), " \n").unwrap();
+        self.sim
+            .write(&format!("{dir}/nvidia/vgpu_params"), " \n")
+            .unwrap();
     }
 
     fn device_of_type(&self, kind: &str) -> DeviceRef {
-        self.devices(first())[self.types(first()).iter().position(|own| own == kind).unwrap()]
+        self.devices(first())[self
+            .types(first())
+            .iter()
+            .position(|own| own == kind)
+            .unwrap()]
     }
 }
 
 #[test]
 fn every_guest_starts_in_whatever_order_and_after_a_reboot() {
     for_seeds(12, |rng| {
-        let rig = a40(rng.choice([Flavour::Mdev, Flavour::Vfio]).unwrap());
+        let rig = a40(rng
+            .choice([DriverInterface::Mdev, DriverInterface::Vfio])
+            .unwrap());
         let config = asking(&format!("{TIGHT}\nparams.enable_uvm = 1"));
         rig.converge(&config);
         for _boot in 0..2 {
             let mut devices = rig.devices(first());
             rng.shuffle(&mut devices);
-            assert!(devices.iter().all(|device| rig.try_guest(*device)), "{:?}", rig.params());
-            assert!(rig.params().iter().all(|params| params.contains("enable_uvm=1")));
+            assert!(
+                devices.iter().all(|device| rig.try_guest(*device)),
+                "{:?}",
+                rig.params()
+            );
+            assert!(
+                rig.params()
+                    .iter()
+                    .all(|params| params.contains("enable_uvm=1"))
+            );
             rig.leaves_alone(&config);
             rig.reboot();
             rig.apply("");
@@ -63,18 +86,21 @@ fn every_guest_starts_in_whatever_order_and_after_a_reboot() {
 
 #[test]
 fn without_its_pin_a_small_guest_keeps_a_large_one_from_starting() {
-    let rig = a40(Flavour::Mdev);
+    let rig = a40(DriverInterface::Mdev);
     rig.converge(&asking(TIGHT));
     let small = rig.device_of_type("nvidia-560");
     rig.clear_params(small);
     assert!(rig.try_guest(small));
-    let others = rig.devices(first()).into_iter().filter(|device| *device != small);
+    let others = rig
+        .devices(first())
+        .into_iter()
+        .filter(|device| *device != small);
     assert_eq!(others.filter(|device| !rig.try_guest(*device)).count(), 1);
 }
 
 #[test]
 fn vgpus_that_have_no_pin_get_one_around_a_running_guest_and_none_is_removed() {
-    for flavour in [Flavour::Mdev, Flavour::Vfio] {
+    for flavour in [DriverInterface::Mdev, DriverInterface::Vfio] {
         let rig = a40(flavour);
         let config = asking("vgpus = { A40-24Q = 1, A40-12Q = 2 }");
         rig.converge(&config);
@@ -84,21 +110,34 @@ fn vgpus_that_have_no_pin_get_one_around_a_running_guest_and_none_is_removed() {
         let running = rig.device_of_type("nvidia-563");
         assert!(rig.try_guest(running));
         assert_eq!(rig.removals(&config), 0);
-        assert!(devices.iter().rev().all(|device| *device == running || rig.try_guest(*device)));
+        assert!(
+            devices
+                .iter()
+                .rev()
+                .all(|device| *device == running || rig.try_guest(*device))
+        );
 
         rig.stop_guest(&running.to_string());
         assert_eq!(rig.removals(&config), 0);
-        assert!(rig.params().iter().all(|params| params.starts_with("vgpu-placement-id=")));
+        assert!(
+            rig.params()
+                .iter()
+                .all(|params| params.starts_with("vgpu-placement-id="))
+        );
         assert!(rig.try_guest(running));
     }
 }
 
 #[test]
 fn a_later_driver_gets_no_pin() {
-    let rig = a40(Flavour::Mdev);
+    let rig = a40(DriverInterface::Mdev);
     rig.converge(&asking(TIGHT));
-    assert!(rig.defined_params().iter().all(|params| params.starts_with("vgpu-placement-id=")));
-    rig.edit(|state| state.branch = Branch::R570);
+    assert!(
+        rig.defined_params()
+            .iter()
+            .all(|params| params.starts_with("vgpu-placement-id="))
+    );
+    rig.edit(|state| state.branch = DriverBranch::R570);
     rig.reboot();
     rig.apply("");
     assert_eq!(rig.params(), [""; 4]);
@@ -107,18 +146,24 @@ fn a_later_driver_gets_no_pin() {
 
 #[test]
 fn a_pin_in_a_definition_does_not_enter_the_layout() {
-    let rig = a40(Flavour::Mdev);
+    let rig = a40(DriverInterface::Mdev);
     rig.converge(&asking(TIGHT));
     rig.unmanage("", false);
     rig.reboot();
     rig.converge(&asking(TIGHT));
-    assert!(rig.record().applied.vgpus.iter().all(|vgpu| vgpu.params.is_empty()));
+    assert!(
+        rig.record()
+            .applied
+            .vgpus
+            .iter()
+            .all(|vgpu| vgpu.params.is_empty())
+    );
 }
 
 #[test]
 fn a_vgpu_that_is_not_running_gets_a_new_pin_if_a_guest_has_taken_its_slot() {
     let config = asking("vgpus = { A40-24Q = 1, A40-12Q = 1, A40-4Q = 2 }");
-    for flavour in [Flavour::Mdev, Flavour::Vfio] {
+    for flavour in [DriverInterface::Mdev, DriverInterface::Vfio] {
         for (is_claimed, goal) in [(true, &*config), (false, &*config), (true, "")] {
             let rig = a40(flavour);
             rig.converge(&config);
@@ -129,9 +174,16 @@ fn a_vgpu_that_is_not_running_gets_a_new_pin_if_a_guest_has_taken_its_slot() {
             rig.clear_params(small);
             assert!(rig.try_guest(small));
             assert_eq!(rig.removals(goal), 0);
-            assert!(rig.devices(first()).into_iter().all(|device| device == small || rig.try_guest(device)));
-            if flavour == Flavour::Mdev {
-                assert_eq!(BTreeSet::from_iter(rig.defined_params()), BTreeSet::from_iter(rig.params()));
+            assert!(
+                rig.devices(first())
+                    .into_iter()
+                    .all(|device| device == small || rig.try_guest(device))
+            );
+            if flavour == DriverInterface::Mdev {
+                assert_eq!(
+                    BTreeSet::from_iter(rig.defined_params()),
+                    BTreeSet::from_iter(rig.params())
+                );
             }
         }
     }
@@ -139,32 +191,42 @@ fn a_vgpu_that_is_not_running_gets_a_new_pin_if_a_guest_has_taken_its_slot() {
 
 #[test]
 fn pins_stay_as_they_are_when_a_vgpu_is_added_that_fits_beside_them() {
-    let rig = a40(Flavour::Mdev);
+    let rig = a40(DriverInterface::Mdev);
     rig.converge(&asking("vgpus = { A40-12Q = 1, A40-4Q = 2 }"));
     let before = rig.params();
-    assert_eq!(rig.removals(&asking("vgpus = { A40-12Q = 2, A40-4Q = 2 }")), 0);
+    assert_eq!(
+        rig.removals(&asking("vgpus = { A40-12Q = 2, A40-4Q = 2 }")),
+        0
+    );
     assert_eq!(rig.params()[..3], before);
 }
 
 #[test]
 fn a_slot_that_the_config_names_is_kept() {
-    let rig = a40(Flavour::Mdev);
+    let rig = a40(DriverInterface::Mdev);
     let large = "{ mdev_type = 'A40-24Q', index = 0, params = { vgpu-placement-id = 24 } }";
-    rig.converge(&asking(&format!("virtual_functions = [{large}, {{ mdev_type = 'A40-12Q', index = 1 }}]")));
+    rig.converge(&asking(&format!(
+        "virtual_functions = [{large}, {{ mdev_type = 'A40-12Q', index = 1 }}]"
+    )));
     assert!(rig.params().contains(&"vgpu-placement-id=24".to_owned()));
-    assert!(rig.devices(first()).into_iter().rev().all(|device| rig.try_guest(device)));
+    assert!(
+        rig.devices(first())
+            .into_iter()
+            .rev()
+            .all(|device| rig.try_guest(device))
+    );
 }
 
 #[test]
 fn slots_that_the_config_names_and_that_overlap_are_refused() {
-    let rig = a40(Flavour::Mdev);
+    let rig = a40(DriverInterface::Mdev);
     let config = asking("vgpus = { A40-24Q = 1, A40-12Q = 1 }\nparams.vgpu-placement-id = 24");
     rig.refuses(&config, &["does-not-fit"]);
 }
 
 #[test]
 fn mixed_sizes_are_refused_if_the_driver_lists_no_slots_to_pin_them_to() {
-    let rig = a40(Flavour::Mdev);
+    let rig = a40(DriverInterface::Mdev);
     rig.alter_card(|card| card.types.iter_mut().for_each(|kind| kind.slots.clear()));
     assert_eq!(codes(&rig.apply(&asking(TIGHT))), ["does-not-fit"]);
 }

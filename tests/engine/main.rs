@@ -31,11 +31,13 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use tempfile::TempDir;
-use vgpuctl_agent::reconcile::{Intent, Report, Request, run};
+use vgpuctl_agent::reconcile::{RunMode, RunReport, RunRequest, run};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{DeviceRef, PciAddress, Problem, State, Step};
+use vgpuctl_core::model::{DeviceRef, GpuState, PciAddress, Problem, Step};
 use vgpuctl_host::{Host, Kernel, definitions};
-use vgpuctl_sim::{Branch, Effect, Fault, Flavour, Operation, Sim};
+use vgpuctl_sim::{
+    DriverBranch, DriverInterface, DriverOperation, FaultEffect, InjectedFault, Sim,
+};
 
 pub const REFERENCE: &str = include_str!("../../config/reference.toml");
 
@@ -56,18 +58,24 @@ pub fn asking_of(gpu: PciAddress, body: &str) -> String {
     format!("[[vgpu_definitions]]\npci_address = \"{gpu}\"\n{body}\n")
 }
 
-pub fn codes(report: &Report) -> Vec<&str> {
-    report.all_problems().filter(|problem| problem.is_error()).map(|problem| problem.code.name()).collect()
+pub fn codes(report: &RunReport) -> Vec<&str> {
+    report
+        .all_problems()
+        .filter(|problem| problem.is_error())
+        .map(|problem| problem.code.name())
+        .collect()
 }
 
-pub fn states(report: &Report) -> Vec<State> {
+pub fn states(report: &RunReport) -> Vec<GpuState> {
     report.gpus.iter().map(|gpu| gpu.state).collect()
 }
 
 #[track_caller]
-pub fn problem<'a>(report: &'a Report, code: &str) -> &'a Problem {
+pub fn problem<'a>(report: &'a RunReport, code: &str) -> &'a Problem {
     let all: Vec<_> = report.all_problems().collect();
-    all.iter().find(|problem| problem.code.name() == code).unwrap_or_else(|| panic!("no {code} in {all:#?}"))
+    all.iter()
+        .find(|problem| problem.code.name() == code)
+        .unwrap_or_else(|| panic!("no {code} in {all:#?}"))
 }
 
 /// A simulated host. Dropping it fails the test if any guest was harmed.
@@ -78,24 +86,33 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new(models: &[&str], flavour: Flavour, branch: Branch) -> Self {
-        let mut state = vgpuctl_sim::State::new(flavour, branch);
+    pub fn new(models: &[&str], flavour: DriverInterface, branch: DriverBranch) -> Self {
+        let mut state = vgpuctl_sim::SimState::new(flavour, branch);
         let beyond = (0x81..).map(|bus| PciAddress::new(0, bus, 0, 0).unwrap());
-        for (model, address) in models.iter().zip([first(), second()].into_iter().chain(beyond)) {
+        for (model, address) in models
+            .iter()
+            .zip([first(), second()].into_iter().chain(beyond))
+        {
             state.add_gpu(model, address).unwrap();
         }
         // Every file is synced, which is slow on a disk.
-        let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let dir = tempfile::tempdir_in("/dev/shm")
+            .or_else(|_| tempfile::tempdir())
+            .unwrap();
         let sim = Sim::in_memory(dir.path(), state);
-        Self { host: sim.host(), sim, _dir: dir }
+        Self {
+            host: sim.host(),
+            sim,
+            _dir: dir,
+        }
     }
 
     pub fn of(model: &str) -> Self {
-        Self::new(&[model], Flavour::Mdev, Branch::R580)
+        Self::new(&[model], DriverInterface::Mdev, DriverBranch::R580)
     }
 
     pub fn reference_host() -> Self {
-        Self::new(&["a100-80gb"; 2], Flavour::Mdev, Branch::R580)
+        Self::new(&["a100-80gb"; 2], DriverInterface::Mdev, DriverBranch::R580)
     }
 
     pub fn at_reference_layout() -> Self {
@@ -104,30 +121,48 @@ impl Rig {
         rig
     }
 
-    pub fn run(&self, config: &str, request: &Request) -> Report {
+    pub fn run(&self, config: &str, request: &RunRequest) -> RunReport {
         run(&self.host, &Config::from_text(config), request, &|_| {})
     }
 
-    pub fn plan(&self, config: &str) -> Report {
-        self.run(config, &Request::default())
+    pub fn plan(&self, config: &str) -> RunReport {
+        self.run(config, &RunRequest::default())
     }
 
-    pub fn apply(&self, config: &str) -> Report {
-        self.run(config, &Request { intent: Intent::Apply, ..Request::default() })
-    }
-
-    pub fn apply_waiving_claims(&self, config: &str) -> Report {
+    pub fn apply(&self, config: &str) -> RunReport {
         self.run(
             config,
-            &Request { intent: Intent::Apply, gpus: vec![first()], ignore_stopped: true, unasked: None },
+            &RunRequest {
+                intent: RunMode::Apply,
+                ..RunRequest::default()
+            },
         )
     }
 
-    pub fn reset(&self, config: &str) -> Report {
-        self.run(config, &Request { intent: Intent::Reset, gpus: vec![first()], ..Request::default() })
+    pub fn apply_waiving_claims(&self, config: &str) -> RunReport {
+        self.run(
+            config,
+            &RunRequest {
+                intent: RunMode::Apply,
+                gpus: vec![first()],
+                ignore_stopped: true,
+                unasked: None,
+            },
+        )
     }
 
-    pub fn unmanage(&self, config: &str, remove_devices: bool) -> Report {
+    pub fn reset(&self, config: &str) -> RunReport {
+        self.run(
+            config,
+            &RunRequest {
+                intent: RunMode::Reset,
+                gpus: vec![first()],
+                ..RunRequest::default()
+            },
+        )
+    }
+
+    pub fn unmanage(&self, config: &str, remove_devices: bool) -> RunReport {
         vgpuctl_agent::reconcile::unmanage(
             &self.host,
             &Config::from_text(config),
@@ -140,17 +175,28 @@ impl Rig {
 
     /// Applies, and requires that this succeeds and leaves nothing to do.
     #[track_caller]
-    pub fn converge(&self, config: &str) -> Report {
+    pub fn converge(&self, config: &str) -> RunReport {
         let report = self.apply(config);
-        let errors: Vec<_> = report.all_problems().filter(|problem| problem.is_error()).collect();
-        assert!(errors.is_empty(), "{config}\n{errors:#?}\n{}", self.log().join("\n"));
+        let errors: Vec<_> = report
+            .all_problems()
+            .filter(|problem| problem.is_error())
+            .collect();
+        assert!(
+            errors.is_empty(),
+            "{config}\n{errors:#?}\n{}",
+            self.log().join("\n")
+        );
         let again = self.plan(config);
         let left: Vec<&Step> = again.gpus.iter().flat_map(|gpu| &gpu.steps).collect();
-        assert!(left.is_empty() && codes(&again).is_empty(), "{config}\nleft {left:#?} {:?}", codes(&again));
+        assert!(
+            left.is_empty() && codes(&again).is_empty(),
+            "{config}\nleft {left:#?} {:?}",
+            codes(&again)
+        );
         report
     }
 
-    pub fn edit<T>(&self, edit: impl FnOnce(&mut vgpuctl_sim::State) -> T) -> T {
+    pub fn edit<T>(&self, edit: impl FnOnce(&mut vgpuctl_sim::SimState) -> T) -> T {
         self.sim.change(edit).unwrap()
     }
 
@@ -168,23 +214,36 @@ impl Rig {
         self.sim.view(|state| {
             let mut vgpus: Vec<_> = state.gpus[&gpu].vgpus.iter().collect();
             vgpus.sort_by_key(|vgpu| (vgpu.vf, vgpu.uuid));
-            vgpus.into_iter().map(|vgpu| state.ref_of(gpu, vgpu)).collect()
+            vgpus
+                .into_iter()
+                .map(|vgpu| state.ref_of(gpu, vgpu))
+                .collect()
         })
     }
 
     /// The type of each vGPU, in the order of the VFs.
     pub fn types(&self, gpu: PciAddress) -> Vec<String> {
-        let kind = |device| self.sim.view(|state| state.find_vgpu(device).unwrap().1.kind.clone());
+        let kind = |device| {
+            self.sim
+                .view(|state| state.find_vgpu(device).unwrap().1.kind.clone())
+        };
         self.devices(gpu).into_iter().map(kind).collect()
     }
 
     /// Every vGPU as a guest would know it: its name, type, parent and parameters.
     pub fn identities(&self) -> BTreeSet<String> {
         self.sim.view(|state| {
-            let vgpus = state.gpus.iter().flat_map(|(gpu, own)| own.vgpus.iter().map(move |v| (*gpu, v)));
+            let vgpus = state
+                .gpus
+                .iter()
+                .flat_map(|(gpu, own)| own.vgpus.iter().map(move |v| (*gpu, v)));
             let describe = |(gpu, vgpu)| {
                 let device = state.ref_of(gpu, vgpu);
-                format!("{device} {:?} {}", state.describe(device), wishes::unpinned(&vgpu.params))
+                format!(
+                    "{device} {:?} {}",
+                    state.describe(device),
+                    wishes::unpinned(&vgpu.params)
+                )
             };
             vgpus.map(describe).collect()
         })
@@ -192,7 +251,13 @@ impl Rig {
 
     /// The profile id and start of each MIG instance.
     pub fn instances(&self, gpu: PciAddress) -> BTreeSet<(u32, u32)> {
-        self.sim.view(|state| state.gpus[&gpu].instances.iter().map(|i| (i.profile, i.start)).collect())
+        self.sim.view(|state| {
+            state.gpus[&gpu]
+                .instances
+                .iter()
+                .map(|i| (i.profile, i.start))
+                .collect()
+        })
     }
 
     pub fn defined(&self) -> BTreeSet<DeviceRef> {
@@ -205,23 +270,38 @@ impl Rig {
     }
 
     pub fn start_guest(&self, name: &str, device: DeviceRef) {
-        self.edit(|state| state.start_guest(&self.host.root, name, &[device])).unwrap();
+        self.edit(|state| state.start_guest(&self.host.root, name, &[device]))
+            .unwrap();
     }
 
     pub fn stop_guest(&self, name: &str) {
-        self.edit(|state| state.stop_guest(&self.host.root, name)).unwrap();
+        self.edit(|state| state.stop_guest(&self.host.root, name))
+            .unwrap();
     }
 
     pub fn delete_guest(&self, name: &str) {
-        self.edit(|state| state.delete_guest(&self.host.root, name)).unwrap();
+        self.edit(|state| state.delete_guest(&self.host.root, name))
+            .unwrap();
     }
 
     pub fn reboot(&self) {
         self.sim.reboot().unwrap();
     }
 
-    pub fn fault(&self, effect: Effect, operation: Operation, gpu: PciAddress, times: Option<u32>) {
-        let fault = Fault { effect, operation: Some(operation), gpu: Some(gpu), after: 0, times };
+    pub fn fault(
+        &self,
+        effect: FaultEffect,
+        operation: DriverOperation,
+        gpu: PciAddress,
+        times: Option<u32>,
+    ) {
+        let fault = InjectedFault {
+            effect,
+            operation: Some(operation),
+            gpu: Some(gpu),
+            after: 0,
+            times,
+        };
         self.edit(|state| state.faults.push(fault));
     }
 
@@ -234,7 +314,9 @@ impl Rig {
     }
 
     pub fn remove_by_hand(&self, device: DeviceRef) {
-        self.sim.write(&format!("/sys/bus/mdev/devices/{device}/remove"), "1").unwrap();
+        self.sim
+            .write(&format!("/sys/bus/mdev/devices/{device}/remove"), "1")
+            .unwrap();
     }
 
     pub fn put(&self, path: &str, content: &str) -> PathBuf {
@@ -245,7 +327,11 @@ impl Rig {
 
     /// Leaves each stored file with nothing to be mended from.
     pub fn lose_copies(&self) {
-        for dir in ["/var/lib/vgpuctl/copies.v1", "/run/vgpuctl/copies.v1", "/run/vgpuctl/run-copies.v1"] {
+        for dir in [
+            "/var/lib/vgpuctl/copies.v1",
+            "/run/vgpuctl/copies.v1",
+            "/run/vgpuctl/run-copies.v1",
+        ] {
             _ = std::fs::remove_dir_all(self.host.root.path(dir));
         }
     }
@@ -263,14 +349,26 @@ impl Rig {
 
     /// Turns MIG mode on, and makes an instance with one compute instance that fills it.
     pub fn create_instance_by_hand(&self, profile: u32, start: u32) {
-        let profile = self.sim.view(|state| state.card_at(first()).profile(profile).unwrap().clone());
+        let profile = self
+            .sim
+            .view(|state| state.card_at(first()).profile(profile).unwrap().clone());
         let nvml = vgpuctl_host::Nvml::open(&self.sim, first()).unwrap();
         nvml.set_mig_mode(true).unwrap().unwrap();
-        nvml.create_gpu_instance(profile.id, vgpuctl_core::model::Span { start, size: profile.size })
-            .unwrap();
-        let id = self.sim.view(|state| state.gpus[&first()].instances.last().unwrap().id);
+        nvml.create_gpu_instance(
+            profile.id,
+            vgpuctl_core::model::SliceRange {
+                start,
+                size: profile.size,
+            },
+        )
+        .unwrap();
+        let id = self
+            .sim
+            .view(|state| state.gpus[&first()].instances.last().unwrap().id);
         let mut offered = (0..8).filter_map(|index| nvml.compute_profile(id, index).ok());
-        let whole = offered.find(|compute| compute.slices == profile.slices).unwrap();
+        let whole = offered
+            .find(|compute| compute.slices == profile.slices)
+            .unwrap();
         nvml.create_compute_instance(id, whole.id, None).unwrap();
     }
 
@@ -293,9 +391,10 @@ impl Rig {
     pub fn start_job(&self, slice: Option<u32>) {
         self.edit(|state| {
             let instances = &state.gpus[&first()].instances;
-            let instance = slice.map(|slice| instances.iter().find(|i| i.start == slice).unwrap().id);
+            let instance =
+                slice.map(|slice| instances.iter().find(|i| i.start == slice).unwrap().id);
             let (name, client_of) = ("job".into(), Some(first()));
-            state.start_process(vgpuctl_sim::Process {
+            state.start_process(vgpuctl_sim::SimProcess {
                 name,
                 client_of,
                 cuda: true,
@@ -308,7 +407,7 @@ impl Rig {
 
     /// Starts a holder that only opening the device's VFIO group can find.
     pub fn hold_unseen(&self, device: DeviceRef) {
-        let holder = vgpuctl_sim::Process {
+        let holder = vgpuctl_sim::SimProcess {
             name: "vmm".into(),
             holds: vec![device],
             closed_group: true,
@@ -330,39 +429,61 @@ impl Rig {
     }
 
     /// Makes the host's one model of card into one that the simulator has no table for.
-    pub fn alter_card(&self, alter: impl FnOnce(&mut vgpuctl_sim::Card)) {
+    pub fn alter_card(&self, alter: impl FnOnce(&mut vgpuctl_sim::CardModel)) {
         self.edit(|state| {
-            let (mut card, mut json) =
-                (state.card_at(first()).clone(), serde_json::to_value(&*state).unwrap());
+            let (mut card, mut json) = (
+                state.card_at(first()).clone(),
+                serde_json::to_value(&*state).unwrap(),
+            );
             alter(&mut card);
-            *json["cards"].as_object_mut().unwrap().values_mut().next().unwrap() = serde_json::json!(card);
+            *json["cards"]
+                .as_object_mut()
+                .unwrap()
+                .values_mut()
+                .next()
+                .unwrap() = serde_json::json!(card);
             *state = serde_json::from_value(json).unwrap();
         });
     }
 
     /// The first GPU's record.
-    pub fn record(&self) -> vgpuctl_core::model::Record {
-        vgpuctl_agent::reconcile::records(&self.host).unwrap().remove(0).unwrap()
+    pub fn record(&self) -> vgpuctl_core::model::GpuRecord {
+        vgpuctl_agent::reconcile::records(&self.host)
+            .unwrap()
+            .remove(0)
+            .unwrap()
     }
 
     /// Requires that an apply reports just these errors and changes nothing.
     #[track_caller]
-    pub fn refuses(&self, config: &str, expected: &[&str]) -> Report {
+    pub fn refuses(&self, config: &str, expected: &[&str]) -> RunReport {
         let (report, changes) = self.changes(|| self.apply(config));
-        assert_eq!((&codes(&report)[..], changes), (expected, Vec::new()), "{config}");
+        assert_eq!(
+            (&codes(&report)[..], changes),
+            (expected, Vec::new()),
+            "{config}"
+        );
         report
     }
 
     /// Requires that an apply succeeds and changes nothing.
     #[track_caller]
     pub fn leaves_alone(&self, config: &str) {
-        assert_eq!(self.changes(|| self.converge(config)).1, [""; 0], "{config}");
+        assert_eq!(
+            self.changes(|| self.converge(config)).1,
+            [""; 0],
+            "{config}"
+        );
     }
 
     /// Converges, and gives how many vGPUs were removed on the way.
     #[track_caller]
     pub fn removals(&self, config: &str) -> usize {
-        self.changes(|| self.converge(config)).1.iter().filter(|line| line.contains(": remove ")).count()
+        self.changes(|| self.converge(config))
+            .1
+            .iter()
+            .filter(|line| line.contains(": remove "))
+            .count()
     }
 
     /// Forgives harm that the test itself asked for, and gives it.

@@ -1,7 +1,7 @@
 //! Where MIG instances and vGPUs go, and which of them stay, when there is a choice.
 
 use vgpuctl_core::model::DeviceRef;
-use vgpuctl_sim::{Branch, Flavour, Type};
+use vgpuctl_sim::{DriverBranch, DriverInterface, SimVgpuType};
 
 use crate::{Rig, asking, first};
 
@@ -9,26 +9,46 @@ use crate::{Rig, asking, first};
 fn slice_of(rig: &Rig, device: DeviceRef) -> u32 {
     rig.sim.view(|state| {
         let id = state.find_vgpu(device).unwrap().1.instance;
-        state.gpus[&first()].instances.iter().find(|instance| Some(instance.id) == id).unwrap().start
+        state.gpus[&first()]
+            .instances
+            .iter()
+            .find(|instance| Some(instance.id) == id)
+            .unwrap()
+            .start
     })
 }
 
 fn on_slice(rig: &Rig, slice: u32) -> DeviceRef {
-    rig.devices(first()).into_iter().find(|device| slice_of(rig, *device) == slice).unwrap()
+    rig.devices(first())
+        .into_iter()
+        .find(|device| slice_of(rig, *device) == slice)
+        .unwrap()
 }
 
 #[test]
 fn an_instance_leaves_room_for_the_largest_that_could_join_it() {
-    for small in ["A100D-1-10C = 1", "A100D-1-10C = 3", "A100D-2-20C = 1", "A100D-3-40C = 1"] {
+    for small in [
+        "A100D-1-10C = 1",
+        "A100D-1-10C = 3",
+        "A100D-2-20C = 1",
+        "A100D-3-40C = 1",
+    ] {
         let rig = Rig::of("a100-80gb");
         rig.converge(&asking(&format!("vgpus = {{ {small} }}")));
-        assert_eq!(rig.removals(&asking(&format!("vgpus = {{ {small}, A100D-4-40C = 1 }}"))), 0, "{small}");
+        assert_eq!(
+            rig.removals(&asking(&format!("vgpus = {{ {small}, A100D-4-40C = 1 }}"))),
+            0,
+            "{small}"
+        );
     }
 }
 
 #[test]
 fn an_instance_returns_to_its_place_though_another_would_leave_more_room() {
-    let (rig, config) = (Rig::of("a100-80gb"), asking("mig_devices = { '3g.40gb' = 1 }"));
+    let (rig, config) = (
+        Rig::of("a100-80gb"),
+        asking("mig_devices = { '3g.40gb' = 1 }"),
+    );
     rig.create_instance_by_hand(9, 0);
     rig.converge(&config);
     rig.reboot();
@@ -42,32 +62,56 @@ fn of_equal_instances_the_one_with_a_vgpu_stays_across_a_reboot_too() {
         let rig = Rig::of("a100-80gb");
         rig.converge(&asking("vgpus = { A100D-2-20C = 3 }"));
         let kept = on_slice(&rig, slice);
-        let others = rig.devices(first()).into_iter().filter(|device| *device != kept);
+        let others = rig
+            .devices(first())
+            .into_iter()
+            .filter(|device| *device != kept);
         others.for_each(|device| rig.remove_by_hand(device));
-        rig.converge(&asking("vgpus = { A100D-2-20C = 1 }\nmig_devices = { '2g.20gb' = 3 }"));
+        rig.converge(&asking(
+            "vgpus = { A100D-2-20C = 1 }\nmig_devices = { '2g.20gb' = 3 }",
+        ));
         if reboots {
             rig.reboot();
         }
         assert_eq!(rig.removals(&asking("vgpus = { A100D-2-20C = 1 }")), 0);
-        assert_eq!((rig.devices(first()), slice_of(&rig, kept)), (vec![kept], slice));
+        assert_eq!(
+            (rig.devices(first()), slice_of(&rig, kept)),
+            (vec![kept], slice)
+        );
     }
 }
 
 #[test]
 fn after_a_reboot_a_claim_blocks_what_it_blocked_before() {
     for (from, to) in [
-        ("vgpus = { A100D-3-40C = 2 }", "vgpus = { A100D-3-40C = 1, A100D-4-40C = 1 }"),
-        ("vgpus = { A100D-20C = 2 }", "vgpus = { A100D-20C = 2, A100D-40C = 1 }"),
-        ("vgpus = { A100D-20C = 2 }", "vgpus = { A100D-20C = 2 }\nscheduler.policy = 'equal-share'"),
+        (
+            "vgpus = { A100D-3-40C = 2 }",
+            "vgpus = { A100D-3-40C = 1, A100D-4-40C = 1 }",
+        ),
+        (
+            "vgpus = { A100D-20C = 2 }",
+            "vgpus = { A100D-20C = 2, A100D-40C = 1 }",
+        ),
+        (
+            "vgpus = { A100D-20C = 2 }",
+            "vgpus = { A100D-20C = 2 }\nscheduler.policy = 'equal-share'",
+        ),
     ] {
         let rig = Rig::of("a100-80gb");
         rig.converge(&asking(from));
-        let device =
-            if rig.instances(first()).is_empty() { rig.devices(first())[0] } else { on_slice(&rig, 0) };
+        let device = if rig.instances(first()).is_empty() {
+            rig.devices(first())[0]
+        } else {
+            on_slice(&rig, 0)
+        };
         rig.define_guest("render-1", device);
         rig.refuses(&asking(to), &["device-claimed"]);
         rig.reboot();
-        assert_eq!(super::codes(&rig.plan(&asking(to))), ["device-claimed"], "{to}");
+        assert_eq!(
+            super::codes(&rig.plan(&asking(to))),
+            ["device-claimed"],
+            "{to}"
+        );
     }
 }
 
@@ -113,11 +157,18 @@ fn a_uuid_that_someone_gave_another_type_is_not_used_twice() {
 
 #[test]
 fn where_the_driver_shows_only_a_running_guest_s_instance_no_idle_vgpu_loses_its_own() {
-    let rig = Rig::new(&["a100-80gb"], Flavour::Mdev, Branch::R535);
+    let rig = Rig::new(&["a100-80gb"], DriverInterface::Mdev, DriverBranch::R535);
     rig.converge(&asking("vgpus = { A100D-2-20C = 3 }"));
     rig.start_guest("render-1", rig.devices(first())[0]);
-    assert_eq!(rig.removals(&asking("vgpus = { A100D-2-20C = 2, A100D-1-10C = 3 }")), 2);
-    assert!(rig.devices(first()).into_iter().all(|device| rig.sim.view(|s| s.describe(device)).is_some()));
+    assert_eq!(
+        rig.removals(&asking("vgpus = { A100D-2-20C = 2, A100D-1-10C = 3 }")),
+        2
+    );
+    assert!(
+        rig.devices(first())
+            .into_iter()
+            .all(|device| rig.sim.view(|s| s.describe(device)).is_some())
+    );
 }
 
 /// An A100 on whose 2g.20gb instances two of type 1 or four of type 2 fit together.
@@ -125,22 +176,28 @@ fn with_shared_instances() -> Rig {
     let rig = Rig::of("a100-80gb");
     rig.alter_card(|card| {
         let whole = card.type_by_number(700).unwrap().clone();
-        card.types.extend([(1, 2), (2, 4)].map(|(number, per_instance)| Type {
-            dir: format!("nvidia-{number}"),
-            number,
-            name: format!("GRID A100D-2-{}C", 20 / per_instance),
-            framebuffer_mib: whole.framebuffer_mib / u64::from(per_instance),
-            max: whole.max * per_instance,
-            per_instance,
-            ..whole.clone()
-        }));
+        card.types
+            .extend([(1, 2), (2, 4)].map(|(number, per_instance)| SimVgpuType {
+                dir: format!("nvidia-{number}"),
+                number,
+                name: format!("GRID A100D-2-{}C", 20 / per_instance),
+                framebuffer_mib: whole.framebuffer_mib / u64::from(per_instance),
+                max: whole.max * per_instance,
+                per_instance,
+                ..whole.clone()
+            }));
     });
     rig
 }
 
 #[test]
 fn only_vgpus_of_one_size_share_an_instance() {
-    for (counts, instances) in [("1 = 2", 1), ("1 = 3", 2), ("1 = 1, 2 = 1", 2), ("1 = 4, 2 = 4", 3)] {
+    for (counts, instances) in [
+        ("1 = 2", 1),
+        ("1 = 3", 2),
+        ("1 = 1, 2 = 1", 2),
+        ("1 = 4, 2 = 4", 3),
+    ] {
         let rig = with_shared_instances();
         rig.converge(&asking(&format!("vgpus = {{ {counts} }}")));
         assert_eq!(rig.instances(first()).len(), instances, "{counts}");
@@ -155,12 +212,22 @@ fn vgpus_that_share_instances_are_gathered_only_if_another_size_needs_the_room()
         let rig = with_shared_instances();
         rig.converge(&asking("vgpus = { 1 = 4, A100D-1-10C = 1 }"));
         let is_shared = |(_, kind): &(DeviceRef, String)| kind == "nvidia-1";
-        let shared: Vec<_> =
-            rig.devices(first()).into_iter().zip(rig.types(first())).filter(is_shared).collect();
-        removed.into_iter().for_each(|at| rig.remove_by_hand(shared[at].0));
+        let shared: Vec<_> = rig
+            .devices(first())
+            .into_iter()
+            .zip(rig.types(first()))
+            .filter(is_shared)
+            .collect();
+        removed
+            .into_iter()
+            .for_each(|at| rig.remove_by_hand(shared[at].0));
         let body = format!(
             "vgpus = {{ 1 = 2, 2 = 1, A100D-1-10C = 1 }}\nmig_devices = {{ '2g.20gb' = {instances}, '1g.10gb' = 1 }}"
         );
-        assert_eq!(rig.removals(&asking(&body)), expected, "without {removed:?}, on {instances} instances");
+        assert_eq!(
+            rig.removals(&asking(&body)),
+            expected,
+            "without {removed:?}, on {instances} instances"
+        );
     }
 }

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use fastrand::Rng;
 use vgpuctl_core::model::DeviceRef;
-use vgpuctl_sim::{Effect, Fault, State};
+use vgpuctl_sim::{FaultEffect, InjectedFault, SimState};
 
 use crate::wishes::{Wish, any_host};
 use crate::{Rig, codes, first};
@@ -38,7 +38,11 @@ fn change(rng: &Rng) -> (Rig, Wish, Wish) {
 }
 
 /// Applies, and dies at the first call across a seam at which `dies` says so. False if it never did.
-fn apply_killed(rig: &Rig, config: &str, dies: impl FnMut(&mut State) -> bool + Send + 'static) -> bool {
+fn apply_killed(
+    rig: &Rig,
+    config: &str,
+    dies: impl FnMut(&mut SimState) -> bool + Send + 'static,
+) -> bool {
     rig.sim.meddle(Some(Box::new(dies)));
     let ended = catch_unwind(AssertUnwindSafe(|| rig.apply(config)));
     rig.sim.meddle(None);
@@ -65,8 +69,18 @@ fn any_layout_that_fits_converges_from_any_other_and_returns_after_a_reboot() {
                 rig.reboot();
                 // The last applied layout returns with its definition, without it, and past a typo.
                 rig.apply(rng.choice([&*wish.config, "", "[[oops"]).unwrap());
-                assert!(wish.is_met_on(&rig), "{}\n{}", wish.config, rig.log().join("\n"));
-                assert_eq!((rig.identities(), rig.instances(first())), before, "{}", wish.config);
+                assert!(
+                    wish.is_met_on(&rig),
+                    "{}\n{}",
+                    wish.config,
+                    rig.log().join("\n")
+                );
+                assert_eq!(
+                    (rig.identities(), rig.instances(first())),
+                    before,
+                    "{}",
+                    wish.config
+                );
             }
         }
     });
@@ -117,35 +131,55 @@ fn after_a_kill_anywhere_the_last_applied_layout_can_still_be_restored() {
 #[test]
 fn a_failure_at_any_step_is_rolled_back_and_repaired_by_the_next_run() {
     for_seeds(60, |rng| {
-        let effect = if rng.bool() { Effect::Fail } else { Effect::Ignore };
+        let effect = if rng.bool() {
+            FaultEffect::Fail
+        } else {
+            FaultEffect::Ignore
+        };
         for after in 0.. {
             let (rig, old, new) = change(rng);
             let before = rig.identities();
-            let fault = Fault { effect, operation: None, gpu: None, after, times: Some(1) };
+            let fault = InjectedFault {
+                effect,
+                operation: None,
+                gpu: None,
+                after,
+                times: Some(1),
+            };
             rig.edit(|state| state.faults.push(fault));
             let report = rig.apply(&new.config);
             if rig.sim.view(|state| !state.faults.is_empty()) {
                 break;
             }
-            let story =
-                format!("{}\n{}\n{:?}\n{}", old.config, new.config, codes(&report), rig.log().join("\n"));
+            let story = format!(
+                "{}\n{}\n{:?}\n{}",
+                old.config,
+                new.config,
+                codes(&report),
+                rig.log().join("\n")
+            );
             match codes(&report).is_empty() {
                 true => assert!(new.is_met_on(&rig), "success was claimed\n{story}"),
-                false => assert!(old.is_met_on(&rig) && rig.identities() == before, "no rollback\n{story}"),
+                false => assert!(
+                    old.is_met_on(&rig) && rig.identities() == before,
+                    "no rollback\n{story}"
+                ),
             }
             new.converge_on(&rig);
         }
     });
 }
 
-fn any_device(rng: &mut Rng, state: &State) -> DeviceRef {
+fn any_device(rng: &mut Rng, state: &SimState) -> DeviceRef {
     let vgpus = &state.gpus[&first()].vgpus;
-    rng.choice(vgpus).map_or(DeviceRef::Pci(first()), |vgpu| state.ref_of(first(), vgpu))
+    rng.choice(vgpus)
+        .map_or(DeviceRef::Pci(first()), |vgpu| state.ref_of(first(), vgpu))
 }
 
 /// The guests whose device is absent, or is not what it was when they were defined.
-fn let_down(state: &State) -> Vec<&String> {
-    let is_intact = |(device, was): &(DeviceRef, String)| state.describe(*device).as_ref() == Some(was);
+fn let_down(state: &SimState) -> Vec<&String> {
+    let is_intact =
+        |(device, was): &(DeviceRef, String)| state.describe(*device).as_ref() == Some(was);
     state
         .guests
         .iter()
@@ -164,7 +198,9 @@ fn no_busy_device_is_touched_whenever_guests_start_and_whatever_fails() {
             if rng.bool() {
                 wish = Wish::any(rng, &rig);
             }
-            let guest = rig.sim.view(|state| rng.choice(state.guests.keys()).cloned());
+            let guest = rig
+                .sim
+                .view(|state| rng.choice(state.guests.keys()).cloned());
             match (rng.u32(0..8), guest) {
                 (0, _) => rig.reboot(),
                 (1 | 2, Some(name)) => rig.stop_guest(&name),
@@ -172,31 +208,61 @@ fn no_busy_device_is_touched_whenever_guests_start_and_whatever_fails() {
                 _ => {}
             }
             if rng.u32(0..3) == 0 {
-                let (effect, after) = (rng.choice([Effect::Fail, Effect::Ignore]).unwrap(), rng.u32(0..12));
-                let fault = Fault { effect, operation: None, gpu: None, after, times: Some(rng.u32(1..3)) };
+                let (effect, after) = (
+                    rng.choice([FaultEffect::Fail, FaultEffect::Ignore])
+                        .unwrap(),
+                    rng.u32(0..12),
+                );
+                let fault = InjectedFault {
+                    effect,
+                    operation: None,
+                    gpu: None,
+                    after,
+                    times: Some(rng.u32(1..3)),
+                };
                 rig.edit(|state| state.faults.push(fault));
             }
             // A guest tries to start between any two calls, and now and then the run is killed.
             let (mut dice, root) = (rng.fork(), rig.host.root.clone());
             let killed = apply_killed(&rig, &wish.config, move |state| {
                 if dice.u32(0..600) == 0 {
-                    let (name, device) = (format!("guest-{}", dice.u32(..)), any_device(&mut dice, state));
+                    let (name, device) = (
+                        format!("guest-{}", dice.u32(..)),
+                        any_device(&mut dice, state),
+                    );
                     if state.start_guest(&root, &name, &[device]).is_ok() {
                         state.log.push(format!("{name} starts on {device}"));
                     }
                 }
                 dice.u32(0..8000) == 0
             });
-            rig.edit(State::clear_faults);
+            rig.edit(SimState::clear_faults);
             let report = rig.apply(&wish.config);
-            story += &format!("{round}: {}killed {killed} {:?}\n", wish.config, codes(&report));
+            story += &format!(
+                "{round}: {}killed {killed} {:?}\n",
+                wish.config,
+                codes(&report)
+            );
             rig.sim.view(|state| {
                 let log = || state.log.join("\n");
                 assert!(state.harm.is_empty(), "{:?}\n{story}{}", state.harm, log());
-                assert!(let_down(state).is_empty(), "{:?}\n{story}{}", let_down(state), log());
-                assert!(!state.guests.is_empty() || codes(&report).is_empty(), "{story}{}", log());
+                assert!(
+                    let_down(state).is_empty(),
+                    "{:?}\n{story}{}",
+                    let_down(state),
+                    log()
+                );
+                assert!(
+                    !state.guests.is_empty() || codes(&report).is_empty(),
+                    "{story}{}",
+                    log()
+                );
             });
-            assert!(!codes(&report).is_empty() || wish.is_met_on(&rig), "{story}{}", rig.log().join("\n"));
+            assert!(
+                !codes(&report).is_empty() || wish.is_met_on(&rig),
+                "{story}{}",
+                rig.log().join("\n")
+            );
         }
     });
 }

@@ -1,32 +1,58 @@
 //! Definitions that are refused or remarked on, each beside the nearest that is not.
 
-use vgpuctl_agent::reconcile::Report;
+use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::plan::{certain_ties, nova_objection};
-use vgpuctl_sim::Branch::{R535, R580};
-use vgpuctl_sim::Flavour::{Mdev, Vfio};
+use vgpuctl_sim::DriverBranch::{R535, R580};
+use vgpuctl_sim::DriverInterface::{Mdev, Vfio};
 
-use crate::{Rig, State, asking, asking_of, codes, first, problem, second, states};
+use crate::{GpuState, Rig, asking, asking_of, codes, first, problem, second, states};
 
-const WITH_UUID: &str =
-    "virtual_functions = [{ mdev_type = 697, index = 0, uuid = '44444444-4444-4444-4444-444444444444' }]";
+const WITH_UUID: &str = "virtual_functions = [{ mdev_type = 697, index = 0, uuid = '44444444-4444-4444-4444-444444444444' }]";
 
 /// Warnings too.
-fn all_codes(report: &Report) -> Vec<&str> {
-    report.all_problems().map(|problem| problem.code.name()).collect()
+fn all_codes(report: &RunReport) -> Vec<&str> {
+    report
+        .all_problems()
+        .map(|problem| problem.code.name())
+        .collect()
 }
 
 #[test]
 fn what_a_card_cannot_do_is_refused_before_anything_is_changed() {
     for (model, body, code) in [
-        ("a100-80gb", "mig_devices = { '1g.10gb+me' = 2 }", "does-not-fit"),
-        ("a30", "mig_devices = { '1g.6gb+me' = 1, '2g.12gb+me' = 1 }", "does-not-fit"),
-        ("a40", "vgpus = { A40-24Q = 3 }\nscheduler.policy = 'fixed-share'", "does-not-fit"),
-        ("a30", "vgpus = { A30-4-24C = 1 }\nscheduler.policy = 'equal-share'", "conflict"),
-        ("gvt-g", "equal_vgpus = 4\nscheduler.policy = 'equal-share'", "unsupported"),
+        (
+            "a100-80gb",
+            "mig_devices = { '1g.10gb+me' = 2 }",
+            "does-not-fit",
+        ),
+        (
+            "a30",
+            "mig_devices = { '1g.6gb+me' = 1, '2g.12gb+me' = 1 }",
+            "does-not-fit",
+        ),
+        (
+            "a40",
+            "vgpus = { A40-24Q = 3 }\nscheduler.policy = 'fixed-share'",
+            "does-not-fit",
+        ),
+        (
+            "a30",
+            "vgpus = { A30-4-24C = 1 }\nscheduler.policy = 'equal-share'",
+            "conflict",
+        ),
+        (
+            "gvt-g",
+            "equal_vgpus = 4\nscheduler.policy = 'equal-share'",
+            "unsupported",
+        ),
         ("gvt-g", "equal_vgpus = 4\nparams.a = 1", "unsupported"),
     ] {
-        assert_eq!(states(&Rig::of(model).refuses(&asking(body), &[code])), [State::Invalid], "{body}");
+        assert_eq!(
+            states(&Rig::of(model).refuses(&asking(body), &[code])),
+            [GpuState::Invalid],
+            "{body}"
+        );
     }
 }
 
@@ -35,18 +61,37 @@ fn there_are_no_more_vgpus_than_vfs() {
     let rig = Rig::of("a40");
     rig.alter_card(|card| card.total_vfs = 3);
     let report = rig.refuses(&asking("equal_vgpus = 4"), &["does-not-fit"]);
-    assert_eq!(problem(&report, "does-not-fit").remedy, "at most 3 × A40-12Q would fit");
+    assert_eq!(
+        problem(&report, "does-not-fit").remedy,
+        "at most 3 × A40-12Q would fit"
+    );
 }
 
 #[test]
 fn a_layout_with_no_room_is_spelled_out_and_the_driver_is_blamed_only_if_it_is_the_cause() {
     for (model, branch, counts, ending) in [
-        ("a40", R535, "A40-24Q = 1, A40-24A = 1", "A40-24A: its driver allows one type at a time"),
+        (
+            "a40",
+            R535,
+            "A40-24Q = 1, A40-24A = 1",
+            "A40-24A: its driver allows one type at a time",
+        ),
         ("a40", R535, "A40-24Q = 3", "no room for 3 × A40-24Q"),
-        ("a40", R580, "A40-24Q = 2, A40-24A = 1", "no room for 2 × A40-24Q, 1 × A40-24A"),
-        ("a40", R580, "A40-24Q = 2, A40-12Q = 1", "no room for 2 × A40-24Q, 1 × A40-12Q"),
+        (
+            "a40",
+            R580,
+            "A40-24Q = 2, A40-24A = 1",
+            "no room for 2 × A40-24Q, 1 × A40-24A",
+        ),
+        (
+            "a40",
+            R580,
+            "A40-24Q = 2, A40-12Q = 1",
+            "no room for 2 × A40-24Q, 1 × A40-12Q",
+        ),
     ] {
-        let report = Rig::new(&[model], Mdev, branch).plan(&asking(&format!("vgpus = {{ {counts} }}")));
+        let report =
+            Rig::new(&[model], Mdev, branch).plan(&asking(&format!("vgpus = {{ {counts} }}")));
         let message = &problem(&report, "does-not-fit").message;
         assert!(message.ends_with(ending), "{message}");
     }
@@ -55,31 +100,76 @@ fn a_layout_with_no_room_is_spelled_out_and_the_driver_is_blamed_only_if_it_is_t
 #[test]
 fn a_plan_remarks_on_what_it_cannot_know_or_honour_and_on_nothing_else() {
     for (model, flavour, branch, body, expected) in [
-        ("a100-80gb", Mdev, R535, "mig_devices = { '2g.20gb' = 1 }", &["plan-incomplete"][..]),
-        ("a100-80gb", Mdev, R580, "mig_devices = { '2g.20gb' = 1 }", &[]),
+        (
+            "a100-80gb",
+            Mdev,
+            R535,
+            "mig_devices = { '2g.20gb' = 1 }",
+            &["plan-incomplete"][..],
+        ),
+        (
+            "a100-80gb",
+            Mdev,
+            R580,
+            "mig_devices = { '2g.20gb' = 1 }",
+            &[],
+        ),
         ("a100-80gb", Mdev, R535, "equal_vgpus = 2", &[]),
         ("a100-80gb", Vfio, R580, WITH_UUID, &["uuid-unused"]),
         ("a100-80gb", Mdev, R580, WITH_UUID, &[]),
-        ("a40", Vfio, R580, "equal_vgpus = 2\n[nova]\nrelease = 30", &["nova-unsupported"]),
-        ("a40", Vfio, R580, "equal_vgpus = 2\n[nova]\nrelease = 31", &[]),
-        ("a40", Vfio, R580, "virtual_functions = []\n[nova]\nrelease = 30", &[]),
+        (
+            "a40",
+            Vfio,
+            R580,
+            "equal_vgpus = 2\n[nova]\nrelease = 30",
+            &["nova-unsupported"],
+        ),
+        (
+            "a40",
+            Vfio,
+            R580,
+            "equal_vgpus = 2\n[nova]\nrelease = 31",
+            &[],
+        ),
+        (
+            "a40",
+            Vfio,
+            R580,
+            "virtual_functions = []\n[nova]\nrelease = 30",
+            &[],
+        ),
         ("a40", Mdev, R580, "vgpus = { A40-12Q = 3 }\n[nova]", &[]),
-        ("t4", Mdev, R580, "vgpus = { T4-4Q = 3 }\n[nova]", &["nova-overfills"]),
+        (
+            "t4",
+            Mdev,
+            R580,
+            "vgpus = { T4-4Q = 3 }\n[nova]",
+            &["nova-overfills"],
+        ),
         ("t4", Mdev, R580, "vgpus = { T4-4Q = 4 }\n[nova]", &[]),
     ] {
         let report = Rig::new(&[model], flavour, branch).plan(&asking(body));
-        assert_eq!(all_codes(&report), expected, "{body} on {flavour:?} {branch:?}");
+        assert_eq!(
+            all_codes(&report),
+            expected,
+            "{body} on {flavour:?} {branch:?}"
+        );
     }
 }
 
 #[test]
 fn a_hostname_matches_with_or_without_its_domain() {
-    for (glob, expected) in
-        [("gpu01", State::Pending), ("*.example.org", State::Pending), ("example", State::Unmanaged)]
-    {
+    for (glob, expected) in [
+        ("gpu01", GpuState::Pending),
+        ("*.example.org", GpuState::Pending),
+        ("example", GpuState::Unmanaged),
+    ] {
         let rig = Rig::of("t4");
         rig.edit(|state| state.hostname = "gpu01.example.org".into());
-        assert_eq!(states(&rig.plan(&asking(&format!("hostname = '{glob}'\nequal_vgpus = 2")))), [expected]);
+        assert_eq!(
+            states(&rig.plan(&asking(&format!("hostname = '{glob}'\nequal_vgpus = 2")))),
+            [expected]
+        );
     }
 }
 
@@ -107,14 +197,21 @@ fn a_tie_is_certain_without_a_host_only_if_selector_and_hostname_are_the_same() 
         (matching("*T4") + &matching("*T4"), 1),
         (matching("*T4") + &matching("*A40"), 0),
     ] {
-        assert_eq!(certain_ties(&Config::from_text(&config)).len(), ties, "{config}");
+        assert_eq!(
+            certain_ties(&Config::from_text(&config)).len(),
+            ties,
+            "{config}"
+        );
     }
 }
 
 #[test]
 fn nova_can_name_a_gpu_in_any_pci_domain_of_four_digits() {
     let kind = "nvidia-233".parse().unwrap();
-    for (address, expected) in [("ffff:17:00.0", None), ("10000:17:00.0", Some("nova-unsupported"))] {
+    for (address, expected) in [
+        ("ffff:17:00.0", None),
+        ("10000:17:00.0", Some("nova-unsupported")),
+    ] {
         let objection = nova_objection(address.parse().unwrap(), None, &[&kind].into(), None);
         assert_eq!(objection.map(|problem| problem.code.name()), expected);
     }
@@ -126,17 +223,24 @@ fn a_uuid_that_another_gpu_has_live_or_on_record_is_refused() {
     let before = asking_of(second(), WITH_UUID);
     rig.converge(&before);
     let moved = asking(WITH_UUID);
-    assert!(problem(&rig.refuses(&moved, &["uuid-taken"]), "uuid-taken").message.ends_with("0000:65:00.0"));
+    assert!(
+        problem(&rig.refuses(&moved, &["uuid-taken"]), "uuid-taken")
+            .message
+            .ends_with("0000:65:00.0")
+    );
     rig.reboot();
     assert_eq!(codes(&rig.plan(&moved)), ["uuid-taken"]);
     // The GPU that has it live may keep it, though the other's record still names it.
     rig.enable_vfs_by_hand();
     rig.create_by_hand("0000:17:00.4", "nvidia-697", 4);
-    assert_eq!(rig.plan(&moved).gpus[0].state, State::Pending);
+    assert_eq!(rig.plan(&moved).gpus[0].state, GpuState::Pending);
 }
 
 #[test]
 fn advice_lists_only_the_types_of_which_some_would_fit() {
     let report = Rig::of("a40").plan(&asking("vgpus = { A40-48Q = 2, A40-24Q = 3 }"));
-    assert_eq!(problem(&report, "does-not-fit").remedy, "this much would fit: 1 × A40-48Q");
+    assert_eq!(
+        problem(&report, "does-not-fit").remedy,
+        "this much would fit: 1 × A40-48Q"
+    );
 }

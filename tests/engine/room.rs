@@ -2,46 +2,99 @@
 
 use vgpuctl_core::capacity::{room_for_profile, room_for_type};
 use vgpuctl_core::model::Gpu;
-use vgpuctl_sim::Branch::{self, R535, R580};
-use vgpuctl_sim::Flavour;
+use vgpuctl_sim::DriverBranch::{self, R535, R580};
+use vgpuctl_sim::DriverInterface;
 
 use crate::{Rig, asking};
 
-fn laid_out(model: &str, branch: Branch, body: &str) -> Gpu {
-    Rig::new(&[model], Flavour::Mdev, branch).converge(&asking(body)).gpus.remove(0).observed.gpu.unwrap()
+fn laid_out(model: &str, branch: DriverBranch, body: &str) -> Gpu {
+    Rig::new(&[model], DriverInterface::Mdev, branch)
+        .converge(&asking(body))
+        .gpus
+        .remove(0)
+        .observed
+        .gpu
+        .unwrap()
 }
 
 #[test]
 fn the_room_for_a_type_is_what_fits_with_nothing_removed() {
-    let one_of_two =
-        "vgpus = { A100D-2-20C = 1, A100D-1-10C = 2 }\nmig_devices = { '2g.20gb' = 2, '1g.10gb' = 3 }";
+    let one_of_two = "vgpus = { A100D-2-20C = 1, A100D-1-10C = 2 }\nmig_devices = { '2g.20gb' = 2, '1g.10gb' = 3 }";
     for (model, branch, body, expected) in [
-        ("a100-80gb", R580, "vgpus = {}", &[("A100D-20C", 4), ("A100D-2-20C", 3)][..]),
-        ("a100-80gb", R580, "mig_devices = {}", &[("A100D-20C", 4), ("A100D-1-10C", 7)]),
+        (
+            "a100-80gb",
+            R580,
+            "vgpus = {}",
+            &[("A100D-20C", 4), ("A100D-2-20C", 3)][..],
+        ),
+        (
+            "a100-80gb",
+            R580,
+            "mig_devices = {}",
+            &[("A100D-20C", 4), ("A100D-1-10C", 7)],
+        ),
         (
             "a100-80gb",
             R580,
             "vgpus = { A100D-20C = 1 }",
             &[("A100D-20C", 3), ("A100D-40C", 0), ("A100D-2-20C", 0)],
         ),
-        ("a100-80gb", R535, "vgpus = { A100D-20C = 1 }", &[("A100D-20C", 3), ("A100D-2-20C", 0)]),
-        ("a100-80gb", R580, "mig_devices = { '2g.20gb' = 1 }", &[("A100D-2-20C", 3), ("A100D-20C", 0)]),
-        ("a100-80gb", R580, one_of_two, &[("A100D-2-20C", 1), ("A100D-1-10C", 1), ("A100D-3-40C", 0)]),
-        ("a40", R580, "vgpus = { A40-12Q = 1 }", &[("A40-12Q", 3), ("A40-12A", 3), ("A40-6Q", 0)]),
-        ("a40", R535, "vgpus = { A40-12Q = 1 }", &[("A40-12Q", 3), ("A40-12A", 0)]),
+        (
+            "a100-80gb",
+            R535,
+            "vgpus = { A100D-20C = 1 }",
+            &[("A100D-20C", 3), ("A100D-2-20C", 0)],
+        ),
+        (
+            "a100-80gb",
+            R580,
+            "mig_devices = { '2g.20gb' = 1 }",
+            &[("A100D-2-20C", 3), ("A100D-20C", 0)],
+        ),
+        (
+            "a100-80gb",
+            R580,
+            one_of_two,
+            &[("A100D-2-20C", 1), ("A100D-1-10C", 1), ("A100D-3-40C", 0)],
+        ),
+        (
+            "a40",
+            R580,
+            "vgpus = { A40-12Q = 1 }",
+            &[("A40-12Q", 3), ("A40-12A", 3), ("A40-6Q", 0)],
+        ),
+        (
+            "a40",
+            R535,
+            "vgpus = { A40-12Q = 1 }",
+            &[("A40-12Q", 3), ("A40-12A", 0)],
+        ),
         (
             "a40",
             R580,
             "vgpus = { A40-24Q = 1, A40-12Q = 1 }",
             &[("A40-24Q", 0), ("A40-12Q", 1), ("A40-6Q", 2)],
         ),
-        ("gvt-g", R580, "vgpus = { GVTg_V5_4 = 1 }", &[("GVTg_V5_4", 3), ("GVTg_V5_8", 6)]),
+        (
+            "gvt-g",
+            R580,
+            "vgpus = { GVTg_V5_4 = 1 }",
+            &[("GVTg_V5_4", 3), ("GVTg_V5_8", 6)],
+        ),
     ] {
         let gpu = laid_out(model, branch, body);
         let catalogue = gpu.catalogue.as_ref().unwrap();
         for (name, room) in expected {
-            let kind = catalogue.types.iter().find(|kind| kind.short_name() == *name).unwrap();
-            assert_eq!(room_for_type(&gpu, catalogue, kind), *room, "{name} beside {body} on {branch:?}");
+            let kind = catalogue
+                .types
+                .iter()
+                .find(|kind| kind.short_name() == *name)
+                .unwrap();
+            assert_eq!(
+                room_for_type(&gpu, catalogue, kind),
+                *room,
+                "{name} beside {body} on {branch:?}"
+            );
         }
     }
 }

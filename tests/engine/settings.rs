@@ -2,18 +2,24 @@
 
 use vgpuctl_core::model::DeviceRef;
 use vgpuctl_host::Kernel;
-use vgpuctl_sim::{Effect, Operation};
+use vgpuctl_sim::{DriverOperation, FaultEffect};
 
-use crate::{Rig, State, asking, first, states};
+use crate::{GpuState, Rig, asking, first, states};
 
 fn params(rig: &Rig) -> Vec<String> {
-    let of = |device| rig.sim.view(|state| state.find_vgpu(device).unwrap().1.params.clone());
+    let of = |device| {
+        rig.sim
+            .view(|state| state.find_vgpu(device).unwrap().1.params.clone())
+    };
     rig.devices(first()).into_iter().map(of).collect()
 }
 
 fn set_by_hand(rig: &Rig, device: DeviceRef, params: &str) {
     rig.sim
-        .write(&format!("/sys/bus/mdev/devices/{device}/nvidia/vgpu_params"), &format!("{params}\n"))
+        .write(
+            &format!("/sys/bus/mdev/devices/{device}/nvidia/vgpu_params"),
+            &format!("{params}\n"),
+        )
         .unwrap();
 }
 
@@ -52,7 +58,10 @@ fn parameters_of_a_change_that_was_killed_are_taken_back() {
     rig.apply_until(&asking("equal_vgpus = 2\nparams.a = 1"), 1, "");
     assert_eq!(params(&rig), ["a=1", ""]);
     rig.converge("");
-    assert_eq!((params(&rig), rig.record().pending), (vec![String::new(); 2], None));
+    assert_eq!(
+        (params(&rig), rig.record().pending),
+        (vec![String::new(); 2], None)
+    );
 }
 
 #[test]
@@ -87,9 +96,14 @@ fn a_scheduler_that_a_guest_keeps_from_being_set_holds_up_no_vgpu_and_is_set_lat
 fn a_rollback_restores_a_scheduler_that_no_config_had_set() {
     let rig = Rig::of("a40");
     rig.converge(&asking("equal_vgpus = 2"));
-    rig.fault(Effect::Fail, Operation::CreateVgpu, first(), Some(1));
+    rig.fault(
+        FaultEffect::Fail,
+        DriverOperation::CreateVgpu,
+        first(),
+        Some(1),
+    );
     let report = rig.apply(&asking("equal_vgpus = 4\nscheduler.policy = 'equal-share'"));
-    assert_eq!((states(&report), policy(&rig)), (vec![State::Failed], 1));
+    assert_eq!((states(&report), policy(&rig)), (vec![GpuState::Failed], 1));
 }
 
 #[test]

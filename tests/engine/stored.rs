@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use vgpuctl_sim::{Branch, Flavour, Sim};
+use vgpuctl_sim::{DriverBranch, DriverInterface, Sim};
 
-use crate::{Rig, State, first, states};
+use crate::{GpuState, Rig, first, states};
 
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/engine/version-1");
 
@@ -16,15 +16,27 @@ fn install(root: &vgpuctl_core::paths::Root, name: &str, dir: &str) {
 
 #[test]
 fn version_1_layouts_are_restored_whole_with_no_config() {
-    let rig = Rig::new(&["a100-80gb", "l40s", "t4"], Flavour::Mdev, Branch::R580);
-    for name in ["0000_17_00.0.json", "0000_65_00.0.json", "0000_81_00.0.json"] {
+    let rig = Rig::new(
+        &["a100-80gb", "l40s", "t4"],
+        DriverInterface::Mdev,
+        DriverBranch::R580,
+    );
+    for name in [
+        "0000_17_00.0.json",
+        "0000_65_00.0.json",
+        "0000_81_00.0.json",
+    ] {
         install(&rig.host.root, name, "/var/lib/vgpuctl/gpus");
     }
     install(&rig.host.root, "host.json", "/var/lib/vgpuctl");
     rig.put("/srv/domains/torn.xml", "");
     let report = rig.apply("");
-    assert_eq!(states(&report), [State::Orphaned; 3]);
-    assert!(super::problem(&report, "domains-unreadable").message.contains("/srv/domains/torn.xml"));
+    assert_eq!(states(&report), [GpuState::Orphaned; 3]);
+    assert!(
+        super::problem(&report, "domains-unreadable")
+            .message
+            .contains("/srv/domains/torn.xml")
+    );
 
     let identities: Vec<String> = rig.identities().into_iter().collect();
     assert_eq!(
@@ -36,11 +48,20 @@ fn version_1_layouts_are_restored_whole_with_no_config() {
         ]
     );
     rig.sim.view(|state| {
-        let [mig, mixed, whole] = state.gpus.values().collect::<Vec<_>>()[..] else { panic!() };
-        let mut cuts: Vec<_> = mig.instances.iter().map(|i| (i.profile, i.compute.len())).collect();
+        let [mig, mixed, whole] = state.gpus.values().collect::<Vec<_>>()[..] else {
+            panic!()
+        };
+        let mut cuts: Vec<_> = mig
+            .instances
+            .iter()
+            .map(|i| (i.profile, i.compute.len()))
+            .collect();
         cuts.sort();
         assert_eq!(cuts, [(9, 3), (14, 1)]);
-        assert_eq!((mixed.mixed_size, mixed.scheduler), (true, (2, Some(4_000_000))));
+        assert_eq!(
+            (mixed.mixed_size, mixed.scheduler),
+            (true, (2, Some(4_000_000)))
+        );
         assert_eq!(whole.driver.as_deref(), Some("vfio-pci"));
     });
 }
@@ -53,8 +74,14 @@ fn a_version_1_simulated_host_opens() {
     vgpuctl_host::files::replace(&root.path("/sim/host.json"), &bytes).unwrap();
     Sim::open(dir.path()).unwrap().view(|state| {
         let device = state.ref_of(first(), &state.gpus[&first()].vgpus[0]);
-        assert_eq!(state.describe(device).as_deref(), Some("nvidia-700 on 0000:17:00.6"));
-        assert_eq!(state.holder(device).unwrap().guest.as_deref(), Some("render-1"));
+        assert_eq!(
+            state.describe(device).as_deref(),
+            Some("nvidia-700 on 0000:17:00.6")
+        );
+        assert_eq!(
+            state.holder(device).unwrap().guest.as_deref(),
+            Some("render-1")
+        );
         assert_eq!((state.gpus.len(), state.faults.len()), (3, 1));
     });
 }

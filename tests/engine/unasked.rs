@@ -2,42 +2,49 @@
 
 use std::time::Duration;
 
-use vgpuctl_agent::reconcile::{Intent, Report, Request, Vigil, set_paused};
+use vgpuctl_agent::reconcile::{DriftController, RunMode, RunReport, RunRequest, set_paused};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, PciAddress};
+use vgpuctl_core::model::{PciAddress, ProblemCode};
 use vgpuctl_host::Kernel;
-use vgpuctl_sim::{Branch, Effect, Fault, Flavour, Operation, Process};
+use vgpuctl_sim::{
+    DriverBranch, DriverInterface, DriverOperation, FaultEffect, InjectedFault, SimProcess,
+};
 
-use crate::{REFERENCE, Rig, State, asking, asking_of, codes, first, problem, second, states};
+use crate::{GpuState, REFERENCE, Rig, asking, asking_of, codes, first, problem, second, states};
 
 const HALVES: &str = "vgpus = { A100D-40C = 2 }\n";
 const QUARTERS: &str = "vgpus = { A100D-20C = 4 }\n";
 
 struct Daemon<'a> {
     rig: &'a Rig,
-    vigil: Vigil,
+    vigil: DriftController,
 }
 
 impl<'a> Daemon<'a> {
     fn start(rig: &'a Rig, config: &str) -> Self {
-        let mut vigil = Vigil::new(rig.host.clone(), Config::from_text(config));
+        let mut vigil = DriftController::new(rig.host.clone(), Config::from_text(config));
         vigil.repair(true, &|_| {});
         Self { rig, vigil }
     }
 
-    fn apply(&mut self, config: &str, gpus: &[PciAddress]) -> Report {
-        let request = Request { intent: Intent::Apply, gpus: gpus.to_vec(), ..Request::default() };
-        self.vigil.apply(Config::from_text(config), &request, &|_| {})
+    fn apply(&mut self, config: &str, gpus: &[PciAddress]) -> RunReport {
+        let request = RunRequest {
+            intent: RunMode::Apply,
+            gpus: gpus.to_vec(),
+            ..RunRequest::default()
+        };
+        self.vigil
+            .apply(Config::from_text(config), &request, &|_| {})
     }
 
-    fn after(&mut self, seconds: u64) -> Report {
+    fn after(&mut self, seconds: u64) -> RunReport {
         self.rig.sim.pause(Duration::from_secs(seconds));
         self.vigil.repair(false, &|_| {})
     }
 
     /// Requires that it changes nothing when it next looks.
     #[track_caller]
-    fn rests(&mut self, seconds: u64) -> Report {
+    fn rests(&mut self, seconds: u64) -> RunReport {
         let rig = self.rig;
         let (report, changes) = rig.changes(|| self.after(seconds));
         assert_eq!(changes, [""; 0]);
@@ -54,7 +61,10 @@ impl<'a> Daemon<'a> {
 fn blocked<'a>(rig: &'a Rig, settings: &str) -> Daemon<'a> {
     let mut daemon = Daemon::start(rig, &(asking(HALVES) + settings));
     rig.start_guest("render-1", rig.devices(first())[0]);
-    assert_eq!(states(&daemon.apply(&(asking(QUARTERS) + settings), &[])), [State::Blocked]);
+    assert_eq!(
+        states(&daemon.apply(&(asking(QUARTERS) + settings), &[])),
+        [GpuState::Blocked]
+    );
     daemon.rests(3600);
     daemon
 }
@@ -65,9 +75,15 @@ fn what_is_lost_is_restored_at_once() {
     let mut daemon = Daemon::start(&rig, REFERENCE);
     let before = rig.identities();
     rig.remove_by_hand(rig.devices(first())[2]);
-    assert_eq!((states(&daemon.after(0)), rig.identities()), (vec![State::Converged; 2], before.clone()));
+    assert_eq!(
+        (states(&daemon.after(0)), rig.identities()),
+        (vec![GpuState::Converged; 2], before.clone())
+    );
     rig.edit(|state| state.reload_driver()).unwrap();
-    assert_eq!((states(&daemon.after(0)), rig.identities()), (vec![State::Converged; 2], before));
+    assert_eq!(
+        (states(&daemon.after(0)), rig.identities()),
+        (vec![GpuState::Converged; 2], before)
+    );
     assert_eq!(daemon.seconds_to_next_run(), None);
 }
 
@@ -76,10 +92,16 @@ fn a_stranger_is_removed_only_once_it_has_been_idle_for_settle_and_never_joins_t
     for settings in ["", "[nova]"] {
         let rig = Rig::of("a100-80gb");
         let mut daemon = Daemon::start(&rig, &(asking("vgpus = { A100D-20C = 2 }\n") + settings));
-        let (ours, stranger) = (rig.devices(first()), rig.create_by_hand("0000:17:01.0", "nvidia-696", 1));
+        let (ours, stranger) = (
+            rig.devices(first()),
+            rig.create_by_hand("0000:17:01.0", "nvidia-696", 1),
+        );
         let report = daemon.rests(3600);
         assert_eq!(codes(&report), ["device-settling"]);
-        assert_eq!(report.gpus[0].observed.layout.as_ref().unwrap().vgpus.len(), 2);
+        assert_eq!(
+            report.gpus[0].observed.layout.as_ref().unwrap().vgpus.len(),
+            2
+        );
         assert_eq!(daemon.seconds_to_next_run(), Some(600));
 
         rig.remove_by_hand(ours[0]);
@@ -102,7 +124,7 @@ fn a_stranger_in_the_way_holds_up_only_the_vgpu_that_it_displaced() {
     // It is what the definition asks for, and a live UUID goes before a recorded one.
     assert_eq!(
         (states(&daemon.after(600)), rig.devices(first())),
-        (vec![State::Converged], vec![stranger, ours[1]])
+        (vec![GpuState::Converged], vec![stranger, ours[1]])
     );
 }
 
@@ -121,12 +143,18 @@ fn a_blocked_change_is_finished_a_whole_settle_after_the_guest_has_left() {
     rig.delete_guest("render-1");
     daemon.rests(3600);
     daemon.rests(599);
-    assert_eq!((states(&daemon.after(1)), rig.devices(first()).len()), (vec![State::Converged], 4));
+    assert_eq!(
+        (states(&daemon.after(1)), rig.devices(first()).len()),
+        (vec![GpuState::Converged], 4)
+    );
 }
 
 #[test]
 fn without_finish_blocked_the_change_waits_for_an_apply_across_restarts() {
-    for settings in ["[nova]\n[daemon]\nsettle = 0", "[daemon]\nfinish_blocked = false"] {
+    for settings in [
+        "[nova]\n[daemon]\nsettle = 0",
+        "[daemon]\nfinish_blocked = false",
+    ] {
         let rig = Rig::of("a100-80gb");
         let mut daemon = blocked(&rig, settings);
         rig.delete_guest("render-1");
@@ -135,7 +163,7 @@ fn without_finish_blocked_the_change_waits_for_an_apply_across_restarts() {
             let report = daemon.rests(3600);
             assert_eq!(
                 (states(&report), &*problem(&report, "awaits-apply").remedy),
-                (vec![State::Pending], "run `vgpuctl apply`")
+                (vec![GpuState::Pending], "run `vgpuctl apply`")
             );
             daemon = Daemon::start(&rig, &(asking(QUARTERS) + settings));
         }
@@ -149,14 +177,14 @@ fn without_finish_blocked_the_change_waits_for_an_apply_across_restarts() {
 
 #[test]
 fn a_mig_instance_settles_after_its_cuda_process() {
-    let rig = Rig::new(&["a30"], Flavour::Compute, Branch::R580);
+    let rig = Rig::new(&["a30"], DriverInterface::Compute, DriverBranch::R580);
     let mut daemon = Daemon::start(&rig, &asking("mig_devices = { '4g.24gb' = 1 }"));
-    let job = Process {
+    let job = SimProcess {
         name: "job".into(),
         client_of: Some(first()),
         cuda: true,
         instance: Some(0),
-        ..Process::default()
+        ..SimProcess::default()
     };
     rig.edit(|state| state.start_process(job)).unwrap();
     daemon.apply(&asking("mig_devices = { '2g.12gb' = 2 }"), &[]);
@@ -169,8 +197,12 @@ fn a_mig_instance_settles_after_its_cuda_process() {
 #[test]
 fn what_an_unasked_change_made_need_not_settle_before_its_rollback() {
     for (from, to, operation) in [
-        (HALVES, QUARTERS, Operation::CreateVgpu),
-        ("vgpus = { A100D-7-80C = 1 }", "vgpus = { A100D-1-10C = 4 }", Operation::CreateMigInstance),
+        (HALVES, QUARTERS, DriverOperation::CreateVgpu),
+        (
+            "vgpus = { A100D-7-80C = 1 }",
+            "vgpus = { A100D-1-10C = 4 }",
+            DriverOperation::CreateMigInstance,
+        ),
     ] {
         let rig = Rig::of("a100-80gb");
         let mut daemon = Daemon::start(&rig, &asking(from));
@@ -179,10 +211,19 @@ fn what_an_unasked_change_made_need_not_settle_before_its_rollback() {
         daemon.apply(&asking(to), &[]);
         rig.delete_guest("render-1");
         daemon.rests(0);
-        let fault =
-            Fault { effect: Effect::Fail, operation: Some(operation), gpu: None, after: 3, times: Some(1) };
+        let fault = InjectedFault {
+            effect: FaultEffect::Fail,
+            operation: Some(operation),
+            gpu: None,
+            after: 3,
+            times: Some(1),
+        };
         rig.edit(|state| state.faults.push(fault));
-        assert_eq!((states(&daemon.after(600)), rig.identities()), (vec![State::Failed], before), "{to}");
+        assert_eq!(
+            (states(&daemon.after(600)), rig.identities()),
+            (vec![GpuState::Failed], before),
+            "{to}"
+        );
     }
 }
 
@@ -211,8 +252,11 @@ fn an_apply_for_one_gpu_does_not_hand_the_new_config_to_the_others() {
     let both = asking(QUARTERS) + &asking_of(second(), QUARTERS);
     daemon.apply(&both, &[first()]);
     daemon.rests(3600);
-    assert_eq!(states(&daemon.rests(3600)), [State::Converged, State::Pending]);
-    assert_eq!(states(&daemon.apply(&both, &[])), [State::Converged; 2]);
+    assert_eq!(
+        states(&daemon.rests(3600)),
+        [GpuState::Converged, GpuState::Pending]
+    );
+    assert_eq!(states(&daemon.apply(&both, &[])), [GpuState::Converged; 2]);
 }
 
 #[test]
@@ -221,9 +265,15 @@ fn a_gpu_that_unmanage_let_go_is_not_taken_back_unasked() {
     let mut daemon = Daemon::start(&rig, &asking(HALVES));
     rig.unmanage("", true);
     daemon.rests(0);
-    assert_eq!(states(&daemon.rests(3600)), [State::Unmanaged]);
-    assert_eq!(states(&Daemon::start(&rig, &asking(HALVES)).rests(0)), [State::Unmanaged]);
-    assert_eq!(states(&daemon.apply(&asking(HALVES), &[])), [State::Converged]);
+    assert_eq!(states(&daemon.rests(3600)), [GpuState::Unmanaged]);
+    assert_eq!(
+        states(&Daemon::start(&rig, &asking(HALVES)).rests(0)),
+        [GpuState::Unmanaged]
+    );
+    assert_eq!(
+        states(&daemon.apply(&asking(HALVES), &[])),
+        [GpuState::Converged]
+    );
 }
 
 #[test]
@@ -231,20 +281,31 @@ fn a_gpu_that_keeps_failing_is_tried_less_and_less_and_holds_up_no_other() {
     let rig = Rig::reference_host();
     let mut daemon = Daemon::start(&rig, REFERENCE);
     rig.remove_by_hand(rig.devices(first())[0]);
-    rig.fault(Effect::Fail, Operation::CreateVgpu, first(), None);
+    rig.fault(
+        FaultEffect::Fail,
+        DriverOperation::CreateVgpu,
+        first(),
+        None,
+    );
     daemon.after(0);
     let mut pauses = Vec::new();
     for _ in 0..11 {
         let pause = daemon.seconds_to_next_run().unwrap();
         rig.remove_by_hand(rig.devices(second())[0]);
         let report = daemon.after(pause - 1);
-        assert_eq!((states(&report), report.gpus[0].rested), (vec![State::Failed, State::Converged], true));
+        assert_eq!(
+            (states(&report), report.gpus[0].rested),
+            (vec![GpuState::Failed, GpuState::Converged], true)
+        );
         assert!(!daemon.after(1).gpus[0].rested);
         pauses.push(pause);
     }
     assert_eq!(pauses, [2, 4, 8, 16, 32, 64, 128, 256, 512, 900, 900]);
     rig.edit(|state| state.clear_faults());
-    assert_eq!((states(&daemon.after(900)), daemon.seconds_to_next_run()), (vec![State::Converged; 2], None));
+    assert_eq!(
+        (states(&daemon.after(900)), daemon.seconds_to_next_run()),
+        (vec![GpuState::Converged; 2], None)
+    );
 }
 
 #[test]
@@ -256,7 +317,7 @@ fn a_late_driver_ends_the_backing_off() {
         assert_eq!(codes(&daemon.rests(900)), ["driver-not-loaded"; 2]);
     }
     rig.edit(|state| state.clear_faults());
-    assert_eq!(states(&daemon.after(0)), [State::Converged; 2]);
+    assert_eq!(states(&daemon.after(0)), [GpuState::Converged; 2]);
 }
 
 #[test]
@@ -268,13 +329,21 @@ fn a_pause_stops_every_write_outlasts_a_restart_and_ends_at_a_reboot() {
     rig.edit(|state| state.reload_driver()).unwrap();
     // Not even NVML is opened, which would keep the module from being unloaded.
     rig.sim.meddle(Some(Box::new(|_| true)));
-    for report in [daemon.after(60), daemon.apply("", &[]), rig.reset(""), Daemon::start(&rig, "").after(0)] {
+    for report in [
+        daemon.after(60),
+        daemon.apply("", &[]),
+        rig.reset(""),
+        Daemon::start(&rig, "").after(0),
+    ] {
         assert_eq!(codes(&report), ["paused"]);
     }
     rig.sim.meddle(None);
     assert!(rig.plan(REFERENCE).observed.paused);
     rig.reboot();
-    assert_eq!((states(&daemon.after(0)), rig.identities()), (vec![State::Converged; 2], before));
+    assert_eq!(
+        (states(&daemon.after(0)), rig.identities()),
+        (vec![GpuState::Converged; 2], before)
+    );
 }
 
 #[test]
@@ -296,20 +365,20 @@ fn a_move_between_interfaces_is_reported_for_the_boot_and_for_each_guest() {
     rig.converge(&asking(HALVES));
     let uuid = rig.devices(first())[0];
     rig.start_guest("render-1", uuid);
-    let said = |report: Report| -> Vec<String> {
+    let said = |report: RunReport| -> Vec<String> {
         report
             .all_problems()
-            .filter(|p| p.code != Code::DefinitionSetAside)
+            .filter(|p| p.code != ProblemCode::DefinitionSetAside)
             .map(|p| p.message.clone())
             .collect()
     };
-    let stranded =
-        format!("guest render-1 cannot start on its vGPU: it names {uuid}, and the vGPU is now 0000:17:00.4");
-    let moved =
-        "the driver has moved 0000:17:00.0 from mdevs to vendor VFIO: its vGPUs are now VFs, with no UUID";
+    let stranded = format!(
+        "guest render-1 cannot start on its vGPU: it names {uuid}, and the vGPU is now 0000:17:00.4"
+    );
+    let moved = "the driver has moved 0000:17:00.0 from mdevs to vendor VFIO: its vGPUs are now VFs, with no UUID";
 
     rig.reboot();
-    rig.edit(|state| state.flavour = Flavour::Vfio);
+    rig.edit(|state| state.flavour = DriverInterface::Vfio);
     assert_eq!(said(rig.apply(&asking(HALVES))), [moved, &stranded]);
     assert_eq!(said(rig.plan(&asking(HALVES))), [moved, &stranded]);
     rig.reboot();
@@ -317,10 +386,11 @@ fn a_move_between_interfaces_is_reported_for_the_boot_and_for_each_guest() {
 
     rig.start_guest("render-1", rig.devices(first())[0]);
     rig.reboot();
-    rig.edit(|state| state.flavour = Flavour::Mdev);
+    rig.edit(|state| state.flavour = DriverInterface::Mdev);
     let back = said(rig.apply(&asking(HALVES)));
     assert!(
-        back[0].contains("from vendor VFIO to mdevs") && back[1].ends_with(&format!("is now {uuid}")),
+        back[0].contains("from vendor VFIO to mdevs")
+            && back[1].ends_with(&format!("is now {uuid}")),
         "{back:?}"
     );
 }

@@ -8,14 +8,23 @@ use crate::python::{NOVA_CONF, Python, keeping_files};
 /// Under vendor VFIO Nova leaves these to Placement, which fills in the same.
 fn with_defaults(mut providers: Value) -> Value {
     let all = providers.as_object_mut().unwrap().values_mut();
-    for inventory in all.flat_map(|provider| provider["inventories"].as_object_mut().unwrap().values_mut()) {
+    for inventory in all.flat_map(|provider| {
+        provider["inventories"]
+            .as_object_mut()
+            .unwrap()
+            .values_mut()
+    }) {
         for (key, value) in [
             ("reserved", json!(0)),
             ("min_unit", json!(1)),
             ("step_size", json!(1)),
             ("allocation_ratio", json!(1.0)),
         ] {
-            inventory.as_object_mut().unwrap().entry(key).or_insert(value);
+            inventory
+                .as_object_mut()
+                .unwrap()
+                .entry(key)
+                .or_insert(value);
         }
     }
     providers
@@ -26,22 +35,41 @@ fn with_defaults(mut providers: Value) -> Value {
 fn assert_agree(nova: &mut Python, release: u32, host: &Host, count: Option<usize>) -> Value {
     let answer = nova.ask(host, &json!({}));
     let ours = host.json(&format!("inventory --nova-release {release}"), 0)["providers"].take();
-    assert_eq!(with_defaults(answer["providers"].clone()), ours, "{:#?}", host.ok("nova config").stdout);
-    assert!(count.is_none_or(|count| ours.as_object().unwrap().len() == count), "{ours:#}");
-    host.nova_check(&format!("--nova-release {release}")).exits(0);
+    assert_eq!(
+        with_defaults(answer["providers"].clone()),
+        ours,
+        "{:#?}",
+        host.ok("nova config").stdout
+    );
+    assert!(
+        count.is_none_or(|count| ours.as_object().unwrap().len() == count),
+        "{ours:#}"
+    );
+    host.nova_check(&format!("--nova-release {release}"))
+        .exits(0);
     answer
 }
 
 fn on_mdevs(release: u32) {
     let mut nova = Python::nova(release);
-    let one =
-        |gpu: &str, body: &str| (format!("--gpu {gpu}"), definition(gpu.split_once('@').unwrap().1, body));
+    let one = |gpu: &str, body: &str| {
+        (
+            format!("--gpu {gpu}"),
+            definition(gpu.split_once('@').unwrap().1, body),
+        )
+    };
     for ((init, config), providers) in [
         ((String::new(), REFERENCE.to_owned()), 6),
         (one("a40@0000:17:00.0", "equal_vgpus = 2"), 2),
         (one("t4@0000:3b:00.0", "vgpus = { T4-4Q = 2 }"), 1),
-        (one("l40s@00ab:ca:00.0", "vgpus = { L40S-24Q = 1, L40S-2Q = 8 }"), 9),
-        (one("gvt-g@0000:00:02.0", "vgpus = { i915-GVTg_V5_4 = 1 }"), 1),
+        (
+            one("l40s@00ab:ca:00.0", "vgpus = { L40S-24Q = 1, L40S-2Q = 8 }"),
+            9,
+        ),
+        (
+            one("gvt-g@0000:00:02.0", "vgpus = { i915-GVTg_V5_4 = 1 }"),
+            1,
+        ),
     ] {
         let host = Host::converged(&init, &config);
         for flag in [String::new(), format!("--nova-release {release}")] {
@@ -63,18 +91,39 @@ fn nova_34_agrees_on_mdevs() {
 
 #[test]
 fn nova_loads_our_provider_yaml_and_reuses_our_mdevs() {
-    let host = Host::converged("", &format!("{REFERENCE}{}classes.A100D-40C = 'VGPU'", keeping_files()));
+    let host = Host::converged(
+        "",
+        &format!("{REFERENCE}{}classes.A100D-40C = 'VGPU'", keeping_files()),
+    );
     let status = host.json("status", 0);
-    let vgpus = items(&status["gpus"]).iter().flat_map(|gpu| items(&gpu["vgpus"]));
-    let provider =
-        |vgpu: &Value| format!("gpu01_pci_{}", vgpu["parent"].as_str().unwrap().replace([':', '.'], "_"));
-    let ours: Value = vgpus.map(|vgpu| (provider(vgpu), json!([vgpu["uuid"]]))).collect();
+    let vgpus = items(&status["gpus"])
+        .iter()
+        .flat_map(|gpu| items(&gpu["vgpus"]));
+    let provider = |vgpu: &Value| {
+        format!(
+            "gpu01_pci_{}",
+            vgpu["parent"].as_str().unwrap().replace([':', '.'], "_")
+        )
+    };
+    let ours: Value = vgpus
+        .map(|vgpu| (provider(vgpu), json!([vgpu["uuid"]])))
+        .collect();
     for release in [28, 34] {
         let mut nova = Python::nova(release);
         let answer = assert_agree(&mut nova, release, &host, Some(6));
         let traits = &items(&answer["providers"]["gpu01_pci_0000_17_00_4"]["traits"])[..3];
-        assert_eq!(traits, ["CUSTOM_MIG_2G_20GB", "CUSTOM_NVIDIA_700", "CUSTOM_NVIDIA_A100_80GB_PCIE"]);
-        assert_eq!(nova.ask(&host, &json!({"allocate": true}))["allocated"], ours);
+        assert_eq!(
+            traits,
+            [
+                "CUSTOM_MIG_2G_20GB",
+                "CUSTOM_NVIDIA_700",
+                "CUSTOM_NVIDIA_A100_80GB_PCIE"
+            ]
+        );
+        assert_eq!(
+            nova.ask(&host, &json!({"allocate": true}))["allocated"],
+            ours
+        );
 
         let empty = Host::converged("", &keeping_files());
         assert_agree(&mut nova, release, &empty, Some(0));
@@ -88,21 +137,38 @@ fn nova_34_agrees_on_vendor_vfio_beside_a_card_with_mdevs() {
         + &definition("17:00.0", "vgpus = { A100D-2-20C = 2 }")
         + &definition("3b:00.0", "equal_vgpus = 2")
         + &keeping_files();
-    for more in ["", "live_migratable = true\nclasses = { L40S-16Q = 'VGPU', A100D-2-20C = 'VGPU' }"] {
+    for more in [
+        "",
+        "live_migratable = true\nclasses = { L40S-16Q = 'VGPU', A100D-2-20C = 'VGPU' }",
+    ] {
         let init = "--interface vfio --gpu l40s@ca:00.0 --gpu a100-80gb@17:00.0 --gpu t4@3b:00.0";
         let host = Host::converged(init, &format!("{config}{more}"));
         let answer = assert_agree(&mut nova, 34, &host, Some(3));
         let vfs = answer["pci"].as_object().unwrap();
         assert_eq!(vfs.len(), 5);
-        assert!(vfs.values().all(|tags| tags["managed"] == "false"), "{vfs:?}");
+        assert!(
+            vfs.values().all(|tags| tags["managed"] == "false"),
+            "{vfs:?}"
+        );
     }
 }
 
 /// Adds vGPUs of random types for as long as `validate` takes them.
 fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
-    let models = ["a100-80gb", "a100-40gb", "a30", "h100-80gb", "l40s", "a40", "t4"];
-    let addresses = [0x10..0x80, 0x80..0xf0].map(|buses| format!("0000:{:02x}:00.0", rng.u32(buses)));
-    let gpus = addresses.each_ref().map(|address| format!("--gpu {}@{address}", rng.choice(models).unwrap()));
+    let models = [
+        "a100-80gb",
+        "a100-40gb",
+        "a30",
+        "h100-80gb",
+        "l40s",
+        "a40",
+        "t4",
+    ];
+    let addresses =
+        [0x10..0x80, 0x80..0xf0].map(|buses| format!("0000:{:02x}:00.0", rng.u32(buses)));
+    let gpus = addresses
+        .each_ref()
+        .map(|address| format!("--gpu {}@{address}", rng.choice(models).unwrap()));
     let host = Host::simulated(&format!(
         "--interface {interface} --driver {} {}",
         rng.choice([535, 580]).unwrap(),
@@ -113,12 +179,18 @@ fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
         let types = host.json(&format!("types {address}"), 0)["gpus"][0]["types"].take();
         let mut counts = std::collections::BTreeMap::new();
         let spelled = |counts: &std::collections::BTreeMap<&str, u32>| {
-            let entries: Vec<_> = counts.iter().map(|(id, count)| format!("{id} = {count}")).collect();
+            let entries: Vec<_> = counts
+                .iter()
+                .map(|(id, count)| format!("{id} = {count}"))
+                .collect();
             definition(&address, &format!("vgpus = {{ {} }}", entries.join(", ")))
         };
         for _ in 0..8 {
             let mut trial = counts.clone();
-            trial.insert(rng.choice(items(&types)).unwrap()["type"].as_str().unwrap(), rng.u32(1..4));
+            trial.insert(
+                rng.choice(items(&types)).unwrap()["type"].as_str().unwrap(),
+                rng.u32(1..4),
+            );
             host.configure(&(config.clone() + &spelled(&trial)));
             if host.run("validate").status.success() {
                 counts = trial;
@@ -129,7 +201,10 @@ fn random_host(rng: &mut fastrand::Rng, interface: &str) -> Host {
     host.configure(&config);
     // Some mistakes show only once MIG mode or the VFs are on. That GPU then stays empty.
     let applied = host.run("apply");
-    assert!(matches!(applied.status.code(), Some(0 | 2)), "{config}{applied}");
+    assert!(
+        matches!(applied.status.code(), Some(0 | 2)),
+        "{config}{applied}"
+    );
     host
 }
 
@@ -140,10 +215,16 @@ fn both_agree_on_random_layouts() {
         println!("seed {seed}");
         let interface = if seed % 4 == 3 { "vfio" } else { "mdev" };
         let host = random_host(&mut fastrand::Rng::with_seed(seed), interface);
-        providers += assert_agree(&mut new, 34, &host, None)["providers"].as_object().unwrap().len();
+        providers += assert_agree(&mut new, 34, &host, None)["providers"]
+            .as_object()
+            .unwrap()
+            .len();
         if interface == "mdev" {
             assert_agree(&mut old, 28, &host, None);
         }
     }
-    assert!(providers > 48, "the layouts have only {providers} providers");
+    assert!(
+        providers > 48,
+        "the layouts have only {providers} providers"
+    );
 }

@@ -42,7 +42,11 @@ struct Node {
 impl Node {
     fn new(name: &'static str, init: &str, config: &str) -> Self {
         let host = Host::converged(&format!("--hostname {name} {init}"), config);
-        let mut node = Self { name, host, nova: Python::nova(34) };
+        let mut node = Self {
+            name,
+            host,
+            nova: Python::nova(34),
+        };
         node.ask(json!({}));
         node
     }
@@ -51,7 +55,9 @@ impl Node {
     #[track_caller]
     fn ask(&mut self, mut more: Value) -> Value {
         more["node"] = json!(self.name);
-        ["placement", "token", "ca"].into_iter().for_each(|key| more[key] = json!(fact(key)));
+        ["placement", "token", "ca"]
+            .into_iter()
+            .for_each(|key| more[key] = json!(fact(key)));
         self.nova.ask(&self.host, &more)
     }
 
@@ -61,44 +67,81 @@ impl Node {
     }
 
     fn check_with(&self, variables: &[(&str, &str)], arguments: &str) -> Ran {
-        let ran = run(self.host.nova_check_command(arguments).envs(variables.iter().copied()));
+        let ran = run(self
+            .host
+            .nova_check_command(arguments)
+            .envs(variables.iter().copied()));
         for secret in ["s3cret", fact("credential_secret"), "gAAAA"] {
-            assert!(!(ran.stdout.clone() + &ran.stderr).contains(secret), "{ran}");
+            assert!(
+                !(ran.stdout.clone() + &ran.stderr).contains(secret),
+                "{ran}"
+            );
         }
         ran
     }
 
     #[track_caller]
     fn finds(&self, expected: &[&str]) -> Value {
-        let found = self.check_with(&admin(), "--json").exits(if expected.is_empty() { 0 } else { 4 }).json();
-        assert_eq!((codes(&found), found["placement"].is_string()), (expected.to_vec(), true), "{found:#}");
+        let found = self
+            .check_with(&admin(), "--json")
+            .exits(if expected.is_empty() { 0 } else { 4 })
+            .json();
+        assert_eq!(
+            (codes(&found), found["placement"].is_string()),
+            (expected.to_vec(), true),
+            "{found:#}"
+        );
         found["problems"].clone()
     }
 
     fn call(&self, method: &str, path: &str, body: Option<Value>) -> Value {
-        let authority = reqwest::Certificate::from_pem(&std::fs::read(fact("ca")).unwrap()).unwrap();
+        let authority =
+            reqwest::Certificate::from_pem(&std::fs::read(fact("ca")).unwrap()).unwrap();
         let client = reqwest::blocking::Client::builder()
             .tls_certs_only([authority])
             .no_proxy()
             .timeout(None)
             .build()
             .unwrap();
-        let request = client.request(method.parse().unwrap(), format!("{}/{path}", fact("placement")));
-        let request =
-            request.header("X-Auth-Token", fact("token")).header("OpenStack-API-Version", "placement 1.28");
-        let request = if let Some(body) = body { request.json(&body) } else { request };
-        request.send().unwrap().error_for_status().unwrap().json().unwrap_or_default()
+        let request = client.request(
+            method.parse().unwrap(),
+            format!("{}/{path}", fact("placement")),
+        );
+        let request = request
+            .header("X-Auth-Token", fact("token"))
+            .header("OpenStack-API-Version", "placement 1.28");
+        let request = if let Some(body) = body {
+            request.json(&body)
+        } else {
+            request
+        };
+        request
+            .send()
+            .unwrap()
+            .error_for_status()
+            .unwrap()
+            .json()
+            .unwrap_or_default()
     }
 
     fn uuid(&self, suffix: &str) -> String {
-        let listed = self.call("GET", &format!("resource_providers?name={}{suffix}", self.name), None);
-        listed["resource_providers"][0]["uuid"].as_str().unwrap().to_owned()
+        let listed = self.call(
+            "GET",
+            &format!("resource_providers?name={}{suffix}", self.name),
+            None,
+        );
+        listed["resource_providers"][0]["uuid"]
+            .as_str()
+            .unwrap()
+            .to_owned()
     }
 
     /// Gives the server's id.
     fn allocate(&self, suffix: &str, class: &str) -> String {
-        let server =
-            uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_DNS, format!("{}{suffix} guest", self.name).as_bytes());
+        let server = uuid::Uuid::new_v5(
+            &uuid::Uuid::NAMESPACE_DNS,
+            format!("{}{suffix} guest", self.name).as_bytes(),
+        );
         let body = json!({"allocations": {self.uuid(suffix): {"resources": {class: 1}}},
             "consumer_generation": null, "project_id": "p", "user_id": "u"});
         self.call("PUT", &format!("allocations/{server}"), Some(body));
@@ -107,19 +150,33 @@ impl Node {
 
     /// The providers that each flavor may get, less the node's name.
     fn schedule(&mut self) -> Value {
-        self.host.write("controller.conf", self.host.ok("nova config --controller").stdout);
+        self.host.write(
+            "controller.conf",
+            self.host.ok("nova config --controller").stdout,
+        );
         let answer = self.ask(json!({
             "arguments": ["--config-file", self.host.path("controller.conf")],
             "commands": self.host.ok("nova flavors").stdout,
             "ansible": self.host.ok("nova flavors --format ansible").stdout,
         }));
-        assert_eq!(answer["flavors"], self.host.json("nova flavors", 0)["flavors"]);
-        answer["candidates"].to_string().replace(&format!("{}_", self.name), "").parse().unwrap()
+        assert_eq!(
+            answer["flavors"],
+            self.host.json("nova flavors", 0)["flavors"]
+        );
+        answer["candidates"]
+            .to_string()
+            .replace(&format!("{}_", self.name), "")
+            .parse()
+            .unwrap()
     }
 }
 
 fn says(problems: &Value, field: &str, text: &str) -> bool {
-    problems.as_array().unwrap().iter().any(|p| p[field].as_str().unwrap().contains(text))
+    problems
+        .as_array()
+        .unwrap()
+        .iter()
+        .any(|p| p[field].as_str().unwrap().contains(text))
 }
 
 #[test]
@@ -135,18 +192,43 @@ fn each_mismatch_of_mdevs_is_found_and_its_remedy_ends_it() {
     // Retyped, and nova-compute not restarted.
     let retyped = retyped("nvidia-696");
     node.apply(&format!("{retyped}{files}"));
-    node.finds(&["placement-class", "placement-traits", "placement-class", "placement-traits"]);
+    node.finds(&[
+        "placement-class",
+        "placement-traits",
+        "placement-class",
+        "placement-traits",
+    ]);
     node.ask(json!({}));
     let found = node.finds(&["placement-traits"; 2]);
     for suffix in ["_pci_0000_65_00_4", "_pci_0000_65_00_5"] {
-        let kept = ["CUSTOM_NVIDIA_696", "CUSTOM_NVIDIA_A100_80GB_PCIE", "OWNER_NOVA"];
+        let kept = [
+            "CUSTOM_NVIDIA_696",
+            "CUSTOM_NVIDIA_A100_80GB_PCIE",
+            "OWNER_NOVA",
+        ];
         assert!(
-            says(&found, "remedy", &format!("set --trait {} {}`", kept.join(" --trait "), node.uuid(suffix))),
+            says(
+                &found,
+                "remedy",
+                &format!(
+                    "set --trait {} {}`",
+                    kept.join(" --trait "),
+                    node.uuid(suffix)
+                )
+            ),
             "{found:#}"
         );
-        node.call("DELETE", &format!("resource_providers/{}/traits", node.uuid(suffix)), None);
+        node.call(
+            "DELETE",
+            &format!("resource_providers/{}/traits", node.uuid(suffix)),
+            None,
+        );
     }
-    assert!(says(&node.finds(&["placement-traits"; 2]), "message", "lacks CUSTOM_NVIDIA_696"));
+    assert!(says(
+        &node.finds(&["placement-traits"; 2]),
+        "message",
+        "lacks CUSTOM_NVIDIA_696"
+    ));
     node.ask(json!({}));
     node.finds(&[]);
 
@@ -157,11 +239,17 @@ fn each_mismatch_of_mdevs_is_found_and_its_remedy_ends_it() {
     node.apply(&format!("{front}index = 2{back}{files}"));
     node.finds(&["placement-missing", "placement-unbacked", "placement-stale"]);
     node.ask(json!({}));
-    let (found, stale) =
-        (node.finds(&["placement-unbacked", "placement-stale"]), node.uuid("_pci_0000_65_00_5"));
+    let (found, stale) = (
+        node.finds(&["placement-unbacked", "placement-stale"]),
+        node.uuid("_pci_0000_65_00_5"),
+    );
     assert!(
         says(&found, "message", &server)
-            && says(&found, "remedy", &format!("resource provider delete {stale}"))
+            && says(
+                &found,
+                "remedy",
+                &format!("resource provider delete {stale}")
+            )
     );
     node.call("DELETE", &format!("allocations/{server}"), None);
     node.finds(&["placement-stale"]);
@@ -170,20 +258,30 @@ fn each_mismatch_of_mdevs_is_found_and_its_remedy_ends_it() {
 
     // A guest's mdev is lost.
     node.allocate("_pci_0000_17_00_4", "CUSTOM_NVIDIA_700");
-    node.host.ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
+    node.host
+        .ok("sim write /sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074/remove 1");
     node.finds(&["vgpus-absent", "nova-inactive-mdev", "placement-unbacked"]);
     node.host.ok("apply");
     node.finds(&[]);
 
-    let misnamed = node.check_with(&admin(), "--node mdevs.example.org").exits(4);
-    misnamed.prints("Placement has no provider mdevs.example.org").prints("did you mean mdevs?");
+    let misnamed = node
+        .check_with(&admin(), "--node mdevs.example.org")
+        .exits(4);
+    misnamed
+        .prints("Placement has no provider mdevs.example.org")
+        .prints("did you mean mdevs?");
 }
 
 #[test]
 fn a_wrong_total_is_found_and_providers_of_other_devices_are_left_alone() {
-    let config =
-        |count| definition("ca:00.0", &format!("vgpus = {{ L40S-12Q = {count} }}")) + &keeping_files();
-    let mut node = Node::new("vfio", "--interface vfio --gpu l40s@ca:00.0 --gpu t4@3b:00.0", &config(3));
+    let config = |count| {
+        definition("ca:00.0", &format!("vgpus = {{ L40S-12Q = {count} }}")) + &keeping_files()
+    };
+    let mut node = Node::new(
+        "vfio",
+        "--interface vfio --gpu l40s@ca:00.0 --gpu t4@3b:00.0",
+        &config(3),
+    );
     for name in ["vfio_pci_0000_3b_00_0", "vfio:Open vSwitch agent"] {
         node.call(
             "POST",
@@ -217,7 +315,11 @@ fn each_flavor_finds_the_providers_of_its_type_and_no_others() {
           { type = "nvidia-700", name = "it's $(big) {{ é }}", vcpus = 8, disk = 0, extra_specs.note = 'a="b" \ `c`' },
           { type = 700, name = "small" },
         ]"#;
-    let mut node = Node::new("flavors", "", &format!("{REFERENCE}{}{tables}", keeping_files()));
+    let mut node = Node::new(
+        "flavors",
+        "",
+        &format!("{REFERENCE}{}{tables}", keeping_files()),
+    );
     let twenties = ["pci_0000_17_00_4", "pci_0000_17_00_5", "pci_0000_17_00_6"];
     assert_eq!(
         node.schedule(),
@@ -230,7 +332,10 @@ fn each_flavor_finds_the_providers_of_its_type_and_no_others() {
         + &keeping_files();
     for (name, more) in [
         ("aliases", ""),
-        ("one-class", "live_migratable = true\nclasses = { 697 = 'CUSTOM_A', 696 = 'CUSTOM_A' }"),
+        (
+            "one-class",
+            "live_migratable = true\nclasses = { 697 = 'CUSTOM_A', 696 = 'CUSTOM_A' }",
+        ),
     ] {
         let mut node = Node::new(name, "--interface vfio", &format!("{config}{more}"));
         assert_eq!(
@@ -272,30 +377,60 @@ fn passwords_and_application_credentials_work_and_each_refusal_is_explained() {
         json!({"clouds": {"ops": {"auth": {"password": fact("password")}}}}).to_string(),
     );
     let passes = |variables: &[(&str, &str)], arguments| {
-        node.check_with(variables, arguments).exits(0).prints("Placement (https")
+        node.check_with(variables, arguments)
+            .exits(0)
+            .prints("Placement (https")
     };
     passes(&[], "--os-cloud ops");
     passes(&[("OS_CLOUD", "robot"), ("OS_USERNAME", "somebody")], "");
     let credential = [
         ("OS_APPLICATION_CREDENTIAL_NAME", "check"),
-        ("OS_APPLICATION_CREDENTIAL_SECRET", fact("credential_secret")),
+        (
+            "OS_APPLICATION_CREDENTIAL_SECRET",
+            fact("credential_secret"),
+        ),
     ];
     passes(&[admin(), credential.to_vec()].concat(), "");
     passes(
-        &[admin(), vec![("OS_AUTH_TYPE", "token"), ("OS_TOKEN", fact("token")), ("OS_PASSWORD", "")]]
-            .concat(),
+        &[
+            admin(),
+            vec![
+                ("OS_AUTH_TYPE", "token"),
+                ("OS_TOKEN", fact("token")),
+                ("OS_PASSWORD", ""),
+            ],
+        ]
+        .concat(),
         "",
     );
-    passes(&[admin(), vec![("OS_CACERT", ""), ("OS_INSECURE", "true")]].concat(), "");
+    passes(
+        &[admin(), vec![("OS_CACERT", ""), ("OS_INSECURE", "true")]].concat(),
+        "",
+    );
 
     for (change, status, text) in [
-        (("OS_PASSWORD", "wrong s3cret"), 1, "does not accept the credentials (401)"),
+        (
+            ("OS_PASSWORD", "wrong s3cret"),
+            1,
+            "does not accept the credentials (401)",
+        ),
         (("OS_USERNAME", "reader"), 1, "denies access (403)"),
         (("OS_CACERT", ""), 1, "cannot be trusted"),
-        (("OS_INTERFACE", "internal"), 2, "it has public in RegionOne"),
-        (("OS_REGION_NAME", "Two"), 2, "no public endpoint of Placement in Two"),
+        (
+            ("OS_INTERFACE", "internal"),
+            2,
+            "it has public in RegionOne",
+        ),
+        (
+            ("OS_REGION_NAME", "Two"),
+            2,
+            "no public endpoint of Placement in Two",
+        ),
     ] {
-        let ran = node.check_with(&[admin(), vec![change]].concat(), "").exits(status).says(text);
+        let ran = node
+            .check_with(&[admin(), vec![change]].concat(), "")
+            .exits(status)
+            .says(text);
         ran.prints("Placement: could not be checked");
     }
 }

@@ -27,12 +27,25 @@ impl Python {
     pub fn start(release: u32, script: &str, arguments: &[&OsStr]) -> Self {
         let environments =
             std::env::var_os("VGPUCTL_TEST_NOVA").expect("run these tests with `make test-nova`");
-        let mut command = Command::new(Path::new(&environments).join(format!("{release}/bin/python")));
+        let mut command =
+            Command::new(Path::new(&environments).join(format!("{release}/bin/python")));
         // No proxy and no cloud of the developer's.
-        command.env_clear().env("PATH", "/usr/bin:/bin").env("PYTHONDONTWRITEBYTECODE", "1");
-        command.arg(checkout().join("tests/nova").join(script)).args(arguments);
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        Self { answers: BufReader::new(child.stdout.take().unwrap()), child }
+        command
+            .env_clear()
+            .env("PATH", "/usr/bin:/bin")
+            .env("PYTHONDONTWRITEBYTECODE", "1");
+        command
+            .arg(checkout().join("tests/nova").join(script))
+            .args(arguments);
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        Self {
+            answers: BufReader::new(child.stdout.take().unwrap()),
+            child,
+        }
     }
 
     pub fn nova(release: u32) -> Self {
@@ -53,7 +66,10 @@ impl Python {
             "arguments": ["--config-file", host.path(NOVA_CONF)],
             "provider_config": host.path(PROVIDER_YAML).parent(),
         });
-        question.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        question
+            .as_object_mut()
+            .unwrap()
+            .extend(more.as_object().unwrap().clone());
         writeln!(self.child.stdin.as_mut().unwrap(), "{question}").unwrap();
         self.answer()
     }
@@ -61,7 +77,11 @@ impl Python {
     #[track_caller]
     pub fn ask(&mut self, host: &Host, more: &Value) -> Value {
         let answer = self.try_ask(host, more);
-        assert!(answer["error"].is_null(), "{}", answer["error"].as_str().unwrap());
+        assert!(
+            answer["error"].is_null(),
+            "{}",
+            answer["error"].as_str().unwrap()
+        );
         answer
     }
 }

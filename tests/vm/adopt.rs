@@ -22,7 +22,12 @@ fn lay_out_as_the_role(machine: &Machine) {
         &format!("[[vgpu_definitions]]\npci_address = '{MIG_GPU}'\nvirtual_functions = []\nmig_devices = {{ '1g.10gb' = 1, '2g.20gb' = 3 }}"),
     );
     let parted = "/opt/parted/usr/bin/vgpuctl apply --config /opt/parted/mig.toml\nTemporaryFileSystem=/var/lib /run/vgpuctl /etc/mdevctl.d";
-    let mut names = unit("nvidia-mig-manager", "After=nvidia-vgpu-mgr.service", parted, "");
+    let mut names = unit(
+        "nvidia-mig-manager",
+        "After=nvidia-vgpu-mgr.service",
+        parted,
+        "",
+    );
     let mut after = "nvidia-vgpu-mgr.service systemd-modules-load.service".to_owned();
     for gpu in [MIG_GPU, SLICED_GPU] {
         let order = format!("After={after}\nBefore=nvidia-mig-manager.service");
@@ -40,11 +45,17 @@ fn lay_out_as_the_role(machine: &Machine) {
             &format!("/etc/mdevctl.d/{parent}/{uuid}"),
             &format!(r#"{{"mdev_type": "{kind}", "start": "manual", "attrs": []}}"#),
         );
-        let order =
-            "Before=docker.service\nAfter=nvidia-mig-manager.service\nRequires=nvidia-mig-manager.service";
-        names += &unit(&format!("nvidia-mdev@{uuid}"), order, "-/usr/bin/mdevctl start --uuid %i", "");
+        let order = "Before=docker.service\nAfter=nvidia-mig-manager.service\nRequires=nvidia-mig-manager.service";
+        names += &unit(
+            &format!("nvidia-mdev@{uuid}"),
+            order,
+            "-/usr/bin/mdevctl start --uuid %i",
+            "",
+        );
     }
-    machine.sh(&format!("systemctl daemon-reload; systemctl enable --now {names}"));
+    machine.sh(&format!(
+        "systemctl daemon-reload; systemctl enable --now {names}"
+    ));
 }
 
 #[track_caller]
@@ -64,12 +75,19 @@ fn a_host_of_the_role_s_is_adopted_rebooted_and_handed_back_with_the_same_uuids(
     let mdevs = machine.mdevs();
     assert_eq!(kinds(&mdevs), REFERENCE_VGPUS);
     let holder = machine.hold_mdev(&mdevs["0000:17:00.2"], "keep-group", "render-1");
-    machine.write("/etc/libvirt/qemu/render-1.xml", &domain("render-1", &mdevs["0000:17:00.2"]));
+    machine.write(
+        "/etc/libvirt/qemu/render-1.xml",
+        &domain("render-1", &mdevs["0000:17:00.2"]),
+    );
     let links = || format!("find {UNITS} -type l -name 'nvidia-*' -printf '%p %l\\n' | sort");
     let before = machine.sh(&links());
 
     machine.install();
-    machine.run("vgpuctl doctor").exits(0).prints("warning  rival-units").prints("ok       sriov-firmware");
+    machine
+        .run("vgpuctl doctor")
+        .exits(0)
+        .prints("warning  rival-units")
+        .prints("ok       sriov-firmware");
     machine.sh("vgpuctl adopt --yes");
     assert_eq!(machine.mdevs(), mdevs);
     machine.sh(&format!("test -e /proc/{holder}; vgpuctl status --check"));

@@ -34,12 +34,27 @@ fn users_have_their_roles_and_tcp_takes_the_drop_in() {
     }
     let settings = format!("{NO_POLLING}[api]\nadministrators = ['@gpu-admins']\nrefresh = 300\n");
     machine.reload(&settings);
-    as_user("alice", &format!("job create-partition 2 --gpu {SLICED_GPU}")).exits(0);
-    problem(&as_user("nobody", "job switch-mode dda").exits(1).json(), "forbidden");
+    as_user(
+        "alice",
+        &format!("job create-partition 2 --gpu {SLICED_GPU}"),
+    )
+    .exits(0);
+    problem(
+        &as_user("nobody", "job switch-mode dda").exits(1).json(),
+        "forbidden",
+    );
     let entry = as_user("nobody", "history").exits(0).json()["entries"][0].take();
-    assert_eq!((&entry["who"], &entry["why"]), (&json!("alice"), &json!("job")));
-    machine.sh("sh -c \"echo $(id -u alice) >/proc/self/loginuid; exec vgpuctl job switch-mode gpup\"");
-    machine.run("vgpuctl job list").exits(0).prints("alice as root");
+    assert_eq!(
+        (&entry["who"], &entry["why"]),
+        (&json!("alice"), &json!("job"))
+    );
+    machine.sh(
+        "sh -c \"echo $(id -u alice) >/proc/self/loginuid; exec vgpuctl job switch-mode gpup\"",
+    );
+    machine
+        .run("vgpuctl job list")
+        .exits(0)
+        .prints("alice as root");
 
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     machine.write("/etc/vgpuctl/server.pem", &made.cert.pem());
@@ -47,10 +62,19 @@ fn users_have_their_roles_and_tcp_takes_the_drop_in() {
     machine.write("/etc/vgpuctl/token", TOKEN);
     machine.configure(&format!("{settings}readers = []\n{OVER_TCP}"));
     let refused = machine.run("vgpuctl apply --json").exits(1).json();
-    machine.sh(problem(&refused, "api-failed")["remedy"].as_str().unwrap().split_once("run: ").unwrap().1);
+    machine.sh(problem(&refused, "api-failed")["remedy"]
+        .as_str()
+        .unwrap()
+        .split_once("run: ")
+        .unwrap()
+        .1);
     problem(&as_user("nobody", "history").exits(1).json(), "forbidden");
-    let gpu: Value = serde_json::from_str(&machine.sh(&fetch(&format!("/v1/gpus/{SLICED_GPU}")))).unwrap();
-    assert_eq!(gpu["properties"]["partitionDetails"]["availablePartitions"], 2);
+    let gpu: Value =
+        serde_json::from_str(&machine.sh(&fetch(&format!("/v1/gpus/{SLICED_GPU}")))).unwrap();
+    assert_eq!(
+        gpu["properties"]["partitionDetails"]["availablePartitions"],
+        2
+    );
 
     // Neither a poll nor a refresh is due, so only the watch on /dev/vfio can show this in time.
     let holder = machine.hold_mdev(&machine.mdevs()["0000:65:00.2"], "keep-group", "render-1");
@@ -59,5 +83,7 @@ fn users_have_their_roles_and_tcp_takes_the_drop_in() {
         "{metrics} | grep 'vgpu_utilization_ratio.*guest=\"render-1\",engine=\"sm\"}} 0.41'"
     ));
     machine.end(&holder);
-    machine.wait_for(&format!("{metrics} >/run/metrics; ! grep render-1 /run/metrics"));
+    machine.wait_for(&format!(
+        "{metrics} >/run/metrics; ! grep render-1 /run/metrics"
+    ));
 }

@@ -1,6 +1,8 @@
 //! Boots and reloads.
 
-use crate::host::{MIG_GPU, Mdevs, NO_POLLING, REFERENCE, SLICED_GPU, gpu, identities, kinds, retyped};
+use crate::host::{
+    MIG_GPU, Mdevs, NO_POLLING, REFERENCE, SLICED_GPU, gpu, identities, kinds, retyped,
+};
 use crate::machine::Machine;
 
 #[track_caller]
@@ -16,7 +18,11 @@ fn assert_up_before_later_units(machine: &Machine, mdevs: &Mdevs) {
 #[test]
 fn the_reference_layout_is_up_before_later_units_start_and_keeps_its_uuids() {
     let (mut machine, mdevs) = Machine::reference("");
-    assert!(machine.unit("After").contains("nvidia-fabricmanager.service"));
+    assert!(
+        machine
+            .unit("After")
+            .contains("nvidia-fabricmanager.service")
+    );
     assert!(machine.unit("Before").contains("nvidia-gpu-reset.target"));
     machine.sh("mkdir -p /usr/share/nvidia/nvswitch
         echo FABRIC_MODE=2 >/usr/share/nvidia/nvswitch/fabricmanager.cfg");
@@ -26,7 +32,10 @@ fn the_reference_layout_is_up_before_later_units_start_and_keeps_its_uuids() {
     machine.sh("vgpuctl status --check");
     let status = machine.status();
     let instances = gpu(&status, MIG_GPU)["mig_instances"].as_array().unwrap();
-    let profiles: Vec<_> = instances.iter().map(|instance| &instance["profile"]).collect();
+    let profiles: Vec<_> = instances
+        .iter()
+        .map(|instance| &instance["profile"])
+        .collect();
     assert_eq!(profiles, ["2g.20gb", "2g.20gb", "2g.20gb", "1g.10gb"]);
     machine.wait_for("systemctl show --property StatusText vgpuctl | grep '2 converged'");
     assert_eq!(machine.unit("NRestarts"), "0");
@@ -40,21 +49,46 @@ fn a_reload_changes_only_the_difference_and_a_broken_file_costs_no_device() {
     // First a whole GPU changes, then one MIG instance.
     machine.reload(&retyped());
     let after = machine.mdevs();
-    assert_eq!(kinds(&after)[4..], [("0000:65:00.1", "nvidia-696"), ("0000:65:00.2", "nvidia-696")]);
-    assert!(after.iter().take(4).eq(before.iter().take(4)), "{before:#?} became {after:#?}");
-    machine.wait_for_entry(&format!("GPU={SLICED_GPU} VGPU={}", after["0000:65:00.1"].uuid));
+    assert_eq!(
+        kinds(&after)[4..],
+        [
+            ("0000:65:00.1", "nvidia-696"),
+            ("0000:65:00.2", "nvidia-696")
+        ]
+    );
+    assert!(
+        after.iter().take(4).eq(before.iter().take(4)),
+        "{before:#?} became {after:#?}"
+    );
+    machine.wait_for_entry(&format!(
+        "GPU={SLICED_GPU} VGPU={}",
+        after["0000:65:00.1"].uuid
+    ));
 
-    machine.reload(&retyped().replace("\"1g.10gb\"", "\"1g.20gb\"").replace("nvidia-699", "nvidia-1054"));
+    machine.reload(
+        &retyped()
+            .replace("\"1g.10gb\"", "\"1g.20gb\"")
+            .replace("nvidia-699", "nvidia-1054"),
+    );
     let last = machine.mdevs();
-    let changed: Vec<_> = last.iter().filter(|(parent, mdev)| after[*parent] != **mdev).collect();
-    assert!(matches!(changed[..], [(_, mdev)] if mdev.kind == "nvidia-1054"), "{changed:#?}");
+    let changed: Vec<_> = last
+        .iter()
+        .filter(|(parent, mdev)| after[*parent] != **mdev)
+        .collect();
+    assert!(
+        matches!(changed[..], [(_, mdev)] if mdev.kind == "nvidia-1054"),
+        "{changed:#?}"
+    );
     assert_eq!(last.len(), 6);
 
     machine.configure(&REFERENCE.replace("]]", "]"));
     machine.run("systemctl reload vgpuctl").exits(1);
     machine.wait_for("journalctl -b -u vgpuctl | grep -F /etc/vgpuctl/config.toml:");
     assert_eq!(machine.mdevs(), last);
-    assert_eq!((machine.unit("ActiveState"), machine.unit("MainPID")), ("active".into(), daemon));
+    assert_eq!(
+        (machine.unit("ActiveState"), machine.unit("MainPID")),
+        ("active".into(), daemon)
+    );
 
     machine.reboot();
     assert_up_before_later_units(&machine, &last);

@@ -35,15 +35,26 @@ fn raw_arguments_and_save_images_claim_a_late_mount_is_unknown_and_a_snapshot_is
 
     machine.write("/root/raw.xml", &bare_domain("raw", &raw_arguments(mdev)));
     machine.sh("virsh define /root/raw.xml");
-    assert!(blocker(&machine).as_str().unwrap().ends_with("guest raw, which is shut off, claims it"));
+    assert!(
+        blocker(&machine)
+            .as_str()
+            .unwrap()
+            .ends_with("guest raw, which is shut off, claims it")
+    );
 
     // An empty file system stands where the domains were, as a mount point does before its mount.
     machine.sh("mount -t tmpfs none /etc/libvirt/qemu");
     let report = machine.run("vgpuctl apply --json").exits(3).json();
     assert!(
-        problem(&report, "claim-source-missing")["message"].as_str().unwrap().contains("/etc/libvirt/qemu")
+        problem(&report, "claim-source-missing")["message"]
+            .as_str()
+            .unwrap()
+            .contains("/etc/libvirt/qemu")
     );
-    assert_eq!(gpu(&machine.status(), SLICED_GPU)["vgpus"][0]["guests"][0]["name"], "raw");
+    assert_eq!(
+        gpu(&machine.status(), SLICED_GPU)["vgpus"][0]["guests"][0]["name"],
+        "raw"
+    );
     machine.sh("umount /etc/libvirt/qemu");
 
     // No VM boots on the stand-in's vGPU, so libvirt saves one without it, and then writes it into the image.
@@ -54,7 +65,12 @@ fn raw_arguments_and_save_images_claim_a_late_mount_is_unknown_and_a_snapshot_is
         virsh managedsave-define saved /root/image.xml
         virsh undefine raw");
     assert!(!machine.sh("virsh dumpxml saved").contains(&mdev.uuid));
-    assert!(blocker(&machine).as_str().unwrap().ends_with("the save image of guest saved claims it"));
+    assert!(
+        blocker(&machine)
+            .as_str()
+            .unwrap()
+            .ends_with("the save image of guest saved claims it")
+    );
     assert_eq!(machine.mdevs(), mdevs);
 
     let uuid = machine.sh("virsh domuuid saved");
@@ -63,9 +79,13 @@ fn raw_arguments_and_save_images_claim_a_late_mount_is_unknown_and_a_snapshot_is
         "<domainsnapshot><name>monday</name><state>shutoff</state><creationTime>1</creationTime>{earlier}</domainsnapshot>"
     );
     machine.write("/root/snapshot.xml", &snapshot);
-    machine.sh("virsh snapshot-create saved /root/snapshot.xml --redefine; virsh managedsave-remove saved");
+    machine.sh(
+        "virsh snapshot-create saved /root/snapshot.xml --redefine; virsh managedsave-remove saved",
+    );
     let report = machine.run("vgpuctl apply --json").exits(0).json();
-    let warning = problem(&report, "snapshot-affected")["message"].as_str().unwrap();
+    let warning = problem(&report, "snapshot-affected")["message"]
+        .as_str()
+        .unwrap();
     assert!(
         warning.starts_with("the snapshot monday of guest saved") && warning.contains(&mdev.uuid),
         "{warning}"

@@ -29,7 +29,10 @@ fn add_repository(machine: &Machine) {
 /// Reads what `cloud-init status` does, which is slow to start under emulation.
 #[track_caller]
 fn assert_cloud_init_succeeded(machine: &Machine) {
-    let result = machine.run("cat /run/cloud-init/result.json").exits(0).json();
+    let result = machine
+        .run("cat /run/cloud-init/result.json")
+        .exits(0)
+        .json();
     assert_eq!(result["v1"]["errors"], json!([]));
 }
 

@@ -29,15 +29,19 @@ fn a_daemon_killed_in_the_middle_of_an_apply_is_restarted_and_converges() {
     let killed = machine.unit("MainPID");
     machine.sh(&format!("kill -9 {killed}"));
     // Its successor finds the old worker still in the kernel.
-    machine
-        .wait_for(&format!("systemctl show --value --property MainPID vgpuctl | grep -vx -e 0 -e {killed}"));
+    machine.wait_for(&format!(
+        "systemctl show --value --property MainPID vgpuctl | grep -vx -e 0 -e {killed}"
+    ));
     machine.stall_on("none");
 
     machine.wait_for("systemctl is-active vgpuctl");
     machine.wait_until_converged();
     let mdevs = machine.mdevs();
     assert_eq!(kinds(&mdevs), REFERENCE_VGPUS);
-    assert!(made.iter().all(|(parent, mdev)| mdevs[parent] == *mdev), "{made:#?} became {mdevs:#?}");
+    assert!(
+        made.iter().all(|(parent, mdev)| mdevs[parent] == *mdev),
+        "{made:#?} became {mdevs:#?}"
+    );
     assert_eq!(machine.unit("NRestarts"), "1");
     machine.assert_nothing_is_stuck();
 }
@@ -45,7 +49,10 @@ fn a_daemon_killed_in_the_middle_of_an_apply_is_restarted_and_converges() {
 #[test]
 fn a_hung_gpu_holds_up_neither_the_watchdog_nor_the_boot_nor_the_other_gpu() {
     let (mut machine, mdevs) = Machine::reference("[host]\ndeadline = \"40s\"");
-    machine.write("/etc/systemd/system/vgpuctl.service.d/watchdog.conf", "[Service]\nWatchdogSec=15");
+    machine.write(
+        "/etc/systemd/system/vgpuctl.service.d/watchdog.conf",
+        "[Service]\nWatchdogSec=15",
+    );
     machine.sh("systemctl daemon-reload; systemctl restart vgpuctl");
 
     // The daemon waits out the deadline, which is more than twice the watchdog's.
@@ -57,7 +64,10 @@ fn a_hung_gpu_holds_up_neither_the_watchdog_nor_the_boot_nor_the_other_gpu() {
     machine.stall_on("none");
     machine.wait_for_mdevs(&mdevs);
 
-    machine.write("/etc/modprobe.d/nvidia.conf", "options nvidia stall_on=0000:65:00.1");
+    machine.write(
+        "/etc/modprobe.d/nvidia.conf",
+        "options nvidia stall_on=0000:65:00.1",
+    );
     machine.reboot();
     machine.wait_until_stalled();
     assert_eq!(identities(&machine.mdevs()), identities(&mdevs)[..4]);
@@ -68,10 +78,16 @@ fn a_hung_gpu_holds_up_neither_the_watchdog_nor_the_boot_nor_the_other_gpu() {
     problem(&status, "gpu-hung");
 
     machine.remove_by_hand(&mdevs["0000:17:00.1"]);
-    machine.wait_for(&format!("test -e /sys/bus/mdev/devices/{}/mdev_type", mdevs["0000:17:00.1"].uuid));
+    machine.wait_for(&format!(
+        "test -e /sys/bus/mdev/devices/{}/mdev_type",
+        mdevs["0000:17:00.1"].uuid
+    ));
     assert_eq!(machine.unit("NRestarts"), "0");
 
     machine.sh("systemctl stop vgpuctl");
-    assert_eq!((machine.unit("ActiveState"), machine.unit("Result")), ("inactive".into(), "success".into()));
+    assert_eq!(
+        (machine.unit("ActiveState"), machine.unit("Result")),
+        ("inactive".into(), "success".into())
+    );
     machine.wait_until_stalled();
 }

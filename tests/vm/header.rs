@@ -17,29 +17,91 @@ const MODES: &str = include_str!("../../crates/host/src/modes.rs");
 
 /// The text between `before` and the end of that value. The constants are private, so they are read as text.
 fn value<'a>(source: &'a str, before: &str) -> &'a str {
-    let (_, rest) = source.split_once(before).unwrap_or_else(|| panic!("the source no longer has {before}"));
+    let (_, rest) = source
+        .split_once(before)
+        .unwrap_or_else(|| panic!("the source no longer has {before}"));
     rest.split([',', ';', ')']).next().unwrap()
 }
 
 #[test]
 fn the_constants_are_those_of_the_header() {
     let mut pairs: Vec<(String, &str)> = [
-        ("NVML_DEVICE_VGPU_CAP_HETEROGENEOUS_TIMESLICE_PROFILES", SEAM, "MixedSeries = "),
-        ("NVML_DEVICE_VGPU_CAP_HETEROGENEOUS_TIMESLICE_SIZES", SEAM, "MixedSizes = "),
-        ("NVML_DEVICE_VGPU_CAP_MIG_TIMESLICING_ENABLED", SEAM, "MigTimeSlicing = "),
+        (
+            "NVML_DEVICE_VGPU_CAP_HETEROGENEOUS_TIMESLICE_PROFILES",
+            SEAM,
+            "MixedSeries = ",
+        ),
+        (
+            "NVML_DEVICE_VGPU_CAP_HETEROGENEOUS_TIMESLICE_SIZES",
+            SEAM,
+            "MixedSizes = ",
+        ),
+        (
+            "NVML_DEVICE_VGPU_CAP_MIG_TIMESLICING_ENABLED",
+            SEAM,
+            "MigTimeSlicing = ",
+        ),
         ("NVML_NVLINK_MAX_LINKS", FFI, "MAX_NVLINKS: u32 = "),
-        ("NVML_GPU_VIRTUALIZATION_MODE_HOST_VGPU", CATALOGUE, "VIRTUALIZATION_HOST_VGPU: u32 = "),
-        ("NVML_HOST_VGPU_MODE_SRIOV", CATALOGUE, "HOST_MODE_SRIOV: u32 = "),
-        ("INVALID_GPU_INSTANCE_PROFILE_ID", CATALOGUE, "NO_PROFILE: u32 = "),
-        ("NVML_COMPUTE_INSTANCE_PROFILE_COUNT", MIG, "COMPUTE_PROFILE_INDEXES: u32 = "),
-        ("NVML_VGPU_SCHEDULER_POLICY_BEST_EFFORT", MODES, "(Policy::BestEffort, "),
-        ("NVML_VGPU_SCHEDULER_POLICY_EQUAL_SHARE", MODES, "(Policy::EqualShare, "),
-        ("NVML_VGPU_SCHEDULER_POLICY_FIXED_SHARE", MODES, "(Policy::FixedShare, "),
-        ("NVML_GRID_LICENSE_STATE_UNINITIALIZED", LOAD, "(License::Uninitialized, "),
-        ("NVML_GRID_LICENSE_STATE_UNLICENSED_UNRESTRICTED", LOAD, "(License::Unrestricted, "),
-        ("NVML_GRID_LICENSE_STATE_UNLICENSED_RESTRICTED", LOAD, "(License::Restricted, "),
-        ("NVML_GRID_LICENSE_STATE_UNLICENSED", LOAD, "(License::Unlicensed, "),
-        ("NVML_GRID_LICENSE_STATE_LICENSED", LOAD, "(License::Licensed, "),
+        (
+            "NVML_GPU_VIRTUALIZATION_MODE_HOST_VGPU",
+            CATALOGUE,
+            "VIRTUALIZATION_HOST_VGPU: u32 = ",
+        ),
+        (
+            "NVML_HOST_VGPU_MODE_SRIOV",
+            CATALOGUE,
+            "HOST_MODE_SRIOV: u32 = ",
+        ),
+        (
+            "INVALID_GPU_INSTANCE_PROFILE_ID",
+            CATALOGUE,
+            "NO_PROFILE: u32 = ",
+        ),
+        (
+            "NVML_COMPUTE_INSTANCE_PROFILE_COUNT",
+            MIG,
+            "COMPUTE_PROFILE_INDEXES: u32 = ",
+        ),
+        (
+            "NVML_VGPU_SCHEDULER_POLICY_BEST_EFFORT",
+            MODES,
+            "(Policy::BestEffort, ",
+        ),
+        (
+            "NVML_VGPU_SCHEDULER_POLICY_EQUAL_SHARE",
+            MODES,
+            "(Policy::EqualShare, ",
+        ),
+        (
+            "NVML_VGPU_SCHEDULER_POLICY_FIXED_SHARE",
+            MODES,
+            "(Policy::FixedShare, ",
+        ),
+        (
+            "NVML_GRID_LICENSE_STATE_UNINITIALIZED",
+            LOAD,
+            "(License::Uninitialized, ",
+        ),
+        (
+            "NVML_GRID_LICENSE_STATE_UNLICENSED_UNRESTRICTED",
+            LOAD,
+            "(License::Unrestricted, ",
+        ),
+        (
+            "NVML_GRID_LICENSE_STATE_UNLICENSED_RESTRICTED",
+            LOAD,
+            "(License::Restricted, ",
+        ),
+        (
+            "NVML_GRID_LICENSE_STATE_UNLICENSED",
+            LOAD,
+            "(License::Unlicensed, ",
+        ),
+        (
+            "NVML_GRID_LICENSE_STATE_LICENSED",
+            LOAD,
+            "(License::Licensed, ",
+        ),
     ]
     .map(|(theirs, source, before)| (theirs.to_owned(), value(source, before)))
     .into();
@@ -47,15 +109,24 @@ fn the_constants_are_those_of_the_header() {
         "NVML_GPU_INSTANCE_PROFILE_COUNT".into(),
         value(MIG, "SUFFIXES: [&str; ").split(']').next().unwrap(),
     ));
-    for code in SEAM.lines().filter_map(|line| line.trim().strip_prefix("pub const ")) {
+    for code in SEAM
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("pub const "))
+    {
         let name = code.split(':').next().unwrap();
-        let name = if name == "VERSION_MISMATCH" { "LIB_RM_VERSION_MISMATCH" } else { name };
+        let name = if name == "VERSION_MISMATCH" {
+            "LIB_RM_VERSION_MISMATCH"
+        } else {
+            name
+        };
         pairs.push((format!("NVML_ERROR_{name}"), value(code, "Self(")));
     }
     assert!(pairs.contains(&("NVML_ERROR_IN_USE".into(), "19")));
 
     assert_in_header(
-        pairs.iter().map(|(theirs, ours)| (theirs.clone(), ours.replace("u32::MAX", "0xffffffff"))),
+        pairs
+            .iter()
+            .map(|(theirs, ours)| (theirs.clone(), ours.replace("u32::MAX", "0xffffffff"))),
     );
 }
 
@@ -77,10 +148,15 @@ fn the_structs_are_as_large_as_those_of_the_header() {
         nvmlProcessUtilizationSample_t nvmlFieldValue_t nvmlVgpuPlacementId_t
     };
     let words = FFI.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
-    let used: BTreeSet<&str> =
-        words.filter(|word| word.starts_with("nvml") && word.ends_with("_t")).collect();
+    let used: BTreeSet<&str> = words
+        .filter(|word| word.starts_with("nvml") && word.ends_with("_t"))
+        .collect();
     assert_eq!(used, sizes.keys().copied().collect());
-    assert_in_header(sizes.iter().map(|(name, size)| (format!("sizeof({name})"), size.to_string())));
+    assert_in_header(
+        sizes
+            .iter()
+            .map(|(name, size)| (format!("sizeof({name})"), size.to_string())),
+    );
 }
 
 /// Has the compiler check that each pair of expressions is equal.
@@ -95,5 +171,9 @@ fn assert_in_header(pairs: impl Iterator<Item = (String, String)>) {
         .arg(source.path())
         .output()
         .unwrap();
-    assert!(ran.status.success(), "{}", String::from_utf8_lossy(&ran.stderr));
+    assert!(
+        ran.status.success(),
+        "{}",
+        String::from_utf8_lossy(&ran.stderr)
+    );
 }

@@ -34,12 +34,18 @@ pub struct Mdev {
 pub type Mdevs = BTreeMap<String, Mdev>;
 
 pub fn kinds(mdevs: &Mdevs) -> Vec<(&str, &str)> {
-    mdevs.iter().map(|(parent, mdev)| (parent.as_str(), mdev.kind.as_str())).collect()
+    mdevs
+        .iter()
+        .map(|(parent, mdev)| (parent.as_str(), mdev.kind.as_str()))
+        .collect()
 }
 
 /// All that should outlast a reboot.
 pub fn identities(mdevs: &Mdevs) -> Vec<(&str, &str, &str)> {
-    mdevs.iter().map(|(parent, mdev)| (parent.as_str(), mdev.kind.as_str(), mdev.uuid.as_str())).collect()
+    mdevs
+        .iter()
+        .map(|(parent, mdev)| (parent.as_str(), mdev.kind.as_str(), mdev.uuid.as_str()))
+        .collect()
 }
 
 /// The reference layout with other vGPUs on the time-sliced GPU.
@@ -57,14 +63,25 @@ pub fn domain(name: &str, Mdev { uuid, .. }: &Mdev) -> String {
 }
 
 pub fn gpu<'a>(report: &'a Value, address: &str) -> &'a Value {
-    report["gpus"].as_array().unwrap().iter().find(|gpu| gpu["pci_address"] == address).unwrap()
+    report["gpus"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|gpu| gpu["pci_address"] == address)
+        .unwrap()
 }
 
 /// The problem with this code, of the host or of any GPU.
 #[track_caller]
 pub fn problem<'a>(report: &'a Value, code: &str) -> &'a Value {
-    let owners = report["gpus"].as_array().into_iter().flatten().chain([report]);
-    let mut problems = owners.filter_map(|owner| owner["problems"].as_array()).flatten();
+    let owners = report["gpus"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain([report]);
+    let mut problems = owners
+        .filter_map(|owner| owner["problems"].as_array())
+        .flatten();
     let Some(found) = problems.find(|problem| problem["code"] == code) else {
         panic!("no {code}: {report:#}")
     };
@@ -89,7 +106,9 @@ impl Machine {
     }
 
     pub fn vgpuctl_as(&self, user: &str, arguments: &str) -> Ran {
-        self.run(&format!("setpriv --reuid {user} --regid nogroup --clear-groups vgpuctl --json {arguments}"))
+        self.run(&format!(
+            "setpriv --reuid {user} --regid nogroup --clear-groups vgpuctl --json {arguments}"
+        ))
     }
 
     pub fn configure(&self, config: &str) {
@@ -114,16 +133,23 @@ impl Machine {
 
     /// A property of the unit.
     pub fn unit(&self, property: &str) -> String {
-        self.sh(&format!("systemctl show --value --property {property} vgpuctl"))
+        self.sh(&format!(
+            "systemctl show --value --property {property} vgpuctl"
+        ))
     }
 
     pub fn mdevs(&self) -> Mdevs {
-        let listing =
-            self.sh("find /sys/bus/pci/devices/*/ -maxdepth 2 -name mdev_type -printf '%h/%l/%i\\n'");
+        let listing = self
+            .sh("find /sys/bus/pci/devices/*/ -maxdepth 2 -name mdev_type -printf '%h/%l/%i\\n'");
         let parse = |line: &str| match line.split('/').collect::<Vec<_>>()[..] {
-            [.., parent, uuid, "..", "mdev_supported_types", kind, inode] => {
-                (parent.to_owned(), Mdev { uuid: uuid.into(), kind: kind.into(), inode: inode.into() })
-            }
+            [.., parent, uuid, "..", "mdev_supported_types", kind, inode] => (
+                parent.to_owned(),
+                Mdev {
+                    uuid: uuid.into(),
+                    kind: kind.into(),
+                    inode: inode.into(),
+                },
+            ),
             _ => panic!("not an mdev: {line}"),
         };
         listing.lines().map(parse).collect()
@@ -132,15 +158,19 @@ impl Machine {
     /// Waits until these devices exist, and until vgpuctl has no more to do.
     #[track_caller]
     pub fn wait_for_mdevs(&self, mdevs: &Mdevs) {
-        let links =
-            mdevs.values().map(|mdev| format!("test -e /sys/bus/mdev/devices/{}/mdev_type\n", mdev.uuid));
+        let links = mdevs
+            .values()
+            .map(|mdev| format!("test -e /sys/bus/mdev/devices/{}/mdev_type\n", mdev.uuid));
         self.wait_for(&links.collect::<String>());
         self.wait_until_converged();
         assert_eq!(identities(&self.mdevs()), identities(mdevs));
     }
 
     pub fn remove_by_hand(&self, mdev: &Mdev) {
-        self.sh(&format!("echo 1 >/sys/bus/mdev/devices/{}/remove", mdev.uuid));
+        self.sh(&format!(
+            "echo 1 >/sys/bus/mdev/devices/{}/remove",
+            mdev.uuid
+        ));
     }
 
     /// The module cannot go while vgpuctl has NVML open, which it does only briefly.
@@ -151,7 +181,9 @@ impl Machine {
     /// Starts a process that has the device open, as the guest `name`, and gives its pid.
     /// `group` is `keep-group` or `close-group`.
     pub fn hold(&self, device_dir: &str, group: &str, name: &str) -> String {
-        self.sh(&format!("qemu-holder {device_dir} {group} -name guest={name},debug-threads=on"))
+        self.sh(&format!(
+            "qemu-holder {device_dir} {group} -name guest={name},debug-threads=on"
+        ))
     }
 
     pub fn hold_mdev(&self, mdev: &Mdev, group: &str, name: &str) -> String {
@@ -166,7 +198,9 @@ impl Machine {
     /// Waits for an entry of the service's, in this boot, that has all these fields.
     #[track_caller]
     pub fn wait_for_entry(&self, fields: &str) {
-        self.wait_for(&format!("test -n \"$(journalctl -qb _SYSTEMD_UNIT=vgpuctl.service {fields})\""));
+        self.wait_for(&format!(
+            "test -n \"$(journalctl -qb _SYSTEMD_UNIT=vgpuctl.service {fields})\""
+        ));
     }
 
     /// Any process passes through state D when it reads the disk, so only one that stays there fails this.

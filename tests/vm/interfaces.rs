@@ -9,10 +9,15 @@ const DEVICES: &str = "/sys/bus/pci/devices";
 /// vgpuctl reads them from libvirt's files, and the programs themselves are the check on that.
 fn assert_doctor_finds_the_real_versions(machine: &Machine) {
     let version_of = |program: &str| {
-        machine.sh(&format!("{program} --version | grep -oE '[0-9]+(\\.[0-9]+){{2}}' | sed -n 1p"))
+        machine.sh(&format!(
+            "{program} --version | grep -oE '[0-9]+(\\.[0-9]+){{2}}' | sed -n 1p"
+        ))
     };
     machine.sh("virsh capabilities >/dev/null");
-    machine.write("/root/migratable.toml", &format!("{REFERENCE}[nova]\nlive_migratable = true"));
+    machine.write(
+        "/root/migratable.toml",
+        &format!("{REFERENCE}[nova]\nlive_migratable = true"),
+    );
     machine
         .run("vgpuctl --config /root/migratable.toml doctor")
         .prints(&format!("libvirt {}", version_of("virsh")))
@@ -22,9 +27,13 @@ fn assert_doctor_finds_the_real_versions(machine: &Machine) {
 #[test]
 fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
     let (machine, mdevs) = Machine::reference(NO_POLLING);
-    machine.write("/etc/libvirt/qemu/desk-1.xml", &domain("desk-1", &mdevs["0000:17:00.1"]));
-    let types =
-        format!("cat {DEVICES}/0000:{{17:00.{{1..4}},65:00.{{1,2}}}}/nvidia/current_vgpu_type | xargs");
+    machine.write(
+        "/etc/libvirt/qemu/desk-1.xml",
+        &domain("desk-1", &mdevs["0000:17:00.1"]),
+    );
+    let types = format!(
+        "cat {DEVICES}/0000:{{17:00.{{1..4}},65:00.{{1,2}}}}/nvidia/current_vgpu_type | xargs"
+    );
 
     machine.unload_driver();
     machine.sh("modprobe nvidia vendor_vfio=1");
@@ -40,7 +49,10 @@ fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
 
     let holder = machine.hold(&format!("{DEVICES}/0000:65:00.2"), "keep-group", "render-1");
     machine.configure(&retyped());
-    machine.run("vgpuctl apply --json").exits(3).prints("render-1");
+    machine
+        .run("vgpuctl apply --json")
+        .exits(3)
+        .prints("render-1");
     assert_eq!(machine.sh(&types), "700 700 700 699 697 697");
     machine.end(&holder);
     machine.reload(&retyped());
@@ -51,7 +63,10 @@ fn a_driver_that_moves_to_vendor_vfio_is_reported_and_served() {
     machine.unload_driver();
     machine.sh("modprobe nvidia");
     machine.wait_for_mdevs(&mdevs);
-    machine.run("vgpuctl status --json").exits(0).prints("from vendor VFIO to mdevs");
+    machine
+        .run("vgpuctl status --json")
+        .exits(0)
+        .prints("from vendor VFIO to mdevs");
     machine.assert_nothing_is_stuck();
 }
 
@@ -67,7 +82,10 @@ fn a_gpu_goes_to_vfio_pci_and_comes_back_once_its_guest_has_left() {
 
     let holder = machine.hold(&format!("{DEVICES}/{MIG_GPU}"), "keep-group", "whole-1");
     machine.configure(REFERENCE);
-    machine.run("vgpuctl apply --json").exits(3).prints("whole-1");
+    machine
+        .run("vgpuctl apply --json")
+        .exits(3)
+        .prints("whole-1");
     assert_eq!(driver(), "vfio-pci");
 
     machine.end(&holder);

@@ -29,7 +29,10 @@ pub fn rig(relative: &str) -> PathBuf {
     let dir = Path::new(env!("CARGO_TARGET_TMPDIR")).join("vm");
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vm/prepare.sh");
     let prepare = || Command::new(script).arg(&dir).status().unwrap().success();
-    assert!(IS_READY.get_or_init(prepare), "the rig did not build; `make test-vm` installs what it needs");
+    assert!(
+        IS_READY.get_or_init(prepare),
+        "the rig did not build; `make test-vm` installs what it needs"
+    );
     dir.join(relative)
 }
 
@@ -37,16 +40,26 @@ pub fn rig(relative: &str) -> PathBuf {
 static ACCELERATOR: LazyLock<&str> = LazyLock::new(|| {
     const KVM: &str = "-accel kvm,kernel-irqchip=split -cpu host";
     let mut trial = Command::new("timeout");
-    trial.args("--signal=KILL 10 qemu-system-x86_64 -machine q35 -nodefaults -no-reboot".split(' '));
-    trial.args(KVM.split(' ')).args("-device intel-iommu,intremap=on -display none -serial stdio".split(' '));
-    trial.args(["-append", "console=ttyS0 quiet panic=-1", "-kernel"]).arg(rig("initramfs/vmlinuz"));
+    trial
+        .args("--signal=KILL 10 qemu-system-x86_64 -machine q35 -nodefaults -no-reboot".split(' '));
+    trial
+        .args(KVM.split(' '))
+        .args("-device intel-iommu,intremap=on -display none -serial stdio".split(' '));
+    trial
+        .args(["-append", "console=ttyS0 quiet panic=-1", "-kernel"])
+        .arg(rig("initramfs/vmlinuz"));
     let ran = trial.stdin(Stdio::null()).output().unwrap();
-    let works = ran.status.success() && String::from_utf8_lossy(&ran.stdout).contains("Unable to mount root");
+    let works = ran.status.success()
+        && String::from_utf8_lossy(&ran.stdout).contains("Unable to mount root");
     // Past the test runner, which would keep it from being seen.
     _ = writeln!(
         std::io::stderr(),
         "the guests run {}",
-        if works { "on KVM" } else { "emulated, without KVM" }
+        if works {
+            "on KVM"
+        } else {
+            "emulated, without KVM"
+        }
     );
     if works { KVM } else { "-accel tcg -cpu qemu64" }
 });
@@ -88,14 +101,20 @@ impl Qemu {
         let mut process = Command::new("setpriv")
             .args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
             .args(options.split_whitespace())
-            .args(["-append", "console=ttyS0 quiet intel_iommu=on mitigations=off no_timer_check panic=-1"])
+            .args([
+                "-append",
+                "console=ttyS0 quiet intel_iommu=on mitigations=off no_timer_check panic=-1",
+            ])
             .current_dir(dir)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(File::create(dir.join("qemu-errors")).unwrap())
             .spawn()
             .unwrap();
-        let (output, (sender, fields)) = (BufReader::new(process.stdout.take().unwrap()), mpsc::channel());
+        let (output, (sender, fields)) = (
+            BufReader::new(process.stdout.take().unwrap()),
+            mpsc::channel(),
+        );
         thread::spawn(move || {
             let mut fields = output.split(0).map_while(Result::ok);
             fields.try_for_each(|field| sender.send(String::from_utf8_lossy(&field).into_owned()))
@@ -104,7 +123,11 @@ impl Qemu {
     }
 
     fn send(&self, script: &str) -> Option<()> {
-        self.process.stdin.as_ref()?.write_all(format!("{script}\0").as_bytes()).ok()
+        self.process
+            .stdin
+            .as_ref()?
+            .write_all(format!("{script}\0").as_bytes())
+            .ok()
     }
 
     fn ask(&self, script: &str) -> Option<Ran> {
@@ -137,20 +160,34 @@ pub struct Machine {
 impl Machine {
     /// The simulator's reference host.
     pub fn boot() -> Self {
-        Self::boot_on(Hardware { buses: &[0x17, 0x65], vfs: 20 }, Some(Instant::now()))
+        Self::boot_on(
+            Hardware {
+                buses: &[0x17, 0x65],
+                vfs: 20,
+            },
+            Some(Instant::now()),
+        )
     }
 
     /// A fresh disk, with the driver loaded and without vgpuctl.
     pub fn boot_on(hardware: Hardware, logged_since: Option<Instant>) -> Self {
         let dir = TempDir::new_in(rig("machines")).unwrap();
         let mut copy = Command::new("cp");
-        copy.args(["--sparse=always", "--reflink=auto"]).arg(rig("debian/disk.img")).arg(dir.path());
+        copy.args(["--sparse=always", "--reflink=auto"])
+            .arg(rig("debian/disk.img"))
+            .arg(dir.path());
         assert!(copy.status().unwrap().success());
         // Short names keep the checkout's path, with its spaces and commas, out of QEMU's options.
         for target in ["initramfs/vmlinuz", "initramfs/initramfs", "share"].map(rig) {
-            std::os::unix::fs::symlink(&target, dir.path().join(target.file_name().unwrap())).unwrap();
+            std::os::unix::fs::symlink(&target, dir.path().join(target.file_name().unwrap()))
+                .unwrap();
         }
-        let machine = Self { qemu: Qemu::start(dir.path(), hardware), dir, hardware, logged_since };
+        let machine = Self {
+            qemu: Qemu::start(dir.path(), hardware),
+            dir,
+            hardware,
+            logged_since,
+        };
         machine.finish_boot();
         machine
     }
@@ -181,10 +218,16 @@ impl Machine {
     /// Runs a bash script as root, under `-e` and `pipefail`.
     #[track_caller]
     pub fn run(&self, script: &str) -> Ran {
-        let Some(ran) = self.qemu.ask(script) else { panic!("the guest did not answer: {script}") };
+        let Some(ran) = self.qemu.ask(script) else {
+            panic!("the guest did not answer: {script}")
+        };
         if let Some(start) = self.logged_since {
             let first_line = script.lines().next().unwrap_or_default();
-            println!("[{:5.1}] exit {}: {first_line}", start.elapsed().as_secs_f32(), ran.status);
+            println!(
+                "[{:5.1}] exit {}: {first_line}",
+                start.elapsed().as_secs_f32(),
+                ran.status
+            );
         }
         ran
     }
@@ -197,7 +240,9 @@ impl Machine {
 
     #[track_caller]
     pub fn write(&self, path: &str, text: &str) {
-        self.sh(&format!("mkdir -p \"$(dirname {path})\"; cat >{path} <<'END'\n{text}\nEND"));
+        self.sh(&format!(
+            "mkdir -p \"$(dirname {path})\"; cat >{path} <<'END'\n{text}\nEND"
+        ));
     }
 
     /// Waits until the script succeeds.
@@ -225,9 +270,16 @@ impl Drop for Machine {
         let report = || {
             let script = "journalctl --no-pager --no-hostname -o short-monotonic | grep -v ' kernel: pci ' |
                           tail -n 300; systemctl --failed; ps -eo pid,stat,wchan:20,args | grep -v '\\[.*]$'";
-            let journal = self.qemu.ask(script).map_or_else(|| "no answer".to_owned(), |ran| ran.stdout);
+            let journal = self
+                .qemu
+                .ask(script)
+                .map_or_else(|| "no answer".to_owned(), |ran| ran.stdout);
             let file = |name| fs::read_to_string(self.dir.path().join(name)).unwrap_or_default();
-            eprintln!("-- journal\n{journal}\n-- console\n{}{}", file("console"), file("qemu-errors"));
+            eprintln!(
+                "-- journal\n{journal}\n-- console\n{}{}",
+                file("console"),
+                file("qemu-errors")
+            );
         };
         if thread::panicking() {
             report();
@@ -247,8 +299,16 @@ pub struct Ran {
 
 impl fmt::Display for Ran {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { script, status, stdout, stderr } = self;
-        write!(f, "{script}\nexit status {status}\n-- stdout\n{stdout}\n-- stderr\n{stderr}")
+        let Self {
+            script,
+            status,
+            stdout,
+            stderr,
+        } = self;
+        write!(
+            f,
+            "{script}\nexit status {status}\n-- stdout\n{stdout}\n-- stderr\n{stderr}"
+        )
     }
 }
 

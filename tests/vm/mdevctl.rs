@@ -23,22 +23,36 @@ fn libvirt_and_udev_work_through_the_stand_in_for_mdevctl() {
 }
 
 fn check_the_switch(machine: &Machine) {
-    machine.sh(&format!("mdevctl define -u {UUID} -p {PARENT} -t nvidia-697"));
+    machine.sh(&format!(
+        "mdevctl define -u {UUID} -p {PARENT} -t nvidia-697"
+    ));
     machine.sh("dpkg --install /share/vgpuctl-mdevctl.deb; udevadm control --reload");
     assert_ne!(
-        machine.run("dpkg-query --show --showformat '${db:Status-Status}' mdevctl").stdout,
+        machine
+            .run("dpkg-query --show --showformat '${db:Status-Status}' mdevctl")
+            .stdout,
         "installed"
     );
-    for program in ["/usr/bin/mdevctl list", "/usr/sbin/mdevctl list", "/usr/bin/lsmdev", "/usr/sbin/lsmdev"]
-    {
-        assert_eq!(machine.sh(&format!("{program} -d")), format!("{UUID} {PARENT} nvidia-697 manual"));
+    for program in [
+        "/usr/bin/mdevctl list",
+        "/usr/sbin/mdevctl list",
+        "/usr/bin/lsmdev",
+        "/usr/sbin/lsmdev",
+    ] {
+        assert_eq!(
+            machine.sh(&format!("{program} -d")),
+            format!("{UUID} {PARENT} nvidia-697 manual")
+        );
     }
     machine.run("mdevctl --help").exits(0).prints("vgpuctl");
     machine.sh(&format!("mdevctl undefine -u {UUID}"));
 
     // The guest's dpkg leaves most man pages out.
     machine.sh("dpkg-deb --extract /share/vgpuctl-mdevctl.deb /root/package");
-    machine.run("man /root/package/usr/share/man/man8/mdevctl.8.gz").exits(0).prints("--addattr");
+    machine
+        .run("man /root/package/usr/share/man/man8/mdevctl.8.gz")
+        .exits(0)
+        .prints("--addattr");
 }
 
 fn check_libvirt(machine: &Machine) {
@@ -52,16 +66,26 @@ fn check_libvirt(machine: &Machine) {
     };
     let wait_until =
         |state: &str| machine.wait_for(&format!("virsh nodedev-info {name} | grep -E '{state}'"));
-    machine.wait_for(&format!("virsh nodedev-list --cap mdev_types | grep -x {parent}"));
+    machine.wait_for(&format!(
+        "virsh nodedev-list --cap mdev_types | grep -x {parent}"
+    ));
 
     machine.write("/root/device.xml", &xml(&format!("<uuid>{UUID}</uuid>")));
-    machine.run("virsh nodedev-define /root/device.xml").exits(0).prints(&name);
+    machine
+        .run("virsh nodedev-define /root/device.xml")
+        .exits(0)
+        .prints(&name);
     machine.sh(&format!("virsh nodedev-autostart {name}"));
-    assert_eq!(machine.sh("mdevctl list --defined"), format!("{UUID} {PARENT} nvidia-697 auto"));
+    assert_eq!(
+        machine.sh("mdevctl list --defined"),
+        format!("{UUID} {PARENT} nvidia-697 auto")
+    );
 
     machine.sh(&format!("virsh nodedev-start {name}"));
     assert_eq!(machine.mdevs()[PARENT].uuid, UUID);
-    machine.sh(&format!("grep enable_uvm=1 /sys/bus/mdev/devices/{UUID}/nvidia/vgpu_params"));
+    machine.sh(&format!(
+        "grep enable_uvm=1 /sys/bus/mdev/devices/{UUID}/nvidia/vgpu_params"
+    ));
     wait_until("Active: +yes");
 
     // libvirt has the VFIO group open all through this.
@@ -75,7 +99,10 @@ fn check_libvirt(machine: &Machine) {
     // libvirt learns the UUID of a transient device from our output.
     machine.write("/root/device.xml", &xml(""));
     let created = machine.sh("virsh nodedev-create /root/device.xml");
-    let name = name.replace(&UUID.replace('-', "_"), &machine.mdevs()[PARENT].uuid.replace('-', "_"));
+    let name = name.replace(
+        &UUID.replace('-', "_"),
+        &machine.mdevs()[PARENT].uuid.replace('-', "_"),
+    );
     assert!(created.contains(&name), "{created}");
     machine.sh(&format!("virsh nodedev-destroy {name}"));
     assert!(machine.mdevs().is_empty());
@@ -85,27 +112,45 @@ fn check_libvirt(machine: &Machine) {
 
 fn check_udev(machine: &Machine) {
     machine.sh(&format!("{SRIOV_MANAGE} -d {SLICED_GPU}"));
-    machine.sh(&format!("mdevctl define -u {UUID} -p {PARENT} -t nvidia-697 --auto"));
+    machine.sh(&format!(
+        "mdevctl define -u {UUID} -p {PARENT} -t nvidia-697 --auto"
+    ));
     machine.sh("mdevctl define -p 0000:65:00.2 -t nvidia-697");
     machine.sh(&format!("{SRIOV_MANAGE} -e {SLICED_GPU}"));
     machine.wait_for(&format!("test -e /sys/bus/mdev/devices/{UUID}/mdev_type"));
     machine.sh("udevadm settle");
-    assert_eq!(machine.sh("lsmdev"), format!("{UUID} {PARENT} nvidia-697 auto (defined)"));
+    assert_eq!(
+        machine.sh("lsmdev"),
+        format!("{UUID} {PARENT} nvidia-697 auto (defined)")
+    );
 }
 
 fn check_holders(machine: &Machine) {
-    let (mdevs, stop) = (machine.mdevs(), format!("mdevctl stop --force -u {UUID} 2>&1"));
+    let (mdevs, stop) = (
+        machine.mdevs(),
+        format!("mdevctl stop --force -u {UUID} 2>&1"),
+    );
     for group in ["keep-group", "close-group"] {
         let holder = machine.hold_mdev(&mdevs[PARENT], group, "render-1");
-        machine.run(&stop).exits(1).prints("is in use").prints("guest render-1");
+        machine
+            .run(&stop)
+            .exits(1)
+            .prints("is in use")
+            .prints("guest render-1");
         assert_eq!(machine.mdevs(), mdevs);
         machine.end(&holder);
     }
 
     // A guest opens the group before the device. Only a caller's open group is taken for a guard.
-    let group = format!("/dev/vfio/$(basename \"$(readlink /sys/bus/mdev/devices/{UUID}/iommu_group)\")");
-    let starting = machine.sh(&format!("exec 4<{group}; sleep infinity >/dev/null 2>&1 & echo $!"));
-    machine.run(&stop).exits(1).prints(&format!("pid {starting}"));
+    let group =
+        format!("/dev/vfio/$(basename \"$(readlink /sys/bus/mdev/devices/{UUID}/iommu_group)\")");
+    let starting = machine.sh(&format!(
+        "exec 4<{group}; sleep infinity >/dev/null 2>&1 & echo $!"
+    ));
+    machine
+        .run(&stop)
+        .exits(1)
+        .prints(&format!("pid {starting}"));
     machine.end(&starting);
     machine.sh(&stop);
     assert!(machine.mdevs().is_empty());

@@ -10,7 +10,8 @@ use crate::machine::Machine;
 pub const FFI: &str = include_str!("../../crates/host/src/nvml/ffi.rs");
 
 fn config(mig_gpu: &str, sliced_gpu: &str) -> String {
-    let definition = |address, keys| format!("[[vgpu_definitions]]\npci_address = \"{address}\"\n{keys}\n");
+    let definition =
+        |address, keys| format!("[[vgpu_definitions]]\npci_address = \"{address}\"\n{keys}\n");
     definition(MIG_GPU, mig_gpu) + &definition(SLICED_GPU, sliced_gpu) + NO_POLLING
 }
 
@@ -32,11 +33,18 @@ fn every_raw_call_is_made_and_none_is_made_wrongly() {
 
     let log = machine.sh("journalctl --dmesg --output cat --grep 'nvml: answered'");
     let answered: BTreeSet<&str> = log.split_whitespace().collect();
-    let called = FFI.split("call!(").skip(1).filter_map(|rest| rest.split([',', '(']).nth(1)).map(str::trim);
+    let called = FFI
+        .split("call!(")
+        .skip(1)
+        .filter_map(|rest| rest.split([',', '(']).nth(1))
+        .map(str::trim);
     let called: BTreeSet<&str> = called.collect();
     assert!(called.contains("nvmlDeviceGetName"), "{called:?}");
     assert!(answered.contains("nvmlInitWithFlags"), "{answered:?}");
-    assert_eq!(called.difference(&answered).collect::<Vec<_>>(), Vec::<&&str>::new());
+    assert_eq!(
+        called.difference(&answered).collect::<Vec<_>>(),
+        Vec::<&&str>::new()
+    );
 }
 
 /// The new driver finds the GPUs empty, and is asked for this config at once.
@@ -44,7 +52,9 @@ fn replace_driver(machine: &Machine, options: &str, config: &str) {
     machine.sh("systemctl stop vgpuctl");
     machine.unload_driver();
     machine.configure(config);
-    machine.sh(&format!("modprobe nvidia {options}; systemctl start vgpuctl; vgpuctl status --check"));
+    machine.sh(&format!(
+        "modprobe nvidia {options}; systemctl start vgpuctl; vgpuctl status --check"
+    ));
 }
 
 fn cut_under_the_compute_driver(machine: &Machine) {
@@ -52,7 +62,9 @@ fn cut_under_the_compute_driver(machine: &Machine) {
     machine.configure(&config(PARTIAL_MIG, "unmanaged = true"));
     machine.install();
     machine.sh("vgpuctl status --check");
-    machine.sh(&format!("echo 1 >{PARAMETERS}/cuda_pid; vgpuctl top --json; echo 0 >{PARAMETERS}/cuda_pid"));
+    machine.sh(&format!(
+        "echo 1 >{PARAMETERS}/cuda_pid; vgpuctl top --json; echo 0 >{PARAMETERS}/cuda_pid"
+    ));
     let types = machine.run("vgpuctl types").exits(0).prints("3g.40gb");
     assert!(!types.stdout.contains("A100D"), "{types}");
 }
@@ -62,7 +74,10 @@ fn mix_sizes(machine: &Machine) {
     let status = machine.status();
     assert_eq!(gpu(&status, MIG_GPU)["model"], "NVIDIA A100 80GB PCIe");
     let instances = gpu(&status, MIG_GPU)["mig_instances"].as_array().unwrap();
-    let profiles: BTreeSet<_> = instances.iter().filter_map(|found| found["profile"].as_str()).collect();
+    let profiles: BTreeSet<_> = instances
+        .iter()
+        .filter_map(|found| found["profile"].as_str())
+        .collect();
     assert_eq!(profiles, ["1g.10gb+me", "2g.20gb", "3g.40gb"].into());
     assert_eq!(machine.mdevs().len(), 3);
     let params = machine.sh("sort -u /sys/bus/mdev/devices/*/nvidia/vgpu_params");
@@ -73,12 +88,20 @@ fn wait_for_other_clients(machine: &Machine) {
     // A CUDA process pins its instance, whose id is its place among the halves.
     let status = machine.status();
     let instances = gpu(&status, MIG_GPU)["mig_instances"].as_array().unwrap();
-    let half = instances.iter().find(|found| found["profile"] == "3g.40gb").unwrap();
+    let half = instances
+        .iter()
+        .find(|found| found["profile"] == "3g.40gb")
+        .unwrap();
     let id = 1 + half["start"].as_u64().unwrap() / 4;
     let job = machine.sh("sleep infinity & echo $!");
-    machine.sh(&format!("echo {id} >{PARAMETERS}/cuda_instance; echo {job} >{PARAMETERS}/cuda_pid"));
+    machine.sh(&format!(
+        "echo {id} >{PARAMETERS}/cuda_instance; echo {job} >{PARAMETERS}/cuda_pid"
+    ));
     machine.configure(&format!("{REFERENCE}{NO_POLLING}"));
-    machine.run(&format!("vgpuctl apply --json --gpu {MIG_GPU}")).exits(3).prints(&format!("(pid {job})"));
+    machine
+        .run(&format!("vgpuctl apply --json --gpu {MIG_GPU}"))
+        .exits(3)
+        .prints(&format!("(pid {job})"));
     machine.sh(&format!("echo 0 >{PARAMETERS}/cuda_pid"));
 
     // Another NVML client keeps `sriov-manage` out. It is named, and stopped only once it is listed.
@@ -87,17 +110,31 @@ fn wait_for_other_clients(machine: &Machine) {
     let whole = config(WHOLE_MIG, MIXED_SIZES);
     machine.configure(&whole);
     let report = machine.run("vgpuctl apply --json").exits(1).json();
-    assert!(problem(&report, "gpu-in-use").to_string().contains(&format!("(pid {monitor})")), "{report:#}");
+    assert!(
+        problem(&report, "gpu-in-use")
+            .to_string()
+            .contains(&format!("(pid {monitor})")),
+        "{report:#}"
+    );
     assert_eq!(machine.sh(monitor_pid), monitor);
-    machine.reload(&format!("{whole}[host]\nstop_units = [\"monitor.service\"]"));
+    machine.reload(&format!(
+        "{whole}[host]\nstop_units = [\"monitor.service\"]"
+    ));
     machine.wait_for(&format!("{monitor_pid} | grep -vx -e 0 -e {monitor}"));
     machine.sh("systemctl stop monitor");
 }
 
 /// MIG mode goes off on one GPU and on on the other, with the scheduler left to adapt.
 fn change_modes(machine: &Machine) {
-    machine.reload(&config("equal_vgpus = 2\nscheduler = { policy = \"fixed-share\" }", WHOLE_MIG));
-    let types: Vec<String> = machine.mdevs().into_values().map(|mdev| mdev.kind).collect();
+    machine.reload(&config(
+        "equal_vgpus = 2\nscheduler = { policy = \"fixed-share\" }",
+        WHOLE_MIG,
+    ));
+    let types: Vec<String> = machine
+        .mdevs()
+        .into_values()
+        .map(|mdev| mdev.kind)
+        .collect();
     assert_eq!(types, ["nvidia-697", "nvidia-697", "nvidia-703"]);
     assert_eq!(gpu(&machine.status(), MIG_GPU)["mig_instances"], json!([]));
 }
@@ -105,13 +142,24 @@ fn change_modes(machine: &Machine) {
 /// It has the first version of the placement list, places compute instances itself, and says which
 /// MIG instance a vGPU is on only once a guest has started.
 fn use_an_older_driver(machine: &Machine) {
-    replace_driver(machine, "branch=550", &config("vgpus = { \"A100D-3-40C\" = 2 }", MIXED_SIZES));
+    replace_driver(
+        machine,
+        "branch=550",
+        &config("vgpus = { \"A100D-3-40C\" = 2 }", MIXED_SIZES),
+    );
     let before = machine.mdevs();
-    let pins =
-        machine.sh("grep -ho 'vgpu-placement-id=[0-9]*' /sys/bus/mdev/devices/*/nvidia/vgpu_params | sort");
-    assert_eq!(pins, "vgpu-placement-id=0\nvgpu-placement-id=40\nvgpu-placement-id=60");
+    let pins = machine.sh(
+        "grep -ho 'vgpu-placement-id=[0-9]*' /sys/bus/mdev/devices/*/nvidia/vgpu_params | sort",
+    );
+    assert_eq!(
+        pins,
+        "vgpu-placement-id=0\nvgpu-placement-id=40\nvgpu-placement-id=60"
+    );
     machine.hold_mdev(&before["0000:17:00.1"], "keep-group", "render-1");
-    machine.reload(&config("vgpus = { \"A100D-3-40C\" = 1, \"A100D-1-20C\" = 1 }", MIXED_SIZES));
+    machine.reload(&config(
+        "vgpus = { \"A100D-3-40C\" = 1, \"A100D-1-20C\" = 1 }",
+        MIXED_SIZES,
+    ));
     let after = machine.mdevs();
     assert_eq!(after["0000:17:00.1"], before["0000:17:00.1"]);
     assert_eq!(kinds(&after)[1].1, "nvidia-1054");
@@ -122,10 +170,22 @@ fn read_loads(machine: &Machine) {
     machine.hold_mdev(&machine.mdevs()["0000:65:00.1"], "keep-group", "render-2");
     let top = machine.run("vgpuctl top --json").exits(0).json();
     let readings = |address| {
-        let (gpu, keys) = (gpu(&top, address), ["utilization_percent", "framebuffer_used_bytes", "license"]);
-        json!([gpu["utilization_percent"], keys.map(|key| &gpu["vgpus"][0][key])])
+        let (gpu, keys) = (
+            gpu(&top, address),
+            ["utilization_percent", "framebuffer_used_bytes", "license"],
+        );
+        json!([
+            gpu["utilization_percent"],
+            keys.map(|key| &gpu["vgpus"][0][key])
+        ])
     };
     let engines = json!({"sm": 41, "memory": 42, "encoder": 43, "decoder": 44});
-    assert_eq!(readings(SLICED_GPU), json!([51, [engines, 5u64 << 30, "restricted"]]));
-    assert_eq!(readings(MIG_GPU), json!([null, [null, 5u64 << 30, "restricted"]]));
+    assert_eq!(
+        readings(SLICED_GPU),
+        json!([51, [engines, 5u64 << 30, "restricted"]])
+    );
+    assert_eq!(
+        readings(MIG_GPU),
+        json!([null, [null, 5u64 << 30, "restricted"]])
+    );
 }

@@ -10,7 +10,10 @@ fn restarting_upgrading_and_removing_the_package_change_no_device() {
     check_status_without_root(&machine);
     let holder = machine.hold_mdev(&mdevs["0000:17:00.1"], "keep-group", "render-1");
 
-    for script in ["systemctl restart vgpuctl", "dpkg --install /share/upgrade.deb"] {
+    for script in [
+        "systemctl restart vgpuctl",
+        "dpkg --install /share/upgrade.deb",
+    ] {
         let earlier = machine.unit("InvocationID");
         machine.sh(script);
         machine.wait_for(&format!(
@@ -19,7 +22,10 @@ fn restarting_upgrading_and_removing_the_package_change_no_device() {
         ));
         assert_eq!(machine.mdevs(), mdevs, "after {script}");
     }
-    assert_eq!(machine.sh("dpkg-query --show --showformat '${Version}' vgpuctl"), "999.0.0");
+    assert_eq!(
+        machine.sh("dpkg-query --show --showformat '${Version}' vgpuctl"),
+        "999.0.0"
+    );
 
     for script in ["dpkg --remove vgpuctl", "dpkg --purge vgpuctl"] {
         machine.sh(script);
@@ -32,12 +38,18 @@ fn restarting_upgrading_and_removing_the_package_change_no_device() {
 
 fn check_what_is_installed(machine: &Machine) {
     assert_eq!(machine.unit("UnitFileState"), "enabled");
-    assert_eq!(machine.sh("systemd-analyze verify vgpuctl.service 2>&1"), "");
+    assert_eq!(
+        machine.sh("systemd-analyze verify vgpuctl.service 2>&1"),
+        ""
+    );
     // In tenths.
     machine.sh("systemd-analyze security --threshold=40 vgpuctl.service");
 
     machine.run("man vgpuctl").exits(0).prints("apply");
-    machine.run("man vgpuctl-apply").exits(0).prints("--ignore-stopped-guests");
+    machine
+        .run("man vgpuctl-apply")
+        .exits(0)
+        .prints("--ignore-stopped-guests");
     let completed = machine.sh("source /usr/share/bash-completion/completions/vgpuctl
          COMP_WORDS=(vgpuctl resu) COMP_CWORD=1; _vgpuctl vgpuctl resu vgpuctl; echo ${COMPREPLY[*]}");
     assert_eq!(completed, "resume");
@@ -47,11 +59,17 @@ fn check_what_is_installed(machine: &Machine) {
 
 fn check_status_without_root(machine: &Machine) {
     let as_nobody = |arguments: &str| {
-        machine.run(&format!("setpriv --reuid nobody --regid nogroup --clear-groups vgpuctl {arguments}"))
+        machine.run(&format!(
+            "setpriv --reuid nobody --regid nogroup --clear-groups vgpuctl {arguments}"
+        ))
     };
     let status = as_nobody("status --json").exits(0).json();
     for (address, count) in [(MIG_GPU, 4), (SLICED_GPU, 2)] {
-        assert_eq!(gpu(&status, address)["vgpus"].as_array().unwrap().len(), count, "{status:#}");
+        assert_eq!(
+            gpu(&status, address)["vgpus"].as_array().unwrap().len(),
+            count,
+            "{status:#}"
+        );
     }
     as_nobody("status").exits(0).prints("A100D-2-20C");
     as_nobody("apply").exits(1);

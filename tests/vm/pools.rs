@@ -26,9 +26,21 @@ fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same
     machine.install();
     machine.wait_for("vgpuctl pool devices | grep A100D");
     let create = "partition create render --type A100D-2-20C --size 2";
-    problem(&machine.vgpuctl_as("nobody", create).exits(1).json(), "forbidden");
-    machine.vgpuctl_as("alice", create).exits(0).prints("PS_ACTIVE");
-    problem(&machine.vgpuctl_as("bob", "partition remove render").exits(2).json(), "not-found");
+    problem(
+        &machine.vgpuctl_as("nobody", create).exits(1).json(),
+        "forbidden",
+    );
+    machine
+        .vgpuctl_as("alice", create)
+        .exits(0)
+        .prints("PS_ACTIVE");
+    problem(
+        &machine
+            .vgpuctl_as("bob", "partition remove render")
+            .exits(2)
+            .json(),
+        "not-found",
+    );
     let mdevs = machine.mdevs();
     let [held, other]: [&Mdev; 2] = Vec::from_iter(mdevs.values()).try_into().unwrap();
 
@@ -37,7 +49,10 @@ fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same
         let holder = machine.hold_mdev(held, group, "render-1");
         for verb in ["reset render", "remove render --force"] {
             problem(
-                &machine.vgpuctl_as("alice", &format!("partition {verb}")).exits(3).json(),
+                &machine
+                    .vgpuctl_as("alice", &format!("partition {verb}"))
+                    .exits(3)
+                    .json(),
                 "device-held",
             );
         }
@@ -45,10 +60,17 @@ fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same
         machine.assert_nothing_is_stuck();
         machine.end(&holder);
     }
-    machine.vgpuctl_as("alice", "partition reset render").exits(0).prints("PS_ACTIVE");
+    machine
+        .vgpuctl_as("alice", "partition reset render")
+        .exits(0)
+        .prints("PS_ACTIVE");
     let anew = machine.mdevs();
     assert_eq!(identities(&anew), identities(&mdevs));
-    assert!(anew.values().zip(mdevs.values()).all(|(new, old)| new.inode != old.inode));
+    assert!(
+        anew.values()
+            .zip(mdevs.values())
+            .all(|(new, old)| new.inode != old.inode)
+    );
 
     let has_healed = |resets: u32| {
         machine.wait_for(&format!(
@@ -63,9 +85,14 @@ fn a_partition_is_created_held_refused_a_reset_released_and_reset_under_the_same
     machine.write("/usr/bin/nvidia-smi", NVIDIA_SMI);
     machine.sh("chmod +x /usr/bin/nvidia-smi");
     let holder = machine.hold_mdev(held, "keep-group", "render-1");
-    machine.sh(&format!("echo '(PCI:0000:17:00): 119, pid=1, name=a, Timeout' >{PARAMETERS}/xid"));
+    machine.sh(&format!(
+        "echo '(PCI:0000:17:00): 119, pid=1, name=a, Timeout' >{PARAMETERS}/xid"
+    ));
     machine.wait_for_entry("CODE=gpu-failed GPU=0000:17:00.0");
-    machine.run("vgpuctl status --check").exits(1).prints("Xid 119");
+    machine
+        .run("vgpuctl status --check")
+        .exits(1)
+        .prints("Xid 119");
     machine.sh("test ! -e /run/resets");
     machine.end(&holder);
     machine.wait_for("test -e /run/resets");
@@ -93,7 +120,10 @@ fn a_hold_ends_when_the_packaged_stop_action_has_detached_its_device() {
     assert!(machine.sh("virsh dumpxml 'a b'").contains("hostdev"));
 
     machine.sh("vgpuctl request create --size 2 --duration 1h --priority high --may-evict --wait");
-    assert_eq!(machine.run("vgpuctl request show 1 --json").json()["reason"], "evicted");
+    assert_eq!(
+        machine.run("vgpuctl request show 1 --json").json()["reason"],
+        "evicted"
+    );
     assert!(!machine.sh("virsh dumpxml 'a b'").contains("hostdev"));
 
     // As under vendor VFIO.

@@ -11,7 +11,10 @@ fn a_removed_device_a_reloaded_driver_and_a_late_one_are_repaired_with_no_comman
     machine.remove_by_hand(removed);
     machine.wait_for_mdevs(&mdevs);
     let after = machine.mdevs();
-    let remade: Vec<&String> = mdevs.keys().filter(|parent| after[*parent] != mdevs[*parent]).collect();
+    let remade: Vec<&String> = mdevs
+        .keys()
+        .filter(|parent| after[*parent] != mdevs[*parent])
+        .collect();
     assert_eq!(remade, ["0000:17:00.2"]);
     machine.wait_for_entry(&format!("GPU={MIG_GPU} VGPU={}", removed.uuid));
 
@@ -23,8 +26,13 @@ fn a_removed_device_a_reloaded_driver_and_a_late_one_are_repaired_with_no_comman
     assert_eq!(machine.unit("NRestarts"), "0");
 
     // The boot goes on without the driver. The two units would fail with no mdev bus to list.
-    machine.sh("rm /etc/modules-load.d/nvidia.conf /etc/systemd/system/*.wants/{docker,tenant}.service");
-    machine.write("/etc/vgpuctl/config.d/boot.toml", "[daemon]\nboot_deadline = \"2s\"");
+    machine.sh(
+        "rm /etc/modules-load.d/nvidia.conf /etc/systemd/system/*.wants/{docker,tenant}.service",
+    );
+    machine.write(
+        "/etc/vgpuctl/config.d/boot.toml",
+        "[daemon]\nboot_deadline = \"2s\"",
+    );
     machine.reboot();
     assert_eq!(machine.unit("ActiveState"), "active");
     assert!(machine.mdevs().is_empty());
@@ -40,13 +48,25 @@ fn a_pause_outlasts_a_driver_upgrade_and_a_restart_but_not_a_reboot() {
     machine.unload_driver();
     machine.sh("modprobe nvidia; udevadm settle");
     // Each of these returns only after a pass that would have repaired the GPUs.
-    problem(&machine.run("vgpuctl apply --json").exits(1).json(), "paused");
+    problem(
+        &machine.run("vgpuctl apply --json").exits(1).json(),
+        "paused",
+    );
     machine.sh("systemctl restart vgpuctl");
     assert_eq!(machine.status()["paused"], true);
-    machine.run("vgpuctl status").exits(0).prints("vgpuctl resume");
+    machine
+        .run("vgpuctl status")
+        .exits(0)
+        .prints("vgpuctl resume");
     assert_eq!(machine.unit("StatusText"), "paused");
-    assert_eq!(machine.sh("cat /sys/bus/pci/drivers/nvidia/0*/sriov_numvfs"), "0\n0");
-    assert_eq!(gpu(&machine.status(), MIG_GPU)["mig_instances"], serde_json::json!([]));
+    assert_eq!(
+        machine.sh("cat /sys/bus/pci/drivers/nvidia/0*/sriov_numvfs"),
+        "0\n0"
+    );
+    assert_eq!(
+        gpu(&machine.status(), MIG_GPU)["mig_instances"],
+        serde_json::json!([])
+    );
 
     machine.sh("vgpuctl resume");
     machine.wait_for_mdevs(&mdevs);

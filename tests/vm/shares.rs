@@ -18,7 +18,8 @@ fn host() -> Machine {
     machine.sh("mkdir -p /etc/modprobe.d /srv/image/bin
         echo options nvidia compute=1 >/etc/modprobe.d/nvidia.conf; rmmod nvidia; modprobe nvidia
         cp /sbin/ldconfig /bin/busybox /srv/image/bin; chroot /srv/image /bin/busybox --install /bin");
-    let pool = |name, gpu, mig| format!("[[pools]]\nname = '{name}'\ngpus = ['{gpu}']\nmig = {mig}\n");
+    let pool =
+        |name, gpu, mig| format!("[[pools]]\nname = '{name}'\ngpus = ['{gpu}']\nmig = {mig}\n");
     machine.configure(&format!(
         "api.refresh = 2\n{}{}",
         pool("mig", MIG_GPU, true),
@@ -30,12 +31,17 @@ fn host() -> Machine {
 
 impl Machine {
     fn inside(&self, share: &str, script: &str) -> String {
-        self.sh(&format!("{PODMAN} run --rm --device vgpuctl.io/share={share} {IMAGE} sh -ec '{script}'"))
+        self.sh(&format!(
+            "{PODMAN} run --rm --device vgpuctl.io/share={share} {IMAGE} sh -ec '{script}'"
+        ))
     }
 
     /// Each with its minor number.
     fn nodes_of(&self, share: &str) -> String {
-        self.inside(share, "cd /dev; echo $(find nvidia* -type c | sort | xargs stat -c %n:%T)")
+        self.inside(
+            share,
+            "cd /dev; echo $(find nvidia* -type c | sort | xargs stat -c %n:%T)",
+        )
     }
 
     /// Gives the pid of its process.
@@ -47,23 +53,35 @@ impl Machine {
     }
 
     fn share(&self, name: &str) -> Value {
-        self.run(&format!("vgpuctl --json share show {name}")).exits(0).json()
+        self.run(&format!("vgpuctl --json share show {name}"))
+            .exits(0)
+            .json()
     }
 }
 
 #[test]
 fn podman_gives_a_container_its_mig_instance_and_no_other_also_after_a_reboot() {
     let mut machine = host();
-    machine.sh("vgpuctl share create a --pool mig --percent 40 --memory 30GiB
-        vgpuctl share create b --pool mig --percent 25 --memory 5GiB");
-    machine.sh(&format!("for file in /run/cdi/*.json; do {VALIDATE} -i $file; done"));
-    machine.run(&format!("sed s/containerPath/other/ /run/cdi/*_a.json | {VALIDATE}")).exits(1);
+    machine.sh(
+        "vgpuctl share create a --pool mig --percent 40 --memory 30GiB
+        vgpuctl share create b --pool mig --percent 25 --memory 5GiB",
+    );
+    machine.sh(&format!(
+        "for file in /run/cdi/*.json; do {VALIDATE} -i $file; done"
+    ));
+    machine
+        .run(&format!(
+            "sed s/containerPath/other/ /run/cdi/*_a.json | {VALIDATE}"
+        ))
+        .exits(1);
     // The stand-in numbers an instance by its place, and gives each nine minors.
     let nodes = |name: &str| {
         let instance = &machine.share(name)["mig_instance"];
         let [start, size] = ["start", "size"].map(|key| instance[key].as_u64().unwrap());
         let minor = 3 + 9 * ((8 + start) / size - 1);
-        let caps = [minor, minor + 1].map(|own| format!("nvidia-caps/nvidia-cap{own}:{own:x}")).join(" ");
+        let caps = [minor, minor + 1]
+            .map(|own| format!("nvidia-caps/nvidia-cap{own}:{own:x}"))
+            .join(" ");
         format!("{caps} nvidia-uvm:0 nvidia-uvm-tools:1 nvidia0:0 nvidiactl:ff")
     };
     let expected = ["a", "b"].map(nodes);
@@ -75,20 +93,33 @@ fn podman_gives_a_container_its_mig_instance_and_no_other_also_after_a_reboot() 
     );
     assert_eq!(seen, "a\na\nstands in for CUDA\n0");
     let find_libcuda = "/bin/ldconfig -p | grep -F libcuda.so.1";
-    assert_eq!(machine.inside("a", find_libcuda), "libcuda.so.1 (libc6,x86-64) => /usr/lib64/libcuda.so.1");
+    assert_eq!(
+        machine.inside("a", find_libcuda),
+        "libcuda.so.1 (libc6,x86-64) => /usr/lib64/libcuda.so.1"
+    );
     machine.sh("mkdir -p /srv/image/usr/local/cuda-99/compat; cd /srv/image/usr/local
         ln -s /usr/local/cuda-99 cuda; touch cuda-99/compat/libcuda.so.1 cuda-99/compat/libcuda.so.999.1.1");
-    assert!(machine.inside("a", find_libcuda).ends_with("=> /usr/local/cuda/compat/libcuda.so.1"));
+    assert!(
+        machine
+            .inside("a", find_libcuda)
+            .ends_with("=> /usr/local/cuda/compat/libcuda.so.1")
+    );
     machine.sh("cmp /etc/cdi/vgpuctl.io-share_a.json /run/cdi/vgpuctl.io-share_a.json");
 
     machine.start_container("a");
     for flag in ["", "--force"] {
         problem(
-            &machine.run(&format!("vgpuctl --json share remove a {flag}")).exits(3).json(),
+            &machine
+                .run(&format!("vgpuctl --json share remove a {flag}"))
+                .exits(3)
+                .json(),
             "device-held",
         );
     }
-    assert_eq!(machine.share("a")["enforced"]["percent"], json!({"limit": 42, "by": "hardware"}));
+    assert_eq!(
+        machine.share("a")["enforced"]["percent"],
+        json!({"limit": 42, "by": "hardware"})
+    );
     machine.sh(&format!("{PODMAN} rm -f -t 0 a"));
 
     machine.reboot();
@@ -96,34 +127,65 @@ fn podman_gives_a_container_its_mig_instance_and_no_other_also_after_a_reboot() 
     machine.sh("vgpuctl pause");
     machine.unload_driver();
     machine.sh("modprobe nvidia uvm_major=490; test -e /run/cdi/vgpuctl.io-share_a.json");
-    assert_ne!(machine.run(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true")).status, 0);
+    assert_ne!(
+        machine
+            .run(&format!(
+                "{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true"
+            ))
+            .status,
+        0
+    );
     machine.sh("vgpuctl resume");
-    machine.wait_for(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true"));
+    machine.wait_for(&format!(
+        "{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true"
+    ));
     // The nodes of the earlier load had the majors 500 and 501.
-    assert_eq!(machine.inside("a", "echo $(stat -c %t /dev/nvidia-uvm /dev/nvidia-caps/*)"), "1ea 1eb 1eb");
+    assert_eq!(
+        machine.inside("a", "echo $(stat -c %t /dev/nvidia-uvm /dev/nvidia-caps/*)"),
+        "1ea 1eb 1eb"
+    );
     machine.sh("vgpuctl share remove a");
-    machine.run(&format!("{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true")).exits(126);
+    machine
+        .run(&format!(
+            "{PODMAN} run --rm --device vgpuctl.io/share=a {IMAGE} true"
+        ))
+        .exits(126);
 }
 
 #[test]
 fn mps_outlives_the_daemon_and_a_container_that_goes_past_it_is_reported() {
     let machine = host();
-    machine.sh("vgpuctl share create a --pool mps --percent 50 --memory 5120MiB --priority high
-        vgpuctl share create b --pool mps --percent 30 --memory 1024MiB");
-    machine.sh(&format!("for file in /run/cdi/*.json; do {VALIDATE} -i $file; done; test ! -e /dev/shm/mps"));
-    assert_eq!(machine.nodes_of("a"), "nvidia-uvm:0 nvidia-uvm-tools:1 nvidia1:1 nvidiactl:ff");
+    machine.sh(
+        "vgpuctl share create a --pool mps --percent 50 --memory 5120MiB --priority high
+        vgpuctl share create b --pool mps --percent 30 --memory 1024MiB",
+    );
+    machine.sh(&format!(
+        "for file in /run/cdi/*.json; do {VALIDATE} -i $file; done; test ! -e /dev/shm/mps"
+    ));
+    assert_eq!(
+        machine.nodes_of("a"),
+        "nvidia-uvm:0 nvidia-uvm-tools:1 nvidia1:1 nvidiactl:ff"
+    );
     let main_pid = || machine.sh(&format!("systemctl show --value --property MainPID {MPS}"));
     let script = "echo $CUDA_MPS_ACTIVE_THREAD_PERCENTAGE $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT $CUDA_MPS_CLIENT_PRIORITY \
         $(cat /run/vgpuctl-share/* $CUDA_MPS_PIPE_DIRECTORY/control /dev/shm/mps)";
     let (pid, card) = (main_pid(), MPS.split_once('@').unwrap().1);
-    assert_eq!(machine.inside("a", script), format!("50 0=5120M 0 a {pid} {card}"));
-    assert_eq!(machine.inside("b", script), format!("30 0=1024M 1 b {pid} {card}"));
+    assert_eq!(
+        machine.inside("a", script),
+        format!("50 0=5120M 0 a {pid} {card}")
+    );
+    assert_eq!(
+        machine.inside("b", script),
+        format!("30 0=1024M 1 b {pid} {card}")
+    );
 
     let container = machine.start_container("a");
     machine.sh(&format!(
         "systemctl restart vgpuctl; echo 1 >{PARAMETERS}/cuda_mps; echo {container} >{PARAMETERS}/cuda_pid"
     ));
-    machine.wait_for("vgpuctl share list | grep -E '31% +50% cooperative +1024 MiB +5120 MiB cooperative'");
+    machine.wait_for(
+        "vgpuctl share list | grep -E '31% +50% cooperative +1024 MiB +5120 MiB cooperative'",
+    );
     assert_eq!(main_pid(), pid);
     let id = machine.sh(&format!("{PODMAN} ps --quiet"));
     machine.wait_for(&format!(
@@ -131,37 +193,70 @@ fn mps_outlives_the_daemon_and_a_container_that_goes_past_it_is_reported() {
     ));
     machine.sh(&format!("echo 0 >{PARAMETERS}/cuda_mps"));
     machine.wait_for("vgpuctl --json share show a | grep mps-bypassed");
-    assert_eq!(machine.share("a")["enforced"]["memory_mib"], json!({"limit": null, "by": "none"}));
+    assert_eq!(
+        machine.share("a")["enforced"]["memory_mib"],
+        json!({"limit": null, "by": "none"})
+    );
     machine.sh(&format!("echo 0 >{PARAMETERS}/cuda_pid"));
 
     // The container meets the new one in the directory that it has mounted.
     machine.sh(&format!("kill -KILL {pid}"));
-    machine.wait_for(&format!("kill -0 $({PODMAN} exec a cat /run/vgpuctl-mps/control)"));
+    machine.wait_for(&format!(
+        "kill -0 $({PODMAN} exec a cat /run/vgpuctl-mps/control)"
+    ));
     machine.sh(&format!("{PODMAN} exec a grep -q GPU- /dev/shm/mps"));
-    machine.sh(&format!("vgpuctl pause; systemctl stop {MPS}; test -e /run/cdi/vgpuctl.io-share_b.json"));
-    assert_ne!(machine.run(&format!("{PODMAN} run --rm --device vgpuctl.io/share=b {IMAGE} true")).status, 0);
+    machine.sh(&format!(
+        "vgpuctl pause; systemctl stop {MPS}; test -e /run/cdi/vgpuctl.io-share_b.json"
+    ));
+    assert_ne!(
+        machine
+            .run(&format!(
+                "{PODMAN} run --rm --device vgpuctl.io/share=b {IMAGE} true"
+            ))
+            .status,
+        0
+    );
     machine.sh("vgpuctl resume");
-    machine.wait_for(&format!("{PODMAN} run --rm --device vgpuctl.io/share=b {IMAGE} touch /dev/shm/left"));
+    machine.wait_for(&format!(
+        "{PODMAN} run --rm --device vgpuctl.io/share=b {IMAGE} touch /dev/shm/left"
+    ));
     machine.sh(&format!("{PODMAN} exec a test -e /dev/shm/left"));
-    machine.sh(&format!("{PODMAN} rm -f -t 0 a; vgpuctl share remove a; vgpuctl share remove b"));
-    machine.wait_for(&format!("! systemctl is-active {MPS} && ! ls /run/vgpuctl-mps/*/shm/left"));
+    machine.sh(&format!(
+        "{PODMAN} rm -f -t 0 a; vgpuctl share remove a; vgpuctl share remove b"
+    ));
+    machine.wait_for(&format!(
+        "! systemctl is-active {MPS} && ! ls /run/vgpuctl-mps/*/shm/left"
+    ));
 
-    let variables = "-e GPU_IDX=1 -e GPU_CONTAINER_MEM=2048 -e GPU_CONTAINER_QUOTA_PERCENT=20 --shm-size 16g";
-    let run = format!("{PODMAN} run --rm --runtime=nvidia {variables} {IMAGE} sh -c '{script}; exit 7'");
-    machine.run(&format!("vgpuctl share run -- {run}")).exits(7).prints("20 0=2048M 1 run-");
-    assert_eq!(machine.sh("vgpuctl share list; find /run/cdi /etc/cdi -type f"), "You have no share.");
+    let variables =
+        "-e GPU_IDX=1 -e GPU_CONTAINER_MEM=2048 -e GPU_CONTAINER_QUOTA_PERCENT=20 --shm-size 16g";
+    let run =
+        format!("{PODMAN} run --rm --runtime=nvidia {variables} {IMAGE} sh -c '{script}; exit 7'");
+    machine
+        .run(&format!("vgpuctl share run -- {run}"))
+        .exits(7)
+        .prints("20 0=2048M 1 run-");
+    assert_eq!(
+        machine.sh("vgpuctl share list; find /run/cdi /etc/cdi -type f"),
+        "You have no share."
+    );
 }
 
 /// This kernel has no `dmem`, so the file comes from a simulated host, and the hook finds nothing to write to.
 #[test]
 fn a_file_with_the_memory_hook_is_valid_and_the_hook_never_fails_a_container() {
     let machine = host();
-    machine.sh("vgpuctl --sim /srv/lab sim init --interface compute --dmem --gpu t4@0000:3b:00.0
+    machine.sh(
+        "vgpuctl --sim /srv/lab sim init --interface compute --dmem --gpu t4@0000:3b:00.0
         printf '[[pools]]\\nname = \"lab\"\\nmatch.model = \"*\"' >/srv/lab/etc/vgpuctl/config.toml
-        systemd-run vgpuctl --sim /srv/lab daemon");
+        systemd-run vgpuctl --sim /srv/lab daemon",
+    );
     machine.wait_for("vgpuctl --sim /srv/lab share create a --percent 50 --memory 5120");
     let file = "/srv/lab/run/cdi/vgpuctl.io-share_a.json";
-    let mut spec = machine.run(&format!("{VALIDATE} -i {file}; cat {file}")).exits(0).json();
+    let mut spec = machine
+        .run(&format!("{VALIDATE} -i {file}; cat {file}"))
+        .exits(0)
+        .json();
     let edits = &mut spec["devices"][0]["containerEdits"];
     assert_eq!(edits["hooks"][0]["path"], "/usr/bin/vgpuctl");
     *edits = json!({"hooks": edits["hooks"], "env": edits["env"]});
@@ -173,7 +268,9 @@ fn a_file_with_the_memory_hook_is_valid_and_the_hook_never_fails_a_container() {
 fn a_local_user_passes_for_a_container_only_on_a_share_of_their_own() {
     let machine = host();
     machine.sh("useradd alice; useradd mallory; echo 'users = [\"alice\"]' >>/etc/vgpuctl/config.toml; vgpuctl apply");
-    machine.vgpuctl_as("alice", "share create a --percent 10 --memory 1GiB").exits(0);
+    machine
+        .vgpuctl_as("alice", "share create a --percent 10 --memory 1GiB")
+        .exits(0);
     let spec = machine.run("cat /run/cdi/vgpuctl.io-share_a.json").json();
     let mount = &spec["devices"][0]["containerEdits"]["mounts"][0];
     let [pass, ticket] = ["hostPath", "containerPath"].map(|key| mount[key].as_str().unwrap());
@@ -184,11 +281,27 @@ fn a_local_user_passes_for_a_container_only_on_a_share_of_their_own() {
             mount --bind {source} /mnt{ticket}; sleep 3600 >/dev/null 2>&1 </dev/null &"
         );
         let user = format!("setpriv --reuid {user} --regid nogroup --clear-groups");
-        machine.run(&format!("{user} unshare --map-root-user --mount sh -ec '{script}'")).status
+        machine
+            .run(&format!(
+                "{user} unshare --map-root-user --mount sh -ec '{script}'"
+            ))
+            .status
     };
     let containers = || machine.share("a")["containers"].as_array().unwrap().len();
     assert_ne!(pose("mallory", pass), 0);
-    assert_eq!((pose("mallory", "/run/cdi/vgpuctl.io-share_a.json"), containers()), (0, 0));
+    assert_eq!(
+        (
+            pose("mallory", "/run/cdi/vgpuctl.io-share_a.json"),
+            containers()
+        ),
+        (0, 0)
+    );
     assert_eq!((pose("alice", pass), containers()), (0, 1));
-    problem(&machine.vgpuctl_as("alice", "share remove a").exits(3).json(), "device-held");
+    problem(
+        &machine
+            .vgpuctl_as("alice", "share remove a")
+            .exits(3)
+            .json(),
+        "device-held",
+    );
 }

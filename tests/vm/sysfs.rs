@@ -19,19 +19,32 @@ const KERNEL_VF_OFFSET: u32 = 1;
 const SIMULATED_VF_OFFSET: u32 = 4;
 
 fn vf_address(offset: u32, index: u32) -> String {
-    format!("0000:65:{:02x}.{}", (offset + index) / 8, (offset + index) % 8)
+    format!(
+        "0000:65:{:02x}.{}",
+        (offset + index) / 8,
+        (offset + index) % 8
+    )
 }
 
 fn expand(text: &str, offset: u32) -> String {
-    let text = text.replace('@', "/sys/bus/pci/devices/").replace("{gpu}", SLICED_GPU);
-    let text = text.replace("{uuid}", UUID).replace("{UUID}", &UUID.to_uppercase());
-    let text = text.replace("{second}", SECOND_UUID).replace("{types}", "mdev_supported_types");
-    (0..20).fold(text, |text, index| text.replace(&format!("{{vf{index}}}"), &vf_address(offset, index)))
+    let text = text
+        .replace('@', "/sys/bus/pci/devices/")
+        .replace("{gpu}", SLICED_GPU);
+    let text = text
+        .replace("{uuid}", UUID)
+        .replace("{UUID}", &UUID.to_uppercase());
+    let text = text
+        .replace("{second}", SECOND_UUID)
+        .replace("{types}", "mdev_supported_types");
+    (0..20).fold(text, |text, index| {
+        text.replace(&format!("{{vf{index}}}"), &vf_address(offset, index))
+    })
 }
 
 /// Puts VF indexes for addresses, and a listing in order.
 fn normalise(verb: &str, answer: &str, offset: u32) -> String {
-    let name_vf = |text: String, index| text.replace(&vf_address(offset, index), &format!("{{vf{index}}}"));
+    let name_vf =
+        |text: String, index| text.replace(&vf_address(offset, index), &format!("{{vf{index}}}"));
     let answer = (0..20).fold(answer.to_owned(), name_vf);
     let mut lines: Vec<&str> = answer.split_inclusive('\n').collect();
     if verb == "list" {
@@ -49,7 +62,12 @@ fn on_kernel(machine: &Machine, verb: &str, path: &str, value: &str) -> String {
 
 fn vgpuctl(simulator: &TempDir, arguments: &[&str]) -> Value {
     let mut command = Command::new(env!("CARGO_BIN_EXE_vgpuctl"));
-    let ran = command.args(["--json", "--sim"]).arg(simulator.path()).args(arguments).output().unwrap();
+    let ran = command
+        .args(["--json", "--sim"])
+        .arg(simulator.path())
+        .args(arguments)
+        .output()
+        .unwrap();
     serde_json::from_slice(&ran.stdout).unwrap()
 }
 
@@ -60,7 +78,10 @@ fn on_simulator(simulator: &TempDir, verb: &str, path: &str, value: &str) -> Str
     };
     match answer["problems"][0]["message"].as_str() {
         Some(message) => {
-            let errno = message.rsplit_once("(os error ").unwrap_or_else(|| panic!("{answer}")).1;
+            let errno = message
+                .rsplit_once("(os error ")
+                .unwrap_or_else(|| panic!("{answer}"))
+                .1;
             format!("errno {}", errno.trim_end_matches(')'))
         }
         None => answer["text"].as_str().unwrap_or_default().to_owned(),
@@ -70,17 +91,23 @@ fn on_simulator(simulator: &TempDir, verb: &str, path: &str, value: &str) -> Str
 #[test]
 fn the_simulator_gives_the_kernel_s_bytes_and_errnos() {
     let machine = Machine::boot();
-    let config = format!("[[vgpu_definitions]]\npci_address = \"{SLICED_GPU}\"\nvirtual_functions = []\n");
+    let config =
+        format!("[[vgpu_definitions]]\npci_address = \"{SLICED_GPU}\"\nvirtual_functions = []\n");
     let mut simulator = TempDir::new().unwrap();
     let (mut compared, mut differences) = (0, Vec::new());
 
-    for row in TABLE.lines().filter(|row| !row.is_empty() && !row.starts_with('#')) {
+    for row in TABLE
+        .lines()
+        .filter(|row| !row.is_empty() && !row.starts_with('#'))
+    {
         let mut words = row.split_whitespace();
         let [verb, path, value] = [(); 3].map(|()| words.next().unwrap_or_default());
         match verb {
             "driver" => {
-                machine
-                    .sh(&format!("rmmod nvidia; modprobe nvidia vendor_vfio={}", u8::from(path == "vfio")));
+                machine.sh(&format!(
+                    "rmmod nvidia; modprobe nvidia vendor_vfio={}",
+                    u8::from(path == "vfio")
+                ));
                 simulator = TempDir::new().unwrap();
                 vgpuctl(&simulator, &["sim", "init", "--interface", path]);
             }
@@ -93,17 +120,30 @@ fn the_simulator_gives_the_kernel_s_bytes_and_errnos() {
             }
             _ => {
                 let answer = |offset, ask: &dyn Fn(&str, &str) -> String| {
-                    normalise(verb, &ask(&expand(path, offset), &expand(value, offset)), offset)
+                    normalise(
+                        verb,
+                        &ask(&expand(path, offset), &expand(value, offset)),
+                        offset,
+                    )
                 };
-                let real = answer(KERNEL_VF_OFFSET, &|path, value| on_kernel(&machine, verb, path, value));
-                let simulated =
-                    answer(SIMULATED_VF_OFFSET, &|path, value| on_simulator(&simulator, verb, path, value));
+                let real = answer(KERNEL_VF_OFFSET, &|path, value| {
+                    on_kernel(&machine, verb, path, value)
+                });
+                let simulated = answer(SIMULATED_VF_OFFSET, &|path, value| {
+                    on_simulator(&simulator, verb, path, value)
+                });
                 compared += 1;
                 if real != simulated {
-                    differences.push(format!("{row}\n   kernel: {real:?}\nsimulator: {simulated:?}"));
+                    differences.push(format!(
+                        "{row}\n   kernel: {real:?}\nsimulator: {simulated:?}"
+                    ));
                 }
             }
         }
     }
-    assert!(compared > 0 && differences.is_empty(), "\n{}", differences.join("\n\n"));
+    assert!(
+        compared > 0 && differences.is_empty(),
+        "\n{}",
+        differences.join("\n\n")
+    );
 }

@@ -7,14 +7,14 @@ use std::path::Path;
 use rusqlite::types::Value;
 use rusqlite::{Connection, params};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, Cut, Interface, Problem, plural};
+use vgpuctl_core::model::{PoolLayout, Problem, ProblemCode, VgpuInterface, plural};
 use vgpuctl_core::paths;
 use vgpuctl_host::stored_file::StoredFile;
 use vgpuctl_host::{Host, files};
 
 use crate::database::{self, Database, salvage};
 use crate::pool::backup::PoolBackup;
-use crate::reconcile::{self, GpuReport, Request, pool_layouts};
+use crate::reconcile::{self, GpuReport, RunRequest, pool_layouts};
 
 /// The backup has the version of its tables in `user_version`, and this table besides.
 const FILES_TABLE: &str = "CREATE TABLE files (name TEXT PRIMARY KEY, text TEXT NOT NULL)";
@@ -32,7 +32,11 @@ pub fn back_up(host: &Host, path: &Path) -> Result<Vec<Problem>, Problem> {
     let root = &host.root;
     if path.symlink_metadata().is_ok() {
         let message = format!("{} exists already", path.display());
-        return Err(Problem::invalid(Code::FileExists, message, "name a new file, or delete that one first"));
+        return Err(Problem::invalid(
+            ProblemCode::FileExists,
+            message,
+            "name a new file, or delete that one first",
+        ));
     }
     let mut problems = Vec::new();
     let mut texts = Vec::new();
@@ -42,14 +46,19 @@ pub fn back_up(host: &Host, path: &Path) -> Result<Vec<Problem>, Problem> {
             Ok(text) => texts.extend(text.map(|text| (name, text))),
             Err(error) => {
                 let message = format!("the backup lacks {}: {error}", file.path().display());
-                problems.push(Problem::failed(Code::StateCorrupt, message, "keep your last backup too"));
+                problems.push(Problem::failed(
+                    ProblemCode::StateCorrupt,
+                    message,
+                    "keep your last backup too",
+                ));
             }
         }
     }
     let (pools, doubt) = PoolBackup::take(host)?;
     problems.extend(doubt);
-    let rows =
-        database::read(root, history_and_jobs).map_err(|problem| problems.push(problem)).unwrap_or_default();
+    let rows = database::read(root, history_and_jobs)
+        .map_err(|problem| problems.push(problem))
+        .unwrap_or_default();
 
     let temporary = path.with_extension(format!("{}.part", uuid::Uuid::new_v4()));
     let cannot_write = |error| files::cannot_write(path, &error);
@@ -75,7 +84,9 @@ pub fn back_up(host: &Host, path: &Path) -> Result<Vec<Problem>, Problem> {
 
 fn read_files(connection: &Connection) -> rusqlite::Result<Vec<(String, String)>> {
     let mut query = connection.prepare("SELECT name, text FROM files")?;
-    query.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
+    query
+        .query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?
+        .collect()
 }
 
 /// A pooled GPU that has devices gets those as its layout. The backup's would have the first run remove the newer ones.
@@ -90,19 +101,37 @@ fn keep_live_devices(
     if is_empty || pool_layouts::on_record(&host.root, address).is_some() {
         return Ok(());
     }
-    let names = [paths::POOL_LAYOUTS.name(address), paths::RECORDS.name(address)];
-    let text = texts.iter().find(|(name, _)| *name == names[0]).map(|(_, text)| text);
-    let saved: Cut = text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let names = [
+        paths::POOL_LAYOUTS.name(address),
+        paths::RECORDS.name(address),
+    ];
+    let text = texts
+        .iter()
+        .find(|(name, _)| *name == names[0])
+        .map(|(_, text)| text);
+    let saved: PoolLayout = text
+        .and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or_default();
     // Under vendor VFIO only a record gives a vGPU its UUID.
     let has_record = StoredFile::lasting(&host.root, &names[1]).exists();
-    if !has_record && found.observed.gpu.as_ref().is_some_and(|gpu| gpu.interface == Interface::Vfio) {
+    if !has_record
+        && found
+            .observed
+            .gpu
+            .as_ref()
+            .is_some_and(|gpu| gpu.interface == VgpuInterface::Vfio)
+    {
         for vgpu in &mut layout.vgpus {
-            let same = saved.layout.vgpus.iter().find(|own| own.vf == vgpu.vf && own.type_id == vgpu.type_id);
+            let same = saved
+                .layout
+                .vgpus
+                .iter()
+                .find(|own| own.vf == vgpu.vf && own.type_id == vgpu.type_id);
             vgpu.uuid = same.map_or(vgpu.uuid, |own| own.uuid);
         }
     }
     texts.retain(|(name, _)| !names.contains(name));
-    pool_layouts::write(&host.root, address, &Cut { layout, mps: false })
+    pool_layouts::write(&host.root, address, &PoolLayout { layout, mps: false })
 }
 
 /// Gives a line for each thing that it has done. The caller holds the writer's lock, and no daemon is running.
@@ -110,23 +139,36 @@ pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>,
     let root = &host.root;
     let refusal = |cause: &dyn std::fmt::Display| {
         let message = format!("{} cannot be restored from: {cause}", path.display());
-        Problem::invalid(Code::BadBackup, message, "name a whole file that `vgpuctl state backup` has made")
+        Problem::invalid(
+            ProblemCode::BadBackup,
+            message,
+            "name a whole file that `vgpuctl state backup` has made",
+        )
     };
     if path.metadata().map_err(|error| refusal(&error))?.len() > MAX_BYTES {
-        return Err(refusal(&format_args!("it is larger than {MAX_BYTES} bytes")));
+        return Err(refusal(&format_args!(
+            "it is larger than {MAX_BYTES} bytes"
+        )));
     }
     let backup = Database::with_history(root, path.to_owned());
     backup.check().map_err(|failure| refusal(&failure))?;
-    let mut texts = backup.read(read_files).map_err(|failure| refusal(&failure))?;
-    if let Some((name, _)) = texts.iter().find(|(name, _)| !StoredFile::is_lasting_name(name)) {
+    let mut texts = backup
+        .read(read_files)
+        .map_err(|failure| refusal(&failure))?;
+    if let Some((name, _)) = texts
+        .iter()
+        .find(|(name, _)| !StoredFile::is_lasting_name(name))
+    {
         return Err(refusal(&format_args!("{name:?} is no file of vgpuctl's")));
     }
-    let [history, mut jobs] = backup.read(history_and_jobs).map_err(|failure| refusal(&failure))?;
+    let [history, mut jobs] = backup
+        .read(history_and_jobs)
+        .map_err(|failure| refusal(&failure))?;
     let pools = PoolBackup::read(&backup).map_err(|problem| refusal(&problem.message))?;
 
     // The pools' state is judged by the layouts that the host has, so it comes before the files.
     let mut lines = vec![pools.restore(host)?];
-    let report = reconcile::run(host, config, &Request::default(), &|_| {});
+    let report = reconcile::run(host, config, &RunRequest::default(), &|_| {});
     for found in report.gpus.iter().filter(|found| found.pool.is_some()) {
         keep_live_devices(host, found, &mut texts)?;
     }
@@ -146,7 +188,10 @@ pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>,
         Ok(connection.total_changes() - before)
     })?;
     if added > 0 {
-        lines.push(format!("the history and the jobs have {} more", plural(added as usize, "row")));
+        lines.push(format!(
+            "the history and the jobs have {} more",
+            plural(added as usize, "row")
+        ));
     }
     Ok(lines)
 }

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use reqwest::blocking::Response;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use vgpuctl_core::model::{Code, Event, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode, ProgressEvent};
 use vgpuctl_core::paths::{self, Root};
 
 use crate::error::ErrorResponse;
-use crate::plan::{ApplyRequest, Plan, RunLine};
+use crate::plan::{ApplyRequest, HostPlan, RunOutputLine};
 
 pub use reqwest::Method;
 
@@ -28,20 +28,31 @@ const READ_PATIENCE: Duration = Duration::from_secs(20);
 const RESTART_PATIENCE: Duration = Duration::from_secs(30);
 
 /// `None` if no daemon is running.
-pub type Answered<T> = Option<Result<T, Vec<Problem>>>;
+pub type DaemonAnswer<T> = Option<Result<T, Vec<Problem>>>;
 
 /// Has the daemon reload and apply. `None` if no daemon is running.
-pub fn apply(root: &Root, request: &ApplyRequest, progress: &dyn Fn(Event)) -> Option<Plan> {
+pub fn apply(
+    root: &Root,
+    request: &ApplyRequest,
+    progress: &dyn Fn(ProgressEvent),
+) -> Option<HostPlan> {
     have_run(root, APPLY_ROUTE, request, progress)
 }
 
 /// Has the daemon repair what it may, without reading the config. `None` if no daemon is running.
-pub fn recheck(root: &Root, progress: &dyn Fn(Event)) -> Option<Plan> {
+pub fn recheck(root: &Root, progress: &dyn Fn(ProgressEvent)) -> Option<HostPlan> {
     have_run(root, RECHECK_ROUTE, &(), progress)
 }
 
-pub fn get<T: DeserializeOwned>(root: &Root, route: &str) -> Answered<T> {
-    Call { root, method: Method::GET, route, body: None::<&()>, key: None }.make(read_json)
+pub fn get<T: DeserializeOwned>(root: &Root, route: &str) -> DaemonAnswer<T> {
+    DaemonCall {
+        root,
+        method: Method::GET,
+        route,
+        body: None::<&()>,
+        key: None,
+    }
+    .make(read_json)
 }
 
 pub fn send<T: DeserializeOwned>(
@@ -49,8 +60,15 @@ pub fn send<T: DeserializeOwned>(
     method: Method,
     route: &str,
     body: &impl Serialize,
-) -> Answered<T> {
-    Call { root, method, route, body: Some(body), key: None }.make(read_json)
+) -> DaemonAnswer<T> {
+    DaemonCall {
+        root,
+        method,
+        route,
+        body: Some(body),
+        key: None,
+    }
+    .make(read_json)
 }
 
 /// Sends a call that creates something, and repeats it under the same idempotency key if its answer is lost.
@@ -60,9 +78,16 @@ pub fn create<T: DeserializeOwned>(
     route: &str,
     body: &impl Serialize,
     key: Option<&str>,
-) -> Answered<T> {
+) -> DaemonAnswer<T> {
     let random = uuid::Uuid::new_v4().to_string();
-    Call { root, method, route, body: Some(body), key: Some(key.unwrap_or(&random)) }.make(read_json)
+    DaemonCall {
+        root,
+        method,
+        route,
+        body: Some(body),
+        key: Some(key.unwrap_or(&random)),
+    }
+    .make(read_json)
 }
 
 fn read_json<T: DeserializeOwned>(response: Response) -> io::Result<T> {
@@ -70,30 +95,44 @@ fn read_json<T: DeserializeOwned>(response: Response) -> io::Result<T> {
 }
 
 /// For what only the daemon can do.
-pub fn served<T>(answered: Answered<T>) -> Result<T, Vec<Problem>> {
+pub fn served<T>(answered: DaemonAnswer<T>) -> Result<T, Vec<Problem>> {
     let absent = Problem::failed(
-        Code::DaemonAbsent,
+        ProblemCode::DaemonAbsent,
         "this is the daemon's work, and none is running",
         "start vgpuctl.service",
     );
     answered.unwrap_or(Err(vec![absent]))
 }
 
-fn have_run(root: &Root, route: &str, request: &impl Serialize, progress: &dyn Fn(Event)) -> Option<Plan> {
-    let answered =
-        Call { root, method: Method::POST, route, body: Some(request), key: None }.make(|response| {
-            for line in BufReader::new(response).lines() {
-                match serde_json::from_str(&line?)? {
-                    RunLine::Event(event) => progress(event),
-                    RunLine::Report(report) => return Ok(report),
-                }
+fn have_run(
+    root: &Root,
+    route: &str,
+    request: &impl Serialize,
+    progress: &dyn Fn(ProgressEvent),
+) -> Option<HostPlan> {
+    let answered = DaemonCall {
+        root,
+        method: Method::POST,
+        route,
+        body: Some(request),
+        key: None,
+    }
+    .make(|response| {
+        for line in BufReader::new(response).lines() {
+            match serde_json::from_str(&line?)? {
+                RunOutputLine::Event(event) => progress(event),
+                RunOutputLine::Report(report) => return Ok(report),
             }
-            Err(io::Error::other("it stopped first"))
-        });
-    Some(answered?.unwrap_or_else(|problems| Plan { problems, ..Plan::default() }))
+        }
+        Err(io::Error::other("it stopped first"))
+    });
+    Some(answered?.unwrap_or_else(|problems| HostPlan {
+        problems,
+        ..HostPlan::default()
+    }))
 }
 
-struct Call<'a, B> {
+struct DaemonCall<'a, B> {
     root: &'a Root,
     method: Method,
     route: &'a str,
@@ -103,34 +142,42 @@ struct Call<'a, B> {
 
 /// Gives the cause if no connection could be made, so that the call has not reached the daemon.
 fn connect_failure(error: &reqwest::Error) -> Option<ErrorKind> {
-    let mut causes = std::iter::successors(std::error::Error::source(error), |cause| cause.source());
-    let kind = causes.find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind);
+    let mut causes =
+        std::iter::successors(std::error::Error::source(error), |cause| cause.source());
+    let kind = causes
+        .find_map(|cause| cause.downcast_ref::<io::Error>())
+        .map(io::Error::kind);
     kind.filter(|_| error.is_connect())
 }
 
 /// An attempt that has brought no answer.
-enum Lapse {
+enum CallFailure {
     NotSent(io::Error),
     Unanswered(io::Error),
     TimedOut(io::Error),
 }
 
-impl<B: Serialize> Call<'_, B> {
+impl<B: Serialize> DaemonCall<'_, B> {
     fn attempt<T>(
         &self,
         read: &impl Fn(Response) -> io::Result<T>,
-    ) -> Result<Result<T, Vec<Problem>>, Lapse> {
-        let (_dir, path) = socket_path(self.root).map_err(Lapse::NotSent)?;
-        path.metadata().map_err(Lapse::NotSent)?;
+    ) -> Result<Result<T, Vec<Problem>>, CallFailure> {
+        let (_dir, path) = socket_path(self.root).map_err(CallFailure::NotSent)?;
+        path.metadata().map_err(CallFailure::NotSent)?;
         // No time-out: each step has its deadline, and their number has none. No authorities to load either.
         let client = reqwest::blocking::Client::builder()
             .tls_certs_only([])
             .unix_socket(path)
             .no_proxy()
             .timeout(None);
-        let client = client.build().map_err(|error| Lapse::NotSent(io::Error::other(error)))?;
+        let client = client
+            .build()
+            .map_err(|error| CallFailure::NotSent(io::Error::other(error)))?;
         let mut request = client
-            .request(self.method.clone(), format!("http://localhost{}", self.route))
+            .request(
+                self.method.clone(),
+                format!("http://localhost{}", self.route),
+            )
             .header(PLAIN_ERRORS, "1");
         if self.method == Method::GET {
             request = request.timeout(READ_PATIENCE);
@@ -141,21 +188,23 @@ impl<B: Serialize> Call<'_, B> {
         if let Some(body) = self.body {
             request = request.json(body);
         }
-        let response = request.send().map_err(|error| match connect_failure(&error) {
-            Some(kind) => Lapse::NotSent(kind.into()),
-            None if error.is_timeout() => Lapse::TimedOut(io::Error::other(error)),
-            None => Lapse::Unanswered(io::Error::other(error)),
-        })?;
+        let response = request
+            .send()
+            .map_err(|error| match connect_failure(&error) {
+                Some(kind) => CallFailure::NotSent(kind.into()),
+                None if error.is_timeout() => CallFailure::TimedOut(io::Error::other(error)),
+                None => CallFailure::Unanswered(io::Error::other(error)),
+            })?;
         let answer = if response.status().is_success() {
             read(response).map(Ok)
         } else {
             read_json(response).map(|refusal: ErrorResponse| Err(refusal.error.details))
         };
-        answer.map_err(Lapse::Unanswered)
+        answer.map_err(CallFailure::Unanswered)
     }
 
     /// Tries again while the daemon is busy, and after a lost answer if that cannot make a change twice.
-    fn make<T>(&self, read: impl Fn(Response) -> io::Result<T>) -> Answered<T> {
+    fn make<T>(&self, read: impl Fn(Response) -> io::Result<T>) -> DaemonAnswer<T> {
         let began = Instant::now();
         let can_be_repeated = self.method == Method::GET || self.key.is_some();
         let mut may_have_arrived = false;
@@ -164,31 +213,34 @@ impl<B: Serialize> Call<'_, B> {
             match self.attempt(&read) {
                 Ok(Err(problems)) => {
                     let is_passing = |own: &Problem| {
-                        own.code == Code::Busy || may_have_arrived && own.code == Code::Starting
+                        own.code == ProblemCode::Busy
+                            || may_have_arrived && own.code == ProblemCode::Starting
                     };
                     if !has_time || !problems.iter().any(is_passing) {
                         return Some(Err(problems));
                     }
                 }
                 Ok(answer) => return Some(answer),
-                Err(Lapse::NotSent(error)) => match error.kind() {
-                    ErrorKind::NotFound | ErrorKind::ConnectionRefused if !may_have_arrived => return None,
+                Err(CallFailure::NotSent(error)) => match error.kind() {
+                    ErrorKind::NotFound | ErrorKind::ConnectionRefused if !may_have_arrived => {
+                        return None;
+                    }
                     ErrorKind::NotFound | ErrorKind::ConnectionRefused | ErrorKind::WouldBlock
                         if has_time => {}
                     ErrorKind::PermissionDenied => {
                         let message = format!("cannot reach the daemon: {error}");
                         return Some(Err(vec![Problem::failed(
-                            Code::NeedsRoot,
+                            ProblemCode::NeedsRoot,
                             message,
                             "run this as root",
                         )]));
                     }
                     _ => return Some(Err(vec![self.no_result(&error)])),
                 },
-                Err(Lapse::Unanswered(_)) if can_be_repeated && has_time => {
+                Err(CallFailure::Unanswered(_)) if can_be_repeated && has_time => {
                     may_have_arrived = self.key.is_some()
                 }
-                Err(Lapse::Unanswered(error) | Lapse::TimedOut(error)) => {
+                Err(CallFailure::Unanswered(error) | CallFailure::TimedOut(error)) => {
                     return Some(Err(vec![self.no_result(&error)]));
                 }
             }
@@ -206,7 +258,11 @@ impl<B: Serialize> Call<'_, B> {
             ),
             None => "see `journalctl -u vgpuctl`, and try again".to_owned(),
         };
-        Problem::failed(Code::DaemonFailed, format!("the daemon gave no result: {error}"), remedy)
+        Problem::failed(
+            ProblemCode::DaemonFailed,
+            format!("the daemon gave no result: {error}"),
+            remedy,
+        )
     }
 }
 
@@ -219,12 +275,14 @@ pub fn poll<T: DeserializeOwned>(
 ) -> Result<T, Vec<Problem>> {
     let (began, mut answered) = (Instant::now(), Instant::now());
     while !is_over(&last) {
-        std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(100), Duration::from_secs(2)));
+        std::thread::sleep(
+            (began.elapsed() / 10).clamp(Duration::from_millis(100), Duration::from_secs(2)),
+        );
         match served(get(root, route)) {
             Ok(now) => (last, answered) = (now, Instant::now()),
             Err(problems)
                 if answered.elapsed() > RESTART_PATIENCE
-                    || problems.iter().any(|own| own.code == Code::NotFound) =>
+                    || problems.iter().any(|own| own.code == ProblemCode::NotFound) =>
             {
                 return Err(problems);
             }
@@ -239,5 +297,12 @@ pub fn poll<T: DeserializeOwned>(
 pub fn socket_path(root: &Root) -> io::Result<(File, PathBuf)> {
     let (dir, path) = (File::open(root.run_path(""))?, root.run_path(paths::SOCKET));
     let short = format!("/proc/self/fd/{}/{}", dir.as_raw_fd(), paths::SOCKET);
-    Ok((dir, if path.as_os_str().len() < 100 { path } else { short.into() }))
+    Ok((
+        dir,
+        if path.as_os_str().len() < 100 {
+            path
+        } else {
+            short.into()
+        },
+    ))
 }

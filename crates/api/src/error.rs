@@ -2,28 +2,39 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct ErrorResponse {
-    pub error: Error,
+    pub error: ErrorBody,
 }
 
 /// Why a request or a job has failed.
 #[derive(Serialize, Deserialize, ToSchema)]
-pub struct Error {
+#[schema(as = Error)]
+pub struct ErrorBody {
     /// These three are those of the first of `details`.
     #[schema(value_type = String)]
-    pub code: Code,
+    pub code: ProblemCode,
     pub message: String,
     pub remedy: String,
     pub details: Vec<Problem>,
 }
 
-impl Error {
+impl ErrorBody {
     /// `None` if there is no problem.
     pub fn of(details: Vec<Problem>) -> Option<Self> {
-        let Problem { code, message, remedy, .. } = details.first()?.clone();
-        Some(Self { code, message, remedy, details })
+        let Problem {
+            code,
+            message,
+            remedy,
+            ..
+        } = details.first()?.clone();
+        Some(Self {
+            code,
+            message,
+            remedy,
+            details,
+        })
     }
 }

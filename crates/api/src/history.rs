@@ -5,14 +5,15 @@ use utoipa::ToSchema;
 use vgpuctl_core::model::Problem;
 
 #[derive(Serialize, Deserialize, ToSchema)]
-pub struct History {
+#[schema(as = History)]
+pub struct HistoryList {
     /// The newest first.
-    pub value: Vec<Entry>,
+    pub value: Vec<HistoryEntry>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[schema(as = HistoryEntry)]
-pub struct Entry {
+pub struct HistoryEntry {
     /// Grows with each entry.
     pub id: i64,
     #[schema(format = DateTime)]

@@ -2,10 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_core::model::{Event, Name, PciAddress, Problem, State, Step};
+use vgpuctl_core::model::{GpuState, Name, PciAddress, Problem, ProgressEvent, Step};
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
-pub struct Plan {
+#[schema(as = Plan)]
+pub struct HostPlan {
     /// Steps ran, or would.
     pub changed: bool,
     pub gpus: Vec<GpuPlan>,
@@ -20,7 +21,7 @@ pub struct Plan {
 pub struct GpuPlan {
     pub pci_address: PciAddress,
     pub model: Option<String>,
-    pub state: State,
+    pub state: GpuState,
     /// Where the definition that it follows is, and those that this one overrules.
     pub definition: Option<String>,
     pub shadows: Vec<String>,
@@ -44,7 +45,7 @@ pub struct ApplyRequest {
 /// One line of the reply: any number of events, and then the report.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum RunLine {
-    Event(Event),
-    Report(Plan),
+pub enum RunOutputLine {
+    Event(ProgressEvent),
+    Report(HostPlan),
 }

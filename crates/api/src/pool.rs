@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
-use vgpuctl_core::model::{Guest, Name, PciAddress, Problem, State, TypeId, UseKind};
+use vgpuctl_core::model::{GpuState, Guest, Name, PciAddress, Problem, TypeId, UseKind};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PoolList {
@@ -75,7 +75,7 @@ pub struct PoolGpu {
     pub pci_address: PciAddress,
     pub pool: Name,
     pub model: Option<String>,
-    pub state: State,
+    pub state: GpuState,
     pub numa_node: Option<u32>,
     pub memory_mib: Option<u64>,
     pub types: Vec<TypeOnOffer>,
@@ -108,6 +108,7 @@ pub struct QuarantinedDevice {
 
 impl DeviceResource {
     pub fn id(&self) -> String {
-        self.uuid.map_or_else(|| self.parent.to_string(), String::from)
+        self.uuid
+            .map_or_else(|| self.parent.to_string(), String::from)
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_core::model::{Name, Phase, Problem, Reason};
+use vgpuctl_core::model::{EndReason, Name, Problem, RequestState};
 
 use crate::pool::DeviceResource;
 
@@ -19,9 +19,9 @@ pub struct RequestResource {
     pub pool: Name,
     pub owner: String,
     pub template: Option<Name>,
-    pub state: Phase,
+    pub state: RequestState,
     /// Why it ends, or has.
-    pub reason: Option<Reason>,
+    pub reason: Option<EndReason>,
     pub evicted_by: Option<u64>,
     pub size: u32,
     #[serde(rename = "type")]

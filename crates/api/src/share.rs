@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_core::model::{Isolation, Means, MigInstance, Name, PciAddress, Priority, Problem};
+use vgpuctl_core::model::{
+    MigInstance, Name, PciAddress, Problem, ShareIsolation, ShareMechanism, SharePriority,
+};
 
 /// From the weakest to the strongest.
 #[derive(
@@ -38,35 +40,40 @@ impl Enforcement {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Limit {
+#[schema(as = Limit)]
+pub struct EnforcedLimit {
     /// Null if none is in force.
     pub limit: Option<u64>,
     pub by: Enforcement,
 }
 
-impl Limit {
+impl EnforcedLimit {
     pub fn of(limit: Option<u64>, by: Enforcement) -> Self {
         limit.map_or_else(Self::default, |_| Self { limit, by })
     }
 
     pub fn weakest(self, other: Self) -> Self {
-        Self::of(self.limit.zip(other.limit).map(|(a, b)| a.max(b)), self.by.min(other.by))
+        Self::of(
+            self.limit.zip(other.limit).map(|(a, b)| a.max(b)),
+            self.by.min(other.by),
+        )
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Enforced {
-    pub percent: Limit,
-    pub memory_mib: Limit,
+#[schema(as = Enforced)]
+pub struct EnforcedLimits {
+    pub percent: EnforcedLimit,
+    pub memory_mib: EnforcedLimit,
     pub priority: Enforcement,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = ShareAsked)]
-pub struct Asked {
+pub struct RequestedLimits {
     pub percent: Option<u32>,
     pub memory_mib: u64,
-    pub priority: Priority,
+    pub priority: SharePriority,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -75,7 +82,7 @@ pub struct ContainerResource {
     /// The first 12 digits of the runtime's id, or else `pid`.
     pub id: String,
     pub pid: u32,
-    pub enforced: Enforced,
+    pub enforced: EnforcedLimits,
     /// These two are null where the driver gives no reading.
     pub used_percent: Option<u64>,
     pub used_mib: Option<u64>,
@@ -122,15 +129,15 @@ pub struct ShareResource {
     /// Null if it could not be made.
     pub gpu: Option<PciAddress>,
     /// Null unless it is active.
-    pub means: Option<Means>,
+    pub means: Option<ShareMechanism>,
     pub mig_instance: Option<MigInstance>,
     /// xGPU's number for it.
     pub policy: u32,
     /// As it was asked for.
-    pub isolation: Isolation,
-    pub asked: Asked,
+    pub isolation: ShareIsolation,
+    pub asked: RequestedLimits,
     /// The weakest of what its containers have. With none, what the next is sure to get.
-    pub enforced: Enforced,
+    pub enforced: EnforcedLimits,
     pub containers: Vec<ContainerResource>,
     #[schema(format = DateTime)]
     pub lease_end: Option<String>,
@@ -141,6 +148,14 @@ impl ShareResource {
     /// What is left to say of one that is gone.
     pub fn removed(self) -> Self {
         let (means, mig_instance, enforced, containers, problems) = Default::default();
-        Self { state: ShareState::Removed, means, mig_instance, enforced, containers, problems, ..self }
+        Self {
+            state: ShareState::Removed,
+            means,
+            mig_instance,
+            enforced,
+            containers,
+            problems,
+            ..self
+        }
     }
 }

@@ -4,13 +4,15 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    Guest, Health, MigInstance, Name, Params, PciAddress, Problem, Scheduler, State, TypeId, UseKind,
+    GpuHealth, GpuState, Guest, MigInstance, Name, PciAddress, Problem, TypeId, UseKind,
+    VgpuParams, VgpuScheduler,
 };
 
 use crate::pool::PoolResource;
 
 #[derive(Serialize, ToSchema)]
-pub struct Status {
+#[schema(as = Status)]
+pub struct HostStatus {
     pub paused: bool,
     pub gpus: Vec<GpuStatus>,
     /// As the daemon has them, and so empty without one.
@@ -23,23 +25,24 @@ pub struct Status {
 pub struct GpuStatus {
     pub pci_address: PciAddress,
     pub model: Option<String>,
-    pub state: State,
-    pub health: Health,
+    pub state: GpuState,
+    pub health: GpuHealth,
     pub pool: Option<Name>,
     pub cordoned: bool,
     pub driver: Option<String>,
     pub vfs: usize,
     pub mig_mode: bool,
     pub mixed_size: bool,
-    pub scheduler: Option<Scheduler>,
-    pub passthrough: Option<Users>,
+    pub scheduler: Option<VgpuScheduler>,
+    pub passthrough: Option<PassthroughUsers>,
     pub mig_instances: Vec<MigInstance>,
     pub vgpus: Vec<VgpuStatus>,
     pub problems: Vec<Problem>,
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Users {
+#[schema(as = Users)]
+pub struct PassthroughUsers {
     #[serde(rename = "use")]
     pub kind: UseKind,
     pub guests: Vec<Guest>,
@@ -53,7 +56,7 @@ pub struct VgpuStatus {
     #[serde(rename = "type")]
     pub type_id: TypeId,
     pub type_name: String,
-    pub params: Params,
+    pub params: VgpuParams,
     #[serde(rename = "use")]
     pub kind: UseKind,
     pub guests: Vec<Guest>,

@@ -73,7 +73,11 @@ impl PerGpu {
     /// Gives the GPUs whose files are among `names`.
     pub fn gpus(self, names: impl IntoIterator<Item = String>) -> impl Iterator<Item = PciAddress> {
         names.into_iter().filter_map(move |name| {
-            let gpu = name.strip_prefix(self.0)?.strip_suffix(self.1)?.parse().ok()?;
+            let gpu = name
+                .strip_prefix(self.0)?
+                .strip_suffix(self.1)?
+                .parse()
+                .ok()?;
             (self.name(gpu) == name).then_some(gpu)
         })
     }

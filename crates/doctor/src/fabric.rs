@@ -15,19 +15,29 @@ pub fn manager(patient: &Patient<'_>) -> Finding {
     let mode = fabric::mode(host);
     if patient.with_sriov().next().is_some() && mode != VGPU_MODE {
         let evidence = format!("Fabric Manager has FABRIC_MODE={mode}, and vGPUs need {VGPU_MODE}");
-        let next_step =
-            format!("set that in {CONFIG} and reboot, so that the VFs are enabled before it starts");
+        let next_step = format!(
+            "set that in {CONFIG} and reboot, so that the VFs are enabled before it starts"
+        );
         return Finding::new(Failed, vec![evidence], &next_step);
     }
     if !is_running {
-        let evidence = "Fabric Manager is not running, so CUDA fails with error 802 outside MIG".to_owned();
-        let next_step = "run `systemctl enable --now nvidia-fabricmanager`; its journal says why it stops";
+        let evidence =
+            "Fabric Manager is not running, so CUDA fails with error 802 outside MIG".to_owned();
+        let next_step =
+            "run `systemctl enable --now nvidia-fabricmanager`; its journal says why it stops";
         return Finding::new(Failed, vec![evidence], next_step);
     }
     // A GPU in MIG mode has no NVLink, and its guests need no partition.
-    let time_sliced = listed(patient.with_sriov().filter(|gpu| !gpu.mig_mode).map(|gpu| gpu.address));
+    let time_sliced = listed(
+        patient
+            .with_sriov()
+            .filter(|gpu| !gpu.mig_mode)
+            .map(|gpu| gpu.address),
+    );
     if time_sliced.is_empty() {
-        return Finding::ok(format!("Fabric Manager is running, with FABRIC_MODE={mode}"));
+        return Finding::ok(format!(
+            "Fabric Manager is running, with FABRIC_MODE={mode}"
+        ));
     }
     let evidence = format!(
         "a guest on {time_sliced} runs CUDA only in an active fabric partition, and vgpuctl activates none"

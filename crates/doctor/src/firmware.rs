@@ -9,7 +9,11 @@ const VF_BARS: std::ops::Range<usize> = 7..13;
 
 pub fn iommu(patient: &Patient<'_>) -> Finding {
     let gpus: Vec<&Gpu> = patient.gpus().map(|(_, gpu)| gpu).collect();
-    let lacking = listed(gpus.iter().filter(|gpu| gpu.nodes.group.is_none()).map(|gpu| gpu.address));
+    let lacking = listed(
+        gpus.iter()
+            .filter(|gpu| gpu.nodes.group.is_none())
+            .map(|gpu| gpu.address),
+    );
     if lacking.is_empty() {
         return if gpus.is_empty() {
             Finding::skipped("there is no GPU")
@@ -17,44 +21,93 @@ pub fn iommu(patient: &Patient<'_>) -> Finding {
             Finding::ok("every GPU is in an IOMMU group")
         };
     }
-    let command_line = patient.host.kernel.read("/proc/cmdline").unwrap_or_default();
-    let options = listed(command_line.split_whitespace().filter(|word| word.contains("iommu")));
+    let command_line = patient
+        .host
+        .kernel
+        .read("/proc/cmdline")
+        .unwrap_or_default();
+    let options = listed(
+        command_line
+            .split_whitespace()
+            .filter(|word| word.contains("iommu")),
+    );
     let evidence = [
         format!("no IOMMU group for {lacking}"),
         format!(
             "the kernel's command line has {}",
-            if options.is_empty() { "no IOMMU option" } else { &options }
+            if options.is_empty() {
+                "no IOMMU option"
+            } else {
+                &options
+            }
         ),
     ];
     // Bare MIG does without.
-    let is_compute =
-        gpus.iter().all(|gpu| gpu.catalogue.as_ref().is_some_and(|catalogue| !catalogue.vgpu_host));
+    let is_compute = gpus.iter().all(|gpu| {
+        gpu.catalogue
+            .as_ref()
+            .is_some_and(|catalogue| !catalogue.vgpu_host)
+    });
     let next_step = "turn on VT-d or AMD-Vi in the firmware, on Intel add intel_iommu=on to the kernel's command line, and reboot";
-    Finding::new(if is_compute { Verdict::Warning } else { Verdict::Failed }, evidence.into(), next_step)
+    Finding::new(
+        if is_compute {
+            Verdict::Warning
+        } else {
+            Verdict::Failed
+        },
+        evidence.into(),
+        next_step,
+    )
 }
 
 pub fn sriov(patient: &Patient<'_>) -> Finding {
     // A card from before SR-IOV offers its types itself.
     let has_no_parent = |gpu: &&Gpu| {
-        let has_types = gpu.catalogue.as_ref().is_some_and(|catalogue| !catalogue.types.is_empty());
+        let has_types = gpu
+            .catalogue
+            .as_ref()
+            .is_some_and(|catalogue| !catalogue.types.is_empty());
         has_types && gpu.total_vfs == 0 && gpu.available.is_empty()
     };
     let evidence = patient.nvidia().filter(has_no_parent);
-    let evidence = evidence.map(|gpu| format!("{} needs VFs, and shows no SR-IOV capability", gpu.address));
+    let evidence =
+        evidence.map(|gpu| format!("{} needs VFs, and shows no SR-IOV capability", gpu.address));
     if let Some(finding) = Finding::of(Verdict::Failed, evidence, NO_SRIOV_REMEDY) {
         return finding;
     }
     let fault = |gpu: &Gpu| {
-        let resources =
-            patient.host.kernel.read(&format!("/sys/bus/pci/devices/{}/resource", gpu.address)).ok()?;
-        let starts: Vec<&str> = resources.lines().filter_map(|line| line.split(' ').next()).collect();
-        let is_unassigned =
-            starts.get(VF_BARS)?.iter().all(|start| start.trim_start_matches(['0', 'x']).is_empty());
-        is_unassigned.then(|| format!("no address space is set aside for the VFs of {}", gpu.address))
+        let resources = patient
+            .host
+            .kernel
+            .read(&format!("/sys/bus/pci/devices/{}/resource", gpu.address))
+            .ok()?;
+        let starts: Vec<&str> = resources
+            .lines()
+            .filter_map(|line| line.split(' ').next())
+            .collect();
+        let is_unassigned = starts
+            .get(VF_BARS)?
+            .iter()
+            .all(|start| start.trim_start_matches(['0', 'x']).is_empty());
+        is_unassigned.then(|| {
+            format!(
+                "no address space is set aside for the VFs of {}",
+                gpu.address
+            )
+        })
     };
     let next_step = "turn on SR-IOV, ARI and above-4G decoding in the firmware, or add pci=realloc to the kernel's command line";
-    Finding::of(Verdict::Failed, patient.with_sriov().filter_map(fault), next_step).unwrap_or_else(|| {
-        match listed(patient.with_sriov().map(|gpu| format!("{} ({} VFs)", gpu.address, gpu.total_vfs))) {
+    Finding::of(
+        Verdict::Failed,
+        patient.with_sriov().filter_map(fault),
+        next_step,
+    )
+    .unwrap_or_else(|| {
+        match listed(
+            patient
+                .with_sriov()
+                .map(|gpu| format!("{} ({} VFs)", gpu.address, gpu.total_vfs)),
+        ) {
             none if none.is_empty() => Finding::skipped("the driver names no GPU that needs VFs"),
             some => Finding::ok(format!("there is room for the VFs of {some}")),
         }

@@ -1,21 +1,36 @@
 //! The health of each GPU, of the stored state and of the pools.
 
-use vgpuctl_core::model::{Code, Problem, State};
+use vgpuctl_core::model::{GpuState, Problem, ProblemCode};
 
 use crate::Verdict::{Failed, Warning};
 use crate::{Finding, Patient};
 
 /// A GPU that only hangs is left to the check `hung-gpu`.
 pub fn health(patient: &Patient<'_>) -> Finding {
-    let absent = patient.report.gpus.iter().filter(|found| found.state == State::Missing);
-    let absent = absent.flat_map(|found| &found.problems).filter(|problem| problem.code != Code::GpuFailed);
-    let failures: Vec<&Problem> = patient.problems(&[Code::GpuFailed]).chain(absent).collect();
-    let doubts: Vec<&Problem> = patient.problems(&[Code::GpuDegraded, Code::XidsUnread]).collect();
+    let absent = patient
+        .report
+        .gpus
+        .iter()
+        .filter(|found| found.state == GpuState::Missing);
+    let absent = absent
+        .flat_map(|found| &found.problems)
+        .filter(|problem| problem.code != ProblemCode::GpuFailed);
+    let failures: Vec<&Problem> = patient
+        .problems(&[ProblemCode::GpuFailed])
+        .chain(absent)
+        .collect();
+    let doubts: Vec<&Problem> = patient
+        .problems(&[ProblemCode::GpuDegraded, ProblemCode::XidsUnread])
+        .collect();
     worst(&failures, &doubts).unwrap_or_else(|| Finding::ok("no GPU is missing, or has a fault"))
 }
 
 fn worst(failures: &[&Problem], doubts: &[&Problem]) -> Option<Finding> {
-    let evidence = failures.iter().chain(doubts).map(|problem| problem.message.clone()).collect();
+    let evidence = failures
+        .iter()
+        .chain(doubts)
+        .map(|problem| problem.message.clone())
+        .collect();
     match (failures.first(), doubts.first()) {
         (Some(first), _) => Some(Finding::new(Failed, evidence, &first.remedy)),
         (None, first) => first.map(|first| Finding::new(Warning, evidence, &first.remedy)),
@@ -23,8 +38,13 @@ fn worst(failures: &[&Problem], doubts: &[&Problem]) -> Option<Finding> {
 }
 
 pub fn stored_state(patient: &Patient<'_>) -> Finding {
-    let failures: Vec<&Problem> =
-        patient.problems(&[Code::StateDamaged, Code::StateCorrupt, Code::DatabaseFailed]).collect();
+    let failures: Vec<&Problem> = patient
+        .problems(&[
+            ProblemCode::StateDamaged,
+            ProblemCode::StateCorrupt,
+            ProblemCode::DatabaseFailed,
+        ])
+        .collect();
     worst(&failures, &[]).unwrap_or_else(|| Finding::ok("no file that could be read is damaged"))
 }
 

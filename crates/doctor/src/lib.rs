@@ -9,9 +9,9 @@ mod health;
 mod neighbours;
 
 use serde::Serialize;
-use vgpuctl_agent::reconcile::{GpuReport, Report};
+use vgpuctl_agent::reconcile::{GpuReport, RunReport};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, Gpu, Problem};
+use vgpuctl_core::model::{Gpu, Problem, ProblemCode};
 use vgpuctl_host::Host;
 use vgpuctl_host::accounts::unknown_accounts;
 
@@ -61,60 +61,93 @@ pub struct Finding {
 
 impl Finding {
     fn ok(evidence: impl Into<String>) -> Self {
-        Self { name: "", result: Verdict::Ok, evidence: vec![evidence.into()], next_step: None }
+        Self {
+            name: "",
+            result: Verdict::Ok,
+            evidence: vec![evidence.into()],
+            next_step: None,
+        }
     }
 
     fn skipped(why: &str) -> Self {
-        Self { result: Verdict::Skipped, ..Self::ok(why) }
+        Self {
+            result: Verdict::Skipped,
+            ..Self::ok(why)
+        }
     }
 
     /// `None` if there is no evidence.
-    fn of(result: Verdict, evidence: impl IntoIterator<Item = String>, next_step: &str) -> Option<Self> {
+    fn of(
+        result: Verdict,
+        evidence: impl IntoIterator<Item = String>,
+        next_step: &str,
+    ) -> Option<Self> {
         let evidence: Vec<String> = evidence.into_iter().collect();
         (!evidence.is_empty()).then(|| Self::new(result, evidence, next_step))
     }
 
     fn new(result: Verdict, evidence: Vec<String>, next_step: &str) -> Self {
-        Self { name: "", result, evidence, next_step: Some(next_step.to_owned()) }
+        Self {
+            name: "",
+            result,
+            evidence,
+            next_step: Some(next_step.to_owned()),
+        }
     }
 }
 
 struct Patient<'a> {
     host: &'a Host,
     config: &'a Config,
-    report: &'a Report,
+    report: &'a RunReport,
     /// These are what the daemon says of its pools.
     of_pools: &'a [Problem],
 }
 
 impl Patient<'_> {
     fn gpus(&self) -> impl Iterator<Item = (&GpuReport, &Gpu)> {
-        self.report.gpus.iter().filter_map(|found| Some((found, found.observed.gpu.as_ref()?)))
+        self.report
+            .gpus
+            .iter()
+            .filter_map(|found| Some((found, found.observed.gpu.as_ref()?)))
     }
 
     /// NVIDIA's, less those that are passed through and so need no driver of the host's.
     fn nvidia(&self) -> impl Iterator<Item = &Gpu> {
-        self.gpus().map(|(_, gpu)| gpu).filter(|gpu| gpu.id.is_nvidia() && !gpu.is_passed_through())
+        self.gpus()
+            .map(|(_, gpu)| gpu)
+            .filter(|gpu| gpu.id.is_nvidia() && !gpu.is_passed_through())
     }
 
     fn is_pooled(&self, gpu: &Gpu) -> bool {
-        self.gpus().any(|(found, _)| found.pci_address == gpu.address && found.pool.is_some())
+        self.gpus()
+            .any(|(found, _)| found.pci_address == gpu.address && found.pool.is_some())
     }
 
     /// Those whose vGPUs sit on VFs.
     fn with_sriov(&self) -> impl Iterator<Item = &Gpu> {
-        self.nvidia().filter(|gpu| gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.sriov))
+        self.nvidia().filter(|gpu| {
+            gpu.catalogue
+                .as_ref()
+                .is_some_and(|catalogue| catalogue.sriov)
+        })
     }
 
-    fn problems<'a>(&'a self, codes: &'a [Code]) -> impl Iterator<Item = &'a Problem> {
-        self.report.all_problems().filter(|problem| codes.contains(&problem.code))
+    fn problems<'a>(&'a self, codes: &'a [ProblemCode]) -> impl Iterator<Item = &'a Problem> {
+        self.report
+            .all_problems()
+            .filter(|problem| codes.contains(&problem.code))
     }
 }
 
 /// What needs the driver to be judged is left to `validate`, so that a driver's fault trips no second check.
 fn config(patient: &Patient<'_>) -> Finding {
     let next_step = "`vgpuctl validate` shows each mistake with its remedy";
-    let mistakes = patient.config.all_problems().take(10).map(Problem::placed_message);
+    let mistakes = patient
+        .config
+        .all_problems()
+        .take(10)
+        .map(Problem::placed_message);
     if let Some(finding) = Finding::of(Verdict::Failed, mistakes, next_step) {
         return finding;
     }
@@ -122,12 +155,32 @@ fn config(patient: &Patient<'_>) -> Finding {
         return Finding::skipped("there is none");
     }
     let unknown = unknown_accounts(patient.config);
-    Finding::of(Verdict::Warning, unknown.iter().take(10).map(Problem::placed_message), next_step)
-        .unwrap_or_else(|| Finding::ok("it can be read"))
+    Finding::of(
+        Verdict::Warning,
+        unknown.iter().take(10).map(Problem::placed_message),
+        next_step,
+    )
+    .unwrap_or_else(|| Finding::ok("it can be read"))
 }
 
 /// `report` is of a look at every GPU.
-pub fn examine(host: &Host, config: &Config, report: &Report, of_pools: &[Problem]) -> Vec<Finding> {
-    let patient = Patient { host, config, report, of_pools };
-    CHECKS.iter().map(|(name, check)| Finding { name, ..check(&patient) }).collect()
+pub fn examine(
+    host: &Host,
+    config: &Config,
+    report: &RunReport,
+    of_pools: &[Problem],
+) -> Vec<Finding> {
+    let patient = Patient {
+        host,
+        config,
+        report,
+        of_pools,
+    };
+    CHECKS
+        .iter()
+        .map(|(name, check)| Finding {
+            name,
+            ..check(&patient)
+        })
+        .collect()
 }

@@ -1,6 +1,6 @@
 //! The other programs on the host.
 
-use vgpuctl_core::model::{Code, Interface, Problem, State, UnknownClaims, listed};
+use vgpuctl_core::model::{GpuState, Problem, ProblemCode, UnknownClaims, VgpuInterface, listed};
 use vgpuctl_host::{clients, definitions, find_process, libvirt, may_stop, owners, unit_of};
 
 use crate::Verdict::{Failed, Warning};
@@ -17,8 +17,7 @@ pub fn blockers(patient: &Patient<'_>) -> Finding {
         Some(unit) => format!("{process}, of {unit}, has a GPU open"),
         None => format!("{process} has a GPU open"),
     });
-    let next_step =
-        "VFs and MIG mode cannot change meanwhile; stop it, or list its unit under `stop_units` in `[host]`";
+    let next_step = "VFs and MIG mode cannot change meanwhile; stop it, or list its unit under `stop_units` in `[host]`";
     Finding::of(Warning, evidence, next_step).unwrap_or_else(|| {
         match patient.report.observed.usage.scan_incomplete {
             true => Finding::skipped("only root can see every process"),
@@ -29,23 +28,38 @@ pub fn blockers(patient: &Patient<'_>) -> Finding {
 
 pub fn rivals(patient: &Patient<'_>) -> Finding {
     let root = &patient.host.root;
-    let units = Some(listed(owners::unit_names(&owners::known(root)))).filter(|list| !list.is_empty());
+    let units =
+        Some(listed(owners::unit_names(&owners::known(root)))).filter(|list| !list.is_empty());
     let is_ours = |parent| {
-        patient.gpus().any(|(found, gpu)| found.state != State::Unmanaged && gpu.has_function(parent))
+        patient
+            .gpus()
+            .any(|(found, gpu)| found.state != GpuState::Unmanaged && gpu.has_function(parent))
     };
     let automatic = definitions::read_all(root)
         .defined
         .into_iter()
         .filter(|own| own.auto && !own.aside && is_ours(own.parent));
-    let automatic =
-        automatic.map(|own| format!("udev starts the mdev {}, whose mdevctl definition is `auto`", own.uuid));
-    let suspects =
-        owners::suspects(root).into_iter().map(|path| format!("{} seems to set GPUs up", path.display()));
-    let races = units.is_some() && patient.report.gpus.iter().any(|found| found.state != State::Unmanaged);
-    let evidence =
-        units.map(|units| format!("enabled at boot: {units}")).into_iter().chain(automatic).chain(suspects);
-    let next_step =
-        "`vgpuctl adopt` disables the units that it knows and `auto` definitions; take the rest out by hand";
+    let automatic = automatic.map(|own| {
+        format!(
+            "udev starts the mdev {}, whose mdevctl definition is `auto`",
+            own.uuid
+        )
+    });
+    let suspects = owners::suspects(root)
+        .into_iter()
+        .map(|path| format!("{} seems to set GPUs up", path.display()));
+    let races = units.is_some()
+        && patient
+            .report
+            .gpus
+            .iter()
+            .any(|found| found.state != GpuState::Unmanaged);
+    let evidence = units
+        .map(|units| format!("enabled at boot: {units}"))
+        .into_iter()
+        .chain(automatic)
+        .chain(suspects);
+    let next_step = "`vgpuctl adopt` disables the units that it knows and `auto` definitions; take the rest out by hand";
     Finding::of(if races { Failed } else { Warning }, evidence, next_step)
         .unwrap_or_else(|| Finding::ok("nothing else sets GPUs up at boot"))
 }
@@ -53,11 +67,18 @@ pub fn rivals(patient: &Patient<'_>) -> Finding {
 pub fn libvirt(patient: &Patient<'_>) -> Finding {
     let (host, daemons) = (patient.host, ["virtnodedevd", "libvirtd"]);
     // Through the process's own root, since it may be in a container.
-    let its_root =
-        daemons.iter().find_map(|name| find_process(host, name)).map(|pid| format!("/proc/{pid}/root"));
+    let its_root = daemons
+        .iter()
+        .find_map(|name| find_process(host, name))
+        .map(|pid| format!("/proc/{pid}/root"));
     let its_root = its_root.filter(|root| host.kernel.exists(&format!("{root}/usr")));
-    let is_installed = daemons.iter().any(|name| host.programs.is_installed(&format!("/usr/sbin/{name}")));
-    if its_root.is_none() && !is_installed || patient.gpus().all(|(_, gpu)| gpu.interface == Interface::Vfio)
+    let is_installed = daemons
+        .iter()
+        .any(|name| host.programs.is_installed(&format!("/usr/sbin/{name}")));
+    if its_root.is_none() && !is_installed
+        || patient
+            .gpus()
+            .all(|(_, gpu)| gpu.interface == VgpuInterface::Vfio)
     {
         return Finding::skipped("there is no libvirt to be seen, or no GPU with mdevs");
     }
@@ -67,14 +88,21 @@ pub fn libvirt(patient: &Patient<'_>) -> Finding {
             |root| host.kernel.exists(&format!("{root}{path}")),
         )
     };
-    let Some(program) = ["/usr/bin/mdevctl", "/usr/sbin/mdevctl"].into_iter().find(|path| sees(path)) else {
+    let Some(program) = ["/usr/bin/mdevctl", "/usr/sbin/mdevctl"]
+        .into_iter()
+        .find(|path| sees(path))
+    else {
         let next_step = "install mdevctl where libvirt runs: without it libvirt can use an mdev, but neither define nor create one";
         return Finding::new(Warning, vec!["libvirt has no mdevctl".into()], next_step);
     };
-    let definitions::Listing { defined, problems: unreadable, .. } = definitions::read_all(&host.root);
-    let hidden = defined
-        .iter()
-        .find(|own| !own.aside && its_root.is_some() && !sees(&format!("/etc/mdevctl.d/{}", own.parent)));
+    let definitions::MdevctlListing {
+        defined,
+        problems: unreadable,
+        ..
+    } = definitions::read_all(&host.root);
+    let hidden = defined.iter().find(|own| {
+        !own.aside && its_root.is_some() && !sees(&format!("/etc/mdevctl.d/{}", own.parent))
+    });
     if hidden.is_some() {
         return Finding::ok(format!(
             "libvirt has {program} and an /etc/mdevctl.d of its own, so it sees only the mdevs that exist"
@@ -84,18 +112,26 @@ pub fn libvirt(patient: &Patient<'_>) -> Finding {
         .into_iter()
         .filter(|problem| !problem.message.contains("Permission denied"))
         .map(|problem| problem.message);
-    Finding::of(Failed, corrupt, "mend or delete it: one such file hides every definition from libvirt")
-        .unwrap_or_else(|| Finding::ok(format!("libvirt has {program}, and shares /etc/mdevctl.d")))
+    Finding::of(
+        Failed,
+        corrupt,
+        "mend or delete it: one such file hides every definition from libvirt",
+    )
+    .unwrap_or_else(|| Finding::ok(format!("libvirt has {program}, and shares /etc/mdevctl.d")))
 }
 
 pub fn versions(patient: &Patient<'_>) -> Finding {
-    if patient.with_sriov().all(|gpu| gpu.interface != Interface::Vfio) {
+    if patient
+        .with_sriov()
+        .all(|gpu| gpu.interface != VgpuInterface::Vfio)
+    {
         return Finding::skipped("no GPU has vendor VFIO");
     }
     let is_live_migratable =
         vgpuctl_nova::is_live_migratable(patient.host, patient.config.settings.nova.as_ref());
     let versions = libvirt::versions(patient.host);
-    let next_step = "upgrade it; if only live migration needs that, taking `live_migratable` out does too";
+    let next_step =
+        "upgrade it; if only live migration needs that, taking `live_migratable` out does too";
     if let Some(finding) = Finding::of(Failed, versions.shortfalls(is_live_migratable), next_step) {
         return finding;
     }
@@ -105,22 +141,34 @@ pub fn versions(patient: &Patient<'_>) -> Finding {
             Finding::skipped("QEMU's version is known only to root, and once libvirt has run")
         }
         (Some(libvirt), None) => Finding::ok(format!("libvirt {libvirt} is recent enough")),
-        (Some(libvirt), Some(qemu)) => {
-            Finding::ok(format!("libvirt {libvirt} and QEMU {qemu} are recent enough"))
-        }
+        (Some(libvirt), Some(qemu)) => Finding::ok(format!(
+            "libvirt {libvirt} and QEMU {qemu} are recent enough"
+        )),
     }
 }
 
 pub fn guests(patient: &Patient<'_>) -> Finding {
-    let is_of_guest =
-        |problem: &&Problem| problem.about.as_ref().is_some_and(|about| !about.guests.is_empty());
-    let lacking: Vec<_> =
-        patient.problems(&[Code::GuestDeviceMissing, Code::InterfaceChanged]).filter(is_of_guest).collect();
+    let is_of_guest = |problem: &&Problem| {
+        problem
+            .about
+            .as_ref()
+            .is_some_and(|about| !about.guests.is_empty())
+    };
+    let lacking: Vec<_> = patient
+        .problems(&[
+            ProblemCode::GuestDeviceMissing,
+            ProblemCode::InterfaceChanged,
+        ])
+        .filter(is_of_guest)
+        .collect();
     let usage = &patient.report.observed.usage;
     match (lacking.first(), usage.claims.unknown.first()) {
         (Some(first), _) => Finding::new(
             Failed,
-            lacking.iter().map(|problem| problem.message.clone()).collect(),
+            lacking
+                .iter()
+                .map(|problem| problem.message.clone())
+                .collect(),
             &first.remedy,
         ),
         (None, Some(missing @ UnknownClaims::Missing { .. })) => {

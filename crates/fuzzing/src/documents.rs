@@ -4,15 +4,15 @@ use std::sync::LazyLock;
 
 use clap::Parser;
 use vgpuctl::cli::rehearsal::Verb;
-use vgpuctl_agent::reconcile::Report;
+use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::{Config, NovaRelease, NovaSettings};
 use vgpuctl_core::model::{Gpu, Problem};
 use vgpuctl_core::plan::certain_ties;
 use vgpuctl_host::definitions;
 use vgpuctl_import::{Draft, Tool, from_ansible, from_host, from_nvidia_tool, import_yaml};
 use vgpuctl_mdevctl::Mdevctl;
-use vgpuctl_nova::{Offer, Sources, View};
-use vgpuctl_sim::{Branch, Flavour, State};
+use vgpuctl_nova::{LayoutSource, NovaConfSources, OfferedVgpus};
+use vgpuctl_sim::{DriverBranch, DriverInterface, SimState};
 
 use crate::lab::{CONFIG, Lab, Scratch, Site, is_clean, show_problems};
 use crate::{has, must};
@@ -34,16 +34,26 @@ pub fn config(input: &[u8]) -> bool {
     if config.definitions.is_empty() {
         return true;
     }
-    let site = [("65:00", Site::Reference), ("A100", Site::Mig), ("17:00", Site::Vfio)]
-        .into_iter()
-        .find_map(|(word, site)| has(input, word).then_some(site));
+    let site = [
+        ("65:00", Site::Reference),
+        ("A100", Site::Mig),
+        ("17:00", Site::Vfio),
+    ]
+    .into_iter()
+    .find_map(|(word, site)| has(input, word).then_some(site));
     let lab = Lab::at(site.unwrap_or(Site::NoVfs));
     // With the guest, most changes are blocked. Without it they are made.
     if !input.len().is_multiple_of(4) {
-        must(must(lab.sim.change(|state| state.delete_guest(&lab.host.root, "render-1"))));
+        must(must(lab.sim.change(|state| {
+            state.delete_guest(&lab.host.root, "render-1")
+        })));
     }
     lab.put(CONFIG, input);
-    lab.show(if config.settings.nova.is_some() { Verb::NovaFlavors } else { Verb::Validate });
+    lab.show(if config.settings.nova.is_some() {
+        Verb::NovaFlavors
+    } else {
+        Verb::Validate
+    });
     if is_clean(&lab.apply()) {
         let plan = lab.show(Verb::Plan);
         assert!(plan["changed"] == false, "{plan}");
@@ -55,7 +65,11 @@ pub fn config(input: &[u8]) -> bool {
 pub(super) fn check_draft(draft: &Draft) {
     show_problems(draft.problems.iter().cloned());
     let (text, config) = (draft.text(), Config::from_text(draft.text()));
-    let problems: Vec<Problem> = config.all_problems().cloned().chain(certain_ties(&config)).collect();
+    let problems: Vec<Problem> = config
+        .all_problems()
+        .cloned()
+        .chain(certain_ties(&config))
+        .collect();
     assert!(
         problems.is_empty() && config.definitions.is_empty() == draft.is_empty(),
         "{text}\n{problems:#?}"
@@ -71,8 +85,11 @@ pub fn imports(input: &[u8]) -> bool {
     });
     let scratch = Scratch::new();
     let path = scratch.put("input.yaml", input);
-    let of_tool =
-        |tool, name| import_yaml(&path, |input| from_nvidia_tool(tool, input, name, &scratch.0, &GPUS));
+    let of_tool = |tool, name| {
+        import_yaml(&path, |input| {
+            from_nvidia_tool(tool, input, name, &scratch.0, &GPUS)
+        })
+    };
     let drafts = [
         import_yaml(&path, from_ansible),
         of_tool(Tool::MigParted, None),
@@ -80,7 +97,9 @@ pub fn imports(input: &[u8]) -> bool {
         of_tool(Tool::VgpuDeviceManager, None),
     ];
     for draft in &drafts {
-        draft.as_ref().map_or_else(|problem| _ = show_problems([problem.clone()]), check_draft);
+        draft
+            .as_ref()
+            .map_or_else(|problem| _ = show_problems([problem.clone()]), check_draft);
     }
     drafts.iter().flatten().any(|draft| !draft.is_empty())
 }
@@ -96,18 +115,29 @@ pub fn domain_xml(input: &[u8]) -> bool {
     };
     let scratch = Scratch::new();
     scratch.put(path, input);
-    let usage =
-        vgpuctl_agent::reconcile::claims(&vgpuctl_host::Host::linux(scratch.0.dir()), &Config::default());
+    let usage = vgpuctl_agent::reconcile::claims(
+        &vgpuctl_host::Host::linux(scratch.0.dir()),
+        &Config::default(),
+    );
     assert!(usage.claims.unknown.len() <= 1);
     let is_read = usage.claims.unknown.is_empty();
     // To the rest of the program, one file that cannot be read is much like another.
     if usage.claims.all().is_empty() && (is_read || !input.len().is_multiple_of(64)) {
         return is_read;
     }
-    let lab = Lab::at(if has(input, "mdev") { Site::NoVfs } else { Site::Vfio });
+    let lab = Lab::at(if has(input, "mdev") {
+        Site::NoVfs
+    } else {
+        Site::Vfio
+    });
     lab.put(path, input);
-    lab.put(CONFIG, "[[vgpu_definitions]]\nmatch.model = '*'\nvgpus = {}");
-    must(must(lab.sim.change(|state| state.delete_guest(&lab.host.root, "render-1"))));
+    lab.put(
+        CONFIG,
+        "[[vgpu_definitions]]\nmatch.model = '*'\nvgpus = {}",
+    );
+    must(must(lab.sim.change(|state| {
+        state.delete_guest(&lab.host.root, "render-1")
+    })));
     let mut claimed = lab.devices();
     claimed.retain(|device| !is_read || usage.is_named(*device));
     if !claimed.is_empty() {
@@ -122,8 +152,11 @@ pub fn domain_xml(input: &[u8]) -> bool {
 pub fn mdevctl_definitions(input: &[u8]) -> bool {
     const UUID: &str = "11111111-1111-4111-8111-111111111111";
     let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(input).is_ok();
-    let (site, parent) =
-        if has(input, "nvidia-11") { (Site::Vfio, "0000:17:01.4") } else { (Site::NoVfs, "0000:3b:00.0") };
+    let (site, parent) = if has(input, "nvidia-11") {
+        (Site::Vfio, "0000:17:01.4")
+    } else {
+        (Site::NoVfs, "0000:3b:00.0")
+    };
     let lab = Lab::at(site);
     let path = lab.put(&format!("{}/{parent}/{UUID}", definitions::DIR), input);
     let problems = definitions::read_all(&lab.host.root).problems;
@@ -131,13 +164,19 @@ pub fn mdevctl_definitions(input: &[u8]) -> bool {
     show_problems(problems);
 
     let stand_in = |words: &[&str]| {
-        vgpuctl_mdevctl::rehearse(&lab.host, Mdevctl::parse_from([&["mdevctl"], words].concat()))
+        vgpuctl_mdevctl::rehearse(
+            &lab.host,
+            Mdevctl::parse_from([&["mdevctl"], words].concat()),
+        )
     };
-    let listing = || stand_in(&["list", "--defined", "--dumpjson", "-u", UUID]).filter(|text| text != "[]");
+    let listing =
+        || stand_in(&["list", "--defined", "--dumpjson", "-u", UUID]).filter(|text| text != "[]");
     let listed = listing();
     assert!(is_json || !is_read && listed.is_none());
     if let Some(listed) = listed {
-        assert!(stand_in(&["list", "--defined", "--verbose"]).is_some_and(|text| text.contains(UUID)));
+        assert!(
+            stand_in(&["list", "--defined", "--verbose"]).is_some_and(|text| text.contains(UUID))
+        );
         let other = lab.put("/given.json", input).display().to_string();
         assert!(stand_in(&["modify", "-u", UUID, "-p", parent, "--jsonfile", &other]).is_some());
         assert_eq!(listing(), Some(listed));
@@ -148,7 +187,9 @@ pub fn mdevctl_definitions(input: &[u8]) -> bool {
     }
     if is_read {
         // Only on a GPU without a record do the definitions count as its layout.
-        must(std::fs::remove_dir_all(lab.host.root.path("/var/lib/vgpuctl/gpus")));
+        must(std::fs::remove_dir_all(
+            lab.host.root.path("/var/lib/vgpuctl/gpus"),
+        ));
         check_draft(&from_host(&lab.host, lab.look().gpus.iter()));
         lab.apply();
     }
@@ -158,26 +199,30 @@ pub fn mdevctl_definitions(input: &[u8]) -> bool {
 /// A `nova.conf`, or a `clouds.yaml`. No message may have the password that another of Nova's files holds.
 pub fn nova_conf(input: &[u8]) -> bool {
     const SECRET: &str = "c0rrect-h0rse";
-    static SITES: LazyLock<[(Report, Vec<Offer>); 2]> = LazyLock::new(|| {
+    static SITES: LazyLock<[(RunReport, Vec<OfferedVgpus>); 2]> = LazyLock::new(|| {
         [Site::Reference, Site::Vfio].map(|site| {
             let report = Lab::at(site).look();
-            let offers = vgpuctl_nova::offers(&report, View::Applied, &NovaSettings::default()).0;
+            let offers =
+                vgpuctl_nova::offers(&report, LayoutSource::Applied, &NovaSettings::default()).0;
             (report, offers)
         })
     });
-    let lab = Lab::of(State::new(Flavour::Mdev, Branch::R580));
+    let lab = Lab::of(SimState::new(DriverInterface::Mdev, DriverBranch::R580));
     let path = lab.put("/input", input);
     if has(input, "clouds") {
-        return vgpuctl_nova::rehearse_logins(&path).map_err(|problem| show_problems([problem])).is_ok();
+        return vgpuctl_nova::rehearse_logins(&path)
+            .map_err(|problem| show_problems([problem]))
+            .is_ok();
     }
-    let secrets = format!("[DEFAULT]\ntransport_url = {SECRET}\n[placement]\npassword = {SECRET}\n");
+    let secrets =
+        format!("[DEFAULT]\ntransport_url = {SECRET}\n[placement]\npassword = {SECRET}\n");
     let paths = vec![lab.put("/secrets.conf", secrets), path];
     let (report, offers) = &SITES[usize::from(has(input, "pci"))];
     let mut is_read = false;
     for release in [None, Some(NovaRelease::OLDEST)] {
         let mut settings = NovaSettings::default();
         settings.release = release;
-        let sources = Sources::named(paths.clone(), Vec::new());
+        let sources = NovaConfSources::named(paths.clone(), Vec::new());
         let (files, mut problems) =
             vgpuctl_nova::compare_conf(&lab.host, report, offers, &sources, &settings);
         is_read |= !files.is_empty();

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::Value;
 use vgpuctl::cli::rehearsal::{self, Verb};
-use vgpuctl_agent::reconcile::{self, Intent, Report, Request};
+use vgpuctl_agent::reconcile::{self, RunMode, RunReport, RunRequest};
 use vgpuctl_core::model::{DeviceRef, PciAddress, Problem};
 use vgpuctl_core::paths::Root;
-use vgpuctl_host::{Host, Source, files};
+use vgpuctl_host::{ConfigSource, Host, files};
 use vgpuctl_nova::follow;
-use vgpuctl_sim::{Branch, Flavour, Sim, State};
+use vgpuctl_sim::{DriverBranch, DriverInterface, Sim, SimState};
 
 use crate::must;
 
@@ -41,7 +41,9 @@ impl Site {
             Self::Reference => include_str!("../../../config/reference.toml"),
             Self::Vfio => include_str!("../../../config/mixed-sizes.toml"),
             Self::NoVfs => include_str!("../../../config/t4.toml"),
-            Self::Mig => "[[vgpu_definitions]]\npci_address = '17:00.0'\nvgpus = { A100D-2-20C = 2 }\n",
+            Self::Mig => {
+                "[[vgpu_definitions]]\npci_address = '17:00.0'\nvgpus = { A100D-2-20C = 2 }\n"
+            }
             Self::Mixed => {
                 "[[vgpu_definitions]]\npci_address = '65:00.0'\nvgpus = { L40S-24Q = 1, L40S-12Q = 1 }\n"
             }
@@ -61,15 +63,30 @@ impl Site {
     }
 
     fn build(self) -> Image {
-        let flavour = if matches!(self, Self::Vfio) { Flavour::Vfio } else { Flavour::Mdev };
-        let mut state = State::new(flavour, Branch::R580);
-        self.cards().iter().for_each(|(model, address)| must(state.add_gpu(model, must(address.parse()))));
+        let flavour = if matches!(self, Self::Vfio) {
+            DriverInterface::Vfio
+        } else {
+            DriverInterface::Mdev
+        };
+        let mut state = SimState::new(flavour, DriverBranch::R580);
+        self.cards()
+            .iter()
+            .for_each(|(model, address)| must(state.add_gpu(model, must(address.parse()))));
         let lab = Lab::of(state);
         lab.put(CONFIG, self.config());
         assert!(is_clean(&lab.apply()));
-        let device = lab.devices().first().copied().unwrap_or(DeviceRef::Pci(lab.first_gpu()));
-        must(must(lab.sim.change(|state| state.start_guest(&lab.host.root, "render-1", &[device]))));
-        let mut image = Image { state: lab.sim.view(State::clone), files: Vec::new() };
+        let device = lab
+            .devices()
+            .first()
+            .copied()
+            .unwrap_or(DeviceRef::Pci(lab.first_gpu()));
+        must(must(lab.sim.change(|state| {
+            state.start_guest(&lab.host.root, "render-1", &[device])
+        })));
+        let mut image = Image {
+            state: lab.sim.view(SimState::clone),
+            files: Vec::new(),
+        };
         image.take_in(lab.host.root.dir(), "");
         image
     }
@@ -77,7 +94,7 @@ impl Site {
 
 /// A site, ready to be copied.
 struct Image {
-    state: State,
+    state: SimState,
     files: Vec<(String, Vec<u8>)>,
 }
 
@@ -87,7 +104,10 @@ impl Image {
             return self.files.push((name.to_owned(), must(fs::read(path))));
         }
         for inner in must(files::list(path)) {
-            self.take_in(&inner, &format!("{name}/{}", inner.file_name().unwrap_or_default().display()));
+            self.take_in(
+                &inner,
+                &format!("{name}/{}", inner.file_name().unwrap_or_default().display()),
+            );
         }
     }
 }
@@ -99,8 +119,14 @@ impl Scratch {
     /// In memory unless `TMPDIR` says otherwise, since every stored file is synced.
     pub fn new() -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
-        let name = format!("vgpuctl-fuzz-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
-        let dir = std::env::var_os("TMPDIR").map_or_else(|| "/dev/shm".into(), PathBuf::from).join(name);
+        let name = format!(
+            "vgpuctl-fuzz-{}-{}",
+            std::process::id(),
+            COUNT.fetch_add(1, Ordering::Relaxed)
+        );
+        let dir = std::env::var_os("TMPDIR")
+            .map_or_else(|| "/dev/shm".into(), PathBuf::from)
+            .join(name);
         must(fs::create_dir(&dir));
         Self(Root::new(&dir))
     }
@@ -126,17 +152,24 @@ pub struct Lab {
 }
 
 impl Lab {
-    pub fn of(state: State) -> Self {
+    pub fn of(state: SimState) -> Self {
         let scratch = Scratch::new();
         let sim = Sim::in_memory(scratch.0.dir(), state);
-        Self { host: sim.host(), sim, scratch }
+        Self {
+            host: sim.host(),
+            sim,
+            scratch,
+        }
     }
 
     pub fn at(site: Site) -> Self {
         static IMAGES: [OnceLock<Image>; 6] = [const { OnceLock::new() }; 6];
         let image = IMAGES[site as usize].get_or_init(|| site.build());
         let lab = Self::of(image.state.clone());
-        image.files.iter().for_each(|(path, content)| _ = lab.put(path, content));
+        image
+            .files
+            .iter()
+            .for_each(|(path, content)| _ = lab.put(path, content));
         lab
     }
 
@@ -144,24 +177,34 @@ impl Lab {
         self.scratch.put(path, content)
     }
 
-    pub fn source(&self) -> Source {
-        Source::Standard(self.host.root.path("/etc/vgpuctl"))
+    pub fn source(&self) -> ConfigSource {
+        ConfigSource::Standard(self.host.root.path("/etc/vgpuctl"))
     }
 
     pub fn first_gpu(&self) -> PciAddress {
-        must(self.sim.view(|state| state.gpus.keys().next().copied().ok_or("there is no GPU")))
+        must(
+            self.sim
+                .view(|state| state.gpus.keys().next().copied().ok_or("there is no GPU")),
+        )
     }
 
     pub fn devices(&self) -> Vec<DeviceRef> {
         self.sim.view(|state| {
-            let vgpus =
-                state.gpus.iter().flat_map(|(gpu, own)| own.vgpus.iter().map(move |vgpu| (*gpu, vgpu)));
+            let vgpus = state
+                .gpus
+                .iter()
+                .flat_map(|(gpu, own)| own.vgpus.iter().map(move |vgpu| (*gpu, vgpu)));
             vgpus.map(|(gpu, vgpu)| state.ref_of(gpu, vgpu)).collect()
         })
     }
 
-    pub fn look(&self) -> Report {
-        reconcile::run(&self.host, &self.source().load(), &Request::default(), &|_| {})
+    pub fn look(&self) -> RunReport {
+        reconcile::run(
+            &self.host,
+            &self.source().load(),
+            &RunRequest::default(),
+            &|_| {},
+        )
     }
 
     /// The verb must leave the GPUs alone.
@@ -173,16 +216,22 @@ impl Lab {
     }
 
     /// No guest may come to harm.
-    pub fn apply(&self) -> Report {
+    pub fn apply(&self) -> RunReport {
         let report = self.apply_unjudged();
-        self.sim.view(|state| assert!(state.harm.is_empty(), "{:?}", state.harm));
+        self.sim
+            .view(|state| assert!(state.harm.is_empty(), "{:?}", state.harm));
         report
     }
 
     /// For a host that lies about its guests.
-    pub fn apply_unjudged(&self) -> Report {
-        let (config, request) =
-            (self.source().load(), Request { intent: Intent::Apply, ..Request::default() });
+    pub fn apply_unjudged(&self) -> RunReport {
+        let (config, request) = (
+            self.source().load(),
+            RunRequest {
+                intent: RunMode::Apply,
+                ..RunRequest::default()
+            },
+        );
         let mut report = reconcile::run(&self.host, &config, &request, &|_| {});
         follow::update(&self.host, &config, &mut report, &|_| {});
         show_problems(report.all_problems().cloned());
@@ -190,7 +239,7 @@ impl Lab {
     }
 }
 
-pub fn is_clean(report: &Report) -> bool {
+pub fn is_clean(report: &RunReport) -> bool {
     !report.all_problems().any(Problem::is_error)
 }
 
@@ -201,15 +250,23 @@ pub fn show_problems(problems: impl IntoIterator<Item = Problem>) -> String {
 /// Each problem has a cause and a remedy, and no input gets to steer the terminal.
 fn checked((json, text): (Value, String)) -> Value {
     for problem in json["problems"].as_array().into_iter().flatten() {
-        assert!(problem["message"] != "" && problem["remedy"] != "", "{problem}");
+        assert!(
+            problem["message"] != "" && problem["remedy"] != "",
+            "{problem}"
+        );
     }
-    let is_plain =
-        |part: &str| !part.contains(|c: char| vgpuctl_core::model::is_control_character(c) && c != '\n');
+    let is_plain = |part: &str| {
+        !part.contains(|c: char| vgpuctl_core::model::is_control_character(c) && c != '\n')
+    };
     let is_style = |part: &str| {
         part.strip_prefix('[').is_some_and(|rest| {
-            rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';').starts_with('m')
+            rest.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';')
+                .starts_with('m')
         })
     };
-    assert!(text.split('\x1b').all(is_plain) && text.split('\x1b').skip(1).all(is_style), "{text:?}");
+    assert!(
+        text.split('\x1b').all(is_plain) && text.split('\x1b').skip(1).all(is_style),
+        "{text:?}"
+    );
     json
 }

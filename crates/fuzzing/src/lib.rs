@@ -15,7 +15,9 @@ pub use sysfs::sysfs_text;
 
 /// An input chooses its format and its host by words that it has anyway, so any real file is a seed.
 fn has(input: &[u8], word: &str) -> bool {
-    input.windows(word.len()).any(|window| window == word.as_bytes())
+    input
+        .windows(word.len())
+        .any(|window| window == word.as_bytes())
 }
 
 /// For what must work whatever the input is.

@@ -18,7 +18,7 @@ use std::time::Duration;
 use vgpuctl::cli::rehearsal::Verb;
 use vgpuctl_host::Kernel;
 use vgpuctl_import::from_host;
-use vgpuctl_nova::Sources;
+use vgpuctl_nova::NovaConfSources;
 use vgpuctl_sim::Sim;
 
 use crate::documents::check_draft;
@@ -43,11 +43,16 @@ struct Liar {
 
 impl Liar {
     fn lie(&self, kind: &str, path: &str) -> io::Result<Option<&str>> {
-        let is_meant = |lie: &&Lie| (lie.kind == kind || lie.kind == "fail") && path.ends_with(&lie.end);
-        let Some(lie) = self.lies.iter().find(is_meant) else { return Ok(None) };
+        let is_meant =
+            |lie: &&Lie| (lie.kind == kind || lie.kind == "fail") && path.ends_with(&lie.end);
+        let Some(lie) = self.lies.iter().find(is_meant) else {
+            return Ok(None);
+        };
         self.has_lied.store(true, Ordering::Relaxed);
         match lie.kind {
-            "fail" => Err(io::Error::from_raw_os_error(lie.answer.parse().unwrap_or(nix::libc::EIO))),
+            "fail" => Err(io::Error::from_raw_os_error(
+                lie.answer.parse().unwrap_or(nix::libc::EIO),
+            )),
             _ => Ok(Some(&lie.answer)),
         }
     }
@@ -55,22 +60,28 @@ impl Liar {
 
 impl Kernel for Liar {
     fn read(&self, path: &str) -> io::Result<String> {
-        self.lie("read", path)?.map_or_else(|| self.truth.read(path), |text| Ok(text.to_owned()))
+        self.lie("read", path)?
+            .map_or_else(|| self.truth.read(path), |text| Ok(text.to_owned()))
     }
 
     fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
-        self.lie("read", "/dev/kmsg")?.unwrap_or_default().lines().for_each(visit);
+        self.lie("read", "/dev/kmsg")?
+            .unwrap_or_default()
+            .lines()
+            .for_each(visit);
         Ok(())
     }
 
     fn write(&self, path: &str, text: &str) -> io::Result<()> {
-        self.lie("fail", path).and_then(|_| self.truth.write(path, text))
+        self.lie("fail", path)
+            .and_then(|_| self.truth.write(path, text))
     }
 
     fn list(&self, path: &str) -> io::Result<Vec<String>> {
         let names = |text: &str| text.split(' ').map(str::to_owned).collect::<Vec<_>>();
-        let mut all =
-            self.lie("list", path)?.map_or_else(|| self.truth.list(path), |text| Ok(names(text)))?;
+        let mut all = self
+            .lie("list", path)?
+            .map_or_else(|| self.truth.list(path), |text| Ok(names(text)))?;
         all.extend(self.lie("more", path)?.into_iter().flat_map(names));
         // No directory has such an entry, or has one twice.
         all.retain(|name| !matches!(name.as_str(), "" | "." | "..") && !name.contains(['/', '\0']));
@@ -80,7 +91,8 @@ impl Kernel for Liar {
     }
 
     fn read_link(&self, path: &str) -> io::Result<String> {
-        self.lie("link", path)?.map_or_else(|| self.truth.read_link(path), |text| Ok(text.to_owned()))
+        self.lie("link", path)?
+            .map_or_else(|| self.truth.read_link(path), |text| Ok(text.to_owned()))
     }
 
     fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)> {
@@ -92,7 +104,8 @@ impl Kernel for Liar {
     }
 
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>> {
-        self.lie("fail", path).and_then(|_| self.truth.open_group(path))
+        self.lie("fail", path)
+            .and_then(|_| self.truth.open_group(path))
     }
 
     fn now(&self) -> Duration {
@@ -125,18 +138,37 @@ pub fn sysfs_text(input: &[u8]) -> bool {
     }
     let sites = [("mig", Site::Mig), ("vfio", Site::Vfio)];
     let mut lab = Lab::at(
-        sites.into_iter().find(|(word, _)| choice.contains(word)).map_or(Site::NoVfs, |(_, site)| site),
+        sites
+            .into_iter()
+            .find(|(word, _)| choice.contains(word))
+            .map_or(Site::NoVfs, |(_, site)| site),
     );
     // Without NVML, the types come from sysfs as well.
-    must(lab.sim.change(|state| state.nvml_broken = choice.contains("blind")));
+    must(
+        lab.sim
+            .change(|state| state.nvml_broken = choice.contains("blind")),
+    );
     if choice.contains("new") {
-        must(std::fs::remove_dir_all(lab.host.root.path("/var/lib/vgpuctl")));
-        lab.put(CONFIG, "[[vgpu_definitions]]\nmatch.model = '*'\nequal_vgpus = 4");
+        must(std::fs::remove_dir_all(
+            lab.host.root.path("/var/lib/vgpuctl"),
+        ));
+        lab.put(
+            CONFIG,
+            "[[vgpu_definitions]]\nmatch.model = '*'\nequal_vgpus = 4",
+        );
     }
-    let liar = Arc::new(Liar { truth: lab.sim.clone(), lies, has_lied: AtomicBool::new(false) });
+    let liar = Arc::new(Liar {
+        truth: lab.sim.clone(),
+        lies,
+        has_lied: AtomicBool::new(false),
+    });
     lab.host.kernel = liar.clone();
-    let verbs =
-        [("types", Verb::Types), ("doctor", Verb::Doctor), ("plan", Verb::Plan), ("nova", Verb::NovaConfig)];
+    let verbs = [
+        ("types", Verb::Types),
+        ("doctor", Verb::Doctor),
+        ("plan", Verb::Plan),
+        ("nova", Verb::NovaConfig),
+    ];
     if choice.contains("apply") {
         lab.apply_unjudged();
     } else if choice.contains("import") {
@@ -145,9 +177,12 @@ pub fn sysfs_text(input: &[u8]) -> bool {
         snapshot(&lab);
     } else {
         lab.show(
-            verbs.into_iter().find(|(word, _)| choice.contains(word)).map_or(Verb::Status, |(_, verb)| verb),
+            verbs
+                .into_iter()
+                .find(|(word, _)| choice.contains(word))
+                .map_or(Verb::Status, |(_, verb)| verb),
         );
-        Sources::of_host(&lab.host);
+        NovaConfSources::of_host(&lab.host);
     }
     liar.has_lied.load(Ordering::Relaxed)
 }
@@ -155,7 +190,11 @@ pub fn sysfs_text(input: &[u8]) -> bool {
 /// One that was taken opens.
 fn snapshot(lab: &Lab) {
     let (report, copy) = (lab.look(), Scratch::new());
-    let gpus: Vec<_> = report.gpus.iter().filter_map(|found| found.observed.gpu.clone()).collect();
+    let gpus: Vec<_> = report
+        .gpus
+        .iter()
+        .filter_map(|found| found.observed.gpu.clone())
+        .collect();
     match vgpuctl_sim::snapshot(&lab.host, &gpus, &report.observed.usage, copy.0.dir()) {
         Ok(_) => _ = must(Sim::open(copy.0.dir())),
         Err(problem) => _ = show_problems([problem]),

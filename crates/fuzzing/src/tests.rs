@@ -8,12 +8,22 @@ use vgpuctl_host::files;
 /// refused has `refused` in its name.
 fn replay(target: fn(&[u8]) -> bool, dirs: &[&str]) {
     for dir in dirs {
-        let paths = files::list(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(dir)).unwrap();
+        let paths = files::list(
+            &Path::new(env!("CARGO_MANIFEST_DIR"))
+                .join("../..")
+                .join(dir),
+        )
+        .unwrap();
         assert!(!paths.is_empty(), "{dir}");
         for path in paths {
             println!("{}", path.display());
             let is_bad = files::name_as::<String>(&path).unwrap().contains("refused");
-            assert_eq!(target(&std::fs::read(&path).unwrap()), !is_bad, "{}", path.display());
+            assert_eq!(
+                target(&std::fs::read(&path).unwrap()),
+                !is_bad,
+                "{}",
+                path.display()
+            );
         }
     }
 }
@@ -35,7 +45,10 @@ fn domain_xml() {
 
 #[test]
 fn mdevctl_definitions() {
-    replay(super::mdevctl_definitions, &["fuzz/seeds/mdevctl_definitions"]);
+    replay(
+        super::mdevctl_definitions,
+        &["fuzz/seeds/mdevctl_definitions"],
+    );
 }
 
 #[test]
@@ -50,5 +63,8 @@ fn sysfs_text() {
 
 #[test]
 fn stored_state() {
-    replay(super::stored_state, &["fuzz/seeds/stored_state", "src/reconcile/tests/version-1"]);
+    replay(
+        super::stored_state,
+        &["fuzz/seeds/stored_state", "src/reconcile/tests/version-1"],
+    );
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::unistd::{Group, User};
 use vgpuctl_core::config::{Account, Config};
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
 /// A directory server that does not answer must not hold up a verb.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -19,11 +19,16 @@ static LOOKUPS: AtomicUsize = AtomicUsize::new(0);
 pub fn unknown_accounts(config: &Config) -> Vec<Problem> {
     let (sender, receiver) = mpsc::channel();
     report_unknown_accounts(config, move |warnings| _ = sender.send(warnings));
-    receiver.recv_timeout(LOOKUP_TIMEOUT).unwrap_or_else(|_| vec![unchecked()])
+    receiver
+        .recv_timeout(LOOKUP_TIMEOUT)
+        .unwrap_or_else(|_| vec![unchecked()])
 }
 
 /// Returns at once, and gives `report` those warnings when the user database has answered.
-pub fn report_unknown_accounts(config: &Config, report: impl FnOnce(Vec<Problem>) + Send + 'static) {
+pub fn report_unknown_accounts(
+    config: &Config,
+    report: impl FnOnce(Vec<Problem>) + Send + 'static,
+) {
     let named = named_accounts(config);
     if named.is_empty() {
         return report(Vec::new());
@@ -39,7 +44,9 @@ pub fn report_unknown_accounts(config: &Config, report: impl FnOnce(Vec<Problem>
         report(warnings);
     };
     // If the thread cannot start, `report` is dropped, which ends a wait for it.
-    _ = std::thread::Builder::new().name("accounts".into()).spawn(look_up);
+    _ = std::thread::Builder::new()
+        .name("accounts".into())
+        .spawn(look_up);
 }
 
 /// Gives each account with the warning that is due if it does not exist.
@@ -55,15 +62,24 @@ fn named_accounts(config: &Config) -> Vec<(Account, Problem)> {
         );
     }
     let api = &config.settings.api;
-    for account in api.administrators.iter().chain(api.readers.iter().flatten()) {
+    for account in api
+        .administrators
+        .iter()
+        .chain(api.readers.iter().flatten())
+    {
         named.push((account.clone(), warning(account, "[api]")));
     }
     named
 }
 
 fn unchecked() -> Problem {
-    let message = "the config's users and groups were not checked: the user database did not answer";
-    Problem::warning(Code::UnknownAccount, message, "check that `getent group` works")
+    let message =
+        "the config's users and groups were not checked: the user database did not answer";
+    Problem::warning(
+        ProblemCode::UnknownAccount,
+        message,
+        "check that `getent group` works",
+    )
 }
 
 /// A number needs no entry, and a lookup that fails says nothing either way.
@@ -80,7 +96,8 @@ fn warning(account: &Account, table: &str) -> Problem {
         Account::User(name) => ("user", "passwd", name),
         Account::Group(name) => ("group", "group", name),
     };
-    let message = format!("{table} names the {kind} `{name}`, which does not exist and so lets nobody in");
+    let message =
+        format!("{table} names the {kind} `{name}`, which does not exist and so lets nobody in");
     let remedy = format!("correct the name or create the {kind}; `getent {database}` lists them");
-    Problem::warning(Code::UnknownAccount, message, remedy)
+    Problem::warning(ProblemCode::UnknownAccount, message, remedy)
 }

@@ -1,10 +1,10 @@
 //! Moves a GPU between drivers.
 
 use vgpuctl_core::model::{
-    Code, NVIDIA_DRIVER, PciAddress, Problem, Step, VFIO_DRIVER, is_vfio_driver, listed,
+    NVIDIA_DRIVER, PciAddress, Problem, ProblemCode, Step, VFIO_DRIVER, is_vfio_driver, listed,
 };
 
-use crate::job::Job;
+use crate::step::StepContext;
 use crate::{Host, clients, drm, fabric, holders, pci, units, vfio_driver};
 
 const LOCK_ATTEMPTS: u32 = 5;
@@ -16,16 +16,25 @@ pub fn unbind_lock(gpu: PciAddress) -> String {
 
 /// A line of the driver's `information` file.
 pub fn information(host: &Host, gpu: PciAddress, key: &str) -> Option<String> {
-    let text = host.kernel.read(&format!("/proc/driver/nvidia/gpus/{gpu}/information")).ok()?;
-    let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?.trim();
+    let text = host
+        .kernel
+        .read(&format!("/proc/driver/nvidia/gpus/{gpu}/information"))
+        .ok()?;
+    let value = text
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?
+        .trim();
     (!value.is_empty() && value != "Unknown").then(|| value.to_owned())
 }
 
-fn is_locked(job: &Job<'_>) -> bool {
-    job.host.kernel.read(&unbind_lock(job.gpu)).is_ok_and(|text| text.trim() == "1")
+fn is_locked(job: &StepContext<'_>) -> bool {
+    job.host
+        .kernel
+        .read(&unbind_lock(job.gpu))
+        .is_ok_and(|text| text.trim() == "1")
 }
 
-pub fn bind(job: &Job<'_>, driver: &str) -> Result<(), Problem> {
+pub fn bind(job: &StepContext<'_>, driver: &str) -> Result<(), Problem> {
     match driver {
         NVIDIA_DRIVER => return_to_nvidia(job),
         VFIO_DRIVER => pass_through(job),
@@ -34,7 +43,7 @@ pub fn bind(job: &Job<'_>, driver: &str) -> Result<(), Problem> {
 }
 
 /// Also the cure for a `sriov-manage` that died. It does nothing to a GPU that is well.
-pub fn return_to_nvidia(job: &Job<'_>) -> Result<(), Problem> {
+pub fn return_to_nvidia(job: &StepContext<'_>) -> Result<(), Problem> {
     if pci::driver(job.host, job.gpu).as_deref() != Some(NVIDIA_DRIVER) {
         return move_to(job, NVIDIA_DRIVER);
     }
@@ -44,7 +53,7 @@ pub fn return_to_nvidia(job: &Job<'_>) -> Result<(), Problem> {
     job.confirm(|| !is_locked(job))
 }
 
-fn pass_through(job: &Job<'_>) -> Result<(), Problem> {
+fn pass_through(job: &StepContext<'_>) -> Result<(), Problem> {
     let gpu = job.require_no_vgpus()?;
     // libvirt may have bound it since the plan was made, for a guest that is starting.
     if gpu.is_passed_through() {
@@ -52,14 +61,14 @@ fn pass_through(job: &Job<'_>) -> Result<(), Problem> {
     }
     if !gpu.vfs.is_empty() {
         return Err(job.fail(
-            Code::HasVfs,
+            ProblemCode::HasVfs,
             "it has VFs, which would be destroyed",
             "write 0 to its sriov_numvfs",
         ));
     }
     if gpu.nodes.group.is_none() {
         return Err(job.fail(
-            Code::NoIommu,
+            ProblemCode::NoIommu,
             "it is in no IOMMU group",
             "turn the IOMMU on in the firmware and on the kernel command line",
         ));
@@ -73,7 +82,7 @@ fn pass_through(job: &Job<'_>) -> Result<(), Problem> {
 }
 
 /// Unbinding a GPU that is open does not fail: it sleeps until the last user has left.
-fn shut_clients_out(job: &Job<'_>) -> Result<(), Problem> {
+fn shut_clients_out(job: &StepContext<'_>) -> Result<(), Problem> {
     let host = job.host;
     for attempt in 0..LOCK_ATTEMPTS {
         if attempt > 0 && !job.back_off(attempt) {
@@ -84,7 +93,8 @@ fn shut_clients_out(job: &Job<'_>) -> Result<(), Problem> {
             job.write(&unbind_lock(job.gpu), "1\n")?;
             is_locked(job)
         } else {
-            let clients = holders::gpu_clients(host, information(host, job.gpu, "Device Minor").as_deref());
+            let clients =
+                holders::gpu_clients(host, information(host, job.gpu, "Device Minor").as_deref());
             if !clients.is_complete {
                 return Err(unknown_users(job, "the GPU"));
             }
@@ -98,20 +108,26 @@ fn shut_clients_out(job: &Job<'_>) -> Result<(), Problem> {
     Err(gpu_in_use(job))
 }
 
-pub fn unknown_users(job: &Job<'_>, file: &str) -> Problem {
+pub fn unknown_users(job: &StepContext<'_>, file: &str) -> Problem {
     job.fail(
-        Code::GuardFailed,
-        format!("there is no telling who has {file} open, as some processes in /proc cannot be read"),
+        ProblemCode::GuardFailed,
+        format!(
+            "there is no telling who has {file} open, as some processes in /proc cannot be read"
+        ),
         "run vgpuctl as root, with CAP_SYS_PTRACE",
     )
 }
 
 /// Says who keeps the driver from letting go of the GPU.
-pub fn gpu_in_use(job: &Job<'_>) -> Problem {
+pub fn gpu_in_use(job: &StepContext<'_>) -> Problem {
     let stop_it = "stop it, or list its unit under `stop_units` in `[host]`";
     let clients = clients::stoppable(job.host, None);
     if !clients.is_empty() {
-        return job.fail(Code::GpuInUse, format!("the GPU is kept open by {}", listed(clients)), stop_it);
+        return job.fail(
+            ProblemCode::GpuInUse,
+            format!("the GPU is kept open by {}", listed(clients)),
+            stop_it,
+        );
     }
     if drm::is_held_by_modeset(job.host, job.gpu) {
         return drm::held_by_modeset(job);
@@ -119,7 +135,8 @@ pub fn gpu_in_use(job: &Job<'_>) -> Problem {
     if fabric::is_running(job.host) {
         let remedy = match job.step {
             Step::BindDriver { .. } => {
-                "leave it running, and reboot: the GPU is then passed through before it starts".to_owned()
+                "leave it running, and reboot: the GPU is then passed through before it starts"
+                    .to_owned()
             }
             _ => format!(
                 "leave it running, and reboot: with FABRIC_MODE={} in {}, the GPUs are set up before it starts",
@@ -127,21 +144,33 @@ pub fn gpu_in_use(job: &Job<'_>) -> Problem {
                 fabric::CONFIG
             ),
         };
-        return job.fail(Code::GpuInUse, "Fabric Manager has the GPU open", remedy);
+        return job.fail(
+            ProblemCode::GpuInUse,
+            "Fabric Manager has the GPU open",
+            remedy,
+        );
     }
-    job.fail(Code::GpuInUse, "another program has the GPU open", stop_it)
+    job.fail(
+        ProblemCode::GpuInUse,
+        "another program has the GPU open",
+        stop_it,
+    )
 }
 
 /// The override is set after the unbind, so a run that dies leaves a GPU that shows as stranded.
-fn move_to(job: &Job<'_>, driver: &str) -> Result<(), Problem> {
+fn move_to(job: &StepContext<'_>, driver: &str) -> Result<(), Problem> {
     let (host, address) = (job.host, job.gpu.to_string());
     if let Some(current) = pci::driver(host, job.gpu).filter(|current| current != driver) {
         job.write(&pci::driver_path(&current, "unbind"), &address)?;
     }
-    job.write(&pci::path(job.gpu, "driver_override"), if is_vfio_driver(driver) { driver } else { "\n" })?;
+    job.write(
+        &pci::path(job.gpu, "driver_override"),
+        if is_vfio_driver(driver) { driver } else { "\n" },
+    )?;
     if driver == Step::OWN_DRIVER {
         job.write("/sys/bus/pci/drivers_probe", &address)?;
-        return job.confirm(|| pci::driver(host, job.gpu).is_some_and(|found| !is_vfio_driver(&found)));
+        return job
+            .confirm(|| pci::driver(host, job.gpu).is_some_and(|found| !is_vfio_driver(&found)));
     }
     // A driver that is just loading may get there first.
     let is_bound = || pci::driver(host, job.gpu).as_deref() == Some(driver);

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use vgpuctl_core::model::{Backing, Catalogue, Gpu, Interface, PciAddress, TypeId, VgpuType};
+use vgpuctl_core::model::{
+    Gpu, MigBacking, PciAddress, TypeCatalogue, TypeId, VgpuInterface, VgpuType,
+};
 
 use crate::backend::nvidia_observe::optional;
-use crate::nvml::{Capability, NvmlError, NvmlGpu, OrUnsupported};
+use crate::nvml::{NvmlError, NvmlGpu, OrUnsupported, VgpuCapability};
 use crate::{Host, modes, pci};
 
 const VIRTUALIZATION_HOST_VGPU: u32 = 3;
@@ -19,11 +21,15 @@ pub fn from_nvml(
     mig_capable: bool,
     has_unbind_lock: bool,
     unread: &mut Option<String>,
-) -> Result<Catalogue, NvmlError> {
-    let vgpu_host =
-        has_unbind_lock || nvml.virtualization_mode().or_unsupported()? == Some(VIRTUALIZATION_HOST_VGPU);
+) -> Result<TypeCatalogue, NvmlError> {
+    let vgpu_host = has_unbind_lock
+        || nvml.virtualization_mode().or_unsupported()? == Some(VIRTUALIZATION_HOST_VGPU);
     let memory_mib = nvml.memory_bytes().or_unseen()?.map(|bytes| bytes >> 20);
-    let plain = Catalogue { memory_mib, mig_capable, ..Catalogue::default() };
+    let plain = TypeCatalogue {
+        memory_mib,
+        mig_capable,
+        ..TypeCatalogue::default()
+    };
     if !vgpu_host {
         return Ok(plain);
     }
@@ -31,9 +37,9 @@ pub fn from_nvml(
         let answer = optional(nvml.vgpu_capability(capability).or_unsupported(), unread)?;
         Ok::<_, NvmlError>(answer.unwrap_or(false))
     };
-    let mixes_series = can(Capability::MixedSeries)?;
-    let mixes_sizes = can(Capability::MixedSizes)?;
-    let shares_instances = can(Capability::MigTimeSlicing)?;
+    let mixes_series = can(VgpuCapability::MixedSeries)?;
+    let mixes_sizes = can(VgpuCapability::MixedSizes)?;
+    let shares_instances = can(VgpuCapability::MigTimeSlicing)?;
     let mut types = Vec::new();
     for id in nvml.supported_vgpus().or_unsupported()?.unwrap_or_default() {
         let backing = match nvml
@@ -47,7 +53,10 @@ pub fn from_nvml(
                 } else {
                     None
                 };
-                Some(Backing { profile_id: Some(profile_id), per_instance: shared.unwrap_or(1).max(1) })
+                Some(MigBacking {
+                    profile_id: Some(profile_id),
+                    per_instance: shared.unwrap_or(1).max(1),
+                })
             }
             None => None,
         };
@@ -70,7 +79,7 @@ pub fn from_nvml(
         });
     }
     types.sort_by_key(|kind| kind.id.nvidia_number());
-    Ok(Catalogue {
+    Ok(TypeCatalogue {
         vgpu_host,
         sriov: nvml.host_vgpu_mode().or_unsupported()? == Some(HOST_MODE_SRIOV),
         mixes_series,
@@ -82,26 +91,47 @@ pub fn from_nvml(
 }
 
 fn type_file(host: &Host, parent: PciAddress, id: &TypeId, file: &str) -> Option<String> {
-    let text = host.kernel.read(&pci::path(parent, &format!("mdev_supported_types/{id}/{file}"))).ok()?;
+    let text = host
+        .kernel
+        .read(&pci::path(
+            parent,
+            &format!("mdev_supported_types/{id}/{file}"),
+        ))
+        .ok()?;
     Some(text.trim().to_owned())
 }
 
 fn type_ids(host: &Host, parent: PciAddress) -> Vec<TypeId> {
-    let names = host.kernel.list(&pci::path(parent, "mdev_supported_types")).unwrap_or_default();
+    let names = host
+        .kernel
+        .list(&pci::path(parent, "mdev_supported_types"))
+        .unwrap_or_default();
     let mut ids: Vec<TypeId> = names.iter().filter_map(|name| name.parse().ok()).collect();
     ids.sort();
     ids
 }
 
 pub fn available(host: &Host, parent: PciAddress) -> BTreeMap<TypeId, u32> {
-    let count =
-        |id: TypeId| Some((id.clone(), type_file(host, parent, &id, "available_instances")?.parse().ok()?));
-    type_ids(host, parent).into_iter().filter_map(count).collect()
+    let count = |id: TypeId| {
+        Some((
+            id.clone(),
+            type_file(host, parent, &id, "available_instances")?
+                .parse()
+                .ok()?,
+        ))
+    };
+    type_ids(host, parent)
+        .into_iter()
+        .filter_map(count)
+        .collect()
 }
 
 /// What the mdev interface alone tells: all there is for another vendor, and a fallback for NVIDIA.
-pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<Catalogue> {
-    let vf = gpu.vfs.iter().find(|vf| vf.ready && gpu.id.is_nvidia() && gpu.interface == Interface::Mdev);
+pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<TypeCatalogue> {
+    let vf = gpu
+        .vfs
+        .iter()
+        .find(|vf| vf.ready && gpu.id.is_nvidia() && gpu.interface == VgpuInterface::Mdev);
     let parent = vf.map_or(gpu.address, |vf| vf.address);
     let describe = |id: TypeId| {
         let name = type_file(host, parent, &id, "name")
@@ -116,16 +146,23 @@ pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<Catalogue> {
         };
         // What is free now is the whole capacity only if no other type takes from it.
         let alone = gpu.vgpus.iter().all(|live| live.type_id == id);
-        let counted =
-            gpu.available.get(&id).filter(|_| alone).map(|free| free.saturating_add(gpu.vgpus.len() as u32));
+        let counted = gpu
+            .available
+            .get(&id)
+            .filter(|_| alone)
+            .map(|free| free.saturating_add(gpu.vgpus.len() as u32));
         // NVIDIA's MIG-backed names have a slice count before the size: A100D-2-20C.
-        let has_slices =
-            name.rsplit('-').nth(1).is_some_and(|part| part.len() == 1 && part.parse::<u8>().is_ok());
+        let has_slices = name
+            .rsplit('-')
+            .nth(1)
+            .is_some_and(|part| part.len() == 1 && part.parse::<u8>().is_ok());
         VgpuType {
             framebuffer_mib: field("framebuffer").map(u64::from),
             max_instances: field("max_instance").or(counted),
-            backing: (gpu.id.is_nvidia() && has_slices)
-                .then_some(Backing { profile_id: None, per_instance: 1 }),
+            backing: (gpu.id.is_nvidia() && has_slices).then_some(MigBacking {
+                profile_id: None,
+                per_instance: 1,
+            }),
             slots: Vec::new(),
             id,
             name,
@@ -133,11 +170,11 @@ pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<Catalogue> {
     };
     let types: Vec<VgpuType> = type_ids(host, parent).into_iter().map(describe).collect();
     let mig_capable = types.iter().any(|kind| kind.backing.is_some());
-    (!types.is_empty()).then(|| Catalogue {
+    (!types.is_empty()).then(|| TypeCatalogue {
         vgpu_host: true,
         sriov: vf.is_some(),
         mig_capable,
         types,
-        ..Catalogue::default()
+        ..TypeCatalogue::default()
     })
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use uuid::Uuid;
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
 pub const MAX_FILES: usize = 1024;
@@ -15,7 +15,7 @@ const SPLIT_IT: &str = "check that it is the right file, or split it into files 
 type NamedBytes = Result<(String, Vec<u8>), Problem>;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Source {
+pub enum ConfigSource {
     /// `config.toml` and `config.d/*.toml` in this directory. It is no error if there are none.
     Standard(PathBuf),
     /// A file or directory named on the command line.
@@ -23,7 +23,7 @@ pub enum Source {
     Stdin,
 }
 
-impl Source {
+impl ConfigSource {
     pub fn load(&self) -> Config {
         Config::from_files(self.read())
     }
@@ -36,7 +36,8 @@ impl Source {
             Self::Named(dir) => (dir, toml_files(dir)?),
             Self::Standard(dir) => {
                 let main = dir.join("config.toml");
-                let absent = fs::symlink_metadata(&main).is_err_and(|e| e.kind() == io::ErrorKind::NotFound);
+                let absent =
+                    fs::symlink_metadata(&main).is_err_and(|e| e.kind() == io::ErrorKind::NotFound);
                 (dir, if absent { Vec::new() } else { vec![main] })
             }
         };
@@ -44,7 +45,11 @@ impl Source {
         paths.extend(toml_files(&dir.join("config.d"))?);
         if paths.len() > MAX_FILES {
             let message = format!("{} holds more than {MAX_FILES} config files", dir.display());
-            return Err(Problem::invalid(Code::Limit, message, "merge them into fewer files"));
+            return Err(Problem::invalid(
+                ProblemCode::Limit,
+                message,
+                "merge them into fewer files",
+            ));
         }
         Ok(paths)
     }
@@ -67,9 +72,10 @@ impl Source {
         // A pipe named on the command line is fine; one lying in a directory would hang the boot.
         let named_file = matches!(self, Self::Named(path) if !path.is_dir());
         let read = move |path: PathBuf| match fs::metadata(&path) {
-            Ok(found) if !named_file && !found.is_file() => {
-                Err(unreadable(&path.display().to_string(), &io::Error::other("it is not a regular file")))
-            }
+            Ok(found) if !named_file && !found.is_file() => Err(unreadable(
+                &path.display().to_string(),
+                &io::Error::other("it is not a regular file"),
+            )),
             _ => read_named(Some(&path), SPLIT_IT),
         };
         match self.paths() {
@@ -79,7 +85,7 @@ impl Source {
     }
 }
 
-impl std::fmt::Display for Source {
+impl std::fmt::Display for ConfigSource {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Standard(path) | Self::Named(path) => path.display().fmt(f),
@@ -92,8 +98,11 @@ impl std::fmt::Display for Source {
 /// the first file too many.
 fn toml_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
     let is_config = |path: &PathBuf| {
-        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
-            && path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
+        path.extension()
+            .is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+            && path
+                .file_name()
+                .is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
     };
     let list = || {
         let all = fs::read_dir(dir)?.map(|entry| Ok(entry?.path()));
@@ -111,21 +120,28 @@ fn toml_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
 
 /// A file, or else standard input, with the name that messages call it by. It may be a pipe.
 pub fn read_named(path: Option<&Path>, remedy_if_large: &str) -> NamedBytes {
-    let (name, mut bytes) = (path.map_or("<stdin>".into(), |path| path.display().to_string()), Vec::new());
+    let (name, mut bytes) = (
+        path.map_or("<stdin>".into(), |path| path.display().to_string()),
+        Vec::new(),
+    );
     let mut read = |file: &mut dyn Read| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
     let length = match path {
         Some(path) => File::open(path).and_then(|mut file| read(&mut file)),
         None => read(&mut io::stdin()),
     };
     if length.map_err(|error| unreadable(&name, &error))? as u64 > MAX_FILE_BYTES {
-        return Err(Problem::invalid(Code::Limit, format!("{name} is larger than 1 MiB"), remedy_if_large));
+        return Err(Problem::invalid(
+            ProblemCode::Limit,
+            format!("{name} is larger than 1 MiB"),
+            remedy_if_large,
+        ));
     }
     Ok((name, bytes))
 }
 
 fn unreadable(name: &str, error: &io::Error) -> Problem {
     Problem::invalid(
-        Code::ConfigUnreadable,
+        ProblemCode::ConfigUnreadable,
         format!("cannot read {name}: {error}"),
         "check the path and its permissions",
     )

@@ -9,26 +9,35 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use vgpuctl_core::model::{Container, PciAddress, Problem, Ticket, Usage, derived_uuid};
+use vgpuctl_core::model::{Container, HostUsers, PciAddress, Problem, ShareMount, derived_uuid};
 use vgpuctl_core::paths::{self, PASSES, Root, VERSION_1_PASSES};
 
 use crate::cuda::DeviceNode;
 use crate::{Host, cgroup, files, holders};
 
 fn prefix(gpu: PciAddress, start: Option<u32>) -> String {
-    format!("{gpu}_{}", start.map(|start| format!("{start}_")).unwrap_or_default())
+    format!(
+        "{gpu}_{}",
+        start.map(|start| format!("{start}_")).unwrap_or_default()
+    )
 }
 
 /// It changes with the nodes and their numbers, so a container that was set up with earlier ones does not start.
-pub fn pass_for(ticket: &Ticket, nodes: &[DeviceNode]) -> String {
-    let nodes: Vec<String> =
-        nodes.iter().map(|node| format!("{} {}:{}", node.path, node.major, node.minor)).collect();
+pub fn pass_for(ticket: &ShareMount, nodes: &[DeviceNode]) -> String {
+    let nodes: Vec<String> = nodes
+        .iter()
+        .map(|node| format!("{} {}:{}", node.path, node.major, node.minor))
+        .collect();
     let digest = derived_uuid(&format!("{}{}", ticket.uuid, nodes.concat()));
     format!("{}{digest}", pass_dir(ticket))
 }
 
-fn pass_dir(ticket: &Ticket) -> String {
-    format!("{PASSES}/{}{}/", prefix(ticket.gpu, ticket.start), ticket.uuid)
+fn pass_dir(ticket: &ShareMount) -> String {
+    format!(
+        "{PASSES}/{}{}/",
+        prefix(ticket.gpu, ticket.start),
+        ticket.uuid
+    )
 }
 
 /// Gives the kernel's form of an ACL that lets root do all, `uid` go through a directory, and others nothing.
@@ -44,7 +53,12 @@ fn search_acl(uid: u32) -> Vec<u8> {
     ];
     let mut acl = VERSION.to_le_bytes().to_vec();
     for (tag, permissions, id) in entries {
-        acl.extend(tag.to_le_bytes().into_iter().chain(permissions.to_le_bytes()).chain(id.to_le_bytes()));
+        acl.extend(
+            tag.to_le_bytes()
+                .into_iter()
+                .chain(permissions.to_le_bytes())
+                .chain(id.to_le_bytes()),
+        );
     }
     acl
 }
@@ -63,9 +77,14 @@ pub fn issue(root: &Root, pass: &str, owner: Option<u32>, text: &str) -> Result<
         if let Some(uid) = owner.filter(|uid| *uid != nix::unistd::geteuid().as_raw())
             && let Err(error) = xattr::set(&dir, "system.posix_acl_access", &search_acl(uid))
         {
-            tracing::warn!("no rootless container can start with the pass in {}: {error}", dir.display());
+            tracing::warn!(
+                "no rootless container can start with the pass in {}: {error}",
+                dir.display()
+            );
         }
-        files::list(&dir)?.iter().try_for_each(|old| files::remove(old))?;
+        files::list(&dir)?
+            .iter()
+            .try_for_each(|old| files::remove(old))?;
         files::replace(&path, text.as_bytes())
     };
     issue().map_err(|error: io::Error| files::cannot_write(&path, &error))?;
@@ -73,13 +92,21 @@ pub fn issue(root: &Root, pass: &str, owner: Option<u32>, text: &str) -> Result<
 }
 
 pub fn passes(root: &Root) -> io::Result<Vec<PathBuf>> {
-    Ok([files::list(&root.path(PASSES))?, files::list(&root.path(VERSION_1_PASSES))?].concat())
+    Ok([
+        files::list(&root.path(PASSES))?,
+        files::list(&root.path(VERSION_1_PASSES))?,
+    ]
+    .concat())
 }
 
 /// `is_meant` is shown each path that [`passes`] gives.
 pub fn withdraw_where(root: &Root, is_meant: impl Fn(&Path) -> bool) -> io::Result<()> {
     for path in passes(root)?.iter().filter(|path| is_meant(path)) {
-        if path.is_dir() { fs::remove_dir_all(path)? } else { files::remove(path)? }
+        if path.is_dir() {
+            fs::remove_dir_all(path)?
+        } else {
+            files::remove(path)?
+        }
     }
     Ok(())
 }
@@ -102,12 +129,16 @@ struct Mount<'a> {
 impl<'a> Mount<'a> {
     fn parse(line: &'a str) -> Option<Self> {
         let mut fields = line.split(' ').skip(2);
-        Some(Self { device: fields.next()?, source: fields.next()?, point: fields.next()? })
+        Some(Self {
+            device: fields.next()?,
+            source: fields.next()?,
+            point: fields.next()?,
+        })
     }
 
     /// While a container is being set up, its root's path still comes before each mount point.
-    fn ticket(&self) -> Option<Ticket> {
-        self.point.rsplit_once(Ticket::DIR)?.1.parse().ok()
+    fn ticket(&self) -> Option<ShareMount> {
+        self.point.rsplit_once(ShareMount::DIR)?.1.parse().ok()
     }
 }
 
@@ -121,21 +152,38 @@ impl RunDirectory {
     fn find(host: &Host) -> Option<Self> {
         let mut found: Option<(usize, Self)> = None;
         let mut visit = |line: &str| {
-            let Some(mount) = Mount::parse(line) else { return };
-            let Ok(rest) = Path::new(paths::RUN_DIR).strip_prefix(mount.point) else { return };
-            if found.as_ref().is_none_or(|(depth, _)| mount.point.len() >= *depth) {
+            let Some(mount) = Mount::parse(line) else {
+                return;
+            };
+            let Ok(rest) = Path::new(paths::RUN_DIR).strip_prefix(mount.point) else {
+                return;
+            };
+            if found
+                .as_ref()
+                .is_none_or(|(depth, _)| mount.point.len() >= *depth)
+            {
                 let source = Path::new(mount.source).join(rest).display().to_string();
                 let source = source.trim_end_matches('/').to_owned();
-                found = Some((mount.point.len(), Self { device: mount.device.to_owned(), source }));
+                found = Some((
+                    mount.point.len(),
+                    Self {
+                        device: mount.device.to_owned(),
+                        source,
+                    },
+                ));
             }
         };
-        host.kernel.read_lines("/proc/self/mountinfo", &mut visit).ok()?;
+        host.kernel
+            .read_lines("/proc/self/mountinfo", &mut visit)
+            .ok()?;
         found.map(|(_, directory)| directory)
     }
 
     /// Says whether what is mounted is a pass for this ticket, even one that has been withdrawn since.
-    fn has_issued(&self, mount: &Mount<'_>, ticket: &Ticket) -> bool {
-        let Some(rest) = mount.source.strip_prefix(&self.source) else { return false };
+    fn has_issued(&self, mount: &Mount<'_>, ticket: &ShareMount) -> bool {
+        let Some(rest) = mount.source.strip_prefix(&self.source) else {
+            return false;
+        };
         let path = format!("{}{}", paths::RUN_DIR, rest.trim_end_matches("//deleted"));
         let of_version_1 = format!("{VERSION_1_PASSES}/{}", prefix(ticket.gpu, ticket.start));
         mount.device == self.device
@@ -144,82 +192,112 @@ impl RunDirectory {
 }
 
 /// Gives the ticket that a line of a mount table shows. If it is not known where the passes are, any ticket counts.
-fn ticket_in(line: &str, run: Option<&RunDirectory>) -> Option<Ticket> {
+fn ticket_in(line: &str, run: Option<&RunDirectory>) -> Option<ShareMount> {
     let mount = Mount::parse(line)?;
-    mount.ticket().filter(|ticket| run.is_none_or(|run| run.has_issued(&mount, ticket)))
+    mount
+        .ticket()
+        .filter(|ticket| run.is_none_or(|run| run.has_issued(&mount, ticket)))
 }
 
 /// Gives the tickets in a mount table, whoever has mounted them.
 #[cfg(test)]
-fn tickets(mountinfo: &str) -> Vec<Ticket> {
-    mountinfo.lines().filter_map(|line| ticket_in(line, None)).collect()
+fn tickets(mountinfo: &str) -> Vec<ShareMount> {
+    mountinfo
+        .lines()
+        .filter_map(|line| ticket_in(line, None))
+        .collect()
 }
 
 /// Docker, Podman and containerd put a container's id, of 64 hex digits, in the name of its cgroup.
 fn id_in(cgroup: &str) -> Option<String> {
     let mut words = cgroup.split(|c: char| !c.is_ascii_hexdigit());
-    words.rfind(|word| word.len() == 64).and_then(|id| id.get(..12)).map(str::to_owned)
+    words
+        .rfind(|word| word.len() == 64)
+        .and_then(|id| id.get(..12))
+        .map(str::to_owned)
 }
 
 /// Replaces what `usage` says about containers.
-pub fn scan_into(host: &Host, usage: &mut Usage) {
-    let Scan { containers, error } = scan(host);
+pub fn scan_into(host: &Host, usage: &mut HostUsers) {
+    let ContainerScan { containers, error } = scan(host);
     usage.containers = containers;
     usage.container_scan_error = error;
 }
 
 #[derive(Default)]
-pub struct Scan {
+pub struct ContainerScan {
     pub containers: Vec<Container>,
     /// This says why some containers may have been missed.
     pub error: Option<String>,
 }
 
-pub fn scan(host: &Host) -> Scan {
+pub fn scan(host: &Host) -> ContainerScan {
     let is_absent = |dir: &&str| host.root.path(dir).try_exists().is_ok_and(|exists| !exists);
     if [PASSES, VERSION_1_PASSES].iter().all(is_absent) {
-        return Scan::default();
+        return ContainerScan::default();
     }
     let run = RunDirectory::find(host);
     let mut pids = holders::pids(host).unwrap_or_default();
     pids.sort_unstable();
     // With `hidepid`, other users' processes are not even listed, and init is one of them.
-    let mut error = (!pids.contains(&1)).then(|| "not every process in /proc can be listed".to_owned());
-    let mut namespaces: BTreeMap<String, (Vec<Ticket>, Vec<u32>)> = BTreeMap::new();
+    let mut error =
+        (!pids.contains(&1)).then(|| "not every process in /proc can be listed".to_owned());
+    let mut namespaces: BTreeMap<String, (Vec<ShareMount>, Vec<u32>)> = BTreeMap::new();
     for pid in pids {
         // Only root may ask which it is.
         let namespace = host.kernel.read_link(&format!("/proc/{pid}/ns/mnt"));
-        let namespace = namespace.ok().or_else(|| cgroup::of(host, pid)).unwrap_or_else(|| pid.to_string());
+        let namespace = namespace
+            .ok()
+            .or_else(|| cgroup::of(host, pid))
+            .unwrap_or_else(|| pid.to_string());
         if let Some((_, members)) = namespaces.get_mut(&namespace) {
             members.push(pid);
             continue;
         }
         let path = format!("/proc/{pid}/mountinfo");
         let mut mounted = Vec::new();
-        match host.kernel.read_lines(&path, &mut |line| mounted.extend(ticket_in(line, run.as_ref()))) {
+        match host.kernel.read_lines(&path, &mut |line| {
+            mounted.extend(ticket_in(line, run.as_ref()))
+        }) {
             Ok(()) => _ = namespaces.insert(namespace, (mounted, vec![pid])),
             // A process that has ended but is not yet reaped answers EINVAL.
-            Err(cause) if holders::is_gone(&cause) || cause.kind() == io::ErrorKind::InvalidInput => {}
+            Err(cause)
+                if holders::is_gone(&cause) || cause.kind() == io::ErrorKind::InvalidInput => {}
             Err(cause) => error = Some(format!("{path} cannot be read: {cause}")),
         }
     }
     let mut found: Vec<Container> = Vec::new();
-    for (ticket, pids) in
-        namespaces.values().flat_map(|(tickets, pids)| tickets.iter().map(move |own| (*own, pids)))
+    for (ticket, pids) in namespaces
+        .values()
+        .flat_map(|(tickets, pids)| tickets.iter().map(move |own| (*own, pids)))
     {
         let group = cgroup::of(host, pids[0]);
-        let id = group.as_deref().and_then(id_in).unwrap_or_else(|| pids[0].to_string());
+        let id = group
+            .as_deref()
+            .and_then(id_in)
+            .unwrap_or_else(|| pids[0].to_string());
         // A container may make mount namespaces of its own.
-        if let Some(known) = found.iter_mut().find(|known| (known.ticket, &known.id) == (ticket, &id)) {
+        if let Some(known) = found
+            .iter_mut()
+            .find(|known| (known.ticket, &known.id) == (ticket, &id))
+        {
             known.pids.extend(pids);
             known.pids.sort_unstable();
             continue;
         }
         let memory_cap_bytes = group.and_then(|group| cgroup::memory_cap(host, &group, ticket.gpu));
-        found.push(Container { ticket, id, pids: pids.clone(), memory_cap_bytes });
+        found.push(Container {
+            ticket,
+            id,
+            pids: pids.clone(),
+            memory_cap_bytes,
+        });
     }
     found.sort_by_key(|container| container.pids[0]);
-    Scan { containers: found, error }
+    ContainerScan {
+        containers: found,
+        error,
+    }
 }
 
 #[cfg(test)]
@@ -231,8 +309,9 @@ mod tests {
     #[test]
     fn a_ticket_counts_only_as_a_mount_point() {
         let name = "v1_0000:17:00.0_4_627a9cff-43f8-5829-a268-10a203f59e15_none";
-        let line = |root: &str, point: &str| format!("1 2 0:3 {root} {point} ro - tmpfs tmpfs rw\n");
-        let path = format!("{}{name}", Ticket::DIR);
+        let line =
+            |root: &str, point: &str| format!("1 2 0:3 {root} {point} ro - tmpfs tmpfs rw\n");
+        let path = format!("{}{name}", ShareMount::DIR);
         let mountinfo = [
             line("/a", &path),
             line("/a", &format!("/merged{path}")),
@@ -240,7 +319,10 @@ mod tests {
             line("/a", &format!("{path}/b")),
         ];
         assert_eq!(
-            tickets(&mountinfo.concat()).iter().map(Ticket::to_string).collect::<Vec<_>>(),
+            tickets(&mountinfo.concat())
+                .iter()
+                .map(ShareMount::to_string)
+                .collect::<Vec<_>>(),
             [name, name]
         );
     }
@@ -259,9 +341,14 @@ mod tests {
         let ticket = "v1_0000:17:00.0_4_627a9cff-43f8-5829-a268-10a203f59e15_none";
         let others = "1 2 0:3 / /mnt/other ro - tmpfs tmpfs rw\n".repeat(50_000);
         let dir = tempfile::tempdir().unwrap();
-        let found =
-            scan(&host_with_mounts(dir.path(), &format!("{others}1 2 0:3 / {}{ticket} ro", Ticket::DIR)));
-        assert_eq!((found.containers[0].ticket.to_string(), found.error), (ticket.to_owned(), None));
+        let found = scan(&host_with_mounts(
+            dir.path(),
+            &format!("{others}1 2 0:3 / {}{ticket} ro", ShareMount::DIR),
+        ));
+        assert_eq!(
+            (found.containers[0].ticket.to_string(), found.error),
+            (ticket.to_owned(), None)
+        );
     }
 
     #[test]
@@ -269,17 +356,52 @@ mod tests {
         let uuid = "627a9cff-43f8-5829-a268-10a203f59e15";
         let other = "00000000-43f8-5829-a268-10a203f59e15";
         for (device, source, expected) in [
-            ("0:25", format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}/a"), 1),
-            ("0:25", format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}/a//deleted"), 1),
-            ("0:25", format!("/vgpuctl/shares.v1/0000:17:00.0_4_{other}//deleted"), 1),
-            ("0:99", format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}/a"), 0),
-            ("0:25", format!("/lock/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}/a"), 0),
-            ("0:25", format!("/vgpuctl/shares.v2/0000:17:00.0_4_{other}/a"), 0),
-            ("0:25", format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}"), 0),
-            ("0:25", format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}//deleted"), 0),
+            (
+                "0:25",
+                format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}/a"),
+                1,
+            ),
+            (
+                "0:25",
+                format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}/a//deleted"),
+                1,
+            ),
+            (
+                "0:25",
+                format!("/vgpuctl/shares.v1/0000:17:00.0_4_{other}//deleted"),
+                1,
+            ),
+            (
+                "0:99",
+                format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}/a"),
+                0,
+            ),
+            (
+                "0:25",
+                format!("/lock/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}/a"),
+                0,
+            ),
+            (
+                "0:25",
+                format!("/vgpuctl/shares.v2/0000:17:00.0_4_{other}/a"),
+                0,
+            ),
+            (
+                "0:25",
+                format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}"),
+                0,
+            ),
+            (
+                "0:25",
+                format!("/vgpuctl/shares.v2/0000:17:00.0_4_{uuid}//deleted"),
+                0,
+            ),
         ] {
             let dir = tempfile::tempdir().unwrap();
-            let line = format!("1 2 {device} {source} {}v1_0000:17:00.0_4_{uuid}_none ro", Ticket::DIR);
+            let line = format!(
+                "1 2 {device} {source} {}v1_0000:17:00.0_4_{uuid}_none ro",
+                ShareMount::DIR
+            );
             let host = host_with_mounts(dir.path(), &line);
             let own = b"1 0 8:1 / / rw - ext4 a rw\n2 1 0:25 / /run rw - tmpfs b rw\n3 2 0:26 / /run/vgpu rw - tmpfs c rw\n";
             files::replace(&host.root.path("/proc/self/mountinfo"), own).unwrap();
@@ -291,9 +413,17 @@ mod tests {
     fn a_scan_that_is_cut_short_says_so() {
         let dir = tempfile::tempdir().unwrap();
         let host = host_with_mounts(dir.path(), "");
-        let table = std::fs::File::options().write(true).open(host.root.path("/proc/7/mountinfo")).unwrap();
+        let table = std::fs::File::options()
+            .write(true)
+            .open(host.root.path("/proc/7/mountinfo"))
+            .unwrap();
         table.set_len(65 << 20).unwrap();
-        assert!(scan(&host).error.unwrap().starts_with("/proc/7/mountinfo cannot be read: it is larger"));
+        assert!(
+            scan(&host)
+                .error
+                .unwrap()
+                .starts_with("/proc/7/mountinfo cannot be read: it is larger")
+        );
         std::fs::remove_dir_all(host.root.path("/proc")).unwrap();
         assert!(scan(&host).error.unwrap().contains("not every process"));
     }
@@ -301,10 +431,15 @@ mod tests {
     #[test]
     fn a_container_s_id_is_found_under_either_cgroup_manager() {
         let id = "0123456789abcdef".repeat(4);
-        for path in
-            ["/system.slice/docker-ID.scope", "/docker/ID", "/machine.slice/libpod-ID.scope/container"]
-        {
-            assert_eq!(id_in(&path.replace("ID", &id)).as_deref(), Some("0123456789ab"));
+        for path in [
+            "/system.slice/docker-ID.scope",
+            "/docker/ID",
+            "/machine.slice/libpod-ID.scope/container",
+        ] {
+            assert_eq!(
+                id_in(&path.replace("ID", &id)).as_deref(),
+                Some("0123456789ab")
+            );
         }
         assert_eq!(id_in("/user.slice/user-1000.slice"), None);
     }

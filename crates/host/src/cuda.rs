@@ -1,6 +1,6 @@
 //! What CUDA needs of the host in a container: the driver's libraries, and a GPU's device nodes.
 
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
 use crate::{Host, driver_version, last_line};
 
@@ -12,30 +12,42 @@ const PROGRAMS: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump"]
 /// Where Red Hat's and SUSE's distributions keep libraries.
 pub const LIB64: &str = "/usr/lib64";
 /// Where Debian and its heirs keep libraries.
-pub const MULTIARCH: &str =
-    if cfg!(target_arch = "aarch64") { "/usr/lib/aarch64-linux-gnu" } else { "/usr/lib/x86_64-linux-gnu" };
+pub const MULTIARCH: &str = if cfg!(target_arch = "aarch64") {
+    "/usr/lib/aarch64-linux-gnu"
+} else {
+    "/usr/lib/x86_64-linux-gnu"
+};
 
 /// Each file, with the names that it is loaded by. `*` is the driver's version. Only the first is required.
 const LIBRARIES: [(&str, &[&str]); 14] = [
     ("libcuda.so.*", &["libcuda.so.1", "libcuda.so"]),
     ("libnvidia-ml.so.*", &["libnvidia-ml.so.1"]),
-    ("libnvidia-ptxjitcompiler.so.*", &["libnvidia-ptxjitcompiler.so.1"]),
+    (
+        "libnvidia-ptxjitcompiler.so.*",
+        &["libnvidia-ptxjitcompiler.so.1"],
+    ),
     ("libnvidia-nvvm.so.*", &["libnvidia-nvvm.so.4"]),
     ("libnvidia-nvvm70.so.4", &["libnvidia-nvvm70.so.4"]),
     ("libnvidia-gpucomp.so.*", &["libnvidia-gpucomp.so.*"]),
     ("libnvidia-tileiras.so.*", &["libnvidia-tileiras.so.*"]),
     ("libnvidia-pkcs11.so.*", &["libnvidia-pkcs11.so.*"]),
-    ("libnvidia-pkcs11-openssl3.so.*", &["libnvidia-pkcs11-openssl3.so.*"]),
+    (
+        "libnvidia-pkcs11-openssl3.so.*",
+        &["libnvidia-pkcs11-openssl3.so.*"],
+    ),
     ("libcudadebugger.so.*", &["libcudadebugger.so.1"]),
     ("libnvidia-opencl.so.*", &["libnvidia-opencl.so.1"]),
     ("libnvcuvid.so.*", &["libnvcuvid.so.1"]),
     ("libnvidia-encode.so.*", &["libnvidia-encode.so.1"]),
-    ("libnvidia-opticalflow.so.*", &["libnvidia-opticalflow.so.1"]),
+    (
+        "libnvidia-opticalflow.so.*",
+        &["libnvidia-opticalflow.so.1"],
+    ),
 ];
 
 /// The part of the driver that is not in the kernel.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Userland {
+pub struct CudaDriverFiles {
     pub version: String,
     /// Each path on the host, with a name that it is loaded by.
     pub libraries: Vec<(String, String)>,
@@ -44,22 +56,33 @@ pub struct Userland {
 }
 
 /// Only the files of the version that is loaded count, since no others work with it.
-pub fn userland(host: &Host) -> Result<Userland, Problem> {
+pub fn userland(host: &Host) -> Result<CudaDriverFiles, Problem> {
     let version = driver_version(host).unwrap_or_default();
-    let dirs = [MULTIARCH, &format!("{MULTIARCH}/nvidia/current"), LIB64, "/usr/lib"];
+    let dirs = [
+        MULTIARCH,
+        &format!("{MULTIARCH}/nvidia/current"),
+        LIB64,
+        "/usr/lib",
+    ];
     let mut libraries = Vec::new();
     for (file, names) in LIBRARIES {
         let file = file.replace('*', &version);
-        match dirs.iter().map(|dir| format!("{dir}/{file}")).find(|path| host.programs.is_installed(path)) {
-            Some(path) => {
-                libraries.extend(names.iter().map(|name| (path.clone(), name.replace('*', &version))))
-            }
+        match dirs
+            .iter()
+            .map(|dir| format!("{dir}/{file}"))
+            .find(|path| host.programs.is_installed(path))
+        {
+            Some(path) => libraries.extend(
+                names
+                    .iter()
+                    .map(|name| (path.clone(), name.replace('*', &version))),
+            ),
             None if libraries.is_empty() => {
                 let message = format!(
                     "this host cannot run CUDA: it has no {file}, the library of the driver that is loaded"
                 );
                 return Err(Problem::invalid(
-                    Code::NoCuda,
+                    ProblemCode::NoCuda,
                     message,
                     "install the driver's compute libraries, or reboot after an upgrade",
                 ));
@@ -67,8 +90,16 @@ pub fn userland(host: &Host) -> Result<Userland, Problem> {
             None => {}
         }
     }
-    let programs = PROGRAMS.into_iter().filter(|path| host.programs.is_installed(path)).collect();
-    Ok(Userland { version, libraries, programs, has_mps: host.programs.is_installed(super::mps::CONTROL) })
+    let programs = PROGRAMS
+        .into_iter()
+        .filter(|path| host.programs.is_installed(path))
+        .collect();
+    Ok(CudaDriverFiles {
+        version,
+        libraries,
+        programs,
+        has_mps: host.programs.is_installed(super::mps::CONTROL),
+    })
 }
 
 /// A device node that leads to the driver.
@@ -91,11 +122,17 @@ struct Needed {
 impl Needed {
     /// `None` if the node is missing, has the numbers of an earlier load of the driver, or its module is not loaded.
     fn find(&self, host: &Host) -> Option<DeviceNode> {
-        let major = self.module.map_or(Some(NVIDIA_MAJOR), |module| major_of(host, module))?;
+        let major = self
+            .module
+            .map_or(Some(NVIDIA_MAJOR), |module| major_of(host, module))?;
         if host.kernel.device_numbers(&self.path).ok()? != (major, self.minor) {
             return None;
         }
-        Some(DeviceNode { path: self.path.clone(), major, minor: self.minor })
+        Some(DeviceNode {
+            path: self.path.clone(),
+            major,
+            minor: self.minor,
+        })
     }
 
     /// `nvidia-modprobe` loads the module, and replaces a node that has the wrong numbers.
@@ -103,7 +140,9 @@ impl Needed {
         if let Some(node) = self.find(host) {
             return Ok(node);
         }
-        let Self { path, arguments, .. } = self;
+        let Self {
+            path, arguments, ..
+        } = self;
         let ran = host.run(MODPROBE, &arguments.split(' ').collect::<Vec<_>>());
         self.find(host).ok_or_else(|| {
             let said =
@@ -117,7 +156,9 @@ impl Needed {
 
 fn major_of(host: &Host, module: &str) -> Option<u32> {
     let devices = host.kernel.read("/proc/devices").ok()?;
-    let characters = devices.lines().take_while(|line| !line.starts_with("Block"));
+    let characters = devices
+        .lines()
+        .take_while(|line| !line.starts_with("Block"));
     let mut entries = characters.filter_map(|line| line.trim().split_once(' '));
     entries.find(|(_, name)| *name == module)?.0.parse().ok()
 }
@@ -139,16 +180,26 @@ pub fn device_nodes(
         node("nvidiactl", None, 255, "-c 255"),
         node("nvidia-uvm", Some("nvidia-uvm"), 0, "-u -c 0"),
         node("nvidia-uvm-tools", Some("nvidia-uvm"), 1, "-u -c 0"),
-        node(&format!("nvidia{minor}"), None, minor, &format!("-c {minor}")),
+        node(
+            &format!("nvidia{minor}"),
+            None,
+            minor,
+            &format!("-c {minor}"),
+        ),
     ];
     if let Some((gpu_instance, compute)) = instance {
         let minors = host.kernel.read(MIG_MINORS).unwrap_or_default();
-        for part in [format!("gi{gpu_instance}/access"), format!("gi{gpu_instance}/ci{compute}/access")] {
+        for part in [
+            format!("gi{gpu_instance}/access"),
+            format!("gi{gpu_instance}/ci{compute}/access"),
+        ] {
             let name = format!("gpu{minor}/{part} ");
-            let number: Option<u32> =
-                minors.lines().find_map(|line| line.strip_prefix(&name)?.trim().parse().ok());
-            let number =
-                number.ok_or_else(|| no_node(format!("{MIG_MINORS} does not list {}", name.trim_end())))?;
+            let number: Option<u32> = minors
+                .lines()
+                .find_map(|line| line.strip_prefix(&name)?.trim().parse().ok());
+            let number = number.ok_or_else(|| {
+                no_node(format!("{MIG_MINORS} does not list {}", name.trim_end()))
+            })?;
             let arguments = format!("-f {CAPABILITIES}/gpu{minor}/mig/{part}");
             needed.push(node(
                 &format!("nvidia-caps/nvidia-cap{number}"),
@@ -168,7 +219,7 @@ pub fn capability_file(minor: u32, (gpu_instance, compute): (u32, u32)) -> Strin
 
 fn no_node(message: String) -> Problem {
     Problem::failed(
-        Code::NoDeviceNode,
+        ProblemCode::NoDeviceNode,
         message,
         "check that nvidia-modprobe and the nvidia-uvm module are installed",
     )

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use vgpuctl_core::model::{Code, Defined, Gpu, Params, PciAddress, Problem, TypeId};
+use vgpuctl_core::model::{
+    Gpu, MdevctlDefinition, PciAddress, Problem, ProblemCode, TypeId, VgpuParams,
+};
 use vgpuctl_core::paths::{self, Root};
 
 use crate::files;
@@ -30,26 +32,32 @@ fn read(path: &Path) -> io::Result<Content> {
     Ok(serde_json::from_slice(&files::read(path, MAX_FILE_BYTES)?)?)
 }
 
-pub struct Listing {
-    pub defined: Vec<Defined>,
+pub struct MdevctlListing {
+    pub defined: Vec<MdevctlDefinition>,
     /// A warning for each file that cannot be read. One bad file hides no other.
     pub problems: Vec<Problem>,
     /// The parents that were passed over for having too many.
     pub overfull: Vec<PciAddress>,
 }
 
-pub fn read_all(root: &Root) -> Listing {
+pub fn read_all(root: &Root) -> MdevctlListing {
     read_in(root, files::list)
 }
 
 /// It lists no other GPU's directory, so its cost does not grow with the host.
-pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<Defined> {
+pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<MdevctlDefinition> {
     let functions = gpu.functions();
-    read_in(root, |top| Ok(functions.iter().map(|parent| top.join(parent.to_string())).collect())).defined
+    read_in(root, |top| {
+        Ok(functions
+            .iter()
+            .map(|parent| top.join(parent.to_string()))
+            .collect())
+    })
+    .defined
 }
 
 /// `parents_in` gives the directories to read, of those in `/etc/mdevctl.d` or its like.
-fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) -> Listing {
+fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) -> MdevctlListing {
     let (mut defined, mut problems, mut overfull) = (Vec::new(), Vec::new(), Vec::new());
     let mut note = |path: &Path, error: io::Error| {
         let remedy = match error.kind() {
@@ -58,18 +66,27 @@ fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) 
             _ if path.starts_with(root.path(paths::MDEVCTL_ASIDE)) => {
                 "the next `apply`, or the daemon, moves it away"
             }
-            _ => "mend or delete it: one such file makes `mdevctl list --defined` fail for the whole host",
+            _ => {
+                "mend or delete it: one such file makes `mdevctl list --defined` fail for the whole host"
+            }
         };
         problems.push(Problem::warning(
-            Code::MdevctlUnreadable,
+            ProblemCode::MdevctlUnreadable,
             format!("cannot read {}: {error}", path.display()),
             remedy,
         ));
     };
     let (mut dirs, mut room) = (Vec::new(), MAX_DEFINITIONS);
-    for (top, aside) in [(root.path(DIR), false), (root.path(paths::MDEVCTL_ASIDE), true)] {
+    for (top, aside) in [
+        (root.path(DIR), false),
+        (root.path(paths::MDEVCTL_ASIDE), true),
+    ] {
         dirs.extend(
-            parents_in(&top).map_err(|error| note(&top, error)).into_iter().flatten().map(|dir| (dir, aside)),
+            parents_in(&top)
+                .map_err(|error| note(&top, error))
+                .into_iter()
+                .flatten()
+                .map(|dir| (dir, aside)),
         );
     }
     for (dir, aside) in dirs {
@@ -78,18 +95,27 @@ fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) 
         else {
             continue;
         };
-        let paths = files::list(&dir).map_err(|error| note(&dir, error)).unwrap_or_default();
+        let paths = files::list(&dir)
+            .map_err(|error| note(&dir, error))
+            .unwrap_or_default();
         if paths.len() > MAX_OF_A_PARENT.min(room) {
-            let cause =
-                format!("there are more than {MAX_OF_A_PARENT} files here, or {MAX_DEFINITIONS} in all");
+            let cause = format!(
+                "there are more than {MAX_OF_A_PARENT} files here, or {MAX_DEFINITIONS} in all"
+            );
             note(&dir, io::Error::new(io::ErrorKind::QuotaExceeded, cause));
             overfull.push(parent);
             continue;
         }
         room -= paths.len();
         for path in paths {
-            let Some(uuid) = files::name_as(&path) else { continue };
-            let Ok(Content { mdev_type, start, attrs }) = read(&path).map_err(|error| note(&path, error))
+            let Some(uuid) = files::name_as(&path) else {
+                continue;
+            };
+            let Ok(Content {
+                mdev_type,
+                start,
+                attrs,
+            }) = read(&path).map_err(|error| note(&path, error))
             else {
                 continue;
             };
@@ -97,8 +123,8 @@ fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) 
                 .iter()
                 .rev()
                 .find_map(|attr| attr.get(PARAMS_ATTR))
-                .map(|text| Params::from_driver(text));
-            defined.push(Defined {
+                .map(|text| VgpuParams::from_driver(text));
+            defined.push(MdevctlDefinition {
                 parent,
                 uuid,
                 type_id: mdev_type,
@@ -113,7 +139,11 @@ fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) 
             });
         }
     }
-    Listing { defined, problems, overfull }
+    MdevctlListing {
+        defined,
+        problems,
+        overfull,
+    }
 }
 
 fn path(root: &Root, top: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
@@ -122,8 +152,10 @@ fn path(root: &Root, top: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
 
 /// The file that has this UUID in any spelling, or else the one to make.
 pub fn file_in(dir: &Path, uuid: Uuid) -> PathBuf {
-    let existing =
-        files::list(dir).unwrap_or_default().into_iter().find(|path| files::name_as(path) == Some(uuid));
+    let existing = files::list(dir)
+        .unwrap_or_default()
+        .into_iter()
+        .find(|path| files::name_as(path) == Some(uuid));
     existing.unwrap_or_else(|| dir.join(uuid.to_string()))
 }
 
@@ -142,7 +174,7 @@ pub fn write(
     parent: PciAddress,
     uuid: Uuid,
     type_id: &TypeId,
-    live: Option<&Params>,
+    live: Option<&VgpuParams>,
 ) -> Result<(), Problem> {
     let old = text(root, parent, uuid).and_then(|text| serde_json::from_str::<Content>(&text).ok());
     let mut attrs = old.map(|old| old.attrs).unwrap_or_default();
@@ -150,40 +182,60 @@ pub fn write(
         follow_pin(&mut attrs, live);
     }
     // udev would start an `auto` one before its MIG instance exists.
-    let content = Content { mdev_type: type_id.clone(), start: "manual".into(), attrs };
-    write_text(root, parent, uuid, &serde_json::to_vec_pretty(&content).unwrap_or_default())
+    let content = Content {
+        mdev_type: type_id.clone(),
+        start: "manual".into(),
+        attrs,
+    };
+    write_text(
+        root,
+        parent,
+        uuid,
+        &serde_json::to_vec_pretty(&content).unwrap_or_default(),
+    )
 }
 
 /// One write sets all of a vGPU's parameters, so the others go with the pin.
-fn follow_pin(attrs: &mut Vec<BTreeMap<String, String>>, live: &Params) {
-    let is_replaced = |text: &String| live.has_pin() || Params::from_driver(text).has_pin();
+fn follow_pin(attrs: &mut Vec<BTreeMap<String, String>>, live: &VgpuParams) {
+    let is_replaced = |text: &String| live.has_pin() || VgpuParams::from_driver(text).has_pin();
     attrs.retain(|attr| !attr.get(PARAMS_ATTR).is_some_and(is_replaced));
     if live.has_pin() {
         // mdevctl writes the value as it is, and the driver drops the last character.
-        attrs.push(BTreeMap::from([(PARAMS_ATTR.to_owned(), format!("{live}\n"))]));
+        attrs.push(BTreeMap::from([(
+            PARAMS_ATTR.to_owned(),
+            format!("{live}\n"),
+        )]));
     }
 }
 
 pub fn write_text(root: &Root, parent: PciAddress, uuid: Uuid, text: &[u8]) -> Result<(), Problem> {
     let [path, aside] = [DIR, paths::MDEVCTL_ASIDE].map(|top| path(root, top, parent, uuid));
     // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
-    files::replace_from(&root.path(DIR), &path, text).map_err(|error| files::cannot_write(&path, &error))?;
+    files::replace_from(&root.path(DIR), &path, text)
+        .map_err(|error| files::cannot_write(&path, &error))?;
     remove(&aside)
 }
 
 pub fn delete(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<(), Problem> {
-    [DIR, paths::MDEVCTL_ASIDE].into_iter().try_for_each(|top| remove(&path(root, top, parent, uuid)))
+    [DIR, paths::MDEVCTL_ASIDE]
+        .into_iter()
+        .try_for_each(|top| remove(&path(root, top, parent, uuid)))
 }
 
 /// Moves away each definition that is damaged while it is set aside. It is written anew from the record when its mdev
 /// returns.
 pub fn drop_damaged_aside(root: &Root) -> Vec<Problem> {
     let dirs = files::list(&root.path(paths::MDEVCTL_ASIDE)).unwrap_or_default();
-    let paths = dirs.iter().flat_map(|dir| files::list(dir).unwrap_or_default());
+    let paths = dirs
+        .iter()
+        .flat_map(|dir| files::list(dir).unwrap_or_default());
     let is_damaged = |path: &PathBuf| {
         files::name_as::<Uuid>(path).is_some()
             && read(path).is_err_and(|error| {
-                matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
+                matches!(
+                    error.kind(),
+                    io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof
+                )
             })
     };
     let move_away = |path: PathBuf| match files::move_aside(&path, "corrupt") {
@@ -196,7 +248,9 @@ pub fn drop_damaged_aside(root: &Root) -> Vec<Problem> {
 /// False if there is no such definition.
 pub fn set_aside(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<bool, Problem> {
     let [path, aside] = [DIR, paths::MDEVCTL_ASIDE].map(|top| path(root, top, parent, uuid));
-    let Ok(bytes) = files::read(&path, MAX_FILE_BYTES) else { return Ok(false) };
+    let Ok(bytes) = files::read(&path, MAX_FILE_BYTES) else {
+        return Ok(false);
+    };
     files::replace(&aside, &bytes).map_err(|error| files::cannot_write(&aside, &error))?;
     remove(&path).map(|()| true)
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Call<'a> {
+pub enum DiskCall<'a> {
     MakeDir(&'a Path),
     Write(&'a Path, &'a [u8]),
     Sync(&'a Path),
@@ -16,14 +16,14 @@ pub enum Call<'a> {
 }
 
 /// Is told of each call before it is made, and can have it fail.
-pub type Watcher = Box<dyn FnMut(Call<'_>) -> io::Result<()>>;
+pub type DiskWatcher = Box<dyn FnMut(DiskCall<'_>) -> io::Result<()>>;
 
 thread_local! {
-    pub static WATCHER: std::cell::RefCell<Option<Watcher>> = const { std::cell::RefCell::new(None) };
+    pub static WATCHER: std::cell::RefCell<Option<DiskWatcher>> = const { std::cell::RefCell::new(None) };
 }
 
 /// What the watcher itself writes is not watched.
-fn announce(call: Call<'_>) -> io::Result<()> {
+fn announce(call: DiskCall<'_>) -> io::Result<()> {
     WATCHER.with(|watcher| match watcher.try_borrow_mut().as_deref_mut() {
         Ok(Some(watch)) => watch(call),
         _ => Ok(()),
@@ -32,31 +32,36 @@ fn announce(call: Call<'_>) -> io::Result<()> {
 
 /// Anyone can read it, whatever the umask.
 pub fn make_dir(dir: &Path) -> io::Result<()> {
-    announce(Call::MakeDir(dir))?;
+    announce(DiskCall::MakeDir(dir))?;
     fs::create_dir(dir)?;
     fs::set_permissions(dir, Permissions::from_mode(0o755))
 }
 
 /// The file gets this mode, whatever the umask.
 pub fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
-    announce(Call::Write(path, bytes))?;
-    let mut file = File::options().write(true).create(true).truncate(true).mode(mode).open(path)?;
+    announce(DiskCall::Write(path, bytes))?;
+    let mut file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(mode)
+        .open(path)?;
     file.set_permissions(Permissions::from_mode(mode))?;
     file.write_all(bytes).map(|()| file)
 }
 
 /// `file` is open on `path`.
 pub fn sync(file: &File, path: &Path) -> io::Result<()> {
-    announce(Call::Sync(path))?;
+    announce(DiskCall::Sync(path))?;
     file.sync_all()
 }
 
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    announce(Call::Rename(from, to))?;
+    announce(DiskCall::Rename(from, to))?;
     fs::rename(from, to)
 }
 
 pub fn remove(path: &Path) -> io::Result<()> {
-    announce(Call::Remove(path))?;
+    announce(DiskCall::Remove(path))?;
     fs::remove_file(path)
 }

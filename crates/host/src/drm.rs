@@ -1,8 +1,8 @@
 //! A GPU's users in the kernel's graphics subsystem, whom an unbind would wait for or cut off.
 
-use vgpuctl_core::model::{Code, Gpu, NVIDIA_DRIVER, PciAddress, Problem, listed};
+use vgpuctl_core::model::{Gpu, NVIDIA_DRIVER, PciAddress, Problem, ProblemCode, listed};
 
-use crate::job::Job;
+use crate::step::StepContext;
 use crate::{Host, Version, binding, driver_version, holders, pci};
 
 const MODULE: &str = "/sys/module/nvidia_drm";
@@ -22,9 +22,9 @@ pub fn is_held_by_modeset(host: &Host, gpu: PciAddress) -> bool {
         && !nodes(host, gpu).is_empty()
 }
 
-pub fn held_by_modeset(job: &Job<'_>) -> Problem {
+pub fn held_by_modeset(job: &StepContext<'_>) -> Problem {
     job.fail(
-        Code::GpuInUse,
+        ProblemCode::GpuInUse,
         "the nvidia_drm module holds the GPU, as it was loaded with modeset=1",
         "run `modprobe -r nvidia_drm`, and put `options nvidia_drm modeset=0` in /etc/modprobe.d",
     )
@@ -32,12 +32,15 @@ pub fn held_by_modeset(job: &Job<'_>) -> Problem {
 
 fn nodes(host: &Host, gpu: PciAddress) -> Vec<String> {
     let names = host.kernel.list(&pci::path(gpu, "drm")).unwrap_or_default();
-    names.iter().map(|name| format!("/dev/dri/{name}")).collect()
+    names
+        .iter()
+        .map(|name| format!("/dev/dri/{name}"))
+        .collect()
 }
 
 /// NVIDIA's driver waits for these users without limit, and AMD's and Intel's unplug the GPU under them. A process
 /// that computes on an AMD GPU has its render node open too, beside `/dev/kfd`, which names no GPU.
-pub fn require_unused(job: &Job<'_>, gpu: &Gpu) -> Result<(), Problem> {
+pub fn require_unused(job: &StepContext<'_>, gpu: &Gpu) -> Result<(), Problem> {
     let host = job.host;
     if gpu.driver.as_deref() == Some(NVIDIA_DRIVER) && is_held_by_modeset(host, job.gpu) {
         return Err(held_by_modeset(job));
@@ -54,8 +57,11 @@ pub fn require_unused(job: &Job<'_>, gpu: &Gpu) -> Result<(), Problem> {
     }
     if !users.found.is_empty() {
         return Err(job.fail(
-            Code::GpuInUse,
-            format!("its nodes in /dev/dri are kept open by {}", listed(users.found)),
+            ProblemCode::GpuInUse,
+            format!(
+                "its nodes in /dev/dri are kept open by {}",
+                listed(users.found)
+            ),
             "stop it, or list its unit under `stop_units` in `[host]`",
         ));
     }

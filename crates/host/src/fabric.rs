@@ -15,7 +15,9 @@ pub fn is_running(host: &Host) -> bool {
 
 /// From the B200 on the switches are no PCI devices, and only a running Fabric Manager shows that there are any.
 pub fn has_switches(host: &Host) -> bool {
-    host.kernel.list("/proc/driver/nvidia-nvswitch/devices").is_ok_and(|devices| !devices.is_empty())
+    host.kernel
+        .list("/proc/driver/nvidia-nvswitch/devices")
+        .is_ok_and(|devices| !devices.is_empty())
 }
 
 /// Fabric Manager's `FABRIC_MODE`, which is 0 if it is not set.
@@ -23,7 +25,15 @@ pub fn mode(host: &Host) -> u8 {
     let bytes = files::read(&host.root.path(CONFIG), MAX_CONFIG_BYTES).unwrap_or_default();
     let value = |line: &str| {
         let (key, value) = line.split_once('=')?;
-        if key.trim() == "FABRIC_MODE" { value.split('#').next()?.trim().parse().ok() } else { None }
+        if key.trim() == "FABRIC_MODE" {
+            value.split('#').next()?.trim().parse().ok()
+        } else {
+            None
+        }
     };
-    String::from_utf8_lossy(&bytes).lines().rev().find_map(value).unwrap_or(0)
+    String::from_utf8_lossy(&bytes)
+        .lines()
+        .rev()
+        .find_map(value)
+        .unwrap_or(0)
 }

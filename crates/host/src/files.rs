@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
 use crate::disk;
 
@@ -14,14 +14,17 @@ const MAX_ENTRIES: usize = 16_384;
 /// The entries of a directory in name order. One that does not exist has none.
 pub fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths = match fs::read_dir(dir) {
-        Ok(entries) => {
-            entries.take(MAX_ENTRIES + 1).map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?
-        }
+        Ok(entries) => entries
+            .take(MAX_ENTRIES + 1)
+            .map(|entry| Ok(entry?.path()))
+            .collect::<io::Result<Vec<_>>>()?,
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         Err(error) => return Err(error),
     };
     if paths.len() > MAX_ENTRIES {
-        return Err(io::Error::other(format!("it has more than {MAX_ENTRIES} entries")));
+        return Err(io::Error::other(format!(
+            "it has more than {MAX_ENTRIES} entries"
+        )));
     }
     paths.sort();
     Ok(paths)
@@ -34,7 +37,10 @@ pub fn name_as<T: std::str::FromStr>(path: &Path) -> Option<T> {
 
 /// For reading. A FIFO does not keep it waiting for a writer.
 pub fn open(path: &Path) -> io::Result<File> {
-    File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)
+    File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_NONBLOCK)
+        .open(path)
 }
 
 /// Reads a regular file of at most `limit` bytes. Anything else could block or fill the memory.
@@ -54,7 +60,9 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 
 /// Makes a directory that anyone can read, whatever the umask, and that outlasts a power cut.
 pub fn make_dir(dir: &Path) -> io::Result<()> {
-    let (false, Some(parent)) = (dir.is_dir(), dir.parent()) else { return Ok(()) };
+    let (false, Some(parent)) = (dir.is_dir(), dir.parent()) else {
+        return Ok(());
+    };
     make_dir(parent)?;
     match disk::make_dir(dir) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
@@ -78,11 +86,19 @@ pub fn replace_from(staging: &Path, path: &Path, bytes: &[u8]) -> io::Result<()>
 
 /// Replaces a file that only its owner may read.
 pub fn replace_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    replace_with_mode(&temporary_for(path.parent().unwrap_or(path), path), path, bytes, 0o600)
+    replace_with_mode(
+        &temporary_for(path.parent().unwrap_or(path), path),
+        path,
+        bytes,
+        0o600,
+    )
 }
 
 fn temporary_for(staging: &Path, path: &Path) -> PathBuf {
-    staging.join(format!(".{}.new", path.file_name().unwrap_or_default().display()))
+    staging.join(format!(
+        ".{}.new",
+        path.file_name().unwrap_or_default().display()
+    ))
 }
 
 /// Nothing else may be writing to `temporary`.
@@ -107,7 +123,9 @@ pub fn move_aside(path: &Path, ending: &str) -> Result<PathBuf, Problem> {
     let mut names = (1..).map(|number: u32| path.with_extension(format!("{ending}-{number}")));
     let aside = names.find(|aside| !aside.exists()).unwrap_or_default();
     let moved = disk::rename(path, &aside).and_then(|()| sync_dir(path.parent().unwrap_or(path)));
-    moved.map(|()| aside).map_err(|error| cannot_write(path, &error))
+    moved
+        .map(|()| aside)
+        .map_err(|error| cannot_write(path, &error))
 }
 
 /// It is no error if the file is already gone.
@@ -122,7 +140,13 @@ pub fn remove(path: &Path) -> io::Result<()> {
 /// Opens a file to take a lock on. Whoever can open it can lock it, so `mode` says who may hold us up.
 pub fn open_lock(path: &Path, mode: u32) -> io::Result<File> {
     make_dir(path.parent().unwrap_or(path))?;
-    let file = File::options().read(true).write(true).create(true).truncate(false).mode(mode).open(path)?;
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(mode)
+        .open(path)?;
     file.set_permissions(Permissions::from_mode(mode))?;
     Ok(file)
 }
@@ -130,11 +154,15 @@ pub fn open_lock(path: &Path, mode: u32) -> io::Result<File> {
 pub fn cannot_write(path: &Path, error: &io::Error) -> Problem {
     let message = format!("cannot write {}: {error}", path.display());
     match error.kind() {
-        io::ErrorKind::PermissionDenied => {
-            Problem::failed(Code::NeedsRoot, message, "run this as root, or as the owner of that path")
-        }
-        _ => {
-            Problem::failed(Code::WriteFailed, message, "check that the file system is writable and has room")
-        }
+        io::ErrorKind::PermissionDenied => Problem::failed(
+            ProblemCode::NeedsRoot,
+            message,
+            "run this as root, or as the owner of that path",
+        ),
+        _ => Problem::failed(
+            ProblemCode::WriteFailed,
+            message,
+            "check that the file system is writable and has room",
+        ),
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use vgpuctl_core::model::{Process, Usage};
+use vgpuctl_core::model::{HostUsers, Process};
 
 use crate::Host;
 
@@ -15,16 +15,29 @@ const DEVICE_INODE: &str = "anon_inode:[vfio-device]";
 
 pub(super) fn pids(host: &Host) -> io::Result<Vec<u32>> {
     let (names, threads) = (host.kernel.list("/proc")?, kernel_threads(host));
-    Ok(names.iter().filter_map(|name| name.parse().ok()).filter(|pid| !threads.contains(pid)).collect())
+    Ok(names
+        .iter()
+        .filter_map(|name| name.parse().ok())
+        .filter(|pid| !threads.contains(pid))
+        .collect())
 }
 
 /// They have no files, and a large host has thousands. Empty where the kernel does not list them.
 fn kernel_threads(host: &Host) -> BTreeSet<u32> {
     // In a container, pid 2 is some other process, and has a command line.
     let is_their_parent = command_name(host, 2).as_deref() == Some("kthreadd")
-        && host.kernel.read("/proc/2/cmdline").is_ok_and(|line| line.is_empty());
-    let children = is_their_parent.then(|| host.kernel.read("/proc/2/task/2/children").ok()).flatten();
-    children.iter().flat_map(|pids| pids.split_whitespace()).filter_map(|pid| pid.parse().ok()).collect()
+        && host
+            .kernel
+            .read("/proc/2/cmdline")
+            .is_ok_and(|line| line.is_empty());
+    let children = is_their_parent
+        .then(|| host.kernel.read("/proc/2/task/2/children").ok())
+        .flatten();
+    children
+        .iter()
+        .flat_map(|pids| pids.split_whitespace())
+        .filter_map(|pid| pid.parse().ok())
+        .collect()
 }
 
 /// Whether reading a file in `/proc` failed only because its process has just ended.
@@ -38,19 +51,30 @@ fn open_files(host: &Host, pid: u32) -> io::Result<Vec<String>> {
         .kernel
         .list(&format!("/proc/{pid}/fd"))
         .or_else(|e| if is_gone(&e) { Ok(Vec::new()) } else { Err(e) })?;
-    let targets = descriptors.iter().map(|fd| host.kernel.read_link(&format!("/proc/{pid}/fd/{fd}")));
-    targets.filter(|target| !target.as_ref().is_err_and(is_gone)).collect()
+    let targets = descriptors
+        .iter()
+        .map(|fd| host.kernel.read_link(&format!("/proc/{pid}/fd/{fd}")));
+    targets
+        .filter(|target| !target.as_ref().is_err_and(is_gone))
+        .collect()
 }
 
 fn command_name(host: &Host, pid: u32) -> Option<String> {
-    host.kernel.read(&format!("/proc/{pid}/comm")).ok().map(|name| name.trim_end().to_owned())
+    host.kernel
+        .read(&format!("/proc/{pid}/comm"))
+        .ok()
+        .map(|name| name.trim_end().to_owned())
 }
 
 pub fn describe(host: &Host, pid: u32) -> Process {
     let name = command_name(host, pid).unwrap_or_else(|| "a process".to_owned());
     let is_qemu = name.contains("qemu") || name == "kvm";
     let command_line = is_qemu.then(|| command_line(host, pid)).flatten();
-    Process { pid, name, guest: command_line.as_deref().and_then(guest_name) }
+    Process {
+        pid,
+        name,
+        guest: command_line.as_deref().and_then(guest_name),
+    }
 }
 
 /// Reading it takes the process's memory lock, which a QEMU that is pinning pages, or is stuck in the
@@ -68,21 +92,34 @@ fn command_line(host: &Host, pid: u32) -> Option<String> {
         return None;
     }
     let (sender, answer) = mpsc::channel();
-    let reader =
-        std::thread::Builder::new().stack_size(64 << 10).spawn(move || drop(sender.send(read()))).ok()?;
-    answer.recv_timeout(COMMAND_LINE_PATIENCE).map_err(|_| stuck().insert(pid, reader)).ok()?
+    let reader = std::thread::Builder::new()
+        .stack_size(64 << 10)
+        .spawn(move || drop(sender.send(read())))
+        .ok()?;
+    answer
+        .recv_timeout(COMMAND_LINE_PATIENCE)
+        .map_err(|_| stuck().insert(pid, reader))
+        .ok()?
 }
 
 /// From `-name guest=NAME,debug-threads=on`, where a comma in the name is doubled.
 fn guest_name(command_line: &str) -> Option<String> {
-    let option =
-        command_line.split('\0').skip_while(|argument| *argument != "-name").nth(1)?.replace(",,", "\0");
+    let option = command_line
+        .split('\0')
+        .skip_while(|argument| *argument != "-name")
+        .nth(1)?
+        .replace(",,", "\0");
     let first = option.split(',').next()?;
-    Some(first.strip_prefix("guest=").unwrap_or(first).replace('\0', ","))
+    Some(
+        first
+            .strip_prefix("guest=")
+            .unwrap_or(first)
+            .replace('\0', ","),
+    )
 }
 
 /// Replaces what `usage` says about holders.
-pub fn scan_holders(host: &Host, usage: &mut Usage) {
+pub fn scan_holders(host: &Host, usage: &mut HostUsers) {
     usage.holders.clear();
     usage.hidden_holders.clear();
     super::containers::scan_into(host, usage);
@@ -90,7 +127,11 @@ pub fn scan_holders(host: &Host, usage: &mut Usage) {
     // With `hidepid`, other users' processes are not even listed, and init is one of them.
     usage.scan_incomplete = !all.as_ref().is_ok_and(|pids| pids.contains(&1));
     let own = std::process::id();
-    for pid in all.unwrap_or_default().into_iter().filter(|pid| *pid != own) {
+    for pid in all
+        .unwrap_or_default()
+        .into_iter()
+        .filter(|pid| *pid != own)
+    {
         let Ok(files) = open_files(host, pid) else {
             usage.scan_incomplete = true;
             continue;
@@ -106,7 +147,11 @@ pub fn scan_holders(host: &Host, usage: &mut Usage) {
             usage.hidden_holders.push(process.clone());
         }
         for node in nodes {
-            usage.holders.entry(node.clone()).or_default().push(process.clone());
+            usage
+                .holders
+                .entry(node.clone())
+                .or_default()
+                .push(process.clone());
         }
     }
 }
@@ -118,16 +163,19 @@ pub fn has_only_groups_open(host: &Host, pid: u32) -> bool {
 }
 
 /// The processes that have a kind of file open.
-pub struct Users {
+pub struct FileHolders {
     pub found: Vec<Process>,
     /// Every process could be read, so there are no others.
     pub is_complete: bool,
 }
 
-pub fn users(host: &Host, is_wanted: impl Fn(&String) -> bool) -> Users {
+pub fn users(host: &Host, is_wanted: impl Fn(&String) -> bool) -> FileHolders {
     let pids = pids(host).unwrap_or_default();
     // With `hidepid`, other users' processes are not even listed, and init is one of them.
-    let mut users = Users { found: Vec::new(), is_complete: pids.contains(&1) };
+    let mut users = FileHolders {
+        found: Vec::new(),
+        is_complete: pids.contains(&1),
+    };
     for pid in pids {
         match open_files(host, pid) {
             Ok(files) if files.iter().any(&is_wanted) => users.found.push(describe(host, pid)),
@@ -139,20 +187,24 @@ pub fn users(host: &Host, is_wanted: impl Fn(&String) -> bool) -> Users {
 }
 
 /// The processes that have `/dev/nvidia<minor>` open, or any of the driver's nodes if no minor is given.
-pub fn gpu_clients(host: &Host, minor: Option<&str>) -> Users {
+pub fn gpu_clients(host: &Host, minor: Option<&str>) -> FileHolders {
     let is_gpu = |file: &String| {
-        file.strip_prefix("/dev/nvidia").is_some_and(|rest| minor.is_none_or(|minor| rest == minor))
+        file.strip_prefix("/dev/nvidia")
+            .is_some_and(|rest| minor.is_none_or(|minor| rest == minor))
     };
     let mut clients = users(host, is_gpu);
     // The driver's own daemons are always there, and do not count against the lock.
-    clients
-        .found
-        .retain(|process| process.pid != std::process::id() && !process.name.starts_with("nvidia-vgpu"));
+    clients.found.retain(|process| {
+        process.pid != std::process::id() && !process.name.starts_with("nvidia-vgpu")
+    });
     clients
 }
 
 pub fn find_process(host: &Host, name: &str) -> Option<u32> {
-    pids(host).ok()?.into_iter().find(|pid| command_name(host, *pid).as_deref() == Some(name))
+    pids(host)
+        .ok()?
+        .into_iter()
+        .find(|pid| command_name(host, *pid).as_deref() == Some(name))
 }
 
 pub fn is_running(host: &Host, name: &str) -> bool {
@@ -161,7 +213,12 @@ pub fn is_running(host: &Host, name: &str) -> bool {
 
 /// The command line of a process with this name, if one runs.
 pub fn arguments_of(host: &Host, name: &str) -> Option<Vec<String>> {
-    Some(command_line(host, find_process(host, name)?)?.split_terminator('\0').map(str::to_owned).collect())
+    Some(
+        command_line(host, find_process(host, name)?)?
+            .split_terminator('\0')
+            .map(str::to_owned)
+            .collect(),
+    )
 }
 
 #[cfg(test)]
@@ -170,8 +227,14 @@ mod tests {
 
     #[test]
     fn the_guest_s_name_is_taken_from_qemu_s_command_line() {
-        assert_eq!(guest_name("qemu\0-name\0guest=a,,b,debug-threads=on\0-S\0").as_deref(), Some("a,b"));
-        assert_eq!(guest_name("kvm\0-id\x00100\0-name\0web,debug-threads=on\0").as_deref(), Some("web"));
+        assert_eq!(
+            guest_name("qemu\0-name\0guest=a,,b,debug-threads=on\0-S\0").as_deref(),
+            Some("a,b")
+        );
+        assert_eq!(
+            guest_name("kvm\0-id\x00100\0-name\0web,debug-threads=on\0").as_deref(),
+            Some("web")
+        );
         assert_eq!(guest_name("qemu\0-name"), None);
     }
 }

@@ -27,9 +27,17 @@ pub struct KernelLog(File);
 impl KernelLog {
     pub fn open(root: &Root) -> io::Result<Self> {
         let is_log = |input: &File| {
-            input.metadata().is_ok_and(|found| found.file_type().is_char_device() && found.rdev() == KMSG)
+            input
+                .metadata()
+                .is_ok_and(|found| found.file_type().is_char_device() && found.rdev() == KMSG)
         };
-        match io::stdin().as_fd().try_clone_to_owned().map(File::from).ok().filter(is_log) {
+        match io::stdin()
+            .as_fd()
+            .try_clone_to_owned()
+            .map(File::from)
+            .ok()
+            .filter(is_log)
+        {
             Some(input) => {
                 fcntl(&input, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
                 Ok(Self(input))
@@ -50,7 +58,9 @@ impl KernelLog {
         for _ in 0..MAX_RECORDS {
             match self.0.read(&mut record) {
                 Ok(0) => break,
-                Ok(length) => String::from_utf8_lossy(&record[..length]).lines().for_each(&mut *visit),
+                Ok(length) => String::from_utf8_lossy(&record[..length])
+                    .lines()
+                    .for_each(&mut *visit),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => has_gap = true,
                 Err(error) => return Err(error),
@@ -65,7 +75,10 @@ impl KernelLog {
         if self.0.metadata()?.rdev() != KMSG {
             return Err(ErrorKind::Unsupported.into());
         }
-        match poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE) {
+        match poll(
+            &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
+            PollTimeout::NONE,
+        ) {
             Ok(_) | Err(Errno::EINTR) => Ok(()),
             Err(error) => Err(error.into()),
         }

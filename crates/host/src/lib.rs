@@ -19,7 +19,6 @@ mod drm;
 pub mod fabric;
 pub mod files;
 mod holders;
-mod job;
 mod kernel_log;
 pub mod libvirt;
 mod linux;
@@ -38,6 +37,7 @@ mod reset;
 mod seams;
 mod session;
 mod sriov;
+mod step;
 pub mod stored_file;
 mod units;
 mod version;
@@ -55,7 +55,7 @@ use vgpuctl_core::paths::Root;
 
 pub use backend::{Backend, backend_of};
 pub use claims::hostdev_xml;
-pub use config_source::Source;
+pub use config_source::ConfigSource;
 pub use holders::{arguments_of, find_process, has_only_groups_open, scan_holders};
 pub use kernel_log::KernelLog;
 pub use linux::{real_boot_id, real_uptime};
@@ -64,8 +64,8 @@ pub use nvml::Nvml;
 pub use observe::{discover, find_gpus, glance, is_gpu_class};
 pub use programs::HungPrograms;
 pub use reset::reset_holder;
-pub use seams::{Kernel, Output, Programs, last_line, why_failed};
-pub use session::{Access, Link, Session};
+pub use seams::{Kernel, ProgramOutput, Programs, last_line, why_failed};
+pub use session::{DriverAccess, DriverSession, GpuConnection};
 pub use units::{may_stop, restart_stopped_units, systemctl, unit_of};
 pub use version::Version;
 pub use vgpu::mdevs;
@@ -101,7 +101,10 @@ impl Host {
     }
 
     pub fn hostname(&self) -> String {
-        self.kernel.read("/proc/sys/kernel/hostname").map(|name| name.trim().to_owned()).unwrap_or_default()
+        self.kernel
+            .read("/proc/sys/kernel/hostname")
+            .map(|name| name.trim().to_owned())
+            .unwrap_or_default()
     }
 
     /// What sits at an address, GPU or not.
@@ -127,7 +130,10 @@ impl Host {
     pub fn wait_until(&self, until: Duration, mut done: impl FnMut() -> bool) -> bool {
         let mut interval = Duration::from_millis(5);
         while !done() {
-            let Some(left) = until.checked_sub(self.kernel.now()).filter(|left| !left.is_zero()) else {
+            let Some(left) = until
+                .checked_sub(self.kernel.now())
+                .filter(|left| !left.is_zero())
+            else {
                 return false;
             };
             self.kernel.pause(interval.min(left));

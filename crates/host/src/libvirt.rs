@@ -18,41 +18,70 @@ const MAX_CAPABILITIES_BYTES: u64 = 8 << 20;
 
 /// `None` is a version that cannot be told.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Versions {
+pub struct LibvirtVersions {
     pub libvirt: Option<Version>,
     pub qemu: Option<Version>,
 }
 
 /// A running daemon may be in a container, so its own root counts, even if that cannot be read.
-pub fn versions(host: &Host) -> Versions {
+pub fn versions(host: &Host) -> LibvirtVersions {
     let daemon = DAEMONS.iter().find_map(|name| find_process(host, name));
-    let root: PathBuf = host.root.path(&daemon.map(|pid| format!("/proc/{pid}/root")).unwrap_or_default());
-    Versions { libvirt: libvirt_version(&root), qemu: qemu_version(&root) }
+    let root: PathBuf = host.root.path(
+        &daemon
+            .map(|pid| format!("/proc/{pid}/root"))
+            .unwrap_or_default(),
+    );
+    LibvirtVersions {
+        libvirt: libvirt_version(&root),
+        qemu: qemu_version(&root),
+    }
 }
 
 /// The library of release 9.7.1 is `libvirt.so.0.9007.1`.
 fn libvirt_version(root: &Path) -> Option<Version> {
-    let link =
-        |dir: &&str| std::fs::read_link(root.join(dir.trim_start_matches('/')).join("libvirt.so.0")).ok();
-    let library = [MULTIARCH, "/usr/lib64", "/usr/lib", "/usr/local/lib"].iter().find_map(link)?;
-    let (release, patch) = library.file_name()?.to_str()?.strip_prefix("libvirt.so.0.")?.split_once('.')?;
+    let link = |dir: &&str| {
+        std::fs::read_link(root.join(dir.trim_start_matches('/')).join("libvirt.so.0")).ok()
+    };
+    let library = [MULTIARCH, "/usr/lib64", "/usr/lib", "/usr/local/lib"]
+        .iter()
+        .find_map(link)?;
+    let (release, patch) = library
+        .file_name()?
+        .to_str()?
+        .strip_prefix("libvirt.so.0.")?
+        .split_once('.')?;
     let release: u32 = release.parse().ok()?;
-    Some(Version::new(release / 1000, release % 1000, patch.parse().ok()?))
+    Some(Version::new(
+        release / 1000,
+        release % 1000,
+        patch.parse().ok()?,
+    ))
 }
 
 /// The file of a QEMU that has been removed stays, so the latest version counts. Release 8.2.2 is 8002002.
 fn qemu_version(root: &Path) -> Option<Version> {
     let version_in = |path: &PathBuf| {
         let text = String::from_utf8(files::read(path, MAX_CAPABILITIES_BYTES).ok()?).ok()?;
-        let number =
-            text.lines().find_map(|line| line.trim().strip_prefix("<version>")?.strip_suffix("</version>"));
+        let number = text.lines().find_map(|line| {
+            line.trim()
+                .strip_prefix("<version>")?
+                .strip_suffix("</version>")
+        });
         let number: u32 = number?.parse().ok()?;
-        Some(Version::new(number / 1_000_000, number / 1000 % 1000, number % 1000))
+        Some(Version::new(
+            number / 1_000_000,
+            number / 1000 % 1000,
+            number % 1000,
+        ))
     };
-    files::list(&root.join(CAPABILITIES)).ok()?.iter().filter_map(version_in).max()
+    files::list(&root.join(CAPABILITIES))
+        .ok()?
+        .iter()
+        .filter_map(version_in)
+        .max()
 }
 
-impl Versions {
+impl LibvirtVersions {
     /// Says of each that is too old for vendor VFIO, with or without live migration, what it keeps from working.
     pub fn shortfalls(self, is_live_migratable: bool) -> Vec<String> {
         let mut found = Vec::new();
@@ -64,9 +93,10 @@ impl Versions {
         if !is_live_migratable {
             return found;
         }
-        for (name, version, least) in
-            [("libvirt", self.libvirt, FOR_MIGRATION), ("QEMU", self.qemu, QEMU_FOR_MIGRATION)]
-        {
+        for (name, version, least) in [
+            ("libvirt", self.libvirt, FOR_MIGRATION),
+            ("QEMU", self.qemu, QEMU_FOR_MIGRATION),
+        ] {
             if let Some(version) = version.filter(|own| *own < least) {
                 found.push(format!(
                     "with `live_migratable`, nova-compute does not start on {name} {version}, as it takes {least}"

@@ -14,7 +14,7 @@ use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 use vgpuctl_core::paths::Root;
 
-use crate::{Kernel, KernelLog, Output, Programs, files};
+use crate::{Kernel, KernelLog, ProgramOutput, Programs, files};
 
 /// A sysfs attribute is one page; a long QEMU command line is a few.
 const MAX_READ_BYTES: u64 = 256 << 10;
@@ -44,13 +44,19 @@ impl Linux {
 
 /// Runs a command in a process group of its own, and kills that group at the limit. It does not wait for the
 /// kill to take effect, since a process that is stuck in the driver cannot die.
-fn run_within(mut command: Command, limit: Duration) -> io::Result<Output> {
+fn run_within(mut command: Command, limit: Duration) -> io::Result<ProgramOutput> {
     // The output is no pipe, because a process that the command leaves running would keep that open.
     let log = File::from(memfd_create(c"command", MFdFlags::MFD_CLOEXEC)?);
-    let mut child = command.process_group(0).stdout(log.try_clone()?).stderr(log.try_clone()?).spawn()?;
+    let mut child = command
+        .process_group(0)
+        .stdout(log.try_clone()?)
+        .stderr(log.try_clone()?)
+        .spawn()?;
     let group = Pid::from_raw(i32::try_from(child.id()).map_err(io::Error::other)?);
     let (sender, ended) = mpsc::channel();
-    std::thread::Builder::new().stack_size(64 << 10).spawn(move || sender.send(child.wait()))?;
+    std::thread::Builder::new()
+        .stack_size(64 << 10)
+        .spawn(move || sender.send(child.wait()))?;
     let Ok(status) = ended.recv_timeout(limit) else {
         _ = killpg(group, Signal::SIGKILL);
         return Err(io::ErrorKind::TimedOut.into());
@@ -58,28 +64,38 @@ fn run_within(mut command: Command, limit: Duration) -> io::Result<Output> {
     let length = log.metadata()?.len();
     let mut said = vec![0; usize::try_from(length.min(MAX_OUTPUT_BYTES)).unwrap_or(0)];
     log.read_exact_at(&mut said, length.saturating_sub(MAX_OUTPUT_BYTES))?;
-    Ok(Output { success: status?.success(), text: String::from_utf8_lossy(&said).into_owned() })
+    Ok(ProgramOutput {
+        success: status?.success(),
+        text: String::from_utf8_lossy(&said).into_owned(),
+    })
 }
 
 impl Kernel for Linux {
     fn read(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::with_capacity(4096);
-        files::open(&self.root.path(path))?.take(MAX_READ_BYTES + 1).read_to_end(&mut bytes)?;
+        files::open(&self.root.path(path))?
+            .take(MAX_READ_BYTES + 1)
+            .read_to_end(&mut bytes)?;
         if bytes.len() as u64 > MAX_READ_BYTES {
-            return Err(io::Error::other(format!("it is larger than {MAX_READ_BYTES} bytes")));
+            return Err(io::Error::other(format!(
+                "it is larger than {MAX_READ_BYTES} bytes"
+            )));
         }
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     fn read_lines(&self, path: &str, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
-        let mut file = BufReader::new(files::open(&self.root.path(path))?.take(MAX_TABLE_BYTES + 1));
+        let mut file =
+            BufReader::new(files::open(&self.root.path(path))?.take(MAX_TABLE_BYTES + 1));
         let mut line = Vec::new();
         while file.read_until(b'\n', &mut line)? > 0 {
             visit(String::from_utf8_lossy(&line).trim_end_matches('\n'));
             line.clear();
         }
         if file.get_ref().limit() == 0 {
-            return Err(io::Error::other(format!("it is larger than {MAX_TABLE_BYTES} bytes")));
+            return Err(io::Error::other(format!(
+                "it is larger than {MAX_TABLE_BYTES} bytes"
+            )));
         }
         Ok(())
     }
@@ -101,7 +117,9 @@ impl Kernel for Linux {
     }
 
     fn read_link(&self, path: &str) -> io::Result<String> {
-        Ok(fs::read_link(self.root.path(path))?.to_string_lossy().into_owned())
+        Ok(fs::read_link(self.root.path(path))?
+            .to_string_lossy()
+            .into_owned())
     }
 
     fn exists(&self, path: &str) -> bool {
@@ -113,19 +131,31 @@ impl Kernel for Linux {
         if !metadata.file_type().is_char_device() {
             return Err(io::Error::other("it is not a character device"));
         }
-        Ok((nix::libc::major(metadata.rdev()), nix::libc::minor(metadata.rdev())))
+        Ok((
+            nix::libc::major(metadata.rdev()),
+            nix::libc::minor(metadata.rdev()),
+        ))
     }
 
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>> {
-        Ok(Box::new(File::options().read(true).write(true).open(self.root.path(path))?))
+        Ok(Box::new(
+            File::options()
+                .read(true)
+                .write(true)
+                .open(self.root.path(path))?,
+        ))
     }
 
     fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
-        KernelLog::open(&self.root)?.read(SeekFrom::Start(0), visit).map(drop)
+        KernelLog::open(&self.root)?
+            .read(SeekFrom::Start(0), visit)
+            .map(drop)
     }
 
     fn now(&self) -> Duration {
-        clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
+        clock_gettime(ClockId::CLOCK_MONOTONIC)
+            .map(Duration::from)
+            .unwrap_or_default()
     }
 
     fn pause(&self, duration: Duration) {
@@ -134,11 +164,16 @@ impl Kernel for Linux {
 }
 
 pub fn real_uptime() -> Duration {
-    clock_gettime(ClockId::CLOCK_BOOTTIME).map(Duration::from).unwrap_or_default()
+    clock_gettime(ClockId::CLOCK_BOOTTIME)
+        .map(Duration::from)
+        .unwrap_or_default()
 }
 
 pub fn real_boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+        .unwrap_or_default()
+        .trim()
+        .to_owned()
 }
 
 impl Programs for Linux {
@@ -146,7 +181,7 @@ impl Programs for Linux {
         self.root.path(path).exists()
     }
 
-    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<Output> {
+    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<ProgramOutput> {
         let mut command = self.command(path);
         // Messages are matched on, so they must not be translated.
         command.args(arguments).env("LC_ALL", "C");
@@ -158,12 +193,19 @@ impl Programs for Linux {
         words: &[String],
         variables: &[(&str, String)],
         limit: Duration,
-    ) -> io::Result<Output> {
+    ) -> io::Result<ProgramOutput> {
         let (name, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-        let on_path =
-            SEARCH_PATH.split(':').map(|dir| format!("{dir}/{name}")).find(|path| self.is_installed(path));
-        let path = if name.starts_with('/') { Some(name.clone()) } else { on_path };
-        let path = path.ok_or_else(|| io::Error::other(format!("there is no {name} in {SEARCH_PATH}")))?;
+        let on_path = SEARCH_PATH
+            .split(':')
+            .map(|dir| format!("{dir}/{name}"))
+            .find(|path| self.is_installed(path));
+        let path = if name.starts_with('/') {
+            Some(name.clone())
+        } else {
+            on_path
+        };
+        let path =
+            path.ok_or_else(|| io::Error::other(format!("there is no {name} in {SEARCH_PATH}")))?;
         let mut command = self.command(&path);
         command.args(arguments).envs(variables.iter().cloned());
         run_within(command, limit)

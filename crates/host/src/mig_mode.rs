@@ -1,14 +1,14 @@
 //! Turns MIG mode on and off. An A100 or A30 is reset for that, and keeps the change pending if it cannot be.
 
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
-use crate::job::Job;
 use crate::nvml::{NvmlCode, NvmlError, NvmlGpu};
+use crate::step::StepContext;
 use crate::{binding, clients, drm, units};
 
 const ATTEMPTS: u32 = 3;
 
-pub fn set(job: &Job<'_>, enabled: bool) -> Result<(), Problem> {
+pub fn set(job: &StepContext<'_>, enabled: bool) -> Result<(), Problem> {
     job.require_no_vgpus()?;
     // One session serves every attempt, because opening NVML can take a good part of the deadline.
     let nvml = job.nvml()?;
@@ -16,7 +16,8 @@ pub fn set(job: &Job<'_>, enabled: bool) -> Result<(), Problem> {
         drop(nvml);
         // The call may have reset the GPU, so the mode is read through a new handle.
         return job.confirm(|| {
-            job.nvml().is_ok_and(|nvml| nvml.mig_mode().is_ok_and(|mode| mode.current == enabled))
+            job.nvml()
+                .is_ok_and(|nvml| nvml.mig_mode().is_ok_and(|mode| mode.current == enabled))
         });
     };
     let is_pending = nvml.mig_mode().is_ok_and(|mode| mode.pending == enabled);
@@ -25,11 +26,19 @@ pub fn set(job: &Job<'_>, enabled: bool) -> Result<(), Problem> {
     }
     // Left pending, the mode would change at the next reset, with nobody expecting it.
     drop(nvml.set_mig_mode(!enabled));
-    Err(if refusal.is(NvmlCode::IN_USE) { binding::gpu_in_use(job) } else { job.refused(refusal) })
+    Err(if refusal.is(NvmlCode::IN_USE) {
+        binding::gpu_in_use(job)
+    } else {
+        job.refused(refusal)
+    })
 }
 
 /// Asks for the mode, and gives the driver's reason if it did not take effect.
-fn activate(job: &Job<'_>, nvml: &dyn NvmlGpu, enabled: bool) -> Result<Option<NvmlError>, Problem> {
+fn activate(
+    job: &StepContext<'_>,
+    nvml: &dyn NvmlGpu,
+    enabled: bool,
+) -> Result<Option<NvmlError>, Problem> {
     let mut attempt = 0;
     loop {
         let refusal = match nvml.set_mig_mode(enabled) {
@@ -50,10 +59,14 @@ fn activate(job: &Job<'_>, nvml: &dyn NvmlGpu, enabled: bool) -> Result<Option<N
 }
 
 /// The problem to report if no process is to blame, so that the change has to stay pending.
-fn needs_reboot(job: &Job<'_>, refusal: &NvmlError) -> Option<Problem> {
+fn needs_reboot(job: &StepContext<'_>, refusal: &NvmlError) -> Option<Problem> {
     let host = job.host;
     let pending = |cause: &str, remedy: &str| {
-        Some(job.fail(Code::ResetRequired, format!("the change is pending, since {cause}"), remedy))
+        Some(job.fail(
+            ProblemCode::ResetRequired,
+            format!("the change is pending, since {cause}"),
+            remedy,
+        ))
     };
     let reboot = "reboot the host, which applies it";
     if refusal.is(NvmlCode::RESET_REQUIRED) || refusal.is(NvmlCode::NOT_SUPPORTED) {
@@ -64,20 +77,30 @@ fn needs_reboot(job: &Job<'_>, refusal: &NvmlError) -> Option<Problem> {
     }
     let minor = binding::information(host, job.gpu, "Device Minor");
     if drm::is_nvidia_drm_loaded(host) && clients::stoppable(host, minor.as_deref()).is_empty() {
-        let remedy = "run `modprobe -r nvidia_drm` and try again, or reboot the host, which applies it";
-        return pending("the nvidia_drm module keeps the GPU from being reset", remedy);
+        let remedy =
+            "run `modprobe -r nvidia_drm` and try again, or reboot the host, which applies it";
+        return pending(
+            "the nvidia_drm module keeps the GPU from being reset",
+            remedy,
+        );
     }
     if clients::stoppable(host, None).is_empty() {
-        return pending("the driver finds the GPU in use, though by no process that may be stopped", reboot);
+        return pending(
+            "the driver finds the GPU in use, though by no process that may be stopped",
+            reboot,
+        );
     }
     None
 }
 
 /// Asking for the mode that the GPU has resets nothing.
-pub fn cancel_change(job: &Job<'_>) -> Result<(), Problem> {
+pub fn cancel_change(job: &StepContext<'_>) -> Result<(), Problem> {
     let nvml = job.nvml()?;
     let current = nvml.mig_mode().map_err(|error| job.refused(error))?.current;
     // The activation's status is of no account, as the pending mode is read back.
-    drop(nvml.set_mig_mode(current).map_err(|error| job.refused(error))?);
+    drop(
+        nvml.set_mig_mode(current)
+            .map_err(|error| job.refused(error))?,
+    );
     job.confirm(|| nvml.mig_mode().is_ok_and(|mode| mode.pending == current))
 }

@@ -1,6 +1,6 @@
 //! NVIDIA's Multi-Process Service, one for each GPU. systemd runs it, so it outlives the daemon.
 
-use vgpuctl_core::model::{Code, Name, PciAddress, Problem};
+use vgpuctl_core::model::{Name, PciAddress, Problem, ProblemCode};
 use vgpuctl_core::paths;
 
 use crate::stored_file::StoredFile;
@@ -35,7 +35,7 @@ pub fn start(host: &Host, gpu: PciAddress, card: &Name) -> Result<(), Problem> {
             said.lines().next().unwrap_or("nothing")
         );
         Problem::failed(
-            Code::MpsDown,
+            ProblemCode::MpsDown,
             message,
             format!("see `journalctl -u {}`; it is tried again", unit(card)),
         )
@@ -49,10 +49,18 @@ pub fn started(host: &Host) -> Vec<PciAddress> {
 }
 
 pub fn stop(host: &Host, gpu: PciAddress) -> Result<(), Problem> {
-    let card = note(host, gpu).read().ok().flatten().and_then(|text| text.parse().ok());
+    let card = note(host, gpu)
+        .read()
+        .ok()
+        .flatten()
+        .and_then(|text| text.parse().ok());
     if let Some(Err(said)) = card.map(|card| systemctl(host, &["stop", "--", &unit(&card)])) {
         let message = format!("MPS on {gpu} did not stop: {}", last_line(&said));
-        return Err(Problem::warning(Code::UnitFailed, message, "stop it by hand"));
+        return Err(Problem::warning(
+            ProblemCode::UnitFailed,
+            message,
+            "stop it by hand",
+        ));
     }
     note(host, gpu).remove()
 }

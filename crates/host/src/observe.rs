@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use vgpuctl_core::model::{Code, Gpu, Interface, PciAddress, Problem, Vf};
+use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, Vf, VgpuInterface};
 
 use crate::{Host, backend_of, catalogue, pci, vgpu};
 
@@ -14,7 +14,10 @@ pub fn is_gpu_class(class: u32) -> bool {
 
 /// Every GPU, as far as sysfs shows it without asking its driver. This cannot hang.
 pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
-    Ok(find_gpus(host)?.iter().filter_map(|gpu| glance(host, gpu.address)).collect())
+    Ok(find_gpus(host)?
+        .iter()
+        .filter_map(|gpu| glance(host, gpu.address))
+        .collect())
 }
 
 /// `None` for a card that vanishes just now.
@@ -28,7 +31,8 @@ pub fn find_gpus(host: &Host) -> Result<Vec<Gpu>, Problem> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         other => other.map_err(|error| unreadable(pci::DEVICES, &error))?,
     };
-    let mut addresses: BTreeSet<PciAddress> = names.iter().filter_map(|name| name.parse().ok()).collect();
+    let mut addresses: BTreeSet<PciAddress> =
+        names.iter().filter_map(|name| name.parse().ok()).collect();
     let mut gpus = Vec::new();
     while let Some(address) = addresses.pop_first() {
         let is_gpu = pci::number(host, &pci::path(address, "class")).is_ok_and(is_gpu_class);
@@ -36,13 +40,25 @@ pub fn find_gpus(host: &Host) -> Result<Vec<Gpu>, Problem> {
             continue;
         }
         // A card that vanishes just now is simply not there.
-        let Ok(gpu) = bare(host, address) else { continue };
+        let Ok(gpu) = bare(host, address) else {
+            continue;
+        };
         // Passing over the VFs saves two calls for each, and the first one proves where they all are.
         let first_vf = gpu.vf_indexes().next().and_then(|vf| gpu.vf_address(vf));
         if first_vf.is_some_and(|vf| host.gpu_of_vf(vf) == Some(address)) {
-            let entries = host.kernel.list(&pci::path(address, "")).unwrap_or_default();
-            let count = entries.iter().filter(|name| name.starts_with("virtfn")).count();
-            for vf in gpu.vf_indexes().take(count).filter_map(|vf| gpu.vf_address(vf)) {
+            let entries = host
+                .kernel
+                .list(&pci::path(address, ""))
+                .unwrap_or_default();
+            let count = entries
+                .iter()
+                .filter(|name| name.starts_with("virtfn"))
+                .count();
+            for vf in gpu
+                .vf_indexes()
+                .take(count)
+                .filter_map(|vf| gpu.vf_address(vf))
+            {
                 addresses.remove(&vf);
             }
         }
@@ -53,7 +69,7 @@ pub fn find_gpus(host: &Host) -> Result<Vec<Gpu>, Problem> {
 
 fn unreadable(what: &str, error: &io::Error) -> Problem {
     Problem::failed(
-        Code::ReadFailed,
+        ProblemCode::ReadFailed,
         format!("cannot read {what}: {error}"),
         "look in `dmesg` for the driver's side of it",
     )
@@ -62,7 +78,10 @@ fn unreadable(what: &str, error: &io::Error) -> Problem {
 /// The GPU with its VFs and mdevs, and whether it is itself an mdev parent.
 pub(super) fn survey(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)> {
     let own = vgpu::survey_parent(host, address, None)?;
-    let (mut interface, mut vgpus) = (own.interface.filter(|own| *own == Interface::Mdev), own.mdevs);
+    let (mut interface, mut vgpus) = (
+        own.interface.filter(|own| *own == VgpuInterface::Mdev),
+        own.mdevs,
+    );
     let is_parent = interface.is_some();
     let mut vfs = Vec::new();
     for (index, vf) in pci::vfs(host, address)? {
@@ -72,23 +91,38 @@ pub(super) fn survey(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)
         };
         interface = interface.or(found.interface);
         vgpus.append(&mut found.mdevs);
-        vfs.push(Vf { index, address: vf, ready: found.interface.is_some(), nodes: found.nodes });
+        vfs.push(Vf {
+            index,
+            address: vf,
+            ready: found.interface.is_some(),
+            nodes: found.nodes,
+        });
     }
     let gpu = bare(host, address)?;
-    Ok((Gpu { interface: interface.unwrap_or(gpu.interface), vfs, vgpus, ..gpu }, is_parent))
+    Ok((
+        Gpu {
+            interface: interface.unwrap_or(gpu.interface),
+            vfs,
+            vgpus,
+            ..gpu
+        },
+        is_parent,
+    ))
 }
 
 fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
     let number = |file| pci::number(host, &pci::path(address, file));
     let id = pci::device_id(host, address)?;
     let capabilities = backend_of(id).capabilities();
-    let is_driver_loaded =
-        capabilities.required_driver.as_ref().is_some_and(|driver| pci::is_loaded(host, driver));
+    let is_driver_loaded = capabilities
+        .required_driver
+        .as_ref()
+        .is_some_and(|driver| pci::is_loaded(host, driver));
     // NVIDIA's mdev flavour loads the mdev bus with it.
     let likely = if is_driver_loaded && !host.kernel.exists("/sys/bus/mdev") {
-        Interface::Vfio
+        VgpuInterface::Vfio
     } else {
-        Interface::Mdev
+        VgpuInterface::Mdev
     };
     let listed_model = pci::listed_model(host, address);
     Ok(Gpu {
@@ -103,8 +137,14 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         is_driver_loaded,
         unbind_locked: false,
         nodes: pci::vfio_nodes(host, &pci::path(address, "")),
-        total_vfs: number("sriov_totalvfs").ok().and_then(|total| u16::try_from(total).ok()).unwrap_or(0),
-        vf_routing: (number("sriov_offset").unwrap_or(1).max(1), number("sriov_stride").unwrap_or(1).max(1)),
+        total_vfs: number("sriov_totalvfs")
+            .ok()
+            .and_then(|total| u16::try_from(total).ok())
+            .unwrap_or(0),
+        vf_routing: (
+            number("sriov_offset").unwrap_or(1).max(1),
+            number("sriov_stride").unwrap_or(1).max(1),
+        ),
         vfs: Vec::new(),
         interface: likely,
         catalogue: None,

@@ -18,14 +18,27 @@ pub fn driver_path(driver: &str, file: &str) -> String {
 
 /// The last part of a link's target.
 pub fn link_name(host: &Host, path: &str) -> Option<String> {
-    host.kernel.read_link(path).ok()?.trim_end_matches('/').rsplit('/').next().map(str::to_owned)
+    host.kernel
+        .read_link(path)
+        .ok()?
+        .trim_end_matches('/')
+        .rsplit('/')
+        .next()
+        .map(str::to_owned)
 }
 
 pub fn number(host: &Host, path: &str) -> io::Result<u32> {
     let text = host.kernel.read(path)?;
     let text = text.trim();
-    let parsed = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
-    parsed.map_err(|_| io::Error::new(io::ErrorKind::InvalidData, format!("{text:?} is not a number")))
+    let parsed = text
+        .strip_prefix("0x")
+        .map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
+    parsed.map_err(|_| {
+        io::Error::new(
+            io::ErrorKind::InvalidData,
+            format!("{text:?} is not a number"),
+        )
+    })
 }
 
 pub fn device_id(host: &Host, address: PciAddress) -> io::Result<DeviceId> {
@@ -41,7 +54,10 @@ fn read_id(host: &Host, address: PciAddress, prefix: &str) -> io::Result<DeviceI
         let value = number(host, &path(address, &format!("{prefix}{name}")))?;
         u16::try_from(value).map_err(io::Error::other)
     };
-    Ok(DeviceId { vendor: half("vendor")?, device: half("device")? })
+    Ok(DeviceId {
+        vendor: half("vendor")?,
+        device: half("device")?,
+    })
 }
 
 pub fn driver(host: &Host, address: PciAddress) -> Option<String> {
@@ -51,8 +67,11 @@ pub fn driver(host: &Host, address: PciAddress) -> Option<String> {
 /// Every read of a device that has left the bus gives all ones, which the kernel shows as a link of 63 lanes. A device
 /// that is suspended may have no power, and then reads the same.
 pub fn is_off_the_bus(host: &Host, address: PciAddress) -> bool {
-    let reads =
-        |file, value: &str| host.kernel.read(&path(address, file)).is_ok_and(|text| text.trim() == value);
+    let reads = |file, value: &str| {
+        host.kernel
+            .read(&path(address, file))
+            .is_ok_and(|text| text.trim() == value)
+    };
     !reads("power/runtime_status", "suspended") && reads("current_link_width", "63")
 }
 
@@ -64,17 +83,32 @@ pub fn is_loaded(host: &Host, driver: &str) -> bool {
 pub fn vfs(host: &Host, gpu: PciAddress) -> io::Result<Vec<(VfIndex, PciAddress)>> {
     let follow = |name: &String| {
         let index = name.strip_prefix("virtfn")?.parse().ok()?;
-        Some((VfIndex(index), link_name(host, &path(gpu, name))?.parse().ok()?))
+        Some((
+            VfIndex(index),
+            link_name(host, &path(gpu, name))?.parse().ok()?,
+        ))
     };
-    let mut vfs: Vec<_> = host.kernel.list(&path(gpu, ""))?.iter().filter_map(follow).collect();
+    let mut vfs: Vec<_> = host
+        .kernel
+        .list(&path(gpu, ""))?
+        .iter()
+        .filter_map(follow)
+        .collect();
     vfs.sort();
     Ok(vfs)
 }
 
 /// For the directory of a PCI function or of an mdev, which ends in a slash.
 pub fn vfio_nodes(host: &Host, dir: &str) -> VfioNodes {
-    let device = host.kernel.list(&format!("{dir}vfio-dev")).ok().and_then(|names| names.into_iter().next());
-    VfioNodes { group: group_node(host, dir), device: device.map(|name| format!("/dev/vfio/devices/{name}")) }
+    let device = host
+        .kernel
+        .list(&format!("{dir}vfio-dev"))
+        .ok()
+        .and_then(|names| names.into_iter().next());
+    VfioNodes {
+        group: group_node(host, dir),
+        device: device.map(|name| format!("/dev/vfio/devices/{name}")),
+    }
 }
 
 pub fn group_node(host: &Host, dir: &str) -> Option<String> {
@@ -83,7 +117,11 @@ pub fn group_node(host: &Host, dir: &str) -> Option<String> {
 
 /// The name that udev found in its hardware database, for a GPU whose driver cannot be asked.
 pub fn listed_model(host: &Host, address: PciAddress) -> Option<String> {
-    let data = files::read(&host.root.path(&format!("/run/udev/data/+pci:{address}")), 1 << 16).ok()?;
+    let data = files::read(
+        &host.root.path(&format!("/run/udev/data/+pci:{address}")),
+        1 << 16,
+    )
+    .ok()?;
     String::from_utf8_lossy(&data)
         .lines()
         .find_map(|line| line.strip_prefix("E:ID_MODEL_FROM_DATABASE="))

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::{Host, Output};
+use crate::{Host, ProgramOutput};
 
 /// This is twice the time that the MPS unit may take to start, which is the longest job that is waited for.
 pub const PROGRAM_DEADLINE: Duration = Duration::from_secs(30);
@@ -25,10 +25,13 @@ impl HungPrograms {
 
 impl Host {
     /// Runs a program by its absolute path. The error is `TimedOut` if it hangs, or hung a moment ago.
-    pub fn run(&self, path: &str, arguments: &[&str]) -> io::Result<Output> {
+    pub fn run(&self, path: &str, arguments: &[&str]) -> io::Result<ProgramOutput> {
         let hung = || {
             let limit = humantime::format_duration(PROGRAM_DEADLINE);
-            io::Error::new(io::ErrorKind::TimedOut, format!("it hangs, and was killed after {limit}"))
+            io::Error::new(
+                io::ErrorKind::TimedOut,
+                format!("it hangs, and was killed after {limit}"),
+            )
         };
         let retry_at = self.hung_programs.lock().get(path).copied();
         if retry_at.is_some_and(|time| self.kernel.now() < time) {
@@ -36,7 +39,9 @@ impl Host {
         }
         match self.programs.run(path, arguments, PROGRAM_DEADLINE) {
             Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                self.hung_programs.lock().insert(path.to_owned(), self.kernel.now() + RETRY_DELAY);
+                self.hung_programs
+                    .lock()
+                    .insert(path.to_owned(), self.kernel.now() + RETRY_DELAY);
                 Err(hung())
             }
             other => other,
@@ -53,10 +58,19 @@ mod tests {
     #[test]
     fn a_real_program_is_killed_at_its_limit_and_is_not_waited_for_through_its_children() {
         let programs = Host::linux(Path::new("/")).programs;
-        let hung = programs.run("/bin/sh", &["-c", "sleep 100000"], Duration::from_millis(50));
-        assert_eq!(hung.err().map(|error| error.kind()), Some(io::ErrorKind::TimedOut));
+        let hung = programs.run(
+            "/bin/sh",
+            &["-c", "sleep 100000"],
+            Duration::from_millis(50),
+        );
+        assert_eq!(
+            hung.err().map(|error| error.kind()),
+            Some(io::ErrorKind::TimedOut)
+        );
         // The child keeps the output open until the test has ended it.
-        let output = programs.run("/bin/sh", &["-c", "sleep 100000 & echo $!"], Duration::MAX).unwrap();
+        let output = programs
+            .run("/bin/sh", &["-c", "sleep 100000 & echo $!"], Duration::MAX)
+            .unwrap();
         let child = nix::unistd::Pid::from_raw(output.text.trim().parse().unwrap());
         nix::sys::signal::kill(child, nix::sys::signal::Signal::SIGKILL).unwrap();
     }

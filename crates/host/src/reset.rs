@@ -2,27 +2,33 @@
 
 use std::io;
 
-use vgpuctl_core::model::{Code, PciAddress, Problem, Process};
+use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, Process};
 
-use crate::job::Job;
+use crate::step::StepContext;
 use crate::{Host, binding, clients, drm, holders, last_line, units};
 
 const NVIDIA_SMI: &str = "/usr/bin/nvidia-smi";
 /// The persistence daemon lets go of a GPU when that GPU's persistence mode is turned off.
 const PERSISTENCE_DAEMON: &str = "nvidia-persiste";
 
-pub fn reset(job: &Job<'_>) -> Result<(), Problem> {
+pub fn reset(job: &StepContext<'_>) -> Result<(), Problem> {
     let host = job.host;
     job.require_no_vgpus()?;
     if !clients::stoppable(host, None).is_empty() {
         units::stop_listed(job)?;
     }
-    let is_persistent = job.nvml().is_ok_and(|nvml| nvml.persistence_mode().unwrap_or(false));
+    let is_persistent = job
+        .nvml()
+        .is_ok_and(|nvml| nvml.persistence_mode().unwrap_or(false));
     if is_persistent {
         nvidia_smi(job, &["-pm", "0"])?;
     }
     let outcome = nvidia_smi(job, &["-r"]);
-    let restored = if is_persistent { nvidia_smi(job, &["-pm", "1"]) } else { Ok(()) };
+    let restored = if is_persistent {
+        nvidia_smi(job, &["-pm", "1"])
+    } else {
+        Ok(())
+    };
     outcome.and(restored)?;
     match job.nvml()?.recovery_action() {
         Ok(1..) => Err(failed(job, "the driver still asks for a recovery action")),
@@ -30,24 +36,34 @@ pub fn reset(job: &Job<'_>) -> Result<(), Problem> {
     }
 }
 
-fn nvidia_smi(job: &Job<'_>, arguments: &[&str]) -> Result<(), Problem> {
+fn nvidia_smi(job: &StepContext<'_>, arguments: &[&str]) -> Result<(), Problem> {
     let address = job.gpu.to_string();
     let arguments = [arguments, &["-i", &address]].concat();
     let limit = job.until.saturating_sub(job.host.kernel.now());
     let command = format!("`nvidia-smi {}`", arguments.join(" "));
     match job.host.programs.run(NVIDIA_SMI, &arguments, limit) {
         Ok(output) if output.success => Ok(()),
-        Ok(output) if output.text.to_lowercase().contains("in use") => Err(binding::gpu_in_use(job)),
-        Ok(output) => Err(failed(job, &format!("{command} said: {}", last_line(&output.text)))),
-        Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-            Err(failed(job, &format!("{command} did not end in time, and was killed")))
+        Ok(output) if output.text.to_lowercase().contains("in use") => {
+            Err(binding::gpu_in_use(job))
         }
+        Ok(output) => Err(failed(
+            job,
+            &format!("{command} said: {}", last_line(&output.text)),
+        )),
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(failed(
+            job,
+            &format!("{command} did not end in time, and was killed"),
+        )),
         Err(error) => Err(failed(job, &format!("{NVIDIA_SMI}: {error}"))),
     }
 }
 
-fn failed(job: &Job<'_>, cause: &str) -> Problem {
-    job.fail(Code::ResetFailed, cause, "move the host's guests away, and turn its power off and on")
+fn failed(job: &StepContext<'_>, cause: &str) -> Problem {
+    job.fail(
+        ProblemCode::ResetFailed,
+        cause,
+        "move the host's guests away, and turn its power off and on",
+    )
 }
 
 /// Names what has this GPU open, or any if none is given, and would make the driver refuse a reset. The units in `stop_units` do not count, nor
@@ -56,8 +72,9 @@ pub fn reset_holder(host: &Host, gpu: Option<PciAddress>, stop_units: &[String])
     if drm::is_nvidia_drm_loaded(host) {
         return Some("the module nvidia_drm, which `modprobe -r` unloads,".to_owned());
     }
-    let is_in_the_way =
-        |process: &Process| process.name != PERSISTENCE_DAEMON && !units::may_stop(host, process, stop_units);
+    let is_in_the_way = |process: &Process| {
+        process.name != PERSISTENCE_DAEMON && !units::may_stop(host, process, stop_units)
+    };
     let minor = gpu.and_then(|gpu| binding::information(host, gpu, "Device Minor"));
     if !holders::gpu_clients(host, minor.as_deref()).is_complete {
         return Some("a process in /proc that cannot be read".to_owned());

@@ -44,17 +44,17 @@ pub trait Programs: Send + Sync {
     fn is_installed(&self, path: &str) -> bool;
     /// Runs a program by its absolute path, with no shell. At the limit it is killed, and the error is
     /// `TimedOut`. Callers use [`super::Host::run`], which chooses the limit.
-    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<Output>;
+    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<ProgramOutput>;
     /// Runs a command from the config. At the limit it is killed, and the error is `TimedOut`.
     fn run_command(
         &self,
         words: &[String],
         variables: &[(&str, String)],
         limit: Duration,
-    ) -> io::Result<Output>;
+    ) -> io::Result<ProgramOutput>;
 }
 
-pub struct Output {
+pub struct ProgramOutput {
     pub success: bool,
     /// The end of what it wrote to standard output and standard error.
     pub text: String,
@@ -62,15 +62,25 @@ pub struct Output {
 
 /// Where a program that failed usually says why.
 pub fn last_line(text: &str) -> &str {
-    text.lines().rev().map(str::trim).find(|line| !line.is_empty()).unwrap_or("nothing")
+    text.lines()
+        .rev()
+        .map(str::trim)
+        .find(|line| !line.is_empty())
+        .unwrap_or("nothing")
 }
 
 /// Of a command from the config that was given `limit`. It reads on from the command's name.
-pub fn why_failed(ran: io::Result<Output>, limit: Duration) -> Option<String> {
+pub fn why_failed(ran: io::Result<ProgramOutput>, limit: Duration) -> Option<String> {
     Some(match ran {
         Ok(output) if output.success => return None,
         Ok(output) => {
-            format!("failed, and said: {}", last_line(&output.text).chars().take(1024).collect::<String>())
+            format!(
+                "failed, and said: {}",
+                last_line(&output.text)
+                    .chars()
+                    .take(1024)
+                    .collect::<String>()
+            )
         }
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             format!("was killed after {}", humantime::format_duration(limit))

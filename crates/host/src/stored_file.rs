@@ -10,14 +10,18 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::de::IgnoredAny;
-use vgpuctl_core::model::{Code, Problem, derived_uuid};
+use vgpuctl_core::model::{Problem, ProblemCode, derived_uuid};
 use vgpuctl_core::paths::{self, Root, STATE_DIR};
 
 use crate::files;
 
 /// These directories of `STATE_DIR` have such files.
-const STATE_SUBDIRS: [&str; 4] =
-    ["", paths::RECORDS.dir(), paths::POOL_LAYOUTS.dir(), paths::JOB_DEFINITIONS.dir()];
+const STATE_SUBDIRS: [&str; 4] = [
+    "",
+    paths::RECORDS.dir(),
+    paths::POOL_LAYOUTS.dir(),
+    paths::JOB_DEFINITIONS.dir(),
+];
 const RUN_SUBDIRS: [&str; 3] = ["", paths::HEALTH.dir(), paths::STARTED_MPS.dir()];
 const TOMBSTONE: &str = "# removed";
 
@@ -51,13 +55,18 @@ struct Reading {
 
 impl Version {
     fn digest(&self) -> uuid::Uuid {
-        derived_uuid(&format!("{} {}", self.generation, self.text.as_deref().unwrap_or(TOMBSTONE)))
+        derived_uuid(&format!(
+            "{} {}",
+            self.generation,
+            self.text.as_deref().unwrap_or(TOMBSTONE)
+        ))
     }
 
     fn sealed(&self) -> String {
         let text = self.text.as_deref().unwrap_or(TOMBSTONE);
-        let (body, (open, close)) =
-            text.strip_suffix(OBJECT_END).map_or((text, AS_LINE), |body| (body, IN_OBJECT));
+        let (body, (open, close)) = text
+            .strip_suffix(OBJECT_END)
+            .map_or((text, AS_LINE), |body| (body, IN_OBJECT));
         format!("{body}{open}{} {}{close}", self.generation, self.digest())
     }
 
@@ -70,7 +79,10 @@ impl Version {
         };
         let (generation, digest) = seal.split_once(' ').unwrap_or_default();
         let text = if text == TOMBSTONE { None } else { Some(text) };
-        let version = Self { generation: generation.parse().unwrap_or(0), text };
+        let version = Self {
+            generation: generation.parse().unwrap_or(0),
+            text,
+        };
         if version.digest().to_string() == digest {
             Some(Ok(version))
         } else {
@@ -83,9 +95,16 @@ impl Reading {
     /// Among equals the original wins, unless it is a beginning of its copy.
     fn newest(&self) -> Option<&Version> {
         let is_cut_short = |own: &Version, other: &Version| {
-            own.text.as_ref().zip(other.text.as_ref()).is_some_and(|(own, other)| other.starts_with(own))
+            own.text
+                .as_ref()
+                .zip(other.text.as_ref())
+                .is_some_and(|(own, other)| other.starts_with(own))
         };
-        let whole = [&self.original].into_iter().chain(&self.copies).flatten().flatten();
+        let whole = [&self.original]
+            .into_iter()
+            .chain(&self.copies)
+            .flatten()
+            .flatten();
         whole.reduce(|best, other| {
             let is_equal = other.generation == best.generation;
             if other.generation > best.generation || is_equal && is_cut_short(best, other) {
@@ -125,7 +144,10 @@ impl<'a> StoredFile<'a> {
         Self {
             root,
             path: dir.join(name),
-            copies: vec![dir.join(paths::COPIES).join(name), root.run_path(paths::COPIES).join(name)],
+            copies: vec![
+                dir.join(paths::COPIES).join(name),
+                root.run_path(paths::COPIES).join(name),
+            ],
             max_bytes: if is_private { 64 << 20 } else { 1 << 20 },
             is_private,
         }
@@ -134,7 +156,13 @@ impl<'a> StoredFile<'a> {
     /// Gives the file of this name in `/run/vgpuctl`.
     pub fn of_this_boot(root: &'a Root, name: &str) -> Self {
         let copies = vec![root.run_path(paths::COPIES_OF_RUN).join(name)];
-        Self { root, path: root.run_path(name), copies, max_bytes: 4 << 20, is_private: false }
+        Self {
+            root,
+            path: root.run_path(name),
+            copies,
+            max_bytes: 4 << 20,
+            is_private: false,
+        }
     }
 
     /// Lists the names in a directory of `/var/lib/vgpuctl`, with those that only a copy has. `subdir` ends in `/`.
@@ -151,7 +179,9 @@ impl<'a> StoredFile<'a> {
     pub fn is_lasting_name(name: &str) -> bool {
         let is_plain = |rest: &str| !rest.contains('/') && !rest.starts_with('.');
         (name.ends_with(".json") || name.ends_with(".toml"))
-            && STATE_SUBDIRS.iter().any(|subdir| name.strip_prefix(subdir).is_some_and(is_plain))
+            && STATE_SUBDIRS
+                .iter()
+                .any(|subdir| name.strip_prefix(subdir).is_some_and(is_plain))
     }
 
     /// Lists every name that [`Self::lasting`] has a file or a copy for.
@@ -165,7 +195,9 @@ impl<'a> StoredFile<'a> {
     /// Lists the names in a directory of `/run/vgpuctl`, with those that only a copy has.
     pub fn names_of_this_boot(root: &Root, subdir: &str) -> BTreeSet<String> {
         let dirs = [root.run_path(""), root.run_path(paths::COPIES_OF_RUN)];
-        dirs.iter().flat_map(|dir| names_in(dir, subdir).unwrap_or_default()).collect()
+        dirs.iter()
+            .flat_map(|dir| names_in(dir, subdir).unwrap_or_default())
+            .collect()
     }
 
     pub fn path(&self) -> &Path {
@@ -186,18 +218,27 @@ impl<'a> StoredFile<'a> {
         if path.extension() == Some("json".as_ref()) {
             serde_json::from_str::<IgnoredAny>(&text)?;
         }
-        Ok(Some(Version { generation: 0, text: Some(text) }))
+        Ok(Some(Version {
+            generation: 0,
+            text: Some(text),
+        }))
     }
 
     /// The original is written first and read last, so a write in between does not make it look older than a copy.
     fn read_all(&self) -> Reading {
         let copies = self.copies.iter().map(|path| self.read_one(path)).collect();
-        Reading { copies, original: self.read_one(&self.path) }
+        Reading {
+            copies,
+            original: self.read_one(&self.path),
+        }
     }
 
     /// Gives `None` if there is no such file, and an error if neither it nor a copy can be read.
     pub fn read(&self) -> io::Result<Option<String>> {
-        Ok(self.read_all().into_newest()?.and_then(|version| version.text))
+        Ok(self
+            .read_all()
+            .into_newest()?
+            .and_then(|version| version.text))
     }
 
     /// Says whether it is there, even if it cannot be read.
@@ -215,7 +256,10 @@ impl<'a> StoredFile<'a> {
         if path == self.path && version.text.is_none() {
             files::remove(path)
         } else if sealed.len() as u64 > self.max_bytes {
-            Err(io::Error::other(format!("at more than {} bytes it could not be read again", self.max_bytes)))
+            Err(io::Error::other(format!(
+                "at more than {} bytes it could not be read again",
+                self.max_bytes
+            )))
         } else if self.is_private {
             files::replace_private(path, sealed.as_bytes())
         } else {
@@ -226,9 +270,17 @@ impl<'a> StoredFile<'a> {
     /// The text is on disk when this returns. A copy that cannot be written is reported by the next [`mend_all`].
     pub fn write(&self, text: &str) -> Result<(), Problem> {
         let _lock = lock_state(self.root);
-        let generation = self.read_all().newest().map_or(0, |newest| newest.generation).saturating_add(1);
-        let version = Version { generation, text: Some(text.to_owned()) };
-        self.put(&self.path, &version).map_err(|error| files::cannot_write(&self.path, &error))?;
+        let generation = self
+            .read_all()
+            .newest()
+            .map_or(0, |newest| newest.generation)
+            .saturating_add(1);
+        let version = Version {
+            generation,
+            text: Some(text.to_owned()),
+        };
+        self.put(&self.path, &version)
+            .map_err(|error| files::cannot_write(&self.path, &error))?;
         for copy in &self.copies {
             _ = self.put(copy, &version);
         }
@@ -241,8 +293,15 @@ impl<'a> StoredFile<'a> {
             return Ok(());
         }
         let _lock = lock_state(self.root);
-        let generation = self.read_all().newest().map_or(0, |newest| newest.generation).saturating_add(1);
-        let tombstone = Version { generation, text: None };
+        let generation = self
+            .read_all()
+            .newest()
+            .map_or(0, |newest| newest.generation)
+            .saturating_add(1);
+        let tombstone = Version {
+            generation,
+            text: None,
+        };
         for path in self.copies.iter().chain([&self.path]) {
             // A full disk takes no tombstone, but lets the copy go.
             let removed = self.put(path, &tombstone).or_else(|_| files::remove(path));
@@ -253,7 +312,11 @@ impl<'a> StoredFile<'a> {
 
     /// Keeps the original under a name that ends in `.corrupt-<n>`, and gives that name.
     pub fn set_aside(&self) -> Result<PathBuf, Problem> {
-        let extension = self.path.extension().map(|own| format!("{}.", own.display())).unwrap_or_default();
+        let extension = self
+            .path
+            .extension()
+            .map(|own| format!("{}.", own.display()))
+            .unwrap_or_default();
         files::move_aside(&self.path, &format!("{extension}corrupt"))
     }
 
@@ -267,20 +330,28 @@ impl<'a> StoredFile<'a> {
             _ if newest.text.is_none() => return None,
             Err(error) => return Some(format!("{path} is damaged: {error}")),
             Ok(None) => return Some(format!("{path} is missing")),
-            Ok(Some(own)) if own != newest => return Some(format!("{path} is cut short, or out of date")),
+            Ok(Some(own)) if own != newest => {
+                return Some(format!("{path} is cut short, or out of date"));
+            }
             Ok(Some(_)) => {}
         }
         let mut copies = self.copies.iter().zip(&reading.copies);
         copies.find_map(|(path, found)| {
-            Some(format!("{} is damaged: {}", path.display(), found.as_ref().err()?))
+            Some(format!(
+                "{} is damaged: {}",
+                path.display(),
+                found.as_ref().err()?
+            ))
         })
     }
 
     fn outdated_paths(&self, reading: &Reading, newest: &Version) -> Vec<&PathBuf> {
         let is_current = |found: &Found| matches!(found, Ok(Some(own)) if own == newest);
         let copies = self.copies.iter().zip(&reading.copies);
-        let mut paths: Vec<_> =
-            copies.filter(|(_, found)| !is_current(found)).map(|(path, _)| path).collect();
+        let mut paths: Vec<_> = copies
+            .filter(|(_, found)| !is_current(found))
+            .map(|(path, _)| path)
+            .collect();
         let is_rightly_absent = newest.text.is_none() && matches!(reading.original, Ok(None));
         if !is_current(&reading.original) && !is_rightly_absent {
             paths.insert(0, &self.path);
@@ -297,7 +368,11 @@ impl<'a> StoredFile<'a> {
         let reading = self.read_all();
         let newest = reading.newest()?;
         let damage = self.damage(&reading);
-        if reading.original.as_ref().is_err_and(|error| !is_forbidden(error)) {
+        if reading
+            .original
+            .as_ref()
+            .is_err_and(|error| !is_forbidden(error))
+        {
             _ = self.set_aside();
         }
         let mut failure = None;
@@ -309,13 +384,15 @@ impl<'a> StoredFile<'a> {
         match (damage, failure) {
             (Some(damage), None) => Some(mended(&damage)),
             (Some(damage), Some(failure)) => Some(Problem::failed(
-                Code::StateDamaged,
+                ProblemCode::StateDamaged,
                 format!("{damage}; {}", failure.message),
                 failure.remedy,
             )),
-            (None, Some(failure)) => {
-                Some(Problem::warning(Code::CopyFailed, failure.message, failure.remedy))
-            }
+            (None, Some(failure)) => Some(Problem::warning(
+                ProblemCode::CopyFailed,
+                failure.message,
+                failure.remedy,
+            )),
             (None, None) => None,
         }
     }
@@ -323,22 +400,35 @@ impl<'a> StoredFile<'a> {
 
 pub fn mended(damage: &str) -> Problem {
     let remedy = "if nobody has touched that file, check the disk";
-    Problem::warning(Code::StateMended, format!("{damage}. It has been mended from a copy"), remedy)
+    Problem::warning(
+        ProblemCode::StateMended,
+        format!("{damage}. It has been mended from a copy"),
+        remedy,
+    )
 }
 
 fn names_in(dir: &Path, subdir: &str) -> io::Result<BTreeSet<String>> {
-    let names =
-        files::list(&dir.join(subdir))?.into_iter().filter_map(|path| files::name_as::<String>(&path));
-    Ok(names.filter(|name| !name.starts_with('.')).map(|name| format!("{subdir}{name}")).collect())
+    let names = files::list(&dir.join(subdir))?
+        .into_iter()
+        .filter_map(|path| files::name_as::<String>(&path));
+    Ok(names
+        .filter(|name| !name.starts_with('.'))
+        .map(|name| format!("{subdir}{name}"))
+        .collect())
 }
 
 fn all_files(root: &Root) -> Vec<StoredFile<'_>> {
     let copies = root.run_path(paths::COPIES_OF_RUN);
-    let of_run = RUN_SUBDIRS.iter().flat_map(|subdir| names_in(&copies, subdir).unwrap_or_default());
+    let of_run = RUN_SUBDIRS
+        .iter()
+        .flat_map(|subdir| names_in(&copies, subdir).unwrap_or_default());
     let of_run = of_run.filter(|name| !copies.join(name).is_dir());
-    let lasting =
-        StoredFile::all_lasting_names(root).into_iter().map(|name| StoredFile::lasting(root, &name));
-    lasting.chain(of_run.map(|name| StoredFile::of_this_boot(root, &name))).collect()
+    let lasting = StoredFile::all_lasting_names(root)
+        .into_iter()
+        .map(|name| StoredFile::lasting(root, &name));
+    lasting
+        .chain(of_run.map(|name| StoredFile::of_this_boot(root, &name)))
+        .collect()
 }
 
 /// Reports the damage that a copy can mend. A file with no whole copy is reported by whoever reads it.
@@ -346,14 +436,21 @@ pub fn find_damage(root: &Root) -> Vec<Problem> {
     let remedy = "a copy stands in for it; the daemon or `vgpuctl apply` mends it";
     let stored = all_files(root);
     // The second reading rules out a removal that was under way during the first.
-    let damaged = stored.iter().filter(|file| file.damage(&file.read_all()).is_some());
+    let damaged = stored
+        .iter()
+        .filter(|file| file.damage(&file.read_all()).is_some());
     let damage = damaged.filter_map(|file| file.damage(&file.read_all()));
-    damage.map(|damage| Problem::failed(Code::StateDamaged, damage, remedy)).collect()
+    damage
+        .map(|damage| Problem::failed(ProblemCode::StateDamaged, damage, remedy))
+        .collect()
 }
 
 /// Brings every file and copy up to the newest whole one.
 pub fn mend_all(root: &Root) -> Vec<Problem> {
-    all_files(root).iter().filter_map(StoredFile::mend).collect()
+    all_files(root)
+        .iter()
+        .filter_map(StoredFile::mend)
+        .collect()
 }
 
 #[cfg(test)]
@@ -366,15 +463,16 @@ mod tests {
 
     const OBJECT: &str = "{\n  \"version\": 1\n}\n";
 
-    fn codes(problems: Vec<Problem>) -> Vec<Code> {
+    fn codes(problems: Vec<Problem>) -> Vec<ProblemCode> {
         problems.into_iter().map(|problem| problem.code).collect()
     }
 
     #[test]
     fn an_original_that_is_cut_anywhere_changed_or_older_is_read_from_a_copy_and_mended() {
-        for (name, old, new) in
-            [("a.json", "{}", OBJECT), ("definitions.v1/a.toml", "a = 1\n", "a = 2\nb = 3\n")]
-        {
+        for (name, old, new) in [
+            ("a.json", "{}", OBJECT),
+            ("definitions.v1/a.toml", "a = 1\n", "a = 2\nb = 3\n"),
+        ] {
             let dir = tempfile::tempdir().unwrap();
             let root = Root::new(dir.path());
             let file = StoredFile::lasting(&root, name);
@@ -384,11 +482,14 @@ mod tests {
             let whole = fs::read(file.path()).unwrap();
             let mut changed = whole.clone();
             changed[4] = b'7';
-            for damage in (0..whole.len()).map(|length| whole[..length].to_vec()).chain([older, changed]) {
+            for damage in (0..whole.len())
+                .map(|length| whole[..length].to_vec())
+                .chain([older, changed])
+            {
                 fs::write(file.path(), &damage).unwrap();
                 assert_eq!(file.read().unwrap().unwrap(), new);
-                assert_eq!(codes(find_damage(&root)), [Code::StateDamaged]);
-                assert_eq!(codes(mend_all(&root)), [Code::StateMended]);
+                assert_eq!(codes(find_damage(&root)), [ProblemCode::StateDamaged]);
+                assert_eq!(codes(mend_all(&root)), [ProblemCode::StateMended]);
                 assert_eq!(fs::read(file.path()).unwrap(), whole);
             }
             assert_eq!((find_damage(&root), mend_all(&root)), (vec![], vec![]));

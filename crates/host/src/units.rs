@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use vgpuctl_core::model::{Code, Problem, Process};
+use vgpuctl_core::model::{Problem, ProblemCode, Process};
 use vgpuctl_core::paths;
 
 use crate::Host;
-use crate::job::Job;
+use crate::step::StepContext;
 use crate::stored_file::StoredFile;
 
 /// A unit is noted here before it is stopped, so that even a killed run's successor restarts it.
@@ -15,7 +15,14 @@ fn note(host: &Host) -> StoredFile<'_> {
 }
 
 fn noted(host: &Host) -> BTreeSet<String> {
-    note(host).read().ok().flatten().unwrap_or_default().lines().map(str::to_owned).collect()
+    note(host)
+        .read()
+        .ok()
+        .flatten()
+        .unwrap_or_default()
+        .lines()
+        .map(str::to_owned)
+        .collect()
 }
 
 /// What it said, either way.
@@ -25,15 +32,25 @@ pub fn systemctl(host: &Host, arguments: &[&str]) -> Result<String, String> {
     } else {
         "/bin/systemctl"
     };
-    let output = host.run(path, arguments).map_err(|error| format!("{path}: {error}"))?;
-    if output.success { Ok(output.text) } else { Err(output.text.trim().to_owned()) }
+    let output = host
+        .run(path, arguments)
+        .map_err(|error| format!("{path}: {error}"))?;
+    if output.success {
+        Ok(output.text)
+    } else {
+        Err(output.text.trim().to_owned())
+    }
 }
 
 /// Gives the system service that a process belongs to.
 pub fn unit_of(host: &Host, process: &Process) -> Option<String> {
-    let groups = host.kernel.read(&format!("/proc/{}/cgroup", process.pid)).ok()?;
-    let unit =
-        groups.split(['/', '\n']).find(|part| part.ends_with(".service") && !part.starts_with("user@"));
+    let groups = host
+        .kernel
+        .read(&format!("/proc/{}/cgroup", process.pid))
+        .ok()?;
+    let unit = groups
+        .split(['/', '\n'])
+        .find(|part| part.ends_with(".service") && !part.starts_with("user@"));
     unit.map(str::to_owned)
 }
 
@@ -46,17 +63,28 @@ pub fn may_stop(host: &Host, process: &Process, stop_units: &[String]) -> bool {
 }
 
 /// Stops those of `stop_units` that are running.
-pub fn stop_listed(job: &Job<'_>) -> Result<(), Problem> {
+pub fn stop_listed(job: &StepContext<'_>) -> Result<(), Problem> {
     let host = job.host;
-    for unit in
-        job.stop_units.iter().filter(|unit| systemctl(host, &["is-active", "--quiet", "--", unit]).is_ok())
+    for unit in job
+        .stop_units
+        .iter()
+        .filter(|unit| systemctl(host, &["is-active", "--quiet", "--", unit]).is_ok())
     {
         let mut units = noted(host);
         units.insert(unit.clone());
-        note(host).write(&units.into_iter().map(|unit| unit + "\n").collect::<String>())?;
+        note(host).write(
+            &units
+                .into_iter()
+                .map(|unit| unit + "\n")
+                .collect::<String>(),
+        )?;
         let stopped = systemctl(host, &["stop", "--", unit]);
         stopped.map_err(|said| {
-            job.fail(Code::UnitFailed, format!("{unit} did not stop: {said}"), "stop it by hand")
+            job.fail(
+                ProblemCode::UnitFailed,
+                format!("{unit} did not stop: {said}"),
+                "stop it by hand",
+            )
         })?;
     }
     Ok(())
@@ -68,7 +96,7 @@ pub fn restart_stopped_units(host: &Host) -> Vec<Problem> {
     for unit in noted(host) {
         if let Err(said) = systemctl(host, &["start", "--no-block", "--", &unit]) {
             problems.push(Problem::failed(
-                Code::UnitFailed,
+                ProblemCode::UnitFailed,
                 format!("{unit} did not start again: {said}"),
                 "start it by hand",
             ));

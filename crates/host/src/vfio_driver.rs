@@ -3,23 +3,24 @@
 //! Some cards, such as Grace Hopper, work in a guest only on a variant of `vfio-pci`. Each variant lists its
 //! devices in `modules.alias` under the prefix `vfio_pci:`, and `vfio-pci` itself lists every device there.
 
-use vgpuctl_core::model::{Code, PciAddress, Problem, VFIO_DRIVER};
+use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, VFIO_DRIVER};
 
-use crate::job::Job;
+use crate::step::StepContext;
 use crate::{Host, files, pci};
 
 /// A distribution's file has under 2 MiB.
 const MAX_ALIASES_BYTES: u64 = 32 << 20;
 
 /// Gives the driver's name, as sysfs has it.
-pub fn load_for(job: &Job<'_>) -> Result<String, Problem> {
+pub fn load_for(job: &StepContext<'_>) -> Result<String, Problem> {
     let host = job.host;
     let module = variant_module(host, job.gpu).unwrap_or_else(|| VFIO_DRIVER.to_owned());
     if let Some(driver) = loaded_driver(host, &module) {
         return Ok(driver);
     }
-    let modprobe =
-        ["/usr/sbin/modprobe", "/sbin/modprobe"].into_iter().find(|path| host.programs.is_installed(path));
+    let modprobe = ["/usr/sbin/modprobe", "/sbin/modprobe"]
+        .into_iter()
+        .find(|path| host.programs.is_installed(path));
     let said = match modprobe.map(|path| host.run(path, &[&module])) {
         Some(Ok(output)) => output.text,
         Some(Err(error)) => error.to_string(),
@@ -27,7 +28,11 @@ pub fn load_for(job: &Job<'_>) -> Result<String, Problem> {
     };
     loaded_driver(host, &module).ok_or_else(|| {
         let cause = format!("the module is not loaded: {}", said.trim());
-        job.fail(Code::NoVfioPci, cause, format!("run `modprobe {module}`"))
+        job.fail(
+            ProblemCode::NoVfioPci,
+            cause,
+            format!("run `modprobe {module}`"),
+        )
     })
 }
 
@@ -36,21 +41,35 @@ fn loaded_driver(host: &Host, module: &str) -> Option<String> {
     if pci::is_loaded(host, module) {
         return Some(module.to_owned());
     }
-    let drivers = host.kernel.list(&format!("/sys/module/{module}/drivers")).ok()?;
-    drivers.iter().find_map(|name| name.strip_prefix("pci:")).map(str::to_owned)
+    let drivers = host
+        .kernel
+        .list(&format!("/sys/module/{module}/drivers"))
+        .ok()?;
+    drivers
+        .iter()
+        .find_map(|name| name.strip_prefix("pci:"))
+        .map(str::to_owned)
 }
 
 fn variant_module(host: &Host, gpu: PciAddress) -> Option<String> {
     let modalias = host.kernel.read(&pci::path(gpu, "modalias")).ok()?;
     let device = modalias.trim().strip_prefix("pci:")?;
     let release = host.kernel.read("/proc/sys/kernel/osrelease").ok()?;
-    let path = host.root.path(&format!("/lib/modules/{}/modules.alias", release.trim()));
+    let path = host
+        .root
+        .path(&format!("/lib/modules/{}/modules.alias", release.trim()));
     let aliases = files::read(&path, MAX_ALIASES_BYTES).ok()?;
     let aliases = String::from_utf8_lossy(&aliases);
     let (_, module) = aliases
         .lines()
         .filter_map(|line| line.strip_prefix("alias vfio_pci:")?.split_once(' '))
-        .filter(|(pattern, _)| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(device)))
+        .filter(|(pattern, _)| {
+            glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(device))
+        })
         .min_by_key(|(pattern, _)| pattern.matches('*').count())?;
-    if module == "vfio_pci" { None } else { Some(module.to_owned()) }
+    if module == "vfio_pci" {
+        None
+    } else {
+        Some(module.to_owned())
+    }
 }

@@ -4,15 +4,16 @@ use std::io;
 
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    Gpu, Interface, LiveVgpu, Params, PciAddress, Problem, TypeId, VfIndex, VfioNodes, VgpuName,
+    Gpu, LiveVgpu, PciAddress, Problem, TypeId, VfIndex, VfioNodes, VgpuIdentity, VgpuInterface,
+    VgpuParams,
 };
 
-use crate::job::Job;
+use crate::step::StepContext;
 use crate::{Host, definitions, pci};
 
-pub struct Parent {
+pub struct MdevParent {
     /// What it offers, if anything.
-    pub interface: Option<Interface>,
+    pub interface: Option<VgpuInterface>,
     pub mdevs: Vec<LiveVgpu>,
     pub nodes: VfioNodes,
 }
@@ -22,20 +23,40 @@ pub fn mdevs(host: &Host) -> Vec<(Uuid, PciAddress)> {
     const DIR: &str = "/sys/bus/mdev/devices";
     let locate = |name: &String| {
         let target = host.kernel.read_link(&format!("{DIR}/{name}")).ok()?;
-        Some((name.parse().ok()?, target.trim_end_matches('/').rsplit('/').nth(1)?.parse().ok()?))
+        Some((
+            name.parse().ok()?,
+            target
+                .trim_end_matches('/')
+                .rsplit('/')
+                .nth(1)?
+                .parse()
+                .ok()?,
+        ))
     };
-    host.kernel.list(DIR).unwrap_or_default().iter().filter_map(locate).collect()
+    host.kernel
+        .list(DIR)
+        .unwrap_or_default()
+        .iter()
+        .filter_map(locate)
+        .collect()
 }
 
 /// This does not enter the driver.
-pub fn survey_parent(host: &Host, parent: PciAddress, vf: Option<VfIndex>) -> io::Result<Parent> {
+pub fn survey_parent(
+    host: &Host,
+    parent: PciAddress,
+    vf: Option<VfIndex>,
+) -> io::Result<MdevParent> {
     let entries = host.kernel.list(&pci::path(parent, ""))?;
     let has = |name: &str| entries.iter().any(|entry| entry == name);
     let interface = if has("mdev_supported_types") {
-        Some(Interface::Mdev)
+        Some(VgpuInterface::Mdev)
     } else {
-        (has("nvidia") && host.kernel.exists(&pci::path(parent, "nvidia/current_vgpu_type")))
-            .then_some(Interface::Vfio)
+        (has("nvidia")
+            && host
+                .kernel
+                .exists(&pci::path(parent, "nvidia/current_vgpu_type")))
+        .then_some(VgpuInterface::Vfio)
     };
     let read_mdev = |uuid: Uuid| {
         // An mdev that is being made or removed has no type yet, or no longer.
@@ -52,20 +73,34 @@ pub fn survey_parent(host: &Host, parent: PciAddress, vf: Option<VfIndex>) -> io
             active: false,
         })
     };
-    let mut mdevs: Vec<LiveVgpu> =
-        entries.iter().filter_map(|entry| Uuid::try_parse(entry).ok()).filter_map(read_mdev).collect();
+    let mut mdevs: Vec<LiveVgpu> = entries
+        .iter()
+        .filter_map(|entry| Uuid::try_parse(entry).ok())
+        .filter_map(read_mdev)
+        .collect();
     mdevs.sort_by_key(|live| live.uuid);
     let dir = pci::path(parent, "");
     let nodes = match has("vfio-dev") {
         true => pci::vfio_nodes(host, &dir),
-        false => VfioNodes { group: pci::group_node(host, &dir), device: None },
+        false => VfioNodes {
+            group: pci::group_node(host, &dir),
+            device: None,
+        },
     };
-    Ok(Parent { interface, mdevs, nodes })
+    Ok(MdevParent {
+        interface,
+        mdevs,
+        nodes,
+    })
 }
 
 /// Adds what only the driver can say: vendor VFIO types, and parameters.
 pub fn read_details(host: &Host, gpu: &mut Gpu) -> io::Result<()> {
-    for vf in gpu.vfs.iter().filter(|vf| vf.ready && gpu.interface == Interface::Vfio) {
+    for vf in gpu
+        .vfs
+        .iter()
+        .filter(|vf| vf.ready && gpu.interface == VgpuInterface::Vfio)
+    {
         let number = current_type(host, vf.address)?;
         if number != 0 {
             let (parent, type_id, nodes) = (vf.address, TypeId::nvidia(number), vf.nodes.clone());
@@ -89,15 +124,24 @@ pub fn read_details(host: &Host, gpu: &mut Gpu) -> io::Result<()> {
 
 /// `gpu_instance_id` or `placement_id`, on drivers that have them.
 pub fn binding(host: &Host, live: &LiveVgpu, file: &str) -> Option<u32> {
-    pci::number(host, &format!("{}nvidia/{file}", device_dir(live.parent, live.uuid))).ok()
+    pci::number(
+        host,
+        &format!("{}nvidia/{file}", device_dir(live.parent, live.uuid)),
+    )
+    .ok()
 }
 
 fn device_dir(parent: PciAddress, uuid: Option<Uuid>) -> String {
-    pci::path(parent, &uuid.map(|uuid| format!("{uuid}/")).unwrap_or_default())
+    pci::path(
+        parent,
+        &uuid.map(|uuid| format!("{uuid}/")).unwrap_or_default(),
+    )
 }
 
 fn mdev_type(host: &Host, parent: PciAddress, uuid: Uuid) -> Option<TypeId> {
-    pci::link_name(host, &pci::path(parent, &format!("{uuid}/mdev_type")))?.parse().ok()
+    pci::link_name(host, &pci::path(parent, &format!("{uuid}/mdev_type")))?
+        .parse()
+        .ok()
 }
 
 fn current_type_path(vf: PciAddress) -> String {
@@ -112,23 +156,33 @@ fn params_path(parent: PciAddress, uuid: Option<Uuid>) -> String {
     format!("{}nvidia/vgpu_params", device_dir(parent, uuid))
 }
 
-fn params(host: &Host, parent: PciAddress, uuid: Option<Uuid>) -> Option<Params> {
-    host.kernel.read(&params_path(parent, uuid)).ok().map(|text| Params::from_driver(&text))
+fn params(host: &Host, parent: PciAddress, uuid: Option<Uuid>) -> Option<VgpuParams> {
+    host.kernel
+        .read(&params_path(parent, uuid))
+        .ok()
+        .map(|text| VgpuParams::from_driver(&text))
 }
 
-pub fn create(job: &Job<'_>, vgpu: &VgpuName) -> Result<(), Problem> {
-    let VgpuName { parent, type_id, .. } = vgpu;
+pub fn create(job: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
+    let VgpuIdentity {
+        parent, type_id, ..
+    } = vgpu;
     if let Some(uuid) = vgpu.uuid {
-        job.write(&pci::path(*parent, &format!("mdev_supported_types/{type_id}/create")), &uuid.to_string())?;
+        job.write(
+            &pci::path(*parent, &format!("mdev_supported_types/{type_id}/create")),
+            &uuid.to_string(),
+        )?;
         return job.confirm(|| mdev_type(job.host, *parent, uuid).as_ref() == Some(type_id));
     }
-    let number = type_id.nvidia_number().ok_or_else(|| job.refused("it is not one of NVIDIA's types"))?;
+    let number = type_id
+        .nvidia_number()
+        .ok_or_else(|| job.refused("it is not one of NVIDIA's types"))?;
     job.write(&current_type_path(*parent), &number.to_string())?;
     job.confirm(|| current_type(job.host, *parent).is_ok_and(|found| found == number))
 }
 
 /// The caller holds the device's VFIO group open. Without that, this could block for ever.
-pub fn remove(job: &Job<'_>, vgpu: &VgpuName) -> Result<(), Problem> {
+pub fn remove(job: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
     let parent = vgpu.parent;
     if let Some(uuid) = vgpu.uuid {
         let is_gone = || !job.host.kernel.exists(&device_dir(parent, Some(uuid)));
@@ -147,15 +201,29 @@ pub fn remove(job: &Job<'_>, vgpu: &VgpuName) -> Result<(), Problem> {
 }
 
 /// Writes an mdev's definition, from which mdevctl starts it with the pin that it has now.
-pub fn define(job: &Job<'_>, vgpu: &VgpuName) -> Result<(), Problem> {
+pub fn define(job: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
     let Some(uuid) = vgpu.uuid else { return Ok(()) };
     let live = params(job.host, vgpu.parent, vgpu.uuid);
-    definitions::write(&job.host.root, vgpu.parent, uuid, &vgpu.type_id, live.as_ref())
+    definitions::write(
+        &job.host.root,
+        vgpu.parent,
+        uuid,
+        &vgpu.type_id,
+        live.as_ref(),
+    )
 }
 
-pub fn set_params(job: &Job<'_>, vgpu: &VgpuName, wanted: &Params) -> Result<(), Problem> {
+pub fn set_params(
+    job: &StepContext<'_>,
+    vgpu: &VgpuIdentity,
+    wanted: &VgpuParams,
+) -> Result<(), Problem> {
     // The driver drops the last character, and takes a lone space for "none".
-    let text = if wanted.is_empty() { " \n".to_owned() } else { format!("{wanted}\n") };
+    let text = if wanted.is_empty() {
+        " \n".to_owned()
+    } else {
+        format!("{wanted}\n")
+    };
     job.write(&params_path(vgpu.parent, vgpu.uuid), &text)?;
     job.confirm(|| params(job.host, vgpu.parent, vgpu.uuid).as_ref() == Some(wanted))
 }

@@ -14,25 +14,25 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::{DeviceId, Gpu, Load, PciAddress, Problem, Step};
+use vgpuctl_core::model::{DeviceId, Gpu, GpuLoad, PciAddress, Problem, Step};
 use vgpuctl_core::paths;
 
-use crate::job::Job;
+use crate::step::StepContext;
 use crate::{Host, backend_of, files, observe, sriov};
 
 pub const WORKER_VERB: &str = "__worker";
 
 #[derive(Serialize, Deserialize)]
-pub struct Request {
+pub struct WorkerRequest {
     pub gpu: PciAddress,
     pub device_id: DeviceId,
-    /// Whether to keep a [`Marker`] meanwhile. Readers do not: they may not be root.
+    /// Whether to keep a [`WorkerMarker`] meanwhile. Readers do not: they may not be root.
     pub marked: bool,
-    pub task: Task,
+    pub task: WorkerTask,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Task {
+pub enum WorkerTask {
     Observe {
         with_nvml: bool,
     },
@@ -50,53 +50,77 @@ pub enum Task {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Found {
+pub enum WorkerResult {
     Nothing,
     Gpu(Box<Gpu>),
-    Load(Load),
+    Load(GpuLoad),
 }
 
-pub type Reply = Result<Found, Problem>;
+pub type WorkerReply = Result<WorkerResult, Problem>;
 
-impl Request {
-    pub fn answer(&self, host: &Host) -> Reply {
+impl WorkerRequest {
+    pub fn answer(&self, host: &Host) -> WorkerReply {
         match &self.task {
-            Task::Observe { with_nvml } => {
-                observe::observe(host, self.gpu, *with_nvml).map(|gpu| Found::Gpu(Box::new(gpu)))
+            WorkerTask::Observe { with_nvml } => observe::observe(host, self.gpu, *with_nvml)
+                .map(|gpu| WorkerResult::Gpu(Box::new(gpu))),
+            WorkerTask::Measure => Ok(WorkerResult::Load(
+                backend_of(self.device_id).measure(host, self.gpu),
+            )),
+            WorkerTask::Perform {
+                step,
+                stop_units,
+                patience,
+            } => {
+                let job = StepContext {
+                    host,
+                    gpu: self.gpu,
+                    step,
+                    stop_units,
+                    until: host.kernel.now() + *patience,
+                };
+                backend_of(self.device_id)
+                    .perform(&job)
+                    .map(|()| WorkerResult::Nothing)
             }
-            Task::Measure => Ok(Found::Load(backend_of(self.device_id).measure(host, self.gpu))),
-            Task::Perform { step, stop_units, patience } => {
-                let job = Job { host, gpu: self.gpu, step, stop_units, until: host.kernel.now() + *patience };
-                backend_of(self.device_id).perform(&job).map(|()| Found::Nothing)
-            }
-            Task::AwaitVfs { step, patience } => {
-                let job =
-                    Job { host, gpu: self.gpu, step, stop_units: &[], until: host.kernel.now() + *patience };
-                sriov::await_vfs(&job).map(|()| Found::Nothing)
+            WorkerTask::AwaitVfs { step, patience } => {
+                let job = StepContext {
+                    host,
+                    gpu: self.gpu,
+                    step,
+                    stop_units: &[],
+                    until: host.kernel.now() + *patience,
+                };
+                sriov::await_vfs(&job).map(|()| WorkerResult::Nothing)
             }
         }
     }
 
-    pub fn marker(&self, host: &Host) -> Marker {
+    pub fn marker(&self, host: &Host) -> WorkerMarker {
         let (doing, rebinds) = match &self.task {
-            Task::Observe { .. } | Task::Measure => ("answer a query".to_owned(), false),
-            Task::Perform { step, .. } => (step.to_string(), step.rebinds()),
-            Task::AwaitVfs { step, .. } => (step.to_string(), false),
+            WorkerTask::Observe { .. } | WorkerTask::Measure => {
+                ("answer a query".to_owned(), false)
+            }
+            WorkerTask::Perform { step, .. } => (step.to_string(), step.rebinds()),
+            WorkerTask::AwaitVfs { step, .. } => (step.to_string(), false),
         };
-        Marker { doing, rebinds, since: host.kernel.now() }
+        WorkerMarker {
+            doing,
+            rebinds,
+            since: host.kernel.now(),
+        }
     }
 }
 
 /// What a worker is doing to a GPU. It keeps the file locked meanwhile, and so do its children, so a
 /// later run can tell that one is still at work, or stuck, though the run that started it is gone.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Marker {
+pub struct WorkerMarker {
     pub doing: String,
     pub rebinds: bool,
     pub since: Duration,
 }
 
-impl Marker {
+impl WorkerMarker {
     pub fn marked_gpus(host: &Host) -> Vec<PciAddress> {
         files::list(&host.root.run_path(paths::WORKER_MARKERS.dir()))
             .unwrap_or_default()
@@ -109,14 +133,21 @@ impl Marker {
         let file = files::open(&host.root.run_path(&paths::WORKER_MARKERS.name(gpu))).ok()?;
         file.try_lock_shared().err()?;
         // Locked but empty, it is being written at this moment.
-        serde_json::from_reader(BufReader::new(file.take(64 << 10))).ok().or(Some(Self {
-            doing: "start".into(),
-            rebinds: false,
-            since: host.kernel.now(),
-        }))
+        serde_json::from_reader(BufReader::new(file.take(64 << 10)))
+            .ok()
+            .or(Some(Self {
+                doing: "start".into(),
+                rebinds: false,
+                since: host.kernel.now(),
+            }))
     }
 
-    fn hold<T>(&self, host: &Host, gpu: PciAddress, work: impl FnOnce() -> T) -> Result<T, Problem> {
+    fn hold<T>(
+        &self,
+        host: &Host,
+        gpu: PciAddress,
+        work: impl FnOnce() -> T,
+    ) -> Result<T, Problem> {
         let path = host.root.run_path(&paths::WORKER_MARKERS.name(gpu));
         let take = || {
             let file = files::open_lock(&path, 0o600)?;
@@ -129,7 +160,8 @@ impl Marker {
         let file: File = take().map_err(|error: io::Error| files::cannot_write(&path, &error))?;
         let result = work();
         // Closing would not do: something that a child left running may share the descriptor.
-        file.unlock().map_err(|error| files::cannot_write(&path, &error))?;
+        file.unlock()
+            .map_err(|error| files::cannot_write(&path, &error))?;
         Ok(result)
     }
 }
@@ -139,10 +171,13 @@ impl Marker {
 pub fn serve(host: &Host) -> io::Result<()> {
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     for line in BufReader::new(socket.try_clone()?).lines() {
-        let request: Request = serde_json::from_str(&line?)?;
+        let request: WorkerRequest = serde_json::from_str(&line?)?;
         let answer = || request.answer(host);
         let reply = if request.marked {
-            request.marker(host).hold(host, request.gpu, answer).flatten()
+            request
+                .marker(host)
+                .hold(host, request.gpu, answer)
+                .flatten()
         } else {
             answer()
         };
@@ -170,18 +205,32 @@ impl Worker {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()?;
-        Ok(Self { child: Some(child), socket: BufReader::new(ours) })
+        Ok(Self {
+            child: Some(child),
+            socket: BufReader::new(ours),
+        })
     }
 
     /// `None` if the deadline passes first.
-    pub fn ask(&mut self, request: &Request, deadline: Duration) -> io::Result<Option<Reply>> {
-        self.socket.get_mut().write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
+    pub fn ask(
+        &mut self,
+        request: &WorkerRequest,
+        deadline: Duration,
+    ) -> io::Result<Option<WorkerReply>> {
+        self.socket
+            .get_mut()
+            .write_all((serde_json::to_string(request)? + "\n").as_bytes())?;
         self.socket.get_ref().set_read_timeout(Some(deadline))?;
         let mut line = String::new();
         match self.socket.read_line(&mut line) {
             Ok(0) => Err(io::Error::other("it ended without an answer")),
             Ok(_) => Ok(Some(serde_json::from_str(&line)?)),
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut
+                ) =>
+            {
                 Ok(None)
             }
             Err(error) => Err(error),
@@ -192,10 +241,16 @@ impl Worker {
 impl Drop for Worker {
     /// An idle worker dies at once, and a stuck one when the kernel lets go. Nobody waits for that.
     fn drop(&mut self) {
-        let Some(mut child) = self.child.take() else { return };
+        let Some(mut child) = self.child.take() else {
+            return;
+        };
         if let Ok(pid) = i32::try_from(child.id()) {
             _ = killpg(Pid::from_raw(pid), Signal::SIGKILL);
         }
-        drop(std::thread::Builder::new().stack_size(64 << 10).spawn(move || child.wait()));
+        drop(
+            std::thread::Builder::new()
+                .stack_size(64 << 10)
+                .spawn(move || child.wait()),
+        );
     }
 }

@@ -97,7 +97,8 @@ pub fn recovery_fault(action: u32) -> Option<(Cure, &'static str)> {
 /// Gives the Xids of this boot that the log still has.
 pub fn read(host: &Host) -> io::Result<Vec<Xid>> {
     let mut found = Vec::new();
-    host.kernel.read_log(&mut |record| found.extend(parse(record)))?;
+    host.kernel
+        .read_log(&mut |record| found.extend(parse(record)))?;
     Ok(found)
 }
 
@@ -109,7 +110,11 @@ pub fn parse(record: &str) -> Option<Xid> {
     let mut fields = head.split(',');
     let mut words = place.split(' ');
     // What a process has written there has a facility, and so a higher number.
-    fields.next()?.parse::<u32>().ok().filter(|priority| *priority < 8)?;
+    fields
+        .next()?
+        .parse::<u32>()
+        .ok()
+        .filter(|priority| *priority < 8)?;
     Some(Xid {
         sequence: fields.next()?.parse().ok()?,
         since_boot: Duration::from_micros(fields.next()?.parse().ok()?),
@@ -130,13 +135,18 @@ mod tests {
 
     #[test]
     fn only_the_kernel_s_own_xids_are_read() {
-        let read =
-            |record| parse(record).map(|own| (own.sequence, own.gpu.to_string(), own.instance, own.code));
-        let of_gpu = "4,12,5,-;NVRM: Xid (PCI:0000:e3:00): 79, pid='<unknown>', name=<unknown>, off the bus";
+        let read = |record| {
+            parse(record).map(|own| (own.sequence, own.gpu.to_string(), own.instance, own.code))
+        };
+        let of_gpu =
+            "4,12,5,-;NVRM: Xid (PCI:0000:e3:00): 79, pid='<unknown>', name=<unknown>, off the bus";
         assert_eq!(read(of_gpu), Some((12, "0000:e3:00.0".into(), None, 79)));
         let of_instance =
             "3,13,6,-,caller=T7;NVRM: Xid (PCI:0000:e3:00 GPU-I:09 GPU-CI:00): 95, name=a): 48, b";
-        assert_eq!(read(of_instance), Some((13, "0000:e3:00.0".into(), Some(9), 95)));
+        assert_eq!(
+            read(of_instance),
+            Some((13, "0000:e3:00.0".into(), Some(9), 95))
+        );
         for other in [
             "12,1,1,-;NVRM: Xid (PCI:0000:e3:00): 79, x",
             "4,1,1,-;a[1]: NVRM: Xid (PCI:0000:e3:00): 79, x",
@@ -150,23 +160,41 @@ mod tests {
     #[test]
     fn the_cure_follows_nvidia_s_catalogue() {
         let with_cure = |cure| {
-            let has_it =
-                |code: &u32| xid(&format!("{code}, x")).as_fault().is_some_and(|(own, _)| own == cure);
+            let has_it = |code: &u32| {
+                xid(&format!("{code}, x"))
+                    .as_fault()
+                    .is_some_and(|(own, _)| own == cure)
+            };
             Vec::from_iter((1..200).filter(has_it))
         };
         assert_eq!(
             with_cure(Cure::Reset),
-            [46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158]
+            [
+                46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158
+            ]
         );
         assert_eq!(with_cure(Cure::Reboot), [79]);
-        assert_eq!(with_cure(Cure::Inspection), [54, 144, 145, 146, 147, 148, 149, 150]);
-        assert_eq!(xid("149, NETIR_LINK_EVT  Fatal   XC0 i0 Link 01").as_fault().unwrap().0, Cure::Reset);
-        assert_eq!(xid("145, RLW_REMAP Nonfatal XC0 i0 Link 0").as_fault(), None);
+        assert_eq!(
+            with_cure(Cure::Inspection),
+            [54, 144, 145, 146, 147, 148, 149, 150]
+        );
+        assert_eq!(
+            xid("149, NETIR_LINK_EVT  Fatal   XC0 i0 Link 01")
+                .as_fault()
+                .unwrap()
+                .0,
+            Cure::Reset
+        );
+        assert_eq!(
+            xid("145, RLW_REMAP Nonfatal XC0 i0 Link 0").as_fault(),
+            None
+        );
     }
 
     #[test]
     fn xid_154_counts_by_its_new_action() {
-        let changed = |text: &str| xid(&format!("154, GPU recovery action changed {text}")).recovery_action();
+        let changed =
+            |text: &str| xid(&format!("154, GPU recovery action changed {text}")).recovery_action();
         assert_eq!(changed("from 0x0 (None) to 0x4 (Drain and Reset)"), Some(4));
         assert_eq!(changed("from 0x3 (Drain P2P) to 0x0 (None)"), Some(0));
         assert_eq!(xid("31, name=a to 0x2 b").recovery_action(), None);

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use vgpuctl_core::config::MAX_DEFINITIONS;
-use vgpuctl_core::model::{Code, PciAddress, Problem, listed, pasted_identifier};
+use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, listed, pasted_identifier};
 
 use crate::{Draft, YamlText};
 
@@ -26,8 +26,9 @@ fn scopes(value: &Value) -> Vec<&Map<String, Value>> {
 pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
     let document = input.parse()?;
     let name = &document.name;
-    let refuse =
-        |what: &str, remedy: &str| Problem::invalid(Code::NotImported, format!("{name} {what}"), remedy);
+    let refuse = |what: &str, remedy: &str| {
+        Problem::invalid(ProblemCode::NotImported, format!("{name} {what}"), remedy)
+    };
     let variables = match scopes(&document.value)[..] {
         [variables] => variables,
         [] => {
@@ -40,36 +41,63 @@ pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
     };
     let mut draft = Draft::default();
     document.note_doubts(&mut draft);
-    let mut jinja = Jinja { variables, budget: MAX_EXPANDED_BYTES };
-    let list = LISTS.iter().find_map(|key| variables.get(*key)).unwrap_or(&Value::Null);
+    let mut jinja = Jinja {
+        variables,
+        budget: MAX_EXPANDED_BYTES,
+    };
+    let list = LISTS
+        .iter()
+        .find_map(|key| variables.get(*key))
+        .unwrap_or(&Value::Null);
     let cards = match list {
-        Value::String(text) => {
-            jinja.text(text, 0).map_err(|cause| refuse(&format!("has a list that {cause}"), RENDER))?
-        }
+        Value::String(text) => jinja
+            .text(text, 0)
+            .map_err(|cause| refuse(&format!("has a list that {cause}"), RENDER))?,
         other => other.clone(),
     };
     let cards = cards.as_array().ok_or_else(|| {
-        refuse("has `vgpu_definitions` that are no list", "give each card a line that starts with a dash")
+        refuse(
+            "has `vgpu_definitions` that are no list",
+            "give each card a line that starts with a dash",
+        )
     })?;
     if cards.len() > MAX_DEFINITIONS {
         let message = format!("{name} lists more than {MAX_DEFINITIONS} cards");
-        return Err(Problem::invalid(Code::Limit, message, "import the variables of one host"));
+        return Err(Problem::invalid(
+            ProblemCode::Limit,
+            message,
+            "import the variables of one host",
+        ));
     }
     let mut definitions: Vec<(String, Value)> = Vec::new();
     for (number, card) in (1..).zip(cards) {
         let what = format!("card {number} of {name}");
-        match jinja.value(card, 0).and_then(|card| definition(&card, &what, &mut draft)) {
+        match jinja
+            .value(card, 0)
+            .and_then(|card| definition(&card, &what, &mut draft))
+        {
             Ok(Some(fields)) if definitions.iter().any(|(_, other)| *other == fields) => {}
             Ok(fields) => definitions.extend(fields.map(|fields| (what, fields))),
-            Err(cause) => draft.lose(&what, format!("it {cause}"), format!("correct it, or {RENDER}")),
+            Err(cause) => draft.lose(
+                &what,
+                format!("it {cause}"),
+                format!("correct it, or {RENDER}"),
+            ),
         }
     }
     for (what, fields) in &definitions {
-        match definitions.iter().filter(|(_, other)| other["pci_address"] == fields["pci_address"]).count() {
+        match definitions
+            .iter()
+            .filter(|(_, other)| other["pci_address"] == fields["pci_address"])
+            .count()
+        {
             1 => draft.define(what, fields, &[]),
             _ => draft.lose(
                 what,
-                format!("{} is listed twice, with different layouts", fields["pci_address"]),
+                format!(
+                    "{} is listed twice, with different layouts",
+                    fields["pci_address"]
+                ),
                 "correct one address",
             ),
         }
@@ -77,7 +105,9 @@ pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
     let is_of_role = |key: &&String| {
         (key.starts_with("vgpu_") || key.starts_with("iommu_")) && !LISTS.contains(&key.as_str())
     };
-    if let Some(others) = Some(listed(variables.keys().filter(is_of_role))).filter(|list| !list.is_empty()) {
+    if let Some(others) =
+        Some(listed(variables.keys().filter(is_of_role))).filter(|list| !list.is_empty())
+    {
         draft.pass_over(
             format!("a config has no place for {others}"),
             "vgpuctl's Ansible collection takes the role's variables as they are",
@@ -99,7 +129,12 @@ pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
 }
 
 /// The role ignores other keys, so even those that vgpuctl knows must not take effect.
-fn only(value: &Value, keys: &[&str], what: &str, draft: &mut Draft) -> Result<Map<String, Value>, String> {
+fn only(
+    value: &Value,
+    keys: &[&str],
+    what: &str,
+    draft: &mut Draft,
+) -> Result<Map<String, Value>, String> {
     let fields = value.as_object().ok_or("has an entry that is no mapping")?;
     for key in fields.keys().filter(|key| !keys.contains(&key.as_str())) {
         draft.pass_over(
@@ -109,26 +144,43 @@ fn only(value: &Value, keys: &[&str], what: &str, draft: &mut Draft) -> Result<M
     }
     let kept = keys.iter().filter_map(|key| fields.get_key_value(*key));
     kept.map(|(key, value)| {
-        if value.is_null() { Err(format!("has an empty `{key}`")) } else { Ok((key.clone(), value.clone())) }
+        if value.is_null() {
+            Err(format!("has an empty `{key}`"))
+        } else {
+            Ok((key.clone(), value.clone()))
+        }
     })
     .collect()
 }
 
 fn definition(card: &Value, what: &str, draft: &mut Draft) -> Result<Option<Value>, String> {
-    let mut fields = only(card, &["pci_address", "mig_devices", "virtual_functions"], what, draft)?;
+    let mut fields = only(
+        card,
+        &["pci_address", "mig_devices", "virtual_functions"],
+        what,
+        draft,
+    )?;
     let address = fields
         .get("pci_address")
         .and_then(Value::as_str)
         .and_then(|text| pasted_identifier(text).parse::<PciAddress>().ok());
-    fields
-        .insert("pci_address".into(), json!(address.ok_or("has no `pci_address` such as \"0000:17:00.0\"")?));
+    fields.insert(
+        "pci_address".into(),
+        json!(address.ok_or("has no `pci_address` such as \"0000:17:00.0\"")?),
+    );
     if let Some(functions) = fields.get_mut("virtual_functions") {
-        for entry in functions.as_array_mut().ok_or("has `virtual_functions` that are no list")? {
+        for entry in functions
+            .as_array_mut()
+            .ok_or("has `virtual_functions` that are no list")?
+        {
             *entry = only(entry, &["mdev_type", "index"], what, draft)?.into();
         }
     }
     if fields.len() == 1 {
-        draft.pass_over(format!("{what} asks for nothing"), "give it `virtual_functions` or `mig_devices`");
+        draft.pass_over(
+            format!("{what} asks for nothing"),
+            "give it `virtual_functions` or `mig_devices`",
+        );
     }
     Ok((fields.len() > 1).then_some(fields.into()))
 }
@@ -148,16 +200,23 @@ impl Jinja<'_> {
     }
 
     fn value(&mut self, value: &Value, depth: usize) -> Result<Value, String> {
-        let keys: usize = value.as_object().into_iter().flatten().map(|(key, _)| key.len()).sum();
+        let keys: usize = value
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, _)| key.len())
+            .sum();
         self.spend(value.as_str().map_or(keys, str::len) + 32, depth)?;
         Ok(match value {
             Value::String(text) => self.text(text, depth)?,
-            Value::Array(items) => {
-                items.iter().map(|item| self.value(item, depth + 1)).collect::<Result<_, _>>()?
-            }
+            Value::Array(items) => items
+                .iter()
+                .map(|item| self.value(item, depth + 1))
+                .collect::<Result<_, _>>()?,
             Value::Object(fields) => {
-                let field =
-                    |(key, value): (&String, &Value)| Ok((key.clone(), self.value(value, depth + 1)?));
+                let field = |(key, value): (&String, &Value)| {
+                    Ok((key.clone(), self.value(value, depth + 1)?))
+                };
                 Value::Object(fields.iter().map(field).collect::<Result<_, String>>()?)
             }
             other => other.clone(),
@@ -179,7 +238,9 @@ impl Jinja<'_> {
                 return Ok(value);
             }
             // A list that is put into a text doubles the backslashes of those inside it.
-            let filling = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            let filling = value
+                .as_str()
+                .map_or_else(|| value.to_string(), str::to_owned);
             self.spend(filling.len(), depth)?;
             done.extend([before, &filling]);
             rest = tail;
@@ -190,13 +251,16 @@ impl Jinja<'_> {
     fn expression(&mut self, expression: &str, depth: usize) -> Result<Value, String> {
         let mut terms = Vec::new();
         for name in expression.split('+').map(str::trim) {
-            if !name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.".contains(&b)) {
+            if !name
+                .bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b"_.".contains(&b))
+            {
                 return Err("has Jinja that is more than a variable's name".into());
             }
             let mut path = name.split('.');
-            let found = path
-                .next()
-                .and_then(|first| path.try_fold(self.variables.get(first)?, |value, key| value.get(key)));
+            let found = path.next().and_then(|first| {
+                path.try_fold(self.variables.get(first)?, |value, key| value.get(key))
+            });
             terms.push(self.value(
                 found.ok_or_else(|| format!("uses `{name}`, which this file does not set"))?,
                 depth + 1,

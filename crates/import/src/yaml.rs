@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 use serde_saphyr::options::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
 use vgpuctl_core::config::{Syntax, decode, repair_syntax, yaml};
-use vgpuctl_core::model::{Code, Problem, as_typed, is_invisible};
+use vgpuctl_core::model::{Problem, ProblemCode, as_typed, is_invisible};
 use vgpuctl_host::config_source::read_named;
 
 use crate::Draft;
@@ -40,11 +40,14 @@ pub fn import_yaml(
     if text == written.text {
         return as_written;
     }
-    let repaired = convert(&YamlText { name: written.name, text });
+    let repaired = convert(&YamlText {
+        name: written.name,
+        text,
+    });
     let is_better = match (&repaired, &as_written) {
         (Ok(repaired), Ok(as_written)) => count_problems(repaired) < count_problems(as_written),
         (Ok(_), Err(_)) => true,
-        (Err(problem), Err(_)) => problem.code != Code::Syntax,
+        (Err(problem), Err(_)) => problem.code != ProblemCode::Syntax,
         (Err(_), Ok(_)) => false,
     };
     if is_better { repaired } else { as_written }
@@ -52,12 +55,23 @@ pub fn import_yaml(
 
 /// Returns the number of errors, and then of all problems.
 fn count_problems(draft: &Draft) -> (usize, usize) {
-    (draft.problems.iter().filter(|problem| problem.is_error()).count(), draft.problems.len())
+    (
+        draft
+            .problems
+            .iter()
+            .filter(|problem| problem.is_error())
+            .count(),
+        draft.problems.len(),
+    )
 }
 
 impl YamlText {
     fn read(path: &Path) -> Result<Self, Problem> {
-        let file = if path == Path::new("-") { None } else { Some(path) };
+        let file = if path == Path::new("-") {
+            None
+        } else {
+            Some(path)
+        };
         let (name, bytes) = read_named(file, EXCERPT)?;
         let mut text = decode(&bytes);
         // What `ansible -m debug` prints is JSON after the host's name.
@@ -68,7 +82,11 @@ impl YamlText {
         }
         if text.starts_with("$ANSIBLE_VAULT") {
             let remedy = "run `ansible-vault view FILE | vgpuctl import ansible -`";
-            return Err(Problem::invalid(Code::Syntax, format!("{name} is encrypted"), remedy));
+            return Err(Problem::invalid(
+                ProblemCode::Syntax,
+                format!("{name} is encrypted"),
+                remedy,
+            ));
         }
         Ok(Self { name, text })
     }
@@ -76,25 +94,49 @@ impl YamlText {
     pub fn parse(&self) -> Result<Document, Problem> {
         let name = self.name.clone();
         let repeated = match self.parse_with(DuplicateKeyPolicy::Error) {
-            Ok(value) => return Ok(Document { name, value, repeated: None }),
+            Ok(value) => {
+                return Ok(Document {
+                    name,
+                    value,
+                    repeated: None,
+                });
+            }
             Err(error) => Some(yaml::line_of(&error)),
         };
-        let value = self.parse_with(DuplicateKeyPolicy::LastWins).map_err(|error| self.refusal(&error))?;
-        Ok(Document { name, value, repeated })
+        let value = self
+            .parse_with(DuplicateKeyPolicy::LastWins)
+            .map_err(|error| self.refusal(&error))?;
+        Ok(Document {
+            name,
+            value,
+            repeated,
+        })
     }
 
-    fn parse_with(&self, duplicate_keys: DuplicateKeyPolicy) -> Result<Value, Box<serde_saphyr::Error>> {
+    fn parse_with(
+        &self,
+        duplicate_keys: DuplicateKeyPolicy,
+    ) -> Result<Value, Box<serde_saphyr::Error>> {
         let mut options = yaml::options();
         options.duplicate_keys = duplicate_keys;
         options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
-        let mut documents: Vec<Value> = serde_saphyr::from_multiple_with_options(&self.text, options)?;
-        Ok(if documents.len() == 1 { documents.remove(0) } else { Value::Array(documents) })
+        let mut documents: Vec<Value> =
+            serde_saphyr::from_multiple_with_options(&self.text, options)?;
+        Ok(if documents.len() == 1 {
+            documents.remove(0)
+        } else {
+            Value::Array(documents)
+        })
     }
 
     fn refusal(&self, error: &serde_saphyr::Error) -> Problem {
         let place = format!("{}{}", self.name, yaml::line_of(error));
         if yaml::is_beyond_limits(error) {
-            return Problem::invalid(Code::Limit, format!("{place}: {}", yaml::BEYOND_LIMITS), EXCERPT);
+            return Problem::invalid(
+                ProblemCode::Limit,
+                format!("{place}: {}", yaml::BEYOND_LIMITS),
+                EXCERPT,
+            );
         }
         let remedy = if self.text.contains('\0') {
             "the file is damaged or is not UTF-8; save it as UTF-8"
@@ -103,7 +145,11 @@ impl YamlText {
         } else {
             "check the indentation and the quotes"
         };
-        Problem::invalid(Code::Syntax, format!("{place}: this is not valid YAML"), remedy)
+        Problem::invalid(
+            ProblemCode::Syntax,
+            format!("{place}: this is not valid YAML"),
+            remedy,
+        )
     }
 }
 
@@ -112,7 +158,10 @@ impl Document {
     pub(super) fn note_doubts(&self, draft: &mut Draft) {
         if let Some(line) = &self.repeated {
             draft.pass_over(
-                format!("{}{line}: a key is given twice, and only its last value counts", self.name),
+                format!(
+                    "{}{line}: a key is given twice, and only its last value counts",
+                    self.name
+                ),
                 "check that this is meant",
             );
         }

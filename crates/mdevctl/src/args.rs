@@ -123,7 +123,12 @@ pub struct Modify {
     #[arg(short, long)]
     pub index: Option<u32>,
     /// What to write to the added attribute
-    #[arg(long, requires = "addattr", conflicts_with = "delattr", value_name = "attr_value")]
+    #[arg(
+        long,
+        requires = "addattr",
+        conflicts_with = "delattr",
+        value_name = "attr_value"
+    )]
     pub value: Option<String>,
     /// Have udev start it when its parent appears
     #[arg(short, long, conflicts_with_all = ["index", "value"])]

@@ -31,7 +31,11 @@ impl Context<'_> {
 
 /// The UUID is printed only for a caller that does not know it.
 fn announce(given: Option<Uuid>, device: &Device) -> String {
-    if given.is_some() { String::new() } else { format!("{}\n", device.uuid) }
+    if given.is_some() {
+        String::new()
+    } else {
+        format!("{}\n", device.uuid)
+    }
 }
 
 fn need<T>(value: Option<T>, complaint: impl std::fmt::Display) -> Outcome<T> {
@@ -39,7 +43,8 @@ fn need<T>(value: Option<T>, complaint: impl std::fmt::Display) -> Outcome<T> {
 }
 
 fn open(path: &Path) -> Outcome<File> {
-    File::open(path).map_err(|error| Failure::caused(format!("Unable to read file {path:?}"), error))
+    File::open(path)
+        .map_err(|error| Failure::caused(format!("Unable to read file {path:?}"), error))
 }
 
 fn from_file(uuid: Uuid, parent: String, path: &Path, file: File) -> Outcome<Device> {
@@ -51,25 +56,49 @@ fn full_name(uuid: Uuid, parent: Option<&str>) -> String {
 }
 
 pub fn define(context: &Context<'_>, arguments: Define) -> Outcome<String> {
-    let Define { uuid: given, auto, parent, kind, jsonfile, force } = arguments;
+    let Define {
+        uuid: given,
+        auto,
+        parent,
+        kind,
+        jsonfile,
+        force,
+    } = arguments;
     let (root, uuid) = (&context.host.root, given.unwrap_or_else(Uuid::new_v4));
     let live = sysfs::running(context.host, uuid).filter(|_| jsonfile.is_none());
     let device = if let Some(path) = jsonfile {
         let file = open(&path)?;
-        let parent = need(parent, format!("Parent device required to define device via {path:?}"))?;
+        let parent = need(
+            parent,
+            format!("Parent device required to define device via {path:?}"),
+        )?;
         if !store::find(root, Some(uuid), Some(&parent))?.is_empty() {
-            return fail(format!("Cowardly refusing to overwrite existing config for {parent}/{uuid}"));
+            return fail(format!(
+                "Cowardly refusing to overwrite existing config for {parent}/{uuid}"
+            ));
         }
         from_file(uuid, parent, &path, file)?
     } else {
-        let live_parent = live.as_ref().filter(|_| kind.is_none()).map(|live| live.parent.clone());
+        let live_parent = live
+            .as_ref()
+            .filter(|_| kind.is_none())
+            .map(|live| live.parent.clone());
         let parent = need(parent.or(live_parent), "No parent specified")?;
-        let kind = need(kind.or(live.as_ref().map(|live| live.kind.clone())), "No type specified")?;
-        Device { auto, ..Device::new(uuid, parent, kind) }
+        let kind = need(
+            kind.or(live.as_ref().map(|live| live.kind.clone())),
+            "No type specified",
+        )?;
+        Device {
+            auto,
+            ..Device::new(uuid, parent, kind)
+        }
     };
     let entry = Entry::of(root, &device)?;
     if entry.exists() {
-        return fail(format!("Device {uuid} on {} already defined", device.parent));
+        return fail(format!(
+            "Device {uuid} on {} already defined",
+            device.parent
+        ));
     }
     context.change(Action::Define, &device, force.force, |exchange| {
         let mut device = device.clone();
@@ -98,7 +127,10 @@ pub fn undefine(context: &Context<'_>, uuid: Uuid, parent: Option<&str>, force: 
         };
         if let Err(failure) = deleted {
             for line in failure.lines() {
-                warn(format!("Undefine of {uuid} on parent {} failed with error: {line}", entry.parent));
+                warn(format!(
+                    "Undefine of {uuid} on parent {} failed with error: {line}",
+                    entry.parent
+                ));
             }
             outcome = fail("Undefine failed");
         }
@@ -112,12 +144,23 @@ fn the_definition(context: &Context<'_>, uuid: Uuid, parent: Option<&str>) -> Ou
         [] => fail(format!("Mediated device {name} is not defined")),
         [device] => Ok(device.clone()),
         _ if parent.is_some() => fail(format!("Multiple definitions found for {name}")),
-        _ => fail(format!("Multiple definitions found for {name}, specify a parent")),
+        _ => fail(format!(
+            "Multiple definitions found for {name}, specify a parent"
+        )),
     }
 }
 
 pub fn modify(context: &Context<'_>, arguments: Modify) -> Outcome {
-    let Modify { uuid, parent, kind, addattr, value, index, jsonfile, .. } = arguments;
+    let Modify {
+        uuid,
+        parent,
+        kind,
+        addattr,
+        value,
+        index,
+        jsonfile,
+        ..
+    } = arguments;
     let mut device = match jsonfile {
         Some(path) if arguments.live => {
             let device = modify_live(context, uuid, parent.as_deref(), &path, arguments.defined)?;
@@ -127,11 +170,16 @@ pub fn modify(context: &Context<'_>, arguments: Modify) -> Outcome {
             device
         }
         Some(path) => {
-            let parent = need(parent, "Parent device required to modify device via json file")?;
+            let parent = need(
+                parent,
+                "Parent device required to modify device via json file",
+            )?;
             from_file(uuid, parent, &path, open(&path)?)?
         }
         // The parser lets `--live` go without its file where another option excludes that.
-        None if arguments.live && arguments.auto => return fail("'auto' cannot be changed on active mdev"),
+        None if arguments.live && arguments.auto => {
+            return fail("'auto' cannot be changed on active mdev");
+        }
         None if arguments.live && arguments.manual => {
             return fail("'manual' cannot be changed on active mdev");
         }
@@ -142,7 +190,11 @@ pub fn modify(context: &Context<'_>, arguments: Modify) -> Outcome {
         None => {
             let old = the_definition(context, uuid, parent.as_deref())?;
             let auto = arguments.auto || old.auto && !arguments.manual;
-            Device { kind: kind.unwrap_or(old.kind), auto, ..old }
+            Device {
+                kind: kind.unwrap_or(old.kind),
+                auto,
+                ..old
+            }
         }
     };
     let index = index.map(|index| index as usize);
@@ -153,12 +205,19 @@ pub fn modify(context: &Context<'_>, arguments: Modify) -> Outcome {
     }
     let (root, force) = (&context.host.root, arguments.force.force);
     let entry = Entry::of(root, &device)?;
-    context.change(Action::Modify, &device, force, |_| entry.write(root, &device))
+    context.change(Action::Modify, &device, force, |_| {
+        entry.write(root, &device)
+    })
 }
 
 fn the_running(context: &Context<'_>, uuid: Uuid, parent: Option<&str>) -> Outcome<Device> {
-    let found = listing::running(context, Some(uuid), parent).pop().map(|(device, _)| device);
-    need(found, format!("Mediated device {} is not active", full_name(uuid, parent)))
+    let found = listing::running(context, Some(uuid), parent)
+        .pop()
+        .map(|(device, _)| device);
+    need(
+        found,
+        format!("Mediated device {} is not active", full_name(uuid, parent)),
+    )
 }
 
 /// Gives what the running device now is.
@@ -182,19 +241,35 @@ fn modify_live(
 }
 
 pub fn start(context: &Context<'_>, arguments: Start) -> Outcome<String> {
-    let Start { uuid: given, parent, kind, jsonfile, force } = arguments;
+    let Start {
+        uuid: given,
+        parent,
+        kind,
+        jsonfile,
+        force,
+    } = arguments;
     let uuid = given.unwrap_or_else(Uuid::new_v4);
     let device = if let Some(path) = jsonfile {
         let json = store::read_jsonfile(&path, File::open(&path))?;
-        Device::from_json(uuid, need(parent, "Parent device required to start device via json file")?, &json)?
+        Device::from_json(
+            uuid,
+            need(
+                parent,
+                "Parent device required to start device via json file",
+            )?,
+            &json,
+        )?
     } else {
-        let defined = given.map(|uuid| store::read_named(&context.host.root, uuid, parent.as_deref()));
+        let defined =
+            given.map(|uuid| store::read_named(&context.host.root, uuid, parent.as_deref()));
         match (&defined.transpose()?.unwrap_or_default()[..], parent, kind) {
             ([], Some(parent), Some(kind)) => Device::new(uuid, parent, kind),
             ([], None, Some(_)) => return fail("can't provide type without parent"),
             ([], _, None) => return fail("Device is insufficiently specified"),
             ([Device { parent, kind, .. }], _, Some(asked)) if asked != *kind => {
-                return fail(format!("Device {uuid} already exists on parent {parent} with type {kind}"));
+                return fail(format!(
+                    "Device {uuid} already exists on parent {parent} with type {kind}"
+                ));
             }
             ([device], ..) => device.clone(),
             _ => {
@@ -204,17 +279,21 @@ pub fn start(context: &Context<'_>, arguments: Start) -> Outcome<String> {
             }
         }
     };
-    context.change(Action::Start, &device, force.force, |_| sysfs::start(context.host, &device))?;
+    context.change(Action::Start, &device, force.force, |_| {
+        sysfs::start(context.host, &device)
+    })?;
     Ok(announce(given, &device))
 }
 
 /// One that fails keeps no other from starting, and is no failure of the whole.
 pub fn start_automatic(context: &Context<'_>, parent: &str) -> Outcome {
-    for device in store::read_all(&context.host.root, None, Some(parent))?.iter().filter(|device| device.auto)
+    for device in store::read_all(&context.host.root, None, Some(parent))?
+        .iter()
+        .filter(|device| device.auto)
     {
-        if let Err(failure) =
-            context.change(Action::Start, device, false, |_| sysfs::start(context.host, device))
-        {
+        if let Err(failure) = context.change(Action::Start, device, false, |_| {
+            sysfs::start(context.host, device)
+        }) {
             failure.lines().for_each(warn);
         }
     }
@@ -222,8 +301,13 @@ pub fn start_automatic(context: &Context<'_>, parent: &str) -> Outcome {
 }
 
 pub fn stop(context: &Context<'_>, uuid: Uuid, force: bool) -> Outcome {
-    let device = need(sysfs::running(context.host, uuid), format!("Device {uuid} is not an active mdev"))?;
-    context.change(Action::Stop, &device, force, |_| sysfs::stop(context.host, uuid))?;
+    let device = need(
+        sysfs::running(context.host, uuid),
+        format!("Device {uuid} is not an active mdev"),
+    )?;
+    context.change(Action::Stop, &device, force, |_| {
+        sysfs::stop(context.host, uuid)
+    })?;
     guard::warn_of_claims(context.host, uuid);
     Ok(())
 }

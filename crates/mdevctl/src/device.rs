@@ -24,14 +24,23 @@ pub fn is_file_name(text: &str) -> bool {
 
 impl Device {
     pub fn new(uuid: Uuid, parent: String, kind: String) -> Self {
-        Self { uuid, parent, kind, auto: false, attributes: Vec::new() }
+        Self {
+            uuid,
+            parent,
+            kind,
+            auto: false,
+            attributes: Vec::new(),
+        }
     }
 
     pub fn from_json(uuid: Uuid, parent: String, json: &Value) -> Outcome<Self> {
         let (Some(kind), false) = (json["mdev_type"].as_str(), json["start"].is_null()) else {
             return fail("invalid json");
         };
-        let mut device = Self { auto: json["start"] == "auto", ..Self::new(uuid, parent, kind.to_owned()) };
+        let mut device = Self {
+            auto: json["start"] == "auto",
+            ..Self::new(uuid, parent, kind.to_owned())
+        };
         device.append_attributes(&json["attrs"])?;
         Ok(device)
     }
@@ -45,11 +54,17 @@ impl Device {
             _ => return fail("attributes field is not an array"),
         };
         for entry in entries {
-            let fields = entry.as_object().ok_or_else(|| Failure::new(format!("{BAD}: not an object")))?;
+            let fields = entry
+                .as_object()
+                .ok_or_else(|| Failure::new(format!("{BAD}: not an object")))?;
             match fields.iter().collect::<Vec<_>>()[..] {
-                [(name, Value::String(value))] => self.attributes.push((name.clone(), value.clone())),
+                [(name, Value::String(value))] => {
+                    self.attributes.push((name.clone(), value.clone()))
+                }
                 [(name, value)] => {
-                    return fail(format!("{BAD} {{{name:?}, {value}}}: value must be of type str"));
+                    return fail(format!(
+                        "{BAD} {{{name:?}, {value}}}: value must be of type str"
+                    ));
                 }
                 _ => return fail(format!("{BAD}: too many fields")),
             }
@@ -57,7 +72,12 @@ impl Device {
         Ok(())
     }
 
-    pub fn insert_attribute(&mut self, index: Option<usize>, name: String, value: String) -> Outcome {
+    pub fn insert_attribute(
+        &mut self,
+        index: Option<usize>,
+        name: String,
+        value: String,
+    ) -> Outcome {
         match index.unwrap_or(self.attributes.len()) {
             index if index > self.attributes.len() => return Err(self.bad_index(index)),
             index => self.attributes.insert(index, (name, value)),
@@ -89,7 +109,10 @@ impl Device {
             let value = escape_line(value);
             format!("    @{{{index}}}: {{\"{name}\":\"{value}\"}}\n")
         };
-        heading.into_iter().chain(self.attributes.iter().enumerate().map(line)).collect()
+        heading
+            .into_iter()
+            .chain(self.attributes.iter().enumerate().map(line))
+            .collect()
     }
 
     pub fn start_mode(&self) -> &'static str {
@@ -98,7 +121,11 @@ impl Device {
 
     /// What a definition holds.
     pub fn to_json(&self) -> Value {
-        let attributes: Value = self.attributes.iter().map(|(name, value)| json!({name: value})).collect();
+        let attributes: Value = self
+            .attributes
+            .iter()
+            .map(|(name, value)| json!({name: value}))
+            .collect();
         json!({"mdev_type": self.kind, "start": self.start_mode(), "attrs": attributes})
     }
 

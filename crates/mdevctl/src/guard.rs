@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use uuid::Uuid;
 use vgpuctl_agent::reconcile;
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{DeviceRef, Guest, Process, Usage, UseKind, VfioNodes, listed};
+use vgpuctl_core::model::{DeviceRef, Guest, HostUsers, Process, UseKind, VfioNodes, listed};
 use vgpuctl_host::Host;
 
 use crate::messages::{Failure, Outcome, fail, warn};
@@ -14,8 +14,12 @@ use crate::messages::{Failure, Outcome, fail, warn};
 const MAX_CALLERS: usize = 16;
 
 /// Fails if the mdev is held. Otherwise no guest can open it until the result is dropped.
-pub fn shut_out_guests(host: &Host, uuid: Uuid, nodes: &VfioNodes) -> Outcome<Option<Box<dyn Send>>> {
-    let mut usage = Usage::default();
+pub fn shut_out_guests(
+    host: &Host,
+    uuid: Uuid,
+    nodes: &VfioNodes,
+) -> Outcome<Option<Box<dyn Send>>> {
+    let mut usage = HostUsers::default();
     if let Some(group) = &nodes.group {
         match host.kernel.open_group(group) {
             Ok(guard) => return Ok(Some(guard)),
@@ -26,7 +30,10 @@ pub fn shut_out_guests(host: &Host, uuid: Uuid, nodes: &VfioNodes) -> Outcome<Op
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => {
                 let cause = format!("cannot tell whether a guest has {group}: {error}");
-                return Err(Failure::caused(format!("Error removing device {uuid}"), cause));
+                return Err(Failure::caused(
+                    format!("Error removing device {uuid}"),
+                    cause,
+                ));
             }
         }
     }
@@ -41,10 +48,14 @@ pub fn shut_out_guests(host: &Host, uuid: Uuid, nodes: &VfioNodes) -> Outcome<Op
             Some(guest) => format!("guest {:?} is running on it", guest.name),
             None => return Ok(None),
         },
-        (None, holders) if holders.iter().all(|holder| guards_for_us(host, holder)) => return Ok(None),
+        (None, holders) if holders.iter().all(|holder| guards_for_us(host, holder)) => {
+            return Ok(None);
+        }
         (None, holders) => format!("it is held by {}", listed(holders)),
     };
-    fail(format!("Device {uuid} is in use: {who}. Stop that first; --force does not override this"))
+    fail(format!(
+        "Device {uuid} is in use: {who}. Stop that first; --force does not override this"
+    ))
 }
 
 /// libvirt makes the same test, and keeps the group open while it runs `mdevctl stop`. A group can be
@@ -52,7 +63,9 @@ pub fn shut_out_guests(host: &Host, uuid: Uuid, nodes: &VfioNodes) -> Outcome<Op
 fn guards_for_us(host: &Host, holder: &Process) -> bool {
     let parent_of = |pid: &u32| {
         let status = host.kernel.read(&format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
     };
     let callers = std::iter::successors(Some(std::os::unix::process::parent_id()), parent_of);
     callers.take(MAX_CALLERS).any(|pid| pid == holder.pid)
@@ -61,12 +74,17 @@ fn guards_for_us(host: &Host, holder: &Process) -> bool {
 
 fn guests_of(host: &Host, uuid: Uuid) -> Vec<Guest> {
     let usage = reconcile::claims(host, &Config::default());
-    usage.of_function(&[DeviceRef::Mdev(uuid)], &VfioNodes::default()).guests
+    usage
+        .of_function(&[DeviceRef::Mdev(uuid)], &VfioNodes::default())
+        .guests
 }
 
 /// A claim does not prevent a stop: whoever starts a guest by hand also starts and stops its mdev so.
 pub fn warn_of_claims(host: &Host, uuid: Uuid) {
     for guest in guests_of(host, uuid) {
-        warn(format!("guest {:?} names {uuid}, and cannot start until that is back", guest.name));
+        warn(format!(
+            "guest {:?} names {uuid}, and cannot start until that is back",
+            guest.name
+        ));
     }
 }

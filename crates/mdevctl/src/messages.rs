@@ -17,21 +17,32 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(message: impl Display) -> Self {
-        Self { message: message.to_string(), cause: None }
+        Self {
+            message: message.to_string(),
+            cause: None,
+        }
     }
 
     pub fn caused(message: impl Display, cause: impl Display) -> Self {
-        Self { message: message.to_string(), cause: Some(cause.to_string()) }
+        Self {
+            message: message.to_string(),
+            cause: Some(cause.to_string()),
+        }
     }
 
     /// The message, and then its cause.
     pub fn lines(&self) -> impl Iterator<Item = &str> {
-        [self.message.as_str()].into_iter().chain(self.cause.as_deref())
+        [self.message.as_str()]
+            .into_iter()
+            .chain(self.cause.as_deref())
     }
 
     /// Prints it, and gives the exit status.
     pub fn report(self) -> u8 {
-        let cause = self.cause.map(|cause| format!("\n\nCaused by:\n    {cause}")).unwrap_or_default();
+        let cause = self
+            .cause
+            .map(|cause| format!("\n\nCaused by:\n    {cause}"))
+            .unwrap_or_default();
         to_stderr(format_args!("Error: {}{cause}\n", self.message));
         1
     }
@@ -56,7 +67,9 @@ pub fn debug(message: impl Display) {
 
 fn log(level: LevelFilter, label: &str, message: impl Display) {
     // `debug` and `mdevctl=debug` are the same.
-    let asked = std::env::var("MDEVCTL_LOG").ok().and_then(|text| text.rsplit('=').next()?.parse().ok());
+    let asked = std::env::var("MDEVCTL_LOG")
+        .ok()
+        .and_then(|text| text.rsplit('=').next()?.parse().ok());
     if level <= asked.unwrap_or(LevelFilter::WARN) {
         let now = Time::of(SystemTime::now());
         to_stderr(format_args!("[{now} {label} mdevctl] {message}\n"));

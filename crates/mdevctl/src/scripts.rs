@@ -73,8 +73,22 @@ impl Capabilities {
         use Action::{Attributes, Capabilities, Define, Modify, Start, Stop, Undefine};
         Self {
             version: 2,
-            actions: vec![Start, Stop, Define, Undefine, Modify, Attributes, Capabilities],
-            events: vec![Event::Pre, Event::Post, Event::Notify, Event::Get, Event::Live],
+            actions: vec![
+                Start,
+                Stop,
+                Define,
+                Undefine,
+                Modify,
+                Attributes,
+                Capabilities,
+            ],
+            events: vec![
+                Event::Pre,
+                Event::Post,
+                Event::Notify,
+                Event::Get,
+                Event::Live,
+            ],
         }
     }
 }
@@ -121,7 +135,8 @@ impl Reply {
 /// Closing the pipe ends a script that would write for ever.
 fn take_output(pipe: Option<impl Read>) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    pipe.map(|pipe| pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes)).transpose()?;
+    pipe.map(|pipe| pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes))
+        .transpose()?;
     Ok(bytes)
 }
 
@@ -134,7 +149,11 @@ pub struct Scripts<'a> {
 
 impl<'a> Scripts<'a> {
     pub fn new(host: &'a Host, simulated: bool) -> Self {
-        Self { host, simulated, known: RefCell::default() }
+        Self {
+            host,
+            simulated,
+            known: RefCell::default(),
+        }
     }
 
     fn paths(&self, kind: &str) -> Vec<PathBuf> {
@@ -144,37 +163,62 @@ impl<'a> Scripts<'a> {
     }
 
     pub fn run(&self, path: &Path, call: &Call<'_>) -> io::Result<Reply> {
-        let Device { uuid, parent, kind, .. } = call.device;
+        let Device {
+            uuid, parent, kind, ..
+        } = call.device;
         let [event, action, state] = [word(call.event), word(call.action), word(call.state)];
         let uuid = uuid.to_string();
-        let arguments = ["-t", kind, "-e", &event, "-a", &action, "-s", &state, "-u", &uuid, "-p", parent];
+        let arguments = [
+            "-t", kind, "-e", &event, "-a", &action, "-s", &state, "-u", &uuid, "-p", parent,
+        ];
         let reply = |status, stdout: &[u8], stderr: &[u8]| {
-            let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
-            Reply { path: path.to_owned(), status, stdout, stderr }
+            let [stdout, stderr] =
+                [stdout, stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+            Reply {
+                path: path.to_owned(),
+                status,
+                stdout,
+                stderr,
+            }
         };
         if self.simulated {
             // A script would act on the real host. The simulator only logs a command.
-            let words: Vec<_> =
-                [path.display().to_string()].into_iter().chain(arguments.map(Into::into)).collect();
-            self.host.programs.run_command(&words, &[], Duration::ZERO)?;
+            let words: Vec<_> = [path.display().to_string()]
+                .into_iter()
+                .chain(arguments.map(Into::into))
+                .collect();
+            self.host
+                .programs
+                .run_command(&words, &[], Duration::ZERO)?;
             return Ok(reply(Some(NOT_MINE), b"", b""));
         }
         debug(format_args!("running {path:?} {}", arguments.join(" ")));
         let mut command = Command::new(path);
-        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .args(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut child = command.spawn()?;
-        let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let (stdin, stdout, stderr) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take());
         // A script may fill its output before it reads its input, and need not read it at all.
         let output = std::thread::scope(|scope| {
             let feed = move || stdin.map(|mut stdin| stdin.write_all(call.input.as_bytes()));
             std::thread::Builder::new().spawn_scoped(scope, feed)?;
             let errors = std::thread::Builder::new().spawn_scoped(scope, || take_output(stderr))?;
             let stdout = take_output(stdout);
-            io::Result::Ok([stdout?, errors.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?])
+            io::Result::Ok([
+                stdout?,
+                errors
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+            ])
         });
         let (status, [stdout, stderr]) = (child.wait()?, output?);
         if stdout.len().max(stderr.len()) as u64 > MAX_OUTPUT_BYTES {
-            let complaint = format!("it printed more than {MAX_OUTPUT_BYTES} bytes; mend or remove it\n");
+            let complaint =
+                format!("it printed more than {MAX_OUTPUT_BYTES} bytes; mend or remove it\n");
             return Ok(reply(Some(1), b"", complaint.as_bytes()));
         }
         Ok(reply(status.code(), &stdout, &stderr))
@@ -183,10 +227,14 @@ impl<'a> Scripts<'a> {
     /// The replies of the callouts that take the device for theirs. Each runs only when its reply is asked for.
     pub fn volunteers(&self, call: &Call<'_>) -> impl Iterator<Item = Reply> {
         self.paths("callouts").into_iter().filter_map(move |path| {
-            let reply =
-                self.run(&path, call).map_err(|error| debug(format!("cannot run {path:?}: {error}"))).ok()?;
+            let reply = self
+                .run(&path, call)
+                .map_err(|error| debug(format!("cannot run {path:?}: {error}")))
+                .ok()?;
             if reply.status.is_none() {
-                warn(format!("callout script {path:?} was terminated by a signal"));
+                warn(format!(
+                    "callout script {path:?} was terminated by a signal"
+                ));
             }
             (reply.status? != NOT_MINE).then_some(reply)
         })
@@ -195,7 +243,11 @@ impl<'a> Scripts<'a> {
     /// The first callout that says what it can do for this type of device. It is preferred to any older one.
     pub fn declared(&self, device: &Device) -> Option<Callout> {
         let key = (device.parent.clone(), device.kind.clone());
-        self.known.borrow_mut().entry(key).or_insert_with(|| self.negotiate(device)).clone()
+        self.known
+            .borrow_mut()
+            .entry(key)
+            .or_insert_with(|| self.negotiate(device))
+            .clone()
     }
 
     fn negotiate(&self, device: &Device) -> Option<Callout> {
@@ -204,24 +256,43 @@ impl<'a> Scripts<'a> {
             supports: Capabilities,
         }
         let input = &json!({"provides": Capabilities::all()}).to_string();
-        let call =
-            Call { device, event: Event::Get, action: Action::Capabilities, state: State::None, input };
-        let (Answer { supports }, reply) =
-            self.volunteers(&call).find_map(|reply| Some((reply.json().ok()?, reply)))?;
+        let call = Call {
+            device,
+            event: Event::Get,
+            action: Action::Capabilities,
+            state: State::None,
+            input,
+        };
+        let (Answer { supports }, reply) = self
+            .volunteers(&call)
+            .find_map(|reply| Some((reply.json().ok()?, reply)))?;
         reply.relay_stderr();
         let path = reply.path;
         if supports.actions.contains(&Action::Unknown) {
-            warn(format!("Callout script {path:?} provides unknown Action type"));
+            warn(format!(
+                "Callout script {path:?} provides unknown Action type"
+            ));
         }
         if supports.events.contains(&Event::Unknown) {
-            warn(format!("Callout script {path:?} provides unknown Event type"));
+            warn(format!(
+                "Callout script {path:?} provides unknown Event type"
+            ));
         }
         Some(Callout { path, supports })
     }
 
     pub fn notify(&self, device: &Device, action: Action, state: State) {
         for path in self.paths("notifiers") {
-            _ = self.run(&path, &Call { device, event: Event::Notify, action, state, input: "" });
+            _ = self.run(
+                &path,
+                &Call {
+                    device,
+                    event: Event::Notify,
+                    action,
+                    state,
+                    input: "",
+                },
+            );
         }
     }
 }

@@ -29,7 +29,11 @@ impl Entry {
             return fail(format!("Invalid parent name {parent:?}"));
         }
         let path = definitions::file_in(&root.path(definitions::DIR).join(parent), uuid);
-        Ok(Self { uuid, parent: parent.to_owned(), path })
+        Ok(Self {
+            uuid,
+            parent: parent.to_owned(),
+            path,
+        })
     }
 
     pub fn of(root: &Root, device: &Device) -> Outcome<Self> {
@@ -46,7 +50,8 @@ impl Entry {
             let json = serde_json::from_slice(&bytes).map_err(Failure::new)?;
             Device::from_json(self.uuid, self.parent.clone(), &json)
         };
-        let named = |why: Failure| format!("Unable to read definition {:?}: {}", self.path, why.message);
+        let named =
+            |why: Failure| format!("Unable to read definition {:?}: {}", self.path, why.message);
         read().map_err(named).map_err(Failure::new)
     }
 
@@ -55,8 +60,12 @@ impl Entry {
     }
 
     pub fn write(&self, root: &Root, device: &Device) -> Outcome {
-        let failed =
-            |error| Failure::caused(format!("Failed to write config for device {}", self.uuid), error);
+        let failed = |error| {
+            Failure::caused(
+                format!("Failed to write config for device {}", self.uuid),
+                error,
+            )
+        };
         let text = format!("{:#}", device.to_json());
         if text.len() as u64 > MAX_BYTES {
             return Err(failed(too_large()));
@@ -64,13 +73,15 @@ impl Entry {
         // At the top, where no reader takes a file for a definition. With no lock to keep other writers
         // off the name, it has to be this process's own.
         let temporary =
-            root.path(definitions::DIR).join(format!(".{}.{}.new", self.uuid, std::process::id()));
+            root.path(definitions::DIR)
+                .join(format!(".{}.{}.new", self.uuid, std::process::id()));
         files::replace_through(&temporary, &self.path, text.as_bytes()).map_err(failed)
     }
 
     pub fn delete(&self) -> Outcome {
-        files::remove(&self.path)
-            .map_err(|error| Failure::caused(format!("Failed to remove file {:?}", self.path), error))
+        files::remove(&self.path).map_err(|error| {
+            Failure::caused(format!("Failed to remove file {:?}", self.path), error)
+        })
     }
 }
 
@@ -84,15 +95,26 @@ pub fn find(root: &Root, uuid: Option<Uuid>, parent: Option<&str>) -> Outcome<Ve
     let top = root.path(definitions::DIR);
     let mut entries = Vec::new();
     for dir in files::list(&top).map_err(|error| Failure::new(unlisted(&top, error)))? {
-        let Some(name) = files::name_as::<String>(&dir) else { continue };
+        let Some(name) = files::name_as::<String>(&dir) else {
+            continue;
+        };
         if parent.is_some_and(|parent| parent != name) || dir.is_symlink() || !dir.is_dir() {
             continue;
         }
-        let paths = files::list(&dir).map_err(|error| warn(unlisted(&dir, error))).unwrap_or_default();
-        for path in paths.into_iter().filter(|path| !path.is_symlink() && path.is_file()) {
+        let paths = files::list(&dir)
+            .map_err(|error| warn(unlisted(&dir, error)))
+            .unwrap_or_default();
+        for path in paths
+            .into_iter()
+            .filter(|path| !path.is_symlink() && path.is_file())
+        {
             match files::name_as(&path) {
                 Some(found) if uuid.is_some_and(|uuid| uuid != found) => {}
-                Some(found) => entries.push(Entry { uuid: found, parent: name.clone(), path }),
+                Some(found) => entries.push(Entry {
+                    uuid: found,
+                    parent: name.clone(),
+                    path,
+                }),
                 None => warn_of_stray(path.file_name().unwrap_or_default().display()),
             }
         }
@@ -107,16 +129,25 @@ pub fn warn_of_stray(name: impl std::fmt::Display) {
 
 /// One that cannot be read is named, and hides no other.
 pub fn read_all(root: &Root, uuid: Option<Uuid>, parent: Option<&str>) -> Outcome<Vec<Device>> {
-    Ok(find(root, uuid, parent)?.iter().filter_map(Entry::read_or_warn).collect())
+    Ok(find(root, uuid, parent)?
+        .iter()
+        .filter_map(Entry::read_or_warn)
+        .collect())
 }
 
 /// For a verb that acts on one UUID, which must not pass for undefined because its file is corrupt.
 pub fn read_named(root: &Root, uuid: Uuid, parent: Option<&str>) -> Outcome<Vec<Device>> {
-    let read: Vec<_> = find(root, Some(uuid), parent)?.iter().map(Entry::read).collect();
+    let read: Vec<_> = find(root, Some(uuid), parent)?
+        .iter()
+        .map(Entry::read)
+        .collect();
     if read.iter().all(Result::is_err) {
         return read.into_iter().collect();
     }
-    Ok(read.into_iter().filter_map(|one| one.map_err(|failure| warn(failure.message)).ok()).collect())
+    Ok(read
+        .into_iter()
+        .filter_map(|one| one.map_err(|failure| warn(failure.message)).ok())
+        .collect())
 }
 
 /// The content of `--jsonfile`, which is a pipe when libvirt calls.
@@ -124,8 +155,13 @@ pub fn read_jsonfile(path: &Path, opened: io::Result<File>) -> Outcome<Value> {
     let read = || {
         let mut text = String::new();
         let length = opened?.take(MAX_BYTES + 1).read_to_string(&mut text)?;
-        if length as u64 > MAX_BYTES { Err(too_large()) } else { Ok(text) }
+        if length as u64 > MAX_BYTES {
+            Err(too_large())
+        } else {
+            Ok(text)
+        }
     };
-    let text = read().map_err(|error| Failure::caused(format!("Unable to read jsonfile {path:?}"), error))?;
+    let text = read()
+        .map_err(|error| Failure::caused(format!("Unable to read jsonfile {path:?}"), error))?;
     serde_json::from_str(&text).map_err(Failure::new)
 }

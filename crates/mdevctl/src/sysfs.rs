@@ -29,7 +29,12 @@ fn is_dir(host: &Host, path: &str) -> bool {
 }
 
 fn read(host: &Host, path: &str) -> Outcome<String> {
-    Ok(host.kernel.read(path).map_err(Failure::new)?.trim().to_owned())
+    Ok(host
+        .kernel
+        .read(path)
+        .map_err(Failure::new)?
+        .trim()
+        .to_owned())
 }
 
 fn write(host: &Host, path: &str, text: &str) -> std::io::Result<()> {
@@ -38,7 +43,9 @@ fn write(host: &Host, path: &str, text: &str) -> std::io::Result<()> {
 }
 
 fn available(host: &Host, type_dir: &str) -> Outcome<i32> {
-    read(host, &format!("{type_dir}/available_instances"))?.parse().map_err(Failure::new)
+    read(host, &format!("{type_dir}/available_instances"))?
+        .parse()
+        .map_err(Failure::new)
 }
 
 /// An mdev that is being made or removed has no type yet, or no longer, and does not count.
@@ -53,7 +60,9 @@ pub fn running(host: &Host, uuid: Uuid) -> Option<Device> {
 /// By parent, and then by UUID.
 pub fn all_running(host: &Host) -> Vec<Device> {
     let names = host.kernel.list(DEVICES).unwrap_or_default();
-    let uuids = names.iter().filter_map(|name| name.parse().map_err(|_| store::warn_of_stray(name)).ok());
+    let uuids = names
+        .iter()
+        .filter_map(|name| name.parse().map_err(|_| store::warn_of_stray(name)).ok());
     let mut devices: Vec<Device> = uuids.filter_map(|uuid| running(host, uuid)).collect();
     devices.sort_by(|a, b| (&a.parent, a.uuid).cmp(&(&b.parent, b.uuid)));
     devices
@@ -77,7 +86,11 @@ pub fn offers(host: &Host, parent: &str) -> Outcome<BTreeMap<String, Offer>> {
         }
         let optional = |name| {
             let path = format!("{dir}/{name}");
-            if host.kernel.exists(&path) { read(host, &path) } else { Ok(String::new()) }
+            if host.kernel.exists(&path) {
+                read(host, &path)
+            } else {
+                Ok(String::new())
+            }
         };
         let offer = Offer {
             available_instances: available(host, &dir)?,
@@ -92,13 +105,19 @@ pub fn offers(host: &Host, parent: &str) -> Outcome<BTreeMap<String, Offer>> {
 
 fn type_dir(host: &Host, Device { parent, kind, .. }: &Device) -> Outcome<String> {
     if !is_file_name(parent) || !is_dir(host, &format!("{PARENTS}/{parent}")) {
-        let alike = parents(host).into_iter().find(|name| name.eq_ignore_ascii_case(parent));
-        let hint = alike.map(|name| format!(". Did you mean '{name}'?")).unwrap_or_default();
+        let alike = parents(host)
+            .into_iter()
+            .find(|name| name.eq_ignore_ascii_case(parent));
+        let hint = alike
+            .map(|name| format!(". Did you mean '{name}'?"))
+            .unwrap_or_default();
         return fail(format!("Unable to find parent device '{parent}'{hint}"));
     }
     let types = format!("{PARENTS}/{parent}/mdev_supported_types");
     if !is_dir(host, &types) {
-        return fail(format!("Parent {parent} is not currently registered for mdev support"));
+        return fail(format!(
+            "Parent {parent} is not currently registered for mdev support"
+        ));
     }
     let dir = format!("{types}/{kind}");
     if !is_file_name(kind) || !is_dir(host, &dir) {
@@ -109,9 +128,13 @@ fn type_dir(host: &Host, Device { parent, kind, .. }: &Device) -> Outcome<String
 
 /// Creates the mdev and writes its attributes. If one fails, the mdev is removed again.
 pub fn start(host: &Host, device: &Device) -> Outcome {
-    let Device { uuid, parent, kind, .. } = device;
+    let Device {
+        uuid, parent, kind, ..
+    } = device;
     match running(host, *uuid) {
-        Some(live) if live.parent != *parent => return fail("Device exists under different parent"),
+        Some(live) if live.parent != *parent => {
+            return fail("Device exists under different parent");
+        }
         Some(live) if live.kind != *kind => return fail("Device exists with different type"),
         Some(_) => return fail("Device already exists"),
         None => {}
@@ -121,9 +144,15 @@ pub fn start(host: &Host, device: &Device) -> Outcome {
         return fail(format!("No available instances of {kind} on {parent}"));
     }
     write(host, &format!("{dir}/create"), &uuid.to_string()).map_err(|error| {
-        Failure::caused(format!("Failed to create mdev {uuid}, type {kind} on {parent}"), error)
+        Failure::caused(
+            format!("Failed to create mdev {uuid}, type {kind} on {parent}"),
+            error,
+        )
     })?;
-    let written = device.attributes.iter().try_for_each(|(name, value)| set(host, *uuid, name, value));
+    let written = device
+        .attributes
+        .iter()
+        .try_for_each(|(name, value)| set(host, *uuid, name, value));
     written.or_else(|failure| stop(host, *uuid).and(Err(failure)))
 }
 
@@ -131,8 +160,12 @@ fn set(host: &Host, uuid: Uuid, name: &str, value: &str) -> Outcome {
     let Some(path) = attribute_path(host, uuid, name) else {
         return fail(format!("Invalid attribute '{name}'"));
     };
-    write(host, &path, value)
-        .map_err(|error| Failure::caused(format!("Failed to write {value} to attribute {name}"), error))
+    write(host, &path, value).map_err(|error| {
+        Failure::caused(
+            format!("Failed to write {value} to attribute {name}"),
+            error,
+        )
+    })
 }
 
 /// A file below the mdev's own directory. A link leads out of it as surely as `..` does: `driver/unbind`
@@ -142,7 +175,10 @@ fn attribute_path(host: &Host, uuid: Uuid, name: &str) -> Option<String> {
         let path = format!("{dir}/{part}");
         (is_file_name(part) && host.kernel.read_link(&path).is_err()).then_some(path)
     };
-    let path = name.split('/').filter(|part| *part != ".").try_fold(format!("{DEVICES}/{uuid}"), descend)?;
+    let path = name
+        .split('/')
+        .filter(|part| *part != ".")
+        .try_fold(format!("{DEVICES}/{uuid}"), descend)?;
     // Its own `remove` is for `stop`, which makes sure that no guest has it.
     (host.kernel.exists(&path) && path != format!("{DEVICES}/{uuid}/remove")).then_some(path)
 }

@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use vgpuctl_core::config::{NovaRelease, NovaSettings};
-use vgpuctl_core::model::{Interface, TypeId};
+use vgpuctl_core::model::{TypeId, VgpuInterface};
 
-use crate::offer::{Offer, type_trait};
+use crate::offer::{OfferedVgpus, type_trait};
 
 /// No device can be there: a function of slot 31 on the last bus of the last domain.
 pub const PLACEHOLDER_ADDRESS: &str = "ffff:ff:1f.7";
 
-fn by_type(offers: &[Offer], interface: Interface) -> BTreeMap<&TypeId, Vec<&Offer>> {
+fn by_type(
+    offers: &[OfferedVgpus],
+    interface: VgpuInterface,
+) -> BTreeMap<&TypeId, Vec<&OfferedVgpus>> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for offer in offers.iter().filter(|offer| offer.interface == interface) {
         groups.entry(&offer.type_id).or_default().push(offer);
@@ -20,37 +23,53 @@ fn by_type(offers: &[Offer], interface: Interface) -> BTreeMap<&TypeId, Vec<&Off
 }
 
 /// For nova-compute. With no release named, the part for mdevs is right on every one.
-pub fn compute_conf(offers: &[Offer], settings: &NovaSettings, is_in_placement: bool) -> String {
-    let left_on =
-        "[pci]\n# nova-compute does not start if this is turned off again.\nreport_in_placement = true\n";
+pub fn compute_conf(
+    offers: &[OfferedVgpus],
+    settings: &NovaSettings,
+    is_in_placement: bool,
+) -> String {
+    let left_on = "[pci]\n# nova-compute does not start if this is turned off again.\nreport_in_placement = true\n";
     let pci = pci_sections(offers, settings).or(is_in_placement.then(|| left_on.to_owned()));
     let parts = [mdev_sections(offers, settings.release), pci];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
 /// Only parents that have an mdev are listed: every empty VF would add capacity that is not there.
-fn mdev_sections(offers: &[Offer], release: Option<NovaRelease>) -> Option<String> {
+fn mdev_sections(offers: &[OfferedVgpus], release: Option<NovaRelease>) -> Option<String> {
     let (mut types, mut sections) = (Vec::new(), String::new());
-    for (id, group) in by_type(offers, Interface::Mdev) {
-        let addresses: Vec<String> = group.iter().map(|offer| offer.address.to_string()).collect();
+    for (id, group) in by_type(offers, VgpuInterface::Mdev) {
+        let addresses: Vec<String> = group
+            .iter()
+            .map(|offer| offer.address.to_string())
+            .collect();
         let class = &group.first()?.class;
-        sections +=
-            &format!("\n[mdev_{id}]\ndevice_addresses = {}\nmdev_class = {class}\n", addresses.join(","));
+        sections += &format!(
+            "\n[mdev_{id}]\ndevice_addresses = {}\nmdev_class = {class}\n",
+            addresses.join(",")
+        );
         types.push(id.as_str());
     }
-    if types.len() == 1 && release.is_none_or(|release| release < NovaRelease::HONOURS_A_LONE_TYPE) {
+    if types.len() == 1 && release.is_none_or(|release| release < NovaRelease::HONOURS_A_LONE_TYPE)
+    {
         types.push("vgpuctl-unused");
-        sections +=
-            "\n# Before release 29, Nova reads these sections only if more than one type is enabled.\n";
+        sections += "\n# Before release 29, Nova reads these sections only if more than one type is enabled.\n";
         sections += &format!("[mdev_vgpuctl-unused]\ndevice_addresses = {PLACEHOLDER_ADDRESS}\n");
     }
-    (!types.is_empty()).then(|| format!("[devices]\nenabled_mdev_types = {}\n{sections}", types.join(",")))
+    (!types.is_empty()).then(|| {
+        format!(
+            "[devices]\nenabled_mdev_types = {}\n{sections}",
+            types.join(",")
+        )
+    })
 }
 
 /// Each VF is listed by itself: the GPU's address would take in those that have no type.
-fn pci_sections(offers: &[Offer], settings: &NovaSettings) -> Option<String> {
+fn pci_sections(offers: &[OfferedVgpus], settings: &NovaSettings) -> Option<String> {
     let mut specs = String::new();
-    for offer in offers.iter().filter(|offer| offer.interface == Interface::Vfio) {
+    for offer in offers
+        .iter()
+        .filter(|offer| offer.interface == VgpuInterface::Vfio)
+    {
         for vgpu in &offer.vgpus {
             let vendor = format!("{:04x}", offer.device_id.vendor);
             let spec = json!({"address": vgpu.parent, "vendor_id": vendor, "resource_class": offer.class, "managed": "no"});
@@ -71,8 +90,8 @@ fn option(key: &str, mut value: Value, settings: &NovaSettings) -> String {
 }
 
 /// Wherever Nova reads an alias that goes by class, it refuses it without `pci_in_placement`.
-fn aliases(offers: &[Offer], settings: &NovaSettings) -> Option<String> {
-    let alias = |offer: &&Offer| {
+fn aliases(offers: &[OfferedVgpus], settings: &NovaSettings) -> Option<String> {
+    let alias = |offer: &&OfferedVgpus| {
         let mut alias =
             json!({"name": offer.type_id, "device_type": "type-VF", "resource_class": offer.class});
         if offer.shares_class {
@@ -80,13 +99,16 @@ fn aliases(offers: &[Offer], settings: &NovaSettings) -> Option<String> {
         }
         option("alias", alias, settings)
     };
-    let lines: String =
-        by_type(offers, Interface::Vfio).values().filter_map(|group| group.first()).map(alias).collect();
+    let lines: String = by_type(offers, VgpuInterface::Vfio)
+        .values()
+        .filter_map(|group| group.first())
+        .map(alias)
+        .collect();
     (!lines.is_empty()).then(|| lines + "\n[filter_scheduler]\npci_in_placement = true\n")
 }
 
 /// For nova-api, nova-scheduler and nova-conductor.
-pub fn controller_conf(offers: &[Offer], settings: &NovaSettings) -> String {
+pub fn controller_conf(offers: &[OfferedVgpus], settings: &NovaSettings) -> String {
     match aliases(offers, settings) {
         Some(aliases) => format!(
             "# Each alias may stand only once, however many hosts have its type.\n[pci]\n{aliases}\

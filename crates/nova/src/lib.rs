@@ -17,5 +17,5 @@ pub use cloud::{Credentials, Placement};
 pub use conf::{compute_conf, controller_conf};
 pub use flavors::{as_ansible, as_commands, flavors};
 pub use inventory::{NovaInventory, Provider, inventory, node_name, provider_config};
-pub use offer::{Offer, View, offers, survey, unknown_types};
-pub use reading::{Sources, is_kolla};
+pub use offer::{LayoutSource, OfferedVgpus, offers, survey, unknown_types};
+pub use reading::{NovaConfSources, is_kolla};

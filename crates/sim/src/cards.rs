@@ -8,7 +8,7 @@
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::DeviceId;
 
-use crate::Branch;
+use crate::DriverBranch;
 
 /// The last is an Intel GPU with GVT-g: a plain mdev parent, with no NVML.
 pub const MODELS: [&str; 14] = [
@@ -32,7 +32,7 @@ pub const MODELS: [&str; 14] = [
 const MAX_TIME_SLICED: u32 = 32;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Card {
+pub struct CardModel {
     pub name: String,
     pub id: DeviceId,
     #[serde(default)]
@@ -47,12 +47,12 @@ pub struct Card {
     pub mixes_sizes: bool,
     /// Ampere: a MIG mode change needs a reset, and is kept in the InfoROM.
     pub keeps_mig_mode: bool,
-    pub profiles: Vec<Profile>,
-    pub types: Vec<Type>,
+    pub profiles: Vec<SimMigProfile>,
+    pub types: Vec<SimVgpuType>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Profile {
+pub struct SimMigProfile {
     pub index: u32,
     pub id: u32,
     pub slices: u32,
@@ -63,7 +63,7 @@ pub struct Profile {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Type {
+pub struct SimVgpuType {
     /// The directory in `mdev_supported_types`.
     pub dir: String,
     pub number: u32,
@@ -76,16 +76,16 @@ pub struct Type {
     pub slots: Vec<u32>,
 }
 
-impl Card {
-    pub fn type_by_dir(&self, dir: &str) -> Option<&Type> {
+impl CardModel {
+    pub fn type_by_dir(&self, dir: &str) -> Option<&SimVgpuType> {
         self.types.iter().find(|kind| kind.dir == dir)
     }
 
-    pub fn type_by_number(&self, number: u32) -> Option<&Type> {
+    pub fn type_by_number(&self, number: u32) -> Option<&SimVgpuType> {
         self.types.iter().find(|kind| kind.number == number)
     }
 
-    pub fn profile(&self, id: u32) -> Option<&Profile> {
+    pub fn profile(&self, id: u32) -> Option<&SimMigProfile> {
         self.profiles.iter().find(|profile| profile.id == id)
     }
 
@@ -94,11 +94,17 @@ impl Card {
     }
 
     fn add(&mut self, number: u32, name: String, gigabytes: u32, max: u32, profile: Option<u32>) {
-        let mut slots = if profile.is_none() { slots(self.gigabytes(), gigabytes) } else { Vec::new() };
+        let mut slots = if profile.is_none() {
+            slots(self.gigabytes(), gigabytes)
+        } else {
+            Vec::new()
+        };
         slots.truncate(max as usize);
         // A type that is smaller than its MIG instance shares it by time-slicing.
-        let instances = profile.and_then(|id| self.profile(id)).map(|profile| profile.max);
-        self.types.push(Type {
+        let instances = profile
+            .and_then(|id| self.profile(id))
+            .map(|profile| profile.max);
+        self.types.push(SimVgpuType {
             dir: format!("nvidia-{number}"),
             number,
             name,
@@ -122,10 +128,19 @@ impl Card {
 
     /// One MIG-backed type for each profile, in the order of `profiles`.
     fn backed(mut self, prefix: &str, numbers: &[u32]) -> Self {
-        let all = self.profiles.iter().map(|profile| profile.size).max().unwrap_or(1);
+        let all = self
+            .profiles
+            .iter()
+            .map(|profile| profile.size)
+            .max()
+            .unwrap_or(1);
         for (profile, number) in self.profiles.clone().iter().zip(numbers) {
             let gigabytes = (self.gigabytes() * profile.size + all / 2) / all;
-            let media = if matches!(profile.index, 7 | 8) { "ME" } else { "" };
+            let media = if matches!(profile.index, 7 | 8) {
+                "ME"
+            } else {
+                ""
+            };
             self.add(
                 *number,
                 format!("{prefix}-{}-{gigabytes}C{media}", profile.slices),
@@ -140,8 +155,12 @@ impl Card {
 
 /// Where a vGPU of `size` GB may start in mixed-size mode, on a card of `total` GB.
 fn slots(total: u32, size: u32) -> Vec<u32> {
-    let twice =
-        |half: &[u32]| half.iter().copied().chain(half.iter().map(|start| start + total / 2)).collect();
+    let twice = |half: &[u32]| {
+        half.iter()
+            .copied()
+            .chain(half.iter().map(|start| start + total / 2))
+            .collect()
+    };
     match (total, size) {
         (80, 16) => vec![0, 24, 40, 64],
         (80, 8) => twice(&[0, 12, 20, 32]),
@@ -195,25 +214,43 @@ const TWELVE_UNITS: [Row; 11] = [
     (16, 64, 2, 1, 6, &[0, 6]),
 ];
 
-pub fn card(model: &str, branch: Branch) -> Option<Card> {
-    let base = |name: &str, [device, subsystem]: [u16; 2], gigabytes: u64, total_vfs: u16, rows: &[Row]| {
+pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
+    let base = |name: &str,
+                [device, subsystem]: [u16; 2],
+                gigabytes: u64,
+                total_vfs: u16,
+                rows: &[Row]| {
         let all = rows.iter().map(|row| u64::from(row.4)).max().unwrap_or(1);
         // An instance has a little less than its share of the memory.
         let profile = |&(index, id, slices, max, size, starts): &Row| {
             let memory_mib = gigabytes * 1024 * u64::from(size) / all - 256 - 64 * u64::from(size);
-            Profile { index, id, slices, max, size, starts: starts.to_vec(), memory_mib }
+            SimMigProfile {
+                index,
+                id,
+                slices,
+                max,
+                size,
+                starts: starts.to_vec(),
+                memory_mib,
+            }
         };
-        Card {
+        CardModel {
             name: name.to_owned(),
-            id: DeviceId { vendor: DeviceId::NVIDIA, device },
-            subsystem_id: Some(DeviceId { vendor: DeviceId::NVIDIA, device: subsystem }),
+            id: DeviceId {
+                vendor: DeviceId::NVIDIA,
+                device,
+            },
+            subsystem_id: Some(DeviceId {
+                vendor: DeviceId::NVIDIA,
+                device: subsystem,
+            }),
             memory_mib: gigabytes * 1024,
             total_vfs,
             vf_offset: 4,
             vf_stride: 1,
             sriov: true,
-            mixes_series: branch != Branch::R535,
-            mixes_sizes: branch != Branch::R535,
+            mixes_series: branch != DriverBranch::R535,
+            mixes_sizes: branch != DriverBranch::R535,
             keeps_mig_mode: true,
             profiles: rows.iter().map(profile).collect(),
             types: Vec::new(),
@@ -223,23 +260,41 @@ pub fn card(model: &str, branch: Branch) -> Option<Card> {
     const SIZES_24: [u32; 8] = [1, 2, 3, 4, 6, 8, 12, 24];
     const SIZES_16: [u32; 5] = [1, 2, 4, 8, 16];
     let mut card = match model {
-        "a100-80gb" => base("NVIDIA A100 80GB PCIe", [0x20b5, 0x1533], 80, 20, &SEVEN_SLICES)
-            .sliced("GRID A100D", "C", 692, &[4, 8, 10, 16, 20, 40, 80])
-            .backed("GRID A100D", &[699, 700, 701, 702, 703, 707, 1054]),
-        "a100-40gb" => base("NVIDIA A100-PCIE-40GB", [0x20f1, 0x145f], 40, 16, &SEVEN_SLICES)
-            .sliced("GRID A100", "C", 468, &[4, 5, 8, 10, 20, 40])
-            .backed("GRID A100", &[474, 475, 476, 477, 478, 706, 1053]),
+        "a100-80gb" => base(
+            "NVIDIA A100 80GB PCIe",
+            [0x20b5, 0x1533],
+            80,
+            20,
+            &SEVEN_SLICES,
+        )
+        .sliced("GRID A100D", "C", 692, &[4, 8, 10, 16, 20, 40, 80])
+        .backed("GRID A100D", &[699, 700, 701, 702, 703, 707, 1054]),
+        "a100-40gb" => base(
+            "NVIDIA A100-PCIE-40GB",
+            [0x20f1, 0x145f],
+            40,
+            16,
+            &SEVEN_SLICES,
+        )
+        .sliced("GRID A100", "C", 468, &[4, 5, 8, 10, 20, 40])
+        .backed("GRID A100", &[474, 475, 476, 477, 478, 706, 1053]),
         "a30" => base("NVIDIA A30", [0x20b7, 0x1532], 24, 8, &FOUR_SLICES)
             .sliced("NVIDIA A30", "C", 684, &[4, 6, 8, 12, 24])
             .backed("NVIDIA A30", &[689, 690, 691, 708, 1052]),
-        "h100-80gb" => Card {
+        "h100-80gb" => CardModel {
             vf_offset: 2,
             keeps_mig_mode: false,
             ..base("NVIDIA H100 PCIe", [0x2331, 0x1626], 80, 32, &SEVEN_SLICES)
         }
         .sliced("NVIDIA H100", "C", 9001, &[4, 5, 8, 10, 16, 20, 40, 80])
         .backed("NVIDIA H100", &[821, 822, 823, 824, 825, 993, 1059]),
-        "h200-nvl" => h200(base("NVIDIA H200 NVL", [0x233b, 0x1996], 141, 32, &SEVEN_SLICES)),
+        "h200-nvl" => h200(base(
+            "NVIDIA H200 NVL",
+            [0x233b, 0x1996],
+            141,
+            32,
+            &SEVEN_SLICES,
+        )),
         "rtx-pro-6000" => {
             let name = "NVIDIA RTX PRO 6000 Blackwell Server Edition";
             rtx_pro_6000(base(name, [0x2bb5, 0x204e], 96, 48, &TWELVE_UNITS), branch)
@@ -249,7 +304,16 @@ pub fn card(model: &str, branch: Branch) -> Option<Card> {
             .sliced("NVIDIA L40S", "Q", 1147, &SIZES_48)
             .sliced("NVIDIA L40S", "A", 1157, &SIZES_48)
             .sliced("NVIDIA L40S", "C", 9021, &SIZES_48[3..])
-            .sliced("NVIDIA L40S", "B", 2164, if branch == Branch::R580 { &[3] } else { &[] }),
+            .sliced(
+                "NVIDIA L40S",
+                "B",
+                2164,
+                if branch == DriverBranch::R580 {
+                    &[3]
+                } else {
+                    &[]
+                },
+            ),
         "l4" => base("NVIDIA L4", [0x27b8, 0x16ca], 24, 32, &[])
             .sliced("NVIDIA L4", "B", 908, &[1, 2])
             .sliced("NVIDIA L4", "Q", 910, &SIZES_24)
@@ -271,19 +335,25 @@ pub fn card(model: &str, branch: Branch) -> Option<Card> {
             .sliced("NVIDIA A2", "Q", 744, &SIZES_16)
             .sliced("NVIDIA A2", "A", 749, &SIZES_16)
             .sliced("NVIDIA A2", "C", 754, &[4, 8, 16]),
-        "t4" => Card { sriov: false, ..base("Tesla T4", [0x1eb8, 0x12a2], 16, 16, &[]) }
-            .sliced("GRID T4", "B", 222, &[1, 2])
-            .sliced("GRID T4", "B4", 224, &[2])
-            .sliced("GRID T4", "B4", 252, &[1])
-            .sliced("GRID T4", "A", 225, &SIZES_16)
-            .sliced("GRID T4", "Q", 230, &SIZES_16)
-            .sliced("GRID T4", "C", 319, &[4, 8, 16]),
-        "v100" => Card { sriov: false, ..base("Tesla V100-PCIE-16GB", [0x1db4, 0x1214], 16, 0, &[]) }
-            .sliced("GRID V100", "B", 115, &[1])
-            .sliced("GRID V100", "B", 163, &[2])
-            .sliced("GRID V100", "Q", 105, &SIZES_16)
-            .sliced("GRID V100", "A", 110, &SIZES_16)
-            .sliced("GRID V100", "C", 9061, &[4, 8, 16]),
+        "t4" => CardModel {
+            sriov: false,
+            ..base("Tesla T4", [0x1eb8, 0x12a2], 16, 16, &[])
+        }
+        .sliced("GRID T4", "B", 222, &[1, 2])
+        .sliced("GRID T4", "B4", 224, &[2])
+        .sliced("GRID T4", "B4", 252, &[1])
+        .sliced("GRID T4", "A", 225, &SIZES_16)
+        .sliced("GRID T4", "Q", 230, &SIZES_16)
+        .sliced("GRID T4", "C", 319, &[4, 8, 16]),
+        "v100" => CardModel {
+            sriov: false,
+            ..base("Tesla V100-PCIE-16GB", [0x1db4, 0x1214], 16, 0, &[])
+        }
+        .sliced("GRID V100", "B", 115, &[1])
+        .sliced("GRID V100", "B", 163, &[2])
+        .sliced("GRID V100", "Q", 105, &SIZES_16)
+        .sliced("GRID V100", "A", 110, &SIZES_16)
+        .sliced("GRID V100", "C", 9061, &[4, 8, 16]),
         "gvt-g" => gvt_g(base("UHD Graphics 630", [0x3e92, 0], 1, 0, &[])),
         _ => return None,
     };
@@ -291,10 +361,24 @@ pub fn card(model: &str, branch: Branch) -> Option<Card> {
     Some(card)
 }
 
-fn h200(base: Card) -> Card {
-    let mut card = Card { vf_offset: 2, keeps_mig_mode: false, ..base };
+fn h200(base: CardModel) -> CardModel {
+    let mut card = CardModel {
+        vf_offset: 2,
+        keeps_mig_mode: false,
+        ..base
+    };
     // The sizes are rounded, so dividing the memory by them would not give the maxima.
-    let maxima = [(4, 32), (7, 20), (8, 16), (14, 10), (17, 8), (28, 5), (35, 4), (70, 2), (141, 1)];
+    let maxima = [
+        (4, 32),
+        (7, 20),
+        (8, 16),
+        (14, 10),
+        (17, 8),
+        (28, 5),
+        (35, 4),
+        (70, 2),
+        (141, 1),
+    ];
     for (number, (size, max)) in (9011..).zip(maxima) {
         card.add(number, format!("NVIDIA H200-{size}C"), size, max, None);
     }
@@ -302,7 +386,7 @@ fn h200(base: Card) -> Card {
 }
 
 /// Its type ids run upwards through the sizes, and for each size through the series.
-fn rtx_pro_6000(base: Card, branch: Branch) -> Card {
+fn rtx_pro_6000(base: CardModel, branch: DriverBranch) -> CardModel {
     const PREFIX: &str = "NVIDIA RTX Pro 6000 Blackwell DC";
     let series_of = |size: u32, is_backed: bool| match size {
         2 if is_backed => "QAB",
@@ -310,7 +394,11 @@ fn rtx_pro_6000(base: Card, branch: Branch) -> Card {
         3..=6 => "QA",
         _ => "QAC",
     };
-    let mut card = Card { vf_offset: 2, keeps_mig_mode: false, ..base };
+    let mut card = CardModel {
+        vf_offset: 2,
+        keeps_mig_mode: false,
+        ..base
+    };
     let mut number = 1518;
     for size in [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 96] {
         for series in series_of(size, false).chars() {
@@ -325,24 +413,34 @@ fn rtx_pro_6000(base: Card, branch: Branch) -> Card {
         }
     }
     // Only the `+gfx` profiles back vGPUs.
-    let backed: [(u32, u32, &[u32]); 3] =
-        [(1, 47, &[2, 3, 4, 6, 8, 12, 24]), (2, 35, &[12, 16, 24, 48]), (4, 32, &[24, 32, 48, 96])];
+    let backed: [(u32, u32, &[u32]); 3] = [
+        (1, 47, &[2, 3, 4, 6, 8, 12, 24]),
+        (2, 35, &[12, 16, 24, 48]),
+        (4, 32, &[24, 32, 48, 96]),
+    ];
     for (slices, profile, sizes) in backed {
         for &size in sizes {
             for series in series_of(size, true).chars() {
-                card.add(number, format!("{PREFIX}-{slices}-{size}{series}"), size, 96 / size, Some(profile));
+                card.add(
+                    number,
+                    format!("{PREFIX}-{slices}-{size}{series}"),
+                    size,
+                    96 / size,
+                    Some(profile),
+                );
                 number += 1;
             }
         }
     }
     card.add(2158, format!("{PREFIX}-1-3B"), 3, 32, Some(47));
     // Time-slicing inside a MIG instance came with the 580 branch.
-    card.types.retain(|kind| kind.per_instance == 1 || branch == Branch::R580);
+    card.types
+        .retain(|kind| kind.per_instance == 1 || branch == DriverBranch::R580);
     card
 }
 
-fn gvt_g(base: Card) -> Card {
-    let kind = |max: u32| Type {
+fn gvt_g(base: CardModel) -> CardModel {
+    let kind = |max: u32| SimVgpuType {
         dir: format!("i915-GVTg_V5_{max}"),
         number: max,
         name: format!("GVTg_V5_{max}"),
@@ -353,8 +451,11 @@ fn gvt_g(base: Card) -> Card {
         slot_size: 0,
         slots: Vec::new(),
     };
-    let id = DeviceId { vendor: 0x8086, ..base.id };
-    Card {
+    let id = DeviceId {
+        vendor: 0x8086,
+        ..base.id
+    };
+    CardModel {
         id,
         subsystem_id: None,
         sriov: false,

@@ -4,10 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Sim, State};
+use crate::{Sim, SimState};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Clock {
+pub struct SimClock {
     boots: u64,
     /// The simulator's steady time at the last boot.
     booted: Duration,
@@ -16,17 +16,21 @@ pub struct Clock {
     back: Duration,
 }
 
-impl Clock {
+impl SimClock {
     pub(super) fn note_boot(&mut self, steady_time: Duration) {
         self.boots = self.boots.wrapping_add(1);
         self.booted = steady_time;
     }
 }
 
-impl State {
+impl SimState {
     /// Steps the time of day, as NTP or `date --set` does.
     pub fn step_clock(&mut self, step: Duration, is_back: bool) {
-        let sum = if is_back { &mut self.clock.back } else { &mut self.clock.forward };
+        let sum = if is_back {
+            &mut self.clock.back
+        } else {
+            &mut self.clock.forward
+        };
         *sum = sum.saturating_add(step);
     }
 }
@@ -39,12 +43,15 @@ impl Sim {
     }
 
     pub(super) fn steady_time(&self) -> Duration {
-        self.simulated_time().unwrap_or_else(vgpuctl_host::real_uptime)
+        self.simulated_time()
+            .unwrap_or_else(vgpuctl_host::real_uptime)
     }
 
     pub(super) fn time_since_boot(&self) -> Duration {
         let steady_time = self.steady_time();
-        steady_time.checked_sub(self.view(|state| state.clock.booted)).unwrap_or(steady_time)
+        steady_time
+            .checked_sub(self.view(|state| state.clock.booted))
+            .unwrap_or(steady_time)
     }
 
     pub(super) fn name_of_boot(&self) -> String {
@@ -56,9 +63,13 @@ impl Sim {
     }
 
     pub(super) fn time_of_day(&self) -> SystemTime {
-        let time = self.simulated_time().map_or_else(SystemTime::now, |time| SystemTime::UNIX_EPOCH + time);
+        let time = self
+            .simulated_time()
+            .map_or_else(SystemTime::now, |time| SystemTime::UNIX_EPOCH + time);
         let clock = self.view(|state| state.clock.clone());
-        let stepped = time.checked_add(clock.forward).and_then(|time| time.checked_sub(clock.back));
+        let stepped = time
+            .checked_add(clock.forward)
+            .and_then(|time| time.checked_sub(clock.back));
         stepped.unwrap_or(time).max(SystemTime::UNIX_EPOCH)
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::{Code, DeviceRef, PciAddress, Problem};
+use vgpuctl_core::model::{DeviceRef, PciAddress, Problem, ProblemCode};
 use vgpuctl_core::paths::Root;
 
 use crate::setup::write_file;
-use crate::state::{State, bad};
+use crate::state::{SimState, bad};
 
 pub(super) const PROCESS: &str = "nv-fabricmanager";
 pub(super) const UNIT: &str = "nvidia-fabricmanager.service";
@@ -27,36 +27,56 @@ pub(super) struct Fabric {
 
 impl Fabric {
     pub(super) fn lose_state(&mut self) {
-        *self = Self { mode: self.mode, ..Self::default() };
+        *self = Self {
+            mode: self.mode,
+            ..Self::default()
+        };
     }
 }
 
 fn no_switches() -> Problem {
-    bad("this host has no NVSwitch", "give it some with `sim set nvswitch`")
+    bad(
+        "this host has no NVSwitch",
+        "give it some with `sim set nvswitch`",
+    )
 }
 
-impl State {
+impl SimState {
     /// Joins every NVIDIA GPU to NVSwitches, and writes Fabric Manager's config.
     pub fn add_nvswitches(&mut self, root: &Root, mode: u8) -> Result<(), Problem> {
-        self.setup.fabric = Some(Fabric { mode, ..Fabric::default() });
+        self.setup.fabric = Some(Fabric {
+            mode,
+            ..Fabric::default()
+        });
         for gpu in self.gpus.values_mut() {
             gpu.nvlink = self.cards[&gpu.card].id.is_nvidia();
         }
-        let config =
-            format!("# FABRIC_MODE=1 is for shared NVSwitches.\nFABRIC_MODE={mode}\nFABRIC_MODE_RESTART=0\n");
-        write_file(root, "/usr/share/nvidia/nvswitch/fabricmanager.cfg", &config)
+        let config = format!(
+            "# FABRIC_MODE=1 is for shared NVSwitches.\nFABRIC_MODE={mode}\nFABRIC_MODE_RESTART=0\n"
+        );
+        write_file(
+            root,
+            "/usr/share/nvidia/nvswitch/fabricmanager.cfg",
+            &config,
+        )
     }
 
     /// While it runs it has every GPU open, which keeps `sriov-manage` out.
     pub(super) fn is_fabric_manager_running(&self) -> bool {
-        self.setup.fabric.as_ref().is_some_and(|fabric| fabric.is_running)
+        self.setup
+            .fabric
+            .as_ref()
+            .is_some_and(|fabric| fabric.is_running)
     }
 
     pub fn start_fabric_manager(&mut self) -> Result<(), Problem> {
         let fabric = self.setup.fabric.as_mut().ok_or_else(no_switches)?;
         if !fabric.is_running {
             fabric.is_running = true;
-            let ready = self.gpus.iter().filter(|(_, gpu)| gpu.vfs.is_some() && !gpu.mig_mode);
+            let ready = self
+                .gpus
+                .iter()
+                .filter(|(_, gpu)| gpu.vfs.is_some() && !gpu.mig_mode);
             fabric.partitioned = ready.map(|(address, _)| *address).collect();
             self.note("start Fabric Manager".into());
         }
@@ -66,13 +86,16 @@ impl State {
     /// Does what a platform does with `fmActivateFabricPartitionWithVFs` before it starts a guest.
     pub fn activate_partition(&mut self, vf: PciAddress) -> Result<(), Problem> {
         let Some((gpu, _, Some(_))) = self.locate(vf) else {
-            return Err(bad(format!("there is no VF {vf}"), "`vgpuctl status` lists them"));
+            return Err(bad(
+                format!("there is no VF {vf}"),
+                "`vgpuctl status` lists them",
+            ));
         };
         let fabric = self.setup.fabric.as_mut().ok_or_else(no_switches)?;
         if fabric.mode != VGPU_MODE || !fabric.partitioned.contains(&gpu) {
             let remedy = "start Fabric Manager in mode 2, once the GPU has its VFs";
             return Err(Problem::failed(
-                Code::Sim,
+                ProblemCode::Sim,
                 format!("Fabric Manager has no partition for {gpu}"),
                 remedy,
             ));
@@ -84,12 +107,20 @@ impl State {
 
     /// A vGPU on a MIG instance has no NVLink, and needs no partition.
     pub(super) fn check_partition(&self, device: DeviceRef) -> Result<(), Problem> {
-        let Some(fabric) = &self.setup.fabric else { return Ok(()) };
-        let Some((gpu, vgpu)) = self.find_vgpu(device) else { return Ok(()) };
+        let Some(fabric) = &self.setup.fabric else {
+            return Ok(());
+        };
+        let Some((gpu, vgpu)) = self.find_vgpu(device) else {
+            return Ok(());
+        };
         if vgpu.instance.is_some() || fabric.active.get(&gpu) == Some(&self.parent_of(gpu, vgpu)) {
             return Ok(());
         }
         let message = format!("CUDA error 802 on {device}: the system is not yet initialised");
-        Err(Problem::failed(Code::Sim, message, "activate its partition with `sim activate-partition`"))
+        Err(Problem::failed(
+            ProblemCode::Sim,
+            message,
+            "activate its partition with `sim activate-partition`",
+        ))
     }
 }

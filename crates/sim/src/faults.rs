@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::PciAddress;
 
-use crate::state::State;
+use crate::state::SimState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
-pub enum Operation {
+pub enum DriverOperation {
     CreateVgpu,
     RemoveVgpu,
     SetParams,
@@ -31,7 +31,7 @@ pub enum Operation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Effect {
+pub enum FaultEffect {
     Fail,
     /// Reports success, and does nothing.
     Ignore,
@@ -44,10 +44,10 @@ pub enum Effect {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Fault {
-    pub effect: Effect,
+pub struct InjectedFault {
+    pub effect: FaultEffect,
     /// `None` is every operation that changes something.
-    pub operation: Option<Operation>,
+    pub operation: Option<DriverOperation>,
     pub gpu: Option<PciAddress>,
     /// How many matching operations go through first.
     pub after: u32,
@@ -64,11 +64,17 @@ pub(super) enum Stop<E> {
     Hung,
 }
 
-impl State {
-    pub(super) fn take_fault(&mut self, gpu: PciAddress, operation: Operation) -> Option<Effect> {
+impl SimState {
+    pub(super) fn take_fault(
+        &mut self,
+        gpu: PciAddress,
+        operation: DriverOperation,
+    ) -> Option<FaultEffect> {
         let mut effect = None;
         for fault in &mut self.faults {
-            let matches = fault.operation.map_or(operation != Operation::Query, |own| own == operation);
+            let matches = fault
+                .operation
+                .map_or(operation != DriverOperation::Query, |own| own == operation);
             if !matches || fault.gpu.is_some_and(|own| own != gpu) {
                 continue;
             }
@@ -88,15 +94,28 @@ impl State {
         self.hung_programs.clear();
         self.unreadable_mounts = false;
         self.failing_calls.clear();
-        (self.iommu, self.nvml_broken, self.manager_down, self.stranding_runs) = (true, false, false, 0);
-        (self.wrong_driver, self.sriov_off, self.mdevctl_absent, self.mps_broken) = Default::default();
+        (
+            self.iommu,
+            self.nvml_broken,
+            self.manager_down,
+            self.stranding_runs,
+        ) = (true, false, false, 0);
+        (
+            self.wrong_driver,
+            self.sriov_off,
+            self.mdevctl_absent,
+            self.mps_broken,
+        ) = Default::default();
         self.swap_driver("nouveau", "nvidia");
         self.pass_time(Duration::MAX);
         self.gpus.values_mut().for_each(|gpu| gpu.hung = None);
     }
 
     pub fn swap_driver(&mut self, old: &str, new: &str) {
-        let bound = self.gpus.values_mut().filter(|gpu| gpu.driver.as_deref() == Some(old));
+        let bound = self
+            .gpus
+            .values_mut()
+            .filter(|gpu| gpu.driver.as_deref() == Some(old));
         bound.for_each(|gpu| gpu.driver = Some(new.to_owned()));
     }
 
@@ -104,8 +123,10 @@ impl State {
     pub fn delay_driver(&mut self, delay: Duration) {
         self.lose_driver_state();
         self.driver_in = delay;
-        for gpu in
-            self.gpus.values_mut().filter(|gpu| !delay.is_zero() && gpu.driver.as_deref() == Some("nvidia"))
+        for gpu in self
+            .gpus
+            .values_mut()
+            .filter(|gpu| !delay.is_zero() && gpu.driver.as_deref() == Some("nvidia"))
         {
             gpu.driver = None;
         }

@@ -4,18 +4,25 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::PciAddress;
-use vgpuctl_host::Output;
+use vgpuctl_host::ProgramOutput;
 
 use crate::faults::Stop;
 use crate::setup::NvidiaDrm;
-use crate::state::{Branch, MAX_LOG_LINES, State};
-use crate::{Operation, Sim};
+use crate::state::{DriverBranch, MAX_LOG_LINES, SimState};
+use crate::{DriverOperation, Sim};
 
 /// NVIDIA's catalogue asks for a reset after each of these.
-const RESET_XIDS: [u32; 16] = [46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158];
+const RESET_XIDS: [u32; 16] = [
+    46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158,
+];
 const OFF_THE_BUS_XID: u32 = 79;
-const RECOVERY_ACTIONS: [&str; 5] =
-    ["None", "GPU Reset Required", "Node Reboot Required", "Drain P2P", "Drain and Reset"];
+const RECOVERY_ACTIONS: [&str; 5] = [
+    "None",
+    "GPU Reset Required",
+    "Node Reboot Required",
+    "Drain P2P",
+    "Drain and Reset",
+];
 
 /// No guest starts on a GPU that is broken in any of these ways.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -27,7 +34,7 @@ pub enum Breakage {
     OffTheBus,
 }
 
-impl State {
+impl SimState {
     /// The driver logs an Xid, for the MIG instance with this id or for the whole GPU. Real drivers follow only some
     /// Xids with a recovery action, so this one follows none.
     pub fn report_xid(&mut self, gpu: PciAddress, instance: Option<u32>, code: u32) {
@@ -41,7 +48,9 @@ impl State {
 
     /// Drivers before the 565 branch have no recovery action, so they neither log it nor tell NVML.
     pub fn set_recovery_action(&mut self, address: PciAddress, action: u32) {
-        let Some(gpu) = self.gpus.get_mut(&address) else { return };
+        let Some(gpu) = self.gpus.get_mut(&address) else {
+            return;
+        };
         let old = std::mem::replace(&mut gpu.recovery_action, action);
         let name = |action: u32| RECOVERY_ACTIONS.get(action as usize).unwrap_or(&"Unknown");
         let text = format!(
@@ -49,7 +58,7 @@ impl State {
             name(old),
             name(action)
         );
-        if self.branch >= Branch::R570 {
+        if self.branch >= DriverBranch::R570 {
             self.log_xid(address, None, &format!("154, {text}"));
         }
         match action {
@@ -67,16 +76,32 @@ impl State {
 
     fn log_xid(&mut self, gpu: PciAddress, instance: Option<u32>, text: &str) {
         let (domain, bus, slot, _) = gpu.parts();
-        let part = instance.map(|id| format!(" GPU-I:{id:02}")).unwrap_or_default();
-        let next = self.kernel_log.last().map_or(0, |(sequence, _)| sequence.saturating_add(1));
-        self.kernel_log.drain(..self.kernel_log.len().saturating_sub(MAX_LOG_LINES));
+        let part = instance
+            .map(|id| format!(" GPU-I:{id:02}"))
+            .unwrap_or_default();
+        let next = self
+            .kernel_log
+            .last()
+            .map_or(0, |(sequence, _)| sequence.saturating_add(1));
         self.kernel_log
-            .push((next, format!("NVRM: Xid (PCI:{domain:04x}:{bus:02x}:{slot:02x}{part}): {text}")));
+            .drain(..self.kernel_log.len().saturating_sub(MAX_LOG_LINES));
+        self.kernel_log.push((
+            next,
+            format!("NVRM: Xid (PCI:{domain:04x}:{bus:02x}:{slot:02x}{part}): {text}"),
+        ));
     }
 
     /// Whether a real `nvidia-smi -r` works beside VFs or idle vGPUs is not known, so this one does not.
-    fn reset_gpu(&mut self, address: PciAddress, own_clients: usize) -> Result<(), Stop<&'static str>> {
-        let Some(gpu) = self.gpus.get(&address).filter(|gpu| gpu.driver.as_deref() == Some("nvidia")) else {
+    fn reset_gpu(
+        &mut self,
+        address: PciAddress,
+        own_clients: usize,
+    ) -> Result<(), Stop<&'static str>> {
+        let Some(gpu) = self
+            .gpus
+            .get(&address)
+            .filter(|gpu| gpu.driver.as_deref() == Some("nvidia"))
+        else {
             return Err(Stop::Refused("No devices were found"));
         };
         if own_clients > 0
@@ -109,25 +134,38 @@ impl State {
 }
 
 impl Sim {
-    pub(super) fn nvidia_smi(&self, arguments: &[&str]) -> io::Result<Output> {
-        let refusal = |text: &str| Ok(Output { success: false, text: format!("{text}\n") });
+    pub(super) fn nvidia_smi(&self, arguments: &[&str]) -> io::Result<ProgramOutput> {
+        let refusal = |text: &str| {
+            Ok(ProgramOutput {
+                success: false,
+                text: format!("{text}\n"),
+            })
+        };
         let [options @ .., "-i", address] = arguments else {
             return refusal("Invalid combination of arguments");
         };
         let address: PciAddress = address.parse().map_err(io::Error::other)?;
         let clients = self.lock().nvml_clients;
         let outcome = match options {
-            ["-r"] => self.act(address, Operation::ResetGpu, |state| state.reset_gpu(address, clients)),
+            ["-r"] => self.act(address, DriverOperation::ResetGpu, |state| {
+                state.reset_gpu(address, clients)
+            }),
             ["-pm", mode] => {
-                let set = |state: &mut State| {
-                    state.gpus.get_mut(&address).map(|gpu| gpu.persistence_mode = *mode == "1")
+                let set = |state: &mut SimState| {
+                    state
+                        .gpus
+                        .get_mut(&address)
+                        .map(|gpu| gpu.persistence_mode = *mode == "1")
                 };
                 self.change(set).ok().flatten().ok_or(Stop::Failed)
             }
             _ => Err(Stop::Refused("Invalid combination of arguments")),
         };
         match outcome {
-            Ok(()) => Ok(Output { success: true, text: "All done.\n".to_owned() }),
+            Ok(()) => Ok(ProgramOutput {
+                success: true,
+                text: "All done.\n".to_owned(),
+            }),
             Err(Stop::Refused(cause)) => refusal(cause),
             // A reset that does nothing cannot be told from one that worked, so none claims success.
             Err(Stop::Failed | Stop::Ignored | Stop::Hung) => refusal("Unknown Error"),

@@ -36,13 +36,13 @@ use vgpuctl_core::model::{PciAddress, Problem};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{Host, HungPrograms};
 
-pub use cards::{Card, MODELS, Profile, Type};
-pub use faults::{Effect, Fault, Operation};
+pub use cards::{CardModel, MODELS, SimMigProfile, SimVgpuType};
+pub use faults::{DriverOperation, FaultEffect, InjectedFault};
 pub use health::Breakage;
 pub use platforms::NamedIn;
 pub use setup::NvidiaDrm;
 pub use snapshot::snapshot;
-pub use state::{Branch, Flavour, Process, State, Work};
+pub use state::{DriverBranch, DriverInterface, SimProcess, SimState, Work};
 
 /// How far the clock jumps when a call hangs: past any deadline.
 const FOREVER: Duration = Duration::from_secs(2 * 3600);
@@ -56,26 +56,35 @@ struct Shared {
 }
 
 struct Inner {
-    state: State,
+    state: SimState,
     /// `None` for a host that lives only in memory.
     storage: Option<Storage>,
     /// Simulated time, which passes only while somebody waits.
     clock: Duration,
     /// How many NVML sessions this process has open.
     nvml_clients: usize,
-    meddler: Option<Meddler>,
+    meddler: Option<CallHook>,
 }
 
 /// Runs before every call across a seam. If it returns true, the caller dies there.
-pub type Meddler = Box<dyn FnMut(&mut State) -> bool + Send>;
+pub type CallHook = Box<dyn FnMut(&mut SimState) -> bool + Send>;
 
 impl Sim {
-    fn new(dir: &Path, state: State, storage: Option<Storage>) -> Self {
-        let inner = Inner { state, storage, clock: Duration::ZERO, nvml_clients: 0, meddler: None };
-        Self(Arc::new(Shared { root: Root::new(dir), inner: Mutex::new(inner) }))
+    fn new(dir: &Path, state: SimState, storage: Option<Storage>) -> Self {
+        let inner = Inner {
+            state,
+            storage,
+            clock: Duration::ZERO,
+            nvml_clients: 0,
+            meddler: None,
+        };
+        Self(Arc::new(Shared {
+            root: Root::new(dir),
+            inner: Mutex::new(inner),
+        }))
     }
 
-    pub fn create(dir: &Path, state: State) -> Result<Self, Problem> {
+    pub fn create(dir: &Path, state: SimState) -> Result<Self, Problem> {
         let storage = Storage::create(&Root::new(dir), &state)?;
         Ok(Self::new(dir, state, Some(storage)))
     }
@@ -86,11 +95,11 @@ impl Sim {
     }
 
     /// Only ordinary files go to `dir`.
-    pub fn in_memory(dir: &Path, state: State) -> Self {
+    pub fn in_memory(dir: &Path, state: SimState) -> Self {
         Self::new(dir, state, None)
     }
 
-    pub fn meddle(&self, meddler: Option<Meddler>) {
+    pub fn meddle(&self, meddler: Option<CallHook>) {
         self.lock().meddler = meddler;
     }
 
@@ -111,14 +120,17 @@ impl Sim {
         self.0.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn view<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+    pub fn view<T>(&self, look: impl FnOnce(&SimState) -> T) -> T {
         let inner = &mut *self.lock();
-        inner.storage.iter_mut().for_each(|storage| storage.refresh(&mut inner.state));
+        inner
+            .storage
+            .iter_mut()
+            .for_each(|storage| storage.refresh(&mut inner.state));
         look(&inner.state)
     }
 
     /// Other processes on the same simulated host see the change whole or not at all.
-    pub fn change<T>(&self, edit: impl FnOnce(&mut State) -> T) -> Result<T, Problem> {
+    pub fn change<T>(&self, edit: impl FnOnce(&mut SimState) -> T) -> Result<T, Problem> {
         let Inner { state, storage, .. } = &mut *self.lock();
         match storage {
             Some(storage) => storage.transact(state, edit),
@@ -128,7 +140,10 @@ impl Sim {
 
     /// Grows whenever another process has changed the host.
     pub fn outside_changes(&self) -> u64 {
-        self.lock().storage.as_ref().map_or(0, Storage::outside_changes)
+        self.lock()
+            .storage
+            .as_ref()
+            .map_or(0, Storage::outside_changes)
     }
 
     fn enter(&self) {
@@ -144,28 +159,33 @@ impl Sim {
     fn act<T, E>(
         &self,
         gpu: PciAddress,
-        operation: Operation,
-        edit: impl FnOnce(&mut State) -> Result<T, Stop<E>>,
+        operation: DriverOperation,
+        edit: impl FnOnce(&mut SimState) -> Result<T, Stop<E>>,
     ) -> Result<T, Stop<E>> {
         self.enter();
         let faulty = self.view(|state| !state.faults.is_empty());
         let effect = if faulty {
-            self.change(|state| state.take_fault(gpu, operation)).unwrap_or(Some(Effect::Fail))
+            self.change(|state| state.take_fault(gpu, operation))
+                .unwrap_or(Some(FaultEffect::Fail))
         } else {
             None
         };
         match effect {
-            Some(Effect::Fail) => return Err(Stop::Failed),
-            Some(Effect::Ignore) => return Err(Stop::Ignored),
-            Some(Effect::Delay(duration)) => std::thread::sleep(duration),
-            Some(Effect::Kill) => _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGKILL),
-            Some(Effect::Hang) | None => {}
+            Some(FaultEffect::Fail) => return Err(Stop::Failed),
+            Some(FaultEffect::Ignore) => return Err(Stop::Ignored),
+            Some(FaultEffect::Delay(duration)) => std::thread::sleep(duration),
+            Some(FaultEffect::Kill) => {
+                _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGKILL)
+            }
+            Some(FaultEffect::Hang) | None => {}
         }
         let result = self.change(|state| {
-            let hangs =
-                effect == Some(Effect::Hang) || state.gpus.get(&gpu).is_some_and(|gpu| gpu.hung.is_some());
-            let is_off_the_bus =
-                state.gpus.get(&gpu).is_some_and(|gpu| gpu.breakage == Some(Breakage::OffTheBus));
+            let hangs = effect == Some(FaultEffect::Hang)
+                || state.gpus.get(&gpu).is_some_and(|gpu| gpu.hung.is_some());
+            let is_off_the_bus = state
+                .gpus
+                .get(&gpu)
+                .is_some_and(|gpu| gpu.breakage == Some(Breakage::OffTheBus));
             let result = if hangs {
                 Err(Stop::Hung)
             } else if is_off_the_bus {

@@ -1,6 +1,6 @@
 //! The driver's device nodes. They are files, so they keep their numbers when a reload changes the driver's.
 
-use crate::state::State;
+use crate::state::SimState;
 
 const NVIDIA_MAJOR: u32 = 195;
 /// The kernel hands out majors from here downwards.
@@ -22,11 +22,14 @@ fn minor_of(path: &str) -> u32 {
     match path {
         "/dev/nvidiactl" => 255,
         "/dev/nvidia-uvm-tools" => 1,
-        _ => path.trim_start_matches(|c: char| !c.is_ascii_digit()).parse().unwrap_or(0),
+        _ => path
+            .trim_start_matches(|c: char| !c.is_ascii_digit())
+            .parse()
+            .unwrap_or(0),
     }
 }
 
-impl State {
+impl SimState {
     /// The major and the minor, if there is such a node.
     pub(super) fn node_numbers(&self, path: &str) -> Option<(u32, u32)> {
         self.nodes.get(path)?;
@@ -37,7 +40,10 @@ impl State {
     /// Whether opening the node reaches the driver.
     pub(super) fn is_node_current(&self, path: &str) -> bool {
         let has_module = !(self.uvm_unloaded && path.starts_with("/dev/nvidia-uvm"));
-        has_module && self.node_numbers(path).is_some_and(|(major, _)| major == major_of(path, self.reloads))
+        has_module
+            && self
+                .node_numbers(path)
+                .is_some_and(|(major, _)| major == major_of(path, self.reloads))
     }
 
     /// The content of `/proc/devices`.
@@ -49,7 +55,10 @@ impl State {
                 text += &format!("{} nvidia-uvm\n", major_of("/dev/nvidia-uvm", self.reloads));
             }
             text += "300 nvidia-caps-imex-channels\n";
-            text += &format!("{} nvidia-caps\n", major_of("/dev/nvidia-caps/", self.reloads));
+            text += &format!(
+                "{} nvidia-caps\n",
+                major_of("/dev/nvidia-caps/", self.reloads)
+            );
         }
         text + "\nBlock devices:\n259 blkext\n"
     }
@@ -67,14 +76,19 @@ impl State {
                 let name = file
                     .strip_prefix("/proc/driver/nvidia/capabilities/")
                     .map(|name| name.replacen("/mig", "", 1));
-                let found = self.mig_minors().filter(|(own, _)| Some(own) == name.as_ref());
-                found.map(|(_, minor)| format!("nvidia-caps/nvidia-cap{minor}")).collect()
+                let found = self
+                    .mig_minors()
+                    .filter(|(own, _)| Some(own) == name.as_ref());
+                found
+                    .map(|(_, minor)| format!("nvidia-caps/nvidia-cap{minor}"))
+                    .collect()
             }
             _ => Vec::new(),
         };
         for name in &made {
             self.nodes.insert(format!("/dev/{name}"));
-            self.node_reloads.insert(format!("/dev/{name}"), self.reloads);
+            self.node_reloads
+                .insert(format!("/dev/{name}"), self.reloads);
         }
         !made.is_empty()
     }

@@ -8,7 +8,7 @@ use vgpuctl_core::model::{DeviceRef, Problem};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{files, hostdev_xml};
 
-use crate::state::{Guest, State, bad};
+use crate::state::{SimGuest, SimState, bad};
 
 const DOMAINS: &str = "/etc/libvirt/qemu";
 const STATUSES: &str = "/run/libvirt/qemu";
@@ -34,7 +34,7 @@ pub enum NamedIn {
     Proxmox,
 }
 
-impl State {
+impl SimState {
     /// Brings the platform's files of a guest up to date, or deletes them if there is no such guest.
     pub(super) fn write_domain(&self, root: &Root, name: &str) -> Result<(), Problem> {
         let guest = self.guests.get(name);
@@ -50,17 +50,26 @@ impl State {
             }
             Some(guest) if is_running => {
                 let xml = domain_xml(name, guest);
-                status = Some(format!("<domstatus state='running' reason='booted'>\n{xml}</domstatus>\n"));
+                status = Some(format!(
+                    "<domstatus state='running' reason='booted'>\n{xml}</domstatus>\n"
+                ));
                 domain = Some(xml);
             }
             Some(guest) if guest.named_in == NamedIn::SaveImage => {
                 save_image = Some(save_image_of(&domain_xml(name, guest)));
-                domain = Some(domain_xml(name, &Guest { devices: Vec::new(), ..guest.clone() }));
+                domain = Some(domain_xml(
+                    name,
+                    &SimGuest {
+                        devices: Vec::new(),
+                        ..guest.clone()
+                    },
+                ));
             }
             Some(guest) => domain = Some(domain_xml(name, guest)),
         }
-        let vmid =
-            100 + uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_OID, name.as_bytes()).as_u128() % 999_999_000;
+        let vmid = 100
+            + uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_OID, name.as_bytes()).as_u128()
+                % 999_999_000;
         for (path, content) in [
             (format!("{SAVE_IMAGES}/{name}.save"), save_image),
             (format!("{DOMAINS}/{name}.xml"), domain),
@@ -68,8 +77,10 @@ impl State {
             (format!("{VM_CONFIGS}/{vmid}.conf"), vm_config),
         ] {
             let path = root.path(&path);
-            let written =
-                content.map_or_else(|| files::remove(&path), |text| files::replace(&path, text.as_bytes()));
+            let written = content.map_or_else(
+                || files::remove(&path),
+                |text| files::replace(&path, text.as_bytes()),
+            );
             written.map_err(|error| files::cannot_write(&path, &error))?;
         }
         Ok(())
@@ -79,8 +90,12 @@ impl State {
     pub fn snapshot_guest(&self, root: &Root, name: &str) -> Result<(), Problem> {
         self.require_mounted()?;
         let guest = self.guests.get(name);
-        let guest =
-            guest.ok_or_else(|| bad(format!("there is no guest {name}"), "`vgpuctl status` lists them"))?;
+        let guest = guest.ok_or_else(|| {
+            bad(
+                format!("there is no guest {name}"),
+                "`vgpuctl status` lists them",
+            )
+        })?;
         let directory = root.path(SNAPSHOTS).join(name);
         let number = files::list(&directory).unwrap_or_default().len() + 1;
         let xml = format!(
@@ -93,7 +108,10 @@ impl State {
 
     pub(super) fn require_mounted(&self) -> Result<(), Problem> {
         if self.is_unmounted {
-            return Err(bad("the file systems with the guests are not mounted", "run `sim fault clear`"));
+            return Err(bad(
+                "the file systems with the guests are not mounted",
+                "run `sim fault clear`",
+            ));
         }
         Ok(())
     }
@@ -114,15 +132,21 @@ impl State {
 
     pub fn mount_guests(&mut self, root: &Root) -> Result<(), Problem> {
         self.is_unmounted = false;
-        move_mounts(
-            root,
-            |mount_point, aside| if aside.exists() { fs::rename(aside, mount_point) } else { Ok(()) },
-        )
+        move_mounts(root, |mount_point, aside| {
+            if aside.exists() {
+                fs::rename(aside, mount_point)
+            } else {
+                Ok(())
+            }
+        })
     }
 }
 
 /// Calls `act` with each mount point, and the place in which its file system is kept while it is not mounted.
-fn move_mounts(root: &Root, act: impl Fn(&PathBuf, &PathBuf) -> io::Result<()>) -> Result<(), Problem> {
+fn move_mounts(
+    root: &Root,
+    act: impl Fn(&PathBuf, &PathBuf) -> io::Result<()>,
+) -> Result<(), Problem> {
     MOUNT_POINTS.into_iter().try_for_each(|name| {
         let mount_point = root.path(name);
         let aside = root.path(UNMOUNTED).join(name.replace('/', "-"));
@@ -137,31 +161,51 @@ fn qemu_device(device: DeviceRef) -> String {
     }
 }
 
-fn domain_xml(name: &str, guest: &Guest) -> String {
-    let name = name.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+fn domain_xml(name: &str, guest: &SimGuest) -> String {
+    let name = name
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;");
     let devices = guest.devices.iter().map(|(device, _)| *device);
     let body = if guest.named_in == NamedIn::QemuArguments {
-        let argument =
-            |device| format!("<qemu:arg value='-device'/>\n<qemu:arg value='{}'/>\n", qemu_device(device));
+        let argument = |device| {
+            format!(
+                "<qemu:arg value='-device'/>\n<qemu:arg value='{}'/>\n",
+                qemu_device(device)
+            )
+        };
         let namespace = "xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'";
         format!(
             "  <qemu:commandline {namespace}>\n{}  </qemu:commandline>\n",
             devices.map(argument).collect::<String>()
         )
     } else {
-        format!("  <devices>\n{}  </devices>\n", devices.map(hostdev_xml).collect::<String>())
+        format!(
+            "  <devices>\n{}  </devices>\n",
+            devices.map(hostdev_xml).collect::<String>()
+        )
     };
-    format!("<domain type='kvm'>\n  <name>{name}</name>\n  <uuid>{}</uuid>\n{body}</domain>\n", guest.uuid)
+    format!(
+        "<domain type='kvm'>\n  <name>{name}</name>\n  <uuid>{}</uuid>\n{body}</domain>\n",
+        guest.uuid
+    )
 }
 
 /// The header has the magic, version 2 and 18 more numbers, which vgpuctl has no use for.
 fn save_image_of(xml: &str) -> String {
-    format!("LibvirtQemudSave\u{2}{}{xml}\0QEVM", "\0".repeat(3 + 18 * 4))
+    format!(
+        "LibvirtQemudSave\u{2}{}{xml}\0QEVM",
+        "\0".repeat(3 + 18 * 4)
+    )
 }
 
 /// Proxmox has no key for an mdev that exists already, so such a device goes in `args`.
-fn proxmox_config(name: &str, guest: &Guest) -> String {
-    let mut config = format!("name: {}\nsmbios1: uuid={}\n", name.replace('\n', " "), guest.uuid);
+fn proxmox_config(name: &str, guest: &SimGuest) -> String {
+    let mut config = format!(
+        "name: {}\nsmbios1: uuid={}\n",
+        name.replace('\n', " "),
+        guest.uuid
+    );
     let mut arguments = Vec::new();
     for (index, (device, _)) in guest.devices.iter().enumerate() {
         match device {

@@ -4,37 +4,48 @@ use std::io;
 use std::time::Duration;
 
 use vgpuctl_core::model::PciAddress;
-use vgpuctl_host::{Output, Programs};
+use vgpuctl_host::{ProgramOutput, Programs};
 
 use crate::containers::MPS_UNIT;
 use crate::faults::Stop;
 use crate::setup::VARIANT_DRIVER;
-use crate::state::{Flavour, State, Vfs};
-use crate::{FOREVER, Operation, Sim};
+use crate::state::{DriverInterface, SimState, SimVfs};
+use crate::{DriverOperation, FOREVER, Sim};
 
 const SRIOV_MANAGE: &str = "/usr/lib/nvidia/sriov-manage";
 const VF_BINDING: Duration = Duration::from_secs(15);
 
-fn output(success: bool, text: impl Into<String>) -> io::Result<Output> {
-    Ok(Output { success, text: text.into() })
+fn output(success: bool, text: impl Into<String>) -> io::Result<ProgramOutput> {
+    Ok(ProgramOutput {
+        success,
+        text: text.into(),
+    })
 }
 
 impl Programs for Sim {
     fn is_installed(&self, path: &str) -> bool {
         self.view(|state| {
-            let has_nvidia = state.gpus.values().any(|gpu| state.card(gpu).id.is_nvidia());
+            let has_nvidia = state
+                .gpus
+                .values()
+                .any(|gpu| state.card(gpu).id.is_nvidia());
             match path {
-                SRIOV_MANAGE | "/usr/bin/nvidia-vgpu-mgr" => has_nvidia && state.flavour != Flavour::Compute,
+                SRIOV_MANAGE | "/usr/bin/nvidia-vgpu-mgr" => {
+                    has_nvidia && state.flavour != DriverInterface::Compute
+                }
                 "/usr/bin/nvidia-smi" => has_nvidia,
                 "/usr/bin/podman" => state.setup.podman.is_some(),
                 "/usr/bin/mdevctl" => !state.mdevctl_absent,
                 _ if state.has_compute_file(path) => has_nvidia,
-                _ => matches!(path, "/usr/bin/systemctl" | "/usr/sbin/modprobe" | "/usr/sbin/libvirtd"),
+                _ => matches!(
+                    path,
+                    "/usr/bin/systemctl" | "/usr/sbin/modprobe" | "/usr/sbin/libvirtd"
+                ),
             }
         })
     }
 
-    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<Output> {
+    fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<ProgramOutput> {
         if !self.is_installed(path) {
             return Err(nix::errno::Errno::ENOENT.into());
         }
@@ -52,27 +63,43 @@ impl Programs for Sim {
                 .map_err(io::Error::other)
                 .and(output(true, "")),
             ("/usr/sbin/modprobe", [VARIANT_DRIVER]) => {
-                self.change(|state| state.variant_loaded = true).map_err(io::Error::other)?;
+                self.change(|state| state.variant_loaded = true)
+                    .map_err(io::Error::other)?;
                 output(true, "")
             }
             ("/usr/bin/nvidia-smi", _) => self.nvidia_smi(arguments),
-            ("/usr/bin/nvidia-modprobe", _) => {
-                output(self.change(|state| state.nvidia_modprobe(arguments)).map_err(io::Error::other)?, "")
-            }
-            ("/usr/bin/systemctl", [verb @ ("start" | "stop"), .., unit]) if unit.starts_with(MPS_UNIT) => {
+            ("/usr/bin/nvidia-modprobe", _) => output(
+                self.change(|state| state.nvidia_modprobe(arguments))
+                    .map_err(io::Error::other)?,
+                "",
+            ),
+            ("/usr/bin/systemctl", [verb @ ("start" | "stop"), .., unit])
+                if unit.starts_with(MPS_UNIT) =>
+            {
                 let worked = self
                     .change(|state| state.switch_mps(unit, *verb == "start"))
                     .map_err(io::Error::other)?;
-                output(worked, if worked { String::new() } else { format!("Job for {unit} failed.") })
+                output(
+                    worked,
+                    if worked {
+                        String::new()
+                    } else {
+                        format!("Job for {unit} failed.")
+                    },
+                )
             }
-            ("/usr/bin/systemctl", ["is-active", .., unit]) => {
-                output(self.view(|state| state.running().any(|p| p.unit.as_deref() == Some(unit))), "")
-            }
+            ("/usr/bin/systemctl", ["is-active", .., unit]) => output(
+                self.view(|state| state.running().any(|p| p.unit.as_deref() == Some(unit))),
+                "",
+            ),
             ("/usr/bin/systemctl", ["show", .., "nvidia-vgpud.service"]) => {
                 let has_run = self.view(|state| state.types_in.is_zero() || state.wrong_driver);
                 output(
                     true,
-                    format!("Result=success\nExecMainExitTimestampMonotonic={}\n", u8::from(has_run)),
+                    format!(
+                        "Result=success\nExecMainExitTimestampMonotonic={}\n",
+                        u8::from(has_run)
+                    ),
                 )
             }
             ("/usr/bin/systemctl", ["enable" | "daemon-reload", ..]) => {
@@ -81,7 +108,7 @@ impl Programs for Sim {
             }
             ("/usr/bin/systemctl", [verb @ ("start" | "stop"), .., unit]) => {
                 tracing::info!("simulated: systemctl {verb} {unit}");
-                let edit = |state: &mut State| {
+                let edit = |state: &mut SimState| {
                     state
                         .processes
                         .iter_mut()
@@ -89,7 +116,9 @@ impl Programs for Sim {
                         .for_each(|p| p.stopped = *verb == "stop");
                     state.note(format!("systemctl {verb} {unit}"));
                 };
-                self.change(edit).map_err(io::Error::other).and(output(true, ""))
+                self.change(edit)
+                    .map_err(io::Error::other)
+                    .and(output(true, ""))
             }
             _ => output(false, "unknown arguments"),
         }
@@ -100,30 +129,52 @@ impl Programs for Sim {
         words: &[String],
         variables: &[(&str, String)],
         _limit: Duration,
-    ) -> io::Result<Output> {
-        let settings = variables.iter().map(|(name, value)| format!("{name}={value:?}"));
-        let line = format!("run {}", settings.chain(words.iter().cloned()).collect::<Vec<_>>().join(" "));
+    ) -> io::Result<ProgramOutput> {
+        let settings = variables
+            .iter()
+            .map(|(name, value)| format!("{name}={value:?}"));
+        let line = format!(
+            "run {}",
+            settings
+                .chain(words.iter().cloned())
+                .collect::<Vec<_>>()
+                .join(" ")
+        );
         tracing::info!("simulated: {line}");
-        self.change(|state| state.note(line)).map_err(io::Error::other).and(output(true, ""))
+        self.change(|state| state.note(line))
+            .map_err(io::Error::other)
+            .and(output(true, ""))
     }
 }
 
 impl Sim {
-    fn sriov_manage(&self, enable: bool, address: PciAddress) -> io::Result<Output> {
+    fn sriov_manage(&self, enable: bool, address: PciAddress) -> io::Result<ProgramOutput> {
         let clients = self.lock().nvml_clients;
-        let operation = if enable { Operation::EnableVfs } else { Operation::DisableVfs };
-        match self.act(address, operation, |state| state.sriov_manage(enable, address, clients)) {
+        let operation = if enable {
+            DriverOperation::EnableVfs
+        } else {
+            DriverOperation::DisableVfs
+        };
+        match self.act(address, operation, |state| {
+            state.sriov_manage(enable, address, clients)
+        }) {
             // One release reported success when it had made no VFs.
-            Ok(()) | Err(Stop::Ignored) => {
-                output(true, format!("{} VFs on {address}\n", if enable { "Enabling" } else { "Disabling" }))
-            }
+            Ok(()) | Err(Stop::Ignored) => output(
+                true,
+                format!(
+                    "{} VFs on {address}\n",
+                    if enable { "Enabling" } else { "Disabling" }
+                ),
+            ),
             Err(Stop::Refused(message)) => output(false, format!("{message}\n")),
-            Err(Stop::Failed | Stop::Hung) => output(false, "echo: write error: Cannot allocate memory\n"),
+            Err(Stop::Failed | Stop::Hung) => {
+                output(false, "echo: write error: Cannot allocate memory\n")
+            }
         }
     }
 }
 
-impl State {
+impl SimState {
     fn sriov_manage(
         &mut self,
         enable: bool,
@@ -131,8 +182,10 @@ impl State {
         own_clients: usize,
     ) -> Result<(), Stop<String>> {
         let refuse = |message: String| Err(Stop::Refused(message));
-        let Some(gpu) =
-            self.gpus.get(&address).filter(|gpu| self.card(gpu).sriov && !self.setup.display_mode)
+        let Some(gpu) = self
+            .gpus
+            .get(&address)
+            .filter(|gpu| self.card(gpu).sriov && !self.setup.display_mode)
         else {
             return refuse(format!("{address} is not an SR-IOV capable NVIDIA GPU"));
         };
@@ -159,11 +212,12 @@ impl State {
             return refuse("echo: write error: Cannot allocate memory".into());
         }
         // One GPU stuck in here holds a lock that every other needs.
-        if self
-            .gpus
-            .values()
-            .any(|gpu| matches!(gpu.hung, Some(Operation::EnableVfs | Operation::DisableVfs)))
-        {
+        if self.gpus.values().any(|gpu| {
+            matches!(
+                gpu.hung,
+                Some(DriverOperation::EnableVfs | DriverOperation::DisableVfs)
+            )
+        }) {
             return Err(Stop::Hung);
         }
         let dies_at = (self.stranding_runs > 0).then_some(self.stranding_runs % 4);
@@ -172,10 +226,10 @@ impl State {
             self.unbind(address).map_err(|_| Stop::Hung)?;
         }
         let bound_in = (self.iommu && dies_at.is_none()).then_some(VF_BINDING);
-        let vfs = enable.then(|| Vfs {
+        let vfs = enable.then(|| SimVfs {
             bound_in,
             too_early: !self.types_in.is_zero() || self.manager_down,
-            ..Vfs::default()
+            ..SimVfs::default()
         });
         if let Some(gpu) = self.gpus.get_mut(&address) {
             match dies_at {
@@ -189,7 +243,12 @@ impl State {
                 Some(_) => (gpu.driver, gpu.vfs) = (Some("pci-pf-stub".into()), vfs),
             }
         }
-        self.note(format!("{address}: sriov-manage {}", if enable { "-e" } else { "-d" }));
-        dies_at.map_or(Ok(()), |_| refuse("echo: write error: No such device".into()))
+        self.note(format!(
+            "{address}: sriov-manage {}",
+            if enable { "-e" } else { "-d" }
+        ));
+        dies_at.map_or(Ok(()), |_| {
+            refuse("echo: write error: No such device".into())
+        })
     }
 }

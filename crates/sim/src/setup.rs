@@ -9,7 +9,7 @@ use vgpuctl_core::paths::Root;
 use vgpuctl_host::{Version, files};
 
 use crate::fabric::Fabric;
-use crate::state::{Branch, Gpu, Process, State, bad};
+use crate::state::{DriverBranch, SimGpu, SimProcess, SimState, bad};
 
 pub(super) const KERNEL_RELEASE: &str = "6.8.0-simulated";
 pub(super) const VARIANT_DRIVER: &str = "nvgrace_gpu_vfio_pci";
@@ -53,13 +53,13 @@ pub(super) fn write_file(root: &Root, path: &str, text: &str) -> Result<(), Prob
     files::replace(&path, text.as_bytes()).map_err(|error| files::cannot_write(&path, &error))
 }
 
-impl State {
+impl SimState {
     pub(super) fn driver_version(&self) -> &str {
         let usual = match self.branch {
-            Branch::R535 => "535.161.05",
-            Branch::R550 => "550.163.02",
-            Branch::R570 => "570.172.07",
-            Branch::R580 => "580.65.05",
+            DriverBranch::R535 => "535.161.05",
+            DriverBranch::R550 => "550.163.02",
+            DriverBranch::R570 => "570.172.07",
+            DriverBranch::R580 => "580.65.05",
         };
         self.setup.driver_release.as_deref().unwrap_or(usual)
     }
@@ -71,7 +71,10 @@ impl State {
         }
         let mut total = Duration::ZERO;
         for (address, gpu) in &self.gpus {
-            if gpu.driver.as_deref() == Some("nvidia") && !gpu.persistence_mode && !self.is_open(*address) {
+            if gpu.driver.as_deref() == Some("nvidia")
+                && !gpu.persistence_mode
+                && !self.is_open(*address)
+            {
                 total = total.saturating_add(self.setup.gpu_start_time);
             }
         }
@@ -80,7 +83,11 @@ impl State {
 
     /// The names of the GPU's nodes in `/dev/dri`.
     pub(super) fn drm_nodes(&self, address: PciAddress) -> Vec<String> {
-        let has_nodes = match self.gpus.get(&address).and_then(|gpu| gpu.driver.as_deref()) {
+        let has_nodes = match self
+            .gpus
+            .get(&address)
+            .and_then(|gpu| gpu.driver.as_deref())
+        {
             Some("nvidia") => self.setup.nvidia_drm != NvidiaDrm::Absent,
             Some("i915") => true,
             _ => false,
@@ -93,23 +100,42 @@ impl State {
     }
 
     /// Whether `nvidia_drm` would keep an unbind waiting for ever.
-    pub(super) fn is_held_by_modeset(&self, gpu: &Gpu) -> bool {
-        let is_detached = self.driver_version().parse().is_ok_and(|own: Version| own >= DETACHES_DRM);
-        self.setup.nvidia_drm == NvidiaDrm::Modeset && gpu.driver.as_deref() == Some("nvidia") && !is_detached
+    pub(super) fn is_held_by_modeset(&self, gpu: &SimGpu) -> bool {
+        let is_detached = self
+            .driver_version()
+            .parse()
+            .is_ok_and(|own: Version| own >= DETACHES_DRM);
+        self.setup.nvidia_drm == NvidiaDrm::Modeset
+            && gpu.driver.as_deref() == Some("nvidia")
+            && !is_detached
     }
 
-    pub(super) fn modalias(&self, gpu: &Gpu) -> String {
+    pub(super) fn modalias(&self, gpu: &SimGpu) -> String {
         let id = self.card(gpu).id;
-        format!("pci:v{:08X}d{:08X}sv{:08X}sd00000000bc03sc02i00", id.vendor, id.device, id.vendor)
+        format!(
+            "pci:v{:08X}d{:08X}sv{:08X}sd00000000bc03sc02i00",
+            id.vendor, id.device, id.vendor
+        )
     }
 
     /// Makes every card of this GPU's model one that needs a variant driver, as Grace Hopper does.
-    pub fn require_variant_driver(&mut self, root: &Root, address: PciAddress) -> Result<(), Problem> {
+    pub fn require_variant_driver(
+        &mut self,
+        root: &Root,
+        address: PciAddress,
+    ) -> Result<(), Problem> {
         let gpu = self.gpus.get(&address);
-        let gpu =
-            gpu.ok_or_else(|| bad(format!("there is no GPU {address}"), "`vgpuctl status` lists them"))?;
+        let gpu = gpu.ok_or_else(|| {
+            bad(
+                format!("there is no GPU {address}"),
+                "`vgpuctl status` lists them",
+            )
+        })?;
         let id = self.card(gpu).id;
-        let alike = self.gpus.iter().filter(|(_, other)| self.card(other).id == id);
+        let alike = self
+            .gpus
+            .iter()
+            .filter(|(_, other)| self.card(other).id == id);
         self.setup.needs_variant = alike.map(|(address, _)| *address).collect();
         let device = format!("v{:08X}d{:08X}sv*sd*bc*sc*i*", id.vendor, id.device);
         let aliases = format!(
@@ -118,7 +144,11 @@ impl State {
              alias vfio_pci:v000015B3d0000101Esv*sd*bc*sc*i* mlx5_vfio_pci\n\
              alias vfio_pci:{device} {VARIANT_DRIVER}\n"
         );
-        write_file(root, &format!("/lib/modules/{KERNEL_RELEASE}/modules.alias"), &aliases)
+        write_file(
+            root,
+            &format!("/lib/modules/{KERNEL_RELEASE}/modules.alias"),
+            &aliases,
+        )
     }
 
     /// Leaves the files that tell libvirt's version and QEMU's, on the host or in a container that runs libvirtd.
@@ -132,11 +162,18 @@ impl State {
         let mut prefix = String::new();
         if in_container {
             self.stop_processes(|process| process.name == "libvirtd");
-            self.spawn(Process { name: "libvirtd".into(), ..Process::default() });
-            prefix = format!("/proc/{}/root", self.processes.last().map_or(0, |process| process.pid));
+            self.spawn(SimProcess {
+                name: "libvirtd".into(),
+                ..SimProcess::default()
+            });
+            prefix = format!(
+                "/proc/{}/root",
+                self.processes.last().map_or(0, |process| process.pid)
+            );
         }
-        let number =
-            |own: Version| (u64::from(own.major) * 1000 + u64::from(own.minor)) * 1000 + u64::from(own.patch);
+        let number = |own: Version| {
+            (u64::from(own.major) * 1000 + u64::from(own.minor)) * 1000 + u64::from(own.patch)
+        };
         let library = format!("libvirt.so.0.{}.{}", number(libvirt) / 1000, libvirt.patch);
         let capabilities = format!(
             "<qemuCaps>\n  <emulator>/usr/bin/qemu-kvm</emulator>\n  <selfvers>{}</selfvers>\n  \
@@ -146,7 +183,10 @@ impl State {
         );
         let texts = BTreeMap::from([
             (format!("/usr/lib64/{library}"), String::new()),
-            ("/var/cache/libvirt/qemu/capabilities/qemu-kvm.xml".to_owned(), capabilities),
+            (
+                "/var/cache/libvirt/qemu/capabilities/qemu-kvm.xml".to_owned(),
+                capabilities,
+            ),
         ]);
         for (path, text) in texts {
             write_file(root, &format!("{prefix}{path}"), &text)?;

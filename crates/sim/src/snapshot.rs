@@ -4,12 +4,18 @@ use std::path::Path;
 use std::time::Duration;
 
 use strum::VariantArray;
-use vgpuctl_core::model::{Catalogue, Code, DeviceRef, Gpu, Interface, MigProfile, Policy, Problem, Usage};
+use vgpuctl_core::model::{
+    DeviceRef, Gpu, HostUsers, MigProfile, Problem, ProblemCode, SchedulerPolicy, TypeCatalogue,
+    VgpuInterface,
+};
 use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::{Host, files};
 
-use crate::cards::{Card, Profile, Type};
-use crate::state::{Branch, Compute, Flavour, Guest, Instance, Process, State, Vfs, Vgpu};
+use crate::cards::{CardModel, SimMigProfile, SimVgpuType};
+use crate::state::{
+    DriverBranch, DriverInterface, SimComputeInstance, SimGuest, SimMigInstance, SimProcess,
+    SimState, SimVfs, SimVgpu,
+};
 use crate::{NamedIn, Sim, nvml};
 
 const COPIED_DIRS: [&str; 3] = ["/etc/vgpuctl", "/etc/mdevctl.d", paths::STATE_DIR];
@@ -17,24 +23,42 @@ const MAX_COPIED_BYTES: u64 = 4 << 20;
 
 /// Of each domain only its name and its devices are taken, since the rest can hold passwords.
 /// Gives a warning for each file that could not be copied.
-pub fn snapshot(host: &Host, gpus: &[Gpu], usage: &Usage, dir: &Path) -> Result<Vec<Problem>, Problem> {
-    let version = host.kernel.read("/proc/driver/nvidia/version").unwrap_or_default();
-    let major = version.split_whitespace().find_map(|word| word.split_once('.')?.0.parse::<u32>().ok());
+pub fn snapshot(
+    host: &Host,
+    gpus: &[Gpu],
+    usage: &HostUsers,
+    dir: &Path,
+) -> Result<Vec<Problem>, Problem> {
+    let version = host
+        .kernel
+        .read("/proc/driver/nvidia/version")
+        .unwrap_or_default();
+    let major = version
+        .split_whitespace()
+        .find_map(|word| word.split_once('.')?.0.parse::<u32>().ok());
     let is_vgpu_host = |gpu: &&Gpu| {
-        gpu.id.is_nvidia() && gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host)
+        gpu.id.is_nvidia()
+            && gpu
+                .catalogue
+                .as_ref()
+                .is_some_and(|catalogue| catalogue.vgpu_host)
     };
-    let flavour = match gpus.iter().filter(is_vgpu_host).any(|gpu| gpu.interface == Interface::Vfio) {
-        true => Flavour::Vfio,
-        false if gpus.iter().any(|gpu| is_vgpu_host(&gpu)) => Flavour::Mdev,
-        false => Flavour::Compute,
+    let flavour = match gpus
+        .iter()
+        .filter(is_vgpu_host)
+        .any(|gpu| gpu.interface == VgpuInterface::Vfio)
+    {
+        true => DriverInterface::Vfio,
+        false if gpus.iter().any(|gpu| is_vgpu_host(&gpu)) => DriverInterface::Mdev,
+        false => DriverInterface::Compute,
     };
     let branch = match major {
-        Some(..550) => Branch::R535,
-        Some(550..570) => Branch::R550,
-        Some(570..580) => Branch::R570,
-        Some(580..) | None => Branch::R580,
+        Some(..550) => DriverBranch::R535,
+        Some(550..570) => DriverBranch::R550,
+        Some(570..580) => DriverBranch::R570,
+        Some(580..) | None => DriverBranch::R580,
     };
-    let mut state = State::new(flavour, branch);
+    let mut state = SimState::new(flavour, branch);
     state.hostname = host.hostname();
     for gpu in gpus {
         capture_gpu(&mut state, gpu)?;
@@ -43,7 +67,12 @@ pub fn snapshot(host: &Host, gpus: &[Gpu], usage: &Usage, dir: &Path) -> Result<
     state.release_slots();
     let (root, mut warnings) = (Root::new(dir), Vec::new());
     let sim = Sim::create(dir, state)?;
-    sim.view(|state| state.guests.keys().try_for_each(|name| state.write_domain(&root, name)))?;
+    sim.view(|state| {
+        state
+            .guests
+            .keys()
+            .try_for_each(|name| state.write_domain(&root, name))
+    })?;
     for dir in COPIED_DIRS {
         copy(&host.root.path(dir), &root.path(dir), 2, &mut warnings);
     }
@@ -76,7 +105,7 @@ fn copy(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Problem>) {
     };
     let warn = |error| {
         Problem::warning(
-            Code::SnapshotIncomplete,
+            ProblemCode::SnapshotIncomplete,
             format!("cannot copy {}: {error}", from.display()),
             "run as root",
         )
@@ -84,16 +113,17 @@ fn copy(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Problem>) {
     warnings.extend(copied.err().map(warn));
 }
 
-fn capture_card(gpu: &Gpu, catalogue: &Catalogue) -> Card {
+fn capture_card(gpu: &Gpu, catalogue: &TypeCatalogue) -> CardModel {
     let memory_mib = catalogue.memory_mib.unwrap_or(1024);
-    let mut profiles: Vec<Profile> = Vec::new();
+    let mut profiles: Vec<SimMigProfile> = Vec::new();
     for profile in &catalogue.profiles {
-        let Some(index) =
-            indexes(profile).into_iter().find(|index| profiles.iter().all(|other| other.index != *index))
+        let Some(index) = indexes(profile)
+            .into_iter()
+            .find(|index| profiles.iter().all(|other| other.index != *index))
         else {
             continue;
         };
-        profiles.push(Profile {
+        profiles.push(SimMigProfile {
             index,
             id: profile.id,
             slices: profile.name.slices,
@@ -103,23 +133,26 @@ fn capture_card(gpu: &Gpu, catalogue: &Catalogue) -> Card {
             memory_mib: profile.memory_mib,
         });
     }
-    let types = (1..).zip(&catalogue.types).map(|(position, kind)| Type {
-        dir: kind.id.to_string(),
-        number: kind.id.nvidia_number().unwrap_or(position),
-        name: kind.name.clone(),
-        framebuffer_mib: kind.framebuffer_mib.unwrap_or(0),
-        max: kind
-            .max_instances
-            .unwrap_or(
-                u32::try_from(gpu.vgpus.len()).unwrap_or(1) + gpu.available.get(&kind.id).unwrap_or(&0),
-            )
-            .max(1),
-        profile: kind.backing.and_then(|backing| backing.profile_id),
-        per_instance: kind.backing.map_or(1, |backing| backing.per_instance),
-        slot_size: kind.slots.first().map_or(0, |slot| slot.size),
-        slots: kind.slots.iter().map(|slot| slot.start).collect(),
-    });
-    Card {
+    let types = (1..)
+        .zip(&catalogue.types)
+        .map(|(position, kind)| SimVgpuType {
+            dir: kind.id.to_string(),
+            number: kind.id.nvidia_number().unwrap_or(position),
+            name: kind.name.clone(),
+            framebuffer_mib: kind.framebuffer_mib.unwrap_or(0),
+            max: kind
+                .max_instances
+                .unwrap_or(
+                    u32::try_from(gpu.vgpus.len()).unwrap_or(1)
+                        + gpu.available.get(&kind.id).unwrap_or(&0),
+                )
+                .max(1),
+            profile: kind.backing.and_then(|backing| backing.profile_id),
+            per_instance: kind.backing.map_or(1, |backing| backing.per_instance),
+            slot_size: kind.slots.first().map_or(0, |slot| slot.size),
+            slots: kind.slots.iter().map(|slot| slot.start).collect(),
+        });
+    CardModel {
         name: gpu.model.clone().unwrap_or_else(|| gpu.id.to_string()),
         id: gpu.id,
         subsystem_id: gpu.subsystem_id,
@@ -144,20 +177,37 @@ fn indexes(profile: &MigProfile) -> Vec<u32> {
         "+gfx" => &[(1, 10), (2, 11), (4, 12), (3, 17)],
         "-me" => &[(1, 13), (2, 14)],
         "+me.all" => &[(1, 15), (2, 16)],
-        _ => &[(1, 0), (1, 9), (2, 1), (3, 2), (4, 3), (7, 4), (8, 5), (6, 6)],
+        _ => &[
+            (1, 0),
+            (1, 9),
+            (2, 1),
+            (3, 2),
+            (4, 3),
+            (7, 4),
+            (8, 5),
+            (6, 6),
+        ],
     };
-    by_slices.iter().filter(|(slices, _)| *slices == profile.name.slices).map(|(_, index)| *index).collect()
+    by_slices
+        .iter()
+        .filter(|(slices, _)| *slices == profile.name.slices)
+        .map(|(_, index)| *index)
+        .collect()
 }
 
-fn capture_gpu(state: &mut State, gpu: &Gpu) -> Result<(), Problem> {
+fn capture_gpu(state: &mut SimState, gpu: &Gpu) -> Result<(), Problem> {
     let catalogue = gpu.catalogue.clone().unwrap_or_default();
     let card = capture_card(gpu, &catalogue);
     state.add_card(&gpu.address.to_string(), card.clone(), gpu.address)?;
     let mut instances = Vec::new();
     for live in &gpu.mig_instances {
-        let (span, profile) =
-            (live.instance.span, catalogue.profile(&live.instance.profile).map_or(0, |profile| profile.id));
-        let mut instance = Instance {
+        let (span, profile) = (
+            live.instance.span,
+            catalogue
+                .profile(&live.instance.profile)
+                .map_or(0, |profile| profile.id),
+        );
+        let mut instance = SimMigInstance {
             id: nvml::instance_id(&card, span),
             profile,
             start: span.start,
@@ -170,30 +220,42 @@ fn capture_gpu(state: &mut State, gpu: &Gpu) -> Result<(), Problem> {
                 .rev()
                 .filter_map(|index| nvml::compute_profile(&card, &instance, index).ok())
                 .find(|(p, _)| p.slices == *slices);
-            instance.compute.extend(profile.map(|(profile, _)| Compute {
-                id: start,
-                profile: profile.id,
-                start,
-                slices: *slices,
-            }));
+            instance
+                .compute
+                .extend(profile.map(|(profile, _)| SimComputeInstance {
+                    id: start,
+                    profile: profile.id,
+                    start,
+                    slices: *slices,
+                }));
         }
         instances.push(instance);
     }
-    let (first_mdev_group, own_group) =
-        (state.free_mdev_group(), state.gpus.get(&gpu.address).map_or(0, |own| own.group));
-    let mut vgpus: Vec<Vgpu> = Vec::new();
-    let mut known: Vec<_> =
-        gpu.vgpus.iter().filter_map(|live| Some((live, card.type_by_dir(live.type_id.as_str())?))).collect();
+    let (first_mdev_group, own_group) = (
+        state.free_mdev_group(),
+        state.gpus.get(&gpu.address).map_or(0, |own| own.group),
+    );
+    let mut vgpus: Vec<SimVgpu> = Vec::new();
+    let mut known: Vec<_> = gpu
+        .vgpus
+        .iter()
+        .filter_map(|live| Some((live, card.type_by_dir(live.type_id.as_str())?)))
+        .collect();
     // Where the driver does not say which instance a vGPU has, it gets one that is left over.
     known.sort_by_key(|(live, _)| live.start.is_none());
     for (group, (live, kind)) in (first_mdev_group..).zip(known) {
         let has_room = |id: u32| {
-            vgpus.iter().filter(|other| other.instance == Some(id)).count() < kind.per_instance as usize
+            vgpus
+                .iter()
+                .filter(|other| other.instance == Some(id))
+                .count()
+                < kind.per_instance as usize
         };
-        let is_seat = |i: &&Instance| {
-            Some(i.profile) == kind.profile && live.start.map_or(has_room(i.id), |start| start == i.start)
+        let is_seat = |i: &&SimMigInstance| {
+            Some(i.profile) == kind.profile
+                && live.start.map_or(has_room(i.id), |start| start == i.start)
         };
-        vgpus.push(Vgpu {
+        vgpus.push(SimVgpu {
             vf: live.vf.map(|vf| vf.0),
             uuid: live.uuid,
             kind: kind.dir.clone(),
@@ -209,7 +271,9 @@ fn capture_gpu(state: &mut State, gpu: &Gpu) -> Result<(), Problem> {
         });
     }
     state.vfio_pci_loaded |= gpu.is_passed_through();
-    let Some(own) = state.gpus.get_mut(&gpu.address) else { return Ok(()) };
+    let Some(own) = state.gpus.get_mut(&gpu.address) else {
+        return Ok(());
+    };
     own.serial = gpu.serial.clone().unwrap_or_else(|| own.serial.clone());
     own.recovery_action = gpu.recovery_action.unwrap_or(0);
     own.nvlink = gpu.nvlink == Some(true);
@@ -218,22 +282,46 @@ fn capture_gpu(state: &mut State, gpu: &Gpu) -> Result<(), Problem> {
     if gpu.id.is_nvidia() || gpu.is_passed_through() {
         own.driver.clone_from(&gpu.driver);
     }
-    let wedged = gpu.vfs.iter().filter(|vf| !vf.ready).map(|vf| vf.index.0).collect();
-    own.vfs =
-        (!gpu.vfs.is_empty()).then_some(Vfs { bound_in: Some(Duration::ZERO), too_early: false, wedged });
-    (own.mig_mode, own.mig_pending, own.mixed_size, own.instances, own.vgpus) =
-        (gpu.mig_mode, gpu.mig_mode != gpu.mig_change_pending, gpu.mixed_size, instances, vgpus);
+    let wedged = gpu
+        .vfs
+        .iter()
+        .filter(|vf| !vf.ready)
+        .map(|vf| vf.index.0)
+        .collect();
+    own.vfs = (!gpu.vfs.is_empty()).then_some(SimVfs {
+        bound_in: Some(Duration::ZERO),
+        too_early: false,
+        wedged,
+    });
+    (
+        own.mig_mode,
+        own.mig_pending,
+        own.mixed_size,
+        own.instances,
+        own.vgpus,
+    ) = (
+        gpu.mig_mode,
+        gpu.mig_mode != gpu.mig_change_pending,
+        gpu.mixed_size,
+        instances,
+        vgpus,
+    );
     if let Some(scheduler) = gpu.scheduler {
         let number = (1..)
-            .zip(Policy::VARIANTS.iter().copied())
+            .zip(SchedulerPolicy::VARIANTS.iter().copied())
             .find(|(_, policy)| *policy == scheduler.policy)
             .map_or(1, |(number, _)| number);
-        own.scheduler = (number, scheduler.time_slice_ms.map(|ms| ms.saturating_mul(1_000_000)));
+        own.scheduler = (
+            number,
+            scheduler
+                .time_slice_ms
+                .map(|ms| ms.saturating_mul(1_000_000)),
+        );
     }
     Ok(())
 }
 
-fn capture_users(state: &mut State, gpus: &[Gpu], usage: &Usage) {
+fn capture_users(state: &mut SimState, gpus: &[Gpu], usage: &HostUsers) {
     for domain in usage.claims.all().iter().filter(|claim| claim.is_binding()) {
         let devices: Vec<_> = domain
             .devices
@@ -241,24 +329,44 @@ fn capture_users(state: &mut State, gpus: &[Gpu], usage: &Usage) {
             .map(|device| (*device, state.describe(*device).unwrap_or_default()))
             .collect();
         let name = domain.guest.name.replace('/', "_");
-        let guest = state.guests.entry(name).or_insert(Guest {
+        let guest = state.guests.entry(name).or_insert(SimGuest {
             uuid: domain.guest.uuid.unwrap_or_default(),
             devices: Vec::new(),
             named_in: NamedIn::Hostdev,
         });
-        let new: Vec<_> = devices.into_iter().filter(|device| !guest.devices.contains(device)).collect();
+        let new: Vec<_> = devices
+            .into_iter()
+            .filter(|device| !guest.devices.contains(device))
+            .collect();
         guest.devices.extend(new);
     }
-    let mut processes: Vec<Process> = Vec::new();
+    let mut processes: Vec<SimProcess> = Vec::new();
     for gpu in gpus {
-        let vgpus = gpu.vgpus.iter().map(|live| (live.device_ref(), &live.nodes, live.active));
-        for (device, nodes, active) in vgpus.chain([(DeviceRef::Pci(gpu.address), &gpu.nodes, false)]) {
+        let vgpus = gpu
+            .vgpus
+            .iter()
+            .map(|live| (live.device_ref(), &live.nodes, live.active));
+        for (device, nodes, active) in
+            vgpus.chain([(DeviceRef::Pci(gpu.address), &gpu.nodes, false)])
+        {
             let found = usage.of_device(&[device], nodes, active);
             if found.is_running() {
-                let guest =
-                    found.guests.iter().find(|guest| guest.running).map(|guest| guest.name.replace('/', "_"));
-                let name = found.holders.first().map_or("qemu-system-x86", |holder| &holder.name).to_owned();
-                processes.push(Process { name, guest, holds: vec![device], ..Process::default() });
+                let guest = found
+                    .guests
+                    .iter()
+                    .find(|guest| guest.running)
+                    .map(|guest| guest.name.replace('/', "_"));
+                let name = found
+                    .holders
+                    .first()
+                    .map_or("qemu-system-x86", |holder| &holder.name)
+                    .to_owned();
+                processes.push(SimProcess {
+                    name,
+                    guest,
+                    holds: vec![device],
+                    ..SimProcess::default()
+                });
             }
         }
         for process in gpu.processes.iter().filter(|_| gpu.vgpus.is_empty()) {
@@ -272,14 +380,17 @@ fn capture_users(state: &mut State, gpus: &[Gpu], usage: &Usage) {
                 .get(&gpu.address)
                 .and_then(|own| own.instances.iter().find(|i| Some(i.start) == start))
                 .map(|i| i.id);
-            processes.push(Process {
+            processes.push(SimProcess {
                 name: process.name.clone(),
                 client_of: Some(gpu.address),
                 cuda: true,
                 instance,
-                ..Process::default()
+                ..SimProcess::default()
             });
         }
     }
-    state.processes = (5_000_001..).zip(processes).map(|(pid, process)| Process { pid, ..process }).collect();
+    state.processes = (5_000_001..)
+        .zip(processes)
+        .map(|(pid, process)| SimProcess { pid, ..process })
+        .collect();
 }

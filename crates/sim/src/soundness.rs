@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use crate::cards::{Card, Profile, Type};
-use crate::state::{Gpu, State};
+use crate::cards::{CardModel, SimMigProfile, SimVgpuType};
+use crate::state::{SimGpu, SimState};
 
 const MAX_GPUS: usize = 256;
 const MAX_VFS: u16 = 256;
@@ -18,24 +18,30 @@ fn is_name(text: &str) -> bool {
     Path::new(text).file_name().is_some_and(|name| name == text)
 }
 
-fn is_profile(profile: &Profile) -> bool {
+fn is_profile(profile: &SimMigProfile) -> bool {
     (1..=8).contains(&profile.slices)
         && (1..=MAX_SLICES).contains(&profile.size)
         && profile.max <= MAX_SLICES
         && profile.memory_mib <= u32::MAX.into()
         && profile.starts.len() <= MAX_SLICES as usize
-        && profile.starts.iter().all(|start| *start <= MAX_SLICES - profile.size)
+        && profile
+            .starts
+            .iter()
+            .all(|start| *start <= MAX_SLICES - profile.size)
 }
 
-fn is_type(kind: &Type) -> bool {
+fn is_type(kind: &SimVgpuType) -> bool {
     is_name(&kind.dir)
         && kind.framebuffer_mib <= u32::MAX.into()
         && (1..=MOST).contains(&kind.max)
-        && [kind.per_instance, kind.slot_size].iter().chain(&kind.slots).all(|number| *number <= MOST)
+        && [kind.per_instance, kind.slot_size]
+            .iter()
+            .chain(&kind.slots)
+            .all(|number| *number <= MOST)
         && kind.slots.len() <= MOST as usize
 }
 
-fn is_card(card: &Card) -> bool {
+fn is_card(card: &CardModel) -> bool {
     card.memory_mib <= u32::MAX.into()
         && card.total_vfs <= MAX_VFS
         && card.vf_offset <= 0xffff
@@ -46,20 +52,26 @@ fn is_card(card: &Card) -> bool {
         && card.types.iter().all(is_type)
 }
 
-fn is_gpu(gpu: &Gpu) -> bool {
+fn is_gpu(gpu: &SimGpu) -> bool {
     let are_slices = |numbers: [u32; 2]| numbers.iter().all(|number| *number <= MAX_SLICES);
     gpu.group <= MAX_ID
         && gpu.vgpus.len() <= MOST as usize
-        && gpu.vgpus.iter().all(|vgpu| vgpu.slot.is_none_or(|slot| slot <= MOST))
+        && gpu
+            .vgpus
+            .iter()
+            .all(|vgpu| vgpu.slot.is_none_or(|slot| slot <= MOST))
         && gpu.instances.len() <= MAX_SLICES as usize
         && gpu.instances.iter().all(|instance| {
             are_slices([instance.start, instance.size])
                 && instance.compute.len() <= 8
-                && instance.compute.iter().all(|compute| are_slices([compute.start, compute.slices]))
+                && instance
+                    .compute
+                    .iter()
+                    .all(|compute| are_slices([compute.start, compute.slices]))
         })
 }
 
-impl State {
+impl SimState {
     pub(super) fn check(&self) -> Result<(), String> {
         if self.gpus.len() > MAX_GPUS || self.guests.len().max(self.processes.len()) > MAX_USERS {
             return Err(format!(
@@ -69,9 +81,14 @@ impl State {
         if !self.is_whole() {
             return Err("it names a card or type that it does not describe".into());
         }
-        if let Some((address, _)) = self.gpus.iter().find(|(_, gpu)| !is_card(self.card(gpu)) || !is_gpu(gpu))
+        if let Some((address, _)) = self
+            .gpus
+            .iter()
+            .find(|(_, gpu)| !is_card(self.card(gpu)) || !is_gpu(gpu))
         {
-            return Err(format!("the GPU at {address} has a size, a count or a name that no card has"));
+            return Err(format!(
+                "the GPU at {address} has a size, a count or a name that no card has"
+            ));
         }
         // A guest's files are named after it.
         if self.guests.keys().any(|name| name.contains('/'))

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use vgpuctl_core::model::{Code, DeviceRef, PciAddress, Problem, listed};
+use vgpuctl_core::model::{DeviceRef, PciAddress, Problem, ProblemCode, listed};
 
-use crate::cards::{self, Card, MODELS};
-use crate::containers::Container;
+use crate::cards::{self, CardModel, MODELS};
+use crate::containers::SimContainer;
 use crate::setup::Setup;
-use crate::{Breakage, Fault, NamedIn, Operation};
+use crate::{Breakage, DriverOperation, InjectedFault, NamedIn};
 
 pub(super) const MAX_LOG_LINES: usize = 500;
 /// Each GPU has this many IOMMU group numbers, for itself and its VFs.
@@ -19,7 +19,7 @@ const FIRST_MDEV_GROUP: u32 = 100_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum Flavour {
+pub enum DriverInterface {
     /// The vGPU host driver, with mediated devices
     Mdev,
     /// The vGPU host driver, with NVIDIA's vendor VFIO framework
@@ -29,8 +29,10 @@ pub enum Flavour {
 }
 
 /// The driver's release branch. They are ordered by age.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
-pub enum Branch {
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
+pub enum DriverBranch {
     /// vGPU 16: one type on a GPU, and no word on which MIG instance an idle vGPU has
     #[serde(rename = "535")]
     #[value(name = "535")]
@@ -50,15 +52,15 @@ pub enum Branch {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct State {
+pub struct SimState {
     pub hostname: String,
-    pub flavour: Flavour,
-    pub branch: Branch,
-    pub(super) cards: BTreeMap<String, Card>,
-    pub gpus: BTreeMap<PciAddress, Gpu>,
-    pub guests: BTreeMap<String, Guest>,
-    pub processes: Vec<Process>,
-    pub faults: Vec<Fault>,
+    pub flavour: DriverInterface,
+    pub branch: DriverBranch,
+    pub(super) cards: BTreeMap<String, CardModel>,
+    pub gpus: BTreeMap<PciAddress, SimGpu>,
+    pub guests: BTreeMap<String, SimGuest>,
+    pub processes: Vec<SimProcess>,
+    pub faults: Vec<InjectedFault>,
     /// How much longer the `nvidia` module takes to load, and `nvidia-vgpud` to load the types.
     pub driver_in: Duration,
     pub types_in: Duration,
@@ -87,7 +89,7 @@ pub struct State {
     #[serde(default)]
     pub is_unmounted: bool,
     #[serde(default)]
-    pub(super) clock: super::clock::Clock,
+    pub(super) clock: super::clock::SimClock,
     /// How often the driver has been reloaded in this boot, and how often it had been when each node was made.
     #[serde(default)]
     pub(super) reloads: u32,
@@ -124,7 +126,7 @@ pub struct State {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Gpu {
+pub struct SimGpu {
     pub(super) card: String,
     pub(super) serial: String,
     pub(super) group: u32,
@@ -133,14 +135,14 @@ pub struct Gpu {
     pub unbind_locked: bool,
     pub mig_mode: bool,
     pub mig_pending: bool,
-    pub vfs: Option<Vfs>,
-    pub instances: Vec<Instance>,
+    pub vfs: Option<SimVfs>,
+    pub instances: Vec<SimMigInstance>,
     pub mixed_size: bool,
     /// The policy's number, and the time slice in nanoseconds if one was set.
     pub scheduler: (u32, Option<u32>),
-    pub vgpus: Vec<Vgpu>,
+    pub vgpus: Vec<SimVgpu>,
     /// What it got stuck in.
-    pub hung: Option<Operation>,
+    pub hung: Option<DriverOperation>,
     /// What the driver says it needs, by NVML's numbers, of which 0 is nothing.
     #[serde(default)]
     pub recovery_action: u32,
@@ -154,14 +156,16 @@ pub struct Gpu {
     pub persistence_mode: bool,
 }
 
-impl Gpu {
+impl SimGpu {
     pub(super) fn is_on_vfio(&self) -> bool {
-        self.driver.as_deref().is_some_and(|name| name.replace('_', "-").ends_with("vfio-pci"))
+        self.driver
+            .as_deref()
+            .is_some_and(|name| name.replace('_', "-").ends_with("vfio-pci"))
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Vfs {
+pub struct SimVfs {
     /// They bind to the driver some time after they appear. `None` if they never will.
     pub(super) bound_in: Option<Duration>,
     /// Enabled before the driver had its types, they offer none.
@@ -170,16 +174,16 @@ pub struct Vfs {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Instance {
+pub struct SimMigInstance {
     pub id: u32,
     pub profile: u32,
     pub start: u32,
     pub size: u32,
-    pub compute: Vec<Compute>,
+    pub compute: Vec<SimComputeInstance>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Compute {
+pub struct SimComputeInstance {
     pub(super) id: u32,
     pub profile: u32,
     pub(super) start: u32,
@@ -187,7 +191,7 @@ pub struct Compute {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Vgpu {
+pub struct SimVgpu {
     pub vf: Option<u16>,
     pub uuid: Option<Uuid>,
     /// The type's directory name.
@@ -201,7 +205,7 @@ pub struct Vgpu {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Guest {
+pub struct SimGuest {
     pub(super) uuid: Uuid,
     /// Each device, with the parent and type that it had when the guest was defined.
     pub devices: Vec<(DeviceRef, String)>,
@@ -210,7 +214,7 @@ pub struct Guest {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Process {
+pub struct SimProcess {
     pub pid: u32,
     pub name: String,
     pub guest: Option<String>,
@@ -228,7 +232,7 @@ pub struct Process {
     #[serde(default)]
     pub work: Option<Work>,
     #[serde(default)]
-    pub container: Option<Container>,
+    pub container: Option<SimContainer>,
     /// It has the render node of this GPU open.
     #[serde(default)]
     pub renders_on: Option<PciAddress>,
@@ -246,11 +250,11 @@ pub struct Work {
 }
 
 pub(super) fn bad(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
-    Problem::invalid(Code::Sim, message, remedy)
+    Problem::invalid(ProblemCode::Sim, message, remedy)
 }
 
-impl State {
-    pub fn new(flavour: Flavour, branch: Branch) -> Self {
+impl SimState {
+    pub fn new(flavour: DriverInterface, branch: DriverBranch) -> Self {
         Self {
             hostname: "gpu01".into(),
             flavour,
@@ -294,19 +298,31 @@ impl State {
         let model = model.to_ascii_lowercase();
         let card = cards::card(&model, self.branch);
         let card = card.ok_or_else(|| {
-            bad(format!("there is no model {model:?}"), format!("use one of {}", listed(MODELS)))
+            bad(
+                format!("there is no model {model:?}"),
+                format!("use one of {}", listed(MODELS)),
+            )
         })?;
         self.add_card(&model, card, address)
     }
 
-    pub(super) fn add_card(&mut self, key: &str, card: Card, address: PciAddress) -> Result<(), Problem> {
-        let last = |address: PciAddress, card: &Card| match card.total_vfs {
+    pub(super) fn add_card(
+        &mut self,
+        key: &str,
+        card: CardModel,
+        address: PciAddress,
+    ) -> Result<(), Problem> {
+        let last = |address: PciAddress, card: &CardModel| match card.total_vfs {
             0 => Some(address),
             total => address.offset(card.vf_offset + u32::from(total - 1) * card.vf_stride),
         };
-        let end = last(address, &card)
-            .ok_or_else(|| bad(format!("{address} leaves no room for VFs"), "use a lower address"))?;
-        let overlaps = |(other, gpu): &(&PciAddress, &Gpu)| {
+        let end = last(address, &card).ok_or_else(|| {
+            bad(
+                format!("{address} leaves no room for VFs"),
+                "use a lower address",
+            )
+        })?;
+        let overlaps = |(other, gpu): &(&PciAddress, &SimGpu)| {
             **other <= end && last(**other, self.card(gpu)).is_some_and(|e| address <= e)
         };
         if let Some((other, _)) = self.gpus.iter().find(overlaps) {
@@ -320,9 +336,12 @@ impl State {
             .find(|group| self.gpus.values().all(|gpu| gpu.group != *group))
             .unwrap_or(0);
         let seed = format!("{}/{address}/{}", self.hostname, self.log.len());
-        let gpu = Gpu {
+        let gpu = SimGpu {
             card: key.to_owned(),
-            serial: format!("GPU-{}", Uuid::new_v5(&Uuid::NAMESPACE_OID, seed.as_bytes())),
+            serial: format!(
+                "GPU-{}",
+                Uuid::new_v5(&Uuid::NAMESPACE_OID, seed.as_bytes())
+            ),
             group,
             driver: Some(own_driver(&card).into()),
             driver_override: None,
@@ -347,18 +366,23 @@ impl State {
 
     /// Whether every reference in a state that was read from disk leads somewhere.
     pub(super) fn is_whole(&self) -> bool {
-        let types_exist =
-            |gpu: &Gpu, card: &Card| gpu.vgpus.iter().all(|vgpu| card.type_by_dir(&vgpu.kind).is_some());
+        let types_exist = |gpu: &SimGpu, card: &CardModel| {
+            gpu.vgpus
+                .iter()
+                .all(|vgpu| card.type_by_dir(&vgpu.kind).is_some())
+        };
         self.gpus.values().all(|gpu| {
-            self.cards.get(&gpu.card).is_some_and(|card| card.vf_stride > 0 && types_exist(gpu, card))
+            self.cards
+                .get(&gpu.card)
+                .is_some_and(|card| card.vf_stride > 0 && types_exist(gpu, card))
         })
     }
 
-    pub(super) fn card(&self, gpu: &Gpu) -> &Card {
+    pub(super) fn card(&self, gpu: &SimGpu) -> &CardModel {
         &self.cards[&gpu.card]
     }
 
-    pub fn card_at(&self, address: PciAddress) -> &Card {
+    pub fn card_at(&self, address: PciAddress) -> &CardModel {
         self.card(&self.gpus[&address])
     }
 
@@ -368,52 +392,69 @@ impl State {
     }
 
     /// The GPU that a PCI function belongs to, and which VF it is, if it exists now.
-    pub fn locate(&self, function: PciAddress) -> Option<(PciAddress, &Gpu, Option<u16>)> {
+    pub fn locate(&self, function: PciAddress) -> Option<(PciAddress, &SimGpu, Option<u16>)> {
         let (address, gpu) = self.gpus.range(..=function).next_back()?;
         if *address == function {
             return Some((function, gpu, None));
         }
         gpu.vfs.as_ref()?;
         let card = self.card(gpu);
-        let is_it =
-            |vf: &u16| address.offset(card.vf_offset + u32::from(*vf) * card.vf_stride) == Some(function);
+        let is_it = |vf: &u16| {
+            address.offset(card.vf_offset + u32::from(*vf) * card.vf_stride) == Some(function)
+        };
         Some((*address, gpu, Some((0..card.total_vfs).find(is_it)?)))
     }
 
     /// The vGPU that a domain's name for it leads to, and its GPU.
-    pub fn find_vgpu(&self, device: DeviceRef) -> Option<(PciAddress, &Vgpu)> {
+    pub fn find_vgpu(&self, device: DeviceRef) -> Option<(PciAddress, &SimVgpu)> {
         match device {
             DeviceRef::Mdev(uuid) => self.gpus.iter().find_map(|(address, gpu)| {
                 Some((*address, gpu.vgpus.iter().find(|v| v.uuid == Some(uuid))?))
             }),
             DeviceRef::Pci(function) => {
                 let (address, gpu, vf) = self.locate(function)?;
-                Some((address, gpu.vgpus.iter().find(|vgpu| vf.is_some() && vgpu.vf == vf)?))
+                Some((
+                    address,
+                    gpu.vgpus
+                        .iter()
+                        .find(|vgpu| vf.is_some() && vgpu.vf == vf)?,
+                ))
             }
         }
     }
 
-    pub fn ref_of(&self, address: PciAddress, vgpu: &Vgpu) -> DeviceRef {
-        vgpu.uuid.map_or_else(|| DeviceRef::Pci(self.parent_of(address, vgpu)), DeviceRef::Mdev)
+    pub fn ref_of(&self, address: PciAddress, vgpu: &SimVgpu) -> DeviceRef {
+        vgpu.uuid.map_or_else(
+            || DeviceRef::Pci(self.parent_of(address, vgpu)),
+            DeviceRef::Mdev,
+        )
     }
 
-    pub(super) fn parent_of(&self, address: PciAddress, vgpu: &Vgpu) -> PciAddress {
-        vgpu.vf.and_then(|vf| self.vf_address(address, vf)).unwrap_or(address)
+    pub(super) fn parent_of(&self, address: PciAddress, vgpu: &SimVgpu) -> PciAddress {
+        vgpu.vf
+            .and_then(|vf| self.vf_address(address, vf))
+            .unwrap_or(address)
     }
 
     /// The number of the file in `/dev/vfio` for a device that has one.
     pub(super) fn group_of(&self, device: DeviceRef) -> Option<u32> {
         match device {
-            DeviceRef::Pci(function) if self.locate(function)?.2.is_none() => {
-                self.gpus.get(&function).filter(|gpu| gpu.is_on_vfio()).map(|gpu| gpu.group)
-            }
+            DeviceRef::Pci(function) if self.locate(function)?.2.is_none() => self
+                .gpus
+                .get(&function)
+                .filter(|gpu| gpu.is_on_vfio())
+                .map(|gpu| gpu.group),
             _ => self.find_vgpu(device).map(|(_, vgpu)| vgpu.group),
         }
     }
 
     pub(super) fn free_mdev_group(&self) -> u32 {
         let groups = || {
-            let of_vgpus = self.gpus.values().flat_map(|gpu| &gpu.vgpus).map(|vgpu| vgpu.group);
+            let of_vgpus = self
+                .gpus
+                .values()
+                .flat_map(|gpu| &gpu.vgpus)
+                .map(|vgpu| vgpu.group);
             of_vgpus.chain(self.open_groups.keys().copied())
         };
         // Among one number more than there are groups, one is free.
@@ -423,15 +464,19 @@ impl State {
                 *flag = true;
             }
         }
-        (FIRST_MDEV_GROUP..).zip(is_used).find(|(_, is_used)| !is_used).map_or(0, |(group, _)| group)
+        (FIRST_MDEV_GROUP..)
+            .zip(is_used)
+            .find(|(_, is_used)| !is_used)
+            .map_or(0, |(group, _)| group)
     }
 
-    pub(super) fn running(&self) -> impl Iterator<Item = &Process> {
+    pub(super) fn running(&self) -> impl Iterator<Item = &SimProcess> {
         self.processes.iter().filter(|process| !process.stopped)
     }
 
-    pub fn holder(&self, device: DeviceRef) -> Option<&Process> {
-        self.running().find(|process| process.holds.contains(&device))
+    pub fn holder(&self, device: DeviceRef) -> Option<&SimProcess> {
+        self.running()
+            .find(|process| process.holds.contains(&device))
     }
 
     pub(super) fn is_driver_loaded(&self) -> bool {
@@ -446,9 +491,13 @@ impl State {
     }
 
     pub(super) fn is_waiting(&self) -> bool {
-        let binding =
-            |gpu: &Gpu| gpu.vfs.as_ref().and_then(|vfs| vfs.bound_in).is_some_and(|left| !left.is_zero());
-        let cooling = |gpu: &Gpu| gpu.vgpus.iter().any(|vgpu| !vgpu.cooling.is_zero());
+        let binding = |gpu: &SimGpu| {
+            gpu.vfs
+                .as_ref()
+                .and_then(|vfs| vfs.bound_in)
+                .is_some_and(|left| !left.is_zero())
+        };
+        let cooling = |gpu: &SimGpu| gpu.vgpus.iter().any(|vgpu| !vgpu.cooling.is_zero());
         !self.driver_in.is_zero()
             || !self.types_in.is_zero()
             || self.gpus.values().any(|gpu| binding(gpu) || cooling(gpu))
@@ -466,11 +515,17 @@ impl State {
                 .iter_mut()
                 .flat_map(|vfs| &mut vfs.bound_in)
                 .for_each(|left| *left = left.saturating_sub(time));
-            gpu.vgpus.iter_mut().for_each(|vgpu| vgpu.cooling = vgpu.cooling.saturating_sub(time));
+            gpu.vgpus
+                .iter_mut()
+                .for_each(|vgpu| vgpu.cooling = vgpu.cooling.saturating_sub(time));
         }
     }
 }
 
-pub(super) fn own_driver(card: &Card) -> &'static str {
-    if card.id.is_nvidia() { "nvidia" } else { "i915" }
+pub(super) fn own_driver(card: &CardModel) -> &'static str {
+    if card.id.is_nvidia() {
+        "nvidia"
+    } else {
+        "i915"
+    }
 }

@@ -10,7 +10,7 @@ use vgpuctl_core::model::Problem;
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::files;
 
-use crate::state::{State, bad};
+use crate::state::{SimState, bad};
 
 const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -32,19 +32,24 @@ pub struct Storage {
 }
 
 impl Storage {
-    pub fn create(root: &Root, state: &State) -> Result<Self, Problem> {
+    pub fn create(root: &Root, state: &SimState) -> Result<Self, Problem> {
         let dir = root.dir();
         // A config may be put there first. A real root, or an earlier host, must not be written over.
-        if let Some(taken) =
-            ["sim", "sys", "proc", "var/lib/vgpuctl"].iter().find(|name| dir.join(name).exists())
+        if let Some(taken) = ["sim", "sys", "proc", "var/lib/vgpuctl"]
+            .iter()
+            .find(|name| dir.join(name).exists())
         {
             return Err(bad(
                 format!("{} already holds a host: it has {taken}", dir.display()),
                 "name a new directory, or delete this one",
             ));
         }
-        let unfit =
-            |cause| bad(format!("this host cannot be simulated: {cause}"), "leave that part out of it");
+        let unfit = |cause| {
+            bad(
+                format!("this host cannot be simulated: {cause}"),
+                "leave that part out of it",
+            )
+        };
         state.check().map_err(unfit)?;
         let path = root.path("/sim/host.json");
         let make = || {
@@ -68,7 +73,7 @@ impl Storage {
         make().map_err(|error: io::Error| files::cannot_write(&path, &error))
     }
 
-    pub fn open(root: &Root) -> Result<(Self, State), Problem> {
+    pub fn open(root: &Root) -> Result<(Self, SimState), Problem> {
         let (path, lock_path) = (root.path("/sim/host.json"), root.path("/sim/lock"));
         if !path.exists() {
             let dir = root.dir().display();
@@ -79,25 +84,35 @@ impl Storage {
         }
         let open = || {
             let lock = files::open_lock(&lock_path, 0o644).or_else(|_| File::open(&lock_path))?;
-            let mut storage = Self { path: path.clone(), lock, seen: 0, own: 0 };
+            let mut storage = Self {
+                path: path.clone(),
+                lock,
+                seen: 0,
+                own: 0,
+            };
             let state = storage.load()?;
             Ok((storage, state))
         };
         open().map_err(|error: io::Error| {
-            bad(format!("cannot read {}: {error}", path.display()), "make a new simulated host")
+            bad(
+                format!("cannot read {}: {error}", path.display()),
+                "make a new simulated host",
+            )
         })
     }
 
     fn changes(&self) -> u64 {
         let mut bytes = [0; 8];
-        self.lock.read_exact_at(&mut bytes, 0).map_or(0, |()| u64::from_le_bytes(bytes))
+        self.lock
+            .read_exact_at(&mut bytes, 0)
+            .map_or(0, |()| u64::from_le_bytes(bytes))
     }
 
     pub fn outside_changes(&self) -> u64 {
         self.changes().saturating_sub(self.own)
     }
 
-    fn load(&mut self) -> io::Result<State> {
+    fn load(&mut self) -> io::Result<SimState> {
         self.seen = self.changes();
         let bytes = files::read(&self.path, MAX_FILE_BYTES)?;
         let version = serde_json::from_slice::<Stored<serde::de::IgnoredAny>>(&bytes)?.version;
@@ -106,13 +121,19 @@ impl Storage {
                 "it has format version {version}, and this vgpuctl reads {VERSION}"
             )));
         }
-        let state = serde_json::from_slice::<Stored<State>>(&bytes)?.host;
+        let state = serde_json::from_slice::<Stored<SimState>>(&bytes)?.host;
         state.check().map(|()| state).map_err(io::Error::other)
     }
 
-    fn save(&mut self, state: &State) -> io::Result<()> {
+    fn save(&mut self, state: &SimState) -> io::Result<()> {
         let temporary = self.path.with_extension("new");
-        fs::write(&temporary, serde_json::to_vec(&Stored { version: VERSION, host: state })?)?;
+        fs::write(
+            &temporary,
+            serde_json::to_vec(&Stored {
+                version: VERSION,
+                host: state,
+            })?,
+        )?;
         fs::rename(&temporary, &self.path)?;
         self.seen = self.changes() + 1;
         self.own += 1;
@@ -120,7 +141,7 @@ impl Storage {
     }
 
     /// If the file has become unreadable the old copy serves, and the next change reports it.
-    pub fn refresh(&mut self, state: &mut State) {
+    pub fn refresh(&mut self, state: &mut SimState) {
         if self.changes() != self.seen
             && let Ok(current) = self.load()
         {
@@ -130,8 +151,8 @@ impl Storage {
 
     pub fn transact<T>(
         &mut self,
-        state: &mut State,
-        edit: impl FnOnce(&mut State) -> T,
+        state: &mut SimState,
+        edit: impl FnOnce(&mut SimState) -> T,
     ) -> Result<T, Problem> {
         let locked = || {
             self.lock.lock()?;
@@ -142,6 +163,9 @@ impl Storage {
             self.save(state).map(|()| result)
         };
         let result: io::Result<T> = locked();
-        self.lock.unlock().and(result).map_err(|error| files::cannot_write(&self.path, &error))
+        self.lock
+            .unlock()
+            .and(result)
+            .map_err(|error| files::cannot_write(&self.path, &error))
     }
 }

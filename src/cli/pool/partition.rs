@@ -3,11 +3,11 @@
 use clap::Subcommand;
 use serde_json::json;
 use vgpuctl_api::client::{self, Method, served};
-use vgpuctl_core::model::{Code, Name, Problem, listed, short_name};
+use vgpuctl_core::model::{Name, Problem, ProblemCode, listed, short_name};
 use vgpuctl_core::paths::Root;
 
 use super::{Outcome, Wanted, device_table, of_pool, table_or};
-use crate::cli::output::{Answer, BOLD, GREEN, RED, YELLOW, brief, paint, plain, say};
+use crate::cli::output::{BOLD, GREEN, RED, VerbOutput, YELLOW, brief, paint, plain, say};
 use crate::compat::vipu::partition::{
     OperationState, PartitionConfig, PartitionList, PartitionResource, ReadyState,
 };
@@ -71,25 +71,54 @@ fn route(name: &Name) -> String {
 impl PartitionVerb {
     pub fn run(self, root: &Root) -> Outcome {
         match self {
-            Self::List { pool } => {
-                served(client::get(root, &format!("/v1/partitions?{}", of_pool(pool)))).map(list)
-            }
-            Self::Create { name, wanted, devices, groups, disable_auto_reset, relocatable } => {
-                let requirements = wanted.with(json!({"id": name, "devices": devices, "groups": groups}));
+            Self::List { pool } => served(client::get(
+                root,
+                &format!("/v1/partitions?{}", of_pool(pool)),
+            ))
+            .map(list),
+            Self::Create {
+                name,
+                wanted,
+                devices,
+                groups,
+                disable_auto_reset,
+                relocatable,
+            } => {
+                let requirements =
+                    wanted.with(json!({"id": name, "devices": devices, "groups": groups}));
                 let body = json!({"requirements": requirements, "disable_auto_reset": disable_auto_reset, "relocatable": relocatable});
-                finished(root, served(client::create(root, Method::POST, "/v1/partitions", &body, None))?)
-                    .map(|own| show(&own))
+                finished(
+                    root,
+                    served(client::create(
+                        root,
+                        Method::POST,
+                        "/v1/partitions",
+                        &body,
+                        None,
+                    ))?,
+                )
+                .map(|own| show(&own))
             }
             Self::Status { name } => served(client::get(root, &route(&name))).map(|own| show(&own)),
             Self::Config { name, group } => {
                 let query = group.map(|id| format!("?group={id}")).unwrap_or_default();
-                let config: PartitionConfig =
-                    served(client::get(root, &format!("{}/config{query}", route(&name))))?;
+                let config: PartitionConfig = served(client::get(
+                    root,
+                    &format!("{}/config{query}", route(&name)),
+                ))?;
                 let title = |id: u32| {
-                    if config.groups.len() > 1 { format!("<!-- group {id} -->\n") } else { String::new() }
+                    if config.groups.len() > 1 {
+                        format!("<!-- group {id} -->\n")
+                    } else {
+                        String::new()
+                    }
                 };
-                let text = config.groups.iter().map(|own| title(own.id) + &own.xml).collect();
-                Ok(Answer::new(json!(config), text, Vec::new()))
+                let text = config
+                    .groups
+                    .iter()
+                    .map(|own| title(own.id) + &own.xml)
+                    .collect();
+                Ok(VerbOutput::new(json!(config), text, Vec::new()))
             }
             Self::Reset { name, relocatable } => {
                 let begun = client::send(
@@ -112,7 +141,7 @@ impl PartitionVerb {
                 )
                 .map(drop)
                 .or_else(unless_gone)?;
-                Ok(Answer::new(
+                Ok(VerbOutput::new(
                     json!({"partition_id": name}),
                     format!("Partition {name} is removed.\n"),
                     Vec::new(),
@@ -123,27 +152,45 @@ impl PartitionVerb {
 }
 
 pub(super) fn unless_gone(problems: Vec<Problem>) -> Result<(), Vec<Problem>> {
-    if problems.iter().all(|problem| problem.code == Code::NotFound) { Ok(()) } else { Err(problems) }
+    if problems
+        .iter()
+        .all(|problem| problem.code == ProblemCode::NotFound)
+    {
+        Ok(())
+    } else {
+        Err(problems)
+    }
 }
 
 /// Waits for the operation in progress, and fails if that does.
-pub(super) fn finished(root: &Root, begun: PartitionResource) -> Result<PartitionResource, Vec<Problem>> {
+pub(super) fn finished(
+    root: &Root,
+    begun: PartitionResource,
+) -> Result<PartitionResource, Vec<Problem>> {
     let is_over = |own: &PartitionResource| {
-        matches!(own.status.operation_state, OperationState::Idle | OperationState::Failed)
+        matches!(
+            own.status.operation_state,
+            OperationState::Idle | OperationState::Failed
+        )
     };
     if !is_over(&begun) {
         say("waiting for the GPU; it goes on if this command ends");
     }
     let mut ended = client::poll(root, &route(&begun.status.partition_id), begun, is_over)?;
-    if ended.status.problems.is_empty() { Ok(ended) } else { Err(std::mem::take(&mut ended.status.problems)) }
+    if ended.status.problems.is_empty() {
+        Ok(ended)
+    } else {
+        Err(std::mem::take(&mut ended.status.problems))
+    }
 }
 
 fn state(own: &PartitionResource) -> String {
     let doing = Some(own.status.operation_state).filter(|state| *state != OperationState::Idle);
-    own.status.ready_state.to_string() + &doing.map(|state| format!(", {state}")).unwrap_or_default()
+    own.status.ready_state.to_string()
+        + &doing.map(|state| format!(", {state}")).unwrap_or_default()
 }
 
-fn show(own: &PartitionResource) -> Answer {
+fn show(own: &PartitionResource) -> VerbOutput {
     let status = &own.status;
     let style = match status.ready_state {
         ReadyState::Active => GREEN,
@@ -151,8 +198,12 @@ fn show(own: &PartitionResource) -> Answer {
         ReadyState::Pending | ReadyState::Removed => YELLOW,
     };
     let title = paint(BOLD, status.partition_id.as_str());
-    let mut text =
-        format!("{title}  {}  (pool {}, of {})\n", paint(style, &state(own)), own.pool, plain(&own.owner));
+    let mut text = format!(
+        "{title}  {}  (pool {}, of {})\n",
+        paint(style, &state(own)),
+        own.pool,
+        plain(&own.owner)
+    );
     text += &device_table(&own.devices);
     if let Some(time) = &status.last_auto_reset_time {
         text += &format!(
@@ -161,15 +212,20 @@ fn show(own: &PartitionResource) -> Answer {
         );
     }
     text.extend(status.problems.iter().map(|problem| brief(problem, "  ")));
-    Answer::new(json!(own), text, Vec::new())
+    VerbOutput::new(json!(own), text, Vec::new())
 }
 
-fn list(all: PartitionList) -> Answer {
+fn list(all: PartitionList) -> VerbOutput {
     let row = |own: &PartitionResource| {
         let runs = own.devices.chunk_by(|a, b| a.type_id == b.type_id);
-        let devices = listed(runs.map(|run| format!("{} × {}", run.len(), short_name(&run[0].type_name))));
-        let guests: std::collections::BTreeSet<_> =
-            own.devices.iter().flat_map(|device| &device.guests).map(|guest| &guest.name).collect();
+        let devices =
+            listed(runs.map(|run| format!("{} × {}", run.len(), short_name(&run[0].type_name))));
+        let guests: std::collections::BTreeSet<_> = own
+            .devices
+            .iter()
+            .flat_map(|device| &device.guests)
+            .map(|guest| &guest.name)
+            .collect();
         vec![
             own.status.partition_id.to_string(),
             own.pool.to_string(),
@@ -180,7 +236,7 @@ fn list(all: PartitionList) -> Answer {
         ]
     };
     let rows: Vec<_> = all.partitions.iter().map(row).collect();
-    Answer::new(
+    VerbOutput::new(
         json!(all),
         table_or(
             "You have no partition.",

@@ -4,17 +4,19 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use serde_json::json;
-use vgpuctl_agent::pool::Ask;
+use vgpuctl_agent::pool::DeviceSpec;
 use vgpuctl_agent::pool::admission::MAX_OPEN;
 use vgpuctl_api::client::{self, Method, served};
 use vgpuctl_api::request::{RequestList, RequestResource};
-use vgpuctl_core::model::{Code, Name, Phase, Problem, short_name};
+use vgpuctl_core::model::{Name, Problem, ProblemCode, RequestState, short_name};
 use vgpuctl_core::paths::Root;
 
 use super::{Outcome, Wanted, device_table, of_pool, table_or};
-use crate::cli::output::{Answer, BOLD, brief, paint, plain, say};
+use crate::cli::output::{BOLD, VerbOutput, brief, paint, plain, say};
 
-pub const HEADER: [&str; 7] = ["REQUEST", "OWNER", "PRIORITY", "WANTS", "FOR", "STATE", "NEXT"];
+pub const HEADER: [&str; 7] = [
+    "REQUEST", "OWNER", "PRIORITY", "WANTS", "FOR", "STATE", "NEXT",
+];
 
 #[derive(Subcommand)]
 pub enum RequestVerb {
@@ -97,14 +99,38 @@ impl RequestVerb {
                     &format!("/v1/requests?all={all}&limit={MAX_OPEN}&{}", of_pool(pool)),
                 ))?;
                 let rows: Vec<_> = list.requests.iter().map(row).collect();
-                Ok(Answer::new(json!(list), table_or("You have no request.", &HEADER, &rows), Vec::new()))
+                Ok(VerbOutput::new(
+                    json!(list),
+                    table_or("You have no request.", &HEADER, &rows),
+                    Vec::new(),
+                ))
             }
-            Self::Create { template: None, terms: Terms { duration: None, .. }, .. } => {
+            Self::Create {
+                template: None,
+                terms: Terms { duration: None, .. },
+                ..
+            } => {
                 let remedy = "say how long to hold the devices, as in `--duration 2h`";
-                Err(vec![Problem::invalid(Code::Usage, "a request needs --duration", remedy)])
+                Err(vec![Problem::invalid(
+                    ProblemCode::Usage,
+                    "a request needs --duration",
+                    remedy,
+                )])
             }
-            Self::Create { template, wanted, terms, wait, idempotency_key } => {
-                let Terms { duration, priority, idle_timeout, may_evict, requeue_on_failure } = terms;
+            Self::Create {
+                template,
+                wanted,
+                terms,
+                wait,
+                idempotency_key,
+            } => {
+                let Terms {
+                    duration,
+                    priority,
+                    idle_timeout,
+                    may_evict,
+                    requeue_on_failure,
+                } = terms;
                 let body = wanted.with(json!({
                     "template": template, "duration": duration, "priority": priority, "idle_timeout": idle_timeout,
                     "may_evict": may_evict, "requeue_on_failure": requeue_on_failure,
@@ -116,26 +142,46 @@ impl RequestVerb {
                     &body,
                     idempotency_key.as_deref(),
                 ))?;
-                let is_over =
-                    |own: &RequestResource| !wait || !matches!(own.state, Phase::Queued | Phase::Starting);
+                let is_over = |own: &RequestResource| {
+                    !wait || !matches!(own.state, RequestState::Queued | RequestState::Starting)
+                };
                 if !is_over(&stored) {
-                    say(&format!("request {} {}; it goes on if this command ends", stored.id, next(&stored)));
+                    say(&format!(
+                        "request {} {}; it goes on if this command ends",
+                        stored.id,
+                        next(&stored)
+                    ));
                 }
                 let request = client::poll(root, &route(stored.id), stored, is_over)?;
                 let message = format!("request {} has ended without its devices", request.id);
-                let failure = (request.state == Phase::Ended)
-                    .then(|| Problem::failed(Code::RequestEnded, message, "make a new one"));
+                let failure = (request.state == RequestState::Ended)
+                    .then(|| Problem::failed(ProblemCode::RequestEnded, message, "make a new one"));
                 Ok(show(&request, failure))
             }
-            Self::Show { id } => served(client::get(root, &route(id))).map(|request| show(&request, None)),
-            Self::Priority { id, priority } => {
-                served(client::send(root, Method::PATCH, &route(id), &json!({"priority": priority})))
-                    .map(|request| show(&request, None))
+            Self::Show { id } => {
+                served(client::get(root, &route(id))).map(|request| show(&request, None))
             }
+            Self::Priority { id, priority } => served(client::send(
+                root,
+                Method::PATCH,
+                &route(id),
+                &json!({"priority": priority}),
+            ))
+            .map(|request| show(&request, None)),
             Self::Release { id } => {
-                let request: RequestResource =
-                    served(client::send(root, Method::POST, &(route(id) + "/release"), &()))?;
-                Ok(show(&request, None).exiting(if request.state == Phase::Overdue { 3 } else { 0 }))
+                let request: RequestResource = served(client::send(
+                    root,
+                    Method::POST,
+                    &(route(id) + "/release"),
+                    &(),
+                ))?;
+                Ok(
+                    show(&request, None).exiting(if request.state == RequestState::Overdue {
+                        3
+                    } else {
+                        0
+                    }),
+                )
             }
         }
     }
@@ -144,37 +190,52 @@ impl RequestVerb {
 /// What comes next for it, and when.
 fn next(own: &RequestResource) -> String {
     let at = |what: &str, time: &Option<String>| {
-        time.as_ref().map(|time| format!("{what} {time}")).unwrap_or_default()
+        time.as_ref()
+            .map(|time| format!("{what} {time}"))
+            .unwrap_or_default()
     };
     match own.state {
-        Phase::Queued if own.problems.iter().any(|problem| problem.code == Code::OwnerOverdue) => {
+        RequestState::Queued
+            if own
+                .problems
+                .iter()
+                .any(|problem| problem.code == ProblemCode::OwnerOverdue) =>
+        {
             "waits for its owner's overdue hold to end".to_owned()
         }
-        Phase::Queued if own.position.is_some() && own.estimated_start.is_none() => {
+        RequestState::Queued if own.position.is_some() && own.estimated_start.is_none() => {
             "waits for room that no hold will free".to_owned()
         }
-        Phase::Queued => at("starts about", &own.estimated_start),
-        Phase::Starting => "is being made".to_owned(),
-        Phase::Holding => at("expires", &own.expires),
-        Phase::Ending => at("stops", &own.stop_at),
-        Phase::Overdue => at("was to stop", &own.stop_at),
-        Phase::Ended => at("ended", &own.ended),
+        RequestState::Queued => at("starts about", &own.estimated_start),
+        RequestState::Starting => "is being made".to_owned(),
+        RequestState::Holding => at("expires", &own.expires),
+        RequestState::Ending => at("stops", &own.stop_at),
+        RequestState::Overdue => at("was to stop", &own.stop_at),
+        RequestState::Ended => at("ended", &own.ended),
     }
 }
 
 pub(super) fn row(own: &RequestResource) -> Vec<String> {
     let has_no_size = own.type_name.is_none() && own.memory_gb.is_none();
-    let given =
-        own.devices.first().filter(|_| has_no_size).map(|device| short_name(&device.type_name).to_owned());
-    let ask = Ask {
+    let given = own
+        .devices
+        .first()
+        .filter(|_| has_no_size)
+        .map(|device| short_name(&device.type_name).to_owned());
+    let ask = DeviceSpec {
         size: own.size,
         type_name: own.type_name.clone().or(given),
         model: own.model.clone(),
         memory_gb: own.memory_gb,
     };
-    let detail =
-        own.reason.map(|reason| reason.to_string()).or(own.position.map(|position| format!("#{position}")));
-    let state = own.state.to_string() + &detail.map(|detail| format!(" ({detail})")).unwrap_or_default();
+    let detail = own
+        .reason
+        .map(|reason| reason.to_string())
+        .or(own.position.map(|position| format!("#{position}")));
+    let state = own.state.to_string()
+        + &detail
+            .map(|detail| format!(" ({detail})"))
+            .unwrap_or_default();
     let duration = vgpuctl_core::model::in_days(Duration::from_secs(own.duration_seconds));
     vec![
         own.id.to_string(),
@@ -187,8 +248,9 @@ pub(super) fn row(own: &RequestResource) -> Vec<String> {
     ]
 }
 
-fn show(own: &RequestResource, failure: Option<Problem>) -> Answer {
-    let [id, owner, priority, wants, duration, state, next] = row(own).try_into().unwrap_or_default();
+fn show(own: &RequestResource, failure: Option<Problem>) -> VerbOutput {
+    let [id, owner, priority, wants, duration, state, next] =
+        row(own).try_into().unwrap_or_default();
     let mut text = format!(
         "{}  {state}  (pool {}, of {})\n",
         paint(BOLD, &format!("request {id}")),
@@ -200,9 +262,9 @@ fn show(own: &RequestResource, failure: Option<Problem>) -> Answer {
         plain(&wants),
         device_table(&own.devices)
     );
-    if let (Some(name), Phase::Holding) = (&own.partition, own.state) {
+    if let (Some(name), RequestState::Holding) = (&own.partition, own.state) {
         text += &format!("  `vgpuctl partition config {name}` prints the XML for a guest\n");
     }
     text.extend(own.problems.iter().map(|problem| brief(problem, "  ")));
-    Answer::new(json!(own), text, failure.into_iter().collect())
+    VerbOutput::new(json!(own), text, failure.into_iter().collect())
 }

@@ -10,15 +10,19 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use vgpuctl_agent::pool::shares::LOADER_HOOK_VERB;
 use vgpuctl_api::client::{self, Method, served};
-use vgpuctl_api::share::{ContainerResource, Enforced, Limit, ShareList, ShareResource, ShareState};
-use vgpuctl_core::model::{Code, Means, Name, PciAddress, Priority, Problem, SharePolicy, listed};
+use vgpuctl_api::share::{
+    ContainerResource, EnforcedLimit, EnforcedLimits, ShareList, ShareResource, ShareState,
+};
+use vgpuctl_core::model::{
+    Name, PciAddress, Problem, ProblemCode, ShareMechanism, SharePolicy, SharePriority, listed,
+};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{Host, Version, cgroup};
 
 use super::partition::unless_gone;
 use super::size::parse_mebibytes;
 use super::{Outcome, of_pool};
-use crate::cli::output::{Answer, BOLD, GREEN, RED, YELLOW, brief, paint, plain, table};
+use crate::cli::output::{BOLD, GREEN, RED, VerbOutput, YELLOW, brief, paint, plain, table};
 
 #[derive(Subcommand)]
 pub enum ShareVerb {
@@ -60,7 +64,10 @@ pub enum ShareVerb {
     },
     /// Put the driver's libraries in a container's loader cache, as the hook in a share's CDI file
     #[command(name = LOADER_HOOK_VERB, hide = true)]
-    UpdateLoaderCache { driver: Version, libraries: Vec<String> },
+    UpdateLoaderCache {
+        driver: Version,
+        libraries: Vec<String>,
+    },
 }
 
 #[derive(Args, Debug, Default, PartialEq)]
@@ -76,7 +83,7 @@ pub struct Terms {
     memory: u32,
     /// `high` or `low` [default: low]
     #[arg(long, value_parser = parse_priority)]
-    priority: Option<Priority>,
+    priority: Option<SharePriority>,
     /// xGPU's, by number or name [default: that of the GPU's other shares, or else the pool's]
     #[arg(long)]
     policy: Option<SharePolicy>,
@@ -93,10 +100,10 @@ pub struct Terms {
     uvm_disable: Option<u32>,
 }
 
-fn parse_priority(text: &str) -> Result<Priority, String> {
+fn parse_priority(text: &str) -> Result<SharePriority, String> {
     match &*text.trim().to_ascii_lowercase() {
-        "high" | "1" => Ok(Priority::High),
-        "low" | "0" => Ok(Priority::Low),
+        "high" | "1" => Ok(SharePriority::High),
+        "low" | "0" => Ok(SharePriority::Low),
         _ => Err("write high or 1, or low or 0".to_owned()),
     }
 }
@@ -112,22 +119,44 @@ fn create(
     terms: &Terms,
     lease: Option<String>,
 ) -> Result<ShareResource, Vec<Problem>> {
-    let Terms { pool, percent, memory, priority, policy, gpu, isolation, utilization_line, uvm_disable } =
-        terms;
+    let Terms {
+        pool,
+        percent,
+        memory,
+        priority,
+        policy,
+        gpu,
+        isolation,
+        utilization_line,
+        uvm_disable,
+    } = terms;
     let body = json!({
         "name": name, "pool": pool, "percent": percent, "memory_mib": memory, "priority": priority, "policy": policy,
         "isolation": isolation,
         "gpu": gpu, "lease": lease, "utilization_line": utilization_line, "uvm_disable": uvm_disable,
     });
-    let begun = served(client::create(root, Method::POST, "/v1/shares", &body, None))?;
+    let begun = served(client::create(
+        root,
+        Method::POST,
+        "/v1/shares",
+        &body,
+        None,
+    ))?;
     client::poll(root, &route(name), begun, |own: &ShareResource| {
         own.state != ShareState::Pending || !own.problems.is_empty()
     })
 }
 
 fn remove(root: &Root, name: &Name, force: bool) -> Result<(), Vec<Problem>> {
-    let begun = served(client::send(root, Method::DELETE, &format!("{}?force={force}", route(name)), &()))?;
-    match client::poll(root, &route(name), begun, |own: &ShareResource| own.state != ShareState::Removing) {
+    let begun = served(client::send(
+        root,
+        Method::DELETE,
+        &format!("{}?force={force}", route(name)),
+        &(),
+    ))?;
+    match client::poll(root, &route(name), begun, |own: &ShareResource| {
+        own.state != ShareState::Removing
+    }) {
         Ok(ended) if ended.state == ShareState::Removed => Ok(()),
         Ok(ended) => Err(ended.problems),
         Err(problems) => unless_gone(problems),
@@ -138,63 +167,84 @@ impl ShareVerb {
     pub fn run(self, root: &Root, is_json: bool, is_simulated: bool) -> Outcome {
         match self {
             Self::List { pool } => {
-                let all: ShareList = served(client::get(root, &format!("/v1/shares?{}", of_pool(pool))))?;
+                let all: ShareList =
+                    served(client::get(root, &format!("/v1/shares?{}", of_pool(pool))))?;
                 let text = if all.shares.is_empty() {
                     "You have no share.\n".to_owned()
                 } else {
                     list(all.shares.iter(), "")
                 };
-                Ok(Answer::new(json!(all), text, Vec::new()))
+                Ok(VerbOutput::new(json!(all), text, Vec::new()))
             }
             Self::Create { name, terms } => create(root, &name, &terms, None)
                 .map(|own| show(&own).exiting((own.state != ShareState::Active).into())),
             Self::Show { name } => served(client::get(root, &route(&name))).map(|own| show(&own)),
             Self::Remove { name, force } => {
                 remove(root, &name, force)?;
-                Ok(Answer::new(json!({"name": name}), format!("Share {name} is removed.\n"), Vec::new()))
+                Ok(VerbOutput::new(
+                    json!({"name": name}),
+                    format!("Share {name} is removed.\n"),
+                    Vec::new(),
+                ))
             }
             Self::Run { .. } if is_json => Err(vec![Problem::invalid(
-                Code::Usage,
+                ProblemCode::Usage,
                 "`share run` has no --json, as stdout is the container's",
                 "leave it out",
             )]),
-            Self::Run { pool, isolation, execute, command } => {
-                run::run(root, pool, isolation, command, is_simulated && !execute)
+            Self::Run {
+                pool,
+                isolation,
+                execute,
+                command,
+            } => run::run(root, pool, isolation, command, is_simulated && !execute),
+            Self::UpdateLoaderCache { driver, libraries } => {
+                Ok(loader_hook::run(driver, &libraries))
             }
-            Self::UpdateLoaderCache { driver, libraries } => Ok(loader_hook::run(driver, &libraries)),
         }
     }
 }
 
 /// A runtime calls this with a container's state. It never fails the container: `share show` reads the cap back.
-pub fn cap_memory(host: &Host, gpu: PciAddress, mib: u32) -> Answer {
-    let state: Value =
-        serde_json::from_reader(std::io::Read::take(std::io::stdin(), 16 << 20)).unwrap_or_default();
-    let pid = state["pid"].as_u64().and_then(|pid| u32::try_from(pid).ok());
+pub fn cap_memory(host: &Host, gpu: PciAddress, mib: u32) -> VerbOutput {
+    let state: Value = serde_json::from_reader(std::io::Read::take(std::io::stdin(), 16 << 20))
+        .unwrap_or_default();
+    let pid = state["pid"]
+        .as_u64()
+        .and_then(|pid| u32::try_from(pid).ok());
     let capped = pid.ok_or_else(|| std::io::Error::other("the runtime gave no pid"));
-    let failure =
-        capped.and_then(|pid| cgroup::cap_memory(host, pid, gpu, u64::from(mib) << 20)).err().map(|error| {
+    let failure = capped
+        .and_then(|pid| cgroup::cap_memory(host, pid, gpu, u64::from(mib) << 20))
+        .err()
+        .map(|error| {
             Problem::warning(
-                Code::NoMemoryCap,
+                ProblemCode::NoMemoryCap,
                 format!("the GPU memory is not capped: {error}"),
                 "MPS alone limits it",
             )
         });
-    Answer::new(json!({}), String::new(), failure.into_iter().collect())
+    VerbOutput::new(json!({}), String::new(), failure.into_iter().collect())
 }
 
-fn limit(Limit { limit, by }: Limit, unit: &str) -> String {
-    limit.map_or(by.name().to_owned(), |limit| format!("{limit}{unit} {}", by.name()))
+fn limit(EnforcedLimit { limit, by }: EnforcedLimit, unit: &str) -> String {
+    limit.map_or(by.name().to_owned(), |limit| {
+        format!("{limit}{unit} {}", by.name())
+    })
 }
 
 /// Use and limit of its compute, and then of its memory.
-fn cells(enforced: Enforced, container: Option<&ContainerResource>) -> [String; 5] {
-    let used = |reading: Option<u64>, unit| reading.map_or("-".to_owned(), |own| format!("{own}{unit}"));
+fn cells(enforced: EnforcedLimits, container: Option<&ContainerResource>) -> [String; 5] {
+    let used =
+        |reading: Option<u64>, unit| reading.map_or("-".to_owned(), |own| format!("{own}{unit}"));
     [
         container.map(|own| own.id.clone()).unwrap_or_default(),
-        container.map(|own| used(own.used_percent, "%")).unwrap_or_default(),
+        container
+            .map(|own| used(own.used_percent, "%"))
+            .unwrap_or_default(),
         limit(enforced.percent, "%"),
-        container.map(|own| used(own.used_mib, " MiB")).unwrap_or_default(),
+        container
+            .map(|own| used(own.used_mib, " MiB"))
+            .unwrap_or_default(),
         limit(enforced.memory_mib, " MiB"),
     ]
 }
@@ -202,55 +252,101 @@ fn cells(enforced: Enforced, container: Option<&ContainerResource>) -> [String; 
 const OF_CONTAINER: [&str; 5] = ["CONTAINER", "LOAD", "COMPUTE LIMIT", "USED", "MEMORY LIMIT"];
 
 /// A line for each container, and for each share that has none.
-pub(super) fn list<'a>(shares: impl Iterator<Item = &'a ShareResource> + Clone, indent: &str) -> String {
+pub(super) fn list<'a>(
+    shares: impl Iterator<Item = &'a ShareResource> + Clone,
+    indent: &str,
+) -> String {
     let mut rows = Vec::new();
     for share in shares.clone() {
         let percent = share.asked.percent.map(|percent| format!("{percent}%"));
-        let asked = listed(percent.into_iter().chain([format!("{} MiB", share.asked.memory_mib)]));
-        let own = [share.name.to_string(), listed(share.gpu), share.state.name().to_owned(), asked];
-        let idle = share.containers.is_empty().then(|| cells(share.enforced, None));
-        let each = share.containers.iter().map(|container| cells(container.enforced, Some(container)));
+        let asked = listed(
+            percent
+                .into_iter()
+                .chain([format!("{} MiB", share.asked.memory_mib)]),
+        );
+        let own = [
+            share.name.to_string(),
+            listed(share.gpu),
+            share.state.name().to_owned(),
+            asked,
+        ];
+        let idle = share
+            .containers
+            .is_empty()
+            .then(|| cells(share.enforced, None));
+        let each = share
+            .containers
+            .iter()
+            .map(|container| cells(container.enforced, Some(container)));
         rows.extend(each.chain(idle).map(|cells| [&own[..], &cells].concat()));
     }
-    let problems = shares.flat_map(|share| &share.problems).map(|problem| brief(problem, indent));
-    table(indent, &[&["SHARE", "GPU", "STATE", "ASKED"][..], &OF_CONTAINER].concat(), &rows)
-        + &problems.collect::<String>()
+    let problems = shares
+        .flat_map(|share| &share.problems)
+        .map(|problem| brief(problem, indent));
+    table(
+        indent,
+        &[&["SHARE", "GPU", "STATE", "ASKED"][..], &OF_CONTAINER].concat(),
+        &rows,
+    ) + &problems.collect::<String>()
 }
 
-fn show(own: &ShareResource) -> Answer {
+fn show(own: &ShareResource) -> VerbOutput {
     let style = match own.state {
         ShareState::Active => GREEN,
         ShareState::Error => RED,
         _ => YELLOW,
     };
-    let (title, state) = (paint(BOLD, own.name.as_str()), paint(style, own.state.name()));
-    let mut text = format!("{title}  {state}  (pool {}, of {})\n", own.pool, plain(&own.owner));
+    let (title, state) = (
+        paint(BOLD, own.name.as_str()),
+        paint(style, own.state.name()),
+    );
+    let mut text = format!(
+        "{title}  {state}  (pool {}, of {})\n",
+        own.pool,
+        plain(&own.owner)
+    );
     let means = match (own.means, &own.mig_instance) {
         (_, Some(instance)) => format!(", {instance}"),
-        (Some(Means::MpsCgroup), _) => ", MPS and a cgroup's cap".to_owned(),
-        (Some(Means::Mps), _) => ", MPS".to_owned(),
+        (Some(ShareMechanism::MpsCgroup), _) => ", MPS and a cgroup's cap".to_owned(),
+        (Some(ShareMechanism::Mps), _) => ", MPS".to_owned(),
         _ => String::new(),
     };
     let policy = listed(SharePolicy::try_from(own.policy));
-    text.extend(
-        own.gpu.map(|gpu| format!("  --device {}  ({gpu}{means}; policy {policy})\n", own.cdi_device)),
-    );
+    text.extend(own.gpu.map(|gpu| {
+        format!(
+            "  --device {}  ({gpu}{means}; policy {policy})\n",
+            own.cdi_device
+        )
+    }));
     let (asked, enforced) = (&own.asked, own.enforced);
     let rows = [
         [
             "compute".into(),
-            asked.percent.map_or("-".into(), |percent| format!("{percent}%")),
+            asked
+                .percent
+                .map_or("-".into(), |percent| format!("{percent}%")),
             limit(enforced.percent, "%"),
         ],
-        ["memory".into(), format!("{} MiB", asked.memory_mib), limit(enforced.memory_mib, " MiB")],
-        ["priority".into(), format!("{:?}", asked.priority).to_lowercase(), enforced.priority.name().into()],
+        [
+            "memory".into(),
+            format!("{} MiB", asked.memory_mib),
+            limit(enforced.memory_mib, " MiB"),
+        ],
+        [
+            "priority".into(),
+            format!("{:?}", asked.priority).to_lowercase(),
+            enforced.priority.name().into(),
+        ],
     ];
     text += &table("  ", &["LIMIT", "ASKED", "ENFORCED"], &rows.map(Vec::from));
-    let rows: Vec<_> =
-        own.containers.iter().map(|container| cells(container.enforced, Some(container)).into()).collect();
+    let rows: Vec<_> = own
+        .containers
+        .iter()
+        .map(|container| cells(container.enforced, Some(container)).into())
+        .collect();
     text += &table("  ", &OF_CONTAINER, &rows);
     text.extend(own.problems.iter().map(|problem| brief(problem, "  ")));
-    Answer::new(json!(own), text, Vec::new())
+    VerbOutput::new(json!(own), text, Vec::new())
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, serde::Serialize)]

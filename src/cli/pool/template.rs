@@ -4,12 +4,12 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use vgpuctl_api::client::{self, Method, TEMPLATES_ROUTE, served};
 use vgpuctl_api::pool::PoolList;
-use vgpuctl_core::model::{Code, Name, Problem};
+use vgpuctl_core::model::{Name, Problem, ProblemCode};
 use vgpuctl_core::paths::Root;
 
 use super::request::Terms;
 use super::{Outcome, Wanted, table_or};
-use crate::cli::output::Answer;
+use crate::cli::output::VerbOutput;
 
 #[derive(Subcommand)]
 pub enum TemplateVerb {
@@ -40,7 +40,7 @@ impl Fields {
         let (wanted, terms) = (&self.wanted, &self.terms);
         if wanted.type_name.is_some() && wanted.model.is_some() {
             return Err(vec![Problem::invalid(
-                Code::Usage,
+                ProblemCode::Usage,
                 "a template has a --type or a --model, and not both",
                 "leave out --model",
             )]);
@@ -49,8 +49,14 @@ impl Fields {
             ("name", json!(self.name)),
             ("clusterName", json!(wanted.pool)),
             ("numberOfGPUs", json!(wanted.size)),
-            ("gpuShape", json!(wanted.type_name.as_ref().or(wanted.model.as_ref()))),
-            ("memoryPerGpu", json!(wanted.memory.or(wanted.type_name.as_ref().map(|_| 0)))),
+            (
+                "gpuShape",
+                json!(wanted.type_name.as_ref().or(wanted.model.as_ref())),
+            ),
+            (
+                "memoryPerGpu",
+                json!(wanted.memory.or(wanted.type_name.as_ref().map(|_| 0))),
+            ),
             ("exitDuration", json!(terms.duration)),
             ("priority", json!(terms.priority)),
             ("idleTimeOutDuration", json!(terms.idle_timeout)),
@@ -70,7 +76,11 @@ impl Fields {
 
 fn fetch(root: &Root, query: &str) -> Result<Value, Vec<Problem>> {
     let mut reply: Value = served(client::get(root, &format!("{TEMPLATES_ROUTE}{query}")))?;
-    Ok(reply.get_mut("data").map(Value::take).filter(Value::is_object).unwrap_or(json!({})))
+    Ok(reply
+        .get_mut("data")
+        .map(Value::take)
+        .filter(Value::is_object)
+        .unwrap_or(json!({})))
 }
 
 fn one(root: &Root, name: &Name) -> Result<Value, Vec<Problem>> {
@@ -89,7 +99,7 @@ impl TemplateVerb {
         let name = match self {
             Self::List => {
                 let all = fetch(root, "/list")?;
-                return Ok(Answer::new(
+                return Ok(VerbOutput::new(
                     all.clone(),
                     as_table(all["items"].as_array().map_or(&[], Vec::as_slice)),
                     Vec::new(),
@@ -97,12 +107,19 @@ impl TemplateVerb {
             }
             Self::Delete { name } => {
                 send(Method::DELETE, json!({"gprTemplateName": name}))?;
-                return Ok(Answer::new(json!({}), format!("Template {name} is deleted.\n"), Vec::new()));
+                return Ok(VerbOutput::new(
+                    json!({}),
+                    format!("Template {name} is deleted.\n"),
+                    Vec::new(),
+                ));
             }
             Self::Show { name } => name,
-            Self::Create(Fields { terms: Terms { duration: None, .. }, .. }) => {
+            Self::Create(Fields {
+                terms: Terms { duration: None, .. },
+                ..
+            }) => {
                 return Err(vec![Problem::invalid(
-                    Code::Usage,
+                    ProblemCode::Usage,
                     "a template needs a duration",
                     "add one, such as --duration 2h",
                 )]);
@@ -117,13 +134,27 @@ impl TemplateVerb {
         };
         let template = one(root, &name)?;
         let PoolList { pools, .. } = served(client::get(root, "/v1/pools"))?;
-        let is_unknown =
-            |named: &&str| !named.is_empty() && pools.iter().all(|pool| pool.name.as_str() != *named);
-        let warning = template["clusterName"].as_str().filter(is_unknown).map(|named| {
-            let message = format!("there is no pool {named:?}, so a request from this template goes to any");
-            Problem::warning(Code::NoPool, message, "`vgpuctl pool list` shows the pools")
-        });
-        Ok(Answer::new(template.clone(), as_table(&[template]), warning.into_iter().collect()))
+        let is_unknown = |named: &&str| {
+            !named.is_empty() && pools.iter().all(|pool| pool.name.as_str() != *named)
+        };
+        let warning = template["clusterName"]
+            .as_str()
+            .filter(is_unknown)
+            .map(|named| {
+                let message = format!(
+                    "there is no pool {named:?}, so a request from this template goes to any"
+                );
+                Problem::warning(
+                    ProblemCode::NoPool,
+                    message,
+                    "`vgpuctl pool list` shows the pools",
+                )
+            });
+        Ok(VerbOutput::new(
+            template.clone(),
+            as_table(&[template]),
+            warning.into_iter().collect(),
+        ))
     }
 }
 
@@ -141,7 +172,9 @@ fn as_table(templates: &[Value]) -> String {
         ("REQUEUES", "requeueOnFailure"),
     ];
     let cell = |template: &Value, key: &str| match &template[key] {
-        _ if key == "idleTimeOutDuration" && template["enforceIdleTimeOut"] == false => String::new(),
+        _ if key == "idleTimeOutDuration" && template["enforceIdleTimeOut"] == false => {
+            String::new()
+        }
         Value::String(text) => text.clone(),
         Value::Bool(true) => "yes".to_owned(),
         Value::Number(number) if number.as_u64() != Some(0) => number.to_string(),
@@ -151,5 +184,9 @@ fn as_table(templates: &[Value]) -> String {
         .iter()
         .map(|template| columns.iter().map(|(_, key)| cell(template, key)).collect())
         .collect();
-    table_or("There is no template.", &columns.map(|(title, _)| title), &rows)
+    table_or(
+        "There is no template.",
+        &columns.map(|(title, _)| title),
+        &rows,
+    )
 }

@@ -6,7 +6,7 @@ use clap::Subcommand;
 use vgpuctl_core::model::{PciAddress, Problem};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::Version;
-use vgpuctl_sim::{NvidiaDrm, State};
+use vgpuctl_sim::{NvidiaDrm, SimState};
 
 #[derive(Subcommand)]
 pub enum SetVerb {
@@ -54,20 +54,25 @@ fn parse_release(text: &str) -> Result<String, String> {
     text.parse::<Version>().map(|_| text.to_owned())
 }
 
-pub fn apply(state: &mut State, root: &Root, verb: &SetVerb) -> Result<(), Problem> {
+pub fn apply(state: &mut SimState, root: &Root, verb: &SetVerb) -> Result<(), Problem> {
     match verb {
         SetVerb::DriverRelease { version } => state.setup.driver_release = Some(version.clone()),
         SetVerb::GpuStartTime { time } => state.setup.gpu_start_time = *time,
-        SetVerb::PersistenceMode => state.gpus.values_mut().for_each(|gpu| gpu.persistence_mode = true),
+        SetVerb::PersistenceMode => state
+            .gpus
+            .values_mut()
+            .for_each(|gpu| gpu.persistence_mode = true),
         SetVerb::NoGpuReset => state.setup.no_gpu_reset = true,
         SetVerb::NvidiaDrm { state: module } => state.setup.nvidia_drm = *module,
         SetVerb::DisplayMode => state.setup.display_mode = true,
         SetVerb::VfioVariant { address } => state.require_variant_driver(root, *address)?,
         SetVerb::Nvswitch { mode } => state.add_nvswitches(root, *mode)?,
         SetVerb::Podman { version } => state.setup.podman = Some(*version),
-        SetVerb::Libvirt { version, qemu, container } => {
-            state.install_libvirt(root, *version, *qemu, *container)?
-        }
+        SetVerb::Libvirt {
+            version,
+            qemu,
+            container,
+        } => state.install_libvirt(root, *version, *qemu, *container)?,
     }
     Ok(())
 }

@@ -10,25 +10,25 @@ use std::time::{Duration, Instant};
 use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::terminal::{self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen};
 use crossterm::{cursor, execute, queue};
-use vgpuctl_agent::reconcile::{Report, watch};
-use vgpuctl_core::model::{Code, Problem};
-use vgpuctl_host::Source;
+use vgpuctl_agent::reconcile::{RunReport, watch};
+use vgpuctl_core::model::{Problem, ProblemCode};
+use vgpuctl_host::ConfigSource;
 
-use super::Context;
-use super::output::{Answer, plain, plain_but_for_styles};
+use super::VerbContext;
+use super::output::{VerbOutput, plain, plain_but_for_styles};
 use super::pool::Overview;
 use crate::cli::output::{DIM, padded, paint};
 
 const TICK: Duration = Duration::from_millis(100);
 
 /// Where there is no terminal it prints one frame.
-pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
+pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Problem> {
     let (host, source) = (context.host.clone(), context.source.clone());
     let mut config = source.load();
     if context.json || !io::stdout().is_terminal() {
-        let report = watch::look_again(&host, &config, &Report::default());
+        let report = watch::look_again(&host, &config, &RunReport::default());
         let overview = Overview::fetch(&host.root, &config);
-        return Ok(Answer::new(
+        return Ok(VerbOutput::new(
             frame::as_json(&report, &overview),
             frame::as_text(&report, &overview, super::map::WIDTH),
             report.problems,
@@ -37,14 +37,17 @@ pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
     }
     let (sender, reports) = mpsc::sync_channel(1);
     let look = move || {
-        let mut report = Report::default();
+        let mut report = RunReport::default();
         loop {
             report = watch::look_again(&host, &config, &report);
-            if sender.send((report.clone(), Overview::fetch(&host.root, &config))).is_err() {
+            if sender
+                .send((report.clone(), Overview::fetch(&host.root, &config)))
+                .is_err()
+            {
                 return;
             }
             std::thread::sleep(interval);
-            if source != Source::Stdin {
+            if source != ConfigSource::Stdin {
                 config = source.load();
             }
         }
@@ -55,8 +58,12 @@ pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
             signal_hook::flag::register(signal, is_stopped.clone())?;
         }
         std::thread::Builder::new().spawn(look)?;
-        let mut screen =
-            Screen { hostname: plain(&context.host.hostname()), report: None, top: 0, height: 0 };
+        let mut screen = Screen {
+            hostname: plain(&context.host.hostname()),
+            report: None,
+            top: 0,
+            height: 0,
+        };
         terminal::enable_raw_mode()?;
         let shown = execute!(io::stdout(), EnterAlternateScreen, cursor::Hide)
             .and_then(|()| screen.run(&reports, &is_stopped));
@@ -65,17 +72,17 @@ pub fn top(context: &Context, interval: Duration) -> Result<Answer, Problem> {
     };
     let unusable = |error| {
         Problem::failed(
-            Code::TerminalFailed,
+            ProblemCode::TerminalFailed,
             format!("cannot use the terminal: {error}"),
             "`vgpuctl top | cat` needs none",
         )
     };
-    show().map(|()| Answer::done()).map_err(unusable)
+    show().map(|()| VerbOutput::done()).map_err(unusable)
 }
 
 struct Screen {
     hostname: String,
-    report: Option<((Report, Overview), Instant)>,
+    report: Option<((RunReport, Overview), Instant)>,
     /// The first line that is shown, and how many are.
     top: u16,
     height: u16,
@@ -85,7 +92,7 @@ impl Screen {
     fn run(
         &mut self,
 
-        reports: &mpsc::Receiver<(Report, Overview)>,
+        reports: &mpsc::Receiver<(RunReport, Overview)>,
         is_stopped: &AtomicBool,
     ) -> io::Result<()> {
         let mut drawn: Option<Instant> = None;
@@ -102,7 +109,9 @@ impl Screen {
                 continue;
             }
             drawn = None;
-            let Event::Key(key) = event::read()? else { continue };
+            let Event::Key(key) = event::read()? else {
+                continue;
+            };
             self.top = match key.code {
                 KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => break,
                 KeyCode::Char('q') | KeyCode::Esc => break,
@@ -123,7 +132,11 @@ impl Screen {
         let (summary, text) = match &self.report {
             Some(((report, overview), then)) => (
                 format!("{}, {} s ago", report.summary(), then.elapsed().as_secs()),
-                plain_but_for_styles(&frame::as_text(report, overview, width.saturating_sub(3).into())),
+                plain_but_for_styles(&frame::as_text(
+                    report,
+                    overview,
+                    width.saturating_sub(3).into(),
+                )),
             ),
             None => ("looking".to_owned(), String::new()),
         };
@@ -132,12 +145,22 @@ impl Screen {
         self.top = self.top.min(length.saturating_sub(self.height));
         let title = padded(&format!(" {}  {summary}", self.hostname), width.into());
         let title = paint(anstyle::Style::new().invert(), &title);
-        let body = text.lines().skip(self.top.into()).chain(std::iter::repeat(""));
+        let body = text
+            .lines()
+            .skip(self.top.into())
+            .chain(std::iter::repeat(""));
         let keys = paint(DIM, " q quit   ↑ ↓ PgUp PgDn Home End scroll");
-        let lines = [&*title].into_iter().chain(body.take(self.height.into())).chain([&*keys]);
+        let lines = [&*title]
+            .into_iter()
+            .chain(body.take(self.height.into()))
+            .chain([&*keys]);
         let mut screen = Vec::new();
         for (row, line) in (0..rows).zip(lines) {
-            queue!(screen, cursor::MoveTo(0, row), Clear(ClearType::CurrentLine))?;
+            queue!(
+                screen,
+                cursor::MoveTo(0, row),
+                Clear(ClearType::CurrentLine)
+            )?;
             screen.extend(cut_to_width(line, width.into()).bytes());
         }
         io::stdout().write_all(&screen)?;

@@ -3,10 +3,10 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 use vgpuctl_agent::jobs::{GpuMode, can_be_partitioned};
-use vgpuctl_agent::reconcile::{GpuReport, Report};
+use vgpuctl_agent::reconcile::{GpuReport, RunReport};
 use vgpuctl_agent::view::gpu_status;
 use vgpuctl_api::status::GpuStatus;
-use vgpuctl_core::model::{Gpu, LiveVgpu, NVIDIA_DRIVER, PciAddress, State, Use};
+use vgpuctl_core::model::{DeviceUse, Gpu, GpuState, LiveVgpu, NVIDIA_DRIVER, PciAddress};
 use vgpuctl_core::plan;
 
 use super::job::ProvisioningState;
@@ -39,7 +39,7 @@ struct GpuProperties {
     manufacturer: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     model: Option<String>,
-    status: Health,
+    status: AzureGpuStatus,
     pci_location: PciAddress,
     /// It has an IOMMU group.
     assignable: bool,
@@ -56,7 +56,8 @@ struct GpuProperties {
 }
 
 #[derive(Serialize, ToSchema)]
-enum Health {
+#[schema(as = Health)]
+enum AzureGpuStatus {
     #[serde(rename = "OK")]
     Ok,
     Error,
@@ -112,30 +113,49 @@ fn manufacturer(gpu: &Gpu) -> Option<&'static str> {
 }
 
 impl GpuResource {
-    pub fn of(found: &GpuReport, report: &Report, driver_version: Option<&str>) -> Self {
-        let (gpu, address, state) = (found.observed.gpu.as_ref(), found.pci_address, found.standing().0);
+    pub fn of(found: &GpuReport, report: &RunReport, driver_version: Option<&str>) -> Self {
+        let (gpu, address, state) = (
+            found.observed.gpu.as_ref(),
+            found.pci_address,
+            found.standing().0,
+        );
         let whole = gpu.and_then(|gpu| report.whole_use(gpu));
-        let is_assigned = found.observed.uses.iter().chain(&whole).any(|usage| usage.is_busy(false));
+        let is_assigned = found
+            .observed
+            .uses
+            .iter()
+            .chain(&whole)
+            .any(|usage| usage.is_busy(false));
         let is_on_nvidia = gpu.is_some_and(|gpu| gpu.driver.as_deref() == Some(NVIDIA_DRIVER));
         let properties = GpuProperties {
             gpu_id: gpu.and_then(|gpu| gpu.serial.clone()),
             provisioning_state: match state {
-                State::Converged | State::Orphaned | State::Unmanaged => ProvisioningState::Succeeded,
-                State::Pending | State::Blocked => ProvisioningState::InProgress,
-                State::Invalid | State::Failed | State::Missing => ProvisioningState::Failed,
+                GpuState::Converged | GpuState::Orphaned | GpuState::Unmanaged => {
+                    ProvisioningState::Succeeded
+                }
+                GpuState::Pending | GpuState::Blocked => ProvisioningState::InProgress,
+                GpuState::Invalid | GpuState::Failed | GpuState::Missing => {
+                    ProvisioningState::Failed
+                }
             },
             manufacturer: gpu.and_then(manufacturer),
             model: found.model.clone(),
-            status: if matches!(state, State::Failed | State::Missing) || found.observed.health.is_failed() {
-                Health::Error
+            status: if matches!(state, GpuState::Failed | GpuState::Missing)
+                || found.observed.health.is_failed()
+            {
+                AzureGpuStatus::Error
             } else {
-                Health::Ok
+                AzureGpuStatus::Ok
             },
             pci_location: address,
             assignable: gpu.is_some_and(|gpu| gpu.nodes.group.is_some()),
             partitionable: gpu.and_then(can_be_partitioned),
             host_driver_version: driver_version.filter(|_| is_on_nvidia).map(str::to_owned),
-            assignment_status: if is_assigned { Assignment::Assigned } else { Assignment::Unassigned },
+            assignment_status: if is_assigned {
+                Assignment::Assigned
+            } else {
+                Assignment::Unassigned
+            },
             gpu_mode: gpu.and_then(mode_of),
             dda_details: DdaDetails {},
             partition_details: gpu.and_then(|gpu| PartitionDetails::of(gpu, found)),
@@ -152,14 +172,26 @@ impl GpuResource {
 
 impl PartitionDetails {
     fn of(gpu: &Gpu, found: &GpuReport) -> Option<Self> {
-        let catalogue = gpu.catalogue.as_ref().filter(|catalogue| catalogue.vgpu_host)?;
-        let assigned: Vec<(&LiveVgpu, &Use)> =
-            found.vgpus().filter(|(_, usage)| usage.is_busy(false)).collect();
-        let taken: Option<u64> = assigned.iter().map(|(live, _)| gpu.framebuffer_mib(&live.type_id)).sum();
+        let catalogue = gpu
+            .catalogue
+            .as_ref()
+            .filter(|catalogue| catalogue.vgpu_host)?;
+        let assigned: Vec<(&LiveVgpu, &DeviceUse)> = found
+            .vgpus()
+            .filter(|(_, usage)| usage.is_busy(false))
+            .collect();
+        let taken: Option<u64> = assigned
+            .iter()
+            .map(|(live, _)| gpu.framebuffer_mib(&live.type_id))
+            .sum();
         let total = catalogue.framebuffer_mib();
-        let left = total
-            .zip(taken)
-            .map(|(total, taken)| if gpu.is_passed_through() { 0 } else { total.saturating_sub(taken) });
+        let left = total.zip(taken).map(|(total, taken)| {
+            if gpu.is_passed_through() {
+                0
+            } else {
+                total.saturating_sub(taken)
+            }
+        });
         let bytes = |mib: u64| (u128::from(mib) << 20).to_string();
         Some(Self {
             valid_partition_count: plan::equal_counts(gpu, None).into_iter().rev().collect(),

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
-use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, Job, JobStep, JobType, StepStatus, Task};
-use vgpuctl_api::error::Error;
+use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, Job, JobGoal, JobStep, JobType, StepStatus};
+use vgpuctl_api::error::ErrorBody;
 use vgpuctl_core::model::{PciAddress, Problem, Series, Step};
 
 use super::gpu::route_of;
@@ -55,7 +55,7 @@ pub struct JobProperties {
     #[schema(format = DateTime)]
     end_time_utc: Option<String>,
     pub reported_properties: ReportedProperties,
-    pub error: Option<Error>,
+    pub error: Option<ErrorBody>,
 }
 
 /// The job's `deploymentMode` says which of the two stages has its steps. The other is empty.
@@ -64,12 +64,13 @@ pub struct JobProperties {
 pub struct ReportedProperties {
     #[schema(maximum = 100)]
     pub percent_complete: usize,
-    deployment_status: Stage,
-    validation_status: Stage,
+    deployment_status: JobStage,
+    validation_status: JobStage,
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
-struct Stage {
+#[schema(as = Stage)]
+struct JobStage {
     #[serde(skip_serializing_if = "Option::is_none")]
     status: Option<StageStatus>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -113,17 +114,17 @@ pub struct StepDetail {
 
 impl JobResource {
     pub fn of(job: &Job) -> Self {
-        let error = Error::of(job.errors().cloned().collect()).filter(|_| job.ended.is_some());
+        let error = ErrorBody::of(job.errors().cloned().collect()).filter(|_| job.ended.is_some());
         let status = match (&job.ended, &error) {
             (None, _) => ProvisioningState::InProgress,
             (_, None) => ProvisioningState::Succeeded,
             _ => ProvisioningState::Failed,
         };
         let stage = |mode, [in_progress, success, failed]: [StageStatus; 3]| match status {
-            _ if mode != job.mode => Stage::default(),
-            ProvisioningState::InProgress => Stage::of(job, in_progress),
-            ProvisioningState::Succeeded => Stage::of(job, success),
-            ProvisioningState::Failed => Stage::of(job, failed),
+            _ if mode != job.mode => JobStage::default(),
+            ProvisioningState::InProgress => JobStage::of(job, in_progress),
+            ProvisioningState::Succeeded => JobStage::of(job, success),
+            ProvisioningState::Failed => JobStage::of(job, failed),
         };
         use StageStatus::*;
         let reported_properties = ReportedProperties {
@@ -138,8 +139,8 @@ impl JobResource {
             ),
         };
         let (partition_count, series, mode) = match job.task {
-            Task::Cut { count, series } => (Some(count), series, None),
-            Task::Switch(mode) => (None, None, Some(mode)),
+            JobGoal::Cut { count, series } => (Some(count), series, None),
+            JobGoal::Switch(mode) => (None, None, Some(mode)),
         };
         let properties = JobProperties {
             job_id: job.id,
@@ -166,13 +167,19 @@ impl JobResource {
     }
 
     pub fn steps(&self) -> impl Iterator<Item = &StepResource> {
-        let ReportedProperties { deployment_status, validation_status, .. } =
-            &self.properties.reported_properties;
-        deployment_status.steps.iter().chain(&validation_status.steps)
+        let ReportedProperties {
+            deployment_status,
+            validation_status,
+            ..
+        } = &self.properties.reported_properties;
+        deployment_status
+            .steps
+            .iter()
+            .chain(&validation_status.steps)
     }
 }
 
-impl Stage {
+impl JobStage {
     fn of(job: &Job, status: StageStatus) -> Self {
         let step = |step: &JobStep| StepResource {
             name: route_of(step.gpu),
@@ -186,22 +193,33 @@ impl Stage {
                 problems: step.problems.clone(),
             },
         };
-        Self { status: Some(status), steps: job.steps.iter().map(step).collect() }
+        Self {
+            status: Some(status),
+            steps: job.steps.iter().map(step).collect(),
+        }
     }
 }
 
 fn describe(job: &Job, step: &JobStep) -> String {
     let goal = match job.task {
-        Task::Cut { count, .. } => {
-            format!("cut into {}", vgpuctl_core::model::plural(count as usize, "partition"))
+        JobGoal::Cut { count, .. } => {
+            format!(
+                "cut into {}",
+                vgpuctl_core::model::plural(count as usize, "partition")
+            )
         }
-        Task::Switch(GpuMode::Passthrough) => "passed through".to_owned(),
-        Task::Switch(GpuMode::Partitions) => "set up for partitions".to_owned(),
+        JobGoal::Switch(GpuMode::Passthrough) => "passed through".to_owned(),
+        JobGoal::Switch(GpuMode::Partitions) => "set up for partitions".to_owned(),
     };
-    let (gpu, cause) = (step.gpu, step.problems.iter().find(|problem| problem.is_error()));
+    let (gpu, cause) = (
+        step.gpu,
+        step.problems.iter().find(|problem| problem.is_error()),
+    );
     match (step.status, cause) {
         (_, Some(cause)) => format!("{gpu} cannot be {goal}: {}", cause.message),
-        (StepStatus::Success, _) if job.mode == DeploymentMode::Validate => format!("{gpu} can be {goal}"),
+        (StepStatus::Success, _) if job.mode == DeploymentMode::Validate => {
+            format!("{gpu} can be {goal}")
+        }
         (StepStatus::Success, _) => format!("{gpu} is {goal}"),
         _ => format!("{gpu} is to be {goal}"),
     }

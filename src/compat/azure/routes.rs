@@ -8,17 +8,17 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
-use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, Job, JobType, Task, store};
+use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, Job, JobGoal, JobType, store};
 use vgpuctl_agent::pool::{IdempotencyKey, User};
-use vgpuctl_agent::service::JobOrder;
+use vgpuctl_agent::service::JobSpec;
 use vgpuctl_api::error::ErrorResponse;
 use vgpuctl_core::config::MAX_ENTRIES;
 use vgpuctl_core::model::Series;
 
 use crate::compat::azure::job::{JobList, JobResource};
-use crate::daemon::http::Api;
-use crate::daemon::http::failure::{Failure, Name, Query, Whole, limit};
-use crate::daemon::http::idempotency::{KeyHeader, Keyed};
+use crate::daemon::http::HttpApi;
+use crate::daemon::http::error::{HttpError, PathParameter, Query, Whole, limit};
+use crate::daemon::http::idempotency::{KeyHeader, KeyedBody};
 
 /// An unknown field is refused: a misspelt `gpus` would otherwise stand for every GPU.
 #[derive(Deserialize, ToSchema)]
@@ -77,7 +77,11 @@ enum SwitchModeType {
 }
 
 #[derive(IntoResponses)]
-#[expect(dead_code, clippy::large_enum_variant, reason = "it only describes the responses")]
+#[expect(
+    dead_code,
+    clippy::large_enum_variant,
+    reason = "it only describes the responses"
+)]
 enum Submitted {
     /// The job is stored, and runs in its turn
     #[response(status = CREATED, headers(("Location" = String, description = "The job's route")))]
@@ -94,7 +98,11 @@ enum Submitted {
 }
 
 #[derive(IntoResponses)]
-#[expect(dead_code, clippy::large_enum_variant, reason = "it only describes the responses")]
+#[expect(
+    dead_code,
+    clippy::large_enum_variant,
+    reason = "it only describes the responses"
+)]
 enum Fetched {
     /// The job
     #[response(status = OK)]
@@ -107,12 +115,15 @@ enum Fetched {
 /// Cut GPUs into equal partitions
 #[utoipa::path(put, path = "/v1/jobs/GpuCreatePartition", operation_id = "createPartition", params(KeyHeader), request_body = CreatePartition, responses(Submitted))]
 pub async fn create_partition(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(caller): Extension<User>,
-    Keyed(body, key): Keyed,
-) -> Result<Response, Failure> {
+    KeyedBody(body, key): KeyedBody,
+) -> Result<Response, HttpError> {
     let CreatePartition { properties: asked } = body.parse()?;
-    let task = Task::Cut { count: asked.partition_count.0, series: asked.series };
+    let task = JobGoal::Cut {
+        count: asked.partition_count.0,
+        series: asked.series,
+    };
     submit(api, caller, key, task, asked.deployment_mode, asked.gpus).await
 }
 
@@ -121,28 +132,57 @@ pub async fn create_partition(
 /// A GPU that leaves passthrough is cut as a job last cut it, or else left with no partitions.
 #[utoipa::path(put, path = "/v1/jobs/GpuSwitchMode", operation_id = "switchMode", params(KeyHeader), request_body = SwitchMode, responses(Submitted))]
 pub async fn switch_mode(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(caller): Extension<User>,
-    Keyed(body, key): Keyed,
-) -> Result<Response, Failure> {
+    KeyedBody(body, key): KeyedBody,
+) -> Result<Response, HttpError> {
     let SwitchMode { properties: asked } = body.parse()?;
-    submit(api, caller, key, Task::Switch(asked.mode), asked.deployment_mode, asked.gpus).await
+    submit(
+        api,
+        caller,
+        key,
+        JobGoal::Switch(asked.mode),
+        asked.deployment_mode,
+        asked.gpus,
+    )
+    .await
 }
 
 async fn submit(
-    api: Arc<Api>,
+    api: Arc<HttpApi>,
     caller: User,
     key: Option<IdempotencyKey>,
-    task: Task,
+    task: JobGoal,
     mode: DeploymentMode,
     names: Option<Vec<String>>,
-) -> Result<Response, Failure> {
-    if names.as_ref().is_some_and(|names| !(1..=MAX_ENTRIES).contains(&names.len())) {
-        return Err(Failure::bad_request(format!("`gpus` has 1 to {MAX_ENTRIES} names, or is left out")));
+) -> Result<Response, HttpError> {
+    if names
+        .as_ref()
+        .is_some_and(|names| !(1..=MAX_ENTRIES).contains(&names.len()))
+    {
+        return Err(HttpError::bad_request(format!(
+            "`gpus` has 1 to {MAX_ENTRIES} names, or is left out"
+        )));
     }
-    let job =
-        JobResource::of(&api.service.submit_job(&caller, key, JobOrder { task, mode, gpus: names }).await?);
-    Ok((StatusCode::CREATED, [(header::LOCATION, job.id.clone())], Json(job)).into_response())
+    let job = JobResource::of(
+        &api.service
+            .submit_job(
+                &caller,
+                key,
+                JobSpec {
+                    task,
+                    mode,
+                    gpus: names,
+                },
+            )
+            .await?,
+    );
+    Ok((
+        StatusCode::CREATED,
+        [(header::LOCATION, job.id.clone())],
+        Json(job),
+    )
+        .into_response())
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -155,24 +195,29 @@ pub struct ListQuery {
 /// List the jobs
 #[utoipa::path(get, path = "/v1/jobs", operation_id = "listJobs", params(ListQuery), responses((status = OK, description = "The jobs", body = JobList)))]
 pub async fn list(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Query(query): Query<ListQuery>,
-) -> Result<Json<JobList>, Failure> {
+) -> Result<Json<JobList>, HttpError> {
     let jobs = api.service.jobs(limit(query.limit, store::KEPT)?).await?;
-    Ok(Json(JobList { value: jobs.iter().map(JobResource::of).collect() }))
+    Ok(Json(JobList {
+        value: jobs.iter().map(JobResource::of).collect(),
+    }))
 }
 
-fn no_job() -> Failure {
-    Failure::not_found("such job", "/v1/jobs lists those that are kept")
+fn no_job() -> HttpError {
+    HttpError::not_found("such job", "/v1/jobs lists those that are kept")
 }
 
-fn one(found: Option<Job>) -> Result<Json<JobResource>, Failure> {
+fn one(found: Option<Job>) -> Result<Json<JobResource>, HttpError> {
     Ok(Json(JobResource::of(&found.ok_or_else(no_job)?)))
 }
 
 /// Get a job
 #[utoipa::path(get, path = "/v1/jobs/{jobId}", operation_id = "getJob", params(("jobId" = uuid::Uuid, Path)), responses(Fetched))]
-pub async fn fetch(State(api): State<Arc<Api>>, Name(id): Name) -> Result<Json<JobResource>, Failure> {
+pub async fn fetch(
+    State(api): State<Arc<HttpApi>>,
+    PathParameter(id): PathParameter,
+) -> Result<Json<JobResource>, HttpError> {
     let id = id.parse().map_err(|_| no_job())?;
     one(api.service.job(id).await?)
 }
@@ -184,12 +229,21 @@ pub async fn fetch(State(api): State<Arc<Api>>, Name(id): Name) -> Result<Json<J
     operation_id = "getLastCreatePartition",
     responses(Fetched)
 )]
-pub async fn last_create_partition(State(api): State<Arc<Api>>) -> Result<Json<JobResource>, Failure> {
+pub async fn last_create_partition(
+    State(api): State<Arc<HttpApi>>,
+) -> Result<Json<JobResource>, HttpError> {
     one(api.service.latest_job(JobType::GpuCreatePartition).await?)
 }
 
 /// Get the newest job of this type
-#[utoipa::path(get, path = "/v1/jobs/GpuSwitchMode", operation_id = "getLastSwitchMode", responses(Fetched))]
-pub async fn last_switch_mode(State(api): State<Arc<Api>>) -> Result<Json<JobResource>, Failure> {
+#[utoipa::path(
+    get,
+    path = "/v1/jobs/GpuSwitchMode",
+    operation_id = "getLastSwitchMode",
+    responses(Fetched)
+)]
+pub async fn last_switch_mode(
+    State(api): State<Arc<HttpApi>>,
+) -> Result<Json<JobResource>, HttpError> {
     one(api.service.latest_job(JobType::GpuSwitchMode).await?)
 }

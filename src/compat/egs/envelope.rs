@@ -9,7 +9,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use vgpuctl_api::client::{Method, PLAIN_ERRORS, TEMPLATES_ROUTE};
 
-use crate::daemon::http::failure::Failure;
+use crate::daemon::http::error::HttpError;
 
 const REFUSED: &str = "UPSTREAM_REQUEST_ERROR";
 
@@ -24,7 +24,12 @@ pub struct Envelope<T> {
 }
 
 pub fn success<T>(data: T) -> Json<Envelope<T>> {
-    Json(Envelope { status_code: 200, status: "OK", message: "Success", data })
+    Json(Envelope {
+        status_code: 200,
+        status: "OK",
+        message: "Success",
+        data,
+    })
 }
 
 #[derive(Serialize, ToSchema)]
@@ -36,12 +41,13 @@ pub struct TemplateRefusal {
     /// Always null.
     data: Option<String>,
     #[schema(inline)]
-    error: Cause,
+    error: TemplateErrorDetail,
 }
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct Cause {
+#[schema(as = Cause)]
+struct TemplateErrorDetail {
     error_key: &'static str,
     message: &'static str,
     /// The cause and the remedy, and then a `Reason`.
@@ -50,8 +56,8 @@ struct Cause {
 
 /// It stands before the guard, whose refusals get the envelope too.
 pub async fn envelop_errors(request: Request, next: Next) -> Response {
-    let is_ours =
-        request.uri().path().starts_with(TEMPLATES_ROUTE) && !request.headers().contains_key(PLAIN_ERRORS);
+    let is_ours = request.uri().path().starts_with(TEMPLATES_ROUTE)
+        && !request.headers().contains_key(PLAIN_ERRORS);
     let message = match *request.method() {
         Method::POST => "Error while creating a GPR Template",
         Method::PUT => "Error while updating GPR template",
@@ -59,19 +65,37 @@ pub async fn envelop_errors(request: Request, next: Next) -> Response {
         _ => "Error while getting GPR template",
     };
     let mut response = next.run(request).await;
-    let Some(Failure(status, problems)) = response.extensions_mut().remove::<Failure>().filter(|_| is_ours)
+    let Some(HttpError(status, problems)) = response
+        .extensions_mut()
+        .remove::<HttpError>()
+        .filter(|_| is_ours)
     else {
         return response;
     };
     let reason = match status {
         StatusCode::CONFLICT => "AlreadyExists".to_owned(),
         StatusCode::UNPROCESSABLE_ENTITY => "Invalid".to_owned(),
-        other => other.canonical_reason().unwrap_or_default().replace(' ', ""),
+        other => other
+            .canonical_reason()
+            .unwrap_or_default()
+            .replace(' ', ""),
     };
-    let cause = problems.first().map(|problem| format!("{problem} ({})", problem.remedy)).unwrap_or_default();
-    let error = Cause { error_key: REFUSED, message, data: format!("Error: {cause}; Reason: {reason}") };
-    let refusal =
-        TemplateRefusal { status_code: status.as_u16(), status: REFUSED, message, data: None, error };
+    let cause = problems
+        .first()
+        .map(|problem| format!("{problem} ({})", problem.remedy))
+        .unwrap_or_default();
+    let error = TemplateErrorDetail {
+        error_key: REFUSED,
+        message,
+        data: format!("Error: {cause}; Reason: {reason}"),
+    };
+    let refusal = TemplateRefusal {
+        status_code: status.as_u16(),
+        status: REFUSED,
+        message,
+        data: None,
+        error,
+    };
     response.headers_mut().remove(header::CONTENT_LENGTH);
     response.map(|_| serde_json::to_vec(&refusal).unwrap_or_default().into())
 }

@@ -12,9 +12,9 @@ use vgpuctl_core::model::Name;
 
 use crate::compat::egs::envelope::{Envelope, TemplateRefusal, success};
 use crate::compat::egs::template::{TemplateFields, TemplateResource};
-use crate::daemon::http::Api;
-use crate::daemon::http::failure::{Body, Failure, Query};
-use crate::daemon::http::idempotency::{KeyHeader, Keyed};
+use crate::daemon::http::HttpApi;
+use crate::daemon::http::error::{HttpError, JsonBody, Query};
+use crate::daemon::http::idempotency::{KeyHeader, KeyedBody};
 
 #[derive(Serialize, ToSchema)]
 pub struct Templates {
@@ -23,7 +23,9 @@ pub struct Templates {
 
 impl Templates {
     fn of(templates: &[Template]) -> Self {
-        Self { items: templates.iter().map(TemplateResource::of).collect() }
+        Self {
+            items: templates.iter().map(TemplateResource::of).collect(),
+        }
     }
 }
 
@@ -51,8 +53,10 @@ pub struct Named {
     gpr_template_name: Option<String>,
 }
 
-fn known(text: &str) -> Result<Name, Failure> {
-    text.parse().map_err(|_| Failure::not_found("such template", "/api/v1/gpr-template/list has them all"))
+fn known(text: &str) -> Result<Name, HttpError> {
+    text.parse().map_err(|_| {
+        HttpError::not_found("such template", "/api/v1/gpr-template/list has them all")
+    })
 }
 
 /// Get a template
@@ -61,28 +65,30 @@ fn known(text: &str) -> Result<Name, Failure> {
     responses((status = OK, description = "The template", body = Envelope<OneOrAll>), (status = NOT_FOUND, body = TemplateRefusal)),
 )]
 pub async fn fetch(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Query(query): Query<Named>,
-) -> Result<Json<Envelope<OneOrAll>>, Failure> {
+) -> Result<Json<Envelope<OneOrAll>>, HttpError> {
     Ok(success(match query.gpr_template_name {
-        Some(text) => OneOrAll::One(TemplateResource::of(&api.service.template(&known(&text)?).await?)),
+        Some(text) => OneOrAll::One(TemplateResource::of(
+            &api.service.template(&known(&text)?).await?,
+        )),
         None => OneOrAll::All(Templates::of(&api.service.templates().await?)),
     }))
 }
 
 /// List the templates
 #[utoipa::path(get, path = "/api/v1/gpr-template/list", operation_id = "listTemplates", responses((status = OK, description = "The templates", body = Envelope<Templates>)))]
-pub async fn list(State(api): State<Arc<Api>>) -> Result<Json<Envelope<Templates>>, Failure> {
+pub async fn list(State(api): State<Arc<HttpApi>>) -> Result<Json<Envelope<Templates>>, HttpError> {
     Ok(success(Templates::of(&api.service.templates().await?)))
 }
 
 /// Create a template, whether or not a pool fits it
 #[utoipa::path(post, path = "/api/v1/gpr-template", operation_id = "createTemplate", params(KeyHeader), request_body = TemplateFields, responses((status = OK, description = "It is stored", body = Envelope<TemplateName>)))]
 pub async fn create(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
-    Keyed(body, key): Keyed,
-) -> Result<Json<Envelope<TemplateName>>, Failure> {
+    KeyedBody(body, key): KeyedBody,
+) -> Result<Json<Envelope<TemplateName>>, HttpError> {
     let template = body.parse::<TemplateFields>()?.template(&user)?;
     let gpr_template_name = template.name.to_string();
     api.service.create_template(user, key, template).await?;
@@ -92,10 +98,10 @@ pub async fn create(
 /// Replace one of the caller's templates
 #[utoipa::path(put, path = "/api/v1/gpr-template", operation_id = "updateTemplate", request_body = TemplateFields, responses((status = OK, description = "It is stored", body = Envelope<Nothing>)))]
 pub async fn update(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
-    Body(fields): Body<TemplateFields>,
-) -> Result<Json<Envelope<Nothing>>, Failure> {
+    JsonBody(fields): JsonBody<TemplateFields>,
+) -> Result<Json<Envelope<Nothing>>, HttpError> {
     let template = fields.template(&user)?;
     api.service.update_template(user, template).await?;
     Ok(success(Nothing {}))
@@ -104,10 +110,12 @@ pub async fn update(
 /// Delete one of the caller's templates
 #[utoipa::path(delete, path = "/api/v1/gpr-template", operation_id = "deleteTemplate", request_body = TemplateName, responses((status = OK, description = "It is gone", body = Envelope<Nothing>)))]
 pub async fn delete(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
-    Body(named): Body<TemplateName>,
-) -> Result<Json<Envelope<Nothing>>, Failure> {
-    api.service.delete_template(user, known(&named.gpr_template_name)?).await?;
+    JsonBody(named): JsonBody<TemplateName>,
+) -> Result<Json<Envelope<Nothing>>, HttpError> {
+    api.service
+        .delete_template(user, known(&named.gpr_template_name)?)
+        .await?;
     Ok(success(Nothing {}))
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vgpuctl_agent::pool::templates::Template;
-use vgpuctl_agent::pool::{Terms, User};
+use vgpuctl_agent::pool::{RequestTerms, User};
 use vgpuctl_core::model::Name;
 
-use crate::daemon::http::failure::{Failure, Whole};
+use crate::daemon::http::error::{HttpError, Whole};
 use crate::daemon::http::values::{Priority, name};
 
 #[derive(Deserialize, ToSchema)]
@@ -44,17 +44,21 @@ pub struct TemplateFields {
     requeue_on_failure: Option<bool>,
 }
 
-fn duration(key: &str, text: &str) -> Result<Duration, Failure> {
-    let digits = Some(text).filter(|text| text.len() == 6 && text.bytes().all(|byte| byte.is_ascii_digit()));
+fn duration(key: &str, text: &str) -> Result<Duration, HttpError> {
+    let digits =
+        Some(text).filter(|text| text.len() == 6 && text.bytes().all(|byte| byte.is_ascii_digit()));
     let spelt = digits.map(|all| format!("{}d{}h{}m", &all[..2], &all[2..4], &all[4..]));
     crate::daemon::http::values::duration(key, spelt.as_deref().unwrap_or(text))
         .map(|time| Duration::from_secs(time.as_secs()))
 }
 
 impl TemplateFields {
-    pub fn template(self, user: &User) -> Result<Template, Failure> {
-        let idle = duration("idleTimeOutDuration", &self.idle_time_out_duration.unwrap_or_default())?;
-        let terms = Terms {
+    pub fn template(self, user: &User) -> Result<Template, HttpError> {
+        let idle = duration(
+            "idleTimeOutDuration",
+            &self.idle_time_out_duration.unwrap_or_default(),
+        )?;
+        let terms = RequestTerms {
             priority: self.priority.number()?,
             duration: duration("exitDuration", &self.exit_duration)?,
             idle_timeout: Some(idle).filter(|time| !time.is_zero()),
@@ -101,7 +105,12 @@ pub struct TemplateResource {
 impl TemplateResource {
     pub fn of(template: &Template) -> Self {
         let text = |time: Duration| {
-            format!("{}h{}m{}s", time.as_secs() / 3600, time.as_secs() / 60 % 60, time.as_secs() % 60)
+            format!(
+                "{}h{}m{}s",
+                time.as_secs() / 3600,
+                time.as_secs() / 60 % 60,
+                time.as_secs() % 60
+            )
         };
         Self {
             name: template.name.clone(),

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_agent::pool::{Device, Operation, Partition, PartitionState, Sight};
+use vgpuctl_agent::pool::{Partition, PartitionOperation, PartitionState, PoolContext, PoolDevice};
 use vgpuctl_agent::view::device_resource;
 use vgpuctl_api::pool::DeviceResource;
 use vgpuctl_core::model::{Name, Problem};
@@ -58,7 +58,7 @@ pub struct StatusReply {
 }
 
 impl PartitionStatus {
-    pub fn of(partition: &Partition, sight: &Sight) -> Self {
+    pub fn of(partition: &Partition, sight: &PoolContext) -> Self {
         let problems = partition.problems(sight);
         Self {
             partition_id: partition.name.clone(),
@@ -69,11 +69,17 @@ impl PartitionStatus {
                 PartitionState::Error => ReadyState::Error,
             },
             operation_state: match partition.operation {
-                Operation::Idle => OperationState::Idle,
-                Operation::Creating | Operation::Abandoning => OperationState::Creating,
-                Operation::Resetting | Operation::Healing => OperationState::Resetting,
-                Operation::Removing | Operation::Forcing => OperationState::Removing,
-                Operation::Failed => OperationState::Failed,
+                PartitionOperation::Idle => OperationState::Idle,
+                PartitionOperation::Creating | PartitionOperation::Abandoning => {
+                    OperationState::Creating
+                }
+                PartitionOperation::Resetting | PartitionOperation::Healing => {
+                    OperationState::Resetting
+                }
+                PartitionOperation::Removing | PartitionOperation::Forcing => {
+                    OperationState::Removing
+                }
+                PartitionOperation::Failed => OperationState::Failed,
             },
             errors: problems.iter().map(ToString::to_string).collect(),
             max_auto_reset_retries: if partition.auto_reset {
@@ -112,7 +118,7 @@ pub struct PartitionResource {
 }
 
 impl PartitionResource {
-    pub fn of(partition: &Partition, sight: &Sight) -> Self {
+    pub fn of(partition: &Partition, sight: &PoolContext) -> Self {
         Self {
             pool: partition.pool.clone(),
             owner: partition.owner.name.clone(),
@@ -121,7 +127,11 @@ impl PartitionResource {
             groups: partition.groups,
             disable_auto_reset: !partition.auto_reset,
             relocatable: partition.relocatable,
-            devices: partition.devices.iter().map(|device| device_resource(device, sight)).collect(),
+            devices: partition
+                .devices
+                .iter()
+                .map(|device| device_resource(device, sight))
+                .collect(),
             status: PartitionStatus::of(partition, sight),
         }
     }
@@ -129,9 +139,21 @@ impl PartitionResource {
     /// What is left to say of one that is gone.
     pub fn removed(mut self) -> Self {
         let status = &mut self.status;
-        (status.ready_state, status.operation_state, status.errors, status.problems) =
-            (ReadyState::Removed, OperationState::Idle, Vec::new(), Vec::new());
-        Self { devices: Vec::new(), ..self }
+        (
+            status.ready_state,
+            status.operation_state,
+            status.errors,
+            status.problems,
+        ) = (
+            ReadyState::Removed,
+            OperationState::Idle,
+            Vec::new(),
+            Vec::new(),
+        );
+        Self {
+            devices: Vec::new(),
+            ..self
+        }
     }
 }
 
@@ -151,11 +173,17 @@ pub struct GroupConfig {
 }
 
 impl PartitionConfig {
-    pub fn of(partition: &Partition, sight: &Sight) -> Self {
-        let group = |(devices, id): (&[Device], u32)| GroupConfig {
+    pub fn of(partition: &Partition, sight: &PoolContext) -> Self {
+        let group = |(devices, id): (&[PoolDevice], u32)| GroupConfig {
             id,
-            devices: devices.iter().map(|device| device_resource(device, sight)).collect(),
-            xml: devices.iter().map(|device| hostdev_xml(device.device_ref())).collect(),
+            devices: devices
+                .iter()
+                .map(|device| device_resource(device, sight))
+                .collect(),
+            xml: devices
+                .iter()
+                .map(|device| hostdev_xml(device.device_ref()))
+                .collect(),
         };
         let size = (partition.devices.len() / partition.groups.max(1) as usize).max(1);
         Self {

@@ -9,9 +9,9 @@ use vgpuctl_core::model::Problem;
 use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::files;
 
-use crate::compat::xgpu::tree::Tree;
+use crate::compat::xgpu::tree::XgpuTree;
 
-pub fn write(root: &Root, tree: &Tree) -> Result<(), Problem> {
+pub fn write(root: &Root, tree: &XgpuTree) -> Result<(), Problem> {
     let top = root.run_path(paths::XGPU_TREE);
     let put = |(name, text): (&String, &String)| {
         let path = top.join(name);
@@ -25,11 +25,13 @@ pub fn write(root: &Root, tree: &Tree) -> Result<(), Problem> {
         fs::set_permissions(&path, Permissions::from_mode(0o444))
     };
     let written = prune(&top, "", tree).and_then(|()| tree.iter().try_for_each(put));
-    written.map_err(|error| files::cannot_write(&top, &error).with_kind(vgpuctl_core::model::Kind::Warning))
+    written.map_err(|error| {
+        files::cannot_write(&top, &error).with_kind(vgpuctl_core::model::ProblemKind::Warning)
+    })
 }
 
 /// `name` is the directory's own within the tree.
-fn prune(dir: &Path, name: &str, tree: &Tree) -> io::Result<()> {
+fn prune(dir: &Path, name: &str, tree: &XgpuTree) -> io::Result<()> {
     for path in files::list(dir)? {
         let own = format!("{name}{}", path.file_name().unwrap_or_default().display());
         if path.is_dir() && !path.is_symlink() {
@@ -38,6 +40,13 @@ fn prune(dir: &Path, name: &str, tree: &Tree) -> io::Result<()> {
             files::remove(&path)?;
         }
     }
-    let is_wanted = tree.range(name.to_owned()..).next().is_some_and(|(path, _)| path.starts_with(name));
-    if is_wanted || !dir.exists() { Ok(()) } else { fs::remove_dir(dir) }
+    let is_wanted = tree
+        .range(name.to_owned()..)
+        .next()
+        .is_some_and(|(path, _)| path.starts_with(name));
+    if is_wanted || !dir.exists() {
+        Ok(())
+    } else {
+        fs::remove_dir(dir)
+    }
 }

@@ -15,13 +15,13 @@ use subtle::ConstantTimeEq;
 use tokio_rustls::TlsAcceptor;
 use vgpuctl_agent::history;
 use vgpuctl_agent::pool::{self, Owner};
-use vgpuctl_agent::service::{Permission, ServiceError};
+use vgpuctl_agent::service::{NeededAccess, ServiceError};
 use vgpuctl_core::config::{Account, ApiSettings, Role};
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::files;
 
-use super::{Api, Failure, pools};
+use super::{HttpApi, HttpError, pools};
 
 /// A read has this long until its response begins. A change is waited for once it has begun, so that no answer denies
 /// one that was made.
@@ -51,22 +51,45 @@ impl Peer {
     pub fn by_number(uid: Uid, gid: Gid) -> Self {
         Self::Local {
             uid,
-            name: if uid.is_root() { history::user_name(uid) } else { format!("uid {uid}") },
+            name: if uid.is_root() {
+                history::user_name(uid)
+            } else {
+                format!("uid {uid}")
+            },
             is_owner: uid.is_root() || uid == nix::unistd::geteuid(),
-            accounts: vec![Account::User(uid.to_string()), Account::Group(gid.to_string())],
+            accounts: vec![
+                Account::User(uid.to_string()),
+                Account::Group(gid.to_string()),
+            ],
             is_looked_up: false,
         }
     }
 
     /// A caller who is known by number alone may have rights that do not show.
     pub fn is_fully_known(&self) -> bool {
-        !matches!(self, Self::Local { is_owner: false, is_looked_up: false, .. })
+        !matches!(
+            self,
+            Self::Local {
+                is_owner: false,
+                is_looked_up: false,
+                ..
+            }
+        )
     }
 
     /// This asks the user database, which can be slow.
     pub fn by_name(uid: Uid, gid: Gid, login: Option<Uid>) -> Self {
         let mut peer = Self::by_number(uid, gid);
-        let Self::Local { name, is_owner, accounts, is_looked_up, .. } = &mut peer else { return peer };
+        let Self::Local {
+            name,
+            is_owner,
+            accounts,
+            is_looked_up,
+            ..
+        } = &mut peer
+        else {
+            return peer;
+        };
         *name = history::name_of(uid, login);
         *is_looked_up = true;
         if *is_owner {
@@ -76,10 +99,23 @@ impl Peer {
         // Some modules answer so for a user that they do not have.
         *is_looked_up = matches!(user, Ok(_) | Err(Errno::ENOENT | Errno::ESRCH));
         let user = user.ok().flatten();
-        let listed = |user: &User| nix::unistd::getgrouplist(&CString::new(&*user.name).ok()?, user.gid).ok();
-        for gid in user.as_ref().and_then(listed).unwrap_or_default().into_iter().chain([gid]) {
+        let listed = |user: &User| {
+            nix::unistd::getgrouplist(&CString::new(&*user.name).ok()?, user.gid).ok()
+        };
+        for gid in user
+            .as_ref()
+            .and_then(listed)
+            .unwrap_or_default()
+            .into_iter()
+            .chain([gid])
+        {
             accounts.push(Account::Group(gid.to_string()));
-            accounts.extend(Group::from_gid(gid).ok().flatten().map(|group| Account::Group(group.name)));
+            accounts.extend(
+                Group::from_gid(gid)
+                    .ok()
+                    .flatten()
+                    .map(|group| Account::Group(group.name)),
+            );
         }
         accounts.extend(user.map(|user| Account::User(user.name)));
         peer
@@ -87,7 +123,7 @@ impl Peer {
 }
 
 /// `[api]`, with its files read.
-pub struct Policy {
+pub struct AccessPolicy {
     pub settings: ApiSettings,
     /// Each with the position of its client.
     tokens: Vec<(usize, String)>,
@@ -95,15 +131,19 @@ pub struct Policy {
 }
 
 /// Until there is a good config, only the owner is let in.
-impl Default for Policy {
+impl Default for AccessPolicy {
     fn default() -> Self {
         let mut settings = ApiSettings::default();
         settings.readers = Some(Vec::new());
-        Self { settings, tokens: Vec::new(), tls: None }
+        Self {
+            settings,
+            tokens: Vec::new(),
+            tls: None,
+        }
     }
 }
 
-impl Policy {
+impl AccessPolicy {
     /// A client whose token cannot be read is not let in.
     pub fn new(
         root: &Root,
@@ -113,47 +153,96 @@ impl Policy {
     ) -> Self {
         let mut tokens: Vec<(usize, String)> = Vec::new();
         for (position, client) in settings.clients.iter().enumerate() {
-            let Some(path) = &client.token_file else { continue };
+            let Some(path) = &client.token_file else {
+                continue;
+            };
             problems.extend(exposure(root, path));
             let is_new = |token: &String| tokens.iter().all(|(_, other)| other != token);
             let repeated = || "another client has the same token".to_owned();
-            match read_token(root, path).and_then(|token| Some(token).filter(is_new).ok_or_else(repeated)) {
+            match read_token(root, path)
+                .and_then(|token| Some(token).filter(is_new).ok_or_else(repeated))
+            {
                 Ok(token) => tokens.push((position, token)),
                 Err(cause) => problems.push(Problem::failed(
-                    Code::ApiFailed,
-                    format!("the client {:?} is not let in: {path}: {cause}", client.name),
+                    ProblemCode::ApiFailed,
+                    format!(
+                        "the client {:?} is not let in: {path}: {cause}",
+                        client.name
+                    ),
                     "write a token there, as `openssl rand -hex 32` makes, and reload",
                 )),
             }
         }
-        Self { settings, tokens, tls }
+        Self {
+            settings,
+            tokens,
+            tls,
+        }
     }
 
     pub fn local_role(&self, peer: &Peer) -> Option<Role> {
-        let Peer::Local { is_owner, accounts, .. } = peer else { return None };
-        let is_among = |listed: &Vec<Account>| listed.iter().any(|account| accounts.contains(account));
+        let Peer::Local {
+            is_owner, accounts, ..
+        } = peer
+        else {
+            return None;
+        };
+        let is_among =
+            |listed: &Vec<Account>| listed.iter().any(|account| accounts.contains(account));
         if *is_owner || is_among(&self.settings.administrators) {
             return Some(Role::Administrator);
         }
-        self.settings.readers.as_ref().is_none_or(is_among).then_some(Role::Reader)
+        self.settings
+            .readers
+            .as_ref()
+            .is_none_or(is_among)
+            .then_some(Role::Reader)
     }
 
     /// A token, if there is one, decides alone.
-    fn identify(&self, peer: &Peer, headers: &HeaderMap) -> Result<(pool::User, Option<Role>), Failure> {
+    fn identify(
+        &self,
+        peer: &Peer,
+        headers: &HeaderMap,
+    ) -> Result<(pool::User, Option<Role>), HttpError> {
         let user = |owner, accounts, role| {
-            (pool::User { owner, accounts, is_administrator: role == Some(Role::Administrator) }, role)
+            (
+                pool::User {
+                    owner,
+                    accounts,
+                    is_administrator: role == Some(Role::Administrator),
+                },
+                role,
+            )
         };
         let clients = &self.settings.clients;
         let client = match (peer, headers.get(header::AUTHORIZATION)) {
-            (Peer::Local { uid, name, accounts, .. }, _) => {
-                return Ok(user(Owner::local(uid.as_raw(), name), accounts.clone(), self.local_role(peer)));
+            (
+                Peer::Local {
+                    uid,
+                    name,
+                    accounts,
+                    ..
+                },
+                _,
+            ) => {
+                return Ok(user(
+                    Owner::local(uid.as_raw(), name),
+                    accounts.clone(),
+                    self.local_role(peer),
+                ));
             }
             (_, Some(value)) => {
                 let words = value.to_str().ok().and_then(|text| text.split_once(' '));
-                let given =
-                    words.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).unwrap_or_default().1;
+                let given = words
+                    .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+                    .unwrap_or_default()
+                    .1;
                 let is_given = |token: &str| token.as_bytes().ct_eq(given.trim().as_bytes()).into();
-                self.tokens.iter().find(|(_, token)| is_given(token)).and_then(|(at, _)| clients.get(*at))
+                self.tokens
+                    .iter()
+                    .find(|(_, token)| is_given(token))
+                    .and_then(|(at, _)| clients.get(*at))
             }
             (Peer::Remote(names), None) => {
                 let named = clients
@@ -162,54 +251,83 @@ impl Policy {
                 named.min_by_key(|client| client.role)
             }
         };
-        client.map(|client| user(Owner::client(&client.name), Vec::new(), Some(client.role))).ok_or_else(
-            || {
+        client
+            .map(|client| user(Owner::client(&client.name), Vec::new(), Some(client.role)))
+            .ok_or_else(|| {
                 let remedy = "send the token or the certificate of a client in `[api]`";
-                Failure::invalid(
+                HttpError::invalid(
                     StatusCode::UNAUTHORIZED,
-                    Code::Unauthorized,
+                    ProblemCode::Unauthorized,
                     "the request is from no known client",
                     remedy,
                 )
-            },
-        )
+            })
     }
 }
 
 fn read_token(root: &Root, path: &str) -> Result<String, String> {
     let bytes = files::read(&root.path(path), 4096).map_err(|error| error.to_string())?;
     let token = String::from_utf8_lossy(&bytes).trim().to_owned();
-    let is_sound = TOKEN_BYTES.contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_graphic());
-    is_sound.then_some(token).ok_or_else(|| "it is not one word of 16 to 1024 ASCII characters".to_owned())
+    let is_sound =
+        TOKEN_BYTES.contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_graphic());
+    is_sound
+        .then_some(token)
+        .ok_or_else(|| "it is not one word of 16 to 1024 ASCII characters".to_owned())
 }
 
 /// A warning about a secret that is none.
 pub fn exposure(root: &Root, path: &str) -> Option<Problem> {
-    let is_open = root.path(path).metadata().is_ok_and(|found| found.permissions().mode() & 0o004 != 0);
+    let is_open = root
+        .path(path)
+        .metadata()
+        .is_ok_and(|found| found.permissions().mode() & 0o004 != 0);
     is_open.then(|| {
-        Problem::warning(Code::SecretExposed, format!("every user may read {path}"), "give it mode 600")
+        Problem::warning(
+            ProblemCode::SecretExposed,
+            format!("every user may read {path}"),
+            "give it mode 600",
+        )
     })
 }
 
 /// It stands before every route, and goes by the method, so that no new route can be left open. The one
 /// exception is that a pool's users get to the pools' routes, which then go by what is theirs.
-pub async fn guard(State(api): State<Arc<Api>>, request: Request, next: Next) -> Response {
+pub async fn guard(State(api): State<Arc<HttpApi>>, request: Request, next: Next) -> Response {
     let Some(peer) = request.extensions().get::<Arc<Peer>>().cloned() else {
-        return Failure::from(ServiceError::forbidden("the caller is unknown".into())).into_response();
+        return HttpError::from(ServiceError::forbidden("the caller is unknown".into()))
+            .into_response();
     };
     let response = admit(&api, &peer, request, next).await.into_response();
     if response.status() == StatusCode::FORBIDDEN && !peer.is_fully_known() {
-        return Failure::from(ServiceError::busy("the user database has not said who is calling"))
-            .into_response();
+        return HttpError::from(ServiceError::busy(
+            "the user database has not said who is calling",
+        ))
+        .into_response();
     }
     response
 }
 
-async fn admit(api: &Api, peer: &Peer, mut request: Request, next: Next) -> Result<Response, Failure> {
+async fn admit(
+    api: &HttpApi,
+    peer: &Peer,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, HttpError> {
     let (user, role) = api.policy().identify(peer, request.headers())?;
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
-    let is_of_pools = pools::ROUTES.iter().any(|route| request.uri().path().starts_with(route));
-    api.service.authorize(&user, role, Permission { is_read, is_of_pools }).await?;
+    let is_of_pools = pools::ROUTES
+        .iter()
+        .any(|route| request.uri().path().starts_with(route));
+    api.service
+        .authorize(
+            &user,
+            role,
+            NeededAccess {
+                is_read,
+                is_of_pools,
+            },
+        )
+        .await?;
     request.extensions_mut().insert(user);
     if !is_read {
         return Ok(next.run(request).await);
@@ -227,7 +345,11 @@ mod tests {
 
     fn role(api: &str, peer: &Peer) -> Option<Role> {
         let settings = Config::from_text(format!("[api]\n{api}")).settings.api;
-        Policy { settings, ..Policy::default() }.local_role(peer)
+        AccessPolicy {
+            settings,
+            ..AccessPolicy::default()
+        }
+        .local_role(peer)
     }
 
     #[test]
@@ -239,14 +361,20 @@ mod tests {
             ("readers = []", None),
             ("readers = ['nobody', '@nogroup', '4242']", None),
             ("readers = '@4242'", Some(Role::Reader)),
-            ("readers = []\nadministrators = 'daemon'", Some(Role::Administrator)),
+            (
+                "readers = []\nadministrators = 'daemon'",
+                Some(Role::Administrator),
+            ),
             ("administrators = '@daemon'", Some(Role::Administrator)),
-            (&format!("administrators = {}", user.uid), Some(Role::Administrator)),
+            (
+                &format!("administrators = {}", user.uid),
+                Some(Role::Administrator),
+            ),
         ] {
             assert_eq!(role(api, &peer), expected, "{api}");
         }
         let root = Peer::by_number(Uid::from_raw(0), Gid::from_raw(0));
         assert_eq!(role("readers = []", &root), Some(Role::Administrator));
-        assert_eq!(Policy::default().local_role(&peer), None);
+        assert_eq!(AccessPolicy::default().local_role(&peer), None);
     }
 }

@@ -17,7 +17,7 @@ use tokio::sync::Semaphore;
 use vgpuctl_agent::service::ServiceError;
 
 use super::access::Peer;
-use super::failure::{Failure, Raw};
+use super::error::{HttpError, RawBody};
 
 /// For a TLS handshake, for the head of a request, and for the next request.
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -34,30 +34,32 @@ const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The open connections of each peer. Together the quotas stay below the usual 1,024 descriptors, so that
 /// they never take those that a run needs.
-pub struct Quota<K>(Arc<Mutex<HashMap<K, usize>>>);
+pub struct ConnectionQuota<K>(Arc<Mutex<HashMap<K, usize>>>);
 
-pub struct Seat<K: Eq + Hash>(Arc<Mutex<HashMap<K, usize>>>, K);
+pub struct ConnectionPermit<K: Eq + Hash>(Arc<Mutex<HashMap<K, usize>>>, K);
 
-impl<K: Clone + Eq + Hash> Quota<K> {
+impl<K: Clone + Eq + Hash> ConnectionQuota<K> {
     pub fn new() -> Self {
         Self(Arc::default())
     }
 
-    pub fn seat(&self, peer: K) -> Option<Seat<K>> {
+    pub fn seat(&self, peer: K) -> Option<ConnectionPermit<K>> {
         let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let has_room =
             open.values().sum::<usize>() < MAX_OF_A_QUOTA && open.get(&peer) < Some(&MAX_OF_A_PEER);
         has_room.then(|| {
             *open.entry(peer.clone()).or_default() += 1;
-            Seat(self.0.clone(), peer)
+            ConnectionPermit(self.0.clone(), peer)
         })
     }
 }
 
-impl<K: Eq + Hash> Drop for Seat<K> {
+impl<K: Eq + Hash> Drop for ConnectionPermit<K> {
     fn drop(&mut self) {
         let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        open.get_mut(&self.1).into_iter().for_each(|count| *count -= 1);
+        open.get_mut(&self.1)
+            .into_iter()
+            .for_each(|count| *count -= 1);
         open.retain(|_, count| *count > 0);
     }
 }
@@ -71,9 +73,9 @@ pub async fn accepted<T>(result: std::io::Result<T>) -> Option<T> {
 }
 
 /// The places of the connections that are being refused.
-pub struct Refusals(Arc<Semaphore>);
+pub struct BusyResponder(Arc<Semaphore>);
 
-impl Refusals {
+impl BusyResponder {
     pub fn new() -> Self {
         Self(Arc::new(Semaphore::new(MAX_REFUSALS)))
     }
@@ -83,12 +85,16 @@ impl Refusals {
         &self,
         stream: impl Future<Output = std::io::Result<S>> + Send + 'static,
     ) {
-        let Ok(place) = self.0.clone().try_acquire_owned() else { return };
+        let Ok(place) = self.0.clone().try_acquire_owned() else {
+            return;
+        };
         let router = Router::new()
-            .fallback(async |_: Raw| {
-                Failure::from(ServiceError::busy("it has as many connections as it takes"))
+            .fallback(async |_: RawBody| {
+                HttpError::from(ServiceError::busy("it has as many connections as it takes"))
             })
-            .layer(axum::middleware::from_fn(crate::compat::egs::envelope::envelop_errors));
+            .layer(axum::middleware::from_fn(
+                crate::compat::egs::envelope::envelop_errors,
+            ));
         let answer = async move {
             converse(stream.await.ok()?, router, Peer::Remote(Vec::new()), false).await;
             Some(place)
@@ -110,11 +116,18 @@ pub async fn converse(
         router.call(request)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES);
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(PATIENCE)
+        .max_buf_size(MAX_HEAD_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-    if tokio::time::timeout(LIFETIME, &mut connection).await.is_err() {
+    if tokio::time::timeout(LIFETIME, &mut connection)
+        .await
+        .is_err()
+    {
         connection.as_mut().graceful_shutdown();
-        _ = tokio::time::timeout(if is_unhurried { Duration::MAX } else { GRACE }, connection).await;
+        _ = tokio::time::timeout(if is_unhurried { Duration::MAX } else { GRACE }, connection)
+            .await;
     }
 }
 
@@ -124,7 +137,7 @@ mod tests {
 
     #[test]
     fn one_peer_cannot_take_every_seat_and_all_together_only_so_many() {
-        let quota = Quota::new();
+        let quota = ConnectionQuota::new();
         let take_all = |peer| std::iter::from_fn(|| quota.seat(peer)).collect::<Vec<_>>();
         let (first, second) = (take_all(1), take_all(2));
         assert_eq!((first.len(), second.len(), take_all(3).len()), (96, 96, 0));

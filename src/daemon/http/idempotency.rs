@@ -7,8 +7,8 @@ use vgpuctl_agent::pool::{IdempotencyKey, User};
 use vgpuctl_api::client::IDEMPOTENCY_KEY;
 use vgpuctl_core::model::derived_uuid;
 
-use super::Failure;
-use super::failure::Raw;
+use super::HttpError;
+use super::error::RawBody;
 
 const MAX_KEY_BYTES: usize = 255;
 
@@ -17,30 +17,42 @@ const MAX_KEY_BYTES: usize = 255;
 #[expect(dead_code, reason = "it only describes the header")]
 pub struct KeyHeader {
     /// A call that is repeated under the same key creates nothing more, and gets the first one's result.
-    #[param(rename = "Idempotency-Key", nullable = false, pattern = "^[!-~]{1,255}$")]
+    #[param(
+        rename = "Idempotency-Key",
+        nullable = false,
+        pattern = "^[!-~]{1,255}$"
+    )]
     key: Option<String>,
 }
 
 /// A body, and the key if there is one.
-pub struct Keyed(pub Raw, pub Option<IdempotencyKey>);
+pub struct KeyedBody(pub RawBody, pub Option<IdempotencyKey>);
 
-impl<S: Sync> FromRequest<S> for Keyed {
-    type Rejection = Failure;
+impl<S: Sync> FromRequest<S> for KeyedBody {
+    type Rejection = HttpError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Failure> {
+    async fn from_request(request: Request, state: &S) -> Result<Self, HttpError> {
         let mut values = request.headers().get_all(IDEMPOTENCY_KEY).iter();
         let value = values.next().map(|value| value.as_bytes().to_vec());
         let is_repeated = values.next().is_some();
-        let owner = request.extensions().get::<User>().map(|user| user.owner.id.clone()).unwrap_or_default();
+        let owner = request
+            .extensions()
+            .get::<User>()
+            .map(|user| user.owner.id.clone())
+            .unwrap_or_default();
         let route = request.uri().path().to_owned();
-        let body = Raw::from_request(request, state).await?;
-        let Some(value) = value else { return Ok(Self(body, None)) };
+        let body = RawBody::from_request(request, state).await?;
+        let Some(value) = value else {
+            return Ok(Self(body, None));
+        };
         if is_repeated
             || !(1..=MAX_KEY_BYTES).contains(&value.len())
             || !value.iter().all(u8::is_ascii_graphic)
         {
-            let cause = format!("`Idempotency-Key` is not one word of 1 to {MAX_KEY_BYTES} ASCII characters");
-            return Err(Failure::bad_request(cause));
+            let cause = format!(
+                "`Idempotency-Key` is not one word of 1 to {MAX_KEY_BYTES} ASCII characters"
+            );
+            return Err(HttpError::bad_request(cause));
         }
         // Spacing and the order of the keys make no other call of it.
         let mut fields: Value = body.parse()?;

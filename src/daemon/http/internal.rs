@@ -9,28 +9,28 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use vgpuctl_agent::pool::User;
 use vgpuctl_agent::service::RunMessage;
-use vgpuctl_api::plan::{ApplyRequest, RunLine};
+use vgpuctl_api::plan::{ApplyRequest, RunOutputLine};
 
-use super::Api;
-use super::failure::Body;
+use super::HttpApi;
+use super::error::JsonBody;
 
 pub async fn apply(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
-    Body(request): Body<ApplyRequest>,
+    JsonBody(request): JsonBody<ApplyRequest>,
 ) -> axum::body::Body {
     relay(api.service.apply(&user, request))
 }
 
-pub async fn recheck(State(api): State<Arc<Api>>) -> axum::body::Body {
+pub async fn recheck(State(api): State<Arc<HttpApi>>) -> axum::body::Body {
     relay(api.service.recheck())
 }
 
 fn relay(messages: tokio::sync::mpsc::UnboundedReceiver<RunMessage>) -> axum::body::Body {
     let line = |message: RunMessage| {
         let line = match message {
-            RunMessage::Event(event) => RunLine::Event(event),
-            RunMessage::Report(report) => RunLine::Report((&report).into()),
+            RunMessage::Event(event) => RunOutputLine::Event(event),
+            RunMessage::Report(report) => RunOutputLine::Report((&report).into()),
         };
         Ok::<_, Infallible>(serde_json::to_string(&line).unwrap_or_default() + "\n")
     };

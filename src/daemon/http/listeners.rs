@@ -10,11 +10,11 @@ use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use vgpuctl_core::config::{ApiSettings, Config};
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
-use super::access::{Peer, Policy, exposure};
-use super::connection::{PATIENCE, Quota, Refusals, accepted, converse};
-use super::{Api, Door, tls};
+use super::access::{AccessPolicy, Peer, exposure};
+use super::connection::{BusyResponder, ConnectionQuota, PATIENCE, accepted, converse};
+use super::{HttpApi, ListenerKind, tls};
 
 /// At boot the daemon starts before the network has its addresses.
 const RETRY: Duration = Duration::from_secs(2);
@@ -28,38 +28,68 @@ struct Open {
 
 impl Open {
     fn problem(&self) -> Option<Problem> {
-        self.problem.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        self.problem
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
     }
 }
 
 pub struct Listeners {
-    api: Arc<Api>,
+    api: Arc<HttpApi>,
     runtime: Handle,
-    open: BTreeMap<Door, Open>,
+    open: BTreeMap<ListenerKind, Open>,
     of_files: Vec<Problem>,
 }
 
 impl Listeners {
-    pub fn new(api: Arc<Api>, runtime: Handle) -> Self {
-        Self { api, runtime, open: BTreeMap::new(), of_files: Vec::new() }
+    pub fn new(api: Arc<HttpApi>, runtime: Handle) -> Self {
+        Self {
+            api,
+            runtime,
+            open: BTreeMap::new(),
+            of_files: Vec::new(),
+        }
     }
 
     /// A config with a mistake may lack the very lines that shut someone out, so then the last good `[api]`
     /// stays. So does the last good certificate. Not to be called on the runtime's own thread.
     pub fn configure(&mut self, config: &Config) -> Vec<Problem> {
         let (root, earlier, mut problems) = (&self.api.service.root, self.api.policy(), Vec::new());
-        let settings = if config.problems.is_empty() { &config.settings.api } else { &earlier.settings };
+        let settings = if config.problems.is_empty() {
+            &config.settings.api
+        } else {
+            &earlier.settings
+        };
         if !config.problems.is_empty()
-            && *settings != Policy::default().settings
+            && *settings != AccessPolicy::default().settings
             && *settings != ApiSettings::default()
         {
-            let message = "the config has a mistake, so whoever the last good `[api]` lets in still is";
-            problems.push(Problem::warning(Code::ApiUnchanged, message, "mend it, and reload"));
+            let message =
+                "the config has a mistake, so whoever the last good `[api]` lets in still is";
+            problems.push(Problem::warning(
+                ProblemCode::ApiUnchanged,
+                message,
+                "mend it, and reload",
+            ));
         }
-        problems.extend(settings.key_file.as_ref().and_then(|path| exposure(root, path)));
+        problems.extend(
+            settings
+                .key_file
+                .as_ref()
+                .and_then(|path| exposure(root, path)),
+        );
         let tls = tls::acceptor(root, settings).map_err(|problem| problems.push(problem));
-        let policy = Policy::new(root, settings.clone(), tls.unwrap_or(earlier.tls.clone()), &mut problems);
-        let wanted = [(Door::Tcp, settings.listen), (Door::Metrics, settings.metrics_listen)];
+        let policy = AccessPolicy::new(
+            root,
+            settings.clone(),
+            tls.unwrap_or(earlier.tls.clone()),
+            &mut problems,
+        );
+        let wanted = [
+            (ListenerKind::Tcp, settings.listen),
+            (ListenerKind::Metrics, settings.metrics_listen),
+        ];
         let wanted = wanted.map(|(door, address)| (door, address.filter(|_| policy.tls.is_some())));
         self.api.policy.send_replace(Arc::new(policy));
         for (door, address) in wanted {
@@ -81,21 +111,30 @@ impl Listeners {
     }
 
     pub fn problems(&self) -> Vec<Problem> {
-        self.of_files.iter().cloned().chain(self.open.values().filter_map(Open::problem)).collect()
+        self.of_files
+            .iter()
+            .cloned()
+            .chain(self.open.values().filter_map(Open::problem))
+            .collect()
     }
 
     /// Returns once the port is free.
-    fn close(&mut self, door: Door) {
+    fn close(&mut self, door: ListenerKind) {
         if let Some(Open { task, .. }) = self.open.remove(&door) {
             task.abort();
             _ = self.runtime.block_on(task);
         }
     }
 
-    fn listen(&mut self, door: Door, address: SocketAddr) {
+    fn listen(&mut self, door: ListenerKind, address: SocketAddr) {
         let (_within, api) = (self.runtime.enter(), self.api.clone());
         let mut bound = bind(door, address);
-        let problem = Arc::new(Mutex::new(bound.as_ref().err().map(|error| cannot_listen(address, error))));
+        let problem = Arc::new(Mutex::new(
+            bound
+                .as_ref()
+                .err()
+                .map(|error| cannot_listen(address, error)),
+        ));
         let shared = problem.clone();
         let task = tokio::spawn(async move {
             let listener = loop {
@@ -108,14 +147,25 @@ impl Listeners {
             shared.lock().unwrap_or_else(PoisonError::into_inner).take();
             serve(api, door, listener).await;
         });
-        self.open.insert(door, Open { address, problem, task });
+        self.open.insert(
+            door,
+            Open {
+                address,
+                problem,
+                task,
+            },
+        );
     }
 }
 
-fn bind(door: Door, address: SocketAddr) -> io::Result<TcpListener> {
+fn bind(door: ListenerKind, address: SocketAddr) -> io::Result<TcpListener> {
     let listener = std::net::TcpListener::bind(address)?;
     listener.set_nonblocking(true)?;
-    let what = if door == Door::Metrics { "metrics" } else { "the API" };
+    let what = if door == ListenerKind::Metrics {
+        "metrics"
+    } else {
+        "the API"
+    };
     tracing::info!("serving {what} on https://{}", listener.local_addr()?);
     TcpListener::from_std(listener)
 }
@@ -129,17 +179,29 @@ fn cannot_listen(address: SocketAddr, error: &io::Error) -> Problem {
         Some(nix::errno::Errno::EACCES) => "use a port from 1024 up",
         _ => "check the address in `[api]`; the daemon keeps trying it",
     };
-    Problem::failed(Code::ApiFailed, format!("cannot listen on {address}: {error}"), remedy)
+    Problem::failed(
+        ProblemCode::ApiFailed,
+        format!("cannot listen on {address}: {error}"),
+        remedy,
+    )
 }
 
-async fn serve(api: Arc<Api>, door: Door, listener: TcpListener) {
+async fn serve(api: Arc<HttpApi>, door: ListenerKind, listener: TcpListener) {
     // Its connections end with it.
-    let (router, quota, mut connections) = (api.router(door), Quota::new(), tokio::task::JoinSet::new());
-    let refusals = Refusals::new();
+    let (router, quota, mut connections) = (
+        api.router(door),
+        ConnectionQuota::new(),
+        tokio::task::JoinSet::new(),
+    );
+    let refusals = BusyResponder::new();
     loop {
-        let Some((stream, from)) = accepted(listener.accept().await).await else { continue };
+        let Some((stream, from)) = accepted(listener.accept().await).await else {
+            continue;
+        };
         while connections.try_join_next().is_some() {}
-        let Some(acceptor) = api.policy().tls.clone() else { continue };
+        let Some(acceptor) = api.policy().tls.clone() else {
+            continue;
+        };
         let Some(seat) = quota.seat(from.ip()) else {
             refusals.refuse(acceptor.accept(stream));
             continue;
@@ -148,7 +210,11 @@ async fn serve(api: Arc<Api>, door: Door, listener: TcpListener) {
         let router = router.clone();
         connections.spawn(async move {
             if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, acceptor.accept(stream)).await {
-                let own = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+                let own = stream
+                    .get_ref()
+                    .1
+                    .peer_certificates()
+                    .and_then(<[_]>::first);
                 let peer = Peer::Remote(own.map(tls::names_in).unwrap_or_default());
                 converse(stream, router, peer, false).await;
             }

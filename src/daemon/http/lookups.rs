@@ -27,7 +27,10 @@ pub struct Lookups {
 
 impl Lookups {
     pub fn new() -> Self {
-        Self { under_way: Arc::default(), look_up: Peer::by_name }
+        Self {
+            under_way: Arc::default(),
+            look_up: Peer::by_name,
+        }
     }
 
     pub async fn peer(&self, credentials: Credentials) -> Peer {
@@ -35,12 +38,18 @@ impl Lookups {
             let mut lookup = self.join_or_start(credentials)?;
             lookup.wait_for(Option::is_some).await.ok()?.clone()
         };
-        let named = tokio::time::timeout(LOOKUP_TIMEOUT, named).await.ok().flatten();
+        let named = tokio::time::timeout(LOOKUP_TIMEOUT, named)
+            .await
+            .ok()
+            .flatten();
         named.unwrap_or_else(|| Peer::by_number(credentials.0, credentials.1))
     }
 
     fn join_or_start(&self, credentials: Credentials) -> Option<watch::Receiver<Option<Peer>>> {
-        let mut under_way = self.under_way.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut under_way = self
+            .under_way
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if let Some(lookup) = under_way.get(&credentials) {
             return Some(lookup.clone());
         }
@@ -51,10 +60,17 @@ impl Lookups {
         let lookups = self.clone();
         let look_up = move || {
             let peer = (lookups.look_up)(credentials.0, credentials.1, credentials.2);
-            lookups.under_way.lock().unwrap_or_else(PoisonError::into_inner).remove(&credentials);
+            lookups
+                .under_way
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .remove(&credentials);
             sender.send_replace(Some(peer));
         };
-        std::thread::Builder::new().name("lookup".into()).spawn(look_up).ok()?;
+        std::thread::Builder::new()
+            .name("lookup".into())
+            .spawn(look_up)
+            .ok()?;
         under_way.insert(credentials, lookup.clone());
         Some(lookup)
     }
@@ -72,13 +88,24 @@ mod tests {
             }
             Peer::by_name(uid, gid, login)
         };
-        let lookups = Lookups { look_up, ..Lookups::new() };
+        let lookups = Lookups {
+            look_up,
+            ..Lookups::new()
+        };
         let of = |uid| (Uid::from_raw(uid), Gid::from_raw(uid), None);
         for _ in 0..2 * MAX_LOOKUPS {
             lookups.join_or_start(of(4242)).unwrap();
         }
         let mut other = lookups.join_or_start(of(1)).unwrap();
-        assert!(other.wait_for(Option::is_some).await.unwrap().as_ref().unwrap().is_fully_known());
+        assert!(
+            other
+                .wait_for(Option::is_some)
+                .await
+                .unwrap()
+                .as_ref()
+                .unwrap()
+                .is_fully_known()
+        );
         assert!(!lookups.peer(of(4242)).await.is_fully_known());
         assert_eq!(lookups.under_way.lock().unwrap().len(), 1);
     }

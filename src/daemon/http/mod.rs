@@ -2,7 +2,7 @@
 
 mod access;
 mod connection;
-pub(crate) mod failure;
+pub(crate) mod error;
 pub(crate) mod idempotency;
 mod internal;
 mod listeners;
@@ -18,10 +18,10 @@ pub(crate) mod values;
 
 use std::sync::Arc;
 
-use access::Policy;
+use access::AccessPolicy;
 use axum::Router;
 use axum::routing::{get, post};
-use failure::Failure;
+use error::HttpError;
 use tokio::sync::watch;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -35,46 +35,53 @@ pub use listeners::Listeners;
 pub use socket::{bind, serve};
 
 /// What every request is answered from.
-pub struct Api {
+pub struct HttpApi {
     pub service: Service,
     documents: Arc<DocumentCache>,
-    policy: watch::Sender<Arc<Policy>>,
+    policy: watch::Sender<Arc<AccessPolicy>>,
 }
 
-impl Api {
+impl HttpApi {
     pub fn new(service: Service, documents: Arc<DocumentCache>) -> Arc<Self> {
-        Arc::new(Self { service, documents, policy: watch::Sender::default() })
+        Arc::new(Self {
+            service,
+            documents,
+            policy: watch::Sender::default(),
+        })
     }
 
-    fn policy(&self) -> Arc<Policy> {
+    fn policy(&self) -> Arc<AccessPolicy> {
         self.policy.borrow().clone()
     }
 
-    fn router(self: &Arc<Self>, door: Door) -> Router {
+    fn router(self: &Arc<Self>, door: ListenerKind) -> Router {
         let routes = match door {
-            Door::Metrics => Router::new().route("/metrics", get(reads::metrics)),
-            Door::Tcp => public_routes().into(),
-            Door::Socket => Router::from(public_routes())
+            ListenerKind::Metrics => Router::new().route("/metrics", get(reads::metrics)),
+            ListenerKind::Tcp => public_routes().into(),
+            ListenerKind::Socket => Router::from(public_routes())
                 .route(APPLY_ROUTE, post(internal::apply))
                 .route(RECHECK_ROUTE, post(internal::recheck)),
         };
         routes
-            .fallback(async || Failure::no_route())
-            .method_not_allowed_fallback(async || Failure::wrong_method())
-            .layer(axum::middleware::from_fn_with_state(self.clone(), access::guard))
+            .fallback(async || HttpError::no_route())
+            .method_not_allowed_fallback(async || HttpError::wrong_method())
+            .layer(axum::middleware::from_fn_with_state(
+                self.clone(),
+                access::guard,
+            ))
             .layer(axum::middleware::from_fn(egs::envelope::envelop_errors))
             .with_state(self.clone())
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Door {
+enum ListenerKind {
     Socket,
     Tcp,
     Metrics,
 }
 
-fn public_routes() -> OpenApiRouter<Arc<Api>> {
+fn public_routes() -> OpenApiRouter<Arc<HttpApi>> {
     OpenApiRouter::new()
         .routes(routes!(reads::gpus))
         .routes(routes!(reads::gpu))
@@ -85,8 +92,14 @@ fn public_routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(reads::metrics))
         .routes(routes!(azure::routes::list))
         .routes(routes!(azure::routes::fetch))
-        .routes(routes!(azure::routes::create_partition, azure::routes::last_create_partition))
-        .routes(routes!(azure::routes::switch_mode, azure::routes::last_switch_mode))
+        .routes(routes!(
+            azure::routes::create_partition,
+            azure::routes::last_create_partition
+        ))
+        .routes(routes!(
+            azure::routes::switch_mode,
+            azure::routes::last_switch_mode
+        ))
         .routes(routes!(pools::list))
         .routes(routes!(pools::devices))
         .routes(routes!(pools::unquarantine))
@@ -98,7 +111,12 @@ fn public_routes() -> OpenApiRouter<Arc<Api>> {
         .routes(routes!(requests::list, requests::create))
         .routes(routes!(requests::fetch, requests::change))
         .routes(routes!(requests::release))
-        .routes(routes!(egs::routes::fetch, egs::routes::create, egs::routes::update, egs::routes::delete))
+        .routes(routes!(
+            egs::routes::fetch,
+            egs::routes::create,
+            egs::routes::update,
+            egs::routes::delete
+        ))
         .routes(routes!(egs::routes::list))
         .routes(routes!(shares::list, shares::create))
         .routes(routes!(shares::fetch, shares::remove))

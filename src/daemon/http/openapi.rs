@@ -14,7 +14,11 @@ const REFUSALS: [(&str, &str, bool); 6] = [
     ("403", "The caller lacks the role", false),
     ("408", "The body came too slowly", true),
     ("413", "The body is too large", true),
-    ("503", "The daemon is starting or busy, or its database or the driver has failed", false),
+    (
+        "503",
+        "The daemon is starting or busy, or its database or the driver has failed",
+        false,
+    ),
 ];
 
 const OF_POOLS: [(&str, &str); 4] = [
@@ -23,7 +27,10 @@ const OF_POOLS: [(&str, &str); 4] = [
         "409",
         "Something is in its way for now: a guest, a name, a lack of room, its state, a pause or the config",
     ),
-    ("422", "A value is wrong, it is over the quota, or it can never fit"),
+    (
+        "422",
+        "A value is wrong, it is over the quota, or it can never fit",
+    ),
     ("429", "The caller has too many of these"),
 ];
 
@@ -37,19 +44,39 @@ fn document() -> OpenApi {
             .into(),
     );
     let components = document.components.get_or_insert_default();
-    components.add_security_scheme("token", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    components.add_security_scheme(
+        "token",
+        SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)),
+    );
     components.add_security_scheme(
         "certificate",
-        SecurityScheme::MutualTls { description: None, extensions: None, deprecated: None },
+        SecurityScheme::MutualTls {
+            description: None,
+            extensions: None,
+            deprecated: None,
+        },
     );
-    document.security =
-        Some(["token", "certificate"].map(|name| SecurityRequirement::new(name, [""; 0])).into());
+    document.security = Some(
+        ["token", "certificate"]
+            .map(|name| SecurityRequirement::new(name, [""; 0]))
+            .into(),
+    );
     for (route, path) in &mut document.paths.paths {
-        let shape = if route.starts_with(TEMPLATES_ROUTE) { "TemplateRefusal" } else { "ErrorResponse" };
+        let shape = if route.starts_with(TEMPLATES_ROUTE) {
+            "TemplateRefusal"
+        } else {
+            "ErrorResponse"
+        };
         let is_of_pools = pools::ROUTES.iter().any(|start| route.starts_with(start));
-        for operation in [&mut path.get, &mut path.put, &mut path.post, &mut path.patch, &mut path.delete]
-            .into_iter()
-            .flatten()
+        for operation in [
+            &mut path.get,
+            &mut path.put,
+            &mut path.post,
+            &mut path.patch,
+            &mut path.delete,
+        ]
+        .into_iter()
+        .flatten()
         {
             let has_body = operation.request_body.is_some();
             let usual = REFUSALS
@@ -58,9 +85,13 @@ fn document() -> OpenApi {
                 .map(|(status, text, _)| (status, text));
             for (status, description) in usual.chain(OF_POOLS.into_iter().filter(|_| is_of_pools)) {
                 let content = Content::new(Some(Ref::from_schema_name(shape)));
-                let response =
-                    ResponseBuilder::new().description(description).content("application/json", content);
-                operation.responses.responses.insert(status.into(), response.into());
+                let response = ResponseBuilder::new()
+                    .description(description)
+                    .content("application/json", content);
+                operation
+                    .responses
+                    .responses
+                    .insert(status.into(), response.into());
             }
         }
     }

@@ -11,9 +11,9 @@ use vgpuctl_api::client::TEMPLATES_ROUTE;
 use vgpuctl_api::pool::{DeviceAttributes, PoolList};
 use vgpuctl_core::model::DeviceRef;
 
-use super::failure::{Name as InPath, Query};
-use super::{Api, Failure};
-use crate::daemon::http::values::{OfPool, optional_name};
+use super::error::{PathParameter as InPath, Query};
+use super::{HttpApi, HttpError};
+use crate::daemon::http::values::{PoolFilter, optional_name};
 
 /// How each route begins that a pool's users may call, whatever their role.
 pub const ROUTES: [&str; 7] = [
@@ -28,18 +28,22 @@ pub const ROUTES: [&str; 7] = [
 
 /// List the pools
 #[utoipa::path(get, path = "/v1/pools", operation_id = "listPools", responses((status = OK, description = "The pools", body = PoolList)))]
-pub async fn list(State(api): State<Arc<Api>>) -> Result<Json<PoolList>, Failure> {
+pub async fn list(State(api): State<Arc<HttpApi>>) -> Result<Json<PoolList>, HttpError> {
     Ok(Json(api.service.pools().await?))
 }
 
 /// List the GPUs of the caller's pools, with what is free on each, and the caller's devices
-#[utoipa::path(get, path = "/v1/devices", operation_id = "listDeviceAttributes", params(OfPool), responses((status = OK, description = "The GPUs", body = DeviceAttributes)))]
+#[utoipa::path(get, path = "/v1/devices", operation_id = "listDeviceAttributes", params(PoolFilter), responses((status = OK, description = "The GPUs", body = DeviceAttributes)))]
 pub async fn devices(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
-    Query(query): Query<OfPool>,
-) -> Result<Json<DeviceAttributes>, Failure> {
-    Ok(Json(api.service.devices(user, optional_name(query.pool.as_deref())?).await?))
+    Query(query): Query<PoolFilter>,
+) -> Result<Json<DeviceAttributes>, HttpError> {
+    Ok(Json(
+        api.service
+            .devices(user, optional_name(query.pool.as_deref())?)
+            .await?,
+    ))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -54,12 +58,14 @@ pub struct Unquarantined {
     responses((status = OK, description = "How many devices have left it", body = Unquarantined)),
 )]
 pub async fn unquarantine(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
     InPath(text): InPath,
-) -> Result<Json<Unquarantined>, Failure> {
-    let which: DeviceRef = text
-        .parse()
-        .map_err(|_| Failure::not_found("such device", "/v1/devices shows what is in quarantine"))?;
-    Ok(Json(Unquarantined { devices: api.service.unquarantine(user, which).await? }))
+) -> Result<Json<Unquarantined>, HttpError> {
+    let which: DeviceRef = text.parse().map_err(|_| {
+        HttpError::not_found("such device", "/v1/devices shows what is in quarantine")
+    })?;
+    Ok(Json(Unquarantined {
+        devices: api.service.unquarantine(user, which).await?,
+    }))
 }

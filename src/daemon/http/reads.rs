@@ -9,36 +9,45 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use vgpuctl_agent::pool::User;
-use vgpuctl_agent::service::Scene;
+use vgpuctl_agent::service::HostSnapshot;
 use vgpuctl_api::error::ErrorResponse;
-use vgpuctl_api::history::History;
-use vgpuctl_api::plan::Plan;
-use vgpuctl_api::status::Status;
-use vgpuctl_core::model::Code;
+use vgpuctl_api::history::HistoryList;
+use vgpuctl_api::plan::HostPlan;
+use vgpuctl_api::status::HostStatus;
+use vgpuctl_core::model::ProblemCode;
 use vgpuctl_nova::NovaInventory;
 
-use super::failure::{Name, Query, limit};
-use super::{Api, Failure};
+use super::error::{PathParameter, Query, limit};
+use super::{HttpApi, HttpError};
 use crate::daemon::documents::Document;
 use crate::daemon::http::azure::gpu::{GpuList, GpuResource};
 
-impl Api {
-    async fn document(&self, which: Document) -> Result<Response, Failure> {
+impl HttpApi {
+    async fn document(&self, which: Document) -> Result<Response, HttpError> {
         self.service.note_read();
         self.service.scene().await?;
         let documents = self.documents.latest();
-        Ok(dated(&documents.scene, ([(header::CONTENT_TYPE, "application/json")], documents.get(which))))
+        Ok(dated(
+            &documents.scene,
+            (
+                [(header::CONTENT_TYPE, "application/json")],
+                documents.get(which),
+            ),
+        ))
     }
 }
 
-fn dated(scene: &Scene, response: impl IntoResponse) -> Response {
-    let age = scene.observed.and_then(|time| time.elapsed().ok()).unwrap_or_default();
+fn dated(scene: &HostSnapshot, response: impl IntoResponse) -> Response {
+    let age = scene
+        .observed
+        .and_then(|time| time.elapsed().ok())
+        .unwrap_or_default();
     ([(header::AGE, age.as_secs())], response).into_response()
 }
 
 /// List the GPUs
 #[utoipa::path(get, path = "/v1/gpus", operation_id = "listGpus", responses((status = OK, description = "The GPUs", body = GpuList)))]
-pub async fn gpus(State(api): State<Arc<Api>>) -> Result<Response, Failure> {
+pub async fn gpus(State(api): State<Arc<HttpApi>>) -> Result<Response, HttpError> {
     api.document(Document::Gpus).await
 }
 
@@ -53,31 +62,41 @@ pub async fn gpus(State(api): State<Arc<Api>>) -> Result<Response, Failure> {
         (status = NOT_FOUND, description = "There is none of that name", body = ErrorResponse),
     ),
 )]
-pub async fn gpu(State(api): State<Arc<Api>>, Name(name): Name) -> Result<Response, Failure> {
+pub async fn gpu(
+    State(api): State<Arc<HttpApi>>,
+    PathParameter(name): PathParameter,
+) -> Result<Response, HttpError> {
     api.service.note_read();
     let scene = api.service.scene().await?;
     let found = scene
         .report
         .named(&name)
-        .ok_or_else(|| Failure::not_found("GPU of that name", "/v1/gpus lists them"))?;
-    Ok(dated(&scene, Json(GpuResource::of(found, &scene.report, scene.driver_version.as_deref()))))
+        .ok_or_else(|| HttpError::not_found("GPU of that name", "/v1/gpus lists them"))?;
+    Ok(dated(
+        &scene,
+        Json(GpuResource::of(
+            found,
+            &scene.report,
+            scene.driver_version.as_deref(),
+        )),
+    ))
 }
 
 /// Get what `vgpuctl status --json` prints
-#[utoipa::path(get, path = "/v1/status", operation_id = "getStatus", responses((status = OK, description = "The status", body = Status)))]
-pub async fn status(State(api): State<Arc<Api>>) -> Result<Response, Failure> {
+#[utoipa::path(get, path = "/v1/status", operation_id = "getStatus", responses((status = OK, description = "The status", body = HostStatus)))]
+pub async fn status(State(api): State<Arc<HttpApi>>) -> Result<Response, HttpError> {
     api.document(Document::Status).await
 }
 
 /// Get what `vgpuctl plan --json` prints, for the config that the daemon has loaded
-#[utoipa::path(get, path = "/v1/plan", operation_id = "getPlan", responses((status = OK, description = "The plan", body = Plan)))]
-pub async fn plan(State(api): State<Arc<Api>>) -> Result<Response, Failure> {
+#[utoipa::path(get, path = "/v1/plan", operation_id = "getPlan", responses((status = OK, description = "The plan", body = HostPlan)))]
+pub async fn plan(State(api): State<Arc<HttpApi>>) -> Result<Response, HttpError> {
     api.document(Document::Plan).await
 }
 
 /// Get what `vgpuctl inventory --json` prints
 #[utoipa::path(get, path = "/v1/inventory", operation_id = "getInventory", responses((status = OK, description = "Nova's providers", body = NovaInventory)))]
-pub async fn inventory(State(api): State<Arc<Api>>) -> Result<Response, Failure> {
+pub async fn inventory(State(api): State<Arc<HttpApi>>) -> Result<Response, HttpError> {
     api.document(Document::Inventory).await
 }
 
@@ -88,12 +107,15 @@ pub async fn inventory(State(api): State<Arc<Api>>) -> Result<Response, Failure>
     operation_id = "getMetrics",
     responses((status = OK, description = "The metrics", body = String, content_type = "application/openmetrics-text")),
 )]
-pub async fn metrics(State(api): State<Arc<Api>>) -> Response {
+pub async fn metrics(State(api): State<Arc<HttpApi>>) -> Response {
     api.service.note_read();
     let documents = api.documents.latest();
     dated(
         &documents.scene,
-        ([(header::CONTENT_TYPE, crate::daemon::metrics::CONTENT_TYPE)], documents.get(Document::Metrics)),
+        (
+            [(header::CONTENT_TYPE, crate::daemon::metrics::CONTENT_TYPE)],
+            documents.get(Document::Metrics),
+        ),
     )
 }
 
@@ -117,19 +139,32 @@ pub struct HistoryQuery {
     operation_id = "listHistory",
     params(HistoryQuery),
     responses(
-        (status = OK, description = "The entries", body = History),
+        (status = OK, description = "The entries", body = HistoryList),
         (status = UNPROCESSABLE_ENTITY, description = "`gpu` is no PCI address", body = ErrorResponse),
     ),
 )]
 pub async fn history(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
     Query(query): Query<HistoryQuery>,
-) -> Result<Json<History>, Failure> {
-    let (limit, before) = (limit(query.limit, vgpuctl_agent::history::KEPT)?, query.before.map(i64::from));
+) -> Result<Json<HistoryList>, HttpError> {
+    let (limit, before) = (
+        limit(query.limit, vgpuctl_agent::history::KEPT)?,
+        query.before.map(i64::from),
+    );
     let unnamed = |cause| {
-        Failure::invalid(StatusCode::UNPROCESSABLE_ENTITY, Code::GpuMissing, cause, "/v1/gpus lists them")
+        HttpError::invalid(
+            StatusCode::UNPROCESSABLE_ENTITY,
+            ProblemCode::GpuMissing,
+            cause,
+            "/v1/gpus lists them",
+        )
     };
-    let gpu = query.gpu.map(|text| text.parse().map_err(unnamed)).transpose()?;
-    Ok(Json(History { value: api.service.history(&user, gpu, before, limit).await? }))
+    let gpu = query
+        .gpu
+        .map(|text| text.parse().map_err(unnamed))
+        .transpose()?;
+    Ok(Json(HistoryList {
+        value: api.service.history(&user, gpu, before, limit).await?,
+    }))
 }

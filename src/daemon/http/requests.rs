@@ -10,13 +10,13 @@ use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::pool::User;
 use vgpuctl_agent::pool::admission::MAX_OPEN;
-use vgpuctl_agent::pool::requests::Order;
+use vgpuctl_agent::pool::requests::RequestSpec;
 use vgpuctl_api::request::{RequestList, RequestResource};
 
-use super::failure::{Body, Name as InPath, Query, Whole, limit};
-use super::idempotency::{KeyHeader, Keyed};
-use super::values::{OfPool, Priority, duration, optional_name};
-use super::{Api, Failure};
+use super::error::{JsonBody, PathParameter as InPath, Query, Whole, limit};
+use super::idempotency::{KeyHeader, KeyedBody};
+use super::values::{PoolFilter, Priority, duration, optional_name};
+use super::{HttpApi, HttpError};
 
 /// What is given overrides the template. No field takes a command.
 #[derive(Deserialize, ToSchema)]
@@ -50,9 +50,9 @@ pub struct NewRequest {
 }
 
 impl NewRequest {
-    fn order(self) -> Result<Order, Failure> {
+    fn order(self) -> Result<RequestSpec, HttpError> {
         let time = |key, text: Option<String>| text.map(|text| duration(key, &text)).transpose();
-        Ok(Order {
+        Ok(RequestSpec {
             template: optional_name(self.template.as_deref())?,
             pool: optional_name(self.pool.as_deref())?,
             nodes: self.nodes.map(|own| own.0),
@@ -69,8 +69,9 @@ impl NewRequest {
     }
 }
 
-fn in_path(text: &str) -> Result<u64, Failure> {
-    text.parse().map_err(|_| Failure::not_found("such request", "/v1/requests lists yours"))
+fn in_path(text: &str) -> Result<u64, HttpError> {
+    text.parse()
+        .map_err(|_| HttpError::not_found("such request", "/v1/requests lists yours"))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -83,36 +84,48 @@ pub struct ListQuery {
 }
 
 /// List the caller's requests, or for an administrator all
-#[utoipa::path(get, path = "/v1/requests", operation_id = "listRequests", params(OfPool, ListQuery), responses((status = OK, description = "The requests", body = RequestList)))]
+#[utoipa::path(get, path = "/v1/requests", operation_id = "listRequests", params(PoolFilter, ListQuery), responses((status = OK, description = "The requests", body = RequestList)))]
 pub async fn list(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
-    Query(pool): Query<OfPool>,
+    Query(pool): Query<PoolFilter>,
     Query(query): Query<ListQuery>,
-) -> Result<Json<RequestList>, Failure> {
+) -> Result<Json<RequestList>, HttpError> {
     let limit = limit(query.limit, MAX_OPEN as u32)?;
-    Ok(Json(api.service.requests(user, pool.pool, query.all == Some(true), limit).await?))
+    Ok(Json(
+        api.service
+            .requests(user, pool.pool, query.all == Some(true), limit)
+            .await?,
+    ))
 }
 
 /// Queue for devices, to hold them for a time
 #[utoipa::path(post, path = "/v1/requests", operation_id = "createRequest", params(KeyHeader), request_body = NewRequest, responses((status = CREATED, description = "It is stored", body = RequestResource)))]
 pub async fn create(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
-    Keyed(body, key): Keyed,
-) -> Result<Response, Failure> {
-    let request = api.service.create_request(&user, key, body.parse::<NewRequest>()?.order()?).await?;
+    KeyedBody(body, key): KeyedBody,
+) -> Result<Response, HttpError> {
+    let request = api
+        .service
+        .create_request(&user, key, body.parse::<NewRequest>()?.order()?)
+        .await?;
     let location = format!("/v1/requests/{}", request.id);
-    Ok((StatusCode::CREATED, [(header::LOCATION, location)], Json(request)).into_response())
+    Ok((
+        StatusCode::CREATED,
+        [(header::LOCATION, location)],
+        Json(request),
+    )
+        .into_response())
 }
 
 /// Get a request
 #[utoipa::path(get, path = "/v1/requests/{id}", operation_id = "getRequest", params(("id" = u64, Path)), responses((status = OK, description = "The request", body = RequestResource)))]
 pub async fn fetch(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
     InPath(id): InPath,
-) -> Result<Json<RequestResource>, Failure> {
+) -> Result<Json<RequestResource>, HttpError> {
     Ok(Json(api.service.request(&user, in_path(&id)?).await?))
 }
 
@@ -125,20 +138,26 @@ pub struct RequestChange {
 /// Change the priority of a request in the queue
 #[utoipa::path(patch, path = "/v1/requests/{id}", operation_id = "changeRequest", params(("id" = u64, Path)), request_body = RequestChange, responses((status = OK, description = "The request", body = RequestResource)))]
 pub async fn change(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
     InPath(id): InPath,
-    Body(asked): Body<RequestChange>,
-) -> Result<Json<RequestResource>, Failure> {
-    Ok(Json(api.service.set_priority(&user, in_path(&id)?, asked.priority.number()?).await?))
+    JsonBody(asked): JsonBody<RequestChange>,
+) -> Result<Json<RequestResource>, HttpError> {
+    Ok(Json(
+        api.service
+            .set_priority(&user, in_path(&id)?, asked.priority.number()?)
+            .await?,
+    ))
 }
 
 /// Take a request out of the queue, or end its hold
 #[utoipa::path(post, path = "/v1/requests/{id}/release", operation_id = "releaseRequest", params(("id" = u64, Path)), responses((status = OK, description = "The request, which may still be ending", body = RequestResource)))]
 pub async fn release(
-    State(api): State<Arc<Api>>,
+    State(api): State<Arc<HttpApi>>,
     Extension(user): Extension<User>,
     InPath(id): InPath,
-) -> Result<Json<RequestResource>, Failure> {
-    Ok(Json(api.service.release_request(&user, in_path(&id)?).await?))
+) -> Result<Json<RequestResource>, HttpError> {
+    Ok(Json(
+        api.service.release_request(&user, in_path(&id)?).await?,
+    ))
 }

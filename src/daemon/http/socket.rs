@@ -14,9 +14,9 @@ use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::files;
 
 use super::access::Peer;
-use super::connection::{Quota, Refusals, accepted, converse};
+use super::connection::{BusyResponder, ConnectionQuota, accepted, converse};
 use super::lookups::Lookups;
-use super::{Api, Door};
+use super::{HttpApi, ListenerKind};
 
 pub fn bind(root: &Root) -> Result<UnixListener, Problem> {
     let bind = || {
@@ -28,18 +28,29 @@ pub fn bind(root: &Root) -> Result<UnixListener, Problem> {
     bind().map_err(|error| files::cannot_write(&root.run_path(paths::SOCKET), &error))
 }
 
-pub async fn serve(listener: UnixListener, api: Arc<Api>) {
+pub async fn serve(listener: UnixListener, api: Arc<HttpApi>) {
     // No other user can keep root's `apply` out.
-    let (router, of_owner, of_others) = (api.router(Door::Socket), Quota::new(), Quota::new());
-    let refusals = Refusals::new();
+    let (router, of_owner, of_others) = (
+        api.router(ListenerKind::Socket),
+        ConnectionQuota::new(),
+        ConnectionQuota::new(),
+    );
+    let refusals = BusyResponder::new();
     let lookups = Lookups::new();
     loop {
-        let Some((stream, _)) = accepted(listener.accept().await).await else { continue };
-        let Ok(who) = stream.peer_cred() else { continue };
+        let Some((stream, _)) = accepted(listener.accept().await).await else {
+            continue;
+        };
+        let Ok(who) = stream.peer_cred() else {
+            continue;
+        };
         let (uid, gid) = (Uid::from_raw(who.uid()), Gid::from_raw(who.gid()));
         let unnamed = Peer::by_number(uid, gid);
-        let quota =
-            if matches!(unnamed, Peer::Local { is_owner: true, .. }) { &of_owner } else { &of_others };
+        let quota = if matches!(unnamed, Peer::Local { is_owner: true, .. }) {
+            &of_owner
+        } else {
+            &of_others
+        };
         let Some(seat) = quota.seat(uid) else {
             refusals.refuse(std::future::ready(Ok(stream)));
             tokio::task::yield_now().await;
@@ -48,7 +59,9 @@ pub async fn serve(listener: UnixListener, api: Arc<Api>) {
         let (api, router) = (api.clone(), router.clone());
         let lookups = lookups.clone();
         tokio::spawn(async move {
-            let peer = lookups.peer((uid, gid, who.pid().and_then(history::login_of))).await;
+            let peer = lookups
+                .peer((uid, gid, who.pid().and_then(history::login_of)))
+                .await;
             let is_administrator = api.policy().local_role(&peer) == Some(Role::Administrator);
             converse(stream, router, peer, is_administrator).await;
             drop(seat);

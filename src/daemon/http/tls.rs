@@ -8,7 +8,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use tokio_rustls::rustls::{RootCertStore, ServerConfig, crypto};
 use vgpuctl_core::config::ApiSettings;
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::files;
 use x509_parser::extensions::GeneralName;
@@ -17,17 +17,21 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 
 fn unusable(path: &str, cause: impl std::fmt::Display) -> Problem {
     Problem::failed(
-        Code::ApiFailed,
+        ProblemCode::ApiFailed,
         format!("cannot use {path} for TLS: {cause}"),
         "put it there in PEM form, and reload",
     )
 }
 
 fn read<T: PemObject>(root: &Root, path: &str, what: &str) -> Result<(T, Vec<T>), Problem> {
-    let bytes = files::read(&root.path(path), MAX_FILE_BYTES).map_err(|error| unusable(path, error))?;
-    let mut found = T::pem_slice_iter(&bytes).map(|item| item.map_err(|error| unusable(path, error)));
+    let bytes =
+        files::read(&root.path(path), MAX_FILE_BYTES).map_err(|error| unusable(path, error))?;
+    let mut found =
+        T::pem_slice_iter(&bytes).map(|item| item.map_err(|error| unusable(path, error)));
     Ok((
-        found.next().ok_or_else(|| unusable(path, format!("it has no {what}")))??,
+        found
+            .next()
+            .ok_or_else(|| unusable(path, format!("it has no {what}")))??,
         found.collect::<Result<_, _>>()?,
     ))
 }
@@ -47,19 +51,32 @@ pub fn acceptor(root: &Root, settings: &ApiSettings) -> Result<Option<TlsAccepto
         Some(path) => {
             let mut roots = RootCertStore::empty();
             for authority in certificates(root, path)? {
-                roots.add(authority).map_err(|error| unusable(path, error))?;
+                roots
+                    .add(authority)
+                    .map_err(|error| unusable(path, error))?;
             }
             // One with no certificate may have a token.
-            let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
-            builder.allow_unauthenticated().build().map_err(|error| unusable(path, error))?
+            let builder =
+                WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+            builder
+                .allow_unauthenticated()
+                .build()
+                .map_err(|error| unusable(path, error))?
         }
     };
-    let (chain, (secret, _)) =
-        (certificates(root, certificate)?, read::<PrivateKeyDer<'_>>(root, key, "unencrypted key")?);
-    let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let config = builder
-        .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain, secret));
-    let mut config = config.map_err(|error| unusable(&format!("{certificate} and {key}"), error))?;
+    let (chain, (secret, _)) = (
+        certificates(root, certificate)?,
+        read::<PrivateKeyDer<'_>>(root, key, "unencrypted key")?,
+    );
+    let builder =
+        ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let config = builder.and_then(|builder| {
+        builder
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(chain, secret)
+    });
+    let mut config =
+        config.map_err(|error| unusable(&format!("{certificate} and {key}"), error))?;
     // A resumed session would outlast the expiry of its certificate.
     config.session_storage = Arc::new(NoServerSessionStorage {});
     Ok(Some(Arc::new(config).into()))
@@ -67,12 +84,20 @@ pub fn acceptor(root: &Root, settings: &ApiSettings) -> Result<Option<TlsAccepto
 
 /// Its common names and DNS names.
 pub fn names_in(certificate: &CertificateDer<'_>) -> Vec<String> {
-    let Ok((_, parsed)) = x509_parser::parse_x509_certificate(certificate) else { return Vec::new() };
-    let common = parsed.subject().iter_common_name().filter_map(|name| name.as_str().ok());
+    let Ok((_, parsed)) = x509_parser::parse_x509_certificate(certificate) else {
+        return Vec::new();
+    };
+    let common = parsed
+        .subject()
+        .iter_common_name()
+        .filter_map(|name| name.as_str().ok());
     let others = parsed.subject_alternative_name().ok().flatten();
-    let dns = others.iter().flat_map(|found| &found.value.general_names).filter_map(|name| match name {
-        GeneralName::DNSName(name) => Some(*name),
-        _ => None,
-    });
+    let dns = others
+        .iter()
+        .flat_map(|found| &found.value.general_names)
+        .filter_map(|name| match name {
+            GeneralName::DNSName(name) => Some(*name),
+            _ => None,
+        });
     common.chain(dns).map(str::to_owned).collect()
 }

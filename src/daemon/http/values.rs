@@ -3,30 +3,37 @@
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::service::ServiceError;
-use vgpuctl_core::model::{Code, Name, Problem};
+use vgpuctl_core::model::{Name, Problem, ProblemCode};
 
 use crate::daemon::Duration;
-use crate::daemon::http::Failure;
+use crate::daemon::http::HttpError;
 
-pub fn bad_value(message: impl Into<String>, remedy: &str) -> Failure {
-    refuse(Problem::invalid(Code::BadValue, message, remedy))
+pub fn bad_value(message: impl Into<String>, remedy: &str) -> HttpError {
+    refuse(Problem::invalid(ProblemCode::BadValue, message, remedy))
 }
 
-pub fn name(text: &str) -> Result<Name, Failure> {
-    text.parse().map_err(|cause: String| bad_value(cause, "write one such as lab-1"))
+pub fn name(text: &str) -> Result<Name, HttpError> {
+    text.parse()
+        .map_err(|cause: String| bad_value(cause, "write one such as lab-1"))
 }
 
-pub fn optional_name(text: Option<&str>) -> Result<Option<Name>, Failure> {
+pub fn optional_name(text: Option<&str>) -> Result<Option<Name>, HttpError> {
     text.map(name).transpose()
 }
 
 /// `2h`, `0d0h1m` or `75h3m0s`. Nothing is zero.
-pub fn duration(key: &str, text: &str) -> Result<Duration, Failure> {
-    let parsed =
-        if text.trim().is_empty() { Ok(Duration::ZERO) } else { humantime::parse_duration(text.trim()) };
+pub fn duration(key: &str, text: &str) -> Result<Duration, HttpError> {
+    let parsed = if text.trim().is_empty() {
+        Ok(Duration::ZERO)
+    } else {
+        humantime::parse_duration(text.trim())
+    };
     let shown: String = text.chars().take(64).collect();
     parsed.map_err(|_| {
-        bad_value(format!("`{key}` is {shown:?}, which is not a time"), "write one such as 90m or 1d12h0m")
+        bad_value(
+            format!("`{key}` is {shown:?}, which is not a time"),
+            "write one such as 90m or 1d12h0m",
+        )
     })
 }
 
@@ -34,30 +41,37 @@ pub fn duration(key: &str, text: &str) -> Result<Duration, Failure> {
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`priority` is neither a number nor text")]
 pub enum Priority {
-    Number(super::failure::Whole),
+    Number(super::error::Whole),
     Text(String),
 }
 
 impl Priority {
-    pub fn number(&self) -> Result<u32, Failure> {
+    pub fn number(&self) -> Result<u32, HttpError> {
         let text = match self {
             Self::Number(number) => return Ok(number.0),
             Self::Text(text) => text.trim().to_ascii_lowercase(),
         };
-        let band = [("low", 1), ("medium", 101), ("high", 201)].into_iter().find(|(name, _)| *name == text);
+        let band = [("low", 1), ("medium", 101), ("high", 201)]
+            .into_iter()
+            .find(|(name, _)| *name == text);
         band.map(|(_, number)| number)
             .or(text.parse().ok())
-            .ok_or_else(|| bad_value("`priority` is not a number", "write 1 to 300, or low, medium or high"))
+            .ok_or_else(|| {
+                bad_value(
+                    "`priority` is not a number",
+                    "write 1 to 300, or low, medium or high",
+                )
+            })
     }
 }
 
-pub fn refuse(problem: Problem) -> Failure {
+pub fn refuse(problem: Problem) -> HttpError {
     ServiceError::refusal(problem).into()
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct OfPool {
+pub struct PoolFilter {
     /// Only those of this pool.
     #[serde(alias = "allocation_id")]
     pub pool: Option<String>,
@@ -65,7 +79,7 @@ pub struct OfPool {
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Removal {
+pub struct RemovalQuery {
     /// Forget it even if the driver fails, and put what is left in quarantine. A guest or a container still keeps it from going.
     pub force: Option<bool>,
 }

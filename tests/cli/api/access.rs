@@ -11,22 +11,31 @@ use crate::harness::{Host, codes};
 use crate::http::{ADMIN_TOKEN, Authority, OVER_TCP, READER_TOKEN, Served, eventually};
 use crate::running::Daemon;
 
-const CHANGE: &str =
-    r#"{"properties": {"partitionCount": 4, "mode": "DDA"}, "gpus": [], "ignore_stopped_guests": false}"#;
+const CHANGE: &str = r#"{"properties": {"partitionCount": 4, "mode": "DDA"}, "gpus": [], "ignore_stopped_guests": false}"#;
 
 /// Every route there is, and one that there is not.
 fn routes() -> Vec<String> {
     let document: Value = serde_json::from_str(include_str!("../../../docs/openapi.json")).unwrap();
-    let public =
-        document["paths"].as_object().unwrap().keys().map(|path| path.replace("{name}", "0000:17:00.0"));
-    public.chain(["/internal/v1/apply", "/internal/v1/recheck", "/"].map(String::from)).collect()
+    let public = document["paths"]
+        .as_object()
+        .unwrap()
+        .keys()
+        .map(|path| path.replace("{name}", "0000:17:00.0"));
+    public
+        .chain(["/internal/v1/apply", "/internal/v1/recheck", "/"].map(String::from))
+        .collect()
 }
 
 #[test]
 fn a_stranger_can_read_nothing() {
     let host = Host::simulated("");
     let served = Served::start(&host, "");
-    let Served { authority, api_url, metrics_url, .. } = &served;
+    let Served {
+        authority,
+        api_url,
+        metrics_url,
+        ..
+    } = &served;
     let strangers = [
         served.stranger(),
         served.stranger().with_token(""),
@@ -36,20 +45,31 @@ fn a_stranger_can_read_nothing() {
         // That client is known by its token alone.
         authority.client(api_url, Some(authority.issue("ci", &[], 4000))),
     ];
-    for (stranger, route) in
-        strangers.iter().flat_map(|stranger| routes().into_iter().map(move |route| (stranger, route)))
+    for (stranger, route) in strangers
+        .iter()
+        .flat_map(|stranger| routes().into_iter().map(move |route| (stranger, route)))
     {
         for method in [Method::GET, Method::PUT, Method::POST] {
             assert_eq!(stranger.send(method, &route, "").status, 401, "{route}");
         }
     }
-    for certificate in
-        [Authority::new().issue("prometheus", &[], 4000), authority.issue("prometheus", &[], 2000)]
-    {
-        assert!(authority.client(api_url, Some(certificate)).try_send(Method::GET, "/v1/gpus", "").is_err());
+    for certificate in [
+        Authority::new().issue("prometheus", &[], 4000),
+        authority.issue("prometheus", &[], 2000),
+    ] {
+        assert!(
+            authority
+                .client(api_url, Some(certificate))
+                .try_send(Method::GET, "/v1/gpus", "")
+                .is_err()
+        );
     }
-    let (mut plain, mut answer) = (TcpStream::connect(&api_url["https://".len()..]).unwrap(), Vec::new());
-    let request = format!("GET /v1/gpus HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\r\n");
+    let (mut plain, mut answer) = (
+        TcpStream::connect(&api_url["https://".len()..]).unwrap(),
+        Vec::new(),
+    );
+    let request =
+        format!("GET /v1/gpus HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\r\n");
     plain.write_all(request.as_bytes()).unwrap();
     _ = plain.read_to_end(&mut answer);
     assert!(!answer.starts_with(b"HTTP"), "{answer:?}");
@@ -59,12 +79,17 @@ fn a_stranger_can_read_nothing() {
 fn a_reader_can_change_nothing() {
     let host = Host::simulated("");
     let served = Served::start(&host, "");
-    let by_certificate =
-        served.authority.client(&served.api_url, Some(served.authority.issue("prometheus", &[], 4000)));
+    let by_certificate = served.authority.client(
+        &served.api_url,
+        Some(served.authority.issue("prometheus", &[], 4000)),
+    );
     let before = host.files();
     for reader in [served.stranger().with_token(READER_TOKEN), by_certificate] {
         for route in routes() {
-            assert!([200, 404, 405].contains(&reader.get(&route).status), "{route}");
+            assert!(
+                [200, 404, 405].contains(&reader.get(&route).status),
+                "{route}"
+            );
             for method in [Method::PUT, Method::POST, Method::PATCH, Method::DELETE] {
                 assert_eq!(reader.send(method, &route, CHANGE).status, 403, "{route}");
             }
@@ -78,17 +103,32 @@ fn a_reader_can_change_nothing() {
 fn an_administrator_runs_jobs_under_its_name_but_not_on_the_metrics_listener() {
     let host = Host::simulated("");
     let served = Served::start(&host, "");
-    let certificate = served.authority.issue("anything", &["deploy.example.org"], 4000);
+    let certificate = served
+        .authority
+        .issue("anything", &["deploy.example.org"], 4000);
     for (administrator, name) in [
         (served.stranger().with_token(ADMIN_TOKEN), "client ci"),
-        (served.authority.client(&served.api_url, Some(certificate)), "client deploy.example.org"),
+        (
+            served.authority.client(&served.api_url, Some(certificate)),
+            "client deploy.example.org",
+        ),
     ] {
         let job = administrator.run_job(CUT, count(4));
-        assert_eq!((&job["status"], &job["createdBy"]), (&json!("Succeeded"), &json!(name)));
-        administrator.send(Method::POST, "/internal/v1/apply", CHANGE).refuses(404, "not-found");
-        administrator.send(Method::DELETE, "/v1/gpus", "").refuses(405, "bad-method");
+        assert_eq!(
+            (&job["status"], &job["createdBy"]),
+            (&json!("Succeeded"), &json!(name))
+        );
+        administrator
+            .send(Method::POST, "/internal/v1/apply", CHANGE)
+            .refuses(404, "not-found");
+        administrator
+            .send(Method::DELETE, "/v1/gpus", "")
+            .refuses(405, "bad-method");
     }
-    let scraper = served.authority.client(&served.metrics_url, None).with_token(ADMIN_TOKEN);
+    let scraper = served
+        .authority
+        .client(&served.metrics_url, None)
+        .with_token(ADMIN_TOKEN);
     assert!(scraper.get("/metrics").text.contains("vgpuctl_gpu_state"));
     scraper.get("/v1/gpus").refuses(404, "not-found");
     scraper.put_job(CUT, count(2)).refuses(404, "not-found");
@@ -102,25 +142,40 @@ fn a_reload_changes_tokens_certificates_and_listeners_and_a_bad_one_opens_nothin
     reader.get("/v1/gpus").is(200);
 
     host.configure(
-        &OVER_TCP.replace("role = \"reader\"", "role = \"administrator\"").replace("refresh", "oops"),
+        &OVER_TCP
+            .replace("role = \"reader\"", "role = \"administrator\"")
+            .replace("refresh", "oops"),
     );
-    host.run("apply").exits(2).says("whoever the last good `[api]` lets in still is");
+    host.run("apply")
+        .exits(2)
+        .says("whoever the last good `[api]` lets in still is");
     reader.put_job(CUT, count(4)).refuses(403, "forbidden");
 
     host.configure(OVER_TCP);
     host.write("tls/dashboard.token", "short");
     host.write("tls/server.key", "");
-    host.run("apply").exits(1).says("\"dashboard\" is not let in").says("/tls/server.key for TLS");
+    host.run("apply")
+        .exits(1)
+        .says("\"dashboard\" is not let in")
+        .says("/tls/server.key for TLS");
     reader.get("/v1/gpus").refuses(401, "unauthorized");
     assert_eq!(
-        codes(&served.stranger().with_token(ADMIN_TOKEN).get("/v1/status").is(200)),
+        codes(
+            &served
+                .stranger()
+                .with_token(ADMIN_TOKEN)
+                .get("/v1/status")
+                .is(200)
+        ),
         ["api-failed"; 2]
     );
 
     let renewed = Authority::new();
     renewed.equip(&host);
     host.ok("apply");
-    let reader = renewed.client(&served.api_url, None).with_token(READER_TOKEN);
+    let reader = renewed
+        .client(&served.api_url, None)
+        .with_token(READER_TOKEN);
     reader.get("/v1/gpus").is(200);
 
     host.configure(OVER_TCP.split("clients").next().unwrap());
@@ -130,31 +185,48 @@ fn a_reload_changes_tokens_certificates_and_listeners_and_a_bad_one_opens_nothin
     host.configure("");
     host.ok("apply");
     assert!(TcpStream::connect(&served.api_url["https://".len()..]).is_err());
-    eventually(|| reader.try_send(Method::GET, "/v1/gpus", "").map_or(Ok(()), |reply| Err(reply.text)));
+    eventually(|| {
+        reader
+            .try_send(Method::GET, "/v1/gpus", "")
+            .map_or(Ok(()), |reply| Err(reply.text))
+    });
 }
 
 #[test]
 fn a_port_that_is_taken_holds_up_no_gpu_and_is_used_once_it_is_free() {
-    let (host, authority, squatter) =
-        (Host::reference(), Authority::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (host, authority, squatter) = (
+        Host::reference(),
+        Authority::new(),
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+    );
     let address = squatter.local_addr().unwrap().to_string();
     authority.equip(&host);
-    host.write("etc/vgpuctl/config.d/api.toml", OVER_TCP.replacen("127.0.0.1:0", &address, 1));
+    host.write(
+        "etc/vgpuctl/config.d/api.toml",
+        OVER_TCP.replacen("127.0.0.1:0", &address, 1),
+    );
     host.ok("sim reboot");
     let daemon = Daemon::start(&host, "", "cannot listen on");
     daemon.logs("2 converged");
     assert_eq!(codes(&host.json("apply", 1)), ["api-failed"]);
     drop(squatter);
     daemon.logs(&format!("serving the API on https://{address}"));
-    authority.client(&format!("https://{address}"), None).with_token(READER_TOKEN).get("/v1/status").is(200);
+    authority
+        .client(&format!("https://{address}"), None)
+        .with_token(READER_TOKEN)
+        .get("/v1/status")
+        .is(200);
 }
 
 #[test]
 fn a_token_that_every_user_may_read_is_warned_of() {
     let host = Host::simulated("");
     host.write("token", READER_TOKEN);
-    std::fs::set_permissions(host.path("token"), std::os::unix::fs::PermissionsExt::from_mode(0o644))
-        .unwrap();
+    std::fs::set_permissions(
+        host.path("token"),
+        std::os::unix::fs::PermissionsExt::from_mode(0o644),
+    )
+    .unwrap();
     host.configure("api.clients = [{ name = 'a', role = 'reader', token_file = '/token' }]");
     let _served = serve(&host);
     assert_eq!(codes(&host.json("apply", 0)), ["secret-exposed"]);

@@ -12,23 +12,47 @@ const DEFINITION: &str = "var/lib/vgpuctl/definitions.v1/0000:65:00.0.toml";
 fn a_job_has_a_step_for_each_gpu_and_can_be_fetched_and_listed() {
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
-    api.get("/v1/jobs/GpuCreatePartition").refuses(404, "not-found");
+    api.get("/v1/jobs/GpuCreatePartition")
+        .refuses(404, "not-found");
     let reply = api.put_job(CUT, count(4));
     let location = reply.headers["location"].to_str().unwrap().to_owned();
     let job = api.outcome(&reply.is(201));
 
-    let summary = ["jobType", "deploymentMode", "partitionCount", "provisioningState", "status", "error"]
-        .map(|key| &job[key]);
-    assert_eq!(json!(summary), json!([CUT, "Deploy", 4, "Succeeded", "Succeeded", null]));
+    let summary = [
+        "jobType",
+        "deploymentMode",
+        "partitionCount",
+        "provisioningState",
+        "status",
+        "error",
+    ]
+    .map(|key| &job[key]);
+    assert_eq!(
+        json!(summary),
+        json!([CUT, "Deploy", 4, "Succeeded", "Succeeded", null])
+    );
     let reported = &job["reportedProperties"];
-    assert_eq!((&reported["percentComplete"], &reported["validationStatus"]), (&json!(100), &json!({})));
+    assert_eq!(
+        (&reported["percentComplete"], &reported["validationStatus"]),
+        (&json!(100), &json!({}))
+    );
     assert_eq!(reported["deploymentStatus"]["status"], "DeploymentSuccess");
-    assert_eq!(each(steps(&job), "name"), ["/v1/gpus/0000:17:00.0", "/v1/gpus/0000:65:00.0"]);
+    assert_eq!(
+        each(steps(&job), "name"),
+        ["/v1/gpus/0000:17:00.0", "/v1/gpus/0000:65:00.0"]
+    );
     assert_eq!(each(steps(&job), "status"), ["Success"; 2]);
     for step in items(steps(&job)) {
-        let times = [&job["startTimeUtc"], &step["startTimeUtc"], &step["endTimeUtc"], &job["endTimeUtc"]];
+        let times = [
+            &job["startTimeUtc"],
+            &step["startTimeUtc"],
+            &step["endTimeUtc"],
+            &job["endTimeUtc"],
+        ];
         assert!(
-            times.map(|time| humantime::parse_rfc3339(time.as_str().unwrap()).unwrap()).is_sorted(),
+            times
+                .map(|time| humantime::parse_rfc3339(time.as_str().unwrap()).unwrap())
+                .is_sorted(),
             "{job}"
         );
         assert_eq!(items(&step["vgpuctl"]["steps"]).len(), 5);
@@ -37,10 +61,19 @@ fn a_job_has_a_step_for_each_gpu_and_can_be_fetched_and_listed() {
 
     let later = api.run_job(SWITCH, json!({"mode": "GPUP"}));
     assert_eq!(api.get(&location).is(200)["properties"], job);
-    assert_eq!(api.get("/v1/jobs/GpuCreatePartition").is(200)["properties"], job);
+    assert_eq!(
+        api.get("/v1/jobs/GpuCreatePartition").is(200)["properties"],
+        job
+    );
     let listed = api.get("/v1/jobs").is(200)["value"].take();
-    assert_eq!((&listed[0]["properties"], &listed[1]["properties"]), (&later, &job));
-    assert_eq!(items(&api.get("/v1/jobs?limit=1").is(200)["value"]).len(), 1);
+    assert_eq!(
+        (&listed[0]["properties"], &listed[1]["properties"]),
+        (&later, &job)
+    );
+    assert_eq!(
+        items(&api.get("/v1/jobs?limit=1").is(200)["value"]).len(),
+        1
+    );
     assert_eq!(vgpu_counts(&host), [4, 4]);
 }
 
@@ -48,18 +81,26 @@ fn a_job_has_a_step_for_each_gpu_and_can_be_fetched_and_listed() {
 fn validate_plans_and_writes_nothing() {
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
-    let job =
-        api.run_job(CUT, json!({"deploymentMode": "Validate", "partitionCount": 2, "gpus": ["65:00.0"]}));
+    let job = api.run_job(
+        CUT,
+        json!({"deploymentMode": "Validate", "partitionCount": 2, "gpus": ["65:00.0"]}),
+    );
     let stage = &job["reportedProperties"]["validationStatus"];
     assert_eq!(
-        (&stage["status"], &job["reportedProperties"]["deploymentStatus"]),
+        (
+            &stage["status"],
+            &job["reportedProperties"]["deploymentStatus"]
+        ),
         (&json!("ValidationSuccess"), &json!({}))
     );
     assert_eq!(
         each(&stage["steps"][0]["vgpuctl"]["steps"], "action"),
         ["enable_vfs", "create_vgpu", "create_vgpu"]
     );
-    assert_eq!((host.driver_log(), states(&host.json("plan", 0))), (json!([]), vec!["unmanaged"; 2]));
+    assert_eq!(
+        (host.driver_log(), states(&host.json("plan", 0))),
+        (json!([]), vec!["unmanaged"; 2])
+    );
 }
 
 #[test]
@@ -72,13 +113,26 @@ fn an_invalid_count_lists_the_valid_ones_and_no_gpu_is_cut() {
         "0000:65:00.0 cannot be cut into 3 partitions; the valid counts are 20, 10, 8, 5, 4, 2, 1"
     );
     api.put_job(CUT, count(0)).refuses(422, "does-not-fit");
-    api.put_job(CUT, json!({"partitionCount": 2, "series": "Q"})).refuses(422, "unknown-series");
-    api.put_job(CUT, json!({"partitionCount": 2, "gpus": [MIG_GPU, "0000:17:00.4"]}))
-        .refuses(422, "gpu-missing");
-    assert_eq!((host.driver_log(), api.get("/v1/jobs").is(200)), (json!([]), json!({"value": []})));
+    api.put_job(CUT, json!({"partitionCount": 2, "series": "Q"}))
+        .refuses(422, "unknown-series");
+    api.put_job(
+        CUT,
+        json!({"partitionCount": 2, "gpus": [MIG_GPU, "0000:17:00.4"]}),
+    )
+    .refuses(422, "gpu-missing");
+    assert_eq!(
+        (host.driver_log(), api.get("/v1/jobs").is(200)),
+        (json!([]), json!({"value": []}))
+    );
 
-    api.run_job(CUT, json!({"partitionCount": 3.0, "series": "A", "gpus": [MIG_GPU]}));
-    assert_eq!(each(&host.json("status", 0)["gpus"][0]["vgpus"], "type_name"), ["NVIDIA A40-16A"; 3]);
+    api.run_job(
+        CUT,
+        json!({"partitionCount": 3.0, "series": "A", "gpus": [MIG_GPU]}),
+    );
+    assert_eq!(
+        each(&host.json("status", 0)["gpus"][0]["vgpus"], "type_name"),
+        ["NVIDIA A40-16A"; 3]
+    );
 }
 
 #[test]
@@ -97,7 +151,8 @@ fn a_request_that_could_be_misread_is_refused() {
         r#"{"properties": [null, "Deploy", 4, null, null]}"#,
         "",
     ] {
-        api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", body).refuses(400, "bad-request");
+        api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", body)
+            .refuses(400, "bad-request");
     }
 }
 
@@ -108,15 +163,26 @@ fn a_blocked_job_says_whose_guest_it_is_and_leaves_that_gpu_as_it_was_for_good()
     let (_daemon, api) = serve(&host);
     api.run_job(CUT, count(4));
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.5");
-    let (before, text) =
-        (host.json("status", 0)["gpus"][1].take(), std::fs::read(host.path(DEFINITION)).unwrap());
+    let (before, text) = (
+        host.json("status", 0)["gpus"][1].take(),
+        std::fs::read(host.path(DEFINITION)).unwrap(),
+    );
 
     let job = api.run_job(CUT, count(2));
-    assert_eq!((&job["status"], &job["error"]["code"]), (&json!("Failed"), &json!("device-held")));
-    assert_eq!(each(steps(&job), "status"), ["Success", "Failed"]);
-    assert!(each(steps(&job), "description")[1].contains("guest render-1 is running on it"), "{job}");
     assert_eq!(
-        (host.json("status", 0)["gpus"][1].take(), std::fs::read(host.path(DEFINITION)).unwrap()),
+        (&job["status"], &job["error"]["code"]),
+        (&json!("Failed"), &json!("device-held"))
+    );
+    assert_eq!(each(steps(&job), "status"), ["Success", "Failed"]);
+    assert!(
+        each(steps(&job), "description")[1].contains("guest render-1 is running on it"),
+        "{job}"
+    );
+    assert_eq!(
+        (
+            host.json("status", 0)["gpus"][1].take(),
+            std::fs::read(host.path(DEFINITION)).unwrap()
+        ),
         (before, text)
     );
 
@@ -131,7 +197,9 @@ fn a_job_that_the_driver_fails_is_rolled_back_with_its_definition() {
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
     api.run_job(CUT, count(2));
-    host.ok(&format!("sim fault fail create-vgpu --gpu {SLICED_GPU} --after 2 --times 1"));
+    host.ok(&format!(
+        "sim fault fail create-vgpu --gpu {SLICED_GPU} --after 2 --times 1"
+    ));
     let job = api.run_job(CUT, count(4));
     assert_eq!(
         (each(steps(&job), "status"), &job["error"]["code"]),
@@ -146,7 +214,10 @@ fn switching_goes_to_passthrough_and_back_to_the_same_count() {
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
     api.run_job(CUT, json!({"partitionCount": 5, "gpus": [SLICED_GPU]}));
-    assert_eq!(api.run_job(SWITCH, json!({"jobType": SWITCH, "mode": "DDA"}))["status"], "Succeeded");
+    assert_eq!(
+        api.run_job(SWITCH, json!({"jobType": SWITCH, "mode": "DDA"}))["status"],
+        "Succeeded"
+    );
     let whole = api.get("/v1/gpus/0000:65:00.0").is(200);
     assert_eq!(
         (&whole["properties"]["gpuMode"], &whole["vgpuctl"]["driver"]),
@@ -164,8 +235,14 @@ fn switching_goes_to_passthrough_and_back_to_the_same_count() {
         (vec!["Success", "Failed"], &json!("device-held"))
     );
     host.ok("sim delete-guest render-1");
-    assert_eq!(api.run_job(SWITCH, json!({"mode": "GPUP"}))["status"], "Succeeded");
-    assert_eq!(each(&host.json("status", 0)["gpus"], "driver"), ["nvidia"; 2]);
+    assert_eq!(
+        api.run_job(SWITCH, json!({"mode": "GPUP"}))["status"],
+        "Succeeded"
+    );
+    assert_eq!(
+        each(&host.json("status", 0)["gpus"], "driver"),
+        ["nvidia"; 2]
+    );
     assert_eq!(vgpu_counts(&host), [0, 5]);
     host.assert_no_harm();
 }
@@ -181,20 +258,32 @@ fn a_gpu_that_the_operator_s_files_select_is_refused_by_the_file_s_name() {
     );
     let (_daemon, api) = serve(&host);
     for gpu in ["0000:18:00.0", "0000:19:00.0"] {
-        let message =
-            api.put_job(SWITCH, json!({"mode": "DDA", "gpus": [gpu]})).refuses(409, "defined-in-config");
+        let message = api
+            .put_job(SWITCH, json!({"mode": "DDA", "gpus": [gpu]}))
+            .refuses(409, "defined-in-config");
         assert!(message.contains("etc/vgpuctl/config.toml:"), "{message}");
     }
-    assert_eq!(api.run_job(CUT, count(2))["gpus"], json!([MIG_GPU, SLICED_GPU]));
+    assert_eq!(
+        api.run_job(CUT, count(2))["gpus"],
+        json!([MIG_GPU, SLICED_GPU])
+    );
 
     // It counts before it is reloaded, and no job applies it.
-    host.write("etc/vgpuctl/config.d/mine.toml", definition(MIG_GPU, "equal_vgpus = 1"));
-    assert!(api.put_job(CUT, count(4)).refuses(409, "defined-in-config").contains("config.d/mine.toml:1"));
+    host.write(
+        "etc/vgpuctl/config.d/mine.toml",
+        definition(MIG_GPU, "equal_vgpus = 1"),
+    );
+    assert!(
+        api.put_job(CUT, count(4))
+            .refuses(409, "defined-in-config")
+            .contains("config.d/mine.toml:1")
+    );
     api.run_job(CUT, json!({"partitionCount": 4, "gpus": [SLICED_GPU]}));
     assert_eq!(vgpu_counts(&host), [2, 0, 0, 4]);
 
     host.write("etc/vgpuctl/config.d/mine.toml", "[[");
-    api.put_job(CUT, json!({"partitionCount": 2, "gpus": [SLICED_GPU]})).refuses(409, "config-invalid");
+    api.put_job(CUT, json!({"partitionCount": 2, "gpus": [SLICED_GPU]}))
+        .refuses(409, "config-invalid");
 }
 
 #[test]
@@ -209,19 +298,28 @@ fn plan_names_a_job_s_definition_the_operator_s_shadow_it_and_unmanage_deletes_i
     assert_eq!(vgpu_counts(&host), [4, 4]);
 
     for (config, state) in [
-        ("[[vgpu_definitions]]\nmatch.model = '*'\nequal_vgpus = 2", "pending"),
+        (
+            "[[vgpu_definitions]]\nmatch.model = '*'\nequal_vgpus = 2",
+            "pending",
+        ),
         ("[[pools]]\nname = 'lab'\nmatch.model = '*'", "pending"),
     ] {
         host.configure(config);
         let gpu = host.json("plan", 0)["gpus"][1].take();
-        assert!(gpu["state"] == state && gpu["shadows"][0].as_str().unwrap().contains(DEFINITION), "{gpu}");
+        assert!(
+            gpu["state"] == state && gpu["shadows"][0].as_str().unwrap().contains(DEFINITION),
+            "{gpu}"
+        );
     }
     // It may have been meant for this GPU.
     host.configure("[[vgpu_definitions]]\npci_address = 'oops'\nequal_vgpus = 2");
     assert_eq!(states(&host.json("plan", 2)), ["invalid"; 2]);
 
     host.configure("");
-    assert_eq!(codes(&host.json(&format!("unmanage {SLICED_GPU}"), 0)), [""; 0]);
+    assert_eq!(
+        codes(&host.json(&format!("unmanage {SLICED_GPU}"), 0)),
+        [""; 0]
+    );
     assert!(!host.path(DEFINITION).exists());
     assert_eq!(states(&host.json("apply", 0)), ["converged", "unmanaged"]);
 }
@@ -231,11 +329,19 @@ fn a_damaged_definition_holds_its_own_gpu_until_the_next_job() {
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
     api.run_job(CUT, count(4));
-    for damage in [String::new(), "[[".into(), definition(MIG_GPU, "vgpus = {}"), "#".repeat(70_000)] {
+    for damage in [
+        String::new(),
+        "[[".into(),
+        definition(MIG_GPU, "vgpus = {}"),
+        "#".repeat(70_000),
+    ] {
         host.lose_copies();
         host.write(DEFINITION, damage);
         let report = host.json("apply", 2);
-        assert_eq!((states(&report), codes(&report)), (vec!["converged", "invalid"], vec!["state-corrupt"]));
+        assert_eq!(
+            (states(&report), codes(&report)),
+            (vec!["converged", "invalid"], vec!["state-corrupt"])
+        );
         assert_eq!(vgpu_counts(&host), [4, 4]);
     }
     assert_eq!(api.run_job(CUT, count(2))["status"], "Succeeded");
@@ -247,18 +353,29 @@ fn the_command_line_runs_jobs_and_exits_as_apply_does() {
     assert_eq!(codes(&host.json("job list", 1)), ["daemon-absent"]);
     let _served = serve(&host);
     host.ok("job list").prints("No job is on record.");
-    host.run("job create-partition 3").exits(2).says("the valid counts are 20, 10");
+    host.run("job create-partition 3")
+        .exits(2)
+        .says("the valid counts are 20, 10");
     host.ok("job create-partition 4 --validate")
         .prints("0000:65:00.0 can be cut into 4 partitions\n  + enable 20 VFs");
     let ran = host.json("job create-partition 4 --series c", 0);
-    assert_eq!((&ran["changed"], vgpu_counts(&host)), (&json!(true), vec![4, 4]));
+    assert_eq!(
+        (&ran["changed"], vgpu_counts(&host)),
+        (&json!(true), vec![4, 4])
+    );
     assert_eq!(host.json("job create-partition 4", 0)["changed"], false);
 
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.5");
-    host.run(&format!("job switch-mode dda --gpu {SLICED_GPU}")).exits(3).says("render-1");
+    host.run(&format!("job switch-mode dda --gpu {SLICED_GPU}"))
+        .exits(3)
+        .says("render-1");
     let id = ran["job"]["properties"]["jobId"].as_str().unwrap();
-    host.ok("job list").prints(id).prints("GpuSwitchMode").prints("Failed");
-    host.ok(&format!("job show {id}")).prints("0000:17:00.0 is cut into 4 partitions");
+    host.ok("job list")
+        .prints(id)
+        .prints("GpuSwitchMode")
+        .prints("Failed");
+    host.ok(&format!("job show {id}"))
+        .prints("0000:17:00.0 is cut into 4 partitions");
 }
 
 #[test]
@@ -280,9 +397,13 @@ fn a_gpu_without_partitions_can_only_leave_passthrough() {
     let host = Host::simulated("--interface compute");
     let (_daemon, api) = serve(&host);
     let back = json!({"mode": "GPUP", "gpus": [SLICED_GPU]});
-    api.put_job(SWITCH, back.clone()).refuses(422, "no-vgpu-support");
+    api.put_job(SWITCH, back.clone())
+        .refuses(422, "no-vgpu-support");
     api.put_job(CUT, count(2)).refuses(422, "gpu-missing");
     api.run_job(SWITCH, json!({"mode": "DDA"}));
     api.run_job(SWITCH, back);
-    assert_eq!(each(&host.json("status", 0)["gpus"], "driver"), ["vfio-pci", "nvidia"]);
+    assert_eq!(
+        each(&host.json("status", 0)["gpus"], "driver"),
+        ["vfio-pci", "nvidia"]
+    );
 }

@@ -31,12 +31,31 @@ fn a_request_that_is_too_large_is_refused() {
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
     let padded = |bytes| format!("{:bytes$}", r#"{"properties": {"partitionCount": 3}}"#);
-    api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", &padded(65_535)).refuses(422, "does-not-fit");
-    api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", &(padded(65_535) + "  ")).refuses(413, "limit");
-    api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", &"[".repeat(60_000)).refuses(400, "bad-request");
-    let head = format!("GET /v1/gpus HTTP/1.1\r\nHost: {}\r\n\r\n", "a".repeat(100_000));
+    api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", &padded(65_535))
+        .refuses(422, "does-not-fit");
+    api.send(
+        Method::PUT,
+        "/v1/jobs/GpuCreatePartition",
+        &(padded(65_535) + "  "),
+    )
+    .refuses(413, "limit");
+    api.send(
+        Method::PUT,
+        "/v1/jobs/GpuCreatePartition",
+        &"[".repeat(60_000),
+    )
+    .refuses(400, "bad-request");
+    let head = format!(
+        "GET /v1/gpus HTTP/1.1\r\nHost: {}\r\n\r\n",
+        "a".repeat(100_000)
+    );
     assert!(answer(sending(&host, &head)).starts_with("HTTP/1.1 431"));
-    for query in ["/v1/jobs?limit=0", "/v1/jobs?limit=1001", "/v1/history?limit=x", "/v1/history?before=-1"] {
+    for query in [
+        "/v1/jobs?limit=0",
+        "/v1/jobs?limit=1001",
+        "/v1/history?limit=x",
+        "/v1/history?before=-1",
+    ] {
         api.get(query).refuses(400, "bad-request");
     }
 }
@@ -54,7 +73,10 @@ fn a_client_that_falls_silent_is_hung_up_on() {
         "GET /v1/jobs HTTP/1.1\r\nHost: a\r\n\r\n",
     ]
     .map(|text| sending(&host, text));
-    assert_eq!([answer(no_handshake), answer(nothing), answer(half_a_head)], [""; 3]);
+    assert_eq!(
+        [answer(no_handshake), answer(nothing), answer(half_a_head)],
+        [""; 3]
+    );
     assert!(answer(half_a_body).starts_with("HTTP/1.1 408"));
     assert!(answer(no_next_request).starts_with("HTTP/1.1 200"));
 }

@@ -7,14 +7,24 @@ use crate::http::{Api, eventually};
 /// The values of the samples whose lines have all these parts.
 fn values(text: &str, name: &str, parts: &[&str]) -> Vec<f64> {
     let is_it = |line: &&str| {
-        line.starts_with(&format!("vgpuctl_{name}{{")) && parts.iter().all(|part| line.contains(part))
+        line.starts_with(&format!("vgpuctl_{name}{{"))
+            && parts.iter().all(|part| line.contains(part))
     };
-    text.lines().filter(is_it).map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
+    text.lines()
+        .filter(is_it)
+        .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+        .collect()
 }
 
 fn scrape_with(api: &Api, name: &str) -> String {
     eventually(|| {
-        Ok(api.get("/metrics").text).and_then(|text| if text.contains(name) { Ok(text) } else { Err(text) })
+        Ok(api.get("/metrics").text).and_then(|text| {
+            if text.contains(name) {
+                Ok(text)
+            } else {
+                Err(text)
+            }
+        })
     })
 }
 
@@ -26,14 +36,29 @@ fn state_drift_and_capacity_are_by_gpu_and_type() {
     let (_daemon, api) = serve(&host);
     let text = scrape_with(&api, "vgpuctl_gpu_utilization_ratio");
     let of = |name, part| values(&text, name, &[SLICED_GPU, part]);
-    assert_eq!((of("gpu_state", "\"blocked\""), of("gpu_state", "\"converged\"")), (vec![1.0], vec![0.0]));
-    assert_eq!((of("gpu_drift_steps", ""), of("problems", "device-held")), (vec![4.0], vec![1.0]));
+    assert_eq!(
+        (
+            of("gpu_state", "\"blocked\""),
+            of("gpu_state", "\"converged\"")
+        ),
+        (vec![1.0], vec![0.0])
+    );
+    assert_eq!(
+        (of("gpu_drift_steps", ""), of("problems", "device-held")),
+        (vec![4.0], vec![1.0])
+    );
     // Claimed, held, idle and unknown.
     assert_eq!(
         (of("vgpus", "nvidia-697"), of("vgpus", "nvidia-694")),
         (vec![0.0, 1.0, 1.0, 0.0], vec![0.0; 4])
     );
-    assert_eq!((of("vgpus_wanted", "nvidia-697"), of("vgpus_wanted", "nvidia-694")), (vec![0.0], vec![2.0]));
+    assert_eq!(
+        (
+            of("vgpus_wanted", "nvidia-697"),
+            of("vgpus_wanted", "nvidia-694")
+        ),
+        (vec![0.0], vec![2.0])
+    );
     assert_eq!(of("vgpus_creatable", "nvidia-697"), [0.0]);
     assert_eq!(values(&text, "gpu_drift_steps", &["0000:17:00.0"]), [0.0]);
 }
@@ -54,27 +79,44 @@ fn a_vgpu_s_readings_have_its_guest_s_name_and_a_missing_one_is_no_zero() {
         let (_daemon, api) = serve(&host);
         let text = scrape_with(&api, "vgpuctl_vgpu_licensed");
         let of = |guest: &str| {
-            let names = ["vgpu_framebuffer_used_bytes", "vgpu_licensed", "vgpu_utilization_ratio"];
+            let names = [
+                "vgpu_framebuffer_used_bytes",
+                "vgpu_licensed",
+                "vgpu_utilization_ratio",
+            ];
             names.map(|name| values(&text, name, &[&format!("guest=\"{guest}\"")]))
         };
         // Decoder, encoder, memory and SM.
-        assert_eq!(of("busy"), [vec![2147483648.0], vec![1.0], vec![0.0, 0.0, 0.2, 0.4]], "{interface}");
+        assert_eq!(
+            of("busy"),
+            [vec![2147483648.0], vec![1.0], vec![0.0, 0.0, 0.2, 0.4]],
+            "{interface}"
+        );
         assert_eq!(of("booting"), [vec![0.0], vec![], vec![]]);
         assert_eq!(of("on-mig"), [vec![1048576.0], vec![0.0], vec![]]);
-        assert_eq!(values(&text, "vgpu_license_info", &["on-mig", "\"restricted\""]), [1.0]);
+        assert_eq!(
+            values(&text, "vgpu_license_info", &["on-mig", "\"restricted\""]),
+            [1.0]
+        );
         assert_eq!(values(&text, "gpu_utilization_ratio", &[]), [0.4]);
     }
 }
 
 #[test]
 fn under_vendor_vfio_a_guest_s_two_vgpus_on_one_gpu_are_not_told_apart_by_guessing() {
-    let host = Host::converged("--interface vfio", &definition(SLICED_GPU, "equal_vgpus = 2"));
+    let host = Host::converged(
+        "--interface vfio",
+        &definition(SLICED_GPU, "equal_vgpus = 2"),
+    );
     host.ok("sim start-guest both --vgpu 0000:65:00.4 --vgpu 0000:65:00.5");
     host.ok("sim load-guest both --percent 10");
     let (_daemon, api) = serve(&host);
     let text = scrape_with(&api, "vgpuctl_gpu_utilization_ratio");
     assert_eq!(
-        (values(&text, "vgpu_info", &["both"]).len(), values(&text, "vgpu_licensed", &[])),
+        (
+            values(&text, "vgpu_info", &["both"]).len(),
+            values(&text, "vgpu_licensed", &[])
+        ),
         (2, vec![])
     );
 }

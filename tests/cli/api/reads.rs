@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use super::{CUT, count, serve};
-use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, definition, each, items, retyped, states};
+use crate::harness::{
+    Host, MIG_GPU, REFERENCE, SLICED_GPU, definition, each, items, retyped, states,
+};
 use crate::http::{Api, eventually};
 use crate::running::Daemon;
 
@@ -11,7 +13,10 @@ use crate::running::Daemon;
 fn a_gpu_has_azure_s_fields_and_shows_a_guest_that_takes_a_partition() {
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
-    api.run_job(CUT, json!({"jobType": CUT, "deploymentMode": "Deploy", "partitionCount": 4}));
+    api.run_job(
+        CUT,
+        json!({"jobType": CUT, "deploymentMode": "Deploy", "partitionCount": 4}),
+    );
 
     let listed = api.get("/v1/gpus?api-version=2026-03-15-preview").is(200)["value"].take();
     assert_eq!(each(&listed, "name"), [MIG_GPU, SLICED_GPU]);
@@ -29,7 +34,10 @@ fn a_gpu_has_azure_s_fields_and_shows_a_guest_that_takes_a_partition() {
             },
         });
         assert_eq!(gpu["properties"], expected);
-        assert_eq!(each(&gpu["vgpuctl"]["vgpus"], "type_name"), ["GRID A100D-20C"; 4]);
+        assert_eq!(
+            each(&gpu["vgpuctl"]["vgpus"], "type_name"),
+            ["GRID A100D-20C"; 4]
+        );
         assert_eq!(api.get(gpu["id"].as_str().unwrap()).is(200), *gpu);
         assert_eq!(api.get(&format!("/v1/gpus/{id}")).is(200), *gpu);
     }
@@ -37,12 +45,19 @@ fn a_gpu_has_azure_s_fields_and_shows_a_guest_that_takes_a_partition() {
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.5");
     let taken = eventually(|| {
         let gpu = api.get("/v1/gpus/0000%3A65%3A00.0").is(200);
-        if gpu["properties"]["assignmentStatus"] == "Assigned" { Ok(gpu) } else { Err(gpu) }
+        if gpu["properties"]["assignmentStatus"] == "Assigned" {
+            Ok(gpu)
+        } else {
+            Err(gpu)
+        }
     });
     let details = ["availablePartitions", "assignedPartitions", "availableVram"]
         .map(|key| &taken["properties"]["partitionDetails"][key]);
     assert_eq!(details, [&json!(3), &json!(1), &json!("64424509440")]);
-    assert_eq!(taken["vgpuctl"]["vgpus"][1]["guests"][0]["name"], "render-1");
+    assert_eq!(
+        taken["vgpuctl"]["vgpus"][1]["guests"][0]["name"],
+        "render-1"
+    );
     api.get("/v1/gpus/0000:66:00.0").refuses(404, "not-found");
 }
 
@@ -50,16 +65,24 @@ fn a_gpu_has_azure_s_fields_and_shows_a_guest_that_takes_a_partition() {
 fn what_cannot_be_known_is_left_out() {
     let host = Host::simulated("--interface compute");
     host.configure(
-        &(definition(SLICED_GPU, "passthrough = true") + &definition("0000:99:00.0", "equal_vgpus = 2")),
+        &(definition(SLICED_GPU, "passthrough = true")
+            + &definition("0000:99:00.0", "equal_vgpus = 2")),
     );
     let (_daemon, api) = serve(&host);
     let gpus = api.get("/v1/gpus").is(200)["value"].take();
     let has = |at: usize, key| gpus[at]["properties"].get(key).cloned();
     assert_eq!(
-        (has(0, "partitionable"), has(0, "gpuMode"), has(0, "partitionDetails")),
+        (
+            has(0, "partitionable"),
+            has(0, "gpuMode"),
+            has(0, "partitionDetails")
+        ),
         (Some(json!(false)), None, None)
     );
-    assert_eq!((has(1, "gpuMode"), has(1, "hostDriverVersion")), (Some(json!("DDA")), None));
+    assert_eq!(
+        (has(1, "gpuMode"), has(1, "hostDriverVersion")),
+        (Some(json!("DDA")), None)
+    );
     assert_eq!(
         (has(2, "status"), has(2, "model"), has(2, "partitionable")),
         (Some(json!("Error")), None, None)
@@ -98,7 +121,10 @@ fn reads_are_answered_while_a_gpu_takes_its_time() {
     ] {
         assert_eq!(api.get(route).status, 200, "{route}");
     }
-    assert_eq!(api.get(job["id"].as_str().unwrap()).is(200)["properties"]["status"], "InProgress");
+    assert_eq!(
+        api.get(job["id"].as_str().unwrap()).is(200)["properties"]["status"],
+        "InProgress"
+    );
     api.put_job(CUT, count(4)).is(201);
 }
 
@@ -107,7 +133,10 @@ fn before_the_first_run_is_over_a_client_is_told_to_come_back() {
     let host = Host::simulated("");
     host.configure(REFERENCE);
     host.ok("sim fault delay 1h create-vgpu");
-    let (_daemon, api) = (Daemon::start(&host, "", "create vGPU"), Api::on_socket(&host));
+    let (_daemon, api) = (
+        Daemon::start(&host, "", "create vGPU"),
+        Api::on_socket(&host),
+    );
     let reply = api.get("/v1/gpus");
     assert!(reply.headers.contains_key("retry-after"));
     reply.refuses(503, "starting");
@@ -126,7 +155,10 @@ fn no_read_enters_the_driver_during_a_pause() {
         let reply = api.get("/v1/status");
         let age: u64 = reply.headers["age"].to_str().unwrap().parse().unwrap();
         let status = reply.is(200);
-        assert_eq!((&status["paused"], states(&status)), (&json!(true), vec!["converged"; 2]));
+        assert_eq!(
+            (&status["paused"], states(&status)),
+            (&json!(true), vec!["converged"; 2])
+        );
         if age >= 3 { Ok(()) } else { Err(age) }
     });
     api.put_job(CUT, count(4)).refuses(409, "paused");

@@ -19,9 +19,14 @@ fn a_daemon_that_is_killed_at_any_step_of_a_job_finishes_it_and_the_next() {
         api.run_job(CUT, count(2));
         host.ok(&format!("sim fault delay 1h --after {after} --times 1"));
         let job = api.put_job(CUT, count(4)).is(201);
-        let next = api.put_job(CUT, json!({"partitionCount": 1, "gpus": [SLICED_GPU]})).is(201);
+        let next = api
+            .put_job(CUT, json!({"partitionCount": 1, "gpus": [SLICED_GPU]}))
+            .is(201);
         eventually(|| {
-            if std::fs::read_to_string(host.path("sim/host.json")).unwrap().contains("delay") {
+            if std::fs::read_to_string(host.path("sim/host.json"))
+                .unwrap()
+                .contains("delay")
+            {
                 Err(after)
             } else {
                 Ok(())
@@ -33,7 +38,11 @@ fn a_daemon_that_is_killed_at_any_step_of_a_job_finishes_it_and_the_next() {
         }
 
         let (_daemon, api) = serve(&host);
-        assert_eq!(each(steps(&api.outcome(&job)), "status"), ["Success"; 2], "after {after}");
+        assert_eq!(
+            each(steps(&api.outcome(&job)), "status"),
+            ["Success"; 2],
+            "after {after}"
+        );
         assert_eq!(api.outcome(&next)["status"], "Succeeded");
         assert_eq!(vgpu_counts(&host), [4, 1]);
         assert!(each(&host.json("history", 0)["entries"], "outcome").contains(&"unfinished"));
@@ -44,31 +53,48 @@ fn a_daemon_that_is_killed_at_any_step_of_a_job_finishes_it_and_the_next() {
 fn a_job_shows_its_progress_and_waits_out_a_pause() {
     let host = Host::simulated("");
     let (daemon, api) = serve(&host);
-    host.ok(&format!("sim fault delay 1h create-vgpu --gpu {SLICED_GPU}"));
+    host.ok(&format!(
+        "sim fault delay 1h create-vgpu --gpu {SLICED_GPU}"
+    ));
     let job = api.put_job(CUT, count(4)).is(201);
     daemon.logs("0000:65:00.0: create vGPU");
     let halfway = api.get(job["id"].as_str().unwrap()).is(200)["properties"].take();
     assert_eq!(each(steps(&halfway), "status"), ["Success", "InProgress"]);
     assert!(
-        (50..100).contains(&halfway["reportedProperties"]["percentComplete"].as_u64().unwrap()),
+        (50..100).contains(
+            &halfway["reportedProperties"]["percentComplete"]
+                .as_u64()
+                .unwrap()
+        ),
         "{halfway}"
     );
 
     drop(daemon);
     host.ok("sim fault clear");
     host.ok("pause");
-    let (daemon, api) = (Daemon::start(&host, "", "jobs have to wait"), Api::on_socket(&host));
+    let (daemon, api) = (
+        Daemon::start(&host, "", "jobs have to wait"),
+        Api::on_socket(&host),
+    );
     assert_eq!(vgpu_counts(&host), [4, 0]);
     host.ok("resume");
-    assert!(!daemon.logs("create vGPU").contains("paused"), "it has not rested");
-    assert_eq!((&api.outcome(&job)["status"], vgpu_counts(&host)), (&json!("Succeeded"), vec![4, 4]));
+    assert!(
+        !daemon.logs("create vGPU").contains("paused"),
+        "it has not rested"
+    );
+    assert_eq!(
+        (&api.outcome(&job)["status"], vgpu_counts(&host)),
+        (&json!("Succeeded"), vec![4, 4])
+    );
 }
 
 /// A job to cut the first GPU in four, whose daemon has been killed in its first `create`.
 fn killed_in_a_job(host: &Host) -> serde_json::Value {
     let (daemon, api) = serve(host);
     host.ok("sim fault delay 1h create-vgpu");
-    let job = api.put_job(CUT, json!({"partitionCount": 4, "gpus": [MIG_GPU]})).is(201);
+    let job = api
+        .put_job(CUT, json!({"partitionCount": 4, "gpus": [MIG_GPU]}))
+        .is(201);
     daemon.logs("create vGPU");
     daemon.stop(Signal::SIGKILL);
     host.ok("sim fault clear");
@@ -90,9 +116,14 @@ fn a_job_that_is_finished_after_a_kill_asks_nothing_of_another_gpu() {
     host.ok("sim delete-guest render-1");
     let job = killed_in_a_job(&host);
     let (_daemon, api) = serve(&host);
-    assert_eq!((&api.outcome(&job)["status"], vgpu_counts(&host)), (&json!("Succeeded"), vec![4, 2]));
+    assert_eq!(
+        (&api.outcome(&job)["status"], vgpu_counts(&host)),
+        (&json!("Succeeded"), vec![4, 2])
+    );
     eventually(|| {
-        Some(api.get("/v1/plan").is(200)).filter(|plan| *plan == host.json("plan", 0)).ok_or("another plan")
+        Some(api.get("/v1/plan").is(200))
+            .filter(|plan| *plan == host.json("plan", 0))
+            .ok_or("another plan")
     });
 }
 
@@ -114,14 +145,19 @@ fn a_job_whose_result_cannot_be_stored_is_not_run_again() {
     let (daemon, api) = serve(&host);
     host.ok("sim fault delay 2s enable-vfs");
     host.ok("sim fault fail create-vgpu --times 1");
-    let job = api.put_job(CUT, json!({"partitionCount": 4, "gpus": [MIG_GPU]})).is(201);
+    let job = api
+        .put_job(CUT, json!({"partitionCount": 4, "gpus": [MIG_GPU]}))
+        .is(201);
     daemon.logs("enable 20 VFs");
     let in_the_way = rusqlite::Connection::open(host.path(DATABASE)).unwrap();
     in_the_way.execute_batch("BEGIN IMMEDIATE").unwrap();
     daemon.logs("jobs have to wait");
     drop(in_the_way);
     host.ok("resume");
-    assert_eq!((&api.outcome(&job)["status"], vgpu_counts(&host)), (&json!("Failed"), vec![0, 0]));
+    assert_eq!(
+        (&api.outcome(&job)["status"], vgpu_counts(&host)),
+        (&json!("Failed"), vec![0, 0])
+    );
 }
 
 /// A host that a job has cut in four, after a reboot.
@@ -150,8 +186,10 @@ fn with_a_damaged_database_the_gpus_converge_at_boot_and_a_new_one_is_begun() {
         let mut bytes = std::fs::read(host.path(DATABASE)).unwrap();
         damage(&mut bytes);
         host.write(DATABASE, &bytes);
-        let (_daemon, api) =
-            (Daemon::start(&host, "", "What can be read of it is kept"), Api::on_socket(&host));
+        let (_daemon, api) = (
+            Daemon::start(&host, "", "What can be read of it is kept"),
+            Api::on_socket(&host),
+        );
         host.ok("apply");
         assert_eq!(vgpu_counts(&host), [4, 4]);
         assert!(host.path("var/lib/vgpuctl/vgpuctl.db.corrupt-1").exists());
@@ -164,7 +202,12 @@ fn a_database_that_cannot_be_used_is_left_alone_and_holds_up_no_gpu() {
     type Obstacle = fn(&std::path::Path);
     let obstacles: [(Obstacle, &str); 2] = [
         (
-            |path| rusqlite::Connection::open(path).unwrap().pragma_update(None, "user_version", 99).unwrap(),
+            |path| {
+                rusqlite::Connection::open(path)
+                    .unwrap()
+                    .pragma_update(None, "user_version", 99)
+                    .unwrap()
+            },
             "schema version 99",
         ),
         (
@@ -181,7 +224,11 @@ fn a_database_that_cannot_be_used_is_left_alone_and_holds_up_no_gpu() {
         let before = host.files().remove(&host.path(DATABASE));
         let (_daemon, api) = serve(&host);
         assert_eq!(vgpu_counts(&host), [4, 4]);
-        assert!(api.put_job(CUT, count(2)).refuses(503, "database-failed").contains(cause));
+        assert!(
+            api.put_job(CUT, count(2))
+                .refuses(503, "database-failed")
+                .contains(cause)
+        );
         assert_eq!(api.get("/v1/gpus").status, 200);
         host.run("history").exits(1).says(cause);
         assert_eq!(host.files().remove(&host.path(DATABASE)), before);
@@ -202,9 +249,15 @@ fn version_1_of_the_database_and_of_a_job_s_definition_is_read() {
         .unwrap();
     let (_daemon, api) = serve(&host);
     let finished = api.outcome(&json!({"id": "/v1/jobs/22222222-2222-4222-8222-222222222222"}));
-    assert_eq!((&finished["status"], vgpu_counts(&host)), (&json!("Succeeded"), vec![2, 4]));
+    assert_eq!(
+        (&finished["status"], vgpu_counts(&host)),
+        (&json!("Succeeded"), vec![2, 4])
+    );
     let earlier = api.get("/v1/jobs/GpuSwitchMode").is(200)["properties"].take();
-    assert_eq!((&earlier["mode"], &earlier["error"]["code"]), (&json!("DDA"), &json!("device-held")));
+    assert_eq!(
+        (&earlier["mode"], &earlier["error"]["code"]),
+        (&json!("DDA"), &json!("device-held"))
+    );
     let entries = host.json("history", 0)["entries"].take();
     assert_eq!(items(&entries).last().unwrap()["who"], "alice as root");
 }

@@ -16,7 +16,9 @@ fn check(conf: &str) -> Ran {
 
 fn with_addresses(type_id: &str, count: usize) -> String {
     let addresses = numbered(count, |n| format!("{n:04x}:17:00.4,"));
-    format!("[devices]\nenabled_mdev_types = {type_id}\n[mdev_{type_id}]\ndevice_addresses = {addresses}")
+    format!(
+        "[devices]\nenabled_mdev_types = {type_id}\n[mdev_{type_id}]\ndevice_addresses = {addresses}"
+    )
 }
 
 fn patterns(count: usize) -> String {
@@ -34,7 +36,10 @@ fn an_endless_file_is_refused() {
     });
     host.write(CONF, "");
     with_each_endless_file(&host, CLOUDS, |cause| {
-        _ = capped(&host, "nova check").exits(2).says(CLOUDS).says(cause)
+        _ = capped(&host, "nova check")
+            .exits(2)
+            .says(CLOUDS)
+            .says(cause)
     });
 }
 
@@ -44,7 +49,10 @@ fn a_clouds_yaml_that_grows_too_large_is_refused() {
     host.write(CONF, "");
     for yaml in bombs() {
         host.write(CLOUDS, yaml);
-        capped(&host, "nova check").exits(2).says("clouds.yaml:").says("with its aliases filled in");
+        capped(&host, "nova check")
+            .exits(2)
+            .says("clouds.yaml:")
+            .says("with its aliases filled in");
     }
 }
 
@@ -52,7 +60,11 @@ fn a_clouds_yaml_that_grows_too_large_is_refused() {
 fn nova_s_files_are_limited_together() {
     for (count, content, cause) in [
         (257, String::new(), "more than 256 config files"),
-        (256, filled("", "#", ""), "004.conf: with it Nova's files have more than 4 MiB"),
+        (
+            256,
+            filled("", "#", ""),
+            "004.conf: with it Nova's files have more than 4 MiB",
+        ),
         (
             2,
             "[a]\n".to_owned() + &"a=\n".repeat(40_000),
@@ -60,39 +72,73 @@ fn nova_s_files_are_limited_together() {
         ),
     ] {
         let host = Host::simulated("");
-        copies(&host, count, |n| format!("etc/nova/nova.conf.d/{n:03}.conf"), &content);
+        copies(
+            &host,
+            count,
+            |n| format!("etc/nova/nova.conf.d/{n:03}.conf"),
+            &content,
+        );
         capped(&host, "nova check").exits(1).says(cause);
     }
 }
 
 #[test]
 fn a_nova_conf_beyond_a_limit_is_refused() {
-    let long =
-        format!("[DEFAULT]\na = {}\n[pci]\n{}", " x".repeat(MIB / 4), "alias = $a$a$a$a\n".repeat(4000));
+    let long = format!(
+        "[DEFAULT]\na = {}\n[pci]\n{}",
+        " x".repeat(MIB / 4),
+        "alias = $a$a$a$a\n".repeat(4000)
+    );
     let types = |list: &str| format!("[devices]\nenabled_mdev_types = {list}");
     for (conf, cause) in [
-        (filled(&format!("[{}]\n", "s".repeat(1024)), "a=\n", ""), "65536 settings"),
+        (
+            filled(&format!("[{}]\n", "s".repeat(1024)), "a=\n", ""),
+            "65536 settings",
+        ),
         (long, "nova.conf:5: with their variables filled in"),
         (types(&"a,".repeat(257)), "more than 256 mdev types"),
-        (with_addresses(&"t".repeat(256), 1), "a name of more than 255 bytes"),
+        (
+            with_addresses(&"t".repeat(256), 1),
+            "a name of more than 255 bytes",
+        ),
         (with_addresses("t", 16_385), "more than 16384 addresses"),
-        (format!("[pci]\n{}", "alias = {}\n".repeat(4097)), "more than 4096 entries"),
-        (filled("[pci]\nalias = [", "{},", "{}]"), "more than 524288 bytes"),
+        (
+            format!("[pci]\n{}", "alias = {}\n".repeat(4097)),
+            "more than 4096 entries",
+        ),
+        (
+            filled("[pci]\nalias = [", "{},", "{}]"),
+            "more than 524288 bytes",
+        ),
         (patterns(257), "more than 256 addresses with patterns"),
     ] {
         check(&conf).exits(1).says(CONF).says(cause);
     }
-    let pattern = format!("[pci]\nalias = {{\"address\": {{\"bus\": \"{}\"}}}}", "(?:)".repeat(257));
-    check(&pattern).exits(4).prints("its `address` cannot be read");
-    check(&format!("[pci]\nalias = {}", "[".repeat(100_000))).exits(4).prints("this is not JSON");
+    let pattern = format!(
+        "[pci]\nalias = {{\"address\": {{\"bus\": \"{}\"}}}}",
+        "(?:)".repeat(257)
+    );
+    check(&pattern)
+        .exits(4)
+        .prints("its `address` cannot be read");
+    check(&format!("[pci]\nalias = {}", "[".repeat(100_000)))
+        .exits(4)
+        .prints("this is not JSON");
 }
 
 #[test]
 fn the_worst_nova_conf_within_the_limits_is_read() {
     let lookups = format!("alias = {{\"a\": \"{}\"}}\n", "$z".repeat(64)).repeat(4096);
     for conf in [
-        format!("[{}]\n{}[pci]\n{lookups}", "s".repeat(1024), "z=\n".repeat(60_000)),
-        format!("[pci]\nalias = {{\"a\": [{}0]}}", "{\"\":0},".repeat(74_000)),
+        format!(
+            "[{}]\n{}[pci]\n{lookups}",
+            "s".repeat(1024),
+            "z=\n".repeat(60_000)
+        ),
+        format!(
+            "[pci]\nalias = {{\"a\": [{}0]}}",
+            "{\"\":0},".repeat(74_000)
+        ),
         with_addresses(&"t".repeat(255), 16_384),
         patterns(256),
     ] {

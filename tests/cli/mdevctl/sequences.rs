@@ -42,11 +42,23 @@ provides unknown Event type
 
 /// The first is the likeliest, so that commands often meet what earlier ones left.
 fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
-    choices[random.usize(..choices.len()).min(random.usize(..choices.len()))]
+    choices[random
+        .usize(..choices.len())
+        .min(random.usize(..choices.len()))]
 }
 
 fn kind(random: &mut Rng) -> &'static str {
-    pick(random, &["nvidia-700", "nvidia-700", "nvidia-700", "nvidia-1000", "nvidia-699", "nvidia-1"])
+    pick(
+        random,
+        &[
+            "nvidia-700",
+            "nvidia-700",
+            "nvidia-700",
+            "nvidia-1000",
+            "nvidia-699",
+            "nvidia-1",
+        ],
+    )
 }
 
 fn attribute(random: &mut Rng) -> &'static str {
@@ -68,7 +80,13 @@ pub fn scripts(random: &mut Rng) -> Vec<(String, String)> {
         "get-attributes",
         "get-capabilities",
     ];
-    let reported = ["[{\"a\":\"1\"},{\"b\":\"2\"}]", "", "[{}]", "[{\"a\":\"1\"},7]", "nonsense"];
+    let reported = [
+        "[{\"a\":\"1\"},{\"b\":\"2\"}]",
+        "",
+        "[{}]",
+        "[{\"a\":\"1\"},7]",
+        "nonsense",
+    ];
     let mut scripts = Vec::new();
     for (folder, most) in [("callouts", 3), ("notifiers", 2)] {
         for number in 0..random.usize(..=most) {
@@ -78,11 +96,17 @@ pub fn scripts(random: &mut Rng) -> Vec<(String, String)> {
                 random.choice([FULL, FULL, "", "", PART, "{}"]).unwrap(),
                 pick(random, &reported),
                 random.choice(QUESTIONS).unwrap(),
-                random.choice(QUESTIONS).filter(|_| random.u8(..3) == 0).unwrap_or_default(),
+                random
+                    .choice(QUESTIONS)
+                    .filter(|_| random.u8(..3) == 0)
+                    .unwrap_or_default(),
                 pick(random, &["", "asked"]),
             );
             scripts.push((
-                format!("{}/{folder}/{folder}-{number}", random.choice(SCRIPT_DIRS).unwrap()),
+                format!(
+                    "{}/{folder}/{folder}-{number}",
+                    random.choice(SCRIPT_DIRS).unwrap()
+                ),
                 manners,
             ));
         }
@@ -91,14 +115,16 @@ pub fn scripts(random: &mut Rng) -> Vec<(String, String)> {
 }
 
 fn document(random: &mut Rng) -> String {
-    let mut json = json!({"mdev_type": kind(random), "start": pick(random, &["manual", "auto", "never"])});
+    let mut json =
+        json!({"mdev_type": kind(random), "start": pick(random, &["manual", "auto", "never"])});
     match random.u8(..20) {
         0 => return pick(random, &["{", "", "[]", r#"{"mdev_type":"nvidia-700"}"#]).to_owned(),
         1 => json["attrs"] = [json!("a"), json!([1]), json!([{}])][random.usize(..3)].clone(),
         2 => json["attrs"] = json!([{"a": 1}]),
         3..12 => {
-            json["attrs"] =
-                (0..random.u8(..3)).map(|n| json!({attribute(random): format!("\"é{n}")})).collect()
+            json["attrs"] = (0..random.u8(..3))
+                .map(|n| json!({attribute(random): format!("\"é{n}")}))
+                .collect()
         }
         _ => json["unknown"] = json!(true),
     }
@@ -138,9 +164,16 @@ pub fn command(random: &mut Rng) -> (Vec<&'static str>, String) {
         words.push(word);
         words.extend(match word {
             "-u" => Some(pick(random, &UUIDS)),
-            "-p" | "start-parent-mdevs" => {
-                Some(pick(random, &[PARENTS[0], PARENTS[0], PARENTS[1], PARENTS[2], "0000:99:00.0"]))
-            }
+            "-p" | "start-parent-mdevs" => Some(pick(
+                random,
+                &[
+                    PARENTS[0],
+                    PARENTS[0],
+                    PARENTS[1],
+                    PARENTS[2],
+                    "0000:99:00.0",
+                ],
+            )),
             "-t" => Some(kind(random)),
             "-i" => Some(pick(random, &["0", "1", "5"])),
             "--addattr" => Some(attribute(random)),

@@ -19,7 +19,12 @@ pub const UUIDS: [&str; 4] = [
 pub const PARENTS: [&str; 3] = ["0000:17:00.4", "0000:af:00.0", "matrix"];
 /// With how many are available, the name and the description.
 pub const TYPES: [(&str, u32, &str, &str); 3] = [
-    ("nvidia-700", 1, "GRID A100D-2-20C", "num_heads=1\nframebuffer=20480M"),
+    (
+        "nvidia-700",
+        1,
+        "GRID A100D-2-20C",
+        "num_heads=1\nframebuffer=20480M",
+    ),
     ("nvidia-1000", 4, "", ""),
     ("nvidia-699", 0, "GRID A100D-1-10C", ""),
 ];
@@ -42,9 +47,15 @@ impl Tree {
     }
 
     pub fn new(program: &str) -> Self {
-        let tree = Self { host: Host::bare("--root"), program: program.to_owned() };
+        let tree = Self {
+            host: Host::bare("--root"),
+            program: program.to_owned(),
+        };
         for parent in PARENTS {
-            tree.link(&format!("../../devices/{parent}"), &format!("sys/class/mdev_bus/{parent}"));
+            tree.link(
+                &format!("../../devices/{parent}"),
+                &format!("sys/class/mdev_bus/{parent}"),
+            );
             for (kind, available, name, description) in TYPES {
                 let available = available.to_string();
                 let files = [
@@ -54,9 +65,13 @@ impl Tree {
                     ("description", description),
                 ];
                 for (file, text) in files.into_iter().filter(|(_, text)| !text.is_empty()) {
-                    tree.host.write(&format!("{}/{file}", type_dir(parent, kind)), format!("{text}\n"));
+                    tree.host.write(
+                        &format!("{}/{file}", type_dir(parent, kind)),
+                        format!("{text}\n"),
+                    );
                 }
-                tree.host.write(&format!("{}/create", type_dir(parent, kind)), "");
+                tree.host
+                    .write(&format!("{}/create", type_dir(parent, kind)), "");
             }
         }
         // Attributes are written straight after `create`, so each device waits with its files, and no type.
@@ -78,9 +93,13 @@ impl Tree {
             fs::remove_dir_all(old).unwrap();
         }
         for file in ATTRIBUTES.into_iter().chain(["remove"]) {
-            self.host.write(&format!("sys/devices/{parent}/{uuid}/{file}"), "");
+            self.host
+                .write(&format!("sys/devices/{parent}/{uuid}/{file}"), "");
         }
-        self.link(&format!("../../../devices/{parent}/{uuid}"), &format!("{BUS}/{uuid}"));
+        self.link(
+            &format!("../../../devices/{parent}/{uuid}"),
+            &format!("{BUS}/{uuid}"),
+        );
     }
 
     pub fn start(&self, uuid: &str, parent: &str, kind: &str) {
@@ -102,9 +121,17 @@ impl Tree {
 
     /// Does what was written to sysfs, and gives those writes by file. Without `create`, none is created.
     pub fn react(&self, create: bool) -> BTreeMap<String, String> {
-        let creates = || PARENTS.into_iter().flat_map(|parent| TYPES.map(|(kind, ..)| (parent, kind)));
-        let of_device =
-            |uuid| ATTRIBUTES.into_iter().chain(["remove"]).map(move |f| format!("{BUS}/{uuid}/{f}"));
+        let creates = || {
+            PARENTS
+                .into_iter()
+                .flat_map(|parent| TYPES.map(|(kind, ..)| (parent, kind)))
+        };
+        let of_device = |uuid| {
+            ATTRIBUTES
+                .into_iter()
+                .chain(["remove"])
+                .map(move |f| format!("{BUS}/{uuid}/{f}"))
+        };
         let files = creates().map(|(parent, kind)| format!("{}/create", type_dir(parent, kind)));
         let mut writes: BTreeMap<_, _> = files
             .chain(UUIDS.into_iter().flat_map(of_device))
@@ -117,7 +144,10 @@ impl Tree {
                 self.start(uuid, parent, kind);
             }
         }
-        for uuid in UUIDS.into_iter().filter(|uuid| writes.contains_key(&format!("{BUS}/{uuid}/remove"))) {
+        for uuid in UUIDS
+            .into_iter()
+            .filter(|uuid| writes.contains_key(&format!("{BUS}/{uuid}/remove")))
+        {
             self.place(uuid, "unborn");
         }
         writes
@@ -125,15 +155,29 @@ impl Tree {
 
     /// `path` is where it is installed, and `manners` sets the variables of `script.sh`.
     pub fn add_script(&self, path: &str, manners: &str) {
-        self.link(checkout().join("tests/cli/mdevctl/script.sh").to_str().unwrap(), path);
-        self.host.write(&format!("manners/{}", Path::new(path).file_name().unwrap().display()), manners);
+        self.link(
+            checkout()
+                .join("tests/cli/mdevctl/script.sh")
+                .to_str()
+                .unwrap(),
+            path,
+        );
+        self.host.write(
+            &format!("manners/{}", Path::new(path).file_name().unwrap().display()),
+            manners,
+        );
     }
 
     /// The first word is the name that the program is called by.
     pub fn call(&self, words: &[&str], input: &str) -> Ran {
         let mut command = self.host.program(&self.program);
-        command.arg0(words[0]).args(&words[1..]).stdin(Stdio::piped());
-        command.env_clear().env("MDEVCTL_ENV_ROOT", self.host.path(""));
+        command
+            .arg0(words[0])
+            .args(&words[1..])
+            .stdin(Stdio::piped());
+        command
+            .env_clear()
+            .env("MDEVCTL_ENV_ROOT", self.host.path(""));
         let mut child = command.spawn().unwrap();
         // It may have ended without reading.
         _ = child.stdin.take().unwrap().write_all(input.as_bytes());

@@ -17,8 +17,18 @@ fn a_call_that_is_repeated_under_its_key_creates_nothing_more_even_after_a_resta
     let template = json!({"name": "t", "clusterName": "lab", "numberOfGPUs": 1, "numberOfGPUNodes": 1,
         "instanceType": "", "gpuShape": "", "memoryPerGPU": 10, "priority": 1, "exitDuration": "1h"});
     let calls = [
-        ("/v1/requests", json!({"memory_gb": 10, "duration": "1h"}), 201, "id"),
-        ("/v1/partitions", json!({"requirements": {"id": "p", "memory_gb": 10}}), 201, "devices"),
+        (
+            "/v1/requests",
+            json!({"memory_gb": 10, "duration": "1h"}),
+            201,
+            "id",
+        ),
+        (
+            "/v1/partitions",
+            json!({"requirements": {"id": "p", "memory_gb": 10}}),
+            201,
+            "devices",
+        ),
         ("/api/v1/gpr-template", template, 200, "data"),
     ];
     let send_all = |api: &crate::http::Api| {
@@ -30,13 +40,19 @@ fn a_call_that_is_repeated_under_its_key_creates_nothing_more_even_after_a_resta
     daemon.stop(Signal::SIGKILL);
     let (_daemon, api) = serve(&host);
     assert_eq!(send_all(&api), first);
-    assert_eq!(items(&api.get("/v1/partitions").is(200)["partitions"]).len(), 2);
+    assert_eq!(
+        items(&api.get("/v1/partitions").is(200)["partitions"]).len(),
+        2
+    );
 
     let other = json!({"memory_gb": 20, "duration": "1h"});
-    api.send_keyed(Method::POST, "/v1/requests", &other, "/v1/requests").refuses(422, "key-reused");
-    api.send_keyed(Method::POST, "/v1/requests", &other, "two words").refuses(400, "bad-request");
+    api.send_keyed(Method::POST, "/v1/requests", &other, "/v1/requests")
+        .refuses(422, "key-reused");
+    api.send_keyed(Method::POST, "/v1/requests", &other, "two words")
+        .refuses(400, "bad-request");
     host.ok("partition remove p");
-    api.send_keyed(Method::POST, calls[1].0, &calls[1].1, calls[1].0).refuses(409, "wrong-state");
+    api.send_keyed(Method::POST, calls[1].0, &calls[1].1, calls[1].0)
+        .refuses(409, "wrong-state");
 }
 
 #[test]
@@ -44,7 +60,8 @@ fn shares_and_jobs_take_a_key_too() {
     let (_host, _daemon, api) = lab("--interface compute --gpu t4@0000:3b:00.0", "");
     let share = json!({"name": "a", "percent": 60, "memory_mib": 512});
     for _ in 0..2 {
-        api.send_keyed(Method::POST, "/v1/shares", &share, "k").is(201);
+        api.send_keyed(Method::POST, "/v1/shares", &share, "k")
+            .is(201);
     }
     let host = Host::simulated("");
     let (_daemon, api) = serve(&host);
@@ -65,19 +82,34 @@ fn the_command_line_repeats_a_call_whose_answer_is_lost_and_gets_the_one_request
     let real = host.path("run/vgpuctl/real.sock");
     std::fs::rename(&socket, &real).unwrap();
     let relay = UnixListener::bind(&socket).unwrap();
-    let command = host.command("--json request create --memory 10GB --duration 1h").spawn().unwrap();
+    let command = host
+        .command("--json request create --memory 10GB --duration 1h")
+        .spawn()
+        .unwrap();
 
     // The relay passes the call on, and swallows the answer.
     let (from_command, _) = relay.accept().unwrap();
     let mut to_daemon = UnixStream::connect(&real).unwrap();
     let mut call = Vec::new();
-    BufReader::new(&from_command).read_until(b'}', &mut call).unwrap();
+    BufReader::new(&from_command)
+        .read_until(b'}', &mut call)
+        .unwrap();
     to_daemon.write_all(&call).unwrap();
-    assert!(BufReader::new(to_daemon).lines().next().unwrap().unwrap().contains("201"));
+    assert!(
+        BufReader::new(to_daemon)
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap()
+            .contains("201")
+    );
     std::fs::rename(&real, &socket).unwrap();
     drop(from_command);
 
-    assert_eq!(finish(command, "request create".into()).exits(0).json()["id"], 1);
+    assert_eq!(
+        finish(command, "request create".into()).exits(0).json()["id"],
+        1
+    );
     assert_eq!(items(&host.json("request list", 0)["requests"]).len(), 1);
 }
 
@@ -87,7 +119,8 @@ fn a_change_is_made_if_one_database_is_locked_and_never_if_it_is_refused() {
     let ask = || api.post("/v1/requests", json!({"memory_gb": 10, "duration": "1h"}));
     ask().is(201);
     let lock = |name: &str| {
-        let database = rusqlite::Connection::open(host.path(&format!("var/lib/vgpuctl/{name}"))).unwrap();
+        let database =
+            rusqlite::Connection::open(host.path(&format!("var/lib/vgpuctl/{name}"))).unwrap();
         database.execute_batch("BEGIN EXCLUSIVE").unwrap();
         database
     };
@@ -98,7 +131,9 @@ fn a_change_is_made_if_one_database_is_locked_and_never_if_it_is_refused() {
     ask().refuses(503, "database-failed");
     drop((of_history, of_pools));
     eventually(|| {
-        Some(api.get("/v1/pools").is(200)).filter(|all| codes(all).is_empty()).ok_or("still failing")
+        Some(api.get("/v1/pools").is(200))
+            .filter(|all| codes(all).is_empty())
+            .ok_or("still failing")
     });
     host.ok("history").prints("request 2: queue");
     daemon.stop(Signal::SIGKILL);
@@ -109,16 +144,26 @@ fn a_change_is_made_if_one_database_is_locked_and_never_if_it_is_refused() {
 #[test]
 fn each_of_many_commands_at_a_time_gets_its_own_request_and_its_place() {
     let (host, _daemon, _) = lab("--gpu t4@0000:3b:00.0", "");
-    let start = |_| host.command("--json request create --duration 1h").spawn().unwrap();
+    let start = |_| {
+        host.command("--json request create --duration 1h")
+            .spawn()
+            .unwrap()
+    };
     let commands: Vec<_> = (0..120).map(start).collect();
     let mut ids: Vec<u64> = commands
         .into_iter()
-        .map(|own| finish(own, "create".into()).exits(0).json()["id"].as_u64().unwrap())
+        .map(|own| {
+            finish(own, "create".into()).exits(0).json()["id"]
+                .as_u64()
+                .unwrap()
+        })
         .collect();
     ids.sort_unstable();
     assert_eq!(ids, Vec::from_iter(1..=120));
     host.ok("request show 1").prints("1 × T4-16Q for 1h");
-    let last = host.ok("request create --duration 1h").prints("queued (#120)");
+    let last = host
+        .ok("request create --duration 1h")
+        .prints("queued (#120)");
     last.prints("1 × the largest vGPU for 1h at priority 101; starts about");
 }
 
@@ -127,19 +172,33 @@ fn a_release_during_a_pause_is_stored_and_says_so_with_no_error() {
     let (host, _daemon, _) = lab("", "");
     host.ok("request create --memory 512MiB --duration 1h --wait");
     host.ok("pause");
-    let released = host.ok("request release 1").prints("warning: request 1 is stored as shown");
-    assert!(!format!("{}{}", released.stdout, released.stderr).contains("error"), "{released}");
+    let released = host
+        .ok("request release 1")
+        .prints("warning: request 1 is stored as shown");
+    assert!(
+        !format!("{}{}", released.stdout, released.stderr).contains("error"),
+        "{released}"
+    );
     host.ok("resume");
     eventually(|| {
-        Some(host.json("request show 1", 0)).filter(|own| own["state"] == "ended").ok_or("not ended")
+        Some(host.json("request show 1", 0))
+            .filter(|own| own["state"] == "ended")
+            .ok_or("not ended")
     });
 }
 
 #[test]
 fn a_slip_in_a_request_is_named() {
     let host = Host::simulated("");
-    let refusal = host.run("request create --memory 20").exits(2).says("a request needs --duration");
+    let refusal = host
+        .run("request create --memory 20")
+        .exits(2)
+        .says("a request needs --duration");
     assert!(!refusal.stderr.contains("template"), "{refusal}");
-    host.run("request create --memory 20480 --duration 1h").exits(2).says("write 20480MiB");
-    host.run("share create a --percent 5 --memory 4").exits(2).says("write 4GB");
+    host.run("request create --memory 20480 --duration 1h")
+        .exits(2)
+        .says("write 20480MiB");
+    host.run("share create a --percent 5 --memory 4")
+        .exits(2)
+        .says("write 4GB");
 }

@@ -10,7 +10,10 @@ use crate::http::eventually;
 const A100: &str = "--gpu a100-80gb@0000:17:00.0";
 
 fn mode_changes(host: &Host) -> usize {
-    host.driver_log().to_string().matches("nvmlDeviceSetMigMode").count()
+    host.driver_log()
+        .to_string()
+        .matches("nvmlDeviceSetMigMode")
+        .count()
 }
 
 #[test]
@@ -19,7 +22,8 @@ fn on_the_535_branch_mig_mode_is_turned_on_for_a_share_and_not_for_joining_a_poo
     host.ok("share create weighted --percent 20 --memory 1GiB --policy 4");
     host.ok("share remove weighted");
     assert_eq!(mode_changes(&host), 0);
-    host.ok("share create a --percent 20 --memory 1GiB").prints("28% hardware");
+    host.ok("share create a --percent 20 --memory 1GiB")
+        .prints("28% hardware");
     assert_eq!(mode_changes(&host), 1);
 }
 
@@ -32,7 +36,8 @@ fn on_the_535_branch_mig_mode_is_turned_on_for_a_vgpu_that_needs_it_and_for_no_o
     host.ok("partition create first --size 2 --type A100D-2-20C");
     host.ok("partition create second --size 1 --type A100D-2-20C");
     host.ok("partition create third --size 1 --type A100D-1-10C");
-    host.run("partition create fourth --size 1 --type A100D-1-10C").exits(1);
+    host.run("partition create fourth --size 1 --type A100D-1-10C")
+        .exits(1);
     assert_eq!(mode_changes(&host), 1);
     host.assert_no_harm();
 }
@@ -45,7 +50,10 @@ fn a_share_falls_back_to_mps_where_mig_mode_needs_a_reboot_and_says_so() {
         host.configure(LAB);
         let (daemon, _) = serve(&host);
         for name in ["a", "b"] {
-            let share = host.json(&format!("share create {name} --percent 20 --memory 1GiB"), 0);
+            let share = host.json(
+                &format!("share create {name} --percent 20 --memory 1GiB"),
+                0,
+            );
             assert_eq!(share["means"], "mps");
             assert_eq!(each(&share["problems"], "code"), ["mig-unavailable"]);
         }
@@ -56,7 +64,11 @@ fn a_share_falls_back_to_mps_where_mig_mode_needs_a_reboot_and_says_so() {
         let (_daemon, api) = serve(&host);
         eventually(|| {
             let all: Value = api.get("/v1/shares").is(200);
-            if each(&all["shares"], "state") == ["active"; 2] { Ok(()) } else { Err(all) }
+            if each(&all["shares"], "state") == ["active"; 2] {
+                Ok(())
+            } else {
+                Err(all)
+            }
         });
     }
 }
@@ -67,7 +79,10 @@ fn a_pool_on_the_550_branch_mixes_sizes_and_every_guest_starts() {
     let mut devices = Vec::new();
     // Left to the driver, the small one would start in slot 0, which one of the large ones needs.
     for (name, size) in [("large", 16), ("other", 16), ("small", 4)] {
-        let partition = host.json(&format!("partition create {name} --size 1 --type A40-{size}Q"), 0);
+        let partition = host.json(
+            &format!("partition create {name} --size 1 --type A40-{size}Q"),
+            0,
+        );
         devices.push(partition["devices"][0]["uuid"].as_str().unwrap().to_owned());
     }
     for (index, device) in devices.iter().enumerate().rev() {
@@ -91,7 +106,13 @@ fn podman_5_5_finds_a_share_and_no_copy_outlasts_the_share() {
     host.lose_databases();
     let _served = serve(&host);
     let copy = host.path("etc/cdi/vgpuctl.io-share_a.json");
-    eventually(|| if copy.exists() { Err(json!("the copy is still there")) } else { Ok(()) });
+    eventually(|| {
+        if copy.exists() {
+            Err(json!("the copy is still there"))
+        } else {
+            Ok(())
+        }
+    });
 }
 
 #[test]
@@ -106,7 +127,11 @@ fn a_pool_goes_on_serving_a_gpu_whose_scheduler_or_slots_cannot_be_read() {
 
 #[test]
 fn a_pool_goes_on_serving_a_gpu_whose_types_mode_or_running_vgpus_cannot_be_read() {
-    for call in ["nvmlDeviceGetVgpuHeterogeneousMode", "nvmlDeviceGetActiveVgpus", "nvmlVgpuTypeGetName"] {
+    for call in [
+        "nvmlDeviceGetVgpuHeterogeneousMode",
+        "nvmlDeviceGetActiveVgpus",
+        "nvmlVgpuTypeGetName",
+    ] {
         let (host, _daemon, _) = lab("--gpu a40@0000:17:00.0", "");
         host.ok(&format!("sim fault nvml-call {call}"));
         host.ok("partition create large --size 1 --type A40-24Q");

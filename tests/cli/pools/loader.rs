@@ -11,7 +11,10 @@ const COMPAT: &str = "/usr/local/cuda/compat";
 
 fn container() -> Host {
     let bundle = Host::bare("--root");
-    bundle.write("config.json", json!({"root": {"path": "rootfs"}}).to_string());
+    bundle.write(
+        "config.json",
+        json!({"root": {"path": "rootfs"}}).to_string(),
+    );
     bundle.write("state.json", json!({"bundle": bundle.path("")}).to_string());
     fs::create_dir_all(bundle.path("rootfs/etc/ld.so.conf.d")).unwrap();
     bundle
@@ -19,20 +22,38 @@ fn container() -> Host {
 
 fn run_hook(bundle: &Host, driver: &str) -> Ran {
     let mut hook = bundle.program(BINARY);
-    hook.args(["share", "__update-loader-cache", driver, "libcuda.so.1", "libnvidia-ml.so.1"]);
+    hook.args([
+        "share",
+        "__update-loader-cache",
+        driver,
+        "libcuda.so.1",
+        "libnvidia-ml.so.1",
+    ]);
     run(hook.stdin(fs::File::open(bundle.path("state.json")).unwrap())).exits(0)
 }
 
 /// The lines of `ldconfig -p` that name a library.
 fn listed(bundle: &Host) -> Vec<String> {
     let mut ldconfig = bundle.program("/sbin/ldconfig");
-    let printed = run(ldconfig.args(["-p", "-C"]).arg(bundle.path("rootfs/etc/ld.so.cache"))).exits(0);
-    printed.stdout.lines().filter(|line| line.contains(" => ")).map(|line| line.trim().to_owned()).collect()
+    let printed = run(ldconfig
+        .args(["-p", "-C"])
+        .arg(bundle.path("rootfs/etc/ld.so.cache")))
+    .exits(0);
+    printed
+        .stdout
+        .lines()
+        .filter(|line| line.contains(" => "))
+        .map(|line| line.trim().to_owned())
+        .collect()
 }
 
 fn paths_of(bundle: &Host, name: &str) -> Vec<String> {
-    let lines = listed(bundle).into_iter().filter(|line| line.starts_with(&format!("{name} (libc6,")));
-    lines.map(|line| line.split(" => ").nth(1).unwrap().to_owned()).collect()
+    let lines = listed(bundle)
+        .into_iter()
+        .filter(|line| line.starts_with(&format!("{name} (libc6,")));
+    lines
+        .map(|line| line.split(" => ").nth(1).unwrap().to_owned())
+        .collect()
 }
 
 #[test]
@@ -40,21 +61,47 @@ fn the_driver_joins_the_image_s_own_libraries_once_however_often_the_container_s
     let bundle = container();
     // The image has this machine's libraries, and one for newer processors.
     let own = fs::read_to_string("/proc/self/maps").unwrap();
-    let libc = own.split_whitespace().find(|word| word.ends_with("/libc.so.6")).unwrap();
-    bundle.write("lib/glibc-hwcaps/x86-64-v3/libc.so.6", fs::read(libc).unwrap());
+    let libc = own
+        .split_whitespace()
+        .find(|word| word.ends_with("/libc.so.6"))
+        .unwrap();
+    bundle.write(
+        "lib/glibc-hwcaps/x86-64-v3/libc.so.6",
+        fs::read(libc).unwrap(),
+    );
     let mut ldconfig = bundle.program("/sbin/ldconfig");
-    ldconfig.args(["-X", "-i", "-C"]).arg(bundle.path("rootfs/etc/ld.so.cache")).arg(bundle.path("lib"));
+    ldconfig
+        .args(["-X", "-i", "-C"])
+        .arg(bundle.path("rootfs/etc/ld.so.cache"))
+        .arg(bundle.path("lib"));
     run(&mut ldconfig).exits(0);
-    let is_other =
-        |line: &String| !line.starts_with("libcuda.so.1 ") && !line.starts_with("libnvidia-ml.so.1 ");
-    let others = || listed(&bundle).into_iter().filter(is_other).collect::<Vec<_>>();
+    let is_other = |line: &String| {
+        !line.starts_with("libcuda.so.1 ") && !line.starts_with("libnvidia-ml.so.1 ")
+    };
+    let others = || {
+        listed(&bundle)
+            .into_iter()
+            .filter(is_other)
+            .collect::<Vec<_>>()
+    };
     let before = others();
-    assert!(before.iter().any(|line| line.contains("hwcap: \"x86-64-v3\"")), "{before:?}");
+    assert!(
+        before
+            .iter()
+            .any(|line| line.contains("hwcap: \"x86-64-v3\"")),
+        "{before:?}"
+    );
 
     for _start in 0..2 {
         assert_eq!(run_hook(&bundle, "580.65.05").stderr, "");
-        assert_eq!(paths_of(&bundle, "libcuda.so.1"), ["/usr/lib64/libcuda.so.1"]);
-        assert_eq!(paths_of(&bundle, "libnvidia-ml.so.1"), ["/usr/lib64/libnvidia-ml.so.1"]);
+        assert_eq!(
+            paths_of(&bundle, "libcuda.so.1"),
+            ["/usr/lib64/libcuda.so.1"]
+        );
+        assert_eq!(
+            paths_of(&bundle, "libnvidia-ml.so.1"),
+            ["/usr/lib64/libnvidia-ml.so.1"]
+        );
         assert_eq!(others(), before);
     }
 }
@@ -77,9 +124,21 @@ fn the_image_s_libcuda_is_preferred_only_if_it_is_newer_and_works_on_the_host_s_
         bundle.write(&format!("{dir}/libcuda.so.575.57.08"), library);
         run_hook(&bundle, driver);
         let expected = if is_preferred { COMPAT } else { "/usr/lib64" };
-        assert_eq!(paths_of(&bundle, "libcuda.so.1"), [format!("{expected}/libcuda.so.1")], "{driver}");
-        assert_eq!(paths_of(&bundle, "libnvidia-ml.so.1"), ["/usr/lib64/libnvidia-ml.so.1"]);
-        assert_eq!(bundle.path("rootfs/etc/ld.so.conf.d/00-vgpuctl-compat.conf").exists(), is_preferred);
+        assert_eq!(
+            paths_of(&bundle, "libcuda.so.1"),
+            [format!("{expected}/libcuda.so.1")],
+            "{driver}"
+        );
+        assert_eq!(
+            paths_of(&bundle, "libnvidia-ml.so.1"),
+            ["/usr/lib64/libnvidia-ml.so.1"]
+        );
+        assert_eq!(
+            bundle
+                .path("rootfs/etc/ld.so.conf.d/00-vgpuctl-compat.conf")
+                .exists(),
+            is_preferred
+        );
     }
 }
 
@@ -95,14 +154,22 @@ fn no_link_in_an_image_leads_the_hook_out_of_it_and_no_image_makes_it_fail() {
         symlink(target, bundle.path(link)).unwrap();
         run_hook(&bundle, "580.65.05");
         assert!(
-            fs::read(bundle.path("outside/ld.so.cache")).unwrap() == fs::read("/etc/ld.so.cache").unwrap()
+            fs::read(bundle.path("outside/ld.so.cache")).unwrap()
+                == fs::read("/etc/ld.so.cache").unwrap()
         );
     }
     let bundle = container();
     bundle.write("rootfs/etc/ld.so.cache", "not a cache");
     run_hook(&bundle, "580.65.05").says("in no format of glibc's");
-    assert_eq!(fs::read(bundle.path("rootfs/etc/ld.so.cache")).unwrap(), b"not a cache");
+    assert_eq!(
+        fs::read(bundle.path("rootfs/etc/ld.so.cache")).unwrap(),
+        b"not a cache"
+    );
     fs::remove_file(bundle.path("rootfs/etc/ld.so.cache")).unwrap();
-    nix::unistd::mkfifo(&bundle.path("rootfs/etc/ld.so.cache"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    nix::unistd::mkfifo(
+        &bundle.path("rootfs/etc/ld.so.cache"),
+        nix::sys::stat::Mode::S_IRWXU,
+    )
+    .unwrap();
     run_hook(&bundle, "580.65.05").says("not a regular file");
 }

@@ -11,12 +11,18 @@ use crate::http::eventually;
 fn a_partition_is_created_held_refused_reset_and_removed() {
     for interface in ["mdev", "vfio"] {
         let (host, _daemon, api) = lab(&format!("--interface {interface}"), "");
-        let made = host.json("partition create render --type a100d-2-20c --size 4 --groups 2", 0);
+        let made = host.json(
+            "partition create render --type a100d-2-20c --size 4 --groups 2",
+            0,
+        );
         assert_eq!(
             (&made["ready_state"], &made["operation_state"]),
             (&json!("PS_ACTIVE"), &json!("POS_IDLE"))
         );
-        let (vfs, config) = (each(&made["devices"], "parent"), host.json("partition config render", 0));
+        let (vfs, config) = (
+            each(&made["devices"], "parent"),
+            host.json("partition config render", 0),
+        );
         let hostdevs = |xml: &str| {
             roxmltree::Document::parse(&format!("<a>{xml}</a>"))
                 .unwrap()
@@ -25,25 +31,44 @@ fn a_partition_is_created_held_refused_reset_and_removed() {
                 .filter(|node| node.has_tag_name("hostdev"))
                 .count()
         };
-        assert_eq!(each(&config["groups"], "xml").into_iter().map(hostdevs).collect::<Vec<_>>(), [2, 2]);
-        assert_eq!(host.ok("partition config render --group 1").stdout, config["groups"][1]["xml"]);
+        assert_eq!(
+            each(&config["groups"], "xml")
+                .into_iter()
+                .map(hostdevs)
+                .collect::<Vec<_>>(),
+            [2, 2]
+        );
+        assert_eq!(
+            host.ok("partition config render --group 1").stdout,
+            config["groups"][1]["xml"]
+        );
 
         host.ok(&format!("sim start-guest render-1 --vgpu {}", vfs[3]));
         let log = host.driver_log();
         for verb in ["reset render", "remove render", "remove render --force"] {
-            host.run(&format!("partition {verb}")).exits(3).says("guest render-1 is running on it");
+            host.run(&format!("partition {verb}"))
+                .exits(3)
+                .says("guest render-1 is running on it");
         }
         host.ok("sim stop-guest render-1");
-        api.send(Method::DELETE, "/v1/partitions/render?force=true", "").refuses(409, "device-claimed");
+        api.send(Method::DELETE, "/v1/partitions/render?force=true", "")
+            .refuses(409, "device-claimed");
         assert_eq!(host.driver_log(), log);
 
         host.ok("sim delete-guest render-1");
-        assert_eq!(host.json("partition reset render", 0)["devices"], made["devices"]);
+        assert_eq!(
+            host.json("partition reset render", 0)["devices"],
+            made["devices"]
+        );
         assert_ne!(host.driver_log(), log);
         host.ok("status --check").prints("pool lab");
         host.ok("partition remove render");
         assert_eq!(host.json("partition list", 0)["partitions"], json!([]));
-        assert!(items(&host.json("status", 0)["gpus"]).iter().all(|gpu| gpu["vgpus"] == json!([])));
+        assert!(
+            items(&host.json("status", 0)["gpus"])
+                .iter()
+                .all(|gpu| gpu["vgpus"] == json!([]))
+        );
         host.assert_no_harm();
     }
 }
@@ -55,25 +80,67 @@ fn devices_can_be_named_and_what_cannot_be_had_is_refused_with_its_reason() {
         &format!("partition create a --type A100D-20C --device 0000:65:00.6 --device {MIG_GPU}=A100D-3-40C"),
         0,
     );
-    assert_eq!(each(&made["devices"], "parent"), ["0000:65:00.6", "0000:17:00.4"]);
+    assert_eq!(
+        each(&made["devices"], "parent"),
+        ["0000:65:00.6", "0000:17:00.4"]
+    );
     for (requirements, status, code, text) in [
         (json!({"id": "a"}), 409, "name-taken", "already"),
         (json!({"id": "b"}), 409, "no-room", "no room"),
-        (json!({"id": "b", "devices": ["0000:65:00.6=A100D-20C"]}), 409, "no-room", "0000:65:00.6"),
-        (json!({"id": "b", "type": "A100D-7-80C", "size": 3}), 422, "never-fits", "2 at most"),
-        (json!({"id": "b", "type": "T4-4Q"}), 422, "never-fits", "no such type"),
-        (json!({"id": "b", "memory_gb": 81}), 422, "never-fits", "up to 80 GB"),
-        (json!({"id": "b", "size": 3, "num_gcds": 2}), 422, "bad-value", "equal groups"),
-        (json!({"id": "b", "allocation_id": "other"}), 422, "no-pool", "other"),
+        (
+            json!({"id": "b", "devices": ["0000:65:00.6=A100D-20C"]}),
+            409,
+            "no-room",
+            "0000:65:00.6",
+        ),
+        (
+            json!({"id": "b", "type": "A100D-7-80C", "size": 3}),
+            422,
+            "never-fits",
+            "2 at most",
+        ),
+        (
+            json!({"id": "b", "type": "T4-4Q"}),
+            422,
+            "never-fits",
+            "no such type",
+        ),
+        (
+            json!({"id": "b", "memory_gb": 81}),
+            422,
+            "never-fits",
+            "up to 80 GB",
+        ),
+        (
+            json!({"id": "b", "size": 3, "num_gcds": 2}),
+            422,
+            "bad-value",
+            "equal groups",
+        ),
+        (
+            json!({"id": "b", "allocation_id": "other"}),
+            422,
+            "no-pool",
+            "other",
+        ),
         (json!({"id": "request-1"}), 422, "bad-value", "request"),
-        (json!({"id": "b", "sync_type": "POD_NATIVE_DEFAULT"}), 400, "unsupported", "`sync_type`"),
+        (
+            json!({"id": "b", "sync_type": "POD_NATIVE_DEFAULT"}),
+            400,
+            "unsupported",
+            "`sync_type`",
+        ),
     ] {
-        let message = api.post("/v1/partitions", json!({"requirements": requirements})).refuses(status, code);
+        let message = api
+            .post("/v1/partitions", json!({"requirements": requirements}))
+            .refuses(status, code);
         assert!(message.contains(text), "{message}");
     }
     let free = api.get("/v1/devices").is(200)["entries"][1]["types"].take();
     assert!(
-        items(&free).iter().any(|kind| kind["type_name"] == "GRID A100D-20C" && kind["available"] == 3),
+        items(&free)
+            .iter()
+            .any(|kind| kind["type_name"] == "GRID A100D-20C" && kind["available"] == 3),
         "{free}"
     );
 }
@@ -85,16 +152,32 @@ fn a_partition_heals_and_its_status_counts_the_resets() {
     let status_once = |ready: &str, resets: u32| {
         eventually(|| {
             let status = api.get("/v1/partitions/a/status").is(200)["status"].take();
-            let is_so = status["ready_state"] == ready && status["auto_reset_retry_count"] == resets;
-            if is_so && status["operation_state"] != "POS_RESETTING" { Ok(status) } else { Err(status) }
+            let is_so =
+                status["ready_state"] == ready && status["auto_reset_retry_count"] == resets;
+            if is_so && status["operation_state"] != "POS_RESETTING" {
+                Ok(status)
+            } else {
+                Err(status)
+            }
         })
     };
-    host.ok(&format!("sim write /sys/bus/mdev/devices/{}/remove 1", device["uuid"].as_str().unwrap()));
+    host.ok(&format!(
+        "sim write /sys/bus/mdev/devices/{}/remove 1",
+        device["uuid"].as_str().unwrap()
+    ));
     assert_eq!(status_once("PS_ACTIVE", 1)["max_auto_reset_retries"], 1);
     host.ok(&format!("sim fault xid 31 --gpu {MIG_GPU}"));
-    assert!(status_once("PS_ERROR", 1)["errors"].to_string().contains("Xid 31"));
-    host.ok("pool devices").prints("and with it the GPU, is in quarantine");
-    assert_eq!(host.json("partition create b --type A100D-1-10C", 0)["devices"][0]["gpu"], SLICED_GPU);
+    assert!(
+        status_once("PS_ERROR", 1)["errors"]
+            .to_string()
+            .contains("Xid 31")
+    );
+    host.ok("pool devices")
+        .prints("and with it the GPU, is in quarantine");
+    assert_eq!(
+        host.json("partition create b --type A100D-1-10C", 0)["devices"][0]["gpu"],
+        SLICED_GPU
+    );
     host.ok(&format!("pool unquarantine {MIG_GPU}"));
     assert_eq!(host.json("partition reset a", 0)["devices"][0], device);
 }
@@ -107,13 +190,21 @@ fn a_pool_s_devices_return_at_boot_without_the_daemon_and_nova_never_sees_them()
         definition(SLICED_GPU, "equal_vgpus = 2")
     ));
     let (daemon, _) = serve(&host);
-    let uuid = host.json("partition create a --memory 40 --type A100D-3-40C", 0)["devices"][0]["uuid"].take();
+    let uuid =
+        host.json("partition create a --memory 40 --type A100D-3-40C", 0)["devices"][0]["uuid"]
+            .take();
     drop(daemon);
     host.run("partition list").exits(1).says("none is running");
     host.ok("sim reboot");
     host.ok("apply");
     assert_eq!(host.json("status", 0)["gpus"][0]["vgpus"][0]["uuid"], uuid);
-    assert!(!host.ok("inventory").prints("0000_65_00").stdout.contains("0000_17_00"));
+    assert!(
+        !host
+            .ok("inventory")
+            .prints("0000_65_00")
+            .stdout
+            .contains("0000_17_00")
+    );
 }
 
 #[test]
@@ -123,11 +214,17 @@ fn a_mistake_in_the_config_or_a_pool_that_has_left_it_costs_no_partition_its_dev
     let log = host.driver_log();
     host.configure(&format!("{LAB}oops = 1"));
     host.run("apply").exits(2);
-    assert_eq!(codes(&host.json("partition create b --type A100D-20C", 2)), ["config-invalid"]);
+    assert_eq!(
+        codes(&host.json("partition create b --type A100D-20C", 2)),
+        ["config-invalid"]
+    );
     host.configure("");
     host.ok("apply");
     assert_eq!(
-        (host.json("partition status a", 0)["devices"][0]["exists"].take(), host.driver_log()),
+        (
+            host.json("partition status a", 0)["devices"][0]["exists"].take(),
+            host.driver_log()
+        ),
         (json!(true), log)
     );
     host.configure(LAB);
@@ -141,12 +238,18 @@ fn nothing_is_cut_from_what_is_cordoned_or_beyond_the_quota() {
     let (host, _daemon, _) = lab("", "quota.memory_gb = 80");
     host.ok(&format!("cordon {MIG_GPU}"));
     host.ok("cordon 0000:65:00.4");
-    assert_eq!(host.json("partition create a --memory 20", 0)["devices"][0]["parent"], "0000:65:00.5");
+    assert_eq!(
+        host.json("partition create a --memory 20", 0)["devices"][0]["parent"],
+        "0000:65:00.5"
+    );
     host.run("partition create b --size 3 --memory 40")
         .exits(2)
         .says("allows a user 80 GB")
         .says("ask the operator");
     host.ok(&format!("uncordon {MIG_GPU}"));
-    host.run("partition create b").exits(2).says("give something back");
-    host.ok("request create --duration 1h").prints("waits for its owner's quota");
+    host.run("partition create b")
+        .exits(2)
+        .says("give something back");
+    host.ok("request create --duration 1h")
+        .prints("waits for its owner's quota");
 }

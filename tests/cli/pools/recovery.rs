@@ -13,25 +13,46 @@ const VFIO: &str = "--interface vfio --gpu l40s@0000:17:00.0";
 
 fn check(host: &Host, name: &str) -> Value {
     let checks = host.run("--json doctor").json()["checks"].take();
-    checks.as_array().unwrap().iter().find(|own| own["name"] == name).unwrap()["result"].clone()
+    checks
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|own| own["name"] == name)
+        .unwrap()["result"]
+        .clone()
 }
 
 fn names(host: &Host) -> Vec<String> {
     let all = host.json("partition list", 0)["partitions"].take();
-    each(&all, "partition_id").into_iter().map(str::to_owned).collect()
+    each(&all, "partition_id")
+        .into_iter()
+        .map(str::to_owned)
+        .collect()
 }
 
 #[test]
 fn each_damaged_file_fails_the_checks_until_the_daemon_has_mended_it() {
     let (host, mut daemon, _) = lab(VFIO, "");
     host.ok("partition create render --type L40S-12Q");
-    for name in ["pools.db", "vgpuctl.db", "gpus/0000:17:00.0.json", "pools/0000:17:00.0.json"] {
+    for name in [
+        "pools.db",
+        "vgpuctl.db",
+        "gpus/0000:17:00.0.json",
+        "pools/0000:17:00.0.json",
+    ] {
         daemon.stop(Signal::SIGTERM);
         host.write(&format!("var/lib/vgpuctl/{name}"), "");
-        assert!(codes(&host.json("status --check", 1)).contains(&"state-damaged"), "{name}");
+        assert!(
+            codes(&host.json("status --check", 1)).contains(&"state-damaged"),
+            "{name}"
+        );
         assert_eq!(check(&host, "stored-state"), "failed");
         daemon = serve(&host).0;
-        eventually(|| Some(host.run("status --check")).filter(|ran| ran.status.success()).ok_or(name));
+        eventually(|| {
+            Some(host.run("status --check"))
+                .filter(|ran| ran.status.success())
+                .ok_or(name)
+        });
         assert_eq!(names(&host), ["render"]);
     }
 }
@@ -46,7 +67,11 @@ fn a_partition_in_error_fails_status_doctor_and_the_metrics() {
     assert_eq!(codes(&host.json("status --check", 1)), ["partition-failed"]);
     assert_eq!(check(&host, "pools"), "failed");
     let sample = r#"vgpuctl_problems{kind="failed",code="partition-failed"} 1"#;
-    eventually(|| Some(api.get("/metrics").text).filter(|text| text.contains(sample)).ok_or("no sample"));
+    eventually(|| {
+        Some(api.get("/metrics").text)
+            .filter(|text| text.contains(sample))
+            .ok_or("no sample")
+    });
     host.ok("partition remove render");
     host.ok("status --check");
 }
@@ -57,9 +82,18 @@ fn one_bad_row_in_every_copy_costs_only_that_row() {
     host.ok("request create --type L40S-12Q --duration 1h --wait");
     host.ok("template create small --duration 1h");
     daemon.stop(Signal::SIGTERM);
-    for path in ["var/lib/vgpuctl/vgpuctl.db", "var/lib/vgpuctl/pools.db", "run/vgpuctl/pools.db"] {
+    for path in [
+        "var/lib/vgpuctl/vgpuctl.db",
+        "var/lib/vgpuctl/pools.db",
+        "run/vgpuctl/pools.db",
+    ] {
         let cut = "UPDATE pools SET entry = substr(entry, 1, 30) WHERE kind = 'template'";
-        assert_eq!(rusqlite::Connection::open(host.path(path)).unwrap().execute(cut, []), Ok(1));
+        assert_eq!(
+            rusqlite::Connection::open(host.path(path))
+                .unwrap()
+                .execute(cut, []),
+            Ok(1)
+        );
     }
     let _served = serve(&host);
     host.ok("request show 1").prints("holding");
@@ -73,8 +107,12 @@ fn with_every_copy_lost_the_devices_are_kept_until_a_backup_says_whose_they_are(
     let (host, daemon, _) = lab(VFIO, "[daemon]\nsettle = 0");
     host.ok("request create --type L40S-12Q --duration 1h --wait");
     host.ok("state backup saved");
-    host.run("state backup saved").exits(2).says("exists already");
-    host.run("state restore saved").exits(1).says("systemctl stop vgpuctl");
+    host.run("state backup saved")
+        .exits(2)
+        .says("exists already");
+    host.run("state restore saved")
+        .exits(1)
+        .says("systemctl stop vgpuctl");
     host.ok("partition create later --type L40S-12Q");
     daemon.stop(Signal::SIGTERM);
     host.lose_databases();
@@ -83,18 +121,30 @@ fn with_every_copy_lost_the_devices_are_kept_until_a_backup_says_whose_they_are(
     let (daemon, _) = serve(&host);
     let is_recovered = |name: &String| name.starts_with("recovered-");
     eventually(|| {
-        Some(names(&host)).filter(|all| all.len() == 2 && all.iter().all(is_recovered)).ok_or("none")
+        Some(names(&host))
+            .filter(|all| all.len() == 2 && all.iter().all(is_recovered))
+            .ok_or("none")
     });
     assert_eq!(codes(&host.json("status --check", 1)), ["state-recovered"]);
     daemon.stop(Signal::SIGTERM);
 
-    host.ok("state restore saved").prints("the pools' state is back");
+    host.ok("state restore saved")
+        .prints("the pools' state is back");
     let _served = serve(&host);
-    let all = eventually(|| Some(names(&host)).filter(|all| all.len() == 2).ok_or("not checked yet"));
+    let all = eventually(|| {
+        Some(names(&host))
+            .filter(|all| all.len() == 2)
+            .ok_or("not checked yet")
+    });
     assert!(is_recovered(&all[0]) && all[1] == "request-1", "{all:?}");
     host.ok("request show 1").prints("holding");
     assert_eq!(host.driver_log(), changes);
-    assert!(host.json("request create --type L40S-12Q --duration 1h", 0)["id"].as_u64().unwrap() > 100_000);
+    assert!(
+        host.json("request create --type L40S-12Q --duration 1h", 0)["id"]
+            .as_u64()
+            .unwrap()
+            > 100_000
+    );
     host.ok(&format!("partition remove {}", all[0]));
     host.ok("status --check");
 }
@@ -102,7 +152,9 @@ fn with_every_copy_lost_the_devices_are_kept_until_a_backup_says_whose_they_are(
 #[test]
 fn a_backup_brings_back_a_whole_lost_disk_and_undoes_nothing_newer() {
     let (host, daemon, _) = lab("", "");
-    let uuid = host.json("request create --memory 20 --duration 1h --wait", 0)["devices"][0]["uuid"].take();
+    let uuid =
+        host.json("request create --memory 20 --duration 1h --wait", 0)["devices"][0]["uuid"]
+            .take();
     host.ok("template create small --duration 1h");
     host.ok("cordon 65:00.0");
     host.ok("state backup saved");
@@ -118,7 +170,8 @@ fn a_backup_brings_back_a_whole_lost_disk_and_undoes_nothing_newer() {
 
     host.ok("sim reboot");
     fs::remove_dir_all(host.path("var/lib/vgpuctl")).unwrap();
-    host.ok("state restore saved").prints("cordons.json is back");
+    host.ok("state restore saved")
+        .prints("cordons.json is back");
     let _served = serve(&host);
     let device = eventually(|| {
         Some(host.json("request show 1", 0)["devices"][0].take())
@@ -137,14 +190,29 @@ fn a_file_that_is_no_whole_backup_is_refused_and_changes_nothing() {
     let whole = fs::read(host.path("saved")).unwrap();
     host.write("hostile", &whole);
     let escape = "UPDATE files SET name = '../../../etc/a.json' WHERE rowid = 1";
-    assert_eq!(rusqlite::Connection::open(host.path("hostile")).unwrap().execute(escape, []), Ok(1));
+    assert_eq!(
+        rusqlite::Connection::open(host.path("hostile"))
+            .unwrap()
+            .execute(escape, []),
+        Ok(1)
+    );
     let hostile = fs::read(host.path("hostile")).unwrap();
     let history = fs::read(host.path("var/lib/vgpuctl/vgpuctl.db")).unwrap();
-    for bytes in [&[][..], b"text", &whole[..whole.len() / 2], &history, &hostile] {
+    for bytes in [
+        &[][..],
+        b"text",
+        &whole[..whole.len() / 2],
+        &history,
+        &hostile,
+    ] {
         host.write("saved", bytes);
         let mut before = host.files();
-        host.run("state restore host/saved").exits(2).says("cannot be restored from");
-        before.entry(host.path("run/vgpuctl/daemon.lock")).or_default();
+        host.run("state restore host/saved")
+            .exits(2)
+            .says("cannot be restored from");
+        before
+            .entry(host.path("run/vgpuctl/daemon.lock"))
+            .or_default();
         assert_eq!(host.files(), before);
     }
 }
@@ -156,7 +224,9 @@ fn a_restore_onto_a_live_host_removes_no_newer_device_and_stops_no_later_tenant(
         host.ok("request create --type L40S-12Q --duration 1h --wait");
         host.ok("state backup saved");
         host.ok("request release 1");
-        let later = host.json("request create --type L40S-12Q --duration 1h --wait", 0)["devices"][0].take();
+        let later = host.json("request create --type L40S-12Q --duration 1h --wait", 0)["devices"]
+            [0]
+        .take();
         host.ok("partition create idle --type L40S-12Q");
         daemon.stop(Signal::SIGTERM);
         for dir in ["var/lib/vgpuctl", "run/vgpuctl"] {
@@ -167,11 +237,21 @@ fn a_restore_onto_a_live_host_removes_no_newer_device_and_stops_no_later_tenant(
         host.ok("state restore saved");
         let _served = serve(&host);
         let is_checked = |all: &Vec<String>| all.len() == 2 && all[0].starts_with("recovered-");
-        eventually(|| Some(names(&host)).filter(is_checked).ok_or("not checked yet"));
+        eventually(|| {
+            Some(names(&host))
+                .filter(is_checked)
+                .ok_or("not checked yet")
+        });
         assert_eq!(host.driver_log(), changes, "{init}");
-        host.ok(&format!("sim start-guest bob --vgpu {}", later["parent"].as_str().unwrap()));
+        host.ok(&format!(
+            "sim start-guest bob --vgpu {}",
+            later["parent"].as_str().unwrap()
+        ));
         host.ok("request release 1").prints("ended");
-        assert!(!host.ok("sim log").stdout.contains("VGPUCTL_GUESTS=\"bob"), "{init}");
+        assert!(
+            !host.ok("sim log").stdout.contains("VGPUCTL_GUESTS=\"bob"),
+            "{init}"
+        );
         host.assert_no_harm();
     }
 }
@@ -188,7 +268,9 @@ fn a_restore_brings_back_nothing_that_the_host_shows_to_have_been_given_back() {
     host.ok("state restore saved");
     let _served = serve(&host);
     eventually(|| {
-        Some(host.json("request show 1", 0)).filter(|own| own["state"] == "ended").ok_or("not ended")
+        Some(host.json("request show 1", 0))
+            .filter(|own| own["state"] == "ended")
+            .ok_or("not ended")
     });
     assert_eq!((names(&host), host.driver_log()), (vec![], changes));
 }
@@ -199,8 +281,12 @@ fn lost_databases_fail_the_check_and_the_backup_with_no_daemon() {
     host.ok("partition create render --type L40S-12Q");
     daemon.stop(Signal::SIGTERM);
     host.lose_databases();
-    host.run("status --check").exits(1).says("the GPUs have devices that it lacks");
-    host.run("state backup saved").exits(1).says("keep your last backup");
+    host.run("status --check")
+        .exits(1)
+        .says("the GPUs have devices that it lacks");
+    host.run("state backup saved")
+        .exits(1)
+        .says("keep your last backup");
 }
 
 #[test]
@@ -230,6 +316,10 @@ fn a_daemon_with_no_pool_mends_the_history() {
     bytes[3 * 4096..][..4096].fill(0);
     host.write("var/lib/vgpuctl/vgpuctl.db", bytes);
     daemon.logs("What can be read of it is kept");
-    eventually(|| Some(host.run("status --check")).filter(|ran| ran.status.success()).ok_or("damaged"));
+    eventually(|| {
+        Some(host.run("status --check"))
+            .filter(|ran| ran.status.success())
+            .ok_or("damaged")
+    });
     host.ok("history").prints("apply");
 }

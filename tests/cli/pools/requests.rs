@@ -13,27 +13,44 @@ const T4: &str = "--gpu t4@0000:17:00.0";
 fn once(host: &Host, id: u32, state: &str) -> Value {
     eventually(|| {
         let request = host.json(&format!("request show {id}"), 0);
-        if request["state"] == state { Ok(request) } else { Err(request) }
+        if request["state"] == state {
+            Ok(request)
+        } else {
+            Err(request)
+        }
     })
 }
 
 #[test]
 fn an_evicted_guest_keeps_its_device_until_it_is_detached_and_all_views_show_the_queue() {
     let (host, _daemon, api) = lab(T4, "grace = 0\nstop = ['/usr/local/bin/detach', '--now']");
-    let uuid = host.json("request create --duration 2h --priority low", 0)["devices"][0]["uuid"].take();
-    host.ok(&format!("sim start-guest $(reboot) --vgpu {}", uuid.as_str().unwrap()));
-    let queued = host.json("request create --memory 4 --duration 1h --priority 1 --may-evict", 0);
+    let uuid =
+        host.json("request create --duration 2h --priority low", 0)["devices"][0]["uuid"].take();
+    host.ok(&format!(
+        "sim start-guest $(reboot) --vgpu {}",
+        uuid.as_str().unwrap()
+    ));
+    let queued = host.json(
+        "request create --memory 4 --duration 1h --priority 1 --may-evict",
+        0,
+    );
     assert_eq!(
         (&queued["position"], &queued["estimated_start"]),
         (&json!(1), &host.json("request show 1", 0)["expires"])
     );
-    let waiting =
-        host.command("request create --memory 4 --duration 1h --priority 1 --wait").spawn().unwrap();
+    let waiting = host
+        .command("request create --memory 4 --duration 1h --priority 1 --wait")
+        .spawn()
+        .unwrap();
     once(&host, 2, "queued");
     eventually(|| {
-        Some(api.get("/v1/requests/3").status).filter(|status| *status == 200).ok_or("not there yet")
+        Some(api.get("/v1/requests/3").status)
+            .filter(|status| *status == 200)
+            .ok_or("not there yet")
     });
-    host.ok("status").prints("1 holding, 2 queued").prints("queued (#2)");
+    host.ok("status")
+        .prints("1 holding, 2 queued")
+        .prints("queued (#2)");
     eventually(|| {
         let metrics = api.get("/metrics").text;
         if metrics.contains(r#"vgpuctl_pool_requests{pool="lab",state="queued"} 2"#) {
@@ -51,19 +68,25 @@ fn an_evicted_guest_keeps_its_device_until_it_is_detached_and_all_views_show_the
     );
     let ran = host.driver_log().to_string();
     assert!(
-        ran.contains(r#"VGPUCTL_GUESTS=\"$(reboot)\""#) && ran.contains("/usr/local/bin/detach --now"),
+        ran.contains(r#"VGPUCTL_GUESTS=\"$(reboot)\""#)
+            && ran.contains("/usr/local/bin/detach --now"),
         "{ran}"
     );
     host.run("request release 1").exits(3);
-    host.run("request priority 1 5").exits(1).says("only in the queue");
+    host.run("request priority 1 5")
+        .exits(1)
+        .says("only in the queue");
 
     host.ok("sim delete-guest $(reboot)");
-    finish(waiting, "request create --wait".into()).exits(0).prints("vgpuctl partition config request-3");
+    finish(waiting, "request create --wait".into())
+        .exits(0)
+        .prints("vgpuctl partition config request-3");
     assert_eq!(
         each(&host.json("request list --all", 0)["requests"], "state"),
         ["holding", "holding", "ended"]
     );
-    host.ok("history --limit 50").prints("request 1: evicted by request 2");
+    host.ok("history --limit 50")
+        .prints("request 1: evicted by request 2");
     host.assert_no_harm();
 }
 
@@ -71,13 +94,43 @@ fn an_evicted_guest_keeps_its_device_until_it_is_detached_and_all_views_show_the
 fn a_request_that_can_never_start_or_that_brings_a_command_is_refused_at_once() {
     let (host, _daemon, api) = lab(T4, "types = ['T4-4Q', 'T4-8Q']");
     for (body, status, code, text) in [
-        (json!({"duration": "1h", "memory_gb": 9}), 422, "never-fits", "up to 8 GB"),
-        (json!({"duration": "1h", "type": "T4-4Q", "size": 5}), 422, "never-fits", "4 at most"),
-        (json!({"duration": "1h", "model": "H100"}), 422, "never-fits", "Tesla T4"),
-        (json!({"duration": "1h", "nodes": 2}), 422, "never-fits", "2 nodes"),
-        (json!({"duration": "1h", "priority": 0}), 422, "bad-value", "priority"),
+        (
+            json!({"duration": "1h", "memory_gb": 9}),
+            422,
+            "never-fits",
+            "up to 8 GB",
+        ),
+        (
+            json!({"duration": "1h", "type": "T4-4Q", "size": 5}),
+            422,
+            "never-fits",
+            "4 at most",
+        ),
+        (
+            json!({"duration": "1h", "model": "H100"}),
+            422,
+            "never-fits",
+            "Tesla T4",
+        ),
+        (
+            json!({"duration": "1h", "nodes": 2}),
+            422,
+            "never-fits",
+            "2 nodes",
+        ),
+        (
+            json!({"duration": "1h", "priority": 0}),
+            422,
+            "bad-value",
+            "priority",
+        ),
         (json!({}), 422, "missing-key", "`duration`"),
-        (json!({"duration": "1h", "stop": ["reboot"]}), 400, "bad-request", "`stop`"),
+        (
+            json!({"duration": "1h", "stop": ["reboot"]}),
+            400,
+            "bad-request",
+            "`stop`",
+        ),
     ] {
         let message = api.post("/v1/requests", body).refuses(status, code);
         assert!(message.contains(text), "{message}");
@@ -89,13 +142,21 @@ fn a_request_that_can_never_start_or_that_brings_a_command_is_refused_at_once() 
 fn a_kill_in_the_middle_of_a_start_loses_no_request() {
     let (host, daemon, api) = lab(T4, "");
     host.ok("sim fault delay 1h create-vgpu --after 1");
-    let first = api.post("/v1/requests", json!({"duration": "1h", "size": 2, "memory_gb": 8})).is(201);
+    let first = api
+        .post(
+            "/v1/requests",
+            json!({"duration": "1h", "size": 2, "memory_gb": 8}),
+        )
+        .is(201);
     assert_eq!(first["state"], "starting");
     api.post("/v1/requests", json!({"duration": "1h"})).is(201);
     daemon.stop(Signal::SIGKILL);
     host.ok("sim fault clear");
     let (_daemon, _) = serve(&host);
-    assert_eq!(each(&once(&host, 1, "holding")["devices"], "uuid"), each(&first["devices"], "uuid"));
+    assert_eq!(
+        each(&once(&host, 1, "holding")["devices"], "uuid"),
+        each(&first["devices"], "uuid")
+    );
     assert_eq!(host.json("request release 1", 0)["reason"], "released");
     assert_eq!(items(&once(&host, 2, "holding")["devices"]).len(), 1);
 }
@@ -103,21 +164,32 @@ fn a_kill_in_the_middle_of_a_start_loses_no_request() {
 #[test]
 fn the_stop_action_never_gets_a_guest_of_a_gpu_that_has_left_the_pool() {
     let (host, _daemon, api) = lab("--interface vfio", "");
-    let pool = |gpus| format!("[[pools]]\nname = 'lab'\ngpus = {gpus}\ngrace = 2\nstop = ['/stop']\n");
+    let pool =
+        |gpus| format!("[[pools]]\nname = 'lab'\ngpus = {gpus}\ngrace = 2\nstop = ['/stop']\n");
     host.configure(&pool("['0000:17:00.0']"));
     host.ok("apply");
-    host.ok("request create --type A100D-20C --duration 1h --wait").prints("0000:17:00.4");
+    host.ok("request create --type A100D-20C --duration 1h --wait")
+        .prints("0000:17:00.4");
     host.configure(
-        &(pool("['0000:65:00.0']") + &crate::harness::definition("0000:17:00.0", "vgpus.A100D-20C = 4")),
+        &(pool("['0000:65:00.0']")
+            + &crate::harness::definition("0000:17:00.0", "vgpus.A100D-20C = 4")),
     );
     host.ok("apply");
     host.ok("sim start-guest of-nova --vgpu 0000:17:00.4");
     let ended = eventually(|| {
-        Some(api.get("/v1/requests/1").is(200)).filter(|own| own["state"] == "ended").ok_or("it holds")
+        Some(api.get("/v1/requests/1").is(200))
+            .filter(|own| own["state"] == "ended")
+            .ok_or("it holds")
     });
-    assert_eq!((&ended["reason"], &ended["problems"][0]["code"]), (&json!("failed"), &json!("not-in-pool")));
+    assert_eq!(
+        (&ended["reason"], &ended["problems"][0]["code"]),
+        (&json!("failed"), &json!("not-in-pool"))
+    );
     let log = host.driver_log().to_string();
-    assert!(log.contains("/stop") && !log.contains("of-nova") && !log.contains("DEVICES=\\\"0000"), "{log}");
+    assert!(
+        log.contains("/stop") && !log.contains("of-nova") && !log.contains("DEVICES=\\\"0000"),
+        "{log}"
+    );
 }
 
 #[test]
@@ -125,10 +197,20 @@ fn a_request_goes_to_a_pool_whose_quota_has_room_and_may_override_a_template_s_t
     let host = crate::harness::Host::simulated("");
     host.configure("[[pools]]\nname = 'a'\ngpus = ['0000:17:00.0']\nquota.devices = 1\n[[pools]]\nname = 'b'\ngpus = ['0000:65:00.0']");
     let _served = super::serve(&host);
-    host.ok("template create small --type A100D-1-10C --duration 1h --pool c").says("there is no pool");
-    for (pool, options, kind) in [("a", "", "GRID A100D-1-10C"), ("b", "--memory 20", "GRID A100D-20C")] {
-        let made = host.json(&format!("request create --template small {options} --wait"), 0);
-        assert_eq!((&made["pool"], &made["devices"][0]["type_name"]), (&json!(pool), &json!(kind)));
+    host.ok("template create small --type A100D-1-10C --duration 1h --pool c")
+        .says("there is no pool");
+    for (pool, options, kind) in [
+        ("a", "", "GRID A100D-1-10C"),
+        ("b", "--memory 20", "GRID A100D-20C"),
+    ] {
+        let made = host.json(
+            &format!("request create --template small {options} --wait"),
+            0,
+        );
+        assert_eq!(
+            (&made["pool"], &made["devices"][0]["type_name"]),
+            (&json!(pool), &json!(kind))
+        );
     }
 }
 

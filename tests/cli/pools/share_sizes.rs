@@ -16,12 +16,17 @@ const T4: &str = "--interface compute --gpu t4@0000:3b:00.0";
 fn a_size_gets_the_profile_of_that_name_and_far_less_than_a_gpu_gets_no_whole_one() {
     let (host, _daemon, _) = lab(H100, "");
     for size in ["--percent 1 --memory 41GB", "--percent 60 --memory 1GB"] {
-        let refusal = host.run(&format!("share create a {size}")).exits(2).says("up to the whole of");
+        let refusal = host
+            .run(&format!("share create a {size}"))
+            .exits(2)
+            .says("up to the whole of");
         refusal.says("57% with 40GB (4g.40gb), 100% with 80GB (7g.80gb)");
     }
-    for (size, profile) in
-        [("40 --memory 40GB", "3g.40gb"), ("5 --memory 10GB", "1g.10gb"), ("5 --memory 10000", "1g.20gb")]
-    {
+    for (size, profile) in [
+        ("40 --memory 40GB", "3g.40gb"),
+        ("5 --memory 10GB", "1g.10gb"),
+        ("5 --memory 10000", "1g.20gb"),
+    ] {
         assert_eq!(
             host.json(&format!("share create a --percent {size}"), 0)["mig_instance"]["profile"],
             profile
@@ -37,26 +42,36 @@ fn a_size_gets_the_profile_of_that_name_and_far_less_than_a_gpu_gets_no_whole_on
 #[test]
 fn four_quarters_fit_once_mig_is_waived_and_the_refusal_before_that_names_the_rounding() {
     let (host, _daemon, _) = lab(H100, "");
-    let quarter =
-        |name: &str, more: &str| host.run(&format!("share create {name} --percent 25 --memory 19GB {more}"));
+    let quarter = |name: &str, more: &str| {
+        host.run(&format!(
+            "share create {name} --percent 25 --memory 19GB {more}"
+        ))
+    };
     for name in ["a", "b", "c"] {
         quarter(name, "").exits(0).prints("hardware");
     }
-    quarter("d", "").exits(1).says("MIG rounds each one up").says("--isolation waived");
+    quarter("d", "")
+        .exits(1)
+        .says("MIG rounds each one up")
+        .says("--isolation waived");
     for name in ["a", "b", "c"] {
         host.ok(&format!("share remove {name}"));
     }
     for name in ["a", "b", "c", "d"] {
-        quarter(name, "--isolation waived").exits(0).prints("25% cooperative");
+        quarter(name, "--isolation waived")
+            .exits(0)
+            .prints("25% cooperative");
     }
 }
 
 #[test]
 fn a_share_that_requires_mig_never_gets_less() {
     let required = "share create a --percent 10 --memory 1GB --isolation required";
-    for (init, rules, cause) in
-        [(T4, "", "it has no MIG"), (H100, "mig = false", "`mig = false`"), (H100, "policy = 4", "needs MPS")]
-    {
+    for (init, rules, cause) in [
+        (T4, "", "it has no MIG"),
+        (H100, "mig = false", "`mig = false`"),
+        (H100, "policy = 4", "needs MPS"),
+    ] {
         let (host, _daemon, _) = lab(init, rules);
         host.run(required).exits(2).says(cause);
     }
@@ -73,7 +88,9 @@ fn the_driver_keeps_its_memory_and_a_quota_counts_the_whole_instance() {
         .exits(2)
         .says("the driver leaves 15872 of its 16384 MiB");
     host.ok("share create a --percent 10 --memory 15GB");
-    host.run("share create b --percent 10 --memory 513MiB").exits(1).says("leave 512 MiB free");
+    host.run("share create b --percent 10 --memory 513MiB")
+        .exits(1)
+        .says("leave 512 MiB free");
     host.ok("share create b --percent 10 --memory 512MiB");
 
     let (host, _daemon, _) = lab(H100, "quota.memory_gb = 12");
@@ -91,34 +108,66 @@ fn a_stopped_container_does_not_start_on_another_user_s_share_of_the_same_name()
     assert_eq!(device, "vgpuctl.io/share=a");
     host.ok("share remove a");
 
-    let theirs = other.post("/v1/shares", json!({"name": "a", "percent": 10, "memory_mib": 1024})).is(201);
-    host.run("sim start-container c --device vgpuctl.io/share=a").exits(1).says("unresolvable");
-    host.ok(&format!("sim start-container c --device {}", theirs["cdi_device"].as_str().unwrap()));
-    let pass = std::fs::read_dir(host.path("run/vgpuctl/shares.v2")).unwrap().next().unwrap().unwrap();
+    let theirs = other
+        .post(
+            "/v1/shares",
+            json!({"name": "a", "percent": 10, "memory_mib": 1024}),
+        )
+        .is(201);
+    host.run("sim start-container c --device vgpuctl.io/share=a")
+        .exits(1)
+        .says("unresolvable");
+    host.ok(&format!(
+        "sim start-container c --device {}",
+        theirs["cdi_device"].as_str().unwrap()
+    ));
+    let pass = std::fs::read_dir(host.path("run/vgpuctl/shares.v2"))
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap();
     assert_eq!(pass.metadata().unwrap().permissions().mode() & 0o777, 0o700);
     host.ok("sim stop-container c");
     other.send(Method::DELETE, "/v1/shares/a", "").is(200);
-    assert_eq!(host.json("share create a --percent 10 --memory 1GB", 0)["cdi_device"], device);
+    assert_eq!(
+        host.json("share create a --percent 10 --memory 1GB", 0)["cdi_device"],
+        device
+    );
 }
 
 #[test]
 fn the_quota_s_duration_gives_a_user_s_share_an_end_that_no_renewal_moves() {
     let host = Host::simulated(T4);
-    let served = Served::start(&host, &format!("{LAB}clients = ['dashboard']\nquota.duration = '1h'\n"));
+    let served = Served::start(
+        &host,
+        &format!("{LAB}clients = ['dashboard']\nquota.duration = '1h'\n"),
+    );
     let user = served.stranger().with_token(READER_TOKEN);
     let share = |name: &str, lease| json!({"name": name, "percent": 10, "memory_mib": 1024, "lease": lease});
-    user.post("/v1/shares", share("long", json!("2h"))).refuses(422, "over-quota");
+    user.post("/v1/shares", share("long", json!("2h")))
+        .refuses(422, "over-quota");
     for (name, lease) in [("endless", json!(null)), ("renewed", json!("1h"))] {
         assert!(user.post("/v1/shares", share(name, lease)).is(201)["lease_end"].is_string());
     }
-    assert_eq!(host.json("share create roots --percent 10 --memory 1GB", 0)["lease_end"], json!(null));
+    assert_eq!(
+        host.json("share create roots --percent 10 --memory 1GB", 0)["lease_end"],
+        json!(null)
+    );
     let end = user.get("/v1/shares/renewed").is(200)["lease_end"].take();
     eventually(|| {
-        assert_eq!(user.send(Method::POST, "/v1/shares/renewed/renew", "").is(200)["lease_end"], end);
+        assert_eq!(
+            user.send(Method::POST, "/v1/shares/renewed/renew", "")
+                .is(200)["lease_end"],
+            end
+        );
         let now = humantime::format_rfc3339_seconds(
             std::time::SystemTime::now() + std::time::Duration::from_secs(3599),
         );
-        if now.to_string().as_str() > end.as_str().unwrap() { Ok(()) } else { Err("no second has passed") }
+        if now.to_string().as_str() > end.as_str().unwrap() {
+            Ok(())
+        } else {
+            Err("no second has passed")
+        }
     });
     assert_eq!(codes(&user.get("/v1/pools").is(200)), [""; 0]);
 }
@@ -128,7 +177,8 @@ fn on_a_simulated_host_share_run_only_prints_its_command() {
     let (host, _daemon, _) = lab(T4, "");
     host.write("docker", "#!/bin/sh\ntouch host/ran\n");
     std::fs::set_permissions(host.path("docker"), PermissionsExt::from_mode(0o755)).unwrap();
-    let command = "-- host/docker run -e GPU_CONTAINER_MEM=1024 -e GPU_CONTAINER_QUOTA_PERCENT=5 image";
+    let command =
+        "-- host/docker run -e GPU_CONTAINER_MEM=1024 -e GPU_CONTAINER_QUOTA_PERCENT=5 image";
     host.ok(&format!("share run {command}"))
         .prints("host/docker run --device 'vgpuctl.io/share=run-")
         .says("--execute");
@@ -140,8 +190,13 @@ fn on_a_simulated_host_share_run_only_prints_its_command() {
 
 #[test]
 fn a_share_that_is_refused_once_the_profiles_are_known_is_not_kept() {
-    let (host, _daemon, _) = lab("--interface compute --driver 535 --gpu a100-80gb@0000:17:00.0", "");
-    host.run("share create a --percent 1 --memory 41GB").exits(2).says("up to the whole of");
+    let (host, _daemon, _) = lab(
+        "--interface compute --driver 535 --gpu a100-80gb@0000:17:00.0",
+        "",
+    );
+    host.run("share create a --percent 1 --memory 41GB")
+        .exits(2)
+        .says("up to the whole of");
     host.ok("share list").prints("You have no share");
     host.ok("status --check");
 }

@@ -16,7 +16,9 @@ const A100: &str = "--interface compute --gpu a100-80gb@0000:17:00.0";
 const OFTEN: &str = "[api]\nrefresh = 1\n";
 
 fn start(host: &Host, container: &str, share: &str, options: &str) {
-    host.ok(&format!("sim start-container {container} --device vgpuctl.io/share={share} {options}"));
+    host.ok(&format!(
+        "sim start-container {container} --device vgpuctl.io/share={share} {options}"
+    ));
 }
 
 fn edits(host: &Host, share: &str) -> Value {
@@ -58,24 +60,39 @@ fn xgpu_s_two_example_containers_share_a_t4_and_a_third_is_refused() {
     let mut running = Vec::new();
     for (percent, mib, number, priority) in [(50, 5120, 1, "high"), (30, 1024, 0, "low")] {
         let variables = variables(percent, mib, number);
-        let child = host.command(&line(&variables)).stdin(Stdio::piped()).spawn().unwrap();
+        let child = host
+            .command(&line(&variables))
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
         let asked = json!({"percent": percent, "memory_mib": mib, "priority": priority});
         let is_it = |own: &&Value| own["asked"] == asked && own["state"] == "active";
-        let all = once(&api, "/v1/shares", |all| items(&all["shares"]).iter().any(|own| is_it(&own)));
+        let all = once(&api, "/v1/shares", |all| {
+            items(&all["shares"]).iter().any(|own| is_it(&own))
+        });
         let share = items(&all["shares"]).iter().find(is_it).unwrap();
         assert_eq!(share["enforced"]["percent"], limit(percent, "cooperative"));
-        let settings: String =
-            items(&share["environment"]).iter().map(|own| format!("-e {} ", own.as_str().unwrap())).collect();
+        let settings: String = items(&share["environment"])
+            .iter()
+            .map(|own| format!("-e {} ", own.as_str().unwrap()))
+            .collect();
         assert!(settings.contains(&format!("-e CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percent} ")));
         let device = share["cdi_device"].as_str().unwrap();
-        running.push((child, format!("run --device {device} {settings}--rm -it {variables}")));
+        running.push((
+            child,
+            format!("run --device {device} {settings}--rm -it {variables}"),
+        ));
     }
     host.run(&line(&variables(30, 1024, 0)))
         .exits(1)
         .says("its shares have 80%, and 30% more would pass 100%");
-    host.run(&line(&variables(20, 12_000, 0))).exits(1).says("MiB free");
+    host.run(&line(&variables(20, 12_000, 0)))
+        .exits(1)
+        .says("MiB free");
     for (child, arguments) in running {
-        finish(child, "share run".into()).exits(7).prints(&arguments);
+        finish(child, "share run".into())
+            .exits(7)
+            .prints(&arguments);
     }
     host.ok("share list").prints("You have no share");
 }
@@ -86,13 +103,25 @@ fn a_share_outlasts_share_run_for_as_long_as_its_container_does() {
     install_docker(&host);
     let line = "share run --execute -- host/docker run -e GPU_CONTAINER_MEM=1024 -e GPU_CONTAINER_QUOTA_PERCENT=5 image";
     let child = host.command(line).stdin(Stdio::piped()).spawn().unwrap();
-    let share = once(&api, "/v1/shares", |all| all["shares"][0]["state"] == "active")["shares"][0].take();
-    host.ok(&format!("sim start-container detached --device {}", share["cdi_device"].as_str().unwrap()));
+    let share = once(&api, "/v1/shares", |all| {
+        all["shares"][0]["state"] == "active"
+    })["shares"][0]
+        .take();
+    host.ok(&format!(
+        "sim start-container detached --device {}",
+        share["cdi_device"].as_str().unwrap()
+    ));
     signal(child.id(), Signal::SIGTERM);
     finish(child, "share run".into()).says("is freed when its container ends");
 
-    api.post("/v1/shares", json!({"name": "brief", "percent": 5, "memory_mib": 1, "lease": "1s"})).is(201);
-    once(&api, "/v1/shares", |all| each(&all["shares"], "name") == [&share["name"]]);
+    api.post(
+        "/v1/shares",
+        json!({"name": "brief", "percent": 5, "memory_mib": 1, "lease": "1s"}),
+    )
+    .is(201);
+    once(&api, "/v1/shares", |all| {
+        each(&all["shares"], "name") == [&share["name"]]
+    });
     host.run("share run --execute -- host/absent run -e GPU_CONTAINER_MEM=1 -e GPU_CONTAINER_QUOTA_PERCENT=5 image")
         .exits(1)
         .says("cannot run host/absent");
@@ -112,10 +141,15 @@ fn what_cannot_be_delivered_is_refused_by_name_with_the_nearest_that_can() {
         ("--percent 5 --gpu 1", "0 (0000:3b:00.0)"),
         ("--percent 5 --pool other", "other"),
     ] {
-        host.run(&format!("share create a --memory 1GiB {options}")).exits(2).says(text);
+        host.run(&format!("share create a --memory 1GiB {options}"))
+            .exits(2)
+            .says(text);
     }
-    api.post("/v1/shares", json!({"name": "a", "percent": 5, "memory_mib": 17_000}))
-        .refuses(422, "never-fits");
+    api.post(
+        "/v1/shares",
+        json!({"name": "a", "percent": 5, "memory_mib": 17_000}),
+    )
+    .refuses(422, "never-fits");
     for (key, text) in [
         ("policy = 6", "policy 4"),
         ("uvm_disable = 1", "MIG"),
@@ -151,10 +185,18 @@ fn a_limit_that_moves_is_shown_as_each_container_got_it() {
     let (host, _daemon, api) = lab(T4, "policy = 'weighted'\n");
     host.ok("share create a --percent 5 --memory 1GiB");
     start(&host, "early", "a", "--memory-mib 100");
-    host.ok("share create b --percent 15 --memory 1GiB").prints("75% cooperative");
-    assert!(items(&edits(&host, "a")["env"]).contains(&json!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25")));
-    assert_eq!(api.get("/v1/shares/a").is(200)["enforced"]["percent"], limit(100, "cooperative"));
-    host.run("share create c --percent 5 --memory 1GiB --policy 1").exits(1).says("is under policy 4");
+    host.ok("share create b --percent 15 --memory 1GiB")
+        .prints("75% cooperative");
+    assert!(
+        items(&edits(&host, "a")["env"]).contains(&json!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=25"))
+    );
+    assert_eq!(
+        api.get("/v1/shares/a").is(200)["enforced"]["percent"],
+        limit(100, "cooperative")
+    );
+    host.run("share create c --percent 5 --memory 1GiB --policy 1")
+        .exits(1)
+        .says("is under policy 4");
 }
 
 #[test]
@@ -162,28 +204,39 @@ fn mig_shares_return_after_a_reboot_with_the_nodes_of_their_new_instances() {
     for driver in [535, 580] {
         let (host, daemon, _) = lab(&format!("{A100} --driver {driver}"), "");
         for name in ["gone", "a", "b"] {
-            host.ok(&format!("share create {name} --percent 20 --memory 5120MiB")).prints("28% hardware");
+            host.ok(&format!(
+                "share create {name} --percent 20 --memory 5120MiB"
+            ))
+            .prints("28% hardware");
         }
         host.ok("share remove gone");
-        let instances =
-            || ["a", "b"].map(|name| host.json(&format!("share show {name}"), 0)["mig_instance"].take());
+        let instances = || {
+            ["a", "b"]
+                .map(|name| host.json(&format!("share show {name}"), 0)["mig_instance"].take())
+        };
         let before = instances();
         daemon.stop(Signal::SIGTERM);
         host.ok("sim reboot");
         let (_daemon, api) = serve(&host);
-        once(&api, "/v1/shares", |all| each(&all["shares"], "state") == ["active"; 2]);
+        once(&api, "/v1/shares", |all| {
+            each(&all["shares"], "state") == ["active"; 2]
+        });
         assert_eq!(instances(), before);
 
         // The simulated runtime finds the instance by the nodes alone.
         start(&host, "train", "a", "--memory-mib 4000");
         let log = host.driver_log();
         host.run("share remove a").exits(3).says("is in use");
-        api.send(Method::DELETE, "/v1/shares/a?force=true", "").refuses(409, "device-held");
+        api.send(Method::DELETE, "/v1/shares/a?force=true", "")
+            .refuses(409, "device-held");
         assert_eq!(host.driver_log(), log);
         host.ok("share remove b");
-        host.run("sim start-container late --device vgpuctl.io/share=b").exits(1).says("unresolvable");
+        host.run("sim start-container late --device vgpuctl.io/share=b")
+            .exits(1)
+            .says("unresolvable");
         let id = api.get("/v1/shares/a").is(200)["containers"][0]["id"].take();
-        host.ok("status").prints(&format!("│ {}", id.as_str().unwrap()));
+        host.ok("status")
+            .prints(&format!("│ {}", id.as_str().unwrap()));
         host.ok("sim stop-container train");
         host.ok("share remove a");
         host.assert_no_harm();
@@ -196,7 +249,9 @@ fn no_container_starts_on_the_file_of_an_instance_that_a_driver_reload_has_taken
     host.ok("share create a --percent 10 --memory 1GiB");
     daemon.stop(Signal::SIGTERM);
     host.ok("sim reload-driver");
-    host.run("sim start-container whole --device vgpuctl.io/share=a").exits(1).says("does not exist");
+    host.run("sim start-container whole --device vgpuctl.io/share=a")
+        .exits(1)
+        .says("does not exist");
 }
 
 #[test]
@@ -205,7 +260,8 @@ fn a_gpu_whose_mig_mode_cannot_be_turned_on_is_shared_under_mps() {
     host.ok(&format!("sim start-process monitor --gpu {MIG_GPU}"));
     host.configure(LAB);
     let _served = serve(&host);
-    host.ok("share create a --percent 20 --memory 1GiB").prints("20% cooperative");
+    host.ok("share create a --percent 20 --memory 1GiB")
+        .prints("20% cooperative");
 }
 
 #[test]
@@ -215,31 +271,58 @@ fn use_stands_beside_each_limit_and_a_container_past_mps_has_only_its_cgroup_s()
         ("--dmem", "driver", limit(5120, "driver")),
     ] {
         let (host, _daemon, api) = lab(&format!("{T4} {dmem}"), OFTEN);
-        let made = host.json("share create a --percent 50 --memory 5120MiB --priority high", 0);
+        let made = host.json(
+            "share create a --percent 50 --memory 5120MiB --priority high",
+            0,
+        );
         assert_eq!(made["enforced"]["memory_mib"], limit(5120, "cooperative"));
         start(&host, "train", "a", "--memory-mib 1812 --percent 41");
-        let share = once(&api, "/v1/shares/a", |own| own["containers"][0]["used_mib"] == 1812);
-        let (id, row) = (share["containers"][0]["id"].as_str().unwrap(), format!("1812 MiB  5120 MiB {by}"));
+        let share = once(&api, "/v1/shares/a", |own| {
+            own["containers"][0]["used_mib"] == 1812
+        });
+        let (id, row) = (
+            share["containers"][0]["id"].as_str().unwrap(),
+            format!("1812 MiB  5120 MiB {by}"),
+        );
         // The simulated driver books its load to the MPS server.
-        host.ok("share list").prints(&format!("{id}  -     50% cooperative  {row}"));
+        host.ok("share list")
+            .prints(&format!("{id}  -     50% cooperative  {row}"));
         host.ok("top").prints(&row);
         let labels = format!("pool=\"lab\",share=\"a\",container=\"{id}\"");
-        let sample =
-            format!("vgpuctl_container_memory_limit_bytes{{{labels},enforcement=\"{by}\"}} 5368709120");
-        eventually(|| Some(api.get("/metrics").text).filter(|text| text.contains(&sample)).ok_or(&sample));
+        let sample = format!(
+            "vgpuctl_container_memory_limit_bytes{{{labels},enforcement=\"{by}\"}} 5368709120"
+        );
+        eventually(|| {
+            Some(api.get("/metrics").text)
+                .filter(|text| text.contains(&sample))
+                .ok_or(&sample)
+        });
         for (file, text) in [
             ("0/max_inst".to_owned(), "25\n"),
             ("0/quota".to_owned(), "50\n"),
             ("0/xgpu1/priority".to_owned(), "1\n"),
-            (format!("container/{id}/xgpu1/meminfo"), "3308MiB/5120MiB, 64% free\n"),
+            (
+                format!("container/{id}/xgpu1/meminfo"),
+                "3308MiB/5120MiB, 64% free\n",
+            ),
         ] {
             let path = host.path(&format!("run/vgpuctl/xgpu/{file}"));
-            eventually(|| std::fs::read_to_string(&path).ok().filter(|own| own == text).ok_or(&file));
+            eventually(|| {
+                std::fs::read_to_string(&path)
+                    .ok()
+                    .filter(|own| own == text)
+                    .ok_or(&file)
+            });
             assert!(path.metadata().unwrap().permissions().readonly());
         }
 
         host.ok("sim stop-container train");
-        start(&host, "rogue", "a", "--memory-mib 100 --percent 90 --bypass-mps");
+        start(
+            &host,
+            "rogue",
+            "a",
+            "--memory-mib 100 --percent 90 --bypass-mps",
+        );
         let share = once(&api, "/v1/shares/a", |own| codes(own) == ["mps-bypassed"]);
         assert_eq!(share["containers"][0]["used_percent"], 90);
         assert_eq!(
@@ -247,7 +330,11 @@ fn use_stands_beside_each_limit_and_a_container_past_mps_has_only_its_cgroup_s()
             json!({"percent": {"limit": null, "by": "none"}, "memory_mib": left, "priority": "none"})
         );
         eventually(|| {
-            (!host.path(&format!("run/vgpuctl/xgpu/container/{id}")).exists()).then_some(()).ok_or("it stays")
+            (!host
+                .path(&format!("run/vgpuctl/xgpu/container/{id}"))
+                .exists())
+            .then_some(())
+            .ok_or("it stays")
         });
     }
 }
@@ -277,8 +364,13 @@ fn while_mps_is_down_no_limit_is_claimed_and_no_container_starts() {
     assert!(!each(&edits(&host, "a")["mounts"], "containerPath").contains(&"/dev/shm"));
     host.ok("sim fault no-mps");
     let share = once(&api, "/v1/shares/a", |own| own["state"] == "error");
-    assert_eq!((codes(&share), &share["enforced"]["percent"]["by"]), (vec!["mps-down"], &json!("none")));
-    host.run("sim start-container c --device vgpuctl.io/share=a").exits(1).says("unresolvable");
+    assert_eq!(
+        (codes(&share), &share["enforced"]["percent"]["by"]),
+        (vec!["mps-down"], &json!("none"))
+    );
+    host.run("sim start-container c --device vgpuctl.io/share=a")
+        .exits(1)
+        .says("unresolvable");
     daemon.logs("MPS does not run");
 }
 
@@ -292,7 +384,11 @@ fn a_container_keeps_its_gpu_when_the_database_is_lost_and_when_the_pool_is() {
         host.lose_databases();
         let (_daemon, api) = serve(&host);
         host.run("apply");
-        api.post("/v1/shares", json!({"name": "b", "percent": 100, "memory_mib": 1})).refuses(409, "no-room");
+        api.post(
+            "/v1/shares",
+            json!({"name": "b", "percent": 100, "memory_mib": 1}),
+        )
+        .refuses(409, "no-room");
         host.configure("[[vgpu_definitions]]\nmatch.model = '*'\npassthrough = true\n");
         host.run("apply").exits(3).says("container");
         host.assert_no_harm();
@@ -309,20 +405,30 @@ fn a_share_outlasts_an_emptied_config_and_says_when_its_gpu_is_unmanaged() {
     host.ok("sim stop-container train");
     host.ok(&format!("unmanage {MIG_GPU}"));
     let share = once(&api, "/v1/shares/a", |own| own["state"] == "error");
-    assert_eq!(share["problems"][0]["message"], format!("{MIG_GPU} is no longer in a pool"));
+    assert_eq!(
+        share["problems"][0]["message"],
+        format!("{MIG_GPU} is no longer in a pool")
+    );
     host.ok("share remove a");
 }
 
 #[test]
 fn a_user_can_neither_see_nor_change_another_s_share() {
     let host = Host::simulated(T4);
-    let served =
-        Served::start(&host, &format!("{LAB}clients = ['dashboard', 'prometheus']\nquota.memory_gb = 2\n"));
-    let other =
-        served.authority.client(&served.api_url, Some(served.authority.issue("prometheus", &[], 4000)));
+    let served = Served::start(
+        &host,
+        &format!("{LAB}clients = ['dashboard', 'prometheus']\nquota.memory_gb = 2\n"),
+    );
+    let other = served.authority.client(
+        &served.api_url,
+        Some(served.authority.issue("prometheus", &[], 4000)),
+    );
     let owner = served.stranger().with_token(READER_TOKEN);
     let create = |name| {
-        owner.post("/v1/shares", json!({"name": name, "percent": 5, "memory_mib": 2048, "lease": "1h"}))
+        owner.post(
+            "/v1/shares",
+            json!({"name": name, "percent": 5, "memory_mib": 2048, "lease": "1h"}),
+        )
     };
     create("mine").is(201);
     create("more").refuses(422, "over-quota");
@@ -333,7 +439,9 @@ fn a_user_can_neither_see_nor_change_another_s_share() {
         (Method::POST, "shares/mine/renew"),
         (Method::DELETE, "partitions/mine"),
     ] {
-        other.send(method, &format!("/v1/{route}"), "").refuses(404, "not-found");
+        other
+            .send(method, &format!("/v1/{route}"), "")
+            .refuses(404, "not-found");
     }
     assert_eq!(other.get("/v1/shares").is(200)["shares"], json!([]));
 }
@@ -341,18 +449,30 @@ fn a_user_can_neither_see_nor_change_another_s_share() {
 #[test]
 fn the_hook_caps_only_a_cgroup_that_is_the_container_s_own() {
     let host = Host::bare("--root");
-    let (region, file) = ("nvidia/00000000:3b:00.0/vidmem", "sys/fs/cgroup/docker/1/dmem.max");
-    host.write("sys/fs/cgroup/dmem.capacity", format!("drm/0000:03:00.0/vram0 1\n{region} 17179869184\n"));
+    let (region, file) = (
+        "nvidia/00000000:3b:00.0/vidmem",
+        "sys/fs/cgroup/docker/1/dmem.max",
+    );
+    host.write(
+        "sys/fs/cgroup/dmem.capacity",
+        format!("drm/0000:03:00.0/vram0 1\n{region} 17179869184\n"),
+    );
     host.write(file, "");
     let hook = |cgroup: &str| {
         host.write("proc/4242/cgroup", format!("0::{cgroup}\n"));
-        host.write("state", r#"{"ociVersion": "1.0.2", "id": "1", "pid": 4242}"#);
+        host.write(
+            "state",
+            r#"{"ociVersion": "1.0.2", "id": "1", "pid": 4242}"#,
+        );
         let state = std::fs::File::open(host.path("state")).unwrap();
         run(host.command("__cap-memory 0000:3b:00.0 5120").stdin(state)).exits(0)
     };
     hook("/").says("no cgroup of its own");
     assert_eq!(hook("/docker/1").stderr, "");
-    assert_eq!(std::fs::read_to_string(host.path(file)).unwrap(), format!("{region} 5368709120\n"));
+    assert_eq!(
+        std::fs::read_to_string(host.path(file)).unwrap(),
+        format!("{region} 5368709120\n")
+    );
 }
 
 #[test]

@@ -10,7 +10,10 @@ fn host_with(init_arguments: &str, rows: &str) -> Host {
     let host = Host::simulated(init_arguments);
     host.configure(LAB);
     host.write("var/lib/vgpuctl/vgpuctl.db", "");
-    let tables = include_str!("../api/version-1.sql").split("INSERT").next().unwrap();
+    let tables = include_str!("../api/version-1.sql")
+        .split("INSERT")
+        .next()
+        .unwrap();
     let database = rusqlite::Connection::open(host.path("var/lib/vgpuctl/vgpuctl.db")).unwrap();
     database.execute_batch(&format!("{tables}{rows}")).unwrap();
     host
@@ -25,11 +28,24 @@ fn version_1_of_partitions_requests_templates_and_quarantines_is_read() {
             .filter(|own| own["devices"][0]["exists"] == true)
             .ok_or("absent")
     });
-    assert_eq!(render["devices"][0]["uuid"], "ee7a6b63-6bda-53ba-aba1-9d637d6366d0");
-    assert_eq!(each(&host.json("request list", 0)["requests"], "state"), ["ending", "queued"]);
-    assert_eq!(host.json("template show small", 0)["idleTimeOutDuration"], "0h10m0s");
+    assert_eq!(
+        render["devices"][0]["uuid"],
+        "ee7a6b63-6bda-53ba-aba1-9d637d6366d0"
+    );
+    assert_eq!(
+        each(&host.json("request list", 0)["requests"], "state"),
+        ["ending", "queued"]
+    );
+    assert_eq!(
+        host.json("template show small", 0)["idleTimeOutDuration"],
+        "0h10m0s"
+    );
     assert_eq!(api.get("/v1/pools").is(200)["pools"][0]["quarantined"], 1);
-    assert_eq!(api.post("/v1/requests", json!({"template": "small"})).is(201)["id"], 3);
+    assert_eq!(
+        api.post("/v1/requests", json!({"template": "small"}))
+            .is(201)["id"],
+        3
+    );
 }
 
 #[test]
@@ -39,17 +55,36 @@ fn a_hold_of_version_1_runs_on_with_its_guest_and_is_stopped_at_its_end() {
     host.configure(&format!("{LAB}stop = ['/stop']"));
     let (daemon, api) = serve(&host);
     let is_there = |own: &serde_json::Value| own["devices"][0]["exists"] == true;
-    let before = eventually(|| Some(api.get("/v1/requests/1").is(200)).filter(is_there).ok_or("absent"));
+    let before = eventually(|| {
+        Some(api.get("/v1/requests/1").is(200))
+            .filter(is_there)
+            .ok_or("absent")
+    });
     host.ok("sim start-guest tenant --vgpu 0000:17:00.4");
     daemon.stop(nix::sys::signal::Signal::SIGKILL);
 
     let (_daemon, api) = serve(&host);
     let after = api.get("/v1/requests/1").is(200);
-    assert_eq!((&after["state"], &after["expires"]), (&json!("holding"), &before["expires"]));
-    assert!(after["expires"].as_str().unwrap().starts_with("2200"), "{after}");
-    assert_eq!(each(&host.json("partition list", 0)["partitions"], "partition_id"), ["p", "request-1"]);
+    assert_eq!(
+        (&after["state"], &after["expires"]),
+        (&json!("holding"), &before["expires"])
+    );
+    assert!(
+        after["expires"].as_str().unwrap().starts_with("2200"),
+        "{after}"
+    );
+    assert_eq!(
+        each(
+            &host.json("partition list", 0)["partitions"],
+            "partition_id"
+        ),
+        ["p", "request-1"]
+    );
     host.ok("status --check");
-    assert_eq!(api.post("/v1/requests", json!({"template": "t"})).is(201)["id"], 3);
+    assert_eq!(
+        api.post("/v1/requests", json!({"template": "t"})).is(201)["id"],
+        3
+    );
     host.run("request release 1").exits(3);
     host.ok("sim log").prints("VGPUCTL_GUESTS=\"tenant\"");
     host.assert_no_harm();
@@ -62,17 +97,29 @@ fn version_1_of_shares_is_read() {
     let (_daemon, api) = serve(&host);
     let is_active = |all: &serde_json::Value| each(all, "state") == ["active"; 2];
     let all = eventually(|| {
-        Some(api.get("/v1/shares").is(200)["shares"].take()).filter(is_active).ok_or("pending")
+        Some(api.get("/v1/shares").is(200)["shares"].take())
+            .filter(is_active)
+            .ok_or("pending")
     });
-    assert_eq!((each(&all, "means"), &all[0]["mig_instance"]["start"]), (vec!["mig", "mps"], &json!(4)));
-    assert_eq!(all[1]["asked"], json!({"percent": 30, "memory_mib": 1024, "priority": "high"}));
+    assert_eq!(
+        (each(&all, "means"), &all[0]["mig_instance"]["start"]),
+        (vec!["mig", "mps"], &json!(4))
+    );
+    assert_eq!(
+        all[1]["asked"],
+        json!({"percent": 30, "memory_mib": 1024, "priority": "high"})
+    );
 }
 
 #[test]
 fn version_1_of_a_pool_s_layout_is_applied_without_the_daemon() {
     let host = Host::simulated("");
     host.configure(LAB);
-    host.write("var/lib/vgpuctl/pools/0000:65:00.0.json", include_str!("version-1/layout.json"));
+    host.write(
+        "var/lib/vgpuctl/pools/0000:65:00.0.json",
+        include_str!("version-1/layout.json"),
+    );
     host.ok("apply");
-    host.ok("status").prints("ee7a6b63-6bda-53ba-aba1-9d637d6366d0");
+    host.ok("status")
+        .prints("ee7a6b63-6bda-53ba-aba1-9d637d6366d0");
 }

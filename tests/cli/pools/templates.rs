@@ -29,7 +29,10 @@ fn assert_refusal(mut reply: Value, status: u16, message: &str, reason: &str) {
         json!({"statusCode": status, "status": key, "message": message, "data": null, "error": error})
     );
     let cause = cause.as_str().unwrap();
-    assert!(cause.starts_with("Error: ") && cause.ends_with(&format!("; Reason: {reason}")), "{cause}");
+    assert!(
+        cause.starts_with("Error: ") && cause.ends_with(&format!("; Reason: {reason}")),
+        "{cause}"
+    );
 }
 
 #[test]
@@ -37,7 +40,10 @@ fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
     let host = Host::simulated("");
     let (daemon, api) = serve(&host);
     for name in ["final-tes1", "312", "api-test1"] {
-        assert_eq!(api.post(ROUTE, example(name)).is(200), success(json!({"gprTemplateName": name})));
+        assert_eq!(
+            api.post(ROUTE, example(name)).is(200),
+            success(json!({"gprTemplateName": name}))
+        );
     }
     assert_refusal(
         api.post(ROUTE, example("api-test1")).is(409),
@@ -45,11 +51,24 @@ fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
         "Error while creating a GPR Template",
         "AlreadyExists",
     );
-    assert_eq!(api.send(Method::PUT, ROUTE, &example("312").to_string()).is(200), success(json!({})));
-    assert_eq!(api.send(Method::PUT, ROUTE, &example("absent").to_string()).is(404)["statusCode"], 404);
+    assert_eq!(
+        api.send(Method::PUT, ROUTE, &example("312").to_string())
+            .is(200),
+        success(json!({}))
+    );
+    assert_eq!(
+        api.send(Method::PUT, ROUTE, &example("absent").to_string())
+            .is(404)["statusCode"],
+        404
+    );
     let delete = || api.send(Method::DELETE, ROUTE, r#"{"gprTemplateName": "api-test1"}"#);
     assert_eq!(delete().is(200), success(json!({})));
-    assert_refusal(delete().is(404), 404, "Error while deleting GPR template", "NotFound");
+    assert_refusal(
+        delete().is(404),
+        404,
+        "Error while deleting GPR template",
+        "NotFound",
+    );
 
     // What is read can be written again, with the other spellings.
     let read = json!({
@@ -61,12 +80,26 @@ fn the_five_operations_have_the_documented_replies_on_a_host_with_no_pool() {
     api.post(ROUTE, read.clone()).is(200);
     daemon.stop(nix::sys::signal::Signal::SIGKILL);
     let (_daemon, api) = serve(&host);
-    assert_eq!(api.get(&format!("{ROUTE}?gprTemplateName=vc-test1-template")).is(200), success(read));
-    assert_eq!(api.get(&format!("{ROUTE}?gprTemplateName=api-test1")).is(404)["data"], Value::Null);
+    assert_eq!(
+        api.get(&format!("{ROUTE}?gprTemplateName=vc-test1-template"))
+            .is(200),
+        success(read)
+    );
+    assert_eq!(
+        api.get(&format!("{ROUTE}?gprTemplateName=api-test1"))
+            .is(404)["data"],
+        Value::Null
+    );
     for route in [ROUTE.to_owned(), format!("{ROUTE}/list")] {
         let items = api.get(&route).is(200)["data"]["items"].take();
-        assert_eq!(each(&items, "name"), ["312", "final-tes1", "vc-test1-template"]);
-        assert_eq!(each(&items, "exitDuration"), ["0h1m0s", "0h1m0s", "75h3m0s"]);
+        assert_eq!(
+            each(&items, "name"),
+            ["312", "final-tes1", "vc-test1-template"]
+        );
+        assert_eq!(
+            each(&items, "exitDuration"),
+            ["0h1m0s", "0h1m0s", "75h3m0s"]
+        );
     }
 }
 
@@ -88,7 +121,10 @@ fn each_spelling_of_a_value_is_read_and_a_wrong_one_is_refused_in_the_envelope()
         ("enforceIdleTimeOut", Value::Null, json!(true)),
     ] {
         put(key, given).is(200);
-        assert_eq!(api.get(&format!("{ROUTE}?gprTemplateName=t")).is(200)["data"][key], kept);
+        assert_eq!(
+            api.get(&format!("{ROUTE}?gprTemplateName=t")).is(200)["data"][key],
+            kept
+        );
     }
     for (key, value) in [
         ("priority", json!(301)),
@@ -98,9 +134,19 @@ fn each_spelling_of_a_value_is_read_and_a_wrong_one_is_refused_in_the_envelope()
         ("numberOfGPUs", json!(0)),
         ("name", json!("../a")),
     ] {
-        assert_refusal(put(key, value).is(422), 422, "Error while updating GPR template", "Invalid");
+        assert_refusal(
+            put(key, value).is(422),
+            422,
+            "Error while updating GPR template",
+            "Invalid",
+        );
     }
-    assert!(put("stop", json!("reboot")).is(400)["error"]["data"].as_str().unwrap().contains("`stop`"));
+    assert!(
+        put("stop", json!("reboot")).is(400)["error"]["data"]
+            .as_str()
+            .unwrap()
+            .contains("`stop`")
+    );
 }
 
 #[test]
@@ -115,22 +161,37 @@ fn the_example_template_gets_a_whole_t4_and_the_command_line_keeps_templates_too
             &request["idle_timeout_seconds"],
             &request["devices"][0]["type_name"]
         ),
-        (&json!("holding"), &json!(7), &json!(60), &json!("GRID T4-16Q"))
+        (
+            &json!("holding"),
+            &json!(7),
+            &json!(60),
+            &json!("GRID T4-16Q")
+        )
     );
 
     host.ok("template create small --type T4-2Q --duration 2h --may-evict");
     host.ok("template update small --size 2").prints("2h0m0s");
     let small = host.json("template show small", 0);
-    assert_eq!((&small["numberOfGPUs"], &small["enableEviction"]), (&json!(2), &json!(true)));
-    host.ok("request create --template small").prints("2 × T4-2Q for 2h");
-    host.run("request create --template small --type T4-2Q --memory 3").exits(2).says("that type has 2 GB");
+    assert_eq!(
+        (&small["numberOfGPUs"], &small["enableEviction"]),
+        (&json!(2), &json!(true))
+    );
+    host.ok("request create --template small")
+        .prints("2 × T4-2Q for 2h");
+    host.run("request create --template small --type T4-2Q --memory 3")
+        .exits(2)
+        .says("that type has 2 GB");
     host.ok("template delete small");
-    host.run("request create --template small").exits(2).says("there is no template small");
+    host.run("request create --template small")
+        .exits(2)
+        .says("there is no template small");
 
     let mut wide = example("wide");
     wide["numberOfGPUNodes"] = json!(2);
     api.post(ROUTE, wide).is(200);
     assert!(
-        api.post("/v1/requests", json!({"template": "wide"})).refuses(422, "never-fits").contains("2 nodes")
+        api.post("/v1/requests", json!({"template": "wide"}))
+            .refuses(422, "never-fits")
+            .contains("2 nodes")
     );
 }

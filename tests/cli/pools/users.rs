@@ -7,14 +7,18 @@ use crate::harness::{Host, MIG_GPU, SLICED_GPU, each};
 use crate::http::{ADMIN_TOKEN, Api, READER_TOKEN, Served, eventually};
 
 fn serve(host: &Host, second_pool: &str) -> (Served, Api, Api) {
-    let pool =
-        |name, gpu, clients| format!("[[pools]]\nname = '{name}'\ngpus = ['{gpu}']\nclients = [{clients}]\n");
+    let pool = |name, gpu, clients| {
+        format!("[[pools]]\nname = '{name}'\ngpus = ['{gpu}']\nclients = [{clients}]\n")
+    };
     let served = Served::start(
         host,
-        &(pool("open", MIG_GPU, "'dashboard', 'prometheus'") + &pool("closed", SLICED_GPU, second_pool)),
+        &(pool("open", MIG_GPU, "'dashboard', 'prometheus'")
+            + &pool("closed", SLICED_GPU, second_pool)),
     );
-    let other =
-        served.authority.client(&served.api_url, Some(served.authority.issue("prometheus", &[], 4000)));
+    let other = served.authority.client(
+        &served.api_url,
+        Some(served.authority.issue("prometheus", &[], 4000)),
+    );
     let owner = served.stranger().with_token(READER_TOKEN);
     (served, owner, other)
 }
@@ -23,8 +27,18 @@ fn serve(host: &Host, second_pool: &str) -> (Served, Api, Api) {
 fn a_user_can_neither_see_nor_change_what_is_another_s() {
     let host = Host::simulated("");
     let (served, owner, other) = serve(&host, "");
-    owner.post("/v1/partitions", json!({"requirements": {"id": "secret", "type": "A100D-1-10C"}})).is(201);
-    owner.post("/v1/requests", json!({"type": "A100D-7-80C", "duration": "1h"})).is(201);
+    owner
+        .post(
+            "/v1/partitions",
+            json!({"requirements": {"id": "secret", "type": "A100D-1-10C"}}),
+        )
+        .is(201);
+    owner
+        .post(
+            "/v1/requests",
+            json!({"type": "A100D-7-80C", "duration": "1h"}),
+        )
+        .is(201);
     let absent = other.get("/v1/partitions/absent").refuses(404, "not-found");
     for (method, route, body) in [
         (Method::GET, "partitions/secret", ""),
@@ -36,7 +50,9 @@ fn a_user_can_neither_see_nor_change_what_is_another_s() {
         (Method::PATCH, "requests/1", r#"{"priority": 1}"#),
         (Method::POST, "requests/1/release", ""),
     ] {
-        let message = other.send(method, &format!("/v1/{route}"), body).refuses(404, "not-found");
+        let message = other
+            .send(method, &format!("/v1/{route}"), body)
+            .refuses(404, "not-found");
         assert!(
             message == absent.replace("absent", "secret") || message == "there is no request 1",
             "{message}"
@@ -52,38 +68,63 @@ fn a_user_can_neither_see_nor_change_what_is_another_s() {
         "/metrics",
     ] {
         let text = other.get(route).text;
-        assert!(!text.contains("secret") && !text.contains("dashboard"), "{route}: {text}");
+        assert!(
+            !text.contains("secret") && !text.contains("dashboard"),
+            "{route}: {text}"
+        );
     }
     assert!(owner.get("/v1/history").text.contains("partition secret"));
     let administrator = served.stranger().with_token(ADMIN_TOKEN);
     assert_eq!(
-        each(&administrator.get("/v1/partitions").is(200)["partitions"], "owner"),
+        each(
+            &administrator.get("/v1/partitions").is(200)["partitions"],
+            "owner"
+        ),
         ["client dashboard"]
     );
     assert_eq!(owner.get("/v1/requests/1").is(200)["state"], "queued");
 
     let template = json!({"name": "t", "clusterName": "", "numberOfGPUs": 1, "instanceType": "", "numberOfGPUNodes": 1, "priority": 1, "gpuShape": "", "exitDuration": "1h"});
     owner.post("/api/v1/gpr-template", template.clone()).is(200);
-    other.send(Method::PUT, "/api/v1/gpr-template", &template.to_string()).is(403);
-    other.send(Method::DELETE, "/api/v1/gpr-template", r#"{"gprTemplateName": "t"}"#).is(403);
+    other
+        .send(Method::PUT, "/api/v1/gpr-template", &template.to_string())
+        .is(403);
+    other
+        .send(
+            Method::DELETE,
+            "/api/v1/gpr-template",
+            r#"{"gprTemplateName": "t"}"#,
+        )
+        .is(403);
 }
 
 #[test]
 fn a_user_cannot_use_a_pool_that_excludes_them() {
     let host = Host::simulated("");
     let (_served, user, member) = serve(&host, "'prometheus'");
-    let create = |api: &Api, requirements| api.post("/v1/partitions", json!({"requirements": requirements}));
+    let create =
+        |api: &Api, requirements| api.post("/v1/partitions", json!({"requirements": requirements}));
     create(&user, json!({"id": "a", "pool": "closed"})).refuses(403, "forbidden");
-    create(&user, json!({"id": "a", "devices": [format!("{SLICED_GPU}=A100D-20C")]}))
-        .refuses(422, "never-fits");
-    user.post("/v1/requests", json!({"pool": "closed", "duration": "1h"})).refuses(403, "forbidden");
-    user.get("/v1/devices?pool=closed").refuses(403, "forbidden");
-    user.send(Method::DELETE, &format!("/v1/quarantine/{MIG_GPU}"), "").refuses(403, "forbidden");
-    user.put_job("GpuCreatePartition", json!({"partitionCount": 2})).refuses(403, "forbidden");
+    create(
+        &user,
+        json!({"id": "a", "devices": [format!("{SLICED_GPU}=A100D-20C")]}),
+    )
+    .refuses(422, "never-fits");
+    user.post("/v1/requests", json!({"pool": "closed", "duration": "1h"}))
+        .refuses(403, "forbidden");
+    user.get("/v1/devices?pool=closed")
+        .refuses(403, "forbidden");
+    user.send(Method::DELETE, &format!("/v1/quarantine/{MIG_GPU}"), "")
+        .refuses(403, "forbidden");
+    user.put_job("GpuCreatePartition", json!({"partitionCount": 2}))
+        .refuses(403, "forbidden");
 
     assert_eq!(create(&user, json!({"id": "a"})).is(201)["pool"], "open");
     create(&user, json!({"id": "b"})).refuses(409, "no-room");
-    assert_eq!(create(&member, json!({"id": "b"})).is(201)["pool"], "closed");
+    assert_eq!(
+        create(&member, json!({"id": "b"})).is(201)["pool"],
+        "closed"
+    );
 }
 
 #[test]
@@ -91,21 +132,32 @@ fn a_queued_request_ends_when_its_owner_loses_the_pool_and_a_renamed_pool_keeps_
     let host = Host::simulated("");
     let (served, _, member) = serve(&host, "'prometheus'");
     let whole = json!({"pool": "closed", "duration": "1h"});
-    served.stranger().with_token(ADMIN_TOKEN).post("/v1/requests", whole.clone()).is(201);
+    served
+        .stranger()
+        .with_token(ADMIN_TOKEN)
+        .post("/v1/requests", whole.clone())
+        .is(201);
     member.post("/v1/requests", whole).is(201);
     let edit = |old, new| {
         host.configure(
-            &std::fs::read_to_string(host.path("etc/vgpuctl/config.toml")).unwrap().replace(old, new),
+            &std::fs::read_to_string(host.path("etc/vgpuctl/config.toml"))
+                .unwrap()
+                .replace(old, new),
         );
         host.ok("apply");
     };
     let once = |id: u32, key: &str, value: &str| {
         eventually(|| {
-            Some(host.json(&format!("request show {id}"), 0)).filter(|own| own[key] == value).ok_or(key)
+            Some(host.json(&format!("request show {id}"), 0))
+                .filter(|own| own[key] == value)
+                .ok_or(key)
         })
     };
     edit("clients = ['prometheus']", "");
-    assert_eq!(each(&once(2, "reason", "cancelled")["problems"], "code"), ["forbidden"]);
+    assert_eq!(
+        each(&once(2, "reason", "cancelled")["problems"], "code"),
+        ["forbidden"]
+    );
     edit("'closed'", "'renamed'");
     once(1, "pool", "renamed");
     host.ok("pool list").prints("80 GiB of 80 GiB taken");
@@ -114,8 +166,17 @@ fn a_queued_request_ends_when_its_owner_loses_the_pool_and_a_renamed_pool_keeps_
 #[test]
 fn a_quota_of_time_is_not_passed_by_a_partition() {
     let host = Host::simulated("");
-    let (_served, _, member) =
-        serve(&host, "'prometheus']\nquota = { duration = '300d', devices = 1 }\ngroups = [");
-    let refused = member.post("/v1/partitions", json!({"requirements": {"id": "a", "pool": "closed"}}));
-    assert!(refused.refuses(422, "over-quota").contains("up to 300d, and a partition has no end"));
+    let (_served, _, member) = serve(
+        &host,
+        "'prometheus']\nquota = { duration = '300d', devices = 1 }\ngroups = [",
+    );
+    let refused = member.post(
+        "/v1/partitions",
+        json!({"requirements": {"id": "a", "pool": "closed"}}),
+    );
+    assert!(
+        refused
+            .refuses(422, "over-quota")
+            .contains("up to 300d, and a partition has no end")
+    );
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::*;
-use vgpuctl_core::config::{Account, NovaRelease, Pool, Quota};
-use vgpuctl_core::model::{Glob, Matcher};
+use vgpuctl_core::config::{Account, NovaRelease, PoolConfig, Quota};
+use vgpuctl_core::model::{Glob, GpuMatcher};
 
 #[test]
 fn each_key_of_a_definition_is_read() {
@@ -23,22 +23,40 @@ fn each_key_of_a_definition_is_read() {
             "vfs [255: nvidia-700 dd6fb582-c587-5602-8c50-5145c69f3074 enable_uvm=1]",
         ),
         ("vgpus = {}", "vgpus []"),
-        (r#"vgpus = { "A40-8Q" = 2, "A40-4Q" = 0 }"#, "vgpus [2 A40-8Q, 0 A40-4Q]"),
+        (
+            r#"vgpus = { "A40-8Q" = 2, "A40-4Q" = 0 }"#,
+            "vgpus [2 A40-8Q, 0 A40-4Q]",
+        ),
         ("equal_vgpus = 256", "equal 256"),
         ("equal_vgpus = 4\nseries = \"C\"", "equal 4C"),
         ("passthrough = true", "passthrough"),
         ("unmanaged = true", "unmanaged"),
-        ("passthrough = false\nunmanaged = false\nequal_vgpus = 2", "equal 2"),
+        (
+            "passthrough = false\nunmanaged = false\nequal_vgpus = 2",
+            "equal 2",
+        ),
         ("mig_devices = {}", "vgpus []; mig []"),
         (
             r#"mig_devices = { "1c.2g.20gb" = 2, "1g.10gb+me" = 1 }"#,
             "vgpus []; mig [2 1c.2g.20gb, 1 1g.10gb+me]",
         ),
-        ("virtual_functions = []\nmig_devices = { \"7g.80gb\" = 1 }", "vfs []; mig [1 7g.80gb]"),
+        (
+            "virtual_functions = []\nmig_devices = { \"7g.80gb\" = 1 }",
+            "vfs []; mig [1 7g.80gb]",
+        ),
         ("equal_vgpus = 2\nparams = {}", "equal 2; params []"),
-        ("equal_vgpus = 2\nparams = { b = 0, a = \"x\" }", "equal 2; params [a=x,b=0]"),
-        ("vgpus = {}\nscheduler = { policy = \"best-effort\" }", "vgpus []; best-effort"),
-        ("vgpus = {}\nscheduler = { policy = \"equal-share\" }", "vgpus []; equal-share"),
+        (
+            "equal_vgpus = 2\nparams = { b = 0, a = \"x\" }",
+            "equal 2; params [a=x,b=0]",
+        ),
+        (
+            "vgpus = {}\nscheduler = { policy = \"best-effort\" }",
+            "vgpus []; best-effort",
+        ),
+        (
+            "vgpus = {}\nscheduler = { policy = \"equal-share\" }",
+            "vgpus []; equal-share",
+        ),
         (
             "vgpus = {}\nscheduler = { policy = \"fixed-share\", time_slice_ms = 30 }",
             "vgpus []; fixed-share, 30 ms",
@@ -51,22 +69,31 @@ fn match_takes_a_model_a_device_id_or_both() {
     for (keys, model, device_id) in [
         (r#"model = "*A100*""#, Some("*a100*"), None),
         (r#"device_id = "10de:20b5""#, None, Some("10de:20b5")),
-        (r#"model = "*", device_id = "10de:20b5""#, Some("*"), Some("10de:20b5")),
+        (
+            r#"model = "*", device_id = "10de:20b5""#,
+            Some("*"),
+            Some("10de:20b5"),
+        ),
     ] {
-        let config = Config::from_text(format!("[[vgpu_definitions]]\nmatch = {{ {keys} }}\nvgpus = {{}}"));
-        let matcher = Matcher {
+        let config = Config::from_text(format!(
+            "[[vgpu_definitions]]\nmatch = {{ {keys} }}\nvgpus = {{}}"
+        ));
+        let matcher = GpuMatcher {
             model: model.map(|glob| Glob::new(glob).unwrap()),
             device_id: device_id.map(|id| id.parse().unwrap()),
-            ..Matcher::default()
+            ..GpuMatcher::default()
         };
         assert_problems(&config, &[]);
-        assert_eq!(config.definitions[0].selector, Selector::Match(matcher));
+        assert_eq!(config.definitions[0].selector, GpuSelector::Match(matcher));
     }
 }
 
 #[test]
 fn hostname_is_a_glob_in_any_case() {
-    let glob = definition("vgpus = {}\nhostname = \"GPU0[1-3]*\"").definitions[0].hostname.clone().unwrap();
+    let glob = definition("vgpus = {}\nhostname = \"GPU0[1-3]*\"").definitions[0]
+        .hostname
+        .clone()
+        .unwrap();
     assert!(glob.matches("gpu02.example.org") && !glob.matches("gpu04"));
 }
 
@@ -91,11 +118,26 @@ fn each_setting_is_read() {
     let settings = config.settings;
     assert_eq!(settings.host.domain_dirs, ["/srv/qemu"]);
     assert_eq!(settings.host.stop_units, ["a.service", "b@1"]);
-    assert_eq!((settings.host.deadline().as_secs(), settings.settle().as_secs()), (120, 0));
+    assert_eq!(
+        (
+            settings.host.deadline().as_secs(),
+            settings.settle().as_secs()
+        ),
+        (120, 0)
+    );
     assert!(settings.finish_blocked());
-    assert_eq!((settings.poll().as_secs(), settings.boot_deadline().as_secs()), (5, 30));
+    assert_eq!(
+        (
+            settings.poll().as_secs(),
+            settings.boot_deadline().as_secs()
+        ),
+        (5, 30)
+    );
     let nova = settings.nova.unwrap();
-    assert_eq!((nova.release, nova.node.as_deref()), (Some(NovaRelease(28)), Some("gpu01.example.org")));
+    assert_eq!(
+        (nova.release, nova.node.as_deref()),
+        (Some(NovaRelease(28)), Some("gpu01.example.org"))
+    );
 }
 
 #[test]
@@ -109,10 +151,16 @@ fn a_pool_has_addresses_or_a_match() {
         r#"pools = [{ name = "lab", gpus = ["17:00.0", "65:00.0"] }, { name = "rest", match.model = "*" }]"#,
     );
     assert_problems(&config, &[]);
-    let [lab, rest] = &config.pools[..] else { panic!("{:?}", config.pools) };
-    let addresses = ["0000:17:00.0", "0000:65:00.0"].map(|text| Selector::Address(text.parse().unwrap()));
-    assert_eq!((lab.name.as_str(), &lab.selectors[..]), ("lab", &addresses[..]));
-    assert!(rest.name.as_str() == "rest" && matches!(rest.selectors[..], [Selector::Match(_)]));
+    let [lab, rest] = &config.pools[..] else {
+        panic!("{:?}", config.pools)
+    };
+    let addresses =
+        ["0000:17:00.0", "0000:65:00.0"].map(|text| GpuSelector::Address(text.parse().unwrap()));
+    assert_eq!(
+        (lab.name.as_str(), &lab.selectors[..]),
+        ("lab", &addresses[..])
+    );
+    assert!(rest.name.as_str() == "rest" && matches!(rest.selectors[..], [GpuSelector::Match(_)]));
 }
 
 #[test]
@@ -139,9 +187,12 @@ fn each_key_of_a_pool_is_read() {
     );
     assert_problems(&config, &[]);
     let (pool, seconds) = (&config.pools[0], Duration::from_secs);
-    let accounts =
-        vec![Account::User("alice".into()), Account::User("1001".into()), Account::Group("ml".into())];
-    let expected = Pool {
+    let accounts = vec![
+        Account::User("alice".into()),
+        Account::User("1001".into()),
+        Account::Group("ml".into()),
+    ];
+    let expected = PoolConfig {
         accounts,
         clients: vec!["ci".into()],
         mixed_sizes: false,

@@ -6,7 +6,7 @@ mod problems;
 mod spellings;
 
 use super::Config;
-use vgpuctl_core::model::{Definition, Located, Problem, Selector, VfWish, VgpuWish, listed};
+use vgpuctl_core::model::{Definition, GpuSelector, Located, Problem, VfSpec, VgpuSpec, listed};
 
 const HEAD: &str = "[[vgpu_definitions]]\npci_address = \"0000:17:00.0\"\n";
 
@@ -16,28 +16,51 @@ fn definition(keys: &str) -> Config {
 }
 
 fn counts<T: std::fmt::Display>(counts: &[(Located<T>, u32)]) -> String {
-    listed(counts.iter().map(|(name, count)| format!("{count} {}", name.value)))
+    listed(
+        counts
+            .iter()
+            .map(|(name, count)| format!("{count} {}", name.value)),
+    )
 }
 
-fn vf(entry: &VfWish) -> String {
-    let uuid = entry.uuid.as_ref().map(|uuid| format!(" {}", uuid.value)).unwrap_or_default();
-    let params = entry.params.as_ref().map(|params| format!(" {params}")).unwrap_or_default();
-    format!("{}: {}{uuid}{params}", entry.index.value, entry.type_ref.value)
+fn vf(entry: &VfSpec) -> String {
+    let uuid = entry
+        .uuid
+        .as_ref()
+        .map(|uuid| format!(" {}", uuid.value))
+        .unwrap_or_default();
+    let params = entry
+        .params
+        .as_ref()
+        .map(|params| format!(" {params}"))
+        .unwrap_or_default();
+    format!(
+        "{}: {}{uuid}{params}",
+        entry.index.value, entry.type_ref.value
+    )
 }
 
 fn wish(definition: &Definition) -> String {
-    let Some(wish) = definition.wish.as_ref().unwrap() else { return "unmanaged".into() };
+    let Some(wish) = definition.wish.as_ref().unwrap() else {
+        return "unmanaged".into();
+    };
     let parts = [
         Some(match &wish.vgpus.value {
-            VgpuWish::OnVfs(entries) => format!("vfs [{}]", listed(entries.iter().map(vf))),
-            VgpuWish::Counts(types) => format!("vgpus [{}]", counts(types)),
-            VgpuWish::Equal { count, series } => format!("equal {count}{}", listed(series)),
-            VgpuWish::Pooled(_) => unreachable!("no config asks for that"),
-            VgpuWish::Passthrough => "passthrough".into(),
+            VgpuSpec::OnVfs(entries) => format!("vfs [{}]", listed(entries.iter().map(vf))),
+            VgpuSpec::Counts(types) => format!("vgpus [{}]", counts(types)),
+            VgpuSpec::Equal { count, series } => format!("equal {count}{}", listed(series)),
+            VgpuSpec::Pooled(_) => unreachable!("no config asks for that"),
+            VgpuSpec::Passthrough => "passthrough".into(),
         }),
-        wish.mig_devices.as_ref().map(|devices| format!("mig [{}]", counts(&devices.value))),
-        wish.params.as_ref().map(|params| format!("params [{}]", params.value)),
-        wish.scheduler.as_ref().map(|scheduler| scheduler.value.to_string()),
+        wish.mig_devices
+            .as_ref()
+            .map(|devices| format!("mig [{}]", counts(&devices.value))),
+        wish.params
+            .as_ref()
+            .map(|params| format!("params [{}]", params.value)),
+        wish.scheduler
+            .as_ref()
+            .map(|scheduler| scheduler.value.to_string()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
@@ -45,9 +68,12 @@ fn wish(definition: &Definition) -> String {
 /// Of a config that must have no problem.
 #[track_caller]
 fn summary(config: &Config) -> Vec<String> {
-    assert_eq!(config.all_problems().collect::<Vec<_>>(), Vec::<&Problem>::new());
+    assert_eq!(
+        config.all_problems().collect::<Vec<_>>(),
+        Vec::<&Problem>::new()
+    );
     let line = |definition: &Definition| match &definition.selector {
-        Selector::Address(address) => format!("{address} {}", wish(definition)),
+        GpuSelector::Address(address) => format!("{address} {}", wish(definition)),
         other => format!("{other:?} {}", wish(definition)),
     };
     config.definitions.iter().map(line).collect()
@@ -57,7 +83,11 @@ fn summary(config: &Config) -> Vec<String> {
 #[track_caller]
 fn assert_wishes(rows: &[(&str, &str)]) {
     for (keys, expected) in rows {
-        assert_eq!(summary(&definition(keys)), [format!("0000:17:00.0 {expected}")], "{keys}");
+        assert_eq!(
+            summary(&definition(keys)),
+            [format!("0000:17:00.0 {expected}")],
+            "{keys}"
+        );
     }
 }
 
@@ -65,13 +95,20 @@ fn assert_wishes(rows: &[(&str, &str)]) {
 #[track_caller]
 fn assert_problems(config: &Config, expected: &[(usize, &str, &str)]) {
     let found: Vec<&Problem> = config.all_problems().collect();
-    assert_eq!(found.len(), expected.len(), "wanted {expected:?}, found {found:#?}");
+    assert_eq!(
+        found.len(),
+        expected.len(),
+        "wanted {expected:?}, found {found:#?}"
+    );
     for (problem, (line, code, words)) in found.into_iter().zip(expected) {
         let at = problem.places.last().map_or(0, |place| place.line);
         assert_eq!((at, problem.code.name()), (*line, *code), "{problem:#?}");
-        assert!(format!("{} / {}", problem.message, problem.remedy).contains(words), "{words}: {problem:#?}");
         assert!(
-            problem.kind == vgpuctl_core::model::Kind::Invalid && !problem.remedy.is_empty(),
+            format!("{} / {}", problem.message, problem.remedy).contains(words),
+            "{words}: {problem:#?}"
+        );
+        assert!(
+            problem.kind == vgpuctl_core::model::ProblemKind::Invalid && !problem.remedy.is_empty(),
             "{problem:#?}"
         );
     }

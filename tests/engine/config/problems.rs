@@ -2,7 +2,7 @@
 
 use super::*;
 use vgpuctl_core::config::MAX_DEFINITIONS;
-use vgpuctl_core::model::Code;
+use vgpuctl_core::model::ProblemCode;
 
 #[test]
 fn every_problem_is_found_in_one_pass() {
@@ -40,19 +40,31 @@ fn every_problem_is_found_in_one_pass() {
         let place = &problem.places[0];
         format!("{place} {}", &place.text[place.span.clone()])
     };
-    assert_eq!(config.all_problems().map(marked).nth(1).unwrap(), "config.toml:4 pci_adress");
+    assert_eq!(
+        config.all_problems().map(marked).nth(1).unwrap(),
+        "config.toml:4 pci_adress"
+    );
 
     // Each bad definition holds only its own GPUs, as far as it can be told which those are.
     assert_eq!(config.problems.len(), 1);
-    assert_eq!(config.definitions[0].selector, Selector::Address("17:00.0".parse().unwrap()));
+    assert_eq!(
+        config.definitions[0].selector,
+        GpuSelector::Address("17:00.0".parse().unwrap())
+    );
     assert_eq!(wish(&config.definitions[1]), "equal 2");
-    assert_eq!(config.definitions[2].selector, Selector::Unknown);
+    assert_eq!(config.definitions[2].selector, GpuSelector::Unknown);
 }
 
 #[test]
 fn a_mistyped_heading_hides_no_problem_below_it() {
     let config = Config::from_text("[[vgpu_definition]]\npci_address = \"17\"\nvgpus = {}");
-    assert_problems(&config, &[(1, "unknown-key", "`vgpu_definitions`?"), (2, "bad-value", "PCI address")]);
+    assert_problems(
+        &config,
+        &[
+            (1, "unknown-key", "`vgpu_definitions`?"),
+            (2, "bad-value", "PCI address"),
+        ],
+    );
 }
 
 #[test]
@@ -62,26 +74,101 @@ fn one_mistake_in_a_definition_is_one_problem() {
         ("passthrough = false", 1, "missing-key", "asks for nothing"),
         ("params = { a = 1 }", 1, "missing-key", "asks for nothing"),
         ("vgpu = {}", 3, "unknown-key", "did you mean `vgpus`?"),
-        ("Equal-vGPUs = 2", 3, "unknown-key", "did you mean `equal_vgpus`?"),
-        ("colour = 1", 3, "unknown-key", "the keys here are pci_address, match"),
-        ("virtual_functions = [{ mdev_typ = 1, index = 0 }]", 3, "unknown-key", "`mdev_type`?"),
-        ("virtual_functions = [{ index = 0 }]", 3, "missing-key", "no `mdev_type`"),
-        ("virtual_functions = [{ mdev_type = '', index = 0 }]", 3, "bad-value", "is empty"),
-        ("virtual_functions = [{ mdev_type = 1, index = 0, uuid = 'x' }]", 3, "bad-value", "not a UUID"),
-        ("virtual_functions = ['nvidia-700']", 3, "bad-value", "a table, with the keys"),
+        (
+            "Equal-vGPUs = 2",
+            3,
+            "unknown-key",
+            "did you mean `equal_vgpus`?",
+        ),
+        (
+            "colour = 1",
+            3,
+            "unknown-key",
+            "the keys here are pci_address, match",
+        ),
+        (
+            "virtual_functions = [{ mdev_typ = 1, index = 0 }]",
+            3,
+            "unknown-key",
+            "`mdev_type`?",
+        ),
+        (
+            "virtual_functions = [{ index = 0 }]",
+            3,
+            "missing-key",
+            "no `mdev_type`",
+        ),
+        (
+            "virtual_functions = [{ mdev_type = '', index = 0 }]",
+            3,
+            "bad-value",
+            "is empty",
+        ),
+        (
+            "virtual_functions = [{ mdev_type = 1, index = 0, uuid = 'x' }]",
+            3,
+            "bad-value",
+            "not a UUID",
+        ),
+        (
+            "virtual_functions = ['nvidia-700']",
+            3,
+            "bad-value",
+            "a table, with the keys",
+        ),
         ("vgpus = 2", 3, "bad-value", "a table such as"),
         ("vgpus = { a = 1.5 }", 3, "bad-value", "whole number"),
         ("vgpus = { a = '1,000' }", 3, "bad-value", "whole number"),
-        ("vgpus = { a = true }", 3, "bad-value", "cannot be this boolean"),
+        (
+            "vgpus = { a = true }",
+            3,
+            "bad-value",
+            "cannot be this boolean",
+        ),
         ("equal_vgpus = 0", 3, "bad-value", "from 1 to 256"),
-        ("equal_vgpus = 2\nseries = 'X'", 4, "bad-value", "write Q, C, B or A"),
+        (
+            "equal_vgpus = 2\nseries = 'X'",
+            4,
+            "bad-value",
+            "write Q, C, B or A",
+        ),
         ("passthrough = 'maybe'", 3, "bad-value", "true or false"),
-        ("mig_devices = { '3c.4g.40gb' = 1 }", 3, "bad-value", "at most 2"),
-        ("vgpus = {}\nhostname = 'gpu['", 4, "bad-value", "not a glob"),
-        ("vgpus = {}\nparams = { a = '1,b=2' }", 4, "bad-value", "not a driver parameter"),
-        ("vgpus = {}\nparams = 'a'", 4, "bad-value", "not a driver parameter"),
-        ("vgpus = {}\nscheduler = {}", 4, "missing-key", "best-effort, equal-share, fixed-share"),
-        ("vgpus = {}\nscheduler = { policy = 'fixed-share', time_slice_ms = 31 }", 4, "bad-value", "1 to 30"),
+        (
+            "mig_devices = { '3c.4g.40gb' = 1 }",
+            3,
+            "bad-value",
+            "at most 2",
+        ),
+        (
+            "vgpus = {}\nhostname = 'gpu['",
+            4,
+            "bad-value",
+            "not a glob",
+        ),
+        (
+            "vgpus = {}\nparams = { a = '1,b=2' }",
+            4,
+            "bad-value",
+            "not a driver parameter",
+        ),
+        (
+            "vgpus = {}\nparams = 'a'",
+            4,
+            "bad-value",
+            "not a driver parameter",
+        ),
+        (
+            "vgpus = {}\nscheduler = {}",
+            4,
+            "missing-key",
+            "best-effort, equal-share, fixed-share",
+        ),
+        (
+            "vgpus = {}\nscheduler = { policy = 'fixed-share', time_slice_ms = 31 }",
+            4,
+            "bad-value",
+            "1 to 30",
+        ),
     ] {
         let config = definition(keys);
         assert_problems(&config, &[(line, code, words)]);
@@ -95,12 +182,26 @@ fn a_definition_that_names_no_readable_gpu_has_an_unknown_selector() {
         ("", 1, "missing-key", "names no GPU"),
         ("match = {}", 2, "missing-key", "nothing to match on"),
         ("match = 'A100'", 2, "bad-value", "model, device_id"),
-        ("match = { model = '*', device_id = '20b5' }", 2, "bad-value", "lspci -nn"),
-        ("pci_address = '17:00.0'\nmatch = { model = '*' }", 3, "conflict", "exclude one another"),
+        (
+            "match = { model = '*', device_id = '20b5' }",
+            2,
+            "bad-value",
+            "lspci -nn",
+        ),
+        (
+            "pci_address = '17:00.0'\nmatch = { model = '*' }",
+            3,
+            "conflict",
+            "exclude one another",
+        ),
     ] {
         let config = Config::from_text(format!("[[vgpu_definitions]]\n{keys}\nvgpus = {{}}"));
         assert_problems(&config, &[(line, code, words)]);
-        assert_eq!(config.definitions[0].selector, Selector::Unknown, "{keys}");
+        assert_eq!(
+            config.definitions[0].selector,
+            GpuSelector::Unknown,
+            "{keys}"
+        );
     }
 }
 
@@ -108,11 +209,23 @@ fn a_definition_that_names_no_readable_gpu_has_an_unknown_selector() {
 fn a_mistake_outside_the_definitions_concerns_the_whole_config() {
     for (text, code, words) in [
         ("[deamon]", "unknown-key", "did you mean `daemon`?"),
-        ("api.port = 1", "unknown-key", "the keys here are administrators"),
-        ("api.listen = 'localhost:9443'", "bad-value", "127.0.0.1:9443"),
+        (
+            "api.port = 1",
+            "unknown-key",
+            "the keys here are administrators",
+        ),
+        (
+            "api.listen = 'localhost:9443'",
+            "bad-value",
+            "127.0.0.1:9443",
+        ),
         ("api.readers = 'alice, bob'", "bad-value", "write a list"),
         ("api.clients = [{ name = 'ci' }]", "missing-key", "`role`"),
-        ("api.clients = [{ name = 'ci', role = 'root' }]", "bad-value", "administrator"),
+        (
+            "api.clients = [{ name = 'ci', role = 'root' }]",
+            "bad-value",
+            "administrator",
+        ),
         (
             "api.clients = [{ name = 'a', role = 'reader' }, { name = 'a', role = 'reader' }]",
             "conflict",
@@ -128,32 +241,84 @@ fn a_mistake_outside_the_definitions_concerns_the_whole_config() {
             "missing-key",
             "always TLS",
         ),
-        ("vgpu_definitions = 1", "bad-value", "`[[vgpu_definitions]]` above"),
+        (
+            "vgpu_definitions = 1",
+            "bad-value",
+            "`[[vgpu_definitions]]` above",
+        ),
         ("host.domain_dirs = ['qemu']", "bad-value", "absolute paths"),
-        ("host.domain_dirs = ['/etc/../qemu']", "bad-value", "absolute paths"),
-        ("host.stop_units = ['nvidia-*']", "bad-value", "not the name of a systemd unit"),
-        ("host.stop_units = ['--all']", "bad-value", "not the name of a systemd unit"),
+        (
+            "host.domain_dirs = ['/etc/../qemu']",
+            "bad-value",
+            "absolute paths",
+        ),
+        (
+            "host.stop_units = ['nvidia-*']",
+            "bad-value",
+            "not the name of a systemd unit",
+        ),
+        (
+            "host.stop_units = ['--all']",
+            "bad-value",
+            "not the name of a systemd unit",
+        ),
         ("host.deadline = 0", "bad-value", "from 1 to 3600"),
         ("host.deadline = '2h'", "bad-value", "from 1s to 1h"),
         ("daemon.settle = 'soon'", "bad-value", "such as \"90s\""),
         ("daemon.poll = 0", "bad-value", "from 1 to 86400"),
-        ("daemon.boot_deadline = '11m'", "bad-value", "from 1s to 10m"),
+        (
+            "daemon.boot_deadline = '11m'",
+            "bad-value",
+            "from 1s to 10m",
+        ),
         ("nova.node = 'a b'", "bad-value", "not a host name"),
-        ("nova.classes.T4-4Q = 'vGPU'", "bad-value", "did you mean `VGPU`?"),
-        ("nova.classes.T4-4Q = 'custom_t4-4q'", "bad-value", "did you mean `CUSTOM_T4_4Q`?"),
-        ("nova.config_file = 'vgpuctl.conf'", "bad-value", "absolute paths"),
-        ("nova.provider_config_file = '/etc/nova/a.yml'", "bad-value", "must end in .yaml"),
+        (
+            "nova.classes.T4-4Q = 'vGPU'",
+            "bad-value",
+            "did you mean `VGPU`?",
+        ),
+        (
+            "nova.classes.T4-4Q = 'custom_t4-4q'",
+            "bad-value",
+            "did you mean `CUSTOM_T4_4Q`?",
+        ),
+        (
+            "nova.config_file = 'vgpuctl.conf'",
+            "bad-value",
+            "absolute paths",
+        ),
+        (
+            "nova.provider_config_file = '/etc/nova/a.yml'",
+            "bad-value",
+            "must end in .yaml",
+        ),
         ("nova.on_change = ' '", "bad-value", "not a command"),
         ("nova.flavors = [{ ram = 1 }]", "missing-key", "no `type`"),
-        ("nova.flavors = [{ type = 1, name = '--public' }]", "bad-value", "dash"),
+        (
+            "nova.flavors = [{ type = 1, name = '--public' }]",
+            "bad-value",
+            "dash",
+        ),
         ("nova.flavor_defaults.ram = 0", "bad-value", "from 1 to"),
-        ("nova.flavor_defaults.extra_specs = { 'a=b' = 1 }", "bad-value", "not the key of an extra spec"),
+        (
+            "nova.flavor_defaults.extra_specs = { 'a=b' = 1 }",
+            "bad-value",
+            "not the key of an extra spec",
+        ),
         ("nova.release = 'xena'", "bad-value", "from 25 (Yoga) on"),
         ("pools = [{ name = 'lab' }]", "missing-key", "incomplete"),
-        ("pools = [{ name = 'lab', gpus = [], match.model = '*' }]", "conflict", "exclude one another"),
+        (
+            "pools = [{ name = 'lab', gpus = [], match.model = '*' }]",
+            "conflict",
+            "exclude one another",
+        ),
         ("pci_address = 0000:17:00.0", "syntax", "double quotes"),
         ("vgpu_definitions:", "syntax", "looks like YAML"),
-        ("nova = { node = 'a', node = 'b' }", "syntax", "keep one of the two"),
+        (
+            "nova = { node = 'a', node = 'b' }",
+            "syntax",
+            "keep one of the two",
+        ),
         ("\0\0\0\0\0\0\0\0", "syntax", "not valid TOML"),
     ] {
         let config = Config::from_text(text);
@@ -165,34 +330,62 @@ fn a_mistake_outside_the_definitions_concerns_the_whole_config() {
 #[test]
 fn a_file_with_syntax_errors_gives_each_line_and_no_definition() {
     let config = definition("equal_vgpus = four\nparams = {}\nseries = Q");
-    assert_problems(&config, &[(3, "syntax", "double quotes"), (5, "syntax", "double quotes")]);
+    assert_problems(
+        &config,
+        &[
+            (3, "syntax", "double quotes"),
+            (5, "syntax", "double quotes"),
+        ],
+    );
     assert!(config.definitions.is_empty());
 }
 
 #[test]
 fn keys_that_exclude_one_another_are_refused() {
-    let forms =
-        ["virtual_functions = []", "vgpus = {}", "equal_vgpus = 2", "passthrough = true", "unmanaged = true"];
-    let extras = ["mig_devices = {}", "params = {}", "scheduler = { policy = 'best-effort' }"];
+    let forms = [
+        "virtual_functions = []",
+        "vgpus = {}",
+        "equal_vgpus = 2",
+        "passthrough = true",
+        "unmanaged = true",
+    ];
+    let extras = [
+        "mig_devices = {}",
+        "params = {}",
+        "scheduler = { policy = 'best-effort' }",
+    ];
     let mut pairs = vec![(forms[2], extras[0]), (extras[0], extras[2])];
     for (at, form) in forms.iter().enumerate() {
         pairs.extend(forms[at + 1..].iter().map(|other| (*form, *other)));
     }
-    pairs.extend(forms[3..].iter().flat_map(|form| extras.map(|extra| (*form, extra))));
+    pairs.extend(
+        forms[3..]
+            .iter()
+            .flat_map(|form| extras.map(|extra| (*form, extra))),
+    );
     for (first, second) in pairs {
         assert_problems(
             &definition(&format!("{first}\n{second}")),
             &[(4, "conflict", "exclude one another")],
         );
     }
-    assert_problems(&definition("vgpus = {}\nseries = 'Q'"), &[(4, "conflict", "without `equal_vgpus`")]);
+    assert_problems(
+        &definition("vgpus = {}\nseries = 'Q'"),
+        &[(4, "conflict", "without `equal_vgpus`")],
+    );
 }
 
 #[test]
 fn nothing_may_be_given_twice() {
     for (keys, words) in [
-        ("virtual_functions = [{ mdev_type = 1, index = 0 },\n{ mdev_type = 2, index = '0' }]", "on line 3"),
-        ("mig_devices = { '2g.20gb' = 1,\n'MIG 2g.20gb' = 2 }", "this name twice"),
+        (
+            "virtual_functions = [{ mdev_type = 1, index = 0 },\n{ mdev_type = 2, index = '0' }]",
+            "on line 3",
+        ),
+        (
+            "mig_devices = { '2g.20gb' = 1,\n'MIG 2g.20gb' = 2 }",
+            "this name twice",
+        ),
         ("vgpus = {}\nparams = 'a=1, a=2'", "`a` twice"),
     ] {
         assert_problems(&definition(keys), &[(4, "conflict", words)]);
@@ -201,10 +394,12 @@ fn nothing_may_be_given_twice() {
 
 #[test]
 fn a_uuid_may_recur_only_on_another_host() {
-    let entry =
-        "virtual_functions = [{ mdev_type = 1, index = 0, uuid = 'dd6fb582c58756028c505145c69f3074' }]";
+    let entry = "virtual_functions = [{ mdev_type = 1, index = 0, uuid = 'dd6fb582c58756028c505145c69f3074' }]";
     let second = format!("{entry}\n[[vgpu_definitions]]\npci_address = '65:00.0'\n{entry}");
-    assert_problems(&definition(&second), &[(6, "conflict", "at config.toml:3 and config.toml:6"); 2]);
+    assert_problems(
+        &definition(&second),
+        &[(6, "conflict", "at config.toml:3 and config.toml:6"); 2],
+    );
     assert_problems(&definition(&format!("{second}\nhostname = 'gpu02'")), &[]);
 }
 
@@ -212,14 +407,39 @@ fn a_uuid_may_recur_only_on_another_host() {
 fn each_limit_admits_its_own_value_and_no_more() {
     type Keys = fn(usize) -> String;
     let rows: [(usize, Keys, &str, &str); 4] = [
-        (256, |n| format!("vgpus = {{ a = {n} }}"), "bad-value", "from 0 to 256"),
-        (256, |n| format!("vgpus = {{ {} }}", listed((0..n).map(|n| format!("t{n} = 1")))), "limit", "256"),
-        (256, |n| format!("hostname = '{}'\nvgpus = {{}}", "h".repeat(n)), "bad-value", "too long"),
+        (
+            256,
+            |n| format!("vgpus = {{ a = {n} }}"),
+            "bad-value",
+            "from 0 to 256",
+        ),
+        (
+            256,
+            |n| {
+                format!(
+                    "vgpus = {{ {} }}",
+                    listed((0..n).map(|n| format!("t{n} = 1")))
+                )
+            },
+            "limit",
+            "256",
+        ),
+        (
+            256,
+            |n| format!("hostname = '{}'\nvgpus = {{}}", "h".repeat(n)),
+            "bad-value",
+            "too long",
+        ),
         (
             1023,
             |n| {
-                let long = listed(["a", "b", "c", "d"].map(|key| format!("{key} = '{}'", "1".repeat(250))));
-                format!("params = {{ {long}, e = '{}' }}\nvgpus = {{}}", "1".repeat(n - 4 * 253 - 2))
+                let long = listed(
+                    ["a", "b", "c", "d"].map(|key| format!("{key} = '{}'", "1".repeat(250))),
+                );
+                format!(
+                    "params = {{ {long}, e = '{}' }}\nvgpus = {{}}",
+                    "1".repeat(n - 4 * 253 - 2)
+                )
             },
             "limit",
             "1023 bytes",
@@ -231,7 +451,10 @@ fn each_limit_admits_its_own_value_and_no_more() {
     }
     let many = |count| Config::from_text(format!("{HEAD}vgpus = {{}}\n").repeat(count));
     assert_eq!(summary(&many(MAX_DEFINITIONS)).len(), 1024);
-    assert_problems(&many(MAX_DEFINITIONS + 1), &[(3 * 1024 + 1, "limit", "more than 1024 definitions")]);
+    assert_problems(
+        &many(MAX_DEFINITIONS + 1),
+        &[(3 * 1024 + 1, "limit", "more than 1024 definitions")],
+    );
 }
 
 #[test]
@@ -242,7 +465,10 @@ fn deep_nesting_is_refused_without_overflowing_the_stack() {
         format!("{}a = 1", "a.".repeat(100_000)),
         format!("[{}a]", "a.".repeat(100_000)),
     ] {
-        assert_eq!(Config::from_text(text).problems[0].code, Code::Syntax);
+        assert_eq!(
+            Config::from_text(text).problems[0].code,
+            ProblemCode::Syntax
+        );
     }
 }
 

@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use fastrand::Rng;
 use nix::errno::Errno;
-use vgpuctl_host::disk::Call;
+use vgpuctl_host::disk::DiskCall;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Volume {
@@ -37,7 +37,10 @@ pub struct Disk {
 
 impl Disk {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.to_owned(), ..Self::default() }
+        Self {
+            root: root.to_owned(),
+            ..Self::default()
+        }
     }
 
     fn volume(&self, path: &Path) -> Volume {
@@ -66,38 +69,53 @@ impl Disk {
         self.names.get_mut(path).unwrap().push(inode);
     }
 
-    pub fn call(&mut self, call: Call<'_>) -> io::Result<()> {
+    pub fn call(&mut self, call: DiskCall<'_>) -> io::Result<()> {
         match call {
-            Call::MakeDir(path) | Call::Write(path, _) if self.full.contains(&self.volume(path)) => {
+            DiskCall::MakeDir(path) | DiskCall::Write(path, _)
+                if self.full.contains(&self.volume(path)) =>
+            {
                 return Err(Errno::ENOSPC.into());
             }
-            Call::MakeDir(path) | Call::Write(path, _) | Call::Rename(path, _) | Call::Remove(path)
+            DiskCall::MakeDir(path)
+            | DiskCall::Write(path, _)
+            | DiskCall::Rename(path, _)
+            | DiskCall::Remove(path)
                 if self.volume(path) == Volume::Run => {}
-            Call::MakeDir(path) => drop(self.new_dirs.insert(path.to_owned())),
-            Call::Write(path, bytes) => match self.current(path) {
-                Some(old) => self.inodes[old] = Inode { bytes: bytes.to_vec(), is_synced: false },
+            DiskCall::MakeDir(path) => drop(self.new_dirs.insert(path.to_owned())),
+            DiskCall::Write(path, bytes) => match self.current(path) {
+                Some(old) => {
+                    self.inodes[old] = Inode {
+                        bytes: bytes.to_vec(),
+                        is_synced: false,
+                    }
+                }
                 None => {
                     let new = self.add(bytes.to_vec(), false);
                     self.link(path, Some(new));
                 }
             },
-            Call::Rename(from, to) => {
+            DiskCall::Rename(from, to) => {
                 let moved = self.current(from);
                 self.link(to, moved);
                 self.link(from, None);
             }
-            Call::Remove(path) if path.exists() => self.link(path, None),
-            Call::Remove(_) => {}
-            Call::Sync(dir) if dir.is_dir() => {
+            DiskCall::Remove(path) if path.exists() => self.link(path, None),
+            DiskCall::Remove(_) => {}
+            DiskCall::Sync(dir) if dir.is_dir() => {
                 self.new_dirs.retain(|new| new.parent() != Some(dir));
-                for (_, inodes) in self.names.iter_mut().filter(|(name, _)| name.parent() == Some(dir)) {
+                for (_, inodes) in self
+                    .names
+                    .iter_mut()
+                    .filter(|(name, _)| name.parent() == Some(dir))
+                {
                     inodes.drain(..inodes.len() - 1);
                 }
             }
-            Call::Sync(file) if self.lies || self.volume(file) == Volume::Run => {}
-            Call::Sync(file) => {
-                self.current(file).into_iter().for_each(|at| self.inodes[at].is_synced = true)
-            }
+            DiskCall::Sync(file) if self.lies || self.volume(file) == Volume::Run => {}
+            DiskCall::Sync(file) => self
+                .current(file)
+                .into_iter()
+                .for_each(|at| self.inodes[at].is_synced = true),
         }
         Ok(())
     }
@@ -111,16 +129,24 @@ impl Disk {
     pub fn lose_power(&mut self, rng: &mut Rng) -> Vec<PathBuf> {
         let mut torn = Vec::new();
         for (path, inodes) in &self.names {
-            let Some(Inode { bytes, is_synced }) = rng.choice(inodes).unwrap().map(|at| &self.inodes[at])
+            let Some(Inode { bytes, is_synced }) =
+                rng.choice(inodes).unwrap().map(|at| &self.inodes[at])
             else {
                 _ = fs::remove_file(path);
                 continue;
             };
-            let kept = if *is_synced { bytes.len() } else { rng.usize(0..=bytes.len()) };
+            let kept = if *is_synced {
+                bytes.len()
+            } else {
+                rng.usize(0..=bytes.len())
+            };
             fs::write(path, &bytes[..kept]).unwrap();
             torn.extend((kept < bytes.len()).then(|| path.clone()));
         }
-        self.new_dirs.iter().filter(|_| rng.bool()).for_each(|dir| drop(fs::remove_dir_all(dir)));
+        self.new_dirs
+            .iter()
+            .filter(|_| rng.bool())
+            .for_each(|dir| drop(fs::remove_dir_all(dir)));
         self.write_back();
         torn
     }

@@ -64,7 +64,13 @@ impl Files {
             }
         }
         let finish = setting.finish_blocked;
-        text += &format!("[daemon]\npoll = '10m'\nsettle = {SETTLE_SECONDS}\nfinish_blocked = {finish}\n");
-        text + if setting.nova { "[nova]\nconfig_file = '/etc/nova/nova.conf.d/vgpu.conf'\n" } else { "" }
+        text += &format!(
+            "[daemon]\npoll = '10m'\nsettle = {SETTLE_SECONDS}\nfinish_blocked = {finish}\n"
+        );
+        text + if setting.nova {
+            "[nova]\nconfig_file = '/etc/nova/nova.conf.d/vgpu.conf'\n"
+        } else {
+            ""
+        }
     }
 }

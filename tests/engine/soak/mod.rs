@@ -45,10 +45,22 @@ fn a_seed_always_tells_the_same_story() {
 fn a_disk_that_does_not_sync_is_found_out_and_the_story_shrinks() {
     let failing = |seed| {
         let (setting, events) = story::invent(seed, 20);
-        let setting = Setting { lying_disk: true, ..setting };
-        tell::<World>(&setting, &events).1.map(|broken| explain::<World>(seed, &setting, events, &broken))
+        let setting = Setting {
+            lying_disk: true,
+            ..setting
+        };
+        tell::<World>(&setting, &events)
+            .1
+            .map(|broken| explain::<World>(seed, &setting, events, &broken))
     };
     let told = (0..50).find_map(failing).unwrap();
-    let is_short = |count| told.contains(&format!("broken after {count} events: files are replaced whole"));
-    assert!((1..=3).any(is_short) && told.contains("make soak SEEDS="), "{told}");
+    let is_short = |count| {
+        told.contains(&format!(
+            "broken after {count} events: files are replaced whole"
+        ))
+    };
+    assert!(
+        (1..=3).any(is_short) && told.contains("make soak SEEDS="),
+        "{told}"
+    );
 }

@@ -10,9 +10,9 @@ use clap::ValueEnum;
 use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 use vgpuctl_core::paths::Root;
-use vgpuctl_host::disk::{Call, WATCHER};
+use vgpuctl_host::disk::{DiskCall, WATCHER};
 use vgpuctl_host::files;
-use vgpuctl_sim::{Fault, NamedIn, Process, Sim, State, Work};
+use vgpuctl_sim::{InjectedFault, NamedIn, Sim, SimProcess, SimState, Work};
 
 use super::disk::Disk;
 use super::story::{Blow, BootTrouble, Deed, Moment, Surprise, Trouble};
@@ -44,9 +44,12 @@ pub struct Shared(Arc<Mutex<Outside>>);
 
 impl Shared {
     pub fn new(root: &Root, gpus: Vec<PciAddress>) -> Self {
-        for dir in
-            ["/etc/libvirt/qemu", "/run/libvirt/qemu", "/var/lib/libvirt/qemu/save", "/etc/pve/qemu-server"]
-        {
+        for dir in [
+            "/etc/libvirt/qemu",
+            "/run/libvirt/qemu",
+            "/var/lib/libvirt/qemu/save",
+            "/etc/pve/qemu-server",
+        ] {
             std::fs::create_dir_all(root.path(dir)).unwrap();
         }
         Self(Arc::new(Mutex::new(Outside {
@@ -85,21 +88,26 @@ impl Shared {
         let mut outside = self.lock();
         (outside.logged, outside.surprises) = (sim.view(|state| state.log.len()), Vec::new());
         let (at_seam, at_disk, own_sim) = (self.clone(), self.clone(), sim.clone());
-        sim.meddle(Some(Box::new(move |state| at_seam.lock().is_fatal(state, false))));
+        sim.meddle(Some(Box::new(move |state| {
+            at_seam.lock().is_fatal(state, false)
+        })));
         WATCHER.set(Some(Box::new(move |call| at_disk.pass(&own_sim, call))));
     }
 
-    fn pass(&self, sim: &Sim, call: Call<'_>) -> std::io::Result<()> {
-        let (Call::MakeDir(path)
-        | Call::Write(path, _)
-        | Call::Sync(path)
-        | Call::Rename(path, _)
-        | Call::Remove(path)) = call;
+    fn pass(&self, sim: &Sim, call: DiskCall<'_>) -> std::io::Result<()> {
+        let (DiskCall::MakeDir(path)
+        | DiskCall::Write(path, _)
+        | DiskCall::Sync(path)
+        | DiskCall::Rename(path, _)
+        | DiskCall::Remove(path)) = call;
         // The platforms' files are written in the middle of an ambush, and are their own to keep safe.
         if path.iter().any(|name| name == "libvirt" || name == "pve") {
             return Ok(());
         }
-        if sim.change(|state| self.lock().is_fatal(state, true)).unwrap() {
+        if sim
+            .change(|state| self.lock().is_fatal(state, true))
+            .unwrap()
+        {
             resume_unwind(Box::new("killed"));
         }
         self.lock().disk.call(call)
@@ -114,7 +122,7 @@ impl Shared {
 
 impl Outside {
     /// Springs the ambushes whose moment this is, and says whether the daemon dies here.
-    fn is_fatal(&mut self, state: &mut State, on_disk: bool) -> bool {
+    fn is_fatal(&mut self, state: &mut SimState, on_disk: bool) -> bool {
         let changes = state.log.len() - self.logged;
         self.too_new = self.too_new.filter(|_| changes == 0);
         let mut sprung = Vec::new();
@@ -135,7 +143,9 @@ impl Outside {
         }
         self.logged = state.log.len();
         self.surprises.extend(&sprung);
-        sprung.iter().any(|surprise| matches!(surprise, Surprise::Blow(_)))
+        sprung
+            .iter()
+            .any(|surprise| matches!(surprise, Surprise::Blow(_)))
     }
 
     /// Says whether nothing is about to strike, and every disk has room.
@@ -150,38 +160,61 @@ impl Outside {
         })
     }
 
-    fn device(&self, state: &State, gpu: usize, pick: usize) -> Option<DeviceRef> {
+    fn device(&self, state: &SimState, gpu: usize, pick: usize) -> Option<DeviceRef> {
         let devices = state.offered_by(self.gpus[gpu]);
         let device = *devices.iter().rev().nth(pick.checked_rem(devices.len())?)?;
-        (Some(device) != self.too_new && state.gpus[&self.gpus[gpu]].hung.is_none()).then_some(device)
+        (Some(device) != self.too_new && state.gpus[&self.gpus[gpu]].hung.is_none())
+            .then_some(device)
     }
 
     pub fn guest(&self, pick: usize) -> Option<String> {
-        self.guests.keys().nth(pick.checked_rem(self.guests.len())?).cloned()
+        self.guests
+            .keys()
+            .nth(pick.checked_rem(self.guests.len())?)
+            .cloned()
     }
 
     /// Gives the mdev, if it made one.
-    pub fn perform(&mut self, deed: Deed, state: &mut State) -> Option<DeviceRef> {
+    pub fn perform(&mut self, deed: Deed, state: &mut SimState) -> Option<DeviceRef> {
         self.count += 1;
         state.mount_guests(&self.root).unwrap();
         match deed {
             Deed::NewGuest { gpu, pick } => {
-                let (device, name) = (self.device(state, gpu, pick)?, format!("guest-{}", self.count));
-                let is_claimed = state.guests.values().any(|guest| guest.devices[0].0 == device);
+                let (device, name) = (
+                    self.device(state, gpu, pick)?,
+                    format!("guest-{}", self.count),
+                );
+                let is_claimed = state
+                    .guests
+                    .values()
+                    .any(|guest| guest.devices[0].0 == device);
                 if is_claimed {
                     return None;
                 }
                 let ways = NamedIn::value_variants();
                 let named_in = ways[self.count as usize % ways.len()];
-                state.start_guest_named_in(&self.root, &name, &[device], Some(named_in)).ok()?;
-                state.log.push(format!("* {name} starts on {device}, named in {named_in:?}"));
+                state
+                    .start_guest_named_in(&self.root, &name, &[device], Some(named_in))
+                    .ok()?;
+                state.log.push(format!(
+                    "* {name} starts on {device}, named in {named_in:?}"
+                ));
                 self.note_taken(state, gpu, device);
-                self.promised.extend((!self.made_by_nova.contains(&device)).then(|| name.clone()));
+                self.promised
+                    .extend((!self.made_by_nova.contains(&device)).then(|| name.clone()));
                 self.guests.insert(name, gpu);
             }
             Deed::HiddenHolder { gpu, pick } => {
-                let (device, name) = (self.device(state, gpu, pick)?, format!("holder-{gpu}-{}", self.count));
-                let holder = Process { name, holds: vec![device], closed_group: true, ..Process::default() };
+                let (device, name) = (
+                    self.device(state, gpu, pick)?,
+                    format!("holder-{gpu}-{}", self.count),
+                );
+                let holder = SimProcess {
+                    name,
+                    holds: vec![device],
+                    closed_group: true,
+                    ..SimProcess::default()
+                };
                 state.start_process(holder).ok()?;
                 state.log.push(format!("* a process opens {device}"));
                 self.note_taken(state, gpu, device);
@@ -193,38 +226,70 @@ impl Outside {
                 state.start_guest(&self.root, &name, &[]).ok()?;
             }
             Deed::StopGuest(pick) => state.stop_guest(&self.root, &self.guest(pick)?).unwrap(),
-            Deed::SnapshotGuest(pick) => state.snapshot_guest(&self.root, &self.guest(pick)?).unwrap(),
+            Deed::SnapshotGuest(pick) => state
+                .snapshot_guest(&self.root, &self.guest(pick)?)
+                .unwrap(),
             Deed::DeleteGuest(pick) => self.delete_guest(state, &self.guest(pick)?),
             Deed::Evacuate { gpu } => {
                 for (name, _) in self.guests.clone().iter().filter(|(_, own)| **own == gpu) {
                     self.delete_guest(state, name);
                 }
                 let (holders, address) = (format!("holder-{gpu}"), Some(self.gpus[gpu]));
-                state.stop_processes(|p| p.name.starts_with(&holders) || p.cuda && p.client_of == address);
+                state.stop_processes(|p| {
+                    p.name.starts_with(&holders) || p.cuda && p.client_of == address
+                });
             }
             Deed::NovaCreates { gpu, pick } => {
-                let device =
-                    state.create_as_nova(self.gpus[gpu], pick, Uuid::from_u128(self.count.into()))?;
-                state.log.last_mut()?.insert_str(0, &format!("* Nova makes {device}, "));
+                let device = state.create_as_nova(
+                    self.gpus[gpu],
+                    pick,
+                    Uuid::from_u128(self.count.into()),
+                )?;
+                state
+                    .log
+                    .last_mut()?
+                    .insert_str(0, &format!("* Nova makes {device}, "));
                 self.made_by_nova.insert(device);
 
                 return Some(device);
             }
             Deed::RemoveVgpu { gpu, pick } => {
                 let device = self.device(state, gpu, pick)?;
-                state.remove_as_operator(device).then(|| state.log.last_mut())??.insert_str(0, "* ");
+                state
+                    .remove_as_operator(device)
+                    .then(|| state.log.last_mut())??
+                    .insert_str(0, "* ");
             }
-            Deed::NewContainer { pick, works, bypasses } => {
+            Deed::NewContainer {
+                pick,
+                works,
+                bypasses,
+            } => {
                 let paths = files::list(&self.root.path("/run/cdi")).ok()?;
                 let name_in = |path: &PathBuf| {
-                    Some(path.to_str()?.split_once("/vgpuctl.io-share_")?.1.strip_suffix(".json")?.to_owned())
+                    Some(
+                        path.to_str()?
+                            .split_once("/vgpuctl.io-share_")?
+                            .1
+                            .strip_suffix(".json")?
+                            .to_owned(),
+                    )
                 };
                 let mut shares: Vec<String> = paths.iter().filter_map(name_in).collect();
                 shares.sort();
                 let share = shares.get(pick.checked_rem(shares.len())?)?;
-                let work = works.then_some(Work { percent: 10, framebuffer_mib: 1, licensed: true });
-                let (name, device) = (format!("{share}.{}", self.count), format!("vgpuctl.io/share={share}"));
-                state.start_container(&self.root, &name, &device, work, bypasses).ok()?;
+                let work = works.then_some(Work {
+                    percent: 10,
+                    framebuffer_mib: 1,
+                    licensed: true,
+                });
+                let (name, device) = (
+                    format!("{share}.{}", self.count),
+                    format!("vgpuctl.io/share={share}"),
+                );
+                state
+                    .start_container(&self.root, &name, &device, work, bypasses)
+                    .ok()?;
                 state.log.push(format!("* container {name} starts"));
             }
             Deed::EndContainer(pick) => {
@@ -233,7 +298,9 @@ impl Outside {
                 state.stop_processes(|process| process.name == name);
                 state.log.push(format!("* container {name} ends"));
             }
-            Deed::DestroyInstance { gpu, pick } => state.destroy_as_operator(self.gpus[gpu], pick)?,
+            Deed::DestroyInstance { gpu, pick } => {
+                state.destroy_as_operator(self.gpus[gpu], pick)?
+            }
             Deed::BreakMps => state.break_mps(),
             Deed::ReloadDriver => {
                 // An operator must stop the containers first, even those that would not keep the module loaded.
@@ -245,22 +312,41 @@ impl Outside {
         None
     }
 
-    pub fn inject(&self, trouble: Trouble, state: &mut State) {
+    pub fn inject(&self, trouble: Trouble, state: &mut SimState) {
         match trouble {
-            Trouble::Driver { effect, operation, gpu, after, times } => {
-                state.faults.push(Fault { effect, operation, gpu: Some(self.gpus[gpu]), after, times });
+            Trouble::Driver {
+                effect,
+                operation,
+                gpu,
+                after,
+                times,
+            } => {
+                state.faults.push(InjectedFault {
+                    effect,
+                    operation,
+                    gpu: Some(self.gpus[gpu]),
+                    after,
+                    times,
+                });
             }
             Trouble::Strand(runs) => state.stranding_runs = runs,
             Trouble::WedgeVf { gpu, vf } => {
                 let gpu_state = state.gpus.get_mut(&self.gpus[gpu]).unwrap();
                 let is_awaited = self.guests.values().any(|own| *own == gpu);
                 if !is_awaited && gpu_state.vgpus.iter().all(|vgpu| vgpu.vf != Some(vf)) {
-                    gpu_state.vfs.iter_mut().for_each(|vfs| _ = vfs.wedged.insert(vf));
+                    gpu_state
+                        .vfs
+                        .iter_mut()
+                        .for_each(|vfs| _ = vfs.wedged.insert(vf));
                 }
             }
             Trouble::NvmlClient { gpu } => {
                 let client_of = Some(self.gpus[gpu]);
-                _ = state.start_process(Process { name: "monitor".into(), client_of, ..Process::default() });
+                _ = state.start_process(SimProcess {
+                    name: "monitor".into(),
+                    client_of,
+                    ..SimProcess::default()
+                });
             }
             Trouble::NoNvml => state.nvml_broken = true,
             Trouble::NoManager => state.manager_down = true,
@@ -269,15 +355,17 @@ impl Outside {
     }
 
     /// An mdev of Nova's may be standing where another guest's device was, and then only one of them can stay.
-    fn note_taken(&mut self, state: &State, gpu: usize, device: DeviceRef) {
+    fn note_taken(&mut self, state: &SimState, gpu: usize, device: DeviceRef) {
         self.taken.push((gpu, device));
         if self.made_by_nova.contains(&device) {
-            let is_there = |name: &String| state.describe(state.guests[name].devices[0].0).is_some();
-            self.promised.retain(|name| self.guests[name] != gpu || is_there(name));
+            let is_there =
+                |name: &String| state.describe(state.guests[name].devices[0].0).is_some();
+            self.promised
+                .retain(|name| self.guests[name] != gpu || is_there(name));
         }
     }
 
-    pub fn delete_guest(&mut self, state: &mut State, name: &str) {
+    pub fn delete_guest(&mut self, state: &mut SimState, name: &str) {
         state.mount_guests(&self.root).unwrap();
         state.delete_guest(&self.root, name).unwrap();
         state.log.push(format!("* {name} is deleted"));
@@ -287,7 +375,7 @@ impl Outside {
 }
 
 impl BootTrouble {
-    pub fn inject(self, state: &mut State, root: &Root) {
+    pub fn inject(self, state: &mut SimState, root: &Root) {
         match self {
             Self::LateMount => state.unmount_guests(root).unwrap(),
             Self::LateDriver { seconds } => state.delay_driver(Duration::from_secs(seconds)),

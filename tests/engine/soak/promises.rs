@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use vgpuctl_agent::reconcile::{self, GpuReport, Report};
-use vgpuctl_core::model::{Code, DeviceRef, Kind, PciAddress, Problem, Record, State as GpuState};
+use vgpuctl_agent::reconcile::{self, GpuReport, RunReport};
+use vgpuctl_core::model::{
+    DeviceRef, GpuRecord, GpuState, PciAddress, Problem, ProblemCode, ProblemKind,
+};
 use vgpuctl_host::{Kernel, definitions};
-use vgpuctl_sim::{Effect, State};
+use vgpuctl_sim::{FaultEffect, SimState};
 
 use super::files::SETTLE_SECONDS;
 use super::story::{Blow, MANAGED, Surprise};
@@ -26,7 +28,11 @@ pub fn broken(promise: &'static str, detail: String) -> Verdict {
 }
 
 pub fn require(holds: bool, promise: &'static str, detail: impl FnOnce() -> String) -> Verdict {
-    if holds { Ok(()) } else { broken(promise, detail()) }
+    if holds {
+        Ok(())
+    } else {
+        broken(promise, detail())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,13 +53,26 @@ struct Picture {
 }
 
 impl Picture {
-    fn of(state: &State, gpu: PciAddress) -> Self {
+    fn of(state: &SimState, gpu: PciAddress) -> Self {
         let describe = |device| {
-            (device, (state.describe(device), state.find_vgpu(device).map(|(_, vgpu)| vgpu.params.clone())))
+            (
+                device,
+                (
+                    state.describe(device),
+                    state.find_vgpu(device).map(|(_, vgpu)| vgpu.params.clone()),
+                ),
+            )
         };
-        let mut profiles: Vec<u32> = state.gpus[&gpu].instances.iter().map(|own| own.profile).collect();
+        let mut profiles: Vec<u32> = state.gpus[&gpu]
+            .instances
+            .iter()
+            .map(|own| own.profile)
+            .collect();
         profiles.sort_unstable();
-        Self { devices: state.offered_by(gpu).into_iter().map(describe).collect(), profiles }
+        Self {
+            devices: state.offered_by(gpu).into_iter().map(describe).collect(),
+            profiles,
+        }
     }
 }
 
@@ -93,13 +112,16 @@ pub struct Before {
     must_roll_back: [bool; MANAGED],
 }
 
-fn hangs(state: &State, gpu: PciAddress) -> bool {
+fn hangs(state: &SimState, gpu: PciAddress) -> bool {
     state.gpus[&gpu].hung.is_some()
-        || state.faults.iter().any(|fault| fault.effect == Effect::Hang && fault.gpu == Some(gpu))
+        || state
+            .faults
+            .iter()
+            .any(|fault| fault.effect == FaultEffect::Hang && fault.gpu == Some(gpu))
 }
 
 /// A monitor has every GPU open.
-fn has_fault(state: &State, gpu: PciAddress) -> bool {
+fn has_fault(state: &SimState, gpu: PciAddress) -> bool {
     state.nvml_broken
         || state.manager_down
         || state.sriov_off
@@ -109,10 +131,11 @@ fn has_fault(state: &State, gpu: PciAddress) -> bool {
         || !(state.driver_in.is_zero() && state.types_in.is_zero())
         || state.gpus[&gpu].driver.as_deref() == Some("nouveau")
         || hangs(state, gpu)
-        || state
-            .processes
-            .iter()
-            .any(|process| process.client_of.is_some_and(|own| own == gpu || !process.cuda))
+        || state.processes.iter().any(|process| {
+            process
+                .client_of
+                .is_some_and(|own| own == gpu || !process.cuda)
+        })
 }
 
 impl Before {
@@ -120,14 +143,21 @@ impl Before {
         world.note_taken();
         let is_well = !world.is_paused && world.outside.lock().disk.full.is_empty();
         let before = world.rig.sim.view(|state| {
-            let is_well =
-                |gpu: usize| is_well && !has_fault(state, world.gpus[gpu]) && !world.ledgers[gpu].is_failed;
+            let is_well = |gpu: usize| {
+                is_well && !has_fault(state, world.gpus[gpu]) && !world.ledgers[gpu].is_failed
+            };
             let faults = |gpu: usize| -> u32 {
-                let own = state.faults.iter().filter(|fault| fault.gpu == Some(world.gpus[gpu]));
+                let own = state
+                    .faults
+                    .iter()
+                    .filter(|fault| fault.gpu == Some(world.gpus[gpu]));
                 own.map(|fault| fault.times.unwrap_or(2)).sum()
             };
             let is_whole = |gpu: usize| {
-                let has_vfs_left = state.gpus[&world.gpus[gpu]].vfs.iter().all(|vfs| vfs.wedged.is_empty());
+                let has_vfs_left = state.gpus[&world.gpus[gpu]]
+                    .vfs
+                    .iter()
+                    .all(|vfs| vfs.wedged.is_empty());
                 let ledger = &world.ledgers[gpu];
                 has_vfs_left && ledger.converged == Some(Picture::of(state, world.gpus[gpu]))
             };
@@ -135,7 +165,9 @@ impl Before {
                 cause,
                 is_clear: std::array::from_fn(|gpu| is_well(gpu) && faults(gpu) == 0),
                 other_hangs: std::array::from_fn(|gpu| hangs(state, world.gpus[1 - gpu])),
-                must_roll_back: std::array::from_fn(|gpu| is_well(gpu) && faults(gpu) <= 1 && is_whole(gpu)),
+                must_roll_back: std::array::from_fn(|gpu| {
+                    is_well(gpu) && faults(gpu) <= 1 && is_whole(gpu)
+                }),
             }
         });
         if matches!(cause, Cause::Boot | Cause::Restart | Cause::Apply(_)) {
@@ -155,38 +187,62 @@ impl Before {
 
 impl World {
     fn picture(&self, gpu: usize) -> Picture {
-        self.rig.sim.view(|state| Picture::of(state, self.gpus[gpu]))
+        self.rig
+            .sim
+            .view(|state| Picture::of(state, self.gpus[gpu]))
     }
 
-    fn record(&self, gpu: usize) -> Option<Record> {
-        let records = reconcile::records(&self.rig.host).unwrap().into_iter().flatten();
-        records.into_iter().find(|record| record.pci_address == self.gpus[gpu])
+    fn record(&self, gpu: usize) -> Option<GpuRecord> {
+        let records = reconcile::records(&self.rig.host)
+            .unwrap()
+            .into_iter()
+            .flatten();
+        records
+            .into_iter()
+            .find(|record| record.pci_address == self.gpus[gpu])
     }
 
     fn has_users(&self, gpu: usize) -> bool {
         let holders = format!("holder-{gpu}");
         self.outside.lock().guests.values().any(|own| *own == gpu)
-            || self.rig.sim.view(|state| state.processes.iter().any(|p| p.name.starts_with(&holders)))
+            || self
+                .rig
+                .sim
+                .view(|state| state.processes.iter().any(|p| p.name.starts_with(&holders)))
     }
 
     fn note_taken(&mut self) {
         for (gpu, device) in std::mem::take(&mut self.outside.lock().taken) {
             let now = self.rig.sim.view(|state| state.describe(device));
-            let is_its = |picture: &Picture| picture.devices.get(&device).is_some_and(|(was, _)| *was == now);
-            self.ledgers[gpu].converged.take_if(|picture| !is_its(picture));
+            let is_its = |picture: &Picture| {
+                picture
+                    .devices
+                    .get(&device)
+                    .is_some_and(|(was, _)| *was == now)
+            };
+            self.ledgers[gpu]
+                .converged
+                .take_if(|picture| !is_its(picture));
         }
     }
 
     pub fn check_always(&mut self) -> Verdict {
         let outside = self.outside.lock();
         self.rig.sim.view(|state| {
-            require(state.harm.is_empty(), "no busy device is disturbed", || state.harm.join("; "))?;
+            require(state.harm.is_empty(), "no busy device is disturbed", || {
+                state.harm.join("; ")
+            })?;
             outside.promised.iter().try_for_each(|name| {
                 let (device, was) = &state.guests[name].devices[0];
                 require(
                     state.describe(*device).is_none_or(|is| is == *was),
                     "a guest's device stays what it was",
-                    || format!("{device} of {name} was {was}, and is {:?}", state.describe(*device)),
+                    || {
+                        format!(
+                            "{device} of {name} was {was}, and is {:?}",
+                            state.describe(*device)
+                        )
+                    },
                 )
             })
         })
@@ -194,14 +250,27 @@ impl World {
 
     pub fn check_torn(&mut self, torn: &[PathBuf]) -> Verdict {
         self.count("power cuts");
-        let is_temporary = |path: &&PathBuf| path.file_name().unwrap().as_encoded_bytes().starts_with(b".");
+        let is_temporary = |path: &&PathBuf| {
+            path.file_name()
+                .unwrap()
+                .as_encoded_bytes()
+                .starts_with(b".")
+        };
         let lasting = torn.iter().find(|path| !is_temporary(path));
-        let name = || lasting.unwrap().strip_prefix(self.rig.host.root.dir()).unwrap().display();
-        require(lasting.is_none(), "files are replaced whole", || format!("/{} is cut short", name()))
+        let name = || {
+            lasting
+                .unwrap()
+                .strip_prefix(self.rig.host.root.dir())
+                .unwrap()
+                .display()
+        };
+        require(lasting.is_none(), "files are replaced whole", || {
+            format!("/{} is cut short", name())
+        })
     }
 
     /// There is no report from a run that was killed, or from one that only restores a removed mdev.
-    pub fn check_run(&mut self, before: &Before, report: Option<&Report>) -> Verdict {
+    pub fn check_run(&mut self, before: &Before, report: Option<&RunReport>) -> Verdict {
         self.note_taken();
         let mut changes = self.drain_log();
         changes.retain(|line| !line.starts_with('*'));
@@ -214,54 +283,91 @@ impl World {
             });
         }
         changes.iter().for_each(|_| self.count("changes to GPUs"));
-        if before.cause == Cause::Unasked && report.is_none() && surprises.is_empty() && !changes.is_empty() {
+        if before.cause == Cause::Unasked
+            && report.is_none()
+            && surprises.is_empty()
+            && !changes.is_empty()
+        {
             self.count("short repairs");
         }
         self.check_always()?;
         for (gpu, address) in self.gpus.iter().enumerate() {
-            let is_left_out =
-                matches!(before.cause, Cause::Apply(Some(only)) | Cause::Reset(only) if only != gpu);
-            let own = changes.iter().find(|line| line.starts_with(&address.to_string()));
+            let is_left_out = matches!(before.cause, Cause::Apply(Some(only)) | Cause::Reset(only) if only != gpu);
+            let own = changes
+                .iter()
+                .find(|line| line.starts_with(&address.to_string()));
             let is_off_limits = gpu == MANAGED || is_left_out || self.is_paused;
-            require(own.is_none() || !is_off_limits, "only selected GPUs are written to", || {
-                format!("{own:?}")
-            })?;
+            require(
+                own.is_none() || !is_off_limits,
+                "only selected GPUs are written to",
+                || format!("{own:?}"),
+            )?;
         }
         if let Some(report) = report {
             let said = report.all_problems().filter(|problem| problem.is_error());
-            self.log
-                .extend(said.map(|problem| format!("    said {}: {}", problem.code.name(), problem.message)));
+            self.log.extend(
+                said.map(|problem| {
+                    format!("    said {}: {}", problem.code.name(), problem.message)
+                }),
+            );
             let unreadable = ["state-corrupt", "mdevctl-unreadable"];
-            let lost = report.all_problems().find(|problem| unreadable.contains(&problem.code.name()));
-            require(lost.is_none(), "what was stored can be read", || format!("{lost:?}"))?;
+            let lost = report
+                .all_problems()
+                .find(|problem| unreadable.contains(&problem.code.name()));
+            require(lost.is_none(), "what was stored can be read", || {
+                format!("{lost:?}")
+            })?;
         }
         for gpu in 0..MANAGED {
             let record = self.record(gpu);
             self.check_settled(gpu, before.cause, &changes)?;
             self.check_health(gpu, before.cause, &changes, report)?;
             self.check_uuids(gpu, record.as_ref())?;
-            let found = report.and_then(|all| all.gpus.iter().find(|own| own.pci_address == self.gpus[gpu]));
+            let found = report.and_then(|all| {
+                all.gpus
+                    .iter()
+                    .find(|own| own.pci_address == self.gpus[gpu])
+            });
             if let Some(found) = found.filter(|_| surprises.is_empty()) {
                 self.check_outcome(gpu, before, found)?;
             }
         }
         let is_undisturbed =
             surprises.is_empty() && !self.is_paused && self.outside.lock().disk.full.is_empty();
-        if report.is_some() && is_undisturbed { self.check_definitions() } else { Ok(()) }
+        if report.is_some() && is_undisturbed {
+            self.check_definitions()
+        } else {
+            Ok(())
+        }
     }
 
     fn check_settled(&self, gpu: usize, cause: Cause, changes: &[String]) -> Verdict {
         let now = self.rig.sim.now();
-        let is_recent =
-            |(_, then): &(&PciAddress, &Duration)| now < **then + Duration::from_secs(SETTLE_SECONDS);
-        let mut recent =
-            self.ledgers[gpu].last_busy.iter().filter(is_recent).filter(|(on, _)| **on != self.gpus[gpu]);
+        let is_recent = |(_, then): &(&PciAddress, &Duration)| {
+            now < **then + Duration::from_secs(SETTLE_SECONDS)
+        };
+        let mut recent = self.ledgers[gpu]
+            .last_busy
+            .iter()
+            .filter(is_recent)
+            .filter(|(on, _)| **on != self.gpus[gpu]);
         let removal = |(on, _)| {
             let on_it = format!(" {on}");
-            changes.iter().find(|line| line.ends_with(&on_it)).filter(|line| line.contains(": remove "))
+            changes
+                .iter()
+                .find(|line| line.ends_with(&on_it))
+                .filter(|line| line.contains(": remove "))
         };
-        let hasty = if cause == Cause::Unasked { recent.find_map(removal) } else { None };
-        require(hasty.is_none(), "unasked, only what has long been idle is removed", || format!("{hasty:?}"))
+        let hasty = if cause == Cause::Unasked {
+            recent.find_map(removal)
+        } else {
+            None
+        };
+        require(
+            hasty.is_none(),
+            "unasked, only what has long been idle is removed",
+            || format!("{hasty:?}"),
+        )
     }
 
     fn check_health(
@@ -269,7 +375,7 @@ impl World {
         gpu: usize,
         cause: Cause,
         changes: &[String],
-        report: Option<&Report>,
+        report: Option<&RunReport>,
     ) -> Verdict {
         let address = self.gpus[gpu];
         if changes.contains(&format!("{address}: nvidia-smi -r")) {
@@ -277,42 +383,71 @@ impl World {
             let ledger = &mut self.ledgers[gpu];
             let is_asked = cause == Cause::Reset(gpu);
             let may_be_reset = ledger.is_failed && (is_asked || !ledger.was_reset_unasked);
-            require(may_be_reset, "only a failed GPU is reset, and unasked only once", || {
-                address.to_string()
-            })?;
+            require(
+                may_be_reset,
+                "only a failed GPU is reset, and unasked only once",
+                || address.to_string(),
+            )?;
             ledger.was_reset_unasked = !is_asked;
         }
-        let Some(found) = report.and_then(|report| report.named(&address.to_string())) else { return Ok(()) };
-        let is_broken = self.rig.sim.view(|state| state.gpus[&address].breakage.is_some());
-        let is_withdrawn = found.observed.health.is_failed() && !found.observed.withdrawn.is_empty();
-        require(!is_broken || is_withdrawn, "a broken GPU is offered to nobody", || {
-            format!("{:?}", found.observed.health)
-        })?;
+        let Some(found) = report.and_then(|report| report.named(&address.to_string())) else {
+            return Ok(());
+        };
+        let is_broken = self
+            .rig
+            .sim
+            .view(|state| state.gpus[&address].breakage.is_some());
+        let is_withdrawn =
+            found.observed.health.is_failed() && !found.observed.withdrawn.is_empty();
+        require(
+            !is_broken || is_withdrawn,
+            "a broken GPU is offered to nobody",
+            || format!("{:?}", found.observed.health),
+        )?;
         self.ledgers[gpu].is_failed &= found.observed.health.is_failed();
         Ok(())
     }
 
     /// Unless the config, Nova or a guest names another UUID, a VF that stays in the layout keeps its own.
-    fn check_uuids(&mut self, gpu: usize, record: Option<&Record>) -> Verdict {
+    fn check_uuids(&mut self, gpu: usize, record: Option<&GpuRecord>) -> Verdict {
         let made_by_nova = self.outside.lock().made_by_nova.clone();
         let live: Vec<(PciAddress, DeviceRef)> = self.rig.sim.view(|state| {
-            let mdevs =
-                state.offered_by(self.gpus[gpu]).into_iter().filter(|d| matches!(d, DeviceRef::Mdev(_)));
-            mdevs.map(|device| (state.parent(device).unwrap(), device)).collect()
+            let mdevs = state
+                .offered_by(self.gpus[gpu])
+                .into_iter()
+                .filter(|d| matches!(d, DeviceRef::Mdev(_)));
+            mdevs
+                .map(|device| (state.parent(device).unwrap(), device))
+                .collect()
         });
         let ledger = &mut self.ledgers[gpu];
-        require(record.is_some() || ledger.converged.is_none(), "a record lasts", || {
-            self.gpus[gpu].to_string()
-        })?;
+        require(
+            record.is_some() || ledger.converged.is_none(),
+            "a record lasts",
+            || self.gpus[gpu].to_string(),
+        )?;
         let applied = || record.into_iter().flat_map(|record| &record.applied.vgpus);
-        ledger.uuids.retain(|vf, _| applied().any(|vgpu| vgpu.parent == *vf));
-        for (vf, device) in live.into_iter().filter(|(parent, _)| *parent != self.gpus[gpu]) {
-            let is_claimed =
-                self.rig.sim.view(|state| state.guests.values().any(|g| g.devices[0].0 == device));
-            let is_chosen =
-                is_claimed || made_by_nova.contains(&device) || device.to_string().starts_with("ffffffff");
-            let old = ledger.uuids.get(&vf).filter(|old| **old != device && !is_chosen);
-            require(old.is_none(), "UUIDs last", || format!("{vf} had {}, and has {device}", old.unwrap()))?;
+        ledger
+            .uuids
+            .retain(|vf, _| applied().any(|vgpu| vgpu.parent == *vf));
+        for (vf, device) in live
+            .into_iter()
+            .filter(|(parent, _)| *parent != self.gpus[gpu])
+        {
+            let is_claimed = self
+                .rig
+                .sim
+                .view(|state| state.guests.values().any(|g| g.devices[0].0 == device));
+            let is_chosen = is_claimed
+                || made_by_nova.contains(&device)
+                || device.to_string().starts_with("ffffffff");
+            let old = ledger
+                .uuids
+                .get(&vf)
+                .filter(|old| **old != device && !is_chosen);
+            require(old.is_none(), "UUIDs last", || {
+                format!("{vf} had {}, and has {device}", old.unwrap())
+            })?;
             if applied().any(|vgpu| DeviceRef::Mdev(vgpu.uuid) == device) {
                 ledger.uuids.insert(vf, device);
             }
@@ -324,40 +459,73 @@ impl World {
     fn check_outcome(&mut self, gpu: usize, before: &Before, found: &GpuReport) -> Verdict {
         let (picture, state) = (self.picture(gpu), found.state);
         let is_unsupported = found.problems.iter().any(|p| {
-            matches!(p.code, Code::NovaMixedTypes | Code::NovaUnsupported | Code::NovaFileForeign)
-                && p.kind == Kind::Invalid
+            matches!(
+                p.code,
+                ProblemCode::NovaMixedTypes
+                    | ProblemCode::NovaUnsupported
+                    | ProblemCode::NovaFileForeign
+            ) && p.kind == ProblemKind::Invalid
         });
         let is_asked = matches!(before.cause, Cause::Boot | Cause::Apply(_));
         let wish = self.files.wish(gpu).filter(|_| is_asked && !is_unsupported);
         // A GPU that hangs in a rebind keeps the kernel from rebinding any other.
-        let is_behind = |p: &Problem| p.code == Code::BehindHungGpu || p.code == Code::GpuHung;
+        let is_behind =
+            |p: &Problem| p.code == ProblemCode::BehindHungGpu || p.code == ProblemCode::GpuHung;
         let is_held_up = before.other_hangs[gpu] && found.problems.iter().any(is_behind);
         let is_clear = before.is_clear[gpu] && !is_held_up;
-        let is_met = self.ledgers[gpu].asked.last().is_some_and(|last| last.is_met_on(&self.rig));
+        let is_met = self.ledgers[gpu]
+            .asked
+            .last()
+            .is_some_and(|last| last.is_met_on(&self.rig));
         let shown = || format!("{} is {state}: {picture:?}", self.gpus[gpu]);
-        require(state != GpuState::Converged || is_met, "success is read back", shown)?;
+        require(
+            state != GpuState::Converged || is_met,
+            "success is read back",
+            shown,
+        )?;
         if wish.is_some() && is_clear {
-            let may_wait =
-                self.has_users(gpu) || found.problems.iter().any(|p| p.code == Code::DeviceSettling);
+            let may_wait = self.has_users(gpu)
+                || found
+                    .problems
+                    .iter()
+                    .any(|p| p.code == ProblemCode::DeviceSettling);
             // Another vendor's driver does not say what fits beside a guest's mdev, and can only refuse.
-            let is_refused =
-                self.setting.models[gpu] == "gvt-g" && found.problems.iter().any(|p| p.kind == Kind::Blocked);
-            let is_right =
-                state == GpuState::Converged || (state == GpuState::Blocked || is_refused) && may_wait;
-            require(is_right, "a GPU that nothing is wrong with converges", shown)?;
+            let is_refused = self.setting.models[gpu] == "gvt-g"
+                && found
+                    .problems
+                    .iter()
+                    .any(|p| p.kind == ProblemKind::Blocked);
+            let is_right = state == GpuState::Converged
+                || (state == GpuState::Blocked || is_refused) && may_wait;
+            require(
+                is_right,
+                "a GPU that nothing is wrong with converges",
+                shown,
+            )?;
         }
         if before.must_roll_back[gpu] && !is_held_up {
-            let is_whole = self.ledgers[gpu].converged.as_ref() == Some(&picture) || self.has_moved_on(gpu);
+            let is_whole =
+                self.ledgers[gpu].converged.as_ref() == Some(&picture) || self.has_moved_on(gpu);
             require(is_whole, "a GPU changes as a whole or not at all", shown)?;
         }
         // What is in the way of the last applied layout is removed only once it has settled.
         let is_old = |old: &Picture| {
-            let count =
-                |of: &Picture, profile: &u32| of.profiles.iter().filter(|own| *own == profile).count();
-            picture.devices.iter().all(|(id, is)| old.devices.get(id).is_some_and(|was| was.0 == is.0))
-                && picture.profiles.iter().all(|profile| count(&picture, profile) <= count(old, profile))
+            let count = |of: &Picture, profile: &u32| {
+                of.profiles.iter().filter(|own| *own == profile).count()
+            };
+            picture
+                .devices
+                .iter()
+                .all(|(id, is)| old.devices.get(id).is_some_and(|was| was.0 == is.0))
+                && picture
+                    .profiles
+                    .iter()
+                    .all(|profile| count(&picture, profile) <= count(old, profile))
         };
-        let must_wait = found.problems.iter().any(|p| p.code == Code::DeviceSettling)
+        let must_wait = found
+            .problems
+            .iter()
+            .any(|p| p.code == ProblemCode::DeviceSettling)
             || !is_asked && !self.ledgers[gpu].converged.as_ref().is_some_and(is_old);
         if is_clear && !found.rested && !must_wait {
             self.check_restored(gpu, false)?;
@@ -386,12 +554,18 @@ impl World {
     /// The daemon has looked at this GPU's guests, and could write down what it saw.
     fn note_seen(&mut self, gpu: usize) {
         let (mut outside, now) = (self.outside.lock(), self.rig.sim.now());
-        let names: Vec<String> =
-            outside.guests.iter().filter(|(_, own)| **own == gpu).map(|(n, _)| n.clone()).collect();
+        let names: Vec<String> = outside
+            .guests
+            .iter()
+            .filter(|(_, own)| **own == gpu)
+            .map(|(n, _)| n.clone())
+            .collect();
         self.rig.sim.view(|state| {
             let devices = || names.iter().map(|name| &state.guests[name].devices[0]);
             let parents = devices().filter_map(|(device, _)| state.parent(*device));
-            self.ledgers[gpu].last_busy.extend(parents.map(|parent| (parent, now)));
+            self.ledgers[gpu]
+                .last_busy
+                .extend(parents.map(|parent| (parent, now)));
             // Otherwise there may be two guests with room for one.
             if devices().all(|(device, was)| state.describe(*device).as_ref() == Some(was)) {
                 outside.promised.extend(names.iter().cloned());
@@ -403,17 +577,25 @@ impl World {
     fn check_definitions(&self) -> Verdict {
         let mut defined = definitions::read_all(&self.rig.host.root).defined;
         defined.retain(|found| !found.aside && !self.rig.host.has_mdev(found.parent, found.uuid));
-        require(defined.is_empty(), "only mdevs that exist are defined", || format!("{defined:?}"))
+        require(
+            defined.is_empty(),
+            "only mdevs that exist are defined",
+            || format!("{defined:?}"),
+        )
     }
 
     fn has_stranger(&self, gpu: usize) -> bool {
-        self.picture(gpu).devices.keys().any(|id| self.outside.lock().made_by_nova.contains(id))
+        self.picture(gpu)
+            .devices
+            .keys()
+            .any(|id| self.outside.lock().made_by_nova.contains(id))
     }
 
     /// It has what was asked for, and a reason to differ from how it last converged.
     fn has_moved_on(&self, gpu: usize) -> bool {
         let asked = &self.ledgers[gpu].asked;
-        (asked.len() > 1 || self.has_stranger(gpu)) && asked.iter().any(|wish| wish.is_met_on(&self.rig))
+        (asked.len() > 1 || self.has_stranger(gpu))
+            && asked.iter().any(|wish| wish.is_met_on(&self.rig))
     }
 
     /// A guest can start on a new vGPU before its parameters are set, and they then wait until it has settled.
@@ -421,14 +603,22 @@ impl World {
         let (ledger, picture) = (&self.ledgers[gpu], self.picture(gpu));
         let has_all = |old: &Picture| {
             old.devices.iter().all(|(id, was)| {
-                picture.devices.get(id).is_some_and(|is| is.0 == was.0 && (is.1 == was.1 || !with_params))
+                picture
+                    .devices
+                    .get(id)
+                    .is_some_and(|is| is.0 == was.0 && (is.1 == was.1 || !with_params))
             })
         };
         // Beside an mdev of Nova's, there is no telling whether a change was finished unseen.
         let is_whole = ledger.converged.as_ref().is_none_or(has_all)
             || self.has_stranger(gpu) && ledger.asked.len() > 1
             || self.has_moved_on(gpu);
-        let shown = || format!("{}: {picture:?}\nand not {:?}", self.gpus[gpu], ledger.converged);
+        let shown = || {
+            format!(
+                "{}: {picture:?}\nand not {:?}",
+                self.gpus[gpu], ledger.converged
+            )
+        };
         require(is_whole, "the last applied layout returns", shown)
     }
 
@@ -440,7 +630,9 @@ impl World {
             promised.iter().try_for_each(|name| {
                 let (device, was) = &state.guests[name].devices[0];
                 let is_back = state.describe(*device).is_some();
-                require(is_back, "a guest gets its device back", || format!("{name} lacks {device}, {was}"))
+                require(is_back, "a guest gets its device back", || {
+                    format!("{name} lacks {device}, {was}")
+                })
             })
         })?;
         for (gpu, ledger) in self.ledgers.iter().enumerate() {

@@ -3,7 +3,7 @@
 
 use clap::ValueEnum;
 use fastrand::Rng;
-use vgpuctl_sim::{Branch, Effect, Flavour, MODELS, Operation};
+use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, MODELS};
 
 use super::disk::Volume;
 use crate::wishes::DRIVERS;
@@ -14,7 +14,7 @@ pub const MANAGED: usize = 2;
 #[derive(Clone, Debug)]
 pub struct Setting {
     pub models: [&'static str; MANAGED + 1],
-    pub driver: (Flavour, Branch),
+    pub driver: (DriverInterface, DriverBranch),
     pub nova: bool,
     pub finish_blocked: bool,
     pub lying_disk: bool,
@@ -145,8 +145,8 @@ pub struct Moment {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Trouble {
     Driver {
-        effect: Effect,
-        operation: Option<Operation>,
+        effect: FaultEffect,
+        operation: Option<DriverOperation>,
         gpu: usize,
         after: u32,
         times: Option<u32>,
@@ -190,8 +190,14 @@ pub fn invent(seed: u64, length: usize) -> (Setting, Vec<Event>) {
         finish_blocked: rng.u32(0..3) > 0,
         lying_disk: false,
     };
-    let mut events: Vec<Event> =
-        (0..MANAGED).map(|gpu| Event::Edit(Edit::Layout { gpu, seed: rng.u64(..1000) })).collect();
+    let mut events: Vec<Event> = (0..MANAGED)
+        .map(|gpu| {
+            Event::Edit(Edit::Layout {
+                gpu,
+                seed: rng.u64(..1000),
+            })
+        })
+        .collect();
     events.push(Event::Reload);
     while events.len() < length {
         events.extend(scene(rng));
@@ -205,30 +211,55 @@ pub fn invent(seed: u64, length: usize) -> (Setting, Vec<Event>) {
 fn scene(rng: &mut Rng) -> Vec<Event> {
     let (gpu, pick) = (rng.usize(..MANAGED), rng.usize(..1000));
     let noticed = |deed, rng: &mut Rng| {
-        [Event::Outsider(deed)].into_iter().chain((rng.u32(0..5) > 0).then_some(Event::Notice)).collect()
+        [Event::Outsider(deed)]
+            .into_iter()
+            .chain((rng.u32(0..5) > 0).then_some(Event::Notice))
+            .collect()
     };
     let work: Vec<Event> = match rng.u32(0..100) {
         0..28 => {
-            let ask =
-                rng.choice([Event::Reload, Event::Reload, Event::Reload, Event::ApplyGpu(gpu)]).unwrap();
-            [Event::Edit(edit(rng, gpu))].into_iter().chain((rng.u32(0..8) > 0).then_some(ask)).collect()
+            let ask = rng
+                .choice([
+                    Event::Reload,
+                    Event::Reload,
+                    Event::Reload,
+                    Event::ApplyGpu(gpu),
+                ])
+                .unwrap();
+            [Event::Edit(edit(rng, gpu))]
+                .into_iter()
+                .chain((rng.u32(0..8) > 0).then_some(ask))
+                .collect()
         }
-        28..33 => vec![Event::Reboot((rng.u32(0..3) == 0).then(|| boot_trouble(rng)))],
+        28..33 => vec![Event::Reboot(
+            (rng.u32(0..3) == 0).then(|| boot_trouble(rng)),
+        )],
         33..37 => vec![Event::Blow(blow(rng))],
         37..43 => noticed(Deed::RemoveVgpu { gpu, pick }, rng),
         43..46 => noticed(Deed::ReloadDriver, rng),
         46..48 => vec![Event::Reset(gpu)],
         48..53 => {
             // The newest device of a GPU has the number 0.
-            let guest = rng.bool().then_some(Event::Outsider(Deed::NewGuest { gpu, pick: 0 }));
+            let guest = rng
+                .bool()
+                .then_some(Event::Outsider(Deed::NewGuest { gpu, pick: 0 }));
             return [Event::Outsider(Deed::NovaCreates { gpu, pick })]
                 .into_iter()
                 .chain(guest)
                 .chain([Event::Notice])
                 .collect();
         }
-        53..55 => vec![Event::Xid { gpu, code: xid(rng) }, Event::Notice],
-        55..57 => vec![Event::Edit(edit(rng, gpu)), Event::Reboot(Some(BootTrouble::LateMount))],
+        53..55 => vec![
+            Event::Xid {
+                gpu,
+                code: xid(rng),
+            },
+            Event::Notice,
+        ],
+        55..57 => vec![
+            Event::Edit(edit(rng, gpu)),
+            Event::Reboot(Some(BootTrouble::LateMount)),
+        ],
         57..77 => return vec![Event::Outsider(guests(rng))],
         77..78 => return vec![Event::StartCuda { gpu, pick }],
         78..79 => return vec![Event::Pause],
@@ -240,7 +271,11 @@ fn scene(rng: &mut Rng) -> Vec<Event> {
                 restarts: rng.bool(),
             }];
         }
-        81..90 => return vec![Event::Wait { seconds: rng.choice([1, 10, 100, 130, 700]).unwrap() }],
+        81..90 => {
+            return vec![Event::Wait {
+                seconds: rng.choice([1, 10, 100, 130, 700]).unwrap(),
+            }];
+        }
         _ => return vec![Event::Calm],
     };
     let mut before = Vec::new();
@@ -282,7 +317,11 @@ pub fn xid(rng: &mut Rng) -> u32 {
 }
 
 pub fn blow(rng: &mut Rng) -> Blow {
-    if rng.bool() { Blow::Kill } else { Blow::PowerLoss(rng.u64(..1000)) }
+    if rng.bool() {
+        Blow::Kill
+    } else {
+        Blow::PowerLoss(rng.u64(..1000))
+    }
 }
 
 fn volume(rng: &mut Rng) -> Volume {
@@ -291,8 +330,16 @@ fn volume(rng: &mut Rng) -> Volume {
 
 pub fn moment(rng: &mut Rng) -> Moment {
     let on_disk = rng.bool();
-    let most = if on_disk { 12 } else { rng.choice([4, 60, 1500]).unwrap() };
-    Moment { changes: rng.usize(0..10).saturating_sub(2), calls: rng.u32(0..most), on_disk }
+    let most = if on_disk {
+        12
+    } else {
+        rng.choice([4, 60, 1500]).unwrap()
+    };
+    Moment {
+        changes: rng.usize(0..10).saturating_sub(2),
+        calls: rng.u32(0..most),
+        on_disk,
+    }
 }
 
 pub fn surprise(rng: &mut Rng, gpu: usize) -> Surprise {
@@ -312,20 +359,34 @@ pub fn surprise(rng: &mut Rng, gpu: usize) -> Surprise {
 pub fn trouble(rng: &mut Rng, gpu: usize) -> Trouble {
     match rng.u32(0..24) {
         0 | 1 => Trouble::Strand(rng.u32(1..8)),
-        2 => Trouble::WedgeVf { gpu, vf: rng.u16(0..4) },
+        2 => Trouble::WedgeVf {
+            gpu,
+            vf: rng.u16(0..4),
+        },
         3 => Trouble::NvmlClient { gpu },
         4 => Trouble::NoNvml,
         5 => Trouble::NoManager,
         6 | 7 => Trouble::NoSriov,
         _ => {
-            let operation = rng.choice(Operation::value_variants()).copied().filter(|_| rng.u32(0..3) == 0);
-            let effects = [Effect::Fail, Effect::Fail, Effect::Ignore, Effect::Ignore, Effect::Hang];
+            let operation = rng
+                .choice(DriverOperation::value_variants())
+                .copied()
+                .filter(|_| rng.u32(0..3) == 0);
+            let effects = [
+                FaultEffect::Fail,
+                FaultEffect::Fail,
+                FaultEffect::Ignore,
+                FaultEffect::Ignore,
+                FaultEffect::Hang,
+            ];
             Trouble::Driver {
                 effect: rng.choice(effects).unwrap(),
                 operation,
                 gpu,
                 after: rng.u32(0..if operation.is_some() { 2 } else { 10 }),
-                times: rng.choice([Some(1), Some(1), Some(1), Some(3), None]).unwrap(),
+                times: rng
+                    .choice([Some(1), Some(1), Some(1), Some(3), None])
+                    .unwrap(),
             }
         }
     }
@@ -333,7 +394,10 @@ pub fn trouble(rng: &mut Rng, gpu: usize) -> Trouble {
 
 pub fn boot_trouble(rng: &mut Rng) -> BootTrouble {
     let seconds = rng.choice([5, 60, 400]).unwrap();
-    let (driver, types) = (BootTrouble::LateDriver { seconds }, BootTrouble::LateTypes { seconds });
+    let (driver, types) = (
+        BootTrouble::LateDriver { seconds },
+        BootTrouble::LateTypes { seconds },
+    );
     rng.choice([
         driver,
         types,

@@ -36,14 +36,21 @@ pub fn tell<S: Stage>(setting: &S::Setting, events: &[S::Event]) -> (Chronicle, 
 }
 
 /// Leaves out runs of events, ever shorter ones, for as long as the same promise breaks.
-fn shrink<S: Stage>(setting: &S::Setting, mut events: Vec<S::Event>, promise: &str) -> Vec<S::Event> {
+fn shrink<S: Stage>(
+    setting: &S::Setting,
+    mut events: Vec<S::Event>,
+    promise: &str,
+) -> Vec<S::Event> {
     let mut length = events.len().div_ceil(2);
     while length > 0 {
         let (had, mut end) = (events.len(), events.len());
         while end > 0 {
             let start = end.saturating_sub(length);
             let shorter = [&events[..start], &events[end..]].concat();
-            if tell::<S>(setting, &shorter).1.is_some_and(|broken| broken.promise == promise) {
+            if tell::<S>(setting, &shorter)
+                .1
+                .is_some_and(|broken| broken.promise == promise)
+            {
                 events = shorter;
             }
             end = start;
@@ -55,7 +62,12 @@ fn shrink<S: Stage>(setting: &S::Setting, mut events: Vec<S::Event>, promise: &s
     events
 }
 
-pub fn explain<S: Stage>(seed: u64, setting: &S::Setting, events: Vec<S::Event>, broken: &Broken) -> String {
+pub fn explain<S: Stage>(
+    seed: u64,
+    setting: &S::Setting,
+    events: Vec<S::Event>,
+    broken: &Broken,
+) -> String {
     let events = shrink::<S>(setting, events, broken.promise);
     let (mut chronicle, again) = tell::<S>(setting, &events);
     chronicle.log.dedup();
@@ -70,19 +82,31 @@ pub fn explain<S: Stage>(seed: u64, setting: &S::Setting, events: Vec<S::Event>,
 
 /// Tells so many, unless `VGPUCTL_TEST_SEEDS` asks for others. Gives their tally.
 pub fn soak<S: Stage>(stories: u64) -> BTreeMap<&'static str, u64> {
-    let (seeds, tally, failure) = (Mutex::new(seeds(stories)), Mutex::new(BTreeMap::new()), Mutex::new(None));
+    let (seeds, tally, failure) = (
+        Mutex::new(seeds(stories)),
+        Mutex::new(BTreeMap::new()),
+        Mutex::new(None),
+    );
     let work = || {
-        while let Some(seed) = { seeds.lock().unwrap().next() }.filter(|_| failure.lock().unwrap().is_none())
+        while let Some(seed) =
+            { seeds.lock().unwrap().next() }.filter(|_| failure.lock().unwrap().is_none())
         {
             let (setting, mut events) = S::invent(seed, EVENTS_IN_A_STORY);
             let (chronicle, broken) = tell::<S>(&setting, &events);
-            chronicle
-                .tally
-                .iter()
-                .for_each(|(what, count)| *tally.lock().unwrap().entry(*what).or_insert(0) += count);
+            chronicle.tally.iter().for_each(|(what, count)| {
+                *tally.lock().unwrap().entry(*what).or_insert(0) += count
+            });
             if let Some(broken) = broken {
-                events.truncate(chronicle.tally.get("events").map_or(0, |count| *count as usize));
-                failure.lock().unwrap().get_or_insert((seed, setting, events, broken));
+                events.truncate(
+                    chronicle
+                        .tally
+                        .get("events")
+                        .map_or(0, |count| *count as usize),
+                );
+                failure
+                    .lock()
+                    .unwrap()
+                    .get_or_insert((seed, setting, events, broken));
             }
         }
     };
@@ -92,6 +116,12 @@ pub fn soak<S: Stage>(stories: u64) -> BTreeMap<&'static str, u64> {
         panic!("{}", explain::<S>(seed, &setting, events, &broken));
     }
     let tally = tally.into_inner().unwrap();
-    println!("{}", tally.iter().map(|(what, count)| format!("{count:>9} {what}\n")).collect::<String>());
+    println!(
+        "{}",
+        tally
+            .iter()
+            .map(|(what, count)| format!("{count:>9} {what}\n"))
+            .collect::<String>()
+    );
     tally
 }

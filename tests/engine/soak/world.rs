@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use vgpuctl::daemon::engine::{Engine, Pools};
+use vgpuctl::daemon::engine::{Engine, PoolEngine};
 use vgpuctl_agent::history;
-use vgpuctl_agent::pool::Desk;
-use vgpuctl_agent::reconcile::{self, Intent, Report, Request};
-use vgpuctl_agent::service::{Action, RunListener, RunMessage};
+use vgpuctl_agent::pool::SharedPoolState;
+use vgpuctl_agent::reconcile::{self, RunMode, RunReport, RunRequest};
+use vgpuctl_agent::service::{EngineAction, RunListener, RunMessage};
 use vgpuctl_api::plan::ApplyRequest;
 use vgpuctl_core::model::PciAddress;
-use vgpuctl_host::{Kernel, Source};
-use vgpuctl_sim::{Process, State};
+use vgpuctl_host::{ConfigSource, Kernel};
+use vgpuctl_sim::{SimProcess, SimState};
 
 use super::damage::Contents;
 use super::files::{Files, SETTLE_SECONDS};
@@ -56,7 +56,11 @@ impl Stage for World {
     fn new(setting: &Setting) -> Self {
         let rig = Rig::new(&setting.models, setting.driver.0, setting.driver.1);
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
-        rig.edit(|state| state.create_as_nova(gpus[MANAGED], 0, uuid::Uuid::max()).unwrap());
+        rig.edit(|state| {
+            state
+                .create_as_nova(gpus[MANAGED], 0, uuid::Uuid::max())
+                .unwrap()
+        });
         std::fs::create_dir_all(rig.host.root.path("/etc/vgpuctl")).unwrap();
         let outside = Shared::new(&rig.host.root, gpus.clone());
         outside.lock().disk.lies = setting.lying_disk;
@@ -106,16 +110,20 @@ impl World {
 
     pub fn drain_log(&mut self) -> Vec<String> {
         let lines = self.rig.edit(|state| std::mem::take(&mut state.log));
-        self.log.extend(lines.iter().map(|line| format!("    {line}")));
+        self.log
+            .extend(lines.iter().map(|line| format!("    {line}")));
         lines
     }
 
-    fn source(&self) -> Source {
-        Source::Standard(self.rig.host.root.path("/etc/vgpuctl"))
+    fn source(&self) -> ConfigSource {
+        ConfigSource::Standard(self.rig.host.root.path("/etc/vgpuctl"))
     }
 
     fn write_config(&self) {
-        self.rig.put("/etc/vgpuctl/config.toml", &self.files.text(&self.setting, &self.gpus));
+        self.rig.put(
+            "/etc/vgpuctl/config.toml",
+            &self.files.text(&self.setting, &self.gpus),
+        );
     }
 
     fn happen(&mut self, event: Event) -> Verdict {
@@ -123,37 +131,58 @@ impl World {
             Event::Edit(edit) => {
                 self.files.edit(edit, &self.rig, &self.gpus);
                 self.write_config();
-                self.log
-                    .push(format!("    {}", self.files.text(&self.setting, &self.gpus).replace('\n', " ")));
+                self.log.push(format!(
+                    "    {}",
+                    self.files
+                        .text(&self.setting, &self.gpus)
+                        .replace('\n', " ")
+                ));
             }
             Event::Reload => return self.apply(None),
             Event::ApplyGpu(gpu) => return self.apply(Some(gpu)),
             Event::Reset(gpu) => {
-                let request =
-                    Request { intent: Intent::Reset, gpus: vec![self.gpus[gpu]], ..Request::default() };
+                let request = RunRequest {
+                    intent: RunMode::Reset,
+                    gpus: vec![self.gpus[gpu]],
+                    ..RunRequest::default()
+                };
                 let (host, config) = (self.rig.host.clone(), self.source().load());
-                self.run(Cause::Reset(gpu), |_, _| drop(reconcile::run(&host, &config, &request, &|_| {})))?;
+                self.run(Cause::Reset(gpu), |_, _| {
+                    drop(reconcile::run(&host, &config, &request, &|_| {}))
+                })?;
                 return self.happen(Event::Notice);
             }
             Event::Pause | Event::Resume => {
                 self.is_paused = event == Event::Pause;
                 reconcile::set_paused(&self.rig.host, self.is_paused, &|_| {}).unwrap();
-                return self
-                    .run(Cause::Unasked, |engine, client| engine.act(Action::Recheck(client.clone())));
+                return self.run(Cause::Unasked, |engine, client| {
+                    engine.act(EngineAction::Recheck(client.clone()))
+                });
             }
-            Event::Outsider(deed) => drop(self.rig.edit(|state| self.outside.lock().perform(deed, state))),
+            Event::Outsider(deed) => drop(
+                self.rig
+                    .edit(|state| self.outside.lock().perform(deed, state)),
+            ),
             Event::Notice => {
-                self.run(Cause::Unasked, |engine, _| engine.act(Action::Repair))?;
+                self.run(Cause::Unasked, |engine, _| engine.act(EngineAction::Repair))?;
                 return self.wait(Duration::ZERO);
             }
             Event::Damage { .. } if self.setting.lying_disk || !self.outside.lock().is_quiet() => {}
-            Event::Damage { pick, damage, restarts } => {
+            Event::Damage {
+                pick,
+                damage,
+                restarts,
+            } => {
                 self.happen(Event::Notice)?;
                 self.outside.lock().disk.write_back();
                 let path = damage.inflict_on_any(&self.rig.host.root, pick, &mut self.older_files);
                 self.log.push(format!("    {path:?}"));
                 self.count("damaged files");
-                return if restarts { self.start(Cause::Restart) } else { self.happen(Event::Notice) };
+                return if restarts {
+                    self.start(Cause::Restart)
+                } else {
+                    self.happen(Event::Notice)
+                };
             }
             Event::StartCuda { gpu, pick } => self.start_cuda(gpu, pick),
             Event::Wait { seconds } => return self.wait(Duration::from_secs(seconds)),
@@ -162,15 +191,22 @@ impl World {
                 return self.boot(trouble);
             }
             Event::Blow(blow) => return self.recover_from(blow),
-            Event::Fault(trouble) => self.rig.edit(|state| self.outside.lock().inject(trouble, state)),
+            Event::Fault(trouble) => self
+                .rig
+                .edit(|state| self.outside.lock().inject(trouble, state)),
             Event::Xid { gpu, code } if self.setting.models[gpu] != "gvt-g" => {
                 self.count("Xids");
-                self.rig.edit(|state| state.report_xid(self.gpus[gpu], None, code));
-                self.ledgers[gpu].is_failed |=
-                    self.rig.sim.view(|state| state.gpus[&self.gpus[gpu]].breakage.is_some());
+                self.rig
+                    .edit(|state| state.report_xid(self.gpus[gpu], None, code));
+                self.ledgers[gpu].is_failed |= self
+                    .rig
+                    .sim
+                    .view(|state| state.gpus[&self.gpus[gpu]].breakage.is_some());
             }
             Event::Xid { .. } => {}
-            Event::Ambush(moment, surprise) => self.outside.lock().ambushes.push((moment, surprise)),
+            Event::Ambush(moment, surprise) => {
+                self.outside.lock().ambushes.push((moment, surprise))
+            }
             Event::Calm => return self.calm(),
         }
         Ok(())
@@ -181,9 +217,17 @@ impl World {
         self.drain_log();
         let before = Before::of(self, cause);
         let (client, mut messages) = tokio::sync::mpsc::unbounded_channel();
-        self.outside.ambush(&self.rig.sim, || work(self.engine.as_mut().unwrap(), &client));
-        let report: Option<Report> = std::iter::from_fn(|| messages.try_recv().ok())
-            .find_map(|message| if let RunMessage::Report(report) = message { Some(report) } else { None });
+        self.outside.ambush(&self.rig.sim, || {
+            work(self.engine.as_mut().unwrap(), &client)
+        });
+        let report: Option<RunReport> =
+            std::iter::from_fn(|| messages.try_recv().ok()).find_map(|message| {
+                if let RunMessage::Report(report) = message {
+                    Some(report)
+                } else {
+                    None
+                }
+            });
         self.check_run(&before, report.as_ref())?;
         let blow = self.outside.lock().blow();
         blow.map_or(Ok(()), |blow| self.recover_from(blow))
@@ -192,16 +236,28 @@ impl World {
     fn start(&mut self, cause: Cause) -> Verdict {
         let (host, source) = (self.rig.host.clone(), self.source());
         let config = source.load();
-        let pools = Pools::new(Arc::new(Desk::new(host.clone())), Arc::new(|| {}));
-        self.engine = Some(Engine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap());
-        self.run(cause, |engine, client| engine.repair(Some("start"), Some(client)))
+        let pools = PoolEngine::new(
+            Arc::new(SharedPoolState::new(host.clone())),
+            Arc::new(|| {}),
+        );
+        self.engine =
+            Some(Engine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap());
+        self.run(cause, |engine, client| {
+            engine.repair(Some("start"), Some(client))
+        })
     }
 
     fn apply(&mut self, gpu: Option<usize>) -> Verdict {
-        let request =
-            ApplyRequest { gpus: gpu.iter().map(|gpu| self.gpus[*gpu]).collect(), ..Default::default() };
+        let request = ApplyRequest {
+            gpus: gpu.iter().map(|gpu| self.gpus[*gpu]).collect(),
+            ..Default::default()
+        };
         self.run(Cause::Apply(gpu), |engine, client| {
-            engine.act(Action::Apply(request, history::Cause::of("root", "apply"), Some(client.clone())))
+            engine.act(EngineAction::Apply(
+                request,
+                history::ChangeCause::of("root", "apply"),
+                Some(client.clone()),
+            ))
         })?;
         self.wait(Duration::ZERO)
     }
@@ -210,23 +266,41 @@ impl World {
     fn wait(&mut self, time: Duration) -> Verdict {
         let (mut left, mut runs) = (time, 0);
         loop {
-            let rest = self.engine.as_ref().unwrap().time_left().unwrap_or_default();
+            let rest = self
+                .engine
+                .as_ref()
+                .unwrap()
+                .time_left()
+                .unwrap_or_default();
             self.rig.sim.pause(rest.min(left));
             if rest.min(left) >= WRITE_BACK {
                 self.outside.lock().disk.write_back();
             }
-            let Some(after) = left.checked_sub(rest) else { return Ok(()) };
+            let Some(after) = left.checked_sub(rest) else {
+                return Ok(());
+            };
             (left, runs) = (after, runs + 1);
             if runs > 200 {
-                return broken("the daemon rests", format!("it ran {runs} times in {:?}", time - left));
+                return broken(
+                    "the daemon rests",
+                    format!("it ran {runs} times in {:?}", time - left),
+                );
             }
-            self.run(Cause::Unasked, |engine, client| engine.repair(None, Some(client)))?;
+            self.run(Cause::Unasked, |engine, client| {
+                engine.repair(None, Some(client))
+            })?;
         }
     }
 
     fn recover_from(&mut self, blow: Blow) -> Verdict {
-        let Blow::PowerLoss(seed) = blow else { return self.start(Cause::Restart) };
-        let torn = self.outside.lock().disk.lose_power(&mut Rng::with_seed(seed));
+        let Blow::PowerLoss(seed) = blow else {
+            return self.start(Cause::Restart);
+        };
+        let torn = self
+            .outside
+            .lock()
+            .disk
+            .lose_power(&mut Rng::with_seed(seed));
         self.check_torn(&torn)?;
         self.boot(None)
     }
@@ -238,8 +312,11 @@ impl World {
         if trouble == Some(BootTrouble::LateMount) {
             self.count("late mounts");
         }
-        self.rig
-            .edit(|state| trouble.into_iter().for_each(|trouble| trouble.inject(state, &self.rig.host.root)));
+        self.rig.edit(|state| {
+            trouble
+                .into_iter()
+                .for_each(|trouble| trouble.inject(state, &self.rig.host.root))
+        });
         self.start(Cause::Boot)
     }
 
@@ -248,10 +325,18 @@ impl World {
         self.rig.edit(|state| {
             let mut usable = state.gpus[&address].instances.clone();
             usable.retain(|instance| !instance.compute.is_empty());
-            let Some(at) = pick.checked_rem(usable.len()) else { return };
+            let Some(at) = pick.checked_rem(usable.len()) else {
+                return;
+            };
             let (client_of, instance) = (Some(address), Some(usable[at].id));
             state
-                .start_process(Process { name, client_of, cuda: true, instance, ..Process::default() })
+                .start_process(SimProcess {
+                    name,
+                    client_of,
+                    cuda: true,
+                    instance,
+                    ..SimProcess::default()
+                })
                 .unwrap();
         });
     }
@@ -259,7 +344,7 @@ impl World {
     /// First the daemon is left to itself, and then it is asked.
     fn calm(&mut self) -> Verdict {
         self.rig.edit(|state| {
-            State::clear_faults(state);
+            SimState::clear_faults(state);
             state.mount_guests(&self.rig.host.root).unwrap();
             state.stop_processes(|process| process.client_of.is_some());
         });

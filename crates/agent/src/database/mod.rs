@@ -16,7 +16,7 @@ use rusqlite::types::Type;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, TransactionBehavior};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use vgpuctl_core::model::{Code, Problem, Time, escape_line};
+use vgpuctl_core::model::{Problem, ProblemCode, Time, escape_line};
 use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::{files, stored_file};
 
@@ -59,7 +59,7 @@ const POOLS_MIGRATIONS: [&str; 1] = [
 ];
 
 #[derive(Debug, thiserror::Error)]
-pub enum Failure {
+pub enum DatabaseError {
     #[error(transparent)]
     Sqlite(#[from] rusqlite::Error),
     #[error(transparent)]
@@ -70,7 +70,7 @@ pub enum Failure {
     Damaged(String),
 }
 
-impl Failure {
+impl DatabaseError {
     pub fn is_damage(&self) -> bool {
         match self {
             Self::Sqlite(error) => {
@@ -89,7 +89,7 @@ impl Failure {
 }
 
 /// A file's inode, length and time of last change, which differ after any write.
-pub type Stamp = (u64, u64, i64, i64);
+pub type DatabaseStamp = (u64, u64, i64, i64);
 
 #[derive(Clone)]
 pub struct Database {
@@ -105,7 +105,13 @@ impl Database {
     /// Gives a file with the tables of jobs, history and pools.
     pub fn with_history(root: &Root, path: PathBuf) -> Self {
         let root = root.clone();
-        Self { root, path, migrations: &HISTORY_MIGRATIONS, is_lasting: true, lock_timeout: LOCK_TIMEOUT }
+        Self {
+            root,
+            path,
+            migrations: &HISTORY_MIGRATIONS,
+            is_lasting: true,
+            lock_timeout: LOCK_TIMEOUT,
+        }
     }
 
     pub fn of_history(root: &Root) -> Self {
@@ -120,54 +126,67 @@ impl Database {
     }
 
     pub fn of_pools_in_this_boot(root: &Root) -> Self {
-        Self { path: root.run_path(paths::POOLS_DATABASE), is_lasting: false, ..Self::of_pools(root) }
+        Self {
+            path: root.run_path(paths::POOLS_DATABASE),
+            is_lasting: false,
+            ..Self::of_pools(root)
+        }
     }
 
     /// Gives the same file for a caller that does not wait for another's lock.
     pub fn without_waiting(&self) -> Self {
-        Self { lock_timeout: Duration::ZERO, ..self.clone() }
+        Self {
+            lock_timeout: Duration::ZERO,
+            ..self.clone()
+        }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn stamp(&self) -> Option<Stamp> {
+    pub fn stamp(&self) -> Option<DatabaseStamp> {
         let found = self.path.metadata().ok()?;
         Some((found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
     }
 
-    pub fn problem(&self, failure: &Failure) -> Problem {
+    pub fn problem(&self, failure: &DatabaseError) -> Problem {
         let (code, remedy) = match failure {
-            Failure::File(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                (Code::NeedsRoot, "run this as root")
+            DatabaseError::File(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                (ProblemCode::NeedsRoot, "run this as root")
             }
-            Failure::Newer { .. } => {
-                (Code::DatabaseFailed, "install the later vgpuctl again, or move the file away")
-            }
-            _ if failure.is_damage() => {
-                (Code::StateDamaged, "the daemon mends it, and keeps all that can be read")
-            }
+            DatabaseError::Newer { .. } => (
+                ProblemCode::DatabaseFailed,
+                "install the later vgpuctl again, or move the file away",
+            ),
+            _ if failure.is_damage() => (
+                ProblemCode::StateDamaged,
+                "the daemon mends it, and keeps all that can be read",
+            ),
             _ => (
-                Code::DatabaseFailed,
+                ProblemCode::DatabaseFailed,
                 "check that the file system has room, and that no backup has the file locked",
             ),
         };
-        Problem::failed(code, format!("cannot use {}: {failure}", self.path.display()), remedy)
+        Problem::failed(
+            code,
+            format!("cannot use {}: {failure}", self.path.display()),
+            remedy,
+        )
     }
 
-    fn version(&self, connection: &Connection) -> Result<usize, Failure> {
+    fn version(&self, connection: &Connection) -> Result<usize, DatabaseError> {
         let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
         let known = self.migrations.len();
         match usize::try_from(found) {
             // A new file has its tables before it has its name.
-            Ok(0) => Err(Failure::Damaged("it is empty".to_owned())),
+            Ok(0) => Err(DatabaseError::Damaged("it is empty".to_owned())),
             Ok(version) if version <= known => Ok(version),
-            _ => Err(Failure::Newer { found, known }),
+            _ => Err(DatabaseError::Newer { found, known }),
         }
     }
 
-    fn open(&self, path: &Path) -> Result<Connection, Failure> {
+    fn open(&self, path: &Path) -> Result<Connection, DatabaseError> {
         // Not by opening it: closing any descriptor of the file would drop this process's locks on it.
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file").into());
@@ -178,7 +197,10 @@ impl Database {
         Ok(connection)
     }
 
-    pub fn read<T>(&self, query: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> Result<T, Failure> {
+    pub fn read<T>(
+        &self,
+        query: impl FnOnce(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T, DatabaseError> {
         let mut connection = self.open(&self.path)?;
         let transaction = connection.transaction()?;
         self.version(&transaction)?;
@@ -186,19 +208,27 @@ impl Database {
     }
 
     /// Makes one transaction. A damaged file is first set aside, and what can be read of it goes into a new one.
-    pub fn write<T>(&self, change: impl Fn(&Connection) -> rusqlite::Result<T>) -> Result<T, Failure> {
+    pub fn write<T>(
+        &self,
+        change: impl Fn(&Connection) -> rusqlite::Result<T>,
+    ) -> Result<T, DatabaseError> {
         let write = || {
             if !self.path.try_exists()? {
                 let _lock = stored_file::lock_state(&self.root);
                 self.create(None)?;
             }
             let mut connection = self.open(&self.path)?;
-            connection.pragma_update(None, "synchronous", if self.is_lasting { "EXTRA" } else { "OFF" })?;
-            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            connection.pragma_update(
+                None,
+                "synchronous",
+                if self.is_lasting { "EXTRA" } else { "OFF" },
+            )?;
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             self.migrate(&transaction, self.version(&transaction)?)?;
             let result = change(&transaction)?;
             transaction.commit()?;
-            Ok::<T, Failure>(result)
+            Ok::<T, DatabaseError>(result)
         };
         match write() {
             Err(failure) if failure.is_damage() => self.mend().and_then(|()| write()),
@@ -213,8 +243,10 @@ impl Database {
     }
 
     /// SQLite opens a file that it could write as read-only if its header has a write version that does not exist.
-    fn has_read_only_header(&self, failure: &Failure) -> bool {
-        let Failure::Sqlite(rusqlite::Error::SqliteFailure(error, _)) = failure else { return false };
+    fn has_read_only_header(&self, failure: &DatabaseError) -> bool {
+        let DatabaseError::Sqlite(rusqlite::Error::SqliteFailure(error, _)) = failure else {
+            return false;
+        };
         error.extended_code.get() == rusqlite::ffi::SQLITE_READONLY
             && nix::unistd::eaccess(&self.path, nix::unistd::AccessFlags::W_OK).is_ok()
     }
@@ -229,7 +261,7 @@ impl Database {
 
     /// Puts a new file in place, with the readable rows of a `damaged` one, which is kept under another name. The
     /// caller holds the state's lock.
-    fn create(&self, damaged: Option<&Failure>) -> Result<(), Failure> {
+    fn create(&self, damaged: Option<&DatabaseError>) -> Result<(), DatabaseError> {
         if damaged.is_none() && self.path.try_exists()? {
             return Ok(());
         }
@@ -238,10 +270,18 @@ impl Database {
         files::make_dir(dir)?;
         _ = fs::remove_file(&temporary);
         // Whoever can read the file can lock it, and so hold up every change.
-        File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
+        File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&temporary)?;
         let mut connection = self.open(&temporary)?;
         connection.pragma_update(None, "journal_mode", "MEMORY")?;
-        connection.pragma_update(None, "synchronous", if self.is_lasting { "FULL" } else { "OFF" })?;
+        connection.pragma_update(
+            None,
+            "synchronous",
+            if self.is_lasting { "FULL" } else { "OFF" },
+        )?;
         let transaction = connection.transaction()?;
         self.migrate(&transaction, 0)?;
         if damaged.is_some() {
@@ -259,12 +299,15 @@ impl Database {
         Ok(files::sync_dir(dir)?)
     }
 
-    fn keep_aside(&self, cause: &Failure) -> io::Result<()> {
+    fn keep_aside(&self, cause: &DatabaseError) -> io::Result<()> {
         let name = |number: u32| self.path.with_extension(format!("db.corrupt-{number}"));
-        let aside = (1..).map(name).find(|aside| !aside.exists()).unwrap_or_default();
+        let aside = (1..)
+            .map(name)
+            .find(|aside| !aside.exists())
+            .unwrap_or_default();
         fs::hard_link(&self.path, &aside)?;
         tracing::warn!(
-            code = Code::StateMended.name(),
+            code = ProblemCode::StateMended.name(),
             "{} is damaged ({}). What can be read of it is kept, and the file itself as {}",
             self.path.display(),
             escape_line(&cause.to_string()),
@@ -274,20 +317,22 @@ impl Database {
     }
 
     /// Reads the whole file. It is no failure if there is none.
-    pub fn check(&self) -> Result<(), Failure> {
+    pub fn check(&self) -> Result<(), DatabaseError> {
         let check = |connection: &Connection| {
             connection.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))
         };
         match self.read(check) {
             Ok(verdict) if verdict == "ok" => Ok(()),
-            Ok(verdict) => Err(Failure::Damaged(verdict.lines().last().unwrap_or_default().to_owned())),
+            Ok(verdict) => Err(DatabaseError::Damaged(
+                verdict.lines().last().unwrap_or_default().to_owned(),
+            )),
             Err(failure) if failure.is_absence() => Ok(()),
             Err(failure) => Err(failure),
         }
     }
 
     /// Replaces the file if it is damaged.
-    pub fn mend(&self) -> Result<(), Failure> {
+    pub fn mend(&self) -> Result<(), DatabaseError> {
         let _lock = stored_file::lock_state(&self.root);
         match self.check() {
             Err(failure) if failure.is_damage() => self.create(Some(&failure)),
@@ -309,9 +354,14 @@ pub fn read<T: Default>(
 }
 
 /// Changes the jobs or the history in one transaction, which is on disk when this returns.
-pub fn write<T>(root: &Root, change: impl Fn(&Connection) -> rusqlite::Result<T>) -> Result<T, Problem> {
+pub fn write<T>(
+    root: &Root,
+    change: impl Fn(&Connection) -> rusqlite::Result<T>,
+) -> Result<T, Problem> {
     let database = Database::of_history(root);
-    database.write(change).map_err(|failure| database.problem(&failure))
+    database
+        .write(change)
+        .map_err(|failure| database.problem(&failure))
 }
 
 /// RFC 3339 in UTC, which sorts as text.
@@ -320,7 +370,8 @@ pub fn now() -> String {
 }
 
 pub fn to_json(value: &impl Serialize) -> rusqlite::Result<String> {
-    serde_json::to_string(value).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
+    serde_json::to_string(value)
+        .map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))
 }
 
 pub fn from_json<T: DeserializeOwned>(row: &Row<'_>, column: &str) -> rusqlite::Result<T> {

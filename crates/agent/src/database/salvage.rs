@@ -11,12 +11,22 @@ pub const LOSS_MARK: &str = "damaged";
 type Rows = BTreeMap<i64, Vec<Value>>;
 
 /// Adds the rows that `clauses` select, up to the first that cannot be read.
-fn scan(connection: &Connection, table: &str, clauses: &str, rows: &mut Rows) -> rusqlite::Result<()> {
+fn scan(
+    connection: &Connection,
+    table: &str,
+    clauses: &str,
+    rows: &mut Rows,
+) -> rusqlite::Result<()> {
     let mut query = connection.prepare(&format!("SELECT rowid, * FROM {table} WHERE {clauses}"))?;
     let columns = query.column_count();
     let mut found = query.query([])?;
     while let Some(row) = found.next()? {
-        rows.insert(row.get(0)?, (1..columns).map(|column| row.get(column).unwrap_or(Value::Null)).collect());
+        rows.insert(
+            row.get(0)?,
+            (1..columns)
+                .map(|column| row.get(column).unwrap_or(Value::Null))
+                .collect(),
+        );
     }
     Ok(())
 }
@@ -28,11 +38,21 @@ pub fn readable_rows(connection: &Connection, table: &str) -> Vec<Vec<Value>> {
     let mut step = 1_i64;
     loop {
         let known = rows.len();
-        let is_at_end =
-            scan(connection, table, &format!("rowid >= {from} ORDER BY rowid"), &mut rows).is_ok();
+        let is_at_end = scan(
+            connection,
+            table,
+            &format!("rowid >= {from} ORDER BY rowid"),
+            &mut rows,
+        )
+        .is_ok();
         let has_found_some = rows.len() > known;
         if from > 0 && (has_found_some || is_at_end) {
-            _ = scan(connection, table, &format!("rowid < {from} ORDER BY rowid DESC"), &mut rows);
+            _ = scan(
+                connection,
+                table,
+                &format!("rowid < {from} ORDER BY rowid DESC"),
+                &mut rows,
+            );
         }
         if has_found_some {
             from = from.max(rows.keys().next_back().copied().unwrap_or(from));
@@ -47,10 +67,17 @@ pub fn readable_rows(connection: &Connection, table: &str) -> Vec<Vec<Value>> {
 }
 
 /// Leaves out a row that the table refuses, or has already.
-pub fn insert_rows(connection: &Connection, table: &str, rows: &[Vec<Value>]) -> rusqlite::Result<()> {
-    let columns = connection.prepare(&format!("SELECT * FROM {table}"))?.column_count();
+pub fn insert_rows(
+    connection: &Connection,
+    table: &str,
+    rows: &[Vec<Value>],
+) -> rusqlite::Result<()> {
+    let columns = connection
+        .prepare(&format!("SELECT * FROM {table}"))?
+        .column_count();
     let places = vec!["?"; columns].join(", ");
-    let mut insert = connection.prepare(&format!("INSERT OR IGNORE INTO {table} VALUES ({places})"))?;
+    let mut insert =
+        connection.prepare(&format!("INSERT OR IGNORE INTO {table} VALUES ({places})"))?;
     for row in rows.iter().filter(|row| row.len() == columns) {
         insert.execute(params_from_iter(row))?;
     }
@@ -67,12 +94,20 @@ pub(super) fn copy_all(damaged: Option<&Connection>, new: &Connection) -> rusqli
         }
     }
     let count_rows = |damaged: &Connection| {
-        damaged.query_row("SELECT count(entry) FROM pools NOT INDEXED", [], |row| row.get::<_, i64>(0)).ok()
+        damaged
+            .query_row("SELECT count(entry) FROM pools NOT INDEXED", [], |row| {
+                row.get::<_, i64>(0)
+            })
+            .ok()
     };
     if damaged.and_then(count_rows) == Some(0) {
         return Ok(());
     }
-    new.execute("INSERT OR REPLACE INTO pools VALUES (?, '', '')", [LOSS_MARK]).map(drop)
+    new.execute(
+        "INSERT OR REPLACE INTO pools VALUES (?, '', '')",
+        [LOSS_MARK],
+    )
+    .map(drop)
 }
 
 #[cfg(test)]
@@ -86,7 +121,10 @@ mod tests {
         let fill = "CREATE TABLE t (text);
             WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 400)
             INSERT INTO t SELECT printf('%.400c', 'x') FROM n";
-        Connection::open(&path).unwrap().execute_batch(fill).unwrap();
+        Connection::open(&path)
+            .unwrap()
+            .execute_batch(fill)
+            .unwrap();
         let whole = std::fs::read(&path).unwrap();
         // The first two pages have the schema and the table's root, and each other has 9 rows or fewer.
         for page in 2..whole.len() / 4096 {

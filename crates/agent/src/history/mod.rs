@@ -6,12 +6,12 @@ use std::sync::OnceLock;
 
 use rusqlite::{Connection, Row, params};
 use uuid::Uuid;
-use vgpuctl_api::history::Entry;
-use vgpuctl_core::model::{Event, PciAddress, Problem, State};
+use vgpuctl_api::history::HistoryEntry;
+use vgpuctl_core::model::{GpuState, PciAddress, Problem, ProgressEvent};
 use vgpuctl_core::paths::Root;
 
 use crate::database::{self, from_json, to_json};
-use crate::reconcile::{Progress, Report};
+use crate::reconcile::{ProgressCallback, RunReport};
 
 pub use who::{login_of, name_of, user_name};
 
@@ -20,25 +20,33 @@ pub const DAEMON: &str = "daemon";
 pub const KEPT: u32 = 10_000;
 
 #[derive(Clone, Debug)]
-pub struct Cause {
+pub struct ChangeCause {
     /// `None` is whoever runs this process.
     pub who: Option<String>,
     pub why: &'static str,
     pub job: Option<Uuid>,
 }
 
-impl Cause {
+impl ChangeCause {
     pub fn verb(why: &'static str) -> Self {
-        Self { who: None, why, job: None }
+        Self {
+            who: None,
+            why,
+            job: None,
+        }
     }
 
     pub fn of(who: &str, why: &'static str) -> Self {
-        Self { who: Some(who.to_owned()), why, job: None }
+        Self {
+            who: Some(who.to_owned()),
+            why,
+            job: None,
+        }
     }
 }
 
 #[derive(Default)]
-struct Change<'a> {
+struct GpuChange<'a> {
     gpu: Option<PciAddress>,
     definition: Option<&'a str>,
     outcome: &'static str,
@@ -47,13 +55,36 @@ struct Change<'a> {
 }
 
 /// Gives the id of the last. `in_place_of` is deleted in the same transaction.
-fn add(root: &Root, cause: &Cause, changes: &[Change<'_>], in_place_of: Option<i64>) -> Option<i64> {
-    let own = || name_of(nix::unistd::getuid(), login_of(nix::unistd::getpid().as_raw()));
-    let (time, who, job) =
-        (database::now(), cause.who.clone().unwrap_or_else(own), cause.job.map(String::from));
+fn add(
+    root: &Root,
+    cause: &ChangeCause,
+    changes: &[GpuChange<'_>],
+    in_place_of: Option<i64>,
+) -> Option<i64> {
+    let own = || {
+        name_of(
+            nix::unistd::getuid(),
+            login_of(nix::unistd::getpid().as_raw()),
+        )
+    };
+    let (time, who, job) = (
+        database::now(),
+        cause.who.clone().unwrap_or_else(own),
+        cause.job.map(String::from),
+    );
     let insert = |database: &Connection| {
-        database.execute("DELETE FROM history WHERE id = ? AND outcome = 'unfinished'", [in_place_of])?;
-        for Change { gpu, definition, outcome, changes, problems } in changes {
+        database.execute(
+            "DELETE FROM history WHERE id = ? AND outcome = 'unfinished'",
+            [in_place_of],
+        )?;
+        for GpuChange {
+            gpu,
+            definition,
+            outcome,
+            changes,
+            problems,
+        } in changes
+        {
             let gpu = gpu.map(|gpu| gpu.to_string());
             database.execute(
                 "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
@@ -94,7 +125,7 @@ fn trim(database: &Connection) -> rusqlite::Result<()> {
 
 /// A change to something of one user's, which no other user is shown.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Note {
+pub struct OwnerHistoryEntry {
     pub owner: String,
     /// `None` is the daemon.
     pub who: Option<String>,
@@ -103,53 +134,97 @@ pub struct Note {
 }
 
 /// Within the caller's transaction.
-pub fn add_notes(database: &Connection, notes: &[Note]) -> rusqlite::Result<()> {
-    for Note { owner, who, why, change } in notes {
+pub fn add_notes(database: &Connection, notes: &[OwnerHistoryEntry]) -> rusqlite::Result<()> {
+    for OwnerHistoryEntry {
+        owner,
+        who,
+        why,
+        change,
+    } in notes
+    {
         database.execute(
             "INSERT INTO history VALUES (NULL, ?, ?, ?, NULL, NULL, NULL, 'done', ?, '[]', ?)",
-            params![database::now(), who.as_deref().unwrap_or(DAEMON), why, to_json(&[change])?, owner],
+            params![
+                database::now(),
+                who.as_deref().unwrap_or(DAEMON),
+                why,
+                to_json(&[change])?,
+                owner
+            ],
         )?;
     }
     trim(database)
 }
 
 /// For what is changed outside a run.
-pub fn note(root: &Root, cause: &Cause, gpu: Option<PciAddress>, changes: Vec<String>) {
+pub fn note(root: &Root, cause: &ChangeCause, gpu: Option<PciAddress>, changes: Vec<String>) {
     if !changes.is_empty() {
-        add(root, cause, &[Change { gpu, outcome: "done", changes, ..Change::default() }], None);
+        add(
+            root,
+            cause,
+            &[GpuChange {
+                gpu,
+                outcome: "done",
+                changes,
+                ..GpuChange::default()
+            }],
+            None,
+        );
     }
 }
 
 /// Those of Nova's that the report names.
-pub fn note_files(root: &Root, cause: &Cause, report: &Report) {
-    note(root, cause, None, report.files.iter().map(|path| format!("rewrite {path}")).collect());
+pub fn note_files(root: &Root, cause: &ChangeCause, report: &RunReport) {
+    note(
+        root,
+        cause,
+        None,
+        report
+            .files
+            .iter()
+            .map(|path| format!("rewrite {path}"))
+            .collect(),
+    );
 }
 
 /// Makes an entry for each GPU on which the run takes a step. Before the first step it makes one that only
 /// a kill leaves standing.
 pub fn of_run(
     root: &Root,
-    cause: &Cause,
-    progress: Progress<'_>,
-    run: impl FnOnce(Progress<'_>) -> Report,
-) -> Report {
+    cause: &ChangeCause,
+    progress: ProgressCallback<'_>,
+    run: impl FnOnce(ProgressCallback<'_>) -> RunReport,
+) -> RunReport {
     let begun = OnceLock::new();
     let report = run(&|event| {
-        if let Event::Starting { .. } = &event {
-            let first =
-                || Change { outcome: "unfinished", changes: vec![event.to_string()], ..Change::default() };
+        if let ProgressEvent::Starting { .. } = &event {
+            let first = || GpuChange {
+                outcome: "unfinished",
+                changes: vec![event.to_string()],
+                ..GpuChange::default()
+            };
             begun.get_or_init(|| add(root, cause, &[first()], None));
         }
         progress(event);
     });
-    let Some(begun) = begun.into_inner() else { return report };
+    let Some(begun) = begun.into_inner() else {
+        return report;
+    };
     let changed = report.gpus.iter().filter(|found| !found.steps.is_empty());
     let changes = changed.map(|found| {
-        let problems: Vec<&Problem> = found.problems.iter().filter(|problem| problem.is_error()).collect();
-        Change {
+        let problems: Vec<&Problem> = found
+            .problems
+            .iter()
+            .filter(|problem| problem.is_error())
+            .collect();
+        GpuChange {
             gpu: Some(found.pci_address),
             definition: found.definition.as_deref(),
-            outcome: if found.state == State::Failed { "failed" } else { "done" },
+            outcome: if found.state == GpuState::Failed {
+                "failed"
+            } else {
+                "done"
+            },
             changes: found.steps.iter().map(ToString::to_string).collect(),
             problems,
         }
@@ -166,9 +241,9 @@ pub fn list(
     before: Option<i64>,
     reader: Option<&str>,
     limit: u32,
-) -> Result<Vec<Entry>, Problem> {
+) -> Result<Vec<HistoryEntry>, Problem> {
     let entry = |row: &Row<'_>| {
-        Ok(Entry {
+        Ok(HistoryEntry {
             id: row.get("id")?,
             time: row.get("time")?,
             who: row.get("who")?,
@@ -189,7 +264,12 @@ pub fn list(
         )?;
         query
             .query_map(
-                params![gpu.map(|gpu| gpu.to_string()), before.unwrap_or(i64::MAX), limit, reader],
+                params![
+                    gpu.map(|gpu| gpu.to_string()),
+                    before.unwrap_or(i64::MAX),
+                    limit,
+                    reader
+                ],
                 entry,
             )?
             .collect()
@@ -205,12 +285,23 @@ mod tests {
     #[test]
     fn only_the_newest_entries_are_kept() {
         let dir = tempfile::tempdir().unwrap();
-        let (root, cause) = (Root::new(dir.path()), Cause::of("alice", "apply"));
-        let change = |number: u32| Change { changes: vec![number.to_string()], ..Change::default() };
-        add(&root, &cause, &(0..KEPT).map(change).collect::<Vec<_>>(), None);
+        let (root, cause) = (Root::new(dir.path()), ChangeCause::of("alice", "apply"));
+        let change = |number: u32| GpuChange {
+            changes: vec![number.to_string()],
+            ..GpuChange::default()
+        };
+        add(
+            &root,
+            &cause,
+            &(0..KEPT).map(change).collect::<Vec<_>>(),
+            None,
+        );
         add(&root, &cause, &[change(KEPT)], None);
         let kept = list(&root, None, None, None, u32::MAX).unwrap();
         assert_eq!(kept.len(), 10_000);
-        assert_eq!((&*kept[0].changes[0], &*kept[9_999].changes[0]), ("10000", "1"));
+        assert_eq!(
+            (&*kept[0].changes[0], &*kept[9_999].changes[0]),
+            ("10000", "1")
+        );
     }
 }

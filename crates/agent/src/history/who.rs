@@ -6,14 +6,21 @@ use nix::unistd::{Uid, User};
 pub fn user_name(uid: Uid) -> String {
     match uid.is_root() {
         true => "root".to_owned(),
-        false => User::from_uid(uid).ok().flatten().map_or_else(|| format!("uid {uid}"), |user| user.name),
+        false => User::from_uid(uid)
+            .ok()
+            .flatten()
+            .map_or_else(|| format!("uid {uid}"), |user| user.name),
     }
 }
 
 /// The login uid is the kernel's, and only root can change it.
 pub fn login_of(pid: i32) -> Option<Uid> {
     let text = std::fs::read_to_string(format!("/proc/{pid}/loginuid")).ok()?;
-    text.trim().parse::<u32>().ok().filter(|login| *login != u32::MAX).map(Uid::from_raw)
+    text.trim()
+        .parse::<u32>()
+        .ok()
+        .filter(|login| *login != u32::MAX)
+        .map(Uid::from_raw)
 }
 
 /// `alice`, or after sudo `alice as root`.

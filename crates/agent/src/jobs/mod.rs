@@ -12,7 +12,7 @@ use vgpuctl_core::model::{PciAddress, Problem, Series, Step};
 
 use crate::database;
 
-pub use run::{Runner, run};
+pub use run::{JobRunner, run};
 pub use targets::{JobTargets, can_be_partitioned, is_conflict};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -40,12 +40,12 @@ pub enum DeploymentMode {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Task {
+pub enum JobGoal {
     Cut { count: u32, series: Option<Series> },
     Switch(GpuMode),
 }
 
-impl Task {
+impl JobGoal {
     pub fn job_type(self) -> JobType {
         match self {
             Self::Cut { .. } => JobType::GpuCreatePartition,
@@ -62,7 +62,7 @@ pub struct Job {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub call: Option<Uuid>,
     pub who: String,
-    pub task: Task,
+    pub task: JobGoal,
     pub mode: DeploymentMode,
     pub started: String,
     pub ended: Option<String>,
@@ -97,7 +97,7 @@ pub struct JobStep {
 }
 
 impl Job {
-    pub fn new(who: String, task: Task, mode: DeploymentMode, gpus: Vec<PciAddress>) -> Self {
+    pub fn new(who: String, task: JobGoal, mode: DeploymentMode, gpus: Vec<PciAddress>) -> Self {
         let step = |gpu| JobStep {
             gpu,
             status: StepStatus::NotStarted,
@@ -139,6 +139,10 @@ impl Job {
             None => 100 * step.begun.min(step.changes.len()) / (step.changes.len() + 1),
         };
         let mean = self.steps.iter().map(percent).sum::<usize>() / self.steps.len().max(1);
-        if self.ended.is_some() { 100 } else { mean.min(99) }
+        if self.ended.is_some() {
+            100
+        } else {
+            mean.min(99)
+        }
     }
 }

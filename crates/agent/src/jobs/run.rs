@@ -4,31 +4,42 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, Event, PciAddress, Problem, State};
+use vgpuctl_core::model::{GpuState, PciAddress, Problem, ProblemCode, ProgressEvent};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::Host;
 
-use super::{DeploymentMode, GpuMode, Job, JobStep, JobTargets, StepStatus, Task, store};
+use super::{DeploymentMode, GpuMode, Job, JobGoal, JobStep, JobTargets, StepStatus, store};
 use crate::database;
-use crate::history::Cause;
-use crate::reconcile::{GpuReport, Progress, Report, is_paused, job_definitions, pause_refusal};
+use crate::history::ChangeCause;
+use crate::reconcile::{
+    GpuReport, ProgressCallback, RunReport, is_paused, job_definitions, pause_refusal,
+};
 
 /// Each save is a few syncs.
 const BETWEEN_SAVES: Duration = Duration::from_millis(500);
 
 /// What a job needs of the daemon.
-pub trait Runner {
+pub trait JobRunner {
     fn config(&self) -> &Config;
-    fn plan(&self, config: &Config, gpus: &[PciAddress]) -> Report;
-    fn apply(&mut self, gpus: Vec<PciAddress>, cause: &Cause, progress: Progress<'_>) -> Report;
+    fn plan(&self, config: &Config, gpus: &[PciAddress]) -> RunReport;
+    fn apply(
+        &mut self,
+        gpus: Vec<PciAddress>,
+        cause: &ChangeCause,
+        progress: ProgressCallback<'_>,
+    ) -> RunReport;
 }
 
 /// After an error, or in a pause, it is to be called again with the job as it has left it.
-pub fn run(host: &Host, runner: &mut impl Runner, job: &mut Job) -> Result<(), Problem> {
+pub fn run(host: &Host, runner: &mut impl JobRunner, job: &mut Job) -> Result<(), Problem> {
     if is_paused(host) {
         return Err(pause_refusal());
     }
-    if job.steps.iter().any(|step| step.status == StepStatus::NotStarted) {
+    if job
+        .steps
+        .iter()
+        .any(|step| step.status == StepStatus::NotStarted)
+    {
         prepare(host, runner, job)?;
     }
     if !job.gpus_in_progress().is_empty() {
@@ -41,7 +52,11 @@ pub fn run(host: &Host, runner: &mut impl Runner, job: &mut Job) -> Result<(), P
 
 impl Job {
     fn gpus_in_progress(&self) -> Vec<PciAddress> {
-        self.steps.iter().filter(|step| step.status == StepStatus::InProgress).map(|step| step.gpu).collect()
+        self.steps
+            .iter()
+            .filter(|step| step.status == StepStatus::InProgress)
+            .map(|step| step.gpu)
+            .collect()
     }
 }
 
@@ -49,7 +64,11 @@ impl JobStep {
     fn end(&mut self, problems: impl IntoIterator<Item = Problem>) {
         self.problems.extend(problems);
         let has_failed = self.problems.iter().any(Problem::is_error);
-        self.status = if has_failed { StepStatus::Failed } else { StepStatus::Success };
+        self.status = if has_failed {
+            StepStatus::Failed
+        } else {
+            StepStatus::Success
+        };
         self.ended.get_or_insert_with(database::now);
     }
 
@@ -59,29 +78,49 @@ impl JobStep {
     }
 
     /// Its part of a report, with the reason if there is none.
-    fn part_of<'a>(&self, report: &'a Report) -> Result<&'a GpuReport, Problem> {
+    fn part_of<'a>(&self, report: &'a RunReport) -> Result<&'a GpuReport, Problem> {
         let gone = || {
-            Problem::failed(Code::GpuMissing, format!("there is no GPU at {}", self.gpu), "look in `dmesg`")
+            Problem::failed(
+                ProblemCode::GpuMissing,
+                format!("there is no GPU at {}", self.gpu),
+                "look in `dmesg`",
+            )
         };
-        let found = report.gpus.iter().find(|found| found.pci_address == self.gpu);
+        let found = report
+            .gpus
+            .iter()
+            .find(|found| found.pci_address == self.gpu);
         found.ok_or_else(|| {
-            report.problems.iter().find(|problem| problem.is_error()).map_or_else(gone, Clone::clone)
+            report
+                .problems
+                .iter()
+                .find(|problem| problem.is_error())
+                .map_or_else(gone, Clone::clone)
         })
     }
 }
 
 /// Plans each GPU as if its definition were written. One that is blocked is thus not touched, nor taken on.
-fn prepare(host: &Host, runner: &impl Runner, job: &mut Job) -> Result<(), Problem> {
-    let (root, gpus) = (&host.root, job.steps.iter().map(|step| step.gpu).collect::<Vec<_>>());
+fn prepare(host: &Host, runner: &impl JobRunner, job: &mut Job) -> Result<(), Problem> {
+    let (root, gpus) = (
+        &host.root,
+        job.steps.iter().map(|step| step.gpu).collect::<Vec<_>>(),
+    );
     let (now, config) = (runner.plan(runner.config(), &gpus), runner.config());
     if now.observed.paused {
         return Err(pause_refusal());
     }
-    let targets = JobTargets { report: &now, configs: &[config], hostname: &host.hostname() };
+    let targets = JobTargets {
+        report: &now,
+        configs: &[config],
+        hostname: &host.hostname(),
+    };
     let mut proposed = config.clone();
     for step in &mut job.steps {
         (step.started, step.status) = (Some(database::now()), StepStatus::InProgress);
-        let body = targets.check_host().and_then(|()| wish(root, &targets, job.task, step.part_of(&now)?));
+        let body = targets
+            .check_host()
+            .and_then(|()| wish(root, &targets, job.task, step.part_of(&now)?));
         match body {
             Ok(Some(body)) => {
                 let text = format!(
@@ -90,10 +129,14 @@ fn prepare(host: &Host, runner: &impl Runner, job: &mut Job) -> Result<(), Probl
                     job.id,
                     gpu = step.gpu
                 );
-                proposed =
-                    proposed.with_file(&job_definitions::path(root, step.gpu).display().to_string(), &text);
-                (step.definition, step.earlier) =
-                    (Some(text), job_definitions::read(root, step.gpu).ok().flatten());
+                proposed = proposed.with_file(
+                    &job_definitions::path(root, step.gpu).display().to_string(),
+                    &text,
+                );
+                (step.definition, step.earlier) = (
+                    Some(text),
+                    job_definitions::read(root, step.gpu).ok().flatten(),
+                );
             }
             Ok(None) => step.end([]),
             Err(problem) => step.end([problem]),
@@ -104,9 +147,14 @@ fn prepare(host: &Host, runner: &impl Runner, job: &mut Job) -> Result<(), Probl
         return Ok(());
     }
     let plan = runner.plan(&proposed, &gpus);
-    for step in job.steps.iter_mut().filter(|step| step.status == StepStatus::InProgress) {
-        let problems =
-            step.part_of(&plan).map_or_else(|problem| vec![problem], |found| found.problems.clone());
+    for step in job
+        .steps
+        .iter_mut()
+        .filter(|step| step.status == StepStatus::InProgress)
+    {
+        let problems = step
+            .part_of(&plan)
+            .map_or_else(|problem| vec![problem], |found| found.problems.clone());
         let is_refused = problems.iter().any(Problem::is_error);
         step.changes = step
             .part_of(&plan)
@@ -126,45 +174,82 @@ fn prepare(host: &Host, runner: &impl Runner, job: &mut Job) -> Result<(), Probl
 
 /// The line that it points at is in a file that was not written, or has been put back.
 fn unplaced(problem: Problem) -> Problem {
-    Problem { places: Vec::new(), ..problem }
+    Problem {
+        places: Vec::new(),
+        ..problem
+    }
 }
 
 /// The keys of the GPU's definition. `None` if it is to be left as it is.
 fn wish(
     root: &Root,
     targets: &JobTargets<'_>,
-    task: Task,
+    task: JobGoal,
     found: &GpuReport,
 ) -> Result<Option<String>, Problem> {
-    found.observed.gpu.as_ref().and_then(|gpu| targets.conflict(gpu)).map_or(Ok(()), Err)?;
-    let is_whole = found.observed.gpu.as_ref().is_none_or(|gpu| gpu.is_passed_through() || gpu.is_stranded())
-        || found.observed.layout.as_ref().is_some_and(|layout| layout.passthrough);
+    found
+        .observed
+        .gpu
+        .as_ref()
+        .and_then(|gpu| targets.conflict(gpu))
+        .map_or(Ok(()), Err)?;
+    let is_whole = found
+        .observed
+        .gpu
+        .as_ref()
+        .is_none_or(|gpu| gpu.is_passed_through() || gpu.is_stranded())
+        || found
+            .observed
+            .layout
+            .as_ref()
+            .is_some_and(|layout| layout.passthrough);
     let task = match task {
-        Task::Switch(GpuMode::Partitions) if !is_whole => return Ok(None),
-        Task::Switch(GpuMode::Partitions) => store::last_cut(root, found.pci_address)?.unwrap_or(task),
+        JobGoal::Switch(GpuMode::Partitions) if !is_whole => return Ok(None),
+        JobGoal::Switch(GpuMode::Partitions) => {
+            store::last_cut(root, found.pci_address)?.unwrap_or(task)
+        }
         _ => task,
     };
     Ok(Some(match task {
-        Task::Cut { count, series: None } => format!("equal_vgpus = {count}"),
-        Task::Cut { count, series: Some(series) } => format!("equal_vgpus = {count}\nseries = \"{series}\""),
-        Task::Switch(GpuMode::Passthrough) => "passthrough = true".to_owned(),
-        Task::Switch(GpuMode::Partitions) => "vgpus = {}".to_owned(),
+        JobGoal::Cut {
+            count,
+            series: None,
+        } => format!("equal_vgpus = {count}"),
+        JobGoal::Cut {
+            count,
+            series: Some(series),
+        } => format!("equal_vgpus = {count}\nseries = \"{series}\""),
+        JobGoal::Switch(GpuMode::Passthrough) => "passthrough = true".to_owned(),
+        JobGoal::Switch(GpuMode::Partitions) => "vgpus = {}".to_owned(),
     }))
 }
 
 /// All GPUs in one run, so that a slow one holds up no other and Nova is told once.
-fn deploy(root: &Root, runner: &mut impl Runner, job: &mut Job) -> Result<(), Problem> {
-    for step in job.steps.iter_mut().filter(|step| step.status == StepStatus::InProgress) {
+fn deploy(root: &Root, runner: &mut impl JobRunner, job: &mut Job) -> Result<(), Problem> {
+    for step in job
+        .steps
+        .iter_mut()
+        .filter(|step| step.status == StepStatus::InProgress)
+    {
         let written = match step.is_written {
             false => job_definitions::write(root, step.gpu, step.definition.as_deref()),
-            true => step.is_in_place(root).then_some(()).ok_or_else(|| overtaken(step.gpu)),
+            true => step
+                .is_in_place(root)
+                .then_some(())
+                .ok_or_else(|| overtaken(step.gpu)),
         };
         match written {
             Ok(()) => step.is_written = true,
             Err(problem) => step.end([problem]),
         }
     }
-    let (gpus, cause) = (job.gpus_in_progress(), Cause { job: Some(job.id), ..Cause::of(&job.who, "job") });
+    let (gpus, cause) = (
+        job.gpus_in_progress(),
+        ChangeCause {
+            job: Some(job.id),
+            ..ChangeCause::of(&job.who, "job")
+        },
+    );
     if gpus.is_empty() {
         return Ok(());
     }
@@ -190,13 +275,20 @@ fn deploy(root: &Root, runner: &mut impl Runner, job: &mut Job) -> Result<(), Pr
 }
 
 /// Says whether a step has ended.
-fn note_progress(job: &mut Job, event: &Event) -> bool {
-    let (Event::Starting { gpu, .. } | Event::Finished { gpu, state: State::Converged }) = event else {
+fn note_progress(job: &mut Job, event: &ProgressEvent) -> bool {
+    let (ProgressEvent::Starting { gpu, .. }
+    | ProgressEvent::Finished {
+        gpu,
+        state: GpuState::Converged,
+    }) = event
+    else {
         return false;
     };
-    let Some(step) = job.steps.iter_mut().find(|step| step.gpu == *gpu) else { return false };
+    let Some(step) = job.steps.iter_mut().find(|step| step.gpu == *gpu) else {
+        return false;
+    };
     match event {
-        Event::Starting { .. } => step.begun += 1,
+        ProgressEvent::Starting { .. } => step.begun += 1,
         _ => step.end([]),
     }
     step.ended.is_some()
@@ -204,17 +296,24 @@ fn note_progress(job: &mut Job, event: &Event) -> bool {
 
 fn overtaken(gpu: PciAddress) -> Problem {
     let message = format!("since the job began, {gpu} has been let go or put in the config");
-    Problem::failed(Code::ChangedMeanwhile, message, "`vgpuctl plan` shows what it follows")
+    Problem::failed(
+        ProblemCode::ChangedMeanwhile,
+        message,
+        "`vgpuctl plan` shows what it follows",
+    )
 }
 
-fn conclude(root: &Root, step: &mut JobStep, report: &Report) {
+fn conclude(root: &Root, step: &mut JobStep, report: &RunReport) {
     let own = job_definitions::path(root, step.gpu).display().to_string();
     let mut problems = Vec::new();
     match step.part_of(report) {
         Ok(found) => {
             problems.extend(found.problems.iter().cloned().map(unplaced));
-            let is_applied = found.state == State::Converged
-                && found.definition.as_ref().is_some_and(|at| at.starts_with(&own));
+            let is_applied = found.state == GpuState::Converged
+                && found
+                    .definition
+                    .as_ref()
+                    .is_some_and(|at| at.starts_with(&own));
             // After a kill the daemon's first run has done the rest, and the plan still says what that was.
             if !found.steps.is_empty() || !is_applied {
                 step.changes.clone_from(&found.steps);

@@ -2,10 +2,10 @@
 
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use uuid::Uuid;
-use vgpuctl_core::model::{Code, PciAddress, Problem};
+use vgpuctl_core::model::{PciAddress, Problem, ProblemCode};
 use vgpuctl_core::paths::Root;
 
-use super::{DeploymentMode, Job, JobType, StepStatus, Task};
+use super::{DeploymentMode, Job, JobGoal, JobType, StepStatus};
 use crate::database::{self, from_json, to_json};
 
 pub const KEPT: u32 = 1000;
@@ -18,24 +18,39 @@ fn type_name(job_type: JobType) -> String {
 /// Gives the job, or the one that is stored under its id already.
 pub fn add(root: &Root, job: &Job) -> Result<Job, Problem> {
     let insert = |database: &Connection| {
-        let earlier = database.query_row("SELECT job FROM jobs WHERE id = ?", [job.id.to_string()], |row| {
-            from_json(row, "job")
-        });
+        let earlier = database.query_row(
+            "SELECT job FROM jobs WHERE id = ?",
+            [job.id.to_string()],
+            |row| from_json(row, "job"),
+        );
         if let Some(earlier) = earlier.optional()? {
             return Ok(Some(earlier));
         }
         let waiting: u32 =
-            database.query_row("SELECT count(*) FROM jobs WHERE NOT finished", [], |row| row.get(0))?;
+            database.query_row("SELECT count(*) FROM jobs WHERE NOT finished", [], |row| {
+                row.get(0)
+            })?;
         if waiting >= MAX_UNFINISHED {
             return Ok(None);
         }
-        let values = params![job.id.to_string(), type_name(job.task.job_type()), to_json(job)?];
+        let values = params![
+            job.id.to_string(),
+            type_name(job.task.job_type()),
+            to_json(job)?
+        ];
         database.execute("INSERT INTO jobs VALUES (NULL, ?, ?, FALSE, ?)", values)?;
-        database.execute("DELETE FROM jobs WHERE finished AND number <= last_insert_rowid() - ?", [KEPT])?;
+        database.execute(
+            "DELETE FROM jobs WHERE finished AND number <= last_insert_rowid() - ?",
+            [KEPT],
+        )?;
         Ok(Some(job.clone()))
     };
     let full = || {
-        Problem::blocked(Code::TooManyJobs, format!("{MAX_UNFINISHED} jobs are unfinished"), "wait for them")
+        Problem::blocked(
+            ProblemCode::TooManyJobs,
+            format!("{MAX_UNFINISHED} jobs are unfinished"),
+            "wait for them",
+        )
     };
     database::write(root, insert)?.ok_or_else(full)
 }
@@ -43,7 +58,9 @@ pub fn add(root: &Root, job: &Job) -> Result<Job, Problem> {
 pub(super) fn save(root: &Root, job: &Job) -> Result<(), Problem> {
     database::write(root, |database| {
         let values = params![job.ended.is_some(), to_json(job)?, job.id.to_string()];
-        database.execute("UPDATE jobs SET finished = ?, job = ? WHERE id = ?", values).map(drop)
+        database
+            .execute("UPDATE jobs SET finished = ?, job = ? WHERE id = ?", values)
+            .map(drop)
     })
 }
 
@@ -66,7 +83,12 @@ pub fn find(root: &Root, id: Uuid) -> Result<Option<Job>, Problem> {
 }
 
 pub fn latest(root: &Root, job_type: JobType) -> Result<Option<Job>, Problem> {
-    Ok(select(root, "WHERE type = ? ORDER BY number DESC LIMIT 1", [type_name(job_type)])?.pop())
+    Ok(select(
+        root,
+        "WHERE type = ? ORDER BY number DESC LIMIT 1",
+        [type_name(job_type)],
+    )?
+    .pop())
 }
 
 pub fn oldest_unfinished(root: &Root) -> Result<Option<Job>, Problem> {
@@ -74,11 +96,18 @@ pub fn oldest_unfinished(root: &Root) -> Result<Option<Job>, Problem> {
 }
 
 /// How a job last cut the GPU.
-pub(super) fn last_cut(root: &Root, gpu: PciAddress) -> Result<Option<Task>, Problem> {
-    let cuts = select(root, "WHERE type = ? ORDER BY number DESC", [type_name(JobType::GpuCreatePartition)])?;
+pub(super) fn last_cut(root: &Root, gpu: PciAddress) -> Result<Option<JobGoal>, Problem> {
+    let cuts = select(
+        root,
+        "WHERE type = ? ORDER BY number DESC",
+        [type_name(JobType::GpuCreatePartition)],
+    )?;
     let has_cut_it = |job: &Job| {
         job.mode == DeploymentMode::Deploy
-            && job.steps.iter().any(|step| step.gpu == gpu && step.status == StepStatus::Success)
+            && job
+                .steps
+                .iter()
+                .any(|step| step.gpu == gpu && step.status == StepStatus::Success)
     };
     Ok(cuts.into_iter().find(has_cut_it).map(|job| job.task))
 }

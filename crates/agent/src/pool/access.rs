@@ -1,8 +1,8 @@
 //! Who may use a pool, and see what is in it.
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::config::{Account, Pool};
-use vgpuctl_core::model::{Code, Name, Problem, listed};
+use vgpuctl_core::config::{Account, PoolConfig};
+use vgpuctl_core::model::{Name, Problem, ProblemCode, listed};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Owner {
@@ -22,35 +22,54 @@ pub struct User {
 
 /// What a user came in with. A request keeps it, since it may start long after they have gone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Access {
+pub struct OwnerRights {
     is_administrator: bool,
     accounts: Vec<Account>,
 }
 
-impl Access {
-    pub fn opens(&self, pool: &Pool, owner: &Owner) -> bool {
+impl OwnerRights {
+    pub fn opens(&self, pool: &PoolConfig, owner: &Owner) -> bool {
         let client = owner.id.strip_prefix("client:");
         self.is_administrator
-            || pool.accounts.iter().any(|account| self.accounts.contains(account))
-            || pool.clients.iter().any(|name| Some(name.as_str()) == client)
+            || pool
+                .accounts
+                .iter()
+                .any(|account| self.accounts.contains(account))
+            || pool
+                .clients
+                .iter()
+                .any(|name| Some(name.as_str()) == client)
     }
 
-    pub fn may_evict(&self, pool: &Pool, owner: &Owner) -> bool {
+    pub fn may_evict(&self, pool: &PoolConfig, owner: &Owner) -> bool {
         let client = owner.id.strip_prefix("client:");
         self.is_administrator
-            || pool.evictors.iter().any(|account| self.accounts.contains(account))
-            || pool.evicting_clients.iter().any(|name| Some(name.as_str()) == client)
+            || pool
+                .evictors
+                .iter()
+                .any(|account| self.accounts.contains(account))
+            || pool
+                .evicting_clients
+                .iter()
+                .any(|name| Some(name.as_str()) == client)
     }
 }
 
 impl Owner {
     pub fn refusal(&self, what: &str) -> Problem {
         let remedy = "ask the operator to be among a pool's `users`, `groups` or `clients`";
-        Problem::failed(Code::Forbidden, format!("{} may not use {what}", self.name), remedy)
+        Problem::failed(
+            ProblemCode::Forbidden,
+            format!("{} may not use {what}", self.name),
+            remedy,
+        )
     }
 
     pub fn local(uid: u32, name: &str) -> Self {
-        Self { id: format!("uid:{uid}"), name: name.to_owned() }
+        Self {
+            id: format!("uid:{uid}"),
+            name: name.to_owned(),
+        }
     }
 
     /// Gives `None` for a client of `[api]`.
@@ -59,16 +78,22 @@ impl Owner {
     }
 
     pub fn client(name: &str) -> Self {
-        Self { id: format!("client:{name}"), name: format!("client {name}") }
+        Self {
+            id: format!("client:{name}"),
+            name: format!("client {name}"),
+        }
     }
 }
 
 impl User {
-    pub fn access(&self) -> Access {
-        Access { is_administrator: self.is_administrator, accounts: self.accounts.clone() }
+    pub fn access(&self) -> OwnerRights {
+        OwnerRights {
+            is_administrator: self.is_administrator,
+            accounts: self.accounts.clone(),
+        }
     }
 
-    pub fn may_use(&self, pool: &Pool) -> bool {
+    pub fn may_use(&self, pool: &PoolConfig) -> bool {
         self.access().opens(pool, &self.owner)
     }
 
@@ -77,11 +102,15 @@ impl User {
     }
 
     /// The one that is named, or else all that the user may use.
-    pub fn pools_for<'a>(&self, pools: &'a [Pool], named: Option<&Name>) -> Result<Vec<&'a Pool>, Problem> {
-        let open: Vec<&Pool> = pools.iter().filter(|pool| self.may_use(pool)).collect();
+    pub fn pools_for<'a>(
+        &self,
+        pools: &'a [PoolConfig],
+        named: Option<&Name>,
+    ) -> Result<Vec<&'a PoolConfig>, Problem> {
+        let open: Vec<&PoolConfig> = pools.iter().filter(|pool| self.may_use(pool)).collect();
         match named.map(|name| (name, pools.iter().find(|pool| pool.name == *name))) {
             _ if pools.is_empty() => Err(Problem::invalid(
-                Code::NoPool,
+                ProblemCode::NoPool,
                 "this host has no pool",
                 "add `[[pools]]` to the config, and reload",
             )),
@@ -90,9 +119,15 @@ impl User {
             Some((_, Some(pool))) if self.may_use(pool) => Ok(vec![pool]),
             Some((name, Some(_))) => Err(self.owner.refusal(&format!("the pool {name}"))),
             Some((name, None)) => {
-                let remedy =
-                    format!("those that you may use are [{}]", listed(open.iter().map(|pool| &pool.name)));
-                Err(Problem::invalid(Code::NoPool, format!("there is no pool {name}"), remedy))
+                let remedy = format!(
+                    "those that you may use are [{}]",
+                    listed(open.iter().map(|pool| &pool.name))
+                );
+                Err(Problem::invalid(
+                    ProblemCode::NoPool,
+                    format!("there is no pool {name}"),
+                    remedy,
+                ))
             }
         }
     }
@@ -101,7 +136,7 @@ impl User {
 /// What is another's is told apart from what does not exist by nothing.
 pub(crate) fn not_found(what: &str, name: impl std::fmt::Display) -> Problem {
     Problem::invalid(
-        Code::NotFound,
+        ProblemCode::NotFound,
         format!("there is no {what} {name}"),
         format!("`vgpuctl {what} list` shows yours"),
     )

@@ -4,10 +4,10 @@
 
 use std::time::Duration;
 
-use vgpuctl_core::config::{LONGEST_HOLD, PRIORITIES, Pool};
-use vgpuctl_core::model::{Code, Name, Problem, Time, in_days, listed};
+use vgpuctl_core::config::{LONGEST_HOLD, PRIORITIES, PoolConfig};
+use vgpuctl_core::model::{Name, Problem, ProblemCode, Time, in_days, listed};
 
-use crate::pool::{Book, Device, Partition, Sight, Terms, User};
+use crate::pool::{Partition, PoolContext, PoolDevice, PoolState, RequestTerms, User};
 
 pub const MAX_SIZE: u32 = 256;
 /// Those that failed to be made, and have no devices, count too.
@@ -18,19 +18,19 @@ const OPEN_OF_A_USER: u32 = 1000;
 const MAX_TEXT_BYTES: usize = 256;
 
 /// Refuses every change while vgpuctl is paused, the config has a mistake, or the host cannot be seen.
-pub(super) fn check_running(sight: &Sight) -> Result<(), Problem> {
+pub(super) fn check_running(sight: &PoolContext) -> Result<(), Problem> {
     sight.halt.clone().map_or(Ok(()), Err)
 }
 
 /// Gives the pools in which the user may create a partition or a share of this name.
 pub(super) fn pools_for_new<'a>(
-    book: &Book,
-    sight: &'a Sight,
+    book: &PoolState,
+    sight: &'a PoolContext,
     now: Time,
     user: &User,
     pool: Option<&Name>,
     name: &Name,
-) -> Result<Vec<&'a Pool>, Problem> {
+) -> Result<Vec<&'a PoolConfig>, Problem> {
     let pools = user.pools_for(&sight.pools, pool)?;
     book.check_not_overdue(&user.owner, now)?;
     check_name(book, user, name)?;
@@ -45,19 +45,31 @@ pub(super) fn in_order(mut refusals: Vec<Problem>) -> Vec<Problem> {
 }
 
 /// Gives the longest time for which the user may have a partition or a share.
-pub(super) fn longest_time(pool: &Pool, user: &User) -> Option<Duration> {
-    if user.is_administrator { None } else { pool.quota.duration }
+pub(super) fn longest_time(pool: &PoolConfig, user: &User) -> Option<Duration> {
+    if user.is_administrator {
+        None
+    } else {
+        pool.quota.duration
+    }
 }
 
-pub(super) fn check_open_requests(book: &Book, pool: &Pool, user: &User) -> Result<(), Problem> {
+pub(super) fn check_open_requests(
+    book: &PoolState,
+    pool: &PoolConfig,
+    user: &User,
+) -> Result<(), Problem> {
     let most = pool.quota.requests.unwrap_or(OPEN_OF_A_USER);
     if book.requests.count_open_of(&pool.name, &user.owner.id) >= most as usize {
         let message = format!("the pool {} allows a user {most} open requests", pool.name);
-        return Err(Problem::failed(Code::TooMany, message, "release one, or wait for one to end"));
+        return Err(Problem::failed(
+            ProblemCode::TooMany,
+            message,
+            "release one, or wait for one to end",
+        ));
     }
     if book.requests.count_open() >= MAX_OPEN {
         return Err(Problem::failed(
-            Code::TooMany,
+            ProblemCode::TooMany,
             format!("{MAX_OPEN} requests are open on this host"),
             "try again later",
         ));
@@ -65,22 +77,34 @@ pub(super) fn check_open_requests(book: &Book, pool: &Pool, user: &User) -> Resu
     Ok(())
 }
 
-fn check_name(book: &Book, user: &User, name: &Name) -> Result<(), Problem> {
+fn check_name(book: &PoolState, user: &User, name: &Name) -> Result<(), Problem> {
     if name.is_of_a_request() {
-        return Err(bad_value(format!("{name} is a name for a request's partition"), "choose another"));
+        return Err(bad_value(
+            format!("{name} is a name for a request's partition"),
+            "choose another",
+        ));
     }
     let is_own = |partition: &Partition| partition.owner.id == user.owner.id;
     let is_void = |partition: &Partition| is_own(partition) && partition.devices.is_empty();
     if let Some(other) = book.partitions.get(name).filter(|other| !is_void(other)) {
         return Err(Problem::invalid(
-            Code::NameTaken,
+            ProblemCode::NameTaken,
             format!("there is already a {} {name}", other.noun()),
             "choose another name",
         ));
     }
-    let is_full = book.partitions.values().filter(|partition| is_own(partition)).count() >= MAX_OF_A_USER;
+    let is_full = book
+        .partitions
+        .values()
+        .filter(|partition| is_own(partition))
+        .count()
+        >= MAX_OF_A_USER;
     if is_full {
-        Err(Problem::failed(Code::TooMany, format!("you have {MAX_OF_A_USER} partitions"), "remove some"))
+        Err(Problem::failed(
+            ProblemCode::TooMany,
+            format!("you have {MAX_OF_A_USER} partitions"),
+            "remove some",
+        ))
     } else {
         Ok(())
     }
@@ -88,12 +112,13 @@ fn check_name(book: &Book, user: &User, name: &Name) -> Result<(), Problem> {
 
 /// Whether the quota allows so many devices and MiB, beside those that the user has.
 pub(super) fn check_weight<'a>(
-    pool: &Pool,
+    pool: &PoolConfig,
     asked: (u32, u64),
-    held: impl IntoIterator<Item = &'a Device>,
+    held: impl IntoIterator<Item = &'a PoolDevice>,
 ) -> Result<(), Problem> {
-    let (devices, mib) =
-        held.into_iter().fold(asked, |(count, mib), device| (count + 1, mib + device.memory_mib));
+    let (devices, mib) = held.into_iter().fold(asked, |(count, mib), device| {
+        (count + 1, mib + device.memory_mib)
+    });
     let remedy = if pool.quota.allows(asked.0, asked.1) {
         "give something back first"
     } else {
@@ -111,26 +136,28 @@ pub(super) fn check_weight<'a>(
     pool.quota
         .allows(devices, mib)
         .then_some(())
-        .ok_or_else(|| Problem::invalid(Code::OverQuota, message, remedy))
+        .ok_or_else(|| Problem::invalid(ProblemCode::OverQuota, message, remedy))
 }
 
-pub(super) fn over_quota(pool: &Pool, what: String) -> Problem {
+pub(super) fn over_quota(pool: &PoolConfig, what: String) -> Problem {
     Problem::invalid(
-        Code::OverQuota,
+        ProblemCode::OverQuota,
         format!("the pool {} allows {what}", pool.name),
         "ask for less, or ask the operator for more",
     )
 }
 
-pub(super) fn check_rank(pool: &Pool, priority: u32) -> Result<(), Problem> {
+pub(super) fn check_rank(pool: &PoolConfig, priority: u32) -> Result<(), Problem> {
     pool.quota
         .priority
         .filter(|most| priority > *most)
-        .map_or(Ok(()), |most| Err(over_quota(pool, format!("priorities up to {most}"))))
+        .map_or(Ok(()), |most| {
+            Err(over_quota(pool, format!("priorities up to {most}")))
+        })
 }
 
 pub(super) fn bad_value(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
-    Problem::invalid(Code::BadValue, message, remedy)
+    Problem::invalid(ProblemCode::BadValue, message, remedy)
 }
 
 pub(super) fn check_size(size: u32) -> Result<(), Problem> {
@@ -142,9 +169,12 @@ pub(super) fn check_size(size: u32) -> Result<(), Problem> {
 }
 
 pub fn check_text(key: &str, text: &str) -> Result<(), Problem> {
-    let is_plain = text.len() <= MAX_TEXT_BYTES && !text.contains(vgpuctl_core::model::is_control_character);
+    let is_plain =
+        text.len() <= MAX_TEXT_BYTES && !text.contains(vgpuctl_core::model::is_control_character);
     let remedy = format!("write one line of at most {MAX_TEXT_BYTES} bytes");
-    is_plain.then_some(()).ok_or_else(|| bad_value(format!("`{key}` is too long, or not plain text"), remedy))
+    is_plain
+        .then_some(())
+        .ok_or_else(|| bad_value(format!("`{key}` is too long, or not plain text"), remedy))
 }
 
 pub(super) fn check_priority(priority: u32) -> Result<(), Problem> {
@@ -155,12 +185,17 @@ pub(super) fn check_priority(priority: u32) -> Result<(), Problem> {
         .ok_or_else(|| bad_value(format!("{priority} is not a priority"), remedy))
 }
 
-pub(super) fn check_terms(terms: &Terms) -> Result<(), Problem> {
+pub(super) fn check_terms(terms: &RequestTerms) -> Result<(), Problem> {
     check_priority(terms.priority)?;
     let allowed = Duration::from_secs(1)..=LONGEST_HOLD;
-    let wrong =
-        [Some(terms.duration), terms.idle_timeout].into_iter().flatten().find(|time| !allowed.contains(time));
+    let wrong = [Some(terms.duration), terms.idle_timeout]
+        .into_iter()
+        .flatten()
+        .find(|time| !allowed.contains(time));
     wrong.map_or(Ok(()), |time| {
-        Err(bad_value(format!("{} is no time to hold a device for", in_days(time)), "use 1s to 366d"))
+        Err(bad_value(
+            format!("{} is no time to hold a device for", in_days(time)),
+            "use 1s to 366d",
+        ))
     })
 }

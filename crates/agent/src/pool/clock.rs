@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{Time, in_days};
 use vgpuctl_host::Kernel;
 
-use super::{Book, Request};
+use super::{PoolRequest, PoolState};
 
 /// A smaller difference between the two clocks is left until it has grown.
 const LEAST_JUMP_MS: i64 = 1000;
@@ -29,19 +29,25 @@ impl ClockReading {
             let now = Time::of(kernel.date());
             // A process that was held up between the two would take that for a jump.
             if kernel.uptime().saturating_sub(uptime) < Duration::from_millis(250) {
-                return Self { now, uptime, boot_id: kernel.boot_id() };
+                return Self {
+                    now,
+                    uptime,
+                    boot_id: kernel.boot_id(),
+                };
             }
         }
     }
 
     fn boot_time_ms(&self) -> i64 {
-        self.now.millis().saturating_sub(i64::try_from(self.uptime.as_millis()).unwrap_or(i64::MAX))
+        self.now
+            .millis()
+            .saturating_sub(i64::try_from(self.uptime.as_millis()).unwrap_or(i64::MAX))
     }
 }
 
 /// The clock that the book's times go by.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Clock {
+pub struct PoolClock {
     boot_id: String,
     boot_time_ms: i64,
     /// This is the time of the last change before this boot.
@@ -50,7 +56,7 @@ pub struct Clock {
     unproven: Duration,
 }
 
-impl Clock {
+impl PoolClock {
     /// Gives the time before which nothing that began in an earlier boot is taken back for having run out.
     pub fn earliest_end(&self, began: Time) -> Time {
         if began <= self.last_before_boot && !self.unproven.is_zero() {
@@ -61,7 +67,7 @@ impl Clock {
     }
 }
 
-impl Book {
+impl PoolState {
     pub(super) fn follow_clock(&mut self, reading: &ClockReading) {
         let boot_time_ms = reading.boot_time_ms();
         if self.clock.boot_id != reading.boot_id {
@@ -69,7 +75,7 @@ impl Book {
             if reading.now < last {
                 self.shift_times(reading.now.millis() - last.millis(), 0);
             }
-            self.clock = Clock {
+            self.clock = PoolClock {
                 boot_id: reading.boot_id.clone(),
                 boot_time_ms,
                 last_before_boot: last.min(reading.now),
@@ -83,11 +89,18 @@ impl Book {
             return;
         }
         let size = Duration::from_millis(jump.unsigned_abs());
-        let refund = if jump < 0 { size.min(self.clock.unproven) } else { Duration::ZERO };
+        let refund = if jump < 0 {
+            size.min(self.clock.unproven)
+        } else {
+            Duration::ZERO
+        };
         let refund_ms = i64::try_from(refund.as_millis()).unwrap_or(0);
         self.shift_times(jump, refund_ms);
         self.clock.boot_time_ms = boot_time_ms;
-        self.clock.last_before_boot = self.clock.last_before_boot.shifted(jump.saturating_add(refund_ms));
+        self.clock.last_before_boot = self
+            .clock
+            .last_before_boot
+            .shifted(jump.saturating_add(refund_ms));
         self.clock.unproven -= refund;
         let direction = if jump < 0 { "back" } else { "forward" };
         let size = in_days(Duration::from_secs(size.as_secs()));
@@ -99,9 +112,14 @@ impl Book {
     /// Moves every time by `jump`, and the beginnings from before this boot by `refund` more.
     fn shift_times(&mut self, jump: i64, refund: i64) {
         let last_before_boot = self.clock.last_before_boot;
-        let of_beginning =
-            |began: Time| if began <= last_before_boot { jump.saturating_add(refund) } else { jump };
-        let requests: Vec<Request> = self.requests.values().cloned().collect();
+        let of_beginning = |began: Time| {
+            if began <= last_before_boot {
+                jump.saturating_add(refund)
+            } else {
+                jump
+            }
+        };
+        let requests: Vec<PoolRequest> = self.requests.values().cloned().collect();
         for mut request in requests {
             request.submitted = request.submitted.shifted(of_beginning(request.submitted));
             request.started = request.started.map(|time| time.shifted(of_beginning(time)));
@@ -119,7 +137,9 @@ impl Book {
             let shift = of_beginning(partition.created);
             partition.created = partition.created.shifted(shift);
             partition.last_auto_reset = partition.last_auto_reset.map(|time| time.shifted(jump));
-            let Some(share) = &mut partition.share else { continue };
+            let Some(share) = &mut partition.share else {
+                continue;
+            };
             share.deadline = share.deadline.map(|time| time.shifted(shift));
             if let Some(lease) = &mut share.lease {
                 lease.renewed = lease.renewed.shifted(of_beginning(lease.renewed));

@@ -1,43 +1,46 @@
 //! Pools: GPUs that are cut on demand, into partitions for users who may queue for them, and shares for containers.
 //!
-//! The [`Book`] says who has what. Users change it at the [`Desk`], and the [`Keeper`] moves it on as time passes and
+//! The [`PoolState`] says who has what. Users change it at the [`SharedPoolState`], and the [`PoolController`] moves it on as time passes and
 //! devices come and go. Neither writes to a GPU: the keeper stores the layout that the book implies, and has the
 //! usual run apply it.
 
 mod access;
 pub mod admission;
 pub mod backup;
-mod book;
 mod clock;
-mod commands;
-mod desk;
+mod context;
+mod controller;
+mod estimates;
 mod heal;
 mod holds;
-mod keeper;
-mod outlook;
+mod hooks;
+mod idempotency;
+mod inventory;
 pub mod partitions;
-mod receipts;
 mod recovery;
 mod request_table;
 pub mod requests;
+mod shared_state;
 pub mod shares;
-mod sight;
+mod state;
 mod status;
-mod stock;
 mod store;
-mod table;
+mod tasks;
 pub mod templates;
+mod tracking_map;
 mod unplaced;
-mod work;
 
 pub(crate) use access::not_found;
 pub use access::{Owner, User};
-pub use book::{Ask, Book, Device, Ending, Form, Operation, Partition, Quarantined, Request, Stage, Terms};
-pub use desk::{Desk, Edit, Snapshot};
-pub use keeper::{Keeper, Runner};
-pub use receipts::{IdempotencyKey, key_reused};
-pub use sight::{Sight, Standing, not_in_pool};
+pub use context::{GpuAvailability, PoolContext, not_in_pool};
+pub use controller::{PoolController, PoolRunner};
+pub use idempotency::{IdempotencyKey, key_reused};
+pub use inventory::PoolInventory;
+pub use shared_state::{PoolEdit, PoolSnapshot, SharedPoolState};
+pub use state::{
+    DeviceForm, DeviceSpec, DeviceStage, HoldEnding, Partition, PartitionOperation, PoolDevice,
+    PoolRequest, PoolState, QuarantineEntry, RequestTerms,
+};
 pub use status::{PartitionState, pool_problems};
-pub use stock::Stock;
 pub use store::examine;
 pub use store::load as stored;

@@ -1,66 +1,74 @@
 //! The requests, with the counts and lists that spare a change from going through the whole queue.
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
-use vgpuctl_core::model::{Name, Phase, Time};
+use vgpuctl_core::model::{Name, RequestState, Time};
 
-use super::Request;
-use super::table::Table;
+use super::PoolRequest;
+use super::tracking_map::ChangeTrackingMap;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Tally {
+enum RequestCountKey {
     Open,
-    InPhase(Name, Phase),
+    InPhase(Name, RequestState),
     OpenOfOwner(Name, String),
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct RequestTable {
-    pub(super) table: Table<u64, Request>,
-    counts: RedBlackTreeMapSync<Tally, usize>,
+    pub(super) table: ChangeTrackingMap<u64, PoolRequest>,
+    counts: RedBlackTreeMapSync<RequestCountKey, usize>,
     with_devices: RedBlackTreeSetSync<u64>,
     ended: RedBlackTreeSetSync<(Option<Time>, u64)>,
 }
 
 impl RequestTable {
-    pub fn get(&self, id: &u64) -> Option<&Request> {
+    pub fn get(&self, id: &u64) -> Option<&PoolRequest> {
         self.table.get(id)
     }
 
-    pub fn values(&self) -> impl Iterator<Item = &Request> {
+    pub fn values(&self) -> impl Iterator<Item = &PoolRequest> {
         self.table.values()
     }
 
-    pub fn queued(&self) -> impl Iterator<Item = &Request> {
-        self.values().filter(|request| request.phase == Phase::Queued)
+    pub fn queued(&self) -> impl Iterator<Item = &PoolRequest> {
+        self.values()
+            .filter(|request| request.phase == RequestState::Queued)
     }
 
-    pub fn with_devices(&self) -> impl Iterator<Item = &Request> {
+    pub fn with_devices(&self) -> impl Iterator<Item = &PoolRequest> {
         self.with_devices.iter().filter_map(|id| self.get(id))
     }
 
-    fn count(&self, tally: &Tally) -> usize {
+    fn count(&self, tally: &RequestCountKey) -> usize {
         self.counts.get(tally).copied().unwrap_or(0)
     }
 
     pub fn count_open(&self) -> usize {
-        self.count(&Tally::Open)
+        self.count(&RequestCountKey::Open)
     }
 
     pub fn count_open_of(&self, pool: &Name, owner: &str) -> usize {
-        self.count(&Tally::OpenOfOwner(pool.clone(), owner.to_owned()))
+        self.count(&RequestCountKey::OpenOfOwner(
+            pool.clone(),
+            owner.to_owned(),
+        ))
     }
 
-    pub fn count_in(&self, pool: &Name, phase: Phase) -> usize {
-        self.count(&Tally::InPhase(pool.clone(), phase))
+    pub fn count_in(&self, pool: &Name, phase: RequestState) -> usize {
+        self.count(&RequestCountKey::InPhase(pool.clone(), phase))
     }
 
-    fn add_to_counts(&mut self, request: &Request, amount: isize) {
-        if request.phase == Phase::Ended {
+    fn add_to_counts(&mut self, request: &PoolRequest, amount: isize) {
+        if request.phase == RequestState::Ended {
             return;
         }
         let pool = &request.pool;
-        let of_owner = Tally::OpenOfOwner(pool.clone(), request.owner.id.clone());
-        for tally in [Tally::Open, Tally::InPhase(pool.clone(), request.phase), of_owner] {
+        let of_owner = RequestCountKey::OpenOfOwner(pool.clone(), request.owner.id.clone());
+        for tally in [
+            RequestCountKey::Open,
+            RequestCountKey::InPhase(pool.clone(), request.phase),
+            of_owner,
+        ] {
             match self.count(&tally).saturating_add_signed(amount) {
                 0 => _ = self.counts.remove_mut(&tally),
                 count => self.counts.insert_mut(tally, count),
@@ -68,7 +76,7 @@ impl RequestTable {
         }
     }
 
-    pub fn insert(&mut self, request: Request) {
+    pub fn insert(&mut self, request: PoolRequest) {
         if self.get(&request.id) == Some(&request) {
             return;
         }
@@ -76,14 +84,16 @@ impl RequestTable {
         self.add_to_counts(&request, 1);
         if request.has_devices() {
             self.with_devices.insert_mut(request.id);
-        } else if request.phase == Phase::Ended {
+        } else if request.phase == RequestState::Ended {
             self.ended.insert_mut((request.ended, request.id));
         }
         self.table.insert(request.id, request);
     }
 
     pub fn remove(&mut self, id: u64) {
-        let Some(old) = self.get(&id).cloned() else { return };
+        let Some(old) = self.get(&id).cloned() else {
+            return;
+        };
         self.add_to_counts(&old, -1);
         self.with_devices.remove_mut(&id);
         self.ended.remove_mut(&(old.ended, id));
@@ -91,7 +101,7 @@ impl RequestTable {
     }
 
     /// Does nothing if there is no such request.
-    pub(super) fn update(&mut self, id: u64, edit: impl FnOnce(&mut Request)) {
+    pub(super) fn update(&mut self, id: u64, edit: impl FnOnce(&mut PoolRequest)) {
         if let Some(mut request) = self.get(&id).cloned() {
             edit(&mut request);
             self.insert(request);

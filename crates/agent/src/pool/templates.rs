@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::{Code, Name, Problem};
+use vgpuctl_core::model::{Name, Problem, ProblemCode};
 
-use super::book::note;
-use super::{Book, Owner, Terms, User};
+use super::state::note;
+use super::{Owner, PoolState, RequestTerms, User};
 use crate::pool::admission::{bad_value, check_size, check_terms, check_text};
 
 const MAX_OF_A_USER: usize = 256;
@@ -24,30 +24,40 @@ pub struct Template {
     pub shape: String,
     /// 0 is a whole GPU.
     pub memory_gb: u32,
-    pub terms: Terms,
+    pub terms: RequestTerms,
     /// Otherwise the idle timeout is only kept.
     pub enforces_idle_timeout: bool,
 }
 
 impl Template {
     fn check(&self) -> Result<(), Problem> {
-        [("clusterName", &self.cluster), ("instanceType", &self.instance_type), ("gpuShape", &self.shape)]
-            .into_iter()
-            .try_for_each(|(key, text)| check_text(key, text))?;
+        [
+            ("clusterName", &self.cluster),
+            ("instanceType", &self.instance_type),
+            ("gpuShape", &self.shape),
+        ]
+        .into_iter()
+        .try_for_each(|(key, text)| check_text(key, text))?;
         check_size(self.size)?;
         check_terms(&self.terms)?;
-        if self.nodes == 0 { Err(bad_value("`numberOfGPUNodes` is 0", "write 1")) } else { Ok(()) }
+        if self.nodes == 0 {
+            Err(bad_value("`numberOfGPUNodes` is 0", "write 1"))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn idle_timeout(&self) -> Option<Duration> {
-        self.terms.idle_timeout.filter(|_| self.enforces_idle_timeout)
+        self.terms
+            .idle_timeout
+            .filter(|_| self.enforces_idle_timeout)
     }
 }
 
-pub fn find<'a>(book: &'a Book, name: &Name) -> Result<&'a Template, Problem> {
+pub fn find<'a>(book: &'a PoolState, name: &Name) -> Result<&'a Template, Problem> {
     let absent = || {
         Problem::invalid(
-            Code::NotFound,
+            ProblemCode::NotFound,
             format!("there is no template {name}"),
             "`vgpuctl template list` shows them",
         )
@@ -55,35 +65,48 @@ pub fn find<'a>(book: &'a Book, name: &Name) -> Result<&'a Template, Problem> {
     book.templates.get(name).ok_or_else(absent)
 }
 
-fn own<'a>(book: &'a Book, user: &User, name: &Name) -> Result<&'a Template, Problem> {
+fn own<'a>(book: &'a PoolState, user: &User, name: &Name) -> Result<&'a Template, Problem> {
     let refusal = || {
         Problem::failed(
-            Code::Forbidden,
+            ProblemCode::Forbidden,
             format!("template {name} is another user's"),
             "save yours under another name",
         )
     };
-    Some(find(book, name)?).filter(|template| user.may_see(&template.owner)).ok_or_else(refusal)
+    Some(find(book, name)?)
+        .filter(|template| user.may_see(&template.owner))
+        .ok_or_else(refusal)
 }
 
-fn log(book: &mut Book, owner: &Owner, user: &User, name: &Name, change: &str) {
-    book.notes.push(note(owner, Some(&user.owner), "template", format!("template {name}: {change}")));
+fn log(book: &mut PoolState, owner: &Owner, user: &User, name: &Name, change: &str) {
+    book.notes.push(note(
+        owner,
+        Some(&user.owner),
+        "template",
+        format!("template {name}: {change}"),
+    ));
 }
 
 /// No pool need fit it yet.
-pub fn create(book: &mut Book, user: &User, template: Template) -> Result<(), Problem> {
+pub fn create(book: &mut PoolState, user: &User, template: Template) -> Result<(), Problem> {
     template.check()?;
     let name = template.name.clone();
     if book.templates.contains_key(&name) {
         return Err(Problem::invalid(
-            Code::NameTaken,
+            ProblemCode::NameTaken,
             format!("template {name} already exists"),
             "update it, or choose another name",
         ));
     }
-    if book.templates.values().filter(|other| other.owner.id == user.owner.id).count() >= MAX_OF_A_USER {
+    if book
+        .templates
+        .values()
+        .filter(|other| other.owner.id == user.owner.id)
+        .count()
+        >= MAX_OF_A_USER
+    {
         return Err(Problem::failed(
-            Code::TooMany,
+            ProblemCode::TooMany,
             format!("you have {MAX_OF_A_USER} templates"),
             "delete some",
         ));
@@ -94,15 +117,16 @@ pub fn create(book: &mut Book, user: &User, template: Template) -> Result<(), Pr
 }
 
 /// Requests that were made from it stay as they are.
-pub fn update(book: &mut Book, user: &User, template: Template) -> Result<(), Problem> {
+pub fn update(book: &mut PoolState, user: &User, template: Template) -> Result<(), Problem> {
     template.check()?;
     let owner = own(book, user, &template.name)?.owner.clone();
     log(book, &owner, user, &template.name, "update");
-    book.templates.insert(template.name.clone(), Template { owner, ..template });
+    book.templates
+        .insert(template.name.clone(), Template { owner, ..template });
     Ok(())
 }
 
-pub fn delete(book: &mut Book, user: &User, name: &Name) -> Result<(), Problem> {
+pub fn delete(book: &mut PoolState, user: &User, name: &Name) -> Result<(), Problem> {
     let owner = own(book, user, name)?.owner.clone();
     log(book, &owner, user, name, "delete");
     book.templates.remove(name);

@@ -10,13 +10,15 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::{Config, HostSettings};
-use vgpuctl_core::model::{Claim, Claims, Code, Kind, Problem, UnknownClaims, listed};
+use vgpuctl_core::model::{
+    Claim, Claims, Problem, ProblemCode, ProblemKind, UnknownClaims, listed,
+};
 use vgpuctl_core::paths;
 use vgpuctl_host::claims::{self, DirectoryIdentity, SourceFiles};
 use vgpuctl_host::{Host, files};
 
-use super::store::{self, Store};
-use super::{Progress, take_lock};
+use super::store::{self, RecordStore};
+use super::{ProgressCallback, take_lock};
 
 /// The content of `claims.json`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -49,15 +51,18 @@ impl KnownSource {
         if found.identity == self.identity {
             return true;
         }
-        let has_left_its_mount = found.identity.depth_in_file_system > self.identity.depth_in_file_system;
+        let has_left_its_mount =
+            found.identity.depth_in_file_system > self.identity.depth_in_file_system;
         let has_files = files::list(path).is_ok_and(|entries| !entries.is_empty());
-        !has_left_its_mount && has_files && self.claims.iter().all(|claim| found.claims.contains(claim))
+        !has_left_its_mount
+            && has_files
+            && self.claims.iter().all(|claim| found.claims.contains(claim))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum SourceState {
+pub enum ClaimSourceState {
     Read,
     /// Some of its files cannot be read.
     Unreadable,
@@ -67,18 +72,18 @@ pub enum SourceState {
 
 /// One source that exists or is on record, for `vgpuctl claims list`.
 #[derive(Clone, Serialize)]
-pub struct SourceReport {
+pub struct ClaimSourceReport {
     pub directory: String,
-    pub state: SourceState,
+    pub state: ClaimSourceState,
     pub claims: Vec<Claim>,
 }
 
 /// The result of reading every source once.
-struct HostReading {
+struct AllClaimsReading {
     began: Instant,
     files: SourceFiles,
     claims: Arc<Claims>,
-    sources: Vec<SourceReport>,
+    sources: Vec<ClaimSourceReport>,
     /// This is what `claims.json` should hold now.
     known: KnownSources,
 }
@@ -88,17 +93,22 @@ pub struct ClaimReader<'a> {
     host: &'a Host,
     settings: &'a HostSettings,
     stored: Result<KnownSources, Problem>,
-    latest: Mutex<HostReading>,
+    latest: Mutex<AllClaimsReading>,
 }
 
 impl<'a> ClaimReader<'a> {
     pub fn read(host: &'a Host, settings: &'a HostSettings) -> Self {
         let stored = KnownSources::load(host);
         let latest = Mutex::new(read_sources(host, settings, &stored));
-        Self { host, settings, stored, latest }
+        Self {
+            host,
+            settings,
+            stored,
+            latest,
+        }
     }
 
-    fn lock(&self) -> MutexGuard<'_, HostReading> {
+    fn lock(&self) -> MutexGuard<'_, AllClaimsReading> {
         self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -124,83 +134,138 @@ impl<'a> ClaimReader<'a> {
     pub fn remember(&self) -> Option<Problem> {
         let known = &self.lock().known;
         match &self.stored {
-            Ok(stored) if stored != known => {
-                known.save(self.host).err().map(|own| own.with_kind(Kind::Warning))
-            }
+            Ok(stored) if stored != known => known
+                .save(self.host)
+                .err()
+                .map(|own| own.with_kind(ProblemKind::Warning)),
             _ => None,
         }
     }
 
     /// Gives the problem of a record that cannot be read.
     pub fn damage(&self) -> Option<Problem> {
-        self.stored.as_ref().err().filter(|problem| problem.is_error()).cloned()
+        self.stored
+            .as_ref()
+            .err()
+            .filter(|problem| problem.is_error())
+            .cloned()
     }
 }
 
-fn read_sources(host: &Host, settings: &HostSettings, stored: &Result<KnownSources, Problem>) -> HostReading {
+fn read_sources(
+    host: &Host,
+    settings: &HostSettings,
+    stored: &Result<KnownSources, Problem>,
+) -> AllClaimsReading {
     let began = Instant::now();
     let mut files = SourceFiles::new(host);
     let mut earlier = stored.clone().unwrap_or_default().sources;
     let mut known = KnownSources::default();
     let mut sources = Vec::new();
-    let mut unknown =
-        Vec::from_iter(stored.as_ref().err().map(|own| UnknownClaims::Unreadable(own.message.clone())));
+    let mut unknown = Vec::from_iter(
+        stored
+            .as_ref()
+            .err()
+            .map(|own| UnknownClaims::Unreadable(own.message.clone())),
+    );
     let mut unreadable_snapshots = Vec::new();
     for source in claims::sources(settings) {
         let directory = source.directory().to_owned();
         let identity = files.identify(&directory);
         let mut reading = source.read(&mut files);
-        let binding = reading.claims.iter().filter(|claim| claim.is_binding()).cloned().collect();
-        let found = identity.map(|identity| KnownSource { identity, claims: binding });
+        let binding = reading
+            .claims
+            .iter()
+            .filter(|claim| claim.is_binding())
+            .cloned()
+            .collect();
+        let found = identity.map(|identity| KnownSource {
+            identity,
+            claims: binding,
+        });
         let before = earlier.remove(&directory);
-        let remedy = if found.is_none() { source.remedy_if_absent(host) } else { None };
+        let remedy = if found.is_none() {
+            source.remedy_if_absent(host)
+        } else {
+            None
+        };
         let state = match (&before, &found) {
-            _ if !reading.unreadable.is_empty() => SourceState::Unreadable,
+            _ if !reading.unreadable.is_empty() => ClaimSourceState::Unreadable,
             (None, None) if remedy.is_none() => continue,
-            (_, None) => SourceState::Missing,
+            (_, None) => ClaimSourceState::Missing,
             (Some(before), Some(found))
-                if source.has_lasting_inode() && !before.continues_as(found, &host.root.path(&directory)) =>
+                if source.has_lasting_inode()
+                    && !before.continues_as(found, &host.root.path(&directory)) =>
             {
-                SourceState::Missing
+                ClaimSourceState::Missing
             }
-            (_, Some(_)) => SourceState::Read,
+            (_, Some(_)) => ClaimSourceState::Read,
         };
         if source.has_only_snapshots() {
             unreadable_snapshots.append(&mut reading.unreadable);
         }
-        unknown.extend(reading.unreadable.into_iter().map(UnknownClaims::Unreadable));
-        if state == SourceState::Missing {
-            unknown.push(UnknownClaims::Missing { directory: directory.clone(), remedy });
+        unknown.extend(
+            reading
+                .unreadable
+                .into_iter()
+                .map(UnknownClaims::Unreadable),
+        );
+        if state == ClaimSourceState::Missing {
+            unknown.push(UnknownClaims::Missing {
+                directory: directory.clone(),
+                remedy,
+            });
         }
         // The claims on record stand in for those that cannot be read now.
-        if state != SourceState::Read {
+        if state != ClaimSourceState::Read {
             let unread = before.iter().flat_map(|before| &before.claims);
-            let unread: Vec<Claim> =
-                unread.filter(|claim| !reading.claims.contains(claim)).cloned().collect();
+            let unread: Vec<Claim> = unread
+                .filter(|claim| !reading.claims.contains(claim))
+                .cloned()
+                .collect();
             reading.claims.extend(unread);
         }
-        let kept = if state == SourceState::Read { found } else { before.or(found) };
+        let kept = if state == ClaimSourceState::Read {
+            found
+        } else {
+            before.or(found)
+        };
         if let Some(kept) = kept
             && !source.has_only_snapshots()
             && !claims::is_emptied_by_a_boot(&directory)
         {
             known.sources.insert(directory.clone(), kept);
         }
-        sources.push(SourceReport { directory, state, claims: reading.claims });
+        sources.push(ClaimSourceReport {
+            directory,
+            state,
+            claims: reading.claims,
+        });
     }
     // A directory that has left `domain_dirs` leaves the record, unless those settings themselves may be lost.
     if !unknown.is_empty() {
         known.sources.append(&mut earlier);
     }
-    let mut claims = Claims::new(sources.iter().flat_map(|source| source.claims.clone()).collect());
+    let mut claims = Claims::new(
+        sources
+            .iter()
+            .flat_map(|source| source.claims.clone())
+            .collect(),
+    );
     claims.unknown = unknown;
     claims.unreadable_snapshots = unreadable_snapshots;
-    HostReading { began, files, claims: Arc::new(claims), sources, known }
+    AllClaimsReading {
+        began,
+        files,
+        claims: Arc::new(claims),
+        sources,
+        known,
+    }
 }
 
 /// Lists the sources that exist or are on record, and gives the claims of them all.
-pub fn claim_sources(host: &Host, config: &Config) -> (Vec<SourceReport>, Arc<Claims>) {
-    let settings = Store::new(&host.root).host_settings(config, false, &mut Vec::new());
+pub fn claim_sources(host: &Host, config: &Config) -> (Vec<ClaimSourceReport>, Arc<Claims>) {
+    let settings = RecordStore::new(&host.root).host_settings(config, false, &mut Vec::new());
     let reading = read_sources(host, &settings, &KnownSources::load(host));
     (reading.sources, reading.claims)
 }
@@ -209,19 +274,26 @@ pub fn claim_sources(host: &Host, config: &Config) -> (Vec<SourceReport>, Arc<Cl
 pub fn forget_claim_source(
     host: &Host,
     directory: &Path,
-    progress: Progress<'_>,
+    progress: ProgressCallback<'_>,
 ) -> Result<Vec<Claim>, Problem> {
     let _lock = take_lock(host, progress)?;
     let mut known = KnownSources::load(host)?;
-    let name = known.sources.keys().find(|own| Path::new(own) == directory).cloned();
+    let name = known
+        .sources
+        .keys()
+        .find(|own| Path::new(own) == directory)
+        .cloned();
     let Some(forgotten) = name.and_then(|name| known.sources.remove(&name)) else {
         let remedy = if known.sources.is_empty() {
             "no source is on record, so there is nothing to forget".to_owned()
         } else {
             format!("those on record are {}", listed(known.sources.keys()))
         };
-        let message = format!("{} is not on record as a source of claims", directory.display());
-        return Err(Problem::invalid(Code::NotFound, message, remedy));
+        let message = format!(
+            "{} is not on record as a source of claims",
+            directory.display()
+        );
+        return Err(Problem::invalid(ProblemCode::NotFound, message, remedy));
     };
     known.save(host)?;
     Ok(forgotten.claims)
@@ -231,14 +303,22 @@ pub fn forget_claim_source(
 pub fn claim_warnings(claims: &Claims) -> Vec<Problem> {
     let unknown = claims.unknown.iter().map(|unknown| {
         let code = match unknown {
-            UnknownClaims::Unreadable(_) => Code::DomainsUnreadable,
-            UnknownClaims::Missing { .. } => Code::ClaimSourceMissing,
+            UnknownClaims::Unreadable(_) => ProblemCode::DomainsUnreadable,
+            UnknownClaims::Missing { .. } => ProblemCode::ClaimSourceMissing,
         };
-        Problem::warning(code, format!("every vGPU counts as claimed, because {unknown}"), unknown.remedy())
+        Problem::warning(
+            code,
+            format!("every vGPU counts as claimed, because {unknown}"),
+            unknown.remedy(),
+        )
     });
     let snapshots = claims.unreadable_snapshots.iter().map(|cause| {
         let message = format!("no change can name the snapshots that it affects in {cause}");
-        Problem::warning(Code::SnapshotsUnreadable, message, "run as root, or mend that path")
+        Problem::warning(
+            ProblemCode::SnapshotsUnreadable,
+            message,
+            "run as root, or mend that path",
+        )
     });
     unknown.chain(snapshots).collect()
 }

@@ -7,7 +7,7 @@ use vgpuctl_core::model::{PciAddress, Problem};
 use vgpuctl_core::paths;
 use vgpuctl_host::Host;
 
-use super::{Progress, load_document, save_document, take_lock};
+use super::{ProgressCallback, load_document, save_document, take_lock};
 
 #[derive(Default, Serialize, Deserialize)]
 struct Cordons {
@@ -15,7 +15,9 @@ struct Cordons {
 }
 
 pub fn cordoned(host: &Host) -> Result<BTreeSet<PciAddress>, Problem> {
-    Ok(load_document::<Cordons>(&host.root, paths::CORDONS)?.unwrap_or_default().addresses)
+    Ok(load_document::<Cordons>(&host.root, paths::CORDONS)?
+        .unwrap_or_default()
+        .addresses)
 }
 
 /// Says whether anything changed.
@@ -23,11 +25,15 @@ pub fn set_cordoned(
     host: &Host,
     address: PciAddress,
     wanted: bool,
-    progress: Progress<'_>,
+    progress: ProgressCallback<'_>,
 ) -> Result<bool, Problem> {
     let _lock = take_lock(host, progress)?;
     let mut addresses = cordoned(host)?;
-    let changed = if wanted { addresses.insert(address) } else { addresses.remove(&address) };
+    let changed = if wanted {
+        addresses.insert(address)
+    } else {
+        addresses.remove(&address)
+    };
     if changed {
         save_document(&host.root, paths::CORDONS, Some(&Cordons { addresses }))?;
     }

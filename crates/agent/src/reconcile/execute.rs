@@ -6,21 +6,21 @@
 use std::io::ErrorKind;
 
 use vgpuctl_core::model::{
-    Code, Container, DeviceRef, Effect, Event, Gpu, Kind, Layout, Part, Problem, Record, Step, VfioNodes,
-    VgpuName,
+    Container, DeviceRef, Gpu, GpuPart, GpuRecord, Layout, Problem, ProblemCode, ProblemKind,
+    ProgressEvent, Step, StepEffect, VfioNodes, VgpuIdentity,
 };
 use vgpuctl_core::paths;
-use vgpuctl_core::plan::{Goal, Plan};
+use vgpuctl_core::plan::{Plan, PlanGoal};
 use vgpuctl_host::{containers, definitions, files};
 
-use super::Intent;
-use super::tend::Subject;
+use super::RunMode;
+use super::gpu_run::GpuRun;
 
 /// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
 const MAX_ROUNDS: usize = 12;
 
 #[derive(Default)]
-pub struct Outcome {
+pub struct ExecutionOutcome {
     pub done: Vec<Step>,
     pub blocked_steps: Vec<Step>,
     /// Steps that failed.
@@ -29,11 +29,17 @@ pub struct Outcome {
     pub problems: Vec<Problem>,
 }
 
-pub fn execute(subject: &mut Subject<'_>, goal: Goal<'_>) -> Outcome {
+pub fn execute(subject: &mut GpuRun<'_>, goal: PlanGoal<'_>) -> ExecutionOutcome {
     // With nothing to go back to, as much as can be made is made.
-    let restoring = matches!(goal, Goal::Hold | Goal::Salvage(_));
-    let mut executor = Executor { subject, outcome: Outcome::default(), restoring };
-    let Err(failure) = executor.converge(goal) else { return executor.outcome };
+    let restoring = matches!(goal, PlanGoal::Hold | PlanGoal::Salvage(_));
+    let mut executor = Executor {
+        subject,
+        outcome: ExecutionOutcome::default(),
+        restoring,
+    };
+    let Err(failure) = executor.converge(goal) else {
+        return executor.outcome;
+    };
     executor.note_failure(failure);
     if !restoring && !executor.subject.link.is_hung() && executor.subject.record.is_some() {
         executor.roll_back(goal);
@@ -52,15 +58,23 @@ fn is_prerequisite(step: &Step) -> bool {
 
 /// Gives the device file of a device whose group could not be opened.
 fn device_file_among<'a>(nodes: &'a VfioNodes, unproven: &[&String]) -> Option<&'a String> {
-    if unproven.contains(&nodes.group.as_ref()?) { nodes.device.as_ref() } else { None }
+    if unproven.contains(&nodes.group.as_ref()?) {
+        nodes.device.as_ref()
+    } else {
+        None
+    }
 }
 
 /// A plan that only puts the last applied layout back, as at boot, takes nothing from anyone. Nor does one that goes
 /// on cutting a GPU that had no layout, once the first step has taken that GPU.
 fn may_affect_a_new_guest(plan: &Plan, gpu: &Gpu) -> bool {
-    let disturbs =
-        !plan.guards.is_empty() || plan.steps.iter().any(|step| step.removes() || *step == Step::ResetGpu);
-    let goes_on_cutting = plan.baseline == Layout::default() && (gpu.mig_mode || !gpu.vfs.is_empty());
+    let disturbs = !plan.guards.is_empty()
+        || plan
+            .steps
+            .iter()
+            .any(|step| step.removes() || *step == Step::ResetGpu);
+    let goes_on_cutting =
+        plan.baseline == Layout::default() && (gpu.mig_mode || !gpu.vfs.is_empty());
     disturbs || plan.result != plan.baseline && !goes_on_cutting
 }
 
@@ -75,24 +89,30 @@ fn is_same_but_for_places(one: &Layout, other: &Layout) -> bool {
 }
 
 struct Executor<'a, 'b> {
-    subject: &'a mut Subject<'b>,
-    outcome: Outcome,
+    subject: &'a mut GpuRun<'b>,
+    outcome: ExecutionOutcome,
     /// One device that cannot be made must not cost the other guests theirs.
     restoring: bool,
 }
 
 impl Executor<'_, '_> {
-    fn converge(&mut self, mut goal: Goal<'_>) -> Result<(), Problem> {
+    fn converge(&mut self, mut goal: PlanGoal<'_>) -> Result<(), Problem> {
         let mut left = Vec::new();
         for _ in 0..MAX_ROUNDS {
             let plan = self.subject.plan(goal);
             self.note_problems(&plan);
             self.outcome.blocked_steps.clone_from(&plan.blocked_steps);
-            if plan.steps.iter().all(|step| matches!(step, Step::DefineVgpu(_) | Step::UndefineVgpu(_))) {
+            if plan
+                .steps
+                .iter()
+                .all(|step| matches!(step, Step::DefineVgpu(_) | Step::UndefineVgpu(_)))
+            {
                 return self.finish(goal, &plan);
             }
             let is_on_the_way = !self.restoring
-                && !plan.problems.iter().any(|problem| matches!(problem.kind, Kind::Invalid | Kind::Blocked));
+                && !plan.problems.iter().any(|problem| {
+                    matches!(problem.kind, ProblemKind::Invalid | ProblemKind::Blocked)
+                });
             self.subject.link.check_ahead(&plan.steps)?;
             if let Some(guards) = self.guard(&plan)? {
                 self.write_ahead(&plan, is_on_the_way)?;
@@ -102,12 +122,12 @@ impl Executor<'_, '_> {
                 let ran = self.run_steps(&plan, guards);
                 ran.and(self.look_again())?;
                 let is_torn_down = match goal {
-                    Goal::Reset => is_on_the_way,
-                    Goal::Recover => self.outcome.done.contains(&Step::ResetGpu),
+                    PlanGoal::Reset => is_on_the_way,
+                    PlanGoal::Recover => self.outcome.done.contains(&Step::ResetGpu),
                     _ => false,
                 };
                 if is_torn_down {
-                    goal = Goal::Hold;
+                    goal = PlanGoal::Hold;
                 }
             } else {
                 self.look_again()?;
@@ -119,20 +139,30 @@ impl Executor<'_, '_> {
             "{} does not stay as it is set: it is still necessary to {next}",
             self.subject.gpu.address
         );
-        Err(Problem::failed(Code::NoEffect, message, "check that nothing else manages this GPU"))
+        Err(Problem::failed(
+            ProblemCode::NoEffect,
+            message,
+            "check that nothing else manages this GPU",
+        ))
     }
 
     fn is_asked_to_reset(&self) -> bool {
-        self.subject.run.request.intent == Intent::Reset
+        self.subject.run.request.intent == RunMode::Reset
     }
 
     /// Only the latest plan's problems count, but a snapshot is named even after its device has gone.
     fn note_problems(&mut self, plan: &Plan) {
         let has_changed = !self.outcome.done.is_empty();
         let problems = &mut self.outcome.problems;
-        problems
-            .retain(|old| has_changed && old.code == Code::SnapshotAffected && !plan.problems.contains(old));
-        problems.extend(plan.problems.iter().filter(|problem| problem.code != Code::PlanIncomplete).cloned());
+        problems.retain(|old| {
+            has_changed && old.code == ProblemCode::SnapshotAffected && !plan.problems.contains(old)
+        });
+        problems.extend(
+            plan.problems
+                .iter()
+                .filter(|problem| problem.code != ProblemCode::PlanIncomplete)
+                .cloned(),
+        );
     }
 
     fn look_again(&mut self) -> Result<(), Problem> {
@@ -166,28 +196,33 @@ impl Executor<'_, '_> {
                         self.subject.gpu.address
                     );
                     return Err(Problem::failed(
-                        Code::GuardFailed,
+                        ProblemCode::GuardFailed,
                         message,
                         "let vgpuctl open the files in /dev/vfio",
                     ));
                 }
             }
         }
-        let refused = plan.guards.iter().any(|group| usage.refused_groups.contains(group));
+        let refused = plan
+            .guards
+            .iter()
+            .any(|group| usage.refused_groups.contains(group));
         let before = usage.clone();
         if refused || !unproven.is_empty() {
             vgpuctl_host::scan_holders(run.host, usage);
         }
         let own = &self.subject.gpu;
         if usage.scan_incomplete
-            && let Some(device) = own.vfio_nodes().find_map(|nodes| device_file_among(nodes, &unproven))
+            && let Some(device) = own
+                .vfio_nodes()
+                .find_map(|nodes| device_file_among(nodes, &unproven))
         {
             let message = format!(
                 "{}: cannot tell whether a guest has {device}: it has no group to open, and some processes cannot be read",
                 own.address
             );
             return Err(Problem::failed(
-                Code::GuardFailed,
+                ProblemCode::GuardFailed,
                 message,
                 "let vgpuctl read every process in /proc",
             ));
@@ -209,12 +244,17 @@ impl Executor<'_, '_> {
     fn shut_containers_out(&mut self, plan: &Plan) -> Result<bool, Problem> {
         let (host, gpu) = (self.subject.run.host, self.subject.gpu.address);
         let disturbed = plan.steps.iter().filter_map(|step| match step {
-            Step::DestroyMigInstance(own) | Step::SetComputeInstances(own) => Some(Some(own.span.start)),
+            Step::DestroyMigInstance(own) | Step::SetComputeInstances(own) => {
+                Some(Some(own.span.start))
+            }
             _ => step.rebinds().then_some(None),
         });
-        let withdrawn: Result<Vec<()>, _> =
-            disturbed.map(|start| containers::withdraw(&host.root, gpu, start)).collect();
-        if withdrawn.map_err(|error| files::cannot_write(&host.root.path(paths::PASSES), &error))?.is_empty()
+        let withdrawn: Result<Vec<()>, _> = disturbed
+            .map(|start| containers::withdraw(&host.root, gpu, start))
+            .collect();
+        if withdrawn
+            .map_err(|error| files::cannot_write(&host.root.path(paths::PASSES), &error))?
+            .is_empty()
         {
             return Ok(false);
         }
@@ -222,16 +262,23 @@ impl Executor<'_, '_> {
         let known = std::mem::take(&mut usage.containers);
         let was_complete = usage.container_scan_error.is_none();
         containers::scan_into(host, usage);
-        let is_new =
-            |own: &Container| own.ticket.gpu == gpu && known.iter().all(|other| other.ticket != own.ticket);
-        Ok(usage.containers.iter().any(is_new) || was_complete && usage.container_scan_error.is_some())
+        let is_new = |own: &Container| {
+            own.ticket.gpu == gpu && known.iter().all(|other| other.ticket != own.ticket)
+        };
+        Ok(usage.containers.iter().any(is_new)
+            || was_complete && usage.container_scan_error.is_some())
     }
 
     /// Puts on disk where the GPU comes from and where it is going, UUIDs included.
     fn write_ahead(&mut self, plan: &Plan, is_on_the_way: bool) -> Result<(), Problem> {
         let gpu = &self.subject.gpu;
         let mut applied = plan.baseline.clone();
-        if plan.steps.iter().any(|step| matches!(step, Step::SetScheduler(_))) && !applied.mig_mode {
+        if plan
+            .steps
+            .iter()
+            .any(|step| matches!(step, Step::SetScheduler(_)))
+            && !applied.mig_mode
+        {
             applied.scheduler = applied.scheduler.or(gpu.scheduler);
         }
         let mut target = plan.result.clone();
@@ -239,7 +286,11 @@ impl Executor<'_, '_> {
         if target.vfs && gpu.vfs.is_empty() {
             target.vgpus.clear();
         }
-        let earlier = self.subject.record.as_ref().and_then(|record| record.pending.clone());
+        let earlier = self
+            .subject
+            .record
+            .as_ref()
+            .and_then(|record| record.pending.clone());
         let pending = if is_on_the_way { Some(target) } else { earlier };
         self.save(applied, pending)
     }
@@ -261,15 +312,25 @@ impl Executor<'_, '_> {
             match self.perform(step) {
                 Ok(()) if step.rebinds() => break,
                 Ok(()) => {}
-                Err(failure) if self.restoring && !is_prerequisite(step) && !self.subject.link.is_hung() => {
+                Err(failure)
+                    if self.restoring && !is_prerequisite(step) && !self.subject.link.is_hung() =>
+                {
                     first_failure = first_failure.and(Err(failure.clone()));
                     self.note_failure(failure);
                 }
                 Err(failure) => return Err(failure),
             }
             // Nova starts every mdev that is defined, and dies if it cannot.
-            if let Step::RemoveVgpu(VgpuName { uuid: Some(uuid), parent, .. }) = *step
-                && !plan.result.vgpus.iter().any(|new| new.uuid == uuid && new.parent == parent)
+            if let Step::RemoveVgpu(VgpuIdentity {
+                uuid: Some(uuid),
+                parent,
+                ..
+            }) = *step
+                && !plan
+                    .result
+                    .vgpus
+                    .iter()
+                    .any(|new| new.uuid == uuid && new.parent == parent)
             {
                 definitions::delete(&self.subject.run.host.root, parent, uuid)?;
             }
@@ -278,14 +339,22 @@ impl Executor<'_, '_> {
     }
 
     fn perform(&mut self, step: &Step) -> Result<(), Problem> {
-        (self.subject.run.progress)(Event::Starting { gpu: self.subject.gpu.address, step: step.clone() });
+        (self.subject.run.progress)(ProgressEvent::Starting {
+            gpu: self.subject.gpu.address,
+            step: step.clone(),
+        });
         self.subject.made.extend(match step {
-            Step::CreateVgpu(vgpu) => Some(Part::Device(vgpu.device_ref())),
-            Step::CreateMigInstance(instance) => Some(Part::Instance(instance.span)),
-            Step::BindDriver { .. } => Some(Part::Device(DeviceRef::Pci(self.subject.gpu.address))),
+            Step::CreateVgpu(vgpu) => Some(GpuPart::Device(vgpu.device_ref())),
+            Step::CreateMigInstance(instance) => Some(GpuPart::Instance(instance.span)),
+            Step::BindDriver { .. } => {
+                Some(GpuPart::Device(DeviceRef::Pci(self.subject.gpu.address)))
+            }
             _ => None,
         });
-        self.subject.link.perform(step).map_err(|failure| failure.about(step.vgpu(), []))?;
+        self.subject
+            .link
+            .perform(step)
+            .map_err(|failure| failure.about(step.vgpu(), []))?;
         self.outcome.done.push(step.clone());
         if *step == Step::ResetGpu {
             self.subject.health.note_reset(self.is_asked_to_reset());
@@ -295,22 +364,33 @@ impl Executor<'_, '_> {
     }
 
     /// The devices are right. Brings the mdevctl definitions and the record into line with them.
-    fn finish(&mut self, goal: Goal<'_>, plan: &Plan) -> Result<(), Problem> {
-        let is_blocked = plan.problems.iter().any(|problem| problem.kind == Kind::Blocked);
-        if self.subject.record.is_none() && !plan.settles && !is_blocked || matches!(goal, Goal::Salvage(_)) {
+    fn finish(&mut self, goal: PlanGoal<'_>, plan: &Plan) -> Result<(), Problem> {
+        let is_blocked = plan
+            .problems
+            .iter()
+            .any(|problem| problem.kind == ProblemKind::Blocked);
+        if self.subject.record.is_none() && !plan.settles && !is_blocked
+            || matches!(goal, PlanGoal::Salvage(_))
+        {
             return Ok(());
         }
-        if let Goal::Wish(wish) = goal
+        if let PlanGoal::Wish(wish) = goal
             && !plan.problems.iter().any(Problem::is_error)
         {
             self.subject.pooled = wish.is_pooled();
         }
         // Only an mdev that is on record is defined, wherever this is cut short: any other definition would
         // be left without its mdev by a reboot, and stop nova-compute.
-        let (new, stale): (Vec<&Step>, _) =
-            plan.steps.iter().partition(|step| step.effect() == Effect::Creates);
+        let (new, stale): (Vec<&Step>, _) = plan
+            .steps
+            .iter()
+            .partition(|step| step.effect() == StepEffect::Creates);
         stale.into_iter().for_each(|step| self.put_in_line(step));
-        let earlier = self.subject.record.as_ref().and_then(|record| record.pending.clone());
+        let earlier = self
+            .subject
+            .record
+            .as_ref()
+            .and_then(|record| record.pending.clone());
         self.save(plan.result.clone(), earlier.filter(|_| !plan.settles))?;
         new.into_iter().for_each(|step| self.put_in_line(step));
         Ok(())
@@ -328,11 +408,21 @@ impl Executor<'_, '_> {
     }
 
     fn save(&mut self, applied: Layout, pending: Option<Layout>) -> Result<(), Problem> {
-        let Subject { gpu, record: old, run, corrupt, pooled, .. } = &mut *self.subject;
+        let GpuRun {
+            gpu,
+            record: old,
+            run,
+            corrupt,
+            pooled,
+            ..
+        } = &mut *self.subject;
         let known = old.as_ref();
         let is_complete = gpu.blind.is_none()
-            && gpu.catalogue.as_ref().is_some_and(|found| !found.vgpu_host || !found.types.is_empty());
-        let record = Record {
+            && gpu
+                .catalogue
+                .as_ref()
+                .is_some_and(|found| !found.vgpu_host || !found.types.is_empty());
+        let record = GpuRecord {
             pci_address: gpu.address,
             device_id: gpu.id,
             model: gpu.model.clone(),
@@ -342,14 +432,19 @@ impl Executor<'_, '_> {
                 .map_or(gpu.interface, |known| known.interface),
             applied,
             pending,
-            catalogue: gpu.catalogue.clone().filter(|_| is_complete).or_else(|| known?.catalogue.clone()),
+            catalogue: gpu
+                .catalogue
+                .clone()
+                .filter(|_| is_complete)
+                .or_else(|| known?.catalogue.clone()),
             pooled: *pooled,
         };
         if *corrupt || known == Some(&record) {
             return Ok(());
         }
         let has_its_layouts = known.is_some_and(|known| {
-            known.pending == record.pending && is_same_but_for_places(&known.applied, &record.applied)
+            known.pending == record.pending
+                && is_same_but_for_places(&known.applied, &record.applied)
         });
         match run.store.save(&record) {
             Ok(()) => *old = Some(record),
@@ -362,13 +457,16 @@ impl Executor<'_, '_> {
 
     /// A run that failed has not come to the mdevctl definitions, and may have deleted some on its way.
     fn define_survivors(&mut self) {
-        let Subject { gpu, record, run, .. } = &*self.subject;
+        let GpuRun {
+            gpu, record, run, ..
+        } = &*self.subject;
         let mut defined = definitions::read_of(&run.host.root, gpu);
         defined.retain(|definition| !definition.aside);
         let recorded = record.iter().flat_map(|record| &record.applied.vgpus);
         let lacking = recorded.filter(|vgpu| {
             gpu.vgpus.iter().any(|live| {
-                (live.uuid, live.parent, &live.type_id) == (Some(vgpu.uuid), vgpu.parent, &vgpu.type_id)
+                (live.uuid, live.parent, &live.type_id)
+                    == (Some(vgpu.uuid), vgpu.parent, &vgpu.type_id)
             }) && !defined
                 .iter()
                 .any(|d| (d.uuid, d.parent, &d.type_id) == (vgpu.uuid, vgpu.parent, &vgpu.type_id))
@@ -377,10 +475,19 @@ impl Executor<'_, '_> {
             .filter_map(|vgpu| {
                 let live = gpu.vgpus.iter().find(|live| live.uuid == Some(vgpu.uuid));
                 let params = live.and_then(|live| live.params.as_ref());
-                definitions::write(&run.host.root, vgpu.parent, vgpu.uuid, &vgpu.type_id, params).err()
+                definitions::write(
+                    &run.host.root,
+                    vgpu.parent,
+                    vgpu.uuid,
+                    &vgpu.type_id,
+                    params,
+                )
+                .err()
             })
             .collect();
-        failures.into_iter().for_each(|failure| self.note_failure(failure));
+        failures
+            .into_iter()
+            .for_each(|failure| self.note_failure(failure));
     }
 
     fn note_failure(&mut self, failure: Problem) {
@@ -389,24 +496,43 @@ impl Executor<'_, '_> {
         }
     }
 
-    fn roll_back(&mut self, goal: Goal<'_>) {
+    fn roll_back(&mut self, goal: PlanGoal<'_>) {
         let run = self.subject.run;
-        (run.progress)(Event::RollingBack { gpu: self.subject.gpu.address });
+        (run.progress)(ProgressEvent::RollingBack {
+            gpu: self.subject.gpu.address,
+        });
         vgpuctl_host::scan_holders(run.host, &mut self.subject.usage);
         run.claims.refreshed();
-        let (mut problems, blocked_steps) =
-            (self.outcome.problems.clone(), self.outcome.blocked_steps.clone());
+        let (mut problems, blocked_steps) = (
+            self.outcome.problems.clone(),
+            self.outcome.blocked_steps.clone(),
+        );
         self.restoring = true;
-        let restored = self.look_again().and_then(|()| self.converge(Goal::Hold));
+        let restored = self
+            .look_again()
+            .and_then(|()| self.converge(PlanGoal::Hold));
         let said = std::mem::take(&mut self.outcome.problems);
-        problems.extend(said.into_iter().filter(|problem| !problems.contains(problem)).collect::<Vec<_>>());
+        problems.extend(
+            said.into_iter()
+                .filter(|problem| !problems.contains(problem))
+                .collect::<Vec<_>>(),
+        );
         (self.outcome.problems, self.outcome.blocked_steps) = (problems, blocked_steps);
         match restored {
             Err(failure) => self.note_failure(failure),
             // Where the last applied layout is the wanted one, going back was a second try, and it worked.
-            Ok(()) if matches!(goal, Goal::Wish(_)) && self.subject.plan(goal).steps.is_empty() => {
-                let Outcome { failures, problems, .. } = &mut self.outcome;
-                problems.extend(failures.drain(..).map(|failure| failure.with_kind(Kind::Warning)));
+            Ok(())
+                if matches!(goal, PlanGoal::Wish(_))
+                    && self.subject.plan(goal).steps.is_empty() =>
+            {
+                let ExecutionOutcome {
+                    failures, problems, ..
+                } = &mut self.outcome;
+                problems.extend(
+                    failures
+                        .drain(..)
+                        .map(|failure| failure.with_kind(ProblemKind::Warning)),
+                );
             }
             Ok(()) => {}
         }

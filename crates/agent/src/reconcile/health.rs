@@ -14,13 +14,13 @@ use vgpuctl_host::stored_file::StoredFile;
 use vgpuctl_host::xid::{self, Xid};
 use vgpuctl_host::{Host, files};
 
-use super::{Report, cordoned};
+use super::{RunReport, cordoned};
 
 /// An Xid that is older than this may have been followed by a reset by hand.
 const JUST_NOW: Duration = Duration::from_secs(30);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct KnownFault {
+pub struct RecordedFault {
     pub time: SystemTime,
     pub code: FaultCode,
     pub message: String,
@@ -30,7 +30,7 @@ pub struct KnownFault {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct HealthRecord {
     /// Each code stands once, with the time of its first report.
-    faults: Vec<KnownFault>,
+    faults: Vec<RecordedFault>,
     /// The Xids before this record of the kernel's log have been taken in.
     next_sequence: u64,
     /// The GPU has been reset since its last fault. The faults stay until its layout is back.
@@ -73,14 +73,24 @@ impl<'a> HealthTracker<'a> {
     pub fn new(host: &'a Host, gpu: PciAddress, xids: &[Xid]) -> Self {
         let loaded = load(host, gpu);
         let stored = loaded.as_ref().ok().cloned();
-        let mut tracker =
-            Self { host, gpu, record: stored.clone().unwrap_or_default(), stored, has_just_failed: false };
+        let mut tracker = Self {
+            host,
+            gpu,
+            record: stored.clone().unwrap_or_default(),
+            stored,
+            has_just_failed: false,
+        };
         if let Err(error) = loaded {
             let message = format!(
                 "its faults are not known, as {} cannot be read: {error}",
                 file(host, gpu).path().display()
             );
-            tracker.add(FaultCode::StateCorrupt, Cure::Reset, message, host.kernel.date());
+            tracker.add(
+                FaultCode::StateCorrupt,
+                Cure::Reset,
+                message,
+                host.kernel.date(),
+            );
             tracker.record.has_reset_unasked = true;
         }
         tracker.take_in(xids);
@@ -90,12 +100,18 @@ impl<'a> HealthTracker<'a> {
     pub fn take_in(&mut self, xids: &[Xid]) {
         let kernel = &self.host.kernel;
         for xid in xids {
-            if xid.gpu != self.gpu || xid.sequence < self.record.next_sequence || !xid.concerns_health() {
+            if xid.gpu != self.gpu
+                || xid.sequence < self.record.next_sequence
+                || !xid.concerns_health()
+            {
                 continue;
             }
             self.record.next_sequence = xid.sequence.saturating_add(1);
             let age = kernel.now().saturating_sub(xid.since_boot);
-            let time = kernel.date().checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH);
+            let time = kernel
+                .date()
+                .checked_sub(age)
+                .unwrap_or(SystemTime::UNIX_EPOCH);
             if let Some((cure, meaning)) = xid.as_fault() {
                 self.has_just_failed |= cure == Cure::Reset && age < JUST_NOW;
                 self.record.has_had_nvlink |= xid.is_of_nvlink();
@@ -109,8 +125,18 @@ impl<'a> HealthTracker<'a> {
 
     fn add(&mut self, code: FaultCode, cure: Cure, message: String, time: SystemTime) {
         self.record.is_reset &= cure == Cure::Inspection;
-        let fault = KnownFault { time, code, message, cure };
-        match self.record.faults.iter_mut().find(|known| known.code == code) {
+        let fault = RecordedFault {
+            time,
+            code,
+            message,
+            cure,
+        };
+        match self
+            .record
+            .faults
+            .iter_mut()
+            .find(|known| known.code == code)
+        {
             Some(known) if known.cure < cure => *known = fault,
             Some(_) => {}
             None => self.record.faults.push(fault),
@@ -123,9 +149,12 @@ impl<'a> HealthTracker<'a> {
 
     fn set_recovery_action(&mut self, action: u32, time: SystemTime) {
         match xid::recovery_fault(action) {
-            Some((cure, wish)) => {
-                self.add(FaultCode::RecoveryAction, cure, format!("the driver asks for {wish}"), time)
-            }
+            Some((cure, wish)) => self.add(
+                FaultCode::RecoveryAction,
+                cure,
+                format!("the driver asks for {wish}"),
+                time,
+            ),
             // After a reset the fault stays with the others, until the layout is back.
             None if self.record.is_reset => {}
             None => self.remove(FaultCode::RecoveryAction),
@@ -139,7 +168,12 @@ impl<'a> HealthTracker<'a> {
         self.remove(FaultCode::GpuMissing);
         self.record.has_had_nvlink |= gpu.nvlink == Some(true);
         if gpu.is_off_the_bus {
-            self.add(FaultCode::OffTheBus, Cure::Reboot, "it does not answer on the PCI bus".to_owned(), now);
+            self.add(
+                FaultCode::OffTheBus,
+                Cure::Reboot,
+                "it does not answer on the PCI bus".to_owned(),
+                now,
+            );
         } else {
             self.remove(FaultCode::OffTheBus);
         }
@@ -164,11 +198,16 @@ impl<'a> HealthTracker<'a> {
     /// Takes in a GPU that hangs or is gone. The fault lasts until the GPU answers again.
     pub fn note_lost(&mut self, code: FaultCode, problem: &Problem) {
         let was_reset = self.record.is_reset;
-        self.add(code, Cure::Reboot, problem.message.clone(), self.host.kernel.date());
+        self.add(
+            code,
+            Cure::Reboot,
+            problem.message.clone(),
+            self.host.kernel.date(),
+        );
         self.record.is_reset = was_reset;
     }
 
-    pub fn faults(&self) -> &[KnownFault] {
+    pub fn faults(&self) -> &[RecordedFault] {
         &self.record.faults
     }
 
@@ -222,7 +261,9 @@ impl<'a> HealthTracker<'a> {
         }
         let file = file(self.host, self.gpu);
         let text = serde_json::to_string_pretty(&self.record);
-        file.write(&(text.map_err(|error| files::cannot_write(file.path(), &error.into()))? + "\n"))?;
+        file.write(
+            &(text.map_err(|error| files::cannot_write(file.path(), &error.into()))? + "\n"),
+        )?;
         self.stored = Some(self.record.clone());
         Ok(())
     }
@@ -230,13 +271,19 @@ impl<'a> HealthTracker<'a> {
 
 /// Gives the functions that Nova must not be offered: those that are cordoned, and the free ones of failed GPUs. The
 /// report may be of only some GPUs, and the others count as they were last stored.
-pub fn kept_from_nova(host: &Host, report: &Report) -> Result<BTreeSet<PciAddress>, Problem> {
+pub fn kept_from_nova(host: &Host, report: &RunReport) -> Result<BTreeSet<PciAddress>, Problem> {
     let mut functions = cordoned(host)?;
-    functions.extend(report.gpus.iter().flat_map(|found| &found.observed.withdrawn));
+    functions.extend(
+        report
+            .gpus
+            .iter()
+            .flat_map(|found| &found.observed.withdrawn),
+    );
     let names = StoredFile::names_of_this_boot(&host.root, paths::HEALTH.dir());
     for gpu in paths::HEALTH.gpus(names) {
         if report.gpus.iter().all(|found| found.pci_address != gpu) {
-            functions.extend(load(host, gpu).map_or_else(|_| [gpu].into(), |record| record.withdrawn));
+            functions
+                .extend(load(host, gpu).map_or_else(|_| [gpu].into(), |record| record.withdrawn));
         }
     }
     Ok(functions)

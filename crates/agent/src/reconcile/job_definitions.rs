@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, Definition, PciAddress, Place, Problem, Selector};
+use vgpuctl_core::model::{
+    ConfigLocation, Definition, GpuSelector, PciAddress, Problem, ProblemCode,
+};
 use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::stored_file::StoredFile;
 
@@ -22,7 +24,9 @@ pub fn exists(root: &Root, gpu: PciAddress) -> bool {
 }
 
 pub fn read(root: &Root, gpu: PciAddress) -> Result<Option<String>, Problem> {
-    file(root, gpu).read().map_err(|error| damaged(root, gpu, &error.to_string()))
+    file(root, gpu)
+        .read()
+        .map_err(|error| damaged(root, gpu, &error.to_string()))
 }
 
 /// `None` deletes it.
@@ -33,13 +37,23 @@ pub fn write(root: &Root, gpu: PciAddress, text: Option<&str>) -> Result<(), Pro
 
 fn damaged(root: &Root, gpu: PciAddress, cause: &str) -> Problem {
     let message = format!("cannot read {}: {cause}", path(root, gpu).display());
-    Problem::invalid(Code::StateCorrupt, message, format!("restore the file, or run a job for {gpu} again"))
+    Problem::invalid(
+        ProblemCode::StateCorrupt,
+        message,
+        format!("restore the file, or run a job for {gpu} again"),
+    )
 }
 
 /// One that is damaged holds its own GPU at the last applied layout.
-pub(super) fn load(root: &Root, gpus: impl Iterator<Item = PciAddress>) -> BTreeMap<PciAddress, Definition> {
+pub(super) fn load(
+    root: &Root,
+    gpus: impl Iterator<Item = PciAddress>,
+) -> BTreeMap<PciAddress, Definition> {
     let of_gpu = |gpu: PciAddress| {
-        let (file, selector) = (path(root, gpu).display().to_string(), Selector::Address(gpu));
+        let (file, selector) = (
+            path(root, gpu).display().to_string(),
+            GpuSelector::Address(gpu),
+        );
         let parse = |text: String| {
             let config = Config::default().with_file(&file, &text);
             match <[Definition; 1]>::try_from(config.definitions) {
@@ -47,10 +61,23 @@ pub(super) fn load(root: &Root, gpus: impl Iterator<Item = PciAddress>) -> BTree
                 _ => Err(damaged(root, gpu, "it is not one definition of that GPU")),
             }
         };
-        let definition = read(root, gpu).transpose()?.and_then(parse).unwrap_or_else(|problem| {
-            let place = Place { file, line: 1, span: 1..1, ..Place::default() };
-            Definition { place, selector, hostname: None, wish: Err(vec![problem]) }
-        });
+        let definition = read(root, gpu)
+            .transpose()?
+            .and_then(parse)
+            .unwrap_or_else(|problem| {
+                let place = ConfigLocation {
+                    file,
+                    line: 1,
+                    span: 1..1,
+                    ..ConfigLocation::default()
+                };
+                Definition {
+                    place,
+                    selector,
+                    hostname: None,
+                    wish: Err(vec![problem]),
+                }
+            });
         Some((gpu, definition))
     };
     gpus.filter_map(of_gpu).collect()

@@ -3,22 +3,27 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::model::{
-    Code, Definition, DeviceRef, Gpu, Interface, PciAddress, Place, Problem, Selector, State, Step, listed,
+    ConfigLocation, Definition, DeviceRef, Gpu, GpuSelector, GpuState, PciAddress, Problem,
+    ProblemCode, Step, VgpuInterface, listed,
 };
 use vgpuctl_core::plan;
 
 use super::health::HealthTracker;
-use super::{GpuReport, Intent, Run, recovery, tend, withdrawal};
+use super::{GpuReport, HostRun, RunMode, gpu_run, recovery, withdrawal};
 
-impl Run<'_> {
+impl HostRun<'_> {
     fn is_there(&self, address: PciAddress) -> bool {
         self.gpus.iter().any(|gpu| gpu.address == address)
     }
 
     /// The definitions for absent GPUs: those that ask for a layout, or else those with `unmanaged = true`.
     fn absent_in_config(&self, asking: bool) -> impl Iterator<Item = (PciAddress, &Definition)> {
-        let absent = plan::absent_addresses(self.config, &self.hostname, |address| self.is_there(address));
-        absent.into_iter().filter(move |(_, definition)| (definition.wish != Ok(None)) == asking)
+        let absent = plan::absent_addresses(self.config, &self.hostname, |address| {
+            self.is_there(address)
+        });
+        absent
+            .into_iter()
+            .filter(move |(_, definition)| (definition.wish != Ok(None)) == asking)
     }
 
     /// The addresses in the config or on record at which there is no GPU.
@@ -30,65 +35,97 @@ impl Run<'_> {
             .map(|address| (*address, None))
             .collect();
         absent.extend(
-            self.absent_in_config(true).map(|(address, definition)| (address, Some(&definition.place))),
+            self.absent_in_config(true)
+                .map(|(address, definition)| (address, Some(&definition.place))),
         );
         for pool in &self.config.pools {
-            let addresses = pool
-                .selectors
-                .iter()
-                .filter_map(|own| if let Selector::Address(at) = own { Some(*at) } else { None });
+            let addresses = pool.selectors.iter().filter_map(|own| {
+                if let GpuSelector::Address(at) = own {
+                    Some(*at)
+                } else {
+                    None
+                }
+            });
             absent.extend(
                 addresses
                     .filter(|address| !self.is_there(*address))
                     .map(|address| (address, Some(&pool.place))),
             );
         }
-        let report = |(address, place): (PciAddress, Option<&Place>)| {
+        let report = |(address, place): (PciAddress, Option<&ConfigLocation>)| {
             let record = self.records.get(&address);
-            let mut problem = match (record, self.host.device_at(address), self.host.gpu_of_vf(address)) {
+            let mut problem = match (
+                record,
+                self.host.device_at(address),
+                self.host.gpu_of_vf(address),
+            ) {
                 (Some(Err(corrupt)), ..) => corrupt.clone(),
-                (Some(Ok(record)), Some(id), _) => tend::card_changed(record, id),
+                (Some(Ok(record)), Some(id), _) => gpu_run::card_changed(record, id),
                 (Some(Ok(_)), None, _) => {
                     let remedy = format!(
                         "check the card and `dmesg`; if it is gone for good, run `vgpuctl unmanage {address}`"
                     );
-                    Problem::failed(Code::GpuMissing, format!("the GPU at {address} is gone"), remedy)
+                    Problem::failed(
+                        ProblemCode::GpuMissing,
+                        format!("the GPU at {address} is gone"),
+                        remedy,
+                    )
                 }
                 (None, _, Some(gpu)) => Problem::invalid(
-                    Code::GpuMissing,
+                    ProblemCode::GpuMissing,
                     format!("{address} is a VF, not a GPU"),
                     format!("its GPU is {gpu}"),
                 ),
                 (None, ..) => self.no_such_gpu(address, found),
             };
             problem.places.extend(place.cloned());
-            let model = record.into_iter().flatten().find_map(|record| record.model.clone());
+            let model = record
+                .into_iter()
+                .flatten()
+                .find_map(|record| record.model.clone());
 
-            let mut report =
-                GpuReport { model, problems: vec![problem], ..GpuReport::new(address, State::Missing) };
+            let mut report = GpuReport {
+                model,
+                problems: vec![problem],
+                ..GpuReport::new(address, GpuState::Missing)
+            };
             report.observed.is_pooled = record.into_iter().flatten().any(|record| record.pooled);
             if let Some(Ok(record)) = record {
                 report.observed.withdrawn = withdrawal::of_missing(self, address, &record.applied);
             }
             if record.is_some() {
                 let health = HealthTracker::new(self.host, address, &self.xids);
-                recovery::conclude_missing(health, self.request.intent != Intent::Look, &mut report);
+                recovery::conclude_missing(
+                    health,
+                    self.request.intent != RunMode::Look,
+                    &mut report,
+                );
             }
             report
         };
-        absent.into_iter().filter(|(address, _)| self.includes(*address)).map(report).collect()
+        absent
+            .into_iter()
+            .filter(|(address, _)| self.includes(*address))
+            .map(report)
+            .collect()
     }
 
     pub(super) fn no_such_gpu(&self, address: PciAddress, found: &[GpuReport]) -> Problem {
-        let is_shown =
-            |gpu: &&Gpu| gpu.can_be_cut() || found.iter().any(|report| report.pci_address == gpu.address);
+        let is_shown = |gpu: &&Gpu| {
+            gpu.can_be_cut() || found.iter().any(|report| report.pci_address == gpu.address)
+        };
         let remedy = match listed(self.gpus.iter().filter(is_shown).map(|gpu| gpu.address)) {
             none if none.is_empty() => {
-                "this host has no GPU; `hostname` or `match` makes one file serve many hosts".to_owned()
+                "this host has no GPU; `hostname` or `match` makes one file serve many hosts"
+                    .to_owned()
             }
             some => format!("this host has {some}"),
         };
-        Problem::invalid(Code::GpuMissing, format!("there is no GPU at {address}"), remedy)
+        Problem::invalid(
+            ProblemCode::GpuMissing,
+            format!("there is no GPU at {address}"),
+            remedy,
+        )
     }
 
     /// Fitting another card can renumber the bus. Says where a card that left its address is now.
@@ -98,16 +135,21 @@ impl Run<'_> {
             .filter_map(|r| Some((r.pci_address, r.observed.gpu.as_ref()?.serial.clone()?)))
             .collect();
         for report in reports {
-            let Some(Ok(record)) = self.records.get(&report.pci_address) else { continue };
-            let Some((now, _)) = serials.iter().find(|(_, serial)| Some(serial) == record.serial.as_ref())
+            let Some(Ok(record)) = self.records.get(&report.pci_address) else {
+                continue;
+            };
+            let Some((now, _)) = serials
+                .iter()
+                .find(|(_, serial)| Some(serial) == record.serial.as_ref())
             else {
                 continue;
             };
-            for problem in report
-                .problems
-                .iter_mut()
-                .filter(|problem| matches!(problem.code, Code::GpuMissing | Code::CardChanged))
-            {
+            for problem in report.problems.iter_mut().filter(|problem| {
+                matches!(
+                    problem.code,
+                    ProblemCode::GpuMissing | ProblemCode::CardChanged
+                )
+            }) {
                 problem.message += &format!("; the card that was there is now at {now}");
                 problem.remedy = format!(
                     "run `vgpuctl unmanage {}`, and give its definition the address {now} and its old UUIDs",
@@ -119,20 +161,29 @@ impl Run<'_> {
 
     /// A typo in either leaves something unprotected.
     pub(super) fn missing_from_config(&self) -> Vec<Problem> {
-        let exclusions = self.absent_in_config(false).filter(|(address, _)| self.includes(*address));
+        let exclusions = self
+            .absent_in_config(false)
+            .filter(|(address, _)| self.includes(*address));
         let exclusions = exclusions.map(|(address, definition)| {
             let message = format!(
                 "there is no GPU at {address}, so its `unmanaged = true` keeps none out of a `match`"
             );
-            Problem::warning(Code::GpuMissing, message, "check the address against `vgpuctl status`")
+            Problem::warning(ProblemCode::GpuMissing, message, "check the address against `vgpuctl status`")
                 .at(&definition.place)
         });
         let dirs = self.config.settings.host.domain_dirs.iter();
-        let dirs =
-            dirs.filter(|dir| self.host.root.path(dir).try_exists().is_ok_and(|exists| !exists)).map(|dir| {
+        let dirs = dirs
+            .filter(|dir| {
+                self.host
+                    .root
+                    .path(dir)
+                    .try_exists()
+                    .is_ok_and(|exists| !exists)
+            })
+            .map(|dir| {
                 let message = format!("{dir} is in `domain_dirs` and does not exist");
                 Problem::warning(
-                    Code::DomainDirMissing,
+                    ProblemCode::DomainDirMissing,
                     message,
                     "check the path, and that its file system is mounted",
                 )
@@ -145,14 +196,22 @@ impl Run<'_> {
         if !self.request.gpus.is_empty() {
             return Vec::new();
         }
-        let gpus: Vec<&Gpu> = reports.iter().flat_map(|report| &report.observed.gpu).collect();
+        let gpus: Vec<&Gpu> = reports
+            .iter()
+            .flat_map(|report| &report.observed.gpu)
+            .collect();
         plan::near_misses(self.config, &self.hostname, &gpus)
     }
 
     pub(super) fn missing_from_guests(&self, reports: &[GpuReport]) -> Vec<Problem> {
         let named: BTreeSet<(&String, DeviceRef)> = (self.usage.claims.all().iter())
             .filter(|claim| claim.is_binding())
-            .flat_map(|claim| claim.devices.iter().map(|device| (&claim.guest.name, *device)))
+            .flat_map(|claim| {
+                claim
+                    .devices
+                    .iter()
+                    .map(|device| (&claim.guest.name, *device))
+            })
             .collect();
         let problem = |(guest, device): (&String, DeviceRef)| {
             let (what, cure) = match device {
@@ -166,17 +225,23 @@ impl Run<'_> {
                 ),
                 _ => return None,
             };
-            let creates = |step: &Step| matches!(step, Step::CreateVgpu(new) if new.device_ref() == device);
+            let creates =
+                |step: &Step| matches!(step, Step::CreateVgpu(new) if new.device_ref() == device);
             let is_planned = reports.iter().flat_map(|report| &report.steps).any(creates);
             let remedy = match self.recorded_on(device) {
-                _ if is_planned && self.request.intent == Intent::Look => {
+                _ if is_planned && self.request.intent == RunMode::Look => {
                     "`vgpuctl apply` creates it".to_owned()
                 }
-                Some(gpu) => format!("it belongs on {gpu}, and returns once that GPU's problem is mended"),
+                Some(gpu) => {
+                    format!("it belongs on {gpu}, and returns once that GPU's problem is mended")
+                }
                 None => format!("{cure}, or take the device out of the guest"),
             };
-            let problem =
-                Problem::warning(Code::GuestDeviceMissing, format!("guest {guest} names {what}"), remedy);
+            let problem = Problem::warning(
+                ProblemCode::GuestDeviceMissing,
+                format!("guest {guest} names {what}"),
+                remedy,
+            );
             Some(problem.about(Some(device), [guest.clone()]))
         };
         named.into_iter().filter_map(problem).collect()
@@ -188,25 +253,43 @@ impl Run<'_> {
             .iter()
             .filter(|report| under_vfio(report).is_some())
             .flat_map(|report| &report.observed.layout);
-        let is_a_vf_now =
-            layouts.flat_map(|layout| &layout.vgpus).any(|vgpu| DeviceRef::Mdev(vgpu.uuid) == device);
-        !is_a_vf_now && !self.host.kernel.exists(&format!("/sys/bus/mdev/devices/{device}"))
+        let is_a_vf_now = layouts
+            .flat_map(|layout| &layout.vgpus)
+            .any(|vgpu| DeviceRef::Mdev(vgpu.uuid) == device);
+        !is_a_vf_now
+            && !self
+                .host
+                .kernel
+                .exists(&format!("/sys/bus/mdev/devices/{device}"))
     }
 
     fn recorded_on(&self, device: DeviceRef) -> Option<PciAddress> {
         let mut records = self.records.values().flatten();
-        let record =
-            records.find(|record| record.applied.vgpus.iter().any(|vgpu| vgpu.refs().contains(&device)));
+        let record = records.find(|record| {
+            record
+                .applied
+                .vgpus
+                .iter()
+                .any(|vgpu| vgpu.refs().contains(&device))
+        });
         record.map(|record| record.pci_address)
     }
 }
 
 fn under_vfio(report: &GpuReport) -> Option<&Gpu> {
-    report.observed.gpu.as_ref().filter(|gpu| gpu.interface == Interface::Vfio)
+    report
+        .observed
+        .gpu
+        .as_ref()
+        .filter(|gpu| gpu.interface == VgpuInterface::Vfio)
 }
 
 fn is_empty_vf(vf: PciAddress, reports: &[GpuReport]) -> bool {
-    let needs_type = |gpu: &&Gpu| gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.sriov);
+    let needs_type = |gpu: &&Gpu| {
+        gpu.catalogue
+            .as_ref()
+            .is_some_and(|catalogue| catalogue.sriov)
+    };
     reports
         .iter()
         .filter_map(under_vfio)

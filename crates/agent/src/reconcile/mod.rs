@@ -1,22 +1,22 @@
 //! Observe, plan, apply, read back: for a whole host, and for each GPU by itself.
 
 mod aside;
+mod boot_notes;
 mod claims;
 mod cordon;
+mod drift;
 mod execute;
+mod gpu_run;
 mod health;
 mod interface;
 pub mod job_definitions;
-mod memory;
 mod missing;
 mod pause;
 pub mod pool_layouts;
 mod recovery;
 mod report;
 mod store;
-mod tend;
 mod unmanage;
-mod vigil;
 pub mod watch;
 mod withdrawal;
 
@@ -28,24 +28,29 @@ use std::path::Path;
 use claims::ClaimReader;
 use uuid::Uuid;
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, Defined, Definition, Event, Gpu, PciAddress, Problem, Record, State, Usage};
+use vgpuctl_core::model::{
+    Definition, Gpu, GpuRecord, GpuState, HostUsers, MdevctlDefinition, PciAddress, Problem,
+    ProblemCode, ProgressEvent,
+};
 use vgpuctl_core::paths;
-use vgpuctl_host::definitions::{self, Listing};
+use vgpuctl_host::definitions::{self, MdevctlListing};
 use vgpuctl_host::xid::{self, Xid};
-use vgpuctl_host::{Access, Host, Session, files, stored_file};
+use vgpuctl_host::{DriverAccess, DriverSession, Host, files, stored_file};
 
 pub use aside::set_absent_aside;
-pub use claims::{SourceReport, SourceState, claim_sources, claim_warnings, forget_claim_source};
+pub use claims::{
+    ClaimSourceReport, ClaimSourceState, claim_sources, claim_warnings, forget_claim_source,
+};
 pub use cordon::{cordoned, set_cordoned};
+pub use drift::{DriftController, ReleasedParts};
 pub use health::kept_from_nova;
 pub use pause::{is_paused, refusal as pause_refusal, set_paused};
-pub use report::{GpuObservation, GpuReport, HostObservation, Report};
-pub use store::{Store, load_checked, load_document, save_document};
+pub use report::{GpuObservation, GpuReport, HostObservation, RunReport};
+pub use store::{RecordStore, load_checked, load_document, save_document};
 pub use unmanage::unmanage;
-pub use vigil::{Spent, Vigil};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Intent {
+pub enum RunMode {
     /// Says what `Apply` would do, and writes nothing.
     #[default]
     Look,
@@ -60,55 +65,66 @@ pub enum Intent {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Request {
-    pub intent: Intent,
+pub struct RunRequest {
+    pub intent: RunMode,
     /// Empty for every GPU.
     pub gpus: Vec<PciAddress>,
     /// Waives the claims of guests that are shut off, on the GPUs named.
     pub ignore_stopped: bool,
     /// The daemon is acting by itself.
-    pub unasked: Option<vigil::Unasked>,
+    pub unasked: Option<drift::RepairPolicy>,
 }
 
-pub type Progress<'a> = &'a (dyn Fn(Event) + Sync);
+pub type ProgressCallback<'a> = &'a (dyn Fn(ProgressEvent) + Sync);
 
 /// What one run knows of the host before it turns to each GPU.
-struct Run<'a> {
+struct HostRun<'a> {
     host: &'a Host,
     config: &'a Config,
-    request: &'a Request,
-    progress: Progress<'a>,
-    session: Session<'a>,
-    store: Store<'a>,
+    request: &'a RunRequest,
+    progress: ProgressCallback<'a>,
+    session: DriverSession<'a>,
+    store: RecordStore<'a>,
     hostname: String,
     /// Without their VFs and vGPUs.
     gpus: Vec<Gpu>,
-    records: BTreeMap<PciAddress, Result<Record, Problem>>,
+    records: BTreeMap<PciAddress, Result<GpuRecord, Problem>>,
     of_jobs: BTreeMap<PciAddress, Definition>,
     of_pools: BTreeMap<PciAddress, Definition>,
     /// In the order of their parents.
-    defined: Vec<Defined>,
+    defined: Vec<MdevctlDefinition>,
     /// The parents whose mdevctl definitions are too many to read.
     overfull: Vec<PciAddress>,
     owners: BTreeSet<(Uuid, PciAddress)>,
     /// These are the users as they were when the run began.
-    usage: Usage,
+    usage: HostUsers,
     claims: &'a ClaimReader<'a>,
     xids: Vec<Xid>,
 }
 
-pub fn run(host: &Host, config: &Config, request: &Request, progress: Progress<'_>) -> Report {
-    let lock = (request.intent != Intent::Look).then(|| take_lock(host, progress)).transpose();
-    lock.and_then(|_lock| run_locked(host, config, request, progress)).unwrap_or_else(Report::of_problem)
+pub fn run(
+    host: &Host,
+    config: &Config,
+    request: &RunRequest,
+    progress: ProgressCallback<'_>,
+) -> RunReport {
+    let lock = (request.intent != RunMode::Look)
+        .then(|| take_lock(host, progress))
+        .transpose();
+    lock.and_then(|_lock| run_locked(host, config, request, progress))
+        .unwrap_or_else(RunReport::of_problem)
 }
 
 /// There is one writer at a time. No worker inherits the lock, so a hung one does not keep it.
-pub fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
+pub fn take_lock(host: &Host, progress: ProgressCallback<'_>) -> Result<File, Problem> {
     let path = host.root.run_path(paths::WRITER_LOCK);
     let take = || {
         let file = files::open_lock(&path, 0o600)?;
         if file.try_lock().is_err() {
-            progress(Event::Waiting { gpu: None, on: "another vgpuctl to finish".into() });
+            progress(ProgressEvent::Waiting {
+                gpu: None,
+                on: "another vgpuctl to finish".into(),
+            });
             file.lock()?;
         }
         Ok(file)
@@ -117,44 +133,54 @@ pub fn take_lock(host: &Host, progress: Progress<'_>) -> Result<File, Problem> {
 }
 
 /// Who claims which device, and which have been busy lately. It asks no driver.
-pub fn claims(host: &Host, config: &Config) -> Usage {
-    Usage {
+pub fn claims(host: &Host, config: &Config) -> HostUsers {
+    HostUsers {
         claims: claim_sources(host, config).1,
-        unsettled: memory::busy_within(host, config.settings.settle()),
-        ..Usage::default()
+        unsettled: boot_notes::busy_within(host, config.settings.settle()),
+        ..HostUsers::default()
     }
 }
 
 /// Every GPU's record, or why it cannot be read.
-pub fn records(host: &Host) -> Result<Vec<Result<Record, Problem>>, Problem> {
-    Ok(Store::new(&host.root).load_all()?.into_values().collect())
+pub fn records(host: &Host) -> Result<Vec<Result<GpuRecord, Problem>>, Problem> {
+    Ok(RecordStore::new(&host.root)
+        .load_all()?
+        .into_values()
+        .collect())
 }
 
 fn run_locked(
     host: &Host,
     config: &Config,
-    request: &Request,
-    progress: Progress<'_>,
-) -> Result<Report, Problem> {
-    let writes = request.intent != Intent::Look;
+    request: &RunRequest,
+    progress: ProgressCallback<'_>,
+) -> Result<RunReport, Problem> {
+    let writes = request.intent != RunMode::Look;
     let of_files = if writes {
-        [stored_file::mend_all(&host.root), definitions::drop_damaged_aside(&host.root)].concat()
+        [
+            stored_file::mend_all(&host.root),
+            definitions::drop_damaged_aside(&host.root),
+        ]
+        .concat()
     } else {
         stored_file::find_damage(&host.root)
     };
     let paused = pause::is_paused(host);
     if paused && writes {
-        let mut report = Report::of_problem(pause::refusal());
+        let mut report = RunReport::of_problem(pause::refusal());
         report.problems.extend(of_files);
         report.observed.paused = true;
         return Ok(report);
     }
-    let store = Store::new(&host.root);
+    let store = RecordStore::new(&host.root);
     let mut problems = [config.problems.clone(), of_files].concat();
-    let mut usage = Usage::default();
+    let mut usage = HostUsers::default();
     let settings = store.host_settings(config, writes, &mut problems);
-    let Listing { mut defined, problems: unreadable_definitions, overfull } =
-        definitions::read_all(&host.root);
+    let MdevctlListing {
+        mut defined,
+        problems: unreadable_definitions,
+        overfull,
+    } = definitions::read_all(&host.root);
     defined.sort_by_key(|defined| defined.parent);
     problems.extend(unreadable_definitions);
     let (gpus, records) = (vgpuctl_host::find_gpus(host)?, store.load_all()?);
@@ -169,11 +195,19 @@ fn run_locked(
         problems.extend(claims.damage());
     }
     if config.settings.nova.is_some() {
-        usage.unsettled = memory::busy_within(host, config.settings.settle());
+        usage.unsettled = boot_notes::busy_within(host, config.settings.settle());
     }
     let xids = read_xids(host, &gpus, &mut problems);
-    let session = Session::new(host, &settings, if writes { Access::Write } else { Access::Read });
-    let run = Run {
+    let session = DriverSession::new(
+        host,
+        &settings,
+        if writes {
+            DriverAccess::Write
+        } else {
+            DriverAccess::Read
+        },
+    );
+    let run = HostRun {
         host,
         config,
         request,
@@ -184,7 +218,9 @@ fn run_locked(
         of_jobs: job_definitions::load(&host.root, gpus.iter().map(|gpu| gpu.address)),
         of_pools: pool_layouts::load(
             &host.root,
-            gpus.iter().map(|gpu| gpu.address).filter(|_| !config.pools.is_empty()),
+            gpus.iter()
+                .map(|gpu| gpu.address)
+                .filter(|_| !config.pools.is_empty()),
         ),
         gpus,
         records,
@@ -209,15 +245,21 @@ fn run_locked(
         if run.may_have_absent_mdevs(&gpus) {
             problems.extend(set_absent_aside(host));
         }
-        memory::note_busy(host, &run.usage, &gpus);
+        boot_notes::note_busy(host, &run.usage, &gpus);
     }
-    let cordoned = cordon::cordoned(host).map_err(|problem| problems.push(problem)).unwrap_or_default();
+    let cordoned = cordon::cordoned(host)
+        .map_err(|problem| problems.push(problem))
+        .unwrap_or_default();
     let changed = gpus.iter().any(|gpu| !gpu.steps.is_empty());
-    Ok(Report {
+    Ok(RunReport {
         changed,
         gpus,
         problems,
-        observed: HostObservation { usage: run.usage, paused, cordoned },
+        observed: HostObservation {
+            usage: run.usage,
+            paused,
+            cordoned,
+        },
         files: Vec::new(),
         unasked: request.unasked.is_some(),
     })
@@ -233,7 +275,7 @@ fn read_xids(host: &Host, gpus: &[Gpu], problems: &mut Vec<Problem>) -> Vec<Xid>
             let message = format!("new Xids go unnoticed, as /dev/kmsg cannot be read: {error}");
             let remedy =
                 "run as root; give a daemon /dev/kmsg as its standard input, as vgpuctl.service does";
-            problems.push(Problem::warning(Code::XidsUnread, message, remedy));
+            problems.push(Problem::warning(ProblemCode::XidsUnread, message, remedy));
         }
         Vec::new()
     })
@@ -243,15 +285,33 @@ fn read_xids(host: &Host, gpus: &[Gpu], problems: &mut Vec<Problem>) -> Vec<Xid>
 fn owners(
     host: &Host,
     gpus: &[Gpu],
-    records: &BTreeMap<PciAddress, Result<Record, Problem>>,
+    records: &BTreeMap<PciAddress, Result<GpuRecord, Problem>>,
 ) -> BTreeSet<(Uuid, PciAddress)> {
-    let live = vgpuctl_host::mdevs(host).into_iter().filter_map(|(uuid, parent)| {
-        let nearest = gpus[..gpus.partition_point(|gpu| gpu.address <= parent)].iter().rev();
-        Some((uuid, nearest.into_iter().find(|gpu| gpu.has_function(parent))?.address))
+    let live = vgpuctl_host::mdevs(host)
+        .into_iter()
+        .filter_map(|(uuid, parent)| {
+            let nearest = gpus[..gpus.partition_point(|gpu| gpu.address <= parent)]
+                .iter()
+                .rev();
+            Some((
+                uuid,
+                nearest
+                    .into_iter()
+                    .find(|gpu| gpu.has_function(parent))?
+                    .address,
+            ))
+        });
+    let present = gpus
+        .iter()
+        .filter_map(|gpu| records.get(&gpu.address))
+        .flatten();
+    let recorded = present.flat_map(|record| {
+        record
+            .applied
+            .vgpus
+            .iter()
+            .map(|vgpu| (vgpu.uuid, record.pci_address))
     });
-    let present = gpus.iter().filter_map(|gpu| records.get(&gpu.address)).flatten();
-    let recorded =
-        present.flat_map(|record| record.applied.vgpus.iter().map(|vgpu| (vgpu.uuid, record.pci_address)));
     live.chain(recorded).collect()
 }
 
@@ -267,20 +327,22 @@ fn each_gpu<G: Send, T: Send>(
     std::thread::scope(|scope| {
         let threads: Vec<_> = gpus.map(|gpu| scope.spawn(|| work(gpu))).collect();
         let ended = threads.into_iter().map(std::thread::ScopedJoinHandle::join);
-        ended.map(|ended| ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+        ended
+            .map(|ended| ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
     })
 }
 
-impl Run<'_> {
+impl HostRun<'_> {
     fn includes(&self, address: PciAddress) -> bool {
         self.request.gpus.is_empty() || self.request.gpus.contains(&address)
     }
 
     fn tend_all(&self) -> Vec<GpuReport> {
         let chosen = self.gpus.iter().filter(|gpu| self.includes(gpu.address));
-        let reports = each_gpu(self.host, chosen, |gpu| tend::tend(self, gpu));
+        let reports = each_gpu(self.host, chosen, |gpu| gpu_run::tend(self, gpu));
         let is_of_interest = |report: &GpuReport| {
-            report.state != State::Unmanaged
+            report.state != GpuState::Unmanaged
                 || self.request.gpus.contains(&report.pci_address)
                 || report.observed.gpu.as_ref().is_some_and(Gpu::can_be_cut)
         };
@@ -289,27 +351,52 @@ impl Run<'_> {
 
     /// False if nothing was changed, and each mdev that is defined was seen.
     fn may_have_absent_mdevs(&self, reports: &[GpuReport]) -> bool {
-        let live = reports.iter().flat_map(|report| &report.observed.gpu).flat_map(|gpu| &gpu.vgpus);
-        let live: BTreeSet<_> = live.filter_map(|live| Some((live.parent, live.uuid?))).collect();
-        reports.iter().any(|report| !report.steps.is_empty() || report.state == State::Failed)
+        let live = reports
+            .iter()
+            .flat_map(|report| &report.observed.gpu)
+            .flat_map(|gpu| &gpu.vgpus);
+        let live: BTreeSet<_> = live
+            .filter_map(|live| Some((live.parent, live.uuid?)))
+            .collect();
+        reports
+            .iter()
+            .any(|report| !report.steps.is_empty() || report.state == GpuState::Failed)
             || !self.overfull.is_empty()
-            || self.defined.iter().any(|found| !found.aside && !live.contains(&(found.parent, found.uuid)))
+            || self
+                .defined
+                .iter()
+                .any(|found| !found.aside && !live.contains(&(found.parent, found.uuid)))
     }
 
-    fn defined_on(&self, gpu: &Gpu) -> Vec<Defined> {
-        let from = self.defined.partition_point(|defined| defined.parent < gpu.address);
+    fn defined_on(&self, gpu: &Gpu) -> Vec<MdevctlDefinition> {
+        let from = self
+            .defined
+            .partition_point(|defined| defined.parent < gpu.address);
         let last = gpu.vf_indexes().last().and_then(|vf| gpu.vf_address(vf));
-        let near = self.defined[from..].iter().take_while(|d| last.is_none_or(|last| d.parent <= last));
-        near.filter(|defined| gpu.has_function(defined.parent)).cloned().collect()
+        let near = self.defined[from..]
+            .iter()
+            .take_while(|d| last.is_none_or(|last| d.parent <= last));
+        near.filter(|defined| gpu.has_function(defined.parent))
+            .cloned()
+            .collect()
     }
 
     /// What concerns no one GPU.
     fn host_problems(&self, reports: &[GpuReport]) -> Vec<Problem> {
-        let is_told = |problem: &&Problem| reports.iter().any(|report| report.problems.contains(problem));
-        let in_definitions =
-            self.config.all_problems().skip(self.config.problems.len()).filter(|problem| !is_told(problem));
-        let mut problems: Vec<Problem> =
-            in_definitions.filter(|_| self.request.gpus.is_empty()).cloned().collect();
+        let is_told = |problem: &&Problem| {
+            reports
+                .iter()
+                .any(|report| report.problems.contains(problem))
+        };
+        let in_definitions = self
+            .config
+            .all_problems()
+            .skip(self.config.problems.len())
+            .filter(|problem| !is_told(problem));
+        let mut problems: Vec<Problem> = in_definitions
+            .filter(|_| self.request.gpus.is_empty())
+            .cloned()
+            .collect();
         for address in self
             .request
             .gpus

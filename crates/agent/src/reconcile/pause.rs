@@ -1,12 +1,12 @@
 //! Keeps vgpuctl off the GPUs while their driver is being replaced. The mark is in `/run`, so a
 //! pause outlasts a restart of the daemon and ends at a reboot.
 
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_core::paths;
 use vgpuctl_host::Host;
 use vgpuctl_host::stored_file::StoredFile;
 
-use super::{Progress, memory, take_lock};
+use super::{ProgressCallback, boot_notes, take_lock};
 
 fn mark(host: &Host) -> StoredFile<'_> {
     StoredFile::of_this_boot(&host.root, paths::PAUSED)
@@ -17,14 +17,26 @@ pub fn is_paused(host: &Host) -> bool {
 }
 
 pub fn refusal() -> Problem {
-    Problem::failed(Code::Paused, "vgpuctl is paused, and changes no GPU", "run `vgpuctl resume`")
+    Problem::failed(
+        ProblemCode::Paused,
+        "vgpuctl is paused, and changes no GPU",
+        "run `vgpuctl resume`",
+    )
 }
 
 /// Waits for a run in progress, and says whether anything changed.
-pub fn set_paused(host: &Host, paused: bool, progress: Progress<'_>) -> Result<bool, Problem> {
+pub fn set_paused(
+    host: &Host,
+    paused: bool,
+    progress: ProgressCallback<'_>,
+) -> Result<bool, Problem> {
     let _lock = take_lock(host, progress)?;
-    memory::forget_proven_interfaces(&host.root);
+    boot_notes::forget_proven_interfaces(&host.root);
     let changed = is_paused(host) != paused;
-    let written = if paused { mark(host).write("") } else { mark(host).remove() };
+    let written = if paused {
+        mark(host).write("")
+    } else {
+        mark(host).remove()
+    };
     written.map(|()| changed)
 }

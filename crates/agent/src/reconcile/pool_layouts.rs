@@ -3,15 +3,20 @@
 
 use std::collections::BTreeMap;
 
-use vgpuctl_core::model::{Cut, Definition, Located, PciAddress, Place, Problem, Selector, VgpuWish, Wish};
+use vgpuctl_core::model::{
+    ConfigLocation, Definition, GpuSelector, LayoutSpec, Located, PciAddress, PoolLayout, Problem,
+    VgpuSpec,
+};
 use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::stored_file::StoredFile;
 
 use super::store::{self, load_checked, save_document};
 
-pub fn read(root: &Root, gpu: PciAddress) -> Result<Cut, Problem> {
-    let check = |cut: &Cut| {
-        store::is_sound(&cut.layout).then_some(()).ok_or("it describes no layout that a GPU could have")
+pub fn read(root: &Root, gpu: PciAddress) -> Result<PoolLayout, Problem> {
+    let check = |cut: &PoolLayout| {
+        store::is_sound(&cut.layout)
+            .then_some(())
+            .ok_or("it describes no layout that a GPU could have")
     };
     let remedy = "the daemon writes it anew".to_owned();
     load_checked(root, &paths::POOL_LAYOUTS.name(gpu), check)
@@ -20,7 +25,7 @@ pub fn read(root: &Root, gpu: PciAddress) -> Result<Cut, Problem> {
 }
 
 /// Gives `None` if nothing whole says what the layout is, not even that it is empty.
-pub fn on_record(root: &Root, gpu: PciAddress) -> Option<Cut> {
+pub fn on_record(root: &Root, gpu: PciAddress) -> Option<PoolLayout> {
     if StoredFile::lasting(root, &paths::POOL_LAYOUTS.name(gpu)).is_known() {
         read(root, gpu).ok()
     } else {
@@ -29,25 +34,43 @@ pub fn on_record(root: &Root, gpu: PciAddress) -> Option<Cut> {
 }
 
 /// Gives the layout of each GPU that has a file.
-pub fn all(root: &Root) -> Vec<(PciAddress, Result<Cut, Problem>)> {
+pub fn all(root: &Root) -> Vec<(PciAddress, Result<PoolLayout, Problem>)> {
     let names = StoredFile::lasting_names(root, paths::POOL_LAYOUTS.dir()).unwrap_or_default();
-    paths::POOL_LAYOUTS.gpus(names).map(|gpu| (gpu, read(root, gpu))).collect()
+    paths::POOL_LAYOUTS
+        .gpus(names)
+        .map(|gpu| (gpu, read(root, gpu)))
+        .collect()
 }
 
 /// An empty layout needs no file.
-pub fn write(root: &Root, gpu: PciAddress, cut: &Cut) -> Result<(), Problem> {
-    save_document(root, &paths::POOL_LAYOUTS.name(gpu), Some(cut).filter(|cut| **cut != Cut::default()))
+pub fn write(root: &Root, gpu: PciAddress, cut: &PoolLayout) -> Result<(), Problem> {
+    save_document(
+        root,
+        &paths::POOL_LAYOUTS.name(gpu),
+        Some(cut).filter(|cut| **cut != PoolLayout::default()),
+    )
 }
 
 /// One that is damaged holds its own GPU at the last applied layout.
-pub(super) fn load(root: &Root, gpus: impl Iterator<Item = PciAddress>) -> BTreeMap<PciAddress, Definition> {
+pub(super) fn load(
+    root: &Root,
+    gpus: impl Iterator<Item = PciAddress>,
+) -> BTreeMap<PciAddress, Definition> {
     let wish = |cut| {
-        let vgpus = Located { value: VgpuWish::Pooled(cut), place: Place::default() };
-        Some(Wish { vgpus, mig_devices: None, params: None, scheduler: None })
+        let vgpus = Located {
+            value: VgpuSpec::Pooled(cut),
+            place: ConfigLocation::default(),
+        };
+        Some(LayoutSpec {
+            vgpus,
+            mig_devices: None,
+            params: None,
+            scheduler: None,
+        })
     };
     let definition = |gpu| Definition {
-        place: Place::default(),
-        selector: Selector::Address(gpu),
+        place: ConfigLocation::default(),
+        selector: GpuSelector::Address(gpu),
         hostname: None,
         wish: read(root, gpu).map(wish).map_err(|problem| vec![problem]),
     };

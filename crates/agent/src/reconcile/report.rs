@@ -1,14 +1,14 @@
 //! What a run did, and apart from that what it observed.
 
 use vgpuctl_core::model::{
-    Code, Gpu, Health, Kind, Layout, LiveVgpu, Load, Name, PciAddress, Problem, State, Step, Usage, Use,
-    listed, plural,
+    DeviceUse, Gpu, GpuHealth, GpuLoad, GpuState, HostUsers, Layout, LiveVgpu, Name, PciAddress,
+    Problem, ProblemCode, ProblemKind, Step, listed, plural,
 };
 
 use crate::reconcile::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Debug, Default)]
-pub struct Report {
+pub struct RunReport {
     pub observed: HostObservation,
     /// Steps ran, or would.
     pub changed: bool,
@@ -24,31 +24,44 @@ pub struct Report {
 /// What a run saw of the host as a whole.
 #[derive(Clone, Debug, Default)]
 pub struct HostObservation {
-    pub usage: Usage,
+    pub usage: HostUsers,
     pub paused: bool,
     /// These GPUs and VFs are kept from Nova.
     pub cordoned: BTreeSet<PciAddress>,
 }
 
-impl Report {
+impl RunReport {
     pub fn of_problem(problem: Problem) -> Self {
-        Self { problems: vec![problem], ..Self::default() }
+        Self {
+            problems: vec![problem],
+            ..Self::default()
+        }
     }
 
     /// `2 GPUs: 1 converged, 1 blocked`.
     pub fn summary(&self) -> String {
-        let mut counts: BTreeMap<State, usize> = BTreeMap::new();
-        self.gpus.iter().for_each(|gpu| *counts.entry(gpu.state).or_default() += 1);
+        let mut counts: BTreeMap<GpuState, usize> = BTreeMap::new();
+        self.gpus
+            .iter()
+            .for_each(|gpu| *counts.entry(gpu.state).or_default() += 1);
         match self.gpus.len() {
             _ if self.observed.paused => "paused".to_owned(),
-            0 if self.problems.iter().any(|problem| problem.kind == Kind::Failed) => {
+            0 if self
+                .problems
+                .iter()
+                .any(|problem| problem.kind == ProblemKind::Failed) =>
+            {
                 "cannot look at the GPUs".to_owned()
             }
             0 => "no GPU on this host".to_owned(),
             all => format!(
                 "{}: {}",
                 plural(all, "GPU"),
-                listed(counts.iter().map(|(state, count)| format!("{count} {state}")))
+                listed(
+                    counts
+                        .iter()
+                        .map(|(state, count)| format!("{count} {state}"))
+                )
             ),
         }
     }
@@ -56,14 +69,21 @@ impl Report {
     /// By its PCI address, or NVML's UUID of the card.
     pub fn named(&self, name: &str) -> Option<&GpuReport> {
         let has_serial = |found: &GpuReport| {
-            found.observed.gpu.as_ref().is_some_and(|gpu| gpu.serial.as_deref() == Some(name))
+            found
+                .observed
+                .gpu
+                .as_ref()
+                .is_some_and(|gpu| gpu.serial.as_deref() == Some(name))
         };
-        self.gpus.iter().find(|found| name.parse() == Ok(found.pci_address) || has_serial(found))
+        self.gpus
+            .iter()
+            .find(|found| name.parse() == Ok(found.pci_address) || has_serial(found))
     }
 
     /// The use of a GPU that is passed through.
-    pub fn whole_use(&self, gpu: &Gpu) -> Option<Use> {
-        gpu.is_passed_through().then(|| self.observed.usage.of_whole(gpu))
+    pub fn whole_use(&self, gpu: &Gpu) -> Option<DeviceUse> {
+        gpu.is_passed_through()
+            .then(|| self.observed.usage.of_whole(gpu))
     }
 
     /// Gives the functions that Nova is not offered: those that are cordoned, and the free ones of failed GPUs.
@@ -77,7 +97,9 @@ impl Report {
     }
 
     pub fn all_problems(&self) -> impl Iterator<Item = &Problem> {
-        self.problems.iter().chain(self.gpus.iter().flat_map(|gpu| &gpu.problems))
+        self.problems
+            .iter()
+            .chain(self.gpus.iter().flat_map(|gpu| &gpu.problems))
     }
 }
 
@@ -87,7 +109,7 @@ pub struct GpuReport {
     pub pci_address: PciAddress,
     pub model: Option<String>,
     pub observed: GpuObservation,
-    pub state: State,
+    pub state: GpuState,
     /// This is the place of the definition that the GPU follows.
     pub definition: Option<String>,
     /// These are the places of the definitions that that one overrules.
@@ -110,7 +132,7 @@ pub struct GpuObservation {
     /// This is `None` for a GPU that is missing.
     pub gpu: Option<Gpu>,
     /// There is one entry for each of the GPU's vGPUs.
-    pub uses: Vec<Use>,
+    pub uses: Vec<DeviceUse>,
     /// This is the last applied layout.
     pub layout: Option<Layout>,
     /// The last applied layout is a pool's.
@@ -119,14 +141,14 @@ pub struct GpuObservation {
     pub baseline: Layout,
     /// These say why the last `apply` left the GPU short of its layout, if it still is.
     pub last_failure: Vec<Problem>,
-    pub load: Option<Load>,
-    pub health: Health,
+    pub load: Option<GpuLoad>,
+    pub health: GpuHealth,
     /// These are the functions of a failed GPU that no guest has, and that are kept from Nova.
     pub withdrawn: BTreeSet<PciAddress>,
 }
 
 impl GpuReport {
-    pub fn new(pci_address: PciAddress, state: State) -> Self {
+    pub fn new(pci_address: PciAddress, state: GpuState) -> Self {
         Self {
             pci_address,
             model: None,
@@ -144,19 +166,32 @@ impl GpuReport {
     }
 
     /// Each live vGPU, with its users.
-    pub fn vgpus(&self) -> impl Iterator<Item = (&LiveVgpu, &Use)> {
-        self.observed.gpu.iter().flat_map(|gpu| &gpu.vgpus).zip(&self.observed.uses)
+    pub fn vgpus(&self) -> impl Iterator<Item = (&LiveVgpu, &DeviceUse)> {
+        self.observed
+            .gpu
+            .iter()
+            .flat_map(|gpu| &gpu.vgpus)
+            .zip(&self.observed.uses)
     }
 
     /// As `status` has it: steps that are still to do because they failed make a GPU failed, and not pending.
-    pub fn standing(&self) -> (State, impl Iterator<Item = &Problem>) {
-        let state = if self.observed.last_failure.is_empty() { self.state } else { State::Failed };
-        (state, self.problems.iter().chain(&self.observed.last_failure))
+    pub fn standing(&self) -> (GpuState, impl Iterator<Item = &Problem>) {
+        let state = if self.observed.last_failure.is_empty() {
+            self.state
+        } else {
+            GpuState::Failed
+        };
+        (
+            state,
+            self.problems.iter().chain(&self.observed.last_failure),
+        )
     }
 
     /// Gives the problem of a GPU that answers, and has a fault that needs a reset or a reboot.
     pub fn failure(&self) -> Option<&Problem> {
-        self.problems.iter().find(|problem| problem.code == Code::GpuFailed)
+        self.problems
+            .iter()
+            .find(|problem| problem.code == ProblemCode::GpuFailed)
     }
 
     /// Whether this look shows that the next run resets the GPU.
@@ -165,6 +200,8 @@ impl GpuReport {
     }
 
     pub fn hangs(&self) -> bool {
-        self.problems.iter().any(|problem| problem.code == Code::GpuHung)
+        self.problems
+            .iter()
+            .any(|problem| problem.code == ProblemCode::GpuHung)
     }
 }

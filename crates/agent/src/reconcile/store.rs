@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::{Config, HostSettings};
-use vgpuctl_core::model::{Catalogue, Code, Layout, PciAddress, Problem, Record};
+use vgpuctl_core::model::{GpuRecord, Layout, PciAddress, Problem, ProblemCode, TypeCatalogue};
 use vgpuctl_core::paths::{self, Root, STATE_DIR};
 use vgpuctl_host::files;
 use vgpuctl_host::stored_file::StoredFile;
@@ -38,7 +38,10 @@ fn load<T: DeserializeOwned>(file: &StoredFile<'_>) -> io::Result<T> {
 }
 
 fn save(file: &StoredFile<'_>, content: &impl Serialize) -> Result<(), Problem> {
-    let text = serde_json::to_string_pretty(&Versioned { version: VERSION, content });
+    let text = serde_json::to_string_pretty(&Versioned {
+        version: VERSION,
+        content,
+    });
     file.write(&(text.map_err(|error| files::cannot_write(file.path(), &error.into()))? + "\n"))
 }
 
@@ -65,7 +68,7 @@ pub fn load_private<T: DeserializeOwned>(root: &Root, name: &str) -> Result<Opti
     let file = StoredFile::lasting(root, name);
     match load(&file) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(Problem::warning(
-            Code::NeedsRoot,
+            ProblemCode::NeedsRoot,
             format!("{}: {error}", file.path().display()),
             "run as root",
         )),
@@ -78,7 +81,7 @@ fn as_document<T>(path: &Path, loaded: io::Result<T>) -> Result<Option<T>, Probl
         Ok(content) => Ok(Some(content)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(Problem::failed(
-            Code::StateCorrupt,
+            ProblemCode::StateCorrupt,
             format!("cannot read {}: {error}", path.display()),
             "run `vgpuctl state restore` with a backup, or move the file away",
         )),
@@ -86,28 +89,31 @@ fn as_document<T>(path: &Path, loaded: io::Result<T>) -> Result<Option<T>, Probl
 }
 
 /// `None` deletes it.
-pub fn save_document(root: &Root, name: &str, content: Option<&impl Serialize>) -> Result<(), Problem> {
+pub fn save_document(
+    root: &Root,
+    name: &str,
+    content: Option<&impl Serialize>,
+) -> Result<(), Problem> {
     let file = StoredFile::lasting(root, name);
     content.map_or_else(|| file.remove(), |content| save(&file, content))
 }
 
 pub(super) fn is_sound(layout: &Layout) -> bool {
     let uuids: BTreeSet<_> = layout.vgpus.iter().map(|vgpu| vgpu.uuid).collect();
-    let compute_fits = layout
-        .mig_instances
-        .iter()
-        .all(|instance| instance.compute.len() <= 8 && instance.compute.iter().all(|slices| *slices <= 8));
+    let compute_fits = layout.mig_instances.iter().all(|instance| {
+        instance.compute.len() <= 8 && instance.compute.iter().all(|slices| *slices <= 8)
+    });
     uuids.len() == layout.vgpus.len()
         && layout.vgpus.len() <= 1024
         && layout.mig_instances.len() <= 16
         && compute_fits
 }
 
-pub struct Store<'a> {
+pub struct RecordStore<'a> {
     root: &'a Root,
 }
 
-impl<'a> Store<'a> {
+impl<'a> RecordStore<'a> {
     pub fn new(root: &'a Root) -> Self {
         Self { root }
     }
@@ -116,11 +122,13 @@ impl<'a> Store<'a> {
         StoredFile::lasting(self.root, &paths::RECORDS.name(gpu))
     }
 
-    pub fn load_all(&self) -> Result<BTreeMap<PciAddress, Result<Record, Problem>>, Problem> {
-        let dir = self.root.state_path(paths::RECORDS.dir().trim_end_matches('/'));
+    pub fn load_all(&self) -> Result<BTreeMap<PciAddress, Result<GpuRecord, Problem>>, Problem> {
+        let dir = self
+            .root
+            .state_path(paths::RECORDS.dir().trim_end_matches('/'));
         let unlisted = |error| {
             Problem::failed(
-                Code::StateUnreadable,
+                ProblemCode::StateUnreadable,
                 format!("cannot read {}: {error}", dir.display()),
                 "mend that directory",
             )
@@ -128,25 +136,38 @@ impl<'a> Store<'a> {
         let names = StoredFile::lasting_names(self.root, paths::RECORDS.dir()).map_err(unlisted)?;
         let gpus: Vec<PciAddress> = paths::RECORDS.gpus(names).collect();
         if gpus.len() > MAX_RECORDS {
-            return Err(unlisted(io::Error::other(format!("it has more than {MAX_RECORDS} records"))));
+            return Err(unlisted(io::Error::other(format!(
+                "it has more than {MAX_RECORDS} records"
+            ))));
         }
-        Ok(gpus.into_iter().filter_map(|gpu| Some((gpu, self.load(gpu)?))).collect())
+        Ok(gpus
+            .into_iter()
+            .filter_map(|gpu| Some((gpu, self.load(gpu)?)))
+            .collect())
     }
 
     /// Gives `None` for a GPU that has no record.
-    pub fn load(&self, gpu: PciAddress) -> Option<Result<Record, Problem>> {
+    pub fn load(&self, gpu: PciAddress) -> Option<Result<GpuRecord, Problem>> {
         let file = self.record_file(gpu);
         let loaded = load(&file);
-        if loaded.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
+        if loaded
+            .as_ref()
+            .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        {
             return None;
         }
-        let check = |record: Record| match record.pci_address == gpu
+        let check = |record: GpuRecord| match record.pci_address == gpu
             && is_sound(&record.applied)
             && record.pending.iter().all(is_sound)
         {
             // The driver gives it anew, so a bad one must not cost the layout.
-            true => Ok(Record { catalogue: record.catalogue.filter(Catalogue::is_sound), ..record }),
-            false => Err(io::Error::other("it describes no layout that this GPU could have")),
+            true => Ok(GpuRecord {
+                catalogue: record.catalogue.filter(TypeCatalogue::is_sound),
+                ..record
+            }),
+            false => Err(io::Error::other(
+                "it describes no layout that this GPU could have",
+            )),
         };
         Some(loaded.and_then(check).map_err(|error| {
             let message = format!(
@@ -156,11 +177,11 @@ impl<'a> Store<'a> {
             let remedy = format!(
                 "run `vgpuctl state restore` with a backup, or set the file aside with `vgpuctl unmanage {gpu}`"
             );
-            Problem::failed(Code::StateCorrupt, message, remedy)
+            Problem::failed(ProblemCode::StateCorrupt, message, remedy)
         }))
     }
 
-    pub fn save(&self, record: &Record) -> Result<(), Problem> {
+    pub fn save(&self, record: &GpuRecord) -> Result<(), Problem> {
         save(&self.record_file(record.pci_address), record)
     }
 
@@ -175,11 +196,18 @@ impl<'a> Store<'a> {
 
     /// A broken or emptied config must not hide the directories in which guests claim their devices,
     /// so the last good `[host]` stands in for it.
-    pub fn host_settings(&self, config: &Config, writes: bool, problems: &mut Vec<Problem>) -> HostSettings {
+    pub fn host_settings(
+        &self,
+        config: &Config,
+        writes: bool,
+        problems: &mut Vec<Problem>,
+    ) -> HostSettings {
         let file = StoredFile::lasting(self.root, paths::HOST_SETTINGS);
         let check = |settings: HostSettings| match settings.is_sound() {
             true => Ok(settings),
-            false => Err(io::Error::other("it has settings that no config could have")),
+            false => Err(io::Error::other(
+                "it has settings that no config could have",
+            )),
         };
         let stored = match load(&file).and_then(check) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(HostSettings::default()),
@@ -187,7 +215,9 @@ impl<'a> Store<'a> {
         };
         let own = &config.settings.host;
         if config.problems.is_empty()
-            && (!config.definitions.is_empty() || !config.pools.is_empty() || *own != HostSettings::default())
+            && (!config.definitions.is_empty()
+                || !config.pools.is_empty()
+                || *own != HostSettings::default())
         {
             if writes && stored.as_ref().ok() != Some(own) {
                 problems.extend(save(&file, own).err());
@@ -199,7 +229,7 @@ impl<'a> Store<'a> {
                         "{dir} has left `domain_dirs`, so after this `apply` its domains claim nothing"
                     );
                     problems.push(Problem::warning(
-                        Code::DomainDirDropped,
+                        ProblemCode::DomainDirDropped,
                         message,
                         "put it back if guests are still defined there",
                     ));
@@ -211,7 +241,7 @@ impl<'a> Store<'a> {
         stored.unwrap_or_else(|error| {
             let message = format!("cannot read {}: {error}", file.path().display());
             problems.push(Problem::failed(
-                Code::StateCorrupt,
+                ProblemCode::StateCorrupt,
                 message,
                 "the next `apply` of a good config writes it anew",
             ));

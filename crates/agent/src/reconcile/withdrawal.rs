@@ -3,38 +3,54 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use vgpuctl_core::model::{DeviceRef, Layout, Part, PciAddress, UseKind};
+use vgpuctl_core::model::{DeviceRef, GpuPart, Layout, PciAddress, UseKind};
 
-use super::tend::Subject;
-use super::{GpuReport, Intent, Run, memory};
+use super::gpu_run::GpuRun;
+use super::{GpuReport, HostRun, RunMode, boot_notes};
 
 /// Nova's hard reboot, which a tenant tries when the GPU fails, undefines the domain for less than this.
 const HARD_REBOOT: Duration = Duration::from_secs(120);
 
-pub fn of_failed(subject: &Subject<'_>, report: &GpuReport) -> BTreeSet<PciAddress> {
+pub fn of_failed(subject: &GpuRun<'_>, report: &GpuReport) -> BTreeSet<PciAddress> {
     let gpu = &subject.gpu;
     let mut taken = claimed_parents(subject.run, &report.observed.baseline);
     let live = gpu.vgpus.iter().zip(&report.observed.uses);
-    taken.extend(live.filter(|(_, usage)| usage.kind == UseKind::Held).map(|(live, _)| live.parent));
+    taken.extend(
+        live.filter(|(_, usage)| usage.kind == UseKind::Held)
+            .map(|(live, _)| live.parent),
+    );
     free_functions(gpu.address, gpu.functions(), &taken)
 }
 
 /// Does the same for a GPU that is gone, from its last applied layout.
-pub fn of_missing(run: &Run<'_>, gpu: PciAddress, layout: &Layout) -> BTreeSet<PciAddress> {
+pub fn of_missing(run: &HostRun<'_>, gpu: PciAddress, layout: &Layout) -> BTreeSet<PciAddress> {
     let parents = layout.vgpus.iter().map(|vgpu| vgpu.parent).collect();
     free_functions(gpu, parents, &claimed_parents(run, layout))
 }
 
 /// A device that has just lost its guest still counts, except in a change that somebody has asked for.
-fn claimed_parents(run: &Run<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
-    let is_asked = run.request.intent != Intent::Look && run.request.unasked.is_none();
-    let span = if is_asked { Duration::ZERO } else { run.config.settings.settle().min(HARD_REBOOT) };
-    let lately_busy = memory::busy_within(run.host, span);
-    let is_taken = |device: DeviceRef| {
-        run.claims.latest().naming(&[device]).iter().any(|claim| claim.is_binding())
-            || lately_busy.contains(&Part::Device(device))
+fn claimed_parents(run: &HostRun<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
+    let is_asked = run.request.intent != RunMode::Look && run.request.unasked.is_none();
+    let span = if is_asked {
+        Duration::ZERO
+    } else {
+        run.config.settings.settle().min(HARD_REBOOT)
     };
-    layout.vgpus.iter().filter(|vgpu| vgpu.refs().into_iter().any(is_taken)).map(|vgpu| vgpu.parent).collect()
+    let lately_busy = boot_notes::busy_within(run.host, span);
+    let is_taken = |device: DeviceRef| {
+        run.claims
+            .latest()
+            .naming(&[device])
+            .iter()
+            .any(|claim| claim.is_binding())
+            || lately_busy.contains(&GpuPart::Device(device))
+    };
+    layout
+        .vgpus
+        .iter()
+        .filter(|vgpu| vgpu.refs().into_iter().any(is_taken))
+        .map(|vgpu| vgpu.parent)
+        .collect()
 }
 
 /// Gives the VFs that no guest has. It gives the GPU itself if that is all of them, or if the GPU is the parent of
@@ -47,5 +63,8 @@ fn free_functions(
     if taken.is_empty() || taken.contains(&gpu) {
         return [gpu].into();
     }
-    functions.into_iter().filter(|function| *function != gpu && !taken.contains(function)).collect()
+    functions
+        .into_iter()
+        .filter(|function| *function != gpu && !taken.contains(function))
+        .collect()
 }

@@ -1,22 +1,22 @@
 //! What the daemon's engine, which is the one thread that enters the GPUs, can be asked to do.
 
 use vgpuctl_api::plan::ApplyRequest;
-use vgpuctl_core::model::Event;
+use vgpuctl_core::model::ProgressEvent;
 
-use crate::history::Cause;
-use crate::reconcile::Report;
+use crate::history::ChangeCause;
+use crate::reconcile::RunReport;
 
 /// A caller that follows a run gets any number of events through this, and then the report.
 pub type RunListener = tokio::sync::mpsc::UnboundedSender<RunMessage>;
 
 pub enum RunMessage {
-    Event(Event),
-    Report(Report),
+    Event(ProgressEvent),
+    Report(RunReport),
 }
 
-pub enum Action {
+pub enum EngineAction {
     /// The engine reads the config again, and applies it.
-    Apply(ApplyRequest, Cause, Option<RunListener>),
+    Apply(ApplyRequest, ChangeCause, Option<RunListener>),
     /// Something has happened to a GPU, or may have.
     Repair,
     /// A pause has begun or ended.

@@ -1,10 +1,10 @@
 //! Why the service has not done what it was asked.
 
-use vgpuctl_core::model::{Code, Kind, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode, ProblemKind};
 
 /// Each edge maps these onto its own statuses.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ErrorKind {
+pub enum ServiceErrorKind {
     NotFound,
     Forbidden,
     TooMany,
@@ -17,28 +17,38 @@ pub enum ErrorKind {
 
 #[derive(Clone, Debug)]
 pub struct ServiceError {
-    pub kind: ErrorKind,
+    pub kind: ServiceErrorKind,
     /// There is at least one problem.
     pub problems: Vec<Problem>,
 }
 
 impl ServiceError {
-    pub fn new(kind: ErrorKind, problem: Problem) -> Self {
-        Self { kind, problems: vec![problem] }
+    pub fn new(kind: ServiceErrorKind, problem: Problem) -> Self {
+        Self {
+            kind,
+            problems: vec![problem],
+        }
     }
 
     /// The first of the pools' problems decides the kind.
     pub fn refusals(problems: Vec<Problem>) -> Self {
         let kind = match problems.first().map(|first| (first.kind, first.code)) {
-            Some((_, Code::NotFound)) => ErrorKind::NotFound,
-            Some((_, Code::Forbidden)) => ErrorKind::Forbidden,
-            Some((_, Code::TooMany)) => ErrorKind::TooMany,
+            Some((_, ProblemCode::NotFound)) => ServiceErrorKind::NotFound,
+            Some((_, ProblemCode::Forbidden)) => ServiceErrorKind::Forbidden,
+            Some((_, ProblemCode::TooMany)) => ServiceErrorKind::TooMany,
             Some(
-                (Kind::Blocked, _)
-                | (_, Code::NameTaken | Code::NoRoom | Code::WrongState | Code::Paused | Code::ConfigInvalid),
-            ) => ErrorKind::Conflict,
-            Some((Kind::Invalid, _)) => ErrorKind::Invalid,
-            _ => ErrorKind::Unavailable,
+                (ProblemKind::Blocked, _)
+                | (
+                    _,
+                    ProblemCode::NameTaken
+                    | ProblemCode::NoRoom
+                    | ProblemCode::WrongState
+                    | ProblemCode::Paused
+                    | ProblemCode::ConfigInvalid,
+                ),
+            ) => ServiceErrorKind::Conflict,
+            Some((ProblemKind::Invalid, _)) => ServiceErrorKind::Invalid,
+            _ => ServiceErrorKind::Unavailable,
         };
         Self { kind, problems }
     }
@@ -49,7 +59,7 @@ impl ServiceError {
 
     pub fn forbidden(message: String) -> Self {
         Self::refusal(Problem::failed(
-            Code::Forbidden,
+            ProblemCode::Forbidden,
             message,
             "ask as root, or be given the role in `[api]`",
         ))
@@ -58,7 +68,7 @@ impl ServiceError {
     /// Nothing has been changed, so any call can be repeated.
     pub fn busy(cause: &str) -> Self {
         Problem::failed(
-            Code::Busy,
+            ProblemCode::Busy,
             format!("the daemon is busy, and has changed nothing: {cause}"),
             "try again",
         )
@@ -67,7 +77,7 @@ impl ServiceError {
 
     pub fn too_slow() -> Self {
         Problem::failed(
-            Code::DaemonFailed,
+            ProblemCode::DaemonFailed,
             "the daemon found no answer in time",
             "see its journal, and try again",
         )
@@ -78,6 +88,6 @@ impl ServiceError {
 /// A problem of the host or of the store is not the caller's fault.
 impl From<Problem> for ServiceError {
     fn from(problem: Problem) -> Self {
-        Self::new(ErrorKind::Unavailable, problem)
+        Self::new(ServiceErrorKind::Unavailable, problem)
     }
 }

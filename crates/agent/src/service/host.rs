@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
-use vgpuctl_api::history::Entry;
+use vgpuctl_api::history::HistoryEntry;
 use vgpuctl_api::plan::ApplyRequest;
-use vgpuctl_core::model::{Code, PciAddress, Problem};
+use vgpuctl_core::model::{PciAddress, Problem, ProblemCode};
 
-use crate::history::{self, Cause};
+use crate::history::{self, ChangeCause};
 use crate::pool::User;
 use crate::reconcile::pause_refusal;
 use crate::service::queue::off_thread;
-use crate::service::{Action, Arc, RunMessage, Scene, Service, ServiceError};
+use crate::service::{Arc, EngineAction, HostSnapshot, RunMessage, Service, ServiceError};
 
 /// A first run that has nothing to do is over by then, which spares a client that came early a refusal.
 const START_PATIENCE: Duration = Duration::from_secs(1);
@@ -20,19 +20,22 @@ impl Service {
     /// The engine keeps the snapshot fresh for as long as somebody reads it.
     pub fn note_read(&self) {
         if self.board.note_read() {
-            self.tell_engine(Action::Look);
+            self.tell_engine(EngineAction::Look);
         }
     }
 
     /// Gives the host as the engine last saw it. It fails until the engine has.
-    pub async fn scene(&self) -> Result<Arc<Scene>, ServiceError> {
+    pub async fn scene(&self) -> Result<Arc<HostSnapshot>, ServiceError> {
         let scene = self.board.first_scene(START_PATIENCE).await;
         match scene.observed {
             Some(_) => Ok(scene),
             None if scene.report.observed.paused => Err(pause_refusal().into()),
-            None => {
-                Err(Problem::failed(Code::Starting, "the daemon's first run is not over", "try again").into())
-            }
+            None => Err(Problem::failed(
+                ProblemCode::Starting,
+                "the daemon's first run is not over",
+                "try again",
+            )
+            .into()),
         }
     }
 
@@ -43,23 +46,31 @@ impl Service {
         gpu: Option<PciAddress>,
         before: Option<i64>,
         limit: u32,
-    ) -> Result<Vec<Entry>, ServiceError> {
+    ) -> Result<Vec<HistoryEntry>, ServiceError> {
         let root = self.root.clone();
-        let reader = if user.is_administrator { None } else { Some(user.owner.id.clone()) };
+        let reader = if user.is_administrator {
+            None
+        } else {
+            Some(user.owner.id.clone())
+        };
         off_thread(move || Ok(history::list(&root, gpu, before, reader.as_deref(), limit)?)).await
     }
 
     /// Has the engine read the config again and apply it.
     pub fn apply(&self, user: &User, request: ApplyRequest) -> UnboundedReceiver<RunMessage> {
         let (listener, messages) = unbounded_channel();
-        self.tell_engine(Action::Apply(request, Cause::of(&user.owner.name, "apply"), Some(listener)));
+        self.tell_engine(EngineAction::Apply(
+            request,
+            ChangeCause::of(&user.owner.name, "apply"),
+            Some(listener),
+        ));
         messages
     }
 
     /// Has the engine repair what it may, without reading the config.
     pub fn recheck(&self) -> UnboundedReceiver<RunMessage> {
         let (listener, messages) = unbounded_channel();
-        self.tell_engine(Action::Recheck(listener));
+        self.tell_engine(EngineAction::Recheck(listener));
         messages
     }
 }

@@ -1,15 +1,15 @@
 //! Submitting and reading jobs.
 
 use uuid::Uuid;
-use vgpuctl_core::model::Code;
+use vgpuctl_core::model::ProblemCode;
 
-use crate::jobs::{DeploymentMode, Job, JobTargets, JobType, Task, is_conflict, store};
+use crate::jobs::{DeploymentMode, Job, JobGoal, JobTargets, JobType, is_conflict, store};
 use crate::pool::{IdempotencyKey, User, key_reused};
 use crate::service::queue::off_thread;
-use crate::service::{Action, ErrorKind, Service, ServiceError};
+use crate::service::{EngineAction, Service, ServiceError, ServiceErrorKind};
 
-pub struct JobOrder {
-    pub task: Task,
+pub struct JobSpec {
+    pub task: JobGoal,
     pub mode: DeploymentMode,
     /// Each is a PCI address or NVML's UUID of a card. With `None`, the job is for every GPU that it suits.
     pub gpus: Option<Vec<String>>,
@@ -20,7 +20,7 @@ impl Service {
         &self,
         user: &User,
         key: Option<IdempotencyKey>,
-        order: JobOrder,
+        order: JobSpec,
     ) -> Result<Job, ServiceError> {
         let scene = self.scene().await?;
         let root = self.root.clone();
@@ -38,21 +38,26 @@ impl Service {
                 configs: &[&scene.config, &source.load()],
                 hostname: &scene.hostname,
             };
-            let gpus = targets.gpus_for(order.task, order.gpus.as_deref()).map_err(|problems| {
-                let kind =
-                    if problems.iter().any(is_conflict) { ErrorKind::Conflict } else { ErrorKind::Invalid };
-                ServiceError { kind, problems }
-            })?;
+            let gpus = targets
+                .gpus_for(order.task, order.gpus.as_deref())
+                .map_err(|problems| {
+                    let kind = if problems.iter().any(is_conflict) {
+                        ServiceErrorKind::Conflict
+                    } else {
+                        ServiceErrorKind::Invalid
+                    };
+                    ServiceError { kind, problems }
+                })?;
             let mut job = Job::new(who, order.task, order.mode, gpus);
             if let Some(key) = key {
                 job.id = key.id;
                 job.call = Some(key.call);
             }
             let stored = store::add(&root, &job).map_err(|problem| match problem.code {
-                Code::TooManyJobs => ServiceError::new(ErrorKind::TooMany, problem),
+                ProblemCode::TooManyJobs => ServiceError::new(ServiceErrorKind::TooMany, problem),
                 _ => problem.into(),
             })?;
-            _ = actions.send(Action::Jobs);
+            _ = actions.send(EngineAction::Jobs);
             Ok(stored)
         })
         .await?;

@@ -21,29 +21,29 @@ use std::sync::{Arc, mpsc};
 
 use vgpuctl_core::config::Role;
 use vgpuctl_core::paths::Root;
-use vgpuctl_host::Source;
+use vgpuctl_host::ConfigSource;
 
-use crate::pool::{Desk, User};
+use crate::pool::{SharedPoolState, User};
 use crate::service::committer::Committer;
 
-pub use action::{Action, RunListener, RunMessage};
-pub use error::{ErrorKind, ServiceError};
-pub use jobs::JobOrder;
+pub use action::{EngineAction, RunListener, RunMessage};
+pub use error::{ServiceError, ServiceErrorKind};
+pub use jobs::JobSpec;
 pub use partitions::{Completion, PartitionOutcome};
-pub use snapshot::{Board, Scene};
+pub use snapshot::{HostSnapshot, SnapshotCache};
 
 pub struct Service {
     pub root: Root,
-    desk: Arc<Desk>,
+    desk: Arc<SharedPoolState>,
     committer: Committer,
-    source: Source,
-    board: Arc<Board>,
-    actions: mpsc::Sender<Action>,
+    source: ConfigSource,
+    board: Arc<SnapshotCache>,
+    actions: mpsc::Sender<EngineAction>,
 }
 
 /// What a call reads or changes.
 #[derive(Clone, Copy)]
-pub struct Permission {
+pub struct NeededAccess {
     pub is_read: bool,
     /// The call is about pools, or about what is cut from them.
     pub is_of_pools: bool,
@@ -51,10 +51,10 @@ pub struct Permission {
 
 impl Service {
     pub fn new(
-        desk: Arc<Desk>,
-        source: Source,
-        board: Arc<Board>,
-        actions: mpsc::Sender<Action>,
+        desk: Arc<SharedPoolState>,
+        source: ConfigSource,
+        board: Arc<SnapshotCache>,
+        actions: mpsc::Sender<EngineAction>,
     ) -> std::io::Result<Self> {
         Ok(Self {
             committer: Committer::start(desk.clone(), actions.clone())?,
@@ -72,24 +72,31 @@ impl Service {
         &self,
         user: &User,
         role: Option<Role>,
-        needed: Permission,
+        needed: NeededAccess,
     ) -> Result<(), ServiceError> {
         if role == Some(Role::Administrator) || needed.is_read && role.is_some() {
             return Ok(());
         }
         if needed.is_of_pools {
-            return self.pool_snapshot().await?.admit(user).map_err(ServiceError::refusal);
+            return self
+                .pool_snapshot()
+                .await?
+                .admit(user)
+                .map_err(ServiceError::refusal);
         }
         let lack = if role.is_some() {
             "is a reader, and may change nothing"
         } else {
             "is not among `readers` in `[api]`"
         };
-        Err(ServiceError::forbidden(format!("{} {lack}", user.owner.name)))
+        Err(ServiceError::forbidden(format!(
+            "{} {lack}",
+            user.owner.name
+        )))
     }
 
     /// An engine that has stopped needs no telling.
-    fn tell_engine(&self, action: Action) {
+    fn tell_engine(&self, action: EngineAction) {
         _ = self.actions.send(action);
     }
 }

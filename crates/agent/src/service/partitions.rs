@@ -1,10 +1,12 @@
 //! Creating, reading, resetting and removing partitions.
 
 use tokio::time::Instant;
-use vgpuctl_core::model::{Code, Name, Problem, Time, Usage};
+use vgpuctl_core::model::{HostUsers, Name, Problem, ProblemCode, Time};
 
-use crate::pool::partitions::{self, Order};
-use crate::pool::{Book, IdempotencyKey, Operation, Partition, Sight, Snapshot, User};
+use crate::pool::partitions::{self, PartitionSpec};
+use crate::pool::{
+    IdempotencyKey, Partition, PartitionOperation, PoolContext, PoolSnapshot, PoolState, User,
+};
 use crate::service::pools::{CHANGE_PATIENCE, is_in};
 use crate::service::queue::off_thread;
 use crate::service::{Arc, Service, ServiceError};
@@ -12,7 +14,7 @@ use crate::service::{Arc, Service, ServiceError};
 /// A partition, with the look at the host that its state is judged by.
 pub struct PartitionOutcome {
     pub partition: Partition,
-    pub sight: Arc<Sight>,
+    pub sight: Arc<PoolContext>,
     pub completion: Completion,
 }
 
@@ -30,8 +32,8 @@ impl Service {
         &self,
         user: &User,
         pool: Option<&str>,
-    ) -> Result<(Vec<Partition>, Arc<Sight>), ServiceError> {
-        let Snapshot { book, sight, .. } = self.pool_snapshot().await?;
+    ) -> Result<(Vec<Partition>, Arc<PoolContext>), ServiceError> {
+        let PoolSnapshot { book, sight, .. } = self.pool_snapshot().await?;
         let listed = book
             .partitions
             .values()
@@ -39,22 +41,32 @@ impl Service {
         Ok((listed.cloned().collect(), sight))
     }
 
-    pub async fn partition(&self, user: &User, name: &Name) -> Result<(Partition, Arc<Sight>), ServiceError> {
-        let Snapshot { book, sight, .. } = self.pool_snapshot().await?;
-        Ok((partitions::find(&book, user, name).map_err(ServiceError::refusal)?.clone(), sight))
+    pub async fn partition(
+        &self,
+        user: &User,
+        name: &Name,
+    ) -> Result<(Partition, Arc<PoolContext>), ServiceError> {
+        let PoolSnapshot { book, sight, .. } = self.pool_snapshot().await?;
+        Ok((
+            partitions::find(&book, user, name)
+                .map_err(ServiceError::refusal)?
+                .clone(),
+            sight,
+        ))
     }
 
     pub async fn create_partition(
         &self,
         user: User,
         key: Option<IdempotencyKey>,
-        order: Order,
+        order: PartitionSpec,
     ) -> Result<PartitionOutcome, ServiceError> {
         let name = order.name.clone();
-        let create = move |book: &mut Book, sight: &Sight, now: Time| {
+        let create = move |book: &mut PoolState, sight: &PoolContext, now: Time| {
             partitions::create(book, sight, now, &user, &order)
         };
-        self.outcome(&name, &self.create_named(key, &name, create).await?).await
+        self.outcome(&name, &self.create_named(key, &name, create).await?)
+            .await
     }
 
     pub async fn remove_partition(
@@ -86,19 +98,30 @@ impl Service {
         &self,
         key: Option<IdempotencyKey>,
         name: &Name,
-        create: impl FnOnce(&mut Book, &Sight, Time) -> Result<(), Vec<Problem>> + Send + 'static,
-    ) -> Result<Snapshot, ServiceError> {
+        create: impl FnOnce(&mut PoolState, &PoolContext, Time) -> Result<(), Vec<Problem>>
+        + Send
+        + 'static,
+    ) -> Result<PoolSnapshot, ServiceError> {
         let own = name.clone();
-        let create = move |book: &mut Book, sight: &Sight, now: Time| {
+        let create = move |book: &mut PoolState, sight: &PoolContext, now: Time| {
             create(book, sight, now)?;
-            Ok(book.partitions.get(&own).map_or(0, |partition| partition.serial))
+            Ok(book
+                .partitions
+                .get(&own)
+                .map_or(0, |partition| partition.serial))
         };
         let (serial, committed) = self.create(key, create).await?;
-        if committed.book.partitions.get(name).is_none_or(|partition| partition.serial != serial) {
-            let message =
-                format!("{name} was created under this idempotency key, and has been removed since");
+        if committed
+            .book
+            .partitions
+            .get(name)
+            .is_none_or(|partition| partition.serial != serial)
+        {
+            let message = format!(
+                "{name} was created under this idempotency key, and has been removed since"
+            );
             return Err(ServiceError::refusal(Problem::failed(
-                Code::WrongState,
+                ProblemCode::WrongState,
                 message,
                 "use a new key to create another",
             )));
@@ -110,7 +133,7 @@ impl Service {
     pub(super) async fn outcome(
         &self,
         name: &Name,
-        committed: &Snapshot,
+        committed: &PoolSnapshot,
     ) -> Result<PartitionOutcome, ServiceError> {
         let until = Instant::now() + CHANGE_PATIENCE;
         let asked = committed
@@ -119,15 +142,22 @@ impl Service {
             .get(name)
             .ok_or_else(|| ServiceError::refusal(crate::pool::not_found("partition", name)))?;
         // Once the partition is gone, anybody may have taken its name.
-        let current = |now: &Snapshot| {
-            now.book.partitions.get(name).filter(|found| found.serial == asked.serial).cloned()
+        let current = |now: &PoolSnapshot| {
+            now.book
+                .partitions
+                .get(name)
+                .filter(|found| found.serial == asked.serial)
+                .cloned()
         };
-        let is_over = |now: &Snapshot| current(now).is_none_or(|partition| partition.is_at_rest());
+        let is_over =
+            |now: &PoolSnapshot| current(now).is_none_or(|partition| partition.is_at_rest());
         let mut now = self.pools_once(until, is_over).await?;
-        if current(&now)
-            .is_some_and(|partition| partition.operation == Operation::Failed && partition.relocatable)
-        {
-            now = self.pools_once(until, |later| later.has_passed(&now) && is_over(later)).await?;
+        if current(&now).is_some_and(|partition| {
+            partition.operation == PartitionOperation::Failed && partition.relocatable
+        }) {
+            now = self
+                .pools_once(until, |later| later.has_passed(&now) && is_over(later))
+                .await?;
         }
         let (partition, completion) = match current(&now) {
             None => (asked.clone(), Completion::Removed),
@@ -135,14 +165,20 @@ impl Service {
             Some(partition) if partition.errors.is_empty() => (partition, Completion::Done),
             Some(partition) => return Err(ServiceError::refusals(partition.errors)),
         };
-        Ok(PartitionOutcome { partition, sight: now.sight, completion })
+        Ok(PartitionOutcome {
+            partition,
+            sight: now.sight,
+            completion,
+        })
     }
 
     /// Makes a change that a guest would suffer from. The guests are looked for anew, which asks no driver.
     pub(super) async fn disturb(
         &self,
         name: Name,
-        edit: impl FnOnce(&mut Book, &Sight, &Usage, &Name) -> Result<(), Vec<Problem>> + Send + 'static,
+        edit: impl FnOnce(&mut PoolState, &PoolContext, &HostUsers, &Name) -> Result<(), Vec<Problem>>
+        + Send
+        + 'static,
     ) -> Result<PartitionOutcome, ServiceError> {
         let host = self.desk.host.clone();
         let scene = self.board.scene();
@@ -153,7 +189,9 @@ impl Service {
         })
         .await?;
         let edited = name.clone();
-        let committed = self.commit(move |book, sight, _| edit(book, sight, &usage, &edited)).await?;
+        let committed = self
+            .commit(move |book, sight, _| edit(book, sight, &usage, &edited))
+            .await?;
         self.outcome(&name, &committed).await
     }
 }

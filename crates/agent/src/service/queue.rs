@@ -12,24 +12,33 @@ use super::ServiceError;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The worker's end.
-pub struct Turn<T> {
+pub struct QueuedCall<T> {
     is_decided: Arc<AtomicBool>,
     answer: oneshot::Sender<T>,
 }
 
 /// The caller's end.
-pub struct Waiter<T> {
+pub struct PendingAnswer<T> {
     is_decided: Arc<AtomicBool>,
     answer: oneshot::Receiver<T>,
 }
 
-pub fn turn<T>() -> (Turn<T>, Waiter<T>) {
+pub fn turn<T>() -> (QueuedCall<T>, PendingAnswer<T>) {
     let is_decided = Arc::new(AtomicBool::new(false));
     let (sender, receiver) = oneshot::channel();
-    (Turn { is_decided: is_decided.clone(), answer: sender }, Waiter { is_decided, answer: receiver })
+    (
+        QueuedCall {
+            is_decided: is_decided.clone(),
+            answer: sender,
+        },
+        PendingAnswer {
+            is_decided,
+            answer: receiver,
+        },
+    )
 }
 
-impl<T> Turn<T> {
+impl<T> QueuedCall<T> {
     /// Gives `None` if the caller has gone, or has been told that the daemon is busy.
     pub fn begin(self) -> Option<oneshot::Sender<T>> {
         let is_too_late = self.is_decided.swap(true, Ordering::SeqCst) || self.answer.is_closed();
@@ -37,7 +46,7 @@ impl<T> Turn<T> {
     }
 }
 
-impl<T> Waiter<T> {
+impl<T> PendingAnswer<T> {
     pub async fn wait(self) -> Result<T, ServiceError> {
         self.wait_for_start(QUEUE_TIMEOUT).await
     }
@@ -46,7 +55,11 @@ impl<T> Waiter<T> {
         let answer = match tokio::time::timeout(timeout, &mut self.answer).await {
             Ok(answer) => answer,
             Err(_) if self.is_decided.swap(true, Ordering::SeqCst) => self.answer.await,
-            Err(_) => return Err(ServiceError::busy("it has more work than it can do in time")),
+            Err(_) => {
+                return Err(ServiceError::busy(
+                    "it has more work than it can do in time",
+                ));
+            }
         };
         answer.map_err(|_| ServiceError::too_slow())
     }
@@ -71,7 +84,10 @@ mod tests {
         let failure = waiter.wait_for_start(Duration::ZERO).await.err().unwrap();
         assert_eq!(
             (failure.kind, failure.problems[0].code),
-            (crate::service::ErrorKind::Unavailable, vgpuctl_core::model::Code::Busy)
+            (
+                crate::service::ServiceErrorKind::Unavailable,
+                vgpuctl_core::model::ProblemCode::Busy
+            )
         );
         assert!(refused.begin().is_none());
         let (abandoned, _) = turn::<()>();

@@ -4,17 +4,20 @@ use std::cmp::Reverse;
 
 use tokio::time::Instant;
 use vgpuctl_api::request::{RequestList, RequestResource};
-use vgpuctl_core::model::Phase;
+use vgpuctl_core::model::RequestState;
 
-use crate::pool::requests::{self, Order};
-use crate::pool::{IdempotencyKey, Request, Snapshot, User};
+use crate::pool::requests::{self, RequestSpec};
+use crate::pool::{IdempotencyKey, PoolRequest, PoolSnapshot, User};
 use crate::service::pools::{CHANGE_PATIENCE, is_in};
 use crate::service::queue::off_thread;
 use crate::service::{Service, ServiceError};
 use crate::view::request_resource;
 
-fn show(snapshot: &Snapshot, user: &User, id: u64) -> Result<RequestResource, ServiceError> {
-    Ok(request_resource(requests::find(&snapshot.book, user, id).map_err(ServiceError::refusal)?, snapshot))
+fn show(snapshot: &PoolSnapshot, user: &User, id: u64) -> Result<RequestResource, ServiceError> {
+    Ok(request_resource(
+        requests::find(&snapshot.book, user, id).map_err(ServiceError::refusal)?,
+        snapshot,
+    ))
 }
 
 impl Service {
@@ -28,12 +31,13 @@ impl Service {
     ) -> Result<RequestList, ServiceError> {
         let snapshot = self.pool_snapshot().await?;
         off_thread(move || {
-            let is_listed = |request: &&Request| {
+            let is_listed = |request: &&PoolRequest| {
                 user.may_see(&request.owner)
                     && is_in(pool.as_deref(), &request.pool)
                     && (with_ended || request.ended.is_none())
             };
-            let mut listed: Vec<&Request> = snapshot.book.requests.values().filter(is_listed).collect();
+            let mut listed: Vec<&PoolRequest> =
+                snapshot.book.requests.values().filter(is_listed).collect();
             listed.sort_by_key(|request| {
                 (
                     request.ended.map(Reverse),
@@ -44,7 +48,10 @@ impl Service {
             });
             listed.truncate(limit as usize);
             Ok(RequestList {
-                requests: listed.into_iter().map(|request| request_resource(request, &snapshot)).collect(),
+                requests: listed
+                    .into_iter()
+                    .map(|request| request_resource(request, &snapshot))
+                    .collect(),
             })
         })
         .await
@@ -58,11 +65,13 @@ impl Service {
         &self,
         user: &User,
         key: Option<IdempotencyKey>,
-        order: Order,
+        order: RequestSpec,
     ) -> Result<RequestResource, ServiceError> {
         let caller = user.clone();
         let (id, committed) = self
-            .create(key, move |book, sight, now| requests::submit(book, sight, now, &caller, &order))
+            .create(key, move |book, sight, now| {
+                requests::submit(book, sight, now, &caller, &order)
+            })
             .await?;
         if committed.outlook.get(id).is_some() {
             show(&committed, user, id)
@@ -79,31 +88,45 @@ impl Service {
     ) -> Result<RequestResource, ServiceError> {
         let caller = user.clone();
         let committed = self
-            .commit(move |book, sight, _| requests::set_priority(book, sight, &caller, id, priority))
+            .commit(move |book, sight, _| {
+                requests::set_priority(book, sight, &caller, id, priority)
+            })
             .await?;
         self.request_after(&committed, user, id).await
     }
 
-    pub async fn release_request(&self, user: &User, id: u64) -> Result<RequestResource, ServiceError> {
+    pub async fn release_request(
+        &self,
+        user: &User,
+        id: u64,
+    ) -> Result<RequestResource, ServiceError> {
         let caller = user.clone();
-        let committed =
-            self.commit(move |book, sight, now| requests::release(book, sight, now, &caller, id)).await?;
+        let committed = self
+            .commit(move |book, sight, now| requests::release(book, sight, now, &caller, id))
+            .await?;
         self.request_after(&committed, user, id).await
     }
 
     /// Waits a little, for the scheduler to have seen the change and for what follows at once.
     async fn request_after(
         &self,
-        committed: &Snapshot,
+        committed: &PoolSnapshot,
         user: &User,
         id: u64,
     ) -> Result<RequestResource, ServiceError> {
-        let is_moving = |request: &Request| match (request.phase, &request.ending) {
-            (Phase::Ending, Some(ending)) => ending.stop_at <= self.desk.now(),
-            (phase, _) => phase == Phase::Starting,
+        let is_moving = |request: &PoolRequest| match (request.phase, &request.ending) {
+            (RequestState::Ending, Some(ending)) => ending.stop_at <= self.desk.now(),
+            (phase, _) => phase == RequestState::Starting,
         };
-        let is_settled =
-            |now: &Snapshot| now.has_passed(committed) && !now.book.requests.get(&id).is_some_and(is_moving);
-        show(&self.pools_once(Instant::now() + CHANGE_PATIENCE, is_settled).await?, user, id)
+        let is_settled = |now: &PoolSnapshot| {
+            now.has_passed(committed) && !now.book.requests.get(&id).is_some_and(is_moving)
+        };
+        show(
+            &self
+                .pools_once(Instant::now() + CHANGE_PATIENCE, is_settled)
+                .await?,
+            user,
+            id,
+        )
     }
 }

@@ -10,15 +10,15 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::Problem;
 use vgpuctl_host::Host;
 
-use crate::reconcile::Report;
+use crate::reconcile::RunReport;
 use crate::service::Arc;
 
 /// How long after a read the engine goes on looking. Prometheus forgets a series after as long.
 const INTEREST: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
-pub struct Scene {
-    pub report: Report,
+pub struct HostSnapshot {
+    pub report: RunReport,
     pub config: Config,
     pub hostname: String,
     /// `None` until the first look.
@@ -32,10 +32,14 @@ pub struct Scene {
     pub shares: Vec<ShareResource>,
 }
 
-impl Scene {
-    pub fn new(host: &Host, config: &Config, report: Report, earlier: &Self) -> Self {
+impl HostSnapshot {
+    pub fn new(host: &Host, config: &Config, report: RunReport, earlier: &Self) -> Self {
         Self {
-            observed: if report.observed.paused { earlier.observed } else { Some(SystemTime::now()) },
+            observed: if report.observed.paused {
+                earlier.observed
+            } else {
+                Some(SystemTime::now())
+            },
             report,
             config: config.clone(),
             hostname: host.hostname(),
@@ -46,31 +50,36 @@ impl Scene {
 }
 
 #[derive(Default)]
-pub struct Board {
-    scene: watch::Sender<Arc<Scene>>,
+pub struct SnapshotCache {
+    scene: watch::Sender<Arc<HostSnapshot>>,
     last_read: Mutex<Option<Instant>>,
 }
 
-impl Board {
-    pub fn publish(&self, scene: Arc<Scene>) {
+impl SnapshotCache {
+    pub fn publish(&self, scene: Arc<HostSnapshot>) {
         self.scene.send_replace(scene);
     }
 
-    pub fn scene(&self) -> Arc<Scene> {
+    pub fn scene(&self) -> Arc<HostSnapshot> {
         self.scene.borrow().clone()
     }
 
     /// Gives up after `patience`.
-    pub async fn first_scene(&self, patience: Duration) -> Arc<Scene> {
+    pub async fn first_scene(&self, patience: Duration) -> Arc<HostSnapshot> {
         let mut scenes = self.scene.subscribe();
-        let is_there = |scene: &Arc<Scene>| scene.observed.is_some() || scene.report.observed.paused;
+        let is_there =
+            |scene: &Arc<HostSnapshot>| scene.observed.is_some() || scene.report.observed.paused;
         _ = tokio::time::timeout(patience, scenes.wait_for(is_there)).await;
         self.scene()
     }
 
     /// Says whether this is the first read for long.
     pub fn note_read(&self) -> bool {
-        let earlier = self.last_read.lock().unwrap_or_else(PoisonError::into_inner).replace(Instant::now());
+        let earlier = self
+            .last_read
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .replace(Instant::now());
         earlier.is_none_or(|then| then.elapsed() >= INTEREST)
     }
 

@@ -8,11 +8,20 @@ use crate::service::{Service, ServiceError};
 
 impl Service {
     pub async fn templates(&self) -> Result<Vec<Template>, ServiceError> {
-        Ok(self.pool_snapshot().await?.book.templates.values().cloned().collect())
+        Ok(self
+            .pool_snapshot()
+            .await?
+            .book
+            .templates
+            .values()
+            .cloned()
+            .collect())
     }
 
     pub async fn template(&self, name: &Name) -> Result<Template, ServiceError> {
-        templates::find(&self.pool_snapshot().await?.book, name).cloned().map_err(ServiceError::refusal)
+        templates::find(&self.pool_snapshot().await?.book, name)
+            .cloned()
+            .map_err(ServiceError::refusal)
     }
 
     pub async fn create_template(
@@ -22,13 +31,19 @@ impl Service {
         template: Template,
     ) -> Result<(), ServiceError> {
         self.create(key, move |book, _, _| {
-            templates::create(book, &user, template).map(|()| 0).map_err(|problem| vec![problem])
+            templates::create(book, &user, template)
+                .map(|()| 0)
+                .map_err(|problem| vec![problem])
         })
         .await
         .map(drop)
     }
 
-    pub async fn update_template(&self, user: User, template: Template) -> Result<(), ServiceError> {
+    pub async fn update_template(
+        &self,
+        user: User,
+        template: Template,
+    ) -> Result<(), ServiceError> {
         self.commit(move |book, _, _| {
             templates::update(book, &user, template).map_err(|problem| vec![problem])
         })
@@ -37,8 +52,10 @@ impl Service {
     }
 
     pub async fn delete_template(&self, user: User, name: Name) -> Result<(), ServiceError> {
-        self.commit(move |book, _, _| templates::delete(book, &user, &name).map_err(|problem| vec![problem]))
-            .await
-            .map(drop)
+        self.commit(move |book, _, _| {
+            templates::delete(book, &user, &name).map_err(|problem| vec![problem])
+        })
+        .await
+        .map(drop)
     }
 }

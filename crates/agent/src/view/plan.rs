@@ -1,11 +1,11 @@
 //! A run's report on the wire, which leaves out what the run observed.
 
-use vgpuctl_api::plan::{GpuPlan, Plan};
+use vgpuctl_api::plan::{GpuPlan, HostPlan};
 
-use crate::reconcile::{GpuReport, Report};
+use crate::reconcile::{GpuReport, RunReport};
 
-impl From<&Report> for Plan {
-    fn from(report: &Report) -> Self {
+impl From<&RunReport> for HostPlan {
+    fn from(report: &RunReport) -> Self {
         let gpu_plan = |gpu: &GpuReport| GpuPlan {
             pci_address: gpu.pci_address,
             model: gpu.model.clone(),
@@ -26,8 +26,8 @@ impl From<&Report> for Plan {
     }
 }
 
-impl From<Plan> for Report {
-    fn from(plan: Plan) -> Self {
+impl From<HostPlan> for RunReport {
+    fn from(plan: HostPlan) -> Self {
         let gpu_report = |gpu: GpuPlan| GpuReport {
             model: gpu.model,
             definition: gpu.definition,

@@ -1,22 +1,22 @@
 //! A request for a timed hold.
 
 use vgpuctl_api::request::RequestResource;
-use vgpuctl_core::model::{Code, Kind, Name, Phase, Problem, Time};
-use vgpuctl_core::schedule::Obstacle;
+use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind, RequestState, Time};
+use vgpuctl_core::schedule::WaitReason;
 
-use crate::pool::{Request, Snapshot};
+use crate::pool::{PoolRequest, PoolSnapshot};
 use crate::view::device_resource;
 
-fn warning_of(obstacle: Obstacle) -> Option<Problem> {
+fn warning_of(obstacle: WaitReason) -> Option<Problem> {
     match obstacle {
-        Obstacle::Room => None,
-        Obstacle::Quota => Some(Problem::warning(
-            Code::OverQuota,
+        WaitReason::Room => None,
+        WaitReason::Quota => Some(Problem::warning(
+            ProblemCode::OverQuota,
             "it waits for its owner's quota",
             "give something back first",
         )),
-        Obstacle::OverdueHold => Some(Problem::warning(
-            Code::OwnerOverdue,
+        WaitReason::OverdueHold => Some(Problem::warning(
+            ProblemCode::OwnerOverdue,
             "it does not start while its owner keeps a hold or a share beyond its time",
             "detach that guest, or stop that container",
         )),
@@ -24,12 +24,20 @@ fn warning_of(obstacle: Obstacle) -> Option<Problem> {
 }
 
 pub fn request_resource(
-    request: &Request,
-    Snapshot { book, sight, outlook, .. }: &Snapshot,
+    request: &PoolRequest,
+    PoolSnapshot {
+        book,
+        sight,
+        outlook,
+        ..
+    }: &PoolSnapshot,
 ) -> RequestResource {
     let partition = book.partitions.get(&Name::of_request(request.id));
     let devices = partition.map_or(&[][..], |partition| &partition.devices);
-    let (is_queued, ending) = (request.phase == Phase::Queued, request.ending.as_ref());
+    let (is_queued, ending) = (
+        request.phase == RequestState::Queued,
+        request.ending.as_ref(),
+    );
     let outlook = outlook.get(request.id).filter(|_| is_queued);
     let text = |time: Option<Time>| time.map(|time| time.to_string());
     let mut problems = request.errors.clone();
@@ -40,16 +48,28 @@ pub fn request_resource(
             .filter(|fault| !request.errors.contains(fault))
             .cloned(),
     );
-    if let Some(partition) = partition.filter(|_| request.phase == Phase::Overdue) {
+    if let Some(partition) = partition.filter(|_| request.phase == RequestState::Overdue) {
         let blockers = sight.blockers(devices);
-        problems.extend(if blockers.is_empty() { partition.refusals().cloned().collect() } else { blockers });
+        problems.extend(if blockers.is_empty() {
+            partition.refusals().cloned().collect()
+        } else {
+            blockers
+        });
     }
-    if let Some(halt) = sight.halt.clone().filter(|_| request.phase != Phase::Ended) {
+    if let Some(halt) = sight
+        .halt
+        .clone()
+        .filter(|_| request.phase != RequestState::Ended)
+    {
         let message = format!(
             "request {} is stored as shown, and goes no further for now: {}",
             request.id, halt.message
         );
-        problems.push(Problem { message, kind: Kind::Warning, ..halt });
+        problems.push(Problem {
+            message,
+            kind: ProblemKind::Warning,
+            ..halt
+        });
     }
     problems.extend(outlook.and_then(|own| warning_of(own.obstacle)));
     if is_queued && request.terms.may_evict && !request.may_evict_in(&sight.pool(&request.pool)) {
@@ -58,14 +78,14 @@ pub fn request_resource(
             request.pool
         );
         problems.push(Problem::warning(
-            Code::MayNotEvict,
+            ProblemCode::MayNotEvict,
             message,
             "wait for room, or ask the operator for that right",
         ));
     }
     if is_queued && sight.pools.iter().all(|pool| pool.name != request.pool) {
         problems.push(Problem::warning(
-            Code::NoPool,
+            ProblemCode::NoPool,
             format!("the pool {} has left the config", request.pool),
             "release the request, or wait for the pool's return",
         ));
@@ -93,10 +113,17 @@ pub fn request_resource(
         submitted: request.submitted.to_string(),
         started: text(request.started),
         expires: text(request.expires()),
-        stop_at: text(ending.filter(|_| request.started.is_some()).map(|ending| ending.stop_at)),
+        stop_at: text(
+            ending
+                .filter(|_| request.started.is_some())
+                .map(|ending| ending.stop_at),
+        ),
         ended: text(request.ended),
         partition: partition.map(|partition| partition.name.clone()),
-        devices: devices.iter().map(|device| device_resource(device, sight)).collect(),
+        devices: devices
+            .iter()
+            .map(|device| device_resource(device, sight))
+            .collect(),
         problems,
     }
 }

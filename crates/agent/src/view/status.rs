@@ -1,14 +1,22 @@
 //! The JSON of `status`.
 
 use vgpuctl_api::pool::PoolResource;
-use vgpuctl_api::status::{GpuStatus, Status, Users, VgpuStatus};
-use vgpuctl_core::model::{Problem, Use};
+use vgpuctl_api::status::{GpuStatus, HostStatus, PassthroughUsers, VgpuStatus};
+use vgpuctl_core::model::{DeviceUse, Problem};
 
-use crate::reconcile::{GpuReport, Report};
+use crate::reconcile::{GpuReport, RunReport};
 
-pub fn host_status(report: &Report, pools: &[PoolResource], more_problems: &[Problem]) -> Status {
-    let gpus = report.gpus.iter().map(|found| gpu_status(found, report)).collect();
-    Status {
+pub fn host_status(
+    report: &RunReport,
+    pools: &[PoolResource],
+    more_problems: &[Problem],
+) -> HostStatus {
+    let gpus = report
+        .gpus
+        .iter()
+        .map(|found| gpu_status(found, report))
+        .collect();
+    HostStatus {
         paused: report.observed.paused,
         gpus,
         pools: pools.to_vec(),
@@ -16,9 +24,11 @@ pub fn host_status(report: &Report, pools: &[PoolResource], more_problems: &[Pro
     }
 }
 
-pub fn gpu_status(found: &GpuReport, report: &Report) -> GpuStatus {
-    let (gpu, cordoned) =
-        (found.observed.gpu.as_ref(), report.observed.cordoned.contains(&found.pci_address));
+pub fn gpu_status(found: &GpuReport, report: &RunReport) -> GpuStatus {
+    let (gpu, cordoned) = (
+        found.observed.gpu.as_ref(),
+        report.observed.cordoned.contains(&found.pci_address),
+    );
     let vgpus = gpu.into_iter().flat_map(|gpu| {
         found.vgpus().map(move |(live, usage)| VgpuStatus {
             uuid: live.uuid,
@@ -45,7 +55,7 @@ pub fn gpu_status(found: &GpuReport, report: &Report) -> GpuStatus {
         mig_mode: gpu.is_some_and(|gpu| gpu.mig_mode),
         mixed_size: gpu.is_some_and(|gpu| gpu.mixed_size),
         scheduler: gpu.and_then(|gpu| gpu.scheduler),
-        passthrough: whole.map(|Use { kind, guests, .. }| Users { kind, guests }),
+        passthrough: whole.map(|DeviceUse { kind, guests, .. }| PassthroughUsers { kind, guests }),
         mig_instances: gpu
             .iter()
             .flat_map(|gpu| &gpu.mig_instances)

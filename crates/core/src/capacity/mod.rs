@@ -1,6 +1,6 @@
 //! The one model of what fits on a GPU.
 //!
-//! A [`Space`] is a GPU with what is on it. Pools place their devices in spaces, and `types` and the metrics count the
+//! A [`GpuCapacity`] is a GPU with what is on it. Pools place their devices in spaces, and `types` and the metrics count the
 //! room that is left in one. The planner, which may also move devices, searches by the two rules below.
 
 mod card;
@@ -8,10 +8,10 @@ mod placement;
 mod room;
 mod space;
 
-pub use card::{Card, Kind};
-pub use placement::{Spot, Want, clash, fits, occupy, place};
+pub use card::{PlaceableType, PlaceableTypes};
+pub use placement::{DeviceDemand, DevicePlacement, clash, fits, occupy, place};
 pub use room::{room_for_profile, room_for_type};
-pub use space::Space;
+pub use space::GpuCapacity;
 
 use crate::model::{ProfileName, TypeId};
 

@@ -2,26 +2,26 @@
 
 use std::sync::Arc;
 
-use crate::capacity::card::{Mask, Profile};
-use crate::capacity::{Card, Kind, share_equal_size_mode};
-use crate::model::{MigProfile, PciAddress, Span, TypeId};
+use crate::capacity::card::{ProfileKey, SliceMask};
+use crate::capacity::{PlaceableType, PlaceableTypes, share_equal_size_mode};
+use crate::model::{MigProfile, PciAddress, SliceRange, TypeId};
 
 #[derive(Clone, Copy, Debug)]
-struct Taken {
+struct OccupiedPlace {
     /// Its place among the scheduler's holds. `None` never ends.
     holder: Option<usize>,
     /// `None` for a MIG instance with no vGPU, which the next vGPU of its profile gets.
     kind: Option<usize>,
-    profile: Option<Profile>,
+    profile: Option<ProfileKey>,
     start: Option<u32>,
-    mask: Mask,
+    mask: SliceMask,
 }
 
 /// One GPU, with what is on it.
 #[derive(Clone, Debug)]
-pub struct Space {
+pub struct GpuCapacity {
     pub gpu: PciAddress,
-    pub card: Arc<Card>,
+    pub card: Arc<PlaceableTypes>,
     pub numa_node: Option<u32>,
     /// Nothing more can go on it.
     pub is_closed: bool,
@@ -30,11 +30,11 @@ pub struct Space {
     pub mig_mode: bool,
     /// How many vGPUs it has VFs for.
     pub parents: u32,
-    taken: Vec<Taken>,
+    taken: Vec<OccupiedPlace>,
 }
 
-impl Space {
-    pub fn new(gpu: PciAddress, card: Arc<Card>, parents: u32) -> Self {
+impl GpuCapacity {
+    pub fn new(gpu: PciAddress, card: Arc<PlaceableTypes>, parents: u32) -> Self {
         Self {
             gpu,
             card,
@@ -48,27 +48,55 @@ impl Space {
     }
 
     pub fn take(&mut self, holder: Option<usize>, kind: usize, start: Option<u32>) {
-        let Kind { profile, places, .. } = &self.card.kinds[kind];
-        let mask =
-            places.iter().find(|(own, _)| Some(*own) == start).map(|(_, mask)| *mask).unwrap_or_default();
-        self.taken.retain(|spare| spare.kind.is_some() || (spare.profile, spare.start) != (*profile, start));
-        self.taken.push(Taken { holder, kind: Some(kind), profile: *profile, start, mask });
+        let PlaceableType {
+            profile, places, ..
+        } = &self.card.kinds[kind];
+        let mask = places
+            .iter()
+            .find(|(own, _)| Some(*own) == start)
+            .map(|(_, mask)| *mask)
+            .unwrap_or_default();
+        self.taken.retain(|spare| {
+            spare.kind.is_some() || (spare.profile, spare.start) != (*profile, start)
+        });
+        self.taken.push(OccupiedPlace {
+            holder,
+            kind: Some(kind),
+            profile: *profile,
+            start,
+            mask,
+        });
     }
 
     /// A MIG instance that exists. It counts only if no device is on it.
-    pub fn stand(&mut self, profile: &MigProfile, span: Span) {
-        let (profile, start) = (Some(Profile::of(profile)), Some(span.start));
-        if self.taken.iter().any(|taken| (taken.profile, taken.start) == (profile, start)) {
+    pub fn stand(&mut self, profile: &MigProfile, span: SliceRange) {
+        let (profile, start) = (Some(ProfileKey::of(profile)), Some(span.start));
+        if self
+            .taken
+            .iter()
+            .any(|taken| (taken.profile, taken.start) == (profile, start))
+        {
             return;
         }
-        match self.taken.iter_mut().find(|taken| taken.profile == profile && taken.start.is_none()) {
-            Some(unseated) => (unseated.start, unseated.mask) = (start, Mask::of(span)),
-            None => self.taken.push(Taken { holder: None, kind: None, profile, start, mask: Mask::of(span) }),
+        match self
+            .taken
+            .iter_mut()
+            .find(|taken| taken.profile == profile && taken.start.is_none())
+        {
+            Some(unseated) => (unseated.start, unseated.mask) = (start, SliceMask::of(span)),
+            None => self.taken.push(OccupiedPlace {
+                holder: None,
+                kind: None,
+                profile,
+                start,
+                mask: SliceMask::of(span),
+            }),
         }
     }
 
     pub fn release(&mut self, is_gone: impl Fn(usize) -> bool) {
-        self.taken.retain(|taken| !taken.holder.is_some_and(&is_gone));
+        self.taken
+            .retain(|taken| !taken.holder.is_some_and(&is_gone));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -80,43 +108,85 @@ impl Space {
     }
 
     pub fn emptied(&self) -> Self {
-        Self { is_closed: false, taken: Vec::new(), ..self.clone() }
+        Self {
+            is_closed: false,
+            taken: Vec::new(),
+            ..self.clone()
+        }
     }
 
     /// Shows `visit` the places that as many more of a kind would get, if each took the first that is free.
     fn free_places(&self, kind: usize, mut visit: impl FnMut(Option<u32>)) {
         let (own, first) = (&self.card.kinds[kind], self.taken.first());
-        let vgpus = self.taken.iter().filter(|taken| taken.kind.is_some()).count() as u32;
-        let mut left = if self.is_closed { 0 } else { self.parents.saturating_sub(vgpus) };
+        let vgpus = self
+            .taken
+            .iter()
+            .filter(|taken| taken.kind.is_some())
+            .count() as u32;
+        let mut left = if self.is_closed {
+            0
+        } else {
+            self.parents.saturating_sub(vgpus)
+        };
         if first.is_some_and(|first| first.profile.is_some() != own.profile.is_some()) {
             return;
         }
         let first_kind = first.and_then(|first| first.kind);
-        if own.awaits_profile || first_kind.is_some_and(|first| self.card.kinds[first].awaits_profile) {
+        if own.awaits_profile
+            || first_kind.is_some_and(|first| self.card.kinds[first].awaits_profile)
+        {
             if self.taken.iter().all(|taken| taken.kind == Some(kind)) {
                 (0..left.min(own.most.saturating_sub(vgpus))).for_each(|_| visit(None));
             }
             return;
         }
         if let Some(profile) = own.profile {
-            let siblings = || self.taken.iter().filter(|taken| taken.profile == own.profile);
-            for spare in siblings().filter(|taken| taken.kind.is_none()).take(left as usize) {
+            let siblings = || {
+                self.taken
+                    .iter()
+                    .filter(|taken| taken.profile == own.profile)
+            };
+            for spare in siblings()
+                .filter(|taken| taken.kind.is_none())
+                .take(left as usize)
+            {
                 visit(spare.start);
                 left -= 1;
             }
-            let has_media = |other: Profile| other.has_media && other != profile;
-            let lacks_media =
-                profile.has_media && self.taken.iter().filter_map(|taken| taken.profile).any(has_media);
-            left = if lacks_media { 0 } else { left.min(own.most.saturating_sub(siblings().count() as u32)) };
+            let has_media = |other: ProfileKey| other.has_media && other != profile;
+            let lacks_media = profile.has_media
+                && self
+                    .taken
+                    .iter()
+                    .filter_map(|taken| taken.profile)
+                    .any(has_media);
+            left = if lacks_media {
+                0
+            } else {
+                left.min(own.most.saturating_sub(siblings().count() as u32))
+            };
         } else if !first.map_or(self.card.mixes_sizes, |first| first.start.is_some()) {
             let is_alike = |other: usize| {
                 let other = &self.card.kinds[other];
-                share_equal_size_mode(self.card.mixes_series, (&other.id, other.mib), (&own.id, own.mib))
+                share_equal_size_mode(
+                    self.card.mixes_series,
+                    (&other.id, other.mib),
+                    (&own.id, own.mib),
+                )
             };
-            let joins = self.taken.iter().filter_map(|taken| taken.kind).all(is_alike);
-            return (0..left.min(own.most.saturating_sub(vgpus))).filter(|_| joins).for_each(|_| visit(None));
+            let joins = self
+                .taken
+                .iter()
+                .filter_map(|taken| taken.kind)
+                .all(is_alike);
+            return (0..left.min(own.most.saturating_sub(vgpus)))
+                .filter(|_| joins)
+                .for_each(|_| visit(None));
         }
-        let mut used = self.taken.iter().fold(Mask::default(), |used, taken| used.with(taken.mask));
+        let mut used = self
+            .taken
+            .iter()
+            .fold(SliceMask::default(), |used, taken| used.with(taken.mask));
         for (start, mask) in &own.places {
             if left > 0 && !mask.overlaps(used) {
                 visit(Some(*start));
@@ -144,10 +214,17 @@ impl Space {
     pub fn choices(&self, kind: usize) -> Vec<Option<u32>> {
         let (own, mut first) = (&self.card.kinds[kind], None);
         self.free_places(kind, |start| _ = first.get_or_insert(start));
-        let is_free = |mask: Mask| self.taken.iter().all(|taken| !taken.mask.overlaps(mask));
-        let free = || own.places.iter().filter(|(_, mask)| is_free(*mask)).map(|(start, _)| Some(*start));
+        let is_free = |mask: SliceMask| self.taken.iter().all(|taken| !taken.mask.overlaps(mask));
+        let free = || {
+            own.places
+                .iter()
+                .filter(|(_, mask)| is_free(*mask))
+                .map(|(start, _)| Some(*start))
+        };
         match first {
-            Some(start) if own.profile.is_some() && free().any(|free| free == start) => free().collect(),
+            Some(start) if own.profile.is_some() && free().any(|free| free == start) => {
+                free().collect()
+            }
             _ => first.into_iter().collect(),
         }
     }
@@ -155,6 +232,10 @@ impl Space {
     /// Each device that would still fit counts by the square of its memory, so that large ones count most.
     pub(super) fn room(&self) -> u64 {
         let worth = |kind: usize| self.card.kinds[kind].mib.div_ceil(256).pow(2);
-        self.card.yardsticks.iter().map(|kind| u64::from(self.capacity(*kind)) * worth(*kind)).sum()
+        self.card
+            .yardsticks
+            .iter()
+            .map(|kind| u64::from(self.capacity(*kind)) * worth(*kind))
+            .sum()
     }
 }

@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::reader::{Item, Keys, Reader};
+use super::reader::{ConfigReader, TomlItem, TomlKeys};
 use super::settings::{read_duration, read_path};
-use crate::model::{Code, Place, Problem};
+use crate::model::{ConfigLocation, Problem, ProblemCode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -28,7 +28,7 @@ pub struct ApiClient {
     pub role: Role,
     /// Without one, it is known by a certificate for its name.
     pub token_file: Option<String>,
-    place: Place,
+    place: ConfigLocation,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,7 +44,7 @@ pub struct ApiSettings {
     pub clients: Vec<ApiClient>,
     refresh: Option<Duration>,
     /// Where a listener was last asked for.
-    place: Place,
+    place: ConfigLocation,
 }
 
 impl ApiSettings {
@@ -65,18 +65,29 @@ impl ApiSettings {
         self.refresh.unwrap_or(Duration::from_secs(10))
     }
 
-    pub(super) fn read<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
+    pub(super) fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
         if let Some(item) = keys.get("administrators") {
             self.administrators.extend(read_accounts(reader, item));
         }
         if let Some(item) = keys.get("readers") {
-            self.readers.get_or_insert_default().extend(read_accounts(reader, item));
+            self.readers
+                .get_or_insert_default()
+                .extend(read_accounts(reader, item));
         }
-        for (key, address) in [("listen", &mut self.listen), ("metrics_listen", &mut self.metrics_listen)] {
+        for (key, address) in [
+            ("listen", &mut self.listen),
+            ("metrics_listen", &mut self.metrics_listen),
+        ] {
             let Some(item) = keys.get(key) else { continue };
-            let parse =
-                |text: &str| text.parse().map_err(|_| format!("{text:?} is not an IP address and a port"));
-            *address = reader.parsed(item, "write it as \"127.0.0.1:9443\" or \"[::]:9443\"", parse);
+            let parse = |text: &str| {
+                text.parse()
+                    .map_err(|_| format!("{text:?} is not an IP address and a port"))
+            };
+            *address = reader.parsed(
+                item,
+                "write it as \"127.0.0.1:9443\" or \"[::]:9443\"",
+                parse,
+            );
             self.place = reader.place(item.span());
         }
         for (key, path) in [
@@ -84,17 +95,29 @@ impl ApiSettings {
             ("key_file", &mut self.key_file),
             ("client_ca_file", &mut self.client_ca_file),
         ] {
-            *path =
-                keys.get(key).map_or(path.take(), |item| read_path(reader, item, "/etc/vgpuctl/tls/a.pem"));
+            *path = keys.get(key).map_or(path.take(), |item| {
+                read_path(reader, item, "/etc/vgpuctl/tls/a.pem")
+            });
         }
         if let Some(item) = keys.get("refresh") {
             self.refresh = read_duration(reader, item, 1..=300);
         }
-        for item in keys.get("clients").map(|item| reader.list(item)).unwrap_or_default() {
-            let Some(client) = read_client(reader, item) else { continue };
+        for item in keys
+            .get("clients")
+            .map(|item| reader.list(item))
+            .unwrap_or_default()
+        {
+            let Some(client) = read_client(reader, item) else {
+                continue;
+            };
             if self.clients.iter().any(|other| other.name == client.name) {
                 let message = format!("there is already a client {:?}", client.name);
-                reader.note(item.span(), Code::Conflict, message, "give each a name of its own");
+                reader.note(
+                    item.span(),
+                    ProblemCode::Conflict,
+                    message,
+                    "give each a name of its own",
+                );
             }
             self.clients.push(client);
         }
@@ -109,48 +132,64 @@ impl ApiSettings {
         if self.certificate_file.is_none() || self.key_file.is_none() {
             let message = "`[api]` listens on TCP, and has no certificate or key";
             let remedy = "TCP is always TLS; give `certificate_file` and `key_file`";
-            problems.push(Problem::invalid(Code::MissingKey, message, remedy).at(&self.place));
+            problems
+                .push(Problem::invalid(ProblemCode::MissingKey, message, remedy).at(&self.place));
         }
-        for client in
-            self.clients.iter().filter(|own| own.token_file.is_none() && self.client_ca_file.is_none())
+        for client in self
+            .clients
+            .iter()
+            .filter(|own| own.token_file.is_none() && self.client_ca_file.is_none())
         {
             let message = format!("the client {:?} has no way to prove who it is", client.name);
             let remedy = "give it a `token_file`, or `[api]` a `client_ca_file`";
-            problems.push(Problem::invalid(Code::MissingKey, message, remedy).at(&client.place));
+            problems
+                .push(Problem::invalid(ProblemCode::MissingKey, message, remedy).at(&client.place));
         }
-        if self.listen == self.metrics_listen && self.listen.is_some_and(|address| address.port() != 0) {
+        if self.listen == self.metrics_listen
+            && self.listen.is_some_and(|address| address.port() != 0)
+        {
             let message = "`listen` and `metrics_listen` are the same";
             problems.push(
-                Problem::invalid(Code::Conflict, message, "`listen` serves the metrics too; remove one")
-                    .at(&self.place),
+                Problem::invalid(
+                    ProblemCode::Conflict,
+                    message,
+                    "`listen` serves the metrics too; remove one",
+                )
+                .at(&self.place),
             );
         }
         problems
     }
 }
 
-pub(super) fn read_accounts<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Vec<Account> {
+pub(super) fn read_accounts<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> Vec<Account> {
     let parse = |text: &str| match text.strip_prefix(['@', '%']) {
         Some("") => Err("a group has a name".to_owned()),
         Some(group) => Ok(Account::Group(group.to_owned())),
-        None if text.contains([',', ':', '*']) => Err(format!("{text:?} is not the name of one user")),
+        None if text.contains([',', ':', '*']) => {
+            Err(format!("{text:?} is not the name of one user"))
+        }
         None => Ok(Account::User(text.to_owned())),
     };
     let items = reader.list(item).into_iter();
     items
         .filter_map(|item| {
-            reader.parsed_text(item, "write a list such as [\"alice\", \"@gpu-admins\"]", parse)
+            reader.parsed_text(
+                item,
+                "write a list such as [\"alice\", \"@gpu-admins\"]",
+                parse,
+            )
         })
         .collect()
 }
 
-fn read_client<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<ApiClient> {
+fn read_client<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> Option<ApiClient> {
     let keys = reader.table(item, &["name", "role", "token_file"])?;
     let mut required = |key| {
         if keys.meant(key).is_none() {
             reader.note(
                 item.span(),
-                Code::MissingKey,
+                ProblemCode::MissingKey,
                 format!("this client has no `{key}`"),
                 "give it `name` and `role`",
             );
@@ -164,7 +203,15 @@ fn read_client<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Option<ApiClient>
         _ => Err(format!("{text:?} is not a role")),
     };
     let name = name.and_then(|item| reader.text(item));
-    let role = role.and_then(|item| reader.parsed(item, "write \"reader\" or \"administrator\"", parse_role));
-    let token_file = keys.meant("token_file").and_then(|item| read_path(reader, item, "/etc/vgpuctl/token"));
-    Some(ApiClient { name: name?, role: role?, token_file, place: reader.place(item.span()) })
+    let role = role
+        .and_then(|item| reader.parsed(item, "write \"reader\" or \"administrator\"", parse_role));
+    let token_file = keys
+        .meant("token_file")
+        .and_then(|item| read_path(reader, item, "/etc/vgpuctl/token"));
+    Some(ApiClient {
+        name: name?,
+        role: role?,
+        token_file,
+        place: reader.place(item.span()),
+    })
 }

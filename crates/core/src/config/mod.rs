@@ -9,14 +9,14 @@ mod settings;
 mod text;
 pub mod yaml;
 
-use reader::{Reader, TOO_MANY};
+use reader::{ConfigReader, TOO_MANY};
 use toml::de::DeTable;
 
-use crate::model::{Code, Definition, Problem};
+use crate::model::{Definition, Problem, ProblemCode};
 
 pub use api::{Account, ApiSettings, Role};
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
-pub use pool::{LONGEST_HOLD, PRIORITIES, Pool, Quota};
+pub use pool::{LONGEST_HOLD, PRIORITIES, PoolConfig, Quota};
 pub use reader::MAX_ENTRIES;
 pub use settings::{HostSettings, Settings, is_absolute};
 pub use text::{Syntax, decode, repair_syntax};
@@ -34,7 +34,7 @@ pub struct Config {
     pub digest: uuid::Uuid,
     /// Bad ones too, each with its problems, so that they hold their own GPUs.
     pub definitions: Vec<Definition>,
-    pub pools: Vec<Pool>,
+    pub pools: Vec<PoolConfig>,
     pub settings: Settings,
     /// Problems outside any definition. Each holds every GPU at its last applied layout.
     pub problems: Vec<Problem>,
@@ -49,7 +49,7 @@ impl Config {
             let is_too_large = total_bytes > MAX_TOTAL_BYTES;
             let file = file.and_then(|(name, bytes)| match is_too_large {
                 true => Err(Problem::invalid(
-                    Code::Limit,
+                    ProblemCode::Limit,
                     format!("with {name} the config is larger than 4 MiB"),
                     "cover many GPUs with one definition by `match`, or leave out those of other hosts",
                 )),
@@ -96,7 +96,12 @@ impl Config {
 
     /// Every problem that needs no host to be found.
     pub fn all_problems(&self) -> impl Iterator<Item = &Problem> {
-        self.problems.iter().chain(self.definitions.iter().filter_map(|d| d.wish.as_ref().err()).flatten())
+        self.problems.iter().chain(
+            self.definitions
+                .iter()
+                .filter_map(|d| d.wish.as_ref().err())
+                .flatten(),
+        )
     }
 
     /// What adds up across files has the same limit as in one.
@@ -106,7 +111,9 @@ impl Config {
             list.truncate(MAX_ENTRIES);
             is_too_long
         }
-        let Settings { host, nova, api, .. } = &mut self.settings;
+        let Settings {
+            host, nova, api, ..
+        } = &mut self.settings;
         let lists = [
             ("pools", cut(&mut self.pools)),
             ("domain_dirs", cut(&mut host.domain_dirs)),
@@ -114,16 +121,24 @@ impl Config {
             ("administrators", cut(&mut api.administrators)),
             ("readers", api.readers.as_mut().is_some_and(cut)),
             ("clients", cut(&mut api.clients)),
-            ("classes", nova.as_mut().is_some_and(|nova| cut(&mut nova.classes))),
-            ("flavors", nova.as_mut().is_some_and(|nova| cut(&mut nova.flavors))),
+            (
+                "classes",
+                nova.as_mut().is_some_and(|nova| cut(&mut nova.classes)),
+            ),
+            (
+                "flavors",
+                nova.as_mut().is_some_and(|nova| cut(&mut nova.flavors)),
+            ),
             (
                 "extra_specs",
-                nova.as_ref().is_some_and(|nova| nova.flavor_defaults.extra_specs.len() > MAX_ENTRIES),
+                nova.as_ref()
+                    .is_some_and(|nova| nova.flavor_defaults.extra_specs.len() > MAX_ENTRIES),
             ),
         ];
         for (key, _) in lists.into_iter().filter(|(_, is_too_long)| *is_too_long) {
             let message = format!("with {file}, `{key}` has more than {MAX_ENTRIES} entries");
-            self.problems.push(Problem::invalid(Code::Limit, message, TOO_MANY));
+            self.problems
+                .push(Problem::invalid(ProblemCode::Limit, message, TOO_MANY));
         }
     }
 
@@ -134,34 +149,51 @@ impl Config {
         if DeTable::parse(&text).is_err() {
             text = repair_syntax(&text, Syntax::Toml);
         }
-        let mut reader = Reader::new(name, &text, self.all_problems().count());
+        let mut reader = ConfigReader::new(name, &text, self.all_problems().count());
         let (document, errors) = DeTable::parse_recoverable(&text);
         if !errors.is_empty() {
-            let mut problems: Vec<Problem> =
-                errors.iter().take(1000).map(|e| reader.syntax_error(e)).collect();
+            let mut problems: Vec<Problem> = errors
+                .iter()
+                .take(1000)
+                .map(|e| reader.syntax_error(e))
+                .collect();
             problems.sort_by_key(|problem| problem.places.first().map(|place| place.line));
             problems.dedup_by_key(|problem| problem.places.first().map(|place| place.line));
-            self.problems.extend(problems.into_iter().take(MAX_SYNTAX_ERRORS));
+            self.problems
+                .extend(problems.into_iter().take(MAX_SYNTAX_ERRORS));
             return;
         }
-        let top = reader
-            .known_keys(document.get_ref(), &["vgpu_definitions", "host", "daemon", "nova", "api", "pools"]);
+        let top = reader.known_keys(
+            document.get_ref(),
+            &["vgpu_definitions", "host", "daemon", "nova", "api", "pools"],
+        );
         self.settings.read(&mut reader, &top);
-        for (item, table) in top.get("pools").map(|item| reader.tables(item)).unwrap_or_default() {
-            self.pools.extend(pool::read(&mut reader, item, table, &self.pools));
+        for (item, table) in top
+            .get("pools")
+            .map(|item| reader.tables(item))
+            .unwrap_or_default()
+        {
+            self.pools
+                .extend(pool::read(&mut reader, item, table, &self.pools));
         }
         self.limit_lists(name);
-        let tables = top.meant("vgpu_definitions").map(|item| reader.tables(item)).unwrap_or_default();
+        let tables = top
+            .meant("vgpu_definitions")
+            .map(|item| reader.tables(item))
+            .unwrap_or_default();
         self.problems.extend(reader.take_problems());
         for (item, table) in tables {
             if self.definitions.len() == MAX_DEFINITIONS {
                 let message = format!("the config has more than {MAX_DEFINITIONS} definitions");
                 let remedy = "cover many GPUs with one definition by `match`";
-                self.problems
-                    .push(Problem::invalid(Code::Limit, message, remedy).at(&reader.place(item.span())));
+                self.problems.push(
+                    Problem::invalid(ProblemCode::Limit, message, remedy)
+                        .at(&reader.place(item.span())),
+                );
                 break;
             }
-            self.definitions.push(definition::read(&mut reader, item, table));
+            self.definitions
+                .push(definition::read(&mut reader, item, table));
         }
     }
 }

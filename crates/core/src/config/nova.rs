@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::reader::{Item, Keys, Reader};
+use super::reader::{ConfigReader, TomlItem, TomlKeys};
 use super::settings::{read_command, read_duration, read_path};
-use crate::model::{Code, Located, ResourceClass, TypeRef};
+use crate::model::{Located, ProblemCode, ResourceClass, TypeRef};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NovaSettings {
@@ -56,13 +56,18 @@ impl FromStr for NovaRelease {
         let lower = text.trim().to_ascii_lowercase();
         let mut numbers = lower.split('.').map(str::parse::<u32>);
         let major = match (numbers.next(), numbers.next()) {
-            (Some(Ok(year @ 2023..=2099)), Some(Ok(half @ 1..=2))) => Some(26 + 2 * (year - 2023) + half),
+            (Some(Ok(year @ 2023..=2099)), Some(Ok(half @ 1..=2))) => {
+                Some(26 + 2 * (year - 2023) + half)
+            }
             (Some(Ok(major @ 25..=199)), None | Some(Ok(_))) => Some(major),
-            _ => (25..).zip(NAMES).find(|(_, name)| *name == lower).map(|(major, _)| major),
+            _ => (25..)
+                .zip(NAMES)
+                .find(|(_, name)| *name == lower)
+                .map(|(major, _)| major),
         };
-        major
-            .map(Self)
-            .ok_or_else(|| format!("{text:?} is not a Nova release from 25 (Yoga) on, such as 28 or 2024.1"))
+        major.map(Self).ok_or_else(|| {
+            format!("{text:?} is not a Nova release from 25 (Yoga) on, such as 28 or 2024.1")
+        })
     }
 }
 
@@ -93,12 +98,16 @@ impl NovaSettings {
         self.on_change_deadline.unwrap_or(Duration::from_secs(300))
     }
 
-    pub(super) fn read<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
+    pub(super) fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
         if let Some(item) = keys.get("release") {
             self.release = reader.parsed(item, "`nova-compute --version` shows it", str::parse);
         }
         if let Some(item) = keys.get("node") {
-            self.node = reader.parsed(item, "`openstack hypervisor list` shows it", Self::parse_node);
+            self.node = reader.parsed(
+                item,
+                "`openstack hypervisor list` shows it",
+                Self::parse_node,
+            );
         }
         if let Some(item) = keys.get("classes") {
             self.read_classes(reader, item);
@@ -107,11 +116,16 @@ impl NovaSettings {
             self.live_migratable = reader.flag(item).unwrap_or_default();
         }
         if let Some(item) = keys.get("config_file") {
-            self.config_file = read_file(reader, item, "/etc/nova/nova.conf.d/vgpuctl.conf", ".conf");
+            self.config_file =
+                read_file(reader, item, "/etc/nova/nova.conf.d/vgpuctl.conf", ".conf");
         }
         if let Some(item) = keys.get("provider_config_file") {
-            self.provider_config_file =
-                read_file(reader, item, "/etc/nova/provider_config/vgpuctl.yaml", ".yaml");
+            self.provider_config_file = read_file(
+                reader,
+                item,
+                "/etc/nova/provider_config/vgpuctl.yaml",
+                ".yaml",
+            );
         }
         if let Some(item) = keys.get("on_change") {
             self.on_change = read_command(reader, item);
@@ -120,22 +134,33 @@ impl NovaSettings {
             self.on_change_deadline = read_duration(reader, item, 1..=3600);
         }
         let sizes = ["ram", "vcpus", "disk", "extra_specs"];
-        if let Some(keys) = keys.get("flavor_defaults").and_then(|item| reader.table(item, &sizes)) {
+        if let Some(keys) = keys
+            .get("flavor_defaults")
+            .and_then(|item| reader.table(item, &sizes))
+        {
             self.flavor_defaults.read(reader, &keys);
         }
-        for item in keys.get("flavors").map(|item| reader.list(item)).unwrap_or_default() {
-            let Some(keys) = reader.table(item, &[&["type", "name"], &sizes[..]].concat()) else { continue };
+        for item in keys
+            .get("flavors")
+            .map(|item| reader.list(item))
+            .unwrap_or_default()
+        {
+            let Some(keys) = reader.table(item, &[&["type", "name"], &sizes[..]].concat()) else {
+                continue;
+            };
             let mut flavor = FlavorSettings::default();
             flavor.read(reader, &keys);
             match keys.meant("type") {
                 Some(item) => {
-                    let type_ref =
-                        reader.identifier(item).map(|text| reader.locate(item, TypeRef::new(&text)));
-                    self.flavors.extend(type_ref.map(|type_ref| (type_ref, flavor)));
+                    let type_ref = reader
+                        .identifier(item)
+                        .map(|text| reader.locate(item, TypeRef::new(&text)));
+                    self.flavors
+                        .extend(type_ref.map(|type_ref| (type_ref, flavor)));
                 }
                 None => reader.note(
                     item.span(),
-                    Code::MissingKey,
+                    ProblemCode::MissingKey,
                     "this flavor has no `type`",
                     "name its vGPU type",
                 ),
@@ -145,24 +170,35 @@ impl NovaSettings {
 
     /// A provider's name is the node's and 17 more characters, and may have 200.
     pub fn parse_node(text: &str) -> Result<String, String> {
-        match (1..=183).contains(&text.len()) && !text.contains(|c: char| c.is_whitespace() || c.is_control())
+        match (1..=183).contains(&text.len())
+            && !text.contains(|c: char| c.is_whitespace() || c.is_control())
         {
             true => Ok(text.to_owned()),
-            false => Err(format!("{text:?} is not a host name of 1 to 183 characters")),
+            false => Err(format!(
+                "{text:?} is not a host name of 1 to 183 characters"
+            )),
         }
     }
 
-    fn read_classes<'a>(&mut self, reader: &mut Reader<'a>, item: Item<'a>) {
-        for (name, span, item) in reader.named_entries(item, "{ \"A100D-2-20C\" = \"CUSTOM_VGPU_20G\" }") {
-            let Some(text) = reader.identifier(item) else { continue };
+    fn read_classes<'a>(&mut self, reader: &mut ConfigReader<'a>, item: TomlItem<'a>) {
+        for (name, span, item) in
+            reader.named_entries(item, "{ \"A100D-2-20C\" = \"CUSTOM_VGPU_20G\" }")
+        {
+            let Some(text) = reader.identifier(item) else {
+                continue;
+            };
             match text.parse() {
-                Ok(class) => self
-                    .classes
-                    .push((Located { value: TypeRef::new(&name), place: reader.place(span) }, class)),
+                Ok(class) => self.classes.push((
+                    Located {
+                        value: TypeRef::new(&name),
+                        place: reader.place(span),
+                    },
+                    class,
+                )),
                 Err(cause) => {
                     reader.note(
                         item.span(),
-                        Code::BadValue,
+                        ProblemCode::BadValue,
                         cause,
                         format!("did you mean `{}`?", ResourceClass::like(&text)),
                     );
@@ -173,43 +209,74 @@ impl NovaSettings {
 }
 
 /// Nova passes over files with any other ending.
-fn read_file<'a>(reader: &mut Reader<'a>, item: Item<'a>, example: &str, ending: &str) -> Option<String> {
+fn read_file<'a>(
+    reader: &mut ConfigReader<'a>,
+    item: TomlItem<'a>,
+    example: &str,
+    ending: &str,
+) -> Option<String> {
     let path = read_path(reader, item, example)?;
     if !path.ends_with(ending) {
-        let message = format!("`{}` must end in {ending}, or Nova does not read it", item.key);
-        reader.note(item.span(), Code::BadValue, message, format!("name a file such as {example}"));
+        let message = format!(
+            "`{}` must end in {ending}, or Nova does not read it",
+            item.key
+        );
+        reader.note(
+            item.span(),
+            ProblemCode::BadValue,
+            message,
+            format!("name a file such as {example}"),
+        );
     }
     Some(path)
 }
 
 impl FlavorSettings {
-    fn read<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
+    fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
         const MOST: u32 = i32::MAX as u32;
-        let mut number = |key, least| keys.get(key).and_then(|item| reader.number(item, least..=MOST));
+        let mut number = |key, least| {
+            keys.get(key)
+                .and_then(|item| reader.number(item, least..=MOST))
+        };
         self.ram = number("ram", 1).or(self.ram);
         self.vcpus = number("vcpus", 1).or(self.vcpus);
         self.disk = number("disk", 0).or(self.disk);
         if let Some(item) = keys.get("name") {
-            let name =
-                reader.parsed_text(item, "choose another", |name| {
-                    match name.starts_with('-') || name.len() > 255 {
-                        true => Err("a flavor's name has at most 255 bytes, and does not start with a dash"
-                            .to_owned()),
-                        false => Ok(name.to_owned()),
-                    }
-                });
+            let name = reader.parsed_text(item, "choose another", |name| {
+                match name.starts_with('-') || name.len() > 255 {
+                    true => Err(
+                        "a flavor's name has at most 255 bytes, and does not start with a dash"
+                            .to_owned(),
+                    ),
+                    false => Ok(name.to_owned()),
+                }
+            });
             self.name = name.map(|name| reader.locate(item, name));
         }
         let example = "{ \"hw:cpu_policy\" = \"dedicated\" }";
-        for (key, span, item) in
-            keys.get("extra_specs").map(|item| reader.named_entries(item, example)).unwrap_or_default()
+        for (key, span, item) in keys
+            .get("extra_specs")
+            .map(|item| reader.named_entries(item, example))
+            .unwrap_or_default()
         {
-            let is_plain = key.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_:. ".contains(&b));
+            let is_plain = key
+                .bytes()
+                .all(|b| b.is_ascii_alphanumeric() || b"-_:. ".contains(&b));
             if !is_plain || !(1..=255).contains(&key.len()) || key.starts_with('-') {
-                let remedy = "use up to 255 letters, digits, spaces and `- _ : .`, with no dash first";
-                reader.note(span, Code::BadValue, format!("{key:?} is not the key of an extra spec"), remedy);
+                let remedy =
+                    "use up to 255 letters, digits, spaces and `- _ : .`, with no dash first";
+                reader.note(
+                    span,
+                    ProblemCode::BadValue,
+                    format!("{key:?} is not the key of an extra spec"),
+                    remedy,
+                );
             }
-            let value = item.value().as_bool().map(|flag| flag.to_string()).or_else(|| reader.text(item));
+            let value = item
+                .value()
+                .as_bool()
+                .map(|flag| flag.to_string())
+                .or_else(|| reader.text(item));
             self.extra_specs.extend(value.map(|value| (key, value)));
         }
     }

@@ -8,9 +8,12 @@ use toml::de::DeTable;
 use super::Account;
 use super::api::read_accounts;
 use super::definition::{read_address, read_matcher};
-use super::reader::{Item, Keys, MAX_ENTRIES, Reader};
+use super::reader::{ConfigReader, MAX_ENTRIES, TomlItem, TomlKeys};
 use super::settings::{read_command, read_duration};
-use crate::model::{Code, Located, Name, Place, Selector, SharePolicy, TypeRef, VgpuType, undeliverable};
+use crate::model::{
+    ConfigLocation, GpuSelector, Located, Name, ProblemCode, SharePolicy, TypeRef, VgpuType,
+    undeliverable,
+};
 
 pub const PRIORITIES: RangeInclusive<u32> = 1..=300;
 const MAX_INST: u32 = 25;
@@ -44,10 +47,10 @@ const KEYS: &[&str] = &[
 const XGPU_ONLY: [&str; 2] = ["utilization_line", "uvm_disable"];
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pool {
-    pub place: Place,
+pub struct PoolConfig {
+    pub place: ConfigLocation,
     pub name: Name,
-    pub selectors: Vec<Selector>,
+    pub selectors: Vec<GpuSelector>,
     /// Who may use it, besides the administrators.
     pub accounts: Vec<Account>,
     pub clients: Vec<String>,
@@ -92,15 +95,17 @@ pub struct Quota {
 impl Quota {
     pub fn allows(&self, devices: u32, mib: u64) -> bool {
         self.devices.is_none_or(|most| devices <= most)
-            && self.memory_gb.is_none_or(|most| mib <= u64::from(most) << 10)
+            && self
+                .memory_gb
+                .is_none_or(|most| mib <= u64::from(most) << 10)
     }
 }
 
-impl Pool {
+impl PoolConfig {
     /// With nobody let in, and every default. It also stands in for one that has left the config.
     pub fn named(name: Name) -> Self {
         Self {
-            place: Place::default(),
+            place: ConfigLocation::default(),
             name,
             selectors: Vec::new(),
             accounts: Vec::new(),
@@ -126,119 +131,194 @@ impl Pool {
     }
 
     pub fn offers(&self, kind: &VgpuType) -> bool {
-        self.types.is_empty() || self.types.iter().any(|own| own.value.names(&kind.id, &kind.name))
+        self.types.is_empty()
+            || self
+                .types
+                .iter()
+                .any(|own| own.value.names(&kind.id, &kind.name))
     }
 
-    fn read_users<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
-        self.accounts = keys.get("users").map(|item| read_accounts(reader, item)).unwrap_or_default();
-        let groups = keys.get("groups").map(|item| read_accounts(reader, item)).unwrap_or_default();
+    fn read_users<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
+        self.accounts = keys
+            .get("users")
+            .map(|item| read_accounts(reader, item))
+            .unwrap_or_default();
+        let groups = keys
+            .get("groups")
+            .map(|item| read_accounts(reader, item))
+            .unwrap_or_default();
         self.accounts.extend(
-            groups.into_iter().map(|(Account::User(name) | Account::Group(name))| Account::Group(name)),
+            groups
+                .into_iter()
+                .map(|(Account::User(name) | Account::Group(name))| Account::Group(name)),
         );
-        self.clients = each(reader, keys, "clients", Reader::text).unwrap_or_default();
-        for item in keys.get("evictors").map(|item| reader.list(item)).unwrap_or_default() {
-            match item.value().as_str().and_then(|text| text.strip_prefix("client:")) {
+        self.clients = each(reader, keys, "clients", ConfigReader::text).unwrap_or_default();
+        for item in keys
+            .get("evictors")
+            .map(|item| reader.list(item))
+            .unwrap_or_default()
+        {
+            match item
+                .value()
+                .as_str()
+                .and_then(|text| text.strip_prefix("client:"))
+            {
                 Some(name) => self.evicting_clients.push(name.to_owned()),
                 None => self.evictors.extend(read_accounts(reader, item)),
             }
         }
         let known = ["devices", "memory_gb", "requests", "duration", "priority"];
-        let Some(quota) = keys.get("quota").and_then(|item| reader.table(item, &known)) else { return };
+        let Some(quota) = keys
+            .get("quota")
+            .and_then(|item| reader.table(item, &known))
+        else {
+            return;
+        };
         let mut number = |key, range| quota.get(key).and_then(|item| reader.number(item, range));
         self.quota = Quota {
             devices: number("devices", 0..=1_000_000),
             memory_gb: number("memory_gb", 0..=1_000_000),
             requests: number("requests", 0..=1_000_000),
             priority: number("priority", PRIORITIES),
-            duration: quota.get("duration").and_then(|item| read_duration(reader, item, 1..=YEAR_SECONDS)),
+            duration: quota
+                .get("duration")
+                .and_then(|item| read_duration(reader, item, 1..=YEAR_SECONDS)),
         };
     }
 
-    fn read_shares<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
-        self.mig = keys.get("mig").and_then(|item| reader.flag(item)).unwrap_or(self.mig);
-        self.max_inst =
-            keys.get("max_inst").and_then(|item| reader.number(item, 1..=MAX_INST)).unwrap_or(self.max_inst);
-        let mut refusals: Vec<_> =
-            XGPU_ONLY.iter().filter_map(|key| keys.get(key).zip(undeliverable(key))).collect();
+    fn read_shares<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
+        self.mig = keys
+            .get("mig")
+            .and_then(|item| reader.flag(item))
+            .unwrap_or(self.mig);
+        self.max_inst = keys
+            .get("max_inst")
+            .and_then(|item| reader.number(item, 1..=MAX_INST))
+            .unwrap_or(self.max_inst);
+        let mut refusals: Vec<_> = XGPU_ONLY
+            .iter()
+            .filter_map(|key| keys.get(key).zip(undeliverable(key)))
+            .collect();
         // Off is how it is anyway.
         refusals.retain(|(item, _)| {
             item.value().as_bool() != Some(false)
-                && item.value().as_integer().is_none_or(|number| number.as_str() != "0")
+                && item
+                    .value()
+                    .as_integer()
+                    .is_none_or(|number| number.as_str() != "0")
         });
         if let Some(item) = keys.get("policy") {
             let policy = match item.value().as_str() {
-                Some(_) => reader.parsed(item, "write its number, or a name such as \"fixed\"", str::parse),
-                None => reader.number(item, 0..=6).and_then(|number| number.try_into().ok()),
+                Some(_) => reader.parsed(
+                    item,
+                    "write its number, or a name such as \"fixed\"",
+                    str::parse,
+                ),
+                None => reader
+                    .number(item, 0..=6)
+                    .and_then(|number| number.try_into().ok()),
             };
             self.policy = policy.unwrap_or(self.policy);
             refusals.extend(Some(item).zip(self.policy.refusal()));
         }
         refusals.into_iter().for_each(|(item, problem)| {
-            reader.note(item.span(), Code::Unsupported, problem.message, problem.remedy)
+            reader.note(
+                item.span(),
+                ProblemCode::Unsupported,
+                problem.message,
+                problem.remedy,
+            )
         });
     }
 
-    fn read_rules<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
-        let type_ref = |reader: &mut Reader<'a>, item| {
-            reader.text(item).map(|text| reader.locate(item, TypeRef::new(&text)))
+    fn read_rules<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
+        let type_ref = |reader: &mut ConfigReader<'a>, item| {
+            reader
+                .text(item)
+                .map(|text| reader.locate(item, TypeRef::new(&text)))
         };
         self.types = each(reader, keys, "types", type_ref).unwrap_or_default();
-        if let Some(item) =
-            keys.get("types").filter(|item| item.value().as_array().is_some_and(|all| all.is_empty()))
+        if let Some(item) = keys
+            .get("types")
+            .filter(|item| item.value().as_array().is_some_and(|all| all.is_empty()))
         {
             reader.note(
                 item.span(),
-                Code::BadValue,
+                ProblemCode::BadValue,
                 "`types` is empty",
                 "name some, or leave it out for all",
             );
         }
-        self.mixed_sizes =
-            keys.get("mixed_sizes").and_then(|item| reader.flag(item)).unwrap_or(self.mixed_sizes);
-        if let Some(xids) = each(reader, keys, "fatal_xids", |reader, item| reader.number(item, 1..=999)) {
+        self.mixed_sizes = keys
+            .get("mixed_sizes")
+            .and_then(|item| reader.flag(item))
+            .unwrap_or(self.mixed_sizes);
+        if let Some(xids) = each(reader, keys, "fatal_xids", |reader, item| {
+            reader.number(item, 1..=999)
+        }) {
             self.fatal_xids = xids;
         }
         for (key, words) in [("notify", &mut self.notify), ("stop", &mut self.stop)] {
-            *words = keys.get(key).map(|item| read_command(reader, item)).unwrap_or_default();
+            *words = keys
+                .get(key)
+                .map(|item| read_command(reader, item))
+                .unwrap_or_default();
         }
         for (key, time, seconds) in [
             ("grace", &mut self.grace, 0..=86_400),
             ("command_deadline", &mut self.command_deadline, 1..=3600),
             ("auto_reset_backoff", &mut self.auto_reset_backoff, 0..=3600),
         ] {
-            *time = keys.get(key).and_then(|item| read_duration(reader, item, seconds)).unwrap_or(*time);
+            *time = keys
+                .get(key)
+                .and_then(|item| read_duration(reader, item, seconds))
+                .unwrap_or(*time);
         }
         for (key, number) in [
             ("idle_percent", &mut self.idle_percent),
             ("max_requeues", &mut self.max_requeues),
             ("max_auto_resets", &mut self.max_auto_resets),
         ] {
-            *number = keys.get(key).and_then(|item| reader.number(item, 0..=100)).unwrap_or(*number);
+            *number = keys
+                .get(key)
+                .and_then(|item| reader.number(item, 0..=100))
+                .unwrap_or(*number);
         }
     }
 }
 
 fn each<'a, T>(
-    reader: &mut Reader<'a>,
-    keys: &Keys<'a>,
+    reader: &mut ConfigReader<'a>,
+    keys: &TomlKeys<'a>,
     key: &str,
-    read: impl Fn(&mut Reader<'a>, Item<'a>) -> Option<T>,
+    read: impl Fn(&mut ConfigReader<'a>, TomlItem<'a>) -> Option<T>,
 ) -> Option<Vec<T>> {
-    Some(reader.list(keys.meant(key)?).into_iter().filter_map(|item| read(reader, item)).collect())
+    Some(
+        reader
+            .list(keys.meant(key)?)
+            .into_iter()
+            .filter_map(|item| read(reader, item))
+            .collect(),
+    )
 }
 
 pub fn read<'a>(
-    reader: &mut Reader<'a>,
-    item: Item<'a>,
+    reader: &mut ConfigReader<'a>,
+    item: TomlItem<'a>,
     table: &'a DeTable<'a>,
-    earlier: &[Pool],
-) -> Option<Pool> {
+    earlier: &[PoolConfig],
+) -> Option<PoolConfig> {
     let keys = reader.known_keys(table, &[KEYS, &XGPU_ONLY].concat());
     let selectors = match (keys.meant("gpus"), keys.meant("match")) {
         (Some(_), None) => each(reader, &keys, "gpus", read_address),
         (None, Some(matcher)) => Some(read_matcher(reader, matcher).into_iter().collect()),
         (Some(_), Some(matcher)) => {
-            reader.note(matcher.span(), Code::Conflict, "`gpus` and `match` exclude one another", "keep one");
+            reader.note(
+                matcher.span(),
+                ProblemCode::Conflict,
+                "`gpus` and `match` exclude one another",
+                "keep one",
+            );
             return None;
         }
         (None, None) => None,
@@ -246,23 +326,31 @@ pub fn read<'a>(
     let (Some(named), Some(selectors)) = (keys.meant("name"), selectors) else {
         reader.note(
             item.span(),
-            Code::MissingKey,
+            ProblemCode::MissingKey,
             "this pool is incomplete",
             "give it `name`, and one of `gpus` and `match`",
         );
         return None;
     };
     let name: Name = reader.parsed(named, "write one such as \"lab\"", str::parse)?;
-    if let Some(first) = earlier.iter().take(MAX_ENTRIES).find(|other| other.name == name) {
+    if let Some(first) = earlier
+        .iter()
+        .take(MAX_ENTRIES)
+        .find(|other| other.name == name)
+    {
         let message = format!("there is already a pool {name}, at {}", first.place);
         reader.note(
             named.span(),
-            Code::Conflict,
+            ProblemCode::Conflict,
             message,
             "give each a name of its own, or list all the GPUs in one",
         );
     }
-    let mut pool = Pool { place: reader.place(item.span()), selectors, ..Pool::named(name) };
+    let mut pool = PoolConfig {
+        place: reader.place(item.span()),
+        selectors,
+        ..PoolConfig::named(name)
+    };
     pool.read_users(reader, &keys);
     pool.read_rules(reader, &keys);
     pool.read_shares(reader, &keys);

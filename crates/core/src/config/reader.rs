@@ -6,7 +6,10 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::text::{NOT_UTF8, remedy_for_odd_character};
-use crate::model::{Code, Located, Place, Problem, is_control_character, listed, nearest, pasted_identifier};
+use crate::model::{
+    ConfigLocation, Located, Problem, ProblemCode, is_control_character, listed, nearest,
+    pasted_identifier,
+};
 
 const MAX_TEXT_BYTES: usize = 256;
 pub const MAX_ENTRIES: usize = 256;
@@ -18,12 +21,12 @@ const CONTEXT_BYTES: usize = 100;
 
 /// A value, with the key that messages call it by.
 #[derive(Clone, Copy)]
-pub struct Item<'a> {
+pub struct TomlItem<'a> {
     pub key: &'a str,
     value: &'a Spanned<DeValue<'a>>,
 }
 
-impl<'a> Item<'a> {
+impl<'a> TomlItem<'a> {
     pub fn span(self) -> Range<usize> {
         self.value.span()
     }
@@ -34,24 +37,25 @@ impl<'a> Item<'a> {
 }
 
 /// The entries of a table whose keys have been checked.
-pub struct Keys<'a> {
-    items: Vec<Item<'a>>,
+pub struct TomlKeys<'a> {
+    items: Vec<TomlItem<'a>>,
     /// Entries under a mistyped key, each by the key that was probably meant.
-    slips: Vec<Item<'a>>,
+    slips: Vec<TomlItem<'a>>,
 }
 
-impl<'a> Keys<'a> {
-    pub fn get(&self, key: &str) -> Option<Item<'a>> {
+impl<'a> TomlKeys<'a> {
+    pub fn get(&self, key: &str) -> Option<TomlItem<'a>> {
         self.items.iter().find(|item| item.key == key).copied()
     }
 
     /// Reads through a slip that has been reported, so that it causes no second problem.
-    pub fn meant(&self, key: &str) -> Option<Item<'a>> {
-        self.get(key).or_else(|| self.slips.iter().find(|item| item.key == key).copied())
+    pub fn meant(&self, key: &str) -> Option<TomlItem<'a>> {
+        self.get(key)
+            .or_else(|| self.slips.iter().find(|item| item.key == key).copied())
     }
 }
 
-pub struct Reader<'a> {
+pub struct ConfigReader<'a> {
     file: &'a str,
     text: &'a str,
     line_starts: Vec<usize>,
@@ -59,24 +63,38 @@ pub struct Reader<'a> {
     noted: usize,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> ConfigReader<'a> {
     /// `noted` is how many problems the files before this one had.
     pub fn new(file: &'a str, text: &'a str, noted: usize) -> Self {
-        let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
-        Self { file, text, line_starts, problems: Vec::new(), noted }
+        let line_starts = [0]
+            .into_iter()
+            .chain(text.match_indices('\n').map(|(at, _)| at + 1))
+            .collect();
+        Self {
+            file,
+            text,
+            line_starts,
+            problems: Vec::new(),
+            noted,
+        }
     }
 
-    pub fn place(&self, span: Range<usize>) -> Place {
+    pub fn place(&self, span: Range<usize>) -> ConfigLocation {
         let boundary = |at: usize| {
-            (0..=at.min(self.text.len())).rfind(|at| self.text.is_char_boundary(*at)).unwrap_or(0)
+            (0..=at.min(self.text.len()))
+                .rfind(|at| self.text.is_char_boundary(*at))
+                .unwrap_or(0)
         };
         let start = boundary(span.start);
         let line = self.line_starts.partition_point(|at| *at <= start);
-        let line_end = self.line_starts.get(line).map_or(self.text.len(), |next| next - 1);
+        let line_end = self
+            .line_starts
+            .get(line)
+            .map_or(self.text.len(), |next| next - 1);
         let from = boundary(start.saturating_sub(CONTEXT_BYTES)).max(self.line_starts[line - 1]);
         let to = boundary(start + CONTEXT_BYTES).min(line_end);
         let end = boundary(span.end).clamp(start, to);
-        Place {
+        ConfigLocation {
             file: self.file.to_owned(),
             line,
             text: self.text[from..to].to_owned(),
@@ -84,15 +102,21 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn locate<T>(&self, item: Item<'_>, value: T) -> Located<T> {
-        Located { value, place: self.place(item.span()) }
+    pub fn locate<T>(&self, item: TomlItem<'_>, value: T) -> Located<T> {
+        Located {
+            value,
+            place: self.place(item.span()),
+        }
     }
 
     pub fn syntax_error(&self, error: &toml::de::Error) -> Problem {
         let place = self.place(error.span().unwrap_or(0..0));
         let line = place.text.trim_start();
-        let is_yaml =
-            line.starts_with("- ") || line.split_whitespace().next().is_some_and(|w| w.ends_with(':'));
+        let is_yaml = line.starts_with("- ")
+            || line
+                .split_whitespace()
+                .next()
+                .is_some_and(|w| w.ends_with(':'));
         let remedy = match error.message() {
             _ if is_yaml => {
                 "this looks like YAML; TOML has `key = value`, and `[[vgpu_definitions]]` above each entry"
@@ -101,22 +125,30 @@ impl<'a> Reader<'a> {
             cause if cause.contains("duplicate") => {
                 "keep one of the two; each definition starts with `[[vgpu_definitions]]`"
             }
-            _ => "correct the TOML; text goes in double quotes, and so do keys such as \"1g.10gb+me\"",
+            _ => {
+                "correct the TOML; text goes in double quotes, and so do keys such as \"1g.10gb+me\""
+            }
         };
         let remedy = remedy_for_odd_character(line).unwrap_or_else(|| remedy.to_owned());
-        Problem::invalid(Code::Syntax, format!("not valid TOML: {}", error.message()), remedy).at(&place)
+        Problem::invalid(
+            ProblemCode::Syntax,
+            format!("not valid TOML: {}", error.message()),
+            remedy,
+        )
+        .at(&place)
     }
 
     pub fn note(
         &mut self,
         span: Range<usize>,
-        code: Code,
+        code: ProblemCode,
         message: impl Into<String>,
         remedy: impl Into<String>,
     ) {
         self.noted += 1;
         if self.noted <= MAX_PROBLEMS || self.problems.is_empty() {
-            self.problems.push(Problem::invalid(code, message, remedy).at(&self.place(span)));
+            self.problems
+                .push(Problem::invalid(code, message, remedy).at(&self.place(span)));
         }
     }
 
@@ -126,34 +158,46 @@ impl<'a> Reader<'a> {
 
     /// The problems noted since the last call, in the order of the file.
     pub fn take_problems(&mut self) -> Vec<Problem> {
-        self.problems.sort_by_key(|problem| problem.places.first().map(|place| place.line));
+        self.problems
+            .sort_by_key(|problem| problem.places.first().map(|place| place.line));
         std::mem::take(&mut self.problems)
     }
 
-    fn wrong_type<T>(&mut self, item: Item<'_>, expected: &str) -> Option<T> {
+    fn wrong_type<T>(&mut self, item: TomlItem<'_>, expected: &str) -> Option<T> {
         let message = format!("`{}` cannot be this {}", item.key, item.value().type_str());
-        self.note(item.span(), Code::BadValue, message, format!("write {expected}"));
+        self.note(
+            item.span(),
+            ProblemCode::BadValue,
+            message,
+            format!("write {expected}"),
+        );
         None
     }
 
-    pub fn known_keys(&mut self, table: &'a DeTable<'a>, known: &[&'static str]) -> Keys<'a> {
-        let mut keys = Keys { items: Vec::new(), slips: Vec::new() };
+    pub fn known_keys(&mut self, table: &'a DeTable<'a>, known: &[&'static str]) -> TomlKeys<'a> {
+        let mut keys = TomlKeys {
+            items: Vec::new(),
+            slips: Vec::new(),
+        };
         for (key, value) in table {
             if known.contains(&key.get_ref().as_ref()) {
-                keys.items.push(Item { key: key.get_ref(), value });
+                keys.items.push(TomlItem {
+                    key: key.get_ref(),
+                    value,
+                });
                 continue;
             }
             let typed: String = key.get_ref().chars().take(64).collect();
             let remedy = match nearest(&typed, known) {
                 Some(meant) => {
-                    keys.slips.push(Item { key: meant, value });
+                    keys.slips.push(TomlItem { key: meant, value });
                     format!("did you mean `{meant}`?")
                 }
                 None => format!("remove it; the keys here are {}", listed(known)),
             };
             self.note(
                 key.span(),
-                Code::UnknownKey,
+                ProblemCode::UnknownKey,
                 format!("unknown key `{}`", typed.escape_debug()),
                 remedy,
             );
@@ -161,7 +205,7 @@ impl<'a> Reader<'a> {
         keys
     }
 
-    pub fn table(&mut self, item: Item<'a>, known: &[&'static str]) -> Option<Keys<'a>> {
+    pub fn table(&mut self, item: TomlItem<'a>, known: &[&'static str]) -> Option<TomlKeys<'a>> {
         match item.value() {
             DeValue::Table(table) => Some(self.known_keys(table, known)),
             _ => self.wrong_type(item, &format!("a table, with the keys {}", listed(known))),
@@ -169,52 +213,75 @@ impl<'a> Reader<'a> {
     }
 
     /// The elements of a list. A lone value is a list of one.
-    fn elements(item: Item<'a>) -> Vec<Item<'a>> {
+    fn elements(item: TomlItem<'a>) -> Vec<TomlItem<'a>> {
         match item.value() {
-            DeValue::Array(values) => values.iter().map(|value| Item { key: item.key, value }).collect(),
+            DeValue::Array(values) => values
+                .iter()
+                .map(|value| TomlItem {
+                    key: item.key,
+                    value,
+                })
+                .collect(),
             _ => vec![item],
         }
     }
 
-    fn within_limit<T>(&mut self, item: Item<'a>, entries: Vec<T>) -> Vec<T> {
+    fn within_limit<T>(&mut self, item: TomlItem<'a>, entries: Vec<T>) -> Vec<T> {
         if entries.len() <= MAX_ENTRIES {
             return entries;
         }
         let message = format!("`{}` has more than {MAX_ENTRIES} entries", item.key);
-        self.note(item.span(), Code::Limit, message, TOO_MANY);
+        self.note(item.span(), ProblemCode::Limit, message, TOO_MANY);
         Vec::new()
     }
 
-    pub fn list(&mut self, item: Item<'a>) -> Vec<Item<'a>> {
+    pub fn list(&mut self, item: TomlItem<'a>) -> Vec<TomlItem<'a>> {
         self.within_limit(item, Self::elements(item))
     }
 
     /// The tables of a `[[list]]`, however many.
-    pub fn tables(&mut self, item: Item<'a>) -> Vec<(Item<'a>, &'a DeTable<'a>)> {
-        let as_table = |element: Item<'a>| match element.value() {
+    pub fn tables(&mut self, item: TomlItem<'a>) -> Vec<(TomlItem<'a>, &'a DeTable<'a>)> {
+        let as_table = |element: TomlItem<'a>| match element.value() {
             DeValue::Table(table) => Some((element, table)),
-            _ => self.wrong_type(element, &format!("`[[{}]]` above the keys of each entry", item.key)),
+            _ => self.wrong_type(
+                element,
+                &format!("`[[{}]]` above the keys of each entry", item.key),
+            ),
         };
-        Self::elements(item).into_iter().filter_map(as_table).collect()
+        Self::elements(item)
+            .into_iter()
+            .filter_map(as_table)
+            .collect()
     }
 
     /// The entries of a table whose keys are identifiers. TOML reads an unquoted `1g.10gb = 1` as a table
     /// inside a table, so such keys are joined up again.
-    pub fn named_entries(&mut self, item: Item<'a>, example: &str) -> Vec<(String, Range<usize>, Item<'a>)> {
+    pub fn named_entries(
+        &mut self,
+        item: TomlItem<'a>,
+        example: &str,
+    ) -> Vec<(String, Range<usize>, TomlItem<'a>)> {
         fn walk<'a>(
             table: &'a DeTable<'a>,
             prefix: &str,
             key: &'a str,
-            found: &mut Vec<(String, Range<usize>, Item<'a>)>,
+            found: &mut Vec<(String, Range<usize>, TomlItem<'a>)>,
         ) {
             for (name, value) in table {
-                let joined: String =
-                    prefix.chars().chain(name.get_ref().chars()).take(MAX_TEXT_BYTES).collect();
+                let joined: String = prefix
+                    .chars()
+                    .chain(name.get_ref().chars())
+                    .take(MAX_TEXT_BYTES)
+                    .collect();
                 match value.get_ref() {
                     DeValue::Table(inner) if !inner.is_empty() => {
                         walk(inner, &format!("{joined}."), key, found)
                     }
-                    _ => found.push((pasted_identifier(&joined), name.span(), Item { key, value })),
+                    _ => found.push((
+                        pasted_identifier(&joined),
+                        name.span(),
+                        TomlItem { key, value },
+                    )),
                 }
             }
         }
@@ -227,12 +294,15 @@ impl<'a> Reader<'a> {
     }
 
     /// A string exactly as written.
-    pub fn verbatim(&mut self, item: Item<'a>) -> Option<&'a str> {
-        let text = item.value().as_str().or_else(|| self.wrong_type(item, "text in double quotes"))?;
+    pub fn verbatim(&mut self, item: TomlItem<'a>) -> Option<&'a str> {
+        let text = item
+            .value()
+            .as_str()
+            .or_else(|| self.wrong_type(item, "text in double quotes"))?;
         if text.contains(char::REPLACEMENT_CHARACTER) {
             self.note(
                 item.span(),
-                Code::BadValue,
+                ProblemCode::BadValue,
                 format!("`{}` has bytes that are not text", item.key),
                 NOT_UTF8,
             );
@@ -242,18 +312,18 @@ impl<'a> Reader<'a> {
     }
 
     /// One line of free text, exactly as written. One that is all digits may stand without quotes.
-    pub fn text(&mut self, item: Item<'a>) -> Option<String> {
+    pub fn text(&mut self, item: TomlItem<'a>) -> Option<String> {
         let text = self.spelling(item)?;
         self.one_line(item, text)
     }
 
     /// An address, a type, a unit or the like, in which a typographic dash or space can only mean the plain one.
-    pub fn identifier(&mut self, item: Item<'a>) -> Option<String> {
+    pub fn identifier(&mut self, item: TomlItem<'a>) -> Option<String> {
         let text = pasted_identifier(&self.spelling(item)?);
         self.one_line(item, text)
     }
 
-    fn spelling(&mut self, item: Item<'a>) -> Option<String> {
+    fn spelling(&mut self, item: TomlItem<'a>) -> Option<String> {
         let text = match item.value() {
             DeValue::Integer(number) if number.radix() == 10 => number.as_str(),
             DeValue::Integer(_) | DeValue::Float(_) => self.text.get(item.span())?,
@@ -262,7 +332,7 @@ impl<'a> Reader<'a> {
         Some(text.to_owned())
     }
 
-    fn one_line(&mut self, item: Item<'a>, text: String) -> Option<String> {
+    fn one_line(&mut self, item: TomlItem<'a>, text: String) -> Option<String> {
         if text.is_empty() || text.len() > MAX_TEXT_BYTES || text.contains(is_control_character) {
             let remedy = match text.chars().find(|c| is_control_character(*c)) {
                 Some(control) => format!("write one line, without U+{:04X}", u32::from(control)),
@@ -270,7 +340,7 @@ impl<'a> Reader<'a> {
             };
             self.note(
                 item.span(),
-                Code::BadValue,
+                ProblemCode::BadValue,
                 format!("`{}` is empty, too long or not plain text", item.key),
                 remedy,
             );
@@ -282,27 +352,29 @@ impl<'a> Reader<'a> {
     /// An identifier that `parse` takes, or else its complaint with `remedy`.
     pub fn parsed<T>(
         &mut self,
-        item: Item<'a>,
+        item: TomlItem<'a>,
         remedy: &str,
         parse: impl Fn(&str) -> Result<T, String>,
     ) -> Option<T> {
         parse(&self.identifier(item)?)
-            .map_err(|cause| self.note(item.span(), Code::BadValue, cause, remedy))
+            .map_err(|cause| self.note(item.span(), ProblemCode::BadValue, cause, remedy))
             .ok()
     }
 
     /// Free text that `parse` takes as it is written, or else its complaint with `remedy`.
     pub fn parsed_text<T>(
         &mut self,
-        item: Item<'a>,
+        item: TomlItem<'a>,
         remedy: &str,
         parse: impl Fn(&str) -> Result<T, String>,
     ) -> Option<T> {
-        parse(&self.text(item)?).map_err(|cause| self.note(item.span(), Code::BadValue, cause, remedy)).ok()
+        parse(&self.text(item)?)
+            .map_err(|cause| self.note(item.span(), ProblemCode::BadValue, cause, remedy))
+            .ok()
     }
 
     /// A whole number, also as templates leave it: `"3"` or `3.0`.
-    pub fn number(&mut self, item: Item<'a>, range: RangeInclusive<u32>) -> Option<u32> {
+    pub fn number(&mut self, item: TomlItem<'a>, range: RangeInclusive<u32>) -> Option<u32> {
         let expected = format!("a whole number from {} to {}", range.start(), range.end());
         let whole = |text: &str| text.strip_suffix(".0").unwrap_or(text).parse::<u32>().ok();
         let number = match item.value() {
@@ -315,7 +387,7 @@ impl<'a> Reader<'a> {
         if number.is_none() {
             self.note(
                 item.span(),
-                Code::BadValue,
+                ProblemCode::BadValue,
                 format!("`{}` needs {expected} here", item.key),
                 "correct the number",
             );
@@ -323,8 +395,11 @@ impl<'a> Reader<'a> {
         number
     }
 
-    pub fn flag(&mut self, item: Item<'a>) -> Option<bool> {
-        let word = item.value().as_str().map(|text| pasted_identifier(text).to_ascii_lowercase());
+    pub fn flag(&mut self, item: TomlItem<'a>) -> Option<bool> {
+        let word = item
+            .value()
+            .as_str()
+            .map(|text| pasted_identifier(text).to_ascii_lowercase());
         match (item.value().as_bool(), word.as_deref()) {
             (Some(flag), _) => Some(flag),
             (_, Some("true" | "yes")) => Some(true),

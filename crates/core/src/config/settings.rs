@@ -8,9 +8,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use toml::de::DeValue;
 
-use super::reader::{Item, Keys, Reader};
+use super::reader::{ConfigReader, TomlItem, TomlKeys};
 use super::{ApiSettings, NovaSettings};
-use crate::model::Code;
+use crate::model::ProblemCode;
 
 const MAX_PATH_BYTES: usize = 4095;
 const DEADLINE_SECONDS: RangeInclusive<u32> = 1..=3600;
@@ -36,7 +36,10 @@ pub struct HostSettings {
 
 impl HostSettings {
     pub fn with_domain_dir(dir: String) -> Self {
-        Self { domain_dirs: vec![dir], ..Self::default() }
+        Self {
+            domain_dirs: vec![dir],
+            ..Self::default()
+        }
     }
 
     /// For those that were stored: whether a config could have given them.
@@ -49,7 +52,8 @@ impl HostSettings {
 
     /// How long one step may take before its GPU counts as hung.
     pub fn deadline(&self) -> Duration {
-        self.deadline_ms.map_or(Duration::from_secs(90), Duration::from_millis)
+        self.deadline_ms
+            .map_or(Duration::from_secs(90), Duration::from_millis)
     }
 }
 
@@ -74,11 +78,15 @@ impl Settings {
         self.boot_deadline.unwrap_or(Duration::from_secs(300))
     }
 
-    pub(super) fn read<'a>(&mut self, reader: &mut Reader<'a>, top: &Keys<'a>) {
-        let mut table =
-            |name: &str, known: &[&'static str]| top.get(name).and_then(|item| reader.table(item, known));
+    pub(super) fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, top: &TomlKeys<'a>) {
+        let mut table = |name: &str, known: &[&'static str]| {
+            top.get(name).and_then(|item| reader.table(item, known))
+        };
         let host = table("host", &["domain_dirs", "stop_units", "deadline"]);
-        let daemon = table("daemon", &["settle", "finish_blocked", "poll", "boot_deadline"]);
+        let daemon = table(
+            "daemon",
+            &["settle", "finish_blocked", "poll", "boot_deadline"],
+        );
         let nova = table("nova", NovaSettings::KEYS);
         if let Some(keys) = table("api", ApiSettings::KEYS) {
             self.api.read(reader, &keys);
@@ -87,105 +95,177 @@ impl Settings {
             self.read_host(reader, &keys);
         }
         if let Some(keys) = daemon {
-            let mut time = |key, seconds| keys.get(key).and_then(|item| read_duration(reader, item, seconds));
+            let mut time = |key, seconds| {
+                keys.get(key)
+                    .and_then(|item| read_duration(reader, item, seconds))
+            };
             self.settle = time("settle", 0..=86_400).or(self.settle);
             self.poll = time("poll", 1..=86_400).or(self.poll);
             // The unit's TimeoutStartSec is a little longer than the most that this can be.
             self.boot_deadline = time("boot_deadline", 1..=600).or(self.boot_deadline);
-            self.finish_blocked =
-                keys.get("finish_blocked").and_then(|item| reader.flag(item)).or(self.finish_blocked);
+            self.finish_blocked = keys
+                .get("finish_blocked")
+                .and_then(|item| reader.flag(item))
+                .or(self.finish_blocked);
         }
         if let Some(keys) = nova {
             self.nova.get_or_insert_default().read(reader, &keys);
         }
     }
 
-    fn read_host<'a>(&mut self, reader: &mut Reader<'a>, keys: &Keys<'a>) {
-        for item in keys.get("domain_dirs").map(|item| reader.list(item)).unwrap_or_default() {
-            self.host.domain_dirs.extend(read_path(reader, item, "/etc/libvirt/qemu"));
+    fn read_host<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
+        for item in keys
+            .get("domain_dirs")
+            .map(|item| reader.list(item))
+            .unwrap_or_default()
+        {
+            self.host
+                .domain_dirs
+                .extend(read_path(reader, item, "/etc/libvirt/qemu"));
         }
-        for item in keys.get("stop_units").map(|item| reader.list(item)).unwrap_or_default() {
+        for item in keys
+            .get("stop_units")
+            .map(|item| reader.list(item))
+            .unwrap_or_default()
+        {
             self.host.stop_units.extend(reader.parsed(
                 item,
                 "name one unit in each entry, such as nvidia-dcgm.service",
                 parse_unit,
             ));
         }
-        let deadline = keys.get("deadline").and_then(|item| read_duration(reader, item, DEADLINE_SECONDS));
-        self.host.deadline_ms =
-            deadline.and_then(|d| u64::try_from(d.as_millis()).ok()).or(self.host.deadline_ms);
+        let deadline = keys
+            .get("deadline")
+            .and_then(|item| read_duration(reader, item, DEADLINE_SECONDS));
+        self.host.deadline_ms = deadline
+            .and_then(|d| u64::try_from(d.as_millis()).ok())
+            .or(self.host.deadline_ms);
     }
 }
 
 /// systemctl expands globs, and takes a leading dash for an option: a unit name has neither.
 fn parse_unit(name: &str) -> Result<String, String> {
-    let plain =
-        name.bytes().all(|b| b.is_ascii_alphanumeric() || b":-_.@\\".contains(&b)) && !name.starts_with('-');
-    if plain { Ok(name.to_owned()) } else { Err(format!("{name:?} is not the name of a systemd unit")) }
+    let plain = name
+        .bytes()
+        .all(|b| b.is_ascii_alphanumeric() || b":-_.@\\".contains(&b))
+        && !name.starts_with('-');
+    if plain {
+        Ok(name.to_owned())
+    } else {
+        Err(format!("{name:?} is not the name of a systemd unit"))
+    }
 }
 
 /// `"10m"`, `"1h 30min"`, or a number of seconds.
 pub(super) fn read_duration<'a>(
-    reader: &mut Reader<'a>,
-    item: Item<'a>,
+    reader: &mut ConfigReader<'a>,
+    item: TomlItem<'a>,
     seconds: RangeInclusive<u32>,
 ) -> Option<Duration> {
     if matches!(item.value(), DeValue::Integer(_) | DeValue::Float(_)) {
-        return reader.number(item, seconds).map(|seconds| Duration::from_secs(seconds.into()));
+        return reader
+            .number(item, seconds)
+            .map(|seconds| Duration::from_secs(seconds.into()));
     }
-    let (least, most) =
-        (Duration::from_secs((*seconds.start()).into()), Duration::from_secs((*seconds.end()).into()));
+    let (least, most) = (
+        Duration::from_secs((*seconds.start()).into()),
+        Duration::from_secs((*seconds.end()).into()),
+    );
     reader.parsed(item, "write a time such as \"90s\" or \"10m\"", |text| {
-        let duration =
-            text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)).ok();
-        duration.filter(|duration| (least..=most).contains(duration)).ok_or_else(|| {
-            format!(
-                "{text:?} is not a time from {} to {}",
-                crate::model::in_days(least),
-                crate::model::in_days(most)
-            )
-        })
+        let duration = text
+            .parse()
+            .map(Duration::from_secs)
+            .or_else(|_| humantime::parse_duration(text))
+            .ok();
+        duration
+            .filter(|duration| (least..=most).contains(duration))
+            .ok_or_else(|| {
+                format!(
+                    "{text:?} is not a time from {} to {}",
+                    crate::model::in_days(least),
+                    crate::model::in_days(most)
+                )
+            })
     })
 }
 
 /// Whether the path is one that stays under the root.
 pub fn is_absolute(path: &str) -> bool {
-    let climbs = Path::new(path).components().any(|part| part == Component::ParentDir);
+    let climbs = Path::new(path)
+        .components()
+        .any(|part| part == Component::ParentDir);
     path.starts_with('/') && !path.contains('\0') && !climbs
 }
 
-pub(super) fn read_path<'a>(reader: &mut Reader<'a>, item: Item<'a>, example: &str) -> Option<String> {
+pub(super) fn read_path<'a>(
+    reader: &mut ConfigReader<'a>,
+    item: TomlItem<'a>,
+    example: &str,
+) -> Option<String> {
     let path = reader.verbatim(item)?;
     if path != path.trim() {
-        let message = format!("`{}` has a path that begins or ends with white space", item.key);
-        reader.note(item.span(), Code::BadValue, message, "remove it, or end a directory's name with `/`");
+        let message = format!(
+            "`{}` has a path that begins or ends with white space",
+            item.key
+        );
+        reader.note(
+            item.span(),
+            ProblemCode::BadValue,
+            message,
+            "remove it, or end a directory's name with `/`",
+        );
         return None;
     }
     if path.len() > MAX_PATH_BYTES {
-        let message = format!("`{}` has a path of more than {MAX_PATH_BYTES} bytes", item.key);
-        reader.note(item.span(), Code::Limit, message, "Linux opens no such path; correct it");
+        let message = format!(
+            "`{}` has a path of more than {MAX_PATH_BYTES} bytes",
+            item.key
+        );
+        reader.note(
+            item.span(),
+            ProblemCode::Limit,
+            message,
+            "Linux opens no such path; correct it",
+        );
         return None;
     }
     if !is_absolute(path) {
         let remedy = format!("write it from the root, with no `..`, such as {example}");
-        reader.note(item.span(), Code::BadValue, format!("`{}` takes only absolute paths", item.key), remedy);
+        reader.note(
+            item.span(),
+            ProblemCode::BadValue,
+            format!("`{}` takes only absolute paths", item.key),
+            remedy,
+        );
         return None;
     }
     Some(path.to_owned())
 }
 
 /// A list is run as it stands, and a text by the shell.
-pub(super) fn read_command<'a>(reader: &mut Reader<'a>, item: Item<'a>) -> Vec<String> {
-    let words = reader.list(item).into_iter().filter_map(|word| reader.verbatim(word));
+pub(super) fn read_command<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> Vec<String> {
+    let words = reader
+        .list(item)
+        .into_iter()
+        .filter_map(|word| reader.verbatim(word));
     let words: Vec<String> = words.map(str::to_owned).collect();
     if words.first().is_some_and(|word| word.trim().is_empty())
         || words.iter().any(|word| word.contains('\0'))
     {
         let remedy = "write one such as \"systemctl try-restart nova-compute\", or [] for none";
-        reader.note(item.span(), Code::BadValue, format!("`{}` is not a command", item.key), remedy);
+        reader.note(
+            item.span(),
+            ProblemCode::BadValue,
+            format!("`{}` is not a command", item.key),
+            remedy,
+        );
     }
     match item.value() {
         DeValue::Array(_) => words,
-        _ => ["/bin/sh", "-c"].map(str::to_owned).into_iter().chain(words).collect(),
+        _ => ["/bin/sh", "-c"]
+            .map(str::to_owned)
+            .into_iter()
+            .chain(words)
+            .collect(),
     }
 }

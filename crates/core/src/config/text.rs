@@ -6,7 +6,10 @@ use crate::model::{as_typed, is_invisible};
 pub fn decode(bytes: &[u8]) -> String {
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     // Ctrl-Z is DOS's end-of-file mark. NULs stay: they are what a crash leaves of a lost block.
-    text.trim_end_matches('\u{1a}').replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n")
+    text.trim_end_matches('\u{1a}')
+        .replace("\r\r\n", "\n")
+        .replace("\r\n", "\n")
+        .replace('\r', "\n")
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +57,10 @@ fn first_line(text: &str) -> &str {
 }
 
 fn is_fence(line: &str) -> bool {
-    let language = line.trim().strip_prefix("```").map(|rest| rest.trim_start_matches(['`', ' ']));
+    let language = line
+        .trim()
+        .strip_prefix("```")
+        .map(|rest| rest.trim_start_matches(['`', ' ']));
     language.is_some_and(|language| language.bytes().all(|b| b.is_ascii_alphabetic()))
 }
 
@@ -71,7 +77,12 @@ fn between_strings(previous: char, c: char, after: &str, syntax: Syntax) -> char
 }
 
 /// Copies the string that `opening` begins, between straight quotes. Returns what follows it, if it ends.
-fn copy_string<'a>(opening: char, after: &'a str, syntax: Syntax, repaired: &mut String) -> Option<&'a str> {
+fn copy_string<'a>(
+    opening: char,
+    after: &'a str,
+    syntax: Syntax,
+    repaired: &mut String,
+) -> Option<&'a str> {
     let quote = as_typed(opening);
     let triple = quote.to_string().repeat(3);
     if syntax == Syntax::Toml && opening == quote && after.starts_with(&triple[1..]) {
@@ -85,11 +96,17 @@ fn copy_string<'a>(opening: char, after: &'a str, syntax: Syntax, repaired: &mut
     }
     // The search stops at the line's end by itself, so that a long line of short strings is read only once.
     let find = |is_closing: &dyn Fn(char) -> bool| {
-        let at = find_unescaped(after, quote, |rest| rest.starts_with(|c| c == '\n' || is_closing(c)))?;
+        let at = find_unescaped(after, quote, |rest| {
+            rest.starts_with(|c| c == '\n' || is_closing(c))
+        })?;
         let closing = after[at..].chars().next()?;
         (closing != '\n').then_some((at, closing))
     };
-    let valid_end = if opening == quote { find(&|c| c == quote) } else { None };
+    let valid_end = if opening == quote {
+        find(&|c| c == quote)
+    } else {
+        None
+    };
     let (at, closing) = valid_end.or_else(|| find(&|c| as_typed(c) == quote))?;
     repaired.push(quote);
     repaired.push_str(&after[..at]);
@@ -104,7 +121,10 @@ fn copy_string<'a>(opening: char, after: &'a str, syntax: Syntax, repaired: &mut
 
 /// Copies the remainder of a single-quoted YAML string, from the second quote of a doubled one.
 fn copy_doubled_quotes<'a>(mut rest: &'a str, repaired: &mut String) -> &'a str {
-    while let Some(length) = rest.strip_prefix('\'').and_then(|content| content.find('\'')) {
+    while let Some(length) = rest
+        .strip_prefix('\'')
+        .and_then(|content| content.find('\''))
+    {
         let (part, tail) = rest.split_at(length + 2);
         repaired.push_str(part);
         rest = tail;
@@ -131,8 +151,14 @@ pub fn remedy_for_odd_character(line: &str) -> Option<String> {
     if line.contains([char::REPLACEMENT_CHARACTER, '\0']) {
         return Some(NOT_UTF8.to_owned());
     }
-    let odd = line.chars().find(|c| matches!(as_typed(*c), '"' | '\'') && !c.is_ascii())?;
-    Some(format!("this line has the typographic quote {odd} (U+{:04X}); write {}", odd as u32, as_typed(odd)))
+    let odd = line
+        .chars()
+        .find(|c| matches!(as_typed(*c), '"' | '\'') && !c.is_ascii())?;
+    Some(format!(
+        "this line has the typographic quote {odd} (U+{:04X}); write {}",
+        odd as u32,
+        as_typed(odd)
+    ))
 }
 
 pub const NOT_UTF8: &str = "the file is damaged here or is not UTF-8; save it as UTF-8";

@@ -33,5 +33,8 @@ pub fn is_beyond_limits(error: &Error) -> bool {
 
 /// `:7`, to go after a file's name, if the line is known.
 pub fn line_of(error: &Error) -> String {
-    error.location().map(|location| format!(":{}", location.line())).unwrap_or_default()
+    error
+        .location()
+        .map(|location| format!(":{}", location.line()))
+        .unwrap_or_default()
 }

@@ -14,18 +14,29 @@ pub struct PciAddress {
 }
 
 impl PciAddress {
-    pub const FIRST: Self = Self { domain: 0, routing_id: 0 };
+    pub const FIRST: Self = Self {
+        domain: 0,
+        routing_id: 0,
+    };
 
     pub fn new(domain: u32, bus: u32, slot: u32, function: u32) -> Option<Self> {
         if bus > 0xff || slot > 0x1f || function > 7 {
             return None;
         }
-        Some(Self { domain, routing_id: u16::try_from(bus << 8 | slot << 3 | function).ok()? })
+        Some(Self {
+            domain,
+            routing_id: u16::try_from(bus << 8 | slot << 3 | function).ok()?,
+        })
     }
 
     /// Domain, bus, slot and function.
     pub fn parts(self) -> (u32, u16, u16, u16) {
-        (self.domain, self.routing_id >> 8, self.routing_id >> 3 & 0x1f, self.routing_id & 7)
+        (
+            self.domain,
+            self.routing_id >> 8,
+            self.routing_id >> 3 & 0x1f,
+            self.routing_id & 7,
+        )
     }
 
     /// The function `distance` routing ids further on, which is how SR-IOV numbers VFs.
@@ -66,7 +77,12 @@ impl FromStr for PciAddress {
                 [bus, slot, function] => (0, bus, slot, function),
                 _ => return None,
             };
-            Self::new(domain, hex(bus, 1..=2)?, hex(slot, 1..=2)?, hex(function, 1..=1)?)
+            Self::new(
+                domain,
+                hex(bus, 1..=2)?,
+                hex(slot, 1..=2)?,
+                hex(function, 1..=1)?,
+            )
         };
         parse().ok_or_else(|| format!("{text:?} is not a PCI address such as 0000:17:00.0"))
     }
@@ -110,14 +126,22 @@ impl FromStr for DeviceId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let lower = text.trim().trim_start_matches('[').trim_end_matches(']').to_ascii_lowercase();
-        let half = |part: &str| u16::try_from(hex(part.trim().trim_start_matches("0x"), 4..=4)?).ok();
+        let lower = text
+            .trim()
+            .trim_start_matches('[')
+            .trim_end_matches(']')
+            .to_ascii_lowercase();
+        let half =
+            |part: &str| u16::try_from(hex(part.trim().trim_start_matches("0x"), 4..=4)?).ok();
         let parse = || {
             let (vendor, device) = lower.split_once(':').or_else(|| {
                 let (device, vendor) = lower.strip_prefix("0x")?.split_at_checked(4)?;
                 Some((vendor, device))
             })?;
-            Some(Self { vendor: half(vendor)?, device: half(device)? })
+            Some(Self {
+                vendor: half(vendor)?,
+                device: half(device)?,
+            })
         };
         parse().ok_or_else(|| format!("{text:?} is not a vendor and device id such as 10de:20b5"))
     }
@@ -130,17 +154,37 @@ mod tests {
 
     #[test]
     fn every_tool_s_spelling_of_an_address_is_read() {
-        for text in ["0000:e3:00.0", "00000000:E3:00.0", "e3:00.0", "pci_0000_e3_00_0", " pci@0000:E3:00.0"] {
-            assert_eq!(text.parse::<PciAddress>().unwrap().to_string(), "0000:e3:00.0", "{text}");
+        for text in [
+            "0000:e3:00.0",
+            "00000000:E3:00.0",
+            "e3:00.0",
+            "pci_0000_e3_00_0",
+            " pci@0000:E3:00.0",
+        ] {
+            assert_eq!(
+                text.parse::<PciAddress>().unwrap().to_string(),
+                "0000:e3:00.0",
+                "{text}"
+            );
         }
-        assert_eq!("10000:01:1f.7".parse::<PciAddress>().unwrap().to_string(), "10000:01:1f.7");
+        assert_eq!(
+            "10000:01:1f.7".parse::<PciAddress>().unwrap().to_string(),
+            "10000:01:1f.7"
+        );
     }
 
     #[test]
     fn near_addresses_are_refused() {
-        for text in
-            ["", "17", "0000:17:00", "0000:17:20.0", "0000:17:00.8", "0000:+7:00.0", "../0:0.0", "é:0.0"]
-        {
+        for text in [
+            "",
+            "17",
+            "0000:17:00",
+            "0000:17:20.0",
+            "0000:17:00.8",
+            "0000:+7:00.0",
+            "../0:0.0",
+            "é:0.0",
+        ] {
             assert!(text.parse::<PciAddress>().is_err(), "{text}");
         }
     }
@@ -155,7 +199,11 @@ mod tests {
     #[test]
     fn every_tool_s_spelling_of_a_device_id_is_read() {
         for text in ["10de:20b5", "[10DE:20B5]", "0x10de:0x20b5", "0x20B510DE"] {
-            assert_eq!(text.parse::<DeviceId>().unwrap().to_string(), "10de:20b5", "{text}");
+            assert_eq!(
+                text.parse::<DeviceId>().unwrap().to_string(),
+                "10de:20b5",
+                "{text}"
+            );
         }
         assert!("20b5".parse::<DeviceId>().is_err());
     }

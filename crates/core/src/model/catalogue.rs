@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Policy, ProfileName, Span, TypeId, TypeRef};
+use super::{ProfileName, SchedulerPolicy, SliceRange, TypeId, TypeRef};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Catalogue {
+pub struct TypeCatalogue {
     pub memory_mib: Option<u64>,
     /// The driver is one that makes vGPUs, even if it has not loaded its types yet.
     pub vgpu_host: bool,
@@ -23,7 +23,7 @@ pub struct Catalogue {
     pub profiles: Vec<MigProfile>,
 }
 
-impl Catalogue {
+impl TypeCatalogue {
     pub fn vgpu_type(&self, id: &TypeId) -> Option<&VgpuType> {
         self.types.iter().find(|kind| kind.id == *id)
     }
@@ -32,7 +32,10 @@ impl Catalogue {
     /// may end in its profile's attribute: `DC-1-24QGFX` is the `DC-1-24Q` that sits on a `1g.24gb+gfx`.
     pub fn type_named(&self, wanted: &TypeRef) -> Option<&VgpuType> {
         let has_attribute = |kind: &&VgpuType| {
-            let attribute = match self.profile_under(&kind.id).map(|profile| profile.name.suffix) {
+            let attribute = match self
+                .profile_under(&kind.id)
+                .map(|profile| profile.name.suffix)
+            {
                 Some("+gfx") => "GFX",
                 Some("+me") => "ME",
                 Some("+me.all") => "MEALL",
@@ -41,7 +44,10 @@ impl Catalogue {
             };
             wanted.names(&kind.id, &format!("{}{attribute}", kind.name))
         };
-        let exact = self.types.iter().find(|kind| wanted.names(&kind.id, &kind.name));
+        let exact = self
+            .types
+            .iter()
+            .find(|kind| wanted.names(&kind.id, &kind.name));
         exact.or_else(|| self.types.iter().find(has_attribute))
     }
 
@@ -52,25 +58,31 @@ impl Catalogue {
     /// The profile of the MIG instance that a vGPU of this type sits on.
     pub fn profile_under(&self, id: &TypeId) -> Option<&MigProfile> {
         let backing = self.vgpu_type(id)?.backing?;
-        self.profiles.iter().find(|profile| Some(profile.id) == backing.profile_id)
+        self.profiles
+            .iter()
+            .find(|profile| Some(profile.id) == backing.profile_id)
     }
 
     /// The name for people, or else the id.
     pub fn type_name(&self, id: &TypeId) -> String {
-        self.vgpu_type(id).map_or_else(|| id.to_string(), |kind| kind.name.clone())
+        self.vgpu_type(id)
+            .map_or_else(|| id.to_string(), |kind| kind.name.clone())
     }
 
     /// Whether a driver could have said this. The planner's sums and searches rely on it.
     pub fn is_sound(&self) -> bool {
-        let are_within = |spans: &[Span], end: u32| {
-            spans.len() <= end as usize && spans.iter().all(|span| span.size > 0 && span.end() <= end)
+        let are_within = |spans: &[SliceRange], end: u32| {
+            spans.len() <= end as usize
+                && spans.iter().all(|span| span.size > 0 && span.end() <= end)
         };
         let is_size = |mib: Option<u64>| mib.is_none_or(|mib| mib <= u32::MAX.into());
         let is_type = |kind: &VgpuType| {
             is_size(kind.framebuffer_mib)
                 && are_within(&kind.slots, 1024)
                 && kind.max_instances.is_none_or(|max| max <= 1024)
-                && kind.backing.is_none_or(|backing| (1..=1024).contains(&backing.per_instance))
+                && kind
+                    .backing
+                    .is_none_or(|backing| (1..=1024).contains(&backing.per_instance))
         };
         let is_profile = |profile: &MigProfile| {
             profile.max_instances <= 64
@@ -86,17 +98,31 @@ impl Catalogue {
 
     /// What vGPUs can have in all.
     pub fn framebuffer_mib(&self) -> Option<u64> {
-        self.types.iter().filter_map(|kind| kind.framebuffer_mib).max().or(self.memory_mib)
+        self.types
+            .iter()
+            .filter_map(|kind| kind.framebuffer_mib)
+            .max()
+            .or(self.memory_mib)
     }
 
     /// The part of the GPU's compute that an instance has, rounded down.
     pub fn percent_of(&self, profile: &ProfileName) -> u32 {
-        let all = self.profiles.iter().map(|own| own.name.slices).max().unwrap_or(0);
+        let all = self
+            .profiles
+            .iter()
+            .map(|own| own.name.slices)
+            .max()
+            .unwrap_or(0);
         profile.slices * 100 / all.max(profile.slices).max(1)
     }
 
     pub fn memory_slices(&self) -> u32 {
-        self.profiles.iter().flat_map(|p| &p.placements).map(|span| span.end()).max().unwrap_or(0)
+        self.profiles
+            .iter()
+            .flat_map(|p| &p.placements)
+            .map(|span| span.end())
+            .max()
+            .unwrap_or(0)
     }
 }
 
@@ -108,9 +134,9 @@ pub struct VgpuType {
     /// How many fit on an empty GPU in equal-size mode, where the driver says.
     pub max_instances: Option<u32>,
     /// `None` for a time-sliced type.
-    pub backing: Option<Backing>,
+    pub backing: Option<MigBacking>,
     /// Where it may sit in mixed-size mode.
-    pub slots: Vec<Span>,
+    pub slots: Vec<SliceRange>,
 }
 
 impl VgpuType {
@@ -120,7 +146,11 @@ impl VgpuType {
 
     /// The letter after the size: `Q` in `T4-4Q`, `B` in `T4-2B4`.
     pub fn series(&self) -> Option<char> {
-        self.name.rsplit('-').next()?.chars().find(|c| !c.is_ascii_digit())
+        self.name
+            .rsplit('-')
+            .next()?
+            .chars()
+            .find(|c| !c.is_ascii_digit())
     }
 }
 
@@ -157,14 +187,20 @@ impl std::str::FromStr for Series {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let letter = text.to_ascii_uppercase().trim_end_matches("-SERIES").parse().ok();
-        let found = Self::ALL.into_iter().find(|series| Some(series.letter()) == letter);
+        let letter = text
+            .to_ascii_uppercase()
+            .trim_end_matches("-SERIES")
+            .parse()
+            .ok();
+        let found = Self::ALL
+            .into_iter()
+            .find(|series| Some(series.letter()) == letter);
         found.ok_or_else(|| format!("{text:?} is not a vGPU series"))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Backing {
+pub struct MigBacking {
     /// `None` where only sysfs could be asked.
     pub profile_id: Option<u32>,
     /// How many vGPUs of the type share one MIG instance.
@@ -180,7 +216,7 @@ pub struct MigProfile {
     #[serde(default)]
     pub memory_mib: u64,
     /// In memory slices.
-    pub placements: Vec<Span>,
+    pub placements: Vec<SliceRange>,
 }
 
 impl MigProfile {
@@ -192,7 +228,7 @@ impl MigProfile {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SchedulerLimits {
-    pub policies: Vec<Policy>,
+    pub policies: Vec<SchedulerPolicy>,
     pub min_time_slice_ms: u32,
     pub max_time_slice_ms: u32,
 }

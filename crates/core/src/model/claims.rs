@@ -12,7 +12,7 @@ use super::{DeviceRef, Guest, PciAddress, TypeId};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub guest: Guest,
-    pub origin: Origin,
+    pub origin: ClaimOrigin,
     pub devices: Vec<DeviceRef>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub on_demand: Vec<OnDemandVgpu>,
@@ -21,7 +21,7 @@ pub struct Claim {
 /// The place in which a guest names its devices.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Origin {
+pub enum ClaimOrigin {
     /// The guest's domain XML or VM config names them.
     Definition,
     /// The image that the guest will be restored from names them.
@@ -45,8 +45,13 @@ pub struct OnDemandVgpu {
 }
 
 impl Claim {
-    pub fn new(guest: Guest, origin: Origin, devices: Vec<DeviceRef>) -> Self {
-        Self { guest, origin, devices, on_demand: Vec::new() }
+    pub fn new(guest: Guest, origin: ClaimOrigin, devices: Vec<DeviceRef>) -> Self {
+        Self {
+            guest,
+            origin,
+            devices,
+            on_demand: Vec::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -55,12 +60,18 @@ impl Claim {
 
     /// Whether the guest needs these devices for its next start.
     pub fn is_binding(&self) -> bool {
-        matches!(self.origin, Origin::Definition | Origin::SaveImage)
+        matches!(
+            self.origin,
+            ClaimOrigin::Definition | ClaimOrigin::SaveImage
+        )
     }
 
     /// Whether the devices are needed only after a revert to a snapshot, or by a clone of a template.
     pub fn is_advisory(&self) -> bool {
-        matches!(self.origin, Origin::Snapshot(_) | Origin::Template)
+        matches!(
+            self.origin,
+            ClaimOrigin::Snapshot(_) | ClaimOrigin::Template
+        )
     }
 }
 
@@ -68,10 +79,10 @@ impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let guest = &self.guest.name;
         match &self.origin {
-            Origin::Definition | Origin::CreatedAtStart => write!(f, "guest {guest}"),
-            Origin::SaveImage => write!(f, "the save image of guest {guest}"),
-            Origin::Snapshot(name) => write!(f, "the snapshot {name} of guest {guest}"),
-            Origin::Template => write!(f, "the template {guest}"),
+            ClaimOrigin::Definition | ClaimOrigin::CreatedAtStart => write!(f, "guest {guest}"),
+            ClaimOrigin::SaveImage => write!(f, "the save image of guest {guest}"),
+            ClaimOrigin::Snapshot(name) => write!(f, "the snapshot {name} of guest {guest}"),
+            ClaimOrigin::Template => write!(f, "the template {guest}"),
         }
     }
 }
@@ -93,10 +104,18 @@ impl UnknownClaims {
     pub fn remedy(&self) -> String {
         match self {
             Self::Unreadable(_) => "run as root, or mend that path".to_owned(),
-            Self::Missing { remedy: Some(remedy), .. } => (*remedy).to_owned(),
-            Self::Missing { directory, remedy: None } => {
+            Self::Missing {
+                remedy: Some(remedy),
+                ..
+            } => (*remedy).to_owned(),
+            Self::Missing {
+                directory,
+                remedy: None,
+            } => {
                 let directory = shlex::try_quote(directory).unwrap_or_default();
-                format!("mount it, or if it is gone for good run `vgpuctl claims forget {directory}`")
+                format!(
+                    "mount it, or if it is gone for good run `vgpuctl claims forget {directory}`"
+                )
             }
         }
     }
@@ -107,7 +126,10 @@ impl fmt::Display for UnknownClaims {
         match self {
             Self::Unreadable(cause) => write!(f, "domains cannot be read: {cause}"),
             Self::Missing { directory, .. } => {
-                write!(f, "{directory}, where guests are defined, is gone or not mounted")
+                write!(
+                    f,
+                    "{directory}, where guests are defined, is gone or not mounted"
+                )
             }
         }
     }
@@ -146,29 +168,42 @@ impl Claims {
 
     /// The claims that name any of these devices, in the order in which they were read.
     pub fn naming(&self, devices: &[DeviceRef]) -> Vec<&Claim> {
-        self.at(devices.iter().filter_map(|device| self.by_device.get(device)))
+        self.at(devices
+            .iter()
+            .filter_map(|device| self.by_device.get(device)))
     }
 
     /// The claims whose platform may create a vGPU on any of these parents.
     pub fn creating_on(&self, parents: &[PciAddress]) -> Vec<&Claim> {
-        self.at(parents.iter().filter_map(|parent| self.by_parent.get(parent)))
+        self.at(parents
+            .iter()
+            .filter_map(|parent| self.by_parent.get(parent)))
     }
 
     fn at<'a>(&self, positions: impl Iterator<Item = &'a Vec<usize>>) -> Vec<&Claim> {
         let mut positions: Vec<usize> = positions.flatten().copied().collect();
         positions.sort_unstable();
         positions.dedup();
-        positions.into_iter().filter_map(|position| self.all.get(position)).collect()
+        positions
+            .into_iter()
+            .filter_map(|position| self.all.get(position))
+            .collect()
     }
 
     /// The snapshots and templates that name any of these devices.
     pub fn snapshots_naming(&self, devices: &[DeviceRef]) -> Vec<&Claim> {
-        self.naming(devices).into_iter().filter(|claim| claim.is_advisory()).collect()
+        self.naming(devices)
+            .into_iter()
+            .filter(|claim| claim.is_advisory())
+            .collect()
     }
 
     /// Whether some guest needs this VF, or may have its platform create a vGPU on it.
     pub fn reserve(&self, vf: PciAddress) -> bool {
         let named = self.naming(&[DeviceRef::Pci(vf)]);
-        named.into_iter().chain(self.creating_on(&[vf])).any(|claim| !claim.is_advisory())
+        named
+            .into_iter()
+            .chain(self.creating_on(&[vf]))
+            .any(|claim| !claim.is_advisory())
     }
 }

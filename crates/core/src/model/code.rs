@@ -10,8 +10,11 @@ use serde::{Deserialize, Serialize};
 #[cfg_attr(test, derive(strum::EnumIter, strum::EnumMessage, strum::EnumProperty))]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-#[allow(rustdoc::broken_intra_doc_links, reason = "the links are those of the generated page")]
-pub enum Code {
+#[allow(
+    rustdoc::broken_intra_doc_links,
+    reason = "the links are those of the generated page"
+)]
+pub enum ProblemCode {
     /// The command line is wrong.
     #[cfg_attr(test, strum(props(section = "Invalid")))]
     Usage,
@@ -405,7 +408,7 @@ pub enum Code {
     Unknown,
 }
 
-impl Code {
+impl ProblemCode {
     pub fn name(self) -> &'static str {
         self.into()
     }
@@ -429,25 +432,36 @@ succeeded. The differences are those of [`nova check`](openstack.md#checking).
     #[test]
     fn the_page_in_the_docs_is_current() {
         let mut page = INTRODUCTION.to_owned();
-        for code in Code::iter() {
+        for code in ProblemCode::iter() {
             if let Some(section) = code.get_str("section") {
                 page += &format!("\n## {section}\n\n| Code | Cause |\n|---|---|\n");
             }
-            let cause = code.get_documentation().unwrap().trim().trim_end_matches('.').replace('\n', " ");
+            let cause = code
+                .get_documentation()
+                .unwrap()
+                .trim()
+                .trim_end_matches('.')
+                .replace('\n', " ");
             page += &format!("| `{}` | {cause} |\n", code.name());
         }
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/problem-codes.md");
         if std::env::var_os("VGPUCTL_TEST_REWRITE").is_some() {
             std::fs::write(path, &page).unwrap();
         }
-        assert!(std::fs::read_to_string(path).unwrap() == page, "run this test with VGPUCTL_TEST_REWRITE=1");
+        assert!(
+            std::fs::read_to_string(path).unwrap() == page,
+            "run this test with VGPUCTL_TEST_REWRITE=1"
+        );
     }
 
     #[test]
     fn a_code_is_stored_under_the_name_that_is_shown() {
-        for code in Code::iter() {
+        for code in ProblemCode::iter() {
             assert_eq!(serde_json::to_value(code).unwrap(), code.name());
         }
-        assert_eq!(serde_json::from_str::<Code>(r#""of-a-later-release""#).unwrap(), Code::Unknown);
+        assert_eq!(
+            serde_json::from_str::<ProblemCode>(r#""of-a-later-release""#).unwrap(),
+            ProblemCode::Unknown
+        );
     }
 }

@@ -1,15 +1,15 @@
 //! What the config asks for, before any GPU has been consulted.
 
 use super::{
-    Cut, DeviceId, Gpu, MigDeviceName, Params, PciAddress, Place, Problem, Scheduler, Series, TypeRef,
-    VfIndex,
+    ConfigLocation, DeviceId, Gpu, MigDeviceName, PciAddress, PoolLayout, Problem, Series, TypeRef,
+    VfIndex, VgpuParams, VgpuScheduler,
 };
 
 /// A value, and where the config has it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Located<T> {
     pub value: T,
-    pub place: Place,
+    pub place: ConfigLocation,
 }
 
 /// How many of each, in the order written.
@@ -30,7 +30,10 @@ impl Glob {
         characters.dedup_by(|a, b| *a == '*' && *b == '*');
         let pattern = glob::Pattern::new(&characters.into_iter().collect::<String>());
         let pattern = pattern.map_err(|error| format!("{text:?} is not a glob: {}", error.msg))?;
-        Ok(Self { pattern, written: text.to_owned() })
+        Ok(Self {
+            pattern,
+            written: text.to_owned(),
+        })
     }
 
     pub fn matches(&self, text: &str) -> bool {
@@ -42,11 +45,19 @@ impl Glob {
     pub fn has_its_words_in(&self, text: &str) -> bool {
         let pattern = self.pattern.as_str();
         // A hyphen may be part of a set such as `[a-c]`.
-        let separators: &[char] = if pattern.contains('[') { &['*', ' '] } else { &['*', ' ', '-', '_'] };
-        let is_in_text = |word: &str| {
-            Self::new(word).is_ok_and(|word| text.split([' ', '-', '_']).any(|own| word.matches(own)))
+        let separators: &[char] = if pattern.contains('[') {
+            &['*', ' ']
+        } else {
+            &['*', ' ', '-', '_']
         };
-        pattern.split(separators).filter(|word| !word.is_empty()).all(is_in_text)
+        let is_in_text = |word: &str| {
+            Self::new(word)
+                .is_ok_and(|word| text.split([' ', '-', '_']).any(|own| word.matches(own)))
+        };
+        pattern
+            .split(separators)
+            .filter(|word| !word.is_empty())
+            .all(is_in_text)
     }
 }
 
@@ -64,7 +75,7 @@ impl std::fmt::Display for Glob {
 
 /// A `match` table. Every part given must hold.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Matcher {
+pub struct GpuMatcher {
     pub model: Option<Glob>,
     pub device_id: Option<DeviceId>,
     pub subsystem_id: Option<DeviceId>,
@@ -73,12 +84,17 @@ pub struct Matcher {
     pub offers: Option<TypeRef>,
 }
 
-impl Matcher {
+impl GpuMatcher {
     pub fn matches(&self, gpu: &Gpu) -> bool {
         let catalogue = gpu.catalogue.as_ref();
         self.matches_ids(gpu)
-            && self.model.as_ref().is_none_or(|glob| glob.matches(gpu.model.as_deref().unwrap_or("")))
-            && self.mig_capable.is_none_or(|wanted| catalogue.is_some_and(|own| own.mig_capable == wanted))
+            && self
+                .model
+                .as_ref()
+                .is_none_or(|glob| glob.matches(gpu.model.as_deref().unwrap_or("")))
+            && self
+                .mig_capable
+                .is_none_or(|wanted| catalogue.is_some_and(|own| own.mig_capable == wanted))
             && self
                 .offers
                 .as_ref()
@@ -95,60 +111,65 @@ impl Matcher {
 
     fn matches_ids(&self, gpu: &Gpu) -> bool {
         self.device_id.map_or(gpu.can_be_cut(), |id| id == gpu.id)
-            && self.subsystem_id.is_none_or(|id| Some(id) == gpu.subsystem_id)
+            && self
+                .subsystem_id
+                .is_none_or(|id| Some(id) == gpu.subsystem_id)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Selector {
+pub enum GpuSelector {
     Address(PciAddress),
-    Match(Matcher),
+    Match(GpuMatcher),
     /// So badly written that there is no telling which GPUs were meant.
     Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Definition {
-    pub place: Place,
-    pub selector: Selector,
+    pub place: ConfigLocation,
+    pub selector: GpuSelector,
     pub hostname: Option<Glob>,
     /// `Ok(None)` is `unmanaged = true`.
-    pub wish: Result<Option<Wish>, Vec<Problem>>,
+    pub wish: Result<Option<LayoutSpec>, Vec<Problem>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Wish {
-    pub vgpus: Located<VgpuWish>,
+pub struct LayoutSpec {
+    pub vgpus: Located<VgpuSpec>,
     pub mig_devices: Option<Located<Counts<MigDeviceName>>>,
-    pub params: Option<Located<Params>>,
-    pub scheduler: Option<Located<Scheduler>>,
+    pub params: Option<Located<VgpuParams>>,
+    pub scheduler: Option<Located<VgpuScheduler>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum VgpuWish {
-    OnVfs(Vec<VfWish>),
+pub enum VgpuSpec {
+    OnVfs(Vec<VfSpec>),
     Counts(Counts<TypeRef>),
     Equal { count: u32, series: Option<Series> },
     Passthrough,
-    Pooled(Cut),
+    Pooled(PoolLayout),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct VfWish {
+pub struct VfSpec {
     pub index: Located<VfIndex>,
     pub type_ref: Located<TypeRef>,
     pub uuid: Option<Located<uuid::Uuid>>,
-    pub params: Option<Params>,
+    pub params: Option<VgpuParams>,
 }
 
-impl Wish {
+impl LayoutSpec {
     pub fn is_pooled(&self) -> bool {
-        matches!(self.vgpus.value, VgpuWish::Pooled(_))
+        matches!(self.vgpus.value, VgpuSpec::Pooled(_))
     }
 
     pub fn uuids(&self) -> Vec<&Located<uuid::Uuid>> {
         match &self.vgpus.value {
-            VgpuWish::OnVfs(entries) => entries.iter().filter_map(|entry| entry.uuid.as_ref()).collect(),
+            VgpuSpec::OnVfs(entries) => entries
+                .iter()
+                .filter_map(|entry| entry.uuid.as_ref())
+                .collect(),
             _ => Vec::new(),
         }
     }

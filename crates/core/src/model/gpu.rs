@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    Catalogue, Container, DeviceId, DeviceRef, MigInstance, Params, Part, PciAddress, Process, Scheduler,
-    TypeId, Unread, VfIndex,
+    Container, DeviceId, DeviceRef, FailedReadings, GpuPart, MigInstance, PciAddress, Process,
+    TypeCatalogue, TypeId, VfIndex, VgpuParams, VgpuScheduler,
 };
 
 pub const NVIDIA_DRIVER: &str = "nvidia";
@@ -32,7 +32,7 @@ pub struct Gpu {
     /// NVML's UUID of the card, which follows it from slot to slot.
     pub serial: Option<String>,
     pub driver: Option<String>,
-    pub capabilities: Capabilities,
+    pub capabilities: BackendCapabilities,
     /// The module of its required driver is loaded, whether or not that has this GPU.
     pub is_driver_loaded: bool,
     /// NVIDIA's `unbindLock` is taken, which shuts every client out.
@@ -43,23 +43,23 @@ pub struct Gpu {
     pub vf_routing: (u32, u32),
     pub vfs: Vec<Vf>,
     /// A guess while the GPU has no VFs to show it.
-    pub interface: Interface,
-    pub catalogue: Option<Catalogue>,
+    pub interface: VgpuInterface,
+    pub catalogue: Option<TypeCatalogue>,
     pub mig_mode: bool,
     /// The next reset or reboot would change its MIG mode.
     pub mig_change_pending: bool,
-    pub mig_instances: Vec<LiveInstance>,
+    pub mig_instances: Vec<LiveMigInstance>,
     pub mixed_size: bool,
     /// Its driver gives a vGPU a framebuffer slot only when the guest starts, and not when the vGPU is made.
     pub assigns_slots_late: bool,
-    pub scheduler: Option<Scheduler>,
+    pub scheduler: Option<VgpuScheduler>,
     pub vgpus: Vec<LiveVgpu>,
     /// `available_instances` by type, for a GPU that is itself the mdev parent.
     pub available: BTreeMap<TypeId, u32>,
     /// CUDA processes on the GPU, in any MIG instance or none, and containers with a share of it.
     pub processes: Vec<Process>,
     /// `None` under the vGPU host driver, which runs no CUDA.
-    pub cuda: Option<Cuda>,
+    pub cuda: Option<CudaInfo>,
     /// What the driver says the GPU needs, by NVML's numbers, of which 0 is nothing. `None` if it does not say.
     pub recovery_action: Option<u32>,
     /// It does not answer on the PCI bus, or the driver has given it up as lost.
@@ -68,14 +68,14 @@ pub struct Gpu {
     pub nvlink: Option<bool>,
     /// Whether the driver keeps it initialised while it has no client. `None` if the driver does not say.
     pub persistence_mode: Option<bool>,
-    pub unread: Unread,
+    pub unread: FailedReadings,
     /// Why the modes and MIG instances could not be read, if so.
-    pub blind: Option<Blind>,
+    pub blind: Option<NvmlUnavailable>,
 }
 
 /// What a GPU's backend can do with it. The planner and the agent go by this, and never by the vendor.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Capabilities {
+pub struct BackendCapabilities {
     /// Only this kernel driver cuts the GPU. Through it the backend manages the VFs, reads faults and load, and resets
     /// the GPU. With `None`, any driver that offers mdevs will do.
     pub required_driver: Option<String>,
@@ -110,20 +110,40 @@ impl Gpu {
 
     /// Tells a GPU from a display controller with nothing to share out, such as a BMC's.
     pub fn can_be_cut(&self) -> bool {
-        self.requires_a_driver() || self.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host)
+        self.requires_a_driver()
+            || self
+                .catalogue
+                .as_ref()
+                .is_some_and(|catalogue| catalogue.vgpu_host)
     }
 
     /// Its vGPUs, then itself if it is passed through, then its MIG instances.
-    pub fn parts(&self) -> impl Iterator<Item = Part> {
-        let whole = self.is_passed_through().then_some(DeviceRef::Pci(self.address));
-        let devices = self.vgpus.iter().map(LiveVgpu::device_ref).chain(whole).map(Part::Device);
-        devices.chain(self.mig_instances.iter().map(|live| Part::Instance(live.instance.span)))
+    pub fn parts(&self) -> impl Iterator<Item = GpuPart> {
+        let whole = self
+            .is_passed_through()
+            .then_some(DeviceRef::Pci(self.address));
+        let devices = self
+            .vgpus
+            .iter()
+            .map(LiveVgpu::device_ref)
+            .chain(whole)
+            .map(GpuPart::Device);
+        devices.chain(
+            self.mig_instances
+                .iter()
+                .map(|live| GpuPart::Instance(live.instance.span)),
+        )
     }
 
     /// A container uses its share from start to end, whether or not it is running CUDA just now.
     pub fn note_containers(&mut self, containers: &[Container]) {
-        for container in containers.iter().filter(|container| container.ticket.gpu == self.address) {
-            let is_its = |live: &&mut LiveInstance| Some(live.instance.span.start) == container.ticket.start;
+        for container in containers
+            .iter()
+            .filter(|container| container.ticket.gpu == self.address)
+        {
+            let is_its = |live: &&mut LiveMigInstance| {
+                Some(live.instance.span.start) == container.ticket.start
+            };
             self.mig_instances
                 .iter_mut()
                 .filter(is_its)
@@ -134,7 +154,9 @@ impl Gpu {
 
     /// The name for people, or else the id.
     pub fn type_name(&self, id: &TypeId) -> String {
-        self.catalogue.as_ref().map_or_else(|| id.to_string(), |catalogue| catalogue.type_name(id))
+        self.catalogue
+            .as_ref()
+            .map_or_else(|| id.to_string(), |catalogue| catalogue.type_name(id))
     }
 
     /// Where the driver says.
@@ -150,35 +172,56 @@ impl Gpu {
     /// Gives the VFIO files of the GPU itself, of its VFs and of its vGPUs.
     pub fn vfio_nodes(&self) -> impl Iterator<Item = &VfioNodes> {
         let of_vfs = self.vfs.iter().map(|vf| &vf.nodes);
-        self.vgpus.iter().map(|live| &live.nodes).chain(of_vfs).chain([&self.nodes])
+        self.vgpus
+            .iter()
+            .map(|live| &live.nodes)
+            .chain(of_vfs)
+            .chain([&self.nodes])
     }
 
     /// Gives the addresses of the GPU itself and of its VFs, whether or not those are enabled.
     pub fn functions(&self) -> Vec<PciAddress> {
-        [self.address].into_iter().chain(self.vf_indexes().filter_map(|vf| self.vf_address(vf))).collect()
+        [self.address]
+            .into_iter()
+            .chain(self.vf_indexes().filter_map(|vf| self.vf_address(vf)))
+            .collect()
     }
 
     /// It has the vGPU host driver, which has no types for it, or none yet.
     pub fn lacks_types(&self) -> bool {
-        self.catalogue.as_ref().is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty())
+        self.catalogue
+            .as_ref()
+            .is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty())
     }
 
     /// Its vGPUs need VFs, and it shows no SR-IOV capability.
     pub fn lacks_sriov(&self) -> bool {
-        let needs_vfs = self.catalogue.as_ref().is_some_and(|catalogue| catalogue.sriov);
+        let needs_vfs = self
+            .catalogue
+            .as_ref()
+            .is_some_and(|catalogue| catalogue.sriov);
         needs_vfs && self.total_vfs == 0 && self.vfs.is_empty()
     }
 
     pub fn vf_address(&self, index: VfIndex) -> Option<PciAddress> {
         let (offset, stride) = self.vf_routing;
-        let foretold = || self.address.offset(offset.checked_add(stride.checked_mul(index.0.into())?)?);
+        let foretold = || {
+            self.address
+                .offset(offset.checked_add(stride.checked_mul(index.0.into())?)?)
+        };
         let is_it = |vf: &&Vf| vf.index == index;
-        let seen = self.vfs.get(usize::from(index.0)).filter(is_it).or_else(|| self.vfs.iter().find(is_it));
+        let seen = self
+            .vfs
+            .get(usize::from(index.0))
+            .filter(is_it)
+            .or_else(|| self.vfs.iter().find(is_it));
         seen.map(|vf| vf.address).or_else(foretold)
     }
 
     pub fn vf_at(&self, address: PciAddress) -> Option<VfIndex> {
-        self.vf_indexes().filter(|_| address > self.address).find(|vf| self.vf_address(*vf) == Some(address))
+        self.vf_indexes()
+            .filter(|_| address > self.address)
+            .find(|vf| self.vf_address(*vf) == Some(address))
     }
 
     pub fn vf_indexes(&self) -> impl Iterator<Item = VfIndex> + use<> {
@@ -188,14 +231,14 @@ impl Gpu {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Interface {
+pub enum VgpuInterface {
     Mdev,
     /// NVIDIA's vendor VFIO framework: the VF is the device, and has no UUID.
     Vfio,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cuda {
+pub struct CudaInfo {
     /// The N of `/dev/nvidiaN`.
     pub minor: u32,
     /// The major number of its compute capability.
@@ -206,7 +249,7 @@ pub struct Cuda {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Blind {
+pub enum NvmlUnavailable {
     NeedsRoot,
     /// NVML was left closed so as not to block `sriov-manage`.
     GaveWay,
@@ -232,7 +275,7 @@ pub struct Vf {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct LiveInstance {
+pub struct LiveMigInstance {
     pub instance: MigInstance,
     pub id: u32,
     /// In the order of `instance.compute`.
@@ -247,7 +290,7 @@ pub struct LiveVgpu {
     pub type_id: TypeId,
     pub uuid: Option<Uuid>,
     /// `None` where the driver has no such file, or it cannot be read.
-    pub params: Option<Params>,
+    pub params: Option<VgpuParams>,
     /// The start of its MIG instance or of its framebuffer slot, where the driver says.
     pub start: Option<u32>,
     pub nodes: VfioNodes,
@@ -266,6 +309,7 @@ impl LiveVgpu {
 
     /// The name by which a domain refers to it.
     pub fn device_ref(&self) -> DeviceRef {
-        self.uuid.map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)
+        self.uuid
+            .map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)
     }
 }

@@ -6,13 +6,22 @@ use utoipa::ToSchema;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, ToSchema)]
 #[schema(as = GpuHealth)]
-pub struct Health {
+pub struct GpuHealth {
     pub state: HealthState,
     pub faults: Vec<GpuFault>,
 }
 
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ToSchema, strum::IntoStaticStr, strum::VariantArray,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Serialize,
+    ToSchema,
+    strum::IntoStaticStr,
+    strum::VariantArray,
 )]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
@@ -55,8 +64,12 @@ impl std::str::FromStr for FaultCode {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let xid = text.strip_prefix("xid-").and_then(|number| number.parse().ok()).map(Self::Xid);
-        xid.or_else(|| Self::iter().find(|code| code.to_string() == text)).ok_or("it is no kind of fault")
+        let xid = text
+            .strip_prefix("xid-")
+            .and_then(|number| number.parse().ok())
+            .map(Self::Xid);
+        xid.or_else(|| Self::iter().find(|code| code.to_string() == text))
+            .ok_or("it is no kind of fault")
     }
 }
 
@@ -72,7 +85,7 @@ pub enum Cure {
     Reboot,
 }
 
-impl Health {
+impl GpuHealth {
     pub fn is_failed(&self) -> bool {
         self.state == HealthState::Failed
     }

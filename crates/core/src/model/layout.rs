@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{DeviceRef, LiveVgpu, PciAddress, ProfileName, Span, TypeId, VfIndex};
+use super::{DeviceRef, LiveVgpu, PciAddress, ProfileName, SliceRange, TypeId, VfIndex};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
@@ -16,14 +16,14 @@ pub struct Layout {
     pub vfs: bool,
     pub mixed_size: bool,
     /// `None` leaves the driver's setting alone.
-    pub scheduler: Option<Scheduler>,
+    pub scheduler: Option<VgpuScheduler>,
     pub mig_instances: Vec<MigInstance>,
     pub vgpus: Vec<Vgpu>,
 }
 
 /// What a pool has handed out of a GPU.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Cut {
+pub struct PoolLayout {
     /// Its `mig_mode` can only ask for the mode, and `vfs` says nothing.
     #[serde(flatten)]
     pub layout: Layout,
@@ -35,7 +35,7 @@ pub struct Cut {
 pub struct MigInstance {
     /// In memory slices.
     #[serde(flatten)]
-    pub span: Span,
+    pub span: SliceRange,
     pub profile: ProfileName,
     /// The slice count of each compute instance, largest first.
     pub compute: Vec<u32>,
@@ -53,7 +53,12 @@ impl fmt::Display for MigInstance {
         write!(f, "MIG instance {} at ", self.profile)?;
         match self.span.size {
             1 => write!(f, "slice {}", self.span.start),
-            _ => write!(f, "slices {}-{}", self.span.start, self.span.end().saturating_sub(1)),
+            _ => write!(
+                f,
+                "slices {}-{}",
+                self.span.start,
+                self.span.end().saturating_sub(1)
+            ),
         }
     }
 }
@@ -67,7 +72,7 @@ pub struct Vgpu {
     pub type_id: TypeId,
     /// Unused under vendor VFIO, but kept for the day the host returns to mdevs.
     pub uuid: Uuid,
-    pub params: Params,
+    pub params: VgpuParams,
     /// The start of its MIG instance or of its framebuffer slot, where that is known.
     pub start: Option<u32>,
 }
@@ -75,7 +80,10 @@ pub struct Vgpu {
 impl Vgpu {
     /// The names by which a domain can refer to it.
     pub fn refs(&self) -> Vec<DeviceRef> {
-        [DeviceRef::Mdev(self.uuid)].into_iter().chain(self.vf.map(|_| DeviceRef::Pci(self.parent))).collect()
+        [DeviceRef::Mdev(self.uuid)]
+            .into_iter()
+            .chain(self.vf.map(|_| DeviceRef::Pci(self.parent)))
+            .collect()
     }
 
     pub fn shares_vf(&self, other: &Self) -> bool {
@@ -85,17 +93,27 @@ impl Vgpu {
 
 /// Ansible's `to_uuid`, so a host laid out by the stackhpc.linux.vgpu role keeps its UUIDs.
 pub fn derived_uuid(name: &str) -> Uuid {
-    Uuid::new_v5(&uuid::uuid!("361e6d51-faec-444a-9079-341386da8e2e"), name.as_bytes())
+    Uuid::new_v5(
+        &uuid::uuid!("361e6d51-faec-444a-9079-341386da8e2e"),
+        name.as_bytes(),
+    )
 }
 
 /// The content of a vGPU's `vgpu_params`. Displays as the driver wants it: `a=1,b=2`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Params(pub BTreeMap<String, String>);
+#[schema(as = Params)]
+pub struct VgpuParams(pub BTreeMap<String, String>);
 
-impl Params {
+impl VgpuParams {
     pub fn from_driver(text: &str) -> Self {
-        let pairs = text.split([',', '\n']).filter_map(|pair| pair.split_once('='));
-        Self(pairs.map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned())).collect())
+        let pairs = text
+            .split([',', '\n'])
+            .filter_map(|pair| pair.split_once('='));
+        Self(
+            pairs
+                .map(|(key, value)| (key.trim().to_owned(), value.trim().to_owned()))
+                .collect(),
+        )
     }
 
     pub fn is_empty(&self) -> bool {
@@ -113,9 +131,16 @@ impl Params {
     }
 }
 
-impl fmt::Display for Params {
+impl fmt::Display for VgpuParams {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(","))
+        f.write_str(
+            &self
+                .0
+                .iter()
+                .map(|(key, value)| format!("{key}={value}"))
+                .collect::<Vec<_>>()
+                .join(","),
+        )
     }
 }
 
@@ -133,35 +158,38 @@ impl fmt::Display for Params {
 )]
 #[strum(serialize_all = "kebab-case")]
 #[serde(rename_all = "kebab-case")]
-pub enum Policy {
+#[schema(as = Policy)]
+pub enum SchedulerPolicy {
     BestEffort,
     EqualShare,
     FixedShare,
 }
 
-impl Policy {
+impl SchedulerPolicy {
     pub fn name(self) -> &'static str {
         self.into()
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Scheduler {
-    pub policy: Policy,
+#[schema(as = Scheduler)]
+pub struct VgpuScheduler {
+    pub policy: SchedulerPolicy,
     pub time_slice_ms: Option<u32>,
 }
 
-impl Scheduler {
+impl VgpuScheduler {
     /// NVML reports no meaningful time slice under best effort, so it cannot differ there.
     pub fn is_met_by(self, found: Self) -> bool {
-        let any_slice = self.time_slice_ms.is_none() || self.policy == Policy::BestEffort;
+        let any_slice = self.time_slice_ms.is_none() || self.policy == SchedulerPolicy::BestEffort;
         self.policy == found.policy && (any_slice || self.time_slice_ms == found.time_slice_ms)
     }
 }
 
-impl fmt::Display for Scheduler {
+impl fmt::Display for VgpuScheduler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.policy.name())?;
-        self.time_slice_ms.map_or(Ok(()), |ms| write!(f, ", {ms} ms"))
+        self.time_slice_ms
+            .map_or(Ok(()), |ms| write!(f, ", {ms} ms"))
     }
 }

@@ -3,10 +3,10 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{LiveVgpu, Use};
+use super::{DeviceUse, LiveVgpu};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Load {
+pub struct GpuLoad {
     pub percent: Option<u32>,
     /// Only those whose guest has started.
     pub vgpus: Vec<VgpuLoad>,
@@ -26,13 +26,13 @@ pub struct ProcessLoad {
 pub struct VgpuLoad {
     pub mdev: Option<Uuid>,
     pub guest: Option<Uuid>,
-    pub percent: Option<Engines>,
+    pub percent: Option<EngineUtilization>,
     pub framebuffer_used_bytes: Option<u64>,
-    pub license: Option<License>,
+    pub license: Option<LicenseState>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Engines {
+pub struct EngineUtilization {
     /// Graphics and compute.
     pub sm: u32,
     pub memory: u32,
@@ -43,7 +43,7 @@ pub struct Engines {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
-pub enum License {
+pub enum LicenseState {
     Unknown,
     Uninitialized,
     /// Unlicensed, and still at full speed.
@@ -54,17 +54,22 @@ pub enum License {
     Licensed,
 }
 
-impl License {
+impl LicenseState {
     pub fn name(self) -> &'static str {
         self.into()
     }
 }
 
-impl Load {
+impl GpuLoad {
     /// Under vendor VFIO the driver does not say which VF a reading is of, only which guest. So a guest
     /// with several vGPUs on one GPU has none.
-    pub fn of(&self, live: &LiveVgpu, usage: &Use) -> Option<&VgpuLoad> {
-        let is_its_guest = |uuid| usage.guests.iter().any(|guest| guest.running && guest.uuid == Some(uuid));
+    pub fn of(&self, live: &LiveVgpu, usage: &DeviceUse) -> Option<&VgpuLoad> {
+        let is_its_guest = |uuid| {
+            usage
+                .guests
+                .iter()
+                .any(|guest| guest.running && guest.uuid == Some(uuid))
+        };
         let mut found = self.vgpus.iter().filter(|load| match live.uuid {
             Some(uuid) => load.mdev == Some(uuid),
             None => load.guest.is_some_and(is_its_guest),

@@ -24,35 +24,40 @@ mod unread;
 mod usage;
 
 pub use address::{DeviceId, PciAddress, VfIndex};
-pub use catalogue::{Backing, Catalogue, MigProfile, SchedulerLimits, Series, VgpuType};
-pub use claims::{Claim, Claims, OnDemandVgpu, Origin, UnknownClaims};
-pub use code::Code;
-pub use definition::{Definition, Glob, Located, Matcher, Selector, VfWish, VgpuWish, Wish};
-pub use gpu::{
-    Blind, Capabilities, Cuda, Gpu, Interface, LiveInstance, LiveVgpu, NO_SRIOV_REMEDY, NVIDIA_DRIVER,
-    VFIO_DRIVER, Vf, VfioNodes, is_vfio_driver,
+pub use catalogue::{MigBacking, MigProfile, SchedulerLimits, Series, TypeCatalogue, VgpuType};
+pub use claims::{Claim, ClaimOrigin, Claims, OnDemandVgpu, UnknownClaims};
+pub use code::ProblemCode;
+pub use definition::{
+    Definition, Glob, GpuMatcher, GpuSelector, LayoutSpec, Located, VfSpec, VgpuSpec,
 };
-pub use health::{Cure, FaultCode, GpuFault, Health, HealthState};
-pub use layout::{Cut, Layout, MigInstance, Params, Policy, Scheduler, Vgpu, derived_uuid};
-pub use load::{Engines, License, Load, ProcessLoad, VgpuLoad};
+pub use gpu::{
+    BackendCapabilities, CudaInfo, Gpu, LiveMigInstance, LiveVgpu, NO_SRIOV_REMEDY, NVIDIA_DRIVER,
+    NvmlUnavailable, VFIO_DRIVER, Vf, VfioNodes, VgpuInterface, is_vfio_driver,
+};
+pub use health::{Cure, FaultCode, GpuFault, GpuHealth, HealthState};
+pub use layout::{
+    Layout, MigInstance, PoolLayout, SchedulerPolicy, Vgpu, VgpuParams, VgpuScheduler, derived_uuid,
+};
+pub use load::{EngineUtilization, GpuLoad, LicenseState, ProcessLoad, VgpuLoad};
 pub use names::{
-    MigDeviceName, Name, ProfileName, TypeId, TypeRef, in_days, listed, nearest, plural, short_name,
-    without_brand,
+    MigDeviceName, Name, ProfileName, TypeId, TypeRef, in_days, listed, nearest, plural,
+    short_name, without_brand,
 };
 pub use placement::{ResourceClass, custom_name};
-pub use pool::{Isolation, Means, Phase, Priority, Reason};
-pub use problem::{Kind, Place, Problem};
-pub use progress::{Event, State};
-pub use record::{Defined, Record};
-pub use share::{Container, SharePolicy, Ticket, undeliverable};
-pub use span::{Span, packings};
-pub use step::{Effect, Step, VgpuName};
+pub use pool::{EndReason, RequestState, ShareIsolation, ShareMechanism, SharePriority};
+pub use problem::{ConfigLocation, Problem, ProblemKind};
+pub use progress::{GpuState, ProgressEvent};
+pub use record::{GpuRecord, MdevctlDefinition};
+pub use share::{Container, ShareMount, SharePolicy, undeliverable};
+pub use span::{SliceRange, packings};
+pub use step::{Step, StepEffect, VgpuIdentity};
 pub use text::{
-    as_typed, escape_json, escape_line, escape_lines, is_control_character, is_invisible, pasted_identifier,
+    as_typed, escape_json, escape_line, escape_lines, is_control_character, is_invisible,
+    pasted_identifier,
 };
 pub use time::Time;
-pub use unread::Unread;
-pub use usage::{DeviceRef, Guest, Part, Process, Usage, Use, UseKind};
+pub use unread::FailedReadings;
+pub use usage::{DeviceRef, DeviceUse, GpuPart, Guest, HostUsers, Process, UseKind};
 
 /// Serialises a type as the text of its `Display`, and reads it back through `FromStr`.
 macro_rules! serde_as_text {
@@ -65,7 +70,9 @@ macro_rules! serde_as_text {
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+                String::deserialize(deserializer)?
+                    .parse()
+                    .map_err(serde::de::Error::custom)
             }
         }
 

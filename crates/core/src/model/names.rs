@@ -41,7 +41,9 @@ impl FromStr for TypeId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.+".contains(&b));
+        let plain = text
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-_.+".contains(&b));
         if plain && !text.is_empty() && !text.starts_with('.') {
             Ok(Self(text.to_owned()))
         } else {
@@ -80,7 +82,9 @@ impl Name {
     }
 
     pub fn is_of_a_request(&self) -> bool {
-        self.0.strip_prefix("request-").is_some_and(|id| id.bytes().all(|b| b.is_ascii_digit()))
+        self.0
+            .strip_prefix("request-")
+            .is_some_and(|id| id.bytes().all(|b| b.is_ascii_digit()))
     }
 
     pub fn as_str(&self) -> &str {
@@ -98,7 +102,9 @@ impl FromStr for Name {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_plain = text.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
+        let is_plain = text
+            .bytes()
+            .all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
         let is_word = |end: Option<char>| end.is_some_and(|c| c.is_ascii_alphanumeric());
         if is_plain
             && text.len() <= Self::MAX_BYTES
@@ -108,7 +114,9 @@ impl FromStr for Name {
             return Ok(Self(text.to_owned()));
         }
         let (shown, most): (String, _) = (text.chars().take(64).collect(), Self::MAX_BYTES);
-        Err(format!("{shown:?} is not a name of 1 to {most} letters and digits, with - _ . between them"))
+        Err(format!(
+            "{shown:?} is not a name of 1 to {most} letters and digits, with - _ . between them"
+        ))
     }
 }
 
@@ -120,7 +128,12 @@ pub struct TypeRef(String);
 
 impl TypeRef {
     pub fn new(text: &str) -> Self {
-        Self(super::pasted_identifier(text).split_whitespace().collect::<Vec<_>>().join(" "))
+        Self(
+            super::pasted_identifier(text)
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" "),
+        )
     }
 
     pub fn as_str(&self) -> &str {
@@ -134,10 +147,15 @@ impl TypeRef {
                 Some(hex) => u32::from_str_radix(hex, 16).ok(),
                 None => text.parse().ok(),
             };
-            text.eq_ignore_ascii_case(id.as_str()) || number.is_some() && number == id.nvidia_number()
+            text.eq_ignore_ascii_case(id.as_str())
+                || number.is_some() && number == id.nvidia_number()
         };
         let spellings = [name, without_brand(name), short_name(name)];
-        let is_name = |text: &str| spellings.iter().any(|spelling| text.eq_ignore_ascii_case(spelling));
+        let is_name = |text: &str| {
+            spellings
+                .iter()
+                .any(|spelling| text.eq_ignore_ascii_case(spelling))
+        };
         let is_both = |(first, rest): (&str, &str)| {
             is_id(first.trim_end_matches(':')) && is_name(rest.trim_matches([':', ' ', '(', ')']))
         };
@@ -162,7 +180,9 @@ pub fn short_name(name: &str) -> &str {
 
 /// Returns a type's name without the `GRID` or `NVIDIA` in front.
 pub fn without_brand(name: &str) -> &str {
-    name.strip_prefix("GRID ").or_else(|| name.strip_prefix("NVIDIA ")).unwrap_or(name)
+    name.strip_prefix("GRID ")
+        .or_else(|| name.strip_prefix("NVIDIA "))
+        .unwrap_or(name)
 }
 
 /// A GPU instance profile: `2g.20gb`, `1g.10gb+me`.
@@ -175,7 +195,10 @@ pub struct ProfileName {
 
 impl fmt::Display for ProfileName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{}g.{}gb{}", self.slices, self.gigabytes, self.suffix))
+        f.pad(&format!(
+            "{}g.{}gb{}",
+            self.slices, self.gigabytes, self.suffix
+        ))
     }
 }
 
@@ -187,12 +210,21 @@ impl FromStr for ProfileName {
             let (slices, rest) = text.split_once("g.")?;
             let (gigabytes, suffix) = rest.split_once("gb")?;
             // Kubernetes resource names cannot hold a plus, and have a dot for it.
-            let suffix = suffix.strip_prefix('.').map_or_else(|| suffix.to_owned(), |s| format!("+{s}"));
-            let suffix = ["", "+me", "+me.all", "+gfx", "-me"].into_iter().find(|known| *known == suffix)?;
-            Some(Self { slices: slice_count(slices)?, gigabytes: gigabytes.parse().ok()?, suffix })
+            let suffix = suffix
+                .strip_prefix('.')
+                .map_or_else(|| suffix.to_owned(), |s| format!("+{s}"));
+            let suffix = ["", "+me", "+me.all", "+gfx", "-me"]
+                .into_iter()
+                .find(|known| *known == suffix)?;
+            Some(Self {
+                slices: slice_count(slices)?,
+                gigabytes: gigabytes.parse().ok()?,
+                suffix,
+            })
         };
-        parse()
-            .ok_or_else(|| format!("{text:?} is not a MIG profile such as 2g.20gb, 1g.10gb+me or 1c.2g.20gb"))
+        parse().ok_or_else(|| {
+            format!("{text:?} is not a MIG profile such as 2g.20gb, 1g.10gb+me or 1c.2g.20gb")
+        })
     }
 }
 super::serde_as_text!(ProfileName);
@@ -223,16 +255,24 @@ impl FromStr for MigDeviceName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let lower = text.to_ascii_lowercase();
-        let bare =
-            lower.trim_start_matches("nvidia.com/").trim_start_matches("mig").trim_start_matches([' ', '-']);
+        let bare = lower
+            .trim_start_matches("nvidia.com/")
+            .trim_start_matches("mig")
+            .trim_start_matches([' ', '-']);
         let Some((compute, profile)) = bare.split_once("c.") else {
             let profile: ProfileName = bare.parse()?;
-            return Ok(Self { compute_slices: profile.slices, profile });
+            return Ok(Self {
+                compute_slices: profile.slices,
+                profile,
+            });
         };
         let profile: ProfileName = profile.parse()?;
         match slice_count(compute) {
             Some(slices) if slices == profile.slices || 2 * slices <= profile.slices + 1 => {
-                Ok(Self { profile, compute_slices: slices })
+                Ok(Self {
+                    profile,
+                    compute_slices: slices,
+                })
             }
             _ => Err(format!(
                 "{text:?} is not a MIG device: a compute instance in {profile} has all its slices or at most {}",
@@ -247,16 +287,27 @@ const MAX_SLIP_BYTES: usize = 128;
 /// The candidate that `typed` most likely is a slip for.
 pub fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
     let typed = typed.to_lowercase();
-    let likeness = |name: &S| strsim::normalized_damerau_levenshtein(&typed, &name.as_ref().to_lowercase());
+    let likeness =
+        |name: &S| strsim::normalized_damerau_levenshtein(&typed, &name.as_ref().to_lowercase());
     // Comparing takes memory for the product of the lengths.
     let is_short = |name: &S| name.as_ref().len().max(typed.len()) <= MAX_SLIP_BYTES;
-    let scored = candidates.into_iter().filter(is_short).map(|name| (likeness(&name), name));
-    scored.filter(|(score, _)| *score >= 0.5).min_by(|a, b| b.0.total_cmp(&a.0)).map(|(_, name)| name)
+    let scored = candidates
+        .into_iter()
+        .filter(is_short)
+        .map(|name| (likeness(&name), name));
+    scored
+        .filter(|(score, _)| *score >= 0.5)
+        .min_by(|a, b| b.0.total_cmp(&a.0))
+        .map(|(_, name)| name)
 }
 
 /// `a, b, c`.
 pub fn listed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// `1 step`, `2 steps`.
@@ -282,11 +333,25 @@ mod tests {
     #[test]
     fn a_type_is_matched_exactly_in_every_spelling() {
         let names = |text| TypeRef::new(text).names(&TypeId::nvidia(699), "GRID A100D-1-10C");
-        for text in ["nvidia-699", "NVIDIA-699", "699", "0x2bb", "grid  a100d-1-10c", "A100D-1-10C"] {
+        for text in [
+            "nvidia-699",
+            "NVIDIA-699",
+            "699",
+            "0x2bb",
+            "grid  a100d-1-10c",
+            "A100D-1-10C",
+        ] {
             assert!(names(text), "{text}");
         }
         assert!(names("nvidia-699 GRID A100D-1-10C") && names("699   : GRID A100D-1-10C"));
-        for text in ["nvidia-69", "A100D-1-10", "A100D-1-10CME", "1-10C", "nvidia-700 GRID A100D-1-10C", ""] {
+        for text in [
+            "nvidia-69",
+            "A100D-1-10",
+            "A100D-1-10CME",
+            "1-10C",
+            "nvidia-700 GRID A100D-1-10C",
+            "",
+        ] {
             assert!(!names(text), "{text}");
         }
     }
@@ -311,7 +376,13 @@ mod tests {
         ] {
             assert_eq!(text.parse::<MigDeviceName>().unwrap().to_string(), name);
         }
-        for text in ["2g", "0g.10gb", "3c.4g.40gb", "1g.10gb+you", "4294967295c.1g.5gb"] {
+        for text in [
+            "2g",
+            "0g.10gb",
+            "3c.4g.40gb",
+            "1g.10gb+you",
+            "4294967295c.1g.5gb",
+        ] {
             assert!(text.parse::<MigDeviceName>().is_err(), "{text}");
         }
     }

@@ -7,7 +7,13 @@ const MAX_NAME_BYTES: usize = 255;
 
 /// A class or trait as os-traits would normalise it: `nvidia-700` gives `CUSTOM_NVIDIA_700`.
 pub fn custom_name(text: &str) -> String {
-    let upper = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' };
+    let upper = |c: char| {
+        if c.is_ascii_alphanumeric() {
+            c.to_ascii_uppercase()
+        } else {
+            '_'
+        }
+    };
     let mut name: Vec<char> = text.chars().map(upper).collect();
     name.dedup_by(|a, b| *a == '_' && *b == '_');
     "CUSTOM_".chars().chain(name).take(MAX_NAME_BYTES).collect()
@@ -21,8 +27,14 @@ impl ResourceClass {
     /// The valid name that is nearest to the text.
     pub fn like(text: &str) -> Self {
         let upper = text.to_ascii_uppercase();
-        let own = upper.strip_prefix("CUSTOM_").filter(|rest| !rest.is_empty());
-        Self(if upper == "VGPU" { upper.clone() } else { custom_name(own.unwrap_or(&upper)) })
+        let own = upper
+            .strip_prefix("CUSTOM_")
+            .filter(|rest| !rest.is_empty());
+        Self(if upper == "VGPU" {
+            upper.clone()
+        } else {
+            custom_name(own.unwrap_or(&upper))
+        })
     }
 
     pub fn as_str(&self) -> &str {
@@ -35,7 +47,10 @@ impl FromStr for ResourceClass {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let is_plain = |rest: &str| {
-            !rest.is_empty() && rest.bytes().all(|b| matches!(b, b'A'..=b'Z' | b'0'..=b'9' | b'_'))
+            !rest.is_empty()
+                && rest
+                    .bytes()
+                    .all(|b| matches!(b, b'A'..=b'Z' | b'0'..=b'9' | b'_'))
         };
         match text == "VGPU"
             || text.len() <= MAX_NAME_BYTES && text.strip_prefix("CUSTOM_").is_some_and(is_plain)

@@ -20,7 +20,7 @@ use utoipa::ToSchema;
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[schema(as = RequestState)]
-pub enum Phase {
+pub enum RequestState {
     Queued,
     /// Its partition is being made.
     Starting,
@@ -36,7 +36,7 @@ pub enum Phase {
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[schema(as = EndReason)]
-pub enum Reason {
+pub enum EndReason {
     Expired,
     Idle,
     Evicted,
@@ -50,7 +50,7 @@ pub enum Reason {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = ShareIsolation)]
-pub enum Isolation {
+pub enum ShareIsolation {
     /// A MIG instance or nothing
     Required,
     /// A MIG instance if a GPU can give one, and otherwise MPS
@@ -63,7 +63,7 @@ pub enum Isolation {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = SharePriority)]
-pub enum Priority {
+pub enum SharePriority {
     #[default]
     Low = 0,
     High = 1,
@@ -72,7 +72,7 @@ pub enum Priority {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = ShareMeans)]
-pub enum Means {
+pub enum ShareMechanism {
     Mig,
     /// MPS, and a cgroup's cap on the memory.
     MpsCgroup,

@@ -5,15 +5,26 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Code, DeviceRef};
+use super::{DeviceRef, ProblemCode};
 
 /// Ordered by exit status, so the least of several decides it.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema, strum::AsRefStr,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    ToSchema,
+    strum::AsRefStr,
 )]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+#[schema(as = Kind)]
+pub enum ProblemKind {
     Failed,
     Invalid,
     Blocked,
@@ -24,7 +35,8 @@ pub enum Kind {
 
 /// A piece of a config file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Place {
+#[schema(as = Place)]
+pub struct ConfigLocation {
     pub file: String,
     /// Counted from 1.
     pub line: usize,
@@ -35,7 +47,7 @@ pub struct Place {
     pub span: std::ops::Range<usize>,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for ConfigLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.file, self.line)
     }
@@ -44,70 +56,107 @@ impl fmt::Display for Place {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error, ToSchema)]
 #[error("{message}")]
 pub struct Problem {
-    pub kind: Kind,
+    pub kind: ProblemKind,
     /// Stable, for programs to match on.
     #[schema(value_type = String)]
-    pub code: Code,
+    pub code: ProblemCode,
     /// The object and the cause.
     pub message: String,
     pub remedy: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub places: Vec<Place>,
+    pub places: Vec<ConfigLocation>,
     /// For the journal's fields.
     #[serde(skip)]
-    pub about: Option<Box<About>>,
+    pub about: Option<Box<ProblemSubject>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct About {
+pub struct ProblemSubject {
     pub vgpu: Option<DeviceRef>,
     pub guests: Vec<String>,
 }
 
 impl Problem {
-    fn new(kind: Kind, code: Code, message: String, remedy: String) -> Self {
-        Self { kind, code, message, remedy, places: Vec::new(), about: None }
+    fn new(kind: ProblemKind, code: ProblemCode, message: String, remedy: String) -> Self {
+        Self {
+            kind,
+            code,
+            message,
+            remedy,
+            places: Vec::new(),
+            about: None,
+        }
     }
 
-    pub fn failed(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self::new(Kind::Failed, code, message.into(), remedy.into())
+    pub fn failed(
+        code: ProblemCode,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self::new(ProblemKind::Failed, code, message.into(), remedy.into())
     }
 
-    pub fn invalid(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self::new(Kind::Invalid, code, message.into(), remedy.into())
+    pub fn invalid(
+        code: ProblemCode,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self::new(ProblemKind::Invalid, code, message.into(), remedy.into())
     }
 
-    pub fn blocked(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self::new(Kind::Blocked, code, message.into(), remedy.into())
+    pub fn blocked(
+        code: ProblemCode,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self::new(ProblemKind::Blocked, code, message.into(), remedy.into())
     }
 
-    pub fn difference(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self::new(Kind::Difference, code, message.into(), remedy.into())
+    pub fn difference(
+        code: ProblemCode,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self::new(ProblemKind::Difference, code, message.into(), remedy.into())
     }
 
-    pub fn warning(code: Code, message: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self::new(Kind::Warning, code, message.into(), remedy.into())
+    pub fn warning(
+        code: ProblemCode,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self::new(ProblemKind::Warning, code, message.into(), remedy.into())
     }
 
-    pub fn at(mut self, place: &Place) -> Self {
+    pub fn at(mut self, place: &ConfigLocation) -> Self {
         self.places.push(place.clone());
         self
     }
 
     pub fn about(self, vgpu: Option<DeviceRef>, guests: impl IntoIterator<Item = String>) -> Self {
-        Self { about: Some(Box::new(About { vgpu, guests: guests.into_iter().collect() })), ..self }
+        Self {
+            about: Some(Box::new(ProblemSubject {
+                vgpu,
+                guests: guests.into_iter().collect(),
+            })),
+            ..self
+        }
     }
 
     /// The message, after the first place that it is about.
     pub fn placed_message(&self) -> String {
-        self.places.first().map(|place| format!("{place}: ")).unwrap_or_default() + &self.message
+        self.places
+            .first()
+            .map(|place| format!("{place}: "))
+            .unwrap_or_default()
+            + &self.message
     }
 
-    pub fn with_kind(self, kind: Kind) -> Self {
+    pub fn with_kind(self, kind: ProblemKind) -> Self {
         Self { kind, ..self }
     }
 
     pub fn is_error(&self) -> bool {
-        self.kind != Kind::Warning
+        self.kind != ProblemKind::Warning
     }
 }

@@ -23,7 +23,8 @@ use crate::model::{PciAddress, Step};
 )]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+#[schema(as = State)]
+pub enum GpuState {
     Converged,
     Pending,
     Blocked,
@@ -37,7 +38,7 @@ pub enum State {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Event {
+pub enum ProgressEvent {
     Waiting {
         gpu: Option<PciAddress>,
         on: String,
@@ -52,11 +53,11 @@ pub enum Event {
     /// Only of a GPU on which a step has run.
     Finished {
         gpu: PciAddress,
-        state: State,
+        state: GpuState,
     },
 }
 
-impl fmt::Display for Event {
+impl fmt::Display for ProgressEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Waiting { gpu: Some(gpu), on } => write!(f, "{gpu}: waiting for {on}"),
@@ -64,7 +65,10 @@ impl fmt::Display for Event {
             Self::Starting { gpu, step } => write!(f, "{gpu}: {step}"),
             Self::Finished { gpu, state } => write!(f, "{gpu}: now {state}"),
             Self::RollingBack { gpu } => {
-                write!(f, "{gpu}: that failed; going back to the last applied layout")
+                write!(
+                    f,
+                    "{gpu}: that failed; going back to the last applied layout"
+                )
             }
         }
     }

@@ -7,11 +7,19 @@ use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 use uuid::Uuid;
 
-use super::{Code, PciAddress, Problem, Process};
+use super::{PciAddress, Problem, ProblemCode, Process};
 
 /// How a GPU's compute is divided among its shares. The numbers are xGPU's.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantArray,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+    strum::VariantArray,
 )]
 #[strum(serialize_all = "kebab-case")]
 #[serde(try_from = "u32", into = "u32")]
@@ -37,10 +45,11 @@ impl SharePolicy {
             Self::WeakWeighted => Self::Weighted,
             _ => return None,
         };
-        let message =
-            format!("policy {self} moves limits while containers run, which neither MIG nor MPS can");
+        let message = format!(
+            "policy {self} moves limits while containers run, which neither MIG nor MPS can"
+        );
         Some(Problem::invalid(
-            Code::Unsupported,
+            ProblemCode::Unsupported,
             message,
             format!("the nearest that they can is policy {nearest}"),
         ))
@@ -85,21 +94,31 @@ impl FromStr for SharePolicy {
 
 /// xGPU's settings that take its own kernel driver, each with the nearest thing that there is.
 const UNDELIVERABLE: [(&str, &str); 2] = [
-    ("utilization_line", "give the offline share a low priority, and a percentage under policy 1 (fixed)"),
-    ("uvm_disable", "use a GPU with MIG, where managed memory cannot outgrow its instance either"),
+    (
+        "utilization_line",
+        "give the offline share a low priority, and a percentage under policy 1 (fixed)",
+    ),
+    (
+        "uvm_disable",
+        "use a GPU with MIG, where managed memory cannot outgrow its instance either",
+    ),
 ];
 
 /// `None` for any other key.
 pub fn undeliverable(setting: &str) -> Option<Problem> {
     let (_, nearest) = UNDELIVERABLE.into_iter().find(|(key, _)| *key == setting)?;
     let message = format!("`{setting}` takes xGPU's own kernel driver; neither MIG nor MPS has it");
-    Some(Problem::invalid(Code::Unsupported, message, format!("the nearest is to {nearest}")))
+    Some(Problem::invalid(
+        ProblemCode::Unsupported,
+        message,
+        format!("the nearest is to {nearest}"),
+    ))
 }
 
 /// What a container was started with. It is the name of a file that is mounted in the container, so `/proc` tells
 /// of every container that has a share, whatever has become of the daemon and its database.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket {
+pub struct ShareMount {
     pub gpu: PciAddress,
     /// Of its MIG instance. `None` under MPS.
     pub start: Option<u32>,
@@ -108,36 +127,45 @@ pub struct Ticket {
     pub percent: Option<u32>,
 }
 
-impl Ticket {
+impl ShareMount {
     /// Where it is in a container.
     pub const DIR: &str = "/run/vgpuctl-share/";
 }
 
-impl fmt::Display for Ticket {
+impl fmt::Display for ShareMount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [start, percent] =
-            [self.start, self.percent].map(|number| number.map_or("none".to_owned(), |own| own.to_string()));
+        let [start, percent] = [self.start, self.percent]
+            .map(|number| number.map_or("none".to_owned(), |own| own.to_string()));
         write!(f, "v1_{}_{start}_{}_{percent}", self.gpu, self.uuid)
     }
 }
 
-impl FromStr for Ticket {
+impl FromStr for ShareMount {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
         let ["v1", gpu, start, uuid, percent] = text.split('_').collect::<Vec<_>>()[..] else {
             return Err(());
         };
-        let number = |text: &str| (text != "none").then(|| text.parse().map_err(drop)).transpose();
+        let number = |text: &str| {
+            (text != "none")
+                .then(|| text.parse().map_err(drop))
+                .transpose()
+        };
         let (gpu, uuid) = (gpu.parse().map_err(drop)?, uuid.parse().map_err(drop)?);
-        Ok(Self { gpu, start: number(start)?, uuid, percent: number(percent)? })
+        Ok(Self {
+            gpu,
+            start: number(start)?,
+            uuid,
+            percent: number(percent)?,
+        })
     }
 }
 
 /// One that is running with a share.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
-    pub ticket: Ticket,
+    pub ticket: ShareMount,
     /// The runtime's, shortened; or else its first pid.
     pub id: String,
     /// Never empty.

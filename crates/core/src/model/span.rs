@@ -3,13 +3,16 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
-pub struct Span {
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema,
+)]
+#[schema(as = Span)]
+pub struct SliceRange {
     pub start: u32,
     pub size: u32,
 }
 
-impl Span {
+impl SliceRange {
     pub fn end(self) -> u32 {
         self.start.saturating_add(self.size)
     }
@@ -25,21 +28,24 @@ const MAX_STEPS: usize = 50_000;
 /// Every way to give each item one of its allowed spans with no overlap, or the first of too many.
 ///
 /// Neighbouring items of the same kind are interchangeable, and each such set appears once.
-pub fn packings<K: PartialEq>(items: &[(K, &[Span])]) -> Vec<Vec<Span>> {
+pub fn packings<K: PartialEq>(items: &[(K, &[SliceRange])]) -> Vec<Vec<SliceRange>> {
     fn extend<K: PartialEq>(
-        items: &[(K, &[Span])],
-        chosen: &mut Vec<Span>,
-        found: &mut Vec<Vec<Span>>,
+        items: &[(K, &[SliceRange])],
+        chosen: &mut Vec<SliceRange>,
+        found: &mut Vec<Vec<SliceRange>>,
         steps: &mut usize,
     ) {
         let Some((kind, allowed)) = items.get(chosen.len()) else {
             found.push(chosen.clone());
             return;
         };
-        let twin = chosen.last().copied().filter(|_| items[chosen.len() - 1].0 == *kind);
+        let twin = chosen
+            .last()
+            .copied()
+            .filter(|_| items[chosen.len() - 1].0 == *kind);
         for &span in *allowed {
-            let fits =
-                twin.is_none_or(|twin| twin < span) && !chosen.iter().any(|taken| taken.overlaps(span));
+            let fits = twin.is_none_or(|twin| twin < span)
+                && !chosen.iter().any(|taken| taken.overlaps(span));
             if fits && *steps < MAX_STEPS {
                 *steps += 1;
                 chosen.push(span);

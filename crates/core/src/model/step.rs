@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{DeviceRef, MigInstance, Params, PciAddress, Scheduler, TypeId, listed};
+use super::{DeviceRef, MigInstance, PciAddress, TypeId, VgpuParams, VgpuScheduler, listed};
 
 /// Enough to find a vGPU on the host, and to tell a person which it is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct VgpuName {
+#[schema(as = VgpuName)]
+pub struct VgpuIdentity {
     /// `None` under vendor VFIO.
     pub uuid: Option<Uuid>,
     pub parent: PciAddress,
@@ -19,13 +20,14 @@ pub struct VgpuName {
     pub type_name: String,
 }
 
-impl VgpuName {
+impl VgpuIdentity {
     pub fn device_ref(&self) -> DeviceRef {
-        self.uuid.map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)
+        self.uuid
+            .map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)
     }
 }
 
-impl fmt::Display for VgpuName {
+impl fmt::Display for VgpuIdentity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "vGPU {} on {}", self.type_name, self.parent)?;
         self.uuid.map_or(Ok(()), |uuid| write!(f, " ({uuid})"))
@@ -38,7 +40,7 @@ pub enum Step {
     BindDriver {
         driver: String,
     },
-    RemoveVgpu(VgpuName),
+    RemoveVgpu(VgpuIdentity),
     DestroyMigInstance(MigInstance),
     DisableVfs,
     /// Has the driver reset the hardware, which loses every MIG instance.
@@ -56,21 +58,21 @@ pub enum Step {
     SetMixedSize {
         enabled: bool,
     },
-    SetScheduler(Scheduler),
-    CreateVgpu(VgpuName),
+    SetScheduler(VgpuScheduler),
+    CreateVgpu(VgpuIdentity),
     SetParams {
         #[serde(flatten)]
-        vgpu: VgpuName,
-        params: Params,
+        vgpu: VgpuIdentity,
+        params: VgpuParams,
     },
     /// Writes an mdevctl definition.
-    DefineVgpu(VgpuName),
-    UndefineVgpu(VgpuName),
+    DefineVgpu(VgpuIdentity),
+    UndefineVgpu(VgpuIdentity),
 }
 
 /// What a step does to the devices on its GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Effect {
+pub enum StepEffect {
     Creates,
     Configures,
     Destroys,
@@ -81,15 +83,16 @@ impl Step {
     pub const OWN_DRIVER: &str = "its own driver";
 
     /// Says what running this step does to the devices on its GPU. A new step must choose.
-    pub fn effect(&self) -> Effect {
+    pub fn effect(&self) -> StepEffect {
         match self {
             Self::EnableVfs { .. }
             | Self::CreateMigInstance(_)
             | Self::CreateVgpu(_)
-            | Self::DefineVgpu(_) => Effect::Creates,
-            Self::DisableVfs | Self::DestroyMigInstance(_) | Self::RemoveVgpu(_) | Self::UndefineVgpu(_) => {
-                Effect::Destroys
-            }
+            | Self::DefineVgpu(_) => StepEffect::Creates,
+            Self::DisableVfs
+            | Self::DestroyMigInstance(_)
+            | Self::RemoveVgpu(_)
+            | Self::UndefineVgpu(_) => StepEffect::Destroys,
             Self::BindDriver { .. }
             | Self::ResetGpu
             | Self::SetMigMode { .. }
@@ -97,7 +100,7 @@ impl Step {
             | Self::SetComputeInstances(_)
             | Self::SetMixedSize { .. }
             | Self::SetScheduler(_)
-            | Self::SetParams { .. } => Effect::Configures,
+            | Self::SetParams { .. } => StepEffect::Configures,
         }
     }
 
@@ -160,15 +163,16 @@ impl Step {
     }
 
     pub fn removes(&self) -> bool {
-        self.effect() == Effect::Destroys
+        self.effect() == StepEffect::Destroys
     }
 }
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let on = |enabled: &bool| if *enabled { "on" } else { "off" };
-        let compute =
-            |instance: &MigInstance| listed(instance.compute.iter().map(|slices| format!("{slices}c")));
+        let compute = |instance: &MigInstance| {
+            listed(instance.compute.iter().map(|slices| format!("{slices}c")))
+        };
         match self {
             Self::BindDriver { driver } => write!(f, "bind to {driver}"),
             Self::RemoveVgpu(vgpu) => write!(f, "remove {vgpu}"),
@@ -184,7 +188,9 @@ impl fmt::Display for Step {
             Self::CreateMigInstance(instance) => {
                 write!(f, "create {instance}, cut into {}", compute(instance))
             }
-            Self::SetComputeInstances(instance) => write!(f, "cut {instance} into {}", compute(instance)),
+            Self::SetComputeInstances(instance) => {
+                write!(f, "cut {instance} into {}", compute(instance))
+            }
             Self::SetMixedSize { enabled } => write!(f, "turn mixed-size mode {}", on(enabled)),
             Self::SetScheduler(scheduler) => write!(f, "set the scheduler to {scheduler}"),
             Self::CreateVgpu(vgpu) => write!(f, "create {vgpu}"),

@@ -7,8 +7,7 @@ use std::fmt::Write;
 ///
 /// The zero-width joiner and non-joiner are not among them, since Persian names and emoji need them.
 pub fn is_control_character(c: char) -> bool {
-    let is_bidirectional =
-        matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{206f}');
+    let is_bidirectional = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{206f}');
     let is_line_separator = matches!(c, '\u{2028}' | '\u{2029}');
     let is_hidden = matches!(
         c,
@@ -77,7 +76,11 @@ pub fn as_typed(c: char) -> char {
 /// Reads a pasted address, type, unit or the like, none of which can have typographic characters of its own.
 /// It is not for paths, commands or any other free text.
 pub fn pasted_identifier(text: &str) -> String {
-    let typed: String = text.chars().filter(|c| !is_invisible(*c)).map(as_typed).collect();
+    let typed: String = text
+        .chars()
+        .filter(|c| !is_invisible(*c))
+        .map(as_typed)
+        .collect();
     typed.trim().to_owned()
 }
 
@@ -87,15 +90,30 @@ mod tests {
 
     #[test]
     fn each_kind_of_control_character_is_escaped() {
-        assert_eq!(escape_line("a\n\r\x1b\x7f\u{9b}"), r"a\n\r\u{1b}\u{7f}\u{9b}");
-        assert_eq!(escape_line("\u{202e}\u{2067}\u{61c}\u{200f}"), r"\u{202e}\u{2067}\u{61c}\u{200f}");
-        assert_eq!(escape_line("\u{2028}\u{2029}\u{e0041}"), r"\u{2028}\u{2029}\u{e0041}");
+        assert_eq!(
+            escape_line("a\n\r\x1b\x7f\u{9b}"),
+            r"a\n\r\u{1b}\u{7f}\u{9b}"
+        );
+        assert_eq!(
+            escape_line("\u{202e}\u{2067}\u{61c}\u{200f}"),
+            r"\u{202e}\u{2067}\u{61c}\u{200f}"
+        );
+        assert_eq!(
+            escape_line("\u{2028}\u{2029}\u{e0041}"),
+            r"\u{2028}\u{2029}\u{e0041}"
+        );
         assert_eq!(escape_lines("a\n\tb\r"), "a\n\tb\\r");
     }
 
     #[test]
     fn names_in_any_script_stay_as_they_are() {
-        for name in ["nœud-1", "渲染-1", "שרת", "می\u{200c}خواهم", "it\u{2019}s \"so\""] {
+        for name in [
+            "nœud-1",
+            "渲染-1",
+            "שרת",
+            "می\u{200c}خواهم",
+            "it\u{2019}s \"so\"",
+        ] {
             assert_eq!(escape_line(name), name);
         }
     }
@@ -106,6 +124,9 @@ mod tests {
         let document = format!("{value:#}");
         let escaped = escape_json(&document);
         assert!(escaped.is_ascii() && !escaped.contains('\x7f'), "{escaped}");
-        assert_eq!(serde_json::from_str::<serde_json::Value>(&escaped).unwrap(), value);
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&escaped).unwrap(),
+            value
+        );
     }
 }

@@ -12,7 +12,10 @@ pub struct Time(#[serde(with = "jiff::fmt::serde::timestamp::millisecond::requir
 
 impl Time {
     pub fn of(date: SystemTime) -> Self {
-        Self::default() + date.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+        Self::default()
+            + date
+                .duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap_or_default()
     }
 
     pub fn millis(self) -> i64 {
@@ -20,13 +23,19 @@ impl Time {
     }
 
     pub fn shifted(self, millis: i64) -> Self {
-        let shifted = self.millis().saturating_add(millis).clamp(0, Timestamp::MAX.as_second() * 1000);
+        let shifted = self
+            .millis()
+            .saturating_add(millis)
+            .clamp(0, Timestamp::MAX.as_second() * 1000);
         Self(Timestamp::from_millisecond(shifted).unwrap_or_default())
     }
 
     /// Gives zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
-        self.0.duration_since(earlier.0).try_into().unwrap_or_default()
+        self.0
+            .duration_since(earlier.0)
+            .try_into()
+            .unwrap_or_default()
     }
 }
 
@@ -53,7 +62,10 @@ mod tests {
     fn a_time_is_stored_as_milliseconds_and_shown_without_rounding_up() {
         let time: Time = serde_json::from_str("1798704000999").unwrap();
         assert_eq!(serde_json::to_string(&time).unwrap(), "1798704000999");
-        assert_eq!(format!("{time} {time:.3}"), "2026-12-31T08:00:00Z 2026-12-31T08:00:00.999Z");
+        assert_eq!(
+            format!("{time} {time:.3}"),
+            "2026-12-31T08:00:00Z 2026-12-31T08:00:00.999Z"
+        );
         assert_eq!(time.shifted(i64::MIN), Time::default());
         assert!((time + Duration::MAX).to_string().starts_with("9999-"));
         assert_eq!(Time::default().since(time), Duration::ZERO);

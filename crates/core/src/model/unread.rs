@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blind, Catalogue, Code, Gpu, Layout, Problem, Record, Vgpu};
+use super::{Gpu, GpuRecord, Layout, NvmlUnavailable, Problem, ProblemCode, TypeCatalogue, Vgpu};
 
 /// NVML's error for each reading that failed. A GPU is served without these.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Unread {
+pub struct FailedReadings {
     /// This is for the card's name, memory and types. The GPU is blind unless its record has them.
     pub description: Option<String>,
     /// This is for what the types allow: their slots and maxima, mixing, and the scheduler's limits.
@@ -19,7 +19,7 @@ pub struct Unread {
 
 impl Gpu {
     /// Takes from the record what NVML failed to tell.
-    pub fn fill_in_unread(&mut self, record: &Record) {
+    pub fn fill_in_unread(&mut self, record: &GpuRecord) {
         if self.unread.description.is_some() {
             self.recall_description(record);
         }
@@ -33,14 +33,23 @@ impl Gpu {
         if self.unread.limits.is_some()
             && let Some(seen) = &mut self.catalogue
             && let Some(known) = &record.catalogue
-            && seen.types.iter().map(|kind| &kind.id).eq(known.types.iter().map(|kind| &kind.id))
+            && seen
+                .types
+                .iter()
+                .map(|kind| &kind.id)
+                .eq(known.types.iter().map(|kind| &kind.id))
         {
-            *seen = Catalogue { profiles: std::mem::take(&mut seen.profiles), ..known.clone() };
+            *seen = TypeCatalogue {
+                profiles: std::mem::take(&mut seen.profiles),
+                ..known.clone()
+            };
         }
     }
 
-    fn recall_description(&mut self, record: &Record) {
-        let Some(known) = &record.catalogue else { return };
+    fn recall_description(&mut self, record: &GpuRecord) {
+        let Some(known) = &record.catalogue else {
+            return;
+        };
         if self.mig_mode && known.profiles.is_empty() {
             return;
         }
@@ -49,16 +58,18 @@ impl Gpu {
         if known.vgpu_host {
             self.cuda = None;
         }
-        if matches!(self.blind, Some(Blind::Failed(_))) {
+        if matches!(self.blind, Some(NvmlUnavailable::Failed(_))) {
             self.blind = None;
         }
     }
 
     /// Gives the unfinished layout if that accounts for more of the live vGPUs than the last applied one does.
-    fn layout_of_its_vgpus<'a>(&self, record: &'a Record) -> &'a Layout {
+    fn layout_of_its_vgpus<'a>(&self, record: &'a GpuRecord) -> &'a Layout {
         let live_in = |layout: &Layout| {
             let is_live = |vgpu: &&Vgpu| {
-                self.vgpus.iter().any(|live| live.parent == vgpu.parent && live.type_id == vgpu.type_id)
+                self.vgpus
+                    .iter()
+                    .any(|live| live.parent == vgpu.parent && live.type_id == vgpu.type_id)
             };
             layout.vgpus.iter().filter(is_live).count()
         };
@@ -70,23 +81,42 @@ impl Gpu {
 
     pub fn unread_warnings(&self) -> Vec<Problem> {
         // Such a GPU has a graver problem, which names the cause.
-        if matches!(self.blind, Some(Blind::Failed(_))) {
+        if matches!(self.blind, Some(NvmlUnavailable::Failed(_))) {
             return Vec::new();
         }
         let recalled = "what was last known counts";
         let readings = [
-            (&self.unread.description, "the name and the vGPU types", recalled),
-            (&self.unread.limits, "the limits of the vGPU types", recalled),
+            (
+                &self.unread.description,
+                "the name and the vGPU types",
+                recalled,
+            ),
+            (
+                &self.unread.limits,
+                "the limits of the vGPU types",
+                recalled,
+            ),
             (&self.unread.scheduler, "the scheduler", recalled),
             (&self.unread.mixed_size, "the mixed-size mode", recalled),
-            (&self.unread.active_vgpus, "the running vGPUs", "only their holders show them"),
+            (
+                &self.unread.active_vgpus,
+                "the running vGPUs",
+                "only their holders show them",
+            ),
         ];
         let mut warnings = Vec::new();
         for (cause, what, effect) in readings {
             let Some(cause) = cause else { continue };
-            let message = format!("NVML does not tell {what} of {}, so {effect}: {cause}", self.address);
+            let message = format!(
+                "NVML does not tell {what} of {}, so {effect}: {cause}",
+                self.address
+            );
             let remedy = "if it lasts, look in `dmesg` and at `nvidia-smi vgpu -q`";
-            warnings.push(Problem::warning(Code::NvmlIncomplete, message, remedy));
+            warnings.push(Problem::warning(
+                ProblemCode::NvmlIncomplete,
+                message,
+                remedy,
+            ));
         }
         warnings
     }

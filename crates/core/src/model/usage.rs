@@ -9,7 +9,8 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    Claim, Claims, Container, Gpu, Layout, Origin, PciAddress, Span, UnknownClaims, VfioNodes, listed,
+    Claim, ClaimOrigin, Claims, Container, Gpu, Layout, PciAddress, SliceRange, UnknownClaims,
+    VfioNodes, listed,
 };
 
 /// A device as a domain names it.
@@ -25,7 +26,10 @@ impl std::str::FromStr for DeviceRef {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let neither = |_| "it is neither a UUID nor a PCI address".to_owned();
-        text.parse().map(Self::Mdev).or_else(|_| text.parse().map(Self::Pci)).map_err(neither)
+        text.parse()
+            .map(Self::Mdev)
+            .or_else(|_| text.parse().map(Self::Pci))
+            .map_err(neither)
     }
 }
 
@@ -40,9 +44,9 @@ impl fmt::Display for DeviceRef {
 
 /// Something on one GPU that a guest or a process can use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
+pub enum GpuPart {
     Device(DeviceRef),
-    Instance(Span),
+    Instance(SliceRange),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -63,14 +67,16 @@ pub struct Process {
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (pid {}", self.name, self.pid)?;
-        self.guest.iter().try_for_each(|guest| write!(f, ", guest {guest}"))?;
+        self.guest
+            .iter()
+            .try_for_each(|guest| write!(f, ", guest {guest}"))?;
         f.write_str(")")
     }
 }
 
 /// Everything known about the users of devices on one host.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Usage {
+pub struct HostUsers {
     /// By file in `/dev/vfio`.
     pub holders: BTreeMap<String, Vec<Process>>,
     /// Processes with some VFIO device open that `/proc` cannot put a name to.
@@ -84,7 +90,7 @@ pub struct Usage {
     /// This says why `containers` may lack some. Every share counts as held meanwhile.
     pub container_scan_error: Option<String>,
     /// Not idle for long enough: its guest may be rebooting, or migrating to it.
-    pub unsettled: BTreeSet<Part>,
+    pub unsettled: BTreeSet<GpuPart>,
 }
 
 #[derive(
@@ -118,7 +124,7 @@ impl UseKind {
 
 /// The users of one device.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Use {
+pub struct DeviceUse {
     pub kind: UseKind,
     pub guests: Vec<Guest>,
     pub holders: Vec<Process>,
@@ -134,7 +140,7 @@ pub struct Use {
     pub is_created_at_start: bool,
 }
 
-impl Use {
+impl DeviceUse {
     /// Held, or about to be: libvirt has its guest running.
     pub fn is_running(&self) -> bool {
         self.kind == UseKind::Held || self.guests.iter().any(|guest| guest.running)
@@ -148,8 +154,12 @@ impl Use {
     pub fn stopped_claim(&self) -> (String, String) {
         let guests = listed(self.guests.iter().map(|guest| &guest.name));
         if self.is_only_in_save_images {
-            let remedy = format!("start {guests} and detach the device, or run `virsh managedsave-remove`");
-            (format!("the save image of guest {guests} claims it"), remedy)
+            let remedy =
+                format!("start {guests} and detach the device, or run `virsh managedsave-remove`");
+            (
+                format!("the save image of guest {guests} claims it"),
+                remedy,
+            )
         } else {
             (
                 format!("guest {guests}, which is shut off, claims it"),
@@ -159,27 +169,42 @@ impl Use {
     }
 }
 
-impl Usage {
+impl HostUsers {
     pub fn is_named(&self, device: DeviceRef) -> bool {
-        self.claims.naming(&[device]).into_iter().any(Claim::is_binding)
+        self.claims
+            .naming(&[device])
+            .into_iter()
+            .any(Claim::is_binding)
     }
 
     /// The users of a GPU's devices, live or absent. The rest of the host may change as it likes.
-    pub fn concerning(&self, gpu: &Gpu, layout: &Layout) -> Vec<Use> {
+    pub fn concerning(&self, gpu: &Gpu, layout: &Layout) -> Vec<DeviceUse> {
         let nowhere = VfioNodes::default();
-        let live = gpu.vgpus.iter().map(|live| (vec![live.device_ref()], &live.nodes));
-        let functions = gpu.vfs.iter().map(|vf| (vf.address, &vf.nodes)).chain([(gpu.address, &gpu.nodes)]);
-        let devices = live.chain(functions.map(|(address, nodes)| (vec![DeviceRef::Pci(address)], nodes)));
+        let live = gpu
+            .vgpus
+            .iter()
+            .map(|live| (vec![live.device_ref()], &live.nodes));
+        let functions = gpu
+            .vfs
+            .iter()
+            .map(|vf| (vf.address, &vf.nodes))
+            .chain([(gpu.address, &gpu.nodes)]);
+        let devices =
+            live.chain(functions.map(|(address, nodes)| (vec![DeviceRef::Pci(address)], nodes)));
         let devices = devices.chain(layout.vgpus.iter().map(|vgpu| (vgpu.refs(), &nowhere)));
-        devices.map(|(refs, nodes)| self.of_device(&refs, nodes, false)).collect()
+        devices
+            .map(|(refs, nodes)| self.of_device(&refs, nodes, false))
+            .collect()
     }
 
     /// The use of a device that can be given to a guest as it is, or that could before a reboot.
-    pub fn of_device(&self, refs: &[DeviceRef], nodes: &VfioNodes, active: bool) -> Use {
+    pub fn of_device(&self, refs: &[DeviceRef], nodes: &VfioNodes, active: bool) -> DeviceUse {
         let mut found = self.of_function(refs, nodes);
         if active {
             found.kind = UseKind::Held;
-            found.doubt = found.doubt.or_else(|| self.suspects().filter(|_| found.holders.is_empty()));
+            found.doubt = found
+                .doubt
+                .or_else(|| self.suspects().filter(|_| found.holders.is_empty()));
         }
         if matches!(found.kind, UseKind::Held | UseKind::Claimed) {
             return found;
@@ -187,9 +212,14 @@ impl Usage {
         if let Some(unknown) = self.claims.unknown.first() {
             found.doubt = Some(format!("any guest may name it, as {unknown}"));
             found.unknown_claims = Some(unknown.clone());
-        } else if refs.iter().any(|device| self.unsettled.contains(&Part::Device(*device))) {
-            found.doubt =
-                Some("it has not been idle for long, so a guest may be rebooting or migrating to it".into());
+        } else if refs
+            .iter()
+            .any(|device| self.unsettled.contains(&GpuPart::Device(*device)))
+        {
+            found.doubt = Some(
+                "it has not been idle for long, so a guest may be rebooting or migrating to it"
+                    .into(),
+            );
             found.settling = true;
         }
         if found.doubt.is_some() {
@@ -199,22 +229,30 @@ impl Usage {
     }
 
     /// The use of a GPU that is passed through.
-    pub fn of_whole(&self, gpu: &Gpu) -> Use {
+    pub fn of_whole(&self, gpu: &Gpu) -> DeviceUse {
         self.of_device(&[DeviceRef::Pci(gpu.address)], &gpu.nodes, false)
     }
 
     /// The use of a PCI function that is not set up for a guest: only named users count.
-    pub fn of_function(&self, refs: &[DeviceRef], nodes: &VfioNodes) -> Use {
+    pub fn of_function(&self, refs: &[DeviceRef], nodes: &VfioNodes) -> DeviceUse {
         let paths = || nodes.group.iter().chain(&nodes.device);
-        let mut holders: Vec<Process> =
-            paths().filter_map(|path| self.holders.get(path)).flatten().cloned().collect();
+        let mut holders: Vec<Process> = paths()
+            .filter_map(|path| self.holders.get(path))
+            .flatten()
+            .cloned()
+            .collect();
         holders.dedup();
         let mut guests: Vec<Guest> = Vec::new();
         let exists = paths().next().is_some();
         let mut claims = self.claims.naming(refs);
-        claims.retain(|claim| claim.is_binding() || exists && claim.origin == Origin::CreatedAtStart);
+        claims.retain(|claim| {
+            claim.is_binding() || exists && claim.origin == ClaimOrigin::CreatedAtStart
+        });
         for claim in &claims {
-            match guests.iter_mut().find(|guest| guest.name == claim.guest.name) {
+            match guests
+                .iter_mut()
+                .find(|guest| guest.name == claim.guest.name)
+            {
                 Some(guest) => guest.running |= claim.guest.running,
                 None => guests.push(claim.guest.clone()),
             }
@@ -222,12 +260,22 @@ impl Usage {
         for name in holders.iter().filter_map(|process| process.guest.as_ref()) {
             match guests.iter_mut().find(|guest| guest.name == *name) {
                 Some(guest) => guest.running = true,
-                None => guests.push(Guest { name: name.clone(), uuid: None, running: true }),
+                None => guests.push(Guest {
+                    name: name.clone(),
+                    uuid: None,
+                    running: true,
+                }),
             }
         }
-        let refused = nodes.group.as_ref().is_some_and(|group| self.refused_groups.contains(group));
+        let refused = nodes
+            .group
+            .as_ref()
+            .is_some_and(|group| self.refused_groups.contains(group));
         let may_be_missed = exists && (self.scan_incomplete || !self.hidden_holders.is_empty());
-        let kind = if refused || !holders.is_empty() || may_be_missed && guests.iter().any(|g| g.running) {
+        let kind = if refused
+            || !holders.is_empty()
+            || may_be_missed && guests.iter().any(|g| g.running)
+        {
             UseKind::Held
         } else if !guests.is_empty() {
             UseKind::Claimed
@@ -236,24 +284,31 @@ impl Usage {
         } else {
             UseKind::Idle
         };
-        let unseen = || "the kernel says that a process has it open, but /proc shows none".to_owned();
+        let unseen =
+            || "the kernel says that a process has it open, but /proc shows none".to_owned();
         let doubt = (refused && holders.is_empty()).then(|| self.suspects().unwrap_or_else(unseen));
-        let are_all =
-            |origin: Origin| !claims.is_empty() && claims.iter().all(|claim| claim.origin == origin);
-        Use {
+        let are_all = |origin: ClaimOrigin| {
+            !claims.is_empty() && claims.iter().all(|claim| claim.origin == origin)
+        };
+        DeviceUse {
             kind,
             guests,
             holders,
             doubt,
-            is_only_in_save_images: are_all(Origin::SaveImage),
-            is_created_at_start: are_all(Origin::CreatedAtStart),
-            ..Use::default()
+            is_only_in_save_images: are_all(ClaimOrigin::SaveImage),
+            is_created_at_start: are_all(ClaimOrigin::CreatedAtStart),
+            ..DeviceUse::default()
         }
     }
 
     /// For a device that is held, though `/proc` shows no holder of it.
     fn suspects(&self) -> Option<String> {
-        let names = || format!("a process has it open, likely one of: {}", listed(&self.hidden_holders));
+        let names = || {
+            format!(
+                "a process has it open, likely one of: {}",
+                listed(&self.hidden_holders)
+            )
+        };
         (!self.hidden_holders.is_empty()).then(names)
     }
 }

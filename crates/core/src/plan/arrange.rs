@@ -9,8 +9,10 @@ use super::identity::Identities;
 use super::present::{Hindrance, Occupant, Present, same_device};
 use super::slots::{self, Incumbent};
 use super::steps::pins;
-use super::{Situation, fit};
-use crate::model::{DeviceRef, Layout, MigInstance, Params, Policy, Span, TypeId, VfIndex, Vgpu};
+use super::{PlannerInput, fit};
+use crate::model::{
+    DeviceRef, Layout, MigInstance, SchedulerPolicy, SliceRange, TypeId, VfIndex, Vgpu, VgpuParams,
+};
 
 #[derive(Clone, Copy, Default)]
 pub struct Rules {
@@ -73,7 +75,7 @@ struct Cost {
 /// `None` if the demand does not fit even on an empty GPU.
 pub fn arrange(
     demand: &Demand,
-    situation: &Situation<'_>,
+    situation: &PlannerInput<'_>,
     present: &Present<'_>,
     rules: Rules,
 ) -> Option<Arrangement> {
@@ -83,23 +85,56 @@ pub fn arrange(
     }
     let is_ready = |index: VfIndex| gpu.vfs.iter().any(|vf| vf.index == index && vf.ready);
     let vfs_serve = gpu.vfs.iter().filter(|vf| vf.ready).count() >= demand.vgpus.len().max(1)
-        && demand.vgpus.iter().filter_map(|wanted| wanted.vf).all(is_ready);
+        && demand
+            .vgpus
+            .iter()
+            .filter_map(|wanted| wanted.vf)
+            .all(is_ready);
     let changes_mode = gpu.mig_mode != demand.mig_mode;
-    let drops_vfs = situation.has_vfs() && (!demand.vfs || !vfs_serve || changes_mode || rules.rebuild);
-    let wipes =
-        drops_vfs || changes_mode || rules.rebuild || demand.passthrough || demand.vfs != situation.has_vfs();
+    let drops_vfs =
+        situation.has_vfs() && (!demand.vfs || !vfs_serve || changes_mode || rules.rebuild);
+    let wipes = drops_vfs
+        || changes_mode
+        || rules.rebuild
+        || demand.passthrough
+        || demand.vfs != situation.has_vfs();
     let identities = Identities::new(demand, situation, present);
-    let mut usable: Vec<VfIndex> = gpu.vf_indexes().filter(|vf| wipes || is_ready(*vf)).collect();
+    let mut usable: Vec<VfIndex> = gpu
+        .vf_indexes()
+        .filter(|vf| wipes || is_ready(*vf))
+        .collect();
     // A guest may be waiting for a vGPU on a VF that has never had one of ours.
     usable.sort_by_cached_key(|vf| {
-        let names = [gpu.vf_address(*vf).map(DeviceRef::Pci), identities.of_vf(*vf).map(DeviceRef::Mdev)];
-        !names.into_iter().flatten().any(|device| situation.usage.is_named(device))
+        let names = [
+            gpu.vf_address(*vf).map(DeviceRef::Pci),
+            identities.of_vf(*vf).map(DeviceRef::Mdev),
+        ];
+        !names
+            .into_iter()
+            .flatten()
+            .any(|device| situation.usage.is_named(device))
     });
-    let arranger = Arranger { demand, situation, present, rules, identities, usable, wipes, drops_vfs };
+    let arranger = Arranger {
+        demand,
+        situation,
+        present,
+        rules,
+        identities,
+        usable,
+        wipes,
+        drops_vfs,
+    };
 
-    let mut shapes = if catalogue.profiles.is_empty() { Vec::new() } else { demand.shapes.clone() };
+    let mut shapes = if catalogue.profiles.is_empty() {
+        Vec::new()
+    } else {
+        demand.shapes.clone()
+    };
     shapes.sort();
-    let fixed_share = demand.scheduler.or(gpu.scheduler).is_some_and(|s| s.policy == Policy::FixedShare);
+    let fixed_share = demand
+        .scheduler
+        .or(gpu.scheduler)
+        .is_some_and(|s| s.policy == SchedulerPolicy::FixedShare);
     let equal = fit::fits_equal(demand, gpu, catalogue);
     let was_mixed =
         (gpu.mixed_size || present.baseline.mixed_size) && !demand.vgpus.is_empty() && !fixed_share;
@@ -109,21 +144,29 @@ pub fn arrange(
         Some(false) if equal => (true, false),
         _ => (equal, mixed),
     };
-    let modes =
-        [(equal, false), (mixed, true)].into_iter().filter_map(|(possible, mode)| possible.then_some(mode));
+    let modes = [(equal, false), (mixed, true)]
+        .into_iter()
+        .filter_map(|(possible, mode)| possible.then_some(mode));
     let mut arrangements = fit::arrangements(&shapes, catalogue);
-    for pin in demand.pins.iter().flat_map(|pins| &pins.instances).filter(|_| !shapes.is_empty()) {
+    for pin in demand
+        .pins
+        .iter()
+        .flat_map(|pins| &pins.instances)
+        .filter(|_| !shapes.is_empty())
+    {
         let pinned = (&Shape::of(pin), &pin.span);
         arrangements.retain(|spans| shapes.iter().zip(spans).any(|placed| placed == pinned));
     }
     let trials = modes.flat_map(|mixed| arrangements.iter().map(move |spans| (mixed, spans)));
     let tried = trials.filter_map(|(mixed, spans)| arranger.try_one(&shapes, spans, mixed));
-    tried.min_by(|a, b| a.0.cmp(&b.0)).map(|(_, arrangement)| arrangement)
+    tried
+        .min_by(|a, b| a.0.cmp(&b.0))
+        .map(|(_, arrangement)| arrangement)
 }
 
 struct Arranger<'a> {
     demand: &'a Demand,
-    situation: &'a Situation<'a>,
+    situation: &'a PlannerInput<'a>,
     present: &'a Present<'a>,
     rules: Rules,
     identities: Identities<'a>,
@@ -134,18 +177,28 @@ struct Arranger<'a> {
 }
 
 impl Arranger<'_> {
-    fn try_one(&self, shapes: &[Shape], spans: &[Span], mixed_size: bool) -> Option<(Cost, Arrangement)> {
+    fn try_one(
+        &self,
+        shapes: &[Shape],
+        spans: &[SliceRange],
+        mixed_size: bool,
+    ) -> Option<(Cost, Arrangement)> {
         let (demand, gpu, present) = (self.demand, self.situation.gpu, self.present);
-        let place = |(shape, span): (&Shape, &Span)| MigInstance {
+        let place = |(shape, span): (&Shape, &SliceRange)| MigInstance {
             span: *span,
             profile: shape.profile.clone(),
             compute: shape.compute.clone(),
         };
         let mut mig_instances: Vec<MigInstance> = shapes.iter().zip(spans).map(place).collect();
         mig_instances.sort();
-        let successor =
-            |at: usize| mig_instances.iter().find(|new| new.same_place(&present.standing[at].instance));
-        let placed: Vec<bool> = (0..present.standing.len()).map(|at| successor(at).is_some()).collect();
+        let successor = |at: usize| {
+            mig_instances
+                .iter()
+                .find(|new| new.same_place(&present.standing[at].instance))
+        };
+        let placed: Vec<bool> = (0..present.standing.len())
+            .map(|at| successor(at).is_some())
+            .collect();
         let kept: Vec<bool> = present
             .standing
             .iter()
@@ -155,9 +208,13 @@ impl Arranger<'_> {
 
         // Neither mode can change while a vGPU exists.
         let scheduler_stays = |found: Option<_>| {
-            demand.scheduler.zip(found).is_none_or(|(wanted, found)| wanted.is_met_by(found))
+            demand
+                .scheduler
+                .zip(found)
+                .is_none_or(|(wanted, found)| wanted.is_met_by(found))
         };
-        let modes_stay = !self.wipes && gpu.mixed_size == mixed_size && scheduler_stays(gpu.scheduler);
+        let modes_stay =
+            !self.wipes && gpu.mixed_size == mixed_size && scheduler_stays(gpu.scheduler);
         let modes_return = present.baseline.mixed_size == mixed_size
             && scheduler_stays(present.baseline.scheduler.or(gpu.scheduler));
         let mut unmoved: Vec<bool> = (present.occupants.iter())
@@ -167,7 +224,11 @@ impl Arranger<'_> {
             })
             .collect();
         self.evict_scattered(&mut unmoved);
-        let slots = if mixed_size { self.find_slots(&mut unmoved)? } else { Vec::new() };
+        let slots = if mixed_size {
+            self.find_slots(&mut unmoved)?
+        } else {
+            Vec::new()
+        };
         let vgpus = self.place_vgpus(&unmoved, slots)?;
         let successor_of = |o: &Occupant<'_>| vgpus.iter().find(|new| same_device(new, &o.vgpu));
         let returns: Vec<bool> = present
@@ -176,8 +237,12 @@ impl Arranger<'_> {
             .zip(&unmoved)
             .map(|(o, unmoved)| *unmoved && successor_of(o).is_some())
             .collect();
-        let stays: Vec<bool> =
-            present.occupants.iter().zip(&returns).map(|(o, returns)| *returns && o.live.is_some()).collect();
+        let stays: Vec<bool> = present
+            .occupants
+            .iter()
+            .zip(&returns)
+            .map(|(o, returns)| *returns && o.live.is_some())
+            .collect();
 
         let recut: Vec<usize> = (0..kept.len())
             .filter(|at| kept[*at] && successor(*at).is_some_and(|new| self.must_recut(*at, new)))
@@ -187,10 +252,14 @@ impl Arranger<'_> {
             if !occupant.busy || occupant.live.is_none() && self.rules.holding {
                 continue;
             }
-            let is_recut =
-                |seat: &usize| recut.contains(seat) && !present.standing[*seat].instance.compute.is_empty();
+            let is_recut = |seat: &usize| {
+                recut.contains(seat) && !present.standing[*seat].instance.compute.is_empty()
+            };
             obstacles.extend(
-                match (successor_of(occupant), occupant.live.and_then(|live| live.params.as_ref())) {
+                match (
+                    successor_of(occupant),
+                    occupant.live.and_then(|live| live.params.as_ref()),
+                ) {
                     (None, _) => Some(Obstacle::Dropped(at)),
                     _ if !returns[at] => Some(Obstacle::Recreated(at)),
                     (Some(new), Some(_))
@@ -213,8 +282,18 @@ impl Arranger<'_> {
         }
 
         let count = |flags: &[bool]| flags.iter().filter(|flag| **flag).count();
-        let free = self.situation.catalogue().profiles.iter().flat_map(|profile| &profile.placements);
-        let hindered = |by: Hindrance| obstacles.iter().filter(|own| self.hindrance(**own) == by).count();
+        let free = self
+            .situation
+            .catalogue()
+            .profiles
+            .iter()
+            .flat_map(|profile| &profile.placements);
+        let hindered = |by: Hindrance| {
+            obstacles
+                .iter()
+                .filter(|own| self.hindrance(**own) == by)
+                .count()
+        };
         let cost = Cost {
             held: hindered(Hindrance::RunningGuest),
             claimed: hindered(Hindrance::StoppedGuest),
@@ -223,7 +302,8 @@ impl Arranger<'_> {
             removed_vgpus: gpu.vgpus.len() - count(&stays),
             recut_instances: (0..placed.len())
                 .filter(|at| {
-                    successor(*at).is_some_and(|new| new.compute != present.standing[*at].instance.compute)
+                    successor(*at)
+                        .is_some_and(|new| new.compute != present.standing[*at].instance.compute)
                 })
                 .count(),
             moved_instances: placed.len() - count(&placed),
@@ -235,8 +315,22 @@ impl Arranger<'_> {
                     .sum(),
             ),
         };
-        let Demand { passthrough, mig_mode, vfs, scheduler, .. } = *demand;
-        let layout = Layout { passthrough, mig_mode, vfs, mixed_size, scheduler, mig_instances, vgpus };
+        let Demand {
+            passthrough,
+            mig_mode,
+            vfs,
+            scheduler,
+            ..
+        } = *demand;
+        let layout = Layout {
+            passthrough,
+            mig_mode,
+            vfs,
+            mixed_size,
+            scheduler,
+            mig_instances,
+            vgpus,
+        };
         if !self.rules.holding && pins::may_refuse_a_guest(&layout, self.situation) {
             return None;
         }
@@ -256,9 +350,10 @@ impl Arranger<'_> {
 
     fn hindrance(&self, obstacle: Obstacle) -> Hindrance {
         match obstacle {
-            Obstacle::Dropped(at) | Obstacle::Recreated(at) | Obstacle::Params(at) | Obstacle::Recut(at) => {
-                self.present.occupants[at].hindrance()
-            }
+            Obstacle::Dropped(at)
+            | Obstacle::Recreated(at)
+            | Obstacle::Params(at)
+            | Obstacle::Recut(at) => self.present.occupants[at].hindrance(),
             Obstacle::Instance(at) => match self.present.standing[at].live {
                 Some(live) if !live.processes.is_empty() => Hindrance::RunningGuest,
                 _ => Hindrance::Doubt,
@@ -279,8 +374,15 @@ impl Arranger<'_> {
         if !self.has_running_guest(at) {
             return self.present.standing[at].instance.compute != new.compute;
         }
-        let recorded = self.situation.record.into_iter().flat_map(|record| &record.applied.mig_instances);
-        let believed = recorded.filter(|old| old.same_place(new)).map(|old| &old.compute).next();
+        let recorded = self
+            .situation
+            .record
+            .into_iter()
+            .flat_map(|record| &record.applied.mig_instances);
+        let believed = recorded
+            .filter(|old| old.same_place(new))
+            .map(|old| &old.compute)
+            .next();
         !self.rules.holding
             && new.compute != [new.profile.slices]
             && *believed.unwrap_or(&self.present.standing[at].instance.compute) != new.compute
@@ -292,22 +394,31 @@ impl Arranger<'_> {
         let catalogue = self.situation.catalogue();
         for profile in &catalogue.profiles {
             let shared = |id: &_| {
-                catalogue.vgpu_type(id).and_then(|kind| kind.backing).is_some_and(|b| b.per_instance > 1)
+                catalogue
+                    .vgpu_type(id)
+                    .and_then(|kind| kind.backing)
+                    .is_some_and(|b| b.per_instance > 1)
             };
             let mut needed = 0;
             let mut on_profile = Vec::new();
-            for kind in catalogue
-                .types
-                .iter()
-                .filter(|kind| shared(&kind.id) && catalogue.profile_under(&kind.id) == Some(profile))
-            {
-                let wanted = self.demand.vgpus.iter().filter(|wanted| wanted.type_id == kind.id).count();
+            for kind in catalogue.types.iter().filter(|kind| {
+                shared(&kind.id) && catalogue.profile_under(&kind.id) == Some(profile)
+            }) {
+                let wanted = self
+                    .demand
+                    .vgpus
+                    .iter()
+                    .filter(|wanted| wanted.type_id == kind.id)
+                    .count();
                 let own = (0..unmoved.len())
                     .filter(|at| unmoved[*at] && self.present.occupants[*at].live.is_some());
-                let own: Vec<usize> =
-                    own.filter(|at| self.present.occupants[*at].vgpu.type_id == kind.id).collect();
-                let seats: BTreeSet<_> =
-                    own.iter().flat_map(|at| &self.present.occupants[*at].seats).collect();
+                let own: Vec<usize> = own
+                    .filter(|at| self.present.occupants[*at].vgpu.type_id == kind.id)
+                    .collect();
+                let seats: BTreeSet<_> = own
+                    .iter()
+                    .flat_map(|at| &self.present.occupants[*at].seats)
+                    .collect();
                 needed += seats
                     .len()
                     .min(wanted)
@@ -333,7 +444,8 @@ impl Arranger<'_> {
         };
         // A stranger that has only to settle must not take the place of a vGPU of the layout.
         let keeps_strangers = self.rules.holding || self.demand.pins.is_some();
-        let is_eligible = keeps_strangers || !occupant.usage.settling || self.present.in_baseline(vgpu);
+        let is_eligible =
+            keeps_strangers || !occupant.usage.settling || self.present.in_baseline(vgpu);
         vgpu.type_id == wanted.type_id
             && vgpu.vf.is_some() == self.demand.vfs
             && right_identity
@@ -346,45 +458,71 @@ impl Arranger<'_> {
         let may_stay = |(o, unmoved): &(&Occupant<'_>, &bool)| {
             **unmoved && self.demand.vgpus.iter().any(|wanted| self.meets(o, wanted))
         };
-        let mut incumbents: Vec<Incumbent<'_>> =
-            (self.present.occupants.iter().zip(&*unmoved).filter(may_stay))
-                .filter_map(|(o, _)| {
-                    // Each step outweighs any number of vGPUs on the step below.
-                    let worth = match (o.live, o.hindrance()) {
-                        // Moving this one takes only a new pin.
-                        (Some(_), _) if pins::is_movable(o, self.situation) => 1 << 6,
-                        (Some(_), Hindrance::RunningGuest) => 1 << 48,
-                        (Some(_), Hindrance::StoppedGuest) => 1 << 36,
-                        (Some(_), Hindrance::Doubt) => 1 << 24,
-                        (Some(_), Hindrance::None) => 1 << 12,
-                        (None, _) => 1,
-                    };
-                    Some(Incumbent { type_id: &o.vgpu.type_id, start: o.vgpu.start?, worth })
-                })
-                .collect();
+        let mut incumbents: Vec<Incumbent<'_>> = (self
+            .present
+            .occupants
+            .iter()
+            .zip(&*unmoved)
+            .filter(may_stay))
+        .filter_map(|(o, _)| {
+            // Each step outweighs any number of vGPUs on the step below.
+            let worth = match (o.live, o.hindrance()) {
+                // Moving this one takes only a new pin.
+                (Some(_), _) if pins::is_movable(o, self.situation) => 1 << 6,
+                (Some(_), Hindrance::RunningGuest) => 1 << 48,
+                (Some(_), Hindrance::StoppedGuest) => 1 << 36,
+                (Some(_), Hindrance::Doubt) => 1 << 24,
+                (Some(_), Hindrance::None) => 1 << 12,
+                (None, _) => 1,
+            };
+            Some(Incumbent {
+                type_id: &o.vgpu.type_id,
+                start: o.vgpu.start?,
+                worth,
+            })
+        })
+        .collect();
         for wanted in &self.demand.vgpus {
             if let Some(start) = pins::asked_slot(wanted.params.as_ref(), self.situation) {
                 // It outweighs idle vGPUs, and no busy one.
-                incumbents.push(Incumbent { type_id: &wanted.type_id, start, worth: 1 << 20 });
+                incumbents.push(Incumbent {
+                    type_id: &wanted.type_id,
+                    start,
+                    worth: 1 << 20,
+                });
             }
         }
-        let types: Vec<_> =
-            self.demand.vgpus.iter().filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id)).collect();
+        let types: Vec<_> = self
+            .demand
+            .vgpus
+            .iter()
+            .filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id))
+            .collect();
         let slots = slots::pack(&types, &incumbents, catalogue)?;
         for (occupant, unmoved) in self.present.occupants.iter().zip(unmoved) {
             let vgpu = &occupant.vgpu;
-            let has_slot = slots
-                .iter()
-                .any(|(id, start)| **id == vgpu.type_id && (start.is_none() || *start == vgpu.start));
-            let holds_no_slot =
-                occupant.live.is_none() || vgpu.start.is_none() || pins::is_movable(occupant, self.situation);
+            let has_slot = slots.iter().any(|(id, start)| {
+                **id == vgpu.type_id && (start.is_none() || *start == vgpu.start)
+            });
+            let holds_no_slot = occupant.live.is_none()
+                || vgpu.start.is_none()
+                || pins::is_movable(occupant, self.situation);
             *unmoved &= has_slot || holds_no_slot;
         }
-        Some(slots.into_iter().map(|(id, start)| (id.clone(), start)).collect())
+        Some(
+            slots
+                .into_iter()
+                .map(|(id, start)| (id.clone(), start))
+                .collect(),
+        )
     }
 
     /// Meets the demand with the occupants that matter most, and the rest of it with new vGPUs.
-    fn place_vgpus(&self, unmoved: &[bool], mut slots: Vec<(TypeId, Option<u32>)>) -> Option<Vec<Vgpu>> {
+    fn place_vgpus(
+        &self,
+        unmoved: &[bool],
+        mut slots: Vec<(TypeId, Option<u32>)>,
+    ) -> Option<Vec<Vgpu>> {
         let gpu = self.situation.gpu;
         let mut order: Vec<usize> = (0..unmoved.len()).collect();
         order.sort_by_cached_key(|at| {
@@ -392,29 +530,56 @@ impl Arranger<'_> {
             let stays = unmoved[*at] && occupant.live.is_some();
             // With its claim waived, a guest's vGPU is still the last to go.
             let is_named = !occupant.usage.guests.is_empty();
-            let is_in_a_snapshot =
-                !self.situation.usage.claims.snapshots_naming(&occupant.vgpu.refs()).is_empty();
+            let is_in_a_snapshot = !self
+                .situation
+                .usage
+                .claims
+                .snapshots_naming(&occupant.vgpu.refs())
+                .is_empty();
             let is_recorded = self.present.in_baseline(&occupant.vgpu);
             // A busy vGPU that has to move is an obstacle anyway, so its place goes to one that can stay.
-            let hindrance = if unmoved[*at] { occupant.hindrance() } else { Hindrance::None };
-            Reverse((hindrance, occupant.busy, stays, is_named, is_in_a_snapshot, is_recorded, unmoved[*at]))
+            let hindrance = if unmoved[*at] {
+                occupant.hindrance()
+            } else {
+                Hindrance::None
+            };
+            Reverse((
+                hindrance,
+                occupant.busy,
+                stays,
+                is_named,
+                is_in_a_snapshot,
+                is_recorded,
+                unmoved[*at],
+            ))
         });
         let mut open: Vec<&Wanted> = self.demand.vgpus.iter().collect();
         let mut vgpus: Vec<Vgpu> = Vec::new();
         let mut fixed = Vec::new();
         for at in order {
             let occupant = &self.present.occupants[at];
-            let clashes = vgpus
+            let clashes = vgpus.iter().any(|placed| {
+                placed.shares_vf(&occupant.vgpu) || placed.uuid == occupant.vgpu.uuid
+            });
+            if let Some(position) = open
                 .iter()
-                .any(|placed| placed.shares_vf(&occupant.vgpu) || placed.uuid == occupant.vgpu.uuid);
-            if let Some(position) =
-                open.iter().position(|wanted| self.meets(occupant, wanted)).filter(|_| !clashes)
+                .position(|wanted| self.meets(occupant, wanted))
+                .filter(|_| !clashes)
             {
-                let params =
-                    open.remove(position).params.clone().unwrap_or_else(|| self.inherited_params(occupant));
-                let parent =
-                    occupant.vgpu.vf.filter(|_| self.situation.has_vfs()).and_then(|vf| gpu.vf_address(vf));
-                let start = occupant.vgpu.start.filter(|_| unmoved[at] || self.rules.rebuild);
+                let params = open
+                    .remove(position)
+                    .params
+                    .clone()
+                    .unwrap_or_else(|| self.inherited_params(occupant));
+                let parent = occupant
+                    .vgpu
+                    .vf
+                    .filter(|_| self.situation.has_vfs())
+                    .and_then(|vf| gpu.vf_address(vf));
+                let start = occupant
+                    .vgpu
+                    .start
+                    .filter(|_| unmoved[at] || self.rules.rebuild);
                 vgpus.push(Vgpu {
                     params,
                     start,
@@ -422,30 +587,46 @@ impl Arranger<'_> {
                     ..occupant.vgpu.clone()
                 });
                 fixed.push(
-                    unmoved[at] && occupant.live.is_some() && !pins::is_movable(occupant, self.situation),
+                    unmoved[at]
+                        && occupant.live.is_some()
+                        && !pins::is_movable(occupant, self.situation),
                 );
             }
         }
         for wanted in open {
             let is_free = |vf: &VfIndex| !vgpus.iter().any(|placed| placed.vf == Some(*vf));
             let (vf, parent, uuid) = if self.demand.vfs {
-                let vf = wanted.vf.or_else(|| self.usable.iter().copied().find(is_free))?;
+                let vf = wanted
+                    .vf
+                    .or_else(|| self.usable.iter().copied().find(is_free))?;
                 (Some(vf), gpu.vf_address(vf)?, self.identities.of_vf(vf)?)
             } else {
                 (
                     None,
                     gpu.address,
-                    wanted
-                        .uuid
-                        .or_else(|| self.identities.next_on_gpu(&wanted.type_id, &vgpus, self.present))?,
+                    wanted.uuid.or_else(|| {
+                        self.identities
+                            .next_on_gpu(&wanted.type_id, &vgpus, self.present)
+                    })?,
                 )
             };
             let params = wanted.params.clone().unwrap_or_default();
-            vgpus.push(Vgpu { vf, parent, type_id: wanted.type_id.clone(), uuid, params, start: None });
+            vgpus.push(Vgpu {
+                vf,
+                parent,
+                type_id: wanted.type_id.clone(),
+                uuid,
+                params,
+                start: None,
+            });
             fixed.push(false);
         }
         if !slots.is_empty() {
-            for (vgpu, _) in vgpus.iter_mut().zip(&fixed).filter(|(_, is_fixed)| !**is_fixed) {
+            for (vgpu, _) in vgpus
+                .iter_mut()
+                .zip(&fixed)
+                .filter(|(_, is_fixed)| !**is_fixed)
+            {
                 vgpu.start = pins::asked_slot(Some(&vgpu.params), self.situation).or(vgpu.start);
             }
             share_out(&mut slots, &mut vgpus, &fixed);
@@ -455,11 +636,19 @@ impl Arranger<'_> {
     }
 
     /// Parameters that the config leaves alone. A run may have died between creating a vGPU and setting them.
-    fn inherited_params(&self, occupant: &Occupant<'_>) -> Params {
-        let pending = self.situation.record.and_then(|record| record.pending.as_ref());
-        let meant =
-            pending.and_then(|layout| layout.vgpus.iter().find(|vgpu| same_device(vgpu, &occupant.vgpu)));
-        let unfinished = meant.filter(|_| occupant.vgpu.params.is_empty() && !occupant.usage.is_running());
+    fn inherited_params(&self, occupant: &Occupant<'_>) -> VgpuParams {
+        let pending = self
+            .situation
+            .record
+            .and_then(|record| record.pending.as_ref());
+        let meant = pending.and_then(|layout| {
+            layout
+                .vgpus
+                .iter()
+                .find(|vgpu| same_device(vgpu, &occupant.vgpu))
+        });
+        let unfinished =
+            meant.filter(|_| occupant.vgpu.params.is_empty() && !occupant.usage.is_running());
         unfinished.unwrap_or(&occupant.vgpu).params.clone()
     }
 }
@@ -469,8 +658,9 @@ fn share_out(slots: &mut Vec<(TypeId, Option<u32>)>, vgpus: &mut [Vgpu], fixed: 
     let mut order: Vec<usize> = (0..vgpus.len()).collect();
     order.sort_by_key(|at| (!fixed[*at], !vgpus[*at].params.has_pin()));
     order.retain(|at| {
-        let own =
-            slots.iter().position(|(id, start)| *id == vgpus[*at].type_id && *start == vgpus[*at].start);
+        let own = slots
+            .iter()
+            .position(|(id, start)| *id == vgpus[*at].type_id && *start == vgpus[*at].start);
         own.map(|position| slots.remove(position)).is_none() && !fixed[*at]
     });
     for at in order {

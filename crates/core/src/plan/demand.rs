@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use uuid::Uuid;
 
-use crate::model::{Catalogue, MigInstance, Params, ProfileName, Scheduler, TypeId, VfIndex};
+use crate::model::{
+    MigInstance, ProfileName, TypeCatalogue, TypeId, VfIndex, VgpuParams, VgpuScheduler,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Demand {
     pub passthrough: bool,
     pub mig_mode: bool,
     pub vfs: bool,
-    pub scheduler: Option<Scheduler>,
+    pub scheduler: Option<VgpuScheduler>,
     pub shapes: Vec<Shape>,
     pub vgpus: Vec<Wanted>,
     /// `Some` for a pool, which has chosen the places itself.
@@ -34,11 +36,17 @@ pub struct Shape {
 
 impl Shape {
     pub fn whole(profile: &ProfileName) -> Self {
-        Self { profile: profile.clone(), compute: vec![profile.slices] }
+        Self {
+            profile: profile.clone(),
+            compute: vec![profile.slices],
+        }
     }
 
     pub fn of(instance: &MigInstance) -> Self {
-        Self { profile: instance.profile.clone(), compute: instance.compute.clone() }
+        Self {
+            profile: instance.profile.clone(),
+            compute: instance.compute.clone(),
+        }
     }
 }
 
@@ -48,23 +56,38 @@ pub struct Wanted {
     pub type_id: TypeId,
     pub vf: Option<VfIndex>,
     pub uuid: Option<Uuid>,
-    pub params: Option<Params>,
+    pub params: Option<VgpuParams>,
 }
 
 impl Wanted {
     pub fn any(type_id: &TypeId) -> Self {
-        Self { type_id: type_id.clone(), vf: None, uuid: None, params: None }
+        Self {
+            type_id: type_id.clone(),
+            vf: None,
+            uuid: None,
+            params: None,
+        }
     }
 }
 
 impl Demand {
     /// How many MIG instances of each profile the vGPUs need. Only vGPUs of one size share one.
-    pub fn instances_needed(&self, catalogue: &Catalogue) -> BTreeMap<ProfileName, usize> {
+    pub fn instances_needed(&self, catalogue: &TypeCatalogue) -> BTreeMap<ProfileName, usize> {
         let mut by_size: BTreeMap<_, usize> = BTreeMap::new();
-        for kind in self.vgpus.iter().filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id)) {
-            if let (Some(profile), Some(backing)) = (catalogue.profile_under(&kind.id), kind.backing) {
+        for kind in self
+            .vgpus
+            .iter()
+            .filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id))
+        {
+            if let (Some(profile), Some(backing)) =
+                (catalogue.profile_under(&kind.id), kind.backing)
+            {
                 *by_size
-                    .entry((&profile.name, kind.framebuffer_mib, backing.per_instance.max(1)))
+                    .entry((
+                        &profile.name,
+                        kind.framebuffer_mib,
+                        backing.per_instance.max(1),
+                    ))
                     .or_default() += 1;
             }
         }
@@ -76,15 +99,19 @@ impl Demand {
     }
 
     pub fn count_of(&self, profile: &ProfileName) -> usize {
-        self.shapes.iter().filter(|shape| shape.profile == *profile).count()
+        self.shapes
+            .iter()
+            .filter(|shape| shape.profile == *profile)
+            .count()
     }
 
     /// Adds the MIG instances that the vGPUs lack, taking them from `spares` where it has the profile.
-    pub fn add_needed_instances(&mut self, catalogue: &Catalogue, spares: &mut Vec<Shape>) {
+    pub fn add_needed_instances(&mut self, catalogue: &TypeCatalogue, spares: &mut Vec<Shape>) {
         for (profile, needed) in self.instances_needed(catalogue) {
             for _ in self.count_of(&profile)..needed {
                 let spare = spares.iter().position(|shape| shape.profile == profile);
-                self.shapes.push(spare.map_or_else(|| Shape::whole(&profile), |at| spares.remove(at)));
+                self.shapes
+                    .push(spare.map_or_else(|| Shape::whole(&profile), |at| spares.remove(at)));
             }
         }
     }

@@ -2,36 +2,51 @@
 
 use super::select::{counts_on, selects};
 use crate::config::Config;
-use crate::model::{Code, Gpu, Matcher, Place, Problem, Selector};
+use crate::model::{ConfigLocation, Gpu, GpuMatcher, GpuSelector, Problem, ProblemCode};
 
 /// Returns a warning for each definition and pool whose `model` selects no GPU while one has all its words.
 ///
 /// Any other `match` that finds nothing is silent, so that one file can serve hosts with different cards.
 pub fn near_misses(config: &Config, hostname: &str, gpus: &[&Gpu]) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for definition in config.definitions.iter().filter(|definition| counts_on(definition, hostname)) {
+    for definition in config
+        .definitions
+        .iter()
+        .filter(|definition| counts_on(definition, hostname))
+    {
         problems.extend(near_miss(&definition.selector, &definition.place, gpus));
     }
     for pool in &config.pools {
-        problems.extend(pool.selectors.iter().filter_map(|selector| near_miss(selector, &pool.place, gpus)));
+        problems.extend(
+            pool.selectors
+                .iter()
+                .filter_map(|selector| near_miss(selector, &pool.place, gpus)),
+        );
     }
     problems
 }
 
-fn near_miss(selector: &Selector, place: &Place, gpus: &[&Gpu]) -> Option<Problem> {
-    let Selector::Match(matcher) = selector else { return None };
+fn near_miss(selector: &GpuSelector, place: &ConfigLocation, gpus: &[&Gpu]) -> Option<Problem> {
+    let GpuSelector::Match(matcher) = selector else {
+        return None;
+    };
     let glob = matcher.model.as_ref()?;
     if gpus.iter().any(|gpu| selects(selector, gpu)) {
         return None;
     }
-    let any_model = Selector::Match(Matcher { model: None, ..matcher.clone() });
+    let any_model = GpuSelector::Match(GpuMatcher {
+        model: None,
+        ..matcher.clone()
+    });
     let (address, model) = gpus
         .iter()
         .filter(|gpu| selects(&any_model, gpu))
         .filter_map(|gpu| Some((gpu.address, gpu.model.as_deref()?)))
         .find(|(_, model)| glob.has_its_words_in(model))?;
-    let message = format!("`model = \"{glob}\"` selects no GPU, although {address} is called \"{model}\"");
-    let remedy =
-        format!("a glob must cover the whole name: write \"{model}\", or put `*` for what may differ");
-    Some(Problem::warning(Code::MatchSelectsNothing, message, remedy).at(place))
+    let message =
+        format!("`model = \"{glob}\"` selects no GPU, although {address} is called \"{model}\"");
+    let remedy = format!(
+        "a glob must cover the whole name: write \"{model}\", or put `*` for what may differ"
+    );
+    Some(Problem::warning(ProblemCode::MatchSelectsNothing, message, remedy).at(place))
 }

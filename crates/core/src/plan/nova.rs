@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::Situation;
+use super::PlannerInput;
 use super::demand::Demand;
 use crate::config::NovaRelease;
-use crate::model::{Code, Interface, PciAddress, Problem, TypeId, Wish, listed};
+use crate::model::{LayoutSpec, PciAddress, Problem, ProblemCode, TypeId, VgpuInterface, listed};
 
 /// Why Nova cannot offer these types of one GPU, if so. `on_vfs` is `None` for mdevs on the GPU itself.
 pub fn nova_objection(
     gpu: PciAddress,
-    on_vfs: Option<Interface>,
+    on_vfs: Option<VgpuInterface>,
     types: &BTreeSet<&TypeId>,
     release: Option<NovaRelease>,
 ) -> Option<Problem> {
@@ -18,31 +18,47 @@ pub fn nova_objection(
     match (on_vfs, release.filter(is_too_old)) {
         _ if types.is_empty() => None,
         _ if gpu.parts().0 > 0xffff => Some(Problem::invalid(
-            Code::NovaUnsupported,
+            ProblemCode::NovaUnsupported,
             format!("Nova cannot name {gpu}, whose PCI domain has more than four digits"),
             "move the card to another slot",
         )),
-        (Some(Interface::Vfio), Some(NovaRelease(release))) => Some(Problem::invalid(
-            Code::NovaUnsupported,
+        (Some(VgpuInterface::Vfio), Some(NovaRelease(release))) => Some(Problem::invalid(
+            ProblemCode::NovaUnsupported,
             format!("{gpu} uses vendor VFIO, which Nova {release} cannot give to a guest"),
             "upgrade to Nova 31 (2025.1), or use a kernel and driver with mdevs",
         )),
-        (None | Some(Interface::Vfio), _) if types.len() > 1 => {
-            let why = if on_vfs.is_some() { "under vendor VFIO" } else { "without SR-IOV" };
-            let message =
-                format!("{gpu} has the types {}, and {why} Nova takes one type for each GPU", listed(types));
-            Some(Problem::invalid(Code::NovaMixedTypes, message, "give it one type"))
+        (None | Some(VgpuInterface::Vfio), _) if types.len() > 1 => {
+            let why = if on_vfs.is_some() {
+                "under vendor VFIO"
+            } else {
+                "without SR-IOV"
+            };
+            let message = format!(
+                "{gpu} has the types {}, and {why} Nova takes one type for each GPU",
+                listed(types)
+            );
+            Some(Problem::invalid(
+                ProblemCode::NovaMixedTypes,
+                message,
+                "give it one type",
+            ))
         }
         _ => None,
     }
 }
 
 /// With `[nova]` set: an error if Nova cannot honour the demand, or a warning if it would go beyond it.
-pub(super) fn vet(wish: &Wish, demand: &Demand, situation: &Situation<'_>) -> Option<Problem> {
+pub(super) fn vet(
+    wish: &LayoutSpec,
+    demand: &Demand,
+    situation: &PlannerInput<'_>,
+) -> Option<Problem> {
     let (gpu, release) = (situation.gpu, situation.nova?.release);
     let types = demand.vgpus.iter().map(|wanted| &wanted.type_id).collect();
     let overfill = || {
-        let kind = situation.catalogue().vgpu_type(&demand.vgpus.first().filter(|_| !demand.vfs)?.type_id)?;
+        let kind = situation
+            .catalogue()
+            .vgpu_type(&demand.vgpus.first().filter(|_| !demand.vfs)?.type_id)?;
         let (count, most) = (demand.vgpus.len(), kind.max_instances?);
         let message = format!(
             "{} is to have {count} × {}, and Nova will offer {most}: on a card without SR-IOV it makes the rest itself",
@@ -50,8 +66,16 @@ pub(super) fn vet(wish: &Wish, demand: &Demand, situation: &Situation<'_>) -> Op
             kind.short_name()
         );
         let remedy = format!("ask for {most}, or for a type that fills the card");
-        (count < most as usize).then(|| Problem::warning(Code::NovaOverfills, message, remedy))
+        (count < most as usize)
+            .then(|| Problem::warning(ProblemCode::NovaOverfills, message, remedy))
     };
-    let objection = nova_objection(gpu.address, demand.vfs.then_some(gpu.interface), &types, release);
-    objection.or_else(overfill).map(|problem| problem.at(&wish.vgpus.place))
+    let objection = nova_objection(
+        gpu.address,
+        demand.vfs.then_some(gpu.interface),
+        &types,
+        release,
+    );
+    objection
+        .or_else(overfill)
+        .map(|problem| problem.at(&wish.vgpus.place))
 }

@@ -3,19 +3,26 @@
 use std::collections::BTreeSet;
 
 use super::demand::{Demand, Shape, Wanted};
-use super::{Situation, fit};
-use crate::model::{Claim, Interface, Layout, OnDemandVgpu, PciAddress, Vgpu};
+use super::{PlannerInput, fit};
+use crate::model::{Claim, Layout, OnDemandVgpu, PciAddress, Vgpu, VgpuInterface};
 
 /// One vGPU, and the claim that asks for it.
 pub type Entry<'a> = (&'a Claim, &'a OnDemandVgpu);
 
 /// Gives the vGPUs that could be created on this GPU under `before`, and cannot be under `after`. Each is tried alone,
 /// beside the others of its guest, and beside those of all guests.
-pub fn displaced<'a>(situation: &Situation<'a>, before: &Layout, after: &Layout) -> Vec<Entry<'a>> {
+pub fn displaced<'a>(
+    situation: &PlannerInput<'a>,
+    before: &Layout,
+    after: &Layout,
+) -> Vec<Entry<'a>> {
     if before == after {
         return Vec::new();
     }
-    let claims = situation.usage.claims.creating_on(&situation.gpu.functions());
+    let claims = situation
+        .usage
+        .claims
+        .creating_on(&situation.gpu.functions());
     let entries_of = |claim: &'a Claim| claim.on_demand.iter().map(move |vgpu| (claim, vgpu));
     let mut groups: Vec<Vec<Entry<'a>>> = Vec::new();
     for claim in &claims {
@@ -24,7 +31,13 @@ pub fn displaced<'a>(situation: &Situation<'a>, before: &Layout, after: &Layout)
             groups.push(entries_of(claim).collect());
         }
     }
-    groups.push(claims.into_iter().filter(|claim| claim.is_binding()).flat_map(entries_of).collect());
+    groups.push(
+        claims
+            .into_iter()
+            .filter(|claim| claim.is_binding())
+            .flat_map(entries_of)
+            .collect(),
+    );
 
     let mut displaced = Vec::new();
     for group in groups {
@@ -43,12 +56,20 @@ pub fn displaced<'a>(situation: &Situation<'a>, before: &Layout, after: &Layout)
 }
 
 /// Gives those of the entries that can all exist at once. The ones with no choice of parent go first, then the small.
-fn with_room<'a>(situation: &Situation<'_>, layout: &Layout, mut entries: Vec<Entry<'a>>) -> Vec<Entry<'a>> {
+fn with_room<'a>(
+    situation: &PlannerInput<'_>,
+    layout: &Layout,
+    mut entries: Vec<Entry<'a>>,
+) -> Vec<Entry<'a>> {
     if layout.passthrough {
         return Vec::new();
     }
-    let size =
-        |vgpu: &OnDemandVgpu| situation.catalogue().vgpu_type(&vgpu.type_id).map(|own| own.framebuffer_mib);
+    let size = |vgpu: &OnDemandVgpu| {
+        situation
+            .catalogue()
+            .vgpu_type(&vgpu.type_id)
+            .map(|own| own.framebuffer_mib)
+    };
     entries.sort_by_key(|(_, vgpu)| (vgpu.parents.len() > 1, size(vgpu)));
     // A pending change of an entry has the UUID of the entry that it replaces.
     let mut uuids = BTreeSet::new();
@@ -59,7 +80,7 @@ fn with_room<'a>(situation: &Situation<'_>, layout: &Layout, mut entries: Vec<En
 
 /// A layout, with the vGPUs that a platform has added to it.
 struct Room<'a> {
-    situation: &'a Situation<'a>,
+    situation: &'a PlannerInput<'a>,
     layout: &'a Layout,
     demand: Demand,
     /// The platform has put a vGPU on each of these VFs, or has taken over the one that is there.
@@ -67,7 +88,7 @@ struct Room<'a> {
 }
 
 impl<'a> Room<'a> {
-    fn new(situation: &'a Situation<'a>, layout: &'a Layout) -> Self {
+    fn new(situation: &'a PlannerInput<'a>, layout: &'a Layout) -> Self {
         let demand = Demand {
             mig_mode: layout.mig_mode,
             vfs: layout.vfs,
@@ -75,11 +96,19 @@ impl<'a> Room<'a> {
             vgpus: layout
                 .vgpus
                 .iter()
-                .map(|own| Wanted { vf: own.vf, ..Wanted::any(&own.type_id) })
+                .map(|own| Wanted {
+                    vf: own.vf,
+                    ..Wanted::any(&own.type_id)
+                })
                 .collect(),
             ..Demand::default()
         };
-        Self { situation, layout, demand, taken_vfs: BTreeSet::new() }
+        Self {
+            situation,
+            layout,
+            demand,
+            taken_vfs: BTreeSet::new(),
+        }
     }
 
     /// Adds the vGPU, and says whether there was room for it.
@@ -92,12 +121,19 @@ impl<'a> Room<'a> {
         let parents: Vec<PciAddress> = vgpu.parents.iter().copied().filter(is_usable).collect();
         // The platform takes an mdev that has its own UUID, and under vendor VFIO any VF of the right type.
         let is_reused = |existing: &&Vgpu| {
-            let is_its_own =
-                existing.uuid == vgpu.uuid || existing.vf.is_some() && gpu.interface == Interface::Vfio;
+            let is_its_own = existing.uuid == vgpu.uuid
+                || existing.vf.is_some() && gpu.interface == VgpuInterface::Vfio;
             parents.contains(&existing.parent) && existing.type_id == vgpu.type_id && is_its_own
         };
-        let reused = self.layout.vgpus.iter().find(is_reused).map(|existing| existing.parent);
-        let Some(parent) = reused.or_else(|| self.create(vgpu, &parents)) else { return false };
+        let reused = self
+            .layout
+            .vgpus
+            .iter()
+            .find(is_reused)
+            .map(|existing| existing.parent);
+        let Some(parent) = reused.or_else(|| self.create(vgpu, &parents)) else {
+            return false;
+        };
         if parent != gpu.address {
             self.taken_vfs.insert(parent);
         }
@@ -112,8 +148,12 @@ impl<'a> Room<'a> {
             *parent == gpu.address || self.layout.vgpus.iter().all(|own| own.parent != *parent)
         };
         let parent = parents.iter().copied().find(is_free)?;
-        self.demand.vgpus.push(Wanted { vf: gpu.vf_at(parent), ..Wanted::any(&vgpu.type_id) });
-        let is_mix_allowed = self.layout.mixed_size || fit::fits_equal(&self.demand, gpu, catalogue);
+        self.demand.vgpus.push(Wanted {
+            vf: gpu.vf_at(parent),
+            ..Wanted::any(&vgpu.type_id)
+        });
+        let is_mix_allowed =
+            self.layout.mixed_size || fit::fits_equal(&self.demand, gpu, catalogue);
         if is_mix_allowed && fit::fits(&self.demand, gpu, catalogue) {
             return Some(parent);
         }

@@ -1,11 +1,11 @@
 //! What the planner must reckon with on a GPU: every live device, and every device of the last
 //! applied layout that is absent, as they all are after a reboot.
 
-use super::Situation;
+use super::PlannerInput;
 use super::steps::pins;
 use crate::model::{
-    Catalogue, Defined, DeviceRef, Interface, Layout, LiveInstance, LiveVgpu, MigInstance, Part, Use,
-    VfioNodes, Vgpu, derived_uuid,
+    DeviceRef, DeviceUse, GpuPart, Layout, LiveMigInstance, LiveVgpu, MdevctlDefinition,
+    MigInstance, TypeCatalogue, VfioNodes, Vgpu, VgpuInterface, derived_uuid,
 };
 
 pub struct Present<'a> {
@@ -20,7 +20,7 @@ pub struct Present<'a> {
 pub struct Occupant<'a> {
     pub vgpu: Vgpu,
     pub live: Option<&'a LiveVgpu>,
-    pub usage: Use,
+    pub usage: DeviceUse,
     pub busy: bool,
     /// The MIG instances that it sits on or may sit on, as indexes into `standing`.
     pub seats: Vec<usize>,
@@ -57,7 +57,7 @@ impl Occupant<'_> {
 
 pub struct Standing<'a> {
     pub instance: MigInstance,
-    pub live: Option<&'a LiveInstance>,
+    pub live: Option<&'a LiveMigInstance>,
     /// A CUDA process is in it, or may have been lately.
     pub busy: bool,
 }
@@ -67,12 +67,22 @@ pub fn same_device(a: &Vgpu, b: &Vgpu) -> bool {
 }
 
 impl<'a> Present<'a> {
-    pub fn of(situation: &Situation<'a>) -> Self {
+    pub fn of(situation: &PlannerInput<'a>) -> Self {
         let gpu = situation.gpu;
         let occupant = |vgpu: Vgpu, live: Option<&'a LiveVgpu>| {
             let nodes = live.map_or_else(VfioNodes::default, |live| live.nodes.clone());
-            let usage = situation.usage.of_device(&vgpu.refs(), &nodes, live.is_some_and(|live| live.active));
-            Occupant { busy: usage.is_busy(situation.ignore_stopped), usage, vgpu, live, seats: Vec::new() }
+            let usage = situation.usage.of_device(
+                &vgpu.refs(),
+                &nodes,
+                live.is_some_and(|live| live.active),
+            );
+            Occupant {
+                busy: usage.is_busy(situation.ignore_stopped),
+                usage,
+                vgpu,
+                live,
+                seats: Vec::new(),
+            }
         };
         let mut standing: Vec<Standing<'a>> = gpu
             .mig_instances
@@ -82,11 +92,17 @@ impl<'a> Present<'a> {
                 live: Some(live),
                 busy: !live.processes.is_empty()
                     || situation.unseen_containers().is_some()
-                    || situation.usage.unsettled.contains(&Part::Instance(live.instance.span)),
+                    || situation
+                        .usage
+                        .unsettled
+                        .contains(&GpuPart::Instance(live.instance.span)),
             })
             .collect();
-        let mut occupants: Vec<Occupant<'a>> =
-            gpu.vgpus.iter().map(|live| occupant(as_vgpu(live, situation), Some(live))).collect();
+        let mut occupants: Vec<Occupant<'a>> = gpu
+            .vgpus
+            .iter()
+            .map(|live| occupant(as_vgpu(live, situation), Some(live)))
+            .collect();
         seat(&mut occupants, &standing, situation.catalogue());
 
         let mut baseline = match situation.record {
@@ -95,50 +111,94 @@ impl<'a> Present<'a> {
         };
         join_absent(&mut baseline, situation, &occupants);
         // Parameters that someone else set are part of what a rollback or a reboot must bring back.
-        let is_settled = situation.record.is_none_or(|record| record.pending.is_none());
-        for known in baseline.vgpus.iter_mut().filter(|known| is_settled && known.params.is_empty()) {
+        let is_settled = situation
+            .record
+            .is_none_or(|record| record.pending.is_none());
+        for known in baseline
+            .vgpus
+            .iter_mut()
+            .filter(|known| is_settled && known.params.is_empty())
+        {
             let live = occupants.iter().find(|live| same_device(&live.vgpu, known));
-            known.params = live.map(|live| live.vgpu.params.clone()).unwrap_or_default();
+            known.params = live
+                .map(|live| live.vgpu.params.clone())
+                .unwrap_or_default();
         }
 
         let is_free = |instance: &&MigInstance| {
-            !gpu.mig_instances.iter().any(|live| live.instance.span.overlaps(instance.span))
+            !gpu.mig_instances
+                .iter()
+                .any(|live| live.instance.span.overlaps(instance.span))
         };
-        standing.extend(baseline.mig_instances.iter().filter(is_free).map(|i| Standing {
-            instance: i.clone(),
-            live: None,
-            busy: false,
-        }));
-        let absent =
-            baseline.vgpus.iter().filter(|vgpu| !occupants.iter().any(|live| same_device(&live.vgpu, vgpu)));
-        let mut absent: Vec<Occupant<'a>> = absent.map(|vgpu| occupant(vgpu.clone(), None)).collect();
+        standing.extend(
+            baseline
+                .mig_instances
+                .iter()
+                .filter(is_free)
+                .map(|i| Standing {
+                    instance: i.clone(),
+                    live: None,
+                    busy: false,
+                }),
+        );
+        let absent = baseline
+            .vgpus
+            .iter()
+            .filter(|vgpu| !occupants.iter().any(|live| same_device(&live.vgpu, vgpu)));
+        let mut absent: Vec<Occupant<'a>> =
+            absent.map(|vgpu| occupant(vgpu.clone(), None)).collect();
         seat(&mut absent, &standing, situation.catalogue());
         occupants.append(&mut absent);
-        Self { baseline, occupants, standing }
+        Self {
+            baseline,
+            occupants,
+            standing,
+        }
     }
 
     pub fn in_baseline(&self, vgpu: &Vgpu) -> bool {
-        self.baseline.vgpus.iter().any(|known| same_device(known, vgpu))
+        self.baseline
+            .vgpus
+            .iter()
+            .any(|known| same_device(known, vgpu))
     }
 }
 
 /// A vGPU under vendor VFIO has no UUID, and takes the one on record for its VF.
-fn as_vgpu(live: &LiveVgpu, situation: &Situation<'_>) -> Vgpu {
+fn as_vgpu(live: &LiveVgpu, situation: &PlannerInput<'_>) -> Vgpu {
     let recorded = || {
-        situation.record.into_iter().flat_map(|record| &record.applied.vgpus).find(|vgpu| vgpu.vf == live.vf)
+        situation
+            .record
+            .into_iter()
+            .flat_map(|record| &record.applied.vgpus)
+            .find(|vgpu| vgpu.vf == live.vf)
     };
     // Or a rollback would take what the failed change has made for somebody else's.
-    let pending = situation.record.into_iter().flat_map(|record| &record.pending).flat_map(|to| &to.vgpus);
+    let pending = situation
+        .record
+        .into_iter()
+        .flat_map(|record| &record.pending)
+        .flat_map(|to| &to.vgpus);
     let uuid = live
         .uuid
         .or_else(|| {
-            recorded().or_else(|| pending.into_iter().find(|vgpu| vgpu.vf == live.vf)).map(|vgpu| vgpu.uuid)
+            recorded()
+                .or_else(|| pending.into_iter().find(|vgpu| vgpu.vf == live.vf))
+                .map(|vgpu| vgpu.uuid)
         })
         .unwrap_or_else(|| derived_uuid(&live.parent.to_string()));
-    let params = live.params.clone().map(|params| pins::without_pin(params, live, situation));
-    let params = params.or_else(|| recorded().filter(|v| v.uuid == uuid).map(|vgpu| vgpu.params.clone()));
+    let params = live
+        .params
+        .clone()
+        .map(|params| pins::without_pin(params, live, situation));
+    let params = params.or_else(|| {
+        recorded()
+            .filter(|v| v.uuid == uuid)
+            .map(|vgpu| vgpu.params.clone())
+    });
     let mut start = live.start;
-    if situation.gpu.assigns_slots_late && situation.gpu.mixed_size && situation.gpu.blind.is_some() {
+    if situation.gpu.assigns_slots_late && situation.gpu.mixed_size && situation.gpu.blind.is_some()
+    {
         start = start.or_else(|| live.pinned_slot());
     }
     Vgpu {
@@ -151,33 +211,56 @@ fn as_vgpu(live: &LiveVgpu, situation: &Situation<'_>) -> Vgpu {
     }
 }
 
-fn seat(occupants: &mut [Occupant<'_>], standing: &[Standing<'_>], catalogue: &Catalogue) {
-    let known: Vec<u32> = occupants.iter().filter_map(|occupant| occupant.vgpu.start).collect();
+fn seat(occupants: &mut [Occupant<'_>], standing: &[Standing<'_>], catalogue: &TypeCatalogue) {
+    let known: Vec<u32> = occupants
+        .iter()
+        .filter_map(|occupant| occupant.vgpu.start)
+        .collect();
     for occupant in occupants {
-        let profile = catalogue.profile_under(&occupant.vgpu.type_id).map(|profile| &profile.name);
-        let backing = catalogue.vgpu_type(&occupant.vgpu.type_id).and_then(|kind| kind.backing);
+        let profile = catalogue
+            .profile_under(&occupant.vgpu.type_id)
+            .map(|profile| &profile.name);
+        let backing = catalogue
+            .vgpu_type(&occupant.vgpu.type_id)
+            .and_then(|kind| kind.backing);
         let may_sit_on = |instance: &MigInstance| {
             // A live vGPU of a type that the catalogue cannot explain may sit anywhere.
-            let right_profile = profile.map_or(occupant.live.is_some(), |name| *name == instance.profile);
-            let seated = known.iter().filter(|start| **start == instance.span.start).count();
+            let right_profile =
+                profile.map_or(occupant.live.is_some(), |name| *name == instance.profile);
+            let seated = known
+                .iter()
+                .filter(|start| **start == instance.span.start)
+                .count();
             let has_room = seated < backing.map_or(1, |backing| backing.per_instance as usize);
-            right_profile && occupant.vgpu.start.map_or(has_room, |start| start == instance.span.start)
+            right_profile
+                && occupant
+                    .vgpu
+                    .start
+                    .map_or(has_room, |start| start == instance.span.start)
         };
-        occupant.seats = (0..standing.len()).filter(|at| may_sit_on(&standing[*at].instance)).collect();
+        occupant.seats = (0..standing.len())
+            .filter(|at| may_sit_on(&standing[*at].instance))
+            .collect();
     }
 }
 
 /// A GPU's first last applied layout is whatever it has.
-fn live_layout(situation: &Situation<'_>, occupants: &[Occupant<'_>]) -> Layout {
+fn live_layout(situation: &PlannerInput<'_>, occupants: &[Occupant<'_>]) -> Layout {
     let gpu = situation.gpu;
-    let lasting = occupants.iter().filter(|occupant| !occupant.usage.is_created_at_start);
+    let lasting = occupants
+        .iter()
+        .filter(|occupant| !occupant.usage.is_created_at_start);
     Layout {
         passthrough: gpu.is_passed_through(),
         mig_mode: gpu.mig_mode,
         vfs: situation.has_vfs(),
         mixed_size: gpu.mixed_size,
         scheduler: None,
-        mig_instances: gpu.mig_instances.iter().map(|live| live.instance.clone()).collect(),
+        mig_instances: gpu
+            .mig_instances
+            .iter()
+            .map(|live| live.instance.clone())
+            .collect(),
         vgpus: lasting.map(|occupant| occupant.vgpu.clone()).collect(),
     }
 }
@@ -185,7 +268,7 @@ fn live_layout(situation: &Situation<'_>, occupants: &[Occupant<'_>]) -> Layout 
 /// Adds the busy vGPUs that someone else made, with the MIG instances and modes that they stand on.
 fn join_busy(
     mut layout: Layout,
-    situation: &Situation<'_>,
+    situation: &PlannerInput<'_>,
     live: &[Occupant<'_>],
     standing: &[Standing<'_>],
 ) -> Layout {
@@ -199,28 +282,37 @@ fn join_busy(
         let is_awaited = |other: &Vgpu| situation.usage.is_named(DeviceRef::Mdev(other.uuid));
         let modes_differ = layout.mig_mode != gpu.mig_mode;
         layout.vgpus.retain(|other| {
-            other.uuid != vgpu.uuid && (is_awaited(other) || !(other.shares_vf(vgpu) || modes_differ))
+            other.uuid != vgpu.uuid
+                && (is_awaited(other) || !(other.shares_vf(vgpu) || modes_differ))
         });
         layout.vgpus.push(vgpu.clone());
         if modes_differ {
             layout.mig_instances.clear();
         }
         for instance in occupant.seats.iter().map(|seat| &standing[*seat].instance) {
-            if !layout.mig_instances.iter().any(|known| known.same_place(instance)) {
-                layout.mig_instances.retain(|other| !other.span.overlaps(instance.span));
+            if !layout
+                .mig_instances
+                .iter()
+                .any(|known| known.same_place(instance))
+            {
+                layout
+                    .mig_instances
+                    .retain(|other| !other.span.overlaps(instance.span));
                 layout.mig_instances.push(instance.clone());
             }
         }
-        layout.scheduler =
-            layout.scheduler.filter(|wanted| gpu.scheduler.is_some_and(|found| wanted.is_met_by(found)));
-        (layout.passthrough, layout.mig_mode, layout.mixed_size) = (false, gpu.mig_mode, gpu.mixed_size);
+        layout.scheduler = layout
+            .scheduler
+            .filter(|wanted| gpu.scheduler.is_some_and(|found| wanted.is_met_by(found)));
+        (layout.passthrough, layout.mig_mode, layout.mixed_size) =
+            (false, gpu.mig_mode, gpu.mixed_size);
         layout.vfs = situation.has_vfs();
     }
     layout
 }
 
 /// The vGPU that an mdevctl definition describes, if it is on this GPU.
-pub fn defined_vgpu(defined: &Defined, situation: &Situation<'_>) -> Option<Vgpu> {
+pub fn defined_vgpu(defined: &MdevctlDefinition, situation: &PlannerInput<'_>) -> Option<Vgpu> {
     let gpu = situation.gpu;
     let vf = match defined.parent == gpu.address {
         true => None,
@@ -228,44 +320,73 @@ pub fn defined_vgpu(defined: &Defined, situation: &Situation<'_>) -> Option<Vgpu
     };
     let type_id = defined.type_id.clone();
     let params = pins::defined_without_pin(defined, situation);
-    Some(Vgpu { vf, parent: defined.parent, type_id, uuid: defined.uuid, params, start: None })
+    Some(Vgpu {
+        vf,
+        parent: defined.parent,
+        type_id,
+        uuid: defined.uuid,
+        params,
+        start: None,
+    })
 }
 
 /// Adds absent vGPUs that are written down elsewhere: the mdevctl definitions of a GPU that is new
 /// to us, and afterwards whatever a guest names among those and the unfinished layout.
-fn join_absent(layout: &mut Layout, situation: &Situation<'_>, live: &[Occupant<'_>]) {
+fn join_absent(layout: &mut Layout, situation: &PlannerInput<'_>, live: &[Occupant<'_>]) {
     let catalogue = situation.catalogue();
     let pending = situation
         .record
         .and_then(|record| record.pending.as_ref())
         .into_iter()
         .flat_map(|layout| layout.vgpus.clone());
-    let defined = situation.defined.iter().filter_map(|defined| defined_vgpu(defined, situation));
+    let defined = situation
+        .defined
+        .iter()
+        .filter_map(|defined| defined_vgpu(defined, situation));
     let mut candidates: Vec<(bool, Vgpu)> = pending
         .chain(defined)
         .filter(|vgpu| catalogue.vgpu_type(&vgpu.type_id).is_some() || catalogue.types.is_empty())
         .filter(|vgpu| vgpu.vf.is_some() == catalogue.sriov || catalogue.types.is_empty())
         .filter(|vgpu| situation.taken_by(vgpu.uuid).is_none())
-        .map(|vgpu| (vgpu.refs().into_iter().any(|device| situation.usage.is_named(device)), vgpu))
+        .map(|vgpu| {
+            (
+                vgpu.refs()
+                    .into_iter()
+                    .any(|device| situation.usage.is_named(device)),
+                vgpu,
+            )
+        })
         .collect();
     candidates.sort_by_key(|(named, _)| !named);
     for (named, vgpu) in candidates {
         let is_known = layout.vgpus.iter().any(|other| other.uuid == vgpu.uuid);
         let by_uuid = |vgpu: &Vgpu| situation.usage.is_named(DeviceRef::Mdev(vgpu.uuid));
         let vf_taken = layout.vgpus.iter().any(|other| other.shares_vf(&vgpu));
-        let joins = if vf_taken { by_uuid(&vgpu) } else { named || situation.record.is_none() };
-        if is_known || !joins || situation.gpu.interface == Interface::Vfio && vf_taken {
+        let joins = if vf_taken {
+            by_uuid(&vgpu)
+        } else {
+            named || situation.record.is_none()
+        };
+        if is_known || !joins || situation.gpu.interface == VgpuInterface::Vfio && vf_taken {
             continue;
         }
-        let is_busy =
-            |other: &Vgpu| by_uuid(other) || live.iter().any(|o| o.busy && same_device(&o.vgpu, other));
-        layout.vgpus.retain(|other| !other.shares_vf(&vgpu) || is_busy(other));
+        let is_busy = |other: &Vgpu| {
+            by_uuid(other) || live.iter().any(|o| o.busy && same_device(&o.vgpu, other))
+        };
+        layout
+            .vgpus
+            .retain(|other| !other.shares_vf(&vgpu) || is_busy(other));
         if layout.vgpus.is_empty() && !layout.passthrough {
-            layout.mig_mode =
-                catalogue.vgpu_type(&vgpu.type_id).map_or(layout.mig_mode, |kind| kind.backing.is_some());
+            layout.mig_mode = catalogue
+                .vgpu_type(&vgpu.type_id)
+                .map_or(layout.mig_mode, |kind| kind.backing.is_some());
         }
         layout.vfs |= vgpu.vf.is_some() && !layout.passthrough;
-        let size = |vgpu: &Vgpu| catalogue.vgpu_type(&vgpu.type_id).map(|kind| kind.framebuffer_mib);
+        let size = |vgpu: &Vgpu| {
+            catalogue
+                .vgpu_type(&vgpu.type_id)
+                .map(|kind| kind.framebuffer_mib)
+        };
         let may_mix = catalogue.mixes_sizes && !layout.mig_mode && live.is_empty();
         layout.mixed_size |= may_mix && layout.vgpus.iter().any(|other| size(other) != size(&vgpu));
         layout.vgpus.push(vgpu);

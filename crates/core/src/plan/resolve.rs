@@ -4,38 +4,52 @@ use std::cmp::Reverse;
 
 use super::demand::{Demand, Shape, Wanted};
 use super::present::Present;
-use super::{Goal, Situation, equal, fit, nova, pooled};
+use super::{PlanGoal, PlannerInput, equal, fit, nova, pooled};
 use crate::model::{
-    Code, Gpu, Interface, Kind, Located, MigDeviceName, NO_SRIOV_REMEDY, Place, Policy, Problem, Scheduler,
-    Series, TypeRef, VgpuType, VgpuWish, Wish, listed, nearest,
+    ConfigLocation, Gpu, LayoutSpec, Located, MigDeviceName, NO_SRIOV_REMEDY, Problem, ProblemCode,
+    ProblemKind, SchedulerPolicy, Series, TypeRef, VgpuInterface, VgpuScheduler, VgpuSpec,
+    VgpuType, listed, nearest,
 };
 
 pub fn no_sriov(gpu: &Gpu) -> Problem {
-    let message = format!("{}: its vGPUs need VFs, and it shows no SR-IOV capability", gpu.address);
-    Problem::failed(Code::NoSriov, message, NO_SRIOV_REMEDY)
+    let message = format!(
+        "{}: its vGPUs need VFs, and it shows no SR-IOV capability",
+        gpu.address
+    );
+    Problem::failed(ProblemCode::NoSriov, message, NO_SRIOV_REMEDY)
 }
 
 pub fn resolve(
-    wish: &Wish,
-    situation: &Situation<'_>,
+    wish: &LayoutSpec,
+    situation: &PlannerInput<'_>,
     present: &Present<'_>,
 ) -> Result<Demand, Vec<Problem>> {
-    if wish.vgpus.value == VgpuWish::Passthrough {
-        return Ok(Demand { passthrough: true, ..Demand::default() });
+    if wish.vgpus.value == VgpuSpec::Passthrough {
+        return Ok(Demand {
+            passthrough: true,
+            ..Demand::default()
+        });
     }
-    if let VgpuWish::Pooled(cut) = &wish.vgpus.value {
+    if let VgpuSpec::Pooled(cut) = &wish.vgpus.value {
         if situation.gpu.lacks_sriov() {
             return Err(vec![no_sriov(situation.gpu)]);
         }
         return Ok(pooled::demand(cut, situation, present));
     }
-    let mut resolver = Resolver { situation, wish, problems: Vec::new() };
+    let mut resolver = Resolver {
+        situation,
+        wish,
+        problems: Vec::new(),
+    };
     let vgpus = resolver.vgpus();
     let mig_devices = resolver.mig_devices();
     let catalogue = situation.catalogue();
-    let is_backed =
-        |wanted: &Wanted| catalogue.vgpu_type(&wanted.type_id).is_some_and(|kind| kind.backing.is_some());
-    let only_vfs = matches!(&wish.vgpus.value, VgpuWish::OnVfs(entries) if entries.is_empty());
+    let is_backed = |wanted: &Wanted| {
+        catalogue
+            .vgpu_type(&wanted.type_id)
+            .is_some_and(|kind| kind.backing.is_some())
+    };
+    let only_vfs = matches!(&wish.vgpus.value, VgpuSpec::OnVfs(entries) if entries.is_empty());
     let keeps_mig_mode = only_vfs && wish.scheduler.is_none() && present.baseline.mig_mode;
     let mut demand = Demand {
         passthrough: false,
@@ -56,33 +70,47 @@ pub fn resolve(
     if resolver.problems.is_empty() {
         resolver.check_vgpus(&demand);
     }
-    resolver.problems.extend(nova::vet(wish, &demand, situation).filter(Problem::is_error));
-    if resolver.problems.is_empty() { Ok(demand) } else { Err(resolver.problems) }
+    resolver
+        .problems
+        .extend(nova::vet(wish, &demand, situation).filter(Problem::is_error));
+    if resolver.problems.is_empty() {
+        Ok(demand)
+    } else {
+        Err(resolver.problems)
+    }
 }
 
 /// What is worth saying about a demand that can be met.
-pub fn remarks(goal: Goal<'_>, demand: &Demand, situation: &Situation<'_>) -> Vec<Problem> {
+pub fn remarks(goal: PlanGoal<'_>, demand: &Demand, situation: &PlannerInput<'_>) -> Vec<Problem> {
     let address = situation.gpu.address;
     let mut remarks = Vec::new();
-    if demand.mig_mode && situation.catalogue().profiles.is_empty() && situation.gpu.blind.is_none() {
-        let message = format!("the driver lists the MIG profiles of {address} only while MIG mode is on");
+    if demand.mig_mode && situation.catalogue().profiles.is_empty() && situation.gpu.blind.is_none()
+    {
+        let message =
+            format!("the driver lists the MIG profiles of {address} only while MIG mode is on");
         remarks.push(Problem::warning(
-            Code::PlanIncomplete,
+            ProblemCode::PlanIncomplete,
             message,
             "`apply` places the MIG instances after that step",
         ));
     }
-    if let (Goal::Wish(wish), Interface::Vfio) = (goal, situation.gpu.interface)
+    if let (PlanGoal::Wish(wish), VgpuInterface::Vfio) = (goal, situation.gpu.interface)
         && let Some(uuid) = wish.uuids().first()
     {
-        let message = format!("`uuid` has no effect on {address}: under vendor VFIO a vGPU has none");
+        let message =
+            format!("`uuid` has no effect on {address}: under vendor VFIO a vGPU has none");
         remarks.push(
-            Problem::warning(Code::UuidUnused, message, "name the VF's address in the guest").at(&uuid.place),
+            Problem::warning(
+                ProblemCode::UuidUnused,
+                message,
+                "name the VF's address in the guest",
+            )
+            .at(&uuid.place),
         );
     }
-    if let Goal::Wish(wish) = goal {
+    if let PlanGoal::Wish(wish) = goal {
         remarks.extend(match &wish.vgpus.value {
-            VgpuWish::Pooled(cut) => pooled::strangers(&cut.layout, demand, situation),
+            VgpuSpec::Pooled(cut) => pooled::strangers(&cut.layout, demand, situation),
             _ => nova::vet(wish, demand, situation),
         });
     }
@@ -91,8 +119,10 @@ pub fn remarks(goal: Goal<'_>, demand: &Demand, situation: &Situation<'_>) -> Ve
 
 /// A count in `mig_devices` is of compute instances, which fill as few GPU instances as they can.
 fn shapes(devices: &[(MigDeviceName, u32)]) -> Vec<Shape> {
-    let mut devices: Vec<_> =
-        devices.iter().flat_map(|(name, count)| (0..*count).map(move |_| name)).collect();
+    let mut devices: Vec<_> = devices
+        .iter()
+        .flat_map(|(name, count)| (0..*count).map(move |_| name))
+        .collect();
     devices.sort_by_key(|name| Reverse(name.compute_slices));
     let mut shapes: Vec<Shape> = Vec::new();
     for name in devices {
@@ -102,7 +132,10 @@ fn shapes(devices: &[(MigDeviceName, u32)]) -> Vec<Shape> {
         };
         match shapes.iter_mut().find(has_room) {
             Some(shape) => shape.compute.push(name.compute_slices),
-            None => shapes.push(Shape { profile: name.profile.clone(), compute: vec![name.compute_slices] }),
+            None => shapes.push(Shape {
+                profile: name.profile.clone(),
+                compute: vec![name.compute_slices],
+            }),
         }
     }
     shapes.sort();
@@ -123,14 +156,18 @@ fn advice<T: Clone>(
         });
         fitting.last()
     };
-    let alone =
-        (0..counts.len()).filter_map(|at| Some(format!("{} × {}", with(counts, at)?, name(&counts[at].0))));
+    let alone = (0..counts.len())
+        .filter_map(|at| Some(format!("{} × {}", with(counts, at)?, name(&counts[at].0))));
     let alone: Vec<String> = alone.collect();
     match (counts.len(), alone.as_slice()) {
         (1, [only]) => format!("at most {only} would fit"),
-        (_, [_, ..]) => format!("with the rest as it is, it would fit with {}", alone.join(", or with ")),
+        (_, [_, ..]) => format!(
+            "with the rest as it is, it would fit with {}",
+            alone.join(", or with ")
+        ),
         _ => {
-            let mut kept: Vec<(T, u32)> = counts.iter().map(|(item, _)| (item.clone(), 0)).collect();
+            let mut kept: Vec<(T, u32)> =
+                counts.iter().map(|(item, _)| (item.clone(), 0)).collect();
             (0..counts.len()).for_each(|at| kept[at].1 = with(&kept, at).unwrap_or(0));
             format!("this much would fit: {}", spell(&kept, name))
         }
@@ -147,15 +184,22 @@ fn spell<T>(counts: &[(T, u32)], name: impl Fn(&T) -> String) -> String {
 }
 
 struct Resolver<'a> {
-    situation: &'a Situation<'a>,
-    wish: &'a Wish,
+    situation: &'a PlannerInput<'a>,
+    wish: &'a LayoutSpec,
     problems: Vec<Problem>,
 }
 
 impl<'a> Resolver<'a> {
-    fn refuse(&mut self, place: &Place, code: Code, cause: String, remedy: impl Into<String>) {
+    fn refuse(
+        &mut self,
+        place: &ConfigLocation,
+        code: ProblemCode,
+        cause: String,
+        remedy: impl Into<String>,
+    ) {
         let message = format!("{}: {cause}", self.situation.gpu.address);
-        self.problems.push(Problem::invalid(code, message, remedy).at(place));
+        self.problems
+            .push(Problem::invalid(code, message, remedy).at(place));
     }
 
     fn find_type(&mut self, wanted: &Located<TypeRef>) -> Option<&'a VgpuType> {
@@ -163,19 +207,36 @@ impl<'a> Resolver<'a> {
         let found = self.situation.catalogue().type_named(&wanted.value);
         if found.is_none() {
             let typed = wanted.value.as_str();
-            let spellings = types.iter().flat_map(|kind| [kind.id.as_str(), &kind.name, kind.short_name()]);
+            let spellings = types
+                .iter()
+                .flat_map(|kind| [kind.id.as_str(), &kind.name, kind.short_name()]);
             let by_tail = types.iter().find(|kind| {
-                kind.name.to_lowercase().split_once('-').is_some_and(|(_, tail)| tail == typed.to_lowercase())
+                kind.name
+                    .to_lowercase()
+                    .split_once('-')
+                    .is_some_and(|(_, tail)| tail == typed.to_lowercase())
             });
-            let by_number = nearest(&format!("nvidia-{typed}"), types.iter().map(|kind| kind.id.as_str()));
-            let guess =
-                by_tail.map(VgpuType::short_name).or_else(|| typed.parse::<u32>().ok().and(by_number));
-            let offer = format!("it offers {}", listed(types.iter().map(VgpuType::short_name)));
+            let by_number = nearest(
+                &format!("nvidia-{typed}"),
+                types.iter().map(|kind| kind.id.as_str()),
+            );
+            let guess = by_tail
+                .map(VgpuType::short_name)
+                .or_else(|| typed.parse::<u32>().ok().and(by_number));
+            let offer = format!(
+                "it offers {}",
+                listed(types.iter().map(VgpuType::short_name))
+            );
             let remedy = match guess.or_else(|| nearest(typed, spellings)) {
                 Some(name) => format!("did you mean `{name}`? `vgpuctl types` lists them all"),
                 None => offer,
             };
-            self.refuse(&wanted.place, Code::UnknownType, format!("there is no vGPU type `{typed}`"), remedy);
+            self.refuse(
+                &wanted.place,
+                ProblemCode::UnknownType,
+                format!("there is no vGPU type `{typed}`"),
+                remedy,
+            );
         }
         found
     }
@@ -184,50 +245,78 @@ impl<'a> Resolver<'a> {
         let (gpu, catalogue, wish) = (self.situation.gpu, self.situation.catalogue(), self.wish);
         let params = wish.params.as_ref().map(|params| params.value.clone());
         let copies = |kind: &VgpuType, count: u32| {
-            vec![Wanted { params: params.clone(), ..Wanted::any(&kind.id) }; count as usize]
+            vec![
+                Wanted {
+                    params: params.clone(),
+                    ..Wanted::any(&kind.id)
+                };
+                count as usize
+            ]
         };
         let place = &wish.vgpus.place;
         match &wish.vgpus.value {
-            VgpuWish::Passthrough | VgpuWish::Pooled(_) => Vec::new(),
-            VgpuWish::Counts(counts) if counts.is_empty() => Vec::new(),
+            VgpuSpec::Passthrough | VgpuSpec::Pooled(_) => Vec::new(),
+            VgpuSpec::Counts(counts) if counts.is_empty() => Vec::new(),
             _ if !catalogue.vgpu_host => {
                 let remedy = "install the vGPU host driver; this one allows `passthrough`, and `mig_devices` on a card with MIG";
-                self.refuse(place, Code::NoVgpuSupport, "its driver makes no vGPUs".into(), remedy);
+                self.refuse(
+                    place,
+                    ProblemCode::NoVgpuSupport,
+                    "its driver makes no vGPUs".into(),
+                    remedy,
+                );
                 Vec::new()
             }
             _ if gpu.lacks_sriov() => {
-                self.problems.push(no_sriov(gpu).with_kind(Kind::Invalid).at(place));
+                self.problems
+                    .push(no_sriov(gpu).with_kind(ProblemKind::Invalid).at(place));
                 Vec::new()
             }
-            VgpuWish::Counts(counts) => {
+            VgpuSpec::Counts(counts) => {
                 let mut kinds: Vec<(&VgpuType, u32)> = Vec::new();
                 for (name, count) in counts {
-                    let Some(kind) = self.find_type(name) else { continue };
+                    let Some(kind) = self.find_type(name) else {
+                        continue;
+                    };
                     if kinds.iter().any(|(seen, _)| seen.id == kind.id) {
                         let cause = format!("`vgpus` has {} twice, under two names", kind.name);
-                        self.refuse(&name.place, Code::Conflict, cause, "keep one, with the whole count");
+                        self.refuse(
+                            &name.place,
+                            ProblemCode::Conflict,
+                            cause,
+                            "keep one, with the whole count",
+                        );
                     }
                     kinds.push((kind, *count));
                 }
                 kinds.sort_by_key(|(kind, _)| (Reverse(kind.framebuffer_mib), &kind.id));
-                kinds.into_iter().flat_map(|(kind, count)| copies(kind, count)).collect()
+                kinds
+                    .into_iter()
+                    .flat_map(|(kind, count)| copies(kind, count))
+                    .collect()
             }
-            VgpuWish::Equal { count, series } => {
-                self.equal_type(*count, *series).map_or_else(Vec::new, |kind| copies(kind, *count))
-            }
-            VgpuWish::OnVfs(_) if !catalogue.sriov => {
+            VgpuSpec::Equal { count, series } => self
+                .equal_type(*count, *series)
+                .map_or_else(Vec::new, |kind| copies(kind, *count)),
+            VgpuSpec::OnVfs(_) if !catalogue.sriov => {
                 let remedy = "its vGPUs sit on the GPU itself; ask for them by count with `vgpus`";
-                self.refuse(place, Code::NoSriov, "it has no VFs for `virtual_functions`".into(), remedy);
+                self.refuse(
+                    place,
+                    ProblemCode::NoSriov,
+                    "it has no VFs for `virtual_functions`".into(),
+                    remedy,
+                );
                 Vec::new()
             }
-            VgpuWish::OnVfs(entries) => {
+            VgpuSpec::OnVfs(entries) => {
                 let mut vgpus = Vec::new();
                 for entry in entries {
                     if entry.index.value.0 >= gpu.total_vfs {
-                        let remedy = format!("use an index from 0 to {}", gpu.total_vfs.saturating_sub(1));
+                        let remedy =
+                            format!("use an index from 0 to {}", gpu.total_vfs.saturating_sub(1));
                         self.refuse(
                             &entry.index.place,
-                            Code::NoSuchVf,
+                            ProblemCode::NoSuchVf,
                             format!("it has no VF {}", entry.index.value),
                             remedy,
                         );
@@ -235,10 +324,11 @@ impl<'a> Resolver<'a> {
                     if let Some(uuid) = &entry.uuid
                         && let Some(owner) = self.situation.taken_by(uuid.value)
                     {
-                        let remedy = format!("choose another UUID, or first remove that vGPU from {owner}");
+                        let remedy =
+                            format!("choose another UUID, or first remove that vGPU from {owner}");
                         self.refuse(
                             &uuid.place,
-                            Code::UuidTaken,
+                            ProblemCode::UuidTaken,
                             format!("UUID {} belongs to a vGPU of {owner}", uuid.value),
                             remedy,
                         );
@@ -248,7 +338,10 @@ impl<'a> Resolver<'a> {
                     if let Some(own) = &entry.params {
                         merged.get_or_insert_default().0.extend(own.0.clone());
                     }
-                    let (vf, uuid) = (Some(entry.index.value), entry.uuid.as_ref().map(|uuid| uuid.value));
+                    let (vf, uuid) = (
+                        Some(entry.index.value),
+                        entry.uuid.as_ref().map(|uuid| uuid.value),
+                    );
                     let kind = self.find_type(&entry.type_ref);
                     vgpus.extend(kind.map(|kind| Wanted {
                         type_id: kind.id.clone(),
@@ -271,75 +364,123 @@ impl<'a> Resolver<'a> {
             } else {
                 format!("it offers {}", listed(&offered))
             };
-            self.refuse(place, Code::UnknownSeries, format!("it has no {series}-series types"), remedy);
+            self.refuse(
+                place,
+                ProblemCode::UnknownSeries,
+                format!("it has no {series}-series types"),
+                remedy,
+            );
             return None;
         }
         let found = equal::filling(catalogue, count, series);
         if found.is_none() {
             let counts = equal::equal_counts(self.situation.gpu, series);
-            let other =
-                offered.iter().find(|other| equal::filling(catalogue, count, Some(**other)).is_some());
-            let other = other.map(|other| format!(", or set `series = \"{other}\"`")).unwrap_or_default();
+            let other = offered
+                .iter()
+                .find(|other| equal::filling(catalogue, count, Some(**other)).is_some());
+            let other = other
+                .map(|other| format!(", or set `series = \"{other}\"`"))
+                .unwrap_or_default();
             let cause = format!("it cannot be cut into {count} equal vGPUs");
-            self.refuse(place, Code::DoesNotFit, cause, format!("use one of {}{other}", listed(counts)));
+            self.refuse(
+                place,
+                ProblemCode::DoesNotFit,
+                cause,
+                format!("use one of {}{other}", listed(counts)),
+            );
         }
         found
     }
 
     fn mig_devices(&mut self) -> Vec<(MigDeviceName, u32)> {
         let (gpu, catalogue) = (self.situation.gpu, self.situation.catalogue());
-        let Some(devices) = &self.wish.mig_devices else { return Vec::new() };
-        if !catalogue.mig_capable || catalogue.profiles.is_empty() && gpu.mig_mode && gpu.blind.is_none() {
-            self.refuse(&devices.place, Code::NoMig, "it has no MIG".into(), "remove `mig_devices`");
+        let Some(devices) = &self.wish.mig_devices else {
+            return Vec::new();
+        };
+        if !catalogue.mig_capable
+            || catalogue.profiles.is_empty() && gpu.mig_mode && gpu.blind.is_none()
+        {
+            self.refuse(
+                &devices.place,
+                ProblemCode::NoMig,
+                "it has no MIG".into(),
+                "remove `mig_devices`",
+            );
         }
         // Where the driver lists no profiles yet, they are checked once MIG mode is on.
         if catalogue.profiles.is_empty() {
             return Vec::new();
         }
-        let names: Vec<String> = catalogue.profiles.iter().map(|profile| profile.name.to_string()).collect();
-        for (name, _) in
-            devices.value.iter().filter(|(name, _)| catalogue.profile(&name.value.profile).is_none())
+        let names: Vec<String> = catalogue
+            .profiles
+            .iter()
+            .map(|profile| profile.name.to_string())
+            .collect();
+        for (name, _) in devices
+            .value
+            .iter()
+            .filter(|(name, _)| catalogue.profile(&name.value.profile).is_none())
         {
             let typed = name.value.profile.to_string();
-            let guess =
-                nearest(&typed, &names).map(|name| format!("did you mean `{name}`? ")).unwrap_or_default();
+            let guess = nearest(&typed, &names)
+                .map(|name| format!("did you mean `{name}`? "))
+                .unwrap_or_default();
             let remedy = format!("{guess}it offers {}", listed(&names));
             self.refuse(
                 &name.place,
-                Code::UnknownProfile,
+                ProblemCode::UnknownProfile,
                 format!("there is no MIG profile `{typed}`"),
                 remedy,
             );
         }
-        devices.value.iter().map(|(name, count)| (name.value.clone(), *count)).collect()
+        devices
+            .value
+            .iter()
+            .map(|(name, count)| (name.value.clone(), *count))
+            .collect()
     }
 
     fn check_settings(&mut self, demand: &Demand) {
         let (gpu, catalogue, wish) = (self.situation.gpu, self.situation.catalogue(), self.wish);
-        let mut types = demand.vgpus.iter().filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id));
+        let mut types = demand
+            .vgpus
+            .iter()
+            .filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id));
         if let Some(sliced) = types.find(|kind| demand.mig_mode && kind.backing.is_none()) {
-            let cause =
-                format!("{} is time-sliced, and the rest of the definition needs MIG mode", sliced.name);
+            let cause = format!(
+                "{} is time-sliced, and the rest of the definition needs MIG mode",
+                sliced.name
+            );
             let remedy = "use either MIG-backed types, or time-sliced ones with no `mig_devices`; `vgpuctl types` tells which is which";
-            self.refuse(&wish.vgpus.place, Code::MigMismatch, cause, remedy);
+            self.refuse(&wish.vgpus.place, ProblemCode::MigMismatch, cause, remedy);
         }
-        if let Some(params) =
-            wish.params.as_ref().filter(|params| !gpu.capabilities.has_params && !params.value.is_empty())
+        if let Some(params) = wish
+            .params
+            .as_ref()
+            .filter(|params| !gpu.capabilities.has_params && !params.value.is_empty())
         {
             self.refuse(
                 &params.place,
-                Code::Unsupported,
+                ProblemCode::Unsupported,
                 "only NVIDIA's driver takes `params`".into(),
                 "remove it",
             );
         }
-        let Some(Located { value: Scheduler { policy, time_slice_ms }, place }) = &wish.scheduler else {
+        let Some(Located {
+            value:
+                VgpuScheduler {
+                    policy,
+                    time_slice_ms,
+                },
+            place,
+        }) = &wish.scheduler
+        else {
             return;
         };
         match &catalogue.scheduler {
             _ if demand.mig_mode => self.refuse(
                 place,
-                Code::Conflict,
+                ProblemCode::Conflict,
                 "MIG-backed vGPUs have no scheduler".into(),
                 "remove `scheduler`",
             ),
@@ -347,16 +488,18 @@ impl<'a> Resolver<'a> {
             None if gpu.mig_mode || gpu.blind.is_some() => {}
             None => self.refuse(
                 place,
-                Code::Unsupported,
+                ProblemCode::Unsupported,
                 "its driver has no scheduler to set".into(),
                 "remove `scheduler`",
             ),
             Some(limits) if !limits.policies.contains(policy) => {
-                let remedy =
-                    format!("it offers {}", listed(limits.policies.iter().map(|policy| policy.name())));
+                let remedy = format!(
+                    "it offers {}",
+                    listed(limits.policies.iter().map(|policy| policy.name()))
+                );
                 self.refuse(
                     place,
-                    Code::Unsupported,
+                    ProblemCode::Unsupported,
                     format!("it has no {} scheduler", policy.name()),
                     remedy,
                 );
@@ -366,7 +509,7 @@ impl<'a> Resolver<'a> {
                 if let Some(ms) = time_slice_ms.filter(|ms| !(least..=most).contains(ms)) {
                     self.refuse(
                         place,
-                        Code::Unsupported,
+                        ProblemCode::Unsupported,
                         format!("it takes no time slice of {ms} ms"),
                         format!("use {least} to {most}"),
                     );
@@ -377,20 +520,33 @@ impl<'a> Resolver<'a> {
 
     fn check_instances(&mut self, demand: &Demand, devices: &[(MigDeviceName, u32)]) {
         let catalogue = self.situation.catalogue();
-        let Some(written) = &self.wish.mig_devices else { return };
-        let fits =
-            |counts: &[(MigDeviceName, u32)]| !fit::arrangements(&shapes(counts), catalogue).is_empty();
+        let Some(written) = &self.wish.mig_devices else {
+            return;
+        };
+        let fits = |counts: &[(MigDeviceName, u32)]| {
+            !fit::arrangements(&shapes(counts), catalogue).is_empty()
+        };
         if !fits(devices) {
-            let cause = format!("there is no room for {}", spell(devices, ToString::to_string));
-            self.refuse(&written.place, Code::DoesNotFit, cause, advice(devices, ToString::to_string, fits));
+            let cause = format!(
+                "there is no room for {}",
+                spell(devices, ToString::to_string)
+            );
+            self.refuse(
+                &written.place,
+                ProblemCode::DoesNotFit,
+                cause,
+                advice(devices, ToString::to_string, fits),
+            );
         }
         for (profile, needed) in demand.instances_needed(catalogue) {
             let given = demand.count_of(&profile);
             if given < needed {
-                let cause = format!("its vGPUs need {needed} × {profile}, and `mig_devices` gives {given}");
-                let remedy =
-                    format!("set \"{profile}\" = {needed}, or leave `mig_devices` out to have it derived");
-                self.refuse(&written.place, Code::MigMismatch, cause, remedy);
+                let cause =
+                    format!("its vGPUs need {needed} × {profile}, and `mig_devices` gives {given}");
+                let remedy = format!(
+                    "set \"{profile}\" = {needed}, or leave `mig_devices` out to have it derived"
+                );
+                self.refuse(&written.place, ProblemCode::MigMismatch, cause, remedy);
             }
         }
     }
@@ -398,20 +554,34 @@ impl<'a> Resolver<'a> {
     fn check_vgpus(&mut self, demand: &Demand) {
         let (gpu, catalogue, wish) = (self.situation.gpu, self.situation.catalogue(), self.wish);
         let mut counts: Vec<(&VgpuType, u32)> = Vec::new();
-        for kind in demand.vgpus.iter().filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id)) {
+        for kind in demand
+            .vgpus
+            .iter()
+            .filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id))
+        {
             match counts.iter_mut().find(|(seen, _)| seen.id == kind.id) {
                 Some((_, count)) => *count += 1,
                 None => counts.push((kind, 1)),
             }
         }
         let scheduler = demand.scheduler.or(gpu.scheduler);
-        let fits_under = |scheduler: Option<Scheduler>, counts: &[(&VgpuType, u32)]| {
+        let fits_under = |scheduler: Option<VgpuScheduler>, counts: &[(&VgpuType, u32)]| {
             let vgpus = counts
                 .iter()
                 .flat_map(|(kind, count)| vec![Wanted::any(&kind.id); *count as usize])
                 .collect();
-            let shapes = if wish.mig_devices.is_some() { demand.shapes.clone() } else { Vec::new() };
-            let mut trial = Demand { vgpus, shapes, scheduler, pins: None, ..*demand };
+            let shapes = if wish.mig_devices.is_some() {
+                demand.shapes.clone()
+            } else {
+                Vec::new()
+            };
+            let mut trial = Demand {
+                vgpus,
+                shapes,
+                scheduler,
+                pins: None,
+                ..*demand
+            };
             trial.add_needed_instances(catalogue, &mut Vec::new());
             fit::fits(&trial, gpu, catalogue)
         };
@@ -420,14 +590,21 @@ impl<'a> Resolver<'a> {
         }
         let name = |kind: &&VgpuType| kind.short_name().to_owned();
         let asked = spell(&counts, name);
-        let fixed_share = scheduler.is_some_and(|scheduler| scheduler.policy == Policy::FixedShare);
+        let fixed_share =
+            scheduler.is_some_and(|scheduler| scheduler.policy == SchedulerPolicy::FixedShare);
         if fixed_share && fits_under(None, &counts) {
-            let cause = format!("{asked} need mixed-size mode, which excludes the fixed-share scheduler");
+            let cause =
+                format!("{asked} need mixed-size mode, which excludes the fixed-share scheduler");
             let remedy = "set `scheduler` to best-effort or equal-share, or use one size";
-            return self.refuse(&wish.vgpus.place, Code::Conflict, cause, remedy);
+            return self.refuse(&wish.vgpus.place, ProblemCode::Conflict, cause, remedy);
         }
-        let one_size = counts.iter().all(|(kind, _)| kind.framebuffer_mib == counts[0].0.framebuffer_mib);
-        let why = match (demand.mig_mode || counts.len() == 1 || !gpu.capabilities.has_size_rules, one_size) {
+        let one_size = counts
+            .iter()
+            .all(|(kind, _)| kind.framebuffer_mib == counts[0].0.framebuffer_mib);
+        let why = match (
+            demand.mig_mode || counts.len() == 1 || !gpu.capabilities.has_size_rules,
+            one_size,
+        ) {
             (false, false) if !catalogue.mixes_sizes => ": its driver allows one size at a time",
             (false, true) if !catalogue.mixes_series => ": its driver allows one type at a time",
             _ => "",
@@ -435,7 +612,7 @@ impl<'a> Resolver<'a> {
         let remedy = advice(&counts, name, |counts| fits_under(scheduler, counts));
         self.refuse(
             &wish.vgpus.place,
-            Code::DoesNotFit,
+            ProblemCode::DoesNotFit,
             format!("there is no room for {asked}{why}"),
             remedy,
         );

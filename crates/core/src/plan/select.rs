@@ -1,21 +1,24 @@
 //! Which definition a GPU follows.
 
-use crate::config::{Config, Pool};
-use crate::model::{Code, Definition, Gpu, Matcher, PciAddress, Place, Problem, Selector, Wish};
+use crate::config::{Config, PoolConfig};
+use crate::model::{
+    ConfigLocation, Definition, Gpu, GpuMatcher, GpuSelector, LayoutSpec, PciAddress, Problem,
+    ProblemCode,
+};
 
 #[derive(Clone, Debug, Default)]
-pub struct Choice<'a> {
+pub struct DefinitionChoice<'a> {
     /// What to build. `None` with no problems means that nothing selects the GPU.
-    pub wish: Option<&'a Wish>,
-    pub winner: Option<&'a Place>,
-    pub shadowed: Vec<&'a Place>,
-    pub pool: Option<&'a Pool>,
+    pub wish: Option<&'a LayoutSpec>,
+    pub winner: Option<&'a ConfigLocation>,
+    pub shadowed: Vec<&'a ConfigLocation>,
+    pub pool: Option<&'a PoolConfig>,
     pub problems: Vec<Problem>,
 }
 
 /// The definitions that vgpuctl has stored for a GPU.
 #[derive(Clone, Copy, Default)]
-pub struct Stored<'a> {
+pub struct StoredDefinitions<'a> {
     /// Whatever the config says of the GPU shadows it.
     pub of_job: Option<&'a Definition>,
     /// It counts while the GPU is in a pool.
@@ -24,14 +27,17 @@ pub struct Stored<'a> {
 
 pub(super) fn counts_on(definition: &Definition, hostname: &str) -> bool {
     let short = hostname.split('.').next().unwrap_or(hostname);
-    definition.hostname.as_ref().is_none_or(|glob| glob.matches(hostname) || glob.matches(short))
+    definition
+        .hostname
+        .as_ref()
+        .is_none_or(|glob| glob.matches(hostname) || glob.matches(short))
 }
 
-pub(super) fn selects(selector: &Selector, gpu: &Gpu) -> bool {
+pub(super) fn selects(selector: &GpuSelector, gpu: &Gpu) -> bool {
     match selector {
-        Selector::Address(address) => *address == gpu.address,
-        Selector::Match(matcher) => matcher.matches(gpu),
-        Selector::Unknown => false,
+        GpuSelector::Address(address) => *address == gpu.address,
+        GpuSelector::Match(matcher) => matcher.matches(gpu),
+        GpuSelector::Unknown => false,
     }
 }
 
@@ -46,69 +52,109 @@ enum Specificity {
 /// The greater rank wins: an address beats a `match`, then a hostname beats none, then the narrower `match` wins.
 fn rank(definition: &Definition) -> (bool, bool, Specificity) {
     let specificity = match &definition.selector {
-        Selector::Match(Matcher { subsystem_id: Some(_), .. }) => Specificity::Subsystem,
-        Selector::Match(Matcher { model: None, device_id: None, offers: None, .. }) => {
-            Specificity::MigCapableAlone
-        }
+        GpuSelector::Match(GpuMatcher {
+            subsystem_id: Some(_),
+            ..
+        }) => Specificity::Subsystem,
+        GpuSelector::Match(GpuMatcher {
+            model: None,
+            device_id: None,
+            offers: None,
+            ..
+        }) => Specificity::MigCapableAlone,
         _ => Specificity::Card,
     };
-    (matches!(definition.selector, Selector::Address(_)), definition.hostname.is_some(), specificity)
+    (
+        matches!(definition.selector, GpuSelector::Address(_)),
+        definition.hostname.is_some(),
+        specificity,
+    )
 }
 
-fn tie(gpu: PciAddress, first: &Place, second: &Place) -> Problem {
-    let message = format!("{gpu} is selected at both {first} and {second}, and neither is more specific");
-    let remedy = "remove one, or narrow it: `pci_address` beats `match`, and then `hostname` beats none";
-    Problem::invalid(Code::AmbiguousDefinition, message, remedy).at(first).at(second)
+fn tie(gpu: PciAddress, first: &ConfigLocation, second: &ConfigLocation) -> Problem {
+    let message =
+        format!("{gpu} is selected at both {first} and {second}, and neither is more specific");
+    let remedy =
+        "remove one, or narrow it: `pci_address` beats `match`, and then `hostname` beats none";
+    Problem::invalid(ProblemCode::AmbiguousDefinition, message, remedy)
+        .at(first)
+        .at(second)
 }
 
-fn pool_conflict(gpu: PciAddress, first: &Place, pool: &Place) -> Problem {
+fn pool_conflict(gpu: PciAddress, first: &ConfigLocation, pool: &ConfigLocation) -> Problem {
     let message = format!("{gpu} is selected at {first} and is also in the pool at {pool}");
-    let remedy = "a GPU has one allocator: take it out of one; `unmanaged = true` takes it out of a `match`";
-    Problem::invalid(Code::PoolConflict, message, remedy).at(first).at(pool)
+    let remedy =
+        "a GPU has one allocator: take it out of one; `unmanaged = true` takes it out of a `match`";
+    Problem::invalid(ProblemCode::PoolConflict, message, remedy)
+        .at(first)
+        .at(pool)
 }
 
 /// `others` are the host's other GPUs, of which only the address and ids need be known.
 pub fn select<'a>(
     config: &'a Config,
-    Stored { of_job, of_pool }: Stored<'a>,
+    StoredDefinitions { of_job, of_pool }: StoredDefinitions<'a>,
     hostname: &str,
     gpu: &Gpu,
     others: &[Gpu],
-) -> Choice<'a> {
-    let here = || config.definitions.iter().filter(|definition| counts_on(definition, hostname));
+) -> DefinitionChoice<'a> {
+    let here = || {
+        config
+            .definitions
+            .iter()
+            .filter(|definition| counts_on(definition, hostname))
+    };
     let rivals_for = |gpu: &Gpu| {
-        let mut rivals: Vec<&Definition> =
-            here().filter(|definition| selects(&definition.selector, gpu)).collect();
+        let mut rivals: Vec<&Definition> = here()
+            .filter(|definition| selects(&definition.selector, gpu))
+            .collect();
         rivals.sort_by_key(|definition| std::cmp::Reverse(rank(definition)));
         rivals
     };
     let rivals = rivals_for(gpu);
     let is_unmanaged = rivals.first().is_some_and(|winner| winner.wish == Ok(None));
-    let takes = |s: &Selector| selects(s, gpu) && !(is_unmanaged && matches!(s, Selector::Match(_)));
-    let pools: Vec<_> = config.pools.iter().filter(|pool| pool.selectors.iter().any(takes)).collect();
-    let mut choice = Choice { pool: pools.first().copied(), ..Choice::default() };
+    let takes =
+        |s: &GpuSelector| selects(s, gpu) && !(is_unmanaged && matches!(s, GpuSelector::Match(_)));
+    let pools: Vec<_> = config
+        .pools
+        .iter()
+        .filter(|pool| pool.selectors.iter().any(takes))
+        .collect();
+    let mut choice = DefinitionChoice {
+        pool: pools.first().copied(),
+        ..DefinitionChoice::default()
+    };
     // A definition that names no readable GPU may have been meant to overrule a `match`, or a job.
     let unreadable = || {
-        let unknown = here().filter(|definition| definition.selector == Selector::Unknown);
-        unknown.filter_map(|definition| definition.wish.as_ref().err()).flatten().cloned()
+        let unknown = here().filter(|definition| definition.selector == GpuSelector::Unknown);
+        unknown
+            .filter_map(|definition| definition.wish.as_ref().err())
+            .flatten()
+            .cloned()
     };
     if let [first, second, ..] = pools[..] {
-        choice.problems.push(pool_conflict(gpu.address, &first.place, &second.place));
+        choice
+            .problems
+            .push(pool_conflict(gpu.address, &first.place, &second.place));
     }
     if let Some((winner, rest)) = rivals.split_first() {
         choice.winner = Some(&winner.place);
         choice.shadowed = rest.iter().map(|definition| &definition.place).collect();
         if let Some(rival) = rest.first().filter(|rival| rank(rival) == rank(winner)) {
-            choice.problems.push(tie(gpu.address, &winner.place, &rival.place));
+            choice
+                .problems
+                .push(tie(gpu.address, &winner.place, &rival.place));
         }
         match &winner.wish {
             Ok(wish) => choice.wish = wish.as_ref(),
             Err(problems) => choice.problems.extend(problems.iter().cloned()),
         }
         if let (Some(pool), Some(_)) = (pools.first(), choice.wish) {
-            choice.problems.push(pool_conflict(gpu.address, &winner.place, &pool.place));
+            choice
+                .problems
+                .push(pool_conflict(gpu.address, &winner.place, &pool.place));
         }
-        if let (Selector::Match(_), Some(wish)) = (&winner.selector, choice.wish) {
+        if let (GpuSelector::Match(_), Some(wish)) = (&winner.selector, choice.wish) {
             choice.problems.extend(unreadable());
             let follows_too = |other: &&Gpu| {
                 let is_same_card = other.id == gpu.id && other.subsystem_id == gpu.subsystem_id;
@@ -119,33 +165,54 @@ pub fn select<'a>(
                     ..(*other).clone()
                 };
                 other.address != gpu.address
-                    && rivals_for(&twin).first().is_some_and(|d| std::ptr::eq(*d, *winner))
+                    && rivals_for(&twin)
+                        .first()
+                        .is_some_and(|d| std::ptr::eq(*d, *winner))
             };
             if let Some(uuid) = wish.uuids().first()
                 && let Some(other) = others.iter().find(follows_too)
             {
-                let message =
-                    format!("UUID {} would be on both {} and {}", uuid.value, gpu.address, other.address);
+                let message = format!(
+                    "UUID {} would be on both {} and {}",
+                    uuid.value, gpu.address, other.address
+                );
                 let remedy = "select one GPU by `pci_address`, or leave the UUIDs out";
-                choice.problems.push(Problem::invalid(Code::Conflict, message, remedy).at(&uuid.place));
+                choice
+                    .problems
+                    .push(Problem::invalid(ProblemCode::Conflict, message, remedy).at(&uuid.place));
             }
         }
     }
     match of_job {
-        Some(own) if choice.winner.is_some() || choice.pool.is_some() => choice.shadowed.push(&own.place),
+        Some(own) if choice.winner.is_some() || choice.pool.is_some() => {
+            choice.shadowed.push(&own.place)
+        }
         Some(own) => {
-            (choice.winner, choice.wish) =
-                (Some(&own.place), own.wish.as_ref().ok().and_then(Option::as_ref));
-            choice
-                .problems
-                .extend(own.wish.as_ref().err().into_iter().flatten().cloned().chain(unreadable()));
+            (choice.winner, choice.wish) = (
+                Some(&own.place),
+                own.wish.as_ref().ok().and_then(Option::as_ref),
+            );
+            choice.problems.extend(
+                own.wish
+                    .as_ref()
+                    .err()
+                    .into_iter()
+                    .flatten()
+                    .cloned()
+                    .chain(unreadable()),
+            );
         }
         None => {}
     }
     if let (Some(pool), Some(own), true) = (choice.pool, of_pool, choice.problems.is_empty()) {
-        (choice.winner, choice.wish) = (Some(&pool.place), own.wish.as_ref().ok().and_then(Option::as_ref));
-        choice.problems.extend(own.wish.as_ref().err().into_iter().flatten().cloned());
-        if matches!(pool.selectors[..], [Selector::Match(_)]) {
+        (choice.winner, choice.wish) = (
+            Some(&pool.place),
+            own.wish.as_ref().ok().and_then(Option::as_ref),
+        );
+        choice
+            .problems
+            .extend(own.wish.as_ref().err().into_iter().flatten().cloned());
+        if matches!(pool.selectors[..], [GpuSelector::Match(_)]) {
             choice.problems.extend(unreadable());
         }
         choice.problems.extend(unknown_types(pool, gpu));
@@ -157,14 +224,22 @@ pub fn select<'a>(
 }
 
 /// A pool may have cards of several kinds, each with some of its types.
-fn unknown_types(pool: &Pool, gpu: &Gpu) -> Option<Problem> {
-    let offered = &gpu.catalogue.as_ref().filter(|catalogue| !catalogue.types.is_empty())?.types;
+fn unknown_types(pool: &PoolConfig, gpu: &Gpu) -> Option<Problem> {
+    let offered = &gpu
+        .catalogue
+        .as_ref()
+        .filter(|catalogue| !catalogue.types.is_empty())?
+        .types;
     let is_offered = offered.iter().any(|kind| pool.offers(kind));
     let message = format!(
         "{} has none of the `types` of the pool {}, so nothing is cut from it",
         gpu.address, pool.name
     );
-    let problem = Problem::warning(Code::UnknownType, message, "`vgpuctl types` lists what it offers");
+    let problem = Problem::warning(
+        ProblemCode::UnknownType,
+        message,
+        "`vgpuctl types` lists what it offers",
+    );
     Some(problem.at(&pool.types.first().filter(|_| !is_offered)?.place))
 }
 
@@ -174,9 +249,12 @@ pub fn absent_addresses<'a>(
     hostname: &str,
     is_there: impl Fn(PciAddress) -> bool,
 ) -> Vec<(PciAddress, &'a Definition)> {
-    let here = config.definitions.iter().filter(|definition| counts_on(definition, hostname));
+    let here = config
+        .definitions
+        .iter()
+        .filter(|definition| counts_on(definition, hostname));
     here.filter_map(|definition| match definition.selector {
-        Selector::Address(address) if !is_there(address) => Some((address, definition)),
+        GpuSelector::Address(address) if !is_there(address) => Some((address, definition)),
         _ => None,
     })
     .collect()
@@ -186,24 +264,33 @@ pub fn absent_addresses<'a>(
 pub fn certain_ties(config: &Config) -> Vec<Problem> {
     let mut problems = Vec::new();
     for (position, second) in config.definitions.iter().enumerate() {
-        let same =
-            |first: &&Definition| first.selector == second.selector && first.hostname == second.hostname;
+        let same = |first: &&Definition| {
+            first.selector == second.selector && first.hostname == second.hostname
+        };
         let twin = config.definitions[..position].iter().find(same);
         match (&second.selector, twin) {
-            (Selector::Address(address), Some(first)) => {
+            (GpuSelector::Address(address), Some(first)) => {
                 problems.push(tie(*address, &first.place, &second.place))
             }
-            (Selector::Match(_), Some(first)) => {
-                let message =
-                    format!("the definitions at {} and {} match the same GPUs", first.place, second.place);
-                let problem =
-                    Problem::invalid(Code::AmbiguousDefinition, message, "remove one, or narrow it");
+            (GpuSelector::Match(_), Some(first)) => {
+                let message = format!(
+                    "the definitions at {} and {} match the same GPUs",
+                    first.place, second.place
+                );
+                let problem = Problem::invalid(
+                    ProblemCode::AmbiguousDefinition,
+                    message,
+                    "remove one, or narrow it",
+                );
                 problems.push(problem.at(&first.place).at(&second.place));
             }
             _ => {}
         }
-        if let (Selector::Address(address), Ok(Some(_))) = (&second.selector, &second.wish) {
-            let pool = config.pools.iter().find(|pool| pool.selectors.contains(&second.selector));
+        if let (GpuSelector::Address(address), Ok(Some(_))) = (&second.selector, &second.wish) {
+            let pool = config
+                .pools
+                .iter()
+                .find(|pool| pool.selectors.contains(&second.selector));
             problems.extend(pool.map(|pool| pool_conflict(*address, &second.place, &pool.place)));
         }
     }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use crate::model::{Catalogue, Span, TypeId, VgpuType};
+use crate::model::{SliceRange, TypeCatalogue, TypeId, VgpuType};
 
 /// Beyond it a demand does not fit. Only a made-up card, with dozens of ways to lay out slots, gets there.
 const MAX_STATES: usize = 200_000;
@@ -20,11 +20,13 @@ pub struct Incumbent<'a> {
 pub fn pack<'a>(
     types: &[&'a VgpuType],
     incumbents: &[Incumbent<'_>],
-    catalogue: &Catalogue,
+    catalogue: &TypeCatalogue,
 ) -> Option<Vec<(&'a TypeId, Option<u32>)>> {
     if types.iter().any(|kind| kind.slots.is_empty()) {
         let total: u64 = types.iter().filter_map(|kind| kind.framebuffer_mib).sum();
-        let fits = catalogue.memory_mib.is_some_and(|memory| total <= memory.next_multiple_of(1024));
+        let fits = catalogue
+            .memory_mib
+            .is_some_and(|memory| total <= memory.next_multiple_of(1024));
         return fits.then(|| types.iter().map(|kind| (&kind.id, None)).collect());
     }
     let room = Room::new(types)?;
@@ -32,10 +34,18 @@ pub fn pack<'a>(
     let counts = || classes.iter().map(|class| class.members.len());
     let mut left = Left {
         counts: counts().collect(),
-        number: classes.iter().zip(counts()).map(|(class, count)| class.stride * count).sum(),
+        number: classes
+            .iter()
+            .zip(counts())
+            .map(|(class, count)| class.stride * count)
+            .sum(),
         in_room: room.latest.len() - 1,
     };
-    let mut search = Search { classes: &classes, room: &room, best: HashMap::new() };
+    let mut search = Search {
+        classes: &classes,
+        room: &room,
+        best: HashMap::new(),
+    };
     let (mut at, mut places) = (0, Vec::new());
     while places.len() < types.len() {
         let (_, start, class) = search.best_from(at, &mut left)?;
@@ -48,7 +58,11 @@ pub fn pack<'a>(
     let seat = |(class, start): (usize, u32)| {
         let class = &mut classes[class];
         let own = class.incumbent_at(start).map(|incumbent| incumbent.type_id);
-        let member = class.members.iter().position(|kind| Some(&kind.id) == own).unwrap_or(0);
+        let member = class
+            .members
+            .iter()
+            .position(|kind| Some(&kind.id) == own)
+            .unwrap_or(0);
         (&class.members.swap_remove(member).id, Some(start))
     };
     Some(places.into_iter().map(seat).collect())
@@ -57,29 +71,39 @@ pub fn pack<'a>(
 /// Where each part of the demand still fits, were there no incumbents.
 struct Room<'a> {
     /// Each list of slots, and what one vGPU that has it adds to the number of a part.
-    strides: Vec<(&'a [Span], usize)>,
+    strides: Vec<(&'a [SliceRange], usize)>,
     /// By the number of a part: the last slot from which all of it can be placed.
     latest: Vec<Option<u32>>,
 }
 
 impl<'a> Room<'a> {
     fn new(types: &[&'a VgpuType]) -> Option<Self> {
-        let end = types.iter().flat_map(|kind| &kind.slots).map(|slot| slot.end()).max().unwrap_or(0);
+        let end = types
+            .iter()
+            .flat_map(|kind| &kind.slots)
+            .map(|slot| slot.end())
+            .max()
+            .unwrap_or(0);
         let needed: u64 = types.iter().map(|kind| u64::from(kind.slots[0].size)).sum();
         if needed > end.into() {
             return None;
         }
-        let (mut strides, mut parts) = (Vec::<(&[Span], usize)>::new(), 1);
+        let (mut strides, mut parts) = (Vec::<(&[SliceRange], usize)>::new(), 1);
         // For each list: its stride, its count, and the last start of a slot that ends by each place.
         let mut tables = Vec::new();
         for kind in types {
             if strides.iter().any(|(slots, _)| *slots == kind.slots) {
                 continue;
             }
-            let count = types.iter().filter(|other| other.slots == kind.slots).count();
+            let count = types
+                .iter()
+                .filter(|other| other.slots == kind.slots)
+                .count();
             let last_start = |by| {
                 let starts = kind.slots.iter().map(|slot| slot.start);
-                starts.filter(|start| start.saturating_add(kind.slots[0].size) <= by).max()
+                starts
+                    .filter(|start| start.saturating_add(kind.slots[0].size) <= by)
+                    .max()
             };
             tables.push((parts, count, (0..=end).map(last_start).collect::<Vec<_>>()));
             strides.push((&kind.slots, parts));
@@ -87,9 +111,11 @@ impl<'a> Room<'a> {
         }
         let mut latest = vec![Some(end)];
         for part in 1..parts {
-            let firsts = tables.iter().filter(|(stride, count, _)| part / stride % (count + 1) > 0);
-            let starts =
-                firsts.filter_map(|(stride, _, last_start)| last_start[latest[part - stride]? as usize]);
+            let firsts = tables
+                .iter()
+                .filter(|(stride, count, _)| part / stride % (count + 1) > 0);
+            let starts = firsts
+                .filter_map(|(stride, _, last_start)| last_start[latest[part - stride]? as usize]);
             latest.push(starts.max());
         }
         Some(Self { strides, latest })
@@ -109,7 +135,10 @@ struct Class<'a, 'b> {
 
 impl<'b> Class<'_, 'b> {
     fn incumbent_at(&self, start: u32) -> Option<&'b Incumbent<'b>> {
-        self.incumbents.iter().copied().find(|incumbent| incumbent.start == start)
+        self.incumbents
+            .iter()
+            .copied()
+            .find(|incumbent| incumbent.start == start)
     }
 }
 
@@ -120,7 +149,10 @@ fn classes<'a, 'b>(
     room: &Room<'_>,
 ) -> Option<Vec<Class<'a, 'b>>> {
     let shrinks = |kind: &VgpuType| {
-        incumbents.iter().filter(|incumbent| *incumbent.type_id == kind.id).count()
+        incumbents
+            .iter()
+            .filter(|incumbent| *incumbent.type_id == kind.id)
+            .count()
             > types.iter().filter(|other| other.id == kind.id).count()
     };
     let mut groups: Vec<Vec<&VgpuType>> = Vec::new();
@@ -136,13 +168,20 @@ fn classes<'a, 'b>(
     groups.sort_by_key(|group| Reverse(group[0].slots[0].size));
     let mut next_stride = 1usize;
     let class = |members: Vec<&'a VgpuType>| {
-        let is_its = |incumbent: &&Incumbent<'_>| members.iter().any(|kind| kind.id == *incumbent.type_id);
+        let is_its =
+            |incumbent: &&Incumbent<'_>| members.iter().any(|kind| kind.id == *incumbent.type_id);
         let mut incumbents: Vec<_> = incumbents.iter().filter(is_its).collect();
         incumbents.sort_by_key(|incumbent| Reverse(incumbent.worth));
         let (slots, stride) = (&members[0].slots, next_stride);
         next_stride = stride.checked_mul(members.len() + 1)?;
         let stride_in_room = room.strides.iter().find(|(own, _)| own == slots)?.1;
-        Some(Class { size: slots[0].size, members, incumbents, stride, stride_in_room })
+        Some(Class {
+            size: slots[0].size,
+            members,
+            incumbents,
+            stride,
+            stride_in_room,
+        })
     };
     groups.into_iter().map(class).collect()
 }
@@ -187,8 +226,14 @@ impl Search<'_> {
     /// No way of going on from `at` keeps more.
     fn ceiling(&self, at: u32, left: &Left) -> u64 {
         let of_class = |(class, count): (&Class<'_, '_>, &usize)| {
-            let ahead = class.incumbents.iter().filter(|incumbent| incumbent.start >= at);
-            ahead.take(*count).map(|incumbent| incumbent.worth).sum::<u64>()
+            let ahead = class
+                .incumbents
+                .iter()
+                .filter(|incumbent| incumbent.start >= at);
+            ahead
+                .take(*count)
+                .map(|incumbent| incumbent.worth)
+                .sum::<u64>()
         };
         self.classes.iter().zip(&left.counts).map(of_class).sum()
     }
@@ -204,17 +249,29 @@ impl Search<'_> {
             return None;
         }
         let (classes, ceiling) = (self.classes, self.ceiling(at, left));
-        let starts_here =
-            |class: &usize| classes[*class].members[0].slots.iter().any(|slot| slot.start == at);
-        let startable = (0..classes.len()).filter(|class| left.counts[*class] > 0).filter(starts_here);
-        let worth = |class: usize| classes[class].incumbent_at(at).map_or(0, |incumbent| incumbent.worth);
+        let starts_here = |class: &usize| {
+            classes[*class].members[0]
+                .slots
+                .iter()
+                .any(|slot| slot.start == at)
+        };
+        let startable = (0..classes.len())
+            .filter(|class| left.counts[*class] > 0)
+            .filter(starts_here);
+        let worth = |class: usize| {
+            classes[class]
+                .incumbent_at(at)
+                .map_or(0, |incumbent| incumbent.worth)
+        };
         let mut moves: Vec<(u64, Option<usize>)> =
             startable.map(|class| (worth(class), Some(class))).collect();
         moves.sort_by_key(|(worth, _)| Reverse(*worth));
         let mut best: Verdict = None;
         for (worth, class) in moves.into_iter().chain([(0, None)]) {
             let next = at + class.map_or(1, |class| classes[class].size);
-            class.into_iter().for_each(|class| left.take(class, &classes[class]));
+            class
+                .into_iter()
+                .for_each(|class| left.take(class, &classes[class]));
             let beats = |rest: u64| best.is_none_or(|(known, ..)| worth + rest > known);
             if self.fits(next, left)
                 && beats(self.ceiling(next, left))
@@ -223,7 +280,9 @@ impl Search<'_> {
             {
                 best = Some(class.map_or((rest, start, later), |class| (worth + rest, at, class)));
             }
-            class.into_iter().for_each(|class| left.put_back(class, &classes[class]));
+            class
+                .into_iter()
+                .for_each(|class| left.put_back(class, &classes[class]));
             if best.is_some_and(|(known, ..)| known == ceiling) {
                 break;
             }
@@ -239,8 +298,14 @@ mod tests {
     use super::*;
 
     /// The worth of the best placement, by trying each.
-    fn best_of_all(types: &[&VgpuType], incumbents: &[Incumbent<'_>], taken: &mut Vec<Span>) -> Option<u64> {
-        let Some((kind, rest)) = types.split_first() else { return Some(0) };
+    fn best_of_all(
+        types: &[&VgpuType],
+        incumbents: &[Incumbent<'_>],
+        taken: &mut Vec<SliceRange>,
+    ) -> Option<u64> {
+        let Some((kind, rest)) = types.split_first() else {
+            return Some(0);
+        };
         let mut best = None;
         for slot in &kind.slots {
             if !taken.iter().any(|other| other.overlaps(*slot)) {
@@ -254,7 +319,10 @@ mod tests {
     }
 
     fn worth_of(incumbents: &[Incumbent<'_>], id: &TypeId, start: u32) -> u64 {
-        incumbents.iter().find(|own| own.type_id == id && own.start == start).map_or(0, |own| own.worth)
+        incumbents
+            .iter()
+            .find(|own| own.type_id == id && own.start == start)
+            .map_or(0, |own| own.worth)
     }
 
     fn kind(number: u32, size: u32, starts: &[u32]) -> VgpuType {
@@ -264,16 +332,29 @@ mod tests {
             framebuffer_mib: None,
             max_instances: None,
             backing: None,
-            slots: starts.iter().map(|start| Span { start: *start, size }).collect(),
+            slots: starts
+                .iter()
+                .map(|start| SliceRange {
+                    start: *start,
+                    size,
+                })
+                .collect(),
         }
     }
 
     #[test]
     fn of_a_type_that_shrinks_the_worthiest_stays_though_another_type_has_the_same_slots() {
         let [shrinking, growing] = [1, 2].map(|number| kind(number, 1, &[0, 1, 2]));
-        let incumbents =
-            [(0, 1), (1, 8)].map(|(start, worth)| Incumbent { type_id: &shrinking.id, start, worth });
-        let packed = pack(&[&shrinking, &growing, &growing], &incumbents, &Catalogue::default());
+        let incumbents = [(0, 1), (1, 8)].map(|(start, worth)| Incumbent {
+            type_id: &shrinking.id,
+            start,
+            worth,
+        });
+        let packed = pack(
+            &[&shrinking, &growing, &growing],
+            &incumbents,
+            &TypeCatalogue::default(),
+        );
         assert!(packed.unwrap().contains(&(&shrinking.id, Some(1))));
     }
 
@@ -292,25 +373,36 @@ mod tests {
             .collect();
         (0..400).for_each(|seed| {
             let rng = &mut fastrand::Rng::with_seed(seed);
-            let (mut incumbents, mut spans) = (Vec::new(), Vec::<Span>::new());
+            let (mut incumbents, mut spans) = (Vec::new(), Vec::<SliceRange>::new());
             for _ in 0..12 {
                 let kind = rng.choice(&kinds).unwrap();
                 let (slot, worth) = (*rng.choice(&kind.slots).unwrap(), 1 << rng.u32(0..8));
                 if !spans.iter().any(|other| other.overlaps(slot)) {
                     spans.push(slot);
-                    incumbents.push(Incumbent { type_id: &kind.id, start: slot.start, worth });
+                    incumbents.push(Incumbent {
+                        type_id: &kind.id,
+                        start: slot.start,
+                        worth,
+                    });
                 }
             }
-            let types: Vec<&VgpuType> = (0..rng.usize(1..7)).map(|_| rng.choice(&kinds).unwrap()).collect();
-            let packed = pack(&types, &incumbents, &Catalogue::default());
-            let kept = |(id, start): &(&TypeId, Option<u32>)| worth_of(&incumbents, id, start.unwrap());
+            let types: Vec<&VgpuType> = (0..rng.usize(1..7))
+                .map(|_| rng.choice(&kinds).unwrap())
+                .collect();
+            let packed = pack(&types, &incumbents, &TypeCatalogue::default());
+            let kept =
+                |(id, start): &(&TypeId, Option<u32>)| worth_of(&incumbents, id, start.unwrap());
             let worth = packed.as_ref().map(|places| places.iter().map(kept).sum());
             assert_eq!(worth, best_of_all(&types, &incumbents, &mut Vec::new()));
 
-            let (mut left, mut taken) = (types.clone(), Vec::<Span>::new());
+            let (mut left, mut taken) = (types.clone(), Vec::<SliceRange>::new());
             for (id, start) in packed.into_iter().flatten() {
                 let kind = left.remove(left.iter().position(|kind| kind.id == *id).unwrap());
-                let slot = *kind.slots.iter().find(|slot| Some(slot.start) == start).unwrap();
+                let slot = *kind
+                    .slots
+                    .iter()
+                    .find(|slot| Some(slot.start) == start)
+                    .unwrap();
                 assert!(!taken.iter().any(|other| other.overlaps(slot)));
                 taken.push(slot);
             }

@@ -1,25 +1,38 @@
 //! Names the snapshots and templates that a change affects. They block nothing.
 
 use super::present::{Present, same_device};
-use super::{Situation, on_demand};
-use crate::model::{Claim, Code, DeviceRef, Layout, Problem};
+use super::{PlannerInput, on_demand};
+use crate::model::{Claim, DeviceRef, Layout, Problem, ProblemCode};
 
 /// Gives a warning for each device that a snapshot names, and that `after` takes away or gives to someone new.
-pub fn warnings(situation: &Situation<'_>, present: &Present<'_>, after: &Layout) -> Vec<Problem> {
+pub fn warnings(
+    situation: &PlannerInput<'_>,
+    present: &Present<'_>,
+    after: &Layout,
+) -> Vec<Problem> {
     let gpu = situation.gpu;
     let claims = &situation.usage.claims;
     let mut warnings = Vec::new();
     for occupant in &present.occupants {
-        if !after.vgpus.iter().any(|kept| same_device(kept, &occupant.vgpu)) {
+        if !after
+            .vgpus
+            .iter()
+            .any(|kept| same_device(kept, &occupant.vgpu))
+        {
             let name = situation.name(&occupant.vgpu);
             for claim in claims.snapshots_naming(&occupant.vgpu.refs()) {
-                warnings.push(warning(claim, Some(name.device_ref()), &format!("{name}, which goes")));
+                warnings.push(warning(
+                    claim,
+                    Some(name.device_ref()),
+                    &format!("{name}, which goes"),
+                ));
             }
         }
     }
     for vgpu in &after.vgpus {
-        let takes_a_known_place =
-            |old: &super::present::Occupant<'_>| old.vgpu.shares_vf(vgpu) || old.vgpu.uuid == vgpu.uuid;
+        let takes_a_known_place = |old: &super::present::Occupant<'_>| {
+            old.vgpu.shares_vf(vgpu) || old.vgpu.uuid == vgpu.uuid
+        };
         if !present.occupants.iter().any(takes_a_known_place) {
             let name = situation.name(vgpu);
             for claim in claims.snapshots_naming(&vgpu.refs()) {
@@ -33,13 +46,20 @@ pub fn warnings(situation: &Situation<'_>, present: &Present<'_>, after: &Layout
     }
     if present.baseline.passthrough && !after.passthrough {
         for claim in claims.snapshots_naming(&[DeviceRef::Pci(gpu.address)]) {
-            warnings.push(warning(claim, None, &format!("GPU {}, which leaves passthrough", gpu.address)));
+            warnings.push(warning(
+                claim,
+                None,
+                &format!("GPU {}, which leaves passthrough", gpu.address),
+            ));
         }
     }
     for (claim, vgpu) in on_demand::displaced(situation, &present.baseline, after) {
         if claim.is_advisory() {
-            let what =
-                format!("a {} on {}, which will have no room", gpu.type_name(&vgpu.type_id), gpu.address);
+            let what = format!(
+                "a {} on {}, which will have no room",
+                gpu.type_name(&vgpu.type_id),
+                gpu.address
+            );
             warnings.push(warning(claim, None, &what));
         }
     }
@@ -48,6 +68,10 @@ pub fn warnings(situation: &Situation<'_>, present: &Present<'_>, after: &Layout
 
 fn warning(claim: &Claim, device: Option<DeviceRef>, what: &str) -> Problem {
     let remedy = "change the guest's device after you revert to it or clone it, or delete it";
-    Problem::warning(Code::SnapshotAffected, format!("{claim} names {what}"), remedy)
-        .about(device, [claim.guest.name.clone()])
+    Problem::warning(
+        ProblemCode::SnapshotAffected,
+        format!("{claim} names {what}"),
+        remedy,
+    )
+    .about(device, [claim.guest.name.clone()])
 }

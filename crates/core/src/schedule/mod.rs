@@ -12,20 +12,20 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use timeline::{Holdings, Timeline};
+use timeline::{QuotaUsage, Timeline};
 
-use crate::capacity::{self, Space, Spot, Want};
+use crate::capacity::{self, DeviceDemand, DevicePlacement, GpuCapacity};
 use crate::config::Quota;
 use crate::model::Time;
 
-pub use forecast::{Forecast, Prospect};
+pub use forecast::{QueueForecast, StartEstimate};
 
 #[derive(Clone, Debug)]
-pub struct Waiting {
+pub struct QueuedRequest {
     pub id: u64,
     pub owner: Arc<str>,
     pub priority: u32,
-    pub want: Want,
+    pub want: DeviceDemand,
     /// What it counts for against the quota: devices, and their memory in MiB.
     pub weight: (u32, u64),
     pub duration: Duration,
@@ -47,25 +47,25 @@ pub struct Hold {
 }
 
 #[derive(Clone, Debug)]
-pub struct Situation {
+pub struct SchedulerInput {
     pub now: Time,
     pub grace: Duration,
     pub quota: Quota,
-    pub spaces: Vec<Space>,
+    pub spaces: Vec<GpuCapacity>,
     pub holds: Vec<Hold>,
-    pub queue: Vec<Waiting>,
+    pub queue: Vec<QueuedRequest>,
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Decision {
-    pub starts: Vec<(u64, Vec<Spot>)>,
+pub struct SchedulerDecision {
+    pub starts: Vec<(u64, Vec<DevicePlacement>)>,
     /// The head, and the requests that it evicts.
     pub eviction: Option<(u64, Vec<u64>)>,
 }
 
 /// What a request waits for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Obstacle {
+pub enum WaitReason {
     /// It waits for room, for its turn, or for the pause after a failure.
     Room,
     Quota,
@@ -73,84 +73,106 @@ pub enum Obstacle {
 }
 
 /// Those that still wait after a pass, in order.
-pub struct Queue {
-    pass: Pass,
-    waiting: Vec<(Waiting, Obstacle)>,
+pub struct RemainingQueue {
+    pass: SchedulerPass,
+    waiting: Vec<(QueuedRequest, WaitReason)>,
 }
 
-pub fn schedule(mut situation: Situation) -> (Decision, Queue) {
+pub fn schedule(mut situation: SchedulerInput) -> (SchedulerDecision, RemainingQueue) {
     let mut queue = std::mem::take(&mut situation.queue);
     queue.sort_by_key(|waiting| (Reverse(waiting.priority), waiting.id));
-    let mut pass = Pass::new(situation);
-    let mut decision = Decision::default();
+    let mut pass = SchedulerPass::new(situation);
+    let mut decision = SchedulerDecision::default();
     let mut still_waiting = Vec::new();
     for waiting in queue {
         match pass.turn_of(&waiting) {
-            Turn::Starts(spots) => {
+            TurnOutcome::Starts(spots) => {
                 pass.start(&waiting, &spots);
                 decision.starts.push((waiting.id, spots));
             }
-            Turn::Leads => {
+            TurnOutcome::Leads => {
                 let evicted = pass.make_head(&waiting);
-                decision.eviction = if evicted.is_empty() { None } else { Some((waiting.id, evicted)) };
-                still_waiting.push((waiting, Obstacle::Room));
+                decision.eviction = if evicted.is_empty() {
+                    None
+                } else {
+                    Some((waiting.id, evicted))
+                };
+                still_waiting.push((waiting, WaitReason::Room));
             }
-            Turn::Waits(obstacle) => still_waiting.push((waiting, obstacle)),
+            TurnOutcome::Waits(obstacle) => still_waiting.push((waiting, obstacle)),
         }
     }
-    (decision, Queue { pass, waiting: still_waiting })
+    (
+        decision,
+        RemainingQueue {
+            pass,
+            waiting: still_waiting,
+        },
+    )
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Refusal {
+pub enum PlacementRefusal {
     NoRoom,
     /// There is room, but this would delay the head of the queue.
     Promised,
 }
 
 /// For a partition that has no end, and so comes after the whole queue.
-pub fn place_beside_queue(situation: Situation, owner: &str, want: &Want) -> Result<Vec<Spot>, Refusal> {
-    let refusal = if capacity::fits(&situation.spaces, want) { Refusal::Promised } else { Refusal::NoRoom };
-    schedule(situation).1.pass.find(owner, want, None).ok_or(refusal)
+pub fn place_beside_queue(
+    situation: SchedulerInput,
+    owner: &str,
+    want: &DeviceDemand,
+) -> Result<Vec<DevicePlacement>, PlacementRefusal> {
+    let refusal = if capacity::fits(&situation.spaces, want) {
+        PlacementRefusal::Promised
+    } else {
+        PlacementRefusal::NoRoom
+    };
+    schedule(situation)
+        .1
+        .pass
+        .find(owner, want, None)
+        .ok_or(refusal)
 }
 
 /// What the head has been promised.
-struct Promise {
+struct HeadReservation {
     priority: u32,
     owner: Arc<str>,
     weight: (u32, u64),
-    want: Want,
-    spots: Vec<Spot>,
+    want: DeviceDemand,
+    spots: Vec<DevicePlacement>,
     then: Timeline,
 }
 
-enum Turn {
-    Starts(Vec<Spot>),
+enum TurnOutcome {
+    Starts(Vec<DevicePlacement>),
     /// It becomes the head.
     Leads,
-    Waits(Obstacle),
+    Waits(WaitReason),
 }
 
-struct Pass {
-    situation: Situation,
+struct SchedulerPass {
+    situation: SchedulerInput,
     /// With only what is not known to end.
-    lasting: Vec<Space>,
-    holdings: Holdings,
-    promise: Option<Promise>,
+    lasting: Vec<GpuCapacity>,
+    holdings: QuotaUsage,
+    promise: Option<HeadReservation>,
     /// These have found no place since the last start, each with whether it would outlast the promise. A long queue
     /// has few different ones.
-    unplaced: BTreeSet<(Want, bool)>,
+    unplaced: BTreeSet<(DeviceDemand, bool)>,
     /// These would find no room even if every hold with an end were over.
-    hopeless: BTreeSet<Want>,
+    hopeless: BTreeSet<DeviceDemand>,
 }
 
-impl Pass {
-    fn new(situation: Situation) -> Self {
+impl SchedulerPass {
+    fn new(situation: SchedulerInput) -> Self {
         let mut lasting = situation.spaces.clone();
         for space in &mut lasting {
             space.release(|holder| situation.holds[holder].frees_at.is_some());
         }
-        let mut holdings = Holdings::new(situation.quota);
+        let mut holdings = QuotaUsage::new(situation.quota);
         for hold in &situation.holds {
             holdings.add(&hold.owner, hold.frees_at, hold.weight);
         }
@@ -164,30 +186,36 @@ impl Pass {
         }
     }
 
-    fn end_of(&self, waiting: &Waiting, start: Time) -> Time {
+    fn end_of(&self, waiting: &QueuedRequest, start: Time) -> Time {
         start + waiting.duration + self.situation.grace
     }
 
     /// One that no amount of room would start is promised none.
-    fn turn_of(&mut self, waiting: &Waiting) -> Turn {
+    fn turn_of(&mut self, waiting: &QueuedRequest) -> TurnOutcome {
         let now = self.situation.now;
         if waiting.is_owner_overdue {
-            return Turn::Waits(Obstacle::OverdueHold);
+            return TurnOutcome::Waits(WaitReason::OverdueHold);
         }
         if !self.holdings.allow(&waiting.owner, waiting.weight) {
-            return Turn::Waits(Obstacle::Quota);
+            return TurnOutcome::Waits(WaitReason::Quota);
         }
         if waiting.not_before > now || self.hopeless.contains(&waiting.want) {
-            return Turn::Waits(Obstacle::Room);
+            return TurnOutcome::Waits(WaitReason::Room);
         }
         let end = self.end_of(waiting, now);
-        let attempt = (waiting.want.clone(), self.promise.as_ref().is_some_and(|own| end > own.then.now));
+        let attempt = (
+            waiting.want.clone(),
+            self.promise.as_ref().is_some_and(|own| end > own.then.now),
+        );
         if !self.unplaced.contains(&attempt) {
             if let Some(spots) = self.find(&waiting.owner, &waiting.want, Some(end)) {
-                return Turn::Starts(spots);
+                return TurnOutcome::Starts(spots);
             }
             // The head's owner may have been refused for the quota's sake, which says nothing of the others.
-            let is_of_head = self.promise.as_ref().is_some_and(|promise| promise.owner == waiting.owner);
+            let is_of_head = self
+                .promise
+                .as_ref()
+                .is_some_and(|promise| promise.owner == waiting.owner);
             if !is_of_head
                 || !self.holdings.is_limited()
                 || !capacity::fits(&self.situation.spaces, &waiting.want)
@@ -197,18 +225,22 @@ impl Pass {
         }
         if self.promise.is_none() {
             if capacity::fits(&self.lasting, &waiting.want) {
-                return Turn::Leads;
+                return TurnOutcome::Leads;
             }
             self.hopeless.insert(waiting.want.clone());
         }
-        Turn::Waits(Obstacle::Room)
+        TurnOutcome::Waits(WaitReason::Room)
     }
 
-    fn start(&mut self, waiting: &Waiting, spots: &[Spot]) {
+    fn start(&mut self, waiting: &QueuedRequest, spots: &[DevicePlacement]) {
         let end = self.end_of(waiting, self.situation.now);
         let holder = Some(self.situation.holds.len());
         capacity::occupy(&mut self.situation.spaces, holder, spots);
-        if let Some(promise) = self.promise.as_mut().filter(|promise| end > promise.then.now) {
+        if let Some(promise) = self
+            .promise
+            .as_mut()
+            .filter(|promise| end > promise.then.now)
+        {
             capacity::occupy(&mut promise.then.spaces, holder, spots);
         }
         self.situation.holds.push(Hold {
@@ -222,39 +254,60 @@ impl Pass {
     }
 
     /// Spots that are free now, and that can be had until `end` without delaying the head.
-    fn find(&self, owner: &str, want: &Want, end: Option<Time>) -> Option<Vec<Spot>> {
+    fn find(
+        &self,
+        owner: &str,
+        want: &DeviceDemand,
+        end: Option<Time>,
+    ) -> Option<Vec<DevicePlacement>> {
         let spaces = &self.situation.spaces;
-        let best =
-            capacity::place(spaces, want, &|_| true).filter(|spots| self.spares_quota(owner, spots))?;
-        let Some(promise) =
-            self.promise.as_ref().filter(|promise| end.is_none_or(|end| end > promise.then.now))
+        let best = capacity::place(spaces, want, &|_| true)
+            .filter(|spots| self.spares_quota(owner, spots))?;
+        let Some(promise) = self
+            .promise
+            .as_ref()
+            .filter(|promise| end.is_none_or(|end| end > promise.then.now))
         else {
             return Some(best);
         };
-        let spares_head = |spots: &Vec<Spot>| {
+        let spares_head = |spots: &Vec<DevicePlacement>| {
             let mut then = promise.then.spaces.clone();
             capacity::occupy(&mut then, None, spots);
             capacity::fits(&then, &promise.want)
         };
-        let is_aside = |spot: &Spot| promise.spots.iter().all(|its| !capacity::clash(spaces, spot, its));
+        let is_aside = |spot: &DevicePlacement| {
+            promise
+                .spots
+                .iter()
+                .all(|its| !capacity::clash(spaces, spot, its))
+        };
         Some(best)
             .filter(spares_head)
             .or_else(|| capacity::place(spaces, want, &is_aside).filter(spares_head))
     }
 
     /// A head that its owner's own backfill brought to the quota would lose its promise.
-    fn spares_quota(&self, owner: &str, spots: &[Spot]) -> bool {
-        let Some(promise) = self.promise.as_ref().filter(|promise| *promise.owner == *owner) else {
+    fn spares_quota(&self, owner: &str, spots: &[DevicePlacement]) -> bool {
+        let Some(promise) = self
+            .promise
+            .as_ref()
+            .filter(|promise| *promise.owner == *owner)
+        else {
             return true;
         };
-        let mib: u64 =
-            spots.iter().map(|spot| self.situation.spaces[spot.space].card.kinds[spot.kind].mib).sum();
-        let both = (promise.weight.0 + spots.len() as u32, promise.weight.1 + mib);
+        let mib: u64 = spots
+            .iter()
+            .map(|spot| self.situation.spaces[spot.space].card.kinds[spot.kind].mib)
+            .sum();
+        let both = (
+            promise.weight.0 + spots.len() as u32,
+            promise.weight.1 + mib,
+        );
         self.holdings.allow(owner, both)
     }
 
     /// Gives the requests that it evicts.
-    fn make_head(&mut self, head: &Waiting) -> Vec<u64> {
+    fn make_head(&mut self, head: &QueuedRequest) -> Vec<u64> {
         let soonest = self.situation.now + self.situation.grace;
         let victims = head
             .may_evict
@@ -268,7 +321,7 @@ impl Pass {
             hold.frees_at = Some(soonest);
         }
         let mut then = Timeline::of(&self.situation);
-        self.promise = then.wait_for(&head.want).map(|spots| Promise {
+        self.promise = then.wait_for(&head.want).map(|spots| HeadReservation {
             priority: head.priority,
             owner: head.owner.clone(),
             weight: head.weight,

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
-use super::Situation;
-use crate::capacity::{self, Space, Spot, Want};
+use super::SchedulerInput;
+use crate::capacity::{self, DeviceDemand, DevicePlacement, GpuCapacity};
 use crate::config::Quota;
 use crate::model::Time;
 
@@ -13,22 +13,32 @@ use crate::model::Time;
 #[derive(Clone)]
 pub struct Timeline {
     pub now: Time,
-    pub spaces: Vec<Space>,
+    pub spaces: Vec<GpuCapacity>,
     pub ends: BinaryHeap<Reverse<(Time, usize)>>,
 }
 
 impl Timeline {
-    pub fn of(situation: &Situation) -> Self {
-        let ends =
-            situation.holds.iter().enumerate().filter_map(|(at, hold)| Some(Reverse((hold.frees_at?, at))));
-        Self { now: situation.now, spaces: situation.spaces.clone(), ends: ends.collect() }
+    pub fn of(situation: &SchedulerInput) -> Self {
+        let ends = situation
+            .holds
+            .iter()
+            .enumerate()
+            .filter_map(|(at, hold)| Some(Reverse((hold.frees_at?, at))));
+        Self {
+            now: situation.now,
+            spaces: situation.spaces.clone(),
+            ends: ends.collect(),
+        }
     }
 
-    pub fn wait_for(&mut self, want: &Want) -> Option<Vec<Spot>> {
+    pub fn wait_for(&mut self, want: &DeviceDemand) -> Option<Vec<DevicePlacement>> {
         loop {
-            while let Some(&Reverse((_, gone))) = self.ends.peek().filter(|Reverse((at, _))| *at <= self.now)
+            while let Some(&Reverse((_, gone))) =
+                self.ends.peek().filter(|Reverse((at, _))| *at <= self.now)
             {
-                self.spaces.iter_mut().for_each(|space| space.release(|holder| holder == gone));
+                self.spaces
+                    .iter_mut()
+                    .for_each(|space| space.release(|holder| holder == gone));
                 self.ends.pop();
             }
             if let Some(spots) = capacity::place(&self.spaces, want, &|_| true) {
@@ -49,7 +59,7 @@ struct OfUser {
 
 /// What each user holds. Nothing is noted if the quota does not limit it.
 #[derive(Clone)]
-pub struct Holdings {
+pub struct QuotaUsage {
     quota: Quota,
     users: BTreeMap<Arc<str>, OfUser>,
 }
@@ -59,9 +69,12 @@ fn is_within(quota: &Quota, weights: impl Iterator<Item = (u32, u64)>) -> bool {
     quota.allows(devices, mib)
 }
 
-impl Holdings {
+impl QuotaUsage {
     pub fn new(quota: Quota) -> Self {
-        Self { quota, users: BTreeMap::new() }
+        Self {
+            quota,
+            users: BTreeMap::new(),
+        }
     }
 
     pub fn is_limited(&self) -> bool {
@@ -70,7 +83,11 @@ impl Holdings {
 
     pub fn add(&mut self, owner: &Arc<str>, end: Option<Time>, weight: (u32, u64)) {
         if self.is_limited() {
-            self.users.entry(owner.clone()).or_default().all.push((end, weight));
+            self.users
+                .entry(owner.clone())
+                .or_default()
+                .all
+                .push((end, weight));
         }
     }
 
@@ -84,13 +101,20 @@ impl Holdings {
         let mut nothing = OfUser::default();
         let user = self.users.get_mut(owner).unwrap_or(&mut nothing);
         let endless = user.all.iter().filter(|(end, _)| end.is_none());
-        if !is_within(&self.quota, endless.map(|(_, weight)| *weight).chain([more])) {
+        if !is_within(
+            &self.quota,
+            endless.map(|(_, weight)| *weight).chain([more]),
+        ) {
             return None;
         }
         user.since = user.since.max(from);
         loop {
-            user.all.retain(|(end, _)| end.is_none_or(|end| end > user.since));
-            if is_within(&self.quota, user.all.iter().map(|(_, weight)| *weight).chain([more])) {
+            user.all
+                .retain(|(end, _)| end.is_none_or(|end| end > user.since));
+            if is_within(
+                &self.quota,
+                user.all.iter().map(|(_, weight)| *weight).chain([more]),
+            ) {
                 return Some(user.since);
             }
             user.since = user.all.iter().filter_map(|(end, _)| *end).min()?;

@@ -1,15 +1,15 @@
 //! The backend of any GPU whose driver offers mdevs through the kernel's interface alone, such as Intel's GVT-g.
 
-use vgpuctl_core::model::{Capabilities, Gpu, Problem, Step};
+use vgpuctl_core::model::{BackendCapabilities, Gpu, Problem, Step};
 
-use crate::job::Job;
+use crate::step::StepContext;
 use crate::{Backend, Host, binding, catalogue, definitions, vgpu};
 
 pub struct PlainMdev;
 
 impl Backend for PlainMdev {
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
+    fn capabilities(&self) -> BackendCapabilities {
+        BackendCapabilities::default()
     }
 
     fn describe(&self, host: &Host, mut gpu: Gpu, _with_nvml: bool) -> Gpu {
@@ -19,15 +19,15 @@ impl Backend for PlainMdev {
         gpu
     }
 
-    fn perform(&self, job: &Job<'_>) -> Result<(), Problem> {
+    fn perform(&self, job: &StepContext<'_>) -> Result<(), Problem> {
         match job.step {
             Step::BindDriver { driver } => binding::bind(job, driver),
             Step::CreateVgpu(name) => vgpu::create(job, name),
             Step::RemoveVgpu(name) => vgpu::remove(job, name),
             Step::DefineVgpu(name) => vgpu::define(job, name),
-            Step::UndefineVgpu(name) => {
-                name.uuid.map_or(Ok(()), |uuid| definitions::delete(&job.host.root, name.parent, uuid))
-            }
+            Step::UndefineVgpu(name) => name.uuid.map_or(Ok(()), |uuid| {
+                definitions::delete(&job.host.root, name.parent, uuid)
+            }),
             _ => Err(job.refused("its driver has no such operation")),
         }
     }

@@ -4,14 +4,14 @@ mod mdev;
 mod nvidia;
 pub mod nvidia_observe;
 
-use vgpuctl_core::model::{Capabilities, DeviceId, Gpu, Load, PciAddress, Problem};
+use vgpuctl_core::model::{BackendCapabilities, DeviceId, Gpu, GpuLoad, PciAddress, Problem};
 
 use crate::Host;
-use crate::job::Job;
+use crate::step::StepContext;
 
 /// What a GPU offers and has, and how one step is run on it.
 pub trait Backend {
-    fn capabilities(&self) -> Capabilities;
+    fn capabilities(&self) -> BackendCapabilities;
 
     /// Says whether the driver's software is on the host, so that a boot should wait for its module.
     fn is_installed(&self, _host: &Host) -> bool {
@@ -23,14 +23,18 @@ pub trait Backend {
     fn describe(&self, host: &Host, gpu: Gpu, with_nvml: bool) -> Gpu;
 
     /// Reads how hard the GPU is working. This can hang.
-    fn measure(&self, _host: &Host, _gpu: PciAddress) -> Load {
-        Load::default()
+    fn measure(&self, _host: &Host, _gpu: PciAddress) -> GpuLoad {
+        GpuLoad::default()
     }
 
     /// Runs one step, and succeeds only once the host shows it. This can hang.
-    fn perform(&self, job: &Job<'_>) -> Result<(), Problem>;
+    fn perform(&self, job: &StepContext<'_>) -> Result<(), Problem>;
 }
 
 pub fn backend_of(id: DeviceId) -> &'static dyn Backend {
-    if id.is_nvidia() { &nvidia::Nvidia } else { &mdev::PlainMdev }
+    if id.is_nvidia() {
+        &nvidia::Nvidia
+    } else {
+        &mdev::PlainMdev
+    }
 }

@@ -1,15 +1,17 @@
 //! The backend of NVIDIA's GPUs, through NVML, `sriov-manage` and sysfs.
 
-use vgpuctl_core::model::{Capabilities, Gpu, Load, NVIDIA_DRIVER, PciAddress, Problem, Step};
+use vgpuctl_core::model::{
+    BackendCapabilities, Gpu, GpuLoad, NVIDIA_DRIVER, PciAddress, Problem, Step,
+};
 
-use crate::job::Job;
+use crate::step::StepContext;
 use crate::{Backend, Host, load, mig, mig_mode, modes, reset, sriov, vgpu};
 
 pub struct Nvidia;
 
 impl Backend for Nvidia {
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
+    fn capabilities(&self) -> BackendCapabilities {
+        BackendCapabilities {
             required_driver: Some(NVIDIA_DRIVER.to_owned()),
             has_size_rules: true,
             has_params: true,
@@ -26,11 +28,11 @@ impl Backend for Nvidia {
         super::nvidia_observe::describe_gpu(host, gpu, with_nvml)
     }
 
-    fn measure(&self, host: &Host, gpu: PciAddress) -> Load {
+    fn measure(&self, host: &Host, gpu: PciAddress) -> GpuLoad {
         load::measure(host, gpu)
     }
 
-    fn perform(&self, job: &Job<'_>) -> Result<(), Problem> {
+    fn perform(&self, job: &StepContext<'_>) -> Result<(), Problem> {
         match job.step {
             Step::EnableVfs { count } => sriov::set_count(job, *count),
             Step::DisableVfs => sriov::set_count(job, 0),

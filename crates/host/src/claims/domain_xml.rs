@@ -3,7 +3,7 @@
 use std::io;
 
 use roxmltree::{Document, Node};
-use vgpuctl_core::model::{Claim, DeviceRef, Guest, Origin, PciAddress};
+use vgpuctl_core::model::{Claim, ClaimOrigin, DeviceRef, Guest, PciAddress};
 
 use super::{SourceFiles, clipped, qemu, xml_bounds};
 
@@ -34,11 +34,23 @@ pub fn parse_domain(xml: &str, files: &mut SourceFiles) -> io::Result<Claim> {
     let document = parse_document(xml)?;
     let top = document.root_element();
     let running = top.has_tag_name("domstatus");
-    let domain = if running { child(top, "domain") } else { Some(top) };
+    let domain = if running {
+        child(top, "domain")
+    } else {
+        Some(top)
+    };
     let domain = domain.filter(|node| node.has_tag_name("domain"));
     let domain = domain.ok_or_else(|| io::Error::other("it holds no domain"))?;
-    let guest = Guest { name: clipped(text(domain, "name").unwrap_or("?")), uuid: uuid(domain), running };
-    Ok(Claim::new(guest, Origin::Definition, devices(domain, files)?))
+    let guest = Guest {
+        name: clipped(text(domain, "name").unwrap_or("?")),
+        uuid: uuid(domain),
+        running,
+    };
+    Ok(Claim::new(
+        guest,
+        ClaimOrigin::Definition,
+        devices(domain, files)?,
+    ))
 }
 
 /// A snapshot of a running guest has the domain as it ran, and also as it was defined.
@@ -48,8 +60,12 @@ pub fn parse_snapshot(xml: &str, guest: &str, files: &mut SourceFiles) -> io::Re
     if !top.has_tag_name("domainsnapshot") {
         return Err(io::Error::other("it holds no snapshot"));
     }
-    let guest = Guest { name: guest.to_owned(), uuid: child(top, "domain").and_then(uuid), running: false };
-    let origin = Origin::Snapshot(clipped(text(top, "name").unwrap_or("?")));
+    let guest = Guest {
+        name: guest.to_owned(),
+        uuid: child(top, "domain").and_then(uuid),
+        running: false,
+    };
+    let origin = ClaimOrigin::Snapshot(clipped(text(top, "name").unwrap_or("?")));
     let mut claim = Claim::new(guest, origin, Vec::new());
     for domain in children(top, "domain").chain(children(top, "inactiveDomain")) {
         claim.devices.extend(devices(domain, files)?);
@@ -67,7 +83,8 @@ fn parse_document(xml: &str) -> io::Result<Document<'_>> {
 
 /// The namespace is not compared, so that any prefix for QEMU's will do.
 fn children<'a>(node: Node<'a, 'a>, name: &'a str) -> impl Iterator<Item = Node<'a, 'a>> {
-    node.children().filter(move |child| child.tag_name().name() == name)
+    node.children()
+        .filter(move |child| child.tag_name().name() == name)
 }
 
 fn child<'a>(node: Node<'a, 'a>, name: &'a str) -> Option<Node<'a, 'a>> {
@@ -85,8 +102,10 @@ fn uuid(domain: Node<'_, '_>) -> Option<uuid::Uuid> {
 fn devices(domain: Node<'_, '_>, files: &mut SourceFiles) -> io::Result<Vec<DeviceRef>> {
     let mut devices = hostdevs(domain)?;
     let arguments = children(domain, "commandline").flat_map(|line| children(line, "arg"));
-    let arguments: Vec<String> =
-        arguments.filter_map(|arg| arg.attribute("value")).map(str::to_owned).collect();
+    let arguments: Vec<String> = arguments
+        .filter_map(|arg| arg.attribute("value"))
+        .map(str::to_owned)
+        .collect();
     devices.extend(qemu::devices(&arguments, files)?);
     // `<qemu:override>` can point one of libvirt's own hostdevs at another device.
     for node in children(domain, "override").flat_map(|node| node.descendants()) {
@@ -105,13 +124,16 @@ fn hostdevs(domain: Node<'_, '_>) -> io::Result<Vec<DeviceRef>> {
         // The `address` beside `source` is the guest's, and only the one inside it the host's.
         let address = child(hostdev, "source").and_then(|source| child(source, "address"));
         let named = match hostdev.attribute("type") {
-            Some("mdev") => {
-                address.and_then(|a| a.attribute("uuid")?.trim().parse().ok()).map(DeviceRef::Mdev)
-            }
+            Some("mdev") => address
+                .and_then(|a| a.attribute("uuid")?.trim().parse().ok())
+                .map(DeviceRef::Mdev),
             Some("pci") => address.and_then(pci_address).map(DeviceRef::Pci),
             _ => continue,
         };
-        devices.push(named.ok_or_else(|| io::Error::other("it has a hostdev whose address cannot be read"))?);
+        devices
+            .push(named.ok_or_else(|| {
+                io::Error::other("it has a hostdev whose address cannot be read")
+            })?);
     }
     Ok(devices)
 }
@@ -119,7 +141,11 @@ fn hostdevs(domain: Node<'_, '_>) -> io::Result<Vec<DeviceRef>> {
 /// libvirt reads these as C does: hexadecimal, octal or decimal, and 0 if absent.
 fn pci_address(address: Node<'_, '_>) -> Option<PciAddress> {
     let number = |name| {
-        let text = address.attribute(name).unwrap_or("0").trim().to_ascii_lowercase();
+        let text = address
+            .attribute(name)
+            .unwrap_or("0")
+            .trim()
+            .to_ascii_lowercase();
         let radix = if text.starts_with("0x") {
             16
         } else if text.starts_with('0') {
@@ -129,7 +155,12 @@ fn pci_address(address: Node<'_, '_>) -> Option<PciAddress> {
         };
         u32::from_str_radix(text.trim_start_matches("0x"), radix).ok()
     };
-    PciAddress::new(number("domain")?, number("bus")?, number("slot")?, number("function")?)
+    PciAddress::new(
+        number("domain")?,
+        number("bus")?,
+        number("slot")?,
+        number("function")?,
+    )
 }
 
 #[cfg(test)]
@@ -138,7 +169,10 @@ mod tests {
     use super::*;
 
     fn parse(xml: &str) -> io::Result<Claim> {
-        parse_domain(xml, &mut SourceFiles::new(&crate::Host::linux(tempfile::tempdir()?.path())))
+        parse_domain(
+            xml,
+            &mut SourceFiles::new(&crate::Host::linux(tempfile::tempdir()?.path())),
+        )
     }
 
     #[test]
@@ -152,15 +186,28 @@ mod tests {
              </devices></domain></domstatus>",
         )
         .unwrap();
-        assert_eq!((domain.guest.name.as_str(), domain.guest.running), ("a & b", true));
+        assert_eq!(
+            (domain.guest.name.as_str(), domain.guest.running),
+            ("a & b", true)
+        );
         let devices: Vec<String> = domain.devices.iter().map(ToString::to_string).collect();
-        assert_eq!(devices, ["0000:17:00.4", "dd6fb582-c587-5602-8c50-5145c69f3074"]);
+        assert_eq!(
+            devices,
+            ["0000:17:00.4", "dd6fb582-c587-5602-8c50-5145c69f3074"]
+        );
     }
 
     #[test]
     fn what_cannot_be_understood_is_an_error_and_not_an_empty_domain() {
-        let no_address = "<domain><devices><hostdev type='mdev'><source/></hostdev></devices></domain>";
-        for xml in ["", "<domain>", "<network/>", no_address, &"<a>".repeat(1 << 20)] {
+        let no_address =
+            "<domain><devices><hostdev type='mdev'><source/></hostdev></devices></domain>";
+        for xml in [
+            "",
+            "<domain>",
+            "<network/>",
+            no_address,
+            &"<a>".repeat(1 << 20),
+        ] {
             assert!(parse(xml).is_err());
         }
     }

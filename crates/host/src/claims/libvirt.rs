@@ -3,9 +3,11 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use vgpuctl_core::model::{Claim, Origin};
+use vgpuctl_core::model::{Claim, ClaimOrigin};
 
-use super::{ClaimSource, Reading, SourceFiles, clipped, domain_xml, is_emptied_by_a_boot, save_image};
+use super::{
+    ClaimReading, ClaimSource, SourceFiles, clipped, domain_xml, is_emptied_by_a_boot, save_image,
+};
 use crate::Host;
 
 /// Kolla-Ansible keeps libvirt's directories in volumes, under Docker or Podman.
@@ -26,14 +28,23 @@ const MAX_HOSTDEVS: usize = 4096;
 pub fn sources(more_dirs: &[String]) -> Vec<Box<dyn ClaimSource>> {
     let mut all: Vec<Box<dyn ClaimSource>> = Vec::new();
     for directory in DOMAIN_DIRS {
-        all.push(Box::new(Domains { directory: directory.to_owned(), is_configured: false }));
+        all.push(Box::new(Domains {
+            directory: directory.to_owned(),
+            is_configured: false,
+        }));
     }
     for directory in STATE_DIRS {
-        all.push(Box::new(Domains { directory: format!("{directory}/save"), is_configured: false }));
+        all.push(Box::new(Domains {
+            directory: format!("{directory}/save"),
+            is_configured: false,
+        }));
         all.push(Box::new(Snapshots(format!("{directory}/snapshot"))));
     }
     for directory in more_dirs {
-        all.push(Box::new(Domains { directory: directory.clone(), is_configured: true }));
+        all.push(Box::new(Domains {
+            directory: directory.clone(),
+            is_configured: true,
+        }));
     }
     all
 }
@@ -55,8 +66,8 @@ impl ClaimSource for Domains {
         is_expected.then_some("mount it, or check the path in `domain_dirs`")
     }
 
-    fn read(&self, files: &mut SourceFiles) -> Reading {
-        let mut reading = Reading::with_limit(MAX_HOSTDEVS);
+    fn read(&self, files: &mut SourceFiles) -> ClaimReading {
+        let mut reading = ClaimReading::with_limit(MAX_HOSTDEVS);
         for path in entries(&files.host.root.path(&self.directory), files, &mut reading) {
             // The editor nano leaves its copy of a domain as `NAME.xml.save`.
             let is_editor_s_copy = has_extension(&path.with_extension(""), "xml");
@@ -64,7 +75,8 @@ impl ClaimSource for Domains {
                 reading.add(&path, read_domain(&path, files));
             } else if has_extension(&path, "save") {
                 match read_save_image(&path, files) {
-                    Err(error) if is_editor_s_copy && error.kind() == io::ErrorKind::InvalidData => {}
+                    Err(error)
+                        if is_editor_s_copy && error.kind() == io::ErrorKind::InvalidData => {}
                     claims => reading.add(&path, claims),
                 }
             }
@@ -85,8 +97,8 @@ impl ClaimSource for Snapshots {
         true
     }
 
-    fn read(&self, files: &mut SourceFiles) -> Reading {
-        let mut reading = Reading::with_limit(MAX_HOSTDEVS);
+    fn read(&self, files: &mut SourceFiles) -> ClaimReading {
+        let mut reading = ClaimReading::with_limit(MAX_HOSTDEVS);
         let mut guests = entries(&files.host.root.path(&self.0), files, &mut reading);
         guests.retain(|path| path.is_dir());
         for directory in guests {
@@ -95,14 +107,17 @@ impl ClaimSource for Snapshots {
             snapshots.retain(|path| has_extension(path, "xml"));
             for path in snapshots {
                 let xml = files.read_text(&path, domain_xml::MAX_BYTES);
-                reading.add(&path, xml.and_then(|xml| domain_xml::parse_snapshot(&xml, &guest, files)));
+                reading.add(
+                    &path,
+                    xml.and_then(|xml| domain_xml::parse_snapshot(&xml, &guest, files)),
+                );
             }
         }
         reading
     }
 }
 
-fn entries(directory: &Path, files: &mut SourceFiles, reading: &mut Reading) -> Vec<PathBuf> {
+fn entries(directory: &Path, files: &mut SourceFiles, reading: &mut ClaimReading) -> Vec<PathBuf> {
     files.list(directory).unwrap_or_else(|error| {
         reading.note_unreadable(directory, &error);
         Vec::new()
@@ -120,5 +135,8 @@ fn read_domain(path: &Path, files: &mut SourceFiles) -> io::Result<Vec<Claim>> {
 
 fn read_save_image(path: &Path, files: &mut SourceFiles) -> io::Result<Vec<Claim>> {
     let xml = save_image::domain_xml(files.open(path)?)?;
-    Ok(vec![Claim { origin: Origin::SaveImage, ..domain_xml::parse_domain(&xml, files)? }])
+    Ok(vec![Claim {
+        origin: ClaimOrigin::SaveImage,
+        ..domain_xml::parse_domain(&xml, files)?
+    }])
 }

@@ -44,11 +44,11 @@ pub trait ClaimSource {
     }
 
     /// Reads every claim, and notes each file that cannot be understood.
-    fn read(&self, files: &mut SourceFiles) -> Reading;
+    fn read(&self, files: &mut SourceFiles) -> ClaimReading;
 }
 
 /// The result of reading one source.
-pub struct Reading {
+pub struct ClaimReading {
     pub claims: Vec<Claim>,
     /// Each entry has a path and the reason why that cannot be read.
     pub unreadable: Vec<String>,
@@ -56,9 +56,14 @@ pub struct Reading {
     max_devices: usize,
 }
 
-impl Reading {
+impl ClaimReading {
     fn with_limit(max_devices: usize) -> Self {
-        Self { claims: Vec::new(), unreadable: Vec::new(), devices: 0, max_devices }
+        Self {
+            claims: Vec::new(),
+            unreadable: Vec::new(),
+            devices: 0,
+            max_devices,
+        }
     }
 
     fn note_unreadable(&mut self, path: &Path, error: &io::Error) {
@@ -73,15 +78,24 @@ impl Reading {
             Err(error) => return self.note_unreadable(path, &error),
         };
         let count = |claim: &Claim| {
-            claim.devices.len() + claim.on_demand.iter().map(|vgpu| vgpu.parents.len()).sum::<usize>()
+            claim.devices.len()
+                + claim
+                    .on_demand
+                    .iter()
+                    .map(|vgpu| vgpu.parents.len())
+                    .sum::<usize>()
         };
         let devices = self.devices + claims.iter().map(count).sum::<usize>();
         if devices > self.max_devices {
-            let cause = format!("with it the guests there have more than {} hostdevs", self.max_devices);
+            let cause = format!(
+                "with it the guests there have more than {} hostdevs",
+                self.max_devices
+            );
             return self.note_unreadable(path, &io::Error::other(cause));
         }
         self.devices = devices;
-        self.claims.extend(claims.into_iter().filter(|claim| !claim.is_empty()));
+        self.claims
+            .extend(claims.into_iter().filter(|claim| !claim.is_empty()));
     }
 }
 
@@ -96,7 +110,9 @@ pub fn sources(settings: &HostSettings) -> Vec<Box<dyn ClaimSource>> {
 
 /// Whether a directory is on a file system that starts empty at each boot, so that its absence hides no guest.
 pub fn is_emptied_by_a_boot(directory: &str) -> bool {
-    ["/run", "/var/run"].iter().any(|run| Path::new(directory).starts_with(run))
+    ["/run", "/var/run"]
+        .iter()
+        .any(|run| Path::new(directory).starts_with(run))
 }
 
 fn clipped(text: &str) -> String {

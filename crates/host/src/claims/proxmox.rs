@@ -6,9 +6,9 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use uuid::Uuid;
-use vgpuctl_core::model::{Claim, DeviceRef, Guest, OnDemandVgpu, Origin, PciAddress};
+use vgpuctl_core::model::{Claim, ClaimOrigin, DeviceRef, Guest, OnDemandVgpu, PciAddress};
 
-use super::{ClaimSource, Reading, SourceFiles, clipped, qemu};
+use super::{ClaimReading, ClaimSource, SourceFiles, clipped, qemu};
 use crate::Host;
 
 /// This is a link to the node's own part of the cluster file system, and is absent until that is mounted.
@@ -40,12 +40,15 @@ impl ClaimSource for VmConfigs {
     }
 
     fn remedy_if_absent(&self, host: &Host) -> Option<&'static str> {
-        host.root.path(QM).exists().then_some("start pve-cluster.service, which mounts it")
+        host.root
+            .path(QM)
+            .exists()
+            .then_some("start pve-cluster.service, which mounts it")
     }
 
-    fn read(&self, files: &mut SourceFiles) -> Reading {
+    fn read(&self, files: &mut SourceFiles) -> ClaimReading {
         let root = files.host.root.clone();
-        let mut reading = Reading::with_limit(MAX_DEVICES);
+        let mut reading = ClaimReading::with_limit(MAX_DEVICES);
         let directory = root.path(VM_CONFIGS);
         let paths = files.list(&directory).unwrap_or_else(|error| {
             reading.note_unreadable(&directory, &error);
@@ -68,7 +71,11 @@ impl ClaimSource for VmConfigs {
         let reservations = parse_reservations(&reservations, files);
         for path in &paths {
             let Some(vmid) = vmid_of(path) else { continue };
-            let vm = Vm { vmid, mappings: &mappings, reserved: reservations.get(&vmid) };
+            let vm = Vm {
+                vmid,
+                mappings: &mappings,
+                reserved: reservations.get(&vmid),
+            };
             let config = files.read_text(path, MAX_FILE_BYTES);
             reading.add(path, config.and_then(|config| vm.claims(&config, files)));
         }
@@ -77,7 +84,11 @@ impl ClaimSource for VmConfigs {
 }
 
 fn vmid_of(path: &Path) -> Option<u32> {
-    path.file_name()?.to_str()?.strip_suffix(".conf")?.parse().ok()
+    path.file_name()?
+        .to_str()?
+        .strip_suffix(".conf")?
+        .parse()
+        .ok()
 }
 
 /// One section of a VM config. The live config is the first, and has no header.
@@ -92,16 +103,31 @@ fn parse_sections(config: &str) -> Vec<Section<'_>> {
     let is_snapshot_name = |name: &str| {
         name.len() >= 2
             && name.starts_with(|first: char| first.is_ascii_alphabetic())
-            && name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '-'))
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '-'))
     };
-    let mut sections = vec![Section { snapshot: None, values: BTreeMap::new() }];
+    let mut sections = vec![Section {
+        snapshot: None,
+        values: BTreeMap::new(),
+    }];
     let mut is_skipping = false;
     for line in config.lines().map(str::trim_end) {
-        if let Some(name) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+        if let Some(name) = line
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+        {
             is_skipping = !is_snapshot_name(name);
-            let snapshot = if name.eq_ignore_ascii_case("pending") { None } else { Some(name) };
+            let snapshot = if name.eq_ignore_ascii_case("pending") {
+                None
+            } else {
+                Some(name)
+            };
             if !is_skipping {
-                sections.push(Section { snapshot, values: BTreeMap::new() });
+                sections.push(Section {
+                    snapshot,
+                    values: BTreeMap::new(),
+                });
             }
         } else if !is_skipping
             && let (Some((key, value)), Some(section)) = (line.split_once(':'), sections.last_mut())
@@ -122,21 +148,29 @@ struct Vm<'a> {
 impl Vm<'_> {
     fn claims(&self, config: &str, files: &mut SourceFiles) -> io::Result<Vec<Claim>> {
         let sections = parse_sections(config);
-        let live = |key: &str| sections.first().and_then(|section| section.values.get(key).copied());
+        let live = |key: &str| {
+            sections
+                .first()
+                .and_then(|section| section.values.get(key).copied())
+        };
         // QEMU is given the same name, so the guest is also known as the holder of its devices.
         let name = live("name").filter(|name| !name.is_empty());
         let name = name.map_or_else(|| format!("vm{}", self.vmid), clipped);
         let uuid = live("smbios1").and_then(|smbios| property(smbios, "uuid")?.parse().ok());
-        let guest = Guest { name, uuid, running: false };
+        let guest = Guest {
+            name,
+            uuid,
+            running: false,
+        };
         let is_template = matches!(live("template"), Some("1" | "on" | "yes" | "true"));
 
         let mut claims = Vec::new();
         let mut devices = 0;
         for section in &sections {
             let origin = match section.snapshot {
-                Some(name) => Origin::Snapshot(clipped(name)),
-                None if is_template => Origin::Template,
-                None => Origin::Definition,
+                Some(name) => ClaimOrigin::Snapshot(clipped(name)),
+                None if is_template => ClaimOrigin::Template,
+                None => ClaimOrigin::Definition,
             };
             let mut claim = Claim::new(guest.clone(), origin, Vec::new());
             match self.add_devices(section, &mut claim, files) {
@@ -144,20 +178,46 @@ impl Vm<'_> {
                 Err(error) if !claim.is_advisory() => return Err(error),
                 _ => {}
             }
-            devices +=
-                claim.devices.len() + claim.on_demand.iter().map(|own| own.parents.len()).sum::<usize>();
+            devices += claim.devices.len()
+                + claim
+                    .on_demand
+                    .iter()
+                    .map(|own| own.parents.len())
+                    .sum::<usize>();
             if devices > MAX_DEVICES {
-                return Err(io::Error::other(format!("it has more than {MAX_DEVICES} hostdevs")));
+                return Err(io::Error::other(format!(
+                    "it has more than {MAX_DEVICES} hostdevs"
+                )));
             }
             claims.push(claim);
         }
 
         // The vGPU of a starting VM exists for a moment before QEMU opens it, and a little after QEMU has ended.
-        let created = claims.iter().filter(|claim| claim.is_binding()).flat_map(|claim| &claim.on_demand);
+        let created = claims
+            .iter()
+            .filter(|claim| claim.is_binding())
+            .flat_map(|claim| &claim.on_demand);
         let mdevs = created.map(|vgpu| DeviceRef::Mdev(vgpu.uuid)).collect();
-        let functions = self.reserved.into_iter().flatten().copied().map(DeviceRef::Pci).collect();
-        claims.push(Claim::new(guest.clone(), Origin::CreatedAtStart, mdevs));
-        claims.push(Claim::new(Guest { running: true, ..guest }, Origin::CreatedAtStart, functions));
+        let functions = self
+            .reserved
+            .into_iter()
+            .flatten()
+            .copied()
+            .map(DeviceRef::Pci)
+            .collect();
+        claims.push(Claim::new(
+            guest.clone(),
+            ClaimOrigin::CreatedAtStart,
+            mdevs,
+        ));
+        claims.push(Claim::new(
+            Guest {
+                running: true,
+                ..guest
+            },
+            ClaimOrigin::CreatedAtStart,
+            functions,
+        ));
         Ok(claims)
     }
 
@@ -169,8 +229,15 @@ impl Vm<'_> {
     ) -> io::Result<()> {
         for index in 0..HOSTPCI_ENTRIES {
             let key = format!("hostpci{index}");
-            let Some(entry) = section.values.get(key.as_str()) else { continue };
-            let bad = || io::Error::other(format!("its `{key}: {}` cannot be understood", clipped(entry)));
+            let Some(entry) = section.values.get(key.as_str()) else {
+                continue;
+            };
+            let bad = || {
+                io::Error::other(format!(
+                    "its `{key}: {}` cannot be understood",
+                    clipped(entry)
+                ))
+            };
             let functions = self.functions_of(entry).ok_or_else(bad)?;
             match property(entry, "mdev") {
                 Some(type_id) => claim.on_demand.push(OnDemandVgpu {
@@ -178,7 +245,9 @@ impl Vm<'_> {
                     uuid: self.mdev_uuid(index).ok_or_else(bad)?,
                     parents: functions,
                 }),
-                None => claim.devices.extend(functions.into_iter().map(DeviceRef::Pci)),
+                None => claim
+                    .devices
+                    .extend(functions.into_iter().map(DeviceRef::Pci)),
             }
         }
         if let Some(arguments) = section.values.get("args") {
@@ -195,8 +264,12 @@ impl Vm<'_> {
         let functions = match property(entry, "mapping") {
             Some(name) => self.mappings.get(name).cloned().unwrap_or_default(),
             None => {
-                let bare =
-                    || entry.split(',').map(str::trim).find(|part| !part.is_empty() && !part.contains('='));
+                let bare = || {
+                    entry
+                        .split(',')
+                        .map(str::trim)
+                        .find(|part| !part.is_empty() && !part.contains('='))
+                };
                 parse_functions(property(entry, "host").or_else(bare)?)?
             }
         };
@@ -205,13 +278,16 @@ impl Vm<'_> {
 
     /// Proxmox writes the entry's index and the VMID as decimal digits.
     fn mdev_uuid(&self, index: u32) -> Option<Uuid> {
-        format!("{index:08}-0000-0000-0000-{:012}", self.vmid).parse().ok()
+        format!("{index:08}-0000-0000-0000-{:012}", self.vmid)
+            .parse()
+            .ok()
     }
 }
 
 /// Finds a value in `name=value,name=value`.
 fn property<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    text.split(',').find_map(|part| part.trim().strip_prefix(name)?.strip_prefix('='))
+    text.split(',')
+        .find_map(|part| part.trim().strip_prefix(name)?.strip_prefix('='))
 }
 
 /// Reads addresses that `;` joins. An address with no function stands for every function of its slot.
@@ -233,14 +309,20 @@ fn parse_functions(text: &str) -> Option<Vec<PciAddress>> {
 fn parse_mappings(text: &str, node: &str) -> Mappings {
     let mut mappings = Mappings::new();
     let mut name = "";
-    for line in text.lines().filter(|line| !line.trim_start().starts_with('#')) {
+    for line in text
+        .lines()
+        .filter(|line| !line.trim_start().starts_with('#'))
+    {
         if !line.starts_with(char::is_whitespace) {
             name = line.trim();
         } else if let Some(("map", properties)) = line.trim().split_once(char::is_whitespace)
             && property(properties, "node") == Some(node)
             && let Some(functions) = property(properties, "path").and_then(parse_functions)
         {
-            mappings.entry(name.to_owned()).or_default().extend(functions);
+            mappings
+                .entry(name.to_owned())
+                .or_default()
+                .extend(functions);
         }
     }
     mappings
@@ -249,7 +331,11 @@ fn parse_mappings(text: &str, node: &str) -> Mappings {
 /// Reads lines of `ADDRESS VMID time:EPOCH` or `ADDRESS VMID pid:PID`, and gives those that still hold, by VMID.
 fn parse_reservations(text: &str, files: &SourceFiles) -> BTreeMap<u32, Vec<PciAddress>> {
     let kernel = &files.host.kernel;
-    let now = kernel.date().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+    let now = kernel
+        .date()
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_secs();
     let parse = |line: &str| {
         let mut words = line.split_whitespace();
         let address: PciAddress = words.next()?.parse().ok()?;

@@ -16,7 +16,10 @@ pub fn devices(arguments: &[String], files: &mut SourceFiles) -> io::Result<Vec<
     let mut properties = Properties::new();
     for (option, value) in arguments.iter().zip(arguments.iter().skip(1)) {
         // QEMU takes each option with one dash or two.
-        match option.strip_prefix("--").or_else(|| option.strip_prefix('-')) {
+        match option
+            .strip_prefix("--")
+            .or_else(|| option.strip_prefix('-'))
+        {
             Some("device") => properties.extend(of_device(value)?),
             Some("set") => properties.extend(of_set(value)),
             Some("global") => properties.extend(of_global(value)),
@@ -24,7 +27,9 @@ pub fn devices(arguments: &[String], files: &mut SourceFiles) -> io::Result<Vec<
             _ => {}
         }
     }
-    let named = properties.iter().filter_map(|(name, value)| device(name, value, files).transpose());
+    let named = properties
+        .iter()
+        .filter_map(|(name, value)| device(name, value, files).transpose());
     named.collect()
 }
 
@@ -35,7 +40,12 @@ pub fn device(property: &str, value: &str, files: &SourceFiles) -> io::Result<Op
         "sysfsdev" => sysfs_device(Path::new(value), files),
         _ => return Ok(None),
     };
-    let unknown = || io::Error::other(format!("QEMU's `{property}={}` names no device", clipped(value)));
+    let unknown = || {
+        io::Error::other(format!(
+            "QEMU's `{property}={}` names no device",
+            clipped(value)
+        ))
+    };
     device.map(Some).ok_or_else(unknown)
 }
 
@@ -45,14 +55,21 @@ fn is_vfio_pci(driver: &str) -> bool {
 }
 
 fn value_of<'a>(properties: &'a Properties, name: &str) -> &'a str {
-    properties.iter().rfind(|(own, _)| own == name).map_or("", |(_, value)| value)
+    properties
+        .iter()
+        .rfind(|(own, _)| own == name)
+        .map_or("", |(_, value)| value)
 }
 
 /// Splits `a,b=c,d=e`, where a doubled comma is a comma, and a first word with no `=` is the driver.
 fn split_properties(text: &str) -> Properties {
     let text = text.replace(",,", "\0");
     let property = |(position, part): (usize, &str)| {
-        let unnamed = if position == 0 { ("driver", part) } else { (part, "on") };
+        let unnamed = if position == 0 {
+            ("driver", part)
+        } else {
+            (part, "on")
+        };
         let (name, value) = part.split_once('=').unwrap_or(unnamed);
         (name.to_owned(), value.replace('\0', ","))
     };
@@ -65,12 +82,21 @@ fn of_device(text: &str) -> io::Result<Properties> {
         // QEMU's JSON also takes strings in single quotes.
         let object: serde_json::Map<String, serde_json::Value> = serde_json::from_str(text)
             .or_else(|error| serde_json::from_str(&text.replace('\'', "\"")).map_err(|_| error))
-            .map_err(|error| io::Error::other(format!("the JSON of a QEMU `-device` is bad: {error}")))?;
-        object.into_iter().filter_map(|(name, value)| Some((name, value.as_str()?.to_owned()))).collect()
+            .map_err(|error| {
+                io::Error::other(format!("the JSON of a QEMU `-device` is bad: {error}"))
+            })?;
+        object
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value.as_str()?.to_owned())))
+            .collect()
     } else {
         split_properties(text)
     };
-    Ok(if is_vfio_pci(value_of(&properties, "driver")) { properties } else { Properties::new() })
+    Ok(if is_vfio_pci(value_of(&properties, "driver")) {
+        properties
+    } else {
+        Properties::new()
+    })
 }
 
 /// Reads `-set device.ID.PROPERTY=VALUE`. It does not say which driver the device has.
@@ -89,7 +115,9 @@ pub fn may_be_of_vfio_pci(property: &str, value: &str) -> bool {
 fn of_global(text: &str) -> Option<(String, String)> {
     let (name, value) = text.split_once('=')?;
     match name.split_once('.') {
-        Some((driver, property)) => is_vfio_pci(driver).then(|| (property.to_owned(), value.to_owned())),
+        Some((driver, property)) => {
+            is_vfio_pci(driver).then(|| (property.to_owned(), value.to_owned()))
+        }
         None => global_property(&split_properties(text)),
     }
 }
@@ -103,15 +131,27 @@ fn global_property(properties: &Properties) -> Option<(String, String)> {
 fn of_config_file(path: &str, files: &mut SourceFiles) -> io::Result<Properties> {
     let text = files
         .read_text(&files.host.root.path(path), MAX_CONFIG_BYTES)
-        .map_err(|error| io::Error::other(format!("QEMU's `-readconfig {}`: {error}", clipped(path))))?;
+        .map_err(|error| {
+            io::Error::other(format!("QEMU's `-readconfig {}`: {error}", clipped(path)))
+        })?;
     let mut sections: Vec<(&str, Properties)> = Vec::new();
-    for line in text.lines().map(str::trim).filter(|line| !line.starts_with('#')) {
+    for line in text
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.starts_with('#'))
+    {
         if let Some(header) = line.strip_prefix('[') {
-            sections.push((header.split([' ', '\t', ']']).next().unwrap_or_default(), Properties::new()));
+            sections.push((
+                header.split([' ', '\t', ']']).next().unwrap_or_default(),
+                Properties::new(),
+            ));
         } else if let (Some((name, value)), Some((_, properties))) =
             (line.split_once('='), sections.last_mut())
         {
-            properties.push((name.trim().to_owned(), value.split('"').nth(1).unwrap_or_default().to_owned()));
+            properties.push((
+                name.trim().to_owned(),
+                value.split('"').nth(1).unwrap_or_default().to_owned(),
+            ));
         }
     }
     let mut found = Properties::new();
@@ -127,11 +167,19 @@ fn of_config_file(path: &str, files: &mut SourceFiles) -> io::Result<Properties>
 
 /// Reads `[domain:]bus:slot.function`, whose numbers are hexadecimal and of any width.
 fn host_address(text: &str) -> Option<PciAddress> {
-    let number =
-        |part: &str| u32::from_str_radix(part.trim().to_ascii_lowercase().trim_start_matches("0x"), 16);
+    let number = |part: &str| {
+        u32::from_str_radix(
+            part.trim().to_ascii_lowercase().trim_start_matches("0x"),
+            16,
+        )
+    };
     let (location, function) = text.split_once('.')?;
-    let numbers: Vec<u32> =
-        location.split(':').chain([function]).map(number).collect::<Result<_, _>>().ok()?;
+    let numbers: Vec<u32> = location
+        .split(':')
+        .chain([function])
+        .map(number)
+        .collect::<Result<_, _>>()
+        .ok()?;
     match numbers[..] {
         [bus, slot, function] => PciAddress::new(0, bus, slot, function),
         [domain, bus, slot, function] => PciAddress::new(domain, bus, slot, function),
@@ -143,9 +191,12 @@ fn host_address(text: &str) -> Option<PciAddress> {
 /// exist, so that link is not followed: SR-IOV's offset and stride say where it leads.
 fn sysfs_device(path: &Path, files: &SourceFiles) -> Option<DeviceRef> {
     let name = path.file_name()?.to_str()?;
-    let Some(index) = name.strip_prefix("virtfn") else { return name.parse().ok() };
+    let Some(index) = name.strip_prefix("virtfn") else {
+        return name.parse().ok();
+    };
     let gpu: PciAddress = path.parent()?.file_name()?.to_str()?.parse().ok()?;
     let number = |file| pci::number(&files.host, &pci::path(gpu, file)).ok();
     let distance = number("sriov_stride")?.checked_mul(index.parse().ok()?)?;
-    gpu.offset(distance.checked_add(number("sriov_offset")?)?).map(DeviceRef::Pci)
+    gpu.offset(distance.checked_add(number("sriov_offset")?)?)
+        .map(DeviceRef::Pci)
 }

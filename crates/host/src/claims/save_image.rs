@@ -15,20 +15,30 @@ const LATEST_VERSION: u32 = 2;
 pub fn domain_xml(image: impl Read) -> io::Result<String> {
     let mut image = BufReader::new(image);
     let mut header = Vec::new();
-    image.by_ref().take(HEADER_BYTES as u64).read_to_end(&mut header)?;
+    image
+        .by_ref()
+        .take(HEADER_BYTES as u64)
+        .read_to_end(&mut header)?;
     let numbers = MAGICS.iter().find_map(|magic| header.strip_prefix(*magic));
     let Some(version) = numbers.and_then(|numbers| numbers.first_chunk::<4>()) else {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, "it is not a save image of libvirt's"));
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidData,
+            "it is not a save image of libvirt's",
+        ));
     };
     // libvirt reads an image of either byte order.
     let version = u32::from_le_bytes(*version).min(u32::from_be_bytes(*version));
     if version > LATEST_VERSION {
-        return Err(io::Error::other(format!("it is a save image of the unknown version {version}")));
+        return Err(io::Error::other(format!(
+            "it is a save image of the unknown version {version}"
+        )));
     }
     let mut xml = Vec::new();
     image.take(MAX_BYTES).read_until(0, &mut xml)?;
     if xml.pop() != Some(0) {
-        return Err(io::Error::other(format!("its XML is cut short, or larger than {MAX_BYTES} bytes")));
+        return Err(io::Error::other(format!(
+            "its XML is cut short, or larger than {MAX_BYTES} bytes"
+        )));
     }
     Ok(String::from_utf8_lossy(&xml).into_owned())
 }
@@ -43,7 +53,10 @@ mod tests {
 
     #[test]
     fn the_xml_is_read_up_to_its_nul_in_either_byte_order() {
-        for (magic, version) in [("LibvirtQemudSave", [2, 0, 0, 0]), ("LibvirtQemudPart", [0, 0, 0, 1])] {
+        for (magic, version) in [
+            ("LibvirtQemudSave", [2, 0, 0, 0]),
+            ("LibvirtQemudPart", [0, 0, 0, 1]),
+        ] {
             let xml = domain_xml(&image(magic, version, "<domain/>\0<cookie/>\0QEVM")[..]);
             assert_eq!(xml.unwrap(), "<domain/>");
         }
@@ -53,10 +66,22 @@ mod tests {
     fn an_image_that_cannot_be_understood_is_an_error() {
         for (bytes, cause) in [
             (Vec::new(), "not a save image"),
-            (image("LibvirtQemudSave", [3, 0, 0, 0], "<domain/>\0"), "unknown version 3"),
-            (image("LibvirtQemudSave", [2, 0, 0, 0], "<domain>"), "cut short"),
+            (
+                image("LibvirtQemudSave", [3, 0, 0, 0], "<domain/>\0"),
+                "unknown version 3",
+            ),
+            (
+                image("LibvirtQemudSave", [2, 0, 0, 0], "<domain>"),
+                "cut short",
+            ),
         ] {
-            assert!(domain_xml(&bytes[..]).unwrap_err().to_string().contains(cause), "{cause}");
+            assert!(
+                domain_xml(&bytes[..])
+                    .unwrap_err()
+                    .to_string()
+                    .contains(cause),
+                "{cause}"
+            );
         }
     }
 }

@@ -36,8 +36,15 @@ impl FileStamp {
         let found = fs::metadata(path).map_err(|error| error.kind())?;
         let since_epoch = Duration::new(found.ctime().unsigned_abs(), 0)
             .saturating_add(Duration::from_nanos(found.ctime_nsec().unsigned_abs()));
-        let changed = SystemTime::UNIX_EPOCH.checked_add(since_epoch).ok_or(io::ErrorKind::InvalidData)?;
-        Ok(Self { device: found.dev(), inode: found.ino(), size: found.len(), changed })
+        let changed = SystemTime::UNIX_EPOCH
+            .checked_add(since_epoch)
+            .ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Self {
+            device: found.dev(),
+            inode: found.ino(),
+            size: found.len(),
+            changed,
+        })
     }
 }
 
@@ -64,50 +71,75 @@ impl SourceFiles {
     /// Gives the entries of a directory in name order. One that does not exist has none.
     pub(super) fn list(&mut self, directory: &Path) -> io::Result<Vec<PathBuf>> {
         let listed = files::list(directory);
-        self.listings.push((directory.to_owned(), listed.as_ref().ok().cloned()));
+        self.listings
+            .push((directory.to_owned(), listed.as_ref().ok().cloned()));
         listed
     }
 
     pub(super) fn read_text(&mut self, path: &Path, limit: u64) -> io::Result<String> {
         self.stamps.push((path.to_owned(), FileStamp::of(path)));
-        Ok(encoding_rs::UTF_8.decode(&files::read(path, limit)?).0.into_owned())
+        Ok(encoding_rs::UTF_8
+            .decode(&files::read(path, limit)?)
+            .0
+            .into_owned())
     }
 
     /// Opens a file of which only the start is needed.
     pub(super) fn open(&mut self, path: &Path) -> io::Result<File> {
         self.stamps.push((path.to_owned(), FileStamp::of(path)));
         let file = files::open(path)?;
-        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+        if file.metadata()?.is_file() {
+            Ok(file)
+        } else {
+            Err(io::Error::other("it is not a regular file"))
+        }
     }
 
     /// Gives `None` if there is no such directory, or it cannot be reached.
     pub fn identify(&mut self, directory: &str) -> Option<DirectoryIdentity> {
         let identity = self.identity_now(directory);
-        self.identities.push((directory.to_owned(), identity.clone()));
+        self.identities
+            .push((directory.to_owned(), identity.clone()));
         identity
     }
 
     fn identity_now(&self, directory: &str) -> Option<DirectoryIdentity> {
         let root = &self.host.root;
-        let own = fs::metadata(root.path(directory)).ok().filter(Metadata::is_dir)?;
+        let own = fs::metadata(root.path(directory))
+            .ok()
+            .filter(Metadata::is_dir)?;
         let is_on_same_file_system = |ancestor: &&Path| {
-            fs::metadata(root.path(&ancestor.to_string_lossy())).is_ok_and(|other| other.dev() == own.dev())
+            fs::metadata(root.path(&ancestor.to_string_lossy()))
+                .is_ok_and(|other| other.dev() == own.dev())
         };
-        let created = own.created().ok().and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        let created = own
+            .created()
+            .ok()
+            .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
         Some(DirectoryIdentity {
             inode: own.ino(),
             created: created.and_then(|time| u64::try_from(time.as_nanos()).ok()),
-            depth_in_file_system: Path::new(directory).ancestors().take_while(is_on_same_file_system).count(),
+            depth_in_file_system: Path::new(directory)
+                .ancestors()
+                .take_while(is_on_same_file_system)
+                .count(),
         })
     }
 
     /// Whether reading the sources again is sure to give the same result. It opens no file.
     pub fn is_unchanged(&self) -> bool {
         let was_at_rest = |stamp: &FileStamp| {
-            self.began.duration_since(stamp.changed).is_ok_and(|age| age > TIMESTAMP_RESOLUTION)
+            self.began
+                .duration_since(stamp.changed)
+                .is_ok_and(|age| age > TIMESTAMP_RESOLUTION)
         };
-        self.identities.iter().all(|(directory, identity)| self.identity_now(directory) == *identity)
-            && self.listings.iter().all(|(directory, entries)| files::list(directory).ok() == *entries)
+        self.identities
+            .iter()
+            .all(|(directory, identity)| self.identity_now(directory) == *identity)
+            && self
+                .listings
+                .iter()
+                .all(|(directory, entries)| files::list(directory).ok() == *entries)
             && self
                 .stamps
                 .iter()
@@ -130,7 +162,10 @@ mod tests {
             for path in files.list(&host.root.path("/guests")).unwrap() {
                 files.read_text(&path, 100).unwrap();
             }
-            files.began = fs::metadata(host.root.path("/guests/old.xml")).unwrap().modified().unwrap();
+            files.began = fs::metadata(host.root.path("/guests/old.xml"))
+                .unwrap()
+                .modified()
+                .unwrap();
             assert!(!files.is_unchanged());
 
             files.began += TIMESTAMP_RESOLUTION * 2;

@@ -11,14 +11,20 @@ const MAX_NAMESPACES: usize = 256;
 
 /// It only has to follow XML as far as that is well formed, since the parser stops there.
 pub fn check(xml: &str) -> Result<(), String> {
-    if xml.bytes().filter(|byte| matches!(byte, b'<' | b'=')).count() > MAX_MARKS {
+    if xml
+        .bytes()
+        .filter(|byte| matches!(byte, b'<' | b'='))
+        .count()
+        > MAX_MARKS
+    {
         return Err(format!("it has more than {MAX_MARKS} tags and attributes"));
     }
     let (mut rest, mut depth, mut namespaces) = (xml, 0usize, 0);
     while let Some((_, markup)) = rest.split_once('<') {
         let brackets = [("!--", "-->"), ("![CDATA[", "]]>"), ("?", "?>"), ("/", ">")];
-        if let Some((inside, end)) =
-            brackets.iter().find_map(|(start, end)| Some((markup.strip_prefix(start)?, end)))
+        if let Some((inside, end)) = brackets
+            .iter()
+            .find_map(|(start, end)| Some((markup.strip_prefix(start)?, end)))
         {
             depth = depth.saturating_sub(markup.starts_with('/').into());
             rest = inside.split_once(end).map_or("", |(_, after)| after);
@@ -30,7 +36,9 @@ pub fn check(xml: &str) -> Result<(), String> {
         if depth > MAX_DEPTH {
             return Err(format!("it is nested more than {MAX_DEPTH} deep"));
         } else if tag.attributes > MAX_ATTRIBUTES {
-            return Err(format!("it has an element with more than {MAX_ATTRIBUTES} attributes"));
+            return Err(format!(
+                "it has an element with more than {MAX_ATTRIBUTES} attributes"
+            ));
         } else if namespaces > MAX_NAMESPACES {
             return Err(format!("it declares more than {MAX_NAMESPACES} namespaces"));
         }
@@ -53,7 +61,11 @@ impl<'a> StartTag<'a> {
         while let Some(at) = text.find(['>', '"', '\'']) {
             let (before, mark, after) = (&text[..at], &text[at..=at], &text[at + 1..]);
             if mark == ">" {
-                return Self { is_empty: before.ends_with('/'), rest: after, ..tag };
+                return Self {
+                    is_empty: before.ends_with('/'),
+                    rest: after,
+                    ..tag
+                };
             }
             tag.attributes += 1;
             tag.namespaces += usize::from(before.contains("xmlns"));

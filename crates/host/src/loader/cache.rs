@@ -15,7 +15,11 @@ const HWCAPS_SECTION: u32 = 1;
 /// An entry with this bit in its `hwcap` has the index of a `glibc-hwcaps` directory in the low half.
 const IN_HWCAPS_DIR: u64 = 1 << 62;
 /// An entry's `flags` for a 64-bit glibc library of this architecture.
-const NATIVE: u32 = if cfg!(target_arch = "aarch64") { 0x0a03 } else { 0x0303 };
+const NATIVE: u32 = if cfg!(target_arch = "aarch64") {
+    0x0a03
+} else {
+    0x0303
+};
 /// Entries may share their strings, so a small file could otherwise unfold into gigabytes.
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
@@ -52,7 +56,8 @@ struct Strings<'a> {
 impl Strings<'_> {
     /// The string whose offset is stored at `at`.
     fn get(&mut self, at: usize) -> Option<Vec<u8>> {
-        let text = std::ffi::CStr::from_bytes_until_nul(self.bytes.get(offset(self.bytes, at)?..)?).ok()?;
+        let text = std::ffi::CStr::from_bytes_until_nul(self.bytes.get(offset(self.bytes, at)?..)?)
+            .ok()?;
         self.left = self.left.checked_sub(text.count_bytes() + 1)?;
         Some(text.to_bytes().to_vec())
     }
@@ -84,7 +89,10 @@ impl Cache {
         if !bytes.starts_with(MAGIC) {
             return None;
         }
-        let mut strings = Strings { bytes, left: MAX_TEXT_BYTES };
+        let mut strings = Strings {
+            bytes,
+            left: MAX_TEXT_BYTES,
+        };
         let mut entries = Vec::new();
         for index in 0..offset(bytes, 20)? {
             let at = HEADER_BYTES + ENTRY_BYTES * index;
@@ -100,15 +108,30 @@ impl Cache {
         if hwcaps_dirs.is_empty() {
             entries.retain(|entry| entry.hwcap & IN_HWCAPS_DIR == 0);
         }
-        Some(Self { entries, hwcaps_dirs })
+        Some(Self {
+            entries,
+            hwcaps_dirs,
+        })
     }
 
     /// Makes `path` the one native library of this name.
     pub fn set(&mut self, name: &str, path: &str) {
         let name = name.as_bytes().to_vec();
-        self.entries.retain(|entry| entry.name != name || entry.flags != NATIVE);
-        let at = self.entries.partition_point(|entry| compare_names(&entry.name, &name).is_gt());
-        self.entries.insert(at, Entry { flags: NATIVE, name, path: path.into(), os_version: 0, hwcap: 0 });
+        self.entries
+            .retain(|entry| entry.name != name || entry.flags != NATIVE);
+        let at = self
+            .entries
+            .partition_point(|entry| compare_names(&entry.name, &name).is_gt());
+        self.entries.insert(
+            at,
+            Entry {
+                flags: NATIVE,
+                name,
+                path: path.into(),
+                os_version: 0,
+                hwcap: 0,
+            },
+        );
     }
 
     /// The limits of [`Self::parse`] keep every offset within 32 bits.
@@ -125,18 +148,35 @@ impl Cache {
         for entry in &self.entries {
             push_numbers(
                 &mut table,
-                &[entry.flags, add_string(&entry.name), add_string(&entry.path), entry.os_version],
+                &[
+                    entry.flags,
+                    add_string(&entry.name),
+                    add_string(&entry.path),
+                    entry.os_version,
+                ],
             );
             table.extend(entry.hwcap.to_le_bytes());
         }
         let dirs: Vec<u32> = self.hwcaps_dirs.iter().map(|dir| add_string(dir)).collect();
         strings.resize(strings.len().next_multiple_of(4), 0);
-        let extension = if dirs.is_empty() { 0 } else { (strings_start + strings.len()) as u32 };
+        let extension = if dirs.is_empty() {
+            0
+        } else {
+            (strings_start + strings.len()) as u32
+        };
 
         let mut bytes = MAGIC.to_vec();
         push_numbers(
             &mut bytes,
-            &[self.entries.len() as u32, strings.len() as u32, LITTLE_ENDIAN, extension, 0, 0, 0],
+            &[
+                self.entries.len() as u32,
+                strings.len() as u32,
+                LITTLE_ENDIAN,
+                extension,
+                0,
+                0,
+                0,
+            ],
         );
         bytes.extend(table);
         bytes.extend(strings);
@@ -144,7 +184,14 @@ impl Cache {
             // The extension has one section, whose content follows its own 8 bytes and the section's 16.
             push_numbers(
                 &mut bytes,
-                &[EXTENSION_MAGIC, 1, HWCAPS_SECTION, 0, extension + 24, 4 * dirs.len() as u32],
+                &[
+                    EXTENSION_MAGIC,
+                    1,
+                    HWCAPS_SECTION,
+                    0,
+                    extension + 24,
+                    4 * dirs.len() as u32,
+                ],
             );
             push_numbers(&mut bytes, &dirs);
         }
@@ -165,12 +212,16 @@ enum NamePart {
 
 fn compare_names(left: &[u8], right: &[u8]) -> Ordering {
     fn parts(name: &[u8]) -> impl Iterator<Item = NamePart> {
-        let append =
-            |number: u64, digit: &u8| number.saturating_mul(10).saturating_add((digit - b'0').into());
-        name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit()).map(move |run| match run {
-            [character] if !character.is_ascii_digit() => NamePart::Character(*character),
-            digits => NamePart::Number(digits.iter().fold(0, append)),
-        })
+        let append = |number: u64, digit: &u8| {
+            number
+                .saturating_mul(10)
+                .saturating_add((digit - b'0').into())
+        };
+        name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit())
+            .map(move |run| match run {
+                [character] if !character.is_ascii_digit() => NamePart::Character(*character),
+                digits => NamePart::Number(digits.iter().fold(0, append)),
+            })
     }
     parts(left).cmp(parts(right))
 }
@@ -196,13 +247,19 @@ mod tests {
         let mut bytes = OLD_MAGIC.to_vec();
         push_numbers(&mut bytes, &[1, NATIVE, 0, 0, 0]);
         bytes.extend(own_cache());
-        assert_eq!(Cache::parse(&bytes).unwrap(), Cache::parse(&own_cache()).unwrap());
+        assert_eq!(
+            Cache::parse(&bytes).unwrap(),
+            Cache::parse(&own_cache()).unwrap()
+        );
     }
 
     #[test]
     fn a_damaged_cache_is_refused_or_read_and_causes_no_panic() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut cache = Cache { hwcaps_dirs: vec![b"x86-64-v3".to_vec()], ..Cache::default() };
+        let mut cache = Cache {
+            hwcaps_dirs: vec![b"x86-64-v3".to_vec()],
+            ..Cache::default()
+        };
         cache.set("liba.so.1", "/lib/liba.so.1");
         assert_eq!(Cache::parse(&cache.to_bytes()).as_ref(), Some(&cache));
         let mut refused = 0;

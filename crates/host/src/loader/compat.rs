@@ -26,8 +26,12 @@ pub fn libraries(rootfs: &Rootfs, driver: Version) -> Vec<String> {
         .iter()
         .filter_map(|name| Some((name, name.strip_prefix("libcuda.so.")?.parse().ok()?)))
         .collect();
-    let [(name, version)] = versioned[..] else { return Vec::new() };
-    let Ok(start) = rootfs.read(&format!("{DIR}/{name}"), NOTES_WITHIN_BYTES) else { return Vec::new() };
+    let [(name, version)] = versioned[..] else {
+        return Vec::new();
+    };
+    let Ok(start) = rootfs.read(&format!("{DIR}/{name}"), NOTES_WITHIN_BYTES) else {
+        return Vec::new();
+    };
     let is_preferred = match note(&start) {
         Some(note) => version > driver && note.driver.contains(&driver.major),
         None => version.major > driver.major,
@@ -36,8 +40,15 @@ pub fn libraries(rootfs: &Rootfs, driver: Version) -> Vec<String> {
 }
 
 fn note(library: &[u8]) -> Option<Note> {
-    let owner = library.windows(NOTE_OWNER.len()).position(|window| window == NOTE_OWNER)?;
-    let mut texts = library.get(owner + NOTE_OWNER.len()..)?.split(|byte| *byte == 0);
+    let owner = library
+        .windows(NOTE_OWNER.len())
+        .position(|window| window == NOTE_OWNER)?;
+    let mut texts = library
+        .get(owner + NOTE_OWNER.len()..)?
+        .split(|byte| *byte == 0);
     let text = texts.find(|text| !text.is_empty())?;
-    serde_json::Deserializer::from_slice(text).into_iter().next()?.ok()
+    serde_json::Deserializer::from_slice(text)
+        .into_iter()
+        .next()?
+        .ok()
 }

@@ -28,23 +28,32 @@ const COMPAT_CONF: &str = "00-vgpuctl-compat.conf";
 pub fn update_cache(bundle: &Path, driver: Version, libraries: &[String]) -> io::Result<()> {
     let config: serde_json::Value =
         serde_json::from_slice(&files::read(&bundle.join("config.json"), MAX_CONFIG_BYTES)?)?;
-    let root = config["root"]["path"].as_str().ok_or_else(|| io::Error::other("its config names no root"))?;
+    let root = config["root"]["path"]
+        .as_str()
+        .ok_or_else(|| io::Error::other("its config names no root"))?;
     let rootfs = Rootfs::open(&bundle.join(root))?;
 
-    let mut paths: BTreeMap<String, String> =
-        libraries.iter().map(|name| (name.clone(), format!("{LIB64}/{name}"))).collect();
+    let mut paths: BTreeMap<String, String> = libraries
+        .iter()
+        .map(|name| (name.clone(), format!("{LIB64}/{name}")))
+        .collect();
     let newer = compat::libraries(&rootfs, driver);
-    paths.extend(newer.iter().map(|name| (name.clone(), format!("{}/{name}", compat::DIR))));
+    paths.extend(
+        newer
+            .iter()
+            .map(|name| (name.clone(), format!("{}/{name}", compat::DIR))),
+    );
 
     let mut cache = match rootfs.read("/etc/ld.so.cache", MAX_CACHE_BYTES + 1) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Cache::default(),
         Err(error) => return Err(error),
         Ok(bytes) if bytes.len() as u64 > MAX_CACHE_BYTES => {
-            return Err(io::Error::other(format!("its cache is larger than {MAX_CACHE_BYTES} bytes")));
+            return Err(io::Error::other(format!(
+                "its cache is larger than {MAX_CACHE_BYTES} bytes"
+            )));
         }
-        Ok(bytes) => {
-            Cache::parse(&bytes).ok_or_else(|| io::Error::other("its cache is in no format of glibc's"))?
-        }
+        Ok(bytes) => Cache::parse(&bytes)
+            .ok_or_else(|| io::Error::other("its cache is in no format of glibc's"))?,
     };
     for (name, path) in &paths {
         cache.set(name, path);
@@ -54,7 +63,11 @@ pub fn update_cache(bundle: &Path, driver: Version, libraries: &[String]) -> io:
     let noted = if newer.is_empty() {
         rootfs.remove("/etc/ld.so.conf.d", COMPAT_CONF)
     } else {
-        rootfs.replace("/etc/ld.so.conf.d", COMPAT_CONF, format!("{}\n", compat::DIR).as_bytes())
+        rootfs.replace(
+            "/etc/ld.so.conf.d",
+            COMPAT_CONF,
+            format!("{}\n", compat::DIR).as_bytes(),
+        )
     };
     match noted {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

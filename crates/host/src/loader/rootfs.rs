@@ -23,19 +23,33 @@ impl Rootfs {
 
     /// It crosses no mount, since a volume holds the host's files, and `/dev` the host's devices.
     fn open_inside(&self, path: &str, flags: OFlag) -> io::Result<OwnedFd> {
-        let resolve =
-            ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS | ResolveFlag::RESOLVE_NO_XDEV;
-        Ok(openat2(&self.0, path, OpenHow::new().flags(flags | OFlag::O_CLOEXEC).resolve(resolve))?)
+        let resolve = ResolveFlag::RESOLVE_IN_ROOT
+            | ResolveFlag::RESOLVE_NO_MAGICLINKS
+            | ResolveFlag::RESOLVE_NO_XDEV;
+        Ok(openat2(
+            &self.0,
+            path,
+            OpenHow::new()
+                .flags(flags | OFlag::O_CLOEXEC)
+                .resolve(resolve),
+        )?)
     }
 
     /// At most the first `limit` bytes of a regular file.
     pub fn read(&self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
         // An image can hold a device node, and merely opening one can have an effect.
-        if !File::from(self.open_inside(path, OFlag::O_PATH)?).metadata()?.is_file() {
-            return Err(io::Error::other(format!("its {path} is not a regular file")));
+        if !File::from(self.open_inside(path, OFlag::O_PATH)?)
+            .metadata()?
+            .is_file()
+        {
+            return Err(io::Error::other(format!(
+                "its {path} is not a regular file"
+            )));
         }
         let mut bytes = Vec::new();
-        File::from(self.open_inside(path, OFlag::O_NONBLOCK)?).take(limit).read_to_end(&mut bytes)?;
+        File::from(self.open_inside(path, OFlag::O_NONBLOCK)?)
+            .take(limit)
+            .read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 
@@ -63,6 +77,10 @@ impl Rootfs {
     }
 
     pub fn remove(&self, dir: &str, name: &str) -> io::Result<()> {
-        Ok(unlinkat(self.open_inside(dir, OFlag::O_DIRECTORY)?, name, UnlinkatFlags::NoRemoveDir)?)
+        Ok(unlinkat(
+            self.open_inside(dir, OFlag::O_DIRECTORY)?,
+            name,
+            UnlinkatFlags::NoRemoveDir,
+        )?)
     }
 }

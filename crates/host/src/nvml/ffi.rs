@@ -10,11 +10,12 @@ use std::ptr::null_mut;
 use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::error::NvmlError as WrapperError;
 use nvml_wrapper_sys::bindings as sys;
-use vgpuctl_core::model::{Engines, PciAddress, Span};
+use vgpuctl_core::model::{EngineUtilization, PciAddress, SliceRange};
 use vgpuctl_core::paths::Root;
 
 use super::{
-    Answer, Capability, Client, ComputeProfile, InstanceProfile, MigMode, Nvml, NvmlCode, NvmlError, NvmlGpu,
+    ComputeProfile, InstanceProfile, MigMode, Nvml, NvmlCode, NvmlError, NvmlGpu, NvmlProcess,
+    NvmlResult, VgpuCapability,
 };
 
 const FILE_NAME: &str = "libnvidia-ml.so.1";
@@ -36,8 +37,12 @@ macro_rules! call {
     };
 }
 
-fn status(function: &'static str, code: sys::nvmlReturn_t) -> Answer<()> {
-    if code == 0 { Ok(()) } else { Err(NvmlError::Call(function, NvmlCode(code))) }
+fn status(function: &'static str, code: sys::nvmlReturn_t) -> NvmlResult<()> {
+    if code == 0 {
+        Ok(())
+    } else {
+        Err(NvmlError::Call(function, NvmlCode(code)))
+    }
 }
 
 /// NVML's structs and handles, for which all-zero bytes are a valid value.
@@ -71,13 +76,16 @@ impl Plain for sys::nvmlVgpuPlacementList_v1_t {}
 impl Plain for sys::nvmlVgpuPlacementList_v2_t {}
 
 /// The value that a call writes through its pointer.
-fn out<T: Plain>(call: impl FnOnce(*mut T) -> Answer<()>) -> Answer<T> {
+fn out<T: Plain>(call: impl FnOnce(*mut T) -> NvmlResult<()>) -> NvmlResult<T> {
     let mut value = T::zero();
     call(&raw mut value).map(|()| value)
 }
 
 /// The entries that a call writes into a buffer of at least `room`, whose size it is given in the count.
-fn list<T: Plain>(room: u32, call: impl FnOnce(*mut T, *mut u32) -> Answer<()>) -> Answer<Vec<T>> {
+fn list<T: Plain>(
+    room: u32,
+    call: impl FnOnce(*mut T, *mut u32) -> NvmlResult<()>,
+) -> NvmlResult<Vec<T>> {
     let mut count = room.max(ROOM);
     let mut entries = vec![T::zero(); count as usize];
     call(entries.as_mut_ptr(), &raw mut count)?;
@@ -86,8 +94,10 @@ fn list<T: Plain>(room: u32, call: impl FnOnce(*mut T, *mut u32) -> Answer<()>) 
 }
 
 /// All ones in a field mean that it has no value.
-fn clients(call: impl FnOnce(*mut sys::nvmlProcessInfo_t, *mut u32) -> Answer<()>) -> Answer<Vec<Client>> {
-    let client = |info: &sys::nvmlProcessInfo_t| Client {
+fn clients(
+    call: impl FnOnce(*mut sys::nvmlProcessInfo_t, *mut u32) -> NvmlResult<()>,
+) -> NvmlResult<Vec<NvmlProcess>> {
+    let client = |info: &sys::nvmlProcessInfo_t| NvmlProcess {
         pid: info.pid,
         instance: Some(info.gpuInstanceId).filter(|id| *id != u32::MAX),
         memory_bytes: Some(info.usedGpuMemory).filter(|bytes| *bytes != u64::MAX),
@@ -95,10 +105,13 @@ fn clients(call: impl FnOnce(*mut sys::nvmlProcessInfo_t, *mut u32) -> Answer<()
     Ok(list(ROOM, call)?.iter().map(client).collect())
 }
 
-fn text(call: impl FnOnce(*mut c_char, u32) -> Answer<()>) -> Answer<String> {
+fn text(call: impl FnOnce(*mut c_char, u32) -> NvmlResult<()>) -> NvmlResult<String> {
     let mut bytes = [0u8; 128];
     call(bytes.as_mut_ptr().cast(), 128)?;
-    Ok(String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned())
+    Ok(
+        String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default())
+            .into_owned(),
+    )
 }
 
 /// What `NVML_STRUCT_VERSION` gives; the bindings lack it.
@@ -113,21 +126,36 @@ pub struct Library {
 impl Library {
     pub fn new(root: &Root) -> Self {
         let is_real = root.dir() == Path::new("/");
-        Self { path: if is_real { FILE_NAME.into() } else { root.path("/usr/lib").join(FILE_NAME) } }
+        Self {
+            path: if is_real {
+                FILE_NAME.into()
+            } else {
+                root.path("/usr/lib").join(FILE_NAME)
+            },
+        }
     }
 
-    fn open_with(&self, flags: InitFlags, gpu: PciAddress) -> Answer<Session> {
-        let initialised = nvml_wrapper::Nvml::builder().lib_path(self.path.as_os_str()).flags(flags).init();
+    fn open_with(&self, flags: InitFlags, gpu: PciAddress) -> NvmlResult<Session> {
+        let initialised = nvml_wrapper::Nvml::builder()
+            .lib_path(self.path.as_os_str())
+            .flags(flags)
+            .init();
         let nvml = initialised.map_err(|error| match error {
             WrapperError::LibloadingError(cause) => NvmlError::Library(cause.to_string()),
             WrapperError::FailedToLoadSymbol(cause) => NvmlError::Library(cause),
             other => NvmlError::Call("nvmlInit", NvmlCode(other.into())),
         })?;
-        let mut session = Session { nvml, device: null_mut() };
+        let mut session = Session {
+            nvml,
+            device: null_mut(),
+        };
         let (domain, bus, slot, function) = gpu.parts();
-        let bus_id =
-            CString::new(format!("{domain:08X}:{bus:02X}:{slot:02X}.{function}")).unwrap_or_default();
-        call!(session, nvmlDeviceGetHandleByPciBusId_v2(bus_id.as_ptr(), &raw mut session.device))?;
+        let bus_id = CString::new(format!("{domain:08X}:{bus:02X}:{slot:02X}.{function}"))
+            .unwrap_or_default();
+        call!(
+            session,
+            nvmlDeviceGetHandleByPciBusId_v2(bus_id.as_ptr(), &raw mut session.device)
+        )?;
         Ok(session)
     }
 }
@@ -135,9 +163,13 @@ impl Library {
 impl Nvml for Library {
     /// Without `NO_ATTACH` the library may initialise every GPU of the host, at seconds for each. NVIDIA does not
     /// promise a handle under that flag, so a library that gives none is asked again without it.
-    fn open(&self, gpu: PciAddress) -> Answer<Box<dyn NvmlGpu>> {
-        let final_codes =
-            [NvmlCode::NO_PERMISSION, NvmlCode::DRIVER_NOT_LOADED, NvmlCode::GPU_IS_LOST, NvmlCode::TIMEOUT];
+    fn open(&self, gpu: PciAddress) -> NvmlResult<Box<dyn NvmlGpu>> {
+        let final_codes = [
+            NvmlCode::NO_PERMISSION,
+            NvmlCode::DRIVER_NOT_LOADED,
+            NvmlCode::GPU_IS_LOST,
+            NvmlCode::TIMEOUT,
+        ];
         let session = match self.open_with(InitFlags::NO_ATTACH, gpu) {
             Err(error) if !final_codes.iter().any(|code| error.is(*code)) => {
                 self.open_with(InitFlags::empty(), gpu)
@@ -154,7 +186,7 @@ struct Session {
 }
 
 impl Session {
-    fn instance(&self, id: u32) -> Answer<sys::nvmlGpuInstance_t> {
+    fn instance(&self, id: u32) -> NvmlResult<sys::nvmlGpuInstance_t> {
         out(|handle| call!(self, nvmlDeviceGetGpuInstanceById(self.device, id, handle)))
     }
 
@@ -167,118 +199,169 @@ impl Session {
 }
 
 impl NvmlGpu for Session {
-    fn name(&self) -> Answer<String> {
+    fn name(&self) -> NvmlResult<String> {
         text(|buffer, size| call!(self, nvmlDeviceGetName(self.device, buffer, size)))
     }
 
-    fn uuid(&self) -> Answer<String> {
+    fn uuid(&self) -> NvmlResult<String> {
         text(|buffer, size| call!(self, nvmlDeviceGetUUID(self.device, buffer, size)))
     }
 
-    fn memory_bytes(&self) -> Answer<u64> {
-        out(|memory| call!(self, nvmlDeviceGetMemoryInfo(self.device, memory))).map(|memory| memory.total)
+    fn memory_bytes(&self) -> NvmlResult<u64> {
+        out(|memory| call!(self, nvmlDeviceGetMemoryInfo(self.device, memory)))
+            .map(|memory| memory.total)
     }
 
-    fn reserved_bytes(&self) -> Answer<u64> {
+    fn reserved_bytes(&self) -> NvmlResult<u64> {
         let version = version::<sys::nvmlMemory_v2_t>(2);
-        let mut memory = sys::nvmlMemory_v2_t { version, total: 0, reserved: 0, free: 0, used: 0 };
-        call!(self, nvmlDeviceGetMemoryInfo_v2(self.device, &raw mut memory)).map(|()| memory.reserved)
+        let mut memory = sys::nvmlMemory_v2_t {
+            version,
+            total: 0,
+            reserved: 0,
+            free: 0,
+            used: 0,
+        };
+        call!(
+            self,
+            nvmlDeviceGetMemoryInfo_v2(self.device, &raw mut memory)
+        )
+        .map(|()| memory.reserved)
     }
 
-    fn virtualization_mode(&self) -> Answer<u32> {
+    fn virtualization_mode(&self) -> NvmlResult<u32> {
         out(|mode| call!(self, nvmlDeviceGetVirtualizationMode(self.device, mode)))
     }
 
-    fn host_vgpu_mode(&self) -> Answer<u32> {
+    fn host_vgpu_mode(&self) -> NvmlResult<u32> {
         out(|mode| call!(self, nvmlDeviceGetHostVgpuMode(self.device, mode)))
     }
 
-    fn vgpu_capability(&self, capability: Capability) -> Answer<bool> {
-        out(|has| call!(self, nvmlDeviceGetVgpuCapabilities(self.device, capability as u32, has)))
-            .map(|has| has != 0)
+    fn vgpu_capability(&self, capability: VgpuCapability) -> NvmlResult<bool> {
+        out(|has| {
+            call!(
+                self,
+                nvmlDeviceGetVgpuCapabilities(self.device, capability as u32, has)
+            )
+        })
+        .map(|has| has != 0)
     }
 
-    fn compute_capability(&self) -> Answer<u32> {
+    fn compute_capability(&self) -> NvmlResult<u32> {
         let (mut major, mut minor) = (0, 0);
-        call!(self, nvmlDeviceGetCudaComputeCapability(self.device, &raw mut major, &raw mut minor))?;
+        call!(
+            self,
+            nvmlDeviceGetCudaComputeCapability(self.device, &raw mut major, &raw mut minor)
+        )?;
         Ok(major.unsigned_abs())
     }
 
-    fn persistence_mode(&self) -> Answer<bool> {
-        out(|mode| call!(self, nvmlDeviceGetPersistenceMode(self.device, mode))).map(|mode| mode != 0)
+    fn persistence_mode(&self) -> NvmlResult<bool> {
+        out(|mode| call!(self, nvmlDeviceGetPersistenceMode(self.device, mode)))
+            .map(|mode| mode != 0)
     }
 
-    fn recovery_action(&self) -> Answer<u32> {
+    fn recovery_action(&self) -> NvmlResult<u32> {
         let mut field = sys::nvmlFieldValue_t {
             fieldId: sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
             ..Plain::zero()
         };
-        call!(self, nvmlDeviceGetFieldValues(self.device, 1, &raw mut field))?;
+        call!(
+            self,
+            nvmlDeviceGetFieldValues(self.device, 1, &raw mut field)
+        )?;
         status("nvmlDeviceGetFieldValues", field.nvmlReturn)?;
         // SAFETY: every member of the union is a plain number, and all of it was zeroed before the call. The
         // members overlap from their low bytes, so a small value reads the same whichever integer was written.
         Ok(unsafe { field.value.uiVal })
     }
 
-    fn has_active_nvlink(&self) -> Answer<bool> {
+    fn has_active_nvlink(&self) -> NvmlResult<bool> {
         for link in 0..MAX_NVLINKS {
             match out(|state| call!(self, nvmlDeviceGetNvLinkState(self.device, link, state))) {
                 Ok(0) => {}
                 Ok(_) => return Ok(true),
-                Err(error) if error.is(NvmlCode::NOT_SUPPORTED) || error.is(NvmlCode::INVALID_ARGUMENT) => {}
+                Err(error)
+                    if error.is(NvmlCode::NOT_SUPPORTED)
+                        || error.is(NvmlCode::INVALID_ARGUMENT) => {}
                 Err(error) => return Err(error),
             }
         }
         Ok(false)
     }
 
-    fn compute_processes(&self) -> Answer<Vec<Client>> {
+    fn compute_processes(&self) -> NvmlResult<Vec<NvmlProcess>> {
         clients(|infos, count| {
-            call!(self, nvmlDeviceGetComputeRunningProcesses_v3(self.device, count, infos))
+            call!(
+                self,
+                nvmlDeviceGetComputeRunningProcesses_v3(self.device, count, infos)
+            )
         })
     }
 
-    fn mps_processes(&self) -> Answer<Vec<Client>> {
+    fn mps_processes(&self) -> NvmlResult<Vec<NvmlProcess>> {
         clients(|infos, count| {
-            call!(self, nvmlDeviceGetMPSComputeRunningProcesses_v3(self.device, count, infos))
+            call!(
+                self,
+                nvmlDeviceGetMPSComputeRunningProcesses_v3(self.device, count, infos)
+            )
         })
     }
 
-    fn process_utilization(&self) -> Answer<Vec<(u32, u32)>> {
+    fn process_utilization(&self) -> NvmlResult<Vec<(u32, u32)>> {
         let samples = list(ROOM, |samples, count| {
-            call!(self, nvmlDeviceGetProcessUtilization(self.device, samples, count, 0))
+            call!(
+                self,
+                nvmlDeviceGetProcessUtilization(self.device, samples, count, 0)
+            )
         })?;
-        Ok(samples.iter().map(|sample| (sample.pid, sample.smUtil)).collect())
+        Ok(samples
+            .iter()
+            .map(|sample| (sample.pid, sample.smUtil))
+            .collect())
     }
 
-    fn supported_vgpus(&self) -> Answer<Vec<u32>> {
-        list(ROOM, |ids, count| call!(self, nvmlDeviceGetSupportedVgpus(self.device, count, ids)))
+    fn supported_vgpus(&self) -> NvmlResult<Vec<u32>> {
+        list(ROOM, |ids, count| {
+            call!(self, nvmlDeviceGetSupportedVgpus(self.device, count, ids))
+        })
     }
 
-    fn type_name(&self, type_id: u32) -> Answer<String> {
+    fn type_name(&self, type_id: u32) -> NvmlResult<String> {
         text(|buffer, mut size| call!(self, nvmlVgpuTypeGetName(type_id, buffer, &raw mut size)))
     }
 
-    fn type_framebuffer_bytes(&self, type_id: u32) -> Answer<u64> {
+    fn type_framebuffer_bytes(&self, type_id: u32) -> NvmlResult<u64> {
         out(|bytes| call!(self, nvmlVgpuTypeGetFramebufferSize(type_id, bytes)))
     }
 
-    fn type_max_instances(&self, type_id: u32) -> Answer<u32> {
-        out(|count| call!(self, nvmlVgpuTypeGetMaxInstances(self.device, type_id, count)))
+    fn type_max_instances(&self, type_id: u32) -> NvmlResult<u32> {
+        out(|count| {
+            call!(
+                self,
+                nvmlVgpuTypeGetMaxInstances(self.device, type_id, count)
+            )
+        })
     }
 
-    fn type_gpu_instance_profile(&self, type_id: u32) -> Answer<u32> {
+    fn type_gpu_instance_profile(&self, type_id: u32) -> NvmlResult<u32> {
         out(|id| call!(self, nvmlVgpuTypeGetGpuInstanceProfileId(type_id, id)))
     }
 
-    fn type_max_per_gpu_instance(&self, type_id: u32) -> Answer<u32> {
+    fn type_max_per_gpu_instance(&self, type_id: u32) -> NvmlResult<u32> {
         let version = version::<sys::nvmlVgpuTypeMaxInstance_t>(1);
-        let mut query = sys::nvmlVgpuTypeMaxInstance_t { version, vgpuTypeId: type_id, maxInstancePerGI: 0 };
-        call!(self, nvmlVgpuTypeGetMaxInstancesPerGpuInstance(&raw mut query))
-            .map(|()| query.maxInstancePerGI)
+        let mut query = sys::nvmlVgpuTypeMaxInstance_t {
+            version,
+            vgpuTypeId: type_id,
+            maxInstancePerGI: 0,
+        };
+        call!(
+            self,
+            nvmlVgpuTypeGetMaxInstancesPerGpuInstance(&raw mut query)
+        )
+        .map(|()| query.maxInstancePerGI)
     }
 
-    fn type_placements(&self, type_id: u32) -> Answer<Vec<Span>> {
+    fn type_placements(&self, type_id: u32) -> NvmlResult<Vec<SliceRange>> {
         // Version 1 is version 2 without its last field, whose 0 asks for mixed-size placements.
         let ask = |version: u32| {
             let mut starts = vec![0u32; ROOM as usize];
@@ -288,11 +371,17 @@ impl NvmlGpu for Session {
                 placementIds: starts.as_mut_ptr(),
                 ..Plain::zero()
             };
-            call!(self, nvmlDeviceGetVgpuTypeSupportedPlacements(self.device, type_id, &raw mut query))?;
+            call!(
+                self,
+                nvmlDeviceGetVgpuTypeSupportedPlacements(self.device, type_id, &raw mut query)
+            )?;
             Ok(starts
                 .iter()
                 .take(query.count as usize)
-                .map(|start| Span { start: *start, size: query.placementSize })
+                .map(|start| SliceRange {
+                    start: *start,
+                    size: query.placementSize,
+                })
                 .collect())
         };
         match ask(version::<sys::nvmlVgpuPlacementList_v2_t>(2)) {
@@ -303,75 +392,109 @@ impl NvmlGpu for Session {
         }
     }
 
-    fn active_vgpus(&self) -> Answer<Vec<u32>> {
-        list(ROOM, |vgpus, count| call!(self, nvmlDeviceGetActiveVgpus(self.device, count, vgpus)))
+    fn active_vgpus(&self) -> NvmlResult<Vec<u32>> {
+        list(ROOM, |vgpus, count| {
+            call!(self, nvmlDeviceGetActiveVgpus(self.device, count, vgpus))
+        })
     }
 
-    fn vgpu_mdev_uuid(&self, vgpu: u32) -> Answer<String> {
+    fn vgpu_mdev_uuid(&self, vgpu: u32) -> NvmlResult<String> {
         text(|buffer, size| call!(self, nvmlVgpuInstanceGetMdevUUID(vgpu, buffer, size)))
     }
 
-    fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32> {
+    fn vgpu_gpu_instance(&self, vgpu: u32) -> NvmlResult<u32> {
         out(|id| call!(self, nvmlVgpuInstanceGetGpuInstanceId(vgpu, id)))
     }
 
-    fn vgpu_placement(&self, vgpu: u32) -> Answer<u32> {
+    fn vgpu_placement(&self, vgpu: u32) -> NvmlResult<u32> {
         let version = version::<sys::nvmlVgpuPlacementId_t>(1);
-        let mut query = sys::nvmlVgpuPlacementId_t { version, placementId: 0 };
-        call!(self, nvmlVgpuInstanceGetPlacementId(vgpu, &raw mut query)).map(|()| query.placementId)
+        let mut query = sys::nvmlVgpuPlacementId_t {
+            version,
+            placementId: 0,
+        };
+        call!(self, nvmlVgpuInstanceGetPlacementId(vgpu, &raw mut query))
+            .map(|()| query.placementId)
     }
 
-    fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String> {
+    fn vgpu_vm_id(&self, vgpu: u32) -> NvmlResult<String> {
         let mut kind = 0;
-        text(|buffer, size| call!(self, nvmlVgpuInstanceGetVmID(vgpu, buffer, size, &raw mut kind)))
+        text(|buffer, size| {
+            call!(
+                self,
+                nvmlVgpuInstanceGetVmID(vgpu, buffer, size, &raw mut kind)
+            )
+        })
     }
 
-    fn utilization(&self) -> Answer<u32> {
-        out(|rates| call!(self, nvmlDeviceGetUtilizationRates(self.device, rates))).map(|rates| rates.gpu)
+    fn utilization(&self) -> NvmlResult<u32> {
+        out(|rates| call!(self, nvmlDeviceGetUtilizationRates(self.device, rates)))
+            .map(|rates| rates.gpu)
     }
 
-    fn vgpu_utilization(&self) -> Answer<Vec<(u32, Engines)>> {
+    fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, EngineUtilization)>> {
         let mut kind = 0;
         let samples = list(ROOM, |samples, count| {
-            call!(self, nvmlDeviceGetVgpuUtilization(self.device, 0, &raw mut kind, count, samples))
+            call!(
+                self,
+                nvmlDeviceGetVgpuUtilization(self.device, 0, &raw mut kind, count, samples)
+            )
         })?;
         // SAFETY: every member of the union is a plain number, and all of it was zeroed before the call.
         let percent = |value: sys::nvmlValue_t| unsafe { value.uiVal };
-        let engines = |sample: &sys::nvmlVgpuInstanceUtilizationSample_t| Engines {
+        let engines = |sample: &sys::nvmlVgpuInstanceUtilizationSample_t| EngineUtilization {
             sm: percent(sample.smUtil),
             memory: percent(sample.memUtil),
             encoder: percent(sample.encUtil),
             decoder: percent(sample.decUtil),
         };
-        let known = samples.iter().filter(|_| kind == sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT);
-        Ok(known.map(|sample| (sample.vgpuInstance, engines(sample))).collect())
+        let known = samples
+            .iter()
+            .filter(|_| kind == sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT);
+        Ok(known
+            .map(|sample| (sample.vgpuInstance, engines(sample)))
+            .collect())
     }
 
-    fn vgpu_framebuffer_used(&self, vgpu: u32) -> Answer<u64> {
+    fn vgpu_framebuffer_used(&self, vgpu: u32) -> NvmlResult<u64> {
         out(|bytes| call!(self, nvmlVgpuInstanceGetFbUsage(vgpu, bytes)))
     }
 
-    fn vgpu_license(&self, vgpu: u32) -> Answer<(bool, u32)> {
+    fn vgpu_license(&self, vgpu: u32) -> NvmlResult<(bool, u32)> {
         let info = out(|info| call!(self, nvmlVgpuInstanceGetLicenseInfo_v2(vgpu, info)))?;
         Ok((info.isLicensed != 0, info.currentState))
     }
 
-    fn heterogeneous_mode(&self) -> Answer<bool> {
+    fn heterogeneous_mode(&self) -> NvmlResult<bool> {
         let mut query = Self::heterogeneous(false);
-        call!(self, nvmlDeviceGetVgpuHeterogeneousMode(self.device, &raw mut query)).map(|()| query.mode != 0)
+        call!(
+            self,
+            nvmlDeviceGetVgpuHeterogeneousMode(self.device, &raw mut query)
+        )
+        .map(|()| query.mode != 0)
     }
 
-    fn set_heterogeneous_mode(&self, enabled: bool) -> Answer<()> {
+    fn set_heterogeneous_mode(&self, enabled: bool) -> NvmlResult<()> {
         let wanted = Self::heterogeneous(enabled);
-        call!(self, nvmlDeviceSetVgpuHeterogeneousMode(self.device, &raw const wanted))
+        call!(
+            self,
+            nvmlDeviceSetVgpuHeterogeneousMode(self.device, &raw const wanted)
+        )
     }
 
-    fn scheduler_capabilities(&self) -> Answer<(Vec<u32>, RangeInclusive<u32>)> {
-        let found = out(|found| call!(self, nvmlDeviceGetVgpuSchedulerCapabilities(self.device, found)))?;
-        Ok((found.supportedSchedulers.to_vec(), found.minTimeslice..=found.maxTimeslice))
+    fn scheduler_capabilities(&self) -> NvmlResult<(Vec<u32>, RangeInclusive<u32>)> {
+        let found = out(|found| {
+            call!(
+                self,
+                nvmlDeviceGetVgpuSchedulerCapabilities(self.device, found)
+            )
+        })?;
+        Ok((
+            found.supportedSchedulers.to_vec(),
+            found.minTimeslice..=found.maxTimeslice,
+        ))
     }
 
-    fn scheduler_state(&self) -> Answer<(u32, Option<u32>)> {
+    fn scheduler_state(&self) -> NvmlResult<(u32, Option<u32>)> {
         let state = out(|state| call!(self, nvmlDeviceGetVgpuSchedulerState(self.device, state)))?;
         // SAFETY: every member of the union is plain integers, and all of it was zeroed before the call.
         let time_slice = unsafe { state.schedulerParams.vgpuSchedData.timeslice };
@@ -381,30 +504,52 @@ impl NvmlGpu for Session {
         ))
     }
 
-    fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> Answer<()> {
-        let mut state = sys::nvmlVgpuSchedulerSetState_t { schedulerPolicy: policy, ..Plain::zero() };
+    fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> NvmlResult<()> {
+        let mut state = sys::nvmlVgpuSchedulerSetState_t {
+            schedulerPolicy: policy,
+            ..Plain::zero()
+        };
         if let Some(nanos) = time_slice_ns {
             state.enableARRMode = sys::NVML_VGPU_SCHEDULER_ARR_DISABLE;
             state.schedulerParams.vgpuSchedData.timeslice = nanos;
         }
-        call!(self, nvmlDeviceSetVgpuSchedulerState(self.device, &raw mut state))
+        call!(
+            self,
+            nvmlDeviceSetVgpuSchedulerState(self.device, &raw mut state)
+        )
     }
 
-    fn mig_mode(&self) -> Answer<MigMode> {
+    fn mig_mode(&self) -> NvmlResult<MigMode> {
         let mut pending = 0;
-        let current =
-            out(|current| call!(self, nvmlDeviceGetMigMode(self.device, current, &raw mut pending)))?;
-        Ok(MigMode { current: current != 0, pending: pending != 0 })
+        let current = out(|current| {
+            call!(
+                self,
+                nvmlDeviceGetMigMode(self.device, current, &raw mut pending)
+            )
+        })?;
+        Ok(MigMode {
+            current: current != 0,
+            pending: pending != 0,
+        })
     }
 
-    fn set_mig_mode(&self, enabled: bool) -> Answer<Answer<()>> {
-        let activation =
-            out(|activation| call!(self, nvmlDeviceSetMigMode(self.device, enabled.into(), activation)))?;
+    fn set_mig_mode(&self, enabled: bool) -> NvmlResult<NvmlResult<()>> {
+        let activation = out(|activation| {
+            call!(
+                self,
+                nvmlDeviceSetMigMode(self.device, enabled.into(), activation)
+            )
+        })?;
         Ok(status("nvmlDeviceSetMigMode", activation))
     }
 
-    fn gpu_instance_profile(&self, index: u32) -> Answer<InstanceProfile> {
-        let info = out(|info| call!(self, nvmlDeviceGetGpuInstanceProfileInfo(self.device, index, info)))?;
+    fn gpu_instance_profile(&self, index: u32) -> NvmlResult<InstanceProfile> {
+        let info = out(|info| {
+            call!(
+                self,
+                nvmlDeviceGetGpuInstanceProfileInfo(self.device, index, info)
+            )
+        })?;
         Ok(InstanceProfile {
             id: info.id,
             slices: info.sliceCount,
@@ -413,46 +558,86 @@ impl NvmlGpu for Session {
         })
     }
 
-    fn gpu_instance_placements(&self, profile_id: u32) -> Answer<Vec<Span>> {
+    fn gpu_instance_placements(&self, profile_id: u32) -> NvmlResult<Vec<SliceRange>> {
         let found = list(ROOM, |spans, count| {
-            call!(self, nvmlDeviceGetGpuInstancePossiblePlacements_v2(self.device, profile_id, spans, count))
+            call!(
+                self,
+                nvmlDeviceGetGpuInstancePossiblePlacements_v2(
+                    self.device,
+                    profile_id,
+                    spans,
+                    count
+                )
+            )
         })?;
-        Ok(found.iter().map(|span| Span { start: span.start, size: span.size }).collect())
+        Ok(found
+            .iter()
+            .map(|span| SliceRange {
+                start: span.start,
+                size: span.size,
+            })
+            .collect())
     }
 
-    fn gpu_instances(&self, profile_id: u32, max: u32) -> Answer<Vec<(u32, Span)>> {
+    fn gpu_instances(&self, profile_id: u32, max: u32) -> NvmlResult<Vec<(u32, SliceRange)>> {
         let handles = list(max, |handles, count| {
-            call!(self, nvmlDeviceGetGpuInstances(self.device, profile_id, handles, count))
+            call!(
+                self,
+                nvmlDeviceGetGpuInstances(self.device, profile_id, handles, count)
+            )
         })?;
-        let infos =
-            handles.into_iter().map(|handle| out(|info| call!(self, nvmlGpuInstanceGetInfo(handle, info))));
+        let infos = handles
+            .into_iter()
+            .map(|handle| out(|info| call!(self, nvmlGpuInstanceGetInfo(handle, info))));
         infos
             .map(|info| {
-                info.map(|info| (info.id, Span { start: info.placement.start, size: info.placement.size }))
+                info.map(|info| {
+                    (
+                        info.id,
+                        SliceRange {
+                            start: info.placement.start,
+                            size: info.placement.size,
+                        },
+                    )
+                })
             })
             .collect()
     }
 
-    fn create_gpu_instance(&self, profile_id: u32, placement: Span) -> Answer<()> {
-        let span = sys::nvmlGpuInstancePlacement_t { start: placement.start, size: placement.size };
+    fn create_gpu_instance(&self, profile_id: u32, placement: SliceRange) -> NvmlResult<()> {
+        let span = sys::nvmlGpuInstancePlacement_t {
+            start: placement.start,
+            size: placement.size,
+        };
         out(|handle| {
             call!(
                 self,
-                nvmlDeviceCreateGpuInstanceWithPlacement(self.device, profile_id, &raw const span, handle)
+                nvmlDeviceCreateGpuInstanceWithPlacement(
+                    self.device,
+                    profile_id,
+                    &raw const span,
+                    handle
+                )
             )
         })
         .map(drop)
     }
 
-    fn destroy_gpu_instance(&self, instance: u32) -> Answer<()> {
+    fn destroy_gpu_instance(&self, instance: u32) -> NvmlResult<()> {
         let handle = self.instance(instance)?;
         call!(self, nvmlGpuInstanceDestroy(handle))
     }
 
-    fn compute_profile(&self, instance: u32, index: u32) -> Answer<ComputeProfile> {
-        let (handle, engines) = (self.instance(instance)?, sys::NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED);
+    fn compute_profile(&self, instance: u32, index: u32) -> NvmlResult<ComputeProfile> {
+        let (handle, engines) = (
+            self.instance(instance)?,
+            sys::NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED,
+        );
         let info = out(|info| {
-            call!(self, nvmlGpuInstanceGetComputeInstanceProfileInfo(handle, index, engines, info))
+            call!(
+                self,
+                nvmlGpuInstanceGetComputeInstanceProfileInfo(handle, index, engines, info)
+            )
         })?;
         Ok(ComputeProfile {
             id: info.id,
@@ -462,32 +647,53 @@ impl NvmlGpu for Session {
         })
     }
 
-    fn compute_placements(&self, instance: u32, profile_id: u32) -> Answer<Vec<Span>> {
+    fn compute_placements(&self, instance: u32, profile_id: u32) -> NvmlResult<Vec<SliceRange>> {
         let handle = self.instance(instance)?;
         let found = list(ROOM, |spans, count| {
-            call!(self, nvmlGpuInstanceGetComputeInstancePossiblePlacements(handle, profile_id, spans, count))
+            call!(
+                self,
+                nvmlGpuInstanceGetComputeInstancePossiblePlacements(
+                    handle, profile_id, spans, count
+                )
+            )
         })?;
-        Ok(found.iter().map(|span| Span { start: span.start, size: span.size }).collect())
+        Ok(found
+            .iter()
+            .map(|span| SliceRange {
+                start: span.start,
+                size: span.size,
+            })
+            .collect())
     }
 
-    fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> Answer<Vec<u32>> {
+    fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> NvmlResult<Vec<u32>> {
         let parent = self.instance(instance)?;
         let handles = list(max, |handles, count| {
-            call!(self, nvmlGpuInstanceGetComputeInstances(parent, profile_id, handles, count))
+            call!(
+                self,
+                nvmlGpuInstanceGetComputeInstances(parent, profile_id, handles, count)
+            )
         })?;
         handles
             .into_iter()
             .map(|handle| {
-                out(|info| call!(self, nvmlComputeInstanceGetInfo_v2(handle, info))).map(|info| info.id)
+                out(|info| call!(self, nvmlComputeInstanceGetInfo_v2(handle, info)))
+                    .map(|info| info.id)
             })
             .collect()
     }
 
-    fn create_compute_instance(&self, instance: u32, profile_id: u32, placement: Option<Span>) -> Answer<()> {
+    fn create_compute_instance(
+        &self,
+        instance: u32,
+        profile_id: u32,
+        placement: Option<SliceRange>,
+    ) -> NvmlResult<()> {
         let parent = self.instance(instance)?;
-        let created = match placement
-            .map(|span| sys::nvmlComputeInstancePlacement_t { start: span.start, size: span.size })
-        {
+        let created = match placement.map(|span| sys::nvmlComputeInstancePlacement_t {
+            start: span.start,
+            size: span.size,
+        }) {
             Some(span) => out(|handle| {
                 call!(
                     self,
@@ -499,16 +705,24 @@ impl NvmlGpu for Session {
                     )
                 )
             }),
-            None => {
-                out(|handle| call!(self, nvmlGpuInstanceCreateComputeInstance(parent, profile_id, handle)))
-            }
+            None => out(|handle| {
+                call!(
+                    self,
+                    nvmlGpuInstanceCreateComputeInstance(parent, profile_id, handle)
+                )
+            }),
         };
         created.map(drop)
     }
 
-    fn destroy_compute_instance(&self, instance: u32, id: u32) -> Answer<()> {
+    fn destroy_compute_instance(&self, instance: u32, id: u32) -> NvmlResult<()> {
         let parent = self.instance(instance)?;
-        let handle = out(|handle| call!(self, nvmlGpuInstanceGetComputeInstanceById(parent, id, handle)))?;
+        let handle = out(|handle| {
+            call!(
+                self,
+                nvmlGpuInstanceGetComputeInstanceById(parent, id, handle)
+            )
+        })?;
         call!(self, nvmlComputeInstanceDestroy(handle))
     }
 }

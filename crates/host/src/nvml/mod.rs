@@ -6,91 +6,96 @@ mod ffi;
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use vgpuctl_core::model::{Engines, PciAddress, Span};
+use vgpuctl_core::model::{EngineUtilization, PciAddress, SliceRange};
 
 pub use ffi::Library;
 
-pub type Answer<T> = Result<T, NvmlError>;
+pub type NvmlResult<T> = Result<T, NvmlError>;
 
 pub trait Nvml: Send + Sync {
     /// Initialises NVML until the result is dropped. Meanwhile `sriov-manage` cannot run.
-    fn open(&self, gpu: PciAddress) -> Answer<Box<dyn NvmlGpu>>;
+    fn open(&self, gpu: PciAddress) -> NvmlResult<Box<dyn NvmlGpu>>;
 }
 
 /// Instances go by their ids, because NVML's handles do not outlive a session.
 pub trait NvmlGpu {
-    fn name(&self) -> Answer<String>;
-    fn uuid(&self) -> Answer<String>;
-    fn memory_bytes(&self) -> Answer<u64>;
+    fn name(&self) -> NvmlResult<String>;
+    fn uuid(&self) -> NvmlResult<String>;
+    fn memory_bytes(&self) -> NvmlResult<u64>;
     /// The part of that which the driver and the firmware keep for themselves.
-    fn reserved_bytes(&self) -> Answer<u64>;
-    fn virtualization_mode(&self) -> Answer<u32>;
-    fn host_vgpu_mode(&self) -> Answer<u32>;
-    fn vgpu_capability(&self, capability: Capability) -> Answer<bool>;
+    fn reserved_bytes(&self) -> NvmlResult<u64>;
+    fn virtualization_mode(&self) -> NvmlResult<u32>;
+    fn host_vgpu_mode(&self) -> NvmlResult<u32>;
+    fn vgpu_capability(&self, capability: VgpuCapability) -> NvmlResult<bool>;
     /// The major number.
-    fn compute_capability(&self) -> Answer<u32>;
+    fn compute_capability(&self) -> NvmlResult<u32>;
     /// Whether the driver keeps the GPU initialised while it has no client.
-    fn persistence_mode(&self) -> Answer<bool>;
+    fn persistence_mode(&self) -> NvmlResult<bool>;
     /// What the driver says the GPU needs: 0 nothing, 1 a reset, 2 a reboot of the host, 3 an end to peer traffic,
     /// 4 to be drained and reset. Later drivers have more values, and those before 565 answer NOT_SUPPORTED.
-    fn recovery_action(&self) -> Answer<u32>;
+    fn recovery_action(&self) -> NvmlResult<u32>;
     /// Whether any NVLink of the GPU is up. A card that has none gives `false`.
-    fn has_active_nvlink(&self) -> Answer<bool>;
-    fn compute_processes(&self) -> Answer<Vec<Client>>;
+    fn has_active_nvlink(&self) -> NvmlResult<bool>;
+    fn compute_processes(&self) -> NvmlResult<Vec<NvmlProcess>>;
     /// The clients of MPS, which the list above may or may not have too.
-    fn mps_processes(&self) -> Answer<Vec<Client>>;
+    fn mps_processes(&self) -> NvmlResult<Vec<NvmlProcess>>;
     /// Each pid that has been at work lately, with its percentage. Not with MIG on.
-    fn process_utilization(&self) -> Answer<Vec<(u32, u32)>>;
+    fn process_utilization(&self) -> NvmlResult<Vec<(u32, u32)>>;
 
-    fn supported_vgpus(&self) -> Answer<Vec<u32>>;
-    fn type_name(&self, type_id: u32) -> Answer<String>;
-    fn type_framebuffer_bytes(&self, type_id: u32) -> Answer<u64>;
-    fn type_max_instances(&self, type_id: u32) -> Answer<u32>;
-    fn type_gpu_instance_profile(&self, type_id: u32) -> Answer<u32>;
-    fn type_max_per_gpu_instance(&self, type_id: u32) -> Answer<u32>;
+    fn supported_vgpus(&self) -> NvmlResult<Vec<u32>>;
+    fn type_name(&self, type_id: u32) -> NvmlResult<String>;
+    fn type_framebuffer_bytes(&self, type_id: u32) -> NvmlResult<u64>;
+    fn type_max_instances(&self, type_id: u32) -> NvmlResult<u32>;
+    fn type_gpu_instance_profile(&self, type_id: u32) -> NvmlResult<u32>;
+    fn type_max_per_gpu_instance(&self, type_id: u32) -> NvmlResult<u32>;
     /// For mixed-size mode.
-    fn type_placements(&self, type_id: u32) -> Answer<Vec<Span>>;
+    fn type_placements(&self, type_id: u32) -> NvmlResult<Vec<SliceRange>>;
 
     /// Only those whose guest has started.
-    fn active_vgpus(&self) -> Answer<Vec<u32>>;
-    fn vgpu_mdev_uuid(&self, vgpu: u32) -> Answer<String>;
-    fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32>;
+    fn active_vgpus(&self) -> NvmlResult<Vec<u32>>;
+    fn vgpu_mdev_uuid(&self, vgpu: u32) -> NvmlResult<String>;
+    fn vgpu_gpu_instance(&self, vgpu: u32) -> NvmlResult<u32>;
     /// The start of its framebuffer slot, in mixed-size mode.
-    fn vgpu_placement(&self, vgpu: u32) -> Answer<u32>;
+    fn vgpu_placement(&self, vgpu: u32) -> NvmlResult<u32>;
     /// The guest's UUID, or on other hypervisors than KVM a number.
-    fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String>;
+    fn vgpu_vm_id(&self, vgpu: u32) -> NvmlResult<String>;
 
     /// In percent. Not with MIG on.
-    fn utilization(&self) -> Answer<u32>;
+    fn utilization(&self) -> NvmlResult<u32>;
     /// By vGPU, over all the samples that the driver has kept. NOT_FOUND if it has none.
-    fn vgpu_utilization(&self) -> Answer<Vec<(u32, Engines)>>;
-    fn vgpu_framebuffer_used(&self, vgpu: u32) -> Answer<u64>;
+    fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, EngineUtilization)>>;
+    fn vgpu_framebuffer_used(&self, vgpu: u32) -> NvmlResult<u64>;
     /// Whether it is licensed, and its state. DRIVER_NOT_LOADED speaks of the guest's driver.
-    fn vgpu_license(&self, vgpu: u32) -> Answer<(bool, u32)>;
+    fn vgpu_license(&self, vgpu: u32) -> NvmlResult<(bool, u32)>;
 
-    fn heterogeneous_mode(&self) -> Answer<bool>;
-    fn set_heterogeneous_mode(&self, enabled: bool) -> Answer<()>;
+    fn heterogeneous_mode(&self) -> NvmlResult<bool>;
+    fn set_heterogeneous_mode(&self, enabled: bool) -> NvmlResult<()>;
     /// The policies, and the range of the time slice in nanoseconds.
-    fn scheduler_capabilities(&self) -> Answer<(Vec<u32>, RangeInclusive<u32>)>;
+    fn scheduler_capabilities(&self) -> NvmlResult<(Vec<u32>, RangeInclusive<u32>)>;
     /// The policy, and the time slice in nanoseconds unless the driver adapts it.
-    fn scheduler_state(&self) -> Answer<(u32, Option<u32>)>;
-    fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> Answer<()>;
+    fn scheduler_state(&self) -> NvmlResult<(u32, Option<u32>)>;
+    fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> NvmlResult<()>;
 
-    fn mig_mode(&self) -> Answer<MigMode>;
+    fn mig_mode(&self) -> NvmlResult<MigMode>;
     /// The inner result is the activation status: the call can succeed and leave the mode pending.
-    fn set_mig_mode(&self, enabled: bool) -> Answer<Answer<()>>;
+    fn set_mig_mode(&self, enabled: bool) -> NvmlResult<NvmlResult<()>>;
     /// By index. Every other call takes the id that this gives.
-    fn gpu_instance_profile(&self, index: u32) -> Answer<InstanceProfile>;
-    fn gpu_instance_placements(&self, profile_id: u32) -> Answer<Vec<Span>>;
+    fn gpu_instance_profile(&self, index: u32) -> NvmlResult<InstanceProfile>;
+    fn gpu_instance_placements(&self, profile_id: u32) -> NvmlResult<Vec<SliceRange>>;
     /// The id and placement of each. `max` is the profile's, since NVML takes no buffer size.
-    fn gpu_instances(&self, profile_id: u32, max: u32) -> Answer<Vec<(u32, Span)>>;
-    fn create_gpu_instance(&self, profile_id: u32, placement: Span) -> Answer<()>;
-    fn destroy_gpu_instance(&self, instance: u32) -> Answer<()>;
-    fn compute_profile(&self, instance: u32, index: u32) -> Answer<ComputeProfile>;
-    fn compute_placements(&self, instance: u32, profile_id: u32) -> Answer<Vec<Span>>;
-    fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> Answer<Vec<u32>>;
-    fn create_compute_instance(&self, instance: u32, profile_id: u32, placement: Option<Span>) -> Answer<()>;
-    fn destroy_compute_instance(&self, instance: u32, id: u32) -> Answer<()>;
+    fn gpu_instances(&self, profile_id: u32, max: u32) -> NvmlResult<Vec<(u32, SliceRange)>>;
+    fn create_gpu_instance(&self, profile_id: u32, placement: SliceRange) -> NvmlResult<()>;
+    fn destroy_gpu_instance(&self, instance: u32) -> NvmlResult<()>;
+    fn compute_profile(&self, instance: u32, index: u32) -> NvmlResult<ComputeProfile>;
+    fn compute_placements(&self, instance: u32, profile_id: u32) -> NvmlResult<Vec<SliceRange>>;
+    fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> NvmlResult<Vec<u32>>;
+    fn create_compute_instance(
+        &self,
+        instance: u32,
+        profile_id: u32,
+        placement: Option<SliceRange>,
+    ) -> NvmlResult<()>;
+    fn destroy_compute_instance(&self, instance: u32, id: u32) -> NvmlResult<()>;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +106,7 @@ pub struct MigMode {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Client {
+pub struct NvmlProcess {
     pub pid: u32,
     /// The id of its GPU instance.
     pub instance: Option<u32>,
@@ -109,7 +114,7 @@ pub struct Client {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Capability {
+pub enum VgpuCapability {
     MixedSeries = 1,
     MixedSizes = 2,
     MigTimeSlicing = 11,
@@ -192,13 +197,13 @@ impl NvmlError {
 
 /// Tells "this card or driver has no such thing" from a failure.
 pub trait OrUnsupported<T> {
-    fn or_unsupported(self) -> Answer<Option<T>>;
+    fn or_unsupported(self) -> NvmlResult<Option<T>>;
     /// Also takes a refusal for want of privilege as "none".
-    fn or_unseen(self) -> Answer<Option<T>>;
+    fn or_unseen(self) -> NvmlResult<Option<T>>;
 }
 
-impl<T> OrUnsupported<T> for Answer<T> {
-    fn or_unsupported(self) -> Answer<Option<T>> {
+impl<T> OrUnsupported<T> for NvmlResult<T> {
+    fn or_unsupported(self) -> NvmlResult<Option<T>> {
         // An older driver answers an index or capability that it does not know with INVALID_ARGUMENT.
         let absent = [
             NvmlCode::NOT_SUPPORTED,
@@ -212,7 +217,7 @@ impl<T> OrUnsupported<T> for Answer<T> {
         }
     }
 
-    fn or_unseen(self) -> Answer<Option<T>> {
+    fn or_unseen(self) -> NvmlResult<Option<T>> {
         match self {
             Err(error) if error.is(NvmlCode::NO_PERMISSION) => Ok(None),
             other => other.or_unsupported(),

@@ -12,10 +12,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vgpuctl_agent::reconcile::load_checked;
-use vgpuctl_core::model::{Code, Layout, PciAddress, Problem};
+use vgpuctl_core::model::{Layout, PciAddress, Problem, ProblemCode};
 use vgpuctl_core::paths;
 use vgpuctl_host::Host;
-use vgpuctl_host::owners::Link;
+use vgpuctl_host::owners::UnitSymlink;
 
 pub use handback::hand_back;
 pub use on_demand::NovaOptions;
@@ -26,7 +26,7 @@ const CONFIG_DIR: &str = "/etc/vgpuctl";
 /// How the host was, as far as adopting it changed that.
 #[derive(Default, Serialize, Deserialize)]
 struct Adoption {
-    links: Vec<Link>,
+    links: Vec<UnitSymlink>,
     /// What it wrote in the config's directory.
     files: Vec<String>,
     gpus: Vec<Former>,
@@ -35,13 +35,23 @@ struct Adoption {
 impl Adoption {
     /// Handing back makes the links as root, so one that leads out of systemd's directory is not believed.
     fn load(host: &Host) -> Result<Option<Self>, Problem> {
-        let is_name = |text: &String| Path::new(text).file_name().is_some_and(|name| *name == **text);
-        load_checked(&host.root, paths::ADOPTION, |adoption: &Self| {
-            match adoption.links.iter().all(|link| is_name(&link.dir) && is_name(&link.unit)) {
+        let is_name = |text: &String| {
+            Path::new(text)
+                .file_name()
+                .is_some_and(|name| *name == **text)
+        };
+        load_checked(
+            &host.root,
+            paths::ADOPTION,
+            |adoption: &Self| match adoption
+                .links
+                .iter()
+                .all(|link| is_name(&link.dir) && is_name(&link.unit))
+            {
                 true => Ok(()),
                 false => Err("it has a link outside systemd's directory"),
-            }
-        })
+            },
+        )
     }
 }
 
@@ -62,10 +72,12 @@ struct Saved {
 }
 
 /// The next boot reads the links anew in any case.
-fn reload_systemd(host: &Host, links: &[Link]) -> Option<Problem> {
-    let said = links.first().and_then(|_| vgpuctl_host::systemctl(host, &["daemon-reload"]).err())?;
+fn reload_systemd(host: &Host, links: &[UnitSymlink]) -> Option<Problem> {
+    let said = links
+        .first()
+        .and_then(|_| vgpuctl_host::systemctl(host, &["daemon-reload"]).err())?;
     Some(Problem::warning(
-        Code::UnitFailed,
+        ProblemCode::UnitFailed,
         format!("systemd did not reload: {said}"),
         "run `systemctl daemon-reload`",
     ))

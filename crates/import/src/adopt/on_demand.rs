@@ -5,12 +5,12 @@
 
 use std::path::PathBuf;
 
-use vgpuctl_agent::reconcile::{GpuReport, Report};
+use vgpuctl_agent::reconcile::{GpuReport, RunReport};
 use vgpuctl_core::capacity::room_for_type;
 use vgpuctl_core::config::{NovaRelease, NovaSettings};
-use vgpuctl_core::model::{Code, Gpu, Interface, Kind, Problem, VgpuType};
+use vgpuctl_core::model::{Gpu, Problem, ProblemCode, ProblemKind, VgpuInterface, VgpuType};
 use vgpuctl_host::{Host, files};
-use vgpuctl_nova::{Sources, View};
+use vgpuctl_nova::{LayoutSource, NovaConfSources};
 
 /// A platform that makes a vGPU at each start of a guest, and uses none that it has not made.
 struct Platform {
@@ -28,15 +28,27 @@ const PLATFORMS: [Platform; 5] = [
         paths: &["/etc/pve", "/usr/bin/pveversion", "/usr/sbin/qm"],
         needs_mdevs: false,
     },
-    Platform { name: "OpenNebula", paths: &["/var/tmp/one", "/var/lib/one"], needs_mdevs: false },
-    Platform { name: "Incus", paths: &["/var/lib/incus"], needs_mdevs: true },
+    Platform {
+        name: "OpenNebula",
+        paths: &["/var/tmp/one", "/var/lib/one"],
+        needs_mdevs: false,
+    },
+    Platform {
+        name: "Incus",
+        paths: &["/var/lib/incus"],
+        needs_mdevs: true,
+    },
     // Ubuntu installs the snap everywhere, and it has a database only once it has been used.
     Platform {
         name: "LXD",
         paths: &["/var/lib/lxd", "/var/snap/lxd/common/lxd/database"],
         needs_mdevs: true,
     },
-    Platform { name: "oVirt", paths: &["/etc/vdsm"], needs_mdevs: true },
+    Platform {
+        name: "oVirt",
+        paths: &["/etc/vdsm"],
+        needs_mdevs: true,
+    },
 ];
 
 /// Where TripleO and the openstack-hypervisor snap keep nova.conf.
@@ -54,18 +66,27 @@ pub struct NovaOptions {
 /// Returns an error for each of these GPUs whose drafted definition would cost it capacity. A definition of the
 /// operator's own is their decision, and gets a warning if it seems to do the same.
 pub fn check(host: &Host, adopted: &[&GpuReport], nova: &NovaOptions) -> Vec<Problem> {
-    let is_installed = |platform: &&Platform| platform.paths.iter().any(|path| host.root.path(path).exists());
+    let is_installed = |platform: &&Platform| {
+        platform
+            .paths
+            .iter()
+            .any(|path| host.root.path(path).exists())
+    };
     let platforms: Vec<&Platform> = PLATFORMS.iter().filter(is_installed).collect();
     let nova_sources = nova_sources(host, nova);
     let mut problems = Vec::new();
     for found in adopted {
-        let Some(gpu) = &found.observed.gpu else { continue };
+        let Some(gpu) = &found.observed.gpu else {
+            continue;
+        };
         let layout = found.planned.as_ref().unwrap_or(&found.observed.baseline);
         if layout.passthrough || !layout.vfs && layout.vgpus.is_empty() || found.pool.is_some() {
             continue;
         }
-        let has_mdevs = gpu.interface == Interface::Mdev || !layout.vfs;
-        let platform = platforms.iter().find(|platform| has_mdevs || !platform.needs_mdevs);
+        let has_mdevs = gpu.interface == VgpuInterface::Mdev || !layout.vfs;
+        let platform = platforms
+            .iter()
+            .find(|platform| has_mdevs || !platform.needs_mdevs);
         let is_being_filled = layout.vgpus.len() > found.observed.baseline.vgpus.len();
         let problem = match (platform, &nova_sources) {
             (Some(platform), _) => Some(platform_refusal(gpu, platform)),
@@ -74,7 +95,11 @@ pub fn check(host: &Host, adopted: &[&GpuReport], nova: &NovaOptions) -> Vec<Pro
             }
             (None, _) => None,
         };
-        let kind = if found.definition.is_some() { Kind::Warning } else { Kind::Invalid };
+        let kind = if found.definition.is_some() {
+            ProblemKind::Warning
+        } else {
+            ProblemKind::Invalid
+        };
         problems.extend(problem.map(|problem| problem.with_kind(kind)));
     }
     problems
@@ -89,13 +114,13 @@ fn platform_refusal(gpu: &Gpu, platform: &Platform) -> Problem {
     let remedy = format!(
         "leave this GPU to {name}; if {name} does not use it, write its definition yourself, from `vgpuctl import host`"
     );
-    Problem::invalid(Code::MadeOnDemand, message, remedy)
+    Problem::invalid(ProblemCode::MadeOnDemand, message, remedy)
 }
 
 /// Returns `None` on a host without Nova.
-fn nova_sources(host: &Host, options: &NovaOptions) -> Option<Sources> {
+fn nova_sources(host: &Host, options: &NovaOptions) -> Option<NovaConfSources> {
     if !options.files.is_empty() {
-        return Some(Sources::named(options.files.clone(), Vec::new()));
+        return Some(NovaConfSources::named(options.files.clone(), Vec::new()));
     }
     // A file that may not be looked at counts as being there.
     let exists = |path: &PathBuf| path.try_exists().unwrap_or(true);
@@ -105,19 +130,23 @@ fn nova_sources(host: &Host, options: &NovaOptions) -> Option<Sources> {
         has_drop_ins || exists(&host.root.path(&format!("/etc/nova/{name}.conf")))
     };
     if ["nova", "nova-compute"].iter().any(has_files) || vgpuctl_nova::is_kolla(host) {
-        return Some(Sources::of_host(host));
+        return Some(NovaConfSources::of_host(host));
     }
-    if let Some(file) = OTHER_NOVA_FILES.iter().map(|path| host.root.path(path)).find(exists) {
-        return Some(Sources::named(vec![file], Vec::new()));
+    if let Some(file) = OTHER_NOVA_FILES
+        .iter()
+        .map(|path| host.root.path(path))
+        .find(exists)
+    {
+        return Some(NovaConfSources::named(vec![file], Vec::new()));
     }
-    vgpuctl_host::arguments_of(host, "nova-compute").map(|_| Sources::of_host(host))
+    vgpuctl_host::arguments_of(host, "nova-compute").map(|_| NovaConfSources::of_host(host))
 }
 
 fn nova_refusal(
     host: &Host,
     found: &GpuReport,
     gpu: &Gpu,
-    sources: &Sources,
+    sources: &NovaConfSources,
     release: Option<NovaRelease>,
 ) -> Option<Problem> {
     let (kind, room) = spare_room(gpu)?;
@@ -131,7 +160,11 @@ fn nova_refusal(
     let mut remedy = "write its definition with every vGPU that Nova is to have, and adopt again; Nova uses mdevs that exist".to_owned();
     let present = gpu.vgpus.len();
     if present > 0 && gpu.vgpus.iter().all(|live| live.type_id == kind.id) {
-        remedy += &format!(". `vgpus = {{ {} = {} }}` fills the GPU", kind.id, present + room as usize);
+        remedy += &format!(
+            ". `vgpus = {{ {} = {} }}` fills the GPU",
+            kind.id,
+            present + room as usize
+        );
     }
     let message = match outcome {
         Ok((false, false)) => return None,
@@ -152,7 +185,7 @@ fn nova_refusal(
             )
         }
     };
-    Some(Problem::invalid(Code::MadeOnDemand, message, remedy))
+    Some(Problem::invalid(ProblemCode::MadeOnDemand, message, remedy))
 }
 
 /// Returns a type of which the GPU can take more, and how many. A type that is in use comes first.
@@ -161,8 +194,11 @@ fn spare_room(gpu: &Gpu) -> Option<(&VgpuType, u32)> {
     let room = |kind: &VgpuType| match (kind.backing, catalogue.profile_under(&kind.id)) {
         // Nova makes no MIG instances, so only those that exist have room.
         (Some(backing), Some(profile)) => {
-            let instances =
-                gpu.mig_instances.iter().filter(|live| live.instance.profile == profile.name).count();
+            let instances = gpu
+                .mig_instances
+                .iter()
+                .filter(|live| live.instance.profile == profile.name)
+                .count();
             let taken = gpu
                 .vgpus
                 .iter()
@@ -173,8 +209,14 @@ fn spare_room(gpu: &Gpu) -> Option<(&VgpuType, u32)> {
         }
         _ => room_for_type(gpu, catalogue, kind),
     };
-    let in_use = gpu.vgpus.iter().filter_map(|live| catalogue.vgpu_type(&live.type_id));
-    in_use.chain(&catalogue.types).map(|kind| (kind, room(kind))).find(|(_, room)| *room > 0)
+    let in_use = gpu
+        .vgpus
+        .iter()
+        .filter_map(|live| catalogue.vgpu_type(&live.type_id));
+    in_use
+        .chain(&catalogue.types)
+        .map(|kind| (kind, room(kind)))
+        .find(|(_, room)| *room > 0)
 }
 
 /// Whether Nova's files let it make mdevs on the GPU besides those that it has. This is what `nova check` would
@@ -182,23 +224,32 @@ fn spare_room(gpu: &Gpu) -> Option<(&VgpuType, u32)> {
 fn nova_makes_mdevs(
     host: &Host,
     found: &GpuReport,
-    sources: &Sources,
+    sources: &NovaConfSources,
     release: Option<NovaRelease>,
 ) -> Result<bool, Problem> {
     let mut settings = NovaSettings::default();
     settings.release = release;
     let mut managed = found.clone();
     managed.observed.layout = Some(found.observed.baseline.clone());
-    let report = Report { gpus: vec![managed], ..Report::default() };
-    let (offers, _) = vgpuctl_nova::offers(&report, View::Applied, &settings);
+    let report = RunReport {
+        gpus: vec![managed],
+        ..RunReport::default()
+    };
+    let (offers, _) = vgpuctl_nova::offers(&report, LayoutSource::Applied, &settings);
     let (files_read, mut differences) =
         vgpuctl_nova::compare_conf(host, &report, &offers, sources, &settings);
     if files_read.is_empty() && !differences.is_empty() {
         return Err(differences.remove(0));
     }
-    let has = |code: Code| differences.iter().any(|own| own.code == code && own.kind == Kind::Difference);
+    let has = |code: ProblemCode| {
+        differences
+            .iter()
+            .any(|own| own.code == code && own.kind == ProblemKind::Difference)
+    };
     // On a card without SR-IOV, Nova tops up the one parent that it is told of.
-    let tops_up =
-        offers.iter().any(|offer| offer.total as usize > offer.vgpus.len()) && !has(Code::NovaConfUnlisted);
-    Ok(has(Code::NovaConfExtra) || tops_up)
+    let tops_up = offers
+        .iter()
+        .any(|offer| offer.total as usize > offer.vgpus.len())
+        && !has(ProblemCode::NovaConfUnlisted);
+    Ok(has(ProblemCode::NovaConfExtra) || tops_up)
 }

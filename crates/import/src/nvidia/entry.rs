@@ -32,7 +32,9 @@ pub enum Contents {
 impl Contents {
     /// Returns the first vGPU type's name.
     pub fn first_type(&self) -> Option<&str> {
-        let Self::Vgpus(counts) = self else { return None };
+        let Self::Vgpus(counts) = self else {
+            return None;
+        };
         counts.as_object()?.keys().next().map(String::as_str)
     }
 
@@ -55,24 +57,34 @@ impl Entry {
         };
         let mut keys = entry.as_object().ok_or("it is no mapping")?.keys();
         if let Some(key) = keys.find(|key| !known.contains(&pasted_identifier(key).as_str())) {
-            return Err(format!("it has the key `{key:.64}`, which {} would refuse", tool.name()));
+            return Err(format!(
+                "it has the key `{key:.64}`, which {} would refuse",
+                tool.name()
+            ));
         }
         let contents = match tool {
             Tool::MigParted => read_mig(entry)?,
-            Tool::VgpuDeviceManager => {
-                Contents::Vgpus(read_counts(entry, "vgpu-devices")?.ok_or("it has no `vgpu-devices`")?)
-            }
+            Tool::VgpuDeviceManager => Contents::Vgpus(
+                read_counts(entry, "vgpu-devices")?.ok_or("it has no `vgpu-devices`")?,
+            ),
         };
         let lacks_mig_devices =
             matches!(contents, Contents::MigDevices(_)) && field(entry, "mig-devices").is_none();
-        Ok(Self { filters: read_filters(entry)?, indexes: read_indexes(entry)?, contents, lacks_mig_devices })
+        Ok(Self {
+            filters: read_filters(entry)?,
+            indexes: read_indexes(entry)?,
+            contents,
+            lacks_mig_devices,
+        })
     }
 }
 
 /// A key with nothing after it is more likely a file that was cut short than a wish to remove every device.
 fn read_counts(entry: &Value, key: &str) -> Result<Option<Value>, String> {
     match field(entry, key) {
-        Some(Value::Null) => Err(format!("its `{key}` has no value; `{{}}` stands for no devices")),
+        Some(Value::Null) => Err(format!(
+            "its `{key}` has no value; `{{}}` stands for no devices"
+        )),
         Some(Value::Object(counts)) if counts.values().any(Value::is_null) => {
             Err(format!("a name in its `{key}` has no count"))
         }
@@ -82,7 +94,9 @@ fn read_counts(entry: &Value, key: &str) -> Result<Option<Value>, String> {
 
 fn read_mig(entry: &Value) -> Result<Contents, String> {
     match field(entry, "mig-enabled").and_then(Value::as_bool) {
-        Some(true) => Ok(Contents::MigDevices(read_counts(entry, "mig-devices")?.unwrap_or(json!({})))),
+        Some(true) => Ok(Contents::MigDevices(
+            read_counts(entry, "mig-devices")?.unwrap_or(json!({})),
+        )),
         // `nvidia-mig-parted export` writes an empty value here.
         Some(false) => match field(entry, "mig-devices") {
             None | Some(Value::Null) => Ok(Contents::MigDisabled),
@@ -95,11 +109,15 @@ fn read_mig(entry: &Value) -> Result<Contents, String> {
 
 fn read_indexes(entry: &Value) -> Result<Option<Vec<u64>>, String> {
     let indexes = match field(entry, "devices") {
-        Some(Value::String(word)) if pasted_identifier(word).eq_ignore_ascii_case("all") => return Ok(None),
+        Some(Value::String(word)) if pasted_identifier(word).eq_ignore_ascii_case("all") => {
+            return Ok(None);
+        }
         Some(Value::Array(items)) => items.iter().map(Value::as_u64).collect(),
         _ => None,
     };
-    indexes.map(Some).ok_or_else(|| "its `devices` are neither `all` nor a list of GPU indexes".into())
+    indexes
+        .map(Some)
+        .ok_or_else(|| "its `devices` are neither `all` nor a list of GPU indexes".into())
 }
 
 fn read_filters(entry: &Value) -> Result<Vec<Filter>, String> {
@@ -122,10 +140,14 @@ fn read_filter(filter: &Value) -> Option<Filter> {
         other => other.as_u64()?.to_string(),
     };
     let filter = match text.split_once(':') {
-        Some((device, subsystem)) => {
-            Filter { device_id: read_id(device)?, subsystem_id: Some(read_id(subsystem)?) }
-        }
-        None => Filter { device_id: read_id(&text)?, subsystem_id: None },
+        Some((device, subsystem)) => Filter {
+            device_id: read_id(device)?,
+            subsystem_id: Some(read_id(subsystem)?),
+        },
+        None => Filter {
+            device_id: read_id(&text)?,
+            subsystem_id: None,
+        },
     };
     // The tools look at NVIDIA's cards alone, so any other vendor is a slip such as swapped halves.
     filter.device_id.is_nvidia().then_some(filter)
@@ -137,5 +159,8 @@ fn read_id(text: &str) -> Option<DeviceId> {
         Some(digits) => u32::from_str_radix(digits, 16).ok()?,
         None => text.parse().ok()?,
     };
-    Some(DeviceId { device: u16::try_from(number >> 16).ok()?, vendor: u16::try_from(number & 0xffff).ok()? })
+    Some(DeviceId {
+        device: u16::try_from(number >> 16).ok()?,
+        vendor: u16::try_from(number & 0xffff).ok()?,
+    })
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use serde_json::{Map, Value};
-use vgpuctl_core::model::{Code, Problem, listed, pasted_identifier};
+use vgpuctl_core::model::{Problem, ProblemCode, listed, pasted_identifier};
 
 use super::{Tool, field};
 use crate::{Draft, YamlText};
@@ -19,21 +19,42 @@ pub type NamedConfigs = Vec<(String, Value)>;
 
 /// Searches every document, list and mapping of the file, and every string that holds a file of its own, as the
 /// `data` of a ConfigMap does.
-pub fn named_configs(tool: Tool, input: &YamlText, draft: &mut Draft) -> Result<NamedConfigs, Problem> {
-    let mut search = Search { tool, draft, configs: Vec::new(), seen: HashSet::new(), embedded_texts: 0 };
+pub fn named_configs(
+    tool: Tool,
+    input: &YamlText,
+    draft: &mut Draft,
+) -> Result<NamedConfigs, Problem> {
+    let mut search = Search {
+        tool,
+        draft,
+        configs: Vec::new(),
+        seen: HashSet::new(),
+        embedded_texts: 0,
+    };
     search.text(input)?;
     if !search.configs.is_empty() {
         return Ok(search.configs);
     }
     let other = tool.other();
     let remedy = if input.text.contains(other.key()) {
-        format!("it has `{}`, which `vgpuctl import {}` reads", other.key(), other.name())
+        format!(
+            "it has `{}`, which `vgpuctl import {}` reads",
+            other.key(),
+            other.name()
+        )
     } else if input.text.contains("{{") {
         RENDER.to_owned()
     } else {
-        format!("name the file of {}, or a ConfigMap or Helm values that hold it", tool.name())
+        format!(
+            "name the file of {}, or a ConfigMap or Helm values that hold it",
+            tool.name()
+        )
     };
-    Err(Problem::invalid(Code::NotImported, format!("{} has no `{}`", input.name, tool.key()), remedy))
+    Err(Problem::invalid(
+        ProblemCode::NotImported,
+        format!("{} has no `{}`", input.name, tool.key()),
+        remedy,
+    ))
 }
 
 struct Search<'a> {
@@ -52,8 +73,11 @@ impl Search<'_> {
                 document.note_doubts(self.draft);
                 self.value(&document.value, &input.name, false)
             }
-            Err(problem) if problem.code == Code::Syntax && input.text.contains("{{") => {
-                let literal = YamlText { name: input.name.clone(), text: without_actions(&input.text) };
+            Err(problem) if problem.code == ProblemCode::Syntax && input.text.contains("{{") => {
+                let literal = YamlText {
+                    name: input.name.clone(),
+                    text: without_actions(&input.text),
+                };
                 let document = literal.parse().map_err(|_| templated(&input.name))?;
                 self.value(&document.value, &input.name, true)
             }
@@ -67,7 +91,9 @@ impl Search<'_> {
             Value::Object(_) if field(value, self.tool.key()).is_some() && is_template => {
                 Err(templated(name))
             }
-            Value::Object(fields) if field(value, self.tool.key()).is_some() => self.add(value, fields, name),
+            Value::Object(fields) if field(value, self.tool.key()).is_some() => {
+                self.add(value, fields, name)
+            }
             Value::Object(fields) => {
                 // kubectl keeps an earlier version of a whole resource among its annotations.
                 for (key, inner) in fields.iter().filter(|(key, _)| *key != "metadata") {
@@ -78,7 +104,9 @@ impl Search<'_> {
                 }
                 Ok(())
             }
-            Value::Array(items) => items.iter().try_for_each(|item| self.value(item, name, is_template)),
+            Value::Array(items) => items
+                .iter()
+                .try_for_each(|item| self.value(item, name, is_template)),
             _ => Ok(()),
         }
     }
@@ -94,33 +122,72 @@ impl Search<'_> {
         }
         self.embedded_texts += 1;
         if self.embedded_texts > MAX_EMBEDDED_TEXTS {
-            let message = format!("{name}: more than {MAX_EMBEDDED_TEXTS} strings of the file hold configs");
-            return Err(Problem::invalid(Code::Limit, message, "import one ConfigMap at a time"));
+            let message =
+                format!("{name}: more than {MAX_EMBEDDED_TEXTS} strings of the file hold configs");
+            return Err(Problem::invalid(
+                ProblemCode::Limit,
+                message,
+                "import one ConfigMap at a time",
+            ));
         }
-        self.text(&YamlText { name, text: text.to_owned() })
+        self.text(&YamlText {
+            name,
+            text: text.to_owned(),
+        })
     }
 
     /// A ConfigMap may just be called `mig-configs`, and a volume then names it.
     fn has_configs_key(&self, text: &str) -> bool {
-        let is_key = |rest: &str| rest.trim_start_matches(['\\', '"', '\'', ' ']).starts_with(':');
-        pasted_identifier(text).split(self.tool.key()).skip(1).any(is_key)
+        let is_key = |rest: &str| {
+            rest.trim_start_matches(['\\', '"', '\'', ' '])
+                .starts_with(':')
+        };
+        pasted_identifier(text)
+            .split(self.tool.key())
+            .skip(1)
+            .any(is_key)
     }
 
-    fn add(&mut self, file: &Value, fields: &Map<String, Value>, name: &str) -> Result<(), Problem> {
+    fn add(
+        &mut self,
+        file: &Value,
+        fields: &Map<String, Value>,
+        name: &str,
+    ) -> Result<(), Problem> {
         let key = self.tool.key();
-        let version = field(file, "version").and_then(Value::as_str).map(pasted_identifier);
+        let version = field(file, "version")
+            .and_then(Value::as_str)
+            .map(pasted_identifier);
         if version.as_deref() != Some("v1") {
             let remedy = format!("write it above `{key}`; no other version is known");
-            return Err(Problem::invalid(Code::NotImported, format!("{name} lacks `version: v1`"), remedy));
+            return Err(Problem::invalid(
+                ProblemCode::NotImported,
+                format!("{name} lacks `version: v1`"),
+                remedy,
+            ));
         }
         let Some(configs) = field(file, key).and_then(Value::as_object) else {
             let message = format!("the `{key}` of {name} are no mapping of names to lists");
-            return Err(Problem::invalid(Code::NotImported, message, "check the indentation"));
+            return Err(Problem::invalid(
+                ProblemCode::NotImported,
+                message,
+                "check the indentation",
+            ));
         };
-        let is_unknown = |own: &&String| ![key, "version"].contains(&pasted_identifier(own).as_str());
-        let unknown = listed(fields.keys().filter(is_unknown).take(8).map(|own| format!("{own:.64}")));
+        let is_unknown =
+            |own: &&String| ![key, "version"].contains(&pasted_identifier(own).as_str());
+        let unknown = listed(
+            fields
+                .keys()
+                .filter(is_unknown)
+                .take(8)
+                .map(|own| format!("{own:.64}")),
+        );
         if !unknown.is_empty() {
-            let message = format!("{name} has keys that {} would refuse: {unknown}", self.tool.name());
+            let message = format!(
+                "{name} has keys that {} would refuse: {unknown}",
+                self.tool.name()
+            );
             self.draft.pass_over(message, "check the indentation");
         }
         for (name, entries) in configs {
@@ -135,7 +202,7 @@ impl Search<'_> {
 
 fn templated(name: &str) -> Problem {
     Problem::invalid(
-        Code::NotImported,
+        ProblemCode::NotImported,
         format!("{name} is a template whose config only Helm can fill in"),
         RENDER,
     )

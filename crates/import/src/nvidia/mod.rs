@@ -8,7 +8,7 @@ use entry::Entry;
 use find::NamedConfigs;
 use rules::Rules;
 use serde_json::Value;
-use vgpuctl_core::model::{Code, Gpu, Problem, listed, nearest, pasted_identifier};
+use vgpuctl_core::model::{Gpu, Problem, ProblemCode, listed, nearest, pasted_identifier};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{files, owners};
 
@@ -51,7 +51,12 @@ impl Tool {
 /// Returns the value under one of the tools' own keys, whose hyphen may have been pasted as a dash.
 fn field<'a>(mapping: &'a Value, key: &str) -> Option<&'a Value> {
     let fields = mapping.as_object()?;
-    let pasted = || fields.iter().find(|(own, _)| pasted_identifier(own) == key).map(|(_, value)| value);
+    let pasted = || {
+        fields
+            .iter()
+            .find(|(own, _)| pasted_identifier(own) == key)
+            .map(|(_, value)| value)
+    };
     fields.get(key).or_else(pasted)
 }
 
@@ -66,7 +71,9 @@ pub fn from_nvidia_tool(
     let file = &input.name;
     let mut draft = Draft::default();
     let configs = find::named_configs(tool, input, &mut draft)?;
-    let name = chosen.map(str::to_owned).or_else(|| default_name(tool, &configs, root));
+    let name = chosen
+        .map(str::to_owned)
+        .or_else(|| default_name(tool, &configs, root));
     let (name, entries) = choose(file, &configs, name.as_deref())?;
     check_size(file, name, entries)?;
     if configs.len() > 1 {
@@ -79,7 +86,8 @@ pub fn from_nvidia_tool(
         match Entry::read(tool, entry) {
             Ok(entry) => {
                 if entry.lacks_mig_devices {
-                    let message = format!("{origin} has no `mig-devices`, and is taken to ask for none");
+                    let message =
+                        format!("{origin} has no `mig-devices`, and is taken to ask for none");
                     draft.pass_over(message, "write `mig-devices: {}` if that is meant");
                 }
                 rules.add(&entry, &origin, &mut draft);
@@ -107,12 +115,19 @@ fn default_name(tool: Tool, configs: &NamedConfigs, root: &Root) -> Option<Strin
 }
 
 fn selected_at_boot(root: &Root) -> Option<String> {
-    let path = root.path(owners::UNIT_DIR).join("nvidia-mig-manager.service.d/override.conf");
+    let path = root
+        .path(owners::UNIT_DIR)
+        .join("nvidia-mig-manager.service.d/override.conf");
     let text = String::from_utf8(files::read(&path, 1 << 16).ok()?).ok()?;
     let assignments = text.lines().filter(|line| line.starts_with("Environment"));
-    let (_, value) =
-        assignments.filter_map(|line| line.split_once("MIG_PARTED_SELECTED_CONFIG=")).next_back()?;
-    value.trim_matches('"').split(['"', ' ']).next().map(str::to_owned)
+    let (_, value) = assignments
+        .filter_map(|line| line.split_once("MIG_PARTED_SELECTED_CONFIG="))
+        .next_back()?;
+    value
+        .trim_matches('"')
+        .split(['"', ' '])
+        .next()
+        .map(str::to_owned)
 }
 
 fn choose<'a>(
@@ -122,19 +137,33 @@ fn choose<'a>(
 ) -> Result<(&'a str, &'a [Value]), Problem> {
     let names = || configs.iter().map(|(name, _)| name);
     let usage = |message: String| {
-        let guess =
-            name.and_then(|name| nearest(name, names())).map(|guess| format!("did you mean `{guess}`? "));
-        let remedy = format!("{}choose one of {} with --name", guess.unwrap_or_default(), listed(names()));
-        Problem::invalid(Code::Usage, message, remedy)
+        let guess = name
+            .and_then(|name| nearest(name, names()))
+            .map(|guess| format!("did you mean `{guess}`? "));
+        let remedy = format!(
+            "{}choose one of {} with --name",
+            guess.unwrap_or_default(),
+            listed(names())
+        );
+        Problem::invalid(ProblemCode::Usage, message, remedy)
     };
-    let Some(name) = name else { return Err(usage(format!("{file} has several configs"))) };
+    let Some(name) = name else {
+        return Err(usage(format!("{file} has several configs")));
+    };
     let named: Vec<_> = configs.iter().filter(|(own, _)| own == name).collect();
     match named[..] {
         [(name, Value::Array(entries))] if !entries.is_empty() => Ok((name, entries)),
         [] | [_] => Err(usage(format!("{file} has no list {name:?} with entries"))),
         _ => {
-            let message = format!("{file} has {} different configs called {name:?}", named.len());
-            Err(Problem::invalid(Code::NotImported, message, "import the one ConfigMap that is in use"))
+            let message = format!(
+                "{file} has {} different configs called {name:?}",
+                named.len()
+            );
+            Err(Problem::invalid(
+                ProblemCode::NotImported,
+                message,
+                "import the one ConfigMap that is in use",
+            ))
         }
     }
 }
@@ -142,17 +171,33 @@ fn choose<'a>(
 /// An entry is copied for each card that it names, and the config's name into each message.
 fn check_size(file: &str, name: &str, entries: &[Value]) -> Result<(), Problem> {
     let selectors = |entry: &Value| {
-        ["devices", "device-filter"]
-            .map(|key| field(entry, key).and_then(Value::as_array).map_or(1, Vec::len))
+        ["devices", "device-filter"].map(|key| {
+            field(entry, key)
+                .and_then(Value::as_array)
+                .map_or(1, Vec::len)
+        })
     };
     let cause = if name.len() > MAX_NAME_BYTES {
         format!("a name of more than {MAX_NAME_BYTES} bytes")
-    } else if entries.iter().flat_map(selectors).map(|count| count.max(1)).sum::<usize>() > MAX_SELECTORS {
+    } else if entries
+        .iter()
+        .flat_map(selectors)
+        .map(|count| count.max(1))
+        .sum::<usize>()
+        > MAX_SELECTORS
+    {
         format!("more than {MAX_SELECTORS} devices and filters")
-    } else if entries.iter().any(|entry| entry.to_string().len() > MAX_ENTRY_BYTES) {
+    } else if entries
+        .iter()
+        .any(|entry| entry.to_string().len() > MAX_ENTRY_BYTES)
+    {
         format!("an entry of more than {MAX_ENTRY_BYTES} bytes")
     } else {
         return Ok(());
     };
-    Err(Problem::invalid(Code::Limit, format!("the config chosen in {file} has {cause}"), BY_HAND))
+    Err(Problem::invalid(
+        ProblemCode::Limit,
+        format!("the config chosen in {file} has {cause}"),
+        BY_HAND,
+    ))
 }

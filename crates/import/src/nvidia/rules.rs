@@ -19,7 +19,11 @@ struct Target {
 
 impl Target {
     fn of_gpu(gpu: &Gpu) -> Self {
-        Self { address: Some(gpu.address), device_id: Some(gpu.id), subsystem_id: gpu.subsystem_id }
+        Self {
+            address: Some(gpu.address),
+            device_id: Some(gpu.id),
+            subsystem_id: gpu.subsystem_id,
+        }
     }
 
     fn covers(self, other: Self) -> bool {
@@ -52,7 +56,11 @@ pub struct Rules<'a> {
 
 impl<'a> Rules<'a> {
     pub fn new(tool: Tool, gpus: &'a [Gpu]) -> Self {
-        Self { tool, gpus, rules: Vec::new() }
+        Self {
+            tool,
+            gpus,
+            rules: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, entry: &Entry, origin: &str, draft: &mut Draft) {
@@ -63,15 +71,24 @@ impl<'a> Rules<'a> {
                     && earlier.target == target
                     && earlier.contents.is_for_another_card_than(&entry.contents)
             };
-            self.rules.retain(|earlier| !target.covers(earlier.target) || is_for_another_card(earlier));
-            self.rules.push(Rule { target, contents: entry.contents.clone(), origin: origin.to_owned() });
+            self.rules
+                .retain(|earlier| !target.covers(earlier.target) || is_for_another_card(earlier));
+            self.rules.push(Rule {
+                target,
+                contents: entry.contents.clone(),
+                origin: origin.to_owned(),
+            });
         }
     }
 
     /// Drops every rule so far, since an entry that cannot be read may have been meant to overrule any of them.
     pub fn drop_all(&mut self, unreadable: &str, remedy: &str, draft: &mut Draft) {
         for rule in self.rules.drain(..) {
-            draft.lose(&rule.origin, format!("{unreadable} may overrule it"), remedy);
+            draft.lose(
+                &rule.origin,
+                format!("{unreadable} may overrule it"),
+                remedy,
+            );
         }
     }
 
@@ -87,21 +104,35 @@ impl<'a> Rules<'a> {
         if filters.is_empty() {
             filters.push(Target::default());
         }
-        let Some(indexes) = &entry.indexes else { return filters };
+        let Some(indexes) = &entry.indexes else {
+            return filters;
+        };
         let gpus = self.indexed_gpus();
         let mut targets = Vec::new();
         for index in indexes {
             let what = format!("GPU {index} of {origin}");
             let remedy = "import the file on the host that it is for";
-            match usize::try_from(*index).ok().and_then(|index| gpus.get(index)) {
-                None if gpus.is_empty() => draft.lose(&what, "this host has no GPU of that index", remedy),
-                None => draft
-                    .pass_over(format!("{what} is passed over: this host has no GPU of that index"), remedy),
-                Some(gpu) if !filters.iter().any(|filter| filter.covers(Target::of_gpu(gpu))) => draft
-                    .pass_over(
+            match usize::try_from(*index)
+                .ok()
+                .and_then(|index| gpus.get(index))
+            {
+                None if gpus.is_empty() => {
+                    draft.lose(&what, "this host has no GPU of that index", remedy)
+                }
+                None => draft.pass_over(
+                    format!("{what} is passed over: this host has no GPU of that index"),
+                    remedy,
+                ),
+                Some(gpu)
+                    if !filters
+                        .iter()
+                        .any(|filter| filter.covers(Target::of_gpu(gpu))) =>
+                {
+                    draft.pass_over(
                         format!("{origin} names {}, which its filter rules out", gpu.address),
                         "nothing to do",
-                    ),
+                    )
+                }
                 Some(gpu) if lacks_mig(gpu) && entry.contents == Contents::MigDisabled => {}
                 Some(gpu) if lacks_mig(gpu) && self.tool == Tool::MigParted => {
                     draft.lose(&what, format!("{} has no MIG", gpu.address), remedy);
@@ -118,7 +149,11 @@ impl<'a> Rules<'a> {
             Tool::MigParted if gpu.is_driver_loaded => gpu.driver.as_deref() == Some(NVIDIA_DRIVER),
             _ => true,
         };
-        self.gpus.iter().filter(|gpu| gpu.id.is_nvidia()).filter(is_counted).collect()
+        self.gpus
+            .iter()
+            .filter(|gpu| gpu.id.is_nvidia())
+            .filter(is_counted)
+            .collect()
     }
 
     pub fn write(mut self, draft: &mut Draft) {
@@ -127,7 +162,11 @@ impl<'a> Rules<'a> {
         }
         let exceptions = self.exceptions(draft);
         for rule in &self.rules {
-            if rule.target.address.is_some_and(|address| exceptions.contains_key(&address)) {
+            if rule
+                .target
+                .address
+                .is_some_and(|address| exceptions.contains_key(&address))
+            {
                 continue;
             }
             let mut fields = self.selector(rule);
@@ -137,7 +176,9 @@ impl<'a> Rules<'a> {
                 Contents::Vgpus(counts) => fields["vgpus"] = counts.clone(),
                 Contents::MigDisabled => {
                     fields["vgpus"] = json!({});
-                    remarks.push("MIG mode is off. The GPU is kept free of vGPUs and VFs too.".to_owned());
+                    remarks.push(
+                        "MIG mode is off. The GPU is kept free of vGPUs and VFs too.".to_owned(),
+                    );
                 }
             }
             draft.define(&rule.origin, &fields, &remarks);
@@ -168,7 +209,13 @@ impl<'a> Rules<'a> {
             matcher["mig_capable"] = json!(true);
         } else if rule.target == Target::default() {
             matcher["model"] = json!("*");
-        } else if self.rules.iter().filter(|other| other.target == rule.target).count() > 1 {
+        } else if self
+            .rules
+            .iter()
+            .filter(|other| other.target == rule.target)
+            .count()
+            > 1
+        {
             matcher["offers"] = json!(rule.contents.first_type());
         }
         json!({"match": matcher})
@@ -178,7 +225,11 @@ impl<'a> Rules<'a> {
     fn exceptions(&self, draft: &mut Draft) -> BTreeMap<PciAddress, &'static str> {
         let mut exceptions = BTreeMap::new();
         for gpu in self.gpus {
-            let Some(rule) = self.rules.iter().rfind(|rule| rule.target.covers(Target::of_gpu(gpu))) else {
+            let Some(rule) = self
+                .rules
+                .iter()
+                .rfind(|rule| rule.target.covers(Target::of_gpu(gpu)))
+            else {
                 continue;
             };
             let is_mig_parted = self.tool == Tool::MigParted;
@@ -206,20 +257,36 @@ impl<'a> Rules<'a> {
     /// A `model` and a `device_id` that find one GPU are an error, so `devices: all` beside a filter has to name
     /// the other kinds of card.
     fn spell_out_every_gpu(&mut self, draft: &mut Draft) {
-        let has_every = self.rules.first().is_some_and(|rule| rule.target == Target::default());
-        let would_tie = |rule: &Rule| rule.target.is_a_filter() && rule.target.subsystem_id.is_none();
+        let has_every = self
+            .rules
+            .first()
+            .is_some_and(|rule| rule.target == Target::default());
+        let would_tie =
+            |rule: &Rule| rule.target.is_a_filter() && rule.target.subsystem_id.is_none();
         if !has_every || !self.rules.iter().any(would_tie) {
             return;
         }
         let every = self.rules.remove(0);
         for gpu in self.indexed_gpus().into_iter().rev() {
-            let target = Target { device_id: Some(gpu.id), ..Target::default() };
+            let target = Target {
+                device_id: Some(gpu.id),
+                ..Target::default()
+            };
             if !self.rules.iter().any(|rule| rule.target == target) {
-                self.rules.insert(0, Rule { target, ..every.clone() });
+                self.rules.insert(
+                    0,
+                    Rule {
+                        target,
+                        ..every.clone()
+                    },
+                );
             }
         }
         draft.pass_over(
-            format!("{} is for every GPU, and is kept only for the kinds that this host has", every.origin),
+            format!(
+                "{} is for every GPU, and is kept only for the kinds that this host has",
+                every.origin
+            ),
             "add a `match` for each other kind",
         );
     }
@@ -227,5 +294,7 @@ impl<'a> Rules<'a> {
 
 /// A GPU whose driver cannot be asked may well have MIG.
 fn lacks_mig(gpu: &Gpu) -> bool {
-    gpu.catalogue.as_ref().is_some_and(|catalogue| !catalogue.mig_capable)
+    gpu.catalogue
+        .as_ref()
+        .is_some_and(|catalogue| !catalogue.mig_capable)
 }

@@ -3,25 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use vgpuctl_agent::reconcile::Report;
+use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::NovaSettings;
-use vgpuctl_core::model::{Code, Gpu, Interface, PciAddress, Problem, listed};
+use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, VgpuInterface, listed};
 use vgpuctl_host::{Host, definitions};
 
 use super::managed;
 use crate::conf::PLACEHOLDER_ADDRESS;
-use crate::reading::{RELEASE_MATTERS, Reading, Spec};
-use crate::{Offer, Sources};
+use crate::reading::{NovaConf, RELEASE_MATTERS, Spec};
+use crate::{NovaConfSources, OfferedVgpus};
 
 /// The files that were read, and what was found.
 pub fn compare_conf(
     host: &Host,
-    report: &Report,
-    offers: &[Offer],
-    sources: &Sources,
+    report: &RunReport,
+    offers: &[OfferedVgpus],
+    sources: &NovaConfSources,
     settings: &NovaSettings,
 ) -> (Vec<PathBuf>, Vec<Problem>) {
-    let reading = match Reading::load(sources, settings.release) {
+    let reading = match NovaConf::load(sources, settings.release) {
         Ok(reading) => reading,
         Err(problem) => return (Vec::new(), vec![problem]),
     };
@@ -35,11 +35,16 @@ pub fn compare_conf(
         }
         Some(own) => format!("run `vgpuctl apply`, and have nova-compute read {own}, which it does not now"),
     };
-    let mut comparison = Comparison { reading: &reading, offers, cure, found: BTreeMap::new() };
+    let mut comparison = Comparison {
+        reading: &reading,
+        offers,
+        cure,
+        found: BTreeMap::new(),
+    };
     for offer in offers {
         match offer.interface {
-            Interface::Mdev => comparison.mdev_offer(offer),
-            Interface::Vfio => comparison.pci_offer(offer),
+            VgpuInterface::Mdev => comparison.mdev_offer(offer),
+            VgpuInterface::Vfio => comparison.pci_offer(offer),
         }
     }
     managed(report).for_each(|gpu| comparison.spare_parents(gpu, &report.observed.cordoned));
@@ -48,7 +53,7 @@ pub fn compare_conf(
     if reading.mdevs.release_matters && settings.release.is_none() {
         let message = RELEASE_MATTERS;
         problems.push(Problem::warning(
-            Code::NovaReleaseMatters,
+            ProblemCode::NovaReleaseMatters,
             message,
             "name the release, with `release` in [nova]",
         ));
@@ -59,15 +64,21 @@ pub fn compare_conf(
 }
 
 struct Comparison<'a> {
-    reading: &'a Reading,
-    offers: &'a [Offer],
+    reading: &'a NovaConf,
+    offers: &'a [OfferedVgpus],
     cure: String,
     /// The addresses of which the same is to be said, by the code, what is said, and the remedy.
-    found: BTreeMap<(Code, String, String), Vec<PciAddress>>,
+    found: BTreeMap<(ProblemCode, String, String), Vec<PciAddress>>,
 }
 
 impl Comparison<'_> {
-    fn note(&mut self, address: PciAddress, code: Code, what: String, remedy: Option<String>) {
+    fn note(
+        &mut self,
+        address: PciAddress,
+        code: ProblemCode,
+        what: String,
+        remedy: Option<String>,
+    ) {
         self.found
             .entry((code, what, remedy.unwrap_or_else(|| self.cure.clone())))
             .or_default()
@@ -75,7 +86,10 @@ impl Comparison<'_> {
     }
 
     fn problems(self) -> Vec<Problem> {
-        let problem = |((code, what, remedy), addresses): ((Code, String, String), Vec<PciAddress>)| {
+        let problem = |((code, what, remedy), addresses): (
+            (ProblemCode, String, String),
+            Vec<PciAddress>,
+        )| {
             Problem::difference(code, format!("{}: {what}", listed(addresses)), remedy)
         };
         let mut problems: Vec<Problem> = self.found.into_iter().map(problem).collect();
@@ -83,52 +97,82 @@ impl Comparison<'_> {
         problems
     }
 
-    fn unlisted(&mut self, address: PciAddress, offer: &Offer) {
-        let is_upper = self.reading.mdevs.listed.contains_key(&address.to_string().to_uppercase());
-        let why = if is_upper && offer.interface == Interface::Mdev {
+    fn unlisted(&mut self, address: PciAddress, offer: &OfferedVgpus) {
+        let is_upper = self
+            .reading
+            .mdevs
+            .listed
+            .contains_key(&address.to_string().to_uppercase());
+        let why = if is_upper && offer.interface == VgpuInterface::Mdev {
             ": its address is there in upper case, which matches nothing"
         } else {
             ""
         };
         self.note(
             address,
-            Code::NovaConfUnlisted,
+            ProblemCode::NovaConfUnlisted,
             format!("Nova is not told of this {}{why}", offer.type_id),
             None,
         );
     }
 
-    fn wrong_class(&mut self, address: PciAddress, offer: &Offer, class: &str, at: impl std::fmt::Display) {
-        let what = format!("Nova gives it the class {class} ({at}), and vgpuctl {}", offer.class);
+    fn wrong_class(
+        &mut self,
+        address: PciAddress,
+        offer: &OfferedVgpus,
+        class: &str,
+        at: impl std::fmt::Display,
+    ) {
+        let what = format!(
+            "Nova gives it the class {class} ({at}), and vgpuctl {}",
+            offer.class
+        );
         let remedy = format!(
             "if flavors use that, put \"{}\" = \"{class}\" in `classes` under [nova]; or else {}",
             offer.type_id, self.cure
         );
-        self.note(address, Code::NovaConfClass, what, Some(remedy));
+        self.note(address, ProblemCode::NovaConfClass, what, Some(remedy));
     }
 
-    fn mdev_offer(&mut self, offer: &Offer) {
+    fn mdev_offer(&mut self, offer: &OfferedVgpus) {
         let (address, mdevs) = (offer.address, &self.reading.mdevs);
-        let Some(entry) = mdevs.of_parent(address) else { return self.unlisted(address, offer) };
+        let Some(entry) = mdevs.of_parent(address) else {
+            return self.unlisted(address, offer);
+        };
         if entry.type_id != offer.type_id.as_str() {
-            let what =
-                format!("Nova looks for {} ({}), and the vGPU is {}", entry.type_id, entry.at, offer.type_id);
-            return self.note(address, Code::NovaConfType, what, None);
+            let what = format!(
+                "Nova looks for {} ({}), and the vGPU is {}",
+                entry.type_id, entry.at, offer.type_id
+            );
+            return self.note(address, ProblemCode::NovaConfType, what, None);
         }
         if entry.class != offer.class {
             self.wrong_class(address, offer, entry.class.as_str(), &entry.at);
         }
-        let total: u32 =
-            self.offers.iter().filter(|other| other.type_id == offer.type_id).map(|other| other.total).sum();
-        if let Some((cap, at)) = mdevs.caps.get(&entry.type_id).filter(|(cap, _)| *cap < total) {
+        let total: u32 = self
+            .offers
+            .iter()
+            .filter(|other| other.type_id == offer.type_id)
+            .map(|other| other.total)
+            .sum();
+        if let Some((cap, at)) = mdevs
+            .caps
+            .get(&entry.type_id)
+            .filter(|(cap, _)| *cap < total)
+        {
             let what = format!(
                 "`max_instances` is {cap} ({at}) and the host offers {total}, so Nova drops whole providers"
             );
-            self.note(address, Code::NovaConfTotal, what, Some("remove `max_instances`".into()));
+            self.note(
+                address,
+                ProblemCode::NovaConfTotal,
+                what,
+                Some("remove `max_instances`".into()),
+            );
         }
     }
 
-    fn pci_offer(&mut self, offer: &Offer) {
+    fn pci_offer(&mut self, offer: &OfferedVgpus) {
         let (pci, gpu, id) = (&self.reading.pci, offer.gpu, offer.device_id);
         for vf in offer.vgpus.iter().map(|vgpu| vgpu.parent) {
             let Some(spec) = pci.spec_for(vf, gpu, id) else {
@@ -140,7 +184,7 @@ impl Comparison<'_> {
             }
             if spec.is_managed() {
                 let what = "its `device_spec` lacks \"managed\": \"no\", so libvirt would take it from NVIDIA's driver";
-                self.note(vf, Code::NovaConfPci, what.into(), None);
+                self.note(vf, ProblemCode::NovaConfPci, what.into(), None);
             }
         }
         let by_class = |alias: &&Spec| is_alias_of(alias, offer);
@@ -157,40 +201,56 @@ impl Comparison<'_> {
                 "a `device_spec` matches the GPU as well as its VFs, so nova-compute cannot start",
             ),
         ];
-        lacks.into_iter().flatten().for_each(|what| self.note(gpu, Code::NovaConfPci, what.into(), None));
+        lacks
+            .into_iter()
+            .flatten()
+            .for_each(|what| self.note(gpu, ProblemCode::NovaConfPci, what.into(), None));
     }
 
     /// Parents with no vGPU of ours, on which Nova counts room.
     fn spare_parents(&mut self, gpu: &Gpu, cordoned: &BTreeSet<PciAddress>) {
-        let Reading { mdevs, pci, .. } = self.reading;
+        let NovaConf { mdevs, pci, .. } = self.reading;
         let own = (!gpu.available.is_empty()).then_some(gpu.address);
         for parent in gpu.vfs.iter().map(|vf| vf.address).chain(own) {
-            if self.offers.iter().flat_map(|offer| &offer.vgpus).any(|vgpu| vgpu.parent == parent) {
+            if self
+                .offers
+                .iter()
+                .flat_map(|offer| &offer.vgpus)
+                .any(|vgpu| vgpu.parent == parent)
+            {
                 continue;
             }
             let is_offered = |type_id: &str| {
-                gpu.catalogue.iter().flat_map(|c| &c.types).any(|kind| kind.id.as_str() == type_id)
+                gpu.catalogue
+                    .iter()
+                    .flat_map(|c| &c.types)
+                    .any(|kind| kind.id.as_str() == type_id)
             };
             let at = match gpu.interface {
-                Interface::Mdev => {
-                    mdevs.of_parent(parent).filter(|entry| is_offered(&entry.type_id)).map(|entry| &entry.at)
-                }
-                Interface::Vfio => pci.spec_for(parent, gpu.address, gpu.id).map(|spec| &spec.at),
+                VgpuInterface::Mdev => mdevs
+                    .of_parent(parent)
+                    .filter(|entry| is_offered(&entry.type_id))
+                    .map(|entry| &entry.at),
+                VgpuInterface::Vfio => pci
+                    .spec_for(parent, gpu.address, gpu.id)
+                    .map(|spec| &spec.at),
             };
             let what = match (at, gpu.vgpus.iter().any(|live| live.parent == parent)) {
                 (Some(at), _) if cordoned.contains(&parent) || cordoned.contains(&gpu.address) => {
                     format!("it is cordoned, and Nova is still told of it ({at})")
                 }
-                (Some(at), false) => format!("there is no vGPU, and Nova may count room for one ({at})"),
+                (Some(at), false) => {
+                    format!("there is no vGPU, and Nova may count room for one ({at})")
+                }
                 // A GPU that Nova cannot be told of has been reported as that.
                 _ => continue,
             };
-            self.note(parent, Code::NovaConfExtra, what, None);
+            self.note(parent, ProblemCode::NovaConfExtra, what, None);
         }
     }
 }
 
-fn is_alias_of(alias: &Spec, offer: &Offer) -> bool {
+fn is_alias_of(alias: &Spec, offer: &OfferedVgpus) -> bool {
     match alias.tag("resource_class") {
         Some(_) => alias.class(offer.device_id) == offer.class.as_str(),
         None => alias.tag("product_id").is_some() && alias.has_id(offer.device_id),
@@ -198,7 +258,7 @@ fn is_alias_of(alias: &Spec, offer: &Offer) -> bool {
 }
 
 /// Nova says nothing of them. One file may serve many hosts, so they are no difference.
-fn absent_addresses(host: &Host, reading: &Reading, offers: &[Offer]) -> Option<Problem> {
+fn absent_addresses(host: &Host, reading: &NovaConf, offers: &[OfferedVgpus]) -> Option<Problem> {
     let is_known = |address: PciAddress| {
         host.device_at(address).is_some() || offers.iter().any(|offer| offer.address == address)
     };
@@ -209,19 +269,25 @@ fn absent_addresses(host: &Host, reading: &Reading, offers: &[Offer]) -> Option<
         .filter(|text| *text != PLACEHOLDER_ADDRESS && !text.parse().is_ok_and(is_known));
     let message = Some(listed(addresses)).filter(|list| !list.is_empty())?
         + ": Nova is told of a device that is not there";
-    Some(Problem::warning(Code::NovaConfExtra, message, "remove it, unless it is for other hosts"))
+    Some(Problem::warning(
+        ProblemCode::NovaConfExtra,
+        message,
+        "remove it, unless it is for other hosts",
+    ))
 }
 
 fn inactive_definitions(host: &Host) -> Vec<Problem> {
     let defined = definitions::read_all(&host.root).defined;
-    let inactive = defined.iter().filter(|found| !found.aside && !host.has_mdev(found.parent, found.uuid));
+    let inactive = defined
+        .iter()
+        .filter(|found| !found.aside && !host.has_mdev(found.parent, found.uuid));
     let problems = inactive.map(|found| {
         let message = format!(
             "the mdev {} on {} is defined and does not exist: Nova counts it, and from release 30 cannot start unless it can",
             found.uuid, found.parent
         );
         let remedy = format!("run `vgpuctl apply`, or `mdevctl undefine -u {}` if it is none of vgpuctl's", found.uuid);
-        Problem::difference(Code::NovaInactiveMdev, message, remedy)
+        Problem::difference(ProblemCode::NovaInactiveMdev, message, remedy)
     });
     problems.collect()
 }

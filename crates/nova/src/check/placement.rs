@@ -2,57 +2,83 @@
 
 use std::collections::BTreeSet;
 
-use vgpuctl_agent::reconcile::Report;
+use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::NovaSettings;
-use vgpuctl_core::model::{Code, Gpu, Interface, PciAddress, Problem, listed, nearest, plural};
+use vgpuctl_core::model::{
+    Gpu, PciAddress, Problem, ProblemCode, VgpuInterface, listed, nearest, plural,
+};
 use vgpuctl_host::Host;
 
 use super::managed;
-use crate::Offer;
+use crate::OfferedVgpus;
 use crate::cloud::{Placement, Provider};
 use crate::offer::{profile_trait, type_trait};
 
-const RESTART: &str = "mend nova.conf if need be, and restart nova-compute; it reports within a minute or so";
+const RESTART: &str =
+    "mend nova.conf if need be, and restart nova-compute; it reports within a minute or so";
 
 pub fn compare_placement(
     host: &Host,
-    report: &Report,
-    offers: &[Offer],
+    report: &RunReport,
+    offers: &[OfferedVgpus],
     placement: &Placement,
     node: &str,
     settings: &NovaSettings,
 ) -> Result<Vec<Problem>, Problem> {
     let Some(children) = placement.children_of(node)? else {
-        let (roots, short) =
-            (placement.root_names()?, |name: &str| name.split('.').next().map(str::to_lowercase));
-        let guess = roots.iter().find(|name| short(name) == short(node)).or_else(|| nearest(node, &roots));
-        let guess = guess.map(|name| format!("did you mean {name}? ")).unwrap_or_default();
-        let remedy =
-            guess + "set `node` in [nova] to the name in `openstack hypervisor list`, or start nova-compute";
+        let (roots, short) = (placement.root_names()?, |name: &str| {
+            name.split('.').next().map(str::to_lowercase)
+        });
+        let guess = roots
+            .iter()
+            .find(|name| short(name) == short(node))
+            .or_else(|| nearest(node, &roots));
+        let guess = guess
+            .map(|name| format!("did you mean {name}? "))
+            .unwrap_or_default();
+        let remedy = guess
+            + "set `node` in [nova] to the name in `openstack hypervisor list`, or start nova-compute";
         return Ok(vec![Problem::difference(
-            Code::PlacementNoNode,
+            ProblemCode::PlacementNoNode,
             format!("Placement has no provider {node}"),
             remedy,
         )]);
     };
     let mut problems = Vec::new();
-    for offer in
-        offers.iter().filter(|offer| !children.iter().any(|child| child.name == offer.provider_name(node)))
-    {
-        let message =
-            format!("Placement has no provider {}, for {}", offer.provider_name(node), offer.type_name);
-        problems.push(Problem::difference(Code::PlacementMissing, message, RESTART));
+    for offer in offers.iter().filter(|offer| {
+        !children
+            .iter()
+            .any(|child| child.name == offer.provider_name(node))
+    }) {
+        let message = format!(
+            "Placement has no provider {}, for {}",
+            offer.provider_name(node),
+            offer.type_name
+        );
+        problems.push(Problem::difference(
+            ProblemCode::PlacementMissing,
+            message,
+            RESTART,
+        ));
     }
     for child in &children {
-        let Some((address, interface)) = device_of(&child.name, node) else { continue };
+        let Some((address, interface)) = device_of(&child.name, node) else {
+            continue;
+        };
         let gpu = managed(report).find(|gpu| gpu.has_function(address));
         // A provider of a device that is not ours, such as a network card's, is not for us to judge.
         let is_foreign = gpu.is_none() && host.device_at(address).is_some();
-        let offer = offers.iter().find(|offer| offer.provider_name(node) == child.name);
-        let Some(provider) = (!is_foreign).then(|| placement.provider(child)).transpose()?.flatten() else {
+        let offer = offers
+            .iter()
+            .find(|offer| offer.provider_name(node) == child.name);
+        let Some(provider) = (!is_foreign)
+            .then(|| placement.provider(child))
+            .transpose()?
+            .flatten()
+        else {
             continue;
         };
-        let is_on_it = |parent: PciAddress| interface == Interface::Vfio || parent == address;
+        let is_on_it = |parent: PciAddress| interface == VgpuInterface::Vfio || parent == address;
         let devices = gpu
             .iter()
             .filter(|gpu| gpu.interface == interface)
@@ -71,9 +97,16 @@ pub fn compare_placement(
 }
 
 /// What Nova's name for a provider says of its device.
-fn device_of(name: &str, node: &str) -> Option<(PciAddress, Interface)> {
+fn device_of(name: &str, node: &str) -> Option<(PciAddress, VgpuInterface)> {
     let tail = name.strip_prefix(node)?.strip_prefix('_')?;
-    Some((tail.parse().ok()?, if tail.starts_with("pci_") { Interface::Mdev } else { Interface::Vfio }))
+    Some((
+        tail.parse().ok()?,
+        if tail.starts_with("pci_") {
+            VgpuInterface::Mdev
+        } else {
+            VgpuInterface::Vfio
+        },
+    ))
 }
 
 fn stale(provider: &Provider) -> Problem {
@@ -81,16 +114,23 @@ fn stale(provider: &Provider) -> Problem {
         "the provider {} stands for no vGPU of this host, and guests can still be sent to it",
         provider.name
     );
-    let first = if provider.allocations.is_empty() { "" } else { "move its guests, " };
+    let first = if provider.allocations.is_empty() {
+        ""
+    } else {
+        "move its guests, "
+    };
     let remedy = format!(
         "{first}restart nova-compute with the present config, and then run `openstack resource provider delete {}`",
         provider.uuid
     );
-    Problem::difference(Code::PlacementStale, message, remedy)
+    Problem::difference(ProblemCode::PlacementStale, message, remedy)
 }
 
 fn unbacked(provider: &Provider, devices: usize) -> Option<Problem> {
-    let allocated = provider.allocations.values().fold(0, |sum: u64, amount| sum.saturating_add(*amount));
+    let allocated = provider
+        .allocations
+        .values()
+        .fold(0, |sum: u64, amount| sum.saturating_add(*amount));
     let message = format!(
         "{} has {allocated} allocated, to {}, and {}",
         provider.name,
@@ -101,16 +141,24 @@ fn unbacked(provider: &Provider, devices: usize) -> Option<Problem> {
         "`vgpuctl apply` restores a vGPU that was lost; if no such server exists, run `nova-manage placement audit --delete --resource_provider {}`",
         provider.uuid
     );
-    (allocated > devices as u64).then(|| Problem::difference(Code::PlacementUnbacked, message, remedy))
+    (allocated > devices as u64)
+        .then(|| Problem::difference(ProblemCode::PlacementUnbacked, message, remedy))
 }
 
-fn wrong_inventory(provider: &Provider, offer: &Offer) -> Option<Problem> {
+fn wrong_inventory(provider: &Provider, offer: &OfferedVgpus) -> Option<Problem> {
     let (name, class) = (&provider.name, &offer.class);
     match provider.totals.get(class.as_str()) {
         Some(total) if *total == u64::from(offer.total) => None,
         Some(total) => {
-            let message = format!("{name} has a total of {total}, and the host offers {}", offer.total);
-            Some(Problem::difference(Code::PlacementTotal, message, RESTART))
+            let message = format!(
+                "{name} has a total of {total}, and the host offers {}",
+                offer.total
+            );
+            Some(Problem::difference(
+                ProblemCode::PlacementTotal,
+                message,
+                RESTART,
+            ))
         }
         None => {
             let found = Some(listed(provider.totals.keys()))
@@ -123,7 +171,7 @@ fn wrong_inventory(provider: &Provider, offer: &Offer) -> Option<Problem> {
                 ),
             };
             Some(Problem::difference(
-                Code::PlacementClass,
+                ProblemCode::PlacementClass,
                 format!("{name} has {found}, and should have {class}"),
                 remedy,
             ))
@@ -132,22 +180,60 @@ fn wrong_inventory(provider: &Provider, offer: &Offer) -> Option<Problem> {
 }
 
 /// Nova never takes a trait off an mdev's provider, so that of an earlier type stays.
-fn wrong_traits(provider: &Provider, offer: &Offer, gpu: &Gpu, settings: &NovaSettings) -> Option<Problem> {
+fn wrong_traits(
+    provider: &Provider,
+    offer: &OfferedVgpus,
+    gpu: &Gpu,
+    settings: &NovaSettings,
+) -> Option<Problem> {
     let catalogue = gpu.catalogue.as_ref()?;
     let of_types = catalogue.types.iter().map(|kind| type_trait(&kind.id));
-    let possible = of_types.chain(catalogue.profiles.iter().map(|profile| profile_trait(&profile.name)));
-    let stale: BTreeSet<String> =
-        possible.filter(|name| provider.traits.contains(name) && !offer.traits.contains(name)).collect();
+    let possible = of_types.chain(
+        catalogue
+            .profiles
+            .iter()
+            .map(|profile| profile_trait(&profile.name)),
+    );
+    let stale: BTreeSet<String> = possible
+        .filter(|name| provider.traits.contains(name) && !offer.traits.contains(name))
+        .collect();
     if !stale.is_empty() {
-        let kept: String =
-            provider.traits.difference(&stale).map(|name| format!(" --trait {name}")).collect();
-        let message =
-            format!("{} has {}, and its vGPU is {}", provider.name, listed(&stale), offer.type_name);
-        let remedy = format!("run `openstack resource provider trait set{kept} {}`", provider.uuid);
-        return Some(Problem::difference(Code::PlacementTraits, message, remedy));
+        let kept: String = provider
+            .traits
+            .difference(&stale)
+            .map(|name| format!(" --trait {name}"))
+            .collect();
+        let message = format!(
+            "{} has {}, and its vGPU is {}",
+            provider.name,
+            listed(&stale),
+            offer.type_name
+        );
+        let remedy = format!(
+            "run `openstack resource provider trait set{kept} {}`",
+            provider.uuid
+        );
+        return Some(Problem::difference(
+            ProblemCode::PlacementTraits,
+            message,
+            remedy,
+        ));
     }
-    let lacking = listed(offer.traits.iter().filter(|name| !provider.traits.contains(*name)));
-    let file = settings.provider_config_file.as_ref().filter(|_| !lacking.is_empty())?;
-    let remedy = format!("restart nova-compute, and check that {file} is in its `provider_config_location`");
-    Some(Problem::difference(Code::PlacementTraits, format!("{} lacks {lacking}", provider.name), remedy))
+    let lacking = listed(
+        offer
+            .traits
+            .iter()
+            .filter(|name| !provider.traits.contains(*name)),
+    );
+    let file = settings
+        .provider_config_file
+        .as_ref()
+        .filter(|_| !lacking.is_empty())?;
+    let remedy =
+        format!("restart nova-compute, and check that {file} is in its `provider_config_location`");
+    Some(Problem::difference(
+        ProblemCode::PlacementTraits,
+        format!("{} lacks {lacking}", provider.name),
+        remedy,
+    ))
 }

@@ -1,20 +1,32 @@
 //! The host's libvirt and QEMU against what vendor VFIO needs of them.
 
 use vgpuctl_core::config::NovaSettings;
-use vgpuctl_core::model::{Code, Interface, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode, VgpuInterface};
 use vgpuctl_host::{Host, libvirt};
 
-use crate::Offer;
-use crate::reading::{Reading, Sources};
+use crate::OfferedVgpus;
+use crate::reading::{NovaConf, NovaConfSources};
 
-pub fn compare(host: &Host, reading: &Reading, offers: &[Offer], settings: &NovaSettings) -> Vec<Problem> {
-    if offers.iter().all(|offer| offer.interface != Interface::Vfio) {
+pub fn compare(
+    host: &Host,
+    reading: &NovaConf,
+    offers: &[OfferedVgpus],
+    settings: &NovaSettings,
+) -> Vec<Problem> {
+    if offers
+        .iter()
+        .all(|offer| offer.interface != VgpuInterface::Vfio)
+    {
         return Vec::new();
     }
-    let remedy = "upgrade it; if only live migration needs that, taking `live_migratable` out does too";
-    let shortfalls =
-        libvirt::versions(host).shortfalls(settings.live_migratable || has_live_migration_tag(reading));
-    shortfalls.into_iter().map(|message| Problem::difference(Code::LibvirtTooOld, message, remedy)).collect()
+    let remedy =
+        "upgrade it; if only live migration needs that, taking `live_migratable` out does too";
+    let shortfalls = libvirt::versions(host)
+        .shortfalls(settings.live_migratable || has_live_migration_tag(reading));
+    shortfalls
+        .into_iter()
+        .map(|message| Problem::difference(ProblemCode::LibvirtTooOld, message, remedy))
+        .collect()
 }
 
 /// Whether `[nova]`, or Nova's own config where that can be read, has `live_migratable`.
@@ -23,9 +35,10 @@ pub fn is_live_migratable(host: &Host, settings: Option<&NovaSettings>) -> bool 
         return true;
     }
     let release = settings.and_then(|settings| settings.release);
-    Reading::load(&Sources::of_host(host), release).is_ok_and(|reading| has_live_migration_tag(&reading))
+    NovaConf::load(&NovaConfSources::of_host(host), release)
+        .is_ok_and(|reading| has_live_migration_tag(&reading))
 }
 
-fn has_live_migration_tag(reading: &Reading) -> bool {
+fn has_live_migration_tag(reading: &NovaConf) -> bool {
     reading.pci.has_tag("live_migratable")
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use vgpuctl_core::config::{decode, yaml};
-use vgpuctl_core::model::{Code, Problem, listed};
+use vgpuctl_core::model::{Problem, ProblemCode, listed};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::files;
 
@@ -49,7 +49,10 @@ impl Cloud {
             ("region_name", self.region_name),
             ("interface", self.interface),
             ("placement_interface", self.placement_interface),
-            ("placement_endpoint_override", self.placement_endpoint_override),
+            (
+                "placement_endpoint_override",
+                self.placement_endpoint_override,
+            ),
             ("cacert", self.cacert),
             ("cert", self.cert),
             ("key", self.key),
@@ -57,14 +60,16 @@ impl Cloud {
             ("insecure", self.insecure),
             ("api_timeout", self.api_timeout),
         ];
-        let all =
-            own.map(|(key, value)| (key.to_owned(), value)).into_iter().chain(self.auth.unwrap_or_default());
+        let all = own
+            .map(|(key, value)| (key.to_owned(), value))
+            .into_iter()
+            .chain(self.auth.unwrap_or_default());
         all.filter_map(|(key, value)| Some((key.replace('-', "_"), value?)))
     }
 }
 
 pub(super) fn bad(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
-    Problem::invalid(Code::CloudConfig, message, remedy)
+    Problem::invalid(ProblemCode::CloudConfig, message, remedy)
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -83,18 +88,26 @@ fn locate(root: &Root, stem: &str, override_name: &str) -> Option<PathBuf> {
         .into_iter()
         .chain(own)
         .chain([root.path("/etc/xdg/openstack"), root.path("/etc/openstack")]);
-    let mut paths =
-        dirs.flat_map(|dir| ["yaml", "yml", "json"].map(|ending| dir.join(format!("{stem}.{ending}"))));
-    variable(override_name).map(PathBuf::from).or_else(|| paths.find(|path| path.exists()))
+    let mut paths = dirs
+        .flat_map(|dir| ["yaml", "yml", "json"].map(|ending| dir.join(format!("{stem}.{ending}"))));
+    variable(override_name)
+        .map(PathBuf::from)
+        .or_else(|| paths.find(|path| path.exists()))
 }
 
 pub(super) fn load(path: Option<&Path>) -> Result<BTreeMap<String, Cloud>, Problem> {
-    let Some(path) = path else { return Ok(BTreeMap::new()) };
+    let Some(path) = path else {
+        return Ok(BTreeMap::new());
+    };
     let bytes = files::read(path, MAX_FILE_BYTES);
     let bytes = bytes.map_err(|error| {
-        bad(format!("cannot read {}: {error}", path.display()), "check the path, and who may read it")
+        bad(
+            format!("cannot read {}: {error}", path.display()),
+            "check the path, and who may read it",
+        )
     })?;
-    let file = serde_saphyr::from_str_with_options::<Option<File>>(&decode(&bytes), yaml::options());
+    let file =
+        serde_saphyr::from_str_with_options::<Option<File>>(&decode(&bytes), yaml::options());
     let file = file.map_err(|error| {
         let line = yaml::line_of(&error);
         if yaml::is_beyond_limits(&error) {
@@ -105,7 +118,13 @@ pub(super) fn load(path: Option<&Path>) -> Result<BTreeMap<String, Cloud>, Probl
             );
         }
         let remedy = "check the indentation, and put a password in quotes";
-        bad(format!("{}{line}: this is not YAML in the form of a clouds.yaml", path.display()), remedy)
+        bad(
+            format!(
+                "{}{line}: this is not YAML in the form of a clouds.yaml",
+                path.display()
+            ),
+            remedy,
+        )
     })?;
     Ok(file.unwrap_or_default().clouds.unwrap_or_default())
 }
@@ -115,7 +134,10 @@ impl Credentials {
     pub fn find(root: &Root, name: Option<String>) -> Result<Option<Self>, Problem> {
         let name = name.or_else(|| variable("OS_CLOUD"));
         let environment = std::env::vars_os().filter_map(|(key, value)| {
-            Some((key.to_str()?.strip_prefix("OS_")?.to_ascii_lowercase(), value.into_string().ok()?))
+            Some((
+                key.to_str()?.strip_prefix("OS_")?.to_ascii_lowercase(),
+                value.into_string().ok()?,
+            ))
         });
         let mut values: BTreeMap<String, String> =
             environment.filter(|(_, value)| !value.is_empty()).collect();
@@ -124,31 +146,54 @@ impl Credentials {
                 .iter()
                 .any(|key| values.contains_key(*key))
         {
-            return Ok(Some(Self { origin: "the OS_* variables".into(), values }));
+            return Ok(Some(Self {
+                origin: "the OS_* variables".into(),
+                values,
+            }));
         }
         let path = locate(root, "clouds", "OS_CLIENT_CONFIG_FILE");
-        let (mut clouds, shown) = (load(path.as_deref())?, path.map(|path| path.display().to_string()));
+        let (mut clouds, shown) = (
+            load(path.as_deref())?,
+            path.map(|path| path.display().to_string()),
+        );
         let names = listed(clouds.keys());
-        let Some(name) = name.or_else(|| clouds.keys().next().cloned().filter(|_| clouds.len() == 1)) else {
+        let Some(name) =
+            name.or_else(|| clouds.keys().next().cloned().filter(|_| clouds.len() == 1))
+        else {
             let message = format!("{} has several clouds", shown.unwrap_or_default());
             return if clouds.is_empty() {
                 Ok(None)
             } else {
-                Err(bad(message, format!("choose one of {names} with --os-cloud")))
+                Err(bad(
+                    message,
+                    format!("choose one of {names} with --os-cloud"),
+                ))
             };
         };
         let (Some(cloud), Some(shown)) = (clouds.remove(&name), &shown) else {
-            let remedy = shown.map_or("write one, or name it in OS_CLIENT_CONFIG_FILE".into(), |shown| {
-                format!("{shown} has: {names}")
-            });
-            return Err(bad(format!("no clouds.yaml has the cloud {name:?}"), remedy));
+            let remedy = shown.map_or(
+                "write one, or name it in OS_CLIENT_CONFIG_FILE".into(),
+                |shown| format!("{shown} has: {names}"),
+            );
+            return Err(bad(
+                format!("no clouds.yaml has the cloud {name:?}"),
+                remedy,
+            ));
         };
         // Variables for another cloud must not mix in. These few say nothing of which cloud is meant.
         values.retain(|key, _| ["password", "cacert", "api_timeout"].contains(&key.as_str()));
-        let secure = load(locate(root, "secure", "OS_CLIENT_SECURE_FILE").as_deref())?.remove(&name);
-        values.extend(cloud.values().chain(secure.into_iter().flat_map(Cloud::values)));
+        let secure =
+            load(locate(root, "secure", "OS_CLIENT_SECURE_FILE").as_deref())?.remove(&name);
+        values.extend(
+            cloud
+                .values()
+                .chain(secure.into_iter().flat_map(Cloud::values)),
+        );
         values.extend(variable("OS_REGION_NAME").map(|region| ("region_name".to_owned(), region)));
-        Ok(Some(Self { origin: format!("the cloud {name:?} in {shown}"), values }))
+        Ok(Some(Self {
+            origin: format!("the cloud {name:?} in {shown}"),
+            values,
+        }))
     }
 
     /// The first of these that is set.
@@ -159,7 +204,8 @@ impl Credentials {
     }
 
     pub(super) fn require(&self, keys: &[&str]) -> Result<&str, Problem> {
-        self.get(keys).ok_or_else(|| self.lacks(keys.first().unwrap_or(&"")))
+        self.get(keys)
+            .ok_or_else(|| self.lacks(keys.first().unwrap_or(&"")))
     }
 
     pub(super) fn lacks(&self, key: &str) -> Problem {
@@ -170,6 +216,7 @@ impl Credentials {
     }
 
     pub(super) fn flag(&self, key: &str) -> Option<bool> {
-        self.get(&[key]).map(|text| !["false", "no", "off", "0"].contains(&text.to_lowercase().as_str()))
+        self.get(&[key])
+            .map(|text| !["false", "no", "off", "0"].contains(&text.to_lowercase().as_str()))
     }
 }

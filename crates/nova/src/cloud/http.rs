@@ -10,7 +10,7 @@ use reqwest::header::HeaderMap;
 use reqwest::redirect::Policy;
 use reqwest::{Certificate, Identity, StatusCode, Url};
 use serde::de::DeserializeOwned;
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::files;
 
 use super::credentials::{Credentials, bad};
@@ -32,7 +32,9 @@ pub struct Service {
 
 impl Service {
     pub fn at(name: &'static str, text: &str) -> Result<Self, Problem> {
-        let url = Url::parse(text.trim()).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = Url::parse(text.trim())
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url = url.ok_or_else(|| {
             bad(
                 format!("the address of {name} is not a URL"),
@@ -40,57 +42,105 @@ impl Service {
             )
         })?;
         // They would show in messages.
-        _ = (url.set_username(""), url.set_password(None), url.set_query(None), url.set_fragment(None));
+        _ = (
+            url.set_username(""),
+            url.set_password(None),
+            url.set_query(None),
+            url.set_fragment(None),
+        );
         Ok(Self { name, url })
     }
 
     pub fn path(&self, parts: &[&str]) -> Url {
         let mut url = self.url.clone();
-        _ = url.path_segments_mut().map(|mut path| _ = path.pop_if_empty().extend(parts));
+        _ = url
+            .path_segments_mut()
+            .map(|mut path| _ = path.pop_if_empty().extend(parts));
         url
     }
 
-    pub fn problem(&self, code: Code, what: impl std::fmt::Display, remedy: impl Into<String>) -> Problem {
-        Problem::failed(code, format!("{} at {} {what}", self.name, self.url), remedy)
+    pub fn problem(
+        &self,
+        code: ProblemCode,
+        what: impl std::fmt::Display,
+        remedy: impl Into<String>,
+    ) -> Problem {
+        Problem::failed(
+            code,
+            format!("{} at {} {what}", self.name, self.url),
+            remedy,
+        )
     }
 
     pub fn bad_reply(&self, what: impl std::fmt::Display) -> Problem {
-        let remedy =
-            format!("check that this is the address of {}, and the logs of any proxy before it", self.name);
-        self.problem(Code::CloudBadReply, what, remedy)
+        let remedy = format!(
+            "check that this is the address of {}, and the logs of any proxy before it",
+            self.name
+        );
+        self.problem(ProblemCode::CloudBadReply, what, remedy)
     }
 }
 
 fn read_pem(path: &str) -> Result<Vec<u8>, Problem> {
-    files::read(Path::new(path), 16 << 20)
-        .map_err(|error| bad(format!("cannot read {path}: {error}"), "check `cacert`, `cert` and `key`"))
+    files::read(Path::new(path), 16 << 20).map_err(|error| {
+        bad(
+            format!("cannot read {path}: {error}"),
+            "check `cacert`, `cert` and `key`",
+        )
+    })
 }
 
 /// The innermost error says most, and the outer ones have the URL.
 fn root_cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |error| (*error).source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
 }
 
 impl Http {
     pub fn new(credentials: &Credentials) -> Result<Self, Problem> {
-        let seconds = credentials.get(&["api_timeout"]).map_or(Some(30.0), |text| text.parse().ok());
-        let timeout =
-            seconds.filter(|seconds| (0.001..=3600.0).contains(seconds)).map(Duration::from_secs_f64);
-        let timeout =
-            timeout.ok_or_else(|| bad("`api_timeout` is not a time", "give it in seconds, up to 3600"))?;
+        let seconds = credentials
+            .get(&["api_timeout"])
+            .map_or(Some(30.0), |text| text.parse().ok());
+        let timeout = seconds
+            .filter(|seconds| (0.001..=3600.0).contains(seconds))
+            .map(Duration::from_secs_f64);
+        let timeout = timeout.ok_or_else(|| {
+            bad(
+                "`api_timeout` is not a time",
+                "give it in seconds, up to 3600",
+            )
+        })?;
         // A redirect would carry the password or the token to another host.
-        let mut builder = Client::builder().user_agent("vgpuctl").redirect(Policy::none()).timeout(timeout);
+        let mut builder = Client::builder()
+            .user_agent("vgpuctl")
+            .redirect(Policy::none())
+            .timeout(timeout);
         if let Some(path) = credentials.get(&["cacert"]) {
-            let authorities =
-                Certificate::from_pem_bundle(&read_pem(path)?).ok().filter(|all| !all.is_empty());
-            let unusable = || bad(format!("{path} holds no certificate"), "`cacert` takes a PEM file");
+            let authorities = Certificate::from_pem_bundle(&read_pem(path)?)
+                .ok()
+                .filter(|all| !all.is_empty());
+            let unusable = || {
+                bad(
+                    format!("{path} holds no certificate"),
+                    "`cacert` takes a PEM file",
+                )
+            };
             builder = builder.tls_certs_only(authorities.ok_or_else(unusable)?);
         }
         if let Some(path) = credentials.get(&["cert"]) {
-            let key = credentials.get(&["key"]).map(read_pem).transpose()?.unwrap_or_default();
+            let key = credentials
+                .get(&["key"])
+                .map(read_pem)
+                .transpose()?
+                .unwrap_or_default();
             let identity = Identity::from_pem(&[read_pem(path)?, key].join(&b'\n'));
             let unusable = |_| {
-                bad(format!("{path} is not a certificate with its key"), "`cert` and `key` take PEM files")
+                bad(
+                    format!("{path} is not a certificate with its key"),
+                    "`cert` and `key` take PEM files",
+                )
             };
             builder = builder.identity(identity.map_err(unusable)?);
         }
@@ -103,7 +153,11 @@ impl Http {
                 "install ca-certificates, or set `cacert`",
             )
         };
-        Ok(Self { client: client.map_err(unusable)?, timeout, origin: credentials.origin.clone() })
+        Ok(Self {
+            client: client.map_err(unusable)?,
+            timeout,
+            origin: credentials.origin.clone(),
+        })
     }
 
     /// `None` for 404.
@@ -112,7 +166,10 @@ impl Http {
         service: &Service,
         request: RequestBuilder,
     ) -> Result<Option<(T, HeaderMap)>, Problem> {
-        let sent = request.header("Accept", "application/json").timeout(self.timeout).send();
+        let sent = request
+            .header("Accept", "application/json")
+            .timeout(self.timeout)
+            .send();
         let response = sent.map_err(|error| self.unreachable(service, &error))?;
         let (status, headers) = (response.status(), response.headers().clone());
         match status {
@@ -123,7 +180,7 @@ impl Http {
                     self.origin
                 );
                 return Err(service.problem(
-                    Code::CloudUnauthorized,
+                    ProblemCode::CloudUnauthorized,
                     "does not accept the credentials (401)",
                     remedy,
                 ));
@@ -133,10 +190,16 @@ impl Http {
                     "even reading Placement takes the role admin or service; give one to the user in {}",
                     self.origin
                 );
-                return Err(service.problem(Code::CloudForbidden, "denies access (403)", remedy));
+                return Err(service.problem(
+                    ProblemCode::CloudForbidden,
+                    "denies access (403)",
+                    remedy,
+                ));
             }
             _ if status.is_redirection() => {
-                return Err(service.bad_reply(format!("redirects ({status}), which is not followed")));
+                return Err(
+                    service.bad_reply(format!("redirects ({status}), which is not followed"))
+                );
             }
             _ if !status.is_success() => return Err(service.bad_reply(format!("answers {status}"))),
             _ => {}
@@ -159,7 +222,10 @@ impl Http {
     fn unreachable(&self, service: &Service, error: &(dyn Error + 'static)) -> Problem {
         let (what, remedy) = match root_cause(error) {
             cause if cause.contains("timed out") => (
-                format!("gave no answer within {}", humantime::format_duration(self.timeout)),
+                format!(
+                    "gave no answer within {}",
+                    humantime::format_duration(self.timeout)
+                ),
                 "check the service, or raise `api_timeout` (OS_API_TIMEOUT)",
             ),
             cause if cause.contains("certificate") => (
@@ -171,6 +237,6 @@ impl Http {
                 "check the address and `interface` (OS_INTERFACE), and that it runs",
             ),
         };
-        service.problem(Code::CloudUnreachable, what, remedy)
+        service.problem(ProblemCode::CloudUnreachable, what, remedy)
     }
 }

@@ -34,7 +34,12 @@ struct Endpoint {
 }
 
 /// A user or a project, by its id, or by its name and domain.
-fn entity(credentials: &Credentials, kind: &str, ids: &[&str], names: &[&str]) -> Result<Value, Problem> {
+fn entity(
+    credentials: &Credentials,
+    kind: &str,
+    ids: &[&str],
+    names: &[&str],
+) -> Result<Value, Problem> {
     if let Some(id) = credentials.get(ids) {
         return Ok(json!({"id": id}));
     }
@@ -42,17 +47,28 @@ fn entity(credentials: &Credentials, kind: &str, ids: &[&str], names: &[&str]) -
         Some(json!({field: credentials.get(&[&format!("{prefix}domain_{field}")])?}))
     };
     let own = format!("{kind}_");
-    let domain =
-        by("id", &own).or_else(|| by("name", &own)).or_else(|| by("id", "")).or_else(|| by("name", ""));
-    let domain =
-        domain.unwrap_or_else(|| json!({"id": credentials.get(&["default_domain"]).unwrap_or("default")}));
+    let domain = by("id", &own)
+        .or_else(|| by("name", &own))
+        .or_else(|| by("id", ""))
+        .or_else(|| by("name", ""));
+    let domain = domain.unwrap_or_else(
+        || json!({"id": credentials.get(&["default_domain"]).unwrap_or("default")}),
+    );
     Ok(json!({"name": credentials.require(names)?, "domain": domain}))
 }
 
 fn request_body(credentials: &Credentials) -> Result<Value, Problem> {
-    let user = || entity(credentials, "user", &["user_id"], &["username", "user_name"]);
-    let implied =
-        credentials.get(&["application_credential_secret"]).map_or("password", |_| "applicationcredential");
+    let user = || {
+        entity(
+            credentials,
+            "user",
+            &["user_id"],
+            &["username", "user_name"],
+        )
+    };
+    let implied = credentials
+        .get(&["application_credential_secret"])
+        .map_or("password", |_| "applicationcredential");
     let kind = credentials.get(&["auth_type"]).unwrap_or(implied);
     let (method, proof) = match kind.trim_start_matches("v3") {
         "password" => {
@@ -74,8 +90,14 @@ fn request_body(credentials: &Credentials) -> Result<Value, Problem> {
             ("application_credential", proof)
         }
         _ => {
-            let message = format!("the `auth_type` {kind:?} in {} is not supported", credentials.origin);
-            return Err(bad(message, "use password, v3applicationcredential or token"));
+            let message = format!(
+                "the `auth_type` {kind:?} in {} is not supported",
+                credentials.origin
+            );
+            return Err(bad(
+                message,
+                "use password, v3applicationcredential or token",
+            ));
         }
     };
     let mut auth = json!({"identity": {"methods": [method], method: proof}});
@@ -103,8 +125,10 @@ pub fn log_in(http: &Http, credentials: &Credentials) -> Result<(HeaderValue, Se
     let (keystone, url, body) = request(credentials)?;
     let reply = http.call::<Reply>(&keystone, http.client.post(url).json(&body))?;
     let (reply, headers) = reply.ok_or_else(|| keystone.bad_reply("answers 404 Not Found"))?;
-    let mut token =
-        headers.get("X-Subject-Token").cloned().ok_or_else(|| keystone.bad_reply("gives no token"))?;
+    let mut token = headers
+        .get("X-Subject-Token")
+        .cloned()
+        .ok_or_else(|| keystone.bad_reply("gives no token"))?;
     token.set_sensitive(true);
     let url = credentials
         .get(&["placement_endpoint_override"])
@@ -113,24 +137,43 @@ pub fn log_in(http: &Http, credentials: &Credentials) -> Result<(HeaderValue, Se
 }
 
 fn endpoint<'a>(token: &'a Token, credentials: &Credentials) -> Result<&'a str, Problem> {
-    let interface =
-        credentials.get(&["placement_interface", "interface", "endpoint_type"]).unwrap_or("public");
-    let (interface, region) = (interface.trim_end_matches("URL"), credentials.get(&["region_name"]));
+    let interface = credentials
+        .get(&["placement_interface", "interface", "endpoint_type"])
+        .unwrap_or("public");
+    let (interface, region) = (
+        interface.trim_end_matches("URL"),
+        credentials.get(&["region_name"]),
+    );
     let all = || {
-        token.catalog.iter().filter(|entry| entry.r#type == "placement").flat_map(|entry| &entry.endpoints)
+        token
+            .catalog
+            .iter()
+            .filter(|entry| entry.r#type == "placement")
+            .flat_map(|entry| &entry.endpoints)
     };
-    let found = all()
-        .find(|own| own.interface == interface && region.is_none_or(|_| own.region_id.as_deref() == region));
+    let found = all().find(|own| {
+        own.interface == interface && region.is_none_or(|_| own.region_id.as_deref() == region)
+    });
     found.map(|endpoint| endpoint.url.as_str()).ok_or_else(|| {
         let message = format!(
             "Keystone lists no {interface} endpoint of Placement in {}",
             region.unwrap_or("any region")
         );
-        let others =
-            listed(all().map(|own| {
-                format!("{} in {}", own.interface, own.region_id.as_deref().unwrap_or("no region"))
-            }));
-        let others = if others.is_empty() { others } else { format!("it has {others}; ") };
-        bad(message, others + "set `interface` and `region_name`, or `placement_endpoint_override`")
+        let others = listed(all().map(|own| {
+            format!(
+                "{} in {}",
+                own.interface,
+                own.region_id.as_deref().unwrap_or("no region")
+            )
+        }));
+        let others = if others.is_empty() {
+            others
+        } else {
+            format!("it has {others}; ")
+        };
+        bad(
+            message,
+            others + "set `interface` and `region_name`, or `placement_endpoint_override`",
+        )
     })
 }

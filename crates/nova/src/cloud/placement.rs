@@ -72,7 +72,11 @@ impl Placement {
     pub fn connect(credentials: &Credentials) -> Result<Self, Problem> {
         let http = Http::new(credentials)?;
         let (token, service) = keystone::log_in(&http, credentials)?;
-        Ok(Self { http, service, token })
+        Ok(Self {
+            http,
+            service,
+            token,
+        })
     }
 
     pub fn url(&self) -> &str {
@@ -86,20 +90,28 @@ impl Placement {
             .get(url)
             .header("X-Auth-Token", &self.token)
             .header("OpenStack-API-Version", VERSION);
-        Ok(self.http.call(&self.service, request)?.map(|(value, _)| value))
+        Ok(self
+            .http
+            .call(&self.service, request)?
+            .map(|(value, _)| value))
     }
 
     fn list(&self, filter: Option<(&str, &str)>) -> Result<Vec<Listed>, Problem> {
         let mut url = self.service.path(&["resource_providers"]);
-        filter.into_iter().for_each(|(key, value)| _ = url.query_pairs_mut().append_pair(key, value));
-        let listing: Listing =
-            self.get(url)?.ok_or_else(|| self.service.bad_reply("answers 404 Not Found"))?;
+        filter
+            .into_iter()
+            .for_each(|(key, value)| _ = url.query_pairs_mut().append_pair(key, value));
+        let listing: Listing = self
+            .get(url)?
+            .ok_or_else(|| self.service.bad_reply("answers 404 Not Found"))?;
         Ok(listing.resource_providers)
     }
 
     /// In the order of their names. `None` if there is no such provider.
     pub fn children_of(&self, name: &str) -> Result<Option<Vec<Listed>>, Problem> {
-        let Some(root) = self.list(Some(("name", name)))?.pop() else { return Ok(None) };
+        let Some(root) = self.list(Some(("name", name)))?.pop() else {
+            return Ok(None);
+        };
         let mut tree = self.list(Some(("in_tree", &root.uuid.to_string())))?;
         tree.retain(|listed| listed.parent_provider_uuid == Some(root.uuid));
         tree.sort_by(|a, b| a.name.cmp(&b.name));
@@ -107,15 +119,28 @@ impl Placement {
     }
 
     pub fn root_names(&self) -> Result<Vec<String>, Problem> {
-        let roots = self.list(None)?.into_iter().filter(|listed| listed.parent_provider_uuid.is_none());
+        let roots = self
+            .list(None)?
+            .into_iter()
+            .filter(|listed| listed.parent_provider_uuid.is_none());
         Ok(roots.map(|listed| listed.name).collect())
     }
 
     /// `None` if it has been deleted since it was listed.
     pub fn provider(&self, listed: &Listed) -> Result<Option<Provider>, Problem> {
-        let url = |part| self.service.path(&["resource_providers", &listed.uuid.to_string(), part]);
-        let (Some(Inventories { inventories }), Some(Traits { traits }), Some(Allocations { allocations })) =
-            (self.get(url("inventories"))?, self.get(url("traits"))?, self.get(url("allocations"))?)
+        let url = |part| {
+            self.service
+                .path(&["resource_providers", &listed.uuid.to_string(), part])
+        };
+        let (
+            Some(Inventories { inventories }),
+            Some(Traits { traits }),
+            Some(Allocations { allocations }),
+        ) = (
+            self.get(url("inventories"))?,
+            self.get(url("traits"))?,
+            self.get(url("allocations"))?,
+        )
         else {
             return Ok(None);
         };
@@ -123,7 +148,10 @@ impl Placement {
         Ok(Some(Provider {
             uuid: listed.uuid,
             name: listed.name.clone(),
-            totals: inventories.into_iter().map(|(class, inventory)| (class, inventory.total)).collect(),
+            totals: inventories
+                .into_iter()
+                .map(|(class, inventory)| (class, inventory.total))
+                .collect(),
             traits,
             allocations: allocations
                 .into_iter()

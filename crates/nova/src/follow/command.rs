@@ -3,9 +3,9 @@
 use std::io;
 use std::path::PathBuf;
 
-use vgpuctl_agent::reconcile::{self, Progress};
+use vgpuctl_agent::reconcile::{self, ProgressCallback};
 use vgpuctl_core::config::{Config, NovaSettings};
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_core::paths;
 use vgpuctl_host::{Host, files};
 
@@ -32,9 +32,14 @@ pub fn due<'a>(host: &Host, config: &'a Config) -> Option<&'a NovaSettings> {
 
 /// Runs `on_change` if it is due, and says whether it was. The writer's lock is not held meanwhile, so the
 /// command may call vgpuctl.
-pub fn run_on_change(host: &Host, settings: &NovaSettings, progress: Progress<'_>) -> Result<bool, Problem> {
+pub fn run_on_change(
+    host: &Host,
+    settings: &NovaSettings,
+    progress: ProgressCallback<'_>,
+) -> Result<bool, Problem> {
     let (mark, path) = (mark(host), host.root.run_path(paths::ON_CHANGE_LOCK));
-    let running = files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
+    let running =
+        files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
     // Whoever has it looks at the mark again when its command has ended.
     if running.try_lock().is_err() {
         return Ok(false);
@@ -50,18 +55,28 @@ pub fn run_on_change(host: &Host, settings: &NovaSettings, progress: Progress<'_
                 .map_err(|error| files::cannot_write(&mark, &error));
         }
         drop(lock);
-        progress(vgpuctl_core::model::Event::Waiting { gpu: None, on: "`on_change`".into() });
-        let ran = host.programs.run_command(&settings.on_change, &[], settings.on_change_deadline());
+        progress(vgpuctl_core::model::ProgressEvent::Waiting {
+            gpu: None,
+            on: "`on_change`".into(),
+        });
+        let ran =
+            host.programs
+                .run_command(&settings.on_change, &[], settings.on_change_deadline());
         judge(ran, settings)?;
         served = due;
     }
 }
 
-fn judge(ran: io::Result<vgpuctl_host::Output>, settings: &NovaSettings) -> Result<(), Problem> {
-    let Some(cause) = vgpuctl_host::why_failed(ran, settings.on_change_deadline()) else { return Ok(()) };
+fn judge(
+    ran: io::Result<vgpuctl_host::ProgramOutput>,
+    settings: &NovaSettings,
+) -> Result<(), Problem> {
+    let Some(cause) = vgpuctl_host::why_failed(ran, settings.on_change_deadline()) else {
+        return Ok(());
+    };
     let message = format!("Nova has a change to take in, and `on_change` {cause}");
     Err(Problem::failed(
-        Code::OnChangeFailed,
+        ProblemCode::OnChangeFailed,
         message,
         "mend it or `on_change_deadline`; the next `apply` runs it again",
     ))

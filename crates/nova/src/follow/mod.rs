@@ -8,22 +8,26 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_agent::reconcile::{self, GpuReport, Progress, Report, load_checked, save_document};
+use vgpuctl_agent::reconcile::{
+    self, GpuReport, ProgressCallback, RunReport, load_checked, save_document,
+};
 use vgpuctl_core::config::{Config, NovaSettings, is_absolute};
 use vgpuctl_core::model::{
-    Code, Interface, Kind, PciAddress, Problem, Record, ResourceClass, State, Step, TypeId,
+    GpuRecord, GpuState, PciAddress, Problem, ProblemCode, ProblemKind, ResourceClass, Step,
+    TypeId, VgpuInterface,
 };
 use vgpuctl_core::paths;
 use vgpuctl_host::{Host, files};
 
-use crate::offer::{Offer, View, offers, recorded_offers};
-use crate::reading::{Reading, Sources};
+use crate::offer::{LayoutSource, OfferedVgpus, offers, recorded_offers};
+use crate::reading::{NovaConf, NovaConfSources};
 use crate::{compute_conf, node_name, provider_config};
 
 pub use command::{due, run_on_change};
 
 /// A file without it is somebody else's.
-const HEADER: &str = "# Written by vgpuctl, which replaces this file whenever the layout changes.\n";
+const HEADER: &str =
+    "# Written by vgpuctl, which replaces this file whenever the layout changes.\n";
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// What our files have told Nova so far.
@@ -57,7 +61,11 @@ struct Provider {
 
 /// A config that cannot be read says nothing reliable about classes or files.
 fn settings(config: &Config) -> Option<&NovaSettings> {
-    config.settings.nova.as_ref().filter(|_| config.problems.is_empty())
+    config
+        .settings
+        .nova
+        .as_ref()
+        .filter(|_| config.problems.is_empty())
 }
 
 fn keeps_files(settings: &NovaSettings) -> bool {
@@ -68,7 +76,7 @@ fn keeps_files(settings: &NovaSettings) -> bool {
 pub fn is_in_placement(host: &Host, settings: &NovaSettings) -> bool {
     match settings.config_file {
         Some(_) => Told::load(host).is_ok_and(|told| told.is_some_and(|told| told.in_placement)),
-        None => Reading::load(&Sources::of_host(host), settings.release)
+        None => NovaConf::load(&NovaConfSources::of_host(host), settings.release)
             .is_ok_and(|reading| reading.pci.in_placement),
     }
 }
@@ -95,7 +103,7 @@ impl<'a> Change<'a> {
         host: &Host,
         config: &Config,
         settings: &'a NovaSettings,
-        offers: &[Offer],
+        offers: &[OfferedVgpus],
         was_asked: bool,
     ) -> Result<Self, Problem> {
         let before = Told::load(host)?.unwrap_or_default();
@@ -107,8 +115,12 @@ impl<'a> Change<'a> {
             .provider_config_file
             .as_deref()
             .map(|path| (path, provider_config(offers, &node_name(host, settings))));
-        let mut change =
-            Self { outdated: Vec::new(), former: Vec::new(), told: before.clone(), warnings: Vec::new() };
+        let mut change = Self {
+            outdated: Vec::new(),
+            former: Vec::new(),
+            told: before.clone(),
+            warnings: Vec::new(),
+        };
         for (path, text) in conf.iter().chain(&yaml) {
             let old = read(host, path)?;
             if !old.is_empty() && !old.starts_with(HEADER.as_bytes()) && old != text.as_bytes() {
@@ -116,49 +128,80 @@ impl<'a> Change<'a> {
                     "{path} is named in [nova], but vgpuctl did not write it, and would lose what it holds"
                 );
                 return Err(Problem::invalid(
-                    Code::NovaFileForeign,
+                    ProblemCode::NovaFileForeign,
                     message,
                     "name a file of its own, or move that one away",
                 ));
             }
             let text = format!("{HEADER}{text}");
-            change.outdated.extend((old != text.as_bytes()).then_some((*path, text)));
-            let is_of_its_kind = |other: &String| Path::new(other).extension() == Path::new(path).extension();
+            change
+                .outdated
+                .extend((old != text.as_bytes()).then_some((*path, text)));
+            let is_of_its_kind =
+                |other: &String| Path::new(other).extension() == Path::new(path).extension();
             let is_former = |other: &&String| {
                 Path::new(other) != Path::new(path)
                     && read(host, other).is_ok_and(|old| old.starts_with(HEADER.as_bytes()))
             };
-            change
-                .former
-                .extend(before.files.iter().filter(|other| is_of_its_kind(other)).filter(is_former).cloned());
+            change.former.extend(
+                before
+                    .files
+                    .iter()
+                    .filter(|other| is_of_its_kind(other))
+                    .filter(is_former)
+                    .cloned(),
+            );
             change.told.files.retain(|other| !is_of_its_kind(other));
             change.told.files.push((*path).to_owned());
         }
         if let Some((path, text)) = &conf {
             if change.paths().next().is_some() {
                 let new = (host.root.path(path), text.as_str());
-                let guard = guard::Guard { host, config, settings, offers, told: &before, was_asked };
+                let guard = guard::Guard {
+                    host,
+                    config,
+                    settings,
+                    offers,
+                    told: &before,
+                    was_asked,
+                };
                 change.warnings = guard.check(&new, &change.former)?;
             }
-            let provider = |offer: &Offer| {
-                (offer.address, Provider { type_id: offer.type_id.clone(), class: offer.class.clone() })
+            let provider = |offer: &OfferedVgpus| {
+                (
+                    offer.address,
+                    Provider {
+                        type_id: offer.type_id.clone(),
+                        class: offer.class.clone(),
+                    },
+                )
             };
             change.told.providers.extend(offers.iter().map(provider));
-            change.told.in_placement |= offers.iter().any(|offer| offer.interface == Interface::Vfio);
+            change.told.in_placement |= offers
+                .iter()
+                .any(|offer| offer.interface == VgpuInterface::Vfio);
         }
         Ok(change)
     }
 
     fn paths(&self) -> impl Iterator<Item = String> {
-        self.outdated.iter().map(|(path, _)| (*path).to_owned()).chain(self.former.iter().cloned())
+        self.outdated
+            .iter()
+            .map(|(path, _)| (*path).to_owned())
+            .chain(self.former.iter().cloned())
     }
 
     fn make(&self, host: &Host, settings: &NovaSettings) -> Result<(), Problem> {
         if self.paths().next().is_some() {
             command::make_due(host, settings)?;
         }
-        for (path, text) in self.outdated.iter().map(|(path, text)| (host.root.path(path), text)) {
-            files::replace(&path, text.as_bytes()).map_err(|error| files::cannot_write(&path, &error))?;
+        for (path, text) in self
+            .outdated
+            .iter()
+            .map(|(path, text)| (host.root.path(path), text))
+        {
+            files::replace(&path, text.as_bytes())
+                .map_err(|error| files::cannot_write(&path, &error))?;
         }
         for path in self.former.iter().map(|path| host.root.path(path)) {
             files::remove(&path).map_err(|error| files::cannot_write(&path, &error))?;
@@ -171,39 +214,61 @@ impl<'a> Change<'a> {
 }
 
 /// A GPU that Nova cannot be told of must not simply drop out of the files.
-fn whole((offers, objections): (Vec<Offer>, Vec<Problem>)) -> Result<Vec<Offer>, Problem> {
-    objections.into_iter().find(Problem::is_error).map_or(Ok(offers), Err)
+fn whole(
+    (offers, objections): (Vec<OfferedVgpus>, Vec<Problem>),
+) -> Result<Vec<OfferedVgpus>, Problem> {
+    objections
+        .into_iter()
+        .find(Problem::is_error)
+        .map_or(Ok(offers), Err)
 }
 
 /// Nor must one whose record is unreadable.
-fn records(host: &Host) -> Result<Vec<Record>, Problem> {
+fn records(host: &Host) -> Result<Vec<GpuRecord>, Problem> {
     reconcile::records(host)?.into_iter().collect()
 }
 
-fn add(report: &mut Report, problem: Problem) {
-    if !report.all_problems().any(|other| other.message == problem.message) {
+fn add(report: &mut RunReport, problem: Problem) {
+    if !report
+        .all_problems()
+        .any(|other| other.message == problem.message)
+    {
         report.problems.push(problem);
     }
 }
 
 /// Nova leaves the provider of an mdev parent in Placement when that parent leaves its config.
-fn stale_providers(report: &Report) -> Vec<Problem> {
+fn stale_providers(report: &RunReport) -> Vec<Problem> {
     let has_mdevs = |found: &&GpuReport| {
         let is_offered = !found.observed.is_pooled
-            && found.observed.layout.as_ref().is_some_and(|layout| !layout.vgpus.is_empty());
-        let is_gone =
-            found.observed.gpu.is_none() && !found.observed.is_pooled && !found.observed.withdrawn.is_empty();
+            && found
+                .observed
+                .layout
+                .as_ref()
+                .is_some_and(|layout| !layout.vgpus.is_empty());
+        let is_gone = found.observed.gpu.is_none()
+            && !found.observed.is_pooled
+            && !found.observed.withdrawn.is_empty();
         is_gone
-            || is_offered && found.observed.gpu.as_ref().is_some_and(|gpu| gpu.interface == Interface::Mdev)
+            || is_offered
+                && found
+                    .observed
+                    .gpu
+                    .as_ref()
+                    .is_some_and(|gpu| gpu.interface == VgpuInterface::Mdev)
     };
-    let failed = report.gpus.iter().filter(|found| found.observed.health.is_failed()).filter(has_mdevs);
+    let failed = report
+        .gpus
+        .iter()
+        .filter(|found| found.observed.health.is_failed())
+        .filter(has_mdevs);
     let warning = |found: &GpuReport| {
         let message = format!(
             "the free vGPUs of the failed {} have left Nova's config, and Placement keeps the providers of mdevs",
             found.pci_address
         );
         Problem::warning(
-            Code::NovaProvidersLeft,
+            ProblemCode::NovaProvidersLeft,
             message,
             "delete those that `vgpuctl nova check` lists; of one that has allocations, reserve the whole inventory",
         )
@@ -212,8 +277,10 @@ fn stale_providers(report: &Report) -> Vec<Problem> {
 }
 
 /// Adds to the report of a look what `update` would do after an `apply`.
-pub fn foresee(host: &Host, config: &Config, report: &mut Report) {
-    let Some(settings) = settings(config) else { return };
+pub fn foresee(host: &Host, config: &Config, report: &mut RunReport) {
+    let Some(settings) = settings(config) else {
+        return;
+    };
     report.problems.extend(stale_providers(report));
     let plan = || {
         let changes = |address| {
@@ -223,9 +290,17 @@ pub fn foresee(host: &Host, config: &Config, report: &mut Report) {
         };
         let mut unchanged = records(host)?;
         unchanged.retain(|record| !changes(record.pci_address));
-        let mut all = whole(offers(report, View::Planned, settings))?;
-        all.retain(|offer| !unchanged.iter().any(|record| record.pci_address == offer.gpu));
-        all.extend(whole(recorded_offers(&unchanged, &reconcile::kept_from_nova(host, report)?, settings))?);
+        let mut all = whole(offers(report, LayoutSource::Planned, settings))?;
+        all.retain(|offer| {
+            !unchanged
+                .iter()
+                .any(|record| record.pci_address == offer.gpu)
+        });
+        all.extend(whole(recorded_offers(
+            &unchanged,
+            &reconcile::kept_from_nova(host, report)?,
+            settings,
+        ))?);
         all.sort_by_key(|offer| offer.gpu);
         Change::plan(host, config, settings, &all, true)
     };
@@ -234,8 +309,8 @@ pub fn foresee(host: &Host, config: &Config, report: &mut Report) {
             report.files.extend(change.paths());
             report.problems.extend(change.warnings);
         }
-        Some(Err(problem)) if problem.code == Code::NeedsRoot => {
-            add(report, problem.with_kind(Kind::Warning))
+        Some(Err(problem)) if problem.code == ProblemCode::NeedsRoot => {
+            add(report, problem.with_kind(ProblemKind::Warning))
         }
         Some(Err(problem)) => add(report, problem),
         None => {}
@@ -243,19 +318,33 @@ pub fn foresee(host: &Host, config: &Config, report: &mut Report) {
     report.changed |= !report.files.is_empty();
     if due(host, config).is_some() {
         let message = "Nova has a change to take in, and `on_change` has not succeeded since";
-        report.problems.push(Problem::warning(Code::OnChangeDue, message, "`vgpuctl apply` runs it again"));
+        report.problems.push(Problem::warning(
+            ProblemCode::OnChangeDue,
+            message,
+            "`vgpuctl apply` runs it again",
+        ));
     }
 }
 
 /// Rewrites the files that differ, and adds that to the report of a run that wrote.
-pub fn update(host: &Host, config: &Config, report: &mut Report, progress: Progress<'_>) {
-    let Some(settings) = settings(config).filter(|_| !report.observed.paused) else { return };
+pub fn update(
+    host: &Host,
+    config: &Config,
+    report: &mut RunReport,
+    progress: ProgressCallback<'_>,
+) {
+    let Some(settings) = settings(config).filter(|_| !report.observed.paused) else {
+        return;
+    };
     report.problems.extend(stale_providers(report));
     let mut update = || {
         let _lock = reconcile::take_lock(host, progress)?;
         if keeps_files(settings) {
-            let offers =
-                whole(recorded_offers(&records(host)?, &reconcile::kept_from_nova(host, report)?, settings))?;
+            let offers = whole(recorded_offers(
+                &records(host)?,
+                &reconcile::kept_from_nova(host, report)?,
+                settings,
+            ))?;
             let change = Change::plan(host, config, settings, &offers, !report.unasked)?;
             change.make(host, settings)?;
             report.files.extend(change.paths());
@@ -265,9 +354,16 @@ pub fn update(host: &Host, config: &Config, report: &mut Report, progress: Progr
         if !has_unseen_vfs(host, report) {
             return Ok(());
         }
-        let message = "VFs were enabled after nova-compute had started, and it lists PCI devices only then";
-        let by_hand = Problem::warning(Code::NovaRestartNeeded, message, "restart nova-compute");
-        report.problems.extend(settings.on_change.is_empty().then_some(by_hand));
+        let message =
+            "VFs were enabled after nova-compute had started, and it lists PCI devices only then";
+        let by_hand = Problem::warning(
+            ProblemCode::NovaRestartNeeded,
+            message,
+            "restart nova-compute",
+        );
+        report
+            .problems
+            .extend(settings.on_change.is_empty().then_some(by_hand));
         command::make_due(host, settings)
     };
     if let Err(problem) = update() {
@@ -276,15 +372,18 @@ pub fn update(host: &Host, config: &Config, report: &mut Report, progress: Progr
 }
 
 /// The run has made vendor VFIO devices that the running nova-compute cannot know of.
-pub fn has_unseen_vfs(host: &Host, report: &Report) -> bool {
-    let has_new_vfs = |found: &GpuReport| {
-        found.state != State::Failed
-            && found.steps.iter().any(|step| matches!(step, Step::EnableVfs { .. }))
-            && found
-                .observed
-                .gpu
-                .as_ref()
-                .is_some_and(|gpu| gpu.interface == Interface::Vfio && !gpu.vgpus.is_empty())
-    };
-    report.gpus.iter().any(has_new_vfs) && vgpuctl_host::find_process(host, "nova-compute").is_some()
+pub fn has_unseen_vfs(host: &Host, report: &RunReport) -> bool {
+    let has_new_vfs =
+        |found: &GpuReport| {
+            found.state != GpuState::Failed
+                && found
+                    .steps
+                    .iter()
+                    .any(|step| matches!(step, Step::EnableVfs { .. }))
+                && found.observed.gpu.as_ref().is_some_and(|gpu| {
+                    gpu.interface == VgpuInterface::Vfio && !gpu.vgpus.is_empty()
+                })
+        };
+    report.gpus.iter().any(has_new_vfs)
+        && vgpuctl_host::find_process(host, "nova-compute").is_some()
 }

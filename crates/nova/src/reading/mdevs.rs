@@ -35,14 +35,17 @@ pub struct Mdevs {
 
 impl Mdevs {
     pub fn of_parent(&self, parent: PciAddress) -> Option<&Entry> {
-        self.listed.get(&parent.to_string()).or(self.fallback.as_ref())
+        self.listed
+            .get(&parent.to_string())
+            .or(self.fallback.as_ref())
     }
 
     /// With no release named, as the newest does.
     pub(super) fn read(conf: &Conf, release: Option<NovaRelease>) -> Result<Self, Problem> {
-        let Some(enabled) =
-            conf.last(&[("devices", "enabled_mdev_types"), ("devices", "enabled_vgpu_types")])
-        else {
+        let Some(enabled) = conf.last(&[
+            ("devices", "enabled_mdev_types"),
+            ("devices", "enabled_vgpu_types"),
+        ]) else {
             return Ok(Self::default());
         };
         let types = enabled.list();
@@ -52,7 +55,11 @@ impl Mdevs {
         }
         if types.iter().any(|type_id| type_id.len() > MAX_TYPE_BYTES) {
             let cause = format!("an mdev type has a name of more than {MAX_TYPE_BYTES} bytes");
-            return Err(beyond_limit(enabled.at, cause, "put commas between the types"));
+            return Err(beyond_limit(
+                enabled.at,
+                cause,
+                "put commas between the types",
+            ));
         }
         let is_old = release.is_some_and(|release| release < NovaRelease::HONOURS_A_LONE_TYPE);
         // Its `mdev_class` is not used for the inventory.
@@ -64,23 +71,33 @@ impl Mdevs {
         let mut mdevs = Self::default();
         for type_id in &types {
             let (section, old_section) = (format!("mdev_{type_id}"), format!("vgpu_{type_id}"));
-            let addresses = conf.last(&[(&section, "device_addresses"), (&old_section, "device_addresses")]);
+            let addresses = conf.last(&[
+                (&section, "device_addresses"),
+                (&old_section, "device_addresses"),
+            ]);
             let addresses = addresses.filter(|setting| !setting.list().is_empty());
             if is_old && (types.len() == 1 || addresses.is_none()) {
-                return Ok(Self { fallback: Some(everywhere(types[0])), ..Self::default() });
+                return Ok(Self {
+                    fallback: Some(everywhere(types[0])),
+                    ..Self::default()
+                });
             }
             let class = conf.last(&[(&section, "mdev_class")]).map(|setting| {
                 let text = shown(&setting.text);
                 let remedy = format!("write {}", ResourceClass::like(&text));
-                text.parse().map_err(|cause: String| setting.at.fatal(cause, &remedy))
+                text.parse()
+                    .map_err(|cause: String| setting.at.fatal(cause, &remedy))
             });
             let class = class.transpose()?.unwrap_or(ResourceClass::like("VGPU"));
-            if let Some(cap) =
-                conf.last(&[(&section, "max_instances")]).filter(|cap| !is_old && !cap.text.is_empty())
+            if let Some(cap) = conf
+                .last(&[(&section, "max_instances")])
+                .filter(|cap| !is_old && !cap.text.is_empty())
             {
                 let number = cap.text.parse().ok().filter(|number| *number > 0);
-                let number = number
-                    .ok_or_else(|| cap.at.fatal("`max_instances` is not a number above 0", "remove it"))?;
+                let number = number.ok_or_else(|| {
+                    cap.at
+                        .fatal("`max_instances` is not a number above 0", "remove it")
+                })?;
                 mdevs.caps.insert((*type_id).to_owned(), (number, cap.at));
             }
             let Some(addresses) = addresses else {
@@ -98,14 +115,22 @@ impl Mdevs {
                 }
                 if mdevs.listed.len() == MAX_ADDRESSES {
                     let cause = format!("more than {MAX_ADDRESSES} addresses are listed");
-                    return Err(beyond_limit(&addresses.at, cause, "remove those of other hosts"));
+                    return Err(beyond_limit(
+                        &addresses.at,
+                        cause,
+                        "remove those of other hosts",
+                    ));
                 }
-                let entry =
-                    Entry { type_id: (*type_id).to_owned(), class: class.clone(), at: addresses.at.clone() };
+                let entry = Entry {
+                    type_id: (*type_id).to_owned(),
+                    class: class.clone(),
+                    at: addresses.at.clone(),
+                };
                 if mdevs.listed.insert(address.to_owned(), entry).is_some() {
-                    return Err(addresses
-                        .at
-                        .fatal(format!("{address} is listed twice"), "give each address one type"));
+                    return Err(addresses.at.fatal(
+                        format!("{address} is listed twice"),
+                        "give each address one type",
+                    ));
                 }
             }
         }

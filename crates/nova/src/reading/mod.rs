@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use oslo::{At, Conf};
 use vgpuctl_core::config::NovaRelease;
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::{Host, files};
 
 pub use pci::Spec;
@@ -22,11 +22,15 @@ pub const RELEASE_MATTERS: &str = "one mdev type alone is enabled, or one has no
 pub fn is_kolla(host: &Host) -> bool {
     // Without root, Kolla's directory shows but not the file in it.
     !host.root.path("/etc/nova/nova.conf").exists()
-        && host.root.path(KOLLA_FILE).parent().is_some_and(Path::exists)
+        && host
+            .root
+            .path(KOLLA_FILE)
+            .parent()
+            .is_some_and(Path::exists)
 }
 
 /// Config files and directories, in the order that oslo.config reads them.
-pub struct Sources(Vec<Source>);
+pub struct NovaConfSources(Vec<Source>);
 
 enum Source {
     File(PathBuf),
@@ -35,9 +39,15 @@ enum Source {
     DefaultDir(PathBuf),
 }
 
-impl Sources {
+impl NovaConfSources {
     pub fn named(files: Vec<PathBuf>, dirs: Vec<PathBuf>) -> Self {
-        Self(files.into_iter().map(Source::File).chain(dirs.into_iter().map(Source::Dir)).collect())
+        Self(
+            files
+                .into_iter()
+                .map(Source::File)
+                .chain(dirs.into_iter().map(Source::Dir))
+                .collect(),
+        )
     }
 
     /// Those that the running nova-compute was given, after the default ones that it reads besides.
@@ -47,7 +57,10 @@ impl Sources {
             return Self(vec![Source::File(path(KOLLA_FILE))]);
         }
         let arguments = vgpuctl_host::arguments_of(host, "nova-compute").unwrap_or_default();
-        let (mut words, mut given) = (arguments.iter().flat_map(|word| word.splitn(2, '=')), Vec::new());
+        let (mut words, mut given) = (
+            arguments.iter().flat_map(|word| word.splitn(2, '=')),
+            Vec::new(),
+        );
         while let Some(word) = words.next() {
             match word {
                 "--config-file" => given.extend(words.next().map(path).map(Source::File)),
@@ -56,13 +69,26 @@ impl Sources {
             }
         }
         let defaults = |ending: &str, is_wanted: bool| {
-            let paths = ["nova", "nova-compute"].map(|name| path(&format!("/etc/nova/{name}{ending}")));
+            let paths =
+                ["nova", "nova-compute"].map(|name| path(&format!("/etc/nova/{name}{ending}")));
             paths.into_iter().filter(move |_| is_wanted)
         };
-        let files = defaults(".conf", !given.iter().any(|source| matches!(source, Source::File(_))));
-        let dirs = defaults(".conf.d", !given.iter().any(|source| matches!(source, Source::Dir(_))));
+        let files = defaults(
+            ".conf",
+            !given.iter().any(|source| matches!(source, Source::File(_))),
+        );
+        let dirs = defaults(
+            ".conf.d",
+            !given.iter().any(|source| matches!(source, Source::Dir(_))),
+        );
         let files = files.filter(|path| path.try_exists().unwrap_or(true));
-        Self(files.map(Source::File).chain(dirs.map(Source::DefaultDir)).chain(given).collect())
+        Self(
+            files
+                .map(Source::File)
+                .chain(dirs.map(Source::DefaultDir))
+                .chain(given)
+                .collect(),
+        )
     }
 
     fn files(&self, replaced: &[(PathBuf, &str)]) -> Result<Vec<PathBuf>, Problem> {
@@ -75,8 +101,11 @@ impl Sources {
             match source {
                 Source::File(path) => paths.push(path.clone()),
                 Source::Dir(dir) | Source::DefaultDir(dir) => {
-                    let exists =
-                        if matches!(source, Source::Dir(_)) { dir.metadata().map(drop) } else { Ok(()) };
+                    let exists = if matches!(source, Source::Dir(_)) {
+                        dir.metadata().map(drop)
+                    } else {
+                        Ok(())
+                    };
                     let listed = exists
                         .and_then(|()| files::list(dir))
                         .map_err(|error| oslo::unreadable(dir, &error))?;
@@ -84,13 +113,19 @@ impl Sources {
                         .iter()
                         .map(|(path, _)| path.clone())
                         .filter(|path| path.parent() == Some(dir));
-                    paths.extend(listed.into_iter().chain(new).filter(is_drop_in).collect::<BTreeSet<_>>());
+                    paths.extend(
+                        listed
+                            .into_iter()
+                            .chain(new)
+                            .filter(is_drop_in)
+                            .collect::<BTreeSet<_>>(),
+                    );
                 }
             }
         }
         match paths.is_empty() {
             true => Err(Problem::failed(
-                Code::NovaConfUnreadable,
+                ProblemCode::NovaConfUnreadable,
                 "there is no nova.conf in /etc/nova or /etc/kolla",
                 oslo::NAME_IT,
             )),
@@ -99,21 +134,21 @@ impl Sources {
     }
 }
 
-pub struct Reading {
+pub struct NovaConf {
     pub files: Vec<PathBuf>,
     pub mdevs: mdevs::Mdevs,
     pub pci: pci::Pci,
 }
 
-impl Reading {
+impl NovaConf {
     /// A mistake that would stop nova-compute is an error of the kind `Difference`.
-    pub fn load(sources: &Sources, release: Option<NovaRelease>) -> Result<Self, Problem> {
+    pub fn load(sources: &NovaConfSources, release: Option<NovaRelease>) -> Result<Self, Problem> {
         Self::load_with(sources, release, &[])
     }
 
     /// As if those files had those texts.
     pub fn load_with(
-        sources: &Sources,
+        sources: &NovaConfSources,
         release: Option<NovaRelease>,
         replaced: &[(PathBuf, &str)],
     ) -> Result<Self, Problem> {
@@ -121,6 +156,10 @@ impl Reading {
         let conf = Conf::load(&files, replaced)?;
         let (mdevs, pci) = (mdevs::Mdevs::read(&conf, release), pci::Pci::read(&conf));
         conf.check_growth()?;
-        Ok(Self { mdevs: mdevs?, pci: pci?, files })
+        Ok(Self {
+            mdevs: mdevs?,
+            pci: pci?,
+            files,
+        })
     }
 }

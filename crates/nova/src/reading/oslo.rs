@@ -6,7 +6,7 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::files;
 
 /// Nova's sample config, with all its comments, has a quarter of this.
@@ -32,7 +32,7 @@ impl fmt::Display for At {
 impl At {
     pub fn fatal(&self, cause: impl fmt::Display, remedy: &str) -> Problem {
         Problem::difference(
-            Code::NovaConfInvalid,
+            ProblemCode::NovaConfInvalid,
             format!("{self}: {cause}, so nova-compute cannot start"),
             remedy,
         )
@@ -41,9 +41,10 @@ impl At {
 
 /// A value for a message. Lines that were indented by mistake become part of it, whatever they hold.
 pub fn shown(value: &str) -> String {
-    value
-        .split_once('\n')
-        .map_or_else(|| value.to_owned(), |(first, _)| format!("{first} and the indented lines below"))
+    value.split_once('\n').map_or_else(
+        || value.to_owned(),
+        |(first, _)| format!("{first} and the indented lines below"),
+    )
 }
 
 pub struct Setting {
@@ -54,14 +55,20 @@ pub struct Setting {
 impl Setting {
     pub fn list(&self) -> Vec<&str> {
         let text = self.text.trim().trim_end_matches(',');
-        text.split(',').map(str::trim).filter(|_| !text.is_empty()).collect()
+        text.split(',')
+            .map(str::trim)
+            .filter(|_| !text.is_empty())
+            .collect()
     }
 
     pub fn flag(&self) -> Result<bool, Problem> {
         match self.text.to_ascii_lowercase().as_str() {
             "true" | "1" | "on" | "yes" => Ok(true),
             "false" | "0" | "off" | "no" => Ok(false),
-            _ => Err(self.at.fatal("this is neither true nor false", "a comment needs a line of its own")),
+            _ => Err(self.at.fatal(
+                "this is neither true nor false",
+                "a comment needs a line of its own",
+            )),
         }
     }
 }
@@ -89,21 +96,38 @@ pub struct Conf {
 }
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Problem {
-    let remedy = if error.kind() == ErrorKind::PermissionDenied { "run this as root" } else { NAME_IT };
-    Problem::failed(Code::NovaConfUnreadable, format!("cannot read {}: {error}", path.display()), remedy)
+    let remedy = if error.kind() == ErrorKind::PermissionDenied {
+        "run this as root"
+    } else {
+        NAME_IT
+    };
+    Problem::failed(
+        ProblemCode::NovaConfUnreadable,
+        format!("cannot read {}: {error}", path.display()),
+        remedy,
+    )
 }
 
 pub fn beyond_limit(at: impl fmt::Display, cause: impl fmt::Display, remedy: &str) -> Problem {
-    Problem::failed(Code::NovaConfUnreadable, format!("{at}: {cause}"), remedy)
+    Problem::failed(
+        ProblemCode::NovaConfUnreadable,
+        format!("{at}: {cause}"),
+        remedy,
+    )
 }
 
 fn normalised(section: &str) -> String {
-    if section == "DEFAULT" { section.to_owned() } else { section.to_lowercase() }
+    if section == "DEFAULT" {
+        section.to_owned()
+    } else {
+        section.to_lowercase()
+    }
 }
 
 /// Adds a file's settings, and says how many it has.
 fn parse(text: &str, file: usize, sections: &mut Sections) -> Result<usize, (usize, &'static str)> {
-    let (mut section, mut open_key, mut count) = (None::<&mut BTreeMap<String, Vec<Entry>>>, None, 0);
+    let (mut section, mut open_key, mut count) =
+        (None::<&mut BTreeMap<String, Vec<Entry>>>, None, 0);
     let text = text.replace("\r\n", "\n");
     for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim_end)) {
         if line.starts_with([' ', '\t']) {
@@ -114,17 +138,28 @@ fn parse(text: &str, file: usize, sections: &mut Sections) -> Result<usize, (usi
         }
         open_key = None;
         if let Some(rest) = line.strip_prefix('[') {
-            let name = rest.strip_suffix(']').filter(|name| (1..=1024).contains(&name.len()));
+            let name = rest
+                .strip_suffix(']')
+                .filter(|name| (1..=1024).contains(&name.len()));
             let name = normalised(name.ok_or((number, "this is no section header"))?);
             (section, count) = (Some(sections.entry(name).or_default()), count + 1);
         } else if !line.is_empty() && !line.starts_with(['#', ';']) {
-            let pair = line.split_once(['=', ':']).filter(|(key, _)| !key.trim().is_empty());
+            let pair = line
+                .split_once(['=', ':'])
+                .filter(|(key, _)| !key.trim().is_empty());
             let (key, value) = pair.ok_or((number, "this is not `key = value`"))?;
-            let section = section.as_mut().ok_or((number, "this comes before any section"))?;
+            let section = section
+                .as_mut()
+                .ok_or((number, "this comes before any section"))?;
             let (key, value) = (key.trim(), value.trim());
-            let quoted =
-                ['"', '\''].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
-            let entry = Entry { value: quoted.unwrap_or(value).to_owned(), file, line: number };
+            let quoted = ['"', '\'']
+                .into_iter()
+                .find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
+            let entry = Entry {
+                value: quoted.unwrap_or(value).to_owned(),
+                file,
+                line: number,
+            };
             section.entry(key.to_owned()).or_default().push(entry);
             (open_key, count) = (Some(key), count + 1);
         }
@@ -145,35 +180,58 @@ impl Conf {
         }
         let (mut sections, mut total_bytes, mut count) = (Sections::new(), 0, 0);
         for (file, path) in paths.iter().enumerate() {
-            let given =
-                replaced.iter().find(|(own, _)| own == path).map(|(_, text)| Ok(text.as_bytes().to_vec()));
+            let given = replaced
+                .iter()
+                .find(|(own, _)| own == path)
+                .map(|(_, text)| Ok(text.as_bytes().to_vec()));
             let bytes = given.unwrap_or_else(|| files::read(path, MAX_FILE_BYTES));
-            let (name, bytes) = (path.display(), bytes.map_err(|error| unreadable(path, &error))?);
+            let (name, bytes) = (
+                path.display(),
+                bytes.map_err(|error| unreadable(path, &error))?,
+            );
             count += parse(&String::from_utf8_lossy(&bytes), file, &mut sections)
                 .map_err(|(line, cause)| At(format!("{name}:{line}")).fatal(cause, "correct it"))?;
             total_bytes += bytes.len();
             if total_bytes > MAX_TOTAL_BYTES || count > MAX_SETTINGS {
-                let cause = format!("with it Nova's files have more than 4 MiB or {MAX_SETTINGS} settings");
+                let cause =
+                    format!("with it Nova's files have more than 4 MiB or {MAX_SETTINGS} settings");
                 return Err(beyond_limit(name, cause, NAME_IT));
             }
         }
-        let files = paths.iter().map(|path| path.display().to_string()).collect();
-        Ok(Self { files, sections, room: Cell::new(MAX_TOTAL_BYTES), overflow: OnceCell::new() })
+        let files = paths
+            .iter()
+            .map(|path| path.display().to_string())
+            .collect();
+        Ok(Self {
+            files,
+            sections,
+            room: Cell::new(MAX_TOTAL_BYTES),
+            overflow: OnceCell::new(),
+        })
     }
 
     /// Whatever was made of the values counts only if this passes.
     pub fn check_growth(&self) -> Result<(), Problem> {
-        let cause = "with their variables filled in, the values up to this one have more than 4 MiB";
-        self.overflow.get().map_or(Ok(()), |at| Err(beyond_limit(at, cause, "write them out")))
+        let cause =
+            "with their variables filled in, the values up to this one have more than 4 MiB";
+        self.overflow
+            .get()
+            .map_or(Ok(()), |at| Err(beyond_limit(at, cause, "write them out")))
     }
 
     fn under(&self, (section, key): Name<'_>) -> &[Entry] {
-        self.sections.get(&normalised(section)).and_then(|keys| keys.get(key)).map_or(&[], Vec::as_slice)
+        self.sections
+            .get(&normalised(section))
+            .and_then(|keys| keys.get(key))
+            .map_or(&[], Vec::as_slice)
     }
 
     /// Of an option that may be repeated: file by file, and within a file the old names first.
     pub fn all(&self, names: &[Name<'_>]) -> Vec<Setting> {
-        let named = names.iter().rev().flat_map(|name| self.under(*name).iter().map(|entry| (name.0, entry)));
+        let named = names
+            .iter()
+            .rev()
+            .flat_map(|name| self.under(*name).iter().map(|entry| (name.0, entry)));
         let mut found: Vec<_> = named.collect();
         found.sort_by_key(|(_, entry)| entry.file);
         found.into_iter().map(|found| self.setting(found)).collect()
@@ -181,8 +239,13 @@ impl Conf {
 
     /// The last of `all`, which is the one that wins.
     pub fn last(&self, names: &[Name<'_>]) -> Option<Setting> {
-        let lasts = names.iter().rev().filter_map(|name| Some((name.0, self.under(*name).last()?)));
-        lasts.max_by_key(|(_, entry)| entry.file).map(|found| self.setting(found))
+        let lasts = names
+            .iter()
+            .rev()
+            .filter_map(|name| Some((name.0, self.under(*name).last()?)));
+        lasts
+            .max_by_key(|(_, entry)| entry.file)
+            .map(|found| self.setting(found))
     }
 
     fn setting(&self, (section, entry): (&str, &Entry)) -> Setting {
@@ -191,12 +254,16 @@ impl Conf {
         if text.is_none() {
             self.overflow.get_or_init(|| at.clone());
         }
-        Setting { text: text.unwrap_or_default(), at }
+        Setting {
+            text: text.unwrap_or_default(),
+            at,
+        }
     }
 
     /// Fills in `$key`, `${key}` and `${section.key}` from the files. Nova's defaults are not known here.
     fn substituted(&self, section: &str, entry: &Entry, budget: &mut usize) -> Option<String> {
-        self.room.set(self.room.get().checked_sub(entry.value.len())?);
+        self.room
+            .set(self.room.get().checked_sub(entry.value.len())?);
         let value = entry.value.replace("\\$", "$$");
         let (mut text, mut rest) = (String::new(), value.as_str());
         while let Some((before, after)) = rest.split_once('$') {
@@ -205,8 +272,9 @@ impl Conf {
                 .strip_prefix('{')
                 .and_then(|inner| inner.split_at_checked(inner.find(|c| !is_in_name(c))?));
             let bare = || after.split_at(after.find(|c| !is_in_name(c)).unwrap_or(after.len()));
-            let (name, tail) =
-                braced.and_then(|(name, tail)| Some((name, tail.strip_prefix('}')?))).unwrap_or_else(bare);
+            let (name, tail) = braced
+                .and_then(|(name, tail)| Some((name, tail.strip_prefix('}')?)))
+                .unwrap_or_else(bare);
             let own = name.split_once('.').unwrap_or((section, name));
             // A secret would come out in a message about the value.
             let may_fill = *budget > 0

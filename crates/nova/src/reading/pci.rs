@@ -40,7 +40,10 @@ enum Address {
 
 impl Pci {
     pub(super) fn read(conf: &Conf) -> Result<Self, Problem> {
-        let flag = |section, key| conf.last(&[(section, key)]).map_or(Ok(false), |setting| setting.flag());
+        let flag = |section, key| {
+            conf.last(&[(section, key)])
+                .map_or(Ok(false), |setting| setting.flag())
+        };
         let names = [
             ("pci", "device_spec"),
             ("pci", "passthrough_whitelist"),
@@ -52,17 +55,26 @@ impl Pci {
             in_placement: flag("pci", "report_in_placement")?,
             schedules_in_placement: flag("filter_scheduler", "pci_in_placement")?,
         };
-        if let Some(spec) = pci.specs.iter().find(|spec| pci.in_placement && spec.tag("devname").is_some()) {
-            return Err(spec
-                .at
-                .fatal("`devname` does not go with `report_in_placement`", "name that device by `address`"));
+        if let Some(spec) = pci
+            .specs
+            .iter()
+            .find(|spec| pci.in_placement && spec.tag("devname").is_some())
+        {
+            return Err(spec.at.fatal(
+                "`devname` does not go with `report_in_placement`",
+                "name that device by `address`",
+            ));
         }
         let mut names = BTreeSet::new();
-        match pci.aliases.iter().find(|alias| pci.schedules_in_placement && !names.insert(alias.tag("name")))
+        match pci
+            .aliases
+            .iter()
+            .find(|alias| pci.schedules_in_placement && !names.insert(alias.tag("name")))
         {
-            Some(alias) => {
-                Err(alias.at.fatal("this alias is given twice, which `pci_in_placement` forbids", "keep one"))
-            }
+            Some(alias) => Err(alias.at.fatal(
+                "this alias is given twice, which `pci_in_placement` forbids",
+                "keep one",
+            )),
             None => Ok(pci),
         }
     }
@@ -75,8 +87,11 @@ impl Pci {
     /// The first that matches counts. One that names a GPU alone takes in its VFs.
     pub fn spec_for(&self, function: PciAddress, gpu: PciAddress, id: DeviceId) -> Option<&Spec> {
         self.specs.iter().find(|spec| {
-            let names_gpu = matches!(&spec.address, Address::Glob(parts) if *parts == numbers(gpu).map(Some));
-            spec.tag("devname").is_none() && spec.has_id(id) && (names_gpu || spec.address.matches(function))
+            let names_gpu =
+                matches!(&spec.address, Address::Glob(parts) if *parts == numbers(gpu).map(Some));
+            spec.tag("devname").is_none()
+                && spec.has_id(id)
+                && (names_gpu || spec.address.matches(function))
         })
     }
 }
@@ -94,9 +109,11 @@ fn read_specs(settings: &[Setting]) -> Result<Vec<Spec>, Problem> {
             value => vec![value],
         };
         for value in values {
-            let Value::Object(tags) = value else { return Err(bad("this is not a JSON object")) };
-            let address =
-                Address::parse(tags.get("address")).ok_or_else(|| bad("its `address` cannot be read"))?;
+            let Value::Object(tags) = value else {
+                return Err(bad("this is not a JSON object"));
+            };
+            let address = Address::parse(tags.get("address"))
+                .ok_or_else(|| bad("its `address` cannot be read"))?;
             with_patterns += usize::from(matches!(address, Address::Patterns(_)));
             let as_text = |(key, value): (String, Value)| match value {
                 Value::Null => None,
@@ -111,7 +128,9 @@ fn read_specs(settings: &[Setting]) -> Result<Vec<Spec>, Problem> {
             if specs.len() > MAX_SPECS {
                 return beyond(format!("[pci] has more than {MAX_SPECS} entries"));
             } else if with_patterns > MAX_PATTERN_SPECS {
-                return beyond(format!("[pci] has more than {MAX_PATTERN_SPECS} addresses with patterns"));
+                return beyond(format!(
+                    "[pci] has more than {MAX_PATTERN_SPECS} addresses with patterns"
+                ));
             }
         }
     }
@@ -125,7 +144,8 @@ impl Spec {
 
     pub fn has_id(&self, id: DeviceId) -> bool {
         let agrees = |key, own: u32| {
-            self.tag(key).is_none_or(|text| hex_or_any(&text).is_some_and(|n| n.is_none_or(|n| n == own)))
+            self.tag(key)
+                .is_none_or(|text| hex_or_any(&text).is_some_and(|n| n.is_none_or(|n| n == own)))
         };
         agrees("vendor_id", id.vendor.into()) && agrees("product_id", id.device.into())
     }
@@ -157,7 +177,9 @@ fn numbers(address: PciAddress) -> [u32; 4] {
 fn hex_or_any(text: &str) -> Option<Option<u32>> {
     match text.trim() {
         "" | "*" => Some(None),
-        text => u32::from_str_radix(text.trim_start_matches("0x"), 16).ok().map(Some),
+        text => u32::from_str_radix(text.trim_start_matches("0x"), 16)
+            .ok()
+            .map(Some),
     }
 }
 
@@ -170,13 +192,21 @@ impl Address {
                 let mut parts = front.rsplit(':');
                 let mut next = || hex_or_any(parts.next().unwrap_or(""));
                 let (slot, bus, domain) = (next()?, next()?, next()?);
-                parts.next().is_none().then_some(Self::Glob([domain, bus, slot, hex_or_any(function)?]))
+                parts.next().is_none().then_some(Self::Glob([
+                    domain,
+                    bus,
+                    slot,
+                    hex_or_any(function)?,
+                ]))
             }
             Some(Value::Object(fields)) => {
                 let compile = |key| {
                     let pattern = fields.get(key).map_or(Some(".*"), Value::as_str);
                     let pattern = pattern.filter(|pattern| pattern.len() <= MAX_PATTERN_BYTES)?;
-                    RegexBuilder::new(&format!("^(?:{pattern})")).size_limit(16 << 10).build().ok()
+                    RegexBuilder::new(&format!("^(?:{pattern})"))
+                        .size_limit(16 << 10)
+                        .build()
+                        .ok()
                 };
                 ["domain", "bus", "slot", "function"]
                     .into_iter()
@@ -190,12 +220,16 @@ impl Address {
 
     fn matches(&self, address: PciAddress) -> bool {
         match self {
-            Self::Glob(parts) => {
-                parts.iter().zip(numbers(address)).all(|(part, own)| part.is_none_or(|n| n == own))
-            }
+            Self::Glob(parts) => parts
+                .iter()
+                .zip(numbers(address))
+                .all(|(part, own)| part.is_none_or(|n| n == own)),
             Self::Patterns(patterns) => {
                 let text = address.to_string();
-                patterns.iter().zip(text.split([':', '.'])).all(|(pattern, part)| pattern.is_match(part))
+                patterns
+                    .iter()
+                    .zip(text.split([':', '.']))
+                    .all(|(pattern, part)| pattern.is_match(part))
             }
         }
     }

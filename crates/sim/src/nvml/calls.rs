@@ -2,274 +2,395 @@
 
 use std::ops::RangeInclusive;
 
-use vgpuctl_core::model::{Engines, Span};
+use vgpuctl_core::model::{EngineUtilization, SliceRange};
 use vgpuctl_host::nvml::{
-    Answer, Capability, Client, ComputeProfile, InstanceProfile, MigMode, NvmlCode, NvmlError, NvmlGpu,
+    ComputeProfile, InstanceProfile, MigMode, NvmlCode, NvmlError, NvmlGpu, NvmlProcess,
+    NvmlResult, VgpuCapability,
 };
 
-use super::{Session, compute_profile, compute_profile_by_id, instance, instance_id, instance_mut, require};
-use crate::cards::Type;
-use crate::state::{Branch, Compute, Flavour, Instance, Process};
-use crate::{NvidiaDrm, Operation};
+use super::{
+    Session, compute_profile, compute_profile_by_id, instance, instance_id, instance_mut, require,
+};
+use crate::cards::SimVgpuType;
+use crate::state::{DriverBranch, DriverInterface, SimComputeInstance, SimMigInstance, SimProcess};
+use crate::{DriverOperation, NvidiaDrm};
 
 const FIXED_SHARE: u32 = 3;
 const UNLICENSED_RESTRICTED: u32 = 3;
 const LICENSED: u32 = 5;
 const TIME_SLICES: RangeInclusive<u32> = 1_000_000..=30_000_000;
 
-fn client(process: &Process) -> Client {
-    let memory_bytes = process.work.map(|work| u64::from(work.framebuffer_mib) << 20);
-    Client { pid: process.pid, instance: process.instance, memory_bytes }
+fn client(process: &SimProcess) -> NvmlProcess {
+    let memory_bytes = process
+        .work
+        .map(|work| u64::from(work.framebuffer_mib) << 20);
+    NvmlProcess {
+        pid: process.pid,
+        instance: process.instance,
+        memory_bytes,
+    }
 }
 
 impl NvmlGpu for Session {
-    fn name(&self) -> Answer<String> {
+    fn name(&self) -> NvmlResult<String> {
         self.ask("nvmlDeviceGetName", |_, _, card| Ok(card.name.clone()))
     }
 
-    fn uuid(&self) -> Answer<String> {
+    fn uuid(&self) -> NvmlResult<String> {
         self.ask("nvmlDeviceGetUUID", |_, gpu, _| Ok(gpu.serial.clone()))
     }
 
-    fn memory_bytes(&self) -> Answer<u64> {
-        self.ask("nvmlDeviceGetMemoryInfo", |_, _, card| Ok(card.memory_mib << 20))
+    fn memory_bytes(&self) -> NvmlResult<u64> {
+        self.ask("nvmlDeviceGetMemoryInfo", |_, _, card| {
+            Ok(card.memory_mib << 20)
+        })
     }
 
     /// The share of it is assumed.
-    fn reserved_bytes(&self) -> Answer<u64> {
-        self.ask("nvmlDeviceGetMemoryInfo_v2", |_, _, card| Ok((256 + card.memory_mib / 128) << 20))
+    fn reserved_bytes(&self) -> NvmlResult<u64> {
+        self.ask("nvmlDeviceGetMemoryInfo_v2", |_, _, card| {
+            Ok((256 + card.memory_mib / 128) << 20)
+        })
     }
 
-    fn virtualization_mode(&self) -> Answer<u32> {
+    fn virtualization_mode(&self) -> NvmlResult<u32> {
         self.ask("nvmlDeviceGetVirtualizationMode", |state, _, _| {
-            Ok(if state.flavour != Flavour::Compute && state.types_in.is_zero() { 3 } else { 0 })
+            Ok(
+                if state.flavour != DriverInterface::Compute && state.types_in.is_zero() {
+                    3
+                } else {
+                    0
+                },
+            )
         })
     }
 
-    fn host_vgpu_mode(&self) -> Answer<u32> {
-        self.ask("nvmlDeviceGetHostVgpuMode", |_, _, card| Ok(card.sriov.into()))
-    }
-
-    fn vgpu_capability(&self, capability: Capability) -> Answer<bool> {
-        self.ask_vgpu_host("nvmlDeviceGetVgpuCapabilities", |state, _, card| match capability {
-            Capability::MixedSeries => Ok(card.mixes_series),
-            Capability::MixedSizes => Ok(card.mixes_sizes),
-            Capability::MigTimeSlicing if state.branch < Branch::R580 => Err(NvmlCode::INVALID_ARGUMENT),
-            Capability::MigTimeSlicing => Ok(card.types.iter().any(|kind| kind.per_instance > 1)),
+    fn host_vgpu_mode(&self) -> NvmlResult<u32> {
+        self.ask("nvmlDeviceGetHostVgpuMode", |_, _, card| {
+            Ok(card.sriov.into())
         })
     }
 
-    fn compute_capability(&self) -> Answer<u32> {
+    fn vgpu_capability(&self, capability: VgpuCapability) -> NvmlResult<bool> {
+        self.ask_vgpu_host(
+            "nvmlDeviceGetVgpuCapabilities",
+            |state, _, card| match capability {
+                VgpuCapability::MixedSeries => Ok(card.mixes_series),
+                VgpuCapability::MixedSizes => Ok(card.mixes_sizes),
+                VgpuCapability::MigTimeSlicing if state.branch < DriverBranch::R580 => {
+                    Err(NvmlCode::INVALID_ARGUMENT)
+                }
+                VgpuCapability::MigTimeSlicing => {
+                    Ok(card.types.iter().any(|kind| kind.per_instance > 1))
+                }
+            },
+        )
+    }
+
+    fn compute_capability(&self) -> NvmlResult<u32> {
         // Device ids rise with the generation.
         let firsts = [(0x2300, 9), (0x2080, 8), (0x1d80, 7)];
         self.ask("nvmlDeviceGetCudaComputeCapability", |_, _, card| {
-            Ok(firsts.into_iter().find(|(first, _)| card.id.device >= *first).map_or(6, |(_, major)| major))
+            Ok(firsts
+                .into_iter()
+                .find(|(first, _)| card.id.device >= *first)
+                .map_or(6, |(_, major)| major))
         })
     }
 
-    fn persistence_mode(&self) -> Answer<bool> {
-        self.ask("nvmlDeviceGetPersistenceMode", |_, gpu, _| Ok(gpu.persistence_mode))
+    fn persistence_mode(&self) -> NvmlResult<bool> {
+        self.ask("nvmlDeviceGetPersistenceMode", |_, gpu, _| {
+            Ok(gpu.persistence_mode)
+        })
     }
 
-    fn recovery_action(&self) -> Answer<u32> {
+    fn recovery_action(&self) -> NvmlResult<u32> {
         self.ask("nvmlDeviceGetFieldValues", |state, gpu, _| {
-            require(state.branch >= Branch::R570, NvmlCode::NOT_SUPPORTED).map(|()| gpu.recovery_action)
+            require(state.branch >= DriverBranch::R570, NvmlCode::NOT_SUPPORTED)
+                .map(|()| gpu.recovery_action)
         })
     }
 
     /// Whether a fault leaves the links up is not known, so none does.
-    fn has_active_nvlink(&self) -> Answer<bool> {
-        self.ask("nvmlDeviceGetNvLinkState", |_, gpu, _| Ok(gpu.nvlink && gpu.breakage.is_none()))
+    fn has_active_nvlink(&self) -> NvmlResult<bool> {
+        self.ask("nvmlDeviceGetNvLinkState", |_, gpu, _| {
+            Ok(gpu.nvlink && gpu.breakage.is_none())
+        })
     }
 
-    fn compute_processes(&self) -> Answer<Vec<Client>> {
+    fn compute_processes(&self) -> NvmlResult<Vec<NvmlProcess>> {
         self.ask("nvmlDeviceGetComputeRunningProcesses_v3", |state, _, _| {
-            let mut clients: Vec<Client> = self.cuda_processes(state).map(client).collect();
-            let plugins = state.running().flat_map(|process| state.plugins_of(process));
-            clients.extend(plugins.filter(|own| own.client_of == Some(self.address)).map(|own| client(&own)));
+            let mut clients: Vec<NvmlProcess> = self.cuda_processes(state).map(client).collect();
+            let plugins = state
+                .running()
+                .flat_map(|process| state.plugins_of(process));
+            clients.extend(
+                plugins
+                    .filter(|own| own.client_of == Some(self.address))
+                    .map(|own| client(&own)),
+            );
             Ok(clients)
         })
     }
 
-    fn mps_processes(&self) -> Answer<Vec<Client>> {
-        self.ask("nvmlDeviceGetMPSComputeRunningProcesses_v3", |state, _, _| {
-            Ok(self.cuda_processes(state).filter(|process| process.is_mps_client()).map(client).collect())
-        })
+    fn mps_processes(&self) -> NvmlResult<Vec<NvmlProcess>> {
+        self.ask(
+            "nvmlDeviceGetMPSComputeRunningProcesses_v3",
+            |state, _, _| {
+                Ok(self
+                    .cuda_processes(state)
+                    .filter(|process| process.is_mps_client())
+                    .map(client)
+                    .collect())
+            },
+        )
     }
 
     /// The work of MPS's clients is not put down to them.
-    fn process_utilization(&self) -> Answer<Vec<(u32, u32)>> {
+    fn process_utilization(&self) -> NvmlResult<Vec<(u32, u32)>> {
         self.ask("nvmlDeviceGetProcessUtilization", |state, gpu, _| {
             require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
-            let direct = self.cuda_processes(state).filter(|process| !process.is_mps_client());
-            let samples: Vec<_> =
-                direct.filter_map(|process| Some((process.pid, process.work?.percent.into()))).collect();
+            let direct = self
+                .cuda_processes(state)
+                .filter(|process| !process.is_mps_client());
+            let samples: Vec<_> = direct
+                .filter_map(|process| Some((process.pid, process.work?.percent.into())))
+                .collect();
             require(!samples.is_empty(), NvmlCode::NOT_FOUND).map(|()| samples)
         })
     }
 
-    fn supported_vgpus(&self) -> Answer<Vec<u32>> {
+    fn supported_vgpus(&self) -> NvmlResult<Vec<u32>> {
         self.ask_vgpu_host("nvmlDeviceGetSupportedVgpus", |state, _, card| {
-            Ok(card.types.iter().filter(|_| state.types_in.is_zero()).map(|kind| kind.number).collect())
+            Ok(card
+                .types
+                .iter()
+                .filter(|_| state.types_in.is_zero())
+                .map(|kind| kind.number)
+                .collect())
         })
     }
 
-    fn type_name(&self, type_id: u32) -> Answer<String> {
+    fn type_name(&self, type_id: u32) -> NvmlResult<String> {
         self.ask_type("nvmlVgpuTypeGetName", type_id, |kind| kind.name.clone())
     }
 
-    fn type_framebuffer_bytes(&self, type_id: u32) -> Answer<u64> {
-        self.ask_type("nvmlVgpuTypeGetFramebufferSize", type_id, |kind| kind.framebuffer_mib << 20)
+    fn type_framebuffer_bytes(&self, type_id: u32) -> NvmlResult<u64> {
+        self.ask_type("nvmlVgpuTypeGetFramebufferSize", type_id, |kind| {
+            kind.framebuffer_mib << 20
+        })
     }
 
-    fn type_max_instances(&self, type_id: u32) -> Answer<u32> {
+    fn type_max_instances(&self, type_id: u32) -> NvmlResult<u32> {
         self.ask_type("nvmlVgpuTypeGetMaxInstances", type_id, |kind| kind.max)
     }
 
-    fn type_gpu_instance_profile(&self, type_id: u32) -> Answer<u32> {
-        self.ask_type("nvmlVgpuTypeGetGpuInstanceProfileId", type_id, |kind| kind.profile.unwrap_or(u32::MAX))
+    fn type_gpu_instance_profile(&self, type_id: u32) -> NvmlResult<u32> {
+        self.ask_type("nvmlVgpuTypeGetGpuInstanceProfileId", type_id, |kind| {
+            kind.profile.unwrap_or(u32::MAX)
+        })
     }
 
-    fn type_max_per_gpu_instance(&self, type_id: u32) -> Answer<u32> {
-        self.ask_type("nvmlVgpuTypeGetMaxInstancesPerGpuInstance", type_id, |kind| kind.per_instance)
+    fn type_max_per_gpu_instance(&self, type_id: u32) -> NvmlResult<u32> {
+        self.ask_type(
+            "nvmlVgpuTypeGetMaxInstancesPerGpuInstance",
+            type_id,
+            |kind| kind.per_instance,
+        )
     }
 
-    fn type_placements(&self, type_id: u32) -> Answer<Vec<Span>> {
-        let spans = |kind: &Type| {
-            kind.slots.iter().map(|start| Span { start: *start, size: kind.slot_size }).collect()
+    fn type_placements(&self, type_id: u32) -> NvmlResult<Vec<SliceRange>> {
+        let spans = |kind: &SimVgpuType| {
+            kind.slots
+                .iter()
+                .map(|start| SliceRange {
+                    start: *start,
+                    size: kind.slot_size,
+                })
+                .collect()
         };
         self.ask_type("nvmlDeviceGetVgpuTypeSupportedPlacements", type_id, spans)
     }
 
-    fn active_vgpus(&self) -> Answer<Vec<u32>> {
+    fn active_vgpus(&self) -> NvmlResult<Vec<u32>> {
         self.ask_vgpu_host("nvmlDeviceGetActiveVgpus", |state, gpu, _| {
             Ok(self.started(state, gpu).map(|vgpu| vgpu.group).collect())
         })
     }
 
-    fn vgpu_mdev_uuid(&self, vgpu: u32) -> Answer<String> {
+    fn vgpu_mdev_uuid(&self, vgpu: u32) -> NvmlResult<String> {
         self.ask_started("nvmlVgpuInstanceGetMdevUUID", vgpu, |vgpu| {
-            vgpu.uuid.map(|uuid| uuid.to_string()).ok_or(NvmlCode::NOT_SUPPORTED)
+            vgpu.uuid
+                .map(|uuid| uuid.to_string())
+                .ok_or(NvmlCode::NOT_SUPPORTED)
         })
     }
 
-    fn vgpu_gpu_instance(&self, vgpu: u32) -> Answer<u32> {
+    fn vgpu_gpu_instance(&self, vgpu: u32) -> NvmlResult<u32> {
         self.ask_started("nvmlVgpuInstanceGetGpuInstanceId", vgpu, |vgpu| {
             Ok(vgpu.instance.unwrap_or(u32::MAX))
         })
     }
 
-    fn vgpu_placement(&self, vgpu: u32) -> Answer<u32> {
+    fn vgpu_placement(&self, vgpu: u32) -> NvmlResult<u32> {
         self.ask_started("nvmlVgpuInstanceGetPlacementId", vgpu, |vgpu| {
             vgpu.slot.ok_or(NvmlCode::NOT_SUPPORTED)
         })
     }
 
-    fn vgpu_vm_id(&self, vgpu: u32) -> Answer<String> {
+    fn vgpu_vm_id(&self, vgpu: u32) -> NvmlResult<String> {
         self.ask_guest("nvmlVgpuInstanceGetVmID", vgpu, |state, process| {
-            let guest = process.guest.as_ref().and_then(|name| state.guests.get(name));
-            guest.map(|guest| guest.uuid.to_string()).ok_or(NvmlCode::UNKNOWN)
+            let guest = process
+                .guest
+                .as_ref()
+                .and_then(|name| state.guests.get(name));
+            guest
+                .map(|guest| guest.uuid.to_string())
+                .ok_or(NvmlCode::UNKNOWN)
         })
     }
 
-    fn utilization(&self) -> Answer<u32> {
+    fn utilization(&self) -> NvmlResult<u32> {
         self.ask("nvmlDeviceGetUtilizationRates", |state, gpu, _| {
             let guests = self.guests(state, gpu).map(|(_, process)| process);
-            let each = guests.chain(self.cuda_processes(state)).filter_map(|process| process.work);
+            let each = guests
+                .chain(self.cuda_processes(state))
+                .filter_map(|process| process.work);
             let sum: u32 = each.map(|work| u32::from(work.percent)).sum();
             require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED).map(|()| sum.min(100))
         })
     }
 
-    fn vgpu_utilization(&self) -> Answer<Vec<(u32, Engines)>> {
+    fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, EngineUtilization)>> {
         self.ask_vgpu_host("nvmlDeviceGetVgpuUtilization", |state, gpu, _| {
             require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
-            let engines = |sm: u32| Engines { sm, memory: sm / 2, encoder: 0, decoder: 0 };
-            let working = self.guests(state, gpu).filter_map(|(id, process)| Some((id, process.work?)));
-            let samples: Vec<_> = working.map(|(id, work)| (id, engines(work.percent.into()))).collect();
+            let engines = |sm: u32| EngineUtilization {
+                sm,
+                memory: sm / 2,
+                encoder: 0,
+                decoder: 0,
+            };
+            let working = self
+                .guests(state, gpu)
+                .filter_map(|(id, process)| Some((id, process.work?)));
+            let samples: Vec<_> = working
+                .map(|(id, work)| (id, engines(work.percent.into())))
+                .collect();
             require(!samples.is_empty(), NvmlCode::NOT_FOUND).map(|()| samples)
         })
     }
 
-    fn vgpu_framebuffer_used(&self, vgpu: u32) -> Answer<u64> {
+    fn vgpu_framebuffer_used(&self, vgpu: u32) -> NvmlResult<u64> {
         self.ask_guest("nvmlVgpuInstanceGetFbUsage", vgpu, |_, process| {
-            Ok(process.work.map_or(0, |work| u64::from(work.framebuffer_mib) << 20))
+            Ok(process
+                .work
+                .map_or(0, |work| u64::from(work.framebuffer_mib) << 20))
         })
     }
 
-    fn vgpu_license(&self, vgpu: u32) -> Answer<(bool, u32)> {
+    fn vgpu_license(&self, vgpu: u32) -> NvmlResult<(bool, u32)> {
         self.ask_guest("nvmlVgpuInstanceGetLicenseInfo_v2", vgpu, |_, process| {
             let licensed = process.work.ok_or(NvmlCode::DRIVER_NOT_LOADED)?.licensed;
-            Ok((licensed, if licensed { LICENSED } else { UNLICENSED_RESTRICTED }))
+            Ok((
+                licensed,
+                if licensed {
+                    LICENSED
+                } else {
+                    UNLICENSED_RESTRICTED
+                },
+            ))
         })
     }
 
-    fn heterogeneous_mode(&self) -> Answer<bool> {
+    fn heterogeneous_mode(&self) -> NvmlResult<bool> {
         self.ask_vgpu_host("nvmlDeviceGetVgpuHeterogeneousMode", |_, gpu, card| {
             require(card.mixes_sizes, NvmlCode::FUNCTION_NOT_FOUND)?;
             require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED).map(|()| gpu.mixed_size)
         })
     }
 
-    fn set_heterogeneous_mode(&self, enabled: bool) -> Answer<()> {
+    fn set_heterogeneous_mode(&self, enabled: bool) -> NvmlResult<()> {
         // A fault in the query does not keep the mode from being set.
         if let Err(error) = self.heterogeneous_mode()
             && !error.is(NvmlCode::UNKNOWN)
         {
             return Err(error);
         }
-        self.change_gpu("nvmlDeviceSetVgpuHeterogeneousMode", Operation::SetMixedSize, |gpu, _| {
-            require(gpu.vgpus.is_empty(), NvmlCode::IN_USE)?;
-            require(!enabled || gpu.scheduler.0 != FIXED_SHARE, NvmlCode::NOT_SUPPORTED)
+        self.change_gpu(
+            "nvmlDeviceSetVgpuHeterogeneousMode",
+            DriverOperation::SetMixedSize,
+            |gpu, _| {
+                require(gpu.vgpus.is_empty(), NvmlCode::IN_USE)?;
+                require(
+                    !enabled || gpu.scheduler.0 != FIXED_SHARE,
+                    NvmlCode::NOT_SUPPORTED,
+                )
                 .map(|()| gpu.mixed_size = enabled)
-        })
+            },
+        )
     }
 
-    fn scheduler_capabilities(&self) -> Answer<(Vec<u32>, RangeInclusive<u32>)> {
+    fn scheduler_capabilities(&self) -> NvmlResult<(Vec<u32>, RangeInclusive<u32>)> {
         self.ask_vgpu_host("nvmlDeviceGetVgpuSchedulerCapabilities", |_, gpu, _| {
             require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED).map(|()| (vec![1, 2, 3], TIME_SLICES))
         })
     }
 
-    fn scheduler_state(&self) -> Answer<(u32, Option<u32>)> {
+    fn scheduler_state(&self) -> NvmlResult<(u32, Option<u32>)> {
         // Under best effort the time slice that it reports means nothing.
-        let shown = |(policy, nanos): (u32, Option<u32>)| (policy, if policy == 1 { Some(0) } else { nanos });
+        let shown = |(policy, nanos): (u32, Option<u32>)| {
+            (policy, if policy == 1 { Some(0) } else { nanos })
+        };
         self.ask_vgpu_host("nvmlDeviceGetVgpuSchedulerState", |_, gpu, _| {
             require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED).map(|()| shown(gpu.scheduler))
         })
     }
 
-    fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> Answer<()> {
+    fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> NvmlResult<()> {
         self.scheduler_state()?;
-        self.change_gpu("nvmlDeviceSetVgpuSchedulerState", Operation::SetScheduler, |gpu, _| {
-            require(
-                (1..=3).contains(&policy) && time_slice_ns.is_none_or(|nanos| TIME_SLICES.contains(&nanos)),
-                NvmlCode::INVALID_ARGUMENT,
-            )?;
-            require(
-                gpu.vgpus.is_empty() && !(gpu.mixed_size && policy == FIXED_SHARE),
-                NvmlCode::NOT_SUPPORTED,
-            )?;
-            gpu.scheduler = (policy, time_slice_ns);
-            Ok(())
-        })
+        self.change_gpu(
+            "nvmlDeviceSetVgpuSchedulerState",
+            DriverOperation::SetScheduler,
+            |gpu, _| {
+                require(
+                    (1..=3).contains(&policy)
+                        && time_slice_ns.is_none_or(|nanos| TIME_SLICES.contains(&nanos)),
+                    NvmlCode::INVALID_ARGUMENT,
+                )?;
+                require(
+                    gpu.vgpus.is_empty() && !(gpu.mixed_size && policy == FIXED_SHARE),
+                    NvmlCode::NOT_SUPPORTED,
+                )?;
+                gpu.scheduler = (policy, time_slice_ns);
+                Ok(())
+            },
+        )
     }
 
-    fn mig_mode(&self) -> Answer<MigMode> {
+    fn mig_mode(&self) -> NvmlResult<MigMode> {
         self.ask("nvmlDeviceGetMigMode", |_, gpu, card| {
             require(!card.profiles.is_empty(), NvmlCode::NOT_SUPPORTED)?;
-            Ok(MigMode { current: gpu.mig_mode, pending: gpu.mig_pending })
+            Ok(MigMode {
+                current: gpu.mig_mode,
+                pending: gpu.mig_pending,
+            })
         })
     }
 
-    fn set_mig_mode(&self, enabled: bool) -> Answer<Answer<()>> {
+    fn set_mig_mode(&self, enabled: bool) -> NvmlResult<NvmlResult<()>> {
         const CALL: &str = "nvmlDeviceSetMigMode";
         self.mig_mode()?;
         let (own_others, mut activation) = (self.sim.lock().nvml_clients > 1, Ok(()));
-        self.change(CALL, Operation::SetMigMode, |state| {
-            let clients: Vec<bool> =
-                state.running().filter(|p| p.client_of == Some(self.address)).map(|p| p.cuda).collect();
-            let gpu = state.gpus.get_mut(&self.address).ok_or(NvmlCode::GPU_IS_LOST)?;
+        self.change(CALL, DriverOperation::SetMigMode, |state| {
+            let clients: Vec<bool> = state
+                .running()
+                .filter(|p| p.client_of == Some(self.address))
+                .map(|p| p.cuda)
+                .collect();
+            let gpu = state
+                .gpus
+                .get_mut(&self.address)
+                .ok_or(NvmlCode::GPU_IS_LOST)?;
             // Ampere resets the GPU, which any client prevents.
             let needs_reset = state.cards[&gpu.card].keeps_mig_mode;
             let in_the_way = if needs_reset {
@@ -278,7 +399,9 @@ impl NvmlGpu for Session {
                 clients.contains(&true)
             };
             gpu.mig_pending = enabled;
-            if gpu.mig_mode != enabled && (in_the_way || gpu.vfs.is_some() || !gpu.instances.is_empty()) {
+            if gpu.mig_mode != enabled
+                && (in_the_way || gpu.vfs.is_some() || !gpu.instances.is_empty())
+            {
                 activation = Err(NvmlError::Call(CALL, NvmlCode::IN_USE));
             } else if gpu.mig_mode != enabled && needs_reset && state.setup.no_gpu_reset {
                 activation = Err(NvmlError::Call(CALL, NvmlCode::NOT_SUPPORTED));
@@ -291,11 +414,22 @@ impl NvmlGpu for Session {
         Ok(activation)
     }
 
-    fn gpu_instance_profile(&self, index: u32) -> Answer<InstanceProfile> {
+    fn gpu_instance_profile(&self, index: u32) -> NvmlResult<InstanceProfile> {
         self.ask("nvmlDeviceGetGpuInstanceProfileInfo", |state, gpu, card| {
-            require(gpu.mig_mode || state.branch >= Branch::R550, NvmlCode::NOT_SUPPORTED)?;
-            let unknown = if index < 10 { NvmlCode::NOT_SUPPORTED } else { NvmlCode::INVALID_ARGUMENT };
-            let profile = card.profiles.iter().find(|profile| profile.index == index).ok_or(unknown)?;
+            require(
+                gpu.mig_mode || state.branch >= DriverBranch::R550,
+                NvmlCode::NOT_SUPPORTED,
+            )?;
+            let unknown = if index < 10 {
+                NvmlCode::NOT_SUPPORTED
+            } else {
+                NvmlCode::INVALID_ARGUMENT
+            };
+            let profile = card
+                .profiles
+                .iter()
+                .find(|profile| profile.index == index)
+                .ok_or(unknown)?;
             Ok(InstanceProfile {
                 id: profile.id,
                 slices: profile.slices,
@@ -305,14 +439,24 @@ impl NvmlGpu for Session {
         })
     }
 
-    fn gpu_instance_placements(&self, profile_id: u32) -> Answer<Vec<Span>> {
-        self.ask("nvmlDeviceGetGpuInstancePossiblePlacements_v2", |_, _, card| {
-            let profile = card.profile(profile_id).ok_or(NvmlCode::NOT_SUPPORTED)?;
-            Ok(profile.starts.iter().map(|start| Span { start: *start, size: profile.size }).collect())
-        })
+    fn gpu_instance_placements(&self, profile_id: u32) -> NvmlResult<Vec<SliceRange>> {
+        self.ask(
+            "nvmlDeviceGetGpuInstancePossiblePlacements_v2",
+            |_, _, card| {
+                let profile = card.profile(profile_id).ok_or(NvmlCode::NOT_SUPPORTED)?;
+                Ok(profile
+                    .starts
+                    .iter()
+                    .map(|start| SliceRange {
+                        start: *start,
+                        size: profile.size,
+                    })
+                    .collect())
+            },
+        )
     }
 
-    fn gpu_instances(&self, profile_id: u32, _max: u32) -> Answer<Vec<(u32, Span)>> {
+    fn gpu_instances(&self, profile_id: u32, _max: u32) -> NvmlResult<Vec<(u32, SliceRange)>> {
         self.ask("nvmlDeviceGetGpuInstances", |_, gpu, card| {
             require(gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
             card.profile(profile_id).ok_or(NvmlCode::INVALID_ARGUMENT)?;
@@ -320,36 +464,51 @@ impl NvmlGpu for Session {
                 .instances
                 .iter()
                 .filter(|i| i.profile == profile_id)
-                .map(|i| (i.id, Span { start: i.start, size: i.size }))
+                .map(|i| {
+                    (
+                        i.id,
+                        SliceRange {
+                            start: i.start,
+                            size: i.size,
+                        },
+                    )
+                })
                 .collect())
         })
     }
 
-    fn create_gpu_instance(&self, profile_id: u32, placement: Span) -> Answer<()> {
+    fn create_gpu_instance(&self, profile_id: u32, placement: SliceRange) -> NvmlResult<()> {
         self.change_gpu(
             "nvmlDeviceCreateGpuInstanceWithPlacement",
-            Operation::CreateMigInstance,
+            DriverOperation::CreateMigInstance,
             |gpu, card| {
                 require(gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
-                let Span { start, size } = placement;
+                let SliceRange { start, size } = placement;
                 let profile = card
                     .profile(profile_id)
                     .filter(|p| p.size == size && p.starts.contains(&start))
                     .ok_or(NvmlCode::INVALID_ARGUMENT)?;
                 let mask = |start: u32, size: u32| ((1u64 << size.min(32)) - 1) << start.min(31);
-                let taken =
-                    gpu.instances.iter().fold(0, |taken, other| taken | mask(other.start, other.size));
-                let siblings = gpu.instances.iter().filter(|other| other.profile == profile_id).count();
+                let taken = gpu
+                    .instances
+                    .iter()
+                    .fold(0, |taken, other| taken | mask(other.start, other.size));
+                let siblings = gpu
+                    .instances
+                    .iter()
+                    .filter(|other| other.profile == profile_id)
+                    .count();
                 let has_media = |id: u32| {
-                    card.profile(id).is_some_and(|profile| matches!(profile.index, 7 | 8 | 15 | 16))
+                    card.profile(id)
+                        .is_some_and(|profile| matches!(profile.index, 7 | 8 | 15 | 16))
                 };
-                let media_free =
-                    !has_media(profile_id) || !gpu.instances.iter().any(|other| has_media(other.profile));
+                let media_free = !has_media(profile_id)
+                    || !gpu.instances.iter().any(|other| has_media(other.profile));
                 require(
                     taken & mask(start, size) == 0 && siblings < profile.max as usize && media_free,
                     NvmlCode::INSUFFICIENT_RESOURCES,
                 )?;
-                gpu.instances.push(Instance {
+                gpu.instances.push(SimMigInstance {
                     id: instance_id(card, placement),
                     profile: profile_id,
                     start,
@@ -361,35 +520,53 @@ impl NvmlGpu for Session {
         )
     }
 
-    fn destroy_gpu_instance(&self, id: u32) -> Answer<()> {
-        self.change("nvmlGpuInstanceDestroy", Operation::DestroyMigInstance, |state| {
-            self.disturb_instance(state, id, "destroyed")?;
-            let gpu = state.gpus.get_mut(&self.address).ok_or(NvmlCode::GPU_IS_LOST)?;
-            require(instance(gpu, id)?.compute.is_empty(), NvmlCode::IN_USE)?;
-            gpu.instances.retain(|instance| instance.id != id);
-            // It does not find its way to a later instance with the same id.
-            gpu.vgpus
-                .iter_mut()
-                .filter(|vgpu| vgpu.instance == Some(id))
-                .for_each(|vgpu| vgpu.instance = Some(u32::MAX));
-            Ok(())
-        })
+    fn destroy_gpu_instance(&self, id: u32) -> NvmlResult<()> {
+        self.change(
+            "nvmlGpuInstanceDestroy",
+            DriverOperation::DestroyMigInstance,
+            |state| {
+                self.disturb_instance(state, id, "destroyed")?;
+                let gpu = state
+                    .gpus
+                    .get_mut(&self.address)
+                    .ok_or(NvmlCode::GPU_IS_LOST)?;
+                require(instance(gpu, id)?.compute.is_empty(), NvmlCode::IN_USE)?;
+                gpu.instances.retain(|instance| instance.id != id);
+                // It does not find its way to a later instance with the same id.
+                gpu.vgpus
+                    .iter_mut()
+                    .filter(|vgpu| vgpu.instance == Some(id))
+                    .for_each(|vgpu| vgpu.instance = Some(u32::MAX));
+                Ok(())
+            },
+        )
     }
 
-    fn compute_profile(&self, id: u32, index: u32) -> Answer<ComputeProfile> {
-        self.ask("nvmlGpuInstanceGetComputeInstanceProfileInfo", |_, gpu, card| {
-            Ok(compute_profile(card, instance(gpu, id)?, index)?.0)
-        })
+    fn compute_profile(&self, id: u32, index: u32) -> NvmlResult<ComputeProfile> {
+        self.ask(
+            "nvmlGpuInstanceGetComputeInstanceProfileInfo",
+            |_, gpu, card| Ok(compute_profile(card, instance(gpu, id)?, index)?.0),
+        )
     }
 
-    fn compute_placements(&self, id: u32, profile_id: u32) -> Answer<Vec<Span>> {
-        self.ask("nvmlGpuInstanceGetComputeInstancePossiblePlacements", |_, gpu, card| {
-            let (profile, starts) = compute_profile_by_id(card, instance(gpu, id)?, profile_id)?;
-            Ok(starts.into_iter().map(|start| Span { start, size: profile.slices }).collect())
-        })
+    fn compute_placements(&self, id: u32, profile_id: u32) -> NvmlResult<Vec<SliceRange>> {
+        self.ask(
+            "nvmlGpuInstanceGetComputeInstancePossiblePlacements",
+            |_, gpu, card| {
+                let (profile, starts) =
+                    compute_profile_by_id(card, instance(gpu, id)?, profile_id)?;
+                Ok(starts
+                    .into_iter()
+                    .map(|start| SliceRange {
+                        start,
+                        size: profile.slices,
+                    })
+                    .collect())
+            },
+        )
     }
 
-    fn compute_instances(&self, id: u32, profile_id: u32, _max: u32) -> Answer<Vec<u32>> {
+    fn compute_instances(&self, id: u32, profile_id: u32, _max: u32) -> NvmlResult<Vec<u32>> {
         self.ask("nvmlGpuInstanceGetComputeInstances", |_, gpu, card| {
             compute_profile_by_id(card, instance(gpu, id)?, profile_id)?;
             Ok(instance(gpu, id)?
@@ -401,39 +578,69 @@ impl NvmlGpu for Session {
         })
     }
 
-    fn create_compute_instance(&self, id: u32, profile_id: u32, placement: Option<Span>) -> Answer<()> {
+    fn create_compute_instance(
+        &self,
+        id: u32,
+        profile_id: u32,
+        placement: Option<SliceRange>,
+    ) -> NvmlResult<()> {
         self.change_gpu(
             "nvmlGpuInstanceCreateComputeInstance",
-            Operation::CreateComputeInstance,
+            DriverOperation::CreateComputeInstance,
             |gpu, card| {
                 let parent = instance_mut(gpu, id)?;
                 let (ComputeProfile { slices, .. }, starts) =
                     compute_profile_by_id(card, parent, profile_id)?;
                 let is_free = |start: &u32| {
-                    parent
-                        .compute
-                        .iter()
-                        .all(|other| other.start >= start + slices || *start >= other.start + other.slices)
+                    parent.compute.iter().all(|other| {
+                        other.start >= start + slices || *start >= other.start + other.slices
+                    })
                 };
-                let asked =
-                    |start: &u32| placement.is_none_or(|span| span == Span { start: *start, size: slices });
-                let start =
-                    starts.into_iter().filter(asked).find(is_free).ok_or(NvmlCode::INSUFFICIENT_RESOURCES)?;
-                parent.compute.push(Compute { id: start, profile: profile_id, start, slices });
+                let asked = |start: &u32| {
+                    placement.is_none_or(|span| {
+                        span == SliceRange {
+                            start: *start,
+                            size: slices,
+                        }
+                    })
+                };
+                let start = starts
+                    .into_iter()
+                    .filter(asked)
+                    .find(is_free)
+                    .ok_or(NvmlCode::INSUFFICIENT_RESOURCES)?;
+                parent.compute.push(SimComputeInstance {
+                    id: start,
+                    profile: profile_id,
+                    start,
+                    slices,
+                });
                 Ok(())
             },
         )
     }
 
-    fn destroy_compute_instance(&self, parent: u32, id: u32) -> Answer<()> {
-        self.change("nvmlComputeInstanceDestroy", Operation::DestroyComputeInstance, |state| {
-            self.disturb_instance(state, parent, "recut")?;
-            let parent =
-                instance_mut(state.gpus.get_mut(&self.address).ok_or(NvmlCode::GPU_IS_LOST)?, parent)?;
-            let position =
-                parent.compute.iter().position(|compute| compute.id == id).ok_or(NvmlCode::NOT_FOUND)?;
-            parent.compute.remove(position);
-            Ok(())
-        })
+    fn destroy_compute_instance(&self, parent: u32, id: u32) -> NvmlResult<()> {
+        self.change(
+            "nvmlComputeInstanceDestroy",
+            DriverOperation::DestroyComputeInstance,
+            |state| {
+                self.disturb_instance(state, parent, "recut")?;
+                let parent = instance_mut(
+                    state
+                        .gpus
+                        .get_mut(&self.address)
+                        .ok_or(NvmlCode::GPU_IS_LOST)?,
+                    parent,
+                )?;
+                let position = parent
+                    .compute
+                    .iter()
+                    .position(|compute| compute.id == id)
+                    .ok_or(NvmlCode::NOT_FOUND)?;
+                parent.compute.remove(position);
+                Ok(())
+            },
+        )
     }
 }

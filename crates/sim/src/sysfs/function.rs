@@ -5,34 +5,48 @@ use vgpuctl_core::model::PciAddress;
 
 use super::{Node, dir, file};
 use crate::Breakage;
-use crate::cards::Type;
-use crate::state::{Branch, Flavour, Gpu, State, Vgpu};
+use crate::cards::SimVgpuType;
+use crate::state::{DriverBranch, DriverInterface, SimGpu, SimState, SimVgpu};
 
 /// A PCI function that exists.
 #[derive(Clone, Copy)]
 pub(super) struct Function<'a> {
-    pub state: &'a State,
+    pub state: &'a SimState,
     pub address: PciAddress,
-    pub gpu: &'a Gpu,
+    pub gpu: &'a SimGpu,
     pub vf: Option<u16>,
 }
 
 impl Function<'_> {
-    fn vgpus(&self) -> impl Iterator<Item = &Vgpu> {
+    fn vgpus(&self) -> impl Iterator<Item = &SimVgpu> {
         self.gpu.vgpus.iter().filter(|vgpu| vgpu.vf == self.vf)
     }
 
     fn entries(&self) -> Vec<String> {
-        let always =
-            ["class", "current_link_width", "device", "driver_override", "numa_node", "resource", "vendor"];
+        let always = [
+            "class",
+            "current_link_width",
+            "device",
+            "driver_override",
+            "numa_node",
+            "resource",
+            "vendor",
+        ];
         let perhaps = "driver drm iommu_group modalias nvidia physfn sriov_numvfs sriov_offset sriov_stride sriov_totalvfs \
              subsystem_device subsystem_vendor";
-        let has_types = self.state.offers(self.gpu, self.vf) == Some(Flavour::Mdev);
-        let count =
-            if self.vf.is_none() && self.gpu.vfs.is_some() { self.state.card(self.gpu).total_vfs } else { 0 };
-        let present = perhaps.split(' ').filter(|name| self.node(&[name]).is_some());
-        let present =
-            present.chain(always).chain(has_types.then_some("mdev_supported_types")).map(str::to_owned);
+        let has_types = self.state.offers(self.gpu, self.vf) == Some(DriverInterface::Mdev);
+        let count = if self.vf.is_none() && self.gpu.vfs.is_some() {
+            self.state.card(self.gpu).total_vfs
+        } else {
+            0
+        };
+        let present = perhaps
+            .split(' ')
+            .filter(|name| self.node(&[name]).is_some());
+        let present = present
+            .chain(always)
+            .chain(has_types.then_some("mdev_supported_types"))
+            .map(str::to_owned);
         // Like readdir, in no useful order.
         present
             .chain((0..count).rev().map(|vf| format!("virtfn{vf}")))
@@ -41,7 +55,12 @@ impl Function<'_> {
     }
 
     pub fn node(&self, path: &[&str]) -> Option<Node> {
-        let Self { state, gpu, address, .. } = *self;
+        let Self {
+            state,
+            gpu,
+            address,
+            ..
+        } = *self;
         let card = state.card(gpu);
         let has_sriov = self.vf.is_none() && card.total_vfs > 0 && !state.setup.display_mode;
         let offers = state.offers(gpu, self.vf);
@@ -53,8 +72,16 @@ impl Function<'_> {
             // A VF of a real A2 has no subsystem device of its own.
             ["subsystem_device"] if self.vf.is_some() => card.subsystem_id.and(file("0x0000")),
             ["subsystem_device"] => file(format!("{:#06x}", card.subsystem_id?.device)),
-            ["current_link_width"] => file(if gpu.breakage == Some(Breakage::OffTheBus) { 63 } else { 16 }),
-            ["class"] => file(if card.id.is_nvidia() { "0x030200" } else { "0x030000" }),
+            ["current_link_width"] => file(if gpu.breakage == Some(Breakage::OffTheBus) {
+                63
+            } else {
+                16
+            }),
+            ["class"] => file(if card.id.is_nvidia() {
+                "0x030200"
+            } else {
+                "0x030000"
+            }),
             ["modalias"] => file(state.modalias(gpu)),
             ["drm"] if self.vf.is_none() && !state.drm_nodes(address).is_empty() => {
                 dir(state.drm_nodes(address))
@@ -64,18 +91,24 @@ impl Function<'_> {
             ["driver"] => gpu
                 .driver_of(self.vf)
                 .map(|driver| Node::Link(format!("../../../../bus/pci/drivers/{driver}"))),
-            ["driver_override"] => {
-                file(gpu.driver_override.as_deref().filter(|_| self.vf.is_none()).unwrap_or("(null)"))
-            }
-            ["iommu_group"] if state.iommu => {
-                Some(group_link(gpu.group + self.vf.map_or(0, |vf| u32::from(vf) + 1)))
-            }
+            ["driver_override"] => file(
+                gpu.driver_override
+                    .as_deref()
+                    .filter(|_| self.vf.is_none())
+                    .unwrap_or("(null)"),
+            ),
+            ["iommu_group"] if state.iommu => Some(group_link(
+                gpu.group + self.vf.map_or(0, |vf| u32::from(vf) + 1),
+            )),
             ["physfn"] if self.vf.is_some() => Some(Node::Link(format!("../{address}"))),
             // Six BARs, the ROM and six BARs for VFs. Only whether each has an address is modelled.
             ["resource"] => {
-                let start = |bar| u64::from(bar == 0 || bar == 7 && has_sriov && !state.sriov_off) << 32;
+                let start =
+                    |bar| u64::from(bar == 0 || bar == 7 && has_sriov && !state.sriov_off) << 32;
                 Some(Node::File(
-                    (0..13).map(|bar| format!("{0:#018x} {0:#018x} {1:#018x}\n", start(bar), 0)).collect(),
+                    (0..13)
+                        .map(|bar| format!("{0:#018x} {0:#018x} {1:#018x}\n", start(bar), 0))
+                        .collect(),
                 ))
             }
             ["sriov_totalvfs"] if has_sriov => file(card.total_vfs),
@@ -83,33 +116,52 @@ impl Function<'_> {
             ["sriov_stride"] if has_sriov => file(card.vf_stride),
             ["sriov_numvfs"] if has_sriov => Some(Node::DriverFile(
                 address,
-                Ok(format!("{}\n", gpu.vfs.as_ref().map_or(0, |_| card.total_vfs))),
+                Ok(format!(
+                    "{}\n",
+                    gpu.vfs.as_ref().map_or(0, |_| card.total_vfs)
+                )),
             )),
             [name] if name.starts_with("virtfn") && has_sriov && gpu.vfs.is_some() => {
                 let is_named = |vf: &u16| *vf < card.total_vfs && format!("virtfn{vf}") == name;
                 let vf = name["virtfn".len()..].parse().ok().filter(is_named)?;
                 Some(Node::Link(format!("../{}", state.vf_address(address, vf)?)))
             }
-            ["mdev_supported_types"] if offers == Some(Flavour::Mdev) => {
+            ["mdev_supported_types"] if offers == Some(DriverInterface::Mdev) => {
                 dir(card.types.iter().map(|kind| &kind.dir))
             }
-            ["mdev_supported_types", kind, ref rest @ ..] if offers == Some(Flavour::Mdev) => {
+            ["mdev_supported_types", kind, ref rest @ ..]
+                if offers == Some(DriverInterface::Mdev) =>
+            {
                 self.type_node(card.type_by_dir(kind)?, rest)
             }
-            ["nvidia", ref rest @ ..] if offers == Some(Flavour::Vfio) => self.vendor_node(rest),
+            ["nvidia", ref rest @ ..] if offers == Some(DriverInterface::Vfio) => {
+                self.vendor_node(rest)
+            }
             [name, ref rest @ ..] => self.mdev_node(
-                self.vgpus()
-                    .find(|v| v.uuid.is_some_and(|uuid| name.len() == 36 && uuid.to_string() == name))?,
+                self.vgpus().find(|v| {
+                    v.uuid
+                        .is_some_and(|uuid| name.len() == 36 && uuid.to_string() == name)
+                })?,
                 rest,
             ),
         }
     }
 
-    fn type_node(&self, kind: &Type, path: &[&str]) -> Option<Node> {
+    fn type_node(&self, kind: &SimVgpuType, path: &[&str]) -> Option<Node> {
         let from_driver = |text: String| Some(Node::DriverFile(self.address, Ok(text + "\n")));
-        let mut devices = self.vgpus().filter(|vgpu| vgpu.kind == kind.dir).filter_map(|vgpu| vgpu.uuid);
+        let mut devices = self
+            .vgpus()
+            .filter(|vgpu| vgpu.kind == kind.dir)
+            .filter_map(|vgpu| vgpu.uuid);
         match *path {
-            [] => dir(["available_instances", "create", "description", "device_api", "devices", "name"]),
+            [] => dir([
+                "available_instances",
+                "create",
+                "description",
+                "device_api",
+                "devices",
+                "name",
+            ]),
             ["create"] => Some(Node::WriteOnly),
             ["name"] => file(&kind.name),
             ["device_api"] => file("vfio-pci"),
@@ -117,7 +169,9 @@ impl Function<'_> {
             ["devices", name] if devices.any(|uuid| uuid.to_string() == name) => {
                 Some(Node::Link(format!("../../../{name}")))
             }
-            ["available_instances"] => from_driver(self.state.available(self.gpu, self.vf, kind).to_string()),
+            ["available_instances"] => {
+                from_driver(self.state.available(self.gpu, self.vf, kind).to_string())
+            }
             ["description"] if !self.state.card(self.gpu).id.is_nvidia() => file(format!(
                 "low_gm_size: {}MB\nhigh_gm_size: {}MB\nfence: 4\nresolution: 1920x1200",
                 kind.framebuffer_mib / 2,
@@ -156,11 +210,14 @@ impl Function<'_> {
             }
             ["current_vgpu_type"] => format!(
                 "{}\n",
-                vgpu.and_then(|vgpu| card.type_by_dir(&vgpu.kind)).map_or(0, |kind| kind.number)
+                vgpu.and_then(|vgpu| card.type_by_dir(&vgpu.kind))
+                    .map_or(0, |kind| kind.number)
             ),
             ["creatable_vgpu_types"] => {
-                let creatable =
-                    card.types.iter().filter(|kind| self.state.available(self.gpu, self.vf, kind) > 0);
+                let creatable = card
+                    .types
+                    .iter()
+                    .filter(|kind| self.state.available(self.gpu, self.vf, kind) > 0);
                 creatable.fold("ID    : vGPU Name\n".to_owned(), |text, kind| {
                     text + &format!("{:<6}: {}\n", kind.number, kind.name)
                 })
@@ -171,12 +228,12 @@ impl Function<'_> {
         Some(Node::DriverFile(self.address, Ok(text)))
     }
 
-    fn mdev_node(&self, vgpu: &Vgpu, path: &[&str]) -> Option<Node> {
+    fn mdev_node(&self, vgpu: &SimVgpu, path: &[&str]) -> Option<Node> {
         let is_nvidia = self.state.card(self.gpu).id.is_nvidia();
         match *path {
-            [] => {
-                dir(["iommu_group", "mdev_type", "remove"].into_iter().chain(is_nvidia.then_some("nvidia")))
-            }
+            [] => dir(["iommu_group", "mdev_type", "remove"]
+                .into_iter()
+                .chain(is_nvidia.then_some("nvidia"))),
             ["remove"] => Some(Node::WriteOnly),
             ["mdev_type"] => Some(Node::Link(format!("../mdev_supported_types/{}", vgpu.kind))),
             ["iommu_group"] => Some(group_link(vgpu.group)),
@@ -188,19 +245,27 @@ impl Function<'_> {
         }
     }
 
-    fn vgpu_file(&self, vgpu: Option<&Vgpu>, name: &str) -> Option<Node> {
+    fn vgpu_file(&self, vgpu: Option<&SimVgpu>, name: &str) -> Option<Node> {
         // Vendor VFIO has these two from its first release on.
-        let tells_binding =
-            self.state.branch >= Branch::R570 || self.state.offers(self.gpu, self.vf) == Some(Flavour::Vfio);
+        let tells_binding = self.state.branch >= DriverBranch::R570
+            || self.state.offers(self.gpu, self.vf) == Some(DriverInterface::Vfio);
         let text = match name {
-            "vgpu_params" => Some(vgpu.map(|vgpu| vgpu.params.replace(',', ", ")).unwrap_or_default()),
+            "vgpu_params" => Some(
+                vgpu.map(|vgpu| vgpu.params.replace(',', ", "))
+                    .unwrap_or_default(),
+            ),
             "gpu_instance_id" if tells_binding => {
                 vgpu.map(|vgpu| vgpu.instance.unwrap_or(u32::MAX).to_string())
             }
-            "placement_id" if tells_binding => vgpu.map(|vgpu| vgpu.slot.unwrap_or(0xffff).to_string()),
+            "placement_id" if tells_binding => {
+                vgpu.map(|vgpu| vgpu.slot.unwrap_or(0xffff).to_string())
+            }
             _ => return None,
         };
-        Some(Node::DriverFile(self.address, text.map(|text| text + "\n").ok_or(Errno::ENXIO)))
+        Some(Node::DriverFile(
+            self.address,
+            text.map(|text| text + "\n").ok_or(Errno::ENXIO),
+        ))
     }
 }
 

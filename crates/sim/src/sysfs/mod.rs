@@ -13,7 +13,7 @@ use vgpuctl_host::Kernel;
 
 use crate::Sim;
 use crate::setup::{NvidiaDrm, VARIANT_DRIVER};
-use crate::state::{Flavour, Gpu, State, own_driver};
+use crate::state::{DriverInterface, SimGpu, SimState, own_driver};
 
 /// The number of names in `/sys/bus/pci/devices/ADDRESS`.
 const DEVICE_DEPTH: usize = 5;
@@ -32,26 +32,28 @@ fn file(content: impl std::fmt::Display) -> Option<Node> {
 }
 
 fn dir<T: ToString>(names: impl IntoIterator<Item = T>) -> Option<Node> {
-    Some(Node::Dir(names.into_iter().map(|name| name.to_string()).collect()))
+    Some(Node::Dir(
+        names.into_iter().map(|name| name.to_string()).collect(),
+    ))
 }
 
 pub(super) fn parts(path: &str) -> Vec<&str> {
     path.split('/').filter(|part| !part.is_empty()).collect()
 }
 
-impl Gpu {
+impl SimGpu {
     /// The driver of the GPU itself, or of one of its VFs.
     pub(super) fn driver_of(&self, vf: Option<u16>) -> Option<&str> {
         match (vf, &self.vfs) {
-            (Some(vf), Some(vfs)) => {
-                (vfs.bound_in == Some(Duration::ZERO) && !vfs.wedged.contains(&vf)).then_some("nvidia")
-            }
+            (Some(vf), Some(vfs)) => (vfs.bound_in == Some(Duration::ZERO)
+                && !vfs.wedged.contains(&vf))
+            .then_some("nvidia"),
             _ => self.driver.as_deref(),
         }
     }
 }
 
-impl State {
+impl SimState {
     /// Rewrites the paths that lead to a PCI device through a link to the one under `/sys/bus/pci`.
     fn canonical(&self, path: &str) -> String {
         match parts(path)[..] {
@@ -61,7 +63,10 @@ impl State {
                 format!("/sys/bus/pci/devices/{parent}/{}", rest.join("/"))
             }
             ["sys", "bus", "mdev", "devices", uuid, ref rest @ ..] => {
-                let found = uuid.parse().ok().and_then(|uuid| self.find_vgpu(DeviceRef::Mdev(uuid)));
+                let found = uuid
+                    .parse()
+                    .ok()
+                    .and_then(|uuid| self.find_vgpu(DeviceRef::Mdev(uuid)));
                 found.map_or_else(
                     || path.to_owned(),
                     |(gpu, vgpu)| {
@@ -90,7 +95,12 @@ impl State {
             Some((depth, Node::Link(target))) => {
                 let below = target.trim_start_matches("../");
                 let kept = depth - 1 - (target.len() - below.len()) / "../".len();
-                self.look_up(&format!("/{}", [&names[..kept], &[below], &names[depth..]].concat().join("/")))
+                self.look_up(&format!(
+                    "/{}",
+                    [&names[..kept], &[below], &names[depth..]]
+                        .concat()
+                        .join("/")
+                ))
             }
             Some(_) => Err(Errno::ENOTDIR),
         }
@@ -98,19 +108,27 @@ impl State {
 
     fn functions(&self) -> impl Iterator<Item = PciAddress> {
         self.gpus.iter().flat_map(|(address, gpu)| {
-            let count = if gpu.vfs.is_some() { self.card(gpu).total_vfs } else { 0 };
-            [*address].into_iter().chain((0..count).filter_map(|vf| self.vf_address(*address, vf)))
+            let count = if gpu.vfs.is_some() {
+                self.card(gpu).total_vfs
+            } else {
+                0
+            };
+            [*address]
+                .into_iter()
+                .chain((0..count).filter_map(|vf| self.vf_address(*address, vf)))
         })
     }
 
     fn mdev_parents(&self) -> impl Iterator<Item = PciAddress> {
         self.functions().filter(|function| {
-            self.locate(*function).is_some_and(|(_, gpu, vf)| self.offers(gpu, vf) == Some(Flavour::Mdev))
+            self.locate(*function)
+                .is_some_and(|(_, gpu, vf)| self.offers(gpu, vf) == Some(DriverInterface::Mdev))
         })
     }
 
     fn has_mdev_bus(&self) -> bool {
-        self.flavour == Flavour::Mdev && self.is_driver_loaded() || self.mdev_parents().next().is_some()
+        self.flavour == DriverInterface::Mdev && self.is_driver_loaded()
+            || self.mdev_parents().next().is_some()
     }
 
     pub(super) fn has_driver(&self, name: &str) -> bool {
@@ -119,10 +137,9 @@ impl State {
             "vfio-pci" => self.vfio_pci_loaded,
             VARIANT_DRIVER => self.variant_loaded,
             "pci-pf-stub" => true,
-            _ => self
-                .gpus
-                .values()
-                .any(|gpu| own_driver(self.card(gpu)) == name || gpu.driver.as_deref() == Some(name)),
+            _ => self.gpus.values().any(|gpu| {
+                own_driver(self.card(gpu)) == name || gpu.driver.as_deref() == Some(name)
+            }),
         }
     }
 
@@ -130,24 +147,41 @@ impl State {
         match parts(path)[..] {
             ["sys", "bus", "pci", "devices"] => dir(self.functions()),
             ["sys", "bus", "pci", "devices", name, ref rest @ ..] => {
-                let own = name.parse::<PciAddress>().ok().filter(|address| address.to_string() == name)?;
+                let own = name
+                    .parse::<PciAddress>()
+                    .ok()
+                    .filter(|address| address.to_string() == name)?;
                 let (address, gpu, vf) = self.locate(own)?;
-                Function { state: self, address, gpu, vf }.node(rest)
+                Function {
+                    state: self,
+                    address,
+                    gpu,
+                    vf,
+                }
+                .node(rest)
             }
-            ["sys", "bus", "pci", "drivers", name] if self.has_driver(name) => dir(["bind", "unbind"]),
+            ["sys", "bus", "pci", "drivers", name] if self.has_driver(name) => {
+                dir(["bind", "unbind"])
+            }
             ["sys", "bus", "pci", "drivers", name, "bind" | "unbind"] if self.has_driver(name) => {
                 Some(Node::WriteOnly)
             }
             ["sys", "bus", "pci", "drivers_probe"] => Some(Node::WriteOnly),
             ["sys", "bus", "mdev"] if self.has_mdev_bus() => dir(["devices"]),
-            ["sys", "bus", "mdev", "devices"] if self.has_mdev_bus() => {
-                dir(self.gpus.values().flat_map(|gpu| &gpu.vgpus).filter_map(|v| v.uuid))
-            }
+            ["sys", "bus", "mdev", "devices"] if self.has_mdev_bus() => dir(self
+                .gpus
+                .values()
+                .flat_map(|gpu| &gpu.vgpus)
+                .filter_map(|v| v.uuid)),
             ["sys", "class", "mdev_bus"] if self.has_mdev_bus() => dir(self.mdev_parents()),
-            ["sys", "module", "nvidia_drm", ref rest @ ..] if self.setup.nvidia_drm != NvidiaDrm::Absent => {
+            ["sys", "module", "nvidia_drm", ref rest @ ..]
+                if self.setup.nvidia_drm != NvidiaDrm::Absent =>
+            {
                 match rest {
                     [] => dir(["parameters"]),
-                    ["parameters", "modeset"] if self.setup.nvidia_drm == NvidiaDrm::Modeset => file("Y"),
+                    ["parameters", "modeset"] if self.setup.nvidia_drm == NvidiaDrm::Modeset => {
+                        file("Y")
+                    }
                     ["parameters", "modeset"] => file("N"),
                     _ => None,
                 }
@@ -156,15 +190,19 @@ impl State {
                 dir([format!("pci:{VARIANT_DRIVER}")])
             }
             ["proc", ref rest @ ..] => self.proc_node(rest),
-            ["sys", "fs", "cgroup", ..] => self.dmem(path.strip_prefix("/sys/fs/cgroup")?).map(Node::File),
+            ["sys", "fs", "cgroup", ..] => self
+                .dmem(path.strip_prefix("/sys/fs/cgroup")?)
+                .map(Node::File),
             ["dev", ..] if self.nodes.contains(path) => Some(Node::WriteOnly),
-            ["dev", "vfio", group] => self.has_group(group.parse().ok()?).then_some(Node::WriteOnly),
+            ["dev", "vfio", group] => self
+                .has_group(group.parse().ok()?)
+                .then_some(Node::WriteOnly),
             _ => None,
         }
     }
 
     fn has_group(&self, group: u32) -> bool {
-        let is_passed_through = |gpu: &Gpu| gpu.group == group && gpu.is_on_vfio();
+        let is_passed_through = |gpu: &SimGpu| gpu.group == group && gpu.is_on_vfio();
         self.gpus
             .values()
             .any(|gpu| is_passed_through(gpu) || gpu.vgpus.iter().any(|vgpu| vgpu.group == group))
@@ -172,8 +210,9 @@ impl State {
 
     pub(super) fn is_group_busy(&mut self, group: u32) -> bool {
         let is_alive = |pid: &u32| {
-            i32::try_from(*pid)
-                .is_ok_and(|pid| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None).is_ok())
+            i32::try_from(*pid).is_ok_and(|pid| {
+                nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None).is_ok()
+            })
         };
         self.open_groups.retain(|_, pid| is_alive(pid));
         self.open_groups.contains_key(&group)
@@ -209,7 +248,8 @@ impl Kernel for Sim {
         match self.node(path)? {
             Node::File(text) => Ok(text),
             Node::DriverFile(gpu, _)
-                if self.view(|state| state.gpus.get(&gpu).is_some_and(|gpu| gpu.hung.is_some())) =>
+                if self
+                    .view(|state| state.gpus.get(&gpu).is_some_and(|gpu| gpu.hung.is_some())) =>
             {
                 self.hang();
                 Err(Errno::ETIMEDOUT.into())
@@ -228,7 +268,11 @@ impl Kernel for Sim {
     }
 
     fn list(&self, path: &str) -> io::Result<Vec<String>> {
-        if let Node::Dir(names) = self.node(path)? { Ok(names) } else { Err(Errno::ENOTDIR.into()) }
+        if let Node::Dir(names) = self.node(path)? {
+            Ok(names)
+        } else {
+            Err(Errno::ENOTDIR.into())
+        }
     }
 
     fn read_link(&self, path: &str) -> io::Result<String> {
@@ -236,7 +280,9 @@ impl Kernel for Sim {
         match (node, &parts(path)[..], &parts(&found)[..]) {
             (Node::Link(target), ..) => Ok(target),
             // On Linux the bridges above the parent are in there too.
-            (_, ["sys", "bus", "mdev", "devices", _], [.., parent, uuid]) if !path.ends_with('/') => {
+            (_, ["sys", "bus", "mdev", "devices", _], [.., parent, uuid])
+                if !path.ends_with('/') =>
+            {
                 Ok(format!("../../../devices/pci0000:00/{parent}/{uuid}"))
             }
             _ => Err(Errno::EINVAL.into()),
@@ -249,15 +295,23 @@ impl Kernel for Sim {
 
     fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)> {
         self.enter();
-        Ok(self.view(|state| state.node_numbers(path)).ok_or(Errno::ENOENT)?)
+        Ok(self
+            .view(|state| state.node_numbers(path))
+            .ok_or(Errno::ENOENT)?)
     }
 
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>> {
         self.node(path)?;
-        let group =
-            path.strip_prefix("/dev/vfio/").and_then(|group| group.parse().ok()).ok_or(Errno::EINVAL)?;
+        let group = path
+            .strip_prefix("/dev/vfio/")
+            .and_then(|group| group.parse().ok())
+            .ok_or(Errno::EINVAL)?;
         let opened = self.change(|state| {
-            !state.is_group_busy(group) && state.open_groups.insert(group, std::process::id()).is_none()
+            !state.is_group_busy(group)
+                && state
+                    .open_groups
+                    .insert(group, std::process::id())
+                    .is_none()
         });
         if opened.map_err(io::Error::other)? {
             Ok(Box::new(OpenGroup(self.clone(), group)))
@@ -296,7 +350,7 @@ impl Kernel for Sim {
 
     fn pause(&self, duration: Duration) {
         self.lock().clock += duration;
-        if self.view(State::is_waiting) {
+        if self.view(SimState::is_waiting) {
             _ = self.change(|state| state.pass_time(duration));
         }
     }

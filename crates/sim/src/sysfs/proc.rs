@@ -5,21 +5,26 @@ use vgpuctl_core::model::PciAddress;
 use super::{Node, dir, file};
 use crate::fabric;
 use crate::setup::KERNEL_RELEASE;
-use crate::state::{Flavour, Process, State};
+use crate::state::{DriverInterface, SimProcess, SimState};
 
 const FABRIC_MANAGER_PID: u32 = 4_999_999;
 /// The pid of a guest's first `vgpu` process is this much above its QEMU's, and so on for each further one.
 const PLUGIN_PID_STEP: u32 = 10_000_000;
 
-impl State {
-    fn system_processes(&self) -> Vec<Process> {
-        let process = |pid, name: &str| Process { pid, name: name.into(), ..Process::default() };
+impl SimState {
+    fn system_processes(&self) -> Vec<SimProcess> {
+        let process = |pid, name: &str| SimProcess {
+            pid,
+            name: name.into(),
+            ..SimProcess::default()
+        };
         let mut all = vec![process(1, "systemd")];
-        if !self.manager_down && self.flavour != Flavour::Compute && self.is_driver_loaded() {
+        if !self.manager_down && self.flavour != DriverInterface::Compute && self.is_driver_loaded()
+        {
             all.push(process(5_000_000, "nvidia-vgpu-mgr"));
         }
         if self.is_fabric_manager_running() {
-            all.push(Process {
+            all.push(SimProcess {
                 unit: Some(fabric::UNIT.into()),
                 ..process(FABRIC_MANAGER_PID, fabric::PROCESS)
             });
@@ -28,29 +33,35 @@ impl State {
     }
 
     /// The driver runs a process on the host for each vGPU of a running guest, and NVML lists it as using the GPU.
-    pub(crate) fn plugins_of(&self, qemu: &Process) -> Vec<Process> {
+    pub(crate) fn plugins_of(&self, qemu: &SimProcess) -> Vec<SimProcess> {
         let mut plugins = Vec::new();
         let mut pid = qemu.pid;
-        for (gpu, vgpu) in qemu.holds.iter().filter_map(|device| self.find_vgpu(*device)) {
+        for (gpu, vgpu) in qemu
+            .holds
+            .iter()
+            .filter_map(|device| self.find_vgpu(*device))
+        {
             if qemu.guest.is_some() && self.card(&self.gpus[&gpu]).id.is_nvidia() {
                 pid = pid.saturating_add(PLUGIN_PID_STEP);
-                plugins.push(Process {
+                plugins.push(SimProcess {
                     pid,
                     name: "vgpu".into(),
                     client_of: Some(gpu),
                     instance: vgpu.instance,
-                    ..Process::default()
+                    ..SimProcess::default()
                 });
             }
         }
         plugins
     }
 
-    fn process(&self, pid: u32) -> Option<Process> {
+    fn process(&self, pid: u32) -> Option<SimProcess> {
         if let Some(own) = self.running().find(|process| process.pid == pid) {
             return Some(own.clone());
         }
-        let qemu = self.running().find(|process| process.pid == pid % PLUGIN_PID_STEP);
+        let qemu = self
+            .running()
+            .find(|process| process.pid == pid % PLUGIN_PID_STEP);
         let others = qemu.map_or_else(|| self.system_processes(), |qemu| self.plugins_of(qemu));
         others.into_iter().find(|process| process.pid == pid)
     }
@@ -59,25 +70,37 @@ impl State {
         match *path {
             [] => {
                 let plugins = self.running().flat_map(|process| self.plugins_of(process));
-                let others = self.system_processes().into_iter().chain(plugins).map(|process| process.pid);
+                let others = self
+                    .system_processes()
+                    .into_iter()
+                    .chain(plugins)
+                    .map(|process| process.pid);
                 dir(others.chain(self.running().map(|process| process.pid)))
             }
             ["self", "mountinfo"] => file("2 1 0:1 / /run rw - tmpfs tmpfs rw"),
             ["devices"] => Some(Node::File(self.proc_devices())),
             ["sys", "kernel", "osrelease"] => file(KERNEL_RELEASE),
-            ["driver", "nvidia-nvswitch", "devices"] if self.setup.fabric.is_some() => dir(["0000:c4:00.0"]),
+            ["driver", "nvidia-nvswitch", "devices"] if self.setup.fabric.is_some() => {
+                dir(["0000:c4:00.0"])
+            }
             ["sys", "kernel", "hostname"] => file(&self.hostname),
-            ["driver", "nvidia", "version"] if self.is_driver_loaded() => {
-                file(format!("NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}", self.driver_version()))
-            }
-            ["driver", "nvidia-caps", "mig-minors"] if self.is_driver_loaded() => {
-                Some(Node::File(self.mig_minors().map(|(name, minor)| format!("{name} {minor}\n")).collect()))
-            }
+            ["driver", "nvidia", "version"] if self.is_driver_loaded() => file(format!(
+                "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}",
+                self.driver_version()
+            )),
+            ["driver", "nvidia-caps", "mig-minors"] if self.is_driver_loaded() => Some(Node::File(
+                self.mig_minors()
+                    .map(|(name, minor)| format!("{name} {minor}\n"))
+                    .collect(),
+            )),
             ["driver", "nvidia", "gpus", address, name] => {
                 let address: PciAddress = address.parse().ok()?;
-                let gpu = self.gpus.get(&address).filter(|gpu| gpu.driver.as_deref() == Some("nvidia"))?;
+                let gpu = self
+                    .gpus
+                    .get(&address)
+                    .filter(|gpu| gpu.driver.as_deref() == Some("nvidia"))?;
                 let text = match name {
-                    "unbindLock" if self.flavour != Flavour::Compute => {
+                    "unbindLock" if self.flavour != DriverInterface::Compute => {
                         format!("{}\n", u8::from(gpu.unbind_locked))
                     }
                     "information" => format!(
@@ -96,25 +119,39 @@ impl State {
                     ["comm"] => file(process.name.chars().take(15).collect::<String>()),
                     ["cmdline"] => {
                         let name = process.guest.map(|name| {
-                            format!("-name\0guest={},debug-threads=on\0", name.replace(',', ",,"))
+                            format!(
+                                "-name\0guest={},debug-threads=on\0",
+                                name.replace(',', ",,")
+                            )
                         });
-                        Some(Node::File(format!("{}\0{}", process.name, name.unwrap_or_default())))
+                        Some(Node::File(format!(
+                            "{}\0{}",
+                            process.name,
+                            name.unwrap_or_default()
+                        )))
                     }
                     ["cgroup"] => file(format!("0::{}", process.cgroup())),
-                    ["ns", "mnt"] => {
-                        Some(Node::Link(format!("mnt:[{}]", process.container.map_or(1, |_| pid))))
-                    }
+                    ["ns", "mnt"] => Some(Node::Link(format!(
+                        "mnt:[{}]",
+                        process.container.map_or(1, |_| pid)
+                    ))),
                     ["mountinfo"] if self.unreadable_mounts && process.container.is_some() => {
                         Some(Node::WriteOnly)
                     }
-                    ["mountinfo"] => {
-                        Some(Node::File(process.container.iter().map(|own| own.mount_table()).collect()))
-                    }
+                    ["mountinfo"] => Some(Node::File(
+                        process
+                            .container
+                            .iter()
+                            .map(|own| own.mount_table())
+                            .collect(),
+                    )),
                     ["fd"] => dir(0..self.open_files(&process).len()),
                     ["fd", _] if process.has_unreadable_files => Some(Node::WriteOnly),
-                    ["fd", number] => {
-                        self.open_files(&process).into_iter().nth(number.parse().ok()?).map(Node::Link)
-                    }
+                    ["fd", number] => self
+                        .open_files(&process)
+                        .into_iter()
+                        .nth(number.parse().ok()?)
+                        .map(Node::Link),
                     _ => None,
                 }
             }
@@ -125,20 +162,24 @@ impl State {
         self.gpus.range(..address).count()
     }
 
-    fn open_files(&self, process: &Process) -> Vec<String> {
+    fn open_files(&self, process: &SimProcess) -> Vec<String> {
         let mut files = vec!["/dev/null".to_owned()];
-        for group in process.holds.iter().filter_map(|device| self.group_of(*device)) {
+        for group in process
+            .holds
+            .iter()
+            .filter_map(|device| self.group_of(*device))
+        {
             files.push("anon_inode:[vfio-device]".into());
             if !process.closed_group {
                 files.extend(["/dev/vfio/vfio".into(), format!("/dev/vfio/{group}")]);
             }
         }
-        files.extend(
-            process
-                .client_of
-                .into_iter()
-                .flat_map(|gpu| ["/dev/nvidiactl".into(), format!("/dev/nvidia{}", self.minor(gpu))]),
-        );
+        files.extend(process.client_of.into_iter().flat_map(|gpu| {
+            [
+                "/dev/nvidiactl".into(),
+                format!("/dev/nvidia{}", self.minor(gpu)),
+            ]
+        }));
         if let Some(node) = process.renders_on.and_then(|gpu| self.drm_nodes(gpu).pop()) {
             files.push(format!("/dev/dri/{node}"));
         }

@@ -4,13 +4,18 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::files;
 
 use super::{Terms, parse_mebibytes, parse_priority};
 
-const VARIABLES: [&str; 5] =
-    ["GPU_IDX", "GPU_CONTAINER_MEM", "GPU_CONTAINER_QUOTA_PERCENT", "GPU_POLICY", "GPU_CONTAINER_PRIORITY"];
+const VARIABLES: [&str; 5] = [
+    "GPU_IDX",
+    "GPU_CONTAINER_MEM",
+    "GPU_CONTAINER_QUOTA_PERCENT",
+    "GPU_POLICY",
+    "GPU_CONTAINER_PRIORITY",
+];
 /// The options of Docker's, Podman's and nerdctl's `run` that take no value. The image is the first word that is
 /// neither an option nor a value.
 const SHORT_SWITCHES: &str = "ditPq";
@@ -29,7 +34,7 @@ pub struct Command {
 }
 
 fn usage(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
-    Problem::invalid(Code::Usage, message, remedy)
+    Problem::invalid(ProblemCode::Usage, message, remedy)
 }
 
 fn whole_gpus(option: &str) -> Problem {
@@ -40,9 +45,16 @@ fn whole_gpus(option: &str) -> Problem {
 }
 
 fn is_at_shm(mount: &str) -> bool {
-    let parts: Vec<&str> = mount.split([':', ',']).map(|part| part.trim_end_matches('/')).collect();
-    let is_named =
-        |part: &&str| matches!(part.split_once('='), Some(("target" | "destination" | "dst", "/dev/shm")));
+    let parts: Vec<&str> = mount
+        .split([':', ','])
+        .map(|part| part.trim_end_matches('/'))
+        .collect();
+    let is_named = |part: &&str| {
+        matches!(
+            part.split_once('='),
+            Some(("target" | "destination" | "dst", "/dev/shm"))
+        )
+    };
     parts.iter().any(is_named)
         || parts.iter().take(2).rfind(|part| part.starts_with('/')) == Some(&"/dev/shm")
 }
@@ -50,12 +62,24 @@ fn is_at_shm(mount: &str) -> bool {
 /// An option that takes a value: its name, and the value if that is in the same word.
 fn valued(word: &str) -> Option<(&str, Option<&str>)> {
     if let Some(long) = word.strip_prefix("--") {
-        let (name, value) = long.split_once('=').map_or((long, None), |(name, value)| (name, Some(value)));
-        return SWITCHES.split_whitespace().all(|switch| switch != name).then_some((name, value));
+        let (name, value) = long
+            .split_once('=')
+            .map_or((long, None), |(name, value)| (name, Some(value)));
+        return SWITCHES
+            .split_whitespace()
+            .all(|switch| switch != name)
+            .then_some((name, value));
     }
-    let rest = word.get(1..)?.trim_start_matches(|c| SHORT_SWITCHES.contains(c));
+    let rest = word
+        .get(1..)?
+        .trim_start_matches(|c| SHORT_SWITCHES.contains(c));
     let (name, value) = rest.split_at_checked(1).filter(|(name, _)| *name != "=")?;
-    Some((name, Some(value).filter(|own| !own.is_empty()).map(|own| own.strip_prefix('=').unwrap_or(own))))
+    Some((
+        name,
+        Some(value)
+            .filter(|own| !own.is_empty())
+            .map(|own| own.strip_prefix('=').unwrap_or(own)),
+    ))
 }
 
 impl Command {
@@ -65,8 +89,12 @@ impl Command {
         environment: impl Fn(&str) -> Option<String>,
     ) -> Result<Self, Problem> {
         let verb = head.iter().skip(1).position(|word| word == "run");
-        let verb =
-            verb.ok_or_else(|| usage("the command has no `run`", "write one such as `docker run … IMAGE`"))?;
+        let verb = verb.ok_or_else(|| {
+            usage(
+                "the command has no `run`",
+                "write one such as `docker run … IMAGE`",
+            )
+        })?;
         let mut words = head.split_off(verb + 2).into_iter().peekable();
         let (mut tail, mut in_files, mut on_line) = (Vec::new(), Vec::new(), Vec::new());
         let mut own_shm = None;
@@ -81,14 +109,18 @@ impl Command {
                 continue;
             };
             let next = words.next_if(|next| {
-                attached.is_none() && (name.len() == 1 || !next.as_encoded_bytes().starts_with(b"--"))
+                attached.is_none()
+                    && (name.len() == 1 || !next.as_encoded_bytes().starts_with(b"--"))
             });
-            let value =
-                attached.map(str::to_owned).or_else(|| Some(next.as_ref()?.to_string_lossy().into_owned()));
+            let value = attached
+                .map(str::to_owned)
+                .or_else(|| Some(next.as_ref()?.to_string_lossy().into_owned()));
             match (name, value.unwrap_or_default()) {
                 ("runtime", runtime) if runtime == "nvidia" => continue,
                 ("gpus", _) => return Err(whole_gpus("--gpus")),
-                ("device", own) if own.starts_with("nvidia.com/") || own.starts_with("/dev/nvidia") => {
+                ("device", own)
+                    if own.starts_with("nvidia.com/") || own.starts_with("/dev/nvidia") =>
+                {
                     return Err(whole_gpus(&format!("--device {own}")));
                 }
                 ("ipc", mode) if !matches!(&*mode, "private" | "shareable") => {
@@ -107,8 +139,18 @@ impl Command {
             Some((name, value)) => Some((name.to_owned(), value.to_owned())),
             None => Some((setting.clone(), environment(setting)?)),
         };
-        let variables = inherited.iter().chain(&in_files).chain(&on_line).filter_map(split).collect();
-        Ok(Self { head, tail, variables, own_shm })
+        let variables = inherited
+            .iter()
+            .chain(&in_files)
+            .chain(&on_line)
+            .filter_map(split)
+            .collect();
+        Ok(Self {
+            head,
+            tail,
+            variables,
+            own_shm,
+        })
     }
 
     fn variable<T>(
@@ -116,51 +158,92 @@ impl Command {
         name: &str,
         parse: impl Fn(&str) -> Result<T, String>,
     ) -> Result<Option<T>, Problem> {
-        let Some(text) = self.variables.get(name).map(|text| text.trim()).filter(|text| !text.is_empty())
+        let Some(text) = self
+            .variables
+            .get(name)
+            .map(|text| text.trim())
+            .filter(|text| !text.is_empty())
         else {
             return Ok(None);
         };
         let several = || "a share is on one GPU; give one value".to_owned();
-        let parsed = if text.contains([',', ';']) { Err(several()) } else { parse(text) };
-        parsed
-            .map(Some)
-            .map_err(|remedy| Problem::invalid(Code::BadValue, format!("{name} is {text:?}"), remedy))
+        let parsed = if text.contains([',', ';']) {
+            Err(several())
+        } else {
+            parse(text)
+        };
+        parsed.map(Some).map_err(|remedy| {
+            Problem::invalid(ProblemCode::BadValue, format!("{name} is {text:?}"), remedy)
+        })
     }
 
     pub fn terms(&self) -> Result<Terms, Problem> {
         let [index, memory, percent, policy, priority] = VARIABLES;
-        let number = |text: &str| text.parse::<u32>().map_err(|_| "write a whole number".to_owned());
-        let unset =
-            || usage(format!("{memory} is not set"), format!("add `-e {memory}=5120`, which is in MiB"));
+        let number = |text: &str| {
+            text.parse::<u32>()
+                .map_err(|_| "write a whole number".to_owned())
+        };
+        let unset = || {
+            usage(
+                format!("{memory} is not set"),
+                format!("add `-e {memory}=5120`, which is in MiB"),
+            )
+        };
         Ok(Terms {
             gpu: self.variable(index, number)?.map(|index| index.to_string()),
-            memory: self.variable(memory, parse_xgpu_memory)?.ok_or_else(unset)?,
-            percent: self.variable(percent, number)?.filter(|percent| *percent > 0),
-            policy: self.variable(policy, |text| text.parse().map_err(|_| "write 0 to 6".to_owned()))?,
+            memory: self
+                .variable(memory, parse_xgpu_memory)?
+                .ok_or_else(unset)?,
+            percent: self
+                .variable(percent, number)?
+                .filter(|percent| *percent > 0),
+            policy: self.variable(policy, |text| {
+                text.parse().map_err(|_| "write 0 to 6".to_owned())
+            })?,
             priority: self.variable(priority, parse_priority)?,
             ..Terms::default()
         })
     }
 
     /// Never empty.
-    pub fn on(self, device: &str, environment: &[String], is_mps: bool) -> Result<Vec<OsString>, Problem> {
+    pub fn on(
+        self,
+        device: &str,
+        environment: &[String],
+        is_mps: bool,
+    ) -> Result<Vec<OsString>, Problem> {
         if let Some(option) = self.own_shm.filter(|_| is_mps) {
-            let message = format!("{option} would hide the /dev/shm through which the container reaches MPS");
-            return Err(usage(message, "leave it out; that one is as large as the host's"));
+            let message =
+                format!("{option} would hide the /dev/shm through which the container reaches MPS");
+            return Err(usage(
+                message,
+                "leave it out; that one is as large as the host's",
+            ));
         }
         let settings = environment.iter().flat_map(|setting| ["-e", setting]);
-        let own = ["--device", device].into_iter().chain(settings).map(OsString::from).collect();
+        let own = ["--device", device]
+            .into_iter()
+            .chain(settings)
+            .map(OsString::from)
+            .collect();
         Ok([self.head, own, self.tail].concat())
     }
 }
 
 fn settings_in(path: &Path) -> Result<Vec<String>, Problem> {
     let unreadable = |error| {
-        usage(format!("--env-file {} cannot be read: {error}", path.display()), "name a regular file")
+        usage(
+            format!("--env-file {} cannot be read: {error}", path.display()),
+            "name a regular file",
+        )
     };
     let bytes = files::read(path, MAX_ENV_FILE_BYTES).map_err(unreadable)?;
     let text = String::from_utf8_lossy(&bytes);
-    Ok(text.trim_start_matches('\u{feff}').lines().map(|line| line.trim_start().to_owned()).collect())
+    Ok(text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .map(|line| line.trim_start().to_owned())
+        .collect())
 }
 
 /// xGPU defines its variable in MiB, so no bare number there is a slip.
@@ -186,12 +269,22 @@ mod tests {
             ("--rm --env M=4 image", 4),
             ("--name x --env=M=5 -d image -e M=6", 5),
             ("-e M=1 -e M image", 7),
-            ("--unknown-switch --env M=8 --oom-score-adj -5 -e=M=9 image", 9),
+            (
+                "--unknown-switch --env M=8 --oom-score-adj -5 -e=M=9 image",
+                9,
+            ),
             ("--rootfs /r -e M=1", 7),
             ("-v /a:/b -i=false -- image -e M=1", 7),
         ] {
-            let line = format!("sudo docker container run {}", options.replace('M', "GPU_CONTAINER_MEM"));
-            assert_eq!(parse(&line).unwrap().terms().unwrap().memory, mib, "{options}");
+            let line = format!(
+                "sudo docker container run {}",
+                options.replace('M', "GPU_CONTAINER_MEM")
+            );
+            assert_eq!(
+                parse(&line).unwrap().terms().unwrap().memory,
+                mib,
+                "{options}"
+            );
         }
     }
 
@@ -200,8 +293,15 @@ mod tests {
         let words = parse(
             "docker run --runtime nvidia -it --runtime=nvidia --runtime=runc i run --runtime=nvidia --gpus",
         );
-        let words = words.unwrap().on("d", &["A=1".into()], true).unwrap().join(" ".as_ref());
-        assert_eq!(words, "docker run --device d -e A=1 -it --runtime=runc i run --runtime=nvidia --gpus");
+        let words = words
+            .unwrap()
+            .on("d", &["A=1".into()], true)
+            .unwrap()
+            .join(" ".as_ref());
+        assert_eq!(
+            words,
+            "docker run --device d -e A=1 -it --runtime=runc i run --runtime=nvidia --gpus"
+        );
         for line in [
             "docker ps",
             "run",
@@ -211,7 +311,10 @@ mod tests {
             "docker run --env-file /absent i",
             "docker run -e GPU_IDX=0,1 i",
         ] {
-            assert!(parse(line).and_then(|command| command.terms()).is_err(), "{line}");
+            assert!(
+                parse(line).and_then(|command| command.terms()).is_err(),
+                "{line}"
+            );
         }
     }
 
@@ -225,8 +328,12 @@ mod tests {
             ("--tmpfs /dev/shm:size=1g", true),
             ("--mount type=tmpfs,dst=/dev/shm/", true),
         ] {
-            let is_refused =
-                |is_mps| parse(&format!("docker run {option} i")).unwrap().on("d", &[], is_mps).is_err();
+            let is_refused = |is_mps| {
+                parse(&format!("docker run {option} i"))
+                    .unwrap()
+                    .on("d", &[], is_mps)
+                    .is_err()
+            };
             assert_eq!([true, false].map(is_refused), [hides, false], "{option}");
         }
     }

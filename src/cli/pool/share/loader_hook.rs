@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use serde_json::json;
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::{Version, loader};
 
-use crate::cli::output::Answer;
+use crate::cli::output::VerbOutput;
 
 const MAX_STATE_BYTES: u64 = 16 << 20;
 
@@ -19,14 +19,18 @@ struct ContainerState {
 }
 
 /// It never fails the container, in which the libraries load without a cache too.
-pub fn run(driver: Version, libraries: &[String]) -> Answer {
+pub fn run(driver: Version, libraries: &[String]) -> VerbOutput {
     let update = || {
         let state: ContainerState = serde_json::from_reader(io::stdin().take(MAX_STATE_BYTES))?;
         loader::update_cache(&state.bundle, driver, libraries)
     };
     let failure = update().err().map(|error| {
         let message = format!("the container's loader cache does not list the driver: {error}");
-        Problem::warning(Code::NoLoaderCache, message, "run `ldconfig` in the container")
+        Problem::warning(
+            ProblemCode::NoLoaderCache,
+            message,
+            "run `ldconfig` in the container",
+        )
     });
-    Answer::new(json!({}), String::new(), failure.into_iter().collect())
+    VerbOutput::new(json!({}), String::new(), failure.into_iter().collect())
 }

@@ -12,12 +12,12 @@ use nix::unistd::Pid;
 use serde::de::IgnoredAny;
 use vgpuctl_api::client::{self, Method};
 use vgpuctl_api::share::ShareState;
-use vgpuctl_core::model::{Code, Kind, Name, Problem};
+use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind};
 use vgpuctl_core::paths::Root;
 
 use super::command::Command;
 use super::{Outcome, Terms, create, remove, route};
-use crate::cli::output::{Answer, plain, say};
+use crate::cli::output::{VerbOutput, plain, say};
 use crate::cli::pool::share::IsolationOption;
 
 const LEASE: Duration = Duration::from_secs(30);
@@ -32,8 +32,13 @@ pub fn run(
     words: Vec<OsString>,
     only_prints: bool,
 ) -> Outcome {
-    let command = Command::parse(words, |name| std::env::var(name).ok()).map_err(|problem| vec![problem])?;
-    let terms = Terms { pool, isolation, ..command.terms().map_err(|problem| vec![problem])? };
+    let command =
+        Command::parse(words, |name| std::env::var(name).ok()).map_err(|problem| vec![problem])?;
+    let terms = Terms {
+        pool,
+        isolation,
+        ..command.terms().map_err(|problem| vec![problem])?
+    };
     let name = Name::of_run(uuid::Uuid::new_v4());
     let (renewer, renewal) = (root.clone(), route(&name) + "/renew");
     // An image may take long to pull.
@@ -43,9 +48,18 @@ pub fn run(
             _ = client::send::<IgnoredAny>(&renewer, Method::POST, &renewal, &());
         }
     });
-    let share = create(root, &name, &terms, Some(humantime::format_duration(LEASE).to_string()))?;
+    let share = create(
+        root,
+        &name,
+        &terms,
+        Some(humantime::format_duration(LEASE).to_string()),
+    )?;
     let ended = if share.state == ShareState::Active {
-        let words = command.on(&share.cdi_device, &share.environment, share.mig_instance.is_none());
+        let words = command.on(
+            &share.cdi_device,
+            &share.environment,
+            share.mig_instance.is_none(),
+        );
         let start = |words: Vec<OsString>| {
             if only_prints {
                 say(
@@ -54,24 +68,37 @@ pub fn run(
                 let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
                 // Only a word with a NUL cannot be quoted, and no argument has one.
                 let line = shlex::try_join(words.iter().map(|word| &**word)).unwrap_or_default();
-                return Ok(Answer::new(serde_json::Value::Null, plain(&line) + "\n", Vec::new()));
+                return Ok(VerbOutput::new(
+                    serde_json::Value::Null,
+                    plain(&line) + "\n",
+                    Vec::new(),
+                ));
             }
-            wait_for(&words).map(|status| Answer::done().exiting(status)).map_err(|error| {
-                let message = format!("cannot run {}: {error}", words[0].display());
-                Problem::failed(Code::RunFailed, message, "check that it is installed")
-            })
+            wait_for(&words)
+                .map(|status| VerbOutput::done().exiting(status))
+                .map_err(|error| {
+                    let message = format!("cannot run {}: {error}", words[0].display());
+                    Problem::failed(
+                        ProblemCode::RunFailed,
+                        message,
+                        "check that it is installed",
+                    )
+                })
         };
         words.and_then(start).map_err(|problem| vec![problem])
     } else {
         Err(share.problems)
     };
-    match remove(root, &name, false).err().and_then(|problems| problems.into_iter().next()) {
-        Some(problem) if problem.kind == Kind::Blocked => {
+    match remove(root, &name, false)
+        .err()
+        .and_then(|problems| problems.into_iter().next())
+    {
+        Some(problem) if problem.kind == ProblemKind::Blocked => {
             say(&format!("share {name} is freed when its container ends"))
         }
-        Some(problem) => {
-            say(&format!("share {name} is freed when its lease ends, as it cannot be now: {problem}"))
-        }
+        Some(problem) => say(&format!(
+            "share {name} is freed when its lease ends, as it cannot be now: {problem}"
+        )),
         None => {}
     }
     ended
@@ -79,13 +106,25 @@ pub fn run(
 
 fn wait_for(words: &[OsString]) -> io::Result<u8> {
     let caught = Arc::new(AtomicUsize::new(0));
-    for signal in [Signal::SIGTERM, Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT] {
+    for signal in [
+        Signal::SIGTERM,
+        Signal::SIGHUP,
+        Signal::SIGINT,
+        Signal::SIGQUIT,
+    ] {
         // A terminal sends the last two to the command itself, and a second one may mean more than the first.
-        let is_sent = matches!(signal, Signal::SIGINT | Signal::SIGQUIT) && io::stdin().is_terminal();
-        let flag = if is_sent { Arc::default() } else { caught.clone() };
+        let is_sent =
+            matches!(signal, Signal::SIGINT | Signal::SIGQUIT) && io::stdin().is_terminal();
+        let flag = if is_sent {
+            Arc::default()
+        } else {
+            caught.clone()
+        };
         signal_hook::flag::register_usize(signal as i32, flag, signal as usize)?;
     }
-    let mut child = std::process::Command::new(&words[0]).args(&words[1..]).spawn()?;
+    let mut child = std::process::Command::new(&words[0])
+        .args(&words[1..])
+        .spawn()?;
     let pid = Pid::from_raw(i32::try_from(child.id()).map_err(io::Error::other)?);
     loop {
         if let Some(status) = child.try_wait()? {

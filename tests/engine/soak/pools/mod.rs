@@ -13,14 +13,15 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use promises::Ledger;
-use vgpuctl::daemon::engine::{Engine, Pools};
+use vgpuctl::daemon::engine::{Engine, PoolEngine};
 use vgpuctl_agent::pool::{
-    Book, Desk, Owner, Partition, Request, Sight, Snapshot, User, partitions, requests,
+    Owner, Partition, PoolContext, PoolRequest, PoolSnapshot, PoolState, SharedPoolState, User,
+    partitions, requests,
 };
-use vgpuctl_agent::service::Action;
+use vgpuctl_agent::service::EngineAction;
 use vgpuctl_core::config::{Account, Config};
-use vgpuctl_core::model::{Name, PciAddress, Problem, Time, Usage};
-use vgpuctl_host::{Kernel, Source};
+use vgpuctl_core::model::{HostUsers, Name, PciAddress, Problem, Time};
+use vgpuctl_host::{ConfigSource, Kernel};
 
 use super::damage::Contents;
 use super::outside::Shared;
@@ -34,14 +35,18 @@ const IDLE_PERCENT: u8 = 5;
 /// The first three may use the pool, and the last is an administrator.
 pub fn user(number: u32) -> User {
     let accounts = vec![Account::Group("lab".into())];
-    User { owner: Owner::local(number, &format!("user-{number}")), is_administrator: number == 3, accounts }
+    User {
+        owner: Owner::local(number, &format!("user-{number}")),
+        is_administrator: number == 3,
+        accounts,
+    }
 }
 
 pub struct Lab {
     rig: Rig,
     gpus: Vec<PciAddress>,
     outside: Shared,
-    desk: Arc<Desk>,
+    desk: Arc<SharedPoolState>,
     engine: Option<Engine>,
     /// Whether the pool's stop action does what it is for.
     detaches: bool,
@@ -59,8 +64,10 @@ impl Lab {
         rig.put("/etc/vgpuctl/config.toml", &format!("daemon = {{ poll = '10m', settle = 120 }}\n[[pools]]\n{pool}\nidle_percent = {IDLE_PERCENT}\n{rules}"));
         // The time of day can then be set back too.
         rig.edit(|state| state.step_clock(Duration::from_secs(1_000_000_000), false));
-        let (outside, desk) =
-            (Shared::new(&rig.host.root, gpus.clone()), Arc::new(Desk::new(rig.host.clone())));
+        let (outside, desk) = (
+            Shared::new(&rig.host.root, gpus.clone()),
+            Arc::new(SharedPoolState::new(rig.host.clone())),
+        );
         let (ledger, chronicle) = Default::default();
         Self {
             rig,
@@ -79,7 +86,7 @@ impl Lab {
         *self.chronicle.tally.entry(what).or_default() += 1;
     }
 
-    fn snapshot(&self) -> Snapshot {
+    fn snapshot(&self) -> PoolSnapshot {
         self.desk.snapshot().unwrap_or_default()
     }
 
@@ -91,7 +98,8 @@ impl Lab {
     fn run(&mut self, work: impl FnOnce(&mut Engine)) -> Verdict {
         self.drain_log();
         let before = self.witness();
-        self.outside.ambush(&self.rig.sim, || work(self.engine.as_mut().unwrap()));
+        self.outside
+            .ambush(&self.rig.sim, || work(self.engine.as_mut().unwrap()));
         let lines = self.drain_log();
         self.check_run(&before, &lines)?;
         lines
@@ -104,27 +112,47 @@ impl Lab {
 
     /// It knows no more than the variables say.
     fn detach(&self, command: &str) {
-        let named = command.split("VGPUCTL_GUESTS=\"").nth(1).unwrap().split('"').next().unwrap();
-        for guest in named.split("\\n").filter(|name| self.outside.lock().guests.contains_key(*name)) {
-            self.rig.edit(|state| self.outside.lock().delete_guest(state, guest));
+        let named = command
+            .split("VGPUCTL_GUESTS=\"")
+            .nth(1)
+            .unwrap()
+            .split('"')
+            .next()
+            .unwrap();
+        for guest in named
+            .split("\\n")
+            .filter(|name| self.outside.lock().guests.contains_key(*name))
+        {
+            self.rig
+                .edit(|state| self.outside.lock().delete_guest(state, guest));
         }
     }
 
     fn drain_log(&mut self) -> Vec<String> {
         let lines = self.rig.edit(|state| std::mem::take(&mut state.log));
-        self.chronicle.log.extend(lines.iter().map(|line| format!("    {line}")));
+        self.chronicle
+            .log
+            .extend(lines.iter().map(|line| format!("    {line}")));
         lines
     }
 
     fn start(&mut self) -> Verdict {
-        let (host, source) =
-            (self.rig.host.clone(), Source::Standard(self.rig.host.root.path("/etc/vgpuctl")));
-        let (config, known) = (source.load(), self.desk.snapshot().map(|snapshot| snapshot.book));
+        let (host, source) = (
+            self.rig.host.clone(),
+            ConfigSource::Standard(self.rig.host.root.path("/etc/vgpuctl")),
+        );
+        let (config, known) = (
+            source.load(),
+            self.desk.snapshot().map(|snapshot| snapshot.book),
+        );
         assert_eq!(config.problems, []);
-        self.desk = Arc::new(Desk::new(host.clone()));
-        let pools = Pools::new(self.desk.clone(), Arc::new(|| {}));
-        self.engine = Some(Engine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap());
-        known.into_iter().try_for_each(|book| self.check_stored(&book))?;
+        self.desk = Arc::new(SharedPoolState::new(host.clone()));
+        let pools = PoolEngine::new(self.desk.clone(), Arc::new(|| {}));
+        self.engine =
+            Some(Engine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap());
+        known
+            .into_iter()
+            .try_for_each(|book| self.check_stored(&book))?;
         self.ledger.forget_readings();
         self.run(|engine| engine.repair(Some("start"), None))?;
         self.wait(0)
@@ -132,15 +160,23 @@ impl Lab {
 
     fn recover_from(&mut self, blow: Blow) -> Verdict {
         self.count("kills and power cuts");
-        let Blow::PowerLoss(seed) = blow else { return self.start() };
-        self.outside.lock().disk.lose_power(&mut Rng::with_seed(seed));
+        let Blow::PowerLoss(seed) = blow else {
+            return self.start();
+        };
+        self.outside
+            .lock()
+            .disk
+            .lose_power(&mut Rng::with_seed(seed));
         self.boot(None)
     }
 
     fn boot(&mut self, trouble: Option<BootTrouble>) -> Verdict {
         self.rig.sim.reboot().unwrap();
-        self.rig
-            .edit(|state| trouble.into_iter().for_each(|trouble| trouble.inject(state, &self.rig.host.root)));
+        self.rig.edit(|state| {
+            trouble
+                .into_iter()
+                .for_each(|trouble| trouble.inject(state, &self.rig.host.root))
+        });
         self.start()
     }
 
@@ -151,49 +187,61 @@ impl Lab {
             let (to_repair, to_pools) = (self.engine().time_left(), self.engine().time_to_pools());
             let rest = to_repair.unwrap_or_default().min(to_pools);
             self.rig.sim.pause(rest.min(left));
-            let Some(after) = left.checked_sub(rest) else { return Ok(()) };
+            let Some(after) = left.checked_sub(rest) else {
+                return Ok(());
+            };
             (left, runs) = (after, if rest.is_zero() { runs + 1 } else { 0 });
             if runs > 200 {
                 return broken("the daemon rests", format!("{:?}", self.snapshot().book));
             }
             self.run(|engine| {
-                if engine.time_left().is_none() { engine.repair(None, None) } else { engine.tend_pools() }
+                if engine.time_left().is_none() {
+                    engine.repair(None, None)
+                } else {
+                    engine.tend_pools()
+                }
             })?;
         }
     }
 
     /// udev, or the kernel's log, has told the daemon.
     fn notice(&mut self) -> Verdict {
-        self.run(|engine| engine.act(Action::Repair))?;
+        self.run(|engine| engine.act(EngineAction::Repair))?;
         self.wait(0)
     }
 
     /// As the API does. The keeper sees to it at the next `wait`.
     fn at_desk<T>(
         &mut self,
-        edit: impl FnOnce(&mut Book, &Sight, Time, &Usage) -> Result<T, Vec<Problem>>,
+        edit: impl FnOnce(&mut PoolState, &PoolContext, Time, &HostUsers) -> Result<T, Vec<Problem>>,
     ) -> Result<T, Vec<Problem>> {
         let mut usage = vgpuctl_agent::reconcile::claims(&self.rig.host, &Config::default());
         vgpuctl_host::scan_holders(&self.rig.host, &mut usage);
-        let result = self.desk.change(|book, sight, now| edit(book, sight, now, &usage));
-        self.engine().act(Action::Pools);
-        self.chronicle
-            .log
-            .extend(result.as_ref().err().map(|problems| format!("    refused: {}", problems[0])));
+        let result = self
+            .desk
+            .change(|book, sight, now| edit(book, sight, now, &usage));
+        self.engine().act(EngineAction::Pools);
+        self.chronicle.log.extend(
+            result
+                .as_ref()
+                .err()
+                .map(|problems| format!("    refused: {}", problems[0])),
+        );
         result
     }
 
-    fn submit(&mut self, by: u32, order: &requests::Order) -> Result<u64, Vec<Problem>> {
-        let id = self.at_desk(|book, sight, now, _| requests::submit(book, sight, now, &user(by), order))?;
+    fn submit(&mut self, by: u32, order: &requests::RequestSpec) -> Result<u64, Vec<Problem>> {
+        let id = self
+            .at_desk(|book, sight, now, _| requests::submit(book, sight, now, &user(by), order))?;
         self.ledger.acknowledged.push(id);
         Ok(id)
     }
 
-    fn create(&mut self, by: u32, order: &partitions::Order) -> Result<(), Vec<Problem>> {
+    fn create(&mut self, by: u32, order: &partitions::PartitionSpec) -> Result<(), Vec<Problem>> {
         self.at_desk(|book, sight, now, _| partitions::create(book, sight, now, &user(by), order))
     }
 
-    fn request(&self, id: u64) -> Request {
+    fn request(&self, id: u64) -> PoolRequest {
         self.snapshot().book.requests.get(&id).unwrap().clone()
     }
 
@@ -212,7 +260,12 @@ impl Lab {
     #[track_caller]
     fn expect(&self, verdict: Verdict) {
         verdict.unwrap_or_else(|broken| {
-            panic!("{}\n{}: {}", self.chronicle.log.join("\n"), broken.promise, broken.detail)
+            panic!(
+                "{}\n{}: {}",
+                self.chronicle.log.join("\n"),
+                broken.promise,
+                broken.detail
+            )
         });
     }
 

@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use vgpuctl_agent::pool::{self, Book, Device, Operation, Partition, Request, Stage};
-use vgpuctl_core::model::{Name, Phase, Reason, Time};
+use vgpuctl_agent::pool::{
+    self, DeviceStage, Partition, PartitionOperation, PoolDevice, PoolRequest, PoolState,
+};
+use vgpuctl_core::model::{EndReason, Name, RequestState, Time};
 use vgpuctl_host::{Kernel, stored_file};
-use vgpuctl_sim::State;
+use vgpuctl_sim::SimState;
 
 use super::{IDLE_PERCENT, Lab};
 use crate::soak::promises::{Verdict, require};
@@ -31,15 +33,17 @@ impl Ledger {
 
 /// What was so before a run.
 pub struct Witness {
-    book: Arc<Book>,
+    book: Arc<PoolState>,
     time: Time,
     steady_time: Duration,
     idle: BTreeSet<u64>,
 }
 
 /// The driver has no reading for a guest on MIG, or for one that has not loaded its own driver.
-fn reads_idle(state: &State, device: &Device) -> bool {
-    let Some((_, vgpu)) = state.find_vgpu(device.device_ref()) else { return false };
+fn reads_idle(state: &SimState, device: &PoolDevice) -> bool {
+    let Some((_, vgpu)) = state.find_vgpu(device.device_ref()) else {
+        return false;
+    };
     state.holder(device.device_ref()).is_none_or(|holder| {
         !state.nvml_broken
             && vgpu.instance.is_none()
@@ -56,30 +60,68 @@ impl Lab {
     pub(super) fn witness(&self) -> Witness {
         let book = self.snapshot().book;
         let is_idle = |own: &&Partition| {
-            self.rig.sim.view(|state| own.devices.iter().all(|device| reads_idle(state, device)))
+            self.rig
+                .sim
+                .view(|state| own.devices.iter().all(|device| reads_idle(state, device)))
         };
-        let idle = book.partitions.values().filter(is_idle).filter_map(|own| own.request).collect();
-        Witness { book, time: self.desk.now(), steady_time: self.rig.sim.now(), idle }
+        let idle = book
+            .partitions
+            .values()
+            .filter(is_idle)
+            .filter_map(|own| own.request)
+            .collect();
+        Witness {
+            book,
+            time: self.desk.now(),
+            steady_time: self.rig.sim.now(),
+            idle,
+        }
     }
 
     pub(super) fn check_run(&mut self, before: &Witness, log: &[String]) -> Verdict {
-        let (after, harm) = (self.witness(), self.rig.sim.view(|state| state.harm.clone()));
-        require(harm.is_empty(), "a guest never loses its device", || harm.join("\n"))?;
+        let (after, harm) = (
+            self.witness(),
+            self.rig.sim.view(|state| state.harm.clone()),
+        );
+        require(harm.is_empty(), "a guest never loses its device", || {
+            harm.join("\n")
+        })?;
         // An ambush may have changed it on either side of the look.
         let idle: BTreeSet<u64> = before.idle.union(&after.idle).copied().collect();
         let was_ambushed = !self.outside.lock().surprises.is_empty();
-        self.ledger.idle_since.retain(|id, _| idle.contains(id) || was_ambushed);
-        idle.iter().for_each(|id| _ = self.ledger.idle_since.entry(*id).or_insert(before.steady_time));
-        for request in after.book.requests.with_devices().filter(|own| own.started.is_some()) {
-            if before.book.requests.get(&request.id).is_some_and(|earlier| earlier.started.is_none()) {
+        self.ledger
+            .idle_since
+            .retain(|id, _| idle.contains(id) || was_ambushed);
+        idle.iter().for_each(|id| {
+            _ = self
+                .ledger
+                .idle_since
+                .entry(*id)
+                .or_insert(before.steady_time)
+        });
+        for request in after
+            .book
+            .requests
+            .with_devices()
+            .filter(|own| own.started.is_some())
+        {
+            if before
+                .book
+                .requests
+                .get(&request.id)
+                .is_some_and(|earlier| earlier.started.is_none())
+            {
                 self.ledger.began.insert(request.id, before.steady_time);
             }
         }
         self.check_devices(&after.book)?;
         self.check_shares(&after.book)?;
         self.check_new_partitions(&before.book, &after.book)?;
-        for (request, earlier) in
-            after.book.requests.values().filter_map(|own| Some((own, before.book.requests.get(&own.id)?)))
+        for (request, earlier) in after
+            .book
+            .requests
+            .values()
+            .filter_map(|own| Some((own, before.book.requests.get(&own.id)?)))
         {
             self.check_request(earlier, request, &after)?;
         }
@@ -91,38 +133,62 @@ impl Lab {
             .try_for_each(|line| self.check_command(line, &after))
     }
 
-    fn check_new_partitions(&self, before: &Book, after: &Book) -> Verdict {
+    fn check_new_partitions(&self, before: &PoolState, after: &PoolState) -> Verdict {
         let was_awaited = |own: &Partition| match before.partitions.get(&own.name) {
-            Some(earlier) => earlier.operation == Operation::Creating,
-            None => own.request.is_some_and(|id| before.requests.get(&id).is_some()),
+            Some(earlier) => earlier.operation == PartitionOperation::Creating,
+            None => own
+                .request
+                .is_some_and(|id| before.requests.get(&id).is_some()),
         };
-        let new =
-            after.partitions.values().filter(|own| own.operation == Operation::Idle && was_awaited(own));
-        let is_broken =
-            |device: &&Device| self.rig.sim.view(|state| state.gpus[&device.gpu].breakage.is_some());
+        let new = after
+            .partitions
+            .values()
+            .filter(|own| own.operation == PartitionOperation::Idle && was_awaited(own));
+        let is_broken = |device: &&PoolDevice| {
+            self.rig
+                .sim
+                .view(|state| state.gpus[&device.gpu].breakage.is_some())
+        };
         let broken = new.flat_map(|own| &own.devices).find(is_broken);
-        require(broken.is_none(), "a broken GPU is offered to nobody", || format!("{broken:?}"))
+        require(
+            broken.is_none(),
+            "a broken GPU is offered to nobody",
+            || format!("{broken:?}"),
+        )
     }
 
-    fn check_devices(&self, book: &Book) -> Verdict {
+    fn check_devices(&self, book: &PoolState) -> Verdict {
         let (mut names, mut used) = (BTreeSet::new(), BTreeMap::new());
-        for (partition, device) in
-            book.partitions.values().flat_map(|own| own.devices.iter().map(move |device| (own, device)))
+        for (partition, device) in book
+            .partitions
+            .values()
+            .flat_map(|own| own.devices.iter().map(move |device| (own, device)))
         {
             let vf = device.vf.map(|_| device.parent.to_string());
             let place = device
                 .start
-                .filter(|_| device.stage == Stage::Made)
+                .filter(|_| device.stage == DeviceStage::Made)
                 .map(|start| format!("{} at {start}", device.gpu));
-            for name in [Some(device.uuid.to_string()), vf, place].into_iter().flatten() {
-                require(names.insert(name.clone()), "no device is in two partitions", || {
-                    format!("{name}: {book:?}")
-                })?;
+            for name in [Some(device.uuid.to_string()), vf, place]
+                .into_iter()
+                .flatten()
+            {
+                require(
+                    names.insert(name.clone()),
+                    "no device is in two partitions",
+                    || format!("{name}: {book:?}"),
+                )?;
             }
             let (count, mib) = used.entry(&partition.owner.id).or_insert((0, 0));
             (*count, *mib) = (*count + 1, *mib + device.memory_mib);
         }
-        let quota = self.snapshot().sight.pools.first().map(|pool| pool.quota).unwrap_or_default();
+        let quota = self
+            .snapshot()
+            .sight
+            .pools
+            .first()
+            .map(|pool| pool.quota)
+            .unwrap_or_default();
         require(
             used.values().all(|(count, mib)| quota.allows(*count, *mib)),
             "nobody is over the quota",
@@ -130,13 +196,20 @@ impl Lab {
         )
     }
 
-    fn check_request(&mut self, earlier: &Request, request: &Request, after: &Witness) -> Verdict {
+    fn check_request(
+        &mut self,
+        earlier: &PoolRequest,
+        request: &PoolRequest,
+        after: &Witness,
+    ) -> Verdict {
         if earlier.phase != request.phase {
-            self.chronicle.log.push(format!("    request {} is {}", request.id, request.phase));
+            self.chronicle
+                .log
+                .push(format!("    request {} is {}", request.id, request.phase));
             match request.phase {
-                Phase::Holding => self.count("holds"),
-                Phase::Overdue => self.count("holds that were overdue"),
-                Phase::Queued => self.count("requeues"),
+                RequestState::Holding => self.count("holds"),
+                RequestState::Overdue => self.count("holds that were overdue"),
+                RequestState::Queued => self.count("requeues"),
                 _ => {}
             }
         }
@@ -145,27 +218,40 @@ impl Lab {
         };
         let detail = || format!("at {}: {request:?}", after.time);
         match ending.reason {
-            Reason::Evicted => {
+            EndReason::Evicted => {
                 self.count("evictions");
-                let by = &after.book.requests.get(&ending.evicted_by.unwrap()).unwrap().terms;
+                let by = &after
+                    .book
+                    .requests
+                    .get(&ending.evicted_by.unwrap())
+                    .unwrap()
+                    .terms;
                 require(
                     by.may_evict && by.priority > request.terms.priority,
                     "no eviction goes upwards or sideways",
                     detail,
                 )
             }
-            Reason::Idle => {
+            EndReason::Idle => {
                 self.count("holds that were idle");
-                let lasted = self.ledger.idle_since.get(&request.id).map(|since| after.steady_time - *since);
+                let lasted = self
+                    .ledger
+                    .idle_since
+                    .get(&request.id)
+                    .map(|since| after.steady_time - *since);
                 require(
                     lasted.is_some() && lasted >= request.terms.idle_timeout,
                     "no missing reading counts as idle",
                     detail,
                 )
             }
-            Reason::Expired => {
+            EndReason::Expired => {
                 self.count("holds that expired");
-                let lasted = self.ledger.began.get(&request.id).map(|began| after.steady_time - *began);
+                let lasted = self
+                    .ledger
+                    .began
+                    .get(&request.id)
+                    .map(|began| after.steady_time - *began);
                 require(
                     request.expires().is_some_and(|end| end <= after.time)
                         && lasted.is_none_or(|lasted| lasted >= request.terms.duration),
@@ -192,34 +278,62 @@ impl Lab {
             .flat_map(|own| own.errors.iter().chain(own.faults()))
             .map(|own| &own.message)
             .collect();
-        self.chronicle.log.push(format!("    {} is {operation:?} {errors:?}", earlier.name));
+        self.chronicle
+            .log
+            .push(format!("    {} is {operation:?} {errors:?}", earlier.name));
         if partition.is_some_and(|own| own.auto_resets > earlier.auto_resets) {
             self.count("automatic resets");
         }
         let uuids = |own: &Partition| Vec::from_iter(own.devices.iter().map(|device| device.uuid));
         if partition.is_some_and(|own| !own.devices.is_empty() && uuids(own) != uuids(earlier)) {
             self.count("moves");
-            require(earlier.relocatable, "only a relocatable partition moves", || format!("{earlier:?}"))?;
+            require(
+                earlier.relocatable,
+                "only a relocatable partition moves",
+                || format!("{earlier:?}"),
+            )?;
         }
-        let is_taken_back = earlier.is_at_rest() && matches!(operation, None | Some(Operation::Forcing));
+        let is_taken_back =
+            earlier.is_at_rest() && matches!(operation, None | Some(PartitionOperation::Forcing));
         let request = earlier
             .request
             .map(|id| after.book.requests.get(&id).unwrap())
             .filter(|_| is_taken_back && !earlier.devices.is_empty());
-        let is_over = |own: &Request| own.ending.as_ref().is_some_and(|ending| ending.stop_at <= after.time);
-        require(request.is_none_or(is_over), "a hold keeps its devices through its grace", || {
-            format!("{request:?}")
-        })
+        let is_over = |own: &PoolRequest| {
+            own.ending
+                .as_ref()
+                .is_some_and(|ending| ending.stop_at <= after.time)
+        };
+        require(
+            request.is_none_or(is_over),
+            "a hold keeps its devices through its grace",
+            || format!("{request:?}"),
+        )
     }
 
     fn check_command(&mut self, line: &str, after: &Witness) -> Verdict {
-        let id = line.split("VGPUCTL_REQUEST=\"").nth(1).unwrap().split('"').next().unwrap().parse().unwrap();
+        let id = line
+            .split("VGPUCTL_REQUEST=\"")
+            .nth(1)
+            .unwrap()
+            .split('"')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
         if line.ends_with("/notify") {
             self.ledger.notified.insert(id);
             return Ok(());
         }
-        let ending = after.book.requests.get(&id).unwrap().ending.as_ref().unwrap();
-        let was_told = ending.reason == Reason::Released || self.ledger.notified.contains(&id);
+        let ending = after
+            .book
+            .requests
+            .get(&id)
+            .unwrap()
+            .ending
+            .as_ref()
+            .unwrap();
+        let was_told = ending.reason == EndReason::Released || self.ledger.notified.contains(&id);
         require(
             was_told && ending.stop_at <= after.time,
             "notice and grace come before the stop action",
@@ -228,12 +342,20 @@ impl Lab {
     }
 
     /// The daemon has died, and `known` is what it had last told anybody.
-    pub(super) fn check_stored(&self, known: &Book) -> Verdict {
+    pub(super) fn check_stored(&self, known: &PoolState) -> Verdict {
         let stored = pool::stored(&self.rig.host.root).unwrap().book;
-        let has_all = self.ledger.acknowledged.iter().all(|id| stored.requests.get(id).is_some());
-        let as_json = |book: &Book| {
-            serde_json::to_value((&book.partitions, Vec::from_iter(book.requests.values()), &book.quarantine))
-                .unwrap()
+        let has_all = self
+            .ledger
+            .acknowledged
+            .iter()
+            .all(|id| stored.requests.get(id).is_some());
+        let as_json = |book: &PoolState| {
+            serde_json::to_value((
+                &book.partitions,
+                Vec::from_iter(book.requests.values()),
+                &book.quarantine,
+            ))
+            .unwrap()
         };
         require(
             has_all && as_json(&stored) == as_json(known),
@@ -246,34 +368,56 @@ impl Lab {
     pub(super) fn check_mended(&self) -> Verdict {
         let root = &self.rig.host.root;
         let damage = [stored_file::find_damage(root), pool::examine(root)].concat();
-        require(damage.is_empty(), "one damaged file is mended", || format!("{damage:?}"))?;
+        require(damage.is_empty(), "one damaged file is mended", || {
+            format!("{damage:?}")
+        })?;
         self.check_stored(&self.snapshot().book)
     }
 
     /// With no fault and no guest left, each partition is whole, or says that it has failed.
     pub(super) fn check_at_rest(&self) -> Verdict {
         let book = self.snapshot().book;
-        let exists = |device: &Device| {
-            device.stage == Stage::Made
-                && self.rig.sim.view(|state| state.describe(device.device_ref()).is_some())
+        let exists = |device: &PoolDevice| {
+            device.stage == DeviceStage::Made
+                && self
+                    .rig
+                    .sim
+                    .view(|state| state.describe(device.device_ref()).is_some())
         };
         // A hold may be beginning or ending just now, but not for want of a pass.
         for own in book.partitions.values() {
-            let is_well = own.operation == Operation::Failed
-                || own.operation == Operation::Idle && own.devices.iter().all(exists);
+            let is_well = own.operation == PartitionOperation::Failed
+                || own.operation == PartitionOperation::Idle && own.devices.iter().all(exists);
             require(is_well, "partitions recover", || format!("{own:?}"))?;
         }
-        let overdue = book.requests.values().find(|own| own.phase == Phase::Overdue);
-        require(overdue.is_none(), "a hold ends once its guest has gone", || format!("{overdue:?}"))
+        let overdue = book
+            .requests
+            .values()
+            .find(|own| own.phase == RequestState::Overdue);
+        require(
+            overdue.is_none(),
+            "a hold ends once its guest has gone",
+            || format!("{overdue:?}"),
+        )
     }
 
     pub(super) fn check_empty(&self) -> Verdict {
         let book = self.snapshot().book;
-        let left: Vec<String> =
-            (self.gpus.iter().flat_map(|gpu| self.rig.devices(*gpu)).map(|device| device.to_string()))
-                .chain(book.partitions.keys().map(Name::to_string))
-                .chain(book.requests.values().filter(|own| own.ended.is_none()).map(|own| format!("{own:?}")))
-                .collect();
-        require(left.is_empty(), "all that is given back goes", || format!("{left:?}\n{:?}", book.partitions))
+        let left: Vec<String> = (self
+            .gpus
+            .iter()
+            .flat_map(|gpu| self.rig.devices(*gpu))
+            .map(|device| device.to_string()))
+        .chain(book.partitions.keys().map(Name::to_string))
+        .chain(
+            book.requests
+                .values()
+                .filter(|own| own.ended.is_none())
+                .map(|own| format!("{own:?}")),
+        )
+        .collect();
+        require(left.is_empty(), "all that is given back goes", || {
+            format!("{left:?}\n{:?}", book.partitions)
+        })
     }
 }

@@ -4,11 +4,13 @@ use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
-use vgpuctl_agent::pool::{Desk, partitions, requests, shares};
+use vgpuctl_agent::pool::{SharedPoolState, partitions, requests, shares};
 use vgpuctl_agent::reconcile::set_cordoned;
-use vgpuctl_core::model::{Code, Isolation, Name, Phase, Priority, Problem, Reason};
+use vgpuctl_core::model::{
+    EndReason, Name, Problem, ProblemCode, RequestState, ShareIsolation, SharePriority,
+};
 use vgpuctl_host::files;
-use vgpuctl_sim::{Branch, Flavour};
+use vgpuctl_sim::{DriverBranch, DriverInterface};
 
 use super::holds::order;
 use super::{Lab, user};
@@ -23,17 +25,22 @@ enum Afterwards {
 }
 
 impl Lab {
-    pub(super) fn share(&mut self, by: u32, name: &str, lease: Option<u64>) -> Result<(), Vec<Problem>> {
-        let order = shares::Order {
+    pub(super) fn share(
+        &mut self,
+        by: u32,
+        name: &str,
+        lease: Option<u64>,
+    ) -> Result<(), Vec<Problem>> {
+        let order = shares::ShareSpec {
             name: name.parse().unwrap(),
             pool: None,
             gpu: None,
             percent: Some(10),
             memory_mib: 1024,
-            priority: Priority::Low,
+            priority: SharePriority::Low,
             policy: None,
             lease: lease.map(Duration::from_secs),
-            isolation: Isolation::Preferred,
+            isolation: ShareIsolation::Preferred,
         };
         self.at_desk(|book, sight, now, _| shares::create(book, sight, now, &user(by), &order))?;
         self.pass(0);
@@ -43,17 +50,19 @@ impl Lab {
     pub(super) fn start_container(&self, share: &str) -> Result<(), Problem> {
         let device = format!("vgpuctl.io/share={share}");
         let name = format!("{share}.{}", self.chronicle.log.len());
-        self.rig.edit(|state| state.start_container(&self.rig.host.root, &name, &device, None, false))
+        self.rig
+            .edit(|state| state.start_container(&self.rig.host.root, &name, &device, None, false))
     }
 
     fn release(&mut self, by: u32, id: u64) {
-        self.at_desk(|book, sight, now, _| requests::release(book, sight, now, &user(by), id)).unwrap();
+        self.at_desk(|book, sight, now, _| requests::release(book, sight, now, &user(by), id))
+            .unwrap();
         self.pass(0);
     }
 
     /// Starts a daemon that knows nothing of the last one's book.
     pub(super) fn boot_afresh(&mut self) {
-        self.desk = Arc::new(Desk::new(self.rig.host.clone()));
+        self.desk = Arc::new(SharedPoolState::new(self.rig.host.clone()));
         let booted = self.boot(None);
         self.expect(booted);
     }
@@ -62,21 +71,38 @@ impl Lab {
     fn holdings(&self) -> String {
         let book = self.snapshot().book;
         let partitions = book.partitions.values().map(|own| {
-            let devices: Vec<_> =
-                own.devices.iter().map(|device| (device.uuid, device.parent, &device.fault)).collect();
-            format!("{} {} {:?} {devices:?}\n", own.name, own.owner.id, own.operation)
+            let devices: Vec<_> = own
+                .devices
+                .iter()
+                .map(|device| (device.uuid, device.parent, &device.fault))
+                .collect();
+            format!(
+                "{} {} {:?} {devices:?}\n",
+                own.name, own.owner.id, own.operation
+            )
         });
-        let requests =
-            book.requests.values().map(|own| format!("{} {:?} {:?}\n", own.id, own.phase, own.started));
+        let requests = book
+            .requests
+            .values()
+            .map(|own| format!("{} {:?} {:?}\n", own.id, own.phase, own.started));
         partitions.chain(requests).collect()
     }
 
     /// Damages each stored file in each way, and checks each time that nothing comes of it.
     fn survive_all_damage(&mut self, older: &Contents, resume: impl Fn(&Self)) {
         let root = self.rig.host.root.clone();
-        let expected = (self.holdings(), self.rig.identities(), self.commands().len());
+        let expected = (
+            self.holdings(),
+            self.rig.identities(),
+            self.commands().len(),
+        );
         let stored = stored_files(&root);
-        assert!(stored.keys().any(|path| path.ends_with("var/lib/vgpuctl/pools.db")) && stored.len() > 15);
+        assert!(
+            stored
+                .keys()
+                .any(|path| path.ends_with("var/lib/vgpuctl/pools.db"))
+                && stored.len() > 15
+        );
         for afterwards in [Afterwards::Running, Afterwards::Restart, Afterwards::Reboot] {
             // A reboot empties `/run` anyway.
             let is_meant = |path: &&std::path::PathBuf| {
@@ -95,7 +121,11 @@ impl Lab {
                     let verdict = verdict.and_then(|()| self.check_mended());
                     self.expect(verdict);
                     assert_eq!(
-                        (self.holdings(), self.rig.identities(), self.commands().len()),
+                        (
+                            self.holdings(),
+                            self.rig.identities(),
+                            self.commands().len()
+                        ),
                         expected,
                         "{story}"
                     );
@@ -105,15 +135,24 @@ impl Lab {
     }
 }
 
-fn l40s(flavour: Flavour) -> Lab {
-    Lab::ready(Rig::new(&["l40s"], flavour, Branch::R580), "grace = 0")
+fn l40s(flavour: DriverInterface) -> Lab {
+    Lab::ready(
+        Rig::new(&["l40s"], flavour, DriverBranch::R580),
+        "grace = 0",
+    )
 }
 
-fn no_file_costs_a_hold(flavour: Flavour) {
+fn no_file_costs_a_hold(flavour: DriverInterface) {
     let mut lab = l40s(flavour);
     let earlier = lab.ask(0, order("L40S-24Q", 101, 60));
     lab.give_to_guest("earlier", lab.device(earlier));
-    set_cordoned(&lab.rig.host, "0000:17:01.0".parse().unwrap(), true, &|_| {}).unwrap();
+    set_cordoned(
+        &lab.rig.host,
+        "0000:17:01.0".parse().unwrap(),
+        true,
+        &|_| {},
+    )
+    .unwrap();
     lab.pass(0);
     let older = stored_files(&lab.rig.host.root);
     // The first hold ends, and its VF goes to another tenant.
@@ -125,35 +164,52 @@ fn no_file_costs_a_hold(flavour: Flavour) {
     let last = lab.ask(0, order("L40S-24Q", 101, 60));
     assert_eq!(
         [earlier, hold, last].map(|id| lab.state(id).0),
-        [Phase::Ended, Phase::Holding, Phase::Queued]
+        [
+            RequestState::Ended,
+            RequestState::Holding,
+            RequestState::Queued
+        ]
     );
 
     lab.survive_all_damage(&older, |lab| lab.rig.start_guest("tenant", device));
     assert_eq!(lab.ask(0, order("L40S-24Q", 101, 60)), last + 1);
-    assert_eq!(vgpuctl_agent::reconcile::cordoned(&lab.rig.host).unwrap().len(), 1);
+    assert_eq!(
+        vgpuctl_agent::reconcile::cordoned(&lab.rig.host)
+            .unwrap()
+            .len(),
+        1
+    );
 }
 
 #[test]
 fn no_stored_file_costs_a_hold_on_mdevs() {
-    no_file_costs_a_hold(Flavour::Mdev);
+    no_file_costs_a_hold(DriverInterface::Mdev);
 }
 
 #[test]
 fn no_stored_file_costs_a_hold_under_vendor_vfio() {
-    no_file_costs_a_hold(Flavour::Vfio);
+    no_file_costs_a_hold(DriverInterface::Vfio);
 }
 
 #[test]
 fn no_stored_file_costs_a_share() {
-    let mut lab = Lab::ready(Rig::new(&["a30", "t4"], Flavour::Compute, Branch::R580), "max_inst = 1");
+    let mut lab = Lab::ready(
+        Rig::new(&["a30", "t4"], DriverInterface::Compute, DriverBranch::R580),
+        "max_inst = 1",
+    );
     lab.share(0, "gone", None).unwrap();
     let older = stored_files(&lab.rig.host.root);
     let gone: Name = "gone".parse().unwrap();
-    lab.at_desk(|book, sight, _, usage| partitions::remove(book, sight, usage, &user(0), &gone, false))
-        .unwrap();
+    lab.at_desk(|book, sight, _, usage| {
+        partitions::remove(book, sight, usage, &user(0), &gone, false)
+    })
+    .unwrap();
     lab.pass(0);
-    let start_both =
-        |lab: &Lab| ["mig", "mps"].into_iter().for_each(|name| lab.start_container(name).unwrap());
+    let start_both = |lab: &Lab| {
+        ["mig", "mps"]
+            .into_iter()
+            .for_each(|name| lab.start_container(name).unwrap())
+    };
     lab.share(1, "mig", None).unwrap();
     lab.share(2, "mps", None).unwrap();
     start_both(&lab);
@@ -162,7 +218,7 @@ fn no_stored_file_costs_a_share() {
 
 #[test]
 fn a_whole_older_state_stops_no_other_tenant_s_guest() {
-    let mut lab = l40s(Flavour::Vfio);
+    let mut lab = l40s(DriverInterface::Vfio);
     let earlier = lab.ask(0, order("L40S-24Q", 101, 600));
     let vf = lab.device(earlier);
     lab.give_to_guest("earlier", vf);
@@ -181,47 +237,68 @@ fn a_whole_older_state_stops_no_other_tenant_s_guest() {
     }
     lab.boot_afresh();
     lab.rig.start_guest("tenant", vf);
-    assert_eq!(lab.state(earlier).0, Phase::Holding);
+    assert_eq!(lab.state(earlier).0, RequestState::Holding);
     lab.pass(1000);
-    assert_eq!((lab.state(earlier), lab.commands().len()), ((Phase::Ended, Some(Reason::Expired)), commands));
-    let kept = lab.snapshot().book.partitions.values().next().cloned().unwrap();
-    assert!(kept.is_recovered() && kept.devices[0].device_ref() == vf, "{kept:?}");
+    assert_eq!(
+        (lab.state(earlier), lab.commands().len()),
+        ((RequestState::Ended, Some(EndReason::Expired)), commands)
+    );
+    let kept = lab
+        .snapshot()
+        .book
+        .partitions
+        .values()
+        .next()
+        .cloned()
+        .unwrap();
+    assert!(
+        kept.is_recovered() && kept.devices[0].device_ref() == vf,
+        "{kept:?}"
+    );
 }
 
 #[test]
 fn a_hold_s_own_guest_is_still_stopped_after_a_reboot() {
-    let mut lab = l40s(Flavour::Vfio);
+    let mut lab = l40s(DriverInterface::Vfio);
     let hold = lab.ask(0, order("L40S-24Q", 101, 600));
     lab.give_to_guest("tenant", lab.device(hold));
     lab.pass(0);
     lab.boot_afresh();
     lab.pass(1000);
-    assert_eq!((lab.commands(), lab.rig.devices(first())), (vec!["/notify", "/stop"], vec![]));
+    assert_eq!(
+        (lab.commands(), lab.rig.devices(first())),
+        (vec!["/notify", "/stop"], vec![])
+    );
 }
 
 #[test]
 fn files_that_have_been_copied_into_place_give_no_id_twice() {
-    let mut lab = l40s(Flavour::Mdev);
+    let mut lab = l40s(DriverInterface::Mdev);
     let hold = lab.ask(0, order("L40S-24Q", 101, 100_000));
     // The copies then look as they do after `cp` from a backup of some age.
     for name in ["pools.db", "vgpuctl.db"] {
         let database =
-            rusqlite::Connection::open(lab.rig.host.root.path("/var/lib/vgpuctl").join(name)).unwrap();
+            rusqlite::Connection::open(lab.rig.host.root.path("/var/lib/vgpuctl").join(name))
+                .unwrap();
         let age = "UPDATE pools SET entry = json_set(entry, '$.written', 1000) WHERE kind = 'seal'";
         assert_eq!(database.execute(age, []), Ok(1));
     }
     lab.boot_afresh();
-    assert_eq!(lab.state(hold).0, Phase::Holding);
+    assert_eq!(lab.state(hold).0, RequestState::Holding);
     assert!(lab.ask(1, order("L40S-24Q", 101, 60)) > 100_000);
 }
 
 #[test]
 fn a_pooled_gpu_whose_record_and_layout_have_no_whole_copy_keeps_its_share() {
-    let mut lab = Lab::ready(Rig::new(&["a30"], Flavour::Compute, Branch::R580), "");
+    let mut lab = Lab::ready(
+        Rig::new(&["a30"], DriverInterface::Compute, DriverBranch::R580),
+        "",
+    );
     lab.share(0, "train", None).unwrap();
     lab.rig.lose_copies();
     for dir in ["gpus", "pools"] {
-        lab.rig.put(&format!("/var/lib/vgpuctl/{dir}/{}.json", first()), "");
+        lab.rig
+            .put(&format!("/var/lib/vgpuctl/{dir}/{}.json", first()), "");
     }
     let started = lab.start();
     lab.expect(started);
@@ -231,7 +308,10 @@ fn a_pooled_gpu_whose_record_and_layout_have_no_whole_copy_keeps_its_share() {
 
 #[test]
 fn on_a_disk_that_takes_nothing_shares_come_back_and_nothing_new_is_granted() {
-    let mut lab = Lab::ready(Rig::new(&["a30"], Flavour::Compute, Branch::R580), "");
+    let mut lab = Lab::ready(
+        Rig::new(&["a30"], DriverInterface::Compute, DriverBranch::R580),
+        "",
+    );
     lab.share(0, "train", None).unwrap();
     lab.share(0, "brief", Some(3)).unwrap();
     lab.rig.sim.reboot().unwrap();
@@ -239,30 +319,48 @@ fn on_a_disk_that_takes_nothing_shares_come_back_and_nothing_new_is_granted() {
     // SQLite can read a database whose journal it cannot create.
     let state = lab.rig.host.root.path("/var/lib/vgpuctl");
     let journals = ["pools.db-journal", "vgpuctl.db-journal"].map(|name| state.join(name));
-    journals.iter().for_each(|path| std::os::unix::fs::symlink("/nowhere/a", path).unwrap());
-    let layout_in_the_way = lab.rig.put(&format!("/var/lib/vgpuctl/pools/.{}.json.new/a", first()), "");
+    journals
+        .iter()
+        .for_each(|path| std::os::unix::fs::symlink("/nowhere/a", path).unwrap());
+    let layout_in_the_way = lab.rig.put(
+        &format!("/var/lib/vgpuctl/pools/.{}.json.new/a", first()),
+        "",
+    );
     let started = lab.start();
     lab.expect(started);
     lab.pass(20);
     lab.start_container("train").unwrap();
-    assert_eq!(lab.share(1, "new", None).unwrap_err()[0].code, Code::DatabaseFailed);
+    assert_eq!(
+        lab.share(1, "new", None).unwrap_err()[0].code,
+        ProblemCode::DatabaseFailed
+    );
     assert_eq!(lab.snapshot().store_problems.len(), 2);
 
-    journals.iter().for_each(|path| fs::remove_file(path).unwrap());
+    journals
+        .iter()
+        .for_each(|path| fs::remove_file(path).unwrap());
     fs::remove_dir_all(layout_in_the_way.parent().unwrap()).unwrap();
     lab.pass(400);
     let mended = lab.check_mended();
     lab.expect(mended);
-    assert_eq!(Vec::from_iter(lab.snapshot().book.partitions.keys().map(Name::to_string)), ["train"]);
+    assert_eq!(
+        Vec::from_iter(lab.snapshot().book.partitions.keys().map(Name::to_string)),
+        ["train"]
+    );
 }
 
 #[test]
 fn a_history_that_is_newer_than_the_book_beside_it_casts_no_doubt() {
-    let mut lab = l40s(Flavour::Mdev);
+    let mut lab = l40s(DriverInterface::Mdev);
     let hold = lab.ask(0, order("L40S-24Q", 101, 100_000));
     let state = lab.rig.host.root.path("/var/lib/vgpuctl");
     let age = "UPDATE pools SET entry = json_set(entry, '$.written', 1000) WHERE kind = 'seal'";
-    assert_eq!(rusqlite::Connection::open(state.join("vgpuctl.db")).unwrap().execute(age, []), Ok(1));
+    assert_eq!(
+        rusqlite::Connection::open(state.join("vgpuctl.db"))
+            .unwrap()
+            .execute(age, []),
+        Ok(1)
+    );
     fs::remove_file(state.join("pools.db")).unwrap();
     lab.boot_afresh();
     assert_eq!(lab.ask(1, order("L40S-24Q", 101, 60)), hold + 1);

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use vgpuctl_agent::pool::partitions::{self, Devices};
-use vgpuctl_agent::pool::{Ask, Stock, requests};
-use vgpuctl_agent::service::Action;
+use vgpuctl_agent::pool::partitions::{self, PartitionDevices};
+use vgpuctl_agent::pool::{DeviceSpec, PoolInventory, requests};
+use vgpuctl_agent::service::EngineAction;
 use vgpuctl_core::model::{DeviceRef, Name};
-use vgpuctl_sim::{Branch, Flavour, MODELS, State, Work};
+use vgpuctl_sim::{DriverBranch, DriverInterface, MODELS, SimState, Work};
 
 use super::{Lab, user};
 use crate::Rig;
@@ -23,7 +23,7 @@ pub const SECONDS_TO_RECOVER: u64 = 15 * 60 + 360;
 #[derive(Debug)]
 pub struct Setting {
     models: [&'static str; MANAGED],
-    driver: (Flavour, Branch),
+    driver: (DriverInterface, DriverBranch),
     rules: String,
     detaches: bool,
 }
@@ -99,9 +99,16 @@ pub enum Event {
 /// One stored file is damaged, or the clock jumps.
 pub fn mishap(rng: &mut Rng) -> Event {
     if rng.bool() {
-        Event::Damage { pick: rng.usize(..1000), damage: Damage::any(rng), restarts: rng.bool() }
+        Event::Damage {
+            pick: rng.usize(..1000),
+            damage: Damage::any(rng),
+            restarts: rng.bool(),
+        }
     } else {
-        Event::StepClock { seconds: rng.choice([2, 100, 10_000, 1_000_000]).unwrap(), is_back: rng.bool() }
+        Event::StepClock {
+            seconds: rng.choice([2, 100, 10_000, 1_000_000]).unwrap(),
+            is_back: rng.bool(),
+        }
     }
 }
 
@@ -126,25 +133,51 @@ fn scene(rng: &mut Rng) -> Vec<Event> {
             requeues: rng.bool(),
         },
         32..35 => Event::SetPriority { pick, priority },
-        35..41 => Event::Release { pick, by: by.max(rng.u32(0..4)) },
-        41..46 => Event::Create { by, kind, size, relocatable: rng.bool() },
+        35..41 => Event::Release {
+            pick,
+            by: by.max(rng.u32(0..4)),
+        },
+        41..46 => Event::Create {
+            by,
+            kind,
+            size,
+            relocatable: rng.bool(),
+        },
         46..49 => Event::Reset { pick },
-        49..55 => Event::Remove { pick, force: rng.bool() },
+        49..55 => Event::Remove {
+            pick,
+            force: rng.bool(),
+        },
         55..59 => Event::Outsider(Deed::RemoveVgpu { gpu, pick }),
         59..60 => Event::Outsider(Deed::ReloadDriver),
-        60..62 => Event::Xid { gpu, pick, code: story::xid(rng) },
+        60..62 => Event::Xid {
+            gpu,
+            pick,
+            code: story::xid(rng),
+        },
         62..64 => Event::Reboot((rng.u32(0..3) == 0).then(|| story::boot_trouble(rng))),
         64..66 => Event::Blow(story::blow(rng)),
         66..75 => {
-            let load = rng.bool().then(|| Event::Load { pick, percent: rng.choice([0, 5, 6, 80]).unwrap() });
-            return [Event::Outsider(Deed::NewGuest { gpu, pick })].into_iter().chain(load).collect();
+            let load = rng.bool().then(|| Event::Load {
+                pick,
+                percent: rng.choice([0, 5, 6, 80]).unwrap(),
+            });
+            return [Event::Outsider(Deed::NewGuest { gpu, pick })]
+                .into_iter()
+                .chain(load)
+                .collect();
         }
         75..81 => return vec![Event::Outsider(story::guests(rng))],
         81..84 => return vec![Event::Pause(rng.u32(0..4) == 0)],
-        84..96 => return vec![Event::Wait { seconds: rng.choice([1, 10, 70, 130, 400]).unwrap() }],
+        84..96 => {
+            return vec![Event::Wait {
+                seconds: rng.choice([1, 10, 70, 130, 400]).unwrap(),
+            }];
+        }
         _ => return vec![Event::Calm],
     };
-    let mut events = Vec::from_iter((rng.u32(0..10) == 0).then(|| Event::Fault(story::trouble(rng, gpu))));
+    let mut events =
+        Vec::from_iter((rng.u32(0..10) == 0).then(|| Event::Fault(story::trouble(rng, gpu))));
     while rng.u32(0..5) == 0 {
         events.push(Event::Ambush(story::moment(rng), story::surprise(rng, gpu)));
     }
@@ -160,19 +193,41 @@ impl Stage for Lab {
     fn invent(seed: u64, length: usize) -> (Setting, Vec<Event>) {
         let rng = &mut Rng::with_seed(seed);
         let model = rng.choice(MODELS).unwrap();
-        let models = [model, if rng.bool() { model } else { rng.choice(MODELS).unwrap() }];
-        let quota = rng.choice(["", "", "devices = 3", "memory_gb = 60, requests = 4"]).unwrap();
+        let models = [
+            model,
+            if rng.bool() {
+                model
+            } else {
+                rng.choice(MODELS).unwrap()
+            },
+        ];
+        let quota = rng
+            .choice(["", "", "devices = 3", "memory_gb = 60, requests = 4"])
+            .unwrap();
         let (grace, resets) = (rng.choice([0, 30, 300]).unwrap(), rng.u32(0..3));
         let rules = format!("quota = {{ {quota} }}\ngrace = {grace}\nmax_auto_resets = {resets}");
-        let setting =
-            Setting { models, driver: rng.choice(DRIVERS).unwrap(), rules, detaches: rng.u32(0..4) > 0 };
-        let mut events: Vec<Event> =
-            std::iter::repeat_with(|| scene(rng)).flatten().take(length - 1).collect();
+        let setting = Setting {
+            models,
+            driver: rng.choice(DRIVERS).unwrap(),
+            rules,
+            detaches: rng.u32(0..4) > 0,
+        };
+        let mut events: Vec<Event> = std::iter::repeat_with(|| scene(rng))
+            .flatten()
+            .take(length - 1)
+            .collect();
         events.push(Event::Close);
         (setting, events)
     }
 
-    fn new(Setting { models, driver, rules, detaches }: &Setting) -> Self {
+    fn new(
+        Setting {
+            models,
+            driver,
+            rules,
+            detaches,
+        }: &Setting,
+    ) -> Self {
         let mut lab = Self::on(Rig::new(models, driver.0, driver.1), rules);
         lab.detaches = *detaches;
         lab
@@ -190,7 +245,10 @@ impl Stage for Lab {
     fn chronicle(&mut self) -> Chronicle {
         self.drain_log();
         let dir = self.rig.host.root.dir().to_str().unwrap();
-        self.chronicle.log.iter_mut().for_each(|line| *line = line.replace(dir, ""));
+        self.chronicle
+            .log
+            .iter_mut()
+            .for_each(|line| *line = line.replace(dir, ""));
         std::mem::take(&mut self.chronicle)
     }
 }
@@ -204,7 +262,11 @@ impl Lab {
     /// One of six types that are spread over all on offer.
     fn type_name(&self, kind: usize) -> Option<String> {
         let snapshot = self.snapshot();
-        let stock = Stock::of(snapshot.sight.pools.first()?, &snapshot.book, &snapshot.sight);
+        let stock = PoolInventory::of(
+            snapshot.sight.pools.first()?,
+            &snapshot.book,
+            &snapshot.sight,
+        );
         let names: Vec<String> = stock.kinds().map(|kind| kind.name.clone()).collect();
         names.get(kind * names.len() / 6 + 1).cloned()
     }
@@ -212,12 +274,26 @@ impl Lab {
     pub(super) fn happen(&mut self, event: Event) -> Verdict {
         let book = self.snapshot().book;
         let open = |pick| {
-            choose(book.requests.values().filter(|own| own.ended.is_none()), pick).map_or(0, |own| own.id)
+            choose(
+                book.requests.values().filter(|own| own.ended.is_none()),
+                pick,
+            )
+            .map_or(0, |own| own.id)
         };
-        let made = |pick| choose(book.partitions.keys().cloned(), pick).unwrap_or(Name::of_request(0));
+        let made =
+            |pick| choose(book.partitions.keys().cloned(), pick).unwrap_or(Name::of_request(0));
         match event {
-            Event::Submit { by, kind, size, priority, seconds, idle, evicts, requeues } => {
-                let order = requests::Order {
+            Event::Submit {
+                by,
+                kind,
+                size,
+                priority,
+                seconds,
+                idle,
+                evicts,
+                requeues,
+            } => {
+                let order = requests::RequestSpec {
                     size: Some(size),
                     type_name: self.type_name(kind),
                     priority: Some(priority),
@@ -235,15 +311,27 @@ impl Lab {
                 })
             }
             Event::Release { pick, by } => {
-                _ = self
-                    .at_desk(|book, sight, now, _| requests::release(book, sight, now, &user(by), open(pick)))
+                _ = self.at_desk(|book, sight, now, _| {
+                    requests::release(book, sight, now, &user(by), open(pick))
+                })
             }
-            Event::Create { by, kind, size, relocatable } => {
-                let name = format!("p{}", self.chronicle.tally["events"]).parse().unwrap();
-                let devices = Devices::Like(Ask { size, type_name: self.type_name(kind), ..Ask::default() });
+            Event::Create {
+                by,
+                kind,
+                size,
+                relocatable,
+            } => {
+                let name = format!("p{}", self.chronicle.tally["events"])
+                    .parse()
+                    .unwrap();
+                let devices = PartitionDevices::Like(DeviceSpec {
+                    size,
+                    type_name: self.type_name(kind),
+                    ..DeviceSpec::default()
+                });
                 _ = self.create(
                     by,
-                    &partitions::Order {
+                    &partitions::PartitionSpec {
                         name,
                         pool: None,
                         devices,
@@ -263,14 +351,28 @@ impl Lab {
                     partitions::remove(book, sight, usage, &user(3), &made(pick), force)
                 })
             }
-            Event::Outsider(deed) => drop(self.rig.edit(|state| self.outside.lock().perform(deed, state))),
+            Event::Outsider(deed) => drop(
+                self.rig
+                    .edit(|state| self.outside.lock().perform(deed, state)),
+            ),
             Event::Load { pick, percent } => {
-                let (guest, work) =
-                    (self.outside.lock().guest(pick), Work { percent, framebuffer_mib: 100, licensed: true });
-                _ = self.rig.edit(|state| state.load_guest(&guest.unwrap_or_default(), work));
+                let (guest, work) = (
+                    self.outside.lock().guest(pick),
+                    Work {
+                        percent,
+                        framebuffer_mib: 100,
+                        licensed: true,
+                    },
+                );
+                _ = self
+                    .rig
+                    .edit(|state| state.load_guest(&guest.unwrap_or_default(), work));
             }
             Event::Xid { gpu, pick, code } => self.rig.edit(|state| {
-                let instances = state.gpus[&self.gpus[gpu]].instances.iter().map(|own| Some(own.id));
+                let instances = state.gpus[&self.gpus[gpu]]
+                    .instances
+                    .iter()
+                    .map(|own| Some(own.id));
                 let instance = choose(instances.chain([None]), pick).flatten();
                 if state.card_at(self.gpus[gpu]).id.is_nvidia() {
                     state.report_xid(self.gpus[gpu], instance, code);
@@ -279,7 +381,11 @@ impl Lab {
             Event::Notice => return self.notice(),
             Event::Pause(is_on) => {
                 _ = vgpuctl_agent::reconcile::set_paused(&self.rig.host, is_on, &|_| {});
-                self.run(|engine| engine.act(Action::Recheck(tokio::sync::mpsc::unbounded_channel().0)))?;
+                self.run(|engine| {
+                    engine.act(EngineAction::Recheck(
+                        tokio::sync::mpsc::unbounded_channel().0,
+                    ))
+                })?;
             }
             Event::Wait { seconds } => return self.wait(seconds),
             Event::Reboot(trouble) => {
@@ -289,7 +395,11 @@ impl Lab {
             Event::Blow(blow) => return self.recover_from(blow),
             // A second fault before the first is mended may cost something, and so may a reboot right after a jump.
             Event::Damage { .. } | Event::StepClock { .. } if !self.outside.lock().is_quiet() => {}
-            Event::Damage { pick, damage, restarts } => {
+            Event::Damage {
+                pick,
+                damage,
+                restarts,
+            } => {
                 self.notice()?;
                 self.outside.lock().disk.write_back();
                 let path = damage.inflict_on_any(&self.rig.host.root, pick, &mut self.older_files);
@@ -304,11 +414,16 @@ impl Lab {
             Event::StepClock { seconds, is_back } => {
                 self.count("jumps of the clock");
                 self.notice()?;
-                self.rig.edit(|state| state.step_clock(Duration::from_secs(seconds), is_back));
+                self.rig
+                    .edit(|state| state.step_clock(Duration::from_secs(seconds), is_back));
                 return self.notice();
             }
-            Event::Fault(trouble) => self.rig.edit(|state| self.outside.lock().inject(trouble, state)),
-            Event::Ambush(moment, surprise) => self.outside.lock().ambushes.push((moment, surprise)),
+            Event::Fault(trouble) => self
+                .rig
+                .edit(|state| self.outside.lock().inject(trouble, state)),
+            Event::Ambush(moment, surprise) => {
+                self.outside.lock().ambushes.push((moment, surprise))
+            }
             Event::Calm => return self.calm(),
             Event::Close => return self.close(),
         }
@@ -317,7 +432,7 @@ impl Lab {
 
     pub(super) fn calm(&mut self) -> Verdict {
         self.rig.edit(|state| {
-            State::clear_faults(state);
+            SimState::clear_faults(state);
             state.mount_guests(&self.rig.host.root).unwrap();
             state.stop_processes(|process| process.client_of.is_some() && !process.cuda);
         });
@@ -328,12 +443,20 @@ impl Lab {
         self.happen(Event::Pause(false))?;
         self.wait(0)?;
         // The daemon could not cure a GPU, so the operator does.
-        if self.snapshot().sight.report.gpus.iter().any(|found| found.observed.health.is_failed()) {
+        if self
+            .snapshot()
+            .sight
+            .report
+            .gpus
+            .iter()
+            .any(|found| found.observed.health.is_failed())
+        {
             self.happen(Event::Reboot(None))?;
         }
         for gpu in self.gpus.clone() {
             _ = self.at_desk(|book, _, _, _| {
-                partitions::unquarantine(book, &user(3), DeviceRef::Pci(gpu)).map_err(|problem| vec![problem])
+                partitions::unquarantine(book, &user(3), DeviceRef::Pci(gpu))
+                    .map_err(|problem| vec![problem])
             });
         }
         self.wait(0)
@@ -346,9 +469,14 @@ impl Lab {
         self.check_at_rest()?;
         let book = self.snapshot().book;
         for id in book.requests.values().map(|request| &request.id) {
-            self.at_desk(|book, sight, now, _| requests::release(book, sight, now, &user(3), *id)).unwrap();
+            self.at_desk(|book, sight, now, _| requests::release(book, sight, now, &user(3), *id))
+                .unwrap();
         }
-        for name in book.partitions.keys().filter(|name| !name.is_of_a_request()) {
+        for name in book
+            .partitions
+            .keys()
+            .filter(|name| !name.is_of_a_request())
+        {
             self.at_desk(|book, sight, _, usage| {
                 partitions::remove(book, sight, usage, &user(3), name, false)
             })

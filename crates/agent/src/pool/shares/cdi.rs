@@ -1,8 +1,8 @@
 //! A share as a file of the Container Device Interface. Pure.
 
 use serde_json::{Value, json};
-use vgpuctl_core::model::{Name, Priority, Ticket, derived_uuid};
-use vgpuctl_host::cuda::{DeviceNode, LIB64, MULTIARCH, Userland};
+use vgpuctl_core::model::{Name, ShareMount, SharePriority, derived_uuid};
+use vgpuctl_host::cuda::{CudaDriverFiles, DeviceNode, LIB64, MULTIARCH};
 use vgpuctl_host::mps;
 
 use super::Share;
@@ -23,8 +23,16 @@ const PIPES: &str = "/run/vgpuctl-mps";
 
 /// No share's name has a colon, so a marked device is nobody else's.
 fn unqualified_name(partition: &Partition) -> String {
-    if partition.share.as_ref().is_some_and(|share| share.has_marked_device) {
-        format!("{}:{:08x}", partition.name, derived_uuid(&partition.owner.id).as_fields().0)
+    if partition
+        .share
+        .as_ref()
+        .is_some_and(|share| share.has_marked_device)
+    {
+        format!(
+            "{}:{:08x}",
+            partition.name,
+            derived_uuid(&partition.owner.id).as_fields().0
+        )
     } else {
         partition.name.to_string()
     }
@@ -41,26 +49,33 @@ pub fn path(dir: &str, share: &Name) -> String {
 /// A runtime gives these to a container's first process, but not to those of `exec`.
 pub fn environment(name: &Name, share: &Share, is_mps: bool, percent: Option<u32>) -> Vec<String> {
     // Triton otherwise needs an `ldconfig` in the image to find libcuda.
-    let mut variables = vec![format!("VGPUCTL_SHARE={name}"), format!("TRITON_LIBCUDA_PATH={LIB64}")];
+    let mut variables = vec![
+        format!("VGPUCTL_SHARE={name}"),
+        format!("TRITON_LIBCUDA_PATH={LIB64}"),
+    ];
     if is_mps {
         variables.extend([
             format!("CUDA_MPS_PIPE_DIRECTORY={PIPES}"),
             format!("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={}M", share.memory_mib),
             // 0 is normal, and 1 below that.
-            format!("CUDA_MPS_CLIENT_PRIORITY={}", u8::from(share.priority == Priority::Low)),
+            format!(
+                "CUDA_MPS_CLIENT_PRIORITY={}",
+                u8::from(share.priority == SharePriority::Low)
+            ),
         ]);
-        variables.extend(percent.map(|percent| format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percent}")));
+        variables
+            .extend(percent.map(|percent| format!("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={percent}")));
     }
     variables
 }
 
-pub struct Parcel<'a> {
+pub struct CdiSpec<'a> {
     pub partition: &'a Partition,
     pub share: &'a Share,
-    pub ticket: Ticket,
+    pub ticket: ShareMount,
     pub pass: &'a str,
     pub nodes: &'a [DeviceNode],
-    pub userland: &'a Userland,
+    pub userland: &'a CudaDriverFiles,
     /// A file of the driver's that goes with its MIG instance.
     pub capability: Option<&'a str>,
     /// Under MPS, NVML's UUID of the card.
@@ -75,22 +90,42 @@ fn mount(from: &str, to: &str, access: &str) -> Value {
     json!({"hostPath": from, "containerPath": to, "type": "bind", "options": [access, "nosuid", "nodev", "bind"]})
 }
 
-impl Parcel<'_> {
+impl CdiSpec<'_> {
     pub fn spec(&self) -> Value {
-        let Self { share, ticket, userland, .. } = self;
+        let Self {
+            share,
+            ticket,
+            userland,
+            ..
+        } = self;
         // It keeps NVIDIA's runtime from adding the GPUs that an image asks for.
         let mut variables = vec!["NVIDIA_VISIBLE_DEVICES=void".to_owned()];
-        variables.extend(environment(&self.partition.name, share, self.mps.is_some(), ticket.percent));
-        let mut mounts = vec![mount(self.pass, &format!("{}{ticket}", Ticket::DIR), "ro")];
+        variables.extend(environment(
+            &self.partition.name,
+            share,
+            self.mps.is_some(),
+            ticket.percent,
+        ));
+        let mut mounts = vec![mount(
+            self.pass,
+            &format!("{}{ticket}", ShareMount::DIR),
+            "ro",
+        )];
         // The loader searches one of these with no cache, whichever distribution the image is of.
         for dir in [MULTIARCH, LIB64] {
             mounts.extend(
-                userland.libraries.iter().map(|(path, name)| mount(path, &format!("{dir}/{name}"), "ro")),
+                userland
+                    .libraries
+                    .iter()
+                    .map(|(path, name)| mount(path, &format!("{dir}/{name}"), "ro")),
             );
         }
         mounts.extend(userland.programs.iter().map(|path| mount(path, path, "ro")));
         // A reload of the driver can turn MIG mode off, and the same nodes then lead to the whole GPU.
-        mounts.extend(self.capability.map(|path| mount(path, "/run/vgpuctl-mig.up", "ro")));
+        mounts.extend(
+            self.capability
+                .map(|path| mount(path, "/run/vgpuctl-mig.up", "ro")),
+        );
         if let Some(dir) = self.mps.map(mps::dir) {
             mounts.extend([
                 mount(&format!("{dir}/pipe"), PIPES, "rw"),
@@ -100,7 +135,11 @@ impl Parcel<'_> {
                 mount(&format!("{dir}/up"), &format!("{PIPES}.up"), "ro"),
             ]);
         }
-        let nodes: Vec<Value> = self.nodes.iter().map(|node| json!({"path": node.path})).collect();
+        let nodes: Vec<Value> = self
+            .nodes
+            .iter()
+            .map(|node| json!({"path": node.path}))
+            .collect();
         let edits = json!({"env": variables, "deviceNodes": nodes, "mounts": mounts, "hooks": self.hooks()});
         json!({"cdiVersion": VERSION, "kind": KIND, "devices": [{"name": unqualified_name(self.partition), "containerEdits": edits}]})
     }
@@ -108,12 +147,23 @@ impl Parcel<'_> {
     fn hooks(&self) -> Vec<Value> {
         let mut hooks = Vec::new();
         if self.caps_memory {
-            let arguments =
-                ["vgpuctl", HOOK_VERB, &self.ticket.gpu.to_string(), &self.share.memory_mib.to_string()];
-            hooks.push(json!({"hookName": "createRuntime", "path": self.program, "args": arguments}));
+            let arguments = [
+                "vgpuctl",
+                HOOK_VERB,
+                &self.ticket.gpu.to_string(),
+                &self.share.memory_mib.to_string(),
+            ];
+            hooks.push(
+                json!({"hookName": "createRuntime", "path": self.program, "args": arguments}),
+            );
         }
         let mut arguments = vec!["vgpuctl", "share", LOADER_HOOK_VERB, &self.userland.version];
-        arguments.extend(self.userland.libraries.iter().map(|(_, name)| name.as_str()));
+        arguments.extend(
+            self.userland
+                .libraries
+                .iter()
+                .map(|(_, name)| name.as_str()),
+        );
         hooks.push(json!({"hookName": "createContainer", "path": self.program, "args": arguments}));
         hooks
     }

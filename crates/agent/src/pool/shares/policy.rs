@@ -3,7 +3,7 @@
 use vgpuctl_core::model::SharePolicy;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Member {
+pub struct ShareWeight {
     /// Its weight. `None` if it has asked for memory alone.
     pub percent: Option<u32>,
     /// It has the GPU open.
@@ -13,14 +13,14 @@ pub struct Member {
 }
 
 /// The most that each member may use of the GPU's compute, in percent and rounded down. `None` is no limit.
-pub fn limits(policy: SharePolicy, max_inst: u32, members: &[Member]) -> Vec<Option<u32>> {
-    let weight = |member: &Member| match policy {
+pub fn limits(policy: SharePolicy, max_inst: u32, members: &[ShareWeight]) -> Vec<Option<u32>> {
+    let weight = |member: &ShareWeight| match policy {
         SharePolicy::Preemptive => u32::from(member.is_open),
         SharePolicy::WeakWeighted if !member.is_busy => 0,
         _ => member.percent.unwrap_or(0),
     };
     let total: u32 = members.iter().map(weight).sum();
-    let limit = |member: &Member| match policy {
+    let limit = |member: &ShareWeight| match policy {
         SharePolicy::Native => None,
         SharePolicy::Fixed => Some(weight(member)),
         SharePolicy::Average => Some(100 / max_inst.max(1)),
@@ -56,14 +56,18 @@ mod tests {
             ("weak-weighted", 20, "5 5 10i", "50 50 0"),
             ("weak-weighted", 20, "5i 5c", "0 0"),
         ] {
-            let member = |word: &str| Member {
+            let member = |word: &str| ShareWeight {
                 percent: word.trim_end_matches(['i', 'c']).parse().ok(),
                 is_open: !word.ends_with('c'),
                 is_busy: !word.ends_with(['i', 'c']),
             };
-            let found =
-                limits(policy.parse().unwrap(), max_inst, &Vec::from_iter(members.split(' ').map(member)));
-            let expected: Vec<Option<u32>> = expected.split(' ').map(|word| word.parse().ok()).collect();
+            let found = limits(
+                policy.parse().unwrap(),
+                max_inst,
+                &Vec::from_iter(members.split(' ').map(member)),
+            );
+            let expected: Vec<Option<u32>> =
+                expected.split(' ').map(|word| word.parse().ok()).collect();
             assert_eq!(found, expected, "{policy} of {members}");
         }
     }

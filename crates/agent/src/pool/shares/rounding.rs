@@ -1,6 +1,8 @@
 //! How much of a GPU a share really takes, and what to tell a user whom that costs the share. Pure.
 
-use vgpuctl_core::model::{Catalogue, Code, Cuda, MigProfile, PciAddress, Problem, listed};
+use vgpuctl_core::model::{
+    CudaInfo, MigProfile, PciAddress, Problem, ProblemCode, TypeCatalogue, listed,
+};
 
 /// A share that asks for less than this percentage of both the compute and the memory gets no whole GPU.
 const NEARLY_WHOLE: u64 = 80;
@@ -14,28 +16,42 @@ fn named_mib(profile: &MigProfile) -> u64 {
     u64::from(profile.name.gigabytes) * 1024
 }
 
-fn plain_profiles(catalogue: &Catalogue) -> impl Iterator<Item = &MigProfile> {
-    catalogue.profiles.iter().filter(|profile| profile.name.suffix.is_empty())
+fn plain_profiles(catalogue: &TypeCatalogue) -> impl Iterator<Item = &MigProfile> {
+    catalogue
+        .profiles
+        .iter()
+        .filter(|profile| profile.name.suffix.is_empty())
 }
 
 /// Gives the smallest with enough of both. A profile has a little less memory than its name says, and whoever asks for
 /// just that size means the profile.
-pub fn smallest_profile(catalogue: &Catalogue, percent: u32, memory_mib: u64) -> Option<&MigProfile> {
+pub fn smallest_profile(
+    catalogue: &TypeCatalogue,
+    percent: u32,
+    memory_mib: u64,
+) -> Option<&MigProfile> {
     let is_enough = |profile: &&MigProfile| {
         (profile.memory_mib >= memory_mib || named_mib(profile) == memory_mib)
             && catalogue.percent_of(&profile.name) >= percent
     };
-    plain_profiles(catalogue).filter(is_enough).min_by_key(|own| (own.name.gigabytes, own.name.slices))
+    plain_profiles(catalogue)
+        .filter(is_enough)
+        .min_by_key(|own| (own.name.gigabytes, own.name.slices))
 }
 
-fn size(catalogue: &Catalogue, profile: &MigProfile) -> String {
-    format!("{}% with {}GB ({})", catalogue.percent_of(&profile.name), profile.name.gigabytes, profile.name)
+fn size(catalogue: &TypeCatalogue, profile: &MigProfile) -> String {
+    format!(
+        "{}% with {}GB ({})",
+        catalogue.percent_of(&profile.name),
+        profile.name.gigabytes,
+        profile.name
+    )
 }
 
 /// Refuses a `profile` that is the whole GPU to a share of far less.
 pub fn check_whole(
     gpu: PciAddress,
-    catalogue: &Catalogue,
+    catalogue: &TypeCatalogue,
     profile: &MigProfile,
     percent: u32,
     memory_mib: u64,
@@ -48,13 +64,26 @@ pub fn check_whole(
     }
     let smaller = plain_profiles(catalogue).filter(|own| !is_whole(own));
     let next = smaller.max_by_key(|own| (own.name.gigabytes, own.name.slices));
-    let sizes = listed(next.into_iter().chain([profile]).map(|own| size(catalogue, own)));
-    let message = format!("MIG would round {percent}% with {memory_mib} MiB up to the whole of {gpu}");
-    Err(Problem::invalid(Code::RoundsUp, message, format!("the nearest sizes are {sizes}; {WAIVE}")))
+    let sizes = listed(
+        next.into_iter()
+            .chain([profile])
+            .map(|own| size(catalogue, own)),
+    );
+    let message =
+        format!("MIG would round {percent}% with {memory_mib} MiB up to the whole of {gpu}");
+    Err(Problem::invalid(
+        ProblemCode::RoundsUp,
+        message,
+        format!("the nearest sizes are {sizes}; {WAIVE}"),
+    ))
 }
 
 /// Gives the memory that all the shares of a GPU may have together under MPS.
-pub fn usable_under_mps(total_mib: u64, cuda: Option<Cuda>) -> u64 {
-    let reserved_mib = cuda.and_then(|cuda| cuda.reserved_mib).unwrap_or(total_mib / ASSUMED_RESERVE);
-    total_mib.saturating_sub(reserved_mib).saturating_sub(MPS_SERVER_MIB)
+pub fn usable_under_mps(total_mib: u64, cuda: Option<CudaInfo>) -> u64 {
+    let reserved_mib = cuda
+        .and_then(|cuda| cuda.reserved_mib)
+        .unwrap_or(total_mib / ASSUMED_RESERVE);
+    total_mib
+        .saturating_sub(reserved_mib)
+        .saturating_sub(MPS_SERVER_MIB)
 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use vgpuctl_core::model::Problem;
 
-use crate::database::{Database, Failure};
-use crate::pool::Book;
+use crate::database::{Database, DatabaseError};
+use crate::pool::PoolState;
 
-pub use load::{Loaded, examine, load};
+pub use load::{LoadedPoolState, examine, load};
 pub use sqlite::SqliteStore;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,13 +25,18 @@ pub enum Durability {
 
 /// A place that keeps the pools' state. [`SqliteStore`] is that of one host.
 pub trait PoolStore: Send {
-    fn load(&self) -> Result<Loaded, Problem>;
+    fn load(&self) -> Result<LoadedPoolState, Problem>;
 
     /// Stores `new`, which is an edited copy of `old`. After an error the store still has `old`.
-    fn save(&mut self, old: &Book, new: &Book, durability: Durability) -> Result<(), Problem>;
+    fn save(
+        &mut self,
+        old: &PoolState,
+        new: &PoolState,
+        durability: Durability,
+    ) -> Result<(), Problem>;
 
     /// Writes anew whatever is damaged or behind `current`.
-    fn mend(&mut self, current: &Book, uptime: Duration);
+    fn mend(&mut self, current: &PoolState, uptime: Duration);
 
     /// Gives the reason why the last change could not be made to outlast a reboot, if it could not.
     fn refusal(&self) -> Option<Problem>;
@@ -41,12 +46,14 @@ pub trait PoolStore: Send {
 }
 
 /// Writes the book into a backup.
-pub fn export(connection: &rusqlite::Connection, book: &Book) -> rusqlite::Result<()> {
+pub fn export(connection: &rusqlite::Connection, book: &PoolState) -> rusqlite::Result<()> {
     replica::write(connection, None, &[], book).map(drop)
 }
 
 /// Reads the book in a backup.
-pub fn import(backup: &Database) -> Result<Book, Failure> {
+pub fn import(backup: &Database) -> Result<PoolState, DatabaseError> {
     let contents = replica::read(backup)?.unwrap_or_default();
-    contents.damage.map_or(Ok(contents.book), |cause| Err(Failure::Damaged(cause)))
+    contents.damage.map_or(Ok(contents.book), |cause| {
+        Err(DatabaseError::Damaged(cause))
+    })
 }

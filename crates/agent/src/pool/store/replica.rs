@@ -8,16 +8,16 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vgpuctl_core::model::{Time, derived_uuid};
 
-use super::rows::{CLOCK, COUNTERS, Row};
-use crate::database::{Database, Failure, salvage, to_json};
-use crate::pool::Book;
+use super::rows::{CLOCK, COUNTERS, StateRow};
+use crate::database::{Database, DatabaseError, salvage, to_json};
+use crate::pool::PoolState;
 
 const SEAL: &str = "seal";
 /// A file whose inode has changed so long after its seal was written has been put there by somebody else.
 const WRITE_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Seal {
+pub struct ReplicaSeal {
     pub commits: u64,
     /// This is the exclusive or of the rows' digests, so that a change costs no more than its own rows.
     pub digest: Uuid,
@@ -27,10 +27,10 @@ pub struct Seal {
 
 /// What has been read of a copy.
 #[derive(Default)]
-pub struct Contents {
-    pub book: Book,
+pub struct ReplicaContents {
+    pub book: PoolState,
     /// `None` in a copy that the first release wrote, and in one that has lost it.
-    pub seal: Option<Seal>,
+    pub seal: Option<ReplicaSeal>,
     /// This says why rows may be missing.
     pub damage: Option<String>,
     /// The file has been copied into place, or otherwise touched, since it was written.
@@ -45,7 +45,7 @@ fn digest(kind: &str, key: &str, entry: &str) -> u128 {
 fn visit_rows(
     database: &Database,
     mut visit: impl FnMut(&str, &str, &str),
-) -> Result<Option<String>, Failure> {
+) -> Result<Option<String>, DatabaseError> {
     let mut damage = match database.check() {
         Err(failure) if failure.is_damage() => Some(failure.to_string()),
         checked => checked.map(|()| None)?,
@@ -76,19 +76,19 @@ fn visit_rows(
 }
 
 /// Says whether the copy is whole and has this seal, without parsing its entries.
-pub fn is_sealed_with(database: &Database, expected: &Seal) -> Result<bool, Failure> {
+pub fn is_sealed_with(database: &Database, expected: &ReplicaSeal) -> Result<bool, DatabaseError> {
     let mut seal = None;
     let mut sum = 0;
     let damage = visit_rows(database, |kind, key, entry| match kind {
-        SEAL => seal = serde_json::from_str::<Seal>(entry).ok(),
+        SEAL => seal = serde_json::from_str::<ReplicaSeal>(entry).ok(),
         _ => sum ^= digest(kind, key, entry),
     })?;
     Ok(damage.is_none() && seal.as_ref() == Some(expected) && sum == expected.digest.as_u128())
 }
 
 /// Gives `None` if there is no file, or no book has ever been written to it.
-pub fn read(database: &Database) -> Result<Option<Contents>, Failure> {
-    let mut contents = Contents::default();
+pub fn read(database: &Database) -> Result<Option<ReplicaContents>, DatabaseError> {
+    let mut contents = ReplicaContents::default();
     let mut sum = 0;
     let mut kinds = std::collections::BTreeSet::new();
     let mut unreadable = 0;
@@ -113,30 +113,39 @@ pub fn read(database: &Database) -> Result<Option<Contents>, Failure> {
         None => kinds.contains(COUNTERS) && !kinds.contains(CLOCK) && !kinds.contains(SEAL),
     };
     if !is_whole || unreadable > 0 {
-        contents.damage.get_or_insert_with(|| "some of its rows are changed or missing".to_owned());
+        contents
+            .damage
+            .get_or_insert_with(|| "some of its rows are changed or missing".to_owned());
     }
-    let changed =
-        database.stamp().map(|(_, _, seconds, _)| Time::default().shifted(seconds.saturating_mul(1000)));
-    contents.is_put_back =
-        contents.seal.zip(changed).is_some_and(|(seal, changed)| changed.since(seal.written) > WRITE_TIME);
+    let changed = database
+        .stamp()
+        .map(|(_, _, seconds, _)| Time::default().shifted(seconds.saturating_mul(1000)));
+    contents.is_put_back = contents
+        .seal
+        .zip(changed)
+        .is_some_and(|(seal, changed)| changed.since(seal.written) > WRITE_TIME);
     contents.book.forget_changes();
     Ok(Some(contents))
 }
 
-fn stored_seal(connection: &Connection) -> rusqlite::Result<Option<Seal>> {
+fn stored_seal(connection: &Connection) -> rusqlite::Result<Option<ReplicaSeal>> {
     let query = "SELECT entry FROM pools WHERE kind = ?";
-    let entry: Option<Value> = connection.query_row(query, [SEAL], |row| row.get(0)).optional()?;
-    let Some(Value::Text(entry)) = entry else { return Ok(None) };
+    let entry: Option<Value> = connection
+        .query_row(query, [SEAL], |row| row.get(0))
+        .optional()?;
+    let Some(Value::Text(entry)) = entry else {
+        return Ok(None);
+    };
     Ok(serde_json::from_str(&entry).ok())
 }
 
 /// Writes the `changes` to a copy that has the seal `base`, and the whole book to any other. Gives the new seal.
 pub fn write(
     connection: &Connection,
-    base: Option<Seal>,
-    changes: &[Row],
-    book: &Book,
-) -> rusqlite::Result<Seal> {
+    base: Option<ReplicaSeal>,
+    changes: &[StateRow],
+    book: &PoolState,
+) -> rusqlite::Result<ReplicaSeal> {
     let all;
     let (rows, mut sum) = match base {
         Some(base) if stored_seal(connection)? == Some(base) => (changes, base.digest.as_u128()),
@@ -146,10 +155,13 @@ pub fn write(
             (&all[..], 0)
         }
     };
-    let mut delete = connection.prepare("DELETE FROM pools WHERE kind = ? AND key = ? RETURNING entry")?;
+    let mut delete =
+        connection.prepare("DELETE FROM pools WHERE kind = ? AND key = ? RETURNING entry")?;
     let mut insert = connection.prepare("INSERT OR REPLACE INTO pools VALUES (?, ?, ?)")?;
-    for Row { kind, key, entry } in rows {
-        let old = delete.query_row(params![kind, key], |row| Ok(row.get::<_, String>(0).unwrap_or_default()));
+    for StateRow { kind, key, entry } in rows {
+        let old = delete.query_row(params![kind, key], |row| {
+            Ok(row.get::<_, String>(0).unwrap_or_default())
+        });
         if let Some(old) = old.optional()? {
             sum ^= digest(kind, key, &old);
         }
@@ -159,7 +171,11 @@ pub fn write(
         }
     }
     let written = Time::of(SystemTime::now());
-    let seal = Seal { commits: book.counters.commits, digest: Uuid::from_u128(sum), written };
+    let seal = ReplicaSeal {
+        commits: book.counters.commits,
+        digest: Uuid::from_u128(sum),
+        written,
+    };
     insert.execute(params![SEAL, "", to_json(&seal)?])?;
     Ok(seal)
 }

@@ -9,12 +9,12 @@ use vgpuctl_core::model::{Problem, escape_line};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::stored_file::mended;
 
-use super::replica::Seal;
-use super::rows::Row;
-use crate::database::{Database, Failure, Stamp};
-use crate::history::{self, Note};
-use crate::pool::Book;
-use crate::pool::store::{Durability, Loaded, PoolStore, load, replica};
+use super::replica::ReplicaSeal;
+use super::rows::StateRow;
+use crate::database::{Database, DatabaseError, DatabaseStamp};
+use crate::history::{self, OwnerHistoryEntry};
+use crate::pool::PoolState;
+use crate::pool::store::{Durability, LoadedPoolState, PoolStore, load, replica};
 
 /// A disk can spoil a file without changing its times, so each copy is read again this often.
 const READ_AGAIN: Duration = Duration::from_secs(600);
@@ -23,9 +23,9 @@ struct Replica {
     database: Database,
     has_history: bool,
     /// This is what the file was last known to hold.
-    seal: Option<Seal>,
+    seal: Option<ReplicaSeal>,
     /// This is the file as it was then, unless something else has touched it since.
-    stamp: Option<Stamp>,
+    stamp: Option<DatabaseStamp>,
     failure: Option<Problem>,
 }
 
@@ -33,7 +33,7 @@ pub struct SqliteStore {
     root: Root,
     replicas: [Replica; 3],
     /// The history does not have these yet.
-    notes: Vec<Note>,
+    notes: Vec<OwnerHistoryEntry>,
     /// This is the uptime at which every copy was last read.
     last_read: Duration,
 }
@@ -42,13 +42,16 @@ impl Replica {
     fn write(
         &mut self,
         base_commits: u64,
-        changes: &[Row],
-        book: &Book,
-        notes: &[Note],
-    ) -> Result<(), Failure> {
+        changes: &[StateRow],
+        book: &PoolState,
+        notes: &[OwnerHistoryEntry],
+    ) -> Result<(), DatabaseError> {
         // Once a lock has cost one change its time, the next ones do not wait for it.
-        let database =
-            if self.failure.is_some() { self.database.without_waiting() } else { self.database.clone() };
+        let database = if self.failure.is_some() {
+            self.database.without_waiting()
+        } else {
+            self.database.clone()
+        };
         let is_untouched = self.seal.is_none() || self.stamp == database.stamp();
         let base = self.seal.filter(|seal| seal.commits == base_commits);
         let written = database.write(|connection| {
@@ -57,7 +60,10 @@ impl Replica {
             }
             replica::write(connection, base, changes, book)
         });
-        self.failure = written.as_ref().err().map(|failure| database.problem(failure));
+        self.failure = written
+            .as_ref()
+            .err()
+            .map(|failure| database.problem(failure));
         self.seal = written.as_ref().ok().copied();
         self.stamp = if is_untouched { database.stamp() } else { None };
         written.map(drop)
@@ -65,7 +71,9 @@ impl Replica {
 
     /// Says whether the copy has to be written anew.
     fn is_outdated(&mut self, commits: u64, must_read: bool) -> bool {
-        let Some(seal) = self.seal.filter(|seal| seal.commits == commits) else { return true };
+        let Some(seal) = self.seal.filter(|seal| seal.commits == commits) else {
+            return true;
+        };
         let stamp = self.database.stamp();
         if stamp.is_some() && stamp == self.stamp && !must_read {
             return false;
@@ -76,7 +84,7 @@ impl Replica {
                 return false;
             }
             // Another writer has it just now.
-            Err(Failure::Sqlite(_)) => return false,
+            Err(DatabaseError::Sqlite(_)) => return false,
             // A simulated reboot empties `/run` under a daemon that lives on.
             Err(failure) if failure.is_absence() && !self.database.is_lasting => {}
             Ok(false) | Err(_) => {
@@ -92,7 +100,12 @@ impl Replica {
 
 fn log_mending(damage: &str) {
     let problem = mended(damage);
-    tracing::warn!(code = problem.code.name(), "{} ({})", escape_line(&problem.message), problem.remedy);
+    tracing::warn!(
+        code = problem.code.name(),
+        "{} ({})",
+        escape_line(&problem.message),
+        problem.remedy
+    );
 }
 
 impl SqliteStore {
@@ -113,20 +126,35 @@ impl SqliteStore {
         }
     }
 
-    fn write(&mut self, position: usize, base_commits: u64, changes: &[Row], book: &Book) {
+    fn write(
+        &mut self,
+        position: usize,
+        base_commits: u64,
+        changes: &[StateRow],
+        book: &PoolState,
+    ) {
         let replica = &mut self.replicas[position];
-        if replica.write(base_commits, changes, book, &self.notes).is_ok() && replica.has_history {
+        if replica
+            .write(base_commits, changes, book, &self.notes)
+            .is_ok()
+            && replica.has_history
+        {
             self.notes.clear();
         }
     }
 }
 
 impl PoolStore for SqliteStore {
-    fn load(&self) -> Result<Loaded, Problem> {
+    fn load(&self) -> Result<LoadedPoolState, Problem> {
         load::load(&self.root)
     }
 
-    fn save(&mut self, old: &Book, book: &Book, durability: Durability) -> Result<(), Problem> {
+    fn save(
+        &mut self,
+        old: &PoolState,
+        book: &PoolState,
+        durability: Durability,
+    ) -> Result<(), Problem> {
         let changes = book.rows(Some(old));
         let earlier_notes = self.notes.len();
         self.notes.extend(book.notes.iter().cloned());
@@ -147,15 +175,22 @@ impl PoolStore for SqliteStore {
     }
 
     fn refusal(&self) -> Option<Problem> {
-        let lasting = self.replicas.iter().filter(|replica| replica.database.is_lasting);
-        lasting.map(|replica| replica.failure.clone()).collect::<Option<Vec<_>>>()?.pop()
+        let lasting = self
+            .replicas
+            .iter()
+            .filter(|replica| replica.database.is_lasting);
+        lasting
+            .map(|replica| replica.failure.clone())
+            .collect::<Option<Vec<_>>>()?
+            .pop()
     }
 
-    fn mend(&mut self, book: &Book, uptime: Duration) {
+    fn mend(&mut self, book: &PoolState, uptime: Duration) {
         if book.counters.commits == 0 {
             // There is only the history to look after.
             let replica = &mut self.replicas[0];
-            if replica.stamp != replica.database.stamp() && replica.database.without_waiting().mend().is_ok()
+            if replica.stamp != replica.database.stamp()
+                && replica.database.without_waiting().mend().is_ok()
             {
                 replica.stamp = replica.database.stamp();
             }
@@ -177,6 +212,9 @@ impl PoolStore for SqliteStore {
     }
 
     fn problems(&self) -> Vec<Problem> {
-        self.replicas.iter().filter_map(|replica| replica.failure.clone()).collect()
+        self.replicas
+            .iter()
+            .filter_map(|replica| replica.failure.clone())
+            .collect()
     }
 }

@@ -4,14 +4,19 @@
 mod pending_mode;
 pub mod pins;
 
-use super::Situation;
+use super::PlannerInput;
 use super::arrange::Arrangement;
 use super::present::{Present, defined_vgpu, same_device};
-use crate::model::{Gpu, Interface, Layout, Step, VFIO_DRIVER, Vgpu, VgpuName};
+use crate::model::{Gpu, Layout, Step, VFIO_DRIVER, Vgpu, VgpuIdentity, VgpuInterface};
 
 pub fn bind_own_driver(gpu: &Gpu) -> Step {
     Step::BindDriver {
-        driver: gpu.capabilities.required_driver.as_deref().unwrap_or(Step::OWN_DRIVER).to_owned(),
+        driver: gpu
+            .capabilities
+            .required_driver
+            .as_deref()
+            .unwrap_or(Step::OWN_DRIVER)
+            .to_owned(),
     }
 }
 
@@ -19,7 +24,7 @@ pub fn bind_own_driver(gpu: &Gpu) -> Step {
 /// of vGPUs that are not in the layout are deleted, whoever wrote them.
 pub fn towards(
     to: &Arrangement,
-    situation: &Situation<'_>,
+    situation: &PlannerInput<'_>,
     present: &Present<'_>,
     tidy: bool,
 ) -> (Vec<Step>, Vec<String>) {
@@ -43,38 +48,52 @@ pub fn towards(
             disturbed.push(&live.nodes);
         }
     }
-    let doomed =
-        present.standing.iter().zip(&to.kept).filter(|(standing, kept)| standing.live.is_some() && !**kept);
+    let doomed = present
+        .standing
+        .iter()
+        .zip(&to.kept)
+        .filter(|(standing, kept)| standing.live.is_some() && !**kept);
     steps.extend(doomed.map(|(standing, _)| Step::DestroyMigInstance(standing.instance.clone())));
     if to.drops_vfs {
         steps.push(Step::DisableVfs);
         disturbed.extend(gpu.vfs.iter().map(|vf| &vf.nodes));
     }
     if gpu.mig_mode != layout.mig_mode {
-        steps.push(Step::SetMigMode { enabled: layout.mig_mode });
+        steps.push(Step::SetMigMode {
+            enabled: layout.mig_mode,
+        });
     }
     if layout.vfs && (to.drops_vfs || !situation.has_vfs()) {
-        steps.push(Step::EnableVfs { count: gpu.total_vfs });
+        steps.push(Step::EnableVfs {
+            count: gpu.total_vfs,
+        });
     }
     for instance in &layout.mig_instances {
         match (0..to.kept.len())
             .find(|at| to.kept[*at] && present.standing[*at].instance.same_place(instance))
         {
             None => steps.push(Step::CreateMigInstance(instance.clone())),
-            Some(at) if to.recut.contains(&at) => steps.push(Step::SetComputeInstances(instance.clone())),
+            Some(at) if to.recut.contains(&at) => {
+                steps.push(Step::SetComputeInstances(instance.clone()))
+            }
             Some(_) => {}
         }
     }
     set_modes(&mut steps, gpu, layout);
     create_vgpus(&mut steps, to, situation, present);
     if layout.passthrough && !gpu.is_passed_through() {
-        steps.push(Step::BindDriver { driver: VFIO_DRIVER.to_owned() });
+        steps.push(Step::BindDriver {
+            driver: VFIO_DRIVER.to_owned(),
+        });
     }
     // mdevctl definitions follow the devices, so they are planned once those are right.
     if steps.is_empty() {
         steps = definitions(layout, situation, tidy);
     }
-    let mut guards: Vec<String> = disturbed.into_iter().filter_map(|nodes| nodes.group.clone()).collect();
+    let mut guards: Vec<String> = disturbed
+        .into_iter()
+        .filter_map(|nodes| nodes.group.clone())
+        .collect();
     guards.sort();
     guards.dedup();
     (steps, guards)
@@ -84,7 +103,9 @@ pub fn towards(
 /// one may refuse to do.
 pub fn add_gpu_reset(steps: &mut Vec<Step>) {
     steps.retain(|step| !matches!(step, Step::DestroyMigInstance(_)));
-    let teardown = steps.iter().rposition(|step| matches!(step, Step::RemoveVgpu(_) | Step::DisableVfs));
+    let teardown = steps
+        .iter()
+        .rposition(|step| matches!(step, Step::RemoveVgpu(_) | Step::DisableVfs));
     steps.insert(teardown.map_or(0, |last| last + 1), Step::ResetGpu);
 }
 
@@ -95,7 +116,10 @@ fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
     let mut turns_on = !is_mixed && layout.mixed_size;
     if gpu.unread.mixed_size.is_some() && gpu.vgpus.is_empty() {
         // The mode may be either, so it is set before the first vGPU is made.
-        let has_mode = gpu.catalogue.as_ref().is_some_and(|catalogue| catalogue.mixes_sizes);
+        let has_mode = gpu
+            .catalogue
+            .as_ref()
+            .is_some_and(|catalogue| catalogue.mixes_sizes);
         let matters = has_mode && !layout.mig_mode && !layout.vgpus.is_empty();
         turns_off = matters && !layout.mixed_size;
         turns_on = matters && layout.mixed_size;
@@ -103,7 +127,9 @@ fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
     if turns_off {
         steps.push(Step::SetMixedSize { enabled: false });
     }
-    let unmet = layout.scheduler.filter(|wanted| !gpu.scheduler.is_some_and(|found| wanted.is_met_by(found)));
+    let unmet = layout
+        .scheduler
+        .filter(|wanted| !gpu.scheduler.is_some_and(|found| wanted.is_met_by(found)));
     steps.extend(unmet.map(Step::SetScheduler));
     if turns_on {
         steps.push(Step::SetMixedSize { enabled: true });
@@ -112,25 +138,36 @@ fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
 
 /// The driver gives a new vGPU the first free slot or MIG instance. Made from the lowest start
 /// upwards, each lands where planned or lower, and so never in the way of a later one.
-fn create_vgpus(steps: &mut Vec<Step>, to: &Arrangement, situation: &Situation<'_>, present: &Present<'_>) {
+fn create_vgpus(
+    steps: &mut Vec<Step>,
+    to: &Arrangement,
+    situation: &PlannerInput<'_>,
+    present: &Present<'_>,
+) {
     let mut vgpus: Vec<&Vgpu> = to.layout.vgpus.iter().collect();
     vgpus.sort_by_key(|vgpu| (vgpu.start.is_none(), vgpu.start));
     for vgpu in vgpus {
-        let staying =
-            present.occupants.iter().zip(&to.stays).find(|(o, stays)| **stays && same_device(&o.vgpu, vgpu));
+        let staying = present
+            .occupants
+            .iter()
+            .zip(&to.stays)
+            .find(|(o, stays)| **stays && same_device(&o.vgpu, vgpu));
         if staying.is_none() {
             steps.push(Step::CreateVgpu(situation.name(vgpu)));
         }
         let staying = staying.map(|(occupant, _)| occupant);
         if let Some(params) = pins::params_to_set(vgpu, staying, &to.layout, situation) {
-            steps.push(Step::SetParams { vgpu: situation.name(vgpu), params });
+            steps.push(Step::SetParams {
+                vgpu: situation.name(vgpu),
+                params,
+            });
         }
     }
 }
 
-fn definitions(layout: &Layout, situation: &Situation<'_>, tidy: bool) -> Vec<Step> {
+fn definitions(layout: &Layout, situation: &PlannerInput<'_>, tidy: bool) -> Vec<Step> {
     // Under vendor VFIO they are all that is left of the mdevs, should the host go back to them.
-    if situation.gpu.interface == Interface::Vfio && layout.vfs {
+    if situation.gpu.interface == VgpuInterface::Vfio && layout.vfs {
         return Vec::new();
     }
     let same_file = |a: &Vgpu, b: &Vgpu| a.uuid == b.uuid && a.parent == b.parent;
@@ -151,13 +188,18 @@ fn definitions(layout: &Layout, situation: &Situation<'_>, tidy: bool) -> Vec<St
         .map(|(old, _)| old)
         .filter(|old| !layout.vgpus.iter().any(|new| same_file(new, old)) && is_ours(old));
     let is_right = |new: &&Vgpu| {
-        defined
-            .iter()
-            .any(|(old, is_in_order)| same_file(old, new) && old.type_id == new.type_id && *is_in_order)
+        defined.iter().any(|(old, is_in_order)| {
+            same_file(old, new) && old.type_id == new.type_id && *is_in_order
+        })
     };
     let lacking = layout.vgpus.iter().filter(|new| !is_right(new));
     stale
-        .map(|old| Step::UndefineVgpu(VgpuName { uuid: Some(old.uuid), ..situation.name(old) }))
+        .map(|old| {
+            Step::UndefineVgpu(VgpuIdentity {
+                uuid: Some(old.uuid),
+                ..situation.name(old)
+            })
+        })
         .chain(lacking.map(|new| Step::DefineVgpu(situation.name(new))))
         .collect()
 }

@@ -1,30 +1,42 @@
 //! Decides whether a change of MIG mode may stay pending until the next reboot.
 
-use crate::model::{Step, VgpuWish};
+use crate::model::{Step, VgpuSpec};
 use crate::plan::present::Present;
-use crate::plan::{Goal, Plan, Situation};
+use crate::plan::{Plan, PlanGoal, PlannerInput};
 
 impl Plan {
     /// A pending change stays while it is wanted and would cost nobody a device. Otherwise the GPU would come up in
     /// the wrong mode, and could leave it only by another reboot.
-    pub fn cancel_unwanted_mode_change(&mut self, goal: Goal<'_>, situation: &Situation<'_>) {
+    pub fn cancel_unwanted_mode_change(
+        &mut self,
+        goal: PlanGoal<'_>,
+        situation: &PlannerInput<'_>,
+    ) {
         let gpu = situation.gpu;
-        if !gpu.mig_change_pending || self.steps.iter().any(|step| matches!(step, Step::SetMigMode { .. })) {
+        if !gpu.mig_change_pending
+            || self
+                .steps
+                .iter()
+                .any(|step| matches!(step, Step::SetMigMode { .. }))
+        {
             return;
         }
         let present = Present::of(situation);
         let is_in_use = !gpu.processes.is_empty()
-            || present.occupants.iter().any(|occupant| occupant.busy && !occupant.usage.settling);
+            || present
+                .occupants
+                .iter()
+                .any(|occupant| occupant.busy && !occupant.usage.settling);
         let is_unwanted = match goal {
-            Goal::Wish(wish) => match &wish.vgpus.value {
+            PlanGoal::Wish(wish) => match &wish.vgpus.value {
                 // An empty GPU of a pool may have either mode.
-                VgpuWish::Pooled(cut) => {
+                VgpuSpec::Pooled(cut) => {
                     cut.mps || !cut.layout.vgpus.is_empty() || !cut.layout.mig_instances.is_empty()
                 }
                 _ => true,
             },
-            Goal::Empty => true,
-            Goal::Hold | Goal::Reset | Goal::Recover | Goal::Salvage(_) => false,
+            PlanGoal::Empty => true,
+            PlanGoal::Hold | PlanGoal::Reset | PlanGoal::Recover | PlanGoal::Salvage(_) => false,
         };
         if is_in_use || is_unwanted {
             self.steps.insert(0, Step::CancelMigModeChange);

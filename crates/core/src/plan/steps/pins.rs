@@ -7,13 +7,16 @@
 
 use uuid::Uuid;
 
-use crate::model::{Defined, Layout, LiveVgpu, Params, PciAddress, Vgpu};
-use crate::plan::Situation;
+use crate::model::{Layout, LiveVgpu, MdevctlDefinition, PciAddress, Vgpu, VgpuParams};
+use crate::plan::PlannerInput;
 use crate::plan::present::Occupant;
 
 /// Whether the config has asked for the vGPU's pin, which is then on record.
-fn is_asked_for(parent: PciAddress, uuid: Option<Uuid>, situation: &Situation<'_>) -> bool {
-    let layouts = situation.record.iter().flat_map(|record| record.pending.iter().chain([&record.applied]));
+fn is_asked_for(parent: PciAddress, uuid: Option<Uuid>, situation: &PlannerInput<'_>) -> bool {
+    let layouts = situation
+        .record
+        .iter()
+        .flat_map(|record| record.pending.iter().chain([&record.applied]));
     layouts.flat_map(|layout| &layout.vgpus).any(|vgpu| {
         let is_it = vgpu.parent == parent && uuid.is_none_or(|uuid| uuid == vgpu.uuid);
         is_it && vgpu.params.has_pin()
@@ -21,20 +24,40 @@ fn is_asked_for(parent: PciAddress, uuid: Option<Uuid>, situation: &Situation<'_
 }
 
 /// Gives the parameters of a live vGPU without the pin. One that the config has asked for stays.
-pub fn without_pin(params: Params, live: &LiveVgpu, situation: &Situation<'_>) -> Params {
-    let is_ours = situation.gpu.assigns_slots_late && !is_asked_for(live.parent, live.uuid, situation);
-    if is_ours { params.without_pin() } else { params }
+pub fn without_pin(
+    params: VgpuParams,
+    live: &LiveVgpu,
+    situation: &PlannerInput<'_>,
+) -> VgpuParams {
+    let is_ours =
+        situation.gpu.assigns_slots_late && !is_asked_for(live.parent, live.uuid, situation);
+    if is_ours {
+        params.without_pin()
+    } else {
+        params
+    }
 }
 
 /// Gives the parameters of a definition likewise. Its pin may be left from an earlier driver.
-pub fn defined_without_pin(defined: &Defined, situation: &Situation<'_>) -> Params {
+pub fn defined_without_pin(
+    defined: &MdevctlDefinition,
+    situation: &PlannerInput<'_>,
+) -> VgpuParams {
     let params = defined.params.clone();
-    if is_asked_for(defined.parent, Some(defined.uuid), situation) { params } else { params.without_pin() }
+    if is_asked_for(defined.parent, Some(defined.uuid), situation) {
+        params
+    } else {
+        params.without_pin()
+    }
 }
 
 /// Whether an mdev that was started from this definition would be pinned as the live one is.
-pub fn is_definition_current(defined: &Defined, situation: &Situation<'_>) -> bool {
-    let live = situation.gpu.vgpus.iter().find(|live| live.uuid == Some(defined.uuid));
+pub fn is_definition_current(defined: &MdevctlDefinition, situation: &PlannerInput<'_>) -> bool {
+    let live = situation
+        .gpu
+        .vgpus
+        .iter()
+        .find(|live| live.uuid == Some(defined.uuid));
     match live.and_then(|live| live.params.as_ref()) {
         Some(params) if params.has_pin() => *params == defined.params,
         Some(_) => !defined.params.has_pin(),
@@ -43,7 +66,7 @@ pub fn is_definition_current(defined: &Defined, situation: &Situation<'_>) -> bo
 }
 
 /// The slot that parameters from the config name, where that decides the slot.
-pub fn asked_slot(params: Option<&Params>, situation: &Situation<'_>) -> Option<u32> {
+pub fn asked_slot(params: Option<&VgpuParams>, situation: &PlannerInput<'_>) -> Option<u32> {
     if !situation.gpu.assigns_slots_late {
         return None;
     }
@@ -52,7 +75,7 @@ pub fn asked_slot(params: Option<&Params>, situation: &Situation<'_>) -> Option<
 
 /// Whether a new pin can give a vGPU another slot. It holds none until its guest starts, and only a slot that the
 /// config has named must stay.
-pub fn is_movable(occupant: &Occupant<'_>, situation: &Situation<'_>) -> bool {
+pub fn is_movable(occupant: &Occupant<'_>, situation: &PlannerInput<'_>) -> bool {
     let has_named_slot = occupant.vgpu.start.is_some() && occupant.vgpu.params.has_pin();
     situation.gpu.assigns_slots_late && !occupant.usage.is_running() && !has_named_slot
 }
@@ -62,14 +85,17 @@ pub fn params_to_set(
     vgpu: &Vgpu,
     staying: Option<&Occupant<'_>>,
     layout: &Layout,
-    situation: &Situation<'_>,
-) -> Option<Params> {
+    situation: &PlannerInput<'_>,
+) -> Option<VgpuParams> {
     let mut params = vgpu.params.clone();
     if situation.gpu.assigns_slots_late
         && layout.mixed_size
         && let Some(start) = vgpu.start
     {
-        params.0.entry(LiveVgpu::SLOT_PARAM.to_owned()).or_insert_with(|| start.to_string());
+        params
+            .0
+            .entry(LiveVgpu::SLOT_PARAM.to_owned())
+            .or_insert_with(|| start.to_string());
     }
     let is_right = match staying {
         None => params.is_empty(),
@@ -84,11 +110,12 @@ pub fn params_to_set(
 
 /// Whether the layout could refuse a guest: the slots to pin its vGPUs to are not known, or the config pins one
 /// where it does not fit.
-pub fn may_refuse_a_guest(layout: &Layout, situation: &Situation<'_>) -> bool {
+pub fn may_refuse_a_guest(layout: &Layout, situation: &PlannerInput<'_>) -> bool {
     let is_safe = |vgpu: &Vgpu| {
         let kind = situation.catalogue().vgpu_type(&vgpu.type_id);
         let asked = asked_slot(Some(&vgpu.params), situation);
-        kind.is_some_and(|kind| !kind.slots.is_empty()) && asked.is_none_or(|slot| vgpu.start == Some(slot))
+        kind.is_some_and(|kind| !kind.slots.is_empty())
+            && asked.is_none_or(|slot| vgpu.start == Some(slot))
     };
     situation.gpu.assigns_slots_late && layout.mixed_size && !layout.vgpus.iter().all(is_safe)
 }

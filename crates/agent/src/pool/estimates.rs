@@ -6,25 +6,25 @@
 use std::collections::BTreeMap;
 
 use rpds::RedBlackTreeMapSync;
-use vgpuctl_core::model::{Name, Phase, Time};
-use vgpuctl_core::schedule::{Forecast, Prospect, Queue};
+use vgpuctl_core::model::{Name, RequestState, Time};
+use vgpuctl_core::schedule::{QueueForecast, RemainingQueue, StartEstimate};
 
-use super::stock::Wants;
-use super::{Book, Sight, Stock};
+use super::inventory::DemandCache;
+use super::{PoolContext, PoolInventory, PoolState};
 
 /// A pass over so few requests is quick enough to wait for, and it moves those behind the newcomer as well.
 const SHORT_QUEUE: usize = 256;
 
 #[derive(Clone, Default)]
-pub struct Outlook {
-    prospects: RedBlackTreeMapSync<u64, Prospect>,
+pub struct StartEstimates {
+    prospects: RedBlackTreeMapSync<u64, StartEstimate>,
     next_starts: BTreeMap<Name, Time>,
     /// A newcomer has gone ahead of others, whose prospects only a pass can bring up to date.
     pub needs_pass: bool,
 }
 
-impl Outlook {
-    pub fn get(&self, id: u64) -> Option<&Prospect> {
+impl StartEstimates {
+    pub fn get(&self, id: u64) -> Option<&StartEstimate> {
         self.prospects.get(&id)
     }
 
@@ -32,7 +32,7 @@ impl Outlook {
         self.next_starts.get(pool).copied()
     }
 
-    fn insert(&mut self, pool: &Name, id: u64, prospect: Prospect) {
+    fn insert(&mut self, pool: &Name, id: u64, prospect: StartEstimate) {
         if let Some(start) = prospect.start {
             let next = self.next_starts.entry(pool.clone()).or_insert(start);
             *next = start.min(*next);
@@ -42,22 +42,22 @@ impl Outlook {
 }
 
 /// Where the last pass left off. It holds only while nothing but new requests has changed the book.
-pub struct Forecasts {
-    pools: BTreeMap<Name, (Forecast, Wants)>,
+pub struct QueueForecasts {
+    pools: BTreeMap<Name, (QueueForecast, DemandCache)>,
     last_id: u64,
 }
 
-impl Forecasts {
+impl QueueForecasts {
     /// `last_id` is that of the newest request that the pass has seen.
-    pub fn of(queues: Vec<(Name, Queue)>, last_id: u64) -> (Self, Outlook) {
-        let mut outlook = Outlook::default();
+    pub fn of(queues: Vec<(Name, RemainingQueue)>, last_id: u64) -> (Self, StartEstimates) {
+        let mut outlook = StartEstimates::default();
         let mut pools = BTreeMap::new();
         for (pool, queue) in queues {
             let (forecast, prospects) = queue.forecast();
             for (id, prospect) in prospects {
                 outlook.insert(&pool, id, prospect);
             }
-            pools.insert(pool, (forecast, Wants::default()));
+            pools.insert(pool, (forecast, DemandCache::default()));
         }
         (Self { pools, last_id }, outlook)
     }
@@ -65,20 +65,26 @@ impl Forecasts {
     /// Adds the requests that have come since. It gives `None` at one that a pass has to decide.
     pub fn add_newcomers(
         &mut self,
-        outlook: &mut Outlook,
-        book: &Book,
-        sight: &Sight,
+        outlook: &mut StartEstimates,
+        book: &PoolState,
+        sight: &PoolContext,
         now: Time,
     ) -> Option<()> {
         let overdue_owners = book.overdue_owners(now);
-        for request in book.requests.table.values_from(self.last_id.saturating_add(1)) {
+        for request in book
+            .requests
+            .table
+            .values_from(self.last_id.saturating_add(1))
+        {
             let pool = sight.pools.iter().find(|pool| pool.name == request.pool)?;
             let (forecast, wants) = self.pools.get_mut(&pool.name)?;
             let is_last = forecast.would_be_last(request.terms.priority);
-            if !is_last && book.requests.count_in(&pool.name, Phase::Queued) <= SHORT_QUEUE {
+            if !is_last && book.requests.count_in(&pool.name, RequestState::Queued) <= SHORT_QUEUE {
                 return None;
             }
-            let want = wants.get(&request.ask, || Stock::of(pool, book, sight).want(&request.ask));
+            let want = wants.get(&request.ask, || {
+                PoolInventory::of(pool, book, sight).want(&request.ask)
+            });
             let prospect = forecast.add(&request.as_waiting(pool, want, &overdue_owners), now)?;
             outlook.insert(&pool.name, request.id, prospect);
             outlook.needs_pass |= !is_last;

@@ -3,10 +3,10 @@
 use rpds::RedBlackTreeSetSync;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use vgpuctl_core::model::{Code, Problem};
+use vgpuctl_core::model::{Problem, ProblemCode};
 
-use super::Book;
-use super::table::Table;
+use super::PoolState;
+use super::tracking_map::ChangeTrackingMap;
 
 /// A host remembers so many keys, the latest.
 const KEPT: usize = 20_000;
@@ -21,7 +21,7 @@ pub struct IdempotencyKey {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Receipt {
+pub struct IdempotencyRecord {
     pub key: Uuid,
     call: Uuid,
     /// This is the request's id, or the partition's serial number.
@@ -30,13 +30,13 @@ pub struct Receipt {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Receipts {
-    pub(super) table: Table<Uuid, Receipt>,
+pub struct IdempotencyRecords {
+    pub(super) table: ChangeTrackingMap<Uuid, IdempotencyRecord>,
     by_age: RedBlackTreeSetSync<(u64, Uuid)>,
 }
 
-impl Receipts {
-    pub(super) fn insert(&mut self, receipt: Receipt) {
+impl IdempotencyRecords {
+    pub(super) fn insert(&mut self, receipt: IdempotencyRecord) {
         self.by_age.insert_mut((receipt.commit, receipt.key));
         self.table.insert(receipt.key, receipt);
         while self.by_age.size() > KEPT
@@ -50,10 +50,14 @@ impl Receipts {
 
 pub fn key_reused() -> Problem {
     let message = "this idempotency key has been used for a different call";
-    Problem::invalid(Code::KeyReused, message, "send the same call again, or use a new key")
+    Problem::invalid(
+        ProblemCode::KeyReused,
+        message,
+        "send the same call again, or use a new key",
+    )
 }
 
-impl Book {
+impl PoolState {
     /// Runs `create` unless the key has been used, and gives the number of what was created under it.
     pub fn create_once(
         &mut self,
@@ -66,7 +70,7 @@ impl Book {
             Some(_) => Err(vec![key_reused()]),
             None => {
                 let created = create(self)?;
-                self.receipts.insert(Receipt {
+                self.receipts.insert(IdempotencyRecord {
                     key: key.id,
                     call: key.call,
                     created,

@@ -6,21 +6,23 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use uuid::Uuid;
-use vgpuctl_core::model::{Code, Kind, Means, Name, PciAddress, Problem, Ticket, Time};
+use vgpuctl_core::model::{
+    Name, PciAddress, Problem, ProblemCode, ProblemKind, ShareMechanism, ShareMount, Time,
+};
 use vgpuctl_core::paths;
 use vgpuctl_host::{Host, cgroup, containers, cuda, files, mps};
 
-use super::cdi::{self, Parcel};
+use super::cdi::{self, CdiSpec};
 use super::{Share, percent_limit};
-use crate::pool::{Book, Device, Form, Partition, Sight, Stage};
+use crate::pool::{DeviceForm, DeviceStage, Partition, PoolContext, PoolDevice, PoolState};
 
 const MPS_RETRY: Duration = Duration::from_secs(30);
 const PODMAN: [&str; 2] = ["/usr/bin/podman", "/usr/local/bin/podman"];
 
-pub type Deliveries = BTreeMap<Uuid, Result<Means, Problem>>;
+pub type PublishedShares = BTreeMap<Uuid, Result<ShareMechanism, Problem>>;
 
 #[derive(Default)]
-pub struct Courier {
+pub struct CdiPublisher {
     /// When MPS last failed to start on a GPU, on the host's clock.
     failures: BTreeMap<PciAddress, (Duration, Problem)>,
     /// Those that are no one share's.
@@ -28,10 +30,10 @@ pub struct Courier {
 }
 
 /// One pass over the shares.
-struct Round<'a> {
+struct PublishPass<'a> {
     host: &'a Host,
-    book: &'a Book,
-    sight: &'a Sight,
+    book: &'a PoolState,
+    sight: &'a PoolContext,
     /// The card of each GPU on which MPS is up.
     mps: BTreeMap<PciAddress, Result<Name, Problem>>,
     written: BTreeSet<PathBuf>,
@@ -39,7 +41,7 @@ struct Round<'a> {
     copy_failure: Option<Problem>,
 }
 
-impl Courier {
+impl CdiPublisher {
     /// Something may be left to stop or to withdraw, even if the book has nothing.
     pub fn has_traces(host: &Host) -> bool {
         let copies = files::list(&host.root.path(cdi::STATIC_DIR)).unwrap_or_default();
@@ -48,45 +50,83 @@ impl Courier {
             || copies.iter().any(|path| has_prefix(path, cdi::FILE_PREFIX))
     }
 
-    pub fn deliver(&mut self, host: &Host, book: &Book, sight: &Sight, now: Time) -> Deliveries {
+    pub fn deliver(
+        &mut self,
+        host: &Host,
+        book: &PoolState,
+        sight: &PoolContext,
+        now: Time,
+    ) -> PublishedShares {
         self.problems.clear();
         // The driver may be on its way out. What has been handed out stays, and nobody vouches for it.
-        if sight.report.observed.paused || book.shares().next().is_none() && !Self::has_traces(host) {
-            return Deliveries::new();
+        if sight.report.observed.paused || book.shares().next().is_none() && !Self::has_traces(host)
+        {
+            return PublishedShares::new();
         }
-        let is_ready = |device: &Device| {
-            let is_ours =
-                sight.found(device.gpu).is_some_and(|found| found.observed.is_pooled && !found.hangs());
-            device.stage == Stage::Made && device.fault.is_none() && is_ours && sight.exists(device)
+        let is_ready = |device: &PoolDevice| {
+            let is_ours = sight
+                .found(device.gpu)
+                .is_some_and(|found| found.observed.is_pooled && !found.hangs());
+            device.stage == DeviceStage::Made
+                && device.fault.is_none()
+                && is_ours
+                && sight.exists(device)
         };
-        let ready: Vec<_> = book.shares().filter(|(_, _, device)| is_ready(device)).collect();
+        let ready: Vec<_> = book
+            .shares()
+            .filter(|(_, _, device)| is_ready(device))
+            .collect();
         let wanted: BTreeSet<PciAddress> = ready
             .iter()
-            .filter(|(_, _, device)| device.form == Form::Mps)
+            .filter(|(_, _, device)| device.form == DeviceForm::Mps)
             .map(|(_, _, device)| device.gpu)
             .collect();
-        let mps = wanted.into_iter().map(|gpu| (gpu, self.keep_up(host, sight, gpu))).collect();
-        let mut round = Round { host, book, sight, mps, written: BTreeSet::new(), copy_failure: None };
-        let (overdue, ready): (Vec<_>, Vec<_>) =
-            ready.into_iter().partition(|(_, share, _)| share.is_past_its_deadline(now));
-        let mut deliveries: Deliveries = ready
+        let mps = wanted
+            .into_iter()
+            .map(|gpu| (gpu, self.keep_up(host, sight, gpu)))
+            .collect();
+        let mut round = PublishPass {
+            host,
+            book,
+            sight,
+            mps,
+            written: BTreeSet::new(),
+            copy_failure: None,
+        };
+        let (overdue, ready): (Vec<_>, Vec<_>) = ready
+            .into_iter()
+            .partition(|(_, share, _)| share.is_past_its_deadline(now));
+        let mut deliveries: PublishedShares = ready
             .into_iter()
             .map(|(own, share, device)| (device.uuid, round.deliver(own, share, device)))
             .collect();
         deliveries.extend(
-            overdue.iter().map(|(own, _, device)| (device.uuid, Err(super::overdue_warning(&own.name)))),
+            overdue
+                .iter()
+                .map(|(own, _, device)| (device.uuid, Err(super::overdue_warning(&own.name)))),
         );
         self.problems.extend(round.withdraw_the_rest());
-        self.problems.extend(round.copy_failure.map(|failure| failure.with_kind(Kind::Warning)));
+        self.problems.extend(
+            round
+                .copy_failure
+                .map(|failure| failure.with_kind(ProblemKind::Warning)),
+        );
         self.stop_unneeded(host, book, sight);
         deliveries
     }
 
-    fn keep_up(&mut self, host: &Host, sight: &Sight, gpu: PciAddress) -> Result<Name, Problem> {
-        let card = sight.gpu(gpu).and_then(|own| own.serial.as_ref()?.parse().ok());
+    fn keep_up(
+        &mut self,
+        host: &Host,
+        sight: &PoolContext,
+        gpu: PciAddress,
+    ) -> Result<Name, Problem> {
+        let card = sight
+            .gpu(gpu)
+            .and_then(|own| own.serial.as_ref()?.parse().ok());
         let card: Name = card.ok_or_else(|| {
             Problem::failed(
-                Code::MpsDown,
+                ProblemCode::MpsDown,
                 format!("the driver gives {gpu} no UUID to run MPS by"),
                 "check that `nvidia-smi -L` works",
             )
@@ -96,9 +136,11 @@ impl Courier {
             return Ok(card);
         }
         let recent = failure.filter(|(when, _)| now < *when + MPS_RETRY);
-        let Some((when, problem)) =
-            recent.or_else(|| mps::start(host, gpu, &card).err().map(|problem| (now, problem)))
-        else {
+        let Some((when, problem)) = recent.or_else(|| {
+            mps::start(host, gpu, &card)
+                .err()
+                .map(|problem| (now, problem))
+        }) else {
             return Ok(card);
         };
         self.failures.insert(gpu, (when, problem.clone()));
@@ -106,14 +148,26 @@ impl Courier {
     }
 
     /// Stopping MPS would end its clients' work, so any container keeps it, even one whose share is forgotten.
-    fn stop_unneeded(&mut self, host: &Host, book: &Book, sight: &Sight) {
-        let has_share =
-            |gpu| book.shares().any(|(_, _, device)| (device.gpu, device.form) == (gpu, Form::Mps));
-        let has_container =
-            |gpu| sight.report.observed.usage.containers.iter().any(|own| own.ticket.gpu == gpu);
+    fn stop_unneeded(&mut self, host: &Host, book: &PoolState, sight: &PoolContext) {
+        let has_share = |gpu| {
+            book.shares()
+                .any(|(_, _, device)| (device.gpu, device.form) == (gpu, DeviceForm::Mps))
+        };
+        let has_container = |gpu| {
+            sight
+                .report
+                .observed
+                .usage
+                .containers
+                .iter()
+                .any(|own| own.ticket.gpu == gpu)
+        };
         // MPS has its GPU open, which would keep a failed one from being reset.
         let is_needed = |gpu| has_share(gpu) && sight.failure(gpu).is_none() || has_container(gpu);
-        for gpu in mps::started(host).into_iter().filter(|gpu| !is_needed(*gpu)) {
+        for gpu in mps::started(host)
+            .into_iter()
+            .filter(|gpu| !is_needed(*gpu))
+        {
             // Its passes are gone by now, so this scan misses none.
             let scan = containers::scan(host);
             if scan.error.is_none() && scan.containers.iter().all(|own| own.ticket.gpu != gpu) {
@@ -127,7 +181,10 @@ impl Courier {
 /// After an upgrade the kernel adds a word to it.
 fn own_path() -> String {
     let path = std::env::current_exe().ok();
-    let path = path.as_deref().and_then(Path::to_str).unwrap_or("/usr/bin/vgpuctl");
+    let path = path
+        .as_deref()
+        .and_then(Path::to_str)
+        .unwrap_or("/usr/bin/vgpuctl");
     path.trim_end_matches(" (deleted)").to_owned()
 }
 
@@ -135,24 +192,50 @@ fn has_prefix(path: &Path, prefix: &str) -> bool {
     files::name_as(path).is_some_and(|name: String| name.starts_with(prefix))
 }
 
-impl Round<'_> {
-    fn deliver(&mut self, partition: &Partition, share: &Share, device: &Device) -> Result<Means, Problem> {
+impl PublishPass<'_> {
+    fn deliver(
+        &mut self,
+        partition: &Partition,
+        share: &Share,
+        device: &PoolDevice,
+    ) -> Result<ShareMechanism, Problem> {
         let (host, gpu) = (self.host, device.gpu);
         let unseen = || {
-            Problem::failed(Code::DriverNotReady, format!("the driver of {gpu} is not ready"), "wait for it")
+            Problem::failed(
+                ProblemCode::DriverNotReady,
+                format!("the driver of {gpu} is not ready"),
+                "wait for it",
+            )
         };
-        let minor = self.sight.gpu(gpu).and_then(|own| own.cuda).ok_or_else(unseen)?.minor;
-        let userland = self.sight.userland.as_ref().ok_or_else(unseen)?.as_ref().map_err(Problem::clone)?;
-        let (instance, mps) = match self.mps.get(&gpu).filter(|_| device.form == Form::Mps) {
+        let minor = self
+            .sight
+            .gpu(gpu)
+            .and_then(|own| own.cuda)
+            .ok_or_else(unseen)?
+            .minor;
+        let userland = self
+            .sight
+            .userland
+            .as_ref()
+            .ok_or_else(unseen)?
+            .as_ref()
+            .map_err(Problem::clone)?;
+        let (instance, mps) = match self
+            .mps
+            .get(&gpu)
+            .filter(|_| device.form == DeviceForm::Mps)
+        {
             Some(card) => (None, Some(card.clone()?)),
             None => {
-                let ids =
-                    self.sight.instance(device).and_then(|live| Some((live.id, *live.compute_ids.first()?)));
+                let ids = self
+                    .sight
+                    .instance(device)
+                    .and_then(|live| Some((live.id, *live.compute_ids.first()?)));
                 (Some(ids.ok_or_else(unseen)?), None)
             }
         };
         let nodes = cuda::device_nodes(host, minor, instance)?;
-        let ticket = Ticket {
+        let ticket = ShareMount {
             gpu,
             start: device.start,
             uuid: device.uuid,
@@ -162,7 +245,7 @@ impl Round<'_> {
         let caps_memory = mps.is_some() && cgroup::region(host, gpu).is_some();
         let capability = instance.map(|ids| cuda::capability_file(minor, ids));
         let name = &partition.name;
-        let parcel = Parcel {
+        let parcel = CdiSpec {
             partition,
             share,
             ticket,
@@ -175,7 +258,12 @@ impl Round<'_> {
             caps_memory,
         };
         let spec = format!("{:#}\n", parcel.spec());
-        let pass_dir = containers::issue(&host.root, &pass, partition.owner.uid(), &format!("{name}\n"))?;
+        let pass_dir = containers::issue(
+            &host.root,
+            &pass,
+            partition.owner.uid(),
+            &format!("{name}\n"),
+        )?;
         self.written.insert(pass_dir);
         self.write(&cdi::path(cdi::DIR, name), &spec)?;
         // The copy outlasts a reboot, but starts no container until its pass is back.
@@ -185,16 +273,20 @@ impl Round<'_> {
             self.copy_failure = Some(failure);
         }
         Ok(match mps {
-            None => Means::Mig,
-            Some(_) if caps_memory => Means::MpsCgroup,
-            Some(_) => Means::Mps,
+            None => ShareMechanism::Mig,
+            Some(_) if caps_memory => ShareMechanism::MpsCgroup,
+            Some(_) => ShareMechanism::Mps,
         })
     }
 
     fn write(&mut self, path: &str, text: &str) -> Result<(), Problem> {
         let path = self.host.root.path(path);
-        if files::read(&path, text.len() as u64).ok().is_none_or(|old| old != text.as_bytes()) {
-            files::replace(&path, text.as_bytes()).map_err(|error| files::cannot_write(&path, &error))?;
+        if files::read(&path, text.len() as u64)
+            .ok()
+            .is_none_or(|old| old != text.as_bytes())
+        {
+            files::replace(&path, text.as_bytes())
+                .map_err(|error| files::cannot_write(&path, &error))?;
         }
         self.written.insert(path);
         Ok(())
@@ -205,11 +297,19 @@ impl Round<'_> {
         let mut problems = Vec::new();
         for dir in [cdi::DIR, cdi::STATIC_DIR] {
             let dir = self.host.root.path(dir);
-            let is_stale =
-                |path: &&PathBuf| !self.written.contains(*path) && has_prefix(path, cdi::FILE_PREFIX);
-            let withdrawn = files::list(&dir)
-                .and_then(|all| all.iter().filter(is_stale).try_for_each(|path| files::remove(path)));
-            problems.extend(withdrawn.err().map(|error| files::cannot_write(&dir, &error)));
+            let is_stale = |path: &&PathBuf| {
+                !self.written.contains(*path) && has_prefix(path, cdi::FILE_PREFIX)
+            };
+            let withdrawn = files::list(&dir).and_then(|all| {
+                all.iter()
+                    .filter(is_stale)
+                    .try_for_each(|path| files::remove(path))
+            });
+            problems.extend(
+                withdrawn
+                    .err()
+                    .map(|error| files::cannot_write(&dir, &error)),
+            );
         }
         let root = &self.host.root;
         if let Err(error) = containers::withdraw_where(root, |pass| !self.written.contains(pass)) {

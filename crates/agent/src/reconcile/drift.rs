@@ -7,60 +7,62 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Code, Gpu, Kind, Part, PciAddress, Problem, State, Step, UseKind};
+use vgpuctl_core::model::{
+    Gpu, GpuPart, GpuState, PciAddress, Problem, ProblemCode, ProblemKind, Step, UseKind,
+};
 use vgpuctl_host::Host;
 
-use super::memory::{self, Asked};
-use super::{GpuReport, Intent, Progress, Report, Request, run};
+use super::boot_notes::{self, AppliedConfig};
+use super::{GpuReport, ProgressCallback, RunMode, RunReport, RunRequest, run};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(15 * 60);
 
 /// For each GPU, the parts that a pool has taken back.
-pub type Spent = BTreeMap<PciAddress, BTreeSet<Part>>;
+pub type ReleasedParts = BTreeMap<PciAddress, BTreeSet<GpuPart>>;
 
 /// The limits on a run that nobody asked for.
 #[derive(Clone, Debug, Default)]
-pub struct Unasked {
+pub struct RepairPolicy {
     /// Wait for a driver that is still loading.
     pub patient: bool,
-    gpus: BTreeMap<PciAddress, Leeway>,
-    others: Leeway,
+    gpus: BTreeMap<PciAddress, GpuRepairPolicy>,
+    others: GpuRepairPolicy,
 }
 
-impl Unasked {
-    pub(super) fn leeway(&self, gpu: PciAddress) -> &Leeway {
+impl RepairPolicy {
+    pub(super) fn leeway(&self, gpu: PciAddress) -> &GpuRepairPolicy {
         self.gpus.get(&gpu).unwrap_or(&self.others)
     }
 }
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Leeway {
+pub(super) struct GpuRepairPolicy {
     /// Idle for `[daemon] settle`. Nothing else that is live may be removed.
-    pub settled: BTreeSet<Part>,
+    pub settled: BTreeSet<GpuPart>,
     /// Seen within `[daemon] settle`, and so still to be kept if it has vanished.
-    pub recent: BTreeSet<Part>,
+    pub recent: BTreeSet<GpuPart>,
     /// A pool has taken these back, so they need not settle.
-    pub spent: BTreeSet<Part>,
+    pub spent: BTreeSet<GpuPart>,
     /// The wanted layout waits for an `apply`.
     pub holds: bool,
     /// If it has no record now, `unmanage` took that away.
     pub was_managed: bool,
     /// It is not to be tried again yet.
-    pub resting: Option<Failure>,
+    pub resting: Option<FailedAttempt>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Failure {
+pub(super) struct FailedAttempt {
     /// A GPU that no longer looks like this deserves another try at once.
-    pub outline: Outline,
+    pub outline: GpuFingerprint,
     /// Kept here too, since a full `/run` takes no note of them.
     pub causes: Vec<Problem>,
 }
 
 /// Enough of a GPU to tell that something has happened to it, such as its driver arriving.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Outline {
+pub(super) struct GpuFingerprint {
     driver: Option<String>,
     is_driver_loaded: bool,
     unbind_locked: bool,
@@ -72,7 +74,7 @@ pub(super) struct Outline {
     vgpus: usize,
 }
 
-impl Outline {
+impl GpuFingerprint {
     pub fn of(gpu: &Gpu) -> Self {
         Self {
             driver: gpu.driver.clone(),
@@ -80,7 +82,10 @@ impl Outline {
             unbind_locked: gpu.unbind_locked,
             is_blind: gpu.blind.is_some(),
             mig_mode: gpu.mig_mode,
-            types: gpu.catalogue.as_ref().map_or(0, |catalogue| catalogue.types.len()),
+            types: gpu
+                .catalogue
+                .as_ref()
+                .map_or(0, |catalogue| catalogue.types.len()),
             ready_vfs: gpu.vfs.iter().filter(|vf| vf.ready).count(),
             mig_instances: gpu.mig_instances.len(),
             vgpus: gpu.vgpus.len(),
@@ -89,9 +94,9 @@ impl Outline {
 }
 
 #[derive(Default)]
-struct Watched {
+struct GpuDriftState {
     /// When each part was first seen idle. `None` while it is busy.
-    idle_since: BTreeMap<Part, Option<Duration>>,
+    idle_since: BTreeMap<GpuPart, Option<Duration>>,
     /// A change of it was blocked, or was undone after it had removed something.
     unfinished: bool,
     was_managed: bool,
@@ -99,29 +104,44 @@ struct Watched {
     settling: bool,
 
     failures: u32,
-    retry: Option<(Duration, Failure)>,
+    retry: Option<(Duration, FailedAttempt)>,
 }
 
-pub struct Vigil {
+pub struct DriftController {
     host: Host,
     config: Config,
     /// Starting counts as asking, and that run has yet to be made.
     owes_start: bool,
     /// The GPUs that have been asked to follow this config, if not all have.
     only: Option<BTreeSet<PciAddress>>,
-    gpus: BTreeMap<PciAddress, Watched>,
+    gpus: BTreeMap<PciAddress, GpuDriftState>,
 }
 
-impl Vigil {
+impl DriftController {
     /// A restart with the config that was already applied, as after a crash or an upgrade, asks for nothing.
     pub fn new(host: Host, config: Config) -> Self {
-        let earlier = memory::asked(&host.root, config.digest);
-        let mut gpus: BTreeMap<PciAddress, Watched> = BTreeMap::new();
-        if let Some(Asked { unfinished, managed, .. }) = &earlier {
-            unfinished.iter().for_each(|gpu| gpus.entry(*gpu).or_default().unfinished = true);
-            managed.iter().for_each(|gpu| gpus.entry(*gpu).or_default().was_managed = true);
+        let earlier = boot_notes::asked(&host.root, config.digest);
+        let mut gpus: BTreeMap<PciAddress, GpuDriftState> = BTreeMap::new();
+        if let Some(AppliedConfig {
+            unfinished,
+            managed,
+            ..
+        }) = &earlier
+        {
+            unfinished
+                .iter()
+                .for_each(|gpu| gpus.entry(*gpu).or_default().unfinished = true);
+            managed
+                .iter()
+                .for_each(|gpu| gpus.entry(*gpu).or_default().was_managed = true);
         }
-        Self { host, config, owes_start: earlier.is_none(), only: None, gpus }
+        Self {
+            host,
+            config,
+            owes_start: earlier.is_none(),
+            only: None,
+            gpus,
+        }
     }
 
     pub fn config(&self) -> &Config {
@@ -129,8 +149,13 @@ impl Vigil {
     }
 
     /// An `apply` or a reload.
-    pub fn apply(&mut self, config: Config, request: &Request, progress: Progress<'_>) -> Report {
-        memory::note_asked(&self.host.root, None);
+    pub fn apply(
+        &mut self,
+        config: Config,
+        request: &RunRequest,
+        progress: ProgressCallback<'_>,
+    ) -> RunReport {
+        boot_notes::note_asked(&self.host.root, None);
         let report = run(&self.host, &config, request, progress);
         if !report.observed.paused {
             if request.gpus.is_empty() {
@@ -138,7 +163,9 @@ impl Vigil {
             } else if self.owes_start || config.digest != self.config.digest {
                 self.only = Some(BTreeSet::new());
             }
-            self.only.iter_mut().for_each(|only| only.extend(&request.gpus));
+            self.only
+                .iter_mut()
+                .for_each(|only| only.extend(&request.gpus));
             (self.config, self.owes_start) = (config, false);
         }
         self.learn(&report, true);
@@ -146,23 +173,36 @@ impl Vigil {
     }
 
     /// It asks for its own GPUs alone, even if it is killed and the daemon starts again.
-    pub fn apply_for_job(&mut self, request: &Request, progress: Progress<'_>) -> Report {
+    pub fn apply_for_job(
+        &mut self,
+        request: &RunRequest,
+        progress: ProgressCallback<'_>,
+    ) -> RunReport {
         let report = run(&self.host, &self.config, request, progress);
-        self.only.iter_mut().filter(|_| !report.observed.paused).for_each(|only| only.extend(&request.gpus));
+        self.only
+            .iter_mut()
+            .filter(|_| !report.observed.paused)
+            .for_each(|only| only.extend(&request.gpus));
         self.learn(&report, true);
         report
     }
 
     /// A run that nobody asked for. With `afresh` it waits for the driver, and forgets past failures.
-    pub fn repair(&mut self, afresh: bool, progress: Progress<'_>) -> Report {
-        let request = Request { intent: Intent::Apply, ..Request::default() };
+    pub fn repair(&mut self, afresh: bool, progress: ProgressCallback<'_>) -> RunReport {
+        let request = RunRequest {
+            intent: RunMode::Apply,
+            ..RunRequest::default()
+        };
         if self.owes_start {
             return self.apply(self.config.clone(), &request, progress);
         }
         let report = run(
             &self.host,
             &self.config,
-            &Request { unasked: Some(self.limits(afresh)), ..request },
+            &RunRequest {
+                unasked: Some(self.limits(afresh)),
+                ..request
+            },
             progress,
         );
         self.learn(&report, false);
@@ -170,52 +210,85 @@ impl Vigil {
     }
 
     /// A run over these GPUs for their pools. It removes at once what is spent, and is unasked for all else.
-    pub fn apply_for_pools(&mut self, spent: Spent, progress: Progress<'_>) -> Report {
+    pub fn apply_for_pools(
+        &mut self,
+        spent: ReleasedParts,
+        progress: ProgressCallback<'_>,
+    ) -> RunReport {
         let (mut limits, gpus) = (self.limits(false), spent.keys().copied().collect());
         for (gpu, spent) in spent {
             let leeway = limits.gpus.entry(gpu).or_default();
             (leeway.spent, leeway.holds, leeway.resting) = (spent, false, None);
         }
-        let request = Request { intent: Intent::Apply, gpus, ignore_stopped: false, unasked: Some(limits) };
+        let request = RunRequest {
+            intent: RunMode::Apply,
+            gpus,
+            ignore_stopped: false,
+            unasked: Some(limits),
+        };
         let report = run(&self.host, &self.config, &request, progress);
         self.learn(&report, false);
         report
     }
 
-    fn limits(&self, afresh: bool) -> Unasked {
-        let is_unasked = |gpu: &PciAddress| self.only.as_ref().is_some_and(|only| !only.contains(gpu));
+    fn limits(&self, afresh: bool) -> RepairPolicy {
+        let is_unasked =
+            |gpu: &PciAddress| self.only.as_ref().is_some_and(|only| !only.contains(gpu));
         let (now, settings) = (self.host.kernel.now(), &self.config.settings);
-        let leeway = |(gpu, watched): (&PciAddress, &Watched)| {
-            let has_settled =
-                |part: &Part| watched.idle_since[part].is_some_and(|at| at + settings.settle() <= now);
+        let leeway = |(gpu, watched): (&PciAddress, &GpuDriftState)| {
+            let has_settled = |part: &GpuPart| {
+                watched.idle_since[part].is_some_and(|at| at + settings.settle() <= now)
+            };
             let (settled, recent) = watched.idle_since.keys().copied().partition(has_settled);
             let resting = watched.retry.clone().filter(|(at, _)| now < *at && !afresh);
             let holds = is_unasked(gpu) || watched.unfinished && !settings.finish_blocked();
             let was_managed = watched.was_managed;
             let resting = resting.map(|(_, seen)| seen);
-            (*gpu, Leeway { settled, recent, spent: BTreeSet::new(), holds, was_managed, resting })
+            (
+                *gpu,
+                GpuRepairPolicy {
+                    settled,
+                    recent,
+                    spent: BTreeSet::new(),
+                    holds,
+                    was_managed,
+                    resting,
+                },
+            )
         };
-        Unasked {
+        RepairPolicy {
             patient: afresh,
             gpus: self.gpus.iter().map(leeway).collect(),
-            others: Leeway { holds: self.only.is_some(), ..Leeway::default() },
+            others: GpuRepairPolicy {
+                holds: self.only.is_some(),
+                ..GpuRepairPolicy::default()
+            },
         }
     }
 
     /// The time after `since` at which a retry is due, or a device will have settled.
     pub fn next_due(&self, since: Duration) -> Option<Duration> {
-        let retries = self.gpus.values().filter_map(|watched| Some(watched.retry.as_ref()?.0));
+        let retries = self
+            .gpus
+            .values()
+            .filter_map(|watched| Some(watched.retry.as_ref()?.0));
         let waiting = self.gpus.values().filter(|watched| watched.settling);
         let idle = waiting.flat_map(|watched| watched.idle_since.values().flatten());
-        retries.chain(idle.map(|at| *at + self.config.settings.settle())).filter(|at| *at > since).min()
+        retries
+            .chain(idle.map(|at| *at + self.config.settings.settle()))
+            .filter(|at| *at > since)
+            .min()
     }
 
-    fn learn(&mut self, report: &Report, was_asked: bool) {
+    fn learn(&mut self, report: &RunReport, was_asked: bool) {
         let (now, settle) = (self.host.kernel.now(), self.config.settings.settle());
         if report.observed.paused {
             // Nobody is watching, so nothing is known to stay idle.
             for watched in self.gpus.values_mut() {
-                watched.idle_since.values_mut().for_each(|since| *since = None);
+                watched
+                    .idle_since
+                    .values_mut()
+                    .for_each(|since| *since = None);
                 watched.retry = None;
             }
         }
@@ -226,30 +299,47 @@ impl Vigil {
             watched.note_outcome(gpu, was_asked, now);
         }
         if !self.owes_start && self.only.is_none() {
-            let those = |is_so: fn(&Watched) -> bool| {
-                self.gpus.iter().filter(|(_, watched)| is_so(watched)).map(|(gpu, _)| *gpu).collect()
+            let those = |is_so: fn(&GpuDriftState) -> bool| {
+                self.gpus
+                    .iter()
+                    .filter(|(_, watched)| is_so(watched))
+                    .map(|(gpu, _)| *gpu)
+                    .collect()
             };
-            let asked = Asked {
+            let asked = AppliedConfig {
                 config: self.config.digest,
                 unfinished: those(|w| w.unfinished),
                 managed: those(|w| w.was_managed),
             };
-            memory::note_asked(&self.host.root, Some(&asked));
+            boot_notes::note_asked(&self.host.root, Some(&asked));
         }
     }
 }
 
-impl Watched {
-    fn note_idle(&mut self, found: &GpuReport, report: &Report, now: Duration, settle: Duration) {
-        let Some(gpu) = &found.observed.gpu else { return self.idle_since.clear() };
+impl GpuDriftState {
+    fn note_idle(
+        &mut self,
+        found: &GpuReport,
+        report: &RunReport,
+        now: Duration,
+        settle: Duration,
+    ) {
+        let Some(gpu) = &found.observed.gpu else {
+            return self.idle_since.clear();
+        };
         let whole = report.whole_use(gpu);
         let devices = found.observed.uses.iter().chain(&whole);
-        let busy =
-            devices.map(|usage| matches!(usage.kind, UseKind::Held | UseKind::Claimed) && !usage.settling);
-        let busy = busy.chain(gpu.mig_instances.iter().map(|live| !live.processes.is_empty()));
-        let seen: BTreeMap<Part, bool> = gpu.parts().zip(busy).collect();
-        self.idle_since
-            .retain(|part, since| seen.contains_key(part) || *since.get_or_insert(now) + settle > now);
+        let busy = devices
+            .map(|usage| matches!(usage.kind, UseKind::Held | UseKind::Claimed) && !usage.settling);
+        let busy = busy.chain(
+            gpu.mig_instances
+                .iter()
+                .map(|live| !live.processes.is_empty()),
+        );
+        let seen: BTreeMap<GpuPart, bool> = gpu.parts().zip(busy).collect();
+        self.idle_since.retain(|part, since| {
+            seen.contains_key(part) || *since.get_or_insert(now) + settle > now
+        });
         for (part, is_busy) in seen {
             let since = self.idle_since.entry(part).or_default();
             *since = since.or(Some(now)).filter(|_| !is_busy);
@@ -257,31 +347,45 @@ impl Watched {
     }
 
     fn note_outcome(&mut self, found: &GpuReport, was_asked: bool, now: Duration) {
-        let has = |code: Code| found.problems.iter().any(|problem| problem.code == code);
+        let has = |code: ProblemCode| found.problems.iter().any(|problem| problem.code == code);
         let is_blocked = match was_asked {
-            true => found.problems.iter().any(|problem| problem.kind == Kind::Blocked),
-            false => has(Code::DeviceHeld) || has(Code::DeviceClaimed),
+            true => found
+                .problems
+                .iter()
+                .any(|problem| problem.kind == ProblemKind::Blocked),
+            false => has(ProblemCode::DeviceHeld) || has(ProblemCode::DeviceClaimed),
         };
         // A GPU's fault is no failure of the run's, and must not keep the next run from resetting it.
-        let is_of_run = |problem: &&Problem| problem.kind == Kind::Failed && problem.code != Code::GpuFailed;
+        let is_of_run = |problem: &&Problem| {
+            problem.kind == ProblemKind::Failed && problem.code != ProblemCode::GpuFailed
+        };
         let causes: Vec<Problem> = found.problems.iter().filter(is_of_run).cloned().collect();
-        let has_failed = found.state == State::Failed && !causes.is_empty();
+        let has_failed = found.state == GpuState::Failed && !causes.is_empty();
         let was_undone = has_failed && found.steps.iter().any(Step::removes);
-        self.unfinished &= !was_asked && found.state != State::Converged;
+        self.unfinished &= !was_asked && found.state != GpuState::Converged;
         self.unfinished |= is_blocked || was_undone;
         self.was_managed = self.was_managed && !was_asked || found.observed.layout.is_some();
-        self.settling = has(Code::DeviceSettling);
+        self.settling = has(ProblemCode::DeviceSettling);
         if found.rested {
             return;
         }
-        let outline = found.observed.gpu.as_ref().map(Outline::of).filter(|_| has_failed);
-        let is_same =
-            self.retry.as_ref().is_none_or(|(_, earlier)| Some(&earlier.outline) == outline.as_ref());
-        if was_asked || found.state == State::Converged || has_failed && !is_same {
+        let outline = found
+            .observed
+            .gpu
+            .as_ref()
+            .map(GpuFingerprint::of)
+            .filter(|_| has_failed);
+        let is_same = self
+            .retry
+            .as_ref()
+            .is_none_or(|(_, earlier)| Some(&earlier.outline) == outline.as_ref());
+        if was_asked || found.state == GpuState::Converged || has_failed && !is_same {
             self.failures = 0;
         }
-        let pause = FIRST_RETRY.saturating_mul(1 << self.failures.min(16)).min(LONGEST_RETRY);
+        let pause = FIRST_RETRY
+            .saturating_mul(1 << self.failures.min(16))
+            .min(LONGEST_RETRY);
         self.failures += u32::from(has_failed);
-        self.retry = outline.map(|outline| (now + pause, Failure { outline, causes }));
+        self.retry = outline.map(|outline| (now + pause, FailedAttempt { outline, causes }));
     }
 }

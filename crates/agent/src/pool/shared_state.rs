@@ -3,36 +3,49 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::watch;
-use vgpuctl_core::model::{Code, Problem, Time, escape_line};
+use vgpuctl_core::model::{Problem, ProblemCode, Time, escape_line};
 use vgpuctl_host::Host;
 
 use super::clock::ClockReading;
-use super::outlook::{Forecasts, Outlook};
+use super::estimates::{QueueForecasts, StartEstimates};
 use super::store::{self, Durability, PoolStore};
-use super::{Book, Sight, User};
+use super::{PoolContext, PoolState, User};
 use crate::pool::store::SqliteStore;
 
 /// One of several changes that are stored together.
-pub type Edit<'a, T> = Box<dyn FnOnce(&mut Book, &Sight, Time) -> Result<T, Vec<Problem>> + Send + 'a>;
+pub type PoolEdit<'a, T> =
+    Box<dyn FnOnce(&mut PoolState, &PoolContext, Time) -> Result<T, Vec<Problem>> + Send + 'a>;
 
 #[derive(Clone, Default)]
-pub struct Snapshot {
-    pub book: Arc<Book>,
-    pub sight: Arc<Sight>,
-    pub outlook: Arc<Outlook>,
+pub struct PoolSnapshot {
+    pub book: Arc<PoolState>,
+    pub sight: Arc<PoolContext>,
+    pub outlook: Arc<StartEstimates>,
     /// These say which copies of the book cannot be written.
     pub store_problems: Vec<Problem>,
     /// How many commits the book had when the keeper last finished a pass over it.
     passed: u64,
 }
 
-impl Snapshot {
+impl PoolSnapshot {
     /// One who has lost the use of a pool may still give back what they have.
     pub fn admit(&self, user: &User) -> Result<(), Problem> {
-        let Book { partitions, requests, .. } = &*self.book;
-        let open = requests.values().filter(|request| request.ended.is_none()).map(|request| &request.owner);
-        let mut owners = partitions.values().map(|partition| &partition.owner).chain(open);
-        if self.sight.pools.iter().any(|pool| user.may_use(pool)) || owners.any(|owner| user.may_see(owner)) {
+        let PoolState {
+            partitions,
+            requests,
+            ..
+        } = &*self.book;
+        let open = requests
+            .values()
+            .filter(|request| request.ended.is_none())
+            .map(|request| &request.owner);
+        let mut owners = partitions
+            .values()
+            .map(|partition| &partition.owner)
+            .chain(open);
+        if self.sight.pools.iter().any(|pool| user.may_use(pool))
+            || owners.any(|owner| user.may_see(owner))
+        {
             Ok(())
         } else {
             Err(user.owner.refusal("any pool"))
@@ -45,87 +58,117 @@ impl Snapshot {
     }
 }
 
-struct Writer {
+struct PoolWriter {
     store: Box<dyn PoolStore>,
-    forecasts: Option<Forecasts>,
+    forecasts: Option<QueueForecasts>,
     /// This is the last commit that did more than add requests to the queue.
     last_rearrangement: u64,
 }
 
-pub struct Desk {
+pub struct SharedPoolState {
     pub host: Host,
     /// An error until the book has been read.
-    current: watch::Sender<Result<Snapshot, Problem>>,
+    current: watch::Sender<Result<PoolSnapshot, Problem>>,
     /// Held through a commit, which readers do not wait for.
-    writer: Mutex<Writer>,
+    writer: Mutex<PoolWriter>,
 }
 
-fn only_adds_requests(old: &Book, book: &Book) -> bool {
+fn only_adds_requests(old: &PoolState, book: &PoolState) -> bool {
     book.partitions == old.partitions
         && book.quarantine == old.quarantine
         && book.clock == old.clock
-        && book.requests.table.changes().all(|(id, _)| *id > old.counters.requests)
+        && book
+            .requests
+            .table
+            .changes()
+            .all(|(id, _)| *id > old.counters.requests)
 }
 
-impl Desk {
+impl SharedPoolState {
     pub fn new(host: Host) -> Self {
         let store = Box::new(SqliteStore::new(&host.root));
-        let starting = Problem::failed(Code::Starting, "the daemon's first run is not over", "try again");
-        let writer = Writer { store, forecasts: None, last_rearrangement: 0 };
-        Self { host, current: watch::Sender::new(Err(starting)), writer: Mutex::new(writer) }
+        let starting = Problem::failed(
+            ProblemCode::Starting,
+            "the daemon's first run is not over",
+            "try again",
+        );
+        let writer = PoolWriter {
+            store,
+            forecasts: None,
+            last_rearrangement: 0,
+        };
+        Self {
+            host,
+            current: watch::Sender::new(Err(starting)),
+            writer: Mutex::new(writer),
+        }
     }
 
     pub fn now(&self) -> Time {
         Time::of(self.host.kernel.date())
     }
 
-    pub fn snapshot(&self) -> Result<Snapshot, Problem> {
+    pub fn snapshot(&self) -> Result<PoolSnapshot, Problem> {
         self.current.borrow().clone()
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Result<Snapshot, Problem>> {
+    pub fn subscribe(&self) -> watch::Receiver<Result<PoolSnapshot, Problem>> {
         self.current.subscribe()
     }
 
-    fn writer(&self) -> MutexGuard<'_, Writer> {
+    fn writer(&self) -> MutexGuard<'_, PoolWriter> {
         self.writer.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The change is on disk when this returns, or else has not been made.
     pub fn change<T>(
         &self,
-        edit: impl FnOnce(&mut Book, &Sight, Time) -> Result<T, Vec<Problem>>,
+        edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> Result<T, Vec<Problem>>,
     ) -> Result<T, Vec<Problem>> {
-        let edit =
-            |book: &mut Book, sight: &Sight, now: Time| all_or_nothing(book, |book| edit(book, sight, now));
-        self.commit(Durability::Lasting, edit).map_err(|problem| vec![problem])?
+        let edit = |book: &mut PoolState, sight: &PoolContext, now: Time| {
+            all_or_nothing(book, |book| edit(book, sight, now))
+        };
+        self.commit(Durability::Lasting, edit)
+            .map_err(|problem| vec![problem])?
     }
 
     /// Makes the changes in order. They are on disk when this returns, or else have not been made. One that is refused costs the others nothing.
-    pub fn change_all<T>(&self, edits: Vec<Edit<'_, T>>) -> Result<Vec<Result<T, Vec<Problem>>>, Problem> {
+    pub fn change_all<T>(
+        &self,
+        edits: Vec<PoolEdit<'_, T>>,
+    ) -> Result<Vec<Result<T, Vec<Problem>>>, Problem> {
         self.commit(Durability::Lasting, |book, sight, now| {
-            edits.into_iter().map(|edit| all_or_nothing(book, |book| edit(book, sight, now))).collect()
+            edits
+                .into_iter()
+                .map(|edit| all_or_nothing(book, |book| edit(book, sight, now)))
+                .collect()
         })
     }
 
     pub(super) fn commit<T>(
         &self,
         durability: Durability,
-        edit: impl FnOnce(&mut Book, &Sight, Time) -> T,
+        edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> T,
     ) -> Result<T, Problem> {
-        self.commit_counted(durability, edit).map(|(result, _)| result)
+        self.commit_counted(durability, edit)
+            .map(|(result, _)| result)
     }
 
     /// Also gives how many commits the book has afterwards.
     pub(super) fn commit_counted<T>(
         &self,
         durability: Durability,
-        edit: impl FnOnce(&mut Book, &Sight, Time) -> T,
+        edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> T,
     ) -> Result<(T, u64), Problem> {
         let mut writer = self.writer();
-        let Snapshot { book: old, sight, outlook, .. } = self.snapshot()?;
+        let PoolSnapshot {
+            book: old,
+            sight,
+            outlook,
+            ..
+        } = self.snapshot()?;
         let clock = ClockReading::take(&*self.host.kernel);
-        let mut book = Book::clone(&old);
+        let mut book = PoolState::clone(&old);
         book.follow_clock(&clock);
         let result = edit(&mut book, &sight, clock.now);
         // A book that has never had an entry is not stored for its clock alone.
@@ -151,7 +194,7 @@ impl Desk {
             writer.forecasts = None;
         }
         book.forget_changes();
-        let outlook = writer.extend(Outlook::clone(&outlook), &book, &sight, clock.now);
+        let outlook = writer.extend(StartEstimates::clone(&outlook), &book, &sight, clock.now);
         self.publish(|snapshot| {
             snapshot.book = Arc::new(book);
             snapshot.outlook = Arc::new(outlook);
@@ -160,41 +203,54 @@ impl Desk {
         Ok((result, old.counters.commits + 1))
     }
 
-    fn publish(&self, edit: impl FnOnce(&mut Snapshot)) {
-        self.current.send_modify(|current| current.iter_mut().next().map_or((), edit));
+    fn publish(&self, edit: impl FnOnce(&mut PoolSnapshot)) {
+        self.current
+            .send_modify(|current| current.iter_mut().next().map_or((), edit));
     }
 
     /// Reads the book, if that is still to be done.
-    pub(super) fn open(&self, sight: impl FnOnce() -> Sight) -> Result<Snapshot, Problem> {
+    pub(super) fn open(
+        &self,
+        sight: impl FnOnce() -> PoolContext,
+    ) -> Result<PoolSnapshot, Problem> {
         if self.snapshot().is_err() {
-            let opened = self.load().map(|book| Snapshot {
+            let opened = self.load().map(|book| PoolSnapshot {
                 book: Arc::new(book),
                 sight: Arc::new(sight()),
-                ..Snapshot::default()
+                ..PoolSnapshot::default()
             });
             _ = self.current.send_replace(opened);
         }
         self.snapshot()
     }
 
-    fn load(&self) -> Result<Book, Problem> {
-        let store::Loaded { mut book, damage, doubt } = self.writer().store.load()?;
+    fn load(&self) -> Result<PoolState, Problem> {
+        let store::LoadedPoolState {
+            mut book,
+            damage,
+            doubt,
+        } = self.writer().store.load()?;
         let Some(doubt) = doubt else {
             for damage in &damage {
-                tracing::warn!("{}. Another copy of the pools' state is whole", escape_line(damage));
+                tracing::warn!(
+                    "{}. Another copy of the pools' state is whole",
+                    escape_line(damage)
+                );
             }
             return Ok(book);
         };
         let causes = [vec![doubt.to_owned()], damage].concat().join("; ");
         let causes = escape_line(&causes);
         tracing::error!(
-            code = Code::StateRecovered.name(),
+            code = ProblemCode::StateRecovered.name(),
             "the pools' state is checked against the host: {causes}"
         );
         let old = book.clone();
         book.begin_recovery(doubt, self.now());
         book.counters.commits += 1;
-        self.writer().store.save(&old, &book, Durability::IfPossible)?;
+        self.writer()
+            .store
+            .save(&old, &book, Durability::IfPossible)?;
         book.notes.clear();
         book.forget_changes();
         Ok(book)
@@ -203,7 +259,9 @@ impl Desk {
     /// Writes each copy of the book anew that is damaged or behind. Says whether a change can be stored.
     pub fn mend(&self) -> bool {
         let mut writer = self.writer();
-        let Ok(snapshot) = self.snapshot() else { return false };
+        let Ok(snapshot) = self.snapshot() else {
+            return false;
+        };
         writer.store.mend(&snapshot.book, self.host.kernel.uptime());
         if writer.store.problems() != snapshot.store_problems {
             self.publish(|snapshot| snapshot.store_problems = writer.store.problems());
@@ -214,10 +272,12 @@ impl Desk {
     /// Says whether the keeper has something to see to. It has not if all that is new is at the end of a queue.
     pub fn needs_pass(&self) -> bool {
         self.writer().forecasts.is_none()
-            || self.snapshot().is_ok_and(|now| now.outlook.needs_pass || !now.store_problems.is_empty())
+            || self
+                .snapshot()
+                .is_ok_and(|now| now.outlook.needs_pass || !now.store_problems.is_empty())
     }
 
-    pub(super) fn show(&self, sight: Sight) {
+    pub(super) fn show(&self, sight: PoolContext) {
         if sight.halt.is_some() {
             self.writer().forecasts = None;
         }
@@ -225,12 +285,28 @@ impl Desk {
     }
 
     /// Publishes a pass over the book as it was at `commits`. Says whether a newcomer needs another.
-    pub(super) fn note_pass(&self, result: Option<(Forecasts, Outlook)>, commits: u64) -> bool {
+    pub(super) fn note_pass(
+        &self,
+        result: Option<(QueueForecasts, StartEstimates)>,
+        commits: u64,
+    ) -> bool {
         let mut writer = self.writer();
-        let Ok(Snapshot { book, sight, mut outlook, .. }) = self.snapshot() else { return false };
+        let Ok(PoolSnapshot {
+            book,
+            sight,
+            mut outlook,
+            ..
+        }) = self.snapshot()
+        else {
+            return false;
+        };
         let mut needs_pass = false;
         if let Some((forecasts, new)) = result {
-            writer.forecasts = if writer.last_rearrangement <= commits { Some(forecasts) } else { None };
+            writer.forecasts = if writer.last_rearrangement <= commits {
+                Some(forecasts)
+            } else {
+                None
+            };
             outlook = Arc::new(writer.extend(new, &book, &sight, self.now()));
             needs_pass = outlook.needs_pass || writer.forecasts.is_none();
         }
@@ -242,9 +318,19 @@ impl Desk {
     }
 }
 
-impl Writer {
-    fn extend(&mut self, mut outlook: Outlook, book: &Book, sight: &Sight, now: Time) -> Outlook {
-        if self.forecasts.as_mut().and_then(|own| own.add_newcomers(&mut outlook, book, sight, now)).is_none()
+impl PoolWriter {
+    fn extend(
+        &mut self,
+        mut outlook: StartEstimates,
+        book: &PoolState,
+        sight: &PoolContext,
+        now: Time,
+    ) -> StartEstimates {
+        if self
+            .forecasts
+            .as_mut()
+            .and_then(|own| own.add_newcomers(&mut outlook, book, sight, now))
+            .is_none()
         {
             self.forecasts = None;
         }
@@ -252,7 +338,10 @@ impl Writer {
     }
 }
 
-fn all_or_nothing<T, E>(book: &mut Book, edit: impl FnOnce(&mut Book) -> Result<T, E>) -> Result<T, E> {
+fn all_or_nothing<T, E>(
+    book: &mut PoolState,
+    edit: impl FnOnce(&mut PoolState) -> Result<T, E>,
+) -> Result<T, E> {
     let mut trial = book.clone();
     let result = edit(&mut trial)?;
     *book = trial;

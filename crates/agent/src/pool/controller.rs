@@ -6,20 +6,23 @@ use std::time::Duration;
 
 use uuid::Uuid;
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Cut, PciAddress, Problem, Step, Time};
+use vgpuctl_core::model::{PciAddress, PoolLayout, Problem, Step, Time};
 use vgpuctl_core::paths;
 use vgpuctl_host::Host;
 use vgpuctl_host::stored_file::StoredFile;
 use vgpuctl_host::xid::{self, Xid};
 
-use super::commands::Commands;
-use super::holds::{self, Advance, Idleness};
-use super::outlook::Forecasts;
-use super::shares::{self, Courier};
+use super::estimates::QueueForecasts;
+use super::holds::{self, IdlePeriods, RequestPass};
+use super::hooks::HookRunner;
+use super::shares::{self, CdiPublisher};
 use super::store::Durability;
-use super::work::{self, Task};
-use super::{Book, Desk, Device, Form, Sight, Snapshot, Stage, Standing, heal, recovery};
-use crate::reconcile::{GpuReport, Report, Spent, pool_layouts};
+use super::tasks::{self, PartitionTask};
+use super::{
+    DeviceForm, DeviceStage, GpuAvailability, PoolContext, PoolDevice, PoolSnapshot, PoolState,
+    SharedPoolState, heal, recovery,
+};
+use crate::reconcile::{GpuReport, ReleasedParts, RunReport, pool_layouts};
 
 /// How long a GPU or VF on which a device could not be made is used only if there is no other.
 const SUSPICION: Duration = Duration::from_secs(600);
@@ -27,50 +30,66 @@ const SUSPICION: Duration = Duration::from_secs(600);
 const STORE_RETRY: Duration = Duration::from_secs(5);
 
 /// What the keeper needs of the daemon.
-pub trait Runner {
+pub trait PoolRunner {
     fn config(&self) -> &Config;
     /// Observes every GPU and its load, holding the writer's lock. It fails if that lock cannot be taken.
-    fn look(&mut self) -> Result<Report, Problem>;
+    fn look(&mut self) -> Result<RunReport, Problem>;
     /// Gives the report of the GPUs in `spent`.
-    fn apply(&mut self, spent: Spent) -> Report;
+    fn apply(&mut self, spent: ReleasedParts) -> RunReport;
 }
 
-pub struct Keeper {
-    desk: Arc<Desk>,
-    commands: Commands,
+pub struct PoolController {
+    desk: Arc<SharedPoolState>,
+    commands: HookRunner,
     seen: BTreeSet<Uuid>,
     restored: BTreeSet<Uuid>,
-    idleness: Idleness,
-    courier: Courier,
+    idleness: IdlePeriods,
+    courier: CdiPublisher,
     /// This has the uptime at which each failed.
     suspects: BTreeMap<PciAddress, Duration>,
 }
 
-impl Keeper {
+impl PoolController {
     /// `wake` asks for a pass, from any thread.
-    pub fn new(desk: Arc<Desk>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
+    pub fn new(desk: Arc<SharedPoolState>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
         let (seen, restored, idleness, courier, suspects) = Default::default();
-        Self { desk, commands: Commands::new(wake), seen, restored, idleness, courier, suspects }
+        Self {
+            desk,
+            commands: HookRunner::new(wake),
+            seen,
+            restored,
+            idleness,
+            courier,
+            suspects,
+        }
     }
 
     /// Any run puts back what a pool's layout has, and a device may have vanished since the last pass.
-    pub fn note_run(&mut self, report: &Report) {
-        let Ok(Snapshot { book, .. }) = self.desk.snapshot() else { return };
-        let makes = |step: &Step, device: &Device| match step {
+    pub fn note_run(&mut self, report: &RunReport) {
+        let Ok(PoolSnapshot { book, .. }) = self.desk.snapshot() else {
+            return;
+        };
+        let makes = |step: &Step, device: &PoolDevice| match step {
             Step::CreateVgpu(vgpu) => vgpu.device_ref() == device.device_ref(),
             Step::CreateMigInstance(own) => {
-                device.form == Form::MigInstance && Some(own.span.start) == device.start
+                device.form == DeviceForm::MigInstance && Some(own.span.start) == device.start
             }
             _ => false,
         };
-        for (_, device) in book.devices().filter(|(_, device)| self.seen.contains(&device.uuid)) {
+        for (_, device) in book
+            .devices()
+            .filter(|(_, device)| self.seen.contains(&device.uuid))
+        {
             let mut steps = report
                 .gpus
                 .iter()
                 // What a reset of the GPU rebuilds had not vanished.
-                .filter(|found| found.pci_address == device.gpu && !found.steps.contains(&Step::ResetGpu))
+                .filter(|found| {
+                    found.pci_address == device.gpu && !found.steps.contains(&Step::ResetGpu)
+                })
                 .flat_map(|found| &found.steps);
-            self.restored.extend(steps.any(|step| makes(step, device)).then_some(device.uuid));
+            self.restored
+                .extend(steps.any(|step| makes(step, device)).then_some(device.uuid));
         }
     }
 
@@ -80,32 +99,41 @@ impl Keeper {
     }
 
     /// After a reload or a pause, so that the desk goes by it at once.
-    pub fn notice(&mut self, config: &Config, report: &Report) {
+    pub fn notice(&mut self, config: &Config, report: &RunReport) {
         if let Ok(before) = self.desk.snapshot() {
             self.show(config, report.clone(), &before.sight);
         }
     }
 
     /// Gives the time until the next pass, if time alone calls for one.
-    pub fn pass(&mut self, runner: &mut impl Runner) -> Result<Option<Duration>, Problem> {
+    pub fn pass(&mut self, runner: &mut impl PoolRunner) -> Result<Option<Duration>, Problem> {
         let (desk, config) = (self.desk.clone(), runner.config());
         let host = &desk.host;
         // Before the look, so that it shows what they have done.
         let done = self.commands.collect();
         let has_pools = !config.pools.is_empty();
-        let mut report = if has_pools { runner.look()? } else { Report::default() };
-        let before = desk.open(|| Sight::new(host, runner.config(), report.clone(), &[]))?;
+        let mut report = if has_pools {
+            runner.look()?
+        } else {
+            RunReport::default()
+        };
+        let before = desk.open(|| PoolContext::new(host, runner.config(), report.clone(), &[]))?;
         let can_store = desk.mend();
-        let is_needed = has_pools || !before.book.is_dormant() || Courier::has_traces(host);
+        let is_needed = has_pools || !before.book.is_dormant() || CdiPublisher::has_traces(host);
         if is_needed && !has_pools {
             report = runner.look()?;
         }
         let mut sight = self.show(runner.config(), report, &before.sight);
         // No event says that a container has started or ended, or that MPS has.
-        let next_look = Courier::has_traces(host) || before.book.shares().next().is_some();
+        let next_look = CdiPublisher::has_traces(host) || before.book.shares().next().is_some();
         let next_look = next_look.then(|| runner.config().settings.api.refresh());
-        let is_store_failing = desk.snapshot().is_ok_and(|now| !now.store_problems.is_empty());
-        let next_look = next_look.into_iter().chain(is_store_failing.then_some(STORE_RETRY)).min();
+        let is_store_failing = desk
+            .snapshot()
+            .is_ok_and(|now| !now.store_problems.is_empty());
+        let next_look = next_look
+            .into_iter()
+            .chain(is_store_failing.then_some(STORE_RETRY))
+            .min();
         if sight.halt.is_some() || !is_needed {
             desk.commit(Durability::IfPossible, |_, _, _| ())?;
             self.deliver(&mut sight)?;
@@ -115,7 +143,7 @@ impl Keeper {
 
         let xids = new_xids(host);
         let mut seen = self.seen.clone();
-        let mut advance = Advance {
+        let mut advance = RequestPass {
             sight: &sight,
             now: Time::default(),
             uptime: host.kernel.uptime(),
@@ -130,7 +158,9 @@ impl Keeper {
                 holds::note_done(book, *id, *errand, failure.as_ref(), now)
             });
             holds::follow_pools(book, &sight);
-            recovery::check_gpus(book, &sight, now, |gpu| pool_layouts::on_record(&host.root, gpu));
+            recovery::check_gpus(book, &sight, now, |gpu| {
+                pool_layouts::on_record(&host.root, gpu)
+            });
             recovery::follow_guests(book, &sight);
             super::unplaced::place(book, &sight);
             heal::count_restored(book, &self.restored, now);
@@ -138,7 +168,9 @@ impl Keeper {
             shares::reserve_names(book);
             shares::end_leases(book, &sight, now);
             heal::examine(book, &sight, &mut seen, xids.as_deref());
-            heal::heal(book, &sight, now, can_store).into_iter().for_each(|due| advance.wake_at(due));
+            heal::heal(book, &sight, now, can_store)
+                .into_iter()
+                .for_each(|due| advance.wake_at(due));
             advance.holds(book);
         })?;
         // A hold starts only if it would outlast a reboot. All else goes on while the disk takes nothing.
@@ -146,7 +178,9 @@ impl Keeper {
             advance.now = now;
             (advance.queues(book), book.counters.requests)
         });
-        let Advance { chores, mut due, .. } = advance;
+        let RequestPass {
+            chores, mut due, ..
+        } = advance;
         if scheduled.is_err() {
             due = due.into_iter().chain([desk.now() + STORE_RETRY]).min();
         }
@@ -160,21 +194,33 @@ impl Keeper {
         // Before the work, so that no container starts on what that removes.
         self.deliver(&mut sight)?;
         let (result, commits) = match scheduled {
-            Ok(((queues, last_id), commits)) => (Some(Forecasts::of(queues, last_id)), commits),
+            Ok(((queues, last_id), commits)) => {
+                (Some(QueueForecasts::of(queues, last_id)), commits)
+            }
             Err(_) => (None, before.book.counters.commits),
         };
         let has_newcomers = desk.note_pass(result, commits);
-        chores.into_iter().for_each(|chore| self.commands.start(host, chore));
+        chores
+            .into_iter()
+            .for_each(|chore| self.commands.start(host, chore));
 
         if self.work(runner, &sight)? || self.commands.has_results() || has_newcomers {
             due = Some(Time::default());
         }
-        Ok(due.map(|due| due.since(desk.now())).into_iter().chain(next_look).min())
+        Ok(due
+            .map(|due| due.since(desk.now()))
+            .into_iter()
+            .chain(next_look)
+            .min())
     }
 
-    fn deliver(&mut self, sight: &mut Sight) -> Result<(), Problem> {
-        let deliveries =
-            self.courier.deliver(&self.desk.host, &self.desk.snapshot()?.book, sight, self.desk.now());
+    fn deliver(&mut self, sight: &mut PoolContext) -> Result<(), Problem> {
+        let deliveries = self.courier.deliver(
+            &self.desk.host,
+            &self.desk.snapshot()?.book,
+            sight,
+            self.desk.now(),
+        );
         if deliveries != sight.deliveries {
             sight.deliveries = deliveries;
             self.desk.show(sight.clone());
@@ -182,13 +228,14 @@ impl Keeper {
         Ok(())
     }
 
-    fn show(&mut self, config: &Config, report: Report, earlier: &Sight) -> Sight {
+    fn show(&mut self, config: &Config, report: RunReport, earlier: &PoolContext) -> PoolContext {
         let uptime = self.desk.host.kernel.uptime();
-        self.suspects.retain(|_, since| uptime.abs_diff(*since) < SUSPICION);
-        let sight = Sight {
+        self.suspects
+            .retain(|_, since| uptime.abs_diff(*since) < SUSPICION);
+        let sight = PoolContext {
             suspects: self.suspects.keys().copied().collect(),
             deliveries: earlier.deliveries.clone(),
-            ..Sight::new(&self.desk.host, config, report, &earlier.pools)
+            ..PoolContext::new(&self.desk.host, config, report, &earlier.pools)
         };
         if sight.halt.is_some() {
             // Nobody is watching, and the driver may be replaced. So nothing is known to stay idle, and nothing has vanished.
@@ -199,20 +246,32 @@ impl Keeper {
     }
 
     /// Says whether it did any.
-    fn work(&mut self, runner: &mut impl Runner, sight: &Sight) -> Result<bool, Problem> {
+    fn work(&mut self, runner: &mut impl PoolRunner, sight: &PoolContext) -> Result<bool, Problem> {
         let book = self.desk.snapshot()?.book;
-        let task = Task::next(&book, sight);
-        let tried: Vec<Device> = task.iter().flat_map(|task| task.devices(&book)).cloned().collect();
-        let is_refused = task.as_ref().is_some_and(|task| task.is_refused(&book, sight));
-        let is_made = task.as_ref().is_some_and(|task| task.stage == Stage::ToMake)
+        let task = PartitionTask::next(&book, sight);
+        let tried: Vec<PoolDevice> = task
+            .iter()
+            .flat_map(|task| task.devices(&book))
+            .cloned()
+            .collect();
+        let is_refused = task
+            .as_ref()
+            .is_some_and(|task| task.is_refused(&book, sight));
+        let is_made = task
+            .as_ref()
+            .is_some_and(|task| task.stage == DeviceStage::ToMake)
             && tried.iter().all(|device| sight.exists(device));
         let stored = if is_refused {
-            Ok(Spent::new())
+            Ok(ReleasedParts::new())
         } else {
             self.store_layouts(&book, sight, task.as_ref(), &tried)
         };
         // On a disk that takes nothing, the runs still restore the devices from the layouts that it has.
-        let spent = if is_made { stored.unwrap_or_default() } else { stored? };
+        let spent = if is_made {
+            stored.unwrap_or_default()
+        } else {
+            stored?
+        };
         if spent.is_empty() && task.is_none() {
             return Ok(false);
         }
@@ -238,10 +297,16 @@ impl Keeper {
         }
         let after = self.show(runner.config(), after, sight);
         let Some(task) = task else { return Ok(true) };
-        let conclude =
-            |book: &mut Book, _: &Sight, now: Time| work::conclude(book, &after, &task, &tried, now);
+        let conclude = |book: &mut PoolState, _: &PoolContext, now: Time| {
+            tasks::conclude(book, &after, &task, &tried, now)
+        };
         let unmade = self.desk.commit(Durability::IfPossible, conclude)?;
-        self.seen.extend(tried.iter().filter(|device| after.exists(device)).map(|device| device.uuid));
+        self.seen.extend(
+            tried
+                .iter()
+                .filter(|device| after.exists(device))
+                .map(|device| device.uuid),
+        );
         self.suspects.extend(
             unmade
                 .iter()
@@ -254,38 +319,46 @@ impl Keeper {
     /// Gives the GPUs that need a run.
     fn store_layouts(
         &self,
-        book: &Book,
-        sight: &Sight,
-        task: Option<&Task>,
-        tried: &[Device],
-    ) -> Result<Spent, Problem> {
-        let (root, mut spent) = (&self.desk.host.root, Spent::new());
+        book: &PoolState,
+        sight: &PoolContext,
+        task: Option<&PartitionTask>,
+        tried: &[PoolDevice],
+    ) -> Result<ReleasedParts, Problem> {
+        let (root, mut spent) = (&self.desk.host.root, ReleasedParts::new());
         let is_ours = |found: &&GpuReport| {
             found.observed.is_pooled
                 || found.pool.is_some()
                 || pool_layouts::read(root, found.pci_address).is_err()
         };
         for found in sight.report.gpus.iter().filter(is_ours) {
-            let (Some(gpu), address) =
-                (found.observed.gpu.as_ref().filter(|gpu| gpu.catalogue.is_some()), found.pci_address)
-            else {
+            let (Some(gpu), address) = (
+                found
+                    .observed
+                    .gpu
+                    .as_ref()
+                    .filter(|gpu| gpu.catalogue.is_some()),
+                found.pci_address,
+            ) else {
                 continue;
             };
             let stored = pool_layouts::read(root, address);
             let cut = match (book.awaits_check(address), &stored) {
-                (false, _) => work::cut(book, sight, task, gpu),
+                (false, _) => tasks::cut(book, sight, task, gpu),
                 (true, Ok(_)) => continue,
                 // With no layout the GPU would stay out of its pool, and never be checked.
-                (true, Err(_)) => Cut { layout: found.observed.baseline.clone(), mps: false },
+                (true, Err(_)) => PoolLayout {
+                    layout: found.observed.baseline.clone(),
+                    mps: false,
+                },
             };
             let is_new = stored.as_ref() != Ok(&cut);
             if is_new {
                 pool_layouts::write(root, address, &cut)?;
             }
-            if matches!(sight.standing(address), Standing::Served)
+            if matches!(sight.standing(address), GpuAvailability::Served)
                 && (is_new || tried.iter().any(|device| device.gpu == address))
             {
-                work::spend(&mut spent, book, gpu, &cut.layout);
+                tasks::spend(&mut spent, book, gpu, &cut.layout);
             }
         }
         Ok(spent)
@@ -297,7 +370,13 @@ impl Keeper {
 fn new_xids(host: &Host) -> Option<Vec<Xid>> {
     let text = next_xid_file(host).read().transpose()?.unwrap_or_default();
     let next: u64 = text.trim().parse().unwrap_or(0);
-    Some(xid::read(host).into_iter().flatten().filter(|xid| xid.sequence >= next).collect())
+    Some(
+        xid::read(host)
+            .into_iter()
+            .flatten()
+            .filter(|xid| xid.sequence >= next)
+            .collect(),
+    )
 }
 
 /// It has the number of the first record of the kernel's log that has not been acted on.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::time::Duration;
 
-use vgpuctl_core::model::{Code, Gpu, PciAddress, Problem, Step};
+use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, Step};
 
 use crate::nvml::NvmlGpu;
 use crate::{Host, observe, vgpu};
@@ -11,7 +11,7 @@ use crate::{Host, observe, vgpu};
 /// How long a write that should act at once is given to show.
 const READ_BACK: Duration = Duration::from_secs(10);
 
-pub struct Job<'a> {
+pub struct StepContext<'a> {
     pub host: &'a Host,
     pub gpu: PciAddress,
     pub step: &'a Step,
@@ -20,32 +20,48 @@ pub struct Job<'a> {
     pub until: Duration,
 }
 
-impl Job<'_> {
-    pub fn fail(&self, code: Code, cause: impl Display, remedy: impl Into<String>) -> Problem {
-        Problem::failed(code, format!("{}: cannot {}: {cause}", self.gpu, self.step), remedy)
+impl StepContext<'_> {
+    pub fn fail(
+        &self,
+        code: ProblemCode,
+        cause: impl Display,
+        remedy: impl Into<String>,
+    ) -> Problem {
+        Problem::failed(
+            code,
+            format!("{}: cannot {}: {cause}", self.gpu, self.step),
+            remedy,
+        )
     }
 
     pub fn refused(&self, cause: impl Display) -> Problem {
         self.fail(
-            Code::DriverRefused,
+            ProblemCode::DriverRefused,
             cause,
             "`dmesg` and `journalctl -u nvidia-vgpu-mgr` have the driver's reason",
         )
     }
 
     pub fn write(&self, path: &str, text: &str) -> Result<(), Problem> {
-        self.host.kernel.write(path, text).map_err(|error| self.refused(format!("writing {path}: {error}")))
+        self.host
+            .kernel
+            .write(path, text)
+            .map_err(|error| self.refused(format!("writing {path}: {error}")))
     }
 
     pub fn nvml(&self) -> Result<Box<dyn NvmlGpu>, Problem> {
-        self.host
-            .nvml
-            .open(self.gpu)
-            .map_err(|error| self.fail(Code::NvmlUnavailable, error, "check that `nvidia-smi` works"))
+        self.host.nvml.open(self.gpu).map_err(|error| {
+            self.fail(
+                ProblemCode::NvmlUnavailable,
+                error,
+                "check that `nvidia-smi` works",
+            )
+        })
     }
 
     pub fn wait_at_most(&self, limit: Duration, done: impl FnMut() -> bool) -> bool {
-        self.host.wait_until(self.until.min(self.host.kernel.now() + limit), done)
+        self.host
+            .wait_until(self.until.min(self.host.kernel.now() + limit), done)
     }
 
     /// Succeeds only once the host shows the change.
@@ -53,7 +69,7 @@ impl Job<'_> {
         let cause = "the driver accepted it, but reading back shows no change";
         self.wait_at_most(READ_BACK, done)
             .then_some(())
-            .ok_or_else(|| self.fail(Code::NoEffect, cause, "`dmesg` may say why"))
+            .ok_or_else(|| self.fail(ProblemCode::NoEffect, cause, "`dmesg` may say why"))
     }
 
     /// Pauses before try number `attempt`, longer each time. False if there is no time for that.
@@ -79,13 +95,15 @@ impl Job<'_> {
     /// Nova makes vGPUs of its own, and may have since the plan was made.
     pub fn require_no_vgpus(&self) -> Result<Gpu, Problem> {
         let gpu = self.look()?;
-        gpu.vgpus.first().map_or(Ok(()), |live| Err(self.overtaken(live.parent)))?;
+        gpu.vgpus
+            .first()
+            .map_or(Ok(()), |live| Err(self.overtaken(live.parent)))?;
         Ok(gpu)
     }
 
     pub fn overtaken(&self, parent: PciAddress) -> Problem {
         self.fail(
-            Code::ChangedMeanwhile,
+            ProblemCode::ChangedMeanwhile,
             format!("someone has just made a vGPU on {parent}"),
             "run `vgpuctl plan` again",
         )

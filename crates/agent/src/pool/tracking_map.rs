@@ -5,18 +5,21 @@ use std::collections::BTreeSet;
 use rpds::RedBlackTreeMapSync;
 
 #[derive(Clone, Debug)]
-pub struct Table<K: Ord, V> {
+pub struct ChangeTrackingMap<K: Ord, V> {
     entries: RedBlackTreeMapSync<K, V>,
     changed: BTreeSet<K>,
 }
 
-impl<K: Ord, V> Default for Table<K, V> {
+impl<K: Ord, V> Default for ChangeTrackingMap<K, V> {
     fn default() -> Self {
-        Self { entries: RedBlackTreeMapSync::new_sync(), changed: BTreeSet::new() }
+        Self {
+            entries: RedBlackTreeMapSync::new_sync(),
+            changed: BTreeSet::new(),
+        }
     }
 }
 
-impl<K: Ord + Clone, V: PartialEq> Table<K, V> {
+impl<K: Ord + Clone, V: PartialEq> ChangeTrackingMap<K, V> {
     pub fn get(&self, key: &K) -> Option<&V> {
         self.entries.get(key)
     }
