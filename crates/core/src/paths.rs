@@ -12,9 +12,9 @@ pub const STATE_DIR: &str = "/var/lib/vgpuctl";
 pub const RUN_DIR: &str = "/run/vgpuctl";
 
 // These are in `STATE_DIR`.
-pub const RECORDS: PerGpu = PerGpu("gpus/", ".json");
-pub const JOB_DEFINITIONS: PerGpu = PerGpu("definitions.v1/", ".toml");
-pub const POOL_LAYOUTS: PerGpu = PerGpu("pools/", ".json");
+pub const RECORDS: PerGpuFiles = PerGpuFiles("gpus/", ".json");
+pub const JOB_DEFINITIONS: PerGpuFiles = PerGpuFiles("definitions.v1/", ".toml");
+pub const POOL_LAYOUTS: PerGpuFiles = PerGpuFiles("pools/", ".json");
 pub const HOST_SETTINGS: &str = "host.json";
 pub const CLAIMS: &str = "claims.json";
 pub const CORDONS: &str = "cordons.json";
@@ -29,12 +29,12 @@ pub const COPIES: &str = "copies.v1";
 
 // These are in `RUN_DIR`.
 pub const COPIES_OF_RUN: &str = "run-copies.v1";
-pub const HEALTH: PerGpu = PerGpu("health.v1/", ".json");
-pub const FAILURES: PerGpu = PerGpu("failures.v1/", ".json");
-pub const INTERFACE_CHANGES: PerGpu = PerGpu("interface-changes.v1/", ".json");
-pub const INTERFACES: PerGpu = PerGpu("interfaces.v1/", ".json");
-pub const STARTED_MPS: PerGpu = PerGpu("mps.v1/", "");
-pub const WORKER_MARKERS: PerGpu = PerGpu("working/", "");
+pub const HEALTH: PerGpuFiles = PerGpuFiles("health.v1/", ".json");
+pub const FAILURES: PerGpuFiles = PerGpuFiles("failures.v1/", ".json");
+pub const INTERFACE_CHANGES: PerGpuFiles = PerGpuFiles("interface-changes.v1/", ".json");
+pub const INTERFACES: PerGpuFiles = PerGpuFiles("interfaces.v1/", ".json");
+pub const STARTED_MPS: PerGpuFiles = PerGpuFiles("mps.v1/", "");
+pub const WORKER_MARKERS: PerGpuFiles = PerGpuFiles("working/", "");
 pub const APPLIED_CONFIG: &str = "asked.v1.json";
 pub const LAST_BUSY: &str = "last-busy.v2.json";
 pub const LAST_BUSY_VERSION_1: &str = "last-busy.v1.json";
@@ -58,9 +58,9 @@ pub const MPS_DIR: &str = "/run/vgpuctl-mps";
 
 /// A directory with one file for each GPU, and the ending of those files' names.
 #[derive(Clone, Copy)]
-pub struct PerGpu(&'static str, &'static str);
+pub struct PerGpuFiles(&'static str, &'static str);
 
-impl PerGpu {
+impl PerGpuFiles {
     /// Gives the directory's name, which ends in a slash.
     pub const fn dir(self) -> &'static str {
         self.0
@@ -83,7 +83,7 @@ impl PerGpu {
     }
 }
 
-/// The directory that stands for `/`.
+/// The directory that stands for the host's `/`, which is another one under the simulator.
 #[derive(Clone, Debug)]
 pub struct Root(PathBuf);
 

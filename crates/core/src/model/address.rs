@@ -5,11 +5,11 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// A PCI function. Displays as sysfs spells it: `0000:17:00.4`.
+/// The address of a PCI function. It is displayed as sysfs spells it: `0000:17:00.4`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PciAddress {
     domain: u32,
-    /// Bus, slot and function, packed as on the wire.
+    /// The bus, slot and function are packed as on the wire.
     routing_id: u16,
 }
 
@@ -29,7 +29,7 @@ impl PciAddress {
         })
     }
 
-    /// Domain, bus, slot and function.
+    /// Gives the domain, bus, slot and function.
     pub fn parts(self) -> (u32, u16, u16, u16) {
         (
             self.domain,
@@ -39,7 +39,7 @@ impl PciAddress {
         )
     }
 
-    /// The function `distance` routing ids further on, which is how SR-IOV numbers VFs.
+    /// Gives the function `distance` routing ids further on, which is how SR-IOV numbers VFs.
     pub fn offset(self, distance: u32) -> Option<Self> {
         let routing_id = u16::try_from(u32::from(self.routing_id).checked_add(distance)?).ok()?;
         Some(Self { routing_id, ..self })
@@ -53,12 +53,15 @@ impl fmt::Display for PciAddress {
     }
 }
 
-fn hex(text: &str, digits: std::ops::RangeInclusive<usize>) -> Option<u32> {
-    let plain = digits.contains(&text.len()) && text.bytes().all(|b| b.is_ascii_hexdigit());
-    u32::from_str_radix(text, 16).ok().filter(|_| plain)
+fn parse_hex(text: &str, digits: std::ops::RangeInclusive<usize>) -> Option<u32> {
+    let is_plain = digits.contains(&text.len()) && text.bytes().all(|b| b.is_ascii_hexdigit());
+    if !is_plain {
+        return None;
+    }
+    u32::from_str_radix(text, 16).ok()
 }
 
-/// Takes the spellings of sysfs, lspci (`17:00.0`), nvidia-smi (`00000000:17:00.0`), libvirt
+/// The parser takes the spellings of sysfs, lspci (`17:00.0`), nvidia-smi (`00000000:17:00.0`), libvirt
 /// (`pci_0000_17_00_0`) and lshw (`pci@0000:17:00.0`).
 impl FromStr for PciAddress {
     type Err = String;
@@ -73,15 +76,15 @@ impl FromStr for PciAddress {
         };
         let parse = || {
             let (domain, bus, slot, function) = match parts[..] {
-                [domain, bus, slot, function] => (hex(domain, 1..=8)?, bus, slot, function),
+                [domain, bus, slot, function] => (parse_hex(domain, 1..=8)?, bus, slot, function),
                 [bus, slot, function] => (0, bus, slot, function),
                 _ => return None,
             };
             Self::new(
                 domain,
-                hex(bus, 1..=2)?,
-                hex(slot, 1..=2)?,
-                hex(function, 1..=1)?,
+                parse_hex(bus, 1..=2)?,
+                parse_hex(slot, 1..=2)?,
+                parse_hex(function, 1..=1)?,
             )
         };
         parse().ok_or_else(|| format!("{text:?} is not a PCI address such as 0000:17:00.0"))
@@ -89,7 +92,7 @@ impl FromStr for PciAddress {
 }
 super::serde_as_text!(PciAddress);
 
-/// The N of a GPU's `virtfnN` link. Not a PCI function number.
+/// The N of a GPU's `virtfnN` link. It is not a PCI function number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VfIndex(pub u16);
 
@@ -99,7 +102,7 @@ impl fmt::Display for VfIndex {
     }
 }
 
-/// What kind of card a function is. Displays as `10de:20b5`.
+/// The PCI vendor and device ids of a card. They are displayed as `10de:20b5`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeviceId {
     pub vendor: u16,
@@ -120,7 +123,7 @@ impl fmt::Display for DeviceId {
     }
 }
 
-/// Takes the spellings of lspci (`[10de:20b5]`), sysfs (`0x10de:0x20b5`) and nvidia-smi
+/// The parser takes the spellings of lspci (`[10de:20b5]`), sysfs (`0x10de:0x20b5`) and nvidia-smi
 /// (`0x20B510DE`, device first).
 impl FromStr for DeviceId {
     type Err = String;
@@ -131,16 +134,17 @@ impl FromStr for DeviceId {
             .trim_start_matches('[')
             .trim_end_matches(']')
             .to_ascii_lowercase();
-        let half =
-            |part: &str| u16::try_from(hex(part.trim().trim_start_matches("0x"), 4..=4)?).ok();
+        let parse_id = |part: &str| {
+            u16::try_from(parse_hex(part.trim().trim_start_matches("0x"), 4..=4)?).ok()
+        };
         let parse = || {
             let (vendor, device) = lower.split_once(':').or_else(|| {
                 let (device, vendor) = lower.strip_prefix("0x")?.split_at_checked(4)?;
                 Some((vendor, device))
             })?;
             Some(Self {
-                vendor: half(vendor)?,
-                device: half(device)?,
+                vendor: parse_id(vendor)?,
+                device: parse_id(device)?,
             })
         };
         parse().ok_or_else(|| format!("{text:?} is not a vendor and device id such as 10de:20b5"))
@@ -174,7 +178,7 @@ mod tests {
     }
 
     #[test]
-    fn near_addresses_are_refused() {
+    fn malformed_addresses_are_refused() {
         for text in [
             "",
             "17",

@@ -1,4 +1,4 @@
-//! What a GPU's driver says the GPU can be cut into.
+//! The vGPU types and MIG profiles that a GPU's driver offers.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -19,21 +19,21 @@ pub struct TypeCatalogue {
     pub mixes_sizes: bool,
     pub scheduler: Option<SchedulerLimits>,
     pub types: Vec<VgpuType>,
-    /// Empty on a MIG-capable GPU whose driver lists them only while MIG mode is on.
+    /// The list is empty on a MIG-capable GPU whose driver lists profiles only while MIG mode is on.
     pub profiles: Vec<MigProfile>,
 }
 
 impl TypeCatalogue {
     pub fn vgpu_type(&self, id: &TypeId) -> Option<&VgpuType> {
-        self.types.iter().find(|kind| kind.id == *id)
+        self.types.iter().find(|vgpu_type| vgpu_type.id == *id)
     }
 
     /// Returns the type that an operator means. As in NVIDIA's vgpu-device-manager, a MIG-backed type's name
     /// may end in its profile's attribute: `DC-1-24QGFX` is the `DC-1-24Q` that sits on a `1g.24gb+gfx`.
     pub fn type_named(&self, wanted: &TypeRef) -> Option<&VgpuType> {
-        let has_attribute = |kind: &&VgpuType| {
+        let has_attribute = |vgpu_type: &&VgpuType| {
             let attribute = match self
-                .profile_under(&kind.id)
+                .profile_under(&vgpu_type.id)
                 .map(|profile| profile.name.suffix)
             {
                 Some("+gfx") => "GFX",
@@ -42,12 +42,12 @@ impl TypeCatalogue {
                 Some("-me") => "NOME",
                 _ => return false,
             };
-            wanted.names(&kind.id, &format!("{}{attribute}", kind.name))
+            wanted.names(&vgpu_type.id, &format!("{}{attribute}", vgpu_type.name))
         };
         let exact = self
             .types
             .iter()
-            .find(|kind| wanted.names(&kind.id, &kind.name));
+            .find(|vgpu_type| wanted.names(&vgpu_type.id, &vgpu_type.name));
         exact.or_else(|| self.types.iter().find(has_attribute))
     }
 
@@ -55,7 +55,7 @@ impl TypeCatalogue {
         self.profiles.iter().find(|profile| profile.name == *name)
     }
 
-    /// The profile of the MIG instance that a vGPU of this type sits on.
+    /// Gives the profile of the MIG instance that a vGPU of this type sits on.
     pub fn profile_under(&self, id: &TypeId) -> Option<&MigProfile> {
         let backing = self.vgpu_type(id)?.backing?;
         self.profiles
@@ -63,63 +63,63 @@ impl TypeCatalogue {
             .find(|profile| Some(profile.id) == backing.profile_id)
     }
 
-    /// The name for people, or else the id.
+    /// Gives the type's name for people, or else its id.
     pub fn type_name(&self, id: &TypeId) -> String {
         self.vgpu_type(id)
-            .map_or_else(|| id.to_string(), |kind| kind.name.clone())
+            .map_or_else(|| id.to_string(), |vgpu_type| vgpu_type.name.clone())
     }
 
-    /// Whether a driver could have said this. The planner's sums and searches rely on it.
+    /// Says whether a driver could have given this catalogue. The planner's sums and searches rely on these bounds.
     pub fn is_sound(&self) -> bool {
         let are_within = |spans: &[SliceRange], end: u32| {
             spans.len() <= end as usize
                 && spans.iter().all(|span| span.size > 0 && span.end() <= end)
         };
-        let is_size = |mib: Option<u64>| mib.is_none_or(|mib| mib <= u32::MAX.into());
-        let is_type = |kind: &VgpuType| {
-            is_size(kind.framebuffer_mib)
-                && are_within(&kind.slots, 1024)
-                && kind.max_instances.is_none_or(|max| max <= 1024)
-                && kind
+        let is_valid_size = |mib: Option<u64>| mib.is_none_or(|mib| mib <= u32::MAX.into());
+        let is_valid_type = |vgpu_type: &VgpuType| {
+            is_valid_size(vgpu_type.framebuffer_mib)
+                && are_within(&vgpu_type.slots, 1024)
+                && vgpu_type.max_instances.is_none_or(|max| max <= 1024)
+                && vgpu_type
                     .backing
                     .is_none_or(|backing| (1..=1024).contains(&backing.per_instance))
         };
-        let is_profile = |profile: &MigProfile| {
+        let is_valid_profile = |profile: &MigProfile| {
             profile.max_instances <= 64
-                && is_size(Some(profile.memory_mib))
+                && is_valid_size(Some(profile.memory_mib))
                 && are_within(&profile.placements, 64)
         };
-        is_size(self.memory_mib)
+        is_valid_size(self.memory_mib)
             && self.types.len() <= 1024
             && self.profiles.len() <= 64
-            && self.types.iter().all(is_type)
-            && self.profiles.iter().all(is_profile)
+            && self.types.iter().all(is_valid_type)
+            && self.profiles.iter().all(is_valid_profile)
     }
 
-    /// What vGPUs can have in all.
+    /// Gives the framebuffer that all vGPUs together can have.
     pub fn framebuffer_mib(&self) -> Option<u64> {
         self.types
             .iter()
-            .filter_map(|kind| kind.framebuffer_mib)
+            .filter_map(|vgpu_type| vgpu_type.framebuffer_mib)
             .max()
             .or(self.memory_mib)
     }
 
-    /// The part of the GPU's compute that an instance has, rounded down.
+    /// Gives the percentage of the GPU's compute that an instance has, rounded down.
     pub fn percent_of(&self, profile: &ProfileName) -> u32 {
-        let all = self
+        let gpu_slices = self
             .profiles
             .iter()
-            .map(|own| own.name.slices)
+            .map(|other| other.name.slices)
             .max()
             .unwrap_or(0);
-        profile.slices * 100 / all.max(profile.slices).max(1)
+        profile.slices * 100 / gpu_slices.max(profile.slices).max(1)
     }
 
     pub fn memory_slices(&self) -> u32 {
         self.profiles
             .iter()
-            .flat_map(|p| &p.placements)
+            .flat_map(|profile| &profile.placements)
             .map(|span| span.end())
             .max()
             .unwrap_or(0)
@@ -131,11 +131,11 @@ pub struct VgpuType {
     pub id: TypeId,
     pub name: String,
     pub framebuffer_mib: Option<u64>,
-    /// How many fit on an empty GPU in equal-size mode, where the driver says.
+    /// This many fit on an empty GPU in equal-size mode, if the driver tells it.
     pub max_instances: Option<u32>,
-    /// `None` for a time-sliced type.
+    /// A time-sliced type has no backing.
     pub backing: Option<MigBacking>,
-    /// Where it may sit in mixed-size mode.
+    /// A vGPU of the type may have any of these framebuffer slots in mixed-size mode.
     pub slots: Vec<SliceRange>,
 }
 
@@ -144,7 +144,7 @@ impl VgpuType {
         super::names::short_name(&self.name)
     }
 
-    /// The letter after the size: `Q` in `T4-4Q`, `B` in `T4-2B4`.
+    /// Gives the letter after the size: `Q` in `T4-4Q`, `B` in `T4-2B4`.
     pub fn series(&self) -> Option<char> {
         self.name
             .rsplit('-')
@@ -155,7 +155,8 @@ impl VgpuType {
 }
 
 /// What a type is licensed for: workstations, compute, desktops or applications.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
+#[schema(as = Series)]
 pub enum Series {
     Q,
     C,
@@ -164,7 +165,7 @@ pub enum Series {
 }
 
 impl Series {
-    /// In the order of preference.
+    /// The series are in the order of preference.
     pub const ALL: [Self; 4] = [Self::Q, Self::C, Self::B, Self::A];
 
     pub fn letter(self) -> char {
@@ -177,12 +178,6 @@ impl Series {
     }
 }
 
-impl std::fmt::Display for Series {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.letter().fmt(f)
-    }
-}
-
 impl std::str::FromStr for Series {
     type Err = String;
 
@@ -192,35 +187,35 @@ impl std::str::FromStr for Series {
             .trim_end_matches("-SERIES")
             .parse()
             .ok();
-        let found = Self::ALL
+        Self::ALL
             .into_iter()
-            .find(|series| Some(series.letter()) == letter);
-        found.ok_or_else(|| format!("{text:?} is not a vGPU series"))
+            .find(|series| Some(series.letter()) == letter)
+            .ok_or_else(|| format!("{text:?} is not a vGPU series"))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MigBacking {
-    /// `None` where only sysfs could be asked.
+    /// The id is `None` where only sysfs could be asked.
     pub profile_id: Option<u32>,
-    /// How many vGPUs of the type share one MIG instance.
+    /// This many vGPUs of the type share one MIG instance.
     pub per_instance: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MigProfile {
     pub name: ProfileName,
-    /// NVML's profile id, which is not the index it is looked up by.
+    /// This is NVML's profile id, which is not the index that the profile is looked up by.
     pub id: u32,
     pub max_instances: u32,
     #[serde(default)]
     pub memory_mib: u64,
-    /// In memory slices.
+    /// The placements are in memory slices.
     pub placements: Vec<SliceRange>,
 }
 
 impl MigProfile {
-    /// What a pool calls a bare instance of it.
+    /// Gives the id by which a pool knows a bare instance of the profile.
     pub fn type_id(&self) -> TypeId {
         TypeId::of_profile(&self.name)
     }

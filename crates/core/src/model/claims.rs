@@ -1,6 +1,6 @@
 //! Which guests name which devices, whatever platform defines them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -58,7 +58,7 @@ impl Claim {
         self.devices.is_empty() && self.on_demand.is_empty()
     }
 
-    /// Whether the guest needs these devices for its next start.
+    /// Says whether the guest needs these devices for its next start.
     pub fn is_binding(&self) -> bool {
         matches!(
             self.origin,
@@ -66,7 +66,7 @@ impl Claim {
         )
     }
 
-    /// Whether the devices are needed only after a revert to a snapshot, or by a clone of a template.
+    /// Says whether the devices are needed only after a revert to a snapshot, or by a clone of a template.
     pub fn is_advisory(&self) -> bool {
         matches!(
             self.origin,
@@ -95,7 +95,7 @@ pub enum UnknownClaims {
     /// A directory that should exist is absent, or is not the one that was read before.
     Missing {
         directory: String,
-        /// This is `None` if only the record says that the directory should exist.
+        /// The remedy is `None` if only the record says that the directory should exist.
         remedy: Option<&'static str>,
     },
 }
@@ -139,12 +139,12 @@ impl fmt::Display for UnknownClaims {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Claims {
     all: Vec<Claim>,
-    /// The positions in `all` of the claims that name each device.
+    /// These are the positions in `all` of the claims that name each device.
     by_device: BTreeMap<DeviceRef, Vec<usize>>,
-    /// The positions in `all` of the claims that may have a vGPU created on each parent.
+    /// These are the positions in `all` of the claims that may have a vGPU created on each parent.
     by_parent: BTreeMap<PciAddress, Vec<usize>>,
     pub unknown: Vec<UnknownClaims>,
-    /// The snapshots that cannot be read, each with the cause.
+    /// These snapshots cannot be read. Each text has the cause too.
     pub unreadable_snapshots: Vec<String>,
 }
 
@@ -166,31 +166,29 @@ impl Claims {
         &self.all
     }
 
-    /// The claims that name any of these devices, in the order in which they were read.
+    /// Gives the claims that name any of these devices, in the order in which they were read.
     pub fn naming(&self, devices: &[DeviceRef]) -> Vec<&Claim> {
-        self.at(devices
-            .iter()
-            .filter_map(|device| self.by_device.get(device)))
+        self.look_up(&self.by_device, devices)
     }
 
-    /// The claims whose platform may create a vGPU on any of these parents.
+    /// Gives the claims whose platform may create a vGPU on any of these parents.
     pub fn creating_on(&self, parents: &[PciAddress]) -> Vec<&Claim> {
-        self.at(parents
-            .iter()
-            .filter_map(|parent| self.by_parent.get(parent)))
+        self.look_up(&self.by_parent, parents)
     }
 
-    fn at<'a>(&self, positions: impl Iterator<Item = &'a Vec<usize>>) -> Vec<&Claim> {
-        let mut positions: Vec<usize> = positions.flatten().copied().collect();
-        positions.sort_unstable();
-        positions.dedup();
+    fn look_up<K: Ord>(&self, index: &BTreeMap<K, Vec<usize>>, keys: &[K]) -> Vec<&Claim> {
+        let positions: BTreeSet<&usize> = keys
+            .iter()
+            .filter_map(|key| index.get(key))
+            .flatten()
+            .collect();
         positions
             .into_iter()
-            .filter_map(|position| self.all.get(position))
+            .filter_map(|position| self.all.get(*position))
             .collect()
     }
 
-    /// The snapshots and templates that name any of these devices.
+    /// Gives the snapshots and templates that name any of these devices.
     pub fn snapshots_naming(&self, devices: &[DeviceRef]) -> Vec<&Claim> {
         self.naming(devices)
             .into_iter()
@@ -198,7 +196,7 @@ impl Claims {
             .collect()
     }
 
-    /// Whether some guest needs this VF, or may have its platform create a vGPU on it.
+    /// Says whether some guest needs this VF, or may have its platform create a vGPU on it.
     pub fn reserve(&self, vf: PciAddress) -> bool {
         let named = self.naming(&[DeviceRef::Pci(vf)]);
         named

@@ -12,8 +12,8 @@ pub struct Located<T> {
     pub place: ConfigLocation,
 }
 
-/// How many of each, in the order written.
-pub type Counts<T> = Vec<(Located<T>, u32)>;
+/// Names from the config, each with a count, in the order written.
+pub type LocatedCounts<T> = Vec<(Located<T>, u32)>;
 
 /// A shell-style pattern, matched in any case.
 #[derive(Clone, Debug)]
@@ -28,8 +28,8 @@ impl Glob {
         // To the glob crate `**` is about directories; here it is no more than `*`.
         let mut characters: Vec<char> = text.to_lowercase().chars().collect();
         characters.dedup_by(|a, b| *a == '*' && *b == '*');
-        let pattern = glob::Pattern::new(&characters.into_iter().collect::<String>());
-        let pattern = pattern.map_err(|error| format!("{text:?} is not a glob: {}", error.msg))?;
+        let pattern = glob::Pattern::new(&String::from_iter(characters))
+            .map_err(|error| format!("{text:?} is not a glob: {}", error.msg))?;
         Ok(Self {
             pattern,
             written: text.to_owned(),
@@ -40,7 +40,7 @@ impl Glob {
         self.pattern.matches(&text.to_lowercase())
     }
 
-    /// Whether each word of the pattern is a whole word of the text, in any order. So `A100` is in
+    /// Says whether each word of the pattern is a whole word of the text, in any order. So `A100` is in
     /// `NVIDIA A100-PCIE-40GB`, and `A10` is not.
     pub fn has_its_words_in(&self, text: &str) -> bool {
         let pattern = self.pattern.as_str();
@@ -52,7 +52,7 @@ impl Glob {
         };
         let is_in_text = |word: &str| {
             Self::new(word)
-                .is_ok_and(|word| text.split([' ', '-', '_']).any(|own| word.matches(own)))
+                .is_ok_and(|word| text.split([' ', '-', '_']).any(|part| word.matches(part)))
         };
         pattern
             .split(separators)
@@ -80,7 +80,7 @@ pub struct GpuMatcher {
     pub device_id: Option<DeviceId>,
     pub subsystem_id: Option<DeviceId>,
     pub mig_capable: Option<bool>,
-    /// A vGPU type that the GPU's driver must offer.
+    /// The GPU's driver must offer this vGPU type.
     pub offers: Option<TypeRef>,
 }
 
@@ -92,16 +92,15 @@ impl GpuMatcher {
                 .model
                 .as_ref()
                 .is_none_or(|glob| glob.matches(gpu.model.as_deref().unwrap_or("")))
-            && self
-                .mig_capable
-                .is_none_or(|wanted| catalogue.is_some_and(|own| own.mig_capable == wanted))
-            && self
-                .offers
-                .as_ref()
-                .is_none_or(|wanted| catalogue.is_some_and(|own| own.type_named(wanted).is_some()))
+            && self.mig_capable.is_none_or(|wanted| {
+                catalogue.is_some_and(|catalogue| catalogue.mig_capable == wanted)
+            })
+            && self.offers.as_ref().is_none_or(|wanted| {
+                catalogue.is_some_and(|catalogue| catalogue.type_named(wanted).is_some())
+            })
     }
 
-    /// Whether the answer depends on something that the GPU's driver has not told yet.
+    /// Says whether a match depends on something that the GPU's driver has not told yet.
     pub fn awaits_driver(&self, gpu: &Gpu) -> bool {
         let lacks_model = self.model.is_some() && gpu.model.is_none();
         let lacks_capabilities = self.mig_capable.is_some() && gpu.catalogue.is_none();
@@ -121,23 +120,24 @@ impl GpuMatcher {
 pub enum GpuSelector {
     Address(PciAddress),
     Match(GpuMatcher),
-    /// So badly written that there is no telling which GPUs were meant.
+    /// The selector is so badly written that there is no telling which GPUs were meant.
     Unknown,
 }
 
+/// One `[[vgpu_definitions]]` entry of the config.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Definition {
     pub place: ConfigLocation,
     pub selector: GpuSelector,
     pub hostname: Option<Glob>,
-    /// `Ok(None)` is `unmanaged = true`.
+    /// The spec is `Ok(None)` for `unmanaged = true`.
     pub wish: Result<Option<LayoutSpec>, Vec<Problem>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LayoutSpec {
     pub vgpus: Located<VgpuSpec>,
-    pub mig_devices: Option<Located<Counts<MigDeviceName>>>,
+    pub mig_devices: Option<Located<LocatedCounts<MigDeviceName>>>,
     pub params: Option<Located<VgpuParams>>,
     pub scheduler: Option<Located<VgpuScheduler>>,
 }
@@ -145,7 +145,7 @@ pub struct LayoutSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub enum VgpuSpec {
     OnVfs(Vec<VfSpec>),
-    Counts(Counts<TypeRef>),
+    Counts(LocatedCounts<TypeRef>),
     Equal { count: u32, series: Option<Series> },
     Passthrough,
     Pooled(PoolLayout),

@@ -14,7 +14,8 @@ pub const NVIDIA_DRIVER: &str = "nvidia";
 pub const VFIO_DRIVER: &str = "vfio-pci";
 pub const NO_SRIOV_REMEDY: &str = "if the card has display outputs, put it in display-off mode with NVIDIA's displaymodeselector; or else turn on SR-IOV and ARI in the firmware";
 
-/// `vfio-pci` or one of its variants, such as `nvgrace_gpu_vfio_pci`, which libvirt prefers where there is one.
+/// Says whether a driver is `vfio-pci` or one of its variants, such as `nvgrace_gpu_vfio_pci`, which libvirt prefers
+/// where there is one.
 pub fn is_vfio_driver(name: &str) -> bool {
     name.contains("vfio")
 }
@@ -23,66 +24,66 @@ pub fn is_vfio_driver(name: &str) -> bool {
 pub struct Gpu {
     pub address: PciAddress,
     pub id: DeviceId,
-    /// The board's id, which tells apart cards with one chip, such as the A2 and the A16.
+    /// The subsystem id tells apart cards with one chip, such as the A2 and the A16.
     pub subsystem_id: Option<DeviceId>,
-    /// What `match` goes by. For NVIDIA it is the driver's name for the card.
+    /// A `match` goes by this name. For NVIDIA it is the driver's name for the card.
     pub model: Option<String>,
-    /// From udev's hardware database, where an A30 is a `GA100GL [A30 PCIe]`, which `*A100*` would match.
+    /// This name comes from udev's hardware database, where an A30 is a `GA100GL [A30 PCIe]`, which `*A100*` would match.
     pub listed_model: Option<String>,
-    /// NVML's UUID of the card, which follows it from slot to slot.
+    /// This is NVML's UUID of the card, which follows it from slot to slot.
     pub serial: Option<String>,
     pub driver: Option<String>,
     pub capabilities: BackendCapabilities,
-    /// The module of its required driver is loaded, whether or not that has this GPU.
+    /// The module of the required driver is loaded, whether or not it is bound to this GPU.
     pub is_driver_loaded: bool,
     /// NVIDIA's `unbindLock` is taken, which shuts every client out.
     pub unbind_locked: bool,
     pub nodes: VfioNodes,
     pub total_vfs: u16,
-    /// SR-IOV's offset and stride, which foretell VF addresses while there are no VFs to ask.
+    /// SR-IOV's offset and stride predict the VFs' addresses while there are no VFs to ask.
     pub vf_routing: (u32, u32),
     pub vfs: Vec<Vf>,
-    /// A guess while the GPU has no VFs to show it.
+    /// The interface is a guess while the GPU has no VFs to show it.
     pub interface: VgpuInterface,
     pub catalogue: Option<TypeCatalogue>,
     pub mig_mode: bool,
-    /// The next reset or reboot would change its MIG mode.
+    /// The next reset or reboot would change the GPU's MIG mode.
     pub mig_change_pending: bool,
     pub mig_instances: Vec<LiveMigInstance>,
     pub mixed_size: bool,
-    /// Its driver gives a vGPU a framebuffer slot only when the guest starts, and not when the vGPU is made.
+    /// The driver gives a vGPU a framebuffer slot only when the guest starts, and not when the vGPU is made.
     pub assigns_slots_late: bool,
     pub scheduler: Option<VgpuScheduler>,
     pub vgpus: Vec<LiveVgpu>,
-    /// `available_instances` by type, for a GPU that is itself the mdev parent.
+    /// This is `available_instances` by type, for a GPU that is itself the mdev parent.
     pub available: BTreeMap<TypeId, u32>,
-    /// CUDA processes on the GPU, in any MIG instance or none, and containers with a share of it.
+    /// These are the CUDA processes on the GPU, in any MIG instance or none, and the containers with a share of it.
     pub processes: Vec<Process>,
-    /// `None` under the vGPU host driver, which runs no CUDA.
+    /// The value is `None` under the vGPU host driver, which runs no CUDA.
     pub cuda: Option<CudaInfo>,
-    /// What the driver says the GPU needs, by NVML's numbers, of which 0 is nothing. `None` if it does not say.
+    /// The driver asks for this recovery, by NVML's numbers, of which 0 is none. The value is `None` if it does not say.
     pub recovery_action: Option<u32>,
-    /// It does not answer on the PCI bus, or the driver has given it up as lost.
+    /// The GPU does not answer on the PCI bus, or the driver has given it up as lost.
     pub is_off_the_bus: bool,
-    /// Whether any of its NVLinks is up. `None` if the driver does not say.
+    /// One of the GPU's NVLinks is up. The value is `None` if the driver does not say.
     pub nvlink: Option<bool>,
-    /// Whether the driver keeps it initialised while it has no client. `None` if the driver does not say.
+    /// The driver keeps the GPU initialised while it has no client. The value is `None` if the driver does not say.
     pub persistence_mode: Option<bool>,
     pub unread: FailedReadings,
-    /// Why the modes and MIG instances could not be read, if so.
+    /// This says why the modes and MIG instances could not be read, if they could not.
     pub blind: Option<NvmlUnavailable>,
 }
 
 /// What a GPU's backend can do with it. The planner and the agent go by this, and never by the vendor.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct BackendCapabilities {
-    /// Only this kernel driver cuts the GPU. Through it the backend manages the VFs, reads faults and load, and resets
-    /// the GPU. With `None`, any driver that offers mdevs will do.
+    /// Only this kernel driver partitions the GPU. Through it the backend manages the VFs, reads faults and load, and resets
+    /// the GPU. If this is `None`, any driver that offers mdevs will do.
     pub required_driver: Option<String>,
     /// Time-sliced vGPUs must be of one size unless the GPU is in mixed-size mode. Otherwise the driver alone knows
     /// what fits.
     pub has_size_rules: bool,
-    /// Its vGPUs take `params`.
+    /// The GPU's vGPUs take `params`.
     pub has_params: bool,
 }
 
@@ -103,7 +104,7 @@ impl Gpu {
         self.driver.as_deref().is_some_and(is_vfio_driver)
     }
 
-    /// A `sriov-manage` that died halfway leaves the GPU locked, with no driver, or on the stub.
+    /// Says whether the GPU is as a `sriov-manage` that died halfway leaves it: locked, with no driver, or on the stub.
     pub fn is_stranded(&self) -> bool {
         self.unbind_locked || matches!(self.driver.as_deref(), None | Some("pci-pf-stub"))
     }
@@ -117,54 +118,51 @@ impl Gpu {
                 .is_some_and(|catalogue| catalogue.vgpu_host)
     }
 
-    /// Its vGPUs, then itself if it is passed through, then its MIG instances.
+    /// Gives the GPU's vGPUs, then the GPU itself if it is passed through, then its MIG instances.
     pub fn parts(&self) -> impl Iterator<Item = GpuPart> {
-        let whole = self
-            .is_passed_through()
-            .then_some(DeviceRef::Pci(self.address));
-        let devices = self
+        let mut parts: Vec<_> = self
             .vgpus
             .iter()
-            .map(LiveVgpu::device_ref)
-            .chain(whole)
-            .map(GpuPart::Device);
-        devices.chain(
-            self.mig_instances
-                .iter()
-                .map(|live| GpuPart::Instance(live.instance.span)),
-        )
+            .map(|live| GpuPart::Device(live.device_ref()))
+            .collect();
+        if self.is_passed_through() {
+            parts.push(GpuPart::Device(DeviceRef::Pci(self.address)));
+        }
+        for live in &self.mig_instances {
+            parts.push(GpuPart::Instance(live.instance.span));
+        }
+        parts.into_iter()
     }
 
-    /// A container uses its share from start to end, whether or not it is running CUDA just now.
+    /// Adds the containers with a share of this GPU to its processes. A container uses its share from start to end,
+    /// whether or not it is running CUDA just now.
     pub fn note_containers(&mut self, containers: &[Container]) {
-        for container in containers
-            .iter()
-            .filter(|container| container.ticket.gpu == self.address)
-        {
-            let is_its = |live: &&mut LiveMigInstance| {
-                Some(live.instance.span.start) == container.ticket.start
-            };
-            self.mig_instances
-                .iter_mut()
-                .filter(is_its)
-                .for_each(|live| live.processes.push(container.as_process()));
+        for container in containers {
+            if container.ticket.gpu != self.address {
+                continue;
+            }
+            for live in &mut self.mig_instances {
+                if Some(live.instance.span.start) == container.ticket.start {
+                    live.processes.push(container.as_process());
+                }
+            }
             self.processes.push(container.as_process());
         }
     }
 
-    /// The name for people, or else the id.
+    /// Gives the type's name for people, or else its id.
     pub fn type_name(&self, id: &TypeId) -> String {
         self.catalogue
             .as_ref()
             .map_or_else(|| id.to_string(), |catalogue| catalogue.type_name(id))
     }
 
-    /// Where the driver says.
+    /// Gives the size of a type's framebuffer, if the driver tells it.
     pub fn framebuffer_mib(&self, id: &TypeId) -> Option<u64> {
         self.catalogue.as_ref()?.vgpu_type(id)?.framebuffer_mib
     }
 
-    /// The GPU itself, or one of its VFs.
+    /// Says whether the address is that of the GPU itself or of one of its VFs.
     pub fn has_function(&self, address: PciAddress) -> bool {
         address == self.address || self.vf_at(address).is_some()
     }
@@ -187,14 +185,14 @@ impl Gpu {
             .collect()
     }
 
-    /// It has the vGPU host driver, which has no types for it, or none yet.
+    /// Says whether the GPU is on the vGPU host driver, and that driver has no types for it, or none yet.
     pub fn lacks_types(&self) -> bool {
         self.catalogue
             .as_ref()
             .is_some_and(|catalogue| catalogue.vgpu_host && catalogue.types.is_empty())
     }
 
-    /// Its vGPUs need VFs, and it shows no SR-IOV capability.
+    /// Says whether the GPU's vGPUs need VFs while it shows no SR-IOV capability.
     pub fn lacks_sriov(&self) -> bool {
         let needs_vfs = self
             .catalogue
@@ -205,22 +203,21 @@ impl Gpu {
 
     pub fn vf_address(&self, index: VfIndex) -> Option<PciAddress> {
         let (offset, stride) = self.vf_routing;
-        let foretold = || {
-            self.address
-                .offset(offset.checked_add(stride.checked_mul(index.0.into())?)?)
-        };
-        let is_it = |vf: &&Vf| vf.index == index;
-        let seen = self
-            .vfs
-            .get(usize::from(index.0))
-            .filter(is_it)
-            .or_else(|| self.vfs.iter().find(is_it));
-        seen.map(|vf| vf.address).or_else(foretold)
+        let has_index = |vf: &&Vf| vf.index == index;
+        // A VF is usually at the position of its index, which spares the search.
+        let at_position = self.vfs.get(usize::from(index.0)).filter(has_index);
+        if let Some(vf) = at_position.or_else(|| self.vfs.iter().find(has_index)) {
+            return Some(vf.address);
+        }
+        self.address
+            .offset(offset.checked_add(stride.checked_mul(index.0.into())?)?)
     }
 
     pub fn vf_at(&self, address: PciAddress) -> Option<VfIndex> {
+        if address <= self.address {
+            return None;
+        }
         self.vf_indexes()
-            .filter(|_| address > self.address)
             .find(|vf| self.vf_address(*vf) == Some(address))
     }
 
@@ -233,15 +230,15 @@ impl Gpu {
 #[serde(rename_all = "snake_case")]
 pub enum VgpuInterface {
     Mdev,
-    /// NVIDIA's vendor VFIO framework: the VF is the device, and has no UUID.
+    /// Under NVIDIA's vendor VFIO framework the VF is the device, and has no UUID.
     Vfio,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CudaInfo {
-    /// The N of `/dev/nvidiaN`.
+    /// This is the N of `/dev/nvidiaN`.
     pub minor: u32,
-    /// The major number of its compute capability.
+    /// This is the major number of the GPU's compute capability.
     pub generation: u32,
     /// The driver keeps so much of the memory for itself, if it says.
     #[serde(default)]
@@ -269,7 +266,7 @@ pub struct VfioNodes {
 pub struct Vf {
     pub index: VfIndex,
     pub address: PciAddress,
-    /// It offers vGPU types.
+    /// The VF offers vGPU types.
     pub ready: bool,
     pub nodes: VfioNodes,
 }
@@ -278,7 +275,7 @@ pub struct Vf {
 pub struct LiveMigInstance {
     pub instance: MigInstance,
     pub id: u32,
-    /// In the order of `instance.compute`.
+    /// The ids are in the order of `instance.compute`.
     pub compute_ids: Vec<u32>,
     pub processes: Vec<Process>,
 }
@@ -289,25 +286,25 @@ pub struct LiveVgpu {
     pub parent: PciAddress,
     pub type_id: TypeId,
     pub uuid: Option<Uuid>,
-    /// `None` where the driver has no such file, or it cannot be read.
+    /// The parameters are `None` where the driver has no such file, or it cannot be read.
     pub params: Option<VgpuParams>,
-    /// The start of its MIG instance or of its framebuffer slot, where the driver says.
+    /// This is the start of the vGPU's MIG instance or framebuffer slot, if the driver tells it.
     pub start: Option<u32>,
     pub nodes: VfioNodes,
-    /// NVML lists it as started.
+    /// NVML lists the vGPU as started.
     pub active: bool,
 }
 
 impl LiveVgpu {
-    /// The parameter that names the slot which a vGPU is to get when its guest starts.
+    /// This parameter names the slot that a vGPU is to get when its guest starts.
     pub const SLOT_PARAM: &str = "vgpu-placement-id";
 
-    /// The slot that its parameters name.
+    /// Gives the slot that the vGPU's parameters name.
     pub fn pinned_slot(&self) -> Option<u32> {
         self.params.as_ref()?.0.get(Self::SLOT_PARAM)?.parse().ok()
     }
 
-    /// The name by which a domain refers to it.
+    /// Gives the name by which a domain refers to the vGPU.
     pub fn device_ref(&self) -> DeviceRef {
         self.uuid
             .map_or(DeviceRef::Pci(self.parent), DeviceRef::Mdev)

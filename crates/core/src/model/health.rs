@@ -1,4 +1,4 @@
-//! Whether a GPU is well, and what would cure it.
+//! A GPU's health, its faults, and the recovery that each fault calls for.
 
 use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
@@ -75,7 +75,7 @@ impl std::str::FromStr for FaultCode {
 
 super::serde_as_text!(FaultCode);
 
-/// What a fault calls for. A greater cure includes the lesser ones.
+/// The recovery that a fault calls for. A greater one includes the lesser ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cure {

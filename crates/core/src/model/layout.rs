@@ -1,4 +1,4 @@
-//! One GPU fully spelled out.
+//! A GPU's layout: its modes, MIG instances and vGPUs, with their types and UUIDs.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -15,7 +15,7 @@ pub struct Layout {
     pub mig_mode: bool,
     pub vfs: bool,
     pub mixed_size: bool,
-    /// `None` leaves the driver's setting alone.
+    /// A layout without a scheduler leaves the driver's setting alone.
     pub scheduler: Option<VgpuScheduler>,
     pub mig_instances: Vec<MigInstance>,
     pub vgpus: Vec<Vgpu>,
@@ -24,10 +24,10 @@ pub struct Layout {
 /// What a pool has handed out of a GPU.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PoolLayout {
-    /// Its `mig_mode` can only ask for the mode, and `vfs` says nothing.
+    /// This layout's `mig_mode` can only ask for the mode, and its `vfs` says nothing.
     #[serde(flatten)]
     pub layout: Layout,
-    /// It has shares under MPS, which need MIG mode off.
+    /// The GPU has shares under MPS, which need MIG mode off.
     pub mps: bool,
 }
 
@@ -42,7 +42,7 @@ pub struct MigInstance {
 }
 
 impl MigInstance {
-    /// The same GPU instance, whatever compute instances it has.
+    /// Says whether both are the same GPU instance, whatever compute instances they have.
     pub fn same_place(&self, other: &Self) -> bool {
         self.span == other.span && self.profile == other.profile
     }
@@ -65,25 +65,26 @@ impl fmt::Display for MigInstance {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vgpu {
-    /// `None` for an mdev on the GPU itself.
+    /// The VF is `None` for an mdev on the GPU itself.
     pub vf: Option<VfIndex>,
     pub parent: PciAddress,
     #[serde(rename = "type")]
     pub type_id: TypeId,
-    /// Unused under vendor VFIO, but kept for the day the host returns to mdevs.
+    /// The UUID is unused under vendor VFIO, but is kept for the day the host returns to mdevs.
     pub uuid: Uuid,
     pub params: VgpuParams,
-    /// The start of its MIG instance or of its framebuffer slot, where that is known.
+    /// This is the start of the vGPU's MIG instance or framebuffer slot, where that is known.
     pub start: Option<u32>,
 }
 
 impl Vgpu {
-    /// The names by which a domain can refer to it.
+    /// Gives the names by which a domain can refer to the vGPU.
     pub fn refs(&self) -> Vec<DeviceRef> {
-        [DeviceRef::Mdev(self.uuid)]
-            .into_iter()
-            .chain(self.vf.map(|_| DeviceRef::Pci(self.parent)))
-            .collect()
+        let mut refs = vec![DeviceRef::Mdev(self.uuid)];
+        if self.vf.is_some() {
+            refs.push(DeviceRef::Pci(self.parent));
+        }
+        refs
     }
 
     pub fn shares_vf(&self, other: &Self) -> bool {
@@ -91,7 +92,7 @@ impl Vgpu {
     }
 }
 
-/// Ansible's `to_uuid`, so a host laid out by the stackhpc.linux.vgpu role keeps its UUIDs.
+/// Derives a UUID as Ansible's `to_uuid` does, so a host laid out by the stackhpc.linux.vgpu role keeps its UUIDs.
 pub fn derived_uuid(name: &str) -> Uuid {
     Uuid::new_v5(
         &uuid::uuid!("361e6d51-faec-444a-9079-341386da8e2e"),
@@ -120,7 +121,7 @@ impl VgpuParams {
         self.0.is_empty()
     }
 
-    /// Whether they name the framebuffer slot that the vGPU is to get.
+    /// Says whether the parameters name the framebuffer slot that the vGPU is to get.
     pub fn has_pin(&self) -> bool {
         self.0.contains_key(LiveVgpu::SLOT_PARAM)
     }
@@ -133,14 +134,8 @@ impl VgpuParams {
 
 impl fmt::Display for VgpuParams {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(
-            &self
-                .0
-                .iter()
-                .map(|(key, value)| format!("{key}={value}"))
-                .collect::<Vec<_>>()
-                .join(","),
-        )
+        let pairs = self.0.iter().map(|(key, value)| format!("{key}={value}"));
+        f.write_str(&Vec::from_iter(pairs).join(","))
     }
 }
 
@@ -179,17 +174,20 @@ pub struct VgpuScheduler {
 }
 
 impl VgpuScheduler {
-    /// NVML reports no meaningful time slice under best effort, so it cannot differ there.
-    pub fn is_met_by(self, found: Self) -> bool {
+    /// Says whether the actual scheduler is as this one asks. NVML reports no meaningful time slice under best effort,
+    /// so the slice cannot differ there.
+    pub fn is_met_by(self, actual: Self) -> bool {
         let any_slice = self.time_slice_ms.is_none() || self.policy == SchedulerPolicy::BestEffort;
-        self.policy == found.policy && (any_slice || self.time_slice_ms == found.time_slice_ms)
+        self.policy == actual.policy && (any_slice || self.time_slice_ms == actual.time_slice_ms)
     }
 }
 
 impl fmt::Display for VgpuScheduler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.policy.name())?;
-        self.time_slice_ms
-            .map_or(Ok(()), |ms| write!(f, ", {ms} ms"))
+        if let Some(ms) = self.time_slice_ms {
+            write!(f, ", {ms} ms")?;
+        }
+        Ok(())
     }
 }

@@ -8,9 +8,9 @@ use super::{DeviceUse, LiveVgpu};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct GpuLoad {
     pub percent: Option<u32>,
-    /// Only those whose guest has started.
+    /// The list has only the vGPUs whose guest has started.
     pub vgpus: Vec<VgpuLoad>,
-    /// Those that run CUDA. `None` if the driver does not list them.
+    /// These processes run CUDA. The value is `None` if the driver does not list them.
     pub processes: Option<Vec<ProcessLoad>>,
 }
 
@@ -33,7 +33,7 @@ pub struct VgpuLoad {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EngineUtilization {
-    /// Graphics and compute.
+    /// The streaming multiprocessors do both graphics and compute.
     pub sm: u32,
     pub memory: u32,
     pub encoder: u32,
@@ -46,9 +46,9 @@ pub struct EngineUtilization {
 pub enum LicenseState {
     Unknown,
     Uninitialized,
-    /// Unlicensed, and still at full speed.
+    /// The vGPU is unlicensed, and still runs at full speed.
     Unrestricted,
-    /// Unlicensed, and slowed down.
+    /// The vGPU is unlicensed, and is slowed down.
     Restricted,
     Unlicensed,
     Licensed,
@@ -61,19 +61,20 @@ impl LicenseState {
 }
 
 impl GpuLoad {
-    /// Under vendor VFIO the driver does not say which VF a reading is of, only which guest. So a guest
+    /// Gives one vGPU's load. Under vendor VFIO the driver does not say which VF a reading is of, only which guest. So a guest
     /// with several vGPUs on one GPU has none.
     pub fn of(&self, live: &LiveVgpu, usage: &DeviceUse) -> Option<&VgpuLoad> {
-        let is_its_guest = |uuid| {
+        let is_running_guest = |uuid| {
             usage
                 .guests
                 .iter()
                 .any(|guest| guest.running && guest.uuid == Some(uuid))
         };
-        let mut found = self.vgpus.iter().filter(|load| match live.uuid {
+        let mut loads = self.vgpus.iter().filter(|load| match live.uuid {
             Some(uuid) => load.mdev == Some(uuid),
-            None => load.guest.is_some_and(is_its_guest),
+            None => load.guest.is_some_and(is_running_guest),
         });
-        found.next().filter(|_| found.next().is_none())
+        let first = loads.next()?;
+        loads.next().is_none().then_some(first)
     }
 }

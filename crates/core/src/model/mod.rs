@@ -1,27 +1,28 @@
-//! Plain values shared by every other layer. No I/O.
+//! The plain values that every other layer shares. Nothing here does I/O.
 
 mod address;
 mod catalogue;
 mod claims;
 mod code;
 mod definition;
+mod failed_readings;
 mod gpu;
 mod health;
 mod layout;
 mod load;
 mod names;
-mod placement;
 mod pool;
 mod problem;
 mod progress;
 mod record;
+mod resource_class;
 mod share;
-mod span;
+mod slice_range;
 mod step;
 mod text;
 mod time;
-mod unread;
 mod usage;
+mod wording;
 
 pub use address::{DeviceId, PciAddress, VfIndex};
 pub use catalogue::{MigBacking, MigProfile, SchedulerLimits, Series, TypeCatalogue, VgpuType};
@@ -30,6 +31,7 @@ pub use code::ProblemCode;
 pub use definition::{
     Definition, Glob, GpuMatcher, GpuSelector, LayoutSpec, Located, VfSpec, VgpuSpec,
 };
+pub use failed_readings::FailedReadings;
 pub use gpu::{
     BackendCapabilities, CudaInfo, Gpu, LiveMigInstance, LiveVgpu, NO_SRIOV_REMEDY, NVIDIA_DRIVER,
     NvmlUnavailable, VFIO_DRIVER, Vf, VfioNodes, VgpuInterface, is_vfio_driver,
@@ -39,29 +41,27 @@ pub use layout::{
     Layout, MigInstance, PoolLayout, SchedulerPolicy, Vgpu, VgpuParams, VgpuScheduler, derived_uuid,
 };
 pub use load::{EngineUtilization, GpuLoad, LicenseState, ProcessLoad, VgpuLoad};
-pub use names::{
-    MigDeviceName, Name, ProfileName, TypeId, TypeRef, in_days, listed, nearest, plural,
-    short_name, without_brand,
-};
-pub use placement::{ResourceClass, custom_name};
+pub use names::{MigDeviceName, Name, ProfileName, TypeId, TypeRef, short_name, without_brand};
 pub use pool::{EndReason, RequestState, ShareIsolation, ShareMechanism, SharePriority};
 pub use problem::{ConfigLocation, Problem, ProblemKind};
 pub use progress::{GpuState, ProgressEvent};
 pub use record::{GpuRecord, MdevctlDefinition};
+pub use resource_class::{ResourceClass, custom_name};
 pub use share::{Container, ShareMount, SharePolicy, undeliverable};
-pub use span::{SliceRange, packings};
+pub use slice_range::{SliceRange, packings};
 pub use step::{Step, StepEffect, VgpuIdentity};
 pub use text::{
     as_typed, escape_json, escape_line, escape_lines, is_control_character, is_invisible,
     pasted_identifier,
 };
 pub use time::Time;
-pub use unread::FailedReadings;
 pub use usage::{DeviceRef, DeviceUse, GpuPart, Guest, HostUsers, Process, UseKind};
+pub use wording::{in_days, listed, nearest, plural};
 
-/// Serialises a type as the text of its `Display`, and reads it back through `FromStr`.
+/// Serialises a type as the text of its `Display`, and reads it back through `FromStr`. A second argument is the type's
+/// name in the OpenAPI document.
 macro_rules! serde_as_text {
-    ($name:ty) => {
+    ($name:ty $(, $schema_name:literal)?) => {
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)
@@ -82,7 +82,29 @@ macro_rules! serde_as_text {
             }
         }
 
-        impl utoipa::ToSchema for $name {}
+        impl utoipa::ToSchema for $name {
+            $(fn name() -> std::borrow::Cow<'static, str> {
+                $schema_name.into()
+            })?
+        }
     };
 }
 use serde_as_text;
+
+/// Gives a wrapper of a `String` an `as_str`, and displays it as that text.
+macro_rules! string_wrapper {
+    ($name:ty) => {
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+use string_wrapper;

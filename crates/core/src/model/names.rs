@@ -1,9 +1,9 @@
-//! Names of vGPU types and MIG profiles, and the wording of lists of them.
+//! Names of vGPU types, MIG profiles, pools, partitions and templates.
 
 use std::fmt;
 use std::str::FromStr;
 
-/// A vGPU type as sysfs names it: `nvidia-700`, `i915-GVTg_V5_4`. Safe as one part of a path.
+/// A vGPU type as sysfs names it: `nvidia-700`, `i915-GVTg_V5_4`. It is safe as one part of a path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TypeId(String);
 
@@ -12,65 +12,58 @@ impl TypeId {
         Self(format!("nvidia-{number}"))
     }
 
-    /// These two are for the device of a share, which is no vGPU.
+    /// Gives the id of a share's MIG instance, which is no vGPU.
     pub fn of_profile(profile: &ProfileName) -> Self {
         Self(format!("mig-{profile}"))
     }
 
+    /// Gives the id of a share under MPS, which is no vGPU either.
     pub fn mps() -> Self {
         Self("mps".to_owned())
     }
 
-    /// The id that NVML and `current_vgpu_type` use.
+    /// Gives the id that NVML and `current_vgpu_type` use.
     pub fn nvidia_number(&self) -> Option<u32> {
         self.0.strip_prefix("nvidia-")?.parse().ok()
     }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
 }
 
-impl fmt::Display for TypeId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
-    }
-}
+super::string_wrapper!(TypeId);
 
 impl FromStr for TypeId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let plain = text
+        let is_plain = text
             .bytes()
             .all(|b| b.is_ascii_alphanumeric() || b"-_.+".contains(&b));
-        if plain && !text.is_empty() && !text.starts_with('.') {
+        if is_plain && !text.is_empty() && !text.starts_with('.') {
             Ok(Self(text.to_owned()))
         } else {
             Err(format!("{text:?} is not an mdev type such as nvidia-700"))
         }
     }
 }
-super::serde_as_text!(TypeId);
+super::serde_as_text!(TypeId, "TypeId");
 
-/// The name of a pool, a partition or a template. Safe as one part of a path or a URL.
+/// The name of a pool, a partition or a template. It is safe as one part of a path or a URL.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Name(String);
 
 impl Name {
     const MAX_BYTES: usize = 128;
 
-    /// That of the partition which a request holds.
+    /// Names the partition that a request holds.
     pub fn of_request(id: u64) -> Self {
         Self(format!("request-{id}"))
     }
 
-    /// That of a share which `share run` makes.
+    /// Names a share that `share run` makes.
     pub fn of_run(random: uuid::Uuid) -> Self {
         Self(format!("run-{:08x}", random.as_fields().0))
     }
 
-    /// That of a partition which keeps devices whose owner is not known.
+    /// Names a partition that keeps devices whose owner is not known.
     pub fn of_recovered(serial: u64) -> Self {
         Self(format!("recovered-{serial}"))
     }
@@ -86,17 +79,9 @@ impl Name {
             .strip_prefix("request-")
             .is_some_and(|id| id.bytes().all(|b| b.is_ascii_digit()))
     }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
 }
 
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
-    }
-}
+super::string_wrapper!(Name);
 
 impl FromStr for Name {
     type Err = String;
@@ -105,22 +90,23 @@ impl FromStr for Name {
         let is_plain = text
             .bytes()
             .all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
-        let is_word = |end: Option<char>| end.is_some_and(|c| c.is_ascii_alphanumeric());
+        let is_alphanumeric = |c: char| c.is_ascii_alphanumeric();
         if is_plain
             && text.len() <= Self::MAX_BYTES
-            && is_word(text.chars().next())
-            && is_word(text.chars().last())
+            && text.starts_with(is_alphanumeric)
+            && text.ends_with(is_alphanumeric)
         {
             return Ok(Self(text.to_owned()));
         }
-        let (shown, most): (String, _) = (text.chars().take(64).collect(), Self::MAX_BYTES);
+        let shown: String = text.chars().take(64).collect();
+        let max_bytes = Self::MAX_BYTES;
         Err(format!(
-            "{shown:?} is not a name of 1 to {most} letters and digits, with - _ . between them"
+            "{shown:?} is not a name of 1 to {max_bytes} letters and digits, with - _ . between them"
         ))
     }
 }
 
-super::serde_as_text!(Name);
+super::serde_as_text!(Name, "Name");
 
 /// A vGPU type as an operator wrote it. Only a GPU's catalogue can say which type that is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -128,19 +114,12 @@ pub struct TypeRef(String);
 
 impl TypeRef {
     pub fn new(text: &str) -> Self {
-        Self(
-            super::pasted_identifier(text)
-                .split_whitespace()
-                .collect::<Vec<_>>()
-                .join(" "),
-        )
+        let text = super::pasted_identifier(text);
+        Self(Vec::from_iter(text.split_whitespace()).join(" "))
     }
 
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-
-    /// Exact but for case. A listing's `nvidia-700 GRID A100D-2-20C` counts if both halves agree.
+    /// Says whether this names the type, exactly but for case. A listing's `nvidia-700 GRID A100D-2-20C` counts if both
+    /// halves agree.
     pub fn names(&self, id: &TypeId, name: &str) -> bool {
         let is_id = |text: &str| {
             let number = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
@@ -163,11 +142,7 @@ impl TypeRef {
     }
 }
 
-impl fmt::Display for TypeRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
-    }
-}
+super::string_wrapper!(TypeRef);
 
 /// Returns the name that NVIDIA's tools know a type by, which is its last word: `DC-12Q` for
 /// `NVIDIA RTX Pro 6000 Blackwell DC-12Q`. A last word without a hyphen is no name by itself.
@@ -212,7 +187,7 @@ impl FromStr for ProfileName {
             // Kubernetes resource names cannot hold a plus, and have a dot for it.
             let suffix = suffix
                 .strip_prefix('.')
-                .map_or_else(|| suffix.to_owned(), |s| format!("+{s}"));
+                .map_or_else(|| suffix.to_owned(), |rest| format!("+{rest}"));
             let suffix = ["", "+me", "+me.all", "+gfx", "-me"]
                 .into_iter()
                 .find(|known| *known == suffix)?;
@@ -227,7 +202,7 @@ impl FromStr for ProfileName {
         })
     }
 }
-super::serde_as_text!(ProfileName);
+super::serde_as_text!(ProfileName, "ProfileName");
 
 fn slice_count(text: &str) -> Option<u32> {
     text.parse().ok().filter(|count| (1..=8).contains(count))
@@ -249,7 +224,7 @@ impl fmt::Display for MigDeviceName {
     }
 }
 
-/// Also takes nvidia-smi's `MIG 2g.20gb` and Kubernetes' `nvidia.com/mig-2g.20gb`.
+/// The parser also takes nvidia-smi's `MIG 2g.20gb` and Kubernetes' `nvidia.com/mig-2g.20gb`.
 impl FromStr for MigDeviceName {
     type Err = String;
 
@@ -279,50 +254,6 @@ impl FromStr for MigDeviceName {
                 profile.slices.div_ceil(2)
             )),
         }
-    }
-}
-
-const MAX_SLIP_BYTES: usize = 128;
-
-/// The candidate that `typed` most likely is a slip for.
-pub fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
-    let typed = typed.to_lowercase();
-    let likeness =
-        |name: &S| strsim::normalized_damerau_levenshtein(&typed, &name.as_ref().to_lowercase());
-    // Comparing takes memory for the product of the lengths.
-    let is_short = |name: &S| name.as_ref().len().max(typed.len()) <= MAX_SLIP_BYTES;
-    let scored = candidates
-        .into_iter()
-        .filter(is_short)
-        .map(|name| (likeness(&name), name));
-    scored
-        .filter(|(score, _)| *score >= 0.5)
-        .min_by(|a, b| b.0.total_cmp(&a.0))
-        .map(|(_, name)| name)
-}
-
-/// `a, b, c`.
-pub fn listed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
-    items
-        .into_iter()
-        .map(|item| item.to_string())
-        .collect::<Vec<_>>()
-        .join(", ")
-}
-
-/// `1 step`, `2 steps`.
-pub fn plural(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// `300d 2h`: humantime's months and years are no whole number of days.
-pub fn in_days(time: std::time::Duration) -> String {
-    let days = time.as_secs() / 86_400;
-    let rest = time - std::time::Duration::from_secs(days * 86_400);
-    match (days, humantime::format_duration(rest)) {
-        (0, text) => text.to_string(),
-        _ if rest.is_zero() => format!("{days}d"),
-        (_, text) => format!("{days}d {text}"),
     }
 }
 

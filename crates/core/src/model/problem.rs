@@ -70,6 +70,7 @@ pub struct Problem {
     pub about: Option<Box<ProblemSubject>>,
 }
 
+/// The vGPU and the guests that a problem is about.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ProblemSubject {
     pub vgpu: Option<DeviceRef>,
@@ -77,12 +78,17 @@ pub struct ProblemSubject {
 }
 
 impl Problem {
-    fn new(kind: ProblemKind, code: ProblemCode, message: String, remedy: String) -> Self {
+    fn new(
+        kind: ProblemKind,
+        code: ProblemCode,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
         Self {
             kind,
             code,
-            message,
-            remedy,
+            message: message.into(),
+            remedy: remedy.into(),
             places: Vec::new(),
             about: None,
         }
@@ -93,7 +99,7 @@ impl Problem {
         message: impl Into<String>,
         remedy: impl Into<String>,
     ) -> Self {
-        Self::new(ProblemKind::Failed, code, message.into(), remedy.into())
+        Self::new(ProblemKind::Failed, code, message, remedy)
     }
 
     pub fn invalid(
@@ -101,7 +107,7 @@ impl Problem {
         message: impl Into<String>,
         remedy: impl Into<String>,
     ) -> Self {
-        Self::new(ProblemKind::Invalid, code, message.into(), remedy.into())
+        Self::new(ProblemKind::Invalid, code, message, remedy)
     }
 
     pub fn blocked(
@@ -109,7 +115,7 @@ impl Problem {
         message: impl Into<String>,
         remedy: impl Into<String>,
     ) -> Self {
-        Self::new(ProblemKind::Blocked, code, message.into(), remedy.into())
+        Self::new(ProblemKind::Blocked, code, message, remedy)
     }
 
     pub fn difference(
@@ -117,7 +123,7 @@ impl Problem {
         message: impl Into<String>,
         remedy: impl Into<String>,
     ) -> Self {
-        Self::new(ProblemKind::Difference, code, message.into(), remedy.into())
+        Self::new(ProblemKind::Difference, code, message, remedy)
     }
 
     pub fn warning(
@@ -125,11 +131,11 @@ impl Problem {
         message: impl Into<String>,
         remedy: impl Into<String>,
     ) -> Self {
-        Self::new(ProblemKind::Warning, code, message.into(), remedy.into())
+        Self::new(ProblemKind::Warning, code, message, remedy)
     }
 
-    pub fn at(mut self, place: &ConfigLocation) -> Self {
-        self.places.push(place.clone());
+    pub fn at(mut self, location: &ConfigLocation) -> Self {
+        self.places.push(location.clone());
         self
     }
 
@@ -143,13 +149,12 @@ impl Problem {
         }
     }
 
-    /// The message, after the first place that it is about.
+    /// Gives the message, after the first config location that it is about.
     pub fn placed_message(&self) -> String {
-        self.places
-            .first()
-            .map(|place| format!("{place}: "))
-            .unwrap_or_default()
-            + &self.message
+        match self.places.first() {
+            Some(location) => format!("{location}: {}", self.message),
+            None => self.message.clone(),
+        }
     }
 
     pub fn with_kind(self, kind: ProblemKind) -> Self {

@@ -50,7 +50,7 @@ pub enum ProgressEvent {
     RollingBack {
         gpu: PciAddress,
     },
-    /// Only of a GPU on which a step has run.
+    /// This event is sent only for a GPU on which a step has run.
     Finished {
         gpu: PciAddress,
         state: GpuState,

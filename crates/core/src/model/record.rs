@@ -12,11 +12,11 @@ pub struct GpuRecord {
     pub model: Option<String>,
     pub serial: Option<String>,
     pub interface: VgpuInterface,
-    /// The last applied layout.
+    /// This is the last applied layout.
     pub applied: Layout,
-    /// The layout that a run was on its way to. It puts a UUID on disk before its mdev exists.
+    /// A run was on its way to this layout. Storing it puts a UUID on disk before its mdev exists.
     pub pending: Option<Layout>,
-    /// For when the driver cannot be asked: a GPU on `vfio-pci`, or a reader without root.
+    /// This copy serves when the driver cannot be asked, as for a GPU on `vfio-pci` or a reader without root.
     pub catalogue: Option<TypeCatalogue>,
     /// The last applied layout is a pool's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -30,9 +30,9 @@ pub struct MdevctlDefinition {
     pub uuid: Uuid,
     pub type_id: TypeId,
     pub auto: bool,
-    /// It has been taken out of there while its mdev is absent.
+    /// The file has been moved out of `/etc/mdevctl.d` while its mdev is absent.
     pub aside: bool,
     pub params: VgpuParams,
-    /// The names of its other attributes.
+    /// These are the names of the definition's other attributes.
     pub other_attrs: Vec<String>,
 }

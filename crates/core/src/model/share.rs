@@ -38,7 +38,7 @@ impl SharePolicy {
         self.into()
     }
 
-    /// Neither MIG nor MPS can change the limit of a process that runs.
+    /// Gives the problem with a policy that changes the limit of a running process, which neither MIG nor MPS can.
     pub fn refusal(self) -> Option<Problem> {
         let nearest = match self {
             Self::Preemptive => Self::Average,
@@ -76,24 +76,25 @@ impl TryFrom<u32> for SharePolicy {
     }
 }
 
-/// By its number or its name.
+/// A policy is read from its number or its name.
 impl FromStr for SharePolicy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_it = |own: &Self| {
-            text.trim().parse() == Ok(*own as u32) || text.trim().eq_ignore_ascii_case(own.name())
+        let is_named = |policy: &Self| {
+            text.trim().parse() == Ok(*policy as u32)
+                || text.trim().eq_ignore_ascii_case(policy.name())
         };
         Self::VARIANTS
             .iter()
             .copied()
-            .find(is_it)
+            .find(is_named)
             .ok_or_else(|| format!("{text:?} is not a policy from 0 to 6"))
     }
 }
 
-/// xGPU's settings that take its own kernel driver, each with the nearest thing that there is.
-const UNDELIVERABLE: [(&str, &str); 2] = [
+/// These settings of xGPU need its own kernel driver. Each comes with the nearest thing that vgpuctl has.
+const XGPU_ONLY_SETTINGS: [(&str, &str); 2] = [
     (
         "utilization_line",
         "give the offline share a low priority, and a percentage under policy 1 (fixed)",
@@ -104,9 +105,11 @@ const UNDELIVERABLE: [(&str, &str); 2] = [
     ),
 ];
 
-/// `None` for any other key.
+/// Gives the problem with a setting that only xGPU's driver has, or `None` for any other key.
 pub fn undeliverable(setting: &str) -> Option<Problem> {
-    let (_, nearest) = UNDELIVERABLE.into_iter().find(|(key, _)| *key == setting)?;
+    let (_, nearest) = XGPU_ONLY_SETTINGS
+        .into_iter()
+        .find(|(key, _)| *key == setting)?;
     let message = format!("`{setting}` takes xGPU's own kernel driver; neither MIG nor MPS has it");
     Some(Problem::invalid(
         ProblemCode::Unsupported,
@@ -115,27 +118,29 @@ pub fn undeliverable(setting: &str) -> Option<Problem> {
     ))
 }
 
-/// What a container was started with. It is the name of a file that is mounted in the container, so `/proc` tells
-/// of every container that has a share, whatever has become of the daemon and its database.
+/// The share that a container was started with. Its text is the name of a file that is mounted in the container, so
+/// `/proc` tells of every container that has a share, whatever has become of the daemon and its database.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ShareMount {
     pub gpu: PciAddress,
-    /// Of its MIG instance. `None` under MPS.
+    /// This is the first slice of the share's MIG instance, or `None` under MPS.
     pub start: Option<u32>,
-    /// Of the share's device.
+    /// This is the UUID of the share's device.
     pub uuid: Uuid,
     pub percent: Option<u32>,
 }
 
 impl ShareMount {
-    /// Where it is in a container.
+    /// The file is in this directory of the container.
     pub const DIR: &str = "/run/vgpuctl-share/";
 }
 
 impl fmt::Display for ShareMount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [start, percent] = [self.start, self.percent]
-            .map(|number| number.map_or("none".to_owned(), |own| own.to_string()));
+        let text =
+            |number: Option<u32>| number.map_or("none".to_owned(), |number| number.to_string());
+        let start = text(self.start);
+        let percent = text(self.percent);
         write!(f, "v1_{}_{start}_{}_{percent}", self.gpu, self.uuid)
     }
 }
@@ -147,30 +152,28 @@ impl FromStr for ShareMount {
         let ["v1", gpu, start, uuid, percent] = text.split('_').collect::<Vec<_>>()[..] else {
             return Err(());
         };
-        let number = |text: &str| {
-            (text != "none")
-                .then(|| text.parse().map_err(drop))
-                .transpose()
+        let number = |text| match text {
+            "none" => Ok(None),
+            _ => text.parse().map(Some).map_err(drop),
         };
-        let (gpu, uuid) = (gpu.parse().map_err(drop)?, uuid.parse().map_err(drop)?);
         Ok(Self {
-            gpu,
+            gpu: gpu.parse().map_err(drop)?,
             start: number(start)?,
-            uuid,
+            uuid: uuid.parse().map_err(drop)?,
             percent: number(percent)?,
         })
     }
 }
 
-/// One that is running with a share.
+/// A container that is running with a share.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Container {
     pub ticket: ShareMount,
-    /// The runtime's, shortened; or else its first pid.
+    /// This is the runtime's id, shortened, or else the container's first pid.
     pub id: String,
-    /// Never empty.
+    /// The list is never empty.
     pub pids: Vec<u32>,
-    /// What its cgroups allow it of the GPU's memory.
+    /// The container's cgroups allow it this much of the GPU's memory.
     pub memory_cap_bytes: Option<u64>,
 }
 

@@ -30,7 +30,10 @@ impl VgpuIdentity {
 impl fmt::Display for VgpuIdentity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "vGPU {} on {}", self.type_name, self.parent)?;
-        self.uuid.map_or(Ok(()), |uuid| write!(f, " ({uuid})"))
+        if let Some(uuid) = self.uuid {
+            write!(f, " ({uuid})")?;
+        }
+        Ok(())
     }
 }
 
@@ -79,7 +82,7 @@ pub enum StepEffect {
 }
 
 impl Step {
-    /// For `BindDriver`: whichever driver the kernel chooses.
+    /// In a `BindDriver` step, this stands for whichever driver the kernel chooses.
     pub const OWN_DRIVER: &str = "its own driver";
 
     /// Says what running this step does to the devices on its GPU. A new step must choose.
@@ -127,7 +130,7 @@ impl Step {
         }
     }
 
-    /// The vGPU that it is about.
+    /// Gives the vGPU that the step is about.
     pub fn vgpu(&self) -> Option<DeviceRef> {
         match self {
             Self::RemoveVgpu(vgpu)
@@ -139,7 +142,6 @@ impl Step {
         }
     }
 
-    /// It goes through NVML.
     pub fn uses_nvml(&self) -> bool {
         matches!(
             self,
@@ -153,11 +155,11 @@ impl Step {
         )
     }
 
-    /// This is the mdevctl definition that goes with a vGPU which `other` made or removed.
+    /// Says whether this step writes or deletes the mdevctl definition of a vGPU that `other` made or removed.
     pub fn follows_from(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::DefineVgpu(own), Self::CreateVgpu(vgpu))
-            | (Self::UndefineVgpu(own), Self::RemoveVgpu(vgpu)) => own.uuid == vgpu.uuid,
+            (Self::DefineVgpu(defined), Self::CreateVgpu(vgpu))
+            | (Self::UndefineVgpu(defined), Self::RemoveVgpu(vgpu)) => defined.uuid == vgpu.uuid,
             _ => false,
         }
     }
@@ -169,7 +171,7 @@ impl Step {
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let on = |enabled: &bool| if *enabled { "on" } else { "off" };
+        let on_or_off = |enabled: &bool| if *enabled { "on" } else { "off" };
         let compute = |instance: &MigInstance| {
             listed(instance.compute.iter().map(|slices| format!("{slices}c")))
         };
@@ -179,7 +181,7 @@ impl fmt::Display for Step {
             Self::DestroyMigInstance(instance) => write!(f, "destroy {instance}"),
             Self::ResetGpu => write!(f, "reset the GPU"),
             Self::DisableVfs => write!(f, "disable VFs"),
-            Self::SetMigMode { enabled } => write!(f, "turn MIG mode {}", on(enabled)),
+            Self::SetMigMode { enabled } => write!(f, "turn MIG mode {}", on_or_off(enabled)),
             Self::CancelMigModeChange => write!(f, "cancel the pending change of MIG mode"),
             Self::EnableVfs { count } => write!(f, "enable {count} VFs"),
             Self::CreateMigInstance(instance) if instance.compute == [instance.profile.slices] => {
@@ -191,7 +193,9 @@ impl fmt::Display for Step {
             Self::SetComputeInstances(instance) => {
                 write!(f, "cut {instance} into {}", compute(instance))
             }
-            Self::SetMixedSize { enabled } => write!(f, "turn mixed-size mode {}", on(enabled)),
+            Self::SetMixedSize { enabled } => {
+                write!(f, "turn mixed-size mode {}", on_or_off(enabled))
+            }
             Self::SetScheduler(scheduler) => write!(f, "set the scheduler to {scheduler}"),
             Self::CreateVgpu(vgpu) => write!(f, "create {vgpu}"),
             Self::SetParams { vgpu, params } if params.is_empty() => {

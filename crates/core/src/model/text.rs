@@ -1,9 +1,9 @@
-//! Text that comes from outside: how it is shown safely, and how a pasted identifier is read.
+//! Shows text that comes from outside safely, and reads pasted identifiers.
 
 use std::borrow::Cow;
 use std::fmt::Write;
 
-/// Whether the character can move a cursor, start a line, reorder the text around it or hide in it.
+/// Says whether the character can move a cursor, start a line, reorder the text around it or hide in it.
 ///
 /// The zero-width joiner and non-joiner are not among them, since Persian names and emoji need them.
 pub fn is_control_character(c: char) -> bool {
@@ -33,7 +33,8 @@ pub fn escape_lines(text: &str) -> Cow<'_, str> {
 pub fn escape_json(document: &str) -> Cow<'_, str> {
     escape_with(document, |c, escaped| {
         if c == '\n' {
-            return escaped.push(c);
+            escaped.push(c);
+            return;
         }
         for unit in c.encode_utf16(&mut [0; 2]) {
             _ = write!(escaped, "\\u{unit:04x}");
@@ -56,7 +57,7 @@ fn escape_with(text: &str, escape: impl Fn(char, &mut String)) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
-/// Whether the character is one that web pages and word processors leave in a text unseen.
+/// Says whether the character is one that web pages and word processors leave in a text unseen.
 pub fn is_invisible(c: char) -> bool {
     matches!(c, '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}' | '\u{feff}' | '\u{ad}')
 }
@@ -74,7 +75,7 @@ pub fn as_typed(c: char) -> char {
 }
 
 /// Reads a pasted address, type, unit or the like, none of which can have typographic characters of its own.
-/// It is not for paths, commands or any other free text.
+/// This function is not for paths, commands or any other free text.
 pub fn pasted_identifier(text: &str) -> String {
     let typed: String = text
         .chars()

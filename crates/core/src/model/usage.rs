@@ -60,16 +60,16 @@ pub struct Guest {
 pub struct Process {
     pub pid: u32,
     pub name: String,
-    /// What a QEMU was given as `-name`.
+    /// A QEMU process was given this as `-name`.
     pub guest: Option<String>,
 }
 
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (pid {}", self.name, self.pid)?;
-        self.guest
-            .iter()
-            .try_for_each(|guest| write!(f, ", guest {guest}"))?;
+        if let Some(guest) = &self.guest {
+            write!(f, ", guest {guest}")?;
+        }
         f.write_str(")")
     }
 }
@@ -77,19 +77,19 @@ impl fmt::Display for Process {
 /// Everything known about the users of devices on one host.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostUsers {
-    /// By file in `/dev/vfio`.
+    /// The holders are listed by their file in `/dev/vfio`.
     pub holders: BTreeMap<String, Vec<Process>>,
-    /// Processes with some VFIO device open that `/proc` cannot put a name to.
+    /// These processes have some VFIO device open that `/proc` cannot put a name to.
     pub hidden_holders: Vec<Process>,
     /// Some process's open files could not be read.
     pub scan_incomplete: bool,
-    /// Groups that answered EBUSY, which is the one sure sign of a holder.
+    /// These groups answered EBUSY, which is the one sure sign of a holder.
     pub refused_groups: BTreeSet<String>,
     pub claims: Arc<Claims>,
     pub containers: Vec<Container>,
     /// This says why `containers` may lack some. Every share counts as held meanwhile.
     pub container_scan_error: Option<String>,
-    /// Not idle for long enough: its guest may be rebooting, or migrating to it.
+    /// These parts have not been idle for long enough, so a guest may be rebooting or migrating to them.
     pub unsettled: BTreeSet<GpuPart>,
 }
 
@@ -108,6 +108,7 @@ pub struct HostUsers {
 )]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
+#[schema(as = UseKind)]
 pub enum UseKind {
     Held,
     Claimed,
@@ -128,20 +129,20 @@ pub struct DeviceUse {
     pub kind: UseKind,
     pub guests: Vec<Guest>,
     pub holders: Vec<Process>,
-    /// Why it counts as busy when no guest or holder can be named.
+    /// This says why the device counts as busy when no guest or holder can be named.
     pub doubt: Option<String>,
-    /// It counts as claimed only until it has been idle for long enough.
+    /// The device counts as claimed only until it has been idle for long enough.
     pub settling: bool,
-    /// It counts as claimed only because of these claims, which are not known.
+    /// The device counts as claimed only because of these claims, which are not known.
     pub unknown_claims: Option<UnknownClaims>,
-    /// Only save images name it, so detaching it from a guest's definition does not free it.
+    /// Only save images name the device, so detaching it from a guest's definition does not free it.
     pub is_only_in_save_images: bool,
-    /// A guest's platform has created it and will remove it, so it never joins the last applied layout.
+    /// A guest's platform has created the device and will remove it, so it never joins the last applied layout.
     pub is_created_at_start: bool,
 }
 
 impl DeviceUse {
-    /// Held, or about to be: libvirt has its guest running.
+    /// Says whether the device is held, or is about to be because libvirt has its guest running.
     pub fn is_running(&self) -> bool {
         self.kind == UseKind::Held || self.guests.iter().any(|guest| guest.running)
     }
@@ -177,63 +178,61 @@ impl HostUsers {
             .any(Claim::is_binding)
     }
 
-    /// The users of a GPU's devices, live or absent. The rest of the host may change as it likes.
+    /// Gives the users of a GPU's devices, live or absent, so that a caller can ignore changes on the rest of the host.
     pub fn concerning(&self, gpu: &Gpu, layout: &Layout) -> Vec<DeviceUse> {
-        let nowhere = VfioNodes::default();
-        let live = gpu
-            .vgpus
-            .iter()
-            .map(|live| (vec![live.device_ref()], &live.nodes));
-        let functions = gpu
-            .vfs
-            .iter()
-            .map(|vf| (vf.address, &vf.nodes))
-            .chain([(gpu.address, &gpu.nodes)]);
-        let devices =
-            live.chain(functions.map(|(address, nodes)| (vec![DeviceRef::Pci(address)], nodes)));
-        let devices = devices.chain(layout.vgpus.iter().map(|vgpu| (vgpu.refs(), &nowhere)));
-        devices
-            .map(|(refs, nodes)| self.of_device(&refs, nodes, false))
-            .collect()
+        let mut uses = Vec::new();
+        let mut add =
+            |refs: &[DeviceRef], nodes: &VfioNodes| uses.push(self.of_device(refs, nodes, false));
+        for live in &gpu.vgpus {
+            add(&[live.device_ref()], &live.nodes);
+        }
+        for vf in &gpu.vfs {
+            add(&[DeviceRef::Pci(vf.address)], &vf.nodes);
+        }
+        add(&[DeviceRef::Pci(gpu.address)], &gpu.nodes);
+        for vgpu in &layout.vgpus {
+            add(&vgpu.refs(), &VfioNodes::default());
+        }
+        uses
     }
 
-    /// The use of a device that can be given to a guest as it is, or that could before a reboot.
+    /// Gives the use of a device that can be given to a guest as it is, or that could before a reboot.
     pub fn of_device(&self, refs: &[DeviceRef], nodes: &VfioNodes, active: bool) -> DeviceUse {
-        let mut found = self.of_function(refs, nodes);
+        let mut usage = self.of_function(refs, nodes);
         if active {
-            found.kind = UseKind::Held;
-            found.doubt = found
-                .doubt
-                .or_else(|| self.suspects().filter(|_| found.holders.is_empty()));
+            usage.kind = UseKind::Held;
+            if usage.doubt.is_none() && usage.holders.is_empty() {
+                usage.doubt = self.describe_hidden_holders();
+            }
         }
-        if matches!(found.kind, UseKind::Held | UseKind::Claimed) {
-            return found;
+        if matches!(usage.kind, UseKind::Held | UseKind::Claimed) {
+            return usage;
         }
         if let Some(unknown) = self.claims.unknown.first() {
-            found.doubt = Some(format!("any guest may name it, as {unknown}"));
-            found.unknown_claims = Some(unknown.clone());
+            usage.doubt = Some(format!("any guest may name it, as {unknown}"));
+            usage.unknown_claims = Some(unknown.clone());
         } else if refs
             .iter()
             .any(|device| self.unsettled.contains(&GpuPart::Device(*device)))
         {
-            found.doubt = Some(
+            usage.doubt = Some(
                 "it has not been idle for long, so a guest may be rebooting or migrating to it"
                     .into(),
             );
-            found.settling = true;
+            usage.settling = true;
         }
-        if found.doubt.is_some() {
-            found.kind = UseKind::Claimed;
+        if usage.doubt.is_some() {
+            usage.kind = UseKind::Claimed;
         }
-        found
+        usage
     }
 
-    /// The use of a GPU that is passed through.
+    /// Gives the use of a GPU that is passed through.
     pub fn of_whole(&self, gpu: &Gpu) -> DeviceUse {
         self.of_device(&[DeviceRef::Pci(gpu.address)], &gpu.nodes, false)
     }
 
-    /// The use of a PCI function that is not set up for a guest: only named users count.
+    /// Gives the use of a PCI function that is not set up for a guest, for which only named users count.
     pub fn of_function(&self, refs: &[DeviceRef], nodes: &VfioNodes) -> DeviceUse {
         let paths = || nodes.group.iter().chain(&nodes.device);
         let mut holders: Vec<Process> = paths()
@@ -271,22 +270,23 @@ impl HostUsers {
             .group
             .as_ref()
             .is_some_and(|group| self.refused_groups.contains(group));
-        let may_be_missed = exists && (self.scan_incomplete || !self.hidden_holders.is_empty());
-        let kind = if refused
-            || !holders.is_empty()
-            || may_be_missed && guests.iter().any(|g| g.running)
-        {
+        let holder_may_be_missed =
+            exists && (self.scan_incomplete || !self.hidden_holders.is_empty());
+        let may_have_hidden_holder =
+            holder_may_be_missed && guests.iter().any(|guest| guest.running);
+        let kind = if refused || !holders.is_empty() || may_have_hidden_holder {
             UseKind::Held
         } else if !guests.is_empty() {
             UseKind::Claimed
-        } else if may_be_missed {
+        } else if holder_may_be_missed {
             UseKind::Unknown
         } else {
             UseKind::Idle
         };
         let unseen =
             || "the kernel says that a process has it open, but /proc shows none".to_owned();
-        let doubt = (refused && holders.is_empty()).then(|| self.suspects().unwrap_or_else(unseen));
+        let doubt = (refused && holders.is_empty())
+            .then(|| self.describe_hidden_holders().unwrap_or_else(unseen));
         let are_all = |origin: ClaimOrigin| {
             !claims.is_empty() && claims.iter().all(|claim| claim.origin == origin)
         };
@@ -301,14 +301,14 @@ impl HostUsers {
         }
     }
 
-    /// For a device that is held, though `/proc` shows no holder of it.
-    fn suspects(&self) -> Option<String> {
-        let names = || {
-            format!(
-                "a process has it open, likely one of: {}",
-                listed(&self.hidden_holders)
-            )
-        };
-        (!self.hidden_holders.is_empty()).then(names)
+    /// Names the processes that may hold a device of which `/proc` shows no holder.
+    fn describe_hidden_holders(&self) -> Option<String> {
+        if self.hidden_holders.is_empty() {
+            return None;
+        }
+        Some(format!(
+            "a process has it open, likely one of: {}",
+            listed(&self.hidden_holders)
+        ))
     }
 }

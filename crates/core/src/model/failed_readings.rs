@@ -7,13 +7,13 @@ use super::{Gpu, GpuRecord, Layout, NvmlUnavailable, Problem, ProblemCode, TypeC
 /// NVML's error for each reading that failed. A GPU is served without these.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FailedReadings {
-    /// This is for the card's name, memory and types. The GPU is blind unless its record has them.
+    /// This error is for the card's name, memory and types. The GPU counts as without NVML unless its record has them.
     pub description: Option<String>,
-    /// This is for what the types allow: their slots and maxima, mixing, and the scheduler's limits.
+    /// This error is for what the types allow: their slots and maxima, mixing, and the scheduler's limits.
     pub limits: Option<String>,
     pub scheduler: Option<String>,
     pub mixed_size: Option<String>,
-    /// The holders of the VFIO files show the running guests too.
+    /// This error is for the list of running vGPUs. The holders of the VFIO files show the running guests too.
     pub active_vgpus: Option<String>,
 }
 
@@ -21,41 +21,41 @@ impl Gpu {
     /// Takes from the record what NVML failed to tell.
     pub fn fill_in_unread(&mut self, record: &GpuRecord) {
         if self.unread.description.is_some() {
-            self.recall_description(record);
+            self.take_description_from(record);
         }
         // The modes change only on an empty GPU. There they stay unknown, so that they are set again.
         if self.unread.scheduler.is_some() && !self.vgpus.is_empty() {
             self.scheduler = record.applied.scheduler;
         }
         if self.unread.mixed_size.is_some() && !self.vgpus.is_empty() && !self.mig_mode {
-            self.mixed_size |= self.layout_of_its_vgpus(record).mixed_size;
+            self.mixed_size |= self.layout_of_live_vgpus(record).mixed_size;
         }
         if self.unread.limits.is_some()
-            && let Some(seen) = &mut self.catalogue
-            && let Some(known) = &record.catalogue
-            && seen
+            && let Some(observed) = &mut self.catalogue
+            && let Some(recorded) = &record.catalogue
+            && observed
                 .types
                 .iter()
-                .map(|kind| &kind.id)
-                .eq(known.types.iter().map(|kind| &kind.id))
+                .map(|vgpu_type| &vgpu_type.id)
+                .eq(recorded.types.iter().map(|vgpu_type| &vgpu_type.id))
         {
-            *seen = TypeCatalogue {
-                profiles: std::mem::take(&mut seen.profiles),
-                ..known.clone()
+            *observed = TypeCatalogue {
+                profiles: std::mem::take(&mut observed.profiles),
+                ..recorded.clone()
             };
         }
     }
 
-    fn recall_description(&mut self, record: &GpuRecord) {
-        let Some(known) = &record.catalogue else {
+    fn take_description_from(&mut self, record: &GpuRecord) {
+        let Some(recorded) = &record.catalogue else {
             return;
         };
-        if self.mig_mode && known.profiles.is_empty() {
+        if self.mig_mode && recorded.profiles.is_empty() {
             return;
         }
         self.model = record.model.clone().or(self.model.take());
-        self.catalogue = Some(known.clone());
-        if known.vgpu_host {
+        self.catalogue = Some(recorded.clone());
+        if recorded.vgpu_host {
             self.cuda = None;
         }
         if matches!(self.blind, Some(NvmlUnavailable::Failed(_))) {
@@ -64,8 +64,8 @@ impl Gpu {
     }
 
     /// Gives the unfinished layout if that accounts for more of the live vGPUs than the last applied one does.
-    fn layout_of_its_vgpus<'a>(&self, record: &'a GpuRecord) -> &'a Layout {
-        let live_in = |layout: &Layout| {
+    fn layout_of_live_vgpus<'a>(&self, record: &'a GpuRecord) -> &'a Layout {
+        let count_live = |layout: &Layout| {
             let is_live = |vgpu: &&Vgpu| {
                 self.vgpus
                     .iter()
@@ -74,7 +74,7 @@ impl Gpu {
             layout.vgpus.iter().filter(is_live).count()
         };
         match &record.pending {
-            Some(pending) if live_in(pending) > live_in(&record.applied) => pending,
+            Some(pending) if count_live(pending) > count_live(&record.applied) => pending,
             _ => &record.applied,
         }
     }
@@ -84,20 +84,20 @@ impl Gpu {
         if matches!(self.blind, Some(NvmlUnavailable::Failed(_))) {
             return Vec::new();
         }
-        let recalled = "what was last known counts";
+        let uses_record = "what was last known counts";
         let readings = [
             (
                 &self.unread.description,
                 "the name and the vGPU types",
-                recalled,
+                uses_record,
             ),
             (
                 &self.unread.limits,
                 "the limits of the vGPU types",
-                recalled,
+                uses_record,
             ),
-            (&self.unread.scheduler, "the scheduler", recalled),
-            (&self.unread.mixed_size, "the mixed-size mode", recalled),
+            (&self.unread.scheduler, "the scheduler", uses_record),
+            (&self.unread.mixed_size, "the mixed-size mode", uses_record),
             (
                 &self.unread.active_vgpus,
                 "the running vGPUs",
