@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::reader::{ConfigReader, TomlItem, TomlKeys};
-use super::settings::{read_duration, read_path};
+use super::reader::{CheckedTable, ConfigReader, TomlItem};
+use super::values::{read_duration, read_path};
 use crate::model::{ConfigLocation, Problem, ProblemCode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,12 +21,12 @@ pub enum Account {
     Group(String),
 }
 
-/// Someone who may come over TCP.
+/// A client that may connect to the API over TCP.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ApiClient {
     pub name: String,
     pub role: Role,
-    /// Without one, it is known by a certificate for its name.
+    /// A client without a token is known by a certificate for its name.
     pub token_file: Option<String>,
     place: ConfigLocation,
 }
@@ -34,7 +34,7 @@ pub struct ApiClient {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ApiSettings {
     pub administrators: Vec<Account>,
-    /// `None` is every local user.
+    /// Every local user may read if this is `None`.
     pub readers: Option<Vec<Account>>,
     pub listen: Option<SocketAddr>,
     pub metrics_listen: Option<SocketAddr>,
@@ -43,7 +43,7 @@ pub struct ApiSettings {
     pub client_ca_file: Option<String>,
     pub clients: Vec<ApiClient>,
     refresh: Option<Duration>,
-    /// Where a listener was last asked for.
+    /// The config last asked for a listener here.
     place: ConfigLocation,
 }
 
@@ -60,12 +60,12 @@ impl ApiSettings {
         "refresh",
     ];
 
-    /// How often the daemon looks at the GPUs while somebody reads from it.
+    /// Gives how often the daemon observes the GPUs while somebody reads from it.
     pub fn refresh(&self) -> Duration {
         self.refresh.unwrap_or(Duration::from_secs(10))
     }
 
-    pub(super) fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
+    pub(super) fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
         if let Some(item) = keys.get("administrators") {
             self.administrators.extend(read_accounts(reader, item));
         }
@@ -88,32 +88,28 @@ impl ApiSettings {
                 "write it as \"127.0.0.1:9443\" or \"[::]:9443\"",
                 parse,
             );
-            self.place = reader.place(item.span());
+            self.place = reader.location(item.span());
         }
         for (key, path) in [
             ("certificate_file", &mut self.certificate_file),
             ("key_file", &mut self.key_file),
             ("client_ca_file", &mut self.client_ca_file),
         ] {
-            *path = keys.get(key).map_or(path.take(), |item| {
-                read_path(reader, item, "/etc/vgpuctl/tls/a.pem")
-            });
+            if let Some(item) = keys.get(key) {
+                *path = read_path(reader, item, "/etc/vgpuctl/tls/a.pem");
+            }
         }
         if let Some(item) = keys.get("refresh") {
             self.refresh = read_duration(reader, item, 1..=300);
         }
-        for item in keys
-            .get("clients")
-            .map(|item| reader.list(item))
-            .unwrap_or_default()
-        {
+        for item in keys.list(reader, "clients") {
             let Some(client) = read_client(reader, item) else {
                 continue;
             };
             if self.clients.iter().any(|other| other.name == client.name) {
                 let message = format!("there is already a client {:?}", client.name);
                 reader.note(
-                    item.span(),
+                    item,
                     ProblemCode::Conflict,
                     message,
                     "give each a name of its own",
@@ -123,8 +119,8 @@ impl ApiSettings {
         }
     }
 
-    /// What can be told only once every file has been read.
-    pub(super) fn gaps(&self) -> Vec<Problem> {
+    /// Gives the problems that can be found only once every file has been read.
+    pub(super) fn cross_file_problems(&self) -> Vec<Problem> {
         let mut problems = Vec::new();
         if self.listen.is_none() && self.metrics_listen.is_none() {
             return problems;
@@ -135,11 +131,10 @@ impl ApiSettings {
             problems
                 .push(Problem::invalid(ProblemCode::MissingKey, message, remedy).at(&self.place));
         }
-        for client in self
-            .clients
-            .iter()
-            .filter(|own| own.token_file.is_none() && self.client_ca_file.is_none())
-        {
+        for client in &self.clients {
+            if client.token_file.is_some() || self.client_ca_file.is_some() {
+                continue;
+            }
             let message = format!("the client {:?} has no way to prove who it is", client.name);
             let remedy = "give it a `token_file`, or `[api]` a `client_ca_file`";
             problems
@@ -186,17 +181,18 @@ pub(super) fn read_accounts<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a
 fn read_client<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> Option<ApiClient> {
     let keys = reader.table(item, &["name", "role", "token_file"])?;
     let mut required = |key| {
-        if keys.meant(key).is_none() {
+        if keys.get_or_mistyped(key).is_none() {
             reader.note(
-                item.span(),
+                item,
                 ProblemCode::MissingKey,
                 format!("this client has no `{key}`"),
                 "give it `name` and `role`",
             );
         }
-        keys.meant(key)
+        keys.get_or_mistyped(key)
     };
-    let (name, role) = (required("name"), required("role"));
+    let name = required("name");
+    let role = required("role");
     let parse_role = |text: &str| match &*text.to_ascii_lowercase() {
         "reader" => Ok(Role::Reader),
         "administrator" => Ok(Role::Administrator),
@@ -206,12 +202,12 @@ fn read_client<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> Option<
     let role = role
         .and_then(|item| reader.parsed(item, "write \"reader\" or \"administrator\"", parse_role));
     let token_file = keys
-        .meant("token_file")
+        .get_or_mistyped("token_file")
         .and_then(|item| read_path(reader, item, "/etc/vgpuctl/token"));
     Some(ApiClient {
         name: name?,
         role: role?,
         token_file,
-        place: reader.place(item.span()),
+        place: reader.location(item.span()),
     })
 }

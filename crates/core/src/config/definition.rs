@@ -6,7 +6,7 @@ use strum::VariantArray;
 use toml::de::DeTable;
 use uuid::Uuid;
 
-use super::reader::{ConfigReader, TomlItem, TomlKeys};
+use super::reader::{CheckedTable, ConfigReader, TomlItem};
 use crate::model::{
     Definition, Glob, GpuMatcher, GpuSelector, LayoutSpec, Located, MigDeviceName, Problem,
     ProblemCode, SchedulerPolicy, TypeRef, VfIndex, VfSpec, VgpuParams, VgpuScheduler, VgpuSpec,
@@ -14,16 +14,17 @@ use crate::model::{
 };
 
 const MAX_COUNT: u32 = 256;
-/// The size of the driver's buffer for `vgpu_params`, less the newline.
+/// This is the size of the driver's buffer for `vgpu_params`, less the newline.
 const MAX_PARAMS_BYTES: usize = 1023;
-const FORMS: [&str; 5] = [
+/// A definition has at most one of these keys, which are the forms in which it can ask for vGPUs.
+const FORM_KEYS: [&str; 5] = [
     "virtual_functions",
     "vgpus",
     "equal_vgpus",
     "passthrough",
     "unmanaged",
 ];
-const EXTRAS: [&str; 3] = ["mig_devices", "params", "scheduler"];
+const OPTION_KEYS: [&str; 3] = ["mig_devices", "params", "scheduler"];
 
 pub fn read<'a>(
     reader: &mut ConfigReader<'a>,
@@ -32,17 +33,20 @@ pub fn read<'a>(
 ) -> Definition {
     let known = [
         &["pci_address", "match", "hostname", "series"][..],
-        &FORMS,
-        &EXTRAS,
+        &FORM_KEYS,
+        &OPTION_KEYS,
     ]
     .concat();
     let keys = reader.known_keys(table, &known);
-    let selector = match (keys.meant("pci_address"), keys.meant("match")) {
+    let selector = match (
+        keys.get_or_mistyped("pci_address"),
+        keys.get_or_mistyped("match"),
+    ) {
         (Some(address), None) => read_address(reader, address),
         (None, Some(matcher)) => read_matcher(reader, matcher),
         (Some(_), Some(matcher)) => {
             reader.note(
-                matcher.span(),
+                matcher,
                 ProblemCode::Conflict,
                 "`pci_address` and `match` exclude one another",
                 "keep one",
@@ -51,7 +55,7 @@ pub fn read<'a>(
         }
         (None, None) => {
             reader.note(
-                item.span(),
+                item,
                 ProblemCode::MissingKey,
                 "this definition names no GPU",
                 "add `pci_address` or `match`",
@@ -59,16 +63,18 @@ pub fn read<'a>(
             None
         }
     };
-    let hostname = keys.meant("hostname").map(|item| read_glob(reader, item));
-    let wish = read_wish(reader, item, &keys);
+    let hostname = keys
+        .get_or_mistyped("hostname")
+        .map(|item| read_glob(reader, item));
+    let spec = read_layout_spec(reader, item, &keys);
     let problems = reader.take_problems();
     Definition {
-        place: reader.place(item.span()),
+        place: reader.location(item.span()),
         selector: selector.unwrap_or(GpuSelector::Unknown),
-        // With a bad pattern it may be meant for this host, and must rank as one that has a hostname.
+        // A definition with a bad pattern may be meant for this host, and must rank as one that has a hostname.
         hostname: hostname.and_then(|pattern| pattern.or_else(|| Glob::new("*").ok())),
         wish: if problems.is_empty() {
-            Ok(wish)
+            Ok(spec)
         } else {
             Err(problems)
         },
@@ -108,26 +114,30 @@ pub(super) fn read_matcher<'a>(
         "offers",
     ];
     let keys = reader.table(item, &KEYS)?;
-    if KEYS.iter().all(|key| keys.meant(key).is_none()) {
+    if KEYS.iter().all(|key| keys.get_or_mistyped(key).is_none()) {
         let remedy = "give it `model` or `device_id`; `model = \"*\"` is every GPU";
         reader.note(
-            item.span(),
+            item,
             ProblemCode::MissingKey,
             "`match` has nothing to match on",
             remedy,
         );
         return None;
     }
-    let model = keys.meant("model").map(|item| read_glob(reader, item));
+    let model = keys
+        .get_or_mistyped("model")
+        .map(|item| read_glob(reader, item));
     let device_id = keys
-        .meant("device_id")
+        .get_or_mistyped("device_id")
         .map(|item| reader.parsed(item, "`lspci -nn` shows it", str::parse));
     let subsystem_id = keys
-        .meant("subsystem_id")
+        .get_or_mistyped("subsystem_id")
         .map(|item| reader.parsed(item, "`lspci -vnn` shows it", str::parse));
-    let mig_capable = keys.meant("mig_capable").map(|item| reader.flag(item));
+    let mig_capable = keys
+        .get_or_mistyped("mig_capable")
+        .map(|item| reader.flag(item));
     let offers = keys
-        .meant("offers")
+        .get_or_mistyped("offers")
         .map(|item| reader.identifier(item).map(|text| TypeRef::new(&text)));
     Some(GpuSelector::Match(GpuMatcher {
         model: absent_or_read(model)?,
@@ -143,53 +153,53 @@ fn absent_or_read<T>(key: Option<Option<T>>) -> Option<Option<T>> {
     key.map_or(Some(None), |value| value.map(Some))
 }
 
-/// `None` for `unmanaged = true`, and where a problem has been noted.
-fn read_wish<'a>(
+/// Reads the layout that a definition asks for. The result is `None` for `unmanaged = true`, and where a problem has
+/// been noted.
+fn read_layout_spec<'a>(
     reader: &mut ConfigReader<'a>,
     definition: TomlItem<'a>,
-    keys: &TomlKeys<'a>,
+    keys: &CheckedTable<'a>,
 ) -> Option<LayoutSpec> {
-    let mut forms: Vec<TomlItem<'a>> = FORMS.iter().filter_map(|key| keys.meant(key)).collect();
+    let mut forms: Vec<TomlItem<'a>> = FORM_KEYS
+        .iter()
+        .filter_map(|key| keys.get_or_mistyped(key))
+        .collect();
     forms.retain(|form| {
         !matches!(form.key, "passthrough" | "unmanaged") || reader.flag(*form) == Some(true)
     });
-    let form = forms.first().copied();
-    let excluded: &[&str] = match form.map(|form| form.key) {
-        Some("passthrough" | "unmanaged") => &EXTRAS,
-        Some("equal_vgpus") => &["mig_devices"],
-        _ => &[],
-    };
-    let rivals = forms
-        .iter()
-        .skip(1)
-        .copied()
-        .chain(excluded.iter().filter_map(|key| keys.meant(key)));
-    for (form, rival) in form.into_iter().cycle().zip(rivals) {
-        let message = format!("`{}` and `{}` exclude one another", form.key, rival.key);
-        reader.note(
-            rival.span(),
-            ProblemCode::Conflict,
-            message,
-            "keep one of them in this definition",
-        );
+    if let [form, other_forms @ ..] = &forms[..] {
+        let excluded: &[&str] = match form.key {
+            "passthrough" | "unmanaged" => &OPTION_KEYS,
+            "equal_vgpus" => &["mig_devices"],
+            _ => &[],
+        };
+        let excluded = excluded.iter().filter_map(|key| keys.get_or_mistyped(key));
+        for other in other_forms.iter().copied().chain(excluded) {
+            let message = format!("`{}` and `{}` exclude one another", form.key, other.key);
+            reader.note(
+                other,
+                ProblemCode::Conflict,
+                message,
+                "keep one of them in this definition",
+            );
+        }
     }
-    if let Some(series) = keys
-        .get("series")
-        .filter(|_| keys.meant("equal_vgpus").is_none())
+    if let Some(series) = keys.get("series")
+        && keys.get_or_mistyped("equal_vgpus").is_none()
     {
         reader.note(
-            series.span(),
+            series,
             ProblemCode::Conflict,
             "`series` means nothing without `equal_vgpus`",
             "remove it",
         );
     }
 
-    let mut read_forms: Vec<_> = forms
+    let mut specs: Vec<_> = forms
         .iter()
         .map(|form| read_form(reader, *form, keys))
         .collect();
-    let mig_devices = keys.meant("mig_devices").map(|item| {
+    let mig_devices = keys.get_or_mistyped("mig_devices").map(|item| {
         let counts = read_counts(
             reader,
             item,
@@ -198,23 +208,25 @@ fn read_wish<'a>(
         );
         reader.locate(item, counts)
     });
-    let params = keys.meant("params").map(|item| {
+    let params = keys.get_or_mistyped("params").map(|item| {
         let params = read_params(reader, item);
         reader.locate(item, params)
     });
     let scheduler = keys
-        .meant("scheduler")
+        .get_or_mistyped("scheduler")
         .and_then(|item| read_scheduler(reader, item));
-    if let (Some(item), Some(_)) = (keys.meant("scheduler"), &mig_devices) {
+    if let Some(item) = keys.get_or_mistyped("scheduler")
+        && mig_devices.is_some()
+    {
         let message = "`scheduler` and `mig_devices` exclude one another";
         reader.note(
-            item.span(),
+            item,
             ProblemCode::Conflict,
             message,
             "remove `scheduler`; it is for time-sliced vGPUs",
         );
     }
-    let vgpus = match (read_forms.pop(), &mig_devices) {
+    let vgpus = match (specs.pop(), &mig_devices) {
         (Some(vgpus), _) => vgpus?,
         (None, Some(mig)) => Located {
             value: VgpuSpec::Counts(Vec::new()),
@@ -224,10 +236,10 @@ fn read_wish<'a>(
             if !reader.has_problems() {
                 let remedy = format!(
                     "add `mig_devices` or one of {}; `vgpus = {{}}` empties a GPU",
-                    listed(FORMS)
+                    listed(FORM_KEYS)
                 );
                 reader.note(
-                    definition.span(),
+                    definition,
                     ProblemCode::MissingKey,
                     "this definition asks for nothing",
                     remedy,
@@ -247,16 +259,16 @@ fn read_wish<'a>(
 fn read_form<'a>(
     reader: &mut ConfigReader<'a>,
     form: TomlItem<'a>,
-    keys: &TomlKeys<'a>,
+    keys: &CheckedTable<'a>,
 ) -> Option<Located<VgpuSpec>> {
-    let wish = match form.key {
+    let spec = match form.key {
         "virtual_functions" => VgpuSpec::OnVfs(read_vfs(reader, form)),
         "vgpus" => VgpuSpec::Counts(read_counts(reader, form, "{ \"A100D-40C\" = 2 }", |name| {
             Ok(TypeRef::new(name))
         })),
         "equal_vgpus" => {
             let series = keys
-                .meant("series")
+                .get_or_mistyped("series")
                 .and_then(|item| reader.parsed(item, "write Q, C, B or A", str::parse));
             VgpuSpec::Equal {
                 count: reader.number(form, 1..=MAX_COUNT)?,
@@ -266,7 +278,7 @@ fn read_form<'a>(
         "passthrough" => VgpuSpec::Passthrough,
         _ => return None,
     };
-    Some(reader.locate(form, wish))
+    Some(reader.locate(form, spec))
 }
 
 fn read_counts<'a, T: PartialEq>(
@@ -279,29 +291,29 @@ fn read_counts<'a, T: PartialEq>(
     for (name, span, value) in reader.named_entries(item, example) {
         let count = reader.number(value, 0..=MAX_COUNT);
         match parse(&name) {
-            Err(cause) => reader.note(
+            Err(cause) => reader.note_at(
                 span,
                 ProblemCode::BadValue,
                 cause,
                 "`vgpuctl types` lists what each GPU offers",
             ),
             Ok(name) if counts.iter().any(|(seen, _)| seen.value == name) => {
-                reader.note(
+                reader.note_at(
                     span,
                     ProblemCode::Conflict,
                     format!("`{}` has this name twice", item.key),
                     "keep one, with the whole count",
                 );
             }
-            Ok(value) => counts.extend(count.map(|count| {
-                (
-                    Located {
+            Ok(value) => {
+                if let Some(count) = count {
+                    let name = Located {
                         value,
-                        place: reader.place(span),
-                    },
-                    count,
-                )
-            })),
+                        place: reader.location(span),
+                    };
+                    counts.push((name, count));
+                }
+            }
         }
     }
     counts
@@ -309,37 +321,34 @@ fn read_counts<'a, T: PartialEq>(
 
 fn read_vfs<'a>(reader: &mut ConfigReader<'a>, list: TomlItem<'a>) -> Vec<VfSpec> {
     let mut entries: Vec<VfSpec> = Vec::new();
-    let mut lines: BTreeMap<u16, usize> = BTreeMap::new();
+    let mut line_by_index: BTreeMap<u16, usize> = BTreeMap::new();
     for item in reader.list(list) {
         let Some(keys) = reader.table(item, &["mdev_type", "index", "uuid", "params"]) else {
             continue;
         };
         let mut required = |key: &str| {
-            let found = keys.meant(key);
-            if found.is_none() {
+            let value = keys.get_or_mistyped(key);
+            if value.is_none() {
                 let remedy = "write an entry such as { mdev_type = \"nvidia-700\", index = 0 }";
                 reader.note(
-                    item.span(),
+                    item,
                     ProblemCode::MissingKey,
                     format!("this virtual function has no `{key}`"),
                     remedy,
                 );
             }
-            found
+            value
         };
-        let (type_item, index_item) = (required("mdev_type"), required("index"));
-        let type_ref = type_item.and_then(|item| {
-            reader
-                .identifier(item)
-                .map(|text| reader.locate(item, TypeRef::new(&text)))
-        });
+        let type_item = required("mdev_type");
+        let index_item = required("index");
+        let type_ref = type_item.and_then(|item| reader.type_ref(item));
         let index = index_item.and_then(|item| {
             let index = u16::try_from(reader.number(item, 0..=MAX_COUNT - 1)?).ok()?;
             let located = reader.locate(item, VfIndex(index));
-            if let Some(first) = lines.insert(index, located.place.line) {
+            if let Some(first) = line_by_index.insert(index, located.place.line) {
                 let message = format!("index {index} is taken by the entry on line {first}");
                 reader.note(
-                    item.span(),
+                    item,
                     ProblemCode::Conflict,
                     message,
                     "a VF holds one vGPU; give each entry its own index",
@@ -347,7 +356,7 @@ fn read_vfs<'a>(reader: &mut ConfigReader<'a>, list: TomlItem<'a>) -> Vec<VfSpec
             }
             Some(located)
         });
-        let uuid = keys.meant("uuid").and_then(|item| {
+        let uuid = keys.get_or_mistyped("uuid").and_then(|item| {
             let uuid = reader.parsed(
                 item,
                 "copy it from `mdevctl list`, or leave it out",
@@ -355,8 +364,10 @@ fn read_vfs<'a>(reader: &mut ConfigReader<'a>, list: TomlItem<'a>) -> Vec<VfSpec
             )?;
             Some(reader.locate(item, uuid))
         });
-        let params = keys.meant("params").map(|item| read_params(reader, item));
-        if let (Some(type_ref), Some(index)) = (type_ref, index) {
+        let params = keys
+            .get_or_mistyped("params")
+            .map(|item| read_params(reader, item));
+        if let Some((type_ref, index)) = type_ref.zip(index) {
             entries.push(VfSpec {
                 index,
                 type_ref,
@@ -368,7 +379,7 @@ fn read_vfs<'a>(reader: &mut ConfigReader<'a>, list: TomlItem<'a>) -> Vec<VfSpec
     entries
 }
 
-/// Also takes libvirt's node device name, `mdev_<uuid with underscores>_<parent>`.
+/// Parses a UUID, or libvirt's node device name, `mdev_<uuid with underscores>_<parent>`.
 fn parse_uuid(text: &str) -> Result<Uuid, String> {
     let from_libvirt = text
         .strip_prefix("mdev_")
@@ -378,16 +389,12 @@ fn parse_uuid(text: &str) -> Result<Uuid, String> {
         .map_err(|_| format!("{text:?} is not a UUID"))
 }
 
-/// A table, or the driver's own `a=1,b=2` as one string.
+/// Reads parameters from a table, or from the driver's own `a=1,b=2` as one string.
 fn read_params<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> VgpuParams {
     let mut pairs = Vec::new();
     if item.value().is_str() {
-        for pair in reader
-            .identifier(item)
-            .unwrap_or_default()
-            .split(',')
-            .filter(|pair| !pair.trim().is_empty())
-        {
+        let text = reader.identifier(item).unwrap_or_default();
+        for pair in text.split(',').filter(|pair| !pair.trim().is_empty()) {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
             pairs.push((key.trim().to_owned(), value.trim().to_owned(), item.span()));
         }
@@ -398,7 +405,9 @@ fn read_params<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> VgpuPar
                 .as_bool()
                 .map(|flag| u8::from(flag).to_string())
                 .or_else(|| reader.identifier(value));
-            pairs.extend(text.map(|text| (key, text, span)));
+            if let Some(text) = text {
+                pairs.push((key, text, span));
+            }
         }
     }
     let is_word = |text: &str| {
@@ -411,14 +420,14 @@ fn read_params<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> VgpuPar
     for (key, value, span) in pairs {
         if !is_word(&key) || !is_word(&value) {
             let remedy = "use letters, digits and _ - . : in both the name and the value";
-            reader.note(
+            reader.note_at(
                 span,
                 ProblemCode::BadValue,
                 format!("{key:?} = {value:?} is not a driver parameter"),
                 remedy,
             );
         } else if params.0.insert(key.clone(), value).is_some() {
-            reader.note(
+            reader.note_at(
                 span,
                 ProblemCode::Conflict,
                 format!("`params` has `{key}` twice"),
@@ -428,7 +437,7 @@ fn read_params<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> VgpuPar
     }
     if params.to_string().len() > MAX_PARAMS_BYTES {
         reader.note(
-            item.span(),
+            item,
             ProblemCode::Limit,
             format!("`params` comes to more than {MAX_PARAMS_BYTES} bytes"),
             "set fewer",
@@ -443,13 +452,13 @@ fn read_scheduler<'a>(
 ) -> Option<Located<VgpuScheduler>> {
     let keys = reader.table(item, &["policy", "time_slice_ms"])?;
     let time_slice_ms = keys
-        .meant("time_slice_ms")
+        .get_or_mistyped("time_slice_ms")
         .and_then(|item| reader.number(item, 1..=30));
     let names = SchedulerPolicy::VARIANTS.iter().map(|policy| policy.name());
     let choices = format!("set `policy` to one of {}", listed(names.clone()));
-    let Some(policy_item) = keys.meant("policy") else {
+    let Some(policy_item) = keys.get_or_mistyped("policy") else {
         reader.note(
-            item.span(),
+            item,
             ProblemCode::MissingKey,
             "`scheduler` has no `policy`",
             choices,
@@ -466,7 +475,7 @@ fn read_scheduler<'a>(
         let remedy =
             nearest(&spelled, names).map_or(choices, |name| format!("did you mean `{name}`?"));
         reader.note(
-            policy_item.span(),
+            policy_item,
             ProblemCode::BadValue,
             format!("{text:?} is not a scheduler policy"),
             remedy,
@@ -482,13 +491,14 @@ fn read_scheduler<'a>(
     ))
 }
 
-/// A UUID may recur only in definitions that replace one another or are for different hosts.
+/// Marks definitions that repeat a UUID as invalid. A UUID may recur only in definitions that replace one another or
+/// are for different hosts.
 pub fn refuse_repeated_uuids(definitions: &mut [Definition]) {
     let mut uses: BTreeMap<Uuid, Vec<(usize, Located<Uuid>)>> = BTreeMap::new();
     for (index, definition) in definitions.iter().enumerate() {
         for uuid in definition.wish.iter().flatten().flat_map(LayoutSpec::uuids) {
             let places = uses.entry(uuid.value).or_default();
-            // Each is compared with all before it, and two in one definition already make that a bad one.
+            // Each use is compared with all before it, and two uses in one definition already make that invalid.
             if places
                 .iter()
                 .rev()
@@ -500,30 +510,31 @@ pub fn refuse_repeated_uuids(definitions: &mut [Definition]) {
         }
     }
     for places in uses.values() {
-        for (position, (second, again)) in places.iter().enumerate() {
+        for (position, (second, repeated)) in places.iter().enumerate() {
             let clashes = |(first, _): &&(usize, Located<Uuid>)| {
-                let (a, b) = (&definitions[*first], &definitions[*second]);
-                let two_gpus = matches!((&a.selector, &b.selector), (GpuSelector::Address(a), GpuSelector::Address(b)) if a != b);
-                first == second || two_gpus && a.hostname == b.hostname
+                let one = &definitions[*first];
+                let other = &definitions[*second];
+                let are_for_two_gpus = matches!((&one.selector, &other.selector), (GpuSelector::Address(a), GpuSelector::Address(b)) if a != b);
+                first == second || are_for_two_gpus && one.hostname == other.hostname
             };
             let Some((first, earlier)) = places[..position].iter().find(clashes) else {
                 continue;
             };
             let message = format!(
                 "UUID {} is given twice, at {} and {}",
-                again.value, earlier.place, again.place
+                repeated.value, earlier.place, repeated.place
             );
             let problem = Problem::invalid(
                 ProblemCode::Conflict,
                 message,
                 "give each vGPU its own UUID, or leave them out",
             );
-            let problem = problem.at(&earlier.place).at(&again.place);
+            let problem = problem.at(&earlier.place).at(&repeated.place);
             for index in [*first, *second] {
                 match &mut definitions[index].wish {
                     Err(problems) if problems.contains(&problem) || problems.len() >= 10 => {}
                     Err(problems) => problems.push(problem.clone()),
-                    wish => *wish = Err(vec![problem.clone()]),
+                    spec => *spec = Err(vec![problem.clone()]),
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! From TOML files to definitions and settings, with every problem found in one pass.
+//! Reads TOML files into definitions and settings, and finds every problem in one pass.
 
 mod api;
 mod definition;
@@ -7,10 +7,12 @@ mod pool;
 mod reader;
 mod settings;
 mod text;
+mod values;
 pub mod yaml;
 
-use reader::{ConfigReader, TOO_MANY};
+use reader::{ConfigReader, TOO_MANY_REMEDY};
 use toml::de::DeTable;
+use uuid::Uuid;
 
 use crate::model::{Definition, Problem, ProblemCode};
 
@@ -18,8 +20,9 @@ pub use api::{Account, ApiSettings, Role};
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
 pub use pool::{LONGEST_HOLD, PRIORITIES, PoolConfig, Quota};
 pub use reader::MAX_ENTRIES;
-pub use settings::{HostSettings, Settings, is_absolute};
+pub use settings::{GlobalSettings, HostSettings};
 pub use text::{Syntax, decode, repair_syntax};
+pub use values::is_absolute;
 
 pub const MAX_DEFINITIONS: usize = 1024;
 const MAX_TOTAL_BYTES: usize = 4 << 20;
@@ -28,42 +31,40 @@ const MAX_SYNTAX_ERRORS: usize = 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
-    /// The files that were read.
+    /// These files were read.
     pub files: Vec<String>,
-    /// The same for two configs whose files have the same bytes.
-    pub digest: uuid::Uuid,
-    /// Bad ones too, each with its problems, so that they hold their own GPUs.
+    /// The digest is the same for two configs whose files have the same bytes.
+    pub digest: Uuid,
+    /// Invalid definitions are here too, each with its problems, so that they hold their own GPUs.
     pub definitions: Vec<Definition>,
     pub pools: Vec<PoolConfig>,
-    pub settings: Settings,
-    /// Problems outside any definition. Each holds every GPU at its last applied layout.
+    pub settings: GlobalSettings,
+    /// These problems are outside any definition. Each holds every GPU at its last applied layout.
     pub problems: Vec<Problem>,
 }
 
 impl Config {
     /// Reads files, each given by its name and its bytes, and takes none after the one that passes the limit.
     pub fn from_files(files: impl Iterator<Item = Result<(String, Vec<u8>), Problem>>) -> Self {
-        let (mut config, mut total_bytes) = (Self::default(), 0);
+        let mut config = Self::default();
+        let mut total_bytes = 0;
         for file in files {
-            total_bytes += file.as_ref().map_or(0, |(_, bytes)| bytes.len());
-            let is_too_large = total_bytes > MAX_TOTAL_BYTES;
-            let file = file.and_then(|(name, bytes)| match is_too_large {
-                true => Err(Problem::invalid(
-                    ProblemCode::Limit,
-                    format!("with {name} the config is larger than 4 MiB"),
-                    "cover many GPUs with one definition by `match`, or leave out those of other hosts",
-                )),
-                false => Ok((name, bytes)),
-            });
             match file {
-                Ok((name, bytes)) => config.add_file(&name, &bytes),
-                Err(problem) => {
-                    config.digest = uuid::Uuid::new_v5(&config.digest, problem.message.as_bytes());
-                    config.problems.push(problem);
+                Ok((name, bytes)) => {
+                    total_bytes += bytes.len();
+                    if total_bytes > MAX_TOTAL_BYTES {
+                        let message = format!("with {name} the config is larger than 4 MiB");
+                        let remedy = "cover many GPUs with one definition by `match`, or leave out those of other hosts";
+                        config.add_unread_file(Problem::invalid(
+                            ProblemCode::Limit,
+                            message,
+                            remedy,
+                        ));
+                        break;
+                    }
+                    config.add_file(&name, &bytes);
                 }
-            }
-            if is_too_large {
-                break;
+                Err(problem) => config.add_unread_file(problem),
             }
         }
         config.check_as_a_whole();
@@ -86,7 +87,7 @@ impl Config {
         definition::refuse_repeated_uuids(&mut self.definitions);
         // A key that is there but wrong would be reported twice.
         if self.problems.is_empty() {
-            self.problems = self.settings.api.gaps();
+            self.problems = self.settings.api.cross_file_problems();
         }
     }
 
@@ -94,40 +95,41 @@ impl Config {
         self.files.is_empty() && self.problems.is_empty()
     }
 
-    /// Every problem that needs no host to be found.
+    /// Gives every problem that can be found without a host.
     pub fn all_problems(&self) -> impl Iterator<Item = &Problem> {
-        self.problems.iter().chain(
-            self.definitions
-                .iter()
-                .filter_map(|d| d.wish.as_ref().err())
-                .flatten(),
-        )
+        let of_definitions = self
+            .definitions
+            .iter()
+            .filter_map(|definition| definition.wish.as_ref().err());
+        self.problems.iter().chain(of_definitions.flatten())
     }
 
-    /// What adds up across files has the same limit as in one.
+    /// Holds the lists that add up across files to the same limit as a list in one file.
     fn limit_lists(&mut self, file: &str) {
-        fn cut<T>(list: &mut Vec<T>) -> bool {
+        fn truncate<T>(list: &mut Vec<T>) -> bool {
             let is_too_long = list.len() > MAX_ENTRIES;
             list.truncate(MAX_ENTRIES);
             is_too_long
         }
-        let Settings {
+        let GlobalSettings {
             host, nova, api, ..
         } = &mut self.settings;
         let lists = [
-            ("pools", cut(&mut self.pools)),
-            ("domain_dirs", cut(&mut host.domain_dirs)),
-            ("stop_units", cut(&mut host.stop_units)),
-            ("administrators", cut(&mut api.administrators)),
-            ("readers", api.readers.as_mut().is_some_and(cut)),
-            ("clients", cut(&mut api.clients)),
+            ("pools", truncate(&mut self.pools)),
+            ("domain_dirs", truncate(&mut host.domain_dirs)),
+            ("stop_units", truncate(&mut host.stop_units)),
+            ("administrators", truncate(&mut api.administrators)),
+            ("readers", api.readers.as_mut().is_some_and(truncate)),
+            ("clients", truncate(&mut api.clients)),
             (
                 "classes",
-                nova.as_mut().is_some_and(|nova| cut(&mut nova.classes)),
+                nova.as_mut()
+                    .is_some_and(|nova| truncate(&mut nova.classes)),
             ),
             (
                 "flavors",
-                nova.as_mut().is_some_and(|nova| cut(&mut nova.flavors)),
+                nova.as_mut()
+                    .is_some_and(|nova| truncate(&mut nova.flavors)),
             ),
             (
                 "extra_specs",
@@ -137,14 +139,22 @@ impl Config {
         ];
         for (key, _) in lists.into_iter().filter(|(_, is_too_long)| *is_too_long) {
             let message = format!("with {file}, `{key}` has more than {MAX_ENTRIES} entries");
-            self.problems
-                .push(Problem::invalid(ProblemCode::Limit, message, TOO_MANY));
+            self.problems.push(Problem::invalid(
+                ProblemCode::Limit,
+                message,
+                TOO_MANY_REMEDY,
+            ));
         }
+    }
+
+    fn add_unread_file(&mut self, problem: Problem) {
+        self.digest = Uuid::new_v5(&self.digest, problem.message.as_bytes());
+        self.problems.push(problem);
     }
 
     fn add_file(&mut self, name: &str, bytes: &[u8]) {
         self.files.push(name.to_owned());
-        self.digest = uuid::Uuid::new_v5(&self.digest, bytes);
+        self.digest = Uuid::new_v5(&self.digest, bytes);
         let mut text = text::decode(bytes);
         if DeTable::parse(&text).is_err() {
             text = repair_syntax(&text, Syntax::Toml);
@@ -155,7 +165,7 @@ impl Config {
             let mut problems: Vec<Problem> = errors
                 .iter()
                 .take(1000)
-                .map(|e| reader.syntax_error(e))
+                .map(|error| reader.syntax_error(error))
                 .collect();
             problems.sort_by_key(|problem| problem.places.first().map(|place| place.line));
             problems.dedup_by_key(|problem| problem.places.first().map(|place| place.line));
@@ -163,22 +173,19 @@ impl Config {
                 .extend(problems.into_iter().take(MAX_SYNTAX_ERRORS));
             return;
         }
-        let top = reader.known_keys(
+        let top_level = reader.known_keys(
             document.get_ref(),
             &["vgpu_definitions", "host", "daemon", "nova", "api", "pools"],
         );
-        self.settings.read(&mut reader, &top);
-        for (item, table) in top
-            .get("pools")
-            .map(|item| reader.tables(item))
-            .unwrap_or_default()
-        {
+        self.settings.read(&mut reader, &top_level);
+        let pools = top_level.get("pools").map(|item| reader.tables(item));
+        for (item, table) in pools.unwrap_or_default() {
             self.pools
                 .extend(pool::read(&mut reader, item, table, &self.pools));
         }
         self.limit_lists(name);
-        let tables = top
-            .meant("vgpu_definitions")
+        let tables = top_level
+            .get_or_mistyped("vgpu_definitions")
             .map(|item| reader.tables(item))
             .unwrap_or_default();
         self.problems.extend(reader.take_problems());
@@ -188,7 +195,7 @@ impl Config {
                 let remedy = "cover many GPUs with one definition by `match`";
                 self.problems.push(
                     Problem::invalid(ProblemCode::Limit, message, remedy)
-                        .at(&reader.place(item.span())),
+                        .at(&reader.location(item.span())),
                 );
                 break;
             }

@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::reader::{ConfigReader, TomlItem, TomlKeys};
-use super::settings::{read_command, read_duration, read_path};
+use super::reader::{CheckedTable, ConfigReader, TomlItem};
+use super::values::{read_command, read_duration, read_path};
 use crate::model::{Located, ProblemCode, ResourceClass, TypeRef};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NovaSettings {
     pub release: Option<NovaRelease>,
     pub node: Option<String>,
-    /// Of several that name one type, the last counts.
+    /// If several entries name one type, the last counts.
     pub classes: Vec<(Located<TypeRef>, ResourceClass)>,
     pub live_migratable: bool,
     pub config_file: Option<String>,
     pub provider_config_file: Option<String>,
-    /// A program and its arguments, or nothing.
+    /// This is a program and its arguments, or is empty.
     pub on_change: Vec<String>,
     on_change_deadline: Option<Duration>,
     pub flavor_defaults: FlavorSettings,
@@ -73,9 +73,9 @@ impl FromStr for NovaRelease {
 
 impl NovaRelease {
     pub const OLDEST: Self = Self(25);
-    /// Earlier ones ignore the section of a type that is the only one enabled.
+    /// Earlier releases ignore the section of a type that is the only one enabled.
     pub const HONOURS_A_LONE_TYPE: Self = Self(29);
-    /// Earlier ones have libvirt take a VF from NVIDIA's driver.
+    /// Earlier releases have libvirt take a VF from NVIDIA's driver.
     pub const TAKES_VENDOR_VFIO: Self = Self(31);
     pub const MARKS_ITS_PROVIDERS: Self = Self(34);
 }
@@ -98,7 +98,7 @@ impl NovaSettings {
         self.on_change_deadline.unwrap_or(Duration::from_secs(300))
     }
 
-    pub(super) fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
+    pub(super) fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
         if let Some(item) = keys.get("release") {
             self.release = reader.parsed(item, "`nova-compute --version` shows it", str::parse);
         }
@@ -117,10 +117,10 @@ impl NovaSettings {
         }
         if let Some(item) = keys.get("config_file") {
             self.config_file =
-                read_file(reader, item, "/etc/nova/nova.conf.d/vgpuctl.conf", ".conf");
+                read_nova_path(reader, item, "/etc/nova/nova.conf.d/vgpuctl.conf", ".conf");
         }
         if let Some(item) = keys.get("provider_config_file") {
-            self.provider_config_file = read_file(
+            self.provider_config_file = read_nova_path(
                 reader,
                 item,
                 "/etc/nova/provider_config/vgpuctl.yaml",
@@ -133,33 +133,25 @@ impl NovaSettings {
         if let Some(item) = keys.get("on_change_deadline") {
             self.on_change_deadline = read_duration(reader, item, 1..=3600);
         }
-        let sizes = ["ram", "vcpus", "disk", "extra_specs"];
-        if let Some(keys) = keys
-            .get("flavor_defaults")
-            .and_then(|item| reader.table(item, &sizes))
-        {
+        let flavor_keys = ["ram", "vcpus", "disk", "extra_specs"];
+        if let Some(keys) = keys.table(reader, "flavor_defaults", &flavor_keys) {
             self.flavor_defaults.read(reader, &keys);
         }
-        for item in keys
-            .get("flavors")
-            .map(|item| reader.list(item))
-            .unwrap_or_default()
-        {
-            let Some(keys) = reader.table(item, &[&["type", "name"], &sizes[..]].concat()) else {
+        for item in keys.list(reader, "flavors") {
+            let Some(keys) = reader.table(item, &[&["type", "name"], &flavor_keys[..]].concat())
+            else {
                 continue;
             };
             let mut flavor = FlavorSettings::default();
             flavor.read(reader, &keys);
-            match keys.meant("type") {
+            match keys.get_or_mistyped("type") {
                 Some(item) => {
-                    let type_ref = reader
-                        .identifier(item)
-                        .map(|text| reader.locate(item, TypeRef::new(&text)));
-                    self.flavors
-                        .extend(type_ref.map(|type_ref| (type_ref, flavor)));
+                    if let Some(type_ref) = reader.type_ref(item) {
+                        self.flavors.push((type_ref, flavor));
+                    }
                 }
                 None => reader.note(
-                    item.span(),
+                    item,
                     ProblemCode::MissingKey,
                     "this flavor has no `type`",
                     "name its vGPU type",
@@ -168,15 +160,16 @@ impl NovaSettings {
         }
     }
 
-    /// A provider's name is the node's and 17 more characters, and may have 200.
+    /// Checks a compute node's name. A provider's name is the node's and 17 more characters, and may have 200.
     pub fn parse_node(text: &str) -> Result<String, String> {
-        match (1..=183).contains(&text.len())
+        if (1..=183).contains(&text.len())
             && !text.contains(|c: char| c.is_whitespace() || c.is_control())
         {
-            true => Ok(text.to_owned()),
-            false => Err(format!(
+            Ok(text.to_owned())
+        } else {
+            Err(format!(
                 "{text:?} is not a host name of 1 to 183 characters"
-            )),
+            ))
         }
     }
 
@@ -191,13 +184,13 @@ impl NovaSettings {
                 Ok(class) => self.classes.push((
                     Located {
                         value: TypeRef::new(&name),
-                        place: reader.place(span),
+                        place: reader.location(span),
                     },
                     class,
                 )),
                 Err(cause) => {
                     reader.note(
-                        item.span(),
+                        item,
                         ProblemCode::BadValue,
                         cause,
                         format!("did you mean `{}`?", ResourceClass::like(&text)),
@@ -208,8 +201,8 @@ impl NovaSettings {
     }
 }
 
-/// Nova passes over files with any other ending.
-fn read_file<'a>(
+/// Reads the path of a file for Nova, which passes over files with any other ending.
+fn read_nova_path<'a>(
     reader: &mut ConfigReader<'a>,
     item: TomlItem<'a>,
     example: &str,
@@ -222,7 +215,7 @@ fn read_file<'a>(
             item.key
         );
         reader.note(
-            item.span(),
+            item,
             ProblemCode::BadValue,
             message,
             format!("name a file such as {example}"),
@@ -232,40 +225,37 @@ fn read_file<'a>(
 }
 
 impl FlavorSettings {
-    fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
-        const MOST: u32 = i32::MAX as u32;
-        let mut number = |key, least| {
-            keys.get(key)
-                .and_then(|item| reader.number(item, least..=MOST))
-        };
+    fn read<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
+        const MAX_SIZE: u32 = i32::MAX as u32;
+        let mut number = |key, min| keys.number(reader, key, min..=MAX_SIZE);
         self.ram = number("ram", 1).or(self.ram);
         self.vcpus = number("vcpus", 1).or(self.vcpus);
         self.disk = number("disk", 0).or(self.disk);
         if let Some(item) = keys.get("name") {
             let name = reader.parsed_text(item, "choose another", |name| {
-                match name.starts_with('-') || name.len() > 255 {
-                    true => Err(
+                if name.starts_with('-') || name.len() > 255 {
+                    Err(
                         "a flavor's name has at most 255 bytes, and does not start with a dash"
                             .to_owned(),
-                    ),
-                    false => Ok(name.to_owned()),
+                    )
+                } else {
+                    Ok(name.to_owned())
                 }
             });
             self.name = name.map(|name| reader.locate(item, name));
         }
         let example = "{ \"hw:cpu_policy\" = \"dedicated\" }";
-        for (key, span, item) in keys
-            .get("extra_specs")
-            .map(|item| reader.named_entries(item, example))
-            .unwrap_or_default()
-        {
+        let Some(extra_specs) = keys.get("extra_specs") else {
+            return;
+        };
+        for (key, span, item) in reader.named_entries(extra_specs, example) {
             let is_plain = key
                 .bytes()
                 .all(|b| b.is_ascii_alphanumeric() || b"-_:. ".contains(&b));
             if !is_plain || !(1..=255).contains(&key.len()) || key.starts_with('-') {
                 let remedy =
                     "use up to 255 letters, digits, spaces and `- _ : .`, with no dash first";
-                reader.note(
+                reader.note_at(
                     span,
                     ProblemCode::BadValue,
                     format!("{key:?} is not the key of an extra spec"),
@@ -277,7 +267,9 @@ impl FlavorSettings {
                 .as_bool()
                 .map(|flag| flag.to_string())
                 .or_else(|| reader.text(item));
-            self.extra_specs.extend(value.map(|value| (key, value)));
+            if let Some(value) = value {
+                self.extra_specs.insert(key, value);
+            }
         }
     }
 }

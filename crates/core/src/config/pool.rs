@@ -8,8 +8,8 @@ use toml::de::DeTable;
 use super::Account;
 use super::api::read_accounts;
 use super::definition::{read_address, read_matcher};
-use super::reader::{ConfigReader, MAX_ENTRIES, TomlItem, TomlKeys};
-use super::settings::{read_command, read_duration};
+use super::reader::{CheckedTable, ConfigReader, MAX_ENTRIES, TomlItem};
+use super::values::read_command;
 use crate::model::{
     ConfigLocation, GpuSelector, Located, Name, ProblemCode, SharePolicy, TypeRef, VgpuType,
     undeliverable,
@@ -43,7 +43,7 @@ const KEYS: &[&str] = &[
     "max_inst",
     "policy",
 ];
-/// Known, so that they are refused by name.
+/// These keys are known only so that they can be refused by name.
 const XGPU_ONLY: [&str; 2] = ["utilization_line", "uvm_disable"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,13 +51,13 @@ pub struct PoolConfig {
     pub place: ConfigLocation,
     pub name: Name,
     pub selectors: Vec<GpuSelector>,
-    /// Who may use it, besides the administrators.
+    /// These accounts may use the pool, besides the administrators.
     pub accounts: Vec<Account>,
     pub clients: Vec<String>,
-    /// These may evict, besides the administrators.
+    /// These accounts may evict, besides the administrators.
     pub evictors: Vec<Account>,
     pub evicting_clients: Vec<String>,
-    /// Empty for all.
+    /// The pool offers these types, or every type if the list is empty.
     pub types: Vec<Located<TypeRef>>,
     pub mixed_sizes: bool,
     pub quota: Quota,
@@ -74,19 +74,19 @@ pub struct PoolConfig {
     pub fatal_xids: Vec<u32>,
     /// Shares may have MIG instances.
     pub mig: bool,
-    /// The most shares on one GPU.
+    /// One GPU has at most this many shares.
     pub max_inst: u32,
-    /// For a GPU whose first share names none.
+    /// A GPU has this policy if its first share names none.
     pub policy: SharePolicy,
 }
 
-/// For each user.
+/// The limits that a pool sets for each user.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Quota {
-    /// These two are of what is held at one time.
+    /// The limits on devices and memory are on what a user holds at one time.
     pub devices: Option<u32>,
     pub memory_gb: Option<u32>,
-    /// That have not ended.
+    /// A user may have this many requests that have not ended.
     pub requests: Option<u32>,
     pub duration: Option<Duration>,
     pub priority: Option<u32>,
@@ -94,15 +94,15 @@ pub struct Quota {
 
 impl Quota {
     pub fn allows(&self, devices: u32, mib: u64) -> bool {
-        self.devices.is_none_or(|most| devices <= most)
+        self.devices.is_none_or(|limit| devices <= limit)
             && self
                 .memory_gb
-                .is_none_or(|most| mib <= u64::from(most) << 10)
+                .is_none_or(|limit| mib <= u64::from(limit) << 10)
     }
 }
 
 impl PoolConfig {
-    /// With nobody let in, and every default. It also stands in for one that has left the config.
+    /// Makes a pool with every default, which lets nobody in. It also stands in for a pool that has left the config.
     pub fn named(name: Name) -> Self {
         Self {
             place: ConfigLocation::default(),
@@ -130,15 +130,15 @@ impl PoolConfig {
         }
     }
 
-    pub fn offers(&self, kind: &VgpuType) -> bool {
+    pub fn offers(&self, vgpu_type: &VgpuType) -> bool {
         self.types.is_empty()
             || self
                 .types
                 .iter()
-                .any(|own| own.value.names(&kind.id, &kind.name))
+                .any(|type_ref| type_ref.value.names(&vgpu_type.id, &vgpu_type.name))
     }
 
-    fn read_users<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
+    fn read_users<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
         self.accounts = keys
             .get("users")
             .map(|item| read_accounts(reader, item))
@@ -152,54 +152,38 @@ impl PoolConfig {
                 .into_iter()
                 .map(|(Account::User(name) | Account::Group(name))| Account::Group(name)),
         );
-        self.clients = each(reader, keys, "clients", ConfigReader::text).unwrap_or_default();
-        for item in keys
-            .get("evictors")
-            .map(|item| reader.list(item))
-            .unwrap_or_default()
-        {
-            match item
-                .value()
-                .as_str()
-                .and_then(|text| text.strip_prefix("client:"))
-            {
+        self.clients = read_list(reader, keys, "clients", ConfigReader::text).unwrap_or_default();
+        for item in keys.list(reader, "evictors") {
+            let text = item.value().as_str();
+            match text.and_then(|text| text.strip_prefix("client:")) {
                 Some(name) => self.evicting_clients.push(name.to_owned()),
                 None => self.evictors.extend(read_accounts(reader, item)),
             }
         }
         let known = ["devices", "memory_gb", "requests", "duration", "priority"];
-        let Some(quota) = keys
-            .get("quota")
-            .and_then(|item| reader.table(item, &known))
-        else {
+        let Some(quota) = keys.table(reader, "quota", &known) else {
             return;
         };
-        let mut number = |key, range| quota.get(key).and_then(|item| reader.number(item, range));
+        let mut number = |key, range| quota.number(reader, key, range);
         self.quota = Quota {
             devices: number("devices", 0..=1_000_000),
             memory_gb: number("memory_gb", 0..=1_000_000),
             requests: number("requests", 0..=1_000_000),
             priority: number("priority", PRIORITIES),
-            duration: quota
-                .get("duration")
-                .and_then(|item| read_duration(reader, item, 1..=YEAR_SECONDS)),
+            duration: quota.duration(reader, "duration", 1..=YEAR_SECONDS),
         };
     }
 
-    fn read_shares<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
-        self.mig = keys
-            .get("mig")
-            .and_then(|item| reader.flag(item))
-            .unwrap_or(self.mig);
+    fn read_share_options<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
+        self.mig = keys.flag(reader, "mig").unwrap_or(self.mig);
         self.max_inst = keys
-            .get("max_inst")
-            .and_then(|item| reader.number(item, 1..=MAX_INST))
+            .number(reader, "max_inst", 1..=MAX_INST)
             .unwrap_or(self.max_inst);
         let mut refusals: Vec<_> = XGPU_ONLY
             .iter()
             .filter_map(|key| keys.get(key).zip(undeliverable(key)))
             .collect();
-        // Off is how it is anyway.
+        // A setting that is turned off is accepted, since it is off anyway.
         refusals.retain(|(item, _)| {
             item.value().as_bool() != Some(false)
                 && item
@@ -219,83 +203,78 @@ impl PoolConfig {
                     .and_then(|number| number.try_into().ok()),
             };
             self.policy = policy.unwrap_or(self.policy);
-            refusals.extend(Some(item).zip(self.policy.refusal()));
+            if let Some(problem) = self.policy.refusal() {
+                refusals.push((item, problem));
+            }
         }
-        refusals.into_iter().for_each(|(item, problem)| {
+        for (item, problem) in refusals {
             reader.note(
-                item.span(),
+                item,
                 ProblemCode::Unsupported,
                 problem.message,
                 problem.remedy,
-            )
-        });
+            );
+        }
     }
 
-    fn read_rules<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &TomlKeys<'a>) {
+    fn read_options<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
         let type_ref = |reader: &mut ConfigReader<'a>, item| {
             reader
                 .text(item)
                 .map(|text| reader.locate(item, TypeRef::new(&text)))
         };
-        self.types = each(reader, keys, "types", type_ref).unwrap_or_default();
-        if let Some(item) = keys
-            .get("types")
-            .filter(|item| item.value().as_array().is_some_and(|all| all.is_empty()))
+        self.types = read_list(reader, keys, "types", type_ref).unwrap_or_default();
+        if let Some(item) = keys.get("types")
+            && item
+                .value()
+                .as_array()
+                .is_some_and(|types| types.is_empty())
         {
             reader.note(
-                item.span(),
+                item,
                 ProblemCode::BadValue,
                 "`types` is empty",
                 "name some, or leave it out for all",
             );
         }
-        self.mixed_sizes = keys
-            .get("mixed_sizes")
-            .and_then(|item| reader.flag(item))
-            .unwrap_or(self.mixed_sizes);
-        if let Some(xids) = each(reader, keys, "fatal_xids", |reader, item| {
+        self.mixed_sizes = keys.flag(reader, "mixed_sizes").unwrap_or(self.mixed_sizes);
+        self.fatal_xids = read_list(reader, keys, "fatal_xids", |reader, item| {
             reader.number(item, 1..=999)
-        }) {
-            self.fatal_xids = xids;
-        }
-        for (key, words) in [("notify", &mut self.notify), ("stop", &mut self.stop)] {
-            *words = keys
+        })
+        .unwrap_or_default();
+        for (key, command) in [("notify", &mut self.notify), ("stop", &mut self.stop)] {
+            *command = keys
                 .get(key)
                 .map(|item| read_command(reader, item))
                 .unwrap_or_default();
         }
-        for (key, time, seconds) in [
+        for (key, duration, seconds) in [
             ("grace", &mut self.grace, 0..=86_400),
             ("command_deadline", &mut self.command_deadline, 1..=3600),
             ("auto_reset_backoff", &mut self.auto_reset_backoff, 0..=3600),
         ] {
-            *time = keys
-                .get(key)
-                .and_then(|item| read_duration(reader, item, seconds))
-                .unwrap_or(*time);
+            *duration = keys.duration(reader, key, seconds).unwrap_or(*duration);
         }
         for (key, number) in [
             ("idle_percent", &mut self.idle_percent),
             ("max_requeues", &mut self.max_requeues),
             ("max_auto_resets", &mut self.max_auto_resets),
         ] {
-            *number = keys
-                .get(key)
-                .and_then(|item| reader.number(item, 0..=100))
-                .unwrap_or(*number);
+            *number = keys.number(reader, key, 0..=100).unwrap_or(*number);
         }
     }
 }
 
-fn each<'a, T>(
+/// Reads each element of the list under `key`, or gives `None` if the key is absent.
+fn read_list<'a, T>(
     reader: &mut ConfigReader<'a>,
-    keys: &TomlKeys<'a>,
+    keys: &CheckedTable<'a>,
     key: &str,
     read: impl Fn(&mut ConfigReader<'a>, TomlItem<'a>) -> Option<T>,
 ) -> Option<Vec<T>> {
+    let items = reader.list(keys.get_or_mistyped(key)?);
     Some(
-        reader
-            .list(keys.meant(key)?)
+        items
             .into_iter()
             .filter_map(|item| read(reader, item))
             .collect(),
@@ -309,12 +288,12 @@ pub fn read<'a>(
     earlier: &[PoolConfig],
 ) -> Option<PoolConfig> {
     let keys = reader.known_keys(table, &[KEYS, &XGPU_ONLY].concat());
-    let selectors = match (keys.meant("gpus"), keys.meant("match")) {
-        (Some(_), None) => each(reader, &keys, "gpus", read_address),
+    let selectors = match (keys.get_or_mistyped("gpus"), keys.get_or_mistyped("match")) {
+        (Some(_), None) => read_list(reader, &keys, "gpus", read_address),
         (None, Some(matcher)) => Some(read_matcher(reader, matcher).into_iter().collect()),
         (Some(_), Some(matcher)) => {
             reader.note(
-                matcher.span(),
+                matcher,
                 ProblemCode::Conflict,
                 "`gpus` and `match` exclude one another",
                 "keep one",
@@ -323,16 +302,16 @@ pub fn read<'a>(
         }
         (None, None) => None,
     };
-    let (Some(named), Some(selectors)) = (keys.meant("name"), selectors) else {
+    let Some((name_item, selectors)) = keys.get_or_mistyped("name").zip(selectors) else {
         reader.note(
-            item.span(),
+            item,
             ProblemCode::MissingKey,
             "this pool is incomplete",
             "give it `name`, and one of `gpus` and `match`",
         );
         return None;
     };
-    let name: Name = reader.parsed(named, "write one such as \"lab\"", str::parse)?;
+    let name: Name = reader.parsed(name_item, "write one such as \"lab\"", str::parse)?;
     if let Some(first) = earlier
         .iter()
         .take(MAX_ENTRIES)
@@ -340,19 +319,19 @@ pub fn read<'a>(
     {
         let message = format!("there is already a pool {name}, at {}", first.place);
         reader.note(
-            named.span(),
+            name_item,
             ProblemCode::Conflict,
             message,
             "give each a name of its own, or list all the GPUs in one",
         );
     }
     let mut pool = PoolConfig {
-        place: reader.place(item.span()),
+        place: reader.location(item.span()),
         selectors,
         ..PoolConfig::named(name)
     };
     pool.read_users(reader, &keys);
-    pool.read_rules(reader, &keys);
-    pool.read_shares(reader, &keys);
+    pool.read_options(reader, &keys);
+    pool.read_share_options(reader, &keys);
     Some(pool)
 }

@@ -1,22 +1,24 @@
 //! Typed access to a TOML document, which notes each problem and carries on.
 
 use std::ops::{Range, RangeInclusive};
+use std::time::Duration;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::text::{NOT_UTF8, remedy_for_odd_character};
+use super::text::{NOT_UTF8_REMEDY, remedy_for_odd_character};
+use super::values::read_duration;
 use crate::model::{
-    ConfigLocation, Located, Problem, ProblemCode, is_control_character, listed, nearest,
+    ConfigLocation, Located, Problem, ProblemCode, TypeRef, is_control_character, listed, nearest,
     pasted_identifier,
 };
 
 const MAX_TEXT_BYTES: usize = 256;
 pub const MAX_ENTRIES: usize = 256;
-pub const TOO_MANY: &str = "no host needs so many; remove the rest";
+pub const TOO_MANY_REMEDY: &str = "no host needs so many; remove the rest";
 /// Each problem copies a piece of the file, so a config of nothing but mistakes must not list them all.
 const MAX_PROBLEMS: usize = 100;
-/// How much of a long line is shown on each side of a problem.
+/// This much of a long line is shown on each side of a problem.
 const CONTEXT_BYTES: usize = 100;
 
 /// A value, with the key that messages call it by.
@@ -37,56 +39,97 @@ impl<'a> TomlItem<'a> {
 }
 
 /// The entries of a table whose keys have been checked.
-pub struct TomlKeys<'a> {
+pub struct CheckedTable<'a> {
     items: Vec<TomlItem<'a>>,
-    /// Entries under a mistyped key, each by the key that was probably meant.
-    slips: Vec<TomlItem<'a>>,
+    /// These entries have a mistyped key, and each is filed under the key that was probably meant.
+    mistyped: Vec<TomlItem<'a>>,
 }
 
-impl<'a> TomlKeys<'a> {
+impl<'a> CheckedTable<'a> {
     pub fn get(&self, key: &str) -> Option<TomlItem<'a>> {
         self.items.iter().find(|item| item.key == key).copied()
     }
 
-    /// Reads through a slip that has been reported, so that it causes no second problem.
-    pub fn meant(&self, key: &str) -> Option<TomlItem<'a>> {
+    /// Finds an entry, even under a mistyped key that has been reported, so that the typo causes no second problem.
+    pub fn get_or_mistyped(&self, key: &str) -> Option<TomlItem<'a>> {
+        self.items
+            .iter()
+            .chain(&self.mistyped)
+            .find(|item| item.key == key)
+            .copied()
+    }
+
+    pub fn flag(&self, reader: &mut ConfigReader<'a>, key: &str) -> Option<bool> {
+        reader.flag(self.get(key)?)
+    }
+
+    pub fn number(
+        &self,
+        reader: &mut ConfigReader<'a>,
+        key: &str,
+        range: RangeInclusive<u32>,
+    ) -> Option<u32> {
+        reader.number(self.get(key)?, range)
+    }
+
+    pub fn duration(
+        &self,
+        reader: &mut ConfigReader<'a>,
+        key: &str,
+        seconds: RangeInclusive<u32>,
+    ) -> Option<Duration> {
+        read_duration(reader, self.get(key)?, seconds)
+    }
+
+    pub fn table(
+        &self,
+        reader: &mut ConfigReader<'a>,
+        key: &str,
+        known: &[&'static str],
+    ) -> Option<Self> {
+        reader.table(self.get(key)?, known)
+    }
+
+    pub fn list(&self, reader: &mut ConfigReader<'a>, key: &str) -> Vec<TomlItem<'a>> {
         self.get(key)
-            .or_else(|| self.slips.iter().find(|item| item.key == key).copied())
+            .map(|item| reader.list(item))
+            .unwrap_or_default()
     }
 }
 
+/// A reader of the values in one config file, which collects the problems that it finds.
 pub struct ConfigReader<'a> {
     file: &'a str,
     text: &'a str,
     line_starts: Vec<usize>,
     problems: Vec<Problem>,
-    noted: usize,
+    problem_count: usize,
 }
 
 impl<'a> ConfigReader<'a> {
-    /// `noted` is how many problems the files before this one had.
-    pub fn new(file: &'a str, text: &'a str, noted: usize) -> Self {
+    /// Makes a reader for one file. `problem_count` is how many problems the files before this one had.
+    pub fn new(file: &'a str, text: &'a str, problem_count: usize) -> Self {
         let line_starts = [0]
             .into_iter()
-            .chain(text.match_indices('\n').map(|(at, _)| at + 1))
+            .chain(text.match_indices('\n').map(|(offset, _)| offset + 1))
             .collect();
         Self {
             file,
             text,
             line_starts,
             problems: Vec::new(),
-            noted,
+            problem_count,
         }
     }
 
-    pub fn place(&self, span: Range<usize>) -> ConfigLocation {
-        let boundary = |at: usize| {
-            (0..=at.min(self.text.len()))
-                .rfind(|at| self.text.is_char_boundary(*at))
+    pub fn location(&self, span: Range<usize>) -> ConfigLocation {
+        let boundary = |offset: usize| {
+            (0..=offset.min(self.text.len()))
+                .rfind(|offset| self.text.is_char_boundary(*offset))
                 .unwrap_or(0)
         };
         let start = boundary(span.start);
-        let line = self.line_starts.partition_point(|at| *at <= start);
+        let line = self.line_starts.partition_point(|offset| *offset <= start);
         let line_end = self
             .line_starts
             .get(line)
@@ -105,18 +148,18 @@ impl<'a> ConfigReader<'a> {
     pub fn locate<T>(&self, item: TomlItem<'_>, value: T) -> Located<T> {
         Located {
             value,
-            place: self.place(item.span()),
+            place: self.location(item.span()),
         }
     }
 
     pub fn syntax_error(&self, error: &toml::de::Error) -> Problem {
-        let place = self.place(error.span().unwrap_or(0..0));
+        let place = self.location(error.span().unwrap_or(0..0));
         let line = place.text.trim_start();
         let is_yaml = line.starts_with("- ")
             || line
                 .split_whitespace()
                 .next()
-                .is_some_and(|w| w.ends_with(':'));
+                .is_some_and(|word| word.ends_with(':'));
         let remedy = match error.message() {
             _ if is_yaml => {
                 "this looks like YAML; TOML has `key = value`, and `[[vgpu_definitions]]` above each entry"
@@ -140,15 +183,25 @@ impl<'a> ConfigReader<'a> {
 
     pub fn note(
         &mut self,
+        item: TomlItem<'_>,
+        code: ProblemCode,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) {
+        self.note_at(item.span(), code, message, remedy);
+    }
+
+    pub fn note_at(
+        &mut self,
         span: Range<usize>,
         code: ProblemCode,
         message: impl Into<String>,
         remedy: impl Into<String>,
     ) {
-        self.noted += 1;
-        if self.noted <= MAX_PROBLEMS || self.problems.is_empty() {
+        self.problem_count += 1;
+        if self.problem_count <= MAX_PROBLEMS || self.problems.is_empty() {
             self.problems
-                .push(Problem::invalid(code, message, remedy).at(&self.place(span)));
+                .push(Problem::invalid(code, message, remedy).at(&self.location(span)));
         }
     }
 
@@ -156,7 +209,7 @@ impl<'a> ConfigReader<'a> {
         !self.problems.is_empty()
     }
 
-    /// The problems noted since the last call, in the order of the file.
+    /// Takes the problems noted since the last call, in the order of the file.
     pub fn take_problems(&mut self) -> Vec<Problem> {
         self.problems
             .sort_by_key(|problem| problem.places.first().map(|place| place.line));
@@ -166,7 +219,7 @@ impl<'a> ConfigReader<'a> {
     fn wrong_type<T>(&mut self, item: TomlItem<'_>, expected: &str) -> Option<T> {
         let message = format!("`{}` cannot be this {}", item.key, item.value().type_str());
         self.note(
-            item.span(),
+            item,
             ProblemCode::BadValue,
             message,
             format!("write {expected}"),
@@ -174,10 +227,14 @@ impl<'a> ConfigReader<'a> {
         None
     }
 
-    pub fn known_keys(&mut self, table: &'a DeTable<'a>, known: &[&'static str]) -> TomlKeys<'a> {
-        let mut keys = TomlKeys {
+    pub fn known_keys(
+        &mut self,
+        table: &'a DeTable<'a>,
+        known: &[&'static str],
+    ) -> CheckedTable<'a> {
+        let mut keys = CheckedTable {
             items: Vec::new(),
-            slips: Vec::new(),
+            mistyped: Vec::new(),
         };
         for (key, value) in table {
             if known.contains(&key.get_ref().as_ref()) {
@@ -190,12 +247,12 @@ impl<'a> ConfigReader<'a> {
             let typed: String = key.get_ref().chars().take(64).collect();
             let remedy = match nearest(&typed, known) {
                 Some(meant) => {
-                    keys.slips.push(TomlItem { key: meant, value });
+                    keys.mistyped.push(TomlItem { key: meant, value });
                     format!("did you mean `{meant}`?")
                 }
                 None => format!("remove it; the keys here are {}", listed(known)),
             };
-            self.note(
+            self.note_at(
                 key.span(),
                 ProblemCode::UnknownKey,
                 format!("unknown key `{}`", typed.escape_debug()),
@@ -205,14 +262,18 @@ impl<'a> ConfigReader<'a> {
         keys
     }
 
-    pub fn table(&mut self, item: TomlItem<'a>, known: &[&'static str]) -> Option<TomlKeys<'a>> {
+    pub fn table(
+        &mut self,
+        item: TomlItem<'a>,
+        known: &[&'static str],
+    ) -> Option<CheckedTable<'a>> {
         match item.value() {
             DeValue::Table(table) => Some(self.known_keys(table, known)),
             _ => self.wrong_type(item, &format!("a table, with the keys {}", listed(known))),
         }
     }
 
-    /// The elements of a list. A lone value is a list of one.
+    /// Gives the elements of a list. A lone value is a list of one.
     fn elements(item: TomlItem<'a>) -> Vec<TomlItem<'a>> {
         match item.value() {
             DeValue::Array(values) => values
@@ -231,7 +292,7 @@ impl<'a> ConfigReader<'a> {
             return entries;
         }
         let message = format!("`{}` has more than {MAX_ENTRIES} entries", item.key);
-        self.note(item.span(), ProblemCode::Limit, message, TOO_MANY);
+        self.note(item, ProblemCode::Limit, message, TOO_MANY_REMEDY);
         Vec::new()
     }
 
@@ -239,7 +300,7 @@ impl<'a> ConfigReader<'a> {
         self.within_limit(item, Self::elements(item))
     }
 
-    /// The tables of a `[[list]]`, however many.
+    /// Gives the tables of a `[[list]]`, however many there are.
     pub fn tables(&mut self, item: TomlItem<'a>) -> Vec<(TomlItem<'a>, &'a DeTable<'a>)> {
         let as_table = |element: TomlItem<'a>| match element.value() {
             DeValue::Table(table) => Some((element, table)),
@@ -254,18 +315,18 @@ impl<'a> ConfigReader<'a> {
             .collect()
     }
 
-    /// The entries of a table whose keys are identifiers. TOML reads an unquoted `1g.10gb = 1` as a table
+    /// Gives the entries of a table whose keys are identifiers. TOML reads an unquoted `1g.10gb = 1` as a table
     /// inside a table, so such keys are joined up again.
     pub fn named_entries(
         &mut self,
         item: TomlItem<'a>,
         example: &str,
     ) -> Vec<(String, Range<usize>, TomlItem<'a>)> {
-        fn walk<'a>(
+        fn flatten_keys<'a>(
             table: &'a DeTable<'a>,
             prefix: &str,
             key: &'a str,
-            found: &mut Vec<(String, Range<usize>, TomlItem<'a>)>,
+            entries: &mut Vec<(String, Range<usize>, TomlItem<'a>)>,
         ) {
             for (name, value) in table {
                 let joined: String = prefix
@@ -275,9 +336,9 @@ impl<'a> ConfigReader<'a> {
                     .collect();
                 match value.get_ref() {
                     DeValue::Table(inner) if !inner.is_empty() => {
-                        walk(inner, &format!("{joined}."), key, found)
+                        flatten_keys(inner, &format!("{joined}."), key, entries)
                     }
-                    _ => found.push((
+                    _ => entries.push((
                         pasted_identifier(&joined),
                         name.span(),
                         TomlItem { key, value },
@@ -285,15 +346,15 @@ impl<'a> ConfigReader<'a> {
                 }
             }
         }
-        let mut found = Vec::new();
+        let mut entries = Vec::new();
         match item.value() {
-            DeValue::Table(table) => walk(table, "", item.key, &mut found),
+            DeValue::Table(table) => flatten_keys(table, "", item.key, &mut entries),
             _ => drop(self.wrong_type::<()>(item, &format!("a table such as {example}"))),
         }
-        self.within_limit(item, found)
+        self.within_limit(item, entries)
     }
 
-    /// A string exactly as written.
+    /// Reads a string exactly as written.
     pub fn verbatim(&mut self, item: TomlItem<'a>) -> Option<&'a str> {
         let text = item
             .value()
@@ -301,29 +362,35 @@ impl<'a> ConfigReader<'a> {
             .or_else(|| self.wrong_type(item, "text in double quotes"))?;
         if text.contains(char::REPLACEMENT_CHARACTER) {
             self.note(
-                item.span(),
+                item,
                 ProblemCode::BadValue,
                 format!("`{}` has bytes that are not text", item.key),
-                NOT_UTF8,
+                NOT_UTF8_REMEDY,
             );
             return None;
         }
         Some(text)
     }
 
-    /// One line of free text, exactly as written. One that is all digits may stand without quotes.
+    /// Reads one line of free text, exactly as written. A text that is all digits may stand without quotes.
     pub fn text(&mut self, item: TomlItem<'a>) -> Option<String> {
-        let text = self.spelling(item)?;
+        let text = self.written_text(item)?;
         self.one_line(item, text)
     }
 
-    /// An address, a type, a unit or the like, in which a typographic dash or space can only mean the plain one.
+    /// Reads an address, a type, a unit or the like, in which a typographic dash or space can only mean the plain one.
     pub fn identifier(&mut self, item: TomlItem<'a>) -> Option<String> {
-        let text = pasted_identifier(&self.spelling(item)?);
+        let text = pasted_identifier(&self.written_text(item)?);
         self.one_line(item, text)
     }
 
-    fn spelling(&mut self, item: TomlItem<'a>) -> Option<String> {
+    pub fn type_ref(&mut self, item: TomlItem<'a>) -> Option<Located<TypeRef>> {
+        let text = self.identifier(item)?;
+        Some(self.locate(item, TypeRef::new(&text)))
+    }
+
+    /// Gives a string's content, or a number as it was written.
+    fn written_text(&mut self, item: TomlItem<'a>) -> Option<String> {
         let text = match item.value() {
             DeValue::Integer(number) if number.radix() == 10 => number.as_str(),
             DeValue::Integer(_) | DeValue::Float(_) => self.text.get(item.span())?,
@@ -333,13 +400,14 @@ impl<'a> ConfigReader<'a> {
     }
 
     fn one_line(&mut self, item: TomlItem<'a>, text: String) -> Option<String> {
-        if text.is_empty() || text.len() > MAX_TEXT_BYTES || text.contains(is_control_character) {
-            let remedy = match text.chars().find(|c| is_control_character(*c)) {
+        let control = text.chars().find(|c| is_control_character(*c));
+        if text.is_empty() || text.len() > MAX_TEXT_BYTES || control.is_some() {
+            let remedy = match control {
                 Some(control) => format!("write one line, without U+{:04X}", u32::from(control)),
                 None => format!("write one line of 1 to {MAX_TEXT_BYTES} bytes"),
             };
             self.note(
-                item.span(),
+                item,
                 ProblemCode::BadValue,
                 format!("`{}` is empty, too long or not plain text", item.key),
                 remedy,
@@ -349,7 +417,7 @@ impl<'a> ConfigReader<'a> {
         Some(text)
     }
 
-    /// An identifier that `parse` takes, or else its complaint with `remedy`.
+    /// Reads an identifier with `parse`, or else notes the parser's error with `remedy`.
     pub fn parsed<T>(
         &mut self,
         item: TomlItem<'a>,
@@ -357,11 +425,11 @@ impl<'a> ConfigReader<'a> {
         parse: impl Fn(&str) -> Result<T, String>,
     ) -> Option<T> {
         parse(&self.identifier(item)?)
-            .map_err(|cause| self.note(item.span(), ProblemCode::BadValue, cause, remedy))
+            .map_err(|cause| self.note(item, ProblemCode::BadValue, cause, remedy))
             .ok()
     }
 
-    /// Free text that `parse` takes as it is written, or else its complaint with `remedy`.
+    /// Reads free text, as it is written, with `parse`, or else notes the parser's error with `remedy`.
     pub fn parsed_text<T>(
         &mut self,
         item: TomlItem<'a>,
@@ -369,11 +437,11 @@ impl<'a> ConfigReader<'a> {
         parse: impl Fn(&str) -> Result<T, String>,
     ) -> Option<T> {
         parse(&self.text(item)?)
-            .map_err(|cause| self.note(item.span(), ProblemCode::BadValue, cause, remedy))
+            .map_err(|cause| self.note(item, ProblemCode::BadValue, cause, remedy))
             .ok()
     }
 
-    /// A whole number, also as templates leave it: `"3"` or `3.0`.
+    /// Reads a whole number, also as templates leave it: `"3"` or `3.0`.
     pub fn number(&mut self, item: TomlItem<'a>, range: RangeInclusive<u32>) -> Option<u32> {
         let expected = format!("a whole number from {} to {}", range.start(), range.end());
         let whole = |text: &str| text.strip_suffix(".0").unwrap_or(text).parse::<u32>().ok();
@@ -386,7 +454,7 @@ impl<'a> ConfigReader<'a> {
         let number = number.filter(|number| range.contains(number));
         if number.is_none() {
             self.note(
-                item.span(),
+                item,
                 ProblemCode::BadValue,
                 format!("`{}` needs {expected} here", item.key),
                 "correct the number",

@@ -87,7 +87,7 @@ fn copy_string<'a>(
     let triple = quote.to_string().repeat(3);
     if syntax == Syntax::Toml && opening == quote && after.starts_with(&triple[1..]) {
         let end = find_unescaped(&after[2..], quote, |rest| rest.starts_with(&triple));
-        let content_end = end.map_or(after.len(), |at| 2 + at);
+        let content_end = end.map_or(after.len(), |offset| 2 + offset);
         // Up to two quotes of the content may stand right before the closing three.
         let rest = after[content_end..].trim_start_matches(quote);
         repaired.push(quote);
@@ -96,22 +96,22 @@ fn copy_string<'a>(
     }
     // The search stops at the line's end by itself, so that a long line of short strings is read only once.
     let find = |is_closing: &dyn Fn(char) -> bool| {
-        let at = find_unescaped(after, quote, |rest| {
+        let offset = find_unescaped(after, quote, |rest| {
             rest.starts_with(|c| c == '\n' || is_closing(c))
         })?;
-        let closing = after[at..].chars().next()?;
-        (closing != '\n').then_some((at, closing))
+        let closing = after[offset..].chars().next()?;
+        (closing != '\n').then_some((offset, closing))
     };
     let valid_end = if opening == quote {
         find(&|c| c == quote)
     } else {
         None
     };
-    let (at, closing) = valid_end.or_else(|| find(&|c| as_typed(c) == quote))?;
+    let (offset, closing) = valid_end.or_else(|| find(&|c| as_typed(c) == quote))?;
     repaired.push(quote);
-    repaired.push_str(&after[..at]);
+    repaired.push_str(&after[..offset]);
     repaired.push(quote);
-    let rest = &after[at + closing.len_utf8()..];
+    let rest = &after[offset + closing.len_utf8()..];
     // YAML writes a single quote inside single quotes twice.
     if syntax == Syntax::Yaml && closing == '\'' && rest.starts_with('\'') {
         return Some(copy_doubled_quotes(rest, repaired));
@@ -135,9 +135,9 @@ fn copy_doubled_quotes<'a>(mut rest: &'a str, repaired: &mut String) -> &'a str 
 /// Returns where `is_end` first holds. Between double quotes, a backslash hides the character after it.
 fn find_unescaped(text: &str, quote: char, is_end: impl Fn(&str) -> bool) -> Option<usize> {
     let mut characters = text.char_indices();
-    while let Some((at, c)) = characters.next() {
-        if is_end(&text[at..]) {
-            return Some(at);
+    while let Some((offset, c)) = characters.next() {
+        if is_end(&text[offset..]) {
+            return Some(offset);
         }
         if c == '\\' && quote == '"' {
             characters.next();
@@ -149,7 +149,7 @@ fn find_unescaped(text: &str, quote: char, is_end: impl Fn(&str) -> bool) -> Opt
 /// Returns a remedy that names the character, if the line has one that was probably not typed.
 pub fn remedy_for_odd_character(line: &str) -> Option<String> {
     if line.contains([char::REPLACEMENT_CHARACTER, '\0']) {
-        return Some(NOT_UTF8.to_owned());
+        return Some(NOT_UTF8_REMEDY.to_owned());
     }
     let odd = line
         .chars()
@@ -161,4 +161,4 @@ pub fn remedy_for_odd_character(line: &str) -> Option<String> {
     ))
 }
 
-pub const NOT_UTF8: &str = "the file is damaged here or is not UTF-8; save it as UTF-8";
+pub const NOT_UTF8_REMEDY: &str = "the file is damaged here or is not UTF-8; save it as UTF-8";

@@ -31,7 +31,7 @@ pub fn is_beyond_limits(error: &Error) -> bool {
     )
 }
 
-/// `:7`, to go after a file's name, if the line is known.
+/// Gives a suffix such as `:7` to go after a file's name, or nothing if the line is not known.
 pub fn line_of(error: &Error) -> String {
     error
         .location()
