@@ -1,21 +1,22 @@
 //! The one model of what fits on a GPU.
 //!
-//! A [`GpuCapacity`] is a GPU with what is on it. Pools place their devices in spaces, and `types` and the metrics count the
+//! A [`GpuCapacity`] is a GPU with what is on it. Pools [`place`] their devices on these, and `types` and the metrics count the
 //! room that is left in one. The planner, which may also move devices, searches by the two rules below.
 
-mod card;
+mod available;
+mod gpu_capacity;
+mod placeable_types;
 mod placement;
-mod room;
-mod space;
 
-pub use card::{PlaceableType, PlaceableTypes};
-pub use placement::{DeviceDemand, DevicePlacement, clash, fits, occupy, place};
-pub use room::{room_for_profile, room_for_type};
-pub use space::GpuCapacity;
+pub use available::{room_for_profile, room_for_type};
+pub use gpu_capacity::GpuCapacity;
+pub use placeable_types::{PlaceableType, PlaceableTypes};
+pub use placement::{DeviceDemand, DevicePlacement, conflict, fits, occupy, place};
 
 use crate::model::{ProfileName, TypeId};
 
-/// A GPU has one set of media engines, so instances of two such profiles exclude one another. The driver does not say so.
+/// Says whether a profile takes the GPU's one set of media engines. Instances of two such profiles exclude one
+/// another, though the driver does not say so.
 pub fn takes_media_engines(profile: &ProfileName) -> bool {
     profile.suffix.starts_with("+me")
 }

@@ -1,12 +1,13 @@
 //! Chooses where a pool's devices go, so that they take the least room.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::capacity::GpuCapacity;
 use crate::model::{PciAddress, TypeId};
 
-/// Where one device goes.
+/// The GPU, type and starting slice that are chosen for one device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DevicePlacement {
     pub space: usize,
@@ -14,168 +15,167 @@ pub struct DevicePlacement {
     pub start: Option<u32>,
 }
 
+/// The devices that a request or a partition asks for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DeviceDemand {
-    /// So many of the first of these types that fits.
+    /// The demand is for `size` devices of the first of these types that fits.
     Any { size: u32, types: Arc<[TypeId]> },
-    /// One on each of these GPUs.
+    /// The demand is for one device of the given type on each of these GPUs.
     Exact(Vec<(PciAddress, TypeId)>),
 }
 
-/// Whether one more spot is allowed.
+/// A test of whether a placement is allowed.
 pub type PlacementFilter<'a> = &'a dyn Fn(&DevicePlacement) -> bool;
+
+/// The price of a placement. Any placement on a suspect GPU is dearer than all others.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct PlacementCost {
+    uses_suspect_gpu: bool,
+    lost_room: u64,
+}
 
 /// Adds one device where it costs the least room, and gives that cost.
 fn place_one(
-    spaces: &mut [GpuCapacity],
+    gpus: &mut [GpuCapacity],
     id: &TypeId,
     is_allowed: PlacementFilter<'_>,
-) -> Option<((bool, u64), DevicePlacement)> {
-    let mut best: Option<((bool, u64), DevicePlacement)> = None;
-    for (at, space) in spaces.iter().enumerate() {
-        let Some(kind) = space
-            .card
-            .kind(id)
-            .filter(|kind| space.card.kinds[*kind].is_offered)
-        else {
+) -> Option<(PlacementCost, DevicePlacement)> {
+    let mut best = None;
+    for (gpu_index, gpu) in gpus.iter().enumerate() {
+        let Some(type_index) = gpu.offered_index(id) else {
             continue;
         };
-        let spots = space
-            .choices(kind)
-            .into_iter()
-            .map(|start| DevicePlacement {
-                space: at,
-                kind,
+        let mut score_before = None;
+        for start in gpu.choices(type_index) {
+            let placement = DevicePlacement {
+                space: gpu_index,
+                kind: type_index,
                 start,
-            });
-        let mut before = None;
-        for spot in spots.filter(is_allowed) {
-            let mut trial = space.clone();
-            trial.take(None, kind, spot.start);
-            let lost = before
-                .get_or_insert_with(|| space.room())
-                .saturating_sub(trial.room());
-            // It only breaks a tie. Any client of the GPU can make a change of mode fail.
+            };
+            if !is_allowed(&placement) {
+                continue;
+            }
+            let mut trial = gpu.clone();
+            trial.take(None, type_index, start);
+            let lost = score_before
+                .get_or_insert_with(|| gpu.free_room_score())
+                .saturating_sub(trial.free_room_score());
+            // A change of MIG mode only breaks a tie. Any client of the GPU can make such a change fail.
             let changes_mode =
-                space.is_empty() && space.mig_mode != space.card.kinds[kind].profile.is_some();
-            let cost = (space.is_suspect, 2 * lost + u64::from(changes_mode));
-            best = best
-                .filter(|(least, _)| *least <= cost)
-                .or(Some((cost, spot)));
+                gpu.is_empty() && gpu.mig_mode != gpu.card.kinds[type_index].profile.is_some();
+            let cost = PlacementCost {
+                uses_suspect_gpu: gpu.is_suspect,
+                lost_room: 2 * lost + u64::from(changes_mode),
+            };
+            if best.is_none_or(|(least, _)| cost < least) {
+                best = Some((cost, placement));
+            }
         }
     }
-    best.inspect(|(_, spot)| spaces[spot.space].take(None, spot.kind, spot.start))
+    let (cost, placement) = best?;
+    occupy(gpus, None, &[placement]);
+    Some((cost, placement))
 }
 
 fn place_all(
-    spaces: &[GpuCapacity],
+    gpus: &[GpuCapacity],
     id: &TypeId,
     size: u32,
     is_allowed: PlacementFilter<'_>,
-) -> Option<((bool, u64), Vec<DevicePlacement>)> {
-    let (mut trial, mut total, mut spots) = (spaces.to_vec(), (false, 0), Vec::new());
+) -> Option<(PlacementCost, Vec<DevicePlacement>)> {
+    let mut trial = gpus.to_vec();
+    let mut total = PlacementCost::default();
+    let mut placements = Vec::new();
     for _ in 0..size {
-        let ((is_suspect, cost), spot) = place_one(&mut trial, id, is_allowed)?;
-        total = (total.0 || is_suspect, total.1 + cost);
-        spots.push(spot);
+        let (cost, placement) = place_one(&mut trial, id, is_allowed)?;
+        total.uses_suspect_gpu |= cost.uses_suspect_gpu;
+        total.lost_room += cost.lost_room;
+        placements.push(placement);
     }
-    Some((total, spots))
+    Some((total, placements))
 }
 
-pub fn fits(spaces: &[GpuCapacity], want: &DeviceDemand) -> bool {
-    match want {
-        DeviceDemand::Any { size, types } => types.iter().any(|id| {
-            spaces
-                .iter()
-                .map(|space| space.capacity_for(id))
-                .sum::<u32>()
-                >= *size
-        }),
-        DeviceDemand::Exact(_) => place(spaces, want, &|_| true).is_some(),
+fn total_capacity(gpus: &[GpuCapacity], id: &TypeId) -> u32 {
+    gpus.iter().map(|gpu| gpu.offered_capacity(id)).sum()
+}
+
+pub fn fits(gpus: &[GpuCapacity], demand: &DeviceDemand) -> bool {
+    match demand {
+        DeviceDemand::Any { size, types } => {
+            types.iter().any(|id| total_capacity(gpus, id) >= *size)
+        }
+        DeviceDemand::Exact(_) => place(gpus, demand, &|_| true).is_some(),
     }
 }
 
-/// All of it or nothing, and on one NUMA node if there is one with room.
+/// Places the whole demand or nothing, and on one NUMA node if there is one with room.
 pub fn place(
-    spaces: &[GpuCapacity],
-    want: &DeviceDemand,
+    gpus: &[GpuCapacity],
+    demand: &DeviceDemand,
     is_allowed: PlacementFilter<'_>,
 ) -> Option<Vec<DevicePlacement>> {
-    let (size, types) = match want {
+    let (size, types) = match demand {
         DeviceDemand::Any { size, types } => (*size, types),
-        DeviceDemand::Exact(devices) => return place_exactly(spaces, devices, is_allowed),
+        DeviceDemand::Exact(devices) => return place_exactly(gpus, devices, is_allowed),
     };
     types.iter().find_map(|id| {
-        let capacities: Vec<u32> = spaces.iter().map(|space| space.capacity_for(id)).collect();
-        Some(()).filter(|()| capacities.iter().sum::<u32>() >= size)?;
-        let mut nodes: Vec<u32> = spaces
-            .iter()
-            .filter_map(|space| space.numa_node)
-            .filter(|_| size > 1)
-            .collect();
-        nodes.sort_unstable();
-        nodes.dedup();
+        if total_capacity(gpus, id) < size {
+            return None;
+        }
+        let mut nodes = BTreeSet::new();
+        if size > 1 {
+            nodes.extend(gpus.iter().filter_map(|gpu| gpu.numa_node));
+        }
         let on_node = |node| {
-            place_all(spaces, id, size, &|spot| {
-                spaces[spot.space].numa_node == Some(node) && is_allowed(spot)
+            place_all(gpus, id, size, &|placement| {
+                gpus[placement.space].numa_node == Some(node) && is_allowed(placement)
             })
         };
-        let near = nodes
+        let on_one_node = nodes
             .into_iter()
             .filter_map(on_node)
             .min_by_key(|(cost, _)| *cost);
-        let (_, mut spots) = near.or_else(|| place_all(spaces, id, size, is_allowed))?;
-        spots.sort_by_key(|spot| (spaces[spot.space].numa_node, spot.space));
-        Some(spots)
+        let (_, mut placements) = on_one_node.or_else(|| place_all(gpus, id, size, is_allowed))?;
+        placements.sort_by_key(|placement| (gpus[placement.space].numa_node, placement.space));
+        Some(placements)
     })
 }
 
-/// The largest are placed first, and the spots are in the order asked for.
+/// Places the largest devices first, and gives the placements in the order asked for.
 fn place_exactly(
-    spaces: &[GpuCapacity],
+    gpus: &[GpuCapacity],
     devices: &[(PciAddress, TypeId)],
     is_allowed: PlacementFilter<'_>,
 ) -> Option<Vec<DevicePlacement>> {
     let mib = |id: &TypeId| {
-        spaces
-            .iter()
-            .find_map(|space| Some(space.card.kinds[space.card.kind(id)?].mib))
+        gpus.iter()
+            .find_map(|gpu| Some(gpu.card.kinds[gpu.card.kind(id)?].mib))
     };
-    let (mut trial, mut order, mut spots) = (
-        spaces.to_vec(),
-        Vec::from_iter(0..devices.len()),
-        vec![None; devices.len()],
-    );
-    order.sort_by_key(|at| Reverse(mib(&devices[*at].1)));
-    for at in order {
-        let (gpu, id) = &devices[at];
-        spots[at] = Some(
-            place_one(&mut trial, id, &|spot| {
-                spaces[spot.space].gpu == *gpu && is_allowed(spot)
-            })?
-            .1,
-        );
+    let mut order = Vec::from_iter(0..devices.len());
+    order.sort_by_key(|index| Reverse(mib(&devices[*index].1)));
+    let mut trial = gpus.to_vec();
+    let mut placements = vec![None; devices.len()];
+    for index in order {
+        let (address, id) = &devices[index];
+        let (_, placement) = place_one(&mut trial, id, &|placement| {
+            gpus[placement.space].gpu == *address && is_allowed(placement)
+        })?;
+        placements[index] = Some(placement);
     }
-    spots.into_iter().collect()
+    placements.into_iter().collect()
 }
 
-pub fn occupy(spaces: &mut [GpuCapacity], holder: Option<usize>, spots: &[DevicePlacement]) {
-    spots
-        .iter()
-        .for_each(|spot| spaces[spot.space].take(holder, spot.kind, spot.start));
+pub fn occupy(gpus: &mut [GpuCapacity], hold_index: Option<usize>, placements: &[DevicePlacement]) {
+    for placement in placements {
+        gpus[placement.space].take(hold_index, placement.kind, placement.start);
+    }
 }
 
-/// Whether the two could not both be had.
-pub fn clash(spaces: &[GpuCapacity], a: &DevicePlacement, b: &DevicePlacement) -> bool {
-    let mask = |spot: &DevicePlacement| {
-        let kind = &spaces[spot.space].card.kinds[spot.kind];
-        kind.profile
-            .and(
-                kind.places
-                    .iter()
-                    .find(|(start, _)| Some(*start) == spot.start),
-            )
-            .map(|(_, mask)| *mask)
+/// Says whether two placements exclude one another.
+pub fn conflict(gpus: &[GpuCapacity], a: &DevicePlacement, b: &DevicePlacement) -> bool {
+    let mask = |placement: &DevicePlacement| {
+        let placeable = &gpus[placement.space].card.kinds[placement.kind];
+        placeable.profile.and(placeable.mask_at(placement.start))
     };
     a.space == b.space && mask(a).zip(mask(b)).is_none_or(|(a, b)| a.overlaps(b))
 }

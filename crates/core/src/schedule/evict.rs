@@ -1,92 +1,88 @@
-//! Whom the head of the queue evicts: as few as make room, and of those the lowest priorities. Pure.
+//! Chooses the holds that the head of the queue evicts: as few as make room, and of those the lowest priorities.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use super::{QueuedRequest, SchedulerInput};
+use super::{QueuedRequest, SchedulerInput, release_holds};
 use crate::capacity::{self, DeviceDemand, GpuCapacity};
 use crate::model::Time;
 
-/// Enough to try every set among 14 holds, or every pair among 180. Beyond it, no victim is one that could be spared.
+/// This many trials cover every set among 14 holds, or every pair among 180. Beyond the limit the set may not be the
+/// smallest, but none of its victims could be spared.
 const MAX_TRIALS: u32 = 1 << 14;
 
-struct Search<'a> {
-    /// Without the holds that end anyway.
-    spaces: Vec<GpuCapacity>,
-    want: &'a DeviceDemand,
-    /// The first to go first: the lowest priority, and then the newest.
+/// A search for the smallest set of holds whose eviction makes room for a demand.
+struct EvictionSearch<'a> {
+    /// These are the GPUs without the holds that end anyway.
+    gpus: Vec<GpuCapacity>,
+    demand: &'a DeviceDemand,
+    /// The candidates are in the order of eviction: the lowest priority first, and then the newest.
     candidates: Vec<usize>,
     trials: u32,
 }
 
-/// Places among the holds. `None` if no eviction would make room by `soonest`.
-pub fn victims(
-    situation: &SchedulerInput,
-    head: &QueuedRequest,
-    soonest: Time,
-) -> Option<Vec<usize>> {
-    let holds = &situation.holds;
+/// Gives the indexes of the holds to evict, or `None` if no eviction would make room by `soonest`.
+pub fn victims(input: &SchedulerInput, head: &QueuedRequest, soonest: Time) -> Option<Vec<usize>> {
+    let holds = &input.holds;
     // A hold's room is free a grace period after its end, so these are the holds that end within a victim's grace.
-    let ends_anyway = |holder: usize| {
-        holds[holder]
+    let ends_anyway = |hold_index: usize| {
+        holds[hold_index]
             .frees_at
-            .is_some_and(|at| at <= soonest + situation.grace)
+            .is_some_and(|time| time <= soonest + input.grace)
     };
-    let mut spaces = situation.spaces.clone();
-    spaces
-        .iter_mut()
-        .for_each(|space| space.release(ends_anyway));
-    let is_lower = |holder: &usize| {
-        holds[*holder]
+    let mut gpus = input.spaces.clone();
+    release_holds(&mut gpus, ends_anyway);
+    let has_lower_priority = |hold_index: &usize| {
+        holds[*hold_index]
             .evictable
             .is_some_and(|(_, priority)| priority < head.priority)
     };
-    let on_gpus: BTreeSet<usize> = spaces.iter().flat_map(GpuCapacity::holders).collect();
-    let mut candidates: Vec<usize> = on_gpus.into_iter().filter(is_lower).collect();
-    candidates.sort_by_key(|holder| {
-        holds[*holder]
+    let on_gpus: BTreeSet<usize> = gpus.iter().flat_map(GpuCapacity::holders).collect();
+    let mut candidates: Vec<usize> = on_gpus.into_iter().filter(has_lower_priority).collect();
+    candidates.sort_by_key(|hold_index| {
+        holds[*hold_index]
             .evictable
             .map(|(id, priority)| (priority, Reverse(id)))
     });
 
-    let mut search = Search {
-        spaces,
-        want: &head.want,
+    let mut search = EvictionSearch {
+        gpus,
+        demand: &head.want,
         candidates,
         trials: 0,
     };
-    search.makes_room(&search.candidates).then_some(())?;
-    let enough = (0..search.spaces.len())
-        .map(|favoured| search.spare_all_but(favoured))
+    if !search.makes_room(&search.candidates) {
+        return None;
+    }
+    let greedy = (0..search.gpus.len())
+        .map(|target_gpu| search.greedy_victims(target_gpu))
         .min_by_key(Vec::len)?;
-    let all = search.candidates.len();
-    Some(
-        (0..=enough.len())
-            .find_map(|size| search.first_set(&mut Vec::new(), size, all))
-            .unwrap_or(enough),
-    )
+    let candidate_count = search.candidates.len();
+    let smallest = (0..=greedy.len())
+        .find_map(|size| search.first_sufficient_set(&mut Vec::new(), size, candidate_count));
+    Some(smallest.unwrap_or(greedy))
 }
 
-impl Search<'_> {
+impl EvictionSearch<'_> {
     fn makes_room(&self, victims: &[usize]) -> bool {
-        let mut spaces = self.spaces.clone();
-        spaces
-            .iter_mut()
-            .for_each(|space| space.release(|holder| victims.contains(&holder)));
-        capacity::fits(&spaces, self.want)
+        let mut gpus = self.gpus.clone();
+        release_holds(&mut gpus, |hold_index| victims.contains(&hold_index));
+        capacity::fits(&gpus, self.demand)
     }
 
-    /// Begins with all as victims, and spares each that it can, those on one GPU last.
-    fn spare_all_but(&self, favoured: usize) -> Vec<usize> {
-        let (mut victims, mut order) = (self.candidates.clone(), self.candidates.clone());
+    /// Begins with all candidates as victims and spares each that it can, trying those on the `target_gpu` last.
+    fn greedy_victims(&self, target_gpu: usize) -> Vec<usize> {
+        let mut victims = self.candidates.clone();
+        let mut order = victims.clone();
         order.reverse();
-        order.sort_by_key(|holder| self.spaces[favoured].holders().any(|own| own == *holder));
+        order.sort_by_key(|hold_index| {
+            self.gpus[target_gpu]
+                .holders()
+                .any(|other| other == *hold_index)
+        });
         for spared in order {
-            let rest: Vec<usize> = victims
-                .iter()
-                .copied()
-                .filter(|victim| *victim != spared)
-                .collect();
+            let mut rest = victims.clone();
+            rest.retain(|victim| *victim != spared);
             if self.makes_room(&rest) {
                 victims = rest;
             }
@@ -94,8 +90,9 @@ impl Search<'_> {
         victims
     }
 
-    /// With `size` more from the first `among` candidates. Sets come in the order of their last member.
-    fn first_set(
+    /// Finds the first set that makes room, by adding `size` of the first `among` candidates to `chosen`. Sets are
+    /// tried in the order of their last member.
+    fn first_sufficient_set(
         &mut self,
         chosen: &mut Vec<usize>,
         size: usize,
@@ -105,12 +102,17 @@ impl Search<'_> {
             self.trials += 1;
             return self.makes_room(chosen).then(|| chosen.clone());
         };
-        (rest..among).find_map(|last| {
-            (self.trials < MAX_TRIALS).then_some(())?;
+        for last in rest..among {
+            if self.trials >= MAX_TRIALS {
+                break;
+            }
             chosen.push(self.candidates[last]);
-            let found = self.first_set(chosen, rest, last);
+            let victims = self.first_sufficient_set(chosen, rest, last);
             chosen.pop();
-            found
-        })
+            if victims.is_some() {
+                return victims;
+            }
+        }
+        None
     }
 }

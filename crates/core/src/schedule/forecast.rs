@@ -4,152 +4,153 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::timeline::{QuotaUsage, Timeline};
-use super::{QueuedRequest, RemainingQueue, SchedulerPass, TurnOutcome, WaitReason};
+use super::quota_usage::QuotaUsage;
+use super::timeline::Timeline;
+use super::{QueuedRequest, RemainingQueue, RequestOutcome, SchedulerPass, WaitReason};
 use crate::capacity;
 use crate::model::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StartEstimate {
-    /// In its pool's queue, from 1.
+    /// The position in the pool's queue counts from 1.
     pub place: usize,
-    /// There is none while it waits for something that has no known end.
+    /// A request has no start while it waits for something that has no known end.
     pub start: Option<Time>,
     pub obstacle: WaitReason,
 }
 
-/// The pool as it will be once all up to some place in the queue have started.
+/// The pool as it will be once all requests up to some position in the queue have started.
 #[derive(Clone)]
-struct Future {
+struct ProjectedPool {
     timeline: Timeline,
-    holdings: QuotaUsage,
-    next_holder: usize,
+    quota_usage: QuotaUsage,
+    next_hold_index: usize,
 }
 
-/// The requests of one priority.
-struct Band {
+/// The queued requests of one priority.
+struct PriorityGroup {
     count: usize,
-    after: Future,
+    pool_after: ProjectedPool,
 }
 
+/// A forecast of one pool's queue, to which a new request can be added without another pass.
 pub struct QueueForecast {
     pass: SchedulerPass,
-    bands: BTreeMap<u32, Band>,
+    groups: BTreeMap<u32, PriorityGroup>,
 }
 
-impl Future {
-    fn start_of(&mut self, pass: &SchedulerPass, waiting: &QueuedRequest) -> Option<Time> {
-        if waiting.is_owner_overdue || !capacity::fits(&pass.lasting, &waiting.want) {
+impl ProjectedPool {
+    /// Starts a request as early as it can be started, and gives that time.
+    fn start_earliest(&mut self, pass: &SchedulerPass, request: &QueuedRequest) -> Option<Time> {
+        if request.is_owner_overdue || !capacity::fits(&pass.lasting_gpus, &request.want) {
             return None;
         }
         let timeline = &mut self.timeline;
-        timeline.now = timeline.now.max(pass.situation.now);
-        let from = timeline.now.max(waiting.not_before);
+        timeline.now = timeline.now.max(pass.input.now);
+        let from = timeline.now.max(request.not_before);
         let mut start = self
-            .holdings
-            .wait_for(&waiting.owner, waiting.weight, from)?;
-        // One that waits for something other than room holds up nobody.
+            .quota_usage
+            .wait_for(&request.owner, request.weight, from)?;
+        // A request that waits for something other than room holds up nobody.
         if start == timeline.now {
-            let spots = timeline.wait_for(&waiting.want)?;
-            capacity::occupy(&mut timeline.spaces, Some(self.next_holder), &spots);
+            let placements = timeline.wait_for(&request.want)?;
+            capacity::occupy(&mut timeline.gpus, Some(self.next_hold_index), &placements);
             start = timeline.now;
-            timeline
-                .ends
-                .push(Reverse((pass.end_of(waiting, start), self.next_holder)));
-            self.next_holder += 1;
+            timeline.ends.push(Reverse((
+                pass.free_time(request, start),
+                self.next_hold_index,
+            )));
+            self.next_hold_index += 1;
         } else {
             let mut later = Timeline {
                 now: start,
                 ..timeline.clone()
             };
-            later.wait_for(&waiting.want)?;
+            later.wait_for(&request.want)?;
             start = later.now;
         }
-        self.holdings.add(
-            &waiting.owner,
-            Some(pass.end_of(waiting, start)),
-            waiting.weight,
+        self.quota_usage.add(
+            &request.owner,
+            Some(pass.free_time(request, start)),
+            request.weight,
         );
         Some(start)
     }
 }
 
 impl RemainingQueue {
-    /// Also gives each request's id and prospect, in order.
+    /// Forecasts the queue, and also gives each request's id and estimate, in order.
     pub fn forecast(self) -> (QueueForecast, Vec<(u64, StartEstimate)>) {
-        let Self { pass, waiting } = self;
-        let mut future = Future {
-            timeline: Timeline::of(&pass.situation),
-            holdings: pass.holdings.clone(),
-            next_holder: pass.situation.holds.len(),
+        let Self { pass, requests } = self;
+        let mut projected = ProjectedPool {
+            timeline: Timeline::of(&pass.input),
+            quota_usage: pass.quota_usage.clone(),
+            next_hold_index: pass.input.holds.len(),
         };
-        let mut bands = BTreeMap::new();
-        let mut prospects = Vec::new();
-        for band in waiting.chunk_by(|one, next| one.0.priority == next.0.priority) {
-            for (waiting, obstacle) in band {
-                let start = future.start_of(&pass, waiting);
-                prospects.push((
-                    waiting.id,
+        let mut groups = BTreeMap::new();
+        let mut estimates = Vec::new();
+        for group in requests.chunk_by(|one, next| one.0.priority == next.0.priority) {
+            for (request, reason) in group {
+                let start = projected.start_earliest(&pass, request);
+                estimates.push((
+                    request.id,
                     StartEstimate {
-                        place: prospects.len() + 1,
+                        place: estimates.len() + 1,
                         start,
-                        obstacle: *obstacle,
+                        obstacle: *reason,
                     },
                 ));
             }
-            bands.insert(
-                band[0].0.priority,
-                Band {
-                    count: band.len(),
-                    after: future.clone(),
+            groups.insert(
+                group[0].0.priority,
+                PriorityGroup {
+                    count: group.len(),
+                    pool_after: projected.clone(),
                 },
             );
         }
-        (QueueForecast { pass, bands }, prospects)
+        (QueueForecast { pass, groups }, estimates)
     }
 }
 
 impl QueueForecast {
     pub fn would_be_last(&self, priority: u32) -> bool {
-        self.bands.range(..priority).next().is_none()
+        self.groups.range(..priority).next().is_none()
     }
 
-    /// Gives a newcomer's prospect, or `None` if it would start, lead the queue or be first in it. Only a pass may
+    /// Gives a new request's estimate, or `None` if it would start, become the head or be first in the queue. Only a pass may
     /// decide those.
-    pub fn add(&mut self, waiting: &QueuedRequest, now: Time) -> Option<StartEstimate> {
-        if self
-            .pass
-            .promise
-            .as_ref()
-            .is_some_and(|promise| promise.priority < waiting.priority)
+    pub fn add(&mut self, request: &QueuedRequest, now: Time) -> Option<StartEstimate> {
+        if let Some(reservation) = &self.pass.reservation
+            && reservation.priority < request.priority
         {
             return None;
         }
-        self.pass.situation.now = now;
-        let TurnOutcome::Waits(obstacle) = self.pass.turn_of(waiting) else {
+        self.pass.input.now = now;
+        let RequestOutcome::Waits(reason) = self.pass.decide_turn(request) else {
             return None;
         };
         let place = 1 + self
-            .bands
-            .range(waiting.priority..)
-            .map(|(_, band)| band.count)
+            .groups
+            .range(request.priority..)
+            .map(|(_, group)| group.count)
             .sum::<usize>();
-        let (nearest, band) = self.bands.range(waiting.priority..).next()?;
-        if *nearest != waiting.priority {
-            self.bands.insert(
-                waiting.priority,
-                Band {
+        let (nearest, group) = self.groups.range(request.priority..).next()?;
+        if *nearest != request.priority {
+            self.groups.insert(
+                request.priority,
+                PriorityGroup {
                     count: 0,
-                    after: band.after.clone(),
+                    pool_after: group.pool_after.clone(),
                 },
             );
         }
-        let band = self.bands.get_mut(&waiting.priority)?;
-        band.count += 1;
+        let group = self.groups.get_mut(&request.priority)?;
+        group.count += 1;
         Some(StartEstimate {
             place,
-            start: band.after.start_of(&self.pass, waiting),
-            obstacle,
+            start: group.pool_after.start_earliest(&self.pass, request),
+            obstacle: reason,
         })
     }
 }

@@ -1,10 +1,11 @@
 //! The scheduler: a pure function of one pool's queue, its holds, its GPUs and the time.
 //!
-//! Requests go by priority, and then by arrival. The first that has to wait is the head. It is promised the
-//! earliest time at which holds have made room for it, and a later one starts only if that promise still holds.
+//! Requests go by priority, and then by arrival. The first that has to wait is the head. It gets a reservation for the
+//! earliest time at which holds have made room for it, and a later request starts only if it does not delay that.
 
 mod evict;
 mod forecast;
+mod quota_usage;
 mod timeline;
 
 use std::cmp::Reverse;
@@ -12,7 +13,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use timeline::{QuotaUsage, Timeline};
+use quota_usage::QuotaUsage;
+use timeline::Timeline;
 
 use crate::capacity::{self, DeviceDemand, DevicePlacement, GpuCapacity};
 use crate::config::Quota;
@@ -26,23 +28,23 @@ pub struct QueuedRequest {
     pub owner: Arc<str>,
     pub priority: u32,
     pub want: DeviceDemand,
-    /// What it counts for against the quota: devices, and their memory in MiB.
+    /// The request counts for this much against the quota: devices, and their memory in MiB.
     pub weight: (u32, u64),
     pub duration: Duration,
     pub may_evict: bool,
     pub not_before: Time,
-    /// Its owner keeps something beyond its time.
+    /// The request's owner keeps a device beyond its time.
     pub is_owner_overdue: bool,
 }
 
-/// A partition. The spaces know it by its place in the list.
+/// A partition that has devices. A [`GpuCapacity`] refers to it by its index in [`SchedulerInput::holds`].
 #[derive(Clone, Debug)]
 pub struct Hold {
     pub owner: Arc<str>,
     pub weight: (u32, u64),
-    /// `None` if there is no telling.
+    /// The time is `None` if the hold has no known end.
     pub frees_at: Option<Time>,
-    /// The id and priority of its request, unless it has none or is ending already.
+    /// These are the id and priority of the hold's request, unless it has none or is ending already.
     pub evictable: Option<(u64, u32)>,
 }
 
@@ -59,54 +61,55 @@ pub struct SchedulerInput {
 #[derive(Debug, Default, PartialEq)]
 pub struct SchedulerDecision {
     pub starts: Vec<(u64, Vec<DevicePlacement>)>,
-    /// The head, and the requests that it evicts.
+    /// These are the ids of the head and of the requests that it evicts.
     pub eviction: Option<(u64, Vec<u64>)>,
 }
 
 /// What a request waits for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WaitReason {
-    /// It waits for room, for its turn, or for the pause after a failure.
+    /// The request waits for room, for its turn, or for the pause after a failure.
     Room,
     Quota,
     OverdueHold,
 }
 
-/// Those that still wait after a pass, in order.
+/// The requests that still wait after a pass, in order.
 pub struct RemainingQueue {
     pass: SchedulerPass,
-    waiting: Vec<(QueuedRequest, WaitReason)>,
+    requests: Vec<(QueuedRequest, WaitReason)>,
 }
 
-pub fn schedule(mut situation: SchedulerInput) -> (SchedulerDecision, RemainingQueue) {
-    let mut queue = std::mem::take(&mut situation.queue);
-    queue.sort_by_key(|waiting| (Reverse(waiting.priority), waiting.id));
-    let mut pass = SchedulerPass::new(situation);
+/// Makes one pass over the queue, and decides which requests start and which are evicted.
+pub fn schedule(mut input: SchedulerInput) -> (SchedulerDecision, RemainingQueue) {
+    let mut queue = std::mem::take(&mut input.queue);
+    queue.sort_by_key(|request| (Reverse(request.priority), request.id));
+    let mut pass = SchedulerPass::new(input);
     let mut decision = SchedulerDecision::default();
     let mut still_waiting = Vec::new();
-    for waiting in queue {
-        match pass.turn_of(&waiting) {
-            TurnOutcome::Starts(spots) => {
-                pass.start(&waiting, &spots);
-                decision.starts.push((waiting.id, spots));
+    for request in queue {
+        match pass.decide_turn(&request) {
+            RequestOutcome::Starts(placements) => {
+                pass.start(&request, &placements);
+                decision.starts.push((request.id, placements));
             }
-            TurnOutcome::Leads => {
-                let evicted = pass.make_head(&waiting);
+            RequestOutcome::BecomesHead => {
+                let evicted = pass.make_head(&request);
                 decision.eviction = if evicted.is_empty() {
                     None
                 } else {
-                    Some((waiting.id, evicted))
+                    Some((request.id, evicted))
                 };
-                still_waiting.push((waiting, WaitReason::Room));
+                still_waiting.push((request, WaitReason::Room));
             }
-            TurnOutcome::Waits(obstacle) => still_waiting.push((waiting, obstacle)),
+            RequestOutcome::Waits(reason) => still_waiting.push((request, reason)),
         }
     }
     (
         decision,
         RemainingQueue {
             pass,
-            waiting: still_waiting,
+            requests: still_waiting,
         },
     )
 }
@@ -114,221 +117,234 @@ pub fn schedule(mut situation: SchedulerInput) -> (SchedulerDecision, RemainingQ
 #[derive(Debug, PartialEq)]
 pub enum PlacementRefusal {
     NoRoom,
-    /// There is room, but this would delay the head of the queue.
+    /// There is room, but taking it would delay the head of the queue.
     Promised,
 }
 
-/// For a partition that has no end, and so comes after the whole queue.
+/// Places a partition that has no end, and so comes after the whole queue.
 pub fn place_beside_queue(
-    situation: SchedulerInput,
+    input: SchedulerInput,
     owner: &str,
-    want: &DeviceDemand,
+    demand: &DeviceDemand,
 ) -> Result<Vec<DevicePlacement>, PlacementRefusal> {
-    let refusal = if capacity::fits(&situation.spaces, want) {
+    let refusal = if capacity::fits(&input.spaces, demand) {
         PlacementRefusal::Promised
     } else {
         PlacementRefusal::NoRoom
     };
-    schedule(situation)
-        .1
+    let (_, queue) = schedule(input);
+    queue
         .pass
-        .find(owner, want, None)
+        .find_placements(owner, demand, None)
         .ok_or(refusal)
 }
 
-/// What the head has been promised.
+/// The room that is reserved for the head of the queue.
 struct HeadReservation {
     priority: u32,
     owner: Arc<str>,
     weight: (u32, u64),
-    want: DeviceDemand,
-    spots: Vec<DevicePlacement>,
-    then: Timeline,
+    demand: DeviceDemand,
+    placements: Vec<DevicePlacement>,
+    /// This is the pool at the time when the head is to start.
+    at_start: Timeline,
 }
 
-enum TurnOutcome {
+/// What becomes of one request when a pass comes to it.
+enum RequestOutcome {
     Starts(Vec<DevicePlacement>),
-    /// It becomes the head.
-    Leads,
+    BecomesHead,
     Waits(WaitReason),
 }
 
+/// The state of one pass over the queue.
 struct SchedulerPass {
-    situation: SchedulerInput,
-    /// With only what is not known to end.
-    lasting: Vec<GpuCapacity>,
-    holdings: QuotaUsage,
-    promise: Option<HeadReservation>,
-    /// These have found no place since the last start, each with whether it would outlast the promise. A long queue
-    /// has few different ones.
+    input: SchedulerInput,
+    /// These are the GPUs with only the holds that have no known end.
+    lasting_gpus: Vec<GpuCapacity>,
+    quota_usage: QuotaUsage,
+    reservation: Option<HeadReservation>,
+    /// These demands have found no place since the last start, each with whether it would last beyond the head's
+    /// reserved start. A long queue has few different ones.
     unplaced: BTreeSet<(DeviceDemand, bool)>,
-    /// These would find no room even if every hold with an end were over.
-    hopeless: BTreeSet<DeviceDemand>,
+    /// These demands would find no room even if every hold with an end were over.
+    unsatisfiable: BTreeSet<DeviceDemand>,
+}
+
+fn release_holds(gpus: &mut [GpuCapacity], is_gone: impl Fn(usize) -> bool) {
+    for gpu in gpus {
+        gpu.release(&is_gone);
+    }
 }
 
 impl SchedulerPass {
-    fn new(situation: SchedulerInput) -> Self {
-        let mut lasting = situation.spaces.clone();
-        for space in &mut lasting {
-            space.release(|holder| situation.holds[holder].frees_at.is_some());
-        }
-        let mut holdings = QuotaUsage::new(situation.quota);
-        for hold in &situation.holds {
-            holdings.add(&hold.owner, hold.frees_at, hold.weight);
+    fn new(input: SchedulerInput) -> Self {
+        let mut lasting_gpus = input.spaces.clone();
+        release_holds(&mut lasting_gpus, |hold_index| {
+            input.holds[hold_index].frees_at.is_some()
+        });
+        let mut quota_usage = QuotaUsage::new(input.quota);
+        for hold in &input.holds {
+            quota_usage.add(&hold.owner, hold.frees_at, hold.weight);
         }
         Self {
-            situation,
-            lasting,
-            holdings,
-            promise: None,
+            input,
+            lasting_gpus,
+            quota_usage,
+            reservation: None,
             unplaced: BTreeSet::new(),
-            hopeless: BTreeSet::new(),
+            unsatisfiable: BTreeSet::new(),
         }
     }
 
-    fn end_of(&self, waiting: &QueuedRequest, start: Time) -> Time {
-        start + waiting.duration + self.situation.grace
+    /// Gives the time at which a request's devices are free again, which is after its grace period.
+    fn free_time(&self, request: &QueuedRequest, start: Time) -> Time {
+        start + request.duration + self.input.grace
     }
 
-    /// One that no amount of room would start is promised none.
-    fn turn_of(&mut self, waiting: &QueuedRequest) -> TurnOutcome {
-        let now = self.situation.now;
-        if waiting.is_owner_overdue {
-            return TurnOutcome::Waits(WaitReason::OverdueHold);
+    /// Decides whether a request starts or waits. A request that no amount of room would start gets no reservation.
+    fn decide_turn(&mut self, request: &QueuedRequest) -> RequestOutcome {
+        let now = self.input.now;
+        if request.is_owner_overdue {
+            return RequestOutcome::Waits(WaitReason::OverdueHold);
         }
-        if !self.holdings.allow(&waiting.owner, waiting.weight) {
-            return TurnOutcome::Waits(WaitReason::Quota);
+        if !self.quota_usage.allows(&request.owner, request.weight) {
+            return RequestOutcome::Waits(WaitReason::Quota);
         }
-        if waiting.not_before > now || self.hopeless.contains(&waiting.want) {
-            return TurnOutcome::Waits(WaitReason::Room);
+        if request.not_before > now || self.unsatisfiable.contains(&request.want) {
+            return RequestOutcome::Waits(WaitReason::Room);
         }
-        let end = self.end_of(waiting, now);
-        let attempt = (
-            waiting.want.clone(),
-            self.promise.as_ref().is_some_and(|own| end > own.then.now),
-        );
+        let end = self.free_time(request, now);
+        let overlaps_head = self
+            .reservation
+            .as_ref()
+            .is_some_and(|reservation| end > reservation.at_start.now);
+        let attempt = (request.want.clone(), overlaps_head);
         if !self.unplaced.contains(&attempt) {
-            if let Some(spots) = self.find(&waiting.owner, &waiting.want, Some(end)) {
-                return TurnOutcome::Starts(spots);
+            if let Some(placements) = self.find_placements(&request.owner, &request.want, Some(end))
+            {
+                return RequestOutcome::Starts(placements);
             }
             // The head's owner may have been refused for the quota's sake, which says nothing of the others.
             let is_of_head = self
-                .promise
+                .reservation
                 .as_ref()
-                .is_some_and(|promise| promise.owner == waiting.owner);
+                .is_some_and(|reservation| reservation.owner == request.owner);
             if !is_of_head
-                || !self.holdings.is_limited()
-                || !capacity::fits(&self.situation.spaces, &waiting.want)
+                || !self.quota_usage.is_limited()
+                || !capacity::fits(&self.input.spaces, &request.want)
             {
                 self.unplaced.insert(attempt);
             }
         }
-        if self.promise.is_none() {
-            if capacity::fits(&self.lasting, &waiting.want) {
-                return TurnOutcome::Leads;
+        if self.reservation.is_none() {
+            if capacity::fits(&self.lasting_gpus, &request.want) {
+                return RequestOutcome::BecomesHead;
             }
-            self.hopeless.insert(waiting.want.clone());
+            self.unsatisfiable.insert(request.want.clone());
         }
-        TurnOutcome::Waits(WaitReason::Room)
+        RequestOutcome::Waits(WaitReason::Room)
     }
 
-    fn start(&mut self, waiting: &QueuedRequest, spots: &[DevicePlacement]) {
-        let end = self.end_of(waiting, self.situation.now);
-        let holder = Some(self.situation.holds.len());
-        capacity::occupy(&mut self.situation.spaces, holder, spots);
-        if let Some(promise) = self
-            .promise
-            .as_mut()
-            .filter(|promise| end > promise.then.now)
+    fn start(&mut self, request: &QueuedRequest, placements: &[DevicePlacement]) {
+        let end = self.free_time(request, self.input.now);
+        let hold_index = Some(self.input.holds.len());
+        capacity::occupy(&mut self.input.spaces, hold_index, placements);
+        if let Some(reservation) = &mut self.reservation
+            && end > reservation.at_start.now
         {
-            capacity::occupy(&mut promise.then.spaces, holder, spots);
+            capacity::occupy(&mut reservation.at_start.gpus, hold_index, placements);
         }
-        self.situation.holds.push(Hold {
-            owner: waiting.owner.clone(),
-            weight: waiting.weight,
+        self.input.holds.push(Hold {
+            owner: request.owner.clone(),
+            weight: request.weight,
             frees_at: Some(end),
             evictable: None,
         });
-        self.holdings.add(&waiting.owner, Some(end), waiting.weight);
+        self.quota_usage
+            .add(&request.owner, Some(end), request.weight);
         self.unplaced.clear();
     }
 
-    /// Spots that are free now, and that can be had until `end` without delaying the head.
-    fn find(
+    /// Finds placements that are free now, and that can be held until `end` without delaying the head.
+    fn find_placements(
         &self,
         owner: &str,
-        want: &DeviceDemand,
+        demand: &DeviceDemand,
         end: Option<Time>,
     ) -> Option<Vec<DevicePlacement>> {
-        let spaces = &self.situation.spaces;
-        let best = capacity::place(spaces, want, &|_| true)
-            .filter(|spots| self.spares_quota(owner, spots))?;
-        let Some(promise) = self
-            .promise
-            .as_ref()
-            .filter(|promise| end.is_none_or(|end| end > promise.then.now))
-        else {
+        let gpus = &self.input.spaces;
+        let best = capacity::place(gpus, demand, &|_| true)?;
+        let Some(reservation) = &self.reservation else {
             return Some(best);
         };
-        let spares_head = |spots: &Vec<DevicePlacement>| {
-            let mut then = promise.then.spaces.clone();
-            capacity::occupy(&mut then, None, spots);
-            capacity::fits(&then, &promise.want)
+        if *reservation.owner == *owner && !self.leaves_quota_for_head(reservation, &best) {
+            return None;
+        }
+        if end.is_some_and(|end| end <= reservation.at_start.now) {
+            return Some(best);
+        }
+        let leaves_room_for_head = |placements: &Vec<DevicePlacement>| {
+            let mut trial = reservation.at_start.gpus.clone();
+            capacity::occupy(&mut trial, None, placements);
+            capacity::fits(&trial, &reservation.demand)
         };
-        let is_aside = |spot: &DevicePlacement| {
-            promise
-                .spots
+        if leaves_room_for_head(&best) {
+            return Some(best);
+        }
+        let avoids_reserved = |placement: &DevicePlacement| {
+            reservation
+                .placements
                 .iter()
-                .all(|its| !capacity::clash(spaces, spot, its))
+                .all(|reserved| !capacity::conflict(gpus, placement, reserved))
         };
-        Some(best)
-            .filter(spares_head)
-            .or_else(|| capacity::place(spaces, want, &is_aside).filter(spares_head))
+        capacity::place(gpus, demand, &avoids_reserved).filter(leaves_room_for_head)
     }
 
-    /// A head that its owner's own backfill brought to the quota would lose its promise.
-    fn spares_quota(&self, owner: &str, spots: &[DevicePlacement]) -> bool {
-        let Some(promise) = self
-            .promise
-            .as_ref()
-            .filter(|promise| *promise.owner == *owner)
-        else {
-            return true;
-        };
-        let mib: u64 = spots
+    /// Says whether the head stays within its quota if its owner gets these placements. A head that its owner's own
+    /// backfill brought to the quota would lose its reservation.
+    fn leaves_quota_for_head(
+        &self,
+        reservation: &HeadReservation,
+        placements: &[DevicePlacement],
+    ) -> bool {
+        let mib: u64 = placements
             .iter()
-            .map(|spot| self.situation.spaces[spot.space].card.kinds[spot.kind].mib)
+            .map(|placement| self.input.spaces[placement.space].card.kinds[placement.kind].mib)
             .sum();
         let both = (
-            promise.weight.0 + spots.len() as u32,
-            promise.weight.1 + mib,
+            reservation.weight.0 + placements.len() as u32,
+            reservation.weight.1 + mib,
         );
-        self.holdings.allow(owner, both)
+        self.quota_usage.allows(&reservation.owner, both)
     }
 
-    /// Gives the requests that it evicts.
+    /// Makes the reservation for the head, and gives the ids of the requests that it evicts.
     fn make_head(&mut self, head: &QueuedRequest) -> Vec<u64> {
-        let soonest = self.situation.now + self.situation.grace;
-        let victims = head
-            .may_evict
-            .then(|| evict::victims(&self.situation, head, soonest))
-            .flatten()
-            .unwrap_or_default();
+        let soonest = self.input.now + self.input.grace;
         let mut evicted = Vec::new();
-        for victim in victims {
-            let hold = &mut self.situation.holds[victim];
-            evicted.extend(hold.evictable.take().map(|(id, _)| id));
-            hold.frees_at = Some(soonest);
+        if head.may_evict
+            && let Some(victims) = evict::victims(&self.input, head, soonest)
+        {
+            for victim in victims {
+                let hold = &mut self.input.holds[victim];
+                if let Some((id, _)) = hold.evictable.take() {
+                    evicted.push(id);
+                }
+                hold.frees_at = Some(soonest);
+            }
         }
-        let mut then = Timeline::of(&self.situation);
-        self.promise = then.wait_for(&head.want).map(|spots| HeadReservation {
-            priority: head.priority,
-            owner: head.owner.clone(),
-            weight: head.weight,
-            want: head.want.clone(),
-            spots,
-            then,
-        });
+        let mut at_start = Timeline::of(&self.input);
+        self.reservation = at_start
+            .wait_for(&head.want)
+            .map(|placements| HeadReservation {
+                priority: head.priority,
+                owner: head.owner.clone(),
+                weight: head.weight,
+                demand: head.want.clone(),
+                placements,
+                at_start,
+            });
         evicted
     }
 }

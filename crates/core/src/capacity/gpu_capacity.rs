@@ -1,0 +1,253 @@
+//! One GPU with what is on it, and how much more fits.
+
+use std::sync::Arc;
+
+use crate::capacity::placeable_types::{MigProfileKey, SliceMask};
+use crate::capacity::{PlaceableTypes, share_equal_size_mode};
+use crate::model::{MigProfile, PciAddress, SliceRange, TypeId};
+
+/// A device or an empty MIG instance, and the slices that it covers.
+#[derive(Clone, Copy, Debug)]
+struct OccupiedPlace {
+    /// This is the index of the scheduler's hold that has the place. A place without one is never freed.
+    hold_index: Option<usize>,
+    /// The type is `None` for a MIG instance with no vGPU, which the next vGPU of its profile gets.
+    type_index: Option<usize>,
+    profile: Option<MigProfileKey>,
+    start: Option<u32>,
+    mask: SliceMask,
+}
+
+/// One GPU, with what is on it.
+#[derive(Clone, Debug)]
+pub struct GpuCapacity {
+    pub gpu: PciAddress,
+    pub card: Arc<PlaceableTypes>,
+    pub numa_node: Option<u32>,
+    /// Nothing more can go on the GPU.
+    pub is_closed: bool,
+    /// The GPU has failed lately, so it is chosen last.
+    pub is_suspect: bool,
+    pub mig_mode: bool,
+    /// The GPU has VFs for this many vGPUs.
+    pub parents: u32,
+    occupied: Vec<OccupiedPlace>,
+}
+
+impl GpuCapacity {
+    pub fn new(address: PciAddress, placeable: Arc<PlaceableTypes>, max_vgpus: u32) -> Self {
+        Self {
+            gpu: address,
+            card: placeable,
+            numa_node: None,
+            is_closed: false,
+            is_suspect: false,
+            mig_mode: false,
+            parents: max_vgpus,
+            occupied: Vec::new(),
+        }
+    }
+
+    /// Adds a device, which takes over the empty MIG instance at `start` if there is one.
+    pub fn take(&mut self, hold_index: Option<usize>, type_index: usize, start: Option<u32>) {
+        let placeable = &self.card.kinds[type_index];
+        let profile = placeable.profile;
+        self.occupied.retain(|place| {
+            place.type_index.is_some() || (place.profile, place.start) != (profile, start)
+        });
+        self.occupied.push(OccupiedPlace {
+            hold_index,
+            type_index: Some(type_index),
+            profile,
+            start,
+            mask: placeable.mask_at(start).unwrap_or_default(),
+        });
+    }
+
+    /// Notes a MIG instance that exists. It takes room of its own only if no device is on it.
+    pub fn stand(&mut self, profile: &MigProfile, span: SliceRange) {
+        let profile = Some(MigProfileKey::of(profile));
+        let start = Some(span.start);
+        let mask = SliceMask::of(span);
+        if self
+            .occupied
+            .iter()
+            .any(|place| (place.profile, place.start) == (profile, start))
+        {
+            return;
+        }
+        match self
+            .occupied
+            .iter_mut()
+            .find(|place| place.profile == profile && place.start.is_none())
+        {
+            Some(unplaced) => {
+                unplaced.start = start;
+                unplaced.mask = mask;
+            }
+            None => self.occupied.push(OccupiedPlace {
+                hold_index: None,
+                type_index: None,
+                profile,
+                start,
+                mask,
+            }),
+        }
+    }
+
+    /// Frees the devices of the holds for whose index `is_gone` is true.
+    pub fn release(&mut self, is_gone: impl Fn(usize) -> bool) {
+        self.occupied
+            .retain(|place| !place.hold_index.is_some_and(&is_gone));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.occupied.is_empty()
+    }
+
+    pub fn holders(&self) -> impl Iterator<Item = usize> {
+        self.occupied.iter().filter_map(|place| place.hold_index)
+    }
+
+    pub fn emptied(&self) -> Self {
+        Self {
+            is_closed: false,
+            occupied: Vec::new(),
+            ..self.clone()
+        }
+    }
+
+    /// Calls `visit` with the start of each further device of a type that fits, if each took the first free place.
+    fn visit_free_places(&self, type_index: usize, mut visit: impl FnMut(Option<u32>)) {
+        let wanted = &self.card.kinds[type_index];
+        let first = self.occupied.first();
+        let mixes_mig_and_time_slicing =
+            first.is_some_and(|first| first.profile.is_some() != wanted.profile.is_some());
+        if self.is_closed || mixes_mig_and_time_slicing {
+            return;
+        }
+        let vgpu_types = || self.occupied.iter().filter_map(|place| place.type_index);
+        let vgpu_count = vgpu_types().count() as u32;
+        let mut remaining = self.parents.saturating_sub(vgpu_count);
+        let remaining_without_places =
+            remaining.min(wanted.max_instances.saturating_sub(vgpu_count));
+
+        let first_type = first.and_then(|first| first.type_index);
+        if wanted.awaits_profile
+            || first_type.is_some_and(|first| self.card.kinds[first].awaits_profile)
+        {
+            if self
+                .occupied
+                .iter()
+                .all(|place| place.type_index == Some(type_index))
+            {
+                for _ in 0..remaining_without_places {
+                    visit(None);
+                }
+            }
+            return;
+        }
+        let is_mixed_size = first.map_or(self.card.mixes_sizes, |first| first.start.is_some());
+        if let Some(profile) = wanted.profile {
+            let instances = || {
+                self.occupied
+                    .iter()
+                    .filter(|place| place.profile == wanted.profile)
+            };
+            let empty_instances = instances().filter(|place| place.type_index.is_none());
+            for instance in empty_instances.take(remaining as usize) {
+                visit(instance.start);
+                remaining -= 1;
+            }
+            let mut profiles = self.occupied.iter().filter_map(|place| place.profile);
+            if profile.has_media && profiles.any(|other| other.has_media && other != profile) {
+                return;
+            }
+            remaining = remaining.min(
+                wanted
+                    .max_instances
+                    .saturating_sub(instances().count() as u32),
+            );
+        } else if !is_mixed_size {
+            let is_compatible = |other: usize| {
+                let other = &self.card.kinds[other];
+                share_equal_size_mode(
+                    self.card.mixes_series,
+                    (&other.id, other.mib),
+                    (&wanted.id, wanted.mib),
+                )
+            };
+            if vgpu_types().all(is_compatible) {
+                for _ in 0..remaining_without_places {
+                    visit(None);
+                }
+            }
+            return;
+        }
+        let mut used = self.used_slices();
+        for (start, mask) in &wanted.places {
+            if remaining > 0 && !mask.overlaps(used) {
+                visit(Some(*start));
+                used = used.with(*mask);
+                remaining -= 1;
+            }
+        }
+    }
+
+    fn used_slices(&self) -> SliceMask {
+        self.occupied
+            .iter()
+            .fold(SliceMask::default(), |used, place| used.with(place.mask))
+    }
+
+    /// Counts how many more devices of a type fit.
+    pub fn capacity(&self, type_index: usize) -> u32 {
+        let mut count = 0;
+        self.visit_free_places(type_index, |_| count += 1);
+        count
+    }
+
+    pub(super) fn offered_index(&self, id: &TypeId) -> Option<usize> {
+        self.card
+            .kind(id)
+            .filter(|index| self.card.kinds[*index].is_offered)
+    }
+
+    /// Counts how many more devices of a type fit, which is none unless the pool offers the type.
+    pub(super) fn offered_capacity(&self, id: &TypeId) -> u32 {
+        self.offered_index(id)
+            .map_or(0, |index| self.capacity(index))
+    }
+
+    /// Gives the starts that there is a choice between. Only a new MIG instance can be put anywhere: the driver gives a
+    /// vGPU the first free slot or instance.
+    pub fn choices(&self, type_index: usize) -> Vec<Option<u32>> {
+        let wanted = &self.card.kinds[type_index];
+        let mut first = None;
+        self.visit_free_places(type_index, |start| _ = first.get_or_insert(start));
+        let used = self.used_slices();
+        let free = || {
+            wanted
+                .places
+                .iter()
+                .filter(|(_, mask)| !mask.overlaps(used))
+                .map(|(start, _)| Some(*start))
+        };
+        match first {
+            Some(start) if wanted.profile.is_some() && free().any(|free| free == start) => {
+                free().collect()
+            }
+            _ => first.into_iter().collect(),
+        }
+    }
+
+    /// Scores the free room. Each device that would still fit counts by the square of its memory, so large ones count most.
+    pub(super) fn free_room_score(&self) -> u64 {
+        let worth = |type_index: usize| self.card.kinds[type_index].mib.div_ceil(256).pow(2);
+        self.card
+            .representatives
+            .iter()
+            .map(|type_index| u64::from(self.capacity(*type_index)) * worth(*type_index))
+            .sum()
+    }
+}
