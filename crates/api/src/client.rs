@@ -1,5 +1,6 @@
 //! The command line's side of the daemon's socket.
 
+use std::error::Error;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::fd::AsRawFd;
@@ -20,39 +21,32 @@ pub use reqwest::Method;
 pub const APPLY_ROUTE: &str = "/internal/v1/apply";
 pub const RECHECK_ROUTE: &str = "/internal/v1/recheck";
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
-/// With this header the command line gets its errors in the usual shape. It is no part of the public interface.
+/// This header gets the command line its errors in the usual shape. It is no part of the public interface.
 pub const PLAIN_ERRORS: &str = "vgpuctl-plain-errors";
 pub const TEMPLATES_ROUTE: &str = "/api/v1/gpr-template";
 /// A read waits for no GPU, so a daemon that takes longer is stopped or stuck.
-const READ_PATIENCE: Duration = Duration::from_secs(20);
-const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// `None` if no daemon is running.
+/// The daemon's answer to a call, or `None` if no daemon is running.
 pub type DaemonAnswer<T> = Option<Result<T, Vec<Problem>>>;
 
-/// Has the daemon reload and apply. `None` if no daemon is running.
+/// Has the daemon reload and apply. The result is `None` if no daemon is running.
 pub fn apply(
     root: &Root,
     request: &ApplyRequest,
     progress: &dyn Fn(ProgressEvent),
 ) -> Option<HostPlan> {
-    have_run(root, APPLY_ROUTE, request, progress)
+    request_run(root, APPLY_ROUTE, request, progress)
 }
 
-/// Has the daemon repair what it may, without reading the config. `None` if no daemon is running.
+/// Has the daemon repair what it may, without reading the config. The result is `None` if no daemon is running.
 pub fn recheck(root: &Root, progress: &dyn Fn(ProgressEvent)) -> Option<HostPlan> {
-    have_run(root, RECHECK_ROUTE, &(), progress)
+    request_run(root, RECHECK_ROUTE, &(), progress)
 }
 
 pub fn get<T: DeserializeOwned>(root: &Root, route: &str) -> DaemonAnswer<T> {
-    DaemonCall {
-        root,
-        method: Method::GET,
-        route,
-        body: None::<&()>,
-        key: None,
-    }
-    .make(read_json)
+    DaemonCall::new(root, Method::GET, route, None::<&()>).send_with_retries(read_json)
 }
 
 pub fn send<T: DeserializeOwned>(
@@ -61,14 +55,7 @@ pub fn send<T: DeserializeOwned>(
     route: &str,
     body: &impl Serialize,
 ) -> DaemonAnswer<T> {
-    DaemonCall {
-        root,
-        method,
-        route,
-        body: Some(body),
-        key: None,
-    }
-    .make(read_json)
+    DaemonCall::new(root, method, route, Some(body)).send_with_retries(read_json)
 }
 
 /// Sends a call that creates something, and repeats it under the same idempotency key if its answer is lost.
@@ -77,47 +64,37 @@ pub fn create<T: DeserializeOwned>(
     method: Method,
     route: &str,
     body: &impl Serialize,
-    key: Option<&str>,
+    idempotency_key: Option<&str>,
 ) -> DaemonAnswer<T> {
-    let random = uuid::Uuid::new_v4().to_string();
-    DaemonCall {
-        root,
-        method,
-        route,
-        body: Some(body),
-        key: Some(key.unwrap_or(&random)),
-    }
-    .make(read_json)
+    let random_key = uuid::Uuid::new_v4().to_string();
+    let mut call = DaemonCall::new(root, method, route, Some(body));
+    call.idempotency_key = Some(idempotency_key.unwrap_or(&random_key));
+    call.send_with_retries(read_json)
 }
 
 fn read_json<T: DeserializeOwned>(response: Response) -> io::Result<T> {
     response.json().map_err(io::Error::other)
 }
 
-/// For what only the daemon can do.
-pub fn served<T>(answered: DaemonAnswer<T>) -> Result<T, Vec<Problem>> {
+/// Turns the absence of a daemon into an error, for work that only the daemon can do.
+pub fn served<T>(answer: DaemonAnswer<T>) -> Result<T, Vec<Problem>> {
     let absent = Problem::failed(
         ProblemCode::DaemonAbsent,
         "this is the daemon's work, and none is running",
         "start vgpuctl.service",
     );
-    answered.unwrap_or(Err(vec![absent]))
+    answer.unwrap_or(Err(vec![absent]))
 }
 
-fn have_run(
+/// Has the daemon make a run, and passes on its progress until the report comes.
+fn request_run(
     root: &Root,
     route: &str,
     request: &impl Serialize,
     progress: &dyn Fn(ProgressEvent),
 ) -> Option<HostPlan> {
-    let answered = DaemonCall {
-        root,
-        method: Method::POST,
-        route,
-        body: Some(request),
-        key: None,
-    }
-    .make(|response| {
+    let call = DaemonCall::new(root, Method::POST, route, Some(request));
+    let answer = call.send_with_retries(|response| {
         for line in BufReader::new(response).lines() {
             match serde_json::from_str(&line?)? {
                 RunOutputLine::Event(event) => progress(event),
@@ -126,28 +103,29 @@ fn have_run(
         }
         Err(io::Error::other("it stopped first"))
     });
-    Some(answered?.unwrap_or_else(|problems| HostPlan {
+    Some(answer?.unwrap_or_else(|problems| HostPlan {
         problems,
         ..HostPlan::default()
     }))
 }
 
+/// One HTTP request to the daemon.
 struct DaemonCall<'a, B> {
     root: &'a Root,
     method: Method,
     route: &'a str,
     body: Option<&'a B>,
-    key: Option<&'a str>,
+    idempotency_key: Option<&'a str>,
 }
 
 /// Gives the cause if no connection could be made, so that the call has not reached the daemon.
 fn connect_failure(error: &reqwest::Error) -> Option<ErrorKind> {
-    let mut causes =
-        std::iter::successors(std::error::Error::source(error), |cause| cause.source());
-    let kind = causes
-        .find_map(|cause| cause.downcast_ref::<io::Error>())
-        .map(io::Error::kind);
-    kind.filter(|_| error.is_connect())
+    if !error.is_connect() {
+        return None;
+    }
+    std::iter::successors(error.source(), |&cause| cause.source())
+        .find_map(|cause| cause.downcast_ref())
+        .map(io::Error::kind)
 }
 
 /// An attempt that has brought no answer.
@@ -157,14 +135,25 @@ enum CallFailure {
     TimedOut(io::Error),
 }
 
-impl<B: Serialize> DaemonCall<'_, B> {
+impl<'a, B: Serialize> DaemonCall<'a, B> {
+    fn new(root: &'a Root, method: Method, route: &'a str, body: Option<&'a B>) -> Self {
+        Self {
+            root,
+            method,
+            route,
+            body,
+            idempotency_key: None,
+        }
+    }
+
     fn attempt<T>(
         &self,
         read: &impl Fn(Response) -> io::Result<T>,
     ) -> Result<Result<T, Vec<Problem>>, CallFailure> {
         let (_dir, path) = socket_path(self.root).map_err(CallFailure::NotSent)?;
         path.metadata().map_err(CallFailure::NotSent)?;
-        // No time-out: each step has its deadline, and their number has none. No authorities to load either.
+        // The client has no time-out, since each step has its deadline and their number has no limit. It loads no
+        // certificate authorities either.
         let client = reqwest::blocking::Client::builder()
             .tls_certs_only([])
             .unix_socket(path)
@@ -180,10 +169,10 @@ impl<B: Serialize> DaemonCall<'_, B> {
             )
             .header(PLAIN_ERRORS, "1");
         if self.method == Method::GET {
-            request = request.timeout(READ_PATIENCE);
+            request = request.timeout(READ_TIMEOUT);
         }
-        if let Some(key) = self.key {
-            request = request.header(IDEMPOTENCY_KEY, key);
+        if let Some(idempotency_key) = self.idempotency_key {
+            request = request.header(IDEMPOTENCY_KEY, idempotency_key);
         }
         if let Some(body) = self.body {
             request = request.json(body);
@@ -204,19 +193,19 @@ impl<B: Serialize> DaemonCall<'_, B> {
     }
 
     /// Tries again while the daemon is busy, and after a lost answer if that cannot make a change twice.
-    fn make<T>(&self, read: impl Fn(Response) -> io::Result<T>) -> DaemonAnswer<T> {
+    fn send_with_retries<T>(&self, read: impl Fn(Response) -> io::Result<T>) -> DaemonAnswer<T> {
         let began = Instant::now();
-        let can_be_repeated = self.method == Method::GET || self.key.is_some();
+        let can_be_repeated = self.method == Method::GET || self.idempotency_key.is_some();
         let mut may_have_arrived = false;
         loop {
-            let has_time = began.elapsed() < RESTART_PATIENCE;
+            let has_time = began.elapsed() < RESTART_TIMEOUT;
             match self.attempt(&read) {
                 Ok(Err(problems)) => {
-                    let is_passing = |own: &Problem| {
-                        own.code == ProblemCode::Busy
-                            || may_have_arrived && own.code == ProblemCode::Starting
+                    let is_transient = |problem: &Problem| {
+                        problem.code == ProblemCode::Busy
+                            || may_have_arrived && problem.code == ProblemCode::Starting
                     };
-                    if !has_time || !problems.iter().any(is_passing) {
+                    if !has_time || !problems.iter().any(is_transient) {
                         return Some(Err(problems));
                     }
                 }
@@ -238,7 +227,7 @@ impl<B: Serialize> DaemonCall<'_, B> {
                     _ => return Some(Err(vec![self.no_result(&error)])),
                 },
                 Err(CallFailure::Unanswered(_)) if can_be_repeated && has_time => {
-                    may_have_arrived = self.key.is_some()
+                    may_have_arrived = self.idempotency_key.is_some()
                 }
                 Err(CallFailure::Unanswered(error) | CallFailure::TimedOut(error)) => {
                     return Some(Err(vec![self.no_result(&error)]));
@@ -251,9 +240,9 @@ impl<B: Serialize> DaemonCall<'_, B> {
     }
 
     fn no_result(&self, error: &io::Error) -> Problem {
-        let remedy = match self.key {
-            Some(key) => format!(
-                "see `journalctl -u vgpuctl`. It may have been created, under the idempotency key {key}; look before \
+        let remedy = match self.idempotency_key {
+            Some(idempotency_key) => format!(
+                "see `journalctl -u vgpuctl`. It may have been created, under the idempotency key {idempotency_key}; look before \
                  you try again"
             ),
             None => "see `journalctl -u vgpuctl`, and try again".to_owned(),
@@ -273,16 +262,22 @@ pub fn poll<T: DeserializeOwned>(
     mut last: T,
     is_over: impl Fn(&T) -> bool,
 ) -> Result<T, Vec<Problem>> {
-    let (began, mut answered) = (Instant::now(), Instant::now());
+    let began = Instant::now();
+    let mut last_answered = began;
     while !is_over(&last) {
         std::thread::sleep(
             (began.elapsed() / 10).clamp(Duration::from_millis(100), Duration::from_secs(2)),
         );
         match served(get(root, route)) {
-            Ok(now) => (last, answered) = (now, Instant::now()),
+            Ok(current) => {
+                last = current;
+                last_answered = Instant::now();
+            }
             Err(problems)
-                if answered.elapsed() > RESTART_PATIENCE
-                    || problems.iter().any(|own| own.code == ProblemCode::NotFound) =>
+                if last_answered.elapsed() > RESTART_TIMEOUT
+                    || problems
+                        .iter()
+                        .any(|problem| problem.code == ProblemCode::NotFound) =>
             {
                 return Err(problems);
             }
@@ -292,17 +287,13 @@ pub fn poll<T: DeserializeOwned>(
     Ok(last)
 }
 
-/// A socket's path may have 107 bytes, and one under `--sim` can be longer. This one is short
-/// for as long as the directory is kept open.
+/// Gives a path to the daemon's socket. Such a path may have 107 bytes, and one under `--sim` can be longer, so a
+/// long one is replaced by a short one that is valid for as long as the returned directory is kept open.
 pub fn socket_path(root: &Root) -> io::Result<(File, PathBuf)> {
-    let (dir, path) = (File::open(root.run_path(""))?, root.run_path(paths::SOCKET));
-    let short = format!("/proc/self/fd/{}/{}", dir.as_raw_fd(), paths::SOCKET);
-    Ok((
-        dir,
-        if path.as_os_str().len() < 100 {
-            path
-        } else {
-            short.into()
-        },
-    ))
+    let dir = File::open(root.run_path(""))?;
+    let mut path = root.run_path(paths::SOCKET);
+    if path.as_os_str().len() >= 100 {
+        path = format!("/proc/self/fd/{}/{}", dir.as_raw_fd(), paths::SOCKET).into();
+    }
+    Ok((dir, path))
 }

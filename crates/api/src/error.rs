@@ -22,7 +22,7 @@ pub struct ErrorBody {
 }
 
 impl ErrorBody {
-    /// `None` if there is no problem.
+    /// Makes the body from a list of problems, or gives `None` if the list is empty.
     pub fn of(details: Vec<Problem>) -> Option<Self> {
         let Problem {
             code,

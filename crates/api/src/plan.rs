@@ -34,15 +34,16 @@ pub struct GpuPlan {
     pub problems: Vec<Problem>,
 }
 
+/// The options of an `apply` that the command line hands to the daemon.
 #[derive(Default, Serialize, Deserialize)]
 pub struct ApplyRequest {
     pub gpus: Vec<PciAddress>,
     pub ignore_stopped_guests: bool,
-    /// What the caller's `--config` comes to, if it gave one.
+    /// This is the digest of the files that the caller's `--config` names, if it gave one.
     pub config_files: Option<uuid::Uuid>,
 }
 
-/// One line of the reply: any number of events, and then the report.
+/// One line of the daemon's reply to a run. The reply is any number of events, and then the report.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunOutputLine {

@@ -66,6 +66,7 @@ pub struct DeviceResource {
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
+#[schema(as = DeviceAttributes)]
 pub struct DeviceAttributes {
     pub entries: Vec<PoolGpu>,
 }
@@ -85,6 +86,7 @@ pub struct PoolGpu {
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
+#[schema(as = TypeOnOffer)]
 pub struct TypeOnOffer {
     #[serde(rename = "type")]
     pub type_id: TypeId,

@@ -1,4 +1,4 @@
-//! Shares: what was asked beside what is in force, and each container's use.
+//! The JSON of shares, which shows the requested limits beside those in force, and each container's use.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -23,6 +23,7 @@ use vgpuctl_core::model::{
 )]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
+#[schema(as = Enforcement)]
 pub enum Enforcement {
     #[default]
     None,
@@ -49,7 +50,11 @@ pub struct EnforcedLimit {
 
 impl EnforcedLimit {
     pub fn of(limit: Option<u64>, by: Enforcement) -> Self {
-        limit.map_or_else(Self::default, |_| Self { limit, by })
+        if limit.is_some() {
+            Self { limit, by }
+        } else {
+            Self::default()
+        }
     }
 
     pub fn weakest(self, other: Self) -> Self {
@@ -145,16 +150,15 @@ pub struct ShareResource {
 }
 
 impl ShareResource {
-    /// What is left to say of one that is gone.
+    /// Gives what is left to say of a share that is gone.
     pub fn removed(self) -> Self {
-        let (means, mig_instance, enforced, containers, problems) = Default::default();
         Self {
             state: ShareState::Removed,
-            means,
-            mig_instance,
-            enforced,
-            containers,
-            problems,
+            means: None,
+            mig_instance: None,
+            enforced: EnforcedLimits::default(),
+            containers: Vec::new(),
+            problems: Vec::new(),
             ..self
         }
     }
