@@ -1,102 +1,65 @@
-//! Says who stands in the way of an arrangement.
+//! Words the reasons why a change is blocked: which device is busy, who has it, and what to do.
 
-use super::arrange::{Arrangement, Obstacle};
-use super::present::{Occupant, Present};
+use super::arrange::{ChangeBlocker, DeviceArrangement};
+use super::devices::{KnownDevices, KnownMigInstance};
 use super::{PlanGoal, PlannerInput, on_demand};
-use crate::model::{DeviceRef, DeviceUse, Layout, PciAddress, Problem, ProblemCode, listed};
+use crate::model::{
+    DeviceRef, DeviceUse, Layout, PciAddress, Problem, ProblemCode, UseKind, listed,
+};
 
-/// Empty if the arrangement disturbs nothing that is busy.
+/// Returns a problem for each busy device that the arrangement would disturb.
 pub fn explain(
-    arrangement: &Arrangement,
-    situation: &PlannerInput<'_>,
-    present: &Present<'_>,
+    arrangement: &DeviceArrangement,
+    input: &PlannerInput<'_>,
+    devices: &KnownDevices<'_>,
 ) -> Vec<Problem> {
-    let (gpu, layout) = (situation.gpu, &arrangement.layout);
-    let on_vgpu = |at: usize, change: &str| {
-        let occupant: &Occupant<'_> = &present.occupants[at];
-        let name = situation.name(&occupant.vgpu);
+    let gpu = input.gpu;
+    let layout = &arrangement.layout;
+    let on_vgpu = |index: usize, change: &str| {
+        let known = &devices.vgpus[index];
+        let name = input.identity_of(&known.vgpu);
         in_use(
             &name.to_string(),
             Some(name.device_ref()),
             change,
-            &occupant.usage,
+            &known.usage,
         )
     };
-    let mut problems: Vec<Problem> = (arrangement.obstacles.iter())
-        .map(|obstacle| match *obstacle {
-            Obstacle::Dropped(at) => {
-                let old = &present.occupants[at].vgpu;
+    let mut problems = Vec::new();
+    for blocker in &arrangement.blockers {
+        problems.push(match *blocker {
+            ChangeBlocker::VgpuRemoved(index) => {
+                let old = &devices.vgpus[index].vgpu;
                 let retyped = layout
                     .vgpus
                     .iter()
                     .any(|new| new.shares_vf(old) && new.type_id != old.type_id);
-                on_vgpu(at, if retyped { "change type" } else { "be removed" })
+                on_vgpu(index, if retyped { "change type" } else { "be removed" })
             }
-            Obstacle::Recreated(at) => on_vgpu(
-                at,
-                &format!(
-                    "be made anew, because {}",
-                    why_recreated(at, arrangement, situation, present)
-                ),
-            ),
-            Obstacle::Params(at) => on_vgpu(at, "take new parameters"),
-            Obstacle::Recut(at) => on_vgpu(at, "get new compute instances"),
-            Obstacle::Instance(at)
-                if present.standing[at]
-                    .live
-                    .is_some_and(|live| live.processes.is_empty())
-                    && let Some(cause) = situation.unseen_containers() =>
-            {
-                unseen_containers(
-                    &format!("{} of {}", present.standing[at].instance, gpu.address),
-                    cause,
-                )
+            ChangeBlocker::VgpuRecreated(index) => {
+                let reason = why_recreated(index, arrangement, input, devices);
+                on_vgpu(index, &format!("be made anew, because {reason}"))
             }
-            Obstacle::Instance(at)
-                if present.standing[at]
-                    .live
-                    .is_none_or(|live| live.processes.is_empty()) =>
-            {
-                let instance = &present.standing[at].instance;
-                let message = format!(
-                    "{instance} of {} would have to change, and has not been idle for long",
-                    gpu.address
-                );
-                Problem::blocked(
-                    ProblemCode::DeviceSettling,
-                    message,
-                    "wait for `[daemon] settle` to pass, or run `vgpuctl apply`",
-                )
+            ChangeBlocker::ParamsChanged(index) => on_vgpu(index, "take new parameters"),
+            ChangeBlocker::ComputeChanged(index) => on_vgpu(index, "get new compute instances"),
+            ChangeBlocker::InstanceChanged(index) => {
+                instance_in_use(&devices.instances[index], input)
             }
-            Obstacle::Instance(at) => {
-                let standing = &present.standing[at];
-                let users = listed(standing.live.iter().flat_map(|live| &live.processes));
-                let message = format!(
-                    "{} of {} would have to change, and is in use by {users}",
-                    standing.instance, gpu.address
-                );
-                Problem::blocked(
-                    ProblemCode::DeviceHeld,
-                    message,
-                    "end those processes, or keep that instance in the definition",
-                )
-            }
-        })
-        .collect();
-    for vf in gpu.vfs.iter().filter(|vf| {
-        arrangement.drops_vfs && !gpu.vgpus.iter().any(|live| live.parent == vf.address)
-    }) {
-        let usage = situation
+        });
+    }
+    for vf in &gpu.vfs {
+        if !arrangement.disables_vfs || gpu.vgpus.iter().any(|live| live.parent == vf.address) {
+            continue;
+        }
+        let usage = input
             .usage
             .of_function(&[DeviceRef::Pci(vf.address)], &vf.nodes);
         // A claim on the VF of an absent vGPU is that vGPU's, and is met when it returns.
-        let is_reserved = present
-            .occupants
+        let is_reserved = devices
+            .vgpus
             .iter()
-            .any(|occupant| occupant.vgpu.parent == vf.address);
-        if usage.kind == crate::model::UseKind::Held
-            || usage.is_busy(situation.ignore_stopped) && !is_reserved
-        {
+            .any(|known| known.vgpu.parent == vf.address);
+        if usage.kind == UseKind::Held || usage.is_busy(input.ignore_stopped) && !is_reserved {
             problems.push(in_use(
                 &format!("VF {}", vf.address),
                 None,
@@ -106,13 +69,13 @@ pub fn explain(
         }
     }
     if !layout.passthrough {
-        problems.extend(on_whole_gpu(
-            situation,
-            present,
-            arrangement.wipes || !layout.vgpus.is_empty(),
+        problems.extend(passthrough_guest(
+            input,
+            devices,
+            arrangement.wipes_gpu || !layout.vgpus.is_empty(),
         ));
     }
-    if arrangement.wipes && problems.is_empty() && !gpu.processes.is_empty() {
+    if arrangement.wipes_gpu && problems.is_empty() && !gpu.processes.is_empty() {
         let message = format!(
             "{} would have to be reset, and is in use by {}",
             gpu.address,
@@ -124,13 +87,35 @@ pub fn explain(
             "end those processes",
         ));
     }
-    if arrangement.wipes
+    if arrangement.wipes_gpu
         && problems.is_empty()
-        && let Some(cause) = situation.unseen_containers()
+        && let Some(cause) = input.unseen_containers()
     {
         problems.push(unseen_containers(&format!("GPU {}", gpu.address), cause));
     }
     problems
+}
+
+fn instance_in_use(known: &KnownMigInstance<'_>, input: &PlannerInput<'_>) -> Problem {
+    let name = format!("{} of {}", known.instance, input.gpu.address);
+    if let Some(live) = known.live {
+        if !live.processes.is_empty() {
+            let users = listed(&live.processes);
+            return Problem::blocked(
+                ProblemCode::DeviceHeld,
+                format!("{name} would have to change, and is in use by {users}"),
+                "end those processes, or keep that instance in the definition",
+            );
+        }
+        if let Some(cause) = input.unseen_containers() {
+            return unseen_containers(&name, cause);
+        }
+    }
+    Problem::blocked(
+        ProblemCode::DeviceSettling,
+        format!("{name} would have to change, and has not been idle for long"),
+        "wait for `[daemon] settle` to pass, or run `vgpuctl apply`",
+    )
 }
 
 fn unseen_containers(what: &str, cause: &str) -> Problem {
@@ -142,19 +127,20 @@ fn unseen_containers(what: &str, cause: &str) -> Problem {
     )
 }
 
-/// Gives the guests that have no vGPU while they are shut off, and could no longer be given one under `after`.
-pub fn on_room(
+/// Returns a problem for each guest that has no vGPU while it is shut off, and could no longer be
+/// given one under `after`.
+pub fn on_demand_guests(
     after: &Layout,
-    situation: &PlannerInput<'_>,
-    present: &Present<'_>,
+    input: &PlannerInput<'_>,
+    devices: &KnownDevices<'_>,
 ) -> Vec<Problem> {
-    let gpu = situation.gpu;
-    let before = &present.baseline;
+    let gpu = input.gpu;
+    let before = &devices.baseline;
     let mut problems = Vec::new();
-    if situation.ignore_stopped {
+    if input.ignore_stopped {
         return problems;
     }
-    for (claim, vgpu) in on_demand::displaced(situation, before, after) {
+    for (claim, vgpu) in on_demand::displaced(input, before, after) {
         let guest = &claim.guest.name;
         let type_name = gpu.type_name(&vgpu.type_id);
         let message = format!(
@@ -169,11 +155,12 @@ pub fn on_room(
             problems.push(problem);
         }
     }
-    // The vGPUs of the layout answer for themselves, so only a GPU without any has to be checked here.
+    // The vGPUs of the layout answer for themselves, so only a GPU without any has to be checked
+    // here.
     if before.vfs
         && !after.vfs
-        && present.occupants.is_empty()
-        && let Some(unknown) = situation.usage.claims.unknown.first()
+        && devices.vgpus.is_empty()
+        && let Some(unknown) = input.usage.claims.unknown.first()
     {
         let message = format!(
             "the VFs of {} would have to be disabled, and any guest may name one, as {unknown}",
@@ -188,7 +175,8 @@ pub fn on_room(
     problems
 }
 
-/// Adds to the remedy of each claim how to waive it, with the options of the verb that has this goal.
+/// Adds to the remedy of each claim how to waive it, with the options of the verb that has this
+/// goal.
 pub fn add_waivers(problems: &mut [Problem], goal: PlanGoal<'_>, gpu: PciAddress) {
     let options = match goal {
         PlanGoal::Reset | PlanGoal::Recover | PlanGoal::Empty => {
@@ -208,27 +196,29 @@ pub fn add_waivers(problems: &mut [Problem], goal: PlanGoal<'_>, gpu: PciAddress
     }
 }
 
-/// A guest that has, or is waiting for, the whole GPU. For a layout other than passthrough.
-pub fn on_whole_gpu(
-    situation: &PlannerInput<'_>,
-    present: &Present<'_>,
-    cuts: bool,
+/// Returns a problem if a guest has the whole GPU, or is waiting for it. The caller is planning a
+/// layout other than passthrough.
+pub fn passthrough_guest(
+    input: &PlannerInput<'_>,
+    devices: &KnownDevices<'_>,
+    partitions_gpu: bool,
 ) -> Option<Problem> {
-    let (gpu, baseline) = (situation.gpu, &present.baseline);
+    let gpu = input.gpu;
+    let baseline = &devices.baseline;
     let refs = [DeviceRef::Pci(gpu.address)];
     let usage = if gpu.is_passed_through() || baseline.passthrough {
-        situation.usage.of_whole(gpu)
-    } else if cuts
+        input.usage.of_whole(gpu)
+    } else if partitions_gpu
         && !baseline.vfs
         && baseline.vgpus.is_empty()
         && baseline.mig_instances.is_empty()
     {
         // With managed='yes', libvirt takes a whole GPU from its driver when the guest starts.
-        situation.usage.of_function(&refs, &gpu.nodes)
+        input.usage.of_function(&refs, &gpu.nodes)
     } else {
         return None;
     };
-    usage.is_busy(situation.ignore_stopped).then(|| {
+    usage.is_busy(input.ignore_stopped).then(|| {
         in_use(
             &format!("GPU {}", gpu.address),
             None,
@@ -239,26 +229,27 @@ pub fn on_whole_gpu(
 }
 
 fn why_recreated(
-    at: usize,
-    arrangement: &Arrangement,
-    situation: &PlannerInput<'_>,
-    present: &Present<'_>,
+    index: usize,
+    arrangement: &DeviceArrangement,
+    input: &PlannerInput<'_>,
+    devices: &KnownDevices<'_>,
 ) -> &'static str {
-    let occupant = &present.occupants[at];
-    let (gpu, layout) = (situation.gpu, &arrangement.layout);
-    let was_mixed = if occupant.live.is_some() {
+    let known = &devices.vgpus[index];
+    let gpu = input.gpu;
+    let layout = &arrangement.layout;
+    let was_mixed = if known.is_live() {
         gpu.mixed_size
     } else {
-        present.baseline.mixed_size
+        devices.baseline.mixed_size
     };
-    match occupant.seats.len() {
-        _ if arrangement.wipes && occupant.live.is_some() => "the GPU has to be torn down",
+    match known.instance_indexes.len() {
+        _ if arrangement.wipes_gpu && known.is_live() => "the GPU has to be torn down",
         2.. => {
             "the driver does not say which MIG instance it sits on, and one that it may sit on has to go"
         }
         1 => "its MIG instance is in the way",
         0 if was_mixed != layout.mixed_size => "mixed-size mode can change only on an empty GPU",
-        0 if layout.scheduler.is_some() && layout.scheduler != present.baseline.scheduler => {
+        0 if layout.scheduler.is_some() && layout.scheduler != devices.baseline.scheduler => {
             "the scheduler can change only on an empty GPU"
         }
         0 if layout.mixed_size => "its part of the framebuffer is in the way",

@@ -5,36 +5,39 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 
 use crate::model::{
-    MigInstance, ProfileName, TypeCatalogue, TypeId, VfIndex, VgpuParams, VgpuScheduler,
+    MigInstance, ProfileName, TypeCatalogue, TypeId, VfIndex, Vgpu, VgpuParams, VgpuScheduler,
+    VgpuType,
 };
 
+/// The modes and devices that a GPU must have, before they are given places.
 #[derive(Clone, Debug, Default)]
-pub struct Demand {
+pub struct LayoutDemand {
     pub passthrough: bool,
     pub mig_mode: bool,
     pub vfs: bool,
     pub scheduler: Option<VgpuScheduler>,
-    pub shapes: Vec<Shape>,
-    pub vgpus: Vec<Wanted>,
-    /// `Some` for a pool, which has chosen the places itself.
-    pub pins: Option<Pins>,
+    pub shapes: Vec<MigInstanceShape>,
+    pub vgpus: Vec<WantedVgpu>,
+    /// Only a pool sets this, since it has chosen the places itself.
+    pub pool_placement: Option<PoolPlacement>,
 }
 
+/// The places and the mode that a pool has chosen, which the planner must keep to.
 #[derive(Clone, Debug)]
-pub struct Pins {
-    /// Each is among the shapes.
+pub struct PoolPlacement {
+    /// Each of these instances is also among the demand's shapes.
     pub instances: Vec<MigInstance>,
     pub mixed_size: Option<bool>,
 }
 
 /// A MIG instance that has no place yet.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Shape {
+pub struct MigInstanceShape {
     pub profile: ProfileName,
     pub compute: Vec<u32>,
 }
 
-impl Shape {
+impl MigInstanceShape {
     pub fn whole(profile: &ProfileName) -> Self {
         Self {
             profile: profile.clone(),
@@ -50,16 +53,26 @@ impl Shape {
     }
 }
 
-/// A vGPU. What is `None` is the planner's to choose, or is left as it is.
+/// One vGPU of a demand. A field that is `None` is the planner's to choose, or is left as it is.
 #[derive(Clone, Debug)]
-pub struct Wanted {
+pub struct WantedVgpu {
     pub type_id: TypeId,
     pub vf: Option<VfIndex>,
     pub uuid: Option<Uuid>,
     pub params: Option<VgpuParams>,
 }
 
-impl Wanted {
+impl WantedVgpu {
+    /// Asks for the type, the VF and the UUID that this vGPU has.
+    pub fn same_as(vgpu: &Vgpu) -> Self {
+        Self {
+            vf: vgpu.vf,
+            uuid: Some(vgpu.uuid),
+            ..Self::any(&vgpu.type_id)
+        }
+    }
+
+    /// Asks for a vGPU of this type, wherever it fits.
     pub fn any(type_id: &TypeId) -> Self {
         Self {
             type_id: type_id.clone(),
@@ -70,25 +83,31 @@ impl Wanted {
     }
 }
 
-impl Demand {
-    /// How many MIG instances of each profile the vGPUs need. Only vGPUs of one size share one.
-    pub fn instances_needed(&self, catalogue: &TypeCatalogue) -> BTreeMap<ProfileName, usize> {
-        let mut by_size: BTreeMap<_, usize> = BTreeMap::new();
-        for kind in self
-            .vgpus
+impl LayoutDemand {
+    /// Returns the type of each wanted vGPU, and skips those that the catalogue lacks.
+    pub fn vgpu_types<'a>(
+        &self,
+        catalogue: &'a TypeCatalogue,
+    ) -> impl Iterator<Item = &'a VgpuType> {
+        self.vgpus
             .iter()
             .filter_map(|wanted| catalogue.vgpu_type(&wanted.type_id))
-        {
-            if let (Some(profile), Some(backing)) =
-                (catalogue.profile_under(&kind.id), kind.backing)
+    }
+
+    /// Counts the MIG instances of each profile that the vGPUs need. Only vGPUs of one size share
+    /// an instance.
+    pub fn instances_needed(&self, catalogue: &TypeCatalogue) -> BTreeMap<ProfileName, usize> {
+        let mut by_size: BTreeMap<_, usize> = BTreeMap::new();
+        for vgpu_type in self.vgpu_types(catalogue) {
+            if let Some(profile) = catalogue.profile_under(&vgpu_type.id)
+                && let Some(backing) = vgpu_type.backing
             {
-                *by_size
-                    .entry((
-                        &profile.name,
-                        kind.framebuffer_mib,
-                        backing.per_instance.max(1),
-                    ))
-                    .or_default() += 1;
+                let key = (
+                    &profile.name,
+                    vgpu_type.framebuffer_mib,
+                    backing.per_instance.max(1),
+                );
+                *by_size.entry(key).or_default() += 1;
             }
         }
         let mut needed = BTreeMap::new();
@@ -105,13 +124,20 @@ impl Demand {
             .count()
     }
 
-    /// Adds the MIG instances that the vGPUs lack, taking them from `spares` where it has the profile.
-    pub fn add_needed_instances(&mut self, catalogue: &TypeCatalogue, spares: &mut Vec<Shape>) {
+    /// Adds the MIG instances that the vGPUs lack, taking them from `spares` where it has the
+    /// profile.
+    pub fn add_needed_instances(
+        &mut self,
+        catalogue: &TypeCatalogue,
+        spares: &mut Vec<MigInstanceShape>,
+    ) {
         for (profile, needed) in self.instances_needed(catalogue) {
             for _ in self.count_of(&profile)..needed {
                 let spare = spares.iter().position(|shape| shape.profile == profile);
-                self.shapes
-                    .push(spare.map_or_else(|| Shape::whole(&profile), |at| spares.remove(at)));
+                self.shapes.push(spare.map_or_else(
+                    || MigInstanceShape::whole(&profile),
+                    |index| spares.remove(index),
+                ));
             }
         }
     }

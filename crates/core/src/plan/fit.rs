@@ -1,14 +1,19 @@
-//! Whether a demand fits on a GPU in any arrangement, by the rules in `capacity`.
+//! Decides whether a demand fits on a GPU in any arrangement, by the rules in `capacity`.
 
-use super::demand::{Demand, Shape};
+use super::demand::{LayoutDemand, MigInstanceShape};
 use super::{PlannerInput, slots};
 use crate::capacity::{share_equal_size_mode, takes_media_engines};
 use crate::model::{
-    Gpu, Problem, ProblemCode, SchedulerPolicy, SliceRange, TypeCatalogue, VgpuType, packings,
+    Gpu, Problem, ProblemCode, SchedulerPolicy, SliceRange, TypeCatalogue, VgpuScheduler, VgpuType,
+    packings,
 };
 
-/// Every arrangement of the shapes, which must be sorted. Each lists one span for each shape.
-pub(super) fn arrangements(shapes: &[Shape], catalogue: &TypeCatalogue) -> Vec<Vec<SliceRange>> {
+/// Returns every arrangement of the shapes, which must be sorted. An arrangement lists one span for
+/// each shape.
+pub(super) fn arrangements(
+    shapes: &[MigInstanceShape],
+    catalogue: &TypeCatalogue,
+) -> Vec<Vec<SliceRange>> {
     let mut items = Vec::new();
     for shape in shapes {
         let count = shapes
@@ -34,7 +39,7 @@ pub(super) fn arrangements(shapes: &[Shape], catalogue: &TypeCatalogue) -> Vec<V
     }
 }
 
-fn types<'a>(demand: &Demand, catalogue: &'a TypeCatalogue) -> Option<Vec<&'a VgpuType>> {
+fn types<'a>(demand: &LayoutDemand, catalogue: &'a TypeCatalogue) -> Option<Vec<&'a VgpuType>> {
     demand
         .vgpus
         .iter()
@@ -42,8 +47,9 @@ fn types<'a>(demand: &Demand, catalogue: &'a TypeCatalogue) -> Option<Vec<&'a Vg
         .collect()
 }
 
-/// Whether the vGPUs fit with mixed-size mode off. A limit that the driver does not give is its to enforce.
-pub(super) fn fits_equal(demand: &Demand, gpu: &Gpu, catalogue: &TypeCatalogue) -> bool {
+/// Says whether the vGPUs fit with mixed-size mode off. A limit that the driver does not give is
+/// its to enforce.
+pub(super) fn fits_equal(demand: &LayoutDemand, gpu: &Gpu, catalogue: &TypeCatalogue) -> bool {
     let Some(types) = types(demand, catalogue) else {
         return false;
     };
@@ -54,33 +60,41 @@ pub(super) fn fits_equal(demand: &Demand, gpu: &Gpu, catalogue: &TypeCatalogue) 
             (&b.id, b.framebuffer_mib),
         )
     };
-    let within =
-        |kind: &VgpuType, count: usize| kind.max_instances.is_none_or(|max| count <= max as usize);
+    let within = |vgpu_type: &VgpuType, count: usize| {
+        vgpu_type
+            .max_instances
+            .is_none_or(|max| count <= max as usize)
+    };
     if demand.mig_mode || !gpu.capabilities.has_size_rules {
-        return types.iter().all(|kind| {
-            within(
-                kind,
-                types.iter().filter(|other| other.id == kind.id).count(),
-            )
-        });
+        let count = |vgpu_type: &VgpuType| {
+            types
+                .iter()
+                .filter(|other| other.id == vgpu_type.id)
+                .count()
+        };
+        return types
+            .iter()
+            .all(|vgpu_type| within(vgpu_type, count(vgpu_type)));
     }
     types
         .iter()
-        .all(|kind| alike(kind, types[0]) && within(kind, types.len()))
+        .all(|vgpu_type| alike(vgpu_type, types[0]) && within(vgpu_type, types.len()))
 }
 
-pub(super) fn fits_mixed(demand: &Demand, catalogue: &TypeCatalogue) -> bool {
-    let fixed_share = demand
-        .scheduler
-        .is_some_and(|scheduler| scheduler.policy == SchedulerPolicy::FixedShare);
-    let possible = catalogue.mixes_sizes && !demand.mig_mode && !fixed_share;
+pub(super) fn is_fixed_share(scheduler: Option<VgpuScheduler>) -> bool {
+    scheduler.is_some_and(|scheduler| scheduler.policy == SchedulerPolicy::FixedShare)
+}
+
+/// Says whether the vGPUs fit with mixed-size mode on.
+pub(super) fn fits_mixed(demand: &LayoutDemand, catalogue: &TypeCatalogue) -> bool {
+    let possible = catalogue.mixes_sizes && !demand.mig_mode && !is_fixed_share(demand.scheduler);
     possible
         && types(demand, catalogue)
             .is_some_and(|types| slots::pack(&types, &[], catalogue).is_some())
 }
 
-/// Whether the demand fits on the GPU once that has been emptied.
-pub(super) fn fits(demand: &Demand, gpu: &Gpu, catalogue: &TypeCatalogue) -> bool {
+/// Says whether the demand fits on the GPU once that has been emptied.
+pub(super) fn fits(demand: &LayoutDemand, gpu: &Gpu, catalogue: &TypeCatalogue) -> bool {
     let Some(types) = types(demand, catalogue) else {
         return false;
     };
@@ -88,18 +102,17 @@ pub(super) fn fits(demand: &Demand, gpu: &Gpu, catalogue: &TypeCatalogue) -> boo
     shapes.sort();
     let mut vfs: Vec<_> = demand.vgpus.iter().filter_map(|wanted| wanted.vf).collect();
     vfs.sort();
-    let parents_suffice = match catalogue.sriov {
-        true => {
-            types.len() <= gpu.total_vfs.into() && vfs.last().is_none_or(|vf| vf.0 < gpu.total_vfs)
-        }
-        false => vfs.is_empty() && !demand.vfs,
+    let parents_suffice = if catalogue.sriov {
+        types.len() <= gpu.total_vfs.into() && vfs.last().is_none_or(|vf| vf.0 < gpu.total_vfs)
+    } else {
+        vfs.is_empty() && !demand.vfs
     };
     parents_suffice
         && vfs.windows(2).all(|pair| pair[0] != pair[1])
         && (catalogue.mig_capable || !demand.mig_mode)
         && types
             .iter()
-            .all(|kind| kind.backing.is_some() == demand.mig_mode)
+            .all(|vgpu_type| vgpu_type.backing.is_some() == demand.mig_mode)
         && demand
             .instances_needed(catalogue)
             .iter()
@@ -108,8 +121,8 @@ pub(super) fn fits(demand: &Demand, gpu: &Gpu, catalogue: &TypeCatalogue) -> boo
         && (fits_equal(demand, gpu, catalogue) || fits_mixed(demand, catalogue))
 }
 
-pub(super) fn unfit(situation: &PlannerInput<'_>) -> Problem {
-    let message = format!("the layout does not fit on {}", situation.gpu.address);
+pub(super) fn does_not_fit(input: &PlannerInput<'_>) -> Problem {
+    let message = format!("the layout does not fit on {}", input.gpu.address);
     Problem::failed(
         ProblemCode::DoesNotFit,
         message,

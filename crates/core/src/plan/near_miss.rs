@@ -1,27 +1,23 @@
 //! Finds a `match` that selects nothing although it was probably meant for a card of this host.
 
-use super::select::{counts_on, selects};
+use super::select::{definitions_on, selects};
 use crate::config::Config;
 use crate::model::{ConfigLocation, Gpu, GpuMatcher, GpuSelector, Problem, ProblemCode};
 
-/// Returns a warning for each definition and pool whose `model` selects no GPU while one has all its words.
+/// Returns a warning for each definition and pool whose `model` selects no GPU while one has all
+/// its words.
 ///
-/// Any other `match` that finds nothing is silent, so that one file can serve hosts with different cards.
+/// Any other `match` that finds nothing is silent, so that one file can serve hosts with different
+/// cards.
 pub fn near_misses(config: &Config, hostname: &str, gpus: &[&Gpu]) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for definition in config
-        .definitions
-        .iter()
-        .filter(|definition| counts_on(definition, hostname))
-    {
+    for definition in definitions_on(config, hostname) {
         problems.extend(near_miss(&definition.selector, &definition.place, gpus));
     }
     for pool in &config.pools {
-        problems.extend(
-            pool.selectors
-                .iter()
-                .filter_map(|selector| near_miss(selector, &pool.place, gpus)),
-        );
+        for selector in &pool.selectors {
+            problems.extend(near_miss(selector, &pool.place, gpus));
+        }
     }
     problems
 }

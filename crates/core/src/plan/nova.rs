@@ -1,13 +1,14 @@
-//! Which layouts Nova can be told of.
+//! Decides which layouts Nova can be told of.
 
 use std::collections::BTreeSet;
 
 use super::PlannerInput;
-use super::demand::Demand;
+use super::demand::LayoutDemand;
 use crate::config::NovaRelease;
 use crate::model::{LayoutSpec, PciAddress, Problem, ProblemCode, TypeId, VgpuInterface, listed};
 
-/// Why Nova cannot offer these types of one GPU, if so. `on_vfs` is `None` for mdevs on the GPU itself.
+/// Explains why Nova cannot offer these types of one GPU, if it cannot. `on_vfs` is `None` for
+/// mdevs on the GPU itself.
 pub fn nova_objection(
     gpu: PciAddress,
     on_vfs: Option<VgpuInterface>,
@@ -47,23 +48,27 @@ pub fn nova_objection(
     }
 }
 
-/// With `[nova]` set: an error if Nova cannot honour the demand, or a warning if it would go beyond it.
-pub(super) fn vet(
-    wish: &LayoutSpec,
-    demand: &Demand,
-    situation: &PlannerInput<'_>,
+/// Returns an error if Nova cannot honour the demand, or a warning if Nova would go beyond it.
+/// Nothing is checked unless the config has `[nova]`.
+pub(super) fn check_demand(
+    spec: &LayoutSpec,
+    demand: &LayoutDemand,
+    input: &PlannerInput<'_>,
 ) -> Option<Problem> {
-    let (gpu, release) = (situation.gpu, situation.nova?.release);
+    let gpu = input.gpu;
+    let release = input.nova?.release;
     let types = demand.vgpus.iter().map(|wanted| &wanted.type_id).collect();
     let overfill = || {
-        let kind = situation
-            .catalogue()
-            .vgpu_type(&demand.vgpus.first().filter(|_| !demand.vfs)?.type_id)?;
-        let (count, most) = (demand.vgpus.len(), kind.max_instances?);
+        if demand.vfs {
+            return None;
+        }
+        let vgpu_type = input.vgpu_type(&demand.vgpus.first()?.type_id)?;
+        let count = demand.vgpus.len();
+        let most = vgpu_type.max_instances?;
         let message = format!(
             "{} is to have {count} × {}, and Nova will offer {most}: on a card without SR-IOV it makes the rest itself",
             gpu.address,
-            kind.short_name()
+            vgpu_type.short_name()
         );
         let remedy = format!("ask for {most}, or for a type that fills the card");
         (count < most as usize)
@@ -77,5 +82,5 @@ pub(super) fn vet(
     );
     objection
         .or_else(overfill)
-        .map(|problem| problem.at(&wish.vgpus.place))
+        .map(|problem| problem.at(&spec.vgpus.place))
 }

@@ -2,29 +2,26 @@
 
 use std::collections::BTreeSet;
 
-use super::demand::{Demand, Shape, Wanted};
+use super::demand::{LayoutDemand, MigInstanceShape, WantedVgpu};
 use super::{PlannerInput, fit};
 use crate::model::{Claim, Layout, OnDemandVgpu, PciAddress, Vgpu, VgpuInterface};
 
 /// One vGPU, and the claim that asks for it.
-pub type Entry<'a> = (&'a Claim, &'a OnDemandVgpu);
+pub type ClaimedVgpu<'a> = (&'a Claim, &'a OnDemandVgpu);
 
-/// Gives the vGPUs that could be created on this GPU under `before`, and cannot be under `after`. Each is tried alone,
-/// beside the others of its guest, and beside those of all guests.
+/// Returns the vGPUs that could be created on this GPU under `before`, and cannot be under `after`.
+/// Each is tried alone, beside the others of its guest, and beside those of all guests.
 pub fn displaced<'a>(
-    situation: &PlannerInput<'a>,
+    input: &PlannerInput<'a>,
     before: &Layout,
     after: &Layout,
-) -> Vec<Entry<'a>> {
+) -> Vec<ClaimedVgpu<'a>> {
     if before == after {
         return Vec::new();
     }
-    let claims = situation
-        .usage
-        .claims
-        .creating_on(&situation.gpu.functions());
+    let claims = input.usage.claims.creating_on(&input.gpu.functions());
     let entries_of = |claim: &'a Claim| claim.on_demand.iter().map(move |vgpu| (claim, vgpu));
-    let mut groups: Vec<Vec<Entry<'a>>> = Vec::new();
+    let mut groups: Vec<Vec<ClaimedVgpu<'a>>> = Vec::new();
     for claim in &claims {
         groups.extend(entries_of(claim).map(|entry| vec![entry]));
         if claim.on_demand.len() > 1 {
@@ -41,8 +38,8 @@ pub fn displaced<'a>(
 
     let mut displaced = Vec::new();
     for group in groups {
-        let had_room = with_room(situation, before, group.clone());
-        let have_room = with_room(situation, after, group);
+        let had_room = with_room(input, before, group.clone());
+        let have_room = with_room(input, after, group);
         if have_room.len() >= had_room.len() {
             continue;
         }
@@ -55,56 +52,49 @@ pub fn displaced<'a>(
     displaced
 }
 
-/// Gives those of the entries that can all exist at once. The ones with no choice of parent go first, then the small.
+/// Returns those of the vGPUs that can all exist at once. The ones with no choice of parent go
+/// first, then the small.
 fn with_room<'a>(
-    situation: &PlannerInput<'_>,
+    input: &PlannerInput<'_>,
     layout: &Layout,
-    mut entries: Vec<Entry<'a>>,
-) -> Vec<Entry<'a>> {
+    mut entries: Vec<ClaimedVgpu<'a>>,
+) -> Vec<ClaimedVgpu<'a>> {
     if layout.passthrough {
         return Vec::new();
     }
-    let size = |vgpu: &OnDemandVgpu| {
-        situation
-            .catalogue()
-            .vgpu_type(&vgpu.type_id)
-            .map(|own| own.framebuffer_mib)
-    };
+    let size = |vgpu: &OnDemandVgpu| Some(input.vgpu_type(&vgpu.type_id)?.framebuffer_mib);
     entries.sort_by_key(|(_, vgpu)| (vgpu.parents.len() > 1, size(vgpu)));
     // A pending change of an entry has the UUID of the entry that it replaces.
     let mut uuids = BTreeSet::new();
-    let mut room = Room::new(situation, layout);
-    entries.retain(|(_, vgpu)| uuids.insert(vgpu.uuid) && room.take(vgpu));
+    let mut capacity = OnDemandCapacity::new(input, layout);
+    entries.retain(|(_, vgpu)| uuids.insert(vgpu.uuid) && capacity.try_add(vgpu));
     entries
 }
 
 /// A layout, with the vGPUs that a platform has added to it.
-struct Room<'a> {
-    situation: &'a PlannerInput<'a>,
+struct OnDemandCapacity<'a> {
+    input: &'a PlannerInput<'a>,
     layout: &'a Layout,
-    demand: Demand,
+    demand: LayoutDemand,
     /// The platform has put a vGPU on each of these VFs, or has taken over the one that is there.
     taken_vfs: BTreeSet<PciAddress>,
 }
 
-impl<'a> Room<'a> {
-    fn new(situation: &'a PlannerInput<'a>, layout: &'a Layout) -> Self {
-        let demand = Demand {
+impl<'a> OnDemandCapacity<'a> {
+    fn new(input: &'a PlannerInput<'a>, layout: &'a Layout) -> Self {
+        let demand = LayoutDemand {
             mig_mode: layout.mig_mode,
             vfs: layout.vfs,
-            shapes: layout.mig_instances.iter().map(Shape::of).collect(),
-            vgpus: layout
-                .vgpus
+            shapes: layout
+                .mig_instances
                 .iter()
-                .map(|own| Wanted {
-                    vf: own.vf,
-                    ..Wanted::any(&own.type_id)
-                })
+                .map(MigInstanceShape::of)
                 .collect(),
-            ..Demand::default()
+            vgpus: layout.vgpus.iter().map(WantedVgpu::same_as).collect(),
+            ..LayoutDemand::default()
         };
         Self {
-            situation,
+            input,
             layout,
             demand,
             taken_vfs: BTreeSet::new(),
@@ -112,14 +102,15 @@ impl<'a> Room<'a> {
     }
 
     /// Adds the vGPU, and says whether there was room for it.
-    fn take(&mut self, vgpu: &OnDemandVgpu) -> bool {
-        let gpu = self.situation.gpu;
+    fn try_add(&mut self, vgpu: &OnDemandVgpu) -> bool {
+        let gpu = self.input.gpu;
         let is_usable = |parent: &PciAddress| {
             let exists = *parent == gpu.address || self.layout.vfs && gpu.has_function(*parent);
             exists && !self.taken_vfs.contains(parent)
         };
         let parents: Vec<PciAddress> = vgpu.parents.iter().copied().filter(is_usable).collect();
-        // The platform takes an mdev that has its own UUID, and under vendor VFIO any VF of the right type.
+        // The platform takes an mdev that has its own UUID, and under vendor VFIO any VF of the
+        // right type.
         let is_reused = |existing: &&Vgpu| {
             let is_its_own = existing.uuid == vgpu.uuid
                 || existing.vf.is_some() && gpu.interface == VgpuInterface::Vfio;
@@ -140,17 +131,23 @@ impl<'a> Room<'a> {
         true
     }
 
-    /// Gives the parent on which the vGPU has been added. Free VFs are all alike, so only the first is tried.
+    /// Adds the vGPU on a free parent, and returns that parent. Free VFs are all alike, so only the
+    /// first is tried.
     fn create(&mut self, vgpu: &OnDemandVgpu, parents: &[PciAddress]) -> Option<PciAddress> {
-        let gpu = self.situation.gpu;
-        let catalogue = self.situation.catalogue();
+        let gpu = self.input.gpu;
+        let catalogue = self.input.catalogue();
         let is_free = |parent: &PciAddress| {
-            *parent == gpu.address || self.layout.vgpus.iter().all(|own| own.parent != *parent)
+            *parent == gpu.address
+                || self
+                    .layout
+                    .vgpus
+                    .iter()
+                    .all(|existing| existing.parent != *parent)
         };
         let parent = parents.iter().copied().find(is_free)?;
-        self.demand.vgpus.push(Wanted {
+        self.demand.vgpus.push(WantedVgpu {
             vf: gpu.vf_at(parent),
-            ..Wanted::any(&vgpu.type_id)
+            ..WantedVgpu::any(&vgpu.type_id)
         });
         let is_mix_allowed =
             self.layout.mixed_size || fit::fits_equal(&self.demand, gpu, catalogue);

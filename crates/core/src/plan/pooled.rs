@@ -1,96 +1,95 @@
-//! The demand of a pool: the devices that it has handed out, in the places that it chose, and beside them
-//! whatever else is busy. So no guest blocks a pool's change, and none is disturbed by it.
+//! The demand of a pool: the devices that it has handed out, in the places that it chose, and
+//! beside them whatever else is busy. So no guest blocks a pool's change, and none is disturbed by
+//! it.
 
 use super::PlannerInput;
-use super::demand::{Demand, Pins, Shape, Wanted};
-use super::present::{Occupant, Present};
-use crate::model::{Layout, MigInstance, PoolLayout, Problem, ProblemCode, Vgpu, plural};
-
-fn wanted(vgpu: &Vgpu) -> Wanted {
-    Wanted {
-        type_id: vgpu.type_id.clone(),
-        vf: vgpu.vf,
-        uuid: Some(vgpu.uuid),
-        params: None,
-    }
-}
+use super::demand::{LayoutDemand, MigInstanceShape, PoolPlacement, WantedVgpu};
+use super::devices::{KnownDevices, KnownVgpu, find_instance};
+use crate::model::{Layout, PoolLayout, Problem, ProblemCode, Vgpu, plural};
 
 pub fn demand(
-    PoolLayout { layout: cut, mps }: &PoolLayout,
-    situation: &PlannerInput<'_>,
-    present: &Present<'_>,
-) -> Demand {
-    let (gpu, catalogue) = (situation.gpu, situation.catalogue());
+    PoolLayout { layout, mps }: &PoolLayout,
+    input: &PlannerInput<'_>,
+    devices: &KnownDevices<'_>,
+) -> LayoutDemand {
+    let gpu = input.gpu;
+    let catalogue = input.catalogue();
     let is_offered = |vgpu: &Vgpu| catalogue.vgpu_type(&vgpu.type_id).is_some();
-    let is_own = |other: &Vgpu| {
-        // Under vendor VFIO its UUID is only what the record has for the VF.
-        let is_nameless = situation.name(other).uuid.is_none();
-        cut.vgpus.iter().any(|own| {
-            (own.uuid == other.uuid || is_nameless)
-                && own.vf == other.vf
-                && own.type_id == other.type_id
+    let is_pooled = |other: &Vgpu| {
+        // Under vendor VFIO a vGPU's UUID is only what the record has for the VF.
+        let is_nameless = input.identity_of(other).uuid.is_none();
+        layout.vgpus.iter().any(|pooled| {
+            (pooled.uuid == other.uuid || is_nameless)
+                && pooled.vf == other.vf
+                && pooled.type_id == other.type_id
         })
     };
-    let mut vgpus: Vec<&Vgpu> = cut.vgpus.iter().filter(|vgpu| is_offered(vgpu)).collect();
-    let mixed_size = (!vgpus.is_empty()).then_some(cut.mixed_size);
-    vgpus.extend(
-        present
-            .occupants
-            .iter()
-            .filter(|o| o.busy && !is_own(&o.vgpu))
-            .map(|o| &o.vgpu),
-    );
+    let mut vgpus: Vec<&Vgpu> = layout
+        .vgpus
+        .iter()
+        .filter(|vgpu| is_offered(vgpu))
+        .collect();
+    let mixed_size = (!vgpus.is_empty()).then_some(layout.mixed_size);
+    for known in &devices.vgpus {
+        if known.busy && !is_pooled(&known.vgpu) {
+            vgpus.push(&known.vgpu);
+        }
+    }
 
-    let mut instances = cut.mig_instances.clone();
+    let mut instances = layout.mig_instances.clone();
     instances.retain(|instance| catalogue.profile(&instance.profile).is_some());
-    let keeps = |o: &Occupant<'_>, at: usize| {
-        o.seats.contains(&at)
-            && (o.busy || o.seats.len() == 1 && o.live.is_some() && is_own(&o.vgpu))
+    let keeps = |known: &KnownVgpu<'_>, index: usize| {
+        known.instance_indexes.contains(&index)
+            && (known.busy
+                || known.instance_indexes.len() == 1 && known.is_live() && is_pooled(&known.vgpu))
     };
-    for (at, standing) in present.standing.iter().enumerate() {
-        let is_kept = standing.busy || present.occupants.iter().any(|occupant| keeps(occupant, at));
-        if is_kept
-            && !instances
-                .iter()
-                .any(|pin: &MigInstance| pin.same_place(&standing.instance))
-        {
-            instances.push(standing.instance.clone());
+    for (index, known) in devices.instances.iter().enumerate() {
+        let is_kept = known.busy || devices.vgpus.iter().any(|other| keeps(other, index));
+        if is_kept && find_instance(&instances, &known.instance).is_none() {
+            instances.push(known.instance.clone());
         }
     }
 
     let first = vgpus
         .first()
         .and_then(|vgpu| catalogue.vgpu_type(&vgpu.type_id));
-    // An empty GPU stays in its mode, which the next device is likely to want, and which is slow to change.
+    // An empty GPU stays in its mode, which the next device is likely to want, and which is slow to
+    // change.
     let mig_mode = first.map_or(
-        cut.mig_mode || gpu.mig_mode && !mps || !instances.is_empty(),
-        |kind| kind.backing.is_some(),
+        layout.mig_mode || gpu.mig_mode && !mps || !instances.is_empty(),
+        |vgpu_type| vgpu_type.backing.is_some(),
     );
-    instances.retain(|_| mig_mode);
-    let mut demand = Demand {
+    if !mig_mode {
+        instances.clear();
+    }
+    let mut demand = LayoutDemand {
         mig_mode,
         vfs: catalogue.sriov && catalogue.vgpu_host,
-        shapes: instances.iter().map(Shape::of).collect(),
-        vgpus: vgpus.into_iter().map(wanted).collect(),
-        pins: Some(Pins {
+        shapes: instances.iter().map(MigInstanceShape::of).collect(),
+        vgpus: vgpus.into_iter().map(WantedVgpu::same_as).collect(),
+        pool_placement: Some(PoolPlacement {
             instances,
             mixed_size,
         }),
-        ..Demand::default()
+        ..LayoutDemand::default()
     };
     demand.add_needed_instances(catalogue, &mut Vec::new());
     demand
 }
 
-pub fn strangers(cut: &Layout, demand: &Demand, situation: &PlannerInput<'_>) -> Option<Problem> {
-    let count = demand
-        .vgpus
-        .len()
-        .checked_sub(cut.vgpus.len())
-        .filter(|count| *count > 0)?;
+/// Warns of the busy vGPUs that stay on the GPU although no partition has them.
+pub fn foreign_vgpu_warning(
+    layout: &Layout,
+    demand: &LayoutDemand,
+    input: &PlannerInput<'_>,
+) -> Option<Problem> {
+    let count = demand.vgpus.len().saturating_sub(layout.vgpus.len());
+    if count == 0 {
+        return None;
+    }
     let message = format!(
         "{} keeps {} that no partition has",
-        situation.gpu.address,
+        input.gpu.address,
         plural(count, "vGPU")
     );
     let remedy =

@@ -1,4 +1,4 @@
-//! Which definition a GPU follows.
+//! Chooses the definition that a GPU follows.
 
 use crate::config::{Config, PoolConfig};
 use crate::model::{
@@ -6,9 +6,11 @@ use crate::model::{
     ProblemCode,
 };
 
+/// The definition or pool that a GPU follows, and the definitions that lost to it.
 #[derive(Clone, Debug, Default)]
 pub struct DefinitionChoice<'a> {
-    /// What to build. `None` with no problems means that nothing selects the GPU.
+    /// The GPU is to have this layout. If it is `None` and there are no problems, nothing selects
+    /// the GPU.
     pub wish: Option<&'a LayoutSpec>,
     pub winner: Option<&'a ConfigLocation>,
     pub shadowed: Vec<&'a ConfigLocation>,
@@ -16,21 +18,36 @@ pub struct DefinitionChoice<'a> {
     pub problems: Vec<Problem>,
 }
 
+impl<'a> DefinitionChoice<'a> {
+    /// Makes the definition the winner, and takes its spec or else its problems.
+    fn follow(&mut self, place: &'a ConfigLocation, definition: &'a Definition) {
+        self.winner = Some(place);
+        self.wish = definition.wish.as_ref().ok().and_then(Option::as_ref);
+        if let Err(problems) = &definition.wish {
+            self.problems.extend_from_slice(problems);
+        }
+    }
+}
+
 /// The definitions that vgpuctl has stored for a GPU.
 #[derive(Clone, Copy, Default)]
 pub struct StoredDefinitions<'a> {
-    /// Whatever the config says of the GPU shadows it.
+    /// A job wrote this definition. Whatever the config says of the GPU shadows it.
     pub of_job: Option<&'a Definition>,
-    /// It counts while the GPU is in a pool.
+    /// A pool wrote this definition, which counts while the GPU is in a pool.
     pub of_pool: Option<&'a Definition>,
 }
 
-pub(super) fn counts_on(definition: &Definition, hostname: &str) -> bool {
+/// Returns the definitions that apply on this host.
+pub(super) fn definitions_on<'a>(
+    config: &'a Config,
+    hostname: &str,
+) -> impl Iterator<Item = &'a Definition> {
     let short = hostname.split('.').next().unwrap_or(hostname);
-    definition
-        .hostname
-        .as_ref()
-        .is_none_or(|glob| glob.matches(hostname) || glob.matches(short))
+    config.definitions.iter().filter(move |definition| {
+        let glob = definition.hostname.as_ref();
+        glob.is_none_or(|glob| glob.matches(hostname) || glob.matches(short))
+    })
 }
 
 pub(super) fn selects(selector: &GpuSelector, gpu: &Gpu) -> bool {
@@ -43,26 +60,27 @@ pub(super) fn selects(selector: &GpuSelector, gpu: &Gpu) -> bool {
 
 /// How narrowly a `match` names its cards, from the widest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Specificity {
+enum MatchSpecificity {
     MigCapableAlone,
     Card,
     Subsystem,
 }
 
-/// The greater rank wins: an address beats a `match`, then a hostname beats none, then the narrower `match` wins.
-fn rank(definition: &Definition) -> (bool, bool, Specificity) {
+/// The greater rank wins: an address beats a `match`, then a hostname beats none, then the narrower
+/// `match` wins.
+fn rank(definition: &Definition) -> (bool, bool, MatchSpecificity) {
     let specificity = match &definition.selector {
         GpuSelector::Match(GpuMatcher {
             subsystem_id: Some(_),
             ..
-        }) => Specificity::Subsystem,
+        }) => MatchSpecificity::Subsystem,
         GpuSelector::Match(GpuMatcher {
             model: None,
             device_id: None,
             offers: None,
             ..
-        }) => Specificity::MigCapableAlone,
-        _ => Specificity::Card,
+        }) => MatchSpecificity::MigCapableAlone,
+        _ => MatchSpecificity::Card,
     };
     (
         matches!(definition.selector, GpuSelector::Address(_)),
@@ -90,7 +108,8 @@ fn pool_conflict(gpu: PciAddress, first: &ConfigLocation, pool: &ConfigLocation)
         .at(pool)
 }
 
-/// `others` are the host's other GPUs, of which only the address and ids need be known.
+/// Chooses what a GPU follows. `others` are the host's other GPUs, of which only the address and
+/// ids need be known.
 pub fn select<'a>(
     config: &'a Config,
     StoredDefinitions { of_job, of_pool }: StoredDefinitions<'a>,
@@ -98,23 +117,21 @@ pub fn select<'a>(
     gpu: &Gpu,
     others: &[Gpu],
 ) -> DefinitionChoice<'a> {
-    let here = || {
-        config
-            .definitions
-            .iter()
-            .filter(|definition| counts_on(definition, hostname))
-    };
-    let rivals_for = |gpu: &Gpu| {
-        let mut rivals: Vec<&Definition> = here()
+    let here = || definitions_on(config, hostname);
+    let candidates_for = |gpu: &Gpu| {
+        let mut candidates: Vec<&Definition> = here()
             .filter(|definition| selects(&definition.selector, gpu))
             .collect();
-        rivals.sort_by_key(|definition| std::cmp::Reverse(rank(definition)));
-        rivals
+        candidates.sort_by_key(|definition| std::cmp::Reverse(rank(definition)));
+        candidates
     };
-    let rivals = rivals_for(gpu);
-    let is_unmanaged = rivals.first().is_some_and(|winner| winner.wish == Ok(None));
-    let takes =
-        |s: &GpuSelector| selects(s, gpu) && !(is_unmanaged && matches!(s, GpuSelector::Match(_)));
+    let candidates = candidates_for(gpu);
+    let is_unmanaged = candidates
+        .first()
+        .is_some_and(|winner| winner.wish == Ok(None));
+    let takes = |selector: &GpuSelector| {
+        selects(selector, gpu) && !(is_unmanaged && matches!(selector, GpuSelector::Match(_)))
+    };
     let pools: Vec<_> = config
         .pools
         .iter()
@@ -137,24 +154,26 @@ pub fn select<'a>(
             .problems
             .push(pool_conflict(gpu.address, &first.place, &second.place));
     }
-    if let Some((winner, rest)) = rivals.split_first() {
-        choice.winner = Some(&winner.place);
+    if let Some((winner, rest)) = candidates.split_first() {
         choice.shadowed = rest.iter().map(|definition| &definition.place).collect();
-        if let Some(rival) = rest.first().filter(|rival| rank(rival) == rank(winner)) {
+        if let Some(runner_up) = rest.first()
+            && rank(runner_up) == rank(winner)
+        {
             choice
                 .problems
-                .push(tie(gpu.address, &winner.place, &rival.place));
+                .push(tie(gpu.address, &winner.place, &runner_up.place));
         }
-        match &winner.wish {
-            Ok(wish) => choice.wish = wish.as_ref(),
-            Err(problems) => choice.problems.extend(problems.iter().cloned()),
-        }
-        if let (Some(pool), Some(_)) = (pools.first(), choice.wish) {
+        choice.follow(&winner.place, winner);
+        if let Some(pool) = choice.pool
+            && choice.wish.is_some()
+        {
             choice
                 .problems
                 .push(pool_conflict(gpu.address, &winner.place, &pool.place));
         }
-        if let (GpuSelector::Match(_), Some(wish)) = (&winner.selector, choice.wish) {
+        if let GpuSelector::Match(_) = winner.selector
+            && let Some(spec) = choice.wish
+        {
             choice.problems.extend(unreadable());
             let follows_too = |other: &&Gpu| {
                 let is_same_card = other.id == gpu.id && other.subsystem_id == gpu.subsystem_id;
@@ -165,11 +184,11 @@ pub fn select<'a>(
                     ..(*other).clone()
                 };
                 other.address != gpu.address
-                    && rivals_for(&twin)
+                    && candidates_for(&twin)
                         .first()
-                        .is_some_and(|d| std::ptr::eq(*d, *winner))
+                        .is_some_and(|first| std::ptr::eq(*first, *winner))
             };
-            if let Some(uuid) = wish.uuids().first()
+            if let Some(uuid) = spec.uuids().first()
                 && let Some(other) = others.iter().find(follows_too)
             {
                 let message = format!(
@@ -183,35 +202,19 @@ pub fn select<'a>(
             }
         }
     }
-    match of_job {
-        Some(own) if choice.winner.is_some() || choice.pool.is_some() => {
-            choice.shadowed.push(&own.place)
+    if let Some(definition) = of_job {
+        if choice.winner.is_some() || choice.pool.is_some() {
+            choice.shadowed.push(&definition.place);
+        } else {
+            choice.follow(&definition.place, definition);
+            choice.problems.extend(unreadable());
         }
-        Some(own) => {
-            (choice.winner, choice.wish) = (
-                Some(&own.place),
-                own.wish.as_ref().ok().and_then(Option::as_ref),
-            );
-            choice.problems.extend(
-                own.wish
-                    .as_ref()
-                    .err()
-                    .into_iter()
-                    .flatten()
-                    .cloned()
-                    .chain(unreadable()),
-            );
-        }
-        None => {}
     }
-    if let (Some(pool), Some(own), true) = (choice.pool, of_pool, choice.problems.is_empty()) {
-        (choice.winner, choice.wish) = (
-            Some(&pool.place),
-            own.wish.as_ref().ok().and_then(Option::as_ref),
-        );
-        choice
-            .problems
-            .extend(own.wish.as_ref().err().into_iter().flatten().cloned());
+    if let Some(pool) = choice.pool
+        && let Some(definition) = of_pool
+        && choice.problems.is_empty()
+    {
+        choice.follow(&pool.place, definition);
         if matches!(pool.selectors[..], [GpuSelector::Match(_)]) {
             choice.problems.extend(unreadable());
         }
@@ -223,14 +226,13 @@ pub fn select<'a>(
     choice
 }
 
-/// A pool may have cards of several kinds, each with some of its types.
+/// Warns if the GPU has none of the pool's types. A pool may have cards of several kinds, each with
+/// only some of them.
 fn unknown_types(pool: &PoolConfig, gpu: &Gpu) -> Option<Problem> {
-    let offered = &gpu
-        .catalogue
-        .as_ref()
-        .filter(|catalogue| !catalogue.types.is_empty())?
-        .types;
-    let is_offered = offered.iter().any(|kind| pool.offers(kind));
+    let offered = &gpu.catalogue.as_ref()?.types;
+    if offered.is_empty() || offered.iter().any(|vgpu_type| pool.offers(vgpu_type)) {
+        return None;
+    }
     let message = format!(
         "{} has none of the `types` of the pool {}, so nothing is cut from it",
         gpu.address, pool.name
@@ -240,27 +242,24 @@ fn unknown_types(pool: &PoolConfig, gpu: &Gpu) -> Option<Problem> {
         message,
         "`vgpuctl types` lists what it offers",
     );
-    Some(problem.at(&pool.types.first().filter(|_| !is_offered)?.place))
+    Some(problem.at(&pool.types.first()?.place))
 }
 
-/// The definitions for an address at which `is_there` finds no GPU.
+/// Returns the definitions for an address at which `is_there` finds no GPU.
 pub fn absent_addresses<'a>(
     config: &'a Config,
     hostname: &str,
     is_there: impl Fn(PciAddress) -> bool,
 ) -> Vec<(PciAddress, &'a Definition)> {
-    let here = config
-        .definitions
-        .iter()
-        .filter(|definition| counts_on(definition, hostname));
-    here.filter_map(|definition| match definition.selector {
-        GpuSelector::Address(address) if !is_there(address) => Some((address, definition)),
-        _ => None,
-    })
-    .collect()
+    definitions_on(config, hostname)
+        .filter_map(|definition| match definition.selector {
+            GpuSelector::Address(address) if !is_there(address) => Some((address, definition)),
+            _ => None,
+        })
+        .collect()
 }
 
-/// The conflicts that there will be on any host that has the GPU.
+/// Returns the conflicts that there will be on any host that has the GPU.
 pub fn certain_ties(config: &Config) -> Vec<Problem> {
     let mut problems = Vec::new();
     for (position, second) in config.definitions.iter().enumerate() {
@@ -286,12 +285,14 @@ pub fn certain_ties(config: &Config) -> Vec<Problem> {
             }
             _ => {}
         }
-        if let (GpuSelector::Address(address), Ok(Some(_))) = (&second.selector, &second.wish) {
-            let pool = config
+        if let GpuSelector::Address(address) = second.selector
+            && let Ok(Some(_)) = second.wish
+            && let Some(pool) = config
                 .pools
                 .iter()
-                .find(|pool| pool.selectors.contains(&second.selector));
-            problems.extend(pool.map(|pool| pool_conflict(*address, &second.place, &pool.place)));
+                .find(|pool| pool.selectors.contains(&second.selector))
+        {
+            problems.push(pool_conflict(address, &second.place, &pool.place));
         }
     }
     problems

@@ -5,109 +5,130 @@ use std::collections::HashMap;
 
 use crate::model::{SliceRange, TypeCatalogue, TypeId, VgpuType};
 
-/// Beyond it a demand does not fit. Only a made-up card, with dozens of ways to lay out slots, gets there.
+/// A demand that takes more states than this counts as not fitting. Only a made-up card, with
+/// dozens of ways to lay out slots, gets there.
 const MAX_STATES: usize = 200_000;
 
-/// A vGPU that already has a slot, and how much it is worth to leave it there.
-pub struct Incumbent<'a> {
+/// A slot that a vGPU already has or is asked to have, and how much it is worth to keep it there.
+pub struct PreferredSlot<'a> {
     pub type_id: &'a TypeId,
     pub start: u32,
-    pub worth: u64,
+    pub weight: u64,
 }
 
-/// A slot for each of `types`, in no particular order, that keeps incumbents of the greatest worth.
-/// `None` for a slot means that the driver lists none, and that only the total could be checked.
+/// Returns a slot for each of `types`, in no particular order, so that the preferred slots of the
+/// greatest weight are kept. A slot is `None` if the driver lists none, and only the total could be
+/// checked.
 pub fn pack<'a>(
     types: &[&'a VgpuType],
-    incumbents: &[Incumbent<'_>],
+    preferred_slots: &[PreferredSlot<'_>],
     catalogue: &TypeCatalogue,
 ) -> Option<Vec<(&'a TypeId, Option<u32>)>> {
-    if types.iter().any(|kind| kind.slots.is_empty()) {
-        let total: u64 = types.iter().filter_map(|kind| kind.framebuffer_mib).sum();
+    if types.iter().any(|vgpu_type| vgpu_type.slots.is_empty()) {
+        let total: u64 = types
+            .iter()
+            .filter_map(|vgpu_type| vgpu_type.framebuffer_mib)
+            .sum();
         let fits = catalogue
             .memory_mib
             .is_some_and(|memory| total <= memory.next_multiple_of(1024));
-        return fits.then(|| types.iter().map(|kind| (&kind.id, None)).collect());
+        return fits.then(|| {
+            types
+                .iter()
+                .map(|vgpu_type| (&vgpu_type.id, None))
+                .collect()
+        });
     }
-    let room = Room::new(types)?;
-    let mut classes = classes(types, incumbents, &room)?;
+    let fit_table = SlotFitTable::new(types)?;
+    let mut classes = classes(types, preferred_slots, &fit_table)?;
     let counts = || classes.iter().map(|class| class.members.len());
-    let mut left = Left {
+    let mut unplaced = UnplacedVgpus {
         counts: counts().collect(),
         number: classes
             .iter()
             .zip(counts())
             .map(|(class, count)| class.stride * count)
             .sum(),
-        in_room: room.latest.len() - 1,
+        fit_index: fit_table.latest.len() - 1,
     };
-    let mut search = Search {
+    let mut search = SlotSearch {
         classes: &classes,
-        room: &room,
+        fit_table: &fit_table,
         best: HashMap::new(),
     };
-    let (mut at, mut places) = (0, Vec::new());
+    let mut position = 0;
+    let mut places = Vec::new();
     while places.len() < types.len() {
-        let (_, start, class) = search.best_from(at, &mut left)?;
+        let SlotChoice { start, class, .. } = search.best_from(position, &mut unplaced)?;
         places.push((class, start));
-        left.take(class, &classes[class]);
-        at = start + classes[class].size;
+        unplaced.take(class, &classes[class]);
+        position = start + classes[class].size;
     }
-    // The places of incumbents go to their own types first.
-    places.sort_by_key(|(class, start)| classes[*class].incumbent_at(*start).is_none());
-    let seat = |(class, start): (usize, u32)| {
+    // Preferred slots go first, each to the type that prefers it.
+    places.sort_by_key(|(class, start)| classes[*class].preferred_at(*start).is_none());
+    let assign_type = |(class, start): (usize, u32)| {
         let class = &mut classes[class];
-        let own = class.incumbent_at(start).map(|incumbent| incumbent.type_id);
+        let preferred = class.preferred_at(start).map(|preferred| preferred.type_id);
         let member = class
             .members
             .iter()
-            .position(|kind| Some(&kind.id) == own)
+            .position(|vgpu_type| Some(&vgpu_type.id) == preferred)
             .unwrap_or(0);
         (&class.members.swap_remove(member).id, Some(start))
     };
-    Some(places.into_iter().map(seat).collect())
+    Some(places.into_iter().map(assign_type).collect())
 }
 
-/// Where each part of the demand still fits, were there no incumbents.
-struct Room<'a> {
-    /// Each list of slots, and what one vGPU that has it adds to the number of a part.
+/// A table of where each part of the demand still fits, if no slot is preferred.
+///
+/// A part has a count of vGPUs for each list of slots. Its number has those counts as digits.
+struct SlotFitTable<'a> {
+    /// Each list of slots comes with what one vGPU that has it adds to the number of a part.
     strides: Vec<(&'a [SliceRange], usize)>,
-    /// By the number of a part: the last slot from which all of it can be placed.
+    /// The entry at a part's number is the last slot from which all of that part can be placed.
     latest: Vec<Option<u32>>,
 }
 
-impl<'a> Room<'a> {
+impl<'a> SlotFitTable<'a> {
     fn new(types: &[&'a VgpuType]) -> Option<Self> {
         let end = types
             .iter()
-            .flat_map(|kind| &kind.slots)
+            .flat_map(|vgpu_type| &vgpu_type.slots)
             .map(|slot| slot.end())
             .max()
             .unwrap_or(0);
-        let needed: u64 = types.iter().map(|kind| u64::from(kind.slots[0].size)).sum();
+        let needed: u64 = types
+            .iter()
+            .map(|vgpu_type| u64::from(vgpu_type.slots[0].size))
+            .sum();
         if needed > end.into() {
             return None;
         }
-        let (mut strides, mut parts) = (Vec::<(&[SliceRange], usize)>::new(), 1);
-        // For each list: its stride, its count, and the last start of a slot that ends by each place.
+        let mut strides: Vec<(&[SliceRange], usize)> = Vec::new();
+        let mut parts = 1;
+        // Each list's table has its stride, its count, and the last start of a slot that ends by
+        // each place.
         let mut tables = Vec::new();
-        for kind in types {
-            if strides.iter().any(|(slots, _)| *slots == kind.slots) {
+        for vgpu_type in types {
+            if strides.iter().any(|(slots, _)| *slots == vgpu_type.slots) {
                 continue;
             }
             let count = types
                 .iter()
-                .filter(|other| other.slots == kind.slots)
+                .filter(|other| other.slots == vgpu_type.slots)
                 .count();
             let last_start = |by| {
-                let starts = kind.slots.iter().map(|slot| slot.start);
+                let starts = vgpu_type.slots.iter().map(|slot| slot.start);
                 starts
-                    .filter(|start| start.saturating_add(kind.slots[0].size) <= by)
+                    .filter(|start| start.saturating_add(vgpu_type.slots[0].size) <= by)
                     .max()
             };
             tables.push((parts, count, (0..=end).map(last_start).collect::<Vec<_>>()));
-            strides.push((&kind.slots, parts));
-            parts = Some(parts * (count + 1)).filter(|parts| *parts <= MAX_STATES)?;
+            strides.push((&vgpu_type.slots, parts));
+            parts *= count + 1;
+            if parts > MAX_STATES {
+                return None;
+            }
         }
         let mut latest = vec![Some(end)];
         for part in 1..parts {
@@ -123,171 +144,202 @@ impl<'a> Room<'a> {
 }
 
 /// vGPUs that the search need not tell apart, which keeps it small.
-struct Class<'a, 'b> {
+struct InterchangeableVgpus<'a, 'b> {
     members: Vec<&'a VgpuType>,
     size: u32,
-    /// The worthiest first.
-    incumbents: Vec<&'b Incumbent<'b>>,
-    /// What one member adds to the two numbers of [`Left`].
+    /// The slot of the greatest weight comes first.
+    preferred_slots: Vec<&'b PreferredSlot<'b>>,
+    /// One member adds these strides to the two numbers of [`UnplacedVgpus`].
     stride: usize,
-    stride_in_room: usize,
+    fit_stride: usize,
 }
 
-impl<'b> Class<'_, 'b> {
-    fn incumbent_at(&self, start: u32) -> Option<&'b Incumbent<'b>> {
-        self.incumbents
+impl<'b> InterchangeableVgpus<'_, 'b> {
+    fn preferred_at(&self, start: u32) -> Option<&'b PreferredSlot<'b>> {
+        self.preferred_slots
             .iter()
             .copied()
-            .find(|incumbent| incumbent.start == start)
+            .find(|preferred| preferred.start == start)
     }
 }
 
-/// The largest first. Types with the same slots are one class, except those that cannot keep all their incumbents.
+/// Groups the vGPUs into classes, with the largest size first. Types with the same slots are one
+/// class, except those that have more preferred slots than vGPUs.
 fn classes<'a, 'b>(
     types: &[&'a VgpuType],
-    incumbents: &'b [Incumbent<'b>],
-    room: &Room<'_>,
-) -> Option<Vec<Class<'a, 'b>>> {
-    let shrinks = |kind: &VgpuType| {
-        incumbents
+    preferred_slots: &'b [PreferredSlot<'b>],
+    fit_table: &SlotFitTable<'_>,
+) -> Option<Vec<InterchangeableVgpus<'a, 'b>>> {
+    let shrinks = |vgpu_type: &VgpuType| {
+        preferred_slots
             .iter()
-            .filter(|incumbent| *incumbent.type_id == kind.id)
+            .filter(|preferred| *preferred.type_id == vgpu_type.id)
             .count()
-            > types.iter().filter(|other| other.id == kind.id).count()
+            > types
+                .iter()
+                .filter(|other| other.id == vgpu_type.id)
+                .count()
     };
     let mut groups: Vec<Vec<&VgpuType>> = Vec::new();
-    for &kind in types {
+    for &vgpu_type in types {
         let joins = |first: &VgpuType| {
-            first.id == kind.id || first.slots == kind.slots && !shrinks(first) && !shrinks(kind)
+            first.id == vgpu_type.id
+                || first.slots == vgpu_type.slots && !shrinks(first) && !shrinks(vgpu_type)
         };
         match groups.iter_mut().find(|group| joins(group[0])) {
-            Some(group) => group.push(kind),
-            None => groups.push(vec![kind]),
+            Some(group) => group.push(vgpu_type),
+            None => groups.push(vec![vgpu_type]),
         }
     }
     groups.sort_by_key(|group| Reverse(group[0].slots[0].size));
     let mut next_stride = 1usize;
     let class = |members: Vec<&'a VgpuType>| {
-        let is_its =
-            |incumbent: &&Incumbent<'_>| members.iter().any(|kind| kind.id == *incumbent.type_id);
-        let mut incumbents: Vec<_> = incumbents.iter().filter(is_its).collect();
-        incumbents.sort_by_key(|incumbent| Reverse(incumbent.worth));
-        let (slots, stride) = (&members[0].slots, next_stride);
+        let is_of_member = |preferred: &&PreferredSlot<'_>| {
+            members
+                .iter()
+                .any(|vgpu_type| vgpu_type.id == *preferred.type_id)
+        };
+        let mut preferred_slots: Vec<_> = preferred_slots.iter().filter(is_of_member).collect();
+        preferred_slots.sort_by_key(|preferred| Reverse(preferred.weight));
+        let slots = &members[0].slots;
+        let stride = next_stride;
         next_stride = stride.checked_mul(members.len() + 1)?;
-        let stride_in_room = room.strides.iter().find(|(own, _)| own == slots)?.1;
-        Some(Class {
+        let fit_stride = fit_table.strides.iter().find(|(list, _)| list == slots)?.1;
+        Some(InterchangeableVgpus {
             size: slots[0].size,
             members,
-            incumbents,
+            preferred_slots,
             stride,
-            stride_in_room,
+            fit_stride,
         })
     };
     groups.into_iter().map(class).collect()
 }
 
-/// What is still to be placed.
-struct Left {
-    /// Of each class.
+/// The vGPUs that the search has still to place.
+struct UnplacedVgpus {
+    /// Each class has a count.
     counts: Vec<usize>,
-    /// The counts as the digits of one number.
+    /// This number has the counts as its digits, and is the key of the search's cache.
     number: usize,
-    in_room: usize,
+    /// This number is the index into the [`SlotFitTable`].
+    fit_index: usize,
 }
 
-impl Left {
-    fn take(&mut self, at: usize, class: &Class<'_, '_>) {
-        self.counts[at] -= 1;
+impl UnplacedVgpus {
+    fn take(&mut self, index: usize, class: &InterchangeableVgpus<'_, '_>) {
+        self.counts[index] -= 1;
         self.number -= class.stride;
-        self.in_room -= class.stride_in_room;
+        self.fit_index -= class.fit_stride;
     }
 
-    fn put_back(&mut self, at: usize, class: &Class<'_, '_>) {
-        self.counts[at] += 1;
+    fn put_back(&mut self, index: usize, class: &InterchangeableVgpus<'_, '_>) {
+        self.counts[index] += 1;
         self.number += class.stride;
-        self.in_room += class.stride_in_room;
+        self.fit_index += class.fit_stride;
     }
 }
 
-/// The worth that can be kept, and where the next vGPU goes for that, and of which class it is.
-type Verdict = Option<(u64, u32, usize)>;
-
-struct Search<'a> {
-    classes: &'a [Class<'a, 'a>],
-    room: &'a Room<'a>,
-    best: HashMap<(u32, usize), Verdict>,
+/// The best slot for the next vGPU, that vGPU's class, and the weight that can be kept in all.
+#[derive(Clone, Copy, Default)]
+struct SlotChoice {
+    weight: u64,
+    start: u32,
+    class: usize,
 }
 
-impl Search<'_> {
-    fn fits(&self, at: u32, left: &Left) -> bool {
-        self.room.latest[left.in_room].is_some_and(|latest| at <= latest)
+/// A branch-and-bound search over the framebuffer, from its first slot to its last.
+struct SlotSearch<'a> {
+    classes: &'a [InterchangeableVgpus<'a, 'a>],
+    fit_table: &'a SlotFitTable<'a>,
+    best: HashMap<(u32, usize), Option<SlotChoice>>,
+}
+
+impl SlotSearch<'_> {
+    fn fits(&self, position: u32, unplaced: &UnplacedVgpus) -> bool {
+        self.fit_table.latest[unplaced.fit_index].is_some_and(|latest| position <= latest)
     }
 
-    /// No way of going on from `at` keeps more.
-    fn ceiling(&self, at: u32, left: &Left) -> u64 {
-        let of_class = |(class, count): (&Class<'_, '_>, &usize)| {
+    /// Returns an upper bound on the weight that can be kept from `position` on.
+    fn upper_bound(&self, position: u32, unplaced: &UnplacedVgpus) -> u64 {
+        let of_class = |(class, count): (&InterchangeableVgpus<'_, '_>, &usize)| {
             let ahead = class
-                .incumbents
+                .preferred_slots
                 .iter()
-                .filter(|incumbent| incumbent.start >= at);
+                .filter(|preferred| preferred.start >= position);
             ahead
                 .take(*count)
-                .map(|incumbent| incumbent.worth)
+                .map(|preferred| preferred.weight)
                 .sum::<u64>()
         };
-        self.classes.iter().zip(&left.counts).map(of_class).sum()
+        self.classes
+            .iter()
+            .zip(&unplaced.counts)
+            .map(of_class)
+            .sum()
     }
 
-    fn best_from(&mut self, at: u32, left: &mut Left) -> Verdict {
-        if left.number == 0 {
-            return Some((0, at, 0));
+    fn best_from(&mut self, position: u32, unplaced: &mut UnplacedVgpus) -> Option<SlotChoice> {
+        if unplaced.number == 0 {
+            return Some(SlotChoice::default());
         }
-        if let Some(known) = self.best.get(&(at, left.number)) {
-            return *known;
+        if let Some(cached) = self.best.get(&(position, unplaced.number)) {
+            return *cached;
         }
-        if !self.fits(at, left) || self.best.len() >= MAX_STATES {
+        if !self.fits(position, unplaced) || self.best.len() >= MAX_STATES {
             return None;
         }
-        let (classes, ceiling) = (self.classes, self.ceiling(at, left));
+        let classes = self.classes;
+        let upper_bound = self.upper_bound(position, unplaced);
         let starts_here = |class: &usize| {
             classes[*class].members[0]
                 .slots
                 .iter()
-                .any(|slot| slot.start == at)
+                .any(|slot| slot.start == position)
         };
         let startable = (0..classes.len())
-            .filter(|class| left.counts[*class] > 0)
+            .filter(|class| unplaced.counts[*class] > 0)
             .filter(starts_here);
-        let worth = |class: usize| {
+        let weight = |class: usize| {
             classes[class]
-                .incumbent_at(at)
-                .map_or(0, |incumbent| incumbent.worth)
+                .preferred_at(position)
+                .map_or(0, |preferred| preferred.weight)
         };
-        let mut moves: Vec<(u64, Option<usize>)> =
-            startable.map(|class| (worth(class), Some(class))).collect();
-        moves.sort_by_key(|(worth, _)| Reverse(*worth));
-        let mut best: Verdict = None;
-        for (worth, class) in moves.into_iter().chain([(0, None)]) {
-            let next = at + class.map_or(1, |class| classes[class].size);
-            class
-                .into_iter()
-                .for_each(|class| left.take(class, &classes[class]));
-            let beats = |rest: u64| best.is_none_or(|(known, ..)| worth + rest > known);
-            if self.fits(next, left)
-                && beats(self.ceiling(next, left))
-                && let Some((rest, start, later)) =
-                    self.best_from(next, left).filter(|(rest, ..)| beats(*rest))
-            {
-                best = Some(class.map_or((rest, start, later), |class| (worth + rest, at, class)));
+        let mut moves: Vec<(u64, Option<usize>)> = startable
+            .map(|class| (weight(class), Some(class)))
+            .collect();
+        moves.sort_by_key(|(weight, _)| Reverse(*weight));
+        let mut best: Option<SlotChoice> = None;
+        // The last move leaves this slot empty.
+        for (weight, class) in moves.into_iter().chain([(0, None)]) {
+            let mut next = position + 1;
+            if let Some(class) = class {
+                next = position + classes[class].size;
+                unplaced.take(class, &classes[class]);
             }
-            class
-                .into_iter()
-                .for_each(|class| left.put_back(class, &classes[class]));
-            if best.is_some_and(|(known, ..)| known == ceiling) {
+            let beats = |rest: u64| best.is_none_or(|best| weight + rest > best.weight);
+            if self.fits(next, unplaced)
+                && beats(self.upper_bound(next, unplaced))
+                && let Some(rest) = self.best_from(next, unplaced)
+                && beats(rest.weight)
+            {
+                best = Some(match class {
+                    Some(class) => SlotChoice {
+                        weight: weight + rest.weight,
+                        start: position,
+                        class,
+                    },
+                    None => rest,
+                });
+            }
+            if let Some(class) = class {
+                unplaced.put_back(class, &classes[class]);
+            }
+            if best.is_some_and(|best| best.weight == upper_bound) {
                 break;
             }
         }
-        self.best.insert((at, left.number), best);
+        self.best.insert((position, unplaced.number), best);
         best
     }
 }
@@ -297,35 +349,36 @@ mod tests {
 
     use super::*;
 
-    /// The worth of the best placement, by trying each.
+    /// Returns the weight of the best placement, by trying each one.
     fn best_of_all(
         types: &[&VgpuType],
-        incumbents: &[Incumbent<'_>],
+        preferred_slots: &[PreferredSlot<'_>],
         taken: &mut Vec<SliceRange>,
     ) -> Option<u64> {
-        let Some((kind, rest)) = types.split_first() else {
+        let Some((vgpu_type, rest)) = types.split_first() else {
             return Some(0);
         };
         let mut best = None;
-        for slot in &kind.slots {
+        for slot in &vgpu_type.slots {
             if !taken.iter().any(|other| other.overlaps(*slot)) {
                 taken.push(*slot);
-                let worth = worth_of(incumbents, &kind.id, slot.start);
-                best = best.max(best_of_all(rest, incumbents, taken).map(|rest| worth + rest));
+                let weight = weight_of(preferred_slots, &vgpu_type.id, slot.start);
+                best =
+                    best.max(best_of_all(rest, preferred_slots, taken).map(|rest| weight + rest));
                 taken.pop();
             }
         }
         best
     }
 
-    fn worth_of(incumbents: &[Incumbent<'_>], id: &TypeId, start: u32) -> u64 {
-        incumbents
+    fn weight_of(preferred_slots: &[PreferredSlot<'_>], id: &TypeId, start: u32) -> u64 {
+        preferred_slots
             .iter()
-            .find(|own| own.type_id == id && own.start == start)
-            .map_or(0, |own| own.worth)
+            .find(|preferred| preferred.type_id == id && preferred.start == start)
+            .map_or(0, |preferred| preferred.weight)
     }
 
-    fn kind(number: u32, size: u32, starts: &[u32]) -> VgpuType {
+    fn slotted_type(number: u32, size: u32, starts: &[u32]) -> VgpuType {
         VgpuType {
             id: TypeId::nvidia(number),
             name: String::new(),
@@ -343,16 +396,16 @@ mod tests {
     }
 
     #[test]
-    fn of_a_type_that_shrinks_the_worthiest_stays_though_another_type_has_the_same_slots() {
-        let [shrinking, growing] = [1, 2].map(|number| kind(number, 1, &[0, 1, 2]));
-        let incumbents = [(0, 1), (1, 8)].map(|(start, worth)| Incumbent {
+    fn a_shrinking_type_keeps_its_heaviest_slot_though_another_type_has_the_same_slots() {
+        let [shrinking, growing] = [1, 2].map(|number| slotted_type(number, 1, &[0, 1, 2]));
+        let preferred_slots = [(0, 1), (1, 8)].map(|(start, weight)| PreferredSlot {
             type_id: &shrinking.id,
             start,
-            worth,
+            weight,
         });
         let packed = pack(
             &[&shrinking, &growing, &growing],
-            &incumbents,
+            &preferred_slots,
             &TypeCatalogue::default(),
         );
         assert!(packed.unwrap().contains(&(&shrinking.id, Some(1))));
@@ -360,45 +413,57 @@ mod tests {
 
     #[test]
     fn the_search_keeps_as_much_as_trying_every_placement_does() {
-        // Two types for each size, with the uneven slots of a 24 GB card.
+        // There are two types for each size, with the uneven slots of a 24 GB card.
         let sizes = [
             (1, &[0, 5, 6, 11, 12, 17, 18, 23][..]),
             (3, &[0, 3, 6, 9, 12, 15, 18, 21]),
             (4, &[0, 8, 12, 20]),
             (8, &[0, 16]),
         ];
-        let kinds: Vec<VgpuType> = (1..)
+        let vgpu_types: Vec<VgpuType> = (1..)
             .zip(sizes.iter().chain(&sizes))
-            .map(|(number, (size, starts))| kind(number, *size, starts))
+            .map(|(number, (size, starts))| slotted_type(number, *size, starts))
             .collect();
-        (0..400).for_each(|seed| {
+        for seed in 0..400 {
             let rng = &mut fastrand::Rng::with_seed(seed);
-            let (mut incumbents, mut spans) = (Vec::new(), Vec::<SliceRange>::new());
+            let mut preferred_slots = Vec::new();
+            let mut spans: Vec<SliceRange> = Vec::new();
             for _ in 0..12 {
-                let kind = rng.choice(&kinds).unwrap();
-                let (slot, worth) = (*rng.choice(&kind.slots).unwrap(), 1 << rng.u32(0..8));
+                let vgpu_type = rng.choice(&vgpu_types).unwrap();
+                let slot = *rng.choice(&vgpu_type.slots).unwrap();
+                let weight = 1 << rng.u32(0..8);
                 if !spans.iter().any(|other| other.overlaps(slot)) {
                     spans.push(slot);
-                    incumbents.push(Incumbent {
-                        type_id: &kind.id,
+                    preferred_slots.push(PreferredSlot {
+                        type_id: &vgpu_type.id,
                         start: slot.start,
-                        worth,
+                        weight,
                     });
                 }
             }
             let types: Vec<&VgpuType> = (0..rng.usize(1..7))
-                .map(|_| rng.choice(&kinds).unwrap())
+                .map(|_| rng.choice(&vgpu_types).unwrap())
                 .collect();
-            let packed = pack(&types, &incumbents, &TypeCatalogue::default());
-            let kept =
-                |(id, start): &(&TypeId, Option<u32>)| worth_of(&incumbents, id, start.unwrap());
-            let worth = packed.as_ref().map(|places| places.iter().map(kept).sum());
-            assert_eq!(worth, best_of_all(&types, &incumbents, &mut Vec::new()));
+            let packed = pack(&types, &preferred_slots, &TypeCatalogue::default());
+            let kept = |(id, start): &(&TypeId, Option<u32>)| {
+                weight_of(&preferred_slots, id, start.unwrap())
+            };
+            let weight = packed.as_ref().map(|places| places.iter().map(kept).sum());
+            assert_eq!(
+                weight,
+                best_of_all(&types, &preferred_slots, &mut Vec::new())
+            );
 
-            let (mut left, mut taken) = (types.clone(), Vec::<SliceRange>::new());
+            let mut unplaced = types.clone();
+            let mut taken: Vec<SliceRange> = Vec::new();
             for (id, start) in packed.into_iter().flatten() {
-                let kind = left.remove(left.iter().position(|kind| kind.id == *id).unwrap());
-                let slot = *kind
+                let vgpu_type = unplaced.remove(
+                    unplaced
+                        .iter()
+                        .position(|vgpu_type| vgpu_type.id == *id)
+                        .unwrap(),
+                );
+                let slot = *vgpu_type
                     .slots
                     .iter()
                     .find(|slot| Some(slot.start) == start)
@@ -406,7 +471,7 @@ mod tests {
                 assert!(!taken.iter().any(|other| other.overlaps(slot)));
                 taken.push(slot);
             }
-            assert_eq!(left.is_empty(), worth.is_some());
-        });
+            assert_eq!(unplaced.is_empty(), weight.is_some());
+        }
     }
 }

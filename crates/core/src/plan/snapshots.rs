@@ -1,26 +1,23 @@
 //! Names the snapshots and templates that a change affects. They block nothing.
 
-use super::present::{Present, same_device};
+use super::devices::{KnownDevices, KnownVgpu, find_vgpu};
 use super::{PlannerInput, on_demand};
 use crate::model::{Claim, DeviceRef, Layout, Problem, ProblemCode};
 
-/// Gives a warning for each device that a snapshot names, and that `after` takes away or gives to someone new.
+/// Returns a warning for each device that a snapshot names, and that `after` takes away or gives to
+/// someone new.
 pub fn warnings(
-    situation: &PlannerInput<'_>,
-    present: &Present<'_>,
+    input: &PlannerInput<'_>,
+    devices: &KnownDevices<'_>,
     after: &Layout,
 ) -> Vec<Problem> {
-    let gpu = situation.gpu;
-    let claims = &situation.usage.claims;
+    let gpu = input.gpu;
+    let claims = &input.usage.claims;
     let mut warnings = Vec::new();
-    for occupant in &present.occupants {
-        if !after
-            .vgpus
-            .iter()
-            .any(|kept| same_device(kept, &occupant.vgpu))
-        {
-            let name = situation.name(&occupant.vgpu);
-            for claim in claims.snapshots_naming(&occupant.vgpu.refs()) {
+    for known in &devices.vgpus {
+        if find_vgpu(&after.vgpus, &known.vgpu).is_none() {
+            let name = input.identity_of(&known.vgpu);
+            for claim in claims.snapshots_naming(&known.vgpu.refs()) {
                 warnings.push(warning(
                     claim,
                     Some(name.device_ref()),
@@ -30,11 +27,10 @@ pub fn warnings(
         }
     }
     for vgpu in &after.vgpus {
-        let takes_a_known_place = |old: &super::present::Occupant<'_>| {
-            old.vgpu.shares_vf(vgpu) || old.vgpu.uuid == vgpu.uuid
-        };
-        if !present.occupants.iter().any(takes_a_known_place) {
-            let name = situation.name(vgpu);
+        let takes_a_known_place =
+            |old: &KnownVgpu<'_>| old.vgpu.shares_vf(vgpu) || old.vgpu.uuid == vgpu.uuid;
+        if !devices.vgpus.iter().any(takes_a_known_place) {
+            let name = input.identity_of(vgpu);
             for claim in claims.snapshots_naming(&vgpu.refs()) {
                 warnings.push(warning(
                     claim,
@@ -44,7 +40,7 @@ pub fn warnings(
             }
         }
     }
-    if present.baseline.passthrough && !after.passthrough {
+    if devices.baseline.passthrough && !after.passthrough {
         for claim in claims.snapshots_naming(&[DeviceRef::Pci(gpu.address)]) {
             warnings.push(warning(
                 claim,
@@ -53,7 +49,7 @@ pub fn warnings(
             ));
         }
     }
-    for (claim, vgpu) in on_demand::displaced(situation, &present.baseline, after) {
+    for (claim, vgpu) in on_demand::displaced(input, &devices.baseline, after) {
         if claim.is_advisory() {
             let what = format!(
                 "a {} on {}, which will have no room",

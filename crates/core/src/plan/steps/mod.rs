@@ -1,12 +1,14 @@
-//! Spells out the way to an arrangement, in the order the driver needs: MIG mode, VFs, MIG
-//! instances, mixed-size mode and scheduler, vGPUs, parameters. What goes, goes first, in reverse.
+//! Lists the steps that lead to an arrangement, in the order the driver needs: MIG mode, VFs, MIG
+//! instances, mixed-size mode and scheduler, vGPUs, parameters. Removals come first, in the reverse
+//! order.
 
 mod pending_mode;
 pub mod pins;
 
 use super::PlannerInput;
-use super::arrange::Arrangement;
-use super::present::{Present, defined_vgpu, same_device};
+use super::arrange::DeviceArrangement;
+use super::baseline::defined_vgpu;
+use super::devices::{KnownDevices, has_scheduler, same_device};
 use crate::model::{Gpu, Layout, Step, VFIO_DRIVER, Vgpu, VgpuIdentity, VgpuInterface};
 
 pub fn bind_own_driver(gpu: &Gpu) -> Step {
@@ -20,41 +22,47 @@ pub fn bind_own_driver(gpu: &Gpu) -> Step {
     }
 }
 
-/// The steps, and the VFIO groups of the devices that they disturb. With `tidy`, mdevctl definitions
-/// of vGPUs that are not in the layout are deleted, whoever wrote them.
-pub fn towards(
-    to: &Arrangement,
-    situation: &PlannerInput<'_>,
-    present: &Present<'_>,
-    tidy: bool,
+/// Returns the steps, and the VFIO groups of the devices that they disturb. If `delete_stale` is
+/// set, mdevctl definitions of vGPUs that are not in the layout are deleted, whoever wrote them.
+pub fn steps_to(
+    arrangement: &DeviceArrangement,
+    input: &PlannerInput<'_>,
+    devices: &KnownDevices<'_>,
+    delete_stale: bool,
 ) -> (Vec<Step>, Vec<String>) {
-    let (gpu, layout) = (situation.gpu, &to.layout);
+    let gpu = input.gpu;
+    let layout = &arrangement.layout;
     let mut steps = Vec::new();
     let mut disturbed = Vec::new();
-    if situation.is_off_driver() && (!layout.passthrough || to.drops_vfs) {
+    if input.is_off_driver() && (!layout.passthrough || arrangement.disables_vfs) {
         steps.push(bind_own_driver(gpu));
         disturbed.push(&gpu.nodes);
     }
-    for (occupant, stays) in present.occupants.iter().zip(&to.stays) {
-        let Some(live) = occupant.live else { continue };
+    for (known, stays) in devices.vgpus.iter().zip(&arrangement.vgpu_stays) {
+        let Some(live) = known.live else { continue };
         let new_params = layout.vgpus.iter().any(|new| {
-            same_device(new, &occupant.vgpu)
-                && pins::params_to_set(new, Some(occupant), layout, situation).is_some()
+            same_device(new, &known.vgpu)
+                && pins::params_to_set(new, Some(known), layout, input).is_some()
         });
         if !stays {
-            steps.push(Step::RemoveVgpu(situation.name(&occupant.vgpu)));
+            steps.push(Step::RemoveVgpu(input.identity_of(&known.vgpu)));
         }
-        if !stays || new_params || occupant.seats.iter().any(|seat| to.recut.contains(seat)) {
+        if !stays
+            || new_params
+            || known
+                .instance_indexes
+                .iter()
+                .any(|index| arrangement.compute_changes.contains(index))
+        {
             disturbed.push(&live.nodes);
         }
     }
-    let doomed = present
-        .standing
-        .iter()
-        .zip(&to.kept)
-        .filter(|(standing, kept)| standing.live.is_some() && !**kept);
-    steps.extend(doomed.map(|(standing, _)| Step::DestroyMigInstance(standing.instance.clone())));
-    if to.drops_vfs {
+    for (known, kept) in devices.instances.iter().zip(&arrangement.instance_stays) {
+        if known.live.is_some() && !kept {
+            steps.push(Step::DestroyMigInstance(known.instance.clone()));
+        }
+    }
+    if arrangement.disables_vfs {
         steps.push(Step::DisableVfs);
         disturbed.extend(gpu.vfs.iter().map(|vf| &vf.nodes));
     }
@@ -63,24 +71,25 @@ pub fn towards(
             enabled: layout.mig_mode,
         });
     }
-    if layout.vfs && (to.drops_vfs || !situation.has_vfs()) {
+    if layout.vfs && (arrangement.disables_vfs || !input.has_vfs()) {
         steps.push(Step::EnableVfs {
             count: gpu.total_vfs,
         });
     }
     for instance in &layout.mig_instances {
-        match (0..to.kept.len())
-            .find(|at| to.kept[*at] && present.standing[*at].instance.same_place(instance))
-        {
+        match (0..arrangement.instance_stays.len()).find(|index| {
+            arrangement.instance_stays[*index]
+                && devices.instances[*index].instance.same_place(instance)
+        }) {
             None => steps.push(Step::CreateMigInstance(instance.clone())),
-            Some(at) if to.recut.contains(&at) => {
+            Some(index) if arrangement.compute_changes.contains(&index) => {
                 steps.push(Step::SetComputeInstances(instance.clone()))
             }
             Some(_) => {}
         }
     }
     set_modes(&mut steps, gpu, layout);
-    create_vgpus(&mut steps, to, situation, present);
+    create_vgpus(&mut steps, arrangement, input, devices);
     if layout.passthrough && !gpu.is_passed_through() {
         steps.push(Step::BindDriver {
             driver: VFIO_DRIVER.to_owned(),
@@ -88,7 +97,7 @@ pub fn towards(
     }
     // mdevctl definitions follow the devices, so they are planned once those are right.
     if steps.is_empty() {
-        steps = definitions(layout, situation, tidy);
+        steps = definition_steps(layout, input, delete_stale);
     }
     let mut guards: Vec<String> = disturbed
         .into_iter()
@@ -99,8 +108,8 @@ pub fn towards(
     (steps, guards)
 }
 
-/// Puts a reset between the teardown and the rebuilding. The reset destroys the MIG instances, which a GPU that needs
-/// one may refuse to do.
+/// Puts a reset between the teardown and the rebuilding. The reset destroys the MIG instances,
+/// which a GPU that needs one may refuse to do.
 pub fn add_gpu_reset(steps: &mut Vec<Step>) {
     steps.retain(|step| !matches!(step, Step::DestroyMigInstance(_)));
     let teardown = steps
@@ -109,7 +118,8 @@ pub fn add_gpu_reset(steps: &mut Vec<Step>) {
     steps.insert(teardown.map_or(0, |last| last + 1), Step::ResetGpu);
 }
 
-/// Mixed-size mode and the fixed-share scheduler exclude one another, so the mode goes off first and on last.
+/// Mixed-size mode and the fixed-share scheduler exclude one another, so the mode goes off first
+/// and on last.
 fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
     let is_mixed = gpu.mixed_size && !steps.iter().any(Step::rebinds);
     let mut turns_off = is_mixed && !layout.mixed_size;
@@ -127,10 +137,11 @@ fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
     if turns_off {
         steps.push(Step::SetMixedSize { enabled: false });
     }
-    let unmet = layout
-        .scheduler
-        .filter(|wanted| !gpu.scheduler.is_some_and(|found| wanted.is_met_by(found)));
-    steps.extend(unmet.map(Step::SetScheduler));
+    if let Some(scheduler) = layout.scheduler
+        && !has_scheduler(gpu, layout)
+    {
+        steps.push(Step::SetScheduler(scheduler));
+    }
     if turns_on {
         steps.push(Step::SetMixedSize { enabled: true });
     }
@@ -140,66 +151,63 @@ fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
 /// upwards, each lands where planned or lower, and so never in the way of a later one.
 fn create_vgpus(
     steps: &mut Vec<Step>,
-    to: &Arrangement,
-    situation: &PlannerInput<'_>,
-    present: &Present<'_>,
+    arrangement: &DeviceArrangement,
+    input: &PlannerInput<'_>,
+    devices: &KnownDevices<'_>,
 ) {
-    let mut vgpus: Vec<&Vgpu> = to.layout.vgpus.iter().collect();
+    let mut vgpus: Vec<&Vgpu> = arrangement.layout.vgpus.iter().collect();
     vgpus.sort_by_key(|vgpu| (vgpu.start.is_none(), vgpu.start));
     for vgpu in vgpus {
-        let staying = present
-            .occupants
+        let staying = devices
+            .vgpus
             .iter()
-            .zip(&to.stays)
-            .find(|(o, stays)| **stays && same_device(&o.vgpu, vgpu));
+            .zip(&arrangement.vgpu_stays)
+            .find(|(known, stays)| **stays && same_device(&known.vgpu, vgpu));
         if staying.is_none() {
-            steps.push(Step::CreateVgpu(situation.name(vgpu)));
+            steps.push(Step::CreateVgpu(input.identity_of(vgpu)));
         }
-        let staying = staying.map(|(occupant, _)| occupant);
-        if let Some(params) = pins::params_to_set(vgpu, staying, &to.layout, situation) {
+        let staying = staying.map(|(known, _)| known);
+        if let Some(params) = pins::params_to_set(vgpu, staying, &arrangement.layout, input) {
             steps.push(Step::SetParams {
-                vgpu: situation.name(vgpu),
+                vgpu: input.identity_of(vgpu),
                 params,
             });
         }
     }
 }
 
-fn definitions(layout: &Layout, situation: &PlannerInput<'_>, tidy: bool) -> Vec<Step> {
-    // Under vendor VFIO they are all that is left of the mdevs, should the host go back to them.
-    if situation.gpu.interface == VgpuInterface::Vfio && layout.vfs {
+/// Returns the steps that bring the mdevctl definitions into line with the layout.
+fn definition_steps(layout: &Layout, input: &PlannerInput<'_>, delete_stale: bool) -> Vec<Step> {
+    // Under vendor VFIO the definitions are all that is left of the mdevs, should the host go back
+    // to them.
+    if input.gpu.interface == VgpuInterface::Vfio && layout.vfs {
         return Vec::new();
     }
     let same_file = |a: &Vgpu, b: &Vgpu| a.uuid == b.uuid && a.parent == b.parent;
-    let defined: Vec<(Vgpu, bool)> = situation
-        .defined
-        .iter()
-        .filter_map(|d| {
-            let is_in_order = !d.auto && !d.aside && pins::is_definition_current(d, situation);
-            Some((defined_vgpu(d, situation)?, is_in_order))
-        })
-        .collect();
-    let pending = situation.record.and_then(|record| record.pending.as_ref());
-    let is_ours = |old: &Vgpu| {
-        tidy || pending.is_some_and(|layout| layout.vgpus.iter().any(|vgpu| same_file(vgpu, old)))
-    };
-    let stale = defined
-        .iter()
-        .map(|(old, _)| old)
-        .filter(|old| !layout.vgpus.iter().any(|new| same_file(new, old)) && is_ours(old));
-    let is_right = |new: &&Vgpu| {
-        defined.iter().any(|(old, is_in_order)| {
-            same_file(old, new) && old.type_id == new.type_id && *is_in_order
-        })
-    };
-    let lacking = layout.vgpus.iter().filter(|new| !is_right(new));
-    stale
-        .map(|old| {
-            Step::UndefineVgpu(VgpuIdentity {
+    let mut steps = Vec::new();
+    let mut in_order = Vec::new();
+    for defined in input.defined {
+        let Some(old) = defined_vgpu(defined, input) else {
+            continue;
+        };
+        let is_in = |list: &[Vgpu]| list.iter().any(|vgpu| same_file(vgpu, &old));
+        if !is_in(&layout.vgpus) && (delete_stale || is_in(input.pending_vgpus())) {
+            steps.push(Step::UndefineVgpu(VgpuIdentity {
                 uuid: Some(old.uuid),
-                ..situation.name(old)
-            })
-        })
-        .chain(lacking.map(|new| Step::DefineVgpu(situation.name(new))))
-        .collect()
+                ..input.identity_of(&old)
+            }));
+        }
+        if !defined.auto && !defined.aside && pins::is_definition_current(defined, input) {
+            in_order.push(old);
+        }
+    }
+    for new in &layout.vgpus {
+        if !in_order
+            .iter()
+            .any(|old| same_file(old, new) && old.type_id == new.type_id)
+        {
+            steps.push(Step::DefineVgpu(input.identity_of(new)));
+        }
+    }
+    steps
 }

@@ -1,18 +1,14 @@
 //! Decides whether a change of MIG mode may stay pending until the next reboot.
 
 use crate::model::{Step, VgpuSpec};
-use crate::plan::present::Present;
+use crate::plan::devices::KnownDevices;
 use crate::plan::{Plan, PlanGoal, PlannerInput};
 
 impl Plan {
-    /// A pending change stays while it is wanted and would cost nobody a device. Otherwise the GPU would come up in
-    /// the wrong mode, and could leave it only by another reboot.
-    pub fn cancel_unwanted_mode_change(
-        &mut self,
-        goal: PlanGoal<'_>,
-        situation: &PlannerInput<'_>,
-    ) {
-        let gpu = situation.gpu;
+    /// A pending change stays while it is wanted and would cost nobody a device. Otherwise the GPU
+    /// would come up in the wrong mode, and could leave it only by another reboot.
+    pub fn cancel_unwanted_mode_change(&mut self, goal: PlanGoal<'_>, input: &PlannerInput<'_>) {
+        let gpu = input.gpu;
         if !gpu.mig_change_pending
             || self
                 .steps
@@ -21,17 +17,19 @@ impl Plan {
         {
             return;
         }
-        let present = Present::of(situation);
+        let devices = KnownDevices::of(input);
         let is_in_use = !gpu.processes.is_empty()
-            || present
-                .occupants
+            || devices
+                .vgpus
                 .iter()
-                .any(|occupant| occupant.busy && !occupant.usage.settling);
+                .any(|known| known.busy && !known.usage.settling);
         let is_unwanted = match goal {
-            PlanGoal::Wish(wish) => match &wish.vgpus.value {
+            PlanGoal::Wish(spec) => match &spec.vgpus.value {
                 // An empty GPU of a pool may have either mode.
-                VgpuSpec::Pooled(cut) => {
-                    cut.mps || !cut.layout.vgpus.is_empty() || !cut.layout.mig_instances.is_empty()
+                VgpuSpec::Pooled(pool_layout) => {
+                    pool_layout.mps
+                        || !pool_layout.layout.vgpus.is_empty()
+                        || !pool_layout.layout.mig_instances.is_empty()
                 }
                 _ => true,
             },

@@ -1,0 +1,142 @@
+//! Limits a plan to what can be done while the GPU lacks its driver, or NVML cannot be used.
+
+use super::devices::KnownDevices;
+use super::{Plan, PlannerInput, UnreachableGoal, blockers, steps};
+use crate::model::{Gpu, NvmlUnavailable, Problem, ProblemCode, ProblemKind, Step};
+
+/// Returns the plan that binds the GPU to its driver, if one is needed. Nothing else can be planned
+/// until the driver has supplied a catalogue.
+pub(super) fn plan_driver_binding(
+    input: &PlannerInput<'_>,
+    devices: &KnownDevices<'_>,
+) -> Result<Option<Plan>, UnreachableGoal> {
+    let gpu = input.gpu;
+    let address = gpu.address;
+    let refuse = |code, message: String, remedy: &str| {
+        Err(vec![Problem::failed(code, message, remedy)].into())
+    };
+    if gpu.requires_a_driver() && !input.is_off_driver() && !gpu.is_on_required_driver() {
+        let message = format!(
+            "{address} is bound to {}, not to NVIDIA's driver",
+            gpu.driver.as_deref().unwrap_or("?")
+        );
+        return refuse(
+            ProblemCode::WrongDriver,
+            message,
+            "blacklist that driver, install NVIDIA's and reboot",
+        );
+    }
+    if gpu.requires_a_driver() && !gpu.is_driver_loaded {
+        let message = format!("{address} has no driver: the nvidia module is not loaded");
+        return refuse(
+            ProblemCode::DriverNotLoaded,
+            message,
+            "install NVIDIA's driver, or look in `dmesg` for why it did not load",
+        );
+    }
+    match (&gpu.catalogue, &gpu.blind) {
+        _ if gpu.lacks_types() => refuse(
+            ProblemCode::DriverNotReady,
+            format!("the driver offers no vGPU types for {address}"),
+            "check that nvidia-vgpud has run; from vGPU 16 on, C-series cards need the AI Enterprise driver",
+        ),
+        (Some(_), _) if !gpu.is_stranded() => Ok(None),
+        _ if input.is_off_driver() => {
+            let steps = vec![steps::bind_own_driver(gpu)];
+            if let Some(problem) = blockers::passthrough_guest(input, devices, true) {
+                return Err(UnreachableGoal {
+                    problems: vec![problem],
+                    steps,
+                    result: None,
+                });
+            }
+            let later = format!("what {address} offers is known only once it is with its driver");
+            Ok(Some(Plan {
+                steps,
+                guards: gpu.nodes.group.iter().cloned().collect(),
+                baseline: devices.baseline.clone(),
+                result: devices.baseline.clone(),
+                settles: true,
+                problems: vec![Problem::warning(
+                    ProblemCode::PlanIncomplete,
+                    later,
+                    "`apply` plans the rest after this step",
+                )],
+                ..Plan::default()
+            }))
+        }
+        (_, reason) => {
+            let reason = reason.as_ref().unwrap_or(&NvmlUnavailable::GaveWay);
+            Err(vec![nvml_problem(gpu, reason)].into())
+        }
+    }
+}
+
+fn nvml_problem(gpu: &Gpu, reason: &NvmlUnavailable) -> Problem {
+    let address = gpu.address;
+    let assumed =
+        format!("the MIG instances and modes of {address} are assumed to be as last applied");
+    let unusable = |cause: &str| {
+        let remedy = "check that `nvidia-smi` works; after a driver upgrade, reboot";
+        Problem::failed(
+            ProblemCode::NvmlUnavailable,
+            format!("NVML cannot be used for {address}: {cause}"),
+            remedy,
+        )
+    };
+    match reason {
+        NvmlUnavailable::NeedsRoot => Problem::warning(
+            ProblemCode::NeedsRoot,
+            assumed,
+            "run as root to read them from the driver",
+        ),
+        NvmlUnavailable::GaveWay => Problem::warning(
+            ProblemCode::DriverBusy,
+            assumed,
+            "look again when the running `apply` is done",
+        ),
+        NvmlUnavailable::Starting => unusable("it finds no driver"),
+        NvmlUnavailable::Failed(cause) => unusable(cause),
+    }
+}
+
+/// Explains why NVML could not be used to observe the GPU, if it could not.
+pub fn sight_problem(gpu: &Gpu) -> Option<Problem> {
+    gpu.blind.as_ref().map(|reason| nvml_problem(gpu, reason))
+}
+
+/// Without NVML only vGPUs can be changed, and a layout with modes cannot be vouched for.
+pub(super) fn limit_without_nvml(gpu: &Gpu, plan: &mut Plan) {
+    let Some(mut problem) = sight_problem(gpu) else {
+        return;
+    };
+    let needs_nvml =
+        |step: &Step| step.uses_nvml() || matches!(step, Step::EnableVfs { .. } | Step::DisableVfs);
+    let layout = &plan.result;
+    if problem.is_error() && plan.steps.iter().any(needs_nvml) {
+        plan.drop_steps();
+    } else if !(layout.mig_mode || layout.mixed_size || layout.scheduler.is_some()) {
+        problem.kind = ProblemKind::Warning;
+    }
+    if !plan.problems.iter().any(|other| other.code == problem.code) {
+        plan.problems.push(problem);
+    }
+}
+
+/// No vGPU is removed to change a mixed-size mode that is only assumed. After a rebind the GPU is
+/// empty anyway.
+pub(super) fn keep_unread_mode(gpu: &Gpu, plan: &mut Plan) {
+    let Some(cause) = &gpu.unread.mixed_size else {
+        return;
+    };
+    let changes_mode = plan
+        .steps
+        .iter()
+        .any(|step| matches!(step, Step::SetMixedSize { .. }));
+    let replaces_vgpus = !gpu.vgpus.is_empty() && !plan.result.vgpus.is_empty();
+    if changes_mode && replaces_vgpus && !plan.steps.iter().any(Step::rebinds) {
+        plan.drop_steps();
+        plan.problems
+            .push(nvml_problem(gpu, &NvmlUnavailable::Failed(cause.clone())));
+    }
+}

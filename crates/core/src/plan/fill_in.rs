@@ -1,0 +1,81 @@
+//! Completes an observation of a GPU where the driver could not be asked.
+
+use crate::model::{Gpu, GpuRecord, LiveMigInstance, LiveVgpu, NvmlUnavailable, VgpuInterface};
+
+/// Infers what follows from the devices themselves.
+fn infer_from_devices(gpu: &mut Gpu) {
+    gpu.is_driver_loaded |= gpu.is_on_required_driver();
+    // Only NVML says whether series may be mixed, but vGPUs of two types and one size show it.
+    let differs_in_series = |pair: &[LiveVgpu]| {
+        pair[0].type_id != pair[1].type_id
+            && gpu.framebuffer_mib(&pair[0].type_id) == gpu.framebuffer_mib(&pair[1].type_id)
+    };
+    if gpu.capabilities.has_size_rules
+        && gpu.blind.is_some()
+        && gpu.vgpus.windows(2).any(differs_in_series)
+        && let Some(catalogue) = &mut gpu.catalogue
+    {
+        catalogue.mixes_series = true;
+    }
+}
+
+/// Fills in from the devices and the record what the driver could not be asked.
+pub fn fill_in(mut gpu: Gpu, record: Option<&GpuRecord>) -> Gpu {
+    infer_from_devices(&mut gpu);
+    let record = record.filter(|record| record.device_id == gpu.id);
+    if let Some(record) = record {
+        gpu.fill_in_unread(record);
+    }
+    if gpu.unread.mixed_size.is_some() && !gpu.mixed_size && !gpu.mig_mode {
+        // The slots were read in case the mode was on.
+        for live in &mut gpu.vgpus {
+            live.start = None;
+        }
+    }
+    let Some(record) = record else { return gpu };
+    if gpu.serial.is_none() {
+        gpu.model = record.model.clone().or(gpu.model);
+    }
+    // The mdev bus may be there for another card, so it does not rule out vendor VFIO.
+    let is_doubtful = gpu.blind.is_some() || gpu.interface == VgpuInterface::Mdev;
+    if gpu.vfs.is_empty() && is_doubtful && record.applied.vfs {
+        gpu.interface = record.interface;
+    }
+    match (&mut gpu.catalogue, &record.catalogue) {
+        (Some(observed), Some(recorded))
+            if gpu.blind.is_none() || gpu.blind == Some(NvmlUnavailable::NeedsRoot) =>
+        {
+            if observed.profiles.is_empty() {
+                observed.profiles.clone_from(&recorded.profiles);
+            }
+        }
+        (observed, Some(recorded)) => *observed = Some(recorded.clone()),
+        (_, None) => {}
+    }
+    let Some(reason) = &gpu.blind else { return gpu };
+    let applied = &record.applied;
+    if *reason != NvmlUnavailable::NeedsRoot {
+        gpu.mig_mode = applied.mig_mode;
+        gpu.mixed_size = applied.mixed_size;
+        gpu.scheduler = applied.scheduler;
+    }
+    if gpu.mig_mode {
+        let assumed = applied.mig_instances.iter().cloned();
+        gpu.mig_instances = assumed
+            .map(|instance| LiveMigInstance {
+                instance,
+                id: 0,
+                compute_ids: Vec::new(),
+                processes: Vec::new(),
+            })
+            .collect();
+        for live in &mut gpu.vgpus {
+            live.start = applied
+                .vgpus
+                .iter()
+                .find(|vgpu| vgpu.parent == live.parent)
+                .and_then(|vgpu| vgpu.start);
+        }
+    }
+    gpu
+}

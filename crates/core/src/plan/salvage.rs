@@ -1,0 +1,68 @@
+//! Plans for a GPU whose record is lost. The plan creates the vGPUs on which the spec and the
+//! mdevctl definitions agree, and removes nothing.
+
+use super::arrange::{ArrangeOptions, arrange};
+use super::devices::KnownDevices;
+use super::{Plan, PlannerInput, resolve, restore};
+use crate::model::{LayoutSpec, MdevctlDefinition, Step, Vgpu, VgpuInterface};
+
+pub fn plan(spec: &LayoutSpec, input: &PlannerInput<'_>, devices: &KnownDevices<'_>) -> Plan {
+    // What guests had is restored whether or not Nova could be told of it.
+    let without_nova = PlannerInput {
+        nova: None,
+        ..*input
+    };
+    let demand = match resolve::resolve(spec, &without_nova, devices) {
+        Ok(demand) => demand,
+        Err(problems) => {
+            return Plan {
+                problems,
+                ..Plan::default()
+            };
+        }
+    };
+    let wanted = arrange(&demand, input, devices, ArrangeOptions::default())
+        .map(|arrangement| arrangement.layout.vgpus)
+        .unwrap_or_default();
+    let agreed = |defined: &MdevctlDefinition| {
+        let same = |vgpu: &&Vgpu| {
+            (vgpu.parent, vgpu.uuid, &vgpu.type_id)
+                == (defined.parent, defined.uuid, &defined.type_id)
+        };
+        wanted.iter().find(same).map(|vgpu| MdevctlDefinition {
+            params: vgpu.params.clone(),
+            ..defined.clone()
+        })
+    };
+    // Under vendor VFIO a guest names only its VF, and there is no mdevctl definition to agree
+    // with.
+    let as_defined = |vgpu: &Vgpu| MdevctlDefinition {
+        parent: vgpu.parent,
+        uuid: vgpu.uuid,
+        type_id: vgpu.type_id.clone(),
+        auto: false,
+        aside: false,
+        params: vgpu.params.clone(),
+        other_attrs: Vec::new(),
+    };
+    let defined: Vec<MdevctlDefinition> = if input.gpu.interface == VgpuInterface::Vfio {
+        wanted.iter().map(as_defined).collect()
+    } else {
+        input.defined.iter().filter_map(agreed).collect()
+    };
+    let input = PlannerInput {
+        defined: &defined,
+        ..*input
+    };
+    let mut plan = restore::plan(&input, &KnownDevices::of(&input));
+    let wipes_gpu = !input.gpu.mig_instances.is_empty() && plan.steps.iter().any(Step::rebinds);
+    if wipes_gpu || plan.steps.iter().any(Step::removes) {
+        plan.steps.clear();
+    }
+    plan.steps
+        .retain(|step| !matches!(step, Step::DefineVgpu(_)));
+    Plan {
+        settles: false,
+        ..plan
+    }
+}
