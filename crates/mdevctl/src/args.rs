@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args, Parser, Subcommand};
 use uuid::Uuid;
 
-/// The release whose behaviour this has, which is what a caller that asks wants to know.
+/// The stand-in behaves as this release does, which is what a caller that asks wants to know.
 const VERSION: &str = "1.4.0";
 const DETAILS: &str = "This is vgpuctl's stand-in for mdevctl. Unlike the original, it never stops a device that \
                        a process has open, and it warns of a change that vgpuctl will undo.\n\n\
@@ -19,21 +19,21 @@ const DETAILS: &str = "This is vgpuctl's stand-in for mdevctl. Unlike the origin
 #[command(name = "mdevctl", version = VERSION, after_help = DETAILS)]
 pub struct Mdevctl {
     #[command(subcommand)]
-    pub(super) verb: Verb,
+    pub(super) verb: MdevctlVerb,
 }
 
 /// Print the running or the defined mdevs, as `mdevctl list` does
 #[derive(Parser)]
 #[command(name = "lsmdev", version = VERSION)]
-pub struct Lsmdev {
+pub struct LsmdevArgs {
     #[command(flatten)]
-    pub list: List,
+    pub list: ListArgs,
 }
 
 #[derive(Subcommand)]
-pub enum Verb {
+pub enum MdevctlVerb {
     /// Write a definition, without starting its mdev
-    Define(Define),
+    Define(DefineArgs),
     /// Delete a definition, without stopping its mdev
     Undefine {
         /// The mdev
@@ -43,22 +43,22 @@ pub enum Verb {
         #[arg(short, long)]
         parent: Option<String>,
         #[command(flatten)]
-        force: Force,
+        force: ForceFlag,
     },
     /// Edit a definition or, through a callout, a running mdev
-    Modify(Modify),
+    Modify(ModifyArgs),
     /// Create an mdev, from its definition or from a parent and a type
-    Start(Start),
+    Start(StartArgs),
     /// Remove an mdev, unless a process has it open
     Stop {
         /// The mdev
         #[arg(short, long)]
         uuid: Uuid,
         #[command(flatten)]
-        force: Force,
+        force: ForceFlag,
     },
     /// Print the running or the defined mdevs
-    List(List),
+    List(ListArgs),
     /// Print the types that each parent offers
     Types {
         /// Only this parent's
@@ -74,14 +74,14 @@ pub enum Verb {
 }
 
 #[derive(Args)]
-pub struct Force {
+pub struct ForceFlag {
     /// Go ahead though a callout objects
     #[arg(short, long)]
     pub force: bool,
 }
 
 #[derive(Args)]
-pub struct Define {
+pub struct DefineArgs {
     /// The mdev; a running one supplies its parent and type [default: a new UUID, which is printed]
     #[arg(short, long, required_unless_present = "parent")]
     pub uuid: Option<Uuid>,
@@ -98,12 +98,12 @@ pub struct Define {
     #[arg(long, conflicts_with_all = ["type", "auto"])]
     pub jsonfile: Option<PathBuf>,
     #[command(flatten)]
-    pub force: Force,
+    pub force: ForceFlag,
 }
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("edit").required(true).args(["auto", "manual", "addattr", "delattr", "jsonfile"]))]
-pub struct Modify {
+pub struct ModifyArgs {
     /// The mdev
     #[arg(short, long)]
     pub uuid: Uuid,
@@ -146,11 +146,11 @@ pub struct Modify {
     #[arg(long, conflicts_with_all = ["type", "index", "value"])]
     pub jsonfile: Option<PathBuf>,
     #[command(flatten)]
-    pub force: Force,
+    pub force: ForceFlag,
 }
 
 #[derive(Args)]
-pub struct Start {
+pub struct StartArgs {
     /// The mdev [default: a new UUID, which is printed]
     #[arg(short, long, required_unless_present = "parent")]
     pub uuid: Option<Uuid>,
@@ -164,11 +164,11 @@ pub struct Start {
     #[arg(long, conflicts_with = "type")]
     pub jsonfile: Option<PathBuf>,
     #[command(flatten)]
-    pub force: Force,
+    pub force: ForceFlag,
 }
 
 #[derive(Args)]
-pub struct List {
+pub struct ListArgs {
     /// The definitions instead of the running mdevs
     #[arg(short, long)]
     pub defined: bool,

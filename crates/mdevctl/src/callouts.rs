@@ -1,30 +1,39 @@
-//! The exchange with the callouts about one device: who is asked what, when, and what an answer means.
+//! The exchange with the callouts about one device: who is asked what, when, and what an answer
+//! means.
 
 use serde_json::Value;
 
-use crate::device::Device;
-use crate::messages::{Failure, Outcome, fail, warn};
-use crate::scripts::{Action, Call, Callout, Capabilities, Event, Reply, Scripts, State, word};
+use crate::device::Mdev;
+use crate::messages::{MdevctlError, MdevctlResult, fail, warn};
+use crate::scripts::{
+    ActionOutcome, CalloutAction, CalloutCapabilities, CalloutEvent, CalloutScript, ScriptCall,
+    ScriptOutput, ScriptRunner, protocol_word,
+};
 
-pub struct Exchange<'a> {
-    scripts: &'a Scripts<'a>,
-    device: &'a Device,
-    /// The callout that has taken the device. Until one has, each question goes round them all.
-    chosen: Option<Callout>,
-    state: State,
+/// The calls to the callouts for one action on one mdev.
+pub struct CalloutExchange<'a> {
+    scripts: &'a ScriptRunner<'a>,
+    device: &'a Mdev,
+    /// This callout has taken the device. Until one has, each question goes to all of them.
+    chosen: Option<CalloutScript>,
+    state: ActionOutcome,
 }
 
-fn failure_of(reply: &Reply) -> Failure {
+fn script_error(reply: &ScriptOutput) -> MdevctlError {
     let status = reply
         .status
         .map_or_else(|| "unknown".to_owned(), |status| status.to_string());
-    Failure::new(format!(
+    MdevctlError::new(format!(
         "Script '{:?}' failed with status '{status}'",
         reply.path
     ))
 }
 
-fn check_support(Callout { path, supports }: &Callout, event: Event, action: Action) -> Outcome {
+fn check_support(
+    CalloutScript { path, supports }: &CalloutScript,
+    event: CalloutEvent,
+    action: CalloutAction,
+) -> MdevctlResult {
     if !supports.actions.contains(&action) {
         return fail(format!(
             "Script {path:?} does not support action '{action:?}'"
@@ -38,19 +47,24 @@ fn check_support(Callout { path, supports }: &Callout, event: Event, action: Act
     Ok(())
 }
 
-impl<'a> Exchange<'a> {
-    pub fn new(scripts: &'a Scripts<'a>, device: &'a Device) -> Self {
+impl<'a> CalloutExchange<'a> {
+    pub fn new(scripts: &'a ScriptRunner<'a>, device: &'a Mdev) -> Self {
         Self {
             scripts,
             device,
-            chosen: scripts.declared(device),
-            state: State::None,
+            chosen: scripts.declared_callout(device),
+            state: ActionOutcome::None,
         }
     }
 
-    /// `None` if the device is no callout's.
-    fn ask(&mut self, event: Event, action: Action, input: &str) -> Outcome<Option<Reply>> {
-        let call = Call {
+    /// Sends an event to the device's callout. The result is `None` if no callout takes the device.
+    fn ask(
+        &mut self,
+        event: CalloutEvent,
+        action: CalloutAction,
+        input: &str,
+    ) -> MdevctlResult<Option<ScriptOutput>> {
+        let call = ScriptCall {
             device: self.device,
             event,
             action,
@@ -63,48 +77,50 @@ impl<'a> Exchange<'a> {
                 Some(
                     self.scripts
                         .run(&callout.path, &call)
-                        .map_err(Failure::new)?,
+                        .map_err(MdevctlError::new)?,
                 )
             }
-            None => self.scripts.volunteers(&call).next(),
+            None => self.scripts.accepting_callouts(&call).next(),
         };
         let Some(reply) = reply else { return Ok(None) };
         reply.relay_stderr();
         if reply.status.is_some_and(|status| status != 0) {
-            return Err(failure_of(&reply));
+            return Err(script_error(&reply));
         }
-        // One that declared nothing is taken to know whatever it is asked. That is never `live`.
-        self.chosen.get_or_insert_with(|| Callout {
+        // A callout that declared nothing is taken to know whatever it is asked. That is never
+        // `live`.
+        self.chosen.get_or_insert_with(|| CalloutScript {
             path: reply.path.clone(),
-            supports: Capabilities::all(),
+            supports: CalloutCapabilities::all(),
         });
         Ok(Some(reply))
     }
 
-    /// Acts, unless the callout objects. The notifiers hear of it either way.
-    pub fn around(
+    /// Runs `act` between the `pre` and `post` events, unless the callout objects. The notifiers
+    /// are told either way.
+    pub fn run_with_callouts(
         mut self,
-        action: Action,
+        action: CalloutAction,
         force: bool,
-        act: impl FnOnce(&mut Self) -> Outcome,
-    ) -> Outcome {
+        act: impl FnOnce(&mut Self) -> MdevctlResult,
+    ) -> MdevctlResult {
         let input = self.device.to_json().to_string();
-        let outcome = match self.ask(Event::Pre, action, &input) {
+        let outcome = match self.ask(CalloutEvent::Pre, action, &input) {
             Err(veto) if !force => Err(veto),
             answer => {
-                if let Err(Failure { message, .. }) = answer {
-                    let action = word(action);
+                if let Err(MdevctlError { message, .. }) = answer {
+                    let action = protocol_word(action);
                     warn(format!(
                         "Forcing operation '{action}' despite callout failure. Error was: {message}"
                     ));
                 }
                 let outcome = act(&mut self);
                 self.state = if outcome.is_ok() {
-                    State::Success
+                    ActionOutcome::Success
                 } else {
-                    State::Failure
+                    ActionOutcome::Failure
                 };
-                _ = self.ask(Event::Post, action, &input);
+                _ = self.ask(CalloutEvent::Post, action, &input);
                 outcome
             }
         };
@@ -112,14 +128,15 @@ impl<'a> Exchange<'a> {
         outcome
     }
 
-    /// The attributes of the running device, which only a callout can know. Null if none does.
-    pub fn attributes(&mut self) -> Outcome<Value> {
-        self.chosen = self.scripts.declared(self.device);
-        match self.ask(Event::Get, Action::Attributes, "")? {
-            Some(reply) if reply.status.is_none() => Err(failure_of(&reply)),
+    /// Returns the attributes of the running device, which only a callout can know. The result is
+    /// null if none does.
+    pub fn attributes(&mut self) -> MdevctlResult<Value> {
+        self.chosen = self.scripts.declared_callout(self.device);
+        match self.ask(CalloutEvent::Get, CalloutAction::Attributes, "")? {
+            Some(reply) if reply.status.is_none() => Err(script_error(&reply)),
             Some(reply) if !matches!(reply.stdout.as_str(), "" | "[{}]") => {
                 reply.json().map_err(|error| {
-                    Failure::caused("Invalid JSON received from callout script", error)
+                    MdevctlError::caused("Invalid JSON received from callout script", error)
                 })
             }
             _ => Ok(Value::Null),
@@ -127,20 +144,21 @@ impl<'a> Exchange<'a> {
     }
 
     /// Has the callout bring the running device to this description.
-    pub fn modify_live(mut self) -> Outcome {
+    pub fn modify_live(mut self) -> MdevctlResult {
         let Some(callout) = &self.chosen else {
             return fail(
                 "Live modification is not supported for this device type. Changing the device configuration \
                  requires stopping and restarting the device.",
             );
         };
-        check_support(callout, Event::Live, Action::Modify)?;
+        check_support(callout, CalloutEvent::Live, CalloutAction::Modify)?;
         let outcome = self.ask(
-            Event::Live,
-            Action::Modify,
+            CalloutEvent::Live,
+            CalloutAction::Modify,
             &self.device.to_json().to_string(),
         );
-        self.scripts.notify(self.device, Action::Modify, self.state);
+        self.scripts
+            .notify(self.device, CalloutAction::Modify, self.state);
         outcome.map(drop)
     }
 }

@@ -6,69 +6,72 @@ use std::path::Path;
 
 use uuid::Uuid;
 
-use crate::args::{Define, Modify, Start};
-use crate::callouts::Exchange;
-use crate::device::Device;
-use crate::messages::{Failure, Outcome, fail, warn};
-use crate::scripts::Action;
-use crate::store::{self, Entry};
-use crate::{Context, guard, listing, managed, sysfs};
+use crate::args::{DefineArgs, ModifyArgs, StartArgs};
+use crate::callouts::CalloutExchange;
+use crate::device::Mdev;
+use crate::messages::{MdevctlError, MdevctlResult, fail, warn};
+use crate::scripts::CalloutAction;
+use crate::store::{self, DefinitionFile};
+use crate::{MdevctlContext, guard, listing, managed, sysfs};
 
-impl Context<'_> {
-    /// Every change goes through here: between the callouts, and with a warning if it will not last.
+impl MdevctlContext<'_> {
+    /// Makes a change between the calls to the callouts, and warns if it will not last. Every
+    /// change goes through here.
     fn change(
         &self,
-        action: Action,
-        device: &Device,
+        action: CalloutAction,
+        device: &Mdev,
         force: bool,
-        act: impl FnOnce(&mut Exchange<'_>) -> Outcome,
-    ) -> Outcome {
-        Exchange::new(&self.scripts, device).around(action, force, act)?;
+        act: impl FnOnce(&mut CalloutExchange<'_>) -> MdevctlResult,
+    ) -> MdevctlResult {
+        CalloutExchange::new(&self.scripts, device).run_with_callouts(action, force, act)?;
         managed::warn_if_undone(self.host, action, device);
         Ok(())
     }
 }
 
 /// The UUID is printed only for a caller that does not know it.
-fn announce(given: Option<Uuid>, device: &Device) -> String {
-    if given.is_some() {
+fn new_uuid_line(given_uuid: Option<Uuid>, device: &Mdev) -> String {
+    if given_uuid.is_some() {
         String::new()
     } else {
         format!("{}\n", device.uuid)
     }
 }
 
-fn need<T>(value: Option<T>, complaint: impl std::fmt::Display) -> Outcome<T> {
-    value.ok_or_else(|| Failure::new(complaint))
+fn require<T>(value: Option<T>, message: impl std::fmt::Display) -> MdevctlResult<T> {
+    value.ok_or_else(|| MdevctlError::new(message))
 }
 
-fn open(path: &Path) -> Outcome<File> {
+fn open(path: &Path) -> MdevctlResult<File> {
     File::open(path)
-        .map_err(|error| Failure::caused(format!("Unable to read file {path:?}"), error))
+        .map_err(|error| MdevctlError::caused(format!("Unable to read file {path:?}"), error))
 }
 
-fn from_file(uuid: Uuid, parent: String, path: &Path, file: File) -> Outcome<Device> {
-    Device::from_json(uuid, parent, &store::read_jsonfile(path, Ok(file))?)
+fn from_file(uuid: Uuid, parent: String, path: &Path, file: File) -> MdevctlResult<Mdev> {
+    Mdev::from_json(uuid, parent, &store::read_jsonfile(path, Ok(file))?)
 }
 
 fn full_name(uuid: Uuid, parent: Option<&str>) -> String {
     parent.map_or_else(|| uuid.to_string(), |parent| format!("{parent}/{uuid}"))
 }
 
-pub fn define(context: &Context<'_>, arguments: Define) -> Outcome<String> {
-    let Define {
-        uuid: given,
+pub fn define(context: &MdevctlContext<'_>, arguments: DefineArgs) -> MdevctlResult<String> {
+    let DefineArgs {
+        uuid: given_uuid,
         auto,
         parent,
-        kind,
+        kind: mdev_type,
         jsonfile,
         force,
     } = arguments;
-    let (root, uuid) = (&context.host.root, given.unwrap_or_else(Uuid::new_v4));
-    let live = sysfs::running(context.host, uuid).filter(|_| jsonfile.is_none());
+    let root = &context.host.root;
+    let uuid = given_uuid.unwrap_or_else(Uuid::new_v4);
+    let live = sysfs::running(context.host, uuid);
+    let copies_attributes = live.is_some() && jsonfile.is_none();
     let device = if let Some(path) = jsonfile {
         let file = open(&path)?;
-        let parent = need(
+        let parent = require(
             parent,
             format!("Parent device required to define device via {path:?}"),
         )?;
@@ -79,57 +82,65 @@ pub fn define(context: &Context<'_>, arguments: Define) -> Outcome<String> {
         }
         from_file(uuid, parent, &path, file)?
     } else {
-        let live_parent = live
-            .as_ref()
-            .filter(|_| kind.is_none())
-            .map(|live| live.parent.clone());
-        let parent = need(parent.or(live_parent), "No parent specified")?;
-        let kind = need(
-            kind.or(live.as_ref().map(|live| live.kind.clone())),
-            "No type specified",
-        )?;
-        Device {
+        // A running mdev supplies its parent only together with its type.
+        let (parent, mdev_type) = match live {
+            Some(live) if mdev_type.is_none() => {
+                (parent.or(Some(live.parent)), Some(live.mdev_type))
+            }
+            _ => (parent, mdev_type),
+        };
+        let parent = require(parent, "No parent specified")?;
+        let mdev_type = require(mdev_type, "No type specified")?;
+        Mdev {
             auto,
-            ..Device::new(uuid, parent, kind)
+            ..Mdev::new(uuid, parent, mdev_type)
         }
     };
-    let entry = Entry::of(root, &device)?;
-    if entry.exists() {
+    let file = DefinitionFile::of(root, &device)?;
+    if file.exists() {
         return fail(format!(
             "Device {uuid} on {} already defined",
             device.parent
         ));
     }
-    context.change(Action::Define, &device, force.force, |exchange| {
+    context.change(CalloutAction::Define, &device, force.force, |exchange| {
         let mut device = device.clone();
-        if live.is_some() {
+        if copies_attributes {
             device.append_attributes(&exchange.attributes()?)?;
         }
-        entry.write(root, &device)
+        file.write(root, &device)
     })?;
-    Ok(announce(given, &device))
+    Ok(new_uuid_line(given_uuid, &device))
 }
 
-pub fn undefine(context: &Context<'_>, uuid: Uuid, parent: Option<&str>, force: bool) -> Outcome {
-    let entries = store::find(&context.host.root, Some(uuid), parent)?;
-    if entries.is_empty() {
+pub fn undefine(
+    context: &MdevctlContext<'_>,
+    uuid: Uuid,
+    parent: Option<&str>,
+    force: bool,
+) -> MdevctlResult {
+    let files = store::find(&context.host.root, Some(uuid), parent)?;
+    if files.is_empty() {
         return fail("No devices match the specified uuid");
     }
     let mut outcome = Ok(());
-    for entry in entries {
-        let deleted = match entry.read_or_warn() {
-            Some(device) => context.change(Action::Undefine, &device, force, |_| entry.delete()),
-            // It has no type to ask a callout about, and this is the way to be rid of it.
-            None => entry.delete().inspect(|()| {
-                let device = Device::new(uuid, entry.parent.clone(), String::new());
-                managed::warn_if_undone(context.host, Action::Undefine, &device);
+    for file in files {
+        let deleted = match file.read_or_warn() {
+            Some(device) => {
+                context.change(CalloutAction::Undefine, &device, force, |_| file.delete())
+            }
+            // An unreadable definition has no type to ask a callout about, and `undefine` is the
+            // way to be rid of it.
+            None => file.delete().inspect(|()| {
+                let device = Mdev::new(uuid, file.parent.clone(), String::new());
+                managed::warn_if_undone(context.host, CalloutAction::Undefine, &device);
             }),
         };
         if let Err(failure) = deleted {
             for line in failure.lines() {
                 warn(format!(
                     "Undefine of {uuid} on parent {} failed with error: {line}",
-                    entry.parent
+                    file.parent
                 ));
             }
             outcome = fail("Undefine failed");
@@ -138,7 +149,11 @@ pub fn undefine(context: &Context<'_>, uuid: Uuid, parent: Option<&str>, force: 
     outcome
 }
 
-fn the_definition(context: &Context<'_>, uuid: Uuid, parent: Option<&str>) -> Outcome<Device> {
+fn find_definition(
+    context: &MdevctlContext<'_>,
+    uuid: Uuid,
+    parent: Option<&str>,
+) -> MdevctlResult<Mdev> {
     let name = full_name(uuid, parent);
     match &store::read_named(&context.host.root, uuid, parent)?[..] {
         [] => fail(format!("Mediated device {name} is not defined")),
@@ -150,11 +165,11 @@ fn the_definition(context: &Context<'_>, uuid: Uuid, parent: Option<&str>) -> Ou
     }
 }
 
-pub fn modify(context: &Context<'_>, arguments: Modify) -> Outcome {
-    let Modify {
+pub fn modify(context: &MdevctlContext<'_>, arguments: ModifyArgs) -> MdevctlResult {
+    let ModifyArgs {
         uuid,
         parent,
-        kind,
+        kind: mdev_type,
         addattr,
         value,
         index,
@@ -170,7 +185,7 @@ pub fn modify(context: &Context<'_>, arguments: Modify) -> Outcome {
             device
         }
         Some(path) => {
-            let parent = need(
+            let parent = require(
                 parent,
                 "Parent device required to modify device via json file",
             )?;
@@ -184,14 +199,14 @@ pub fn modify(context: &Context<'_>, arguments: Modify) -> Outcome {
             return fail("'manual' cannot be changed on active mdev");
         }
         None if arguments.live => {
-            the_running(context, uuid, parent.as_deref())?;
+            find_running(context, uuid, parent.as_deref())?;
             return fail("'live' option must be used with 'jsonfile' option");
         }
         None => {
-            let old = the_definition(context, uuid, parent.as_deref())?;
+            let old = find_definition(context, uuid, parent.as_deref())?;
             let auto = arguments.auto || old.auto && !arguments.manual;
-            Device {
-                kind: kind.unwrap_or(old.kind),
+            Mdev {
+                mdev_type: mdev_type.unwrap_or(old.mdev_type),
                 auto,
                 ..old
             }
@@ -199,76 +214,93 @@ pub fn modify(context: &Context<'_>, arguments: Modify) -> Outcome {
     };
     let index = index.map(|index| index as usize);
     if let Some(name) = addattr {
-        device.insert_attribute(index, name, need(value, "No attribute value provided")?)?;
+        device.insert_attribute(index, name, require(value, "No attribute value provided")?)?;
     } else if arguments.delattr {
         device.drop_attribute(index)?;
     }
-    let (root, force) = (&context.host.root, arguments.force.force);
-    let entry = Entry::of(root, &device)?;
-    context.change(Action::Modify, &device, force, |_| {
-        entry.write(root, &device)
-    })
+    let root = &context.host.root;
+    let file = DefinitionFile::of(root, &device)?;
+    context.change(
+        CalloutAction::Modify,
+        &device,
+        arguments.force.force,
+        |_| file.write(root, &device),
+    )
 }
 
-fn the_running(context: &Context<'_>, uuid: Uuid, parent: Option<&str>) -> Outcome<Device> {
-    let found = listing::running(context, Some(uuid), parent)
-        .pop()
-        .map(|(device, _)| device);
-    need(
-        found,
+fn find_running(
+    context: &MdevctlContext<'_>,
+    uuid: Uuid,
+    parent: Option<&str>,
+) -> MdevctlResult<Mdev> {
+    let found = listing::running(context, Some(uuid), parent).pop();
+    require(
+        found.map(|(device, _)| device),
         format!("Mediated device {} is not active", full_name(uuid, parent)),
     )
 }
 
-/// Gives what the running device now is.
+/// Has a callout apply the file to the running mdev, and returns the mdev's new description.
 fn modify_live(
-    context: &Context<'_>,
+    context: &MdevctlContext<'_>,
     uuid: Uuid,
     parent: Option<&str>,
     path: &Path,
     with_definition: bool,
-) -> Outcome<Device> {
-    let live = the_running(context, uuid, parent)?;
+) -> MdevctlResult<Mdev> {
+    let live = find_running(context, uuid, parent)?;
     let device = from_file(uuid, live.parent, path, open(path)?)?;
-    if device.kind != live.kind {
+    if device.mdev_type != live.mdev_type {
         return fail("'type' cannot be changed on active mdev");
     }
-    if with_definition && the_definition(context, uuid, Some(&device.parent))?.kind != device.kind {
+    if with_definition
+        && find_definition(context, uuid, Some(&device.parent))?.mdev_type != device.mdev_type
+    {
         return fail("'type' of active and defined mdev does not match");
     }
-    Exchange::new(&context.scripts, &device).modify_live()?;
+    CalloutExchange::new(&context.scripts, &device).modify_live()?;
     Ok(device)
 }
 
-pub fn start(context: &Context<'_>, arguments: Start) -> Outcome<String> {
-    let Start {
-        uuid: given,
+pub fn start(context: &MdevctlContext<'_>, arguments: StartArgs) -> MdevctlResult<String> {
+    let StartArgs {
+        uuid: given_uuid,
         parent,
-        kind,
+        kind: mdev_type,
         jsonfile,
         force,
     } = arguments;
-    let uuid = given.unwrap_or_else(Uuid::new_v4);
+    let uuid = given_uuid.unwrap_or_else(Uuid::new_v4);
     let device = if let Some(path) = jsonfile {
         let json = store::read_jsonfile(&path, File::open(&path))?;
-        Device::from_json(
+        Mdev::from_json(
             uuid,
-            need(
+            require(
                 parent,
                 "Parent device required to start device via json file",
             )?,
             &json,
         )?
     } else {
-        let defined =
-            given.map(|uuid| store::read_named(&context.host.root, uuid, parent.as_deref()));
-        match (&defined.transpose()?.unwrap_or_default()[..], parent, kind) {
-            ([], Some(parent), Some(kind)) => Device::new(uuid, parent, kind),
+        let defined = match given_uuid {
+            Some(uuid) => store::read_named(&context.host.root, uuid, parent.as_deref())?,
+            None => Vec::new(),
+        };
+        match (&defined[..], parent, mdev_type) {
+            ([], Some(parent), Some(mdev_type)) => Mdev::new(uuid, parent, mdev_type),
             ([], None, Some(_)) => return fail("can't provide type without parent"),
             ([], _, None) => return fail("Device is insufficiently specified"),
-            ([Device { parent, kind, .. }], _, Some(asked)) if asked != *kind => {
+            (
+                [
+                    Mdev {
+                        parent, mdev_type, ..
+                    },
+                ],
+                _,
+                Some(asked),
+            ) if asked != *mdev_type => {
                 return fail(format!(
-                    "Device {uuid} already exists on parent {parent} with type {kind}"
+                    "Device {uuid} already exists on parent {parent} with type {mdev_type}"
                 ));
             }
             ([device], ..) => device.clone(),
@@ -279,33 +311,35 @@ pub fn start(context: &Context<'_>, arguments: Start) -> Outcome<String> {
             }
         }
     };
-    context.change(Action::Start, &device, force.force, |_| {
+    context.change(CalloutAction::Start, &device, force.force, |_| {
         sysfs::start(context.host, &device)
     })?;
-    Ok(announce(given, &device))
+    Ok(new_uuid_line(given_uuid, &device))
 }
 
-/// One that fails keeps no other from starting, and is no failure of the whole.
-pub fn start_automatic(context: &Context<'_>, parent: &str) -> Outcome {
-    for device in store::read_all(&context.host.root, None, Some(parent))?
-        .iter()
-        .filter(|device| device.auto)
-    {
-        if let Err(failure) = context.change(Action::Start, device, false, |_| {
+/// Starts the mdevs that are defined as `auto` on a parent. An mdev that fails keeps no other from
+/// starting, and does not fail the verb.
+pub fn start_automatic(context: &MdevctlContext<'_>, parent: &str) -> MdevctlResult {
+    let devices = store::read_all(&context.host.root, None, Some(parent))?;
+    for device in devices.iter().filter(|device| device.auto) {
+        let started = context.change(CalloutAction::Start, device, false, |_| {
             sysfs::start(context.host, device)
-        }) {
-            failure.lines().for_each(warn);
+        });
+        if let Err(failure) = started {
+            for line in failure.lines() {
+                warn(line);
+            }
         }
     }
     Ok(())
 }
 
-pub fn stop(context: &Context<'_>, uuid: Uuid, force: bool) -> Outcome {
-    let device = need(
+pub fn stop(context: &MdevctlContext<'_>, uuid: Uuid, force: bool) -> MdevctlResult {
+    let device = require(
         sysfs::running(context.host, uuid),
         format!("Device {uuid} is not an active mdev"),
     )?;
-    context.change(Action::Stop, &device, force, |_| {
+    context.change(CalloutAction::Stop, &device, force, |_| {
         sysfs::stop(context.host, uuid)
     })?;
     guard::warn_of_claims(context.host, uuid);

@@ -5,48 +5,50 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 use vgpuctl_core::model::escape_line;
 
-use crate::messages::{Failure, Outcome, fail};
+use crate::messages::{MdevctlError, MdevctlResult, fail};
 
 #[derive(Clone, Debug)]
-pub struct Device {
+pub struct Mdev {
     pub uuid: Uuid,
     pub parent: String,
-    pub kind: String,
+    pub mdev_type: String,
     pub auto: bool,
-    /// Names and values, in the order of writing. A name may repeat.
+    /// Each attribute is a name and a value, and they are written in this order. A name may repeat.
     pub attributes: Vec<(String, String)>,
 }
 
-/// Whether the text, as part of a path, names an entry of the directory before it and nothing else.
+/// Says whether the text, as part of a path, names an entry of the directory before it and nothing
+/// else.
 pub fn is_file_name(text: &str) -> bool {
     !matches!(text, "" | "." | "..") && !text.contains(['/', '\0'])
 }
 
-impl Device {
-    pub fn new(uuid: Uuid, parent: String, kind: String) -> Self {
+impl Mdev {
+    pub fn new(uuid: Uuid, parent: String, mdev_type: String) -> Self {
         Self {
             uuid,
             parent,
-            kind,
+            mdev_type,
             auto: false,
             attributes: Vec::new(),
         }
     }
 
-    pub fn from_json(uuid: Uuid, parent: String, json: &Value) -> Outcome<Self> {
-        let (Some(kind), false) = (json["mdev_type"].as_str(), json["start"].is_null()) else {
-            return fail("invalid json");
+    pub fn from_json(uuid: Uuid, parent: String, json: &Value) -> MdevctlResult<Self> {
+        let mdev_type = match json["mdev_type"].as_str() {
+            Some(mdev_type) if !json["start"].is_null() => mdev_type,
+            _ => return fail("invalid json"),
         };
         let mut device = Self {
             auto: json["start"] == "auto",
-            ..Self::new(uuid, parent, kind.to_owned())
+            ..Self::new(uuid, parent, mdev_type.to_owned())
         };
         device.append_attributes(&json["attrs"])?;
         Ok(device)
     }
 
-    /// Those before a bad one are kept.
-    pub fn append_attributes(&mut self, list: &Value) -> Outcome {
+    /// Appends the attributes of a JSON array. If one is bad, the attributes before it are kept.
+    pub fn append_attributes(&mut self, list: &Value) -> MdevctlResult {
         const BAD: &str = "invalid JSON format for attribute";
         let entries = match list {
             Value::Null => return Ok(()),
@@ -54,9 +56,9 @@ impl Device {
             _ => return fail("attributes field is not an array"),
         };
         for entry in entries {
-            let fields = entry
-                .as_object()
-                .ok_or_else(|| Failure::new(format!("{BAD}: not an object")))?;
+            let Some(fields) = entry.as_object() else {
+                return fail(format!("{BAD}: not an object"));
+            };
             match fields.iter().collect::<Vec<_>>()[..] {
                 [(name, Value::String(value))] => {
                     self.attributes.push((name.clone(), value.clone()))
@@ -77,7 +79,7 @@ impl Device {
         index: Option<usize>,
         name: String,
         value: String,
-    ) -> Outcome {
+    ) -> MdevctlResult {
         match index.unwrap_or(self.attributes.len()) {
             index if index > self.attributes.len() => return Err(self.bad_index(index)),
             index => self.attributes.insert(index, (name, value)),
@@ -85,7 +87,7 @@ impl Device {
         Ok(())
     }
 
-    pub fn drop_attribute(&mut self, index: Option<usize>) -> Outcome {
+    pub fn drop_attribute(&mut self, index: Option<usize>) -> MdevctlResult {
         match index {
             Some(index) if index >= self.attributes.len() => return Err(self.bad_index(index)),
             Some(index) => _ = self.attributes.remove(index),
@@ -94,42 +96,42 @@ impl Device {
         Ok(())
     }
 
-    fn bad_index(&self, index: usize) -> Failure {
+    fn bad_index(&self, index: usize) -> MdevctlError {
         let present = match self.attributes[..] {
             [] => format!("Device {} has no attributes", self.uuid),
             _ => self.attribute_lines(),
         };
-        Failure::new(format!("Attribute index {index} is invalid\n{present}"))
+        MdevctlError::new(format!("Attribute index {index} is invalid\n{present}"))
     }
 
     pub fn attribute_lines(&self) -> String {
-        let heading = (!self.attributes.is_empty()).then(|| "  Attrs:\n".to_owned());
-        let line = |(index, (name, value)): (usize, &(String, String))| {
+        let mut lines = String::new();
+        if !self.attributes.is_empty() {
+            lines += "  Attrs:\n";
+        }
+        for (index, (name, value)) in self.attributes.iter().enumerate() {
             let name = escape_line(name);
             let value = escape_line(value);
-            format!("    @{{{index}}}: {{\"{name}\":\"{value}\"}}\n")
-        };
-        heading
-            .into_iter()
-            .chain(self.attributes.iter().enumerate().map(line))
-            .collect()
+            lines += &format!("    @{{{index}}}: {{\"{name}\":\"{value}\"}}\n");
+        }
+        lines
     }
 
     pub fn start_mode(&self) -> &'static str {
         if self.auto { "auto" } else { "manual" }
     }
 
-    /// What a definition holds.
+    /// Returns the JSON that a definition's file holds.
     pub fn to_json(&self) -> Value {
         let attributes: Value = self
             .attributes
             .iter()
             .map(|(name, value)| json!({name: value}))
             .collect();
-        json!({"mdev_type": self.kind, "start": self.start_mode(), "attrs": attributes})
+        json!({"mdev_type": self.mdev_type, "start": self.start_mode(), "attrs": attributes})
     }
 
     pub fn is_same_mdev(&self, other: &Self) -> bool {
-        (self.uuid, &self.parent, &self.kind) == (other.uuid, &other.parent, &other.kind)
+        (self.uuid, &self.parent, &self.mdev_type) == (other.uuid, &other.parent, &other.mdev_type)
     }
 }

@@ -1,4 +1,5 @@
-//! Proves that an mdev is not held. The kernel does not refuse to remove one that is: it blocks, unkillably.
+//! Proves that an mdev is not held. The kernel does not refuse to remove one that is: it blocks,
+//! unkillably.
 
 use std::io::ErrorKind;
 
@@ -8,17 +9,17 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{DeviceRef, Guest, HostUsers, Process, UseKind, VfioNodes, listed};
 use vgpuctl_host::Host;
 
-use crate::messages::{Failure, Outcome, fail, warn};
+use crate::messages::{MdevctlError, MdevctlResult, fail, warn};
 
-/// More than any chain of wrappers between libvirt and this process.
+/// This limit is longer than any chain of wrappers between libvirt and this process.
 const MAX_CALLERS: usize = 16;
 
 /// Fails if the mdev is held. Otherwise no guest can open it until the result is dropped.
-pub fn shut_out_guests(
+pub fn lock_out_guests(
     host: &Host,
     uuid: Uuid,
     nodes: &VfioNodes,
-) -> Outcome<Option<Box<dyn Send>>> {
+) -> MdevctlResult<Option<Box<dyn Send>>> {
     let mut usage = HostUsers::default();
     if let Some(group) = &nodes.group {
         match host.kernel.open_group(group) {
@@ -30,7 +31,7 @@ pub fn shut_out_guests(
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => {
                 let cause = format!("cannot tell whether a guest has {group}: {error}");
-                return Err(Failure::caused(
+                return Err(MdevctlError::caused(
                     format!("Error removing device {uuid}"),
                     cause,
                 ));
@@ -48,7 +49,11 @@ pub fn shut_out_guests(
             Some(guest) => format!("guest {:?} is running on it", guest.name),
             None => return Ok(None),
         },
-        (None, holders) if holders.iter().all(|holder| guards_for_us(host, holder)) => {
+        (None, holders)
+            if holders
+                .iter()
+                .all(|holder| is_guarding_caller(host, holder)) =>
+        {
             return Ok(None);
         }
         (None, holders) => format!("it is held by {}", listed(holders)),
@@ -58,9 +63,12 @@ pub fn shut_out_guests(
     ))
 }
 
-/// libvirt makes the same test, and keeps the group open while it runs `mdevctl stop`. A group can be
-/// opened only once, so a caller that has it, and has no device open, is as good a proof as our own.
-fn guards_for_us(host: &Host, holder: &Process) -> bool {
+/// Says whether the holder is a caller of this process that has only VFIO groups open.
+///
+/// libvirt makes the same test, and keeps the group open while it runs `mdevctl stop`. A group can
+/// be opened only once, so a caller that has it, and has no device open, is as good a proof as our
+/// own.
+fn is_guarding_caller(host: &Host, holder: &Process) -> bool {
     let parent_of = |pid: &u32| {
         let status = host.kernel.read(&format!("/proc/{pid}/status")).ok()?;
         status
@@ -79,7 +87,8 @@ fn guests_of(host: &Host, uuid: Uuid) -> Vec<Guest> {
         .guests
 }
 
-/// A claim does not prevent a stop: whoever starts a guest by hand also starts and stops its mdev so.
+/// A claim does not prevent a stop: whoever starts a guest by hand also starts and stops its mdev
+/// so.
 pub fn warn_of_claims(host: &Host, uuid: Uuid) {
     for guest in guests_of(host, uuid) {
         warn(format!(

@@ -1,4 +1,4 @@
-//! `list` and `types`.
+//! The verbs `list` and `types`.
 
 use std::fmt::Write;
 
@@ -7,36 +7,36 @@ use uuid::Uuid;
 use vgpuctl_core::model::{escape_json, escape_line};
 use vgpuctl_host::Host;
 
-use crate::args::List;
-use crate::callouts::Exchange;
-use crate::device::Device;
-use crate::messages::Outcome;
-use crate::store::{self, Entry};
-use crate::{Context, sysfs};
+use crate::args::ListArgs;
+use crate::callouts::CalloutExchange;
+use crate::device::Mdev;
+use crate::messages::MdevctlResult;
+use crate::store::{self, DefinitionFile};
+use crate::{MdevctlContext, sysfs};
 
-/// The running mdevs, each with its definition's start mode and the attributes that a callout reports,
-/// and whether it has a definition.
+/// Returns the running mdevs, each with its definition's start mode and the attributes that a
+/// callout reports, and whether it has a definition.
 pub fn running(
-    context: &Context<'_>,
+    context: &MdevctlContext<'_>,
     uuid: Option<Uuid>,
     parent: Option<&str>,
-) -> Vec<(Device, bool)> {
-    let is_wanted = |device: &Device| {
+) -> Vec<(Mdev, bool)> {
+    let is_wanted = |device: &Mdev| {
         uuid.is_none_or(|uuid| uuid == device.uuid)
             && parent.is_none_or(|parent| parent == device.parent)
     };
-    let describe = |mut device: Device| {
-        let entry = Entry::of(&context.host.root, &device)
+    let describe = |mut device: Mdev| {
+        let file = DefinitionFile::of(&context.host.root, &device)
             .ok()
-            .filter(Entry::exists);
-        device.auto = entry
+            .filter(DefinitionFile::exists);
+        device.auto = file
             .as_ref()
-            .and_then(Entry::read_or_warn)
+            .and_then(DefinitionFile::read_or_warn)
             .is_some_and(|defined| defined.auto);
         // A callout that fails costs the listing only these attributes.
-        let reported = Exchange::new(&context.scripts, &device).attributes();
+        let reported = CalloutExchange::new(&context.scripts, &device).attributes();
         _ = reported.and_then(|attributes| device.append_attributes(&attributes));
-        (device, entry.is_some())
+        (device, file.is_some())
     };
     sysfs::all_running(context.host)
         .into_iter()
@@ -45,98 +45,94 @@ pub fn running(
         .collect()
 }
 
-pub fn list(context: &Context<'_>, arguments: &List) -> Outcome<String> {
-    let (host, uuid, parent) = (context.host, arguments.uuid, arguments.parent.as_deref());
-    let (devices, mark) = if arguments.defined {
-        let with_state = |device: Device| {
-            let is_running =
-                sysfs::running(host, device.uuid).is_some_and(|live| live.is_same_mdev(&device));
-            (device, is_running)
-        };
-        (
-            store::read_all(&host.root, uuid, parent)?
-                .into_iter()
-                .map(with_state)
-                .collect(),
-            " (active)",
-        )
-    } else {
-        (running(context, uuid, parent), " (defined)")
+pub fn list(context: &MdevctlContext<'_>, arguments: &ListArgs) -> MdevctlResult<String> {
+    let host = context.host;
+    let uuid = arguments.uuid;
+    let parent = arguments.parent.as_deref();
+    let with_state = |device: Mdev| {
+        let is_running =
+            sysfs::running(host, device.uuid).is_some_and(|live| live.is_same_mdev(&device));
+        (device, is_running)
     };
-    let line = |(device, is_both): &(Device, bool)| {
+    let devices = if arguments.defined {
+        let defined = store::read_all(&host.root, uuid, parent)?;
+        defined.into_iter().map(with_state).collect()
+    } else {
+        running(context, uuid, parent)
+    };
+    let mark = if arguments.defined {
+        " (active)"
+    } else {
+        " (defined)"
+    };
+    let line = |(device, is_defined_and_running): &(Mdev, bool)| {
         let uuid = device.uuid;
         let parent = escape_line(&device.parent);
-        let kind = escape_line(&device.kind);
+        let mdev_type = escape_line(&device.mdev_type);
         let attributes = if arguments.verbose {
             device.attribute_lines()
         } else {
             String::new()
         };
         format!(
-            "{uuid} {parent} {kind} {}{}\n{attributes}",
+            "{uuid} {parent} {mdev_type} {}{}\n{attributes}",
             device.start_mode(),
-            if *is_both { mark } else { "" }
+            if *is_defined_and_running { mark } else { "" }
         )
     };
-    Ok(match &devices[..] {
-        _ if !arguments.dumpjson => devices.iter().map(line).collect(),
-        [(device, _)] if uuid.is_some() => as_json_text(&device.to_json()),
-        _ => by_parent(
-            devices
-                .chunk_by(|(a, _), (b, _)| a.parent == b.parent)
-                .map(|family| {
-                    let members = family
-                        .iter()
-                        .map(|(device, _)| json!({device.uuid.to_string(): device.to_json()}));
-                    (family[0].0.parent.clone(), members.collect())
-                }),
-        ),
-    })
+    if !arguments.dumpjson {
+        return Ok(devices.iter().map(line).collect());
+    }
+    if let [(device, _)] = &devices[..]
+        && uuid.is_some()
+    {
+        return Ok(as_json_text(&device.to_json()));
+    }
+    let mut parents = Map::new();
+    for siblings in devices.chunk_by(|(a, _), (b, _)| a.parent == b.parent) {
+        let members = siblings
+            .iter()
+            .map(|(device, _)| json!({device.uuid.to_string(): device.to_json()}));
+        parents.insert(siblings[0].0.parent.clone(), members.collect());
+    }
+    Ok(by_parent(parents))
 }
 
-pub fn types(host: &Host, only: Option<&str>, as_json: bool) -> Outcome<String> {
-    let mut parents = Vec::new();
-    for parent in sysfs::parents(host)
-        .into_iter()
-        .filter(|parent| only.is_none_or(|only| only == parent))
-    {
-        let offers = sysfs::offers(host, &parent)?;
-        parents.push((parent, offers));
-    }
-    if as_json {
-        return Ok(by_parent(parents.into_iter().map(|(parent, offers)| {
-            (
-                parent,
-                offers
-                    .into_iter()
-                    .map(|(kind, offer)| json!({kind: offer}))
-                    .collect(),
-            )
-        })));
-    }
+pub fn types(host: &Host, only: Option<&str>, as_json: bool) -> MdevctlResult<String> {
+    let mut parents = Map::new();
     let mut text = String::new();
-    for (parent, offers) in parents {
+    for parent in sysfs::parents(host) {
+        if only.is_some_and(|only| only != parent) {
+            continue;
+        }
+        let supported_types = sysfs::supported_types(host, &parent)?;
+        if as_json {
+            let members = supported_types
+                .into_iter()
+                .map(|(mdev_type, details)| json!({mdev_type: details}));
+            parents.insert(parent, members.collect());
+            continue;
+        }
         _ = writeln!(text, "{parent}");
-        for (kind, offer) in offers {
+        for (mdev_type, details) in supported_types {
             _ = writeln!(
                 text,
-                "  {kind}\n    Available instances: {}",
-                offer.available_instances
+                "  {mdev_type}\n    Available instances: {}",
+                details.available_instances
             );
-            _ = writeln!(text, "    Device API: {}", offer.device_api);
-            for (label, value) in [("Name", offer.name), ("Description", offer.description)] {
+            _ = writeln!(text, "    Device API: {}", details.device_api);
+            for (label, value) in [("Name", details.name), ("Description", details.description)] {
                 if !value.is_empty() {
                     _ = writeln!(text, "    {label}: {}", escape_line(&value));
                 }
             }
         }
     }
-    Ok(text)
+    Ok(if as_json { by_parent(parents) } else { text })
 }
 
 /// libvirt takes an empty array, or one of exactly one object.
-fn by_parent(parents: impl Iterator<Item = (String, Value)>) -> String {
-    let parents: Map<String, Value> = parents.collect();
+fn by_parent(parents: Map<String, Value>) -> String {
     as_json_text(&if parents.is_empty() {
         json!([])
     } else {

@@ -1,15 +1,15 @@
-//! Warns of a change that vgpuctl will undo, going by the last applied layouts. Those need no lock, no
-//! driver and no daemon to be read.
+//! Warns of a change that vgpuctl will undo, going by the last applied layouts. Those need no lock,
+//! no driver and no daemon to be read.
 
 use vgpuctl_agent::reconcile;
 use vgpuctl_core::model::{GpuRecord, PciAddress, Vgpu, VgpuInterface};
 use vgpuctl_host::Host;
 
-use crate::device::Device;
+use crate::device::Mdev;
 use crate::messages::warn;
-use crate::scripts::Action;
+use crate::scripts::CalloutAction;
 
-pub fn warn_if_undone(host: &Host, action: Action, device: &Device) {
+pub fn warn_if_undone(host: &Host, action: CalloutAction, device: &Mdev) {
     let Ok(parent) = device.parent.parse::<PciAddress>() else {
         return;
     };
@@ -23,29 +23,26 @@ pub fn warn_if_undone(host: &Host, action: Action, device: &Device) {
                 .iter()
                 .any(|vgpu| vgpu.parent == parent)
     };
-    let Some(record) = reconcile::records(host)
-        .unwrap_or_default()
-        .into_iter()
-        .flatten()
-        .find(is_owner)
-    else {
+    let records = reconcile::records(host).unwrap_or_default();
+    let Some(record) = records.into_iter().flatten().find(is_owner) else {
         return;
     };
-    if let Some(undoing) = undoing(host, &record, parent, action, device) {
+    if let Some(undo_action) = undo_action(host, &record, parent, action, device) {
         let gpu = record.pci_address;
         warn(format!(
-            "vgpuctl manages {gpu}: its daemon, or the next `vgpuctl apply`, will {undoing}. For a change that \
+            "vgpuctl manages {gpu}: its daemon, or the next `vgpuctl apply`, will {undo_action}. For a change that \
              lasts, edit its config or run `vgpuctl unmanage {gpu}`"
         ));
     }
 }
 
-fn undoing(
+/// Says what vgpuctl will do to undo the action, if anything.
+fn undo_action(
     host: &Host,
     record: &GpuRecord,
     parent: PciAddress,
-    action: Action,
-    device: &Device,
+    action: CalloutAction,
+    device: &Mdev,
 ) -> Option<String> {
     let uuid = device.uuid;
     let on_parent = || {
@@ -55,26 +52,28 @@ fn undoing(
             .iter()
             .filter(|vgpu| vgpu.parent == parent)
     };
-    let own = on_parent().find(|vgpu| vgpu.uuid == uuid);
+    let recorded = on_parent().find(|vgpu| vgpu.uuid == uuid);
     // An mdev of the right type is taken for one that is missing, whatever its UUID.
     let fills = |vgpu: &Vgpu| {
-        vgpu.type_id.as_str() == device.kind
+        vgpu.type_id.as_str() == device.mdev_type
             && (vgpu.uuid == uuid || !host.has_mdev(parent, vgpu.uuid))
     };
-    match (action, own) {
-        // There vgpuctl leaves mdevctl definitions as they are.
+    match (action, recorded) {
+        // Under vendor VFIO vgpuctl leaves mdevctl definitions as they are.
         _ if record.interface == VgpuInterface::Vfio && record.applied.vfs => None,
-        (Action::Start, _) if on_parent().any(fills) => None,
-        (Action::Start, _) => Some(format!("remove {uuid} unless a guest uses it")),
-        (Action::Stop, Some(_)) => Some(format!("create {uuid} again")),
-        (Action::Undefine, Some(_)) => Some(format!("define {uuid} again")),
-        (Action::Define | Action::Modify, None) => Some(format!(
+        (CalloutAction::Start, _) if on_parent().any(fills) => None,
+        (CalloutAction::Start, _) => Some(format!("remove {uuid} unless a guest uses it")),
+        (CalloutAction::Stop, Some(_)) => Some(format!("create {uuid} again")),
+        (CalloutAction::Undefine, Some(_)) => Some(format!("define {uuid} again")),
+        (CalloutAction::Define | CalloutAction::Modify, None) => Some(format!(
             "delete the definition of {uuid} unless a guest uses that mdev"
         )),
-        (Action::Define | Action::Modify, Some(own)) if device.auto || !fills(own) => {
+        (CalloutAction::Define | CalloutAction::Modify, Some(recorded))
+            if device.auto || !fills(recorded) =>
+        {
             Some(format!(
                 "set the definition of {uuid} back to {} and manual",
-                own.type_id
+                recorded.type_id
             ))
         }
         _ => None,

@@ -1,4 +1,4 @@
-//! What goes to stderr, in mdevctl's forms: `Error: …`, and log lines that `MDEVCTL_LOG` filters.
+//! Writes to stderr in mdevctl's forms: `Error: …`, and log lines that `MDEVCTL_LOG` filters.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -7,15 +7,15 @@ use std::time::SystemTime;
 use tracing::level_filters::LevelFilter;
 use vgpuctl_core::model::{Time, escape_lines};
 
-pub type Outcome<T = ()> = Result<T, Failure>;
+pub type MdevctlResult<T = ()> = Result<T, MdevctlError>;
 
 #[derive(Debug)]
-pub struct Failure {
+pub struct MdevctlError {
     pub message: String,
     cause: Option<String>,
 }
 
-impl Failure {
+impl MdevctlError {
     pub fn new(message: impl Display) -> Self {
         Self {
             message: message.to_string(),
@@ -30,14 +30,14 @@ impl Failure {
         }
     }
 
-    /// The message, and then its cause.
+    /// Returns the message, and then its cause.
     pub fn lines(&self) -> impl Iterator<Item = &str> {
         [self.message.as_str()]
             .into_iter()
             .chain(self.cause.as_deref())
     }
 
-    /// Prints it, and gives the exit status.
+    /// Prints the error, and returns the exit status.
     pub fn report(self) -> u8 {
         let cause = self
             .cause
@@ -48,11 +48,11 @@ impl Failure {
     }
 }
 
-pub fn fail<T>(message: impl Display) -> Outcome<T> {
-    Err(Failure::new(message))
+pub fn fail<T>(message: impl Display) -> MdevctlResult<T> {
+    Err(MdevctlError::new(message))
 }
 
-/// A closed stderr must not stop a change halfway.
+/// Writes the text and ignores errors, since a closed stderr must not stop a change halfway.
 pub fn to_stderr(text: impl Display) {
     _ = std::io::stderr().write_all(escape_lines(&text.to_string()).as_bytes());
 }

@@ -11,19 +11,19 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use vgpuctl_host::{Host, files};
 
-use crate::device::Device;
+use crate::device::Mdev;
 use crate::messages::{debug, to_stderr, warn};
 
-/// In the order of searching.
+/// These directories are searched in this order.
 const DIRS: [&str; 2] = ["/usr/lib/mdevctl/scripts.d", "/etc/mdevctl.d/scripts.d"];
-/// The exit status by which a callout says that the device is not of its type.
-const NOT_MINE: i32 = 2;
-/// On each of its two outputs.
+/// By this exit status a callout says that the device is not of its type.
+const EXIT_NOT_HANDLED: i32 = 2;
+/// A script may print this much on each of its two outputs.
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Event {
+pub enum CalloutEvent {
     Pre,
     Post,
     Notify,
@@ -35,7 +35,7 @@ pub enum Event {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Action {
+pub enum CalloutAction {
     Start,
     Stop,
     Define,
@@ -49,28 +49,28 @@ pub enum Action {
 
 /// How the action went.
 #[derive(Clone, Copy, Debug)]
-pub enum State {
+pub enum ActionOutcome {
     None,
     Success,
     Failure,
 }
 
-/// An event, action or state as scripts are told it.
-pub fn word(value: impl std::fmt::Debug) -> String {
+/// Spells an event, action or state as scripts are told it.
+pub fn protocol_word(value: impl std::fmt::Debug) -> String {
     format!("{value:?}").to_lowercase()
 }
 
 /// The part of the protocol that one side speaks.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Capabilities {
+pub struct CalloutCapabilities {
     version: u32,
-    pub actions: Vec<Action>,
-    pub events: Vec<Event>,
+    pub actions: Vec<CalloutAction>,
+    pub events: Vec<CalloutEvent>,
 }
 
-impl Capabilities {
+impl CalloutCapabilities {
     pub fn all() -> Self {
-        use Action::{Attributes, Capabilities, Define, Modify, Start, Stop, Undefine};
+        use CalloutAction::{Attributes, Capabilities, Define, Modify, Start, Stop, Undefine};
         Self {
             version: 2,
             actions: vec![
@@ -83,39 +83,39 @@ impl Capabilities {
                 Capabilities,
             ],
             events: vec![
-                Event::Pre,
-                Event::Post,
-                Event::Notify,
-                Event::Get,
-                Event::Live,
+                CalloutEvent::Pre,
+                CalloutEvent::Post,
+                CalloutEvent::Notify,
+                CalloutEvent::Get,
+                CalloutEvent::Live,
             ],
         }
     }
 }
 
 #[derive(Clone)]
-pub struct Callout {
+pub struct CalloutScript {
     pub path: PathBuf,
-    pub supports: Capabilities,
+    pub supports: CalloutCapabilities,
 }
 
-pub struct Call<'a> {
-    pub device: &'a Device,
-    pub event: Event,
-    pub action: Action,
-    pub state: State,
+pub struct ScriptCall<'a> {
+    pub device: &'a Mdev,
+    pub event: CalloutEvent,
+    pub action: CalloutAction,
+    pub state: ActionOutcome,
     pub input: &'a str,
 }
 
-pub struct Reply {
+pub struct ScriptOutput {
     pub path: PathBuf,
-    /// `None` if a signal ended the script.
+    /// The status is `None` if a signal ended the script.
     pub status: Option<i32>,
     pub stdout: String,
     stderr: String,
 }
 
-impl Reply {
+impl ScriptOutput {
     pub fn relay_stderr(&self) {
         if !self.stderr.is_empty() {
             to_stderr(format_args!(
@@ -126,82 +126,83 @@ impl Reply {
         }
     }
 
-    /// Some scripts end it as a C string.
+    /// Parses the script's stdout. Some scripts end it as a C string.
     pub fn json<T: serde::de::DeserializeOwned>(&self) -> serde_json::Result<T> {
         serde_json::from_str(self.stdout.trim_end_matches('\0'))
     }
 }
 
-/// Closing the pipe ends a script that would write for ever.
+/// Reads a limited amount from the pipe and closes it, which ends a script that would write for
+/// ever.
 fn take_output(pipe: Option<impl Read>) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    pipe.map(|pipe| pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes))
-        .transpose()?;
+    if let Some(pipe) = pipe {
+        pipe.take(MAX_OUTPUT_BYTES + 1).read_to_end(&mut bytes)?;
+    }
     Ok(bytes)
 }
 
-pub struct Scripts<'a> {
+pub struct ScriptRunner<'a> {
     host: &'a Host,
     simulated: bool,
-    /// The answers of `declared`, by parent and type.
-    known: RefCell<BTreeMap<(String, String), Option<Callout>>>,
+    /// This map caches the answers of `declared_callout`, by parent and type.
+    declared_cache: RefCell<BTreeMap<(String, String), Option<CalloutScript>>>,
 }
 
-impl<'a> Scripts<'a> {
+impl<'a> ScriptRunner<'a> {
     pub fn new(host: &'a Host, simulated: bool) -> Self {
         Self {
             host,
             simulated,
-            known: RefCell::default(),
+            declared_cache: RefCell::default(),
         }
     }
 
-    fn paths(&self, kind: &str) -> Vec<PathBuf> {
+    fn paths(&self, subdir: &str) -> Vec<PathBuf> {
         DIRS.iter()
-            .flat_map(|dir| files::list(&self.host.root.path(dir).join(kind)).unwrap_or_default())
+            .flat_map(|dir| files::list(&self.host.root.path(dir).join(subdir)).unwrap_or_default())
             .collect()
     }
 
-    pub fn run(&self, path: &Path, call: &Call<'_>) -> io::Result<Reply> {
-        let Device {
-            uuid, parent, kind, ..
+    pub fn run(&self, path: &Path, call: &ScriptCall<'_>) -> io::Result<ScriptOutput> {
+        let Mdev {
+            uuid,
+            parent,
+            mdev_type,
+            ..
         } = call.device;
-        let [event, action, state] = [word(call.event), word(call.action), word(call.state)];
+        let event = protocol_word(call.event);
+        let action = protocol_word(call.action);
+        let state = protocol_word(call.state);
         let uuid = uuid.to_string();
         let arguments = [
-            "-t", kind, "-e", &event, "-a", &action, "-s", &state, "-u", &uuid, "-p", parent,
+            "-t", mdev_type, "-e", &event, "-a", &action, "-s", &state, "-u", &uuid, "-p", parent,
         ];
-        let reply = |status, stdout: &[u8], stderr: &[u8]| {
-            let [stdout, stderr] =
-                [stdout, stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
-            Reply {
-                path: path.to_owned(),
-                status,
-                stdout,
-                stderr,
-            }
+        let reply = |status, stdout: &[u8], stderr: &[u8]| ScriptOutput {
+            path: path.to_owned(),
+            status,
+            stdout: String::from_utf8_lossy(stdout).into(),
+            stderr: String::from_utf8_lossy(stderr).into(),
         };
         if self.simulated {
             // A script would act on the real host. The simulator only logs a command.
-            let words: Vec<_> = [path.display().to_string()]
-                .into_iter()
-                .chain(arguments.map(Into::into))
-                .collect();
+            let mut words = vec![path.display().to_string()];
+            words.extend(arguments.map(String::from));
             self.host
                 .programs
                 .run_command(&words, &[], Duration::ZERO)?;
-            return Ok(reply(Some(NOT_MINE), b"", b""));
+            return Ok(reply(Some(EXIT_NOT_HANDLED), b"", b""));
         }
         debug(format_args!("running {path:?} {}", arguments.join(" ")));
-        let mut command = Command::new(path);
-        command
+        let mut child = Command::new(path)
             .args(arguments)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = command.spawn()?;
-        let (stdin, stdout, stderr) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take());
+            .stderr(Stdio::piped())
+            .spawn()?;
+        let stdin = child.stdin.take();
+        let stdout = child.stdout.take();
+        let stderr = child.stderr.take();
         // A script may fill its output before it reads its input, and need not read it at all.
         let output = std::thread::scope(|scope| {
             let feed = move || stdin.map(|mut stdin| stdin.write_all(call.input.as_bytes()));
@@ -215,17 +216,19 @@ impl<'a> Scripts<'a> {
                     .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
             ])
         });
-        let (status, [stdout, stderr]) = (child.wait()?, output?);
+        let status = child.wait()?;
+        let [stdout, stderr] = output?;
         if stdout.len().max(stderr.len()) as u64 > MAX_OUTPUT_BYTES {
-            let complaint =
+            let message =
                 format!("it printed more than {MAX_OUTPUT_BYTES} bytes; mend or remove it\n");
-            return Ok(reply(Some(1), b"", complaint.as_bytes()));
+            return Ok(reply(Some(1), b"", message.as_bytes()));
         }
         Ok(reply(status.code(), &stdout, &stderr))
     }
 
-    /// The replies of the callouts that take the device for theirs. Each runs only when its reply is asked for.
-    pub fn volunteers(&self, call: &Call<'_>) -> impl Iterator<Item = Reply> {
+    /// Returns the replies of the callouts that take the device for theirs. Each callout runs only
+    /// when its reply is asked for.
+    pub fn accepting_callouts(&self, call: &ScriptCall<'_>) -> impl Iterator<Item = ScriptOutput> {
         self.paths("callouts").into_iter().filter_map(move |path| {
             let reply = self
                 .run(&path, call)
@@ -236,63 +239,62 @@ impl<'a> Scripts<'a> {
                     "callout script {path:?} was terminated by a signal"
                 ));
             }
-            (reply.status? != NOT_MINE).then_some(reply)
+            (reply.status? != EXIT_NOT_HANDLED).then_some(reply)
         })
     }
 
-    /// The first callout that says what it can do for this type of device. It is preferred to any older one.
-    pub fn declared(&self, device: &Device) -> Option<Callout> {
-        let key = (device.parent.clone(), device.kind.clone());
-        self.known
+    /// Returns the first callout that says what it can do for this type of device. It is preferred
+    /// to any older one.
+    pub fn declared_callout(&self, device: &Mdev) -> Option<CalloutScript> {
+        let key = (device.parent.clone(), device.mdev_type.clone());
+        self.declared_cache
             .borrow_mut()
             .entry(key)
             .or_insert_with(|| self.negotiate(device))
             .clone()
     }
 
-    fn negotiate(&self, device: &Device) -> Option<Callout> {
+    fn negotiate(&self, device: &Mdev) -> Option<CalloutScript> {
         #[derive(Deserialize)]
-        struct Answer {
-            supports: Capabilities,
+        struct CapabilitiesAnswer {
+            supports: CalloutCapabilities,
         }
-        let input = &json!({"provides": Capabilities::all()}).to_string();
-        let call = Call {
+        let input = &json!({"provides": CalloutCapabilities::all()}).to_string();
+        let call = ScriptCall {
             device,
-            event: Event::Get,
-            action: Action::Capabilities,
-            state: State::None,
+            event: CalloutEvent::Get,
+            action: CalloutAction::Capabilities,
+            state: ActionOutcome::None,
             input,
         };
-        let (Answer { supports }, reply) = self
-            .volunteers(&call)
+        let (CapabilitiesAnswer { supports }, reply) = self
+            .accepting_callouts(&call)
             .find_map(|reply| Some((reply.json().ok()?, reply)))?;
         reply.relay_stderr();
         let path = reply.path;
-        if supports.actions.contains(&Action::Unknown) {
+        if supports.actions.contains(&CalloutAction::Unknown) {
             warn(format!(
                 "Callout script {path:?} provides unknown Action type"
             ));
         }
-        if supports.events.contains(&Event::Unknown) {
+        if supports.events.contains(&CalloutEvent::Unknown) {
             warn(format!(
                 "Callout script {path:?} provides unknown Event type"
             ));
         }
-        Some(Callout { path, supports })
+        Some(CalloutScript { path, supports })
     }
 
-    pub fn notify(&self, device: &Device, action: Action, state: State) {
+    pub fn notify(&self, device: &Mdev, action: CalloutAction, state: ActionOutcome) {
+        let call = ScriptCall {
+            device,
+            event: CalloutEvent::Notify,
+            action,
+            state,
+            input: "",
+        };
         for path in self.paths("notifiers") {
-            _ = self.run(
-                &path,
-                &Call {
-                    device,
-                    event: Event::Notify,
-                    action,
-                    state,
-                    input: "",
-                },
-            );
+            _ = self.run(&path, &call);
         }
     }
 }
