@@ -65,42 +65,42 @@ fn the_constants_are_those_of_the_header() {
         (
             "NVML_VGPU_SCHEDULER_POLICY_BEST_EFFORT",
             MODES,
-            "(Policy::BestEffort, ",
+            "(SchedulerPolicy::BestEffort, ",
         ),
         (
             "NVML_VGPU_SCHEDULER_POLICY_EQUAL_SHARE",
             MODES,
-            "(Policy::EqualShare, ",
+            "(SchedulerPolicy::EqualShare, ",
         ),
         (
             "NVML_VGPU_SCHEDULER_POLICY_FIXED_SHARE",
             MODES,
-            "(Policy::FixedShare, ",
+            "(SchedulerPolicy::FixedShare, ",
         ),
         (
             "NVML_GRID_LICENSE_STATE_UNINITIALIZED",
             LOAD,
-            "(License::Uninitialized, ",
+            "(LicenseState::Uninitialized, ",
         ),
         (
             "NVML_GRID_LICENSE_STATE_UNLICENSED_UNRESTRICTED",
             LOAD,
-            "(License::Unrestricted, ",
+            "(LicenseState::Unrestricted, ",
         ),
         (
             "NVML_GRID_LICENSE_STATE_UNLICENSED_RESTRICTED",
             LOAD,
-            "(License::Restricted, ",
+            "(LicenseState::Restricted, ",
         ),
         (
             "NVML_GRID_LICENSE_STATE_UNLICENSED",
             LOAD,
-            "(License::Unlicensed, ",
+            "(LicenseState::Unlicensed, ",
         ),
         (
             "NVML_GRID_LICENSE_STATE_LICENSED",
             LOAD,
-            "(License::Licensed, ",
+            "(LicenseState::Licensed, ",
         ),
     ]
     .map(|(theirs, source, before)| (theirs.to_owned(), value(source, before)))
