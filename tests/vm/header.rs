@@ -1,4 +1,4 @@
-//! NVML's constants and struct sizes, against NVIDIA's header. These need no guest.
+//! Checks NVML's constants and struct sizes against NVIDIA's header. These tests need no guest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -9,14 +9,15 @@ use nvml_wrapper_sys::bindings as sys;
 use crate::machine::rig;
 use crate::nvml::FFI;
 
-const SEAM: &str = include_str!("../../crates/host/src/nvml/mod.rs");
+const NVML_INTERFACE: &str = include_str!("../../crates/host/src/nvml/mod.rs");
 const CATALOGUE: &str = include_str!("../../crates/host/src/catalogue.rs");
 const LOAD: &str = include_str!("../../crates/host/src/load.rs");
 const MIG: &str = include_str!("../../crates/host/src/mig.rs");
 const MODES: &str = include_str!("../../crates/host/src/modes.rs");
 
-/// The text between `before` and the end of that value. The constants are private, so they are read as text.
-fn value<'a>(source: &'a str, before: &str) -> &'a str {
+/// Gives the text between `before` and the end of that value. The constants are private, so they
+/// are read as text.
+fn value_after<'a>(source: &'a str, before: &str) -> &'a str {
     let (_, rest) = source
         .split_once(before)
         .unwrap_or_else(|| panic!("the source no longer has {before}"));
@@ -28,17 +29,17 @@ fn the_constants_are_those_of_the_header() {
     let mut pairs: Vec<(String, &str)> = [
         (
             "NVML_DEVICE_VGPU_CAP_HETEROGENEOUS_TIMESLICE_PROFILES",
-            SEAM,
+            NVML_INTERFACE,
             "MixedSeries = ",
         ),
         (
             "NVML_DEVICE_VGPU_CAP_HETEROGENEOUS_TIMESLICE_SIZES",
-            SEAM,
+            NVML_INTERFACE,
             "MixedSizes = ",
         ),
         (
             "NVML_DEVICE_VGPU_CAP_MIG_TIMESLICING_ENABLED",
-            SEAM,
+            NVML_INTERFACE,
             "MigTimeSlicing = ",
         ),
         ("NVML_NVLINK_MAX_LINKS", FFI, "MAX_NVLINKS: u32 = "),
@@ -103,31 +104,35 @@ fn the_constants_are_those_of_the_header() {
             "(LicenseState::Licensed, ",
         ),
     ]
-    .map(|(theirs, source, before)| (theirs.to_owned(), value(source, before)))
+    .map(|(in_header, source, before)| (in_header.to_owned(), value_after(source, before)))
     .into();
     pairs.push((
         "NVML_GPU_INSTANCE_PROFILE_COUNT".into(),
-        value(MIG, "SUFFIXES: [&str; ").split(']').next().unwrap(),
+        value_after(MIG, "SUFFIXES: [&str; ")
+            .split(']')
+            .next()
+            .unwrap(),
     ));
-    for code in SEAM
+    for constant in NVML_INTERFACE
         .lines()
         .filter_map(|line| line.trim().strip_prefix("pub const "))
     {
-        let name = code.split(':').next().unwrap();
+        let name = constant.split(':').next().unwrap();
         let name = if name == "VERSION_MISMATCH" {
             "LIB_RM_VERSION_MISMATCH"
         } else {
             name
         };
-        pairs.push((format!("NVML_ERROR_{name}"), value(code, "Self(")));
+        pairs.push((format!("NVML_ERROR_{name}"), value_after(constant, "Self(")));
     }
     assert!(pairs.contains(&("NVML_ERROR_IN_USE".into(), "19")));
 
-    assert_in_header(
-        pairs
-            .iter()
-            .map(|(theirs, ours)| (theirs.clone(), ours.replace("u32::MAX", "0xffffffff"))),
-    );
+    assert_in_header(pairs.iter().map(|(in_header, in_source)| {
+        (
+            in_header.clone(),
+            in_source.replace("u32::MAX", "0xffffffff"),
+        )
+    }));
 }
 
 /// The library would overrun a struct that is too small, and that need not crash.
@@ -159,21 +164,23 @@ fn the_structs_are_as_large_as_those_of_the_header() {
     );
 }
 
-/// Has the compiler check that each pair of expressions is equal.
+/// Asks the C compiler to check that each pair of expressions is equal.
 fn assert_in_header(pairs: impl Iterator<Item = (String, String)>) {
-    let check = |(theirs, ours)| format!("_Static_assert({theirs} == {ours}, \"{theirs}\");\n");
+    let check = |(in_header, in_source)| {
+        format!("_Static_assert({in_header} == {in_source}, \"{in_header}\");\n")
+    };
     let source = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
     fs::write(&source, pairs.map(check).collect::<String>()).unwrap();
     let mut gcc = Command::new("gcc");
-    let ran = gcc
+    let output = gcc
         .args(["-fsyntax-only", "-include"])
         .arg(rig("debian/nvml.h"))
         .arg(source.path())
         .output()
         .unwrap();
     assert!(
-        ran.status.success(),
+        output.status.success(),
         "{}",
-        String::from_utf8_lossy(&ran.stderr)
+        String::from_utf8_lossy(&output.stderr)
     );
 }

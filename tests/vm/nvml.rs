@@ -1,4 +1,4 @@
-//! The raw NVML calls, against a library that is compiled from NVIDIA's header.
+//! Makes the raw NVML calls against a library that is compiled from NVIDIA's header.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,11 @@ use serde_json::json;
 use crate::host::{MIG_GPU, NO_POLLING, PARAMETERS, REFERENCE, SLICED_GPU, gpu, kinds, problem};
 use crate::machine::Machine;
 
-pub const FFI: &str = include_str!("../../crates/host/src/nvml/ffi.rs");
+/// The source of all the code that uses NVML's C types and functions.
+pub const FFI: &str = concat!(
+    include_str!("../../crates/host/src/nvml/ffi.rs"),
+    include_str!("../../crates/host/src/nvml/buffers.rs")
+);
 
 fn config(mig_gpu: &str, sliced_gpu: &str) -> String {
     let definition =
@@ -24,7 +28,7 @@ params = { frame_rate_limiter = 0, enable_uvm = 1 }"#;
 #[test]
 fn every_raw_call_is_made_and_none_is_made_wrongly() {
     let machine = Machine::boot();
-    cut_under_the_compute_driver(&machine);
+    partition_under_the_compute_driver(&machine);
     mix_sizes(&machine);
     wait_for_other_clients(&machine);
     change_modes(&machine);
@@ -47,7 +51,7 @@ fn every_raw_call_is_made_and_none_is_made_wrongly() {
     );
 }
 
-/// The new driver finds the GPUs empty, and is asked for this config at once.
+/// Loads a new driver, which finds the GPUs empty, and applies this config at once.
 fn replace_driver(machine: &Machine, options: &str, config: &str) {
     machine.sh("systemctl stop vgpuctl");
     machine.unload_driver();
@@ -57,7 +61,7 @@ fn replace_driver(machine: &Machine, options: &str, config: &str) {
     ));
 }
 
-fn cut_under_the_compute_driver(machine: &Machine) {
+fn partition_under_the_compute_driver(machine: &Machine) {
     machine.sh("rmmod nvidia; modprobe nvidia compute=1");
     machine.configure(&config(PARTIAL_MIG, "unmanaged = true"));
     machine.install();
@@ -76,7 +80,7 @@ fn mix_sizes(machine: &Machine) {
     let instances = gpu(&status, MIG_GPU)["mig_instances"].as_array().unwrap();
     let profiles: BTreeSet<_> = instances
         .iter()
-        .filter_map(|found| found["profile"].as_str())
+        .filter_map(|instance| instance["profile"].as_str())
         .collect();
     assert_eq!(profiles, ["1g.10gb+me", "2g.20gb", "3g.40gb"].into());
     assert_eq!(machine.mdevs().len(), 3);
@@ -90,7 +94,7 @@ fn wait_for_other_clients(machine: &Machine) {
     let instances = gpu(&status, MIG_GPU)["mig_instances"].as_array().unwrap();
     let half = instances
         .iter()
-        .find(|found| found["profile"] == "3g.40gb")
+        .find(|instance| instance["profile"] == "3g.40gb")
         .unwrap();
     let id = 1 + half["start"].as_u64().unwrap() / 4;
     let job = machine.sh("sleep infinity & echo $!");
@@ -104,7 +108,8 @@ fn wait_for_other_clients(machine: &Machine) {
         .prints(&format!("(pid {job})"));
     machine.sh(&format!("echo 0 >{PARAMETERS}/cuda_pid"));
 
-    // Another NVML client keeps `sriov-manage` out. It is named, and stopped only once it is listed.
+    // Another NVML client keeps `sriov-manage` out. It is named, and stopped only once it is
+    // listed.
     let monitor_pid = "systemctl show --value --property MainPID monitor";
     let monitor = machine.sh(&format!("systemctl start monitor; {monitor_pid}"));
     let whole = config(WHOLE_MIG, MIXED_SIZES);
@@ -139,8 +144,8 @@ fn change_modes(machine: &Machine) {
     assert_eq!(gpu(&machine.status(), MIG_GPU)["mig_instances"], json!([]));
 }
 
-/// It has the first version of the placement list, places compute instances itself, and says which
-/// MIG instance a vGPU is on only once a guest has started.
+/// The older driver has the first version of the placement list, places compute instances itself,
+/// and says which MIG instance a vGPU is on only once a guest has started.
 fn use_an_older_driver(machine: &Machine) {
     replace_driver(
         machine,
@@ -170,10 +175,8 @@ fn read_loads(machine: &Machine) {
     machine.hold_mdev(&machine.mdevs()["0000:65:00.1"], "keep-group", "render-2");
     let top = machine.run("vgpuctl top --json").exits(0).json();
     let readings = |address| {
-        let (gpu, keys) = (
-            gpu(&top, address),
-            ["utilization_percent", "framebuffer_used_bytes", "license"],
-        );
+        let gpu = gpu(&top, address);
+        let keys = ["utilization_percent", "framebuffer_used_bytes", "license"];
         json!([
             gpu["utilization_percent"],
             keys.map(|key| &gpu["vgpus"][0][key])

@@ -10,18 +10,20 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 
 /// A directory server that does not answer must not hold up a verb.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
-/// A lookup that hangs keeps its thread, so a daemon that is reloaded often must not start one each time.
+/// A lookup that hangs keeps its thread, so a daemon that is reloaded often must not start one each
+/// time.
 const MAX_LOOKUPS: usize = 4;
 
-static LOOKUPS: AtomicUsize = AtomicUsize::new(0);
+static RUNNING_LOOKUPS: AtomicUsize = AtomicUsize::new(0);
 
-/// Returns a warning for each account that the user database, within the timeout, says does not exist.
+/// Returns a warning for each account that the user database, within the timeout, says does not
+/// exist.
 pub fn unknown_accounts(config: &Config) -> Vec<Problem> {
     let (sender, receiver) = mpsc::channel();
     report_unknown_accounts(config, move |warnings| _ = sender.send(warnings));
     receiver
         .recv_timeout(LOOKUP_TIMEOUT)
-        .unwrap_or_else(|_| vec![unchecked()])
+        .unwrap_or_else(|_| vec![unchecked_warning()])
 }
 
 /// Returns at once, and gives `report` those warnings when the user database has answered.
@@ -31,16 +33,18 @@ pub fn report_unknown_accounts(
 ) {
     let named = named_accounts(config);
     if named.is_empty() {
-        return report(Vec::new());
+        report(Vec::new());
+        return;
     }
-    if LOOKUPS.load(Ordering::Relaxed) >= MAX_LOOKUPS {
-        return report(vec![unchecked()]);
+    if RUNNING_LOOKUPS.load(Ordering::Relaxed) >= MAX_LOOKUPS {
+        report(vec![unchecked_warning()]);
+        return;
     }
     let look_up = move || {
-        LOOKUPS.fetch_add(1, Ordering::Relaxed);
+        RUNNING_LOOKUPS.fetch_add(1, Ordering::Relaxed);
         let unknown = named.into_iter().filter(|(account, _)| is_unknown(account));
         let warnings = unknown.map(|(_, warning)| warning).collect();
-        LOOKUPS.fetch_sub(1, Ordering::Relaxed);
+        RUNNING_LOOKUPS.fetch_sub(1, Ordering::Relaxed);
         report(warnings);
     };
     // If the thread cannot start, `report` is dropped, which ends a wait for it.
@@ -54,25 +58,22 @@ fn named_accounts(config: &Config) -> Vec<(Account, Problem)> {
     let mut named = Vec::new();
     for pool in &config.pools {
         let table = format!("the pool {}", pool.name);
-        named.extend(
-            pool.accounts
-                .iter()
-                .chain(&pool.evictors)
-                .map(|own| (own.clone(), warning(own, &table).at(&pool.place))),
-        );
+        for account in pool.accounts.iter().chain(&pool.evictors) {
+            named.push((
+                account.clone(),
+                unknown_warning(account, &table).at(&pool.place),
+            ));
+        }
     }
     let api = &config.settings.api;
-    for account in api
-        .administrators
-        .iter()
-        .chain(api.readers.iter().flatten())
-    {
-        named.push((account.clone(), warning(account, "[api]")));
+    let readers = api.readers.iter().flatten();
+    for account in api.administrators.iter().chain(readers) {
+        named.push((account.clone(), unknown_warning(account, "[api]")));
     }
     named
 }
 
-fn unchecked() -> Problem {
+fn unchecked_warning() -> Problem {
     let message =
         "the config's users and groups were not checked: the user database did not answer";
     Problem::warning(
@@ -91,13 +92,13 @@ fn is_unknown(account: &Account) -> bool {
     }
 }
 
-fn warning(account: &Account, table: &str) -> Problem {
-    let (kind, database, name) = match account {
+fn unknown_warning(account: &Account, table: &str) -> Problem {
+    let (noun, database, name) = match account {
         Account::User(name) => ("user", "passwd", name),
         Account::Group(name) => ("group", "group", name),
     };
     let message =
-        format!("{table} names the {kind} `{name}`, which does not exist and so lets nobody in");
-    let remedy = format!("correct the name or create the {kind}; `getent {database}` lists them");
+        format!("{table} names the {noun} `{name}`, which does not exist and so lets nobody in");
+    let remedy = format!("correct the name or create the {noun}; `getent {database}` lists them");
     Problem::warning(ProblemCode::UnknownAccount, message, remedy)
 }

@@ -1,115 +1,97 @@
 //! Moves a GPU between drivers.
 
 use vgpuctl_core::model::{
-    NVIDIA_DRIVER, PciAddress, Problem, ProblemCode, Step, VFIO_DRIVER, is_vfio_driver, listed,
+    NVIDIA_DRIVER, Problem, ProblemCode, Step, VFIO_DRIVER, is_vfio_driver, listed,
 };
 
+use crate::nvidia_proc::{device_minor, unbind_lock};
 use crate::step::StepContext;
-use crate::{Host, clients, drm, fabric, holders, pci, units, vfio_driver};
+use crate::{clients, drm, fabric, holders, pci, units, vfio_driver};
 
 const LOCK_ATTEMPTS: u32 = 5;
+pub const STOP_USER_REMEDY: &str = "stop it, or list its unit under `stop_units` in `[host]`";
 
-/// Only a vGPU host driver has it.
-pub fn unbind_lock(gpu: PciAddress) -> String {
-    format!("/proc/driver/nvidia/gpus/{gpu}/unbindLock")
+fn is_locked(context: &StepContext<'_>) -> bool {
+    context.host.file_says(&unbind_lock(context.gpu), "1")
 }
 
-/// A line of the driver's `information` file.
-pub fn information(host: &Host, gpu: PciAddress, key: &str) -> Option<String> {
-    let text = host
-        .kernel
-        .read(&format!("/proc/driver/nvidia/gpus/{gpu}/information"))
-        .ok()?;
-    let value = text
-        .lines()
-        .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?
-        .trim();
-    (!value.is_empty() && value != "Unknown").then(|| value.to_owned())
-}
-
-fn is_locked(job: &StepContext<'_>) -> bool {
-    job.host
-        .kernel
-        .read(&unbind_lock(job.gpu))
-        .is_ok_and(|text| text.trim() == "1")
-}
-
-pub fn bind(job: &StepContext<'_>, driver: &str) -> Result<(), Problem> {
+pub fn bind(context: &StepContext<'_>, driver: &str) -> Result<(), Problem> {
     match driver {
-        NVIDIA_DRIVER => return_to_nvidia(job),
-        VFIO_DRIVER => pass_through(job),
-        _ => move_to(job, Step::OWN_DRIVER),
+        NVIDIA_DRIVER => return_to_nvidia(context),
+        VFIO_DRIVER => pass_through(context),
+        _ => rebind(context, Step::OWN_DRIVER),
     }
 }
 
-/// Also the cure for a `sriov-manage` that died. It does nothing to a GPU that is well.
-pub fn return_to_nvidia(job: &StepContext<'_>) -> Result<(), Problem> {
-    if pci::driver(job.host, job.gpu).as_deref() != Some(NVIDIA_DRIVER) {
-        return move_to(job, NVIDIA_DRIVER);
+/// Binds the GPU to NVIDIA's driver and releases its `unbindLock`, which also repairs what a dead
+/// `sriov-manage` left. A healthy GPU is not changed.
+pub fn return_to_nvidia(context: &StepContext<'_>) -> Result<(), Problem> {
+    if pci::driver(context.host, context.gpu).as_deref() != Some(NVIDIA_DRIVER) {
+        return rebind(context, NVIDIA_DRIVER);
     }
-    if is_locked(job) {
-        job.write(&unbind_lock(job.gpu), "0\n")?;
+    if is_locked(context) {
+        context.write(&unbind_lock(context.gpu), "0\n")?;
     }
-    job.confirm(|| !is_locked(job))
+    context.confirm(|| !is_locked(context))
 }
 
-fn pass_through(job: &StepContext<'_>) -> Result<(), Problem> {
-    let gpu = job.require_no_vgpus()?;
+fn pass_through(context: &StepContext<'_>) -> Result<(), Problem> {
+    let gpu = context.require_no_vgpus()?;
     // libvirt may have bound it since the plan was made, for a guest that is starting.
     if gpu.is_passed_through() {
         return Ok(());
     }
     if !gpu.vfs.is_empty() {
-        return Err(job.fail(
+        return Err(context.fail(
             ProblemCode::HasVfs,
             "it has VFs, which would be destroyed",
             "write 0 to its sriov_numvfs",
         ));
     }
     if gpu.nodes.group.is_none() {
-        return Err(job.fail(
+        return Err(context.fail(
             ProblemCode::NoIommu,
             "it is in no IOMMU group",
             "turn the IOMMU on in the firmware and on the kernel command line",
         ));
     }
-    let driver = vfio_driver::load_for(job)?;
-    drm::require_unused(job, &gpu)?;
+    let driver = vfio_driver::load_for(context)?;
+    drm::require_unused(context, &gpu)?;
     if gpu.driver.as_deref() == Some(NVIDIA_DRIVER) {
-        shut_clients_out(job)?;
+        shut_clients_out(context)?;
     }
-    move_to(job, &driver)
+    rebind(context, &driver)
 }
 
-/// Unbinding a GPU that is open does not fail: it sleeps until the last user has left.
-fn shut_clients_out(job: &StepContext<'_>) -> Result<(), Problem> {
-    let host = job.host;
+/// Makes sure that no client has the GPU open. Unbinding a GPU that is open does not fail: it
+/// sleeps until the last user has left.
+fn shut_clients_out(context: &StepContext<'_>) -> Result<(), Problem> {
+    let host = context.host;
     for attempt in 0..LOCK_ATTEMPTS {
-        if attempt > 0 && !job.back_off(attempt) {
+        if attempt > 0 && !context.back_off(attempt) {
             break;
         }
-        let is_free = if host.kernel.exists(&unbind_lock(job.gpu)) {
-            // A refusal gives no error.
-            job.write(&unbind_lock(job.gpu), "1\n")?;
-            is_locked(job)
+        let is_free = if host.kernel.exists(&unbind_lock(context.gpu)) {
+            // The write succeeds even if the driver refuses the lock.
+            context.write(&unbind_lock(context.gpu), "1\n")?;
+            is_locked(context)
         } else {
-            let clients =
-                holders::gpu_clients(host, information(host, job.gpu, "Device Minor").as_deref());
+            let clients = holders::gpu_clients(host, device_minor(host, context.gpu).as_deref());
             if !clients.is_complete {
-                return Err(unknown_users(job, "the GPU"));
+                return Err(unknown_users_problem(context, "the GPU"));
             }
-            clients.found.is_empty()
+            clients.processes.is_empty()
         };
         if is_free {
             return Ok(());
         }
-        units::stop_listed(job)?;
+        units::stop_listed(context)?;
     }
-    Err(gpu_in_use(job))
+    Err(gpu_in_use_problem(context))
 }
 
-pub fn unknown_users(job: &StepContext<'_>, file: &str) -> Problem {
-    job.fail(
+pub fn unknown_users_problem(context: &StepContext<'_>, file: &str) -> Problem {
+    context.fail(
         ProblemCode::GuardFailed,
         format!(
             "there is no telling who has {file} open, as some processes in /proc cannot be read"
@@ -119,21 +101,20 @@ pub fn unknown_users(job: &StepContext<'_>, file: &str) -> Problem {
 }
 
 /// Says who keeps the driver from letting go of the GPU.
-pub fn gpu_in_use(job: &StepContext<'_>) -> Problem {
-    let stop_it = "stop it, or list its unit under `stop_units` in `[host]`";
-    let clients = clients::stoppable(job.host, None);
+pub fn gpu_in_use_problem(context: &StepContext<'_>) -> Problem {
+    let clients = clients::stoppable(context.host, None);
     if !clients.is_empty() {
-        return job.fail(
+        return context.fail(
             ProblemCode::GpuInUse,
             format!("the GPU is kept open by {}", listed(clients)),
-            stop_it,
+            STOP_USER_REMEDY,
         );
     }
-    if drm::is_held_by_modeset(job.host, job.gpu) {
-        return drm::held_by_modeset(job);
+    if drm::is_held_by_modeset(context.host, context.gpu) {
+        return drm::modeset_problem(context);
     }
-    if fabric::is_running(job.host) {
-        let remedy = match job.step {
+    if fabric::is_running(context.host) {
+        let remedy = match context.step {
             Step::BindDriver { .. } => {
                 "leave it running, and reboot: the GPU is then passed through before it starts"
                     .to_owned()
@@ -144,37 +125,42 @@ pub fn gpu_in_use(job: &StepContext<'_>) -> Problem {
                 fabric::CONFIG
             ),
         };
-        return job.fail(
+        return context.fail(
             ProblemCode::GpuInUse,
             "Fabric Manager has the GPU open",
             remedy,
         );
     }
-    job.fail(
+    context.fail(
         ProblemCode::GpuInUse,
         "another program has the GPU open",
-        stop_it,
+        STOP_USER_REMEDY,
     )
 }
 
 /// The override is set after the unbind, so a run that dies leaves a GPU that shows as stranded.
-fn move_to(job: &StepContext<'_>, driver: &str) -> Result<(), Problem> {
-    let (host, address) = (job.host, job.gpu.to_string());
-    if let Some(current) = pci::driver(host, job.gpu).filter(|current| current != driver) {
-        job.write(&pci::driver_path(&current, "unbind"), &address)?;
+fn rebind(context: &StepContext<'_>, driver: &str) -> Result<(), Problem> {
+    let host = context.host;
+    let address = context.gpu.to_string();
+    if let Some(current) = pci::driver(host, context.gpu).filter(|current| current != driver) {
+        context.write(&pci::driver_path(&current, "unbind"), &address)?;
     }
-    job.write(
-        &pci::path(job.gpu, "driver_override"),
+    context.write(
+        &pci::path(context.gpu, "driver_override"),
         if is_vfio_driver(driver) { driver } else { "\n" },
     )?;
     if driver == Step::OWN_DRIVER {
-        job.write("/sys/bus/pci/drivers_probe", &address)?;
-        return job
-            .confirm(|| pci::driver(host, job.gpu).is_some_and(|found| !is_vfio_driver(&found)));
+        context.write("/sys/bus/pci/drivers_probe", &address)?;
+        return context.confirm(|| {
+            pci::driver(host, context.gpu).is_some_and(|bound| !is_vfio_driver(&bound))
+        });
     }
     // A driver that is just loading may get there first.
-    let is_bound = || pci::driver(host, job.gpu).as_deref() == Some(driver);
-    job.write(&pci::driver_path(driver, "bind"), &address)
-        .or_else(|error| is_bound().then_some(()).ok_or(error))?;
-    job.confirm(is_bound)
+    let is_bound = || pci::driver(host, context.gpu).as_deref() == Some(driver);
+    if let Err(problem) = context.write(&pci::driver_path(driver, "bind"), &address)
+        && !is_bound()
+    {
+        return Err(problem);
+    }
+    context.confirm(is_bound)
 }

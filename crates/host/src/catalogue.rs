@@ -6,62 +6,62 @@ use vgpuctl_core::model::{
     Gpu, MigBacking, PciAddress, TypeCatalogue, TypeId, VgpuInterface, VgpuType,
 };
 
-use crate::backend::nvidia_observe::optional;
-use crate::nvml::{NvmlError, NvmlGpu, OrUnsupported, VgpuCapability};
+use crate::nvml::{NvmlError, NvmlGpu, NvmlResult, NvmlResultExt, VgpuCapability, optional};
 use crate::{Host, modes, pci};
 
 const VIRTUALIZATION_HOST_VGPU: u32 = 3;
 const HOST_MODE_SRIOV: u32 = 1;
-/// 0 is a real profile id.
+/// NVML's profile id for a type that is not MIG-backed. The id 0 is that of a real profile.
 const NO_PROFILE: u32 = u32::MAX;
 
-/// Everything but the MIG profiles. Only a vGPU host driver has an `unbindLock`, even before it has types.
+/// Reads the whole catalogue but for the MIG profiles. Only a vGPU host driver has an `unbindLock`,
+/// and it has one even before it has types.
 pub fn from_nvml(
     nvml: &dyn NvmlGpu,
     mig_capable: bool,
     has_unbind_lock: bool,
     unread: &mut Option<String>,
-) -> Result<TypeCatalogue, NvmlError> {
+) -> NvmlResult<TypeCatalogue> {
     let vgpu_host = has_unbind_lock
         || nvml.virtualization_mode().or_unsupported()? == Some(VIRTUALIZATION_HOST_VGPU);
-    let memory_mib = nvml.memory_bytes().or_unseen()?.map(|bytes| bytes >> 20);
-    let plain = TypeCatalogue {
+    let memory_mib = nvml
+        .memory_bytes()
+        .or_unsupported_or_denied()?
+        .map(|bytes| bytes >> 20);
+    let without_vgpus = TypeCatalogue {
         memory_mib,
         mig_capable,
         ..TypeCatalogue::default()
     };
     if !vgpu_host {
-        return Ok(plain);
+        return Ok(without_vgpus);
     }
-    let mut can = |capability| {
+    let mut has_capability = |capability| {
         let answer = optional(nvml.vgpu_capability(capability).or_unsupported(), unread)?;
         Ok::<_, NvmlError>(answer.unwrap_or(false))
     };
-    let mixes_series = can(VgpuCapability::MixedSeries)?;
-    let mixes_sizes = can(VgpuCapability::MixedSizes)?;
-    let shares_instances = can(VgpuCapability::MigTimeSlicing)?;
+    let mixes_series = has_capability(VgpuCapability::MixedSeries)?;
+    let mixes_sizes = has_capability(VgpuCapability::MixedSizes)?;
+    let shares_instances = has_capability(VgpuCapability::MigTimeSlicing)?;
     let mut types = Vec::new();
     for id in nvml.supported_vgpus().or_unsupported()?.unwrap_or_default() {
-        let backing = match nvml
-            .type_gpu_instance_profile(id)
-            .or_unsupported()?
-            .filter(|profile| *profile != NO_PROFILE)
-        {
+        let profile_id = nvml.type_gpu_instance_profile(id).or_unsupported()?;
+        let backing = match profile_id.filter(|profile| *profile != NO_PROFILE) {
             Some(profile_id) => {
-                let shared = if shares_instances {
+                let per_instance = if shares_instances {
                     optional(nvml.type_max_per_gpu_instance(id).or_unsupported(), unread)?
                 } else {
                     None
                 };
                 Some(MigBacking {
                     profile_id: Some(profile_id),
-                    per_instance: shared.unwrap_or(1).max(1),
+                    per_instance: per_instance.unwrap_or(1).max(1),
                 })
             }
             None => None,
         };
         let slots = if mixes_sizes && backing.is_none() {
-            optional(nvml.type_placements(id).or_unseen(), unread)?
+            optional(nvml.type_placements(id).or_unsupported_or_denied(), unread)?
         } else {
             None
         };
@@ -78,7 +78,7 @@ pub fn from_nvml(
                 .collect(),
         });
     }
-    types.sort_by_key(|kind| kind.id.nvidia_number());
+    types.sort_by_key(|vgpu_type| vgpu_type.id.nvidia_number());
     Ok(TypeCatalogue {
         vgpu_host,
         sriov: nvml.host_vgpu_mode().or_unsupported()? == Some(HOST_MODE_SRIOV),
@@ -86,19 +86,15 @@ pub fn from_nvml(
         mixes_sizes,
         scheduler: optional(modes::scheduler_limits(nvml), unread)?,
         types,
-        ..plain
+        ..without_vgpus
     })
 }
 
-fn type_file(host: &Host, parent: PciAddress, id: &TypeId, file: &str) -> Option<String> {
-    let text = host
-        .kernel
-        .read(&pci::path(
-            parent,
-            &format!("mdev_supported_types/{id}/{file}"),
-        ))
-        .ok()?;
-    Some(text.trim().to_owned())
+fn read_type_file(host: &Host, parent: PciAddress, id: &TypeId, file: &str) -> Option<String> {
+    host.read_trimmed(&pci::path(
+        parent,
+        &format!("mdev_supported_types/{id}/{file}"),
+    ))
 }
 
 fn type_ids(host: &Host, parent: PciAddress) -> Vec<TypeId> {
@@ -111,14 +107,11 @@ fn type_ids(host: &Host, parent: PciAddress) -> Vec<TypeId> {
     ids
 }
 
+/// Reads `available_instances` for each type that a parent offers.
 pub fn available(host: &Host, parent: PciAddress) -> BTreeMap<TypeId, u32> {
     let count = |id: TypeId| {
-        Some((
-            id.clone(),
-            type_file(host, parent, &id, "available_instances")?
-                .parse()
-                .ok()?,
-        ))
+        let text = read_type_file(host, parent, &id, "available_instances")?;
+        Some((id, text.parse().ok()?))
     };
     type_ids(host, parent)
         .into_iter()
@@ -126,7 +119,8 @@ pub fn available(host: &Host, parent: PciAddress) -> BTreeMap<TypeId, u32> {
         .collect()
 }
 
-/// What the mdev interface alone tells: all there is for another vendor, and a fallback for NVIDIA.
+/// Reads the catalogue from the mdev interface alone. That is the only source for another vendor,
+/// and a fallback for NVIDIA.
 pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<TypeCatalogue> {
     let vf = gpu
         .vfs
@@ -134,10 +128,10 @@ pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<TypeCatalogue> {
         .find(|vf| vf.ready && gpu.id.is_nvidia() && gpu.interface == VgpuInterface::Mdev);
     let parent = vf.map_or(gpu.address, |vf| vf.address);
     let describe = |id: TypeId| {
-        let name = type_file(host, parent, &id, "name")
+        let name = read_type_file(host, parent, &id, "name")
             .filter(|name| !name.is_empty())
             .unwrap_or_else(|| id.to_string());
-        let description = type_file(host, parent, &id, "description").unwrap_or_default();
+        let description = read_type_file(host, parent, &id, "description").unwrap_or_default();
         let field = |key: &str| {
             let value = description
                 .split([',', '\n'])
@@ -145,12 +139,14 @@ pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<TypeCatalogue> {
             value.trim_end_matches('M').parse::<u32>().ok()
         };
         // What is free now is the whole capacity only if no other type takes from it.
-        let alone = gpu.vgpus.iter().all(|live| live.type_id == id);
-        let counted = gpu
-            .available
-            .get(&id)
-            .filter(|_| alone)
-            .map(|free| free.saturating_add(gpu.vgpus.len() as u32));
+        let is_only_type = gpu.vgpus.iter().all(|live| live.type_id == id);
+        let capacity = if is_only_type {
+            gpu.available
+                .get(&id)
+                .map(|free| free.saturating_add(gpu.vgpus.len() as u32))
+        } else {
+            None
+        };
         // NVIDIA's MIG-backed names have a slice count before the size: A100D-2-20C.
         let has_slices = name
             .rsplit('-')
@@ -158,7 +154,7 @@ pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<TypeCatalogue> {
             .is_some_and(|part| part.len() == 1 && part.parse::<u8>().is_ok());
         VgpuType {
             framebuffer_mib: field("framebuffer").map(u64::from),
-            max_instances: field("max_instance").or(counted),
+            max_instances: field("max_instance").or(capacity),
             backing: (gpu.id.is_nvidia() && has_slices).then_some(MigBacking {
                 profile_id: None,
                 per_instance: 1,
@@ -169,7 +165,7 @@ pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<TypeCatalogue> {
         }
     };
     let types: Vec<VgpuType> = type_ids(host, parent).into_iter().map(describe).collect();
-    let mig_capable = types.iter().any(|kind| kind.backing.is_some());
+    let mig_capable = types.iter().any(|vgpu_type| vgpu_type.backing.is_some());
     (!types.is_empty()).then(|| TypeCatalogue {
         vgpu_host: true,
         sriov: vf.is_some(),

@@ -1,4 +1,4 @@
-//! Which files make up the config.
+//! Finds and reads the files that make up the config.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -10,13 +10,15 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
 pub const MAX_FILES: usize = 1024;
-const SPLIT_IT: &str = "check that it is the right file, or split it into files under config.d";
+const TOO_LARGE_REMEDY: &str =
+    "check that it is the right file, or split it into files under config.d";
 
-type NamedBytes = Result<(String, Vec<u8>), Problem>;
+/// A file's name and content, or the reason why it cannot be read.
+type FileReadResult = Result<(String, Vec<u8>), Problem>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ConfigSource {
-    /// `config.toml` and `config.d/*.toml` in this directory. It is no error if there are none.
+    /// The files `config.toml` and `config.d/*.toml` in this directory, of which there may be none.
     Standard(PathBuf),
     /// A file or directory named on the command line.
     Named(PathBuf),
@@ -28,7 +30,7 @@ impl ConfigSource {
         Config::from_files(self.read())
     }
 
-    /// The files in the order they are read. Standard input is none.
+    /// Lists the files in the order in which they are read. Standard input has no path.
     pub fn paths(&self) -> Result<Vec<PathBuf>, Problem> {
         let (dir, mut paths) = match self {
             Self::Stdin => return Ok(Vec::new()),
@@ -36,9 +38,9 @@ impl ConfigSource {
             Self::Named(dir) => (dir, toml_files(dir)?),
             Self::Standard(dir) => {
                 let main = dir.join("config.toml");
-                let absent =
-                    fs::symlink_metadata(&main).is_err_and(|e| e.kind() == io::ErrorKind::NotFound);
-                (dir, if absent { Vec::new() } else { vec![main] })
+                let is_absent = fs::symlink_metadata(&main)
+                    .is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+                (dir, if is_absent { Vec::new() } else { vec![main] })
             }
         };
         paths.sort_by_key(|path| !path.ends_with("config.toml"));
@@ -54,29 +56,29 @@ impl ConfigSource {
         Ok(paths)
     }
 
-    /// Equal for two sources that read the same files, however they are named.
+    /// Gives an id that is equal for two sources that read the same files, however they are named.
     pub fn identity(&self) -> Uuid {
-        let real = |path: PathBuf| path.canonicalize().unwrap_or(path).display().to_string();
+        let canonical = |path: PathBuf| path.canonicalize().unwrap_or(path).display().to_string();
         let names = match (self, self.paths()) {
             (Self::Stdin, _) | (_, Err(_)) => vec![self.to_string()],
-            (_, Ok(paths)) => paths.into_iter().map(real).collect(),
+            (_, Ok(paths)) => paths.into_iter().map(canonical).collect(),
         };
         Uuid::new_v5(&Uuid::nil(), names.join("\0").as_bytes())
     }
 
-    /// Each file's name and content, read only when the iterator gets to it.
-    fn read(&self) -> Box<dyn Iterator<Item = NamedBytes>> {
+    /// Gives each file's name and content. A file is read only when the iterator gets to it.
+    fn read(&self) -> Box<dyn Iterator<Item = FileReadResult>> {
         if *self == Self::Stdin {
-            return Box::new(std::iter::once(read_named(None, SPLIT_IT)));
+            return Box::new(std::iter::once(read_named(None, TOO_LARGE_REMEDY)));
         }
         // A pipe named on the command line is fine; one lying in a directory would hang the boot.
-        let named_file = matches!(self, Self::Named(path) if !path.is_dir());
+        let is_named_file = matches!(self, Self::Named(path) if !path.is_dir());
         let read = move |path: PathBuf| match fs::metadata(&path) {
-            Ok(found) if !named_file && !found.is_file() => Err(unreadable(
+            Ok(metadata) if !is_named_file && !metadata.is_file() => Err(unreadable(
                 &path.display().to_string(),
                 &io::Error::other("it is not a regular file"),
             )),
-            _ => read_named(Some(&path), SPLIT_IT),
+            _ => read_named(Some(&path), TOO_LARGE_REMEDY),
         };
         match self.paths() {
             Ok(paths) => Box::new(paths.into_iter().map(read)),
@@ -94,8 +96,8 @@ impl std::fmt::Display for ConfigSource {
     }
 }
 
-/// Leaves out hidden files, which editors and configuration tools use for work in progress. It stops at
-/// the first file too many.
+/// Lists the TOML files but for hidden ones, which editors and configuration tools use for work in
+/// progress. The listing stops at the first file too many.
 fn toml_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
     let is_config = |path: &PathBuf| {
         path.extension()
@@ -118,12 +120,11 @@ fn toml_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
     Ok(paths)
 }
 
-/// A file, or else standard input, with the name that messages call it by. It may be a pipe.
-pub fn read_named(path: Option<&Path>, remedy_if_large: &str) -> NamedBytes {
-    let (name, mut bytes) = (
-        path.map_or("<stdin>".into(), |path| path.display().to_string()),
-        Vec::new(),
-    );
+/// Reads a file, or else standard input, and gives the name that messages call it by. The file may
+/// be a pipe.
+pub fn read_named(path: Option<&Path>, remedy_if_large: &str) -> FileReadResult {
+    let name = path.map_or("<stdin>".into(), |path| path.display().to_string());
+    let mut bytes = Vec::new();
     let mut read = |file: &mut dyn Read| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes);
     let length = match path {
         Some(path) => File::open(path).and_then(|mut file| read(&mut file)),

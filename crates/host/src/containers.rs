@@ -1,8 +1,9 @@
-//! Finds in `/proc` the containers that have a share, by the ticket that is mounted in each.
+//! Finds in `/proc` the containers that have a share, by the [`ShareMount`] that each has mounted.
 //!
-//! The source of that mount is a *pass*. A runtime starts no container whose mount has no source, so once a pass is
-//! withdrawn, a scan has found every container that there will be. Only root and a share's owner can reach its pass, so
-//! no other local user can pose as its container.
+//! vgpuctl makes the file that is the *source* of that mount. A runtime starts no container whose
+//! mount has no source, so once a source is removed, a scan has found every container that there
+//! will be. Only root and a share's owner can reach its source, so no other local user can pose as
+//! its container.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
@@ -15,35 +16,38 @@ use vgpuctl_core::paths::{self, PASSES, Root, VERSION_1_PASSES};
 use crate::cuda::DeviceNode;
 use crate::{Host, cgroup, files, holders};
 
-fn prefix(gpu: PciAddress, start: Option<u32>) -> String {
+fn name_prefix(gpu: PciAddress, start: Option<u32>) -> String {
     format!(
         "{gpu}_{}",
         start.map(|start| format!("{start}_")).unwrap_or_default()
     )
 }
 
-/// It changes with the nodes and their numbers, so a container that was set up with earlier ones does not start.
-pub fn pass_for(ticket: &ShareMount, nodes: &[DeviceNode]) -> String {
+/// Gives the path of a share's mount source. The path changes with the nodes and their numbers, so
+/// a container that was set up with earlier ones does not start.
+pub fn pass_for(mount: &ShareMount, nodes: &[DeviceNode]) -> String {
     let nodes: Vec<String> = nodes
         .iter()
         .map(|node| format!("{} {}:{}", node.path, node.major, node.minor))
         .collect();
-    let digest = derived_uuid(&format!("{}{}", ticket.uuid, nodes.concat()));
-    format!("{}{digest}", pass_dir(ticket))
+    let digest = derived_uuid(&format!("{}{}", mount.uuid, nodes.concat()));
+    format!("{}{digest}", mount_source_dir(mount))
 }
 
-fn pass_dir(ticket: &ShareMount) -> String {
+fn mount_source_dir(mount: &ShareMount) -> String {
     format!(
         "{PASSES}/{}{}/",
-        prefix(ticket.gpu, ticket.start),
-        ticket.uuid
+        name_prefix(mount.gpu, mount.start),
+        mount.uuid
     )
 }
 
-/// Gives the kernel's form of an ACL that lets root do all, `uid` go through a directory, and others nothing.
+/// Gives the kernel's form of an ACL that lets root do all, `uid` go through a directory, and
+/// others nothing.
 fn search_acl(uid: u32) -> Vec<u8> {
     const VERSION: u32 = 2;
-    // The tags are those of the file's owner, a named user, the file's group, the mask and the others.
+    // The tags are those of the file's owner, a named user, the file's group, the mask and the
+    // others.
     let entries: [(u16, u16, u32); 5] = [
         (0x01, 0o7, u32::MAX),
         (0x02, 0o1, uid),
@@ -53,22 +57,24 @@ fn search_acl(uid: u32) -> Vec<u8> {
     ];
     let mut acl = VERSION.to_le_bytes().to_vec();
     for (tag, permissions, id) in entries {
-        acl.extend(
-            tag.to_le_bytes()
-                .into_iter()
-                .chain(permissions.to_le_bytes())
-                .chain(id.to_le_bytes()),
-        );
+        acl.extend(tag.to_le_bytes());
+        acl.extend(permissions.to_le_bytes());
+        acl.extend(id.to_le_bytes());
     }
     acl
 }
 
-/// Makes `pass` the only one of its share, within the reach of root and of the `owner`'s rootless runtime. Gives its
-/// directory.
-pub fn issue(root: &Root, pass: &str, owner: Option<u32>, text: &str) -> Result<PathBuf, Problem> {
-    let path = root.path(pass);
+/// Makes `source` the only mount source of its share, within the reach of root and of the `owner`'s
+/// rootless runtime. The result is its directory.
+pub fn issue(
+    root: &Root,
+    source: &str,
+    owner: Option<u32>,
+    text: &str,
+) -> Result<PathBuf, Problem> {
+    let path = root.path(source);
     let dir = path.parent().unwrap_or(&path).to_owned();
-    let issue = || {
+    let create = || {
         if files::read(&path, text.len() as u64).is_ok_and(|old| old == text.as_bytes()) {
             return Ok(());
         }
@@ -82,12 +88,12 @@ pub fn issue(root: &Root, pass: &str, owner: Option<u32>, text: &str) -> Result<
                 dir.display()
             );
         }
-        files::list(&dir)?
-            .iter()
-            .try_for_each(|old| files::remove(old))?;
+        for old in files::list(&dir)? {
+            files::remove(&old)?;
+        }
         files::replace(&path, text.as_bytes())
     };
-    issue().map_err(|error: io::Error| files::cannot_write(&path, &error))?;
+    create().map_err(|error: io::Error| files::cannot_write(&path, &error))?;
     Ok(dir)
 }
 
@@ -99,9 +105,9 @@ pub fn passes(root: &Root) -> io::Result<Vec<PathBuf>> {
     .concat())
 }
 
-/// `is_meant` is shown each path that [`passes`] gives.
-pub fn withdraw_where(root: &Root, is_meant: impl Fn(&Path) -> bool) -> io::Result<()> {
-    for path in passes(root)?.iter().filter(|path| is_meant(path)) {
+/// Removes the mount sources for whose paths `should_remove` is true.
+pub fn withdraw_where(root: &Root, should_remove: impl Fn(&Path) -> bool) -> io::Result<()> {
+    for path in passes(root)?.iter().filter(|path| should_remove(path)) {
         if path.is_dir() {
             fs::remove_dir_all(path)?
         } else {
@@ -111,22 +117,23 @@ pub fn withdraw_where(root: &Root, is_meant: impl Fn(&Path) -> bool) -> io::Resu
     Ok(())
 }
 
-/// Those for the MIG instance at `start`, or with none for the whole GPU.
+/// Removes the mount sources of the MIG instance at `start`, or those of the whole GPU if `start`
+/// is `None`.
 pub fn withdraw(root: &Root, gpu: PciAddress, start: Option<u32>) -> io::Result<()> {
     withdraw_where(root, |path| {
-        files::name_as(path).is_some_and(|name: String| name.starts_with(&prefix(gpu, start)))
+        files::name_as(path).is_some_and(|name: String| name.starts_with(&name_prefix(gpu, start)))
     })
 }
 
 /// One line of a mount table.
-struct Mount<'a> {
+struct MountTableEntry<'a> {
     device: &'a str,
-    /// This is the path of what is mounted, within its own file system.
+    /// The path of what is mounted, within its own file system.
     source: &'a str,
     point: &'a str,
 }
 
-impl<'a> Mount<'a> {
+impl<'a> MountTableEntry<'a> {
     fn parse(line: &'a str) -> Option<Self> {
         let mut fields = line.split(' ').skip(2);
         Some(Self {
@@ -137,80 +144,66 @@ impl<'a> Mount<'a> {
     }
 
     /// While a container is being set up, its root's path still comes before each mount point.
-    fn ticket(&self) -> Option<ShareMount> {
+    fn share_mount(&self) -> Option<ShareMount> {
         self.point.rsplit_once(ShareMount::DIR)?.1.parse().ok()
     }
 }
 
-/// Where `/run/vgpuctl` is, in the words of a mount table.
-struct RunDirectory {
+/// The place of `/run/vgpuctl`, as a mount table names it.
+struct RunDirectoryMount {
     device: String,
     source: String,
 }
 
-impl RunDirectory {
+impl RunDirectoryMount {
     fn find(host: &Host) -> Option<Self> {
-        let mut found: Option<(usize, Self)> = None;
+        let mut longest_point = 0;
+        let mut directory = None;
         let mut visit = |line: &str| {
-            let Some(mount) = Mount::parse(line) else {
-                return;
-            };
-            let Ok(rest) = Path::new(paths::RUN_DIR).strip_prefix(mount.point) else {
-                return;
-            };
-            if found
-                .as_ref()
-                .is_none_or(|(depth, _)| mount.point.len() >= *depth)
+            if let Some(entry) = MountTableEntry::parse(line)
+                && let Ok(rest) = Path::new(paths::RUN_DIR).strip_prefix(entry.point)
+                && entry.point.len() >= longest_point
             {
-                let source = Path::new(mount.source).join(rest).display().to_string();
-                let source = source.trim_end_matches('/').to_owned();
-                found = Some((
-                    mount.point.len(),
-                    Self {
-                        device: mount.device.to_owned(),
-                        source,
-                    },
-                ));
+                let source = Path::new(entry.source).join(rest).display().to_string();
+                longest_point = entry.point.len();
+                directory = Some(Self {
+                    device: entry.device.to_owned(),
+                    source: source.trim_end_matches('/').to_owned(),
+                });
             }
         };
         host.kernel
             .read_lines("/proc/self/mountinfo", &mut visit)
             .ok()?;
-        found.map(|(_, directory)| directory)
+        directory
     }
 
-    /// Says whether what is mounted is a pass for this ticket, even one that has been withdrawn since.
-    fn has_issued(&self, mount: &Mount<'_>, ticket: &ShareMount) -> bool {
-        let Some(rest) = mount.source.strip_prefix(&self.source) else {
+    /// Says whether what is mounted is a source that vgpuctl made for this share, even one that has
+    /// been removed since.
+    fn is_source_of(&self, entry: &MountTableEntry<'_>, mount: &ShareMount) -> bool {
+        let Some(rest) = entry.source.strip_prefix(&self.source) else {
             return false;
         };
         let path = format!("{}{}", paths::RUN_DIR, rest.trim_end_matches("//deleted"));
-        let of_version_1 = format!("{VERSION_1_PASSES}/{}", prefix(ticket.gpu, ticket.start));
-        mount.device == self.device
-            && (path.starts_with(&pass_dir(ticket)) || path.starts_with(&of_version_1))
+        let version_1_prefix =
+            format!("{VERSION_1_PASSES}/{}", name_prefix(mount.gpu, mount.start));
+        entry.device == self.device
+            && (path.starts_with(&mount_source_dir(mount)) || path.starts_with(&version_1_prefix))
     }
 }
 
-/// Gives the ticket that a line of a mount table shows. If it is not known where the passes are, any ticket counts.
-fn ticket_in(line: &str, run: Option<&RunDirectory>) -> Option<ShareMount> {
-    let mount = Mount::parse(line)?;
-    mount
-        .ticket()
-        .filter(|ticket| run.is_none_or(|run| run.has_issued(&mount, ticket)))
-}
-
-/// Gives the tickets in a mount table, whoever has mounted them.
-#[cfg(test)]
-fn tickets(mountinfo: &str) -> Vec<ShareMount> {
-    mountinfo
-        .lines()
-        .filter_map(|line| ticket_in(line, None))
-        .collect()
+/// Gives the share mount that a line of a mount table shows. If it is not known where the sources
+/// are, any share mount counts.
+fn share_mount_in(line: &str, run_dir: Option<&RunDirectoryMount>) -> Option<ShareMount> {
+    let entry = MountTableEntry::parse(line)?;
+    entry
+        .share_mount()
+        .filter(|mount| run_dir.is_none_or(|run_dir| run_dir.is_source_of(&entry, mount)))
 }
 
 /// Docker, Podman and containerd put a container's id, of 64 hex digits, in the name of its cgroup.
-fn id_in(cgroup: &str) -> Option<String> {
-    let mut words = cgroup.split(|c: char| !c.is_ascii_hexdigit());
+fn container_id_in(cgroup: &str) -> Option<String> {
+    let mut words = cgroup.split(|letter: char| !letter.is_ascii_hexdigit());
     words
         .rfind(|word| word.len() == 64)
         .and_then(|id| id.get(..12))
@@ -227,7 +220,7 @@ pub fn scan_into(host: &Host, usage: &mut HostUsers) {
 #[derive(Default)]
 pub struct ContainerScan {
     pub containers: Vec<Container>,
-    /// This says why some containers may have been missed.
+    /// The reason why some containers may have been missed.
     pub error: Option<String>,
 }
 
@@ -236,7 +229,7 @@ pub fn scan(host: &Host) -> ContainerScan {
     if [PASSES, VERSION_1_PASSES].iter().all(is_absent) {
         return ContainerScan::default();
     }
-    let run = RunDirectory::find(host);
+    let run_dir = RunDirectoryMount::find(host);
     let mut pids = holders::pids(host).unwrap_or_default();
     pids.sort_unstable();
     // With `hidepid`, other users' processes are not even listed, and init is one of them.
@@ -244,11 +237,11 @@ pub fn scan(host: &Host) -> ContainerScan {
         (!pids.contains(&1)).then(|| "not every process in /proc can be listed".to_owned());
     let mut namespaces: BTreeMap<String, (Vec<ShareMount>, Vec<u32>)> = BTreeMap::new();
     for pid in pids {
-        // Only root may ask which it is.
+        // Only root may ask which mount namespace a process is in.
         let namespace = host.kernel.read_link(&format!("/proc/{pid}/ns/mnt"));
         let namespace = namespace
             .ok()
-            .or_else(|| cgroup::of(host, pid))
+            .or_else(|| cgroup::of_process(host, pid))
             .unwrap_or_else(|| pid.to_string());
         if let Some((_, members)) = namespaces.get_mut(&namespace) {
             members.push(pid);
@@ -256,9 +249,8 @@ pub fn scan(host: &Host) -> ContainerScan {
         }
         let path = format!("/proc/{pid}/mountinfo");
         let mut mounted = Vec::new();
-        match host.kernel.read_lines(&path, &mut |line| {
-            mounted.extend(ticket_in(line, run.as_ref()))
-        }) {
+        let mut visit = |line: &str| mounted.extend(share_mount_in(line, run_dir.as_ref()));
+        match host.kernel.read_lines(&path, &mut visit) {
             Ok(()) => _ = namespaces.insert(namespace, (mounted, vec![pid])),
             // A process that has ended but is not yet reaped answers EINVAL.
             Err(cause)
@@ -266,38 +258,35 @@ pub fn scan(host: &Host) -> ContainerScan {
             Err(cause) => error = Some(format!("{path} cannot be read: {cause}")),
         }
     }
-    let mut found: Vec<Container> = Vec::new();
-    for (ticket, pids) in namespaces
-        .values()
-        .flat_map(|(tickets, pids)| tickets.iter().map(move |own| (*own, pids)))
-    {
-        let group = cgroup::of(host, pids[0]);
-        let id = group
-            .as_deref()
-            .and_then(id_in)
-            .unwrap_or_else(|| pids[0].to_string());
-        // A container may make mount namespaces of its own.
-        if let Some(known) = found
-            .iter_mut()
-            .find(|known| (known.ticket, &known.id) == (ticket, &id))
-        {
-            known.pids.extend(pids);
-            known.pids.sort_unstable();
-            continue;
+    let mut containers: Vec<Container> = Vec::new();
+    for (mounts, pids) in namespaces.values() {
+        for &mount in mounts {
+            let group = cgroup::of_process(host, pids[0]);
+            let id = group
+                .as_deref()
+                .and_then(container_id_in)
+                .unwrap_or_else(|| pids[0].to_string());
+            // A container may make mount namespaces of its own.
+            if let Some(known) = containers
+                .iter_mut()
+                .find(|known| known.ticket == mount && known.id == id)
+            {
+                known.pids.extend(pids);
+                known.pids.sort_unstable();
+                continue;
+            }
+            let memory_cap_bytes =
+                group.and_then(|group| cgroup::memory_cap(host, &group, mount.gpu));
+            containers.push(Container {
+                ticket: mount,
+                id,
+                pids: pids.clone(),
+                memory_cap_bytes,
+            });
         }
-        let memory_cap_bytes = group.and_then(|group| cgroup::memory_cap(host, &group, ticket.gpu));
-        found.push(Container {
-            ticket,
-            id,
-            pids: pids.clone(),
-            memory_cap_bytes,
-        });
     }
-    found.sort_by_key(|container| container.pids[0]);
-    ContainerScan {
-        containers: found,
-        error,
-    }
+    containers.sort_by_key(|container| container.pids[0]);
+    ContainerScan { containers, error }
 }
 
 #[cfg(test)]
@@ -307,7 +296,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_ticket_counts_only_as_a_mount_point() {
+    fn a_share_mount_counts_only_as_a_mount_point() {
         let name = "v1_0000:17:00.0_4_627a9cff-43f8-5829-a268-10a203f59e15_none";
         let line =
             |root: &str, point: &str| format!("1 2 0:3 {root} {point} ro - tmpfs tmpfs rw\n");
@@ -318,11 +307,11 @@ mod tests {
             line(&path, "/mnt"),
             line("/a", &format!("{path}/b")),
         ];
+        let mounts = mountinfo
+            .iter()
+            .filter_map(|line| share_mount_in(line.trim_end(), None));
         assert_eq!(
-            tickets(&mountinfo.concat())
-                .iter()
-                .map(ShareMount::to_string)
-                .collect::<Vec<_>>(),
+            mounts.map(|mount| mount.to_string()).collect::<Vec<_>>(),
             [name, name]
         );
     }
@@ -337,22 +326,22 @@ mod tests {
     }
 
     #[test]
-    fn a_ticket_is_found_at_the_end_of_a_long_mount_table() {
-        let ticket = "v1_0000:17:00.0_4_627a9cff-43f8-5829-a268-10a203f59e15_none";
+    fn a_share_mount_is_found_at_the_end_of_a_long_mount_table() {
+        let mount = "v1_0000:17:00.0_4_627a9cff-43f8-5829-a268-10a203f59e15_none";
         let others = "1 2 0:3 / /mnt/other ro - tmpfs tmpfs rw\n".repeat(50_000);
         let dir = tempfile::tempdir().unwrap();
-        let found = scan(&host_with_mounts(
+        let result = scan(&host_with_mounts(
             dir.path(),
-            &format!("{others}1 2 0:3 / {}{ticket} ro", ShareMount::DIR),
+            &format!("{others}1 2 0:3 / {}{mount} ro", ShareMount::DIR),
         ));
         assert_eq!(
-            (found.containers[0].ticket.to_string(), found.error),
-            (ticket.to_owned(), None)
+            (result.containers[0].ticket.to_string(), result.error),
+            (mount.to_owned(), None)
         );
     }
 
     #[test]
-    fn only_a_mount_of_the_share_s_own_pass_makes_a_container() {
+    fn only_a_mount_of_the_share_s_own_source_makes_a_container() {
         let uuid = "627a9cff-43f8-5829-a268-10a203f59e15";
         let other = "00000000-43f8-5829-a268-10a203f59e15";
         for (device, source, expected) in [
@@ -403,8 +392,8 @@ mod tests {
                 ShareMount::DIR
             );
             let host = host_with_mounts(dir.path(), &line);
-            let own = b"1 0 8:1 / / rw - ext4 a rw\n2 1 0:25 / /run rw - tmpfs b rw\n3 2 0:26 / /run/vgpu rw - tmpfs c rw\n";
-            files::replace(&host.root.path("/proc/self/mountinfo"), own).unwrap();
+            let host_mounts = b"1 0 8:1 / / rw - ext4 a rw\n2 1 0:25 / /run rw - tmpfs b rw\n3 2 0:26 / /run/vgpu rw - tmpfs c rw\n";
+            files::replace(&host.root.path("/proc/self/mountinfo"), host_mounts).unwrap();
             assert_eq!(scan(&host).containers.len(), expected, "{line}");
         }
     }
@@ -437,10 +426,10 @@ mod tests {
             "/machine.slice/libpod-ID.scope/container",
         ] {
             assert_eq!(
-                id_in(&path.replace("ID", &id)).as_deref(),
+                container_id_in(&path.replace("ID", &id)).as_deref(),
                 Some("0123456789ab")
             );
         }
-        assert_eq!(id_in("/user.slice/user-1000.slice"), None);
+        assert_eq!(container_id_in("/user.slice/user-1000.slice"), None);
     }
 }

@@ -1,4 +1,5 @@
-//! What CUDA needs of the host in a container: the driver's libraries, and a GPU's device nodes.
+//! Finds what CUDA needs of the host in a container: the driver's libraries, and a GPU's device
+//! nodes.
 
 use vgpuctl_core::model::{Problem, ProblemCode};
 
@@ -9,16 +10,17 @@ const NVIDIA_MAJOR: u32 = 195;
 const MIG_MINORS: &str = "/proc/driver/nvidia-caps/mig-minors";
 const CAPABILITIES: &str = "/proc/driver/nvidia/capabilities";
 const PROGRAMS: [&str; 2] = ["/usr/bin/nvidia-smi", "/usr/bin/nvidia-debugdump"];
-/// Where Red Hat's and SUSE's distributions keep libraries.
+/// Red Hat's and SUSE's distributions keep libraries here.
 pub const LIB64: &str = "/usr/lib64";
-/// Where Debian and its heirs keep libraries.
+/// Debian and its derivatives keep libraries here.
 pub const MULTIARCH: &str = if cfg!(target_arch = "aarch64") {
     "/usr/lib/aarch64-linux-gnu"
 } else {
     "/usr/lib/x86_64-linux-gnu"
 };
 
-/// Each file, with the names that it is loaded by. `*` is the driver's version. Only the first is required.
+/// The driver's libraries, each with the names that it is loaded by. `*` is the driver's version.
+/// Only the first library is required.
 const LIBRARIES: [(&str, &[&str]); 14] = [
     ("libcuda.so.*", &["libcuda.so.1", "libcuda.so"]),
     ("libnvidia-ml.so.*", &["libnvidia-ml.so.1"]),
@@ -49,13 +51,14 @@ const LIBRARIES: [(&str, &[&str]); 14] = [
 #[derive(Clone, Debug, PartialEq)]
 pub struct CudaDriverFiles {
     pub version: String,
-    /// Each path on the host, with a name that it is loaded by.
+    /// Each entry has a path on the host, and a name that the library is loaded by.
     pub libraries: Vec<(String, String)>,
     pub programs: Vec<&'static str>,
     pub has_mps: bool,
 }
 
-/// Only the files of the version that is loaded count, since no others work with it.
+/// Finds the driver's libraries and programs. Only the files of the version that is loaded count,
+/// since no others work with it.
 pub fn userland(host: &Host) -> Result<CudaDriverFiles, Problem> {
     let version = driver_version(host).unwrap_or_default();
     let dirs = [
@@ -67,27 +70,20 @@ pub fn userland(host: &Host) -> Result<CudaDriverFiles, Problem> {
     let mut libraries = Vec::new();
     for (file, names) in LIBRARIES {
         let file = file.replace('*', &version);
-        match dirs
-            .iter()
-            .map(|dir| format!("{dir}/{file}"))
-            .find(|path| host.programs.is_installed(path))
-        {
-            Some(path) => libraries.extend(
-                names
-                    .iter()
-                    .map(|name| (path.clone(), name.replace('*', &version))),
-            ),
-            None if libraries.is_empty() => {
-                let message = format!(
-                    "this host cannot run CUDA: it has no {file}, the library of the driver that is loaded"
-                );
-                return Err(Problem::invalid(
-                    ProblemCode::NoCuda,
-                    message,
-                    "install the driver's compute libraries, or reboot after an upgrade",
-                ));
+        let mut paths = dirs.iter().map(|dir| format!("{dir}/{file}"));
+        if let Some(path) = paths.find(|path| host.programs.is_installed(path)) {
+            for name in names {
+                libraries.push((path.clone(), name.replace('*', &version)));
             }
-            None => {}
+        } else if libraries.is_empty() {
+            let message = format!(
+                "this host cannot run CUDA: it has no {file}, the library of the driver that is loaded"
+            );
+            return Err(Problem::invalid(
+                ProblemCode::NoCuda,
+                message,
+                "install the driver's compute libraries, or reboot after an upgrade",
+            ));
         }
     }
     let programs = PROGRAMS
@@ -111,7 +107,7 @@ pub struct DeviceNode {
 }
 
 /// A node that CUDA needs, and how `nvidia-modprobe` is asked for it.
-struct Needed {
+struct RequiredDeviceNode {
     path: String,
     /// The name in `/proc/devices` of a module that gets a new major each time that it is loaded.
     module: Option<&'static str>,
@@ -119,8 +115,9 @@ struct Needed {
     arguments: String,
 }
 
-impl Needed {
-    /// `None` if the node is missing, has the numbers of an earlier load of the driver, or its module is not loaded.
+impl RequiredDeviceNode {
+    /// Gives `None` if the node is missing, has the numbers of an earlier load of the driver, or
+    /// its module is not loaded.
     fn find(&self, host: &Host) -> Option<DeviceNode> {
         let major = self
             .module
@@ -143,12 +140,12 @@ impl Needed {
         let Self {
             path, arguments, ..
         } = self;
-        let ran = host.run(MODPROBE, &arguments.split(' ').collect::<Vec<_>>());
+        let result = host.run(MODPROBE, &arguments.split(' ').collect::<Vec<_>>());
         self.find(host).ok_or_else(|| {
-            let said =
-                ran.map_or_else(|error| error.to_string(), |output| last_line(&output.text).to_owned());
-            no_node(format!(
-                "there is no {path} with the driver's numbers, and `{MODPROBE} {arguments}` made none: {said}"
+            let cause =
+                result.map_or_else(|error| error.to_string(), |output| last_line(&output.text).to_owned());
+            missing_node_problem(format!(
+                "there is no {path} with the driver's numbers, and `{MODPROBE} {arguments}` made none: {cause}"
             ))
         })
     }
@@ -156,27 +153,28 @@ impl Needed {
 
 fn major_of(host: &Host, module: &str) -> Option<u32> {
     let devices = host.kernel.read("/proc/devices").ok()?;
-    let characters = devices
+    let character_devices = devices
         .lines()
         .take_while(|line| !line.starts_with("Block"));
-    let mut entries = characters.filter_map(|line| line.trim().split_once(' '));
+    let mut entries = character_devices.filter_map(|line| line.trim().split_once(' '));
     entries.find(|(_, name)| *name == module)?.0.parse().ok()
 }
 
-/// For `/dev/nvidia<minor>`, or for the compute instance on it that has these two ids. The driver makes no node
-/// itself, and removes none when it is unloaded, so those that are missing or stale are made here.
+/// Gives the nodes for `/dev/nvidia<minor>`, or for the compute instance on it that has these two
+/// ids. The driver makes no node itself, and removes none when it is unloaded, so those that are
+/// missing or stale are made here.
 pub fn device_nodes(
     host: &Host,
     minor: u32,
     instance: Option<(u32, u32)>,
 ) -> Result<Vec<DeviceNode>, Problem> {
-    let node = |name: &str, module, minor, arguments: &str| Needed {
+    let node = |name: &str, module, minor, arguments: &str| RequiredDeviceNode {
         path: format!("/dev/{name}"),
         module,
         minor,
         arguments: arguments.to_owned(),
     };
-    let mut needed = vec![
+    let mut required = vec![
         node("nvidiactl", None, 255, "-c 255"),
         node("nvidia-uvm", Some("nvidia-uvm"), 0, "-u -c 0"),
         node("nvidia-uvm-tools", Some("nvidia-uvm"), 1, "-u -c 0"),
@@ -198,10 +196,10 @@ pub fn device_nodes(
                 .lines()
                 .find_map(|line| line.strip_prefix(&name)?.trim().parse().ok());
             let number = number.ok_or_else(|| {
-                no_node(format!("{MIG_MINORS} does not list {}", name.trim_end()))
+                missing_node_problem(format!("{MIG_MINORS} does not list {}", name.trim_end()))
             })?;
             let arguments = format!("-f {CAPABILITIES}/gpu{minor}/mig/{part}");
-            needed.push(node(
+            required.push(node(
                 &format!("nvidia-caps/nvidia-cap{number}"),
                 Some("nvidia-caps"),
                 number,
@@ -209,15 +207,19 @@ pub fn device_nodes(
             ));
         }
     }
-    needed.iter().map(|node| node.find_or_make(host)).collect()
+    required
+        .iter()
+        .map(|node| node.find_or_make(host))
+        .collect()
 }
 
-/// Unlike a node, it is there only as long as the compute instance is.
+/// Gives the path of a compute instance's capability file. Unlike a node, that file exists only as
+/// long as the instance does.
 pub fn capability_file(minor: u32, (gpu_instance, compute): (u32, u32)) -> String {
     format!("{CAPABILITIES}/gpu{minor}/mig/gi{gpu_instance}/ci{compute}/access")
 }
 
-fn no_node(message: String) -> Problem {
+fn missing_node_problem(message: String) -> Problem {
     Problem::failed(
         ProblemCode::NoDeviceNode,
         message,

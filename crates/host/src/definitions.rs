@@ -1,4 +1,5 @@
-//! mdevctl definitions: `/etc/mdevctl.d/<parent>/<uuid>`, which mdevctl and libvirt read.
+//! Reads and writes mdevctl definitions, the files `/etc/mdevctl.d/<parent>/<uuid>` that mdevctl
+//! and libvirt read.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,27 +17,52 @@ use crate::files;
 pub const DIR: &str = "/etc/mdevctl.d";
 const PARAMS_ATTR: &str = "nvidia/vgpu_params";
 const MAX_FILE_BYTES: u64 = 64 << 10;
-/// Each may join a layout, whose planning takes more than linear time.
-const MAX_OF_A_PARENT: usize = 256;
+/// Each definition may join a layout, whose planning takes more than linear time.
+const MAX_PER_PARENT: usize = 256;
 const MAX_DEFINITIONS: usize = 4096;
 
+/// The JSON in the file of an mdevctl definition.
 #[derive(Deserialize, Serialize)]
-struct Content {
+#[serde(expecting = "struct Content")]
+struct MdevctlFile {
     mdev_type: TypeId,
     start: String,
     #[serde(default)]
     attrs: Vec<BTreeMap<String, String>>,
 }
 
-fn read(path: &Path) -> io::Result<Content> {
+impl MdevctlFile {
+    fn into_definition(self, parent: PciAddress, uuid: Uuid, aside: bool) -> MdevctlDefinition {
+        let params = self
+            .attrs
+            .iter()
+            .rev()
+            .find_map(|attr| attr.get(PARAMS_ATTR));
+        let params = params
+            .map(|text| VgpuParams::from_driver(text))
+            .unwrap_or_default();
+        let names = self.attrs.into_iter().flat_map(BTreeMap::into_keys);
+        MdevctlDefinition {
+            parent,
+            uuid,
+            type_id: self.mdev_type,
+            auto: self.start == "auto",
+            aside,
+            params,
+            other_attrs: names.filter(|name| name != PARAMS_ATTR).collect(),
+        }
+    }
+}
+
+fn read(path: &Path) -> io::Result<MdevctlFile> {
     Ok(serde_json::from_slice(&files::read(path, MAX_FILE_BYTES)?)?)
 }
 
 pub struct MdevctlListing {
     pub defined: Vec<MdevctlDefinition>,
-    /// A warning for each file that cannot be read. One bad file hides no other.
+    /// Each file that cannot be read has a warning here. One bad file hides no other.
     pub problems: Vec<Problem>,
-    /// The parents that were passed over for having too many.
+    /// The parents that were skipped for having too many definitions.
     pub overfull: Vec<PciAddress>,
 }
 
@@ -44,13 +70,14 @@ pub fn read_all(root: &Root) -> MdevctlListing {
     read_in(root, files::list)
 }
 
-/// It lists no other GPU's directory, so its cost does not grow with the host.
+/// Reads one GPU's definitions. No other GPU's directory is listed, so the cost does not grow with
+/// the host.
 pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<MdevctlDefinition> {
     let functions = gpu.functions();
-    read_in(root, |top| {
+    read_in(root, |base_dir| {
         Ok(functions
             .iter()
-            .map(|parent| top.join(parent.to_string()))
+            .map(|parent| base_dir.join(parent.to_string()))
             .collect())
     })
     .defined
@@ -58,8 +85,10 @@ pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<MdevctlDefinition> {
 
 /// `parents_in` gives the directories to read, of those in `/etc/mdevctl.d` or its like.
 fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) -> MdevctlListing {
-    let (mut defined, mut problems, mut overfull) = (Vec::new(), Vec::new(), Vec::new());
-    let mut note = |path: &Path, error: io::Error| {
+    let mut defined = Vec::new();
+    let mut problems = Vec::new();
+    let mut overfull = Vec::new();
+    let mut warn = |path: &Path, error: io::Error| {
         let remedy = match error.kind() {
             io::ErrorKind::PermissionDenied => "run as root to take it into account",
             io::ErrorKind::QuotaExceeded => "delete those of mdevs that are gone",
@@ -76,18 +105,16 @@ fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) 
             remedy,
         ));
     };
-    let (mut dirs, mut room) = (Vec::new(), MAX_DEFINITIONS);
-    for (top, aside) in [
+    let mut dirs = Vec::new();
+    let mut remaining = MAX_DEFINITIONS;
+    for (base_dir, aside) in [
         (root.path(DIR), false),
         (root.path(paths::MDEVCTL_ASIDE), true),
     ] {
-        dirs.extend(
-            parents_in(&top)
-                .map_err(|error| note(&top, error))
-                .into_iter()
-                .flatten()
-                .map(|dir| (dir, aside)),
-        );
+        match parents_in(&base_dir) {
+            Ok(parents) => dirs.extend(parents.into_iter().map(|dir| (dir, aside))),
+            Err(error) => warn(&base_dir, error),
+        }
     }
     for (dir, aside) in dirs {
         let Some(parent) =
@@ -96,47 +123,25 @@ fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) 
             continue;
         };
         let paths = files::list(&dir)
-            .map_err(|error| note(&dir, error))
+            .map_err(|error| warn(&dir, error))
             .unwrap_or_default();
-        if paths.len() > MAX_OF_A_PARENT.min(room) {
+        if paths.len() > MAX_PER_PARENT.min(remaining) {
             let cause = format!(
-                "there are more than {MAX_OF_A_PARENT} files here, or {MAX_DEFINITIONS} in all"
+                "there are more than {MAX_PER_PARENT} files here, or {MAX_DEFINITIONS} in all"
             );
-            note(&dir, io::Error::new(io::ErrorKind::QuotaExceeded, cause));
+            warn(&dir, io::Error::new(io::ErrorKind::QuotaExceeded, cause));
             overfull.push(parent);
             continue;
         }
-        room -= paths.len();
+        remaining -= paths.len();
         for path in paths {
             let Some(uuid) = files::name_as(&path) else {
                 continue;
             };
-            let Ok(Content {
-                mdev_type,
-                start,
-                attrs,
-            }) = read(&path).map_err(|error| note(&path, error))
-            else {
-                continue;
-            };
-            let params = attrs
-                .iter()
-                .rev()
-                .find_map(|attr| attr.get(PARAMS_ATTR))
-                .map(|text| VgpuParams::from_driver(text));
-            defined.push(MdevctlDefinition {
-                parent,
-                uuid,
-                type_id: mdev_type,
-                auto: start == "auto",
-                aside,
-                params: params.unwrap_or_default(),
-                other_attrs: attrs
-                    .into_iter()
-                    .flat_map(BTreeMap::into_keys)
-                    .filter(|name| name != PARAMS_ATTR)
-                    .collect(),
-            });
+            match read(&path) {
+                Ok(file) => defined.push(file.into_definition(parent, uuid, aside)),
+                Err(error) => warn(&path, error),
+            }
         }
     }
     MdevctlListing {
@@ -146,29 +151,27 @@ fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) 
     }
 }
 
-fn path(root: &Root, top: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
-    file_in(&root.path(top).join(parent.to_string()), uuid)
+fn path(root: &Root, base_dir: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
+    file_in(&root.path(base_dir).join(parent.to_string()), uuid)
 }
 
-/// The file that has this UUID in any spelling, or else the one to make.
+/// Gives the file that has this UUID in any spelling, or else the one to make.
 pub fn file_in(dir: &Path, uuid: Uuid) -> PathBuf {
-    let existing = files::list(dir)
-        .unwrap_or_default()
-        .into_iter()
-        .find(|path| files::name_as(path) == Some(uuid));
+    let mut paths = files::list_or_empty(dir).into_iter();
+    let existing = paths.find(|path| files::name_as(path) == Some(uuid));
     existing.unwrap_or_else(|| dir.join(uuid.to_string()))
 }
 
-/// As it is on disk, whether or not it is set aside.
+/// Gives a definition as it is on disk, whether or not it is set aside.
 pub fn text(root: &Root, parent: PciAddress, uuid: Uuid) -> Option<String> {
     let bytes = [DIR, paths::MDEVCTL_ASIDE]
         .into_iter()
-        .find_map(|top| files::read(&path(root, top, parent, uuid), MAX_FILE_BYTES).ok());
+        .find_map(|base_dir| files::read(&path(root, base_dir, parent, uuid), MAX_FILE_BYTES).ok());
     String::from_utf8(bytes?).ok()
 }
 
-/// Writes a definition, and keeps the attributes that it has. It has a pin exactly if the mdev's `live`
-/// parameters, where known, have one.
+/// Writes a definition, and keeps the attributes that it has. The definition pins a slot exactly if
+/// the mdev's `live` parameters, where known, do.
 pub fn write(
     root: &Root,
     parent: PciAddress,
@@ -176,13 +179,14 @@ pub fn write(
     type_id: &TypeId,
     live: Option<&VgpuParams>,
 ) -> Result<(), Problem> {
-    let old = text(root, parent, uuid).and_then(|text| serde_json::from_str::<Content>(&text).ok());
+    let old =
+        text(root, parent, uuid).and_then(|text| serde_json::from_str::<MdevctlFile>(&text).ok());
     let mut attrs = old.map(|old| old.attrs).unwrap_or_default();
     if let Some(live) = live {
         follow_pin(&mut attrs, live);
     }
-    // udev would start an `auto` one before its MIG instance exists.
-    let content = Content {
+    // udev would start an `auto` mdev before its MIG instance exists.
+    let content = MdevctlFile {
         mdev_type: type_id.clone(),
         start: "manual".into(),
         attrs,
@@ -209,7 +213,8 @@ fn follow_pin(attrs: &mut Vec<BTreeMap<String, String>>, live: &VgpuParams) {
 }
 
 pub fn write_text(root: &Root, parent: PciAddress, uuid: Uuid, text: &[u8]) -> Result<(), Problem> {
-    let [path, aside] = [DIR, paths::MDEVCTL_ASIDE].map(|top| path(root, top, parent, uuid));
+    let [path, aside] =
+        [DIR, paths::MDEVCTL_ASIDE].map(|base_dir| path(root, base_dir, parent, uuid));
     // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
     files::replace_from(&root.path(DIR), &path, text)
         .map_err(|error| files::cannot_write(&path, &error))?;
@@ -217,18 +222,15 @@ pub fn write_text(root: &Root, parent: PciAddress, uuid: Uuid, text: &[u8]) -> R
 }
 
 pub fn delete(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<(), Problem> {
-    [DIR, paths::MDEVCTL_ASIDE]
-        .into_iter()
-        .try_for_each(|top| remove(&path(root, top, parent, uuid)))
+    remove(&path(root, DIR, parent, uuid))?;
+    remove(&path(root, paths::MDEVCTL_ASIDE, parent, uuid))
 }
 
-/// Moves away each definition that is damaged while it is set aside. It is written anew from the record when its mdev
-/// returns.
+/// Moves away each definition that is damaged while it is set aside. It is written anew from the
+/// record when its mdev returns.
 pub fn drop_damaged_aside(root: &Root) -> Vec<Problem> {
-    let dirs = files::list(&root.path(paths::MDEVCTL_ASIDE)).unwrap_or_default();
-    let paths = dirs
-        .iter()
-        .flat_map(|dir| files::list(dir).unwrap_or_default());
+    let dirs = files::list_or_empty(&root.path(paths::MDEVCTL_ASIDE));
+    let paths = dirs.iter().flat_map(|dir| files::list_or_empty(dir));
     let is_damaged = |path: &PathBuf| {
         files::name_as::<Uuid>(path).is_some()
             && read(path).is_err_and(|error| {
@@ -245,9 +247,10 @@ pub fn drop_damaged_aside(root: &Root) -> Vec<Problem> {
     paths.filter(is_damaged).map(move_away).collect()
 }
 
-/// False if there is no such definition.
+/// Moves a definition out of `/etc/mdevctl.d`. The result is false if there is no such definition.
 pub fn set_aside(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<bool, Problem> {
-    let [path, aside] = [DIR, paths::MDEVCTL_ASIDE].map(|top| path(root, top, parent, uuid));
+    let [path, aside] =
+        [DIR, paths::MDEVCTL_ASIDE].map(|base_dir| path(root, base_dir, parent, uuid));
     let Ok(bytes) = files::read(&path, MAX_FILE_BYTES) else {
         return Ok(false);
     };

@@ -1,5 +1,5 @@
-//! The system calls that change ordinary files. The soak stands below these, to fill the disk, and to
-//! drop what was not synced when the power goes.
+//! The system calls that change ordinary files. The soak test intercepts them, to fill the disk,
+//! and to drop what was not synced when the power goes.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -15,31 +15,31 @@ pub enum DiskCall<'a> {
     Remove(&'a Path),
 }
 
-/// Is told of each call before it is made, and can have it fail.
+/// A callback that is told of each call before it is made, and can have it fail.
 pub type DiskWatcher = Box<dyn FnMut(DiskCall<'_>) -> io::Result<()>>;
 
 thread_local! {
     pub static WATCHER: std::cell::RefCell<Option<DiskWatcher>> = const { std::cell::RefCell::new(None) };
 }
 
-/// What the watcher itself writes is not watched.
-fn announce(call: DiskCall<'_>) -> io::Result<()> {
+/// Tells the watcher of a call, unless the watcher itself makes the call.
+fn notify_watcher(call: DiskCall<'_>) -> io::Result<()> {
     WATCHER.with(|watcher| match watcher.try_borrow_mut().as_deref_mut() {
         Ok(Some(watch)) => watch(call),
         _ => Ok(()),
     })
 }
 
-/// Anyone can read it, whatever the umask.
+/// Makes a directory that anyone can read, whatever the umask.
 pub fn make_dir(dir: &Path) -> io::Result<()> {
-    announce(DiskCall::MakeDir(dir))?;
+    notify_watcher(DiskCall::MakeDir(dir))?;
     fs::create_dir(dir)?;
     fs::set_permissions(dir, Permissions::from_mode(0o755))
 }
 
-/// The file gets this mode, whatever the umask.
+/// Writes a file, which gets this mode whatever the umask.
 pub fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
-    announce(DiskCall::Write(path, bytes))?;
+    notify_watcher(DiskCall::Write(path, bytes))?;
     let mut file = File::options()
         .write(true)
         .create(true)
@@ -47,21 +47,22 @@ pub fn write(path: &Path, bytes: &[u8], mode: u32) -> io::Result<File> {
         .mode(mode)
         .open(path)?;
     file.set_permissions(Permissions::from_mode(mode))?;
-    file.write_all(bytes).map(|()| file)
+    file.write_all(bytes)?;
+    Ok(file)
 }
 
-/// `file` is open on `path`.
+/// Syncs `file`, which is open on `path`.
 pub fn sync(file: &File, path: &Path) -> io::Result<()> {
-    announce(DiskCall::Sync(path))?;
+    notify_watcher(DiskCall::Sync(path))?;
     file.sync_all()
 }
 
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    announce(DiskCall::Rename(from, to))?;
+    notify_watcher(DiskCall::Rename(from, to))?;
     fs::rename(from, to)
 }
 
 pub fn remove(path: &Path) -> io::Result<()> {
-    announce(DiskCall::Remove(path))?;
+    notify_watcher(DiskCall::Remove(path))?;
     fs::remove_file(path)
 }

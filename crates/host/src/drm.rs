@@ -1,29 +1,31 @@
-//! A GPU's users in the kernel's graphics subsystem, whom an unbind would wait for or cut off.
+//! Finds a GPU's users in the kernel's graphics subsystem, whom an unbind would wait for or cut
+//! off.
 
 use vgpuctl_core::model::{Gpu, NVIDIA_DRIVER, PciAddress, Problem, ProblemCode, listed};
 
 use crate::step::StepContext;
-use crate::{Host, Version, binding, driver_version, holders, pci};
+use crate::{Host, Version, binding, holders, nvidia_proc, pci};
 
 const MODULE: &str = "/sys/module/nvidia_drm";
-/// From this release on, NVIDIA's driver takes a GPU from `nvidia_drm` before it unbinds it.
+/// NVIDIA's driver takes a GPU from `nvidia_drm` before it unbinds it, from this release on.
 const DETACHES_DRM: Version = Version::new(580, 105, 8);
 
 pub fn is_nvidia_drm_loaded(host: &Host) -> bool {
     host.kernel.exists(MODULE)
 }
 
-/// Whether `nvidia_drm` has the GPU open from inside the kernel, and would not let go for an unbind.
+/// Says whether `nvidia_drm` has the GPU open from inside the kernel, and would not let go for an
+/// unbind.
 pub fn is_held_by_modeset(host: &Host, gpu: PciAddress) -> bool {
-    let modeset = host.kernel.read(&format!("{MODULE}/parameters/modeset"));
-    let version: Option<Version> = driver_version(host).and_then(|text| text.parse().ok());
-    modeset.is_ok_and(|text| text.trim() == "Y")
+    let is_modeset = host.file_says(&format!("{MODULE}/parameters/modeset"), "Y");
+    let version = nvidia_proc::parsed_driver_version(host);
+    is_modeset
         && version.is_none_or(|version| version < DETACHES_DRM)
         && !nodes(host, gpu).is_empty()
 }
 
-pub fn held_by_modeset(job: &StepContext<'_>) -> Problem {
-    job.fail(
+pub fn modeset_problem(context: &StepContext<'_>) -> Problem {
+    context.fail(
         ProblemCode::GpuInUse,
         "the nvidia_drm module holds the GPU, as it was loaded with modeset=1",
         "run `modprobe -r nvidia_drm`, and put `options nvidia_drm modeset=0` in /etc/modprobe.d",
@@ -38,35 +40,39 @@ fn nodes(host: &Host, gpu: PciAddress) -> Vec<String> {
         .collect()
 }
 
-/// NVIDIA's driver waits for these users without limit, and AMD's and Intel's unplug the GPU under them. A process
-/// that computes on an AMD GPU has its render node open too, beside `/dev/kfd`, which names no GPU.
-pub fn require_unused(job: &StepContext<'_>, gpu: &Gpu) -> Result<(), Problem> {
-    let host = job.host;
-    if gpu.driver.as_deref() == Some(NVIDIA_DRIVER) && is_held_by_modeset(host, job.gpu) {
-        return Err(held_by_modeset(job));
+/// Fails if the GPU has such users. NVIDIA's driver waits for them without limit, and AMD's and
+/// Intel's unplug the GPU under them. A process that computes on an AMD GPU has its render node
+/// open too, beside `/dev/kfd`, which names no GPU.
+pub fn require_unused(context: &StepContext<'_>, gpu: &Gpu) -> Result<(), Problem> {
+    let host = context.host;
+    if gpu.driver.as_deref() == Some(NVIDIA_DRIVER) && is_held_by_modeset(host, context.gpu) {
+        return Err(modeset_problem(context));
     }
-    let nodes = nodes(host, job.gpu);
+    let nodes = nodes(host, context.gpu);
     if nodes.is_empty() {
         return Ok(());
     }
     let find_users = || holders::users(host, |file| nodes.contains(file));
     let mut users = find_users();
-    if !users.found.is_empty() {
-        super::units::stop_listed(job)?;
+    if !users.processes.is_empty() {
+        super::units::stop_listed(context)?;
         users = find_users();
     }
-    if !users.found.is_empty() {
-        return Err(job.fail(
+    if !users.processes.is_empty() {
+        return Err(context.fail(
             ProblemCode::GpuInUse,
             format!(
                 "its nodes in /dev/dri are kept open by {}",
-                listed(users.found)
+                listed(users.processes)
             ),
-            "stop it, or list its unit under `stop_units` in `[host]`",
+            binding::STOP_USER_REMEDY,
         ));
     }
     if !users.is_complete {
-        return Err(binding::unknown_users(job, "its nodes in /dev/dri"));
+        return Err(binding::unknown_users_problem(
+            context,
+            "its nodes in /dev/dri",
+        ));
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What can be seen of NVSwitches and of Fabric Manager, which joins the GPUs through them.
+//! Detects NVSwitches, and Fabric Manager, which joins the GPUs through them.
 
 use crate::{Host, files, holders};
 
@@ -13,14 +13,15 @@ pub fn is_running(host: &Host) -> bool {
     holders::is_running(host, PROCESS)
 }
 
-/// From the B200 on the switches are no PCI devices, and only a running Fabric Manager shows that there are any.
+/// Says whether the driver lists any NVSwitch. From the B200 on the switches are no PCI devices,
+/// and only a running Fabric Manager shows that there are any.
 pub fn has_switches(host: &Host) -> bool {
     host.kernel
         .list("/proc/driver/nvidia-nvswitch/devices")
         .is_ok_and(|devices| !devices.is_empty())
 }
 
-/// Fabric Manager's `FABRIC_MODE`, which is 0 if it is not set.
+/// Reads Fabric Manager's `FABRIC_MODE`, which is 0 if it is not set.
 pub fn mode(host: &Host) -> u8 {
     let bytes = files::read(&host.root.path(CONFIG), MAX_CONFIG_BYTES).unwrap_or_default();
     let value = |line: &str| {

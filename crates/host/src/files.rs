@@ -1,4 +1,4 @@
-//! Ordinary files: where they are, and how to replace one so that a crash leaves the old or the new.
+//! Reads ordinary files, and replaces them so that a crash leaves the old content or the new.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
@@ -11,7 +11,7 @@ use crate::disk;
 
 const MAX_ENTRIES: usize = 16_384;
 
-/// The entries of a directory in name order. One that does not exist has none.
+/// Lists a directory in name order. A directory that does not exist has no entries.
 pub fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let mut paths = match fs::read_dir(dir) {
         Ok(entries) => entries
@@ -30,12 +30,21 @@ pub fn list(dir: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// The last part of a path, as a `T`.
+/// Lists a directory, and takes one that cannot be read for empty.
+pub fn list_or_empty(dir: &Path) -> Vec<PathBuf> {
+    list(dir).unwrap_or_default()
+}
+
+fn parent_dir(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+/// Parses the last part of a path.
 pub fn name_as<T: std::str::FromStr>(path: &Path) -> Option<T> {
     path.file_name()?.to_str()?.parse().ok()
 }
 
-/// For reading. A FIFO does not keep it waiting for a writer.
+/// Opens a file for reading, and does not wait for a writer if it is a FIFO.
 pub fn open(path: &Path) -> io::Result<File> {
     File::options()
         .read(true)
@@ -60,7 +69,10 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 
 /// Makes a directory that anyone can read, whatever the umask, and that outlasts a power cut.
 pub fn make_dir(dir: &Path) -> io::Result<()> {
-    let (false, Some(parent)) = (dir.is_dir(), dir.parent()) else {
+    if dir.is_dir() {
+        return Ok(());
+    }
+    let Some(parent) = dir.parent() else {
         return Ok(());
     };
     make_dir(parent)?;
@@ -75,23 +87,18 @@ pub fn sync_dir(dir: &Path) -> io::Result<()> {
 }
 
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    replace_from(path.parent().unwrap_or(path), path, bytes)
+    replace_from(parent_dir(path), path, bytes)
 }
 
-/// The new content is first written in `staging`, which must be on the same file system. The name it
-/// has there is always the same, so what a killed run leaves is cleared by the next.
+/// The new content is first written in `staging`, which must be on the same file system. The name
+/// it has there is always the same, so what a killed run leaves is cleared by the next.
 pub fn replace_from(staging: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
     replace_through(&temporary_for(staging, path), path, bytes)
 }
 
 /// Replaces a file that only its owner may read.
 pub fn replace_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    replace_with_mode(
-        &temporary_for(path.parent().unwrap_or(path), path),
-        path,
-        bytes,
-        0o600,
-    )
+    replace_with_mode(&temporary_for(parent_dir(path), path), path, bytes, 0o600)
 }
 
 fn temporary_for(staging: &Path, path: &Path) -> PathBuf {
@@ -101,13 +108,13 @@ fn temporary_for(staging: &Path, path: &Path) -> PathBuf {
     ))
 }
 
-/// Nothing else may be writing to `temporary`.
+/// Replaces a file by way of `temporary`, to which nothing else may be writing.
 pub fn replace_through(temporary: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
     replace_with_mode(temporary, path, bytes, 0o644)
 }
 
 fn replace_with_mode(temporary: &Path, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
-    let dir = path.parent().unwrap_or(path);
+    let dir = parent_dir(path);
     make_dir(dir)?;
     let write = || {
         let file = disk::write(temporary, bytes, mode)?;
@@ -122,24 +129,25 @@ fn replace_with_mode(temporary: &Path, path: &Path, bytes: &[u8], mode: u32) -> 
 pub fn move_aside(path: &Path, ending: &str) -> Result<PathBuf, Problem> {
     let mut names = (1..).map(|number: u32| path.with_extension(format!("{ending}-{number}")));
     let aside = names.find(|aside| !aside.exists()).unwrap_or_default();
-    let moved = disk::rename(path, &aside).and_then(|()| sync_dir(path.parent().unwrap_or(path)));
-    moved
-        .map(|()| aside)
-        .map_err(|error| cannot_write(path, &error))
+    disk::rename(path, &aside)
+        .and_then(|()| sync_dir(parent_dir(path)))
+        .map_err(|error| cannot_write(path, &error))?;
+    Ok(aside)
 }
 
-/// It is no error if the file is already gone.
+/// Removes a file, and succeeds if it is already gone.
 pub fn remove(path: &Path) -> io::Result<()> {
     match disk::remove(path) {
-        Ok(()) => sync_dir(path.parent().unwrap_or(path)),
+        Ok(()) => sync_dir(parent_dir(path)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         Err(error) => Err(error),
     }
 }
 
-/// Opens a file to take a lock on. Whoever can open it can lock it, so `mode` says who may hold us up.
+/// Opens a file to take a lock on. Whoever can open it can lock it, so `mode` says who may hold us
+/// up.
 pub fn open_lock(path: &Path, mode: u32) -> io::Result<File> {
-    make_dir(path.parent().unwrap_or(path))?;
+    make_dir(parent_dir(path))?;
     let file = File::options()
         .read(true)
         .write(true)

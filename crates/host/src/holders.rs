@@ -1,4 +1,5 @@
-//! Finds in `/proc` who has a device open. A scan can miss a holder; only opening the group is sure.
+//! Finds in `/proc` who has a device open. A scan can miss a holder; only opening the group is
+//! sure.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -10,11 +11,12 @@ use vgpuctl_core::model::{HostUsers, Process};
 
 use crate::Host;
 
-const COMMAND_LINE_PATIENCE: Duration = Duration::from_secs(1);
+const COMMAND_LINE_TIMEOUT: Duration = Duration::from_secs(1);
 const DEVICE_INODE: &str = "anon_inode:[vfio-device]";
 
 pub(super) fn pids(host: &Host) -> io::Result<Vec<u32>> {
-    let (names, threads) = (host.kernel.list("/proc")?, kernel_threads(host));
+    let names = host.kernel.list("/proc")?;
+    let threads = kernel_threads(host);
     Ok(names
         .iter()
         .filter_map(|name| name.parse().ok())
@@ -22,35 +24,39 @@ pub(super) fn pids(host: &Host) -> io::Result<Vec<u32>> {
         .collect())
 }
 
-/// They have no files, and a large host has thousands. Empty where the kernel does not list them.
+/// Lists the kernel's threads, which have no files and of which a large host has thousands. The
+/// result is empty where the kernel does not list them.
 fn kernel_threads(host: &Host) -> BTreeSet<u32> {
     // In a container, pid 2 is some other process, and has a command line.
-    let is_their_parent = command_name(host, 2).as_deref() == Some("kthreadd")
+    let is_kthreadd = command_name(host, 2).as_deref() == Some("kthreadd")
         && host
             .kernel
             .read("/proc/2/cmdline")
             .is_ok_and(|line| line.is_empty());
-    let children = is_their_parent
-        .then(|| host.kernel.read("/proc/2/task/2/children").ok())
-        .flatten();
+    if !is_kthreadd {
+        return BTreeSet::new();
+    }
+    let children = host
+        .kernel
+        .read("/proc/2/task/2/children")
+        .unwrap_or_default();
     children
-        .iter()
-        .flat_map(|pids| pids.split_whitespace())
+        .split_whitespace()
         .filter_map(|pid| pid.parse().ok())
         .collect()
 }
 
-/// Whether reading a file in `/proc` failed only because its process has just ended.
+/// Says whether reading a file in `/proc` failed only because its process has just ended.
 pub(super) fn is_gone(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(nix::libc::ESRCH)
 }
 
-/// Empty for a process that has just ended.
+/// Lists the files that a process has open. A process that has just ended has none.
 fn open_files(host: &Host, pid: u32) -> io::Result<Vec<String>> {
-    let descriptors = host
-        .kernel
-        .list(&format!("/proc/{pid}/fd"))
-        .or_else(|e| if is_gone(&e) { Ok(Vec::new()) } else { Err(e) })?;
+    let descriptors = match host.kernel.list(&format!("/proc/{pid}/fd")) {
+        Err(error) if is_gone(&error) => Vec::new(),
+        listed => listed?,
+    };
     let targets = descriptors
         .iter()
         .map(|fd| host.kernel.read_link(&format!("/proc/{pid}/fd/{fd}")));
@@ -69,7 +75,11 @@ fn command_name(host: &Host, pid: u32) -> Option<String> {
 pub fn describe(host: &Host, pid: u32) -> Process {
     let name = command_name(host, pid).unwrap_or_else(|| "a process".to_owned());
     let is_qemu = name.contains("qemu") || name == "kvm";
-    let command_line = is_qemu.then(|| command_line(host, pid)).flatten();
+    let command_line = if is_qemu {
+        command_line(host, pid)
+    } else {
+        None
+    };
     Process {
         pid,
         name,
@@ -77,32 +87,34 @@ pub fn describe(host: &Host, pid: u32) -> Process {
     }
 }
 
-/// Reading it takes the process's memory lock, which a QEMU that is pinning pages, or is stuck in the
-/// driver, can keep for ever. The wait is killable, so a thread left in it keeps nobody from exiting.
+/// Reads a process's command line. That takes the process's memory lock, which a QEMU that is
+/// pinning pages, or is stuck in the driver, can keep for ever. The wait is killable, so a thread
+/// left in it keeps nobody from exiting.
 fn command_line(host: &Host, pid: u32) -> Option<String> {
-    static STUCK: Mutex<BTreeMap<u32, JoinHandle<()>>> = Mutex::new(BTreeMap::new());
-    let stuck = || STUCK.lock().unwrap_or_else(PoisonError::into_inner);
+    static STUCK_READERS: Mutex<BTreeMap<u32, JoinHandle<()>>> = Mutex::new(BTreeMap::new());
+    let stuck_readers = || STUCK_READERS.lock().unwrap_or_else(PoisonError::into_inner);
     let kernel = host.kernel.clone();
     let read = move || kernel.read(&format!("/proc/{pid}/cmdline")).ok();
     if !host.isolated {
         return read();
     }
-    stuck().retain(|_, reader| !reader.is_finished());
-    if stuck().contains_key(&pid) {
+    stuck_readers().retain(|_, reader| !reader.is_finished());
+    if stuck_readers().contains_key(&pid) {
         return None;
     }
-    let (sender, answer) = mpsc::channel();
+    let (sender, receiver) = mpsc::channel();
     let reader = std::thread::Builder::new()
         .stack_size(64 << 10)
         .spawn(move || drop(sender.send(read())))
         .ok()?;
-    answer
-        .recv_timeout(COMMAND_LINE_PATIENCE)
-        .map_err(|_| stuck().insert(pid, reader))
-        .ok()?
+    let Ok(line) = receiver.recv_timeout(COMMAND_LINE_TIMEOUT) else {
+        stuck_readers().insert(pid, reader);
+        return None;
+    };
+    line
 }
 
-/// From `-name guest=NAME,debug-threads=on`, where a comma in the name is doubled.
+/// Finds the name in `-name guest=NAME,debug-threads=on`, where a comma in the name is doubled.
 fn guest_name(command_line: &str) -> Option<String> {
     let option = command_line
         .split('\0')
@@ -110,12 +122,8 @@ fn guest_name(command_line: &str) -> Option<String> {
         .nth(1)?
         .replace(",,", "\0");
     let first = option.split(',').next()?;
-    Some(
-        first
-            .strip_prefix("guest=")
-            .unwrap_or(first)
-            .replace('\0', ","),
-    )
+    let name = first.strip_prefix("guest=").unwrap_or(first);
+    Some(name.replace('\0', ","))
 }
 
 /// Replaces what `usage` says about holders.
@@ -123,15 +131,10 @@ pub fn scan_holders(host: &Host, usage: &mut HostUsers) {
     usage.holders.clear();
     usage.hidden_holders.clear();
     super::containers::scan_into(host, usage);
-    let all = pids(host);
+    let pids = pids(host).unwrap_or_default();
     // With `hidepid`, other users' processes are not even listed, and init is one of them.
-    usage.scan_incomplete = !all.as_ref().is_ok_and(|pids| pids.contains(&1));
-    let own = std::process::id();
-    for pid in all
-        .unwrap_or_default()
-        .into_iter()
-        .filter(|pid| *pid != own)
-    {
+    usage.scan_incomplete = !pids.contains(&1);
+    for pid in pids.into_iter().filter(|pid| *pid != std::process::id()) {
         let Ok(files) = open_files(host, pid) else {
             usage.scan_incomplete = true;
             continue;
@@ -156,7 +159,7 @@ pub fn scan_holders(host: &Host, usage: &mut HostUsers) {
     }
 }
 
-/// Whether the process is known to have no VFIO device open, though it may have a group.
+/// Says whether the process is known to have no VFIO device open, though it may have a group.
 pub fn has_only_groups_open(host: &Host, pid: u32) -> bool {
     let is_device = |file: &String| file == DEVICE_INODE || file.starts_with("/dev/vfio/devices/");
     open_files(host, pid).is_ok_and(|files| !files.iter().any(is_device))
@@ -164,7 +167,7 @@ pub fn has_only_groups_open(host: &Host, pid: u32) -> bool {
 
 /// The processes that have a kind of file open.
 pub struct FileHolders {
-    pub found: Vec<Process>,
+    pub processes: Vec<Process>,
     /// Every process could be read, so there are no others.
     pub is_complete: bool,
 }
@@ -173,12 +176,12 @@ pub fn users(host: &Host, is_wanted: impl Fn(&String) -> bool) -> FileHolders {
     let pids = pids(host).unwrap_or_default();
     // With `hidepid`, other users' processes are not even listed, and init is one of them.
     let mut users = FileHolders {
-        found: Vec::new(),
+        processes: Vec::new(),
         is_complete: pids.contains(&1),
     };
     for pid in pids {
         match open_files(host, pid) {
-            Ok(files) if files.iter().any(&is_wanted) => users.found.push(describe(host, pid)),
+            Ok(files) if files.iter().any(&is_wanted) => users.processes.push(describe(host, pid)),
             Ok(_) => {}
             Err(_) => users.is_complete = false,
         }
@@ -186,7 +189,8 @@ pub fn users(host: &Host, is_wanted: impl Fn(&String) -> bool) -> FileHolders {
     users
 }
 
-/// The processes that have `/dev/nvidia<minor>` open, or any of the driver's nodes if no minor is given.
+/// Finds the processes that have `/dev/nvidia<minor>` open, or any of the driver's nodes if no
+/// minor is given.
 pub fn gpu_clients(host: &Host, minor: Option<&str>) -> FileHolders {
     let is_gpu = |file: &String| {
         file.strip_prefix("/dev/nvidia")
@@ -194,7 +198,7 @@ pub fn gpu_clients(host: &Host, minor: Option<&str>) -> FileHolders {
     };
     let mut clients = users(host, is_gpu);
     // The driver's own daemons are always there, and do not count against the lock.
-    clients.found.retain(|process| {
+    clients.processes.retain(|process| {
         process.pid != std::process::id() && !process.name.starts_with("nvidia-vgpu")
     });
     clients
@@ -211,14 +215,10 @@ pub fn is_running(host: &Host, name: &str) -> bool {
     find_process(host, name).is_some()
 }
 
-/// The command line of a process with this name, if one runs.
+/// Gives the command line of a process with this name, if one runs.
 pub fn arguments_of(host: &Host, name: &str) -> Option<Vec<String>> {
-    Some(
-        command_line(host, find_process(host, name)?)?
-            .split_terminator('\0')
-            .map(str::to_owned)
-            .collect(),
-    )
+    let line = command_line(host, find_process(host, name)?)?;
+    Some(line.split_terminator('\0').map(str::to_owned).collect())
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! Reads the kernel's log. The unit may not open `/dev/kmsg`, so systemd gives it as standard input.
+//! Reads the kernel's log. The unit may not open `/dev/kmsg`, so systemd gives it as standard
+//! input.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
@@ -16,51 +17,51 @@ use crate::files;
 
 const KMSG: u64 = makedev(1, 11);
 const MAX_RECORD_BYTES: usize = 8192;
-/// More than the largest buffer holds. A kernel that logs without end must not keep a reader.
+/// This limit is more than the largest buffer holds. A kernel that logs without end must not keep a
+/// reader.
 const MAX_RECORDS: usize = 1 << 20;
 
 /// All copies of standard input have one offset.
-static OFFSET: Mutex<()> = Mutex::new(());
+static OFFSET_LOCK: Mutex<()> = Mutex::new(());
 
 pub struct KernelLog(File);
 
 impl KernelLog {
     pub fn open(root: &Root) -> io::Result<Self> {
         let is_log = |input: &File| {
-            input
-                .metadata()
-                .is_ok_and(|found| found.file_type().is_char_device() && found.rdev() == KMSG)
+            input.metadata().is_ok_and(|metadata| {
+                metadata.file_type().is_char_device() && metadata.rdev() == KMSG
+            })
         };
-        match io::stdin()
-            .as_fd()
-            .try_clone_to_owned()
-            .map(File::from)
-            .ok()
-            .filter(is_log)
+        let stdin = io::stdin().as_fd().try_clone_to_owned().map(File::from);
+        if let Ok(input) = stdin
+            && is_log(&input)
         {
-            Some(input) => {
-                fcntl(&input, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-                Ok(Self(input))
-            }
-            None => files::open(&root.path("/dev/kmsg")).map(Self),
+            fcntl(&input, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+            return Ok(Self(input));
         }
+        files::open(&root.path("/dev/kmsg")).map(Self)
     }
 
-    /// Shows `visit` the records from `place` to the end. `Start(0)` is the oldest, and `Current(0)` the
-    /// first that nobody has read. Returns whether some were overwritten before their turn.
-    pub fn read(&mut self, place: SeekFrom, visit: &mut dyn FnMut(&str)) -> io::Result<bool> {
-        let _turn = OFFSET.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Shows `visit` the records from `position` to the end. `Start(0)` is the oldest, and
+    /// `Current(0)` the first that nobody has read. The result says whether some were overwritten
+    /// before they were read.
+    pub fn read(&mut self, position: SeekFrom, visit: &mut dyn FnMut(&str)) -> io::Result<bool> {
+        let _guard = OFFSET_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
         // The device refuses SEEK_CUR.
-        if place != SeekFrom::Current(0) {
-            self.0.seek(place)?;
+        if position != SeekFrom::Current(0) {
+            self.0.seek(position)?;
         }
-        let (mut record, mut has_gap) = (vec![0; MAX_RECORD_BYTES], false);
+        let mut record = vec![0; MAX_RECORD_BYTES];
+        let mut has_gap = false;
         for _ in 0..MAX_RECORDS {
             match self.0.read(&mut record) {
                 Ok(0) => break,
-                Ok(length) => String::from_utf8_lossy(&record[..length])
-                    .lines()
-                    .for_each(&mut *visit),
+                Ok(length) => {
+                    for line in String::from_utf8_lossy(&record[..length]).lines() {
+                        visit(line);
+                    }
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => has_gap = true,
                 Err(error) => return Err(error),

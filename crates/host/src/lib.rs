@@ -1,7 +1,14 @@
-//! The driver layer: everything that reads or changes a host.
+//! Everything that reads or changes a host: sysfs and `/proc`, the GPUs' drivers, state files, and
+//! the files in which libvirt, Proxmox VE and mdevctl keep their guests and devices.
 //!
-//! It reaches the machine through three seams ([`Kernel`], [`Nvml`] and [`Programs`]), behind which
-//! stands either Linux or the simulator. Ordinary files are under a [`Root`].
+//! Start at [`Host`]. It reaches the machine through three traits ([`Kernel`], [`Nvml`] and
+//! [`Programs`]), which both Linux and the simulator implement. Ordinary files are under a
+//! [`Root`].
+//!
+//! [`discover`] lists the GPUs from sysfs. A [`DriverSession`] gives a [`GpuConnection`] to each,
+//! which observes the GPU and performs a plan's steps through its vendor's [`Backend`], in a worker
+//! process and under a deadline. [`claims`] reads which devices guests name, and [`scan_holders`]
+//! finds who has one open.
 
 pub mod accounts;
 mod backend;
@@ -19,6 +26,7 @@ mod drm;
 pub mod fabric;
 pub mod files;
 mod holders;
+mod interfaces;
 mod kernel_log;
 pub mod libvirt;
 mod linux;
@@ -28,13 +36,13 @@ mod mig;
 mod mig_mode;
 mod modes;
 pub mod mps;
+mod nvidia_proc;
 pub mod nvml;
 mod observe;
 pub mod owners;
 pub mod pci;
 pub mod programs;
 mod reset;
-mod seams;
 mod session;
 mod sriov;
 mod step;
@@ -57,20 +65,21 @@ pub use backend::{Backend, backend_of};
 pub use claims::hostdev_xml;
 pub use config_source::ConfigSource;
 pub use holders::{arguments_of, find_process, has_only_groups_open, scan_holders};
+pub use interfaces::{Kernel, ProgramOutput, Programs, last_line, why_failed};
 pub use kernel_log::KernelLog;
 pub use linux::{real_boot_id, real_uptime};
-pub use load::driver_version;
+pub use nvidia_proc::driver_version;
 pub use nvml::Nvml;
 pub use observe::{discover, find_gpus, glance, is_gpu_class};
 pub use programs::HungPrograms;
 pub use reset::reset_holder;
-pub use seams::{Kernel, ProgramOutput, Programs, last_line, why_failed};
 pub use session::{DriverAccess, DriverSession, GpuConnection};
 pub use units::{may_stop, restart_stopped_units, systemctl, unit_of};
 pub use version::Version;
 pub use vgpu::mdevs;
 pub use worker::{WORKER_VERB, serve};
 
+/// The machine that vgpuctl manages, real or simulated.
 #[derive(Clone)]
 pub struct Host {
     pub root: Root,
@@ -79,45 +88,51 @@ pub struct Host {
     pub programs: Arc<dyn Programs>,
     /// Calls into the driver can hang for real, so they are made in worker processes.
     pub isolated: bool,
-
     pub hung_programs: HungPrograms,
 }
 
 impl Host {
-    /// The Linux host under `root`. Any root but `/` brings its own NVML and programs.
+    /// Gives the Linux host under `root`. Any root but `/` brings its own NVML and programs.
     pub fn linux(root: &Path) -> Self {
         let root = Root::new(root);
-        let linux = Arc::new(linux::Linux::new(root.clone()));
-        let nvml = Arc::new(nvml::Library::new(&root));
+        let linux = Arc::new(linux::LinuxSystem::new(root.clone()));
+        let nvml = Arc::new(nvml::NvmlLibrary::new(&root));
         Self {
             root,
             kernel: linux.clone(),
             nvml,
             programs: linux,
             isolated: true,
-
             hung_programs: HungPrograms::default(),
         }
     }
 
     pub fn hostname(&self) -> String {
-        self.kernel
-            .read("/proc/sys/kernel/hostname")
-            .map(|name| name.trim().to_owned())
+        self.read_trimmed("/proc/sys/kernel/hostname")
             .unwrap_or_default()
     }
 
-    /// What sits at an address, GPU or not.
+    /// Reads one of the kernel's files, without the white space around its value.
+    fn read_trimmed(&self, path: &str) -> Option<String> {
+        Some(self.kernel.read(path).ok()?.trim().to_owned())
+    }
+
+    /// Says whether one of the kernel's files can be read, and has this value.
+    fn file_says(&self, path: &str, value: &str) -> bool {
+        self.read_trimmed(path).as_deref() == Some(value)
+    }
+
+    /// Gives the id of the device at an address, whether or not it is a GPU.
     pub fn device_at(&self, address: PciAddress) -> Option<DeviceId> {
         pci::device_id(self, address).ok()
     }
 
-    /// The GPU that a VF belongs to.
+    /// Gives the GPU that a VF belongs to.
     pub fn gpu_of_vf(&self, vf: PciAddress) -> Option<PciAddress> {
         pci::link_name(self, &pci::path(vf, "physfn"))?.parse().ok()
     }
 
-    /// `None` on a host that has no such nodes.
+    /// Gives a device's NUMA node, or `None` on a host that has no such nodes.
     pub fn numa_node(&self, address: PciAddress) -> Option<u32> {
         pci::number(self, &pci::path(address, "numa_node")).ok()
     }
@@ -130,12 +145,10 @@ impl Host {
     pub fn wait_until(&self, until: Duration, mut done: impl FnMut() -> bool) -> bool {
         let mut interval = Duration::from_millis(5);
         while !done() {
-            let Some(left) = until
-                .checked_sub(self.kernel.now())
-                .filter(|left| !left.is_zero())
-            else {
+            let left = until.saturating_sub(self.kernel.now());
+            if left.is_zero() {
                 return false;
-            };
+            }
             self.kernel.pause(interval.min(left));
             interval = (interval * 2).min(Duration::from_millis(500));
         }

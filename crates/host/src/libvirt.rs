@@ -6,17 +6,18 @@ use crate::cuda::MULTIARCH;
 use crate::{Host, Version, files, find_process};
 
 /// libvirt accepts a VF that stays on NVIDIA's driver from this release on.
-pub const FOR_VENDOR_VFIO: Version = Version::new(9, 7, 0);
-/// nova-compute does not start below these if a `device_spec` has `live_migratable`.
-pub const FOR_MIGRATION: Version = Version::new(10, 0, 0);
-pub const QEMU_FOR_MIGRATION: Version = Version::new(8, 2, 2);
+const MIN_LIBVIRT_FOR_VENDOR_VFIO: Version = Version::new(9, 7, 0);
+/// nova-compute does not start below these two versions if a `device_spec` has `live_migratable`.
+const MIN_LIBVIRT_FOR_MIGRATION: Version = Version::new(10, 0, 0);
+const MIN_QEMU_FOR_MIGRATION: Version = Version::new(8, 2, 2);
 
 const DAEMONS: [&str; 2] = ["virtqemud", "libvirtd"];
-/// libvirt keeps what it has learnt of each QEMU here, for root to read. A file has a few hundred KiB.
+/// libvirt keeps what it has learnt of each QEMU here, for root to read. A file has a few hundred
+/// KiB.
 const CAPABILITIES: &str = "var/cache/libvirt/qemu/capabilities";
 const MAX_CAPABILITIES_BYTES: u64 = 8 << 20;
 
-/// `None` is a version that cannot be told.
+/// The versions of libvirt and of its QEMU. A version that cannot be told is `None`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LibvirtVersions {
     pub libvirt: Option<Version>,
@@ -26,11 +27,8 @@ pub struct LibvirtVersions {
 /// A running daemon may be in a container, so its own root counts, even if that cannot be read.
 pub fn versions(host: &Host) -> LibvirtVersions {
     let daemon = DAEMONS.iter().find_map(|name| find_process(host, name));
-    let root: PathBuf = host.root.path(
-        &daemon
-            .map(|pid| format!("/proc/{pid}/root"))
-            .unwrap_or_default(),
-    );
+    let daemon_root = daemon.map(|pid| format!("/proc/{pid}/root"));
+    let root = host.root.path(&daemon_root.unwrap_or_default());
     LibvirtVersions {
         libvirt: libvirt_version(&root),
         qemu: qemu_version(&root),
@@ -58,7 +56,8 @@ fn libvirt_version(root: &Path) -> Option<Version> {
     ))
 }
 
-/// The file of a QEMU that has been removed stays, so the latest version counts. Release 8.2.2 is 8002002.
+/// The file of a QEMU that has been removed stays, so the latest version counts. Release 8.2.2 is
+/// 8002002.
 fn qemu_version(root: &Path) -> Option<Version> {
     let version_in = |path: &PathBuf| {
         let text = String::from_utf8(files::read(path, MAX_CAPABILITIES_BYTES).ok()?).ok()?;
@@ -74,35 +73,39 @@ fn qemu_version(root: &Path) -> Option<Version> {
             number % 1000,
         ))
     };
-    files::list(&root.join(CAPABILITIES))
-        .ok()?
+    files::list_or_empty(&root.join(CAPABILITIES))
         .iter()
         .filter_map(version_in)
         .max()
 }
 
 impl LibvirtVersions {
-    /// Says of each that is too old for vendor VFIO, with or without live migration, what it keeps from working.
+    /// Says of each program that is too old for vendor VFIO, with or without live migration, what
+    /// it keeps from working.
     pub fn shortfalls(self, is_live_migratable: bool) -> Vec<String> {
-        let mut found = Vec::new();
-        if let Some(libvirt) = self.libvirt.filter(|own| *own < FOR_VENDOR_VFIO) {
-            found.push(format!(
-                "libvirt {libvirt} starts no guest on a vendor VFIO vGPU, which takes {FOR_VENDOR_VFIO}"
+        let mut shortfalls = Vec::new();
+        if let Some(libvirt) = self.libvirt
+            && libvirt < MIN_LIBVIRT_FOR_VENDOR_VFIO
+        {
+            shortfalls.push(format!(
+                "libvirt {libvirt} starts no guest on a vendor VFIO vGPU, which takes {MIN_LIBVIRT_FOR_VENDOR_VFIO}"
             ));
         }
         if !is_live_migratable {
-            return found;
+            return shortfalls;
         }
-        for (name, version, least) in [
-            ("libvirt", self.libvirt, FOR_MIGRATION),
-            ("QEMU", self.qemu, QEMU_FOR_MIGRATION),
+        for (name, version, minimum) in [
+            ("libvirt", self.libvirt, MIN_LIBVIRT_FOR_MIGRATION),
+            ("QEMU", self.qemu, MIN_QEMU_FOR_MIGRATION),
         ] {
-            if let Some(version) = version.filter(|own| *own < least) {
-                found.push(format!(
-                    "with `live_migratable`, nova-compute does not start on {name} {version}, as it takes {least}"
+            if let Some(version) = version
+                && version < minimum
+            {
+                shortfalls.push(format!(
+                    "with `live_migratable`, nova-compute does not start on {name} {version}, as it takes {minimum}"
                 ));
             }
         }
-        found
+        shortfalls
     }
 }

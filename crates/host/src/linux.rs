@@ -1,4 +1,4 @@
-//! The real side of the kernel and program seams.
+//! Implements [`Kernel`] and [`Programs`] for a real Linux host.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, SeekFrom, Write};
@@ -20,21 +20,21 @@ use crate::{Kernel, KernelLog, ProgramOutput, Programs, files};
 const MAX_READ_BYTES: u64 = 256 << 10;
 /// A mount namespace has at most 100,000 mounts by default.
 const MAX_TABLE_BYTES: u64 = 64 << 20;
-/// Only the end of a program's output is kept, which is where it says why it failed.
+/// A program's output is cut to this length from its end, which is where it says why it failed.
 const MAX_OUTPUT_BYTES: u64 = 256 << 10;
-/// systemd's, so that a command is found alike by the daemon and by `apply`.
+/// The path is systemd's, so that a command is found alike by the daemon and by `apply`.
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-pub struct Linux {
+pub struct LinuxSystem {
     root: Root,
 }
 
-impl Linux {
+impl LinuxSystem {
     pub fn new(root: Root) -> Self {
         Self { root }
     }
 
-    /// Only the daemon speaks to systemd.
+    /// Builds a command that lacks `NOTIFY_SOCKET`, since only the daemon speaks to systemd.
     fn command(&self, path: &str) -> Command {
         let mut command = Command::new(self.root.path(path));
         command.env_remove("NOTIFY_SOCKET").stdin(Stdio::null());
@@ -42,35 +42,36 @@ impl Linux {
     }
 }
 
-/// Runs a command in a process group of its own, and kills that group at the limit. It does not wait for the
-/// kill to take effect, since a process that is stuck in the driver cannot die.
+/// Runs a command in a process group of its own, and kills that group at the limit. It does not
+/// wait for the kill to take effect, since a process that is stuck in the driver cannot die.
 fn run_within(mut command: Command, limit: Duration) -> io::Result<ProgramOutput> {
-    // The output is no pipe, because a process that the command leaves running would keep that open.
-    let log = File::from(memfd_create(c"command", MFdFlags::MFD_CLOEXEC)?);
+    // The output is no pipe, because a process that the command leaves running would keep that
+    // open.
+    let output_file = File::from(memfd_create(c"command", MFdFlags::MFD_CLOEXEC)?);
     let mut child = command
         .process_group(0)
-        .stdout(log.try_clone()?)
-        .stderr(log.try_clone()?)
+        .stdout(output_file.try_clone()?)
+        .stderr(output_file.try_clone()?)
         .spawn()?;
     let group = Pid::from_raw(i32::try_from(child.id()).map_err(io::Error::other)?);
-    let (sender, ended) = mpsc::channel();
+    let (sender, receiver) = mpsc::channel();
     std::thread::Builder::new()
         .stack_size(64 << 10)
         .spawn(move || sender.send(child.wait()))?;
-    let Ok(status) = ended.recv_timeout(limit) else {
+    let Ok(status) = receiver.recv_timeout(limit) else {
         _ = killpg(group, Signal::SIGKILL);
         return Err(io::ErrorKind::TimedOut.into());
     };
-    let length = log.metadata()?.len();
-    let mut said = vec![0; usize::try_from(length.min(MAX_OUTPUT_BYTES)).unwrap_or(0)];
-    log.read_exact_at(&mut said, length.saturating_sub(MAX_OUTPUT_BYTES))?;
+    let length = output_file.metadata()?.len();
+    let mut output = vec![0; usize::try_from(length.min(MAX_OUTPUT_BYTES)).unwrap_or(0)];
+    output_file.read_exact_at(&mut output, length.saturating_sub(MAX_OUTPUT_BYTES))?;
     Ok(ProgramOutput {
         success: status?.success(),
-        text: String::from_utf8_lossy(&said).into_owned(),
+        text: String::from_utf8_lossy(&output).into_owned(),
     })
 }
 
-impl Kernel for Linux {
+impl Kernel for LinuxSystem {
     fn read(&self, path: &str) -> io::Result<String> {
         let mut bytes = Vec::with_capacity(4096);
         files::open(&self.root.path(path))?
@@ -101,7 +102,8 @@ impl Kernel for Linux {
     }
 
     fn write(&self, path: &str, text: &str) -> io::Result<()> {
-        // Not `write_all`: a second call would hand the attribute the tail as a value of its own.
+        // `write_all` would not do: a second call would hand the attribute the tail as a value of
+        // its own.
         File::options()
             .write(true)
             .truncate(true)
@@ -138,12 +140,11 @@ impl Kernel for Linux {
     }
 
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>> {
-        Ok(Box::new(
-            File::options()
-                .read(true)
-                .write(true)
-                .open(self.root.path(path))?,
-        ))
+        let group = File::options()
+            .read(true)
+            .write(true)
+            .open(self.root.path(path))?;
+        Ok(Box::new(group))
     }
 
     fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
@@ -170,13 +171,13 @@ pub fn real_uptime() -> Duration {
 }
 
 pub fn real_boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+    fs::read_to_string("/proc/sys/kernel/random/boot_id")
         .unwrap_or_default()
         .trim()
         .to_owned()
 }
 
-impl Programs for Linux {
+impl Programs for LinuxSystem {
     fn is_installed(&self, path: &str) -> bool {
         self.root.path(path).exists()
     }

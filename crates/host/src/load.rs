@@ -2,8 +2,8 @@
 
 use vgpuctl_core::model::{GpuLoad, LicenseState, PciAddress, ProcessLoad, VgpuLoad};
 
-use crate::Host;
 use crate::nvml::{NvmlGpu, NvmlProcess};
+use crate::{Host, vgpu};
 
 const LICENSE_STATES: [(LicenseState, u32); 5] = [
     (LicenseState::Uninitialized, 1),
@@ -13,7 +13,7 @@ const LICENSE_STATES: [(LicenseState, u32); 5] = [
     (LicenseState::Licensed, 5),
 ];
 
-/// This enters the driver, and can hang.
+/// Measures a GPU, its vGPUs and its processes. The call enters the driver, and can hang.
 pub(super) fn measure(host: &Host, gpu: PciAddress) -> GpuLoad {
     let Ok(nvml) = host.nvml.open(gpu) else {
         return GpuLoad::default();
@@ -24,42 +24,44 @@ pub(super) fn measure(host: &Host, gpu: PciAddress) -> GpuLoad {
     } else {
         nvml.vgpu_utilization().unwrap_or_default()
     };
-    let license = |(is_licensed, state)| match LICENSE_STATES.iter().find(|(_, own)| *own == state)
-    {
-        _ if is_licensed => LicenseState::Licensed,
-        found => found.map_or(LicenseState::Unknown, |(license, _)| *license),
-    };
-    let of_vgpu = |id: u32| VgpuLoad {
-        mdev: nvml
-            .vgpu_mdev_uuid(id)
-            .ok()
-            .and_then(|text| text.parse().ok()),
+
+    let vgpu_load = |id: u32| VgpuLoad {
+        mdev: vgpu::mdev_uuid(&*nvml, id),
         guest: nvml.vgpu_vm_id(id).ok().and_then(|text| text.parse().ok()),
         percent: samples
             .iter()
-            .find(|(own, _)| *own == id)
+            .find(|(vgpu, _)| *vgpu == id)
             .map(|(_, engines)| *engines),
         framebuffer_used_bytes: nvml.vgpu_framebuffer_used(id).ok(),
-        license: nvml.vgpu_license(id).ok().map(license),
+        license: nvml.vgpu_license(id).ok().map(license_state),
     };
     GpuLoad {
         percent: nvml.utilization().ok(),
-        vgpus: started.into_iter().map(of_vgpu).collect(),
+        vgpus: started.into_iter().map(vgpu_load).collect(),
         processes: processes(&*nvml),
     }
 }
 
-/// One that the driver does not show to be a client of MPS is taken for none.
+fn license_state((is_licensed, number): (bool, u32)) -> LicenseState {
+    if is_licensed {
+        return LicenseState::Licensed;
+    }
+    let entry = LICENSE_STATES.iter().find(|(_, known)| *known == number);
+    entry.map_or(LicenseState::Unknown, |(state, _)| *state)
+}
+
+/// Reads the load of each process. A process is a client of MPS only if the driver lists it as one.
 fn processes(nvml: &dyn NvmlGpu) -> Option<Vec<ProcessLoad>> {
-    let all = nvml.compute_processes().ok()?;
-    let of_mps = nvml.mps_processes().unwrap_or_default();
-    let is_idle = all.is_empty() && of_mps.is_empty();
+    let clients = nvml.compute_processes().ok()?;
+    let mps_clients = nvml.mps_processes().unwrap_or_default();
+    let is_idle = clients.is_empty() && mps_clients.is_empty();
     let samples = if is_idle {
         Vec::new()
     } else {
         nvml.process_utilization().unwrap_or_default()
     };
-    let is_mps_client = |client: &NvmlProcess| of_mps.iter().any(|own| own.pid == client.pid);
+    let is_mps_client =
+        |client: &NvmlProcess| mps_clients.iter().any(|other| other.pid == client.pid);
     let load = |client: &NvmlProcess| ProcessLoad {
         pid: client.pid,
         is_mps_client: is_mps_client(client),
@@ -69,23 +71,6 @@ fn processes(nvml: &dyn NvmlGpu) -> Option<Vec<ProcessLoad>> {
             .find(|(pid, _)| *pid == client.pid)
             .map(|(_, percent)| *percent),
     };
-    Some(
-        all.iter()
-            .filter(|client| !is_mps_client(client))
-            .chain(&of_mps)
-            .map(load)
-            .collect(),
-    )
-}
-
-/// Of the `nvidia` module that is loaded.
-pub fn driver_version(host: &Host) -> Option<String> {
-    let text = host.kernel.read("/proc/driver/nvidia/version").ok()?;
-    let is_version =
-        |word: &&str| word.contains('.') && word.bytes().all(|b| b.is_ascii_digit() || b == b'.');
-    text.lines()
-        .next()?
-        .split_whitespace()
-        .find(is_version)
-        .map(str::to_owned)
+    let others = clients.iter().filter(|client| !is_mps_client(client));
+    Some(others.chain(&mps_clients).map(load).collect())
 }

@@ -1,4 +1,4 @@
-//! MIG's GPU instances and compute instances.
+//! Reads, creates and destroys MIG's GPU instances and compute instances.
 
 use std::cmp::Reverse;
 
@@ -6,7 +6,7 @@ use vgpuctl_core::model::{
     LiveMigInstance, MigInstance, MigProfile, Problem, ProfileName, SliceRange, packings,
 };
 
-use crate::nvml::{ComputeProfile, InstanceProfile, NvmlError, NvmlGpu, OrUnsupported};
+use crate::nvml::{ComputeProfile, NvmlGpu, NvmlResult, NvmlResultExt};
 use crate::step::StepContext;
 use crate::vgpu;
 
@@ -17,8 +17,8 @@ const SUFFIXES: [&str; 18] = [
 ];
 const COMPUTE_PROFILE_INDEXES: u32 = 9;
 
-/// Empty where the driver lists none while MIG mode is off.
-pub fn profiles(nvml: &dyn NvmlGpu) -> Result<Vec<MigProfile>, NvmlError> {
+/// Lists the GPU instance profiles. Some drivers list none while MIG mode is off.
+pub fn profiles(nvml: &dyn NvmlGpu) -> NvmlResult<Vec<MigProfile>> {
     let mut profiles = Vec::new();
     let total_mib = (nvml.memory_bytes()? >> 20).max(1);
     for (index, suffix) in (0..).zip(SUFFIXES) {
@@ -30,7 +30,8 @@ pub fn profiles(nvml: &dyn NvmlGpu) -> Result<Vec<MigProfile>, NvmlError> {
         };
         placements.sort();
         placements.dedup();
-        // The share of the memory in eighths, rounded up, of the total in GiB, rounded up.
+        // The name's size is the profile's share of the memory in eighths, rounded up, of the total
+        // in GiB, rounded up.
         let eighths = (info.memory_mib * 8).div_ceil(total_mib).min(8);
         let gigabytes =
             u32::try_from((eighths * total_mib.div_ceil(1024) + 4) / 8).unwrap_or(u32::MAX);
@@ -39,34 +40,25 @@ pub fn profiles(nvml: &dyn NvmlGpu) -> Result<Vec<MigProfile>, NvmlError> {
             gigabytes,
             suffix,
         };
-        let InstanceProfile {
-            id,
-            max_instances,
-            memory_mib,
-            ..
-        } = info;
         profiles.push(MigProfile {
             name,
-            id,
-            max_instances,
-            memory_mib,
+            id: info.id,
+            max_instances: info.max_instances,
+            memory_mib: info.memory_mib,
             placements,
         });
     }
-    profiles.sort_by(|a, b| a.name.cmp(&b.name));
+    profiles.sort_by(|left, right| left.name.cmp(&right.name));
     Ok(profiles)
 }
 
-/// By GPU instance, so that one with no compute instance is found too.
-pub fn instances(
-    nvml: &dyn NvmlGpu,
-    profiles: &[MigProfile],
-) -> Result<Vec<LiveMigInstance>, NvmlError> {
-    let mut found = Vec::new();
+/// Lists the MIG instances by GPU instance, so that one with no compute instance is found too.
+pub fn instances(nvml: &dyn NvmlGpu, profiles: &[MigProfile]) -> NvmlResult<Vec<LiveMigInstance>> {
+    let mut instances = Vec::new();
     for profile in profiles {
         for (id, span) in nvml.gpu_instances(profile.id, profile.max_instances)? {
             let (compute_ids, compute) = compute_instances(nvml, id)?.into_iter().unzip();
-            found.push(LiveMigInstance {
+            instances.push(LiveMigInstance {
                 instance: MigInstance {
                     span,
                     profile: profile.name.clone(),
@@ -78,11 +70,11 @@ pub fn instances(
             });
         }
     }
-    found.sort_by_key(|live| live.instance.span);
-    Ok(found)
+    instances.sort_by_key(|live| live.instance.span);
+    Ok(instances)
 }
 
-fn compute_profiles(nvml: &dyn NvmlGpu, instance: u32) -> Result<Vec<ComputeProfile>, NvmlError> {
+fn compute_profiles(nvml: &dyn NvmlGpu, instance: u32) -> NvmlResult<Vec<ComputeProfile>> {
     (0..COMPUTE_PROFILE_INDEXES)
         .filter_map(|index| {
             nvml.compute_profile(instance, index)
@@ -92,52 +84,58 @@ fn compute_profiles(nvml: &dyn NvmlGpu, instance: u32) -> Result<Vec<ComputeProf
         .collect()
 }
 
-/// The id and slice count of each, largest first.
-fn compute_instances(nvml: &dyn NvmlGpu, instance: u32) -> Result<Vec<(u32, u32)>, NvmlError> {
-    let mut found = Vec::new();
+/// Gives the id and slice count of each compute instance, largest first.
+fn compute_instances(nvml: &dyn NvmlGpu, instance: u32) -> NvmlResult<Vec<(u32, u32)>> {
+    let mut instances = Vec::new();
     for profile in compute_profiles(nvml, instance)? {
-        found.extend(
-            nvml.compute_instances(instance, profile.id, profile.max_instances)?
-                .into_iter()
-                .map(|id| (id, profile.slices)),
-        );
+        for id in nvml.compute_instances(instance, profile.id, profile.max_instances)? {
+            instances.push((id, profile.slices));
+        }
     }
-    found.sort_by_key(|(id, slices)| (Reverse(*slices), *id));
-    found.dedup();
-    Ok(found)
+    instances.sort_by_key(|(id, slices)| (Reverse(*slices), *id));
+    instances.dedup();
+    Ok(instances)
 }
 
-fn find(nvml: &dyn NvmlGpu, wanted: &MigInstance) -> Result<Option<LiveMigInstance>, NvmlError> {
-    let mut own = profiles(nvml)?;
-    own.retain(|profile| profile.name == wanted.profile);
-    Ok(instances(nvml, &own)?
+fn find(nvml: &dyn NvmlGpu, wanted: &MigInstance) -> NvmlResult<Option<LiveMigInstance>> {
+    let mut candidates = profiles(nvml)?;
+    candidates.retain(|profile| profile.name == wanted.profile);
+    Ok(instances(nvml, &candidates)?
         .into_iter()
         .find(|live| live.instance.same_place(wanted)))
 }
 
-pub fn create(job: &StepContext<'_>, wanted: &MigInstance) -> Result<(), Problem> {
-    let nvml = job.nvml()?;
-    let profiles = profiles(&*nvml).map_err(|error| job.refused(error))?;
+pub fn create(context: &StepContext<'_>, wanted: &MigInstance) -> Result<(), Problem> {
+    let nvml = context.nvml()?;
+    let profiles = profiles(&*nvml).map_err(|error| context.refused(error))?;
     let profile = profiles
         .iter()
         .find(|profile| profile.name == wanted.profile);
-    let profile = profile.ok_or_else(|| job.refused("the driver no longer lists the profile"))?;
+    let profile =
+        profile.ok_or_else(|| context.refused("the driver no longer lists the profile"))?;
     nvml.create_gpu_instance(profile.id, wanted.span)
-        .map_err(|error| job.refused(error))?;
-    job.confirm(|| find(&*nvml, wanted).is_ok_and(|found| found.is_some()))?;
-    cut(job, &*nvml, wanted)
+        .map_err(|error| context.refused(error))?;
+    context.confirm(|| find(&*nvml, wanted).is_ok_and(|live| live.is_some()))?;
+    replace_compute_instances(context, &*nvml, wanted)
 }
 
-pub fn recut(job: &StepContext<'_>, wanted: &MigInstance) -> Result<(), Problem> {
-    cut(job, &*job.nvml()?, wanted)
+pub fn set_compute_instances(
+    context: &StepContext<'_>,
+    wanted: &MigInstance,
+) -> Result<(), Problem> {
+    replace_compute_instances(context, &*context.nvml()?, wanted)
 }
 
 /// Replaces the compute instances of a GPU instance.
-fn cut(job: &StepContext<'_>, nvml: &dyn NvmlGpu, wanted: &MigInstance) -> Result<(), Problem> {
-    let refused = |error: NvmlError| job.refused(error);
+fn replace_compute_instances(
+    context: &StepContext<'_>,
+    nvml: &dyn NvmlGpu,
+    wanted: &MigInstance,
+) -> Result<(), Problem> {
+    let refused = |error| context.refused(error);
     let id = find(nvml, wanted)
         .map_err(refused)?
-        .ok_or_else(|| job.refused("it is gone"))?
+        .ok_or_else(|| context.refused("it is gone"))?
         .id;
     let offered = compute_profiles(nvml, id).map_err(refused)?;
     let mut parts: Vec<(u32, Vec<SliceRange>)> = Vec::new();
@@ -147,82 +145,76 @@ fn cut(job: &StepContext<'_>, nvml: &dyn NvmlGpu, wanted: &MigInstance) -> Resul
             .iter()
             .filter(|profile| profile.slices == *slices)
             .min_by_key(|profile| Reverse(profile.multiprocessors));
-        let profile = best
-            .ok_or_else(|| job.refused(format!("it has no compute profile of {slices} slices")))?;
-        parts.push((
-            profile.id,
-            nvml.compute_placements(id, profile.id)
-                .or_unsupported()
-                .map_err(refused)?
-                .unwrap_or_default(),
-        ));
+        let profile = best.ok_or_else(|| {
+            context.refused(format!("it has no compute profile of {slices} slices"))
+        })?;
+        let placements = nvml
+            .compute_placements(id, profile.id)
+            .or_unsupported()
+            .map_err(refused)?;
+        parts.push((profile.id, placements.unwrap_or_default()));
     }
     // Drivers that list no placements choose them themselves, and do best with the largest first.
-    let spans = match parts.iter().all(|(_, allowed)| !allowed.is_empty()) {
-        true => {
-            let items: Vec<(u32, &[SliceRange])> = parts
-                .iter()
-                .map(|(profile, allowed)| (*profile, allowed.as_slice()))
-                .collect();
-            packings(&items)
-                .into_iter()
-                .next()
-                .ok_or_else(|| job.refused("those compute instances do not fit together"))?
-        }
-        false => Vec::new(),
+    let spans = if parts.iter().all(|(_, allowed)| !allowed.is_empty()) {
+        let items: Vec<(u32, &[SliceRange])> = parts
+            .iter()
+            .map(|(profile, allowed)| (*profile, allowed.as_slice()))
+            .collect();
+        packings(&items)
+            .into_iter()
+            .next()
+            .ok_or_else(|| context.refused("those compute instances do not fit together"))?
+    } else {
+        Vec::new()
     };
-    clear(nvml, id).map_err(refused)?;
+    destroy_compute_instances(nvml, id).map_err(refused)?;
     for (position, (profile, _)) in parts.iter().enumerate() {
         nvml.create_compute_instance(id, *profile, spans.get(position).copied())
             .map_err(refused)?;
     }
-    job.confirm(|| {
-        find(nvml, wanted).is_ok_and(|found| found.is_some_and(|live| live.instance == *wanted))
+    context.confirm(|| {
+        find(nvml, wanted).is_ok_and(|live| live.is_some_and(|live| live.instance == *wanted))
     })
 }
 
-fn clear(nvml: &dyn NvmlGpu, instance: u32) -> Result<(), NvmlError> {
-    compute_instances(nvml, instance)?
-        .into_iter()
-        .try_for_each(|(id, _)| nvml.destroy_compute_instance(instance, id))
+fn destroy_compute_instances(nvml: &dyn NvmlGpu, instance: u32) -> NvmlResult<()> {
+    for (id, _) in compute_instances(nvml, instance)? {
+        nvml.destroy_compute_instance(instance, id)?;
+    }
+    Ok(())
 }
 
-pub fn destroy(job: &StepContext<'_>, doomed: &MigInstance) -> Result<(), Problem> {
-    let nvml = job.nvml()?;
-    let refused = |error: NvmlError| job.refused(error);
-    let Some(live) = find(&*nvml, doomed).map_err(refused)? else {
+pub fn destroy(context: &StepContext<'_>, target: &MigInstance) -> Result<(), Problem> {
+    let nvml = context.nvml()?;
+    let refused = |error| context.refused(error);
+    let Some(live) = find(&*nvml, target).map_err(refused)? else {
         return Ok(());
     };
-    // The driver does not refuse on behalf of an idle vGPU, and the plan has removed all that it knew of.
+    // The driver does not refuse on behalf of an idle vGPU, and the plan has removed all that it
+    // knew of.
     let profile = profiles(&*nvml)
         .map_err(refused)?
         .into_iter()
-        .find(|profile| profile.name == doomed.profile)
+        .find(|profile| profile.name == target.profile)
         .map(|profile| profile.id);
     let active = nvml.active_vgpus().unwrap_or_default();
-    for other in job.look()?.vgpus {
-        let started = active.iter().find(|id| {
-            nvml.vgpu_mdev_uuid(**id)
-                .ok()
-                .and_then(|text| text.parse().ok())
-                == other.uuid
-                && other.uuid.is_some()
-        });
-        let seat = vgpu::binding(job.host, &other, "gpu_instance_id")
-            .or_else(|| nvml.vgpu_gpu_instance(*started?).ok());
-        let same_profile = || {
-            other
-                .type_id
-                .nvidia_number()
-                .and_then(|number| nvml.type_gpu_instance_profile(number).ok())
-                == profile
+    for other in context.read_gpu()?.vgpus {
+        let started = active
+            .iter()
+            .find(|id| vgpu::mdev_uuid(&*nvml, **id) == other.uuid && other.uuid.is_some());
+        let may_be_on_it = match vgpu::gpu_instance_id(context.host, &*nvml, &other, started) {
+            Some(id) => id == live.id,
+            None => {
+                let number = other.type_id.nvidia_number();
+                number.and_then(|number| nvml.type_gpu_instance_profile(number).ok()) == profile
+            }
         };
-        if seat.map_or_else(same_profile, |seat| seat == live.id) {
-            return Err(job.overtaken(other.parent));
+        if may_be_on_it {
+            return Err(context.changed_meanwhile(other.parent));
         }
     }
-    clear(&*nvml, live.id)
+    destroy_compute_instances(&*nvml, live.id)
         .and_then(|()| nvml.destroy_gpu_instance(live.id))
         .map_err(refused)?;
-    job.confirm(|| find(&*nvml, doomed).is_ok_and(|found| found.is_none()))
+    context.confirm(|| find(&*nvml, target).is_ok_and(|live| live.is_none()))
 }

@@ -1,41 +1,43 @@
-//! Turns MIG mode on and off. An A100 or A30 is reset for that, and keeps the change pending if it cannot be.
+//! Turns MIG mode on and off. An A100 or A30 is reset for that, and keeps the change pending if it
+//! cannot be.
 
 use vgpuctl_core::model::{Problem, ProblemCode};
 
 use crate::nvml::{NvmlCode, NvmlError, NvmlGpu};
 use crate::step::StepContext;
-use crate::{binding, clients, drm, units};
+use crate::{binding, clients, drm, nvidia_proc, units};
 
 const ATTEMPTS: u32 = 3;
 
-pub fn set(job: &StepContext<'_>, enabled: bool) -> Result<(), Problem> {
-    job.require_no_vgpus()?;
+pub fn set(context: &StepContext<'_>, enabled: bool) -> Result<(), Problem> {
+    context.require_no_vgpus()?;
     // One session serves every attempt, because opening NVML can take a good part of the deadline.
-    let nvml = job.nvml()?;
-    let Some(refusal) = activate(job, &*nvml, enabled)? else {
+    let nvml = context.nvml()?;
+    let Some(refusal) = activate(context, &*nvml, enabled)? else {
         drop(nvml);
         // The call may have reset the GPU, so the mode is read through a new handle.
-        return job.confirm(|| {
-            job.nvml()
+        return context.confirm(|| {
+            context
+                .nvml()
                 .is_ok_and(|nvml| nvml.mig_mode().is_ok_and(|mode| mode.current == enabled))
         });
     };
     let is_pending = nvml.mig_mode().is_ok_and(|mode| mode.pending == enabled);
-    if is_pending && let Some(problem) = needs_reboot(job, &refusal) {
+    if is_pending && let Some(problem) = needs_reboot(context, &refusal) {
         return Err(problem);
     }
-    // Left pending, the mode would change at the next reset, with nobody expecting it.
+    // A mode that is left pending would change at the next reset, with nobody expecting it.
     drop(nvml.set_mig_mode(!enabled));
     Err(if refusal.is(NvmlCode::IN_USE) {
-        binding::gpu_in_use(job)
+        binding::gpu_in_use_problem(context)
     } else {
-        job.refused(refusal)
+        context.refused(refusal)
     })
 }
 
 /// Asks for the mode, and gives the driver's reason if it did not take effect.
 fn activate(
-    job: &StepContext<'_>,
+    context: &StepContext<'_>,
     nvml: &dyn NvmlGpu,
     enabled: bool,
 ) -> Result<Option<NvmlError>, Problem> {
@@ -45,24 +47,24 @@ fn activate(
             Ok(Ok(())) => return Ok(None),
             Ok(Err(error)) => error,
             Err(error) if error.is(NvmlCode::IN_USE) => error,
-            Err(error) => return Err(job.refused(error)),
+            Err(error) => return Err(context.refused(error)),
         };
         attempt += 1;
         if !refusal.is(NvmlCode::IN_USE) || attempt == ATTEMPTS {
             return Ok(Some(refusal));
         }
-        units::stop_listed(job)?;
-        if !job.back_off(attempt) {
+        units::stop_listed(context)?;
+        if !context.back_off(attempt) {
             return Ok(Some(refusal));
         }
     }
 }
 
-/// The problem to report if no process is to blame, so that the change has to stay pending.
-fn needs_reboot(job: &StepContext<'_>, refusal: &NvmlError) -> Option<Problem> {
-    let host = job.host;
+/// Gives the problem to report if no process is to blame, so that the change has to stay pending.
+fn needs_reboot(context: &StepContext<'_>, refusal: &NvmlError) -> Option<Problem> {
+    let host = context.host;
     let pending = |cause: &str, remedy: &str| {
-        Some(job.fail(
+        Some(context.fail(
             ProblemCode::ResetRequired,
             format!("the change is pending, since {cause}"),
             remedy,
@@ -75,7 +77,7 @@ fn needs_reboot(job: &StepContext<'_>, refusal: &NvmlError) -> Option<Problem> {
     if !refusal.is(NvmlCode::IN_USE) {
         return None;
     }
-    let minor = binding::information(host, job.gpu, "Device Minor");
+    let minor = nvidia_proc::device_minor(host, context.gpu);
     if drm::is_nvidia_drm_loaded(host) && clients::stoppable(host, minor.as_deref()).is_empty() {
         let remedy =
             "run `modprobe -r nvidia_drm` and try again, or reboot the host, which applies it";
@@ -93,14 +95,17 @@ fn needs_reboot(job: &StepContext<'_>, refusal: &NvmlError) -> Option<Problem> {
     None
 }
 
-/// Asking for the mode that the GPU has resets nothing.
-pub fn cancel_change(job: &StepContext<'_>) -> Result<(), Problem> {
-    let nvml = job.nvml()?;
-    let current = nvml.mig_mode().map_err(|error| job.refused(error))?.current;
+/// Cancels a pending change by asking for the mode that the GPU has, which resets nothing.
+pub fn cancel_change(context: &StepContext<'_>) -> Result<(), Problem> {
+    let nvml = context.nvml()?;
+    let current = nvml
+        .mig_mode()
+        .map_err(|error| context.refused(error))?
+        .current;
     // The activation's status is of no account, as the pending mode is read back.
     drop(
         nvml.set_mig_mode(current)
-            .map_err(|error| job.refused(error))?,
+            .map_err(|error| context.refused(error))?,
     );
-    job.confirm(|| nvml.mig_mode().is_ok_and(|mode| mode.pending == current))
+    context.confirm(|| nvml.mig_mode().is_ok_and(|mode| mode.pending == current))
 }

@@ -1,8 +1,8 @@
-//! Mixed-size mode and the scheduler.
+//! Reads and sets mixed-size mode and the vGPU scheduler.
 
 use vgpuctl_core::model::{Problem, SchedulerLimits, SchedulerPolicy, VgpuScheduler};
 
-use crate::nvml::{NvmlCode, NvmlError, NvmlGpu, OrUnsupported};
+use crate::nvml::{NvmlCode, NvmlGpu, NvmlResult, NvmlResultExt};
 use crate::step::StepContext;
 
 const NANOS_PER_MILLI: u32 = 1_000_000;
@@ -19,36 +19,30 @@ fn policy(number: u32) -> Option<SchedulerPolicy> {
         .map(|(policy, _)| *policy)
 }
 
-/// `None` with MIG on, and on a driver with no scheduler.
-pub fn scheduler(nvml: &dyn NvmlGpu) -> Result<Option<VgpuScheduler>, NvmlError> {
-    Ok(nvml
-        .scheduler_state()
-        .or_unseen()?
-        .and_then(|(number, nanos)| {
-            let time_slice_ms =
-                nanos.map(|nanos| nanos.saturating_add(NANOS_PER_MILLI / 2) / NANOS_PER_MILLI);
-            let policy = policy(number)?;
-            Some(VgpuScheduler {
-                policy,
-                time_slice_ms: time_slice_ms
-                    .filter(|ms| *ms > 0 && policy != SchedulerPolicy::BestEffort),
-            })
-        }))
+/// Reads the scheduler's settings. The result is `None` with MIG on, and on a driver with no
+/// scheduler.
+pub fn scheduler(nvml: &dyn NvmlGpu) -> NvmlResult<Option<VgpuScheduler>> {
+    let Some((number, nanos)) = nvml.scheduler_state().or_unsupported_or_denied()? else {
+        return Ok(None);
+    };
+    let millis = nanos.map(|nanos| nanos.saturating_add(NANOS_PER_MILLI / 2) / NANOS_PER_MILLI);
+    Ok(policy(number).map(|policy| VgpuScheduler {
+        policy,
+        time_slice_ms: millis.filter(|ms| *ms > 0 && policy != SchedulerPolicy::BestEffort),
+    }))
 }
 
-pub fn scheduler_limits(nvml: &dyn NvmlGpu) -> Result<Option<SchedulerLimits>, NvmlError> {
-    Ok(nvml
-        .scheduler_capabilities()
-        .or_unseen()?
-        .map(|(policies, nanos)| SchedulerLimits {
-            policies: policies.into_iter().filter_map(policy).collect(),
-            min_time_slice_ms: nanos.start().div_ceil(NANOS_PER_MILLI),
-            max_time_slice_ms: nanos.end() / NANOS_PER_MILLI,
-        }))
+pub fn scheduler_limits(nvml: &dyn NvmlGpu) -> NvmlResult<Option<SchedulerLimits>> {
+    let capabilities = nvml.scheduler_capabilities().or_unsupported_or_denied()?;
+    Ok(capabilities.map(|(policies, nanos)| SchedulerLimits {
+        policies: policies.into_iter().filter_map(policy).collect(),
+        min_time_slice_ms: nanos.start().div_ceil(NANOS_PER_MILLI),
+        max_time_slice_ms: nanos.end() / NANOS_PER_MILLI,
+    }))
 }
 
-pub fn set_scheduler(job: &StepContext<'_>, wanted: VgpuScheduler) -> Result<(), Problem> {
-    let nvml = job.nvml()?;
+pub fn set_scheduler(context: &StepContext<'_>, wanted: VgpuScheduler) -> Result<(), Problem> {
+    let nvml = context.nvml()?;
     let number = POLICY_NUMBERS
         .iter()
         .find(|(policy, _)| *policy == wanted.policy)
@@ -57,19 +51,20 @@ pub fn set_scheduler(job: &StepContext<'_>, wanted: VgpuScheduler) -> Result<(),
         .time_slice_ms
         .map(|ms| ms.saturating_mul(NANOS_PER_MILLI));
     nvml.set_scheduler_state(number, nanos)
-        .map_err(|error| job.refused(error))?;
-    job.confirm(|| {
-        scheduler(&*nvml).is_ok_and(|found| found.is_some_and(|found| wanted.is_met_by(found)))
+        .map_err(|error| context.refused(error))?;
+    context.confirm(|| {
+        scheduler(&*nvml)
+            .is_ok_and(|current| current.is_some_and(|current| wanted.is_met_by(current)))
     })
 }
 
-pub fn set_mixed_size(job: &StepContext<'_>, enabled: bool) -> Result<(), Problem> {
-    let nvml = job.nvml()?;
+pub fn set_mixed_size(context: &StepContext<'_>, enabled: bool) -> Result<(), Problem> {
+    let nvml = context.nvml()?;
     nvml.set_heterogeneous_mode(enabled)
-        .map_err(|error| job.refused(error))?;
+        .map_err(|error| context.refused(error))?;
     // Where the mode cannot be read, the driver still refuses each vGPU that does not suit it.
-    job.confirm(|| match nvml.heterogeneous_mode() {
-        Ok(found) => found == enabled,
+    context.confirm(|| match nvml.heterogeneous_mode() {
+        Ok(current) => current == enabled,
         Err(error) => error.is(NvmlCode::UNKNOWN),
     })
 }

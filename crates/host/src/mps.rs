@@ -1,4 +1,5 @@
-//! NVIDIA's Multi-Process Service, one for each GPU. systemd runs it, so it outlives the daemon.
+//! Starts and stops NVIDIA's Multi-Process Service, one for each GPU. systemd runs the service, so
+//! it outlives the daemon.
 
 use vgpuctl_core::model::{Name, PciAddress, Problem, ProblemCode};
 use vgpuctl_core::paths;
@@ -8,11 +9,11 @@ use crate::{Host, last_line, systemctl};
 
 pub const CONTROL: &str = "/usr/bin/nvidia-cuda-mps-control";
 
-fn note(host: &Host, gpu: PciAddress) -> StoredFile<'_> {
+fn started_file(host: &Host, gpu: PciAddress) -> StoredFile<'_> {
     StoredFile::of_this_boot(&host.root, &paths::STARTED_MPS.name(gpu))
 }
 
-/// The unit makes `pipe` and `shm` there.
+/// Gives the directory in which the unit makes `pipe` and `shm`.
 pub fn dir(card: &Name) -> String {
     format!("{}/{card}", paths::MPS_DIR)
 }
@@ -25,42 +26,46 @@ pub fn is_up(host: &Host, card: &Name) -> bool {
     systemctl(host, &["is-active", "--quiet", "--", &unit(card)]).is_ok()
 }
 
-/// The unit is active only once MPS has answered.
+/// Starts MPS for a GPU. The unit is active only once MPS has answered.
 pub fn start(host: &Host, gpu: PciAddress, card: &Name) -> Result<(), Problem> {
-    note(host, gpu).write(card.as_str())?;
-    let said = systemctl(host, &["start", "--", &unit(card)]).unwrap_or_else(|said| said);
-    is_up(host, card).then_some(()).ok_or_else(|| {
-        let message = format!(
-            "MPS does not run on {gpu}, and systemctl said: {}",
-            said.lines().next().unwrap_or("nothing")
-        );
-        Problem::failed(
-            ProblemCode::MpsDown,
-            message,
-            format!("see `journalctl -u {}`; it is tried again", unit(card)),
-        )
-    })
+    started_file(host, gpu).write(card.as_str())?;
+    let output = systemctl(host, &["start", "--", &unit(card)]).unwrap_or_else(|output| output);
+    if is_up(host, card) {
+        return Ok(());
+    }
+    let message = format!(
+        "MPS does not run on {gpu}, and systemctl said: {}",
+        output.lines().next().unwrap_or("nothing")
+    );
+    Err(Problem::failed(
+        ProblemCode::MpsDown,
+        message,
+        format!("see `journalctl -u {}`; it is tried again", unit(card)),
+    ))
 }
 
 pub fn started(host: &Host) -> Vec<PciAddress> {
     let names = StoredFile::names_of_this_boot(&host.root, paths::STARTED_MPS.dir());
     let gpus = paths::STARTED_MPS.gpus(names);
-    gpus.filter(|gpu| note(host, *gpu).exists()).collect()
+    gpus.filter(|gpu| started_file(host, *gpu).exists())
+        .collect()
 }
 
 pub fn stop(host: &Host, gpu: PciAddress) -> Result<(), Problem> {
-    let card = note(host, gpu)
+    let card = started_file(host, gpu)
         .read()
         .ok()
         .flatten()
         .and_then(|text| text.parse().ok());
-    if let Some(Err(said)) = card.map(|card| systemctl(host, &["stop", "--", &unit(&card)])) {
-        let message = format!("MPS on {gpu} did not stop: {}", last_line(&said));
+    if let Some(card) = card
+        && let Err(output) = systemctl(host, &["stop", "--", &unit(&card)])
+    {
+        let message = format!("MPS on {gpu} did not stop: {}", last_line(&output));
         return Err(Problem::warning(
             ProblemCode::UnitFailed,
             message,
             "stop it by hand",
         ));
     }
-    note(host, gpu).remove()
+    started_file(host, gpu).remove()
 }

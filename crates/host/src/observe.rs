@@ -1,4 +1,5 @@
-//! Reads GPUs. Observing never opens a VFIO group: that could fail a guest that is starting.
+//! Reads GPUs. Observing never opens a VFIO group, because that could fail a guest that is
+//! starting.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -7,12 +8,12 @@ use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, Vf, VgpuInterfa
 
 use crate::{Host, backend_of, catalogue, pci, vgpu};
 
-/// Display controllers and processing accelerators.
+/// Says whether a PCI class is that of display controllers or of processing accelerators.
 pub fn is_gpu_class(class: u32) -> bool {
     matches!(class >> 16, 0x03 | 0x12)
 }
 
-/// Every GPU, as far as sysfs shows it without asking its driver. This cannot hang.
+/// Reads every GPU, as far as sysfs shows it without asking its driver. The call cannot hang.
 pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
     Ok(find_gpus(host)?
         .iter()
@@ -20,12 +21,13 @@ pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
         .collect())
 }
 
-/// `None` for a card that vanishes just now.
+/// Reads one GPU from sysfs. The result is `None` for a card that vanishes just now.
 pub fn glance(host: &Host, address: PciAddress) -> Option<Gpu> {
-    survey(host, address).ok().map(|(gpu, _)| gpu)
+    read_with_vgpus(host, address).ok().map(|(gpu, _)| gpu)
 }
 
-/// The same GPUs in the order of their addresses, but without their VFs and vGPUs, which are most of the work.
+/// Lists the GPUs in the order of their addresses, but without their VFs and vGPUs, which are most
+/// of the work.
 pub fn find_gpus(host: &Host) -> Result<Vec<Gpu>, Problem> {
     let names = match host.kernel.list(pci::DEVICES) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -40,10 +42,11 @@ pub fn find_gpus(host: &Host) -> Result<Vec<Gpu>, Problem> {
             continue;
         }
         // A card that vanishes just now is simply not there.
-        let Ok(gpu) = bare(host, address) else {
+        let Ok(gpu) = read_physical_function(host, address) else {
             continue;
         };
-        // Passing over the VFs saves two calls for each, and the first one proves where they all are.
+        // Passing over the VFs saves two calls for each, and the first one proves where they all
+        // are.
         let first_vf = gpu.vf_indexes().next().and_then(|vf| gpu.vf_address(vf));
         if first_vf.is_some_and(|vf| host.gpu_of_vf(vf) == Some(address)) {
             let entries = host
@@ -54,11 +57,8 @@ pub fn find_gpus(host: &Host) -> Result<Vec<Gpu>, Problem> {
                 .iter()
                 .filter(|name| name.starts_with("virtfn"))
                 .count();
-            for vf in gpu
-                .vf_indexes()
-                .take(count)
-                .filter_map(|vf| gpu.vf_address(vf))
-            {
+            let indexes = gpu.vf_indexes().take(count);
+            for vf in indexes.filter_map(|vf| gpu.vf_address(vf)) {
                 addresses.remove(&vf);
             }
         }
@@ -75,30 +75,30 @@ fn unreadable(what: &str, error: &io::Error) -> Problem {
     )
 }
 
-/// The GPU with its VFs and mdevs, and whether it is itself an mdev parent.
-pub(super) fn survey(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)> {
-    let own = vgpu::survey_parent(host, address, None)?;
-    let (mut interface, mut vgpus) = (
-        own.interface.filter(|own| *own == VgpuInterface::Mdev),
-        own.mdevs,
-    );
+/// Reads a GPU with its VFs and mdevs, and says whether it is itself an mdev parent.
+pub(super) fn read_with_vgpus(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)> {
+    let physical = vgpu::read_parent(host, address, None)?;
+    let mut interface = physical
+        .interface
+        .filter(|offered| *offered == VgpuInterface::Mdev);
+    let mut vgpus = physical.mdevs;
     let is_parent = interface.is_some();
     let mut vfs = Vec::new();
     for (index, vf) in pci::vfs(host, address)? {
-        let mut found = match vgpu::survey_parent(host, vf, Some(index)) {
+        let mut parent = match vgpu::read_parent(host, vf, Some(index)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             other => other?,
         };
-        interface = interface.or(found.interface);
-        vgpus.append(&mut found.mdevs);
+        interface = interface.or(parent.interface);
+        vgpus.append(&mut parent.mdevs);
         vfs.push(Vf {
             index,
             address: vf,
-            ready: found.interface.is_some(),
-            nodes: found.nodes,
+            ready: parent.interface.is_some(),
+            nodes: parent.nodes,
         });
     }
-    let gpu = bare(host, address)?;
+    let gpu = read_physical_function(host, address)?;
     Ok((
         Gpu {
             interface: interface.unwrap_or(gpu.interface),
@@ -110,7 +110,7 @@ pub(super) fn survey(host: &Host, address: PciAddress) -> io::Result<(Gpu, bool)
     ))
 }
 
-fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
+fn read_physical_function(host: &Host, address: PciAddress) -> io::Result<Gpu> {
     let number = |file| pci::number(host, &pci::path(address, file));
     let id = pci::device_id(host, address)?;
     let capabilities = backend_of(id).capabilities();
@@ -119,7 +119,7 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         .as_ref()
         .is_some_and(|driver| pci::is_loaded(host, driver));
     // NVIDIA's mdev flavour loads the mdev bus with it.
-    let likely = if is_driver_loaded && !host.kernel.exists("/sys/bus/mdev") {
+    let likely_interface = if is_driver_loaded && !host.kernel.exists("/sys/bus/mdev") {
         VgpuInterface::Vfio
     } else {
         VgpuInterface::Mdev
@@ -129,7 +129,11 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         address,
         id,
         subsystem_id: pci::subsystem_id(host, address).ok(),
-        model: listed_model.clone().filter(|_| !id.is_nvidia()),
+        model: if id.is_nvidia() {
+            None
+        } else {
+            listed_model.clone()
+        },
         listed_model,
         serial: None,
         driver: pci::driver(host, address),
@@ -146,7 +150,7 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
             number("sriov_stride").unwrap_or(1).max(1),
         ),
         vfs: Vec::new(),
-        interface: likely,
+        interface: likely_interface,
         catalogue: None,
         mig_mode: false,
         mig_change_pending: false,
@@ -167,10 +171,10 @@ fn bare(host: &Host, address: PciAddress) -> io::Result<Gpu> {
     })
 }
 
-/// All that can be known about one GPU. This enters the driver, and can hang.
+/// Reads all that can be known about one GPU. The call enters the driver, and can hang.
 pub(super) fn observe(host: &Host, address: PciAddress, with_nvml: bool) -> Result<Gpu, Problem> {
     let failed = |error: io::Error| unreadable(&format!("GPU {address} in sysfs"), &error);
-    let (mut gpu, is_parent) = survey(host, address).map_err(failed)?;
+    let (mut gpu, is_parent) = read_with_vgpus(host, address).map_err(failed)?;
     vgpu::read_details(host, &mut gpu).map_err(failed)?;
     gpu.is_off_the_bus = pci::is_off_the_bus(host, address);
     if is_parent {

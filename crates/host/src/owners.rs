@@ -1,4 +1,4 @@
-//! Whatever else sets GPUs up at boot.
+//! Finds the other units and scripts that set GPUs up at boot.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -10,8 +10,8 @@ use crate::files;
 
 pub const UNIT_DIR: &str = "/etc/systemd/system";
 
-/// Units that do nothing else, by the start of their names. Each needs only those after it.
-const KNOWN: [&str; 6] = [
+/// The units with these prefixes do nothing but set GPUs up. Each needs only those after it.
+const KNOWN_UNIT_PREFIXES: [&str; 6] = [
     "systemd-mdev-workaround.",
     "nvidia-mdev@",
     "nvidia-mig-manager.",
@@ -19,8 +19,8 @@ const KNOWN: [&str; 6] = [
     "pve-nvidia-sriov@",
     "nvidia-sriov@",
 ];
-/// What gives a unit or a script of the operator's own away.
-const TELLTALES: [&str; 7] = [
+/// These words show that a unit or script of the operator's own sets GPUs up.
+const GPU_SETUP_KEYWORDS: [&str; 7] = [
     "sriov-manage",
     "nvidia-mig-parted",
     "nvidia-vgpu-dm",
@@ -33,7 +33,7 @@ const TELLTALES: [&str; 7] = [
 /// A link by which `systemctl enable` has a unit started.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct UnitSymlink {
-    /// Such as `multi-user.target.wants`.
+    /// The link's directory, such as `multi-user.target.wants`.
     pub dir: String,
     pub unit: String,
     pub target: PathBuf,
@@ -45,12 +45,8 @@ impl UnitSymlink {
     }
 }
 
-fn entries(dir: &Path) -> Vec<PathBuf> {
-    files::list(dir).unwrap_or_default()
-}
-
 fn links(root: &Root) -> Vec<UnitSymlink> {
-    let is_of_links = |dir: &PathBuf| {
+    let is_link_dir = |dir: &PathBuf| {
         dir.extension()
             .is_some_and(|ending| ending == "wants" || ending == "requires")
     };
@@ -61,28 +57,31 @@ fn links(root: &Root) -> Vec<UnitSymlink> {
             target: path.read_link().ok()?,
         })
     };
-    entries(&root.path(UNIT_DIR))
+    files::list_or_empty(&root.path(UNIT_DIR))
         .into_iter()
-        .filter(is_of_links)
-        .flat_map(|dir| entries(&dir))
+        .filter(is_link_dir)
+        .flat_map(|dir| files::list_or_empty(&dir))
         .filter_map(link)
         .collect()
 }
 
-fn rank(unit: &str) -> Option<usize> {
-    KNOWN.iter().position(|start| unit.starts_with(start))
+fn known_unit_rank(unit: &str) -> Option<usize> {
+    KNOWN_UNIT_PREFIXES
+        .iter()
+        .position(|prefix| unit.starts_with(prefix))
 }
 
 pub fn is_enabled(root: &Root, unit: &str) -> bool {
     links(root).iter().any(|link| link.unit == unit)
 }
 
-/// The links of the known units, in an order in which none is removed before one that needs it.
+/// Lists the links of the known units, in an order in which none is removed before one that needs
+/// it.
 pub fn known(root: &Root) -> Vec<UnitSymlink> {
-    let mut found = links(root);
-    found.retain(|link| rank(&link.unit).is_some());
-    found.sort_by_key(|link| (rank(&link.unit), link.unit.clone()));
-    found
+    let mut known_links = links(root);
+    known_links.retain(|link| known_unit_rank(&link.unit).is_some());
+    known_links.sort_by_key(|link| (known_unit_rank(&link.unit), link.unit.clone()));
+    known_links
 }
 
 pub fn unit_names(links: &[UnitSymlink]) -> Vec<String> {
@@ -91,51 +90,46 @@ pub fn unit_names(links: &[UnitSymlink]) -> Vec<String> {
     names
 }
 
-/// The enabled units, drop-ins and boot scripts that seem to set GPUs up, and may do more besides.
+/// Lists the enabled units, drop-ins and boot scripts that seem to set GPUs up, and may do more
+/// besides.
 pub fn suspects(root: &Root) -> Vec<PathBuf> {
-    let own = links(root)
-        .into_iter()
-        .filter(|link| rank(&link.unit).is_none());
-    let mut paths: BTreeSet<PathBuf> = own
-        .map(|link| {
-            root.path(
-                &Path::new(UNIT_DIR)
-                    .join(&link.dir)
-                    .join(&link.target)
-                    .to_string_lossy(),
-            )
-        })
-        .collect();
-    let is_of_drop_ins = |dir: &PathBuf| {
+    let mut paths = BTreeSet::new();
+    for link in links(root) {
+        if known_unit_rank(&link.unit).is_none() {
+            let target = Path::new(UNIT_DIR).join(&link.dir).join(&link.target);
+            paths.insert(root.path(&target.to_string_lossy()));
+        }
+    }
+    let is_drop_in_dir = |dir: &PathBuf| {
         files::name_as::<String>(dir)
-            .is_some_and(|name| name.ends_with(".d") && rank(&name).is_none())
+            .is_some_and(|name| name.ends_with(".d") && known_unit_rank(&name).is_none())
     };
-    let dirs = entries(&root.path(UNIT_DIR))
+    let dirs = files::list_or_empty(&root.path(UNIT_DIR))
         .into_iter()
-        .filter(is_of_drop_ins);
+        .filter(is_drop_in_dir);
     let dirs = dirs.chain(
         ["/etc/cron.d", "/var/spool/cron", "/var/spool/cron/crontabs"].map(|dir| root.path(dir)),
     );
-    paths.extend(dirs.flat_map(|dir| entries(&dir)));
+    paths.extend(dirs.flat_map(|dir| files::list_or_empty(&dir)));
     paths.extend(
         ["/etc/rc.local", "/etc/rc.d/rc.local", "/etc/crontab"].map(|path| root.path(path)),
     );
     let scripts: Vec<PathBuf> = paths
         .iter()
-        .flat_map(|path| lines(path))
-        .flat_map(|line| programs(root, &line))
+        .flat_map(|path| uncommented_lines(path))
+        .flat_map(|line| started_paths(root, &line))
         .collect();
     paths.extend(scripts);
-    let tells = |path: &PathBuf| {
-        lines(path)
+    let has_keyword = |path: &PathBuf| {
+        uncommented_lines(path)
             .iter()
-            .any(|line| TELLTALES.iter().any(|word| line.contains(word)))
+            .any(|line| GPU_SETUP_KEYWORDS.iter().any(|word| line.contains(word)))
     };
-    paths.into_iter().filter(tells).collect()
+    paths.into_iter().filter(has_keyword).collect()
 }
 
-/// Those that are no comment. A binary has none.
-fn lines(path: &Path) -> Vec<String> {
+/// Reads the lines of a file that are not comments. A binary file has none.
+fn uncommented_lines(path: &Path) -> Vec<String> {
     let text =
         String::from_utf8(files::read(path, 256 << 10).unwrap_or_default()).unwrap_or_default();
     text.lines()
@@ -145,8 +139,9 @@ fn lines(path: &Path) -> Vec<String> {
         .collect()
 }
 
-/// The paths in a line of a unit that starts something. NVIDIA's own script is not the operator's.
-fn programs(root: &Root, line: &str) -> Vec<PathBuf> {
+/// Gives the paths in a line of a unit that starts something. NVIDIA's own script is left out, as
+/// it is not the operator's.
+fn started_paths(root: &Root, line: &str) -> Vec<PathBuf> {
     let command = line
         .split_once('=')
         .filter(|(key, _)| key.starts_with("ExecStart"))

@@ -1,4 +1,5 @@
-//! PCI devices in sysfs. Nothing here enters a GPU's driver or takes a device lock, so nothing here waits for one.
+//! Reads PCI devices in sysfs. Nothing here enters a GPU's driver or takes a device lock, so
+//! nothing here waits for one.
 
 use std::io;
 
@@ -16,7 +17,7 @@ pub fn driver_path(driver: &str, file: &str) -> String {
     format!("/sys/bus/pci/drivers/{driver}/{file}")
 }
 
-/// The last part of a link's target.
+/// Gives the last part of a link's target.
 pub fn link_name(host: &Host, path: &str) -> Option<String> {
     host.kernel
         .read_link(path)
@@ -64,14 +65,10 @@ pub fn driver(host: &Host, address: PciAddress) -> Option<String> {
     link_name(host, &path(address, "driver"))
 }
 
-/// Every read of a device that has left the bus gives all ones, which the kernel shows as a link of 63 lanes. A device
-/// that is suspended may have no power, and then reads the same.
+/// Every read of a device that has left the bus gives all ones, which the kernel shows as a link of
+/// 63 lanes. A device that is suspended may have no power, and then reads the same.
 pub fn is_off_the_bus(host: &Host, address: PciAddress) -> bool {
-    let reads = |file, value: &str| {
-        host.kernel
-            .read(&path(address, file))
-            .is_ok_and(|text| text.trim() == value)
-    };
+    let reads = |file, value| host.file_says(&path(address, file), value);
     !reads("power/runtime_status", "suspended") && reads("current_link_width", "63")
 }
 
@@ -79,14 +76,13 @@ pub fn is_loaded(host: &Host, driver: &str) -> bool {
     host.kernel.exists(&driver_path(driver, ""))
 }
 
-/// By the `virtfnN` links, because reading `sriov_numvfs` waits for any bind or unbind in progress.
+/// Lists the VFs by the `virtfnN` links, because reading `sriov_numvfs` waits for any bind or
+/// unbind in progress.
 pub fn vfs(host: &Host, gpu: PciAddress) -> io::Result<Vec<(VfIndex, PciAddress)>> {
     let follow = |name: &String| {
         let index = name.strip_prefix("virtfn")?.parse().ok()?;
-        Some((
-            VfIndex(index),
-            link_name(host, &path(gpu, name))?.parse().ok()?,
-        ))
+        let address = link_name(host, &path(gpu, name))?.parse().ok()?;
+        Some((VfIndex(index), address))
     };
     let mut vfs: Vec<_> = host
         .kernel
@@ -98,7 +94,7 @@ pub fn vfs(host: &Host, gpu: PciAddress) -> io::Result<Vec<(VfIndex, PciAddress)
     Ok(vfs)
 }
 
-/// For the directory of a PCI function or of an mdev, which ends in a slash.
+/// Gives the nodes of the PCI function or mdev whose directory is `dir`, which ends in a slash.
 pub fn vfio_nodes(host: &Host, dir: &str) -> VfioNodes {
     let device = host
         .kernel
@@ -115,13 +111,10 @@ pub fn group_node(host: &Host, dir: &str) -> Option<String> {
     link_name(host, &format!("{dir}iommu_group")).map(|group| format!("/dev/vfio/{group}"))
 }
 
-/// The name that udev found in its hardware database, for a GPU whose driver cannot be asked.
+/// Gives the name that udev found in its hardware database, for a GPU whose driver cannot be asked.
 pub fn listed_model(host: &Host, address: PciAddress) -> Option<String> {
-    let data = files::read(
-        &host.root.path(&format!("/run/udev/data/+pci:{address}")),
-        1 << 16,
-    )
-    .ok()?;
+    let path = host.root.path(&format!("/run/udev/data/+pci:{address}"));
+    let data = files::read(&path, 1 << 16).ok()?;
     String::from_utf8_lossy(&data)
         .lines()
         .find_map(|line| line.strip_prefix("E:ID_MODEL_FROM_DATABASE="))

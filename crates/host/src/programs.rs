@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use crate::{Host, ProgramOutput};
 
-/// This is twice the time that the MPS unit may take to start, which is the longest job that is waited for.
+/// The deadline is twice the time that the MPS unit may take to start, which is the longest task
+/// that is waited for.
 pub const PROGRAM_DEADLINE: Duration = Duration::from_secs(30);
-/// A program that missed its deadline is not run for this long. Otherwise each call would cost a deadline, and
-/// might leave one more process stuck in the driver.
+/// A program that missed its deadline is not run for this long. Otherwise each call would cost a
+/// deadline, and might leave one more process stuck in the driver.
 pub const RETRY_DELAY: Duration = Duration::from_secs(120);
 
 /// The programs that have missed their deadline, each with the time at which it may be run again.
@@ -24,7 +25,8 @@ impl HungPrograms {
 }
 
 impl Host {
-    /// Runs a program by its absolute path. The error is `TimedOut` if it hangs, or hung a moment ago.
+    /// Runs a program by its absolute path. The error is `TimedOut` if it hangs, or hung a moment
+    /// ago.
     pub fn run(&self, path: &str, arguments: &[&str]) -> io::Result<ProgramOutput> {
         let hung = || {
             let limit = humantime::format_duration(PROGRAM_DEADLINE);

@@ -1,86 +1,91 @@
-//! Resets a GPU with `nvidia-smi`. NVML has no call for that, and the PCI `reset` file would bypass the driver.
+//! Resets a GPU with `nvidia-smi`. NVML has no call for that, and the PCI `reset` file would bypass
+//! the driver.
 
 use std::io;
 
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, Process};
 
 use crate::step::StepContext;
-use crate::{Host, binding, clients, drm, holders, last_line, units};
+use crate::{Host, binding, clients, drm, holders, last_line, nvidia_proc, units};
 
 const NVIDIA_SMI: &str = "/usr/bin/nvidia-smi";
 /// The persistence daemon lets go of a GPU when that GPU's persistence mode is turned off.
 const PERSISTENCE_DAEMON: &str = "nvidia-persiste";
 
-pub fn reset(job: &StepContext<'_>) -> Result<(), Problem> {
-    let host = job.host;
-    job.require_no_vgpus()?;
+pub fn reset(context: &StepContext<'_>) -> Result<(), Problem> {
+    let host = context.host;
+    context.require_no_vgpus()?;
     if !clients::stoppable(host, None).is_empty() {
-        units::stop_listed(job)?;
+        units::stop_listed(context)?;
     }
-    let is_persistent = job
+    let is_persistent = context
         .nvml()
         .is_ok_and(|nvml| nvml.persistence_mode().unwrap_or(false));
     if is_persistent {
-        nvidia_smi(job, &["-pm", "0"])?;
+        nvidia_smi(context, &["-pm", "0"])?;
     }
-    let outcome = nvidia_smi(job, &["-r"]);
+    let reset_result = nvidia_smi(context, &["-r"]);
     let restored = if is_persistent {
-        nvidia_smi(job, &["-pm", "1"])
+        nvidia_smi(context, &["-pm", "1"])
     } else {
         Ok(())
     };
-    outcome.and(restored)?;
-    match job.nvml()?.recovery_action() {
-        Ok(1..) => Err(failed(job, "the driver still asks for a recovery action")),
+    reset_result.and(restored)?;
+    match context.nvml()?.recovery_action() {
+        Ok(1..) => Err(failed(
+            context,
+            "the driver still asks for a recovery action",
+        )),
         _ => Ok(()),
     }
 }
 
-fn nvidia_smi(job: &StepContext<'_>, arguments: &[&str]) -> Result<(), Problem> {
-    let address = job.gpu.to_string();
+fn nvidia_smi(context: &StepContext<'_>, arguments: &[&str]) -> Result<(), Problem> {
+    let address = context.gpu.to_string();
     let arguments = [arguments, &["-i", &address]].concat();
-    let limit = job.until.saturating_sub(job.host.kernel.now());
+    let limit = context.until.saturating_sub(context.host.kernel.now());
     let command = format!("`nvidia-smi {}`", arguments.join(" "));
-    match job.host.programs.run(NVIDIA_SMI, &arguments, limit) {
+    match context.host.programs.run(NVIDIA_SMI, &arguments, limit) {
         Ok(output) if output.success => Ok(()),
         Ok(output) if output.text.to_lowercase().contains("in use") => {
-            Err(binding::gpu_in_use(job))
+            Err(binding::gpu_in_use_problem(context))
         }
         Ok(output) => Err(failed(
-            job,
+            context,
             &format!("{command} said: {}", last_line(&output.text)),
         )),
         Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(failed(
-            job,
+            context,
             &format!("{command} did not end in time, and was killed"),
         )),
-        Err(error) => Err(failed(job, &format!("{NVIDIA_SMI}: {error}"))),
+        Err(error) => Err(failed(context, &format!("{NVIDIA_SMI}: {error}"))),
     }
 }
 
-fn failed(job: &StepContext<'_>, cause: &str) -> Problem {
-    job.fail(
+fn failed(context: &StepContext<'_>, cause: &str) -> Problem {
+    context.fail(
         ProblemCode::ResetFailed,
         cause,
         "move the host's guests away, and turn its power off and on",
     )
 }
 
-/// Names what has this GPU open, or any if none is given, and would make the driver refuse a reset. The units in `stop_units` do not count, nor
-/// does the persistence daemon. It asks no driver.
+/// Names what has this GPU open, or any GPU if none is given, and would make the driver refuse a
+/// reset. The units in `stop_units` do not count, nor does the persistence daemon. No driver is
+/// asked.
 pub fn reset_holder(host: &Host, gpu: Option<PciAddress>, stop_units: &[String]) -> Option<String> {
     if drm::is_nvidia_drm_loaded(host) {
         return Some("the module nvidia_drm, which `modprobe -r` unloads,".to_owned());
     }
-    let is_in_the_way = |process: &Process| {
+    let blocks_reset = |process: &Process| {
         process.name != PERSISTENCE_DAEMON && !units::may_stop(host, process, stop_units)
     };
-    let minor = gpu.and_then(|gpu| binding::information(host, gpu, "Device Minor"));
+    let minor = gpu.and_then(|gpu| nvidia_proc::device_minor(host, gpu));
     if !holders::gpu_clients(host, minor.as_deref()).is_complete {
         return Some("a process in /proc that cannot be read".to_owned());
     }
     clients::stoppable(host, minor.as_deref())
         .into_iter()
-        .find(is_in_the_way)
+        .find(blocks_reset)
         .map(|process| process.to_string())
 }

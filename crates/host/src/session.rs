@@ -1,10 +1,11 @@
-//! One run's way into the driver: deadlines, hung GPUs, and the rule that no NVML client may be open
-//! while a GPU is rebound.
+//! Controls one run's calls into the driver: their deadlines, hung GPUs, and the rule that no NVML
+//! client may be open while a GPU is rebound.
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
 use vgpuctl_core::config::HostSettings;
@@ -12,11 +13,14 @@ use vgpuctl_core::model::{DeviceId, Gpu, GpuLoad, PciAddress, Problem, ProblemCo
 use vgpuctl_core::paths;
 
 use crate::step::StepContext;
-use crate::worker::{Worker, WorkerMarker, WorkerReply, WorkerRequest, WorkerResult, WorkerTask};
+use crate::worker::{
+    WorkerMarker, WorkerProcess, WorkerReply, WorkerRequest, WorkerResult, WorkerTask,
+};
 use crate::{Host, files, sriov};
 
-/// How long readers and the writer wait for one another. Anyone can take the lock, so it is short.
-const GATE_PATIENCE: Duration = Duration::from_secs(2);
+/// Readers and the writer wait this long for one another. Anyone can take the lock, so the time is
+/// short.
+const NVML_LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum DriverAccess {
@@ -25,25 +29,28 @@ pub enum DriverAccess {
     Write,
 }
 
+/// The state that one run's connections to the GPUs share.
 pub struct DriverSession<'a> {
     pub host: &'a Host,
     pub settings: &'a HostSettings,
     access: DriverAccess,
-    /// Shared while NVML is open, and exclusive while a GPU is rebound. Each holder has a deadline.
-    gate: RwLock<()>,
+    /// This lock is shared while NVML is open, and exclusive while a GPU is rebound. Each holder
+    /// has a deadline.
+    nvml_lock: RwLock<()>,
     hung: Mutex<BTreeMap<PciAddress, WorkerMarker>>,
-    /// One deadline for all GPUs, since they wait for the same process.
-    manager_due: OnceLock<Duration>,
-    /// One GPU's VFs never became ready. The cause is likely the host's, so no other keeps the gate for that.
+    /// All GPUs have one deadline for `nvidia-vgpu-mgr`, since they wait for the same process.
+    manager_deadline: OnceLock<Duration>,
+    /// One GPU's VFs never became ready. The cause is likely the host's, so no other GPU keeps the
+    /// NVML lock while it waits for its VFs.
     vfs_failed: AtomicBool,
 }
 
-/// The way to one GPU.
+/// A session's connection to one GPU, through a worker process.
 pub struct GpuConnection<'a> {
     session: &'a DriverSession<'a>,
     gpu: PciAddress,
     device_id: DeviceId,
-    worker: Option<Worker>,
+    worker: Option<WorkerProcess>,
 }
 
 impl<'a> DriverSession<'a> {
@@ -52,9 +59,9 @@ impl<'a> DriverSession<'a> {
             host,
             settings,
             access,
-            gate: RwLock::new(()),
+            nvml_lock: RwLock::new(()),
             hung: Mutex::default(),
-            manager_due: OnceLock::new(),
+            manager_deadline: OnceLock::new(),
             vfs_failed: AtomicBool::new(false),
         }
     }
@@ -68,23 +75,32 @@ impl<'a> DriverSession<'a> {
         }
     }
 
-    /// Readers get the whole of it too. Without persistence mode, opening NVML can take seconds for each GPU of
-    /// the host, and a GPU that is only slow must not be taken for one that hangs.
+    /// Gives the deadline of one call, which readers get in full too. Without persistence mode,
+    /// opening NVML can take seconds for each GPU of the host, and a GPU that is only slow must not
+    /// be taken for one that hangs.
     fn deadline(&self) -> Duration {
         self.settings.deadline()
     }
 
-    /// How long a step may wait for something. It is short of the deadline, so that the cause can be told.
-    fn patience(&self) -> Duration {
+    /// Gives the time that a step may wait for something. That is short of the deadline, so that
+    /// the cause can be told.
+    fn step_timeout(&self) -> Duration {
         self.deadline() * 3 / 4
     }
 
-    fn hung(&self) -> std::sync::MutexGuard<'_, BTreeMap<PciAddress, WorkerMarker>> {
+    fn share_nvml_lock(&self) -> RwLockReadGuard<'_, ()> {
+        self.nvml_lock
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn hung(&self) -> MutexGuard<'_, BTreeMap<PciAddress, WorkerMarker>> {
         self.hung.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// What the GPU is stuck in. The writer first lets a worker of an earlier run use up its deadline.
-    fn stuck(&self, gpu: PciAddress) -> Option<WorkerMarker> {
+    /// Gives the marker of the worker that is stuck on a GPU. The writer first lets a worker of an
+    /// earlier run use up its deadline.
+    fn stuck_worker(&self, gpu: PciAddress) -> Option<WorkerMarker> {
         if let Some(marker) = self.hung().get(&gpu) {
             return Some(marker.clone());
         }
@@ -99,41 +115,40 @@ impl<'a> DriverSession<'a> {
         is_stuck.then_some(marker)
     }
 
-    /// A GPU that hangs while it is rebound holds a kernel lock that every other rebind needs.
-    fn clear_to_rebind(&self, gpu: PciAddress) -> Result<(), Problem> {
-        let mut suspects: Vec<PciAddress> = self
-            .hung()
-            .iter()
-            .filter(|(_, marker)| marker.rebinds)
-            .map(|(other, _)| *other)
-            .collect();
-        let is_rebinding = |other: &PciAddress| {
-            WorkerMarker::find(self.host, *other).is_some_and(|marker| marker.rebinds)
-        };
-        suspects.extend(
-            WorkerMarker::marked_gpus(self.host)
-                .into_iter()
-                .filter(is_rebinding),
-        );
-        match suspects
-            .into_iter()
-            .filter(|other| *other != gpu)
-            .find_map(|other| Some((other, self.stuck(other)?)))
-        {
-            Some((other, marker)) => Err(Problem::failed(
-                ProblemCode::BehindHungGpu,
-                format!(
-                    "{gpu} has to wait for {other}, which hangs since it was asked to {}",
-                    marker.doing
-                ),
-                format!("see to {other} first; it may take a reboot"),
-            )),
-            None => Ok(()),
+    /// Fails if another GPU hangs while it is rebound, since that holds a kernel lock that every
+    /// other rebind needs.
+    fn require_no_hung_rebind(&self, gpu: PciAddress) -> Result<(), Problem> {
+        let mut suspects = Vec::new();
+        for (other, marker) in self.hung().iter() {
+            if marker.rebinds {
+                suspects.push(*other);
+            }
         }
+        for other in WorkerMarker::marked_gpus(self.host) {
+            if WorkerMarker::find(self.host, other).is_some_and(|marker| marker.rebinds) {
+                suspects.push(other);
+            }
+        }
+        for other in suspects {
+            if other != gpu
+                && let Some(marker) = self.stuck_worker(other)
+            {
+                return Err(Problem::failed(
+                    ProblemCode::BehindHungGpu,
+                    format!(
+                        "{gpu} has to wait for {other}, which hangs since it was asked to {}",
+                        marker.doing
+                    ),
+                    format!("see to {other} first; it may take a reboot"),
+                ));
+            }
+        }
+        Ok(())
     }
 
-    /// The gate as other processes see it. `Err` if the lock was not had in time.
-    fn lock_gate_file(&self) -> Result<Option<File>, ()> {
+    /// Locks the file that stands for the NVML lock among processes. The result is `Err` if the
+    /// lock was not had in time.
+    fn take_nvml_lock_file(&self) -> Result<Option<File>, ()> {
         let path = self.host.root.run_path(paths::NVML_LOCK);
         let file = if self.access == DriverAccess::Write {
             files::open_lock(&path, 0o644)
@@ -141,18 +156,12 @@ impl<'a> DriverSession<'a> {
             files::open(&path)
         };
         let Ok(file) = file else { return Ok(None) };
-        let take = || {
-            if self.access == DriverAccess::Write {
-                file.try_lock()
-            } else {
-                file.try_lock_shared()
-            }
-            .is_ok()
+        let try_lock = || match self.access {
+            DriverAccess::Write => file.try_lock().is_ok(),
+            DriverAccess::Read => file.try_lock_shared().is_ok(),
         };
-        if self
-            .host
-            .wait_until(self.host.kernel.now() + GATE_PATIENCE, take)
-        {
+        let until = self.host.kernel.now() + NVML_LOCK_TIMEOUT;
+        if self.host.wait_until(until, try_lock) {
             Ok(Some(file))
         } else {
             Err(())
@@ -167,47 +176,47 @@ impl GpuConnection<'_> {
 
     pub fn observe(&mut self) -> Result<Gpu, Problem> {
         let session = self.session;
-        self.require_alive()?;
-        let _shared = session.gate.read().unwrap_or_else(PoisonError::into_inner);
-        let gate_file = if session.access == DriverAccess::Read {
-            session.lock_gate_file()
+        self.require_not_hung()?;
+        let _shared = session.share_nvml_lock();
+        let lock_file = if session.access == DriverAccess::Read {
+            session.take_nvml_lock_file()
         } else {
             Ok(None)
         };
         match self.ask(WorkerTask::Observe {
-            with_nvml: gate_file.is_ok(),
+            with_nvml: lock_file.is_ok(),
         })? {
             WorkerResult::Gpu(gpu) => Ok(*gpu),
             _ => Err(self.worker_failed("it gave no GPU")),
         }
     }
 
-    /// For readers. `None` while a GPU is being rebound.
+    /// Measures the GPU's load for a reader. The result is `None` while a GPU is being rebound.
     pub fn measure(&mut self) -> Result<Option<GpuLoad>, Problem> {
-        self.require_alive()?;
-        let Ok(_gate_file) = self.session.lock_gate_file() else {
+        self.require_not_hung()?;
+        let Ok(_lock_file) = self.session.take_nvml_lock_file() else {
             return Ok(None);
         };
-        Ok(
-            if let WorkerResult::Load(load) = self.ask(WorkerTask::Measure)? {
-                Some(load)
-            } else {
-                None
-            },
-        )
+        match self.ask(WorkerTask::Measure)? {
+            WorkerResult::Load(load) => Ok(Some(load)),
+            _ => Ok(None),
+        }
     }
 
-    /// Fails now if a step is bound to, so that a GPU is not torn down only to wait behind a hung one,
-    /// or for a manager that does not run.
+    /// Fails now if a step is sure to fail later, so that a GPU is not torn down only to wait
+    /// behind a hung one, or for a manager that does not run.
     pub fn check_ahead(&self, steps: &[Step]) -> Result<(), Problem> {
         if let Some(step) = steps
             .iter()
             .find(|step| matches!(step, Step::EnableVfs { .. }))
         {
             let DriverSession {
-                host, manager_due, ..
+                host,
+                manager_deadline,
+                ..
             } = self.session;
-            let until = *manager_due.get_or_init(|| host.kernel.now() + self.session.patience());
+            let until =
+                *manager_deadline.get_or_init(|| host.kernel.now() + self.session.step_timeout());
             sriov::await_manager(&StepContext {
                 host,
                 gpu: self.gpu,
@@ -219,39 +228,39 @@ impl GpuConnection<'_> {
         if !steps.iter().any(Step::rebinds) {
             return Ok(());
         }
-        let _no_rebind_of_ours = self
-            .session
-            .gate
-            .read()
-            .unwrap_or_else(PoisonError::into_inner);
-        self.session.clear_to_rebind(self.gpu)
+        // The guard keeps this session's own rebinds out meanwhile.
+        let _shared = self.session.share_nvml_lock();
+        self.session.require_no_hung_rebind(self.gpu)
     }
 
     pub fn perform(&mut self, step: &Step) -> Result<(), Problem> {
         let session = self.session;
-        self.require_alive()?;
-        let (stop_units, patience) = (session.settings.stop_units.clone(), session.patience());
+        self.require_not_hung()?;
+        let timeout = session.step_timeout();
         let task = WorkerTask::Perform {
             step: step.clone(),
-            stop_units,
-            patience,
+            stop_units: session.settings.stop_units.clone(),
+            timeout,
         };
         if !step.rebinds() {
-            let _shared = step
-                .uses_nvml()
-                .then(|| session.gate.read().unwrap_or_else(PoisonError::into_inner));
+            let _shared = step.uses_nvml().then(|| session.share_nvml_lock());
             return self.ask(task).map(drop);
         }
-        let exclusive = session.gate.write().unwrap_or_else(PoisonError::into_inner);
-        session.clear_to_rebind(self.gpu)?;
-        let gate_file = session.lock_gate_file();
+        let exclusive = session
+            .nvml_lock
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        session.require_no_hung_rebind(self.gpu)?;
+        let lock_file = session.take_nvml_lock_file();
         let mut reply = self.ask(task);
         if reply.is_ok() && matches!(step, Step::EnableVfs { .. }) {
-            let _gate =
-                (!session.vfs_failed.load(Ordering::Relaxed)).then_some((exclusive, gate_file));
+            if session.vfs_failed.load(Ordering::Relaxed) {
+                drop(exclusive);
+                drop(lock_file);
+            }
             reply = self.ask(WorkerTask::AwaitVfs {
                 step: step.clone(),
-                patience,
+                timeout,
             });
             session
                 .vfs_failed
@@ -265,14 +274,16 @@ impl GpuConnection<'_> {
         })
     }
 
-    fn require_alive(&self) -> Result<(), Problem> {
-        self.session
-            .stuck(self.gpu)
-            .map_or(Ok(()), |marker| Err(self.give_up(marker)))
+    fn require_not_hung(&self) -> Result<(), Problem> {
+        match self.session.stuck_worker(self.gpu) {
+            Some(marker) => Err(self.mark_hung(marker)),
+            None => Ok(()),
+        }
     }
 
     fn ask(&mut self, task: WorkerTask) -> WorkerReply {
-        let (host, deadline) = (self.session.host, self.session.deadline());
+        let host = self.session.host;
+        let deadline = self.session.deadline();
         let request = WorkerRequest {
             gpu: self.gpu,
             device_id: self.device_id,
@@ -280,25 +291,39 @@ impl GpuConnection<'_> {
             task,
         };
         let marker = request.marker(host);
-        let reply = if host.isolated {
-            let asked = self
-                .worker
-                .take()
-                .map_or_else(|| Worker::start(host), Ok)
-                .and_then(|mut worker| {
-                    let reply = worker.ask(&request, deadline)?;
-                    self.worker = reply.is_some().then_some(worker);
-                    Ok(reply)
-                });
-            asked.map_err(|error| self.worker_failed(&error.to_string()))?
+        if host.isolated {
+            let asked = self.ask_worker(&request, deadline);
+            if let Some(reply) = asked.map_err(|error| self.worker_failed(&error.to_string()))? {
+                return reply;
+            }
         } else {
             // A simulated hang does return, with the clock far ahead.
-            Some(request.answer(host)).filter(|_| host.kernel.now() <= marker.since + deadline)
-        };
-        reply.unwrap_or_else(|| Err(self.give_up(marker)))
+            let reply = request.answer(host);
+            if host.kernel.now() <= marker.since + deadline {
+                return reply;
+            }
+        }
+        Err(self.mark_hung(marker))
     }
 
-    fn give_up(&self, marker: WorkerMarker) -> Problem {
+    /// Sends a request to this GPU's worker, which is kept for the next only if it answers in time.
+    fn ask_worker(
+        &mut self,
+        request: &WorkerRequest,
+        deadline: Duration,
+    ) -> io::Result<Option<WorkerReply>> {
+        let mut worker = match self.worker.take() {
+            Some(worker) => worker,
+            None => WorkerProcess::start(self.session.host)?,
+        };
+        let reply = worker.ask(request, deadline)?;
+        if reply.is_some() {
+            self.worker = Some(worker);
+        }
+        Ok(reply)
+    }
+
+    fn mark_hung(&self, marker: WorkerMarker) -> Problem {
         let limit = humantime::format_duration(self.session.deadline());
         let message = format!(
             "{} hangs: it was asked to {}, and did not come back within {limit}",

@@ -1,4 +1,4 @@
-//! Performs one step on one GPU, and reads the result back.
+//! The context in which one step is performed on one GPU, and its result is read back.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -8,15 +8,16 @@ use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, Step};
 use crate::nvml::NvmlGpu;
 use crate::{Host, observe, vgpu};
 
-/// How long a write that should act at once is given to show.
-const READ_BACK: Duration = Duration::from_secs(10);
+/// A write that should act at once is given this long to show.
+const READ_BACK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct StepContext<'a> {
     pub host: &'a Host,
     pub gpu: PciAddress,
     pub step: &'a Step,
     pub stop_units: &'a [String],
-    /// When to give up waiting. It is before the deadline, so that the cause can still be told.
+    /// The time at which to give up waiting. It is before the deadline, so that the cause can still
+    /// be told.
     pub until: Duration,
 }
 
@@ -59,20 +60,21 @@ impl StepContext<'_> {
         })
     }
 
-    pub fn wait_at_most(&self, limit: Duration, done: impl FnMut() -> bool) -> bool {
-        self.host
-            .wait_until(self.until.min(self.host.kernel.now() + limit), done)
-    }
-
     /// Succeeds only once the host shows the change.
     pub fn confirm(&self, done: impl FnMut() -> bool) -> Result<(), Problem> {
-        let cause = "the driver accepted it, but reading back shows no change";
-        self.wait_at_most(READ_BACK, done)
-            .then_some(())
-            .ok_or_else(|| self.fail(ProblemCode::NoEffect, cause, "`dmesg` may say why"))
+        let until = self.until.min(self.host.kernel.now() + READ_BACK_TIMEOUT);
+        if self.host.wait_until(until, done) {
+            return Ok(());
+        }
+        Err(self.fail(
+            ProblemCode::NoEffect,
+            "the driver accepted it, but reading back shows no change",
+            "`dmesg` may say why",
+        ))
     }
 
-    /// Pauses before try number `attempt`, longer each time. False if there is no time for that.
+    /// Pauses before try number `attempt`, longer each time. The result is false if there is no
+    /// time for that.
     pub fn back_off(&self, attempt: u32) -> bool {
         let pause = Duration::from_millis(250) * (1 << attempt.min(4));
         let in_time = self.host.kernel.now() + pause < self.until;
@@ -82,26 +84,25 @@ impl StepContext<'_> {
         in_time
     }
 
-    /// The GPU with its vGPUs as they are at this moment.
-    pub fn look(&self) -> Result<Gpu, Problem> {
-        let look = || {
-            let (mut gpu, _) = observe::survey(self.host, self.gpu)?;
-            vgpu::read_details(self.host, &mut gpu)?;
-            Ok(gpu)
-        };
-        look().map_err(|error: std::io::Error| self.refused(error))
-    }
-
-    /// Nova makes vGPUs of its own, and may have since the plan was made.
-    pub fn require_no_vgpus(&self) -> Result<Gpu, Problem> {
-        let gpu = self.look()?;
-        gpu.vgpus
-            .first()
-            .map_or(Ok(()), |live| Err(self.overtaken(live.parent)))?;
+    /// Reads the GPU with its vGPUs as they are at this moment.
+    pub fn read_gpu(&self) -> Result<Gpu, Problem> {
+        let refused = |error| self.refused(error);
+        let (mut gpu, _) = observe::read_with_vgpus(self.host, self.gpu).map_err(refused)?;
+        vgpu::read_details(self.host, &mut gpu).map_err(refused)?;
         Ok(gpu)
     }
 
-    pub fn overtaken(&self, parent: PciAddress) -> Problem {
+    /// Fails if the GPU has a vGPU. Nova makes vGPUs of its own, and may have done so since the
+    /// plan was made.
+    pub fn require_no_vgpus(&self) -> Result<Gpu, Problem> {
+        let gpu = self.read_gpu()?;
+        match gpu.vgpus.first() {
+            Some(live) => Err(self.changed_meanwhile(live.parent)),
+            None => Ok(gpu),
+        }
+    }
+
+    pub fn changed_meanwhile(&self, parent: PciAddress) -> Problem {
         self.fail(
             ProblemCode::ChangedMeanwhile,
             format!("someone has just made a vGPU on {parent}"),

@@ -1,8 +1,9 @@
-//! A small file of vgpuctl's state, with copies from which it is mended.
+//! A small file of vgpuctl's state, with copies from which it is repaired.
 //!
-//! Each copy ends in a seal: a generation, which grows with each write, and a digest. A reader takes the newest copy
-//! that is whole, so a file that is deleted, damaged or replaced by an older one costs nothing. A removal leaves a
-//! tombstone in the copies. A file in `/var/lib` has a copy there and one in `/run`; a file in `/run` has one copy.
+//! Each copy ends in a seal: a generation, which grows with each write, and a digest. A reader
+//! takes the newest copy that is whole, so a file that is deleted, damaged or replaced by an older
+//! one costs nothing. A removal leaves a tombstone in the copies. A file in `/var/lib` has a copy
+//! there and one in `/run`; a file in `/run` has one copy.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -15,7 +16,7 @@ use vgpuctl_core::paths::{self, Root, STATE_DIR};
 
 use crate::files;
 
-/// These directories of `STATE_DIR` have such files.
+/// These directories of `STATE_DIR` have stored files.
 const STATE_SUBDIRS: [&str; 4] = [
     "",
     paths::RECORDS.dir(),
@@ -27,8 +28,8 @@ const TOMBSTONE: &str = "# removed";
 
 /// A seal is the last member of a JSON object, or else a last line.
 const OBJECT_END: &str = "\n}\n";
-const IN_OBJECT: (&str, &str) = (",\n  \"seal\": \"", "\"\n}\n");
-const AS_LINE: (&str, &str) = ("\n# seal: ", "\n");
+const SEAL_IN_OBJECT: (&str, &str) = (",\n  \"seal\": \"", "\"\n}\n");
+const SEAL_AS_LINE: (&str, &str) = ("\n# seal: ", "\n");
 
 pub struct StoredFile<'a> {
     root: &'a Root,
@@ -38,22 +39,25 @@ pub struct StoredFile<'a> {
     is_private: bool,
 }
 
+/// One generation of a stored file's content.
 #[derive(Clone, PartialEq)]
-struct Version {
+struct FileVersion {
     /// A file with no seal, as the first release wrote them, has generation 0.
     generation: u64,
-    /// `None` says that the file has been removed.
+    /// The text is `None` if the file has been removed.
     text: Option<String>,
 }
 
-type Found = io::Result<Option<Version>>;
+/// The result of reading the original or one copy. It is `Ok(None)` if that file is absent.
+type FileVersionResult = io::Result<Option<FileVersion>>;
 
-struct Reading {
-    original: Found,
-    copies: Vec<Found>,
+/// The results of reading a stored file's original and each of its copies.
+struct OriginalAndCopies {
+    original: FileVersionResult,
+    copies: Vec<FileVersionResult>,
 }
 
-impl Version {
+impl FileVersion {
     fn digest(&self) -> uuid::Uuid {
         derived_uuid(&format!(
             "{} {}",
@@ -66,16 +70,16 @@ impl Version {
         let text = self.text.as_deref().unwrap_or(TOMBSTONE);
         let (body, (open, close)) = text
             .strip_suffix(OBJECT_END)
-            .map_or((text, AS_LINE), |body| (body, IN_OBJECT));
+            .map_or((text, SEAL_AS_LINE), |body| (body, SEAL_IN_OBJECT));
         format!("{body}{open}{} {}{close}", self.generation, self.digest())
     }
 
     /// Gives `None` for a text with no seal.
     fn unseal(sealed: &str) -> Option<io::Result<Self>> {
         let split = |(open, close): (&str, &str)| sealed.strip_suffix(close)?.rsplit_once(open);
-        let (text, seal) = match split(IN_OBJECT) {
+        let (text, seal) = match split(SEAL_IN_OBJECT) {
             Some((body, seal)) => (format!("{body}{OBJECT_END}"), seal),
-            None => split(AS_LINE).map(|(body, seal)| (body.to_owned(), seal))?,
+            None => split(SEAL_AS_LINE).map(|(body, seal)| (body.to_owned(), seal))?,
         };
         let (generation, digest) = seal.split_once(' ').unwrap_or_default();
         let text = if text == TOMBSTONE { None } else { Some(text) };
@@ -91,21 +95,21 @@ impl Version {
     }
 }
 
-impl Reading {
-    /// Among equals the original wins, unless it is a beginning of its copy.
-    fn newest(&self) -> Option<&Version> {
-        let is_cut_short = |own: &Version, other: &Version| {
-            own.text
-                .as_ref()
-                .zip(other.text.as_ref())
-                .is_some_and(|(own, other)| other.starts_with(own))
+impl OriginalAndCopies {
+    /// Gives the newest intact version. Among equals the original wins, unless it is a beginning of
+    /// its copy.
+    fn newest(&self) -> Option<&FileVersion> {
+        let is_cut_short = |short: &FileVersion, long: &FileVersion| match (&short.text, &long.text)
+        {
+            (Some(short), Some(long)) => long.starts_with(short),
+            _ => false,
         };
-        let whole = [&self.original]
+        let intact = [&self.original]
             .into_iter()
             .chain(&self.copies)
             .flatten()
             .flatten();
-        whole.reduce(|best, other| {
+        intact.reduce(|best, other| {
             let is_equal = other.generation == best.generation;
             if other.generation > best.generation || is_equal && is_cut_short(best, other) {
                 other
@@ -115,8 +119,8 @@ impl Reading {
         })
     }
 
-    /// Gives the error of an original that no copy can stand in for.
-    fn into_newest(self) -> Found {
+    /// Gives the newest version, or the error of an original that no copy can stand in for.
+    fn into_newest(self) -> FileVersionResult {
         let is_forbidden = self.original.as_ref().is_err_and(is_forbidden);
         match self.newest() {
             Some(newest) if !is_forbidden => Ok(Some(newest.clone())),
@@ -129,10 +133,12 @@ fn is_forbidden(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::PermissionDenied
 }
 
-/// Keeps other processes from writing or mending state. With no room for the lock, the work goes on without it.
+/// Keeps other processes from writing or repairing state. If there is no room for the lock, the
+/// work goes on without it.
 pub fn lock_state(root: &Root) -> Option<File> {
     let file = files::open_lock(&root.run_path(paths::STATE_LOCK), 0o600).ok()?;
-    file.lock().ok().map(|()| file)
+    file.lock().ok()?;
+    Some(file)
 }
 
 impl<'a> StoredFile<'a> {
@@ -165,7 +171,8 @@ impl<'a> StoredFile<'a> {
         }
     }
 
-    /// Lists the names in a directory of `/var/lib/vgpuctl`, with those that only a copy has. `subdir` ends in `/`.
+    /// Lists the names in a directory of `/var/lib/vgpuctl`, with those that only a copy has.
+    /// `subdir` ends in `/`.
     pub fn lasting_names(root: &Root, subdir: &str) -> io::Result<BTreeSet<String>> {
         let dir = root.path(STATE_DIR);
         let mut names = names_in(&dir, subdir)?;
@@ -204,12 +211,12 @@ impl<'a> StoredFile<'a> {
         &self.path
     }
 
-    fn read_one(&self, path: &Path) -> Found {
+    fn read_one(&self, path: &Path) -> FileVersionResult {
         let text = match files::read(path, self.max_bytes) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             bytes => String::from_utf8(bytes?).map_err(io::Error::other)?,
         };
-        if let Some(unsealed) = Version::unseal(&text) {
+        if let Some(unsealed) = FileVersion::unseal(&text) {
             return unsealed.map(Some);
         }
         if path != self.path || text.contains('\0') {
@@ -218,16 +225,17 @@ impl<'a> StoredFile<'a> {
         if path.extension() == Some("json".as_ref()) {
             serde_json::from_str::<IgnoredAny>(&text)?;
         }
-        Ok(Some(Version {
+        Ok(Some(FileVersion {
             generation: 0,
             text: Some(text),
         }))
     }
 
-    /// The original is written first and read last, so a write in between does not make it look older than a copy.
-    fn read_all(&self) -> Reading {
+    /// The original is written first and read last, so a write in between does not make it look
+    /// older than a copy.
+    fn read_all(&self) -> OriginalAndCopies {
         let copies = self.copies.iter().map(|path| self.read_one(path)).collect();
-        Reading {
+        OriginalAndCopies {
             copies,
             original: self.read_one(&self.path),
         }
@@ -241,17 +249,28 @@ impl<'a> StoredFile<'a> {
             .and_then(|version| version.text))
     }
 
-    /// Says whether it is there, even if it cannot be read.
+    /// Says whether the file exists, even if it cannot be read.
     pub fn exists(&self) -> bool {
         !matches!(self.read(), Ok(None))
     }
 
-    /// Says whether its text, or its removal, is on record.
+    /// Says whether the file's text, or its removal, is on record.
     pub fn is_known(&self) -> bool {
         self.read_all().newest().is_some()
     }
 
-    fn put(&self, path: &Path, version: &Version) -> io::Result<()> {
+    fn next_version(&self, text: Option<String>) -> FileVersion {
+        let generation = self
+            .read_all()
+            .newest()
+            .map_or(0, |newest| newest.generation);
+        FileVersion {
+            generation: generation.saturating_add(1),
+            text,
+        }
+    }
+
+    fn write_version(&self, path: &Path, version: &FileVersion) -> io::Result<()> {
         let sealed = version.sealed();
         if path == self.path && version.text.is_none() {
             files::remove(path)
@@ -267,44 +286,31 @@ impl<'a> StoredFile<'a> {
         }
     }
 
-    /// The text is on disk when this returns. A copy that cannot be written is reported by the next [`mend_all`].
+    /// Writes the text, which is on disk when the call returns. A copy that cannot be written is
+    /// reported by the next `repair_all`.
     pub fn write(&self, text: &str) -> Result<(), Problem> {
         let _lock = lock_state(self.root);
-        let generation = self
-            .read_all()
-            .newest()
-            .map_or(0, |newest| newest.generation)
-            .saturating_add(1);
-        let version = Version {
-            generation,
-            text: Some(text.to_owned()),
-        };
-        self.put(&self.path, &version)
+        let version = self.next_version(Some(text.to_owned()));
+        self.write_version(&self.path, &version)
             .map_err(|error| files::cannot_write(&self.path, &error))?;
         for copy in &self.copies {
-            _ = self.put(copy, &version);
+            _ = self.write_version(copy, &version);
         }
         Ok(())
     }
 
-    /// It is no error if the file is already gone.
+    /// Removes the file, and succeeds if it is already gone.
     pub fn remove(&self) -> Result<(), Problem> {
         if !self.exists() {
             return Ok(());
         }
         let _lock = lock_state(self.root);
-        let generation = self
-            .read_all()
-            .newest()
-            .map_or(0, |newest| newest.generation)
-            .saturating_add(1);
-        let tombstone = Version {
-            generation,
-            text: None,
-        };
+        let tombstone = self.next_version(None);
         for path in self.copies.iter().chain([&self.path]) {
             // A full disk takes no tombstone, but lets the copy go.
-            let removed = self.put(path, &tombstone).or_else(|_| files::remove(path));
+            let removed = self
+                .write_version(path, &tombstone)
+                .or_else(|_| files::remove(path));
             removed.map_err(|error| files::cannot_write(path, &error))?;
         }
         Ok(())
@@ -315,14 +321,14 @@ impl<'a> StoredFile<'a> {
         let extension = self
             .path
             .extension()
-            .map(|own| format!("{}.", own.display()))
+            .map(|extension| format!("{}.", extension.display()))
             .unwrap_or_default();
         files::move_aside(&self.path, &format!("{extension}corrupt"))
     }
 
-    /// Says what is wrong with the original or a copy, if another can mend it. A copy that is only absent or behind is
-    /// no damage, since a run can be killed between two writes.
-    fn damage(&self, reading: &Reading) -> Option<String> {
+    /// Says what is wrong with the original or a copy, if another can repair it. A copy that is
+    /// only absent or behind is no damage, since a run can be killed between two writes.
+    fn damage(&self, reading: &OriginalAndCopies) -> Option<String> {
         let newest = reading.newest()?;
         let path = self.path.display();
         match &reading.original {
@@ -330,26 +336,24 @@ impl<'a> StoredFile<'a> {
             _ if newest.text.is_none() => return None,
             Err(error) => return Some(format!("{path} is damaged: {error}")),
             Ok(None) => return Some(format!("{path} is missing")),
-            Ok(Some(own)) if own != newest => {
+            Ok(Some(version)) if version != newest => {
                 return Some(format!("{path} is cut short, or out of date"));
             }
             Ok(Some(_)) => {}
         }
         let mut copies = self.copies.iter().zip(&reading.copies);
-        copies.find_map(|(path, found)| {
-            Some(format!(
-                "{} is damaged: {}",
-                path.display(),
-                found.as_ref().err()?
-            ))
+        copies.find_map(|(path, copy)| {
+            let error = copy.as_ref().err()?;
+            Some(format!("{} is damaged: {error}", path.display()))
         })
     }
 
-    fn outdated_paths(&self, reading: &Reading, newest: &Version) -> Vec<&PathBuf> {
-        let is_current = |found: &Found| matches!(found, Ok(Some(own)) if own == newest);
+    fn outdated_paths(&self, reading: &OriginalAndCopies, newest: &FileVersion) -> Vec<&PathBuf> {
+        let is_current =
+            |copy: &FileVersionResult| matches!(copy, Ok(Some(version)) if version == newest);
         let copies = self.copies.iter().zip(&reading.copies);
         let mut paths: Vec<_> = copies
-            .filter(|(_, found)| !is_current(found))
+            .filter(|(_, copy)| !is_current(copy))
             .map(|(path, _)| path)
             .collect();
         let is_rightly_absent = newest.text.is_none() && matches!(reading.original, Ok(None));
@@ -359,7 +363,7 @@ impl<'a> StoredFile<'a> {
         paths
     }
 
-    fn mend(&self) -> Option<Problem> {
+    fn repair(&self) -> Option<Problem> {
         let reading = self.read_all();
         if self.outdated_paths(&reading, reading.newest()?).is_empty() {
             return None;
@@ -368,16 +372,14 @@ impl<'a> StoredFile<'a> {
         let reading = self.read_all();
         let newest = reading.newest()?;
         let damage = self.damage(&reading);
-        if reading
-            .original
-            .as_ref()
-            .is_err_and(|error| !is_forbidden(error))
+        if let Err(error) = &reading.original
+            && !is_forbidden(error)
         {
             _ = self.set_aside();
         }
         let mut failure = None;
         for path in self.outdated_paths(&reading, newest) {
-            if let Err(error) = self.put(path, newest) {
+            if let Err(error) = self.write_version(path, newest) {
                 failure.get_or_insert(files::cannot_write(path, &error));
             }
         }
@@ -419,19 +421,20 @@ fn names_in(dir: &Path, subdir: &str) -> io::Result<BTreeSet<String>> {
 
 fn all_files(root: &Root) -> Vec<StoredFile<'_>> {
     let copies = root.run_path(paths::COPIES_OF_RUN);
-    let of_run = RUN_SUBDIRS
+    let run_names = RUN_SUBDIRS
         .iter()
         .flat_map(|subdir| names_in(&copies, subdir).unwrap_or_default());
-    let of_run = of_run.filter(|name| !copies.join(name).is_dir());
+    let run_names = run_names.filter(|name| !copies.join(name).is_dir());
     let lasting = StoredFile::all_lasting_names(root)
         .into_iter()
         .map(|name| StoredFile::lasting(root, &name));
     lasting
-        .chain(of_run.map(|name| StoredFile::of_this_boot(root, &name)))
+        .chain(run_names.map(|name| StoredFile::of_this_boot(root, &name)))
         .collect()
 }
 
-/// Reports the damage that a copy can mend. A file with no whole copy is reported by whoever reads it.
+/// Reports the damage that a copy can repair. A file with no whole copy is reported by whoever
+/// reads it.
 pub fn find_damage(root: &Root) -> Vec<Problem> {
     let remedy = "a copy stands in for it; the daemon or `vgpuctl apply` mends it";
     let stored = all_files(root);
@@ -449,7 +452,7 @@ pub fn find_damage(root: &Root) -> Vec<Problem> {
 pub fn mend_all(root: &Root) -> Vec<Problem> {
     all_files(root)
         .iter()
-        .filter_map(StoredFile::mend)
+        .filter_map(StoredFile::repair)
         .collect()
 }
 
@@ -468,7 +471,7 @@ mod tests {
     }
 
     #[test]
-    fn an_original_that_is_cut_anywhere_changed_or_older_is_read_from_a_copy_and_mended() {
+    fn an_original_that_is_cut_anywhere_changed_or_older_is_read_from_a_copy_and_repaired() {
         for (name, old, new) in [
             ("a.json", "{}", OBJECT),
             ("definitions.v1/a.toml", "a = 1\n", "a = 2\nb = 3\n"),
@@ -479,18 +482,18 @@ mod tests {
             file.write(old).unwrap();
             let older = fs::read(file.path()).unwrap();
             file.write(new).unwrap();
-            let whole = fs::read(file.path()).unwrap();
-            let mut changed = whole.clone();
+            let intact = fs::read(file.path()).unwrap();
+            let mut changed = intact.clone();
             changed[4] = b'7';
-            for damage in (0..whole.len())
-                .map(|length| whole[..length].to_vec())
+            for damage in (0..intact.len())
+                .map(|length| intact[..length].to_vec())
                 .chain([older, changed])
             {
                 fs::write(file.path(), &damage).unwrap();
                 assert_eq!(file.read().unwrap().unwrap(), new);
                 assert_eq!(codes(find_damage(&root)), [ProblemCode::StateDamaged]);
                 assert_eq!(codes(mend_all(&root)), [ProblemCode::StateMended]);
-                assert_eq!(fs::read(file.path()).unwrap(), whole);
+                assert_eq!(fs::read(file.path()).unwrap(), intact);
             }
             assert_eq!((find_damage(&root), mend_all(&root)), (vec![], vec![]));
         }

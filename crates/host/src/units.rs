@@ -10,22 +10,20 @@ use crate::step::StepContext;
 use crate::stored_file::StoredFile;
 
 /// A unit is noted here before it is stopped, so that even a killed run's successor restarts it.
-fn note(host: &Host) -> StoredFile<'_> {
+fn stopped_units_file(host: &Host) -> StoredFile<'_> {
     StoredFile::of_this_boot(&host.root, paths::STOPPED_UNITS)
 }
 
-fn noted(host: &Host) -> BTreeSet<String> {
-    note(host)
+fn stopped_units(host: &Host) -> BTreeSet<String> {
+    let text = stopped_units_file(host)
         .read()
         .ok()
         .flatten()
-        .unwrap_or_default()
-        .lines()
-        .map(str::to_owned)
-        .collect()
+        .unwrap_or_default();
+    text.lines().map(str::to_owned).collect()
 }
 
-/// What it said, either way.
+/// Runs `systemctl`, and gives its output whether it succeeds or fails.
 pub fn systemctl(host: &Host, arguments: &[&str]) -> Result<String, String> {
     let path = if host.programs.is_installed("/usr/bin/systemctl") {
         "/usr/bin/systemctl"
@@ -54,35 +52,32 @@ pub fn unit_of(host: &Host, process: &Process) -> Option<String> {
     unit.map(str::to_owned)
 }
 
-/// Whether the process is one of vgpuctl's own, or belongs to a unit that the operator lets vgpuctl stop.
+/// Says whether the process is one of vgpuctl's own, or belongs to a unit that the operator lets
+/// vgpuctl stop.
 pub fn may_stop(host: &Host, process: &Process, stop_units: &[String]) -> bool {
     unit_of(host, process).is_some_and(|unit| {
-        let is_listed = |own: &String| *own == unit || unit.strip_suffix(".service") == Some(own);
+        let is_listed =
+            |listed: &String| *listed == unit || unit.strip_suffix(".service") == Some(listed);
         unit == "vgpuctl.service" || stop_units.iter().any(is_listed)
     })
 }
 
 /// Stops those of `stop_units` that are running.
-pub fn stop_listed(job: &StepContext<'_>) -> Result<(), Problem> {
-    let host = job.host;
-    for unit in job
-        .stop_units
-        .iter()
-        .filter(|unit| systemctl(host, &["is-active", "--quiet", "--", unit]).is_ok())
-    {
-        let mut units = noted(host);
+pub fn stop_listed(context: &StepContext<'_>) -> Result<(), Problem> {
+    let host = context.host;
+    for unit in context.stop_units {
+        if systemctl(host, &["is-active", "--quiet", "--", unit]).is_err() {
+            continue;
+        }
+        let mut units = stopped_units(host);
         units.insert(unit.clone());
-        note(host).write(
-            &units
-                .into_iter()
-                .map(|unit| unit + "\n")
-                .collect::<String>(),
-        )?;
+        let text: String = units.into_iter().map(|unit| unit + "\n").collect();
+        stopped_units_file(host).write(&text)?;
         let stopped = systemctl(host, &["stop", "--", unit]);
-        stopped.map_err(|said| {
-            job.fail(
+        stopped.map_err(|output| {
+            context.fail(
                 ProblemCode::UnitFailed,
-                format!("{unit} did not stop: {said}"),
+                format!("{unit} did not stop: {output}"),
                 "stop it by hand",
             )
         })?;
@@ -90,18 +85,19 @@ pub fn stop_listed(job: &StepContext<'_>) -> Result<(), Problem> {
     Ok(())
 }
 
-/// Does not wait for them: one that is ordered after vgpuctl would otherwise deadlock the boot.
+/// Starts the stopped units without waiting for them, since one that is ordered after vgpuctl would
+/// otherwise deadlock the boot.
 pub fn restart_stopped_units(host: &Host) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for unit in noted(host) {
-        if let Err(said) = systemctl(host, &["start", "--no-block", "--", &unit]) {
+    for unit in stopped_units(host) {
+        if let Err(output) = systemctl(host, &["start", "--no-block", "--", &unit]) {
             problems.push(Problem::failed(
                 ProblemCode::UnitFailed,
-                format!("{unit} did not start again: {said}"),
+                format!("{unit} did not start again: {output}"),
                 "start it by hand",
             ));
         }
     }
-    problems.extend(note(host).remove().err());
+    problems.extend(stopped_units_file(host).remove().err());
     problems
 }

@@ -1,7 +1,8 @@
 //! Chooses and loads the driver for a GPU that is passed through.
 //!
-//! Some cards, such as Grace Hopper, work in a guest only on a variant of `vfio-pci`. Each variant lists its
-//! devices in `modules.alias` under the prefix `vfio_pci:`, and `vfio-pci` itself lists every device there.
+//! Some cards, such as Grace Hopper, work in a guest only on a variant of `vfio-pci`. Each variant
+//! lists its devices in `modules.alias` under the prefix `vfio_pci:`, and `vfio-pci` itself lists
+//! every device there.
 
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, VFIO_DRIVER};
 
@@ -11,24 +12,24 @@ use crate::{Host, files, pci};
 /// A distribution's file has under 2 MiB.
 const MAX_ALIASES_BYTES: u64 = 32 << 20;
 
-/// Gives the driver's name, as sysfs has it.
-pub fn load_for(job: &StepContext<'_>) -> Result<String, Problem> {
-    let host = job.host;
-    let module = variant_module(host, job.gpu).unwrap_or_else(|| VFIO_DRIVER.to_owned());
+/// Loads the VFIO driver for the GPU, and gives the driver's name as sysfs has it.
+pub fn load_for(context: &StepContext<'_>) -> Result<String, Problem> {
+    let host = context.host;
+    let module = variant_module(host, context.gpu).unwrap_or_else(|| VFIO_DRIVER.to_owned());
     if let Some(driver) = loaded_driver(host, &module) {
         return Ok(driver);
     }
     let modprobe = ["/usr/sbin/modprobe", "/sbin/modprobe"]
         .into_iter()
         .find(|path| host.programs.is_installed(path));
-    let said = match modprobe.map(|path| host.run(path, &[&module])) {
+    let modprobe_output = match modprobe.map(|path| host.run(path, &[&module])) {
         Some(Ok(output)) => output.text,
         Some(Err(error)) => error.to_string(),
         None => "there is no modprobe".to_owned(),
     };
     loaded_driver(host, &module).ok_or_else(|| {
-        let cause = format!("the module is not loaded: {}", said.trim());
-        job.fail(
+        let cause = format!("the module is not loaded: {}", modprobe_output.trim());
+        context.fail(
             ProblemCode::NoVfioPci,
             cause,
             format!("run `modprobe {module}`"),
@@ -52,12 +53,12 @@ fn loaded_driver(host: &Host, module: &str) -> Option<String> {
 }
 
 fn variant_module(host: &Host, gpu: PciAddress) -> Option<String> {
-    let modalias = host.kernel.read(&pci::path(gpu, "modalias")).ok()?;
-    let device = modalias.trim().strip_prefix("pci:")?;
-    let release = host.kernel.read("/proc/sys/kernel/osrelease").ok()?;
+    let modalias = host.read_trimmed(&pci::path(gpu, "modalias"))?;
+    let device = modalias.strip_prefix("pci:")?;
+    let release = host.read_trimmed("/proc/sys/kernel/osrelease")?;
     let path = host
         .root
-        .path(&format!("/lib/modules/{}/modules.alias", release.trim()));
+        .path(&format!("/lib/modules/{release}/modules.alias"));
     let aliases = files::read(&path, MAX_ALIASES_BYTES).ok()?;
     let aliases = String::from_utf8_lossy(&aliases);
     let (_, module) = aliases

@@ -1,4 +1,5 @@
-//! The three kinds of vGPU: an mdev on a VF, an mdev on the GPU itself, and a VF with a vendor VFIO type.
+//! Reads, creates and removes the three kinds of vGPU: an mdev on a VF, an mdev on the GPU itself,
+//! and a VF with a vendor VFIO type.
 
 use std::io;
 
@@ -8,30 +9,25 @@ use vgpuctl_core::model::{
     VgpuParams,
 };
 
+use crate::nvml::NvmlGpu;
 use crate::step::StepContext;
 use crate::{Host, definitions, pci};
 
+/// A GPU or VF on which vGPUs can be made, as sysfs shows it.
 pub struct MdevParent {
-    /// What it offers, if anything.
+    /// The interface through which the function offers vGPUs, if it offers any.
     pub interface: Option<VgpuInterface>,
     pub mdevs: Vec<LiveVgpu>,
     pub nodes: VfioNodes,
 }
 
-/// Every mdev of the host that has a PCI function for its parent.
+/// Lists every mdev of the host that has a PCI function for its parent.
 pub fn mdevs(host: &Host) -> Vec<(Uuid, PciAddress)> {
     const DIR: &str = "/sys/bus/mdev/devices";
     let locate = |name: &String| {
         let target = host.kernel.read_link(&format!("{DIR}/{name}")).ok()?;
-        Some((
-            name.parse().ok()?,
-            target
-                .trim_end_matches('/')
-                .rsplit('/')
-                .nth(1)?
-                .parse()
-                .ok()?,
-        ))
+        let parent = target.trim_end_matches('/').rsplit('/').nth(1)?;
+        Some((name.parse().ok()?, parent.parse().ok()?))
     };
     host.kernel
         .list(DIR)
@@ -41,22 +37,16 @@ pub fn mdevs(host: &Host) -> Vec<(Uuid, PciAddress)> {
         .collect()
 }
 
-/// This does not enter the driver.
-pub fn survey_parent(
-    host: &Host,
-    parent: PciAddress,
-    vf: Option<VfIndex>,
-) -> io::Result<MdevParent> {
+/// Reads a GPU or VF with its mdevs from sysfs, without entering the driver.
+pub fn read_parent(host: &Host, parent: PciAddress, vf: Option<VfIndex>) -> io::Result<MdevParent> {
     let entries = host.kernel.list(&pci::path(parent, ""))?;
     let has = |name: &str| entries.iter().any(|entry| entry == name);
     let interface = if has("mdev_supported_types") {
         Some(VgpuInterface::Mdev)
+    } else if has("nvidia") && host.kernel.exists(&current_type_path(parent)) {
+        Some(VgpuInterface::Vfio)
     } else {
-        (has("nvidia")
-            && host
-                .kernel
-                .exists(&pci::path(parent, "nvidia/current_vgpu_type")))
-        .then_some(VgpuInterface::Vfio)
+        None
     };
     let read_mdev = |uuid: Uuid| {
         // An mdev that is being made or removed has no type yet, or no longer.
@@ -80,12 +70,13 @@ pub fn survey_parent(
         .collect();
     mdevs.sort_by_key(|live| live.uuid);
     let dir = pci::path(parent, "");
-    let nodes = match has("vfio-dev") {
-        true => pci::vfio_nodes(host, &dir),
-        false => VfioNodes {
+    let nodes = if has("vfio-dev") {
+        pci::vfio_nodes(host, &dir)
+    } else {
+        VfioNodes {
             group: pci::group_node(host, &dir),
             device: None,
-        },
+        }
     };
     Ok(MdevParent {
         interface,
@@ -96,39 +87,53 @@ pub fn survey_parent(
 
 /// Adds what only the driver can say: vendor VFIO types, and parameters.
 pub fn read_details(host: &Host, gpu: &mut Gpu) -> io::Result<()> {
-    for vf in gpu
-        .vfs
-        .iter()
-        .filter(|vf| vf.ready && gpu.interface == VgpuInterface::Vfio)
-    {
+    for vf in &gpu.vfs {
+        if !vf.ready || gpu.interface != VgpuInterface::Vfio {
+            continue;
+        }
         let number = current_type(host, vf.address)?;
         if number != 0 {
-            let (parent, type_id, nodes) = (vf.address, TypeId::nvidia(number), vf.nodes.clone());
             gpu.vgpus.push(LiveVgpu {
                 vf: Some(vf.index),
-                parent,
-                type_id,
+                parent: vf.address,
+                type_id: TypeId::nvidia(number),
                 uuid: None,
                 params: None,
                 start: None,
-                nodes,
+                nodes: vf.nodes.clone(),
                 active: false,
             });
         }
     }
-    for live in gpu.vgpus.iter_mut().filter(|_| gpu.id.is_nvidia()) {
-        live.params = params(host, live.parent, live.uuid);
+    if gpu.id.is_nvidia() {
+        for live in &mut gpu.vgpus {
+            live.params = params(host, live.parent, live.uuid);
+        }
     }
     Ok(())
 }
 
-/// `gpu_instance_id` or `placement_id`, on drivers that have them.
-pub fn binding(host: &Host, live: &LiveVgpu, file: &str) -> Option<u32> {
-    pci::number(
-        host,
-        &format!("{}nvidia/{file}", device_dir(live.parent, live.uuid)),
-    )
-    .ok()
+/// Reads a vGPU's `gpu_instance_id` or `placement_id`, on drivers that have these files.
+pub fn read_driver_number(host: &Host, live: &LiveVgpu, file: &str) -> Option<u32> {
+    let dir = device_dir(live.parent, live.uuid);
+    pci::number(host, &format!("{dir}nvidia/{file}")).ok()
+}
+
+/// Gives the id of the GPU instance that a vGPU is on. Where sysfs does not say, NVML does for a
+/// started vGPU, whose id is `started`.
+pub fn gpu_instance_id(
+    host: &Host,
+    nvml: &dyn NvmlGpu,
+    live: &LiveVgpu,
+    started: Option<&u32>,
+) -> Option<u32> {
+    read_driver_number(host, live, "gpu_instance_id")
+        .or_else(|| nvml.vgpu_gpu_instance(*started?).ok())
+}
+
+/// Gives the UUID of a started vGPU, which NVML knows by `id`.
+pub fn mdev_uuid(nvml: &dyn NvmlGpu, id: u32) -> Option<Uuid> {
+    nvml.vgpu_mdev_uuid(id).ok()?.parse().ok()
 }
 
 fn device_dir(parent: PciAddress, uuid: Option<Uuid>) -> String {
@@ -163,49 +168,57 @@ fn params(host: &Host, parent: PciAddress, uuid: Option<Uuid>) -> Option<VgpuPar
         .map(|text| VgpuParams::from_driver(&text))
 }
 
-pub fn create(job: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
+pub fn create(context: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
     let VgpuIdentity {
         parent, type_id, ..
     } = vgpu;
     if let Some(uuid) = vgpu.uuid {
-        job.write(
+        context.write(
             &pci::path(*parent, &format!("mdev_supported_types/{type_id}/create")),
             &uuid.to_string(),
         )?;
-        return job.confirm(|| mdev_type(job.host, *parent, uuid).as_ref() == Some(type_id));
+        return context
+            .confirm(|| mdev_type(context.host, *parent, uuid).as_ref() == Some(type_id));
     }
     let number = type_id
         .nvidia_number()
-        .ok_or_else(|| job.refused("it is not one of NVIDIA's types"))?;
-    job.write(&current_type_path(*parent), &number.to_string())?;
-    job.confirm(|| current_type(job.host, *parent).is_ok_and(|found| found == number))
+        .ok_or_else(|| context.refused("it is not one of NVIDIA's types"))?;
+    context.write(&current_type_path(*parent), &number.to_string())?;
+    context.confirm(|| current_type(context.host, *parent).is_ok_and(|current| current == number))
 }
 
-/// The caller holds the device's VFIO group open. Without that, this could block for ever.
-pub fn remove(job: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
+/// Removes a vGPU. The caller must hold the device's VFIO group open, or the removal could block
+/// for ever.
+pub fn remove(context: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
     let parent = vgpu.parent;
     if let Some(uuid) = vgpu.uuid {
-        let is_gone = || !job.host.kernel.exists(&device_dir(parent, Some(uuid)));
+        let is_gone = || !context.host.kernel.exists(&device_dir(parent, Some(uuid)));
         // Some drivers remove an mdev themselves once its guest has stopped.
-        job.write(&pci::path(parent, &format!("{uuid}/remove")), "1")
-            .or_else(|error| is_gone().then_some(()).ok_or(error))?;
-        return job.confirm(is_gone);
+        if let Err(problem) = context.write(&pci::path(parent, &format!("{uuid}/remove")), "1")
+            && !is_gone()
+        {
+            return Err(problem);
+        }
+        return context.confirm(is_gone);
     }
     // Just after a guest has stopped the write may not take, so it is repeated.
     let mut written = Ok(());
-    let confirmed = job.confirm(|| {
-        written = job.write(&current_type_path(parent), "0");
-        current_type(job.host, parent).is_ok_and(|found| found == 0)
+    let confirmed = context.confirm(|| {
+        written = context.write(&current_type_path(parent), "0");
+        current_type(context.host, parent).is_ok_and(|current| current == 0)
     });
-    confirmed.or_else(|no_effect| written.and(Err(no_effect)))
+    if confirmed.is_err() {
+        written?;
+    }
+    confirmed
 }
 
 /// Writes an mdev's definition, from which mdevctl starts it with the pin that it has now.
-pub fn define(job: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
+pub fn define(context: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem> {
     let Some(uuid) = vgpu.uuid else { return Ok(()) };
-    let live = params(job.host, vgpu.parent, vgpu.uuid);
+    let live = params(context.host, vgpu.parent, vgpu.uuid);
     definitions::write(
-        &job.host.root,
+        &context.host.root,
         vgpu.parent,
         uuid,
         &vgpu.type_id,
@@ -214,7 +227,7 @@ pub fn define(job: &StepContext<'_>, vgpu: &VgpuIdentity) -> Result<(), Problem>
 }
 
 pub fn set_params(
-    job: &StepContext<'_>,
+    context: &StepContext<'_>,
     vgpu: &VgpuIdentity,
     wanted: &VgpuParams,
 ) -> Result<(), Problem> {
@@ -224,6 +237,6 @@ pub fn set_params(
     } else {
         format!("{wanted}\n")
     };
-    job.write(&params_path(vgpu.parent, vgpu.uuid), &text)?;
-    job.confirm(|| params(job.host, vgpu.parent, vgpu.uuid).as_ref() == Some(wanted))
+    context.write(&params_path(vgpu.parent, vgpu.uuid), &text)?;
+    context.confirm(|| params(context.host, vgpu.parent, vgpu.uuid).as_ref() == Some(wanted))
 }

@@ -26,7 +26,8 @@ pub const WORKER_VERB: &str = "__worker";
 pub struct WorkerRequest {
     pub gpu: PciAddress,
     pub device_id: DeviceId,
-    /// Whether to keep a [`WorkerMarker`] meanwhile. Readers do not: they may not be root.
+    /// The worker is to keep a [`WorkerMarker`] meanwhile. Readers do not ask for one, as they may
+    /// not be root.
     pub marked: bool,
     pub task: WorkerTask,
 }
@@ -40,12 +41,12 @@ pub enum WorkerTask {
     Perform {
         step: Step,
         stop_units: Vec<String>,
-        patience: Duration,
+        timeout: Duration,
     },
     /// The second half of `Step::EnableVfs`.
     AwaitVfs {
         step: Step,
-        patience: Duration,
+        timeout: Duration,
     },
 }
 
@@ -60,39 +61,32 @@ pub type WorkerReply = Result<WorkerResult, Problem>;
 
 impl WorkerRequest {
     pub fn answer(&self, host: &Host) -> WorkerReply {
-        match &self.task {
-            WorkerTask::Observe { with_nvml } => observe::observe(host, self.gpu, *with_nvml)
-                .map(|gpu| WorkerResult::Gpu(Box::new(gpu))),
-            WorkerTask::Measure => Ok(WorkerResult::Load(
-                backend_of(self.device_id).measure(host, self.gpu),
-            )),
+        let backend = backend_of(self.device_id);
+        let step_context = |step, stop_units, timeout: &Duration| StepContext {
+            host,
+            gpu: self.gpu,
+            step,
+            stop_units,
+            until: host.kernel.now() + *timeout,
+        };
+        Ok(match &self.task {
+            WorkerTask::Observe { with_nvml } => {
+                WorkerResult::Gpu(Box::new(observe::observe(host, self.gpu, *with_nvml)?))
+            }
+            WorkerTask::Measure => WorkerResult::Load(backend.measure(host, self.gpu)),
             WorkerTask::Perform {
                 step,
                 stop_units,
-                patience,
+                timeout,
             } => {
-                let job = StepContext {
-                    host,
-                    gpu: self.gpu,
-                    step,
-                    stop_units,
-                    until: host.kernel.now() + *patience,
-                };
-                backend_of(self.device_id)
-                    .perform(&job)
-                    .map(|()| WorkerResult::Nothing)
+                backend.perform(&step_context(step, stop_units, timeout))?;
+                WorkerResult::Nothing
             }
-            WorkerTask::AwaitVfs { step, patience } => {
-                let job = StepContext {
-                    host,
-                    gpu: self.gpu,
-                    step,
-                    stop_units: &[],
-                    until: host.kernel.now() + *patience,
-                };
-                sriov::await_vfs(&job).map(|()| WorkerResult::Nothing)
+            WorkerTask::AwaitVfs { step, timeout } => {
+                sriov::await_vfs(&step_context(step, &[], timeout))?;
+                WorkerResult::Nothing
             }
-        }
+        })
     }
 
     pub fn marker(&self, host: &Host) -> WorkerMarker {
@@ -111,8 +105,9 @@ impl WorkerRequest {
     }
 }
 
-/// What a worker is doing to a GPU. It keeps the file locked meanwhile, and so do its children, so a
-/// later run can tell that one is still at work, or stuck, though the run that started it is gone.
+/// A file that says what a worker is doing to a GPU. The worker keeps the file locked meanwhile,
+/// and so do its children, so a later run can tell that one is still at work, or stuck, though the
+/// run that started it is gone.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct WorkerMarker {
     pub doing: String,
@@ -122,8 +117,7 @@ pub struct WorkerMarker {
 
 impl WorkerMarker {
     pub fn marked_gpus(host: &Host) -> Vec<PciAddress> {
-        files::list(&host.root.run_path(paths::WORKER_MARKERS.dir()))
-            .unwrap_or_default()
+        files::list_or_empty(&host.root.run_path(paths::WORKER_MARKERS.dir()))
             .iter()
             .filter_map(|path| files::name_as(path))
             .collect()
@@ -131,8 +125,10 @@ impl WorkerMarker {
 
     pub fn find(host: &Host, gpu: PciAddress) -> Option<Self> {
         let file = files::open(&host.root.run_path(&paths::WORKER_MARKERS.name(gpu))).ok()?;
-        file.try_lock_shared().err()?;
-        // Locked but empty, it is being written at this moment.
+        if file.try_lock_shared().is_ok() {
+            return None;
+        }
+        // A file that is locked but empty is being written at this moment.
         serde_json::from_reader(BufReader::new(file.take(64 << 10)))
             .ok()
             .or(Some(Self {
@@ -149,7 +145,7 @@ impl WorkerMarker {
         work: impl FnOnce() -> T,
     ) -> Result<T, Problem> {
         let path = host.root.run_path(&paths::WORKER_MARKERS.name(gpu));
-        let take = || {
+        let lock_marker = || {
             let file = files::open_lock(&path, 0o600)?;
             file.set_len(0)?;
             file.lock()?;
@@ -157,7 +153,8 @@ impl WorkerMarker {
             fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
             Ok(file)
         };
-        let file: File = take().map_err(|error: io::Error| files::cannot_write(&path, &error))?;
+        let file: File =
+            lock_marker().map_err(|error: io::Error| files::cannot_write(&path, &error))?;
         let result = work();
         // Closing would not do: something that a child left running may share the descriptor.
         file.unlock()
@@ -166,8 +163,8 @@ impl WorkerMarker {
     }
 }
 
-/// The worker's side: answers one JSON line with another on standard input, which is a socket.
-/// Standard output is not used, because NVML may print to it.
+/// Runs the worker, which answers one JSON line with another on standard input, a socket. Standard
+/// output is not used, because NVML may print to it.
 pub fn serve(host: &Host) -> io::Result<()> {
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     for line in BufReader::new(socket.try_clone()?).lines() {
@@ -186,16 +183,17 @@ pub fn serve(host: &Host) -> io::Result<()> {
     Ok(())
 }
 
-pub struct Worker {
+pub struct WorkerProcess {
     child: Option<Child>,
     socket: BufReader<UnixStream>,
 }
 
-impl Worker {
+impl WorkerProcess {
     pub fn start(host: &Host) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        // By this path it is the same version even after an upgrade. In a group of its own it does not
-        // get the Ctrl-C that would strand a GPU, and it shares no pipe that a caller waits on.
+        // This path gives the same version even after an upgrade. In a group of its own the worker
+        // does not get the Ctrl-C that would strand a GPU, and it shares no pipe that a caller
+        // waits on.
         let child = Command::new("/proc/self/exe")
             .arg0("vgpuctl")
             .arg(WORKER_VERB)
@@ -211,7 +209,7 @@ impl Worker {
         })
     }
 
-    /// `None` if the deadline passes first.
+    /// Sends a request and waits for the reply. The result is `None` if the deadline passes first.
     pub fn ask(
         &mut self,
         request: &WorkerRequest,
@@ -238,7 +236,7 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
+impl Drop for WorkerProcess {
     /// An idle worker dies at once, and a stuck one when the kernel lets go. Nobody waits for that.
     fn drop(&mut self) {
         let Some(mut child) = self.child.take() else {
@@ -247,10 +245,8 @@ impl Drop for Worker {
         if let Ok(pid) = i32::try_from(child.id()) {
             _ = killpg(Pid::from_raw(pid), Signal::SIGKILL);
         }
-        drop(
-            std::thread::Builder::new()
-                .stack_size(64 << 10)
-                .spawn(move || child.wait()),
-        );
+        _ = std::thread::Builder::new()
+            .stack_size(64 << 10)
+            .spawn(move || child.wait());
     }
 }

@@ -1,5 +1,5 @@
-//! Reads the driver's Xids from the kernel's log, and says what NVIDIA's catalogue asks for each. Listening through
-//! NVML would block `sriov-manage`.
+//! Reads the driver's Xids from the kernel's log, and says what NVIDIA's catalogue asks for each.
+//! Listening through NVML would block `sriov-manage`.
 
 use std::io;
 use std::time::Duration;
@@ -13,14 +13,14 @@ const RECOVERY_ACTION_CHANGED: u32 = 154;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Xid {
-    /// This is the number of its record in the log.
+    /// The number of the Xid's record in the log.
     pub sequence: u64,
     pub since_boot: Duration,
     pub gpu: PciAddress,
-    /// This is NVML's id of the MIG instance that the driver blames.
+    /// NVML's id of the MIG instance that the driver blames.
     pub instance: Option<u32>,
     pub code: u32,
-    /// This is the rest of the driver's message.
+    /// The rest of the driver's message.
     detail: String,
 }
 
@@ -29,8 +29,9 @@ impl Xid {
         matches!(self.code, 74 | 144..=150 | 155)
     }
 
-    /// Gives the cure and the meaning of an Xid that is the GPU's fault. The others are an application's or a guest's
-    /// fault, or call for nothing. A reset is of the whole GPU, even if the driver blames one MIG instance.
+    /// Gives the cure and the meaning of an Xid that is the GPU's fault. The others are an
+    /// application's or a guest's fault, or call for nothing. A reset is of the whole GPU, even if
+    /// the driver blames one MIG instance.
     pub fn as_fault(&self) -> Option<(Cure, &'static str)> {
         Some(match self.code {
             46 => (Cure::Reset, "it has stopped processing"),
@@ -55,10 +56,10 @@ impl Xid {
         })
     }
 
-    /// The driver decodes these itself, and writes the severity as a word. A non-fatal error that needs more than
-    /// nothing also changes the recovery action.
+    /// The driver decodes these itself, and writes the severity as a word. A non-fatal error that
+    /// needs more than nothing also changes the recovery action.
     fn as_nvlink_fault(&self) -> Option<(Cure, &'static str)> {
-        let has_word = |word: &str| self.detail.split_whitespace().any(|own| own == word);
+        let has_word = |word: &str| self.detail.split_whitespace().any(|other| other == word);
         if has_word("Nonfatal") {
             None
         } else if has_word("Fatal") {
@@ -68,7 +69,8 @@ impl Xid {
         }
     }
 
-    /// Gives the new action from `GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)`.
+    /// Gives the new action from
+    /// `GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)`.
     pub fn recovery_action(&self) -> Option<u32> {
         if self.code != RECOVERY_ACTION_CHANGED {
             return None;
@@ -96,25 +98,25 @@ pub fn recovery_fault(action: u32) -> Option<(Cure, &'static str)> {
 
 /// Gives the Xids of this boot that the log still has.
 pub fn read(host: &Host) -> io::Result<Vec<Xid>> {
-    let mut found = Vec::new();
+    let mut xids = Vec::new();
     host.kernel
-        .read_log(&mut |record| found.extend(parse(record)))?;
-    Ok(found)
+        .read_log(&mut |record| xids.extend(parse(record)))?;
+    Ok(xids)
 }
 
-/// Reads a record such as `4,731,90210,-;NVRM: Xid (PCI:0000:17:00 GPU-I:05 GPU-CI:00): 95, pid=...`.
+/// Reads a record such as
+/// `4,731,90210,-;NVRM: Xid (PCI:0000:17:00 GPU-I:05 GPU-CI:00): 95, pid=...`.
 pub fn parse(record: &str) -> Option<Xid> {
     let (head, text) = record.split_once(';')?;
-    let (place, rest) = text.strip_prefix("NVRM: Xid (PCI:")?.split_once("): ")?;
+    let (source, rest) = text.strip_prefix("NVRM: Xid (PCI:")?.split_once("): ")?;
     let (code, detail) = rest.split_once(',').unwrap_or((rest, ""));
     let mut fields = head.split(',');
-    let mut words = place.split(' ');
-    // What a process has written there has a facility, and so a higher number.
-    fields
-        .next()?
-        .parse::<u32>()
-        .ok()
-        .filter(|priority| *priority < 8)?;
+    let mut words = source.split(' ');
+    // A record that a process has written has a facility, and so a higher number.
+    let priority: u32 = fields.next()?.parse().ok()?;
+    if priority >= 8 {
+        return None;
+    }
     Some(Xid {
         sequence: fields.next()?.parse().ok()?,
         since_boot: Duration::from_micros(fields.next()?.parse().ok()?),
@@ -136,7 +138,14 @@ mod tests {
     #[test]
     fn only_the_kernel_s_own_xids_are_read() {
         let read = |record| {
-            parse(record).map(|own| (own.sequence, own.gpu.to_string(), own.instance, own.code))
+            parse(record).map(|parsed| {
+                (
+                    parsed.sequence,
+                    parsed.gpu.to_string(),
+                    parsed.instance,
+                    parsed.code,
+                )
+            })
         };
         let of_gpu =
             "4,12,5,-;NVRM: Xid (PCI:0000:e3:00): 79, pid='<unknown>', name=<unknown>, off the bus";
@@ -163,7 +172,7 @@ mod tests {
             let has_it = |code: &u32| {
                 xid(&format!("{code}, x"))
                     .as_fault()
-                    .is_some_and(|(own, _)| own == cure)
+                    .is_some_and(|(actual, _)| actual == cure)
             };
             Vec::from_iter((1..200).filter(has_it))
         };

@@ -1,13 +1,14 @@
-//! The backend of any GPU whose driver offers mdevs through the kernel's interface alone, such as Intel's GVT-g.
+//! The backend of any GPU whose driver offers mdevs through the kernel's interface alone, such as
+//! Intel's GVT-g.
 
 use vgpuctl_core::model::{BackendCapabilities, Gpu, Problem, Step};
 
 use crate::step::StepContext;
 use crate::{Backend, Host, binding, catalogue, definitions, vgpu};
 
-pub struct PlainMdev;
+pub struct GenericMdevBackend;
 
-impl Backend for PlainMdev {
+impl Backend for GenericMdevBackend {
     fn capabilities(&self) -> BackendCapabilities {
         BackendCapabilities::default()
     }
@@ -19,16 +20,17 @@ impl Backend for PlainMdev {
         gpu
     }
 
-    fn perform(&self, job: &StepContext<'_>) -> Result<(), Problem> {
-        match job.step {
-            Step::BindDriver { driver } => binding::bind(job, driver),
-            Step::CreateVgpu(name) => vgpu::create(job, name),
-            Step::RemoveVgpu(name) => vgpu::remove(job, name),
-            Step::DefineVgpu(name) => vgpu::define(job, name),
-            Step::UndefineVgpu(name) => name.uuid.map_or(Ok(()), |uuid| {
-                definitions::delete(&job.host.root, name.parent, uuid)
-            }),
-            _ => Err(job.refused("its driver has no such operation")),
+    fn perform(&self, context: &StepContext<'_>) -> Result<(), Problem> {
+        match context.step {
+            Step::BindDriver { driver } => binding::bind(context, driver),
+            Step::CreateVgpu(identity) => vgpu::create(context, identity),
+            Step::RemoveVgpu(identity) => vgpu::remove(context, identity),
+            Step::DefineVgpu(identity) => vgpu::define(context, identity),
+            Step::UndefineVgpu(identity) => match identity.uuid {
+                Some(uuid) => definitions::delete(&context.host.root, identity.parent, uuid),
+                None => Ok(()),
+            },
+            _ => Err(context.refused("its driver has no such operation")),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The seam between vgpuctl and a vendor's driver. A new vendor implements [`Backend`], and is listed in [`backend_of`].
+//! The interface between vgpuctl and a vendor's driver. A new vendor implements [`Backend`], and is
+//! listed in [`backend_of`].
 
 mod mdev;
 mod nvidia;
@@ -9,32 +10,33 @@ use vgpuctl_core::model::{BackendCapabilities, DeviceId, Gpu, GpuLoad, PciAddres
 use crate::Host;
 use crate::step::StepContext;
 
-/// What a GPU offers and has, and how one step is run on it.
+/// One vendor's way to read what a GPU offers and has, and to run a step on it.
 pub trait Backend {
     fn capabilities(&self) -> BackendCapabilities;
 
-    /// Says whether the driver's software is on the host, so that a boot should wait for its module.
+    /// Says whether the driver's software is on the host, so that a boot should wait for its
+    /// module.
     fn is_installed(&self, _host: &Host) -> bool {
         false
     }
 
-    /// Adds what only the driver knows to what sysfs has shown. This can hang. Without `with_nvml`, it opens no client
-    /// that would keep another GPU from being rebound.
+    /// Adds what only the driver knows to what sysfs has shown. The call can hang. If `with_nvml`
+    /// is false, it opens no client that would keep another GPU from being rebound.
     fn describe(&self, host: &Host, gpu: Gpu, with_nvml: bool) -> Gpu;
 
-    /// Reads how hard the GPU is working. This can hang.
+    /// Reads how hard the GPU is working. The call can hang.
     fn measure(&self, _host: &Host, _gpu: PciAddress) -> GpuLoad {
         GpuLoad::default()
     }
 
-    /// Runs one step, and succeeds only once the host shows it. This can hang.
-    fn perform(&self, job: &StepContext<'_>) -> Result<(), Problem>;
+    /// Runs one step, and succeeds only once the host shows it. The call can hang.
+    fn perform(&self, context: &StepContext<'_>) -> Result<(), Problem>;
 }
 
 pub fn backend_of(id: DeviceId) -> &'static dyn Backend {
     if id.is_nvidia() {
-        &nvidia::Nvidia
+        &nvidia::NvidiaBackend
     } else {
-        &mdev::PlainMdev
+        &mdev::GenericMdevBackend
     }
 }

@@ -7,9 +7,9 @@ use vgpuctl_core::model::{
 use crate::step::StepContext;
 use crate::{Backend, Host, load, mig, mig_mode, modes, reset, sriov, vgpu};
 
-pub struct Nvidia;
+pub struct NvidiaBackend;
 
-impl Backend for Nvidia {
+impl Backend for NvidiaBackend {
     fn capabilities(&self) -> BackendCapabilities {
         BackendCapabilities {
             required_driver: Some(NVIDIA_DRIVER.to_owned()),
@@ -32,24 +32,24 @@ impl Backend for Nvidia {
         load::measure(host, gpu)
     }
 
-    fn perform(&self, job: &StepContext<'_>) -> Result<(), Problem> {
-        match job.step {
-            Step::EnableVfs { count } => sriov::set_count(job, *count),
-            Step::DisableVfs => sriov::set_count(job, 0),
-            Step::ResetGpu => reset::reset(job),
-            Step::SetMigMode { enabled } => mig_mode::set(job, *enabled),
-            Step::CancelMigModeChange => mig_mode::cancel_change(job),
-            Step::CreateMigInstance(instance) => mig::create(job, instance),
-            Step::SetComputeInstances(instance) => mig::recut(job, instance),
-            Step::DestroyMigInstance(instance) => mig::destroy(job, instance),
-            Step::SetMixedSize { enabled } => modes::set_mixed_size(job, *enabled),
-            Step::SetScheduler(scheduler) => modes::set_scheduler(job, *scheduler),
-            Step::SetParams { vgpu, params } => vgpu::set_params(job, vgpu, params),
+    fn perform(&self, context: &StepContext<'_>) -> Result<(), Problem> {
+        match context.step {
+            Step::EnableVfs { count } => sriov::set_count(context, *count),
+            Step::DisableVfs => sriov::set_count(context, 0),
+            Step::ResetGpu => reset::reset(context),
+            Step::SetMigMode { enabled } => mig_mode::set(context, *enabled),
+            Step::CancelMigModeChange => mig_mode::cancel_change(context),
+            Step::CreateMigInstance(instance) => mig::create(context, instance),
+            Step::SetComputeInstances(instance) => mig::set_compute_instances(context, instance),
+            Step::DestroyMigInstance(instance) => mig::destroy(context, instance),
+            Step::SetMixedSize { enabled } => modes::set_mixed_size(context, *enabled),
+            Step::SetScheduler(scheduler) => modes::set_scheduler(context, *scheduler),
+            Step::SetParams { vgpu, params } => vgpu::set_params(context, vgpu, params),
             Step::BindDriver { .. }
             | Step::CreateVgpu(_)
             | Step::RemoveVgpu(_)
             | Step::DefineVgpu(_)
-            | Step::UndefineVgpu(_) => super::mdev::PlainMdev.perform(job),
+            | Step::UndefineVgpu(_) => super::mdev::GenericMdevBackend.perform(context),
         }
     }
 }

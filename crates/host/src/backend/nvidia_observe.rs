@@ -4,13 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::model::{CudaInfo, Gpu, LiveVgpu, NvmlUnavailable, TypeCatalogue};
 
-use crate::nvml::{NvmlCode, NvmlError, NvmlGpu, NvmlProcess, OrUnsupported};
-use crate::{
-    Host, Version, binding, catalogue, clients, driver_version, holders, mig, modes, vgpu,
-};
+use crate::nvml::{NvmlCode, NvmlGpu, NvmlResult, NvmlResultExt, optional};
+use crate::{Host, catalogue, clients, holders, mig, modes, nvidia_proc, vgpu};
 
 /// The first branch of the driver that reserves a framebuffer slot for a vGPU when that is made.
-const RESERVES_SLOTS: u32 = 570;
+const FIRST_BRANCH_WITH_RESERVED_SLOTS: u32 = 570;
 /// The driver's id for a slot that has not been chosen.
 const NO_SLOT: u32 = 0xffff;
 
@@ -19,28 +17,31 @@ pub fn describe_gpu(host: &Host, mut gpu: Gpu, with_nvml: bool) -> Gpu {
         return gpu;
     }
     let address = gpu.address;
-    let lock = host.kernel.read(&binding::unbind_lock(address)).ok();
-    gpu.unbind_locked = lock.as_deref().map(str::trim) == Some("1");
-    gpu.model = binding::information(host, address, "Model");
-    let version: Option<Version> = driver_version(host).and_then(|text| text.parse().ok());
-    gpu.assigns_slots_late = version.is_some_and(|version| version.major < RESERVES_SLOTS);
+    let lock = host.read_trimmed(&nvidia_proc::unbind_lock(address));
+    gpu.unbind_locked = lock.as_deref() == Some("1");
+    gpu.model = nvidia_proc::information(host, address, "Model");
+    gpu.assigns_slots_late = nvidia_proc::parsed_driver_version(host)
+        .is_some_and(|version| version.major < FIRST_BRANCH_WITH_RESERVED_SLOTS);
     if gpu.unbind_locked {
         return gpu;
     }
     let before = gpu.clone();
-    let blind = match with_nvml.then(|| ask_nvml(host, &mut gpu, lock.is_some())) {
-        Some(Ok(())) => return gpu,
-        Some(Err(error))
-            if error.is(NvmlCode::NO_PERMISSION) && !nix::unistd::geteuid().is_root() =>
-        {
-            NvmlUnavailable::NeedsRoot
+    let reason = if with_nvml {
+        match read_nvml(host, &mut gpu, lock.is_some()) {
+            Ok(()) => return gpu,
+            Err(error)
+                if error.is(NvmlCode::NO_PERMISSION) && !nix::unistd::geteuid().is_root() =>
+            {
+                NvmlUnavailable::NeedsRoot
+            }
+            Err(error) if error.is(NvmlCode::DRIVER_NOT_LOADED) => NvmlUnavailable::Starting,
+            Err(error) => {
+                gpu.is_off_the_bus |= error.is(NvmlCode::GPU_IS_LOST);
+                NvmlUnavailable::Failed(error.to_string())
+            }
         }
-        Some(Err(error)) if error.is(NvmlCode::DRIVER_NOT_LOADED) => NvmlUnavailable::Starting,
-        Some(Err(error)) => {
-            gpu.is_off_the_bus |= error.is(NvmlCode::GPU_IS_LOST);
-            NvmlUnavailable::Failed(error.to_string())
-        }
-        None => NvmlUnavailable::GaveWay,
+    } else {
+        NvmlUnavailable::GaveWay
     };
     Gpu {
         catalogue: catalogue::from_sysfs(host, &before),
@@ -49,39 +50,19 @@ pub fn describe_gpu(host: &Host, mut gpu: Gpu, with_nvml: bool) -> Gpu {
         is_off_the_bus: gpu.is_off_the_bus,
         nvlink: gpu.nvlink,
         persistence_mode: gpu.persistence_mode,
-        blind: Some(blind),
+        blind: Some(reason),
         ..before
     }
 }
 
-/// Takes an answer that the GPU can be served without. A failure leaves only this reading unknown, unless it says
-/// that the whole GPU has failed.
-pub fn optional<T>(
-    answer: Result<Option<T>, NvmlError>,
-    unread: &mut Option<String>,
-) -> Result<Option<T>, NvmlError> {
-    let of_whole_gpu = [
-        NvmlCode::GPU_IS_LOST,
-        NvmlCode::RESET_REQUIRED,
-        NvmlCode::TIMEOUT,
-        NvmlCode::DRIVER_NOT_LOADED,
-    ];
-    match answer {
-        Err(error) if !of_whole_gpu.iter().any(|code| error.is(*code)) => {
-            unread.get_or_insert_with(|| error.to_string());
-            Ok(None)
-        }
-        answer => answer,
-    }
-}
-
-/// Reads the card's name and what it offers. If that fails the GPU is blind, until its record stands in for both.
-fn describe(
+/// Reads the card's name and what it offers. If that fails, the GPU counts as being without NVML
+/// until its record stands in for both.
+fn read_catalogue(
     nvml: &dyn NvmlGpu,
     gpu: &mut Gpu,
     mig_capable: bool,
     has_unbind_lock: bool,
-) -> Result<Option<TypeCatalogue>, NvmlError> {
+) -> NvmlResult<Option<TypeCatalogue>> {
     let answer = nvml.name().and_then(|name| {
         gpu.model = Some(name);
         catalogue::from_nvml(nvml, mig_capable, has_unbind_lock, &mut gpu.unread.limits)
@@ -94,14 +75,14 @@ fn describe(
     Ok(catalogue)
 }
 
-/// Outside MIG, only mixed-size mode allows that.
+/// Says whether the time-sliced vGPUs are of several sizes, which only mixed-size mode allows.
 fn has_several_sizes(gpu: &Gpu, catalogue: &TypeCatalogue) -> bool {
     let size_of = |live: &LiveVgpu| catalogue.vgpu_type(&live.type_id)?.framebuffer_mib;
     let sizes: BTreeSet<u64> = gpu.vgpus.iter().filter_map(size_of).collect();
     !gpu.mig_mode && sizes.len() > 1
 }
 
-fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), NvmlError> {
+fn read_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> NvmlResult<()> {
     let nvml = host.nvml.open(gpu.address)?;
     let nvml: &dyn NvmlGpu = &*nvml;
     gpu.recovery_action = nvml.recovery_action().ok();
@@ -111,7 +92,7 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
     let mode = nvml.mig_mode().or_unsupported()?;
     gpu.mig_mode = mode.is_some_and(|mode| mode.current);
     gpu.mig_change_pending = mode.is_some_and(|mode| mode.pending != mode.current);
-    let described = describe(nvml, gpu, mode.is_some(), has_unbind_lock)?;
+    let described = read_catalogue(nvml, gpu, mode.is_some(), has_unbind_lock)?;
     let is_described = described.is_some();
     let mut catalogue = described.unwrap_or_else(|| TypeCatalogue {
         vgpu_host: has_unbind_lock,
@@ -125,14 +106,13 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
     gpu.mixed_size = mixed_size.unwrap_or(is_evidently_mixed);
     gpu.scheduler = optional(modes::scheduler(nvml), &mut gpu.unread.scheduler)?;
     if !catalogue.vgpu_host {
-        let minor = binding::information(host, gpu.address, "Device Minor")
-            .and_then(|text| text.parse().ok());
+        let minor = nvidia_proc::device_minor(host, gpu.address).and_then(|text| text.parse().ok());
         let reserved_mib = nvml
             .reserved_bytes()
             .ok()
             .map(|bytes| bytes.div_ceil(1 << 20));
-        let known = minor.zip(nvml.compute_capability().ok());
-        gpu.cuda = known.map(|(minor, generation)| CudaInfo {
+        let generation = nvml.compute_capability().ok();
+        gpu.cuda = minor.zip(generation).map(|(minor, generation)| CudaInfo {
             minor,
             generation,
             reserved_mib,
@@ -157,72 +137,84 @@ fn ask_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> Result<(), Nvm
         }
         instances => gpu.mig_instances = instances?,
     }
-    // Without root these two are refused, and only hide users that `apply` will see. Nothing else shows a CUDA
-    // process, so that reading is not optional.
-    for NvmlProcess { pid, instance, .. } in
-        nvml.compute_processes().or_unseen()?.unwrap_or_default()
-    {
-        let process = holders::describe(host, pid);
-        if clients::is_vgpu_plugin(host, &process) {
-            continue;
-        }
-        let inside = gpu
-            .mig_instances
-            .iter_mut()
-            .find(|live| Some(live.id) == instance);
-        inside
-            .into_iter()
-            .for_each(|live| live.processes.push(process.clone()));
-        gpu.processes.push(process);
-    }
-    let active = optional(
-        nvml.active_vgpus().or_unseen(),
-        &mut gpu.unread.active_vgpus,
-    )?
-    .unwrap_or_default();
-    let active: BTreeMap<uuid::Uuid, u32> = active
-        .into_iter()
-        .filter_map(|id| Some((nvml.vgpu_mdev_uuid(id).ok()?.parse().ok()?, id)))
-        .collect();
-    let starts: Vec<(bool, Option<u32>)> = (gpu.vgpus.iter())
-        .map(|live| {
-            let started = live.uuid.and_then(|uuid| active.get(&uuid));
-            let start = if gpu.mig_mode {
-                let id = vgpu::binding(host, live, "gpu_instance_id")
-                    .or_else(|| nvml.vgpu_gpu_instance(*started?).ok());
-                gpu.mig_instances
-                    .iter()
-                    .find(|instance| Some(instance.id) == id)
-                    .map(|live| live.instance.span.start)
-            } else if gpu.mixed_size || gpu.unread.mixed_size.is_some() {
-                let mut candidates = vec![vgpu::binding(host, live, "placement_id")];
-                if gpu.assigns_slots_late {
-                    candidates.push(started.and_then(|id| nvml.vgpu_placement(*id).ok()));
-                    candidates.push(live.pinned_slot());
-                }
-                let slots = catalogue
-                    .vgpu_type(&live.type_id)
-                    .map_or(&[][..], |kind| &kind.slots);
-                let are_slots_unread =
-                    slots.is_empty() && (gpu.unread.limits.is_some() || !is_described);
-                // Before a slot is reserved the driver gives an invalid id.
-                candidates.into_iter().flatten().find(|start| {
-                    slots.iter().any(|slot| slot.start == *start)
-                        || are_slots_unread && *start < NO_SLOT
-                })
-            } else {
-                None
-            };
-            (started.is_some(), start)
-        })
-        .collect();
-    for (live, (active, start)) in gpu.vgpus.iter_mut().zip(starts) {
-        (live.active, live.start) = (active, start);
-    }
+    read_cuda_processes(host, nvml, gpu)?;
+    read_vgpu_placements(host, nvml, gpu, &catalogue, is_described)?;
     gpu.catalogue = if is_described {
         Some(catalogue)
     } else {
         catalogue::from_sysfs(host, gpu)
     };
+    Ok(())
+}
+
+/// Nothing else shows a CUDA process, so this reading is not optional. The driver refuses it to
+/// anyone but root, which only hides users that `apply` will see.
+fn read_cuda_processes(host: &Host, nvml: &dyn NvmlGpu, gpu: &mut Gpu) -> NvmlResult<()> {
+    for client in nvml
+        .compute_processes()
+        .or_unsupported_or_denied()?
+        .unwrap_or_default()
+    {
+        let process = holders::describe(host, client.pid);
+        if clients::is_vgpu_plugin(host, &process) {
+            continue;
+        }
+        let mut instances = gpu.mig_instances.iter_mut();
+        if let Some(instance) = instances.find(|live| Some(live.id) == client.instance) {
+            instance.processes.push(process.clone());
+        }
+        gpu.processes.push(process);
+    }
+    Ok(())
+}
+
+/// Reads which vGPUs are started, and where the MIG instance or framebuffer slot of each begins.
+/// Only root is told which are started, which only hides users that `apply` will see.
+fn read_vgpu_placements(
+    host: &Host,
+    nvml: &dyn NvmlGpu,
+    gpu: &mut Gpu,
+    catalogue: &TypeCatalogue,
+    is_described: bool,
+) -> NvmlResult<()> {
+    let active = optional(
+        nvml.active_vgpus().or_unsupported_or_denied(),
+        &mut gpu.unread.active_vgpus,
+    )?;
+    let active: BTreeMap<_, _> = active
+        .into_iter()
+        .flatten()
+        .filter_map(|id| Some((vgpu::mdev_uuid(nvml, id)?, id)))
+        .collect();
+    for live in &mut gpu.vgpus {
+        let started = live.uuid.and_then(|uuid| active.get(&uuid));
+        live.active = started.is_some();
+        live.start = if gpu.mig_mode {
+            let id = vgpu::gpu_instance_id(host, nvml, live, started);
+            let instance = gpu
+                .mig_instances
+                .iter()
+                .find(|instance| Some(instance.id) == id);
+            instance.map(|live| live.instance.span.start)
+        } else if gpu.mixed_size || gpu.unread.mixed_size.is_some() {
+            let mut candidates = vec![vgpu::read_driver_number(host, live, "placement_id")];
+            if gpu.assigns_slots_late {
+                candidates.push(started.and_then(|id| nvml.vgpu_placement(*id).ok()));
+                candidates.push(live.pinned_slot());
+            }
+            let slots = catalogue
+                .vgpu_type(&live.type_id)
+                .map_or(&[][..], |vgpu_type| &vgpu_type.slots);
+            let are_slots_unread =
+                slots.is_empty() && (gpu.unread.limits.is_some() || !is_described);
+            // Before a slot is reserved the driver gives an invalid id.
+            candidates.into_iter().flatten().find(|start| {
+                slots.iter().any(|slot| slot.start == *start)
+                    || are_slots_unread && *start < NO_SLOT
+            })
+        } else {
+            None
+        };
+    }
     Ok(())
 }

@@ -5,14 +5,15 @@ use std::io;
 use roxmltree::{Document, Node};
 use vgpuctl_core::model::{Claim, ClaimOrigin, DeviceRef, Guest, PciAddress};
 
-use super::{SourceFiles, clipped, qemu, xml_bounds};
+use super::{SourceFiles, qemu, truncate_name, xml_bounds};
 
 /// libvirt itself reads no more of a domain.
 pub const MAX_BYTES: u64 = 10 << 20;
 
-/// `managed='no'`, or libvirt would take a VF from NVIDIA's driver, and give a whole GPU back to it.
+/// Gives a device's `<hostdev>` element. It has `managed='no'`, or libvirt would take a VF from
+/// NVIDIA's driver, and give a whole GPU back to it.
 pub fn hostdev_xml(device: DeviceRef) -> String {
-    let (kind, address) = match device {
+    let (type_attributes, address) = match device {
         DeviceRef::Mdev(uuid) => ("type='mdev' model='vfio-pci'", format!("uuid='{uuid}'")),
         DeviceRef::Pci(address) => {
             let (domain, bus, slot, function) = address.parts();
@@ -25,24 +26,24 @@ pub fn hostdev_xml(device: DeviceRef) -> String {
         }
     };
     format!(
-        "<hostdev mode='subsystem' {kind} managed='no'>\n  <source>\n    <address {address}/>\n  </source>\n</hostdev>\n"
+        "<hostdev mode='subsystem' {type_attributes} managed='no'>\n  <source>\n    <address {address}/>\n  </source>\n</hostdev>\n"
     )
 }
 
 /// Reads a domain, or the status file of a running one, which wraps it.
 pub fn parse_domain(xml: &str, files: &mut SourceFiles) -> io::Result<Claim> {
     let document = parse_document(xml)?;
-    let top = document.root_element();
-    let running = top.has_tag_name("domstatus");
+    let root = document.root_element();
+    let running = root.has_tag_name("domstatus");
     let domain = if running {
-        child(top, "domain")
+        child(root, "domain")
     } else {
-        Some(top)
+        Some(root)
     };
     let domain = domain.filter(|node| node.has_tag_name("domain"));
     let domain = domain.ok_or_else(|| io::Error::other("it holds no domain"))?;
     let guest = Guest {
-        name: clipped(text(domain, "name").unwrap_or("?")),
+        name: truncate_name(text(domain, "name").unwrap_or("?")),
         uuid: uuid(domain),
         running,
     };
@@ -56,18 +57,18 @@ pub fn parse_domain(xml: &str, files: &mut SourceFiles) -> io::Result<Claim> {
 /// A snapshot of a running guest has the domain as it ran, and also as it was defined.
 pub fn parse_snapshot(xml: &str, guest: &str, files: &mut SourceFiles) -> io::Result<Vec<Claim>> {
     let document = parse_document(xml)?;
-    let top = document.root_element();
-    if !top.has_tag_name("domainsnapshot") {
+    let root = document.root_element();
+    if !root.has_tag_name("domainsnapshot") {
         return Err(io::Error::other("it holds no snapshot"));
     }
     let guest = Guest {
         name: guest.to_owned(),
-        uuid: child(top, "domain").and_then(uuid),
+        uuid: child(root, "domain").and_then(uuid),
         running: false,
     };
-    let origin = ClaimOrigin::Snapshot(clipped(text(top, "name").unwrap_or("?")));
+    let origin = ClaimOrigin::Snapshot(truncate_name(text(root, "name").unwrap_or("?")));
     let mut claim = Claim::new(guest, origin, Vec::new());
-    for domain in children(top, "domain").chain(children(top, "inactiveDomain")) {
+    for domain in children(root, "domain").chain(children(root, "inactiveDomain")) {
         claim.devices.extend(devices(domain, files)?);
     }
     claim.devices.sort_unstable();
@@ -78,7 +79,7 @@ pub fn parse_snapshot(xml: &str, guest: &str, files: &mut SourceFiles) -> io::Re
 fn parse_document(xml: &str) -> io::Result<Document<'_>> {
     xml_bounds::check(xml).map_err(io::Error::other)?;
     // An error may quote a name of any length.
-    Document::parse(xml).map_err(|error| io::Error::other(clipped(&error.to_string())))
+    Document::parse(xml).map_err(|error| io::Error::other(truncate_name(&error.to_string())))
 }
 
 /// The namespace is not compared, so that any prefix for QEMU's will do.
@@ -123,22 +124,21 @@ fn hostdevs(domain: Node<'_, '_>) -> io::Result<Vec<DeviceRef>> {
     for hostdev in children(domain, "devices").flat_map(|devices| children(devices, "hostdev")) {
         // The `address` beside `source` is the guest's, and only the one inside it the host's.
         let address = child(hostdev, "source").and_then(|source| child(source, "address"));
-        let named = match hostdev.attribute("type") {
+        let device = match hostdev.attribute("type") {
             Some("mdev") => address
-                .and_then(|a| a.attribute("uuid")?.trim().parse().ok())
+                .and_then(|node| node.attribute("uuid")?.trim().parse().ok())
                 .map(DeviceRef::Mdev),
             Some("pci") => address.and_then(pci_address).map(DeviceRef::Pci),
             _ => continue,
         };
-        devices
-            .push(named.ok_or_else(|| {
-                io::Error::other("it has a hostdev whose address cannot be read")
-            })?);
+        let unreadable = || io::Error::other("it has a hostdev whose address cannot be read");
+        devices.push(device.ok_or_else(unreadable)?);
     }
     Ok(devices)
 }
 
-/// libvirt reads these as C does: hexadecimal, octal or decimal, and 0 if absent.
+/// Reads an `<address>`. libvirt reads its numbers as C does: hexadecimal, octal or decimal, and 0
+/// if absent.
 fn pci_address(address: Node<'_, '_>) -> Option<PciAddress> {
     let number = |name| {
         let text = address

@@ -1,12 +1,13 @@
 //! The directories in which libvirt keeps its domains, their save images and their snapshots.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use vgpuctl_core::model::{Claim, ClaimOrigin};
 
 use super::{
-    ClaimReading, ClaimSource, SourceFiles, clipped, domain_xml, is_emptied_by_a_boot, save_image,
+    ClaimReading, ClaimSource, SourceFiles, domain_xml, is_emptied_by_a_boot, save_image,
+    truncate_name,
 };
 use crate::Host;
 
@@ -22,41 +23,44 @@ const STATE_DIRS: [&str; 3] = [
     "/var/lib/docker/volumes/libvirtd/_data/qemu",
     "/var/lib/containers/storage/volumes/libvirtd/_data/qemu",
 ];
-/// The limit is for one directory. Each hostdev is compared with the others when a device's guests are listed.
+/// The limit is for one directory. Each hostdev is compared with the others when a device's guests
+/// are listed.
 const MAX_HOSTDEVS: usize = 4096;
 
-pub fn sources(more_dirs: &[String]) -> Vec<Box<dyn ClaimSource>> {
-    let mut all: Vec<Box<dyn ClaimSource>> = Vec::new();
+pub fn sources(configured_dirs: &[String]) -> Vec<Box<dyn ClaimSource>> {
+    let mut sources: Vec<Box<dyn ClaimSource>> = Vec::new();
     for directory in DOMAIN_DIRS {
-        all.push(Box::new(Domains {
+        sources.push(Box::new(LibvirtDomainDir {
             directory: directory.to_owned(),
             is_configured: false,
         }));
     }
     for directory in STATE_DIRS {
-        all.push(Box::new(Domains {
+        sources.push(Box::new(LibvirtDomainDir {
             directory: format!("{directory}/save"),
             is_configured: false,
         }));
-        all.push(Box::new(Snapshots(format!("{directory}/snapshot"))));
+        sources.push(Box::new(LibvirtSnapshotDir(format!(
+            "{directory}/snapshot"
+        ))));
     }
-    for directory in more_dirs {
-        all.push(Box::new(Domains {
+    for directory in configured_dirs {
+        sources.push(Box::new(LibvirtDomainDir {
             directory: directory.clone(),
             is_configured: true,
         }));
     }
-    all
+    sources
 }
 
 /// A directory of domain XML and save images.
-struct Domains {
+struct LibvirtDomainDir {
     directory: String,
-    /// It is in `domain_dirs`.
+    /// The operator has listed the directory in `domain_dirs`.
     is_configured: bool,
 }
 
-impl ClaimSource for Domains {
+impl ClaimSource for LibvirtDomainDir {
     fn directory(&self) -> &str {
         &self.directory
     }
@@ -68,15 +72,14 @@ impl ClaimSource for Domains {
 
     fn read(&self, files: &mut SourceFiles) -> ClaimReading {
         let mut reading = ClaimReading::with_limit(MAX_HOSTDEVS);
-        for path in entries(&files.host.root.path(&self.directory), files, &mut reading) {
+        for path in reading.list(&files.host.root.path(&self.directory), files) {
             // The editor nano leaves its copy of a domain as `NAME.xml.save`.
-            let is_editor_s_copy = has_extension(&path.with_extension(""), "xml");
+            let is_editor_copy = has_extension(&path.with_extension(""), "xml");
             if has_extension(&path, "xml") {
                 reading.add(&path, read_domain(&path, files));
             } else if has_extension(&path, "save") {
                 match read_save_image(&path, files) {
-                    Err(error)
-                        if is_editor_s_copy && error.kind() == io::ErrorKind::InvalidData => {}
+                    Err(error) if is_editor_copy && error.kind() == io::ErrorKind::InvalidData => {}
                     claims => reading.add(&path, claims),
                 }
             }
@@ -86,9 +89,9 @@ impl ClaimSource for Domains {
 }
 
 /// A directory that has a directory of snapshots for each guest.
-struct Snapshots(String);
+struct LibvirtSnapshotDir(String);
 
-impl ClaimSource for Snapshots {
+impl ClaimSource for LibvirtSnapshotDir {
     fn directory(&self) -> &str {
         &self.0
     }
@@ -99,11 +102,11 @@ impl ClaimSource for Snapshots {
 
     fn read(&self, files: &mut SourceFiles) -> ClaimReading {
         let mut reading = ClaimReading::with_limit(MAX_HOSTDEVS);
-        let mut guests = entries(&files.host.root.path(&self.0), files, &mut reading);
+        let mut guests = reading.list(&files.host.root.path(&self.0), files);
         guests.retain(|path| path.is_dir());
         for directory in guests {
-            let guest = clipped(&directory.file_name().unwrap_or_default().to_string_lossy());
-            let mut snapshots = entries(&directory, files, &mut reading);
+            let guest = truncate_name(&directory.file_name().unwrap_or_default().to_string_lossy());
+            let mut snapshots = reading.list(&directory, files);
             snapshots.retain(|path| has_extension(path, "xml"));
             for path in snapshots {
                 let xml = files.read_text(&path, domain_xml::MAX_BYTES);
@@ -117,15 +120,8 @@ impl ClaimSource for Snapshots {
     }
 }
 
-fn entries(directory: &Path, files: &mut SourceFiles, reading: &mut ClaimReading) -> Vec<PathBuf> {
-    files.list(directory).unwrap_or_else(|error| {
-        reading.note_unreadable(directory, &error);
-        Vec::new()
-    })
-}
-
 fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|own| own == extension)
+    path.extension().is_some_and(|actual| actual == extension)
 }
 
 fn read_domain(path: &Path, files: &mut SourceFiles) -> io::Result<Vec<Claim>> {

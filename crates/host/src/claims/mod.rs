@@ -1,4 +1,5 @@
-//! Reads which devices guests name. The platforms' files are read, since their daemons start after vgpuctl.
+//! Reads which devices guests name. The platforms' files are read, since their daemons start after
+//! vgpuctl.
 
 mod domain_xml;
 mod libvirt;
@@ -10,7 +11,7 @@ mod xml_bounds;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use vgpuctl_core::config::HostSettings;
 use vgpuctl_core::model::Claim;
@@ -23,22 +24,26 @@ pub use source_files::{DirectoryIdentity, SourceFiles};
 /// No platform gives a guest or a snapshot a name as long as this.
 const MAX_NAME_CHARACTERS: usize = 256;
 
-/// One place in which a platform keeps its guests. A new platform implements this, and is listed in [`sources`].
+/// One place in which a platform keeps its guests. A new platform implements this, and is listed in
+/// [`sources`].
 pub trait ClaimSource {
     /// The directory that has the guests' files. Operators know the source by it.
     fn directory(&self) -> &str;
 
-    /// Whether all of the source's claims are snapshots, so that failing to read it blocks nothing.
+    /// Says whether all of the source's claims are snapshots, so that failing to read it blocks
+    /// nothing.
     fn has_only_snapshots(&self) -> bool {
         false
     }
 
-    /// Whether the directory keeps its inode from one boot to the next. If not, it counts as mounted if it exists.
+    /// Says whether the directory keeps its inode from one boot to the next. One that does not
+    /// counts as mounted if it exists.
     fn has_lasting_inode(&self) -> bool {
         true
     }
 
-    /// Gives the remedy for its absence, if the host shows that it should exist even before it has ever been read.
+    /// Gives the remedy for the directory's absence, if the host shows that it should exist even
+    /// before it has ever been read.
     fn remedy_if_absent(&self, _host: &Host) -> Option<&'static str> {
         None
     }
@@ -70,28 +75,33 @@ impl ClaimReading {
         self.unreadable.push(format!("{}: {error}", path.display()));
     }
 
+    /// Lists a directory, or notes that it cannot be read.
+    fn list(&mut self, directory: &Path, files: &mut SourceFiles) -> Vec<PathBuf> {
+        files.list(directory).unwrap_or_else(|error| {
+            self.note_unreadable(directory, &error);
+            Vec::new()
+        })
+    }
+
     /// Takes the claims of one file. A file that was deleted since it was listed claims nothing.
     fn add(&mut self, path: &Path, claims: io::Result<Vec<Claim>>) {
         let claims = match claims {
             Ok(claims) => claims,
             Err(error) if error.kind() == io::ErrorKind::NotFound && !path.is_symlink() => return,
-            Err(error) => return self.note_unreadable(path, &error),
+            Err(error) => {
+                self.note_unreadable(path, &error);
+                return;
+            }
         };
-        let count = |claim: &Claim| {
-            claim.devices.len()
-                + claim
-                    .on_demand
-                    .iter()
-                    .map(|vgpu| vgpu.parents.len())
-                    .sum::<usize>()
-        };
-        let devices = self.devices + claims.iter().map(count).sum::<usize>();
+
+        let devices = self.devices + claims.iter().map(device_count).sum::<usize>();
         if devices > self.max_devices {
             let cause = format!(
                 "with it the guests there have more than {} hostdevs",
                 self.max_devices
             );
-            return self.note_unreadable(path, &io::Error::other(cause));
+            self.note_unreadable(path, &io::Error::other(cause));
+            return;
         }
         self.devices = devices;
         self.claims
@@ -99,22 +109,29 @@ impl ClaimReading {
     }
 }
 
-/// Every source that this host may have, each directory once.
+/// Lists every source that this host may have, each directory once.
 pub fn sources(settings: &HostSettings) -> Vec<Box<dyn ClaimSource>> {
-    let mut all = libvirt::sources(&settings.domain_dirs);
-    all.insert(0, Box::new(proxmox::VmConfigs));
+    let mut sources = libvirt::sources(&settings.domain_dirs);
+    sources.insert(0, Box::new(proxmox::ProxmoxVmConfigs));
     let mut seen = BTreeSet::new();
-    all.retain(|source| seen.insert(Path::new(source.directory()).to_owned()));
-    all
+    sources.retain(|source| seen.insert(Path::new(source.directory()).to_owned()));
+    sources
 }
 
-/// Whether a directory is on a file system that starts empty at each boot, so that its absence hides no guest.
+/// Says whether a directory is on a file system that starts empty at each boot, so that its absence
+/// hides no guest.
 pub fn is_emptied_by_a_boot(directory: &str) -> bool {
     ["/run", "/var/run"]
         .iter()
         .any(|run| Path::new(directory).starts_with(run))
 }
 
-fn clipped(text: &str) -> String {
+/// Counts a claim's devices, and each possible parent of a vGPU that is made on demand.
+fn device_count(claim: &Claim) -> usize {
+    let parents = claim.on_demand.iter().map(|vgpu| vgpu.parents.len());
+    claim.devices.len() + parents.sum::<usize>()
+}
+
+fn truncate_name(text: &str) -> String {
     text.chars().take(MAX_NAME_CHARACTERS).collect()
 }

@@ -1,4 +1,5 @@
-//! The VM configs of Proxmox VE on this node, with the mappings and reservations that they refer to.
+//! The VM configs of Proxmox VE on this node, with the mappings and reservations that they refer
+//! to.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,10 +9,11 @@ use std::time::SystemTime;
 use uuid::Uuid;
 use vgpuctl_core::model::{Claim, ClaimOrigin, DeviceRef, Guest, OnDemandVgpu, PciAddress};
 
-use super::{ClaimReading, ClaimSource, SourceFiles, clipped, qemu};
+use super::{ClaimReading, ClaimSource, SourceFiles, device_count, qemu, truncate_name};
 use crate::Host;
 
-/// This is a link to the node's own part of the cluster file system, and is absent until that is mounted.
+/// This directory is a link to the node's own part of the cluster file system, and is absent until
+/// that is mounted.
 const VM_CONFIGS: &str = "/etc/pve/qemu-server";
 /// Every Proxmox VE node has this program.
 const QM: &str = "/usr/sbin/qm";
@@ -25,16 +27,17 @@ const MAX_DEVICES_OF_A_MAPPING: usize = 4096;
 const HOSTPCI_ENTRIES: u32 = 16;
 
 /// This node's functions in each mapping, by the mapping's name.
-type Mappings = BTreeMap<String, Vec<PciAddress>>;
+type PciMappings = BTreeMap<String, Vec<PciAddress>>;
 
-pub struct VmConfigs;
+pub struct ProxmoxVmConfigs;
 
-impl ClaimSource for VmConfigs {
+impl ClaimSource for ProxmoxVmConfigs {
     fn directory(&self) -> &str {
         VM_CONFIGS
     }
 
-    /// The cluster file system is FUSE. Its mount point is empty, so this directory cannot be a covered one.
+    /// The cluster file system is FUSE. Its mount point is empty, so this directory cannot be a
+    /// covered one.
     fn has_lasting_inode(&self) -> bool {
         false
     }
@@ -49,11 +52,7 @@ impl ClaimSource for VmConfigs {
     fn read(&self, files: &mut SourceFiles) -> ClaimReading {
         let root = files.host.root.clone();
         let mut reading = ClaimReading::with_limit(MAX_DEVICES);
-        let directory = root.path(VM_CONFIGS);
-        let paths = files.list(&directory).unwrap_or_else(|error| {
-            reading.note_unreadable(&directory, &error);
-            Vec::new()
-        });
+        let paths = reading.list(&root.path(VM_CONFIGS), files);
         if paths.is_empty() {
             return reading;
         }
@@ -71,7 +70,7 @@ impl ClaimSource for VmConfigs {
         let reservations = parse_reservations(&reservations, files);
         for path in &paths {
             let Some(vmid) = vmid_of(path) else { continue };
-            let vm = Vm {
+            let vm = ProxmoxVm {
                 vmid,
                 mappings: &mappings,
                 reserved: reservations.get(&vmid),
@@ -92,22 +91,24 @@ fn vmid_of(path: &Path) -> Option<u32> {
 }
 
 /// One section of a VM config. The live config is the first, and has no header.
-struct Section<'a> {
-    /// This is `None` for the live config and for `[PENDING]`, which the next cold start applies.
+struct VmConfigSection<'a> {
+    /// The snapshot's name is `None` for the live config and for `[PENDING]`, which the next cold
+    /// start applies.
     snapshot: Option<&'a str>,
     values: BTreeMap<&'a str, &'a str>,
 }
 
-/// Leaves out `[special:…]`, which holds no devices, and the sections that Proxmox itself skips.
-fn parse_sections(config: &str) -> Vec<Section<'_>> {
+/// Splits a config into sections. It leaves out `[special:…]`, which holds no devices, and the
+/// sections that Proxmox itself skips.
+fn parse_sections(config: &str) -> Vec<VmConfigSection<'_>> {
     let is_snapshot_name = |name: &str| {
         name.len() >= 2
             && name.starts_with(|first: char| first.is_ascii_alphabetic())
             && name
                 .chars()
-                .all(|c| c.is_ascii_alphanumeric() || matches!(c, '_' | '-'))
+                .all(|letter| letter.is_ascii_alphanumeric() || matches!(letter, '_' | '-'))
     };
-    let mut sections = vec![Section {
+    let mut sections = vec![VmConfigSection {
         snapshot: None,
         values: BTreeMap::new(),
     }];
@@ -124,7 +125,7 @@ fn parse_sections(config: &str) -> Vec<Section<'_>> {
                 Some(name)
             };
             if !is_skipping {
-                sections.push(Section {
+                sections.push(VmConfigSection {
                     snapshot,
                     values: BTreeMap::new(),
                 });
@@ -138,52 +139,49 @@ fn parse_sections(config: &str) -> Vec<Section<'_>> {
     sections
 }
 
-struct Vm<'a> {
+/// One VM of Proxmox VE, with what its config refers to.
+struct ProxmoxVm<'a> {
     vmid: u32,
-    mappings: &'a Mappings,
-    /// Proxmox has reserved these for a start of the VM, or while it runs.
+    mappings: &'a PciMappings,
+    /// Proxmox has reserved these functions for a start of the VM, or while it runs.
     reserved: Option<&'a Vec<PciAddress>>,
 }
 
-impl Vm<'_> {
+impl ProxmoxVm<'_> {
     fn claims(&self, config: &str, files: &mut SourceFiles) -> io::Result<Vec<Claim>> {
         let sections = parse_sections(config);
-        let live = |key: &str| {
+        let live_value = |key: &str| {
             sections
                 .first()
                 .and_then(|section| section.values.get(key).copied())
         };
         // QEMU is given the same name, so the guest is also known as the holder of its devices.
-        let name = live("name").filter(|name| !name.is_empty());
-        let name = name.map_or_else(|| format!("vm{}", self.vmid), clipped);
-        let uuid = live("smbios1").and_then(|smbios| property(smbios, "uuid")?.parse().ok());
+        let name = live_value("name").filter(|name| !name.is_empty());
+        let name = name.map_or_else(|| format!("vm{}", self.vmid), truncate_name);
+        let uuid = live_value("smbios1").and_then(|smbios| property(smbios, "uuid")?.parse().ok());
         let guest = Guest {
             name,
             uuid,
             running: false,
         };
-        let is_template = matches!(live("template"), Some("1" | "on" | "yes" | "true"));
+        let is_template = matches!(live_value("template"), Some("1" | "on" | "yes" | "true"));
 
         let mut claims = Vec::new();
         let mut devices = 0;
         for section in &sections {
             let origin = match section.snapshot {
-                Some(name) => ClaimOrigin::Snapshot(clipped(name)),
+                Some(name) => ClaimOrigin::Snapshot(truncate_name(name)),
                 None if is_template => ClaimOrigin::Template,
                 None => ClaimOrigin::Definition,
             };
             let mut claim = Claim::new(guest.clone(), origin, Vec::new());
-            match self.add_devices(section, &mut claim, files) {
-                // A snapshot blocks nothing, whatever it says.
-                Err(error) if !claim.is_advisory() => return Err(error),
-                _ => {}
+            // A snapshot blocks nothing, whatever it says.
+            if let Err(error) = self.add_devices(section, &mut claim, files)
+                && !claim.is_advisory()
+            {
+                return Err(error);
             }
-            devices += claim.devices.len()
-                + claim
-                    .on_demand
-                    .iter()
-                    .map(|own| own.parents.len())
-                    .sum::<usize>();
+            devices += device_count(&claim);
             if devices > MAX_DEVICES {
                 return Err(io::Error::other(format!(
                     "it has more than {MAX_DEVICES} hostdevs"
@@ -192,19 +190,15 @@ impl Vm<'_> {
             claims.push(claim);
         }
 
-        // The vGPU of a starting VM exists for a moment before QEMU opens it, and a little after QEMU has ended.
+        // The vGPU of a starting VM exists for a moment before QEMU opens it, and a little after
+        // QEMU has ended.
         let created = claims
             .iter()
             .filter(|claim| claim.is_binding())
             .flat_map(|claim| &claim.on_demand);
         let mdevs = created.map(|vgpu| DeviceRef::Mdev(vgpu.uuid)).collect();
-        let functions = self
-            .reserved
-            .into_iter()
-            .flatten()
-            .copied()
-            .map(DeviceRef::Pci)
-            .collect();
+        let reserved = self.reserved.into_iter().flatten();
+        let functions = reserved.copied().map(DeviceRef::Pci).collect();
         claims.push(Claim::new(
             guest.clone(),
             ClaimOrigin::CreatedAtStart,
@@ -223,7 +217,7 @@ impl Vm<'_> {
 
     fn add_devices(
         &self,
-        section: &Section<'_>,
+        section: &VmConfigSection<'_>,
         claim: &mut Claim,
         files: &mut SourceFiles,
     ) -> io::Result<()> {
@@ -232,17 +226,17 @@ impl Vm<'_> {
             let Some(entry) = section.values.get(key.as_str()) else {
                 continue;
             };
-            let bad = || {
+            let malformed = || {
                 io::Error::other(format!(
                     "its `{key}: {}` cannot be understood",
-                    clipped(entry)
+                    truncate_name(entry)
                 ))
             };
-            let functions = self.functions_of(entry).ok_or_else(bad)?;
+            let functions = self.functions_of(entry).ok_or_else(malformed)?;
             match property(entry, "mdev") {
                 Some(type_id) => claim.on_demand.push(OnDemandVgpu {
-                    type_id: type_id.parse().map_err(|_| bad())?,
-                    uuid: self.mdev_uuid(index).ok_or_else(bad)?,
+                    type_id: type_id.parse().map_err(|_| malformed())?,
+                    uuid: self.mdev_uuid(index).ok_or_else(malformed)?,
                     parents: functions,
                 }),
                 None => claim
@@ -264,13 +258,13 @@ impl Vm<'_> {
         let functions = match property(entry, "mapping") {
             Some(name) => self.mappings.get(name).cloned().unwrap_or_default(),
             None => {
-                let bare = || {
+                let unnamed_value = || {
                     entry
                         .split(',')
                         .map(str::trim)
                         .find(|part| !part.is_empty() && !part.contains('='))
                 };
-                parse_functions(property(entry, "host").or_else(bare)?)?
+                parse_functions(property(entry, "host").or_else(unnamed_value)?)?
             }
         };
         (functions.len() <= MAX_DEVICES_OF_A_MAPPING).then_some(functions)
@@ -290,7 +284,8 @@ fn property<'a>(text: &'a str, name: &str) -> Option<&'a str> {
         .find_map(|part| part.trim().strip_prefix(name)?.strip_prefix('='))
 }
 
-/// Reads addresses that `;` joins. An address with no function stands for every function of its slot.
+/// Reads addresses that `;` joins. An address with no function stands for every function of its
+/// slot.
 fn parse_functions(text: &str) -> Option<Vec<PciAddress>> {
     let mut functions = Vec::new();
     for address in text.split(';') {
@@ -304,10 +299,10 @@ fn parse_functions(text: &str) -> Option<Vec<PciAddress>> {
     Some(functions)
 }
 
-/// A mapping is its name on a line, and then an indented `map node=…,path=…` for each alternative. Proxmox skips a
-/// line that it cannot read.
-fn parse_mappings(text: &str, node: &str) -> Mappings {
-    let mut mappings = Mappings::new();
+/// A mapping is its name on a line, and then an indented `map node=…,path=…` for each alternative.
+/// Proxmox skips a line that it cannot read.
+fn parse_mappings(text: &str, node: &str) -> PciMappings {
+    let mut mappings = PciMappings::new();
     let mut name = "";
     for line in text
         .lines()
@@ -328,7 +323,8 @@ fn parse_mappings(text: &str, node: &str) -> Mappings {
     mappings
 }
 
-/// Reads lines of `ADDRESS VMID time:EPOCH` or `ADDRESS VMID pid:PID`, and gives those that still hold, by VMID.
+/// Reads lines of `ADDRESS VMID time:EPOCH` or `ADDRESS VMID pid:PID`, and gives those that still
+/// hold, by VMID.
 fn parse_reservations(text: &str, files: &SourceFiles) -> BTreeMap<u32, Vec<PciAddress>> {
     let kernel = &files.host.kernel;
     let now = kernel

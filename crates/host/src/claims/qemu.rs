@@ -5,25 +5,25 @@ use std::path::Path;
 
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 
-use super::{SourceFiles, clipped};
+use super::{SourceFiles, truncate_name};
 use crate::pci;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
-type Properties = Vec<(String, String)>;
+type QemuProperties = Vec<(String, String)>;
 
 pub fn devices(arguments: &[String], files: &mut SourceFiles) -> io::Result<Vec<DeviceRef>> {
-    let mut properties = Properties::new();
+    let mut properties = QemuProperties::new();
     for (option, value) in arguments.iter().zip(arguments.iter().skip(1)) {
         // QEMU takes each option with one dash or two.
-        match option
+        let name = option
             .strip_prefix("--")
-            .or_else(|| option.strip_prefix('-'))
-        {
-            Some("device") => properties.extend(of_device(value)?),
-            Some("set") => properties.extend(of_set(value)),
-            Some("global") => properties.extend(of_global(value)),
-            Some("readconfig") => properties.extend(of_config_file(value, files)?),
+            .or_else(|| option.strip_prefix('-'));
+        match name {
+            Some("device") => properties.extend(parse_device_option(value)?),
+            Some("set") => properties.extend(parse_set_option(value)),
+            Some("global") => properties.extend(parse_global_option(value)),
+            Some("readconfig") => properties.extend(read_config_file(value, files)?),
             _ => {}
         }
     }
@@ -43,26 +43,28 @@ pub fn device(property: &str, value: &str, files: &SourceFiles) -> io::Result<Op
     let unknown = || {
         io::Error::other(format!(
             "QEMU's `{property}={}` names no device",
-            clipped(value)
+            truncate_name(value)
         ))
     };
     device.map(Some).ok_or_else(unknown)
 }
 
-/// Its variants, such as `vfio-pci-nohotplug`, have the same properties.
+/// Says whether a driver is `vfio-pci` or a variant, such as `vfio-pci-nohotplug`, which has the
+/// same properties.
 fn is_vfio_pci(driver: &str) -> bool {
     driver.starts_with("vfio-pci")
 }
 
-fn value_of<'a>(properties: &'a Properties, name: &str) -> &'a str {
+fn value_of<'a>(properties: &'a QemuProperties, name: &str) -> &'a str {
     properties
         .iter()
-        .rfind(|(own, _)| own == name)
+        .rfind(|(key, _)| key == name)
         .map_or("", |(_, value)| value)
 }
 
-/// Splits `a,b=c,d=e`, where a doubled comma is a comma, and a first word with no `=` is the driver.
-fn split_properties(text: &str) -> Properties {
+/// Splits `a,b=c,d=e`, where a doubled comma is a comma, and a first word with no `=` is the
+/// driver.
+fn split_properties(text: &str) -> QemuProperties {
     let text = text.replace(",,", "\0");
     let property = |(position, part): (usize, &str)| {
         let unnamed = if position == 0 {
@@ -77,7 +79,7 @@ fn split_properties(text: &str) -> Properties {
 }
 
 /// Reads `-device vfio-pci,host=…`, or the same as a JSON object.
-fn of_device(text: &str) -> io::Result<Properties> {
+fn parse_device_option(text: &str) -> io::Result<QemuProperties> {
     let properties = if text.starts_with('{') {
         // QEMU's JSON also takes strings in single quotes.
         let object: serde_json::Map<String, serde_json::Value> = serde_json::from_str(text)
@@ -95,24 +97,25 @@ fn of_device(text: &str) -> io::Result<Properties> {
     Ok(if is_vfio_pci(value_of(&properties, "driver")) {
         properties
     } else {
-        Properties::new()
+        QemuProperties::new()
     })
 }
 
-/// Reads `-set device.ID.PROPERTY=VALUE`. It does not say which driver the device has.
-fn of_set(text: &str) -> Option<(String, String)> {
+/// Reads `-set device.ID.PROPERTY=VALUE`, which does not say which driver the device has.
+fn parse_set_option(text: &str) -> Option<(String, String)> {
     let (path, value) = text.strip_prefix("device.")?.split_once('=')?;
     let (_, property) = path.rsplit_once('.')?;
     may_be_of_vfio_pci(property, value).then(|| (property.to_owned(), value.to_owned()))
 }
 
-/// Other devices have a `host` too, whose value is no PCI address.
+/// Says whether a property may belong to `vfio-pci`. Other devices have a `host` too, whose value
+/// is no PCI address.
 pub fn may_be_of_vfio_pci(property: &str, value: &str) -> bool {
     property != "host" || host_address(value).is_some()
 }
 
 /// Reads `-global DRIVER.PROPERTY=VALUE`, or `-global driver=…,property=…,value=…`.
-fn of_global(text: &str) -> Option<(String, String)> {
+fn parse_global_option(text: &str) -> Option<(String, String)> {
     let (name, value) = text.split_once('=')?;
     match name.split_once('.') {
         Some((driver, property)) => {
@@ -122,19 +125,23 @@ fn of_global(text: &str) -> Option<(String, String)> {
     }
 }
 
-fn global_property(properties: &Properties) -> Option<(String, String)> {
+fn global_property(properties: &QemuProperties) -> Option<(String, String)> {
     let part = |name| value_of(properties, name).to_owned();
     is_vfio_pci(&part("driver")).then(|| (part("property"), part("value")))
 }
 
-/// Reads the file of `-readconfig`, which has sections such as `[device "id"]` with lines of `name = "value"`.
-fn of_config_file(path: &str, files: &mut SourceFiles) -> io::Result<Properties> {
+/// Reads the file of `-readconfig`, which has sections such as `[device "id"]` with lines of
+/// `name = "value"`.
+fn read_config_file(path: &str, files: &mut SourceFiles) -> io::Result<QemuProperties> {
     let text = files
         .read_text(&files.host.root.path(path), MAX_CONFIG_BYTES)
         .map_err(|error| {
-            io::Error::other(format!("QEMU's `-readconfig {}`: {error}", clipped(path)))
+            io::Error::other(format!(
+                "QEMU's `-readconfig {}`: {error}",
+                truncate_name(path)
+            ))
         })?;
-    let mut sections: Vec<(&str, Properties)> = Vec::new();
+    let mut sections: Vec<(&str, QemuProperties)> = Vec::new();
     for line in text
         .lines()
         .map(str::trim)
@@ -143,7 +150,7 @@ fn of_config_file(path: &str, files: &mut SourceFiles) -> io::Result<Properties>
         if let Some(header) = line.strip_prefix('[') {
             sections.push((
                 header.split([' ', '\t', ']']).next().unwrap_or_default(),
-                Properties::new(),
+                QemuProperties::new(),
             ));
         } else if let (Some((name, value)), Some((_, properties))) =
             (line.split_once('='), sections.last_mut())
@@ -154,15 +161,17 @@ fn of_config_file(path: &str, files: &mut SourceFiles) -> io::Result<Properties>
             ));
         }
     }
-    let mut found = Properties::new();
+    let mut vfio_properties = QemuProperties::new();
     for (group, properties) in sections {
         match group {
-            "device" if is_vfio_pci(value_of(&properties, "driver")) => found.extend(properties),
-            "global" => found.extend(global_property(&properties)),
+            "device" if is_vfio_pci(value_of(&properties, "driver")) => {
+                vfio_properties.extend(properties)
+            }
+            "global" => vfio_properties.extend(global_property(&properties)),
             _ => {}
         }
     }
-    Ok(found)
+    Ok(vfio_properties)
 }
 
 /// Reads `[domain:]bus:slot.function`, whose numbers are hexadecimal and of any width.
@@ -187,8 +196,9 @@ fn host_address(text: &str) -> Option<PciAddress> {
     }
 }
 
-/// Every path to a device in sysfs ends in its UUID or address, except a GPU's `virtfnN` link. The device need not
-/// exist, so that link is not followed: SR-IOV's offset and stride say where it leads.
+/// Every path to a device in sysfs ends in its UUID or address, except a GPU's `virtfnN` link. The
+/// device need not exist, so that link is not followed: SR-IOV's offset and stride say where it
+/// leads.
 fn sysfs_device(path: &Path, files: &SourceFiles) -> Option<DeviceRef> {
     let name = path.file_name()?.to_str()?;
     let Some(index) = name.strip_prefix("virtfn") else {

@@ -1,17 +1,18 @@
-//! Finds the domain XML in one of libvirt's save images. A restore uses that XML, and not the guest's definition.
+//! Finds the domain XML in one of libvirt's save images. A restore uses that XML, and not the
+//! guest's definition.
 
 use std::io::{self, BufRead, BufReader, Read};
 
 use super::domain_xml::MAX_BYTES;
 
-/// An image has the second while it is being written. Its XML is whole by then.
+/// An image has the second magic while it is being written. Its XML is whole by then.
 const MAGICS: [&[u8]; 2] = [b"LibvirtQemudSave", b"LibvirtQemudPart"];
 /// The magic is followed by 19 numbers of 32 bits, the first of which is the version.
 const HEADER_BYTES: usize = 16 + 19 * 4;
 const LATEST_VERSION: u32 = 2;
 
-/// The XML follows the header and ends at a NUL. It is never compressed. The error is `InvalidData` for a file that
-/// is no save image at all.
+/// The XML follows the header and ends at a NUL. It is never compressed. The error is `InvalidData`
+/// for a file that is no save image at all.
 pub fn domain_xml(image: impl Read) -> io::Result<String> {
     let mut image = BufReader::new(image);
     let mut header = Vec::new();

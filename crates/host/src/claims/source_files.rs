@@ -1,4 +1,5 @@
-//! Reads the files of claim sources, and can tell cheaply afterwards whether any of them has changed.
+//! Reads the files of claim sources, and can tell cheaply afterwards whether any of them has
+//! changed.
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -13,16 +14,17 @@ use crate::{Host, files};
 /// A file that was changed this lately can change again without its times showing it.
 const TIMESTAMP_RESOLUTION: Duration = Duration::from_secs(2);
 
-/// What tells a directory from the one that a mount covers, across a boot.
+/// The facts that tell a directory from the one that a mount covers, across a boot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DirectoryIdentity {
     pub inode: u64,
-    /// This is the time of its creation in nanoseconds, where the file system keeps one.
+    /// The time of the directory's creation in nanoseconds, where the file system keeps one.
     pub created: Option<u64>,
-    /// This many of the path's last components are on the directory's own file system.
+    /// The number of the path's last components that are on the directory's own file system.
     pub depth_in_file_system: usize,
 }
 
+/// The metadata that changes when a file is edited or replaced.
 #[derive(PartialEq)]
 struct FileStamp {
     device: u64,
@@ -33,16 +35,16 @@ struct FileStamp {
 
 impl FileStamp {
     fn of(path: &Path) -> Result<Self, io::ErrorKind> {
-        let found = fs::metadata(path).map_err(|error| error.kind())?;
-        let since_epoch = Duration::new(found.ctime().unsigned_abs(), 0)
-            .saturating_add(Duration::from_nanos(found.ctime_nsec().unsigned_abs()));
+        let metadata = fs::metadata(path).map_err(|error| error.kind())?;
+        let since_epoch = Duration::new(metadata.ctime().unsigned_abs(), 0)
+            .saturating_add(Duration::from_nanos(metadata.ctime_nsec().unsigned_abs()));
         let changed = SystemTime::UNIX_EPOCH
             .checked_add(since_epoch)
             .ok_or(io::ErrorKind::InvalidData)?;
         Ok(Self {
-            device: found.dev(),
-            inode: found.ino(),
-            size: found.len(),
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            size: metadata.len(),
             changed,
         })
     }
@@ -78,10 +80,8 @@ impl SourceFiles {
 
     pub(super) fn read_text(&mut self, path: &Path, limit: u64) -> io::Result<String> {
         self.stamps.push((path.to_owned(), FileStamp::of(path)));
-        Ok(encoding_rs::UTF_8
-            .decode(&files::read(path, limit)?)
-            .0
-            .into_owned())
+        let bytes = files::read(path, limit)?;
+        Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
     }
 
     /// Opens a file of which only the start is needed.
@@ -95,29 +95,29 @@ impl SourceFiles {
         }
     }
 
-    /// Gives `None` if there is no such directory, or it cannot be reached.
+    /// Gives a directory's identity, or `None` if it does not exist or cannot be reached.
     pub fn identify(&mut self, directory: &str) -> Option<DirectoryIdentity> {
-        let identity = self.identity_now(directory);
+        let identity = self.current_identity(directory);
         self.identities
             .push((directory.to_owned(), identity.clone()));
         identity
     }
 
-    fn identity_now(&self, directory: &str) -> Option<DirectoryIdentity> {
+    fn current_identity(&self, directory: &str) -> Option<DirectoryIdentity> {
         let root = &self.host.root;
-        let own = fs::metadata(root.path(directory))
+        let metadata = fs::metadata(root.path(directory))
             .ok()
             .filter(Metadata::is_dir)?;
         let is_on_same_file_system = |ancestor: &&Path| {
             fs::metadata(root.path(&ancestor.to_string_lossy()))
-                .is_ok_and(|other| other.dev() == own.dev())
+                .is_ok_and(|other| other.dev() == metadata.dev())
         };
-        let created = own
+        let created = metadata
             .created()
             .ok()
             .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
         Some(DirectoryIdentity {
-            inode: own.ino(),
+            inode: metadata.ino(),
             created: created.and_then(|time| u64::try_from(time.as_nanos()).ok()),
             depth_in_file_system: Path::new(directory)
                 .ancestors()
@@ -126,16 +126,16 @@ impl SourceFiles {
         })
     }
 
-    /// Whether reading the sources again is sure to give the same result. It opens no file.
+    /// Says whether reading the sources again is sure to give the same result. It opens no file.
     pub fn is_unchanged(&self) -> bool {
-        let was_at_rest = |stamp: &FileStamp| {
+        let was_settled = |stamp: &FileStamp| {
             self.began
                 .duration_since(stamp.changed)
                 .is_ok_and(|age| age > TIMESTAMP_RESOLUTION)
         };
         self.identities
             .iter()
-            .all(|(directory, identity)| self.identity_now(directory) == *identity)
+            .all(|(directory, identity)| self.current_identity(directory) == *identity)
             && self
                 .listings
                 .iter()
@@ -143,7 +143,7 @@ impl SourceFiles {
             && self
                 .stamps
                 .iter()
-                .all(|(path, stamp)| stamp.iter().all(was_at_rest) && FileStamp::of(path) == *stamp)
+                .all(|(path, stamp)| stamp.iter().all(was_settled) && FileStamp::of(path) == *stamp)
     }
 }
 

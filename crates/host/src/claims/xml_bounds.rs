@@ -1,25 +1,26 @@
-//! Keeps from the XML parser what would overflow its stack, fill the memory or take it quadratic time.
+//! Keeps from the XML parser what would overflow its stack, fill the memory or take it quadratic
+//! time.
 
 /// The parser recurses. libvirt's own stops at the same depth.
 const MAX_DEPTH: usize = 256;
 /// The parser sets memory aside for each `<` and each `=`, wherever it stands.
 const MAX_MARKS: usize = 100_000;
-/// Each is compared with the others of its element.
+/// The parser compares each attribute with the others of its element.
 const MAX_ATTRIBUTES: usize = 256;
-/// Each is searched for every name, and copied to every element that declares another.
+/// The parser searches each namespace for every name, and copies it to every element that declares
+/// another.
 const MAX_NAMESPACES: usize = 256;
 
-/// It only has to follow XML as far as that is well formed, since the parser stops there.
+/// Checks the limits. The check only has to follow XML as far as that is well formed, since the
+/// parser stops there.
 pub fn check(xml: &str) -> Result<(), String> {
-    if xml
-        .bytes()
-        .filter(|byte| matches!(byte, b'<' | b'='))
-        .count()
-        > MAX_MARKS
-    {
+    let marks = xml.bytes().filter(|byte| matches!(byte, b'<' | b'='));
+    if marks.count() > MAX_MARKS {
         return Err(format!("it has more than {MAX_MARKS} tags and attributes"));
     }
-    let (mut rest, mut depth, mut namespaces) = (xml, 0usize, 0);
+    let mut rest = xml;
+    let mut depth = 0usize;
+    let mut namespaces = 0;
     while let Some((_, markup)) = rest.split_once('<') {
         let brackets = [("!--", "-->"), ("![CDATA[", "]]>"), ("?", "?>"), ("/", ">")];
         if let Some((inside, end)) = brackets
@@ -30,8 +31,9 @@ pub fn check(xml: &str) -> Result<(), String> {
             rest = inside.split_once(end).map_or("", |(_, after)| after);
             continue;
         }
-        let tag = StartTag::read(markup);
-        (rest, namespaces) = (tag.rest, namespaces + tag.namespaces);
+        let tag = XmlStartTag::read(markup);
+        rest = tag.rest;
+        namespaces += tag.namespaces;
         depth += usize::from(!tag.is_empty);
         if depth > MAX_DEPTH {
             return Err(format!("it is nested more than {MAX_DEPTH} deep"));
@@ -47,19 +49,21 @@ pub fn check(xml: &str) -> Result<(), String> {
 }
 
 #[derive(Default)]
-struct StartTag<'a> {
+struct XmlStartTag<'a> {
     attributes: usize,
     namespaces: usize,
     is_empty: bool,
     rest: &'a str,
 }
 
-impl<'a> StartTag<'a> {
+impl<'a> XmlStartTag<'a> {
     /// A value may hold `>` and `/>`. A tag that never ends takes all the text.
     fn read(mut text: &'a str) -> Self {
         let mut tag = Self::default();
-        while let Some(at) = text.find(['>', '"', '\'']) {
-            let (before, mark, after) = (&text[..at], &text[at..=at], &text[at + 1..]);
+        while let Some(index) = text.find(['>', '"', '\'']) {
+            let before = &text[..index];
+            let mark = &text[index..=index];
+            let after = &text[index + 1..];
             if mark == ">" {
                 return Self {
                     is_empty: before.ends_with('/'),

@@ -1,7 +1,9 @@
-//! glibc's `/etc/ld.so.cache`, which maps a library's name to its path. Pure.
+//! Parses and writes glibc's `/etc/ld.so.cache`, which maps a library's name to its path. This
+//! module does no I/O.
 //!
-//! The file has a header, entries of a fixed size, their strings, and an extension that names the `glibc-hwcaps`
-//! directories. Before 2.32, `ldconfig` put a table in an older format first, which no loader in use needs.
+//! The file has a header, entries of a fixed size, their strings, and an extension that names the
+//! `glibc-hwcaps` directories. Before 2.32, `ldconfig` put a table in an older format first, which
+//! no loader in use needs.
 
 use std::cmp::Ordering;
 
@@ -12,10 +14,11 @@ const ENTRY_BYTES: usize = 24;
 const LITTLE_ENDIAN: u32 = 2;
 const EXTENSION_MAGIC: u32 = 0xeaa4_2174;
 const HWCAPS_SECTION: u32 = 1;
-/// An entry with this bit in its `hwcap` has the index of a `glibc-hwcaps` directory in the low half.
+/// An entry with this bit in its `hwcap` has the index of a `glibc-hwcaps` directory in the low
+/// half.
 const IN_HWCAPS_DIR: u64 = 1 << 62;
 /// An entry's `flags` for a 64-bit glibc library of this architecture.
-const NATIVE: u32 = if cfg!(target_arch = "aarch64") {
+const NATIVE_FLAGS: u32 = if cfg!(target_arch = "aarch64") {
     0x0a03
 } else {
     0x0303
@@ -24,14 +27,14 @@ const NATIVE: u32 = if cfg!(target_arch = "aarch64") {
 const MAX_TEXT_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Cache {
-    /// The loader bisects them, so they are in descending order of [`compare_names`].
-    entries: Vec<Entry>,
+pub struct LoaderCache {
+    /// The loader bisects the entries, so they are in descending order of [`compare_names`].
+    entries: Vec<LoaderCacheEntry>,
     hwcaps_dirs: Vec<Vec<u8>>,
 }
 
 #[derive(Debug, PartialEq)]
-struct Entry {
+struct LoaderCacheEntry {
     flags: u32,
     name: Vec<u8>,
     path: Vec<u8>,
@@ -39,40 +42,42 @@ struct Entry {
     hwcap: u64,
 }
 
-fn number(bytes: &[u8], at: usize) -> Option<u32> {
-    Some(u32::from_le_bytes(*bytes.get(at..)?.first_chunk()?))
+fn read_u32(bytes: &[u8], position: usize) -> Option<u32> {
+    Some(u32::from_le_bytes(*bytes.get(position..)?.first_chunk()?))
 }
 
-fn offset(bytes: &[u8], at: usize) -> Option<usize> {
-    usize::try_from(number(bytes, at)?).ok()
+fn read_usize(bytes: &[u8], position: usize) -> Option<usize> {
+    usize::try_from(read_u32(bytes, position)?).ok()
 }
 
-/// Reads the strings of a cache, up to a total.
-struct Strings<'a> {
+/// A reader of a cache's strings, which stops at a total length.
+struct CacheStringReader<'a> {
     bytes: &'a [u8],
-    left: usize,
+    bytes_left: usize,
 }
 
-impl Strings<'_> {
-    /// The string whose offset is stored at `at`.
-    fn get(&mut self, at: usize) -> Option<Vec<u8>> {
-        let text = std::ffi::CStr::from_bytes_until_nul(self.bytes.get(offset(self.bytes, at)?..)?)
-            .ok()?;
-        self.left = self.left.checked_sub(text.count_bytes() + 1)?;
+impl CacheStringReader<'_> {
+    /// Reads the string whose offset is stored at `position`.
+    fn get(&mut self, position: usize) -> Option<Vec<u8>> {
+        let text = std::ffi::CStr::from_bytes_until_nul(
+            self.bytes.get(read_usize(self.bytes, position)?..)?,
+        )
+        .ok()?;
+        self.bytes_left = self.bytes_left.checked_sub(text.count_bytes() + 1)?;
         Some(text.to_bytes().to_vec())
     }
 
     fn hwcaps_dirs(&mut self) -> Option<Vec<Vec<u8>>> {
         let bytes = self.bytes;
-        let extension = offset(bytes, 32)?;
-        if number(bytes, extension)? != EXTENSION_MAGIC {
+        let extension = read_usize(bytes, 32)?;
+        if read_u32(bytes, extension)? != EXTENSION_MAGIC {
             return None;
         }
-        for index in 0..offset(bytes, extension + 4)? {
+        for index in 0..read_usize(bytes, extension + 4)? {
             let section = extension + 8 + 16 * index;
-            if number(bytes, section)? == HWCAPS_SECTION {
-                let start = offset(bytes, section + 8)?;
-                return (0..offset(bytes, section + 12)? / 4)
+            if read_u32(bytes, section)? == HWCAPS_SECTION {
+                let start = read_usize(bytes, section + 8)?;
+                return (0..read_usize(bytes, section + 12)? / 4)
                     .map(|index| self.get(start + 4 * index))
                     .collect();
             }
@@ -81,27 +86,27 @@ impl Strings<'_> {
     }
 }
 
-impl Cache {
+impl LoaderCache {
     pub fn parse(mut bytes: &[u8]) -> Option<Self> {
         if bytes.starts_with(OLD_MAGIC) {
-            bytes = bytes.get((16 + 12 * offset(bytes, 12)?).next_multiple_of(8)..)?;
+            bytes = bytes.get((16 + 12 * read_usize(bytes, 12)?).next_multiple_of(8)..)?;
         }
         if !bytes.starts_with(MAGIC) {
             return None;
         }
-        let mut strings = Strings {
+        let mut strings = CacheStringReader {
             bytes,
-            left: MAX_TEXT_BYTES,
+            bytes_left: MAX_TEXT_BYTES,
         };
         let mut entries = Vec::new();
-        for index in 0..offset(bytes, 20)? {
-            let at = HEADER_BYTES + ENTRY_BYTES * index;
-            entries.push(Entry {
-                flags: number(bytes, at)?,
-                name: strings.get(at + 4)?,
-                path: strings.get(at + 8)?,
-                os_version: number(bytes, at + 12)?,
-                hwcap: u64::from_le_bytes(*bytes.get(at + 16..)?.first_chunk()?),
+        for index in 0..read_usize(bytes, 20)? {
+            let position = HEADER_BYTES + ENTRY_BYTES * index;
+            entries.push(LoaderCacheEntry {
+                flags: read_u32(bytes, position)?,
+                name: strings.get(position + 4)?,
+                path: strings.get(position + 8)?,
+                os_version: read_u32(bytes, position + 12)?,
+                hwcap: u64::from_le_bytes(*bytes.get(position + 16..)?.first_chunk()?),
             });
         }
         let hwcaps_dirs = strings.hwcaps_dirs().unwrap_or_default();
@@ -118,14 +123,14 @@ impl Cache {
     pub fn set(&mut self, name: &str, path: &str) {
         let name = name.as_bytes().to_vec();
         self.entries
-            .retain(|entry| entry.name != name || entry.flags != NATIVE);
-        let at = self
+            .retain(|entry| entry.name != name || entry.flags != NATIVE_FLAGS);
+        let position = self
             .entries
             .partition_point(|entry| compare_names(&entry.name, &name).is_gt());
         self.entries.insert(
-            at,
-            Entry {
-                flags: NATIVE,
+            position,
+            LoaderCacheEntry {
+                flags: NATIVE_FLAGS,
                 name,
                 path: path.into(),
                 os_version: 0,
@@ -139,10 +144,10 @@ impl Cache {
         let strings_start = HEADER_BYTES + ENTRY_BYTES * self.entries.len();
         let mut strings = Vec::new();
         let mut add_string = |text: &[u8]| {
-            let at = (strings_start + strings.len()) as u32;
+            let position = (strings_start + strings.len()) as u32;
             strings.extend_from_slice(text);
             strings.push(0);
-            at
+            position
         };
         let mut table = Vec::new();
         for entry in &self.entries {
@@ -181,7 +186,8 @@ impl Cache {
         bytes.extend(table);
         bytes.extend(strings);
         if !dirs.is_empty() {
-            // The extension has one section, whose content follows its own 8 bytes and the section's 16.
+            // The extension has one section, whose content follows its own 8 bytes and the
+            // section's 16.
             push_numbers(
                 &mut bytes,
                 &[
@@ -203,24 +209,27 @@ fn push_numbers(bytes: &mut Vec<u8>, numbers: &[u32]) {
     bytes.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));
 }
 
-/// A part of a name. The loader compares a run of digits as a number, and puts it after any other character.
+/// A part of a name. The loader compares a run of digits as a number, and puts it after any other
+/// character.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum NamePart {
+enum LibraryNamePart {
     Character(u8),
     Number(u64),
 }
 
 fn compare_names(left: &[u8], right: &[u8]) -> Ordering {
-    fn parts(name: &[u8]) -> impl Iterator<Item = NamePart> {
+    fn parts(name: &[u8]) -> impl Iterator<Item = LibraryNamePart> {
         let append = |number: u64, digit: &u8| {
             number
                 .saturating_mul(10)
                 .saturating_add((digit - b'0').into())
         };
-        name.chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit())
+        name.chunk_by(|left, right| left.is_ascii_digit() && right.is_ascii_digit())
             .map(move |run| match run {
-                [character] if !character.is_ascii_digit() => NamePart::Character(*character),
-                digits => NamePart::Number(digits.iter().fold(0, append)),
+                [character] if !character.is_ascii_digit() => {
+                    LibraryNamePart::Character(*character)
+                }
+                digits => LibraryNamePart::Number(digits.iter().fold(0, append)),
             })
     }
     parts(left).cmp(parts(right))
@@ -230,13 +239,13 @@ fn compare_names(left: &[u8], right: &[u8]) -> Ordering {
 mod tests {
     use super::*;
 
-    fn own_cache() -> Vec<u8> {
+    fn host_cache() -> Vec<u8> {
         std::fs::read("/etc/ld.so.cache").unwrap()
     }
 
     #[test]
     fn names_are_ordered_as_ldconfig_has_ordered_this_machine_s() {
-        let entries = Cache::parse(&own_cache()).unwrap().entries;
+        let entries = LoaderCache::parse(&host_cache()).unwrap().entries;
         assert!(entries.len() > 20);
         assert!(entries.is_sorted_by(|a, b| compare_names(&a.name, &b.name).is_ge()));
         assert!(compare_names(b"libz.so.10", b"libz.so.9").is_gt());
@@ -245,30 +254,30 @@ mod tests {
     #[test]
     fn the_table_in_the_older_format_is_passed_over() {
         let mut bytes = OLD_MAGIC.to_vec();
-        push_numbers(&mut bytes, &[1, NATIVE, 0, 0, 0]);
-        bytes.extend(own_cache());
+        push_numbers(&mut bytes, &[1, NATIVE_FLAGS, 0, 0, 0]);
+        bytes.extend(host_cache());
         assert_eq!(
-            Cache::parse(&bytes).unwrap(),
-            Cache::parse(&own_cache()).unwrap()
+            LoaderCache::parse(&bytes).unwrap(),
+            LoaderCache::parse(&host_cache()).unwrap()
         );
     }
 
     #[test]
     fn a_damaged_cache_is_refused_or_read_and_causes_no_panic() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut cache = Cache {
+        let mut cache = LoaderCache {
             hwcaps_dirs: vec![b"x86-64-v3".to_vec()],
-            ..Cache::default()
+            ..LoaderCache::default()
         };
         cache.set("liba.so.1", "/lib/liba.so.1");
-        assert_eq!(Cache::parse(&cache.to_bytes()).as_ref(), Some(&cache));
+        assert_eq!(LoaderCache::parse(&cache.to_bytes()).as_ref(), Some(&cache));
         let mut refused = 0;
         for _ in 0..5000 {
             let mut bytes = cache.to_bytes();
-            let at = rng.usize(MAGIC.len()..bytes.len());
-            bytes[at] = rng.u8(..);
-            match Cache::parse(&bytes) {
-                Some(read) => assert!(Cache::parse(&read.to_bytes()).is_some()),
+            let position = rng.usize(MAGIC.len()..bytes.len());
+            bytes[position] = rng.u8(..);
+            match LoaderCache::parse(&bytes) {
+                Some(read) => assert!(LoaderCache::parse(&read.to_bytes()).is_some()),
                 None => refused += 1,
             }
         }

@@ -1,8 +1,9 @@
-//! CUDA's forward compatibility: an image may bring a newer `libcuda` that works on the host's older kernel driver.
+//! Handles CUDA's forward compatibility: an image may bring a newer `libcuda` that works on the
+//! host's older kernel driver.
 
 use serde::Deserialize;
 
-use super::rootfs::Rootfs;
+use super::rootfs::ContainerRootfs;
 use crate::Version;
 
 pub const DIR: &str = "/usr/local/cuda/compat";
@@ -13,33 +14,34 @@ const NOTE_OWNER: &[u8] = b"NVIDIA Corporation\0";
 
 /// The JSON in the library's `.note.cuda.fwd_compatibility`.
 #[derive(Deserialize)]
-struct Note {
-    /// The branches of the kernel driver that it works on.
+struct CudaCompatNote {
+    /// The branches of the kernel driver that the library works on.
     driver: Vec<u32>,
 }
 
-/// The names of the image's libraries if they are to be preferred to the host's, and otherwise none.
-pub fn libraries(rootfs: &Rootfs, driver: Version) -> Vec<String> {
+/// Gives the names of the image's libraries if they are to be preferred to the host's, and
+/// otherwise none.
+pub fn libraries(rootfs: &ContainerRootfs, driver: Version) -> Vec<String> {
     let mut names = rootfs.list(DIR, MAX_FILES).unwrap_or_default();
     names.retain(|name| name.starts_with("lib") && name.contains(".so"));
-    let versioned: Vec<(&String, Version)> = names
+    let libcuda_files: Vec<(&String, Version)> = names
         .iter()
         .filter_map(|name| Some((name, name.strip_prefix("libcuda.so.")?.parse().ok()?)))
         .collect();
-    let [(name, version)] = versioned[..] else {
+    let [(name, version)] = libcuda_files[..] else {
         return Vec::new();
     };
-    let Ok(start) = rootfs.read(&format!("{DIR}/{name}"), NOTES_WITHIN_BYTES) else {
+    let Ok(head) = rootfs.read(&format!("{DIR}/{name}"), NOTES_WITHIN_BYTES) else {
         return Vec::new();
     };
-    let is_preferred = match note(&start) {
+    let is_preferred = match find_note(&head) {
         Some(note) => version > driver && note.driver.contains(&driver.major),
         None => version.major > driver.major,
     };
     if is_preferred { names } else { Vec::new() }
 }
 
-fn note(library: &[u8]) -> Option<Note> {
+fn find_note(library: &[u8]) -> Option<CudaCompatNote> {
     let owner = library
         .windows(NOTE_OWNER.len())
         .position(|window| window == NOTE_OWNER)?;

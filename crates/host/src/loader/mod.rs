@@ -1,8 +1,8 @@
 //! Puts the driver's libraries in the loader's cache of a container that is about to start.
 //!
-//! NVIDIA's images take a driver that `ldconfig -p` does not list for none. This runs as the host's root on files
-//! that a tenant has made, so it runs no program, not even the host's `ldconfig`, and follows no link out of the
-//! container.
+//! NVIDIA's images see no driver unless `ldconfig -p` lists it. This code runs as the host's root
+//! on files that a tenant has made, so it runs no program, not even the host's `ldconfig`, and
+//! follows no link out of the container.
 
 mod cache;
 mod compat;
@@ -12,8 +12,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use cache::Cache;
-use rootfs::Rootfs;
+use cache::LoaderCache;
+use rootfs::ContainerRootfs;
 
 use crate::cuda::LIB64;
 use crate::{Version, files};
@@ -21,38 +21,37 @@ use crate::{Version, files};
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 /// A desktop's cache has about 100 KiB.
 const MAX_CACHE_BYTES: u64 = 4 << 20;
-/// This keeps the compatibility libraries first if the container runs `ldconfig` itself.
+/// This file keeps the compatibility libraries first if the container runs `ldconfig` itself.
 const COMPAT_CONF: &str = "00-vgpuctl-compat.conf";
 
-/// `bundle` is the container's OCI bundle. `libraries` are the names under which the driver's files are mounted.
+/// `bundle` is the container's OCI bundle. `libraries` are the names under which the driver's files
+/// are mounted.
 pub fn update_cache(bundle: &Path, driver: Version, libraries: &[String]) -> io::Result<()> {
     let config: serde_json::Value =
         serde_json::from_slice(&files::read(&bundle.join("config.json"), MAX_CONFIG_BYTES)?)?;
     let root = config["root"]["path"]
         .as_str()
         .ok_or_else(|| io::Error::other("its config names no root"))?;
-    let rootfs = Rootfs::open(&bundle.join(root))?;
+    let rootfs = ContainerRootfs::open(&bundle.join(root))?;
 
     let mut paths: BTreeMap<String, String> = libraries
         .iter()
         .map(|name| (name.clone(), format!("{LIB64}/{name}")))
         .collect();
-    let newer = compat::libraries(&rootfs, driver);
-    paths.extend(
-        newer
-            .iter()
-            .map(|name| (name.clone(), format!("{}/{name}", compat::DIR))),
-    );
+    let compat_libraries = compat::libraries(&rootfs, driver);
+    for name in &compat_libraries {
+        paths.insert(name.clone(), format!("{}/{name}", compat::DIR));
+    }
 
     let mut cache = match rootfs.read("/etc/ld.so.cache", MAX_CACHE_BYTES + 1) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Cache::default(),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => LoaderCache::default(),
         Err(error) => return Err(error),
         Ok(bytes) if bytes.len() as u64 > MAX_CACHE_BYTES => {
             return Err(io::Error::other(format!(
                 "its cache is larger than {MAX_CACHE_BYTES} bytes"
             )));
         }
-        Ok(bytes) => Cache::parse(&bytes)
+        Ok(bytes) => LoaderCache::parse(&bytes)
             .ok_or_else(|| io::Error::other("its cache is in no format of glibc's"))?,
     };
     for (name, path) in &paths {
@@ -60,7 +59,7 @@ pub fn update_cache(bundle: &Path, driver: Version, libraries: &[String]) -> io:
     }
     rootfs.replace("/etc", "ld.so.cache", &cache.to_bytes())?;
 
-    let noted = if newer.is_empty() {
+    let conf_updated = if compat_libraries.is_empty() {
         rootfs.remove("/etc/ld.so.conf.d", COMPAT_CONF)
     } else {
         rootfs.replace(
@@ -69,7 +68,7 @@ pub fn update_cache(bundle: &Path, driver: Version, libraries: &[String]) -> io:
             format!("{}\n", compat::DIR).as_bytes(),
         )
     };
-    match noted {
+    match conf_updated {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         other => other,
     }

@@ -1,4 +1,5 @@
-//! A container's root file system, in which every path is resolved as the container would resolve it.
+//! A container's root file system, in which every path is resolved as the container would resolve
+//! it.
 
 use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
@@ -11,9 +12,9 @@ use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, renameat};
 use nix::sys::stat::Mode;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
-pub struct Rootfs(File);
+pub struct ContainerRootfs(File);
 
-impl Rootfs {
+impl ContainerRootfs {
     pub fn open(path: &Path) -> io::Result<Self> {
         if path.canonicalize()? == Path::new("/") {
             return Err(io::Error::other("its root is the host's"));
@@ -21,27 +22,23 @@ impl Rootfs {
         File::open(path).map(Self)
     }
 
-    /// It crosses no mount, since a volume holds the host's files, and `/dev` the host's devices.
+    /// Opens a path without crossing a mount, since a volume holds the host's files, and `/dev` the
+    /// host's devices.
     fn open_inside(&self, path: &str, flags: OFlag) -> io::Result<OwnedFd> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT
             | ResolveFlag::RESOLVE_NO_MAGICLINKS
             | ResolveFlag::RESOLVE_NO_XDEV;
-        Ok(openat2(
-            &self.0,
-            path,
-            OpenHow::new()
-                .flags(flags | OFlag::O_CLOEXEC)
-                .resolve(resolve),
-        )?)
+        let how = OpenHow::new()
+            .flags(flags | OFlag::O_CLOEXEC)
+            .resolve(resolve);
+        Ok(openat2(&self.0, path, how)?)
     }
 
-    /// At most the first `limit` bytes of a regular file.
+    /// Reads at most the first `limit` bytes of a regular file.
     pub fn read(&self, path: &str, limit: u64) -> io::Result<Vec<u8>> {
         // An image can hold a device node, and merely opening one can have an effect.
-        if !File::from(self.open_inside(path, OFlag::O_PATH)?)
-            .metadata()?
-            .is_file()
-        {
+        let handle = File::from(self.open_inside(path, OFlag::O_PATH)?);
+        if !handle.metadata()?.is_file() {
             return Err(io::Error::other(format!(
                 "its {path} is not a regular file"
             )));
@@ -53,7 +50,7 @@ impl Rootfs {
         Ok(bytes)
     }
 
-    /// At most `limit` of the names in a directory.
+    /// Lists at most `limit` of the names in a directory.
     pub fn list(&self, path: &str, limit: usize) -> io::Result<Vec<String>> {
         let dir = Dir::from_fd(self.open_inside(path, OFlag::O_DIRECTORY)?)?;
         dir.into_iter()

@@ -1,8 +1,7 @@
-//! The real NVML. nvml-wrapper loads and initialises it; the calls are raw, because the wrapper
-//! lacks the MIG ones, loses the codes above 22, and returns no placements.
+//! Calls the real NVML. nvml-wrapper loads and initialises it; the calls are raw, because the
+//! wrapper lacks the MIG ones, loses the codes above 22, and returns no placements.
 
-use std::ffi::{CString, c_char};
-use std::mem::zeroed;
+use std::ffi::CString;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
@@ -13,31 +12,33 @@ use nvml_wrapper_sys::bindings as sys;
 use vgpuctl_core::model::{EngineUtilization, PciAddress, SliceRange};
 use vgpuctl_core::paths::Root;
 
+use super::buffers::{LIST_CAPACITY, Zeroable, read_list, read_text, read_value, struct_version};
 use super::{
     ComputeProfile, InstanceProfile, MigMode, Nvml, NvmlCode, NvmlError, NvmlGpu, NvmlProcess,
     NvmlResult, VgpuCapability,
 };
 
 const FILE_NAME: &str = "libnvidia-ml.so.1";
-/// More entries than any of NVML's lists has, so that one call does and no count can grow between two.
-const ROOM: u32 = 1024;
+
 /// The bindings still have 18, which is too few for the latest cards.
 const MAX_NVLINKS: u32 = 36;
 
-/// Calls an NVML function. Every pointer given must be valid for as much as `nvml.h` says is written.
+/// Calls an NVML function. Every pointer given must be valid for as much as `nvml.h` says is
+/// written.
 macro_rules! call {
     ($session:expr, $function:ident($($argument:expr),*)) => {
         match &$session.nvml.lib().$function {
-            // SAFETY: the symbol has the signature that the bindings took from nvml.h. The library stays
-            // loaded and initialised while the session lives, and the handles came from this session.
-            // Each caller passes pointers to live locals, or to buffers of the size that it states.
-            Ok(function) => status(stringify!($function), unsafe { function($($argument),*) }),
+            // SAFETY: the symbol has the signature that the bindings took from nvml.h. The library
+            // stays loaded and initialised while the session lives, and the handles came from this
+            // session. Each caller passes pointers to live locals, or to buffers of the size that
+            // it states.
+            Ok(function) => check_status(stringify!($function), unsafe { function($($argument),*) }),
             Err(_) => Err(NvmlError::Call(stringify!($function), NvmlCode::FUNCTION_NOT_FOUND)),
         }
     };
 }
 
-fn status(function: &'static str, code: sys::nvmlReturn_t) -> NvmlResult<()> {
+fn check_status(function: &'static str, code: sys::nvmlReturn_t) -> NvmlResult<()> {
     if code == 0 {
         Ok(())
     } else {
@@ -45,56 +46,8 @@ fn status(function: &'static str, code: sys::nvmlReturn_t) -> NvmlResult<()> {
     }
 }
 
-/// NVML's structs and handles, for which all-zero bytes are a valid value.
-trait Plain: Copy {
-    fn zero() -> Self {
-        // SAFETY: implemented below only for C types made of integers and raw pointers.
-        unsafe { zeroed() }
-    }
-}
-impl Plain for u32 {}
-impl Plain for u64 {}
-impl Plain for sys::nvmlFieldValue_t {}
-impl Plain for sys::nvmlMemory_t {}
-impl Plain for sys::nvmlProcessInfo_t {}
-impl Plain for sys::nvmlProcessUtilizationSample_t {}
-impl Plain for sys::nvmlUtilization_t {}
-impl Plain for sys::nvmlVgpuInstanceUtilizationSample_t {}
-impl Plain for sys::nvmlVgpuLicenseInfo_t {}
-impl Plain for sys::nvmlGpuInstance_t {}
-impl Plain for sys::nvmlGpuInstanceInfo_t {}
-impl Plain for sys::nvmlGpuInstancePlacement_t {}
-impl Plain for sys::nvmlGpuInstanceProfileInfo_t {}
-impl Plain for sys::nvmlComputeInstance_t {}
-impl Plain for sys::nvmlComputeInstanceInfo_t {}
-impl Plain for sys::nvmlComputeInstancePlacement_t {}
-impl Plain for sys::nvmlComputeInstanceProfileInfo_t {}
-impl Plain for sys::nvmlVgpuSchedulerCapabilities_t {}
-impl Plain for sys::nvmlVgpuSchedulerGetState_t {}
-impl Plain for sys::nvmlVgpuSchedulerSetState_t {}
-impl Plain for sys::nvmlVgpuPlacementList_v1_t {}
-impl Plain for sys::nvmlVgpuPlacementList_v2_t {}
-
-/// The value that a call writes through its pointer.
-fn out<T: Plain>(call: impl FnOnce(*mut T) -> NvmlResult<()>) -> NvmlResult<T> {
-    let mut value = T::zero();
-    call(&raw mut value).map(|()| value)
-}
-
-/// The entries that a call writes into a buffer of at least `room`, whose size it is given in the count.
-fn list<T: Plain>(
-    room: u32,
-    call: impl FnOnce(*mut T, *mut u32) -> NvmlResult<()>,
-) -> NvmlResult<Vec<T>> {
-    let mut count = room.max(ROOM);
-    let mut entries = vec![T::zero(); count as usize];
-    call(entries.as_mut_ptr(), &raw mut count)?;
-    entries.truncate(count as usize);
-    Ok(entries)
-}
-
-/// All ones in a field mean that it has no value.
-fn clients(
+/// Gives the processes that a call lists. A field that is all ones has no value.
+fn list_processes(
     call: impl FnOnce(*mut sys::nvmlProcessInfo_t, *mut u32) -> NvmlResult<()>,
 ) -> NvmlResult<Vec<NvmlProcess>> {
     let client = |info: &sys::nvmlProcessInfo_t| NvmlProcess {
@@ -102,28 +55,15 @@ fn clients(
         instance: Some(info.gpuInstanceId).filter(|id| *id != u32::MAX),
         memory_bytes: Some(info.usedGpuMemory).filter(|bytes| *bytes != u64::MAX),
     };
-    Ok(list(ROOM, call)?.iter().map(client).collect())
+    Ok(read_list(LIST_CAPACITY, call)?.iter().map(client).collect())
 }
 
-fn text(call: impl FnOnce(*mut c_char, u32) -> NvmlResult<()>) -> NvmlResult<String> {
-    let mut bytes = [0u8; 128];
-    call(bytes.as_mut_ptr().cast(), 128)?;
-    Ok(
-        String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default())
-            .into_owned(),
-    )
-}
-
-/// What `NVML_STRUCT_VERSION` gives; the bindings lack it.
-const fn version<T>(number: u32) -> u32 {
-    size_of::<T>() as u32 | number << 24
-}
-
-pub struct Library {
+/// The `libnvidia-ml` of a host, which is loaded for each session.
+pub struct NvmlLibrary {
     path: PathBuf,
 }
 
-impl Library {
+impl NvmlLibrary {
     pub fn new(root: &Root) -> Self {
         let is_real = root.dir() == Path::new("/");
         Self {
@@ -135,7 +75,7 @@ impl Library {
         }
     }
 
-    fn open_with(&self, flags: InitFlags, gpu: PciAddress) -> NvmlResult<Session> {
+    fn open_with(&self, flags: InitFlags, gpu: PciAddress) -> NvmlResult<NvmlSession> {
         let initialised = nvml_wrapper::Nvml::builder()
             .lib_path(self.path.as_os_str())
             .flags(flags)
@@ -145,7 +85,7 @@ impl Library {
             WrapperError::FailedToLoadSymbol(cause) => NvmlError::Library(cause),
             other => NvmlError::Call("nvmlInit", NvmlCode(other.into())),
         })?;
-        let mut session = Session {
+        let mut session = NvmlSession {
             nvml,
             device: null_mut(),
         };
@@ -160,9 +100,10 @@ impl Library {
     }
 }
 
-impl Nvml for Library {
-    /// Without `NO_ATTACH` the library may initialise every GPU of the host, at seconds for each. NVIDIA does not
-    /// promise a handle under that flag, so a library that gives none is asked again without it.
+impl Nvml for NvmlLibrary {
+    /// The library may initialise every GPU of the host, at seconds for each, unless it is given
+    /// `NO_ATTACH`. NVIDIA does not promise a handle under that flag, so a library that gives none
+    /// is asked again without it.
     fn open(&self, gpu: PciAddress) -> NvmlResult<Box<dyn NvmlGpu>> {
         let final_codes = [
             NvmlCode::NO_PERMISSION,
@@ -171,49 +112,48 @@ impl Nvml for Library {
             NvmlCode::TIMEOUT,
         ];
         let session = match self.open_with(InitFlags::NO_ATTACH, gpu) {
-            Err(error) if !final_codes.iter().any(|code| error.is(*code)) => {
-                self.open_with(InitFlags::empty(), gpu)
-            }
+            Err(error) if !error.is_any_of(&final_codes) => self.open_with(InitFlags::empty(), gpu),
             opened => opened,
         };
         Ok(Box::new(session?))
     }
 }
 
-struct Session {
+/// An initialised NVML, with the handle of one GPU.
+struct NvmlSession {
     nvml: nvml_wrapper::Nvml,
     device: sys::nvmlDevice_t,
 }
 
-impl Session {
+impl NvmlSession {
     fn instance(&self, id: u32) -> NvmlResult<sys::nvmlGpuInstance_t> {
-        out(|handle| call!(self, nvmlDeviceGetGpuInstanceById(self.device, id, handle)))
+        read_value(|handle| call!(self, nvmlDeviceGetGpuInstanceById(self.device, id, handle)))
     }
 
     fn heterogeneous(enabled: bool) -> sys::nvmlVgpuHeterogeneousMode_t {
         sys::nvmlVgpuHeterogeneousMode_t {
-            version: version::<sys::nvmlVgpuHeterogeneousMode_t>(1),
+            version: struct_version::<sys::nvmlVgpuHeterogeneousMode_t>(1),
             mode: enabled.into(),
         }
     }
 }
 
-impl NvmlGpu for Session {
+impl NvmlGpu for NvmlSession {
     fn name(&self) -> NvmlResult<String> {
-        text(|buffer, size| call!(self, nvmlDeviceGetName(self.device, buffer, size)))
+        read_text(|buffer, size| call!(self, nvmlDeviceGetName(self.device, buffer, size)))
     }
 
     fn uuid(&self) -> NvmlResult<String> {
-        text(|buffer, size| call!(self, nvmlDeviceGetUUID(self.device, buffer, size)))
+        read_text(|buffer, size| call!(self, nvmlDeviceGetUUID(self.device, buffer, size)))
     }
 
     fn memory_bytes(&self) -> NvmlResult<u64> {
-        out(|memory| call!(self, nvmlDeviceGetMemoryInfo(self.device, memory)))
+        read_value(|memory| call!(self, nvmlDeviceGetMemoryInfo(self.device, memory)))
             .map(|memory| memory.total)
     }
 
     fn reserved_bytes(&self) -> NvmlResult<u64> {
-        let version = version::<sys::nvmlMemory_v2_t>(2);
+        let version = struct_version::<sys::nvmlMemory_v2_t>(2);
         let mut memory = sys::nvmlMemory_v2_t {
             version,
             total: 0,
@@ -229,15 +169,15 @@ impl NvmlGpu for Session {
     }
 
     fn virtualization_mode(&self) -> NvmlResult<u32> {
-        out(|mode| call!(self, nvmlDeviceGetVirtualizationMode(self.device, mode)))
+        read_value(|mode| call!(self, nvmlDeviceGetVirtualizationMode(self.device, mode)))
     }
 
     fn host_vgpu_mode(&self) -> NvmlResult<u32> {
-        out(|mode| call!(self, nvmlDeviceGetHostVgpuMode(self.device, mode)))
+        read_value(|mode| call!(self, nvmlDeviceGetHostVgpuMode(self.device, mode)))
     }
 
     fn vgpu_capability(&self, capability: VgpuCapability) -> NvmlResult<bool> {
-        out(|has| {
+        read_value(|has| {
             call!(
                 self,
                 nvmlDeviceGetVgpuCapabilities(self.device, capability as u32, has)
@@ -247,7 +187,8 @@ impl NvmlGpu for Session {
     }
 
     fn compute_capability(&self) -> NvmlResult<u32> {
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         call!(
             self,
             nvmlDeviceGetCudaComputeCapability(self.device, &raw mut major, &raw mut minor)
@@ -256,28 +197,31 @@ impl NvmlGpu for Session {
     }
 
     fn persistence_mode(&self) -> NvmlResult<bool> {
-        out(|mode| call!(self, nvmlDeviceGetPersistenceMode(self.device, mode)))
+        read_value(|mode| call!(self, nvmlDeviceGetPersistenceMode(self.device, mode)))
             .map(|mode| mode != 0)
     }
 
     fn recovery_action(&self) -> NvmlResult<u32> {
         let mut field = sys::nvmlFieldValue_t {
             fieldId: sys::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
-            ..Plain::zero()
+            ..Zeroable::zero()
         };
         call!(
             self,
             nvmlDeviceGetFieldValues(self.device, 1, &raw mut field)
         )?;
-        status("nvmlDeviceGetFieldValues", field.nvmlReturn)?;
-        // SAFETY: every member of the union is a plain number, and all of it was zeroed before the call. The
-        // members overlap from their low bytes, so a small value reads the same whichever integer was written.
+        check_status("nvmlDeviceGetFieldValues", field.nvmlReturn)?;
+        // SAFETY: every member of the union is a plain number, and all of it was zeroed before the
+        // call. The members overlap from their low bytes, so a small value reads the same whichever
+        // integer was written.
         Ok(unsafe { field.value.uiVal })
     }
 
     fn has_active_nvlink(&self) -> NvmlResult<bool> {
         for link in 0..MAX_NVLINKS {
-            match out(|state| call!(self, nvmlDeviceGetNvLinkState(self.device, link, state))) {
+            match read_value(|state| {
+                call!(self, nvmlDeviceGetNvLinkState(self.device, link, state))
+            }) {
                 Ok(0) => {}
                 Ok(_) => return Ok(true),
                 Err(error)
@@ -290,7 +234,7 @@ impl NvmlGpu for Session {
     }
 
     fn compute_processes(&self) -> NvmlResult<Vec<NvmlProcess>> {
-        clients(|infos, count| {
+        list_processes(|infos, count| {
             call!(
                 self,
                 nvmlDeviceGetComputeRunningProcesses_v3(self.device, count, infos)
@@ -299,7 +243,7 @@ impl NvmlGpu for Session {
     }
 
     fn mps_processes(&self) -> NvmlResult<Vec<NvmlProcess>> {
-        clients(|infos, count| {
+        list_processes(|infos, count| {
             call!(
                 self,
                 nvmlDeviceGetMPSComputeRunningProcesses_v3(self.device, count, infos)
@@ -308,7 +252,7 @@ impl NvmlGpu for Session {
     }
 
     fn process_utilization(&self) -> NvmlResult<Vec<(u32, u32)>> {
-        let samples = list(ROOM, |samples, count| {
+        let samples = read_list(LIST_CAPACITY, |samples, count| {
             call!(
                 self,
                 nvmlDeviceGetProcessUtilization(self.device, samples, count, 0)
@@ -321,21 +265,23 @@ impl NvmlGpu for Session {
     }
 
     fn supported_vgpus(&self) -> NvmlResult<Vec<u32>> {
-        list(ROOM, |ids, count| {
+        read_list(LIST_CAPACITY, |ids, count| {
             call!(self, nvmlDeviceGetSupportedVgpus(self.device, count, ids))
         })
     }
 
     fn type_name(&self, type_id: u32) -> NvmlResult<String> {
-        text(|buffer, mut size| call!(self, nvmlVgpuTypeGetName(type_id, buffer, &raw mut size)))
+        read_text(|buffer, mut size| {
+            call!(self, nvmlVgpuTypeGetName(type_id, buffer, &raw mut size))
+        })
     }
 
     fn type_framebuffer_bytes(&self, type_id: u32) -> NvmlResult<u64> {
-        out(|bytes| call!(self, nvmlVgpuTypeGetFramebufferSize(type_id, bytes)))
+        read_value(|bytes| call!(self, nvmlVgpuTypeGetFramebufferSize(type_id, bytes)))
     }
 
     fn type_max_instances(&self, type_id: u32) -> NvmlResult<u32> {
-        out(|count| {
+        read_value(|count| {
             call!(
                 self,
                 nvmlVgpuTypeGetMaxInstances(self.device, type_id, count)
@@ -344,11 +290,11 @@ impl NvmlGpu for Session {
     }
 
     fn type_gpu_instance_profile(&self, type_id: u32) -> NvmlResult<u32> {
-        out(|id| call!(self, nvmlVgpuTypeGetGpuInstanceProfileId(type_id, id)))
+        read_value(|id| call!(self, nvmlVgpuTypeGetGpuInstanceProfileId(type_id, id)))
     }
 
     fn type_max_per_gpu_instance(&self, type_id: u32) -> NvmlResult<u32> {
-        let version = version::<sys::nvmlVgpuTypeMaxInstance_t>(1);
+        let version = struct_version::<sys::nvmlVgpuTypeMaxInstance_t>(1);
         let mut query = sys::nvmlVgpuTypeMaxInstance_t {
             version,
             vgpuTypeId: type_id,
@@ -363,13 +309,13 @@ impl NvmlGpu for Session {
 
     fn type_placements(&self, type_id: u32) -> NvmlResult<Vec<SliceRange>> {
         // Version 1 is version 2 without its last field, whose 0 asks for mixed-size placements.
-        let ask = |version: u32| {
-            let mut starts = vec![0u32; ROOM as usize];
+        let query_placements = |version: u32| {
+            let mut starts = vec![0u32; LIST_CAPACITY as usize];
             let mut query = sys::nvmlVgpuPlacementList_v2_t {
                 version,
-                count: ROOM,
+                count: LIST_CAPACITY,
                 placementIds: starts.as_mut_ptr(),
-                ..Plain::zero()
+                ..Zeroable::zero()
             };
             call!(
                 self,
@@ -384,30 +330,30 @@ impl NvmlGpu for Session {
                 })
                 .collect())
         };
-        match ask(version::<sys::nvmlVgpuPlacementList_v2_t>(2)) {
+        match query_placements(struct_version::<sys::nvmlVgpuPlacementList_v2_t>(2)) {
             Err(NvmlError::Call(_, NvmlCode::ARGUMENT_VERSION_MISMATCH)) => {
-                ask(version::<sys::nvmlVgpuPlacementList_v1_t>(1))
+                query_placements(struct_version::<sys::nvmlVgpuPlacementList_v1_t>(1))
             }
             answer => answer,
         }
     }
 
     fn active_vgpus(&self) -> NvmlResult<Vec<u32>> {
-        list(ROOM, |vgpus, count| {
+        read_list(LIST_CAPACITY, |vgpus, count| {
             call!(self, nvmlDeviceGetActiveVgpus(self.device, count, vgpus))
         })
     }
 
     fn vgpu_mdev_uuid(&self, vgpu: u32) -> NvmlResult<String> {
-        text(|buffer, size| call!(self, nvmlVgpuInstanceGetMdevUUID(vgpu, buffer, size)))
+        read_text(|buffer, size| call!(self, nvmlVgpuInstanceGetMdevUUID(vgpu, buffer, size)))
     }
 
     fn vgpu_gpu_instance(&self, vgpu: u32) -> NvmlResult<u32> {
-        out(|id| call!(self, nvmlVgpuInstanceGetGpuInstanceId(vgpu, id)))
+        read_value(|id| call!(self, nvmlVgpuInstanceGetGpuInstanceId(vgpu, id)))
     }
 
     fn vgpu_placement(&self, vgpu: u32) -> NvmlResult<u32> {
-        let version = version::<sys::nvmlVgpuPlacementId_t>(1);
+        let version = struct_version::<sys::nvmlVgpuPlacementId_t>(1);
         let mut query = sys::nvmlVgpuPlacementId_t {
             version,
             placementId: 0,
@@ -417,29 +363,30 @@ impl NvmlGpu for Session {
     }
 
     fn vgpu_vm_id(&self, vgpu: u32) -> NvmlResult<String> {
-        let mut kind = 0;
-        text(|buffer, size| {
+        let mut id_type = 0;
+        read_text(|buffer, size| {
             call!(
                 self,
-                nvmlVgpuInstanceGetVmID(vgpu, buffer, size, &raw mut kind)
+                nvmlVgpuInstanceGetVmID(vgpu, buffer, size, &raw mut id_type)
             )
         })
     }
 
     fn utilization(&self) -> NvmlResult<u32> {
-        out(|rates| call!(self, nvmlDeviceGetUtilizationRates(self.device, rates)))
+        read_value(|rates| call!(self, nvmlDeviceGetUtilizationRates(self.device, rates)))
             .map(|rates| rates.gpu)
     }
 
     fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, EngineUtilization)>> {
-        let mut kind = 0;
-        let samples = list(ROOM, |samples, count| {
+        let mut value_type = 0;
+        let samples = read_list(LIST_CAPACITY, |samples, count| {
             call!(
                 self,
-                nvmlDeviceGetVgpuUtilization(self.device, 0, &raw mut kind, count, samples)
+                nvmlDeviceGetVgpuUtilization(self.device, 0, &raw mut value_type, count, samples)
             )
         })?;
-        // SAFETY: every member of the union is a plain number, and all of it was zeroed before the call.
+        // SAFETY: every member of the union is a plain number, and all of it was zeroed before the
+        // call.
         let percent = |value: sys::nvmlValue_t| unsafe { value.uiVal };
         let engines = |sample: &sys::nvmlVgpuInstanceUtilizationSample_t| EngineUtilization {
             sm: percent(sample.smUtil),
@@ -447,20 +394,21 @@ impl NvmlGpu for Session {
             encoder: percent(sample.encUtil),
             decoder: percent(sample.decUtil),
         };
-        let known = samples
+        if value_type != sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT {
+            return Ok(Vec::new());
+        }
+        Ok(samples
             .iter()
-            .filter(|_| kind == sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT);
-        Ok(known
             .map(|sample| (sample.vgpuInstance, engines(sample)))
             .collect())
     }
 
     fn vgpu_framebuffer_used(&self, vgpu: u32) -> NvmlResult<u64> {
-        out(|bytes| call!(self, nvmlVgpuInstanceGetFbUsage(vgpu, bytes)))
+        read_value(|bytes| call!(self, nvmlVgpuInstanceGetFbUsage(vgpu, bytes)))
     }
 
     fn vgpu_license(&self, vgpu: u32) -> NvmlResult<(bool, u32)> {
-        let info = out(|info| call!(self, nvmlVgpuInstanceGetLicenseInfo_v2(vgpu, info)))?;
+        let info = read_value(|info| call!(self, nvmlVgpuInstanceGetLicenseInfo_v2(vgpu, info)))?;
         Ok((info.isLicensed != 0, info.currentState))
     }
 
@@ -482,21 +430,23 @@ impl NvmlGpu for Session {
     }
 
     fn scheduler_capabilities(&self) -> NvmlResult<(Vec<u32>, RangeInclusive<u32>)> {
-        let found = out(|found| {
+        let capabilities = read_value(|capabilities| {
             call!(
                 self,
-                nvmlDeviceGetVgpuSchedulerCapabilities(self.device, found)
+                nvmlDeviceGetVgpuSchedulerCapabilities(self.device, capabilities)
             )
         })?;
         Ok((
-            found.supportedSchedulers.to_vec(),
-            found.minTimeslice..=found.maxTimeslice,
+            capabilities.supportedSchedulers.to_vec(),
+            capabilities.minTimeslice..=capabilities.maxTimeslice,
         ))
     }
 
     fn scheduler_state(&self) -> NvmlResult<(u32, Option<u32>)> {
-        let state = out(|state| call!(self, nvmlDeviceGetVgpuSchedulerState(self.device, state)))?;
-        // SAFETY: every member of the union is plain integers, and all of it was zeroed before the call.
+        let state =
+            read_value(|state| call!(self, nvmlDeviceGetVgpuSchedulerState(self.device, state)))?;
+        // SAFETY: every member of the union is plain integers, and all of it was zeroed before the
+        // call.
         let time_slice = unsafe { state.schedulerParams.vgpuSchedData.timeslice };
         Ok((
             state.schedulerPolicy,
@@ -507,7 +457,7 @@ impl NvmlGpu for Session {
     fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> NvmlResult<()> {
         let mut state = sys::nvmlVgpuSchedulerSetState_t {
             schedulerPolicy: policy,
-            ..Plain::zero()
+            ..Zeroable::zero()
         };
         if let Some(nanos) = time_slice_ns {
             state.enableARRMode = sys::NVML_VGPU_SCHEDULER_ARR_DISABLE;
@@ -521,7 +471,7 @@ impl NvmlGpu for Session {
 
     fn mig_mode(&self) -> NvmlResult<MigMode> {
         let mut pending = 0;
-        let current = out(|current| {
+        let current = read_value(|current| {
             call!(
                 self,
                 nvmlDeviceGetMigMode(self.device, current, &raw mut pending)
@@ -534,17 +484,17 @@ impl NvmlGpu for Session {
     }
 
     fn set_mig_mode(&self, enabled: bool) -> NvmlResult<NvmlResult<()>> {
-        let activation = out(|activation| {
+        let activation = read_value(|activation| {
             call!(
                 self,
                 nvmlDeviceSetMigMode(self.device, enabled.into(), activation)
             )
         })?;
-        Ok(status("nvmlDeviceSetMigMode", activation))
+        Ok(check_status("nvmlDeviceSetMigMode", activation))
     }
 
     fn gpu_instance_profile(&self, index: u32) -> NvmlResult<InstanceProfile> {
-        let info = out(|info| {
+        let info = read_value(|info| {
             call!(
                 self,
                 nvmlDeviceGetGpuInstanceProfileInfo(self.device, index, info)
@@ -559,7 +509,7 @@ impl NvmlGpu for Session {
     }
 
     fn gpu_instance_placements(&self, profile_id: u32) -> NvmlResult<Vec<SliceRange>> {
-        let found = list(ROOM, |spans, count| {
+        let placements = read_list(LIST_CAPACITY, |spans, count| {
             call!(
                 self,
                 nvmlDeviceGetGpuInstancePossiblePlacements_v2(
@@ -570,7 +520,7 @@ impl NvmlGpu for Session {
                 )
             )
         })?;
-        Ok(found
+        Ok(placements
             .iter()
             .map(|span| SliceRange {
                 start: span.start,
@@ -580,28 +530,23 @@ impl NvmlGpu for Session {
     }
 
     fn gpu_instances(&self, profile_id: u32, max: u32) -> NvmlResult<Vec<(u32, SliceRange)>> {
-        let handles = list(max, |handles, count| {
+        let handles = read_list(max, |handles, count| {
             call!(
                 self,
                 nvmlDeviceGetGpuInstances(self.device, profile_id, handles, count)
             )
         })?;
-        let infos = handles
-            .into_iter()
-            .map(|handle| out(|info| call!(self, nvmlGpuInstanceGetInfo(handle, info))));
-        infos
-            .map(|info| {
-                info.map(|info| {
-                    (
-                        info.id,
-                        SliceRange {
-                            start: info.placement.start,
-                            size: info.placement.size,
-                        },
-                    )
-                })
-            })
-            .collect()
+        let describe = |handle| {
+            let info = read_value(|info| call!(self, nvmlGpuInstanceGetInfo(handle, info)))?;
+            Ok((
+                info.id,
+                SliceRange {
+                    start: info.placement.start,
+                    size: info.placement.size,
+                },
+            ))
+        };
+        handles.into_iter().map(describe).collect()
     }
 
     fn create_gpu_instance(&self, profile_id: u32, placement: SliceRange) -> NvmlResult<()> {
@@ -609,7 +554,7 @@ impl NvmlGpu for Session {
             start: placement.start,
             size: placement.size,
         };
-        out(|handle| {
+        read_value(|handle| {
             call!(
                 self,
                 nvmlDeviceCreateGpuInstanceWithPlacement(
@@ -629,11 +574,9 @@ impl NvmlGpu for Session {
     }
 
     fn compute_profile(&self, instance: u32, index: u32) -> NvmlResult<ComputeProfile> {
-        let (handle, engines) = (
-            self.instance(instance)?,
-            sys::NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED,
-        );
-        let info = out(|info| {
+        let handle = self.instance(instance)?;
+        let engines = sys::NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED;
+        let info = read_value(|info| {
             call!(
                 self,
                 nvmlGpuInstanceGetComputeInstanceProfileInfo(handle, index, engines, info)
@@ -649,7 +592,7 @@ impl NvmlGpu for Session {
 
     fn compute_placements(&self, instance: u32, profile_id: u32) -> NvmlResult<Vec<SliceRange>> {
         let handle = self.instance(instance)?;
-        let found = list(ROOM, |spans, count| {
+        let placements = read_list(LIST_CAPACITY, |spans, count| {
             call!(
                 self,
                 nvmlGpuInstanceGetComputeInstancePossiblePlacements(
@@ -657,7 +600,7 @@ impl NvmlGpu for Session {
                 )
             )
         })?;
-        Ok(found
+        Ok(placements
             .iter()
             .map(|span| SliceRange {
                 start: span.start,
@@ -668,7 +611,7 @@ impl NvmlGpu for Session {
 
     fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> NvmlResult<Vec<u32>> {
         let parent = self.instance(instance)?;
-        let handles = list(max, |handles, count| {
+        let handles = read_list(max, |handles, count| {
             call!(
                 self,
                 nvmlGpuInstanceGetComputeInstances(parent, profile_id, handles, count)
@@ -677,7 +620,7 @@ impl NvmlGpu for Session {
         handles
             .into_iter()
             .map(|handle| {
-                out(|info| call!(self, nvmlComputeInstanceGetInfo_v2(handle, info)))
+                read_value(|info| call!(self, nvmlComputeInstanceGetInfo_v2(handle, info)))
                     .map(|info| info.id)
             })
             .collect()
@@ -690,11 +633,9 @@ impl NvmlGpu for Session {
         placement: Option<SliceRange>,
     ) -> NvmlResult<()> {
         let parent = self.instance(instance)?;
-        let created = match placement.map(|span| sys::nvmlComputeInstancePlacement_t {
-            start: span.start,
-            size: span.size,
-        }) {
-            Some(span) => out(|handle| {
+        let created = read_value(|handle| match placement {
+            Some(SliceRange { start, size }) => {
+                let span = sys::nvmlComputeInstancePlacement_t { start, size };
                 call!(
                     self,
                     nvmlGpuInstanceCreateComputeInstanceWithPlacement(
@@ -704,20 +645,18 @@ impl NvmlGpu for Session {
                         handle
                     )
                 )
-            }),
-            None => out(|handle| {
-                call!(
-                    self,
-                    nvmlGpuInstanceCreateComputeInstance(parent, profile_id, handle)
-                )
-            }),
-        };
+            }
+            None => call!(
+                self,
+                nvmlGpuInstanceCreateComputeInstance(parent, profile_id, handle)
+            ),
+        });
         created.map(drop)
     }
 
     fn destroy_compute_instance(&self, instance: u32, id: u32) -> NvmlResult<()> {
         let parent = self.instance(instance)?;
-        let handle = out(|handle| {
+        let handle = read_value(|handle| {
             call!(
                 self,
                 nvmlGpuInstanceGetComputeInstanceById(parent, id, handle)

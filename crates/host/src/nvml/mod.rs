@@ -1,5 +1,8 @@
-//! The NVML seam. Each method is one NVML call, so that the simulator answers the same calls.
+//! The interface to NVML. Each method is one NVML call, so that the simulator answers the same
+//! calls.
 
+#[allow(unsafe_code)]
+mod buffers;
 #[allow(unsafe_code)]
 mod ffi;
 
@@ -8,7 +11,7 @@ use std::ops::RangeInclusive;
 
 use vgpuctl_core::model::{EngineUtilization, PciAddress, SliceRange};
 
-pub use ffi::Library;
+pub use ffi::NvmlLibrary;
 
 pub type NvmlResult<T> = Result<T, NvmlError>;
 
@@ -17,29 +20,32 @@ pub trait Nvml: Send + Sync {
     fn open(&self, gpu: PciAddress) -> NvmlResult<Box<dyn NvmlGpu>>;
 }
 
-/// Instances go by their ids, because NVML's handles do not outlive a session.
+/// An NVML session on one GPU. Instances go by their ids, because NVML's handles do not outlive a
+/// session.
 pub trait NvmlGpu {
     fn name(&self) -> NvmlResult<String>;
     fn uuid(&self) -> NvmlResult<String>;
     fn memory_bytes(&self) -> NvmlResult<u64>;
-    /// The part of that which the driver and the firmware keep for themselves.
+    /// Gives the part of the memory that the driver and the firmware keep for themselves.
     fn reserved_bytes(&self) -> NvmlResult<u64>;
     fn virtualization_mode(&self) -> NvmlResult<u32>;
     fn host_vgpu_mode(&self) -> NvmlResult<u32>;
     fn vgpu_capability(&self, capability: VgpuCapability) -> NvmlResult<bool>;
-    /// The major number.
+    /// Gives the major number of the compute capability.
     fn compute_capability(&self) -> NvmlResult<u32>;
-    /// Whether the driver keeps the GPU initialised while it has no client.
+    /// Says whether the driver keeps the GPU initialised while it has no client.
     fn persistence_mode(&self) -> NvmlResult<bool>;
-    /// What the driver says the GPU needs: 0 nothing, 1 a reset, 2 a reboot of the host, 3 an end to peer traffic,
-    /// 4 to be drained and reset. Later drivers have more values, and those before 565 answer NOT_SUPPORTED.
+    /// Gives what the driver says the GPU needs: 0 nothing, 1 a reset, 2 a reboot of the host, 3 an
+    /// end to peer traffic, 4 to be drained and reset. Later drivers have more values, and those
+    /// before 565 answer NOT_SUPPORTED.
     fn recovery_action(&self) -> NvmlResult<u32>;
-    /// Whether any NVLink of the GPU is up. A card that has none gives `false`.
+    /// Says whether any NVLink of the GPU is up. A card that has none gives `false`.
     fn has_active_nvlink(&self) -> NvmlResult<bool>;
     fn compute_processes(&self) -> NvmlResult<Vec<NvmlProcess>>;
-    /// The clients of MPS, which the list above may or may not have too.
+    /// Lists the clients of MPS, which `compute_processes` may or may not list too.
     fn mps_processes(&self) -> NvmlResult<Vec<NvmlProcess>>;
-    /// Each pid that has been at work lately, with its percentage. Not with MIG on.
+    /// Lists each pid that has been at work lately, with its percentage. The call does not work
+    /// with MIG on.
     fn process_utilization(&self) -> NvmlResult<Vec<(u32, u32)>>;
 
     fn supported_vgpus(&self) -> NvmlResult<Vec<u32>>;
@@ -48,41 +54,44 @@ pub trait NvmlGpu {
     fn type_max_instances(&self, type_id: u32) -> NvmlResult<u32>;
     fn type_gpu_instance_profile(&self, type_id: u32) -> NvmlResult<u32>;
     fn type_max_per_gpu_instance(&self, type_id: u32) -> NvmlResult<u32>;
-    /// For mixed-size mode.
+    /// Lists the framebuffer slots that a type can have in mixed-size mode.
     fn type_placements(&self, type_id: u32) -> NvmlResult<Vec<SliceRange>>;
 
-    /// Only those whose guest has started.
+    /// Lists the vGPUs whose guests have started.
     fn active_vgpus(&self) -> NvmlResult<Vec<u32>>;
     fn vgpu_mdev_uuid(&self, vgpu: u32) -> NvmlResult<String>;
     fn vgpu_gpu_instance(&self, vgpu: u32) -> NvmlResult<u32>;
-    /// The start of its framebuffer slot, in mixed-size mode.
+    /// Gives the start of a vGPU's framebuffer slot, in mixed-size mode.
     fn vgpu_placement(&self, vgpu: u32) -> NvmlResult<u32>;
-    /// The guest's UUID, or on other hypervisors than KVM a number.
+    /// Gives the guest's UUID, or a number on other hypervisors than KVM.
     fn vgpu_vm_id(&self, vgpu: u32) -> NvmlResult<String>;
 
-    /// In percent. Not with MIG on.
+    /// Gives the GPU's utilization in percent. The call does not work with MIG on.
     fn utilization(&self) -> NvmlResult<u32>;
-    /// By vGPU, over all the samples that the driver has kept. NOT_FOUND if it has none.
+    /// Gives each vGPU's utilization over all the samples that the driver has kept. The error is
+    /// NOT_FOUND if it has none.
     fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, EngineUtilization)>>;
     fn vgpu_framebuffer_used(&self, vgpu: u32) -> NvmlResult<u64>;
-    /// Whether it is licensed, and its state. DRIVER_NOT_LOADED speaks of the guest's driver.
+    /// Says whether a vGPU is licensed, and gives its state. The error DRIVER_NOT_LOADED speaks of
+    /// the guest's driver.
     fn vgpu_license(&self, vgpu: u32) -> NvmlResult<(bool, u32)>;
 
     fn heterogeneous_mode(&self) -> NvmlResult<bool>;
     fn set_heterogeneous_mode(&self, enabled: bool) -> NvmlResult<()>;
-    /// The policies, and the range of the time slice in nanoseconds.
+    /// Gives the policies, and the range of the time slice in nanoseconds.
     fn scheduler_capabilities(&self) -> NvmlResult<(Vec<u32>, RangeInclusive<u32>)>;
-    /// The policy, and the time slice in nanoseconds unless the driver adapts it.
+    /// Gives the policy, and the time slice in nanoseconds unless the driver adapts it.
     fn scheduler_state(&self) -> NvmlResult<(u32, Option<u32>)>;
     fn set_scheduler_state(&self, policy: u32, time_slice_ns: Option<u32>) -> NvmlResult<()>;
 
     fn mig_mode(&self) -> NvmlResult<MigMode>;
     /// The inner result is the activation status: the call can succeed and leave the mode pending.
     fn set_mig_mode(&self, enabled: bool) -> NvmlResult<NvmlResult<()>>;
-    /// By index. Every other call takes the id that this gives.
+    /// Gives the profile at an index. Every other call takes the profile's id.
     fn gpu_instance_profile(&self, index: u32) -> NvmlResult<InstanceProfile>;
     fn gpu_instance_placements(&self, profile_id: u32) -> NvmlResult<Vec<SliceRange>>;
-    /// The id and placement of each. `max` is the profile's, since NVML takes no buffer size.
+    /// Gives the id and placement of each instance of a profile. `max` is the profile's maximum,
+    /// since NVML takes no buffer size.
     fn gpu_instances(&self, profile_id: u32, max: u32) -> NvmlResult<Vec<(u32, SliceRange)>>;
     fn create_gpu_instance(&self, profile_id: u32, placement: SliceRange) -> NvmlResult<()>;
     fn destroy_gpu_instance(&self, instance: u32) -> NvmlResult<()>;
@@ -108,7 +117,7 @@ pub struct MigMode {
 #[derive(Clone, Copy, Debug)]
 pub struct NvmlProcess {
     pub pid: u32,
-    /// The id of its GPU instance.
+    /// The id of the process's GPU instance.
     pub instance: Option<u32>,
     pub memory_bytes: Option<u64>,
 }
@@ -191,20 +200,46 @@ pub enum NvmlError {
 
 impl NvmlError {
     pub fn is(&self, code: NvmlCode) -> bool {
-        matches!(self, Self::Call(_, own) if *own == code)
+        self.is_any_of(&[code])
+    }
+
+    fn is_any_of(&self, codes: &[NvmlCode]) -> bool {
+        matches!(self, Self::Call(_, code) if codes.contains(code))
     }
 }
 
-/// Tells "this card or driver has no such thing" from a failure.
-pub trait OrUnsupported<T> {
-    fn or_unsupported(self) -> NvmlResult<Option<T>>;
-    /// Also takes a refusal for want of privilege as "none".
-    fn or_unseen(self) -> NvmlResult<Option<T>>;
+/// Takes an answer that the GPU can be served without. A failure is noted in `unread` and leaves
+/// only this reading unknown, unless it says that the whole GPU has failed.
+pub(crate) fn optional<T>(
+    answer: NvmlResult<Option<T>>,
+    unread: &mut Option<String>,
+) -> NvmlResult<Option<T>> {
+    let whole_gpu_failures = [
+        NvmlCode::GPU_IS_LOST,
+        NvmlCode::RESET_REQUIRED,
+        NvmlCode::TIMEOUT,
+        NvmlCode::DRIVER_NOT_LOADED,
+    ];
+    match answer {
+        Err(error) if !error.is_any_of(&whole_gpu_failures) => {
+            unread.get_or_insert_with(|| error.to_string());
+            Ok(None)
+        }
+        answer => answer,
+    }
 }
 
-impl<T> OrUnsupported<T> for NvmlResult<T> {
+/// Methods that tell "this card or driver has no such thing" from a failure.
+pub trait NvmlResultExt<T> {
+    fn or_unsupported(self) -> NvmlResult<Option<T>>;
+    /// Gives `None` for a call that is unsupported, or is refused for want of privilege.
+    fn or_unsupported_or_denied(self) -> NvmlResult<Option<T>>;
+}
+
+impl<T> NvmlResultExt<T> for NvmlResult<T> {
     fn or_unsupported(self) -> NvmlResult<Option<T>> {
-        // An older driver answers an index or capability that it does not know with INVALID_ARGUMENT.
+        // An older driver answers an index or capability that it does not know with
+        // INVALID_ARGUMENT.
         let absent = [
             NvmlCode::NOT_SUPPORTED,
             NvmlCode::INVALID_ARGUMENT,
@@ -212,12 +247,12 @@ impl<T> OrUnsupported<T> for NvmlResult<T> {
             NvmlCode::ARGUMENT_VERSION_MISMATCH,
         ];
         match self {
-            Err(error) if absent.iter().any(|code| error.is(*code)) => Ok(None),
+            Err(error) if error.is_any_of(&absent) => Ok(None),
             other => other.map(Some),
         }
     }
 
-    fn or_unseen(self) -> NvmlResult<Option<T>> {
+    fn or_unsupported_or_denied(self) -> NvmlResult<Option<T>> {
         match self {
             Err(error) if error.is(NvmlCode::NO_PERMISSION) => Ok(None),
             other => other.or_unsupported(),

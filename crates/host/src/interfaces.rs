@@ -1,39 +1,46 @@
-//! The kernel's files, and running a program. The third seam is in `nvml`.
+//! The interfaces to the kernel's files and to the host's programs. The interface to NVML is in
+//! `nvml`.
 
 use std::io;
 use std::time::{Duration, SystemTime};
 
-/// `/sys`, `/proc` and `/dev`, by their absolute paths, and the clock that waits are measured on.
+/// Access to `/sys`, `/proc` and `/dev` by their absolute paths, and to the clock that waits are
+/// measured on.
 pub trait Kernel: Send + Sync {
     /// Reads a small file. One that is too large is an error, and is never cut short.
     fn read(&self, path: &str) -> io::Result<String>;
     /// Shows `visit` each line of a file that may be of any length, such as a mount table.
     fn read_lines(&self, path: &str, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
-        self.read(path)?.lines().for_each(visit);
+        for line in self.read(path)?.lines() {
+            visit(line);
+        }
         Ok(())
     }
-    /// One `write` call on a file that already exists.
+    /// Makes one `write` call on a file that already exists.
     fn write(&self, path: &str, text: &str) -> io::Result<()>;
     fn list(&self, path: &str) -> io::Result<Vec<String>>;
     fn read_link(&self, path: &str) -> io::Result<String>;
     fn exists(&self, path: &str) -> bool;
-    /// The major and the minor number of a character device's node.
+    /// Gives the major and the minor number of a character device's node.
     fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)>;
-    /// Keeps a VFIO group open until the result is dropped. EBUSY means that a device in it is held.
+    /// Keeps a VFIO group open until the result is dropped. EBUSY means that a device in it is
+    /// held.
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>>;
     /// Shows `visit` each record that the kernel's log still has, as `/dev/kmsg` gives it.
     fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()>;
-    /// A steady clock for one process's waits.
+    /// Reads a steady clock, for one process's waits.
     fn now(&self) -> Duration;
-    /// The time since boot, which every process sees alike. Setting the time of day does not move it.
+    /// Gives the time since boot, which every process sees alike. Setting the time of day does not
+    /// move it.
     fn uptime(&self) -> Duration {
         super::real_uptime()
     }
-    /// A text that differs from one boot to the next.
+    /// Gives a text that differs from one boot to the next.
     fn boot_id(&self) -> String {
         super::real_boot_id()
     }
-    /// The time of day. It can jump, so it is for showing a time and never for measuring one.
+    /// Gives the time of day, which can jump, and so is for showing a time and never for measuring
+    /// one.
     fn date(&self) -> SystemTime {
         SystemTime::now()
     }
@@ -42,8 +49,8 @@ pub trait Kernel: Send + Sync {
 
 pub trait Programs: Send + Sync {
     fn is_installed(&self, path: &str) -> bool;
-    /// Runs a program by its absolute path, with no shell. At the limit it is killed, and the error is
-    /// `TimedOut`. Callers use [`super::Host::run`], which chooses the limit.
+    /// Runs a program by its absolute path, with no shell. At the limit it is killed, and the error
+    /// is `TimedOut`. Callers use [`super::Host::run`], which chooses the limit.
     fn run(&self, path: &str, arguments: &[&str], limit: Duration) -> io::Result<ProgramOutput>;
     /// Runs a command from the config. At the limit it is killed, and the error is `TimedOut`.
     fn run_command(
@@ -56,11 +63,11 @@ pub trait Programs: Send + Sync {
 
 pub struct ProgramOutput {
     pub success: bool,
-    /// The end of what it wrote to standard output and standard error.
+    /// The end of what the program wrote to standard output and standard error.
     pub text: String,
 }
 
-/// Where a program that failed usually says why.
+/// Gives the last line that is not empty, where a program that failed usually says why.
 pub fn last_line(text: &str) -> &str {
     text.lines()
         .rev()
@@ -69,18 +76,14 @@ pub fn last_line(text: &str) -> &str {
         .unwrap_or("nothing")
 }
 
-/// Of a command from the config that was given `limit`. It reads on from the command's name.
-pub fn why_failed(ran: io::Result<ProgramOutput>, limit: Duration) -> Option<String> {
-    Some(match ran {
+/// Says why a command from the config failed, if it did. The text reads on from the command's name,
+/// and `limit` is the time that the command was given.
+pub fn why_failed(result: io::Result<ProgramOutput>, limit: Duration) -> Option<String> {
+    Some(match result {
         Ok(output) if output.success => return None,
         Ok(output) => {
-            format!(
-                "failed, and said: {}",
-                last_line(&output.text)
-                    .chars()
-                    .take(1024)
-                    .collect::<String>()
-            )
+            let reason: String = last_line(&output.text).chars().take(1024).collect();
+            format!("failed, and said: {reason}")
         }
         Err(error) if error.kind() == io::ErrorKind::TimedOut => {
             format!("was killed after {}", humantime::format_duration(limit))
