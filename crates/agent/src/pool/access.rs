@@ -4,23 +4,26 @@ use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::{Account, PoolConfig};
 use vgpuctl_core::model::{Name, Problem, ProblemCode, listed};
 
+/// The local user or API client to whom a partition, a request or a template belongs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Owner {
-    /// `uid:1000` or `client:ci`.
+    /// The id is such as `uid:1000` or `client:ci`.
     pub id: String,
-    /// For people. It may change, and decides nothing.
+    /// The name is for people to read. It may change, and decides nothing.
     pub name: String,
 }
 
+/// The authenticated caller of an operation.
 #[derive(Clone, Debug)]
 pub struct User {
     pub owner: Owner,
     pub is_administrator: bool,
-    /// Empty for a client of `[api]`.
+    /// A client of `[api]` has no accounts.
     pub accounts: Vec<Account>,
 }
 
-/// What a user came in with. A request keeps it, since it may start long after they have gone.
+/// The rights that a user had when they made a request. The request keeps them, since it may start
+/// long after they have gone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OwnerRights {
     is_administrator: bool,
@@ -28,30 +31,22 @@ pub struct OwnerRights {
 }
 
 impl OwnerRights {
-    pub fn opens(&self, pool: &PoolConfig, owner: &Owner) -> bool {
-        let client = owner.id.strip_prefix("client:");
-        self.is_administrator
-            || pool
-                .accounts
-                .iter()
-                .any(|account| self.accounts.contains(account))
-            || pool
-                .clients
-                .iter()
-                .any(|name| Some(name.as_str()) == client)
+    pub fn may_use(&self, pool: &PoolConfig, owner: &Owner) -> bool {
+        self.is_among(&pool.accounts, &pool.clients, owner)
     }
 
     pub fn may_evict(&self, pool: &PoolConfig, owner: &Owner) -> bool {
+        self.is_among(&pool.evictors, &pool.evicting_clients, owner)
+    }
+
+    /// Says whether the owner is an administrator, or one of these accounts or clients.
+    fn is_among(&self, accounts: &[Account], clients: &[String], owner: &Owner) -> bool {
         let client = owner.id.strip_prefix("client:");
         self.is_administrator
-            || pool
-                .evictors
+            || accounts
                 .iter()
                 .any(|account| self.accounts.contains(account))
-            || pool
-                .evicting_clients
-                .iter()
-                .any(|name| Some(name.as_str()) == client)
+            || clients.iter().any(|name| Some(name.as_str()) == client)
     }
 }
 
@@ -72,7 +67,7 @@ impl Owner {
         }
     }
 
-    /// Gives `None` for a client of `[api]`.
+    /// Gives the uid of a local user, and `None` for a client of `[api]`.
     pub fn uid(&self) -> Option<u32> {
         self.id.strip_prefix("uid:")?.parse().ok()
     }
@@ -94,34 +89,34 @@ impl User {
     }
 
     pub fn may_use(&self, pool: &PoolConfig) -> bool {
-        self.access().opens(pool, &self.owner)
+        self.access().may_use(pool, &self.owner)
     }
 
     pub fn may_see(&self, owner: &Owner) -> bool {
         self.is_administrator || self.owner.id == owner.id
     }
 
-    /// The one that is named, or else all that the user may use.
+    /// Gives the pool that is named, or else all that the user may use.
     pub fn pools_for<'a>(
         &self,
         pools: &'a [PoolConfig],
         named: Option<&Name>,
     ) -> Result<Vec<&'a PoolConfig>, Problem> {
-        let open: Vec<&PoolConfig> = pools.iter().filter(|pool| self.may_use(pool)).collect();
+        let usable: Vec<&PoolConfig> = pools.iter().filter(|pool| self.may_use(pool)).collect();
         match named.map(|name| (name, pools.iter().find(|pool| pool.name == *name))) {
             _ if pools.is_empty() => Err(Problem::invalid(
                 ProblemCode::NoPool,
                 "this host has no pool",
                 "add `[[pools]]` to the config, and reload",
             )),
-            None if open.is_empty() => Err(self.owner.refusal("any pool")),
-            None => Ok(open),
+            None if usable.is_empty() => Err(self.owner.refusal("any pool")),
+            None => Ok(usable),
             Some((_, Some(pool))) if self.may_use(pool) => Ok(vec![pool]),
             Some((name, Some(_))) => Err(self.owner.refusal(&format!("the pool {name}"))),
             Some((name, None)) => {
                 let remedy = format!(
                     "those that you may use are [{}]",
-                    listed(open.iter().map(|pool| &pool.name))
+                    listed(usable.iter().map(|pool| &pool.name))
                 );
                 Err(Problem::invalid(
                     ProblemCode::NoPool,
@@ -133,7 +128,8 @@ impl User {
     }
 }
 
-/// What is another's is told apart from what does not exist by nothing.
+/// Says that there is no such thing. Another user's gets the same answer, so that nothing tells the
+/// two apart.
 pub(crate) fn not_found(what: &str, name: impl std::fmt::Display) -> Problem {
     Problem::invalid(
         ProblemCode::NotFound,

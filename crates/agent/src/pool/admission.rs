@@ -1,6 +1,7 @@
-//! The one admission to the pools: who may create what, in which pool, and within which limits.
+//! Admission to the pools: who may create what, in which pool, and within which limits.
 //!
-//! Partitions, shares and requests differ only in how they find room, which their own modules decide.
+//! Partitions, shares and requests differ only in how they find room, which their own modules
+//! decide.
 
 use std::time::Duration;
 
@@ -10,35 +11,40 @@ use vgpuctl_core::model::{Name, Problem, ProblemCode, Time, in_days, listed};
 use crate::pool::{Partition, PoolContext, PoolDevice, PoolState, RequestTerms, User};
 
 pub const MAX_SIZE: u32 = 256;
-/// Those that failed to be made, and have no devices, count too.
-const MAX_OF_A_USER: usize = 1024;
+/// Partitions that failed to be created, and have no devices, count too.
+const MAX_PARTITIONS_PER_USER: usize = 1024;
 pub const MAX_OPEN: usize = 10_000;
-/// Unless the quota says otherwise. It keeps one user from filling the queue.
-const OPEN_OF_A_USER: u32 = 1000;
+/// This limit applies unless the quota has its own. It keeps one user from filling the queue.
+const DEFAULT_MAX_OPEN_PER_USER: u32 = 1000;
 const MAX_TEXT_BYTES: usize = 256;
 
-/// Refuses every change while vgpuctl is paused, the config has a mistake, or the host cannot be seen.
-pub(super) fn check_running(sight: &PoolContext) -> Result<(), Problem> {
-    sight.halt.clone().map_or(Ok(()), Err)
+/// Refuses every change while vgpuctl is paused, the config has a mistake, or the host cannot be
+/// seen.
+pub(super) fn check_running(context: &PoolContext) -> Result<(), Problem> {
+    match &context.halt {
+        Some(problem) => Err(problem.clone()),
+        None => Ok(()),
+    }
 }
 
 /// Gives the pools in which the user may create a partition or a share of this name.
 pub(super) fn pools_for_new<'a>(
-    book: &PoolState,
-    sight: &'a PoolContext,
+    state: &PoolState,
+    context: &'a PoolContext,
     now: Time,
     user: &User,
     pool: Option<&Name>,
     name: &Name,
 ) -> Result<Vec<&'a PoolConfig>, Problem> {
-    let pools = user.pools_for(&sight.pools, pool)?;
-    book.check_not_overdue(&user.owner, now)?;
-    check_name(book, user, name)?;
+    let pools = user.pools_for(&context.pools, pool)?;
+    state.check_not_overdue(&user.owner, now)?;
+    check_name(state, user, name)?;
     Ok(pools)
 }
 
-/// Puts the pools' refusals in order. That something may fit later matters more than that it never fits elsewhere.
-pub(super) fn in_order(mut refusals: Vec<Problem>) -> Vec<Problem> {
+/// Puts the pools' refusals in order. That something may fit later matters more than that it never
+/// fits elsewhere.
+pub(super) fn sort_refusals(mut refusals: Vec<Problem>) -> Vec<Problem> {
     refusals.sort_by_key(|problem| problem.kind);
     refusals.dedup();
     refusals
@@ -54,20 +60,20 @@ pub(super) fn longest_time(pool: &PoolConfig, user: &User) -> Option<Duration> {
 }
 
 pub(super) fn check_open_requests(
-    book: &PoolState,
+    state: &PoolState,
     pool: &PoolConfig,
     user: &User,
 ) -> Result<(), Problem> {
-    let most = pool.quota.requests.unwrap_or(OPEN_OF_A_USER);
-    if book.requests.count_open_of(&pool.name, &user.owner.id) >= most as usize {
-        let message = format!("the pool {} allows a user {most} open requests", pool.name);
+    let limit = pool.quota.requests.unwrap_or(DEFAULT_MAX_OPEN_PER_USER);
+    if state.requests.count_open_of(&pool.name, &user.owner.id) >= limit as usize {
+        let message = format!("the pool {} allows a user {limit} open requests", pool.name);
         return Err(Problem::failed(
             ProblemCode::TooMany,
             message,
             "release one, or wait for one to end",
         ));
     }
-    if book.requests.count_open() >= MAX_OPEN {
+    if state.requests.count_open() >= MAX_OPEN {
         return Err(Problem::failed(
             ProblemCode::TooMany,
             format!("{MAX_OPEN} requests are open on this host"),
@@ -77,7 +83,7 @@ pub(super) fn check_open_requests(
     Ok(())
 }
 
-fn check_name(book: &PoolState, user: &User, name: &Name) -> Result<(), Problem> {
+fn check_name(state: &PoolState, user: &User, name: &Name) -> Result<(), Problem> {
     if name.is_of_a_request() {
         return Err(bad_value(
             format!("{name} is a name for a request's partition"),
@@ -85,33 +91,34 @@ fn check_name(book: &PoolState, user: &User, name: &Name) -> Result<(), Problem>
         ));
     }
     let is_own = |partition: &Partition| partition.owner.id == user.owner.id;
-    let is_void = |partition: &Partition| is_own(partition) && partition.devices.is_empty();
-    if let Some(other) = book.partitions.get(name).filter(|other| !is_void(other)) {
+    let is_replaceable = |partition: &Partition| is_own(partition) && partition.devices.is_empty();
+    if let Some(other) = state
+        .partitions
+        .get(name)
+        .filter(|other| !is_replaceable(other))
+    {
         return Err(Problem::invalid(
             ProblemCode::NameTaken,
             format!("there is already a {} {name}", other.noun()),
             "choose another name",
         ));
     }
-    let is_full = book
+    let owned = state
         .partitions
         .values()
-        .filter(|partition| is_own(partition))
-        .count()
-        >= MAX_OF_A_USER;
-    if is_full {
-        Err(Problem::failed(
+        .filter(|partition| is_own(partition));
+    if owned.count() >= MAX_PARTITIONS_PER_USER {
+        return Err(Problem::failed(
             ProblemCode::TooMany,
-            format!("you have {MAX_OF_A_USER} partitions"),
+            format!("you have {MAX_PARTITIONS_PER_USER} partitions"),
             "remove some",
-        ))
-    } else {
-        Ok(())
+        ));
     }
+    Ok(())
 }
 
-/// Whether the quota allows so many devices and MiB, beside those that the user has.
-pub(super) fn check_weight<'a>(
+/// Checks that the quota allows so many devices and MiB, beside those that the user has.
+pub(super) fn check_quota<'a>(
     pool: &PoolConfig,
     asked: (u32, u64),
     held: impl IntoIterator<Item = &'a PoolDevice>,
@@ -119,24 +126,25 @@ pub(super) fn check_weight<'a>(
     let (devices, mib) = held.into_iter().fold(asked, |(count, mib), device| {
         (count + 1, mib + device.memory_mib)
     });
+    if pool.quota.allows(devices, mib) {
+        return Ok(());
+    }
     let remedy = if pool.quota.allows(asked.0, asked.1) {
         "give something back first"
     } else {
         "ask for less, or ask the operator for more"
     };
     let limits = [
-        pool.quota.devices.map(|most| format!("{most} devices")),
-        pool.quota.memory_gb.map(|most| format!("{most} GB")),
+        pool.quota.devices.map(|limit| format!("{limit} devices")),
+        pool.quota.memory_gb.map(|limit| format!("{limit} GB")),
     ];
-    let (limits, gigabytes) = (listed(limits.iter().flatten()), mib.div_ceil(1024));
+    let limits = listed(limits.iter().flatten());
+    let gigabytes = mib.div_ceil(1024);
     let message = format!(
         "that would make {devices} devices with {gigabytes} GB, and the pool {} allows a user {limits}",
         pool.name
     );
-    pool.quota
-        .allows(devices, mib)
-        .then_some(())
-        .ok_or_else(|| Problem::invalid(ProblemCode::OverQuota, message, remedy))
+    Err(Problem::invalid(ProblemCode::OverQuota, message, remedy))
 }
 
 pub(super) fn over_quota(pool: &PoolConfig, what: String) -> Problem {
@@ -147,13 +155,13 @@ pub(super) fn over_quota(pool: &PoolConfig, what: String) -> Problem {
     )
 }
 
-pub(super) fn check_rank(pool: &PoolConfig, priority: u32) -> Result<(), Problem> {
-    pool.quota
-        .priority
-        .filter(|most| priority > *most)
-        .map_or(Ok(()), |most| {
-            Err(over_quota(pool, format!("priorities up to {most}")))
-        })
+pub(super) fn check_priority_quota(pool: &PoolConfig, priority: u32) -> Result<(), Problem> {
+    match pool.quota.priority {
+        Some(limit) if priority > limit => {
+            Err(over_quota(pool, format!("priorities up to {limit}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn bad_value(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
@@ -161,41 +169,48 @@ pub(super) fn bad_value(message: impl Into<String>, remedy: impl Into<String>) -
 }
 
 pub(super) fn check_size(size: u32) -> Result<(), Problem> {
-    let remedy = format!("ask for 1 to {MAX_SIZE}");
-    (1..=MAX_SIZE)
-        .contains(&size)
-        .then_some(())
-        .ok_or_else(|| bad_value(format!("{size} is no number of devices"), remedy))
+    if (1..=MAX_SIZE).contains(&size) {
+        return Ok(());
+    }
+    Err(bad_value(
+        format!("{size} is no number of devices"),
+        format!("ask for 1 to {MAX_SIZE}"),
+    ))
 }
 
 pub fn check_text(key: &str, text: &str) -> Result<(), Problem> {
-    let is_plain =
-        text.len() <= MAX_TEXT_BYTES && !text.contains(vgpuctl_core::model::is_control_character);
-    let remedy = format!("write one line of at most {MAX_TEXT_BYTES} bytes");
-    is_plain
-        .then_some(())
-        .ok_or_else(|| bad_value(format!("`{key}` is too long, or not plain text"), remedy))
+    if text.len() <= MAX_TEXT_BYTES && !text.contains(vgpuctl_core::model::is_control_character) {
+        return Ok(());
+    }
+    Err(bad_value(
+        format!("`{key}` is too long, or not plain text"),
+        format!("write one line of at most {MAX_TEXT_BYTES} bytes"),
+    ))
 }
 
 pub(super) fn check_priority(priority: u32) -> Result<(), Problem> {
-    let remedy = "use 1 to 300: up to 100 is low, and from 201 high";
-    PRIORITIES
-        .contains(&priority)
-        .then_some(())
-        .ok_or_else(|| bad_value(format!("{priority} is not a priority"), remedy))
+    if PRIORITIES.contains(&priority) {
+        return Ok(());
+    }
+    Err(bad_value(
+        format!("{priority} is not a priority"),
+        "use 1 to 300: up to 100 is low, and from 201 high",
+    ))
 }
 
 pub(super) fn check_terms(terms: &RequestTerms) -> Result<(), Problem> {
     check_priority(terms.priority)?;
     let allowed = Duration::from_secs(1)..=LONGEST_HOLD;
-    let wrong = [Some(terms.duration), terms.idle_timeout]
+    for time in [Some(terms.duration), terms.idle_timeout]
         .into_iter()
         .flatten()
-        .find(|time| !allowed.contains(time));
-    wrong.map_or(Ok(()), |time| {
-        Err(bad_value(
-            format!("{} is no time to hold a device for", in_days(time)),
-            "use 1s to 366d",
-        ))
-    })
+    {
+        if !allowed.contains(&time) {
+            return Err(bad_value(
+                format!("{} is no time to hold a device for", in_days(time)),
+                "use 1s to 366d",
+            ));
+        }
+    }
+    Ok(())
 }

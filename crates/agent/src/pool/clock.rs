@@ -1,7 +1,7 @@
-//! Keeps a jump of the time of day from ending a hold. Pure.
+//! Keeps a jump of the time of day from ending a hold. This module is pure.
 //!
-//! The book's times are times of day, so that they outlast a reboot. Within a boot the time since the boot shows each
-//! jump, and every time in the book is moved by as much.
+//! Stored times are times of day, so that they outlast a reboot. Within a boot the uptime shows
+//! each jump, and every stored time is moved by as much.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ impl ClockReading {
         loop {
             let uptime = kernel.uptime();
             let now = Time::of(kernel.date());
-            // A process that was held up between the two would take that for a jump.
+            // A process that was held up between the two readings would take the delay for a jump.
             if kernel.uptime().saturating_sub(uptime) < Duration::from_millis(250) {
                 return Self {
                     now,
@@ -45,19 +45,21 @@ impl ClockReading {
     }
 }
 
-/// The clock that the book's times go by.
+/// What is needed to notice a reboot, or a jump of the time of day, since the last change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PoolClock {
     boot_id: String,
     boot_time_ms: i64,
     /// This is the time of the last change before this boot.
     last_before_boot: Time,
-    /// So much time has passed by the word of the hardware clock alone. A jump back is taken to correct that.
+    /// Only the hardware clock says that this much time has passed. A jump back is taken to correct
+    /// that.
     unproven: Duration,
 }
 
 impl PoolClock {
-    /// Gives the time before which nothing that began in an earlier boot is taken back for having run out.
+    /// Gives the time before which nothing that began in an earlier boot is taken back for having
+    /// run out.
     pub fn earliest_end(&self, began: Time) -> Time {
         if began <= self.last_before_boot && !self.unproven.is_zero() {
             Time::default().shifted(self.boot_time_ms) + TIME_TO_SYNCHRONISE
@@ -104,7 +106,7 @@ impl PoolState {
         self.clock.unproven -= refund;
         let direction = if jump < 0 { "back" } else { "forward" };
         let size = in_days(Duration::from_secs(size.as_secs()));
-        self.note_for_administrators(format!(
+        self.add_admin_history(format!(
             "the clock has jumped {size} {direction}; each hold keeps its time"
         ));
     }
@@ -112,7 +114,7 @@ impl PoolState {
     /// Moves every time by `jump`, and the beginnings from before this boot by `refund` more.
     fn shift_times(&mut self, jump: i64, refund: i64) {
         let last_before_boot = self.clock.last_before_boot;
-        let of_beginning = |began: Time| {
+        let shift_of_start = |began: Time| {
             if began <= last_before_boot {
                 jump.saturating_add(refund)
             } else {
@@ -121,8 +123,10 @@ impl PoolState {
         };
         let requests: Vec<PoolRequest> = self.requests.values().cloned().collect();
         for mut request in requests {
-            request.submitted = request.submitted.shifted(of_beginning(request.submitted));
-            request.started = request.started.map(|time| time.shifted(of_beginning(time)));
+            request.submitted = request.submitted.shifted(shift_of_start(request.submitted));
+            request.started = request
+                .started
+                .map(|time| time.shifted(shift_of_start(time)));
             request.ended = request.ended.map(|time| time.shifted(jump));
             if request.not_before != Time::default() {
                 request.not_before = request.not_before.shifted(jump);
@@ -134,7 +138,7 @@ impl PoolState {
             self.requests.insert(request);
         }
         for partition in self.partitions.values_mut() {
-            let shift = of_beginning(partition.created);
+            let shift = shift_of_start(partition.created);
             partition.created = partition.created.shifted(shift);
             partition.last_auto_reset = partition.last_auto_reset.map(|time| time.shifted(jump));
             let Some(share) = &mut partition.share else {
@@ -142,7 +146,7 @@ impl PoolState {
             };
             share.deadline = share.deadline.map(|time| time.shifted(shift));
             if let Some(lease) = &mut share.lease {
-                lease.renewed = lease.renewed.shifted(of_beginning(lease.renewed));
+                lease.renewed = lease.renewed.shifted(shift_of_start(lease.renewed));
             }
         }
         for entry in self.quarantine.values_mut() {

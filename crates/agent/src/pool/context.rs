@@ -1,4 +1,4 @@
-//! What the pools know of the host: one look at it, and their part of the config.
+//! What the pools know of the host: one observation of it, and their part of the config.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,29 +20,31 @@ pub struct PoolContext {
     pub report: RunReport,
     pub pools: Vec<PoolConfig>,
     pub numa_nodes: BTreeMap<PciAddress, u32>,
-    /// Why the pools stand still, if they do.
+    /// This problem says why the pools make no changes, if they are halted.
     pub halt: Option<Problem>,
-    /// The GPUs and VFs on which a device has lately failed to be made.
+    /// A device has lately failed to be created on each of these GPUs and VFs.
     pub suspects: BTreeSet<PciAddress>,
-    /// `None` unless a GPU of a pool can run CUDA.
+    /// The driver's files are looked for only if a GPU of a pool can run CUDA.
     pub userland: Option<Result<CudaDriverFiles, Problem>>,
-    /// By the share's device. One that is not here has no CDI file.
+    /// The key is the UUID of a share's device. A share that is not here has no CDI file.
     pub deliveries: PublishedShares,
 }
 
+/// Whether a pool can work on a GPU now.
 pub enum GpuAvailability {
-    /// It is in a pool, and what the look shows of it can be trusted.
+    /// The GPU is in a pool, and what the observation shows of it can be trusted.
     Served,
-    /// Its driver is not there, or not yet. That is no fault of any device.
+    /// The GPU's driver is not there, or not yet. That is no fault of any device.
     Unseen(Problem),
-    /// It is gone, or hangs.
+    /// The GPU is gone, or hangs.
     Lost(Problem),
-    /// No pool may write to it.
+    /// No pool may write to the GPU.
     Elsewhere,
 }
 
 impl PoolContext {
-    /// A config with a mistake may lack the lines that let someone in, or that shut them out. The `earlier` pools stay then.
+    /// Keeps the `earlier` pools if the config has a mistake, since it may then lack the lines that
+    /// let someone in or shut them out.
     pub fn new(host: &Host, config: &Config, report: RunReport, earlier: &[PoolConfig]) -> Self {
         let mistake = config.problems.first().map(|first| {
             let message = format!(
@@ -55,7 +57,7 @@ impl PoolContext {
                 "the operator has to mend it, and reload",
             )
         });
-        let blind = report
+        let observation_failure = report
             .problems
             .iter()
             .find(|problem| problem.kind == ProblemKind::Failed && report.gpus.is_empty())
@@ -63,71 +65,57 @@ impl PoolContext {
         let pooled = report
             .gpus
             .iter()
-            .filter(|found| found.pool.is_some())
-            .map(|found| found.pci_address);
-        let runs_cuda = |found: &GpuReport| {
-            found.observed.is_pooled
-                && found
-                    .observed
-                    .gpu
-                    .as_ref()
-                    .is_some_and(|gpu| gpu.cuda.is_some())
+            .filter(|gpu_report| gpu_report.pool.is_some())
+            .map(|gpu_report| gpu_report.pci_address);
+        let runs_cuda = |gpu_report: &GpuReport| {
+            let gpu = gpu_report.observed.gpu.as_ref();
+            gpu_report.observed.is_pooled && gpu.is_some_and(|gpu| gpu.cuda.is_some())
+        };
+        let has_cuda = report.gpus.iter().any(runs_cuda);
+        let pause = report.observed.paused.then(pause_refusal);
+        let pools = if mistake.is_some() {
+            earlier
+        } else {
+            &config.pools
         };
         Self {
-            userland: report
-                .gpus
-                .iter()
-                .any(runs_cuda)
-                .then(|| cuda::userland(host)),
+            userland: has_cuda.then(|| cuda::userland(host)),
             deliveries: PublishedShares::new(),
-            pools: if mistake.is_some() {
-                earlier
-            } else {
-                &config.pools
-            }
-            .to_vec(),
+            pools: pools.to_vec(),
             numa_nodes: pooled
                 .filter_map(|gpu| Some((gpu, host.numa_node(gpu)?)))
                 .collect(),
-            halt: report
-                .observed
-                .paused
-                .then(pause_refusal)
-                .or(mistake)
-                .or(blind),
+            halt: pause.or(mistake).or(observation_failure),
             suspects: BTreeSet::new(),
             report,
         }
     }
 
     pub fn pool(&self, name: &Name) -> Cow<'_, PoolConfig> {
-        self.pools
-            .iter()
-            .find(|pool| pool.name == *name)
-            .map_or_else(
-                || Cow::Owned(PoolConfig::named(name.clone())),
-                Cow::Borrowed,
-            )
+        match self.pools.iter().find(|pool| pool.name == *name) {
+            Some(pool) => Cow::Borrowed(pool),
+            None => Cow::Owned(PoolConfig::named(name.clone())),
+        }
     }
 
     pub fn found(&self, gpu: PciAddress) -> Option<&GpuReport> {
         self.report
             .gpus
             .iter()
-            .find(|found| found.pci_address == gpu)
+            .find(|gpu_report| gpu_report.pci_address == gpu)
     }
 
     pub fn gpu(&self, address: PciAddress) -> Option<&Gpu> {
         self.found(address)?.observed.gpu.as_ref()
     }
 
-    /// In the order in which nvidia-smi numbers them.
+    /// Gives the GPUs in the order in which nvidia-smi numbers them.
     pub fn gpus_by_index(&self) -> impl Iterator<Item = &Gpu> {
         let all = self
             .report
             .gpus
             .iter()
-            .filter_map(|found| found.observed.gpu.as_ref());
+            .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref());
         all.filter(|gpu| gpu.is_on_required_driver())
     }
 
@@ -135,11 +123,36 @@ impl PoolContext {
         self.report
             .gpus
             .iter()
-            .filter(move |found| found.pool.as_ref() == Some(pool))
+            .filter(move |gpu_report| gpu_report.pool.as_ref() == Some(pool))
+    }
+
+    pub(super) fn observed_gpus_of<'a>(&'a self, pool: &'a Name) -> impl Iterator<Item = &'a Gpu> {
+        self.gpus_of(pool)
+            .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref())
+    }
+
+    pub(super) fn host_users(&self) -> &HostUsers {
+        &self.report.observed.usage
+    }
+
+    /// Says whether the driver's MPS programs are installed.
+    pub(super) fn has_mps(&self) -> bool {
+        matches!(&self.userland, Some(Ok(files)) if files.has_mps)
+    }
+
+    pub(super) fn is_served(&self, gpu: PciAddress) -> bool {
+        matches!(self.standing(gpu), GpuAvailability::Served)
+    }
+
+    pub(super) fn is_lost(&self, gpu: PciAddress) -> bool {
+        matches!(self.standing(gpu), GpuAvailability::Lost(_))
     }
 
     pub fn standing(&self, address: PciAddress) -> GpuAvailability {
-        let Some(found) = self.found(address).filter(|found| found.observed.is_pooled) else {
+        let Some(gpu_report) = self
+            .found(address)
+            .filter(|gpu_report| gpu_report.observed.is_pooled)
+        else {
             return GpuAvailability::Elsewhere;
         };
         let cause = || {
@@ -150,14 +163,14 @@ impl PoolContext {
                     "wait for it",
                 )
             };
-            let first = found.standing().1.min_by_key(|problem| problem.kind);
+            let first = gpu_report.standing().1.min_by_key(|problem| problem.kind);
             first.map_or_else(unknown, |problem| Problem {
                 places: Vec::new(),
                 kind: ProblemKind::Failed,
                 ..problem.clone()
             })
         };
-        let is_unread = found.problems.iter().any(|problem| {
+        let is_unread = gpu_report.problems.iter().any(|problem| {
             matches!(
                 problem.code,
                 ProblemCode::ReadFailed | ProblemCode::WorkerFailed
@@ -166,15 +179,16 @@ impl PoolContext {
         let has_driver = |gpu: &Gpu| {
             !gpu.requires_a_driver() || gpu.is_on_required_driver() && !gpu.is_stranded()
         };
-        match &found.observed.gpu {
-            _ if found.state == GpuState::Missing || found.hangs() => {
+        match &gpu_report.observed.gpu {
+            _ if gpu_report.state == GpuState::Missing || gpu_report.hangs() => {
                 GpuAvailability::Lost(cause())
             }
-            // NVML may not answer for a GPU that has failed. That is not the same as a driver that is still loading.
-            Some(gpu) if gpu.blind.is_some() && found.failure().is_some() => {
+            // NVML may not answer for a GPU that has failed. That is not the same as a driver that
+            // is still loading.
+            Some(gpu) if gpu.blind.is_some() && gpu_report.failure().is_some() => {
                 GpuAvailability::Lost(cause())
             }
-            _ if found.pool.is_none() => GpuAvailability::Elsewhere,
+            _ if gpu_report.pool.is_none() => GpuAvailability::Elsewhere,
             Some(gpu)
                 if has_driver(gpu) && gpu.blind.is_none() && !gpu.lacks_types() && !is_unread =>
             {
@@ -184,65 +198,67 @@ impl PoolContext {
         }
     }
 
-    /// Gives the problem of a GPU that needs a reset or a reboot. Its remedy is the operator's, and not a tenant's.
+    /// Gives the problem of a GPU that needs a reset or a reboot. Its remedy is the operator's, and
+    /// not a tenant's.
     pub fn failure(&self, gpu: PciAddress) -> Option<Problem> {
         self.found(gpu)?.failure().cloned()
     }
 
-    /// A definition has the GPU now, or nobody. Whoever is on a VF that was the pool's may be a stranger.
+    /// Says whether the GPU now belongs to a definition, or to nobody. A guest on a VF that was the
+    /// pool's may then be a stranger.
     pub fn has_left(&self, gpu: PciAddress) -> bool {
         self.found(gpu)
-            .is_some_and(|found| !found.observed.is_pooled && found.pool.is_none())
+            .is_some_and(|gpu_report| !gpu_report.observed.is_pooled && gpu_report.pool.is_none())
     }
 
     pub fn live(&self, device: &PoolDevice) -> Option<&LiveVgpu> {
         self.found(device.gpu)?
             .vgpus()
             .map(|(live, _)| live)
-            .find(|live| is(live, device))
+            .find(|live| is_same_vgpu(live, device))
     }
 
-    /// That of a share.
+    /// Gives the MIG instance of a share's device.
     pub fn instance(&self, device: &PoolDevice) -> Option<&LiveMigInstance> {
         self.gpu(device.gpu)?
             .mig_instances
             .iter()
-            .find(|live| is_instance(live, device))
+            .find(|live| is_same_instance(live, device))
     }
 
     pub fn exists(&self, device: &PoolDevice) -> bool {
-        let is_going = device.stage == DeviceStage::ToClear;
+        let is_being_removed = device.stage == DeviceStage::ToClear;
         match device.form {
             DeviceForm::Vgpu => self.live(device).is_some(),
             DeviceForm::MigInstance => self.instance(device).is_some_and(|live| {
-                is_going || live.instance.compute == [live.instance.profile.slices]
+                is_being_removed || live.instance.compute == [live.instance.profile.slices]
             }),
-            // There is nothing to remove but its users.
-            DeviceForm::Mps if is_going => self.use_of(device).is_running(),
+            // A place under MPS has nothing to remove but its users.
+            DeviceForm::Mps if is_being_removed => self.use_of(device).is_running(),
             DeviceForm::Mps => self
                 .gpu(device.gpu)
                 .is_some_and(|gpu| gpu.cuda.is_some() && !gpu.mig_mode),
         }
     }
 
-    /// By the users in `usage`, who may have been looked for since.
+    /// Says how the device is used according to `usage`, which may be newer than this context.
     pub fn use_by(&self, usage: &HostUsers, device: &PoolDevice) -> DeviceUse {
         if device.form != DeviceForm::Vgpu {
-            let own = usage
+            let containers = usage
                 .containers
                 .iter()
                 .filter(|container| container.ticket.uuid == device.uuid);
-            let found = held_by(own.map(Container::as_process).collect());
+            let device_use = held_by(containers.map(Container::as_process).collect());
             return match &usage.container_scan_error {
-                Some(cause) if found.holders.is_empty() => {
+                Some(cause) if device_use.holders.is_empty() => {
                     let doubt = Some(format!("a container may have it, as {cause}"));
                     DeviceUse {
                         kind: UseKind::Held,
                         doubt,
-                        ..found
+                        ..device_use
                     }
                 }
-                _ => found,
+                _ => device_use,
             };
         }
         if self.has_left(device.gpu) {
@@ -267,17 +283,18 @@ impl PoolContext {
         {
             return held_by(live.processes.clone());
         }
-        let seen = self
-            .found(device.gpu)
-            .filter(|_| !self.has_left(device.gpu))
-            .and_then(|found| found.vgpus().find(|(live, _)| is(live, device)));
-        seen.map_or_else(
-            || self.use_by(&self.report.observed.usage, device),
-            |(_, usage)| usage.clone(),
-        )
+        if !self.has_left(device.gpu)
+            && let Some(gpu_report) = self.found(device.gpu)
+            && let Some((_, usage)) = gpu_report
+                .vgpus()
+                .find(|(live, _)| is_same_vgpu(live, device))
+        {
+            return usage.clone();
+        }
+        self.use_by(self.host_users(), device)
     }
 
-    /// Who keeps any of these from being removed.
+    /// Gives a problem for each of these devices that a user keeps from being removed.
     pub fn blockers<'a>(&self, devices: impl IntoIterator<Item = &'a PoolDevice>) -> Vec<Problem> {
         devices
             .into_iter()
@@ -285,36 +302,40 @@ impl PoolContext {
             .collect()
     }
 
-    /// Only a reading says so: that nothing has it open, or that the driver finds it at rest.
+    /// Says whether a reading shows the device to be idle: nothing has it open, or the driver finds
+    /// it at rest.
     pub fn is_idle(&self, device: &PoolDevice, percent: u32) -> bool {
-        let (GpuAvailability::Served, Some(live)) = (self.standing(device.gpu), self.live(device))
-        else {
+        let Some(live) = self.live(device) else {
             return false;
         };
-        let (usage, all) = (self.use_of(device), &self.report.observed.usage);
+        if !self.is_served(device.gpu) {
+            return false;
+        }
+        let usage = self.use_of(device);
+        let users = self.host_users();
         if !usage.is_running() {
-            return !all.scan_incomplete
-                && all.hidden_holders.is_empty()
-                && all.claims.unknown.is_empty();
+            return !users.scan_incomplete
+                && users.hidden_holders.is_empty()
+                && users.claims.unknown.is_empty();
         }
         let reading = self
             .found(device.gpu)
-            .and_then(|found| found.observed.load.as_ref()?.of(live, &usage)?.percent);
+            .and_then(|gpu_report| gpu_report.observed.load.as_ref()?.of(live, &usage)?.percent);
         reading.is_some_and(|busy| {
             [busy.sm, busy.memory, busy.encoder, busy.decoder]
                 .iter()
-                .all(|own| *own <= percent)
+                .all(|utilization| *utilization <= percent)
         })
     }
 }
 
-pub(super) fn is(live: &LiveVgpu, device: &PoolDevice) -> bool {
+pub(super) fn is_same_vgpu(live: &LiveVgpu, device: &PoolDevice) -> bool {
     live.parent == device.parent
         && live.type_id == device.type_id
         && live.uuid.is_none_or(|uuid| uuid == device.uuid)
 }
 
-pub(super) fn is_instance(live: &LiveMigInstance, device: &PoolDevice) -> bool {
+pub(super) fn is_same_instance(live: &LiveMigInstance, device: &PoolDevice) -> bool {
     Some(live.instance.span.start) == device.start
         && TypeId::of_profile(&live.instance.profile) == device.type_id
 }
@@ -340,9 +361,12 @@ fn held_by(holders: Vec<Process>) -> DeviceUse {
     }
 }
 
-/// That it has not been idle for long does not count: its user, or its time, says that it is done with.
+/// Says who keeps a device from being removed. A device need not have been idle for long, since its
+/// user, or its time, says that it is done with.
 pub(super) fn blocker(device: &PoolDevice, usage: &DeviceUse) -> Option<Problem> {
-    (usage.is_busy(false) && !usage.settling).then_some(())?;
+    if !usage.is_busy(false) || usage.settling {
+        return None;
+    }
     let guests = listed(usage.guests.iter().map(|guest| &guest.name));
     let (code, who) = match &usage.doubt {
         _ if !guests.is_empty() && usage.is_running() => (
@@ -350,14 +374,8 @@ pub(super) fn blocker(device: &PoolDevice, usage: &DeviceUse) -> Option<Problem>
             format!("guest {guests} is running on it"),
         ),
         _ if !guests.is_empty() => (ProblemCode::DeviceClaimed, usage.stopped_claim().0),
-        Some(doubt) => (
-            if usage.is_running() {
-                ProblemCode::DeviceHeld
-            } else {
-                ProblemCode::DeviceClaimed
-            },
-            doubt.clone(),
-        ),
+        Some(doubt) if usage.is_running() => (ProblemCode::DeviceHeld, doubt.clone()),
+        Some(doubt) => (ProblemCode::DeviceClaimed, doubt.clone()),
         None if usage.holders.is_empty() => (
             ProblemCode::DeviceHeld,
             "the driver says that a guest is running on it".to_owned(),

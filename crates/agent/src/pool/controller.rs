@@ -1,4 +1,5 @@
-//! Moves the pools on, one pass at a time: looks, advances the book, and has one partition's change applied.
+//! Reconciles the pools, one pass at a time. A pass observes the GPUs, advances the pools' state,
+//! and has one partition's change applied.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,70 +14,74 @@ use vgpuctl_host::stored_file::StoredFile;
 use vgpuctl_host::xid::{self, Xid};
 
 use super::estimates::QueueForecasts;
-use super::holds::{self, IdlePeriods, RequestPass};
+use super::holds::{self, IdlePeriods, RequestLifecyclePass};
 use super::hooks::HookRunner;
 use super::shares::{self, CdiPublisher};
-use super::store::Durability;
+use super::store::WriteDurability;
 use super::tasks::{self, PartitionTask};
 use super::{
-    DeviceForm, DeviceStage, GpuAvailability, PoolContext, PoolDevice, PoolSnapshot, PoolState,
-    SharedPoolState, heal, recovery,
+    DeviceForm, DeviceStage, PoolContext, PoolDevice, PoolState, SharedPoolState, faults, heal,
+    layouts, recovery,
 };
 use crate::reconcile::{GpuReport, ReleasedParts, RunReport, pool_layouts};
 
-/// How long a GPU or VF on which a device could not be made is used only if there is no other.
-const SUSPICION: Duration = Duration::from_secs(600);
-/// A copy of the book that cannot be written is tried again after this.
+/// A GPU or VF on which a device could not be created is a last resort for this long.
+const SUSPECT_PERIOD: Duration = Duration::from_secs(600);
+/// A copy of the state that cannot be written is tried again after this time.
 const STORE_RETRY: Duration = Duration::from_secs(5);
 
-/// What the keeper needs of the daemon.
+/// What the controller needs of the daemon.
 pub trait PoolRunner {
     fn config(&self) -> &Config;
-    /// Observes every GPU and its load, holding the writer's lock. It fails if that lock cannot be taken.
+    /// Observes every GPU and its load, holding the writer's lock. It fails if that lock cannot be
+    /// taken.
     fn look(&mut self) -> Result<RunReport, Problem>;
-    /// Gives the report of the GPUs in `spent`.
-    fn apply(&mut self, spent: ReleasedParts) -> RunReport;
+    /// Runs the GPUs in `released`, and gives their report.
+    fn apply(&mut self, released: ReleasedParts) -> RunReport;
 }
 
 pub struct PoolController {
-    desk: Arc<SharedPoolState>,
-    commands: HookRunner,
+    shared_state: Arc<SharedPoolState>,
+    hooks: HookRunner,
+    /// These devices have existed since their driver was loaded.
     seen: BTreeSet<Uuid>,
+    /// A run has put these vanished devices back since the last pass.
     restored: BTreeSet<Uuid>,
-    idleness: IdlePeriods,
-    courier: CdiPublisher,
-    /// This has the uptime at which each failed.
+    idle_periods: IdlePeriods,
+    publisher: CdiPublisher,
+    /// This map has the uptime at which a device failed to be created on each GPU or VF.
     suspects: BTreeMap<PciAddress, Duration>,
 }
 
 impl PoolController {
     /// `wake` asks for a pass, from any thread.
-    pub fn new(desk: Arc<SharedPoolState>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
-        let (seen, restored, idleness, courier, suspects) = Default::default();
+    pub fn new(shared_state: Arc<SharedPoolState>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
         Self {
-            desk,
-            commands: HookRunner::new(wake),
-            seen,
-            restored,
-            idleness,
-            courier,
-            suspects,
+            shared_state,
+            hooks: HookRunner::new(wake),
+            seen: BTreeSet::new(),
+            restored: BTreeSet::new(),
+            idle_periods: IdlePeriods::new(),
+            publisher: CdiPublisher::default(),
+            suspects: BTreeMap::new(),
         }
     }
 
-    /// Any run puts back what a pool's layout has, and a device may have vanished since the last pass.
+    /// Notes the devices that a run has restored. Any run puts back what a pool's layout has, and a
+    /// device may have vanished since the last pass.
     pub fn note_run(&mut self, report: &RunReport) {
-        let Ok(PoolSnapshot { book, .. }) = self.desk.snapshot() else {
+        let Ok(snapshot) = self.shared_state.snapshot() else {
             return;
         };
-        let makes = |step: &Step, device: &PoolDevice| match step {
+        let creates = |step: &Step, device: &PoolDevice| match step {
             Step::CreateVgpu(vgpu) => vgpu.device_ref() == device.device_ref(),
-            Step::CreateMigInstance(own) => {
-                device.form == DeviceForm::MigInstance && Some(own.span.start) == device.start
+            Step::CreateMigInstance(instance) => {
+                device.form == DeviceForm::MigInstance && Some(instance.span.start) == device.start
             }
             _ => false,
         };
-        for (_, device) in book
+        for (_, device) in snapshot
+            .book
             .devices()
             .filter(|(_, device)| self.seen.contains(&device.uuid))
         {
@@ -84,289 +89,304 @@ impl PoolController {
                 .gpus
                 .iter()
                 // What a reset of the GPU rebuilds had not vanished.
-                .filter(|found| {
-                    found.pci_address == device.gpu && !found.steps.contains(&Step::ResetGpu)
+                .filter(|gpu_report| {
+                    gpu_report.pci_address == device.gpu
+                        && !gpu_report.steps.contains(&Step::ResetGpu)
                 })
-                .flat_map(|found| &found.steps);
-            self.restored
-                .extend(steps.any(|step| makes(step, device)).then_some(device.uuid));
+                .flat_map(|gpu_report| &gpu_report.steps);
+            if steps.any(|step| creates(step, device)) {
+                self.restored.insert(device.uuid);
+            }
         }
     }
 
-    /// Of the CDI files and MPS, beyond what each share says of itself.
+    /// Gives the problems of the CDI files and of MPS, beyond what each share says of itself.
     pub fn problems(&self) -> impl Iterator<Item = &Problem> {
-        self.courier.problems.iter()
+        self.publisher.problems.iter()
     }
 
-    /// After a reload or a pause, so that the desk goes by it at once.
+    /// Publishes a new context after a reload or a pause, so that users' calls go by it at once.
     pub fn notice(&mut self, config: &Config, report: &RunReport) {
-        if let Ok(before) = self.desk.snapshot() {
-            self.show(config, report.clone(), &before.sight);
+        if let Ok(before) = self.shared_state.snapshot() {
+            self.publish_context(config, report.clone(), &before.sight);
         }
     }
 
-    /// Gives the time until the next pass, if time alone calls for one.
+    /// Makes one pass. Gives the time until the next, if time alone calls for one.
     pub fn pass(&mut self, runner: &mut impl PoolRunner) -> Result<Option<Duration>, Problem> {
-        let (desk, config) = (self.desk.clone(), runner.config());
-        let host = &desk.host;
-        // Before the look, so that it shows what they have done.
-        let done = self.commands.collect();
-        let has_pools = !config.pools.is_empty();
+        let shared_state = self.shared_state.clone();
+        let host = &shared_state.host;
+        // The hooks' results are collected before the observation, so that it shows what they have
+        // done.
+        let hook_results = self.hooks.collect();
+        let has_pools = !runner.config().pools.is_empty();
         let mut report = if has_pools {
             runner.look()?
         } else {
             RunReport::default()
         };
-        let before = desk.open(|| PoolContext::new(host, runner.config(), report.clone(), &[]))?;
-        let can_store = desk.mend();
-        let is_needed = has_pools || !before.book.is_dormant() || CdiPublisher::has_traces(host);
+        let before =
+            shared_state.open(|| PoolContext::new(host, runner.config(), report.clone(), &[]))?;
+        let can_store = shared_state.mend();
+        let is_needed =
+            has_pools || !before.book.has_no_work() || CdiPublisher::has_leftovers(host);
         if is_needed && !has_pools {
             report = runner.look()?;
         }
-        let mut sight = self.show(runner.config(), report, &before.sight);
+        let mut context = self.publish_context(runner.config(), report, &before.sight);
         // No event says that a container has started or ended, or that MPS has.
-        let next_look = CdiPublisher::has_traces(host) || before.book.shares().next().is_some();
-        let next_look = next_look.then(|| runner.config().settings.api.refresh());
-        let is_store_failing = desk
+        let must_poll = CdiPublisher::has_leftovers(host) || before.book.shares().next().is_some();
+        let next_observation = must_poll.then(|| runner.config().settings.api.refresh());
+        let is_store_failing = shared_state
             .snapshot()
-            .is_ok_and(|now| !now.store_problems.is_empty());
-        let next_look = next_look
+            .is_ok_and(|snapshot| !snapshot.store_problems.is_empty());
+        let next_observation = next_observation
             .into_iter()
             .chain(is_store_failing.then_some(STORE_RETRY))
             .min();
-        if sight.halt.is_some() || !is_needed {
-            desk.commit(Durability::IfPossible, |_, _, _| ())?;
-            self.deliver(&mut sight)?;
-            desk.note_pass(None, before.book.counters.commits);
-            return Ok(next_look);
+        if context.halt.is_some() || !is_needed {
+            shared_state.commit(WriteDurability::IfPossible, |_, _, _| ())?;
+            self.publish_shares(&mut context)?;
+            shared_state.publish_pass(None, before.book.counters.commits);
+            return Ok(next_observation);
         }
 
         let xids = new_xids(host);
         let mut seen = self.seen.clone();
-        let mut advance = RequestPass {
-            sight: &sight,
+        let mut pass = RequestLifecyclePass {
+            context: &context,
             now: Time::default(),
             uptime: host.kernel.uptime(),
-            idleness: &mut self.idleness,
-            running: &self.commands.running,
-            chores: Vec::new(),
+            idle_periods: &mut self.idle_periods,
+            running: &self.hooks.running,
+            hooks_to_run: Vec::new(),
             due: None,
         };
-        desk.commit(Durability::IfPossible, |book, _, now| {
-            advance.now = now;
-            done.iter().for_each(|(id, errand, failure)| {
-                holds::note_done(book, *id, *errand, failure.as_ref(), now)
-            });
-            holds::follow_pools(book, &sight);
-            recovery::check_gpus(book, &sight, now, |gpu| {
+        shared_state.commit(WriteDurability::IfPossible, |state, _, now| {
+            pass.now = now;
+            for result in &hook_results {
+                holds::record_hook_result(state, result, now);
+            }
+            holds::follow_renamed_pools(state, &context);
+            recovery::check_gpus(state, &context, now, |gpu| {
                 pool_layouts::on_record(&host.root, gpu)
             });
-            recovery::follow_guests(book, &sight);
-            super::unplaced::place(book, &sight);
-            heal::count_restored(book, &self.restored, now);
-            shares::forget_refused(book, now);
-            shares::reserve_names(book);
-            shares::end_leases(book, &sight, now);
-            heal::examine(book, &sight, &mut seen, xids.as_deref());
-            heal::heal(book, &sight, now, can_store)
-                .into_iter()
-                .for_each(|due| advance.wake_at(due));
-            advance.holds(book);
+            recovery::record_guests(state, &context);
+            super::unplaced::place(state, &context);
+            faults::count_restored(state, &self.restored, now);
+            shares::forget_refused(state, now);
+            shares::reserve_names(state);
+            shares::end_leases(state, &context, now);
+            faults::detect(state, &context, &mut seen, xids.as_deref());
+            if let Some(due) = heal::heal(state, &context, now, can_store) {
+                pass.wake_at(due);
+            }
+            pass.advance_holds(state);
         })?;
-        // A hold starts only if it would outlast a reboot. All else goes on while the disk takes nothing.
-        let scheduled = desk.commit_counted(Durability::Lasting, |book, _, now| {
-            advance.now = now;
-            (advance.queues(book), book.counters.requests)
+        // A hold starts only if it would outlast a reboot. All else goes on while the disk takes
+        // nothing.
+        let scheduled = shared_state.commit_counted(WriteDurability::Lasting, |state, _, now| {
+            pass.now = now;
+            (pass.schedule_queues(state), state.counters.requests)
         });
-        let RequestPass {
-            chores, mut due, ..
-        } = advance;
         if scheduled.is_err() {
-            due = due.into_iter().chain([desk.now() + STORE_RETRY]).min();
+            pass.wake_at(shared_state.now() + STORE_RETRY);
         }
-        (self.seen, self.restored) = (seen, BTreeSet::new());
-        self.commands.forget_collected();
+        let RequestLifecyclePass {
+            hooks_to_run,
+            mut due,
+            ..
+        } = pass;
+        self.seen = seen;
+        self.restored.clear();
+        self.hooks.forget_collected();
         match &xids {
             None => write_next_xid(host, xid::read(host).unwrap_or_default().last()),
             Some(new) if !new.is_empty() => write_next_xid(host, new.last()),
             Some(_) => {}
         }
-        // Before the work, so that no container starts on what that removes.
-        self.deliver(&mut sight)?;
+        // Shares are published before the task runs, so that no container starts on what the task
+        // removes.
+        self.publish_shares(&mut context)?;
         let (result, commits) = match scheduled {
             Ok(((queues, last_id), commits)) => {
                 (Some(QueueForecasts::of(queues, last_id)), commits)
             }
             Err(_) => (None, before.book.counters.commits),
         };
-        let has_newcomers = desk.note_pass(result, commits);
-        chores
-            .into_iter()
-            .for_each(|chore| self.commands.start(host, chore));
+        let has_new_requests = shared_state.publish_pass(result, commits);
+        for hook in hooks_to_run {
+            self.hooks.start(host, hook);
+        }
 
-        if self.work(runner, &sight)? || self.commands.has_results() || has_newcomers {
+        if self.run_next_task(runner, &context)? || self.hooks.has_results() || has_new_requests {
             due = Some(Time::default());
         }
         Ok(due
-            .map(|due| due.since(desk.now()))
+            .map(|due| due.since(shared_state.now()))
             .into_iter()
-            .chain(next_look)
+            .chain(next_observation)
             .min())
     }
 
-    fn deliver(&mut self, sight: &mut PoolContext) -> Result<(), Problem> {
-        let deliveries = self.courier.deliver(
-            &self.desk.host,
-            &self.desk.snapshot()?.book,
-            sight,
-            self.desk.now(),
+    fn publish_shares(&mut self, context: &mut PoolContext) -> Result<(), Problem> {
+        let published = self.publisher.publish_shares(
+            &self.shared_state.host,
+            &self.shared_state.snapshot()?.book,
+            context,
+            self.shared_state.now(),
         );
-        if deliveries != sight.deliveries {
-            sight.deliveries = deliveries;
-            self.desk.show(sight.clone());
+        if published != context.deliveries {
+            context.deliveries = published;
+            self.shared_state.publish_context(context.clone());
         }
         Ok(())
     }
 
-    fn show(&mut self, config: &Config, report: RunReport, earlier: &PoolContext) -> PoolContext {
-        let uptime = self.desk.host.kernel.uptime();
+    fn publish_context(
+        &mut self,
+        config: &Config,
+        report: RunReport,
+        earlier: &PoolContext,
+    ) -> PoolContext {
+        let uptime = self.shared_state.host.kernel.uptime();
         self.suspects
-            .retain(|_, since| uptime.abs_diff(*since) < SUSPICION);
-        let sight = PoolContext {
+            .retain(|_, since| uptime.abs_diff(*since) < SUSPECT_PERIOD);
+        let context = PoolContext {
             suspects: self.suspects.keys().copied().collect(),
             deliveries: earlier.deliveries.clone(),
-            ..PoolContext::new(&self.desk.host, config, report, &earlier.pools)
+            ..PoolContext::new(&self.shared_state.host, config, report, &earlier.pools)
         };
-        if sight.halt.is_some() {
-            // Nobody is watching, and the driver may be replaced. So nothing is known to stay idle, and nothing has vanished.
-            (self.seen, self.idleness) = Default::default();
+        if context.halt.is_some() {
+            // Nobody is watching, and the driver may be replaced. So nothing is known to stay idle,
+            // and nothing has vanished.
+            self.seen.clear();
+            self.idle_periods.clear();
         }
-        self.desk.show(sight.clone());
-        sight
+        self.shared_state.publish_context(context.clone());
+        context
     }
 
-    /// Says whether it did any.
-    fn work(&mut self, runner: &mut impl PoolRunner, sight: &PoolContext) -> Result<bool, Problem> {
-        let book = self.desk.snapshot()?.book;
-        let task = PartitionTask::next(&book, sight);
+    /// Stores the layouts and runs the next partition's task. Says whether there was any work.
+    fn run_next_task(
+        &mut self,
+        runner: &mut impl PoolRunner,
+        context: &PoolContext,
+    ) -> Result<bool, Problem> {
+        let state = self.shared_state.snapshot()?.book;
+        let task = PartitionTask::next(&state, context);
         let tried: Vec<PoolDevice> = task
             .iter()
-            .flat_map(|task| task.devices(&book))
+            .flat_map(|task| task.devices(&state))
             .cloned()
             .collect();
         let is_refused = task
             .as_ref()
-            .is_some_and(|task| task.is_refused(&book, sight));
+            .is_some_and(|task| task.is_refused(&state, context));
         let is_made = task
             .as_ref()
             .is_some_and(|task| task.stage == DeviceStage::ToMake)
-            && tried.iter().all(|device| sight.exists(device));
+            && tried.iter().all(|device| context.exists(device));
         let stored = if is_refused {
             Ok(ReleasedParts::new())
         } else {
-            self.store_layouts(&book, sight, task.as_ref(), &tried)
+            self.store_layouts(&state, context, task.as_ref(), &tried)
         };
-        // On a disk that takes nothing, the runs still restore the devices from the layouts that it has.
-        let spent = if is_made {
+        // On a disk that takes nothing, the runs still restore the devices from the layouts that it
+        // has.
+        let released = if is_made {
             stored.unwrap_or_default()
         } else {
             stored?
         };
-        if spent.is_empty() && task.is_none() {
+        if released.is_empty() && task.is_none() {
             return Ok(false);
         }
-        let mut after = sight.report.clone();
-        if !spent.is_empty() {
-            let ran = runner.apply(spent);
-            if ran.gpus.is_empty() {
-                return ran
-                    .problems
-                    .into_iter()
-                    .next()
-                    .filter(|_| !ran.observed.paused)
-                    .map_or(Ok(false), Err);
+        let mut after = context.report.clone();
+        if !released.is_empty() {
+            let run_report = runner.apply(released);
+            if run_report.gpus.is_empty() {
+                return match run_report.problems.into_iter().next() {
+                    Some(problem) if !run_report.observed.paused => Err(problem),
+                    _ => Ok(false),
+                };
             }
-            for found in ran.gpus {
-                after
-                    .gpus
-                    .iter_mut()
-                    .filter(|old| old.pci_address == found.pci_address)
-                    .for_each(|old| *old = found.clone());
+            for gpu_report in run_report.gpus {
+                for old in &mut after.gpus {
+                    if old.pci_address == gpu_report.pci_address {
+                        *old = gpu_report.clone();
+                    }
+                }
             }
-            after.observed.usage = ran.observed.usage;
+            after.observed.usage = run_report.observed.usage;
         }
-        let after = self.show(runner.config(), after, sight);
+        let after = self.publish_context(runner.config(), after, context);
         let Some(task) = task else { return Ok(true) };
-        let conclude = |book: &mut PoolState, _: &PoolContext, now: Time| {
-            tasks::conclude(book, &after, &task, &tried, now)
-        };
-        let unmade = self.desk.commit(Durability::IfPossible, conclude)?;
-        self.seen.extend(
-            tried
-                .iter()
-                .filter(|device| after.exists(device))
-                .map(|device| device.uuid),
-        );
-        self.suspects.extend(
-            unmade
-                .iter()
-                .flat_map(|device| [device.gpu, device.parent])
-                .map(|address| (address, self.desk.host.kernel.uptime())),
-        );
+        let unmade = self
+            .shared_state
+            .commit(WriteDurability::IfPossible, |state, _, now| {
+                tasks::record_result(state, &after, &task, &tried, now)
+            })?;
+        for device in tried {
+            if after.exists(&device) {
+                self.seen.insert(device.uuid);
+            }
+        }
+        for address in unmade.iter().flat_map(|device| [device.gpu, device.parent]) {
+            self.suspects
+                .insert(address, self.shared_state.host.kernel.uptime());
+        }
         Ok(true)
     }
 
-    /// Gives the GPUs that need a run.
+    /// Stores each pooled GPU's layout, and gives the GPUs that need a run.
     fn store_layouts(
         &self,
-        book: &PoolState,
-        sight: &PoolContext,
+        state: &PoolState,
+        context: &PoolContext,
         task: Option<&PartitionTask>,
         tried: &[PoolDevice],
     ) -> Result<ReleasedParts, Problem> {
-        let (root, mut spent) = (&self.desk.host.root, ReleasedParts::new());
-        let is_ours = |found: &&GpuReport| {
-            found.observed.is_pooled
-                || found.pool.is_some()
-                || pool_layouts::read(root, found.pci_address).is_err()
+        let root = &self.shared_state.host.root;
+        let mut released = ReleasedParts::new();
+        let is_ours = |gpu_report: &&GpuReport| {
+            gpu_report.observed.is_pooled
+                || gpu_report.pool.is_some()
+                || pool_layouts::read(root, gpu_report.pci_address).is_err()
         };
-        for found in sight.report.gpus.iter().filter(is_ours) {
-            let (Some(gpu), address) = (
-                found
-                    .observed
-                    .gpu
-                    .as_ref()
-                    .filter(|gpu| gpu.catalogue.is_some()),
-                found.pci_address,
-            ) else {
+        for gpu_report in context.report.gpus.iter().filter(is_ours) {
+            let address = gpu_report.pci_address;
+            let gpu = gpu_report.observed.gpu.as_ref();
+            let Some(gpu) = gpu.filter(|gpu| gpu.catalogue.is_some()) else {
                 continue;
             };
             let stored = pool_layouts::read(root, address);
-            let cut = match (book.awaits_check(address), &stored) {
-                (false, _) => tasks::cut(book, sight, task, gpu),
+            let desired = match (state.awaits_recovery_check(address), &stored) {
+                (false, _) => layouts::desired_layout(state, context, task, gpu),
                 (true, Ok(_)) => continue,
-                // With no layout the GPU would stay out of its pool, and never be checked.
+                // A GPU that has no layout would stay out of its pool, and never be checked.
                 (true, Err(_)) => PoolLayout {
-                    layout: found.observed.baseline.clone(),
+                    layout: gpu_report.observed.baseline.clone(),
                     mps: false,
                 },
             };
-            let is_new = stored.as_ref() != Ok(&cut);
+            let is_new = stored.as_ref() != Ok(&desired);
             if is_new {
-                pool_layouts::write(root, address, &cut)?;
+                pool_layouts::write(root, address, &desired)?;
             }
-            if matches!(sight.standing(address), GpuAvailability::Served)
+            if context.is_served(address)
                 && (is_new || tried.iter().any(|device| device.gpu == address))
             {
-                tasks::spend(&mut spent, book, gpu, &cut.layout);
+                layouts::release_parts(&mut released, state, gpu, &desired.layout);
             }
         }
-        Ok(spent)
+        Ok(released)
     }
 }
 
-/// Gives `None` at the first pass of a boot, as the Xids from before that concern no device of ours. If the note
-/// cannot be read, every Xid counts as new. Every run reports a log that cannot be read.
+/// Gives the Xids that have not been acted on. The result is `None` at the first pass of a boot, as
+/// the Xids from before that concern no device of ours. If the stored number cannot be read, every
+/// Xid counts as new. Every run reports a log that cannot be read.
 fn new_xids(host: &Host) -> Option<Vec<Xid>> {
     let text = next_xid_file(host).read().transpose()?.unwrap_or_default();
     let next: u64 = text.trim().parse().unwrap_or(0);
@@ -379,7 +399,8 @@ fn new_xids(host: &Host) -> Option<Vec<Xid>> {
     )
 }
 
-/// It has the number of the first record of the kernel's log that has not been acted on.
+/// Gives the file with the number of the first record of the kernel's log that has not been acted
+/// on.
 fn next_xid_file(host: &Host) -> StoredFile<'_> {
     StoredFile::of_this_boot(&host.root, paths::NEXT_XID)
 }

@@ -1,7 +1,7 @@
-//! When each request in the queue is expected to start. Pure.
+//! Estimates when each request in the queue will start. This module is pure.
 //!
-//! A pass of the scheduler works that out for the whole queue. A newcomer that only has to wait is added from where the
-//! pass left off, at a cost that does not grow with the queue.
+//! A pass of the scheduler works that out for the whole queue. A new request that only has to wait
+//! is added from where the pass left off, at a cost that does not grow with the queue.
 
 use std::collections::BTreeMap;
 
@@ -9,39 +9,41 @@ use rpds::RedBlackTreeMapSync;
 use vgpuctl_core::model::{Name, RequestState, Time};
 use vgpuctl_core::schedule::{QueueForecast, RemainingQueue, StartEstimate};
 
-use super::inventory::DemandCache;
+use super::demand::DemandCache;
 use super::{PoolContext, PoolInventory, PoolState};
 
-/// A pass over so few requests is quick enough to wait for, and it moves those behind the newcomer as well.
+/// A pass over so few requests is quick enough to wait for, and it also updates the requests behind
+/// the new one.
 const SHORT_QUEUE: usize = 256;
 
 #[derive(Clone, Default)]
 pub struct StartEstimates {
-    prospects: RedBlackTreeMapSync<u64, StartEstimate>,
+    by_request: RedBlackTreeMapSync<u64, StartEstimate>,
     next_starts: BTreeMap<Name, Time>,
-    /// A newcomer has gone ahead of others, whose prospects only a pass can bring up to date.
+    /// A new request has gone ahead of others, whose estimates only a pass can bring up to date.
     pub needs_pass: bool,
 }
 
 impl StartEstimates {
     pub fn get(&self, id: u64) -> Option<&StartEstimate> {
-        self.prospects.get(&id)
+        self.by_request.get(&id)
     }
 
     pub fn next_start(&self, pool: &Name) -> Option<Time> {
         self.next_starts.get(pool).copied()
     }
 
-    fn insert(&mut self, pool: &Name, id: u64, prospect: StartEstimate) {
-        if let Some(start) = prospect.start {
+    fn insert(&mut self, pool: &Name, id: u64, estimate: StartEstimate) {
+        if let Some(start) = estimate.start {
             let next = self.next_starts.entry(pool.clone()).or_insert(start);
             *next = start.min(*next);
         }
-        self.prospects.insert_mut(id, prospect);
+        self.by_request.insert_mut(id, estimate);
     }
 }
 
-/// Where the last pass left off. It holds only while nothing but new requests has changed the book.
+/// Where the last pass left off in each pool's queue. It is valid only while nothing but new
+/// requests has changed the state.
 pub struct QueueForecasts {
     pools: BTreeMap<Name, (QueueForecast, DemandCache)>,
     last_id: u64,
@@ -50,44 +52,49 @@ pub struct QueueForecasts {
 impl QueueForecasts {
     /// `last_id` is that of the newest request that the pass has seen.
     pub fn of(queues: Vec<(Name, RemainingQueue)>, last_id: u64) -> (Self, StartEstimates) {
-        let mut outlook = StartEstimates::default();
+        let mut estimates = StartEstimates::default();
         let mut pools = BTreeMap::new();
         for (pool, queue) in queues {
-            let (forecast, prospects) = queue.forecast();
-            for (id, prospect) in prospects {
-                outlook.insert(&pool, id, prospect);
+            let (forecast, starts) = queue.forecast();
+            for (id, estimate) in starts {
+                estimates.insert(&pool, id, estimate);
             }
             pools.insert(pool, (forecast, DemandCache::default()));
         }
-        (Self { pools, last_id }, outlook)
+        (Self { pools, last_id }, estimates)
     }
 
-    /// Adds the requests that have come since. It gives `None` at one that a pass has to decide.
-    pub fn add_newcomers(
+    /// Adds the requests that have come since the pass. The result is `None` if a pass has to
+    /// decide one of them.
+    pub fn add_new_requests(
         &mut self,
-        outlook: &mut StartEstimates,
-        book: &PoolState,
-        sight: &PoolContext,
+        estimates: &mut StartEstimates,
+        state: &PoolState,
+        context: &PoolContext,
         now: Time,
     ) -> Option<()> {
-        let overdue_owners = book.overdue_owners(now);
-        for request in book
+        let overdue_owners = state.overdue_owners(now);
+        for request in state
             .requests
             .table
             .values_from(self.last_id.saturating_add(1))
         {
-            let pool = sight.pools.iter().find(|pool| pool.name == request.pool)?;
-            let (forecast, wants) = self.pools.get_mut(&pool.name)?;
+            let pool = context
+                .pools
+                .iter()
+                .find(|pool| pool.name == request.pool)?;
+            let (forecast, demands) = self.pools.get_mut(&pool.name)?;
             let is_last = forecast.would_be_last(request.terms.priority);
-            if !is_last && book.requests.count_in(&pool.name, RequestState::Queued) <= SHORT_QUEUE {
+            if !is_last && state.requests.count_in(&pool.name, RequestState::Queued) <= SHORT_QUEUE
+            {
                 return None;
             }
-            let want = wants.get(&request.ask, || {
-                PoolInventory::of(pool, book, sight).want(&request.ask)
+            let demand = demands.get(&request.ask, || {
+                PoolInventory::of(pool, state, context).want(&request.ask)
             });
-            let prospect = forecast.add(&request.as_waiting(pool, want, &overdue_owners), now)?;
-            outlook.insert(&pool.name, request.id, prospect);
-            outlook.needs_pass |= !is_last;
+            let estimate = forecast.add(&request.to_queued(pool, demand, &overdue_owners), now)?;
+            estimates.insert(&pool.name, request.id, estimate);
+            estimates.needs_pass |= !is_last;
             self.last_id = request.id;
         }
         Some(())

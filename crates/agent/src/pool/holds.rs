@@ -1,49 +1,60 @@
-//! The life of a request: from the queue to a hold, and through the steps that end one. Pure.
+//! The life of a request: from the queue to a hold, and through the steps that end one. This module
+//! is pure.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use vgpuctl_core::config::PoolConfig;
-use vgpuctl_core::model::{EndReason, Name, Problem, ProblemKind, RequestState, Time, listed};
+use vgpuctl_core::model::{EndReason, Name, ProblemKind, RequestState, Time, listed};
 use vgpuctl_core::schedule::{RemainingQueue, schedule};
 
+use super::allocator::DeviceAllocator;
 use super::context::not_in_pool;
-use super::hooks::{HookKind, HookRun};
-use super::state::UNSEEN_HOLDER;
+use super::hooks::{HookKind, HookResult, HookRun};
+use super::state::UNSEEN_HOLDER_TIMEOUT;
 use super::{
     HoldEnding, Partition, PartitionOperation, PoolContext, PoolInventory, PoolRequest, PoolState,
 };
 
-const KEPT_ENDED: usize = 1000;
-const FIRST_REQUEUE: Duration = Duration::from_secs(5);
-/// No event says that a domain has let go of a device.
-const OVERDUE_LOOK: Duration = Duration::from_secs(10);
-const STOP_AGAIN: Duration = Duration::from_secs(300);
+const MAX_ENDED_REQUESTS: usize = 1000;
+const FIRST_REQUEUE_DELAY: Duration = Duration::from_secs(5);
+/// An overdue hold is observed this often, since no event says that a domain has let go of a
+/// device.
+const OVERDUE_POLL_INTERVAL: Duration = Duration::from_secs(10);
+const STOP_RETRY_INTERVAL: Duration = Duration::from_secs(300);
 
-/// For each hold that was idle at the last look: since when, and when that look was, by the uptime. It is not stored, since
-/// nothing is known of the time in which the daemon was not running.
-pub type IdlePeriods = BTreeMap<u64, (Duration, Duration)>;
+/// The idle period of each hold that was idle at the last observation, by request id. It is not
+/// stored, since nothing is known of the time in which the daemon was not running.
+pub type IdlePeriods = BTreeMap<u64, IdlePeriod>;
 
-/// How often a hold with this idle timeout is looked at.
-fn between_readings(timeout: Duration) -> Duration {
+/// The uptimes of the first and the last reading in an unbroken run that showed a hold idle.
+pub struct IdlePeriod {
+    since: Duration,
+    last_reading: Duration,
+}
+
+/// Says how often a hold with this idle timeout is observed.
+fn reading_interval(timeout: Duration) -> Duration {
     (timeout / 4).clamp(Duration::from_millis(500), Duration::from_secs(15))
 }
 
-pub struct RequestPass<'a> {
-    pub sight: &'a PoolContext,
+/// One pass of the controller over the requests. It collects the hooks to run, and the time of the
+/// next pass.
+pub struct RequestLifecyclePass<'a> {
+    pub context: &'a PoolContext,
     pub now: Time,
     pub uptime: Duration,
-    pub idleness: &'a mut IdlePeriods,
-    /// The requests for which a command is running.
+    pub idle_periods: &'a mut IdlePeriods,
+    /// A hook is running for each of these requests.
     pub running: &'a BTreeSet<u64>,
-    pub chores: Vec<HookRun>,
+    pub hooks_to_run: Vec<HookRun>,
     pub due: Option<Time>,
 }
 
 impl PoolRequest {
     fn begin_to_end(
         &mut self,
-        book: &mut PoolState,
+        state: &mut PoolState,
         pool: &PoolConfig,
         now: Time,
         reason: EndReason,
@@ -51,48 +62,42 @@ impl PoolRequest {
     ) {
         let mut stop_at = now + pool.grace;
         if let (EndReason::Expired, Some(started)) = (reason, self.started) {
-            stop_at = stop_at.max(book.clock.earliest_end(started));
+            stop_at = stop_at.max(state.clock.earliest_end(started));
         }
-        (self.phase, self.ending) = (
-            RequestState::Ending,
-            Some(HoldEnding {
-                reason,
-                evicted_by,
-                is_notified: false,
-                stop_at,
-                stopped: None,
-            }),
-        );
-        let by = evicted_by
+        self.phase = RequestState::Ending;
+        self.ending = Some(HoldEnding {
+            reason,
+            evicted_by,
+            is_notified: false,
+            stop_at,
+            stopped: None,
+        });
+        let evictor = evicted_by
             .map(|id| format!(" by request {id}"))
             .unwrap_or_default();
-        book.notes.push(self.note(
+        state.history.push(self.history_entry(
             None,
-            format!("{}{by}; its grace ends at {stop_at}", reason.to_string()),
+            format!("{reason}{evictor}; its grace ends at {stop_at}"),
         ));
     }
 
-    /// Its partition is gone.
-    fn finish(&mut self, book: &mut PoolState, pool: &PoolConfig, now: Time) {
-        let failed = HoldEnding {
-            reason: EndReason::Failed,
-            evicted_by: None,
-            is_notified: true,
-            stop_at: now,
-            stopped: None,
-        };
+    /// Ends a request whose partition is gone, or queues it again.
+    fn finish(&mut self, state: &mut PoolState, pool: &PoolConfig, now: Time) {
+        let failed = HoldEnding::immediate(EndReason::Failed, now);
         let reason = self.ending.get_or_insert(failed).reason;
         let is_cut_short = matches!(reason, EndReason::Failed | EndReason::Evicted);
         if is_cut_short && self.terms.requeue_on_failure && self.requeues < pool.max_requeues {
             let pause = if reason == EndReason::Failed {
-                FIRST_REQUEUE * (1 << self.requeues.min(10))
+                FIRST_REQUEUE_DELAY * (1 << self.requeues.min(10))
             } else {
                 Duration::ZERO
             };
-            (self.phase, self.started, self.ending, self.not_before) =
-                (RequestState::Queued, None, None, now + pause);
+            self.phase = RequestState::Queued;
+            self.started = None;
+            self.ending = None;
+            self.not_before = now + pause;
             self.requeues += 1;
-            book.notes.push(self.note(
+            state.history.push(self.history_entry(
                 None,
                 format!(
                     "queued again, {} of {} times",
@@ -100,138 +105,146 @@ impl PoolRequest {
                 ),
             ));
         } else {
-            (self.phase, self.ended) = (RequestState::Ended, Some(now));
-            book.notes
-                .push(self.note(None, format!("ended: {}", reason)));
+            self.phase = RequestState::Ended;
+            self.ended = Some(now);
+            state
+                .history
+                .push(self.history_entry(None, format!("ended: {reason}")));
         }
     }
 }
 
-/// A command has ended. One that failed is noted, and holds nothing up: only the devices say whether a hold is over.
-pub fn note_done(
-    book: &mut PoolState,
-    id: u64,
-    errand: HookKind,
-    failure: Option<&Problem>,
-    now: Time,
-) {
-    let Some(mut request) = book.requests.get(&id).cloned() else {
+/// Enters the result of a hook. A failure is noted, and holds nothing up: only the devices say
+/// whether a hold is over.
+pub fn record_hook_result(state: &mut PoolState, result: &HookResult, now: Time) {
+    let Some(mut request) = state.requests.get(&result.request).cloned() else {
         return;
     };
-    match (&mut request.ending, errand) {
+    match (&mut request.ending, result.kind) {
         (Some(ending), HookKind::Notify) => ending.is_notified = true,
         (Some(ending), HookKind::Stop) => ending.stopped = Some(now),
         (None, _) => {}
     }
-    if let Some(failure) = failure.filter(|failure| !request.errors.contains(failure)) {
+    if let Some(failure) = &result.failure
+        && !request.errors.contains(failure)
+    {
         request
             .errors
             .retain(|earlier| earlier.code != failure.code);
         request.errors.push(failure.clone());
-        book.notes.push(request.note(None, failure));
+        state.history.push(request.history_entry(None, failure));
     }
-    book.requests.insert(request);
+    state.requests.insert(request);
 }
 
-/// Ends the queued requests of those whom the pool no longer lets in.
-fn turn_away(book: &mut PoolState, pool: &PoolConfig, now: Time) {
-    let queued = book.requests.queued().filter(|own| own.pool == pool.name);
-    let unwelcome: Vec<PoolRequest> = queued
-        .filter(|own| !own.access.opens(pool, &own.owner))
+/// Ends the queued requests of the users whom the pool no longer admits.
+fn cancel_forbidden_requests(state: &mut PoolState, pool: &PoolConfig, now: Time) {
+    let queued = state
+        .requests
+        .queued()
+        .filter(|request| request.pool == pool.name);
+    let forbidden: Vec<PoolRequest> = queued
+        .filter(|request| !request.access.may_use(pool, &request.owner))
         .cloned()
         .collect();
-    for mut request in unwelcome {
-        let (reason, evicted_by, stopped) = (EndReason::Cancelled, None, None);
-        request.ending = Some(HoldEnding {
-            reason,
-            evicted_by,
-            is_notified: true,
-            stop_at: now,
-            stopped,
-        });
-        (request.phase, request.ended) = (RequestState::Ended, Some(now));
+    for mut request in forbidden {
+        request.ending = Some(HoldEnding::immediate(EndReason::Cancelled, now));
+        request.phase = RequestState::Ended;
+        request.ended = Some(now);
         request.errors = vec![
             request
                 .owner
                 .refusal(&format!("the pool {} any more", pool.name)),
         ];
-        book.notes
-            .push(request.note(None, format!("ended: {}", request.errors[0])));
-        book.requests.insert(request);
+        state
+            .history
+            .push(request.history_entry(None, format!("ended: {}", request.errors[0])));
+        state.requests.insert(request);
     }
 }
 
-/// What was cut from a pool that has left the config goes to the pool that has its GPU now, as after a renaming.
-pub fn follow_pools(book: &mut PoolState, sight: &PoolContext) {
-    let heir = |pool: &Name, device: &super::PoolDevice| {
-        sight
-            .found(device.gpu)?
-            .pool
-            .clone()
-            .filter(|_| sight.pools.iter().all(|own| own.name != *pool))
+/// Moves the devices of a pool that has left the config to the pool that has their GPU now, as
+/// after a renaming.
+pub fn follow_renamed_pools(state: &mut PoolState, context: &PoolContext) {
+    let successor = |pool: &Name, device: &super::PoolDevice| {
+        if context
+            .pools
+            .iter()
+            .any(|configured| configured.name == *pool)
+        {
+            return None;
+        }
+        context.found(device.gpu)?.pool.clone()
     };
-    for partition in book.partitions.values_mut() {
+    for partition in state.partitions.values_mut() {
         let Some(pool) = partition
             .devices
             .first()
-            .and_then(|device| heir(&partition.pool, device))
+            .and_then(|device| successor(&partition.pool, device))
         else {
             continue;
         };
-        book.notes
-            .push(partition.note(None, format!("is in the pool {pool} now")));
+        state
+            .history
+            .push(partition.history_entry(None, format!("is in the pool {pool} now")));
         if let Some(id) = partition.request {
-            book.requests
+            state
+                .requests
                 .update(id, |request| request.pool = pool.clone());
         }
         partition.pool = pool;
     }
-    for entry in book.quarantine.values_mut() {
-        entry.pool = heir(&entry.pool, &entry.device).unwrap_or_else(|| entry.pool.clone());
+    for entry in state.quarantine.values_mut() {
+        if let Some(pool) = successor(&entry.pool, &entry.device) {
+            entry.pool = pool;
+        }
     }
 }
 
-impl RequestPass<'_> {
+impl RequestLifecyclePass<'_> {
     pub fn wake_at(&mut self, time: Time) {
         self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
 
-    pub fn holds(&mut self, book: &mut PoolState) {
-        let holding: Vec<PoolRequest> = book.requests.with_devices().cloned().collect();
-        self.idleness.retain(|id, _| {
+    pub fn advance_holds(&mut self, state: &mut PoolState) {
+        let holding: Vec<PoolRequest> = state.requests.with_devices().cloned().collect();
+        self.idle_periods.retain(|id, _| {
             holding
                 .iter()
                 .any(|request| request.id == *id && request.phase == RequestState::Holding)
         });
         for mut request in holding {
-            self.hold(book, &mut request);
-            book.requests.insert(request);
+            self.advance_hold(state, &mut request);
+            state.requests.insert(request);
         }
-        book.requests.trim_ended(KEPT_ENDED);
+        state.requests.trim_ended(MAX_ENDED_REQUESTS);
     }
 
-    fn hold(&mut self, book: &mut PoolState, request: &mut PoolRequest) {
-        let (sight, name, now) = (self.sight, Name::of_request(request.id), self.now);
-        let pool = sight.pool(&request.pool);
-        let Some(mut partition) = book
+    fn advance_hold(&mut self, state: &mut PoolState, request: &mut PoolRequest) {
+        let context = self.context;
+        let name = Name::of_request(request.id);
+        let now = self.now;
+        let pool = context.pool(&request.pool);
+        let Some(mut partition) = state
             .partitions
             .get(&name)
             .cloned()
             .filter(|partition| !partition.devices.is_empty())
         else {
-            if let Some(unmade) = book.partitions.remove(&name) {
+            if let Some(unmade) = state.partitions.remove(&name) {
                 request.errors = unmade.errors;
             }
-            // A command that is still at work must not meet the same request's next hold.
+            // A hook that is still running must not meet the same request's next hold.
             if !self.running.contains(&request.id) {
-                request.finish(book, &pool, now);
+                request.finish(state, &pool, now);
             }
             return;
         };
         if request.phase == RequestState::Starting && partition.is_at_rest() {
-            (request.phase, request.started, request.errors) =
-                (RequestState::Holding, Some(now), Vec::new());
-            book.notes.push(request.note(
+            request.phase = RequestState::Holding;
+            request.started = Some(now);
+            request.errors.clear();
+            state.history.push(request.history_entry(
                 None,
                 format!(
                     "holds {} until {}",
@@ -240,52 +253,57 @@ impl RequestPass<'_> {
                 ),
             ));
         }
-        if let Some(reason) = (request.phase == RequestState::Holding)
-            .then(|| self.reason_to_end(book, request, &partition, &pool))
-            .flatten()
+        if request.phase == RequestState::Holding
+            && let Some(reason) = self.reason_to_end(state, request, &partition, &pool)
         {
-            request.errors = partition
-                .faults()
-                .filter(|_| reason == EndReason::Failed)
-                .cloned()
-                .collect();
-            let left = partition
+            request.errors.clear();
+            if reason == EndReason::Failed {
+                request.errors.extend(partition.faults().cloned());
+            }
+            let departed_gpu = partition
                 .devices
                 .iter()
                 .map(|device| device.gpu)
-                .find(|gpu| sight.has_left(*gpu));
-            request.errors.extend(left.map(not_in_pool));
-            request.begin_to_end(book, &pool, now, reason, None);
-        } else if let Some(cause) = self.reason_to_go_on(book, request, &partition, &pool) {
-            (request.phase, request.ending) = (RequestState::Holding, None);
-            book.notes
-                .push(request.note(None, format!("holds on: {cause}")));
+                .find(|gpu| context.has_left(*gpu));
+            request.errors.extend(departed_gpu.map(not_in_pool));
+            request.begin_to_end(state, &pool, now, reason, None);
+        } else if let Some(cause) = self.reason_to_resume(state, request, &partition, &pool) {
+            request.phase = RequestState::Holding;
+            request.ending = None;
+            state
+                .history
+                .push(request.history_entry(None, format!("holds on: {cause}")));
             self.wake_at(now);
         }
-        // Neither command may be told of a guest that the host does not show to be this hold's.
-        if request.ending.is_some() && partition.is_at_rest() && partition.has_a_stranger(sight) {
+        // Neither hook may be told of a guest that the host does not show to be this hold's.
+        if request.ending.is_some()
+            && partition.is_at_rest()
+            && partition.has_unknown_guest(context)
+        {
             let cause = format!(
                 "a guest has its device that was never seen on request {}",
                 request.id
             );
-            book.partitions.remove(&name);
-            book.keep_for_administrator(&partition.pool, partition.devices, &cause, now);
-            return self.wake_at(now);
+            state.partitions.remove(&name);
+            state.assign_to_root(&partition.pool, partition.devices, &cause, now);
+            self.wake_at(now);
+            return;
         }
-        self.end(book, request, &mut partition, &pool);
-        book.partitions.insert(name, partition);
+        self.advance_ending(state, request, &mut partition, &pool);
+        state.partitions.insert(name, partition);
     }
 
     fn reason_to_end(
         &mut self,
-        book: &PoolState,
+        state: &PoolState,
         request: &PoolRequest,
         partition: &Partition,
         pool: &PoolConfig,
     ) -> Option<EndReason> {
-        let (now, expires) = (self.now, request.expires()?);
+        let now = self.now;
+        let expires = request.expires()?;
         let is_lost = |device: &super::PoolDevice| {
-            device.fault.is_some() && book.quarantine.contains_key(&device.uuid)
+            device.fault.is_some() && state.quarantine.contains_key(&device.uuid)
         };
         if now >= expires {
             return Some(EndReason::Expired);
@@ -295,100 +313,104 @@ impl RequestPass<'_> {
             || partition
                 .devices
                 .iter()
-                .any(|device| self.sight.has_left(device.gpu))
+                .any(|device| self.context.has_left(device.gpu))
         {
             return Some(EndReason::Failed);
         }
         self.wake_at(expires);
         let timeout = request.terms.idle_timeout?;
-        let (interval, earlier) = (between_readings(timeout), self.idleness.remove(&request.id));
+        let interval = reading_interval(timeout);
+        let earlier = self.idle_periods.remove(&request.id);
         self.wake_at(now + interval);
-        partition
-            .devices
-            .iter()
-            .all(|device| self.sight.is_idle(device, pool.idle_percent))
-            .then_some(())?;
+        if !self.is_idle(partition, pool) {
+            return None;
+        }
         // A gap between two readings is a reading that is missing.
         let uptime = self.uptime;
         let is_unbroken = |last: Duration| {
             last <= uptime && uptime - last <= 2 * interval + Duration::from_secs(1)
         };
-        let since = earlier
-            .filter(|(_, last)| is_unbroken(*last))
-            .map_or(uptime, |(since, _)| since);
-        self.idleness.insert(request.id, (since, uptime));
+        let since = match earlier {
+            Some(period) if is_unbroken(period.last_reading) => period.since,
+            _ => uptime,
+        };
+        self.idle_periods.insert(
+            request.id,
+            IdlePeriod {
+                since,
+                last_reading: uptime,
+            },
+        );
         (uptime.saturating_sub(since) >= timeout).then_some(EndReason::Idle)
     }
 
-    /// Until its stop action, a hold is spared if the reason for its end has gone.
-    fn reason_to_go_on(
+    fn is_idle(&self, partition: &Partition, pool: &PoolConfig) -> bool {
+        partition
+            .devices
+            .iter()
+            .all(|device| self.context.is_idle(device, pool.idle_percent))
+    }
+
+    /// Says why an ending hold is spared. That can happen until its stop action, if the reason for
+    /// its end has gone.
+    fn reason_to_resume(
         &self,
-        book: &PoolState,
+        state: &PoolState,
         request: &PoolRequest,
         partition: &Partition,
         pool: &PoolConfig,
     ) -> Option<&'static str> {
-        let is_whole = request.phase == RequestState::Ending
+        let is_intact = request.phase == RequestState::Ending
             && partition.is_at_rest()
             && !self.running.contains(&request.id);
-        let ending = request
-            .ending
-            .as_ref()
-            .filter(|ending| is_whole && ending.stopped.is_none())?;
-        request.expires().filter(|end| self.now < *end)?;
-        let outranks = |by: &PoolRequest| {
-            by.phase == RequestState::Queued
-                && by.terms.priority > request.terms.priority
-                && by.may_evict_in(pool)
-                && book.check_not_overdue(&by.owner, self.now).is_ok()
+        let ending = request.ending.as_ref()?;
+        if !is_intact || ending.stopped.is_some() || self.now >= request.expires()? {
+            return None;
+        }
+        let outranks = |evictor: &PoolRequest| {
+            evictor.phase == RequestState::Queued
+                && evictor.terms.priority > request.terms.priority
+                && evictor.may_evict_in(pool)
+                && state.check_not_overdue(&evictor.owner, self.now).is_ok()
         };
+        let evictor = ending.evicted_by.and_then(|id| state.requests.get(&id));
         match ending.reason {
             EndReason::Expired => Some("the clock has been corrected, and its time is not over"),
-            EndReason::Evicted
-                if !ending
-                    .evicted_by
-                    .and_then(|id| book.requests.get(&id))
-                    .is_some_and(outranks) =>
-            {
+            EndReason::Evicted if !evictor.is_some_and(outranks) => {
                 Some("the request that evicted it no longer waits ahead of it")
             }
-            EndReason::Idle
-                if !partition
-                    .devices
-                    .iter()
-                    .all(|device| self.sight.is_idle(device, pool.idle_percent)) =>
-            {
-                Some("it is no longer idle")
-            }
+            EndReason::Idle if !self.is_idle(partition, pool) => Some("it is no longer idle"),
             _ => None,
         }
     }
 
-    /// Notice, grace, the stop action, and then the devices, if they are free.
-    fn end(
+    /// Takes the next step in ending a hold: the notice, the grace period, the stop action, and
+    /// then the removal of the devices, if they are free.
+    fn advance_ending(
         &mut self,
-        book: &mut PoolState,
+        state: &mut PoolState,
         request: &mut PoolRequest,
         partition: &mut Partition,
         pool: &PoolConfig,
     ) {
-        let is_going = matches!(
+        let is_removal_under_way = matches!(
             partition.operation,
             PartitionOperation::Forcing | PartitionOperation::Abandoning
         );
-        let Some(mut ending) = request
-            .ending
-            .clone()
-            .filter(|_| !is_going && !self.running.contains(&request.id))
-        else {
+        if is_removal_under_way || self.running.contains(&request.id) {
+            return;
+        }
+        let Some(mut ending) = request.ending.clone() else {
             return;
         };
-        let (now, mut blockers) = (self.now, self.sight.blockers(&partition.devices));
-        let is_old_news = ending
+        let now = self.now;
+        let mut blockers = self.context.blockers(&partition.devices);
+        let is_refusal_stale = ending
             .stopped
-            .is_none_or(|last| now.since(last) >= UNSEEN_HOLDER);
-        // In the grace period a refusal is a reset's, which would be tried again at once without it.
-        if is_old_news && now >= ending.stop_at && partition.refusals().next().is_some() {
+            .is_none_or(|last| now.since(last) >= UNSEEN_HOLDER_TIMEOUT);
+        // In the grace period a refusal is a reset's, which would be tried again at once without
+        // it.
+        if is_refusal_stale && now >= ending.stop_at && partition.refusals().next().is_some() {
             ending.stopped = None;
             partition
                 .errors
@@ -398,95 +420,83 @@ impl RequestPass<'_> {
         ending.is_notified |= pool.notify.is_empty();
         let must_stop = ending
             .stopped
-            .is_none_or(|last| !blockers.is_empty() && now.since(last) >= STOP_AGAIN);
+            .is_none_or(|last| !blockers.is_empty() && now.since(last) >= STOP_RETRY_INTERVAL);
+        let hook = |kind| HookRun::new(kind, pool, request, &ending, partition, self.context);
         if !ending.is_notified {
-            self.chores.push(HookRun::new(
-                HookKind::Notify,
-                pool,
-                request,
-                &ending,
-                partition,
-                self.sight,
-            ));
+            self.hooks_to_run.push(hook(HookKind::Notify));
         } else if now < ending.stop_at {
             self.wake_at(ending.stop_at);
         } else if must_stop && !pool.stop.is_empty() {
-            self.chores.push(HookRun::new(
-                HookKind::Stop,
-                pool,
-                request,
-                &ending,
-                partition,
-                self.sight,
-            ));
+            self.hooks_to_run.push(hook(HookKind::Stop));
         } else if blockers.is_empty() {
             partition.begin(PartitionOperation::Forcing);
-            (request.phase, ending.stopped) = (RequestState::Ending, Some(now));
+            request.phase = RequestState::Ending;
+            ending.stopped = Some(now);
         } else {
             if request.phase != RequestState::Overdue {
-                book.notes
-                    .push(request.note(None, format!("overdue: {}", blockers[0])));
+                state
+                    .history
+                    .push(request.history_entry(None, format!("overdue: {}", blockers[0])));
             }
             request.phase = RequestState::Overdue;
-            self.wake_at(now + OVERDUE_LOOK);
+            self.wake_at(now + OVERDUE_POLL_INTERVAL);
         }
         request.ending = Some(ending);
     }
 
-    /// Makes one pass of the scheduler over each pool, and gives those that still wait.
-    pub fn queues(&mut self, book: &mut PoolState) -> Vec<(Name, RemainingQueue)> {
+    /// Makes one pass of the scheduler over each pool, and gives the requests that still wait.
+    pub fn schedule_queues(&mut self, state: &mut PoolState) -> Vec<(Name, RemainingQueue)> {
         let now = self.now;
         let mut queues = Vec::new();
-        for pool in &self.sight.pools {
-            turn_away(book, pool, now);
-            let stock = PoolInventory::of(pool, book, self.sight);
-            let (decision, queue) = schedule(stock.situation(now));
+        for pool in &self.context.pools {
+            cancel_forbidden_requests(state, pool, now);
+            let inventory = PoolInventory::of(pool, state, self.context);
+            let (decision, queue) = schedule(inventory.situation(now));
             queues.push((pool.name.clone(), queue));
-            let mut maker = stock.maker(now);
+            let mut allocator = DeviceAllocator::new(&inventory, now);
             let starts: Vec<_> = decision
                 .starts
                 .iter()
-                .filter_map(|(id, spots)| {
-                    Some((*id, maker.devices(spots)?, maker.counters.devices))
+                .filter_map(|(id, placements)| {
+                    Some((
+                        *id,
+                        allocator.devices(placements)?,
+                        allocator.counters.devices,
+                    ))
                 })
                 .collect();
-            book.counters = maker.counters;
+            state.counters = allocator.counters;
             for (id, devices, serial) in starts {
-                let Some(request) = book.requests.get(&id) else {
+                let Some(request) = state.requests.get(&id) else {
                     continue;
                 };
-                let partition = Partition::new(
-                    Name::of_request(id),
+                let name = Name::of_request(id);
+                let mut partition = Partition::new(
+                    name.clone(),
                     &pool.name,
                     &request.owner,
                     devices,
                     now,
                     serial,
                 );
-                book.requests
+                partition.request = Some(id);
+                state
+                    .requests
                     .update(id, |request| request.phase = RequestState::Starting);
-                book.partitions.insert(
-                    partition.name.clone(),
-                    Partition {
-                        request: Some(id),
-                        ..partition
-                    },
-                );
+                state.partitions.insert(name, partition);
             }
-            for (head, id) in decision
-                .eviction
-                .iter()
-                .flat_map(|(head, victims)| victims.iter().map(move |id| (*head, id)))
-            {
-                let Some(mut victim) = book.requests.get(id).cloned() else {
-                    continue;
-                };
-                victim.begin_to_end(book, pool, now, EndReason::Evicted, Some(head));
-                book.requests.insert(victim);
-                self.wake_at(now);
+            if let Some((evictor, victims)) = decision.eviction {
+                for id in victims {
+                    let Some(mut victim) = state.requests.get(&id).cloned() else {
+                        continue;
+                    };
+                    victim.begin_to_end(state, pool, now, EndReason::Evicted, Some(evictor));
+                    state.requests.insert(victim);
+                    self.wake_at(now);
+                }
             }
         }
-        let pauses = book.requests.queued().map(|request| request.not_before);
+        let pauses = state.requests.queued().map(|request| request.not_before);
         if let Some(time) = pauses.filter(|time| *time > now).min() {
             self.wake_at(time);
         }

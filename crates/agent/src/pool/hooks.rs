@@ -1,11 +1,12 @@
-//! A pool's `notify` and `stop`. Their words come from the config alone, and all else goes in variables.
+//! Runs a pool's `notify` and `stop` hooks. Their command lines come from the config alone, and all
+//! else goes in environment variables.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use vgpuctl_core::config::PoolConfig;
-use vgpuctl_core::model::{Problem, ProblemCode};
+use vgpuctl_core::model::{Problem, ProblemCode, is_control_character};
 use vgpuctl_host::Host;
 
 use super::{HoldEnding, Partition, PoolContext, PoolRequest};
@@ -16,29 +17,34 @@ pub enum HookKind {
     Stop,
 }
 
+/// One run of a hook for one request, ready to start.
 pub struct HookRun {
     request: u64,
-    errand: HookKind,
-    words: Vec<String>,
+    kind: HookKind,
+    command: Vec<String>,
     variables: Vec<(&'static str, String)>,
-    limit: Duration,
+    timeout: Duration,
 }
 
-/// The request, what was run for it, and why that failed.
-pub type HookResult = (u64, HookKind, Option<Problem>);
+#[derive(Clone)]
+pub struct HookResult {
+    pub request: u64,
+    pub kind: HookKind,
+    pub failure: Option<Problem>,
+}
 
 impl HookRun {
     pub fn new(
-        errand: HookKind,
+        kind: HookKind,
         pool: &PoolConfig,
         request: &PoolRequest,
         ending: &HoldEnding,
         partition: &Partition,
-        sight: &PoolContext,
+        context: &PoolContext,
     ) -> Self {
         fn lines(items: impl Iterator<Item = String>) -> String {
             let distinct: BTreeSet<String> = items
-                .map(|item| item.replace(vgpuctl_core::model::is_control_character, " "))
+                .map(|item| item.replace(is_control_character, " "))
                 .collect();
             Vec::from_iter(distinct).join("\n")
         }
@@ -46,19 +52,16 @@ impl HookRun {
             partition
                 .devices
                 .iter()
-                .filter(|device| !sight.has_left(device.gpu))
+                .filter(|device| !context.has_left(device.gpu))
         };
-        let uses: Vec<_> = devices().map(|device| sight.use_of(device)).collect();
+        let uses: Vec<_> = devices().map(|device| context.use_of(device)).collect();
         let guests = || uses.iter().flat_map(|usage| &usage.guests);
         let variables = vec![
             ("VGPUCTL_POOL", pool.name.to_string()),
             ("VGPUCTL_REQUEST", request.id.to_string()),
             (
                 "VGPUCTL_OWNER",
-                request
-                    .owner
-                    .name
-                    .replace(vgpuctl_core::model::is_control_character, " "),
+                request.owner.name.replace(is_control_character, " "),
             ),
             ("VGPUCTL_OWNER_ID", request.owner.id.clone()),
             ("VGPUCTL_REASON", ending.reason.to_string()),
@@ -76,104 +79,108 @@ impl HookRun {
                 lines(guests().filter_map(|guest| Some(guest.uuid?.to_string()))),
             ),
         ];
-        let words = if errand == HookKind::Stop {
-            &pool.stop
-        } else {
-            &pool.notify
-        }
-        .clone();
+        let command = match kind {
+            HookKind::Notify => pool.notify.clone(),
+            HookKind::Stop => pool.stop.clone(),
+        };
         Self {
             request: request.id,
-            errand,
-            words,
+            kind,
+            command,
             variables,
-            limit: pool.command_deadline,
+            timeout: pool.command_deadline,
         }
     }
 
-    fn failure(&self, cause: &str) -> HookResult {
-        let (key, code) = match self.errand {
+    /// Makes the result of this run, which has failed if there is a `cause`.
+    fn result(&self, cause: Option<String>) -> HookResult {
+        let (key, code) = match self.kind {
             HookKind::Notify => ("notify", ProblemCode::NotifyFailed),
             HookKind::Stop => ("stop", ProblemCode::StopFailed),
         };
-        let problem = Problem::warning(
-            code,
-            format!("the pool's `{key}` {cause}"),
-            "tell the operator",
-        );
-        (self.request, self.errand, Some(problem))
+        let failure = cause.map(|cause| {
+            Problem::warning(
+                code,
+                format!("the pool's `{key}` {cause}"),
+                "tell the operator",
+            )
+        });
+        HookResult {
+            request: self.request,
+            kind: self.kind,
+            failure,
+        }
     }
 
     fn run(&self, host: &Host) -> HookResult {
-        match vgpuctl_host::why_failed(
-            host.programs
-                .run_command(&self.words, &self.variables, self.limit),
-            self.limit,
-        ) {
-            None => (self.request, self.errand, None),
-            Some(cause) => self.failure(&cause),
-        }
+        let output = host
+            .programs
+            .run_command(&self.command, &self.variables, self.timeout);
+        self.result(vgpuctl_host::why_failed(output, self.timeout))
     }
 }
 
-/// Each runs in a thread of its own, so that a slow one holds up nothing but its own hold.
+/// Runs each hook in a thread of its own, so that a slow one holds up nothing but its own hold.
 pub struct HookRunner {
     pub running: BTreeSet<u64>,
-    /// Those that have ended, and that the book does not have yet.
-    done: Vec<HookResult>,
-    results: (mpsc::Sender<HookResult>, mpsc::Receiver<HookResult>),
+    /// These hooks have ended, and the pools' state does not have their results yet.
+    finished: Vec<HookResult>,
+    sender: mpsc::Sender<HookResult>,
+    receiver: mpsc::Receiver<HookResult>,
     wake: Arc<dyn Fn() + Send + Sync>,
 }
 
 impl HookRunner {
     pub fn new(wake: Arc<dyn Fn() + Send + Sync>) -> Self {
+        let (sender, receiver) = mpsc::channel();
         Self {
             running: BTreeSet::new(),
-            done: Vec::new(),
-            results: mpsc::channel(),
+            finished: Vec::new(),
+            sender,
+            receiver,
             wake,
         }
     }
 
-    pub fn start(&mut self, host: &Host, chore: HookRun) {
-        self.running.insert(chore.request);
+    pub fn start(&mut self, host: &Host, hook: HookRun) {
+        self.running.insert(hook.request);
         if !host.isolated {
-            return self.done.push(chore.run(host));
+            self.finished.push(hook.run(host));
+            return;
         }
-        let (host, sender, wake, chore) = (
-            host.clone(),
-            self.results.0.clone(),
-            self.wake.clone(),
-            Arc::new(chore),
-        );
-        let own = chore.clone();
+        let host = host.clone();
+        let sender = self.sender.clone();
+        let wake = self.wake.clone();
+        let hook = Arc::new(hook);
+        let hook_in_thread = hook.clone();
         let run = move || {
-            _ = sender.send(own.run(&host));
+            _ = sender.send(hook_in_thread.run(&host));
             wake();
         };
         if let Err(error) = std::thread::Builder::new()
             .name("pool-command".into())
             .spawn(run)
         {
-            self.done
-                .push(chore.failure(&format!("cannot be run: {error}")));
+            self.finished
+                .push(hook.result(Some(format!("cannot be run: {error}"))));
         }
     }
 
     pub fn has_results(&self) -> bool {
-        !self.done.is_empty()
+        !self.finished.is_empty()
     }
 
-    /// They are given again until they are forgotten.
+    /// Gives the results of the hooks that have ended. It gives them again until `forget_collected`
+    /// is called.
     pub fn collect(&mut self) -> Vec<HookResult> {
-        self.done.extend(self.results.1.try_iter());
-        self.done
-            .iter()
-            .for_each(|(request, ..)| _ = self.running.remove(request));
-        self.done.clone()
+        self.finished.extend(self.receiver.try_iter());
+        for result in &self.finished {
+            self.running.remove(&result.request);
+        }
+        self.finished.clone()
     }
 
     pub fn forget_collected(&mut self) {
-        self.done.clear();
+        self.finished.clear();
     }
 }

@@ -1,4 +1,5 @@
-//! What has been created under each idempotency key, so that a caller who repeats a call gets the one result.
+//! What has been created under each idempotency key, so that a caller who repeats a call gets the
+//! one result.
 
 use rpds::RedBlackTreeSetSync;
 use serde::{Deserialize, Serialize};
@@ -9,14 +10,14 @@ use super::PoolState;
 use super::tracking_map::ChangeTrackingMap;
 
 /// A host remembers so many keys, the latest.
-const KEPT: usize = 20_000;
+const MAX_KEYS: usize = 20_000;
 
-/// Both fields are digests.
+/// A caller's idempotency key, and the call that it came with. Both fields are digests.
 #[derive(Clone, Copy, Debug)]
 pub struct IdempotencyKey {
-    /// This stands for the caller and the key's text.
+    /// This digest stands for the caller and the key's text.
     pub id: Uuid,
-    /// This stands for the route and the body.
+    /// This digest stands for the route and the body.
     pub call: Uuid,
 }
 
@@ -36,10 +37,10 @@ pub struct IdempotencyRecords {
 }
 
 impl IdempotencyRecords {
-    pub(super) fn insert(&mut self, receipt: IdempotencyRecord) {
-        self.by_age.insert_mut((receipt.commit, receipt.key));
-        self.table.insert(receipt.key, receipt);
-        while self.by_age.size() > KEPT
+    pub(super) fn insert(&mut self, record: IdempotencyRecord) {
+        self.by_age.insert_mut((record.commit, record.key));
+        self.table.insert(record.key, record);
+        while self.by_age.size() > MAX_KEYS
             && let Some(oldest) = self.by_age.first().copied()
         {
             self.by_age.remove_mut(&oldest);
@@ -58,19 +59,20 @@ pub fn key_reused() -> Problem {
 }
 
 impl PoolState {
-    /// Runs `create` unless the key has been used, and gives the number of what was created under it.
+    /// Runs `create` unless the key has been used, and gives the number of what was created under
+    /// it.
     pub fn create_once(
         &mut self,
         key: Option<IdempotencyKey>,
         create: impl FnOnce(&mut Self) -> Result<u64, Vec<Problem>>,
     ) -> Result<u64, Vec<Problem>> {
         let Some(key) = key else { return create(self) };
-        match self.receipts.table.get(&key.id) {
-            Some(receipt) if receipt.call == key.call => Ok(receipt.created),
+        match self.idempotency_records.table.get(&key.id) {
+            Some(record) if record.call == key.call => Ok(record.created),
             Some(_) => Err(vec![key_reused()]),
             None => {
                 let created = create(self)?;
-                self.receipts.insert(IdempotencyRecord {
+                self.idempotency_records.insert(IdempotencyRecord {
                     key: key.id,
                     call: key.call,
                     created,

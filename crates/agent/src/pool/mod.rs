@@ -1,21 +1,26 @@
-//! Pools: GPUs that are cut on demand, into partitions for users who may queue for them, and shares for containers.
+//! Pools: GPUs that are divided on demand, into partitions for users who may queue for them, and
+//! shares for containers.
 //!
-//! The [`PoolState`] says who has what. Users change it at the [`SharedPoolState`], and the [`PoolController`] moves it on as time passes and
-//! devices come and go. Neither writes to a GPU: the keeper stores the layout that the book implies, and has the
-//! usual run apply it.
+//! The [`PoolState`] says who has what. Users change it through the [`SharedPoolState`], and the
+//! [`PoolController`] advances it as time passes and devices come and go. Neither writes to a GPU:
+//! the controller stores the layout that the state implies, and has the usual run apply it.
 
 mod access;
 pub mod admission;
+mod allocator;
 pub mod backup;
 mod clock;
 mod context;
 mod controller;
+mod demand;
 mod estimates;
+mod faults;
 mod heal;
 mod holds;
 mod hooks;
 mod idempotency;
 mod inventory;
+mod layouts;
 pub mod partitions;
 mod recovery;
 mod request_table;

@@ -1,26 +1,28 @@
-//! What a user may do with partitions. Each call only changes the book; the keeper sees to the GPUs.
+//! What a user may do with partitions. Each call only changes the pools' state; the controller
+//! changes the GPUs.
 
 use vgpuctl_core::capacity::{self, DeviceDemand};
 use vgpuctl_core::model::{
-    DeviceRef, HostUsers, Name, PciAddress, Problem, ProblemCode, Time, TypeId, TypeRef, in_days,
-    listed,
+    DeviceRef, HostUsers, Name, PciAddress, Problem, ProblemCode, Time, TypeRef, in_days, listed,
 };
 use vgpuctl_core::schedule::{self, PlacementRefusal};
 
 use super::access::not_found;
+use super::allocator::DeviceAllocator;
 use super::context::blocker;
 use super::{
     DeviceSpec, GpuAvailability, Partition, PartitionOperation, PoolContext, PoolDevice,
     PoolInventory, PoolState, User,
 };
 use crate::pool::admission::{
-    bad_value, check_running, check_size, check_weight, in_order, longest_time, over_quota,
-    pools_for_new,
+    bad_value, check_quota, check_running, check_size, longest_time, over_quota, pools_for_new,
+    sort_refusals,
 };
 
+/// The devices that a user asks for in a new partition.
 pub enum PartitionDevices {
     Like(DeviceSpec),
-    /// Each a GPU or a VF, with its type.
+    /// Each entry is a GPU or a VF, with the name of its type.
     Named(Vec<(PciAddress, String)>),
 }
 
@@ -33,85 +35,85 @@ pub struct PartitionSpec {
     pub relocatable: bool,
 }
 
-pub fn find<'a>(book: &'a PoolState, user: &User, name: &Name) -> Result<&'a Partition, Problem> {
-    book.partitions
+pub fn find<'a>(state: &'a PoolState, user: &User, name: &Name) -> Result<&'a Partition, Problem> {
+    state
+        .partitions
         .get(name)
         .filter(|partition| user.may_see(&partition.owner))
         .ok_or_else(|| not_found("partition", name))
 }
 
 pub fn create(
-    book: &mut PoolState,
-    sight: &PoolContext,
+    state: &mut PoolState,
+    context: &PoolContext,
     now: Time,
     user: &User,
-    order: &PartitionSpec,
+    spec: &PartitionSpec,
 ) -> Result<(), Vec<Problem>> {
     let check = || {
-        check_running(sight)?;
-        let size = match &order.devices {
-            PartitionDevices::Like(ask) => ask.size,
+        check_running(context)?;
+        let size = match &spec.devices {
+            PartitionDevices::Like(device_spec) => device_spec.size,
             PartitionDevices::Named(all) => u32::try_from(all.len()).unwrap_or(u32::MAX),
         };
         check_size(size)?;
-        if size.checked_rem(order.groups) != Some(0) {
+        if size.checked_rem(spec.groups) != Some(0) {
             return Err(bad_value(
-                format!("{size} devices make no {} equal groups", order.groups),
+                format!("{size} devices make no {} equal groups", spec.groups),
                 "use a number of groups that divides them",
             ));
         }
-        pools_for_new(book, sight, now, user, order.pool.as_ref(), &order.name)
+        pools_for_new(state, context, now, user, spec.pool.as_ref(), &spec.name)
     };
     let mut refusals = Vec::new();
     for pool in check().map_err(|problem| vec![problem])? {
-        let stock = PoolInventory::of(pool, book, sight);
-        let mut maker = stock.maker(now);
-        match cut(&stock, &mut maker, book, sight, now, user, &order.devices) {
-            Err(problem) => refusals.push(problem),
-            Ok(devices) => {
-                book.counters = maker.counters;
-                let new = Partition::new(
-                    order.name.clone(),
-                    &pool.name,
-                    &user.owner,
-                    devices,
-                    now,
-                    book.counters.devices,
-                );
-                let new = Partition {
-                    groups: order.groups,
-                    auto_reset: order.auto_reset,
-                    relocatable: order.relocatable,
-                    ..new
-                };
-                book.notes.push(new.note(
-                    Some(&user.owner),
-                    format!("create in {} with {}", pool.name, listed(&new.devices)),
-                ));
-                book.partitions.insert(order.name.clone(), new);
-                return Ok(());
+        let inventory = PoolInventory::of(pool, state, context);
+        let mut allocator = DeviceAllocator::new(&inventory, now);
+        let devices = match allocate_devices(&inventory, &mut allocator, now, user, &spec.devices) {
+            Ok(devices) => devices,
+            Err(problem) => {
+                refusals.push(problem);
+                continue;
             }
-        }
+        };
+        state.counters = allocator.counters;
+        let change = format!("create in {} with {}", pool.name, listed(&devices));
+        let partition = Partition {
+            groups: spec.groups,
+            auto_reset: spec.auto_reset,
+            relocatable: spec.relocatable,
+            ..Partition::new(
+                spec.name.clone(),
+                &pool.name,
+                &user.owner,
+                devices,
+                now,
+                state.counters.devices,
+            )
+        };
+        state
+            .history
+            .push(partition.history_entry(Some(&user.owner), change));
+        state.partitions.insert(spec.name.clone(), partition);
+        return Ok(());
     }
-    Err(in_order(refusals))
+    Err(sort_refusals(refusals))
 }
 
-fn cut(
-    stock: &PoolInventory<'_>,
-    maker: &mut super::inventory::DeviceAllocator<'_>,
-    book: &PoolState,
-    sight: &PoolContext,
+fn allocate_devices(
+    inventory: &PoolInventory<'_>,
+    allocator: &mut DeviceAllocator<'_>,
     now: Time,
     user: &User,
     devices: &PartitionDevices,
 ) -> Result<Vec<PoolDevice>, Problem> {
-    let pool = stock.pool;
-    if let Some(most) = longest_time(pool, user) {
+    let pool = inventory.pool;
+    if let Some(longest) = longest_time(pool, user) {
         let refusal = over_quota(
             pool,
             format!(
                 "holds of up to {}, and a partition has no end",
-                in_days(most)
+                in_days(longest)
             ),
         );
         return Err(Problem {
@@ -119,33 +121,38 @@ fn cut(
             ..refusal
         });
     }
-    let (want, vfs) = match devices {
-        PartitionDevices::Like(ask) => {
-            let (want, weight) = stock.misfit(ask).map_or_else(|| Ok(stock.want(ask)), Err)?;
-            check_weight(pool, weight, []).map(|()| (want, Vec::new()))?
+    let (demand, vfs) = match devices {
+        PartitionDevices::Like(device_spec) => {
+            if let Some(problem) = inventory.misfit(device_spec) {
+                return Err(problem);
+            }
+            let (demand, weight) = inventory.want(device_spec);
+            check_quota(pool, weight, [])?;
+            (demand, Vec::new())
         }
-        PartitionDevices::Named(all) => exactly(stock, sight, all)?,
+        PartitionDevices::Named(all) => exact_demand(inventory, all)?,
     };
-    let spots =
-        schedule::place_beside_queue(stock.situation(now), &user.owner.id, &want).map_err(|refusal| {
-            let cause = if refusal == PlacementRefusal::Promised {
-                "what it has is promised to a request in the queue"
-            } else {
-                "it is taken, or out of order"
-            };
-            let remedy =
-                "`vgpuctl pool devices` shows what is free, and `vgpuctl request create` waits for room";
-            Problem::failed(
-                ProblemCode::NoRoom,
-                format!("the pool {} has no room for that now: {cause}", pool.name),
-                remedy,
-            )
-        })?;
-    maker.used.extend(vfs.iter().flatten());
-    let device = |(at, spot)| {
-        let named: Option<PciAddress> = vfs.get(at).copied().flatten();
+    let no_room = |refusal| {
+        let cause = if refusal == PlacementRefusal::Promised {
+            "what it has is promised to a request in the queue"
+        } else {
+            "it is taken, or out of order"
+        };
+        let remedy = "`vgpuctl pool devices` shows what is free, and `vgpuctl request create` waits for room";
+        Problem::failed(
+            ProblemCode::NoRoom,
+            format!("the pool {} has no room for that now: {cause}", pool.name),
+            remedy,
+        )
+    };
+    let placements =
+        schedule::place_beside_queue(inventory.situation(now), &user.owner.id, &demand)
+            .map_err(no_room)?;
+    allocator.used.extend(vfs.iter().flatten());
+    let device = |(index, placement)| {
+        let named: Option<PciAddress> = vfs.get(index).copied().flatten();
         let which = named.map_or("another VF".to_owned(), |vf| format!("the VF {vf}"));
-        maker.device(spot, named).ok_or_else(|| {
+        allocator.device(placement, named).ok_or_else(|| {
             Problem::failed(
                 ProblemCode::NoRoom,
                 format!("{which} is not free"),
@@ -153,7 +160,7 @@ fn cut(
             )
         })
     };
-    let devices = spots
+    let devices = placements
         .iter()
         .enumerate()
         .map(device)
@@ -162,47 +169,58 @@ fn cut(
         devices.len() as u32,
         devices.iter().map(|device| device.memory_mib).sum(),
     );
-    check_weight(pool, weight, book.held_by(&user.owner, &pool.name))?;
+    check_quota(
+        pool,
+        weight,
+        inventory.state.held_by(&user.owner, &pool.name),
+    )?;
     Ok(devices)
 }
 
-/// With the VF that each names, if it does.
-fn exactly(
-    stock: &PoolInventory<'_>,
-    sight: &PoolContext,
-    all: &[(PciAddress, String)],
+/// Gives the demand for devices that are named by address, and for each device the VF that it
+/// names, if any.
+fn exact_demand(
+    inventory: &PoolInventory<'_>,
+    named: &[(PciAddress, String)],
 ) -> Result<(DeviceDemand, Vec<Option<PciAddress>>), Problem> {
-    let never = |cause: String| {
+    let never_fits = |cause: String| {
         Problem::invalid(
             ProblemCode::NeverFits,
-            format!("in the pool {}, {cause}", stock.pool.name),
+            format!("in the pool {}, {cause}", inventory.pool.name),
             "`vgpuctl pool devices` lists its GPUs and their types",
         )
     };
-    let (mut devices, mut vfs): (Vec<(PciAddress, TypeId)>, Vec<_>) = Default::default();
-    for (address, type_name) in all {
-        let has_it = |gpu| {
-            sight
-                .found(gpu)
-                .and_then(|found| found.observed.gpu.as_ref())
+    let mut devices = Vec::new();
+    let mut vfs = Vec::new();
+    for (address, type_name) in named {
+        let has_address = |gpu| {
+            inventory
+                .context
+                .gpu(gpu)
                 .is_some_and(|gpu| gpu.has_function(*address))
         };
-        let space = stock
+        let Some(capacity) = inventory
             .spaces
             .iter()
-            .find(|space| has_it(space.gpu))
-            .ok_or_else(|| never(format!("there is no GPU or VF {address}")))?;
-        let kind =
-            space.card.kinds.iter().find(|kind| {
-                kind.is_offered && TypeRef::new(type_name).names(&kind.id, &kind.name)
-            });
-        devices.push((
-            space.gpu,
-            kind.ok_or_else(|| never(format!("{} offers no type {type_name:?}", space.gpu)))?
-                .id
-                .clone(),
-        ));
-        let vf = Some(*address).filter(|address| *address != space.gpu);
+            .find(|capacity| has_address(capacity.gpu))
+        else {
+            return Err(never_fits(format!("there is no GPU or VF {address}")));
+        };
+        let mut offered = capacity
+            .card
+            .kinds
+            .iter()
+            .filter(|vgpu_type| vgpu_type.is_offered);
+        let Some(vgpu_type) =
+            offered.find(|vgpu_type| TypeRef::new(type_name).names(&vgpu_type.id, &vgpu_type.name))
+        else {
+            return Err(never_fits(format!(
+                "{} offers no type {type_name:?}",
+                capacity.gpu
+            )));
+        };
+        devices.push((capacity.gpu, vgpu_type.id.clone()));
+        let vf = (*address != capacity.gpu).then_some(*address);
         if vf.is_some() && vfs.contains(&vf) {
             return Err(bad_value(
                 format!("the VF {address} is named twice"),
@@ -211,35 +229,28 @@ fn exactly(
         }
         vfs.push(vf);
     }
-    let (want, empty) = (
-        DeviceDemand::Exact(devices),
-        stock
-            .spaces
-            .iter()
-            .map(|space| stock.as_new(space))
-            .collect::<Vec<_>>(),
-    );
-    if capacity::fits(&empty, &want) {
-        Ok((want, vfs))
+    let demand = DeviceDemand::Exact(devices);
+    if capacity::fits(&inventory.empty_capacities(), &demand) {
+        Ok((demand, vfs))
     } else {
-        Err(never("those devices do not fit together".into()))
+        Err(never_fits("those devices do not fit together".into()))
     }
 }
 
-/// A partition of the user's that no guest has, by the users in `usage`.
-fn unattached(
-    book: &PoolState,
-    sight: &PoolContext,
+/// Gives a partition of the user's, unless `usage` shows that a guest has it.
+fn find_unused(
+    state: &PoolState,
+    context: &PoolContext,
     usage: &HostUsers,
     user: &User,
     name: &Name,
 ) -> Result<Partition, Vec<Problem>> {
-    let partition = find(book, user, name).map_err(|problem| vec![problem])?;
-    check_running(sight).map_err(|problem| vec![problem])?;
+    let partition = find(state, user, name).map_err(|problem| vec![problem])?;
+    check_running(context).map_err(|problem| vec![problem])?;
     let blockers: Vec<Problem> = partition
         .devices
         .iter()
-        .filter_map(|device| blocker(device, &sight.use_by(usage, device)))
+        .filter_map(|device| blocker(device, &context.use_by(usage, device)))
         .collect();
     if blockers.is_empty() {
         Ok(partition.clone())
@@ -252,16 +263,16 @@ pub(super) fn wrong_state(message: String, remedy: impl Into<String>) -> Vec<Pro
     vec![Problem::failed(ProblemCode::WrongState, message, remedy)]
 }
 
-/// `force` gets past the driver's errors, and never past a guest.
+/// Begins to remove a partition. `force` gets past the driver's errors, and never past a guest.
 pub fn remove(
-    book: &mut PoolState,
-    sight: &PoolContext,
+    state: &mut PoolState,
+    context: &PoolContext,
     usage: &HostUsers,
     user: &User,
     name: &Name,
     force: bool,
 ) -> Result<(), Vec<Problem>> {
-    if let Some(id) = find(book, user, name)
+    if let Some(id) = find(state, user, name)
         .ok()
         .and_then(|partition| partition.request)
     {
@@ -270,7 +281,7 @@ pub fn remove(
             format!("run `vgpuctl request release {id}`"),
         ));
     }
-    let mut partition = unattached(book, sight, usage, user, name)?;
+    let mut partition = find_unused(state, context, usage, user, name)?;
     partition.begin(
         if force || partition.operation == PartitionOperation::Forcing {
             PartitionOperation::Forcing
@@ -278,30 +289,30 @@ pub fn remove(
             PartitionOperation::Removing
         },
     );
-    book.notes.push(partition.note(
+    state.history.push(partition.history_entry(
         Some(&user.owner),
         if force { "remove by force" } else { "remove" },
     ));
-    book.partitions.insert(name.clone(), partition);
+    state.partitions.insert(name.clone(), partition);
     Ok(())
 }
 
-/// `relocatable` can only be turned on.
+/// Begins to reset a partition. `relocatable` can only be turned on.
 pub fn reset(
-    book: &mut PoolState,
-    sight: &PoolContext,
+    state: &mut PoolState,
+    context: &PoolContext,
     usage: &HostUsers,
     user: &User,
     name: &Name,
     relocatable: bool,
 ) -> Result<(), Vec<Problem>> {
-    let mut partition = unattached(book, sight, usage, user, name)?;
-    user.pools_for(&sight.pools, Some(&partition.pool))
+    let mut partition = find_unused(state, context, usage, user, name)?;
+    user.pools_for(&context.pools, Some(&partition.pool))
         .map_err(|problem| vec![problem])?;
     if let Some(device) = partition
         .devices
         .iter()
-        .find(|device| matches!(sight.standing(device.gpu), GpuAvailability::Elsewhere))
+        .find(|device| matches!(context.standing(device.gpu), GpuAvailability::Elsewhere))
     {
         return Err(wrong_state(
             format!("{} is no longer in a pool", device.gpu),
@@ -320,17 +331,22 @@ pub fn reset(
         ));
     }
     partition.begin(PartitionOperation::Resetting);
-    (partition.auto_resets, partition.relocatable) = (
-        0,
-        (partition.relocatable || relocatable) && partition.share.is_none(),
-    );
-    book.notes.push(partition.note(Some(&user.owner), "reset"));
-    book.partitions.insert(name.clone(), partition);
+    partition.auto_resets = 0;
+    partition.relocatable = (partition.relocatable || relocatable) && partition.share.is_none();
+    state
+        .history
+        .push(partition.history_entry(Some(&user.owner), "reset"));
+    state.partitions.insert(name.clone(), partition);
     Ok(())
 }
 
-/// `which` is a device, its VF, or its GPU for all on that. Gives how many there were.
-pub fn unquarantine(book: &mut PoolState, user: &User, which: DeviceRef) -> Result<usize, Problem> {
+/// Ends the quarantine of a device, of the device on a VF, or of every device on a GPU. Gives how
+/// many there were.
+pub fn unquarantine(
+    state: &mut PoolState,
+    user: &User,
+    which: DeviceRef,
+) -> Result<usize, Problem> {
     if !user.is_administrator {
         return Err(Problem::failed(
             ProblemCode::Forbidden,
@@ -338,7 +354,7 @@ pub fn unquarantine(book: &mut PoolState, user: &User, which: DeviceRef) -> Resu
             "ask one",
         ));
     }
-    let is_it = |device: &PoolDevice| {
+    let is_named = |device: &PoolDevice| {
         [
             DeviceRef::Mdev(device.uuid),
             DeviceRef::Pci(device.parent),
@@ -346,33 +362,31 @@ pub fn unquarantine(book: &mut PoolState, user: &User, which: DeviceRef) -> Resu
         ]
         .contains(&which)
     };
-    let before = book.quarantine.len();
-    book.quarantine.retain(|_, entry| !is_it(&entry.device));
-    for partition in book.partitions.values_mut() {
+    let before = state.quarantine.len();
+    state.quarantine.retain(|_, entry| !is_named(&entry.device));
+    for partition in state.partitions.values_mut() {
         if partition
             .devices
             .iter()
-            .all(|device| !book.quarantine.contains_key(&device.uuid))
+            .all(|device| !state.quarantine.contains_key(&device.uuid))
         {
             partition
                 .errors
                 .retain(|problem| problem.code != ProblemCode::Quarantined);
         }
     }
-    book.notes.push(super::state::note(
+    state.history.push(super::state::history_entry(
         &user.owner,
         Some(&user.owner),
         "pool",
         format!("end the quarantine of {which}"),
     ));
-    let absent = || {
-        Problem::invalid(
+    match before - state.quarantine.len() {
+        0 => Err(Problem::invalid(
             ProblemCode::NotFound,
             format!("{which} is not in quarantine"),
             "`vgpuctl pool devices` shows what is",
-        )
-    };
-    Some(before - book.quarantine.len())
-        .filter(|count| *count > 0)
-        .ok_or_else(absent)
+        )),
+        count => Ok(count),
+    }
 }

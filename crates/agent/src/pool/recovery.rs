@@ -1,7 +1,8 @@
-//! Squares a book that may be incomplete, or older than the host, with what the host shows. Pure.
+//! Reconciles a state that may be incomplete, or older than the host, with what the host shows.
+//! This module is pure.
 //!
-//! The host has the last word. A device that the book lacks goes into a partition of root's, so that it is neither
-//! removed nor handed out, until an administrator has dealt with it.
+//! The host is taken to be right. A device that the state lacks goes into a partition of root's, so
+//! that it is neither removed nor handed out, until an administrator has dealt with it.
 
 use std::collections::BTreeSet;
 
@@ -12,30 +13,33 @@ use vgpuctl_core::model::{
 };
 
 use super::{
-    DeviceForm, DeviceStage, GpuAvailability, HoldEnding, Owner, Partition, PartitionOperation,
-    PoolContext, PoolDevice, PoolState,
+    DeviceForm, DeviceStage, HoldEnding, Owner, Partition, PartitionOperation, PoolContext,
+    PoolDevice, PoolState,
 };
 use crate::reconcile::GpuReport;
 
-/// Ids go on this much further, and by one more for each second since the book was written, so that none of those
-/// that were given meanwhile is given again.
-const SKIPPED_IDS: u64 = 100_000;
+/// Ids go on this much further, and by one more for each second since the state was written, so
+/// that none of those that were given meanwhile is given again.
+const IDS_SKIPPED_BY_RECOVERY: u64 = 100_000;
 
-/// While a book has this, nothing is cut from a GPU or removed from it until it has been checked.
+/// The GPUs that a recovery of the state has checked. During a recovery nothing is created on a GPU
+/// or removed from it until it has been checked.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct RecoveryProgress {
+pub struct StateRecoveryProgress {
     checked: BTreeSet<PciAddress>,
 }
 
 /// How far a hold's guests can be told from another tenant's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum GuestUncertainty {
+pub enum GuestIdentityUncertainty {
     #[default]
     None,
-    /// Nothing has watched them across a reboot. A look that shows no stranger ends the doubt.
+    /// Nothing has watched the guests across a reboot. An observation that shows no stranger ends
+    /// the doubt.
     SinceBoot,
-    /// The book may be older than the host, so only the guests that it has are the hold's, for as long as that lasts.
+    /// The state may be older than the host, so only the guests that it has are the hold's, for as
+    /// long as that lasts.
     Lasting,
 }
 
@@ -46,8 +50,8 @@ fn shares_a_place(one: &PoolDevice, other: &PoolDevice) -> bool {
 }
 
 impl PoolState {
-    pub(super) fn note_for_administrators(&mut self, change: String) {
-        self.notes.push(super::state::note(
+    pub(super) fn add_admin_history(&mut self, change: String) {
+        self.history.push(super::state::history_entry(
             &Owner::local(0, "root"),
             None,
             "pool",
@@ -55,14 +59,18 @@ impl PoolState {
         ));
     }
 
-    /// Adds what an older copy has and this one lacks, unless its place has been given to something else.
+    /// Adds what an older copy has and this one lacks, unless its place has been given to something
+    /// else.
     pub(super) fn fill_in_from(&mut self, older: &Self) {
         for (name, partition) in &older.partitions {
-            let is_displaced =
-                |device: &PoolDevice| self.devices().any(|(_, own)| shares_a_place(own, device));
-            let own_request = partition.request.and_then(|id| self.requests.get(&id));
-            let is_over = own_request
-                .is_some_and(|own| !own.has_devices() || own.owner.id != partition.owner.id);
+            let is_displaced = |device: &PoolDevice| {
+                self.devices()
+                    .any(|(_, current)| shares_a_place(current, device))
+            };
+            let request = partition.request.and_then(|id| self.requests.get(&id));
+            let is_over = request.is_some_and(|request| {
+                !request.has_devices() || request.owner.id != partition.owner.id
+            });
             if !self.partitions.contains_key(name)
                 && !is_over
                 && !partition.devices.iter().any(is_displaced)
@@ -80,9 +88,9 @@ impl PoolState {
                 .entry(*uuid)
                 .or_insert_with(|| entry.clone());
         }
-        for receipt in older.receipts.table.values() {
-            if !self.receipts.table.contains_key(&receipt.key) {
-                self.receipts.insert(receipt.clone());
+        for record in older.idempotency_records.table.values() {
+            if !self.idempotency_records.table.contains_key(&record.key) {
+                self.idempotency_records.insert(record.clone());
             }
         }
         self.fill_in_names_from(older);
@@ -107,8 +115,9 @@ impl PoolState {
     }
 
     pub(super) fn begin_recovery(&mut self, cause: &str, now: Time) {
-        // With no time on record, the seconds since 1970 are more than any count of requests.
-        let skipped = SKIPPED_IDS.saturating_add(now.since(self.counters.time).as_secs());
+        // If no time is on record, the seconds since 1970 are more than any count of requests.
+        let skipped =
+            IDS_SKIPPED_BY_RECOVERY.saturating_add(now.since(self.counters.time).as_secs());
         let last_id = self
             .requests
             .values()
@@ -130,37 +139,38 @@ impl PoolState {
         if self.counters.commits == 0 {
             self.counters.began = now;
         }
-        self.recovery = Some(RecoveryProgress::default());
+        self.recovery = Some(StateRecoveryProgress::default());
         for partition in self.partitions.values_mut() {
-            partition.guest_doubt = GuestUncertainty::Lasting;
+            partition.guest_doubt = GuestIdentityUncertainty::Lasting;
             let request = partition.request.map(|id| self.requests.get(&id));
             if request.is_some_and(|request| request.is_none_or(|request| !request.has_devices())) {
                 partition.request = None;
                 partition.mark_as_recovered("its request has been lost, so it has no end");
             }
         }
-        self.note_for_administrators(format!(
+        self.add_admin_history(format!(
             "the pools' state is checked against the host, since {cause}"
         ));
     }
 
     pub(super) fn doubt_guests_after_boot(&mut self) {
         for partition in self.partitions.values_mut() {
-            if partition.guests.is_some() && partition.guest_doubt == GuestUncertainty::None {
-                partition.guest_doubt = GuestUncertainty::SinceBoot;
+            if partition.guests.is_some() && partition.guest_doubt == GuestIdentityUncertainty::None
+            {
+                partition.guest_doubt = GuestIdentityUncertainty::SinceBoot;
             }
         }
     }
 
-    /// Says whether the GPU may still have devices that the book lacks.
-    pub(super) fn awaits_check(&self, gpu: PciAddress) -> bool {
+    /// Says whether the GPU may still have devices that the state lacks.
+    pub(super) fn awaits_recovery_check(&self, gpu: PciAddress) -> bool {
         self.recovery
             .as_ref()
             .is_some_and(|recovery| !recovery.checked.contains(&gpu))
     }
 
     /// Puts devices that may be anybody's into a partition of root's.
-    pub(super) fn keep_for_administrator(
+    pub(super) fn assign_to_root(
         &mut self,
         pool: &Name,
         devices: Vec<PoolDevice>,
@@ -179,7 +189,7 @@ impl PoolState {
             serial,
         );
         partition.mark_as_recovered(cause);
-        self.notes.push(partition.note(
+        self.history.push(partition.history_entry(
             None,
             format!("keeps {}: {cause}", listed(&partition.devices)),
         ));
@@ -207,151 +217,156 @@ impl Partition {
             .any(|problem| problem.code == ProblemCode::StateRecovered)
     }
 
-    /// Under vendor VFIO a guest names only a VF, which may have gone to another tenant since the book was written.
-    fn guests_on_vfs(&self, sight: &PoolContext) -> BTreeSet<String> {
+    /// Gives the guests on the partition's VFs. Under vendor VFIO a guest names only a VF, which
+    /// may have gone to another tenant since the state was written.
+    fn guests_on_vfs(&self, context: &PoolContext) -> BTreeSet<String> {
         let on_vfs = self
             .devices
             .iter()
             .filter(|device| matches!(device.device_ref(), DeviceRef::Pci(_)));
         let identity = |guest: Guest| guest.uuid.map_or(guest.name, String::from);
         on_vfs
-            .flat_map(|device| sight.use_of(device).guests)
+            .flat_map(|device| context.use_of(device).guests)
             .map(identity)
             .collect()
     }
 
-    /// Says whether a guest has one of its devices that was never seen on it while the book was known to be current.
-    pub(super) fn has_a_stranger(&self, sight: &PoolContext) -> bool {
+    /// Says whether a guest has one of its devices that was never seen on it while the state was
+    /// known to be current.
+    pub(super) fn has_unknown_guest(&self, context: &PoolContext) -> bool {
         let is_known = |guest: &String| {
             self.guests
                 .as_ref()
                 .is_some_and(|known| known.contains(guest))
         };
-        self.guest_doubt != GuestUncertainty::None
-            && !self.guests_on_vfs(sight).iter().all(is_known)
+        self.guest_doubt != GuestIdentityUncertainty::None
+            && !self.guests_on_vfs(context).iter().all(is_known)
     }
 }
 
 /// Notes which guests each hold has.
-pub fn follow_guests(book: &mut PoolState, sight: &PoolContext) {
-    for partition in book
+pub fn record_guests(state: &mut PoolState, context: &PoolContext) {
+    for partition in state
         .partitions
         .values_mut()
         .filter(|partition| partition.request.is_some())
     {
-        let is_seen =
-            |device: &PoolDevice| matches!(sight.standing(device.gpu), GpuAvailability::Served);
-        let sees_all = sight.report.observed.usage.claims.unknown.is_empty()
-            && partition.devices.iter().all(is_seen);
+        let is_seen = |device: &PoolDevice| context.is_served(device.gpu);
+        let sees_all =
+            context.host_users().claims.unknown.is_empty() && partition.devices.iter().all(is_seen);
         if sees_all
-            && partition.guest_doubt != GuestUncertainty::Lasting
-            && !partition.has_a_stranger(sight)
+            && partition.guest_doubt != GuestIdentityUncertainty::Lasting
+            && !partition.has_unknown_guest(context)
         {
-            partition.guests = Some(partition.guests_on_vfs(sight));
-            partition.guest_doubt = GuestUncertainty::None;
+            partition.guests = Some(partition.guests_on_vfs(context));
+            partition.guest_doubt = GuestIdentityUncertainty::None;
         }
     }
 }
 
-/// Checks each GPU that can be seen by now. `layout_of` gives a GPU's stored layout, if one is on record.
+/// Checks each GPU that can be seen by now. `layout_of` gives a GPU's stored layout, if one is on
+/// record.
 pub fn check_gpus(
-    book: &mut PoolState,
-    sight: &PoolContext,
+    state: &mut PoolState,
+    context: &PoolContext,
     now: Time,
     layout_of: impl Fn(PciAddress) -> Option<PoolLayout>,
 ) {
-    let pooled = || {
-        sight
-            .report
-            .gpus
-            .iter()
-            .filter(|found| found.pool.is_some())
-    };
-    for found in pooled() {
-        if book.awaits_check(found.pci_address)
-            && matches!(sight.standing(found.pci_address), GpuAvailability::Served)
+    for gpu_report in &context.report.gpus {
+        if gpu_report.pool.is_some()
+            && state.awaits_recovery_check(gpu_report.pci_address)
+            && context.is_served(gpu_report.pci_address)
         {
-            check_gpu(book, found, layout_of(found.pci_address).as_ref(), now);
-            book.recovery
+            check_gpu(
+                state,
+                gpu_report,
+                layout_of(gpu_report.pci_address).as_ref(),
+                now,
+            );
+            state
+                .recovery
                 .get_or_insert_default()
                 .checked
-                .insert(found.pci_address);
+                .insert(gpu_report.pci_address);
         }
     }
-    let mut ours = sight
+    let mut ours = context
         .report
         .gpus
         .iter()
-        .filter(|found| found.pool.is_some() || found.observed.is_pooled);
-    if ours.all(|found| !book.awaits_check(found.pci_address)) {
-        book.recovery = None;
+        .filter(|gpu_report| gpu_report.pool.is_some() || gpu_report.observed.is_pooled);
+    if ours.all(|gpu_report| !state.awaits_recovery_check(gpu_report.pci_address)) {
+        state.recovery = None;
     }
 }
 
-fn check_gpu(book: &mut PoolState, found: &GpuReport, stored: Option<&PoolLayout>, now: Time) {
-    let (Some(gpu), Some(pool)) = (&found.observed.gpu, &found.pool) else {
+fn check_gpu(
+    state: &mut PoolState,
+    gpu_report: &GpuReport,
+    stored: Option<&PoolLayout>,
+    now: Time,
+) {
+    let (Some(gpu), Some(pool)) = (&gpu_report.observed.gpu, &gpu_report.pool) else {
         return;
     };
     let in_layout = stored
-        .map(|cut| devices_in(&cut.layout, gpu, now))
+        .map(|stored| devices_in(&stored.layout, gpu, now))
         .unwrap_or_default();
-    let mut on_host = devices_in(&found.observed.baseline, gpu, now);
-    // Under vendor VFIO a vGPU has no UUID of its own, and a record that was begun anew has made one up.
+    let mut on_host = devices_in(&gpu_report.observed.baseline, gpu, now);
+    // Under vendor VFIO a vGPU has no UUID of its own, and a record that was begun anew has made
+    // one up.
     for device in on_host
         .iter_mut()
         .filter(|device| matches!(device.device_ref(), DeviceRef::Pci(_)))
     {
         let stored = in_layout
             .iter()
-            .find(|own| own.vf == device.vf && own.type_id == device.type_id);
-        device.uuid = stored.map_or(device.uuid, |own| own.uuid);
+            .find(|known| known.vf == device.vf && known.type_id == device.type_id);
+        device.uuid = stored.map_or(device.uuid, |known| known.uuid);
     }
-    let is_same = |own: &PoolDevice, other: &PoolDevice| match own.form {
-        DeviceForm::Vgpu => own.uuid == other.uuid,
+    let is_same = |known: &PoolDevice, other: &PoolDevice| match known.form {
+        DeviceForm::Vgpu => known.uuid == other.uuid,
         DeviceForm::MigInstance | DeviceForm::Mps => {
-            (own.gpu, own.start, &own.type_id) == (other.gpu, other.start, &other.type_id)
+            known.gpu == other.gpu && known.start == other.start && known.type_id == other.type_id
         }
     };
-    let is_unknown = |book: &PoolState, device: &PoolDevice| {
-        book.devices().all(|(_, own)| !is_same(own, device))
+    let is_unknown = |state: &PoolState, device: &PoolDevice| {
+        state.devices().all(|(_, known)| !is_same(known, device))
     };
-    let has_unknown = on_host.iter().any(|device| is_unknown(book, device));
-    // What the book has and the host lacks has been given back since, and its room may be somebody else's.
-    let is_given_back = |own: &PoolDevice| {
+    let has_unknown = on_host.iter().any(|device| is_unknown(state, device));
+    // What the state has and the host lacks has been given back since, and its room may be somebody
+    // else's.
+    let is_given_back = |known: &PoolDevice| {
         let is_there = on_host
             .iter()
             .chain(&in_layout)
-            .any(|other| is_same(own, other))
-            || own.form == DeviceForm::Mps && stored.is_some_and(|cut| cut.mps);
-        own.gpu == gpu.address
+            .any(|other| is_same(known, other))
+            || known.form == DeviceForm::Mps && stored.is_some_and(|stored| stored.mps);
+        known.gpu == gpu.address
             && !is_there
-            && (has_unknown || stored.is_some() && own.stage == DeviceStage::Made)
+            && (has_unknown || stored.is_some() && known.stage == DeviceStage::Made)
     };
-    let outdated: Vec<Partition> = book
+    let outdated: Vec<Partition> = state
         .partitions
         .values()
-        .filter(|own| own.devices.iter().any(is_given_back))
+        .filter(|partition| partition.devices.iter().any(is_given_back))
         .cloned()
         .collect();
     for partition in outdated {
-        book.partitions.remove(&partition.name);
-        book.notes
-            .push(partition.note(None, "removed: the host shows that it had been given back"));
+        state.partitions.remove(&partition.name);
+        state.history.push(
+            partition.history_entry(None, "removed: the host shows that it had been given back"),
+        );
         if let Some(id) = partition.request {
-            let released = HoldEnding {
-                reason: EndReason::Released,
-                evicted_by: None,
-                is_notified: true,
-                stop_at: now,
-                stopped: None,
-            };
-            book.requests
+            let released = HoldEnding::immediate(EndReason::Released, now);
+            state
+                .requests
                 .update(id, |request| request.ending = Some(released));
         }
         let mut elsewhere = partition.devices;
         elsewhere.retain(|device| device.gpu != gpu.address && device.stage == DeviceStage::Made);
         if !elsewhere.is_empty() {
-            book.keep_for_administrator(
+            state.assign_to_root(
                 pool,
                 elsewhere,
                 "the rest of its partition had been given back",
@@ -360,8 +375,8 @@ fn check_gpu(book: &mut PoolState, found: &GpuReport, stored: Option<&PoolLayout
         }
     }
     for device in on_host {
-        if is_unknown(book, &device) {
-            book.keep_for_administrator(
+        if is_unknown(state, &device) {
+            state.assign_to_root(
                 pool,
                 vec![device],
                 "the pools' state had no record of its device",
@@ -386,7 +401,7 @@ fn devices_in(layout: &Layout, gpu: &Gpu, now: Time) -> Vec<PoolDevice> {
         type_name: gpu.type_name(&type_id),
         memory_mib: catalogue
             .vgpu_type(&type_id)
-            .and_then(|kind| kind.framebuffer_mib)
+            .and_then(|vgpu_type| vgpu_type.framebuffer_mib)
             .unwrap_or(0),
         type_id,
         start,

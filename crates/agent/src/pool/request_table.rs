@@ -39,8 +39,13 @@ impl RequestTable {
         self.with_devices.iter().filter_map(|id| self.get(id))
     }
 
-    fn count(&self, tally: &RequestCountKey) -> usize {
-        self.counts.get(tally).copied().unwrap_or(0)
+    pub fn overdue(&self) -> impl Iterator<Item = &PoolRequest> {
+        self.with_devices()
+            .filter(|request| request.phase == RequestState::Overdue)
+    }
+
+    fn count(&self, key: &RequestCountKey) -> usize {
+        self.counts.get(key).copied().unwrap_or(0)
     }
 
     pub fn count_open(&self) -> usize {
@@ -64,14 +69,14 @@ impl RequestTable {
         }
         let pool = &request.pool;
         let of_owner = RequestCountKey::OpenOfOwner(pool.clone(), request.owner.id.clone());
-        for tally in [
+        for key in [
             RequestCountKey::Open,
             RequestCountKey::InPhase(pool.clone(), request.phase),
             of_owner,
         ] {
-            match self.count(&tally).saturating_add_signed(amount) {
-                0 => _ = self.counts.remove_mut(&tally),
-                count => self.counts.insert_mut(tally, count),
+            match self.count(&key).saturating_add_signed(amount) {
+                0 => _ = self.counts.remove_mut(&key),
+                count => self.counts.insert_mut(key, count),
             }
         }
     }
@@ -100,7 +105,7 @@ impl RequestTable {
         self.table.remove(&id);
     }
 
-    /// Does nothing if there is no such request.
+    /// Edits a request, and does nothing if there is no such request.
     pub(super) fn update(&mut self, id: u64, edit: impl FnOnce(&mut PoolRequest)) {
         if let Some(mut request) = self.get(&id).cloned() {
             edit(&mut request);
@@ -108,10 +113,12 @@ impl RequestTable {
         }
     }
 
-    /// Keeps only so many of those that have ended, the latest.
+    /// Drops all but the latest `kept` of the requests that have ended.
     pub(super) fn trim_ended(&mut self, kept: usize) {
         let surplus = self.ended.size().saturating_sub(kept);
         let oldest: Vec<u64> = self.ended.iter().take(surplus).map(|(_, id)| *id).collect();
-        oldest.into_iter().for_each(|id| self.remove(id));
+        for id in oldest {
+            self.remove(id);
+        }
     }
 }

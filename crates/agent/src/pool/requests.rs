@@ -14,13 +14,13 @@ use super::{
     templates,
 };
 use crate::pool::admission::{
-    check_open_requests, check_priority, check_rank, check_running, check_size, check_terms,
-    check_text, check_weight, over_quota,
+    check_open_requests, check_priority, check_priority_quota, check_quota, check_running,
+    check_size, check_terms, check_text, over_quota,
 };
 
 const DEFAULT_PRIORITY: u32 = 101;
 
-/// What is given overrides the template.
+/// What a user asks for in a new request. Each field that is given overrides the template.
 #[derive(Clone, Debug, Default)]
 pub struct RequestSpec {
     pub template: Option<Name>,
@@ -32,7 +32,7 @@ pub struct RequestSpec {
     pub memory_gb: Option<u32>,
     pub priority: Option<u32>,
     pub duration: Option<Duration>,
-    /// Zero is none.
+    /// A timeout of zero turns the template's timeout off.
     pub idle_timeout: Option<Duration>,
     pub may_evict: Option<bool>,
     pub requeue_on_failure: Option<bool>,
@@ -41,15 +41,18 @@ pub struct RequestSpec {
 impl RequestSpec {
     fn complete(
         &self,
-        book: &PoolState,
-        sight: &PoolContext,
+        state: &PoolState,
+        context: &PoolContext,
     ) -> Result<(Option<Name>, DeviceSpec, RequestTerms), Problem> {
         let template = self
             .template
             .as_ref()
-            .map(|name| templates::find(book, name))
+            .map(|name| templates::find(state, name))
             .transpose()?;
-        let nodes = self.nodes.or(template.map(|own| own.nodes)).unwrap_or(1);
+        let nodes = self
+            .nodes
+            .or(template.map(|saved| saved.nodes))
+            .unwrap_or(1);
         if nodes != 1 {
             let message = format!("the request is for {nodes} nodes, and a pool is on one host");
             return Err(Problem::invalid(
@@ -59,39 +62,42 @@ impl RequestSpec {
             ));
         }
         // A type says it all, so the template's shape and memory give way to it.
-        let shape = template.filter(|_| self.type_name.is_none());
-        let catalogues = sight
+        let shape = if self.type_name.is_none() {
+            template
+        } else {
+            None
+        };
+        let catalogues = context
             .report
             .gpus
             .iter()
-            .filter_map(|found| found.observed.gpu.as_ref()?.catalogue.as_ref());
+            .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref()?.catalogue.as_ref());
         let is_type = |text: &&String| {
             catalogues
-                .flat_map(|own| &own.types)
-                .any(|kind| TypeRef::new(text).names(&kind.id, &kind.name))
+                .flat_map(|catalogue| &catalogue.types)
+                .any(|vgpu_type| TypeRef::new(text).names(&vgpu_type.id, &vgpu_type.name))
         };
-        let saved_type = shape.map(|own| &own.shape).filter(is_type);
-        let ask = DeviceSpec {
-            size: self.size.or(template.map(|own| own.size)).unwrap_or(1),
-            type_name: self
-                .type_name
-                .as_ref()
-                .or(saved_type.filter(|_| self.memory_gb.is_none() && self.model.is_none()))
-                .cloned(),
-            model: self
-                .model
-                .clone()
-                .or(shape
-                    .filter(|_| saved_type.is_none())
-                    .map(|own| own.shape.clone()))
-                .filter(|model| !model.trim().is_empty()),
+        let saved_shape = shape.map(|template| &template.shape);
+        let mut type_name = self.type_name.as_ref();
+        let mut model = self.model.as_ref();
+        match saved_shape.filter(is_type) {
+            Some(saved_type) if self.memory_gb.is_none() && model.is_none() => {
+                type_name = Some(saved_type)
+            }
+            Some(_) => {}
+            None => model = model.or(saved_shape),
+        }
+        let device_spec = DeviceSpec {
+            size: self.size.or(template.map(|saved| saved.size)).unwrap_or(1),
+            type_name: type_name.cloned(),
+            model: model.filter(|model| !model.trim().is_empty()).cloned(),
             memory_gb: self
                 .memory_gb
-                .or(shape.map(|own| own.memory_gb))
+                .or(shape.map(|saved| saved.memory_gb))
                 .filter(|gigabytes| *gigabytes > 0),
         };
-        let saved = template.map(|own| &own.terms);
-        let untimed = || {
+        let saved = template.map(|saved| &saved.terms);
+        let no_duration = || {
             Problem::invalid(
                 ProblemCode::MissingKey,
                 "the request has no `duration`",
@@ -101,112 +107,122 @@ impl RequestSpec {
         let terms = RequestTerms {
             priority: self
                 .priority
-                .or(saved.map(|own| own.priority))
+                .or(saved.map(|saved| saved.priority))
                 .unwrap_or(DEFAULT_PRIORITY),
             duration: self
                 .duration
-                .or(saved.map(|own| own.duration))
-                .ok_or_else(untimed)?,
+                .or(saved.map(|saved| saved.duration))
+                .ok_or_else(no_duration)?,
             idle_timeout: self
                 .idle_timeout
-                .or(template.and_then(|own| own.idle_timeout()))
+                .or(template.and_then(|saved| saved.idle_timeout()))
                 .filter(|time| !time.is_zero()),
             may_evict: self
                 .may_evict
-                .or(saved.map(|own| own.may_evict))
+                .or(saved.map(|saved| saved.may_evict))
                 .unwrap_or(false),
             requeue_on_failure: self
                 .requeue_on_failure
-                .or(saved.map(|own| own.requeue_on_failure))
+                .or(saved.map(|saved| saved.requeue_on_failure))
                 .unwrap_or(false),
         };
-        check_size(ask.size)?;
-        [("type", &ask.type_name), ("model", &ask.model)]
-            .into_iter()
-            .try_for_each(|(key, text)| check_text(key, text.as_deref().unwrap_or_default()))?;
+        check_size(device_spec.size)?;
+        check_text("type", device_spec.type_name.as_deref().unwrap_or_default())?;
+        check_text("model", device_spec.model.as_deref().unwrap_or_default())?;
         check_terms(&terms)?;
-        let of_cluster = sight
+        let cluster_pool = context
             .pools
             .iter()
             .map(|pool| &pool.name)
-            .find(|name| template.is_some_and(|own| own.cluster == name.as_str()));
-        Ok((self.pool.as_ref().or(of_cluster).cloned(), ask, terms))
+            .find(|name| template.is_some_and(|saved| saved.cluster == name.as_str()));
+        Ok((
+            self.pool.as_ref().or(cluster_pool).cloned(),
+            device_spec,
+            terms,
+        ))
     }
 }
 
-/// Says whether it would have to wait for room or for the quota, and whether others are waiting.
+/// What a new request would wait for in one pool. The lesser value is the better pool.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ExpectedWait {
+    lacks_room_or_quota: bool,
+    has_queue: bool,
+}
+
+/// Checks a request against one pool, and says what it would have to wait for there.
 fn admit(
-    stock: &PoolInventory<'_>,
-    book: &PoolState,
+    inventory: &PoolInventory<'_>,
+    state: &PoolState,
     user: &User,
-    ask: &DeviceSpec,
+    device_spec: &DeviceSpec,
     terms: &RequestTerms,
-) -> Result<(bool, bool), Problem> {
-    let (pool, (want, weight)) = (stock.pool, stock.want(ask));
-    stock.misfit(ask).map_or(Ok(()), Err)?;
-    check_weight(pool, weight, [])?;
-    check_rank(pool, terms.priority)?;
-    if let Some(most) = pool.quota.duration.filter(|most| terms.duration > *most) {
+) -> Result<ExpectedWait, Problem> {
+    let pool = inventory.pool;
+    let (demand, weight) = inventory.want(device_spec);
+    if let Some(problem) = inventory.misfit(device_spec) {
+        return Err(problem);
+    }
+    check_quota(pool, weight, [])?;
+    check_priority_quota(pool, terms.priority)?;
+    if let Some(longest) = pool
+        .quota
+        .duration
+        .filter(|longest| terms.duration > *longest)
+    {
         return Err(over_quota(
             pool,
-            format!("holds of up to {}", in_days(most)),
+            format!("holds of up to {}", in_days(longest)),
         ));
     }
-    check_open_requests(book, pool, user)?;
-    let is_within = check_weight(pool, weight, book.held_by(&user.owner, &pool.name)).is_ok();
-    let has_queue = book.requests.count_in(&pool.name, RequestState::Queued) > 0;
-    Ok((
-        !(is_within && capacity::fits(&stock.spaces, &want)),
-        has_queue,
-    ))
+    check_open_requests(state, pool, user)?;
+    let is_within_quota = check_quota(pool, weight, state.held_by(&user.owner, &pool.name)).is_ok();
+    Ok(ExpectedWait {
+        lacks_room_or_quota: !(is_within_quota && capacity::fits(&inventory.spaces, &demand)),
+        has_queue: state.requests.count_in(&pool.name, RequestState::Queued) > 0,
+    })
 }
 
-/// With no pool named, it joins the first that has room now, or else the first that could ever have. Gives its id.
+/// Queues a request, and gives its id. If no pool is named, it joins the first that has room now,
+/// or else the first that could ever have.
 pub fn submit(
-    book: &mut PoolState,
-    sight: &PoolContext,
+    state: &mut PoolState,
+    context: &PoolContext,
     now: Time,
     user: &User,
-    order: &RequestSpec,
+    spec: &RequestSpec,
 ) -> Result<u64, Vec<Problem>> {
     let prepare = || {
-        check_running(sight)?;
-        let (pool, ask, terms) = order.complete(book, sight)?;
-        Ok((user.pools_for(&sight.pools, pool.as_ref())?, ask, terms))
+        check_running(context)?;
+        let (pool, device_spec, terms) = spec.complete(state, context)?;
+        Ok((
+            user.pools_for(&context.pools, pool.as_ref())?,
+            device_spec,
+            terms,
+        ))
     };
-    let (pools, ask, terms) = prepare().map_err(|problem| vec![problem])?;
-    let verdicts: Vec<_> = pools
-        .iter()
-        .map(|pool| {
-            Ok((
-                admit(
-                    &PoolInventory::of(pool, book, sight),
-                    book,
-                    user,
-                    &ask,
-                    &terms,
-                )?,
-                &pool.name,
-            ))
-        })
-        .collect();
-    let Some(&(_, pool)) = verdicts
-        .iter()
-        .flatten()
-        .min_by_key(|(must_wait, _)| *must_wait)
-    else {
-        let mut refusals: Vec<Problem> = verdicts.into_iter().filter_map(Result::err).collect();
+    let (pools, device_spec, terms) = prepare().map_err(|problem| vec![problem])?;
+    let mut admitting = Vec::new();
+    let mut refusals = Vec::new();
+    for pool in pools {
+        let inventory = PoolInventory::of(pool, state, context);
+        match admit(&inventory, state, user, &device_spec, &terms) {
+            Ok(wait) => admitting.push((wait, &pool.name)),
+            Err(problem) => refusals.push(problem),
+        }
+    }
+    let Some((_, pool)) = admitting.into_iter().min_by_key(|(wait, _)| *wait) else {
         refusals.sort_by_key(|problem| problem.code == ProblemCode::NeverFits);
         return Err(refusals);
     };
-    book.counters.requests += 1;
+    state.counters.requests += 1;
     let request = PoolRequest {
-        id: book.counters.requests,
+        id: state.counters.requests,
         pool: pool.clone(),
         owner: user.owner.clone(),
         access: user.access(),
-        template: order.template.clone(),
-        ask,
+        template: spec.template.clone(),
+        ask: device_spec,
         terms,
         phase: RequestState::Queued,
         submitted: now,
@@ -217,40 +233,43 @@ pub fn submit(
         requeues: 0,
         errors: Vec::new(),
     };
-    let (duration, priority) = (in_days(request.terms.duration), request.terms.priority);
-    book.notes.push(request.note(
+    let duration = in_days(request.terms.duration);
+    let priority = request.terms.priority;
+    state.history.push(request.history_entry(
         Some(&user.owner),
         format!(
             "queue in {pool} for {}, for {duration} at priority {priority}",
             request.ask
         ),
     ));
-    book.requests.insert(request);
-    Ok(book.counters.requests)
+    state.requests.insert(request);
+    Ok(state.counters.requests)
 }
 
-pub fn find<'a>(book: &'a PoolState, user: &User, id: u64) -> Result<&'a PoolRequest, Problem> {
-    book.requests
+pub fn find<'a>(state: &'a PoolState, user: &User, id: u64) -> Result<&'a PoolRequest, Problem> {
+    state
+        .requests
         .get(&id)
         .filter(|request| user.may_see(&request.owner))
         .ok_or_else(|| not_found("request", id))
 }
 
-/// An administrator may go above the quota, so as to move one to the front.
+/// Changes a queued request's priority. An administrator may go above the quota, so as to move a
+/// request to the front.
 pub fn set_priority(
-    book: &mut PoolState,
-    sight: &PoolContext,
+    state: &mut PoolState,
+    context: &PoolContext,
     user: &User,
     id: u64,
     priority: u32,
 ) -> Result<(), Vec<Problem>> {
     let check = || {
-        let request = find(book, user, id)?;
+        let request = find(state, user, id)?;
         check_priority(priority)?;
         if !user.is_administrator && priority > request.terms.priority {
-            user.pools_for(&sight.pools, Some(&request.pool))?
-                .into_iter()
-                .try_for_each(|pool| check_rank(pool, priority))?;
+            for pool in user.pools_for(&context.pools, Some(&request.pool))? {
+                check_priority_quota(pool, priority)?;
+            }
         }
         Ok(request.clone())
     };
@@ -262,50 +281,50 @@ pub fn set_priority(
         ));
     }
     request.terms.priority = priority;
-    book.notes
-        .push(request.note(Some(&user.owner), format!("set the priority to {priority}")));
-    book.requests.insert(request);
+    state
+        .history
+        .push(request.history_entry(Some(&user.owner), format!("set the priority to {priority}")));
+    state.requests.insert(request);
     Ok(())
 }
 
-/// Takes it out of the queue, or ends its hold. Only a hold that somebody else ends has its notice and its grace.
+/// Takes a request out of the queue, or ends its hold. Only a hold that somebody else ends has its
+/// notice and its grace period.
 pub fn release(
-    book: &mut PoolState,
-    sight: &PoolContext,
+    state: &mut PoolState,
+    context: &PoolContext,
     now: Time,
     user: &User,
     id: u64,
 ) -> Result<(), Vec<Problem>> {
-    let mut request = find(book, user, id)
+    let mut request = find(state, user, id)
         .map_err(|problem| vec![problem])?
         .clone();
-    let is_own = request.owner.id == user.owner.id;
-    let stop_at = if is_own {
+    let is_by_owner = request.owner.id == user.owner.id;
+    let stop_at = if is_by_owner {
         now
     } else {
-        now + sight.pool(&request.pool).grace
+        now + context.pool(&request.pool).grace
     };
     let mut ending = HoldEnding {
-        reason: EndReason::Released,
-        evicted_by: None,
-        is_notified: is_own,
-        stop_at,
-        stopped: None,
+        is_notified: is_by_owner,
+        ..HoldEnding::immediate(EndReason::Released, stop_at)
     };
     match (request.phase, &request.ending) {
         (RequestState::Ended, _) => return Ok(()),
         (RequestState::Queued, _) => {
-            (request.phase, request.ended, ending.reason) =
-                (RequestState::Ended, Some(now), EndReason::Cancelled)
+            request.phase = RequestState::Ended;
+            request.ended = Some(now);
+            ending.reason = EndReason::Cancelled;
         }
-        // The stop action is tried again, and it is not queued again afterwards.
+        // The stop action is tried again, and the request is not queued again afterwards.
         (_, Some(earlier)) => {
-            (ending.is_notified, ending.stop_at) =
-                (is_own || earlier.is_notified, stop_at.min(earlier.stop_at))
+            ending.is_notified |= earlier.is_notified;
+            ending.stop_at = stop_at.min(earlier.stop_at);
         }
         (_, None) => request.phase = RequestState::Ending,
     }
-    book.notes.push(request.note(
+    state.history.push(request.history_entry(
         Some(&user.owner),
         if request.phase == RequestState::Ended {
             "cancel"
@@ -314,6 +333,6 @@ pub fn release(
         },
     ));
     request.ending = Some(ending);
-    book.requests.insert(request);
+    state.requests.insert(request);
     Ok(())
 }

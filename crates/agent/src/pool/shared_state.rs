@@ -1,4 +1,5 @@
-//! Where the book is read and changed, by users and by the keeper. No one at the desk waits for a GPU.
+//! The place where users and the controller read and change the pools' state. No caller waits for a
+//! GPU here.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -8,7 +9,7 @@ use vgpuctl_host::Host;
 
 use super::clock::ClockReading;
 use super::estimates::{QueueForecasts, StartEstimates};
-use super::store::{self, Durability, PoolStore};
+use super::store::{self, PoolStore, WriteDurability};
 use super::{PoolContext, PoolState, User};
 use crate::pool::store::SqliteStore;
 
@@ -16,33 +17,28 @@ use crate::pool::store::SqliteStore;
 pub type PoolEdit<'a, T> =
     Box<dyn FnOnce(&mut PoolState, &PoolContext, Time) -> Result<T, Vec<Problem>> + Send + 'a>;
 
+/// The pools' state, the host and the queue's estimates at one moment.
 #[derive(Clone, Default)]
 pub struct PoolSnapshot {
     pub book: Arc<PoolState>,
     pub sight: Arc<PoolContext>,
     pub outlook: Arc<StartEstimates>,
-    /// These say which copies of the book cannot be written.
+    /// These problems say which copies of the state cannot be written.
     pub store_problems: Vec<Problem>,
-    /// How many commits the book had when the keeper last finished a pass over it.
-    passed: u64,
+    /// The state had this many commits when the controller last finished a pass over it.
+    reconciled_commits: u64,
 }
 
 impl PoolSnapshot {
-    /// One who has lost the use of a pool may still give back what they have.
+    /// Refuses a user who has no business with any pool. A user who has lost the use of a pool may
+    /// still give back what they have.
     pub fn admit(&self, user: &User) -> Result<(), Problem> {
-        let PoolState {
-            partitions,
-            requests,
-            ..
-        } = &*self.book;
+        let requests = self.book.requests.values();
         let open = requests
-            .values()
             .filter(|request| request.ended.is_none())
             .map(|request| &request.owner);
-        let mut owners = partitions
-            .values()
-            .map(|partition| &partition.owner)
-            .chain(open);
+        let partitions = self.book.partitions.values();
+        let mut owners = partitions.map(|partition| &partition.owner).chain(open);
         if self.sight.pools.iter().any(|pool| user.may_use(pool))
             || owners.any(|owner| user.may_see(owner))
         {
@@ -52,13 +48,14 @@ impl PoolSnapshot {
         }
     }
 
-    /// Whether the keeper has seen the book as it was in `earlier`.
+    /// Says whether the controller has seen the state as it was in `earlier`.
     pub fn has_passed(&self, earlier: &Self) -> bool {
-        self.passed >= earlier.book.counters.commits
+        self.reconciled_commits >= earlier.book.counters.commits
     }
 }
 
-struct PoolWriter {
+/// The store, and the other things that only the holder of the commit lock may touch.
+struct PoolStateWriter {
     store: Box<dyn PoolStore>,
     forecasts: Option<QueueForecasts>,
     /// This is the last commit that did more than add requests to the queue.
@@ -67,17 +64,17 @@ struct PoolWriter {
 
 pub struct SharedPoolState {
     pub host: Host,
-    /// An error until the book has been read.
+    /// The value is an error until the state has been read.
     current: watch::Sender<Result<PoolSnapshot, Problem>>,
-    /// Held through a commit, which readers do not wait for.
-    writer: Mutex<PoolWriter>,
+    /// This lock is held through a commit, which readers do not wait for.
+    writer: Mutex<PoolStateWriter>,
 }
 
-fn only_adds_requests(old: &PoolState, book: &PoolState) -> bool {
-    book.partitions == old.partitions
-        && book.quarantine == old.quarantine
-        && book.clock == old.clock
-        && book
+fn only_adds_requests(old: &PoolState, state: &PoolState) -> bool {
+    state.partitions == old.partitions
+        && state.quarantine == old.quarantine
+        && state.clock == old.clock
+        && state
             .requests
             .table
             .changes()
@@ -92,7 +89,7 @@ impl SharedPoolState {
             "the daemon's first run is not over",
             "try again",
         );
-        let writer = PoolWriter {
+        let writer = PoolStateWriter {
             store,
             forecasts: None,
             last_rearrangement: 0,
@@ -116,107 +113,116 @@ impl SharedPoolState {
         self.current.subscribe()
     }
 
-    fn writer(&self) -> MutexGuard<'_, PoolWriter> {
+    fn writer(&self) -> MutexGuard<'_, PoolStateWriter> {
         self.writer.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The change is on disk when this returns, or else has not been made.
+    /// Makes one change. It is on disk when this returns, or else has not been made.
     pub fn change<T>(
         &self,
         edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> Result<T, Vec<Problem>>,
     ) -> Result<T, Vec<Problem>> {
-        let edit = |book: &mut PoolState, sight: &PoolContext, now: Time| {
-            all_or_nothing(book, |book| edit(book, sight, now))
+        let edit = |state: &mut PoolState, context: &PoolContext, now: Time| {
+            all_or_nothing(state, |state| edit(state, context, now))
         };
-        self.commit(Durability::Lasting, edit)
+        self.commit(WriteDurability::Lasting, edit)
             .map_err(|problem| vec![problem])?
     }
 
-    /// Makes the changes in order. They are on disk when this returns, or else have not been made. One that is refused costs the others nothing.
+    /// Makes the changes in order. They are on disk when this returns, or else have not been made.
+    /// One that is refused costs the others nothing.
     pub fn change_all<T>(
         &self,
         edits: Vec<PoolEdit<'_, T>>,
     ) -> Result<Vec<Result<T, Vec<Problem>>>, Problem> {
-        self.commit(Durability::Lasting, |book, sight, now| {
+        self.commit(WriteDurability::Lasting, |state, context, now| {
             edits
                 .into_iter()
-                .map(|edit| all_or_nothing(book, |book| edit(book, sight, now)))
+                .map(|edit| all_or_nothing(state, |state| edit(state, context, now)))
                 .collect()
         })
     }
 
     pub(super) fn commit<T>(
         &self,
-        durability: Durability,
+        durability: WriteDurability,
         edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> T,
     ) -> Result<T, Problem> {
         self.commit_counted(durability, edit)
             .map(|(result, _)| result)
     }
 
-    /// Also gives how many commits the book has afterwards.
+    /// Commits an edit, and also gives how many commits the state has afterwards.
     pub(super) fn commit_counted<T>(
         &self,
-        durability: Durability,
+        durability: WriteDurability,
         edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> T,
     ) -> Result<(T, u64), Problem> {
         let mut writer = self.writer();
         let PoolSnapshot {
             book: old,
-            sight,
-            outlook,
+            sight: context,
+            outlook: estimates,
             ..
         } = self.snapshot()?;
         let clock = ClockReading::take(&*self.host.kernel);
-        let mut book = PoolState::clone(&old);
-        book.follow_clock(&clock);
-        let result = edit(&mut book, &sight, clock.now);
-        // A book that has never had an entry is not stored for its clock alone.
+        let mut state = PoolState::clone(&old);
+        state.follow_clock(&clock);
+        let result = edit(&mut state, &context, clock.now);
+        // A state that has never had an entry is not stored for its clock alone.
         let rows_of_clock = usize::from(old.counters.commits == 0);
-        if book.notes.is_empty() && book.rows(Some(&old)).len() <= rows_of_clock {
+        if state.history.is_empty() && state.rows(Some(&old)).len() <= rows_of_clock {
             return Ok((result, old.counters.commits));
         }
         if old.counters.commits == 0 {
-            book.counters.began = clock.now;
+            state.counters.began = clock.now;
         }
-        book.counters.commits += 1;
-        book.counters.time = clock.now;
-        let saved = writer.store.save(&old, &book, durability);
+        state.counters.commits += 1;
+        state.counters.time = clock.now;
+        let saved = writer.store.save(&old, &state, durability);
         if let Err(problem) = saved {
             self.publish(|snapshot| snapshot.store_problems = writer.store.problems());
             return Err(problem);
         }
-        for note in std::mem::take(&mut book.notes) {
-            tracing::info!("{}", escape_line(&note.change));
+        for history_entry in std::mem::take(&mut state.history) {
+            tracing::info!("{}", escape_line(&history_entry.change));
         }
-        if !only_adds_requests(&old, &book) {
-            writer.last_rearrangement = book.counters.commits;
+        if !only_adds_requests(&old, &state) {
+            writer.last_rearrangement = state.counters.commits;
             writer.forecasts = None;
         }
-        book.forget_changes();
-        let outlook = writer.extend(StartEstimates::clone(&outlook), &book, &sight, clock.now);
+        state.forget_changes();
+        let estimates = writer.estimate_new_requests(
+            StartEstimates::clone(&estimates),
+            &state,
+            &context,
+            clock.now,
+        );
         self.publish(|snapshot| {
-            snapshot.book = Arc::new(book);
-            snapshot.outlook = Arc::new(outlook);
+            snapshot.book = Arc::new(state);
+            snapshot.outlook = Arc::new(estimates);
             snapshot.store_problems = writer.store.problems();
         });
         Ok((result, old.counters.commits + 1))
     }
 
     fn publish(&self, edit: impl FnOnce(&mut PoolSnapshot)) {
-        self.current
-            .send_modify(|current| current.iter_mut().next().map_or((), edit));
+        self.current.send_modify(|current| {
+            if let Ok(snapshot) = current {
+                edit(snapshot);
+            }
+        });
     }
 
-    /// Reads the book, if that is still to be done.
+    /// Reads the state, if that is still to be done.
     pub(super) fn open(
         &self,
-        sight: impl FnOnce() -> PoolContext,
+        context: impl FnOnce() -> PoolContext,
     ) -> Result<PoolSnapshot, Problem> {
         if self.snapshot().is_err() {
-            let opened = self.load().map(|book| PoolSnapshot {
-                book: Arc::new(book),
-                sight: Arc::new(sight()),
+            let opened = self.load().map(|state| PoolSnapshot {
+                book: Arc::new(state),
+                sight: Arc::new(context()),
                 ..PoolSnapshot::default()
             });
             _ = self.current.send_replace(opened);
@@ -226,7 +232,7 @@ impl SharedPoolState {
 
     fn load(&self) -> Result<PoolState, Problem> {
         let store::LoadedPoolState {
-            mut book,
+            book: mut state,
             damage,
             doubt,
         } = self.writer().store.load()?;
@@ -237,7 +243,7 @@ impl SharedPoolState {
                     escape_line(damage)
                 );
             }
-            return Ok(book);
+            return Ok(state);
         };
         let causes = [vec![doubt.to_owned()], damage].concat().join("; ");
         let causes = escape_line(&causes);
@@ -245,56 +251,61 @@ impl SharedPoolState {
             code = ProblemCode::StateRecovered.name(),
             "the pools' state is checked against the host: {causes}"
         );
-        let old = book.clone();
-        book.begin_recovery(doubt, self.now());
-        book.counters.commits += 1;
+        let old = state.clone();
+        state.begin_recovery(doubt, self.now());
+        state.counters.commits += 1;
         self.writer()
             .store
-            .save(&old, &book, Durability::IfPossible)?;
-        book.notes.clear();
-        book.forget_changes();
-        Ok(book)
+            .save(&old, &state, WriteDurability::IfPossible)?;
+        state.history.clear();
+        state.forget_changes();
+        Ok(state)
     }
 
-    /// Writes each copy of the book anew that is damaged or behind. Says whether a change can be stored.
+    /// Writes each copy of the state anew that is damaged or behind. Says whether a change can be
+    /// stored.
     pub fn mend(&self) -> bool {
         let mut writer = self.writer();
         let Ok(snapshot) = self.snapshot() else {
             return false;
         };
-        writer.store.mend(&snapshot.book, self.host.kernel.uptime());
+        writer
+            .store
+            .repair(&snapshot.book, self.host.kernel.uptime());
         if writer.store.problems() != snapshot.store_problems {
             self.publish(|snapshot| snapshot.store_problems = writer.store.problems());
         }
         snapshot.book.counters.commits == 0 || writer.store.refusal().is_none()
     }
 
-    /// Says whether the keeper has something to see to. It has not if all that is new is at the end of a queue.
+    /// Says whether the controller has work. It has none if all that is new is at the end of a
+    /// queue.
     pub fn needs_pass(&self) -> bool {
         self.writer().forecasts.is_none()
-            || self
-                .snapshot()
-                .is_ok_and(|now| now.outlook.needs_pass || !now.store_problems.is_empty())
+            || self.snapshot().is_ok_and(|snapshot| {
+                snapshot.outlook.needs_pass || !snapshot.store_problems.is_empty()
+            })
     }
 
-    pub(super) fn show(&self, sight: PoolContext) {
-        if sight.halt.is_some() {
+    pub(super) fn publish_context(&self, context: PoolContext) {
+        if context.halt.is_some() {
             self.writer().forecasts = None;
         }
-        self.publish(|snapshot| snapshot.sight = Arc::new(sight));
+        self.publish(|snapshot| snapshot.sight = Arc::new(context));
     }
 
-    /// Publishes a pass over the book as it was at `commits`. Says whether a newcomer needs another.
-    pub(super) fn note_pass(
+    /// Publishes a pass over the state as it was at `commits`. Says whether a new request needs
+    /// another pass.
+    pub(super) fn publish_pass(
         &self,
         result: Option<(QueueForecasts, StartEstimates)>,
         commits: u64,
     ) -> bool {
         let mut writer = self.writer();
         let Ok(PoolSnapshot {
-            book,
-            sight,
-            mut outlook,
+            book: state,
+            sight: context,
+            outlook: mut estimates,
             ..
         }) = self.snapshot()
         else {
@@ -307,43 +318,42 @@ impl SharedPoolState {
             } else {
                 None
             };
-            outlook = Arc::new(writer.extend(new, &book, &sight, self.now()));
-            needs_pass = outlook.needs_pass || writer.forecasts.is_none();
+            estimates = Arc::new(writer.estimate_new_requests(new, &state, &context, self.now()));
+            needs_pass = estimates.needs_pass || writer.forecasts.is_none();
         }
         self.publish(|snapshot| {
-            snapshot.outlook = outlook;
-            snapshot.passed = commits;
+            snapshot.outlook = estimates;
+            snapshot.reconciled_commits = commits;
         });
         needs_pass
     }
 }
 
-impl PoolWriter {
-    fn extend(
+impl PoolStateWriter {
+    fn estimate_new_requests(
         &mut self,
-        mut outlook: StartEstimates,
-        book: &PoolState,
-        sight: &PoolContext,
+        mut estimates: StartEstimates,
+        state: &PoolState,
+        context: &PoolContext,
         now: Time,
     ) -> StartEstimates {
-        if self
-            .forecasts
-            .as_mut()
-            .and_then(|own| own.add_newcomers(&mut outlook, book, sight, now))
-            .is_none()
+        if let Some(forecasts) = &mut self.forecasts
+            && forecasts
+                .add_new_requests(&mut estimates, state, context, now)
+                .is_none()
         {
             self.forecasts = None;
         }
-        outlook
+        estimates
     }
 }
 
 fn all_or_nothing<T, E>(
-    book: &mut PoolState,
+    state: &mut PoolState,
     edit: impl FnOnce(&mut PoolState) -> Result<T, E>,
 ) -> Result<T, E> {
-    let mut trial = book.clone();
+    let mut trial = state.clone();
     let result = edit(&mut trial)?;
-    *book = trial;
+    *state = trial;
     Ok(result)
 }

@@ -1,4 +1,5 @@
-//! Who has what, and who waits for what. All of it is stored, under the database's schema version.
+//! The state of the pools: who has what, and who waits for what. All of it is stored, under the
+//! database's schema version.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -14,31 +15,33 @@ use super::Owner;
 use super::access::OwnerRights;
 use super::clock::PoolClock;
 use super::idempotency::IdempotencyRecords;
-use super::recovery::{GuestUncertainty, RecoveryProgress};
+use super::recovery::{GuestIdentityUncertainty, StateRecoveryProgress};
 use super::request_table::RequestTable;
 use super::shares::Share;
 use super::templates::Template;
 use super::tracking_map::ChangeTrackingMap;
 use crate::history::OwnerHistoryEntry;
 
-/// How long a holder is taken to stay that no look shows, and that only an attempt to remove its device has found.
-pub(super) const UNSEEN_HOLDER: Duration = Duration::from_secs(300);
+/// A holder that no observation shows, and that only an attempt to remove its device has found, is
+/// assumed to stay this long.
+pub(super) const UNSEEN_HOLDER_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// A copy costs as much as the partitions, whatever the length of the queue.
+/// Everything that the pools store. The cost of a clone grows with the partitions, and not with the
+/// queue.
 #[derive(Clone, Debug, Default)]
 pub struct PoolState {
     pub partitions: BTreeMap<Name, Partition>,
     pub requests: RequestTable,
     pub templates: ChangeTrackingMap<Name, Template>,
     pub quarantine: BTreeMap<Uuid, QuarantineEntry>,
-    pub(super) receipts: IdempotencyRecords,
-    /// This has the first owner of each name that a share has had.
+    pub(super) idempotency_records: IdempotencyRecords,
+    /// This map has the first owner of each name that a share has had.
     pub(super) share_names: ChangeTrackingMap<Name, String>,
-    pub(super) recovery: Option<RecoveryProgress>,
+    pub(super) recovery: Option<StateRecoveryProgress>,
     pub(super) clock: PoolClock,
     pub(super) counters: PoolCounters,
-    /// For the history, in the same transaction as the change.
-    pub(super) notes: Vec<OwnerHistoryEntry>,
+    /// These entries go to the history in the same transaction as the change.
+    pub(super) history: Vec<OwnerHistoryEntry>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,30 +52,32 @@ pub(super) struct PoolCounters {
     /// This is the time of the last change.
     #[serde(default)]
     pub time: Time,
-    /// This is when the book was begun. Of two books with the same, one has grown from the other.
+    /// This is when the state was begun. If two states have the same value, one has grown from the
+    /// other.
     #[serde(default)]
     pub began: Time,
 }
 
+/// A named set of devices from a pool. A request's hold and a share are partitions too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Partition {
     pub name: Name,
     pub pool: Name,
     pub owner: Owner,
-    /// The request that holds it.
+    /// This is the id of the request that holds the partition.
     pub request: Option<u64>,
-    /// It then has one device, which is no vGPU.
+    /// A partition that is a share has one device, which is not a vGPU.
     pub share: Option<Share>,
     pub created: Time,
-    /// Grows with each that is placed.
+    /// The serial number grows with each partition that is placed.
     pub serial: u64,
-    /// Each group is a run of these.
+    /// Each group is a consecutive run of these devices.
     pub devices: Vec<PoolDevice>,
     pub groups: u32,
     pub auto_reset: bool,
     pub relocatable: bool,
     pub operation: PartitionOperation,
-    /// Of the last operation.
+    /// These are the errors of the last operation.
     pub errors: Vec<Problem>,
     pub auto_resets: u32,
     pub last_auto_reset: Option<Time>,
@@ -80,7 +85,7 @@ pub struct Partition {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guests: Option<BTreeSet<String>>,
     #[serde(default)]
-    pub guest_doubt: GuestUncertainty,
+    pub guest_doubt: GuestIdentityUncertainty,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,13 +93,13 @@ pub struct Partition {
 pub enum PartitionOperation {
     Idle,
     Creating,
-    /// It could not be made whole, and what was made is being removed.
+    /// The partition could not be created whole, and what was created is being removed.
     Abandoning,
     Resetting,
-    /// A reset that nobody asked for.
+    /// An automatic reset is under way.
     Healing,
     Removing,
-    /// The same, but it ends whatever the driver does.
+    /// The partition is being removed, and the removal ends whatever the driver does.
     Forcing,
     Failed,
 }
@@ -105,14 +110,15 @@ pub struct PoolDevice {
     pub gpu: PciAddress,
     pub vf: Option<VfIndex>,
     pub parent: PciAddress,
-    /// New with each partition, so that no guest of an earlier one can start on it.
+    /// The UUID is new with each partition, so that no guest of an earlier one can start on the
+    /// device.
     pub uuid: Uuid,
     pub interface: VgpuInterface,
     #[serde(rename = "type")]
     pub type_id: TypeId,
     pub type_name: String,
     pub memory_mib: u64,
-    /// Of its MIG instance, or of its slot in mixed-size mode.
+    /// This is the first slice of the device's MIG instance, or its slot in mixed-size mode.
     pub start: Option<u32>,
     pub stage: DeviceStage,
     pub fault: Option<DeviceFault>,
@@ -123,29 +129,29 @@ pub struct PoolDevice {
 pub enum DeviceForm {
     Vgpu,
     MigInstance,
-    /// A place among the clients of its GPU's MPS.
+    /// The device is a place among the clients of its GPU's MPS.
     Mps,
 }
 
-/// Its room is the partition's at every stage.
+/// The stage of a device's life cycle. Its capacity belongs to the partition at every stage.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DeviceStage {
     ToMake,
     Made,
     ToClear,
-    /// It is gone, and waits for a reset.
+    /// The device is gone, and waits for a reset.
     Out,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceFault {
     pub problem: Problem,
-    /// No other place on the GPU would be better.
+    /// The fault is the whole GPU's, so no other place on that GPU would be better.
     pub is_of_gpu: bool,
 }
 
-/// Its room is given to nobody until an administrator says so.
+/// A failed device whose capacity is given to nobody until an administrator says so.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QuarantineEntry {
     pub pool: Name,
@@ -153,18 +159,20 @@ pub struct QuarantineEntry {
     pub since: Time,
 }
 
-/// What is left out is the pool's to choose.
+/// The number and kind of devices that a user asks for. The pool chooses whatever is left out.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct DeviceSpec {
     pub size: u32,
     #[serde(rename = "type")]
     pub type_name: Option<String>,
-    /// Words of the card's name, or else a type.
+    /// The model is some words of the card's name, or else a type.
     pub model: Option<String>,
-    /// At least so much for each device. With neither this nor a type, each is the largest on offer.
+    /// Each device has at least this much memory. If there is no type either, each is the largest
+    /// on offer.
     pub memory_gb: Option<u32>,
 }
 
+/// The priority, time limits and other scheduling options of a request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RequestTerms {
     pub priority: u32,
@@ -185,7 +193,7 @@ pub struct PoolRequest {
     pub terms: RequestTerms,
     pub phase: RequestState,
     pub submitted: Time,
-    /// After a failure it waits a little before it is tried again.
+    /// After a failure the request waits until this time before it is tried again.
     pub not_before: Time,
     pub started: Option<Time>,
     pub ending: Option<HoldEnding>,
@@ -194,20 +202,35 @@ pub struct PoolRequest {
     pub errors: Vec<Problem>,
 }
 
+/// The reason for which a hold ends, and how far the notice, the grace period and the stop action
+/// have come.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HoldEnding {
     pub reason: EndReason,
-    /// The request that evicts it.
+    /// This is the id of the request that evicts the hold.
     pub evicted_by: Option<u64>,
     pub is_notified: bool,
-    /// The end of the grace period.
+    /// The grace period ends at this time.
     pub stop_at: Time,
-    /// When the stop action last ended, or the devices were last to be taken back.
+    /// This is when the stop action last ended, or the devices were last to be taken back.
     pub stopped: Option<Time>,
 }
 
+impl HoldEnding {
+    /// Makes an ending that needs no notice and has no grace period.
+    pub(super) fn immediate(reason: EndReason, now: Time) -> Self {
+        Self {
+            reason,
+            evicted_by: None,
+            is_notified: true,
+            stop_at: now,
+            stopped: None,
+        }
+    }
+}
+
 impl PoolDevice {
-    /// The name by which a domain refers to it.
+    /// Gives the name by which a domain refers to the device.
     pub fn device_ref(&self) -> DeviceRef {
         match self.interface {
             VgpuInterface::Vfio if self.vf.is_some() => DeviceRef::Pci(self.parent),
@@ -215,14 +238,19 @@ impl PoolDevice {
         }
     }
 
-    /// It is a share's MIG instance, whose profile can be chosen only once MIG mode is on.
+    /// Says whether this is a share's MIG instance whose profile can be chosen only once MIG mode
+    /// is on.
     pub fn awaits_profile(&self) -> bool {
         self.form == DeviceForm::MigInstance && self.start.is_none()
     }
 
     pub(super) fn fail(&mut self, problem: Problem, is_of_gpu: bool) {
-        let is_of_gpu = is_of_gpu || self.fault.as_ref().is_some_and(|earlier| earlier.is_of_gpu);
+        let is_of_gpu = is_of_gpu || self.has_gpu_fault();
         self.fault = Some(DeviceFault { problem, is_of_gpu });
+    }
+
+    pub(super) fn has_gpu_fault(&self) -> bool {
+        self.fault.as_ref().is_some_and(|fault| fault.is_of_gpu)
     }
 }
 
@@ -258,9 +286,10 @@ impl std::fmt::Display for DeviceSpec {
             (None, Some(gigabytes)) => write!(f, "{} × {gigabytes} GB", self.size)?,
             (None, None) => write!(f, "{} × the largest vGPU", self.size)?,
         }
-        self.model
-            .iter()
-            .try_for_each(|model| write!(f, " of {model}"))
+        if let Some(model) = &self.model {
+            write!(f, " of {model}")?;
+        }
+        Ok(())
     }
 }
 
@@ -290,11 +319,12 @@ impl Partition {
             auto_resets: 0,
             last_auto_reset: None,
             guests: None,
-            guest_doubt: GuestUncertainty::None,
+            guest_doubt: GuestIdentityUncertainty::None,
         }
     }
 
-    /// The keeper has nothing to do on a GPU for it, or nothing that it could.
+    /// Says whether the controller has nothing to do on a GPU for this partition, or nothing that
+    /// it could do.
     pub fn is_at_rest(&self) -> bool {
         matches!(
             self.operation,
@@ -302,14 +332,26 @@ impl Partition {
         )
     }
 
-    pub(super) fn begin(&mut self, operation: PartitionOperation) {
-        (self.operation, self.errors) = (operation, Vec::new());
-        self.devices
-            .iter_mut()
-            .for_each(|device| device.stage = DeviceStage::ToClear);
+    pub(super) fn is_being_removed(&self) -> bool {
+        matches!(
+            self.operation,
+            PartitionOperation::Abandoning
+                | PartitionOperation::Removing
+                | PartitionOperation::Forcing
+        )
     }
 
-    /// It is a share that was let in before its GPU's MIG profiles were known, and has been refused since.
+    /// Begins an operation whose first step is to remove every device.
+    pub(super) fn begin(&mut self, operation: PartitionOperation) {
+        self.operation = operation;
+        self.errors.clear();
+        for device in &mut self.devices {
+            device.stage = DeviceStage::ToClear;
+        }
+    }
+
+    /// Says whether this is a share that was admitted before its GPU's MIG profiles were known, and
+    /// has been refused since.
     pub fn is_refused(&self) -> bool {
         let is_refusal = |problem: &Problem| {
             problem.kind == ProblemKind::Invalid || problem.code == ProblemCode::NoRoom
@@ -323,7 +365,7 @@ impl Partition {
         self.devices.iter().map(|device| device.memory_mib).sum()
     }
 
-    /// The guests that stood in the way of the last operation.
+    /// Gives a problem for each guest that blocked the last operation.
     pub fn refusals(&self) -> impl Iterator<Item = &Problem> {
         self.errors
             .iter()
@@ -336,13 +378,13 @@ impl Partition {
             .filter_map(|device| Some(&device.fault.as_ref()?.problem))
     }
 
-    /// What the history calls an entry about it.
-    pub(super) fn note(
+    /// Makes a history entry about this partition.
+    pub(super) fn history_entry(
         &self,
         who: Option<&Owner>,
         change: impl std::fmt::Display,
     ) -> OwnerHistoryEntry {
-        note(
+        history_entry(
             &self.owner,
             who,
             self.noun(),
@@ -368,12 +410,12 @@ impl PoolRequest {
         !matches!(self.phase, RequestState::Queued | RequestState::Ended)
     }
 
-    pub(super) fn note(
+    pub(super) fn history_entry(
         &self,
         who: Option<&Owner>,
         change: impl std::fmt::Display,
     ) -> OwnerHistoryEntry {
-        note(
+        history_entry(
             &self.owner,
             who,
             "request",
@@ -382,8 +424,8 @@ impl PoolRequest {
     }
 }
 
-/// With no `who`, the daemon did it by itself.
-pub(super) fn note(
+/// Makes a history entry. `who` is `None` if the daemon made the change by itself.
+pub(super) fn history_entry(
     owner: &Owner,
     who: Option<&Owner>,
     why: &'static str,
@@ -398,8 +440,8 @@ pub(super) fn note(
 }
 
 impl PoolState {
-    /// There is nothing for the keeper to see to.
-    pub(super) fn is_dormant(&self) -> bool {
+    /// Says whether the controller has nothing to reconcile.
+    pub(super) fn has_no_work(&self) -> bool {
         self.partitions.is_empty() && self.requests.count_open() == 0 && self.recovery.is_none()
     }
 
@@ -417,18 +459,15 @@ impl PoolState {
         Ok(())
     }
 
-    /// Gives the ids of those whose guest or container keeps a device beyond its time.
+    /// Gives the ids of the owners whose guest or container keeps a device beyond its time.
     pub(super) fn overdue_owners(&self, now: Time) -> BTreeSet<&str> {
-        let holds = self
-            .requests
-            .with_devices()
-            .filter(|request| request.phase == RequestState::Overdue);
-        let shares = self
-            .shares()
-            .filter(|(own, share, _)| own.is_at_rest() && share.is_past_its_deadline(now));
+        let holds = self.requests.overdue();
+        let shares = self.shares().filter(|(partition, share, _)| {
+            partition.is_at_rest() && share.is_past_its_deadline(now)
+        });
         let owners = holds
             .map(|request| &request.owner)
-            .chain(shares.map(|(own, ..)| &own.owner));
+            .chain(shares.map(|(partition, ..)| &partition.owner));
         owners.map(|owner| owner.id.as_str()).collect()
     }
 
@@ -439,15 +478,31 @@ impl PoolState {
     ) -> impl Iterator<Item = &'a PoolDevice> {
         self.partitions
             .values()
-            .filter(move |own| own.pool == *pool && own.owner.id == owner.id)
-            .flat_map(|own| &own.devices)
+            .filter(move |partition| partition.pool == *pool && partition.owner.id == owner.id)
+            .flat_map(|partition| &partition.devices)
     }
 
-    /// Those that have their device.
+    /// Gives the shares that have their device.
     pub fn shares(&self) -> impl Iterator<Item = (&Partition, &Share, &PoolDevice)> {
+        self.partitions.values().filter_map(|partition| {
+            Some((
+                partition,
+                partition.share.as_ref()?,
+                partition.devices.first()?,
+            ))
+        })
+    }
+
+    pub(super) fn partition_devices(&self) -> impl Iterator<Item = &PoolDevice> {
         self.partitions
             .values()
-            .filter_map(|own| Some((own, own.share.as_ref()?, own.devices.first()?)))
+            .flat_map(|partition| &partition.devices)
+    }
+
+    pub(super) fn devices_on(&self, gpu: PciAddress) -> impl Iterator<Item = &PoolDevice> {
+        self.devices()
+            .map(|(_, device)| device)
+            .filter(move |device| device.gpu == gpu)
     }
 
     pub(super) fn quarantine(&mut self, pool: &Name, device: &PoolDevice, now: Time) {
@@ -459,17 +514,20 @@ impl PoolState {
         self.quarantine.entry(device.uuid).or_insert(entry);
     }
 
-    /// Those of partitions, and then those that are in quarantine and in none.
+    /// Gives the devices of partitions, and then the quarantined devices that are in no partition.
     pub fn devices(&self) -> impl Iterator<Item = (Option<&Partition>, &PoolDevice)> {
         let held = || {
-            self.partitions
-                .values()
-                .flat_map(|own| own.devices.iter().map(move |device| (Some(own), device)))
+            self.partitions.values().flat_map(|partition| {
+                partition
+                    .devices
+                    .iter()
+                    .map(move |device| (Some(partition), device))
+            })
         };
-        let loose = self
+        let unowned = self
             .quarantine
             .values()
             .filter(move |entry| held().all(|(_, device)| device.uuid != entry.device.uuid));
-        held().chain(loose.map(|entry| (None, &entry.device)))
+        held().chain(unowned.map(|entry| (None, &entry.device)))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind, RequestState, plural};
+use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind, plural};
 
 use crate::pool::{
     DeviceForm, DeviceStage, GpuAvailability, Partition, PartitionOperation, PoolContext,
@@ -19,9 +19,9 @@ pub enum PartitionState {
 }
 
 impl Partition {
-    pub fn state(&self, sight: &PoolContext) -> PartitionState {
+    pub fn state(&self, context: &PoolContext) -> PartitionState {
         let is_faulty =
-            |device: &PoolDevice| device.fault.is_some() || absence(device, sight).is_some();
+            |device: &PoolDevice| device.fault.is_some() || absence(device, context).is_some();
         match self.operation {
             PartitionOperation::Removing | PartitionOperation::Forcing => PartitionState::Removed,
             PartitionOperation::Failed | PartitionOperation::Abandoning => PartitionState::Error,
@@ -39,13 +39,13 @@ impl Partition {
     }
 
     /// Gives the problems of the last operation, and then those of the devices.
-    pub fn problems(&self, sight: &PoolContext) -> Vec<Problem> {
+    pub fn problems(&self, context: &PoolContext) -> Vec<Problem> {
         let mut problems = self.errors.clone();
-        for problem in self.faults().cloned().chain(
-            self.devices
-                .iter()
-                .filter_map(|device| absence(device, sight)),
-        ) {
+        let absences = self
+            .devices
+            .iter()
+            .filter_map(|device| absence(device, context));
+        for problem in self.faults().cloned().chain(absences) {
             if !problems.contains(&problem) {
                 problems.push(problem);
             }
@@ -54,13 +54,13 @@ impl Partition {
     }
 }
 
-/// Why a device is absent, where no fault of its own says.
-fn absence(device: &PoolDevice, sight: &PoolContext) -> Option<Problem> {
+/// Says why a device is absent, where no fault of its own does.
+fn absence(device: &PoolDevice, context: &PoolContext) -> Option<Problem> {
     // A guest can start on a vGPU that is left over, but a share is handed out only from a pool.
-    let is_usable = sight.exists(device)
-        && (device.form == DeviceForm::Vgpu || sight.deliveries.contains_key(&device.uuid));
-    match sight.standing(device.gpu) {
-        _ if device.fault.is_some() || is_usable || sight.halt.is_some() => None,
+    let is_usable = context.exists(device)
+        && (device.form == DeviceForm::Vgpu || context.deliveries.contains_key(&device.uuid));
+    match context.standing(device.gpu) {
+        _ if device.fault.is_some() || is_usable || context.halt.is_some() => None,
         GpuAvailability::Unseen(problem) | GpuAvailability::Lost(problem) => Some(problem),
         GpuAvailability::Elsewhere => Some(not_in_pool(device.gpu)),
         GpuAvailability::Served => None,
@@ -77,15 +77,15 @@ enum PoolProblemKind {
 }
 
 impl PoolProblemKind {
-    fn of(partition: &Partition, sight: &PoolContext) -> Option<Self> {
-        let mut deliveries = partition
+    fn of(partition: &Partition, context: &PoolContext) -> Option<Self> {
+        let mut published = partition
             .devices
             .iter()
-            .filter_map(|device| sight.deliveries.get(&device.uuid));
-        match deliveries.find_map(|delivery| delivery.as_ref().err()) {
+            .filter_map(|device| context.deliveries.get(&device.uuid));
+        match published.find_map(|result| result.as_ref().err()) {
             _ if partition.is_recovered() => Some(Self::Recovered),
             Some(problem) if !problem.is_error() => Some(Self::OverdueShare),
-            None if partition.is_refused() || partition.state(sight) != PartitionState::Error => {
+            None if partition.is_refused() || partition.state(context) != PartitionState::Error => {
                 None
             }
             _ if partition.share.is_some() => Some(Self::FailedShare),
@@ -133,23 +133,23 @@ impl PoolProblemKind {
 }
 
 /// Gives a problem for each pool that has partitions or shares in error, or something overdue.
-pub fn pool_problems(PoolSnapshot { book, sight, .. }: &PoolSnapshot) -> Vec<Problem> {
-    let of_partitions = book
-        .partitions
-        .values()
-        .filter_map(|own| Some((&own.pool, PoolProblemKind::of(own, sight)?)));
-    let overdue = book
-        .requests
-        .with_devices()
-        .filter(|request| request.phase == RequestState::Overdue);
+pub fn pool_problems(snapshot: &PoolSnapshot) -> Vec<Problem> {
+    let partitions = snapshot.book.partitions.values();
+    let of_partitions = partitions.filter_map(|partition| {
+        Some((
+            &partition.pool,
+            PoolProblemKind::of(partition, &snapshot.sight)?,
+        ))
+    });
+    let overdue = snapshot.book.requests.overdue();
     let mut counts: BTreeMap<(&Name, PoolProblemKind), usize> = BTreeMap::new();
-    for trouble in
+    for kind in
         of_partitions.chain(overdue.map(|request| (&request.pool, PoolProblemKind::OverdueHold)))
     {
-        *counts.entry(trouble).or_default() += 1;
+        *counts.entry(kind).or_default() += 1;
     }
     counts
         .into_iter()
-        .map(|((pool, trouble), count)| trouble.problem(pool, count))
+        .map(|((pool, kind), count)| kind.problem(pool, count))
         .collect()
 }

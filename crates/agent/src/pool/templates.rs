@@ -1,43 +1,40 @@
-//! Templates: saved requests, with the fields of EGS's GPR templates. Every user of a pool sees them all.
+//! Templates: saved requests, with the fields of EGS's GPR templates. Every user of a pool sees
+//! them all.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{Name, Problem, ProblemCode};
 
-use super::state::note;
+use super::state::history_entry;
 use super::{Owner, PoolState, RequestTerms, User};
 use crate::pool::admission::{bad_value, check_size, check_terms, check_text};
 
-const MAX_OF_A_USER: usize = 256;
+const MAX_TEMPLATES_PER_USER: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Template {
     pub name: Name,
     pub owner: Owner,
-    /// It stands for the pool of that name, if there is one.
+    /// The cluster stands for the pool of that name, if there is one.
     pub cluster: String,
-    /// Kept, and of no effect: there is one host to choose from.
+    /// The instance type is stored but has no effect, since there is one host to choose from.
     pub instance_type: String,
     pub nodes: u32,
     pub size: u32,
     pub shape: String,
-    /// 0 is a whole GPU.
+    /// A value of 0 asks for a whole GPU.
     pub memory_gb: u32,
     pub terms: RequestTerms,
-    /// Otherwise the idle timeout is only kept.
+    /// If this is false, the idle timeout is stored but has no effect.
     pub enforces_idle_timeout: bool,
 }
 
 impl Template {
     fn check(&self) -> Result<(), Problem> {
-        [
-            ("clusterName", &self.cluster),
-            ("instanceType", &self.instance_type),
-            ("gpuShape", &self.shape),
-        ]
-        .into_iter()
-        .try_for_each(|(key, text)| check_text(key, text))?;
+        check_text("clusterName", &self.cluster)?;
+        check_text("instanceType", &self.instance_type)?;
+        check_text("gpuShape", &self.shape)?;
         check_size(self.size)?;
         check_terms(&self.terms)?;
         if self.nodes == 0 {
@@ -48,13 +45,15 @@ impl Template {
     }
 
     pub fn idle_timeout(&self) -> Option<Duration> {
-        self.terms
-            .idle_timeout
-            .filter(|_| self.enforces_idle_timeout)
+        if self.enforces_idle_timeout {
+            self.terms.idle_timeout
+        } else {
+            None
+        }
     }
 }
 
-pub fn find<'a>(book: &'a PoolState, name: &Name) -> Result<&'a Template, Problem> {
+pub fn find<'a>(state: &'a PoolState, name: &Name) -> Result<&'a Template, Problem> {
     let absent = || {
         Problem::invalid(
             ProblemCode::NotFound,
@@ -62,24 +61,24 @@ pub fn find<'a>(book: &'a PoolState, name: &Name) -> Result<&'a Template, Proble
             "`vgpuctl template list` shows them",
         )
     };
-    book.templates.get(name).ok_or_else(absent)
+    state.templates.get(name).ok_or_else(absent)
 }
 
-fn own<'a>(book: &'a PoolState, user: &User, name: &Name) -> Result<&'a Template, Problem> {
-    let refusal = || {
-        Problem::failed(
+/// Gives the owner of a template that the user may change.
+fn owner_if_permitted(state: &PoolState, user: &User, name: &Name) -> Result<Owner, Problem> {
+    let owner = &find(state, name)?.owner;
+    if !user.may_see(owner) {
+        return Err(Problem::failed(
             ProblemCode::Forbidden,
             format!("template {name} is another user's"),
             "save yours under another name",
-        )
-    };
-    Some(find(book, name)?)
-        .filter(|template| user.may_see(&template.owner))
-        .ok_or_else(refusal)
+        ));
+    }
+    Ok(owner.clone())
 }
 
-fn log(book: &mut PoolState, owner: &Owner, user: &User, name: &Name, change: &str) {
-    book.notes.push(note(
+fn add_history(state: &mut PoolState, owner: &Owner, user: &User, name: &Name, change: &str) {
+    state.history.push(history_entry(
         owner,
         Some(&user.owner),
         "template",
@@ -87,48 +86,49 @@ fn log(book: &mut PoolState, owner: &Owner, user: &User, name: &Name, change: &s
     ));
 }
 
-/// No pool need fit it yet.
-pub fn create(book: &mut PoolState, user: &User, template: Template) -> Result<(), Problem> {
+/// Saves a new template. No pool need fit it yet.
+pub fn create(state: &mut PoolState, user: &User, template: Template) -> Result<(), Problem> {
     template.check()?;
     let name = template.name.clone();
-    if book.templates.contains_key(&name) {
+    if state.templates.contains_key(&name) {
         return Err(Problem::invalid(
             ProblemCode::NameTaken,
             format!("template {name} already exists"),
             "update it, or choose another name",
         ));
     }
-    if book
+    if state
         .templates
         .values()
         .filter(|other| other.owner.id == user.owner.id)
         .count()
-        >= MAX_OF_A_USER
+        >= MAX_TEMPLATES_PER_USER
     {
         return Err(Problem::failed(
             ProblemCode::TooMany,
-            format!("you have {MAX_OF_A_USER} templates"),
+            format!("you have {MAX_TEMPLATES_PER_USER} templates"),
             "delete some",
         ));
     }
-    log(book, &user.owner, user, &name, "create");
-    book.templates.insert(name, template);
+    add_history(state, &user.owner, user, &name, "create");
+    state.templates.insert(name, template);
     Ok(())
 }
 
-/// Requests that were made from it stay as they are.
-pub fn update(book: &mut PoolState, user: &User, template: Template) -> Result<(), Problem> {
+/// Replaces a template. Requests that were made from it stay as they are.
+pub fn update(state: &mut PoolState, user: &User, template: Template) -> Result<(), Problem> {
     template.check()?;
-    let owner = own(book, user, &template.name)?.owner.clone();
-    log(book, &owner, user, &template.name, "update");
-    book.templates
+    let owner = owner_if_permitted(state, user, &template.name)?;
+    add_history(state, &owner, user, &template.name, "update");
+    state
+        .templates
         .insert(template.name.clone(), Template { owner, ..template });
     Ok(())
 }
 
-pub fn delete(book: &mut PoolState, user: &User, name: &Name) -> Result<(), Problem> {
-    let owner = own(book, user, name)?.owner.clone();
-    log(book, &owner, user, name, "delete");
-    book.templates.remove(name);
+pub fn delete(state: &mut PoolState, user: &User, name: &Name) -> Result<(), Problem> {
+    let owner = owner_if_permitted(state, user, name)?;
+    add_history(state, &owner, user, name, "delete");
+    state.templates.remove(name);
     Ok(())
 }

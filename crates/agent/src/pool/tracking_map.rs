@@ -1,4 +1,5 @@
-//! A map that is cheap to copy, and that knows which of its entries have changed since it was stored.
+//! A map that is cheap to copy, and that knows which of its entries have changed since it was
+//! stored.
 
 use std::collections::BTreeSet;
 

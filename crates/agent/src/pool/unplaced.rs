@@ -1,12 +1,14 @@
-//! Gives a MIG-backed vGPU its place if it was admitted before its GPU's MIG profiles were known. Pure.
+//! Gives a MIG-backed vGPU its place if it was admitted before its GPU's MIG profiles were known.
+//! This module is pure.
 //!
-//! The 535 branch lists profiles only in MIG mode, and a pool turns that on only for a device that needs it.
+//! The 535 branch lists profiles only in MIG mode, and a pool turns that on only for a device that
+//! needs it.
 
 use vgpuctl_core::model::{Gpu, MigProfile, SliceRange};
 
 use super::{DeviceForm, PoolContext, PoolDevice, PoolState};
 
-/// The profile under a vGPU that has no place yet, if it is known by now.
+/// Gives the profile under a vGPU that has no place yet, if that profile is known by now.
 pub fn profile_to_place<'a>(device: &PoolDevice, gpu: &'a Gpu) -> Option<&'a MigProfile> {
     if device.form != DeviceForm::Vgpu || device.start.is_some() || device.gpu != gpu.address {
         return None;
@@ -14,17 +16,17 @@ pub fn profile_to_place<'a>(device: &PoolDevice, gpu: &'a Gpu) -> Option<&'a Mig
     gpu.catalogue.as_ref()?.profile_under(&device.type_id)
 }
 
-pub fn place(book: &mut PoolState, sight: &PoolContext) {
-    let mut devices: Vec<&mut PoolDevice> = book
+pub fn place(state: &mut PoolState, context: &PoolContext) {
+    let mut devices: Vec<&mut PoolDevice> = state
         .partitions
         .values_mut()
         .flat_map(|partition| &mut partition.devices)
         .collect();
-    for at in 0..devices.len() {
-        let Some(gpu) = sight.gpu(devices[at].gpu) else {
+    for index in 0..devices.len() {
+        let Some(gpu) = context.gpu(devices[index].gpu) else {
             continue;
         };
-        let Some(profile) = profile_to_place(devices[at], gpu) else {
+        let Some(profile) = profile_to_place(devices[index], gpu) else {
             continue;
         };
         let taken: Vec<SliceRange> = devices
@@ -32,16 +34,16 @@ pub fn place(book: &mut PoolState, sight: &PoolContext) {
             .filter_map(|other| span_of(other, gpu))
             .collect();
         let is_free = |span: &SliceRange| !taken.iter().any(|other| other.overlaps(*span));
-        let standing = || gpu.mig_instances.iter().map(|live| &live.instance);
-        let existing = standing()
-            .filter(|own| own.profile == profile.name)
-            .map(|own| own.span);
+        let instances = || gpu.mig_instances.iter().map(|live| &live.instance);
+        let existing = instances()
+            .filter(|instance| instance.profile == profile.name)
+            .map(|instance| instance.span);
         let vacant = profile
             .placements
             .iter()
             .copied()
-            .filter(|span| !standing().any(|own| own.span.overlaps(*span)));
-        devices[at].start = existing.chain(vacant).find(is_free).map(|span| span.start);
+            .filter(|span| !instances().any(|instance| instance.span.overlaps(*span)));
+        devices[index].start = existing.chain(vacant).find(is_free).map(|span| span.start);
     }
 }
 

@@ -1,4 +1,4 @@
-//! A share as a file of the Container Device Interface. Pure.
+//! Renders a share as a file of the Container Device Interface. This module is pure.
 
 use serde_json::{Value, json};
 use vgpuctl_core::model::{Name, ShareMount, SharePriority, derived_uuid};
@@ -8,18 +8,19 @@ use vgpuctl_host::mps;
 use super::Share;
 use crate::pool::Partition;
 
-/// A boot empties it.
+/// A boot empties this directory.
 pub const DIR: &str = "/run/cdi";
-/// Podman 5.5.0 to 5.5.2 read only this. A runtime that reads both prefers the other.
+/// Podman 5.5.0 to 5.5.2 read only this directory. A runtime that reads both prefers the other.
 pub const STATIC_DIR: &str = "/etc/cdi";
 pub const FILE_PREFIX: &str = "vgpuctl.io-share_";
 pub const HOOK_VERB: &str = "__cap-memory";
-/// This one is a verb of `vgpuctl share`.
+/// The loader's hook is a verb of `vgpuctl share`.
 pub const LOADER_HOOK_VERB: &str = "__update-loader-cache";
 const KIND: &str = "vgpuctl.io/share";
-/// The first in which a device's name may begin with a digit. Runtimes refuse a later one than their own.
+/// This is the first version in which a device's name may begin with a digit. Runtimes refuse a
+/// later one than their own.
 const VERSION: &str = "0.5.0";
-const PIPES: &str = "/run/vgpuctl-mps";
+const MPS_PIPE_DIR: &str = "/run/vgpuctl-mps";
 
 /// No share's name has a colon, so a marked device is nobody else's.
 fn unqualified_name(partition: &Partition) -> String {
@@ -46,7 +47,8 @@ pub fn path(dir: &str, share: &Name) -> String {
     format!("{dir}/{FILE_PREFIX}{share}.json")
 }
 
-/// A runtime gives these to a container's first process, but not to those of `exec`.
+/// Gives a share's environment variables. A runtime gives them to a container's first process, but
+/// not to those of `exec`.
 pub fn environment(name: &Name, share: &Share, is_mps: bool, percent: Option<u32>) -> Vec<String> {
     // Triton otherwise needs an `ldconfig` in the image to find libcuda.
     let mut variables = vec![
@@ -55,9 +57,9 @@ pub fn environment(name: &Name, share: &Share, is_mps: bool, percent: Option<u32
     ];
     if is_mps {
         variables.extend([
-            format!("CUDA_MPS_PIPE_DIRECTORY={PIPES}"),
+            format!("CUDA_MPS_PIPE_DIRECTORY={MPS_PIPE_DIR}"),
             format!("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0={}M", share.memory_mib),
-            // 0 is normal, and 1 below that.
+            // A priority of 0 is normal, and 1 is below that.
             format!(
                 "CUDA_MPS_CLIENT_PRIORITY={}",
                 u8::from(share.priority == SharePriority::Low)
@@ -69,70 +71,81 @@ pub fn environment(name: &Name, share: &Share, is_mps: bool, percent: Option<u32
     variables
 }
 
+/// Everything that goes into one share's CDI file.
 pub struct CdiSpec<'a> {
     pub partition: &'a Partition,
     pub share: &'a Share,
-    pub ticket: ShareMount,
+    pub mount: ShareMount,
+    /// This is the path of the share's pass, a mount source without which no container starts.
     pub pass: &'a str,
     pub nodes: &'a [DeviceNode],
-    pub userland: &'a CudaDriverFiles,
-    /// A file of the driver's that goes with its MIG instance.
+    pub driver_files: &'a CudaDriverFiles,
+    /// This is a file of the driver's that goes with the share's MIG instance.
     pub capability: Option<&'a str>,
-    /// Under MPS, NVML's UUID of the card.
+    /// This is NVML's UUID of the card, if the share is under MPS.
     pub mps: Option<&'a Name>,
-    /// The path of vgpuctl, which the hooks run.
+    /// This is the path of vgpuctl, which the hooks run.
     pub program: &'a str,
     /// A cgroup can cap the memory.
     pub caps_memory: bool,
 }
 
-fn mount(from: &str, to: &str, access: &str) -> Value {
+fn bind_mount(from: &str, to: &str, access: &str) -> Value {
     json!({"hostPath": from, "containerPath": to, "type": "bind", "options": [access, "nosuid", "nodev", "bind"]})
 }
 
 impl CdiSpec<'_> {
-    pub fn spec(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         let Self {
             share,
-            ticket,
-            userland,
+            mount,
+            driver_files,
             ..
         } = self;
-        // It keeps NVIDIA's runtime from adding the GPUs that an image asks for.
+        // This variable keeps NVIDIA's runtime from adding the GPUs that an image asks for.
         let mut variables = vec!["NVIDIA_VISIBLE_DEVICES=void".to_owned()];
         variables.extend(environment(
             &self.partition.name,
             share,
             self.mps.is_some(),
-            ticket.percent,
+            mount.percent,
         ));
-        let mut mounts = vec![mount(
+        let mut mounts = vec![bind_mount(
             self.pass,
-            &format!("{}{ticket}", ShareMount::DIR),
+            &format!("{}{mount}", ShareMount::DIR),
             "ro",
         )];
-        // The loader searches one of these with no cache, whichever distribution the image is of.
+        // The loader searches one of these directories with no cache, whichever distribution the
+        // image is of.
         for dir in [MULTIARCH, LIB64] {
             mounts.extend(
-                userland
+                driver_files
                     .libraries
                     .iter()
-                    .map(|(path, name)| mount(path, &format!("{dir}/{name}"), "ro")),
+                    .map(|(path, name)| bind_mount(path, &format!("{dir}/{name}"), "ro")),
             );
         }
-        mounts.extend(userland.programs.iter().map(|path| mount(path, path, "ro")));
-        // A reload of the driver can turn MIG mode off, and the same nodes then lead to the whole GPU.
+        mounts.extend(
+            driver_files
+                .programs
+                .iter()
+                .map(|path| bind_mount(path, path, "ro")),
+        );
+        // A reload of the driver can turn MIG mode off, and the same nodes then lead to the whole
+        // GPU.
         mounts.extend(
             self.capability
-                .map(|path| mount(path, "/run/vgpuctl-mig.up", "ro")),
+                .map(|path| bind_mount(path, "/run/vgpuctl-mig.up", "ro")),
         );
         if let Some(dir) = self.mps.map(mps::dir) {
             mounts.extend([
-                mount(&format!("{dir}/pipe"), PIPES, "rw"),
-                // Docker adds `size=` to a mount at "/dev/shm", which runc refuses for a bind. The slash hides it.
-                mount(&format!("{dir}/shm"), "/dev/shm/", "rw"),
-                // The unit keeps it only while MPS runs, so no container starts without MPS, whatever the daemon knows.
-                mount(&format!("{dir}/up"), &format!("{PIPES}.up"), "ro"),
+                bind_mount(&format!("{dir}/pipe"), MPS_PIPE_DIR, "rw"),
+                // Docker adds `size=` to a mount at "/dev/shm", which runc refuses for a bind. The
+                // slash hides it.
+                bind_mount(&format!("{dir}/shm"), "/dev/shm/", "rw"),
+                // The unit keeps this file only while MPS runs, so no container starts without MPS,
+                // whatever the daemon knows.
+                bind_mount(&format!("{dir}/up"), &format!("{MPS_PIPE_DIR}.up"), "ro"),
             ]);
         }
         let nodes: Vec<Value> = self
@@ -150,16 +163,21 @@ impl CdiSpec<'_> {
             let arguments = [
                 "vgpuctl",
                 HOOK_VERB,
-                &self.ticket.gpu.to_string(),
+                &self.mount.gpu.to_string(),
                 &self.share.memory_mib.to_string(),
             ];
             hooks.push(
                 json!({"hookName": "createRuntime", "path": self.program, "args": arguments}),
             );
         }
-        let mut arguments = vec!["vgpuctl", "share", LOADER_HOOK_VERB, &self.userland.version];
+        let mut arguments = vec![
+            "vgpuctl",
+            "share",
+            LOADER_HOOK_VERB,
+            &self.driver_files.version,
+        ];
         arguments.extend(
-            self.userland
+            self.driver_files
                 .libraries
                 .iter()
                 .map(|(_, name)| name.as_str()),

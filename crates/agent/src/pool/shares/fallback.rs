@@ -1,32 +1,37 @@
-//! Chooses a new share's means again, once the attempt to turn MIG mode on has told more about its GPU. Pure.
+//! Chooses again between MIG and MPS for a new share, once the attempt to turn MIG mode on has told
+//! more about its GPU. This module is pure.
 
 use vgpuctl_core::model::{Name, PciAddress, Problem, ProblemCode, ShareIsolation, Time, TypeId};
 
-use super::create::{SharePlacer, ShareSpec};
-use super::{on_gpu, rounding};
-use crate::pool::{
-    DeviceForm, GpuAvailability, PartitionOperation, PoolContext, PoolInventory, PoolState,
-};
+use super::create::ShareSpec;
+use super::placement::SharePlacer;
+use super::{rounding, shares_on_gpu};
+use crate::pool::allocator::DeviceAllocator;
+use crate::pool::{DeviceForm, PartitionOperation, PoolContext, PoolInventory, PoolState};
 
-/// The codes with which the driver declines to change the mode of a GPU that is otherwise well.
+/// The driver gives these codes when it declines to change the mode of a GPU that is otherwise
+/// healthy.
 const MODE_REFUSALS: [ProblemCode; 2] = [ProblemCode::ResetRequired, ProblemCode::GpuInUse];
 
-/// Is for a partition whose device was not made, for these `errors`. Says whether it has another device to try now,
-/// or else why no other fits.
-pub fn choose_means_again(
-    book: &mut PoolState,
-    sight: &PoolContext,
+/// Looks for another device for a share whose device was not created, because of `errors`. Says
+/// whether the share has one to try now, or else why no other fits.
+pub fn choose_mechanism_again(
+    state: &mut PoolState,
+    context: &PoolContext,
     name: &Name,
     errors: &[Problem],
     now: Time,
 ) -> Result<bool, Problem> {
-    let Some((partition, _, device)) = book.shares().find(|(own, ..)| own.name == *name) else {
+    let Some((partition, _, device)) = state
+        .shares()
+        .find(|(partition, ..)| partition.name == *name)
+    else {
         return Ok(false);
     };
-    let Some(gpu) = sight.gpu(device.gpu) else {
+    let Some(gpu) = context.gpu(device.gpu) else {
         return Ok(false);
     };
-    let is_served = matches!(sight.standing(gpu.address), GpuAvailability::Served);
+    let is_served = context.is_served(gpu.address);
     if partition.operation != PartitionOperation::Creating
         || device.form != DeviceForm::MigInstance
         || !is_served
@@ -35,7 +40,7 @@ pub fn choose_means_again(
     }
     if gpu.mig_mode {
         return if device.awaits_profile() {
-            admit_again(book, sight, name, now)
+            admit_again(state, context, name, now)
         } else {
             Ok(false)
         };
@@ -43,17 +48,17 @@ pub fn choose_means_again(
     let refusal = errors
         .iter()
         .find(|problem| MODE_REFUSALS.contains(&problem.code));
-    Ok(refusal.is_some_and(|refusal| move_under_mps(book, sight, gpu.address, refusal)))
+    Ok(refusal.is_some_and(|refusal| move_under_mps(state, context, gpu.address, refusal)))
 }
 
-/// The profiles are known now.
+/// Places a share again now that its GPU's MIG profiles are known.
 fn admit_again(
-    book: &mut PoolState,
-    sight: &PoolContext,
+    state: &mut PoolState,
+    context: &PoolContext,
     name: &Name,
     now: Time,
 ) -> Result<bool, Problem> {
-    let mut others = book.clone();
+    let mut others = state.clone();
     let Some(mut partition) = others.partitions.remove(name) else {
         return Ok(false);
     };
@@ -63,7 +68,7 @@ fn admit_again(
     let Some(device) = partition.devices.first() else {
         return Ok(false);
     };
-    let order = ShareSpec {
+    let spec = ShareSpec {
         name: name.clone(),
         pool: None,
         gpu: None,
@@ -74,58 +79,58 @@ fn admit_again(
         lease: None,
         isolation: share.isolation,
     };
-    let pool = sight.pool(&partition.pool);
-    let stock = PoolInventory::for_shares(&pool, &others, sight);
-    let mut maker = stock.maker(now);
+    let pool = context.pool(&partition.pool);
+    let inventory = PoolInventory::for_shares(&pool, &others, context);
+    let mut allocator = DeviceAllocator::new(&inventory, now);
     let mut refusals = Vec::new();
     let placer = SharePlacer {
-        book: &others,
-        sight,
-        stock: &stock,
-        order: &order,
+        state: &others,
+        context,
+        inventory: &inventory,
+        spec: &spec,
     };
-    let Some((device, ..)) = placer.place(&mut maker, Some(device.gpu), &mut refusals) else {
-        return refusals.pop().map_or(Ok(false), Err);
+    let Some((device, ..)) = placer.place(&mut allocator, Some(device.gpu), &mut refusals) else {
+        return match refusals.pop() {
+            Some(refusal) => Err(refusal),
+            None => Ok(false),
+        };
     };
     placer.check_quota(&partition.owner, &device)?;
-    book.counters = maker.counters;
-    book.notes
-        .push(partition.note(None, format!("gets {device}")));
+    state.counters = allocator.counters;
+    state
+        .history
+        .push(partition.history_entry(None, format!("gets {device}")));
     partition.devices = vec![device];
-    book.partitions.insert(name.clone(), partition);
+    state.partitions.insert(name.clone(), partition);
     Ok(true)
 }
 
-/// A GPU has MIG instances or MPS, so all its shares move or none does. One that has been active does not, since
-/// its user counts on its isolation. Says whether they have moved.
+/// Moves a GPU's shares under MPS, and says whether it has. A GPU has MIG instances or MPS, so all
+/// its shares move or none does. A share that has been active does not move, since its user counts
+/// on its isolation.
 fn move_under_mps(
-    book: &mut PoolState,
-    sight: &PoolContext,
+    state: &mut PoolState,
+    context: &PoolContext,
     gpu: PciAddress,
     refusal: &Problem,
 ) -> bool {
-    let has_mps = sight
-        .userland
-        .iter()
-        .flatten()
-        .any(|userland| userland.has_mps);
-    let are_all_new = book
+    let are_all_new = state
         .shares()
         .filter(|(_, _, device)| device.gpu == gpu)
         .all(|(partition, ..)| partition.operation == PartitionOperation::Creating);
     let is_required =
-        on_gpu(book, gpu).any(|(share, _)| share.isolation == ShareIsolation::Required);
-    let card = sight.gpu(gpu);
-    let total_mib = card
-        .and_then(|own| own.catalogue.as_ref()?.memory_mib)
-        .unwrap_or(0);
-    let asked_mib: u64 = on_gpu(book, gpu).map(|(share, _)| share.memory_mib).sum();
+        shares_on_gpu(state, gpu).any(|(share, _)| share.isolation == ShareIsolation::Required);
+    let card = context.gpu(gpu);
+    let total_mib = card.map_or(0, rounding::total_mib);
+    let asked_mib: u64 = shares_on_gpu(state, gpu)
+        .map(|(share, _)| share.memory_mib)
+        .sum();
     let do_all_fit =
-        asked_mib <= rounding::usable_under_mps(total_mib, card.and_then(|own| own.cuda));
-    if !has_mps || !are_all_new || is_required || !do_all_fit {
+        asked_mib <= rounding::usable_under_mps(total_mib, card.and_then(|card| card.cuda));
+    if !context.has_mps() || !are_all_new || is_required || !do_all_fit {
         return false;
     }
-    for partition in book.partitions.values_mut() {
+    for partition in state.partitions.values_mut() {
         let Some(share) = &mut partition.share else {
             continue;
         };
@@ -141,8 +146,9 @@ fn move_under_mps(
         device.memory_mib = share.memory_mib;
         device.start = None;
         share.mig_refusal = Some(refusal.message.clone());
-        book.notes
-            .push(partition.note(None, format!("falls back to MPS: {refusal}")));
+        state
+            .history
+            .push(partition.history_entry(None, format!("falls back to MPS: {refusal}")));
     }
     true
 }

@@ -1,16 +1,17 @@
-//! Shares: partitions for containers. Each is a MIG instance or a place under MPS, and reaches its container as a
-//! CDI device.
+//! Shares: partitions for containers. Each is a MIG instance or a place under MPS, and reaches its
+//! container as a CDI device.
 
 mod cdi;
 mod create;
 mod fallback;
+mod placement;
 mod policy;
 mod publisher;
 mod rounding;
 
 use std::time::Duration;
 
-use policy::ShareWeight;
+use policy::ShareComputeWeight;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
@@ -25,40 +26,41 @@ pub use cdi::{HOOK_VERB, LOADER_HOOK_VERB, device_name, environment};
 pub use create::{GpuChoice, ShareSpec, create};
 pub use publisher::PublishedShares;
 
-pub(super) use fallback::choose_means_again;
+pub(super) use fallback::choose_mechanism_again;
 pub(super) use publisher::CdiPublisher;
 
 /// One user has so many plain CDI names reserved at most.
 const MAX_RESERVED_NAMES: usize = 1024;
-const REFUSAL_KEPT: Duration = Duration::from_secs(300);
+const REFUSAL_RETENTION: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
-    /// The K of `xgpuK`.
+    /// The number is the K of `xgpuK`.
     pub number: u32,
-    /// These three are as asked for.
+    /// The percentage, the memory and the priority are as the user asked.
     pub percent: Option<u32>,
     pub memory_mib: u64,
     pub priority: SharePriority,
-    /// These two are alike for all the shares of a GPU.
+    /// The policy and `max_inst` are alike for all the shares of a GPU.
     pub policy: SharePolicy,
     pub max_inst: u32,
     pub lease: Option<Lease>,
-    /// Why it is under MPS, if it was to be a MIG instance.
+    /// The refusal says why the share is under MPS, if it was to be a MIG instance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mig_refusal: Option<String>,
     #[serde(default)]
     pub isolation: ShareIsolation,
-    /// The pool's `quota.duration` ends it then, however its lease is renewed.
+    /// The pool's `quota.duration` ends the share at this time, however its lease is renewed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deadline: Option<Time>,
-    /// Its CDI device has its owner's mark after the name, which is not that owner's alone.
+    /// The share's CDI device has its owner's mark after the name, because the name is not that
+    /// owner's alone.
     #[serde(default)]
     pub has_marked_device: bool,
 }
 
 impl Share {
-    /// Gives the time from which it is removed as soon as no container has it.
+    /// Gives the time from which the share is removed as soon as no container has it.
     pub fn end(&self) -> Option<Time> {
         self.lease
             .map(|lease| lease.end())
@@ -72,7 +74,7 @@ impl Share {
     }
 }
 
-/// Once it has run out, the share is removed as soon as no container has it.
+/// A share's lease. Once it has run out, the share is removed as soon as no container has it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lease {
     pub duration: Duration,
@@ -85,30 +87,36 @@ impl Lease {
     }
 }
 
-fn on_gpu(book: &PoolState, gpu: PciAddress) -> impl Iterator<Item = (&Share, &PoolDevice)> {
-    book.shares()
+fn shares_on_gpu(
+    state: &PoolState,
+    gpu: PciAddress,
+) -> impl Iterator<Item = (&Share, &PoolDevice)> {
+    state
+        .shares()
         .map(|(_, share, device)| (share, device))
         .filter(move |(_, device)| device.gpu == gpu)
 }
 
-/// No policy that can be delivered goes by who is at work.
-fn member(percent: Option<u32>) -> ShareWeight {
-    ShareWeight {
+/// Describes a share as open and busy, since no policy that can be enforced depends on which shares
+/// are at work.
+fn active_weight(percent: Option<u32>) -> ShareComputeWeight {
+    ShareComputeWeight {
         percent,
         is_open: true,
         is_busy: true,
     }
 }
 
-/// What its policy gives it of its GPU's compute, beside the other shares there.
-pub fn percent_limit(book: &PoolState, share: &Share, device: &PoolDevice) -> Option<u32> {
-    let others = on_gpu(book, device.gpu)
+/// Gives the percentage of its GPU's compute that the policy allows a share, beside the other
+/// shares there.
+pub fn percent_limit(state: &PoolState, share: &Share, device: &PoolDevice) -> Option<u32> {
+    let others = shares_on_gpu(state, device.gpu)
         .filter(|(_, other)| other.uuid != device.uuid)
         .map(|(other, _)| other);
-    let members: Vec<ShareWeight> = [share]
+    let members: Vec<ShareComputeWeight> = [share]
         .into_iter()
         .chain(others)
-        .map(|own| member(own.percent))
+        .map(|share| active_weight(share.percent))
         .collect();
     policy::limits(share.policy, share.max_inst, &members)[0]
 }
@@ -131,36 +139,38 @@ pub fn fallback_warning(name: &Name, share: &Share, device: &PoolDevice) -> Opti
 }
 
 pub fn find<'a>(
-    book: &'a PoolState,
+    state: &'a PoolState,
     user: &User,
     name: &Name,
 ) -> Result<(&'a Partition, &'a Share), Problem> {
-    let own = book
-        .partitions
-        .get(name)
-        .filter(|partition| user.may_see(&partition.owner));
-    own.and_then(|partition| Some((partition, partition.share.as_ref()?)))
-        .ok_or_else(|| not_found("share", name))
+    if let Some(partition) = state.partitions.get(name)
+        && user.may_see(&partition.owner)
+        && let Some(share) = &partition.share
+    {
+        return Ok((partition, share));
+    }
+    Err(not_found("share", name))
 }
 
-pub fn renew(book: &mut PoolState, user: &User, name: &Name, now: Time) -> Result<(), Problem> {
-    find(book, user, name)?;
-    let lease = book
+pub fn renew(state: &mut PoolState, user: &User, name: &Name, now: Time) -> Result<(), Problem> {
+    find(state, user, name)?;
+    let lease = state
         .partitions
         .get_mut(name)
         .and_then(|partition| partition.share.as_mut()?.lease.as_mut());
-    let endless = || {
-        Problem::failed(
+    let Some(lease) = lease else {
+        return Err(Problem::failed(
             ProblemCode::WrongState,
             format!("share {name} has no lease"),
             "it lasts until it is removed",
-        )
+        ));
     };
-    lease.map(|lease| lease.renewed = now).ok_or_else(endless)
+    lease.renewed = now;
+    Ok(())
 }
 
-pub(super) fn end_leases(book: &mut PoolState, sight: &PoolContext, now: Time) {
-    for partition in book
+pub(super) fn end_leases(state: &mut PoolState, context: &PoolContext, now: Time) {
+    for partition in state
         .partitions
         .values_mut()
         .filter(|partition| partition.is_at_rest())
@@ -168,46 +178,52 @@ pub(super) fn end_leases(book: &mut PoolState, sight: &PoolContext, now: Time) {
         let Some(end) = partition.share.as_ref().and_then(Share::end) else {
             continue;
         };
-        let is_over = end.max(book.clock.earliest_end(partition.created)) <= now;
-        if is_over && sight.blockers(&partition.devices).is_empty() {
+        let is_over = end.max(state.clock.earliest_end(partition.created)) <= now;
+        if is_over && context.blockers(&partition.devices).is_empty() {
             partition.begin(PartitionOperation::Forcing);
-            book.notes
-                .push(partition.note(None, "its lease has run out"));
+            state
+                .history
+                .push(partition.history_entry(None, "its lease has run out"));
         }
     }
 }
 
-/// A refusal that came after the answer stays for a client that polls to read.
-pub(super) fn forget_refused(book: &mut PoolState, now: Time) {
-    book.partitions
-        .retain(|_, own| !own.is_refused() || now.since(own.created) < REFUSAL_KEPT);
+/// Drops the shares that were refused after the answer, once a client that polls has had time to
+/// read the refusal.
+pub(super) fn forget_refused(state: &mut PoolState, now: Time) {
+    state.partitions.retain(|_, partition| {
+        !partition.is_refused() || now.since(partition.created) < REFUSAL_RETENTION
+    });
 }
 
-/// Keeps each plain CDI name for the first who has had it. A stopped container names its device, and would otherwise
-/// start on whichever share has that name next.
-pub(super) fn reserve_names(book: &mut PoolState) {
-    let plain = book
-        .partitions
-        .values()
-        .filter(|own| own.share.as_ref().is_some_and(|own| !own.has_marked_device));
+/// Keeps each plain CDI name for the first who has had it. A stopped container names its device,
+/// and would otherwise start on whichever share has that name next.
+pub(super) fn reserve_names(state: &mut PoolState) {
+    let plain = state.partitions.values().filter(|partition| {
+        partition
+            .share
+            .as_ref()
+            .is_some_and(|share| !share.has_marked_device)
+    });
     for partition in plain {
-        if !book.share_names.contains_key(&partition.name) {
-            book.share_names
+        if !state.share_names.contains_key(&partition.name) {
+            state
+                .share_names
                 .insert(partition.name.clone(), partition.owner.id.clone());
         }
     }
 }
 
 /// Says whether a new share's CDI device needs its owner's mark.
-fn needs_mark(book: &PoolState, owner: &Owner, name: &Name) -> bool {
-    match book.share_names.get(name) {
+fn needs_mark(state: &PoolState, owner: &Owner, name: &Name) -> bool {
+    match state.share_names.get(name) {
         Some(first) => *first != owner.id,
         None => {
             name.is_of_a_run()
-                || book
+                || state
                     .share_names
                     .values()
-                    .filter(|own| **own == owner.id)
+                    .filter(|first_owner| **first_owner == owner.id)
                     .count()
                     >= MAX_RESERVED_NAMES
         }
@@ -226,12 +242,12 @@ pub fn overdue_warning(name: &Name) -> Problem {
     )
 }
 
-/// For each pool whose `max_inst` is not yet in force on all its GPUs.
-pub fn held_settings(book: &PoolState, pools: &[PoolConfig]) -> Vec<Problem> {
-    let objection = |pool: &PoolConfig| {
-        let held = book
-            .shares()
-            .filter(|(own, share, _)| own.pool == pool.name && share.max_inst != pool.max_inst);
+/// Gives a warning for each pool whose `max_inst` is not yet in force on all its GPUs.
+pub fn held_settings(state: &PoolState, pools: &[PoolConfig]) -> Vec<Problem> {
+    let warning = |pool: &PoolConfig| {
+        let held = state.shares().filter(|(partition, share, _)| {
+            partition.pool == pool.name && share.max_inst != pool.max_inst
+        });
         let held: std::collections::BTreeSet<_> = held
             .map(|(_, share, device)| (device.gpu, share.max_inst))
             .collect();
@@ -244,5 +260,5 @@ pub fn held_settings(book: &PoolState, pools: &[PoolConfig]) -> Vec<Problem> {
         (!held.is_empty())
             .then(|| Problem::warning(ProblemCode::MaxInstHeld, message, remedy).at(&pool.place))
     };
-    pools.iter().filter_map(objection).collect()
+    pools.iter().filter_map(warning).collect()
 }

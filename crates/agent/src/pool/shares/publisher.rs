@@ -1,5 +1,5 @@
-//! Keeps the CDI files, the passes and MPS in line with the book. A container can start with a share only while it
-//! would get its limits.
+//! Keeps the CDI files, the passes and MPS in line with the pools' state. A container can start
+//! with a share only while it would get its limits.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -19,60 +19,66 @@ use crate::pool::{DeviceForm, DeviceStage, Partition, PoolContext, PoolDevice, P
 const MPS_RETRY: Duration = Duration::from_secs(30);
 const PODMAN: [&str; 2] = ["/usr/bin/podman", "/usr/local/bin/podman"];
 
+/// The mechanism of each published share, or the reason why it has none, by its device's UUID.
 pub type PublishedShares = BTreeMap<Uuid, Result<ShareMechanism, Problem>>;
 
+/// Writes and withdraws the shares' CDI files, and starts and stops MPS for them.
 #[derive(Default)]
 pub struct CdiPublisher {
-    /// When MPS last failed to start on a GPU, on the host's clock.
-    failures: BTreeMap<PciAddress, (Duration, Problem)>,
-    /// Those that are no one share's.
+    /// This map says when, on the host's clock, and why MPS last failed to start on each GPU.
+    mps_failures: BTreeMap<PciAddress, (Duration, Problem)>,
+    /// These problems belong to no single share.
     pub problems: Vec<Problem>,
 }
 
-/// One pass over the shares.
-struct PublishPass<'a> {
+/// One pass that writes the CDI file of each share, and withdraws the other files.
+struct CdiPublishPass<'a> {
     host: &'a Host,
-    book: &'a PoolState,
-    sight: &'a PoolContext,
-    /// The card of each GPU on which MPS is up.
+    state: &'a PoolState,
+    context: &'a PoolContext,
+    /// This map has the card's UUID for each GPU on which MPS is up.
     mps: BTreeMap<PciAddress, Result<Name, Problem>>,
     written: BTreeSet<PathBuf>,
-    /// Why a share has no copy in `/etc/cdi`. Few runtimes need one, so the share does not fail.
+    /// This problem says why a share has no copy in `/etc/cdi`. Few runtimes need one, so the share
+    /// does not fail.
     copy_failure: Option<Problem>,
 }
 
 impl CdiPublisher {
-    /// Something may be left to stop or to withdraw, even if the book has nothing.
-    pub fn has_traces(host: &Host) -> bool {
+    /// Says whether something may be left to stop or to withdraw, even if the pools' state has no
+    /// share.
+    pub fn has_leftovers(host: &Host) -> bool {
         let copies = files::list(&host.root.path(cdi::STATIC_DIR)).unwrap_or_default();
         containers::passes(&host.root).is_ok_and(|all| !all.is_empty())
             || !mps::started(host).is_empty()
             || copies.iter().any(|path| has_prefix(path, cdi::FILE_PREFIX))
     }
 
-    pub fn deliver(
+    pub fn publish_shares(
         &mut self,
         host: &Host,
-        book: &PoolState,
-        sight: &PoolContext,
+        state: &PoolState,
+        context: &PoolContext,
         now: Time,
     ) -> PublishedShares {
         self.problems.clear();
-        // The driver may be on its way out. What has been handed out stays, and nobody vouches for it.
-        if sight.report.observed.paused || book.shares().next().is_none() && !Self::has_traces(host)
+        // The driver may be on its way out. What has been handed out stays, and nobody vouches for
+        // it.
+        if context.report.observed.paused
+            || state.shares().next().is_none() && !Self::has_leftovers(host)
         {
             return PublishedShares::new();
         }
         let is_ready = |device: &PoolDevice| {
-            let is_ours = sight
+            let is_ours = context
                 .found(device.gpu)
-                .is_some_and(|found| found.observed.is_pooled && !found.hangs());
+                .is_some_and(|gpu_report| gpu_report.observed.is_pooled && !gpu_report.hangs());
             device.stage == DeviceStage::Made
                 && device.fault.is_none()
                 && is_ours
-                && sight.exists(device)
+                && context.exists(device)
         };
-        let ready: Vec<_> = book
+        let ready: Vec<_> = state
             .shares()
             .filter(|(_, _, device)| is_ready(device))
             .collect();
@@ -83,47 +89,44 @@ impl CdiPublisher {
             .collect();
         let mps = wanted
             .into_iter()
-            .map(|gpu| (gpu, self.keep_up(host, sight, gpu)))
+            .map(|gpu| (gpu, self.ensure_mps_is_up(host, context, gpu)))
             .collect();
-        let mut round = PublishPass {
+        let mut publish_pass = CdiPublishPass {
             host,
-            book,
-            sight,
+            state,
+            context,
             mps,
             written: BTreeSet::new(),
             copy_failure: None,
         };
-        let (overdue, ready): (Vec<_>, Vec<_>) = ready
-            .into_iter()
-            .partition(|(_, share, _)| share.is_past_its_deadline(now));
-        let mut deliveries: PublishedShares = ready
-            .into_iter()
-            .map(|(own, share, device)| (device.uuid, round.deliver(own, share, device)))
-            .collect();
-        deliveries.extend(
-            overdue
-                .iter()
-                .map(|(own, _, device)| (device.uuid, Err(super::overdue_warning(&own.name)))),
-        );
-        self.problems.extend(round.withdraw_the_rest());
+        let mut published = PublishedShares::new();
+        for (partition, share, device) in ready {
+            let result = if share.is_past_its_deadline(now) {
+                Err(super::overdue_warning(&partition.name))
+            } else {
+                publish_pass.publish_share(partition, share, device)
+            };
+            published.insert(device.uuid, result);
+        }
+        self.problems.extend(publish_pass.withdraw_stale_files());
         self.problems.extend(
-            round
+            publish_pass
                 .copy_failure
                 .map(|failure| failure.with_kind(ProblemKind::Warning)),
         );
-        self.stop_unneeded(host, book, sight);
-        deliveries
+        self.stop_unneeded_mps(host, state, context);
+        published
     }
 
-    fn keep_up(
+    fn ensure_mps_is_up(
         &mut self,
         host: &Host,
-        sight: &PoolContext,
+        context: &PoolContext,
         gpu: PciAddress,
     ) -> Result<Name, Problem> {
-        let card = sight
+        let card = context
             .gpu(gpu)
-            .and_then(|own| own.serial.as_ref()?.parse().ok());
+            .and_then(|gpu| gpu.serial.as_ref()?.parse().ok());
         let card: Name = card.ok_or_else(|| {
             Problem::failed(
                 ProblemCode::MpsDown,
@@ -131,55 +134,61 @@ impl CdiPublisher {
                 "check that `nvidia-smi -L` works",
             )
         })?;
-        let (now, failure) = (host.kernel.now(), self.failures.remove(&gpu));
+        let now = host.kernel.now();
+        let failure = self.mps_failures.remove(&gpu);
         if mps::is_up(host, &card) && mps::started(host).contains(&gpu) {
             return Ok(card);
         }
-        let recent = failure.filter(|(when, _)| now < *when + MPS_RETRY);
-        let Some((when, problem)) = recent.or_else(|| {
-            mps::start(host, gpu, &card)
-                .err()
-                .map(|problem| (now, problem))
-        }) else {
-            return Ok(card);
+        let (when, problem) = match failure {
+            Some((when, problem)) if now < when + MPS_RETRY => (when, problem),
+            _ => match mps::start(host, gpu, &card) {
+                Ok(()) => return Ok(card),
+                Err(problem) => (now, problem),
+            },
         };
-        self.failures.insert(gpu, (when, problem.clone()));
+        self.mps_failures.insert(gpu, (when, problem.clone()));
         Err(problem)
     }
 
-    /// Stopping MPS would end its clients' work, so any container keeps it, even one whose share is forgotten.
-    fn stop_unneeded(&mut self, host: &Host, book: &PoolState, sight: &PoolContext) {
+    /// Stopping MPS would end its clients' work, so any container keeps it, even one whose share is
+    /// forgotten.
+    fn stop_unneeded_mps(&mut self, host: &Host, state: &PoolState, context: &PoolContext) {
         let has_share = |gpu| {
-            book.shares()
-                .any(|(_, _, device)| (device.gpu, device.form) == (gpu, DeviceForm::Mps))
+            state
+                .shares()
+                .any(|(_, _, device)| device.gpu == gpu && device.form == DeviceForm::Mps)
         };
         let has_container = |gpu| {
-            sight
-                .report
-                .observed
-                .usage
+            context
+                .host_users()
                 .containers
                 .iter()
-                .any(|own| own.ticket.gpu == gpu)
+                .any(|container| container.ticket.gpu == gpu)
         };
         // MPS has its GPU open, which would keep a failed one from being reset.
-        let is_needed = |gpu| has_share(gpu) && sight.failure(gpu).is_none() || has_container(gpu);
+        let is_needed =
+            |gpu| has_share(gpu) && context.failure(gpu).is_none() || has_container(gpu);
         for gpu in mps::started(host)
             .into_iter()
             .filter(|gpu| !is_needed(*gpu))
         {
-            // Its passes are gone by now, so this scan misses none.
+            // The GPU's passes are gone by now, so this scan misses no container.
             let scan = containers::scan(host);
-            if scan.error.is_none() && scan.containers.iter().all(|own| own.ticket.gpu != gpu) {
-                self.failures.remove(&gpu);
+            if scan.error.is_none()
+                && scan
+                    .containers
+                    .iter()
+                    .all(|container| container.ticket.gpu != gpu)
+            {
+                self.mps_failures.remove(&gpu);
                 self.problems.extend(mps::stop(host, gpu).err());
             }
         }
     }
 }
 
-/// After an upgrade the kernel adds a word to it.
-fn own_path() -> String {
+/// Gives the path of this program. After an upgrade the kernel adds a word to it, which is dropped.
+fn current_program() -> String {
     let path = std::env::current_exe().ok();
     let path = path
         .as_deref()
@@ -192,15 +201,16 @@ fn has_prefix(path: &Path, prefix: &str) -> bool {
     files::name_as(path).is_some_and(|name: String| name.starts_with(prefix))
 }
 
-impl PublishPass<'_> {
-    fn deliver(
+impl CdiPublishPass<'_> {
+    fn publish_share(
         &mut self,
         partition: &Partition,
         share: &Share,
         device: &PoolDevice,
     ) -> Result<ShareMechanism, Problem> {
-        let (host, gpu) = (self.host, device.gpu);
-        let unseen = || {
+        let host = self.host;
+        let gpu = device.gpu;
+        let driver_not_ready = || {
             Problem::failed(
                 ProblemCode::DriverNotReady,
                 format!("the driver of {gpu} is not ready"),
@@ -208,56 +218,52 @@ impl PublishPass<'_> {
             )
         };
         let minor = self
-            .sight
+            .context
             .gpu(gpu)
-            .and_then(|own| own.cuda)
-            .ok_or_else(unseen)?
+            .and_then(|gpu| gpu.cuda)
+            .ok_or_else(driver_not_ready)?
             .minor;
-        let userland = self
-            .sight
+        let driver_files = self
+            .context
             .userland
             .as_ref()
-            .ok_or_else(unseen)?
+            .ok_or_else(driver_not_ready)?
             .as_ref()
             .map_err(Problem::clone)?;
-        let (instance, mps) = match self
-            .mps
-            .get(&gpu)
-            .filter(|_| device.form == DeviceForm::Mps)
-        {
-            Some(card) => (None, Some(card.clone()?)),
-            None => {
+        let (instance, mps) = match self.mps.get(&gpu) {
+            Some(card) if device.form == DeviceForm::Mps => (None, Some(card.clone()?)),
+            _ => {
                 let ids = self
-                    .sight
+                    .context
                     .instance(device)
                     .and_then(|live| Some((live.id, *live.compute_ids.first()?)));
-                (Some(ids.ok_or_else(unseen)?), None)
+                (Some(ids.ok_or_else(driver_not_ready)?), None)
             }
         };
         let nodes = cuda::device_nodes(host, minor, instance)?;
-        let ticket = ShareMount {
+        let mount = ShareMount {
             gpu,
             start: device.start,
             uuid: device.uuid,
-            percent: percent_limit(self.book, share, device),
+            percent: percent_limit(self.state, share, device),
         };
-        let pass = containers::pass_for(&ticket, &nodes);
+        let pass = containers::pass_for(&mount, &nodes);
         let caps_memory = mps.is_some() && cgroup::region(host, gpu).is_some();
         let capability = instance.map(|ids| cuda::capability_file(minor, ids));
         let name = &partition.name;
-        let parcel = CdiSpec {
+        let cdi_spec = CdiSpec {
             partition,
             share,
-            ticket,
+            mount,
             pass: &pass,
             nodes: &nodes,
-            userland,
+            driver_files,
             capability: capability.as_deref(),
             mps: mps.as_ref(),
-            program: &own_path(),
+            program: &current_program(),
             caps_memory,
         };
-        let spec = format!("{:#}\n", parcel.spec());
+        let json = format!("{:#}\n", cdi_spec.to_json());
         let pass_dir = containers::issue(
             &host.root,
             &pass,
@@ -265,10 +271,10 @@ impl PublishPass<'_> {
             &format!("{name}\n"),
         )?;
         self.written.insert(pass_dir);
-        self.write(&cdi::path(cdi::DIR, name), &spec)?;
+        self.write(&cdi::path(cdi::DIR, name), &json)?;
         // The copy outlasts a reboot, but starts no container until its pass is back.
         if PODMAN.iter().any(|path| host.programs.is_installed(path))
-            && let Err(failure) = self.write(&cdi::path(cdi::STATIC_DIR, name), &spec)
+            && let Err(failure) = self.write(&cdi::path(cdi::STATIC_DIR, name), &json)
         {
             self.copy_failure = Some(failure);
         }
@@ -293,7 +299,7 @@ impl PublishPass<'_> {
     }
 
     /// The passes go last, since they show that there is something to withdraw.
-    fn withdraw_the_rest(&self) -> Vec<Problem> {
+    fn withdraw_stale_files(&self) -> Vec<Problem> {
         let mut problems = Vec::new();
         for dir in [cdi::DIR, cdi::STATIC_DIR] {
             let dir = self.host.root.path(dir);
@@ -305,11 +311,9 @@ impl PublishPass<'_> {
                     .filter(is_stale)
                     .try_for_each(|path| files::remove(path))
             });
-            problems.extend(
-                withdrawn
-                    .err()
-                    .map(|error| files::cannot_write(&dir, &error)),
-            );
+            if let Err(error) = withdrawn {
+                problems.push(files::cannot_write(&dir, &error));
+            }
         }
         let root = &self.host.root;
         if let Err(error) = containers::withdraw_where(root, |pass| !self.written.contains(pass)) {

@@ -1,16 +1,19 @@
-//! How much of a GPU a share really takes, and what to tell a user whom that costs the share. Pure.
+//! How much of a GPU a share really takes, and what to tell a user whose share is refused for that.
+//! This module is pure.
 
 use vgpuctl_core::model::{
-    CudaInfo, MigProfile, PciAddress, Problem, ProblemCode, TypeCatalogue, listed,
+    CudaInfo, Gpu, MigProfile, PciAddress, Problem, ProblemCode, TypeCatalogue, listed,
 };
 
-/// A share that asks for less than this percentage of both the compute and the memory gets no whole GPU.
-const NEARLY_WHOLE: u64 = 80;
-/// MPS's server has a context of its own on the GPU. The size is an allowance, and has not been measured.
+/// A share that asks for less than this percentage of both the compute and the memory gets no whole
+/// GPU.
+const NEARLY_WHOLE_PERCENT: u64 = 80;
+/// MPS's server has a context of its own on the GPU. The size is an allowance, and has not been
+/// measured.
 const MPS_SERVER_MIB: u64 = 128;
-/// The driver is taken to keep this part of the memory if it does not say.
-const ASSUMED_RESERVE: u64 = 32;
-pub const WAIVE: &str = "`--isolation waived` takes just what is asked, under MPS";
+/// The driver is assumed to keep the memory divided by this number, if it does not say.
+const ASSUMED_RESERVE_DIVISOR: u64 = 32;
+pub const WAIVE_ISOLATION_HINT: &str = "`--isolation waived` takes just what is asked, under MPS";
 
 fn named_mib(profile: &MigProfile) -> u64 {
     u64::from(profile.name.gigabytes) * 1024
@@ -23,8 +26,8 @@ fn plain_profiles(catalogue: &TypeCatalogue) -> impl Iterator<Item = &MigProfile
         .filter(|profile| profile.name.suffix.is_empty())
 }
 
-/// Gives the smallest with enough of both. A profile has a little less memory than its name says, and whoever asks for
-/// just that size means the profile.
+/// Gives the smallest profile with enough compute and memory. A profile has a little less memory
+/// than its name says, and whoever asks for just that size means the profile.
 pub fn smallest_profile(
     catalogue: &TypeCatalogue,
     percent: u32,
@@ -36,10 +39,10 @@ pub fn smallest_profile(
     };
     plain_profiles(catalogue)
         .filter(is_enough)
-        .min_by_key(|own| (own.name.gigabytes, own.name.slices))
+        .min_by_key(|profile| (profile.name.gigabytes, profile.name.slices))
 }
 
-fn size(catalogue: &TypeCatalogue, profile: &MigProfile) -> String {
+fn describe_size(catalogue: &TypeCatalogue, profile: &MigProfile) -> String {
     format!(
         "{}% with {}GB ({})",
         catalogue.percent_of(&profile.name),
@@ -57,32 +60,40 @@ pub fn check_whole(
     memory_mib: u64,
 ) -> Result<(), Problem> {
     let is_whole = |profile: &MigProfile| catalogue.percent_of(&profile.name) == 100;
-    let is_nearly_whole =
-        u64::from(percent) >= NEARLY_WHOLE || memory_mib * 100 >= NEARLY_WHOLE * profile.memory_mib;
+    let is_nearly_whole = u64::from(percent) >= NEARLY_WHOLE_PERCENT
+        || memory_mib * 100 >= NEARLY_WHOLE_PERCENT * profile.memory_mib;
     if !is_whole(profile) || is_nearly_whole {
         return Ok(());
     }
-    let smaller = plain_profiles(catalogue).filter(|own| !is_whole(own));
-    let next = smaller.max_by_key(|own| (own.name.gigabytes, own.name.slices));
+    let smaller = plain_profiles(catalogue).filter(|profile| !is_whole(profile));
+    let next = smaller.max_by_key(|profile| (profile.name.gigabytes, profile.name.slices));
     let sizes = listed(
         next.into_iter()
             .chain([profile])
-            .map(|own| size(catalogue, own)),
+            .map(|profile| describe_size(catalogue, profile)),
     );
     let message =
         format!("MIG would round {percent}% with {memory_mib} MiB up to the whole of {gpu}");
     Err(Problem::invalid(
         ProblemCode::RoundsUp,
         message,
-        format!("the nearest sizes are {sizes}; {WAIVE}"),
+        format!("the nearest sizes are {sizes}; {WAIVE_ISOLATION_HINT}"),
     ))
+}
+
+/// Gives the GPU's memory, or 0 if that is not known.
+pub fn total_mib(gpu: &Gpu) -> u64 {
+    gpu.catalogue
+        .as_ref()
+        .and_then(|catalogue| catalogue.memory_mib)
+        .unwrap_or(0)
 }
 
 /// Gives the memory that all the shares of a GPU may have together under MPS.
 pub fn usable_under_mps(total_mib: u64, cuda: Option<CudaInfo>) -> u64 {
     let reserved_mib = cuda
         .and_then(|cuda| cuda.reserved_mib)
-        .unwrap_or(total_mib / ASSUMED_RESERVE);
+        .unwrap_or(total_mib / ASSUMED_RESERVE_DIVISOR);
     total_mib
         .saturating_sub(reserved_mib)
         .saturating_sub(MPS_SERVER_MIB)

@@ -1,4 +1,4 @@
-//! Chooses the book among its copies, or puts it together from what is left of them.
+//! Chooses the pools' state among its copies, or puts it together from what is left of them.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -13,9 +13,9 @@ use crate::reconcile::pool_layouts;
 
 pub struct LoadedPoolState {
     pub book: PoolState,
-    /// This says what is wrong with each copy that is damaged or missing.
+    /// Each entry says what is wrong with a copy that is damaged or missing.
     pub damage: Vec<String>,
-    /// This says why the book may lack something that the host has.
+    /// The doubt says why the state may lack something that the host has.
     pub doubt: Option<&'static str>,
 }
 
@@ -29,7 +29,7 @@ impl LoadedPoolState {
     }
 }
 
-/// The copies are in the order in which they are written.
+/// Gives the databases that hold the copies, in the order in which they are written.
 pub fn databases(root: &Root) -> [Database; 3] {
     [
         Database::of_history(root),
@@ -38,7 +38,8 @@ pub fn databases(root: &Root) -> [Database; 3] {
     ]
 }
 
-/// It fails if a copy cannot be used for now, or is a later release's, and no other is whole.
+/// Loads the best copy. It fails if a copy cannot be used for now, or is a later release's, and no
+/// other is whole.
 pub fn load(root: &Root) -> Result<LoadedPoolState, Problem> {
     let mut copies: Vec<(Database, ReplicaContents)> = Vec::new();
     let mut absent = Vec::new();
@@ -54,24 +55,22 @@ pub fn load(root: &Root) -> Result<LoadedPoolState, Problem> {
     if let Some(problem) = unusable {
         if !copies
             .iter()
-            .any(|(_, own)| own.seal.is_some() && own.damage.is_none())
+            .any(|(_, copy)| copy.seal.is_some() && copy.damage.is_none())
         {
             return Err(problem);
         }
         damage.push(problem.message);
     }
     for (database, contents) in &copies {
-        damage.extend(
-            contents
-                .damage
-                .iter()
-                .map(|cause| format!("{} is damaged: {cause}", database.path().display())),
-        );
+        if let Some(cause) = &contents.damage {
+            damage.push(format!("{} is damaged: {cause}", database.path().display()));
+        }
     }
-    // A first change that is killed leaves only the first copy, and the first release wrote no other.
+    // A first change that is killed leaves only the first copy, and the first release wrote no
+    // other.
     if copies
         .iter()
-        .any(|(_, own)| own.seal.is_some_and(|seal| seal.commits > 1))
+        .any(|(_, copy)| copy.seal.is_some_and(|seal| seal.commits > 1))
     {
         let missing = absent.iter().filter(|database| database.is_lasting);
         damage.extend(missing.map(|database| {
@@ -83,74 +82,76 @@ pub fn load(root: &Root) -> Result<LoadedPoolState, Problem> {
     }
 
     // A copy that has lost even its counters comes last.
-    copies.sort_by_key(|(_, own)| (Reverse(own.book.counters.commits), own.damage.is_some()));
+    copies.sort_by_key(|(_, copy)| (Reverse(copy.state.counters.commits), copy.damage.is_some()));
     let newest = copies
         .first()
-        .map_or(0, |(_, own)| own.book.counters.commits);
-    let mut witnesses = copies
+        .map_or(0, |(_, copy)| copy.state.counters.commits);
+    let mut newest_copies = copies
         .iter()
-        .filter(|(_, own)| own.damage.is_none() && own.book.counters.commits == newest);
-    let is_confirmed = witnesses.clone().count() > 1;
-    // The history is written to its file at any time, so only the book's own file tells who has touched it.
-    let own_file = Database::of_pools(root);
-    let is_put_back = witnesses.clone().all(|(database, _)| database.is_lasting)
-        && witnesses.any(|(database, own)| database.path() == own_file.path() && own.is_put_back);
+        .filter(|(_, copy)| copy.damage.is_none() && copy.state.counters.commits == newest);
+    let is_confirmed = newest_copies.clone().count() > 1;
+    // The history is written to its file at any time, so only the state's own file tells who has
+    // touched it.
+    let pools_file = Database::of_pools(root);
+    let is_replaced = newest_copies
+        .clone()
+        .all(|(database, _)| database.is_lasting)
+        && newest_copies
+            .any(|(database, copy)| database.path() == pools_file.path() && copy.is_replaced);
     let mut copies = copies.into_iter().map(|(_, contents)| contents);
     let ReplicaContents {
-        mut book,
+        mut state,
         damage: is_damaged,
         ..
     } = copies.next().unwrap_or_default();
     let doubt = if is_damaged.is_some() {
-        copies.for_each(|older| book.fill_in_from(&older.book));
+        for older in copies {
+            state.fill_in_from(&older.state);
+        }
         Some("no copy of it is whole and up to date")
-    } else if newest > 0 && is_put_back {
+    } else if newest > 0 && is_replaced {
         Some("its files have been put back, and may be older than the host")
     } else if !is_confirmed
         && (newest == 0 || !damage.is_empty())
-        && has_unknown_devices(root, &book)
+        && has_unknown_devices(root, &state)
     {
         Some("the GPUs have devices that it lacks")
     } else {
         None
     };
     Ok(LoadedPoolState {
-        book,
+        book: state,
         damage,
         doubt,
     })
 }
 
-/// The pools' layouts are derived from the book, so one with more shows that the book has been lost or is old.
-fn has_unknown_devices(root: &Root, book: &PoolState) -> bool {
-    let uuids: BTreeSet<_> = book.devices().map(|(_, device)| device.uuid).collect();
-    pool_layouts::all(root).into_iter().any(|(gpu, cut)| {
-        let Ok(cut) = cut else { return true };
-        let on_gpu = || {
-            book.devices()
-                .map(|(_, device)| device)
-                .filter(|device| device.gpu == gpu)
-        };
-        cut.layout
+/// Says whether a stored layout has a device that the state lacks. The layouts are derived from the
+/// state, so such a device shows that the state has been lost or is old.
+fn has_unknown_devices(root: &Root, state: &PoolState) -> bool {
+    let uuids: BTreeSet<_> = state.devices().map(|(_, device)| device.uuid).collect();
+    pool_layouts::all(root).into_iter().any(|(gpu, stored)| {
+        let Ok(stored) = stored else { return true };
+        let device_count = state.devices_on(gpu).count();
+        stored
+            .layout
             .vgpus
             .iter()
             .any(|vgpu| !uuids.contains(&vgpu.uuid))
-            || cut.layout.mig_instances.len() > on_gpu().count()
-            || cut.mps && on_gpu().next().is_none()
+            || stored.layout.mig_instances.len() > device_count
+            || stored.mps && device_count == 0
     })
 }
 
-/// Reads every copy, and reports what the daemon has not mended. Only root can.
+/// Reads every copy, and reports what the daemon has not repaired. Only root can read them.
 pub fn examine(root: &Root) -> Vec<Problem> {
     let damage = || load(root).map(|loaded| loaded.findings());
     // The second reading rules out a change that was under way during the first.
-    match damage().and_then(|first| {
-        if first.is_empty() {
-            Ok(first)
-        } else {
-            damage()
-        }
-    }) {
+    let findings = match damage() {
+        Ok(first) if !first.is_empty() => damage(),
+        first => first,
+    };
+    match findings {
         Ok(damage) => {
             let remedy = "start vgpuctl.service, which mends what it can; if no copy is whole, `vgpuctl state restore` first";
             damage

@@ -1,4 +1,4 @@
-//! The seam between the pools and the place in which their state is kept.
+//! The interface between the pools and the place in which their state is kept.
 
 mod load;
 mod replica;
@@ -15,15 +15,16 @@ use crate::pool::PoolState;
 pub use load::{LoadedPoolState, examine, load};
 pub use sqlite::SqliteStore;
 
+/// Whether a change has to outlast a reboot.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Durability {
+pub enum WriteDurability {
     /// The change is not made unless it outlasts a reboot.
     Lasting,
     /// The change follows from the host or the time, so it can be made again if a reboot loses it.
     IfPossible,
 }
 
-/// A place that keeps the pools' state. [`SqliteStore`] is that of one host.
+/// A place that keeps the pools' state. [`SqliteStore`] keeps it on the local host.
 pub trait PoolStore: Send {
     fn load(&self) -> Result<LoadedPoolState, Problem>;
 
@@ -32,11 +33,11 @@ pub trait PoolStore: Send {
         &mut self,
         old: &PoolState,
         new: &PoolState,
-        durability: Durability,
+        durability: WriteDurability,
     ) -> Result<(), Problem>;
 
     /// Writes anew whatever is damaged or behind `current`.
-    fn mend(&mut self, current: &PoolState, uptime: Duration);
+    fn repair(&mut self, current: &PoolState, uptime: Duration);
 
     /// Gives the reason why the last change could not be made to outlast a reboot, if it could not.
     fn refusal(&self) -> Option<Problem>;
@@ -45,15 +46,16 @@ pub trait PoolStore: Send {
     fn problems(&self) -> Vec<Problem>;
 }
 
-/// Writes the book into a backup.
-pub fn export(connection: &rusqlite::Connection, book: &PoolState) -> rusqlite::Result<()> {
-    replica::write(connection, None, &[], book).map(drop)
+/// Writes the state into a backup.
+pub fn export(connection: &rusqlite::Connection, state: &PoolState) -> rusqlite::Result<()> {
+    replica::write(connection, None, &[], state).map(drop)
 }
 
-/// Reads the book in a backup.
+/// Reads the state in a backup.
 pub fn import(backup: &Database) -> Result<PoolState, DatabaseError> {
     let contents = replica::read(backup)?.unwrap_or_default();
-    contents.damage.map_or(Ok(contents.book), |cause| {
-        Err(DatabaseError::Damaged(cause))
-    })
+    match contents.damage {
+        Some(cause) => Err(DatabaseError::Damaged(cause)),
+        None => Ok(contents.state),
+    }
 }

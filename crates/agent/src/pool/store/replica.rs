@@ -1,4 +1,5 @@
-//! One copy of the book in a database. A seal, with a digest of all other rows, tells whether it is whole.
+//! One copy of the pools' state in a database. A seal, with a digest of all other rows, tells
+//! whether it is whole.
 
 use std::time::{Duration, SystemTime};
 
@@ -13,28 +14,31 @@ use crate::database::{Database, DatabaseError, salvage, to_json};
 use crate::pool::PoolState;
 
 const SEAL: &str = "seal";
-/// A file whose inode has changed so long after its seal was written has been put there by somebody else.
+/// A file whose inode has changed so long after its seal was written has been put there by somebody
+/// else.
 const WRITE_TIME: Duration = Duration::from_secs(10);
 
+/// The commit count and the checksum that are stored with a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ReplicaSeal {
+pub struct ReplicaChecksum {
     pub commits: u64,
-    /// This is the exclusive or of the rows' digests, so that a change costs no more than its own rows.
+    /// This is the exclusive or of the rows' digests, so that a change costs no more than its own
+    /// rows.
     pub digest: Uuid,
-    /// This is by the real clock, as the file's own times are.
+    /// This time is by the real clock, as the file's own times are.
     written: Time,
 }
 
 /// What has been read of a copy.
 #[derive(Default)]
 pub struct ReplicaContents {
-    pub book: PoolState,
-    /// `None` in a copy that the first release wrote, and in one that has lost it.
-    pub seal: Option<ReplicaSeal>,
-    /// This says why rows may be missing.
+    pub state: PoolState,
+    /// The seal is `None` in a copy that the first release wrote, and in one that has lost it.
+    pub seal: Option<ReplicaChecksum>,
+    /// The damage says why rows may be missing.
     pub damage: Option<String>,
     /// The file has been copied into place, or otherwise touched, since it was written.
-    pub is_put_back: bool,
+    pub is_replaced: bool,
 }
 
 fn digest(kind: &str, key: &str, entry: &str) -> u128 {
@@ -76,17 +80,20 @@ fn visit_rows(
 }
 
 /// Says whether the copy is whole and has this seal, without parsing its entries.
-pub fn is_sealed_with(database: &Database, expected: &ReplicaSeal) -> Result<bool, DatabaseError> {
+pub fn is_sealed_with(
+    database: &Database,
+    expected: &ReplicaChecksum,
+) -> Result<bool, DatabaseError> {
     let mut seal = None;
     let mut sum = 0;
     let damage = visit_rows(database, |kind, key, entry| match kind {
-        SEAL => seal = serde_json::from_str::<ReplicaSeal>(entry).ok(),
+        SEAL => seal = serde_json::from_str::<ReplicaChecksum>(entry).ok(),
         _ => sum ^= digest(kind, key, entry),
     })?;
     Ok(damage.is_none() && seal.as_ref() == Some(expected) && sum == expected.digest.as_u128())
 }
 
-/// Gives `None` if there is no file, or no book has ever been written to it.
+/// Reads a copy. The result is `None` if there is no file, or no state has ever been written to it.
 pub fn read(database: &Database) -> Result<Option<ReplicaContents>, DatabaseError> {
     let mut contents = ReplicaContents::default();
     let mut sum = 0;
@@ -99,7 +106,7 @@ pub fn read(database: &Database) -> Result<Option<ReplicaContents>, DatabaseErro
             return;
         }
         sum ^= digest(kind, key, entry);
-        if contents.book.take_row(kind, key, entry).is_none() {
+        if contents.state.load_row(kind, key, entry).is_none() {
             unreadable += 1;
         }
     });
@@ -120,15 +127,15 @@ pub fn read(database: &Database) -> Result<Option<ReplicaContents>, DatabaseErro
     let changed = database
         .stamp()
         .map(|(_, _, seconds, _)| Time::default().shifted(seconds.saturating_mul(1000)));
-    contents.is_put_back = contents
+    contents.is_replaced = contents
         .seal
         .zip(changed)
         .is_some_and(|(seal, changed)| changed.since(seal.written) > WRITE_TIME);
-    contents.book.forget_changes();
+    contents.state.forget_changes();
     Ok(Some(contents))
 }
 
-fn stored_seal(connection: &Connection) -> rusqlite::Result<Option<ReplicaSeal>> {
+fn stored_seal(connection: &Connection) -> rusqlite::Result<Option<ReplicaChecksum>> {
     let query = "SELECT entry FROM pools WHERE kind = ?";
     let entry: Option<Value> = connection
         .query_row(query, [SEAL], |row| row.get(0))
@@ -139,19 +146,20 @@ fn stored_seal(connection: &Connection) -> rusqlite::Result<Option<ReplicaSeal>>
     Ok(serde_json::from_str(&entry).ok())
 }
 
-/// Writes the `changes` to a copy that has the seal `base`, and the whole book to any other. Gives the new seal.
+/// Writes the `changes` to a copy that has the seal `base`, and the whole state to any other. Gives
+/// the new seal.
 pub fn write(
     connection: &Connection,
-    base: Option<ReplicaSeal>,
+    base: Option<ReplicaChecksum>,
     changes: &[StateRow],
-    book: &PoolState,
-) -> rusqlite::Result<ReplicaSeal> {
+    state: &PoolState,
+) -> rusqlite::Result<ReplicaChecksum> {
     let all;
     let (rows, mut sum) = match base {
         Some(base) if stored_seal(connection)? == Some(base) => (changes, base.digest.as_u128()),
         _ => {
             connection.execute("DELETE FROM pools", [])?;
-            all = book.rows(None);
+            all = state.rows(None);
             (&all[..], 0)
         }
     };
@@ -171,8 +179,8 @@ pub fn write(
         }
     }
     let written = Time::of(SystemTime::now());
-    let seal = ReplicaSeal {
-        commits: book.counters.commits,
+    let seal = ReplicaChecksum {
+        commits: state.counters.commits,
         digest: Uuid::from_u128(sum),
         written,
     };

@@ -1,4 +1,4 @@
-//! The book as rows of text, one for each entry. Pure.
+//! The pools' state as rows of text, one for each entry. This module is pure.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -14,7 +14,7 @@ pub const COUNTERS: &str = "counters";
 pub const CLOCK: &str = "clock";
 const PARTITION: &str = "partition";
 
-/// A row, or with no `entry` its removal.
+/// A row of the `pools` table. A row whose `entry` is `None` is to be deleted.
 pub struct StateRow {
     pub kind: &'static str,
     pub key: String,
@@ -29,8 +29,8 @@ fn row(kind: &'static str, key: impl Display, entry: Option<&impl Serialize>) ->
     }
 }
 
-/// `old` is `None` for all rows.
-fn of_map<K: Ord + Display, V: PartialEq + Serialize>(
+/// Gives the rows that differ from `old`, or all rows if `old` is `None`.
+fn map_rows<K: Ord + Display, V: PartialEq + Serialize>(
     kind: &'static str,
     old: Option<&BTreeMap<K, V>>,
     new: &BTreeMap<K, V>,
@@ -48,7 +48,7 @@ fn of_map<K: Ord + Display, V: PartialEq + Serialize>(
         .collect()
 }
 
-fn of_table<K: Ord + Clone + Display, V: PartialEq + Serialize>(
+fn tracked_rows<K: Ord + Clone + Display, V: PartialEq + Serialize>(
     kind: &'static str,
     table: &ChangeTrackingMap<K, V>,
     wants_all: bool,
@@ -67,19 +67,24 @@ fn of_table<K: Ord + Clone + Display, V: PartialEq + Serialize>(
 }
 
 impl PoolState {
-    /// Gives the rows that differ from `old`, of which this is an edited copy, or with no `old` all rows.
+    /// Gives the rows that differ from `old`, of which this is an edited copy, or all rows if `old`
+    /// is `None`.
     pub(in crate::pool) fn rows(&self, old: Option<&Self>) -> Vec<StateRow> {
         let wants_all = old.is_none();
-        let mut rows = of_map(PARTITION, old.map(|old| &old.partitions), &self.partitions);
-        rows.extend(of_map(
+        let mut rows = map_rows(PARTITION, old.map(|old| &old.partitions), &self.partitions);
+        rows.extend(map_rows(
             "quarantine",
             old.map(|old| &old.quarantine),
             &self.quarantine,
         ));
-        rows.extend(of_table("request", &self.requests.table, wants_all));
-        rows.extend(of_table("template", &self.templates, wants_all));
-        rows.extend(of_table("receipt", &self.receipts.table, wants_all));
-        rows.extend(of_table("share-name", &self.share_names, wants_all));
+        rows.extend(tracked_rows("request", &self.requests.table, wants_all));
+        rows.extend(tracked_rows("template", &self.templates, wants_all));
+        rows.extend(tracked_rows(
+            "receipt",
+            &self.idempotency_records.table,
+            wants_all,
+        ));
+        rows.extend(tracked_rows("share-name", &self.share_names, wants_all));
         if old.is_none_or(|old| old.recovery != self.recovery) {
             rows.push(row("recovery", "", self.recovery.as_ref()));
         }
@@ -95,12 +100,12 @@ impl PoolState {
     pub(in crate::pool) fn forget_changes(&mut self) {
         self.requests.table.forget_changes();
         self.templates.forget_changes();
-        self.receipts.table.forget_changes();
+        self.idempotency_records.table.forget_changes();
         self.share_names.forget_changes();
     }
 
-    /// Gives `None` if the row cannot be read.
-    pub(super) fn take_row(&mut self, kind: &str, key: &str, entry: &str) -> Option<()> {
+    /// Adds the entry in a row. The result is `None` if the row cannot be read.
+    pub(super) fn load_row(&mut self, kind: &str, key: &str, entry: &str) -> Option<()> {
         fn parse<T: DeserializeOwned>(entry: &str) -> Option<T> {
             serde_json::from_str(entry).ok()
         }
@@ -118,7 +123,7 @@ impl PoolState {
                 let template: Template = parse(entry)?;
                 self.templates.insert(template.name.clone(), template);
             }
-            "receipt" => self.receipts.insert(parse(entry)?),
+            "receipt" => self.idempotency_records.insert(parse(entry)?),
             "share-name" => self.share_names.insert(key.parse().ok()?, parse(entry)?),
             "recovery" => self.recovery = Some(parse(entry)?),
             CLOCK => self.clock = parse(entry)?,

@@ -1,7 +1,7 @@
-//! Stores the book three times: beside the history, in a file of its own, and in `/run`.
+//! Stores the pools' state three times: beside the history, in a file of its own, and in `/run`.
 //!
-//! A change counts once one of the two lasting copies has it. A copy that falls behind, or that something else has
-//! changed, is written anew from the daemon's memory.
+//! A change counts once one of the two lasting copies has it. A copy that falls behind, or that
+//! something else has changed, is written anew from the daemon's memory.
 
 use std::time::Duration;
 
@@ -9,42 +9,43 @@ use vgpuctl_core::model::{Problem, escape_line};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::stored_file::mended;
 
-use super::replica::ReplicaSeal;
+use super::replica::ReplicaChecksum;
 use super::rows::StateRow;
 use crate::database::{Database, DatabaseError, DatabaseStamp};
 use crate::history::{self, OwnerHistoryEntry};
 use crate::pool::PoolState;
-use crate::pool::store::{Durability, LoadedPoolState, PoolStore, load, replica};
+use crate::pool::store::{LoadedPoolState, PoolStore, WriteDurability, load, replica};
 
 /// A disk can spoil a file without changing its times, so each copy is read again this often.
-const READ_AGAIN: Duration = Duration::from_secs(600);
+const REREAD_INTERVAL: Duration = Duration::from_secs(600);
 
-struct Replica {
+/// One of the databases that hold a copy of the pools' state.
+struct StateReplica {
     database: Database,
     has_history: bool,
     /// This is what the file was last known to hold.
-    seal: Option<ReplicaSeal>,
-    /// This is the file as it was then, unless something else has touched it since.
+    seal: Option<ReplicaChecksum>,
+    /// The stamp is the file's at that time, unless something else has touched the file since.
     stamp: Option<DatabaseStamp>,
     failure: Option<Problem>,
 }
 
 pub struct SqliteStore {
     root: Root,
-    replicas: [Replica; 3],
-    /// The history does not have these yet.
-    notes: Vec<OwnerHistoryEntry>,
+    replicas: [StateReplica; 3],
+    /// The history does not have these entries yet.
+    pending_history: Vec<OwnerHistoryEntry>,
     /// This is the uptime at which every copy was last read.
     last_read: Duration,
 }
 
-impl Replica {
+impl StateReplica {
     fn write(
         &mut self,
         base_commits: u64,
         changes: &[StateRow],
-        book: &PoolState,
-        notes: &[OwnerHistoryEntry],
+        state: &PoolState,
+        history: &[OwnerHistoryEntry],
     ) -> Result<(), DatabaseError> {
         // Once a lock has cost one change its time, the next ones do not wait for it.
         let database = if self.failure.is_some() {
@@ -56,9 +57,9 @@ impl Replica {
         let base = self.seal.filter(|seal| seal.commits == base_commits);
         let written = database.write(|connection| {
             if self.has_history {
-                history::add_notes(connection, notes)?;
+                history::add_notes(connection, history)?;
             }
-            replica::write(connection, base, changes, book)
+            replica::write(connection, base, changes, state)
         });
         self.failure = written
             .as_ref()
@@ -83,12 +84,12 @@ impl Replica {
                 self.stamp = stamp;
                 return false;
             }
-            // Another writer has it just now.
+            // Another writer has the database just now.
             Err(DatabaseError::Sqlite(_)) => return false,
             // A simulated reboot empties `/run` under a daemon that lives on.
             Err(failure) if failure.is_absence() && !self.database.is_lasting => {}
             Ok(false) | Err(_) => {
-                log_mending(&format!(
+                log_repair(&format!(
                     "{} is damaged, missing or out of date",
                     self.database.path().display()
                 ));
@@ -98,7 +99,7 @@ impl Replica {
     }
 }
 
-fn log_mending(damage: &str) {
+fn log_repair(damage: &str) {
     let problem = mended(damage);
     tracing::warn!(
         code = problem.code.name(),
@@ -109,9 +110,9 @@ fn log_mending(damage: &str) {
 }
 
 impl SqliteStore {
-    /// The first change, or [`PoolStore::mend`], writes each copy anew.
+    /// The first change, or [`PoolStore::repair`], writes each copy anew.
     pub fn new(root: &Root) -> Self {
-        let replica = |database: Database| Replica {
+        let replica = |database: Database| StateReplica {
             has_history: database.path() == Database::of_history(root).path(),
             database,
             seal: None,
@@ -121,25 +122,19 @@ impl SqliteStore {
         Self {
             root: root.clone(),
             replicas: load::databases(root).map(replica),
-            notes: Vec::new(),
+            pending_history: Vec::new(),
             last_read: Duration::ZERO,
         }
     }
 
-    fn write(
-        &mut self,
-        position: usize,
-        base_commits: u64,
-        changes: &[StateRow],
-        book: &PoolState,
-    ) {
-        let replica = &mut self.replicas[position];
+    fn write(&mut self, index: usize, base_commits: u64, changes: &[StateRow], state: &PoolState) {
+        let replica = &mut self.replicas[index];
         if replica
-            .write(base_commits, changes, book, &self.notes)
+            .write(base_commits, changes, state, &self.pending_history)
             .is_ok()
             && replica.has_history
         {
-            self.notes.clear();
+            self.pending_history.clear();
         }
     }
 }
@@ -152,25 +147,28 @@ impl PoolStore for SqliteStore {
     fn save(
         &mut self,
         old: &PoolState,
-        book: &PoolState,
-        durability: Durability,
+        state: &PoolState,
+        durability: WriteDurability,
     ) -> Result<(), Problem> {
-        let changes = book.rows(Some(old));
-        let earlier_notes = self.notes.len();
-        self.notes.extend(book.notes.iter().cloned());
-        for position in 0..self.replicas.len() {
-            let replica = &self.replicas[position];
+        let changes = state.rows(Some(old));
+        let earlier_entries = self.pending_history.len();
+        self.pending_history.extend(state.history.iter().cloned());
+        for index in 0..self.replicas.len() {
+            let replica = &self.replicas[index];
             if !replica.database.is_lasting
-                && durability == Durability::Lasting
+                && durability == WriteDurability::Lasting
                 && let Some(failure) = self.refusal()
             {
-                self.notes.truncate(earlier_notes);
+                self.pending_history.truncate(earlier_entries);
                 return Err(failure);
             }
-            self.write(position, old.counters.commits, &changes, book);
+            self.write(index, old.counters.commits, &changes, state);
         }
-        let surplus = self.notes.len().saturating_sub(history::KEPT as usize);
-        self.notes.drain(..surplus);
+        let surplus = self
+            .pending_history
+            .len()
+            .saturating_sub(history::KEPT as usize);
+        self.pending_history.drain(..surplus);
         Ok(())
     }
 
@@ -185,9 +183,9 @@ impl PoolStore for SqliteStore {
             .pop()
     }
 
-    fn mend(&mut self, book: &PoolState, uptime: Duration) {
-        if book.counters.commits == 0 {
-            // There is only the history to look after.
+    fn repair(&mut self, state: &PoolState, uptime: Duration) {
+        if state.counters.commits == 0 {
+            // Only the history needs repair while no state has been stored.
             let replica = &mut self.replicas[0];
             if replica.stamp != replica.database.stamp()
                 && replica.database.without_waiting().mend().is_ok()
@@ -196,17 +194,17 @@ impl PoolStore for SqliteStore {
             }
             return;
         }
-        let must_read = uptime.abs_diff(self.last_read) >= READ_AGAIN;
+        let must_read = uptime.abs_diff(self.last_read) >= REREAD_INTERVAL;
         if must_read {
             self.last_read = uptime;
         }
-        for position in 0..self.replicas.len() {
-            let replica = &mut self.replicas[position];
-            if replica.is_outdated(book.counters.commits, must_read) {
+        for index in 0..self.replicas.len() {
+            let replica = &mut self.replicas[index];
+            if replica.is_outdated(state.counters.commits, must_read) {
                 replica.seal = None;
                 // If that fails, so does the write, which is reported.
                 _ = replica.database.without_waiting().mend();
-                self.write(position, book.counters.commits, &[], book);
+                self.write(index, state.counters.commits, &[], state);
             }
         }
     }

@@ -1,0 +1,94 @@
+//! Turns the scheduler's placements into devices.
+
+use vgpuctl_core::capacity::DevicePlacement;
+use vgpuctl_core::model::{Gpu, PciAddress, Time, TypeId, Vf, derived_uuid};
+
+use super::state::PoolCounters;
+use super::{DeviceForm, DeviceStage, PoolDevice, PoolInventory};
+
+/// Turns placements into devices, each with a VF and a UUID. The caller copies the counters back
+/// into the state.
+pub(super) struct DeviceAllocator<'a> {
+    inventory: &'a PoolInventory<'a>,
+    pub counters: PoolCounters,
+    /// These VFs have been given out, or are reserved.
+    pub used: Vec<PciAddress>,
+    now: Time,
+}
+
+impl<'a> DeviceAllocator<'a> {
+    pub fn new(inventory: &'a PoolInventory<'a>, now: Time) -> Self {
+        Self {
+            inventory,
+            counters: inventory.state.counters,
+            used: Vec::new(),
+            now,
+        }
+    }
+
+    /// Makes the device for a placement. The result is `None` if the VF that is `named` is not
+    /// free.
+    pub fn device(
+        &mut self,
+        placement: &DevicePlacement,
+        named: Option<PciAddress>,
+    ) -> Option<PoolDevice> {
+        let capacity = &self.inventory.spaces[placement.space];
+        let gpu = self.inventory.context.gpu(capacity.gpu)?;
+        let device_type = &capacity.card.kinds[placement.kind];
+        let is_wanted = |vf: &&Vf| {
+            named.map_or(!self.used.contains(&vf.address), |named| {
+                named == vf.address
+            })
+        };
+        let has_vfs = gpu.catalogue.as_ref()?.sriov && gpu.cuda.is_none();
+        let vf = if has_vfs {
+            Some(self.inventory.free_vfs(gpu).into_iter().find(is_wanted)?)
+        } else {
+            None
+        };
+        self.used.extend(vf.map(|vf| vf.address));
+        Some(PoolDevice {
+            form: if gpu.cuda.is_some() {
+                DeviceForm::MigInstance
+            } else {
+                DeviceForm::Vgpu
+            },
+            vf: vf.map(|vf| vf.index),
+            parent: vf.map_or(gpu.address, |vf| vf.address),
+            type_id: device_type.id.clone(),
+            type_name: device_type.name.clone(),
+            start: placement.start,
+            ..self.under_mps(gpu, device_type.mib)
+        })
+    }
+
+    pub fn under_mps(&mut self, gpu: &Gpu, memory_mib: u64) -> PoolDevice {
+        self.counters.devices += 1;
+        let card = gpu
+            .serial
+            .clone()
+            .unwrap_or_else(|| gpu.address.to_string());
+        PoolDevice {
+            form: DeviceForm::Mps,
+            gpu: gpu.address,
+            vf: None,
+            parent: gpu.address,
+            uuid: derived_uuid(&format!("{card}/{}/{}", self.now, self.counters.devices)),
+            interface: gpu.interface,
+            type_id: TypeId::mps(),
+            type_name: "MPS".to_owned(),
+            memory_mib,
+            start: None,
+            stage: DeviceStage::ToMake,
+            fault: None,
+        }
+    }
+
+    pub fn devices(&mut self, placements: &[DevicePlacement]) -> Option<Vec<PoolDevice>> {
+        placements
+            .iter()
+            .map(|placement| self.device(placement, None))
+            .collect()
+    }
+}

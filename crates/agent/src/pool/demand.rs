@@ -1,0 +1,218 @@
+//! Works out which of a pool's types meet a device spec, and why a spec can never fit.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use vgpuctl_core::capacity::{self, DeviceDemand, GpuCapacity, PlaceableType, PlaceableTypes};
+use vgpuctl_core::model::{Gpu, Problem, ProblemCode, TypeRef, listed, nearest, short_name};
+
+use super::{DeviceSpec, PoolInventory};
+
+/// A demand for devices, with the number of devices and the MiB that it counts for against a quota.
+pub(super) type WeightedDemand = (DeviceDemand, (u32, u64));
+
+/// What each device spec comes to on a pool's GPUs. A long queue has few different specs.
+#[derive(Default)]
+pub(super) struct DemandCache(BTreeMap<DeviceSpec, WeightedDemand>);
+
+impl DemandCache {
+    pub fn get(
+        &mut self,
+        device_spec: &DeviceSpec,
+        compute: impl FnOnce() -> WeightedDemand,
+    ) -> WeightedDemand {
+        match self.0.get(device_spec) {
+            Some(known) => known.clone(),
+            None => self
+                .0
+                .entry(device_spec.clone())
+                .or_insert(compute())
+                .clone(),
+        }
+    }
+}
+
+fn words(text: &str) -> impl Iterator<Item = String> {
+    text.split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .map(str::to_ascii_lowercase)
+}
+
+fn names_type(text: &str, device_type: &PlaceableType) -> bool {
+    TypeRef::new(text).names(&device_type.id, &device_type.name)
+}
+
+impl PoolInventory<'_> {
+    fn offers_type(&self, name: &str) -> bool {
+        self.kinds()
+            .any(|device_type| names_type(name, device_type))
+    }
+    /// Gives the types that would meet the spec, the best first: on each kind of card, those with
+    /// the least memory that is enough.
+    fn types_for(&self, device_spec: &DeviceSpec) -> Vec<&PlaceableType> {
+        let model = device_spec.model.as_ref();
+        let model_as_type = model.filter(|model| self.offers_type(model));
+        let named = device_spec.type_name.as_ref().or(model_as_type);
+        let card_model = model.filter(|model| Some(*model) != named);
+        let is_model = |card: &PlaceableTypes| {
+            let card_words: Vec<String> = words(&card.model).collect();
+            card_model.is_none_or(|model| words(model).all(|word| card_words.contains(&word)))
+        };
+        let mut types: Vec<&PlaceableType> = Vec::new();
+        let cards = self.spaces.iter().map(|capacity| &capacity.card);
+        for card in cards.filter(|card| is_model(card)) {
+            let meets = |device_type: &&PlaceableType| {
+                device_type.is_offered
+                    && named.is_none_or(|name| names_type(name, device_type))
+                    && device_type.mib.div_ceil(1024) >= device_spec.memory_gb.unwrap_or(0).into()
+            };
+            let matching = card.kinds.iter().filter(meets);
+            let sizes = matching.clone().map(|device_type| device_type.mib);
+            let size = if device_spec.memory_gb.is_some() {
+                sizes.min()
+            } else {
+                sizes.max()
+            };
+            types.extend(matching.filter(|device_type| Some(device_type.mib) == size));
+        }
+        types.sort_by_key(|device_type| (device_type.mib, device_type.rank, &device_type.id));
+        // A series is a licence, so no request gets another for want of room.
+        types.dedup_by(|later, first| {
+            later.id == first.id
+                || later.mib == first.mib
+                    && !later.rank.0
+                    && later.rank.3 > first.rank.3
+                    && !first.rank.0
+        });
+        types
+    }
+
+    /// Gives the demand for a spec, and the devices and MiB that it counts for against the quota.
+    pub fn want(&self, device_spec: &DeviceSpec) -> WeightedDemand {
+        let mut types = self.types_for(device_spec);
+        let total = |device_type: &PlaceableType| device_type.mib * u64::from(device_spec.size);
+        let is_allowed =
+            |device_type: &&PlaceableType| self.pool.quota.allows(0, total(device_type));
+        if types.iter().any(is_allowed) {
+            types.retain(is_allowed);
+        }
+        let largest_mib = types.iter().copied().map(total).max().unwrap_or(0);
+        let size = device_spec.size;
+        let types = types
+            .iter()
+            .map(|device_type| device_type.id.clone())
+            .collect();
+        (DeviceDemand::Any { size, types }, (size, largest_mib))
+    }
+
+    /// Says why the spec would not fit even if the pool were empty.
+    pub fn misfit(&self, device_spec: &DeviceSpec) -> Option<Problem> {
+        let name = &self.pool.name;
+        let types = self.types_for(device_spec);
+        let empty = self.empty_capacities();
+        if capacity::fits(&empty, &self.want(device_spec).0) {
+            return None;
+        }
+        let is_unknown = |gpu: &&Gpu| gpu.catalogue.is_none() || gpu.lacks_types();
+        if let Some(gpu) = self.context.observed_gpus_of(name).find(is_unknown) {
+            let message = format!(
+                "{device_spec} fits nowhere in the pool {name} so far, and the driver of {} is not ready",
+                gpu.address
+            );
+            return Some(Problem::failed(
+                ProblemCode::DriverNotReady,
+                message,
+                "wait for it; `vgpuctl status` says more",
+            ));
+        }
+        let (cause, remedy) = match (&device_spec.type_name, types.is_empty()) {
+            _ if self.kinds().next().is_none() && self.context.userland.is_some() => (
+                "its GPUs have the compute driver, which makes no vGPUs".to_owned(),
+                "`vgpuctl share create` gives a part of one to a container".to_owned(),
+            ),
+            _ if self.kinds().next().is_none() => (
+                "none of its GPUs offers a vGPU type".to_owned(),
+                "`vgpuctl status` shows what is wrong with them".to_owned(),
+            ),
+            (_, false) => {
+                let room_for = |device_type: &&PlaceableType| {
+                    empty
+                        .iter()
+                        .filter_map(|capacity| {
+                            Some(capacity.capacity(capacity.card.kind(&device_type.id)?))
+                        })
+                        .sum::<u32>()
+                };
+                (
+                    format!(
+                        "it has room for {} at most",
+                        types.iter().map(room_for).max().unwrap_or(0)
+                    ),
+                    "ask for fewer, or for smaller ones".to_owned(),
+                )
+            }
+            (Some(type_name), true) if !self.offers_type(type_name) => {
+                let guess = nearest(
+                    type_name,
+                    self.kinds()
+                        .map(|device_type| short_name(&device_type.name)),
+                )
+                .map(|name| format!("did you mean `{name}`? "));
+                (
+                    "it offers no such type".to_owned(),
+                    guess.unwrap_or_default() + "`vgpuctl pool devices` lists its types",
+                )
+            }
+            (Some(type_name), true) if device_spec.model.is_none() => {
+                let mib = self
+                    .kinds()
+                    .filter(|device_type| names_type(type_name, device_type))
+                    .map(|device_type| device_type.mib)
+                    .max();
+                (
+                    format!("that type has {} GB", mib.unwrap_or(0).div_ceil(1024)),
+                    "ask for a type, or for memory".to_owned(),
+                )
+            }
+            _ => {
+                let largest = |card: &PlaceableTypes| {
+                    card.kinds
+                        .iter()
+                        .filter(|device_type| device_type.is_offered)
+                        .map(|device_type| device_type.mib.div_ceil(1024))
+                        .max()
+                };
+                let cards = self.spaces.iter().filter_map(|capacity| {
+                    Some(format!(
+                        "{} with up to {} GB",
+                        capacity.card.model,
+                        largest(&capacity.card)?
+                    ))
+                });
+                (
+                    format!("it has {}", listed(cards.collect::<BTreeSet<_>>())),
+                    "ask for one of those".to_owned(),
+                )
+            }
+        };
+        Some(Problem::invalid(
+            ProblemCode::NeverFits,
+            format!("{device_spec} can never fit in the pool {name}: {cause}"),
+            remedy,
+        ))
+    }
+
+    /// Gives the capacity that each GPU would have with nothing on it.
+    pub(super) fn empty_capacities(&self) -> Vec<GpuCapacity> {
+        let emptied = |capacity: &GpuCapacity| {
+            let mut empty = capacity.emptied();
+            if capacity.parents != u32::MAX {
+                empty.parents = self
+                    .context
+                    .gpu(capacity.gpu)
+                    .map_or(0, |gpu| gpu.total_vfs.into());
+            }
+            empty
+        };
+        self.spaces.iter().map(emptied).collect()
+    }
+}

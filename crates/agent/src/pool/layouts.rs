@@ -1,0 +1,126 @@
+//! Derives the layout of each GPU from the pools' state. This module is pure.
+
+use vgpuctl_core::model::{
+    DeviceRef, Gpu, GpuPart, Layout, LiveMigInstance, MigInstance, PoolLayout, TypeCatalogue, Vgpu,
+    VgpuParams,
+};
+
+use super::context::is_same_instance;
+use super::tasks::PartitionTask;
+use super::{DeviceForm, DeviceStage, Partition, PoolContext, PoolDevice, PoolState};
+use crate::reconcile::ReleasedParts;
+
+/// Says whether the layout has the device. A device that waits to be cleared stays until its own
+/// turn, and one that waits to be created does not come before its turn.
+fn is_wanted(
+    partition: &Partition,
+    device: &PoolDevice,
+    task: Option<&PartitionTask>,
+    context: &PoolContext,
+) -> bool {
+    let has_its_turn =
+        task.is_some_and(|task| task.name == partition.name && task.stage == device.stage);
+    match device.stage {
+        DeviceStage::Made => true,
+        DeviceStage::ToMake if has_its_turn => true,
+        DeviceStage::ToClear if has_its_turn => false,
+        DeviceStage::ToMake | DeviceStage::ToClear | DeviceStage::Out => context.exists(device),
+    }
+}
+
+/// Gives the layout that a GPU is to have during the run for `task`.
+pub fn desired_layout(
+    state: &PoolState,
+    context: &PoolContext,
+    task: Option<&PartitionTask>,
+    gpu: &Gpu,
+) -> PoolLayout {
+    let Some(catalogue) = &gpu.catalogue else {
+        return PoolLayout::default();
+    };
+    let PoolLayout {
+        mut layout,
+        mut mps,
+    } = PoolLayout::default();
+    for (partition, device) in state
+        .devices()
+        .filter(|(_, device)| device.gpu == gpu.address)
+    {
+        if !partition.is_some_and(|partition| is_wanted(partition, device, task, context)) {
+            continue;
+        }
+        let PoolDevice {
+            form,
+            vf,
+            parent,
+            uuid,
+            start,
+            ..
+        } = *device;
+        let instance = instance_under(device, catalogue);
+        mps |= form == DeviceForm::Mps;
+        layout.mig_mode |= device.awaits_profile();
+        if form == DeviceForm::Vgpu {
+            layout.vgpus.push(Vgpu {
+                vf,
+                parent,
+                type_id: device.type_id.clone(),
+                uuid,
+                params: VgpuParams::default(),
+                start,
+            });
+            layout.mixed_size |=
+                start.is_some() && catalogue.profile_under(&device.type_id).is_none();
+        }
+        layout.mig_instances.extend(instance);
+    }
+    PoolLayout { layout, mps }
+}
+
+fn instance_under(device: &PoolDevice, catalogue: &TypeCatalogue) -> Option<MigInstance> {
+    let bare = || {
+        catalogue
+            .profiles
+            .iter()
+            .find(|profile| profile.type_id() == device.type_id)
+    };
+    let profile = catalogue.profile_under(&device.type_id).or_else(bare)?;
+    let span = *profile
+        .placements
+        .iter()
+        .find(|span| Some(span.start) == device.start)?;
+    Some(MigInstance {
+        span,
+        profile: profile.name.clone(),
+        compute: vec![profile.name.slices],
+    })
+}
+
+/// Adds the parts that a run may remove at once from a GPU that is to have this layout.
+pub fn release_parts(released: &mut ReleasedParts, state: &PoolState, gpu: &Gpu, layout: &Layout) {
+    let dropped = state
+        .devices_on(gpu.address)
+        .filter(|device| layout.vgpus.iter().all(|vgpu| vgpu.uuid != device.uuid));
+    let refs = dropped
+        .flat_map(|device| [DeviceRef::Mdev(device.uuid), DeviceRef::Pci(device.parent)])
+        .map(GpuPart::Device);
+    // With the vGPU host driver nothing but a vGPU can use an instance, and each of those protects
+    // its own.
+    let is_ours = |live: &&LiveMigInstance| {
+        gpu.catalogue
+            .as_ref()
+            .is_some_and(|catalogue| catalogue.vgpu_host)
+            || state
+                .devices_on(gpu.address)
+                .any(|device| is_same_instance(live, device))
+    };
+    let instances = gpu
+        .mig_instances
+        .iter()
+        .filter(is_ours)
+        .map(|live| GpuPart::Instance(live.instance.span));
+    released
+        .entry(gpu.address)
+        .or_default()
+        .extend(refs.chain(instances));
+}

@@ -1,0 +1,519 @@
+//! Chooses the GPU for a share, and whether it gets a MIG instance or MPS. This module is pure.
+
+use vgpuctl_core::capacity::{self, DeviceDemand, DevicePlacement};
+use vgpuctl_core::model::{
+    Gpu, MigProfile, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy, TypeId, plural,
+};
+
+use super::rounding::{self, WAIVE_ISOLATION_HINT};
+use super::{Share, ShareSpec, active_weight, policy, shares_on_gpu};
+use crate::pool::admission::{bad_value, check_quota};
+use crate::pool::allocator::DeviceAllocator;
+use crate::pool::{
+    DeviceForm, GpuAvailability, Owner, PoolContext, PoolDevice, PoolInventory, PoolState,
+};
+
+/// MPS limits a client's threads and memory from Volta on.
+const VOLTA_GENERATION: u32 = 7;
+const MPS_PROCESS: &str = "nvidia-cuda-mps";
+
+/// Chooses the GPU for one new share, and whether it gets a MIG instance or MPS.
+pub(super) struct SharePlacer<'a> {
+    pub state: &'a PoolState,
+    pub context: &'a PoolContext,
+    pub inventory: &'a PoolInventory<'a>,
+    pub spec: &'a ShareSpec,
+}
+
+/// A GPU whose totals allow the share.
+#[derive(Clone)]
+struct ShareCandidateGpu<'a> {
+    gpu: &'a Gpu,
+    policy: SharePolicy,
+    max_inst: u32,
+    /// This is the form of the GPU's other shares.
+    form: Option<DeviceForm>,
+    /// The GPU has this much memory left for shares under MPS.
+    free_mib: u64,
+    /// This problem says why the share gets no MIG instance here, though the GPU could have one.
+    oversize: Option<Problem>,
+    /// This is the smallest profile that has as much as is asked, if the share can be a MIG
+    /// instance here.
+    profile: Option<&'a MigProfile>,
+    /// The share may be a MIG instance here, but the driver lists the profiles only once MIG mode
+    /// is on.
+    awaits_profiles: bool,
+}
+
+fn no_room(gpu: PciAddress, cause: impl std::fmt::Display) -> Problem {
+    let remedy = "ask for less, or remove a share; `vgpuctl share list` shows yours";
+    Problem::failed(
+        ProblemCode::NoRoom,
+        format!("{gpu} has no room for that: {cause}"),
+        remedy,
+    )
+}
+
+impl<'a> SharePlacer<'a> {
+    /// Checks the quota, which counts what the device has. Under MIG that is more than was asked.
+    pub fn check_quota(&self, owner: &Owner, device: &PoolDevice) -> Result<(), Problem> {
+        let pool = self.inventory.pool;
+        let check = |mib: u64| check_quota(pool, (1, mib), self.state.held_by(owner, &pool.name));
+        check(device.memory_mib).map_err(|mut refusal| {
+            if check(self.spec.memory_mib).is_ok() {
+                refusal.message += &format!(
+                    "; MIG rounds the {} MiB up to a {}",
+                    self.spec.memory_mib, device.type_name
+                );
+                refusal.remedy += &format!("; {WAIVE_ISOLATION_HINT}");
+            }
+            refusal
+        })
+    }
+
+    /// Chooses a GPU and a device, and gives the device with that GPU's policy and `max_inst`. A
+    /// MIG instance anywhere comes before MPS, unless the spec waives isolation.
+    pub fn place(
+        &self,
+        allocator: &mut DeviceAllocator<'_>,
+        only: Option<PciAddress>,
+        refusals: &mut Vec<Problem>,
+    ) -> Option<(PoolDevice, SharePolicy, u32)> {
+        let mut candidates = Vec::new();
+        for gpu_report in self.context.gpus_of(&self.inventory.pool.name) {
+            if only.is_none_or(|only| only == gpu_report.pci_address) {
+                match self.check_gpu(gpu_report.pci_address) {
+                    Ok(candidate) => candidates.push(candidate),
+                    Err(problem) => refusals.push(problem),
+                }
+            }
+        }
+
+        let (candidate, device) = match self.spec.isolation {
+            ShareIsolation::Required => {
+                let placed = self.place_on_mig(allocator, &mut candidates);
+                if placed.is_none() {
+                    refusals.extend(
+                        candidates
+                            .iter()
+                            .map(|candidate| self.why_no_instance(candidate)),
+                    );
+                }
+                placed
+            }
+            ShareIsolation::Preferred => self
+                .place_on_mig(allocator, &mut candidates)
+                .or_else(|| self.place_under_mps(allocator, &mut candidates, refusals)),
+            ShareIsolation::Waived => self
+                .place_under_mps(allocator, &mut candidates, refusals)
+                .or_else(|| self.place_on_mig(allocator, &mut candidates)),
+        }?;
+        Some((device, candidate.policy, candidate.max_inst))
+    }
+
+    fn place_on_mig(
+        &self,
+        allocator: &mut DeviceAllocator<'_>,
+        candidates: &mut [ShareCandidateGpu<'a>],
+    ) -> Option<(ShareCandidateGpu<'a>, PoolDevice)> {
+        candidates.sort_by_key(|candidate| candidate.profile.map(|profile| profile.memory_mib));
+        let types: Vec<TypeId> = candidates
+            .iter()
+            .filter_map(|candidate| Some(candidate.profile?.type_id()))
+            .collect();
+        let candidate_at = |placement: &DevicePlacement| {
+            let capacity = &self.inventory.spaces[placement.space];
+            let is_meant =
+                |profile: &MigProfile| profile.type_id() == capacity.card.kinds[placement.kind].id;
+            candidates.iter().find(|candidate| {
+                candidate.gpu.address == capacity.gpu && candidate.profile.is_some_and(is_meant)
+            })
+        };
+        let placements = capacity::place(
+            &self.inventory.spaces,
+            &DeviceDemand::Any {
+                size: 1,
+                types: types.into(),
+            },
+            &|placement| candidate_at(placement).is_some(),
+        );
+        if let Some((placement, candidate)) = placements
+            .iter()
+            .flatten()
+            .find_map(|placement| Some((placement, candidate_at(placement)?)))
+        {
+            return Some((candidate.clone(), allocator.device(placement, None)?));
+        }
+
+        let candidate = candidates
+            .iter()
+            .find(|candidate| candidate.awaits_profiles)?;
+        let device = PoolDevice {
+            form: DeviceForm::MigInstance,
+            type_id: "mig".parse().ok()?,
+            type_name: "MIG".to_owned(),
+            ..allocator.under_mps(candidate.gpu, self.spec.memory_mib)
+        };
+        Some((candidate.clone(), device))
+    }
+
+    fn place_under_mps(
+        &self,
+        allocator: &mut DeviceAllocator<'_>,
+        candidates: &mut [ShareCandidateGpu<'a>],
+        refusals: &mut Vec<Problem>,
+    ) -> Option<(ShareCandidateGpu<'a>, PoolDevice)> {
+        // The fullest GPU comes first, so that whole GPUs stay free.
+        candidates.sort_by_key(|candidate| {
+            (
+                self.context.suspects.contains(&candidate.gpu.address),
+                candidate.form.is_none(),
+                candidate.free_mib,
+            )
+        });
+        for candidate in candidates {
+            match self.check_mps(candidate) {
+                Ok(()) => {
+                    let device = allocator.under_mps(candidate.gpu, self.spec.memory_mib);
+                    return Some((candidate.clone(), device));
+                }
+                Err(problem) => refusals.push(problem),
+            }
+        }
+        None
+    }
+
+    /// Gives the GPU if it runs CUDA and is open to new devices.
+    fn usable_gpu(&self, address: PciAddress) -> Result<&'a Gpu, Problem> {
+        let no_cuda = |cause: &str, remedy: &str| {
+            Problem::invalid(
+                ProblemCode::NoCuda,
+                format!("{address} cannot run CUDA: {cause}"),
+                remedy,
+            )
+        };
+        let gpu = match (self.context.standing(address), self.context.gpu(address)) {
+            (GpuAvailability::Unseen(problem) | GpuAvailability::Lost(problem), _) => {
+                return Err(problem);
+            }
+            (GpuAvailability::Served, Some(gpu)) => gpu,
+            _ => return Err(no_room(address, "the pool has not taken it on yet")),
+        };
+        match (gpu.cuda, &self.context.userland) {
+            _ if !gpu.requires_a_driver() => {
+                return Err(no_cuda("it is not NVIDIA's", "use another GPU"));
+            }
+            _ if gpu
+                .catalogue
+                .as_ref()
+                .is_some_and(|catalogue| catalogue.vgpu_host) =>
+            {
+                let remedy = "containers need NVIDIA's compute driver; on this host, use a partition and a VM";
+                return Err(no_cuda("it has the vGPU host driver", remedy));
+            }
+            (None, _) | (_, None) => {
+                return Err(no_cuda(
+                    "its driver gives it no compute capability",
+                    "check that `nvidia-smi` works",
+                ));
+            }
+            (_, Some(Err(problem))) => return Err(problem.clone()),
+            (Some(_), Some(Ok(_))) => {}
+        }
+        let is_closed = self
+            .inventory
+            .spaces
+            .iter()
+            .all(|capacity| capacity.gpu != address || capacity.is_closed);
+        if is_closed {
+            Err(no_room(address, "it is cordoned, or has failed"))
+        } else {
+            Ok(gpu)
+        }
+    }
+
+    fn check_gpu(&self, address: PciAddress) -> Result<ShareCandidateGpu<'a>, Problem> {
+        let gpu = self.usable_gpu(address)?;
+        let percent = self.spec.percent;
+        let memory_mib = self.spec.memory_mib;
+        let others: Vec<(&Share, &PoolDevice)> = shares_on_gpu(self.state, address).collect();
+        let (policy, max_inst) =
+            self.policy_and_max_inst(address, others.first().map(|(share, _)| *share))?;
+        if others.len() >= max_inst as usize {
+            return Err(no_room(
+                address,
+                format!(
+                    "it has {}, which is its `max_inst`",
+                    plural(others.len(), "share")
+                ),
+            ));
+        }
+        let taken: u32 = others.iter().filter_map(|(share, _)| share.percent).sum();
+        let members: Vec<_> = [percent]
+            .into_iter()
+            .chain(others.iter().map(|(share, _)| share.percent))
+            .map(active_weight)
+            .collect();
+        let limits = policy::limits(policy, max_inst, &members);
+        if taken + percent.unwrap_or(0) > 100 {
+            return Err(no_room(
+                address,
+                format!(
+                    "its shares have {taken}%, and {}% more would pass 100%",
+                    percent.unwrap_or(0)
+                ),
+            ));
+        }
+        if limits.contains(&Some(0)) {
+            return Err(no_room(
+                address,
+                "nothing would be left for the shares that have no percentage",
+            ));
+        }
+        let total_mib = rounding::total_mib(gpu);
+        let usable_mib = rounding::usable_under_mps(total_mib, gpu.cuda);
+        let held_mib: u64 = self
+            .state
+            .devices_on(address)
+            .map(|device| device.memory_mib)
+            .sum();
+        let free_mib = usable_mib
+            .saturating_sub(held_mib)
+            .saturating_sub(self.used_outside_shares(address));
+        let form = others.first().map(|(_, device)| device.form);
+        let mut candidate = ShareCandidateGpu {
+            gpu,
+            policy,
+            max_inst,
+            form,
+            free_mib,
+            oversize: None,
+            profile: None,
+            awaits_profiles: false,
+        };
+        if let Some(limit) = limits[0]
+            && let Some(catalogue) = &gpu.catalogue
+            && form != Some(DeviceForm::Mps)
+            && self.may_use_mig(gpu, policy)
+        {
+            if let Some(profile) = rounding::smallest_profile(catalogue, limit, memory_mib) {
+                candidate.oversize =
+                    rounding::check_whole(address, catalogue, profile, limit, memory_mib).err();
+                if candidate.oversize.is_none() {
+                    candidate.profile = Some(profile);
+                }
+            }
+            candidate.awaits_profiles =
+                catalogue.mig_capable && catalogue.profiles.is_empty() && !gpu.mig_mode;
+        }
+        let most_mib = if candidate.awaits_profiles {
+            total_mib
+        } else {
+            usable_mib
+        };
+        if memory_mib > most_mib && candidate.profile.is_none() {
+            let message = format!(
+                "{memory_mib} MiB can never fit on {address}: the driver leaves {usable_mib} of its {total_mib} MiB"
+            );
+            return Err(Problem::invalid(
+                ProblemCode::NeverFits,
+                message,
+                "ask for less",
+            ));
+        }
+        Ok(candidate)
+    }
+
+    /// Gives the memory of the processes that belong to no share and are not MPS itself.
+    fn used_outside_shares(&self, gpu: PciAddress) -> u64 {
+        let Some(gpu_report) = self.context.found(gpu) else {
+            return 0;
+        };
+        let containers = &self.context.host_users().containers;
+        let is_of_mps = |pid: u32| {
+            let mut known = gpu_report
+                .observed
+                .gpu
+                .iter()
+                .flat_map(|gpu| &gpu.processes);
+            known.any(|process| process.pid == pid && process.name.starts_with(MPS_PROCESS))
+        };
+        let loads = gpu_report
+            .observed
+            .load
+            .iter()
+            .flat_map(|load| load.processes.iter().flatten());
+        let outside = loads.filter(|process| {
+            !is_of_mps(process.pid)
+                && !containers
+                    .iter()
+                    .any(|container| container.pids.contains(&process.pid))
+        });
+        outside
+            .filter_map(|process| process.memory_bytes)
+            .sum::<u64>()
+            .div_ceil(1 << 20)
+    }
+
+    /// Gives the policy and the `max_inst` for the new share. A GPU's first share settles both.
+    fn policy_and_max_inst(
+        &self,
+        gpu: PciAddress,
+        first: Option<&Share>,
+    ) -> Result<(SharePolicy, u32), Problem> {
+        let asked = self.spec.policy;
+        let pool = self.inventory.pool;
+        let policy = first.map_or(asked.unwrap_or(pool.policy), |share| share.policy);
+        let max_inst = first.map_or(pool.max_inst, |share| share.max_inst);
+        if let Some(asked) = asked.filter(|asked| *asked != policy) {
+            let message =
+                format!("{gpu} is under policy {policy} while it has shares, and not {asked}");
+            return Err(Problem::failed(
+                ProblemCode::NoRoom,
+                message,
+                "ask for that policy, or for another GPU",
+            ));
+        }
+        if self.spec.percent.is_none()
+            && matches!(policy, SharePolicy::Fixed | SharePolicy::Weighted)
+        {
+            let remedy = format!(
+                "give --percent, or GPU_CONTAINER_QUOTA_PERCENT; policy {} takes shares without",
+                SharePolicy::Hybrid
+            );
+            return Err(bad_value(
+                format!("policy {policy} needs a percentage"),
+                remedy,
+            ));
+        }
+        Ok((policy, max_inst))
+    }
+
+    fn may_use_mig(&self, gpu: &Gpu, policy: SharePolicy) -> bool {
+        // MIG mode cannot be turned on under a process. MPS itself goes with the last share.
+        let is_in_use = !gpu.mig_mode
+            && gpu
+                .processes
+                .iter()
+                .any(|process| !process.name.starts_with(MPS_PROCESS));
+        let is_static = matches!(policy, SharePolicy::Fixed | SharePolicy::Average);
+        self.inventory.pool.mig && is_static && !is_in_use
+    }
+
+    /// Explains a candidate on which no MIG instance could be placed.
+    fn why_no_instance(&self, candidate: &ShareCandidateGpu<'_>) -> Problem {
+        let address = candidate.gpu.address;
+        if let Some(oversize) = &candidate.oversize {
+            return oversize.clone();
+        }
+        let is_capable = candidate
+            .gpu
+            .catalogue
+            .as_ref()
+            .is_some_and(|catalogue| catalogue.mig_capable);
+        let no_mig = |cause: &str| {
+            let message = format!("{address} can give no MIG instance for this share: {cause}");
+            Problem::invalid(
+                ProblemCode::NoMig,
+                message,
+                "use another GPU or pool, or leave out `--isolation required`",
+            )
+        };
+        match candidate.profile {
+            Some(profile) => self.no_room_for_profile(address, profile),
+            None if !is_capable => no_mig("it has no MIG"),
+            None if !self.inventory.pool.mig => no_mig("its pool has `mig = false`"),
+            None if !matches!(candidate.policy, SharePolicy::Fixed | SharePolicy::Average) => {
+                no_mig(&format!("policy {} needs MPS", candidate.policy))
+            }
+            None => no_room(
+                address,
+                "it is in use outside MIG, or has no instance that is large enough",
+            ),
+        }
+    }
+
+    /// Refuses a share whose profile does not fit, and adds a hint if the shares' own numbers would
+    /// leave room.
+    fn no_room_for_profile(&self, gpu: PciAddress, profile: &MigProfile) -> Problem {
+        let mut refusal = no_room(
+            gpu,
+            format!(
+                "it is cut into MIG instances, and a {} does not fit beside them",
+                profile.name
+            ),
+        );
+        let asked_mib: u64 = shares_on_gpu(self.state, gpu)
+            .map(|(share, _)| share.memory_mib)
+            .sum();
+        let total_mib = self.context.gpu(gpu).map_or(0, rounding::total_mib);
+        if asked_mib > 0 && asked_mib + self.spec.memory_mib <= total_mib {
+            refusal.message += ". The shares' own numbers would fit, but MIG rounds each one up";
+            refusal.remedy += &format!("; on a GPU with no instance, {WAIVE_ISOLATION_HINT}");
+        }
+        refusal
+    }
+
+    fn check_mps(&self, candidate: &ShareCandidateGpu<'_>) -> Result<(), Problem> {
+        let gpu = candidate.gpu;
+        let address = gpu.address;
+        let has_instances =
+            candidate.form == Some(DeviceForm::MigInstance) || !gpu.mig_instances.is_empty();
+        // A user who would have had MIG here is not moved under MPS without a word.
+        if candidate.oversize.is_some()
+            && (has_instances || self.spec.isolation != ShareIsolation::Waived)
+        {
+            return Err(self.why_no_instance(candidate));
+        }
+        if has_instances {
+            return Err(match candidate.profile {
+                Some(profile) => self.no_room_for_profile(address, profile),
+                None => no_room(
+                    address,
+                    "it is cut into MIG instances, and one for this share does not fit beside them",
+                ),
+            });
+        }
+        if self.spec.memory_mib > candidate.free_mib {
+            let cause = format!(
+                "its shares, the driver and other processes leave {} MiB free",
+                candidate.free_mib
+            );
+            return Err(no_room(address, cause));
+        }
+        let is_known =
+            |uuid| shares_on_gpu(self.state, address).any(|(_, device)| device.uuid == uuid);
+        let mut containers = self.context.host_users().containers.iter();
+        if containers
+            .any(|container| container.ticket.gpu == address && !is_known(container.ticket.uuid))
+        {
+            return Err(no_room(
+                address,
+                "a container runs on it whose share is not known any more",
+            ));
+        }
+        if gpu
+            .cuda
+            .is_none_or(|cuda| cuda.generation < VOLTA_GENERATION)
+        {
+            let message = format!("{address} is older than Volta, so MPS limits nothing on it");
+            return Err(Problem::invalid(
+                ProblemCode::NoMps,
+                message,
+                "use another GPU",
+            ));
+        }
+        if !self.context.has_mps() {
+            let message = format!(
+                "a share of {address} needs MPS, and there is no {}",
+                vgpuctl_host::mps::CONTROL
+            );
+            return Err(Problem::invalid(
+                ProblemCode::NoMps,
+                message,
+                "install the driver's compute utilities",
+            ));
+        }
+        Ok(())
+    }
+}
