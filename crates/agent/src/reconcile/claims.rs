@@ -45,18 +45,22 @@ impl KnownSources {
 }
 
 impl KnownSource {
-    /// Whether `found`, at `path`, is this source as it is now, and not a directory that a mount has yet to cover. A
-    /// copy on another disk is the same source if no claim has been lost on the way.
-    fn continues_as(&self, found: &Self, path: &Path) -> bool {
-        if found.identity == self.identity {
+    /// Returns whether `current`, at `path`, is this source as it is now, and not a directory that
+    /// a mount has yet to cover. A copy on another disk is the same source if no claim has been
+    /// lost on the way.
+    fn continues_as(&self, current: &Self, path: &Path) -> bool {
+        if current.identity == self.identity {
             return true;
         }
         let has_left_its_mount =
-            found.identity.depth_in_file_system > self.identity.depth_in_file_system;
+            current.identity.depth_in_file_system > self.identity.depth_in_file_system;
         let has_files = files::list(path).is_ok_and(|entries| !entries.is_empty());
         !has_left_its_mount
             && has_files
-            && self.claims.iter().all(|claim| found.claims.contains(claim))
+            && self
+                .claims
+                .iter()
+                .all(|claim| current.claims.contains(claim))
     }
 }
 
@@ -64,9 +68,9 @@ impl KnownSource {
 #[serde(rename_all = "snake_case")]
 pub enum ClaimSourceState {
     Read,
-    /// Some of its files cannot be read.
+    /// Some of the source's files cannot be read.
     Unreadable,
-    /// It should exist, and is absent or unmounted.
+    /// The source should exist, and is absent or unmounted.
     Missing,
 }
 
@@ -84,7 +88,7 @@ struct AllClaimsReading {
     files: SourceFiles,
     claims: Arc<Claims>,
     sources: Vec<ClaimSourceReport>,
-    /// This is what `claims.json` should hold now.
+    /// `claims.json` should now hold these sources.
     known: KnownSources,
 }
 
@@ -112,16 +116,17 @@ impl<'a> ClaimReader<'a> {
         self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Gives the claims as they were last read for any GPU.
+    /// Returns the claims as they were last read for any GPU.
     pub fn latest(&self) -> Arc<Claims> {
         self.lock().claims.clone()
     }
 
-    /// Gives claims that are no older than this call. GPUs that ask at the same time share one look at the files.
+    /// Returns claims that are no older than this call. GPUs that ask at the same time share one
+    /// check of the files.
     pub fn refreshed(&self) -> Arc<Claims> {
-        let asked = Instant::now();
+        let called_at = Instant::now();
         let mut latest = self.lock();
-        if latest.began <= asked {
+        if latest.began <= called_at {
             latest.began = Instant::now();
             if !latest.files.is_unchanged() {
                 *latest = read_sources(self.host, self.settings, &self.stored);
@@ -131,19 +136,19 @@ impl<'a> ClaimReader<'a> {
     }
 
     /// Puts the sources on record. The caller holds the writer's lock. A damaged record is never written over.
-    pub fn remember(&self) -> Option<Problem> {
+    pub fn save_sources(&self) -> Option<Problem> {
         let known = &self.lock().known;
         match &self.stored {
             Ok(stored) if stored != known => known
                 .save(self.host)
                 .err()
-                .map(|own| own.with_kind(ProblemKind::Warning)),
+                .map(|problem| problem.with_kind(ProblemKind::Warning)),
             _ => None,
         }
     }
 
-    /// Gives the problem of a record that cannot be read.
-    pub fn damage(&self) -> Option<Problem> {
+    /// Returns the problem of a record that cannot be read.
+    pub fn record_problem(&self) -> Option<Problem> {
         self.stored
             .as_ref()
             .err()
@@ -162,12 +167,10 @@ fn read_sources(
     let mut earlier = stored.clone().unwrap_or_default().sources;
     let mut known = KnownSources::default();
     let mut sources = Vec::new();
-    let mut unknown = Vec::from_iter(
-        stored
-            .as_ref()
-            .err()
-            .map(|own| UnknownClaims::Unreadable(own.message.clone())),
-    );
+    let mut unknown = Vec::new();
+    if let Err(problem) = stored {
+        unknown.push(UnknownClaims::Unreadable(problem.message.clone()));
+    }
     let mut unreadable_snapshots = Vec::new();
     for source in claims::sources(settings) {
         let directory = source.directory().to_owned();
@@ -179,23 +182,23 @@ fn read_sources(
             .filter(|claim| claim.is_binding())
             .cloned()
             .collect();
-        let found = identity.map(|identity| KnownSource {
+        let current = identity.map(|identity| KnownSource {
             identity,
             claims: binding,
         });
         let before = earlier.remove(&directory);
-        let remedy = if found.is_none() {
+        let remedy = if current.is_none() {
             source.remedy_if_absent(host)
         } else {
             None
         };
-        let state = match (&before, &found) {
+        let state = match (&before, &current) {
             _ if !reading.unreadable.is_empty() => ClaimSourceState::Unreadable,
             (None, None) if remedy.is_none() => continue,
             (_, None) => ClaimSourceState::Missing,
-            (Some(before), Some(found))
+            (Some(before), Some(current))
                 if source.has_lasting_inode()
-                    && !before.continues_as(found, &host.root.path(&directory)) =>
+                    && !before.continues_as(current, &host.root.path(&directory)) =>
             {
                 ClaimSourceState::Missing
             }
@@ -217,18 +220,17 @@ fn read_sources(
             });
         }
         // The claims on record stand in for those that cannot be read now.
-        if state != ClaimSourceState::Read {
-            let unread = before.iter().flat_map(|before| &before.claims);
-            let unread: Vec<Claim> = unread
-                .filter(|claim| !reading.claims.contains(claim))
-                .cloned()
-                .collect();
+        if state != ClaimSourceState::Read
+            && let Some(before) = &before
+        {
+            let mut unread = before.claims.clone();
+            unread.retain(|claim| !reading.claims.contains(claim));
             reading.claims.extend(unread);
         }
         let kept = if state == ClaimSourceState::Read {
-            found
+            current
         } else {
-            before.or(found)
+            before.or(current)
         };
         if let Some(kept) = kept
             && !source.has_only_snapshots()
@@ -270,7 +272,7 @@ pub fn claim_sources(host: &Host, config: &Config) -> (Vec<ClaimSourceReport>, A
     (reading.sources, reading.claims)
 }
 
-/// Takes a source off the record, so that its absence no longer counts as unknown. Gives the claims that it had.
+/// Takes a source off the record, so that its absence no longer counts as unknown. Returns the claims that it had.
 pub fn forget_claim_source(
     host: &Host,
     directory: &Path,
@@ -281,7 +283,7 @@ pub fn forget_claim_source(
     let name = known
         .sources
         .keys()
-        .find(|own| Path::new(own) == directory)
+        .find(|name| Path::new(name) == directory)
         .cloned();
     let Some(forgotten) = name.and_then(|name| known.sources.remove(&name)) else {
         let remedy = if known.sources.is_empty() {
@@ -299,7 +301,7 @@ pub fn forget_claim_source(
     Ok(forgotten.claims)
 }
 
-/// Gives a warning for each reason why claims are not known.
+/// Returns a warning for each reason why claims are not known.
 pub fn claim_warnings(claims: &Claims) -> Vec<Problem> {
     let unknown = claims.unknown.iter().map(|unknown| {
         let code = match unknown {

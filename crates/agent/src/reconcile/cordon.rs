@@ -20,7 +20,7 @@ pub fn cordoned(host: &Host) -> Result<BTreeSet<PciAddress>, Problem> {
         .addresses)
 }
 
-/// Says whether anything changed.
+/// Cordons or uncordons a GPU or VF, and returns whether anything changed.
 pub fn set_cordoned(
     host: &Host,
     address: PciAddress,

@@ -1,7 +1,7 @@
-//! What the daemon remembers between runs, and so what it may do without being asked.
+//! Tracks each GPU between the daemon's runs, and decides what the daemon may repair by itself.
 //!
-//! It restores at once, removes only what has long been idle, and backs off from a GPU that keeps
-//! failing. All times are on the host's clock.
+//! The daemon restores devices at once, removes only what has long been idle, and backs off from a
+//! GPU that keeps failing. All times are on the host's clock.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -12,52 +12,53 @@ use vgpuctl_core::model::{
 };
 use vgpuctl_host::Host;
 
-use super::boot_notes::{self, AppliedConfig};
+use super::boot_state::{self, AppliedConfig};
 use super::{GpuReport, ProgressCallback, RunMode, RunReport, RunRequest, run};
 
-const FIRST_RETRY: Duration = Duration::from_secs(2);
-const LONGEST_RETRY: Duration = Duration::from_secs(15 * 60);
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(2);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(15 * 60);
 
-/// For each GPU, the parts that a pool has taken back.
+/// The parts of each GPU that a pool has taken back.
 pub type ReleasedParts = BTreeMap<PciAddress, BTreeSet<GpuPart>>;
 
 /// The limits on a run that nobody asked for.
 #[derive(Clone, Debug, Default)]
 pub struct RepairPolicy {
-    /// Wait for a driver that is still loading.
-    pub patient: bool,
+    /// The run waits for a driver that is still loading.
+    pub waits_for_driver: bool,
     gpus: BTreeMap<PciAddress, GpuRepairPolicy>,
-    others: GpuRepairPolicy,
+    for_other_gpus: GpuRepairPolicy,
 }
 
 impl RepairPolicy {
-    pub(super) fn leeway(&self, gpu: PciAddress) -> &GpuRepairPolicy {
-        self.gpus.get(&gpu).unwrap_or(&self.others)
+    pub(super) fn for_gpu(&self, gpu: PciAddress) -> &GpuRepairPolicy {
+        self.gpus.get(&gpu).unwrap_or(&self.for_other_gpus)
     }
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct GpuRepairPolicy {
-    /// Idle for `[daemon] settle`. Nothing else that is live may be removed.
+    /// These parts have been idle for `[daemon] settle`. Nothing else that is live may be removed.
     pub settled: BTreeSet<GpuPart>,
-    /// Seen within `[daemon] settle`, and so still to be kept if it has vanished.
+    /// These parts were seen within `[daemon] settle`, and so are still kept if they have vanished.
     pub recent: BTreeSet<GpuPart>,
     /// A pool has taken these back, so they need not settle.
-    pub spent: BTreeSet<GpuPart>,
+    pub released: BTreeSet<GpuPart>,
     /// The wanted layout waits for an `apply`.
-    pub holds: bool,
-    /// If it has no record now, `unmanage` took that away.
+    pub awaits_apply: bool,
+    /// The GPU had a record. If it has none now, `unmanage` took that away.
     pub was_managed: bool,
-    /// It is not to be tried again yet.
-    pub resting: Option<FailedAttempt>,
+    /// The GPU is not to be tried again yet, because of this failure.
+    pub backoff: Option<FailedAttempt>,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct FailedAttempt {
-    /// A GPU that no longer looks like this deserves another try at once.
-    pub outline: GpuFingerprint,
-    /// Kept here too, since a full `/run` takes no note of them.
+    /// A GPU whose fingerprint has changed is tried again at once.
+    pub fingerprint: GpuFingerprint,
+    /// The causes are also kept in memory, since a full `/run` cannot store them.
     pub causes: Vec<Problem>,
+    retry_at: Duration,
 }
 
 /// Enough of a GPU to tell that something has happened to it, such as its driver arriving.
@@ -66,7 +67,7 @@ pub(super) struct GpuFingerprint {
     driver: Option<String>,
     is_driver_loaded: bool,
     unbind_locked: bool,
-    is_blind: bool,
+    lacks_nvml: bool,
     mig_mode: bool,
     types: usize,
     ready_vfs: usize,
@@ -80,7 +81,7 @@ impl GpuFingerprint {
             driver: gpu.driver.clone(),
             is_driver_loaded: gpu.is_driver_loaded,
             unbind_locked: gpu.unbind_locked,
-            is_blind: gpu.blind.is_some(),
+            lacks_nvml: gpu.blind.is_some(),
             mig_mode: gpu.mig_mode,
             types: gpu
                 .catalogue
@@ -95,51 +96,47 @@ impl GpuFingerprint {
 
 #[derive(Default)]
 struct GpuDriftState {
-    /// When each part was first seen idle. `None` while it is busy.
+    /// The map has the time at which each part was first seen idle, or `None` while it is busy.
     idle_since: BTreeMap<GpuPart, Option<Duration>>,
-    /// A change of it was blocked, or was undone after it had removed something.
+    /// A change of the GPU was blocked, or was undone after it had removed something.
     unfinished: bool,
     was_managed: bool,
-    /// A change of it waits for nothing but time.
+    /// A change of the GPU waits only for devices to settle.
     settling: bool,
 
     failures: u32,
-    retry: Option<(Duration, FailedAttempt)>,
+    retry: Option<FailedAttempt>,
 }
 
 pub struct DriftController {
     host: Host,
     config: Config,
-    /// Starting counts as asking, and that run has yet to be made.
-    owes_start: bool,
-    /// The GPUs that have been asked to follow this config, if not all have.
-    only: Option<BTreeSet<PciAddress>>,
+    /// The daemon's start counts as a request to apply the config, and that run has yet to be made.
+    needs_first_apply: bool,
+    /// Only these GPUs have been asked to follow this config. `None` means that all have.
+    requested_gpus: Option<BTreeSet<PciAddress>>,
     gpus: BTreeMap<PciAddress, GpuDriftState>,
 }
 
 impl DriftController {
-    /// A restart with the config that was already applied, as after a crash or an upgrade, asks for nothing.
+    /// Creates the controller. A restart with the config that was already applied, as after a crash
+    /// or an upgrade, does not count as a request to apply it.
     pub fn new(host: Host, config: Config) -> Self {
-        let earlier = boot_notes::asked(&host.root, config.digest);
+        let earlier = boot_state::applied_config(&host.root, config.digest);
         let mut gpus: BTreeMap<PciAddress, GpuDriftState> = BTreeMap::new();
-        if let Some(AppliedConfig {
-            unfinished,
-            managed,
-            ..
-        }) = &earlier
-        {
-            unfinished
-                .iter()
-                .for_each(|gpu| gpus.entry(*gpu).or_default().unfinished = true);
-            managed
-                .iter()
-                .for_each(|gpu| gpus.entry(*gpu).or_default().was_managed = true);
+        if let Some(applied) = &earlier {
+            for gpu in &applied.unfinished {
+                gpus.entry(*gpu).or_default().unfinished = true;
+            }
+            for gpu in &applied.managed {
+                gpus.entry(*gpu).or_default().was_managed = true;
+            }
         }
         Self {
             host,
             config,
-            owes_start: earlier.is_none(),
-            only: None,
+            needs_first_apply: earlier.is_none(),
+            requested_gpus: None,
             gpus,
         }
     }
@@ -148,170 +145,179 @@ impl DriftController {
         &self.config
     }
 
-    /// An `apply` or a reload.
+    /// Applies a config, for an `apply` or a reload.
     pub fn apply(
         &mut self,
         config: Config,
         request: &RunRequest,
         progress: ProgressCallback<'_>,
     ) -> RunReport {
-        boot_notes::note_asked(&self.host.root, None);
+        boot_state::note_applied_config(&self.host.root, None);
         let report = run(&self.host, &config, request, progress);
         if !report.observed.paused {
             if request.gpus.is_empty() {
-                self.only = None;
-            } else if self.owes_start || config.digest != self.config.digest {
-                self.only = Some(BTreeSet::new());
+                self.requested_gpus = None;
+            } else if self.needs_first_apply || config.digest != self.config.digest {
+                self.requested_gpus = Some(BTreeSet::new());
             }
-            self.only
-                .iter_mut()
-                .for_each(|only| only.extend(&request.gpus));
-            (self.config, self.owes_start) = (config, false);
+            if let Some(requested_gpus) = &mut self.requested_gpus {
+                requested_gpus.extend(&request.gpus);
+            }
+            self.config = config;
+            self.needs_first_apply = false;
         }
-        self.learn(&report, true);
+        self.record_run(&report, true);
         report
     }
 
-    /// It asks for its own GPUs alone, even if it is killed and the daemon starts again.
+    /// Makes a job's run. The run counts as a request for the job's GPUs alone, even if it is
+    /// killed and the daemon starts again.
     pub fn apply_for_job(
         &mut self,
         request: &RunRequest,
         progress: ProgressCallback<'_>,
     ) -> RunReport {
         let report = run(&self.host, &self.config, request, progress);
-        self.only
-            .iter_mut()
-            .filter(|_| !report.observed.paused)
-            .for_each(|only| only.extend(&request.gpus));
-        self.learn(&report, true);
+        if !report.observed.paused
+            && let Some(requested_gpus) = &mut self.requested_gpus
+        {
+            requested_gpus.extend(&request.gpus);
+        }
+        self.record_run(&report, true);
         report
     }
 
-    /// A run that nobody asked for. With `afresh` it waits for the driver, and forgets past failures.
+    /// Makes a run that nobody asked for. If `afresh` is set, the run waits for the driver and
+    /// ignores past failures.
     pub fn repair(&mut self, afresh: bool, progress: ProgressCallback<'_>) -> RunReport {
         let request = RunRequest {
             intent: RunMode::Apply,
             ..RunRequest::default()
         };
-        if self.owes_start {
+        if self.needs_first_apply {
             return self.apply(self.config.clone(), &request, progress);
         }
         let report = run(
             &self.host,
             &self.config,
             &RunRequest {
-                unasked: Some(self.limits(afresh)),
+                unasked: Some(self.repair_policy(afresh)),
                 ..request
             },
             progress,
         );
-        self.learn(&report, false);
+        self.record_run(&report, false);
         report
     }
 
-    /// A run over these GPUs for their pools. It removes at once what is spent, and is unasked for all else.
+    /// Makes a run over these GPUs for their pools. The run removes the released parts at once, and
+    /// is a repair in all else.
     pub fn apply_for_pools(
         &mut self,
-        spent: ReleasedParts,
+        released: ReleasedParts,
         progress: ProgressCallback<'_>,
     ) -> RunReport {
-        let (mut limits, gpus) = (self.limits(false), spent.keys().copied().collect());
-        for (gpu, spent) in spent {
-            let leeway = limits.gpus.entry(gpu).or_default();
-            (leeway.spent, leeway.holds, leeway.resting) = (spent, false, None);
+        let mut policy = self.repair_policy(false);
+        let gpus = released.keys().copied().collect();
+        for (gpu, parts) in released {
+            let gpu_policy = policy.gpus.entry(gpu).or_default();
+            gpu_policy.released = parts;
+            gpu_policy.awaits_apply = false;
+            gpu_policy.backoff = None;
         }
         let request = RunRequest {
             intent: RunMode::Apply,
             gpus,
             ignore_stopped: false,
-            unasked: Some(limits),
+            unasked: Some(policy),
         };
         let report = run(&self.host, &self.config, &request, progress);
-        self.learn(&report, false);
+        self.record_run(&report, false);
         report
     }
 
-    fn limits(&self, afresh: bool) -> RepairPolicy {
-        let is_unasked =
-            |gpu: &PciAddress| self.only.as_ref().is_some_and(|only| !only.contains(gpu));
-        let (now, settings) = (self.host.kernel.now(), &self.config.settings);
-        let leeway = |(gpu, watched): (&PciAddress, &GpuDriftState)| {
+    fn repair_policy(&self, afresh: bool) -> RepairPolicy {
+        let now = self.host.kernel.now();
+        let settings = &self.config.settings;
+        let mut gpus = BTreeMap::new();
+        for (gpu, drift) in &self.gpus {
             let has_settled = |part: &GpuPart| {
-                watched.idle_since[part].is_some_and(|at| at + settings.settle() <= now)
+                drift.idle_since[part].is_some_and(|since| since + settings.settle() <= now)
             };
-            let (settled, recent) = watched.idle_since.keys().copied().partition(has_settled);
-            let resting = watched.retry.clone().filter(|(at, _)| now < *at && !afresh);
-            let holds = is_unasked(gpu) || watched.unfinished && !settings.finish_blocked();
-            let was_managed = watched.was_managed;
-            let resting = resting.map(|(_, seen)| seen);
-            (
-                *gpu,
-                GpuRepairPolicy {
-                    settled,
-                    recent,
-                    spent: BTreeSet::new(),
-                    holds,
-                    was_managed,
-                    resting,
-                },
-            )
-        };
+            let (settled, recent) = drift.idle_since.keys().copied().partition(has_settled);
+            let is_unasked = self
+                .requested_gpus
+                .as_ref()
+                .is_some_and(|requested_gpus| !requested_gpus.contains(gpu));
+            let policy = GpuRepairPolicy {
+                settled,
+                recent,
+                released: BTreeSet::new(),
+                awaits_apply: is_unasked || drift.unfinished && !settings.finish_blocked(),
+                was_managed: drift.was_managed,
+                backoff: drift
+                    .retry
+                    .clone()
+                    .filter(|attempt| now < attempt.retry_at && !afresh),
+            };
+            gpus.insert(*gpu, policy);
+        }
         RepairPolicy {
-            patient: afresh,
-            gpus: self.gpus.iter().map(leeway).collect(),
-            others: GpuRepairPolicy {
-                holds: self.only.is_some(),
+            waits_for_driver: afresh,
+            gpus,
+            for_other_gpus: GpuRepairPolicy {
+                awaits_apply: self.requested_gpus.is_some(),
                 ..GpuRepairPolicy::default()
             },
         }
     }
 
-    /// The time after `since` at which a retry is due, or a device will have settled.
+    /// Returns the first time after `since` at which a retry is due, or a device will have settled.
     pub fn next_due(&self, since: Duration) -> Option<Duration> {
         let retries = self
             .gpus
             .values()
-            .filter_map(|watched| Some(watched.retry.as_ref()?.0));
-        let waiting = self.gpus.values().filter(|watched| watched.settling);
-        let idle = waiting.flat_map(|watched| watched.idle_since.values().flatten());
+            .filter_map(|drift| Some(drift.retry.as_ref()?.retry_at));
+        let waiting = self.gpus.values().filter(|drift| drift.settling);
+        let idle = waiting.flat_map(|drift| drift.idle_since.values().flatten());
         retries
-            .chain(idle.map(|at| *at + self.config.settings.settle()))
-            .filter(|at| *at > since)
+            .chain(idle.map(|idle_since| *idle_since + self.config.settings.settle()))
+            .filter(|due| *due > since)
             .min()
     }
 
-    fn learn(&mut self, report: &RunReport, was_asked: bool) {
-        let (now, settle) = (self.host.kernel.now(), self.config.settings.settle());
+    fn record_run(&mut self, report: &RunReport, was_asked: bool) {
+        let now = self.host.kernel.now();
+        let settle = self.config.settings.settle();
         if report.observed.paused {
             // Nobody is watching, so nothing is known to stay idle.
-            for watched in self.gpus.values_mut() {
-                watched
-                    .idle_since
-                    .values_mut()
-                    .for_each(|since| *since = None);
-                watched.retry = None;
+            for drift in self.gpus.values_mut() {
+                for since in drift.idle_since.values_mut() {
+                    *since = None;
+                }
+                drift.retry = None;
             }
         }
 
         for gpu in &report.gpus {
-            let watched = self.gpus.entry(gpu.pci_address).or_default();
-            watched.note_idle(gpu, report, now, settle);
-            watched.note_outcome(gpu, was_asked, now);
+            let drift = self.gpus.entry(gpu.pci_address).or_default();
+            drift.note_idle(gpu, report, now, settle);
+            drift.note_outcome(gpu, was_asked, now);
         }
-        if !self.owes_start && self.only.is_none() {
-            let those = |is_so: fn(&GpuDriftState) -> bool| {
+        if !self.needs_first_apply && self.requested_gpus.is_none() {
+            let gpus_where = |predicate: fn(&GpuDriftState) -> bool| {
                 self.gpus
                     .iter()
-                    .filter(|(_, watched)| is_so(watched))
+                    .filter(|(_, drift)| predicate(drift))
                     .map(|(gpu, _)| *gpu)
                     .collect()
             };
-            let asked = AppliedConfig {
+            let applied = AppliedConfig {
                 config: self.config.digest,
-                unfinished: those(|w| w.unfinished),
-                managed: those(|w| w.was_managed),
+                unfinished: gpus_where(|drift| drift.unfinished),
+                managed: gpus_where(|drift| drift.was_managed),
             };
-            boot_notes::note_asked(&self.host.root, Some(&asked));
+            boot_state::note_applied_config(&self.host.root, Some(&applied));
         }
     }
 }
@@ -319,16 +325,17 @@ impl DriftController {
 impl GpuDriftState {
     fn note_idle(
         &mut self,
-        found: &GpuReport,
+        gpu_report: &GpuReport,
         report: &RunReport,
         now: Duration,
         settle: Duration,
     ) {
-        let Some(gpu) = &found.observed.gpu else {
-            return self.idle_since.clear();
+        let Some(gpu) = &gpu_report.observed.gpu else {
+            self.idle_since.clear();
+            return;
         };
         let whole = report.whole_use(gpu);
-        let devices = found.observed.uses.iter().chain(&whole);
+        let devices = gpu_report.observed.uses.iter().chain(&whole);
         let busy = devices
             .map(|usage| matches!(usage.kind, UseKind::Held | UseKind::Claimed) && !usage.settling);
         let busy = busy.chain(
@@ -342,50 +349,58 @@ impl GpuDriftState {
         });
         for (part, is_busy) in seen {
             let since = self.idle_since.entry(part).or_default();
-            *since = since.or(Some(now)).filter(|_| !is_busy);
+            *since = if is_busy { None } else { since.or(Some(now)) };
         }
     }
 
-    fn note_outcome(&mut self, found: &GpuReport, was_asked: bool, now: Duration) {
-        let has = |code: ProblemCode| found.problems.iter().any(|problem| problem.code == code);
-        let is_blocked = match was_asked {
-            true => found
+    fn note_outcome(&mut self, gpu_report: &GpuReport, was_asked: bool, now: Duration) {
+        let has_problem = |code| gpu_report.problem(code).is_some();
+        let is_blocked = if was_asked {
+            gpu_report
                 .problems
                 .iter()
-                .any(|problem| problem.kind == ProblemKind::Blocked),
-            false => has(ProblemCode::DeviceHeld) || has(ProblemCode::DeviceClaimed),
+                .any(|problem| problem.kind == ProblemKind::Blocked)
+        } else {
+            has_problem(ProblemCode::DeviceHeld) || has_problem(ProblemCode::DeviceClaimed)
         };
         // A GPU's fault is no failure of the run's, and must not keep the next run from resetting it.
         let is_of_run = |problem: &&Problem| {
             problem.kind == ProblemKind::Failed && problem.code != ProblemCode::GpuFailed
         };
-        let causes: Vec<Problem> = found.problems.iter().filter(is_of_run).cloned().collect();
-        let has_failed = found.state == GpuState::Failed && !causes.is_empty();
-        let was_undone = has_failed && found.steps.iter().any(Step::removes);
-        self.unfinished &= !was_asked && found.state != GpuState::Converged;
+        let causes: Vec<Problem> = gpu_report
+            .problems
+            .iter()
+            .filter(is_of_run)
+            .cloned()
+            .collect();
+        let has_failed = gpu_report.state == GpuState::Failed && !causes.is_empty();
+        let was_undone = has_failed && gpu_report.steps.iter().any(Step::removes);
+        self.unfinished &= !was_asked && gpu_report.state != GpuState::Converged;
         self.unfinished |= is_blocked || was_undone;
-        self.was_managed = self.was_managed && !was_asked || found.observed.layout.is_some();
-        self.settling = has(ProblemCode::DeviceSettling);
-        if found.rested {
+        self.was_managed = self.was_managed && !was_asked || gpu_report.observed.layout.is_some();
+        self.settling = has_problem(ProblemCode::DeviceSettling);
+        if gpu_report.rested {
             return;
         }
-        let outline = found
-            .observed
-            .gpu
-            .as_ref()
-            .map(GpuFingerprint::of)
-            .filter(|_| has_failed);
+        let fingerprint = match &gpu_report.observed.gpu {
+            Some(gpu) if has_failed => Some(GpuFingerprint::of(gpu)),
+            _ => None,
+        };
         let is_same = self
             .retry
             .as_ref()
-            .is_none_or(|(_, earlier)| Some(&earlier.outline) == outline.as_ref());
-        if was_asked || found.state == GpuState::Converged || has_failed && !is_same {
+            .is_none_or(|earlier| Some(&earlier.fingerprint) == fingerprint.as_ref());
+        if was_asked || gpu_report.state == GpuState::Converged || has_failed && !is_same {
             self.failures = 0;
         }
-        let pause = FIRST_RETRY
+        let delay = FIRST_RETRY_DELAY
             .saturating_mul(1 << self.failures.min(16))
-            .min(LONGEST_RETRY);
+            .min(MAX_RETRY_DELAY);
         self.failures += u32::from(has_failed);
-        self.retry = outline.map(|outline| (now + pause, FailedAttempt { outline, causes }));
+        self.retry = fingerprint.map(|fingerprint| FailedAttempt {
+            fingerprint,
+            causes,
+            retry_at: now + delay,
+        });
     }
 }

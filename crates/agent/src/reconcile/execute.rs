@@ -1,7 +1,7 @@
-//! The executor: the only code that has a GPU changed.
+//! The executor, which is the only code that has a GPU changed.
 //!
-//! It plans, runs steps, observes and plans again, until a plan is empty. That last plan is the
-//! read-back. After a failure it does the same towards the last applied layout.
+//! The executor plans, runs steps, observes and plans again, until a plan is empty. That last plan
+//! is the read-back. After a failure it does the same towards the last applied layout.
 
 use std::io::ErrorKind;
 
@@ -15,6 +15,7 @@ use vgpuctl_host::{containers, definitions, files};
 
 use super::RunMode;
 use super::gpu_run::GpuRun;
+use super::interface::has_ready_vf;
 
 /// A change takes a round for each rebind and two more. The rest is for guests that start meanwhile.
 const MAX_ROUNDS: usize = 12;
@@ -23,17 +24,17 @@ const MAX_ROUNDS: usize = 12;
 pub struct ExecutionOutcome {
     pub done: Vec<Step>,
     pub blocked_steps: Vec<Step>,
-    /// Steps that failed.
+    /// These are the problems of the steps that failed.
     pub failures: Vec<Problem>,
-    /// What the planner had to say.
+    /// These are the problems that the planner reported.
     pub problems: Vec<Problem>,
 }
 
-pub fn execute(subject: &mut GpuRun<'_>, goal: PlanGoal<'_>) -> ExecutionOutcome {
-    // With nothing to go back to, as much as can be made is made.
+pub fn execute(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>) -> ExecutionOutcome {
+    // These goals have no layout to roll back to, so the executor creates as much as it can.
     let restoring = matches!(goal, PlanGoal::Hold | PlanGoal::Salvage(_));
-    let mut executor = Executor {
-        subject,
+    let mut executor = PlanExecutor {
+        gpu_run,
         outcome: ExecutionOutcome::default(),
         restoring,
     };
@@ -41,88 +42,98 @@ pub fn execute(subject: &mut GpuRun<'_>, goal: PlanGoal<'_>) -> ExecutionOutcome
         return executor.outcome;
     };
     executor.note_failure(failure);
-    if !restoring && !executor.subject.link.is_hung() && executor.subject.record.is_some() {
+    if !restoring && !executor.gpu_run.connection.is_hung() && executor.gpu_run.record.is_some() {
         executor.roll_back(goal);
     }
-    if !executor.subject.link.is_hung() {
-        executor.define_survivors();
+    if !executor.gpu_run.connection.is_hung() {
+        executor.define_remaining_mdevs();
     }
     executor.outcome
 }
 
-/// What follows must not be done without it. vGPUs made in the wrong mode would keep the other sizes
-/// out for as long as a guest claims one.
+/// Returns whether the later steps must not run if this one fails. vGPUs made in the wrong mode
+/// would keep the other sizes out for as long as a guest claims one.
 fn is_prerequisite(step: &Step) -> bool {
     step.removes() || step.rebinds() || matches!(step, Step::SetMixedSize { .. })
 }
 
-/// Gives the device file of a device whose group could not be opened.
-fn device_file_among<'a>(nodes: &'a VfioNodes, unproven: &[&String]) -> Option<&'a String> {
-    if unproven.contains(&nodes.group.as_ref()?) {
+/// Returns whether the devices are as wanted, and at most their mdevctl definitions are not.
+pub fn changes_only_definitions(plan: &Plan) -> bool {
+    plan.steps
+        .iter()
+        .all(|step| matches!(step, Step::DefineVgpu(_) | Step::UndefineVgpu(_)))
+}
+
+/// Returns the device file of a device whose group could not be opened.
+fn unguarded_device_file<'a>(
+    nodes: &'a VfioNodes,
+    unopened_groups: &[&String],
+) -> Option<&'a String> {
+    if unopened_groups.contains(&nodes.group.as_ref()?) {
         nodes.device.as_ref()
     } else {
         None
     }
 }
 
-/// A plan that only puts the last applied layout back, as at boot, takes nothing from anyone. Nor does one that goes
-/// on cutting a GPU that had no layout, once the first step has taken that GPU.
+/// Returns whether the plan could take something from a guest that was defined since the claims
+/// were read. A plan that only puts the last applied layout back, as at boot, cannot. Nor can one
+/// that goes on partitioning a GPU that had no layout, once the first step has taken that GPU.
 fn may_affect_a_new_guest(plan: &Plan, gpu: &Gpu) -> bool {
     let disturbs = !plan.guards.is_empty()
         || plan
             .steps
             .iter()
             .any(|step| step.removes() || *step == Step::ResetGpu);
-    let goes_on_cutting =
+    let continues_partitioning =
         plan.baseline == Layout::default() && (gpu.mig_mode || !gpu.vfs.is_empty());
-    disturbs || plan.result != plan.baseline && !goes_on_cutting
+    disturbs || plan.result != plan.baseline && !continues_partitioning
 }
 
-/// The driver chooses a vGPU's slot, and may choose another after a boot.
-fn is_same_but_for_places(one: &Layout, other: &Layout) -> bool {
-    let without_places = |layout: &Layout| {
+/// Compares two layouts without their vGPUs' slots, which the driver may choose anew after a boot.
+fn is_same_except_for_slots(one: &Layout, other: &Layout) -> bool {
+    let without_slots = |layout: &Layout| {
         let mut layout = layout.clone();
-        layout.vgpus.iter_mut().for_each(|vgpu| vgpu.start = None);
+        for vgpu in &mut layout.vgpus {
+            vgpu.start = None;
+        }
         layout
     };
-    without_places(one) == without_places(other)
+    without_slots(one) == without_slots(other)
 }
 
-struct Executor<'a, 'b> {
-    subject: &'a mut GpuRun<'b>,
+struct PlanExecutor<'a, 'b> {
+    gpu_run: &'a mut GpuRun<'b>,
     outcome: ExecutionOutcome,
-    /// One device that cannot be made must not cost the other guests theirs.
+    /// The executor goes on after a failed step, as one device that cannot be made must not cost
+    /// the other guests theirs.
     restoring: bool,
 }
 
-impl Executor<'_, '_> {
+impl PlanExecutor<'_, '_> {
     fn converge(&mut self, mut goal: PlanGoal<'_>) -> Result<(), Problem> {
-        let mut left = Vec::new();
+        let mut remaining_steps = Vec::new();
         for _ in 0..MAX_ROUNDS {
-            let plan = self.subject.plan(goal);
+            let plan = self.gpu_run.plan(goal);
             self.note_problems(&plan);
             self.outcome.blocked_steps.clone_from(&plan.blocked_steps);
-            if plan
-                .steps
-                .iter()
-                .all(|step| matches!(step, Step::DefineVgpu(_) | Step::UndefineVgpu(_)))
-            {
+            if changes_only_definitions(&plan) {
                 return self.finish(goal, &plan);
             }
-            let is_on_the_way = !self.restoring
+            let is_heading_for_goal = !self.restoring
                 && !plan.problems.iter().any(|problem| {
                     matches!(problem.kind, ProblemKind::Invalid | ProblemKind::Blocked)
                 });
-            self.subject.link.check_ahead(&plan.steps)?;
+            self.gpu_run.connection.check_ahead(&plan.steps)?;
             if let Some(guards) = self.guard(&plan)? {
-                self.write_ahead(&plan, is_on_the_way)?;
+                self.write_ahead(&plan, is_heading_for_goal)?;
                 if plan.steps.contains(&Step::ResetGpu) {
-                    self.subject.health.begin_reset(self.is_asked_to_reset())?;
+                    self.gpu_run.health.begin_reset(self.is_asked_to_reset())?;
                 }
                 let ran = self.run_steps(&plan, guards);
-                ran.and(self.look_again())?;
+                ran.and(self.observe_again())?;
                 let is_torn_down = match goal {
-                    PlanGoal::Reset => is_on_the_way,
+                    PlanGoal::Reset => is_heading_for_goal,
                     PlanGoal::Recover => self.outcome.done.contains(&Step::ResetGpu),
                     _ => false,
                 };
@@ -130,14 +141,17 @@ impl Executor<'_, '_> {
                     goal = PlanGoal::Hold;
                 }
             } else {
-                self.look_again()?;
+                self.observe_again()?;
             }
-            left = plan.steps;
+            remaining_steps = plan.steps;
         }
-        let next = left.first().map(ToString::to_string).unwrap_or_default();
+        let next = remaining_steps
+            .first()
+            .map(ToString::to_string)
+            .unwrap_or_default();
         let message = format!(
             "{} does not stay as it is set: it is still necessary to {next}",
-            self.subject.gpu.address
+            self.gpu_run.gpu.address
         );
         Err(Problem::failed(
             ProblemCode::NoEffect,
@@ -147,7 +161,7 @@ impl Executor<'_, '_> {
     }
 
     fn is_asked_to_reset(&self) -> bool {
-        self.subject.run.request.intent == RunMode::Reset
+        self.gpu_run.run.request.intent == RunMode::Reset
     }
 
     /// Only the latest plan's problems count, but a snapshot is named even after its device has gone.
@@ -165,35 +179,37 @@ impl Executor<'_, '_> {
         );
     }
 
-    fn look_again(&mut self) -> Result<(), Problem> {
-        let run = self.subject.run;
-        self.subject.observe()?;
-        self.subject.usage.claims = run.claims.latest();
-        self.subject.defined = definitions::read_of(&run.host.root, &self.subject.gpu);
+    fn observe_again(&mut self) -> Result<(), Problem> {
+        let run = self.gpu_run.run;
+        self.gpu_run.observe()?;
+        self.gpu_run.usage.claims = run.claims.latest();
+        self.gpu_run.defined = definitions::read_of(&run.host.root, &self.gpu_run.gpu);
         Ok(())
     }
 
     /// Opens the VFIO group of each device that the plan disturbs. The kernel refuses that if the
-    /// device is held, and from then on refuses any guest. `None` if the plan has to be made again.
+    /// device is held, and from then on refuses any guest. The result is `None` if the plan has to
+    /// be made again.
     fn guard(&mut self, plan: &Plan) -> Result<Option<Vec<Box<dyn Send>>>, Problem> {
-        if self.shut_containers_out(plan)? {
+        if self.guard_against_containers(plan)? {
             return Ok(None);
         }
-        let (run, usage) = (self.subject.run, &mut self.subject.usage);
+        let run = self.gpu_run.run;
+        let usage = &mut self.gpu_run.usage;
         let mut guards = Vec::new();
-        let mut unproven = Vec::new();
+        let mut unopened_groups = Vec::new();
         for group in &plan.guards {
             match run.host.kernel.open_group(group) {
                 Ok(guard) => guards.push(guard),
                 // No VFIO driver has the device, or the kernel has only the newer device files.
-                Err(error) if error.kind() == ErrorKind::NotFound => unproven.push(group),
+                Err(error) if error.kind() == ErrorKind::NotFound => unopened_groups.push(group),
                 Err(error) if error.kind() == ErrorKind::ResourceBusy => {
                     _ = usage.refused_groups.insert(group.clone())
                 }
                 Err(error) => {
                     let message = format!(
                         "{}: cannot tell whether a guest has {group}: {error}",
-                        self.subject.gpu.address
+                        self.gpu_run.gpu.address
                     );
                     return Err(Problem::failed(
                         ProblemCode::GuardFailed,
@@ -208,18 +224,18 @@ impl Executor<'_, '_> {
             .iter()
             .any(|group| usage.refused_groups.contains(group));
         let before = usage.clone();
-        if refused || !unproven.is_empty() {
+        if refused || !unopened_groups.is_empty() {
             vgpuctl_host::scan_holders(run.host, usage);
         }
-        let own = &self.subject.gpu;
+        let gpu = &self.gpu_run.gpu;
         if usage.scan_incomplete
-            && let Some(device) = own
+            && let Some(device) = gpu
                 .vfio_nodes()
-                .find_map(|nodes| device_file_among(nodes, &unproven))
+                .find_map(|nodes| unguarded_device_file(nodes, &unopened_groups))
         {
             let message = format!(
                 "{}: cannot tell whether a guest has {device}: it has no group to open, and some processes cannot be read",
-                own.address
+                gpu.address
             );
             return Err(Problem::failed(
                 ProblemCode::GuardFailed,
@@ -228,50 +244,53 @@ impl Executor<'_, '_> {
             ));
         }
         // A guest may have been defined since the claims were read.
-        if may_affect_a_new_guest(plan, own) {
+        if may_affect_a_new_guest(plan, gpu) {
             usage.claims = run.claims.refreshed();
         }
-        let functions = own.functions();
+        let functions = gpu.functions();
         let is_as_planned = !refused
-            && usage.concerning(own, &plan.baseline) == before.concerning(own, &plan.baseline)
+            && usage.concerning(gpu, &plan.baseline) == before.concerning(gpu, &plan.baseline)
             && usage.claims.creating_on(&functions) == before.claims.creating_on(&functions)
             && usage.claims.unknown == before.claims.unknown;
         Ok(is_as_planned.then_some(guards))
     }
 
-    /// The same for shares: no container starts on what the plan disturbs until the daemon has handed it out anew.
-    /// Says whether one has started since the plan was made.
-    fn shut_containers_out(&mut self, plan: &Plan) -> Result<bool, Problem> {
-        let (host, gpu) = (self.subject.run.host, self.subject.gpu.address);
-        let disturbed = plan.steps.iter().filter_map(|step| match step {
-            Step::DestroyMigInstance(own) | Step::SetComputeInstances(own) => {
-                Some(Some(own.span.start))
-            }
-            _ => step.rebinds().then_some(None),
-        });
-        let withdrawn: Result<Vec<()>, _> = disturbed
-            .map(|start| containers::withdraw(&host.root, gpu, start))
-            .collect();
-        if withdrawn
-            .map_err(|error| files::cannot_write(&host.root.path(paths::PASSES), &error))?
-            .is_empty()
-        {
+    /// Keeps new containers off what the plan disturbs, until the daemon has handed it out anew.
+    /// Returns whether a container has started since the plan was made.
+    fn guard_against_containers(&mut self, plan: &Plan) -> Result<bool, Problem> {
+        let host = self.gpu_run.run.host;
+        let gpu = self.gpu_run.gpu.address;
+        let mut has_withdrawn = false;
+        for step in &plan.steps {
+            let start = match step {
+                Step::DestroyMigInstance(instance) | Step::SetComputeInstances(instance) => {
+                    Some(instance.span.start)
+                }
+                _ if step.rebinds() => None,
+                _ => continue,
+            };
+            containers::withdraw(&host.root, gpu, start)
+                .map_err(|error| files::cannot_write(&host.root.path(paths::PASSES), &error))?;
+            has_withdrawn = true;
+        }
+        if !has_withdrawn {
             return Ok(false);
         }
-        let usage = &mut self.subject.usage;
+        let usage = &mut self.gpu_run.usage;
         let known = std::mem::take(&mut usage.containers);
         let was_complete = usage.container_scan_error.is_none();
         containers::scan_into(host, usage);
-        let is_new = |own: &Container| {
-            own.ticket.gpu == gpu && known.iter().all(|other| other.ticket != own.ticket)
+        let is_new = |container: &Container| {
+            container.ticket.gpu == gpu
+                && known.iter().all(|other| other.ticket != container.ticket)
         };
         Ok(usage.containers.iter().any(is_new)
             || was_complete && usage.container_scan_error.is_some())
     }
 
     /// Puts on disk where the GPU comes from and where it is going, UUIDs included.
-    fn write_ahead(&mut self, plan: &Plan, is_on_the_way: bool) -> Result<(), Problem> {
-        let gpu = &self.subject.gpu;
+    fn write_ahead(&mut self, plan: &Plan, is_heading_for_goal: bool) -> Result<(), Problem> {
+        let gpu = &self.gpu_run.gpu;
         let mut applied = plan.baseline.clone();
         if plan
             .steps
@@ -286,13 +305,16 @@ impl Executor<'_, '_> {
         if target.vfs && gpu.vfs.is_empty() {
             target.vgpus.clear();
         }
-        let earlier = self
-            .subject
-            .record
-            .as_ref()
-            .and_then(|record| record.pending.clone());
-        let pending = if is_on_the_way { Some(target) } else { earlier };
+        let pending = if is_heading_for_goal {
+            Some(target)
+        } else {
+            self.stored_pending()
+        };
         self.save(applied, pending)
+    }
+
+    fn stored_pending(&self) -> Option<Layout> {
+        self.gpu_run.record.as_ref()?.pending.clone()
     }
 
     /// Stops after a rebind, since what follows was planned without seeing its outcome.
@@ -305,15 +327,17 @@ impl Executor<'_, '_> {
                 )
         };
         let mut first_failure = Ok(());
-        for (position, step) in plan.steps.iter().enumerate() {
-            if !plan.steps[position..].iter().any(is_guarded) {
+        for (index, step) in plan.steps.iter().enumerate() {
+            if !plan.steps[index..].iter().any(is_guarded) {
                 guards.clear();
             }
             match self.perform(step) {
                 Ok(()) if step.rebinds() => break,
                 Ok(()) => {}
                 Err(failure)
-                    if self.restoring && !is_prerequisite(step) && !self.subject.link.is_hung() =>
+                    if self.restoring
+                        && !is_prerequisite(step)
+                        && !self.gpu_run.connection.is_hung() =>
                 {
                     first_failure = first_failure.and(Err(failure.clone()));
                     self.note_failure(failure);
@@ -332,52 +356,53 @@ impl Executor<'_, '_> {
                     .iter()
                     .any(|new| new.uuid == uuid && new.parent == parent)
             {
-                definitions::delete(&self.subject.run.host.root, parent, uuid)?;
+                definitions::delete(&self.gpu_run.run.host.root, parent, uuid)?;
             }
         }
         first_failure
     }
 
     fn perform(&mut self, step: &Step) -> Result<(), Problem> {
-        (self.subject.run.progress)(ProgressEvent::Starting {
-            gpu: self.subject.gpu.address,
+        (self.gpu_run.run.progress)(ProgressEvent::Starting {
+            gpu: self.gpu_run.gpu.address,
             step: step.clone(),
         });
-        self.subject.made.extend(match step {
+        self.gpu_run.created_parts.extend(match step {
             Step::CreateVgpu(vgpu) => Some(GpuPart::Device(vgpu.device_ref())),
             Step::CreateMigInstance(instance) => Some(GpuPart::Instance(instance.span)),
             Step::BindDriver { .. } => {
-                Some(GpuPart::Device(DeviceRef::Pci(self.subject.gpu.address)))
+                Some(GpuPart::Device(DeviceRef::Pci(self.gpu_run.gpu.address)))
             }
             _ => None,
         });
-        self.subject
-            .link
+        self.gpu_run
+            .connection
             .perform(step)
             .map_err(|failure| failure.about(step.vgpu(), []))?;
         self.outcome.done.push(step.clone());
         if *step == Step::ResetGpu {
-            self.subject.health.note_reset(self.is_asked_to_reset());
-            self.subject.health.save()?;
+            self.gpu_run.health.note_reset(self.is_asked_to_reset());
+            self.gpu_run.health.save()?;
         }
         Ok(())
     }
 
-    /// The devices are right. Brings the mdevctl definitions and the record into line with them.
+    /// Brings the mdevctl definitions and the record into line with the devices, once those are
+    /// right.
     fn finish(&mut self, goal: PlanGoal<'_>, plan: &Plan) -> Result<(), Problem> {
         let is_blocked = plan
             .problems
             .iter()
             .any(|problem| problem.kind == ProblemKind::Blocked);
-        if self.subject.record.is_none() && !plan.settles && !is_blocked
+        if self.gpu_run.record.is_none() && !plan.settles && !is_blocked
             || matches!(goal, PlanGoal::Salvage(_))
         {
             return Ok(());
         }
-        if let PlanGoal::Wish(wish) = goal
+        if let PlanGoal::Wish(spec) = goal
             && !plan.problems.iter().any(Problem::is_error)
         {
-            self.subject.pooled = wish.is_pooled();
+            self.gpu_run.pooled = spec.is_pooled();
         }
         // Only an mdev that is on record is defined, wherever this is cut short: any other definition would
         // be left without its mdev by a reboot, and stop nova-compute.
@@ -385,26 +410,33 @@ impl Executor<'_, '_> {
             .steps
             .iter()
             .partition(|step| step.effect() == StepEffect::Creates);
-        stale.into_iter().for_each(|step| self.put_in_line(step));
-        let earlier = self
-            .subject
-            .record
-            .as_ref()
-            .and_then(|record| record.pending.clone());
-        self.save(plan.result.clone(), earlier.filter(|_| !plan.settles))?;
-        new.into_iter().for_each(|step| self.put_in_line(step));
+        for step in stale {
+            self.sync_definition(step);
+        }
+        let pending = if plan.settles {
+            None
+        } else {
+            self.stored_pending()
+        };
+        self.save(plan.result.clone(), pending)?;
+        for step in new {
+            self.sync_definition(step);
+        }
         Ok(())
     }
 
-    /// The GPU is as wanted, so a definition that cannot be written is no reason to roll back.
-    fn put_in_line(&mut self, step: &Step) {
-        // They go without saying beside the step that made or removed the mdev.
+    /// Writes or deletes one mdevctl definition. The GPU is as wanted, so a failure is no reason to
+    /// roll back.
+    fn sync_definition(&mut self, step: &Step) {
+        // The step is not reported if the step that made or removed the mdev implies it.
         let written = if self.outcome.done.iter().any(|done| step.follows_from(done)) {
-            self.subject.link.perform(step)
+            self.gpu_run.connection.perform(step)
         } else {
             self.perform(step)
         };
-        written.unwrap_or_else(|failure| self.note_failure(failure));
+        if let Err(failure) = written {
+            self.note_failure(failure);
+        }
     }
 
     fn save(&mut self, applied: Layout, pending: Option<Layout>) -> Result<(), Problem> {
@@ -412,39 +444,40 @@ impl Executor<'_, '_> {
             gpu,
             record: old,
             run,
-            corrupt,
+            record_is_corrupt,
             pooled,
             ..
-        } = &mut *self.subject;
+        } = &mut *self.gpu_run;
         let known = old.as_ref();
         let is_complete = gpu.blind.is_none()
             && gpu
                 .catalogue
                 .as_ref()
-                .is_some_and(|found| !found.vgpu_host || !found.types.is_empty());
+                .is_some_and(|catalogue| !catalogue.vgpu_host || !catalogue.types.is_empty());
         let record = GpuRecord {
             pci_address: gpu.address,
             device_id: gpu.id,
             model: gpu.model.clone(),
             serial: gpu.serial.clone().or_else(|| known?.serial.clone()),
-            interface: known
-                .filter(|_| !gpu.vfs.iter().any(|vf| vf.ready))
-                .map_or(gpu.interface, |known| known.interface),
+            interface: match known {
+                Some(known) if !has_ready_vf(gpu) => known.interface,
+                _ => gpu.interface,
+            },
             applied,
             pending,
-            catalogue: gpu
-                .catalogue
-                .clone()
-                .filter(|_| is_complete)
-                .or_else(|| known?.catalogue.clone()),
+            catalogue: if is_complete {
+                gpu.catalogue.clone()
+            } else {
+                known.and_then(|known| known.catalogue.clone())
+            },
             pooled: *pooled,
         };
-        if *corrupt || known == Some(&record) {
+        if *record_is_corrupt || known == Some(&record) {
             return Ok(());
         }
         let has_its_layouts = known.is_some_and(|known| {
             known.pending == record.pending
-                && is_same_but_for_places(&known.applied, &record.applied)
+                && is_same_except_for_slots(&known.applied, &record.applied)
         });
         match run.store.save(&record) {
             Ok(()) => *old = Some(record),
@@ -455,39 +488,42 @@ impl Executor<'_, '_> {
         Ok(())
     }
 
-    /// A run that failed has not come to the mdevctl definitions, and may have deleted some on its way.
-    fn define_survivors(&mut self) {
+    /// Defines the live mdevs that lack an mdevctl definition. A run that failed has not come to
+    /// the definitions, and may have deleted some on its way.
+    fn define_remaining_mdevs(&mut self) {
         let GpuRun {
             gpu, record, run, ..
-        } = &*self.subject;
+        } = &*self.gpu_run;
         let mut defined = definitions::read_of(&run.host.root, gpu);
         defined.retain(|definition| !definition.aside);
-        let recorded = record.iter().flat_map(|record| &record.applied.vgpus);
-        let lacking = recorded.filter(|vgpu| {
-            gpu.vgpus.iter().any(|live| {
-                (live.uuid, live.parent, &live.type_id)
-                    == (Some(vgpu.uuid), vgpu.parent, &vgpu.type_id)
-            }) && !defined
-                .iter()
-                .any(|d| (d.uuid, d.parent, &d.type_id) == (vgpu.uuid, vgpu.parent, &vgpu.type_id))
-        });
-        let failures: Vec<Problem> = lacking
-            .filter_map(|vgpu| {
-                let live = gpu.vgpus.iter().find(|live| live.uuid == Some(vgpu.uuid));
-                let params = live.and_then(|live| live.params.as_ref());
-                definitions::write(
+        let mut failures = Vec::new();
+        for vgpu in record.iter().flat_map(|record| &record.applied.vgpus) {
+            let live = gpu.vgpus.iter().find(|live| {
+                live.uuid == Some(vgpu.uuid)
+                    && live.parent == vgpu.parent
+                    && live.type_id == vgpu.type_id
+            });
+            let is_defined = defined.iter().any(|definition| {
+                definition.uuid == vgpu.uuid
+                    && definition.parent == vgpu.parent
+                    && definition.type_id == vgpu.type_id
+            });
+            if let Some(live) = live
+                && !is_defined
+            {
+                let written = definitions::write(
                     &run.host.root,
                     vgpu.parent,
                     vgpu.uuid,
                     &vgpu.type_id,
-                    params,
-                )
-                .err()
-            })
-            .collect();
-        failures
-            .into_iter()
-            .for_each(|failure| self.note_failure(failure));
+                    live.params.as_ref(),
+                );
+                failures.extend(written.err());
+            }
+        }
+        for failure in failures {
+            self.note_failure(failure);
+        }
     }
 
     fn note_failure(&mut self, failure: Problem) {
@@ -497,33 +533,28 @@ impl Executor<'_, '_> {
     }
 
     fn roll_back(&mut self, goal: PlanGoal<'_>) {
-        let run = self.subject.run;
+        let run = self.gpu_run.run;
         (run.progress)(ProgressEvent::RollingBack {
-            gpu: self.subject.gpu.address,
+            gpu: self.gpu_run.gpu.address,
         });
-        vgpuctl_host::scan_holders(run.host, &mut self.subject.usage);
+        vgpuctl_host::scan_holders(run.host, &mut self.gpu_run.usage);
         run.claims.refreshed();
-        let (mut problems, blocked_steps) = (
-            self.outcome.problems.clone(),
-            self.outcome.blocked_steps.clone(),
-        );
+        let problems = self.outcome.problems.clone();
+        let blocked_steps = self.outcome.blocked_steps.clone();
         self.restoring = true;
         let restored = self
-            .look_again()
+            .observe_again()
             .and_then(|()| self.converge(PlanGoal::Hold));
-        let said = std::mem::take(&mut self.outcome.problems);
-        problems.extend(
-            said.into_iter()
-                .filter(|problem| !problems.contains(problem))
-                .collect::<Vec<_>>(),
-        );
-        (self.outcome.problems, self.outcome.blocked_steps) = (problems, blocked_steps);
+        let mut of_rollback = std::mem::replace(&mut self.outcome.problems, problems);
+        of_rollback.retain(|problem| !self.outcome.problems.contains(problem));
+        self.outcome.problems.extend(of_rollback);
+        self.outcome.blocked_steps = blocked_steps;
         match restored {
             Err(failure) => self.note_failure(failure),
             // Where the last applied layout is the wanted one, going back was a second try, and it worked.
             Ok(())
                 if matches!(goal, PlanGoal::Wish(_))
-                    && self.subject.plan(goal).steps.is_empty() =>
+                    && self.gpu_run.plan(goal).steps.is_empty() =>
             {
                 let ExecutionOutcome {
                     failures, problems, ..

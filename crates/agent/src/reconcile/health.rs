@@ -1,4 +1,5 @@
-//! Keeps each GPU's faults until their cure, in `/run/vgpuctl/health.v1`. A reboot cures all, and empties that.
+//! Keeps each GPU's faults until their cure, in `/run/vgpuctl/health.v1`. A reboot cures every
+//! fault, and empties that directory.
 //!
 //! The kernel's log has the Xids, but it wraps, and only root may read it. So every run takes new Xids in, and a run
 //! that writes stores them.
@@ -10,14 +11,15 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{Cure, FaultCode, Gpu, PciAddress, Problem, Process};
 use vgpuctl_core::paths;
+use vgpuctl_host::Host;
 use vgpuctl_host::stored_file::StoredFile;
 use vgpuctl_host::xid::{self, Xid};
-use vgpuctl_host::{Host, files};
 
+use super::store::write_json;
 use super::{RunReport, cordoned};
 
 /// An Xid that is older than this may have been followed by a reset by hand.
-const JUST_NOW: Duration = Duration::from_secs(30);
+const FRESH_XID_AGE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct RecordedFault {
@@ -62,7 +64,7 @@ fn load(host: &Host, gpu: PciAddress) -> io::Result<HealthRecord> {
 pub struct HealthTracker<'a> {
     host: &'a Host,
     gpu: PciAddress,
-    /// This is what the file holds, unless it cannot be read.
+    /// The file holds this record. The field is `None` if the file cannot be read.
     stored: Option<HealthRecord>,
     record: HealthRecord,
     /// This run has found a fault so new that nobody can have reset the GPU since.
@@ -93,11 +95,11 @@ impl<'a> HealthTracker<'a> {
             );
             tracker.record.has_reset_unasked = true;
         }
-        tracker.take_in(xids);
+        tracker.record_xids(xids);
         tracker
     }
 
-    pub fn take_in(&mut self, xids: &[Xid]) {
+    pub fn record_xids(&mut self, xids: &[Xid]) {
         let kernel = &self.host.kernel;
         for xid in xids {
             if xid.gpu != self.gpu
@@ -113,7 +115,7 @@ impl<'a> HealthTracker<'a> {
                 .checked_sub(age)
                 .unwrap_or(SystemTime::UNIX_EPOCH);
             if let Some((cure, meaning)) = xid.as_fault() {
-                self.has_just_failed |= cure == Cure::Reset && age < JUST_NOW;
+                self.has_just_failed |= cure == Cure::Reset && age < FRESH_XID_AGE;
                 self.record.has_had_nvlink |= xid.is_of_nvlink();
                 let message = format!("the driver has reported Xid {}: {meaning}", xid.code);
                 self.add(FaultCode::Xid(xid.code), cure, message, time);
@@ -149,10 +151,10 @@ impl<'a> HealthTracker<'a> {
 
     fn set_recovery_action(&mut self, action: u32, time: SystemTime) {
         match xid::recovery_fault(action) {
-            Some((cure, wish)) => self.add(
+            Some((cure, action_name)) => self.add(
                 FaultCode::RecoveryAction,
                 cure,
-                format!("the driver asks for {wish}"),
+                format!("the driver asks for {action_name}"),
                 time,
             ),
             // After a reset the fault stays with the others, until the layout is back.
@@ -161,7 +163,7 @@ impl<'a> HealthTracker<'a> {
         }
     }
 
-    /// Takes in a GPU that has just answered a query.
+    /// Updates the faults of a GPU that has just answered a query.
     pub fn observe(&mut self, gpu: &Gpu) {
         let now = self.host.kernel.date();
         self.remove(FaultCode::GpuHung);
@@ -182,7 +184,8 @@ impl<'a> HealthTracker<'a> {
         }
     }
 
-    /// Takes in the processes that are on the GPU now, and gives those that have been since it failed.
+    /// Records the processes that are on the GPU now, and returns those that have been since it
+    /// failed.
     pub fn note_users(&mut self, mut users: Vec<Process>) -> Vec<Process> {
         if !std::mem::take(&mut self.has_just_failed) {
             users.retain(|user| self.record.users_at_fault.contains(&user.pid));
@@ -195,7 +198,7 @@ impl<'a> HealthTracker<'a> {
         self.record.has_had_nvlink
     }
 
-    /// Takes in a GPU that hangs or is gone. The fault lasts until the GPU answers again.
+    /// Records that the GPU hangs or is gone. The fault lasts until the GPU answers again.
     pub fn note_lost(&mut self, code: FaultCode, problem: &Problem) {
         let was_reset = self.record.is_reset;
         self.add(
@@ -215,7 +218,7 @@ impl<'a> HealthTracker<'a> {
         self.record.faults.iter().map(|fault| fault.cure).max()
     }
 
-    /// Whether a reset is what it lacks, and not only its layout.
+    /// Returns whether the GPU still needs a reset, and not only its layout.
     pub fn needs_reset(&self) -> bool {
         self.cure() == Some(Cure::Reset) && !self.record.is_reset
     }
@@ -234,9 +237,9 @@ impl<'a> HealthTracker<'a> {
         self.save()
     }
 
-    /// Takes in a reset. The Xids up to now are those of the GPU before it.
+    /// Records a reset. The Xids up to now are those of the GPU before the reset.
     pub fn note_reset(&mut self, is_asked: bool) {
-        self.take_in(&xid::read(self.host).unwrap_or_default());
+        self.record_xids(&xid::read(self.host).unwrap_or_default());
         self.has_just_failed = false;
         self.record.users_at_fault.clear();
         self.record.is_reset = self.cure().is_some_and(|cure| cure <= Cure::Reset);
@@ -245,7 +248,7 @@ impl<'a> HealthTracker<'a> {
 
     /// Ends the faults of a GPU that has been reset and has its layout again, unless the rebuilding has met new ones.
     pub fn end_faults(&mut self) {
-        self.take_in(&xid::read(self.host).unwrap_or_default());
+        self.record_xids(&xid::read(self.host).unwrap_or_default());
         if std::mem::take(&mut self.record.is_reset) {
             self.record.faults.clear();
         }
@@ -259,17 +262,13 @@ impl<'a> HealthTracker<'a> {
         if self.stored.as_ref() == Some(&self.record) {
             return Ok(());
         }
-        let file = file(self.host, self.gpu);
-        let text = serde_json::to_string_pretty(&self.record);
-        file.write(
-            &(text.map_err(|error| files::cannot_write(file.path(), &error.into()))? + "\n"),
-        )?;
+        write_json(&file(self.host, self.gpu), &self.record)?;
         self.stored = Some(self.record.clone());
         Ok(())
     }
 }
 
-/// Gives the functions that Nova must not be offered: those that are cordoned, and the free ones of failed GPUs. The
+/// Returns the functions that Nova must not be offered: those that are cordoned, and the free ones of failed GPUs. The
 /// report may be of only some GPUs, and the others count as they were last stored.
 pub fn kept_from_nova(host: &Host, report: &RunReport) -> Result<BTreeSet<PciAddress>, Problem> {
     let mut functions = cordoned(host)?;
@@ -277,11 +276,15 @@ pub fn kept_from_nova(host: &Host, report: &RunReport) -> Result<BTreeSet<PciAdd
         report
             .gpus
             .iter()
-            .flat_map(|found| &found.observed.withdrawn),
+            .flat_map(|gpu_report| &gpu_report.observed.withdrawn),
     );
     let names = StoredFile::names_of_this_boot(&host.root, paths::HEALTH.dir());
     for gpu in paths::HEALTH.gpus(names) {
-        if report.gpus.iter().all(|found| found.pci_address != gpu) {
+        if report
+            .gpus
+            .iter()
+            .all(|gpu_report| gpu_report.pci_address != gpu)
+        {
             functions
                 .extend(load(host, gpu).map_or_else(|_| [gpu].into(), |record| record.withdrawn));
         }

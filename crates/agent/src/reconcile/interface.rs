@@ -1,44 +1,47 @@
-//! A driver or kernel update can move a GPU between mdevs and vendor VFIO. Its vGPUs come back, but
-//! guests name them differently.
+//! Detects that a driver or kernel update has moved a GPU between mdevs and vendor VFIO. The GPU's
+//! vGPUs come back, but guests name them differently.
 
 use vgpuctl_core::model::{DeviceRef, Gpu, GpuRecord, Problem, ProblemCode, Vgpu, VgpuInterface};
 
 use super::gpu_run::GpuRun;
-use super::{HostRun, RunMode, boot_notes};
+use super::{HostRun, RunMode, boot_state};
 
-/// Without VFs the interface is a guess. Once VFs have proved it wrong it is not made again in this boot, or a
-/// layout that suits only the guess would be begun and undone for ever.
-pub fn correct_guess(run: &HostRun<'_>, before: &Gpu, mut now: Gpu) -> Gpu {
-    let (root, is_sure) = (&run.host.root, |gpu: &Gpu| {
-        gpu.vfs.iter().any(|vf| vf.ready)
-    });
-    let known = boot_notes::proven_interface(root, now.address);
-    if !is_sure(&now) {
-        now.interface = known.unwrap_or(now.interface);
-    } else if known.unwrap_or(before.interface) != now.interface
-        && run.request.intent != RunMode::Look
-    {
-        boot_notes::note_proven_interface(root, now.address, now.interface);
-    }
-    now
+/// Returns whether a VF shows the GPU's interface, which is otherwise a guess.
+pub fn has_ready_vf(gpu: &Gpu) -> bool {
+    gpu.vfs.iter().any(|vf| vf.ready)
 }
 
-/// `before` is the record as the run found it.
-pub fn changes(subject: &GpuRun<'_>, before: Option<&GpuRecord>) -> Vec<Problem> {
-    let (gpu, root) = (&subject.gpu, &subject.run.host.root);
-    let Some(record) = subject
-        .record
-        .as_ref()
-        .filter(|_| gpu.vfs.iter().any(|vf| vf.ready))
-    else {
-        return Vec::new();
-    };
-    let is_news = before.is_some_and(|old| old.applied.vfs && old.interface != gpu.interface);
-    // The record now follows the host, so the rest of this boot has to be told otherwise.
-    if is_news && subject.run.request.intent != RunMode::Look {
-        boot_notes::note_interface_change(root, gpu.address);
+/// Corrects the interface of a GPU without VFs, which is a guess. A guess that VFs have proved
+/// wrong is not made again in this boot, or a layout that suits only the guess would be begun and
+/// undone for ever.
+pub fn correct_guess(run: &HostRun<'_>, before: &Gpu, mut observed: Gpu) -> Gpu {
+    let root = &run.host.root;
+    let known = boot_state::proven_interface(root, observed.address);
+    if !has_ready_vf(&observed) {
+        observed.interface = known.unwrap_or(observed.interface);
+    } else if known.unwrap_or(before.interface) != observed.interface
+        && run.request.intent != RunMode::Look
+    {
+        boot_state::note_proven_interface(root, observed.address, observed.interface);
     }
-    let (moved, nova) = match gpu.interface {
+    observed
+}
+
+/// Returns the warnings about a change of interface. `before` is the record as the run found it.
+pub fn change_warnings(gpu_run: &GpuRun<'_>, before: Option<&GpuRecord>) -> Vec<Problem> {
+    let gpu = &gpu_run.gpu;
+    let root = &gpu_run.run.host.root;
+    let record = match &gpu_run.record {
+        Some(record) if has_ready_vf(gpu) => record,
+        _ => return Vec::new(),
+    };
+    let has_just_changed =
+        before.is_some_and(|old| old.applied.vfs && old.interface != gpu.interface);
+    // The record now follows the host, so the rest of this boot has to be told otherwise.
+    if has_just_changed && gpu_run.run.request.intent != RunMode::Look {
+        boot_state::note_interface_change(root, gpu.address);
+    }
+    let (moved, nova_section) = match gpu.interface {
         VgpuInterface::Vfio => (
             "from mdevs to vendor VFIO: its vGPUs are now VFs, with no UUID",
             "[pci]",
@@ -52,23 +55,24 @@ pub fn changes(subject: &GpuRun<'_>, before: Option<&GpuRecord>) -> Vec<Problem>
         ProblemCode::InterfaceChanged,
         format!("the driver has moved {} {moved}", gpu.address),
         format!(
-            "change each guest's hostdev, and list the vGPUs under {nova} in nova.conf; or go back to the earlier kernel and driver"
+            "change each guest's hostdev, and list the vGPUs under {nova_section} in nova.conf; or go back to the earlier kernel and driver"
         ),
     );
-    let notice =
-        (is_news || boot_notes::has_interface_changed(root, gpu.address)).then_some(notice);
-    let stranded = record
-        .applied
-        .vgpus
-        .iter()
-        .flat_map(|vgpu| stranded_guests(subject, vgpu));
-    notice.into_iter().chain(stranded).collect()
+    let mut warnings = Vec::new();
+    if has_just_changed || boot_state::has_interface_changed(root, gpu.address) {
+        warnings.push(notice);
+    }
+    for vgpu in &record.applied.vgpus {
+        warnings.extend(stranded_guests(gpu_run, vgpu));
+    }
+    warnings
 }
 
-/// The guests that name a vGPU as the other interface would.
-fn stranded_guests(subject: &GpuRun<'_>, vgpu: &Vgpu) -> Vec<Problem> {
-    let (mdev, vf) = (DeviceRef::Mdev(vgpu.uuid), DeviceRef::Pci(vgpu.parent));
-    let (old, new, hostdev) = match subject.gpu.interface {
+/// Returns a warning for each guest that names the vGPU as the other interface would.
+fn stranded_guests(gpu_run: &GpuRun<'_>, vgpu: &Vgpu) -> Vec<Problem> {
+    let mdev = DeviceRef::Mdev(vgpu.uuid);
+    let vf = DeviceRef::Pci(vgpu.parent);
+    let (old, new, hostdev) = match gpu_run.gpu.interface {
         VgpuInterface::Vfio => (mdev, vf, "a PCI hostdev with managed='no'"),
         VgpuInterface::Mdev => (vf, mdev, "an mdev hostdev"),
     };
@@ -81,7 +85,7 @@ fn stranded_guests(subject: &GpuRun<'_>, vgpu: &Vgpu) -> Vec<Problem> {
         Problem::warning(ProblemCode::InterfaceChanged, message, remedy)
             .about(Some(new), [name.clone()])
     };
-    let guests = subject
+    let guests = gpu_run
         .usage
         .of_function(&[old], &Default::default())
         .guests;

@@ -29,7 +29,7 @@ pub fn read(root: &Root, gpu: PciAddress) -> Result<Option<String>, Problem> {
         .map_err(|error| damaged(root, gpu, &error.to_string()))
 }
 
-/// `None` deletes it.
+/// Writes the GPU's definition, or deletes it if `text` is `None`.
 pub fn write(root: &Root, gpu: PciAddress, text: Option<&str>) -> Result<(), Problem> {
     let file = file(root, gpu);
     text.map_or_else(|| file.remove(), |text| file.write(text))
@@ -44,16 +44,14 @@ fn damaged(root: &Root, gpu: PciAddress, cause: &str) -> Problem {
     )
 }
 
-/// One that is damaged holds its own GPU at the last applied layout.
+/// Loads the definitions of these GPUs. A damaged one holds its GPU at the last applied layout.
 pub(super) fn load(
     root: &Root,
     gpus: impl Iterator<Item = PciAddress>,
 ) -> BTreeMap<PciAddress, Definition> {
     let of_gpu = |gpu: PciAddress| {
-        let (file, selector) = (
-            path(root, gpu).display().to_string(),
-            GpuSelector::Address(gpu),
-        );
+        let file = path(root, gpu).display().to_string();
+        let selector = GpuSelector::Address(gpu);
         let parse = |text: String| {
             let config = Config::default().with_file(&file, &text);
             match <[Definition; 1]>::try_from(config.definitions) {

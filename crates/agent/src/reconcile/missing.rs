@@ -1,4 +1,4 @@
-//! What the config, the records or a guest names, and the host does not have.
+//! Reports what the config, a record or a guest names and the host does not have.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,29 +9,33 @@ use vgpuctl_core::model::{
 use vgpuctl_core::plan;
 
 use super::health::HealthTracker;
-use super::{GpuReport, HostRun, RunMode, gpu_run, recovery, withdrawal};
+use super::{GpuReport, HostRun, RunMode, gpu, recovery, withdrawal};
 
 impl HostRun<'_> {
-    fn is_there(&self, address: PciAddress) -> bool {
+    fn has_gpu_at(&self, address: PciAddress) -> bool {
         self.gpus.iter().any(|gpu| gpu.address == address)
     }
 
-    /// The definitions for absent GPUs: those that ask for a layout, or else those with `unmanaged = true`.
-    fn absent_in_config(&self, asking: bool) -> impl Iterator<Item = (PciAddress, &Definition)> {
+    /// Returns the definitions for absent GPUs: those that ask for a layout if `with_layout` is
+    /// set, or else those with `unmanaged = true`.
+    fn absent_in_config(
+        &self,
+        with_layout: bool,
+    ) -> impl Iterator<Item = (PciAddress, &Definition)> {
         let absent = plan::absent_addresses(self.config, &self.hostname, |address| {
-            self.is_there(address)
+            self.has_gpu_at(address)
         });
         absent
             .into_iter()
-            .filter(move |(_, definition)| (definition.wish != Ok(None)) == asking)
+            .filter(move |(_, definition)| (definition.wish != Ok(None)) == with_layout)
     }
 
-    /// The addresses in the config or on record at which there is no GPU.
-    pub(super) fn missing(&self, found: &[GpuReport]) -> Vec<GpuReport> {
+    /// Reports on each address in the config or on record at which there is no GPU.
+    pub(super) fn missing(&self, reports: &[GpuReport]) -> Vec<GpuReport> {
         let mut absent: BTreeMap<_, _> = self
             .records
             .keys()
-            .filter(|address| !self.is_there(**address))
+            .filter(|address| !self.has_gpu_at(**address))
             .map(|address| (*address, None))
             .collect();
         absent.extend(
@@ -39,18 +43,13 @@ impl HostRun<'_> {
                 .map(|(address, definition)| (address, Some(&definition.place))),
         );
         for pool in &self.config.pools {
-            let addresses = pool.selectors.iter().filter_map(|own| {
-                if let GpuSelector::Address(at) = own {
-                    Some(*at)
-                } else {
-                    None
+            for selector in &pool.selectors {
+                if let GpuSelector::Address(address) = *selector
+                    && !self.has_gpu_at(address)
+                {
+                    absent.insert(address, Some(&pool.place));
                 }
-            });
-            absent.extend(
-                addresses
-                    .filter(|address| !self.is_there(*address))
-                    .map(|address| (address, Some(&pool.place))),
-            );
+            }
         }
         let report = |(address, place): (PciAddress, Option<&ConfigLocation>)| {
             let record = self.records.get(&address);
@@ -60,7 +59,7 @@ impl HostRun<'_> {
                 self.host.gpu_of_vf(address),
             ) {
                 (Some(Err(corrupt)), ..) => corrupt.clone(),
-                (Some(Ok(record)), Some(id), _) => gpu_run::card_changed(record, id),
+                (Some(Ok(record)), Some(id), _) => gpu::card_changed(record, id),
                 (Some(Ok(_)), None, _) => {
                     let remedy = format!(
                         "check the card and `dmesg`; if it is gone for good, run `vgpuctl unmanage {address}`"
@@ -76,21 +75,14 @@ impl HostRun<'_> {
                     format!("{address} is a VF, not a GPU"),
                     format!("its GPU is {gpu}"),
                 ),
-                (None, ..) => self.no_such_gpu(address, found),
+                (None, ..) => self.no_such_gpu(address, reports),
             };
             problem.places.extend(place.cloned());
-            let model = record
-                .into_iter()
-                .flatten()
-                .find_map(|record| record.model.clone());
-
-            let mut report = GpuReport {
-                model,
-                problems: vec![problem],
-                ..GpuReport::new(address, GpuState::Missing)
-            };
-            report.observed.is_pooled = record.into_iter().flatten().any(|record| record.pooled);
+            let mut report = GpuReport::new(address, GpuState::Missing);
+            report.problems.push(problem);
             if let Some(Ok(record)) = record {
+                report.model.clone_from(&record.model);
+                report.observed.is_pooled = record.pooled;
                 report.observed.withdrawn = withdrawal::of_missing(self, address, &record.applied);
             }
             if record.is_some() {
@@ -110,16 +102,18 @@ impl HostRun<'_> {
             .collect()
     }
 
-    pub(super) fn no_such_gpu(&self, address: PciAddress, found: &[GpuReport]) -> Problem {
+    pub(super) fn no_such_gpu(&self, address: PciAddress, reports: &[GpuReport]) -> Problem {
         let is_shown = |gpu: &&Gpu| {
-            gpu.can_be_cut() || found.iter().any(|report| report.pci_address == gpu.address)
+            gpu.can_be_cut()
+                || reports
+                    .iter()
+                    .any(|report| report.pci_address == gpu.address)
         };
-        let remedy = match listed(self.gpus.iter().filter(is_shown).map(|gpu| gpu.address)) {
-            none if none.is_empty() => {
-                "this host has no GPU; `hostname` or `match` makes one file serve many hosts"
-                    .to_owned()
-            }
-            some => format!("this host has {some}"),
+        let present = listed(self.gpus.iter().filter(is_shown).map(|gpu| gpu.address));
+        let remedy = if present.is_empty() {
+            "this host has no GPU; `hostname` or `match` makes one file serve many hosts".to_owned()
+        } else {
+            format!("this host has {present}")
         };
         Problem::invalid(
             ProblemCode::GpuMissing,
@@ -128,17 +122,22 @@ impl HostRun<'_> {
         )
     }
 
-    /// Fitting another card can renumber the bus. Says where a card that left its address is now.
+    /// Adds where a card that left its address is now. Fitting another card can renumber the bus.
     pub(super) fn trace_moved_cards(&self, reports: &mut [GpuReport]) {
         let serials: Vec<(PciAddress, String)> = reports
             .iter()
-            .filter_map(|r| Some((r.pci_address, r.observed.gpu.as_ref()?.serial.clone()?)))
+            .filter_map(|report| {
+                Some((
+                    report.pci_address,
+                    report.observed.gpu.as_ref()?.serial.clone()?,
+                ))
+            })
             .collect();
         for report in reports {
             let Some(Ok(record)) = self.records.get(&report.pci_address) else {
                 continue;
             };
-            let Some((now, _)) = serials
+            let Some((new_address, _)) = serials
                 .iter()
                 .find(|(_, serial)| Some(serial) == record.serial.as_ref())
             else {
@@ -150,48 +149,47 @@ impl HostRun<'_> {
                     ProblemCode::GpuMissing | ProblemCode::CardChanged
                 )
             }) {
-                problem.message += &format!("; the card that was there is now at {now}");
+                problem.message += &format!("; the card that was there is now at {new_address}");
                 problem.remedy = format!(
-                    "run `vgpuctl unmanage {}`, and give its definition the address {now} and its old UUIDs",
+                    "run `vgpuctl unmanage {}`, and give its definition the address {new_address} and its old UUIDs",
                     report.pci_address
                 );
             }
         }
     }
 
-    /// A typo in either leaves something unprotected.
+    /// Warns of each `unmanaged = true` and each entry of `domain_dirs` that names nothing, since a
+    /// typo in either leaves something unprotected.
     pub(super) fn missing_from_config(&self) -> Vec<Problem> {
-        let exclusions = self
-            .absent_in_config(false)
-            .filter(|(address, _)| self.includes(*address));
-        let exclusions = exclusions.map(|(address, definition)| {
-            let message = format!(
-                "there is no GPU at {address}, so its `unmanaged = true` keeps none out of a `match`"
-            );
-            Problem::warning(ProblemCode::GpuMissing, message, "check the address against `vgpuctl status`")
-                .at(&definition.place)
-        });
-        let dirs = self.config.settings.host.domain_dirs.iter();
-        let dirs = dirs
-            .filter(|dir| {
-                self.host
-                    .root
-                    .path(dir)
-                    .try_exists()
-                    .is_ok_and(|exists| !exists)
-            })
-            .map(|dir| {
+        let mut warnings = Vec::new();
+        for (address, definition) in self.absent_in_config(false) {
+            if self.includes(address) {
+                let message = format!(
+                    "there is no GPU at {address}, so its `unmanaged = true` keeps none out of a `match`"
+                );
+                let remedy = "check the address against `vgpuctl status`";
+                warnings.push(
+                    Problem::warning(ProblemCode::GpuMissing, message, remedy)
+                        .at(&definition.place),
+                );
+            }
+        }
+        for dir in &self.config.settings.host.domain_dirs {
+            if let Ok(false) = self.host.root.path(dir).try_exists() {
                 let message = format!("{dir} is in `domain_dirs` and does not exist");
-                Problem::warning(
+                let remedy = "check the path, and that its file system is mounted";
+                warnings.push(Problem::warning(
                     ProblemCode::DomainDirMissing,
                     message,
-                    "check the path, and that its file system is mounted",
-                )
-            });
-        exclusions.chain(dirs).collect()
+                    remedy,
+                ));
+            }
+        }
+        warnings
     }
 
-    /// A run on some of the GPUs cannot tell that a `match` finds none.
+    /// Warns of each `match` that nearly finds a GPU. A run on only some of the GPUs cannot tell
+    /// that a `match` finds none.
     pub(super) fn near_misses(&self, reports: &[GpuReport]) -> Vec<Problem> {
         if !self.request.gpus.is_empty() {
             return Vec::new();
@@ -214,7 +212,7 @@ impl HostRun<'_> {
             })
             .collect();
         let problem = |(guest, device): (&String, DeviceRef)| {
-            let (what, cure) = match device {
+            let (what, advice) = match device {
                 DeviceRef::Mdev(uuid) if self.lacks_mdev(device, reports) => (
                     format!("the mdev {uuid}, which does not exist"),
                     "give that `uuid` to an entry of `virtual_functions`",
@@ -235,7 +233,7 @@ impl HostRun<'_> {
                 Some(gpu) => {
                     format!("it belongs on {gpu}, and returns once that GPU's problem is mended")
                 }
-                None => format!("{cure}, or take the device out of the guest"),
+                None => format!("{advice}, or take the device out of the guest"),
             };
             let problem = Problem::warning(
                 ProblemCode::GuestDeviceMissing,
@@ -247,7 +245,8 @@ impl HostRun<'_> {
         named.into_iter().filter_map(problem).collect()
     }
 
-    /// One that has become a VF under vendor VFIO is reported as that.
+    /// Returns whether the mdev is absent. An mdev that has become a VF under vendor VFIO does not
+    /// count, as it is reported as a change of interface.
     fn lacks_mdev(&self, device: DeviceRef, reports: &[GpuReport]) -> bool {
         let layouts = reports
             .iter()

@@ -1,11 +1,12 @@
-//! Observe, plan, apply, read back: for a whole host, and for each GPU by itself.
+//! Reconciles the host's GPUs: a run observes, plans, applies and reads back each GPU by itself.
 
-mod aside;
-mod boot_notes;
+mod absent_mdevs;
+mod boot_state;
 mod claims;
 mod cordon;
 mod drift;
 mod execute;
+mod gpu;
 mod gpu_run;
 mod health;
 mod interface;
@@ -37,7 +38,7 @@ use vgpuctl_host::definitions::{self, MdevctlListing};
 use vgpuctl_host::xid::{self, Xid};
 use vgpuctl_host::{DriverAccess, DriverSession, Host, files, stored_file};
 
-pub use aside::set_absent_aside;
+pub use absent_mdevs::set_absent_aside;
 pub use claims::{
     ClaimSourceReport, ClaimSourceState, claim_sources, claim_warnings, forget_claim_source,
 };
@@ -51,33 +52,33 @@ pub use unmanage::unmanage;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum RunMode {
-    /// Says what `Apply` would do, and writes nothing.
+    /// The run says what `Apply` would do, and writes nothing.
     #[default]
     Look,
     Apply,
     Reset,
-    /// Keeps the last applied layout, whatever the config asks for.
+    /// The run keeps the last applied layout, whatever the config asks for.
     Restore,
     /// The operator has reset the GPU, so its faults end once it is found well and has its layout.
     ConfirmReset,
-    /// Removes everything, on the way to being forgotten.
+    /// The run removes everything from a GPU that is about to be unmanaged.
     Empty,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct RunRequest {
     pub intent: RunMode,
-    /// Empty for every GPU.
+    /// The run covers these GPUs, or every GPU if the list is empty.
     pub gpus: Vec<PciAddress>,
-    /// Waives the claims of guests that are shut off, on the GPUs named.
+    /// The run waives the claims of guests that are shut off, on the GPUs named.
     pub ignore_stopped: bool,
-    /// The daemon is acting by itself.
+    /// A policy is present if the daemon is acting by itself.
     pub unasked: Option<drift::RepairPolicy>,
 }
 
 pub type ProgressCallback<'a> = &'a (dyn Fn(ProgressEvent) + Sync);
 
-/// What one run knows of the host before it turns to each GPU.
+/// The facts that one run has about the host before it turns to each GPU.
 struct HostRun<'a> {
     host: &'a Host,
     config: &'a Config,
@@ -86,14 +87,14 @@ struct HostRun<'a> {
     session: DriverSession<'a>,
     store: RecordStore<'a>,
     hostname: String,
-    /// Without their VFs and vGPUs.
+    /// These GPUs were read from sysfs without their VFs and vGPUs.
     gpus: Vec<Gpu>,
     records: BTreeMap<PciAddress, Result<GpuRecord, Problem>>,
-    of_jobs: BTreeMap<PciAddress, Definition>,
-    of_pools: BTreeMap<PciAddress, Definition>,
-    /// In the order of their parents.
+    job_definitions: BTreeMap<PciAddress, Definition>,
+    pool_definitions: BTreeMap<PciAddress, Definition>,
+    /// The mdevctl definitions are sorted by parent.
     defined: Vec<MdevctlDefinition>,
-    /// The parents whose mdevctl definitions are too many to read.
+    /// These parents have too many mdevctl definitions to read.
     overfull: Vec<PciAddress>,
     owners: BTreeSet<(Uuid, PciAddress)>,
     /// These are the users as they were when the run began.
@@ -115,7 +116,8 @@ pub fn run(
         .unwrap_or_else(RunReport::of_problem)
 }
 
-/// There is one writer at a time. No worker inherits the lock, so a hung one does not keep it.
+/// Takes the writer's lock, which one process has at a time. No worker inherits the lock, so a hung
+/// one does not keep it.
 pub fn take_lock(host: &Host, progress: ProgressCallback<'_>) -> Result<File, Problem> {
     let path = host.root.run_path(paths::WRITER_LOCK);
     let take = || {
@@ -132,16 +134,16 @@ pub fn take_lock(host: &Host, progress: ProgressCallback<'_>) -> Result<File, Pr
     take().map_err(|error| files::cannot_write(&path, &error))
 }
 
-/// Who claims which device, and which have been busy lately. It asks no driver.
+/// Reads who claims which device, and which devices have been busy lately, without asking a driver.
 pub fn claims(host: &Host, config: &Config) -> HostUsers {
     HostUsers {
         claims: claim_sources(host, config).1,
-        unsettled: boot_notes::busy_within(host, config.settings.settle()),
+        unsettled: boot_state::busy_within(host, config.settings.settle()),
         ..HostUsers::default()
     }
 }
 
-/// Every GPU's record, or why it cannot be read.
+/// Loads every GPU's record, or the reason why it cannot be read.
 pub fn records(host: &Host) -> Result<Vec<Result<GpuRecord, Problem>>, Problem> {
     Ok(RecordStore::new(&host.root)
         .load_all()?
@@ -156,7 +158,7 @@ fn run_locked(
     progress: ProgressCallback<'_>,
 ) -> Result<RunReport, Problem> {
     let writes = request.intent != RunMode::Look;
-    let of_files = if writes {
+    let file_problems = if writes {
         [
             stored_file::mend_all(&host.root),
             definitions::drop_damaged_aside(&host.root),
@@ -168,12 +170,12 @@ fn run_locked(
     let paused = pause::is_paused(host);
     if paused && writes {
         let mut report = RunReport::of_problem(pause::refusal());
-        report.problems.extend(of_files);
+        report.problems.extend(file_problems);
         report.observed.paused = true;
         return Ok(report);
     }
     let store = RecordStore::new(&host.root);
-    let mut problems = [config.problems.clone(), of_files].concat();
+    let mut problems = [config.problems.clone(), file_problems].concat();
     let mut usage = HostUsers::default();
     let settings = store.host_settings(config, writes, &mut problems);
     let MdevctlListing {
@@ -183,7 +185,8 @@ fn run_locked(
     } = definitions::read_all(&host.root);
     defined.sort_by_key(|defined| defined.parent);
     problems.extend(unreadable_definitions);
-    let (gpus, records) = (vgpuctl_host::find_gpus(host)?, store.load_all()?);
+    let gpus = vgpuctl_host::find_gpus(host)?;
+    let records = store.load_all()?;
     let owners = owners(host, &gpus, &records);
     let has_gpus = !gpus.is_empty() || !records.is_empty();
     if has_gpus {
@@ -192,21 +195,18 @@ fn run_locked(
     let claims = ClaimReader::read(host, &settings);
     if has_gpus {
         usage.claims = claims.latest();
-        problems.extend(claims.damage());
+        problems.extend(claims.record_problem());
     }
     if config.settings.nova.is_some() {
-        usage.unsettled = boot_notes::busy_within(host, config.settings.settle());
+        usage.unsettled = boot_state::busy_within(host, config.settings.settle());
     }
     let xids = read_xids(host, &gpus, &mut problems);
-    let session = DriverSession::new(
-        host,
-        &settings,
-        if writes {
-            DriverAccess::Write
-        } else {
-            DriverAccess::Read
-        },
-    );
+    let access = if writes {
+        DriverAccess::Write
+    } else {
+        DriverAccess::Read
+    };
+    let session = DriverSession::new(host, &settings, access);
     let run = HostRun {
         host,
         config,
@@ -215,13 +215,12 @@ fn run_locked(
         session,
         store,
         hostname: host.hostname(),
-        of_jobs: job_definitions::load(&host.root, gpus.iter().map(|gpu| gpu.address)),
-        of_pools: pool_layouts::load(
-            &host.root,
-            gpus.iter()
-                .map(|gpu| gpu.address)
-                .filter(|_| !config.pools.is_empty()),
-        ),
+        job_definitions: job_definitions::load(&host.root, gpus.iter().map(|gpu| gpu.address)),
+        pool_definitions: if config.pools.is_empty() {
+            BTreeMap::new()
+        } else {
+            pool_layouts::load(&host.root, gpus.iter().map(|gpu| gpu.address))
+        },
         gpus,
         records,
         defined,
@@ -232,20 +231,20 @@ fn run_locked(
         xids,
     };
 
-    let mut gpus = run.tend_all();
+    let mut gpus = run.reconcile_gpus();
     gpus.extend(run.missing(&gpus));
     gpus.sort_by_key(|gpu| gpu.pci_address);
     run.trace_moved_cards(&mut gpus);
     problems.extend(run.host_problems(&gpus));
     if writes && has_gpus {
-        problems.extend(claims.remember());
+        problems.extend(claims.save_sources());
     }
     if writes {
         problems.extend(vgpuctl_host::restart_stopped_units(host));
         if run.may_have_absent_mdevs(&gpus) {
             problems.extend(set_absent_aside(host));
         }
-        boot_notes::note_busy(host, &run.usage, &gpus);
+        boot_state::note_busy(host, &run.usage, &gpus);
     }
     let cordoned = cordon::cordoned(host)
         .map_err(|problem| problems.push(problem))
@@ -281,41 +280,32 @@ fn read_xids(host: &Host, gpus: &[Gpu], problems: &mut Vec<Problem>) -> Vec<Xid>
     })
 }
 
-/// A record counts only while its GPU is there.
+/// Pairs each live or recorded vGPU's UUID with its GPU. A record counts only while its GPU is
+/// there.
 fn owners(
     host: &Host,
     gpus: &[Gpu],
     records: &BTreeMap<PciAddress, Result<GpuRecord, Problem>>,
 ) -> BTreeSet<(Uuid, PciAddress)> {
-    let live = vgpuctl_host::mdevs(host)
-        .into_iter()
-        .filter_map(|(uuid, parent)| {
-            let nearest = gpus[..gpus.partition_point(|gpu| gpu.address <= parent)]
-                .iter()
-                .rev();
-            Some((
-                uuid,
-                nearest
-                    .into_iter()
-                    .find(|gpu| gpu.has_function(parent))?
-                    .address,
-            ))
-        });
-    let present = gpus
-        .iter()
-        .filter_map(|gpu| records.get(&gpu.address))
-        .flatten();
-    let recorded = present.flat_map(|record| {
-        record
-            .applied
-            .vgpus
-            .iter()
-            .map(|vgpu| (vgpu.uuid, record.pci_address))
-    });
-    live.chain(recorded).collect()
+    let mut owners = BTreeSet::new();
+    for (uuid, parent) in vgpuctl_host::mdevs(host) {
+        let candidates = &gpus[..gpus.partition_point(|gpu| gpu.address <= parent)];
+        if let Some(gpu) = candidates.iter().rfind(|gpu| gpu.has_function(parent)) {
+            owners.insert((uuid, gpu.address));
+        }
+    }
+    for gpu in gpus {
+        if let Some(Ok(record)) = records.get(&gpu.address) {
+            for vgpu in &record.applied.vgpus {
+                owners.insert((vgpu.uuid, record.pci_address));
+            }
+        }
+    }
+    owners
 }
 
-/// Side by side on a real host, so that a slow GPU holds up no other. The simulator has one clock.
+/// Runs `work` for each GPU. A real host has a thread for each, so that a slow GPU holds up no
+/// other. The simulator has one clock, and takes the GPUs in turn.
 fn each_gpu<G: Send, T: Send>(
     host: &Host,
     gpus: impl Iterator<Item = G>,
@@ -338,9 +328,9 @@ impl HostRun<'_> {
         self.request.gpus.is_empty() || self.request.gpus.contains(&address)
     }
 
-    fn tend_all(&self) -> Vec<GpuReport> {
+    fn reconcile_gpus(&self) -> Vec<GpuReport> {
         let chosen = self.gpus.iter().filter(|gpu| self.includes(gpu.address));
-        let reports = each_gpu(self.host, chosen, |gpu| gpu_run::tend(self, gpu));
+        let reports = each_gpu(self.host, chosen, |gpu| gpu::reconcile_gpu(self, gpu));
         let is_of_interest = |report: &GpuReport| {
             report.state != GpuState::Unmanaged
                 || self.request.gpus.contains(&report.pci_address)
@@ -349,7 +339,7 @@ impl HostRun<'_> {
         reports.into_iter().filter(is_of_interest).collect()
     }
 
-    /// False if nothing was changed, and each mdev that is defined was seen.
+    /// Returns false if nothing was changed and each mdev that is defined was seen.
     fn may_have_absent_mdevs(&self, reports: &[GpuReport]) -> bool {
         let live = reports
             .iter()
@@ -362,10 +352,9 @@ impl HostRun<'_> {
             .iter()
             .any(|report| !report.steps.is_empty() || report.state == GpuState::Failed)
             || !self.overfull.is_empty()
-            || self
-                .defined
-                .iter()
-                .any(|found| !found.aside && !live.contains(&(found.parent, found.uuid)))
+            || self.defined.iter().any(|definition| {
+                !definition.aside && !live.contains(&(definition.parent, definition.uuid))
+            })
     }
 
     fn defined_on(&self, gpu: &Gpu) -> Vec<MdevctlDefinition> {
@@ -375,35 +364,32 @@ impl HostRun<'_> {
         let last = gpu.vf_indexes().last().and_then(|vf| gpu.vf_address(vf));
         let near = self.defined[from..]
             .iter()
-            .take_while(|d| last.is_none_or(|last| d.parent <= last));
+            .take_while(|defined| last.is_none_or(|last| defined.parent <= last));
         near.filter(|defined| gpu.has_function(defined.parent))
             .cloned()
             .collect()
     }
 
-    /// What concerns no one GPU.
+    /// Collects the problems that concern no single GPU.
     fn host_problems(&self, reports: &[GpuReport]) -> Vec<Problem> {
-        let is_told = |problem: &&Problem| {
+        let is_reported = |problem: &&Problem| {
             reports
                 .iter()
                 .any(|report| report.problems.contains(problem))
         };
-        let in_definitions = self
-            .config
-            .all_problems()
-            .skip(self.config.problems.len())
-            .filter(|problem| !is_told(problem));
-        let mut problems: Vec<Problem> = in_definitions
-            .filter(|_| self.request.gpus.is_empty())
-            .cloned()
-            .collect();
-        for address in self
-            .request
-            .gpus
-            .iter()
-            .filter(|address| !reports.iter().any(|report| report.pci_address == **address))
-        {
-            problems.push(self.no_such_gpu(*address, reports));
+        let mut problems = Vec::new();
+        if self.request.gpus.is_empty() {
+            let in_definitions = self.config.all_problems().skip(self.config.problems.len());
+            problems.extend(
+                in_definitions
+                    .filter(|problem| !is_reported(problem))
+                    .cloned(),
+            );
+        }
+        for &address in &self.request.gpus {
+            if !reports.iter().any(|report| report.pci_address == address) {
+                problems.push(self.no_such_gpu(address, reports));
+            }
         }
         problems.extend(claim_warnings(&self.usage.claims));
         problems.extend(self.missing_from_config());

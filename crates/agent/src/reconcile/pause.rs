@@ -6,14 +6,14 @@ use vgpuctl_core::paths;
 use vgpuctl_host::Host;
 use vgpuctl_host::stored_file::StoredFile;
 
-use super::{ProgressCallback, boot_notes, take_lock};
+use super::{ProgressCallback, boot_state, take_lock};
 
-fn mark(host: &Host) -> StoredFile<'_> {
+fn pause_file(host: &Host) -> StoredFile<'_> {
     StoredFile::of_this_boot(&host.root, paths::PAUSED)
 }
 
 pub fn is_paused(host: &Host) -> bool {
-    mark(host).exists()
+    pause_file(host).exists()
 }
 
 pub fn refusal() -> Problem {
@@ -24,19 +24,19 @@ pub fn refusal() -> Problem {
     )
 }
 
-/// Waits for a run in progress, and says whether anything changed.
+/// Waits for a run in progress, sets or ends the pause, and returns whether anything changed.
 pub fn set_paused(
     host: &Host,
     paused: bool,
     progress: ProgressCallback<'_>,
 ) -> Result<bool, Problem> {
     let _lock = take_lock(host, progress)?;
-    boot_notes::forget_proven_interfaces(&host.root);
+    boot_state::forget_proven_interfaces(&host.root);
     let changed = is_paused(host) != paused;
-    let written = if paused {
-        mark(host).write("")
+    if paused {
+        pause_file(host).write("")?;
     } else {
-        mark(host).remove()
-    };
-    written.map(|()| changed)
+        pause_file(host).remove()?;
+    }
+    Ok(changed)
 }

@@ -1,5 +1,6 @@
-//! What the pools have handed out of each GPU. The daemon derives these files from its database. Every run reads
-//! them, so a pool's GPUs converge without the daemon, and without the database.
+//! Stores what the pools have handed out of each GPU. The daemon derives these files from its
+//! database. Every run reads them, so a pool's GPUs converge without the daemon, and without the
+//! database.
 
 use std::collections::BTreeMap;
 
@@ -13,10 +14,12 @@ use vgpuctl_host::stored_file::StoredFile;
 use super::store::{self, load_checked, save_document};
 
 pub fn read(root: &Root, gpu: PciAddress) -> Result<PoolLayout, Problem> {
-    let check = |cut: &PoolLayout| {
-        store::is_sound(&cut.layout)
-            .then_some(())
-            .ok_or("it describes no layout that a GPU could have")
+    let check = |pool_layout: &PoolLayout| {
+        if store::is_sound(&pool_layout.layout) {
+            Ok(())
+        } else {
+            Err("it describes no layout that a GPU could have")
+        }
     };
     let remedy = "the daemon writes it anew".to_owned();
     load_checked(root, &paths::POOL_LAYOUTS.name(gpu), check)
@@ -24,7 +27,8 @@ pub fn read(root: &Root, gpu: PciAddress) -> Result<PoolLayout, Problem> {
         .map_err(|problem| Problem { remedy, ..problem })
 }
 
-/// Gives `None` if nothing whole says what the layout is, not even that it is empty.
+/// Returns the stored layout, or `None` if no whole file says what it is, not even that it is
+/// empty.
 pub fn on_record(root: &Root, gpu: PciAddress) -> Option<PoolLayout> {
     if StoredFile::lasting(root, &paths::POOL_LAYOUTS.name(gpu)).is_known() {
         read(root, gpu).ok()
@@ -33,7 +37,7 @@ pub fn on_record(root: &Root, gpu: PciAddress) -> Option<PoolLayout> {
     }
 }
 
-/// Gives the layout of each GPU that has a file.
+/// Returns the layout of each GPU that has a file.
 pub fn all(root: &Root) -> Vec<(PciAddress, Result<PoolLayout, Problem>)> {
     let names = StoredFile::lasting_names(root, paths::POOL_LAYOUTS.dir()).unwrap_or_default();
     paths::POOL_LAYOUTS
@@ -42,23 +46,24 @@ pub fn all(root: &Root) -> Vec<(PciAddress, Result<PoolLayout, Problem>)> {
         .collect()
 }
 
-/// An empty layout needs no file.
-pub fn write(root: &Root, gpu: PciAddress, cut: &PoolLayout) -> Result<(), Problem> {
+/// Writes the GPU's layout. An empty layout needs no file.
+pub fn write(root: &Root, gpu: PciAddress, pool_layout: &PoolLayout) -> Result<(), Problem> {
     save_document(
         root,
         &paths::POOL_LAYOUTS.name(gpu),
-        Some(cut).filter(|cut| **cut != PoolLayout::default()),
+        Some(pool_layout).filter(|pool_layout| **pool_layout != PoolLayout::default()),
     )
 }
 
-/// One that is damaged holds its own GPU at the last applied layout.
+/// Loads these GPUs' layouts as definitions. A damaged one holds its GPU at the last applied
+/// layout.
 pub(super) fn load(
     root: &Root,
     gpus: impl Iterator<Item = PciAddress>,
 ) -> BTreeMap<PciAddress, Definition> {
-    let wish = |cut| {
+    let to_spec = |pool_layout| {
         let vgpus = Located {
-            value: VgpuSpec::Pooled(cut),
+            value: VgpuSpec::Pooled(pool_layout),
             place: ConfigLocation::default(),
         };
         Some(LayoutSpec {
@@ -72,7 +77,9 @@ pub(super) fn load(
         place: ConfigLocation::default(),
         selector: GpuSelector::Address(gpu),
         hostname: None,
-        wish: read(root, gpu).map(wish).map_err(|problem| vec![problem]),
+        wish: read(root, gpu)
+            .map(to_spec)
+            .map_err(|problem| vec![problem]),
     };
     gpus.map(|gpu| (gpu, definition(gpu))).collect()
 }

@@ -6,63 +6,60 @@ use vgpuctl_core::model::{
 };
 use vgpuctl_core::plan::{Plan, PlanGoal};
 
-use super::execute::execute;
+use super::execute::{changes_only_definitions, execute};
 use super::gpu_run::GpuRun;
 use super::health::{HealthTracker, RecordedFault};
 use super::{GpuReport, RunMode, withdrawal};
 
-/// Whether `nvidia-smi` can reach the GPU, and vgpuctl has a layout to rebuild afterwards.
-pub fn can_be_reset(subject: &GpuRun<'_>) -> bool {
-    let is_cut = subject
+/// Returns whether the GPU needs a reset, `nvidia-smi` can reach it, and vgpuctl has a layout to
+/// rebuild afterwards.
+pub fn can_be_reset(gpu_run: &GpuRun<'_>) -> bool {
+    let is_partitioned = gpu_run
         .record
         .as_ref()
         .is_some_and(|record| !record.applied.passthrough);
-    subject.health.needs_reset() && is_cut && subject.gpu.is_on_required_driver()
+    gpu_run.health.needs_reset() && is_partitioned && gpu_run.gpu.is_on_required_driver()
 }
 
-/// Gives the plan of a reset that nobody has asked for, or else the remedy that takes its place.
-fn unasked_reset(subject: &GpuRun<'_>) -> Result<Plan, String> {
-    let address = subject.gpu.address;
+/// Returns the plan of a reset that nobody has asked for, or else the remedy that takes its place.
+fn unasked_reset(gpu_run: &GpuRun<'_>) -> Result<Plan, String> {
+    let address = gpu_run.gpu.address;
     let by_hand =
         format!("run `nvidia-smi -r -i {address}`, and then `vgpuctl reset {address} --done`");
-    if !can_be_reset(subject) {
+    if !can_be_reset(gpu_run) {
         return Err(format!(
             "once nothing uses it, reboot the host, or {by_hand}"
         ));
     }
-    if subject.health.has_reset_unasked() {
+    if gpu_run.health.has_reset_unasked() {
         return Err(format!(
             "vgpuctl tries a reset unasked only once: run `vgpuctl reset {address}`, or turn the host's power off and on"
         ));
     }
-    if subject.health.has_had_nvlink() {
+    if gpu_run.health.has_had_nvlink() {
         return Err(format!(
             "a reset can affect its NVLink peers: once those are idle too, run `vgpuctl reset {address}`"
         ));
     }
-    if subject.gpu.nvlink.is_none() {
+    if gpu_run.gpu.nvlink.is_none() {
         return Err(format!(
             "the driver does not say whether it has NVLink peers: once any are idle, run `vgpuctl reset {address}`"
         ));
     }
-    let plan = subject.plan(PlanGoal::Recover);
+    let plan = gpu_run.plan(PlanGoal::Recover);
     if !plan.steps.contains(&Step::ResetGpu) {
-        if plan
-            .problems
-            .iter()
-            .filter(|own| own.is_error())
-            .all(|own| own.code == ProblemCode::DeviceSettling)
-        {
+        let has_only_errors_of = |code| {
+            plan.problems
+                .iter()
+                .all(|problem| !problem.is_error() || problem.code == code)
+        };
+        if has_only_errors_of(ProblemCode::DeviceSettling) {
             return Err(format!(
                 "the daemon resets it once it has been idle for `[daemon] settle`; or run `vgpuctl reset {address} \
                  --ignore-stopped-guests`"
             ));
         }
-        let is_only_claimed = plan
-            .problems
-            .iter()
-            .all(|own| !own.is_error() || own.code == ProblemCode::DeviceClaimed);
-        let waiver = if is_only_claimed {
+        let waiver = if has_only_errors_of(ProblemCode::DeviceClaimed) {
             " --ignore-stopped-guests"
         } else {
             ""
@@ -72,28 +69,29 @@ fn unasked_reset(subject: &GpuRun<'_>) -> Result<Plan, String> {
              `vgpuctl reset {address}{waiver}`"
         ));
     }
-    let stop_units = &subject.run.session.settings.stop_units;
+    let stop_units = &gpu_run.run.session.settings.stop_units;
     // A client of any GPU may keep the driver from disabling the VFs of this one.
     let only_of = if plan.steps.contains(&Step::DisableVfs) {
         None
     } else {
         Some(address)
     };
-    match vgpuctl_host::reset_holder(subject.run.host, only_of, stop_units) {
+    match vgpuctl_host::reset_holder(gpu_run.run.host, only_of, stop_units) {
         Some(holder) => Err(format!("vgpuctl resets it once {holder} has let go of it")),
         None => Ok(plan),
     }
 }
 
-/// Resets a GPU that needs it and may be reset unasked. A look only gives the steps, for its report.
-pub fn recover(subject: &mut GpuRun<'_>, report: &mut GpuReport) -> Vec<Step> {
-    if !subject.health.needs_reset() {
+/// Resets a GPU that needs it and may be reset unasked. A run that only observes returns the steps
+/// without taking them.
+pub fn recover(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) -> Vec<Step> {
+    if !gpu_run.health.needs_reset() {
         return Vec::new();
     }
-    match (subject.run.request.intent, unasked_reset(subject)) {
+    match (gpu_run.run.request.intent, unasked_reset(gpu_run)) {
         (RunMode::Look, Ok(plan)) => plan.steps,
         (RunMode::Apply, Ok(_)) => {
-            let outcome = execute(subject, PlanGoal::Recover);
+            let outcome = execute(gpu_run, PlanGoal::Recover);
             report.problems.extend(outcome.failures);
             outcome.done
         }
@@ -101,21 +99,21 @@ pub fn recover(subject: &mut GpuRun<'_>, report: &mut GpuReport) -> Vec<Step> {
     }
 }
 
-/// Gives the processes that have been on the GPU since it failed.
-fn users_since_fault(subject: &mut GpuRun<'_>) -> Vec<Process> {
-    let uses = subject.usage.concerning(&subject.gpu, &Layout::default());
-    let mut users: Vec<Process> = uses.into_iter().flat_map(|own| own.holders).collect();
-    users.extend(subject.gpu.processes.iter().cloned());
+/// Returns the processes that have been on the GPU since it failed.
+fn users_since_fault(gpu_run: &mut GpuRun<'_>) -> Vec<Process> {
+    let uses = gpu_run.usage.concerning(&gpu_run.gpu, &Layout::default());
+    let mut users: Vec<Process> = uses.into_iter().flat_map(|usage| usage.holders).collect();
+    users.extend(gpu_run.gpu.processes.iter().cloned());
     users.sort_by_key(|user| user.pid);
     users.dedup_by_key(|user| user.pid);
-    subject.health.note_users(users)
+    gpu_run.health.note_users(users)
 }
 
 /// Takes the operator's word that the GPU has been reset, unless a process has been on it all along.
-pub fn confirm_reset(subject: &mut GpuRun<'_>) -> Result<(), Problem> {
-    let address = subject.gpu.address;
-    let users = users_since_fault(subject);
-    if subject.health.needs_reset() && !users.is_empty() {
+pub fn confirm_reset(gpu_run: &mut GpuRun<'_>) -> Result<(), Problem> {
+    let address = gpu_run.gpu.address;
+    let users = users_since_fault(gpu_run);
+    if gpu_run.health.needs_reset() && !users.is_empty() {
         let message = format!(
             "{address} cannot have been reset, as {} has been on it since it failed",
             listed(users)
@@ -123,39 +121,36 @@ pub fn confirm_reset(subject: &mut GpuRun<'_>) -> Result<(), Problem> {
         let remedy = format!("stop or move that, and run `vgpuctl reset {address}`");
         return Err(Problem::blocked(ProblemCode::DeviceHeld, message, remedy));
     }
-    subject.health.note_reset(true);
+    gpu_run.health.note_reset(true);
     // The operator's word does not count against the driver's.
-    subject.health.observe(&subject.gpu);
+    gpu_run.health.observe(&gpu_run.gpu);
     Ok(())
 }
 
-/// Whether the GPU keeps its layout until its cure, whatever the config asks. A pool still takes its devices back from
-/// a GPU that only needs a reset, since nothing else would free that GPU for the reset.
-pub fn keeps_its_layout(subject: &GpuRun<'_>) -> bool {
+/// Returns whether the GPU keeps its layout until its cure, whatever the config asks. A pool still
+/// takes its devices back from a GPU that only needs a reset, since nothing else would free that
+/// GPU for the reset.
+pub fn keeps_its_layout(gpu_run: &GpuRun<'_>) -> bool {
     // A GPU that is on another driver has to return to NVIDIA's for its reset.
-    let awaits_reset = subject.health.needs_reset() && subject.gpu.is_on_required_driver();
-    subject.health.cure() == Some(Cure::Reboot) || awaits_reset && !subject.pooled
+    let awaits_reset = gpu_run.health.needs_reset() && gpu_run.gpu.is_on_required_driver();
+    gpu_run.health.cure() == Some(Cure::Reboot) || awaits_reset && !gpu_run.pooled
 }
 
 /// Ends the faults of a GPU that is cured, and puts its health in a report that is otherwise whole.
-pub fn conclude(subject: &mut GpuRun<'_>, report: &mut GpuReport) {
-    let writes = subject.run.request.intent != RunMode::Look;
-    if let Some(problem) = report
-        .problems
-        .iter()
-        .find(|problem| problem.code == ProblemCode::GpuHung)
-    {
-        subject.health.note_lost(FaultCode::GpuHung, problem);
-    } else if writes && subject.health.is_reset() && is_restored(subject) {
-        subject.health.end_faults();
+pub fn conclude(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) {
+    let writes = gpu_run.run.request.intent != RunMode::Look;
+    if let Some(problem) = report.problem(ProblemCode::GpuHung) {
+        gpu_run.health.note_lost(FaultCode::GpuHung, problem);
+    } else if writes && gpu_run.health.is_reset() && is_restored(gpu_run) {
+        gpu_run.health.end_faults();
     }
-    users_since_fault(subject);
-    let address = subject.gpu.address;
-    let remedy = match subject.health.cure() {
-        Some(Cure::Reset) if subject.health.is_reset() => {
+    users_since_fault(gpu_run);
+    let address = gpu_run.gpu.address;
+    let remedy = match gpu_run.health.cure() {
+        Some(Cure::Reset) if gpu_run.health.is_reset() => {
             "it has been reset, and is offered again once `vgpuctl apply` has restored its layout".to_owned()
         }
-        Some(Cure::Reset) => match unasked_reset(subject) {
+        Some(Cure::Reset) => match unasked_reset(gpu_run) {
             Ok(_) => {
                 "run `vgpuctl apply`, or the daemon resets it once it has been idle for `[daemon] settle`"
                     .to_owned()
@@ -164,32 +159,24 @@ pub fn conclude(subject: &mut GpuRun<'_>, report: &mut GpuReport) {
         },
         cure => usual_remedy(cure, address),
     };
-    describe(&subject.health, &remedy, report);
+    describe_health(&gpu_run.health, &remedy, report);
     if report.observed.health.is_failed() {
-        report.observed.withdrawn = withdrawal::of_failed(subject, report);
+        report.observed.withdrawn = withdrawal::of_failed(gpu_run, report);
     }
-    subject
-        .health
-        .set_withdrawn(report.observed.withdrawn.clone());
-    if writes && let Err(problem) = subject.health.save() {
-        report
-            .problems
-            .push(problem.with_kind(ProblemKind::Warning));
-    }
+    store_health(&mut gpu_run.health, writes, report);
 }
 
-/// Puts its health in the report of a GPU that is on record and gone.
+/// Adds the health to the report of a GPU that is on record and gone.
 pub fn conclude_missing(mut health: HealthTracker<'_>, writes: bool, report: &mut GpuReport) {
-    let Some(problem) = report
-        .problems
-        .iter()
-        .find(|problem| problem.code == ProblemCode::GpuMissing)
-        .cloned()
-    else {
+    let Some(problem) = report.problem(ProblemCode::GpuMissing).cloned() else {
         return;
     };
     health.note_lost(FaultCode::GpuMissing, &problem);
-    describe(&health, &problem.remedy, report);
+    describe_health(&health, &problem.remedy, report);
+    store_health(&mut health, writes, report);
+}
+
+fn store_health(health: &mut HealthTracker<'_>, writes: bool, report: &mut GpuReport) {
     health.set_withdrawn(report.observed.withdrawn.clone());
     if writes && let Err(problem) = health.save() {
         report
@@ -198,17 +185,15 @@ pub fn conclude_missing(mut health: HealthTracker<'_>, writes: bool, report: &mu
     }
 }
 
-/// Whether the driver answers for the GPU, and it has all of its last applied layout.
-fn is_restored(subject: &GpuRun<'_>) -> bool {
+/// Returns whether the driver answers for the GPU, and the GPU has all of its last applied layout.
+fn is_restored(gpu_run: &GpuRun<'_>) -> bool {
     let has_its_layout = || {
-        let plan = subject.plan(PlanGoal::Hold);
-        let is_definition =
-            |step: &Step| matches!(step, Step::DefineVgpu(_) | Step::UndefineVgpu(_));
-        plan.steps.iter().all(is_definition) && !plan.problems.iter().any(Problem::is_error)
+        let plan = gpu_run.plan(PlanGoal::Hold);
+        changes_only_definitions(&plan) && !plan.problems.iter().any(Problem::is_error)
     };
-    subject.gpu.blind.is_none()
-        && subject.gpu.unread.description.is_none()
-        && (subject.record.is_none() || has_its_layout())
+    gpu_run.gpu.blind.is_none()
+        && gpu_run.gpu.unread.description.is_none()
+        && (gpu_run.record.is_none() || has_its_layout())
 }
 
 fn usual_remedy(cure: Option<Cure>, gpu: PciAddress) -> String {
@@ -222,7 +207,7 @@ fn usual_remedy(cure: Option<Cure>, gpu: PciAddress) -> String {
     }
 }
 
-fn describe(health: &HealthTracker<'_>, remedy: &str, report: &mut GpuReport) {
+fn describe_health(health: &HealthTracker<'_>, remedy: &str, report: &mut GpuReport) {
     let address = report.pci_address;
     let state = match health.cure() {
         None => return,

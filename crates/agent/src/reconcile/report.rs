@@ -1,16 +1,16 @@
-//! What a run did, and apart from that what it observed.
+//! The report of a run: what the run did, and apart from that what it observed.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::model::{
     DeviceUse, Gpu, GpuHealth, GpuLoad, GpuState, HostUsers, Layout, LiveVgpu, Name, PciAddress,
     Problem, ProblemCode, ProblemKind, Step, listed, plural,
 };
 
-use crate::reconcile::{BTreeMap, BTreeSet};
-
 #[derive(Clone, Debug, Default)]
 pub struct RunReport {
     pub observed: HostObservation,
-    /// Steps ran, or would.
+    /// The run took steps, or would take them.
     pub changed: bool,
     pub gpus: Vec<GpuReport>,
     /// These are Nova's files that were rewritten, or would be.
@@ -21,7 +21,7 @@ pub struct RunReport {
     pub unasked: bool,
 }
 
-/// What a run saw of the host as a whole.
+/// The host as a whole, as a run saw it.
 #[derive(Clone, Debug, Default)]
 pub struct HostObservation {
     pub usage: HostUsers,
@@ -38,12 +38,12 @@ impl RunReport {
         }
     }
 
-    /// `2 GPUs: 1 converged, 1 blocked`.
+    /// Returns a line such as `2 GPUs: 1 converged, 1 blocked`.
     pub fn summary(&self) -> String {
         let mut counts: BTreeMap<GpuState, usize> = BTreeMap::new();
-        self.gpus
-            .iter()
-            .for_each(|gpu| *counts.entry(gpu.state).or_default() += 1);
+        for gpu in &self.gpus {
+            *counts.entry(gpu.state).or_default() += 1;
+        }
         match self.gpus.len() {
             _ if self.observed.paused => "paused".to_owned(),
             0 if self
@@ -66,10 +66,10 @@ impl RunReport {
         }
     }
 
-    /// By its PCI address, or NVML's UUID of the card.
+    /// Finds a GPU by its PCI address, or by NVML's UUID of the card.
     pub fn named(&self, name: &str) -> Option<&GpuReport> {
-        let has_serial = |found: &GpuReport| {
-            found
+        let has_serial = |gpu_report: &GpuReport| {
+            gpu_report
                 .observed
                 .gpu
                 .as_ref()
@@ -77,21 +77,25 @@ impl RunReport {
         };
         self.gpus
             .iter()
-            .find(|found| name.parse() == Ok(found.pci_address) || has_serial(found))
+            .find(|gpu_report| name.parse() == Ok(gpu_report.pci_address) || has_serial(gpu_report))
     }
 
-    /// The use of a GPU that is passed through.
+    /// Returns who uses the whole GPU, if it is passed through.
     pub fn whole_use(&self, gpu: &Gpu) -> Option<DeviceUse> {
         gpu.is_passed_through()
             .then(|| self.observed.usage.of_whole(gpu))
     }
 
-    /// Gives the functions that Nova is not offered: those that are cordoned, and the free ones of failed GPUs.
+    /// Returns the functions that Nova is not offered: those that are cordoned, and the free ones of failed GPUs.
     pub fn kept_from_nova(&self) -> BTreeSet<PciAddress> {
         self.observed
             .cordoned
             .iter()
-            .chain(self.gpus.iter().flat_map(|found| &found.observed.withdrawn))
+            .chain(
+                self.gpus
+                    .iter()
+                    .flat_map(|gpu_report| &gpu_report.observed.withdrawn),
+            )
             .copied()
             .collect()
     }
@@ -103,7 +107,7 @@ impl RunReport {
     }
 }
 
-/// What a run did to one GPU, or would do.
+/// The report of what a run did to one GPU, or would do.
 #[derive(Clone, Debug)]
 pub struct GpuReport {
     pub pci_address: PciAddress,
@@ -112,7 +116,7 @@ pub struct GpuReport {
     pub state: GpuState,
     /// This is the place of the definition that the GPU follows.
     pub definition: Option<String>,
-    /// These are the places of the definitions that that one overrules.
+    /// These are the places of the definitions that the followed one overrules.
     pub shadows: Vec<String>,
     pub pool: Option<Name>,
     /// These steps ran, a rollback's too, or would run.
@@ -120,7 +124,8 @@ pub struct GpuReport {
     /// These steps wait for a guest to leave.
     pub blocked_steps: Vec<Step>,
     pub problems: Vec<Problem>,
-    /// The GPU would have this layout if no guest were in the way. Only a run that looks knows it.
+    /// The GPU would have this layout if no guest were in the way. Only a run that observes sets
+    /// it.
     pub planned: Option<Layout>,
     /// The GPU keeps failing, and the daemon did not try it this time.
     pub rested: bool,
@@ -129,7 +134,7 @@ pub struct GpuReport {
 /// One GPU as a run last saw it, with what is on record about it.
 #[derive(Clone, Debug, Default)]
 pub struct GpuObservation {
-    /// This is `None` for a GPU that is missing.
+    /// The field is `None` for a GPU that is missing.
     pub gpu: Option<Gpu>,
     /// There is one entry for each of the GPU's vGPUs.
     pub uses: Vec<DeviceUse>,
@@ -165,7 +170,7 @@ impl GpuReport {
         }
     }
 
-    /// Each live vGPU, with its users.
+    /// Returns each live vGPU with its users.
     pub fn vgpus(&self) -> impl Iterator<Item = (&LiveVgpu, &DeviceUse)> {
         self.observed
             .gpu
@@ -174,7 +179,8 @@ impl GpuReport {
             .zip(&self.observed.uses)
     }
 
-    /// As `status` has it: steps that are still to do because they failed make a GPU failed, and not pending.
+    /// Returns the state and the problems that `status` shows. Steps that are still to do because
+    /// they failed make a GPU failed, and not pending.
     pub fn standing(&self) -> (GpuState, impl Iterator<Item = &Problem>) {
         let state = if self.observed.last_failure.is_empty() {
             self.state
@@ -187,21 +193,21 @@ impl GpuReport {
         )
     }
 
-    /// Gives the problem of a GPU that answers, and has a fault that needs a reset or a reboot.
+    /// Returns the problem of a GPU that answers, and has a fault that needs a reset or a reboot.
     pub fn failure(&self) -> Option<&Problem> {
-        self.problems
-            .iter()
-            .find(|problem| problem.code == ProblemCode::GpuFailed)
+        self.problem(ProblemCode::GpuFailed)
     }
 
-    /// Whether this look shows that the next run resets the GPU.
+    pub(super) fn problem(&self, code: ProblemCode) -> Option<&Problem> {
+        self.problems.iter().find(|problem| problem.code == code)
+    }
+
+    /// Returns whether this observation shows that the next run resets the GPU.
     pub fn is_due_for_reset(&self) -> bool {
         self.steps.contains(&Step::ResetGpu)
     }
 
     pub fn hangs(&self) -> bool {
-        self.problems
-            .iter()
-            .any(|problem| problem.code == ProblemCode::GpuHung)
+        self.problem(ProblemCode::GpuHung).is_some()
     }
 }

@@ -1,4 +1,5 @@
-//! What outlasts a reboot, in `/var/lib/vgpuctl`: a record for each GPU, and the last good `[host]`.
+//! Stores what outlasts a reboot, in `/var/lib/vgpuctl`: a record for each GPU, and the last good
+//! `[host]`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -17,7 +18,7 @@ const VERSION: u32 = 1;
 const MAX_RECORDS: usize = 1024;
 
 #[derive(Serialize)]
-struct Versioned<T> {
+struct VersionedDocument<T> {
     version: u32,
     #[serde(flatten)]
     content: T,
@@ -38,19 +39,27 @@ fn load<T: DeserializeOwned>(file: &StoredFile<'_>) -> io::Result<T> {
 }
 
 fn save(file: &StoredFile<'_>, content: &impl Serialize) -> Result<(), Problem> {
-    let text = serde_json::to_string_pretty(&Versioned {
-        version: VERSION,
-        content,
-    });
-    file.write(&(text.map_err(|error| files::cannot_write(file.path(), &error.into()))? + "\n"))
+    write_json(
+        file,
+        &VersionedDocument {
+            version: VERSION,
+            content,
+        },
+    )
 }
 
-/// A file of its own in the state directory, with a version like the rest. `None` if there is none.
+pub(super) fn write_json(file: &StoredFile<'_>, content: &impl Serialize) -> Result<(), Problem> {
+    let text = serde_json::to_string_pretty(content)
+        .map_err(|error| files::cannot_write(file.path(), &error.into()))?;
+    file.write(&(text + "\n"))
+}
+
+/// Loads a versioned file from the state directory. The result is `None` if there is no such file.
 pub fn load_document<T: DeserializeOwned>(root: &Root, name: &str) -> Result<Option<T>, Problem> {
     load_checked(root, name, |_| Ok(()))
 }
 
-/// The same, for a file that `check` may find a fault in.
+/// Loads a document as [`load_document`] does, and refuses one in which `check` finds a fault.
 pub fn load_checked<T: DeserializeOwned>(
     root: &Root,
     name: &str,
@@ -88,7 +97,7 @@ fn as_document<T>(path: &Path, loaded: io::Result<T>) -> Result<Option<T>, Probl
     }
 }
 
-/// `None` deletes it.
+/// Saves a document, or deletes it if `content` is `None`.
 pub fn save_document(
     root: &Root,
     name: &str,
@@ -146,7 +155,7 @@ impl<'a> RecordStore<'a> {
             .collect())
     }
 
-    /// Gives `None` for a GPU that has no record.
+    /// Returns `None` for a GPU that has no record.
     pub fn load(&self, gpu: PciAddress) -> Option<Result<GpuRecord, Problem>> {
         let file = self.record_file(gpu);
         let loaded = load(&file);
@@ -156,18 +165,20 @@ impl<'a> RecordStore<'a> {
         {
             return None;
         }
-        let check = |record: GpuRecord| match record.pci_address == gpu
-            && is_sound(&record.applied)
-            && record.pending.iter().all(is_sound)
-        {
-            // The driver gives it anew, so a bad one must not cost the layout.
-            true => Ok(GpuRecord {
+        let check = |record: GpuRecord| {
+            let is_valid = record.pci_address == gpu
+                && is_sound(&record.applied)
+                && record.pending.iter().all(is_sound);
+            if !is_valid {
+                return Err(io::Error::other(
+                    "it describes no layout that this GPU could have",
+                ));
+            }
+            // The driver gives the catalogue anew, so a bad one must not cost the layout.
+            Ok(GpuRecord {
                 catalogue: record.catalogue.filter(TypeCatalogue::is_sound),
                 ..record
-            }),
-            false => Err(io::Error::other(
-                "it describes no layout that this GPU could have",
-            )),
+            })
         };
         Some(loaded.and_then(check).map_err(|error| {
             let message = format!(
@@ -194,8 +205,8 @@ impl<'a> RecordStore<'a> {
         self.record_file(gpu).set_aside()
     }
 
-    /// A broken or emptied config must not hide the directories in which guests claim their devices,
-    /// so the last good `[host]` stands in for it.
+    /// Returns the `[host]` settings in force. A broken or emptied config must not hide the
+    /// directories in which guests claim their devices, so the last good `[host]` stands in for it.
     pub fn host_settings(
         &self,
         config: &Config,
@@ -203,28 +214,31 @@ impl<'a> RecordStore<'a> {
         problems: &mut Vec<Problem>,
     ) -> HostSettings {
         let file = StoredFile::lasting(self.root, paths::HOST_SETTINGS);
-        let check = |settings: HostSettings| match settings.is_sound() {
-            true => Ok(settings),
-            false => Err(io::Error::other(
-                "it has settings that no config could have",
-            )),
+        let check = |settings: HostSettings| {
+            if settings.is_sound() {
+                Ok(settings)
+            } else {
+                Err(io::Error::other(
+                    "it has settings that no config could have",
+                ))
+            }
         };
         let stored = match load(&file).and_then(check) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(HostSettings::default()),
             other => other,
         };
-        let own = &config.settings.host;
+        let configured = &config.settings.host;
         if config.problems.is_empty()
             && (!config.definitions.is_empty()
                 || !config.pools.is_empty()
-                || *own != HostSettings::default())
+                || *configured != HostSettings::default())
         {
-            if writes && stored.as_ref().ok() != Some(own) {
-                problems.extend(save(&file, own).err());
+            if writes && stored.as_ref().ok() != Some(configured) {
+                problems.extend(save(&file, configured).err());
             }
-            let mut settings = own.clone();
+            let mut settings = configured.clone();
             for dir in stored.unwrap_or_default().domain_dirs {
-                if !own.domain_dirs.contains(&dir) && self.root.path(&dir).exists() {
+                if !configured.domain_dirs.contains(&dir) && self.root.path(&dir).exists() {
                     let message = format!(
                         "{dir} has left `domain_dirs`, so after this `apply` its domains claim nothing"
                     );
@@ -245,7 +259,8 @@ impl<'a> RecordStore<'a> {
                 message,
                 "the next `apply` of a good config writes it anew",
             ));
-            // Its `domain_dirs` are lost. Naming the file as one makes every device count as claimed.
+            // The stored `domain_dirs` are lost. Naming the file as one makes every device count as
+            // claimed.
             HostSettings::with_domain_dir(format!("{STATE_DIR}/{}", paths::HOST_SETTINGS))
         })
     }

@@ -6,9 +6,10 @@ use vgpuctl_core::model::{
 };
 use vgpuctl_host::{Host, definitions};
 
+use super::absent_mdevs::recorded_vgpus;
 use super::store::RecordStore;
 use super::{
-    ProgressCallback, RunMode, RunReport, RunRequest, boot_notes, job_definitions, run_locked,
+    ProgressCallback, RunMode, RunReport, RunRequest, boot_state, job_definitions, run_locked,
     take_lock,
 };
 
@@ -30,14 +31,12 @@ pub fn unmanage(
             ignore_stopped,
             unasked: None,
         };
-        let is_same_card = |id| {
-            stored.as_ref().is_some_and(|stored| {
-                stored
-                    .as_ref()
-                    .map_or(true, |record| record.device_id == id)
-            })
+        let is_same_card = |id| match &stored {
+            Some(Ok(record)) => record.device_id == id,
+            Some(Err(_)) => true,
+            None => false,
         };
-        let mut notes = Vec::new();
+        let mut warnings = Vec::new();
         if remove_devices && host.device_at(address).is_some_and(|id| !is_same_card(id)) {
             let message = format!(
                 "the card at {address} has never been managed, so nothing on it is removed"
@@ -50,7 +49,7 @@ pub fn unmanage(
         }
         let mut report = RunReport::default();
         if remove_devices && host.device_at(address).is_some() {
-            // A config that is bad is no reason not to, and none of this verb's business.
+            // A bad config is no reason to keep the devices, and is not this verb's to report.
             report = run_locked(
                 host,
                 config,
@@ -70,8 +69,11 @@ pub fn unmanage(
                 return Ok(report);
             }
         }
-        if let (Some(Ok(record)), true, None) = (&stored, remove_devices, host.device_at(address)) {
-            undefine(
+        if host.device_at(address).is_none()
+            && remove_devices
+            && let Some(Ok(record)) = &stored
+        {
+            delete_definitions(
                 host,
                 record,
                 &run_locked(host, config, &request, progress)?.observed.usage,
@@ -83,17 +85,17 @@ pub fn unmanage(
                 "the stored layout that could not be read is kept as {}",
                 store.set_aside(address)?.display()
             );
-            notes.push(Problem::warning(
+            warnings.push(Problem::warning(
                 ProblemCode::StateSetAside,
                 message,
                 "delete it when you no longer need it",
             ));
         }
-        // First, or a kill in between would have the job's definition take the GPU on anew.
+        // The job's definition goes first, or a kill in between would have it take the GPU on anew.
         let had_job = job_definitions::exists(&host.root, address);
         job_definitions::write(&host.root, address, None)?;
         store.forget(address)?;
-        boot_notes::note_failure(&host.root, address, &[]);
+        boot_state::note_failure(&host.root, address, &[]);
 
         let after = run_locked(host, config, &request, progress)?.gpus.pop();
         if stored.is_none()
@@ -112,7 +114,7 @@ pub fn unmanage(
         {
             let message =
                 format!("the config still selects {address}, so the next `apply` takes it on anew");
-            notes.push(Problem::warning(
+            warnings.push(Problem::warning(
                 ProblemCode::StillSelected,
                 message,
                 "to prevent that, remove its definition or set `unmanaged = true`",
@@ -123,8 +125,12 @@ pub fn unmanage(
             .pop()
             .or(after)
             .unwrap_or_else(|| super::GpuReport::new(address, GpuState::Unmanaged));
-        gpu.steps.retain(|_| remove_devices);
-        (gpu.state, gpu.problems, gpu.blocked_steps) = (GpuState::Unmanaged, notes, Vec::new());
+        if !remove_devices {
+            gpu.steps.clear();
+        }
+        gpu.state = GpuState::Unmanaged;
+        gpu.problems = warnings;
+        gpu.blocked_steps.clear();
         Ok(RunReport {
             changed: stored.is_some() || had_job,
             gpus: vec![gpu],
@@ -134,25 +140,18 @@ pub fn unmanage(
     forget().unwrap_or_else(RunReport::of_problem)
 }
 
-/// Of a card that is gone only the mdevctl definitions are left, and one of those stops nova-compute.
-fn undefine(
+/// Deletes the mdevctl definitions of a card that is gone, since any of them stops nova-compute.
+fn delete_definitions(
     host: &Host,
     record: &GpuRecord,
     usage: &HostUsers,
     ignore_stopped: bool,
 ) -> Result<(), Problem> {
-    let vgpus = || {
-        record
-            .pending
-            .iter()
-            .chain([&record.applied])
-            .flat_map(|layout| &layout.vgpus)
-    };
-    for vgpu in vgpus() {
-        let found = usage.of_device(&vgpu.refs(), &VfioNodes::default(), false);
-        if found.is_busy(ignore_stopped) {
-            let names = found.guests.iter().map(|guest| &guest.name);
-            let cause = found
+    for vgpu in recorded_vgpus(record) {
+        let device_use = usage.of_device(&vgpu.refs(), &VfioNodes::default(), false);
+        if device_use.is_busy(ignore_stopped) {
+            let names = device_use.guests.iter().map(|guest| &guest.name);
+            let cause = device_use
                 .doubt
                 .unwrap_or_else(|| format!("guest {} claims it", listed(names)));
             let message = format!(
@@ -166,5 +165,6 @@ fn undefine(
             ));
         }
     }
-    vgpus().try_for_each(|vgpu| definitions::delete(&host.root, vgpu.parent, vgpu.uuid))
+    recorded_vgpus(record)
+        .try_for_each(|vgpu| definitions::delete(&host.root, vgpu.parent, vgpu.uuid))
 }

@@ -1,4 +1,4 @@
-//! Looking again and again, for the API and for `top`.
+//! Observes the host repeatedly, for the API and for `top`.
 
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{GpuState, PciAddress};
@@ -6,19 +6,25 @@ use vgpuctl_host::{DriverAccess, DriverSession, Host};
 
 use super::{GpuReport, RunReport, RunRequest, each_gpu, pause, run};
 
-/// A look, with each GPU's load. It leaves a GPU that hung as it was in `earlier`, since each query would
-/// leave one more process stuck in the driver, and during a pause it leaves them all.
+/// Observes every GPU and its load. A GPU that hung stays as it was in `earlier`, since each query
+/// would leave one more process stuck in the driver. During a pause all GPUs stay as they were.
 pub fn look_again(host: &Host, config: &Config, earlier: &RunReport) -> RunReport {
-    let (hung, well): (Vec<_>, Vec<_>) = earlier.gpus.iter().partition(|found| found.hangs());
+    let (hung, responsive): (Vec<_>, Vec<_>) = earlier
+        .gpus
+        .iter()
+        .partition(|gpu_report| gpu_report.hangs());
     let paused = pause::is_paused(host);
-    if paused || well.is_empty() && !hung.is_empty() {
+    if paused || responsive.is_empty() && !hung.is_empty() {
         return without_loads(earlier, paused);
     }
-    let gpus: Vec<PciAddress> = well
-        .iter()
-        .filter(|_| !hung.is_empty())
-        .map(|found| found.pci_address)
-        .collect();
+    let gpus = if hung.is_empty() {
+        Vec::new()
+    } else {
+        responsive
+            .iter()
+            .map(|gpu_report| gpu_report.pci_address)
+            .collect()
+    };
     let mut report = run(
         host,
         config,
@@ -28,47 +34,50 @@ pub fn look_again(host: &Host, config: &Config, earlier: &RunReport) -> RunRepor
         },
         &|_| {},
     );
-    measure(host, config, &mut report);
-    in_place_of(earlier, &gpus, report)
+    measure_loads(host, config, &mut report);
+    merge_with_earlier(earlier, &gpus, report)
 }
 
 fn without_loads(report: &RunReport, paused: bool) -> RunReport {
     let mut report = report.clone();
     report.observed.paused = paused;
-    report
-        .gpus
-        .iter_mut()
-        .for_each(|found| found.observed.load = None);
+    for gpu_report in &mut report.gpus {
+        gpu_report.observed.load = None;
+    }
     report
 }
 
-fn measure(host: &Host, config: &Config, report: &mut RunReport) {
+fn measure_loads(host: &Host, config: &Config, report: &mut RunReport) {
     let session = DriverSession::new(host, &config.settings.host, DriverAccess::Read);
-    let answers = |found: &&mut GpuReport| {
-        let gpu = found.observed.gpu.as_ref().filter(|_| !found.hangs());
-        gpu.is_some_and(|gpu| gpu.is_on_required_driver() && !gpu.unbind_locked)
+    let answers = |gpu_report: &&mut GpuReport| {
+        !gpu_report.hangs()
+            && gpu_report
+                .observed
+                .gpu
+                .as_ref()
+                .is_some_and(|gpu| gpu.is_on_required_driver() && !gpu.unbind_locked)
     };
-    each_gpu(host, report.gpus.iter_mut().filter(answers), |found| {
-        let Some(gpu) = &found.observed.gpu else {
+    each_gpu(host, report.gpus.iter_mut().filter(answers), |gpu_report| {
+        let Some(gpu) = &gpu_report.observed.gpu else {
             return;
         };
         match session.link(gpu).measure() {
-            Ok(load) => found.observed.load = load,
+            Ok(load) => gpu_report.observed.load = load,
             Err(problem) => {
-                found.problems.push(problem);
-                found.state = GpuState::Failed;
+                gpu_report.problems.push(problem);
+                gpu_report.state = GpuState::Failed;
             }
         }
     });
 }
 
-/// What a look would find just after a run over these `gpus`, or over all if there are none. It has the
-/// earlier loads if those `are_fresh`.
+/// Returns what an observation would find just after a run over these `gpus`, or over all if there
+/// are none. The result has the earlier loads if `loads_are_fresh`.
 pub fn after_run(
     earlier: &RunReport,
     gpus: &[PciAddress],
     run: &RunReport,
-    are_fresh: bool,
+    loads_are_fresh: bool,
 ) -> RunReport {
     if run.observed.paused {
         return without_loads(earlier, true);
@@ -78,20 +87,26 @@ pub fn after_run(
         files: Vec::new(),
         ..run.clone()
     };
-    for found in &mut report.gpus {
+    for gpu_report in &mut report.gpus {
         let before = earlier
             .gpus
             .iter()
-            .find(|before| before.pci_address == found.pci_address);
-        found.observed.load = before
-            .filter(|_| are_fresh && found.steps.is_empty() && !found.hangs())
-            .and_then(|before| before.observed.load.clone());
-        found.steps.clear();
+            .find(|before| before.pci_address == gpu_report.pci_address);
+        let keeps_load = loads_are_fresh && gpu_report.steps.is_empty() && !gpu_report.hangs();
+        gpu_report.observed.load = match before {
+            Some(before) if keeps_load => before.observed.load.clone(),
+            _ => None,
+        };
+        gpu_report.steps.clear();
     }
-    in_place_of(earlier, gpus, report)
+    merge_with_earlier(earlier, gpus, report)
 }
 
-fn in_place_of(earlier: &RunReport, gpus: &[PciAddress], mut report: RunReport) -> RunReport {
+fn merge_with_earlier(
+    earlier: &RunReport,
+    gpus: &[PciAddress],
+    mut report: RunReport,
+) -> RunReport {
     if !gpus.is_empty() {
         let is_kept = |before: &&GpuReport| {
             report
@@ -101,9 +116,12 @@ fn in_place_of(earlier: &RunReport, gpus: &[PciAddress], mut report: RunReport) 
         };
         let kept: Vec<GpuReport> = earlier.gpus.iter().filter(is_kept).cloned().collect();
         report.gpus.extend(kept);
-        report.gpus.sort_by_key(|found| found.pci_address);
+        report.gpus.sort_by_key(|gpu_report| gpu_report.pci_address);
         report.problems.clone_from(&earlier.problems);
-        report.changed = report.gpus.iter().any(|found| !found.steps.is_empty());
+        report.changed = report
+            .gpus
+            .iter()
+            .any(|gpu_report| !gpu_report.steps.is_empty());
     }
     report
 }

@@ -1,4 +1,5 @@
-//! Which of a failed GPU's functions are kept from Nova. Those that a guest has stay in Nova's files.
+//! Decides which of a failed GPU's functions are kept from Nova. The functions that a guest has
+//! stay in Nova's files.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -6,37 +7,38 @@ use std::time::Duration;
 use vgpuctl_core::model::{DeviceRef, GpuPart, Layout, PciAddress, UseKind};
 
 use super::gpu_run::GpuRun;
-use super::{GpuReport, HostRun, RunMode, boot_notes};
+use super::{GpuReport, HostRun, RunMode, boot_state};
 
 /// Nova's hard reboot, which a tenant tries when the GPU fails, undefines the domain for less than this.
-const HARD_REBOOT: Duration = Duration::from_secs(120);
+const HARD_REBOOT_TIME: Duration = Duration::from_secs(120);
 
-pub fn of_failed(subject: &GpuRun<'_>, report: &GpuReport) -> BTreeSet<PciAddress> {
-    let gpu = &subject.gpu;
-    let mut taken = claimed_parents(subject.run, &report.observed.baseline);
-    let live = gpu.vgpus.iter().zip(&report.observed.uses);
-    taken.extend(
-        live.filter(|(_, usage)| usage.kind == UseKind::Held)
-            .map(|(live, _)| live.parent),
-    );
+pub fn of_failed(gpu_run: &GpuRun<'_>, report: &GpuReport) -> BTreeSet<PciAddress> {
+    let gpu = &gpu_run.gpu;
+    let mut taken = claimed_parents(gpu_run.run, &report.observed.baseline);
+    for (live, usage) in gpu.vgpus.iter().zip(&report.observed.uses) {
+        if usage.kind == UseKind::Held {
+            taken.insert(live.parent);
+        }
+    }
     free_functions(gpu.address, gpu.functions(), &taken)
 }
 
-/// Does the same for a GPU that is gone, from its last applied layout.
+/// Returns the functions to withdraw of a GPU that is gone, from its last applied layout.
 pub fn of_missing(run: &HostRun<'_>, gpu: PciAddress, layout: &Layout) -> BTreeSet<PciAddress> {
     let parents = layout.vgpus.iter().map(|vgpu| vgpu.parent).collect();
     free_functions(gpu, parents, &claimed_parents(run, layout))
 }
 
-/// A device that has just lost its guest still counts, except in a change that somebody has asked for.
+/// Returns the parents of the claimed vGPUs. A device that has just lost its guest still counts,
+/// except in a change that somebody has asked for.
 fn claimed_parents(run: &HostRun<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
     let is_asked = run.request.intent != RunMode::Look && run.request.unasked.is_none();
-    let span = if is_asked {
+    let period = if is_asked {
         Duration::ZERO
     } else {
-        run.config.settings.settle().min(HARD_REBOOT)
+        run.config.settings.settle().min(HARD_REBOOT_TIME)
     };
-    let lately_busy = boot_notes::busy_within(run.host, span);
+    let lately_busy = boot_state::busy_within(run.host, period);
     let is_taken = |device: DeviceRef| {
         run.claims
             .latest()
@@ -53,7 +55,7 @@ fn claimed_parents(run: &HostRun<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
         .collect()
 }
 
-/// Gives the VFs that no guest has. It gives the GPU itself if that is all of them, or if the GPU is the parent of
+/// Returns the VFs that no guest has. It gives the GPU itself if that is all of them, or if the GPU is the parent of
 /// its mdevs, since Nova then counts them together.
 fn free_functions(
     gpu: PciAddress,

@@ -1,4 +1,5 @@
-//! From release 30, nova-compute starts every mdev that is defined and inactive, and dies if it cannot.
+//! Sets aside the mdevctl definitions of mdevs that do not exist. From release 30, nova-compute
+//! starts every mdev that is defined and inactive, and dies if it cannot.
 
 use uuid::Uuid;
 use vgpuctl_core::model::{GpuRecord, PciAddress, Problem, ProblemCode, Vgpu};
@@ -6,17 +7,18 @@ use vgpuctl_host::{Host, definitions};
 
 use super::records;
 
-/// Takes the definitions of our GPUs' absent mdevs out of mdevctl's sight. It enters no driver, so it can be
-/// done beside a run that hangs.
+/// Hides the definitions of the managed GPUs' absent mdevs from mdevctl. The function enters no
+/// driver, so it can be called beside a run that hangs.
 pub fn set_absent_aside(host: &Host) -> Vec<Problem> {
-    let (mut problems, listing) = (Vec::new(), definitions::read_all(&host.root));
-    let in_sight = listing
+    let mut problems = Vec::new();
+    let listing = definitions::read_all(&host.root);
+    let visible = listing
         .defined
         .iter()
-        .filter(|found| !found.aside)
-        .map(|found| (found.parent, found.uuid));
+        .filter(|definition| !definition.aside)
+        .map(|definition| (definition.parent, definition.uuid));
     let is_absent = |(parent, uuid): &(PciAddress, Uuid)| !host.has_mdev(*parent, *uuid);
-    let mut absent: Vec<_> = in_sight.filter(is_absent).collect();
+    let mut absent: Vec<_> = visible.filter(is_absent).collect();
     if absent.is_empty() && listing.overfull.is_empty() {
         return problems;
     }
@@ -27,7 +29,7 @@ pub fn set_absent_aside(host: &Host) -> Vec<Problem> {
         .collect();
     let unread = records
         .iter()
-        .flat_map(vgpus)
+        .flat_map(recorded_vgpus)
         .filter(|vgpu| listing.overfull.contains(&vgpu.parent));
     absent.extend(
         unread
@@ -35,15 +37,15 @@ pub fn set_absent_aside(host: &Host) -> Vec<Problem> {
             .filter(is_absent),
     );
     for (parent, uuid) in absent {
-        let recorded = records
-            .iter()
-            .find(|record| vgpus(record).any(|v| (v.parent, v.uuid) == (parent, uuid)));
-        // It need not be on record: a guest's mdev may have taken its place there.
+        let recorded = records.iter().find(|record| {
+            recorded_vgpus(record).any(|vgpu| vgpu.parent == parent && vgpu.uuid == uuid)
+        });
+        // The mdev need not be on record, as a guest's mdev may have taken its place there.
         let gpu = host.gpu_of_vf(parent).unwrap_or(parent);
-        let is_on = |record: &&GpuRecord| {
+        let is_of_this_card = |record: &&GpuRecord| {
             gpu == record.pci_address && host.device_at(gpu) == Some(record.device_id)
         };
-        let remedy = match (recorded, records.iter().find(is_on)) {
+        let remedy = match (recorded, records.iter().find(is_of_this_card)) {
             (Some(record), _) => format!("it returns with the mdev; see to {}", record.pci_address),
             (None, Some(_)) => {
                 format!(
@@ -70,7 +72,8 @@ pub fn set_absent_aside(host: &Host) -> Vec<Problem> {
     problems
 }
 
-fn vgpus(record: &GpuRecord) -> impl Iterator<Item = &Vgpu> {
+/// Returns the vGPUs of the pending layout and of the last applied one.
+pub(super) fn recorded_vgpus(record: &GpuRecord) -> impl Iterator<Item = &Vgpu> {
     record
         .pending
         .iter()

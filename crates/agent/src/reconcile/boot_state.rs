@@ -1,5 +1,5 @@
-//! What earlier runs of this boot saw, in `/run/vgpuctl`. What only refines a report is passed over
-//! if it cannot be read. What makes a run more careful has a copy.
+//! Stores what earlier runs of this boot saw, in `/run/vgpuctl`. A file that only refines a report
+//! is ignored if it cannot be read. A file that makes a run more careful has a copy.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -16,8 +16,8 @@ use vgpuctl_host::{Host, files};
 
 use super::GpuReport;
 
-/// The longest that `[daemon] settle` can be.
-const REMEMBERED: Duration = Duration::from_secs(86_400);
+/// A device's last busy time is kept this long, which is the longest that `[daemon] settle` can be.
+const MAX_BUSY_AGE: Duration = Duration::from_secs(86_400);
 
 fn read<T: DeserializeOwned + Default>(path: &Path) -> T {
     files::read(path, 4 << 20)
@@ -64,7 +64,7 @@ pub fn proven_interface(root: &Root, gpu: PciAddress) -> Option<VgpuInterface> {
     read(&root.run_path(&paths::INTERFACES.name(gpu)))
 }
 
-/// They may not hold for the next driver.
+/// Forgets the proven interfaces, which may not hold for the next driver.
 pub fn forget_proven_interfaces(root: &Root) {
     _ = std::fs::remove_dir_all(root.run_path(paths::INTERFACES.dir()));
 }
@@ -74,16 +74,16 @@ pub fn forget_proven_interfaces(root: &Root) {
 pub struct AppliedConfig {
     pub config: uuid::Uuid,
     pub unfinished: Vec<PciAddress>,
-    /// Any of these that has no record now was let go by `unmanage`.
+    /// `unmanage` has released any of these GPUs that has no record now.
     pub managed: Vec<PciAddress>,
 }
 
-fn read_kept<T: DeserializeOwned>(root: &Root, name: &str) -> std::io::Result<Option<T>> {
+fn read_with_copy<T: DeserializeOwned>(root: &Root, name: &str) -> std::io::Result<Option<T>> {
     let text = StoredFile::of_this_boot(root, name).read()?;
     Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
 }
 
-fn write_kept(root: &Root, name: &str, content: Option<&impl Serialize>) {
+fn write_with_copy(root: &Root, name: &str, content: Option<&impl Serialize>) {
     let file = StoredFile::of_this_boot(root, name);
     let text = content.and_then(|content| serde_json::to_string_pretty(content).ok());
     if let Err(problem) = text.map_or_else(|| file.remove(), |text| file.write(&(text + "\n"))) {
@@ -91,11 +91,12 @@ fn write_kept(root: &Root, name: &str, content: Option<&impl Serialize>) {
     }
 }
 
-/// Gives what the daemon has applied of this config in this boot. A note that cannot be read counts as one that asks
-/// for nothing, since a start that asks removes idle devices at once.
-pub fn asked(root: &Root, config: uuid::Uuid) -> Option<AppliedConfig> {
-    match read_kept::<Option<AppliedConfig>>(root, paths::APPLIED_CONFIG) {
-        Ok(asked) => asked.flatten().filter(|asked| asked.config == config),
+/// Returns what the daemon has applied of this config in this boot. An unreadable file counts as a
+/// config that is fully applied, since a start that applies the config removes idle devices at
+/// once.
+pub fn applied_config(root: &Root, config: uuid::Uuid) -> Option<AppliedConfig> {
+    match read_with_copy::<Option<AppliedConfig>>(root, paths::APPLIED_CONFIG) {
+        Ok(applied) => applied.flatten().filter(|applied| applied.config == config),
         Err(_) => Some(AppliedConfig {
             config,
             unfinished: Vec::new(),
@@ -104,23 +105,23 @@ pub fn asked(root: &Root, config: uuid::Uuid) -> Option<AppliedConfig> {
     }
 }
 
-pub fn note_asked(root: &Root, now: Option<&AppliedConfig>) {
-    if !read_kept(root, paths::APPLIED_CONFIG)
-        .is_ok_and(|stored: Option<AppliedConfig>| stored.as_ref() == now)
+pub fn note_applied_config(root: &Root, applied: Option<&AppliedConfig>) {
+    if !read_with_copy(root, paths::APPLIED_CONFIG)
+        .is_ok_and(|stored: Option<AppliedConfig>| stored.as_ref() == applied)
     {
-        write_kept(root, paths::APPLIED_CONFIG, now);
+        write_with_copy(root, paths::APPLIED_CONFIG, applied);
     }
 }
 
-/// Gives how long ago each device was last seen busy.
+/// Returns how long ago each device was last seen busy.
 fn time_since_busy(host: &Host) -> BTreeMap<DeviceRef, Duration> {
     if let Ok(Some(times)) =
-        read_kept::<BTreeMap<DeviceRef, Duration>>(&host.root, paths::LAST_BUSY)
+        read_with_copy::<BTreeMap<DeviceRef, Duration>>(&host.root, paths::LAST_BUSY)
     {
         let now = host.kernel.uptime();
         return times
             .into_iter()
-            .map(|(device, then)| (device, now.saturating_sub(then)))
+            .map(|(device, busy_at)| (device, now.saturating_sub(busy_at)))
             .collect();
     }
     let dates: BTreeMap<DeviceRef, SystemTime> =
@@ -128,14 +129,14 @@ fn time_since_busy(host: &Host) -> BTreeMap<DeviceRef, Duration> {
     let now = host.kernel.date();
     dates
         .into_iter()
-        .map(|(device, then)| (device, now.duration_since(then).unwrap_or_default()))
+        .map(|(device, busy_at)| (device, now.duration_since(busy_at).unwrap_or_default()))
         .collect()
 }
 
-pub fn busy_within(host: &Host, span: Duration) -> BTreeSet<GpuPart> {
+pub fn busy_within(host: &Host, period: Duration) -> BTreeSet<GpuPart> {
     let recent = time_since_busy(host)
         .into_iter()
-        .filter(|(_, age)| *age < span);
+        .filter(|(_, age)| *age < period);
     recent.map(|(device, _)| GpuPart::Device(device)).collect()
 }
 
@@ -144,23 +145,19 @@ pub fn note_busy(host: &Host, usage: &HostUsers, reports: &[GpuReport]) {
     let mut busy: Vec<DeviceRef> = claims.flat_map(|claim| claim.devices.clone()).collect();
     for report in reports {
         let held = report
-            .observed
-            .gpu
-            .iter()
-            .flat_map(|gpu| &gpu.vgpus)
-            .zip(&report.observed.uses)
+            .vgpus()
             .filter(|(_, usage)| usage.kind == UseKind::Held);
         busy.extend(held.map(|(live, _)| live.device_ref()));
     }
     if !busy.is_empty() {
         let now = host.kernel.uptime();
         let mut ages = time_since_busy(host);
-        ages.retain(|_, age| *age < REMEMBERED);
+        ages.retain(|_, age| *age < MAX_BUSY_AGE);
         ages.extend(busy.into_iter().map(|device| (device, Duration::ZERO)));
         let times: BTreeMap<DeviceRef, Duration> = ages
             .into_iter()
             .map(|(device, age)| (device, now.saturating_sub(age)))
             .collect();
-        write_kept(&host.root, paths::LAST_BUSY, Some(&times));
+        write_with_copy(&host.root, paths::LAST_BUSY, Some(&times));
     }
 }
