@@ -20,14 +20,15 @@ use crate::reconcile::{self, GpuReport, RunRequest, pool_layouts};
 const FILES_TABLE: &str = "CREATE TABLE files (name TEXT PRIMARY KEY, text TEXT NOT NULL)";
 const MAX_BYTES: u64 = 1 << 30;
 const TABLES: [&str; 2] = ["history", "jobs"];
-/// In the table `jobs` it comes after the number, the id and the type.
+/// The column `finished` of the table `jobs` comes after the number, the id and the type.
 const FINISHED_COLUMN: usize = 3;
 
 fn history_and_jobs(connection: &Connection) -> rusqlite::Result<[Vec<Vec<Value>>; 2]> {
     Ok(TABLES.map(|table| salvage::readable_rows(connection, table)))
 }
 
-/// The caller holds the writer's lock. A file that cannot be read is left out, and its problem is given.
+/// Writes a backup to `path`. The caller holds the writer's lock. A file that cannot be read is
+/// left out, and its problem is returned.
 pub fn back_up(host: &Host, path: &Path) -> Result<Vec<Problem>, Problem> {
     let root = &host.root;
     if path.symlink_metadata().is_ok() {
@@ -54,8 +55,8 @@ pub fn back_up(host: &Host, path: &Path) -> Result<Vec<Problem>, Problem> {
             }
         }
     }
-    let (pools, doubt) = PoolBackup::take(host)?;
-    problems.extend(doubt);
+    let (pools, pool_problem) = PoolBackup::take(host)?;
+    problems.extend(pool_problem);
     let rows = database::read(root, history_and_jobs)
         .map_err(|problem| problems.push(problem))
         .unwrap_or_default();
@@ -89,52 +90,51 @@ fn read_files(connection: &Connection) -> rusqlite::Result<Vec<(String, String)>
         .collect()
 }
 
-/// A pooled GPU that has devices gets those as its layout. The backup's would have the first run remove the newer ones.
+/// Makes the live devices of a pool's GPU its layout. The backup's layout would have the first run
+/// remove the newer devices.
 fn keep_live_devices(
     host: &Host,
-    found: &GpuReport,
+    gpu_report: &GpuReport,
     texts: &mut Vec<(String, String)>,
 ) -> Result<(), Problem> {
-    let address = found.pci_address;
-    let mut layout = found.observed.baseline.clone();
+    let address = gpu_report.pci_address;
+    let mut layout = gpu_report.observed.baseline.clone();
     let is_empty = layout.vgpus.is_empty() && layout.mig_instances.is_empty();
     if is_empty || pool_layouts::on_record(&host.root, address).is_some() {
         return Ok(());
     }
-    let names = [
-        paths::POOL_LAYOUTS.name(address),
-        paths::RECORDS.name(address),
-    ];
+    let layout_name = paths::POOL_LAYOUTS.name(address);
+    let record_name = paths::RECORDS.name(address);
     let text = texts
         .iter()
-        .find(|(name, _)| *name == names[0])
+        .find(|(name, _)| *name == layout_name)
         .map(|(_, text)| text);
     let saved: PoolLayout = text
         .and_then(|text| serde_json::from_str(text).ok())
         .unwrap_or_default();
     // Under vendor VFIO only a record gives a vGPU its UUID.
-    let has_record = StoredFile::lasting(&host.root, &names[1]).exists();
+    let has_record = StoredFile::lasting(&host.root, &record_name).exists();
     if !has_record
-        && found
+        && gpu_report
             .observed
             .gpu
             .as_ref()
             .is_some_and(|gpu| gpu.interface == VgpuInterface::Vfio)
     {
         for vgpu in &mut layout.vgpus {
-            let same = saved
-                .layout
-                .vgpus
-                .iter()
-                .find(|own| own.vf == vgpu.vf && own.type_id == vgpu.type_id);
-            vgpu.uuid = same.map_or(vgpu.uuid, |own| own.uuid);
+            let same =
+                saved.layout.vgpus.iter().find(|saved_vgpu| {
+                    saved_vgpu.vf == vgpu.vf && saved_vgpu.type_id == vgpu.type_id
+                });
+            vgpu.uuid = same.map_or(vgpu.uuid, |saved_vgpu| saved_vgpu.uuid);
         }
     }
-    texts.retain(|(name, _)| !names.contains(name));
+    texts.retain(|(name, _)| *name != layout_name && *name != record_name);
     pool_layouts::write(&host.root, address, &PoolLayout { layout, mps: false })
 }
 
-/// Gives a line for each thing that it has done. The caller holds the writer's lock, and no daemon is running.
+/// Restores from the backup at `path`, and returns a line for each thing done. The caller holds the
+/// writer's lock, and no daemon is running.
 pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>, Problem> {
     let root = &host.root;
     let refusal = |cause: &dyn std::fmt::Display| {
@@ -169,8 +169,12 @@ pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>,
     // The pools' state is judged by the layouts that the host has, so it comes before the files.
     let mut lines = vec![pools.restore(host)?];
     let report = reconcile::run(host, config, &RunRequest::default(), &|_| {});
-    for found in report.gpus.iter().filter(|found| found.pool.is_some()) {
-        keep_live_devices(host, found, &mut texts)?;
+    for gpu_report in report
+        .gpus
+        .iter()
+        .filter(|gpu_report| gpu_report.pool.is_some())
+    {
+        keep_live_devices(host, gpu_report, &mut texts)?;
     }
     for (name, text) in texts {
         let file = StoredFile::lasting(root, &name);

@@ -1,7 +1,9 @@
 //! The agent: it keeps each GPU at its layout, hands devices out of pools, runs jobs, and stores its state.
 //!
-//! [`reconcile::run`] is the one way to a GPU. [`service::Service`] has each thing that a caller may ask of the
-//! daemon, and [`view`] turns the agent's state into the API's documents.
+//! [`reconcile::run`] is the only way to change a GPU. [`service::Service`] has a method for each
+//! thing that a caller may ask of the daemon, and [`view`] turns the agent's state into the API's
+//! documents. [`pool`] allocates devices on demand, and [`jobs`] carries out changes of layout that
+//! come through the API. [`database`], [`history`] and [`backup`] store and restore the state.
 
 pub mod backup;
 pub mod database;

@@ -20,10 +20,10 @@ use vgpuctl_core::model::{Problem, ProblemCode, Time, escape_line};
 use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::{files, stored_file};
 
-/// Another process may have a file locked for so long.
+/// A transaction waits this long for another process's lock on the file.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Each leads from one `user_version` to the next. One that was released is never changed.
+/// Each migration leads from one `user_version` to the next. A released one is never changed.
 const HISTORY_MIGRATIONS: [&str; 2] = [
     "
     CREATE TABLE history (
@@ -102,7 +102,7 @@ pub struct Database {
 }
 
 impl Database {
-    /// Gives a file with the tables of jobs, history and pools.
+    /// Returns a file with the tables of jobs, history and pools.
     pub fn with_history(root: &Root, path: PathBuf) -> Self {
         let root = root.clone();
         Self {
@@ -133,7 +133,7 @@ impl Database {
         }
     }
 
-    /// Gives the same file for a caller that does not wait for another's lock.
+    /// Returns the same file for a caller that does not wait for another's lock.
     pub fn without_waiting(&self) -> Self {
         Self {
             lock_timeout: Duration::ZERO,
@@ -146,8 +146,13 @@ impl Database {
     }
 
     pub fn stamp(&self) -> Option<DatabaseStamp> {
-        let found = self.path.metadata().ok()?;
-        Some((found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
+        let metadata = self.path.metadata().ok()?;
+        Some((
+            metadata.ino(),
+            metadata.len(),
+            metadata.ctime(),
+            metadata.ctime_nsec(),
+        ))
     }
 
     pub fn problem(&self, failure: &DatabaseError) -> Problem {
@@ -187,7 +192,8 @@ impl Database {
     }
 
     fn open(&self, path: &Path) -> Result<Connection, DatabaseError> {
-        // Not by opening it: closing any descriptor of the file would drop this process's locks on it.
+        // The file is not opened for this check, as closing any descriptor of it would drop this
+        // process's locks on it.
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file").into());
         }
@@ -293,13 +299,13 @@ impl Database {
         // SQLite would roll the old file's journal into the new one.
         _ = fs::remove_file(format!("{}-journal", self.path.display()));
         if let Some(cause) = damaged {
-            self.keep_aside(cause)?;
+            self.keep_damaged_copy(cause)?;
         }
         fs::rename(&temporary, &self.path)?;
         Ok(files::sync_dir(dir)?)
     }
 
-    fn keep_aside(&self, cause: &DatabaseError) -> io::Result<()> {
+    fn keep_damaged_copy(&self, cause: &DatabaseError) -> io::Result<()> {
         let name = |number: u32| self.path.with_extension(format!("db.corrupt-{number}"));
         let aside = (1..)
             .map(name)
@@ -316,7 +322,7 @@ impl Database {
         Ok(())
     }
 
-    /// Reads the whole file. It is no failure if there is none.
+    /// Checks the whole file for damage. A file that does not exist passes.
     pub fn check(&self) -> Result<(), DatabaseError> {
         let check = |connection: &Connection| {
             connection.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))
@@ -341,7 +347,7 @@ impl Database {
     }
 }
 
-/// Reads the jobs or the history. With no file yet, the answer is the default.
+/// Reads the jobs or the history. The answer is the default if there is no file yet.
 pub fn read<T: Default>(
     root: &Root,
     query: impl FnOnce(&Connection) -> rusqlite::Result<T>,
@@ -364,7 +370,7 @@ pub fn write<T>(
         .map_err(|failure| database.problem(&failure))
 }
 
-/// RFC 3339 in UTC, which sorts as text.
+/// Returns the time as RFC 3339 in UTC, which sorts as text.
 pub fn now() -> String {
     format!("{:.3}", Time::of(SystemTime::now()))
 }

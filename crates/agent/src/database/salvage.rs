@@ -8,19 +8,19 @@ use rusqlite::{Connection, params_from_iter};
 /// A row of this kind in the table `pools` says that rows may have been lost.
 pub const LOSS_MARK: &str = "damaged";
 
-type Rows = BTreeMap<i64, Vec<Value>>;
+type RowsById = BTreeMap<i64, Vec<Value>>;
 
 /// Adds the rows that `clauses` select, up to the first that cannot be read.
 fn scan(
     connection: &Connection,
     table: &str,
     clauses: &str,
-    rows: &mut Rows,
+    rows: &mut RowsById,
 ) -> rusqlite::Result<()> {
     let mut query = connection.prepare(&format!("SELECT rowid, * FROM {table} WHERE {clauses}"))?;
     let columns = query.column_count();
-    let mut found = query.query([])?;
-    while let Some(row) = found.next()? {
+    let mut selected = query.query([])?;
+    while let Some(row) = selected.next()? {
         rows.insert(
             row.get(0)?,
             (1..columns)
@@ -31,9 +31,10 @@ fn scan(
     Ok(())
 }
 
-/// A scan stops at a damaged page. It is taken up again in growing steps, and then runs back to the damage.
+/// Returns every row that can be read. A scan stops at a damaged page, so it is resumed in growing
+/// steps, and then runs back to the damage.
 pub fn readable_rows(connection: &Connection, table: &str) -> Vec<Vec<Value>> {
-    let mut rows = Rows::new();
+    let mut rows = RowsById::new();
     let mut from = 0_i64;
     let mut step = 1_i64;
     loop {
@@ -66,7 +67,7 @@ pub fn readable_rows(connection: &Connection, table: &str) -> Vec<Vec<Value>> {
     }
 }
 
-/// Leaves out a row that the table refuses, or has already.
+/// Inserts the rows, except those that the table refuses or has already.
 pub fn insert_rows(
     connection: &Connection,
     table: &str,
@@ -75,9 +76,10 @@ pub fn insert_rows(
     let columns = connection
         .prepare(&format!("SELECT * FROM {table}"))?
         .column_count();
-    let places = vec!["?"; columns].join(", ");
-    let mut insert =
-        connection.prepare(&format!("INSERT OR IGNORE INTO {table} VALUES ({places})"))?;
+    let placeholders = vec!["?"; columns].join(", ");
+    let mut insert = connection.prepare(&format!(
+        "INSERT OR IGNORE INTO {table} VALUES ({placeholders})"
+    ))?;
     for row in rows.iter().filter(|row| row.len() == columns) {
         insert.execute(params_from_iter(row))?;
     }

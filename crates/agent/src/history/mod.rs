@@ -1,6 +1,6 @@
-//! Who changed what, when and why. A change that cannot be noted is still made.
+//! The history of who changed what, when and why. A change that cannot be recorded is still made.
 
-mod who;
+mod user_names;
 
 use std::sync::OnceLock;
 
@@ -13,15 +13,15 @@ use vgpuctl_core::paths::Root;
 use crate::database::{self, from_json, to_json};
 use crate::reconcile::{ProgressCallback, RunReport};
 
-pub use who::{login_of, name_of, user_name};
+pub use user_names::{login_of, name_of, user_name};
 
-/// Who is blamed for what nobody asked for.
+/// The history names this user for a change that nobody asked for.
 pub const DAEMON: &str = "daemon";
 pub const KEPT: u32 = 10_000;
 
 #[derive(Clone, Debug)]
 pub struct ChangeCause {
-    /// `None` is whoever runs this process.
+    /// `None` means the user who runs this process.
     pub who: Option<String>,
     pub why: &'static str,
     pub job: Option<Uuid>,
@@ -54,38 +54,30 @@ struct GpuChange<'a> {
     problems: Vec<&'a Problem>,
 }
 
-/// Gives the id of the last. `in_place_of` is deleted in the same transaction.
+/// Adds the entries, and returns the id of the last. The unfinished entry `in_place_of` is deleted
+/// in the same transaction.
 fn add(
     root: &Root,
     cause: &ChangeCause,
     changes: &[GpuChange<'_>],
     in_place_of: Option<i64>,
 ) -> Option<i64> {
-    let own = || {
+    let process_user = || {
         name_of(
             nix::unistd::getuid(),
             login_of(nix::unistd::getpid().as_raw()),
         )
     };
-    let (time, who, job) = (
-        database::now(),
-        cause.who.clone().unwrap_or_else(own),
-        cause.job.map(String::from),
-    );
+    let time = database::now();
+    let who = cause.who.clone().unwrap_or_else(process_user);
+    let job = cause.job.map(String::from);
     let insert = |database: &Connection| {
         database.execute(
             "DELETE FROM history WHERE id = ? AND outcome = 'unfinished'",
             [in_place_of],
         )?;
-        for GpuChange {
-            gpu,
-            definition,
-            outcome,
-            changes,
-            problems,
-        } in changes
-        {
-            let gpu = gpu.map(|gpu| gpu.to_string());
+        for change in changes {
+            let gpu = change.gpu.map(|gpu| gpu.to_string());
             database.execute(
                 "INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
                 params![
@@ -94,14 +86,14 @@ fn add(
                     cause.why,
                     job,
                     gpu,
-                    definition,
-                    outcome,
-                    to_json(changes)?,
-                    to_json(problems)?
+                    change.definition,
+                    change.outcome,
+                    to_json(&change.changes)?,
+                    to_json(&change.problems)?
                 ],
             )?;
         }
-        trim(database)?;
+        delete_oldest(database)?;
         Ok(database.last_insert_rowid())
     };
     database::write(root, insert)
@@ -114,7 +106,7 @@ fn add(
         .ok()
 }
 
-fn trim(database: &Connection) -> rusqlite::Result<()> {
+fn delete_oldest(database: &Connection) -> rusqlite::Result<()> {
     database
         .execute(
             "DELETE FROM history WHERE id <= (SELECT id FROM history ORDER BY id DESC LIMIT 1 OFFSET ?)",
@@ -127,13 +119,13 @@ fn trim(database: &Connection) -> rusqlite::Result<()> {
 #[derive(Clone, Debug, PartialEq)]
 pub struct OwnerHistoryEntry {
     pub owner: String,
-    /// `None` is the daemon.
+    /// `None` means the daemon.
     pub who: Option<String>,
     pub why: &'static str,
     pub change: String,
 }
 
-/// Within the caller's transaction.
+/// Adds the entries within the caller's transaction.
 pub fn add_notes(database: &Connection, notes: &[OwnerHistoryEntry]) -> rusqlite::Result<()> {
     for OwnerHistoryEntry {
         owner,
@@ -153,38 +145,26 @@ pub fn add_notes(database: &Connection, notes: &[OwnerHistoryEntry]) -> rusqlite
             ],
         )?;
     }
-    trim(database)
+    delete_oldest(database)
 }
 
-/// For what is changed outside a run.
+/// Records changes that were made outside a run.
 pub fn note(root: &Root, cause: &ChangeCause, gpu: Option<PciAddress>, changes: Vec<String>) {
     if !changes.is_empty() {
-        add(
-            root,
-            cause,
-            &[GpuChange {
-                gpu,
-                outcome: "done",
-                changes,
-                ..GpuChange::default()
-            }],
-            None,
-        );
+        let change = GpuChange {
+            gpu,
+            outcome: "done",
+            changes,
+            ..GpuChange::default()
+        };
+        add(root, cause, &[change], None);
     }
 }
 
-/// Those of Nova's that the report names.
+/// Records the rewriting of each of Nova's files that the report names.
 pub fn note_files(root: &Root, cause: &ChangeCause, report: &RunReport) {
-    note(
-        root,
-        cause,
-        None,
-        report
-            .files
-            .iter()
-            .map(|path| format!("rewrite {path}"))
-            .collect(),
-    );
+    let changes = report.files.iter().map(|path| format!("rewrite {path}"));
+    note(root, cause, None, changes.collect());
 }
 
 /// Makes an entry for each GPU on which the run takes a step. Before the first step it makes one that only
@@ -210,22 +190,25 @@ pub fn of_run(
     let Some(begun) = begun.into_inner() else {
         return report;
     };
-    let changed = report.gpus.iter().filter(|found| !found.steps.is_empty());
-    let changes = changed.map(|found| {
-        let problems: Vec<&Problem> = found
+    let changed = report
+        .gpus
+        .iter()
+        .filter(|gpu_report| !gpu_report.steps.is_empty());
+    let changes = changed.map(|gpu_report| {
+        let problems: Vec<&Problem> = gpu_report
             .problems
             .iter()
             .filter(|problem| problem.is_error())
             .collect();
         GpuChange {
-            gpu: Some(found.pci_address),
-            definition: found.definition.as_deref(),
-            outcome: if found.state == GpuState::Failed {
+            gpu: Some(gpu_report.pci_address),
+            definition: gpu_report.definition.as_deref(),
+            outcome: if gpu_report.state == GpuState::Failed {
                 "failed"
             } else {
                 "done"
             },
-            changes: found.steps.iter().map(ToString::to_string).collect(),
+            changes: gpu_report.steps.iter().map(ToString::to_string).collect(),
             problems,
         }
     });
@@ -233,8 +216,8 @@ pub fn of_run(
     report
 }
 
-/// The newest first. An unfinished run may have changed any GPU, and is listed for each. With a `reader`,
-/// the notes of other owners are left out.
+/// Lists the entries, the newest first. An unfinished run may have changed any GPU, and is listed
+/// for each. A `reader` is not shown the entries of other owners.
 pub fn list(
     root: &Root,
     gpu: Option<PciAddress>,
@@ -285,7 +268,8 @@ mod tests {
     #[test]
     fn only_the_newest_entries_are_kept() {
         let dir = tempfile::tempdir().unwrap();
-        let (root, cause) = (Root::new(dir.path()), ChangeCause::of("alice", "apply"));
+        let root = Root::new(dir.path());
+        let cause = ChangeCause::of("alice", "apply");
         let change = |number: u32| GpuChange {
             changes: vec![number.to_string()],
             ..GpuChange::default()

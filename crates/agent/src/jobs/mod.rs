@@ -1,5 +1,5 @@
-//! Jobs: a wish for some GPUs that comes through the API. A job only writes a definition for each GPU, and
-//! has the usual run apply it.
+//! Jobs, which are changes of layout that are requested through the API. A job only writes a
+//! definition for each GPU, and has the usual run apply it.
 
 mod run;
 pub mod store;
@@ -54,7 +54,7 @@ impl JobGoal {
     }
 }
 
-/// As it is stored, under the database's schema version.
+/// A job as it is stored, under the database's schema version.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub id: Uuid,
@@ -67,7 +67,7 @@ pub struct Job {
     pub started: String,
     pub ended: Option<String>,
     pub steps: Vec<JobStep>,
-    /// Those that concern no one GPU.
+    /// These problems concern no single GPU.
     pub problems: Vec<Problem>,
 }
 
@@ -85,13 +85,14 @@ pub struct JobStep {
     pub status: StepStatus,
     pub started: Option<String>,
     pub ended: Option<String>,
-    /// What is planned, and in the end what ran.
+    /// These steps are planned, or in the end are those that ran.
     pub changes: Vec<Step>,
-    /// How many of those have been begun.
+    /// This many of the `changes` have been begun.
     pub begun: usize,
     pub problems: Vec<Problem>,
-    /// The text of the GPU's definition, and of the one to put back if that cannot be applied.
+    /// This is the text of the definition that the job writes for the GPU.
     definition: Option<String>,
+    /// This definition is put back if the job's cannot be applied.
     earlier: Option<String>,
     is_written: bool,
 }
@@ -132,7 +133,7 @@ impl Job {
             .filter(|problem| problem.is_error())
     }
 
-    /// Each GPU counts alike, and it is 100 only at the end.
+    /// Returns the job's progress. Each GPU counts alike, and the result is 100 only at the end.
     pub fn percent_complete(&self) -> usize {
         let percent = |step: &JobStep| match step.ended {
             Some(_) => 100,

@@ -15,10 +15,10 @@ use crate::reconcile::{
     GpuReport, ProgressCallback, RunReport, is_paused, job_definitions, pause_refusal,
 };
 
-/// Each save is a few syncs.
-const BETWEEN_SAVES: Duration = Duration::from_millis(500);
+/// Progress is saved at most this often, as each save takes a few syncs.
+const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 
-/// What a job needs of the daemon.
+/// The operations that a job needs from the daemon.
 pub trait JobRunner {
     fn config(&self) -> &Config;
     fn plan(&self, config: &Config, gpus: &[PciAddress]) -> RunReport;
@@ -30,7 +30,8 @@ pub trait JobRunner {
     ) -> RunReport;
 }
 
-/// After an error, or in a pause, it is to be called again with the job as it has left it.
+/// Carries the job out. After an error or a pause, the caller calls again with the job as this call
+/// has left it.
 pub fn run(host: &Host, runner: &mut impl JobRunner, job: &mut Job) -> Result<(), Problem> {
     if is_paused(host) {
         return Err(pause_refusal());
@@ -51,6 +52,11 @@ pub fn run(host: &Host, runner: &mut impl JobRunner, job: &mut Job) -> Result<()
 }
 
 impl Job {
+    fn steps_in_progress(&mut self) -> impl Iterator<Item = &mut JobStep> {
+        self.steps
+            .iter_mut()
+            .filter(|step| step.status == StepStatus::InProgress)
+    }
     fn gpus_in_progress(&self) -> Vec<PciAddress> {
         self.steps
             .iter()
@@ -72,13 +78,13 @@ impl JobStep {
         self.ended.get_or_insert_with(database::now);
     }
 
-    /// `unmanage` may have deleted it.
-    fn is_in_place(&self, root: &Root) -> bool {
+    /// Returns whether the step's definition is still on disk, as `unmanage` may have deleted it.
+    fn has_definition_on_disk(&self, root: &Root) -> bool {
         job_definitions::read(root, self.gpu).is_ok_and(|text| text == self.definition)
     }
 
-    /// Its part of a report, with the reason if there is none.
-    fn part_of<'a>(&self, report: &'a RunReport) -> Result<&'a GpuReport, Problem> {
+    /// Finds the report of the step's GPU, or else the reason why there is none.
+    fn report_in<'a>(&self, report: &'a RunReport) -> Result<&'a GpuReport, Problem> {
         let gone = || {
             Problem::failed(
                 ProblemCode::GpuMissing,
@@ -86,11 +92,11 @@ impl JobStep {
                 "look in `dmesg`",
             )
         };
-        let found = report
+        let gpu_report = report
             .gpus
             .iter()
-            .find(|found| found.pci_address == self.gpu);
-        found.ok_or_else(|| {
+            .find(|gpu_report| gpu_report.pci_address == self.gpu);
+        gpu_report.ok_or_else(|| {
             report
                 .problems
                 .iter()
@@ -100,27 +106,28 @@ impl JobStep {
     }
 }
 
-/// Plans each GPU as if its definition were written. One that is blocked is thus not touched, nor taken on.
+/// Plans each GPU as if its definition were written. A GPU that is blocked is thus neither touched
+/// nor taken on.
 fn prepare(host: &Host, runner: &impl JobRunner, job: &mut Job) -> Result<(), Problem> {
-    let (root, gpus) = (
-        &host.root,
-        job.steps.iter().map(|step| step.gpu).collect::<Vec<_>>(),
-    );
-    let (now, config) = (runner.plan(runner.config(), &gpus), runner.config());
-    if now.observed.paused {
+    let root = &host.root;
+    let gpus: Vec<_> = job.steps.iter().map(|step| step.gpu).collect();
+    let config = runner.config();
+    let current = runner.plan(config, &gpus);
+    if current.observed.paused {
         return Err(pause_refusal());
     }
     let targets = JobTargets {
-        report: &now,
+        report: &current,
         configs: &[config],
         hostname: &host.hostname(),
     };
     let mut proposed = config.clone();
     for step in &mut job.steps {
-        (step.started, step.status) = (Some(database::now()), StepStatus::InProgress);
+        step.started = Some(database::now());
+        step.status = StepStatus::InProgress;
         let body = targets
             .check_host()
-            .and_then(|()| wish(root, &targets, job.task, step.part_of(&now)?));
+            .and_then(|()| definition_body(root, &targets, job.task, step.report_in(&current)?));
         match body {
             Ok(Some(body)) => {
                 let text = format!(
@@ -133,10 +140,8 @@ fn prepare(host: &Host, runner: &impl JobRunner, job: &mut Job) -> Result<(), Pr
                     &job_definitions::path(root, step.gpu).display().to_string(),
                     &text,
                 );
-                (step.definition, step.earlier) = (
-                    Some(text),
-                    job_definitions::read(root, step.gpu).ok().flatten(),
-                );
+                step.definition = Some(text);
+                step.earlier = job_definitions::read(root, step.gpu).ok().flatten();
             }
             Ok(None) => step.end([]),
             Err(problem) => step.end([problem]),
@@ -147,70 +152,57 @@ fn prepare(host: &Host, runner: &impl JobRunner, job: &mut Job) -> Result<(), Pr
         return Ok(());
     }
     let plan = runner.plan(&proposed, &gpus);
-    for step in job
-        .steps
-        .iter_mut()
-        .filter(|step| step.status == StepStatus::InProgress)
-    {
-        let problems = step
-            .part_of(&plan)
-            .map_or_else(|problem| vec![problem], |found| found.problems.clone());
+    let is_validation = job.mode == DeploymentMode::Validate;
+    for step in job.steps_in_progress() {
+        let (problems, changes) = match step.report_in(&plan) {
+            Ok(gpu_report) => (gpu_report.problems.clone(), gpu_report.steps.clone()),
+            Err(problem) => (vec![problem], Vec::new()),
+        };
         let is_refused = problems.iter().any(Problem::is_error);
-        step.changes = step
-            .part_of(&plan)
-            .ok()
-            .filter(|_| !is_refused)
-            .map(|found| found.steps.clone())
-            .unwrap_or_default();
-        if is_refused || job.mode == DeploymentMode::Validate {
-            step.end(problems.into_iter().map(unplaced));
+        step.changes = if is_refused { Vec::new() } else { changes };
+        if is_refused || is_validation {
+            step.end(problems.into_iter().map(without_locations));
         }
     }
-    if job.mode == DeploymentMode::Validate {
+    if is_validation {
         job.problems = plan.problems;
     }
     Ok(())
 }
 
-/// The line that it points at is in a file that was not written, or has been put back.
-fn unplaced(problem: Problem) -> Problem {
+/// Removes a problem's locations, which are in a file that was not written or has been put back.
+fn without_locations(problem: Problem) -> Problem {
     Problem {
         places: Vec::new(),
         ..problem
     }
 }
 
-/// The keys of the GPU's definition. `None` if it is to be left as it is.
-fn wish(
+/// Returns the keys of the GPU's definition, or `None` if the GPU is to be left as it is.
+fn definition_body(
     root: &Root,
     targets: &JobTargets<'_>,
-    task: JobGoal,
-    found: &GpuReport,
+    goal: JobGoal,
+    gpu_report: &GpuReport,
 ) -> Result<Option<String>, Problem> {
-    found
-        .observed
-        .gpu
-        .as_ref()
-        .and_then(|gpu| targets.conflict(gpu))
-        .map_or(Ok(()), Err)?;
-    let is_whole = found
-        .observed
-        .gpu
-        .as_ref()
-        .is_none_or(|gpu| gpu.is_passed_through() || gpu.is_stranded())
-        || found
+    let gpu = gpu_report.observed.gpu.as_ref();
+    if let Some(conflict) = gpu.and_then(|gpu| targets.conflict(gpu)) {
+        return Err(conflict);
+    }
+    let is_whole = gpu.is_none_or(|gpu| gpu.is_passed_through() || gpu.is_stranded())
+        || gpu_report
             .observed
             .layout
             .as_ref()
             .is_some_and(|layout| layout.passthrough);
-    let task = match task {
+    let goal = match goal {
         JobGoal::Switch(GpuMode::Partitions) if !is_whole => return Ok(None),
         JobGoal::Switch(GpuMode::Partitions) => {
-            store::last_cut(root, found.pci_address)?.unwrap_or(task)
+            store::last_partitioning(root, gpu_report.pci_address)?.unwrap_or(goal)
         }
-        _ => task,
+        _ => goal,
     };
-    Ok(Some(match task {
+    Ok(Some(match goal {
         JobGoal::Cut {
             count,
             series: None,
@@ -224,32 +216,27 @@ fn wish(
     }))
 }
 
-/// All GPUs in one run, so that a slow one holds up no other and Nova is told once.
+/// Writes the definitions and applies them in one run, so that a slow GPU holds up no other and
+/// Nova is told once.
 fn deploy(root: &Root, runner: &mut impl JobRunner, job: &mut Job) -> Result<(), Problem> {
-    for step in job
-        .steps
-        .iter_mut()
-        .filter(|step| step.status == StepStatus::InProgress)
-    {
-        let written = match step.is_written {
-            false => job_definitions::write(root, step.gpu, step.definition.as_deref()),
-            true => step
-                .is_in_place(root)
-                .then_some(())
-                .ok_or_else(|| overtaken(step.gpu)),
+    for step in job.steps_in_progress() {
+        let written = if !step.is_written {
+            job_definitions::write(root, step.gpu, step.definition.as_deref())
+        } else if step.has_definition_on_disk(root) {
+            Ok(())
+        } else {
+            Err(changed_meanwhile(step.gpu))
         };
         match written {
             Ok(()) => step.is_written = true,
             Err(problem) => step.end([problem]),
         }
     }
-    let (gpus, cause) = (
-        job.gpus_in_progress(),
-        ChangeCause {
-            job: Some(job.id),
-            ..ChangeCause::of(&job.who, "job")
-        },
-    );
+    let gpus = job.gpus_in_progress();
+    let cause = ChangeCause {
+        job: Some(job.id),
+        ..ChangeCause::of(&job.who, "job")
+    };
     if gpus.is_empty() {
         return Ok(());
     }
@@ -257,7 +244,7 @@ fn deploy(root: &Root, runner: &mut impl JobRunner, job: &mut Job) -> Result<(),
     let report = runner.apply(gpus.clone(), &cause, &|event| {
         let (job, saved) = &mut *shared.lock().unwrap_or_else(PoisonError::into_inner);
         let has_ended = note_progress(job, &event);
-        if has_ended || saved.is_none_or(|saved| saved.elapsed() > BETWEEN_SAVES) {
+        if has_ended || saved.is_none_or(|saved| saved.elapsed() > SAVE_INTERVAL) {
             // The last save is the one that counts, and reports a failure.
             _ = store::save(root, job);
             *saved = Some(Instant::now());
@@ -268,13 +255,13 @@ fn deploy(root: &Root, runner: &mut impl JobRunner, job: &mut Job) -> Result<(),
         return Err(pause_refusal());
     }
     for step in job.steps.iter_mut().filter(|step| gpus.contains(&step.gpu)) {
-        conclude(root, step, &report);
+        finish_step(root, step, &report);
     }
     job.problems = report.problems;
     Ok(())
 }
 
-/// Says whether a step has ended.
+/// Records an event in its GPU's step, and returns whether that step has ended.
 fn note_progress(job: &mut Job, event: &ProgressEvent) -> bool {
     let (ProgressEvent::Starting { gpu, .. }
     | ProgressEvent::Finished {
@@ -294,7 +281,7 @@ fn note_progress(job: &mut Job, event: &ProgressEvent) -> bool {
     step.ended.is_some()
 }
 
-fn overtaken(gpu: PciAddress) -> Problem {
+fn changed_meanwhile(gpu: PciAddress) -> Problem {
     let message = format!("since the job began, {gpu} has been let go or put in the config");
     Problem::failed(
         ProblemCode::ChangedMeanwhile,
@@ -303,29 +290,29 @@ fn overtaken(gpu: PciAddress) -> Problem {
     )
 }
 
-fn conclude(root: &Root, step: &mut JobStep, report: &RunReport) {
-    let own = job_definitions::path(root, step.gpu).display().to_string();
+fn finish_step(root: &Root, step: &mut JobStep, report: &RunReport) {
+    let job_file = job_definitions::path(root, step.gpu).display().to_string();
     let mut problems = Vec::new();
-    match step.part_of(report) {
-        Ok(found) => {
-            problems.extend(found.problems.iter().cloned().map(unplaced));
-            let is_applied = found.state == GpuState::Converged
-                && found
+    match step.report_in(report) {
+        Ok(gpu_report) => {
+            problems.extend(gpu_report.problems.iter().cloned().map(without_locations));
+            let is_applied = gpu_report.state == GpuState::Converged
+                && gpu_report
                     .definition
                     .as_ref()
-                    .is_some_and(|at| at.starts_with(&own));
+                    .is_some_and(|location| location.starts_with(&job_file));
             // After a kill the daemon's first run has done the rest, and the plan still says what that was.
-            if !found.steps.is_empty() || !is_applied {
-                step.changes.clone_from(&found.steps);
+            if !gpu_report.steps.is_empty() || !is_applied {
+                step.changes.clone_from(&gpu_report.steps);
             }
             if !is_applied && !problems.iter().any(Problem::is_error) {
-                problems.push(overtaken(step.gpu));
+                problems.push(changed_meanwhile(step.gpu));
             }
         }
         Err(problem) => problems.push(problem),
     }
-    // Otherwise the daemon would make the change later, of a job that is said to have failed.
-    if problems.iter().any(Problem::is_error) && step.is_in_place(root) {
+    // A failed job's definition is taken back, or the daemon would make the change later.
+    if problems.iter().any(Problem::is_error) && step.has_definition_on_disk(root) {
         problems.extend(job_definitions::write(root, step.gpu, step.earlier.as_deref()).err());
     }
     step.end(problems);

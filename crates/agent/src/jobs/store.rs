@@ -15,7 +15,7 @@ fn type_name(job_type: JobType) -> String {
     format!("{job_type:?}")
 }
 
-/// Gives the job, or the one that is stored under its id already.
+/// Returns the job, or the one that is stored under its id already.
 pub fn add(root: &Root, job: &Job) -> Result<Job, Problem> {
     let insert = |database: &Connection| {
         let earlier = database.query_row(
@@ -64,7 +64,7 @@ pub(super) fn save(root: &Root, job: &Job) -> Result<(), Problem> {
     })
 }
 
-/// A job that cannot be read is passed over, or it would hold up all that come after it.
+/// Selects jobs. A job that cannot be read is skipped, or it would hold up all that come after it.
 fn select(root: &Root, clauses: &'static str, values: impl Params) -> Result<Vec<Job>, Problem> {
     database::read(root, |database| {
         let mut query = database.prepare(&format!("SELECT job FROM jobs {clauses}"))?;
@@ -73,7 +73,7 @@ fn select(root: &Root, clauses: &'static str, values: impl Params) -> Result<Vec
     })
 }
 
-/// The newest first.
+/// Lists the jobs, the newest first.
 pub fn list(root: &Root, limit: u32) -> Result<Vec<Job>, Problem> {
     select(root, "ORDER BY number DESC LIMIT ?", [limit])
 }
@@ -95,19 +95,22 @@ pub fn oldest_unfinished(root: &Root) -> Result<Option<Job>, Problem> {
     Ok(select(root, "WHERE NOT finished ORDER BY number DESC", [])?.pop())
 }
 
-/// How a job last cut the GPU.
-pub(super) fn last_cut(root: &Root, gpu: PciAddress) -> Result<Option<JobGoal>, Problem> {
-    let cuts = select(
+/// Returns the goal of the last job that partitioned the GPU.
+pub(super) fn last_partitioning(root: &Root, gpu: PciAddress) -> Result<Option<JobGoal>, Problem> {
+    let jobs = select(
         root,
         "WHERE type = ? ORDER BY number DESC",
         [type_name(JobType::GpuCreatePartition)],
     )?;
-    let has_cut_it = |job: &Job| {
+    let has_partitioned_gpu = |job: &Job| {
         job.mode == DeploymentMode::Deploy
             && job
                 .steps
                 .iter()
                 .any(|step| step.gpu == gpu && step.status == StepStatus::Success)
     };
-    Ok(cuts.into_iter().find(has_cut_it).map(|job| job.task))
+    Ok(jobs
+        .into_iter()
+        .find(has_partitioned_gpu)
+        .map(|job| job.task))
 }

@@ -1,4 +1,5 @@
-//! What the daemon's engine, which is the one thread that enters the GPUs, can be asked to do.
+//! The actions that can be asked of the daemon's engine, which is the one thread that enters the
+//! GPUs.
 
 use vgpuctl_api::plan::ApplyRequest;
 use vgpuctl_core::model::ProgressEvent;
@@ -23,9 +24,9 @@ pub enum EngineAction {
     Recheck(RunListener),
     /// A job has been stored.
     Jobs,
-    /// The pools have something to see to.
+    /// The pools have work to reconcile.
     Pools,
-    /// What the API shows may be out of date.
+    /// The snapshot that the API shows may be out of date.
     Look,
     /// The engine drops the sender once no run is in progress, and begins none afterwards.
     Stop(tokio::sync::oneshot::Sender<()>),

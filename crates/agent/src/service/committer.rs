@@ -1,39 +1,35 @@
-//! The thread that stores users' changes to the pools. Those that wait at the same time share one transaction.
+//! The thread that stores users' changes to the pools. Changes that wait at the same time share one
+//! transaction.
 
 use std::io;
 use std::sync::{Arc, mpsc};
 
 use super::ServiceError;
-use super::queue::{QueuedCall, turn};
+use super::queue::{QueuedCall, queued_call};
 use crate::pool::{PoolEdit, PoolSnapshot, SharedPoolState};
 use crate::service::EngineAction;
 
-/// This is more than there can be connections, but a caller that has gone leaves its change behind.
-const MAX_WAITING: usize = 2048;
+/// The limit is above that on connections, as a caller that has gone leaves its change behind.
+const MAX_WAITING_EDITS: usize = 2048;
 const MAX_IN_A_TRANSACTION: usize = 256;
 
-/// This has the number of what was created, if anything was, and the book just afterwards.
+/// The number of what was created, if anything was, and the pools' state just afterwards.
 type CommitResult = Result<(u64, PoolSnapshot), ServiceError>;
 type QueuedEdit = (PoolEdit<'static, u64>, QueuedCall<CommitResult>);
 
-pub struct Committer(mpsc::SyncSender<QueuedEdit>);
+pub struct PoolCommitter(mpsc::SyncSender<QueuedEdit>);
 
-impl Committer {
+impl PoolCommitter {
     pub fn start(
-        desk: Arc<SharedPoolState>,
+        shared_state: Arc<SharedPoolState>,
         actions: mpsc::Sender<EngineAction>,
     ) -> io::Result<Self> {
-        let (sender, changes) = mpsc::sync_channel(MAX_WAITING);
+        let (sender, changes) = mpsc::sync_channel(MAX_WAITING_EDITS);
         let serve = move || {
             while let Ok(first) = changes.recv() {
-                commit(
-                    &desk,
-                    [first]
-                        .into_iter()
-                        .chain(changes.try_iter())
-                        .take(MAX_IN_A_TRANSACTION),
-                );
-                if desk.needs_pass() {
+                let waiting = std::iter::once(first).chain(changes.try_iter());
+                commit(&shared_state, waiting.take(MAX_IN_A_TRANSACTION));
+                if shared_state.needs_pass() {
                     _ = actions.send(EngineAction::Pools);
                 }
             }
@@ -44,23 +40,24 @@ impl Committer {
         Ok(Self(sender))
     }
 
-    /// A change that is answered with a failure has not been made, and will not be.
+    /// Stores a change. A change that is answered with a failure has not been made, and will not
+    /// be.
     pub async fn commit(&self, edit: PoolEdit<'static, u64>) -> CommitResult {
-        let (turn, waiter) = turn();
+        let (call, pending) = queued_call();
         self.0
-            .try_send((edit, turn))
+            .try_send((edit, call))
             .map_err(|_| ServiceError::busy("too many changes are waiting"))?;
-        waiter.wait().await?
+        pending.wait().await?
     }
 }
 
-fn commit(desk: &SharedPoolState, changes: impl Iterator<Item = QueuedEdit>) {
+fn commit(shared_state: &SharedPoolState, changes: impl Iterator<Item = QueuedEdit>) {
     let (edits, callers): (Vec<_>, Vec<_>) = changes
-        .filter_map(|(edit, turn)| Some((edit, turn.begin()?)))
+        .filter_map(|(edit, call)| Some((edit, call.begin()?)))
         .unzip();
-    match desk
+    match shared_state
         .change_all(edits)
-        .and_then(|results| Ok((results, desk.snapshot()?)))
+        .and_then(|results| Ok((results, shared_state.snapshot()?)))
     {
         Ok((results, snapshot)) => {
             for (caller, result) in callers.into_iter().zip(results) {

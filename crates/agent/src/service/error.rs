@@ -1,8 +1,8 @@
-//! Why the service has not done what it was asked.
+//! The reasons why the service has not done what it was asked.
 
 use vgpuctl_core::model::{Problem, ProblemCode, ProblemKind};
 
-/// Each edge maps these onto its own statuses.
+/// The kind of a service error, which each protocol maps onto its own statuses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ServiceErrorKind {
     NotFound,
@@ -30,7 +30,7 @@ impl ServiceError {
         }
     }
 
-    /// The first of the pools' problems decides the kind.
+    /// Makes an error of the pools' problems, the first of which decides the kind.
     pub fn refusals(problems: Vec<Problem>) -> Self {
         let kind = match problems.first().map(|first| (first.kind, first.code)) {
             Some((_, ProblemCode::NotFound)) => ServiceErrorKind::NotFound,
@@ -65,7 +65,7 @@ impl ServiceError {
         ))
     }
 
-    /// Nothing has been changed, so any call can be repeated.
+    /// Makes the error of a busy daemon. Nothing has been changed, so any call can be repeated.
     pub fn busy(cause: &str) -> Self {
         Problem::failed(
             ProblemCode::Busy,

@@ -1,4 +1,4 @@
-//! Reading the host and its history, and asking for a run.
+//! The calls that read the host and its history, or ask for a run.
 
 use std::time::Duration;
 
@@ -13,23 +13,25 @@ use crate::reconcile::pause_refusal;
 use crate::service::queue::off_thread;
 use crate::service::{Arc, EngineAction, HostSnapshot, RunMessage, Service, ServiceError};
 
-/// A first run that has nothing to do is over by then, which spares a client that came early a refusal.
-const START_PATIENCE: Duration = Duration::from_secs(1);
+/// A first run that has nothing to do is over within this time, which spares an early client a
+/// refusal.
+const START_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Service {
     /// The engine keeps the snapshot fresh for as long as somebody reads it.
     pub fn note_read(&self) {
-        if self.board.note_read() {
+        if self.cache.note_read() {
             self.tell_engine(EngineAction::Look);
         }
     }
 
-    /// Gives the host as the engine last saw it. It fails until the engine has.
+    /// Returns the host as the engine last saw it. The call fails until the engine has observed the
+    /// host.
     pub async fn scene(&self) -> Result<Arc<HostSnapshot>, ServiceError> {
-        let scene = self.board.first_scene(START_PATIENCE).await;
-        match scene.observed {
-            Some(_) => Ok(scene),
-            None if scene.report.observed.paused => Err(pause_refusal().into()),
+        let snapshot = self.cache.first_snapshot(START_TIMEOUT).await;
+        match snapshot.observed {
+            Some(_) => Ok(snapshot),
+            None if snapshot.report.observed.paused => Err(pause_refusal().into()),
             None => Err(Problem::failed(
                 ProblemCode::Starting,
                 "the daemon's first run is not over",
@@ -39,7 +41,8 @@ impl Service {
         }
     }
 
-    /// Only an administrator is shown the entries about other users' partitions, requests and shares.
+    /// Lists the history. Only an administrator is shown the entries about other users' partitions,
+    /// requests and shares.
     pub async fn history(
         &self,
         user: &User,

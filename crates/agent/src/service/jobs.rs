@@ -1,4 +1,4 @@
-//! Submitting and reading jobs.
+//! The calls that submit and read jobs.
 
 use uuid::Uuid;
 use vgpuctl_core::model::ProblemCode;
@@ -11,7 +11,8 @@ use crate::service::{EngineAction, Service, ServiceError, ServiceErrorKind};
 pub struct JobSpec {
     pub task: JobGoal,
     pub mode: DeploymentMode,
-    /// Each is a PCI address or NVML's UUID of a card. With `None`, the job is for every GPU that it suits.
+    /// Each name is a PCI address or NVML's UUID of a card. `None` means every GPU that the job
+    /// suits.
     pub gpus: Option<Vec<String>>,
 }
 
@@ -20,9 +21,9 @@ impl Service {
         &self,
         user: &User,
         key: Option<IdempotencyKey>,
-        order: JobSpec,
+        spec: JobSpec,
     ) -> Result<Job, ServiceError> {
-        let scene = self.scene().await?;
+        let snapshot = self.scene().await?;
         let root = self.root.clone();
         let source = self.source.clone();
         let actions = self.actions.clone();
@@ -34,12 +35,12 @@ impl Service {
                 return Ok(earlier);
             }
             let targets = JobTargets {
-                report: &scene.report,
-                configs: &[&scene.config, &source.load()],
-                hostname: &scene.hostname,
+                report: &snapshot.report,
+                configs: &[&snapshot.config, &source.load()],
+                hostname: &snapshot.hostname,
             };
             let gpus = targets
-                .gpus_for(order.task, order.gpus.as_deref())
+                .gpus_for(spec.task, spec.gpus.as_deref())
                 .map_err(|problems| {
                     let kind = if problems.iter().any(is_conflict) {
                         ServiceErrorKind::Conflict
@@ -48,7 +49,7 @@ impl Service {
                     };
                     ServiceError { kind, problems }
                 })?;
-            let mut job = Job::new(who, order.task, order.mode, gpus);
+            let mut job = Job::new(who, spec.task, spec.mode, gpus);
             if let Some(key) = key {
                 job.id = key.id;
                 job.call = Some(key.call);
@@ -67,7 +68,7 @@ impl Service {
         Ok(job)
     }
 
-    /// Gives the newest jobs first.
+    /// Returns the newest jobs first.
     pub async fn jobs(&self, limit: u32) -> Result<Vec<Job>, ServiceError> {
         let root = self.root.clone();
         off_thread(move || Ok(store::list(&root, limit)?)).await

@@ -1,8 +1,9 @@
-//! Each thing that a caller may ask of the daemon.
+//! The service, which has a method for each thing that a caller may ask of the daemon.
 //!
-//! An edge, such as HTTP, finds out who is calling, has [`Service::authorize`] let that user in, and calls one method.
-//! A method that creates something takes an idempotency key. No method waits for a GPU for more than a few seconds:
-//! it stores the change, and the engine carries that out.
+//! A front end, such as HTTP, finds out who is calling, has [`Service::authorize`] let that user
+//! in, and calls one method. A method that creates something takes an idempotency key. No method
+//! waits for a GPU for more than a few seconds: it stores the change, and the engine carries that
+//! out.
 
 mod action;
 mod committer;
@@ -24,7 +25,7 @@ use vgpuctl_core::paths::Root;
 use vgpuctl_host::ConfigSource;
 
 use crate::pool::{SharedPoolState, User};
-use crate::service::committer::Committer;
+use crate::service::committer::PoolCommitter;
 
 pub use action::{EngineAction, RunListener, RunMessage};
 pub use error::{ServiceError, ServiceErrorKind};
@@ -34,34 +35,34 @@ pub use snapshot::{HostSnapshot, SnapshotCache};
 
 pub struct Service {
     pub root: Root,
-    desk: Arc<SharedPoolState>,
-    committer: Committer,
+    shared_state: Arc<SharedPoolState>,
+    committer: PoolCommitter,
     source: ConfigSource,
-    board: Arc<SnapshotCache>,
+    cache: Arc<SnapshotCache>,
     actions: mpsc::Sender<EngineAction>,
 }
 
-/// What a call reads or changes.
+/// The access that a call needs.
 #[derive(Clone, Copy)]
 pub struct NeededAccess {
     pub is_read: bool,
-    /// The call is about pools, or about what is cut from them.
+    /// The call is about pools, or about what is allocated from them.
     pub is_of_pools: bool,
 }
 
 impl Service {
     pub fn new(
-        desk: Arc<SharedPoolState>,
+        shared_state: Arc<SharedPoolState>,
         source: ConfigSource,
-        board: Arc<SnapshotCache>,
+        cache: Arc<SnapshotCache>,
         actions: mpsc::Sender<EngineAction>,
     ) -> std::io::Result<Self> {
         Ok(Self {
-            committer: Committer::start(desk.clone(), actions.clone())?,
-            root: desk.host.root.clone(),
-            desk,
+            committer: PoolCommitter::start(shared_state.clone(), actions.clone())?,
+            root: shared_state.host.root.clone(),
+            shared_state,
             source,
-            board,
+            cache,
             actions,
         })
     }
@@ -84,18 +85,18 @@ impl Service {
                 .admit(user)
                 .map_err(ServiceError::refusal);
         }
-        let lack = if role.is_some() {
+        let reason = if role.is_some() {
             "is a reader, and may change nothing"
         } else {
             "is not among `readers` in `[api]`"
         };
         Err(ServiceError::forbidden(format!(
-            "{} {lack}",
+            "{} {reason}",
             user.owner.name
         )))
     }
 
-    /// An engine that has stopped needs no telling.
+    /// Sends an action to the engine, unless the engine has stopped.
     fn tell_engine(&self, action: EngineAction) {
         _ = self.actions.send(action);
     }

@@ -1,4 +1,4 @@
-//! Creating, reading, resetting and removing partitions.
+//! The calls that create, read, reset and remove partitions.
 
 use tokio::time::Instant;
 use vgpuctl_core::model::{HostUsers, Name, Problem, ProblemCode, Time};
@@ -7,18 +7,18 @@ use crate::pool::partitions::{self, PartitionSpec};
 use crate::pool::{
     IdempotencyKey, Partition, PartitionOperation, PoolContext, PoolSnapshot, PoolState, User,
 };
-use crate::service::pools::{CHANGE_PATIENCE, is_in};
+use crate::service::pools::{CHANGE_TIMEOUT, matches_pool_filter};
 use crate::service::queue::off_thread;
 use crate::service::{Arc, Service, ServiceError};
 
-/// A partition, with the look at the host that its state is judged by.
+/// A partition, with the observation of the host that its state is judged by.
 pub struct PartitionOutcome {
     pub partition: Partition,
     pub sight: Arc<PoolContext>,
     pub completion: Completion,
 }
 
-/// How far the operation that was asked for has come.
+/// The progress of the operation that was asked for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Completion {
     InProgress,
@@ -33,12 +33,11 @@ impl Service {
         user: &User,
         pool: Option<&str>,
     ) -> Result<(Vec<Partition>, Arc<PoolContext>), ServiceError> {
-        let PoolSnapshot { book, sight, .. } = self.pool_snapshot().await?;
-        let listed = book
-            .partitions
-            .values()
-            .filter(|partition| user.may_see(&partition.owner) && is_in(pool, &partition.pool));
-        Ok((listed.cloned().collect(), sight))
+        let snapshot = self.pool_snapshot().await?;
+        let listed = snapshot.book.partitions.values().filter(|partition| {
+            user.may_see(&partition.owner) && matches_pool_filter(pool, &partition.pool)
+        });
+        Ok((listed.cloned().collect(), snapshot.sight))
     }
 
     pub async fn partition(
@@ -46,27 +45,24 @@ impl Service {
         user: &User,
         name: &Name,
     ) -> Result<(Partition, Arc<PoolContext>), ServiceError> {
-        let PoolSnapshot { book, sight, .. } = self.pool_snapshot().await?;
-        Ok((
-            partitions::find(&book, user, name)
-                .map_err(ServiceError::refusal)?
-                .clone(),
-            sight,
-        ))
+        let snapshot = self.pool_snapshot().await?;
+        let partition =
+            partitions::find(&snapshot.book, user, name).map_err(ServiceError::refusal)?;
+        Ok((partition.clone(), snapshot.sight))
     }
 
     pub async fn create_partition(
         &self,
         user: User,
         key: Option<IdempotencyKey>,
-        order: PartitionSpec,
+        spec: PartitionSpec,
     ) -> Result<PartitionOutcome, ServiceError> {
-        let name = order.name.clone();
-        let create = move |book: &mut PoolState, sight: &PoolContext, now: Time| {
-            partitions::create(book, sight, now, &user, &order)
+        let name = spec.name.clone();
+        let create = move |state: &mut PoolState, context: &PoolContext, now: Time| {
+            partitions::create(state, context, now, &user, &spec)
         };
-        self.outcome(&name, &self.create_named(key, &name, create).await?)
-            .await
+        let committed = self.create_named(key, &name, create).await?;
+        self.await_outcome(&name, &committed).await
     }
 
     pub async fn remove_partition(
@@ -75,8 +71,8 @@ impl Service {
         name: Name,
         force: bool,
     ) -> Result<PartitionOutcome, ServiceError> {
-        self.disturb(name, move |book, sight, usage, name| {
-            partitions::remove(book, sight, usage, &user, name, force)
+        self.commit_disruptive(name, move |state, context, usage, name| {
+            partitions::remove(state, context, usage, &user, name, force)
         })
         .await
     }
@@ -87,8 +83,8 @@ impl Service {
         name: Name,
         relocatable: bool,
     ) -> Result<PartitionOutcome, ServiceError> {
-        self.disturb(name, move |book, sight, usage, name| {
-            partitions::reset(book, sight, usage, &user, name, relocatable)
+        self.commit_disruptive(name, move |state, context, usage, name| {
+            partitions::reset(state, context, usage, &user, name, relocatable)
         })
         .await
     }
@@ -102,12 +98,12 @@ impl Service {
         + Send
         + 'static,
     ) -> Result<PoolSnapshot, ServiceError> {
-        let own = name.clone();
-        let create = move |book: &mut PoolState, sight: &PoolContext, now: Time| {
-            create(book, sight, now)?;
-            Ok(book
+        let created_name = name.clone();
+        let create = move |state: &mut PoolState, context: &PoolContext, now: Time| {
+            create(state, context, now)?;
+            Ok(state
                 .partitions
-                .get(&own)
+                .get(&created_name)
                 .map_or(0, |partition| partition.serial))
         };
         let (serial, committed) = self.create(key, create).await?;
@@ -130,68 +126,71 @@ impl Service {
     }
 
     /// Waits a little for the operation that `committed` has begun on a partition.
-    pub(super) async fn outcome(
+    pub(super) async fn await_outcome(
         &self,
         name: &Name,
         committed: &PoolSnapshot,
     ) -> Result<PartitionOutcome, ServiceError> {
-        let until = Instant::now() + CHANGE_PATIENCE;
-        let asked = committed
+        let deadline = Instant::now() + CHANGE_TIMEOUT;
+        let as_committed = committed
             .book
             .partitions
             .get(name)
             .ok_or_else(|| ServiceError::refusal(crate::pool::not_found("partition", name)))?;
         // Once the partition is gone, anybody may have taken its name.
-        let current = |now: &PoolSnapshot| {
-            now.book
-                .partitions
-                .get(name)
-                .filter(|found| found.serial == asked.serial)
+        let current = |snapshot: &PoolSnapshot| {
+            let partition = snapshot.book.partitions.get(name);
+            partition
+                .filter(|partition| partition.serial == as_committed.serial)
                 .cloned()
         };
-        let is_over =
-            |now: &PoolSnapshot| current(now).is_none_or(|partition| partition.is_at_rest());
-        let mut now = self.pools_once(until, is_over).await?;
-        if current(&now).is_some_and(|partition| {
+        let is_over = |snapshot: &PoolSnapshot| {
+            current(snapshot).is_none_or(|partition| partition.is_at_rest())
+        };
+        let mut latest = self.wait_for_pools(deadline, is_over).await?;
+        if current(&latest).is_some_and(|partition| {
             partition.operation == PartitionOperation::Failed && partition.relocatable
         }) {
-            now = self
-                .pools_once(until, |later| later.has_passed(&now) && is_over(later))
+            latest = self
+                .wait_for_pools(deadline, |later| {
+                    later.has_passed(&latest) && is_over(later)
+                })
                 .await?;
         }
-        let (partition, completion) = match current(&now) {
-            None => (asked.clone(), Completion::Removed),
+        let (partition, completion) = match current(&latest) {
+            None => (as_committed.clone(), Completion::Removed),
             Some(partition) if !partition.is_at_rest() => (partition, Completion::InProgress),
             Some(partition) if partition.errors.is_empty() => (partition, Completion::Done),
             Some(partition) => return Err(ServiceError::refusals(partition.errors)),
         };
         Ok(PartitionOutcome {
             partition,
-            sight: now.sight,
+            sight: latest.sight,
             completion,
         })
     }
 
-    /// Makes a change that a guest would suffer from. The guests are looked for anew, which asks no driver.
-    pub(super) async fn disturb(
+    /// Makes a change that a guest would suffer from. The guests are first read anew, which asks no
+    /// driver.
+    pub(super) async fn commit_disruptive(
         &self,
         name: Name,
         edit: impl FnOnce(&mut PoolState, &PoolContext, &HostUsers, &Name) -> Result<(), Vec<Problem>>
         + Send
         + 'static,
     ) -> Result<PartitionOutcome, ServiceError> {
-        let host = self.desk.host.clone();
-        let scene = self.board.scene();
+        let host = self.shared_state.host.clone();
+        let snapshot = self.cache.scene();
         let usage = off_thread(move || {
-            let mut usage = crate::reconcile::claims(&host, &scene.config);
+            let mut usage = crate::reconcile::claims(&host, &snapshot.config);
             vgpuctl_host::scan_holders(&host, &mut usage);
             Ok(usage)
         })
         .await?;
         let edited = name.clone();
         let committed = self
-            .commit(move |book, sight, _| edit(book, sight, &usage, &edited))
+            .commit(move |state, context, _| edit(state, context, &usage, &edited))
             .await?;
-        self.outcome(&name, &committed).await
+        self.await_outcome(&name, &committed).await
     }
 }

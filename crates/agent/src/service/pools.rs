@@ -1,4 +1,5 @@
-//! Reading the pools, and the ways in which partitions, requests, shares and templates are changed.
+//! The calls that read the pools, and the helpers through which partitions, requests, shares and
+//! templates are changed.
 
 use std::time::Duration;
 
@@ -12,10 +13,10 @@ use crate::service::queue::off_thread;
 use crate::service::{Service, ServiceError};
 use crate::view::{device_attributes, pool_resources};
 
-/// The book is read just after the daemon's first run.
-const START_PATIENCE: Duration = Duration::from_secs(3);
-/// Most changes are made by then, which spares the client from polling.
-pub const CHANGE_PATIENCE: Duration = Duration::from_secs(3);
+/// A call waits this long for the pools' state, which is read just after the daemon's first run.
+const START_TIMEOUT: Duration = Duration::from_secs(3);
+/// Most changes are made within this time, which spares the client from polling.
+pub const CHANGE_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Service {
     pub(super) async fn pool_snapshot(&self) -> Result<PoolSnapshot, ServiceError> {
@@ -24,11 +25,15 @@ impl Service {
                 .as_ref()
                 .is_err_and(|problem| problem.code == ProblemCode::Starting)
         };
-        _ = tokio::time::timeout(START_PATIENCE, self.desk.subscribe().wait_for(is_known)).await;
-        Ok(self.desk.snapshot()?)
+        _ = tokio::time::timeout(
+            START_TIMEOUT,
+            self.shared_state.subscribe().wait_for(is_known),
+        )
+        .await;
+        Ok(self.shared_state.snapshot()?)
     }
 
-    /// Commits a change, and gives the book just afterwards.
+    /// Commits a change, and returns the pools' state just afterwards.
     pub(super) async fn commit(
         &self,
         edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> Result<(), Vec<Problem>>
@@ -36,12 +41,14 @@ impl Service {
         + 'static,
     ) -> Result<PoolSnapshot, ServiceError> {
         let (_, snapshot) = self
-            .create(None, |book, sight, now| edit(book, sight, now).map(|()| 0))
+            .create(None, |state, context, now| {
+                edit(state, context, now).map(|()| 0)
+            })
             .await?;
         Ok(snapshot)
     }
 
-    /// The same, but once for each key. It also gives the number that `create` gave.
+    /// Commits a change once for each key, and also returns the number that `create` returned.
     pub(super) async fn create(
         &self,
         key: Option<IdempotencyKey>,
@@ -50,37 +57,37 @@ impl Service {
         + 'static,
     ) -> Result<(u64, PoolSnapshot), ServiceError> {
         self.pool_snapshot().await?;
-        let edit = move |book: &mut PoolState, sight: &PoolContext, now: Time| {
-            book.create_once(key, |book| create(book, sight, now))
+        let edit = move |state: &mut PoolState, context: &PoolContext, now: Time| {
+            state.create_once(key, |state| create(state, context, now))
         };
         self.committer.commit(Box::new(edit)).await
     }
 
-    /// Gives up at `until`, or if the pools stand still.
-    pub(super) async fn pools_once(
+    /// Waits until `condition` holds, `deadline` comes or the pools are halted, and returns their
+    /// state.
+    pub(super) async fn wait_for_pools(
         &self,
-        until: tokio::time::Instant,
-        is_so: impl Fn(&PoolSnapshot) -> bool,
+        deadline: tokio::time::Instant,
+        condition: impl Fn(&PoolSnapshot) -> bool,
     ) -> Result<PoolSnapshot, ServiceError> {
         let is_over = |current: &Result<PoolSnapshot, Problem>| {
             current
                 .iter()
-                .all(|now| now.sight.halt.is_some() || is_so(now))
+                .all(|snapshot| snapshot.sight.halt.is_some() || condition(snapshot))
         };
-        _ = tokio::time::timeout_at(until, self.desk.subscribe().wait_for(is_over)).await;
-        Ok(self.desk.snapshot()?)
+        _ = tokio::time::timeout_at(deadline, self.shared_state.subscribe().wait_for(is_over))
+            .await;
+        Ok(self.shared_state.snapshot()?)
     }
 
     pub async fn pools(&self) -> Result<PoolList, ServiceError> {
         let snapshot = self.pool_snapshot().await?;
         let mut problems = [snapshot.store_problems.clone(), pool_problems(&snapshot)].concat();
-        problems.extend(
-            self.board
-                .scene()
-                .pool_stall
-                .clone()
-                .filter(|stall| !problems.contains(stall)),
-        );
+        if let Some(stall) = &self.cache.scene().pool_stall
+            && !problems.contains(stall)
+        {
+            problems.push(stall.clone());
+        }
         off_thread(move || {
             Ok(PoolList {
                 pools: pool_resources(&snapshot),
@@ -109,10 +116,10 @@ impl Service {
         .await
     }
 
-    /// Gives how many devices have left the quarantine.
-    pub async fn unquarantine(&self, user: User, which: DeviceRef) -> Result<usize, ServiceError> {
-        let edit = move |book: &mut PoolState, _: &PoolContext, _: Time| {
-            partitions::unquarantine(book, &user, which)
+    /// Returns how many devices have left the quarantine.
+    pub async fn unquarantine(&self, user: User, device: DeviceRef) -> Result<usize, ServiceError> {
+        let edit = move |state: &mut PoolState, _: &PoolContext, _: Time| {
+            partitions::unquarantine(state, &user, device)
                 .map(|count| count as u64)
                 .map_err(|problem| vec![problem])
         };
@@ -121,6 +128,6 @@ impl Service {
 }
 
 /// A listing's filter lets every pool pass unless it names one.
-pub(super) fn is_in(filter: Option<&str>, pool: &Name) -> bool {
+pub(super) fn matches_pool_filter(filter: Option<&str>, pool: &Name) -> bool {
     filter.is_none_or(|named| named == pool.as_str())
 }

@@ -1,4 +1,5 @@
-//! Work that waits for another thread. It is either begun and then answered, or refused and then never begun.
+//! Queues work for another thread. The work is either begun and then answered, or refused and then
+//! never begun.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,22 +9,22 @@ use tokio::sync::oneshot;
 
 use super::ServiceError;
 
-/// Work that has not been begun by then is refused as `busy`.
+/// Work that has not been begun within this time is refused as `busy`.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The worker's end.
+/// The worker's end of a queued call.
 pub struct QueuedCall<T> {
     is_decided: Arc<AtomicBool>,
     answer: oneshot::Sender<T>,
 }
 
-/// The caller's end.
+/// The caller's end of a queued call.
 pub struct PendingAnswer<T> {
     is_decided: Arc<AtomicBool>,
     answer: oneshot::Receiver<T>,
 }
 
-pub fn turn<T>() -> (QueuedCall<T>, PendingAnswer<T>) {
+pub fn queued_call<T>() -> (QueuedCall<T>, PendingAnswer<T>) {
     let is_decided = Arc::new(AtomicBool::new(false));
     let (sender, receiver) = oneshot::channel();
     (
@@ -39,7 +40,7 @@ pub fn turn<T>() -> (QueuedCall<T>, PendingAnswer<T>) {
 }
 
 impl<T> QueuedCall<T> {
-    /// Gives `None` if the caller has gone, or has been told that the daemon is busy.
+    /// Returns `None` if the caller has gone, or has been told that the daemon is busy.
     pub fn begin(self) -> Option<oneshot::Sender<T>> {
         let is_too_late = self.is_decided.swap(true, Ordering::SeqCst) || self.answer.is_closed();
         if is_too_late { None } else { Some(self.answer) }
@@ -65,13 +66,17 @@ impl<T> PendingAnswer<T> {
     }
 }
 
-/// Files and the database are used beside the thread that answers, which must never wait.
+/// Runs work on files or the database beside the thread that answers, which must never wait.
 pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ServiceError> + Send + 'static,
 ) -> Result<T, ServiceError> {
-    let (turn, waiter) = turn();
-    tokio::task::spawn_blocking(move || turn.begin().map(|answer| drop(answer.send(work()))));
-    waiter.wait().await?
+    let (call, pending) = queued_call();
+    tokio::task::spawn_blocking(move || {
+        if let Some(answer) = call.begin() {
+            _ = answer.send(work());
+        }
+    });
+    pending.wait().await?
 }
 
 #[cfg(test)]
@@ -80,8 +85,8 @@ mod tests {
 
     #[tokio::test]
     async fn work_that_has_been_refused_or_abandoned_is_never_begun() {
-        let (refused, waiter) = turn::<()>();
-        let failure = waiter.wait_for_start(Duration::ZERO).await.err().unwrap();
+        let (refused, pending) = queued_call::<()>();
+        let failure = pending.wait_for_start(Duration::ZERO).await.err().unwrap();
         assert_eq!(
             (failure.kind, failure.problems[0].code),
             (
@@ -90,19 +95,19 @@ mod tests {
             )
         );
         assert!(refused.begin().is_none());
-        let (abandoned, _) = turn::<()>();
+        let (abandoned, _) = queued_call::<()>();
         assert!(abandoned.begin().is_none());
     }
 
     #[tokio::test]
     async fn work_that_has_been_begun_is_answered_however_late() {
-        let (turn, waiter) = turn();
-        let answer = turn.begin().unwrap();
+        let (call, pending) = queued_call();
+        let answer = call.begin().unwrap();
         let late = async {
             tokio::time::sleep(Duration::from_millis(20)).await;
             answer.send(7).unwrap();
         };
-        let (result, ()) = tokio::join!(waiter.wait_for_start(Duration::ZERO), late);
+        let (result, ()) = tokio::join!(pending.wait_for_start(Duration::ZERO), late);
         assert_eq!(result.ok(), Some(7));
     }
 }

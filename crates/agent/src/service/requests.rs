@@ -1,4 +1,4 @@
-//! Queueing for devices, and giving them back.
+//! The calls that queue a request for devices, and give the devices back.
 
 use std::cmp::Reverse;
 
@@ -8,20 +8,23 @@ use vgpuctl_core::model::RequestState;
 
 use crate::pool::requests::{self, RequestSpec};
 use crate::pool::{IdempotencyKey, PoolRequest, PoolSnapshot, User};
-use crate::service::pools::{CHANGE_PATIENCE, is_in};
+use crate::service::pools::{CHANGE_TIMEOUT, matches_pool_filter};
 use crate::service::queue::off_thread;
 use crate::service::{Service, ServiceError};
 use crate::view::request_resource;
 
-fn show(snapshot: &PoolSnapshot, user: &User, id: u64) -> Result<RequestResource, ServiceError> {
-    Ok(request_resource(
-        requests::find(&snapshot.book, user, id).map_err(ServiceError::refusal)?,
-        snapshot,
-    ))
+fn find_request(
+    snapshot: &PoolSnapshot,
+    user: &User,
+    id: u64,
+) -> Result<RequestResource, ServiceError> {
+    let request = requests::find(&snapshot.book, user, id).map_err(ServiceError::refusal)?;
+    Ok(request_resource(request, snapshot))
 }
 
 impl Service {
-    /// Lists the holds, then the queue in order, and then, `with_ended`, the requests that have ended.
+    /// Lists the holds, then the queue in order, and then the ended requests if `with_ended` is
+    /// set.
     pub async fn requests(
         &self,
         user: User,
@@ -33,7 +36,7 @@ impl Service {
         off_thread(move || {
             let is_listed = |request: &&PoolRequest| {
                 user.may_see(&request.owner)
-                    && is_in(pool.as_deref(), &request.pool)
+                    && matches_pool_filter(pool.as_deref(), &request.pool)
                     && (with_ended || request.ended.is_none())
             };
             let mut listed: Vec<&PoolRequest> =
@@ -58,23 +61,23 @@ impl Service {
     }
 
     pub async fn request(&self, user: &User, id: u64) -> Result<RequestResource, ServiceError> {
-        show(&self.pool_snapshot().await?, user, id)
+        find_request(&self.pool_snapshot().await?, user, id)
     }
 
     pub async fn create_request(
         &self,
         user: &User,
         key: Option<IdempotencyKey>,
-        order: RequestSpec,
+        spec: RequestSpec,
     ) -> Result<RequestResource, ServiceError> {
         let caller = user.clone();
         let (id, committed) = self
-            .create(key, move |book, sight, now| {
-                requests::submit(book, sight, now, &caller, &order)
+            .create(key, move |state, context, now| {
+                requests::submit(state, context, now, &caller, &spec)
             })
             .await?;
         if committed.outlook.get(id).is_some() {
-            show(&committed, user, id)
+            find_request(&committed, user, id)
         } else {
             self.request_after(&committed, user, id).await
         }
@@ -88,8 +91,8 @@ impl Service {
     ) -> Result<RequestResource, ServiceError> {
         let caller = user.clone();
         let committed = self
-            .commit(move |book, sight, _| {
-                requests::set_priority(book, sight, &caller, id, priority)
+            .commit(move |state, context, _| {
+                requests::set_priority(state, context, &caller, id, priority)
             })
             .await?;
         self.request_after(&committed, user, id).await
@@ -102,12 +105,13 @@ impl Service {
     ) -> Result<RequestResource, ServiceError> {
         let caller = user.clone();
         let committed = self
-            .commit(move |book, sight, now| requests::release(book, sight, now, &caller, id))
+            .commit(move |state, context, now| requests::release(state, context, now, &caller, id))
             .await?;
         self.request_after(&committed, user, id).await
     }
 
-    /// Waits a little, for the scheduler to have seen the change and for what follows at once.
+    /// Waits a little for the scheduler to have seen the change and for what follows at once, and
+    /// returns the request.
     async fn request_after(
         &self,
         committed: &PoolSnapshot,
@@ -115,18 +119,16 @@ impl Service {
         id: u64,
     ) -> Result<RequestResource, ServiceError> {
         let is_moving = |request: &PoolRequest| match (request.phase, &request.ending) {
-            (RequestState::Ending, Some(ending)) => ending.stop_at <= self.desk.now(),
+            (RequestState::Ending, Some(ending)) => ending.stop_at <= self.shared_state.now(),
             (phase, _) => phase == RequestState::Starting,
         };
-        let is_settled = |now: &PoolSnapshot| {
-            now.has_passed(committed) && !now.book.requests.get(&id).is_some_and(is_moving)
+        let is_settled = |snapshot: &PoolSnapshot| {
+            snapshot.has_passed(committed)
+                && !snapshot.book.requests.get(&id).is_some_and(is_moving)
         };
-        show(
-            &self
-                .pools_once(Instant::now() + CHANGE_PATIENCE, is_settled)
-                .await?,
-            user,
-            id,
-        )
+        let snapshot = self
+            .wait_for_pools(Instant::now() + CHANGE_TIMEOUT, is_settled)
+            .await?;
+        find_request(&snapshot, user, id)
     }
 }

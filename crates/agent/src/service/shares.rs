@@ -1,4 +1,4 @@
-//! Creating, reading, renewing and removing shares.
+//! The calls that create, read, renew and remove shares.
 
 use tokio::time::Instant;
 use vgpuctl_api::share::{ShareList, ShareResource, ShareState};
@@ -9,12 +9,12 @@ use crate::pool::shares::{self, ShareSpec};
 use crate::pool::{
     IdempotencyKey, Partition, PoolContext, PoolSnapshot, PoolState, User, partitions,
 };
-use crate::service::pools::{CHANGE_PATIENCE, is_in};
+use crate::service::pools::{CHANGE_TIMEOUT, matches_pool_filter};
 use crate::service::queue::off_thread;
 use crate::service::{Completion, EngineAction, Service, ServiceError};
 use crate::view::share_resource;
 
-fn show(
+fn find_share(
     snapshot: &PoolSnapshot,
     running: &[Container],
     user: &User,
@@ -33,11 +33,9 @@ fn show(
 impl Service {
     pub async fn shares(&self, user: &User, pool: Option<&str>) -> Result<ShareList, ServiceError> {
         let (snapshot, running) = self.with_containers().await?;
-        let listed = snapshot
-            .book
-            .partitions
-            .values()
-            .filter(|partition| user.may_see(&partition.owner) && is_in(pool, &partition.pool));
+        let listed = snapshot.book.partitions.values().filter(|partition| {
+            user.may_see(&partition.owner) && matches_pool_filter(pool, &partition.pool)
+        });
         Ok(ShareList {
             shares: listed
                 .filter_map(|partition| share_resource(partition, &snapshot, &running))
@@ -47,45 +45,44 @@ impl Service {
 
     pub async fn share(&self, user: &User, name: &Name) -> Result<ShareResource, ServiceError> {
         let (snapshot, running) = self.with_containers().await?;
-        show(&snapshot, &running, user, name)
+        find_share(&snapshot, &running, user, name)
     }
 
     pub async fn create_share(
         &self,
         user: &User,
         key: Option<IdempotencyKey>,
-        order: ShareSpec,
+        spec: ShareSpec,
     ) -> Result<ShareResource, ServiceError> {
-        let until = Instant::now() + CHANGE_PATIENCE;
-        let name = order.name.clone();
+        let deadline = Instant::now() + CHANGE_TIMEOUT;
+        let name = spec.name.clone();
         let caller = user.clone();
-        let create = move |book: &mut PoolState, sight: &PoolContext, now: Time| {
-            shares::create(book, sight, now, &caller, &order)
+        let create = move |state: &mut PoolState, context: &PoolContext, now: Time| {
+            shares::create(state, context, now, &caller, &spec)
         };
         let committed = self.create_named(key, &name, create).await?;
-        if let Err(error) = self.outcome(&name, &committed).await {
-            let forget = move |book: &mut PoolState, _: &PoolContext, _: Time| {
-                if book
+        if let Err(error) = self.await_outcome(&name, &committed).await {
+            let forget = move |state: &mut PoolState, _: &PoolContext, _: Time| {
+                if state
                     .partitions
                     .get(&name)
                     .is_some_and(Partition::is_refused)
                 {
-                    book.partitions.remove(&name);
+                    state.partitions.remove(&name);
                 }
                 Ok(())
             };
             _ = self.commit(forget).await;
             return Err(error);
         }
-        let is_pending = |now: &PoolSnapshot| {
-            show(now, &[], user, &name).is_ok_and(|share| share.state == ShareState::Pending)
+        let is_pending = |snapshot: &PoolSnapshot| {
+            find_share(snapshot, &[], user, &name)
+                .is_ok_and(|share| share.state == ShareState::Pending)
         };
-        show(
-            &self.pools_once(until, |now| !is_pending(now)).await?,
-            &[],
-            user,
-            &name,
-        )
+        let snapshot = self
+            .wait_for_pools(deadline, |snapshot| !is_pending(snapshot))
+            .await?;
+        find_share(&snapshot, &[], user, &name)
     }
 
     pub async fn renew_share(
@@ -96,11 +93,11 @@ impl Service {
         let caller = user.clone();
         let renewed = name.clone();
         let committed = self
-            .commit(move |book, _, now| {
-                shares::renew(book, &caller, &renewed, now).map_err(|problem| vec![problem])
+            .commit(move |state, _, now| {
+                shares::renew(state, &caller, &renewed, now).map_err(|problem| vec![problem])
             })
             .await?;
-        show(
+        find_share(
             &committed,
             &committed.sight.report.observed.usage.containers,
             user,
@@ -108,30 +105,33 @@ impl Service {
         )
     }
 
-    /// Gives the share as removed, or as still being removed.
+    /// Removes a share, and returns it as removed or as still being removed.
     pub async fn remove_share(
         &self,
         user: User,
         name: Name,
         force: bool,
     ) -> Result<ShareResource, ServiceError> {
-        let mut share = show(&self.pool_snapshot().await?, &[], &user, &name)?.removed();
+        let mut share = find_share(&self.pool_snapshot().await?, &[], &user, &name)?.removed();
         let edit =
-            move |book: &mut PoolState, sight: &PoolContext, usage: &HostUsers, name: &Name| {
-                shares::find(book, &user, name).map_err(|problem| vec![problem])?;
-                partitions::remove(book, sight, usage, &user, name, force)
+            move |state: &mut PoolState, context: &PoolContext, usage: &HostUsers, name: &Name| {
+                shares::find(state, &user, name).map_err(|problem| vec![problem])?;
+                partitions::remove(state, context, usage, &user, name, force)
             };
-        if self.disturb(name, edit).await?.completion == Completion::InProgress {
+        if self.commit_disruptive(name, edit).await?.completion == Completion::InProgress {
             share.state = ShareState::Removing;
         }
         Ok(share)
     }
 
-    /// The containers are looked for anew, which asks no driver. If they have changed, the keeper reads their use.
+    /// Returns the pools' state with a new scan of the containers, which asks no driver. If they
+    /// have changed, the pools' controller reads their use.
     async fn with_containers(&self) -> Result<(PoolSnapshot, Vec<Container>), ServiceError> {
-        let (snapshot, host) = (self.pool_snapshot().await?, self.desk.host.clone());
+        let snapshot = self.pool_snapshot().await?;
+        let host = self.shared_state.host.clone();
         let running = off_thread(move || Ok(containers::scan(&host).containers)).await?;
-        let ids = |all: &[Container]| Vec::from_iter(all.iter().map(|own| own.id.clone()));
+        let ids =
+            |all: &[Container]| Vec::from_iter(all.iter().map(|container| container.id.clone()));
         if ids(&running) != ids(&snapshot.sight.report.observed.usage.containers) {
             self.tell_engine(EngineAction::Pools);
         }

@@ -1,6 +1,6 @@
 //! The host as the engine last saw it. Every read is answered from here, and so waits for no GPU.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::watch;
@@ -11,22 +11,22 @@ use vgpuctl_core::model::Problem;
 use vgpuctl_host::Host;
 
 use crate::reconcile::RunReport;
-use crate::service::Arc;
 
-/// How long after a read the engine goes on looking. Prometheus forgets a series after as long.
-const INTEREST: Duration = Duration::from_secs(300);
+/// The engine goes on observing for this long after a read. Prometheus forgets a series after as
+/// long.
+const WATCH_PERIOD: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub struct HostSnapshot {
     pub report: RunReport,
     pub config: Config,
     pub hostname: String,
-    /// `None` until the first look.
+    /// The time is `None` until the first observation.
     pub observed: Option<SystemTime>,
     pub driver_version: Option<String>,
-    /// Of the listeners, the jobs and the pools, which no run knows of.
+    /// These are the problems of the listeners, the jobs and the pools, which no run knows of.
     pub own_problems: Vec<Problem>,
-    /// This is why the last pass over the pools could not be finished.
+    /// This problem kept the last pass over the pools from finishing.
     pub pool_stall: Option<Problem>,
     pub pools: Vec<PoolResource>,
     pub shares: Vec<ShareResource>,
@@ -51,42 +51,43 @@ impl HostSnapshot {
 
 #[derive(Default)]
 pub struct SnapshotCache {
-    scene: watch::Sender<Arc<HostSnapshot>>,
+    snapshot: watch::Sender<Arc<HostSnapshot>>,
     last_read: Mutex<Option<Instant>>,
 }
 
 impl SnapshotCache {
-    pub fn publish(&self, scene: Arc<HostSnapshot>) {
-        self.scene.send_replace(scene);
+    pub fn publish(&self, snapshot: Arc<HostSnapshot>) {
+        self.snapshot.send_replace(snapshot);
     }
 
     pub fn scene(&self) -> Arc<HostSnapshot> {
-        self.scene.borrow().clone()
+        self.snapshot.borrow().clone()
     }
 
-    /// Gives up after `patience`.
-    pub async fn first_scene(&self, patience: Duration) -> Arc<HostSnapshot> {
-        let mut scenes = self.scene.subscribe();
-        let is_there =
-            |scene: &Arc<HostSnapshot>| scene.observed.is_some() || scene.report.observed.paused;
-        _ = tokio::time::timeout(patience, scenes.wait_for(is_there)).await;
+    /// Waits for the first observation or a pause, for at most `timeout`.
+    pub async fn first_snapshot(&self, timeout: Duration) -> Arc<HostSnapshot> {
+        let mut snapshots = self.snapshot.subscribe();
+        let is_ready = |snapshot: &Arc<HostSnapshot>| {
+            snapshot.observed.is_some() || snapshot.report.observed.paused
+        };
+        _ = tokio::time::timeout(timeout, snapshots.wait_for(is_ready)).await;
         self.scene()
     }
 
-    /// Says whether this is the first read for long.
+    /// Records a read, and returns whether it is the first for longer than `WATCH_PERIOD`.
     pub fn note_read(&self) -> bool {
         let earlier = self
             .last_read
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .replace(Instant::now());
-        earlier.is_none_or(|then| then.elapsed() >= INTEREST)
+        earlier.is_none_or(|read_at| read_at.elapsed() >= WATCH_PERIOD)
     }
 
     pub fn is_watched(&self) -> bool {
         self.last_read
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .is_some_and(|then| then.elapsed() < INTEREST)
+            .is_some_and(|read_at| read_at.elapsed() < WATCH_PERIOD)
     }
 }

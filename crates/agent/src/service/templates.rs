@@ -1,4 +1,4 @@
-//! Saving requests as templates, which every user of a pool sees.
+//! The calls that manage templates, which every user of a pool sees.
 
 use vgpuctl_core::model::Name;
 
@@ -8,14 +8,8 @@ use crate::service::{Service, ServiceError};
 
 impl Service {
     pub async fn templates(&self) -> Result<Vec<Template>, ServiceError> {
-        Ok(self
-            .pool_snapshot()
-            .await?
-            .book
-            .templates
-            .values()
-            .cloned()
-            .collect())
+        let snapshot = self.pool_snapshot().await?;
+        Ok(snapshot.book.templates.values().cloned().collect())
     }
 
     pub async fn template(&self, name: &Name) -> Result<Template, ServiceError> {
@@ -30,8 +24,8 @@ impl Service {
         key: Option<IdempotencyKey>,
         template: Template,
     ) -> Result<(), ServiceError> {
-        self.create(key, move |book, _, _| {
-            templates::create(book, &user, template)
+        self.create(key, move |state, _, _| {
+            templates::create(state, &user, template)
                 .map(|()| 0)
                 .map_err(|problem| vec![problem])
         })
@@ -44,16 +38,16 @@ impl Service {
         user: User,
         template: Template,
     ) -> Result<(), ServiceError> {
-        self.commit(move |book, _, _| {
-            templates::update(book, &user, template).map_err(|problem| vec![problem])
+        self.commit(move |state, _, _| {
+            templates::update(state, &user, template).map_err(|problem| vec![problem])
         })
         .await
         .map(drop)
     }
 
     pub async fn delete_template(&self, user: User, name: Name) -> Result<(), ServiceError> {
-        self.commit(move |book, _, _| {
-            templates::delete(book, &user, &name).map_err(|problem| vec![problem])
+        self.commit(move |state, _, _| {
+            templates::delete(state, &user, &name).map_err(|problem| vec![problem])
         })
         .await
         .map(drop)

@@ -1,4 +1,4 @@
-//! A run's report on the wire, which leaves out what the run observed.
+//! Converts a run's report to and from its form in the API, which leaves out what the run observed.
 
 use vgpuctl_api::plan::{GpuPlan, HostPlan};
 

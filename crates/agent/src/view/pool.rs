@@ -1,4 +1,4 @@
-//! Pools, and the devices in them.
+//! Makes the API's documents of pools and of the devices in them.
 
 use std::collections::BTreeMap;
 
@@ -25,42 +25,37 @@ pub fn pool_resources(snapshot: &PoolSnapshot) -> Vec<PoolResource> {
         .collect()
 }
 
-fn pool_resource(
-    pool: &PoolConfig,
-    PoolSnapshot {
-        book,
-        sight,
-        outlook,
-        ..
-    }: &PoolSnapshot,
-) -> PoolResource {
-    let own = || {
-        book.partitions
+fn pool_resource(pool: &PoolConfig, snapshot: &PoolSnapshot) -> PoolResource {
+    let pool_state = &snapshot.book;
+    let context = &snapshot.sight;
+    let partitions = || {
+        pool_state
+            .partitions
             .values()
             .filter(|partition| partition.pool == pool.name)
     };
-    let in_state = |state| {
-        own()
-            .filter(|partition| partition.state(sight) == state)
+    let in_state = |wanted| {
+        partitions()
+            .filter(|partition| partition.state(context) == wanted)
             .count()
     };
-    let in_phase = |phase| book.requests.count_in(&pool.name, phase);
-    let catalogues = sight
+    let in_phase = |phase| pool_state.requests.count_in(&pool.name, phase);
+    let catalogues = context
         .gpus_of(&pool.name)
-        .filter_map(|found| found.observed.gpu.as_ref()?.catalogue.as_ref());
+        .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref()?.catalogue.as_ref());
     let quota = pool.quota;
     PoolResource {
         name: pool.name.clone(),
-        gpus: sight
+        gpus: context
             .gpus_of(&pool.name)
-            .map(|found| found.pci_address)
+            .map(|gpu_report| gpu_report.pci_address)
             .collect(),
         memory_mib: catalogues
             .filter_map(|catalogue| catalogue.framebuffer_mib())
             .sum(),
-        allocated_mib: own().map(|partition| partition.memory_mib()).sum(),
-        devices: own().map(|partition| partition.devices.len()).sum(),
-        quarantined: book
+        allocated_mib: partitions().map(|partition| partition.memory_mib()).sum(),
+        devices: partitions().map(|partition| partition.devices.len()).sum(),
+        quarantined: pool_state
             .quarantine
             .values()
             .filter(|entry| entry.pool == pool.name)
@@ -74,7 +69,10 @@ fn pool_resource(
             .filter(|phase| **phase != RequestState::Ended)
             .map(|phase| (phase.to_string(), in_phase(*phase)))
             .collect(),
-        next_start: outlook.next_start(&pool.name).map(|time| time.to_string()),
+        next_start: snapshot
+            .outlook
+            .next_start(&pool.name)
+            .map(|time| time.to_string()),
         quota: QuotaResource {
             devices: quota.devices,
             memory_gb: quota.memory_gb,
@@ -85,19 +83,19 @@ fn pool_resource(
     }
 }
 
-pub fn device_resource(device: &PoolDevice, sight: &PoolContext) -> DeviceResource {
-    let usage = sight.use_of(device);
+pub fn device_resource(device: &PoolDevice, context: &PoolContext) -> DeviceResource {
+    let usage = context.use_of(device);
+    let is_mdev =
+        device.form == DeviceForm::Vgpu && device.device_ref() == DeviceRef::Mdev(device.uuid);
     DeviceResource {
-        uuid: Some(device.uuid).filter(|uuid| {
-            device.form == DeviceForm::Vgpu && device.device_ref() == DeviceRef::Mdev(*uuid)
-        }),
+        uuid: is_mdev.then_some(device.uuid),
         gpu: device.gpu,
         parent: device.parent,
         type_id: device.type_id.clone(),
         type_name: device.type_name.clone(),
         memory_mib: device.memory_mib,
-        numa_node: sight.numa_nodes.get(&device.gpu).copied(),
-        exists: sight.exists(device),
+        numa_node: context.numa_nodes.get(&device.gpu).copied(),
+        exists: context.exists(device),
         kind: if usage.settling {
             UseKind::Idle
         } else {
@@ -114,12 +112,16 @@ pub fn device_attributes<'a>(
     user: &User,
 ) -> DeviceAttributes {
     let of_pool = |pool: &PoolConfig| {
-        let spaces = PoolInventory::of(pool, &snapshot.book, &snapshot.sight).spaces;
-        let space = |found: &GpuReport| spaces.iter().find(|space| space.gpu == found.pci_address);
+        let capacities = PoolInventory::of(pool, &snapshot.book, &snapshot.sight).spaces;
+        let capacity = |gpu_report: &GpuReport| {
+            capacities
+                .iter()
+                .find(|capacity| capacity.gpu == gpu_report.pci_address)
+        };
         snapshot
             .sight
             .gpus_of(&pool.name)
-            .map(|found| pool_gpu(pool, found, space(found), snapshot, user))
+            .map(|gpu_report| pool_gpu(pool, gpu_report, capacity(gpu_report), snapshot, user))
             .collect::<Vec<_>>()
     };
     DeviceAttributes {
@@ -129,29 +131,31 @@ pub fn device_attributes<'a>(
 
 fn pool_gpu(
     pool: &PoolConfig,
-    found: &GpuReport,
-    space: Option<&GpuCapacity>,
-    PoolSnapshot { book, sight, .. }: &PoolSnapshot,
+    gpu_report: &GpuReport,
+    capacity: Option<&GpuCapacity>,
+    snapshot: &PoolSnapshot,
     user: &User,
 ) -> PoolGpu {
-    let address = found.pci_address;
-    let offered = |space: &GpuCapacity| {
-        let kinds = space
+    let pool_state = &snapshot.book;
+    let context = &snapshot.sight;
+    let address = gpu_report.pci_address;
+    let offered = |capacity: &GpuCapacity| {
+        let types = capacity
             .card
             .kinds
             .iter()
             .enumerate()
-            .filter(|(_, kind)| kind.is_offered);
-        let offer = kinds.map(|(at, kind)| TypeOnOffer {
-            type_id: kind.id.clone(),
-            type_name: kind.name.clone(),
-            memory_mib: kind.mib,
-            available: space.capacity(at),
+            .filter(|(_, vgpu_type)| vgpu_type.is_offered);
+        let offer = types.map(|(index, vgpu_type)| TypeOnOffer {
+            type_id: vgpu_type.id.clone(),
+            type_name: vgpu_type.name.clone(),
+            memory_mib: vgpu_type.mib,
+            available: capacity.capacity(index),
         });
         offer.collect()
     };
     let mut devices: BTreeMap<String, Vec<DeviceResource>> = BTreeMap::new();
-    for partition in book
+    for partition in pool_state
         .partitions
         .values()
         .filter(|partition| user.may_see(&partition.owner))
@@ -164,41 +168,37 @@ fn pool_gpu(
             devices
                 .entry(partition.name.to_string())
                 .or_default()
-                .push(device_resource(device, sight));
+                .push(device_resource(device, context));
         }
     }
-    let quarantined = book
+    let quarantined = pool_state
         .quarantine
         .values()
         .filter(|entry| entry.device.gpu == address)
-        .map(|entry| QuarantinedDevice {
-            uuid: entry.device.uuid,
-            parent: entry.device.parent,
-            type_name: entry.device.type_name.clone(),
-            since: entry.since.to_string(),
-            closes_gpu: entry
-                .device
-                .fault
-                .as_ref()
-                .is_some_and(|fault| fault.is_of_gpu),
-            cause: entry
-                .device
-                .fault
-                .as_ref()
-                .map(|fault| fault.problem.clone()),
+        .map(|entry| {
+            let device = &entry.device;
+            let fault = device.fault.as_ref();
+            QuarantinedDevice {
+                uuid: device.uuid,
+                parent: device.parent,
+                type_name: device.type_name.clone(),
+                since: entry.since.to_string(),
+                closes_gpu: fault.is_some_and(|fault| fault.is_of_gpu),
+                cause: fault.map(|fault| fault.problem.clone()),
+            }
         });
     PoolGpu {
         pci_address: address,
         pool: pool.name.clone(),
-        model: found.model.clone(),
-        state: found.standing().0,
-        numa_node: sight.numa_nodes.get(&address).copied(),
-        memory_mib: found
+        model: gpu_report.model.clone(),
+        state: gpu_report.standing().0,
+        numa_node: context.numa_nodes.get(&address).copied(),
+        memory_mib: gpu_report
             .observed
             .gpu
             .as_ref()
             .and_then(|gpu| gpu.catalogue.as_ref()?.framebuffer_mib()),
-        types: space.map(offered).unwrap_or_default(),
+        types: capacity.map(offered).unwrap_or_default(),
         devices,
         quarantined: quarantined.collect(),
     }

@@ -1,4 +1,4 @@
-//! A request for a timed hold.
+//! Makes the API's document of a request for a timed hold.
 
 use vgpuctl_api::request::RequestResource;
 use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind, RequestState, Time};
@@ -7,8 +7,8 @@ use vgpuctl_core::schedule::WaitReason;
 use crate::pool::{PoolRequest, PoolSnapshot};
 use crate::view::device_resource;
 
-fn warning_of(obstacle: WaitReason) -> Option<Problem> {
-    match obstacle {
+fn warning_of(reason: WaitReason) -> Option<Problem> {
+    match reason {
         WaitReason::Room => None,
         WaitReason::Quota => Some(Problem::warning(
             ProblemCode::OverQuota,
@@ -23,43 +23,38 @@ fn warning_of(obstacle: WaitReason) -> Option<Problem> {
     }
 }
 
-pub fn request_resource(
-    request: &PoolRequest,
-    PoolSnapshot {
-        book,
-        sight,
-        outlook,
-        ..
-    }: &PoolSnapshot,
-) -> RequestResource {
-    let partition = book.partitions.get(&Name::of_request(request.id));
+pub fn request_resource(request: &PoolRequest, snapshot: &PoolSnapshot) -> RequestResource {
+    let context = &snapshot.sight;
+    let partition = snapshot.book.partitions.get(&Name::of_request(request.id));
     let devices = partition.map_or(&[][..], |partition| &partition.devices);
-    let (is_queued, ending) = (
-        request.phase == RequestState::Queued,
-        request.ending.as_ref(),
-    );
-    let outlook = outlook.get(request.id).filter(|_| is_queued);
+    let is_queued = request.phase == RequestState::Queued;
+    let ending = request.ending.as_ref();
+    let estimate = if is_queued {
+        snapshot.outlook.get(request.id)
+    } else {
+        None
+    };
     let text = |time: Option<Time>| time.map(|time| time.to_string());
     let mut problems = request.errors.clone();
     problems.extend(
         partition
             .iter()
-            .flat_map(|own| own.faults())
+            .flat_map(|partition| partition.faults())
             .filter(|fault| !request.errors.contains(fault))
             .cloned(),
     );
-    if let Some(partition) = partition.filter(|_| request.phase == RequestState::Overdue) {
-        let blockers = sight.blockers(devices);
+    if let Some(partition) = partition
+        && request.phase == RequestState::Overdue
+    {
+        let blockers = context.blockers(devices);
         problems.extend(if blockers.is_empty() {
             partition.refusals().cloned().collect()
         } else {
             blockers
         });
     }
-    if let Some(halt) = sight
-        .halt
-        .clone()
-        .filter(|_| request.phase != RequestState::Ended)
+    if let Some(halt) = context.halt.clone()
+        && request.phase != RequestState::Ended
     {
         let message = format!(
             "request {} is stored as shown, and goes no further for now: {}",
@@ -71,8 +66,8 @@ pub fn request_resource(
             ..halt
         });
     }
-    problems.extend(outlook.and_then(|own| warning_of(own.obstacle)));
-    if is_queued && request.terms.may_evict && !request.may_evict_in(&sight.pool(&request.pool)) {
+    problems.extend(estimate.and_then(|estimate| warning_of(estimate.obstacle)));
+    if is_queued && request.terms.may_evict && !request.may_evict_in(&context.pool(&request.pool)) {
         let message = format!(
             "it evicts nobody, as its owner is not among the `evictors` of the pool {}",
             request.pool
@@ -83,7 +78,7 @@ pub fn request_resource(
             "wait for room, or ask the operator for that right",
         ));
     }
-    if is_queued && sight.pools.iter().all(|pool| pool.name != request.pool) {
+    if is_queued && context.pools.iter().all(|pool| pool.name != request.pool) {
         problems.push(Problem::warning(
             ProblemCode::NoPool,
             format!("the pool {} has left the config", request.pool),
@@ -108,21 +103,17 @@ pub fn request_resource(
         may_evict: request.terms.may_evict,
         requeue_on_failure: request.terms.requeue_on_failure,
         requeues: request.requeues,
-        position: outlook.map(|own| own.place),
-        estimated_start: text(outlook.and_then(|own| own.start)),
+        position: estimate.map(|estimate| estimate.place),
+        estimated_start: text(estimate.and_then(|estimate| estimate.start)),
         submitted: request.submitted.to_string(),
         started: text(request.started),
         expires: text(request.expires()),
-        stop_at: text(
-            ending
-                .filter(|_| request.started.is_some())
-                .map(|ending| ending.stop_at),
-        ),
+        stop_at: text(request.started.and(ending).map(|ending| ending.stop_at)),
         ended: text(request.ended),
         partition: partition.map(|partition| partition.name.clone()),
         devices: devices
             .iter()
-            .map(|device| device_resource(device, sight))
+            .map(|device| device_resource(device, context))
             .collect(),
         problems,
     }

@@ -1,4 +1,5 @@
-//! A share: what was asked beside what is in force, and each container's use.
+//! Makes the API's document of a share: the limits asked for, those in force, and each container's
+//! use.
 
 use vgpuctl_api::share::{
     ContainerResource, EnforcedLimit, EnforcedLimits, Enforcement, RequestedLimits, ShareResource,
@@ -15,12 +16,12 @@ use crate::pool::{DeviceForm, Partition, PartitionState, PoolContext, PoolDevice
 struct PlacedShare<'a> {
     share: &'a Share,
     device: &'a PoolDevice,
-    sight: &'a PoolContext,
+    context: &'a PoolContext,
 }
 
 impl PlacedShare<'_> {
-    fn means(&self) -> Option<ShareMechanism> {
-        self.sight
+    fn mechanism(&self) -> Option<ShareMechanism> {
+        self.context
             .deliveries
             .get(&self.device.uuid)?
             .as_ref()
@@ -28,53 +29,41 @@ impl PlacedShare<'_> {
             .copied()
     }
 
-    /// For a container that has started with this percentage, and goes through MPS.
+    /// Returns the limits on a container that has started with this percentage, and goes through
+    /// MPS.
     fn enforced(&self, percent: Option<u32>) -> EnforcedLimits {
-        if let Some(live) = self.sight.instance(self.device) {
+        if let Some(live) = self.context.instance(self.device) {
             let catalogue = self
-                .sight
+                .context
                 .gpu(self.device.gpu)
                 .and_then(|gpu| gpu.catalogue.as_ref());
-            let percent = catalogue.map(|own| own.percent_of(&live.instance.profile).into());
-            let [percent, memory_mib] = [percent, Some(self.device.memory_mib)]
-                .map(|own| EnforcedLimit::of(own, Enforcement::Hardware));
+            let percent =
+                catalogue.map(|catalogue| catalogue.percent_of(&live.instance.profile).into());
             return EnforcedLimits {
-                percent,
-                memory_mib,
+                percent: EnforcedLimit::of(percent, Enforcement::Hardware),
+                memory_mib: EnforcedLimit::of(Some(self.device.memory_mib), Enforcement::Hardware),
                 priority: Enforcement::None,
             };
         }
-        let by = Enforcement::Cooperative;
-        let [percent, memory_mib] = [percent.map(u64::from), Some(self.share.memory_mib)]
-            .map(|own| EnforcedLimit::of(own, by));
-        self.means()
-            .map_or_else(EnforcedLimits::default, |_| EnforcedLimits {
-                percent,
-                memory_mib,
-                priority: by,
-            })
+        if self.mechanism().is_none() {
+            return EnforcedLimits::default();
+        }
+        EnforcedLimits {
+            percent: EnforcedLimit::of(percent.map(u64::from), Enforcement::Cooperative),
+            memory_mib: EnforcedLimit::of(Some(self.share.memory_mib), Enforcement::Cooperative),
+            priority: Enforcement::Cooperative,
+        }
     }
 
-    /// `None` unless the last look had both the container and a reading.
+    /// Returns the load of the container's processes, if the last observation had both the
+    /// container and a reading.
     fn processes(&self, container: &Container) -> Option<Vec<ProcessLoad>> {
-        let is_it =
-            |seen: &&Container| (seen.ticket, &seen.id) == (container.ticket, &container.id);
-        let seen = self
-            .sight
-            .report
-            .observed
-            .usage
-            .containers
+        let observed = &self.context.report.observed.usage.containers;
+        let seen = observed
             .iter()
-            .find(is_it)?;
-        let all = self
-            .sight
-            .found(self.device.gpu)?
-            .observed
-            .load
-            .as_ref()?
-            .processes
-            .as_ref()?;
+            .find(|seen| seen.ticket == container.ticket && seen.id == container.id)?;
+        let gpu_report = self.context.found(self.device.gpu)?;
+        let all = gpu_report.observed.load.as_ref()?.processes.as_ref()?;
         Some(
             all.iter()
                 .filter(|process| seen.pids.contains(&process.pid))
@@ -84,22 +73,21 @@ impl PlacedShare<'_> {
     }
 
     fn strays(&self, container: &Container) -> bool {
-        // With several shares it has several homes.
-        let all = &self.sight.report.observed.usage.containers;
+        // A container with several shares may rightly be on several GPUs.
+        let all = &self.context.report.observed.usage.containers;
         let has_one_share = all.iter().filter(|seen| seen.id == container.id).count() == 1;
-        let (gpu, start) = (self.device.gpu, self.device.start);
         let other_gpus = self
-            .sight
+            .context
             .gpus_by_index()
-            .filter(|own| own.address != gpu)
-            .flat_map(|own| &own.processes);
+            .filter(|gpu| gpu.address != self.device.gpu)
+            .flat_map(|gpu| &gpu.processes);
         let instances = self
-            .sight
-            .gpu(gpu)
+            .context
+            .gpu(self.device.gpu)
             .into_iter()
-            .flat_map(|own| &own.mig_instances);
+            .flat_map(|gpu| &gpu.mig_instances);
         let others = instances
-            .filter(|live| Some(live.instance.span.start) != start)
+            .filter(|live| Some(live.instance.span.start) != self.device.start)
             .flat_map(|live| &live.processes);
         has_one_share
             && other_gpus
@@ -108,10 +96,8 @@ impl PlacedShare<'_> {
     }
 
     fn container(&self, container: &Container) -> ContainerResource {
-        let (processes, is_mps) = (
-            self.processes(container),
-            self.device.form == DeviceForm::Mps,
-        );
+        let processes = self.processes(container);
+        let is_mps = self.device.form == DeviceForm::Mps;
         let bypasses_mps = is_mps
             && processes
                 .iter()
@@ -127,9 +113,9 @@ impl PlacedShare<'_> {
             .memory_cap_bytes
             .map(|bytes| bytes >> 20)
             .filter(|mib| is_mps && !strays && *mib <= self.share.memory_mib);
-        enforced.memory_mib = cap.map_or(enforced.memory_mib, |_| {
-            EnforcedLimit::of(cap, Enforcement::Driver)
-        });
+        if cap.is_some() {
+            enforced.memory_mib = EnforcedLimit::of(cap, Enforcement::Driver);
+        }
         let sum = |reading: fn(&ProcessLoad) -> Option<u64>| {
             processes.as_ref()?.iter().map(reading).sum::<Option<u64>>()
         };
@@ -155,14 +141,17 @@ pub fn share_resources(snapshot: &PoolSnapshot) -> Vec<ShareResource> {
         .collect()
 }
 
-/// The `running` containers may have been looked for since the snapshot. `None` for a partition that is no share.
+/// Returns the share's document, or `None` for a partition that is no share. The `running`
+/// containers may be from a later scan than the snapshot.
 pub fn share_resource(
     partition: &Partition,
-    PoolSnapshot { book, sight, .. }: &PoolSnapshot,
+    snapshot: &PoolSnapshot,
     running: &[Container],
 ) -> Option<ShareResource> {
-    let (share, name) = (partition.share.as_ref()?, &partition.name);
-    let mut own = ShareResource {
+    let share = partition.share.as_ref()?;
+    let name = &partition.name;
+    let context = &snapshot.sight;
+    let mut resource = ShareResource {
         name: name.clone(),
         pool: partition.pool.clone(),
         owner: partition.owner.name.clone(),
@@ -182,36 +171,36 @@ pub fn share_resource(
         enforced: EnforcedLimits::default(),
         containers: Vec::new(),
         lease_end: share.end().map(|end| end.to_string()),
-        problems: partition.problems(sight),
+        problems: partition.problems(context),
     };
     let Some(device) = partition.devices.first() else {
-        return Some(own);
+        return Some(resource);
     };
-    let (subject, delivery) = (
-        PlacedShare {
-            share,
-            device,
-            sight,
-        },
-        sight.deliveries.get(&device.uuid),
-    );
-    own.state = match (partition.state(sight), delivery) {
+    let placed = PlacedShare {
+        share,
+        device,
+        context,
+    };
+    let published = context.deliveries.get(&device.uuid);
+    resource.state = match (partition.state(context), published) {
         (PartitionState::Removed, _) => ShareState::Removing,
         (PartitionState::Error, _) | (_, Some(Err(_))) => ShareState::Error,
         (PartitionState::Active, Some(Ok(_))) => ShareState::Active,
         _ => ShareState::Pending,
     };
-    own.problems
-        .extend(delivery.map_or(sight.halt.clone(), |own| own.clone().err()));
-    (own.gpu, own.means) = (Some(device.gpu), subject.means());
-    own.mig_instance = sight.instance(device).map(|live| live.instance.clone());
+    resource
+        .problems
+        .extend(published.map_or(context.halt.clone(), |result| result.clone().err()));
+    resource.gpu = Some(device.gpu);
+    resource.means = placed.mechanism();
+    resource.mig_instance = context.instance(device).map(|live| live.instance.clone());
     let running = running
         .iter()
         .filter(|container| container.ticket.uuid == device.uuid);
-    own.containers = running
-        .map(|container| subject.container(container))
+    resource.containers = running
+        .map(|container| placed.container(container))
         .collect();
-    let weakest = own
+    let weakest = resource
         .containers
         .iter()
         .map(|container| container.enforced)
@@ -220,18 +209,17 @@ pub fn share_resource(
             memory_mib: a.memory_mib.weakest(b.memory_mib),
             priority: a.priority.min(b.priority),
         });
-    let (percent, is_mps) = (
-        shares::percent_limit(book, share, device),
-        device.form == DeviceForm::Mps,
-    );
-    own.enforced = weakest.unwrap_or_else(|| subject.enforced(percent));
-    own.environment = shares::environment(name, share, is_mps, percent);
-    add_warnings(&mut own, is_mps);
-    if own.state == ShareState::Active {
-        own.problems
+    let percent = shares::percent_limit(&snapshot.book, share, device);
+    let is_mps = device.form == DeviceForm::Mps;
+    resource.enforced = weakest.unwrap_or_else(|| placed.enforced(percent));
+    resource.environment = shares::environment(name, share, is_mps, percent);
+    add_warnings(&mut resource, is_mps);
+    if resource.state == ShareState::Active {
+        resource
+            .problems
             .extend(shares::fallback_warning(name, share, device));
     }
-    Some(own)
+    Some(resource)
 }
 
 fn add_warnings(share: &mut ShareResource, is_mps: bool) {
@@ -240,8 +228,8 @@ fn add_warnings(share: &mut ShareResource, is_mps: bool) {
         share
             .containers
             .iter()
-            .filter(|own| own.strays)
-            .map(|own| &own.id),
+            .filter(|container| container.strays)
+            .map(|container| &container.id),
     );
     if !strays.is_empty() {
         let message = format!(
@@ -256,8 +244,8 @@ fn add_warnings(share: &mut ShareResource, is_mps: bool) {
         share
             .containers
             .iter()
-            .filter(|own| own.bypasses_mps)
-            .map(|own| &own.id),
+            .filter(|container| container.bypasses_mps)
+            .map(|container| &container.id),
     );
     if !bypassers.is_empty() {
         let message = format!(

@@ -1,4 +1,4 @@
-//! The JSON of `status`.
+//! Makes the JSON of `status`.
 
 use vgpuctl_api::pool::PoolResource;
 use vgpuctl_api::status::{GpuStatus, HostStatus, PassthroughUsers, VgpuStatus};
@@ -14,7 +14,7 @@ pub fn host_status(
     let gpus = report
         .gpus
         .iter()
-        .map(|found| gpu_status(found, report))
+        .map(|gpu_report| gpu_status(gpu_report, report))
         .collect();
     HostStatus {
         paused: report.observed.paused,
@@ -24,13 +24,11 @@ pub fn host_status(
     }
 }
 
-pub fn gpu_status(found: &GpuReport, report: &RunReport) -> GpuStatus {
-    let (gpu, cordoned) = (
-        found.observed.gpu.as_ref(),
-        report.observed.cordoned.contains(&found.pci_address),
-    );
+pub fn gpu_status(gpu_report: &GpuReport, report: &RunReport) -> GpuStatus {
+    let gpu = gpu_report.observed.gpu.as_ref();
+    let cordoned = report.observed.cordoned.contains(&gpu_report.pci_address);
     let vgpus = gpu.into_iter().flat_map(|gpu| {
-        found.vgpus().map(move |(live, usage)| VgpuStatus {
+        gpu_report.vgpus().map(move |(live, usage)| VgpuStatus {
             uuid: live.uuid,
             parent: live.parent,
             type_id: live.type_id.clone(),
@@ -42,13 +40,13 @@ pub fn gpu_status(found: &GpuReport, report: &RunReport) -> GpuStatus {
         })
     });
     let whole = gpu.and_then(|gpu| report.whole_use(gpu));
-    let (state, problems) = found.standing();
+    let (state, problems) = gpu_report.standing();
     GpuStatus {
-        pci_address: found.pci_address,
-        model: found.model.clone(),
+        pci_address: gpu_report.pci_address,
+        model: gpu_report.model.clone(),
         state,
-        health: found.observed.health.clone(),
-        pool: found.pool.clone(),
+        health: gpu_report.observed.health.clone(),
+        pool: gpu_report.pool.clone(),
         cordoned,
         driver: gpu.and_then(|gpu| gpu.driver.clone()),
         vfs: gpu.map_or(0, |gpu| gpu.vfs.len()),

@@ -1,19 +1,20 @@
-//! What to call a local user.
+//! Names local users for the history.
 
 use nix::unistd::{Uid, User};
 
-/// A name can take as long as the directory service does, so root's is not looked up.
+/// Returns the user's name. A lookup can take as long as the directory service does, so root's name
+/// is not looked up.
 pub fn user_name(uid: Uid) -> String {
-    match uid.is_root() {
-        true => "root".to_owned(),
-        false => User::from_uid(uid)
-            .ok()
-            .flatten()
-            .map_or_else(|| format!("uid {uid}"), |user| user.name),
+    if uid.is_root() {
+        return "root".to_owned();
+    }
+    match User::from_uid(uid) {
+        Ok(Some(user)) => user.name,
+        _ => format!("uid {uid}"),
     }
 }
 
-/// The login uid is the kernel's, and only root can change it.
+/// Returns a process's login uid, which the kernel keeps and only root can change.
 pub fn login_of(pid: i32) -> Option<Uid> {
     let text = std::fs::read_to_string(format!("/proc/{pid}/loginuid")).ok()?;
     text.trim()
@@ -23,7 +24,7 @@ pub fn login_of(pid: i32) -> Option<Uid> {
         .map(Uid::from_raw)
 }
 
-/// `alice`, or after sudo `alice as root`.
+/// Returns a name such as `alice`, or `alice as root` after sudo.
 pub fn name_of(uid: Uid, login: Option<Uid>) -> String {
     match login.filter(|login| *login != uid) {
         Some(login) => format!("{} as {}", user_name(login), user_name(uid)),
