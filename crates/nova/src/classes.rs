@@ -9,18 +9,16 @@ use vgpuctl_core::model::{
     Gpu, Problem, ProblemCode, ProblemKind, ResourceClass, TypeId, Vgpu, VgpuInterface,
 };
 
-use crate::reading::{NovaConf, NovaConfSources, RELEASE_MATTERS};
+use crate::nova_conf::{NovaConf, NovaConfSources, RELEASE_MATTERS_MESSAGE};
 
-/// What Nova makes of one vGPU.
-fn class_of(reading: &NovaConf, gpu: &Gpu, vgpu: &Vgpu) -> Option<String> {
+/// Returns the resource class that Nova gives one vGPU.
+fn class_of(nova_conf: &NovaConf, gpu: &Gpu, vgpu: &Vgpu) -> Option<String> {
     match vgpu.vf.map(|_| gpu.interface) {
-        Some(VgpuInterface::Vfio) => Some(
-            reading
-                .pci
-                .spec_for(vgpu.parent, gpu.address, gpu.id)?
-                .class(gpu.id),
-        ),
-        _ => reading
+        Some(VgpuInterface::Vfio) => {
+            let spec = nova_conf.pci.spec_for(vgpu.parent, gpu.address, gpu.id)?;
+            Some(spec.class(gpu.id))
+        }
+        _ => nova_conf
             .mdevs
             .of_parent(vgpu.parent)
             .filter(|entry| entry.type_id == vgpu.type_id.as_str())
@@ -28,33 +26,29 @@ fn class_of(reading: &NovaConf, gpu: &Gpu, vgpu: &Vgpu) -> Option<String> {
     }
 }
 
-/// By type, with a warning for each that cannot be kept.
+/// Returns the resource class of each vGPU type, with a warning for each class that cannot be kept.
 pub fn classes_in_use(
     files: Vec<PathBuf>,
     release: Option<NovaRelease>,
     report: &RunReport,
 ) -> Result<(BTreeMap<TypeId, ResourceClass>, Vec<Problem>), Problem> {
-    let reading = NovaConf::load(&NovaConfSources::named(files, Vec::new()), release)
+    let nova_conf = NovaConf::load(&NovaConfSources::named(files, Vec::new()), release)
         .map_err(|problem| problem.with_kind(ProblemKind::Invalid))?;
-    let (mut classes, mut problems) = (BTreeMap::new(), Vec::new());
-    for (gpu, layout) in report
-        .gpus
-        .iter()
-        .filter_map(|found| Some((found.observed.gpu.as_ref()?, &found.observed.baseline)))
-    {
-        for (vgpu, name) in layout
-            .vgpus
-            .iter()
-            .filter_map(|vgpu| Some((vgpu, class_of(&reading, gpu, vgpu)?)))
-        {
-            let kept = name.parse::<ResourceClass>().map(|class| {
-                classes
-                    .entry(vgpu.type_id.clone())
-                    .or_insert(class)
-                    .as_str()
-                    == name
+    let mut classes = BTreeMap::new();
+    let mut problems = Vec::new();
+    for gpu_report in &report.gpus {
+        let Some(gpu) = &gpu_report.observed.gpu else {
+            continue;
+        };
+        for vgpu in &gpu_report.observed.baseline.vgpus {
+            let Some(name) = class_of(&nova_conf, gpu, vgpu) else {
+                continue;
+            };
+            let is_kept = name.parse::<ResourceClass>().is_ok_and(|class| {
+                let class_of_type = classes.entry(vgpu.type_id.clone()).or_insert(class);
+                class_of_type.as_str() == name
             });
-            if kept != Ok(true) {
+            if !is_kept {
                 let message = format!(
                     "{} has the class {name}, which cannot be that of every {}",
                     vgpu.parent, vgpu.type_id
@@ -67,14 +61,13 @@ pub fn classes_in_use(
             }
         }
     }
-    if reading.mdevs.release_matters
+    if nova_conf.mdevs.release_matters
         && release.is_none()
         && classes.values().any(|class| class.as_str() != "VGPU")
     {
-        let message = RELEASE_MATTERS;
         return Err(Problem::invalid(
             ProblemCode::NovaReleaseMatters,
-            message,
+            RELEASE_MATTERS_MESSAGE,
             "name the release with --nova-release",
         ));
     }

@@ -9,9 +9,9 @@ use vgpuctl_core::model::{Problem, ProblemCode, VgpuInterface, without_brand};
 
 use crate::offer::{OfferedVgpus, type_trait};
 
-/// The fields are arguments of `openstack.cloud.compute_flavor`.
+/// A Nova flavor. Its fields are arguments of `openstack.cloud.compute_flavor`.
 #[derive(Serialize)]
-pub struct Flavor {
+pub struct NovaFlavor {
     name: String,
     ram: u32,
     vcpus: u32,
@@ -19,9 +19,14 @@ pub struct Flavor {
     extra_specs: BTreeMap<String, String>,
 }
 
-/// For each type on offer, those that the config has for it, or else one.
-pub fn flavors(offers: &[OfferedVgpus], settings: &NovaSettings) -> (Vec<Flavor>, Vec<Problem>) {
-    let (mut flavors, mut problems) = (Vec::<Flavor>::new(), Vec::new());
+/// Returns the configured flavors of each type on offer, or one default flavor for a type that has
+/// none.
+pub fn flavors(
+    offers: &[OfferedVgpus],
+    settings: &NovaSettings,
+) -> (Vec<NovaFlavor>, Vec<Problem>) {
+    let mut flavors: Vec<NovaFlavor> = Vec::new();
+    let mut problems = Vec::new();
     let by_type: BTreeMap<_, _> = offers.iter().map(|offer| (&offer.type_id, offer)).collect();
     for offer in by_type.into_values() {
         let entries = settings
@@ -29,13 +34,13 @@ pub fn flavors(offers: &[OfferedVgpus], settings: &NovaSettings) -> (Vec<Flavor>
             .iter()
             .filter(|(type_ref, _)| offer.is_of(&type_ref.value));
         let mut entries: Vec<_> = entries
-            .map(|(type_ref, own)| (Some(&type_ref.place), own))
+            .map(|(type_ref, configured)| (Some(&type_ref.place), configured))
             .collect();
         if entries.is_empty() {
             entries.push((None, &settings.flavor_defaults));
         }
-        for (place, own) in entries {
-            let flavor = flavor(offer, own, &settings.flavor_defaults);
+        for (place, configured) in entries {
+            let flavor = flavor(offer, configured, &settings.flavor_defaults);
             if flavors.iter().any(|other| other.name == flavor.name) {
                 let message = format!("two flavors would be called {:?}", flavor.name);
                 let mut problem = Problem::invalid(
@@ -43,9 +48,14 @@ pub fn flavors(offers: &[OfferedVgpus], settings: &NovaSettings) -> (Vec<Flavor>
                     message,
                     "give each a `name` of its own",
                 );
-                problem
-                    .places
-                    .extend(own.name.as_ref().map(|name| &name.place).or(place).cloned());
+                problem.places.extend(
+                    configured
+                        .name
+                        .as_ref()
+                        .map(|name| &name.place)
+                        .or(place)
+                        .cloned(),
+                );
                 problems.push(problem);
             } else {
                 flavors.push(flavor);
@@ -67,95 +77,79 @@ pub fn flavors(offers: &[OfferedVgpus], settings: &NovaSettings) -> (Vec<Flavor>
     (flavors, problems)
 }
 
-fn flavor(offer: &OfferedVgpus, own: &FlavorSettings, defaults: &FlavorSettings) -> Flavor {
+fn flavor(
+    offer: &OfferedVgpus,
+    configured: &FlavorSettings,
+    defaults: &FlavorSettings,
+) -> NovaFlavor {
     let mut extra_specs = BTreeMap::new();
     match offer.interface {
         VgpuInterface::Vfio => {
-            _ = extra_specs.insert(
-                "pci_passthrough:alias".to_owned(),
-                format!("{}:1", offer.type_id),
-            )
+            let alias = format!("{}:1", offer.type_id);
+            extra_specs.insert("pci_passthrough:alias".to_owned(), alias);
         }
         VgpuInterface::Mdev => {
             extra_specs.insert(format!("resources:{}", offer.class), "1".to_owned());
-            let required = (
-                format!("trait:{}", type_trait(&offer.type_id)),
-                "required".to_owned(),
-            );
-            extra_specs.extend(offer.shares_class.then_some(required));
+            if offer.shares_class {
+                let key = format!("trait:{}", type_trait(&offer.type_id));
+                extra_specs.insert(key, "required".to_owned());
+            }
         }
     }
-    extra_specs.extend(
-        defaults
-            .extra_specs
-            .clone()
-            .into_iter()
-            .chain(own.extra_specs.clone()),
-    );
-    let derived = || {
-        format!(
-            "vgpu.{}",
-            without_brand(&offer.type_name)
-                .to_lowercase()
-                .replace(' ', "-")
-        )
+    extra_specs.extend(defaults.extra_specs.clone());
+    extra_specs.extend(configured.extra_specs.clone());
+    let name = match &configured.name {
+        Some(name) => name.value.clone(),
+        None => {
+            let type_name = without_brand(&offer.type_name).to_lowercase();
+            format!("vgpu.{}", type_name.replace(' ', "-"))
+        }
     };
-    Flavor {
-        name: own
-            .name
-            .as_ref()
-            .map_or_else(derived, |name| name.value.clone()),
-        ram: own.ram.or(defaults.ram).unwrap_or(16_384),
-        vcpus: own.vcpus.or(defaults.vcpus).unwrap_or(4),
-        disk: own.disk.or(defaults.disk).unwrap_or(40),
+    NovaFlavor {
+        name,
+        ram: configured.ram.or(defaults.ram).unwrap_or(16_384),
+        vcpus: configured.vcpus.or(defaults.vcpus).unwrap_or(4),
+        disk: configured.disk.or(defaults.disk).unwrap_or(40),
         extra_specs,
     }
 }
 
-pub fn as_commands(flavors: &[Flavor]) -> String {
+/// Renders the flavors as `openstack flavor create` commands.
+pub fn as_commands(flavors: &[NovaFlavor]) -> String {
     // Quoting fails only on a NUL, which no setting can hold.
     let quoted = |word: &str| shlex::try_quote(word).unwrap_or_default().into_owned();
-    let command = |Flavor {
-                       name,
-                       ram,
-                       vcpus,
-                       disk,
-                       extra_specs,
-                   }: &Flavor| {
+    let command = |flavor: &NovaFlavor| {
         let property = |(key, value)| format!(" --property {}", quoted(&format!("{key}={value}")));
-        let properties: String = extra_specs.iter().map(property).collect();
+        let properties: String = flavor.extra_specs.iter().map(property).collect();
         format!(
-            "openstack flavor create --ram {ram} --vcpus {vcpus} --disk {disk}{properties} {}\n",
-            quoted(name)
+            "openstack flavor create --ram {} --vcpus {} --disk {}{properties} {}\n",
+            flavor.ram,
+            flavor.vcpus,
+            flavor.disk,
+            quoted(&flavor.name)
         )
     };
     flavors.iter().map(command).collect()
 }
 
-/// A file of Ansible variables.
-pub fn as_ansible(flavors: &[Flavor]) -> String {
+/// Renders the flavors as a file of Ansible variables.
+pub fn as_ansible(flavors: &[NovaFlavor]) -> String {
     // Ansible would take text with a brace in it for a template.
     let quoted = |text: &str| {
-        format!(
-            "{}{}",
-            if text.contains('{') { "!unsafe " } else { "" },
-            json!(text)
-        )
+        let tag = if text.contains('{') { "!unsafe " } else { "" };
+        format!("{tag}{}", json!(text))
     };
-    let entry = |Flavor {
-                     name,
-                     ram,
-                     vcpus,
-                     disk,
-                     extra_specs,
-                 }: &Flavor| {
+    let entry = |flavor: &NovaFlavor| {
         let spec = |(key, value): (&String, &String)| {
             format!("      {}: {}\n", quoted(key), quoted(value))
         };
-        let specs: String = extra_specs.iter().map(spec).collect();
+        let specs: String = flavor.extra_specs.iter().map(spec).collect();
         format!(
-            "  - name: {}\n    ram: {ram}\n    vcpus: {vcpus}\n    disk: {disk}\n    extra_specs:\n{specs}",
-            quoted(name)
+            "  - name: {}\n    ram: {}\n    vcpus: {}\n    disk: {}\n    extra_specs:\n{specs}",
+            quoted(&flavor.name),
+            flavor.ram,
+            flavor.vcpus,
+            flavor.disk
         )
     };
     match flavors {

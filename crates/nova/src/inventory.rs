@@ -13,7 +13,8 @@ use vgpuctl_host::{Host, files};
 use crate::{LayoutSource, OfferedVgpus};
 
 #[derive(Serialize, ToSchema)]
-pub struct Provider {
+#[schema(as = Provider)]
+pub struct ResourceProvider {
     pub traits: BTreeSet<String>,
     pub inventories: BTreeMap<ResourceClass, ProviderInventory>,
 }
@@ -29,56 +30,52 @@ pub struct ProviderInventory {
     allocation_ratio: f64,
 }
 
-/// By provider name. Our own traits count if `[nova]` keeps a provider.yaml.
+/// Returns the resource providers by name. They have vgpuctl's own traits only if `[nova]` keeps a
+/// provider.yaml.
 pub fn inventory(
     offers: &[OfferedVgpus],
     node: &str,
     settings: &NovaSettings,
-) -> BTreeMap<String, Provider> {
-    let provider = |offer: &OfferedVgpus| {
-        let is_pci = offer.interface == VgpuInterface::Vfio;
-        let is_marked = settings.release >= Some(NovaRelease::MARKS_ITS_PROVIDERS);
-        let novas = [
-            is_pci.then_some("COMPUTE_MANAGED_PCI_DEVICE"),
-            is_marked.then_some("OWNER_NOVA"),
-            (is_pci && is_marked && settings.live_migratable).then_some("HW_PCI_LIVE_MIGRATABLE"),
-        ];
-        let ours = offer
-            .traits
-            .iter()
-            .filter(|_| settings.provider_config_file.is_some())
-            .cloned();
-        let traits = novas
-            .into_iter()
-            .flatten()
-            .map(str::to_owned)
-            .chain(ours)
-            .collect();
-        let total = offer.total;
+) -> BTreeMap<String, ResourceProvider> {
+    let has_owner_trait = settings.release >= Some(NovaRelease::MARKS_ITS_PROVIDERS);
+    let mut providers = BTreeMap::new();
+    for offer in offers {
+        let mut traits = BTreeSet::new();
+        if has_owner_trait {
+            traits.insert("OWNER_NOVA".to_owned());
+        }
+        if offer.interface == VgpuInterface::Vfio {
+            traits.insert("COMPUTE_MANAGED_PCI_DEVICE".to_owned());
+            if has_owner_trait && settings.live_migratable {
+                traits.insert("HW_PCI_LIVE_MIGRATABLE".to_owned());
+            }
+        }
+        if settings.provider_config_file.is_some() {
+            traits.extend(offer.traits.clone());
+        }
         let inventory = ProviderInventory {
-            total,
+            total: offer.total,
             reserved: 0,
             min_unit: 1,
-            max_unit: total,
+            max_unit: offer.total,
             step_size: 1,
             allocation_ratio: 1.0,
         };
         let inventories = BTreeMap::from([(offer.class.clone(), inventory)]);
-        (
-            offer.provider_name(node),
-            Provider {
-                traits,
-                inventories,
-            },
-        )
-    };
-    offers.iter().map(provider).collect()
+        let provider = ResourceProvider {
+            traits,
+            inventories,
+        };
+        providers.insert(offer.provider_name(node), provider);
+    }
+    providers
 }
 
-/// Nova's provider.yaml.
+/// Renders Nova's provider.yaml.
 pub fn provider_config(offers: &[OfferedVgpus], node: &str) -> String {
     let entry = |offer: &OfferedVgpus| {
-        let (name, traits) = (json!(offer.provider_name(node)), offer.traits.join(", "));
+        let name = json!(offer.provider_name(node));
+        let traits = offer.traits.join(", ");
         format!(
             "  - identification:\n      name: {name}\n    traits:\n      additional: [{traits}]\n"
         )
@@ -91,37 +88,33 @@ pub fn provider_config(offers: &[OfferedVgpus], node: &str) -> String {
     format!("meta:\n  schema_version: \"1.0\"\nproviders:{list}")
 }
 
-/// Nova goes by libvirt, which has the resolver complete a short host name. DNS may be down at boot, and
-/// the files must not change for that, so only `/etc/hosts` is asked.
+/// Returns the name of this host's compute node.
+///
+/// Nova goes by libvirt, which has the resolver complete a short host name. DNS may be down at
+/// boot, and the files must not change for that, so only `/etc/hosts` is read.
 pub fn node_name(host: &Host, settings: &NovaSettings) -> String {
     if let Some(node) = &settings.node {
         return node.clone();
     }
-    let (short, hosts) = (
-        host.hostname(),
-        files::read(&host.root.path("/etc/hosts"), 16 << 20).unwrap_or_default(),
-    );
+    let hostname = host.hostname();
+    let hosts = files::read(&host.root.path("/etc/hosts"), 16 << 20).unwrap_or_default();
     let hosts = String::from_utf8_lossy(&hosts);
     let canonical = hosts.lines().find_map(|line| {
-        let mut names = line
-            .split('#')
-            .next()?
-            .split_whitespace()
-            .skip(1)
-            .peekable();
+        let entry = line.split('#').next()?;
+        let mut names = entry.split_whitespace().skip(1).peekable();
         let first = *names.peek()?;
-        names
-            .any(|name| name.eq_ignore_ascii_case(&short))
-            .then_some(first)
+        let is_this_host = names.any(|name| name.eq_ignore_ascii_case(&hostname));
+        is_this_host.then_some(first)
     });
-    canonical
-        .filter(|name| !short.contains('.') && !name.starts_with("localhost"))
-        .map_or(short.clone(), str::to_owned)
+    match canonical {
+        Some(name) if !hostname.contains('.') && !name.starts_with("localhost") => name.to_owned(),
+        _ => hostname,
+    }
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct NovaInventory {
-    pub providers: BTreeMap<String, Provider>,
+    pub providers: BTreeMap<String, ResourceProvider>,
     pub problems: Vec<Problem>,
 }
 

@@ -1,21 +1,26 @@
-//! Nova's side of a host: what it is told about our vGPUs, and what it then reports to Placement.
+//! Tells OpenStack Nova about a host's vGPUs, and checks what Nova makes of them.
+//!
+//! Start at [`offers`], which turns layouts into one [`OfferedVgpus`] for each resource provider.
+//! From those come nova.conf (`render_conf`), provider.yaml (`inventory`) and flavors (`flavors`),
+//! and [`file_sync`] keeps the two files up to date. `check` compares the host with Nova's own
+//! config, which `nova_conf` reads, and with Placement, which `cloud` queries.
 
 mod check;
 mod classes;
 mod cloud;
-mod conf;
+pub mod file_sync;
 mod flavors;
-pub mod follow;
 mod inventory;
+mod nova_conf;
 mod offer;
-mod reading;
+mod render_conf;
 
 pub use check::{compare_conf, compare_placement, is_live_migratable};
 pub use classes::classes_in_use;
-pub use cloud::rehearse_logins;
-pub use cloud::{Credentials, Placement};
-pub use conf::{compute_conf, controller_conf};
+pub use cloud::{Credentials, Placement, rehearse_logins};
+pub use file_sync as follow;
 pub use flavors::{as_ansible, as_commands, flavors};
-pub use inventory::{NovaInventory, Provider, inventory, node_name, provider_config};
+pub use inventory::{NovaInventory, ResourceProvider, inventory, node_name, provider_config};
+pub use nova_conf::{NovaConfSources, is_kolla};
 pub use offer::{LayoutSource, OfferedVgpus, offers, survey, unknown_types};
-pub use reading::{NovaConfSources, is_kolla};
+pub use render_conf::{compute_conf, controller_conf};

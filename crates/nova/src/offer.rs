@@ -1,4 +1,4 @@
-//! From layouts to what Nova is to see of them.
+//! Turns the layouts of GPUs into the resource providers that Nova is to see.
 
 use std::collections::BTreeSet;
 
@@ -10,22 +10,23 @@ use vgpuctl_core::model::{
 };
 use vgpuctl_core::plan::nova_objection;
 
-/// vGPUs that Nova sees as one resource provider.
+/// A group of vGPUs that Nova sees as one resource provider.
 pub struct OfferedVgpus {
     pub gpu: PciAddress,
     pub device_id: DeviceId,
-    /// The mdev parent, or under vendor VFIO the GPU.
+    /// The address of the mdev parent, or under vendor VFIO that of the GPU.
     pub address: PciAddress,
     pub interface: VgpuInterface,
     pub vgpus: Vec<Vgpu>,
     pub type_id: TypeId,
     pub type_name: String,
     pub class: ResourceClass,
-    /// For provider.yaml: those of the type, the model and the MIG profile.
+    /// The traits of the type, the model and the MIG profile, for provider.yaml.
     pub traits: Vec<String>,
-    /// Other types have the same class, so only the trait tells this one from them.
+    /// Other types have the same class, so only the trait tells this type from them.
     pub shares_class: bool,
-    /// On a GPU that is itself the parent, Nova also counts the mdevs that it could still make.
+    /// The inventory's total. On a GPU that is itself the mdev parent, Nova also counts the mdevs
+    /// that it could still make.
     pub total: u32,
 }
 
@@ -55,46 +56,49 @@ pub fn profile_trait(profile: &ProfileName) -> String {
     ))
 }
 
+/// The choice of which layout of each GPU is offered to Nova.
 #[derive(Clone, Copy, PartialEq)]
 pub enum LayoutSource {
     /// The last applied layouts.
     Applied,
-    /// Those of their vGPUs that exist now.
+    /// The vGPUs of the last applied layouts that exist now.
     Live,
     /// The layouts that the config asks for.
     Planned,
 }
 
-/// What the managed GPUs offer. One that Nova cannot be told of is left out, with a problem.
+/// Returns what the managed GPUs offer. A GPU that Nova cannot be told of is left out, with a
+/// problem.
 pub fn offers(
     report: &RunReport,
-    view: LayoutSource,
+    source: LayoutSource,
     settings: &NovaSettings,
 ) -> (Vec<OfferedVgpus>, Vec<Problem>) {
     let mut problems = Vec::new();
-    let cards = report
+    let candidates = report
         .gpus
         .iter()
-        .filter_map(|found| Card::seen(found, view, &mut problems))
+        .filter_map(|gpu_report| GpuToOffer::from_report(gpu_report, source, &mut problems))
         .collect();
-    let (offers, objections) = of_cards(cards, &report.kept_from_nova(), settings);
+    let (offers, objections) = group_into_offers(candidates, &report.kept_from_nova(), settings);
     (offers, [problems, objections].concat())
 }
 
-/// The same, with whatever else makes them doubtful. `of_config` are the problems outside any definition.
+/// Returns the [`offers`] with every other problem that makes them doubtful. `config_problems` are
+/// the problems outside any definition.
 pub fn survey(
     report: &RunReport,
-    view: LayoutSource,
+    source: LayoutSource,
     settings: &NovaSettings,
-    of_config: &[Problem],
+    config_problems: &[Problem],
 ) -> (Vec<OfferedVgpus>, Vec<Problem>) {
-    let (offers, mut problems) = offers(report, view, settings);
+    let (offers, mut problems) = offers(report, source, settings);
     // A change that is invalid does not alter what exists, and one that is blocked can still be described.
     let matters = |problem: &&Problem| match problem.kind {
         // A failed GPU's devices are known to be withdrawn.
         ProblemKind::Failed => problem.code != ProblemCode::GpuFailed,
         _ => {
-            view == LayoutSource::Planned
+            source == LayoutSource::Planned
                 && (problem.kind == ProblemKind::Invalid
                     || problem.code == ProblemCode::PlanIncomplete)
         }
@@ -103,49 +107,45 @@ pub fn survey(
         report
             .all_problems()
             .filter(matters)
-            .chain(of_config)
+            .chain(config_problems)
             .cloned(),
     );
-    problems.extend(
-        report
-            .gpus
-            .iter()
-            .filter_map(|found| Some(found.failure()?.clone().with_kind(ProblemKind::Warning))),
-    );
+    for failure in report.gpus.iter().filter_map(GpuReport::failure) {
+        problems.push(failure.clone().with_kind(ProblemKind::Warning));
+    }
     problems.extend(unknown_types(report, settings));
     (offers, problems)
 }
 
-/// The last applied layouts, with no look at the host. Totals count only the vGPUs of those.
+/// Returns the offers of the last applied layouts, without observing the host. The totals count
+/// only the vGPUs of those layouts.
 pub fn recorded_offers(
     records: &[GpuRecord],
     cordoned: &BTreeSet<PciAddress>,
     settings: &NovaSettings,
 ) -> (Vec<OfferedVgpus>, Vec<Problem>) {
-    of_cards(
-        records
-            .iter()
-            .filter(|record| !record.pooled)
-            .map(Card::recorded)
-            .collect(),
+    let unpooled = records.iter().filter(|record| !record.pooled);
+    group_into_offers(
+        unpooled.map(GpuToOffer::from_record).collect(),
         cordoned,
         settings,
     )
 }
 
-struct Card<'a> {
+/// A GPU with the vGPUs that it is to offer to Nova, taken from a record or from a report.
+struct GpuToOffer<'a> {
     gpu: PciAddress,
     device_id: DeviceId,
     model: Option<&'a str>,
     interface: VgpuInterface,
     catalogue: Option<&'a TypeCatalogue>,
     vgpus: Vec<Vgpu>,
-    /// Of a GPU that is itself the parent, where the driver has said.
+    /// The number of mdevs that fit on a GPU that is itself the parent, if the driver has said.
     capacity: Option<u32>,
 }
 
-impl<'a> Card<'a> {
-    fn recorded(record: &'a GpuRecord) -> Self {
+impl<'a> GpuToOffer<'a> {
+    fn from_record(record: &'a GpuRecord) -> Self {
         Self {
             gpu: record.pci_address,
             device_id: record.device_id,
@@ -157,24 +157,29 @@ impl<'a> Card<'a> {
         }
     }
 
-    fn seen(found: &'a GpuReport, view: LayoutSource, problems: &mut Vec<Problem>) -> Option<Self> {
-        let leaves_its_pool = view == LayoutSource::Planned && found.definition.is_some();
-        let is_a_pool_s = found.pool.is_some() || found.observed.is_pooled && !leaves_its_pool;
-        let gpu = found.observed.gpu.as_ref().filter(|_| !is_a_pool_s)?;
-        let layout = found
-            .planned
-            .as_ref()
-            .filter(|_| view == LayoutSource::Planned)
-            .or(found.observed.layout.as_ref())?;
-        let live_like = |vgpu: &Vgpu| {
+    fn from_report(
+        gpu_report: &'a GpuReport,
+        source: LayoutSource,
+        problems: &mut Vec<Problem>,
+    ) -> Option<Self> {
+        let leaves_its_pool = source == LayoutSource::Planned && gpu_report.definition.is_some();
+        if gpu_report.pool.is_some() || gpu_report.observed.is_pooled && !leaves_its_pool {
+            return None;
+        }
+        let gpu = gpu_report.observed.gpu.as_ref()?;
+        let layout = match &gpu_report.planned {
+            Some(planned) if source == LayoutSource::Planned => planned,
+            _ => gpu_report.observed.layout.as_ref()?,
+        };
+        let count_live = |vgpu: &Vgpu| {
             gpu.vgpus
                 .iter()
                 .filter(|live| live.parent == vgpu.parent && live.type_id == vgpu.type_id)
                 .count()
         };
         let mut vgpus = layout.vgpus.clone();
-        let absent = vgpus.iter().filter(|vgpu| live_like(vgpu) == 0).count();
-        if view != LayoutSource::Planned && absent > 0 {
+        let absent = vgpus.iter().filter(|vgpu| count_live(vgpu) == 0).count();
+        if source != LayoutSource::Planned && absent > 0 {
             let message = format!("{absent} of the vGPUs of {} do not exist now", gpu.address);
             problems.push(Problem::warning(
                 ProblemCode::VgpusAbsent,
@@ -184,7 +189,11 @@ impl<'a> Card<'a> {
         }
         let is_new_to_vfs = gpu.vfs.is_empty()
             && layout.vfs
-            && found.observed.layout.as_ref().is_none_or(|old| !old.vfs);
+            && gpu_report
+                .observed
+                .layout
+                .as_ref()
+                .is_none_or(|old| !old.vfs);
         if is_new_to_vfs && gpu.interface == VgpuInterface::Mdev {
             let message = format!(
                 "{} is taken to have mdevs; only its VFs will show if it uses vendor VFIO",
@@ -196,28 +205,30 @@ impl<'a> Card<'a> {
                 "compare after the first `apply`",
             ));
         }
-        vgpus.retain(|vgpu| view != LayoutSource::Live || live_like(vgpu) > 0);
+        if source == LayoutSource::Live {
+            vgpus.retain(|vgpu| count_live(vgpu) > 0);
+        }
         let capacity = vgpus.first().and_then(|first| {
             gpu.available
                 .get(&first.type_id)?
-                .checked_add(u32::try_from(live_like(first)).ok()?)
+                .checked_add(u32::try_from(count_live(first)).ok()?)
         });
-        let (model, catalogue) = (gpu.model.as_deref(), gpu.catalogue.as_ref());
         Some(Self {
             gpu: gpu.address,
             device_id: gpu.id,
-            model,
+            model: gpu.model.as_deref(),
             interface: gpu.interface,
-            catalogue,
+            catalogue: gpu.catalogue.as_ref(),
             vgpus,
             capacity,
         })
     }
 
+    /// Describes these vGPUs as one provider. `vf_interface` is `None` if they are not on VFs.
     fn offer(
         &self,
         vgpus: &[Vgpu],
-        on_vfs: Option<VgpuInterface>,
+        vf_interface: Option<VgpuInterface>,
         settings: &NovaSettings,
     ) -> Option<OfferedVgpus> {
         let Vgpu {
@@ -227,11 +238,11 @@ impl<'a> Card<'a> {
             || type_id.to_string(),
             |catalogue| catalogue.type_name(type_id),
         );
-        let names_it = |type_ref: &TypeRef| type_ref.names(type_id, &type_name);
+        let names_this_type = |type_ref: &TypeRef| type_ref.names(type_id, &type_name);
         let chosen = settings
             .classes
             .iter()
-            .rfind(|(type_ref, _)| names_it(&type_ref.value));
+            .rfind(|(type_ref, _)| names_this_type(&type_ref.value));
         let class = chosen.map_or_else(
             || ResourceClass::like(&type_trait(type_id)),
             |(_, class)| class.clone(),
@@ -242,24 +253,23 @@ impl<'a> Card<'a> {
         let traits = [
             Some(type_trait(type_id)),
             self.model.map(custom_name),
-            profile.map(|p| profile_trait(&p.name)),
+            profile.map(|profile| profile_trait(&profile.name)),
         ];
         Some(OfferedVgpus {
             gpu: self.gpu,
             device_id: self.device_id,
-            address: if on_vfs == Some(VgpuInterface::Vfio) {
+            address: if vf_interface == Some(VgpuInterface::Vfio) {
                 self.gpu
             } else {
                 *parent
             },
-            interface: on_vfs.unwrap_or(VgpuInterface::Mdev),
+            interface: vf_interface.unwrap_or(VgpuInterface::Mdev),
             vgpus: vgpus.to_vec(),
             type_id: type_id.clone(),
             traits: traits.into_iter().flatten().collect(),
-            shares_class: settings
-                .classes
-                .iter()
-                .any(|(other, theirs)| *theirs == class && !names_it(&other.value)),
+            shares_class: settings.classes.iter().any(|(other, other_class)| {
+                *other_class == class && !names_this_type(&other.value)
+            }),
             total: self
                 .capacity
                 .unwrap_or(u32::try_from(vgpus.len()).unwrap_or(u32::MAX)),
@@ -269,73 +279,80 @@ impl<'a> Card<'a> {
     }
 }
 
-fn of_cards(
-    cards: Vec<Card<'_>>,
+fn group_into_offers(
+    candidates: Vec<GpuToOffer<'_>>,
     cordoned: &BTreeSet<PciAddress>,
     settings: &NovaSettings,
 ) -> (Vec<OfferedVgpus>, Vec<Problem>) {
-    let (mut offers, mut problems) = (Vec::new(), Vec::new());
-    for mut card in cards
-        .into_iter()
-        .filter(|card| !cordoned.contains(&card.gpu))
-    {
-        card.vgpus.retain(|vgpu| !cordoned.contains(&vgpu.parent));
-        let on_vfs = card
+    let mut offers = Vec::new();
+    let mut problems = Vec::new();
+    for mut candidate in candidates {
+        if cordoned.contains(&candidate.gpu) {
+            continue;
+        }
+        candidate
+            .vgpus
+            .retain(|vgpu| !cordoned.contains(&vgpu.parent));
+        let vf_interface = candidate
             .vgpus
             .iter()
             .any(|vgpu| vgpu.vf.is_some())
-            .then_some(card.interface);
-        let types = card.vgpus.iter().map(|vgpu| &vgpu.type_id).collect();
-        if let Some(problem) = nova_objection(card.gpu, on_vfs, &types, settings.release) {
+            .then_some(candidate.interface);
+        let types = candidate.vgpus.iter().map(|vgpu| &vgpu.type_id).collect();
+        if let Some(problem) = nova_objection(candidate.gpu, vf_interface, &types, settings.release)
+        {
             problems.push(problem);
             continue;
         }
-        let groups = card
+        // Each VF with an mdev is a provider. In every other case the whole GPU is one.
+        let groups = candidate
             .vgpus
-            .chunk_by(|_, _| on_vfs != Some(VgpuInterface::Mdev));
-        offers.extend(groups.filter_map(|vgpus| card.offer(vgpus, on_vfs, settings)));
+            .chunk_by(|_, _| vf_interface != Some(VgpuInterface::Mdev));
+        offers.extend(groups.filter_map(|vgpus| candidate.offer(vgpus, vf_interface, settings)));
     }
-    // One may have been given the class that another has by default.
-    for at in 0..offers.len() {
-        let own = &offers[at];
-        offers[at].shares_class |= offers
+    // One type may have been given the class that another has by default.
+    for index in 0..offers.len() {
+        let offer = &offers[index];
+        offers[index].shares_class |= offers
             .iter()
-            .any(|other| other.class == own.class && other.type_id != own.type_id);
+            .any(|other| other.class == offer.class && other.type_id != offer.type_id);
     }
     (offers, problems)
 }
 
-/// One config may serve hosts with different cards, so these are only warnings.
+/// Warns of each type in `[nova]` that no GPU has. One config may serve hosts with different cards,
+/// so that is no error.
 pub fn unknown_types(report: &RunReport, settings: &NovaSettings) -> Vec<Problem> {
     let catalogues = report
         .gpus
         .iter()
-        .filter_map(|found| found.observed.gpu.as_ref()?.catalogue.as_ref());
+        .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref()?.catalogue.as_ref());
     let types: Vec<&VgpuType> = catalogues.flat_map(|catalogue| &catalogue.types).collect();
     let named = settings
         .classes
         .iter()
         .map(|(name, _)| name)
         .chain(settings.flavors.iter().map(|(name, _)| name));
-    let unknown = named.filter(|name| {
-        !types.is_empty()
-            && !types
-                .iter()
-                .any(|kind| name.value.names(&kind.id, &kind.name))
-    });
-    let problems = unknown.map(|name| {
-        let spellings = types
+    let mut problems = Vec::new();
+    for name in named {
+        let is_known = types
             .iter()
-            .flat_map(|kind| [kind.id.as_str(), &kind.name, kind.short_name()]);
+            .any(|vgpu_type| name.value.names(&vgpu_type.id, &vgpu_type.name));
+        if is_known || types.is_empty() {
+            continue;
+        }
+        let spellings = types.iter().flat_map(|vgpu_type| {
+            [
+                vgpu_type.id.as_str(),
+                &vgpu_type.name,
+                vgpu_type.short_name(),
+            ]
+        });
         let guess = nearest(name.value.as_str(), spellings)
             .map(|guess| format!("did you mean `{guess}`? "));
+        let message = format!("no GPU of this host has the type `{}`", name.value);
         let remedy = guess.unwrap_or_default() + "if it is for other hosts, ignore this";
-        Problem::warning(
-            ProblemCode::UnknownType,
-            format!("no GPU of this host has the type `{}`", name.value),
-            remedy,
-        )
-        .at(&name.place)
-    });
-    problems.collect()
+        problems.push(Problem::warning(ProblemCode::UnknownType, message, remedy).at(&name.place));
+    }
+    problems
 }

@@ -11,14 +11,13 @@ pub use conf::compare_conf;
 pub use placement::compare_placement;
 pub use versions::is_live_migratable;
 
-/// The GPUs whose every vGPU is ours. What Nova has for any other is the operator's own business.
-fn managed(report: &RunReport) -> impl Iterator<Item = &Gpu> {
-    let cut = report.gpus.iter().filter(|found| {
-        found
-            .observed
-            .layout
-            .as_ref()
-            .is_some_and(|layout| !layout.passthrough)
-    });
-    cut.filter_map(|found| found.observed.gpu.as_ref())
+/// Returns the GPUs whose every vGPU is ours. What Nova has for any other GPU is the operator's
+/// business.
+fn managed_gpus(report: &RunReport) -> impl Iterator<Item = &Gpu> {
+    report.gpus.iter().filter_map(|gpu_report| {
+        if gpu_report.observed.layout.as_ref()?.passthrough {
+            return None;
+        }
+        gpu_report.observed.gpu.as_ref()
+    })
 }

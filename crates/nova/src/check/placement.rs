@@ -1,4 +1,4 @@
-//! The host against the providers that Placement has for it.
+//! Compares the host with the providers that Placement has for it.
 
 use std::collections::BTreeSet;
 
@@ -9,12 +9,12 @@ use vgpuctl_core::model::{
 };
 use vgpuctl_host::Host;
 
-use super::managed;
+use super::managed_gpus;
 use crate::OfferedVgpus;
-use crate::cloud::{Placement, Provider};
+use crate::cloud::{Placement, PlacementProvider};
 use crate::offer::{profile_trait, type_trait};
 
-const RESTART: &str =
+const RESTART_REMEDY: &str =
     "mend nova.conf if need be, and restart nova-compute; it reports within a minute or so";
 
 pub fn compare_placement(
@@ -26,9 +26,8 @@ pub fn compare_placement(
     settings: &NovaSettings,
 ) -> Result<Vec<Problem>, Problem> {
     let Some(children) = placement.children_of(node)? else {
-        let (roots, short) = (placement.root_names()?, |name: &str| {
-            name.split('.').next().map(str::to_lowercase)
-        });
+        let roots = placement.root_names()?;
+        let short = |name: &str| name.split('.').next().map(str::to_lowercase);
         let guess = roots
             .iter()
             .find(|name| short(name) == short(node))
@@ -45,71 +44,64 @@ pub fn compare_placement(
         )]);
     };
     let mut problems = Vec::new();
-    for offer in offers.iter().filter(|offer| {
-        !children
-            .iter()
-            .any(|child| child.name == offer.provider_name(node))
-    }) {
-        let message = format!(
-            "Placement has no provider {}, for {}",
-            offer.provider_name(node),
-            offer.type_name
-        );
+    for offer in offers {
+        let name = offer.provider_name(node);
+        if children.iter().any(|child| child.name == name) {
+            continue;
+        }
+        let message = format!("Placement has no provider {name}, for {}", offer.type_name);
         problems.push(Problem::difference(
             ProblemCode::PlacementMissing,
             message,
-            RESTART,
+            RESTART_REMEDY,
         ));
     }
     for child in &children {
         let Some((address, interface)) = device_of(&child.name, node) else {
             continue;
         };
-        let gpu = managed(report).find(|gpu| gpu.has_function(address));
+        let gpu = managed_gpus(report).find(|gpu| gpu.has_function(address));
         // A provider of a device that is not ours, such as a network card's, is not for us to judge.
-        let is_foreign = gpu.is_none() && host.device_at(address).is_some();
+        if gpu.is_none() && host.device_at(address).is_some() {
+            continue;
+        }
         let offer = offers
             .iter()
             .find(|offer| offer.provider_name(node) == child.name);
-        let Some(provider) = (!is_foreign)
-            .then(|| placement.provider(child))
-            .transpose()?
-            .flatten()
-        else {
+        let Some(provider) = placement.provider(child)? else {
             continue;
         };
-        let is_on_it = |parent: PciAddress| interface == VgpuInterface::Vfio || parent == address;
+        let is_on_provider =
+            |parent: PciAddress| interface == VgpuInterface::Vfio || parent == address;
         let devices = gpu
             .iter()
             .filter(|gpu| gpu.interface == interface)
             .flat_map(|gpu| &gpu.vgpus)
-            .filter(|live| is_on_it(live.parent));
-        problems.extend(unbacked(&provider, devices.count()));
+            .filter(|live| is_on_provider(live.parent));
+        problems.extend(excess_allocations(&provider, devices.count()));
         match offer.zip(gpu) {
             Some((offer, gpu)) => {
                 problems.extend(wrong_inventory(&provider, offer));
                 problems.extend(wrong_traits(&provider, offer, gpu, settings));
             }
-            None => problems.push(stale(&provider)),
+            None => problems.push(stale_provider(&provider)),
         }
     }
     Ok(problems)
 }
 
-/// What Nova's name for a provider says of its device.
+/// Returns the address and the interface that Nova's name for a provider stands for.
 fn device_of(name: &str, node: &str) -> Option<(PciAddress, VgpuInterface)> {
     let tail = name.strip_prefix(node)?.strip_prefix('_')?;
-    Some((
-        tail.parse().ok()?,
-        if tail.starts_with("pci_") {
-            VgpuInterface::Mdev
-        } else {
-            VgpuInterface::Vfio
-        },
-    ))
+    let interface = if tail.starts_with("pci_") {
+        VgpuInterface::Mdev
+    } else {
+        VgpuInterface::Vfio
+    };
+    Some((tail.parse().ok()?, interface))
 }
 
-fn stale(provider: &Provider) -> Problem {
+fn stale_provider(provider: &PlacementProvider) -> Problem {
     let message = format!(
         "the provider {} stands for no vGPU of this host, and guests can still be sent to it",
         provider.name
@@ -126,7 +118,8 @@ fn stale(provider: &Provider) -> Problem {
     Problem::difference(ProblemCode::PlacementStale, message, remedy)
 }
 
-fn unbacked(provider: &Provider, devices: usize) -> Option<Problem> {
+/// Returns a problem if the provider has more allocated than it has vGPUs.
+fn excess_allocations(provider: &PlacementProvider, devices: usize) -> Option<Problem> {
     let allocated = provider
         .allocations
         .values()
@@ -145,8 +138,9 @@ fn unbacked(provider: &Provider, devices: usize) -> Option<Problem> {
         .then(|| Problem::difference(ProblemCode::PlacementUnbacked, message, remedy))
 }
 
-fn wrong_inventory(provider: &Provider, offer: &OfferedVgpus) -> Option<Problem> {
-    let (name, class) = (&provider.name, &offer.class);
+fn wrong_inventory(provider: &PlacementProvider, offer: &OfferedVgpus) -> Option<Problem> {
+    let name = &provider.name;
+    let class = &offer.class;
     match provider.totals.get(class.as_str()) {
         Some(total) if *total == u64::from(offer.total) => None,
         Some(total) => {
@@ -157,22 +151,24 @@ fn wrong_inventory(provider: &Provider, offer: &OfferedVgpus) -> Option<Problem>
             Some(Problem::difference(
                 ProblemCode::PlacementTotal,
                 message,
-                RESTART,
+                RESTART_REMEDY,
             ))
         }
         None => {
-            let found = Some(listed(provider.totals.keys()))
-                .filter(|list| !list.is_empty())
-                .unwrap_or("nothing".into());
-            let remedy = match provider.allocations.is_empty() {
-                true => RESTART.to_owned(),
-                false => format!(
-                    "keep {found} with `classes` in [nova], or move its guests first: a new class would stop nova-compute"
-                ),
+            let mut classes = listed(provider.totals.keys());
+            if classes.is_empty() {
+                classes = "nothing".into();
+            }
+            let remedy = if provider.allocations.is_empty() {
+                RESTART_REMEDY.to_owned()
+            } else {
+                format!(
+                    "keep {classes} with `classes` in [nova], or move its guests first: a new class would stop nova-compute"
+                )
             };
             Some(Problem::difference(
                 ProblemCode::PlacementClass,
-                format!("{name} has {found}, and should have {class}"),
+                format!("{name} has {classes}, and should have {class}"),
                 remedy,
             ))
         }
@@ -181,13 +177,16 @@ fn wrong_inventory(provider: &Provider, offer: &OfferedVgpus) -> Option<Problem>
 
 /// Nova never takes a trait off an mdev's provider, so that of an earlier type stays.
 fn wrong_traits(
-    provider: &Provider,
+    provider: &PlacementProvider,
     offer: &OfferedVgpus,
     gpu: &Gpu,
     settings: &NovaSettings,
 ) -> Option<Problem> {
     let catalogue = gpu.catalogue.as_ref()?;
-    let of_types = catalogue.types.iter().map(|kind| type_trait(&kind.id));
+    let of_types = catalogue
+        .types
+        .iter()
+        .map(|vgpu_type| type_trait(&vgpu_type.id));
     let possible = of_types.chain(
         catalogue
             .profiles
@@ -225,10 +224,10 @@ fn wrong_traits(
             .iter()
             .filter(|name| !provider.traits.contains(*name)),
     );
-    let file = settings
-        .provider_config_file
-        .as_ref()
-        .filter(|_| !lacking.is_empty())?;
+    if lacking.is_empty() {
+        return None;
+    }
+    let file = settings.provider_config_file.as_ref()?;
     let remedy =
         format!("restart nova-compute, and check that {file} is in its `provider_config_location`");
     Some(Problem::difference(

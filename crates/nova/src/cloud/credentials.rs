@@ -11,22 +11,24 @@ use vgpuctl_host::files;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
-/// Settings by the names that they have in `clouds.yaml`, those under `auth` too.
+/// The settings for logging in to one cloud, by the names that they have in `clouds.yaml`. Those
+/// under `auth` are among them.
 pub struct Credentials {
-    /// For messages.
+    /// The place that the settings came from, as messages name it.
     pub origin: String,
     pub(super) values: BTreeMap<String, String>,
 }
 
 #[derive(Default, Deserialize)]
-struct File {
+struct CloudsYaml {
     #[serde(default)]
-    clouds: Option<BTreeMap<String, Cloud>>,
+    clouds: Option<BTreeMap<String, CloudsYamlEntry>>,
 }
 
-/// Every value is read as text, so that a password such as 0123 stays as it was typed.
+/// One cloud of a `clouds.yaml`. Every value is read as text, so that a password such as 0123 stays
+/// as it was typed.
 #[derive(Deserialize)]
-pub(super) struct Cloud {
+pub(super) struct CloudsYamlEntry {
     auth: Option<BTreeMap<String, Option<String>>>,
     auth_type: Option<String>,
     region_name: Option<String>,
@@ -42,9 +44,9 @@ pub(super) struct Cloud {
     api_timeout: Option<String>,
 }
 
-impl Cloud {
+impl CloudsYamlEntry {
     pub(super) fn values(self) -> impl Iterator<Item = (String, String)> {
-        let own = [
+        let settings = [
             ("auth_type", self.auth_type),
             ("region_name", self.region_name),
             ("interface", self.interface),
@@ -60,7 +62,7 @@ impl Cloud {
             ("insecure", self.insecure),
             ("api_timeout", self.api_timeout),
         ];
-        let all = own
+        let all = settings
             .map(|(key, value)| (key.to_owned(), value))
             .into_iter()
             .chain(self.auth.unwrap_or_default());
@@ -68,57 +70,61 @@ impl Cloud {
     }
 }
 
-pub(super) fn bad(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
+pub(super) fn invalid_cloud_config(
+    message: impl Into<String>,
+    remedy: impl Into<String>,
+) -> Problem {
     Problem::invalid(ProblemCode::CloudConfig, message, remedy)
 }
 
-fn variable(name: &str) -> Option<String> {
+fn env_var(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// The file that `override_name` names, or else the first `<stem>.yaml` on the usual path.
+/// Returns the file that the variable `override_name` names, or else the first `<stem>.yaml` on the
+/// usual path.
 fn locate(root: &Root, stem: &str, override_name: &str) -> Option<PathBuf> {
-    let home = variable("HOME").map(|home| Path::new(&home).join(".config"));
-    let own = variable("XDG_CONFIG_HOME")
+    let home = env_var("HOME").map(|home| Path::new(&home).join(".config"));
+    let user_dirs = env_var("XDG_CONFIG_HOME")
         .map(PathBuf::from)
         .into_iter()
         .chain(home)
         .map(|dir| dir.join("openstack"));
     let dirs = [PathBuf::new()]
         .into_iter()
-        .chain(own)
+        .chain(user_dirs)
         .chain([root.path("/etc/xdg/openstack"), root.path("/etc/openstack")]);
     let mut paths = dirs
         .flat_map(|dir| ["yaml", "yml", "json"].map(|ending| dir.join(format!("{stem}.{ending}"))));
-    variable(override_name)
+    env_var(override_name)
         .map(PathBuf::from)
         .or_else(|| paths.find(|path| path.exists()))
 }
 
-pub(super) fn load(path: Option<&Path>) -> Result<BTreeMap<String, Cloud>, Problem> {
+pub(super) fn load(path: Option<&Path>) -> Result<BTreeMap<String, CloudsYamlEntry>, Problem> {
     let Some(path) = path else {
         return Ok(BTreeMap::new());
     };
     let bytes = files::read(path, MAX_FILE_BYTES);
     let bytes = bytes.map_err(|error| {
-        bad(
+        invalid_cloud_config(
             format!("cannot read {}: {error}", path.display()),
             "check the path, and who may read it",
         )
     })?;
     let file =
-        serde_saphyr::from_str_with_options::<Option<File>>(&decode(&bytes), yaml::options());
+        serde_saphyr::from_str_with_options::<Option<CloudsYaml>>(&decode(&bytes), yaml::options());
     let file = file.map_err(|error| {
         let line = yaml::line_of(&error);
         if yaml::is_beyond_limits(&error) {
             let message = format!("{}{line}: {}", path.display(), yaml::BEYOND_LIMITS);
-            return bad(
+            return invalid_cloud_config(
                 message,
                 "copy this cloud to a file of its own, and name that in OS_CLIENT_CONFIG_FILE",
             );
         }
         let remedy = "check the indentation, and put a password in quotes";
-        bad(
+        invalid_cloud_config(
             format!(
                 "{}{line}: this is not YAML in the form of a clouds.yaml",
                 path.display()
@@ -130,9 +136,11 @@ pub(super) fn load(path: Option<&Path>) -> Result<BTreeMap<String, Cloud>, Probl
 }
 
 impl Credentials {
-    /// `None` if no cloud is named, and there is none to choose.
+    /// Finds the settings of the named cloud. The result is `None` if no cloud is named and there
+    /// is none to choose.
     pub fn find(root: &Root, name: Option<String>) -> Result<Option<Self>, Problem> {
-        let name = name.or_else(|| variable("OS_CLOUD"));
+        let name = name.or_else(|| env_var("OS_CLOUD"));
+        let is_named = name.is_some();
         let environment = std::env::vars_os().filter_map(|(key, value)| {
             Some((
                 key.to_str()?.strip_prefix("OS_")?.to_ascii_lowercase(),
@@ -141,7 +149,7 @@ impl Credentials {
         });
         let mut values: BTreeMap<String, String> =
             environment.filter(|(_, value)| !value.is_empty()).collect();
-        if name.is_none()
+        if !is_named
             && ["auth_url", "username", "application_credential_id"]
                 .iter()
                 .any(|key| values.contains_key(*key))
@@ -152,51 +160,48 @@ impl Credentials {
             }));
         }
         let path = locate(root, "clouds", "OS_CLIENT_CONFIG_FILE");
-        let (mut clouds, shown) = (
-            load(path.as_deref())?,
-            path.map(|path| path.display().to_string()),
-        );
+        let mut clouds = load(path.as_deref())?;
+        let file_name = path.map(|path| path.display().to_string());
         let names = listed(clouds.keys());
-        let Some(name) =
-            name.or_else(|| clouds.keys().next().cloned().filter(|_| clouds.len() == 1))
-        else {
-            let message = format!("{} has several clouds", shown.unwrap_or_default());
-            return if clouds.is_empty() {
-                Ok(None)
-            } else {
-                Err(bad(
-                    message,
-                    format!("choose one of {names} with --os-cloud"),
-                ))
-            };
+        let Some(name) = name.or_else(|| clouds.keys().next().cloned()) else {
+            return Ok(None);
         };
-        let (Some(cloud), Some(shown)) = (clouds.remove(&name), &shown) else {
-            let remedy = shown.map_or(
-                "write one, or name it in OS_CLIENT_CONFIG_FILE".into(),
-                |shown| format!("{shown} has: {names}"),
-            );
-            return Err(bad(
-                format!("no clouds.yaml has the cloud {name:?}"),
-                remedy,
+        if !is_named && clouds.len() > 1 {
+            let message = format!("{} has several clouds", file_name.unwrap_or_default());
+            return Err(invalid_cloud_config(
+                message,
+                format!("choose one of {names} with --os-cloud"),
             ));
+        }
+        let not_found = |remedy: String| {
+            invalid_cloud_config(format!("no clouds.yaml has the cloud {name:?}"), remedy)
+        };
+        let Some(file_name) = file_name else {
+            return Err(not_found(
+                "write one, or name it in OS_CLIENT_CONFIG_FILE".into(),
+            ));
+        };
+        let Some(cloud) = clouds.remove(&name) else {
+            return Err(not_found(format!("{file_name} has: {names}")));
         };
         // Variables for another cloud must not mix in. These few say nothing of which cloud is meant.
         values.retain(|key, _| ["password", "cacert", "api_timeout"].contains(&key.as_str()));
         let secure =
             load(locate(root, "secure", "OS_CLIENT_SECURE_FILE").as_deref())?.remove(&name);
-        values.extend(
-            cloud
-                .values()
-                .chain(secure.into_iter().flat_map(Cloud::values)),
-        );
-        values.extend(variable("OS_REGION_NAME").map(|region| ("region_name".to_owned(), region)));
+        values.extend(cloud.values());
+        if let Some(secure) = secure {
+            values.extend(secure.values());
+        }
+        if let Some(region) = env_var("OS_REGION_NAME") {
+            values.insert("region_name".to_owned(), region);
+        }
         Ok(Some(Self {
-            origin: format!("the cloud {name:?} in {shown}"),
+            origin: format!("the cloud {name:?} in {file_name}"),
             values,
         }))
     }
 
-    /// The first of these that is set.
+    /// Returns the value of the first of `keys` that is set.
     pub(super) fn get(&self, keys: &[&str]) -> Option<&str> {
         keys.iter()
             .find_map(|key| self.values.get(*key).filter(|value| !value.is_empty()))
@@ -209,7 +214,7 @@ impl Credentials {
     }
 
     pub(super) fn lacks(&self, key: &str) -> Problem {
-        bad(
+        invalid_cloud_config(
             format!("`{key}` is missing from {}", self.origin),
             format!("set it under `auth`, or as OS_{}", key.to_uppercase()),
         )

@@ -1,4 +1,4 @@
-//! JSON over HTTP, with a time limit, and an error that says what to do.
+//! Exchanges JSON over HTTP, with a time limit, and with errors that say what to do.
 
 use std::error::Error;
 use std::io::Read;
@@ -13,49 +13,47 @@ use serde::de::DeserializeOwned;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::files;
 
-use super::credentials::{Credentials, bad};
+use super::credentials::{Credentials, invalid_cloud_config};
 
-/// Enough for the providers of a cloud with tens of thousands of hosts.
+/// This limit is enough for the providers of a cloud with tens of thousands of hosts.
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 
-pub struct Http {
+pub struct CloudHttpClient {
     pub client: Client,
     timeout: Duration,
     origin: String,
 }
 
-/// Keystone or Placement.
-pub struct Service {
+/// The name and address of Keystone or Placement.
+pub struct CloudService {
     pub name: &'static str,
     pub url: Url,
 }
 
-impl Service {
-    pub fn at(name: &'static str, text: &str) -> Result<Self, Problem> {
+impl CloudService {
+    pub fn new(name: &'static str, text: &str) -> Result<Self, Problem> {
         let url = Url::parse(text.trim())
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https"));
         let mut url = url.ok_or_else(|| {
-            bad(
+            invalid_cloud_config(
                 format!("the address of {name} is not a URL"),
                 "write one such as https://cloud.example.org:5000",
             )
         })?;
-        // They would show in messages.
-        _ = (
-            url.set_username(""),
-            url.set_password(None),
-            url.set_query(None),
-            url.set_fragment(None),
-        );
+        // These parts of the URL would show in messages.
+        _ = url.set_username("");
+        _ = url.set_password(None);
+        url.set_query(None);
+        url.set_fragment(None);
         Ok(Self { name, url })
     }
 
     pub fn path(&self, parts: &[&str]) -> Url {
         let mut url = self.url.clone();
-        _ = url
-            .path_segments_mut()
-            .map(|mut path| _ = path.pop_if_empty().extend(parts));
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(parts);
+        }
         url
     }
 
@@ -83,7 +81,7 @@ impl Service {
 
 fn read_pem(path: &str) -> Result<Vec<u8>, Problem> {
     files::read(Path::new(path), 16 << 20).map_err(|error| {
-        bad(
+        invalid_cloud_config(
             format!("cannot read {path}: {error}"),
             "check `cacert`, `cert` and `key`",
         )
@@ -98,7 +96,7 @@ fn root_cause(error: &(dyn Error + 'static)) -> String {
         .to_string()
 }
 
-impl Http {
+impl CloudHttpClient {
     pub fn new(credentials: &Credentials) -> Result<Self, Problem> {
         let seconds = credentials
             .get(&["api_timeout"])
@@ -107,7 +105,7 @@ impl Http {
             .filter(|seconds| (0.001..=3600.0).contains(seconds))
             .map(Duration::from_secs_f64);
         let timeout = timeout.ok_or_else(|| {
-            bad(
+            invalid_cloud_config(
                 "`api_timeout` is not a time",
                 "give it in seconds, up to 3600",
             )
@@ -122,7 +120,7 @@ impl Http {
                 .ok()
                 .filter(|all| !all.is_empty());
             let unusable = || {
-                bad(
+                invalid_cloud_config(
                     format!("{path} holds no certificate"),
                     "`cacert` takes a PEM file",
                 )
@@ -137,7 +135,7 @@ impl Http {
                 .unwrap_or_default();
             let identity = Identity::from_pem(&[read_pem(path)?, key].join(&b'\n'));
             let unusable = |_| {
-                bad(
+                invalid_cloud_config(
                     format!("{path} is not a certificate with its key"),
                     "`cert` and `key` take PEM files",
                 )
@@ -148,7 +146,7 @@ impl Http {
             credentials.flag("verify") == Some(false) || credentials.flag("insecure") == Some(true);
         let client = builder.tls_danger_accept_invalid_certs(is_insecure).build();
         let unusable = |error| {
-            bad(
+            invalid_cloud_config(
                 format!("TLS cannot be set up: {}", root_cause(&error)),
                 "install ca-certificates, or set `cacert`",
             )
@@ -160,10 +158,10 @@ impl Http {
         })
     }
 
-    /// `None` for 404.
+    /// Sends the request, and returns the reply's JSON and headers. The result is `None` for a 404.
     pub fn call<T: DeserializeOwned>(
         &self,
-        service: &Service,
+        service: &CloudService,
         request: RequestBuilder,
     ) -> Result<Option<(T, HeaderMap)>, Problem> {
         let sent = request
@@ -171,7 +169,8 @@ impl Http {
             .timeout(self.timeout)
             .send();
         let response = sent.map_err(|error| self.unreachable(service, &error))?;
-        let (status, headers) = (response.status(), response.headers().clone());
+        let status = response.status();
+        let headers = response.headers().clone();
         match status {
             StatusCode::NOT_FOUND => return Ok(None),
             StatusCode::UNAUTHORIZED => {
@@ -209,17 +208,19 @@ impl Http {
             .take(MAX_REPLY_BYTES)
             .read_to_end(&mut body)
             .map_err(|error| self.unreachable(service, &error))?;
-        let value = serde_json::from_slice(&body).map_err(|error| match error.is_data() {
-            true => service.bad_reply("answers with JSON that is not what was asked for"),
-            false if body.len() as u64 == MAX_REPLY_BYTES => {
-                service.bad_reply("answers with more than 64 MiB")
-            }
-            false => service.bad_reply("answers with something that is not JSON"),
+        let value = serde_json::from_slice(&body).map_err(|error| {
+            service.bad_reply(if error.is_data() {
+                "answers with JSON that is not what was asked for"
+            } else if body.len() as u64 == MAX_REPLY_BYTES {
+                "answers with more than 64 MiB"
+            } else {
+                "answers with something that is not JSON"
+            })
         })?;
         Ok(Some((value, headers)))
     }
 
-    fn unreachable(&self, service: &Service, error: &(dyn Error + 'static)) -> Problem {
+    fn unreachable(&self, service: &CloudService, error: &(dyn Error + 'static)) -> Problem {
         let (what, remedy) = match root_cause(error) {
             cause if cause.contains("timed out") => (
                 format!(

@@ -6,51 +6,51 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use vgpuctl_core::model::{Problem, listed};
 
-use super::credentials::{Credentials, bad};
-use super::http::{Http, Service};
+use super::credentials::{Credentials, invalid_cloud_config};
+use super::http::{CloudHttpClient, CloudService};
 
 #[derive(Deserialize)]
-struct Reply {
-    token: Token,
+struct KeystoneTokenReply {
+    token: KeystoneToken,
 }
 
 #[derive(Deserialize)]
-struct Token {
+struct KeystoneToken {
     #[serde(default)]
-    catalog: Vec<Entry>,
+    catalog: Vec<KeystoneCatalogEntry>,
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct KeystoneCatalogEntry {
     r#type: String,
-    endpoints: Vec<Endpoint>,
+    endpoints: Vec<KeystoneEndpoint>,
 }
 
 #[derive(Deserialize)]
-struct Endpoint {
+struct KeystoneEndpoint {
     interface: String,
     region_id: Option<String>,
     url: String,
 }
 
-/// A user or a project, by its id, or by its name and domain.
-fn entity(
+/// Identifies a user or a project, by its id, or by its name and domain.
+fn identify(
     credentials: &Credentials,
-    kind: &str,
+    entity: &str,
     ids: &[&str],
     names: &[&str],
 ) -> Result<Value, Problem> {
     if let Some(id) = credentials.get(ids) {
         return Ok(json!({"id": id}));
     }
-    let by = |field: &str, prefix: &str| {
+    let domain_by = |field: &str, prefix: &str| {
         Some(json!({field: credentials.get(&[&format!("{prefix}domain_{field}")])?}))
     };
-    let own = format!("{kind}_");
-    let domain = by("id", &own)
-        .or_else(|| by("name", &own))
-        .or_else(|| by("id", ""))
-        .or_else(|| by("name", ""));
+    let entity_prefix = format!("{entity}_");
+    let domain = domain_by("id", &entity_prefix)
+        .or_else(|| domain_by("name", &entity_prefix))
+        .or_else(|| domain_by("id", ""))
+        .or_else(|| domain_by("name", ""));
     let domain = domain.unwrap_or_else(
         || json!({"id": credentials.get(&["default_domain"]).unwrap_or("default")}),
     );
@@ -59,7 +59,7 @@ fn entity(
 
 fn request_body(credentials: &Credentials) -> Result<Value, Problem> {
     let user = || {
-        entity(
+        identify(
             credentials,
             "user",
             &["user_id"],
@@ -69,8 +69,8 @@ fn request_body(credentials: &Credentials) -> Result<Value, Problem> {
     let implied = credentials
         .get(&["application_credential_secret"])
         .map_or("password", |_| "applicationcredential");
-    let kind = credentials.get(&["auth_type"]).unwrap_or(implied);
-    let (method, proof) = match kind.trim_start_matches("v3") {
+    let auth_type = credentials.get(&["auth_type"]).unwrap_or(implied);
+    let (method, proof) = match auth_type.trim_start_matches("v3") {
         "password" => {
             let mut user = user()?;
             user["password"] = json!(credentials.require(&["password"])?);
@@ -91,10 +91,10 @@ fn request_body(credentials: &Credentials) -> Result<Value, Problem> {
         }
         _ => {
             let message = format!(
-                "the `auth_type` {kind:?} in {} is not supported",
+                "the `auth_type` {auth_type:?} in {} is not supported",
                 credentials.origin
             );
-            return Err(bad(
+            return Err(invalid_cloud_config(
                 message,
                 "use password, v3applicationcredential or token",
             ));
@@ -106,74 +106,71 @@ fn request_body(credentials: &Credentials) -> Result<Value, Problem> {
         auth["scope"] = match credentials.get(&["system_scope"]) {
             Some(_) => json!({"system": {"all": true}}),
             None => {
-                json!({"project": entity(credentials, "project", &["project_id", "tenant_id"], &["project_name", "tenant_name"])?})
+                json!({"project": identify(credentials, "project", &["project_id", "tenant_id"], &["project_name", "tenant_name"])?})
             }
         };
     }
     Ok(json!({"auth": auth}))
 }
 
-/// Whom to ask for a token, where, and with what.
-pub(super) fn request(credentials: &Credentials) -> Result<(Service, Url, Value), Problem> {
-    let keystone = Service::at("Keystone", credentials.require(&["auth_url"])?)?;
+/// Returns Keystone, and the URL and body of the request for a token.
+pub(super) fn request(credentials: &Credentials) -> Result<(CloudService, Url, Value), Problem> {
+    let keystone = CloudService::new("Keystone", credentials.require(&["auth_url"])?)?;
     let has_version = keystone.url.path().trim_end_matches('/').ends_with("/v3");
     let url = keystone.path(&["v3", "auth", "tokens"][usize::from(has_version)..]);
     Ok((keystone, url, request_body(credentials)?))
 }
 
-pub fn log_in(http: &Http, credentials: &Credentials) -> Result<(HeaderValue, Service), Problem> {
+pub fn log_in(
+    http: &CloudHttpClient,
+    credentials: &Credentials,
+) -> Result<(HeaderValue, CloudService), Problem> {
     let (keystone, url, body) = request(credentials)?;
-    let reply = http.call::<Reply>(&keystone, http.client.post(url).json(&body))?;
+    let reply = http.call::<KeystoneTokenReply>(&keystone, http.client.post(url).json(&body))?;
     let (reply, headers) = reply.ok_or_else(|| keystone.bad_reply("answers 404 Not Found"))?;
     let mut token = headers
         .get("X-Subject-Token")
         .cloned()
         .ok_or_else(|| keystone.bad_reply("gives no token"))?;
     token.set_sensitive(true);
-    let url = credentials
-        .get(&["placement_endpoint_override"])
-        .map_or_else(|| endpoint(&reply.token, credentials), Ok)?;
-    Ok((token, Service::at("Placement", url)?))
+    let url = match credentials.get(&["placement_endpoint_override"]) {
+        Some(url) => url,
+        None => placement_url(&reply.token, credentials)?,
+    };
+    Ok((token, CloudService::new("Placement", url)?))
 }
 
-fn endpoint<'a>(token: &'a Token, credentials: &Credentials) -> Result<&'a str, Problem> {
+fn placement_url<'a>(
+    token: &'a KeystoneToken,
+    credentials: &Credentials,
+) -> Result<&'a str, Problem> {
     let interface = credentials
         .get(&["placement_interface", "interface", "endpoint_type"])
         .unwrap_or("public");
-    let (interface, region) = (
-        interface.trim_end_matches("URL"),
-        credentials.get(&["region_name"]),
+    let interface = interface.trim_end_matches("URL");
+    let region = credentials.get(&["region_name"]);
+    let endpoints = token
+        .catalog
+        .iter()
+        .filter(|entry| entry.r#type == "placement")
+        .flat_map(|entry| &entry.endpoints);
+    let mut others = Vec::new();
+    for endpoint in endpoints {
+        let its_region = endpoint.region_id.as_deref();
+        if endpoint.interface == interface && (region.is_none() || its_region == region) {
+            return Ok(&endpoint.url);
+        }
+        let its_region = its_region.unwrap_or("no region");
+        others.push(format!("{} in {its_region}", endpoint.interface));
+    }
+    let message = format!(
+        "Keystone lists no {interface} endpoint of Placement in {}",
+        region.unwrap_or("any region")
     );
-    let all = || {
-        token
-            .catalog
-            .iter()
-            .filter(|entry| entry.r#type == "placement")
-            .flat_map(|entry| &entry.endpoints)
-    };
-    let found = all().find(|own| {
-        own.interface == interface && region.is_none_or(|_| own.region_id.as_deref() == region)
-    });
-    found.map(|endpoint| endpoint.url.as_str()).ok_or_else(|| {
-        let message = format!(
-            "Keystone lists no {interface} endpoint of Placement in {}",
-            region.unwrap_or("any region")
-        );
-        let others = listed(all().map(|own| {
-            format!(
-                "{} in {}",
-                own.interface,
-                own.region_id.as_deref().unwrap_or("no region")
-            )
-        }));
-        let others = if others.is_empty() {
-            others
-        } else {
-            format!("it has {others}; ")
-        };
-        bad(
-            message,
-            others + "set `interface` and `region_name`, or `placement_endpoint_override`",
-        )
-    })
+    let mut remedy =
+        "set `interface` and `region_name`, or `placement_endpoint_override`".to_owned();
+    if !others.is_empty() {
+        remedy = format!("it has {}; {remedy}", listed(others));
+    }
+    Err(invalid_cloud_config(message, remedy))
 }

@@ -9,7 +9,7 @@ mod keystone;
 mod placement;
 
 pub use credentials::Credentials;
-pub use placement::{Placement, Provider};
+pub use placement::{Placement, PlacementProvider};
 
 /// Prepares the login to each cloud in a `clouds.yaml`, and sends nothing.
 pub fn rehearse_logins(path: &std::path::Path) -> Result<(), vgpuctl_core::model::Problem> {

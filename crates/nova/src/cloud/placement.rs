@@ -9,68 +9,69 @@ use serde::de::DeserializeOwned;
 use uuid::Uuid;
 use vgpuctl_core::model::Problem;
 
-use super::http::{Http, Service};
+use super::http::{CloudHttpClient, CloudService};
 use super::{Credentials, keystone};
 
-/// The first with provider trees. Every release that we support has it.
-const VERSION: &str = "placement 1.14";
+/// The first microversion with provider trees. Every release that we support has it.
+const MICROVERSION: &str = "placement 1.14";
 
+/// A client of Placement that has logged in.
 pub struct Placement {
-    http: Http,
-    service: Service,
+    http: CloudHttpClient,
+    service: CloudService,
     token: HeaderValue,
 }
 
 #[derive(Deserialize)]
-pub struct Listed {
+pub struct ListedProvider {
     uuid: Uuid,
     pub name: String,
     parent_provider_uuid: Option<Uuid>,
 }
 
-pub struct Provider {
+pub struct PlacementProvider {
     pub uuid: Uuid,
     pub name: String,
-    /// By class.
+    /// The total of each resource class.
     pub totals: BTreeMap<String, u64>,
     pub traits: BTreeSet<String>,
-    /// By consumer, which is a server or a migration.
+    /// The amount that each consumer has. A consumer is a server or a migration.
     pub allocations: BTreeMap<String, u64>,
 }
 
 #[derive(Deserialize)]
-struct Listing {
-    resource_providers: Vec<Listed>,
+struct ProviderListReply {
+    resource_providers: Vec<ListedProvider>,
 }
 
 #[derive(Deserialize)]
-struct Inventories {
-    inventories: BTreeMap<String, Inventory>,
+struct InventoriesReply {
+    inventories: BTreeMap<String, PlacementInventory>,
 }
 
 #[derive(Deserialize)]
-struct Inventory {
+struct PlacementInventory {
     total: u64,
 }
 
 #[derive(Deserialize)]
-struct Traits {
+struct TraitsReply {
     traits: BTreeSet<String>,
 }
 
 #[derive(Deserialize)]
-struct Allocations {
-    allocations: BTreeMap<String, Allocation>,
+struct AllocationsReply {
+    allocations: BTreeMap<String, PlacementAllocation>,
 }
 
 #[derive(Deserialize)]
-struct Allocation {
+struct PlacementAllocation {
     resources: BTreeMap<String, u64>,
 }
 
 impl Placement {
     pub fn connect(credentials: &Credentials) -> Result<Self, Problem> {
-        let http = Http::new(credentials)?;
+        let http = CloudHttpClient::new(credentials)?;
         let (token, service) = keystone::log_in(&http, credentials)?;
         Ok(Self {
             http,
@@ -89,26 +90,27 @@ impl Placement {
             .client
             .get(url)
             .header("X-Auth-Token", &self.token)
-            .header("OpenStack-API-Version", VERSION);
+            .header("OpenStack-API-Version", MICROVERSION);
         Ok(self
             .http
             .call(&self.service, request)?
             .map(|(value, _)| value))
     }
 
-    fn list(&self, filter: Option<(&str, &str)>) -> Result<Vec<Listed>, Problem> {
+    fn list(&self, filter: Option<(&str, &str)>) -> Result<Vec<ListedProvider>, Problem> {
         let mut url = self.service.path(&["resource_providers"]);
-        filter
-            .into_iter()
-            .for_each(|(key, value)| _ = url.query_pairs_mut().append_pair(key, value));
-        let listing: Listing = self
+        if let Some((key, value)) = filter {
+            url.query_pairs_mut().append_pair(key, value);
+        }
+        let listing: ProviderListReply = self
             .get(url)?
             .ok_or_else(|| self.service.bad_reply("answers 404 Not Found"))?;
         Ok(listing.resource_providers)
     }
 
-    /// In the order of their names. `None` if there is no such provider.
-    pub fn children_of(&self, name: &str) -> Result<Option<Vec<Listed>>, Problem> {
+    /// Returns a provider's children in the order of their names, or `None` if there is no such
+    /// provider.
+    pub fn children_of(&self, name: &str) -> Result<Option<Vec<ListedProvider>>, Problem> {
         let Some(root) = self.list(Some(("name", name)))?.pop() else {
             return Ok(None);
         };
@@ -126,26 +128,27 @@ impl Placement {
         Ok(roots.map(|listed| listed.name).collect())
     }
 
-    /// `None` if it has been deleted since it was listed.
-    pub fn provider(&self, listed: &Listed) -> Result<Option<Provider>, Problem> {
+    /// Reads a provider's details. The result is `None` if it has been deleted since it was listed.
+    pub fn provider(&self, listed: &ListedProvider) -> Result<Option<PlacementProvider>, Problem> {
         let url = |part| {
             self.service
                 .path(&["resource_providers", &listed.uuid.to_string(), part])
         };
-        let (
-            Some(Inventories { inventories }),
-            Some(Traits { traits }),
-            Some(Allocations { allocations }),
-        ) = (
-            self.get(url("inventories"))?,
-            self.get(url("traits"))?,
-            self.get(url("allocations"))?,
-        )
-        else {
+        let inventories: Option<InventoriesReply> = self.get(url("inventories"))?;
+        let traits: Option<TraitsReply> = self.get(url("traits"))?;
+        let allocations: Option<AllocationsReply> = self.get(url("allocations"))?;
+        let Some(InventoriesReply { inventories }) = inventories else {
             return Ok(None);
         };
-        let most = |allocation: Allocation| allocation.resources.into_values().max().unwrap_or(0);
-        Ok(Some(Provider {
+        let Some(TraitsReply { traits }) = traits else {
+            return Ok(None);
+        };
+        let Some(AllocationsReply { allocations }) = allocations else {
+            return Ok(None);
+        };
+        let largest_amount =
+            |allocation: PlacementAllocation| allocation.resources.into_values().max().unwrap_or(0);
+        Ok(Some(PlacementProvider {
             uuid: listed.uuid,
             name: listed.name.clone(),
             totals: inventories
@@ -155,7 +158,7 @@ impl Placement {
             traits,
             allocations: allocations
                 .into_iter()
-                .map(|(consumer, allocation)| (consumer, most(allocation)))
+                .map(|(consumer, allocation)| (consumer, largest_amount(allocation)))
                 .collect(),
         }))
     }

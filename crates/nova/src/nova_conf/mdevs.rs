@@ -1,47 +1,48 @@
-//! `[devices]` and `[mdev_*]`, by the rules of Nova's libvirt driver.
+//! Reads `[devices]` and `[mdev_*]` by the rules of Nova's libvirt driver.
 
 use std::collections::BTreeMap;
 
 use vgpuctl_core::config::NovaRelease;
 use vgpuctl_core::model::{PciAddress, Problem, ResourceClass};
 
-use super::oslo::{beyond_limit, shown};
-use super::{At, Conf};
+use super::oslo::{beyond_limit, first_line};
+use super::{ConfLine, OsloConfig};
 
 const MAX_TYPES: usize = 256;
 /// A type is a directory in sysfs.
 const MAX_TYPE_BYTES: usize = 255;
 const MAX_ADDRESSES: usize = 16_384;
 
+/// The mdev type and the resource class that nova.conf gives a parent.
 #[derive(Clone)]
-pub struct Entry {
+pub struct MdevParentSetting {
     pub type_id: String,
     pub class: ResourceClass,
-    /// Of its address, or else of `enabled_mdev_types`.
-    pub at: At,
+    /// The line that lists the parent's address, or else that of `enabled_mdev_types`.
+    pub location: ConfLine,
 }
 
 #[derive(Default)]
-pub struct Mdevs {
-    /// By the address as it is written: one in upper case matches no device.
-    pub listed: BTreeMap<String, Entry>,
-    /// What every other parent gets.
-    pub fallback: Option<Entry>,
-    /// `max_instances`, by type.
-    pub caps: BTreeMap<String, (u32, At)>,
-    /// Releases before 29 would read this differently.
+pub struct NovaMdevSettings {
+    /// The parents by their address as it is written. An address in upper case matches no device.
+    pub listed: BTreeMap<String, MdevParentSetting>,
+    /// The type and class that every other parent gets.
+    pub fallback: Option<MdevParentSetting>,
+    /// The value of `max_instances` for each type, with its line.
+    pub max_instances: BTreeMap<String, (u32, ConfLine)>,
+    /// Releases before 29 would read these settings differently.
     pub release_matters: bool,
 }
 
-impl Mdevs {
-    pub fn of_parent(&self, parent: PciAddress) -> Option<&Entry> {
+impl NovaMdevSettings {
+    pub fn of_parent(&self, parent: PciAddress) -> Option<&MdevParentSetting> {
         self.listed
             .get(&parent.to_string())
             .or(self.fallback.as_ref())
     }
 
-    /// With no release named, as the newest does.
-    pub(super) fn read(conf: &Conf, release: Option<NovaRelease>) -> Result<Self, Problem> {
+    /// Reads the settings as `release` does, or as the newest release does if none is named.
+    pub(super) fn read(conf: &OsloConfig, release: Option<NovaRelease>) -> Result<Self, Problem> {
         let Some(enabled) = conf.last(&[
             ("devices", "enabled_mdev_types"),
             ("devices", "enabled_vgpu_types"),
@@ -51,26 +52,31 @@ impl Mdevs {
         let types = enabled.list();
         if types.len() > MAX_TYPES {
             let cause = format!("more than {MAX_TYPES} mdev types are enabled");
-            return Err(beyond_limit(enabled.at, cause, "enable only those in use"));
+            return Err(beyond_limit(
+                enabled.location,
+                cause,
+                "enable only those in use",
+            ));
         }
         if types.iter().any(|type_id| type_id.len() > MAX_TYPE_BYTES) {
             let cause = format!("an mdev type has a name of more than {MAX_TYPE_BYTES} bytes");
             return Err(beyond_limit(
-                enabled.at,
+                enabled.location,
                 cause,
                 "put commas between the types",
             ));
         }
         let is_old = release.is_some_and(|release| release < NovaRelease::HONOURS_A_LONE_TYPE);
-        // Its `mdev_class` is not used for the inventory.
-        let everywhere = |type_id: &str| Entry {
-            type_id: shown(type_id),
+        // Nova does not use the `mdev_class` of a type without addresses for the inventory.
+        let fallback_for = |type_id: &str| MdevParentSetting {
+            type_id: first_line(type_id),
             class: ResourceClass::like("VGPU"),
-            at: enabled.at.clone(),
+            location: enabled.location.clone(),
         };
         let mut mdevs = Self::default();
         for type_id in &types {
-            let (section, old_section) = (format!("mdev_{type_id}"), format!("vgpu_{type_id}"));
+            let section = format!("mdev_{type_id}");
+            let old_section = format!("vgpu_{type_id}");
             let addresses = conf.last(&[
                 (&section, "device_addresses"),
                 (&old_section, "device_addresses"),
@@ -78,30 +84,33 @@ impl Mdevs {
             let addresses = addresses.filter(|setting| !setting.list().is_empty());
             if is_old && (types.len() == 1 || addresses.is_none()) {
                 return Ok(Self {
-                    fallback: Some(everywhere(types[0])),
+                    fallback: Some(fallback_for(types[0])),
                     ..Self::default()
                 });
             }
             let class = conf.last(&[(&section, "mdev_class")]).map(|setting| {
-                let text = shown(&setting.text);
+                let text = first_line(&setting.text);
                 let remedy = format!("write {}", ResourceClass::like(&text));
                 text.parse()
-                    .map_err(|cause: String| setting.at.fatal(cause, &remedy))
+                    .map_err(|cause: String| setting.location.fatal(cause, &remedy))
             });
             let class = class.transpose()?.unwrap_or(ResourceClass::like("VGPU"));
-            if let Some(cap) = conf
+            if let Some(limit) = conf
                 .last(&[(&section, "max_instances")])
-                .filter(|cap| !is_old && !cap.text.is_empty())
+                .filter(|limit| !is_old && !limit.text.is_empty())
             {
-                let number = cap.text.parse().ok().filter(|number| *number > 0);
+                let number = limit.text.parse().ok().filter(|number| *number > 0);
                 let number = number.ok_or_else(|| {
-                    cap.at
+                    limit
+                        .location
                         .fatal("`max_instances` is not a number above 0", "remove it")
                 })?;
-                mdevs.caps.insert((*type_id).to_owned(), (number, cap.at));
+                mdevs
+                    .max_instances
+                    .insert((*type_id).to_owned(), (number, limit.location));
             }
             let Some(addresses) = addresses else {
-                mdevs.fallback.get_or_insert_with(|| everywhere(type_id));
+                mdevs.fallback.get_or_insert_with(|| fallback_for(type_id));
                 mdevs.release_matters |= types.len() > 1;
                 continue;
             };
@@ -109,25 +118,26 @@ impl Mdevs {
             for address in addresses.list() {
                 if !is_address(address) {
                     let remedy = "write it as 0000:17:00.4; a comment needs a line of its own";
-                    return Err(addresses
-                        .at
-                        .fatal(format!("{:?} is not a PCI address", shown(address)), remedy));
+                    return Err(addresses.location.fatal(
+                        format!("{:?} is not a PCI address", first_line(address)),
+                        remedy,
+                    ));
                 }
                 if mdevs.listed.len() == MAX_ADDRESSES {
                     let cause = format!("more than {MAX_ADDRESSES} addresses are listed");
                     return Err(beyond_limit(
-                        &addresses.at,
+                        &addresses.location,
                         cause,
                         "remove those of other hosts",
                     ));
                 }
-                let entry = Entry {
+                let entry = MdevParentSetting {
                     type_id: (*type_id).to_owned(),
                     class: class.clone(),
-                    at: addresses.at.clone(),
+                    location: addresses.location.clone(),
                 };
                 if mdevs.listed.insert(address.to_owned(), entry).is_some() {
-                    return Err(addresses.at.fatal(
+                    return Err(addresses.location.fatal(
                         format!("{address} is listed twice"),
                         "give each address one type",
                     ));
@@ -139,10 +149,10 @@ impl Mdevs {
 }
 
 fn is_address(text: &str) -> bool {
-    let fits = |(found, wanted): (u8, u8)| match wanted {
-        b'x' => found.is_ascii_hexdigit(),
-        b'o' => matches!(found, b'0'..=b'7'),
-        _ => found == wanted,
+    let fits = |(actual, wanted): (u8, u8)| match wanted {
+        b'x' => actual.is_ascii_hexdigit(),
+        b'o' => matches!(actual, b'0'..=b'7'),
+        _ => actual == wanted,
     };
     text.len() == 12 && text.bytes().zip(*b"xxxx:xx:xx.o").all(fits)
 }

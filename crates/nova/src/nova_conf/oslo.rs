@@ -1,4 +1,4 @@
-//! INI files as oslo.config reads them. They hold passwords, so no error quotes a line.
+//! Reads INI files as oslo.config does. The files hold passwords, so no error quotes a line.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
@@ -12,24 +12,27 @@ use vgpuctl_host::files;
 /// Nova's sample config, with all its comments, has a quarter of this.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 256;
-/// Of the files together, and again of the values that are looked at, with their variables filled in.
+/// This limit holds for the files together, and again for the values that are read, with their
+/// variables filled in.
 const MAX_TOTAL_BYTES: usize = 4 << 20;
 const MAX_SETTINGS: usize = 65_536;
-/// For one value. Variables that refer to one another could otherwise grow without end.
+/// This limit holds for one value. Variables that refer to one another could otherwise grow without
+/// end.
 const MAX_SUBSTITUTIONS: usize = 64;
-pub const NAME_IT: &str = "name Nova's files with --nova-conf and --nova-conf-dir";
+pub const NAME_FILES_REMEDY: &str = "name Nova's files with --nova-conf and --nova-conf-dir";
 
-/// Where a value is set.
+/// The file and line at which a value is set.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct At(String);
+pub struct ConfLine(String);
 
-impl fmt::Display for At {
+impl fmt::Display for ConfLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl At {
+impl ConfLine {
+    /// Returns the problem of a mistake on this line that keeps nova-compute from starting.
     pub fn fatal(&self, cause: impl fmt::Display, remedy: &str) -> Problem {
         Problem::difference(
             ProblemCode::NovaConfInvalid,
@@ -39,33 +42,35 @@ impl At {
     }
 }
 
-/// A value for a message. Lines that were indented by mistake become part of it, whatever they hold.
-pub fn shown(value: &str) -> String {
+/// Shortens a value for a message. Lines that were indented by mistake become part of the value,
+/// whatever they hold.
+pub fn first_line(value: &str) -> String {
     value.split_once('\n').map_or_else(
         || value.to_owned(),
         |(first, _)| format!("{first} and the indented lines below"),
     )
 }
 
-pub struct Setting {
+/// An option's value, with its variables filled in.
+pub struct OptionValue {
     pub text: String,
-    pub at: At,
+    pub location: ConfLine,
 }
 
-impl Setting {
+impl OptionValue {
     pub fn list(&self) -> Vec<&str> {
         let text = self.text.trim().trim_end_matches(',');
-        text.split(',')
-            .map(str::trim)
-            .filter(|_| !text.is_empty())
-            .collect()
+        if text.is_empty() {
+            return Vec::new();
+        }
+        text.split(',').map(str::trim).collect()
     }
 
     pub fn flag(&self) -> Result<bool, Problem> {
         match self.text.to_ascii_lowercase().as_str() {
             "true" | "1" | "on" | "yes" => Ok(true),
             "false" | "0" | "off" | "no" => Ok(false),
-            _ => Err(self.at.fatal(
+            _ => Err(self.location.fatal(
                 "this is neither true nor false",
                 "a comment needs a line of its own",
             )),
@@ -73,33 +78,35 @@ impl Setting {
     }
 }
 
-struct Entry {
+/// An option's value as it is written in a file.
+struct RawOptionValue {
     value: String,
-    /// An index into `Conf::files`.
+    /// An index into `OsloConfig::files`.
     file: usize,
     line: usize,
 }
 
-/// By section and key, each in the order of reading.
-type Sections = BTreeMap<String, BTreeMap<String, Vec<Entry>>>;
+/// The values by section and key, each list in the order of reading.
+type IniSections = BTreeMap<String, BTreeMap<String, Vec<RawOptionValue>>>;
 
-/// A section and a key. An option has several: its own, and then those that it used to have.
-type Name<'a> = (&'a str, &'a str);
+/// A section and a key. An option has several such names: its present one, and then those that it
+/// used to have.
+type OptionName<'a> = (&'a str, &'a str);
 
-pub struct Conf {
+pub struct OsloConfig {
     files: Vec<String>,
-    sections: Sections,
-    /// The bytes that values may still come to.
-    room: Cell<usize>,
-    /// The first value for which there was none. It reads as empty.
-    overflow: OnceCell<At>,
+    sections: IniSections,
+    /// The number of bytes that the values still to be read may come to.
+    bytes_left: Cell<usize>,
+    /// The first value that did not fit in `bytes_left`. Such a value reads as empty.
+    overflow: OnceCell<ConfLine>,
 }
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Problem {
     let remedy = if error.kind() == ErrorKind::PermissionDenied {
         "run this as root"
     } else {
-        NAME_IT
+        NAME_FILES_REMEDY
     };
     Problem::failed(
         ProblemCode::NovaConfUnreadable,
@@ -108,10 +115,14 @@ pub fn unreadable(path: &Path, error: &io::Error) -> Problem {
     )
 }
 
-pub fn beyond_limit(at: impl fmt::Display, cause: impl fmt::Display, remedy: &str) -> Problem {
+pub fn beyond_limit(
+    location: impl fmt::Display,
+    cause: impl fmt::Display,
+    remedy: &str,
+) -> Problem {
     Problem::failed(
         ProblemCode::NovaConfUnreadable,
-        format!("{at}: {cause}"),
+        format!("{location}: {cause}"),
         remedy,
     )
 }
@@ -124,10 +135,16 @@ fn normalised(section: &str) -> String {
     }
 }
 
-/// Adds a file's settings, and says how many it has.
-fn parse(text: &str, file: usize, sections: &mut Sections) -> Result<usize, (usize, &'static str)> {
-    let (mut section, mut open_key, mut count) =
-        (None::<&mut BTreeMap<String, Vec<Entry>>>, None, 0);
+/// Adds a file's settings, and returns how many it has. An error is a line's number and what is
+/// wrong with the line.
+fn parse(
+    text: &str,
+    file: usize,
+    sections: &mut IniSections,
+) -> Result<usize, (usize, &'static str)> {
+    let mut section: Option<&mut BTreeMap<String, Vec<RawOptionValue>>> = None;
+    let mut open_key = None;
+    let mut count = 0;
     let text = text.replace("\r\n", "\n");
     for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim_end)) {
         if line.starts_with([' ', '\t']) {
@@ -142,7 +159,8 @@ fn parse(text: &str, file: usize, sections: &mut Sections) -> Result<usize, (usi
                 .strip_suffix(']')
                 .filter(|name| (1..=1024).contains(&name.len()));
             let name = normalised(name.ok_or((number, "this is no section header"))?);
-            (section, count) = (Some(sections.entry(name).or_default()), count + 1);
+            section = Some(sections.entry(name).or_default());
+            count += 1;
         } else if !line.is_empty() && !line.starts_with(['#', ';']) {
             let pair = line
                 .split_once(['=', ':'])
@@ -151,17 +169,19 @@ fn parse(text: &str, file: usize, sections: &mut Sections) -> Result<usize, (usi
             let section = section
                 .as_mut()
                 .ok_or((number, "this comes before any section"))?;
-            let (key, value) = (key.trim(), value.trim());
+            let key = key.trim();
+            let value = value.trim();
             let quoted = ['"', '\'']
                 .into_iter()
                 .find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
-            let entry = Entry {
+            let entry = RawOptionValue {
                 value: quoted.unwrap_or(value).to_owned(),
                 file,
                 line: number,
             };
             section.entry(key.to_owned()).or_default().push(entry);
-            (open_key, count) = (Some(key), count + 1);
+            open_key = Some(key);
+            count += 1;
         }
         if count > MAX_SETTINGS {
             break;
@@ -170,7 +190,7 @@ fn parse(text: &str, file: usize, sections: &mut Sections) -> Result<usize, (usi
     Ok(count)
 }
 
-impl Conf {
+impl OsloConfig {
     pub fn load(paths: &[PathBuf], replaced: &[(PathBuf, &str)]) -> Result<Self, Problem> {
         if let Some(path) = paths.get(MAX_FILES) {
             return Err(unreadable(
@@ -178,24 +198,25 @@ impl Conf {
                 &io::Error::other(format!("Nova has more than {MAX_FILES} config files")),
             ));
         }
-        let (mut sections, mut total_bytes, mut count) = (Sections::new(), 0, 0);
+        let mut sections = IniSections::new();
+        let mut total_bytes = 0;
+        let mut count = 0;
         for (file, path) in paths.iter().enumerate() {
-            let given = replaced
-                .iter()
-                .find(|(own, _)| own == path)
-                .map(|(_, text)| Ok(text.as_bytes().to_vec()));
-            let bytes = given.unwrap_or_else(|| files::read(path, MAX_FILE_BYTES));
-            let (name, bytes) = (
-                path.display(),
-                bytes.map_err(|error| unreadable(path, &error))?,
-            );
-            count += parse(&String::from_utf8_lossy(&bytes), file, &mut sections)
-                .map_err(|(line, cause)| At(format!("{name}:{line}")).fatal(cause, "correct it"))?;
+            let bytes = match replaced.iter().find(|(other, _)| other == path) {
+                Some((_, text)) => text.as_bytes().to_vec(),
+                None => {
+                    files::read(path, MAX_FILE_BYTES).map_err(|error| unreadable(path, &error))?
+                }
+            };
+            let name = path.display();
+            count += parse(&String::from_utf8_lossy(&bytes), file, &mut sections).map_err(
+                |(line, cause)| ConfLine(format!("{name}:{line}")).fatal(cause, "correct it"),
+            )?;
             total_bytes += bytes.len();
             if total_bytes > MAX_TOTAL_BYTES || count > MAX_SETTINGS {
                 let cause =
                     format!("with it Nova's files have more than 4 MiB or {MAX_SETTINGS} settings");
-                return Err(beyond_limit(name, cause, NAME_IT));
+                return Err(beyond_limit(name, cause, NAME_FILES_REMEDY));
             }
         }
         let files = paths
@@ -205,67 +226,79 @@ impl Conf {
         Ok(Self {
             files,
             sections,
-            room: Cell::new(MAX_TOTAL_BYTES),
+            bytes_left: Cell::new(MAX_TOTAL_BYTES),
             overflow: OnceCell::new(),
         })
     }
 
-    /// Whatever was made of the values counts only if this passes.
+    /// Fails if the values that were read grew too large. What was made of them counts only if this
+    /// passes.
     pub fn check_growth(&self) -> Result<(), Problem> {
         let cause =
             "with their variables filled in, the values up to this one have more than 4 MiB";
-        self.overflow
-            .get()
-            .map_or(Ok(()), |at| Err(beyond_limit(at, cause, "write them out")))
+        match self.overflow.get() {
+            Some(location) => Err(beyond_limit(location, cause, "write them out")),
+            None => Ok(()),
+        }
     }
 
-    fn under(&self, (section, key): Name<'_>) -> &[Entry] {
+    fn raw_values(&self, (section, key): OptionName<'_>) -> &[RawOptionValue] {
         self.sections
             .get(&normalised(section))
             .and_then(|keys| keys.get(key))
             .map_or(&[], Vec::as_slice)
     }
 
-    /// Of an option that may be repeated: file by file, and within a file the old names first.
-    pub fn all(&self, names: &[Name<'_>]) -> Vec<Setting> {
+    /// Returns every value of an option that may be repeated: file by file, and within a file those
+    /// under old names first.
+    pub fn all(&self, names: &[OptionName<'_>]) -> Vec<OptionValue> {
         let named = names
             .iter()
             .rev()
-            .flat_map(|name| self.under(*name).iter().map(|entry| (name.0, entry)));
-        let mut found: Vec<_> = named.collect();
-        found.sort_by_key(|(_, entry)| entry.file);
-        found.into_iter().map(|found| self.setting(found)).collect()
+            .flat_map(|name| self.raw_values(*name).iter().map(|entry| (name.0, entry)));
+        let mut values: Vec<_> = named.collect();
+        values.sort_by_key(|(_, entry)| entry.file);
+        values
+            .into_iter()
+            .map(|value| self.setting(value))
+            .collect()
     }
 
-    /// The last of `all`, which is the one that wins.
-    pub fn last(&self, names: &[Name<'_>]) -> Option<Setting> {
+    /// Returns the last value of [`Self::all`], which is the one that wins.
+    pub fn last(&self, names: &[OptionName<'_>]) -> Option<OptionValue> {
         let lasts = names
             .iter()
             .rev()
-            .filter_map(|name| Some((name.0, self.under(*name).last()?)));
+            .filter_map(|name| Some((name.0, self.raw_values(*name).last()?)));
         lasts
             .max_by_key(|(_, entry)| entry.file)
-            .map(|found| self.setting(found))
+            .map(|value| self.setting(value))
     }
 
-    fn setting(&self, (section, entry): (&str, &Entry)) -> Setting {
-        let at = At(format!("{}:{}", self.files[entry.file], entry.line));
-        let text = self.substituted(section, entry, &mut { MAX_SUBSTITUTIONS });
+    fn setting(&self, (section, entry): (&str, &RawOptionValue)) -> OptionValue {
+        let location = ConfLine(format!("{}:{}", self.files[entry.file], entry.line));
+        let text = self.substitute_variables(section, entry, &mut { MAX_SUBSTITUTIONS });
         if text.is_none() {
-            self.overflow.get_or_init(|| at.clone());
+            self.overflow.get_or_init(|| location.clone());
         }
-        Setting {
+        OptionValue {
             text: text.unwrap_or_default(),
-            at,
+            location,
         }
     }
 
     /// Fills in `$key`, `${key}` and `${section.key}` from the files. Nova's defaults are not known here.
-    fn substituted(&self, section: &str, entry: &Entry, budget: &mut usize) -> Option<String> {
-        self.room
-            .set(self.room.get().checked_sub(entry.value.len())?);
+    fn substitute_variables(
+        &self,
+        section: &str,
+        entry: &RawOptionValue,
+        budget: &mut usize,
+    ) -> Option<String> {
+        self.bytes_left
+            .set(self.bytes_left.get().checked_sub(entry.value.len())?);
         let value = entry.value.replace("\\$", "$$");
-        let (mut text, mut rest) = (String::new(), value.as_str());
+        let mut text = String::new();
+        let mut rest = value.as_str();
         while let Some((before, after)) = rest.split_once('$') {
             let is_in_name = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '.';
             let braced = after
@@ -275,19 +308,23 @@ impl Conf {
             let (name, tail) = braced
                 .and_then(|(name, tail)| Some((name, tail.strip_prefix('}')?)))
                 .unwrap_or_else(bare);
-            let own = name.split_once('.').unwrap_or((section, name));
+            let option_name = name.split_once('.').unwrap_or((section, name));
             // A secret would come out in a message about the value.
             let may_fill = *budget > 0
                 && !["password", "secret", "token", "connection", "url"]
                     .iter()
                     .any(|word| name.contains(word));
             *budget = budget.saturating_sub(1);
-            let last = |name| Some((name, self.under(name).last()?));
-            let found = may_fill.then(|| last(own).or_else(|| last(("DEFAULT", name))));
+            let last = |name| Some((name, self.raw_values(name).last()?));
+            let variable = if may_fill {
+                last(option_name).or_else(|| last(("DEFAULT", name)))
+            } else {
+                None
+            };
             text += before;
-            rest = match found.flatten() {
+            rest = match variable {
                 Some(((section, _), other)) => {
-                    text += &self.substituted(section, other, budget)?;
+                    text += &self.substitute_variables(section, other, budget)?;
                     tail
                 }
                 None => {

@@ -10,55 +10,55 @@ use vgpuctl_core::model::{
 };
 use vgpuctl_host::Host;
 
-use super::Told;
+use super::NovaFilesRecord;
 use crate::OfferedVgpus;
-use crate::reading::{NovaConf, NovaConfSources};
+use crate::nova_conf::{NovaConf, NovaConfSources};
 
-const KEPT: &str = "Nova's files are left as they are";
+const FILES_UNCHANGED: &str = "Nova's files are left as they are";
 
-pub struct Guard<'a> {
+/// Checks that a new nova.conf fragment is safe to install.
+pub struct NovaConfGuard<'a> {
     pub host: &'a Host,
     pub config: &'a Config,
     pub settings: &'a NovaSettings,
     pub offers: &'a [OfferedVgpus],
-    pub told: &'a Told,
+    pub files_record: &'a NovaFilesRecord,
+    /// An operator asked for this run, and the daemon did not start it by itself.
     pub was_asked: bool,
 }
 
-fn who(found: &DeviceUse) -> String {
-    found.doubt.clone().unwrap_or_else(|| {
+/// Says, for a message, which guests have a device, or why that is not known.
+fn describe_users(device_use: &DeviceUse) -> String {
+    device_use.doubt.clone().unwrap_or_else(|| {
         format!(
             "guest {} has it",
-            listed(found.guests.iter().map(|guest| &guest.name))
+            listed(device_use.guests.iter().map(|guest| &guest.name))
         )
     })
 }
 
-impl Guard<'_> {
-    /// Gives the warnings, if there is no reason to refuse.
+impl NovaConfGuard<'_> {
+    /// Returns the warnings, if there is no reason to refuse. `former` are files that are to be
+    /// deleted.
     pub fn check(&self, new: &(PathBuf, &str), former: &[String]) -> Result<Vec<Problem>, Problem> {
-        let (sources, usage) = (
-            NovaConfSources::of_host(self.host),
-            reconcile::claims(self.host, self.config),
-        );
+        let sources = NovaConfSources::of_host(self.host);
+        let usage = reconcile::claims(self.host, self.config);
         let emptied = former.iter().map(|path| (self.host.root.path(path), ""));
         let replaced: Vec<_> = emptied.chain([new.clone()]).collect();
         let after = match NovaConf::load_with(&sources, self.settings.release, &replaced) {
             Err(problem) if problem.kind == ProblemKind::Difference => {
                 return Err(Problem {
-                    message: format!("{KEPT}: with the new ones, {}", problem.message),
+                    message: format!("{FILES_UNCHANGED}: with the new ones, {}", problem.message),
                     ..problem.with_kind(ProblemKind::Invalid)
                 });
             }
             other => other.ok(),
         };
-        // With no release named, either way of reading it may be the one in force.
-        let releases = self
-            .settings
-            .release
-            .map_or(vec![None, Some(NovaRelease::OLDEST)], |release| {
-                vec![Some(release)]
-            });
+        // If no release is named, either way of reading the config may be the one in force.
+        let releases = match self.settings.release {
+            None => vec![None, Some(NovaRelease::OLDEST)],
+            named => vec![named],
+        };
         let mut before: Vec<NovaConf> = releases
             .iter()
             .filter_map(|release| NovaConf::load(&sources, *release).ok())
@@ -69,91 +69,80 @@ impl Guard<'_> {
                 self.settings.release,
             ));
         }
-        self.offers
-            .iter()
-            .try_for_each(|offer| self.keep_class(offer, &before, &usage))?;
-        before
-            .first()
-            .zip(after)
-            .map_or(Ok(Vec::new()), |(before, after)| {
-                self.keep_other_gpus(before, &after, &usage)
-            })
+        for offer in self.offers {
+            self.check_class_change(offer, &before, &usage)?;
+        }
+        match before.first().zip(after) {
+            Some((before, after)) => self.check_unmanaged_gpus(before, &after, &usage),
+            None => Ok(Vec::new()),
+        }
     }
 
     /// nova-compute does not start if a provider that has allocations is to change its class.
-    fn keep_class(
+    fn check_class_change(
         &self,
         offer: &OfferedVgpus,
         before: &[NovaConf],
         usage: &HostUsers,
     ) -> Result<(), Problem> {
-        let class_in = |reading: &NovaConf| match offer.interface {
-            VgpuInterface::Mdev => reading
+        let class_in = |nova_conf: &NovaConf| match offer.interface {
+            VgpuInterface::Mdev => nova_conf
                 .mdevs
                 .of_parent(offer.address)
                 .map(|entry| entry.class.to_string()),
-            VgpuInterface::Vfio => {
-                let spec = offer.vgpus.iter().find_map(|vgpu| {
-                    reading
+            VgpuInterface::Vfio if !nova_conf.pci.in_placement => None,
+            VgpuInterface::Vfio => offer
+                .vgpus
+                .iter()
+                .find_map(|vgpu| {
+                    nova_conf
                         .pci
                         .spec_for(vgpu.parent, offer.gpu, offer.device_id)
-                });
-                spec.filter(|_| reading.pci.in_placement)
-                    .map(|spec| spec.class(offer.device_id))
-            }
+                })
+                .map(|spec| spec.class(offer.device_id)),
         };
-        let told = self.told.providers.get(&offer.address);
-        let olds: Vec<String> = told.map_or_else(
-            || before.iter().filter_map(class_in).collect(),
-            |told| vec![told.class.to_string()],
-        );
+        let recorded = self.files_record.providers.get(&offer.address);
+        let old_classes: Vec<String> = match recorded {
+            Some(provider) => vec![provider.class.to_string()],
+            None => before.iter().filter_map(class_in).collect(),
+        };
         let is_named = self
             .settings
             .classes
             .iter()
             .any(|(type_ref, _)| offer.is_of(&type_ref.value));
-        let old = olds.iter().find(|old| *old != offer.class.as_str());
-        if old.is_none() && (is_named || !olds.is_empty()) {
+        let old = old_classes.iter().find(|old| *old != offer.class.as_str());
+        if old.is_none() && (is_named || !old_classes.is_empty()) {
             return Ok(());
         }
         let refs: Vec<_> = offer.vgpus.iter().flat_map(|vgpu| vgpu.refs()).collect();
-        let found = usage.of_device(&refs, &VfioNodes::default(), false);
+        let device_use = usage.of_device(&refs, &VfioNodes::default(), false);
         // A new type has waited for `settle` already, or has had that waived.
-        let is_past_settling =
-            found.settling && told.is_some_and(|told| told.type_id != offer.type_id);
-        let (change, keep) = match old {
-            Some(old) => (
-                format!(
-                    "{} would go from the class {old} to {}",
-                    offer.address, offer.class
-                ),
-                old.as_str(),
-            ),
-            None => (
-                format!(
-                    "{} would go to the class {} from one that is not known",
-                    offer.address, offer.class
-                ),
-                "CLASS",
-            ),
+        let is_past_settling = device_use.settling
+            && recorded.is_some_and(|provider| provider.type_id != offer.type_id);
+        let OfferedVgpus { address, class, .. } = offer;
+        let change = match old {
+            Some(old) => format!("{address} would go from the class {old} to {class}"),
+            None => format!("{address} would go to the class {class} from one that is not known"),
         };
-        if found.is_busy(false) && !is_past_settling {
+        let class_to_keep = old.map_or("CLASS", String::as_str);
+        if device_use.is_busy(false) && !is_past_settling {
             let message = format!(
-                "{KEPT}: {change}, and {}, which would stop nova-compute",
-                who(&found)
+                "{FILES_UNCHANGED}: {change}, and {}, which would stop nova-compute",
+                describe_users(&device_use)
             );
-            let release = if olds.iter().any(|other| Some(other) != old) {
+            let release = if old_classes.iter().any(|other| Some(other) != old) {
                 "name the `release`, "
             } else {
                 ""
             };
             let remedy = format!(
-                "{release}keep the class with `classes` in [nova], as \"{}\" = \"{keep}\", or move the guest",
+                "{release}keep the class with `classes` in [nova], as \"{}\" = \"{class_to_keep}\", or move the guest",
                 offer.type_id
             );
             return Err(
                 Problem::blocked(ProblemCode::NovaClassInUse, message, remedy)
-                    .about(None, found.guests.into_iter().map(|guest| guest.name)),
+                    .about(None, device_use.guests.into_iter().map(|guest| guest.name)),
             );
         }
         if old.is_some() && !self.was_asked && !self.config.settings.finish_blocked() {
@@ -168,13 +157,14 @@ impl Guard<'_> {
     }
 
     /// Our `enabled_mdev_types` replaces the operator's, which may serve a GPU that is not ours.
-    fn keep_other_gpus(
+    fn check_unmanaged_gpus(
         &self,
         before: &NovaConf,
         after: &NovaConf,
         usage: &HostUsers,
     ) -> Result<Vec<Problem>, Problem> {
-        let (records, mut warnings) = (super::records(self.host)?, Vec::new());
+        let records = super::records(self.host)?;
+        let mut warnings = Vec::new();
         let is_ours = |address| {
             records.iter().any(|record| record.pci_address == address)
                 || self.offers.iter().any(|offer| offer.gpu == address)
@@ -183,8 +173,8 @@ impl Guard<'_> {
             .iter()
             .filter(|gpu| !is_ours(gpu.address))
         {
-            let type_in = |reading: &NovaConf, parent| {
-                reading
+            let type_in = |nova_conf: &NovaConf, parent| {
+                nova_conf
                     .mdevs
                     .of_parent(parent)
                     .map(|entry| entry.type_id.clone())
@@ -207,30 +197,30 @@ impl Guard<'_> {
                 .filter(|live| dropped.contains(&live.parent))
                 .map(|live| live.device_ref())
                 .collect();
-            let (found, remedy) = (
-                usage.of_function(&refs, &VfioNodes::default()),
-                format!("to keep it in Nova, give {} a definition", gpu.address),
-            );
+            let device_use = usage.of_function(&refs, &VfioNodes::default());
+            let remedy = format!("to keep it in Nova, give {} a definition", gpu.address);
             let message = format!(
                 "{} is not managed, and drops out of Nova's config",
                 gpu.address
             );
-            // `unmanage` means it.
-            if found.is_busy(false)
+            // A GPU that was in our files has left them through `unmanage`, which is deliberate.
+            if device_use.is_busy(false)
                 && !dropped
                     .iter()
-                    .any(|parent| self.told.providers.contains_key(parent))
+                    .any(|parent| self.files_record.providers.contains_key(parent))
             {
                 return Err(Problem::blocked(
                     ProblemCode::NovaDropsGpu,
-                    format!("{KEPT}: with the new ones {message}, and {}", who(&found)),
+                    format!(
+                        "{FILES_UNCHANGED}: with the new ones {message}, and {}",
+                        describe_users(&device_use)
+                    ),
                     remedy,
                 ));
             }
-            warnings.extend(
-                (!dropped.is_empty())
-                    .then(|| Problem::warning(ProblemCode::NovaDropsGpu, message, remedy)),
-            );
+            if !dropped.is_empty() {
+                warnings.push(Problem::warning(ProblemCode::NovaDropsGpu, message, remedy));
+            }
         }
         Ok(warnings)
     }

@@ -1,4 +1,4 @@
-//! `[pci]`, by the rules of Nova's PCI tracker.
+//! Reads `[pci]` by the rules of Nova's PCI tracker.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,40 +6,40 @@ use regex_lite::RegexBuilder;
 use serde_json::Value;
 use vgpuctl_core::model::{DeviceId, PciAddress, Problem, ResourceClass};
 
-use super::oslo::{Setting, beyond_limit};
-use super::{At, Conf};
+use super::oslo::{OptionValue, beyond_limit};
+use super::{ConfLine, OsloConfig};
 
 const MAX_SPECS: usize = 4096;
 /// Parsed, JSON can take a hundred times its size.
 const MAX_SETTING_BYTES: usize = 512 << 10;
-/// Each takes up to four times 16 KiB once it is compiled.
+/// Each address with patterns takes up to four times 16 KiB once it is compiled.
 const MAX_PATTERN_SPECS: usize = 256;
 const MAX_PATTERN_BYTES: usize = 1024;
 
-pub struct Pci {
-    specs: Vec<Spec>,
-    /// `report_in_placement`.
+pub struct NovaPciSettings {
+    specs: Vec<PciDeviceSpec>,
+    /// The value of `report_in_placement`.
     pub in_placement: bool,
-    /// `[filter_scheduler] pci_in_placement`.
+    /// The value of `[filter_scheduler] pci_in_placement`.
     pub schedules_in_placement: bool,
-    pub aliases: Vec<Spec>,
+    pub aliases: Vec<PciDeviceSpec>,
 }
 
 /// A `device_spec` or an `alias`.
-pub struct Spec {
+pub struct PciDeviceSpec {
     tags: BTreeMap<String, String>,
-    address: Address,
-    pub at: At,
+    address: PciAddressPattern,
+    pub location: ConfLine,
 }
 
-enum Address {
-    /// Domain, bus, slot and function; `None` is any.
+enum PciAddressPattern {
+    /// The domain, bus, slot and function. A part that is `None` matches any number.
     Glob([Option<u32>; 4]),
     Patterns(Vec<regex_lite::Regex>),
 }
 
-impl Pci {
-    pub(super) fn read(conf: &Conf) -> Result<Self, Problem> {
+impl NovaPciSettings {
+    pub(super) fn read(conf: &OsloConfig) -> Result<Self, Problem> {
         let flag = |section, key| {
             conf.last(&[(section, key)])
                 .map_or(Ok(false), |setting| setting.flag())
@@ -60,35 +60,39 @@ impl Pci {
             .iter()
             .find(|spec| pci.in_placement && spec.tag("devname").is_some())
         {
-            return Err(spec.at.fatal(
+            return Err(spec.location.fatal(
                 "`devname` does not go with `report_in_placement`",
                 "name that device by `address`",
             ));
         }
         let mut names = BTreeSet::new();
-        match pci
-            .aliases
-            .iter()
-            .find(|alias| pci.schedules_in_placement && !names.insert(alias.tag("name")))
-        {
-            Some(alias) => Err(alias.at.fatal(
-                "this alias is given twice, which `pci_in_placement` forbids",
-                "keep one",
-            )),
-            None => Ok(pci),
+        for alias in &pci.aliases {
+            if pci.schedules_in_placement && !names.insert(alias.tag("name")) {
+                return Err(alias.location.fatal(
+                    "this alias is given twice, which `pci_in_placement` forbids",
+                    "keep one",
+                ));
+            }
         }
+        Ok(pci)
     }
 
-    /// Whether any `device_spec` has the tag, whatever its value.
+    /// Returns whether any `device_spec` has the tag, whatever its value.
     pub fn has_tag(&self, name: &str) -> bool {
         self.specs.iter().any(|spec| spec.tag(name).is_some())
     }
 
-    /// The first that matches counts. One that names a GPU alone takes in its VFs.
-    pub fn spec_for(&self, function: PciAddress, gpu: PciAddress, id: DeviceId) -> Option<&Spec> {
+    /// Returns the first `device_spec` that matches the function. A spec that names a GPU alone
+    /// takes in its VFs.
+    pub fn spec_for(
+        &self,
+        function: PciAddress,
+        gpu: PciAddress,
+        id: DeviceId,
+    ) -> Option<&PciDeviceSpec> {
         self.specs.iter().find(|spec| {
             let names_gpu =
-                matches!(&spec.address, Address::Glob(parts) if *parts == numbers(gpu).map(Some));
+                matches!(&spec.address, PciAddressPattern::Glob(parts) if *parts == address_parts(gpu).map(Some));
             spec.tag("devname").is_none()
                 && spec.has_id(id)
                 && (names_gpu || spec.address.matches(function))
@@ -96,39 +100,41 @@ impl Pci {
     }
 }
 
-fn read_specs(settings: &[Setting]) -> Result<Vec<Spec>, Problem> {
-    let (mut specs, mut with_patterns) = (Vec::new(), 0);
-    for Setting { text, at } in settings {
-        let beyond = |cause: String| Err(beyond_limit(at, cause, "remove those of other hosts"));
+fn read_specs(settings: &[OptionValue]) -> Result<Vec<PciDeviceSpec>, Problem> {
+    let mut specs = Vec::new();
+    let mut with_patterns = 0;
+    for OptionValue { text, location } in settings {
+        let over_limit =
+            |cause: String| Err(beyond_limit(location, cause, "remove those of other hosts"));
         if text.len() > MAX_SETTING_BYTES {
-            return beyond(format!("this list has more than {MAX_SETTING_BYTES} bytes"));
+            return over_limit(format!("this list has more than {MAX_SETTING_BYTES} bytes"));
         }
-        let bad = |cause| at.fatal(cause, "`vgpuctl nova config` shows the form");
-        let values = match serde_json::from_str(text).map_err(|_| bad("this is not JSON"))? {
+        let invalid = |cause| location.fatal(cause, "`vgpuctl nova config` shows the form");
+        let values = match serde_json::from_str(text).map_err(|_| invalid("this is not JSON"))? {
             Value::Array(values) => values,
             value => vec![value],
         };
         for value in values {
             let Value::Object(tags) = value else {
-                return Err(bad("this is not a JSON object"));
+                return Err(invalid("this is not a JSON object"));
             };
-            let address = Address::parse(tags.get("address"))
-                .ok_or_else(|| bad("its `address` cannot be read"))?;
-            with_patterns += usize::from(matches!(address, Address::Patterns(_)));
+            let address = PciAddressPattern::parse(tags.get("address"))
+                .ok_or_else(|| invalid("its `address` cannot be read"))?;
+            with_patterns += usize::from(matches!(address, PciAddressPattern::Patterns(_)));
             let as_text = |(key, value): (String, Value)| match value {
                 Value::Null => None,
                 Value::String(text) => Some((key, text)),
                 other => Some((key, other.to_string())),
             };
-            specs.push(Spec {
+            specs.push(PciDeviceSpec {
                 tags: tags.into_iter().filter_map(as_text).collect(),
                 address,
-                at: at.clone(),
+                location: location.clone(),
             });
             if specs.len() > MAX_SPECS {
-                return beyond(format!("[pci] has more than {MAX_SPECS} entries"));
+                return over_limit(format!("[pci] has more than {MAX_SPECS} entries"));
             } else if with_patterns > MAX_PATTERN_SPECS {
-                return beyond(format!(
+                return over_limit(format!(
                     "[pci] has more than {MAX_PATTERN_SPECS} addresses with patterns"
                 ));
             }
@@ -137,15 +143,16 @@ fn read_specs(settings: &[Setting]) -> Result<Vec<Spec>, Problem> {
     Ok(specs)
 }
 
-impl Spec {
+impl PciDeviceSpec {
     pub fn tag(&self, key: &str) -> Option<String> {
         self.tags.get(key).cloned()
     }
 
     pub fn has_id(&self, id: DeviceId) -> bool {
-        let agrees = |key, own: u32| {
-            self.tag(key)
-                .is_none_or(|text| hex_or_any(&text).is_some_and(|n| n.is_none_or(|n| n == own)))
+        let agrees = |key, actual: u32| {
+            self.tag(key).is_none_or(|text| {
+                hex_or_any(&text).is_some_and(|wanted| wanted.is_none_or(|wanted| wanted == actual))
+            })
         };
         agrees("vendor_id", id.vendor.into()) && agrees("product_id", id.device.into())
     }
@@ -160,7 +167,7 @@ impl Spec {
         }
     }
 
-    /// libvirt then moves the device to `vfio-pci` when a guest starts.
+    /// Returns whether libvirt moves the device to `vfio-pci` when a guest starts.
     pub fn is_managed(&self) -> bool {
         self.tag("managed").is_none_or(|text| {
             !["0", "f", "false", "off", "n", "no"].contains(&text.trim().to_lowercase().as_str())
@@ -168,12 +175,12 @@ impl Spec {
     }
 }
 
-fn numbers(address: PciAddress) -> [u32; 4] {
+fn address_parts(address: PciAddress) -> [u32; 4] {
     let (domain, bus, slot, function) = address.parts();
     [domain, bus.into(), slot.into(), function.into()]
 }
 
-/// `Some(None)` is any.
+/// Parses a hexadecimal number. The result is `Some(None)` for a wildcard, and `None` for bad text.
 fn hex_or_any(text: &str) -> Option<Option<u32>> {
     match text.trim() {
         "" | "*" => Some(None),
@@ -183,7 +190,7 @@ fn hex_or_any(text: &str) -> Option<Option<u32>> {
     }
 }
 
-impl Address {
+impl PciAddressPattern {
     fn parse(value: Option<&Value>) -> Option<Self> {
         match value {
             None | Some(Value::Null) => Some(Self::Glob([None; 4])),
@@ -191,13 +198,13 @@ impl Address {
                 let (front, function) = text.split_once('.').unwrap_or((text, ""));
                 let mut parts = front.rsplit(':');
                 let mut next = || hex_or_any(parts.next().unwrap_or(""));
-                let (slot, bus, domain) = (next()?, next()?, next()?);
-                parts.next().is_none().then_some(Self::Glob([
-                    domain,
-                    bus,
-                    slot,
-                    hex_or_any(function)?,
-                ]))
+                let slot = next()?;
+                let bus = next()?;
+                let domain = next()?;
+                if parts.next().is_some() {
+                    return None;
+                }
+                Some(Self::Glob([domain, bus, slot, hex_or_any(function)?]))
             }
             Some(Value::Object(fields)) => {
                 let compile = |key| {
@@ -222,8 +229,8 @@ impl Address {
         match self {
             Self::Glob(parts) => parts
                 .iter()
-                .zip(numbers(address))
-                .all(|(part, own)| part.is_none_or(|n| n == own)),
+                .zip(address_parts(address))
+                .all(|(part, actual)| part.is_none_or(|wanted| wanted == actual)),
             Self::Patterns(patterns) => {
                 let text = address.to_string();
                 patterns

@@ -1,4 +1,4 @@
-//! The parts of nova.conf that tell Nova about our vGPUs.
+//! Renders the parts of nova.conf that tell Nova about our vGPUs.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use vgpuctl_core::model::{TypeId, VgpuInterface};
 
 use crate::offer::{OfferedVgpus, type_trait};
 
-/// No device can be there: a function of slot 31 on the last bus of the last domain.
+/// An address at which no device can be: a function of slot 31 on the last bus of the last domain.
 pub const PLACEHOLDER_ADDRESS: &str = "ffff:ff:1f.7";
 
 fn by_type(
@@ -22,7 +22,8 @@ fn by_type(
     groups
 }
 
-/// For nova-compute. With no release named, the part for mdevs is right on every one.
+/// Renders the config for nova-compute. If no release is named, the part for mdevs is right on
+/// every release.
 pub fn compute_conf(
     offers: &[OfferedVgpus],
     settings: &NovaSettings,
@@ -34,9 +35,11 @@ pub fn compute_conf(
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }
 
-/// Only parents that have an mdev are listed: every empty VF would add capacity that is not there.
+/// The sections list only parents that have an mdev, since every empty VF would add capacity that
+/// is not there.
 fn mdev_sections(offers: &[OfferedVgpus], release: Option<NovaRelease>) -> Option<String> {
-    let (mut types, mut sections) = (Vec::new(), String::new());
+    let mut types = Vec::new();
+    let mut sections = String::new();
     for (id, group) in by_type(offers, VgpuInterface::Mdev) {
         let addresses: Vec<String> = group
             .iter()
@@ -55,12 +58,13 @@ fn mdev_sections(offers: &[OfferedVgpus], release: Option<NovaRelease>) -> Optio
         sections += "\n# Before release 29, Nova reads these sections only if more than one type is enabled.\n";
         sections += &format!("[mdev_vgpuctl-unused]\ndevice_addresses = {PLACEHOLDER_ADDRESS}\n");
     }
-    (!types.is_empty()).then(|| {
-        format!(
-            "[devices]\nenabled_mdev_types = {}\n{sections}",
-            types.join(",")
-        )
-    })
+    if types.is_empty() {
+        return None;
+    }
+    let types = types.join(",");
+    Some(format!(
+        "[devices]\nenabled_mdev_types = {types}\n{sections}"
+    ))
 }
 
 /// Each VF is listed by itself: the GPU's address would take in those that have no type.
@@ -73,16 +77,16 @@ fn pci_sections(offers: &[OfferedVgpus], settings: &NovaSettings) -> Option<Stri
         for vgpu in &offer.vgpus {
             let vendor = format!("{:04x}", offer.device_id.vendor);
             let spec = json!({"address": vgpu.parent, "vendor_id": vendor, "resource_class": offer.class, "managed": "no"});
-            specs += &option("device_spec", spec, settings);
+            specs += &pci_option_line("device_spec", spec, settings);
         }
     }
-    let rest = aliases(offers, settings)?;
+    let alias_lines = aliases(offers, settings)?;
     Some(format!(
-        "# Vendor VFIO needs Nova 31 (2025.1) or later.\n[pci]\nreport_in_placement = true\n{specs}{rest}"
+        "# Vendor VFIO needs Nova 31 (2025.1) or later.\n[pci]\nreport_in_placement = true\n{specs}{alias_lines}"
     ))
 }
 
-fn option(key: &str, mut value: Value, settings: &NovaSettings) -> String {
+fn pci_option_line(key: &str, mut value: Value, settings: &NovaSettings) -> String {
     if settings.live_migratable {
         value["live_migratable"] = json!("yes");
     }
@@ -97,7 +101,7 @@ fn aliases(offers: &[OfferedVgpus], settings: &NovaSettings) -> Option<String> {
         if offer.shares_class {
             alias["traits"] = json!(type_trait(&offer.type_id));
         }
-        option("alias", alias, settings)
+        pci_option_line("alias", alias, settings)
     };
     let lines: String = by_type(offers, VgpuInterface::Vfio)
         .values()
@@ -107,7 +111,7 @@ fn aliases(offers: &[OfferedVgpus], settings: &NovaSettings) -> Option<String> {
     (!lines.is_empty()).then(|| lines + "\n[filter_scheduler]\npci_in_placement = true\n")
 }
 
-/// For nova-api, nova-scheduler and nova-conductor.
+/// Renders the config for nova-api, nova-scheduler and nova-conductor.
 pub fn controller_conf(offers: &[OfferedVgpus], settings: &NovaSettings) -> String {
     match aliases(offers, settings) {
         Some(aliases) => format!(
