@@ -1,4 +1,4 @@
-//! The variables of the stackhpc.linux.vgpu role.
+//! Imports the variables of the stackhpc.linux.vgpu role.
 
 use serde_json::{Map, Value, json};
 use vgpuctl_core::config::MAX_DEFINITIONS;
@@ -7,17 +7,20 @@ use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, listed, pasted_ident
 use crate::{Draft, YamlText};
 
 /// The role takes the first of these that is set.
-const LISTS: [&str; 2] = ["vgpu_definitions", "vgpu_mig_definitions"];
+const LIST_KEYS: [&str; 2] = ["vgpu_definitions", "vgpu_mig_definitions"];
 /// Variables that refer to one another could otherwise grow without end.
 const MAX_EXPANDED_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 32;
-const RENDER: &str = "import what `ansible HOST -m debug -a var=vgpu_definitions` prints";
+const RENDER_REMEDY: &str = "import what `ansible HOST -m debug -a var=vgpu_definitions` prints";
 
-/// The mappings that have the list: the file's own, or those of plays, groups or hosts in it.
+/// Returns the mappings that have the list of cards: the file's own, or those of plays, groups or
+/// hosts in it.
 fn scopes(value: &Value) -> Vec<&Map<String, Value>> {
     match value {
-        Value::Object(own) if LISTS.iter().any(|key| own.contains_key(*key)) => vec![own],
-        Value::Object(own) => own.values().flat_map(scopes).collect(),
+        Value::Object(fields) if LIST_KEYS.iter().any(|key| fields.contains_key(*key)) => {
+            vec![fields]
+        }
+        Value::Object(fields) => fields.values().flat_map(scopes).collect(),
         Value::Array(items) => items.iter().flat_map(scopes).collect(),
         _ => Vec::new(),
     }
@@ -26,8 +29,8 @@ fn scopes(value: &Value) -> Vec<&Map<String, Value>> {
 pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
     let document = input.parse()?;
     let name = &document.name;
-    let refuse = |what: &str, remedy: &str| {
-        Problem::invalid(ProblemCode::NotImported, format!("{name} {what}"), remedy)
+    let refuse = |fault: &str, remedy: &str| {
+        Problem::invalid(ProblemCode::NotImported, format!("{name} {fault}"), remedy)
     };
     let variables = match scopes(&document.value)[..] {
         [variables] => variables,
@@ -37,22 +40,27 @@ pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
                 "name the group_vars or host_vars file that does",
             ));
         }
-        _ => return Err(refuse("sets `vgpu_definitions` in several places", RENDER)),
+        _ => {
+            return Err(refuse(
+                "sets `vgpu_definitions` in several places",
+                RENDER_REMEDY,
+            ));
+        }
     };
     let mut draft = Draft::default();
-    document.note_doubts(&mut draft);
-    let mut jinja = Jinja {
+    document.warn_of_doubtful_keys(&mut draft);
+    let mut jinja = JinjaExpander {
         variables,
-        budget: MAX_EXPANDED_BYTES,
+        bytes_left: MAX_EXPANDED_BYTES,
     };
-    let list = LISTS
+    let list = LIST_KEYS
         .iter()
         .find_map(|key| variables.get(*key))
         .unwrap_or(&Value::Null);
     let cards = match list {
         Value::String(text) => jinja
-            .text(text, 0)
-            .map_err(|cause| refuse(&format!("has a list that {cause}"), RENDER))?,
+            .expand_text(text, 0)
+            .map_err(|cause| refuse(&format!("has a list that {cause}"), RENDER_REMEDY))?,
         other => other.clone(),
     };
     let cards = cards.as_array().ok_or_else(|| {
@@ -71,56 +79,51 @@ pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
     }
     let mut definitions: Vec<(String, Value)> = Vec::new();
     for (number, card) in (1..).zip(cards) {
-        let what = format!("card {number} of {name}");
+        let origin = format!("card {number} of {name}");
         match jinja
-            .value(card, 0)
-            .and_then(|card| definition(&card, &what, &mut draft))
+            .expand_value(card, 0)
+            .and_then(|card| definition(&card, &origin, &mut draft))
         {
             Ok(Some(fields)) if definitions.iter().any(|(_, other)| *other == fields) => {}
-            Ok(fields) => definitions.extend(fields.map(|fields| (what, fields))),
-            Err(cause) => draft.lose(
-                &what,
+            Ok(fields) => definitions.extend(fields.map(|fields| (origin, fields))),
+            Err(cause) => draft.leave_out(
+                &origin,
                 format!("it {cause}"),
-                format!("correct it, or {RENDER}"),
+                format!("correct it, or {RENDER_REMEDY}"),
             ),
         }
     }
-    for (what, fields) in &definitions {
-        match definitions
+    for (origin, fields) in &definitions {
+        let address = &fields["pci_address"];
+        let same_address = definitions
             .iter()
-            .filter(|(_, other)| other["pci_address"] == fields["pci_address"])
-            .count()
-        {
-            1 => draft.define(what, fields, &[]),
-            _ => draft.lose(
-                what,
-                format!(
-                    "{} is listed twice, with different layouts",
-                    fields["pci_address"]
-                ),
-                "correct one address",
-            ),
+            .filter(|(_, other)| other["pci_address"] == *address);
+        if same_address.count() == 1 {
+            draft.add_definition(origin, fields, &[]);
+        } else {
+            let cause = format!("{address} is listed twice, with different layouts");
+            draft.leave_out(origin, cause, "correct one address");
         }
     }
     let is_of_role = |key: &&String| {
-        (key.starts_with("vgpu_") || key.starts_with("iommu_")) && !LISTS.contains(&key.as_str())
+        (key.starts_with("vgpu_") || key.starts_with("iommu_"))
+            && !LIST_KEYS.contains(&key.as_str())
     };
-    if let Some(others) =
-        Some(listed(variables.keys().filter(is_of_role))).filter(|list| !list.is_empty())
-    {
-        draft.pass_over(
+    let others = listed(variables.keys().filter(is_of_role));
+    if !others.is_empty() {
+        draft.warn(
             format!("a config has no place for {others}"),
             "vgpuctl's Ansible collection takes the role's variables as they are",
         );
     }
     if variables.contains_key("nvidia_driver_url") {
-        draft.pass_over(
+        draft.warn(
             "`nvidia_driver_url` is read by neither the role nor vgpuctl",
             "its name is `vgpu_driver_url`",
         );
     }
-    if LISTS.iter().all(|key| variables.contains_key(*key)) && list.is_array() {
-        draft.pass_over(
+    if LIST_KEYS.iter().all(|key| variables.contains_key(*key)) && list.is_array() {
+        draft.warn(
             "`vgpu_mig_definitions` has no effect beside `vgpu_definitions`",
             "move its cards there",
         );
@@ -128,17 +131,18 @@ pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
     Ok(draft)
 }
 
-/// The role ignores other keys, so even those that vgpuctl knows must not take effect.
-fn only(
+/// Returns the fields under `keys`, and warns of the rest. The role ignores other keys, so even
+/// those that vgpuctl knows must not take effect.
+fn known_fields(
     value: &Value,
     keys: &[&str],
-    what: &str,
+    origin: &str,
     draft: &mut Draft,
 ) -> Result<Map<String, Value>, String> {
     let fields = value.as_object().ok_or("has an entry that is no mapping")?;
     for key in fields.keys().filter(|key| !keys.contains(&key.as_str())) {
-        draft.pass_over(
-            format!("`{key}` in {what} is no key of the role's"),
+        draft.warn(
+            format!("`{key}` in {origin} is no key of the role's"),
             format!("the keys there are {}", listed(keys)),
         );
     }
@@ -153,11 +157,12 @@ fn only(
     .collect()
 }
 
-fn definition(card: &Value, what: &str, draft: &mut Draft) -> Result<Option<Value>, String> {
-    let mut fields = only(
+/// Returns the fields of a card's definition, or `None` if the card asks for nothing.
+fn definition(card: &Value, origin: &str, draft: &mut Draft) -> Result<Option<Value>, String> {
+    let mut fields = known_fields(
         card,
         &["pci_address", "mig_devices", "virtual_functions"],
-        what,
+        origin,
         draft,
     )?;
     let address = fields
@@ -173,33 +178,37 @@ fn definition(card: &Value, what: &str, draft: &mut Draft) -> Result<Option<Valu
             .as_array_mut()
             .ok_or("has `virtual_functions` that are no list")?
         {
-            *entry = only(entry, &["mdev_type", "index"], what, draft)?.into();
+            *entry = known_fields(entry, &["mdev_type", "index"], origin, draft)?.into();
         }
     }
     if fields.len() == 1 {
-        draft.pass_over(
-            format!("{what} asks for nothing"),
+        draft.warn(
+            format!("{origin} asks for nothing"),
             "give it `virtual_functions` or `mig_devices`",
         );
+        return Ok(None);
     }
-    Ok((fields.len() > 1).then_some(fields.into()))
+    Ok(Some(fields.into()))
 }
 
-/// As much of Jinja as a file of variables uses on itself: `{{ name.key }}`, and lists joined by `+`.
-struct Jinja<'a> {
+/// Expands as much of Jinja as a file of variables uses on itself: `{{ name.key }}`, and lists
+/// joined by `+`.
+struct JinjaExpander<'a> {
     variables: &'a Map<String, Value>,
-    budget: usize,
+    bytes_left: usize,
 }
 
-impl Jinja<'_> {
-    /// For text that is about to be copied.
+impl JinjaExpander<'_> {
+    /// Takes from the budget the size of text that is about to be copied.
     fn spend(&mut self, bytes: usize, depth: usize) -> Result<(), String> {
-        let left = self.budget.checked_sub(bytes).filter(|_| depth < MAX_DEPTH);
-        self.budget = left.ok_or("refers to itself, or grows too large")?;
+        if bytes > self.bytes_left || depth >= MAX_DEPTH {
+            return Err("refers to itself, or grows too large".into());
+        }
+        self.bytes_left -= bytes;
         Ok(())
     }
 
-    fn value(&mut self, value: &Value, depth: usize) -> Result<Value, String> {
+    fn expand_value(&mut self, value: &Value, depth: usize) -> Result<Value, String> {
         let keys: usize = value
             .as_object()
             .into_iter()
@@ -208,14 +217,14 @@ impl Jinja<'_> {
             .sum();
         self.spend(value.as_str().map_or(keys, str::len) + 32, depth)?;
         Ok(match value {
-            Value::String(text) => self.text(text, depth)?,
+            Value::String(text) => self.expand_text(text, depth)?,
             Value::Array(items) => items
                 .iter()
-                .map(|item| self.value(item, depth + 1))
+                .map(|item| self.expand_value(item, depth + 1))
                 .collect::<Result<_, _>>()?,
             Value::Object(fields) => {
                 let field = |(key, value): (&String, &Value)| {
-                    Ok((key.clone(), self.value(value, depth + 1)?))
+                    Ok((key.clone(), self.expand_value(value, depth + 1)?))
                 };
                 Value::Object(fields.iter().map(field).collect::<Result<_, String>>()?)
             }
@@ -223,18 +232,19 @@ impl Jinja<'_> {
         })
     }
 
-    fn text(&mut self, text: &str, depth: usize) -> Result<Value, String> {
+    fn expand_text(&mut self, text: &str, depth: usize) -> Result<Value, String> {
         if text.contains("$ANSIBLE_VAULT") {
             return Err("has a value from a vault".into());
         }
         if text.contains("{%") {
             return Err("has a Jinja statement".into());
         }
-        let (mut done, mut rest) = (String::new(), text.trim());
+        let mut expanded = String::new();
+        let mut rest = text.trim();
         while let Some((before, after)) = rest.split_once("{{") {
             let (expression, tail) = after.split_once("}}").ok_or("has an unfinished `{{`")?;
             let value = self.expression(expression, depth)?;
-            if done.is_empty() && before.is_empty() && tail.is_empty() {
+            if expanded.is_empty() && before.is_empty() && tail.is_empty() {
                 return Ok(value);
             }
             // A list that is put into a text doubles the backslashes of those inside it.
@@ -242,10 +252,10 @@ impl Jinja<'_> {
                 .as_str()
                 .map_or_else(|| value.to_string(), str::to_owned);
             self.spend(filling.len(), depth)?;
-            done.extend([before, &filling]);
+            expanded.extend([before, &filling]);
             rest = tail;
         }
-        Ok(json!(done + rest))
+        Ok(json!(expanded + rest))
     }
 
     fn expression(&mut self, expression: &str, depth: usize) -> Result<Value, String> {
@@ -253,18 +263,17 @@ impl Jinja<'_> {
         for name in expression.split('+').map(str::trim) {
             if !name
                 .bytes()
-                .all(|b| b.is_ascii_alphanumeric() || b"_.".contains(&b))
+                .all(|byte| byte.is_ascii_alphanumeric() || b"_.".contains(&byte))
             {
                 return Err("has Jinja that is more than a variable's name".into());
             }
             let mut path = name.split('.');
-            let found = path.next().and_then(|first| {
+            let variable = path.next().and_then(|first| {
                 path.try_fold(self.variables.get(first)?, |value, key| value.get(key))
             });
-            terms.push(self.value(
-                found.ok_or_else(|| format!("uses `{name}`, which this file does not set"))?,
-                depth + 1,
-            )?);
+            let variable =
+                variable.ok_or_else(|| format!("uses `{name}`, which this file does not set"))?;
+            terms.push(self.expand_value(variable, depth + 1)?);
         }
         let lists: Option<Vec<_>> = terms.iter().map(|term| term.as_array().cloned()).collect();
         match (lists, terms.len()) {

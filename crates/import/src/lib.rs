@@ -1,14 +1,19 @@
-//! From another tool's settings, or from the host itself, to a config; and the takeover of a host.
+//! Writes a vgpuctl config from another tool's settings or from the host itself, and takes a host
+//! over from the tools that set it up.
+//!
+//! [`from_ansible`], [`from_nvidia_tool`] and [`from_host`] each return a draft of a config, with
+//! the problems of whatever it leaves out. [`import_yaml`] reads the file for the first two.
+//! [`adopt`] installs the draft of a host and disables its earlier owners, and can undo that.
 
 pub mod adopt;
 mod ansible;
 mod draft;
-mod live;
+mod host;
 mod nvidia;
 mod yaml;
 
 pub use ansible::from_ansible;
 pub use draft::Draft;
-pub use live::from_host;
+pub use host::from_host;
 pub use nvidia::{Tool, from_nvidia_tool};
 pub use yaml::{YamlText, import_yaml};

@@ -10,7 +10,7 @@ use vgpuctl_host::config_source::read_named;
 
 use crate::Draft;
 
-const EXCERPT: &str = "copy the part about GPUs to a file of its own";
+const EXCERPT_REMEDY: &str = "copy the part about GPUs to a file of its own";
 
 /// YAML that has not been parsed yet, with the name that messages call it by.
 pub struct YamlText {
@@ -19,11 +19,11 @@ pub struct YamlText {
 }
 
 /// Parsed YAML. The value of a file with several documents is the list of them.
-pub struct Document {
+pub struct YamlDocument {
     pub name: String,
     pub value: Value,
-    /// The line of the first key that is given twice.
-    repeated: Option<String>,
+    /// The line of the first key that is given twice, as a message shows it.
+    repeated_key_line: Option<String>,
 }
 
 /// Reads the file, or standard input for `-`, and converts it as it is written.
@@ -55,14 +55,8 @@ pub fn import_yaml(
 
 /// Returns the number of errors, and then of all problems.
 fn count_problems(draft: &Draft) -> (usize, usize) {
-    (
-        draft
-            .problems
-            .iter()
-            .filter(|problem| problem.is_error())
-            .count(),
-        draft.problems.len(),
-    )
+    let errors = draft.problems.iter().filter(|problem| problem.is_error());
+    (errors.count(), draft.problems.len())
 }
 
 impl YamlText {
@@ -72,7 +66,7 @@ impl YamlText {
         } else {
             Some(path)
         };
-        let (name, bytes) = read_named(file, EXCERPT)?;
+        let (name, bytes) = read_named(file, EXCERPT_REMEDY)?;
         let mut text = decode(&bytes);
         // What `ansible -m debug` prints is JSON after the host's name.
         if let Some((host, json)) = text.split_once(" | SUCCESS => ")
@@ -91,25 +85,18 @@ impl YamlText {
         Ok(Self { name, text })
     }
 
-    pub fn parse(&self) -> Result<Document, Problem> {
+    pub fn parse(&self) -> Result<YamlDocument, Problem> {
         let name = self.name.clone();
-        let repeated = match self.parse_with(DuplicateKeyPolicy::Error) {
-            Ok(value) => {
-                return Ok(Document {
-                    name,
-                    value,
-                    repeated: None,
-                });
-            }
-            Err(error) => Some(yaml::line_of(&error)),
-        };
-        let value = self
-            .parse_with(DuplicateKeyPolicy::LastWins)
-            .map_err(|error| self.refusal(&error))?;
-        Ok(Document {
+        let mut repeated_key_line = None;
+        let value = self.parse_with(DuplicateKeyPolicy::Error).or_else(|error| {
+            repeated_key_line = Some(yaml::line_of(&error));
+            self.parse_with(DuplicateKeyPolicy::LastWins)
+        });
+        let value = value.map_err(|error| self.parse_problem(&error))?;
+        Ok(YamlDocument {
             name,
             value,
-            repeated,
+            repeated_key_line,
         })
     }
 
@@ -129,13 +116,13 @@ impl YamlText {
         })
     }
 
-    fn refusal(&self, error: &serde_saphyr::Error) -> Problem {
+    fn parse_problem(&self, error: &serde_saphyr::Error) -> Problem {
         let place = format!("{}{}", self.name, yaml::line_of(error));
         if yaml::is_beyond_limits(error) {
             return Problem::invalid(
                 ProblemCode::Limit,
                 format!("{place}: {}", yaml::BEYOND_LIMITS),
-                EXCERPT,
+                EXCERPT_REMEDY,
             );
         }
         let remedy = if self.text.contains('\0') {
@@ -153,11 +140,11 @@ impl YamlText {
     }
 }
 
-impl Document {
+impl YamlDocument {
     /// Adds a warning for each way in which the file may not say what it seems to.
-    pub(super) fn note_doubts(&self, draft: &mut Draft) {
-        if let Some(line) = &self.repeated {
-            draft.pass_over(
+    pub(super) fn warn_of_doubtful_keys(&self, draft: &mut Draft) {
+        if let Some(line) = &self.repeated_key_line {
+            draft.warn(
                 format!(
                     "{}{line}: a key is given twice, and only its last value counts",
                     self.name
@@ -166,7 +153,7 @@ impl Document {
             );
         }
         if let Some(odd) = odd_start_of_a_key(&self.value) {
-            draft.pass_over(
+            draft.warn(
                 format!(
                     "{} has a key that begins with U+{:04X}, as text from a web page may",
                     self.name,

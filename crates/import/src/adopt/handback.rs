@@ -1,4 +1,4 @@
-//! The way back.
+//! Undoes an adoption, and hands the host back to its earlier owners.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -12,9 +12,10 @@ use vgpuctl_core::paths;
 use vgpuctl_host::owners::{self, UnitSymlink};
 use vgpuctl_host::{ConfigSource, Host, definitions, files};
 
-use super::{Adoption, CONFIG_DIR, Former, reload_systemd};
+use super::{AdoptionRecord, CONFIG_DIR, GpuBeforeAdoption, reload_systemd};
 
-pub struct Handback {
+/// The changes that `vgpuctl adopt --undo` has made.
+pub struct HandbackReport {
     pub owners: Vec<String>,
     /// The config files, under their new names.
     pub files: Vec<PathBuf>,
@@ -22,37 +23,35 @@ pub struct Handback {
     pub problems: Vec<Problem>,
 }
 
-/// Changes no device. The old owners come back first, so that this too can be cut short and run again.
+/// Hands the host back, and changes no device. The old owners come back first, so that this can be
+/// cut short and run again.
 pub fn hand_back(
     host: &Host,
     source: &ConfigSource,
     progress: ProgressCallback<'_>,
-) -> Result<Handback, Problem> {
-    let never = || {
-        Problem::invalid(
+) -> Result<HandbackReport, Problem> {
+    let Some(adoption) = AdoptionRecord::load(host)? else {
+        return Err(Problem::invalid(
             ProblemCode::NotAdopted,
             "this host was not adopted",
             "to let one GPU go, run `vgpuctl unmanage`",
-        )
+        ));
     };
-    let adoption = Adoption::load(host)?.ok_or_else(never)?;
     let report = reconcile::run(host, &source.load(), &RunRequest::default(), progress);
     let records = reconcile::records(host)?
         .into_iter()
         .collect::<Result<Vec<_>, _>>()?;
-    let now = |former: &Former| {
+    let applied = |former: &GpuBeforeAdoption| {
         records
             .iter()
             .find(|record| record.pci_address == former.pci_address)
             .map(|record| &record.applied)
     };
     let mut problems = Vec::new();
-    for (former, now) in adoption
-        .gpus
-        .iter()
-        .filter_map(|former| Some((former, now(former)?)))
-    {
-        problems.extend(what_is_newer(former, now, &report.observed.usage)?);
+    for former in &adoption.gpus {
+        if let Some(layout) = applied(former) {
+            problems.extend(check_newer_parts(former, layout, &report.observed.usage)?);
+        }
     }
     // GPUs that are vgpuctl's for another reason stay so, and the operator's own files with them.
     let gpus: Vec<PciAddress> = adoption
@@ -78,9 +77,9 @@ pub fn hand_back(
         let adopted = report
             .gpus
             .iter()
-            .filter(|found| gpus.contains(&found.pci_address));
+            .filter(|gpu_report| gpus.contains(&gpu_report.pci_address));
         if let Some(place) = adopted
-            .flat_map(|found| found.definition.iter().chain(&found.shadows))
+            .flat_map(|gpu_report| gpu_report.definition.iter().chain(&gpu_report.shadows))
             .find(|place| !is_ours(place))
         {
             let message = format!(
@@ -94,11 +93,9 @@ pub fn hand_back(
         }
     }
 
-    adoption
-        .links
-        .iter()
-        .rev()
-        .try_for_each(|link| enable(host, link))?;
+    for link in adoption.links.iter().rev() {
+        restore_link(host, link)?;
+    }
     problems.extend(reload_systemd(host, &adoption.links));
     let files = paths
         .iter()
@@ -106,8 +103,8 @@ pub fn hand_back(
         .collect::<Result<_, _>>()?;
     let cordoned = reconcile::cordoned(host)?;
     for former in &adoption.gpus {
-        if now(former).is_some() {
-            let forgotten = reconcile::unmanage(
+        if applied(former).is_some() {
+            let unmanage_report = reconcile::unmanage(
                 host,
                 &Config::default(),
                 former.pci_address,
@@ -115,39 +112,44 @@ pub fn hand_back(
                 false,
                 progress,
             );
-            forgotten
+            if let Some(error) = unmanage_report
                 .all_problems()
                 .find(|problem| problem.is_error())
-                .map_or(Ok(()), |problem| Err(problem.clone()))?;
+            {
+                return Err(error.clone());
+            }
         }
-        // That of a vGPU which has been removed or retyped since would disagree with the kernel.
+        // The definition of a vGPU that has been removed or retyped since would disagree with the
+        // kernel.
         let has_changed = |uuid| {
-            former
-                .layout
-                .vgpus
-                .iter()
-                .any(|old| old.uuid == uuid && now(former).is_some_and(|now| !has(now, old)))
+            former.layout.vgpus.iter().any(|old| {
+                old.uuid == uuid && applied(former).is_some_and(|applied| !has_vgpu(applied, old))
+            })
         };
-        for saved in former
-            .mdevctl
-            .iter()
-            .filter(|saved| !has_changed(saved.uuid))
-        {
-            definitions::write_text(&host.root, saved.parent, saved.uuid, saved.text.as_bytes())?;
+        for saved in &former.mdevctl {
+            if !has_changed(saved.uuid) {
+                definitions::write_text(
+                    &host.root,
+                    saved.parent,
+                    saved.uuid,
+                    saved.text.as_bytes(),
+                )?;
+            }
         }
         let gpu = report
             .gpus
             .iter()
-            .find(|found| found.pci_address == former.pci_address)
-            .and_then(|found| found.observed.gpu.as_ref());
-        for address in cordoned.iter().filter(|address| {
-            **address == former.pci_address || gpu.is_some_and(|gpu| gpu.vf_at(**address).is_some())
-        }) {
-            reconcile::set_cordoned(host, *address, false, progress)?;
+            .find(|gpu_report| gpu_report.pci_address == former.pci_address)
+            .and_then(|gpu_report| gpu_report.observed.gpu.as_ref());
+        for &address in &cordoned {
+            if address == former.pci_address || gpu.is_some_and(|gpu| gpu.vf_at(address).is_some())
+            {
+                reconcile::set_cordoned(host, address, false, progress)?;
+            }
         }
     }
-    save_document(&host.root, paths::ADOPTION, None::<&Adoption>)?;
-    Ok(Handback {
+    save_document(&host.root, paths::ADOPTION, None::<&AdoptionRecord>)?;
+    Ok(HandbackReport {
         owners: owners::unit_names(&adoption.links),
         files,
         gpus,
@@ -155,74 +157,66 @@ pub fn hand_back(
     })
 }
 
-fn has(layout: &Layout, vgpu: &Vgpu) -> bool {
-    layout
-        .vgpus
-        .iter()
-        .any(|own| (own.parent, own.uuid, &own.type_id) == (vgpu.parent, vgpu.uuid, &vgpu.type_id))
+fn has_vgpu(layout: &Layout, vgpu: &Vgpu) -> bool {
+    layout.vgpus.iter().any(|other| {
+        (other.parent, other.uuid, &other.type_id) == (vgpu.parent, vgpu.uuid, &vgpu.type_id)
+    })
 }
 
-/// A warning for each part that the old owners know nothing of, or an error if a guest claims one.
-fn what_is_newer(
-    former: &Former,
-    now: &Layout,
+/// Returns a warning for each part that the old owners know nothing of, or an error if a guest
+/// claims one.
+fn check_newer_parts(
+    former: &GpuBeforeAdoption,
+    applied: &Layout,
     usage: &HostUsers,
 ) -> Result<Vec<Problem>, Problem> {
-    let (gpu, old) = (former.pci_address, &former.layout);
-    let vgpus = now.vgpus.iter().filter(|vgpu| !has(old, vgpu));
-    let mut newer: Vec<_> = vgpus
-        .map(|vgpu| {
-            (
-                format!("the {} on {}", vgpu.type_id, vgpu.parent),
-                vgpu.refs(),
-            )
-        })
-        .collect();
-    newer.extend((now.passthrough && !old.passthrough).then(|| {
-        (
-            format!("the passthrough of {gpu}"),
-            vec![DeviceRef::Pci(gpu)],
-        )
-    }));
+    let gpu = former.pci_address;
+    let old = &former.layout;
+    let mut warnings = Vec::new();
+    let mut add_newer = |part: String, refs: &[DeviceRef]| {
+        let message =
+            format!("{part} is newer than the adoption, so the old owners will not restore it");
+        let guests = usage.of_function(refs, &VfioNodes::default()).guests;
+        let guests = listed(guests.iter().map(|guest| &guest.name));
+        if !guests.is_empty() {
+            return Err(Problem::blocked(
+                ProblemCode::DeviceClaimed,
+                format!("{message}, and guest {guests} claims it"),
+                "move that guest first",
+            ));
+        }
+        warnings.push(Problem::warning(
+            ProblemCode::LayoutChanged,
+            message,
+            "teach the old tool the new layout",
+        ));
+        Ok(())
+    };
+    for vgpu in applied.vgpus.iter().filter(|vgpu| !has_vgpu(old, vgpu)) {
+        add_newer(
+            format!("the {} on {}", vgpu.type_id, vgpu.parent),
+            &vgpu.refs(),
+        )?;
+    }
+    if applied.passthrough && !old.passthrough {
+        add_newer(format!("the passthrough of {gpu}"), &[DeviceRef::Pci(gpu)])?;
+    }
     let shapes = |layout: &Layout| {
         let mut shapes: Vec<_> = layout
             .mig_instances
             .iter()
-            .map(|own| (own.profile.clone(), own.compute.clone()))
+            .map(|instance| (instance.profile.clone(), instance.compute.clone()))
             .collect();
         shapes.sort();
         shapes
     };
-    newer.extend(
-        (now.vgpus.is_empty() && shapes(now) != shapes(old))
-            .then(|| (format!("the MIG layout of {gpu}"), Vec::new())),
-    );
-    let judge = |(what, refs): (String, Vec<DeviceRef>)| {
-        let message =
-            format!("{what} is newer than the adoption, so the old owners will not restore it");
-        match listed(
-            usage
-                .of_function(&refs, &VfioNodes::default())
-                .guests
-                .iter()
-                .map(|guest| &guest.name),
-        ) {
-            none if none.is_empty() => Ok(Problem::warning(
-                ProblemCode::LayoutChanged,
-                message,
-                "teach the old tool the new layout",
-            )),
-            guests => Err(Problem::blocked(
-                ProblemCode::DeviceClaimed,
-                format!("{message}, and guest {guests} claims it"),
-                "move that guest first",
-            )),
-        }
-    };
-    newer.into_iter().map(judge).collect()
+    if applied.vgpus.is_empty() && shapes(applied) != shapes(old) {
+        add_newer(format!("the MIG layout of {gpu}"), &[])?;
+    }
+    Ok(warnings)
 }
 
-fn enable(host: &Host, link: &UnitSymlink) -> Result<(), Problem> {
+fn restore_link(host: &Host, link: &UnitSymlink) -> Result<(), Problem> {
     let path = link.path(&host.root);
     let dir = path.parent().unwrap_or(&path);
     let made =

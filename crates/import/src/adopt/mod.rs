@@ -23,62 +23,60 @@ pub use takeover::Takeover;
 
 const CONFIG_DIR: &str = "/etc/vgpuctl";
 
-/// How the host was, as far as adopting it changed that.
+/// The stored record of how the host was, as far as adopting it changed that.
 #[derive(Default, Serialize, Deserialize)]
-struct Adoption {
+struct AdoptionRecord {
     links: Vec<UnitSymlink>,
-    /// What it wrote in the config's directory.
+    /// The files that the adoption wrote in the config's directory.
     files: Vec<String>,
-    gpus: Vec<Former>,
+    gpus: Vec<GpuBeforeAdoption>,
 }
 
-impl Adoption {
-    /// Handing back makes the links as root, so one that leads out of systemd's directory is not believed.
+impl AdoptionRecord {
+    /// Loads the record. Handing back makes the links as root, so a link that leads out of
+    /// systemd's directory is refused.
     fn load(host: &Host) -> Result<Option<Self>, Problem> {
         let is_name = |text: &String| {
             Path::new(text)
                 .file_name()
                 .is_some_and(|name| *name == **text)
         };
-        load_checked(
-            &host.root,
-            paths::ADOPTION,
-            |adoption: &Self| match adoption
-                .links
-                .iter()
-                .all(|link| is_name(&link.dir) && is_name(&link.unit))
-            {
-                true => Ok(()),
-                false => Err("it has a link outside systemd's directory"),
-            },
-        )
+        let is_inside = |link: &UnitSymlink| is_name(&link.dir) && is_name(&link.unit);
+        load_checked(&host.root, paths::ADOPTION, |adoption: &Self| {
+            if !adoption.links.iter().all(is_inside) {
+                return Err("it has a link outside systemd's directory");
+            }
+            Ok(())
+        })
     }
 }
 
 /// A GPU as its earlier owners had it.
 #[derive(Clone, Serialize, Deserialize)]
-struct Former {
+struct GpuBeforeAdoption {
     pci_address: PciAddress,
     layout: Layout,
-    mdevctl: Vec<Saved>,
+    mdevctl: Vec<SavedMdevctlDefinition>,
 }
 
 /// An mdevctl definition, byte for byte.
 #[derive(Clone, Serialize, Deserialize)]
-struct Saved {
+struct SavedMdevctlDefinition {
     parent: PciAddress,
     uuid: Uuid,
     text: String,
 }
 
-/// The next boot reads the links anew in any case.
+/// Reloads systemd if any link has changed. A failure is only a warning, since the next boot reads
+/// the links anew.
 fn reload_systemd(host: &Host, links: &[UnitSymlink]) -> Option<Problem> {
-    let said = links
-        .first()
-        .and_then(|_| vgpuctl_host::systemctl(host, &["daemon-reload"]).err())?;
+    if links.is_empty() {
+        return None;
+    }
+    let error = vgpuctl_host::systemctl(host, &["daemon-reload"]).err()?;
     Some(Problem::warning(
         ProblemCode::UnitFailed,
-        format!("systemd did not reload: {said}"),
+        format!("systemd did not reload: {error}"),
         "run `systemctl daemon-reload`",
     ))
 }

@@ -13,51 +13,51 @@ use vgpuctl_host::{Host, files};
 use vgpuctl_nova::{LayoutSource, NovaConfSources};
 
 /// A platform that makes a vGPU at each start of a guest, and uses none that it has not made.
-struct Platform {
+struct OnDemandPlatform {
     name: &'static str,
     /// Any of these paths shows that the host runs it.
     paths: &'static [&'static str],
-    /// It cannot make vGPUs under vendor VFIO.
+    /// The platform cannot make vGPUs under vendor VFIO.
     needs_mdevs: bool,
 }
 
-const PLATFORMS: [Platform; 5] = [
+const PLATFORMS: [OnDemandPlatform; 5] = [
     // `/etc/pve` is a mount, so the programs count too.
-    Platform {
+    OnDemandPlatform {
         name: "Proxmox VE",
         paths: &["/etc/pve", "/usr/bin/pveversion", "/usr/sbin/qm"],
         needs_mdevs: false,
     },
-    Platform {
+    OnDemandPlatform {
         name: "OpenNebula",
         paths: &["/var/tmp/one", "/var/lib/one"],
         needs_mdevs: false,
     },
-    Platform {
+    OnDemandPlatform {
         name: "Incus",
         paths: &["/var/lib/incus"],
         needs_mdevs: true,
     },
     // Ubuntu installs the snap everywhere, and it has a database only once it has been used.
-    Platform {
+    OnDemandPlatform {
         name: "LXD",
         paths: &["/var/lib/lxd", "/var/snap/lxd/common/lxd/database"],
         needs_mdevs: true,
     },
-    Platform {
+    OnDemandPlatform {
         name: "oVirt",
         paths: &["/etc/vdsm"],
         needs_mdevs: true,
     },
 ];
 
-/// Where TripleO and the openstack-hypervisor snap keep nova.conf.
+/// The paths at which TripleO and the openstack-hypervisor snap keep nova.conf.
 const OTHER_NOVA_FILES: [&str; 2] = [
     "/var/lib/config-data/puppet-generated/nova_libvirt/etc/nova/nova.conf",
     "/var/snap/openstack-hypervisor/common/etc/nova/nova.conf",
 ];
 
-/// What the command line says of Nova.
+/// The options of `vgpuctl adopt` that describe Nova.
 pub struct NovaOptions {
     pub files: Vec<PathBuf>,
     pub release: Option<NovaRelease>,
@@ -66,46 +66,50 @@ pub struct NovaOptions {
 /// Returns an error for each of these GPUs whose drafted definition would cost it capacity. A definition of the
 /// operator's own is their decision, and gets a warning if it seems to do the same.
 pub fn check(host: &Host, adopted: &[&GpuReport], nova: &NovaOptions) -> Vec<Problem> {
-    let is_installed = |platform: &&Platform| {
+    let is_installed = |platform: &&OnDemandPlatform| {
         platform
             .paths
             .iter()
             .any(|path| host.root.path(path).exists())
     };
-    let platforms: Vec<&Platform> = PLATFORMS.iter().filter(is_installed).collect();
+    let platforms: Vec<&OnDemandPlatform> = PLATFORMS.iter().filter(is_installed).collect();
     let nova_sources = nova_sources(host, nova);
     let mut problems = Vec::new();
-    for found in adopted {
-        let Some(gpu) = &found.observed.gpu else {
+    for gpu_report in adopted {
+        let Some(gpu) = &gpu_report.observed.gpu else {
             continue;
         };
-        let layout = found.planned.as_ref().unwrap_or(&found.observed.baseline);
-        if layout.passthrough || !layout.vfs && layout.vgpus.is_empty() || found.pool.is_some() {
+        let layout = gpu_report
+            .planned
+            .as_ref()
+            .unwrap_or(&gpu_report.observed.baseline);
+        if layout.passthrough || !layout.vfs && layout.vgpus.is_empty() || gpu_report.pool.is_some()
+        {
             continue;
         }
         let has_mdevs = gpu.interface == VgpuInterface::Mdev || !layout.vfs;
         let platform = platforms
             .iter()
             .find(|platform| has_mdevs || !platform.needs_mdevs);
-        let is_being_filled = layout.vgpus.len() > found.observed.baseline.vgpus.len();
+        let is_being_filled = layout.vgpus.len() > gpu_report.observed.baseline.vgpus.len();
         let problem = match (platform, &nova_sources) {
             (Some(platform), _) => Some(platform_refusal(gpu, platform)),
             (None, Some(sources)) if has_mdevs && !is_being_filled => {
-                nova_refusal(host, found, gpu, sources, nova.release)
+                nova_refusal(host, gpu_report, gpu, sources, nova.release)
             }
             (None, _) => None,
         };
-        let kind = if found.definition.is_some() {
+        let severity = if gpu_report.definition.is_some() {
             ProblemKind::Warning
         } else {
             ProblemKind::Invalid
         };
-        problems.extend(problem.map(|problem| problem.with_kind(kind)));
+        problems.extend(problem.map(|problem| problem.with_kind(severity)));
     }
     problems
 }
 
-fn platform_refusal(gpu: &Gpu, platform: &Platform) -> Problem {
+fn platform_refusal(gpu: &Gpu, platform: &OnDemandPlatform) -> Problem {
     let name = platform.name;
     let message = format!(
         "{name} makes vGPUs on demand, and under a definition vgpuctl would remove those that it makes on {}",
@@ -117,7 +121,7 @@ fn platform_refusal(gpu: &Gpu, platform: &Platform) -> Problem {
     Problem::invalid(ProblemCode::MadeOnDemand, message, remedy)
 }
 
-/// Returns `None` on a host without Nova.
+/// Returns Nova's config files, or `None` on a host without Nova.
 fn nova_sources(host: &Host, options: &NovaOptions) -> Option<NovaConfSources> {
     if !options.files.is_empty() {
         return Some(NovaConfSources::named(options.files.clone(), Vec::new()));
@@ -144,14 +148,14 @@ fn nova_sources(host: &Host, options: &NovaOptions) -> Option<NovaConfSources> {
 
 fn nova_refusal(
     host: &Host,
-    found: &GpuReport,
+    gpu_report: &GpuReport,
     gpu: &Gpu,
     sources: &NovaConfSources,
     release: Option<NovaRelease>,
 ) -> Option<Problem> {
-    let (kind, room) = spare_room(gpu)?;
+    let (vgpu_type, room) = spare_room(gpu)?;
     let address = gpu.address;
-    let is_on_demand = |release| nova_makes_mdevs(host, found, sources, release);
+    let is_on_demand = |release| nova_makes_mdevs(host, gpu_report, sources, release);
     let outcome = is_on_demand(release).and_then(|by_this_release| {
         // Old releases ignore the addresses of a lone type, and so use every parent.
         let by_old_release = release.is_none() && is_on_demand(Some(NovaRelease::OLDEST))?;
@@ -159,10 +163,10 @@ fn nova_refusal(
     });
     let mut remedy = "write its definition with every vGPU that Nova is to have, and adopt again; Nova uses mdevs that exist".to_owned();
     let present = gpu.vgpus.len();
-    if present > 0 && gpu.vgpus.iter().all(|live| live.type_id == kind.id) {
+    if present > 0 && gpu.vgpus.iter().all(|live| live.type_id == vgpu_type.id) {
         remedy += &format!(
             ". `vgpus = {{ {} = {} }}` fills the GPU",
-            kind.id,
+            vgpu_type.id,
             present + room as usize
         );
     }
@@ -191,46 +195,47 @@ fn nova_refusal(
 /// Returns a type of which the GPU can take more, and how many. A type that is in use comes first.
 fn spare_room(gpu: &Gpu) -> Option<(&VgpuType, u32)> {
     let catalogue = gpu.catalogue.as_ref()?;
-    let room = |kind: &VgpuType| match (kind.backing, catalogue.profile_under(&kind.id)) {
-        // Nova makes no MIG instances, so only those that exist have room.
-        (Some(backing), Some(profile)) => {
-            let instances = gpu
-                .mig_instances
-                .iter()
-                .filter(|live| live.instance.profile == profile.name)
-                .count();
-            let taken = gpu
-                .vgpus
-                .iter()
-                .filter(|live| catalogue.profile_under(&live.type_id) == Some(profile))
-                .count();
-            u32::try_from((instances * backing.per_instance as usize).saturating_sub(taken))
-                .unwrap_or(u32::MAX)
-        }
-        _ => room_for_type(gpu, catalogue, kind),
-    };
+    let room =
+        |vgpu_type: &VgpuType| match (vgpu_type.backing, catalogue.profile_under(&vgpu_type.id)) {
+            // Nova makes no MIG instances, so only those that exist have room.
+            (Some(backing), Some(profile)) => {
+                let instances = gpu
+                    .mig_instances
+                    .iter()
+                    .filter(|live| live.instance.profile == profile.name)
+                    .count();
+                let taken = gpu
+                    .vgpus
+                    .iter()
+                    .filter(|live| catalogue.profile_under(&live.type_id) == Some(profile))
+                    .count();
+                u32::try_from((instances * backing.per_instance as usize).saturating_sub(taken))
+                    .unwrap_or(u32::MAX)
+            }
+            _ => room_for_type(gpu, catalogue, vgpu_type),
+        };
     let in_use = gpu
         .vgpus
         .iter()
         .filter_map(|live| catalogue.vgpu_type(&live.type_id));
     in_use
         .chain(&catalogue.types)
-        .map(|kind| (kind, room(kind)))
+        .map(|vgpu_type| (vgpu_type, room(vgpu_type)))
         .find(|(_, room)| *room > 0)
 }
 
-/// Whether Nova's files let it make mdevs on the GPU besides those that it has. This is what `nova check` would
-/// find if the GPU were managed as it is now.
+/// Returns whether Nova's files let it make mdevs on the GPU besides those that it has. The answer
+/// is what `nova check` would find if the GPU were managed as it is now.
 fn nova_makes_mdevs(
     host: &Host,
-    found: &GpuReport,
+    gpu_report: &GpuReport,
     sources: &NovaConfSources,
     release: Option<NovaRelease>,
 ) -> Result<bool, Problem> {
     let mut settings = NovaSettings::default();
     settings.release = release;
-    let mut managed = found.clone();
-    managed.observed.layout = Some(found.observed.baseline.clone());
+    let mut managed = gpu_report.clone();
+    managed.observed.layout = Some(gpu_report.observed.baseline.clone());
     let report = RunReport {
         gpus: vec![managed],
         ..RunReport::default()
@@ -244,7 +249,7 @@ fn nova_makes_mdevs(
     let has = |code: ProblemCode| {
         differences
             .iter()
-            .any(|own| own.code == code && own.kind == ProblemKind::Difference)
+            .any(|problem| problem.code == code && problem.kind == ProblemKind::Difference)
     };
     // On a card without SR-IOV, Nova tops up the one parent that it is told of.
     let tops_up = offers

@@ -1,4 +1,4 @@
-//! The way in.
+//! Plans the adoption of a host, and carries it out.
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -11,45 +11,48 @@ use vgpuctl_core::paths;
 use vgpuctl_host::owners::{self, UnitSymlink};
 use vgpuctl_host::{Host, definitions, files};
 
-use super::{Adoption, CONFIG_DIR, Former, NovaOptions, Saved, on_demand, reload_systemd};
+use super::{
+    AdoptionRecord, CONFIG_DIR, GpuBeforeAdoption, NovaOptions, SavedMdevctlDefinition, on_demand,
+    reload_systemd,
+};
 use crate::{Draft, from_host};
 
 const SERVICE: &str = "vgpuctl.service";
 
+/// The changes that `vgpuctl adopt` is to make on a host.
 pub struct Takeover {
-    /// For the GPUs that no definition selects.
+    /// The config for the GPUs that no definition selects.
     pub draft: Draft,
     pub links: Vec<UnitSymlink>,
     pub enables_service: bool,
     /// Mdevs that udev starts, and that vgpuctl is to start instead.
     pub automatic: Vec<Uuid>,
-    /// Why it cannot be done, and what to know if it can.
+    /// The reasons why the host cannot be adopted, and warnings for when it can.
     pub problems: Vec<Problem>,
     name: &'static str,
     path: PathBuf,
-    gpus: Vec<Former>,
+    gpus: Vec<GpuBeforeAdoption>,
 }
 
-/// The unit, if one is for this GPU by its name.
-fn unit_for<'a>(found: &GpuReport, links: &'a [UnitSymlink]) -> Option<&'a str> {
-    let needs_vfs = found
+/// Returns the unit that is for this GPU, as far as its name tells.
+fn unit_for<'a>(gpu_report: &GpuReport, links: &'a [UnitSymlink]) -> Option<&'a str> {
+    let needs_vfs = gpu_report
         .observed
         .gpu
         .as_ref()
         .and_then(|gpu| gpu.catalogue.as_ref())
         .is_some_and(|catalogue| catalogue.sriov);
-    let mut names: Vec<String> = found
+    let mut names: Vec<String> = gpu_report
         .observed
         .baseline
         .vgpus
         .iter()
         .map(|vgpu| vgpu.uuid.to_string())
         .collect();
-    names.extend(
-        [found.pci_address.to_string()]
-            .into_iter()
-            .chain(needs_vfs.then(|| "@ALL.".to_owned())),
-    );
+    names.push(gpu_report.pci_address.to_string());
+    if needs_vfs {
+        names.push("@ALL.".to_owned());
+    }
     links
         .iter()
         .map(|link| link.unit.as_str())
@@ -57,19 +60,20 @@ fn unit_for<'a>(found: &GpuReport, links: &'a [UnitSymlink]) -> Option<&'a str> 
 }
 
 impl Takeover {
-    /// `report` is of a look at every GPU under `config`, which is that in `/etc/vgpuctl`.
+    /// Plans the adoption. `report` is an observation of every GPU under `config`, which is the
+    /// config in `/etc/vgpuctl`.
     pub fn plan(host: &Host, config: &Config, report: &RunReport, nova: &NovaOptions) -> Self {
         let links = owners::known(&host.root);
         // A config of the operator's may leave GPUs out on purpose, unless these are about to lose their owner.
         let covers_all = config.definitions.is_empty() || !links.is_empty();
-        let is_drafted = |found: &&GpuReport| covers_all && found.definition.is_none();
+        let is_drafted = |gpu_report: &&GpuReport| covers_all && gpu_report.definition.is_none();
         let draft = from_host(host, report.gpus.iter().filter(is_drafted));
-        let is_kept = |found: &&GpuReport| {
-            found.state != GpuState::Unmanaged
-                || is_drafted(found) && found.observed.baseline != Layout::default()
+        let is_adopted = |gpu_report: &&GpuReport| {
+            gpu_report.state != GpuState::Unmanaged
+                || is_drafted(gpu_report) && gpu_report.observed.baseline != Layout::default()
         };
-        let (kept, left): (Vec<&GpuReport>, Vec<&GpuReport>) =
-            report.gpus.iter().partition(is_kept);
+        let (adopted, not_adopted): (Vec<&GpuReport>, Vec<&GpuReport>) =
+            report.gpus.iter().partition(is_adopted);
 
         let recorded: Vec<_> = reconcile::records(host)
             .unwrap_or_default()
@@ -77,27 +81,35 @@ impl Takeover {
             .flatten()
             .map(|record| record.pci_address)
             .collect();
-        let (mut gpus, mut automatic) = (Vec::new(), Vec::new());
-        for found in kept.iter().filter(|found| {
-            !recorded.contains(&found.pci_address) || unit_for(found, &links).is_some()
-        }) {
-            let defined: Vec<_> = found
+        let mut gpus = Vec::new();
+        let mut automatic = Vec::new();
+        for gpu_report in &adopted {
+            if recorded.contains(&gpu_report.pci_address) && unit_for(gpu_report, &links).is_none()
+            {
+                continue;
+            }
+            let defined: Vec<_> = gpu_report
                 .observed
                 .gpu
                 .iter()
                 .flat_map(|gpu| definitions::read_of(&host.root, gpu))
                 .collect();
-            automatic.extend(defined.iter().filter(|own| own.auto).map(|own| own.uuid));
-            let saved = defined.iter().filter_map(|own| {
-                Some(Saved {
-                    parent: own.parent,
-                    uuid: own.uuid,
-                    text: definitions::text(&host.root, own.parent, own.uuid)?,
+            automatic.extend(
+                defined
+                    .iter()
+                    .filter(|definition| definition.auto)
+                    .map(|definition| definition.uuid),
+            );
+            let saved = defined.iter().filter_map(|definition| {
+                Some(SavedMdevctlDefinition {
+                    parent: definition.parent,
+                    uuid: definition.uuid,
+                    text: definitions::text(&host.root, definition.parent, definition.uuid)?,
                 })
             });
-            gpus.push(Former {
-                pci_address: found.pci_address,
-                layout: found.observed.baseline.clone(),
+            gpus.push(GpuBeforeAdoption {
+                pci_address: gpu_report.pci_address,
+                layout: gpu_report.observed.baseline.clone(),
                 mdevctl: saved.collect(),
             });
         }
@@ -106,9 +118,14 @@ impl Takeover {
         } else {
             "config.d/adopted.toml"
         };
-        let mut problems = on_demand::check(host, &kept, nova);
+        let mut problems = on_demand::check(host, &adopted, nova);
         if !links.is_empty() {
-            problems.extend(objections(report, &kept, &left, &links));
+            problems.extend(problems_of_disabling_units(
+                report,
+                &adopted,
+                &not_adopted,
+                &links,
+            ));
         }
         Self {
             enables_service: !owners::is_enabled(&host.root, SERVICE)
@@ -123,24 +140,26 @@ impl Takeover {
         }
     }
 
+    /// Returns the config file that the adoption writes, if it writes one.
     pub fn file(&self) -> Option<&PathBuf> {
-        Some(&self.path).filter(|_| !self.draft.is_empty())
+        (!self.draft.is_empty()).then_some(&self.path)
     }
 
     pub fn changes_anything(&self) -> bool {
         self.file().is_some() || !self.links.is_empty() || !self.automatic.is_empty()
     }
 
-    /// Wherever this is cut short, the next boot has at least one owner for every GPU, and it can be run again.
+    /// Adopts the host. Wherever this is cut short, the next boot has at least one owner for every
+    /// GPU, and it can be run again.
     pub fn carry_out(
         &self,
         host: &Host,
         apply: impl FnOnce() -> RunReport,
     ) -> Result<RunReport, Problem> {
         if self.enables_service {
-            vgpuctl_host::systemctl(host, &["enable", "--", SERVICE]).map_err(|said| {
+            vgpuctl_host::systemctl(host, &["enable", "--", SERVICE]).map_err(|error| {
                 let message = format!(
-                    "{SERVICE} cannot be enabled, so nothing would restore the GPUs at boot: {said}"
+                    "{SERVICE} cannot be enabled, so nothing would restore the GPUs at boot: {error}"
                 );
                 Problem::failed(
                     ProblemCode::UnitFailed,
@@ -149,7 +168,7 @@ impl Takeover {
                 )
             })?;
         }
-        self.note(host)?;
+        self.save_record(host)?;
         if let Some(path) = self.file() {
             let write = || {
                 let earlier = match files::read(path, 1 << 20) {
@@ -180,32 +199,34 @@ impl Takeover {
         Ok(report)
     }
 
-    /// What an earlier attempt has noted of a GPU is nearer to how it was.
-    fn note(&self, host: &Host) -> Result<(), Problem> {
-        let mut adoption = Adoption::load(host)?.unwrap_or_default();
+    /// Stores how the host was. What an earlier attempt has stored of a GPU is kept, since it is
+    /// nearer to that.
+    fn save_record(&self, host: &Host) -> Result<(), Problem> {
+        let mut adoption = AdoptionRecord::load(host)?.unwrap_or_default();
         adoption.links.retain(|link| !self.links.contains(link));
         adoption.links.extend(self.links.iter().cloned());
-        let is_new = |gpu: &&Former| {
-            !adoption
+        for gpu in &self.gpus {
+            if !adoption
                 .gpus
                 .iter()
                 .any(|known| known.pci_address == gpu.pci_address)
-        };
-        adoption
-            .gpus
-            .extend(self.gpus.iter().filter(is_new).cloned().collect::<Vec<_>>());
-        adoption
-            .files
-            .extend(self.file().map(|_| self.name.to_owned()));
+            {
+                adoption.gpus.push(gpu.clone());
+            }
+        }
+        if self.file().is_some() {
+            adoption.files.push(self.name.to_owned());
+        }
         save_document(&host.root, paths::ADOPTION, Some(&adoption))
     }
 }
 
-/// The units may have failed in this boot, or not have finished, and then the host does not show what they are for.
-fn objections(
+/// Returns the problems of disabling the units. They may have failed in this boot, or not have
+/// finished, and then the host does not show what they are for.
+fn problems_of_disabling_units(
     report: &RunReport,
-    kept: &[&GpuReport],
-    left: &[&GpuReport],
+    adopted: &[&GpuReport],
+    not_adopted: &[&GpuReport],
     links: &[UnitSymlink],
 ) -> Vec<Problem> {
     let unowned = |message: String| {
@@ -216,53 +237,60 @@ fn objections(
         )
     };
     let mut problems = Vec::new();
-    for found in left.iter().filter(|found| {
-        found.observed.baseline != Layout::default() || unit_for(found, links).is_some()
-    }) {
-        let unit = unit_for(found, links).unwrap_or("the units that set it up");
+    for gpu_report in not_adopted {
+        let unit = unit_for(gpu_report, links);
+        if unit.is_none() && gpu_report.observed.baseline == Layout::default() {
+            continue;
+        }
+        let unit = unit.unwrap_or("the units that set it up");
         problems.push(unowned(format!(
             "{} would lose {unit}, and get no layout from vgpuctl",
-            found.pci_address
+            gpu_report.pci_address
         )));
     }
-    if kept.is_empty() && problems.is_empty() {
+    if adopted.is_empty() && problems.is_empty() {
         problems.push(unowned(
             "units set GPUs up at boot, and no GPU has anything on it to go by".into(),
         ));
     }
     let is_restored = |device| {
-        kept.iter()
-            .flat_map(|found| found.planned.iter().chain([&found.observed.baseline]))
+        adopted
+            .iter()
+            .flat_map(|gpu_report| {
+                gpu_report
+                    .planned
+                    .iter()
+                    .chain([&gpu_report.observed.baseline])
+            })
             .flat_map(|layout| &layout.vgpus)
             .any(|vgpu| vgpu.refs().contains(&device))
     };
-    for missing in report
-        .problems
-        .iter()
-        .filter(|problem| problem.code == ProblemCode::GuestDeviceMissing)
-    {
-        if !missing
-            .about
-            .as_ref()
-            .and_then(|about| about.vgpu)
-            .is_some_and(is_restored)
-        {
+    for missing in &report.problems {
+        let device = missing.about.as_ref().and_then(|about| about.vgpu);
+        if missing.code == ProblemCode::GuestDeviceMissing && !device.is_some_and(is_restored) {
             problems.push(unowned(format!(
                 "{}, and vgpuctl would not make it",
                 missing.message
             )));
         }
     }
-    let has_room_for_nova = |found: &&&GpuReport| {
-        let makes_only_vfs = unit_for(found, links)
+    for gpu_report in adopted {
+        let baseline = &gpu_report.observed.baseline;
+        let makes_only_vfs = unit_for(gpu_report, links)
             .is_some_and(|unit| unit.contains('@') && !unit.starts_with("nvidia-mdev@"));
-        found.definition.is_none()
-            && found.observed.baseline.vfs
-            && (found.observed.baseline.vgpus.is_empty() || makes_only_vfs)
-    };
-    problems.extend(kept.iter().filter(has_room_for_nova).map(|found| {
-        let message = format!("{} is adopted with only the vGPUs that it has now; any more that Nova makes there are not its own", found.pci_address);
-        Problem::warning(ProblemCode::LayoutPartial, message, "afterwards, list in its definition every vGPU that it is to have")
-    }));
+        let has_room_for_nova = baseline.vfs && (baseline.vgpus.is_empty() || makes_only_vfs);
+        if gpu_report.definition.is_none() && has_room_for_nova {
+            let message = format!(
+                "{} is adopted with only the vGPUs that it has now; any more that Nova makes there are not its own",
+                gpu_report.pci_address
+            );
+            let remedy = "afterwards, list in its definition every vGPU that it is to have";
+            problems.push(Problem::warning(
+                ProblemCode::LayoutPartial,
+                message,
+                remedy,
+            ));
+        }
+    }
     problems
 }

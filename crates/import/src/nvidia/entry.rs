@@ -5,31 +5,32 @@ use vgpuctl_core::model::{DeviceId, pasted_identifier};
 
 use super::{Tool, field};
 
-pub struct Entry {
+/// One entry of a named config of mig-parted or vgpu-device-manager.
+pub struct ToolConfigEntry {
     /// The entry is for cards that pass any of these, or for all cards if there is none.
-    pub filters: Vec<Filter>,
+    pub filters: Vec<DeviceIdFilter>,
     /// The GPUs' indexes, or `None` for `devices: all`.
     pub indexes: Option<Vec<u64>>,
-    pub contents: Contents,
-    /// It has `mig-enabled: true` and no `mig-devices`, which mig-parted would refuse.
+    pub devices: RequestedDevices,
+    /// The entry has `mig-enabled: true` and no `mig-devices`, which mig-parted would refuse.
     pub lacks_mig_devices: bool,
 }
 
 #[derive(Clone, Copy)]
-pub struct Filter {
+pub struct DeviceIdFilter {
     pub device_id: DeviceId,
     pub subsystem_id: Option<DeviceId>,
 }
 
-/// The counts are left for the config's own reader to judge.
+/// The devices that an entry asks for. Their counts are left for the config's own reader to judge.
 #[derive(Clone, PartialEq)]
-pub enum Contents {
+pub enum RequestedDevices {
     MigDisabled,
     MigDevices(Value),
     Vgpus(Value),
 }
 
-impl Contents {
+impl RequestedDevices {
     /// Returns the first vGPU type's name.
     pub fn first_type(&self) -> Option<&str> {
         let Self::Vgpus(counts) = self else {
@@ -38,18 +39,19 @@ impl Contents {
         counts.as_object()?.keys().next().map(String::as_str)
     }
 
-    /// Whether the two have the types of different cards. A type's name begins with its card's, as `A16-8Q` does.
+    /// Returns whether the two have the types of different cards. A type's name begins with its
+    /// card's, as `A16-8Q` does.
     pub fn is_for_another_card_than(&self, other: &Self) -> bool {
-        let card = |contents: &Self| {
-            let name = pasted_identifier(contents.first_type()?).to_ascii_uppercase();
+        let card = |devices: &Self| {
+            let name = pasted_identifier(devices.first_type()?).to_ascii_uppercase();
             Some(name.split_once('-')?.0.to_owned())
         };
-        matches!((card(self), card(other)), (Some(own), Some(other)) if own != other)
+        matches!((card(self), card(other)), (Some(this), Some(other)) if this != other)
     }
 }
 
-impl Entry {
-    /// An error completes the sentence "the entry is left out: …".
+impl ToolConfigEntry {
+    /// Reads an entry. An error completes the sentence "the entry is left out: …".
     pub fn read(tool: Tool, entry: &Value) -> Result<Self, String> {
         let known: &[&str] = match tool {
             Tool::MigParted => &["devices", "device-filter", "mig-enabled", "mig-devices"],
@@ -62,24 +64,25 @@ impl Entry {
                 tool.name()
             ));
         }
-        let contents = match tool {
+        let devices = match tool {
             Tool::MigParted => read_mig(entry)?,
-            Tool::VgpuDeviceManager => Contents::Vgpus(
+            Tool::VgpuDeviceManager => RequestedDevices::Vgpus(
                 read_counts(entry, "vgpu-devices")?.ok_or("it has no `vgpu-devices`")?,
             ),
         };
-        let lacks_mig_devices =
-            matches!(contents, Contents::MigDevices(_)) && field(entry, "mig-devices").is_none();
+        let lacks_mig_devices = matches!(devices, RequestedDevices::MigDevices(_))
+            && field(entry, "mig-devices").is_none();
         Ok(Self {
             filters: read_filters(entry)?,
             indexes: read_indexes(entry)?,
-            contents,
+            devices,
             lacks_mig_devices,
         })
     }
 }
 
-/// A key with nothing after it is more likely a file that was cut short than a wish to remove every device.
+/// A key with nothing after it is more likely a file that was cut short than a request to remove
+/// every device.
 fn read_counts(entry: &Value, key: &str) -> Result<Option<Value>, String> {
     match field(entry, key) {
         Some(Value::Null) => Err(format!(
@@ -92,15 +95,15 @@ fn read_counts(entry: &Value, key: &str) -> Result<Option<Value>, String> {
     }
 }
 
-fn read_mig(entry: &Value) -> Result<Contents, String> {
+fn read_mig(entry: &Value) -> Result<RequestedDevices, String> {
     match field(entry, "mig-enabled").and_then(Value::as_bool) {
-        Some(true) => Ok(Contents::MigDevices(
+        Some(true) => Ok(RequestedDevices::MigDevices(
             read_counts(entry, "mig-devices")?.unwrap_or(json!({})),
         )),
         // `nvidia-mig-parted export` writes an empty value here.
         Some(false) => match field(entry, "mig-devices") {
-            None | Some(Value::Null) => Ok(Contents::MigDisabled),
-            Some(Value::Object(counts)) if counts.is_empty() => Ok(Contents::MigDisabled),
+            None | Some(Value::Null) => Ok(RequestedDevices::MigDisabled),
+            Some(Value::Object(counts)) if counts.is_empty() => Ok(RequestedDevices::MigDisabled),
             Some(_) => Err("it has `mig-devices` although its `mig-enabled` is false".into()),
         },
         None => Err("its `mig-enabled` is neither true nor false".into()),
@@ -120,7 +123,7 @@ fn read_indexes(entry: &Value) -> Result<Option<Vec<u64>>, String> {
         .ok_or_else(|| "its `devices` are neither `all` nor a list of GPU indexes".into())
 }
 
-fn read_filters(entry: &Value) -> Result<Vec<Filter>, String> {
+fn read_filters(entry: &Value) -> Result<Vec<DeviceIdFilter>, String> {
     let read = |filter: &Value| {
         read_filter(filter)
             .ok_or_else(|| format!("its filter {filter} is no device id such as \"0x20B510DE\""))
@@ -134,17 +137,17 @@ fn read_filters(entry: &Value) -> Result<Vec<Filter>, String> {
 }
 
 /// Reads `0x20B510DE`, or `0x20B510DE:0x153310DE` with the subsystem. Without quotes, YAML makes it a number.
-fn read_filter(filter: &Value) -> Option<Filter> {
+fn read_filter(filter: &Value) -> Option<DeviceIdFilter> {
     let text = match filter {
         Value::String(text) => pasted_identifier(text),
         other => other.as_u64()?.to_string(),
     };
     let filter = match text.split_once(':') {
-        Some((device, subsystem)) => Filter {
+        Some((device, subsystem)) => DeviceIdFilter {
             device_id: read_id(device)?,
             subsystem_id: Some(read_id(subsystem)?),
         },
-        None => Filter {
+        None => DeviceIdFilter {
             device_id: read_id(&text)?,
             subsystem_id: None,
         },

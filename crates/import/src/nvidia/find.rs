@@ -12,7 +12,8 @@ use crate::{Draft, YamlText};
 const MAX_EMBEDDED_TEXTS: usize = 16;
 /// This word stands where a Helm template had an action.
 const ACTION: &str = "helm-template-action";
-const RENDER: &str = "import what `helm template` prints, or the values file that holds the config";
+const RENDER_REMEDY: &str =
+    "import what `helm template` prints, or the values file that holds the config";
 
 /// The configs of one file. A name is there twice if two parts of the file give it different entries.
 pub type NamedConfigs = Vec<(String, Value)>;
@@ -24,14 +25,14 @@ pub fn named_configs(
     input: &YamlText,
     draft: &mut Draft,
 ) -> Result<NamedConfigs, Problem> {
-    let mut search = Search {
+    let mut search = NamedConfigSearch {
         tool,
         draft,
         configs: Vec::new(),
         seen: HashSet::new(),
         embedded_texts: 0,
     };
-    search.text(input)?;
+    search.search_text(input)?;
     if !search.configs.is_empty() {
         return Ok(search.configs);
     }
@@ -43,7 +44,7 @@ pub fn named_configs(
             other.name()
         )
     } else if input.text.contains("{{") {
-        RENDER.to_owned()
+        RENDER_REMEDY.to_owned()
     } else {
         format!(
             "name the file of {}, or a ConfigMap or Helm values that hold it",
@@ -57,7 +58,8 @@ pub fn named_configs(
     ))
 }
 
-struct Search<'a> {
+/// The state of a search through one file for a tool's named configs.
+struct NamedConfigSearch<'a> {
     tool: Tool,
     draft: &'a mut Draft,
     configs: NamedConfigs,
@@ -66,59 +68,69 @@ struct Search<'a> {
     embedded_texts: usize,
 }
 
-impl Search<'_> {
-    fn text(&mut self, input: &YamlText) -> Result<(), Problem> {
+impl NamedConfigSearch<'_> {
+    fn search_text(&mut self, input: &YamlText) -> Result<(), Problem> {
         match input.parse() {
             Ok(document) => {
-                document.note_doubts(self.draft);
-                self.value(&document.value, &input.name, false)
+                document.warn_of_doubtful_keys(self.draft);
+                self.search_value(&document.value, &input.name, false)
             }
             Err(problem) if problem.code == ProblemCode::Syntax && input.text.contains("{{") => {
                 let literal = YamlText {
                     name: input.name.clone(),
                     text: without_actions(&input.text),
                 };
-                let document = literal.parse().map_err(|_| templated(&input.name))?;
-                self.value(&document.value, &input.name, true)
+                let document = literal.parse().map_err(|_| template_problem(&input.name))?;
+                self.search_value(&document.value, &input.name, true)
             }
             Err(problem) => Err(problem),
         }
     }
 
     /// In a template, only a config inside a string can be told to be free of actions.
-    fn value(&mut self, value: &Value, name: &str, is_template: bool) -> Result<(), Problem> {
+    fn search_value(
+        &mut self,
+        value: &Value,
+        name: &str,
+        is_template: bool,
+    ) -> Result<(), Problem> {
         match value {
             Value::Object(_) if field(value, self.tool.key()).is_some() && is_template => {
-                Err(templated(name))
+                Err(template_problem(name))
             }
             Value::Object(fields) if field(value, self.tool.key()).is_some() => {
-                self.add(value, fields, name)
+                self.add_configs(value, fields, name)
             }
             Value::Object(fields) => {
                 // kubectl keeps an earlier version of a whole resource among its annotations.
                 for (key, inner) in fields.iter().filter(|(key, _)| *key != "metadata") {
                     match inner {
-                        Value::String(text) => self.embedded(text, key, name)?,
-                        _ => self.value(inner, name, is_template)?,
+                        Value::String(text) => self.search_embedded_text(text, key, name)?,
+                        _ => self.search_value(inner, name, is_template)?,
                     }
                 }
                 Ok(())
             }
             Value::Array(items) => items
                 .iter()
-                .try_for_each(|item| self.value(item, name, is_template)),
+                .try_for_each(|item| self.search_value(item, name, is_template)),
             _ => Ok(()),
         }
     }
 
-    fn embedded(&mut self, text: &str, key: &str, outer_name: &str) -> Result<(), Problem> {
+    fn search_embedded_text(
+        &mut self,
+        text: &str,
+        key: &str,
+        outer_name: &str,
+    ) -> Result<(), Problem> {
         if !self.has_configs_key(text) {
             return Ok(());
         }
         let key: String = key.chars().take(64).collect();
         let name = format!("{outer_name} ({key})");
         if text.contains(ACTION) {
-            return Err(templated(&name));
+            return Err(template_problem(&name));
         }
         self.embedded_texts += 1;
         if self.embedded_texts > MAX_EMBEDDED_TEXTS {
@@ -130,7 +142,7 @@ impl Search<'_> {
                 "import one ConfigMap at a time",
             ));
         }
-        self.text(&YamlText {
+        self.search_text(&YamlText {
             name,
             text: text.to_owned(),
         })
@@ -148,7 +160,7 @@ impl Search<'_> {
             .any(is_key)
     }
 
-    fn add(
+    fn add_configs(
         &mut self,
         file: &Value,
         fields: &Map<String, Value>,
@@ -175,20 +187,20 @@ impl Search<'_> {
             ));
         };
         let is_unknown =
-            |own: &&String| ![key, "version"].contains(&pasted_identifier(own).as_str());
+            |other: &&String| ![key, "version"].contains(&pasted_identifier(other).as_str());
         let unknown = listed(
             fields
                 .keys()
                 .filter(is_unknown)
                 .take(8)
-                .map(|own| format!("{own:.64}")),
+                .map(|other| format!("{other:.64}")),
         );
         if !unknown.is_empty() {
             let message = format!(
                 "{name} has keys that {} would refuse: {unknown}",
                 self.tool.name()
             );
-            self.draft.pass_over(message, "check the indentation");
+            self.draft.warn(message, "check the indentation");
         }
         for (name, entries) in configs {
             // A file may hold the same ConfigMap twice, for two namespaces.
@@ -200,11 +212,11 @@ impl Search<'_> {
     }
 }
 
-fn templated(name: &str) -> Problem {
+fn template_problem(name: &str) -> Problem {
     Problem::invalid(
         ProblemCode::NotImported,
         format!("{name} is a template whose config only Helm can fill in"),
-        RENDER,
+        RENDER_REMEDY,
     )
 }
 

@@ -4,9 +4,9 @@ mod entry;
 mod find;
 mod rules;
 
-use entry::Entry;
+use entry::ToolConfigEntry;
 use find::NamedConfigs;
-use rules::Rules;
+use rules::LayoutRules;
 use serde_json::Value;
 use vgpuctl_core::model::{Gpu, Problem, ProblemCode, listed, nearest, pasted_identifier};
 use vgpuctl_core::paths::Root;
@@ -14,11 +14,12 @@ use vgpuctl_host::{files, owners};
 
 use crate::{Draft, YamlText};
 
-const BY_HAND: &str = "correct the file, or write the definition by hand";
+const BY_HAND_REMEDY: &str = "correct the file, or write the definition by hand";
 const MAX_NAME_BYTES: usize = 256;
 const MAX_SELECTORS: usize = 2048;
 const MAX_ENTRY_BYTES: usize = 4096;
 
+/// One of NVIDIA's tools whose files can be imported.
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Tool {
@@ -54,7 +55,7 @@ fn field<'a>(mapping: &'a Value, key: &str) -> Option<&'a Value> {
     let pasted = || {
         fields
             .iter()
-            .find(|(own, _)| pasted_identifier(own) == key)
+            .find(|(other, _)| pasted_identifier(other) == key)
             .map(|(_, value)| value)
     };
     fields.get(key).or_else(pasted)
@@ -78,23 +79,23 @@ pub fn from_nvidia_tool(
     check_size(file, name, entries)?;
     if configs.len() > 1 {
         let message = format!("{file} has {} configs, and this is {name:?}", configs.len());
-        draft.pass_over(message, "choose another with --name");
+        draft.warn(message, "choose another with --name");
     }
-    let mut rules = Rules::new(tool, gpus);
+    let mut rules = LayoutRules::new(tool, gpus);
     for (number, entry) in (1..).zip(entries) {
         let origin = format!("entry {number} of {name:?}");
-        match Entry::read(tool, entry) {
+        match ToolConfigEntry::read(tool, entry) {
             Ok(entry) => {
                 if entry.lacks_mig_devices {
                     let message =
                         format!("{origin} has no `mig-devices`, and is taken to ask for none");
-                    draft.pass_over(message, "write `mig-devices: {}` if that is meant");
+                    draft.warn(message, "write `mig-devices: {}` if that is meant");
                 }
                 rules.add(&entry, &origin, &mut draft);
             }
             Err(cause) => {
-                draft.lose(&origin, cause, BY_HAND);
-                rules.drop_all(&origin, BY_HAND, &mut draft);
+                draft.leave_out(&origin, cause, BY_HAND_REMEDY);
+                rules.drop_all(&origin, BY_HAND_REMEDY, &mut draft);
             }
         }
     }
@@ -150,7 +151,7 @@ fn choose<'a>(
     let Some(name) = name else {
         return Err(usage(format!("{file} has several configs")));
     };
-    let named: Vec<_> = configs.iter().filter(|(own, _)| own == name).collect();
+    let named: Vec<_> = configs.iter().filter(|(other, _)| other == name).collect();
     match named[..] {
         [(name, Value::Array(entries))] if !entries.is_empty() => Ok((name, entries)),
         [] | [_] => Err(usage(format!("{file} has no list {name:?} with entries"))),
@@ -177,15 +178,14 @@ fn check_size(file: &str, name: &str, entries: &[Value]) -> Result<(), Problem> 
                 .map_or(1, Vec::len)
         })
     };
-    let cause = if name.len() > MAX_NAME_BYTES {
-        format!("a name of more than {MAX_NAME_BYTES} bytes")
-    } else if entries
+    let selector_count: usize = entries
         .iter()
         .flat_map(selectors)
         .map(|count| count.max(1))
-        .sum::<usize>()
-        > MAX_SELECTORS
-    {
+        .sum();
+    let cause = if name.len() > MAX_NAME_BYTES {
+        format!("a name of more than {MAX_NAME_BYTES} bytes")
+    } else if selector_count > MAX_SELECTORS {
         format!("more than {MAX_SELECTORS} devices and filters")
     } else if entries
         .iter()
@@ -198,6 +198,6 @@ fn check_size(file: &str, name: &str, entries: &[Value]) -> Result<(), Problem> 
     Err(Problem::invalid(
         ProblemCode::Limit,
         format!("the config chosen in {file} has {cause}"),
-        BY_HAND,
+        BY_HAND_REMEDY,
     ))
 }

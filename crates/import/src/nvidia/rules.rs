@@ -6,18 +6,18 @@ use serde_json::{Value, json};
 use vgpuctl_core::model::{DeviceId, Gpu, NVIDIA_DRIVER, PciAddress};
 
 use super::Tool;
-use super::entry::{Contents, Entry};
+use super::entry::{RequestedDevices, ToolConfigEntry};
 use crate::Draft;
 
 /// The GPUs that a rule is for. A part that is `None` does not narrow them.
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Target {
+struct TargetGpus {
     address: Option<PciAddress>,
     device_id: Option<DeviceId>,
     subsystem_id: Option<DeviceId>,
 }
 
-impl Target {
+impl TargetGpus {
     fn of_gpu(gpu: &Gpu) -> Self {
         Self {
             address: Some(gpu.address),
@@ -39,22 +39,23 @@ impl Target {
 
 /// One entry, for one of its targets.
 #[derive(Clone)]
-struct Rule {
-    target: Target,
-    contents: Contents,
-    /// What messages call the entry.
+struct LayoutRule {
+    target: TargetGpus,
+    devices: RequestedDevices,
+    /// The name that messages call the entry by.
     origin: String,
 }
 
-pub struct Rules<'a> {
+/// The rules that a tool's entries come to, in the order in which they overrule one another.
+pub struct LayoutRules<'a> {
     tool: Tool,
     /// The host's GPUs, of every vendor and in the order of their addresses.
     gpus: &'a [Gpu],
     /// No rule is before one that covers it, so the last that covers a GPU is also the most specific.
-    rules: Vec<Rule>,
+    rules: Vec<LayoutRule>,
 }
 
-impl<'a> Rules<'a> {
+impl<'a> LayoutRules<'a> {
     pub fn new(tool: Tool, gpus: &'a [Gpu]) -> Self {
         Self {
             tool,
@@ -63,19 +64,19 @@ impl<'a> Rules<'a> {
         }
     }
 
-    pub fn add(&mut self, entry: &Entry, origin: &str, draft: &mut Draft) {
+    pub fn add(&mut self, entry: &ToolConfigEntry, origin: &str, draft: &mut Draft) {
         for target in self.targets(entry, origin, draft) {
             // NVIDIA's own default has two entries for one device id, as the A2 and the A16 share theirs.
-            let is_for_another_card = |earlier: &Rule| {
+            let is_for_another_card = |earlier: &LayoutRule| {
                 target.is_a_filter()
                     && earlier.target == target
-                    && earlier.contents.is_for_another_card_than(&entry.contents)
+                    && earlier.devices.is_for_another_card_than(&entry.devices)
             };
             self.rules
                 .retain(|earlier| !target.covers(earlier.target) || is_for_another_card(earlier));
-            self.rules.push(Rule {
+            self.rules.push(LayoutRule {
                 target,
-                contents: entry.contents.clone(),
+                devices: entry.devices.clone(),
                 origin: origin.to_owned(),
             });
         }
@@ -84,7 +85,7 @@ impl<'a> Rules<'a> {
     /// Drops every rule so far, since an entry that cannot be read may have been meant to overrule any of them.
     pub fn drop_all(&mut self, unreadable: &str, remedy: &str, draft: &mut Draft) {
         for rule in self.rules.drain(..) {
-            draft.lose(
+            draft.leave_out(
                 &rule.origin,
                 format!("{unreadable} may overrule it"),
                 remedy,
@@ -92,17 +93,17 @@ impl<'a> Rules<'a> {
         }
     }
 
-    fn targets(&self, entry: &Entry, origin: &str, draft: &mut Draft) -> Vec<Target> {
-        let mut filters: Vec<Target> = Vec::new();
+    fn targets(&self, entry: &ToolConfigEntry, origin: &str, draft: &mut Draft) -> Vec<TargetGpus> {
+        let mut filters: Vec<TargetGpus> = Vec::new();
         for filter in &entry.filters {
-            filters.push(Target {
+            filters.push(TargetGpus {
                 address: None,
                 device_id: Some(filter.device_id),
                 subsystem_id: filter.subsystem_id,
             });
         }
         if filters.is_empty() {
-            filters.push(Target::default());
+            filters.push(TargetGpus::default());
         }
         let Some(indexes) = &entry.indexes else {
             return filters;
@@ -112,32 +113,28 @@ impl<'a> Rules<'a> {
         for index in indexes {
             let what = format!("GPU {index} of {origin}");
             let remedy = "import the file on the host that it is for";
-            match usize::try_from(*index)
-                .ok()
-                .and_then(|index| gpus.get(index))
-            {
-                None if gpus.is_empty() => {
-                    draft.lose(&what, "this host has no GPU of that index", remedy)
+            let index = usize::try_from(*index).ok();
+            let Some(gpu) = index.and_then(|index| gpus.get(index)) else {
+                let cause = "this host has no GPU of that index";
+                if gpus.is_empty() {
+                    draft.leave_out(&what, cause, remedy);
+                } else {
+                    draft.warn(format!("{what} is passed over: {cause}"), remedy);
                 }
-                None => draft.pass_over(
-                    format!("{what} is passed over: this host has no GPU of that index"),
-                    remedy,
-                ),
-                Some(gpu)
-                    if !filters
-                        .iter()
-                        .any(|filter| filter.covers(Target::of_gpu(gpu))) =>
-                {
-                    draft.pass_over(
-                        format!("{origin} names {}, which its filter rules out", gpu.address),
-                        "nothing to do",
-                    )
-                }
-                Some(gpu) if lacks_mig(gpu) && entry.contents == Contents::MigDisabled => {}
-                Some(gpu) if lacks_mig(gpu) && self.tool == Tool::MigParted => {
-                    draft.lose(&what, format!("{} has no MIG", gpu.address), remedy);
-                }
-                Some(gpu) => targets.push(Target::of_gpu(gpu)),
+                continue;
+            };
+            let target = TargetGpus::of_gpu(gpu);
+            if !filters.iter().any(|filter| filter.covers(target)) {
+                draft.warn(
+                    format!("{origin} names {}, which its filter rules out", gpu.address),
+                    "nothing to do",
+                );
+            } else if lacks_mig(gpu) && entry.devices == RequestedDevices::MigDisabled {
+                continue;
+            } else if lacks_mig(gpu) && self.tool == Tool::MigParted {
+                draft.leave_out(&what, format!("{} has no MIG", gpu.address), remedy);
+            } else {
+                targets.push(target);
             }
         }
         targets
@@ -171,21 +168,21 @@ impl<'a> Rules<'a> {
             }
             let mut fields = self.selector(rule);
             let mut remarks = Vec::new();
-            match &rule.contents {
-                Contents::MigDevices(counts) => fields["mig_devices"] = counts.clone(),
-                Contents::Vgpus(counts) => fields["vgpus"] = counts.clone(),
-                Contents::MigDisabled => {
+            match &rule.devices {
+                RequestedDevices::MigDevices(counts) => fields["mig_devices"] = counts.clone(),
+                RequestedDevices::Vgpus(counts) => fields["vgpus"] = counts.clone(),
+                RequestedDevices::MigDisabled => {
                     fields["vgpus"] = json!({});
                     remarks.push(
                         "MIG mode is off. The GPU is kept free of vGPUs and VFs too.".to_owned(),
                     );
                 }
             }
-            draft.define(&rule.origin, &fields, &remarks);
+            draft.add_definition(&rule.origin, &fields, &remarks);
         }
         for (address, reason) in exceptions {
             let remark = format!("{} leaves this GPU as it is: {reason}.", self.tool.name());
-            draft.define(
+            draft.add_definition(
                 &address.to_string(),
                 &json!({"pci_address": address, "unmanaged": true}),
                 &[remark],
@@ -193,7 +190,7 @@ impl<'a> Rules<'a> {
         }
     }
 
-    fn selector(&self, rule: &Rule) -> Value {
+    fn selector(&self, rule: &LayoutRule) -> Value {
         if let Some(address) = rule.target.address {
             return json!({"pci_address": address});
         }
@@ -207,7 +204,7 @@ impl<'a> Rules<'a> {
         if self.tool == Tool::MigParted {
             // Under `devices: all`, mig-parted passes over a card without MIG, even one that a filter names.
             matcher["mig_capable"] = json!(true);
-        } else if rule.target == Target::default() {
+        } else if rule.target == TargetGpus::default() {
             matcher["model"] = json!("*");
         } else if self
             .rules
@@ -216,7 +213,7 @@ impl<'a> Rules<'a> {
             .count()
             > 1
         {
-            matcher["offers"] = json!(rule.contents.first_type());
+            matcher["offers"] = json!(rule.devices.first_type());
         }
         json!({"match": matcher})
     }
@@ -228,7 +225,7 @@ impl<'a> Rules<'a> {
             let Some(rule) = self
                 .rules
                 .iter()
-                .rfind(|rule| rule.target.covers(Target::of_gpu(gpu)))
+                .rfind(|rule| rule.target.covers(TargetGpus::of_gpu(gpu)))
             else {
                 continue;
             };
@@ -241,14 +238,15 @@ impl<'a> Rules<'a> {
                 exceptions.insert(gpu.address, "it is not NVIDIA's");
             } else if gpu.is_passed_through() && rule.target.address.is_none() {
                 exceptions.insert(gpu.address, "it is passed through");
-            } else if serves_vgpus && rule.contents == Contents::MigDisabled && !gpu.mig_mode {
+            } else if serves_vgpus && rule.devices == RequestedDevices::MigDisabled && !gpu.mig_mode
+            {
                 exceptions.insert(gpu.address, "its MIG mode is off, and it has VFs or vGPUs");
             } else if serves_vgpus && is_mig_parted {
                 let message = format!(
                     "{} has VFs, which this file knows nothing of and this config would disable",
                     gpu.address
                 );
-                draft.pass_over(message, "use `vgpuctl import host` instead");
+                draft.warn(message, "use `vgpuctl import host` instead");
             }
         }
         exceptions
@@ -260,29 +258,29 @@ impl<'a> Rules<'a> {
         let has_every = self
             .rules
             .first()
-            .is_some_and(|rule| rule.target == Target::default());
+            .is_some_and(|rule| rule.target == TargetGpus::default());
         let would_tie =
-            |rule: &Rule| rule.target.is_a_filter() && rule.target.subsystem_id.is_none();
+            |rule: &LayoutRule| rule.target.is_a_filter() && rule.target.subsystem_id.is_none();
         if !has_every || !self.rules.iter().any(would_tie) {
             return;
         }
         let every = self.rules.remove(0);
         for gpu in self.indexed_gpus().into_iter().rev() {
-            let target = Target {
+            let target = TargetGpus {
                 device_id: Some(gpu.id),
-                ..Target::default()
+                ..TargetGpus::default()
             };
             if !self.rules.iter().any(|rule| rule.target == target) {
                 self.rules.insert(
                     0,
-                    Rule {
+                    LayoutRule {
                         target,
                         ..every.clone()
                     },
                 );
             }
         }
-        draft.pass_over(
+        draft.warn(
             format!(
                 "{} is for every GPU, and is kept only for the kinds that this host has",
                 every.origin

@@ -1,4 +1,4 @@
-//! A config for the host as it is.
+//! Drafts a config for the host as it is.
 
 use std::collections::BTreeMap;
 
@@ -13,12 +13,14 @@ use vgpuctl_host::{Host, definitions};
 
 use crate::Draft;
 
-/// A definition for each of these GPUs that has anything on it, or in its mdevctl definitions.
+/// Drafts a definition for each of these GPUs that has anything on it, or in its mdevctl
+/// definitions.
 pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> Draft {
     let mut draft = Draft::default();
-    for found in gpus {
-        let (what, layout) = (found.pci_address.to_string(), &found.observed.baseline);
-        let unseen = [
+    for gpu_report in gpus {
+        let address = gpu_report.pci_address.to_string();
+        let layout = &gpu_report.observed.baseline;
+        let unobservable_codes = [
             ProblemCode::GpuHung,
             ProblemCode::WorkerFailed,
             ProblemCode::ReadFailed,
@@ -26,20 +28,15 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
             ProblemCode::DriverBusy,
             ProblemCode::NeedsRoot,
         ];
-        match (
-            found
-                .problems
-                .iter()
-                .find(|problem| unseen.contains(&problem.code)),
-            &found.observed.gpu,
-        ) {
-            (Some(problem), _) => draft.lose(&what, "it cannot be seen whole", &problem.remedy),
-            (None, Some(gpu)) if *layout != Layout::default() => {
-                let (fields, remarks) = definition(gpu, layout, &mut draft);
-                draft.define(&what, &fields, &remarks);
-                name_attributes(host, gpu, layout, &mut draft);
-            }
-            _ => {}
+        let mut problems = gpu_report.problems.iter();
+        if let Some(problem) = problems.find(|problem| unobservable_codes.contains(&problem.code)) {
+            draft.leave_out(&address, "it cannot be seen whole", &problem.remedy);
+        } else if let Some(gpu) = &gpu_report.observed.gpu
+            && *layout != Layout::default()
+        {
+            let (fields, remarks) = definition(gpu, layout, &mut draft);
+            draft.add_definition(&address, &fields, &remarks);
+            warn_of_lost_attributes(host, gpu, layout, &mut draft);
         }
     }
     // Some layouts can be built by hand, and cannot be asked for.
@@ -49,32 +46,35 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
         &RunRequest::default(),
         &|_| {},
     );
-    for found in trial.gpus.iter().filter(|found| found.definition.is_some()) {
-        let (what, steps) = (found.pci_address, || {
-            found.steps.iter().chain(&found.blocked_steps)
-        });
-        if let Some(problem) = found
+    for gpu_report in trial
+        .gpus
+        .iter()
+        .filter(|gpu_report| gpu_report.definition.is_some())
+    {
+        let address = gpu_report.pci_address;
+        let steps = || gpu_report.steps.iter().chain(&gpu_report.blocked_steps);
+        if let Some(problem) = gpu_report
             .problems
             .iter()
             .find(|problem| problem.kind == ProblemKind::Invalid)
         {
-            draft.lose(
-                &format!("some of {what}"),
+            draft.leave_out(
+                &format!("some of {address}"),
                 &problem.message,
                 &problem.remedy,
             );
         } else if let Some(step) =
             steps().find(|step| step.removes() && !matches!(step, Step::UndefineVgpu(_)))
         {
-            draft.lose(
-                &format!("some of {what}"),
+            draft.leave_out(
+                &format!("some of {address}"),
                 format!("this config would {step}"),
                 "edit it, and read `vgpuctl plan`",
             );
         } else if steps().any(|step| !matches!(step, Step::DefineVgpu(_))) {
-            draft.pass_over(
+            draft.warn(
                 format!(
-                    "{what} is not as its mdevctl definitions say, and this config would {}",
+                    "{address} is not as its mdevctl definitions say, and this config would {}",
                     listed(steps())
                 ),
                 "read `vgpuctl plan`",
@@ -84,26 +84,29 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
     draft
 }
 
-/// mdevctl would have written them at each start of the mdev.
-fn name_attributes(host: &Host, gpu: &Gpu, layout: &Layout, draft: &mut Draft) {
+/// Warns of attributes in mdevctl definitions that the draft does not set. mdevctl would have
+/// written them at each start of the mdev.
+fn warn_of_lost_attributes(host: &Host, gpu: &Gpu, layout: &Layout, draft: &mut Draft) {
     for defined in definitions::read_of(&host.root, gpu) {
         // The planner chooses the pins.
-        let own = defined.params.without_pin();
-        let differs = |params: &VgpuParams| params.clone().without_pin() != own;
-        let is_unset = !own.is_empty()
+        let defined_params = defined.params.without_pin();
+        let differs = |params: &VgpuParams| params.clone().without_pin() != defined_params;
+        let is_unset = !defined_params.is_empty()
             && layout
                 .vgpus
                 .iter()
                 .any(|vgpu| vgpu.uuid == defined.uuid && differs(&vgpu.params));
-        let params = is_unset.then(|| format!("the parameters {own}"));
-        if let Some(names) = Some(listed(defined.other_attrs.into_iter().chain(params)))
-            .filter(|names| !names.is_empty())
-        {
+        let mut names = defined.other_attrs;
+        if is_unset {
+            names.push(format!("the parameters {defined_params}"));
+        }
+        let names = listed(names);
+        if !names.is_empty() {
             let message = format!(
                 "the mdevctl definition of {} sets {names}, and this config does not",
                 defined.uuid
             );
-            draft.pass_over(
+            draft.warn(
                 message,
                 "add `params` for NVIDIA's parameters; vgpuctl writes no other attribute",
             );
@@ -111,18 +114,18 @@ fn name_attributes(host: &Host, gpu: &Gpu, layout: &Layout, draft: &mut Draft) {
     }
 }
 
-fn counted(names: impl Iterator<Item = String>) -> BTreeMap<String, u32> {
+fn count_by_name(names: impl Iterator<Item = String>) -> BTreeMap<String, u32> {
     let mut counts = BTreeMap::new();
-    names.for_each(|name| *counts.entry(name).or_default() += 1);
+    for name in names {
+        *counts.entry(name).or_default() += 1;
+    }
     counts
 }
 
-/// The fields, and comments to go above them.
+/// Returns the fields of a GPU's definition, and comments to go above them.
 fn definition(gpu: &Gpu, layout: &Layout, draft: &mut Draft) -> (Value, Vec<String>) {
-    let (mut fields, mut remarks) = (
-        json!({"pci_address": gpu.address}),
-        Vec::from_iter(gpu.shown_model().map(str::to_owned)),
-    );
+    let mut fields = json!({"pci_address": gpu.address});
+    let mut remarks = Vec::from_iter(gpu.shown_model().map(str::to_owned));
     if layout.passthrough {
         fields["passthrough"] = json!(true);
         return (fields, remarks);
@@ -139,7 +142,7 @@ fn definition(gpu: &Gpu, layout: &Layout, draft: &mut Draft) -> (Value, Vec<Stri
     });
     // Without instances to go by, those that the vGPUs need are derived.
     if layout.mig_mode && (!layout.mig_instances.is_empty() || layout.vgpus.iter().all(is_live)) {
-        fields["mig_devices"] = json!(counted(compute));
+        fields["mig_devices"] = json!(count_by_name(compute));
     }
     if layout.vfs {
         let entry = |vgpu: &Vgpu| {
@@ -156,7 +159,7 @@ fn definition(gpu: &Gpu, layout: &Layout, draft: &mut Draft) -> (Value, Vec<Stri
         vgpus.sort_by_key(|vgpu| vgpu.vf);
         fields["virtual_functions"] = vgpus.into_iter().map(entry).collect();
     } else if let Some(first) = layout.vgpus.first() {
-        fields["vgpus"] = json!(counted(
+        fields["vgpus"] = json!(count_by_name(
             layout.vgpus.iter().map(|vgpu| vgpu.type_id.to_string())
         ));
         remarks.push("These UUIDs are kept by the record and the mdevctl definitions:".into());
@@ -167,7 +170,7 @@ fn definition(gpu: &Gpu, layout: &Layout, draft: &mut Draft) -> (Value, Vec<Stri
                 .map(|vgpu| format!("  {} {}", vgpu.uuid, vgpu.type_id)),
         );
         if layout.vgpus.iter().any(|vgpu| vgpu.params != first.params) {
-            draft.pass_over(
+            draft.warn(
                 format!("the vGPUs of {} differ in their parameters", gpu.address),
                 "the first `apply` puts them on record as they are",
             );
@@ -177,13 +180,14 @@ fn definition(gpu: &Gpu, layout: &Layout, draft: &mut Draft) -> (Value, Vec<Stri
     }
     let scheduler = layout.scheduler.or(gpu
         .scheduler
-        .filter(|found| found.policy != SchedulerPolicy::BestEffort));
-    if let Some(scheduler) = scheduler.filter(|_| !layout.mig_mode) {
+        .filter(|live| live.policy != SchedulerPolicy::BestEffort));
+    if let Some(scheduler) = scheduler
+        && !layout.mig_mode
+    {
         fields["scheduler"] = json!({"policy": scheduler.policy});
-        scheduler
-            .time_slice_ms
-            .into_iter()
-            .for_each(|ms| fields["scheduler"]["time_slice_ms"] = json!(ms));
+        if let Some(ms) = scheduler.time_slice_ms {
+            fields["scheduler"]["time_slice_ms"] = json!(ms);
+        }
     }
     (fields, remarks)
 }
