@@ -1,19 +1,19 @@
-//! Fabric Manager, on a host whose GPUs are joined by NVSwitches.
+//! Checks Fabric Manager, on a host whose GPUs are joined by NVSwitches.
 
 use vgpuctl_core::model::listed;
 use vgpuctl_host::fabric::{self, CONFIG, VGPU_MODE};
 
 use crate::Verdict::{Failed, Warning};
-use crate::{Finding, Patient};
+use crate::{CheckContext, Finding};
 
-pub fn manager(patient: &Patient<'_>) -> Finding {
-    let host = patient.host;
+pub fn manager(context: &CheckContext<'_>) -> Finding {
+    let host = context.host;
     let is_running = fabric::is_running(host);
-    if patient.nvidia().next().is_none() || !is_running && !fabric::has_switches(host) {
+    if context.nvidia_gpus().next().is_none() || !is_running && !fabric::has_switches(host) {
         return Finding::skipped("no NVSwitch is to be seen");
     }
     let mode = fabric::mode(host);
-    if patient.with_sriov().next().is_some() && mode != VGPU_MODE {
+    if context.sriov_gpus().next().is_some() && mode != VGPU_MODE {
         let evidence = format!("Fabric Manager has FABRIC_MODE={mode}, and vGPUs need {VGPU_MODE}");
         let next_step = format!(
             "set that in {CONFIG} and reboot, so that the VFs are enabled before it starts"
@@ -29,8 +29,8 @@ pub fn manager(patient: &Patient<'_>) -> Finding {
     }
     // A GPU in MIG mode has no NVLink, and its guests need no partition.
     let time_sliced = listed(
-        patient
-            .with_sriov()
+        context
+            .sriov_gpus()
             .filter(|gpu| !gpu.mig_mode)
             .map(|gpu| gpu.address),
     );

@@ -1,14 +1,15 @@
-//! What has to be turned on before Linux starts.
+//! Checks the settings that have to be turned on before Linux starts.
 
 use vgpuctl_core::model::{Gpu, NO_SRIOV_REMEDY, listed};
 
-use crate::{Finding, Patient, Verdict};
+use crate::driver::has_compute_driver;
+use crate::{CheckContext, Finding, Verdict};
 
 /// The lines of a function's `resource` file that are its VFs' BARs.
 const VF_BARS: std::ops::Range<usize> = 7..13;
 
-pub fn iommu(patient: &Patient<'_>) -> Finding {
-    let gpus: Vec<&Gpu> = patient.gpus().map(|(_, gpu)| gpu).collect();
+pub fn iommu(context: &CheckContext<'_>) -> Finding {
+    let gpus: Vec<&Gpu> = context.gpus().map(|(_, gpu)| gpu).collect();
     let lacking = listed(
         gpus.iter()
             .filter(|gpu| gpu.nodes.group.is_none())
@@ -21,46 +22,31 @@ pub fn iommu(patient: &Patient<'_>) -> Finding {
             Finding::ok("every GPU is in an IOMMU group")
         };
     }
-    let command_line = patient
+    let command_line = context
         .host
         .kernel
         .read("/proc/cmdline")
         .unwrap_or_default();
-    let options = listed(
-        command_line
-            .split_whitespace()
-            .filter(|word| word.contains("iommu")),
-    );
-    let evidence = [
+    let words = command_line.split_whitespace();
+    let mut options = listed(words.filter(|word| word.contains("iommu")));
+    if options.is_empty() {
+        options = "no IOMMU option".into();
+    }
+    let evidence = vec![
         format!("no IOMMU group for {lacking}"),
-        format!(
-            "the kernel's command line has {}",
-            if options.is_empty() {
-                "no IOMMU option"
-            } else {
-                &options
-            }
-        ),
+        format!("the kernel's command line has {options}"),
     ];
-    // Bare MIG does without.
-    let is_compute = gpus.iter().all(|gpu| {
-        gpu.catalogue
-            .as_ref()
-            .is_some_and(|catalogue| !catalogue.vgpu_host)
-    });
+    // Bare MIG works without an IOMMU.
+    let result = if gpus.into_iter().all(has_compute_driver) {
+        Verdict::Warning
+    } else {
+        Verdict::Failed
+    };
     let next_step = "turn on VT-d or AMD-Vi in the firmware, on Intel add intel_iommu=on to the kernel's command line, and reboot";
-    Finding::new(
-        if is_compute {
-            Verdict::Warning
-        } else {
-            Verdict::Failed
-        },
-        evidence.into(),
-        next_step,
-    )
+    Finding::new(result, evidence, next_step)
 }
 
-pub fn sriov(patient: &Patient<'_>) -> Finding {
+pub fn sriov(context: &CheckContext<'_>) -> Finding {
     // A card from before SR-IOV offers its types itself.
     let has_no_parent = |gpu: &&Gpu| {
         let has_types = gpu
@@ -69,14 +55,14 @@ pub fn sriov(patient: &Patient<'_>) -> Finding {
             .is_some_and(|catalogue| !catalogue.types.is_empty());
         has_types && gpu.total_vfs == 0 && gpu.available.is_empty()
     };
-    let evidence = patient.nvidia().filter(has_no_parent);
+    let evidence = context.nvidia_gpus().filter(has_no_parent);
     let evidence =
         evidence.map(|gpu| format!("{} needs VFs, and shows no SR-IOV capability", gpu.address));
-    if let Some(finding) = Finding::of(Verdict::Failed, evidence, NO_SRIOV_REMEDY) {
+    if let Some(finding) = Finding::if_any(Verdict::Failed, evidence, NO_SRIOV_REMEDY) {
         return finding;
     }
     let fault = |gpu: &Gpu| {
-        let resources = patient
+        let resources = context
             .host
             .kernel
             .read(&format!("/sys/bus/pci/devices/{}/resource", gpu.address))
@@ -97,19 +83,14 @@ pub fn sriov(patient: &Patient<'_>) -> Finding {
         })
     };
     let next_step = "turn on SR-IOV, ARI and above-4G decoding in the firmware, or add pci=realloc to the kernel's command line";
-    Finding::of(
-        Verdict::Failed,
-        patient.with_sriov().filter_map(fault),
-        next_step,
-    )
-    .unwrap_or_else(|| {
-        match listed(
-            patient
-                .with_sriov()
-                .map(|gpu| format!("{} ({} VFs)", gpu.address, gpu.total_vfs)),
-        ) {
-            none if none.is_empty() => Finding::skipped("the driver names no GPU that needs VFs"),
-            some => Finding::ok(format!("there is room for the VFs of {some}")),
-        }
-    })
+    let faults = context.sriov_gpus().filter_map(fault);
+    if let Some(finding) = Finding::if_any(Verdict::Failed, faults, next_step) {
+        return finding;
+    }
+    let describe = |gpu: &Gpu| format!("{} ({} VFs)", gpu.address, gpu.total_vfs);
+    let gpus = listed(context.sriov_gpus().map(describe));
+    if gpus.is_empty() {
+        return Finding::skipped("the driver names no GPU that needs VFs");
+    }
+    Finding::ok(format!("there is room for the VFs of {gpus}"))
 }

@@ -1,58 +1,64 @@
-//! The health of each GPU, of the stored state and of the pools.
+//! Checks the health of each GPU, of the stored state and of the pools.
 
 use vgpuctl_core::model::{GpuState, Problem, ProblemCode};
 
 use crate::Verdict::{Failed, Warning};
-use crate::{Finding, Patient};
+use crate::{CheckContext, Finding};
 
 /// A GPU that only hangs is left to the check `hung-gpu`.
-pub fn health(patient: &Patient<'_>) -> Finding {
-    let absent = patient
+pub fn health(context: &CheckContext<'_>) -> Finding {
+    let absent = context
         .report
         .gpus
         .iter()
-        .filter(|found| found.state == GpuState::Missing);
+        .filter(|gpu_report| gpu_report.state == GpuState::Missing);
     let absent = absent
-        .flat_map(|found| &found.problems)
+        .flat_map(|gpu_report| &gpu_report.problems)
         .filter(|problem| problem.code != ProblemCode::GpuFailed);
-    let failures: Vec<&Problem> = patient
+    let failures: Vec<&Problem> = context
         .problems(&[ProblemCode::GpuFailed])
         .chain(absent)
         .collect();
-    let doubts: Vec<&Problem> = patient
+    let warnings: Vec<&Problem> = context
         .problems(&[ProblemCode::GpuDegraded, ProblemCode::XidsUnread])
         .collect();
-    worst(&failures, &doubts).unwrap_or_else(|| Finding::ok("no GPU is missing, or has a fault"))
+    from_problems(&failures, &warnings)
+        .unwrap_or_else(|| Finding::ok("no GPU is missing, or has a fault"))
 }
 
-fn worst(failures: &[&Problem], doubts: &[&Problem]) -> Option<Finding> {
+/// Lists all the problems as evidence, with the result and the remedy of the worst.
+fn from_problems(failures: &[&Problem], warnings: &[&Problem]) -> Option<Finding> {
     let evidence = failures
         .iter()
-        .chain(doubts)
+        .chain(warnings)
         .map(|problem| problem.message.clone())
         .collect();
-    match (failures.first(), doubts.first()) {
+    match (failures.first(), warnings.first()) {
         (Some(first), _) => Some(Finding::new(Failed, evidence, &first.remedy)),
         (None, first) => first.map(|first| Finding::new(Warning, evidence, &first.remedy)),
     }
 }
 
-pub fn stored_state(patient: &Patient<'_>) -> Finding {
-    let failures: Vec<&Problem> = patient
+pub fn stored_state(context: &CheckContext<'_>) -> Finding {
+    let failures: Vec<&Problem> = context
         .problems(&[
             ProblemCode::StateDamaged,
             ProblemCode::StateCorrupt,
             ProblemCode::DatabaseFailed,
         ])
         .collect();
-    worst(&failures, &[]).unwrap_or_else(|| Finding::ok("no file that could be read is damaged"))
+    from_problems(&failures, &[])
+        .unwrap_or_else(|| Finding::ok("no file that could be read is damaged"))
 }
 
-pub fn pools(patient: &Patient<'_>) -> Finding {
-    if patient.config.pools.is_empty() {
+pub fn pools(context: &CheckContext<'_>) -> Finding {
+    if context.config.pools.is_empty() {
         return Finding::skipped("there is none");
     }
-    let (failures, doubts): (Vec<&Problem>, Vec<&Problem>) =
-        patient.of_pools.iter().partition(|own| own.is_error());
-    worst(&failures, &doubts).unwrap_or_else(|| Finding::ok("no partition or share is in error"))
+    let (failures, warnings): (Vec<&Problem>, Vec<&Problem>) = context
+        .pool_problems
+        .iter()
+        .partition(|problem| problem.is_error());
+    from_problems(&failures, &warnings)
+        .unwrap_or_else(|| Finding::ok("no partition or share is in error"))
 }

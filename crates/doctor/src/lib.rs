@@ -1,12 +1,14 @@
-//! Named checks of a host, each with its evidence and the next step. They only look.
+//! The checks of `vgpuctl doctor`. Each has a name, and gives its evidence and the next step. No
+//! check changes the host.
 //!
-//! One fault should trip one check, so each passes over the GPUs whose trouble another explains.
+//! Start at `CHECKS`, which lists them all, and at `run_checks`, which runs them. One fault should
+//! trip one check, so each passes over the GPUs whose trouble another explains.
 
 mod driver;
 mod fabric;
 mod firmware;
 mod health;
-mod neighbours;
+mod other_programs;
 
 use serde::Serialize;
 use vgpuctl_agent::reconcile::{GpuReport, RunReport};
@@ -15,10 +17,11 @@ use vgpuctl_core::model::{Gpu, Problem, ProblemCode};
 use vgpuctl_host::Host;
 use vgpuctl_host::accounts::unknown_accounts;
 
-type Check = fn(&Patient<'_>) -> Finding;
+type CheckFn = fn(&CheckContext<'_>) -> Finding;
 
-/// From the firmware upwards, which is the order to mend things in. The names are for programs to match on.
-const CHECKS: [(&str, Check); 20] = [
+/// The checks from the firmware upwards, which is the order to repair things in. The names are for
+/// programs to match on.
+const CHECKS: [(&str, CheckFn); 20] = [
     ("iommu", firmware::iommu),
     ("sriov-firmware", firmware::sriov),
     ("nouveau", driver::nouveau),
@@ -31,11 +34,11 @@ const CHECKS: [(&str, Check); 20] = [
     ("fabric-manager", fabric::manager),
     ("vgpu-types", driver::types),
     ("shares", driver::shares),
-    ("sriov-blockers", neighbours::blockers),
-    ("rival-units", neighbours::rivals),
-    ("libvirt-mdevctl", neighbours::libvirt),
-    ("libvirt-version", neighbours::versions),
-    ("guest-devices", neighbours::guests),
+    ("sriov-blockers", other_programs::sriov_blockers),
+    ("rival-units", other_programs::rival_units),
+    ("libvirt-mdevctl", other_programs::libvirt),
+    ("libvirt-version", other_programs::versions),
+    ("guest-devices", other_programs::guests),
     ("stored-state", health::stored_state),
     ("pools", health::pools),
     ("config", config),
@@ -47,10 +50,11 @@ pub enum Verdict {
     Ok,
     Warning,
     Failed,
-    /// It does not apply, or cannot be told.
+    /// The check does not apply, or its result cannot be told.
     Skipped,
 }
 
+/// The result of one check.
 #[derive(Serialize)]
 pub struct Finding {
     pub name: &'static str,
@@ -76,8 +80,8 @@ impl Finding {
         }
     }
 
-    /// `None` if there is no evidence.
-    fn of(
+    /// Returns a result with this evidence, or `None` if there is no evidence.
+    fn if_any(
         result: Verdict,
         evidence: impl IntoIterator<Item = String>,
         next_step: &str,
@@ -96,37 +100,40 @@ impl Finding {
     }
 }
 
-struct Patient<'a> {
+/// Everything that a check may read.
+struct CheckContext<'a> {
     host: &'a Host,
     config: &'a Config,
     report: &'a RunReport,
-    /// These are what the daemon says of its pools.
-    of_pools: &'a [Problem],
+    /// The problems that the daemon reports of its pools.
+    pool_problems: &'a [Problem],
 }
 
-impl Patient<'_> {
+impl CheckContext<'_> {
     fn gpus(&self) -> impl Iterator<Item = (&GpuReport, &Gpu)> {
         self.report
             .gpus
             .iter()
-            .filter_map(|found| Some((found, found.observed.gpu.as_ref()?)))
+            .filter_map(|gpu_report| Some((gpu_report, gpu_report.observed.gpu.as_ref()?)))
     }
 
-    /// NVIDIA's, less those that are passed through and so need no driver of the host's.
-    fn nvidia(&self) -> impl Iterator<Item = &Gpu> {
+    /// Returns NVIDIA's GPUs, less those that are passed through and so need no driver of the
+    /// host's.
+    fn nvidia_gpus(&self) -> impl Iterator<Item = &Gpu> {
         self.gpus()
             .map(|(_, gpu)| gpu)
             .filter(|gpu| gpu.id.is_nvidia() && !gpu.is_passed_through())
     }
 
     fn is_pooled(&self, gpu: &Gpu) -> bool {
-        self.gpus()
-            .any(|(found, _)| found.pci_address == gpu.address && found.pool.is_some())
+        self.gpus().any(|(gpu_report, _)| {
+            gpu_report.pci_address == gpu.address && gpu_report.pool.is_some()
+        })
     }
 
-    /// Those whose vGPUs sit on VFs.
-    fn with_sriov(&self) -> impl Iterator<Item = &Gpu> {
-        self.nvidia().filter(|gpu| {
+    /// Returns the NVIDIA GPUs whose vGPUs sit on VFs.
+    fn sriov_gpus(&self) -> impl Iterator<Item = &Gpu> {
+        self.nvidia_gpus().filter(|gpu| {
             gpu.catalogue
                 .as_ref()
                 .is_some_and(|catalogue| catalogue.sriov)
@@ -140,22 +147,23 @@ impl Patient<'_> {
     }
 }
 
-/// What needs the driver to be judged is left to `validate`, so that a driver's fault trips no second check.
-fn config(patient: &Patient<'_>) -> Finding {
+/// Checks the config. What needs the driver to be judged is left to `validate`, so that a driver's
+/// fault trips no second check.
+fn config(context: &CheckContext<'_>) -> Finding {
     let next_step = "`vgpuctl validate` shows each mistake with its remedy";
-    let mistakes = patient
+    let mistakes = context
         .config
         .all_problems()
         .take(10)
         .map(Problem::placed_message);
-    if let Some(finding) = Finding::of(Verdict::Failed, mistakes, next_step) {
+    if let Some(finding) = Finding::if_any(Verdict::Failed, mistakes, next_step) {
         return finding;
     }
-    if patient.config.is_absent() {
+    if context.config.is_absent() {
         return Finding::skipped("there is none");
     }
-    let unknown = unknown_accounts(patient.config);
-    Finding::of(
+    let unknown = unknown_accounts(context.config);
+    Finding::if_any(
         Verdict::Warning,
         unknown.iter().take(10).map(Problem::placed_message),
         next_step,
@@ -163,24 +171,24 @@ fn config(patient: &Patient<'_>) -> Finding {
     .unwrap_or_else(|| Finding::ok("it can be read"))
 }
 
-/// `report` is of a look at every GPU.
+/// Runs every check. `report` is an observation of every GPU.
 pub fn examine(
     host: &Host,
     config: &Config,
     report: &RunReport,
-    of_pools: &[Problem],
+    pool_problems: &[Problem],
 ) -> Vec<Finding> {
-    let patient = Patient {
+    let context = CheckContext {
         host,
         config,
         report,
-        of_pools,
+        pool_problems,
     };
     CHECKS
         .iter()
         .map(|(name, check)| Finding {
             name,
-            ..check(&patient)
+            ..check(&context)
         })
         .collect()
 }
