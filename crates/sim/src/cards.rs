@@ -10,7 +10,8 @@ use vgpuctl_core::model::DeviceId;
 
 use crate::DriverBranch;
 
-/// The last is an Intel GPU with GVT-g: a plain mdev parent, with no NVML.
+/// The names of the card models. The last is an Intel GPU with GVT-g: a plain mdev parent, with no
+/// NVML.
 pub const MODELS: [&str; 14] = [
     "a100-80gb",
     "a100-40gb",
@@ -41,11 +42,11 @@ pub struct CardModel {
     pub total_vfs: u16,
     pub vf_offset: u32,
     pub vf_stride: u32,
-    /// Its vGPUs sit on VFs. The T4 has VFs, and does not use them.
+    /// The card's vGPUs sit on VFs. The T4 has VFs, and does not use them.
     pub sriov: bool,
     pub mixes_series: bool,
     pub mixes_sizes: bool,
-    /// Ampere: a MIG mode change needs a reset, and is kept in the InfoROM.
+    /// A change of MIG mode needs a reset, and is kept in the InfoROM, as on Ampere.
     pub keeps_mig_mode: bool,
     pub profiles: Vec<SimMigProfile>,
     pub types: Vec<SimVgpuType>,
@@ -64,7 +65,7 @@ pub struct SimMigProfile {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SimVgpuType {
-    /// The directory in `mdev_supported_types`.
+    /// The type has this directory in `mdev_supported_types`.
     pub dir: String,
     pub number: u32,
     pub name: String,
@@ -78,24 +79,42 @@ pub struct SimVgpuType {
 
 impl CardModel {
     pub fn type_by_dir(&self, dir: &str) -> Option<&SimVgpuType> {
-        self.types.iter().find(|kind| kind.dir == dir)
+        self.types.iter().find(|vgpu_type| vgpu_type.dir == dir)
     }
 
     pub fn type_by_number(&self, number: u32) -> Option<&SimVgpuType> {
-        self.types.iter().find(|kind| kind.number == number)
+        self.types
+            .iter()
+            .find(|vgpu_type| vgpu_type.number == number)
     }
 
     pub fn profile(&self, id: u32) -> Option<&SimMigProfile> {
         self.profiles.iter().find(|profile| profile.id == id)
     }
 
+    /// Returns the size of the MIG profile that takes the whole card.
+    pub(super) fn memory_slices(&self) -> u32 {
+        self.profiles
+            .iter()
+            .map(|profile| profile.size)
+            .max()
+            .unwrap_or(1)
+    }
+
     fn gigabytes(&self) -> u32 {
         u32::try_from(self.memory_mib / 1024).unwrap_or(0)
     }
 
-    fn add(&mut self, number: u32, name: String, gigabytes: u32, max: u32, profile: Option<u32>) {
+    fn add_type(
+        &mut self,
+        number: u32,
+        name: String,
+        gigabytes: u32,
+        max: u32,
+        profile: Option<u32>,
+    ) {
         let mut slots = if profile.is_none() {
-            slots(self.gigabytes(), gigabytes)
+            mixed_size_slots(self.gigabytes(), gigabytes)
         } else {
             Vec::new()
         };
@@ -117,31 +136,32 @@ impl CardModel {
         });
     }
 
-    /// Time-sliced types of one series, numbered upwards from `first`.
-    fn sliced(mut self, prefix: &str, series: &str, first: u32, sizes: &[u32]) -> Self {
+    /// Adds time-sliced types of one series, numbered upwards from `first`.
+    fn with_time_sliced_types(
+        mut self,
+        prefix: &str,
+        series: &str,
+        first: u32,
+        sizes: &[u32],
+    ) -> Self {
         for (number, size) in (first..).zip(sizes) {
             let max = (self.gigabytes() / size).min(MAX_TIME_SLICED);
-            self.add(number, format!("{prefix}-{size}{series}"), *size, max, None);
+            self.add_type(number, format!("{prefix}-{size}{series}"), *size, max, None);
         }
         self
     }
 
-    /// One MIG-backed type for each profile, in the order of `profiles`.
-    fn backed(mut self, prefix: &str, numbers: &[u32]) -> Self {
-        let all = self
-            .profiles
-            .iter()
-            .map(|profile| profile.size)
-            .max()
-            .unwrap_or(1);
+    /// Adds one MIG-backed type for each profile, in the order of `profiles`.
+    fn with_mig_backed_types(mut self, prefix: &str, numbers: &[u32]) -> Self {
+        let memory_slices = self.memory_slices();
         for (profile, number) in self.profiles.clone().iter().zip(numbers) {
-            let gigabytes = (self.gigabytes() * profile.size + all / 2) / all;
+            let gigabytes = (self.gigabytes() * profile.size + memory_slices / 2) / memory_slices;
             let media = if matches!(profile.index, 7 | 8) {
                 "ME"
             } else {
                 ""
             };
-            self.add(
+            self.add_type(
                 *number,
                 format!("{prefix}-{}-{gigabytes}C{media}", profile.slices),
                 gigabytes,
@@ -153,9 +173,9 @@ impl CardModel {
     }
 }
 
-/// Where a vGPU of `size` GB may start in mixed-size mode, on a card of `total` GB.
-fn slots(total: u32, size: u32) -> Vec<u32> {
-    let twice = |half: &[u32]| {
+/// Lists where a vGPU of `size` GB may start in mixed-size mode, on a card of `total` GB.
+fn mixed_size_slots(total: u32, size: u32) -> Vec<u32> {
+    let in_both_halves = |half: &[u32]| {
         half.iter()
             .copied()
             .chain(half.iter().map(|start| start + total / 2))
@@ -163,27 +183,27 @@ fn slots(total: u32, size: u32) -> Vec<u32> {
     };
     match (total, size) {
         (80, 16) => vec![0, 24, 40, 64],
-        (80, 8) => twice(&[0, 12, 20, 32]),
-        (80, 4) => twice(&[0, 6, 10, 16, 20, 26, 30, 36]),
+        (80, 8) => in_both_halves(&[0, 12, 20, 32]),
+        (80, 4) => in_both_halves(&[0, 6, 10, 16, 20, 26, 30, 36]),
         (48, 16) => vec![0, 32],
         (48, 8) => vec![0, 16, 24, 40],
-        (48, 4) => twice(&[0, 8, 12, 20]),
-        (48, 2) => twice(&[0, 4, 6, 10, 12, 16, 18, 22]),
-        (48, 1) => twice(&[0, 5, 6, 11, 12, 17, 18, 23]),
+        (48, 4) => in_both_halves(&[0, 8, 12, 20]),
+        (48, 2) => in_both_halves(&[0, 4, 6, 10, 12, 16, 18, 22]),
+        (48, 1) => in_both_halves(&[0, 5, 6, 11, 12, 17, 18, 23]),
         (40, 8) => vec![0, 12, 20, 32],
-        (40, 4) => twice(&[0, 6, 10, 16]),
+        (40, 4) => in_both_halves(&[0, 6, 10, 16]),
         (24, 8) => vec![0, 16],
         (24, 4) => vec![0, 8, 12, 20],
-        (24, 2) => twice(&[0, 4, 6, 10]),
-        (24, 1) => twice(&[0, 2, 3, 5, 6, 8, 9, 11]),
-        _ => (0..total / size).map(|n| n * size).collect(),
+        (24, 2) => in_both_halves(&[0, 4, 6, 10]),
+        (24, 1) => in_both_halves(&[0, 2, 3, 5, 6, 8, 9, 11]),
+        _ => (0..total / size).map(|index| index * size).collect(),
     }
 }
 
-/// Index, id, compute slices, maximum, memory slices, starts.
-type Row = (u32, u32, u32, u32, u32, &'static [u32]);
+/// A MIG profile's index, id, compute slices, maximum count, memory slices and starts.
+type MigProfileRow = (u32, u32, u32, u32, u32, &'static [u32]);
 
-const SEVEN_SLICES: [Row; 7] = [
+const SEVEN_SLICES: [MigProfileRow; 7] = [
     (0, 19, 1, 7, 1, &[0, 1, 2, 3, 4, 5, 6]),
     (1, 14, 2, 3, 2, &[0, 2, 4]),
     (2, 9, 3, 2, 4, &[0, 4]),
@@ -192,7 +212,7 @@ const SEVEN_SLICES: [Row; 7] = [
     (7, 20, 1, 1, 1, &[0, 1, 2, 3, 4, 5, 6]),
     (9, 15, 1, 4, 2, &[0, 2, 4, 6]),
 ];
-const FOUR_SLICES: [Row; 5] = [
+const FOUR_SLICES: [MigProfileRow; 5] = [
     (0, 14, 1, 4, 1, &[0, 1, 2, 3]),
     (1, 5, 2, 2, 2, &[0, 2]),
     (3, 0, 4, 1, 4, &[0]),
@@ -200,7 +220,7 @@ const FOUR_SLICES: [Row; 5] = [
     (8, 6, 2, 1, 2, &[0, 2]),
 ];
 /// The RTX PRO 6000 counts its memory in twelfths. Indexes from 10 are `+gfx`, `-me` and `+me.all`.
-const TWELVE_UNITS: [Row; 11] = [
+const TWELVE_UNITS: [MigProfileRow; 11] = [
     (0, 14, 1, 4, 3, &[0, 3, 6, 9]),
     (1, 5, 2, 2, 6, &[0, 6]),
     (3, 0, 4, 1, 12, &[0]),
@@ -219,11 +239,12 @@ pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
                 [device, subsystem]: [u16; 2],
                 gigabytes: u64,
                 total_vfs: u16,
-                rows: &[Row]| {
-        let all = rows.iter().map(|row| u64::from(row.4)).max().unwrap_or(1);
+                rows: &[MigProfileRow]| {
+        let memory_slices = rows.iter().map(|row| u64::from(row.4)).max().unwrap_or(1);
         // An instance has a little less than its share of the memory.
-        let profile = |&(index, id, slices, max, size, starts): &Row| {
-            let memory_mib = gigabytes * 1024 * u64::from(size) / all - 256 - 64 * u64::from(size);
+        let profile = |&(index, id, slices, max, size, starts): &MigProfileRow| {
+            let memory_mib =
+                gigabytes * 1024 * u64::from(size) / memory_slices - 256 - 64 * u64::from(size);
             SimMigProfile {
                 index,
                 id,
@@ -267,8 +288,8 @@ pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
             20,
             &SEVEN_SLICES,
         )
-        .sliced("GRID A100D", "C", 692, &[4, 8, 10, 16, 20, 40, 80])
-        .backed("GRID A100D", &[699, 700, 701, 702, 703, 707, 1054]),
+        .with_time_sliced_types("GRID A100D", "C", 692, &[4, 8, 10, 16, 20, 40, 80])
+        .with_mig_backed_types("GRID A100D", &[699, 700, 701, 702, 703, 707, 1054]),
         "a100-40gb" => base(
             "NVIDIA A100-PCIE-40GB",
             [0x20f1, 0x145f],
@@ -276,18 +297,20 @@ pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
             16,
             &SEVEN_SLICES,
         )
-        .sliced("GRID A100", "C", 468, &[4, 5, 8, 10, 20, 40])
-        .backed("GRID A100", &[474, 475, 476, 477, 478, 706, 1053]),
+        .with_time_sliced_types("GRID A100", "C", 468, &[4, 5, 8, 10, 20, 40])
+        .with_mig_backed_types("GRID A100", &[474, 475, 476, 477, 478, 706, 1053]),
         "a30" => base("NVIDIA A30", [0x20b7, 0x1532], 24, 8, &FOUR_SLICES)
-            .sliced("NVIDIA A30", "C", 684, &[4, 6, 8, 12, 24])
-            .backed("NVIDIA A30", &[689, 690, 691, 708, 1052]),
-        "h100-80gb" => CardModel {
-            vf_offset: 2,
-            keeps_mig_mode: false,
-            ..base("NVIDIA H100 PCIe", [0x2331, 0x1626], 80, 32, &SEVEN_SLICES)
-        }
-        .sliced("NVIDIA H100", "C", 9001, &[4, 5, 8, 10, 16, 20, 40, 80])
-        .backed("NVIDIA H100", &[821, 822, 823, 824, 825, 993, 1059]),
+            .with_time_sliced_types("NVIDIA A30", "C", 684, &[4, 6, 8, 12, 24])
+            .with_mig_backed_types("NVIDIA A30", &[689, 690, 691, 708, 1052]),
+        "h100-80gb" => hopper_or_later(base(
+            "NVIDIA H100 PCIe",
+            [0x2331, 0x1626],
+            80,
+            32,
+            &SEVEN_SLICES,
+        ))
+        .with_time_sliced_types("NVIDIA H100", "C", 9001, &[4, 5, 8, 10, 16, 20, 40, 80])
+        .with_mig_backed_types("NVIDIA H100", &[821, 822, 823, 824, 825, 993, 1059]),
         "h200-nvl" => h200(base(
             "NVIDIA H200 NVL",
             [0x233b, 0x1996],
@@ -300,11 +323,11 @@ pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
             rtx_pro_6000(base(name, [0x2bb5, 0x204e], 96, 48, &TWELVE_UNITS), branch)
         }
         "l40s" => base("NVIDIA L40S", [0x26b9, 0x1851], 48, 32, &[])
-            .sliced("NVIDIA L40S", "B", 1145, &[1, 2])
-            .sliced("NVIDIA L40S", "Q", 1147, &SIZES_48)
-            .sliced("NVIDIA L40S", "A", 1157, &SIZES_48)
-            .sliced("NVIDIA L40S", "C", 9021, &SIZES_48[3..])
-            .sliced(
+            .with_time_sliced_types("NVIDIA L40S", "B", 1145, &[1, 2])
+            .with_time_sliced_types("NVIDIA L40S", "Q", 1147, &SIZES_48)
+            .with_time_sliced_types("NVIDIA L40S", "A", 1157, &SIZES_48)
+            .with_time_sliced_types("NVIDIA L40S", "C", 9021, &SIZES_48[3..])
+            .with_time_sliced_types(
                 "NVIDIA L40S",
                 "B",
                 2164,
@@ -315,58 +338,63 @@ pub fn card(model: &str, branch: DriverBranch) -> Option<CardModel> {
                 },
             ),
         "l4" => base("NVIDIA L4", [0x27b8, 0x16ca], 24, 32, &[])
-            .sliced("NVIDIA L4", "B", 908, &[1, 2])
-            .sliced("NVIDIA L4", "Q", 910, &SIZES_24)
-            .sliced("NVIDIA L4", "A", 918, &SIZES_24)
-            .sliced("NVIDIA L4", "C", 9031, &SIZES_24[3..]),
+            .with_time_sliced_types("NVIDIA L4", "B", 908, &[1, 2])
+            .with_time_sliced_types("NVIDIA L4", "Q", 910, &SIZES_24)
+            .with_time_sliced_types("NVIDIA L4", "A", 918, &SIZES_24)
+            .with_time_sliced_types("NVIDIA L4", "C", 9031, &SIZES_24[3..]),
         "a40" => base("NVIDIA A40", [0x2235, 0x145a], 48, 32, &[])
-            .sliced("NVIDIA A40", "B", 555, &[1, 2])
-            .sliced("NVIDIA A40", "Q", 557, &SIZES_48)
-            .sliced("NVIDIA A40", "A", 567, &SIZES_48)
-            .sliced("NVIDIA A40", "C", 9041, &SIZES_48[3..]),
+            .with_time_sliced_types("NVIDIA A40", "B", 555, &[1, 2])
+            .with_time_sliced_types("NVIDIA A40", "Q", 557, &SIZES_48)
+            .with_time_sliced_types("NVIDIA A40", "A", 567, &SIZES_48)
+            .with_time_sliced_types("NVIDIA A40", "C", 9041, &SIZES_48[3..]),
         // An A16 board has four such GPUs. Only the subsystem id tells one from an A2.
         "a16" => base("NVIDIA A16", [0x25b6, 0x14a9], 16, 16, &[])
-            .sliced("NVIDIA A16", "B", 709, &[1, 2])
-            .sliced("NVIDIA A16", "Q", 711, &SIZES_16)
-            .sliced("NVIDIA A16", "A", 716, &SIZES_16)
-            .sliced("NVIDIA A16", "C", 9051, &[4, 8, 16]),
+            .with_time_sliced_types("NVIDIA A16", "B", 709, &[1, 2])
+            .with_time_sliced_types("NVIDIA A16", "Q", 711, &SIZES_16)
+            .with_time_sliced_types("NVIDIA A16", "A", 716, &SIZES_16)
+            .with_time_sliced_types("NVIDIA A16", "C", 9051, &[4, 8, 16]),
         "a2" => base("NVIDIA A2", [0x25b6, 0x157e], 16, 16, &[])
-            .sliced("NVIDIA A2", "B", 742, &[1, 2])
-            .sliced("NVIDIA A2", "Q", 744, &SIZES_16)
-            .sliced("NVIDIA A2", "A", 749, &SIZES_16)
-            .sliced("NVIDIA A2", "C", 754, &[4, 8, 16]),
+            .with_time_sliced_types("NVIDIA A2", "B", 742, &[1, 2])
+            .with_time_sliced_types("NVIDIA A2", "Q", 744, &SIZES_16)
+            .with_time_sliced_types("NVIDIA A2", "A", 749, &SIZES_16)
+            .with_time_sliced_types("NVIDIA A2", "C", 754, &[4, 8, 16]),
         "t4" => CardModel {
             sriov: false,
             ..base("Tesla T4", [0x1eb8, 0x12a2], 16, 16, &[])
         }
-        .sliced("GRID T4", "B", 222, &[1, 2])
-        .sliced("GRID T4", "B4", 224, &[2])
-        .sliced("GRID T4", "B4", 252, &[1])
-        .sliced("GRID T4", "A", 225, &SIZES_16)
-        .sliced("GRID T4", "Q", 230, &SIZES_16)
-        .sliced("GRID T4", "C", 319, &[4, 8, 16]),
+        .with_time_sliced_types("GRID T4", "B", 222, &[1, 2])
+        .with_time_sliced_types("GRID T4", "B4", 224, &[2])
+        .with_time_sliced_types("GRID T4", "B4", 252, &[1])
+        .with_time_sliced_types("GRID T4", "A", 225, &SIZES_16)
+        .with_time_sliced_types("GRID T4", "Q", 230, &SIZES_16)
+        .with_time_sliced_types("GRID T4", "C", 319, &[4, 8, 16]),
         "v100" => CardModel {
             sriov: false,
             ..base("Tesla V100-PCIE-16GB", [0x1db4, 0x1214], 16, 0, &[])
         }
-        .sliced("GRID V100", "B", 115, &[1])
-        .sliced("GRID V100", "B", 163, &[2])
-        .sliced("GRID V100", "Q", 105, &SIZES_16)
-        .sliced("GRID V100", "A", 110, &SIZES_16)
-        .sliced("GRID V100", "C", 9061, &[4, 8, 16]),
+        .with_time_sliced_types("GRID V100", "B", 115, &[1])
+        .with_time_sliced_types("GRID V100", "B", 163, &[2])
+        .with_time_sliced_types("GRID V100", "Q", 105, &SIZES_16)
+        .with_time_sliced_types("GRID V100", "A", 110, &SIZES_16)
+        .with_time_sliced_types("GRID V100", "C", 9061, &[4, 8, 16]),
         "gvt-g" => gvt_g(base("UHD Graphics 630", [0x3e92, 0], 1, 0, &[])),
         _ => return None,
     };
-    card.types.sort_by_key(|kind| kind.number);
+    card.types.sort_by_key(|vgpu_type| vgpu_type.number);
     Some(card)
 }
 
-fn h200(base: CardModel) -> CardModel {
-    let mut card = CardModel {
+/// Gives a card what Hopper and later generations have in common.
+fn hopper_or_later(base: CardModel) -> CardModel {
+    CardModel {
         vf_offset: 2,
         keeps_mig_mode: false,
         ..base
-    };
+    }
+}
+
+fn h200(base: CardModel) -> CardModel {
+    let mut card = hopper_or_later(base);
     // The sizes are rounded, so dividing the memory by them would not give the maxima.
     let maxima = [
         (4, 32),
@@ -380,12 +408,13 @@ fn h200(base: CardModel) -> CardModel {
         (141, 1),
     ];
     for (number, (size, max)) in (9011..).zip(maxima) {
-        card.add(number, format!("NVIDIA H200-{size}C"), size, max, None);
+        card.add_type(number, format!("NVIDIA H200-{size}C"), size, max, None);
     }
-    card.backed("NVIDIA H200", &[1430, 1432, 1433, 1434, 1435, 1429, 1431])
+    card.with_mig_backed_types("NVIDIA H200", &[1430, 1432, 1433, 1434, 1435, 1429, 1431])
 }
 
-/// Its type ids run upwards through the sizes, and for each size through the series.
+/// Adds the RTX PRO 6000's types. Their ids run upwards through the sizes, and for each size
+/// through the series.
 fn rtx_pro_6000(base: CardModel, branch: DriverBranch) -> CardModel {
     const PREFIX: &str = "NVIDIA RTX Pro 6000 Blackwell DC";
     let series_of = |size: u32, is_backed: bool| match size {
@@ -394,15 +423,11 @@ fn rtx_pro_6000(base: CardModel, branch: DriverBranch) -> CardModel {
         3..=6 => "QA",
         _ => "QAC",
     };
-    let mut card = CardModel {
-        vf_offset: 2,
-        keeps_mig_mode: false,
-        ..base
-    };
+    let mut card = hopper_or_later(base);
     let mut number = 1518;
     for size in [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 96] {
         for series in series_of(size, false).chars() {
-            card.add(
+            card.add_type(
                 number,
                 format!("{PREFIX}-{size}{series}"),
                 size,
@@ -421,7 +446,7 @@ fn rtx_pro_6000(base: CardModel, branch: DriverBranch) -> CardModel {
     for (slices, profile, sizes) in backed {
         for &size in sizes {
             for series in series_of(size, true).chars() {
-                card.add(
+                card.add_type(
                     number,
                     format!("{PREFIX}-{slices}-{size}{series}"),
                     size,
@@ -432,15 +457,15 @@ fn rtx_pro_6000(base: CardModel, branch: DriverBranch) -> CardModel {
             }
         }
     }
-    card.add(2158, format!("{PREFIX}-1-3B"), 3, 32, Some(47));
+    card.add_type(2158, format!("{PREFIX}-1-3B"), 3, 32, Some(47));
     // Time-slicing inside a MIG instance came with the 580 branch.
     card.types
-        .retain(|kind| kind.per_instance == 1 || branch == DriverBranch::R580);
+        .retain(|vgpu_type| vgpu_type.per_instance == 1 || branch == DriverBranch::R580);
     card
 }
 
 fn gvt_g(base: CardModel) -> CardModel {
-    let kind = |max: u32| SimVgpuType {
+    let vgpu_type = |max: u32| SimVgpuType {
         dir: format!("i915-GVTg_V5_{max}"),
         number: max,
         name: format!("GVTg_V5_{max}"),
@@ -461,7 +486,7 @@ fn gvt_g(base: CardModel) -> CardModel {
         sriov: false,
         mixes_series: false,
         mixes_sizes: false,
-        types: vec![kind(4), kind(8)],
+        types: vec![vgpu_type(4), vgpu_type(8)],
         ..base
     }
 }

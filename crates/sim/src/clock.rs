@@ -9,10 +9,11 @@ use crate::{Sim, SimState};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SimClock {
     boots: u64,
-    /// The simulator's steady time at the last boot.
+    /// The simulator's steady time had this value at the last boot.
     booted: Duration,
-    /// The sum of the steps of the time of day, in each direction.
+    /// The time of day has been stepped forward by this much in all.
     forward: Duration,
+    /// The time of day has been stepped back by this much in all.
     back: Duration,
 }
 
@@ -36,10 +37,11 @@ impl SimState {
 }
 
 impl Sim {
-    /// The processes on a stored host share no simulated clock, so they go by the real ones.
+    /// Returns the simulated time of a host in memory. The processes on a stored host share no
+    /// simulated clock, so they go by the real ones.
     fn simulated_time(&self) -> Option<Duration> {
-        let inner = self.lock();
-        inner.storage.is_none().then_some(inner.clock)
+        let runtime = self.lock();
+        runtime.storage.is_none().then_some(runtime.clock)
     }
 
     pub(super) fn steady_time(&self) -> Duration {
@@ -54,7 +56,7 @@ impl Sim {
             .unwrap_or(steady_time)
     }
 
-    pub(super) fn name_of_boot(&self) -> String {
+    pub(super) fn current_boot_id(&self) -> String {
         let boots = self.view(|state| state.clock.boots);
         match self.simulated_time() {
             Some(_) => boots.to_string(),

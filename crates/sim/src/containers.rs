@@ -5,38 +5,39 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
-use vgpuctl_core::model::{PciAddress, Problem, ProblemCode};
+use vgpuctl_core::model::{PciAddress, Problem};
 use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::{Version, files};
 
-use crate::state::{DriverInterface, SimProcess, SimState, Work, bad};
+use crate::state::{DriverInterface, SimProcess, SimState, Work, invalid, refused};
 
 pub(super) const MPS_UNIT: &str = "vgpuctl-mps@";
-/// As in the driver: after two for the host, each GPU has 15 instances, and each of those one and 8 more.
-const FIRST_CAP: usize = 3;
-const INSTANCES: usize = 15;
-const CAPS_OF_INSTANCE: usize = 9;
+/// The minors are as in the driver: after two for the host, each GPU has 15 instances, and each
+/// instance has one minor for itself and 8 more.
+const FIRST_CAPABILITY_MINOR: usize = 3;
+const INSTANCES_PER_GPU: usize = 15;
+const MINORS_PER_INSTANCE: usize = 9;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SimContainer {
     pub(super) gpu: PciAddress,
-    /// The paths in it.
+    /// These are the mount points inside the container.
     pub(super) mounts: Vec<String>,
     /// These are the paths on the host, in the same order.
     #[serde(default)]
     sources: Vec<String>,
     pub uses_mps: bool,
-    /// What MPS was told.
+    /// MPS was given this compute limit, and the memory limit below.
     pub percent: Option<u32>,
     pub memory_mib: Option<u64>,
     pub cap_mib: Option<u64>,
-    /// The driver's libraries that `ldconfig -p` lists in it. A mount alone puts none there.
+    /// `ldconfig -p` lists these libraries of the driver in the container. A mount alone adds none.
     #[serde(default)]
     pub loader_cache: Vec<String>,
 }
 
 impl SimContainer {
-    /// `/run` is a file system of its own, as under systemd.
+    /// Returns the container's `mountinfo`. `/run` is a file system of its own, as under systemd.
     pub(super) fn mount_table(&self) -> String {
         // A stored host of version 1 has no sources, and its passes were in this directory.
         let earlier = format!("{}/{}_", paths::VERSION_1_PASSES, self.gpu);
@@ -76,26 +77,29 @@ impl SimProcess {
     }
 
     pub(super) fn is_mps_client(&self) -> bool {
-        self.cuda && self.container.as_ref().is_some_and(|own| own.uses_mps)
+        self.cuda
+            && self
+                .container
+                .as_ref()
+                .is_some_and(|container| container.uses_mps)
     }
 }
 
-fn refused(message: String) -> Problem {
-    Problem::failed(
-        ProblemCode::Sim,
+fn cannot_start(message: String) -> Problem {
+    refused(
         message,
         "`vgpuctl share list` shows the shares that are active",
     )
 }
 
-fn texts<'a>(list: &'a Value, key: &'a str) -> impl Iterator<Item = &'a str> {
+fn strings_in<'a>(list: &'a Value, key: &'a str) -> impl Iterator<Item = &'a str> {
     list.as_array()
         .into_iter()
         .flatten()
         .filter_map(move |item| item.as_str().or(item[key].as_str()))
 }
 
-/// The arguments that follow a word of one of the hooks at this stage.
+/// Returns the arguments that follow `word` in the hooks of this stage.
 fn hook_arguments<'a>(edits: &'a Value, stage: &str, word: &str) -> Vec<&'a str> {
     let hooks = edits["hooks"]
         .as_array()
@@ -104,18 +108,18 @@ fn hook_arguments<'a>(edits: &'a Value, stage: &str, word: &str) -> Vec<&'a str>
         .filter(|hook| hook["hookName"] == stage);
     hooks
         .flat_map(|hook| {
-            texts(&hook["args"], "")
-                .skip_while(|own| *own != word)
+            strings_in(&hook["args"], "")
+                .skip_while(|argument| *argument != word)
                 .skip(1)
         })
         .collect()
 }
 
-/// The container edits of a device, from the first file that has it.
-fn resolve(root: &Root, device: &str, podman: Option<Version>) -> Option<Value> {
-    let (kind, name) = device.split_once('=')?;
-    let ignores_run =
-        podman.is_some_and(|own| (Version::new(5, 5, 0)..=Version::new(5, 5, 2)).contains(&own));
+/// Returns the container edits of a device, from the first CDI file that has it.
+fn resolve_cdi_device(root: &Root, device: &str, podman: Option<Version>) -> Option<Value> {
+    let (cdi_kind, name) = device.split_once('=')?;
+    let ignores_run = podman
+        .is_some_and(|version| (Version::new(5, 5, 0)..=Version::new(5, 5, 2)).contains(&version));
     let dirs: &[&str] = if ignores_run {
         &["/etc/cdi"]
     } else {
@@ -129,16 +133,16 @@ fn resolve(root: &Root, device: &str, podman: Option<Version>) -> Option<Value> 
         serde_json::from_slice::<Value>(&files::read(&path, 1 << 20).ok()?).ok()
     });
     let mut devices = specs
-        .filter(|spec| spec["kind"] == kind)
+        .filter(|spec| spec["kind"] == cdi_kind)
         .flat_map(|spec| spec["devices"].as_array().cloned())
         .flatten();
     devices
-        .find(|own| own["name"] == name)
-        .map(|mut own| own["containerEdits"].take())
+        .find(|entry| entry["name"] == name)
+        .map(|mut entry| entry["containerEdits"].take())
 }
 
 impl SimState {
-    /// Whether the compute driver's packages have this file.
+    /// Says whether the compute driver's packages have this file.
     pub(super) fn has_compute_file(&self, path: &str) -> bool {
         let library = path
             .strip_prefix("/usr/lib64/")
@@ -155,24 +159,21 @@ impl SimState {
                 ))
     }
 
-    /// Each name in `mig-minors`, with its number.
+    /// Lists each name in `mig-minors`, with its number.
     pub(super) fn mig_minors(&self) -> impl Iterator<Item = (String, usize)> + use<> {
-        let name = |at: usize| {
-            let (instance, part) = (at / CAPS_OF_INSTANCE, at % CAPS_OF_INSTANCE);
-            let compute = part
+        let name = |index: usize| {
+            let gpu = index / MINORS_PER_INSTANCE / INSTANCES_PER_GPU;
+            let instance = index / MINORS_PER_INSTANCE % INSTANCES_PER_GPU;
+            let compute = (index % MINORS_PER_INSTANCE)
                 .checked_sub(1)
                 .map(|id| format!("ci{id}/"))
                 .unwrap_or_default();
             (
-                format!(
-                    "gpu{}/gi{}/{compute}access",
-                    instance / INSTANCES,
-                    instance % INSTANCES
-                ),
-                FIRST_CAP + at,
+                format!("gpu{gpu}/gi{instance}/{compute}access"),
+                FIRST_CAPABILITY_MINOR + index,
             )
         };
-        (0..self.gpus.len() * INSTANCES * CAPS_OF_INSTANCE).map(name)
+        (0..self.gpus.len() * INSTANCES_PER_GPU * MINORS_PER_INSTANCE).map(name)
     }
 
     fn has_capability(&self, path: &str) -> bool {
@@ -181,10 +182,12 @@ impl SimState {
                 "/proc/driver/nvidia/capabilities/gpu{}/mig",
                 self.minor(*address)
             );
-            let mut ids = gpu
-                .instances
-                .iter()
-                .flat_map(|own| own.compute.iter().map(|compute| (own.id, compute.id)));
+            let mut ids = gpu.instances.iter().flat_map(|instance| {
+                instance
+                    .compute
+                    .iter()
+                    .map(|compute| (instance.id, compute.id))
+            });
             ids.any(|(instance, compute)| path == format!("{dir}/gi{instance}/ci{compute}/access"))
         })
     }
@@ -194,11 +197,11 @@ impl SimState {
     }
 
     pub fn has_mps(&self, gpu: PciAddress) -> bool {
-        self.running()
+        self.running_processes()
             .any(|process| process.is_mps() && process.client_of == Some(gpu))
     }
 
-    /// Says whether that worked.
+    /// Starts or stops an MPS unit, and says whether that worked.
     pub(super) fn switch_mps(&mut self, unit: &str, is_on: bool) -> bool {
         let Some(gpu) = self
             .gpus
@@ -208,26 +211,23 @@ impl SimState {
         else {
             return !is_on;
         };
-        self.note(format!(
+        self.log_change(format!(
             "systemctl {} {unit}",
             if is_on { "start" } else { "stop" }
         ));
         if !is_on {
-            let clients: Vec<&SimProcess> = self
-                .running()
-                .filter(|own| own.is_mps_client() && own.client_of == Some(gpu))
-                .collect();
+            let clients = self
+                .running_processes()
+                .filter(|process| process.is_mps_client() && process.client_of == Some(gpu));
             let harm: Vec<String> = clients
-                .iter()
-                .map(|own| format!("MPS was stopped under container {}", own.name))
+                .map(|process| format!("MPS was stopped under container {}", process.name))
                 .collect();
             self.harm.extend(harm);
             self.stop_processes(|process| process.unit.as_deref() == Some(unit));
         } else if !self.mps_broken && !self.has_mps(gpu) {
-            let (name, unit) = ("nvidia-cuda-mps-server".to_owned(), Some(unit.to_owned()));
             self.spawn(SimProcess {
-                name,
-                unit,
+                name: "nvidia-cuda-mps-server".to_owned(),
+                unit: Some(unit.to_owned()),
                 client_of: Some(gpu),
                 cuda: true,
                 ..SimProcess::default()
@@ -236,49 +236,54 @@ impl SimState {
         self.has_mps(gpu) == is_on
     }
 
-    /// It dies, and does not start again until the faults are cleared. Its clients lose the GPU.
+    /// Kills MPS, which does not start again until the faults are cleared. Its clients lose the
+    /// GPU.
     pub fn break_mps(&mut self) {
         self.mps_broken = true;
         self.stop_processes(SimProcess::is_mps);
-        for process in self
-            .processes
-            .iter_mut()
-            .filter(|process| process.is_mps_client())
-        {
-            (process.cuda, process.client_of, process.work) = (false, None, None);
+        for process in &mut self.processes {
+            if process.is_mps_client() {
+                process.cuda = false;
+                process.client_of = None;
+                process.work = None;
+            }
         }
     }
 
-    /// The GPU and the MIG instance that CUDA finds through these nodes.
-    fn reach(&self, nodes: &BTreeSet<&str>) -> Result<(PciAddress, Option<u32>), String> {
-        let has = |name: String| nodes.contains(&*format!("/dev/nvidia{name}"));
+    /// Returns the GPU and the MIG instance that CUDA finds through these device nodes.
+    fn cuda_device(&self, nodes: &BTreeSet<&str>) -> Result<(PciAddress, Option<u32>), String> {
+        let has_node = |name: String| nodes.contains(&*format!("/dev/nvidia{name}"));
         let gpus: Vec<_> = self
             .gpus
             .iter()
-            .filter(|(address, _)| has(self.minor(**address).to_string()))
+            .filter(|(address, _)| has_node(self.minor(**address).to_string()))
             .collect();
-        let (&[(address, gpu)], true) = (&gpus[..], has("ctl".into()) && has("-uvm".into())) else {
+        if gpus.len() != 1 || !has_node("ctl".into()) || !has_node("-uvm".into()) {
             return Err("CUDA finds no GPU, or several".to_owned());
-        };
+        }
+        let (address, gpu) = gpus[0];
         let has_cap = |part: String| {
             let name = format!("gpu{}/{part}/access", self.minor(*address));
-            self.mig_minors()
-                .any(|(own, minor)| own == name && has(format!("-caps/nvidia-cap{minor}")))
+            self.mig_minors().any(|(listed, minor)| {
+                listed == name && has_node(format!("-caps/nvidia-cap{minor}"))
+            })
         };
-        let mut open = gpu.instances.iter().filter(|own| {
-            has_cap(format!("gi{}", own.id))
-                && own
+        let mut open = gpu.instances.iter().filter(|instance| {
+            has_cap(format!("gi{}", instance.id))
+                && instance
                     .compute
                     .iter()
-                    .any(|compute| has_cap(format!("gi{}/ci{}", own.id, compute.id)))
+                    .any(|compute| has_cap(format!("gi{}/ci{}", instance.id, compute.id)))
         });
-        let instance = open.next().map(|own| own.id);
-        (gpu.mig_mode == instance.is_some())
-            .then_some((*address, instance))
-            .ok_or_else(|| "CUDA finds no MIG instance".to_owned())
+        let instance = open.next().map(|instance| instance.id);
+        if gpu.mig_mode != instance.is_some() {
+            return Err("CUDA finds no MIG instance".to_owned());
+        }
+        Ok((*address, instance))
     }
 
-    /// With no `work` it does not open the GPU. CUDA goes past MPS if `bypasses`, and silently if MPS does not run.
+    /// Starts a container, which opens the GPU only if it has `work`. CUDA goes past MPS if
+    /// `bypasses` is set, and silently if MPS does not run.
     pub fn start_container(
         &mut self,
         root: &Root,
@@ -287,99 +292,100 @@ impl SimState {
         work: Option<Work>,
         bypasses: bool,
     ) -> Result<(), Problem> {
-        let edits = resolve(root, device, self.setup.podman)
-            .ok_or_else(|| refused(format!("unresolvable CDI devices {device}")))?;
-        let nodes: BTreeSet<&str> = texts(&edits["deviceNodes"], "path").collect();
-        let is_of_mps = |path: &str| {
+        let edits = resolve_cdi_device(root, device, self.setup.podman)
+            .ok_or_else(|| cannot_start(format!("unresolvable CDI devices {device}")))?;
+        let nodes: BTreeSet<&str> = strings_in(&edits["deviceNodes"], "path").collect();
+        let is_mps_path = |path: &str| {
             self.gpus
                 .iter()
-                .any(|(gpu, own)| path.contains(&own.serial) && self.has_mps(*gpu))
+                .any(|(address, gpu)| path.contains(&gpu.serial) && self.has_mps(*address))
         };
         let exists = |path: &&str| {
             self.nodes.contains(*path)
                 || *path == "/usr/bin/nvidia-smi"
                 || self.has_compute_file(path)
-                || is_of_mps(path)
+                || is_mps_path(path)
                 || self.has_capability(path)
                 || root.path(path).exists()
         };
         if let Some(path) = nodes
             .iter()
             .copied()
-            .chain(texts(&edits["mounts"], "hostPath"))
+            .chain(strings_in(&edits["mounts"], "hostPath"))
             .find(|path| !exists(path))
         {
-            return Err(refused(format!(
+            return Err(cannot_start(format!(
                 "{device} needs {path}, which does not exist"
             )));
         }
-        if let Some(path) = nodes
-            .iter()
-            .find(|path| work.is_some() && !self.is_node_current(path))
+        if work.is_some()
+            && let Some(path) = nodes.iter().find(|path| !self.is_node_current(path))
         {
-            return Err(refused(format!(
+            return Err(cannot_start(format!(
                 "CUDA error 999: {path} does not lead to the driver"
             )));
         }
-        let (gpu, instance) = self.reach(&nodes).map_err(refused)?;
+        let (gpu, instance) = self.cuda_device(&nodes).map_err(cannot_start)?;
         let variable = |prefix: &str| {
-            texts(&edits["env"], "").find_map(|setting| setting.strip_prefix(prefix))
+            strings_in(&edits["env"], "").find_map(|setting| setting.strip_prefix(prefix))
         };
-        let mounts: Vec<String> = texts(&edits["mounts"], "containerPath")
+        let mounts: Vec<String> = strings_in(&edits["mounts"], "containerPath")
             .map(str::to_owned)
             .collect();
         let has_pipes = variable("CUDA_MPS_PIPE_DIRECTORY=")
-            .is_some_and(|dir| mounts.iter().any(|own| own == dir));
+            .is_some_and(|dir| mounts.iter().any(|mount| mount == dir));
         let cached = hook_arguments(&edits, "createContainer", "__update-loader-cache");
         let cached = cached
             .into_iter()
             .filter(|name| mounts.contains(&format!("/usr/lib64/{name}")));
+        let cap_mib = if self.dmem {
+            hook_arguments(&edits, "createRuntime", "__cap-memory")
+                .last()
+                .and_then(|text| text.parse().ok())
+        } else {
+            None
+        };
         let container = SimContainer {
             loader_cache: cached.map(str::to_owned).collect(),
             gpu,
             uses_mps: has_pipes && !bypasses && self.has_mps(gpu),
             mounts,
-            sources: texts(&edits["mounts"], "hostPath")
+            sources: strings_in(&edits["mounts"], "hostPath")
                 .map(str::to_owned)
                 .collect(),
             percent: variable("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=")
                 .and_then(|text| text.parse().ok()),
             memory_mib: variable("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT=0=")
                 .and_then(|text| text.strip_suffix('M')?.parse().ok()),
-            cap_mib: hook_arguments(&edits, "createRuntime", "__cap-memory")
-                .last()
-                .and_then(|text| text.parse().ok())
-                .filter(|_| self.dmem),
+            cap_mib,
         };
-        // NVIDIA's entry point sets NVIDIA_CPU_ONLY then.
+        // NVIDIA's entry point sets NVIDIA_CPU_ONLY if the loader's cache lacks libcuda.
         if work.is_some()
             && !container
                 .loader_cache
                 .iter()
                 .any(|name| name == "libcuda.so.1")
         {
-            return Err(refused(
+            return Err(cannot_start(
                 "`ldconfig -p` lists no libcuda.so.1, so the image finds no driver".into(),
             ));
         }
-        let limit = container
-            .memory_mib
-            .filter(|_| container.uses_mps)
-            .into_iter()
-            .chain(container.cap_mib)
-            .min();
-        if let Some(limit) =
-            limit.filter(|limit| work.is_some_and(|work| u64::from(work.framebuffer_mib) > *limit))
+        let mps_limit = if container.uses_mps {
+            container.memory_mib
+        } else {
+            None
+        };
+        if let Some(limit) = mps_limit.into_iter().chain(cap_mib).min()
+            && work.is_some_and(|work| u64::from(work.framebuffer_mib) > limit)
         {
-            return Err(bad(
+            return Err(invalid(
                 format!("CUDA runs out of memory at {limit} MiB"),
                 "use less",
             ));
         }
-        let (name, container) = (name.to_owned(), Some(container));
         self.start_process(SimProcess {
-            name,
-            container,
+            name: name.to_owned(),
+            container: Some(container),
             work,
             cuda: work.is_some(),
             client_of: work.map(|_| gpu),
@@ -388,35 +394,39 @@ impl SimState {
         })
     }
 
-    /// The GPU of each container, with its MIG instance and what it was started with.
+    /// Lists each running container with its GPU and its process.
     pub fn containers(&self) -> impl Iterator<Item = (PciAddress, &SimProcess, &SimContainer)> {
-        self.running().filter_map(|process| {
-            process
-                .container
-                .as_ref()
-                .map(|own| (own.gpu, process, own))
+        self.running_processes().filter_map(|process| {
+            let container = process.container.as_ref()?;
+            Some((container.gpu, process, container))
         })
     }
 
-    /// A container loses its share if the GPU, or its instance of it, goes, even while it runs no CUDA.
-    pub(super) fn judge_containers(&mut self, gpu: PciAddress, instance: Option<u32>, what: &str) {
-        let hit = self.containers().filter(|(own, process, _)| {
-            *own == gpu && (instance.is_none() || process.instance == instance)
+    /// Records the harm to containers. A container loses its share if the GPU or its MIG instance
+    /// goes, even while it runs no CUDA.
+    pub(super) fn record_container_harm(
+        &mut self,
+        gpu: PciAddress,
+        instance: Option<u32>,
+        action: &str,
+    ) {
+        let affected = self.containers().filter(|(address, process, _)| {
+            *address == gpu && (instance.is_none() || process.instance == instance)
         });
-        let harm: Vec<String> = hit
-            .map(|(_, process, _)| format!("the share of container {} was {what}", process.name))
+        let harm: Vec<String> = affected
+            .map(|(_, process, _)| format!("the share of container {} was {action}", process.name))
             .collect();
         self.harm.extend(harm);
     }
 
-    /// `dmem.capacity`, or the `dmem.max` of a container's cgroup.
+    /// Returns the text of `dmem.capacity`, or of `dmem.max` in a container's cgroup.
     pub(super) fn dmem(&self, path: &str) -> Option<String> {
         let line = |gpu: PciAddress, mib: u64| format!("nvidia/0000{gpu}/vidmem {}\n", mib << 20);
-        let of_container = || {
-            let (gpu, _, own) = self
+        let container_limit = || {
+            let (gpu, _, container) = self
                 .containers()
                 .find(|(_, process, _)| format!("{}/dmem.max", process.cgroup()) == path)?;
-            Some(line(gpu, own.cap_mib?))
+            Some(line(gpu, container.cap_mib?))
         };
         let capacity = || {
             self.gpus
@@ -427,7 +437,7 @@ impl SimState {
         if path == "/dmem.capacity" {
             self.dmem.then(capacity)
         } else {
-            of_container()
+            container_limit()
         }
     }
 }

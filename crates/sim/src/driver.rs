@@ -1,4 +1,5 @@
-//! The rules by which the simulated driver makes and removes vGPUs, and the judge of what it removed.
+//! The rules by which the simulated driver makes and removes vGPUs, and the record of the harm that
+//! a removal does to a guest.
 
 use std::time::Duration;
 
@@ -6,41 +7,58 @@ use nix::errno::Errno;
 use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 
-use crate::cards::SimVgpuType;
-use crate::faults::Stop;
-use crate::state::{DriverBranch, DriverInterface, SimGpu, SimState, SimVgpu, own_driver};
+use crate::cards::{CardModel, SimVgpuType};
+use crate::faults::DriverOperationError;
+use crate::state::{DriverBranch, DriverInterface, SimGpu, SimState, SimVgpu, default_driver};
 
-pub(super) type Outcome = Result<(), Stop<Errno>>;
+pub(super) type SysfsWriteResult = Result<(), DriverOperationError<Errno>>;
 
-pub(super) fn refuse<T>(errno: Errno) -> Result<T, Stop<Errno>> {
-    Err(Stop::Refused(errno))
+pub(super) fn refuse<T>(errno: Errno) -> Result<T, DriverOperationError<Errno>> {
+    Err(DriverOperationError::Refused(errno))
+}
+
+/// The place of a vGPU on its GPU. A time-sliced vGPU outside mixed-size mode has neither part.
+#[derive(Default)]
+struct SimVgpuPlacement {
+    instance: Option<u32>,
+    slot: Option<u32>,
+}
+
+/// Returns the fraction of a GPU that its vGPUs use, as vendors other than NVIDIA count it.
+fn used_fraction(card: &CardModel, gpu: &SimGpu) -> f64 {
+    let types = gpu
+        .vgpus
+        .iter()
+        .filter_map(|vgpu| card.type_by_dir(&vgpu.kind));
+    types.map(|vgpu_type| 1.0 / f64::from(vgpu_type.max)).sum()
 }
 
 impl SimState {
-    /// How a function offers vGPUs at this moment, if it does.
-    pub(super) fn offers(&self, gpu: &SimGpu, vf: Option<u16>) -> Option<DriverInterface> {
+    /// Returns the interface through which a PCI function offers vGPUs at this moment, if any.
+    pub(super) fn offered_interface(
+        &self,
+        gpu: &SimGpu,
+        vf: Option<u16>,
+    ) -> Option<DriverInterface> {
         let card = self.card(gpu);
         if !card.id.is_nvidia() {
-            return (gpu.driver.as_deref() == Some(own_driver(card)) && !card.types.is_empty())
+            return (gpu.driver.as_deref() == Some(default_driver(card)) && !card.types.is_empty())
                 .then_some(DriverInterface::Mdev);
         }
-        match (vf, &gpu.vfs) {
-            _ if self.flavour == DriverInterface::Compute || !self.types_in.is_zero() => None,
-            (None, _) => (!card.sriov && gpu.driver.as_deref() == Some("nvidia"))
-                .then_some(DriverInterface::Mdev),
-            (Some(vf), Some(vfs))
-                if vfs.bound_in == Some(Duration::ZERO)
-                    && !vfs.too_early
-                    && !vfs.wedged.contains(&vf) =>
-            {
-                Some(self.flavour)
-            }
-            _ => None,
+        if self.flavour == DriverInterface::Compute || !self.types_in.is_zero() {
+            return None;
         }
+        let Some(vf) = vf else {
+            return (!card.sriov && gpu.is_on_nvidia()).then_some(DriverInterface::Mdev);
+        };
+        let vfs = gpu.vfs.as_ref()?;
+        let is_ready =
+            vfs.bound_in == Some(Duration::ZERO) && !vfs.too_early && !vfs.wedged.contains(&vf);
+        is_ready.then_some(self.flavour)
     }
 
-    /// The MIG instance and the slot that a new vGPU would get, if it can be made.
-    fn seat(&self, gpu: &SimGpu, kind: &SimVgpuType) -> Option<(Option<u32>, Option<u32>)> {
+    /// Returns the MIG instance and the slot that a new vGPU would get, if it can be made.
+    fn find_placement(&self, gpu: &SimGpu, vgpu_type: &SimVgpuType) -> Option<SimVgpuPlacement> {
         let card = self.card(gpu);
         let present = || {
             gpu.vgpus
@@ -48,10 +66,10 @@ impl SimState {
                 .filter_map(|vgpu| Some((vgpu, card.type_by_dir(&vgpu.kind)?)))
         };
         if !card.id.is_nvidia() {
-            let used: f64 = present().map(|(_, other)| 1.0 / f64::from(other.max)).sum();
-            return (used + 1.0 / f64::from(kind.max) < 1.001).then_some((None, None));
+            let fits = used_fraction(card, gpu) + 1.0 / f64::from(vgpu_type.max) < 1.001;
+            return fits.then(SimVgpuPlacement::default);
         }
-        if gpu.mig_mode != kind.profile.is_some() {
+        if gpu.mig_mode != vgpu_type.profile.is_some() {
             return None;
         }
         if gpu.mig_mode {
@@ -59,42 +77,44 @@ impl SimState {
                 let inside: Vec<_> = present()
                     .filter(|(vgpu, _)| vgpu.instance == Some(*id))
                     .collect();
-                inside.len() < kind.per_instance as usize
+                inside.len() < vgpu_type.per_instance as usize
                     && inside
                         .iter()
-                        .all(|(_, other)| other.framebuffer_mib == kind.framebuffer_mib)
+                        .all(|(_, other)| other.framebuffer_mib == vgpu_type.framebuffer_mib)
             };
             let ids = gpu
                 .instances
                 .iter()
-                .filter(|instance| Some(instance.profile) == kind.profile)
+                .filter(|instance| Some(instance.profile) == vgpu_type.profile)
                 .map(|instance| instance.id);
-            return ids.filter(has_room).min().map(|id| (Some(id), None));
+            let id = ids.filter(has_room).min()?;
+            return Some(SimVgpuPlacement {
+                instance: Some(id),
+                slot: None,
+            });
         }
         if gpu.mixed_size {
-            let start = self.free_slots(gpu, kind).next()?;
-            return Some((
-                None,
-                if self.branch >= DriverBranch::R570 {
-                    Some(start)
-                } else {
-                    None
-                },
-            ));
+            let start = self.free_slots(gpu, vgpu_type).next()?;
+            let slot = (self.branch >= DriverBranch::R570).then_some(start);
+            return Some(SimVgpuPlacement {
+                instance: None,
+                slot,
+            });
         }
-        let joins = |other: &SimVgpuType| {
-            other.dir == kind.dir
-                || card.mixes_series && other.framebuffer_mib == kind.framebuffer_mib
+        let can_share_with = |other: &SimVgpuType| {
+            other.dir == vgpu_type.dir
+                || card.mixes_series && other.framebuffer_mib == vgpu_type.framebuffer_mib
         };
-        (gpu.vgpus.len() < kind.max as usize && present().all(|(_, other)| joins(other)))
-            .then_some((None, None))
+        let fits = gpu.vgpus.len() < vgpu_type.max as usize
+            && present().all(|(_, other)| can_share_with(other));
+        fits.then(SimVgpuPlacement::default)
     }
 
-    /// The starts of the type's slots that no vGPU overlaps, in the driver's order.
+    /// Lists the starts of the type's slots that no vGPU overlaps, in the driver's order.
     fn free_slots<'a>(
         &'a self,
         gpu: &'a SimGpu,
-        kind: &'a SimVgpuType,
+        vgpu_type: &'a SimVgpuType,
     ) -> impl Iterator<Item = u32> {
         let card = self.card(gpu);
         let overlaps = move |vgpu: &SimVgpu, start: u32| {
@@ -102,43 +122,39 @@ impl SimState {
                 .type_by_dir(&vgpu.kind)
                 .map_or(0, |other| other.slot_size);
             vgpu.slot
-                .is_some_and(|slot| slot < start + kind.slot_size && start < slot + size)
+                .is_some_and(|slot| slot < start + vgpu_type.slot_size && start < slot + size)
         };
-        kind.slots
+        vgpu_type
+            .slots
             .iter()
             .copied()
             .filter(move |start| !gpu.vgpus.iter().any(|vgpu| overlaps(vgpu, *start)))
     }
 
-    /// Before the 570 branch a vGPU gets its slot when its guest starts: the one that its parameters name, or else
-    /// the first that is free. False if it cannot have that.
+    /// Gives a vGPU its slot when its guest starts, as drivers before the 570 branch do. The slot
+    /// is the one that its parameters name, or else the first that is free. The result is false if
+    /// the vGPU cannot have that slot.
     pub(super) fn take_slot(&mut self, device: DeviceRef) -> bool {
         let Some((address, vgpu)) = self.find_vgpu(device) else {
             return true;
         };
         let gpu = &self.gpus[&address];
-        let Some(kind) = self.card(gpu).type_by_dir(&vgpu.kind) else {
+        let Some(vgpu_type) = self.card(gpu).type_by_dir(&vgpu.kind) else {
             return true;
         };
         if !gpu.mixed_size || vgpu.slot.is_some() {
             return true;
         }
-        let named = vgpu
+        let requested_slot = vgpu
             .params
             .split(',')
             .find_map(|pair| pair.trim().strip_prefix("vgpu-placement-id="));
         let slot = self
-            .free_slots(gpu, kind)
-            .find(|start| named.is_none_or(|text| text.parse() == Ok(*start)));
-        let group = vgpu.group;
-        let vgpus = self
-            .gpus
-            .get_mut(&address)
-            .into_iter()
-            .flat_map(|gpu| &mut gpu.vgpus);
-        vgpus
-            .filter(|vgpu| vgpu.group == group)
-            .for_each(|vgpu| vgpu.slot = slot);
+            .free_slots(gpu, vgpu_type)
+            .find(|start| requested_slot.is_none_or(|text| text.parse() == Ok(*start)));
+        for vgpu in self.vgpus_in_group(address, vgpu.group) {
+            vgpu.slot = slot;
+        }
         slot.is_some()
     }
 
@@ -147,7 +163,7 @@ impl SimState {
         if self.branch >= DriverBranch::R570 {
             return;
         }
-        let holds = self.running().flat_map(|process| &process.holds);
+        let holds = self.running_processes().flat_map(|process| &process.holds);
         let held: Vec<u32> = holds.filter_map(|device| self.group_of(*device)).collect();
         for vgpu in self.gpus.values_mut().flat_map(|gpu| &mut gpu.vgpus) {
             if !held.contains(&vgpu.group) {
@@ -156,25 +172,26 @@ impl SimState {
         }
     }
 
-    /// `available_instances`. In mixed-size mode it is too low, as the real one is.
-    pub(super) fn available(&self, gpu: &SimGpu, vf: Option<u16>, kind: &SimVgpuType) -> u32 {
+    /// Returns the count in `available_instances`. In mixed-size mode the count is too low, as the
+    /// real one is.
+    pub(super) fn available_instances(
+        &self,
+        gpu: &SimGpu,
+        vf: Option<u16>,
+        vgpu_type: &SimVgpuType,
+    ) -> u32 {
         let card = self.card(gpu);
         let count = u32::try_from(gpu.vgpus.len()).unwrap_or(u32::MAX);
+        if self.find_placement(gpu, vgpu_type).is_none() {
+            return 0;
+        }
         match vf {
-            _ if self.seat(gpu, kind).is_none() => 0,
             Some(_) => u32::from(
-                gpu.vgpus.iter().all(|vgpu| vgpu.vf != vf) && (gpu.mig_mode || count < kind.max),
+                gpu.vgpus.iter().all(|vgpu| vgpu.vf != vf)
+                    && (gpu.mig_mode || count < vgpu_type.max),
             ),
-            None if card.id.is_nvidia() => kind.max.saturating_sub(count),
-            None => {
-                let used: f64 = gpu
-                    .vgpus
-                    .iter()
-                    .filter_map(|vgpu| card.type_by_dir(&vgpu.kind))
-                    .map(|other| 1.0 / f64::from(other.max))
-                    .sum();
-                ((1.001 - used) * f64::from(kind.max)) as u32
-            }
+            None if card.id.is_nvidia() => vgpu_type.max.saturating_sub(count),
+            None => ((1.001 - used_fraction(card, gpu)) * f64::from(vgpu_type.max)) as u32,
         }
     }
 
@@ -183,7 +200,7 @@ impl SimState {
         parent: PciAddress,
         dir: &str,
         uuid: Option<Uuid>,
-    ) -> Outcome {
+    ) -> SysfsWriteResult {
         let Some((address, gpu, vf)) = self.locate(parent) else {
             return refuse(Errno::ENOENT);
         };
@@ -196,12 +213,13 @@ impl SimState {
             (true, Some(_)) => Errno::EINVAL,
             (true, None) => Errno::EIO,
         };
-        let is_taken = vf.is_some() && gpu.vgpus.iter().any(|vgpu| vgpu.vf == vf);
-        let Some((instance, slot)) = card
+        if vf.is_some() && gpu.vgpus.iter().any(|vgpu| vgpu.vf == vf) {
+            return refuse(refusal);
+        }
+        let placement = card
             .type_by_dir(dir)
-            .and_then(|kind| self.seat(gpu, kind))
-            .filter(|_| !is_taken)
-        else {
+            .and_then(|vgpu_type| self.find_placement(gpu, vgpu_type));
+        let Some(SimVgpuPlacement { instance, slot }) = placement else {
             return refuse(refusal);
         };
         let group = if uuid.is_some() {
@@ -219,38 +237,35 @@ impl SimState {
             params: String::new(),
             cooling: Duration::ZERO,
         };
-        self.gpus
-            .get_mut(&address)
-            .into_iter()
-            .for_each(|gpu| gpu.vgpus.push(vgpu.clone()));
-        self.note(format!("{address}: create {dir} on {parent}"));
+        if let Some(gpu) = self.gpus.get_mut(&address) {
+            gpu.vgpus.push(vgpu);
+        }
+        self.log_change(format!("{address}: create {dir} on {parent}"));
         Ok(())
     }
 
-    /// Like the kernel, this does not refuse a device that is held: it never returns.
-    pub(super) fn remove_vgpu(&mut self, device: DeviceRef) -> Outcome {
+    /// Removes a vGPU. Like the kernel, the call does not refuse a held device, but hangs.
+    pub(super) fn remove_vgpu(&mut self, device: DeviceRef) -> SysfsWriteResult {
         let Some((address, vgpu)) = self.find_vgpu(device) else {
             return refuse(Errno::ENOENT);
         };
-        let (group, line) = (
-            vgpu.group,
-            format!(
-                "{address}: remove {} from {}",
-                vgpu.kind,
-                self.parent_of(address, vgpu)
-            ),
-        );
-        let held = self.judge(device, "removed");
-        self.gpus
-            .get_mut(&address)
-            .into_iter()
-            .for_each(|gpu| gpu.vgpus.retain(|vgpu| vgpu.group != group));
-        self.note(line);
-        if held { Err(Stop::Hung) } else { Ok(()) }
+        let group = vgpu.group;
+        let parent = self.parent_of(address, vgpu);
+        let line = format!("{address}: remove {} from {parent}", vgpu.kind);
+        let held = self.record_harm(device, "removed");
+        if let Some(gpu) = self.gpus.get_mut(&address) {
+            gpu.vgpus.retain(|vgpu| vgpu.group != group);
+        }
+        self.log_change(line);
+        if held {
+            Err(DriverOperationError::Hung)
+        } else {
+            Ok(())
+        }
     }
 
-    /// Notes the harm if the device is a guest's, and says whether it is held.
-    pub(super) fn judge(&mut self, device: DeviceRef, what: &str) -> bool {
+    /// Records the harm if the device is a guest's, and says whether it is held.
+    pub(super) fn record_harm(&mut self, device: DeviceRef, action: &str) -> bool {
         let holder = self.holder(device).map(|process| {
             format!(
                 "held by {}",
@@ -260,11 +275,13 @@ impl SimState {
         let claim = self
             .guests
             .iter()
-            .find(|(_, guest)| guest.devices.iter().any(|(own, _)| *own == device));
+            .find(|(_, guest)| guest.devices.iter().any(|(claimed, _)| *claimed == device));
         let held = holder.is_some();
         let user = holder.or_else(|| claim.map(|(name, _)| format!("claimed by {name}")));
-        self.harm
-            .extend(user.map(|user| format!("{device} was {what} while {user}")));
+        if let Some(user) = user {
+            self.harm
+                .push(format!("{device} was {action} while {user}"));
+        }
         held
     }
 
@@ -277,58 +294,61 @@ impl SimState {
             .collect()
     }
 
-    pub(super) fn is_open(&self, address: PciAddress) -> bool {
-        self.running()
+    fn has_client(&self, address: PciAddress) -> bool {
+        self.running_processes()
             .any(|process| process.client_of == Some(address))
+    }
+
+    pub(super) fn is_open(&self, address: PciAddress) -> bool {
+        self.has_client(address)
             || self
                 .devices_of(address)
                 .into_iter()
-                .any(|d| self.holder(d).is_some())
+                .any(|device| self.holder(device).is_some())
     }
 
-    /// The GPU leaves its driver, and loses all but its VFs and its MIG mode. One that is open hangs.
-    pub(super) fn unbind(&mut self, address: PciAddress) -> Outcome {
+    /// Unbinds a GPU from its driver. The GPU loses all but its VFs and its MIG mode, and hangs if
+    /// it is open.
+    pub(super) fn unbind(&mut self, address: PciAddress) -> SysfsWriteResult {
         let passed_through = self.group_of(DeviceRef::Pci(address)).is_some();
-        if passed_through && self.judge(DeviceRef::Pci(address), "unbound") {
-            return Err(Stop::Hung);
+        if passed_through && self.record_harm(DeviceRef::Pci(address), "unbound") {
+            return Err(DriverOperationError::Hung);
         }
         for device in self.devices_of(address) {
             self.remove_vgpu(device)?;
         }
-        if self
-            .running()
-            .any(|process| process.client_of == Some(address))
-        {
-            return Err(Stop::Hung);
+        if self.has_client(address) {
+            return Err(DriverOperationError::Hung);
         }
         let Some(gpu) = self.gpus.get(&address) else {
             return refuse(Errno::ENODEV);
         };
-        let is_on_nvidia = gpu.driver.as_deref() == Some("nvidia");
+
         let renderer = self
-            .running()
+            .running_processes()
             .find(|process| process.renders_on == Some(address));
         let is_held =
             renderer.is_some() || self.is_held_by_modeset(gpu) || self.is_fabric_manager_running();
-        if is_on_nvidia && is_held {
-            return Err(Stop::Hung);
+        if gpu.is_on_nvidia() && is_held {
+            return Err(DriverOperationError::Hung);
         }
         // For other vendors an unbind is a hot-unplug.
         if let Some(process) = renderer {
             self.harm
                 .push(format!("{address} was unplugged under {}", process.name));
         }
-        self.judge_containers(address, None, "unbound");
+        self.record_container_harm(address, None, "unbound");
         if let Some(gpu) = self.gpus.get_mut(&address) {
             gpu.instances.clear();
-            (gpu.driver, gpu.unbind_locked, gpu.mixed_size, gpu.scheduler) =
-                (None, false, false, (1, None));
+            gpu.driver = None;
+            gpu.unbind_locked = false;
+            gpu.reset_vgpu_modes();
         }
-        self.note(format!("{address}: unbind"));
+        self.log_change(format!("{address}: unbind"));
         Ok(())
     }
 
-    /// What unloading the `nvidia` module costs. A GPU on `vfio-pci` does not notice.
+    /// Drops what is lost when the `nvidia` module unloads. A GPU on `vfio-pci` is not affected.
     pub(super) fn lose_driver_state(&mut self) {
         self.reloads = self.reloads.wrapping_add(1);
         self.uvm_unloaded = true;
@@ -338,14 +358,13 @@ impl SimState {
         let is_affected = |gpu: &SimGpu| self.cards[&gpu.card].id.is_nvidia() && !gpu.is_on_vfio();
         for gpu in self.gpus.values_mut().filter(|gpu| is_affected(gpu)) {
             gpu.mig_mode = gpu.mig_pending && self.cards[&gpu.card].keeps_mig_mode;
-            (
-                gpu.mig_pending,
-                gpu.mixed_size,
-                gpu.unbind_locked,
-                gpu.scheduler,
-            ) = (gpu.mig_mode, false, false, (1, None));
-            (gpu.vfs, gpu.instances, gpu.vgpus, gpu.driver) =
-                (None, Vec::new(), Vec::new(), Some("nvidia".into()));
+            gpu.mig_pending = gpu.mig_mode;
+            gpu.unbind_locked = false;
+            gpu.reset_vgpu_modes();
+            gpu.vfs = None;
+            gpu.instances.clear();
+            gpu.vgpus.clear();
+            gpu.driver = Some("nvidia".into());
         }
     }
 }

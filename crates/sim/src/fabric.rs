@@ -3,29 +3,30 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::{DeviceRef, PciAddress, Problem, ProblemCode};
+use vgpuctl_core::model::{DeviceRef, PciAddress, Problem};
 use vgpuctl_core::paths::Root;
 
 use crate::setup::write_file;
-use crate::state::{SimState, bad};
+use crate::state::{SimState, invalid, not_found, refused};
 
 pub(super) const PROCESS: &str = "nv-fabricmanager";
 pub(super) const UNIT: &str = "nvidia-fabricmanager.service";
 const VGPU_MODE: u8 = 2;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Fabric {
-    /// Its `FABRIC_MODE`.
+pub(super) struct SimFabricManager {
+    /// Fabric Manager runs with this `FABRIC_MODE`.
     mode: u8,
-    /// A boot leaves it stopped, so that a test can choose the order.
+    /// A boot leaves Fabric Manager stopped, so that a test can choose the order.
     is_running: bool,
-    /// The GPUs that have a partition. They had VFs, and were not in MIG mode, when it started.
+    /// These GPUs have a partition. They had VFs, and were not in MIG mode, when Fabric Manager
+    /// started.
     partitioned: BTreeSet<PciAddress>,
-    /// The one VF of each GPU that its partition is active for.
+    /// Each GPU's partition is active for this one VF.
     active: BTreeMap<PciAddress, PciAddress>,
 }
 
-impl Fabric {
+impl SimFabricManager {
     pub(super) fn lose_state(&mut self) {
         *self = Self {
             mode: self.mode,
@@ -35,7 +36,7 @@ impl Fabric {
 }
 
 fn no_switches() -> Problem {
-    bad(
+    invalid(
         "this host has no NVSwitch",
         "give it some with `sim set nvswitch`",
     )
@@ -44,9 +45,9 @@ fn no_switches() -> Problem {
 impl SimState {
     /// Joins every NVIDIA GPU to NVSwitches, and writes Fabric Manager's config.
     pub fn add_nvswitches(&mut self, root: &Root, mode: u8) -> Result<(), Problem> {
-        self.setup.fabric = Some(Fabric {
+        self.setup.fabric = Some(SimFabricManager {
             mode,
-            ..Fabric::default()
+            ..SimFabricManager::default()
         });
         for gpu in self.gpus.values_mut() {
             gpu.nvlink = self.cards[&gpu.card].id.is_nvidia();
@@ -61,7 +62,7 @@ impl SimState {
         )
     }
 
-    /// While it runs it has every GPU open, which keeps `sriov-manage` out.
+    /// A running Fabric Manager has every GPU open, which keeps `sriov-manage` out.
     pub(super) fn is_fabric_manager_running(&self) -> bool {
         self.setup
             .fabric
@@ -78,7 +79,7 @@ impl SimState {
                 .iter()
                 .filter(|(_, gpu)| gpu.vfs.is_some() && !gpu.mig_mode);
             fabric.partitioned = ready.map(|(address, _)| *address).collect();
-            self.note("start Fabric Manager".into());
+            self.log_change("start Fabric Manager".into());
         }
         Ok(())
     }
@@ -86,22 +87,18 @@ impl SimState {
     /// Does what a platform does with `fmActivateFabricPartitionWithVFs` before it starts a guest.
     pub fn activate_partition(&mut self, vf: PciAddress) -> Result<(), Problem> {
         let Some((gpu, _, Some(_))) = self.locate(vf) else {
-            return Err(bad(
-                format!("there is no VF {vf}"),
-                "`vgpuctl status` lists them",
-            ));
+            return Err(not_found("VF", vf));
         };
         let fabric = self.setup.fabric.as_mut().ok_or_else(no_switches)?;
         if fabric.mode != VGPU_MODE || !fabric.partitioned.contains(&gpu) {
             let remedy = "start Fabric Manager in mode 2, once the GPU has its VFs";
-            return Err(Problem::failed(
-                ProblemCode::Sim,
+            return Err(refused(
                 format!("Fabric Manager has no partition for {gpu}"),
                 remedy,
             ));
         }
         fabric.active.insert(gpu, vf);
-        self.note(format!("{gpu}: activate the partition for {vf}"));
+        self.log_change(format!("{gpu}: activate the partition for {vf}"));
         Ok(())
     }
 
@@ -117,8 +114,7 @@ impl SimState {
             return Ok(());
         }
         let message = format!("CUDA error 802 on {device}: the system is not yet initialised");
-        Err(Problem::failed(
-            ProblemCode::Sim,
+        Err(refused(
             message,
             "activate its partition with `sim activate-partition`",
         ))

@@ -1,4 +1,4 @@
-//! Failures that can be asked for.
+//! The faults that a test or `sim fault` can inject into the simulated driver.
 
 use std::time::Duration;
 
@@ -33,11 +33,11 @@ pub enum DriverOperation {
 #[serde(rename_all = "kebab-case")]
 pub enum FaultEffect {
     Fail,
-    /// Reports success, and does nothing.
+    /// The call reports success, and does nothing.
     Ignore,
-    /// Never returns, and takes the GPU with it.
+    /// The call never returns, and the GPU hangs with it.
     Hang,
-    /// Takes this much real time.
+    /// The call takes this much real time.
     Delay(Duration),
     /// The calling process gets SIGKILL.
     Kill,
@@ -46,18 +46,18 @@ pub enum FaultEffect {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct InjectedFault {
     pub effect: FaultEffect,
-    /// `None` is every operation that changes something.
+    /// The fault applies to this operation, or if `None` to every one that changes something.
     pub operation: Option<DriverOperation>,
     pub gpu: Option<PciAddress>,
-    /// How many matching operations go through first.
+    /// This many matching operations go through first.
     pub after: u32,
-    /// How often it strikes. `None` is until it is cleared.
+    /// The fault occurs this often, or if `None` until it is cleared.
     pub times: Option<u32>,
 }
 
-/// Why an operation had no effect.
-pub(super) enum Stop<E> {
-    /// The driver's own answer.
+/// The reason why an operation on the simulated driver had no effect.
+pub(super) enum DriverOperationError<E> {
+    /// The driver refused the operation with this error.
     Refused(E),
     Failed,
     Ignored,
@@ -72,10 +72,12 @@ impl SimState {
     ) -> Option<FaultEffect> {
         let mut effect = None;
         for fault in &mut self.faults {
-            let matches = fault
+            let is_for_operation = fault
                 .operation
-                .map_or(operation != DriverOperation::Query, |own| own == operation);
-            if !matches || fault.gpu.is_some_and(|own| own != gpu) {
+                .map_or(operation != DriverOperation::Query, |target| {
+                    target == operation
+                });
+            if !is_for_operation || fault.gpu.is_some_and(|target| target != gpu) {
                 continue;
             }
             if fault.after > 0 {
@@ -94,41 +96,37 @@ impl SimState {
         self.hung_programs.clear();
         self.unreadable_mounts = false;
         self.failing_calls.clear();
-        (
-            self.iommu,
-            self.nvml_broken,
-            self.manager_down,
-            self.stranding_runs,
-        ) = (true, false, false, 0);
-        (
-            self.wrong_driver,
-            self.sriov_off,
-            self.mdevctl_absent,
-            self.mps_broken,
-        ) = Default::default();
+        self.iommu = true;
+        self.nvml_broken = false;
+        self.manager_down = false;
+        self.stranding_runs = 0;
+        self.wrong_driver = false;
+        self.sriov_off = false;
+        self.mdevctl_absent = false;
+        self.mps_broken = false;
         self.swap_driver("nouveau", "nvidia");
         self.pass_time(Duration::MAX);
-        self.gpus.values_mut().for_each(|gpu| gpu.hung = None);
+        for gpu in self.gpus.values_mut() {
+            gpu.hung = None;
+        }
     }
 
     pub fn swap_driver(&mut self, old: &str, new: &str) {
-        let bound = self
-            .gpus
-            .values_mut()
-            .filter(|gpu| gpu.driver.as_deref() == Some(old));
-        bound.for_each(|gpu| gpu.driver = Some(new.to_owned()));
+        for gpu in self.gpus.values_mut() {
+            if gpu.driver.as_deref() == Some(old) {
+                gpu.driver = Some(new.to_owned());
+            }
+        }
     }
 
-    /// The module is gone, with all it held, and comes back after `delay`.
+    /// Unloads the `nvidia` module, with all that it held. The module comes back after `delay`.
     pub fn delay_driver(&mut self, delay: Duration) {
         self.lose_driver_state();
         self.driver_in = delay;
-        for gpu in self
-            .gpus
-            .values_mut()
-            .filter(|gpu| !delay.is_zero() && gpu.driver.as_deref() == Some("nvidia"))
-        {
-            gpu.driver = None;
+        for gpu in self.gpus.values_mut() {
+            if !delay.is_zero() && gpu.is_on_nvidia() {
+                gpu.driver = None;
+            }
         }
     }
 }

@@ -5,23 +5,28 @@ use std::time::Duration;
 use std::{fs, io};
 
 use uuid::Uuid;
-use vgpuctl_core::model::{DeviceRef, PciAddress, Problem, ProblemCode};
+use vgpuctl_core::model::{DeviceRef, PciAddress, Problem};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::files;
 
 use crate::setup::VARIANT_DRIVER;
-use crate::state::{SimGuest, SimProcess, SimState, Work, bad, own_driver};
+use crate::state::{
+    SimGuest, SimProcess, SimState, Work, default_driver, invalid, not_found, refused,
+};
 use crate::{NamedIn, Sim};
 
-/// How long the driver stays busy with a vGPU after its guest has stopped.
-const COOLING: Duration = Duration::from_secs(2);
+/// The driver stays busy with a vGPU for this long after its guest has stopped.
+const BUSY_AFTER_STOP: Duration = Duration::from_secs(2);
 
-fn refused(message: String, remedy: &str) -> Problem {
-    Problem::failed(ProblemCode::Sim, message, remedy)
+impl SimProcess {
+    fn is_guest(&self, name: &str) -> bool {
+        self.guest.as_deref() == Some(name)
+    }
 }
 
 impl SimState {
-    /// What a guest would see of a device: its parent and type. `None` if it could not start on it.
+    /// Describes what a guest would see of a device: its parent and type. The result is `None` if a
+    /// guest could not start on it.
     pub fn describe(&self, device: DeviceRef) -> Option<String> {
         let Some((address, vgpu)) = self.find_vgpu(device) else {
             return self.group_of(device).map(|_| "the whole GPU".to_owned());
@@ -35,12 +40,13 @@ impl SimState {
         has_instance.then(|| format!("{} on {}", vgpu.kind, self.parent_of(address, vgpu)))
     }
 
-    /// A VF's address also stands for the mdev on it.
-    fn usable(&mut self, device: DeviceRef) -> Result<(DeviceRef, String), Problem> {
+    /// Checks that a process could open a device, and returns its name and description. A VF's
+    /// address also stands for the mdev on it.
+    fn require_usable(&mut self, device: DeviceRef) -> Result<(DeviceRef, String), Problem> {
         let device = self
             .find_vgpu(device)
             .map_or(device, |(address, vgpu)| self.ref_of(address, vgpu));
-        let seen = self.describe(device).ok_or_else(|| {
+        let description = self.describe(device).ok_or_else(|| {
             refused(
                 format!("there is no vGPU {device}"),
                 "`vgpuctl status` lists them",
@@ -76,7 +82,7 @@ impl SimState {
                 "bind it to its variant driver",
             ));
         }
-        Ok((device, seen))
+        Ok((device, description))
     }
 
     pub fn start_process(&mut self, mut process: SimProcess) -> Result<(), Problem> {
@@ -86,30 +92,23 @@ impl SimState {
                 .iter()
                 .any(|other| other.name == process.name)
         {
-            return Err(bad(
+            return Err(invalid(
                 format!("there is already a process {:?}", process.name),
                 "choose another name",
             ));
         }
-        process.holds = process
-            .holds
-            .iter()
-            .map(|device| Ok(self.usable(*device)?.0))
-            .collect::<Result<_, Problem>>()?;
-        if let Some(address) = process
-            .client_of
-            .filter(|address| !self.gpus.contains_key(address))
-        {
-            return Err(bad(
-                format!("there is no GPU {address}"),
-                "`vgpuctl status` lists them",
-            ));
+        for device in &mut process.holds {
+            *device = self.require_usable(*device)?.0;
         }
-        if let Some(address) = process
-            .renders_on
-            .filter(|address| self.drm_nodes(*address).is_empty())
+        if let Some(address) = process.client_of
+            && !self.gpus.contains_key(&address)
         {
-            return Err(bad(
+            return Err(not_found("GPU", address));
+        }
+        if let Some(address) = process.renders_on
+            && self.drm_nodes(address).is_empty()
+        {
+            return Err(invalid(
                 format!("{address} has no node in /dev/dri"),
                 "run `sim set nvidia-drm loaded`",
             ));
@@ -128,7 +127,7 @@ impl SimState {
     }
 
     pub(super) fn spawn(&mut self, process: SimProcess) {
-        // Above the kernel's highest pid, so that it is never taken for a real one.
+        // The pid is above the kernel's highest, so that it is never taken for a real one.
         let pid = self
             .processes
             .iter()
@@ -139,27 +138,26 @@ impl SimState {
         self.processes.push(SimProcess { pid, ..process });
     }
 
-    pub fn stop_processes(&mut self, doomed: impl Fn(&SimProcess) -> bool) -> bool {
+    pub fn stop_processes(&mut self, should_stop: impl Fn(&SimProcess) -> bool) -> bool {
         let held = self
             .processes
             .iter()
-            .filter(|process| doomed(process))
+            .filter(|process| should_stop(process))
             .flat_map(|process| &process.holds);
         let groups: Vec<u32> = held.filter_map(|device| self.group_of(*device)).collect();
-        let vgpus = self.gpus.values_mut().flat_map(|gpu| &mut gpu.vgpus);
-        vgpus
-            .filter(|vgpu| groups.contains(&vgpu.group))
-            .for_each(|vgpu| vgpu.cooling = COOLING);
+        for vgpu in self.gpus.values_mut().flat_map(|gpu| &mut gpu.vgpus) {
+            if groups.contains(&vgpu.group) {
+                vgpu.cooling = BUSY_AFTER_STOP;
+            }
+        }
         let before = self.processes.len();
-        self.processes.retain(|process| !doomed(process));
+        self.processes.retain(|process| !should_stop(process));
         self.release_slots();
         self.processes.len() < before
     }
 
     pub fn is_guest_running(&self, name: &str) -> bool {
-        self.processes
-            .iter()
-            .any(|process| process.guest.as_deref() == Some(name))
+        self.processes.iter().any(|process| process.is_guest(name))
     }
 
     pub fn start_guest(
@@ -171,7 +169,8 @@ impl SimState {
         self.start_guest_named_in(root, name, devices, None)
     }
 
-    /// With no devices or no `named_in`, a guest that exists keeps what it had.
+    /// Starts a guest. An existing guest keeps its devices if `devices` is empty, and its way of
+    /// naming them if `named_in` is `None`.
     pub fn start_guest_named_in(
         &mut self,
         root: &Root,
@@ -188,7 +187,7 @@ impl SimState {
             || name.contains(['/', '\0'])
             || name.contains(|c: char| c.is_control() && c != '\n')
         {
-            return Err(bad(
+            return Err(invalid(
                 format!("{name:?} is not a name that libvirt takes"),
                 "use 1 to 200 bytes of text with no slash",
             ));
@@ -201,7 +200,7 @@ impl SimState {
         }
         let wanted: Vec<DeviceRef> = match (devices, self.guests.get(name)) {
             ([], None) => {
-                return Err(bad(
+                return Err(invalid(
                     format!("there is no guest {name}"),
                     "give a new guest its device with --vgpu",
                 ));
@@ -211,7 +210,7 @@ impl SimState {
         };
         let devices = wanted
             .into_iter()
-            .map(|device| self.usable(device))
+            .map(|device| self.require_usable(device))
             .collect::<Result<Vec<_>, _>>()?;
         let holds = devices.iter().map(|(device, _)| *device).collect();
         self.start_process(SimProcess {
@@ -228,22 +227,23 @@ impl SimState {
                 named_in,
             },
         );
-        self.write_domain(root, name)
+        self.write_guest_files(root, name)
     }
 
     pub fn load_guest(&mut self, name: &str, work: Work) -> Result<(), Problem> {
-        let own = self
+        let processes = self
             .processes
             .iter()
-            .filter(|process| process.guest.as_deref() == Some(name));
-        own.flat_map(|process| &process.holds)
-            .try_for_each(|device| self.check_partition(*device))?;
+            .filter(|process| process.is_guest(name));
+        for device in processes.flat_map(|process| &process.holds) {
+            self.check_partition(*device)?;
+        }
         let process = self
             .processes
             .iter_mut()
-            .find(|process| process.guest.as_deref() == Some(name));
-        let process =
-            process.ok_or_else(|| bad(format!("no guest {name} is running"), "start it first"))?;
+            .find(|process| process.is_guest(name));
+        let process = process
+            .ok_or_else(|| invalid(format!("no guest {name} is running"), "start it first"))?;
         process.work = Some(work);
         Ok(())
     }
@@ -251,29 +251,25 @@ impl SimState {
     pub fn stop_guest(&mut self, root: &Root, name: &str) -> Result<(), Problem> {
         self.require_mounted()?;
         if !self.guests.contains_key(name) {
-            return Err(bad(
-                format!("there is no guest {name}"),
-                "`vgpuctl status` lists them",
-            ));
+            return Err(not_found("guest", name));
         }
-        self.stop_processes(|process| process.guest.as_deref() == Some(name));
-        self.write_domain(root, name)
+        self.stop_processes(|process| process.is_guest(name));
+        self.write_guest_files(root, name)
     }
 
     pub fn delete_guest(&mut self, root: &Root, name: &str) -> Result<(), Problem> {
         self.stop_guest(root, name)?;
         self.guests.remove(name);
-        self.write_domain(root, name)
+        self.write_guest_files(root, name)
     }
 
     pub fn reload_driver(&mut self) -> Result<(), Problem> {
-        let on_nvidia = self
+        let mut nvidia_gpus = self
             .gpus
             .iter()
             .filter(|(_, gpu)| self.card(gpu).id.is_nvidia());
-        if let Some((address, _)) = on_nvidia
-            .into_iter()
-            .find(|(address, gpu)| self.is_open(**address) || gpu.hung.is_some())
+        if let Some((address, _)) =
+            nvidia_gpus.find(|(address, gpu)| self.is_open(**address) || gpu.hung.is_some())
         {
             return Err(refused(
                 format!("the nvidia module is in use on {address}"),
@@ -281,7 +277,7 @@ impl SimState {
             ));
         }
         self.lose_driver_state();
-        self.note("reload the driver".into());
+        self.log_change("reload the driver".into());
         Ok(())
     }
 
@@ -291,16 +287,18 @@ impl SimState {
         self.nodes.clear();
         self.node_reloads.clear();
         self.variant_loaded = false;
-        self.processes
-            .iter_mut()
-            .for_each(|process| process.stopped = false);
+        for process in &mut self.processes {
+            process.stopped = false;
+        }
         self.open_groups.clear();
         self.kernel_log.clear();
-        (self.vfio_pci_loaded, self.driver_in, self.types_in) =
-            (false, Duration::ZERO, Duration::ZERO);
+        self.vfio_pci_loaded = false;
+        self.driver_in = Duration::ZERO;
+        self.types_in = Duration::ZERO;
         for gpu in self.gpus.values_mut() {
-            (gpu.driver, gpu.driver_override, gpu.hung) =
-                (Some(own_driver(&self.cards[&gpu.card]).into()), None, None);
+            gpu.driver = Some(default_driver(&self.cards[&gpu.card]).into());
+            gpu.driver_override = None;
+            gpu.hung = None;
             gpu.vgpus.clear();
             gpu.breakage = None;
             gpu.recovery_action = 0;
@@ -310,18 +308,18 @@ impl SimState {
         }
         self.lose_driver_state();
         self.reloads = 0;
-        self.note("reboot".into());
+        self.log_change("reboot".into());
     }
 }
 
 impl Sim {
-    /// Guests stay defined, and are not started again.
+    /// Reboots the host. Guests stay defined, and are not started again.
     pub fn reboot(&self) -> Result<(), Problem> {
         let run = self.0.root.path("/run");
         self.change(|state| state.mount_guests(&self.0.root))??;
         let steady_time = self.steady_time();
         let reboot = |state: &mut SimState| {
-            clear(&run)?;
+            clear_run_dir(&run)?;
             state.power_cycle();
             state.clock.note_boot(steady_time);
             Ok(())
@@ -339,15 +337,10 @@ impl Sim {
     ) -> Result<(), Problem> {
         self.change(|state| {
             let mut trial = state.clone();
-            trial.note(format!("{from}: refit"));
+            trial.log_change(format!("{from}: refit"));
             match (trial.gpus.remove(&from), model, to) {
                 (_, Some(model), _) => trial.add_gpu(model, from)?,
-                (None, ..) => {
-                    return Err(bad(
-                        format!("there is no GPU {from}"),
-                        "`vgpuctl status` lists them",
-                    ));
-                }
+                (None, ..) => return Err(not_found("GPU", from)),
                 (Some(gpu), None, Some(to)) => {
                     trial.add_card(&gpu.card, trial.card(&gpu).clone(), to)?;
                     trial.gpus.insert(to, gpu);
@@ -361,11 +354,12 @@ impl Sim {
     }
 }
 
-/// Spares sockets and locks, since a daemon on the simulated host lives on.
-fn clear(dir: &Path) -> io::Result<()> {
+/// Deletes the files under `dir` but for sockets and locks, since a daemon on the simulated host
+/// lives on.
+fn clear_run_dir(dir: &Path) -> io::Result<()> {
     for path in files::list(dir)? {
         if path.is_dir() && !path.is_symlink() {
-            clear(&path)?;
+            clear_run_dir(&path)?;
         } else if path
             .extension()
             .is_none_or(|extension| extension != "sock" && extension != "lock")

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::PciAddress;
 use vgpuctl_host::ProgramOutput;
 
-use crate::faults::Stop;
+use crate::faults::DriverOperationError;
+use crate::programs::output;
 use crate::setup::NvidiaDrm;
 use crate::state::{DriverBranch, MAX_LOG_LINES, SimState};
 use crate::{DriverOperation, Sim};
@@ -24,7 +25,7 @@ const RECOVERY_ACTIONS: [&str; 5] = [
     "Drain and Reset",
 ];
 
-/// No guest starts on a GPU that is broken in any of these ways.
+/// A way in which a GPU is broken. No guest starts on a broken GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Breakage {
@@ -35,8 +36,8 @@ pub enum Breakage {
 }
 
 impl SimState {
-    /// The driver logs an Xid, for the MIG instance with this id or for the whole GPU. Real drivers follow only some
-    /// Xids with a recovery action, so this one follows none.
+    /// Logs an Xid, for the MIG instance with this id or for the whole GPU. Real drivers follow
+    /// only some Xids with a recovery action, so the simulated one follows none.
     pub fn report_xid(&mut self, gpu: PciAddress, instance: Option<u32>, code: u32) {
         self.log_xid(gpu, instance, &format!("{code}, simulated"));
         if code == OFF_THE_BUS_XID {
@@ -91,84 +92,79 @@ impl SimState {
         ));
     }
 
-    /// Whether a real `nvidia-smi -r` works beside VFs or idle vGPUs is not known, so this one does not.
+    /// Resets a GPU. Whether a real `nvidia-smi -r` works beside VFs or idle vGPUs is not known, so
+    /// the simulated one does not.
     fn reset_gpu(
         &mut self,
         address: PciAddress,
         own_clients: usize,
-    ) -> Result<(), Stop<&'static str>> {
-        let Some(gpu) = self
-            .gpus
-            .get(&address)
-            .filter(|gpu| gpu.driver.as_deref() == Some("nvidia"))
-        else {
-            return Err(Stop::Refused("No devices were found"));
+    ) -> Result<(), DriverOperationError<&'static str>> {
+        let Some(gpu) = self.gpus.get(&address).filter(|gpu| gpu.is_on_nvidia()) else {
+            return Err(DriverOperationError::Refused("No devices were found"));
         };
         if own_clients > 0
             || self.is_open(address)
             || gpu.persistence_mode
             || self.setup.nvidia_drm != NvidiaDrm::Absent
         {
-            return Err(Stop::Refused("In use by another client"));
+            return Err(DriverOperationError::Refused("In use by another client"));
         }
         if gpu.vfs.is_some() || !gpu.vgpus.is_empty() || self.setup.no_gpu_reset {
-            return Err(Stop::Refused("Not Supported"));
+            return Err(DriverOperationError::Refused("Not Supported"));
         }
         if gpu.breakage > Some(Breakage::UntilReset) {
-            return Err(Stop::Failed);
+            return Err(DriverOperationError::Failed);
         }
-        self.judge_containers(address, None, "reset");
+        self.record_container_harm(address, None, "reset");
         let keeps_mig_mode = self.card(&self.gpus[&address]).keeps_mig_mode;
         if let Some(gpu) = self.gpus.get_mut(&address) {
             gpu.mig_mode = gpu.mig_pending && keeps_mig_mode;
             gpu.mig_pending = gpu.mig_mode;
             gpu.instances.clear();
-            gpu.mixed_size = false;
-            gpu.scheduler = (1, None);
+            gpu.reset_vgpu_modes();
             gpu.breakage = None;
             gpu.recovery_action = 0;
         }
-        self.note(format!("{address}: nvidia-smi -r"));
+        self.log_change(format!("{address}: nvidia-smi -r"));
         Ok(())
     }
 }
 
 impl Sim {
     pub(super) fn nvidia_smi(&self, arguments: &[&str]) -> io::Result<ProgramOutput> {
-        let refusal = |text: &str| {
-            Ok(ProgramOutput {
-                success: false,
-                text: format!("{text}\n"),
-            })
-        };
+        let refusal = |text: &str| output(false, format!("{text}\n"));
         let [options @ .., "-i", address] = arguments else {
             return refusal("Invalid combination of arguments");
         };
         let address: PciAddress = address.parse().map_err(io::Error::other)?;
         let clients = self.lock().nvml_clients;
         let outcome = match options {
-            ["-r"] => self.act(address, DriverOperation::ResetGpu, |state| {
+            ["-r"] => self.run_operation(address, DriverOperation::ResetGpu, |state| {
                 state.reset_gpu(address, clients)
             }),
             ["-pm", mode] => {
                 let set = |state: &mut SimState| {
-                    state
-                        .gpus
-                        .get_mut(&address)
-                        .map(|gpu| gpu.persistence_mode = *mode == "1")
+                    state.gpus.get_mut(&address)?.persistence_mode = *mode == "1";
+                    Some(())
                 };
-                self.change(set).ok().flatten().ok_or(Stop::Failed)
+                self.change(set)
+                    .ok()
+                    .flatten()
+                    .ok_or(DriverOperationError::Failed)
             }
-            _ => Err(Stop::Refused("Invalid combination of arguments")),
+            _ => Err(DriverOperationError::Refused(
+                "Invalid combination of arguments",
+            )),
         };
         match outcome {
-            Ok(()) => Ok(ProgramOutput {
-                success: true,
-                text: "All done.\n".to_owned(),
-            }),
-            Err(Stop::Refused(cause)) => refusal(cause),
+            Ok(()) => output(true, "All done.\n"),
+            Err(DriverOperationError::Refused(cause)) => refusal(cause),
             // A reset that does nothing cannot be told from one that worked, so none claims success.
-            Err(Stop::Failed | Stop::Ignored | Stop::Hung) => refusal("Unknown Error"),
+            Err(
+                DriverOperationError::Failed
+                | DriverOperationError::Ignored
+                | DriverOperationError::Hung,
+            ) => refusal("Unknown Error"),
         }
     }
 }

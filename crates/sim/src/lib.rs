@@ -1,178 +1,190 @@
 //! The simulated host. It stands below the driver layer and answers as sysfs, NVML and
-//! `sriov-manage` do, taking the unkind reading wherever NVIDIA's behaviour is not known.
+//! `sriov-manage` do, taking the strictest reading wherever NVIDIA's behaviour is not known.
 //!
-//! It shares no rule with the planner, so that a mistake in one is caught by the other.
+//! The simulator shares no rule with the planner, so that a mistake in one is caught by the other.
+//!
+//! Start at [`SimState`], which describes a host. `SimHost::create` or `SimHost::in_memory` makes a
+//! host of it, and `SimHost::host` gives the `Host` that the rest of vgpuctl works on. Reads are
+//! answered in `sysfs`, writes in `sysfs_write`, NVML calls in `nvml` and commands in `programs`.
 
 mod cards;
 mod clock;
 mod containers;
+mod device_nodes;
 mod driver;
+mod external_changes;
 mod fabric;
 mod faults;
+mod guest_files;
 mod guests;
 mod health;
-mod nodes;
+mod lookup;
 mod nvml;
-mod outsiders;
-mod platforms;
 mod programs;
 mod setup;
 mod snapshot;
-mod soundness;
 mod state;
 mod storage;
 mod sysfs;
 mod sysfs_write;
 #[cfg(test)]
 mod tests;
+mod validation;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use faults::Stop;
-use storage::Storage;
+use faults::DriverOperationError;
+use storage::SimStateFile;
 use vgpuctl_core::model::{PciAddress, Problem};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{Host, HungPrograms};
 
 pub use cards::{CardModel, MODELS, SimMigProfile, SimVgpuType};
 pub use faults::{DriverOperation, FaultEffect, InjectedFault};
+pub use guest_files::NamedIn;
 pub use health::Breakage;
-pub use platforms::NamedIn;
 pub use setup::NvidiaDrm;
 pub use snapshot::snapshot;
 pub use state::{DriverBranch, DriverInterface, SimProcess, SimState, Work};
 
-/// How far the clock jumps when a call hangs: past any deadline.
-const FOREVER: Duration = Duration::from_secs(2 * 3600);
+/// The clock jumps this far when a call hangs, which is past any deadline.
+const HANG_TIME: Duration = Duration::from_secs(2 * 3600);
 
+/// A handle to a simulated host. Its clones refer to the same host.
 #[derive(Clone)]
-pub struct Sim(Arc<Shared>);
+pub struct Sim(Arc<SharedSimHost>);
 
-struct Shared {
+/// The root directory and the runtime that all handles to one simulated host share.
+struct SharedSimHost {
     root: Root,
-    inner: Mutex<Inner>,
+    runtime: Mutex<SimHostRuntime>,
 }
 
-struct Inner {
+/// The state of a simulated host, with what only this process knows of it.
+struct SimHostRuntime {
     state: SimState,
-    /// `None` for a host that lives only in memory.
-    storage: Option<Storage>,
-    /// Simulated time, which passes only while somebody waits.
+    /// A host that lives only in memory has no file.
+    storage: Option<SimStateFile>,
+    /// Simulated time passes only while somebody waits.
     clock: Duration,
-    /// How many NVML sessions this process has open.
+    /// This process has this many NVML sessions open.
     nvml_clients: usize,
-    meddler: Option<CallHook>,
+    call_hook: Option<CallHook>,
 }
 
-/// Runs before every call across a seam. If it returns true, the caller dies there.
+/// A hook that runs before every call to the simulated kernel or driver. If the hook returns true,
+/// the caller dies there.
 pub type CallHook = Box<dyn FnMut(&mut SimState) -> bool + Send>;
 
 impl Sim {
-    fn new(dir: &Path, state: SimState, storage: Option<Storage>) -> Self {
-        let inner = Inner {
+    fn new(dir: &Path, state: SimState, storage: Option<SimStateFile>) -> Self {
+        let runtime = SimHostRuntime {
             state,
             storage,
             clock: Duration::ZERO,
             nvml_clients: 0,
-            meddler: None,
+            call_hook: None,
         };
-        Self(Arc::new(Shared {
+        Self(Arc::new(SharedSimHost {
             root: Root::new(dir),
-            inner: Mutex::new(inner),
+            runtime: Mutex::new(runtime),
         }))
     }
 
     pub fn create(dir: &Path, state: SimState) -> Result<Self, Problem> {
-        let storage = Storage::create(&Root::new(dir), &state)?;
+        let storage = SimStateFile::create(&Root::new(dir), &state)?;
         Ok(Self::new(dir, state, Some(storage)))
     }
 
     pub fn open(dir: &Path) -> Result<Self, Problem> {
-        let (storage, state) = Storage::open(&Root::new(dir))?;
+        let (storage, state) = SimStateFile::open(&Root::new(dir))?;
         Ok(Self::new(dir, state, Some(storage)))
     }
 
-    /// Only ordinary files go to `dir`.
+    /// Makes a host whose state is not stored. Only ordinary files go to `dir`.
     pub fn in_memory(dir: &Path, state: SimState) -> Self {
         Self::new(dir, state, None)
     }
 
-    pub fn meddle(&self, meddler: Option<CallHook>) {
-        self.lock().meddler = meddler;
+    pub fn meddle(&self, hook: Option<CallHook>) {
+        self.lock().call_hook = hook;
     }
 
     pub fn host(&self) -> Host {
-        let seam = Arc::new(self.clone());
+        let sim = Arc::new(self.clone());
         Host {
             root: self.0.root.clone(),
-            kernel: seam.clone(),
-            nvml: seam.clone(),
-            programs: seam,
+            kernel: sim.clone(),
+            nvml: sim.clone(),
+            programs: sim,
             isolated: false,
-
             hung_programs: HungPrograms::default(),
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.0.inner.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, SimHostRuntime> {
+        self.0
+            .runtime
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn view<T>(&self, look: impl FnOnce(&SimState) -> T) -> T {
-        let inner = &mut *self.lock();
-        inner
-            .storage
-            .iter_mut()
-            .for_each(|storage| storage.refresh(&mut inner.state));
-        look(&inner.state)
+    pub fn view<T>(&self, read: impl FnOnce(&SimState) -> T) -> T {
+        let runtime = &mut *self.lock();
+        if let Some(storage) = &mut runtime.storage {
+            storage.refresh(&mut runtime.state);
+        }
+        read(&runtime.state)
     }
 
-    /// Other processes on the same simulated host see the change whole or not at all.
+    /// Edits the state. Other processes on the same host see the change whole or not at all.
     pub fn change<T>(&self, edit: impl FnOnce(&mut SimState) -> T) -> Result<T, Problem> {
-        let Inner { state, storage, .. } = &mut *self.lock();
+        let SimHostRuntime { state, storage, .. } = &mut *self.lock();
         match storage {
             Some(storage) => storage.transact(state, edit),
             None => Ok(edit(state)),
         }
     }
 
-    /// Grows whenever another process has changed the host.
+    /// Returns a count that grows whenever another process has changed the host.
     pub fn outside_changes(&self) -> u64 {
         self.lock()
             .storage
             .as_ref()
-            .map_or(0, Storage::outside_changes)
+            .map_or(0, SimStateFile::outside_changes)
     }
 
-    fn enter(&self) {
+    fn run_call_hook(&self) {
         let mut guard = self.lock();
-        let Inner { state, meddler, .. } = &mut *guard;
-        if meddler.as_mut().is_some_and(|meddle| meddle(state)) {
+        let SimHostRuntime {
+            state, call_hook, ..
+        } = &mut *guard;
+        if call_hook.as_mut().is_some_and(|hook| hook(state)) {
             drop(guard);
             std::panic::resume_unwind(Box::new("killed"));
         }
     }
 
-    /// A call that changes a GPU, unless a fault gets in its way.
-    fn act<T, E>(
+    /// Runs an operation that changes a GPU, unless a fault gets in its way.
+    fn run_operation<T, E>(
         &self,
         gpu: PciAddress,
         operation: DriverOperation,
-        edit: impl FnOnce(&mut SimState) -> Result<T, Stop<E>>,
-    ) -> Result<T, Stop<E>> {
-        self.enter();
-        let faulty = self.view(|state| !state.faults.is_empty());
-        let effect = if faulty {
+        edit: impl FnOnce(&mut SimState) -> Result<T, DriverOperationError<E>>,
+    ) -> Result<T, DriverOperationError<E>> {
+        self.run_call_hook();
+        let has_faults = self.view(|state| !state.faults.is_empty());
+        let effect = if has_faults {
             self.change(|state| state.take_fault(gpu, operation))
                 .unwrap_or(Some(FaultEffect::Fail))
         } else {
             None
         };
         match effect {
-            Some(FaultEffect::Fail) => return Err(Stop::Failed),
-            Some(FaultEffect::Ignore) => return Err(Stop::Ignored),
+            Some(FaultEffect::Fail) => return Err(DriverOperationError::Failed),
+            Some(FaultEffect::Ignore) => return Err(DriverOperationError::Ignored),
             Some(FaultEffect::Delay(duration)) => std::thread::sleep(duration),
             Some(FaultEffect::Kill) => {
                 _ = nix::sys::signal::raise(nix::sys::signal::Signal::SIGKILL)
@@ -180,32 +192,31 @@ impl Sim {
             Some(FaultEffect::Hang) | None => {}
         }
         let result = self.change(|state| {
-            let hangs = effect == Some(FaultEffect::Hang)
-                || state.gpus.get(&gpu).is_some_and(|gpu| gpu.hung.is_some());
-            let is_off_the_bus = state
-                .gpus
-                .get(&gpu)
-                .is_some_and(|gpu| gpu.breakage == Some(Breakage::OffTheBus));
-            let result = if hangs {
-                Err(Stop::Hung)
-            } else if is_off_the_bus {
-                Err(Stop::Failed)
+            let target = state.gpus.get(&gpu);
+            let result = if effect == Some(FaultEffect::Hang)
+                || target.is_some_and(|gpu| gpu.hung.is_some())
+            {
+                Err(DriverOperationError::Hung)
+            } else if target.is_some_and(|gpu| gpu.breakage == Some(Breakage::OffTheBus)) {
+                Err(DriverOperationError::Failed)
             } else {
                 edit(state)
             };
-            if let (Err(Stop::Hung), Some(gpu)) = (&result, state.gpus.get_mut(&gpu)) {
+            if matches!(result, Err(DriverOperationError::Hung))
+                && let Some(gpu) = state.gpus.get_mut(&gpu)
+            {
                 gpu.hung.get_or_insert(operation);
             }
             result
         });
-        let result = result.unwrap_or(Err(Stop::Failed));
-        if matches!(result, Err(Stop::Hung)) {
+        let result = result.unwrap_or(Err(DriverOperationError::Failed));
+        if matches!(result, Err(DriverOperationError::Hung)) {
             self.hang();
         }
         result
     }
 
     fn hang(&self) {
-        self.lock().clock += FOREVER;
+        self.lock().clock += HANG_TIME;
     }
 }

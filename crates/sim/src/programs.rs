@@ -7,15 +7,15 @@ use vgpuctl_core::model::PciAddress;
 use vgpuctl_host::{ProgramOutput, Programs};
 
 use crate::containers::MPS_UNIT;
-use crate::faults::Stop;
+use crate::faults::DriverOperationError;
 use crate::setup::VARIANT_DRIVER;
-use crate::state::{DriverInterface, SimState, SimVfs};
-use crate::{DriverOperation, FOREVER, Sim};
+use crate::state::{DriverInterface, SimGpu, SimState, SimVfs};
+use crate::{DriverOperation, HANG_TIME, Sim};
 
 const SRIOV_MANAGE: &str = "/usr/lib/nvidia/sriov-manage";
 const VF_BINDING: Duration = Duration::from_secs(15);
 
-fn output(success: bool, text: impl Into<String>) -> io::Result<ProgramOutput> {
+pub(super) fn output(success: bool, text: impl Into<String>) -> io::Result<ProgramOutput> {
     Ok(ProgramOutput {
         success,
         text: text.into(),
@@ -51,21 +51,18 @@ impl Programs for Sim {
         }
         let name = path.rsplit('/').next().unwrap_or(path);
         if self.view(|state| state.hung_programs.contains(name)) {
-            self.lock().clock += limit.min(FOREVER);
+            self.lock().clock += limit.min(HANG_TIME);
             return Err(io::ErrorKind::TimedOut.into());
         }
         match (path, arguments) {
             (SRIOV_MANAGE, [flag @ ("-e" | "-d"), address]) => {
                 self.sriov_manage(*flag == "-e", address.parse().map_err(io::Error::other)?)
             }
-            ("/usr/sbin/modprobe", ["vfio-pci"]) => self
-                .change(|state| state.vfio_pci_loaded = true)
-                .map_err(io::Error::other)
-                .and(output(true, "")),
+            ("/usr/sbin/modprobe", ["vfio-pci"]) => {
+                self.succeed_after(|state| state.vfio_pci_loaded = true)
+            }
             ("/usr/sbin/modprobe", [VARIANT_DRIVER]) => {
-                self.change(|state| state.variant_loaded = true)
-                    .map_err(io::Error::other)?;
-                output(true, "")
+                self.succeed_after(|state| state.variant_loaded = true)
             }
             ("/usr/bin/nvidia-smi", _) => self.nvidia_smi(arguments),
             ("/usr/bin/nvidia-modprobe", _) => output(
@@ -89,7 +86,11 @@ impl Programs for Sim {
                 )
             }
             ("/usr/bin/systemctl", ["is-active", .., unit]) => output(
-                self.view(|state| state.running().any(|p| p.unit.as_deref() == Some(unit))),
+                self.view(|state| {
+                    state
+                        .running_processes()
+                        .any(|process| process.unit.as_deref() == Some(unit))
+                }),
                 "",
             ),
             ("/usr/bin/systemctl", ["show", .., "nvidia-vgpud.service"]) => {
@@ -108,17 +109,14 @@ impl Programs for Sim {
             }
             ("/usr/bin/systemctl", [verb @ ("start" | "stop"), .., unit]) => {
                 tracing::info!("simulated: systemctl {verb} {unit}");
-                let edit = |state: &mut SimState| {
-                    state
-                        .processes
-                        .iter_mut()
-                        .filter(|p| p.unit.as_deref() == Some(unit))
-                        .for_each(|p| p.stopped = *verb == "stop");
-                    state.note(format!("systemctl {verb} {unit}"));
-                };
-                self.change(edit)
-                    .map_err(io::Error::other)
-                    .and(output(true, ""))
+                self.succeed_after(|state| {
+                    for process in &mut state.processes {
+                        if process.unit.as_deref() == Some(unit) {
+                            process.stopped = *verb == "stop";
+                        }
+                    }
+                    state.log_change(format!("systemctl {verb} {unit}"));
+                })
             }
             _ => output(false, "unknown arguments"),
         }
@@ -141,13 +139,17 @@ impl Programs for Sim {
                 .join(" ")
         );
         tracing::info!("simulated: {line}");
-        self.change(|state| state.note(line))
-            .map_err(io::Error::other)
-            .and(output(true, ""))
+        self.succeed_after(|state| state.log_change(line))
     }
 }
 
 impl Sim {
+    /// Edits the state, and answers as a program that succeeds and prints nothing.
+    fn succeed_after(&self, edit: impl FnOnce(&mut SimState)) -> io::Result<ProgramOutput> {
+        self.change(edit).map_err(io::Error::other)?;
+        output(true, "")
+    }
+
     fn sriov_manage(&self, enable: bool, address: PciAddress) -> io::Result<ProgramOutput> {
         let clients = self.lock().nvml_clients;
         let operation = if enable {
@@ -155,19 +157,19 @@ impl Sim {
         } else {
             DriverOperation::DisableVfs
         };
-        match self.act(address, operation, |state| {
+        match self.run_operation(address, operation, |state| {
             state.sriov_manage(enable, address, clients)
         }) {
             // One release reported success when it had made no VFs.
-            Ok(()) | Err(Stop::Ignored) => output(
+            Ok(()) | Err(DriverOperationError::Ignored) => output(
                 true,
                 format!(
                     "{} VFs on {address}\n",
                     if enable { "Enabling" } else { "Disabling" }
                 ),
             ),
-            Err(Stop::Refused(message)) => output(false, format!("{message}\n")),
-            Err(Stop::Failed | Stop::Hung) => {
+            Err(DriverOperationError::Refused(message)) => output(false, format!("{message}\n")),
+            Err(DriverOperationError::Failed | DriverOperationError::Hung) => {
                 output(false, "echo: write error: Cannot allocate memory\n")
             }
         }
@@ -180,19 +182,16 @@ impl SimState {
         enable: bool,
         address: PciAddress,
         own_clients: usize,
-    ) -> Result<(), Stop<String>> {
-        let refuse = |message: String| Err(Stop::Refused(message));
-        let Some(gpu) = self
-            .gpus
-            .get(&address)
-            .filter(|gpu| self.card(gpu).sriov && !self.setup.display_mode)
-        else {
+    ) -> Result<(), DriverOperationError<String>> {
+        let refuse = |message: String| Err(DriverOperationError::Refused(message));
+        let is_capable = |gpu: &&SimGpu| self.card(gpu).sriov && !self.setup.display_mode;
+        let Some(gpu) = self.gpus.get(&address).filter(is_capable) else {
             return refuse(format!("{address} is not an SR-IOV capable NVIDIA GPU"));
         };
         if gpu.vfs.is_some() == enable {
             return Ok(());
         }
-        if gpu.driver.as_deref() != Some("nvidia") {
+        if !gpu.is_on_nvidia() {
             return refuse(format!(
                 "/proc/driver/nvidia/gpus/{address}/unbindLock: No such file or directory"
             ));
@@ -202,7 +201,7 @@ impl SimState {
         if own_clients > 0
             || self.is_fabric_manager_running()
             || self.is_held_by_modeset(gpu)
-            || self.running().any(|process| {
+            || self.running_processes().any(|process| {
                 process.client_of.is_some() && (!process.cuda || process.client_of == Some(address))
             })
         {
@@ -218,37 +217,45 @@ impl SimState {
                 Some(DriverOperation::EnableVfs | DriverOperation::DisableVfs)
             )
         }) {
-            return Err(Stop::Hung);
+            return Err(DriverOperationError::Hung);
         }
-        let dies_at = (self.stranding_runs > 0).then_some(self.stranding_runs % 4);
+        let fatal_stage = (self.stranding_runs > 0).then_some(self.stranding_runs % 4);
         self.stranding_runs = self.stranding_runs.saturating_sub(1);
-        if dies_at != Some(0) {
-            self.unbind(address).map_err(|_| Stop::Hung)?;
+        if fatal_stage != Some(0) {
+            self.unbind(address)
+                .map_err(|_| DriverOperationError::Hung)?;
         }
-        let bound_in = (self.iommu && dies_at.is_none()).then_some(VF_BINDING);
+        let bound_in = (self.iommu && fatal_stage.is_none()).then_some(VF_BINDING);
         let vfs = enable.then(|| SimVfs {
             bound_in,
             too_early: !self.types_in.is_zero() || self.manager_down,
             ..SimVfs::default()
         });
         if let Some(gpu) = self.gpus.get_mut(&address) {
-            match dies_at {
-                None => (gpu.driver, gpu.vfs) = (Some("nvidia".into()), vfs),
+            match fatal_stage {
+                None => {
+                    gpu.driver = Some("nvidia".into());
+                    gpu.vfs = vfs;
+                }
                 Some(0) => gpu.unbind_locked = true,
                 Some(1) => {}
                 Some(2) => {
-                    (gpu.driver, gpu.driver_override) =
-                        (Some("pci-pf-stub".into()), Some("pci-pf-stub".into()))
+                    gpu.driver = Some("pci-pf-stub".into());
+                    gpu.driver_override = gpu.driver.clone();
                 }
-                Some(_) => (gpu.driver, gpu.vfs) = (Some("pci-pf-stub".into()), vfs),
+                Some(_) => {
+                    gpu.driver = Some("pci-pf-stub".into());
+                    gpu.vfs = vfs;
+                }
             }
         }
-        self.note(format!(
+        self.log_change(format!(
             "{address}: sriov-manage {}",
             if enable { "-e" } else { "-d" }
         ));
-        dies_at.map_or(Ok(()), |_| {
-            refuse("echo: write error: No such device".into())
-        })
+        if fatal_stage.is_some() {
+            return refuse("echo: write error: No such device".into());
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! How the simulated host around the GPUs is set up: the driver's options, and the programs beside it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,32 +8,32 @@ use vgpuctl_core::model::{PciAddress, Problem};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{Version, files};
 
-use crate::fabric::Fabric;
-use crate::state::{DriverBranch, SimGpu, SimProcess, SimState, bad};
+use crate::fabric::SimFabricManager;
+use crate::state::{DriverBranch, SimGpu, SimProcess, SimState, not_found};
 
 pub(super) const KERNEL_RELEASE: &str = "6.8.0-simulated";
 pub(super) const VARIANT_DRIVER: &str = "nvgrace_gpu_vfio_pci";
 /// From this release on, unbinding a GPU first takes it from `nvidia_drm`.
 const DETACHES_DRM: Version = Version::new(580, 105, 8);
 
-/// All of it outlasts a reboot.
+/// The simulated host's settings and installed programs, all of which outlast a reboot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Setup {
-    /// The driver's full version, in place of the usual one of its branch.
+pub struct SimHostSetup {
+    /// The driver has this full version, in place of the usual one of its branch.
     pub driver_release: Option<String>,
-    /// What opening NVML costs for each GPU that is neither in use nor in persistence mode.
+    /// Opening NVML takes this long for each GPU that is neither in use nor in persistence mode.
     pub gpu_start_time: Duration,
     /// The host is itself a VM, in which the driver cannot reset a GPU.
     pub no_gpu_reset: bool,
     pub nvidia_drm: NvidiaDrm,
     /// The cards are in a display mode, which hides their SR-IOV capability.
     pub display_mode: bool,
-    /// The GPUs on which a guest starts only if they are bound to a variant of `vfio-pci`.
+    /// A guest starts on these GPUs only if they are bound to a variant of `vfio-pci`.
     pub(super) needs_variant: BTreeSet<PciAddress>,
     pub podman: Option<Version>,
-    /// `None` on a host without NVSwitches.
-    pub(super) fabric: Option<Fabric>,
+    /// A host without NVSwitches has no Fabric Manager.
+    pub(super) fabric: Option<SimFabricManager>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -64,24 +64,22 @@ impl SimState {
         self.setup.driver_release.as_deref().unwrap_or(usual)
     }
 
-    /// Whether `NVML_INIT_FLAG_NO_ATTACH` spares the other GPUs is not known, so it does not.
+    /// Returns the time that opening NVML takes. Every idle GPU counts, since it is not known
+    /// whether `NVML_INIT_FLAG_NO_ATTACH` spares the others.
     pub(super) fn nvml_start_time(&self) -> Duration {
         if self.setup.gpu_start_time.is_zero() {
             return Duration::ZERO;
         }
         let mut total = Duration::ZERO;
         for (address, gpu) in &self.gpus {
-            if gpu.driver.as_deref() == Some("nvidia")
-                && !gpu.persistence_mode
-                && !self.is_open(*address)
-            {
+            if gpu.is_on_nvidia() && !gpu.persistence_mode && !self.is_open(*address) {
                 total = total.saturating_add(self.setup.gpu_start_time);
             }
         }
         total
     }
 
-    /// The names of the GPU's nodes in `/dev/dri`.
+    /// Returns the names of the GPU's nodes in `/dev/dri`.
     pub(super) fn drm_nodes(&self, address: PciAddress) -> Vec<String> {
         let has_nodes = match self
             .gpus
@@ -99,15 +97,13 @@ impl SimState {
         vec![format!("card{minor}"), format!("renderD{}", 128 + minor)]
     }
 
-    /// Whether `nvidia_drm` would keep an unbind waiting for ever.
+    /// Says whether `nvidia_drm` would keep an unbind waiting for ever.
     pub(super) fn is_held_by_modeset(&self, gpu: &SimGpu) -> bool {
         let is_detached = self
             .driver_version()
             .parse()
-            .is_ok_and(|own: Version| own >= DETACHES_DRM);
-        self.setup.nvidia_drm == NvidiaDrm::Modeset
-            && gpu.driver.as_deref() == Some("nvidia")
-            && !is_detached
+            .is_ok_and(|version: Version| version >= DETACHES_DRM);
+        self.setup.nvidia_drm == NvidiaDrm::Modeset && gpu.is_on_nvidia() && !is_detached
     }
 
     pub(super) fn modalias(&self, gpu: &SimGpu) -> String {
@@ -124,19 +120,16 @@ impl SimState {
         root: &Root,
         address: PciAddress,
     ) -> Result<(), Problem> {
-        let gpu = self.gpus.get(&address);
-        let gpu = gpu.ok_or_else(|| {
-            bad(
-                format!("there is no GPU {address}"),
-                "`vgpuctl status` lists them",
-            )
-        })?;
+        let gpu = self
+            .gpus
+            .get(&address)
+            .ok_or_else(|| not_found("GPU", address))?;
         let id = self.card(gpu).id;
-        let alike = self
+        let same_model = self
             .gpus
             .iter()
             .filter(|(_, other)| self.card(other).id == id);
-        self.setup.needs_variant = alike.map(|(address, _)| *address).collect();
+        self.setup.needs_variant = same_model.map(|(address, _)| *address).collect();
         let device = format!("v{:08X}d{:08X}sv*sd*bc*sc*i*", id.vendor, id.device);
         let aliases = format!(
             "alias vfio_pci:v*d*sv*sd*bc*sc*i* vfio_pci\n\
@@ -171,8 +164,9 @@ impl SimState {
                 self.processes.last().map_or(0, |process| process.pid)
             );
         }
-        let number = |own: Version| {
-            (u64::from(own.major) * 1000 + u64::from(own.minor)) * 1000 + u64::from(own.patch)
+        let number = |version: Version| {
+            (u64::from(version.major) * 1000 + u64::from(version.minor)) * 1000
+                + u64::from(version.patch)
         };
         let library = format!("libvirt.so.0.{}.{}", number(libvirt) / 1000, libvirt.patch);
         let capabilities = format!(
@@ -181,16 +175,10 @@ impl SimState {
             number(libvirt),
             number(qemu)
         );
-        let texts = BTreeMap::from([
-            (format!("/usr/lib64/{library}"), String::new()),
-            (
-                "/var/cache/libvirt/qemu/capabilities/qemu-kvm.xml".to_owned(),
-                capabilities,
-            ),
-        ]);
-        for (path, text) in texts {
-            write_file(root, &format!("{prefix}{path}"), &text)?;
-        }
+        write_file(root, &format!("{prefix}/usr/lib64/{library}"), "")?;
+        let capabilities_path =
+            format!("{prefix}/var/cache/libvirt/qemu/capabilities/qemu-kvm.xml");
+        write_file(root, &capabilities_path, &capabilities)?;
         let link = root.path(&format!("{prefix}/usr/lib64/libvirt.so.0"));
         let linked = files::remove(&link).and_then(|()| std::os::unix::fs::symlink(library, &link));
         linked.map_err(|error| files::cannot_write(&link, &error))

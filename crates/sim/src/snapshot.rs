@@ -21,8 +21,8 @@ use crate::{NamedIn, Sim, nvml};
 const COPIED_DIRS: [&str; 3] = ["/etc/vgpuctl", "/etc/mdevctl.d", paths::STATE_DIR];
 const MAX_COPIED_BYTES: u64 = 4 << 20;
 
-/// Of each domain only its name and its devices are taken, since the rest can hold passwords.
-/// Gives a warning for each file that could not be copied.
+/// Captures a host in `dir`, and returns a warning for each file that could not be copied. Only the
+/// name and the devices of each domain are taken, since the rest can hold passwords.
 pub fn snapshot(
     host: &Host,
     gpus: &[Gpu],
@@ -43,14 +43,13 @@ pub fn snapshot(
                 .as_ref()
                 .is_some_and(|catalogue| catalogue.vgpu_host)
     };
-    let flavour = match gpus
-        .iter()
-        .filter(is_vgpu_host)
-        .any(|gpu| gpu.interface == VgpuInterface::Vfio)
-    {
-        true => DriverInterface::Vfio,
-        false if gpus.iter().any(|gpu| is_vgpu_host(&gpu)) => DriverInterface::Mdev,
-        false => DriverInterface::Compute,
+    let vgpu_hosts = || gpus.iter().filter(is_vgpu_host);
+    let flavour = if vgpu_hosts().any(|gpu| gpu.interface == VgpuInterface::Vfio) {
+        DriverInterface::Vfio
+    } else if vgpu_hosts().next().is_some() {
+        DriverInterface::Mdev
+    } else {
+        DriverInterface::Compute
     };
     let branch = match major {
         Some(..550) => DriverBranch::R535,
@@ -65,22 +64,23 @@ pub fn snapshot(
     }
     capture_users(&mut state, gpus, usage);
     state.release_slots();
-    let (root, mut warnings) = (Root::new(dir), Vec::new());
+    let root = Root::new(dir);
+    let mut warnings = Vec::new();
     let sim = Sim::create(dir, state)?;
     sim.view(|state| {
         state
             .guests
             .keys()
-            .try_for_each(|name| state.write_domain(&root, name))
+            .try_for_each(|name| state.write_guest_files(&root, name))
     })?;
     for dir in COPIED_DIRS {
-        copy(&host.root.path(dir), &root.path(dir), 2, &mut warnings);
+        copy_config_files(&host.root.path(dir), &root.path(dir), 2, &mut warnings);
     }
     Ok(warnings)
 }
 
-/// Takes config, definitions and layouts, but no script, key or database that lies beside them.
-fn copy(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Problem>) {
+/// Copies config, definitions and layouts, but no script, key or database that lies beside them.
+fn copy_config_files(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Problem>) {
     let wanted = from
         .extension()
         .is_some_and(|extension| extension.eq_ignore_ascii_case("toml") || extension == "json")
@@ -93,31 +93,31 @@ fn copy(from: &Path, to: &Path, depth: u32, warnings: &mut Vec<Problem>) {
     }
     let copied = match (from.is_dir(), depth.checked_sub(1)) {
         (true, Some(depth)) => files::list(from).map(|paths| {
-            paths
-                .iter()
-                .filter_map(|path| Some((path, path.file_name()?)))
-                .for_each(|(path, name)| copy(path, &to.join(name), depth, warnings));
+            for path in paths {
+                if let Some(name) = path.file_name() {
+                    copy_config_files(&path, &to.join(name), depth, warnings);
+                }
+            }
         }),
         (false, _) if wanted => {
             files::read(from, MAX_COPIED_BYTES).and_then(|bytes| files::replace(to, &bytes))
         }
         _ => Ok(()),
     };
-    let warn = |error| {
-        Problem::warning(
+    if let Err(error) = copied {
+        warnings.push(Problem::warning(
             ProblemCode::SnapshotIncomplete,
             format!("cannot copy {}: {error}", from.display()),
             "run as root",
-        )
-    };
-    warnings.extend(copied.err().map(warn));
+        ));
+    }
 }
 
 fn capture_card(gpu: &Gpu, catalogue: &TypeCatalogue) -> CardModel {
     let memory_mib = catalogue.memory_mib.unwrap_or(1024);
     let mut profiles: Vec<SimMigProfile> = Vec::new();
     for profile in &catalogue.profiles {
-        let Some(index) = indexes(profile)
+        let Some(index) = profile_indexes(profile)
             .into_iter()
             .find(|index| profiles.iter().all(|other| other.index != *index))
         else {
@@ -135,22 +135,22 @@ fn capture_card(gpu: &Gpu, catalogue: &TypeCatalogue) -> CardModel {
     }
     let types = (1..)
         .zip(&catalogue.types)
-        .map(|(position, kind)| SimVgpuType {
-            dir: kind.id.to_string(),
-            number: kind.id.nvidia_number().unwrap_or(position),
-            name: kind.name.clone(),
-            framebuffer_mib: kind.framebuffer_mib.unwrap_or(0),
-            max: kind
+        .map(|(position, vgpu_type)| SimVgpuType {
+            dir: vgpu_type.id.to_string(),
+            number: vgpu_type.id.nvidia_number().unwrap_or(position),
+            name: vgpu_type.name.clone(),
+            framebuffer_mib: vgpu_type.framebuffer_mib.unwrap_or(0),
+            max: vgpu_type
                 .max_instances
                 .unwrap_or(
                     u32::try_from(gpu.vgpus.len()).unwrap_or(1)
-                        + gpu.available.get(&kind.id).unwrap_or(&0),
+                        + gpu.available.get(&vgpu_type.id).unwrap_or(&0),
                 )
                 .max(1),
-            profile: kind.backing.and_then(|backing| backing.profile_id),
-            per_instance: kind.backing.map_or(1, |backing| backing.per_instance),
-            slot_size: kind.slots.first().map_or(0, |slot| slot.size),
-            slots: kind.slots.iter().map(|slot| slot.start).collect(),
+            profile: vgpu_type.backing.and_then(|backing| backing.profile_id),
+            per_instance: vgpu_type.backing.map_or(1, |backing| backing.per_instance),
+            slot_size: vgpu_type.slots.first().map_or(0, |slot| slot.size),
+            slots: vgpu_type.slots.iter().map(|slot| slot.start).collect(),
         });
     CardModel {
         name: gpu.model.clone().unwrap_or_else(|| gpu.id.to_string()),
@@ -170,8 +170,8 @@ fn capture_card(gpu: &Gpu, catalogue: &TypeCatalogue) -> CardModel {
     }
 }
 
-/// The NVML profile indexes that give a profile of this name.
-fn indexes(profile: &MigProfile) -> Vec<u32> {
+/// Returns the NVML profile indexes that give a profile of this name.
+fn profile_indexes(profile: &MigProfile) -> Vec<u32> {
     let by_slices: &[(u32, u32)] = match profile.name.suffix {
         "+me" => &[(1, 7), (2, 8)],
         "+gfx" => &[(1, 10), (2, 11), (4, 12), (3, 17)],
@@ -201,12 +201,10 @@ fn capture_gpu(state: &mut SimState, gpu: &Gpu) -> Result<(), Problem> {
     state.add_card(&gpu.address.to_string(), card.clone(), gpu.address)?;
     let mut instances = Vec::new();
     for live in &gpu.mig_instances {
-        let (span, profile) = (
-            live.instance.span,
-            catalogue
-                .profile(&live.instance.profile)
-                .map_or(0, |profile| profile.id),
-        );
+        let span = live.instance.span;
+        let profile = catalogue
+            .profile(&live.instance.profile)
+            .map_or(0, |profile| profile.id);
         let mut instance = SimMigInstance {
             id: nvml::instance_id(&card, span),
             profile,
@@ -219,68 +217,78 @@ fn capture_gpu(state: &mut SimState, gpu: &Gpu) -> Result<(), Problem> {
             let profile = (0..8)
                 .rev()
                 .filter_map(|index| nvml::compute_profile(&card, &instance, index).ok())
-                .find(|(p, _)| p.slices == *slices);
-            instance
-                .compute
-                .extend(profile.map(|(profile, _)| SimComputeInstance {
+                .find(|(profile, _)| profile.slices == *slices);
+            if let Some((profile, _)) = profile {
+                instance.compute.push(SimComputeInstance {
                     id: start,
                     profile: profile.id,
                     start,
                     slices: *slices,
-                }));
+                });
+            }
         }
         instances.push(instance);
     }
-    let (first_mdev_group, own_group) = (
-        state.free_mdev_group(),
-        state.gpus.get(&gpu.address).map_or(0, |own| own.group),
-    );
+    let first_mdev_group = state.free_mdev_group();
+    let gpu_group = state
+        .gpus
+        .get(&gpu.address)
+        .map_or(0, |sim_gpu| sim_gpu.group);
     let mut vgpus: Vec<SimVgpu> = Vec::new();
-    let mut known: Vec<_> = gpu
+    let mut typed_vgpus: Vec<_> = gpu
         .vgpus
         .iter()
         .filter_map(|live| Some((live, card.type_by_dir(live.type_id.as_str())?)))
         .collect();
     // Where the driver does not say which instance a vGPU has, it gets one that is left over.
-    known.sort_by_key(|(live, _)| live.start.is_none());
-    for (group, (live, kind)) in (first_mdev_group..).zip(known) {
+    typed_vgpus.sort_by_key(|(live, _)| live.start.is_none());
+    for (group, (live, vgpu_type)) in (first_mdev_group..).zip(typed_vgpus) {
         let has_room = |id: u32| {
             vgpus
                 .iter()
                 .filter(|other| other.instance == Some(id))
                 .count()
-                < kind.per_instance as usize
+                < vgpu_type.per_instance as usize
         };
-        let is_seat = |i: &&SimMigInstance| {
-            Some(i.profile) == kind.profile
-                && live.start.map_or(has_room(i.id), |start| start == i.start)
+        let is_its_instance = |instance: &&SimMigInstance| {
+            Some(instance.profile) == vgpu_type.profile
+                && live
+                    .start
+                    .map_or(has_room(instance.id), |start| start == instance.start)
         };
         vgpus.push(SimVgpu {
             vf: live.vf.map(|vf| vf.0),
             uuid: live.uuid,
-            kind: kind.dir.clone(),
+            kind: vgpu_type.dir.clone(),
             group: if live.uuid.is_some() {
                 group
             } else {
-                own_group + 1 + live.vf.map_or(0, |vf| u32::from(vf.0))
+                gpu_group + 1 + live.vf.map_or(0, |vf| u32::from(vf.0))
             },
-            instance: instances.iter().find(is_seat).map(|instance| instance.id),
-            slot: live.start.filter(|_| gpu.mixed_size),
+            instance: instances
+                .iter()
+                .find(is_its_instance)
+                .map(|instance| instance.id),
+            slot: if gpu.mixed_size { live.start } else { None },
             params: live.params.clone().unwrap_or_default().to_string(),
             cooling: Duration::ZERO,
         });
     }
     state.vfio_pci_loaded |= gpu.is_passed_through();
-    let Some(own) = state.gpus.get_mut(&gpu.address) else {
+    let Some(sim_gpu) = state.gpus.get_mut(&gpu.address) else {
         return Ok(());
     };
-    own.serial = gpu.serial.clone().unwrap_or_else(|| own.serial.clone());
-    own.recovery_action = gpu.recovery_action.unwrap_or(0);
-    own.nvlink = gpu.nvlink == Some(true);
-    own.persistence_mode = gpu.persistence_mode == Some(true);
-    own.driver_override = gpu.driver.clone().filter(|_| gpu.is_passed_through());
+    if let Some(serial) = &gpu.serial {
+        sim_gpu.serial.clone_from(serial);
+    }
+    sim_gpu.recovery_action = gpu.recovery_action.unwrap_or(0);
+    sim_gpu.nvlink = gpu.nvlink == Some(true);
+    sim_gpu.persistence_mode = gpu.persistence_mode == Some(true);
+    if gpu.is_passed_through() {
+        sim_gpu.driver_override.clone_from(&gpu.driver);
+    }
     if gpu.id.is_nvidia() || gpu.is_passed_through() {
-        own.driver.clone_from(&gpu.driver);
+        sim_gpu.driver.clone_from(&gpu.driver);
     }
     let wedged = gpu
         .vfs
@@ -288,30 +296,22 @@ fn capture_gpu(state: &mut SimState, gpu: &Gpu) -> Result<(), Problem> {
         .filter(|vf| !vf.ready)
         .map(|vf| vf.index.0)
         .collect();
-    own.vfs = (!gpu.vfs.is_empty()).then_some(SimVfs {
+    sim_gpu.vfs = (!gpu.vfs.is_empty()).then_some(SimVfs {
         bound_in: Some(Duration::ZERO),
         too_early: false,
         wedged,
     });
-    (
-        own.mig_mode,
-        own.mig_pending,
-        own.mixed_size,
-        own.instances,
-        own.vgpus,
-    ) = (
-        gpu.mig_mode,
-        gpu.mig_mode != gpu.mig_change_pending,
-        gpu.mixed_size,
-        instances,
-        vgpus,
-    );
+    sim_gpu.mig_mode = gpu.mig_mode;
+    sim_gpu.mig_pending = gpu.mig_mode != gpu.mig_change_pending;
+    sim_gpu.mixed_size = gpu.mixed_size;
+    sim_gpu.instances = instances;
+    sim_gpu.vgpus = vgpus;
     if let Some(scheduler) = gpu.scheduler {
         let number = (1..)
             .zip(SchedulerPolicy::VARIANTS.iter().copied())
             .find(|(_, policy)| *policy == scheduler.policy)
             .map_or(1, |(number, _)| number);
-        own.scheduler = (
+        sim_gpu.scheduler = (
             number,
             scheduler
                 .time_slice_ms
@@ -349,14 +349,14 @@ fn capture_users(state: &mut SimState, gpus: &[Gpu], usage: &HostUsers) {
         for (device, nodes, active) in
             vgpus.chain([(DeviceRef::Pci(gpu.address), &gpu.nodes, false)])
         {
-            let found = usage.of_device(&[device], nodes, active);
-            if found.is_running() {
-                let guest = found
+            let device_use = usage.of_device(&[device], nodes, active);
+            if device_use.is_running() {
+                let guest = device_use
                     .guests
                     .iter()
                     .find(|guest| guest.running)
                     .map(|guest| guest.name.replace('/', "_"));
-                let name = found
+                let name = device_use
                     .holders
                     .first()
                     .map_or("qemu-system-x86", |holder| &holder.name)
@@ -369,7 +369,10 @@ fn capture_users(state: &mut SimState, gpus: &[Gpu], usage: &HostUsers) {
                 });
             }
         }
-        for process in gpu.processes.iter().filter(|_| gpu.vgpus.is_empty()) {
+        if !gpu.vgpus.is_empty() {
+            continue;
+        }
+        for process in &gpu.processes {
             let start = gpu
                 .mig_instances
                 .iter()
@@ -378,8 +381,13 @@ fn capture_users(state: &mut SimState, gpus: &[Gpu], usage: &HostUsers) {
             let instance = state
                 .gpus
                 .get(&gpu.address)
-                .and_then(|own| own.instances.iter().find(|i| Some(i.start) == start))
-                .map(|i| i.id);
+                .and_then(|sim_gpu| {
+                    sim_gpu
+                        .instances
+                        .iter()
+                        .find(|instance| Some(instance.start) == start)
+                })
+                .map(|instance| instance.id);
             processes.push(SimProcess {
                 name: process.name.clone(),
                 client_of: Some(gpu.address),

@@ -1,4 +1,4 @@
-//! Everything that the simulated host is.
+//! The state of the simulated host. Its fields are the format of `sim/host.json`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,13 +9,14 @@ use vgpuctl_core::model::{DeviceRef, PciAddress, Problem, ProblemCode, listed};
 
 use crate::cards::{self, CardModel, MODELS};
 use crate::containers::SimContainer;
-use crate::setup::Setup;
+use crate::setup::SimHostSetup;
 use crate::{Breakage, DriverOperation, InjectedFault, NamedIn};
 
 pub(super) const MAX_LOG_LINES: usize = 500;
 /// Each GPU has this many IOMMU group numbers, for itself and its VFs.
 const GROUPS_PER_GPU: u32 = 300;
-const FIRST_MDEV_GROUP: u32 = 100_000;
+/// The driver starts with the best-effort policy, and no time slice.
+const DEFAULT_SCHEDULER: (u32, Option<u32>) = (1, None);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -61,8 +62,9 @@ pub struct SimState {
     pub guests: BTreeMap<String, SimGuest>,
     pub processes: Vec<SimProcess>,
     pub faults: Vec<InjectedFault>,
-    /// How much longer the `nvidia` module takes to load, and `nvidia-vgpud` to load the types.
+    /// The `nvidia` module takes this much longer to load.
     pub driver_in: Duration,
+    /// `nvidia-vgpud` takes this much longer to load the types.
     pub types_in: Duration,
     pub iommu: bool,
     pub nvml_broken: bool,
@@ -82,7 +84,7 @@ pub struct SimState {
     pub dmem: bool,
     #[serde(default)]
     pub(super) mps_broken: bool,
-    /// Those that `nvidia-modprobe` has made in this boot.
+    /// `nvidia-modprobe` has made these device nodes in this boot.
     #[serde(default)]
     pub(super) nodes: BTreeSet<String>,
     /// The file systems with the guests' definitions are not mounted.
@@ -90,9 +92,10 @@ pub struct SimState {
     pub is_unmounted: bool,
     #[serde(default)]
     pub(super) clock: super::clock::SimClock,
-    /// How often the driver has been reloaded in this boot, and how often it had been when each node was made.
+    /// The driver has been reloaded this often in this boot.
     #[serde(default)]
     pub(super) reloads: u32,
+    /// The driver had been reloaded this often when each device node was made.
     #[serde(default)]
     pub(super) node_reloads: BTreeMap<String, u32>,
     /// The `nvidia-uvm` module is not loaded. Only `nvidia-modprobe` loads it.
@@ -101,27 +104,27 @@ pub struct SimState {
     #[serde(default)]
     pub(super) variant_loaded: bool,
     #[serde(default)]
-    pub setup: Setup,
-    /// The NVML queries that answer UNKNOWN.
+    pub setup: SimHostSetup,
+    /// These NVML queries answer UNKNOWN.
     #[serde(default)]
     pub failing_calls: BTreeSet<String>,
     /// The mount tables of containers cannot be read.
     #[serde(default)]
     pub unreadable_mounts: bool,
-    /// The names of the programs that never end.
+    /// The programs with these names never end.
     #[serde(default)]
     pub hung_programs: BTreeSet<String>,
     /// The next so many runs of `sriov-manage` die, each at a later stage than the one before.
     pub stranding_runs: u32,
     pub(super) vfio_pci_loaded: bool,
-    /// VFIO groups that a real process has opened, with its pid.
+    /// A real process has opened each of these VFIO groups. The value is its pid.
     pub(super) open_groups: BTreeMap<u32, u32>,
-    /// The latest of this boot's messages, each with its number.
+    /// These are the latest kernel messages of this boot, each with its sequence number.
     #[serde(default)]
     pub(super) kernel_log: Vec<(u32, String)>,
-    /// The latest changes, oldest first.
+    /// These are the latest changes to the host, oldest first.
     pub log: Vec<String>,
-    /// Every time that something was taken from a guest.
+    /// A line is added here every time that something is taken from a guest.
     pub harm: Vec<String>,
 }
 
@@ -138,25 +141,35 @@ pub struct SimGpu {
     pub vfs: Option<SimVfs>,
     pub instances: Vec<SimMigInstance>,
     pub mixed_size: bool,
-    /// The policy's number, and the time slice in nanoseconds if one was set.
+    /// The pair is the policy's number, and the time slice in nanoseconds if one was set.
     pub scheduler: (u32, Option<u32>),
     pub vgpus: Vec<SimVgpu>,
-    /// What it got stuck in.
+    /// The GPU is stuck in this operation.
     pub hung: Option<DriverOperation>,
-    /// What the driver says it needs, by NVML's numbers, of which 0 is nothing.
+    /// The driver asks for this recovery action, by NVML's numbers, of which 0 is none.
     #[serde(default)]
     pub recovery_action: u32,
     #[serde(default)]
     pub breakage: Option<Breakage>,
-    /// It has an NVLink that is up.
+    /// The GPU has an NVLink that is up.
     #[serde(default)]
     pub nvlink: bool,
-    /// The driver keeps it initialised while it has no client.
+    /// The driver keeps the GPU initialised while it has no client.
     #[serde(default)]
     pub persistence_mode: bool,
 }
 
 impl SimGpu {
+    pub(super) fn is_on_nvidia(&self) -> bool {
+        self.driver.as_deref() == Some("nvidia")
+    }
+
+    /// Turns mixed-size mode off, and restores the default scheduler.
+    pub(super) fn reset_vgpu_modes(&mut self) {
+        self.mixed_size = false;
+        self.scheduler = DEFAULT_SCHEDULER;
+    }
+
     pub(super) fn is_on_vfio(&self) -> bool {
         self.driver
             .as_deref()
@@ -166,9 +179,9 @@ impl SimGpu {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SimVfs {
-    /// They bind to the driver some time after they appear. `None` if they never will.
+    /// The VFs bind to the driver after this much more time, or never if it is `None`.
     pub(super) bound_in: Option<Duration>,
-    /// Enabled before the driver had its types, they offer none.
+    /// The VFs were enabled before the driver had its types, so they offer none.
     pub(super) too_early: bool,
     pub wedged: BTreeSet<u16>,
 }
@@ -194,20 +207,20 @@ pub struct SimComputeInstance {
 pub struct SimVgpu {
     pub vf: Option<u16>,
     pub uuid: Option<Uuid>,
-    /// The type's directory name.
+    /// The vGPU's type has this directory name.
     pub kind: String,
     pub(super) group: u32,
     pub instance: Option<u32>,
     pub slot: Option<u32>,
     pub params: String,
-    /// How much longer the driver is busy with a guest that has stopped.
+    /// The driver stays busy for this much longer with a guest that has stopped.
     pub(super) cooling: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SimGuest {
     pub(super) uuid: Uuid,
-    /// Each device, with the parent and type that it had when the guest was defined.
+    /// Each device comes with the parent and type that it had when the guest was defined.
     pub devices: Vec<(DeviceRef, String)>,
     #[serde(default)]
     pub(super) named_in: NamedIn,
@@ -219,29 +232,30 @@ pub struct SimProcess {
     pub name: String,
     pub guest: Option<String>,
     pub holds: Vec<DeviceRef>,
-    /// It keeps only the device's descriptor, which `/proc` cannot put a name to.
+    /// The process keeps only the device's descriptor, which `/proc` cannot put a name to.
     pub closed_group: bool,
-    /// It has this GPU open through NVML or CUDA.
+    /// The process has this GPU open through NVML or CUDA.
     pub client_of: Option<PciAddress>,
     pub cuda: bool,
     pub instance: Option<u32>,
-    /// Its systemd unit, and whether that is stopped.
+    /// The process belongs to this systemd unit.
     pub unit: Option<String>,
+    /// The process's unit is stopped.
     pub stopped: bool,
-    /// `None` for a guest that has not loaded NVIDIA's driver.
+    /// A guest that has not loaded NVIDIA's driver has no workload.
     #[serde(default)]
     pub work: Option<Work>,
     #[serde(default)]
     pub container: Option<SimContainer>,
-    /// It has the render node of this GPU open.
+    /// The process has the render node of this GPU open.
     #[serde(default)]
     pub renders_on: Option<PciAddress>,
-    /// A security module keeps its descriptors from being read.
+    /// A security module keeps the process's descriptors from being read.
     #[serde(default)]
     pub has_unreadable_files: bool,
 }
 
-/// What a guest makes of each of its vGPUs, or a container of its share.
+/// The load that a guest puts on each of its vGPUs, or a container on its share.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Work {
     pub percent: u8,
@@ -249,8 +263,20 @@ pub struct Work {
     pub licensed: bool,
 }
 
-pub(super) fn bad(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
+pub(super) fn invalid(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
     Problem::invalid(ProblemCode::Sim, message, remedy)
+}
+
+/// Reports that the host lacks an object, such as a GPU or a guest.
+pub(super) fn not_found(noun: &str, name: impl std::fmt::Display) -> Problem {
+    invalid(
+        format!("there is no {noun} {name}"),
+        "`vgpuctl status` lists them",
+    )
+}
+
+pub(super) fn refused(message: impl Into<String>, remedy: &str) -> Problem {
+    Problem::failed(ProblemCode::Sim, message, remedy)
 }
 
 impl SimState {
@@ -282,7 +308,7 @@ impl SimState {
             node_reloads: BTreeMap::new(),
             uvm_unloaded: true,
             variant_loaded: false,
-            setup: Setup::default(),
+            setup: SimHostSetup::default(),
             failing_calls: BTreeSet::new(),
             hung_programs: BTreeSet::new(),
             stranding_runs: 0,
@@ -298,7 +324,7 @@ impl SimState {
         let model = model.to_ascii_lowercase();
         let card = cards::card(&model, self.branch);
         let card = card.ok_or_else(|| {
-            bad(
+            invalid(
                 format!("there is no model {model:?}"),
                 format!("use one of {}", listed(MODELS)),
             )
@@ -312,27 +338,29 @@ impl SimState {
         card: CardModel,
         address: PciAddress,
     ) -> Result<(), Problem> {
-        let last = |address: PciAddress, card: &CardModel| match card.total_vfs {
+        let last_function = |address: PciAddress, card: &CardModel| match card.total_vfs {
             0 => Some(address),
             total => address.offset(card.vf_offset + u32::from(total - 1) * card.vf_stride),
         };
-        let end = last(address, &card).ok_or_else(|| {
-            bad(
+        let end = last_function(address, &card).ok_or_else(|| {
+            invalid(
                 format!("{address} leaves no room for VFs"),
                 "use a lower address",
             )
         })?;
         let overlaps = |(other, gpu): &(&PciAddress, &SimGpu)| {
-            **other <= end && last(**other, self.card(gpu)).is_some_and(|e| address <= e)
+            **other <= end
+                && last_function(**other, self.card(gpu))
+                    .is_some_and(|other_end| address <= other_end)
         };
         if let Some((other, _)) = self.gpus.iter().find(overlaps) {
-            return Err(bad(
+            return Err(invalid(
                 format!("{address} or its VFs would overlap the GPU at {other}"),
                 "put each GPU on a bus of its own",
             ));
         }
         let group = (0..)
-            .map(|n| 20 + n * GROUPS_PER_GPU)
+            .map(|index| 20 + index * GROUPS_PER_GPU)
             .find(|group| self.gpus.values().all(|gpu| gpu.group != *group))
             .unwrap_or(0);
         let seed = format!("{}/{address}/{}", self.hostname, self.log.len());
@@ -343,7 +371,7 @@ impl SimState {
                 Uuid::new_v5(&Uuid::NAMESPACE_OID, seed.as_bytes())
             ),
             group,
-            driver: Some(own_driver(&card).into()),
+            driver: Some(default_driver(&card).into()),
             driver_override: None,
             unbind_locked: false,
             mig_mode: false,
@@ -351,7 +379,7 @@ impl SimState {
             vfs: None,
             instances: Vec::new(),
             mixed_size: false,
-            scheduler: (1, None),
+            scheduler: DEFAULT_SCHEDULER,
             vgpus: Vec::new(),
             hung: None,
             recovery_action: 0,
@@ -364,8 +392,8 @@ impl SimState {
         Ok(())
     }
 
-    /// Whether every reference in a state that was read from disk leads somewhere.
-    pub(super) fn is_whole(&self) -> bool {
+    /// Says whether every card and type that a stored state names is described in it.
+    pub(super) fn has_valid_references(&self) -> bool {
         let types_exist = |gpu: &SimGpu, card: &CardModel| {
             gpu.vgpus
                 .iter()
@@ -378,129 +406,27 @@ impl SimState {
         })
     }
 
-    pub(super) fn card(&self, gpu: &SimGpu) -> &CardModel {
-        &self.cards[&gpu.card]
-    }
-
-    pub fn card_at(&self, address: PciAddress) -> &CardModel {
-        self.card(&self.gpus[&address])
-    }
-
-    pub(super) fn vf_address(&self, address: PciAddress, vf: u16) -> Option<PciAddress> {
-        let card = self.card(self.gpus.get(&address)?);
-        address.offset(card.vf_offset + u32::from(vf) * card.vf_stride)
-    }
-
-    /// The GPU that a PCI function belongs to, and which VF it is, if it exists now.
-    pub fn locate(&self, function: PciAddress) -> Option<(PciAddress, &SimGpu, Option<u16>)> {
-        let (address, gpu) = self.gpus.range(..=function).next_back()?;
-        if *address == function {
-            return Some((function, gpu, None));
-        }
-        gpu.vfs.as_ref()?;
-        let card = self.card(gpu);
-        let is_it = |vf: &u16| {
-            address.offset(card.vf_offset + u32::from(*vf) * card.vf_stride) == Some(function)
-        };
-        Some((*address, gpu, Some((0..card.total_vfs).find(is_it)?)))
-    }
-
-    /// The vGPU that a domain's name for it leads to, and its GPU.
-    pub fn find_vgpu(&self, device: DeviceRef) -> Option<(PciAddress, &SimVgpu)> {
-        match device {
-            DeviceRef::Mdev(uuid) => self.gpus.iter().find_map(|(address, gpu)| {
-                Some((*address, gpu.vgpus.iter().find(|v| v.uuid == Some(uuid))?))
-            }),
-            DeviceRef::Pci(function) => {
-                let (address, gpu, vf) = self.locate(function)?;
-                Some((
-                    address,
-                    gpu.vgpus
-                        .iter()
-                        .find(|vgpu| vf.is_some() && vgpu.vf == vf)?,
-                ))
-            }
-        }
-    }
-
-    pub fn ref_of(&self, address: PciAddress, vgpu: &SimVgpu) -> DeviceRef {
-        vgpu.uuid.map_or_else(
-            || DeviceRef::Pci(self.parent_of(address, vgpu)),
-            DeviceRef::Mdev,
-        )
-    }
-
-    pub(super) fn parent_of(&self, address: PciAddress, vgpu: &SimVgpu) -> PciAddress {
-        vgpu.vf
-            .and_then(|vf| self.vf_address(address, vf))
-            .unwrap_or(address)
-    }
-
-    /// The number of the file in `/dev/vfio` for a device that has one.
-    pub(super) fn group_of(&self, device: DeviceRef) -> Option<u32> {
-        match device {
-            DeviceRef::Pci(function) if self.locate(function)?.2.is_none() => self
-                .gpus
-                .get(&function)
-                .filter(|gpu| gpu.is_on_vfio())
-                .map(|gpu| gpu.group),
-            _ => self.find_vgpu(device).map(|(_, vgpu)| vgpu.group),
-        }
-    }
-
-    pub(super) fn free_mdev_group(&self) -> u32 {
-        let groups = || {
-            let of_vgpus = self
-                .gpus
-                .values()
-                .flat_map(|gpu| &gpu.vgpus)
-                .map(|vgpu| vgpu.group);
-            of_vgpus.chain(self.open_groups.keys().copied())
-        };
-        // Among one number more than there are groups, one is free.
-        let mut is_used = vec![false; groups().count() + 1];
-        for offset in groups().filter_map(|group| group.checked_sub(FIRST_MDEV_GROUP)) {
-            if let Some(flag) = is_used.get_mut(offset as usize) {
-                *flag = true;
-            }
-        }
-        (FIRST_MDEV_GROUP..)
-            .zip(is_used)
-            .find(|(_, is_used)| !is_used)
-            .map_or(0, |(group, _)| group)
-    }
-
-    pub(super) fn running(&self) -> impl Iterator<Item = &SimProcess> {
-        self.processes.iter().filter(|process| !process.stopped)
-    }
-
-    pub fn holder(&self, device: DeviceRef) -> Option<&SimProcess> {
-        self.running()
-            .find(|process| process.holds.contains(&device))
-    }
-
-    pub(super) fn is_driver_loaded(&self) -> bool {
-        self.driver_in.is_zero() && self.gpus.values().any(|gpu| self.card(gpu).id.is_nvidia())
-    }
-
-    pub(super) fn note(&mut self, line: String) {
+    pub(super) fn log_change(&mut self, line: String) {
         if self.log.len() >= MAX_LOG_LINES {
             self.log.remove(0);
         }
         self.log.push(line);
     }
 
-    pub(super) fn is_waiting(&self) -> bool {
-        let binding = |gpu: &SimGpu| {
+    pub(super) fn has_pending_timers(&self) -> bool {
+        let is_binding = |gpu: &SimGpu| {
             gpu.vfs
                 .as_ref()
                 .and_then(|vfs| vfs.bound_in)
                 .is_some_and(|left| !left.is_zero())
         };
-        let cooling = |gpu: &SimGpu| gpu.vgpus.iter().any(|vgpu| !vgpu.cooling.is_zero());
+        let is_vgpu_busy = |gpu: &SimGpu| gpu.vgpus.iter().any(|vgpu| !vgpu.cooling.is_zero());
         !self.driver_in.is_zero()
             || !self.types_in.is_zero()
-            || self.gpus.values().any(|gpu| binding(gpu) || cooling(gpu))
+            || self
+                .gpus
+                .values()
+                .any(|gpu| is_binding(gpu) || is_vgpu_busy(gpu))
     }
 
     pub fn pass_time(&mut self, time: Duration) {
@@ -511,18 +437,21 @@ impl SimState {
             if was_loading && self.driver_in.is_zero() && gpu.driver_override.is_none() {
                 gpu.driver.get_or_insert_with(|| "nvidia".into());
             }
-            gpu.vfs
-                .iter_mut()
-                .flat_map(|vfs| &mut vfs.bound_in)
-                .for_each(|left| *left = left.saturating_sub(time));
-            gpu.vgpus
-                .iter_mut()
-                .for_each(|vgpu| vgpu.cooling = vgpu.cooling.saturating_sub(time));
+            if let Some(SimVfs {
+                bound_in: Some(left),
+                ..
+            }) = &mut gpu.vfs
+            {
+                *left = left.saturating_sub(time);
+            }
+            for vgpu in &mut gpu.vgpus {
+                vgpu.cooling = vgpu.cooling.saturating_sub(time);
+            }
         }
     }
 }
 
-pub(super) fn own_driver(card: &CardModel) -> &'static str {
+pub(super) fn default_driver(card: &CardModel) -> &'static str {
     if card.id.is_nvidia() {
         "nvidia"
     } else {

@@ -10,28 +10,28 @@ use vgpuctl_core::model::Problem;
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::files;
 
-use crate::state::{SimState, bad};
+use crate::state::{SimState, invalid};
 
 const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Stored<S> {
+struct VersionedSimState<S> {
     version: u32,
     host: S,
 }
 
-pub struct Storage {
+pub struct SimStateFile {
     path: PathBuf,
-    /// Locked for each change. It holds a count of the changes, so that a reader can tell cheaply
-    /// that its copy is current.
+    /// The lock file is locked for each change. It holds a count of the changes, so that a reader
+    /// can tell cheaply that its copy is current.
     lock: File,
-    seen: u64,
-    /// How many of the changes this process made.
-    own: u64,
+    seen_changes: u64,
+    /// This process made this many of the changes.
+    own_changes: u64,
 }
 
-impl Storage {
+impl SimStateFile {
     pub fn create(root: &Root, state: &SimState) -> Result<Self, Problem> {
         let dir = root.dir();
         // A config may be put there first. A real root, or an earlier host, must not be written over.
@@ -39,18 +39,18 @@ impl Storage {
             .iter()
             .find(|name| dir.join(name).exists())
         {
-            return Err(bad(
+            return Err(invalid(
                 format!("{} already holds a host: it has {taken}", dir.display()),
                 "name a new directory, or delete this one",
             ));
         }
-        let unfit = |cause| {
-            bad(
+        let cannot_simulate = |cause| {
+            invalid(
                 format!("this host cannot be simulated: {cause}"),
                 "leave that part out of it",
             )
         };
-        state.check().map_err(unfit)?;
+        state.validate().map_err(cannot_simulate)?;
         let path = root.path("/sim/host.json");
         let make = || {
             for dir in [
@@ -64,8 +64,8 @@ impl Storage {
             let mut storage = Self {
                 lock: files::open_lock(&root.path("/sim/lock"), 0o644)?,
                 path: path.clone(),
-                seen: 0,
-                own: 0,
+                seen_changes: 0,
+                own_changes: 0,
             };
             storage.save(state)?;
             Ok(storage)
@@ -74,10 +74,11 @@ impl Storage {
     }
 
     pub fn open(root: &Root) -> Result<(Self, SimState), Problem> {
-        let (path, lock_path) = (root.path("/sim/host.json"), root.path("/sim/lock"));
+        let path = root.path("/sim/host.json");
+        let lock_path = root.path("/sim/lock");
         if !path.exists() {
             let dir = root.dir().display();
-            return Err(bad(
+            return Err(invalid(
                 format!("{dir} holds no simulated host"),
                 format!("make one with `vgpuctl --sim {dir} sim init`"),
             ));
@@ -87,21 +88,21 @@ impl Storage {
             let mut storage = Self {
                 path: path.clone(),
                 lock,
-                seen: 0,
-                own: 0,
+                seen_changes: 0,
+                own_changes: 0,
             };
             let state = storage.load()?;
             Ok((storage, state))
         };
         open().map_err(|error: io::Error| {
-            bad(
+            invalid(
                 format!("cannot read {}: {error}", path.display()),
                 "make a new simulated host",
             )
         })
     }
 
-    fn changes(&self) -> u64 {
+    fn change_count(&self) -> u64 {
         let mut bytes = [0; 8];
         self.lock
             .read_exact_at(&mut bytes, 0)
@@ -109,40 +110,43 @@ impl Storage {
     }
 
     pub fn outside_changes(&self) -> u64 {
-        self.changes().saturating_sub(self.own)
+        self.change_count().saturating_sub(self.own_changes)
     }
 
     fn load(&mut self) -> io::Result<SimState> {
-        self.seen = self.changes();
+        self.seen_changes = self.change_count();
         let bytes = files::read(&self.path, MAX_FILE_BYTES)?;
-        let version = serde_json::from_slice::<Stored<serde::de::IgnoredAny>>(&bytes)?.version;
+        let version =
+            serde_json::from_slice::<VersionedSimState<serde::de::IgnoredAny>>(&bytes)?.version;
         if version != VERSION {
             return Err(io::Error::other(format!(
                 "it has format version {version}, and this vgpuctl reads {VERSION}"
             )));
         }
-        let state = serde_json::from_slice::<Stored<SimState>>(&bytes)?.host;
-        state.check().map(|()| state).map_err(io::Error::other)
+        let state = serde_json::from_slice::<VersionedSimState<SimState>>(&bytes)?.host;
+        state.validate().map_err(io::Error::other)?;
+        Ok(state)
     }
 
     fn save(&mut self, state: &SimState) -> io::Result<()> {
         let temporary = self.path.with_extension("new");
         fs::write(
             &temporary,
-            serde_json::to_vec(&Stored {
+            serde_json::to_vec(&VersionedSimState {
                 version: VERSION,
                 host: state,
             })?,
         )?;
         fs::rename(&temporary, &self.path)?;
-        self.seen = self.changes() + 1;
-        self.own += 1;
-        self.lock.write_all_at(&self.seen.to_le_bytes(), 0)
+        self.seen_changes = self.change_count() + 1;
+        self.own_changes += 1;
+        self.lock.write_all_at(&self.seen_changes.to_le_bytes(), 0)
     }
 
-    /// If the file has become unreadable the old copy serves, and the next change reports it.
+    /// Reloads the state if it has changed. If the file has become unreadable the old copy serves,
+    /// and the next change reports it.
     pub fn refresh(&mut self, state: &mut SimState) {
-        if self.changes() != self.seen
+        if self.change_count() != self.seen_changes
             && let Ok(current) = self.load()
         {
             *state = current;
@@ -156,7 +160,7 @@ impl Storage {
     ) -> Result<T, Problem> {
         let locked = || {
             self.lock.lock()?;
-            if self.changes() != self.seen {
+            if self.change_count() != self.seen_changes {
                 *state = self.load()?;
             }
             let result = edit(state);

@@ -1,4 +1,5 @@
-//! The simulator is as unkind as the hardware. Were it kinder, the engine's tests would prove little.
+//! These tests show that the simulator is as strict as the hardware. If it were more lenient, the
+//! engine's tests would prove little.
 
 use std::time::Duration;
 
@@ -17,11 +18,9 @@ fn gpu() -> PciAddress {
     "0000:17:00.0".parse().unwrap()
 }
 
-fn host(model: &str, flavour: DriverInterface) -> (tempfile::TempDir, Sim) {
-    let (dir, mut state) = (
-        tempfile::tempdir().unwrap(),
-        SimState::new(flavour, DriverBranch::R580),
-    );
+fn sim_host(model: &str, flavour: DriverInterface) -> (tempfile::TempDir, Sim) {
+    let dir = tempfile::tempdir().unwrap();
+    let mut state = SimState::new(flavour, DriverBranch::R580);
     state.add_gpu(model, gpu()).unwrap();
     let sim = Sim::in_memory(dir.path(), state);
     (dir, sim)
@@ -45,23 +44,23 @@ fn errno<T>(result: std::io::Result<T>) -> Option<Errno> {
         .map(|error| Errno::from_raw(error.raw_os_error().unwrap()))
 }
 
-fn on_vf(vf: u32, file: &str) -> String {
+fn vf_path(vf: u32, file: &str) -> String {
     format!(
         "/sys/bus/pci/devices/{}/{file}",
         gpu().offset(4 + vf).unwrap()
     )
 }
 
-fn create(sim: &Sim, vf: u32, kind: u32, uuid: &str) -> Option<Errno> {
+fn create_mdev(sim: &Sim, vf: u32, type_id: u32, uuid: &str) -> Option<Errno> {
     errno(sim.write(
-        &on_vf(vf, &format!("mdev_supported_types/nvidia-{kind}/create")),
+        &vf_path(vf, &format!("mdev_supported_types/nvidia-{type_id}/create")),
         uuid,
     ))
 }
 
 #[test]
 fn vfs_come_only_through_the_script_and_only_with_nvml_closed() {
-    let (_dir, sim) = host("a40", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a40", DriverInterface::Mdev);
     let write = |count| errno(sim.write(&format!("{GPU}/sriov_numvfs"), count));
     assert_eq!(
         [write("0"), write("32"), write("33")],
@@ -79,21 +78,21 @@ fn vfs_come_only_through_the_script_and_only_with_nvml_closed() {
 
 #[test]
 fn vfs_enabled_before_the_types_are_loaded_never_offer_any() {
-    let (_dir, sim) = host("a40", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a40", DriverInterface::Mdev);
     sim.change(|state| state.types_in = Duration::from_secs(1))
         .unwrap();
     sriov_manage(&sim, "-e");
-    assert!(sim.exists(&on_vf(0, "driver")) && !sim.exists(&on_vf(0, "mdev_supported_types")));
+    assert!(sim.exists(&vf_path(0, "driver")) && !sim.exists(&vf_path(0, "mdev_supported_types")));
 }
 
 #[test]
 fn every_vf_offers_the_whole_card_until_one_takes_it() {
-    let (_dir, sim) = host("a100-80gb", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a100-80gb", DriverInterface::Mdev);
     sriov_manage(&sim, "-e");
-    let available = |kind| {
-        sim.read(&on_vf(
+    let available = |type_id| {
+        sim.read(&vf_path(
             5,
-            &format!("mdev_supported_types/nvidia-{kind}/available_instances"),
+            &format!("mdev_supported_types/nvidia-{type_id}/available_instances"),
         ))
     };
     assert_eq!(
@@ -101,18 +100,21 @@ fn every_vf_offers_the_whole_card_until_one_takes_it() {
         ["1\n", "0\n"]
     );
     assert_eq!(
-        [create(&sim, 0, 698, "short"), create(&sim, 0, 698, UUID)],
+        [
+            create_mdev(&sim, 0, 698, "short"),
+            create_mdev(&sim, 0, 698, UUID)
+        ],
         [Some(Errno::EINVAL), None]
     );
-    assert_eq!(create(&sim, 1, 698, UUID), Some(Errno::EEXIST));
+    assert_eq!(create_mdev(&sim, 1, 698, UUID), Some(Errno::EEXIST));
     assert_eq!(available(698).unwrap(), "0\n");
 }
 
 #[test]
-fn removing_a_held_mdev_hangs_and_is_judged() {
-    let (dir, sim) = host("a40", DriverInterface::Mdev);
+fn removing_a_held_mdev_hangs_and_is_recorded_as_harm() {
+    let (dir, sim) = sim_host("a40", DriverInterface::Mdev);
     sriov_manage(&sim, "-e");
-    create(&sim, 0, 565, UUID);
+    create_mdev(&sim, 0, 565, UUID);
     let device = DeviceRef::Mdev(UUID.parse().unwrap());
     sim.change(|state| state.start_guest(&Root::new(dir.path()), "desk", &[device]))
         .unwrap()
@@ -132,30 +134,36 @@ fn removing_a_held_mdev_hangs_and_is_judged() {
 
 #[test]
 fn vendor_vfio_has_the_driver_s_bytes_and_errors() {
-    let (_dir, sim) = host("l40s", DriverInterface::Vfio);
+    let (_dir, sim) = sim_host("l40s", DriverInterface::Vfio);
     sriov_manage(&sim, "-e");
-    let set = |vf, id| errno(sim.write(&on_vf(vf, "nvidia/current_vgpu_type"), id));
+    let set = |vf, id| errno(sim.write(&vf_path(vf, "nvidia/current_vgpu_type"), id));
     assert!(!sim.exists("/sys/bus/mdev"));
     assert_eq!(
-        errno(sim.read(&on_vf(0, "nvidia/placement_id"))),
+        errno(sim.read(&vf_path(0, "nvidia/placement_id"))),
         Some(Errno::ENXIO)
     );
     assert_eq!(
         [set(0, "1155"), set(0, "1155"), set(1, "1153")],
         [None, Some(Errno::EPERM), Some(Errno::EIO)]
     );
-    let creatable = sim.read(&on_vf(1, "nvidia/creatable_vgpu_types")).unwrap();
+    let creatable = sim
+        .read(&vf_path(1, "nvidia/creatable_vgpu_types"))
+        .unwrap();
     assert_eq!(
         creatable,
         "ID    : vGPU Name\n1155  : NVIDIA L40S-24Q\n1165  : NVIDIA L40S-24A\n9026  : NVIDIA L40S-24C\n"
     );
-    sim.write(&on_vf(0, "nvidia/vgpu_params"), "a=10").unwrap();
-    assert_eq!(sim.read(&on_vf(0, "nvidia/vgpu_params")).unwrap(), "a=1\n");
+    sim.write(&vf_path(0, "nvidia/vgpu_params"), "a=10")
+        .unwrap();
+    assert_eq!(
+        sim.read(&vf_path(0, "nvidia/vgpu_params")).unwrap(),
+        "a=1\n"
+    );
 }
 
 #[test]
 fn a_mig_mode_change_can_succeed_and_stay_pending() {
-    let (_dir, sim) = host("a30", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a30", DriverInterface::Mdev);
     let monitor = SimProcess {
         name: "monitor".into(),
         client_of: Some(gpu()),
@@ -179,7 +187,7 @@ fn a_mig_mode_change_can_succeed_and_stay_pending() {
 
 #[test]
 fn the_script_destroys_instances_and_a_vgpu_takes_the_lowest_numbered_one() {
-    let (_dir, sim) = host("a100-80gb", DriverInterface::Mdev);
+    let (_dir, sim) = sim_host("a100-80gb", DriverInterface::Mdev);
     let make = |start| {
         sim.open(gpu())
             .unwrap()
@@ -192,12 +200,12 @@ fn the_script_destroys_instances_and_a_vgpu_takes_the_lowest_numbered_one() {
         .unwrap();
     make(0).unwrap();
     sriov_manage(&sim, "-e");
-    assert_eq!(create(&sim, 0, 700, UUID), Some(Errno::EINVAL));
+    assert_eq!(create_mdev(&sim, 0, 700, UUID), Some(Errno::EINVAL));
     make(4).and(make(2)).unwrap();
     assert!(make(2).unwrap_err().is(NvmlCode::INSUFFICIENT_RESOURCES) && make(1).is_err());
-    assert_eq!(create(&sim, 0, 700, UUID), None);
+    assert_eq!(create_mdev(&sim, 0, 700, UUID), None);
     assert_eq!(
-        sim.read(&on_vf(0, &format!("{UUID}/nvidia/gpu_instance_id")))
+        sim.read(&vf_path(0, &format!("{UUID}/nvidia/gpu_instance_id")))
             .unwrap(),
         "4\n"
     );

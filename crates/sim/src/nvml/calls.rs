@@ -9,7 +9,8 @@ use vgpuctl_host::nvml::{
 };
 
 use super::{
-    Session, compute_profile, compute_profile_by_id, instance, instance_id, instance_mut, require,
+    SimNvmlSession, compute_profile, compute_profile_by_id, instance, instance_id, instance_mut,
+    require,
 };
 use crate::cards::SimVgpuType;
 use crate::state::{DriverBranch, DriverInterface, SimComputeInstance, SimMigInstance, SimProcess};
@@ -20,7 +21,14 @@ const UNLICENSED_RESTRICTED: u32 = 3;
 const LICENSED: u32 = 5;
 const TIME_SLICES: RangeInclusive<u32> = 1_000_000..=30_000_000;
 
-fn client(process: &SimProcess) -> NvmlProcess {
+fn slice_ranges(starts: &[u32], size: u32) -> Vec<SliceRange> {
+    starts
+        .iter()
+        .map(|&start| SliceRange { start, size })
+        .collect()
+}
+
+fn nvml_process(process: &SimProcess) -> NvmlProcess {
     let memory_bytes = process
         .work
         .map(|work| u64::from(work.framebuffer_mib) << 20);
@@ -31,48 +39,44 @@ fn client(process: &SimProcess) -> NvmlProcess {
     }
 }
 
-impl NvmlGpu for Session {
+impl NvmlGpu for SimNvmlSession {
     fn name(&self) -> NvmlResult<String> {
-        self.ask("nvmlDeviceGetName", |_, _, card| Ok(card.name.clone()))
+        self.query("nvmlDeviceGetName", |_, _, card| Ok(card.name.clone()))
     }
 
     fn uuid(&self) -> NvmlResult<String> {
-        self.ask("nvmlDeviceGetUUID", |_, gpu, _| Ok(gpu.serial.clone()))
+        self.query("nvmlDeviceGetUUID", |_, gpu, _| Ok(gpu.serial.clone()))
     }
 
     fn memory_bytes(&self) -> NvmlResult<u64> {
-        self.ask("nvmlDeviceGetMemoryInfo", |_, _, card| {
+        self.query("nvmlDeviceGetMemoryInfo", |_, _, card| {
             Ok(card.memory_mib << 20)
         })
     }
 
-    /// The share of it is assumed.
+    /// The reserved fraction of the memory is an assumption.
     fn reserved_bytes(&self) -> NvmlResult<u64> {
-        self.ask("nvmlDeviceGetMemoryInfo_v2", |_, _, card| {
+        self.query("nvmlDeviceGetMemoryInfo_v2", |_, _, card| {
             Ok((256 + card.memory_mib / 128) << 20)
         })
     }
 
     fn virtualization_mode(&self) -> NvmlResult<u32> {
-        self.ask("nvmlDeviceGetVirtualizationMode", |state, _, _| {
-            Ok(
-                if state.flavour != DriverInterface::Compute && state.types_in.is_zero() {
-                    3
-                } else {
-                    0
-                },
-            )
+        self.query("nvmlDeviceGetVirtualizationMode", |state, _, _| {
+            let is_vgpu_host =
+                state.flavour != DriverInterface::Compute && state.types_in.is_zero();
+            Ok(if is_vgpu_host { 3 } else { 0 })
         })
     }
 
     fn host_vgpu_mode(&self) -> NvmlResult<u32> {
-        self.ask("nvmlDeviceGetHostVgpuMode", |_, _, card| {
+        self.query("nvmlDeviceGetHostVgpuMode", |_, _, card| {
             Ok(card.sriov.into())
         })
     }
 
     fn vgpu_capability(&self, capability: VgpuCapability) -> NvmlResult<bool> {
-        self.ask_vgpu_host(
+        self.query_vgpu_host(
             "nvmlDeviceGetVgpuCapabilities",
             |state, _, card| match capability {
                 VgpuCapability::MixedSeries => Ok(card.mixes_series),
@@ -80,18 +84,19 @@ impl NvmlGpu for Session {
                 VgpuCapability::MigTimeSlicing if state.branch < DriverBranch::R580 => {
                     Err(NvmlCode::INVALID_ARGUMENT)
                 }
-                VgpuCapability::MigTimeSlicing => {
-                    Ok(card.types.iter().any(|kind| kind.per_instance > 1))
-                }
+                VgpuCapability::MigTimeSlicing => Ok(card
+                    .types
+                    .iter()
+                    .any(|vgpu_type| vgpu_type.per_instance > 1)),
             },
         )
     }
 
     fn compute_capability(&self) -> NvmlResult<u32> {
         // Device ids rise with the generation.
-        let firsts = [(0x2300, 9), (0x2080, 8), (0x1d80, 7)];
-        self.ask("nvmlDeviceGetCudaComputeCapability", |_, _, card| {
-            Ok(firsts
+        let first_device_ids = [(0x2300, 9), (0x2080, 8), (0x1d80, 7)];
+        self.query("nvmlDeviceGetCudaComputeCapability", |_, _, card| {
+            Ok(first_device_ids
                 .into_iter()
                 .find(|(first, _)| card.id.device >= *first)
                 .map_or(6, |(_, major)| major))
@@ -99,48 +104,49 @@ impl NvmlGpu for Session {
     }
 
     fn persistence_mode(&self) -> NvmlResult<bool> {
-        self.ask("nvmlDeviceGetPersistenceMode", |_, gpu, _| {
+        self.query("nvmlDeviceGetPersistenceMode", |_, gpu, _| {
             Ok(gpu.persistence_mode)
         })
     }
 
     fn recovery_action(&self) -> NvmlResult<u32> {
-        self.ask("nvmlDeviceGetFieldValues", |state, gpu, _| {
-            require(state.branch >= DriverBranch::R570, NvmlCode::NOT_SUPPORTED)
-                .map(|()| gpu.recovery_action)
+        self.query("nvmlDeviceGetFieldValues", |state, gpu, _| {
+            require(state.branch >= DriverBranch::R570, NvmlCode::NOT_SUPPORTED)?;
+            Ok(gpu.recovery_action)
         })
     }
 
-    /// Whether a fault leaves the links up is not known, so none does.
+    /// No link stays up on a broken GPU, since it is not known whether a real one's do.
     fn has_active_nvlink(&self) -> NvmlResult<bool> {
-        self.ask("nvmlDeviceGetNvLinkState", |_, gpu, _| {
+        self.query("nvmlDeviceGetNvLinkState", |_, gpu, _| {
             Ok(gpu.nvlink && gpu.breakage.is_none())
         })
     }
 
     fn compute_processes(&self) -> NvmlResult<Vec<NvmlProcess>> {
-        self.ask("nvmlDeviceGetComputeRunningProcesses_v3", |state, _, _| {
-            let mut clients: Vec<NvmlProcess> = self.cuda_processes(state).map(client).collect();
+        self.query("nvmlDeviceGetComputeRunningProcesses_v3", |state, _, _| {
+            let mut clients: Vec<NvmlProcess> =
+                self.cuda_processes(state).map(nvml_process).collect();
             let plugins = state
-                .running()
-                .flat_map(|process| state.plugins_of(process));
+                .running_processes()
+                .flat_map(|process| state.vgpu_plugin_processes(process));
             clients.extend(
                 plugins
-                    .filter(|own| own.client_of == Some(self.address))
-                    .map(|own| client(&own)),
+                    .filter(|plugin| plugin.client_of == Some(self.address))
+                    .map(|plugin| nvml_process(&plugin)),
             );
             Ok(clients)
         })
     }
 
     fn mps_processes(&self) -> NvmlResult<Vec<NvmlProcess>> {
-        self.ask(
+        self.query(
             "nvmlDeviceGetMPSComputeRunningProcesses_v3",
             |state, _, _| {
                 Ok(self
                     .cuda_processes(state)
                     .filter(|process| process.is_mps_client())
-                    .map(client)
+                    .map(nvml_process)
                     .collect())
             },
         )
@@ -148,7 +154,7 @@ impl NvmlGpu for Session {
 
     /// The work of MPS's clients is not put down to them.
     fn process_utilization(&self) -> NvmlResult<Vec<(u32, u32)>> {
-        self.ask("nvmlDeviceGetProcessUtilization", |state, gpu, _| {
+        self.query("nvmlDeviceGetProcessUtilization", |state, gpu, _| {
             require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
             let direct = self
                 .cuda_processes(state)
@@ -156,70 +162,74 @@ impl NvmlGpu for Session {
             let samples: Vec<_> = direct
                 .filter_map(|process| Some((process.pid, process.work?.percent.into())))
                 .collect();
-            require(!samples.is_empty(), NvmlCode::NOT_FOUND).map(|()| samples)
+            require(!samples.is_empty(), NvmlCode::NOT_FOUND)?;
+            Ok(samples)
         })
     }
 
     fn supported_vgpus(&self) -> NvmlResult<Vec<u32>> {
-        self.ask_vgpu_host("nvmlDeviceGetSupportedVgpus", |state, _, card| {
+        self.query_vgpu_host("nvmlDeviceGetSupportedVgpus", |state, _, card| {
+            if !state.types_in.is_zero() {
+                return Ok(Vec::new());
+            }
             Ok(card
                 .types
                 .iter()
-                .filter(|_| state.types_in.is_zero())
-                .map(|kind| kind.number)
+                .map(|vgpu_type| vgpu_type.number)
                 .collect())
         })
     }
 
     fn type_name(&self, type_id: u32) -> NvmlResult<String> {
-        self.ask_type("nvmlVgpuTypeGetName", type_id, |kind| kind.name.clone())
+        self.query_type("nvmlVgpuTypeGetName", type_id, |vgpu_type| {
+            vgpu_type.name.clone()
+        })
     }
 
     fn type_framebuffer_bytes(&self, type_id: u32) -> NvmlResult<u64> {
-        self.ask_type("nvmlVgpuTypeGetFramebufferSize", type_id, |kind| {
-            kind.framebuffer_mib << 20
+        self.query_type("nvmlVgpuTypeGetFramebufferSize", type_id, |vgpu_type| {
+            vgpu_type.framebuffer_mib << 20
         })
     }
 
     fn type_max_instances(&self, type_id: u32) -> NvmlResult<u32> {
-        self.ask_type("nvmlVgpuTypeGetMaxInstances", type_id, |kind| kind.max)
-    }
-
-    fn type_gpu_instance_profile(&self, type_id: u32) -> NvmlResult<u32> {
-        self.ask_type("nvmlVgpuTypeGetGpuInstanceProfileId", type_id, |kind| {
-            kind.profile.unwrap_or(u32::MAX)
+        self.query_type("nvmlVgpuTypeGetMaxInstances", type_id, |vgpu_type| {
+            vgpu_type.max
         })
     }
 
+    fn type_gpu_instance_profile(&self, type_id: u32) -> NvmlResult<u32> {
+        self.query_type(
+            "nvmlVgpuTypeGetGpuInstanceProfileId",
+            type_id,
+            |vgpu_type| vgpu_type.profile.unwrap_or(u32::MAX),
+        )
+    }
+
     fn type_max_per_gpu_instance(&self, type_id: u32) -> NvmlResult<u32> {
-        self.ask_type(
+        self.query_type(
             "nvmlVgpuTypeGetMaxInstancesPerGpuInstance",
             type_id,
-            |kind| kind.per_instance,
+            |vgpu_type| vgpu_type.per_instance,
         )
     }
 
     fn type_placements(&self, type_id: u32) -> NvmlResult<Vec<SliceRange>> {
-        let spans = |kind: &SimVgpuType| {
-            kind.slots
-                .iter()
-                .map(|start| SliceRange {
-                    start: *start,
-                    size: kind.slot_size,
-                })
-                .collect()
-        };
-        self.ask_type("nvmlDeviceGetVgpuTypeSupportedPlacements", type_id, spans)
+        let spans = |vgpu_type: &SimVgpuType| slice_ranges(&vgpu_type.slots, vgpu_type.slot_size);
+        self.query_type("nvmlDeviceGetVgpuTypeSupportedPlacements", type_id, spans)
     }
 
     fn active_vgpus(&self) -> NvmlResult<Vec<u32>> {
-        self.ask_vgpu_host("nvmlDeviceGetActiveVgpus", |state, gpu, _| {
-            Ok(self.started(state, gpu).map(|vgpu| vgpu.group).collect())
+        self.query_vgpu_host("nvmlDeviceGetActiveVgpus", |state, gpu, _| {
+            Ok(self
+                .started_vgpus(state, gpu)
+                .map(|vgpu| vgpu.group)
+                .collect())
         })
     }
 
     fn vgpu_mdev_uuid(&self, vgpu: u32) -> NvmlResult<String> {
-        self.ask_started("nvmlVgpuInstanceGetMdevUUID", vgpu, |vgpu| {
+        self.query_started_vgpu("nvmlVgpuInstanceGetMdevUUID", vgpu, |vgpu| {
             vgpu.uuid
                 .map(|uuid| uuid.to_string())
                 .ok_or(NvmlCode::NOT_SUPPORTED)
@@ -227,19 +237,19 @@ impl NvmlGpu for Session {
     }
 
     fn vgpu_gpu_instance(&self, vgpu: u32) -> NvmlResult<u32> {
-        self.ask_started("nvmlVgpuInstanceGetGpuInstanceId", vgpu, |vgpu| {
+        self.query_started_vgpu("nvmlVgpuInstanceGetGpuInstanceId", vgpu, |vgpu| {
             Ok(vgpu.instance.unwrap_or(u32::MAX))
         })
     }
 
     fn vgpu_placement(&self, vgpu: u32) -> NvmlResult<u32> {
-        self.ask_started("nvmlVgpuInstanceGetPlacementId", vgpu, |vgpu| {
+        self.query_started_vgpu("nvmlVgpuInstanceGetPlacementId", vgpu, |vgpu| {
             vgpu.slot.ok_or(NvmlCode::NOT_SUPPORTED)
         })
     }
 
     fn vgpu_vm_id(&self, vgpu: u32) -> NvmlResult<String> {
-        self.ask_guest("nvmlVgpuInstanceGetVmID", vgpu, |state, process| {
+        self.query_guest("nvmlVgpuInstanceGetVmID", vgpu, |state, process| {
             let guest = process
                 .guest
                 .as_ref()
@@ -251,18 +261,19 @@ impl NvmlGpu for Session {
     }
 
     fn utilization(&self) -> NvmlResult<u32> {
-        self.ask("nvmlDeviceGetUtilizationRates", |state, gpu, _| {
+        self.query("nvmlDeviceGetUtilizationRates", |state, gpu, _| {
             let guests = self.guests(state, gpu).map(|(_, process)| process);
-            let each = guests
+            let workloads = guests
                 .chain(self.cuda_processes(state))
                 .filter_map(|process| process.work);
-            let sum: u32 = each.map(|work| u32::from(work.percent)).sum();
-            require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED).map(|()| sum.min(100))
+            let sum: u32 = workloads.map(|work| u32::from(work.percent)).sum();
+            require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
+            Ok(sum.min(100))
         })
     }
 
     fn vgpu_utilization(&self) -> NvmlResult<Vec<(u32, EngineUtilization)>> {
-        self.ask_vgpu_host("nvmlDeviceGetVgpuUtilization", |state, gpu, _| {
+        self.query_vgpu_host("nvmlDeviceGetVgpuUtilization", |state, gpu, _| {
             require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
             let engines = |sm: u32| EngineUtilization {
                 sm,
@@ -276,12 +287,13 @@ impl NvmlGpu for Session {
             let samples: Vec<_> = working
                 .map(|(id, work)| (id, engines(work.percent.into())))
                 .collect();
-            require(!samples.is_empty(), NvmlCode::NOT_FOUND).map(|()| samples)
+            require(!samples.is_empty(), NvmlCode::NOT_FOUND)?;
+            Ok(samples)
         })
     }
 
     fn vgpu_framebuffer_used(&self, vgpu: u32) -> NvmlResult<u64> {
-        self.ask_guest("nvmlVgpuInstanceGetFbUsage", vgpu, |_, process| {
+        self.query_guest("nvmlVgpuInstanceGetFbUsage", vgpu, |_, process| {
             Ok(process
                 .work
                 .map_or(0, |work| u64::from(work.framebuffer_mib) << 20))
@@ -289,7 +301,7 @@ impl NvmlGpu for Session {
     }
 
     fn vgpu_license(&self, vgpu: u32) -> NvmlResult<(bool, u32)> {
-        self.ask_guest("nvmlVgpuInstanceGetLicenseInfo_v2", vgpu, |_, process| {
+        self.query_guest("nvmlVgpuInstanceGetLicenseInfo_v2", vgpu, |_, process| {
             let licensed = process.work.ok_or(NvmlCode::DRIVER_NOT_LOADED)?.licensed;
             Ok((
                 licensed,
@@ -303,9 +315,10 @@ impl NvmlGpu for Session {
     }
 
     fn heterogeneous_mode(&self) -> NvmlResult<bool> {
-        self.ask_vgpu_host("nvmlDeviceGetVgpuHeterogeneousMode", |_, gpu, card| {
+        self.query_vgpu_host("nvmlDeviceGetVgpuHeterogeneousMode", |_, gpu, card| {
             require(card.mixes_sizes, NvmlCode::FUNCTION_NOT_FOUND)?;
-            require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED).map(|()| gpu.mixed_size)
+            require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
+            Ok(gpu.mixed_size)
         })
     }
 
@@ -324,25 +337,26 @@ impl NvmlGpu for Session {
                 require(
                     !enabled || gpu.scheduler.0 != FIXED_SHARE,
                     NvmlCode::NOT_SUPPORTED,
-                )
-                .map(|()| gpu.mixed_size = enabled)
+                )?;
+                gpu.mixed_size = enabled;
+                Ok(())
             },
         )
     }
 
     fn scheduler_capabilities(&self) -> NvmlResult<(Vec<u32>, RangeInclusive<u32>)> {
-        self.ask_vgpu_host("nvmlDeviceGetVgpuSchedulerCapabilities", |_, gpu, _| {
-            require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED).map(|()| (vec![1, 2, 3], TIME_SLICES))
+        self.query_vgpu_host("nvmlDeviceGetVgpuSchedulerCapabilities", |_, gpu, _| {
+            require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
+            Ok((vec![1, 2, 3], TIME_SLICES))
         })
     }
 
     fn scheduler_state(&self) -> NvmlResult<(u32, Option<u32>)> {
-        // Under best effort the time slice that it reports means nothing.
-        let shown = |(policy, nanos): (u32, Option<u32>)| {
-            (policy, if policy == 1 { Some(0) } else { nanos })
-        };
-        self.ask_vgpu_host("nvmlDeviceGetVgpuSchedulerState", |_, gpu, _| {
-            require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED).map(|()| shown(gpu.scheduler))
+        // Under best effort the time slice that the driver reports means nothing.
+        self.query_vgpu_host("nvmlDeviceGetVgpuSchedulerState", |_, gpu, _| {
+            require(!gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
+            let (policy, nanos) = gpu.scheduler;
+            Ok((policy, if policy == 1 { Some(0) } else { nanos }))
         })
     }
 
@@ -368,7 +382,7 @@ impl NvmlGpu for Session {
     }
 
     fn mig_mode(&self) -> NvmlResult<MigMode> {
-        self.ask("nvmlDeviceGetMigMode", |_, gpu, card| {
+        self.query("nvmlDeviceGetMigMode", |_, gpu, card| {
             require(!card.profiles.is_empty(), NvmlCode::NOT_SUPPORTED)?;
             Ok(MigMode {
                 current: gpu.mig_mode,
@@ -380,12 +394,13 @@ impl NvmlGpu for Session {
     fn set_mig_mode(&self, enabled: bool) -> NvmlResult<NvmlResult<()>> {
         const CALL: &str = "nvmlDeviceSetMigMode";
         self.mig_mode()?;
-        let (own_others, mut activation) = (self.sim.lock().nvml_clients > 1, Ok(()));
+        let has_other_sessions = self.sim.lock().nvml_clients > 1;
+        let mut activation = Ok(());
         self.change(CALL, DriverOperation::SetMigMode, |state| {
             let clients: Vec<bool> = state
-                .running()
-                .filter(|p| p.client_of == Some(self.address))
-                .map(|p| p.cuda)
+                .running_processes()
+                .filter(|process| process.client_of == Some(self.address))
+                .map(|process| process.cuda)
                 .collect();
             let gpu = state
                 .gpus
@@ -393,21 +408,25 @@ impl NvmlGpu for Session {
                 .ok_or(NvmlCode::GPU_IS_LOST)?;
             // Ampere resets the GPU, which any client prevents.
             let needs_reset = state.cards[&gpu.card].keeps_mig_mode;
-            let in_the_way = if needs_reset {
-                own_others || !clients.is_empty() || state.setup.nvidia_drm != NvidiaDrm::Absent
+            let is_blocked_by_client = if needs_reset {
+                has_other_sessions
+                    || !clients.is_empty()
+                    || state.setup.nvidia_drm != NvidiaDrm::Absent
             } else {
                 clients.contains(&true)
             };
             gpu.mig_pending = enabled;
-            if gpu.mig_mode != enabled
-                && (in_the_way || gpu.vfs.is_some() || !gpu.instances.is_empty())
-            {
+            if gpu.mig_mode == enabled {
+                return Ok(());
+            }
+            if is_blocked_by_client || gpu.vfs.is_some() || !gpu.instances.is_empty() {
                 activation = Err(NvmlError::Call(CALL, NvmlCode::IN_USE));
-            } else if gpu.mig_mode != enabled && needs_reset && state.setup.no_gpu_reset {
+            } else if needs_reset && state.setup.no_gpu_reset {
                 activation = Err(NvmlError::Call(CALL, NvmlCode::NOT_SUPPORTED));
-            } else if gpu.mig_mode != enabled {
-                (gpu.mig_mode, gpu.mixed_size, gpu.scheduler) = (enabled, false, (1, None));
-                state.judge_containers(self.address, None, "lost to a change of MIG mode");
+            } else {
+                gpu.mig_mode = enabled;
+                gpu.reset_vgpu_modes();
+                state.record_container_harm(self.address, None, "lost to a change of MIG mode");
             }
             Ok(())
         })?;
@@ -415,7 +434,7 @@ impl NvmlGpu for Session {
     }
 
     fn gpu_instance_profile(&self, index: u32) -> NvmlResult<InstanceProfile> {
-        self.ask("nvmlDeviceGetGpuInstanceProfileInfo", |state, gpu, card| {
+        self.query("nvmlDeviceGetGpuInstanceProfileInfo", |state, gpu, card| {
             require(
                 gpu.mig_mode || state.branch >= DriverBranch::R550,
                 NvmlCode::NOT_SUPPORTED,
@@ -440,36 +459,29 @@ impl NvmlGpu for Session {
     }
 
     fn gpu_instance_placements(&self, profile_id: u32) -> NvmlResult<Vec<SliceRange>> {
-        self.ask(
+        self.query(
             "nvmlDeviceGetGpuInstancePossiblePlacements_v2",
             |_, _, card| {
                 let profile = card.profile(profile_id).ok_or(NvmlCode::NOT_SUPPORTED)?;
-                Ok(profile
-                    .starts
-                    .iter()
-                    .map(|start| SliceRange {
-                        start: *start,
-                        size: profile.size,
-                    })
-                    .collect())
+                Ok(slice_ranges(&profile.starts, profile.size))
             },
         )
     }
 
     fn gpu_instances(&self, profile_id: u32, _max: u32) -> NvmlResult<Vec<(u32, SliceRange)>> {
-        self.ask("nvmlDeviceGetGpuInstances", |_, gpu, card| {
+        self.query("nvmlDeviceGetGpuInstances", |_, gpu, card| {
             require(gpu.mig_mode, NvmlCode::NOT_SUPPORTED)?;
             card.profile(profile_id).ok_or(NvmlCode::INVALID_ARGUMENT)?;
             Ok(gpu
                 .instances
                 .iter()
-                .filter(|i| i.profile == profile_id)
-                .map(|i| {
+                .filter(|instance| instance.profile == profile_id)
+                .map(|instance| {
                     (
-                        i.id,
+                        instance.id,
                         SliceRange {
-                            start: i.start,
-                            size: i.size,
+                            start: instance.start,
+                            size: instance.size,
                         },
                     )
                 })
@@ -486,7 +498,7 @@ impl NvmlGpu for Session {
                 let SliceRange { start, size } = placement;
                 let profile = card
                     .profile(profile_id)
-                    .filter(|p| p.size == size && p.starts.contains(&start))
+                    .filter(|profile| profile.size == size && profile.starts.contains(&start))
                     .ok_or(NvmlCode::INVALID_ARGUMENT)?;
                 let mask = |start: u32, size: u32| ((1u64 << size.min(32)) - 1) << start.min(31);
                 let taken = gpu
@@ -525,49 +537,41 @@ impl NvmlGpu for Session {
             "nvmlGpuInstanceDestroy",
             DriverOperation::DestroyMigInstance,
             |state| {
-                self.disturb_instance(state, id, "destroyed")?;
-                let gpu = state
-                    .gpus
-                    .get_mut(&self.address)
-                    .ok_or(NvmlCode::GPU_IS_LOST)?;
+                self.require_unused_instance(state, id, "destroyed")?;
+                let gpu = self.gpu_mut(state)?;
                 require(instance(gpu, id)?.compute.is_empty(), NvmlCode::IN_USE)?;
                 gpu.instances.retain(|instance| instance.id != id);
-                // It does not find its way to a later instance with the same id.
-                gpu.vgpus
-                    .iter_mut()
-                    .filter(|vgpu| vgpu.instance == Some(id))
-                    .for_each(|vgpu| vgpu.instance = Some(u32::MAX));
+                // A vGPU does not move to a later instance with the same id.
+                for vgpu in &mut gpu.vgpus {
+                    if vgpu.instance == Some(id) {
+                        vgpu.instance = Some(u32::MAX);
+                    }
+                }
                 Ok(())
             },
         )
     }
 
     fn compute_profile(&self, id: u32, index: u32) -> NvmlResult<ComputeProfile> {
-        self.ask(
+        self.query(
             "nvmlGpuInstanceGetComputeInstanceProfileInfo",
             |_, gpu, card| Ok(compute_profile(card, instance(gpu, id)?, index)?.0),
         )
     }
 
     fn compute_placements(&self, id: u32, profile_id: u32) -> NvmlResult<Vec<SliceRange>> {
-        self.ask(
+        self.query(
             "nvmlGpuInstanceGetComputeInstancePossiblePlacements",
             |_, gpu, card| {
                 let (profile, starts) =
                     compute_profile_by_id(card, instance(gpu, id)?, profile_id)?;
-                Ok(starts
-                    .into_iter()
-                    .map(|start| SliceRange {
-                        start,
-                        size: profile.slices,
-                    })
-                    .collect())
+                Ok(slice_ranges(&starts, profile.slices))
             },
         )
     }
 
     fn compute_instances(&self, id: u32, profile_id: u32, _max: u32) -> NvmlResult<Vec<u32>> {
-        self.ask("nvmlGpuInstanceGetComputeInstances", |_, gpu, card| {
+        self.query("nvmlGpuInstanceGetComputeInstances", |_, gpu, card| {
             compute_profile_by_id(card, instance(gpu, id)?, profile_id)?;
             Ok(instance(gpu, id)?
                 .compute
@@ -596,7 +600,7 @@ impl NvmlGpu for Session {
                         other.start >= start + slices || *start >= other.start + other.slices
                     })
                 };
-                let asked = |start: &u32| {
+                let is_requested = |start: &u32| {
                     placement.is_none_or(|span| {
                         span == SliceRange {
                             start: *start,
@@ -606,7 +610,7 @@ impl NvmlGpu for Session {
                 };
                 let start = starts
                     .into_iter()
-                    .filter(asked)
+                    .filter(is_requested)
                     .find(is_free)
                     .ok_or(NvmlCode::INSUFFICIENT_RESOURCES)?;
                 parent.compute.push(SimComputeInstance {
@@ -625,14 +629,8 @@ impl NvmlGpu for Session {
             "nvmlComputeInstanceDestroy",
             DriverOperation::DestroyComputeInstance,
             |state| {
-                self.disturb_instance(state, parent, "recut")?;
-                let parent = instance_mut(
-                    state
-                        .gpus
-                        .get_mut(&self.address)
-                        .ok_or(NvmlCode::GPU_IS_LOST)?,
-                    parent,
-                )?;
+                self.require_unused_instance(state, parent, "recut")?;
+                let parent = instance_mut(self.gpu_mut(state)?, parent)?;
                 let position = parent
                     .compute
                     .iter()

@@ -6,27 +6,27 @@ use vgpuctl_core::model::{PciAddress, SliceRange};
 use vgpuctl_host::nvml::{ComputeProfile, Nvml, NvmlCode, NvmlError, NvmlGpu, NvmlResult};
 
 use crate::cards::{CardModel, SimVgpuType};
-use crate::faults::Stop;
+use crate::faults::DriverOperationError;
 use crate::state::{DriverInterface, SimGpu, SimMigInstance, SimProcess, SimState, SimVgpu};
-use crate::{Breakage, DriverOperation, Sim};
+use crate::{Breakage, DriverOperation, InjectedFault, Sim};
 
-/// The slice count of each compute profile, by index.
+/// The table gives the slice count of each compute profile, by index.
 const COMPUTE_SLICES: [u32; 8] = [1, 2, 3, 4, 7, 8, 6, 1];
-/// Added to a compute profile's index to give its id, so that mistaking one for the other fails.
+/// A compute profile's id is its index plus this, so that mistaking one for the other fails.
 const COMPUTE_ID_BASE: u32 = 100;
 
-type Refusal<T> = Result<T, NvmlCode>;
+type NvmlCodeResult<T> = Result<T, NvmlCode>;
 
-fn require(condition: bool, otherwise: NvmlCode) -> Refusal<()> {
-    condition.then_some(()).ok_or(otherwise)
+fn require(condition: bool, otherwise: NvmlCode) -> NvmlCodeResult<()> {
+    if condition { Ok(()) } else { Err(otherwise) }
 }
 
-struct Session {
+struct SimNvmlSession {
     sim: Sim,
     address: PciAddress,
 }
 
-impl Drop for Session {
+impl Drop for SimNvmlSession {
     fn drop(&mut self) {
         self.sim.lock().nvml_clients -= 1;
     }
@@ -36,40 +36,36 @@ impl Nvml for Sim {
     fn open(&self, address: PciAddress) -> NvmlResult<Box<dyn NvmlGpu>> {
         self.lock().nvml_clients += 1;
         let start_time = self.view(SimState::nvml_start_time);
-        self.lock().clock += start_time.min(super::FOREVER);
-        let session = Session {
+        self.lock().clock += start_time.min(super::HANG_TIME);
+        let session = SimNvmlSession {
             sim: self.clone(),
             address,
         };
-        if self.view(|state| {
-            state
-                .faults
-                .iter()
-                .any(|fault| fault.operation == Some(DriverOperation::Query))
-        }) {
+        let is_query = |fault: &InjectedFault| fault.operation == Some(DriverOperation::Query);
+        if self.view(|state| state.faults.iter().any(is_query)) {
             session.change("nvmlInit_v2", DriverOperation::Query, |_| Ok(()))?;
         }
-        session.ask("nvmlInit_v2", |state, _, _| {
+        session.query("nvmlInit_v2", |state, _, _| {
             require(!state.nvml_broken, NvmlCode::VERSION_MISMATCH)
         })?;
         Ok(Box::new(session))
     }
 }
 
-impl Session {
-    fn ask<T>(
+impl SimNvmlSession {
+    fn query<T>(
         &self,
         call: &'static str,
-        look: impl FnOnce(&SimState, &SimGpu, &CardModel) -> Refusal<T>,
+        read: impl FnOnce(&SimState, &SimGpu, &CardModel) -> NvmlCodeResult<T>,
     ) -> NvmlResult<T> {
-        self.sim.enter();
+        self.sim.run_call_hook();
         let answer = self.sim.view(|state| match state.gpus.get(&self.address) {
             _ if !state.is_driver_loaded() => Err(NvmlCode::DRIVER_NOT_LOADED),
             Some(gpu) if gpu.hung.is_some() => Err(NvmlCode::TIMEOUT),
             Some(gpu) if gpu.breakage == Some(Breakage::OffTheBus) => Err(NvmlCode::GPU_IS_LOST),
-            Some(gpu) if gpu.driver.as_deref() == Some("nvidia") && !gpu.unbind_locked => {
+            Some(gpu) if gpu.is_on_nvidia() && !gpu.unbind_locked => {
                 require(!state.failing_calls.contains(call), NvmlCode::UNKNOWN)?;
-                look(state, gpu, state.card(gpu))
+                read(state, gpu, state.card(gpu))
             }
             _ => Err(NvmlCode::NOT_FOUND),
         });
@@ -79,56 +75,59 @@ impl Session {
         answer.map_err(|code| NvmlError::Call(call, code))
     }
 
-    fn ask_vgpu_host<T>(
+    fn query_vgpu_host<T>(
         &self,
         call: &'static str,
-        look: impl FnOnce(&SimState, &SimGpu, &CardModel) -> Refusal<T>,
+        read: impl FnOnce(&SimState, &SimGpu, &CardModel) -> NvmlCodeResult<T>,
     ) -> NvmlResult<T> {
-        self.ask(call, |state, gpu, card| {
+        self.query(call, |state, gpu, card| {
             require(
                 state.flavour != DriverInterface::Compute,
                 NvmlCode::NOT_SUPPORTED,
-            )
-            .and_then(|()| look(state, gpu, card))
+            )?;
+            read(state, gpu, card)
         })
     }
 
-    fn ask_type<T>(
+    fn query_type<T>(
         &self,
         call: &'static str,
         number: u32,
-        look: impl FnOnce(&SimVgpuType) -> T,
+        read: impl FnOnce(&SimVgpuType) -> T,
     ) -> NvmlResult<T> {
-        self.ask_vgpu_host(call, |_, _, card| {
+        self.query_vgpu_host(call, |_, _, card| {
             card.type_by_number(number)
-                .map(look)
+                .map(read)
                 .ok_or(NvmlCode::INVALID_ARGUMENT)
         })
     }
 
-    fn ask_started<T>(
+    fn query_started_vgpu<T>(
         &self,
         call: &'static str,
         id: u32,
-        look: impl FnOnce(&SimVgpu) -> Refusal<T>,
+        read: impl FnOnce(&SimVgpu) -> NvmlCodeResult<T>,
     ) -> NvmlResult<T> {
-        self.ask_vgpu_host(call, |state, gpu, _| {
-            self.started(state, gpu)
+        self.query_vgpu_host(call, |state, gpu, _| {
+            self.started_vgpus(state, gpu)
                 .find(|vgpu| vgpu.group == id)
                 .ok_or(NvmlCode::NOT_FOUND)
-                .and_then(look)
+                .and_then(read)
         })
     }
 
-    fn ask_guest<T>(
+    fn query_guest<T>(
         &self,
         call: &'static str,
         id: u32,
-        look: impl FnOnce(&SimState, &SimProcess) -> Refusal<T>,
+        read: impl FnOnce(&SimState, &SimProcess) -> NvmlCodeResult<T>,
     ) -> NvmlResult<T> {
-        self.ask_vgpu_host(call, |state, gpu, _| {
-            let found = self.guests(state, gpu).find(|(own, _)| *own == id);
-            look(state, found.ok_or(NvmlCode::NOT_FOUND)?.1)
+        self.query_vgpu_host(call, |state, gpu, _| {
+            let (_, process) = self
+                .guests(state, gpu)
+                .find(|(vgpu_id, _)| *vgpu_id == id)
+                .ok_or(NvmlCode::NOT_FOUND)?;
+            read(state, process)
         })
     }
 
@@ -138,22 +137,22 @@ impl Session {
     ) -> impl Iterator<Item = &'a SimProcess> + use<'a> {
         let address = self.address;
         state
-            .running()
+            .running_processes()
             .filter(move |process| process.cuda && process.client_of == Some(address))
     }
 
-    /// The id of each started vGPU, and its guest's process.
+    /// Lists the id of each started vGPU, and its guest's process.
     fn guests<'a>(
         &self,
         state: &'a SimState,
         gpu: &'a SimGpu,
     ) -> impl Iterator<Item = (u32, &'a SimProcess)> + use<'a> {
         let address = self.address;
-        self.started(state, gpu)
+        self.started_vgpus(state, gpu)
             .filter_map(move |vgpu| Some((vgpu.group, state.holder(state.ref_of(address, vgpu))?)))
     }
 
-    fn started<'a>(
+    fn started_vgpus<'a>(
         &self,
         state: &'a SimState,
         gpu: &'a SimGpu,
@@ -167,24 +166,31 @@ impl Session {
         })
     }
 
+    fn gpu_mut<'a>(&self, state: &'a mut SimState) -> NvmlCodeResult<&'a mut SimGpu> {
+        state
+            .gpus
+            .get_mut(&self.address)
+            .ok_or(NvmlCode::GPU_IS_LOST)
+    }
+
     fn change(
         &self,
         call: &'static str,
         operation: DriverOperation,
-        edit: impl FnOnce(&mut SimState) -> Refusal<()>,
+        edit: impl FnOnce(&mut SimState) -> NvmlCodeResult<()>,
     ) -> NvmlResult<()> {
-        let done = self.sim.act(self.address, operation, |state| {
-            edit(state).map_err(Stop::Refused)?;
+        let result = self.sim.run_operation(self.address, operation, |state| {
+            edit(state).map_err(DriverOperationError::Refused)?;
             if operation != DriverOperation::Query {
-                state.note(format!("{}: {call}", self.address));
+                state.log_change(format!("{}: {call}", self.address));
             }
             Ok(())
         });
-        match done {
-            Ok(()) | Err(Stop::Ignored) => Ok(()),
-            Err(Stop::Refused(code)) => Err(NvmlError::Call(call, code)),
-            Err(Stop::Failed) => Err(NvmlError::Call(call, NvmlCode::UNKNOWN)),
-            Err(Stop::Hung) => Err(NvmlError::Call(call, NvmlCode::TIMEOUT)),
+        match result {
+            Ok(()) | Err(DriverOperationError::Ignored) => Ok(()),
+            Err(DriverOperationError::Refused(code)) => Err(NvmlError::Call(call, code)),
+            Err(DriverOperationError::Failed) => Err(NvmlError::Call(call, NvmlCode::UNKNOWN)),
+            Err(DriverOperationError::Hung) => Err(NvmlError::Call(call, NvmlCode::TIMEOUT)),
         }
     }
 
@@ -192,7 +198,7 @@ impl Session {
         &self,
         call: &'static str,
         operation: DriverOperation,
-        edit: impl FnOnce(&mut SimGpu, &CardModel) -> Refusal<()>,
+        edit: impl FnOnce(&mut SimGpu, &CardModel) -> NvmlCodeResult<()>,
     ) -> NvmlResult<()> {
         self.change(call, operation, |state| {
             let gpu = state
@@ -204,41 +210,47 @@ impl Session {
         })
     }
 
-    /// A running guest or process pins the instance. An idle vGPU does not, and is left without one.
-    fn disturb_instance(&self, state: &mut SimState, id: u32, what: &str) -> Refusal<()> {
+    /// Records the harm of changing a MIG instance, and refuses if a running guest or process pins
+    /// it. An idle vGPU does not pin it, and is left without one.
+    fn require_unused_instance(
+        &self,
+        state: &mut SimState,
+        id: u32,
+        action: &str,
+    ) -> NvmlCodeResult<()> {
         let gpu = state.gpus.get(&self.address).ok_or(NvmlCode::GPU_IS_LOST)?;
-        let seated: Vec<_> = gpu
+        let vgpus: Vec<_> = gpu
             .vgpus
             .iter()
             .filter(|vgpu| vgpu.instance == Some(id))
             .map(|vgpu| state.ref_of(self.address, vgpu))
             .collect();
         let has_process = state
-            .running()
+            .running_processes()
             .any(|process| process.client_of == Some(self.address) && process.instance == Some(id));
-        state.judge_containers(self.address, Some(id), what);
+        state.record_container_harm(self.address, Some(id), action);
         if has_process {
             state.harm.push(format!(
-                "MIG instance {id} of {} was to be {what} under a CUDA process",
+                "MIG instance {id} of {} was to be {action} under a CUDA process",
                 self.address
             ));
         }
-        let held = seated
-            .into_iter()
-            .filter(|device| state.judge(*device, &format!("on a MIG instance that was {what}")))
-            .count();
-        require(held == 0 && !has_process, NvmlCode::IN_USE)
+        let mut is_held = false;
+        for device in vgpus {
+            is_held |= state.record_harm(device, &format!("on a MIG instance that was {action}"));
+        }
+        require(!is_held && !has_process, NvmlCode::IN_USE)
     }
 }
 
-fn instance(gpu: &SimGpu, id: u32) -> Refusal<&SimMigInstance> {
+fn instance(gpu: &SimGpu, id: u32) -> NvmlCodeResult<&SimMigInstance> {
     gpu.instances
         .iter()
         .find(|instance| instance.id == id)
         .ok_or(NvmlCode::NOT_FOUND)
 }
 
-fn instance_mut(gpu: &mut SimGpu, id: u32) -> Refusal<&mut SimMigInstance> {
+fn instance_mut(gpu: &mut SimGpu, id: u32) -> NvmlCodeResult<&mut SimMigInstance> {
     gpu.instances
         .iter_mut()
         .find(|instance| instance.id == id)
@@ -247,21 +259,15 @@ fn instance_mut(gpu: &mut SimGpu, id: u32) -> Refusal<&mut SimMigInstance> {
 
 /// Ids follow position: 0 is the whole GPU, then come the halves, the quarters and the slices.
 pub(super) fn instance_id(card: &CardModel, span: SliceRange) -> u32 {
-    let all = card
-        .profiles
-        .iter()
-        .map(|profile| profile.size)
-        .max()
-        .unwrap_or(1);
-    (all / span.size.max(1)).saturating_sub(1) + span.start / span.size.max(1)
+    (card.memory_slices() / span.size.max(1)).saturating_sub(1) + span.start / span.size.max(1)
 }
 
-/// A compute profile of a GPU instance, with the slices at which it may start.
+/// Returns a compute profile of a GPU instance, with the slices at which it may start.
 pub(super) fn compute_profile(
     card: &CardModel,
     instance: &SimMigInstance,
     index: u32,
-) -> Refusal<(ComputeProfile, Vec<u32>)> {
+) -> NvmlCodeResult<(ComputeProfile, Vec<u32>)> {
     let parent = card.profile(instance.profile).ok_or(NvmlCode::UNKNOWN)?;
     let slices = *COMPUTE_SLICES
         .get(index as usize)
@@ -296,11 +302,9 @@ fn compute_profile_by_id(
     card: &CardModel,
     instance: &SimMigInstance,
     id: u32,
-) -> Refusal<(ComputeProfile, Vec<u32>)> {
-    compute_profile(
-        card,
-        instance,
-        id.checked_sub(COMPUTE_ID_BASE)
-            .ok_or(NvmlCode::INVALID_ARGUMENT)?,
-    )
+) -> NvmlCodeResult<(ComputeProfile, Vec<u32>)> {
+    let index = id
+        .checked_sub(COMPUTE_ID_BASE)
+        .ok_or(NvmlCode::INVALID_ARGUMENT)?;
+    compute_profile(card, instance, index)
 }

@@ -6,19 +6,20 @@ mod proc;
 use std::io;
 use std::time::{Duration, SystemTime};
 
-use function::Function;
+use function::SimPciFunction;
 use nix::errno::Errno;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 use vgpuctl_host::Kernel;
 
 use crate::Sim;
 use crate::setup::{NvidiaDrm, VARIANT_DRIVER};
-use crate::state::{DriverInterface, SimGpu, SimState, own_driver};
+use crate::state::{DriverInterface, SimGpu, SimState, default_driver};
 
-/// The number of names in `/sys/bus/pci/devices/ADDRESS`.
+/// The path `/sys/bus/pci/devices/ADDRESS` has this many names.
 const DEVICE_DEPTH: usize = 5;
 
-enum Node {
+/// A directory, file or link in the simulated `/sys`, `/proc` or `/dev`.
+enum SysfsNode {
     Dir(Vec<String>),
     File(String),
     /// A file whose `show` runs in the vendor's driver, and so hangs with it.
@@ -27,22 +28,22 @@ enum Node {
     WriteOnly,
 }
 
-fn file(content: impl std::fmt::Display) -> Option<Node> {
-    Some(Node::File(format!("{content}\n")))
+fn file(content: impl std::fmt::Display) -> Option<SysfsNode> {
+    Some(SysfsNode::File(format!("{content}\n")))
 }
 
-fn dir<T: ToString>(names: impl IntoIterator<Item = T>) -> Option<Node> {
-    Some(Node::Dir(
+fn dir<T: ToString>(names: impl IntoIterator<Item = T>) -> Option<SysfsNode> {
+    Some(SysfsNode::Dir(
         names.into_iter().map(|name| name.to_string()).collect(),
     ))
 }
 
-pub(super) fn parts(path: &str) -> Vec<&str> {
+pub(super) fn path_parts(path: &str) -> Vec<&str> {
     path.split('/').filter(|part| !part.is_empty()).collect()
 }
 
 impl SimGpu {
-    /// The driver of the GPU itself, or of one of its VFs.
+    /// Returns the driver of the GPU itself, or of one of its VFs.
     pub(super) fn driver_of(&self, vf: Option<u16>) -> Option<&str> {
         match (vf, &self.vfs) {
             (Some(vf), Some(vfs)) => (vfs.bound_in == Some(Duration::ZERO)
@@ -55,52 +56,44 @@ impl SimGpu {
 
 impl SimState {
     /// Rewrites the paths that lead to a PCI device through a link to the one under `/sys/bus/pci`.
-    fn canonical(&self, path: &str) -> String {
-        match parts(path)[..] {
+    fn canonical_path(&self, path: &str) -> String {
+        match path_parts(path)[..] {
             ["sys", "class", "mdev_bus", parent, ref rest @ ..]
-                if self.mdev_parents().any(|p| p.to_string() == parent) =>
+                if self
+                    .mdev_parents()
+                    .any(|function| function.to_string() == parent) =>
             {
                 format!("/sys/bus/pci/devices/{parent}/{}", rest.join("/"))
             }
             ["sys", "bus", "mdev", "devices", uuid, ref rest @ ..] => {
-                let found = uuid
-                    .parse()
-                    .ok()
-                    .and_then(|uuid| self.find_vgpu(DeviceRef::Mdev(uuid)));
-                found.map_or_else(
-                    || path.to_owned(),
-                    |(gpu, vgpu)| {
-                        format!(
-                            "/sys/bus/pci/devices/{}/{uuid}/{}",
-                            self.parent_of(gpu, vgpu),
-                            rest.join("/")
-                        )
-                    },
-                )
+                if let Ok(parsed) = uuid.parse()
+                    && let Some(parent) = self.parent(DeviceRef::Mdev(parsed))
+                {
+                    format!("/sys/bus/pci/devices/{parent}/{uuid}/{}", rest.join("/"))
+                } else {
+                    path.to_owned()
+                }
             }
             _ => path.to_owned(),
         }
     }
 
-    /// What a path leads to, and its name with no link on the way. A link at its end is not followed.
-    fn look_up(&self, path: &str) -> Result<(String, Node), Errno> {
-        let path = self.canonical(path);
+    /// Returns a path's name with no link on the way, and what it leads to. A link at its end is
+    /// not followed.
+    fn look_up(&self, path: &str) -> Result<(String, SysfsNode), Errno> {
+        let path = self.canonical_path(path);
         if let Some(node) = self.node(&path) {
             return Ok((path, node));
         }
-        let names = parts(&path);
+        let names = path_parts(&path);
         let mut ancestors = (DEVICE_DEPTH + 1..names.len()).rev();
         match ancestors.find_map(|depth| Some((depth, self.node(&names[..depth].join("/"))?))) {
-            None | Some((_, Node::Dir(_))) => Err(Errno::ENOENT),
-            Some((depth, Node::Link(target))) => {
+            None | Some((_, SysfsNode::Dir(_))) => Err(Errno::ENOENT),
+            Some((depth, SysfsNode::Link(target))) => {
                 let below = target.trim_start_matches("../");
                 let kept = depth - 1 - (target.len() - below.len()) / "../".len();
-                self.look_up(&format!(
-                    "/{}",
-                    [&names[..kept], &[below], &names[depth..]]
-                        .concat()
-                        .join("/")
-                ))
+                let resolved = [&names[..kept], &[below], &names[depth..]].concat();
+                self.look_up(&format!("/{}", resolved.join("/")))
             }
             Some(_) => Err(Errno::ENOTDIR),
         }
@@ -108,11 +101,7 @@ impl SimState {
 
     fn functions(&self) -> impl Iterator<Item = PciAddress> {
         self.gpus.iter().flat_map(|(address, gpu)| {
-            let count = if gpu.vfs.is_some() {
-                self.card(gpu).total_vfs
-            } else {
-                0
-            };
+            let count = self.enabled_vf_count(gpu);
             [*address]
                 .into_iter()
                 .chain((0..count).filter_map(|vf| self.vf_address(*address, vf)))
@@ -121,8 +110,9 @@ impl SimState {
 
     fn mdev_parents(&self) -> impl Iterator<Item = PciAddress> {
         self.functions().filter(|function| {
-            self.locate(*function)
-                .is_some_and(|(_, gpu, vf)| self.offers(gpu, vf) == Some(DriverInterface::Mdev))
+            self.locate(*function).is_some_and(|(_, gpu, vf)| {
+                self.offered_interface(gpu, vf) == Some(DriverInterface::Mdev)
+            })
         })
     }
 
@@ -138,21 +128,21 @@ impl SimState {
             VARIANT_DRIVER => self.variant_loaded,
             "pci-pf-stub" => true,
             _ => self.gpus.values().any(|gpu| {
-                own_driver(self.card(gpu)) == name || gpu.driver.as_deref() == Some(name)
+                default_driver(self.card(gpu)) == name || gpu.driver.as_deref() == Some(name)
             }),
         }
     }
 
-    fn node(&self, path: &str) -> Option<Node> {
-        match parts(path)[..] {
+    fn node(&self, path: &str) -> Option<SysfsNode> {
+        match path_parts(path)[..] {
             ["sys", "bus", "pci", "devices"] => dir(self.functions()),
             ["sys", "bus", "pci", "devices", name, ref rest @ ..] => {
-                let own = name
+                let function = name
                     .parse::<PciAddress>()
                     .ok()
                     .filter(|address| address.to_string() == name)?;
-                let (address, gpu, vf) = self.locate(own)?;
-                Function {
+                let (address, gpu, vf) = self.locate(function)?;
+                SimPciFunction {
                     state: self,
                     address,
                     gpu,
@@ -164,15 +154,15 @@ impl SimState {
                 dir(["bind", "unbind"])
             }
             ["sys", "bus", "pci", "drivers", name, "bind" | "unbind"] if self.has_driver(name) => {
-                Some(Node::WriteOnly)
+                Some(SysfsNode::WriteOnly)
             }
-            ["sys", "bus", "pci", "drivers_probe"] => Some(Node::WriteOnly),
+            ["sys", "bus", "pci", "drivers_probe"] => Some(SysfsNode::WriteOnly),
             ["sys", "bus", "mdev"] if self.has_mdev_bus() => dir(["devices"]),
             ["sys", "bus", "mdev", "devices"] if self.has_mdev_bus() => dir(self
                 .gpus
                 .values()
                 .flat_map(|gpu| &gpu.vgpus)
-                .filter_map(|v| v.uuid)),
+                .filter_map(|vgpu| vgpu.uuid)),
             ["sys", "class", "mdev_bus"] if self.has_mdev_bus() => dir(self.mdev_parents()),
             ["sys", "module", "nvidia_drm", ref rest @ ..]
                 if self.setup.nvidia_drm != NvidiaDrm::Absent =>
@@ -192,11 +182,11 @@ impl SimState {
             ["proc", ref rest @ ..] => self.proc_node(rest),
             ["sys", "fs", "cgroup", ..] => self
                 .dmem(path.strip_prefix("/sys/fs/cgroup")?)
-                .map(Node::File),
-            ["dev", ..] if self.nodes.contains(path) => Some(Node::WriteOnly),
+                .map(SysfsNode::File),
+            ["dev", ..] if self.nodes.contains(path) => Some(SysfsNode::WriteOnly),
             ["dev", "vfio", group] => self
                 .has_group(group.parse().ok()?)
-                .then_some(Node::WriteOnly),
+                .then_some(SysfsNode::WriteOnly),
             _ => None,
         }
     }
@@ -217,28 +207,33 @@ impl SimState {
         self.open_groups.retain(|_, pid| is_alive(pid));
         self.open_groups.contains_key(&group)
             || self
-                .running()
+                .running_processes()
                 .flat_map(|process| &process.holds)
                 .any(|device| self.group_of(*device) == Some(group))
     }
 }
 
 /// A VFIO group that this process has open.
-struct OpenGroup(Sim, u32);
+struct OpenVfioGroup {
+    sim: Sim,
+    group: u32,
+}
 
-impl Drop for OpenGroup {
+impl Drop for OpenVfioGroup {
     fn drop(&mut self) {
-        _ = self.0.change(|state| state.open_groups.remove(&self.1));
+        _ = self
+            .sim
+            .change(|state| state.open_groups.remove(&self.group));
     }
 }
 
 impl Sim {
-    fn look_up(&self, path: &str) -> io::Result<(String, Node)> {
-        self.enter();
+    fn look_up(&self, path: &str) -> io::Result<(String, SysfsNode)> {
+        self.run_call_hook();
         Ok(self.view(|state| state.look_up(path))?)
     }
 
-    fn node(&self, path: &str) -> io::Result<Node> {
+    fn node(&self, path: &str) -> io::Result<SysfsNode> {
         self.look_up(path).map(|(_, node)| node)
     }
 }
@@ -246,29 +241,29 @@ impl Sim {
 impl Kernel for Sim {
     fn read(&self, path: &str) -> io::Result<String> {
         match self.node(path)? {
-            Node::File(text) => Ok(text),
-            Node::DriverFile(gpu, _)
+            SysfsNode::File(text) => Ok(text),
+            SysfsNode::DriverFile(gpu, _)
                 if self
                     .view(|state| state.gpus.get(&gpu).is_some_and(|gpu| gpu.hung.is_some())) =>
             {
                 self.hang();
                 Err(Errno::ETIMEDOUT.into())
             }
-            Node::DriverFile(_, text) => Ok(text?),
-            Node::Dir(_) | Node::Link(_) => Err(Errno::EISDIR.into()),
-            Node::WriteOnly => Err(Errno::EACCES.into()),
+            SysfsNode::DriverFile(_, text) => Ok(text?),
+            SysfsNode::Dir(_) | SysfsNode::Link(_) => Err(Errno::EISDIR.into()),
+            SysfsNode::WriteOnly => Err(Errno::EACCES.into()),
         }
     }
 
     fn write(&self, path: &str, text: &str) -> io::Result<()> {
         match self.look_up(path)? {
-            (_, Node::Dir(_) | Node::Link(_)) => Err(Errno::EISDIR.into()),
+            (_, SysfsNode::Dir(_) | SysfsNode::Link(_)) => Err(Errno::EISDIR.into()),
             (path, _) => Ok(self.write_node(&path, text)?),
         }
     }
 
     fn list(&self, path: &str) -> io::Result<Vec<String>> {
-        if let Node::Dir(names) = self.node(path)? {
+        if let SysfsNode::Dir(names) = self.node(path)? {
             Ok(names)
         } else {
             Err(Errno::ENOTDIR.into())
@@ -276,9 +271,9 @@ impl Kernel for Sim {
     }
 
     fn read_link(&self, path: &str) -> io::Result<String> {
-        let (found, node) = self.look_up(path)?;
-        match (node, &parts(path)[..], &parts(&found)[..]) {
-            (Node::Link(target), ..) => Ok(target),
+        let (resolved, node) = self.look_up(path)?;
+        match (node, &path_parts(path)[..], &path_parts(&resolved)[..]) {
+            (SysfsNode::Link(target), ..) => Ok(target),
             // On Linux the bridges above the parent are in there too.
             (_, ["sys", "bus", "mdev", "devices", _], [.., parent, uuid])
                 if !path.ends_with('/') =>
@@ -294,7 +289,7 @@ impl Kernel for Sim {
     }
 
     fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)> {
-        self.enter();
+        self.run_call_hook();
         Ok(self
             .view(|state| state.node_numbers(path))
             .ok_or(Errno::ENOENT)?)
@@ -314,7 +309,10 @@ impl Kernel for Sim {
                     .is_none()
         });
         if opened.map_err(io::Error::other)? {
-            Ok(Box::new(OpenGroup(self.clone(), group)))
+            Ok(Box::new(OpenVfioGroup {
+                sim: self.clone(),
+                group,
+            }))
         } else {
             Err(Errno::EBUSY.into())
         }
@@ -324,10 +322,9 @@ impl Kernel for Sim {
         // The processes on a stored host share no clock, so each record has the time at which it is read.
         let micros = self.now().as_micros();
         self.view(|state| {
-            state
-                .kernel_log
-                .iter()
-                .for_each(|(sequence, text)| visit(&format!("4,{sequence},{micros},-;{text}")))
+            for (sequence, text) in &state.kernel_log {
+                visit(&format!("4,{sequence},{micros},-;{text}"));
+            }
         });
         Ok(())
     }
@@ -341,7 +338,7 @@ impl Kernel for Sim {
     }
 
     fn boot_id(&self) -> String {
-        self.name_of_boot()
+        self.current_boot_id()
     }
 
     fn date(&self) -> SystemTime {
@@ -350,7 +347,7 @@ impl Kernel for Sim {
 
     fn pause(&self, duration: Duration) {
         self.lock().clock += duration;
-        if self.view(SimState::is_waiting) {
+        if self.view(SimState::has_pending_timers) {
             _ = self.change(|state| state.pass_time(duration));
         }
     }

@@ -2,7 +2,7 @@
 
 use vgpuctl_core::model::PciAddress;
 
-use super::{Node, dir, file};
+use super::{SysfsNode, dir, file};
 use crate::fabric;
 use crate::setup::KERNEL_RELEASE;
 use crate::state::{DriverInterface, SimProcess, SimState};
@@ -18,22 +18,22 @@ impl SimState {
             name: name.into(),
             ..SimProcess::default()
         };
-        let mut all = vec![process(1, "systemd")];
+        let mut processes = vec![process(1, "systemd")];
         if !self.manager_down && self.flavour != DriverInterface::Compute && self.is_driver_loaded()
         {
-            all.push(process(5_000_000, "nvidia-vgpu-mgr"));
+            processes.push(process(5_000_000, "nvidia-vgpu-mgr"));
         }
         if self.is_fabric_manager_running() {
-            all.push(SimProcess {
+            processes.push(SimProcess {
                 unit: Some(fabric::UNIT.into()),
                 ..process(FABRIC_MANAGER_PID, fabric::PROCESS)
             });
         }
-        all
+        processes
     }
 
     /// The driver runs a process on the host for each vGPU of a running guest, and NVML lists it as using the GPU.
-    pub(crate) fn plugins_of(&self, qemu: &SimProcess) -> Vec<SimProcess> {
+    pub(crate) fn vgpu_plugin_processes(&self, qemu: &SimProcess) -> Vec<SimProcess> {
         let mut plugins = Vec::new();
         let mut pid = qemu.pid;
         for (gpu, vgpu) in qemu
@@ -56,29 +56,34 @@ impl SimState {
     }
 
     fn process(&self, pid: u32) -> Option<SimProcess> {
-        if let Some(own) = self.running().find(|process| process.pid == pid) {
-            return Some(own.clone());
+        if let Some(process) = self.running_processes().find(|process| process.pid == pid) {
+            return Some(process.clone());
         }
         let qemu = self
-            .running()
+            .running_processes()
             .find(|process| process.pid == pid % PLUGIN_PID_STEP);
-        let others = qemu.map_or_else(|| self.system_processes(), |qemu| self.plugins_of(qemu));
+        let others = qemu.map_or_else(
+            || self.system_processes(),
+            |qemu| self.vgpu_plugin_processes(qemu),
+        );
         others.into_iter().find(|process| process.pid == pid)
     }
 
-    pub(super) fn proc_node(&self, path: &[&str]) -> Option<Node> {
+    pub(super) fn proc_node(&self, path: &[&str]) -> Option<SysfsNode> {
         match *path {
             [] => {
-                let plugins = self.running().flat_map(|process| self.plugins_of(process));
+                let plugins = self
+                    .running_processes()
+                    .flat_map(|process| self.vgpu_plugin_processes(process));
                 let others = self
                     .system_processes()
                     .into_iter()
                     .chain(plugins)
                     .map(|process| process.pid);
-                dir(others.chain(self.running().map(|process| process.pid)))
+                dir(others.chain(self.running_processes().map(|process| process.pid)))
             }
             ["self", "mountinfo"] => file("2 1 0:1 / /run rw - tmpfs tmpfs rw"),
-            ["devices"] => Some(Node::File(self.proc_devices())),
+            ["devices"] => Some(SysfsNode::File(self.proc_devices())),
             ["sys", "kernel", "osrelease"] => file(KERNEL_RELEASE),
             ["driver", "nvidia-nvswitch", "devices"] if self.setup.fabric.is_some() => {
                 dir(["0000:c4:00.0"])
@@ -88,17 +93,16 @@ impl SimState {
                 "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {}",
                 self.driver_version()
             )),
-            ["driver", "nvidia-caps", "mig-minors"] if self.is_driver_loaded() => Some(Node::File(
-                self.mig_minors()
-                    .map(|(name, minor)| format!("{name} {minor}\n"))
-                    .collect(),
-            )),
+            ["driver", "nvidia-caps", "mig-minors"] if self.is_driver_loaded() => {
+                Some(SysfsNode::File(
+                    self.mig_minors()
+                        .map(|(name, minor)| format!("{name} {minor}\n"))
+                        .collect(),
+                ))
+            }
             ["driver", "nvidia", "gpus", address, name] => {
                 let address: PciAddress = address.parse().ok()?;
-                let gpu = self
-                    .gpus
-                    .get(&address)
-                    .filter(|gpu| gpu.driver.as_deref() == Some("nvidia"))?;
+                let gpu = self.gpus.get(&address).filter(|gpu| gpu.is_on_nvidia())?;
                 let text = match name {
                     "unbindLock" if self.flavour != DriverInterface::Compute => {
                         format!("{}\n", u8::from(gpu.unbind_locked))
@@ -110,7 +114,7 @@ impl SimState {
                     ),
                     _ => return None,
                 };
-                Some(Node::DriverFile(address, Ok(text)))
+                Some(SysfsNode::DriverFile(address, Ok(text)))
             }
             [pid, ref rest @ ..] => {
                 let pid: u32 = pid.parse().ok()?;
@@ -124,34 +128,34 @@ impl SimState {
                                 name.replace(',', ",,")
                             )
                         });
-                        Some(Node::File(format!(
+                        Some(SysfsNode::File(format!(
                             "{}\0{}",
                             process.name,
                             name.unwrap_or_default()
                         )))
                     }
                     ["cgroup"] => file(format!("0::{}", process.cgroup())),
-                    ["ns", "mnt"] => Some(Node::Link(format!(
+                    ["ns", "mnt"] => Some(SysfsNode::Link(format!(
                         "mnt:[{}]",
                         process.container.map_or(1, |_| pid)
                     ))),
                     ["mountinfo"] if self.unreadable_mounts && process.container.is_some() => {
-                        Some(Node::WriteOnly)
+                        Some(SysfsNode::WriteOnly)
                     }
-                    ["mountinfo"] => Some(Node::File(
+                    ["mountinfo"] => Some(SysfsNode::File(
                         process
                             .container
                             .iter()
-                            .map(|own| own.mount_table())
+                            .map(|container| container.mount_table())
                             .collect(),
                     )),
                     ["fd"] => dir(0..self.open_files(&process).len()),
-                    ["fd", _] if process.has_unreadable_files => Some(Node::WriteOnly),
+                    ["fd", _] if process.has_unreadable_files => Some(SysfsNode::WriteOnly),
                     ["fd", number] => self
                         .open_files(&process)
                         .into_iter()
                         .nth(number.parse().ok()?)
-                        .map(Node::Link),
+                        .map(SysfsNode::Link),
                     _ => None,
                 }
             }
@@ -174,12 +178,10 @@ impl SimState {
                 files.extend(["/dev/vfio/vfio".into(), format!("/dev/vfio/{group}")]);
             }
         }
-        files.extend(process.client_of.into_iter().flat_map(|gpu| {
-            [
-                "/dev/nvidiactl".into(),
-                format!("/dev/nvidia{}", self.minor(gpu)),
-            ]
-        }));
+        if let Some(gpu) = process.client_of {
+            files.push("/dev/nvidiactl".into());
+            files.push(format!("/dev/nvidia{}", self.minor(gpu)));
+        }
         if let Some(node) = process.renders_on.and_then(|gpu| self.drm_nodes(gpu).pop()) {
             files.push(format!("/dev/dri/{node}"));
         }

@@ -6,7 +6,7 @@ const NVIDIA_MAJOR: u32 = 195;
 /// The kernel hands out majors from here downwards.
 const HIGHEST_MAJOR: u32 = 511;
 
-/// The major that a node must have after so many reloads of the driver.
+/// Returns the major that a node must have after so many reloads of the driver.
 fn major_of(path: &str, reloads: u32) -> u32 {
     let caps = HIGHEST_MAJOR - 2 * (reloads % 50);
     if path.starts_with("/dev/nvidia-caps/") {
@@ -30,14 +30,16 @@ fn minor_of(path: &str) -> u32 {
 }
 
 impl SimState {
-    /// The major and the minor, if there is such a node.
+    /// Returns the major and the minor, if there is such a node.
     pub(super) fn node_numbers(&self, path: &str) -> Option<(u32, u32)> {
-        self.nodes.get(path)?;
+        if !self.nodes.contains(path) {
+            return None;
+        }
         let made_after = self.node_reloads.get(path).copied().unwrap_or(0);
         Some((major_of(path, made_after), minor_of(path)))
     }
 
-    /// Whether opening the node reaches the driver.
+    /// Says whether opening the node reaches the driver.
     pub(super) fn is_node_current(&self, path: &str) -> bool {
         let has_module = !(self.uvm_unloaded && path.starts_with("/dev/nvidia-uvm"));
         has_module
@@ -46,7 +48,7 @@ impl SimState {
                 .is_some_and(|(major, _)| major == major_of(path, self.reloads))
     }
 
-    /// The content of `/proc/devices`.
+    /// Returns the text of `/proc/devices`.
     pub(super) fn proc_devices(&self) -> String {
         let mut text = "Character devices:\n  1 mem\n".to_owned();
         if self.is_driver_loaded() {
@@ -63,7 +65,8 @@ impl SimState {
         text + "\nBlock devices:\n259 blkext\n"
     }
 
-    /// Makes nodes, in place of any that have other numbers. False if it does not understand the arguments.
+    /// Makes nodes, in place of any that have other numbers. The result is false if the arguments
+    /// are not understood.
     pub(super) fn nvidia_modprobe(&mut self, arguments: &[&str]) -> bool {
         let made = match *arguments {
             ["-u", "-c", "0"] => {
@@ -76,10 +79,10 @@ impl SimState {
                 let name = file
                     .strip_prefix("/proc/driver/nvidia/capabilities/")
                     .map(|name| name.replacen("/mig", "", 1));
-                let found = self
+                let minors = self
                     .mig_minors()
-                    .filter(|(own, _)| Some(own) == name.as_ref());
-                found
+                    .filter(|(listed, _)| Some(listed) == name.as_ref());
+                minors
                     .map(|(_, minor)| format!("nvidia-caps/nvidia-cap{minor}"))
                     .collect()
             }

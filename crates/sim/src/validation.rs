@@ -1,4 +1,4 @@
-//! Whether a state that was read from disk, or captured from a host, is one that can be simulated.
+//! Checks that a state that was read from disk, or captured from a host, can be simulated.
 
 use std::path::Path;
 
@@ -8,17 +8,17 @@ use crate::state::{SimGpu, SimState};
 const MAX_GPUS: usize = 256;
 const MAX_VFS: u16 = 256;
 const MAX_USERS: usize = 8192;
-/// For slots, types and counts of vGPUs.
-const MOST: u32 = 1024;
+/// This limit holds for slots, types and counts of vGPUs.
+const MAX_COUNT: u32 = 1024;
 const MAX_SLICES: u32 = 32;
-/// For ids that are added to.
+/// This limit holds for ids that are added to.
 const MAX_ID: u32 = 1 << 30;
 
-fn is_name(text: &str) -> bool {
+fn is_file_name(text: &str) -> bool {
     Path::new(text).file_name().is_some_and(|name| name == text)
 }
 
-fn is_profile(profile: &SimMigProfile) -> bool {
+fn is_valid_profile(profile: &SimMigProfile) -> bool {
     (1..=8).contains(&profile.slices)
         && (1..=MAX_SLICES).contains(&profile.size)
         && profile.max <= MAX_SLICES
@@ -30,36 +30,36 @@ fn is_profile(profile: &SimMigProfile) -> bool {
             .all(|start| *start <= MAX_SLICES - profile.size)
 }
 
-fn is_type(kind: &SimVgpuType) -> bool {
-    is_name(&kind.dir)
-        && kind.framebuffer_mib <= u32::MAX.into()
-        && (1..=MOST).contains(&kind.max)
-        && [kind.per_instance, kind.slot_size]
+fn is_valid_type(vgpu_type: &SimVgpuType) -> bool {
+    is_file_name(&vgpu_type.dir)
+        && vgpu_type.framebuffer_mib <= u32::MAX.into()
+        && (1..=MAX_COUNT).contains(&vgpu_type.max)
+        && [vgpu_type.per_instance, vgpu_type.slot_size]
             .iter()
-            .chain(&kind.slots)
-            .all(|number| *number <= MOST)
-        && kind.slots.len() <= MOST as usize
+            .chain(&vgpu_type.slots)
+            .all(|number| *number <= MAX_COUNT)
+        && vgpu_type.slots.len() <= MAX_COUNT as usize
 }
 
-fn is_card(card: &CardModel) -> bool {
+fn is_valid_card(card: &CardModel) -> bool {
     card.memory_mib <= u32::MAX.into()
         && card.total_vfs <= MAX_VFS
         && card.vf_offset <= 0xffff
         && (1..=0xffff).contains(&card.vf_stride)
         && card.profiles.len() <= MAX_SLICES as usize
-        && card.types.len() <= MOST as usize
-        && card.profiles.iter().all(is_profile)
-        && card.types.iter().all(is_type)
+        && card.types.len() <= MAX_COUNT as usize
+        && card.profiles.iter().all(is_valid_profile)
+        && card.types.iter().all(is_valid_type)
 }
 
-fn is_gpu(gpu: &SimGpu) -> bool {
+fn is_valid_gpu(gpu: &SimGpu) -> bool {
     let are_slices = |numbers: [u32; 2]| numbers.iter().all(|number| *number <= MAX_SLICES);
     gpu.group <= MAX_ID
-        && gpu.vgpus.len() <= MOST as usize
+        && gpu.vgpus.len() <= MAX_COUNT as usize
         && gpu
             .vgpus
             .iter()
-            .all(|vgpu| vgpu.slot.is_none_or(|slot| slot <= MOST))
+            .all(|vgpu| vgpu.slot.is_none_or(|slot| slot <= MAX_COUNT))
         && gpu.instances.len() <= MAX_SLICES as usize
         && gpu.instances.iter().all(|instance| {
             are_slices([instance.start, instance.size])
@@ -72,19 +72,19 @@ fn is_gpu(gpu: &SimGpu) -> bool {
 }
 
 impl SimState {
-    pub(super) fn check(&self) -> Result<(), String> {
+    pub(super) fn validate(&self) -> Result<(), String> {
         if self.gpus.len() > MAX_GPUS || self.guests.len().max(self.processes.len()) > MAX_USERS {
             return Err(format!(
                 "it has more than {MAX_GPUS} GPUs, or more than {MAX_USERS} guests or processes"
             ));
         }
-        if !self.is_whole() {
+        if !self.has_valid_references() {
             return Err("it names a card or type that it does not describe".into());
         }
         if let Some((address, _)) = self
             .gpus
             .iter()
-            .find(|(_, gpu)| !is_card(self.card(gpu)) || !is_gpu(gpu))
+            .find(|(_, gpu)| !is_valid_card(self.card(gpu)) || !is_valid_gpu(gpu))
         {
             return Err(format!(
                 "the GPU at {address} has a size, a count or a name that no card has"

@@ -4,18 +4,19 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, Problem};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{files, hostdev_xml};
 
-use crate::state::{SimGuest, SimState, bad};
+use crate::state::{SimGuest, SimState, invalid, not_found};
 
 const DOMAINS: &str = "/etc/libvirt/qemu";
 const STATUSES: &str = "/run/libvirt/qemu";
 const SAVE_IMAGES: &str = "/var/lib/libvirt/qemu/save";
 const SNAPSHOTS: &str = "/var/lib/libvirt/qemu/snapshot";
 const VM_CONFIGS: &str = "/etc/pve/qemu-server";
-/// Each of these may be a file system of its own.
+/// Each of these directories may be a file system of its own.
 const MOUNT_POINTS: [&str; 3] = [DOMAINS, "/var/lib/libvirt", "/etc/pve"];
 const UNMOUNTED: &str = "/sim/unmounted";
 
@@ -36,7 +37,7 @@ pub enum NamedIn {
 
 impl SimState {
     /// Brings the platform's files of a guest up to date, or deletes them if there is no such guest.
-    pub(super) fn write_domain(&self, root: &Root, name: &str) -> Result<(), Problem> {
+    pub(super) fn write_guest_files(&self, root: &Root, name: &str) -> Result<(), Problem> {
         let guest = self.guests.get(name);
         let is_running = self.is_guest_running(name);
         let mut domain = None;
@@ -67,9 +68,8 @@ impl SimState {
             }
             Some(guest) => domain = Some(domain_xml(name, guest)),
         }
-        let vmid = 100
-            + uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_OID, name.as_bytes()).as_u128()
-                % 999_999_000;
+        let vmid =
+            100 + Uuid::new_v5(&Uuid::NAMESPACE_OID, name.as_bytes()).as_u128() % 999_999_000;
         for (path, content) in [
             (format!("{SAVE_IMAGES}/{name}.save"), save_image),
             (format!("{DOMAINS}/{name}.xml"), domain),
@@ -77,25 +77,23 @@ impl SimState {
             (format!("{VM_CONFIGS}/{vmid}.conf"), vm_config),
         ] {
             let path = root.path(&path);
-            let written = content.map_or_else(
-                || files::remove(&path),
-                |text| files::replace(&path, text.as_bytes()),
-            );
+            let written = match content {
+                Some(text) => files::replace(&path, text.as_bytes()),
+                None => files::remove(&path),
+            };
             written.map_err(|error| files::cannot_write(&path, &error))?;
         }
         Ok(())
     }
 
-    /// Takes a snapshot of a libvirt guest. It outlasts the guest, so that it can be all that names a device.
+    /// Takes a snapshot of a libvirt guest. The snapshot outlasts the guest, so that it can be all
+    /// that names a device.
     pub fn snapshot_guest(&self, root: &Root, name: &str) -> Result<(), Problem> {
         self.require_mounted()?;
-        let guest = self.guests.get(name);
-        let guest = guest.ok_or_else(|| {
-            bad(
-                format!("there is no guest {name}"),
-                "`vgpuctl status` lists them",
-            )
-        })?;
+        let guest = self
+            .guests
+            .get(name)
+            .ok_or_else(|| not_found("guest", name))?;
         let directory = root.path(SNAPSHOTS).join(name);
         let number = files::list(&directory).unwrap_or_default().len() + 1;
         let xml = format!(
@@ -108,7 +106,7 @@ impl SimState {
 
     pub(super) fn require_mounted(&self) -> Result<(), Problem> {
         if self.is_unmounted {
-            return Err(bad(
+            return Err(invalid(
                 "the file systems with the guests are not mounted",
                 "run `sim fault clear`",
             ));
@@ -142,16 +140,19 @@ impl SimState {
     }
 }
 
-/// Calls `act` with each mount point, and the place in which its file system is kept while it is not mounted.
+/// Calls `move_mount` with each mount point, and the place in which its file system is kept while
+/// it is not mounted.
 fn move_mounts(
     root: &Root,
-    act: impl Fn(&PathBuf, &PathBuf) -> io::Result<()>,
+    move_mount: impl Fn(&PathBuf, &PathBuf) -> io::Result<()>,
 ) -> Result<(), Problem> {
-    MOUNT_POINTS.into_iter().try_for_each(|name| {
+    for name in MOUNT_POINTS {
         let mount_point = root.path(name);
         let aside = root.path(UNMOUNTED).join(name.replace('/', "-"));
-        act(&mount_point, &aside).map_err(|error| files::cannot_write(&mount_point, &error))
-    })
+        move_mount(&mount_point, &aside)
+            .map_err(|error| files::cannot_write(&mount_point, &error))?;
+    }
+    Ok(())
 }
 
 fn qemu_device(device: DeviceRef) -> String {

@@ -1,0 +1,79 @@
+//! The changes that Nova and operators make to a GPU without vgpuctl, at any moment that a test
+//! chooses.
+
+use uuid::Uuid;
+use vgpuctl_core::model::{DeviceRef, PciAddress};
+
+use crate::state::{DriverInterface, SimState};
+
+impl SimState {
+    /// Makes an mdev wherever `available_instances` says that one fits. `pick` chooses among the places.
+    pub fn create_as_nova(
+        &mut self,
+        address: PciAddress,
+        pick: usize,
+        uuid: Uuid,
+    ) -> Option<DeviceRef> {
+        let gpu = self.gpus.get(&address).filter(|gpu| gpu.hung.is_none())?;
+        let card = self.card(gpu);
+        let parents = (0..card.total_vfs.min(8)).map(Some).chain([None]);
+        let parents =
+            parents.filter(|vf| self.offered_interface(gpu, *vf) == Some(DriverInterface::Mdev));
+        let places: Vec<_> = parents
+            .flat_map(|vf| card.types.iter().map(move |vgpu_type| (vf, vgpu_type)))
+            .filter(|(vf, vgpu_type)| self.available_instances(gpu, *vf, vgpu_type) > 0)
+            .collect();
+        let (vf, vgpu_type) = places.get(pick.checked_rem(places.len())?)?;
+        let parent = vf.map_or(Some(address), |vf| self.vf_address(address, vf))?;
+        self.create_vgpu(parent, &vgpu_type.dir.clone(), Some(uuid))
+            .ok()?;
+        Some(DeviceRef::Mdev(uuid))
+    }
+
+    /// Removes a vGPU unless it is held. The harm to a guest that claims it is the operator's
+    /// doing, and is not recorded.
+    pub fn remove_as_operator(&mut self, device: DeviceRef) -> bool {
+        let harm_count = self.harm.len();
+        let removed = self.holder(device).is_none() && self.remove_vgpu(device).is_ok();
+        self.harm.truncate(harm_count);
+        removed
+    }
+
+    /// Destroys the MIG instance that `pick` chooses, unless a container has it.
+    pub fn destroy_as_operator(&mut self, address: PciAddress, pick: usize) -> Option<()> {
+        let instances = &self
+            .gpus
+            .get(&address)
+            .filter(|gpu| gpu.hung.is_none())?
+            .instances;
+        let id = instances[pick.checked_rem(instances.len())?].id;
+        if self
+            .containers()
+            .any(|(gpu, process, _)| gpu == address && process.instance == Some(id))
+        {
+            return None;
+        }
+        self.gpus
+            .get_mut(&address)?
+            .instances
+            .retain(|instance| instance.id != id);
+        self.log_change(format!("* instance {id} of {address} is destroyed"));
+        Some(())
+    }
+
+    /// Lists what a guest could be given: the vGPUs, or the whole GPU if it is passed through.
+    pub fn offered_by(&self, address: PciAddress) -> Vec<DeviceRef> {
+        let mut devices = self.devices_of(address);
+        let whole_gpu = DeviceRef::Pci(address);
+        if self.group_of(whole_gpu).is_some() {
+            devices.push(whole_gpu);
+        }
+        devices
+    }
+
+    /// Returns the PCI function that a vGPU is on.
+    pub fn parent(&self, device: DeviceRef) -> Option<PciAddress> {
+        self.find_vgpu(device)
+            .map(|(address, vgpu)| self.parent_of(address, vgpu))
+    }
+}
