@@ -1,9 +1,10 @@
 //! What each fuzz target does with an input. `docs/fuzzing.md` says how to run them.
 //!
-//! Each function says whether the parser took the input, and panics if something is wrong.
+//! Each public function is one target. It says whether the parser took the input, and panics if
+//! something is wrong. Start at a target; `fuzz_host` has the simulated host that they all use.
 
 mod documents;
-mod lab;
+mod fuzz_host;
 mod stored;
 mod sysfs;
 #[cfg(test)]
@@ -13,15 +14,24 @@ pub use documents::{config, domain_xml, imports, mdevctl_definitions, nova_conf}
 pub use stored::stored_state;
 pub use sysfs::sysfs_text;
 
-/// An input chooses its format and its host by words that it has anyway, so any real file is a seed.
-fn has(input: &[u8], word: &str) -> bool {
+/// Says whether the input contains a word. An input chooses its format and its host by words that
+/// it has anyway, so any real file is a seed.
+fn contains_word(input: &[u8], word: &str) -> bool {
     input
         .windows(word.len())
         .any(|window| window == word.as_bytes())
 }
 
-/// For what must work whatever the input is.
+/// Unwraps the result of a step that must work whatever the input is.
 #[track_caller]
 fn must<T>(result: Result<T, impl std::fmt::Debug>) -> T {
     result.unwrap_or_else(|error| panic!("{error:?}"))
+}
+
+/// Returns the value of the first word that the input contains.
+fn choose_by_word<T, const N: usize>(input: &[u8], choices: [(&str, T); N]) -> Option<T> {
+    let (_, value) = choices
+        .into_iter()
+        .find(|(word, _)| contains_word(input, word))?;
+    Some(value)
 }

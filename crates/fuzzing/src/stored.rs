@@ -7,13 +7,13 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_import::adopt::hand_back;
 use vgpuctl_sim::{FaultEffect, Sim, SimState};
 
-use crate::lab::{CONFIG, Lab, Scratch, Site, show_problems};
-use crate::{has, must};
+use crate::fuzz_host::{CONFIG_PATH, FuzzHost, HostPreset, ScratchDir, show_problems};
+use crate::{choose_by_word, contains_word, must};
 
-const NOVA: &str =
+const NOVA_CONFIG: &str =
     "[nova]\nconfig_file = '/etc/nova/nova.conf.d/vgpuctl.conf'\non_change = 'true'\n";
-/// Files that are passed over when they cannot be read, so each can be given any input.
-const NOTES: [&str; 8] = [
+/// These files are passed over when they cannot be read, so each can be given any input.
+const OPTIONAL_FILES: [&str; 8] = [
     "/run/vgpuctl/failures.v1/0000:3b:00.0.json",
     "/run/vgpuctl/last-busy.v1.json",
     "/run/vgpuctl/asked.v1.json",
@@ -25,23 +25,23 @@ const NOTES: [&str; 8] = [
 ];
 
 pub fn stored_state(input: &[u8]) -> bool {
-    let documents = [
+    let state_files = [
         ("\"domain_dirs\"", "host.json"),
         ("\"addresses\"", "cordons.json"),
         ("\"providers\"", "nova.json"),
         ("\"links\"", "adoption.json"),
         ("\"sources\"", "claims.json"),
     ];
-    if has(input, "\"flavour\"") {
+    if contains_word(input, "\"flavour\"") {
         simulated_host(input)
-    } else if has(input, "\"applied\"") {
-        record(input)
-    } else if let Some((_, name)) = documents.into_iter().find(|(key, _)| has(input, key)) {
-        document(name, input)
-    } else if has(input, "\"faults\"") {
-        health(input)
+    } else if contains_word(input, "\"applied\"") {
+        gpu_record(input)
+    } else if let Some(name) = choose_by_word(input, state_files) {
+        state_file(name, input)
+    } else if contains_word(input, "\"faults\"") {
+        health_record(input)
     } else {
-        notes(input)
+        optional_files(input)
     }
 }
 
@@ -50,109 +50,115 @@ fn is_corrupt(problem: &Problem) -> bool {
 }
 
 /// A run that has read a record leaves one that the next can read, and harms no guest.
-fn record(input: &[u8]) -> bool {
-    let sites = [("0000:65:00.0", Site::Mixed), ("0000:81:00.0", Site::Whole)];
-    let lab = Lab::at(
-        sites
-            .into_iter()
-            .find(|(gpu, _)| has(input, gpu))
-            .map_or(Site::Mig, |(_, site)| site),
-    );
-    let path = lab.put(
-        &format!("/var/lib/vgpuctl/gpus/{}.json", lab.first_gpu()),
+fn gpu_record(input: &[u8]) -> bool {
+    let presets = [
+        ("0000:65:00.0", HostPreset::MixedSizes),
+        ("0000:81:00.0", HostPreset::Passthrough),
+    ];
+    let fuzz_host =
+        FuzzHost::from_preset(choose_by_word(input, presets).unwrap_or(HostPreset::Mig));
+    let path = fuzz_host.write_file(
+        &format!("/var/lib/vgpuctl/gpus/{}.json", fuzz_host.first_gpu()),
         input,
     );
-    let are_read = || {
-        must(reconcile::records(&lab.host))
+    let are_records_readable = || {
+        must(reconcile::records(&fuzz_host.host))
             .iter()
             .all(Result::is_ok)
     };
-    if !are_read() {
+    if !are_records_readable() {
         if input.len().is_multiple_of(32) {
-            lab.apply();
+            fuzz_host.apply();
             assert_eq!(must(std::fs::read(path)), input);
         }
         return false;
     }
     // The record counts most after a reboot, and with no config to overrule it.
     if input.len() % 4 < 2 {
-        must(lab.sim.reboot());
+        must(fuzz_host.sim.reboot());
     }
     if input.len().is_multiple_of(2) {
-        lab.put(CONFIG, NOVA);
+        fuzz_host.write_file(CONFIG_PATH, NOVA_CONFIG);
     }
     // Without NVML, the record's own types and profiles stand in.
     must(
-        lab.sim
+        fuzz_host
+            .sim
             .change(|state| state.nvml_broken = input.len().is_multiple_of(3)),
     );
-    lab.show(Verb::Status);
-    must(lab.sim.change(|state| state.nvml_broken = false));
-    lab.apply();
-    assert!(are_read());
+    fuzz_host.run_read_only(Verb::Status);
+    must(fuzz_host.sim.change(|state| state.nvml_broken = false));
+    fuzz_host.apply();
+    assert!(are_records_readable());
     true
 }
 
-fn document(name: &str, input: &[u8]) -> bool {
-    let lab = Lab::at(Site::NoVfs);
-    lab.put(&format!("/var/lib/vgpuctl/{name}"), input);
+fn state_file(name: &str, input: &[u8]) -> bool {
+    let fuzz_host = FuzzHost::from_preset(HostPreset::NoVfs);
+    fuzz_host.write_file(&format!("/var/lib/vgpuctl/{name}"), input);
     if name == "adoption.json" {
-        let problems = hand_back(&lab.host, &lab.source(), &|_| {})
+        let problems = hand_back(&fuzz_host.host, &fuzz_host.config_source(), &|_| {})
             .map_or_else(|problem| vec![problem], |done| done.problems);
         show_problems(problems.iter().cloned());
         return !problems.iter().any(is_corrupt);
     }
     // The stored `[host]` stands in for a config that has none.
-    lab.put(
-        CONFIG,
+    fuzz_host.write_file(
+        CONFIG_PATH,
         if name == "host.json" {
             String::new()
         } else {
-            Site::NoVfs.config().to_owned() + NOVA
+            HostPreset::NoVfs.config().to_owned() + NOVA_CONFIG
         },
     );
-    lab.show(Verb::Status);
-    !lab.apply().all_problems().any(is_corrupt)
+    fuzz_host.run_read_only(Verb::Status);
+    !fuzz_host.apply().all_problems().any(is_corrupt)
 }
 
 /// Whatever a GPU's health record holds, a run harms no guest.
-fn health(input: &[u8]) -> bool {
-    let lab = Lab::at(Site::NoVfs);
-    lab.put(
-        &format!("/run/vgpuctl/health.v1/{}.json", lab.first_gpu()),
+fn health_record(input: &[u8]) -> bool {
+    let fuzz_host = FuzzHost::from_preset(HostPreset::NoVfs);
+    fuzz_host.write_file(
+        &format!("/run/vgpuctl/health.v1/{}.json", fuzz_host.first_gpu()),
         input,
     );
-    lab.show(Verb::Status);
-    !lab.apply()
+    fuzz_host.run_read_only(Verb::Status);
+    !fuzz_host
+        .apply()
         .all_problems()
         .any(|problem| problem.message.contains("its faults are not known"))
 }
 
-/// They only refine a run, so none may keep a GPU from converging.
-fn notes(input: &[u8]) -> bool {
-    let lab = Lab::at(Site::NoVfs);
-    must(lab.sim.reboot());
-    lab.put(CONFIG, Site::NoVfs.config().to_owned() + NOVA);
-    NOTES.iter().for_each(|path| _ = lab.put(path, input));
-    lab.show(Verb::Status);
+/// The optional files only refine a run, so none may keep a GPU from converging.
+fn optional_files(input: &[u8]) -> bool {
+    let fuzz_host = FuzzHost::from_preset(HostPreset::NoVfs);
+    must(fuzz_host.sim.reboot());
+    fuzz_host.write_file(
+        CONFIG_PATH,
+        HostPreset::NoVfs.config().to_owned() + NOVA_CONFIG,
+    );
+    for path in OPTIONAL_FILES {
+        fuzz_host.write_file(path, input);
+    }
+    fuzz_host.run_read_only(Verb::Status);
     // The daemon heeds its note only if that has the digest of its config.
     let config = Config {
         digest: uuid::Uuid::nil(),
-        ..lab.source().load()
+        ..fuzz_host.config_source().load()
     };
-    DriftController::new(lab.host.clone(), config).repair(true, &|_| {});
-    assert_eq!(lab.devices().len(), 4);
+    DriftController::new(fuzz_host.host.clone(), config).repair(true, &|_| {});
+    assert_eq!(fuzz_host.devices().len(), 4);
     serde_json::from_slice::<serde::de::IgnoredAny>(input).is_ok()
 }
 
 fn simulated_host(input: &[u8]) -> bool {
-    let scratch = Scratch::new();
-    scratch.put("/sim/host.json", input);
-    let Ok(sim) = Sim::open(scratch.0.dir()).map_err(|problem| show_problems([problem])) else {
+    let scratch = ScratchDir::new();
+    scratch.write_file("/sim/host.json", input);
+    let Ok(sim) = Sim::open(scratch.root.dir()).map_err(|problem| show_problems([problem])) else {
         return false;
     };
     let mut state = sim.view(SimState::clone);
-    // These two would act on the fuzzer itself.
+    // These two effects would act on the fuzzer itself.
     state
         .faults
         .retain(|fault| !matches!(fault.effect, FaultEffect::Kill | FaultEffect::Delay(_)));
@@ -163,24 +169,24 @@ fn simulated_host(input: &[u8]) -> bool {
         .nth(input.len() / 6 % state.gpus.len().max(1))
         .copied();
     state.gpus.retain(|gpu, _| Some(*gpu) == chosen);
-    let lab = Lab::of(state);
-    lab.put(
-        CONFIG,
+    let fuzz_host = FuzzHost::new(state);
+    fuzz_host.write_file(
+        CONFIG_PATH,
         [
             "host.deadline = 2\n",
-            Site::Mig.config(),
-            Site::Mixed.config(),
+            HostPreset::Mig.config(),
+            HostPreset::MixedSizes.config(),
         ]
         .concat(),
     );
-    lab.show(if input.len().is_multiple_of(2) {
+    fuzz_host.run_read_only(if input.len().is_multiple_of(2) {
         Verb::Status
     } else {
         Verb::Types
     });
     if input.len().is_multiple_of(3) {
-        must(lab.sim.reboot());
+        must(fuzz_host.sim.reboot());
     }
-    lab.apply_unjudged();
+    fuzz_host.apply_allowing_harm();
     true
 }

@@ -22,67 +22,69 @@ use vgpuctl_nova::NovaConfSources;
 use vgpuctl_sim::Sim;
 
 use crate::documents::check_draft;
-use crate::lab::{CONFIG, Lab, Scratch, Site, show_problems};
-use crate::must;
+use crate::fuzz_host::{CONFIG_PATH, FuzzHost, HostPreset, ScratchDir, show_problems};
+use crate::{choose_by_word, must};
 
-/// Each is tried on every call.
-const MAX_LIES: usize = 16;
-const KINDS: [&str; 5] = ["read", "link", "list", "more", "fail"];
+/// An input has at most this many overrides, since each is tried on every call.
+const MAX_OVERRIDES: usize = 16;
+const OVERRIDDEN_CALLS: [&str; 5] = ["read", "link", "list", "more", "fail"];
 
-struct Lie {
-    kind: &'static str,
-    end: String,
+/// An answer that replaces the simulator's, for one call on the paths with one suffix.
+struct SysfsOverride {
+    call: &'static str,
+    path_suffix: String,
     answer: String,
 }
 
-struct Liar {
-    truth: Sim,
-    lies: Vec<Lie>,
-    has_lied: AtomicBool,
+struct OverridingKernel {
+    sim: Sim,
+    overrides: Vec<SysfsOverride>,
+    was_overridden: AtomicBool,
 }
 
-impl Liar {
-    fn lie(&self, kind: &str, path: &str) -> io::Result<Option<&str>> {
-        let is_meant =
-            |lie: &&Lie| (lie.kind == kind || lie.kind == "fail") && path.ends_with(&lie.end);
-        let Some(lie) = self.lies.iter().find(is_meant) else {
+impl OverridingKernel {
+    fn override_for(&self, call: &str, path: &str) -> io::Result<Option<&str>> {
+        let applies = |entry: &&SysfsOverride| {
+            (entry.call == call || entry.call == "fail") && path.ends_with(&entry.path_suffix)
+        };
+        let Some(entry) = self.overrides.iter().find(applies) else {
             return Ok(None);
         };
-        self.has_lied.store(true, Ordering::Relaxed);
-        match lie.kind {
+        self.was_overridden.store(true, Ordering::Relaxed);
+        match entry.call {
             "fail" => Err(io::Error::from_raw_os_error(
-                lie.answer.parse().unwrap_or(nix::libc::EIO),
+                entry.answer.parse().unwrap_or(nix::libc::EIO),
             )),
-            _ => Ok(Some(&lie.answer)),
+            _ => Ok(Some(&entry.answer)),
         }
     }
 }
 
-impl Kernel for Liar {
+impl Kernel for OverridingKernel {
     fn read(&self, path: &str) -> io::Result<String> {
-        self.lie("read", path)?
-            .map_or_else(|| self.truth.read(path), |text| Ok(text.to_owned()))
+        self.override_for("read", path)?
+            .map_or_else(|| self.sim.read(path), |text| Ok(text.to_owned()))
     }
 
     fn read_log(&self, visit: &mut dyn FnMut(&str)) -> io::Result<()> {
-        self.lie("read", "/dev/kmsg")?
-            .unwrap_or_default()
-            .lines()
-            .for_each(visit);
+        let log = self.override_for("read", "/dev/kmsg")?.unwrap_or_default();
+        for line in log.lines() {
+            visit(line);
+        }
         Ok(())
     }
 
     fn write(&self, path: &str, text: &str) -> io::Result<()> {
-        self.lie("fail", path)
-            .and_then(|_| self.truth.write(path, text))
+        self.override_for("fail", path)?;
+        self.sim.write(path, text)
     }
 
     fn list(&self, path: &str) -> io::Result<Vec<String>> {
         let names = |text: &str| text.split(' ').map(str::to_owned).collect::<Vec<_>>();
         let mut all = self
-            .lie("list", path)?
-            .map_or_else(|| self.truth.list(path), |text| Ok(names(text)))?;
-        all.extend(self.lie("more", path)?.into_iter().flat_map(names));
+            .override_for("list", path)?
+            .map_or_else(|| self.sim.list(path), |text| Ok(names(text)))?;
+        all.extend(self.override_for("more", path)?.into_iter().flat_map(names));
         // No directory has such an entry, or has one twice.
         all.retain(|name| !matches!(name.as_str(), "" | "." | "..") && !name.contains(['/', '\0']));
         all.sort();
@@ -91,39 +93,41 @@ impl Kernel for Liar {
     }
 
     fn read_link(&self, path: &str) -> io::Result<String> {
-        self.lie("link", path)?
-            .map_or_else(|| self.truth.read_link(path), |text| Ok(text.to_owned()))
+        self.override_for("link", path)?
+            .map_or_else(|| self.sim.read_link(path), |text| Ok(text.to_owned()))
     }
 
     fn device_numbers(&self, path: &str) -> io::Result<(u32, u32)> {
-        self.truth.device_numbers(path)
+        self.sim.device_numbers(path)
     }
 
     fn exists(&self, path: &str) -> bool {
-        self.lie("fail", path).is_ok() && self.truth.exists(path)
+        self.override_for("fail", path).is_ok() && self.sim.exists(path)
     }
 
     fn open_group(&self, path: &str) -> io::Result<Box<dyn Send>> {
-        self.lie("fail", path)
-            .and_then(|_| self.truth.open_group(path))
+        self.override_for("fail", path)?;
+        self.sim.open_group(path)
     }
 
     fn now(&self) -> Duration {
-        self.truth.now()
+        self.sim.now()
     }
 
     fn pause(&self, duration: Duration) {
-        // Waiting for what a lie keeps from happening would otherwise take most of the time.
-        self.truth.pause(duration.max(Duration::from_secs(5)));
+        // Waiting for what an override keeps from happening would otherwise take most of the time.
+        self.sim.pause(duration.max(Duration::from_secs(5)));
     }
 }
 
-fn parse(line: &str) -> Option<Lie> {
+fn parse_override(line: &str) -> Option<SysfsOverride> {
     let mut words = line.splitn(3, ' ');
-    let (kind, end, answer) = (words.next()?, words.next()?, words.next()?);
-    Some(Lie {
-        kind: KINDS.into_iter().find(|known| *known == kind)?,
-        end: end.to_owned(),
+    let call = words.next()?;
+    let path_suffix = words.next()?;
+    let answer = words.next()?;
+    Some(SysfsOverride {
+        call: OVERRIDDEN_CALLS.into_iter().find(|known| *known == call)?,
+        path_suffix: path_suffix.to_owned(),
         answer: answer.replace("\\n", "\n").replace("\\0", "\0"),
     })
 }
@@ -132,37 +136,39 @@ fn parse(line: &str) -> Option<Lie> {
 pub fn sysfs_text(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
     let (choice, rest) = text.split_once('\n').unwrap_or_default();
-    let lies: Vec<Lie> = rest.lines().filter_map(parse).take(MAX_LIES).collect();
-    if lies.is_empty() {
+    let overrides: Vec<SysfsOverride> = rest
+        .lines()
+        .filter_map(parse_override)
+        .take(MAX_OVERRIDES)
+        .collect();
+    if overrides.is_empty() {
         return false;
     }
-    let sites = [("mig", Site::Mig), ("vfio", Site::Vfio)];
-    let mut lab = Lab::at(
-        sites
-            .into_iter()
-            .find(|(word, _)| choice.contains(word))
-            .map_or(Site::NoVfs, |(_, site)| site),
+    let presets = [("mig", HostPreset::Mig), ("vfio", HostPreset::Vfio)];
+    let mut fuzz_host = FuzzHost::from_preset(
+        choose_by_word(choice.as_bytes(), presets).unwrap_or(HostPreset::NoVfs),
     );
     // Without NVML, the types come from sysfs as well.
     must(
-        lab.sim
+        fuzz_host
+            .sim
             .change(|state| state.nvml_broken = choice.contains("blind")),
     );
     if choice.contains("new") {
         must(std::fs::remove_dir_all(
-            lab.host.root.path("/var/lib/vgpuctl"),
+            fuzz_host.host.root.path("/var/lib/vgpuctl"),
         ));
-        lab.put(
-            CONFIG,
+        fuzz_host.write_file(
+            CONFIG_PATH,
             "[[vgpu_definitions]]\nmatch.model = '*'\nequal_vgpus = 4",
         );
     }
-    let liar = Arc::new(Liar {
-        truth: lab.sim.clone(),
-        lies,
-        has_lied: AtomicBool::new(false),
+    let kernel = Arc::new(OverridingKernel {
+        sim: fuzz_host.sim.clone(),
+        overrides,
+        was_overridden: AtomicBool::new(false),
     });
-    lab.host.kernel = liar.clone();
+    fuzz_host.host.kernel = kernel.clone();
     let verbs = [
         ("types", Verb::Types),
         ("doctor", Verb::Doctor),
@@ -170,33 +176,34 @@ pub fn sysfs_text(input: &[u8]) -> bool {
         ("nova", Verb::NovaConfig),
     ];
     if choice.contains("apply") {
-        lab.apply_unjudged();
+        fuzz_host.apply_allowing_harm();
     } else if choice.contains("import") {
-        check_draft(&from_host(&lab.host, lab.look().gpus.iter()));
+        check_draft(&from_host(&fuzz_host.host, fuzz_host.observe().gpus.iter()));
     } else if choice.contains("snapshot") {
-        snapshot(&lab);
+        snapshot(&fuzz_host);
     } else {
-        lab.show(
-            verbs
-                .into_iter()
-                .find(|(word, _)| choice.contains(word))
-                .map_or(Verb::Status, |(_, verb)| verb),
-        );
-        NovaConfSources::of_host(&lab.host);
+        fuzz_host.run_read_only(choose_by_word(choice.as_bytes(), verbs).unwrap_or(Verb::Status));
+        NovaConfSources::of_host(&fuzz_host.host);
     }
-    liar.has_lied.load(Ordering::Relaxed)
+    kernel.was_overridden.load(Ordering::Relaxed)
 }
 
-/// One that was taken opens.
-fn snapshot(lab: &Lab) {
-    let (report, copy) = (lab.look(), Scratch::new());
+/// Takes a snapshot, and asserts that it opens if it could be taken.
+fn snapshot(fuzz_host: &FuzzHost) {
+    let report = fuzz_host.observe();
+    let copy = ScratchDir::new();
     let gpus: Vec<_> = report
         .gpus
         .iter()
-        .filter_map(|found| found.observed.gpu.clone())
+        .filter_map(|gpu_report| gpu_report.observed.gpu.clone())
         .collect();
-    match vgpuctl_sim::snapshot(&lab.host, &gpus, &report.observed.usage, copy.0.dir()) {
-        Ok(_) => _ = must(Sim::open(copy.0.dir())),
+    match vgpuctl_sim::snapshot(
+        &fuzz_host.host,
+        &gpus,
+        &report.observed.usage,
+        copy.root.dir(),
+    ) {
+        Ok(_) => _ = must(Sim::open(copy.root.dir())),
         Err(problem) => _ = show_problems([problem]),
     }
 }

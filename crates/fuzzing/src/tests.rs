@@ -17,10 +17,10 @@ fn replay(target: fn(&[u8]) -> bool, dirs: &[&str]) {
         assert!(!paths.is_empty(), "{dir}");
         for path in paths {
             println!("{}", path.display());
-            let is_bad = files::name_as::<String>(&path).unwrap().contains("refused");
+            let is_refused = files::name_as::<String>(&path).unwrap().contains("refused");
             assert_eq!(
                 target(&std::fs::read(&path).unwrap()),
-                !is_bad,
+                !is_refused,
                 "{}",
                 path.display()
             );
