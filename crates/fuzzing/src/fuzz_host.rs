@@ -30,7 +30,7 @@ pub enum HostPreset {
     /// quickest to observe.
     NoVfs,
     /// The host has an A100 partitioned with MIG. This card and the next two are those of the
-    /// records in `src/reconcile/tests/version-1`.
+    /// records in `tests/engine/version-1`.
     Mig,
     /// The host has an L40S with mixed sizes.
     MixedSizes,

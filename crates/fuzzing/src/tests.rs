@@ -65,6 +65,6 @@ fn sysfs_text() {
 fn stored_state() {
     replay(
         super::stored_state,
-        &["fuzz/seeds/stored_state", "src/reconcile/tests/version-1"],
+        &["fuzz/seeds/stored_state", "tests/engine/version-1"],
     );
 }
