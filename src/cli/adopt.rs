@@ -1,4 +1,4 @@
-//! `adopt`, and the last words of a package that is removed.
+//! The `adopt` verb, and the list of devices that is printed when the package is removed.
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
@@ -10,9 +10,8 @@ use vgpuctl_nova::classes_in_use;
 
 use super::VerbContext;
 use super::args::{AdoptOptions, GpuScope};
-use super::change::{apply_here, apply_through_daemon, show_progress};
+use super::change::{apply_here, apply_through_daemon, show_progress, sign_of};
 use super::output::{VerbOutput, plain, table};
-use crate::cli::change::sign_of;
 
 pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput, Problem> {
     if context.source_is_named {
@@ -25,7 +24,8 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
     if options.undo {
         return undo(context);
     }
-    let (host, (config, report)) = (&context.host, context.look(&RunRequest::default()));
+    let host = &context.host;
+    let (config, report) = context.look(&RunRequest::default());
     let settings = config.settings.nova.clone().unwrap_or_default();
     let nova = NovaOptions {
         files: options.nova_conf,
@@ -39,13 +39,12 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
             !settings
                 .classes
                 .iter()
-                .any(|(name, own)| name.value.as_str() == id.as_str() && own == class)
+                .any(|(name, configured)| name.value.as_str() == id.as_str() && configured == class)
         });
         let mut table = json!({"classes": classes});
-        options
-            .nova_release
-            .into_iter()
-            .for_each(|release| table["release"] = json!(release.0));
+        if let Some(release) = options.nova_release {
+            table["release"] = json!(release.0);
+        }
         if !classes.is_empty() || config.settings.nova.is_none() {
             takeover.draft.add_nova(&table);
         }
@@ -57,13 +56,11 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
         .chain(&report.problems)
         .cloned()
         .collect();
-    problems.extend(
-        report
-            .gpus
-            .iter()
-            .filter(|found| found.definition.is_some())
-            .flat_map(|found| found.problems.clone()),
-    );
+    for gpu_report in &report.gpus {
+        if gpu_report.definition.is_some() {
+            problems.extend(gpu_report.problems.clone());
+        }
+    }
     problems.extend(owners::suspects(&host.root).iter().map(|path| {
         let message = format!(
             "{} seems to set GPUs up at boot, and is left as it is",
@@ -75,10 +72,8 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
             "take that out of it after the adoption",
         )
     }));
-    let (units, is_possible) = (
-        owners::unit_names(&takeover.links),
-        !problems.iter().any(Problem::is_error),
-    );
+    let units = owners::unit_names(&takeover.links);
+    let is_possible = !problems.iter().any(Problem::is_error);
     let changed = is_possible && takeover.changes_anything();
     let mut text = describe(&takeover, &report, &units);
     text += match (changed, options.yes) {
@@ -94,17 +89,13 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
                 })
             };
             problems.extend(takeover.carry_out(host, apply)?.all_problems().cloned());
-            match problems.iter().any(Problem::is_error) {
-                true => "The adoption is unfinished.\n",
-                false => {
-                    let disabled = units.iter().map(|unit| format!("disable {unit}"));
-                    let changes = ["take the host over".to_owned()]
-                        .into_iter()
-                        .chain(disabled)
-                        .collect();
-                    history::note(&host.root, &ChangeCause::verb("adopt"), None, changes);
-                    "Adopted. `vgpuctl adopt --undo` hands the host back.\n"
-                }
+            if problems.iter().any(Problem::is_error) {
+                "The adoption is unfinished.\n"
+            } else {
+                let mut changes = vec!["take the host over".to_owned()];
+                changes.extend(units.iter().map(|unit| format!("disable {unit}")));
+                history::note(&host.root, &ChangeCause::verb("adopt"), None, changes);
+                "Adopted. `vgpuctl adopt --undo` hands the host back.\n"
             }
         }
     };
@@ -118,11 +109,10 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
 }
 
 fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String {
-    let mut steps = Vec::from_iter(
-        takeover
-            .enables_service
-            .then(|| "Enable vgpuctl.service.".to_owned()),
-    );
+    let mut steps = Vec::new();
+    if takeover.enables_service {
+        steps.push("Enable vgpuctl.service.".to_owned());
+    }
     if let Some(path) = takeover.file() {
         let config: String = takeover
             .draft
@@ -135,29 +125,27 @@ fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String
             plain(&path.display().to_string())
         ));
     }
-    steps.extend(takeover.changes_anything().then(|| {
-        let of_gpus = report.gpus.iter().flat_map(|found| {
-            found
-                .steps
-                .iter()
-                .map(move |step| (found.pci_address, step))
-        });
-        let changes: String = of_gpus
-            .map(|(gpu, step)| {
-                format!(
-                    "\n     {} {gpu}: {}",
+    if takeover.changes_anything() {
+        let mut changes = String::new();
+        for gpu_report in &report.gpus {
+            for step in &gpu_report.steps {
+                changes += &format!(
+                    "\n     {} {}: {}",
                     sign_of(step).0,
+                    gpu_report.pci_address,
                     plain(&step.to_string())
-                )
-            })
-            .collect();
+                );
+            }
+        }
         let ending = if changes.is_empty() {
             "."
         } else {
             ", and makes the changes that yours asks for:"
         };
-        format!("Apply the config, which puts each GPU's layout on record{ending}{changes}")
-    }));
+        steps.push(format!(
+            "Apply the config, which puts each GPU's layout on record{ending}{changes}"
+        ));
+    }
     if !takeover.automatic.is_empty() {
         steps.push(format!(
             "Make the mdevctl definitions of these `manual`: {}.",
@@ -180,23 +168,23 @@ fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String
 }
 
 fn undo(context: &VerbContext) -> Result<VerbOutput, Problem> {
-    let done = hand_back(&context.host, &context.source, &show_progress)?;
+    let handed_back = hand_back(&context.host, &context.source, &show_progress)?;
     history::note(
         &context.host.root,
         &ChangeCause::verb("adopt"),
         None,
         vec!["hand the host back".to_owned()],
     );
-    // It must let go of the config that it has read.
+    // The daemon must let go of the config that it has read.
     apply_through_daemon(context, &GpuScope::default());
-    let files: Vec<String> = done
+    let files: Vec<String> = handed_back
         .files
         .iter()
         .map(|path| path.display().to_string())
         .collect();
     let lines = [
-        ("Enabled again", listed(&done.owners)),
-        ("No longer managed", listed(&done.gpus)),
+        ("Enabled again", listed(&handed_back.owners)),
+        ("No longer managed", listed(&handed_back.gpus)),
         ("The config is kept as", listed(&files)),
     ];
     let text: String = lines
@@ -204,20 +192,19 @@ fn undo(context: &VerbContext) -> Result<VerbOutput, Problem> {
         .filter(|(_, list)| !list.is_empty())
         .map(|(what, list)| format!("{what}: {}\n", plain(list)))
         .collect();
-    let json = json!({"changed": true, "owners": done.owners, "files": files});
+    let json = json!({"changed": true, "owners": handed_back.owners, "files": files});
     Ok(VerbOutput::new(
         json,
         text + "Handed back. No device was changed.\n",
-        done.problems,
+        handed_back.problems,
     ))
 }
 
-/// Goes by the records and the domains, so that no hung driver can hold up the removal.
+/// Lists the devices that will not return at the next boot. It reads only the records and the
+/// domains, so that no hung driver can hold up the removal.
 pub fn farewell(context: &VerbContext) -> Result<VerbOutput, Problem> {
-    let (host, usage) = (
-        &context.host,
-        reconcile::claims(&context.host, &context.source.load()),
-    );
+    let host = &context.host;
+    let usage = reconcile::claims(host, &context.source.load());
     let row = |parent: &dyn ToString, what: String, refs: &[DeviceRef]| {
         let guests = usage.of_function(refs, &Default::default()).guests;
         vec![
@@ -228,19 +215,16 @@ pub fn farewell(context: &VerbContext) -> Result<VerbOutput, Problem> {
     };
     let mut rows = Vec::new();
     for record in reconcile::records(host)?.into_iter().flatten() {
-        let (gpu, layout) = (record.pci_address, record.applied);
-        rows.extend(
-            layout
-                .passthrough
-                .then(|| row(&gpu, "passthrough".into(), &[DeviceRef::Pci(gpu)])),
-        );
-        rows.extend(
-            layout
-                .mig_instances
-                .iter()
-                .filter(|_| layout.vgpus.is_empty())
-                .map(|instance| row(&gpu, instance.to_string(), &[])),
-        );
+        let gpu = record.pci_address;
+        let layout = record.applied;
+        if layout.passthrough {
+            rows.push(row(&gpu, "passthrough".into(), &[DeviceRef::Pci(gpu)]));
+        }
+        if layout.vgpus.is_empty() {
+            for instance in &layout.mig_instances {
+                rows.push(row(&gpu, instance.to_string(), &[]));
+            }
+        }
         rows.extend(layout.vgpus.iter().map(|vgpu| {
             row(
                 &vgpu.parent,
@@ -249,13 +233,14 @@ pub fn farewell(context: &VerbContext) -> Result<VerbOutput, Problem> {
             )
         }));
     }
-    let text = match rows.is_empty() {
-        true => String::new(),
-        false => format!(
+    let text = if rows.is_empty() {
+        String::new()
+    } else {
+        format!(
             "Without vgpuctl, these stay until the next boot and do not return:\n{}\
              Installing it again restores them. On a host that it adopted, `vgpuctl adopt --undo` then enables the earlier tools.\n",
             table("  ", &["PARENT", "DEVICE", "GUEST"], &rows)
-        ),
+        )
     };
-    Ok(VerbOutput::new(json!({}), text, Vec::new()))
+    Ok(VerbOutput::success(json!({}), text))
 }

@@ -1,4 +1,4 @@
-//! `validate`, `plan`, `apply`, `reset` and `unmanage`.
+//! The `validate`, `plan`, `apply`, `reset` and `unmanage` verbs.
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
@@ -25,14 +25,16 @@ pub fn show_progress(event: ProgressEvent) {
     say(&event.to_string());
 }
 
-/// What there is to say when there is little to say.
+/// Says so if the host has no GPU, or no config.
 pub fn absences(context: &VerbContext, config: &Config, report: &RunReport) -> String {
-    let no_gpu = (report.gpus.is_empty() && exit_status(&report.problems) == 0)
-        .then(|| "There is no GPU on this host.\n".to_owned());
-    let no_config = config
-        .is_absent()
-        .then(|| format!("There is no config in {}.\n", context.source));
-    no_gpu.into_iter().chain(no_config).collect()
+    let mut text = String::new();
+    if report.gpus.is_empty() && exit_status(&report.problems) == 0 {
+        text += "There is no GPU on this host.\n";
+    }
+    if config.is_absent() {
+        text += &format!("There is no config in {}.\n", context.source);
+    }
+    text
 }
 
 pub fn validate(context: &VerbContext, offline: bool) -> VerbOutput {
@@ -46,32 +48,32 @@ pub fn validate(context: &VerbContext, offline: bool) -> VerbOutput {
         (config, problems)
     } else {
         let (config, mut report) = context.look_ahead(&RunRequest::default());
-        report.problems.extend(
-            config
-                .settings
-                .nova
-                .iter()
-                .flat_map(|nova| unknown_types(&report, nova))
-                .collect::<Vec<_>>(),
-        );
+        if let Some(nova) = &config.settings.nova {
+            report.problems.extend(unknown_types(&report, nova));
+        }
         report.problems.extend(unknown_accounts(&config));
         // Guests and failed GPUs are not the config's fault. An address with no GPU is.
-        let of_config = report
+        let config_problems = report
             .all_problems()
             .filter(|problem| {
                 problem.kind != ProblemKind::Blocked
                     && problem.code != ProblemCode::GuestDeviceMissing
+                    && problem.code != ProblemCode::GpuFailed
             })
-            .filter(|problem| problem.code != ProblemCode::GpuFailed)
             .cloned();
-        let blame = |problem: Problem| {
+        let missing_gpu_as_invalid = |problem: Problem| {
             if problem.code == ProblemCode::GpuMissing && !problem.places.is_empty() {
                 problem.with_kind(ProblemKind::Invalid)
             } else {
                 problem
             }
         };
-        (config, of_config.map(blame).collect::<Vec<_>>())
+        (
+            config,
+            config_problems
+                .map(missing_gpu_as_invalid)
+                .collect::<Vec<_>>(),
+        )
     };
     problems.sort_by_key(|problem| {
         problem
@@ -89,10 +91,10 @@ pub fn validate(context: &VerbContext, offline: bool) -> VerbOutput {
             } else {
                 "for this host"
             };
-            let pools = Some(config.pools.len()).filter(|count| *count > 0);
-            let pools = pools
-                .map(|count| format!(" and {}", plural(count, "pool")))
-                .unwrap_or_default();
+            let pools = match config.pools.len() {
+                0 => String::new(),
+                count => format!(" and {}", plural(count, "pool")),
+            };
             format!(
                 "The config is valid {extent}: {} in {}.\n",
                 plural(config.definitions.len(), "definition") + &pools,
@@ -128,7 +130,7 @@ pub fn step_lines(steps: &[Step], waiting: bool) -> String {
     steps.iter().map(line).collect()
 }
 
-fn planned(gpu: &GpuReport) -> String {
+fn plan_text(gpu: &GpuReport) -> String {
     let mut text = heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)) + "\n";
     if let Some(definition) = &gpu.definition {
         let shadows = if gpu.shadows.is_empty() {
@@ -170,7 +172,11 @@ pub fn plan(context: &VerbContext, scope: GpuScope, check: bool) -> VerbOutput {
             .filter(|step| step.effect() == effect)
             .count()
     };
-    let mut text: String = report.gpus.iter().map(|gpu| planned(gpu) + "\n").collect();
+    let mut text: String = report
+        .gpus
+        .iter()
+        .map(|gpu| plan_text(gpu) + "\n")
+        .collect();
     text.extend(
         report
             .files
@@ -203,16 +209,15 @@ pub fn plan(context: &VerbContext, scope: GpuScope, check: bool) -> VerbOutput {
         .filter(|problem| problem.kind != ProblemKind::Blocked)
         .cloned()
         .collect();
-    VerbOutput::new(json!(HostPlan::from(&report)), text, others).exiting(
-        if status == 0 && check && report.changed {
-            4
-        } else {
-            status
-        },
-    )
+    let has_differences = status == 0 && check && report.changed;
+    VerbOutput::new(json!(HostPlan::from(&report)), text, others).exiting(if has_differences {
+        4
+    } else {
+        status
+    })
 }
 
-pub fn applied(report: &RunReport, preface: String) -> VerbOutput {
+pub fn run_output(report: &RunReport, note: String) -> VerbOutput {
     let line = |gpu: &GpuReport| {
         let done = if gpu.steps.is_empty() {
             "no change".to_owned()
@@ -236,15 +241,15 @@ pub fn applied(report: &RunReport, preface: String) -> VerbOutput {
             .map(line)
             .chain(files)
             .collect::<String>()
-            + &preface,
+            + &note,
         report.all_problems().cloned().collect(),
     )
 }
 
-/// Has the daemon reload and apply. `None` if none is running.
+/// Has the daemon reload and apply. The result is `None` if no daemon is running.
 pub fn apply_through_daemon(context: &VerbContext, scope: &GpuScope) -> Option<RunReport> {
     let config_files = context.source_is_named.then(|| context.source.identity());
-    let asked = ApplyRequest {
+    let request = ApplyRequest {
         gpus: scope.gpus.clone(),
         ignore_stopped_guests: scope.ignore_stopped_guests,
         config_files,
@@ -255,7 +260,7 @@ pub fn apply_through_daemon(context: &VerbContext, scope: &GpuScope) -> Option<R
     } else {
         &show_progress
     };
-    client::apply(&context.host.root, &asked, relay).map(RunReport::from)
+    client::apply(&context.host.root, &request, relay).map(RunReport::from)
 }
 
 pub fn apply_here(context: &VerbContext, config: &Config, scope: GpuScope) -> RunReport {
@@ -265,7 +270,7 @@ pub fn apply_here(context: &VerbContext, config: &Config, scope: GpuScope) -> Ru
         ignore_stopped: scope.ignore_stopped_guests,
         unasked: None,
     };
-    change(context, config, "apply", |progress| {
+    run_here(context, config, "apply", |progress| {
         reconcile::run(&context.host, config, &request, progress)
     })
 }
@@ -284,60 +289,55 @@ pub fn apply(context: &VerbContext, scope: GpuScope) -> VerbOutput {
         report
             .problems
             .extend(unknown_accounts(&context.source.load()));
-        return applied(&report, note.to_owned());
+        return run_output(&report, note.to_owned());
     }
     let config = context.source.load();
     let mut report = apply_here(context, &config, scope);
     report.problems.extend(unknown_accounts(&config));
-    applied(&report, absences(context, &config, &report))
+    run_output(&report, absences(context, &config, &report))
 }
 
-/// A run that this process makes itself.
-fn change(
+/// Makes a run in this process, records it in the history, and updates Nova's files.
+fn run_here(
     context: &VerbContext,
     config: &Config,
     why: &'static str,
     run: impl FnOnce(ProgressCallback<'_>) -> RunReport,
 ) -> RunReport {
-    tell_nova(
-        context,
-        config,
-        why,
-        history::of_run(
-            &context.host.root,
-            &ChangeCause::verb(why),
-            &show_progress,
-            run,
-        ),
-    )
+    let report = history::of_run(
+        &context.host.root,
+        &ChangeCause::verb(why),
+        &show_progress,
+        run,
+    );
+    update_nova_files(context, config, why, report)
 }
 
-pub fn tell_nova(
+pub fn update_nova_files(
     context: &VerbContext,
     config: &Config,
     why: &'static str,
     mut report: RunReport,
 ) -> RunReport {
     // A daemon goes by the config that it has applied, which the files may no longer be.
-    if let Some(its) = config
-        .settings
-        .nova
-        .as_ref()
-        .and_then(|_| client::recheck(&context.host.root, &show_progress))
+    if config.settings.nova.is_some()
+        && let Some(daemon_plan) = client::recheck(&context.host.root, &show_progress)
     {
-        let is_news = |problem: &Problem| {
-            !report.observed.paused && !report.all_problems().any(|own| own == problem)
+        let is_new = |problem: &Problem| {
+            !report.observed.paused && !report.all_problems().any(|known| known == problem)
         };
-        let news: Vec<Problem> = its.problems.into_iter().filter(is_news).collect();
-        report.problems.extend(news);
+        let new_problems: Vec<Problem> = daemon_plan.problems.into_iter().filter(is_new).collect();
+        report.problems.extend(new_problems);
         return RunReport {
-            files: its.files,
+            files: daemon_plan.files,
             ..report
         };
     }
     follow::update(&context.host, config, &mut report, &show_progress);
     history::note_files(&context.host.root, &ChangeCause::verb(why), &report);
-    if let Some(settings) = follow::due(&context.host, config).filter(|_| !report.observed.paused) {
+    if let Some(settings) = follow::due(&context.host, config)
+        && !report.observed.paused
+    {
         report
             .problems
             .extend(follow::run_on_change(&context.host, settings, &show_progress).err());
@@ -365,7 +365,7 @@ pub fn reset(
     let config = context.source.load();
     let run =
         |progress: ProgressCallback<'_>| reconcile::run(&context.host, &config, &request, progress);
-    let report = change(context, &config, "reset", run);
+    let report = run_here(context, &config, "reset", run);
     if is_done
         && !report
             .all_problems()
@@ -381,7 +381,7 @@ pub fn reset(
         // No event tells the daemon that a fault has ended.
         client::recheck(&context.host.root, &show_progress);
     }
-    applied(&report, String::new())
+    run_output(&report, String::new())
 }
 
 pub fn unmanage(
@@ -391,7 +391,8 @@ pub fn unmanage(
     ignore_stopped: bool,
 ) -> VerbOutput {
     let config = context.source.load();
-    let (host, cause) = (&context.host, ChangeCause::verb("unmanage"));
+    let host = &context.host;
+    let cause = ChangeCause::verb("unmanage");
     let report = history::of_run(&host.root, &cause, &show_progress, |progress| {
         reconcile::unmanage(
             host,
@@ -406,7 +407,7 @@ pub fn unmanage(
         && report
             .gpus
             .iter()
-            .all(|found| found.state == GpuState::Unmanaged)
+            .all(|gpu_report| gpu_report.state == GpuState::Unmanaged)
     {
         history::note(
             &host.root,
@@ -415,8 +416,8 @@ pub fn unmanage(
             vec!["forget the GPU".to_owned()],
         );
     }
-    applied(
-        &tell_nova(context, &config, cause.why, report),
+    run_output(
+        &update_nova_files(context, &config, cause.why, report),
         String::new(),
     )
 }

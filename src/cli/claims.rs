@@ -1,4 +1,4 @@
-//! `claims list` and `claims forget`.
+//! The `claims list` and `claims forget` verbs.
 
 use std::path::{Path, PathBuf};
 
@@ -45,7 +45,7 @@ fn list(context: &VerbContext) -> VerbOutput {
 }
 
 fn source_text(source: &ClaimSourceReport) -> String {
-    let rows: Vec<Vec<String>> = source.claims.iter().filter_map(row).collect();
+    let rows: Vec<Vec<String>> = source.claims.iter().filter_map(claim_row).collect();
     let state = match source.state {
         ClaimSourceState::Read => plural(rows.len(), "claim"),
         ClaimSourceState::Unreadable => "not all of it can be read".to_owned(),
@@ -57,7 +57,7 @@ fn source_text(source: &ClaimSourceReport) -> String {
     heading + &table("  ", &["GUEST", "NAMED IN", "DEVICES"], &rows)
 }
 
-fn row(claim: &Claim) -> Option<Vec<String>> {
+fn claim_row(claim: &Claim) -> Option<Vec<String>> {
     let origin = match &claim.origin {
         ClaimOrigin::Definition => "definition".to_owned(),
         ClaimOrigin::SaveImage => "save image".to_owned(),
@@ -102,9 +102,8 @@ fn forget(context: &VerbContext, directory: &Path) -> Result<VerbOutput, Problem
         plain(&shown),
         plural(claims.len(), "claim")
     );
-    Ok(VerbOutput::new(
+    Ok(VerbOutput::success(
         json!({"changed": true, "claims": claims}),
         text,
-        Vec::new(),
     ))
 }

@@ -1,4 +1,4 @@
-//! `cordon` and `uncordon`.
+//! The `cordon` and `uncordon` verbs.
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
@@ -8,24 +8,24 @@ use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, VgpuInterface};
 use vgpuctl_nova::{LayoutSource, NovaConfSources, OfferedVgpus};
 
 use super::VerbContext;
-use super::change::{show_progress, tell_nova};
+use super::change::{show_progress, update_nova_files};
 use super::output::{VerbOutput, plain};
 
 pub fn cordon(
     context: &VerbContext,
     address: PciAddress,
-    wanted: bool,
+    is_cordoning: bool,
 ) -> Result<VerbOutput, Problem> {
-    let (config, mut seen) = context.look(&RunRequest::default());
-    let mut gpus = seen
+    let (config, mut observation) = context.look(&RunRequest::default());
+    let mut gpus = observation
         .gpus
         .iter()
-        .filter(|found| found.observed.layout.is_some())
-        .filter_map(|found| found.observed.gpu.as_ref());
+        .filter(|gpu_report| gpu_report.observed.layout.is_some())
+        .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref());
     let gpu = gpus
         .find(|gpu| gpu.has_function(address))
         .map(|gpu| gpu.address);
-    if gpu.is_none() && !seen.observed.cordoned.contains(&address) {
+    if gpu.is_none() && !observation.observed.cordoned.contains(&address) {
         let message = format!("{address} is neither a managed GPU nor a VF of one");
         return Err(Problem::invalid(
             ProblemCode::NotManaged,
@@ -33,8 +33,8 @@ pub fn cordon(
             "`vgpuctl status` lists them",
         ));
     }
-    let changed = set_cordoned(&context.host, address, wanted, &show_progress)?;
-    let why = if wanted { "cordon" } else { "uncordon" };
+    let changed = set_cordoned(&context.host, address, is_cordoning, &show_progress)?;
+    let why = if is_cordoning { "cordon" } else { "uncordon" };
     history::note(
         &context.host.root,
         &ChangeCause::verb(why),
@@ -42,14 +42,16 @@ pub fn cordon(
         Vec::from_iter(changed.then(|| format!("{why} {address}"))),
     );
     if !config.pools.is_empty() {
-        // So that the daemon's pools go by it from now on.
+        // The daemon's pools must respect the change from now on.
         vgpuctl_api::client::recheck(&context.host.root, &|_| {});
     }
     let mut report = RunReport::default();
-    report.observed.paused = seen.observed.paused;
-    let mut report = tell_nova(context, &config, why, report);
-    if let Some(gpu) =
-        gpu.filter(|gpu| !wanted && *gpu != address && seen.observed.cordoned.contains(gpu))
+    report.observed.paused = observation.observed.paused;
+    let mut report = update_nova_files(context, &config, why, report);
+    if let Some(gpu) = gpu
+        && !is_cordoning
+        && gpu != address
+        && observation.observed.cordoned.contains(&gpu)
     {
         let message = format!("{address} stays withdrawn, since all of {gpu} is cordoned");
         report.problems.push(Problem::warning(
@@ -60,44 +62,45 @@ pub fn cordon(
     }
 
     let settings = config.settings.nova.clone().unwrap_or_default();
-    let overruled = settings
-        .config_file
-        .as_ref()
-        .filter(|_| wanted)
-        .and_then(|_| still_listed(context, &settings));
-    seen.observed.cordoned.clear();
-    seen.gpus
-        .iter_mut()
-        .for_each(|found| found.observed.withdrawn.clear());
-    let mut offers = vgpuctl_nova::offers(&seen, LayoutSource::Applied, &settings).0;
+    let overruled = if is_cordoning && settings.config_file.is_some() {
+        other_files_step(context, &settings)
+    } else {
+        None
+    };
+    observation.observed.cordoned.clear();
+    for gpu_report in &mut observation.gpus {
+        gpu_report.observed.withdrawn.clear();
+    }
+    let mut offers = vgpuctl_nova::offers(&observation, LayoutSource::Applied, &settings).0;
     offers.retain(|offer| {
         offer.gpu == address || offer.vgpus.iter().any(|vgpu| vgpu.parent == address)
     });
-    let is_told = !seen.observed.paused
+    let are_files_written = !observation.observed.paused
         && config.problems.is_empty()
         && !report.problems.iter().any(Problem::is_error);
-    let mut to_do = Vec::from_iter(overruled.filter(|_| is_told));
-    to_do.extend(
-        reaching_nova(&settings, is_told)
-            .into_iter()
-            .filter(|_| !offers.is_empty()),
-    );
+    let mut to_do = Vec::new();
+    if are_files_written {
+        to_do.extend(overruled);
+    }
+    if !offers.is_empty() {
+        to_do.extend(deployment_steps(&settings, are_files_written));
+    }
     // Under vendor VFIO Nova lowers the total, or deletes the provider, by itself.
     let node = vgpuctl_nova::node_name(&context.host, &settings);
     to_do.extend(
         offers
             .iter()
-            .filter(|offer| wanted && offer.interface == VgpuInterface::Mdev)
-            .map(|offer| deletion(offer, &node)),
+            .filter(|offer| is_cordoning && offer.interface == VgpuInterface::Mdev)
+            .map(|offer| provider_deletion_step(offer, &node)),
     );
 
-    let mut text = match (wanted, changed) {
+    let mut text = match (is_cordoning, changed) {
         (true, _) => format!("{address} is cordoned. Its vGPUs and their guests stay.\n"),
         (false, true) => format!("{address} is no longer cordoned.\n"),
         (false, false) => format!("{address} was not cordoned.\n"),
     };
     if !to_do.is_empty() {
-        text += if wanted {
+        text += if is_cordoning {
             "Nova keeps scheduling onto it until you:\n"
         } else {
             "Nova offers it again once you:\n"
@@ -111,19 +114,15 @@ pub fn cordon(
     ))
 }
 
-/// The operator's own files may list it too, and count again once ours has nothing to say.
-fn still_listed(context: &VerbContext, settings: &NovaSettings) -> Option<String> {
-    let (host, (_, report)) = (&context.host, context.look(&RunRequest::default()));
+/// Says what to do if the operator's own files list the device too. They count again once ours has
+/// nothing to say.
+fn other_files_step(context: &VerbContext, settings: &NovaSettings) -> Option<String> {
+    let host = &context.host;
+    let (_, report) = context.look(&RunRequest::default());
     let offers = vgpuctl_nova::offers(&report, LayoutSource::Applied, settings).0;
-    let found = vgpuctl_nova::compare_conf(
-        host,
-        &report,
-        &offers,
-        &NovaConfSources::of_host(host),
-        settings,
-    )
-    .1;
-    let extra = found
+    let sources = NovaConfSources::of_host(host);
+    let (_, problems) = vgpuctl_nova::compare_conf(host, &report, &offers, &sources, settings);
+    let extra = problems
         .into_iter()
         .find(|problem| problem.code == ProblemCode::NovaConfExtra && problem.is_error())?;
     Some(format!(
@@ -132,21 +131,20 @@ fn still_listed(context: &VerbContext, settings: &NovaSettings) -> Option<String
     ))
 }
 
-fn reaching_nova(settings: &NovaSettings, is_told: bool) -> Vec<String> {
-    let deploy = match settings.config_file {
-        None => Some("put what `vgpuctl nova config` prints in nova.conf"),
-        Some(_) => (!is_told).then_some("have `vgpuctl apply` rewrite Nova's files"),
-    };
-    let restart = (settings.on_change.is_empty() || settings.config_file.is_none())
-        .then_some("restart nova-compute");
-    deploy
-        .into_iter()
-        .chain(restart)
-        .map(str::to_owned)
-        .collect()
+fn deployment_steps(settings: &NovaSettings, are_files_written: bool) -> Vec<String> {
+    let mut steps = Vec::new();
+    if settings.config_file.is_none() {
+        steps.push("put what `vgpuctl nova config` prints in nova.conf".into());
+    } else if !are_files_written {
+        steps.push("have `vgpuctl apply` rewrite Nova's files".into());
+    }
+    if settings.on_change.is_empty() || settings.config_file.is_none() {
+        steps.push("restart nova-compute".into());
+    }
+    steps
 }
 
-fn deletion(offer: &OfferedVgpus, node: &str) -> String {
+fn provider_deletion_step(offer: &OfferedVgpus, node: &str) -> String {
     let name = offer.provider_name(node);
     let name = shlex::try_quote(&name).unwrap_or_default();
     format!(

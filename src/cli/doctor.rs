@@ -1,4 +1,4 @@
-//! `doctor`.
+//! The `doctor` verb.
 
 use serde_json::json;
 use vgpuctl_agent::reconcile::RunRequest;
@@ -16,8 +16,8 @@ pub fn doctor(context: &VerbContext) -> VerbOutput {
     report
         .problems
         .extend(database_damage(&context.host.root, &config));
-    let of_pools = Overview::fetch(&context.host.root, &config).problems;
-    let findings = examine(&context.host, &config, &report, &of_pools);
+    let pool_problems = Overview::fetch(&context.host.root, &config).problems;
+    let findings = examine(&context.host, &config, &report, &pool_problems);
     let lines = |finding: &Finding| {
         let (word, style) = match finding.result {
             Verdict::Ok => ("ok", GREEN),
@@ -43,10 +43,9 @@ pub fn doctor(context: &VerbContext) -> VerbOutput {
     let has_failed = findings
         .iter()
         .any(|finding| finding.result == Verdict::Failed);
-    VerbOutput::new(
+    VerbOutput::success(
         json!({"checks": findings}),
         findings.iter().map(lines).collect(),
-        Vec::new(),
     )
     .exiting(has_failed.into())
 }

@@ -1,4 +1,4 @@
-//! `history`.
+//! The `history` verb.
 
 use serde_json::json;
 use vgpuctl_agent::history;
@@ -17,12 +17,12 @@ pub fn history(context: &VerbContext, gpu: Option<PciAddress>, limit: u32) -> Ve
             "/v1/history?limit={limit}{}",
             gpu.map(|gpu| format!("&gpu={gpu}")).unwrap_or_default()
         );
-        let asked = (problem.code == ProblemCode::NeedsRoot)
-            .then(|| client::get::<HistoryList>(root, &route));
-        asked
-            .flatten()
-            .unwrap_or(Err(vec![problem]))
-            .map(|found| found.value)
+        if problem.code == ProblemCode::NeedsRoot
+            && let Some(answer) = client::get::<HistoryList>(root, &route)
+        {
+            return Ok(answer?.value);
+        }
+        Err(vec![problem])
     });
     let entries = match entries {
         Ok(entries) => entries,
@@ -32,7 +32,7 @@ pub fn history(context: &VerbContext, gpu: Option<PciAddress>, limit: u32) -> Ve
         [] => "No change is on record.\n".to_owned(),
         entries => entries.iter().map(as_text).collect::<Vec<_>>().join("\n"),
     };
-    VerbOutput::new(json!({"entries": entries}), text, Vec::new())
+    VerbOutput::success(json!({"entries": entries}), text)
 }
 
 fn as_text(entry: &HistoryEntry) -> String {
@@ -48,18 +48,12 @@ fn as_text(entry: &HistoryEntry) -> String {
         (entry.outcome != "done").then(|| paint(RED, &entry.outcome)),
     ];
     let mut text = parts.into_iter().flatten().collect::<Vec<_>>().join("  ") + "\n";
-    text.extend(
-        entry
-            .definition
-            .iter()
-            .map(|place| format!("  {}\n", paint(DIM, &format!("defined at {place}")))),
-    );
-    text.extend(
-        entry
-            .changes
-            .iter()
-            .map(|change| format!("  {}\n", plain(change))),
-    );
+    if let Some(place) = &entry.definition {
+        text += &format!("  {}\n", paint(DIM, &format!("defined at {place}")));
+    }
+    for change in &entry.changes {
+        text += &format!("  {}\n", plain(change));
+    }
     text.extend(entry.problems.iter().map(|problem| brief(problem, "  ")));
     text
 }

@@ -1,4 +1,4 @@
-//! `hostdev`.
+//! The `hostdev` verb.
 
 use serde_json::json;
 use vgpuctl_agent::reconcile::RunRequest;
@@ -11,23 +11,22 @@ use super::status::users;
 
 pub fn hostdev(context: &VerbContext, wanted: DeviceRef) -> Result<VerbOutput, Problem> {
     let (_, report) = context.look(&RunRequest::default());
-    let mut found: Vec<(DeviceRef, DeviceUse)> = Vec::new();
-    for (gpu, uses) in report
-        .gpus
-        .iter()
-        .filter_map(|found| Some((found.observed.gpu.as_ref()?, &found.observed.uses)))
-    {
+    let mut candidates: Vec<(DeviceRef, DeviceUse)> = Vec::new();
+    for gpu_report in &report.gpus {
+        let Some(gpu) = &gpu_report.observed.gpu else {
+            continue;
+        };
         let is_whole = wanted == DeviceRef::Pci(gpu.address);
-        let vgpus = gpu.vgpus.iter().zip(uses).filter(|(live, _)| {
-            is_whole || [live.device_ref(), DeviceRef::Pci(live.parent)].contains(&wanted)
-        });
-        found.extend(vgpus.map(|(live, usage)| (live.device_ref(), usage.clone())));
-        found.extend(
-            (is_whole && gpu.is_passed_through())
-                .then(|| (wanted, report.observed.usage.of_whole(gpu))),
-        );
+        for (live, usage) in gpu.vgpus.iter().zip(&gpu_report.observed.uses) {
+            if is_whole || [live.device_ref(), DeviceRef::Pci(live.parent)].contains(&wanted) {
+                candidates.push((live.device_ref(), usage.clone()));
+            }
+        }
+        if is_whole && gpu.is_passed_through() {
+            candidates.push((wanted, report.observed.usage.of_whole(gpu)));
+        }
     }
-    let (device, usage) = match &found[..] {
+    let (device, usage) = match &candidates[..] {
         [one] => one,
         [] => {
             let message = format!("{wanted} is neither a vGPU nor a GPU that is passed through");
@@ -49,19 +48,15 @@ pub fn hostdev(context: &VerbContext, wanted: DeviceRef) -> Result<VerbOutput, P
             ));
         }
     };
-    let taken = Some(users(usage))
-        .filter(|names| !names.is_empty())
-        .map(|names| {
-            Problem::warning(
-                ProblemCode::DeviceClaimed,
-                format!("{device} is already used by {names}"),
-                "only one guest at a time can run on it",
-            )
-        });
+    let names = users(usage);
+    let mut problems = Vec::new();
+    if !names.is_empty() {
+        problems.push(Problem::warning(
+            ProblemCode::DeviceClaimed,
+            format!("{device} is already used by {names}"),
+            "only one guest at a time can run on it",
+        ));
+    }
     let xml = hostdev_xml(*device);
-    Ok(VerbOutput::new(
-        json!({"xml": xml}),
-        xml,
-        taken.into_iter().collect(),
-    ))
+    Ok(VerbOutput::new(json!({"xml": xml}), xml, problems))
 }

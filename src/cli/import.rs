@@ -1,4 +1,4 @@
-//! `import`.
+//! The `import` verb.
 
 use serde_json::json;
 use vgpuctl_agent::reconcile::{self, RunRequest};
@@ -12,19 +12,19 @@ use super::output::{VerbOutput, say};
 
 pub fn import(context: &VerbContext, from: ImportVerb) -> Result<VerbOutput, Problem> {
     let host = &context.host;
-    let look = || reconcile::run(host, &Config::default(), &RunRequest::default(), &|_| {});
-    let of_tool = |tool, NamedConfig { file, name }| {
-        let report = look();
-        // A look that failed as a whole must not pass for a host without GPUs.
+    let observe = || reconcile::run(host, &Config::default(), &RunRequest::default(), &|_| {});
+    let from_tool = |tool, NamedConfig { file, name }| {
+        let report = observe();
+        // An observation that failed as a whole must not pass for a host without GPUs.
         if report.gpus.is_empty()
-            && let Some(problem) = report.problems.iter().find(|own| own.is_error())
+            && let Some(problem) = report.problems.iter().find(|problem| problem.is_error())
         {
             return Err(problem.clone());
         }
         let gpus: Vec<Gpu> = report
             .gpus
             .into_iter()
-            .filter_map(|found| found.observed.gpu)
+            .filter_map(|gpu_report| gpu_report.observed.gpu)
             .collect();
         import_yaml(&file, |input| {
             from_nvidia_tool(tool, input, name.as_deref(), &host.root, &gpus)
@@ -32,10 +32,10 @@ pub fn import(context: &VerbContext, from: ImportVerb) -> Result<VerbOutput, Pro
     };
     let draft = match from {
         ImportVerb::Ansible { file } => import_yaml(&file, from_ansible)?,
-        ImportVerb::MigParted(config) => of_tool(Tool::MigParted, config)?,
-        ImportVerb::VgpuDeviceManager(config) => of_tool(Tool::VgpuDeviceManager, config)?,
+        ImportVerb::MigParted(config) => from_tool(Tool::MigParted, config)?,
+        ImportVerb::VgpuDeviceManager(config) => from_tool(Tool::VgpuDeviceManager, config)?,
         ImportVerb::Host => {
-            let report = look();
+            let report = observe();
             let mut draft = from_host(host, report.gpus.iter());
             draft.problems.extend(report.problems);
             draft

@@ -1,4 +1,4 @@
-//! `job`: the API's jobs, through the daemon's socket.
+//! The `job` verb: the API's jobs, through the daemon's socket.
 
 use clap::{Args, Subcommand, ValueEnum};
 use serde_json::{Value, json};
@@ -21,14 +21,14 @@ pub enum JobVerb {
         #[arg(long)]
         series: Option<Series>,
         #[command(flatten)]
-        options: Options,
+        options: JobOptions,
     },
     /// Move GPUs between passthrough and partitions, and wait for the result
     SwitchMode {
         #[arg(ignore_case = true)]
-        mode: Mode,
+        mode: GpuModeOption,
         #[command(flatten)]
-        options: Options,
+        options: JobOptions,
     },
     /// List the jobs, the newest first
     List {
@@ -40,7 +40,7 @@ pub enum JobVerb {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Mode {
+pub enum GpuModeOption {
     /// Passthrough
     #[value(alias = "passthrough")]
     Dda,
@@ -50,7 +50,7 @@ pub enum Mode {
 }
 
 #[derive(Args)]
-pub struct Options {
+pub struct JobOptions {
     /// Only this GPU; may be repeated
     #[arg(long = "gpu", value_name = "ADDRESS")]
     gpus: Vec<PciAddress>,
@@ -73,7 +73,7 @@ pub fn run(context: &VerbContext, verb: JobVerb) -> VerbOutput {
             options,
         ),
         JobVerb::SwitchMode { mode, options } => {
-            let mode = if matches!(mode, Mode::Dda) {
+            let mode = if matches!(mode, GpuModeOption::Dda) {
                 GpuMode::Passthrough
             } else {
                 GpuMode::Partitions
@@ -94,7 +94,7 @@ fn submit(
     context: &VerbContext,
     job_type: &str,
     mut properties: Value,
-    options: Options,
+    options: JobOptions,
 ) -> Result<VerbOutput, Vec<Problem>> {
     properties["gpus"] = json!(Some(options.gpus).filter(|gpus| !gpus.is_empty()));
     properties["deploymentMode"] = json!(if options.validate {
@@ -102,7 +102,8 @@ fn submit(
     } else {
         DeploymentMode::Deploy
     });
-    let (root, route) = (&context.host.root, format!("/v1/jobs/{job_type}"));
+    let root = &context.host.root;
+    let route = format!("/v1/jobs/{job_type}");
     let job: JobResource = served(client::create(
         root,
         Method::PUT,
@@ -120,12 +121,12 @@ fn submit(
 }
 
 fn show(job: &JobResource) -> VerbOutput {
-    let own = &job.properties;
+    let properties = &job.properties;
     let title = format!(
         "{:?}  {:?}  {:?}",
-        own.job_type, own.deployment_mode, own.status
+        properties.job_type, properties.deployment_mode, properties.status
     );
-    let mut text = format!("{}  {title}\n", paint(BOLD, &own.job_id.to_string()));
+    let mut text = format!("{}  {title}\n", paint(BOLD, &properties.job_id.to_string()));
     for step in job.steps() {
         text += &format!(
             "{}\n{}",
@@ -137,7 +138,7 @@ fn show(job: &JobResource) -> VerbOutput {
         .steps()
         .flat_map(|step| &step.vgpuctl.problems)
         .filter(|problem| !problem.is_error());
-    let problems = own
+    let problems = properties
         .error
         .iter()
         .flat_map(|error| &error.details)
@@ -150,29 +151,29 @@ fn show(job: &JobResource) -> VerbOutput {
 
 fn list(jobs: JobList) -> VerbOutput {
     let row = |job: &JobResource| {
-        let own = &job.properties;
-        let status = match own.status {
+        let properties = &job.properties;
+        let status = match properties.status {
             ProvisioningState::InProgress => {
-                format!("{}%", own.reported_properties.percent_complete)
+                format!("{}%", properties.reported_properties.percent_complete)
             }
             status => format!("{status:?}"),
         };
-        let kind = format!(
+        let job_type = format!(
             "{:?}{}",
-            own.job_type,
-            if own.deployment_mode == DeploymentMode::Validate {
+            properties.job_type,
+            if properties.deployment_mode == DeploymentMode::Validate {
                 " (validate)"
             } else {
                 ""
             }
         );
         vec![
-            own.job_id.to_string(),
-            own.start_time_utc.clone(),
-            kind,
+            properties.job_id.to_string(),
+            properties.start_time_utc.clone(),
+            job_type,
             status,
-            own.created_by.clone(),
-            listed(&own.gpus),
+            properties.created_by.clone(),
+            listed(&properties.gpus),
         ]
     };
     let text = match &jobs.value[..] {
@@ -183,5 +184,5 @@ fn list(jobs: JobList) -> VerbOutput {
             &all.iter().map(row).collect::<Vec<_>>(),
         ),
     };
-    VerbOutput::new(json!({"jobs": jobs.value}), text, Vec::new())
+    VerbOutput::success(json!({"jobs": jobs.value}), text)
 }

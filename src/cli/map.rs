@@ -7,27 +7,31 @@ use unicode_width::UnicodeWidthStr;
 use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::model::{Container, DeviceUse, Gpu, Process, TypeCatalogue, UseKind, listed};
 
-use super::output::{DIM, GREEN, YELLOW, gibibytes, padded, paint, plain};
+use super::output::{DIM, GREEN, YELLOW, format_memory, padded, paint, plain};
 use super::status::users;
 
 pub const WIDTH: u64 = 80;
 const UNPLACED: &str = "?";
 
-/// A part of the GPU. Its start and size are in slices, slots or MiB, the same for all.
-struct Cell {
+/// One box in the drawing of a GPU. Its start and size are in slices, slots or MiB, and all the
+/// cells of a drawing use the same unit.
+struct GpuMapCell {
     start: u64,
     size: u64,
-    what: String,
-    who: String,
+    label: String,
+    user_names: String,
     style: Style,
 }
 
-impl Cell {
-    fn used(start: u64, size: u64, what: String, uses: &[&DeviceUse]) -> Self {
-        let who = listed(uses.iter().map(|usage| {
-            Some(users(usage))
-                .filter(|names| !names.is_empty())
-                .unwrap_or_else(|| usage.kind.name().into())
+impl GpuMapCell {
+    fn used(start: u64, size: u64, label: String, uses: &[&DeviceUse]) -> Self {
+        let user_names = listed(uses.iter().map(|usage| {
+            let names = users(usage);
+            if names.is_empty() {
+                usage.kind.name().into()
+            } else {
+                names
+            }
         }));
         let style = match uses
             .iter()
@@ -41,31 +45,34 @@ impl Cell {
         Self {
             start,
             size,
-            what,
-            who,
+            label,
+            user_names,
             style,
         }
     }
 
-    /// Under the compute driver. A container has its share even while it runs no CUDA.
+    /// Names who runs CUDA in the cell, under the compute driver. A container has its share even
+    /// while it runs no CUDA.
     fn run_by(self, processes: &[Process], containers: &[&Container]) -> Self {
-        let others = processes
-            .iter()
-            .filter(|own| containers.iter().all(|it| !it.pids.contains(&own.pid)));
-        let who = listed(
+        let others = processes.iter().filter(|process| {
             containers
                 .iter()
-                .map(|own| &own.id)
-                .chain(others.map(|own| &own.name)),
+                .all(|container| !container.pids.contains(&process.pid))
+        });
+        let user_names = listed(
+            containers
+                .iter()
+                .map(|container| &container.id)
+                .chain(others.map(|process| &process.name)),
         );
-        if who.is_empty() {
+        if user_names.is_empty() {
             Self {
-                who: "idle".to_owned(),
+                user_names: "idle".to_owned(),
                 ..self
             }
         } else {
             Self {
-                who,
+                user_names,
                 style: GREEN.bold(),
                 ..self
             }
@@ -73,24 +80,22 @@ impl Cell {
     }
 }
 
-/// Empty if not enough is known about the GPU.
+/// Draws a GPU. The result is empty if not enough is known about it.
 pub fn draw(gpu: &Gpu, uses: &[DeviceUse], report: &RunReport, columns: u64) -> String {
     let (cells, total) = match (report.whole_use(gpu), &gpu.catalogue) {
         (Some(usage), _) => (
-            vec![Cell::used(0, 1, "passed through".into(), &[&usage])],
+            vec![GpuMapCell::used(0, 1, "passed through".into(), &[&usage])],
             1,
         ),
         (None, Some(catalogue)) if gpu.mig_mode => {
             let total = catalogue.memory_slices().into();
             let label = |gap| {
-                (
-                    if fits_an_instance(catalogue, &gap) {
-                        "free"
-                    } else {
-                        "unusable"
-                    },
-                    String::new(),
-                )
+                let label = if fits_an_instance(catalogue, &gap) {
+                    "free"
+                } else {
+                    "unusable"
+                };
+                (label, String::new())
             };
             (
                 with_gaps(instance_cells(gpu, catalogue, uses, report), total, label),
@@ -98,7 +103,7 @@ pub fn draw(gpu: &Gpu, uses: &[DeviceUse], report: &RunReport, columns: u64) -> 
             )
         }
         (None, Some(_)) if gpu.cuda.is_some() => {
-            let cell = Cell::used(0, 1, "not cut".into(), &[]);
+            let cell = GpuMapCell::used(0, 1, "not cut".into(), &[]);
             (
                 vec![cell.run_by(&gpu.processes, &containers_on(gpu, None, report))],
                 1,
@@ -107,7 +112,9 @@ pub fn draw(gpu: &Gpu, uses: &[DeviceUse], report: &RunReport, columns: u64) -> 
         (None, Some(catalogue)) => {
             let (cells, total) = framebuffer_cells(gpu, catalogue, uses);
             (
-                with_gaps(cells, total, |gap| ("free", gibibytes(gap.end - gap.start))),
+                with_gaps(cells, total, |gap| {
+                    ("free", format_memory(gap.end - gap.start))
+                }),
                 total,
             )
         }
@@ -116,16 +123,12 @@ pub fn draw(gpu: &Gpu, uses: &[DeviceUse], report: &RunReport, columns: u64) -> 
     if total == 0 {
         return String::new();
     }
-    let legend = cells.iter().any(|cell| cell.who == UNPLACED).then(|| {
-        format!(
-            "  {}\n",
-            paint(
-                DIM,
-                "? = the driver does not say which vGPU, if any, sits here"
-            )
-        )
-    });
-    boxes(&cells, total, columns) + &legend.unwrap_or_default()
+    let mut text = draw_boxes(&cells, total, columns);
+    if cells.iter().any(|cell| cell.user_names == UNPLACED) {
+        let legend = "? = the driver does not say which vGPU, if any, sits here";
+        text += &format!("  {}\n", paint(DIM, legend));
+    }
+    text
 }
 
 /// An A100 has eight slices of memory for seven of compute, and no instance starts at the last.
@@ -139,7 +142,7 @@ fn fits_an_instance(catalogue: &TypeCatalogue, gap: &Range<u64>) -> bool {
 
 fn containers_on<'a>(gpu: &Gpu, start: Option<u32>, report: &'a RunReport) -> Vec<&'a Container> {
     let all = report.observed.usage.containers.iter();
-    all.filter(|own| (own.ticket.gpu, own.ticket.start) == (gpu.address, start))
+    all.filter(|container| (container.ticket.gpu, container.ticket.start) == (gpu.address, start))
         .collect()
 }
 
@@ -148,36 +151,37 @@ fn instance_cells(
     catalogue: &TypeCatalogue,
     uses: &[DeviceUse],
     report: &RunReport,
-) -> Vec<Cell> {
+) -> Vec<GpuMapCell> {
     let cell = |live: &vgpuctl_core::model::LiveMigInstance| {
-        let (span, profile) = (live.instance.span, &live.instance.profile);
-        let vgpus = || {
-            gpu.vgpus.iter().zip(uses).filter(|(vgpu, _)| {
-                catalogue
-                    .profile_under(&vgpu.type_id)
-                    .is_some_and(|p| p.name == *profile)
-            })
+        let span = live.instance.span;
+        let profile = &live.instance.profile;
+        let uses_at = |start: Option<u32>| -> Vec<&DeviceUse> {
+            gpu.vgpus
+                .iter()
+                .zip(uses)
+                .filter(|(vgpu, _)| {
+                    let backing = catalogue.profile_under(&vgpu.type_id);
+                    vgpu.start == start && backing.is_some_and(|backing| backing.name == *profile)
+                })
+                .map(|(_, usage)| usage)
+                .collect()
         };
-        let mut seated: Vec<&DeviceUse> = vgpus()
-            .filter(|(vgpu, _)| vgpu.start == Some(span.start))
-            .map(|(_, usage)| usage)
-            .collect();
-        let unplaced: Vec<&DeviceUse> = vgpus()
-            .filter(|(vgpu, _)| vgpu.start.is_none())
-            .map(|(_, usage)| usage)
-            .collect();
+        let mut placed = uses_at(Some(span.start));
+        let unplaced = uses_at(None);
         let is_only_one = gpu
             .mig_instances
             .iter()
             .filter(|other| other.instance.profile == *profile)
             .count()
             == 1;
-        seated.extend(unplaced.iter().filter(|_| is_only_one));
-        let cell = Cell::used(
+        if is_only_one {
+            placed.extend(&unplaced);
+        }
+        let cell = GpuMapCell::used(
             span.start.into(),
             span.size.into(),
             profile.to_string(),
-            &seated,
+            &placed,
         );
         if gpu.cuda.is_some() {
             return cell.run_by(
@@ -185,44 +189,54 @@ fn instance_cells(
                 &containers_on(gpu, Some(span.start), report),
             );
         }
-        let who = match (seated.is_empty(), unplaced.is_empty()) {
-            (false, _) => cell.who,
+        let user_names = match (placed.is_empty(), unplaced.is_empty()) {
+            (false, _) => cell.user_names,
             (true, false) => UNPLACED.to_owned(),
             (true, true) if live.processes.is_empty() => "no vGPU".to_owned(),
             (true, true) => listed(live.processes.iter().map(|process| &process.name)),
         };
-        Cell { who, ..cell }
+        GpuMapCell { user_names, ..cell }
     };
     gpu.mig_instances.iter().map(cell).collect()
 }
 
-/// In MiB. Only mixed-size mode gives vGPUs a place that can be read; otherwise they are drawn in a row.
-fn framebuffer_cells(gpu: &Gpu, catalogue: &TypeCatalogue, uses: &[DeviceUse]) -> (Vec<Cell>, u64) {
+/// Returns the vGPUs' cells and the total, in MiB. Only mixed-size mode gives vGPUs a place that
+/// can be read; otherwise they are drawn in a row.
+fn framebuffer_cells(
+    gpu: &Gpu,
+    catalogue: &TypeCatalogue,
+    uses: &[DeviceUse],
+) -> (Vec<GpuMapCell>, u64) {
     let total = catalogue.framebuffer_mib().unwrap_or(0);
     let are_placed = gpu.vgpus.iter().all(|live| live.start.is_some());
     let mut next = 0;
     let mut cells = Vec::new();
     for (live, usage) in gpu.vgpus.iter().zip(uses) {
-        let Some((kind, size)) = catalogue
+        let Some((vgpu_type, size)) = catalogue
             .vgpu_type(&live.type_id)
-            .and_then(|kind| Some((kind, kind.framebuffer_mib?)))
+            .and_then(|vgpu_type| Some((vgpu_type, vgpu_type.framebuffer_mib?)))
         else {
             return (cells, 0);
         };
         let mib_per_slot = size
-            / kind
+            / vgpu_type
                 .slots
                 .first()
                 .map_or(1, |slot| u64::from(slot.size.max(1)));
-        let start = live
-            .start
-            .filter(|_| are_placed)
-            .map_or(next, |slot| u64::from(slot) * mib_per_slot);
+        let start = match live.start {
+            Some(slot) if are_placed => u64::from(slot) * mib_per_slot,
+            _ => next,
+        };
         next = start + size;
-        cells.push(Cell::used(
+        cells.push(GpuMapCell::used(
             start,
             size,
-            kind.name.rsplit('-').next().unwrap_or_default().to_owned(),
+            vgpu_type
+                .name
+                .rsplit('-')
+                .next()
+                .unwrap_or_default()
+                .to_owned(),
             &[usage],
         ));
     }
@@ -234,10 +248,10 @@ fn framebuffer_cells(gpu: &Gpu, catalogue: &TypeCatalogue, uses: &[DeviceUse]) -
 }
 
 fn with_gaps(
-    mut cells: Vec<Cell>,
+    mut cells: Vec<GpuMapCell>,
     total: u64,
-    label: impl Fn(Range<u64>) -> (&'static str, String),
-) -> Vec<Cell> {
+    label_gap: impl Fn(Range<u64>) -> (&'static str, String),
+) -> Vec<GpuMapCell> {
     cells.sort_by_key(|cell| cell.start);
     let ends: Vec<u64> = [0]
         .into_iter()
@@ -249,12 +263,12 @@ fn with_gaps(
         .zip(starts)
         .filter(|(start, end)| start < end)
     {
-        let (what, who) = label(start..end);
-        cells.push(Cell {
+        let (label, user_names) = label_gap(start..end);
+        cells.push(GpuMapCell {
             start,
             size: end - start,
-            what: what.into(),
-            who,
+            label: label.into(),
+            user_names,
             style: DIM,
         });
     }
@@ -262,9 +276,9 @@ fn with_gaps(
     cells
 }
 
-/// As much of the text as fits in so many columns.
-fn cut(text: &str, columns: usize) -> String {
-    let prefixes = text.char_indices().map(|(at, _)| &text[..at]);
+/// Returns as much of the text as fits in so many columns.
+fn truncate(text: &str, columns: usize) -> String {
+    let prefixes = text.char_indices().map(|(index, _)| &text[..index]);
     prefixes
         .take_while(|prefix| prefix.width() <= columns)
         .last()
@@ -272,34 +286,35 @@ fn cut(text: &str, columns: usize) -> String {
         .to_owned()
 }
 
-fn boxes(cells: &[Cell], total: u64, columns: u64) -> String {
-    let width = |cell: &Cell| {
+fn draw_boxes(cells: &[GpuMapCell], total: u64, columns: u64) -> String {
+    let width = |cell: &GpuMapCell| {
         usize::try_from((cell.start + cell.size) * columns / total - cell.start * columns / total)
             .unwrap_or(0)
             .max(2)
             - 1
     };
-    let fitted = |cell: &Cell, text: &str| {
-        let (width, text) = (width(cell), plain(text));
+    let fitted = |cell: &GpuMapCell, text: &str| {
+        let width = width(cell);
+        let text = plain(text);
         let text = match text.width() {
             length if length < width => format!(" {text}"),
             length if length == width => text,
-            _ if width < 3 => cut(&text, width),
-            _ => cut(&text, width - 1) + "…",
+            _ if width < 3 => truncate(&text, width),
+            _ => truncate(&text, width - 1) + "…",
         };
         paint(cell.style, &padded(&text, width))
     };
-    let row = |[left, middle, right]: [&str; 3], content: &dyn Fn(&Cell) -> String| {
+    let row = |[left, middle, right]: [&str; 3], content: &dyn Fn(&GpuMapCell) -> String| {
         format!(
             "  {left}{}{right}\n",
             cells.iter().map(content).collect::<Vec<_>>().join(middle)
         )
     };
-    let rule = |cell: &Cell| "─".repeat(width(cell));
+    let rule = |cell: &GpuMapCell| "─".repeat(width(cell));
     [
         row(["┌", "┬", "┐"], &rule),
-        row(["│"; 3], &|cell| fitted(cell, &cell.what)),
-        row(["│"; 3], &|cell| fitted(cell, &cell.who)),
+        row(["│"; 3], &|cell| fitted(cell, &cell.label)),
+        row(["│"; 3], &|cell| fitted(cell, &cell.user_names)),
         row(["└", "┴", "┘"], &rule),
     ]
     .concat()

@@ -1,4 +1,4 @@
-//! `inventory` and `nova`.
+//! The `inventory` and `nova` verbs.
 
 use serde_json::json;
 use vgpuctl_agent::reconcile::{RunReport, RunRequest};
@@ -10,23 +10,27 @@ use super::VerbContext;
 use super::args::{CheckOptions, FlavorFormat, NovaOptions, NovaVerb, Planned};
 use super::output::{VerbOutput, brief, exit_status, plain, say, table};
 
-struct Found {
+/// The host's vGPUs as they are offered to Nova, which every verb here starts from.
+struct NovaHostView {
     report: RunReport,
     offers: Vec<OfferedVgpus>,
     problems: Vec<Problem>,
-    /// With the options in place of the config's values.
+    /// These are the config's settings, overridden by the command line's options.
     settings: NovaSettings,
     node: String,
 }
 
-fn find(context: &VerbContext, options: NovaOptions, view: LayoutSource) -> Found {
+fn observe(
+    context: &VerbContext,
+    options: NovaOptions,
+    layout_source: LayoutSource,
+) -> NovaHostView {
     let (config, report) = context.look(&RunRequest::default());
     let mut settings = config.settings.nova.unwrap_or_default();
-    (settings.node, settings.release) = (
-        options.node.or(settings.node),
-        options.nova_release.or(settings.release),
-    );
-    let (offers, problems) = vgpuctl_nova::survey(&report, view, &settings, &config.problems);
+    settings.node = options.node.or(settings.node);
+    settings.release = options.nova_release.or(settings.release);
+    let (offers, problems) =
+        vgpuctl_nova::survey(&report, layout_source, &settings, &config.problems);
     if offers.is_empty()
         && problems
             .iter()
@@ -38,7 +42,7 @@ fn find(context: &VerbContext, options: NovaOptions, view: LayoutSource) -> Foun
             "no managed GPU has a vGPU"
         });
     }
-    Found {
+    NovaHostView {
         node: vgpuctl_nova::node_name(&context.host, &settings),
         report,
         offers,
@@ -48,15 +52,16 @@ fn find(context: &VerbContext, options: NovaOptions, view: LayoutSource) -> Foun
 }
 
 /// A script must not deploy a file that lacks vGPUs, only because they are absent just now.
-fn absence_as(kind: ProblemKind, mut problems: Vec<Problem>) -> Vec<Problem> {
-    problems
-        .iter_mut()
-        .filter(|problem| problem.code == ProblemCode::VgpusAbsent)
-        .for_each(|problem| problem.kind = kind);
+fn mark_absent_vgpus_as(kind: ProblemKind, mut problems: Vec<Problem>) -> Vec<Problem> {
+    for problem in &mut problems {
+        if problem.code == ProblemCode::VgpusAbsent {
+            problem.kind = kind;
+        }
+    }
     problems
 }
 
-fn view(planned: Planned) -> LayoutSource {
+fn layout_source(planned: Planned) -> LayoutSource {
     if planned.planned {
         LayoutSource::Planned
     } else {
@@ -65,8 +70,8 @@ fn view(planned: Planned) -> LayoutSource {
 }
 
 pub fn inventory(context: &VerbContext, options: NovaOptions, planned: Planned) -> VerbOutput {
-    let found = find(context, options, view(planned));
-    let providers = vgpuctl_nova::inventory(&found.offers, &found.node, &found.settings);
+    let view = observe(context, options, layout_source(planned));
+    let providers = vgpuctl_nova::inventory(&view.offers, &view.node, &view.settings);
     let rows = providers.iter().flat_map(|(name, provider)| {
         provider.inventories.iter().map(|(class, inventory)| {
             vec![
@@ -82,7 +87,7 @@ pub fn inventory(context: &VerbContext, options: NovaOptions, planned: Planned) 
         &["PROVIDER", "RESOURCE CLASS", "TOTAL", "TRAITS"],
         &rows.collect::<Vec<_>>(),
     );
-    VerbOutput::new(json!({"providers": providers}), text, found.problems)
+    VerbOutput::new(json!({"providers": providers}), text, view.problems)
 }
 
 pub fn run(context: &VerbContext, verb: NovaVerb, options: NovaOptions) -> VerbOutput {
@@ -91,7 +96,7 @@ pub fn run(context: &VerbContext, verb: NovaVerb, options: NovaOptions) -> VerbO
             planned,
             controller,
         } => {
-            let found = find(context, options, view(planned));
+            let view = observe(context, options, layout_source(planned));
             if vgpuctl_nova::is_kolla(&context.host) {
                 let file = if controller {
                     "nova-api.conf, nova-scheduler.conf and nova-conductor.conf"
@@ -102,35 +107,36 @@ pub fn run(context: &VerbContext, verb: NovaVerb, options: NovaOptions) -> VerbO
                     "under Kolla-Ansible this goes on the deploy host, in <node_custom_config>/nova/{file}"
                 ));
             }
-            let Found {
+            let NovaHostView {
                 offers, settings, ..
-            } = &found;
-            let text = match controller {
-                true => vgpuctl_nova::controller_conf(offers, settings),
-                false => vgpuctl_nova::compute_conf(
+            } = &view;
+            let text = if controller {
+                vgpuctl_nova::controller_conf(offers, settings)
+            } else {
+                vgpuctl_nova::compute_conf(
                     offers,
                     settings,
                     vgpuctl_nova::follow::is_in_placement(&context.host, settings),
-                ),
+                )
             };
             VerbOutput::new(
                 json!({"nova_conf": text}),
                 text,
-                absence_as(ProblemKind::Failed, found.problems),
+                mark_absent_vgpus_as(ProblemKind::Failed, view.problems),
             )
         }
         NovaVerb::ProviderConfig { planned } => {
-            let found = find(context, options, view(planned));
-            let text = vgpuctl_nova::provider_config(&found.offers, &found.node);
+            let view = observe(context, options, layout_source(planned));
+            let text = vgpuctl_nova::provider_config(&view.offers, &view.node);
             VerbOutput::new(
                 json!({"provider_config": text}),
                 text,
-                absence_as(ProblemKind::Failed, found.problems),
+                mark_absent_vgpus_as(ProblemKind::Failed, view.problems),
             )
         }
         NovaVerb::Flavors { planned, format } => {
-            let found = find(context, options, view(planned));
-            let (flavors, problems) = vgpuctl_nova::flavors(&found.offers, &found.settings);
+            let view = observe(context, options, layout_source(planned));
+            let (flavors, problems) = vgpuctl_nova::flavors(&view.offers, &view.settings);
             let text = match format {
                 FlavorFormat::Openstack => vgpuctl_nova::as_commands(&flavors),
                 FlavorFormat::Ansible => vgpuctl_nova::as_ansible(&flavors),
@@ -138,63 +144,58 @@ pub fn run(context: &VerbContext, verb: NovaVerb, options: NovaOptions) -> VerbO
             VerbOutput::new(
                 json!({"flavors": flavors}),
                 text,
-                [found.problems, problems].concat(),
+                [view.problems, problems].concat(),
             )
         }
         NovaVerb::Check(check_options) => check(
             context,
-            find(context, options, LayoutSource::Applied),
+            observe(context, options, LayoutSource::Applied),
             check_options,
         ),
     }
 }
 
-fn check(context: &VerbContext, found: Found, options: CheckOptions) -> VerbOutput {
-    let (
-        host,
-        Found {
-            report,
-            offers,
-            problems,
-            settings,
-            node,
-        },
-    ) = (&context.host, found);
-    let mut problems = absence_as(ProblemKind::Difference, problems);
-    let sources = match options.nova_conf.is_empty() && options.nova_conf_dir.is_empty() {
-        true => NovaConfSources::of_host(host),
-        false => NovaConfSources::named(options.nova_conf, options.nova_conf_dir),
+fn check(context: &VerbContext, view: NovaHostView, options: CheckOptions) -> VerbOutput {
+    let host = &context.host;
+    let NovaHostView {
+        report,
+        offers,
+        problems,
+        settings,
+        node,
+    } = view;
+    let mut problems = mark_absent_vgpus_as(ProblemKind::Difference, problems);
+    let sources = if options.nova_conf.is_empty() && options.nova_conf_dir.is_empty() {
+        NovaConfSources::of_host(host)
+    } else {
+        NovaConfSources::named(options.nova_conf, options.nova_conf_dir)
     };
-    let (files, of_conf) = vgpuctl_nova::compare_conf(host, &report, &offers, &sources, &settings);
+    let (files, conf_problems) =
+        vgpuctl_nova::compare_conf(host, &report, &offers, &sources, &settings);
     let files: Vec<String> = files
         .iter()
         .map(|path| path.display().to_string())
         .collect();
     let compared = Credentials::find(&host.root, options.os_cloud).and_then(|credentials| {
         let Some(placement) = credentials.as_ref().map(Placement::connect).transpose()? else {
-            return Ok(None);
+            return Ok((None, Vec::new()));
         };
-        let found =
+        let problems =
             vgpuctl_nova::compare_placement(host, &report, &offers, &placement, &node, &settings)?;
-        Ok(Some((placement.url().to_owned(), found)))
+        Ok((Some(placement.url().to_owned()), problems))
     });
-    let (url, of_placement) = match compared {
-        Ok(found) => found
-            .map(|(url, found)| (Some(url), found))
-            .unwrap_or_default(),
-        Err(problem) => (None, vec![problem]),
-    };
+    let (url, placement_problems) = compared.unwrap_or_else(|problem| (None, vec![problem]));
 
-    let is_result = |problem: &&Problem| problem.kind == ProblemKind::Difference;
-    let details = |found: &[Problem], indent| {
-        found
+    let is_difference = |problem: &&Problem| problem.kind == ProblemKind::Difference;
+    let details = |problems: &[Problem], indent| {
+        problems
             .iter()
-            .filter(is_result)
+            .filter(is_difference)
             .map(|problem| brief(problem, indent))
             .collect::<String>()
     };
-    let part = |title: &str, source: &str, found: &[Problem]| {
-        let verdict = match exit_status(found) {
+    let section = |title: &str, source: &str, problems: &[Problem]| {
+        let verdict = match exit_status(problems) {
             0 if source.is_empty() => "not checked, as there is no clouds.yaml and no OS_AUTH_URL",
             0 => "agrees with the host",
             4 => "differs from the host",
@@ -205,23 +206,24 @@ fn check(context: &VerbContext, found: Found, options: CheckOptions) -> VerbOutp
         } else {
             format!(" ({})", plain(source))
         };
-        format!("{title}{source}: {verdict}\n{}", details(found, "  "))
+        format!("{title}{source}: {verdict}\n{}", details(problems, "  "))
     };
     let text = details(&problems, "")
-        + &part("Nova's config", &listed(&files), &of_conf)
-        + &part(
+        + &section("Nova's config", &listed(&files), &conf_problems)
+        + &section(
             "Placement",
             url.as_deref().unwrap_or_default(),
-            &of_placement,
+            &placement_problems,
         );
-    problems.extend(of_conf.into_iter().chain(of_placement));
+    problems.extend(conf_problems);
+    problems.extend(placement_problems);
     let json = json!({"node": node, "files": files, "placement": url, "problems": problems});
     VerbOutput::new(
         json,
         text,
         problems
             .iter()
-            .filter(|problem| !is_result(problem))
+            .filter(|problem| !is_difference(problem))
             .cloned()
             .collect(),
     )

@@ -1,4 +1,4 @@
-//! Printing: results to stdout, everything else to stderr, colour only on a terminal.
+//! Prints results to stdout and everything else to stderr, in colour only on a terminal.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -23,11 +23,11 @@ pub const GREEN: Style = AnsiColor::Green.on_default();
 pub const YELLOW: Style = AnsiColor::Yellow.on_default();
 pub const RED: Style = AnsiColor::Red.on_default();
 
-/// What a verb has to say.
+/// What a verb prints, as JSON and as text, and the status that it exits with.
 pub struct VerbOutput {
     json: Value,
     text: String,
-    /// Shown on stderr.
+    /// The problems are shown on stderr.
     problems: Vec<Problem>,
     exit_status: u8,
 }
@@ -56,9 +56,14 @@ impl VerbOutput {
         }
     }
 
-    /// Success, with nothing to say.
+    /// Returns a success with no problem to report.
+    pub fn success(json: Value, text: String) -> Self {
+        Self::new(json, text, Vec::new())
+    }
+
+    /// Returns a success that prints nothing.
     pub fn done() -> Self {
-        Self::new(json!({}), String::new(), Vec::new())
+        Self::of_problems(Vec::new())
     }
 
     pub fn of_problem(problem: Problem) -> Self {
@@ -76,39 +81,38 @@ impl VerbOutput {
         }
     }
 
-    /// The JSON, and all that a terminal would get.
+    /// Returns the JSON, and all that a terminal would get.
     pub(super) fn unprinted(self) -> (Value, String) {
-        (
-            self.json,
-            self.text
-                + &self
-                    .problems
-                    .iter()
-                    .take(MAX_SHOWN_PROBLEMS)
-                    .map(render)
-                    .collect::<String>(),
-        )
+        let mut text = self.text;
+        text.extend(
+            self.problems
+                .iter()
+                .take(MAX_SHOWN_PROBLEMS)
+                .map(render_with_source),
+        );
+        (self.json, text)
     }
 
     pub fn print(self, json: bool) -> ExitCode {
         let text = if json {
             escape_json(&format!("{:#}\n", self.json)).into_owned()
         } else {
-            plain_but_for_styles(&self.text)
+            escape_except_styles(&self.text)
         };
         let has_controls = text.bytes().fold(false, |found, byte| {
             found | (byte.is_ascii_control() && byte != b'\n')
         });
-        let written = match has_controls {
-            true => anstream::stdout().write_all(text.as_bytes()),
-            false => std::io::stdout().write_all(text.as_bytes()),
+        let written = if has_controls {
+            anstream::stdout().write_all(text.as_bytes())
+        } else {
+            std::io::stdout().write_all(text.as_bytes())
         };
         let written = written.and_then(|()| std::io::stdout().flush());
         let mut distinct: Vec<&Problem> = Vec::new();
         for problem in &self.problems {
             if distinct.len() < MAX_SHOWN_PROBLEMS && !distinct.contains(&problem) {
                 distinct.push(problem);
-                _ = writeln!(anstream::stderr(), "{}", render(problem));
+                _ = writeln!(anstream::stderr(), "{}", render_with_source(problem));
             } else if distinct.len() == MAX_SHOWN_PROBLEMS {
                 say("there are more problems; --json lists them");
                 break;
@@ -124,12 +128,13 @@ impl VerbOutput {
     }
 }
 
-/// One line of progress or comment.
+/// Prints one line of progress or comment to stderr.
 pub fn say(line: &str) {
     _ = writeln!(anstream::stderr(), "{}", paint(DIM, line));
 }
 
-/// Guests' names and the like come from outside, and must not move the cursor, start a line or reorder one.
+/// Escapes control characters. Guests' names and the like come from outside, and must not move the
+/// cursor, start a line or reorder one.
 pub fn plain(text: &str) -> String {
     if is_printable_ascii(text) {
         text.to_owned()
@@ -139,7 +144,7 @@ pub fn plain(text: &str) -> String {
 }
 
 /// Escapes what is left in a whole answer, other than its line breaks and the styles that `paint` has added.
-pub fn plain_but_for_styles(text: &str) -> String {
+pub fn escape_except_styles(text: &str) -> String {
     let mut parts = text.split('\x1b');
     let mut escaped = escape_lines(parts.next().unwrap_or_default()).into_owned();
     for part in parts {
@@ -166,7 +171,7 @@ fn width(text: &str) -> usize {
     }
 }
 
-/// Filled out to so many columns, of which a character may take two.
+/// Pads a text to so many columns. A character may take two.
 pub fn padded(text: &str, columns: usize) -> String {
     let mut padded = String::with_capacity(text.len() + columns);
     padded.push_str(text);
@@ -178,7 +183,8 @@ pub fn padded(text: &str, columns: usize) -> String {
 }
 
 pub fn paint(style: Style, text: &str) -> String {
-    // Otherwise the styles would only be taken out again, which takes longer than all the rest of printing.
+    // Styles are left out if they would only be stripped again, which takes longer than all the
+    // rest of printing.
     static IS_SHOWN: LazyLock<bool> = LazyLock::new(|| {
         [
             AutoStream::choice(&std::io::stdout()),
@@ -201,7 +207,7 @@ fn label(problem: &Problem) -> (&'static str, Style) {
     }
 }
 
-/// A problem in two lines, each after `indent`.
+/// Formats a problem in two lines, each after `indent`.
 pub fn brief(problem: &Problem, indent: &str) -> String {
     let (name, style) = label(problem);
     format!(
@@ -225,8 +231,8 @@ fn with_controls_replaced(text: &str) -> String {
     text.chars().map(replace).collect()
 }
 
-/// With the lines of the config that it is about.
-fn render(problem: &Problem) -> String {
+/// Formats a problem with the lines of the config that it is about.
+fn render_with_source(problem: &Problem) -> String {
     let showable =
         |place: &&vgpuctl_core::model::ConfigLocation| place.text.get(place.span.clone()).is_some();
     if !problem.places.iter().any(|place| showable(&place)) {
@@ -250,7 +256,7 @@ fn render(problem: &Problem) -> String {
     Renderer::styled().render(&[group]) + "\n"
 }
 
-/// The first line about a GPU.
+/// Formats the first line about a GPU.
 pub fn heading(address: PciAddress, model: Option<&str>, state: Option<GpuState>) -> String {
     let style = |state| match state {
         GpuState::Converged => GREEN,
@@ -266,7 +272,7 @@ pub fn heading(address: PciAddress, model: Option<&str>, state: Option<GpuState>
     parts.into_iter().flatten().collect::<Vec<_>>().join("  ")
 }
 
-/// Aligned columns, each line after `indent`. A column with nothing in it is left out.
+/// Formats aligned columns, each line after `indent`. A column with nothing in it is left out.
 pub fn table(indent: &str, header: &[&str], rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<String>> = rows
         .iter()
@@ -281,9 +287,8 @@ pub fn table(indent: &str, header: &[&str], rows: &[Vec<String>]) -> String {
     };
     let widths: Vec<Option<usize>> = (0..header.len())
         .map(|column| {
-            Some(widest(column))
-                .filter(|w| *w > 0)
-                .map(|w| w.max(header[column].len()))
+            let width = widest(column);
+            (width > 0).then(|| width.max(header[column].len()))
         })
         .collect();
     let line = |cells: Vec<&str>| {
@@ -309,7 +314,7 @@ pub fn table(indent: &str, header: &[&str], rows: &[Vec<String>]) -> String {
     }
 }
 
-pub fn gibibytes(mib: u64) -> String {
+pub fn format_memory(mib: u64) -> String {
     if mib.is_multiple_of(1024) {
         format!("{} GiB", mib / 1024)
     } else {

@@ -1,11 +1,11 @@
-//! `__pass-through`, which `vgpuctl-passthrough.service` runs before Fabric Manager opens every GPU.
+//! The `__pass-through` verb, which `vgpuctl-passthrough.service` runs before Fabric Manager opens every GPU.
 
 use vgpuctl_agent::history::{self, ChangeCause, DAEMON};
 use vgpuctl_agent::reconcile::{self, GpuReport, RunMode, RunRequest};
 use vgpuctl_core::model::{Definition, PciAddress, Step, VgpuSpec, is_vfio_driver};
 
 use super::VerbContext;
-use super::change::{applied, show_progress};
+use super::change::{run_output, show_progress};
 use super::output::VerbOutput;
 
 /// Applies the config to the GPUs that are to be bound to a VFIO driver, and leaves the rest, with Nova's files, to
@@ -18,16 +18,16 @@ pub fn pass_through(context: &VerbContext) -> VerbOutput {
         .iter()
         .flatten()
         .any(|record| record.applied.passthrough);
-    // A look at cold GPUs takes seconds for each, which a host without passthrough is spared.
+    // Observing cold GPUs takes seconds for each, which a host without passthrough is spared.
     if !is_on_record && !config.definitions.iter().any(asks_for_passthrough) {
         return VerbOutput::done();
     }
-    let look = reconcile::run(host, &config, &RunRequest::default(), &|_| {});
-    let gpus: Vec<PciAddress> = look
+    let observation = reconcile::run(host, &config, &RunRequest::default(), &|_| {});
+    let gpus: Vec<PciAddress> = observation
         .gpus
         .iter()
-        .filter(|found| is_due(found))
-        .map(|found| found.pci_address)
+        .filter(|gpu_report| needs_vfio_binding(gpu_report))
+        .map(|gpu_report| gpu_report.pci_address)
         .collect();
     if gpus.is_empty() {
         return VerbOutput::done();
@@ -43,15 +43,15 @@ pub fn pass_through(context: &VerbContext) -> VerbOutput {
         &show_progress,
         |progress| reconcile::run(host, &config, &request, progress),
     );
-    applied(&report, String::new())
+    run_output(&report, String::new())
 }
 
 fn asks_for_passthrough(definition: &Definition) -> bool {
-    matches!(&definition.wish, Ok(Some(wish)) if wish.vgpus.value == VgpuSpec::Passthrough)
+    matches!(&definition.wish, Ok(Some(spec)) if spec.vgpus.value == VgpuSpec::Passthrough)
 }
 
-fn is_due(found: &GpuReport) -> bool {
-    found
+fn needs_vfio_binding(gpu_report: &GpuReport) -> bool {
+    gpu_report
         .steps
         .iter()
         .any(|step| matches!(step, Step::BindDriver { driver } if is_vfio_driver(driver)))

@@ -1,4 +1,4 @@
-//! `pause` and `resume`.
+//! The `pause` and `resume` verbs.
 
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
@@ -7,14 +7,12 @@ use vgpuctl_api::client;
 use vgpuctl_core::model::{Problem, ProblemKind};
 
 use super::VerbContext;
-use super::change::{applied, show_progress};
+use super::change::{run_output, show_progress};
 use super::output::VerbOutput;
 
-fn set(context: &VerbContext, paused: bool) -> Result<bool, Problem> {
-    let (changed, why) = (
-        set_paused(&context.host, paused, &show_progress)?,
-        if paused { "pause" } else { "resume" },
-    );
+fn set_and_record(context: &VerbContext, paused: bool) -> Result<bool, Problem> {
+    let changed = set_paused(&context.host, paused, &show_progress)?;
+    let why = if paused { "pause" } else { "resume" };
     history::note(
         &context.host.root,
         &ChangeCause::verb(why),
@@ -25,42 +23,41 @@ fn set(context: &VerbContext, paused: bool) -> Result<bool, Problem> {
 }
 
 pub fn pause(context: &VerbContext) -> Result<VerbOutput, Problem> {
-    let changed = set(context, true)?;
-    // The pause holds without it, and this only brings its status line up to date.
+    let changed = set_and_record(context, true)?;
+    // The pause holds without the daemon. This call only brings its status line up to date.
     client::recheck(&context.host.root, &show_progress);
     let text = "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.\n";
-    Ok(VerbOutput::new(
+    Ok(VerbOutput::success(
         json!({"changed": changed}),
         text.into(),
-        Vec::new(),
     ))
 }
 
 pub fn resume(context: &VerbContext) -> Result<VerbOutput, Problem> {
-    let changed = set(context, false)?;
-    let said = if changed {
+    let changed = set_and_record(context, false)?;
+    let status_line = if changed {
         "Resumed."
     } else {
         "vgpuctl was not paused."
     };
     let Some(mut report) = client::recheck(&context.host.root, &show_progress).map(RunReport::from)
     else {
-        let text =
-            format!("{said} No daemon is running, so run `vgpuctl apply` to restore the GPUs.\n");
-        return Ok(VerbOutput::new(
+        let text = format!(
+            "{status_line} No daemon is running, so run `vgpuctl apply` to restore the GPUs.\n"
+        );
+        return Ok(VerbOutput::success(
             json!({"changed": changed, "gpus": []}),
             text,
-            Vec::new(),
         ));
     };
-    // It asks for no change, so one that is blocked or invalid is not its failure.
-    let of_gpus = report.gpus.iter_mut().flat_map(|gpu| &mut gpu.problems);
-    for problem in of_gpus
+    // `resume` asks for no change, so a change that is blocked or invalid is not its failure.
+    let gpu_problems = report.gpus.iter_mut().flat_map(|gpu| &mut gpu.problems);
+    for problem in gpu_problems
         .chain(&mut report.problems)
         .filter(|problem| problem.kind != ProblemKind::Failed)
     {
         problem.kind = ProblemKind::Warning;
     }
     report.changed |= changed;
-    Ok(applied(&report, format!("{said}\n")))
+    Ok(run_output(&report, format!("{status_line}\n")))
 }

@@ -1,5 +1,6 @@
-//! `sim` and `snapshot`.
+//! The `sim` and `snapshot` verbs.
 
+mod fault;
 mod setup;
 
 use std::path::Path;
@@ -14,8 +15,7 @@ use vgpuctl_core::model::{
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::Kernel;
 use vgpuctl_sim::{
-    DriverBranch, DriverInterface, DriverOperation, FaultEffect, InjectedFault, MODELS, NamedIn,
-    Sim, SimProcess, SimState, Work,
+    DriverBranch, DriverInterface, MODELS, NamedIn, Sim, SimProcess, SimState, Work,
 };
 
 use super::VerbContext;
@@ -46,7 +46,7 @@ pub enum SimVerb {
     /// Change how the host around the GPUs is set up
     Set {
         #[command(subcommand)]
-        setting: setup::SetVerb,
+        setting: setup::SimSetVerb,
     },
     /// Start Fabric Manager, on a host with NVSwitches
     StartFabricManager,
@@ -80,7 +80,7 @@ pub enum SimVerb {
     /// Shut a guest off and drop its claim
     DeleteGuest { name: String },
     /// Start a process that libvirt knows nothing of
-    StartProcess(ProcessArgs),
+    StartProcess(SimProcessOptions),
     /// Start a container with a CDI device, as a runtime would
     StartContainer {
         name: String,
@@ -124,7 +124,7 @@ pub enum SimVerb {
     /// Make something go wrong
     Fault {
         #[command(subcommand)]
-        fault: FaultVerb,
+        fault: fault::FaultVerb,
     },
     /// Print a simulated file, link or directory of /sys or /proc
     Read { path: String },
@@ -135,7 +135,7 @@ pub enum SimVerb {
 }
 
 #[derive(Args)]
-pub struct ProcessArgs {
+pub struct SimProcessOptions {
     name: String,
     /// It holds this device
     #[arg(long = "vgpu", value_name = "UUID|ADDRESS")]
@@ -158,108 +158,6 @@ pub struct ProcessArgs {
     /// It belongs to this systemd unit, and comes back after a reboot
     #[arg(long, requires = "gpu")]
     unit: Option<String>,
-}
-
-#[derive(Subcommand)]
-pub enum FaultVerb {
-    /// An operation fails
-    Fail(Trigger),
-    /// An operation reports success, and does nothing
-    Ignore(Trigger),
-    /// An operation never returns, and its GPU answers nothing until a reboot
-    Hang(Trigger),
-    /// The process that makes an operation gets SIGKILL
-    Kill(Trigger),
-    /// An operation takes real time
-    Delay {
-        #[arg(value_parser = humantime::parse_duration)]
-        time: Duration,
-        #[command(flatten)]
-        trigger: Trigger,
-    },
-    /// sriov-manage dies halfway, and leaves the GPU without its driver
-    Strand {
-        #[arg(long, default_value_t = 1)]
-        times: u32,
-    },
-    /// The nvidia module is gone, and loads after this much simulated time
-    LateDriver {
-        #[arg(value_parser = humantime::parse_duration, default_value = "20s")]
-        time: Duration,
-    },
-    /// The driver has no vGPU types for this much simulated time
-    LateTypes {
-        #[arg(value_parser = humantime::parse_duration, default_value = "20s")]
-        time: Duration,
-    },
-    /// The driver logs an Xid
-    Xid {
-        code: u32,
-        #[arg(long, value_name = "ADDRESS")]
-        gpu: PciAddress,
-        /// For the MIG instance that starts at this slice alone
-        #[arg(long)]
-        slice: Option<u32>,
-    },
-    /// The driver asks for a recovery action: 0 none, 1 a reset, 2 a reboot, 3 to drain peers, 4 to drain and reset
-    RecoveryAction {
-        #[arg(value_parser = clap::value_parser!(u32).range(..=4))]
-        action: u32,
-        #[arg(long, value_name = "ADDRESS")]
-        gpu: PciAddress,
-    },
-    /// A GPU falls off the bus, and the driver logs nothing
-    OffTheBus {
-        #[arg(long, value_name = "ADDRESS")]
-        gpu: PciAddress,
-    },
-    /// The IOMMU is off, so new VFs get no driver
-    NoIommu,
-    /// NVML and the kernel module differ in version
-    NoNvml,
-    /// One of NVML's queries answers UNKNOWN
-    NvmlCall {
-        /// Such as nvmlDeviceGetVgpuSchedulerState
-        name: String,
-    },
-    /// nvidia-vgpu-mgr is not running
-    NoManager,
-    /// The driver reloads, and has no vGPU types for these cards
-    WrongDriver,
-    /// The driver reloads, and nouveau takes its GPUs
-    Nouveau,
-    /// SR-IOV is off in the firmware, so VFs cannot be enabled
-    NoSriov,
-    /// mdevctl is not installed
-    NoMdevctl,
-    /// MPS dies, and does not start again
-    NoMps,
-    /// A program that vgpuctl calls never ends
-    HungProgram {
-        #[arg(value_parser = ["systemctl", "modprobe", "nvidia-modprobe", "nvidia-smi"])]
-        name: String,
-    },
-    /// The mount tables of containers cannot be read
-    UnreadableMounts,
-    /// The file systems with the guests' definitions are not mounted yet
-    LateMount,
-    /// End every fault, except those that need a reset of the GPU or a reboot
-    Clear,
-}
-
-#[derive(Args)]
-pub struct Trigger {
-    /// [default: any that changes something]
-    operation: Option<DriverOperation>,
-    /// Only on this GPU
-    #[arg(long, value_name = "ADDRESS")]
-    gpu: Option<PciAddress>,
-    /// Let so many through first
-    #[arg(long, default_value_t = 0, value_name = "N")]
-    after: u32,
-    /// Strike so often [default: once for `kill` and `hang`, and otherwise until cleared]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    times: Option<u32>,
 }
 
 fn parse_gpu(text: &str) -> Result<(String, PciAddress), String> {
@@ -289,9 +187,11 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
             dmem,
         } => {
             let mut state = SimState::new(*interface, *driver);
-            (state.hostname, state.dmem) = (hostname.clone(), *dmem);
-            gpus.iter()
-                .try_for_each(|(model, address)| state.add_gpu(model, *address))?;
+            state.hostname = hostname.clone();
+            state.dmem = *dmem;
+            for (model, address) in gpus {
+                state.add_gpu(model, *address)?;
+            }
             Sim::create(dir, state)?;
             if (*interface, *driver) == (DriverInterface::Vfio, DriverBranch::R535) {
                 say("no real 535 driver has vendor VFIO, which came with 550");
@@ -301,7 +201,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
                 plural(gpus.len(), "GPU"),
                 dir.join("etc/vgpuctl/config.toml").display()
             );
-            return Ok(VerbOutput::new(json!({}), text, Vec::new()));
+            return Ok(VerbOutput::success(json!({}), text));
         }
         SimVerb::Set { setting } => change(&|state| setup::apply(state, &root, setting))?,
         SimVerb::StartFabricManager => change(&SimState::start_fabric_manager)?,
@@ -329,7 +229,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
         })?,
         SimVerb::StopGuest { name } => change(&|state| state.stop_guest(&root, name))?,
         SimVerb::DeleteGuest { name } => change(&|state| state.delete_guest(&root, name))?,
-        SimVerb::StartProcess(asked) => change(&|state| start_process(state, asked))?,
+        SimVerb::StartProcess(options) => change(&|state| start_process(state, options))?,
         &SimVerb::StartContainer {
             ref name,
             ref device,
@@ -344,15 +244,15 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
             });
             change(&|state| state.start_container(&root, name, device, work, bypass_mps))?
         }
-        SimVerb::StopProcess { name } => change(&|state| match state
-            .stop_processes(|p| p.name == *name && p.guest.is_none())
-        {
-            true => Ok(()),
-            false => Err(Problem::invalid(
+        SimVerb::StopProcess { name } => change(&|state| {
+            if state.stop_processes(|process| process.name == *name && process.guest.is_none()) {
+                return Ok(());
+            }
+            Err(Problem::invalid(
                 ProblemCode::Sim,
                 format!("there is no process {name}"),
                 "use the name given to start-process or start-container",
-            )),
+            ))
         })?,
         SimVerb::Reboot => Sim::open(dir)?.reboot()?,
         SimVerb::StepClock { time, back } => {
@@ -364,7 +264,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
             model,
             move_to,
         } => Sim::open(dir)?.refit(*address, model.as_deref(), *move_to)?,
-        SimVerb::Fault { fault } => change(&|state| inject(state, &root, fault))?,
+        SimVerb::Fault { fault } => change(&|state| fault::inject(state, &root, fault))?,
         SimVerb::Read { path } => {
             let sim = Sim::open(dir)?;
             let listing = || {
@@ -377,7 +277,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
                 .or_else(|_| listing())
                 .or_else(|_| sim.read(path));
             let text = text.map_err(|error| refused(path, error))?;
-            return Ok(VerbOutput::new(json!({"text": text}), text, Vec::new()));
+            return Ok(VerbOutput::success(json!({"text": text}), text));
         }
         SimVerb::Write { path, value } => Sim::open(dir)?
             .write(path, &format!("{value}\n"))
@@ -388,133 +288,52 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
                 .iter()
                 .cloned()
                 .chain(harm.iter().map(|line| format!("HARM: {line}")));
-            return Ok(VerbOutput::new(
+            return Ok(VerbOutput::success(
                 json!({"changes": log, "harm": harm}),
                 lines.map(|line| plain(&line) + "\n").collect(),
-                Vec::new(),
             ));
         }
     }
     Ok(VerbOutput::done())
 }
 
-fn no_gpu(address: PciAddress) -> Problem {
-    Problem::invalid(
-        ProblemCode::Sim,
-        format!("there is no GPU {address}"),
-        "`vgpuctl status` lists them",
-    )
-}
-
-/// The id of the MIG instance that starts at the slice.
+/// Returns the id of the MIG instance that starts at the slice, if a slice is given.
 fn instance_at(
     state: &SimState,
     gpu: Option<PciAddress>,
     slice: Option<u32>,
 ) -> Result<Option<u32>, Problem> {
-    let instances = || {
-        gpu.and_then(|gpu| state.gpus.get(&gpu))
-            .into_iter()
-            .flat_map(|gpu| &gpu.instances)
+    let Some(slice) = slice else {
+        return Ok(None);
     };
-    let absent = |slice| {
-        Problem::invalid(
-            ProblemCode::Sim,
-            format!("no MIG instance starts at slice {slice}"),
-            "`vgpuctl status --json` lists them",
-        )
-    };
-    slice
-        .map(|slice| {
-            instances()
-                .find(|i| i.start == slice)
-                .map(|i| i.id)
-                .ok_or_else(|| absent(slice))
-        })
-        .transpose()
+    if let Some(gpu) = gpu.and_then(|gpu| state.gpus.get(&gpu))
+        && let Some(instance) = gpu
+            .instances
+            .iter()
+            .find(|instance| instance.start == slice)
+    {
+        return Ok(Some(instance.id));
+    }
+    Err(Problem::invalid(
+        ProblemCode::Sim,
+        format!("no MIG instance starts at slice {slice}"),
+        "`vgpuctl status --json` lists them",
+    ))
 }
 
-fn start_process(state: &mut SimState, asked: &ProcessArgs) -> Result<(), Problem> {
-    let instance = instance_at(state, asked.gpu, asked.slice)?;
+fn start_process(state: &mut SimState, options: &SimProcessOptions) -> Result<(), Problem> {
+    let instance = instance_at(state, options.gpu, options.slice)?;
     state.start_process(SimProcess {
-        name: asked.name.clone(),
-        holds: asked.device.into_iter().collect(),
-        closed_group: asked.closed_group,
-        client_of: asked.gpu,
-        renders_on: asked.renders_on,
-        cuda: asked.cuda,
+        name: options.name.clone(),
+        holds: options.device.into_iter().collect(),
+        closed_group: options.closed_group,
+        client_of: options.gpu,
+        renders_on: options.renders_on,
+        cuda: options.cuda,
         instance,
-        unit: asked.unit.clone(),
+        unit: options.unit.clone(),
         ..SimProcess::default()
     })
-}
-
-fn inject(state: &mut SimState, root: &Root, fault: &FaultVerb) -> Result<(), Problem> {
-    let mut add = |effect: FaultEffect,
-                   Trigger {
-                       operation,
-                       gpu,
-                       after,
-                       times,
-                   }: &Trigger| {
-        if let Some(address) = gpu.filter(|address| !state.gpus.contains_key(address)) {
-            return Err(no_gpu(address));
-        }
-        let times = times.or(matches!(effect, FaultEffect::Kill | FaultEffect::Hang).then_some(1));
-        state.faults.push(InjectedFault {
-            effect,
-            operation: *operation,
-            gpu: *gpu,
-            after: *after,
-            times,
-        });
-        Ok(())
-    };
-    match fault {
-        FaultVerb::Fail(trigger) => add(FaultEffect::Fail, trigger)?,
-        FaultVerb::Ignore(trigger) => add(FaultEffect::Ignore, trigger)?,
-        FaultVerb::Hang(trigger) => add(FaultEffect::Hang, trigger)?,
-        FaultVerb::Kill(trigger) => add(FaultEffect::Kill, trigger)?,
-        FaultVerb::Delay { time, trigger } => add(FaultEffect::Delay(*time), trigger)?,
-        FaultVerb::Strand { times } => state.stranding_runs = *times,
-        FaultVerb::LateDriver { time } => {
-            state.reload_driver().map(|()| state.delay_driver(*time))?
-        }
-        FaultVerb::LateTypes { time } => state.reload_driver().map(|()| state.types_in = *time)?,
-        FaultVerb::Xid { code, gpu, slice } => {
-            state.gpus.get(gpu).ok_or_else(|| no_gpu(*gpu))?;
-            state.report_xid(*gpu, instance_at(state, Some(*gpu), *slice)?, *code);
-        }
-        FaultVerb::RecoveryAction { action, gpu } => {
-            state.gpus.get(gpu).ok_or_else(|| no_gpu(*gpu))?;
-            state.set_recovery_action(*gpu, *action);
-        }
-        FaultVerb::OffTheBus { gpu } => {
-            state.gpus.get(gpu).ok_or_else(|| no_gpu(*gpu))?;
-            state.break_gpu(*gpu, vgpuctl_sim::Breakage::OffTheBus);
-        }
-        FaultVerb::NoIommu => state.iommu = false,
-        FaultVerb::NoManager => state.manager_down = true,
-        FaultVerb::WrongDriver => state
-            .reload_driver()
-            .map(|()| (state.types_in, state.wrong_driver) = (Duration::MAX, true))?,
-        FaultVerb::Nouveau => state
-            .reload_driver()
-            .map(|()| state.swap_driver("nvidia", "nouveau"))?,
-        FaultVerb::NoSriov => state.sriov_off = true,
-        FaultVerb::NoMdevctl => state.mdevctl_absent = true,
-        FaultVerb::NoMps => state.break_mps(),
-        FaultVerb::NvmlCall { name } => _ = state.failing_calls.insert(name.clone()),
-        FaultVerb::NoNvml => state.nvml_broken = true,
-        FaultVerb::HungProgram { name } => _ = state.hung_programs.insert(name.clone()),
-        FaultVerb::UnreadableMounts => state.unreadable_mounts = true,
-        FaultVerb::LateMount => state.unmount_guests(root)?,
-        FaultVerb::Clear => {
-            state.clear_faults();
-            state.mount_guests(root)?;
-        }
-    }
-    Ok(())
 }
 
 pub fn snapshot(context: &VerbContext, dir: &Path) -> Result<VerbOutput, Problem> {
@@ -522,7 +341,7 @@ pub fn snapshot(context: &VerbContext, dir: &Path) -> Result<VerbOutput, Problem
     let gpus: Vec<_> = report
         .gpus
         .iter()
-        .filter_map(|found| found.observed.gpu.clone())
+        .filter_map(|gpu_report| gpu_report.observed.gpu.clone())
         .collect();
     let mut problems = vgpuctl_sim::snapshot(&context.host, &gpus, &report.observed.usage, dir)?;
     let gaps = [

@@ -1,4 +1,4 @@
-//! `state backup` and `state restore`.
+//! The `state backup` and `state restore` verbs.
 
 use std::path::PathBuf;
 
@@ -59,10 +59,9 @@ pub fn run(context: &VerbContext, verb: StateVerb) -> Result<VerbOutput, Problem
                 .iter()
                 .map(|line| format!("  {}\n", plain(line)))
                 .collect();
-            Ok(VerbOutput::new(
+            Ok(VerbOutput::success(
                 json!({"changes": changes}),
                 format!("Restored:\n{lines}"),
-                Vec::new(),
             ))
         }
     }

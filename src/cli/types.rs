@@ -1,4 +1,4 @@
-//! `types`.
+//! The `types` verb.
 
 use serde_json::{Value, json};
 use vgpuctl_agent::reconcile::{self, RunRequest};
@@ -7,7 +7,7 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Gpu, NvmlUnavailable, PciAddress, ProblemCode, ProblemKind, VgpuType};
 
 use super::VerbContext;
-use super::output::{VerbOutput, gibibytes, heading, plain, table};
+use super::output::{VerbOutput, format_memory, heading, plain, table};
 
 pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
     // What a GPU offers does not depend on the config, so a bad one must not get in the way.
@@ -19,7 +19,7 @@ pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
     let gpus: Vec<&Gpu> = report
         .gpus
         .iter()
-        .filter_map(|found| found.observed.gpu.as_ref())
+        .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref())
         .collect();
     let mut problems: Vec<_> = report
         .problems
@@ -27,17 +27,17 @@ pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
         .filter(|problem| problem.is_error())
         .cloned()
         .collect();
-    for found in report
+    for gpu_report in report
         .gpus
         .iter()
-        .filter(|found| address.is_some() || found.observed.gpu.is_some())
+        .filter(|gpu_report| address.is_some() || gpu_report.observed.gpu.is_some())
     {
-        let is_blank = found
+        let has_no_catalogue = gpu_report
             .observed
             .gpu
             .as_ref()
             .is_none_or(|gpu| gpu.catalogue.is_none());
-        let in_the_way = found.problems.iter().filter(|problem| {
+        let obstacles = gpu_report.problems.iter().filter(|problem| {
             matches!(
                 problem.code,
                 ProblemCode::GpuHung
@@ -46,8 +46,8 @@ pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
                     | ProblemCode::NeedsRoot
             )
         });
-        problems.extend(in_the_way.map(|problem| {
-            problem.clone().with_kind(if is_blank {
+        problems.extend(obstacles.map(|problem| {
+            problem.clone().with_kind(if has_no_catalogue {
                 ProblemKind::Failed
             } else {
                 ProblemKind::Warning
@@ -71,21 +71,21 @@ pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
 
 fn as_json(gpu: &Gpu) -> Value {
     let catalogue = gpu.catalogue.clone().unwrap_or_default();
-    let kind = |kind: &VgpuType| {
+    let type_json = |vgpu_type: &VgpuType| {
         json!({
-            "type": kind.id,
-            "type_name": kind.name,
-            "framebuffer_mib": kind.framebuffer_mib,
-            "mig_backed": kind.backing.is_some(),
-            "mig_profile": catalogue.profile_under(&kind.id).map(|profile| &profile.name),
-            "max_instances": kind.max_instances,
-            "available": room_for_type(gpu, &catalogue, kind),
+            "type": vgpu_type.id,
+            "type_name": vgpu_type.name,
+            "framebuffer_mib": vgpu_type.framebuffer_mib,
+            "mig_backed": vgpu_type.backing.is_some(),
+            "mig_profile": catalogue.profile_under(&vgpu_type.id).map(|profile| &profile.name),
+            "max_instances": vgpu_type.max_instances,
+            "available": room_for_type(gpu, &catalogue, vgpu_type),
         })
     };
     let profiles = catalogue.profiles.iter().map(|profile| {
         json!({"profile": profile.name, "max_instances": profile.max_instances, "available": room_for_profile(gpu, &catalogue, profile), "placements": profile.placements})
     });
-    let types: Vec<Value> = catalogue.types.iter().map(kind).collect();
+    let types: Vec<Value> = catalogue.types.iter().map(type_json).collect();
     json!({"pci_address": gpu.address, "model": gpu.shown_model(), "types": types, "mig_profiles": profiles.collect::<Vec<_>>()})
 }
 
@@ -97,37 +97,40 @@ fn as_text(gpu: &Gpu) -> String {
             plain(gpu.driver.as_deref().unwrap_or("not loaded or not bound"))
         );
     };
-    let kind = |kind: &VgpuType| {
-        let backing = match (kind.backing, catalogue.profile_under(&kind.id)) {
+    let type_row = |vgpu_type: &VgpuType| {
+        let backing = match (vgpu_type.backing, catalogue.profile_under(&vgpu_type.id)) {
             (_, Some(profile)) => format!("MIG {}", profile.name),
             (Some(_), None) => "MIG".to_owned(),
             (None, None) => "time-sliced".to_owned(),
         };
-        let (size, max) = (
-            kind.framebuffer_mib.map(gibibytes).unwrap_or_default(),
-            kind.max_instances.map_or("?".into(), |max| max.to_string()),
-        );
+        let size = vgpu_type
+            .framebuffer_mib
+            .map(format_memory)
+            .unwrap_or_default();
+        let max = vgpu_type
+            .max_instances
+            .map_or("?".into(), |max| max.to_string());
         vec![
-            kind.id.to_string(),
-            kind.name.clone(),
+            vgpu_type.id.to_string(),
+            vgpu_type.name.clone(),
             size,
             backing,
             max,
-            room_for_type(gpu, catalogue, kind).to_string(),
+            room_for_type(gpu, catalogue, vgpu_type).to_string(),
         ]
     };
-    let profiles = catalogue.profiles.iter().map(|p| {
+    let profiles = catalogue.profiles.iter().map(|profile| {
         vec![
-            p.name.to_string(),
-            p.max_instances.to_string(),
-            room_for_profile(gpu, catalogue, p).to_string(),
+            profile.name.to_string(),
+            profile.max_instances.to_string(),
+            room_for_profile(gpu, catalogue, profile).to_string(),
         ]
     });
     let parts = [
         table(
             "  ",
             &["TYPE", "NAME", "MEMORY", "KIND", "MAX", "STILL FIT"],
-            &catalogue.types.iter().map(kind).collect::<Vec<_>>(),
+            &catalogue.types.iter().map(type_row).collect::<Vec<_>>(),
         ),
         if catalogue.types.is_empty() {
             "  Its driver offers no vGPU types.\n".to_owned()

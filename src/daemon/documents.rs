@@ -16,7 +16,7 @@ use crate::compat::azure::gpu::{GpuList, GpuResource};
 use crate::daemon::metrics;
 
 #[derive(Clone, Copy, strum::VariantArray)]
-pub enum Document {
+pub enum DocumentKind {
     Gpus,
     Status,
     Plan,
@@ -24,17 +24,17 @@ pub enum Document {
     Metrics,
 }
 
-/// One snapshot, with the documents that have been asked of it.
+/// One snapshot of the host, with the documents that have been rendered from it so far.
 #[derive(Default)]
-pub struct Documents {
-    pub scene: Arc<HostSnapshot>,
+pub struct SnapshotDocuments {
+    pub snapshot: Arc<HostSnapshot>,
     /// This is the name of the host in Nova.
-    node: String,
-    rendered: [OnceLock<Bytes>; Document::VARIANTS.len()],
+    nova_node: String,
+    rendered: [OnceLock<Bytes>; DocumentKind::VARIANTS.len()],
 }
 
-impl Documents {
-    pub fn get(&self, which: Document) -> Bytes {
+impl SnapshotDocuments {
+    pub fn get(&self, kind: DocumentKind) -> Bytes {
         fn json(document: &impl Serialize) -> Bytes {
             serde_json::to_vec(document).unwrap_or_default().into()
         }
@@ -47,56 +47,58 @@ impl Documents {
             observed,
             driver_version,
             ..
-        } = &*self.scene;
+        } = &*self.snapshot;
         let version = driver_version.as_deref();
-        let render = || match which {
-            Document::Gpus => json(&GpuList {
+        let render = || match kind {
+            DocumentKind::Gpus => json(&GpuList {
                 value: report
                     .gpus
                     .iter()
-                    .map(|found| GpuResource::of(found, report, version))
+                    .map(|gpu_report| GpuResource::of(gpu_report, report, version))
                     .collect(),
             }),
-            Document::Status => json(&host_status(report, pools, own_problems)),
-            Document::Plan => json(&HostPlan::from(report)),
-            Document::Inventory => json(&NovaInventory::of(report, config, &self.node)),
-            Document::Metrics => {
-                metrics::text(report, pools, shares, own_problems, *observed, version).into()
+            DocumentKind::Status => json(&host_status(report, pools, own_problems)),
+            DocumentKind::Plan => json(&HostPlan::from(report)),
+            DocumentKind::Inventory => json(&NovaInventory::of(report, config, &self.nova_node)),
+            DocumentKind::Metrics => {
+                metrics::render(report, pools, shares, own_problems, *observed, version).into()
             }
         };
-        self.rendered[which as usize].get_or_init(render).clone()
+        self.rendered[kind as usize].get_or_init(render).clone()
     }
 }
 
+/// The documents of the latest snapshot, shared between the engine and the HTTP handlers.
 #[derive(Default)]
 pub struct DocumentCache {
-    pub board: Arc<SnapshotCache>,
-    latest: watch::Sender<Arc<Documents>>,
+    pub snapshots: Arc<SnapshotCache>,
+    latest: watch::Sender<Arc<SnapshotDocuments>>,
 }
 
 impl DocumentCache {
-    pub fn latest(&self) -> Arc<Documents> {
+    pub fn latest(&self) -> Arc<SnapshotDocuments> {
         self.latest.borrow().clone()
     }
 
-    /// The documents that were read of the last snapshot are rendered here, so that no reader waits for them.
-    pub fn publish(&self, host: &Host, scene: HostSnapshot) {
-        let node = vgpuctl_nova::node_name(
+    /// Makes a snapshot the latest. The documents that were read from the previous one are rendered
+    /// here, so that no reader waits for them.
+    pub fn publish(&self, host: &Host, snapshot: HostSnapshot) {
+        let nova_node = vgpuctl_nova::node_name(
             host,
-            &scene.config.settings.nova.clone().unwrap_or_default(),
+            &snapshot.config.settings.nova.clone().unwrap_or_default(),
         );
-        let documents = Arc::new(Documents {
-            scene: Arc::new(scene),
-            node,
+        let documents = Arc::new(SnapshotDocuments {
+            snapshot: Arc::new(snapshot),
+            nova_node,
             rendered: Default::default(),
         });
-        let earlier = self.latest();
-        for which in Document::VARIANTS {
-            if earlier.rendered[*which as usize].get().is_some() && self.board.is_watched() {
-                documents.get(*which);
+        let previous = self.latest();
+        for &kind in DocumentKind::VARIANTS {
+            if previous.rendered[kind as usize].get().is_some() && self.snapshots.is_watched() {
+                documents.get(kind);
             }
         }
         self.latest.send_replace(documents.clone());
-        self.board.publish(documents.scene.clone());
+        self.snapshots.publish(documents.snapshot.clone());
     }
 }

@@ -12,8 +12,8 @@ use vgpuctl_agent::service::EngineAction;
 use vgpuctl_host::Kernel;
 use vgpuctl_sim::Sim;
 
-/// How long events must have ceased before a repair. A driver takes its time to come or go, and one
-/// that is caught halfway looks like a fault.
+/// Events must have ceased for this long before a repair. A driver takes its time to come or go,
+/// and one that is caught halfway looks like a fault.
 const QUIET_AFTER_MDEV: Duration = Duration::from_millis(100);
 const QUIET_AFTER_DRIVER: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -22,7 +22,7 @@ const SIM_TICK: Duration = Duration::from_millis(100);
 pub enum EventSource {
     Udev,
     Simulated(Sim),
-    /// Under `--root`, udev would speak of another host.
+    /// There is no source under `--root`, where udev would speak of another host.
     None,
 }
 
@@ -47,9 +47,7 @@ impl EventSource {
             }
             Self::None => {}
         };
-        std::thread::Builder::new()
-            .name("events".into())
-            .spawn(listen)?;
+        super::spawn_thread("events", listen)?;
         _ = listening.recv();
         Ok(())
     }
@@ -69,7 +67,7 @@ fn open_sockets() -> io::Result<[MonitorSocket; 2]> {
     ])
 }
 
-/// The quiet that an event calls for, if it concerns a GPU.
+/// Returns how long events must cease after this one, or `None` if it concerns no GPU.
 fn quiet_after(subsystem: &str, name: &str, pci_class: Option<&str>) -> Option<Duration> {
     let is_gpu = |class: &str| u32::from_str_radix(class, 16).is_ok_and(vgpuctl_host::is_gpu_class);
     match subsystem {
@@ -79,8 +77,8 @@ fn quiet_after(subsystem: &str, name: &str, pci_class: Option<&str>) -> Option<D
     }
 }
 
-/// Events that have not been passed on yet.
-struct Burst {
+/// A burst of udev events that has not been passed on to the engine yet.
+struct UdevEventBurst {
     began: Instant,
     due: Instant,
 }
@@ -97,7 +95,7 @@ fn quiet_after_event(event: &udev::Event) -> Option<Duration> {
 }
 
 fn follow_udev(sockets: &[MonitorSocket; 2], actions: &Sender<EngineAction>) -> io::Result<()> {
-    let mut burst: Option<Burst> = None;
+    let mut burst: Option<UdevEventBurst> = None;
     loop {
         if burst.take_if(|burst| burst.due <= Instant::now()).is_some()
             && actions.send(EngineAction::Repair).is_err()
@@ -128,7 +126,7 @@ fn follow_udev(sockets: &[MonitorSocket; 2], actions: &Sender<EngineAction>) -> 
         }
         if let Some(quiet) = quiet {
             let now = Instant::now();
-            let burst = burst.get_or_insert(Burst {
+            let burst = burst.get_or_insert(UdevEventBurst {
                 began: now,
                 due: now,
             });
@@ -137,7 +135,8 @@ fn follow_udev(sockets: &[MonitorSocket; 2], actions: &Sender<EngineAction>) -> 
     }
 }
 
-/// Also keeps simulated time in step with real time, for it passes only while somebody waits.
+/// Forwards the simulator's changes. It also keeps simulated time in step with real time, since
+/// simulated time passes only while somebody waits.
 fn follow_simulator(sim: &Sim, mut seen: u64, actions: &Sender<EngineAction>) {
     let mut last = Instant::now();
     loop {

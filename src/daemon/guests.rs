@@ -8,9 +8,9 @@ use std::time::Duration;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use vgpuctl_agent::service::EngineAction;
 
-/// The second is for iommufd, and is there only while it has a device.
+/// The second directory is for iommufd, and exists only while it has a device.
 const DIRS: [&str; 2] = ["/dev/vfio", "/dev/vfio/devices"];
-/// libvirt has written its status file by then, and many guests cost one look.
+/// After this delay libvirt has written its status file, and many guests cost one observation.
 const DELAY: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(60);
 
@@ -22,17 +22,15 @@ pub fn follow(actions: Sender<EngineAction>) -> io::Result<()> {
             );
         }
     };
-    std::thread::Builder::new()
-        .name("guests".into())
-        .spawn(follow)
-        .map(drop)
+    super::spawn_thread("guests", follow)
 }
 
 fn listen(actions: &Sender<EngineAction>) -> nix::Result<()> {
     let inotify = Inotify::init(InitFlags::IN_CLOEXEC)?;
-    let of_guests = AddWatchFlags::IN_OPEN | AddWatchFlags::IN_CLOSE_WRITE;
+    let guest_events = AddWatchFlags::IN_OPEN | AddWatchFlags::IN_CLOSE_WRITE;
     loop {
-        let watched = DIRS.map(|dir| inotify.add_watch(dir, of_guests | AddWatchFlags::IN_CREATE));
+        let watched =
+            DIRS.map(|dir| inotify.add_watch(dir, guest_events | AddWatchFlags::IN_CREATE));
         if watched[0].is_err() {
             std::thread::sleep(RETRY);
             continue;
@@ -42,7 +40,7 @@ fn listen(actions: &Sender<EngineAction>) -> nix::Result<()> {
             other => other?,
         };
         if events.iter().any(|event| {
-            event.mask.intersects(of_guests) && !event.mask.contains(AddWatchFlags::IN_ISDIR)
+            event.mask.intersects(guest_events) && !event.mask.contains(AddWatchFlags::IN_ISDIR)
         }) {
             std::thread::sleep(DELAY);
             if actions.send(EngineAction::Look).is_err() {

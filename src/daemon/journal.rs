@@ -10,10 +10,11 @@ use tracing_subscriber::layer::SubscriberExt;
 use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::model::{PciAddress, Problem, ProblemKind, ProgressEvent, escape_line, listed};
 
-/// As systemd.exec(5) says to find out: the variable alone may be inherited by a child with another stderr.
+/// Says whether stderr is the journal, by the test in systemd.exec(5). The variable alone is not
+/// enough, since a child with another stderr may inherit it.
 pub fn is_stderr() -> bool {
     let stream = nix::sys::stat::fstat(std::io::stderr().as_fd())
-        .map(|s| format!("{}:{}", s.st_dev, s.st_ino));
+        .map(|stat| format!("{}:{}", stat.st_dev, stat.st_ino));
     stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
 }
 
@@ -32,8 +33,8 @@ pub fn connect() -> bool {
     let layer = layer
         .with_field_prefix(None)
         .with_priority_mappings(priorities);
-    let ours = tracing_subscriber::filter::LevelFilter::INFO;
-    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(ours).with(layer))
+    let level = tracing_subscriber::filter::LevelFilter::INFO;
+    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(level).with(layer))
         .is_ok()
 }
 
@@ -57,56 +58,62 @@ pub fn log_to_stderr() {
 
 /// Remembers what the last run had to say, so that routine runs say only what is new.
 #[derive(Default)]
-pub struct Journal {
+pub struct RunLogger {
     problems: Vec<(Option<PciAddress>, Problem)>,
     status: String,
 }
 
-impl Journal {
-    pub fn event(event: &ProgressEvent) {
-        let (gpu, vgpu) = match event {
-            ProgressEvent::Waiting { gpu, .. } => (*gpu, None),
-            ProgressEvent::Starting { gpu, step } => (Some(*gpu), step.vgpu()),
-            ProgressEvent::RollingBack { gpu } | ProgressEvent::Finished { gpu, .. } => {
-                (Some(*gpu), None)
-            }
-        };
-        tracing::info!(
-            gpu = gpu.map(display),
-            vgpu = vgpu.map(display),
-            "{}",
-            escape_line(&event.to_string())
-        );
-    }
-
-    pub fn report(&mut self, report: &RunReport, status: &str, in_full: bool) {
-        let of_gpus = report
-            .gpus
-            .iter()
-            .flat_map(|gpu| gpu.problems.iter().map(|p| (Some(gpu.pci_address), p)));
-        let of_host = report
-            .problems
-            .iter()
-            .filter(|_| !report.observed.paused)
-            .map(|problem| (None, problem));
-        let problems: Vec<_> = of_host
-            .chain(of_gpus)
-            .map(|(gpu, problem)| (gpu, problem.clone()))
-            .collect();
-        for (gpu, problem) in problems
-            .iter()
-            .filter(|entry| in_full || !self.problems.contains(entry))
-        {
-            log(*gpu, problem);
+impl RunLogger {
+    pub fn log_report(&mut self, report: &RunReport, status: &str, logs_in_full: bool) {
+        let mut problems = Vec::new();
+        if !report.observed.paused {
+            problems.extend(
+                report
+                    .problems
+                    .iter()
+                    .map(|problem| (None, problem.clone())),
+            );
         }
-        report
-            .files
-            .iter()
-            .for_each(|path| tracing::info!("rewrote {}", escape_line(path)));
-        if in_full || report.changed || status != self.status {
+        for gpu in &report.gpus {
+            for problem in &gpu.problems {
+                problems.push((Some(gpu.pci_address), problem.clone()));
+            }
+        }
+        for entry @ (gpu, problem) in &problems {
+            if logs_in_full || !self.problems.contains(entry) {
+                log(*gpu, problem);
+            }
+        }
+        for path in &report.files {
+            tracing::info!("rewrote {}", escape_line(path));
+        }
+        if logs_in_full || report.changed || status != self.status {
             tracing::info!("{}", escape_line(status));
         }
-        (self.problems, self.status) = (problems, status.to_owned());
+        self.problems = problems;
+        self.status = status.to_owned();
+    }
+}
+
+pub fn log_event(event: &ProgressEvent) {
+    let (gpu, vgpu) = match event {
+        ProgressEvent::Waiting { gpu, .. } => (*gpu, None),
+        ProgressEvent::Starting { gpu, step } => (Some(*gpu), step.vgpu()),
+        ProgressEvent::RollingBack { gpu } | ProgressEvent::Finished { gpu, .. } => {
+            (Some(*gpu), None)
+        }
+    };
+    tracing::info!(
+        gpu = gpu.map(display),
+        vgpu = vgpu.map(display),
+        "{}",
+        escape_line(&event.to_string())
+    );
+}
+
+pub fn log_all(problems: &[Problem]) {
+    for problem in problems {
+        log(None, problem);
     }
 }
 
@@ -114,11 +121,9 @@ pub fn log(gpu: Option<PciAddress>, problem: &Problem) {
     let line = format!("{} ({})", problem.placed_message(), problem.remedy);
     let line = escape_line(&line);
     let about = problem.about.as_deref();
-    let (gpu, code, vgpu) = (
-        gpu.map(display),
-        problem.code.name(),
-        about.and_then(|about| about.vgpu).map(display),
-    );
+    let gpu = gpu.map(display);
+    let code = problem.code.name();
+    let vgpu = about.and_then(|about| about.vgpu).map(display);
     let guest = about
         .map(|about| listed(about.guests.iter().map(|name| escape_line(name))))
         .filter(|names| !names.is_empty());
@@ -143,9 +148,9 @@ mod tests {
     use super::*;
 
     /// Keeps each field's value as the journal's layer would send it.
-    struct Fields(Arc<Mutex<String>>);
+    struct FieldRecorder(Arc<Mutex<String>>);
 
-    impl tracing::field::Visit for Fields {
+    impl tracing::field::Visit for FieldRecorder {
         fn record_str(&mut self, field: &Field, value: &str) {
             self.record_debug(field, &format_args!("{value}"));
         }
@@ -158,7 +163,7 @@ mod tests {
         }
     }
 
-    impl<S: tracing::Subscriber> Layer<S> for Fields {
+    impl<S: tracing::Subscriber> Layer<S> for FieldRecorder {
         fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
             event.record(&mut Self(self.0.clone()));
         }
@@ -170,7 +175,7 @@ mod tests {
         let problem =
             Problem::blocked(ProblemCode::Busy, name, "wait").about(None, [name.to_owned()]);
         let sent = Arc::new(Mutex::new(String::new()));
-        let subscriber = tracing_subscriber::registry().with(Fields(sent.clone()));
+        let subscriber = tracing_subscriber::registry().with(FieldRecorder(sent.clone()));
         tracing::subscriber::with_default(subscriber, || log(None, &problem));
         assert_eq!(
             *sent.lock().unwrap(),

@@ -15,108 +15,110 @@ use vgpuctl_api::pool::PoolResource;
 use vgpuctl_api::share::{EnforcedLimits, ShareResource};
 use vgpuctl_core::capacity::room_for_type;
 use vgpuctl_core::model::{
-    DeviceUse, Gpu, GpuState, HealthState, LicenseState, LiveVgpu, Problem, TypeId, UseKind, listed,
+    DeviceUse, Gpu, GpuState, HealthState, LicenseState, LiveVgpu, NVIDIA_DRIVER, Problem, TypeId,
+    UseKind, listed,
 };
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// A gauge's name, after `vgpuctl_`, and its help.
-type Gauge = (&'static str, &'static str);
-type Labels = Vec<(&'static str, String)>;
+type GaugeDescriptor = (&'static str, &'static str);
+type MetricLabels = Vec<(&'static str, String)>;
 
-const BUILD: Gauge = ("build_info", "The version of vgpuctl.");
-const OBSERVED: Gauge = (
+const BUILD: GaugeDescriptor = ("build_info", "The version of vgpuctl.");
+const OBSERVED: GaugeDescriptor = (
     "observed_timestamp_seconds",
     "When the daemon last looked at the GPUs.",
 );
-const PAUSED: Gauge = ("paused", "1 while vgpuctl is paused.");
-const PROBLEMS: Gauge = ("problems", "Problems, by kind and code.");
-const GPU_INFO: Gauge = ("gpu_info", "A GPU's model and driver.");
-const GPU_STATE: Gauge = ("gpu_state", "1 for the state that a GPU is in.");
-const GPU_HEALTH: Gauge = ("gpu_health", "1 for the health that a GPU is in.");
-const GPU_FAULT: Gauge = ("gpu_fault_info", "A fault of a GPU, until its cure.");
-const GPU_DRIFT: Gauge = (
+const PAUSED: GaugeDescriptor = ("paused", "1 while vgpuctl is paused.");
+const PROBLEMS: GaugeDescriptor = ("problems", "Problems, by kind and code.");
+const GPU_INFO: GaugeDescriptor = ("gpu_info", "A GPU's model and driver.");
+const GPU_STATE: GaugeDescriptor = ("gpu_state", "1 for the state that a GPU is in.");
+const GPU_HEALTH: GaugeDescriptor = ("gpu_health", "1 for the health that a GPU is in.");
+const GPU_FAULT: GaugeDescriptor = ("gpu_fault_info", "A fault of a GPU, until its cure.");
+const GPU_DRIFT: GaugeDescriptor = (
     "gpu_drift_steps",
     "Steps between a GPU and its definition, blocked ones too.",
 );
-const GPU_USE: Gauge = (
+const GPU_USE: GaugeDescriptor = (
     "gpu_utilization_ratio",
     "The share of time in which a GPU was at work.",
 );
-const VGPUS: Gauge = ("vgpus", "vGPUs that exist, by type and use.");
-const WANTED: Gauge = ("vgpus_wanted", "vGPUs that a GPU should have, by type.");
-const CREATABLE: Gauge = (
+const VGPUS: GaugeDescriptor = ("vgpus", "vGPUs that exist, by type and use.");
+const WANTED: GaugeDescriptor = ("vgpus_wanted", "vGPUs that a GPU should have, by type.");
+const CREATABLE: GaugeDescriptor = (
     "vgpus_creatable",
     "How many more vGPUs of a type would fit.",
 );
-const VGPU_INFO: Gauge = ("vgpu_info", "A vGPU's parent, type, use and guest.");
-const VGPU_USE: Gauge = (
+const VGPU_INFO: GaugeDescriptor = ("vgpu_info", "A vGPU's parent, type, use and guest.");
+const VGPU_USE: GaugeDescriptor = (
     "vgpu_utilization_ratio",
     "How busy a vGPU keeps each engine of its GPU.",
 );
-const FRAMEBUFFER: Gauge = (
+const FRAMEBUFFER: GaugeDescriptor = (
     "vgpu_framebuffer_bytes",
     "The size of a vGPU's framebuffer.",
 );
-const FRAMEBUFFER_USED: Gauge = (
+const FRAMEBUFFER_USED: GaugeDescriptor = (
     "vgpu_framebuffer_used_bytes",
     "How much of it the guest uses.",
 );
-const LICENSED: Gauge = ("vgpu_licensed", "1 if the guest has a licence for a vGPU.");
-const LICENSE: Gauge = ("vgpu_license_info", "The state of that licence.");
+const LICENSED: GaugeDescriptor = ("vgpu_licensed", "1 if the guest has a licence for a vGPU.");
+const LICENSE: GaugeDescriptor = ("vgpu_license_info", "The state of that licence.");
 
-const POOL_MEMORY: Gauge = ("pool_memory_bytes", "The framebuffer of a pool's GPUs.");
-const POOL_ALLOCATED: Gauge = ("pool_allocated_bytes", "How much of it partitions have.");
-const POOL_DEVICES: Gauge = ("pool_devices", "The devices of a pool's partitions.");
-const POOL_QUARANTINED: Gauge = (
+const POOL_MEMORY: GaugeDescriptor = ("pool_memory_bytes", "The framebuffer of a pool's GPUs.");
+const POOL_ALLOCATED: GaugeDescriptor = ("pool_allocated_bytes", "How much of it partitions have.");
+const POOL_DEVICES: GaugeDescriptor = ("pool_devices", "The devices of a pool's partitions.");
+const POOL_QUARANTINED: GaugeDescriptor = (
     "pool_quarantined_devices",
     "A pool's devices that are in quarantine.",
 );
-const POOL_PARTITIONS: Gauge = ("pool_partitions", "A pool's partitions, by ready state.");
-const POOL_REQUESTS: Gauge = (
+const POOL_PARTITIONS: GaugeDescriptor =
+    ("pool_partitions", "A pool's partitions, by ready state.");
+const POOL_REQUESTS: GaugeDescriptor = (
     "pool_requests",
     "A pool's requests that have not ended, by state.",
 );
-const POOL_NEXT_START: Gauge = (
+const POOL_NEXT_START: GaugeDescriptor = (
     "pool_next_start_timestamp_seconds",
     "When a queued request is next expected to start.",
 );
 
-const SHARE_INFO: Gauge = ("share_info", "A share's GPU, state and policy.");
-const SHARE_ASKED: Gauge = (
+const SHARE_INFO: GaugeDescriptor = ("share_info", "A share's GPU, state and policy.");
+const SHARE_ASKED: GaugeDescriptor = (
     "share_asked_compute_ratio",
     "The part of a GPU that was asked for a share.",
 );
-const SHARE_ASKED_MEMORY: Gauge = (
+const SHARE_ASKED_MEMORY: GaugeDescriptor = (
     "share_asked_memory_bytes",
     "The memory that was asked for a share.",
 );
-const CONTAINER_LIMIT: Gauge = (
+const CONTAINER_LIMIT: GaugeDescriptor = (
     "container_compute_limit_ratio",
     "The part of a GPU that a container may use.",
 );
-const CONTAINER_MEMORY_LIMIT: Gauge = (
+const CONTAINER_MEMORY_LIMIT: GaugeDescriptor = (
     "container_memory_limit_bytes",
     "The GPU memory that a container may use.",
 );
-const CONTAINER_USE: Gauge = (
+const CONTAINER_USE: GaugeDescriptor = (
     "container_utilization_ratio",
     "How busy a container keeps its GPU.",
 );
-const CONTAINER_MEMORY: Gauge = (
+const CONTAINER_MEMORY: GaugeDescriptor = (
     "container_memory_used_bytes",
     "The GPU memory that a container uses.",
 );
-const CONTAINER_BYPASS: Gauge = (
+const CONTAINER_BYPASS: GaugeDescriptor = (
     "container_mps_bypassed",
     "1 if a container runs CUDA past MPS.",
 );
 
-/// Samples with the same labels add up.
+/// The samples of every gauge. Samples with the same labels add up.
 #[derive(Debug, Default)]
-struct Samples(BTreeMap<Gauge, BTreeMap<Labels, f64>>);
+struct GaugeSamples(BTreeMap<GaugeDescriptor, BTreeMap<MetricLabels, f64>>);
 
-impl Collector for Samples {
+impl Collector for GaugeSamples {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         for ((name, help), samples) in &self.0 {
             let name = format!("vgpuctl_{name}");
@@ -129,7 +131,7 @@ impl Collector for Samples {
     }
 }
 
-pub fn text(
+pub fn render(
     report: &RunReport,
     pools: &[PoolResource],
     shares: &[ShareResource],
@@ -137,7 +139,7 @@ pub fn text(
     observed: Option<SystemTime>,
     driver_version: Option<&str>,
 ) -> String {
-    let mut samples = Samples::default();
+    let mut samples = GaugeSamples::default();
     samples.add(BUILD, &[], &[("version", env!("CARGO_PKG_VERSION"))], 1);
     samples.add(PAUSED, &[], &[], report.observed.paused);
     if let Some(since) = observed.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
@@ -145,14 +147,18 @@ pub fn text(
         samples.add(OBSERVED, &[], &[], since.as_secs_f64());
     }
     samples.add_problems(&[], report.problems.iter().chain(more_problems));
-    report
-        .gpus
-        .iter()
-        .for_each(|found| samples.add_gpu(found, driver_version));
-    pools.iter().for_each(|pool| samples.add_pool(pool));
-    shares.iter().for_each(|share| samples.add_share(share));
-    let (mut registry, mut text) = (Registry::default(), String::new());
+    for gpu_report in &report.gpus {
+        samples.add_gpu(gpu_report, driver_version);
+    }
+    for pool in pools {
+        samples.add_pool(pool);
+    }
+    for share in shares {
+        samples.add_share(share);
+    }
+    let mut registry = Registry::default();
     registry.register_collector(Box::new(samples));
+    let mut text = String::new();
     // Writing to a string cannot fail.
     _ = prometheus_client::encoding::text::encode(&mut text, &registry);
     text
@@ -166,17 +172,17 @@ fn bytes(mib: u64) -> f64 {
     mib as f64 * f64::from(1 << 20)
 }
 
-impl Samples {
+impl GaugeSamples {
     fn add(
         &mut self,
-        gauge: Gauge,
-        of: &[(&'static str, &str)],
-        more: &[(&'static str, &str)],
+        gauge: GaugeDescriptor,
+        labels: &[(&'static str, &str)],
+        extra_labels: &[(&'static str, &str)],
         value: impl Into<f64>,
     ) {
-        let labels = of
+        let labels = labels
             .iter()
-            .chain(more)
+            .chain(extra_labels)
             .map(|(name, value)| (*name, (*value).to_owned()));
         *self
             .0
@@ -188,13 +194,13 @@ impl Samples {
 
     fn add_problems<'a>(
         &mut self,
-        of: &[(&'static str, &str)],
+        labels: &[(&'static str, &str)],
         problems: impl Iterator<Item = &'a Problem>,
     ) {
         for problem in problems {
             self.add(
                 PROBLEMS,
-                of,
+                labels,
                 &[
                     ("kind", problem.kind.as_ref()),
                     ("code", problem.code.name()),
@@ -205,37 +211,36 @@ impl Samples {
     }
 
     fn add_pool(&mut self, pool: &PoolResource) {
-        let of = [("pool", pool.name.as_str())];
-        self.add(POOL_MEMORY, &of, &[], bytes(pool.memory_mib));
-        self.add(POOL_ALLOCATED, &of, &[], bytes(pool.allocated_mib));
-        self.add(POOL_DEVICES, &of, &[], pool.devices as f64);
-        self.add(POOL_QUARANTINED, &of, &[], pool.quarantined as f64);
+        let labels = [("pool", pool.name.as_str())];
+        self.add(POOL_MEMORY, &labels, &[], bytes(pool.memory_mib));
+        self.add(POOL_ALLOCATED, &labels, &[], bytes(pool.allocated_mib));
+        self.add(POOL_DEVICES, &labels, &[], pool.devices as f64);
+        self.add(POOL_QUARANTINED, &labels, &[], pool.quarantined as f64);
         for (gauge, counts) in [
             (POOL_PARTITIONS, &pool.partitions),
             (POOL_REQUESTS, &pool.requests),
         ] {
-            counts.iter().for_each(|(state, count)| {
-                self.add(gauge, &of, &[("state", state)], *count as f64)
-            });
+            for (state, count) in counts {
+                self.add(gauge, &labels, &[("state", state)], *count as f64);
+            }
         }
-        if let Some(start) = pool
-            .next_start
-            .as_ref()
-            .and_then(|text| text.parse::<jiff::Timestamp>().ok())
+        if let Some(text) = &pool.next_start
+            && let Ok(start) = text.parse::<jiff::Timestamp>()
         {
-            self.add(POOL_NEXT_START, &of, &[], start.as_second() as f64);
+            self.add(POOL_NEXT_START, &labels, &[], start.as_second() as f64);
         }
     }
 
     fn add_share(&mut self, share: &ShareResource) {
-        let (gpu, policy) = (listed(share.gpu), share.policy.to_string());
-        let of = [
+        let gpu = listed(share.gpu);
+        let policy = share.policy.to_string();
+        let labels = [
             ("pool", share.pool.as_str()),
             ("share", share.name.as_str()),
         ];
         self.add(
             SHARE_INFO,
-            &of,
+            &labels,
             &[
                 ("gpu", &gpu),
                 ("state", share.state.name()),
@@ -243,25 +248,23 @@ impl Samples {
             ],
             1,
         );
-        share
-            .asked
-            .percent
-            .into_iter()
-            .for_each(|percent| self.add(SHARE_ASKED, &of, &[], ratio(percent)));
-        self.add(SHARE_ASKED_MEMORY, &of, &[], bytes(share.asked.memory_mib));
+        if let Some(percent) = share.asked.percent {
+            self.add(SHARE_ASKED, &labels, &[], ratio(percent));
+        }
+        self.add(
+            SHARE_ASKED_MEMORY,
+            &labels,
+            &[],
+            bytes(share.asked.memory_mib),
+        );
         for container in &share.containers {
-            let (
-                of,
-                EnforcedLimits {
-                    percent,
-                    memory_mib,
-                    ..
-                },
-            ) = (
-                [of[0], of[1], ("container", &container.id)],
-                container.enforced,
-            );
-            for (gauge, by, value) in [
+            let labels = [labels[0], labels[1], ("container", &container.id)];
+            let EnforcedLimits {
+                percent,
+                memory_mib,
+                ..
+            } = container.enforced;
+            for (gauge, enforcement, value) in [
                 (CONTAINER_LIMIT, Some(percent.by), percent.limit.map(ratio)),
                 (
                     CONTAINER_MEMORY_LIMIT,
@@ -272,30 +275,33 @@ impl Samples {
                 (CONTAINER_MEMORY, None, container.used_mib.map(bytes)),
                 (CONTAINER_BYPASS, None, Some(container.bypasses_mps.into())),
             ] {
-                let by = by.map(|by| ("enforcement", by.name()));
-                value
-                    .into_iter()
-                    .for_each(|value| self.add(gauge, &of, by.as_slice(), value));
+                let enforcement =
+                    enforcement.map(|enforcement| ("enforcement", enforcement.name()));
+                if let Some(value) = value {
+                    self.add(gauge, &labels, enforcement.as_slice(), value);
+                }
             }
         }
     }
 
-    fn add_gpu(&mut self, found: &GpuReport, driver_version: Option<&str>) {
-        let (address, (state, problems)) = (found.pci_address.to_string(), found.standing());
-        let of = [("gpu", &*address)];
-        let driver = found
+    fn add_gpu(&mut self, gpu_report: &GpuReport, driver_version: Option<&str>) {
+        let address = gpu_report.pci_address.to_string();
+        let (state, problems) = gpu_report.standing();
+        let labels = [("gpu", &*address)];
+        let driver = gpu_report
             .observed
             .gpu
             .as_ref()
             .and_then(|gpu| gpu.driver.as_deref())
             .unwrap_or_default();
-        let version = driver_version
-            .filter(|_| driver == vgpuctl_core::model::NVIDIA_DRIVER)
-            .unwrap_or_default();
-        let model = found.model.as_deref().unwrap_or_default();
+        let version = match driver {
+            NVIDIA_DRIVER => driver_version.unwrap_or_default(),
+            _ => "",
+        };
+        let model = gpu_report.model.as_deref().unwrap_or_default();
         self.add(
             GPU_INFO,
-            &of,
+            &labels,
             &[
                 ("model", model),
                 ("driver", driver),
@@ -303,46 +309,51 @@ impl Samples {
             ],
             1,
         );
-        GpuState::VARIANTS.iter().for_each(|own| {
+        for &candidate in GpuState::VARIANTS {
             self.add(
                 GPU_STATE,
-                &of,
-                &[("state", &own.to_string())],
-                *own == state,
-            )
-        });
-        for own in HealthState::VARIANTS.iter().copied() {
-            self.add(
-                GPU_HEALTH,
-                &of,
-                &[("state", own.name())],
-                own == found.observed.health.state,
+                &labels,
+                &[("state", &candidate.to_string())],
+                candidate == state,
             );
         }
-        for fault in &found.observed.health.faults {
-            self.add(GPU_FAULT, &of, &[("code", &fault.code.to_string())], 1);
+        for &candidate in HealthState::VARIANTS {
+            self.add(
+                GPU_HEALTH,
+                &labels,
+                &[("state", candidate.name())],
+                candidate == gpu_report.observed.health.state,
+            );
+        }
+        for fault in &gpu_report.observed.health.faults {
+            self.add(GPU_FAULT, &labels, &[("code", &fault.code.to_string())], 1);
         }
         self.add(
             GPU_DRIFT,
-            &of,
+            &labels,
             &[],
-            (found.steps.len() + found.blocked_steps.len()) as f64,
+            (gpu_report.steps.len() + gpu_report.blocked_steps.len()) as f64,
         );
-        self.add_problems(&of, problems);
-        let Some(gpu) = &found.observed.gpu else {
+        self.add_problems(&labels, problems);
+        let Some(gpu) = &gpu_report.observed.gpu else {
             return;
         };
-        if let Some(percent) = found.observed.load.as_ref().and_then(|load| load.percent) {
-            self.add(GPU_USE, &of, &[], ratio(percent));
+        if let Some(percent) = gpu_report
+            .observed
+            .load
+            .as_ref()
+            .and_then(|load| load.percent)
+        {
+            self.add(GPU_USE, &labels, &[], ratio(percent));
         }
-        self.add_types(&address, found, gpu);
-        found
-            .vgpus()
-            .for_each(|(live, usage)| self.add_vgpu(&address, found, gpu, live, usage));
+        self.add_types(&address, gpu_report, gpu);
+        for (live, usage) in gpu_report.vgpus() {
+            self.add_vgpu(&address, gpu_report, gpu, live, usage);
+        }
     }
 
-    fn add_types(&mut self, address: &str, found: &GpuReport, gpu: &Gpu) {
-        let mut add = |gauge, id: &TypeId, more: &[(&'static str, &str)], count: u32| {
+    fn add_types(&mut self, address: &str, gpu_report: &GpuReport, gpu: &Gpu) {
+        let mut add = |gauge, id: &TypeId, extra_labels: &[(&'static str, &str)], count: u32| {
             self.add(
                 gauge,
                 &[
@@ -350,50 +361,45 @@ impl Samples {
                     ("type", id.as_str()),
                     ("type_name", &gpu.type_name(id)),
                 ],
-                more,
+                extra_labels,
                 count,
             );
         };
-        let wanted = found.planned.as_ref().or(found.observed.layout.as_ref());
+        let wanted = gpu_report
+            .planned
+            .as_ref()
+            .or(gpu_report.observed.layout.as_ref());
         for vgpu in wanted.iter().flat_map(|layout| &layout.vgpus) {
             add(WANTED, &vgpu.type_id, &[], 1);
             // A type that has run out must show as zero, and not vanish.
-            UseKind::VARIANTS
-                .iter()
-                .for_each(|kind| add(VGPUS, &vgpu.type_id, &[("use", kind.name())], 0));
+            for use_kind in UseKind::VARIANTS {
+                add(VGPUS, &vgpu.type_id, &[("use", use_kind.name())], 0);
+            }
         }
-        for (live, usage) in found.vgpus() {
-            UseKind::VARIANTS.iter().for_each(|kind| {
-                add(
-                    VGPUS,
-                    &live.type_id,
-                    &[("use", kind.name())],
-                    (*kind == usage.kind).into(),
-                )
-            });
-            wanted
-                .iter()
-                .for_each(|_| add(WANTED, &live.type_id, &[], 0));
+        for (live, usage) in gpu_report.vgpus() {
+            for &use_kind in UseKind::VARIANTS {
+                let count = (use_kind == usage.kind).into();
+                add(VGPUS, &live.type_id, &[("use", use_kind.name())], count);
+            }
+            if wanted.is_some() {
+                add(WANTED, &live.type_id, &[], 0);
+            }
         }
         if let Some(catalogue) = &gpu.catalogue
             && !gpu.is_passed_through()
-            && !found.observed.health.is_failed()
+            && !gpu_report.observed.health.is_failed()
         {
-            catalogue.types.iter().for_each(|kind| {
-                add(
-                    CREATABLE,
-                    &kind.id,
-                    &[],
-                    room_for_type(gpu, catalogue, kind),
-                )
-            });
+            for vgpu_type in &catalogue.types {
+                let room = room_for_type(gpu, catalogue, vgpu_type);
+                add(CREATABLE, &vgpu_type.id, &[], room);
+            }
         }
     }
 
     fn add_vgpu(
         &mut self,
         address: &str,
-        found: &GpuReport,
+        gpu_report: &GpuReport,
         gpu: &Gpu,
         live: &LiveVgpu,
         usage: &DeviceUse,
@@ -407,7 +413,7 @@ impl Samples {
                 .map(|guest| &guest.name),
         );
         let (name, parent) = (live.device_ref().to_string(), live.parent.to_string());
-        let of = [("gpu", address), ("vgpu", &name), ("guest", &guests)];
+        let labels = [("gpu", address), ("vgpu", &name), ("guest", &guests)];
         let type_name = gpu.type_name(&live.type_id);
         let info = [
             ("parent", &*parent),
@@ -415,11 +421,11 @@ impl Samples {
             ("type_name", &type_name),
             ("use", usage.kind.name()),
         ];
-        self.add(VGPU_INFO, &of, &info, 1);
+        self.add(VGPU_INFO, &labels, &info, 1);
         if let Some(mib) = gpu.framebuffer_mib(&live.type_id) {
-            self.add(FRAMEBUFFER, &of, &[], bytes(mib));
+            self.add(FRAMEBUFFER, &labels, &[], bytes(mib));
         }
-        let Some(load) = found
+        let Some(load) = gpu_report
             .observed
             .load
             .as_ref()
@@ -427,23 +433,23 @@ impl Samples {
         else {
             return;
         };
-        if let Some(own) = load.percent {
+        if let Some(engines) = load.percent {
             for (engine, percent) in [
-                ("sm", own.sm),
-                ("memory", own.memory),
-                ("encoder", own.encoder),
-                ("decoder", own.decoder),
+                ("sm", engines.sm),
+                ("memory", engines.memory),
+                ("encoder", engines.encoder),
+                ("decoder", engines.decoder),
             ] {
-                self.add(VGPU_USE, &of, &[("engine", engine)], ratio(percent));
+                self.add(VGPU_USE, &labels, &[("engine", engine)], ratio(percent));
             }
         }
         if let Some(bytes) = load.framebuffer_used_bytes {
-            self.add(FRAMEBUFFER_USED, &of, &[], bytes as f64);
+            self.add(FRAMEBUFFER_USED, &labels, &[], bytes as f64);
         }
         if let Some(license) = load.license {
-            self.add(LICENSE, &of, &[("state", license.name())], 1);
+            self.add(LICENSE, &labels, &[("state", license.name())], 1);
             if license != LicenseState::Unknown {
-                self.add(LICENSED, &of, &[], license == LicenseState::Licensed);
+                self.add(LICENSED, &labels, &[], license == LicenseState::Licensed);
             }
         }
     }

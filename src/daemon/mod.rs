@@ -1,4 +1,4 @@
-//! The daemon: converges at start and when asked, and repairs drift in between.
+//! The daemon, which converges at start and when asked, and repairs drift in between.
 
 mod documents;
 pub mod engine;
@@ -15,9 +15,10 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
+use documents::DocumentCache;
 use engine::{Engine, PoolEngine};
-use http::{HttpApi, Listeners};
-use systemd::Systemd;
+use http::{HttpApi, TcpListeners};
+use systemd::SystemdNotifier;
 use tokio::signal::unix::{SignalKind, signal};
 use vgpuctl_agent::history::{ChangeCause, DAEMON};
 use vgpuctl_agent::pool::SharedPoolState;
@@ -28,17 +29,15 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_core::paths;
 use vgpuctl_host::{ConfigSource, Host, files};
 
-use crate::daemon::documents::DocumentCache;
-
 pub use events::EventSource;
 
-/// How long a stop waits for a run in progress. After that its workers finish their steps alone, and
-/// the next run takes it from there.
-const STOP_PATIENCE: Duration = Duration::from_secs(5);
-/// These read the database and the guests.
+/// A stop waits this long for a run in progress. After that the run's workers finish their steps
+/// alone, and the next run takes it from there.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+/// The helper threads read the database and the guests.
 const HELPER_THREADS: usize = 8;
 
-/// Returns on SIGTERM or SIGINT, having changed nothing on the way out.
+/// Runs the daemon until SIGTERM or SIGINT. It changes nothing on the way out.
 pub fn run(host: &Host, source: &ConfigSource, events: EventSource) -> Result<(), Problem> {
     if *source == ConfigSource::Stdin {
         let message = "the daemon cannot read standard input again on a reload";
@@ -48,7 +47,7 @@ pub fn run(host: &Host, source: &ConfigSource, events: EventSource) -> Result<()
             "give --config a file",
         ));
     }
-    let _only_daemon = claim_host(host)?;
+    let _daemon_lock = claim_host(host)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(HELPER_THREADS)
@@ -72,12 +71,11 @@ fn cannot_run(error: std::io::Error) -> Problem {
 async fn serve(host: &Host, source: &ConfigSource, events: EventSource) -> Result<(), Problem> {
     let listen = |kind| signal(kind).map_err(cannot_run);
     let mut hangup = listen(SignalKind::hangup())?;
-    let (mut terminate, mut interrupt) = (
-        listen(SignalKind::terminate())?,
-        listen(SignalKind::interrupt())?,
-    );
+    let mut terminate = listen(SignalKind::terminate())?;
+    let mut interrupt = listen(SignalKind::interrupt())?;
     let listener = http::bind(&host.root)?;
-    let (config, systemd) = (source.load(), Arc::new(Systemd::default()));
+    let config = source.load();
+    let systemd = Arc::new(SystemdNotifier::default());
     let boot_deadline = config.settings.boot_deadline();
     let (actions, queue) = std::sync::mpsc::channel();
     if matches!(events, EventSource::Udev) {
@@ -86,24 +84,22 @@ async fn serve(host: &Host, source: &ConfigSource, events: EventSource) -> Resul
     }
     events.forward(actions.clone()).map_err(cannot_run)?;
     let documents = Arc::new(DocumentCache::default());
-    let (is_open, opened) = tokio::sync::oneshot::channel::<()>();
-    let (desk, waker) = (
-        Arc::new(SharedPoolState::new(host.clone())),
-        actions.clone(),
-    );
+    let (api_gate, opened) = tokio::sync::oneshot::channel::<()>();
+    let shared_state = Arc::new(SharedPoolState::new(host.clone()));
+    let waker = actions.clone();
     let service = Service::new(
-        desk.clone(),
+        shared_state.clone(),
         source.clone(),
-        documents.board.clone(),
+        documents.snapshots.clone(),
         actions.clone(),
     )
     .map_err(cannot_run)?;
     let api = HttpApi::new(service, documents.clone());
     let pools = PoolEngine::new(
-        desk,
+        shared_state,
         Arc::new(move || drop(waker.send(EngineAction::Pools))),
     );
-    let listeners = Listeners::new(api.clone(), tokio::runtime::Handle::current());
+    let listeners = TcpListeners::new(api.clone(), tokio::runtime::Handle::current());
     let engine = Engine::new(
         host.clone(),
         source.clone(),
@@ -113,27 +109,20 @@ async fn serve(host: &Host, source: &ConfigSource, events: EventSource) -> Resul
         pools,
     );
     engine
-        .and_then(|engine| engine.start(listeners, queue, is_open))
+        .and_then(|engine| engine.start(listeners, queue, api_gate))
         .map_err(cannot_run)?;
 
     tokio::spawn(async move {
         _ = opened.await;
         http::serve(listener, api).await;
     });
-    let (watchdog, boot, late_host) = (systemd.clone(), systemd.clone(), host.clone());
+    let watchdog = systemd.clone();
     tokio::spawn(async move { watchdog.feed_watchdog().await });
-    tokio::spawn(async move {
-        tokio::time::sleep(boot_deadline).await;
-        if !boot.is_ready() {
-            set_absent_aside(&late_host)
-                .iter()
-                .for_each(|problem| journal::log(None, problem));
-            boot.ready();
-            tracing::warn!(
-                "`[daemon] boot_deadline` has passed, so the boot goes on before the GPUs are ready"
-            );
-        }
-    });
+    tokio::spawn(release_boot_after(
+        boot_deadline,
+        host.clone(),
+        systemd.clone(),
+    ));
     let reload = || {
         EngineAction::Apply(
             ApplyRequest::default(),
@@ -153,27 +142,46 @@ async fn serve(host: &Host, source: &ConfigSource, events: EventSource) -> Resul
     _ = std::fs::remove_file(host.root.run_path(paths::SOCKET));
     let (sender, stopped) = tokio::sync::oneshot::channel();
     _ = actions.send(EngineAction::Stop(sender));
-    if tokio::time::timeout(STOP_PATIENCE, stopped).await.is_err() {
+    if tokio::time::timeout(STOP_TIMEOUT, stopped).await.is_err() {
         tracing::warn!("stopping in the middle of a run; the next start or `apply` finishes it");
-        vgpuctl_host::restart_stopped_units(host)
-            .iter()
-            .for_each(|problem| tracing::error!("{problem}"));
+        for problem in vgpuctl_host::restart_stopped_units(host) {
+            tracing::error!("{problem}");
+        }
     }
     Ok(())
 }
 
-/// No daemon starts while the result is kept.
+/// Reports readiness once the deadline has passed, so that no GPU holds up the boot for longer.
+async fn release_boot_after(deadline: Duration, host: Host, systemd: Arc<SystemdNotifier>) {
+    tokio::time::sleep(deadline).await;
+    if !systemd.is_ready() {
+        journal::log_all(&set_absent_aside(&host));
+        systemd.ready();
+        tracing::warn!(
+            "`[daemon] boot_deadline` has passed, so the boot goes on before the GPUs are ready"
+        );
+    }
+}
+
+fn spawn_thread(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .map(drop)
+}
+
+/// Takes the daemon's lock. No daemon starts while the result is kept.
 pub fn claim_host(host: &Host) -> Result<File, Problem> {
     let path = host.root.run_path(paths::DAEMON_LOCK);
     let file =
         files::open_lock(&path, 0o600).map_err(|error| files::cannot_write(&path, &error))?;
     let message = "a vgpuctl daemon is already running on this host";
-    let taken = |_| {
+    let already_running = |_| {
         Problem::failed(
             ProblemCode::DaemonRunning,
             message,
             "stop it first, or send it SIGHUP",
         )
     };
-    file.try_lock().map(|()| file).map_err(taken)
+    file.try_lock().map(|()| file).map_err(already_running)
 }

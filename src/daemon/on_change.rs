@@ -9,14 +9,14 @@ use vgpuctl_nova::follow;
 
 use super::journal;
 
-pub struct OnChange(mpsc::Sender<NovaSettings>);
+pub struct OnChangeRunner(mpsc::Sender<NovaSettings>);
 
-impl OnChange {
+impl OnChangeRunner {
     pub fn start(host: Host) -> io::Result<Self> {
-        let (sender, asked) = mpsc::channel();
+        let (sender, queue) = mpsc::channel();
         let serve = move || {
-            while let Ok(first) = asked.recv() {
-                let settings = asked.try_iter().last().unwrap_or(first);
+            while let Ok(first) = queue.recv() {
+                let settings = queue.try_iter().last().unwrap_or(first);
                 match follow::run_on_change(&host, &settings, &|_| {}) {
                     Ok(true) => tracing::info!("`on_change` has succeeded"),
                     Ok(false) => {}
@@ -24,10 +24,8 @@ impl OnChange {
                 }
             }
         };
-        std::thread::Builder::new()
-            .name("on-change".into())
-            .spawn(serve)
-            .map(|_| Self(sender))
+        super::spawn_thread("on-change", serve)?;
+        Ok(Self(sender))
     }
 
     pub fn run(&self, settings: NovaSettings) {

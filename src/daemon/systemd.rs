@@ -1,4 +1,5 @@
-//! What systemd is told: readiness, the status line and the watchdog. Outside systemd this does nothing.
+//! Tells systemd of readiness and the status line, and feeds its watchdog. Outside systemd this
+//! module does nothing.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -13,15 +14,15 @@ const SILENT_DEADLINES: u32 = 10;
 const SLACK: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Systemd {
+pub struct SystemdNotifier {
     is_ready: AtomicBool,
-    pulse: Mutex<Pulse>,
+    heartbeat: Mutex<EngineHeartbeat>,
 }
 
 #[derive(Default)]
-struct Pulse {
-    patience: Duration,
-    /// The engine's last sign of life, while it is expected to give any.
+struct EngineHeartbeat {
+    timeout: Duration,
+    /// This is the time of the engine's last sign of life, while it is expected to give any.
     last: Option<Instant>,
 }
 
@@ -31,14 +32,16 @@ fn notify(state: NotifyState<'_>) {
     }
 }
 
-/// A line break would begin another assignment.
-fn show(status: &str) {
+/// The status is escaped, since a line break would begin another assignment.
+fn set_status(status: &str) {
     notify(NotifyState::Status(&escape_line(status)));
 }
 
-impl Systemd {
-    fn pulse(&self) -> MutexGuard<'_, Pulse> {
-        self.pulse.lock().unwrap_or_else(PoisonError::into_inner)
+impl SystemdNotifier {
+    fn heartbeat(&self) -> MutexGuard<'_, EngineHeartbeat> {
+        self.heartbeat
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -56,38 +59,40 @@ impl Systemd {
     }
 
     pub fn expect_progress(&self, deadline: Duration) {
-        let mut pulse = self.pulse();
-        let patience = deadline * SILENT_DEADLINES + SLACK;
-        pulse.patience = if pulse.last.is_some() {
-            patience.max(pulse.patience)
+        let mut heartbeat = self.heartbeat();
+        let timeout = deadline * SILENT_DEADLINES + SLACK;
+        heartbeat.timeout = if heartbeat.last.is_some() {
+            timeout.max(heartbeat.timeout)
         } else {
-            patience
+            timeout
         };
-        pulse.last = Some(Instant::now());
+        heartbeat.last = Some(Instant::now());
     }
 
     pub fn progress(&self, event: &ProgressEvent) {
         // How long another writer takes is not the engine's doing.
-        self.pulse().last =
+        self.heartbeat().last =
             (!matches!(event, ProgressEvent::Waiting { gpu: None, .. })).then(Instant::now);
-        show(&event.to_string());
+        set_status(&event.to_string());
     }
 
-    pub fn rest(&self) {
-        self.pulse().last = None;
+    pub fn expect_nothing(&self) {
+        self.heartbeat().last = None;
     }
 
     pub fn idle(&self, status: &str) {
-        self.rest();
-        show(status);
+        self.expect_nothing();
+        set_status(status);
     }
 
     fn is_alive(&self, now: Instant) -> bool {
-        let pulse = self.pulse();
-        pulse.last.is_none_or(|last| now < last + pulse.patience)
+        let heartbeat = self.heartbeat();
+        heartbeat
+            .last
+            .is_none_or(|last| now < last + heartbeat.timeout)
     }
 
-    /// Never returns.
+    /// Feeds the watchdog whenever the engine is alive, and never returns.
     pub async fn feed_watchdog(&self) {
         let Some(timeout) = sd_notify::watchdog_enabled() else {
             return std::future::pending().await;
@@ -107,7 +112,8 @@ mod tests {
 
     #[test]
     fn only_a_run_that_is_silent_for_many_deadlines_starves_the_watchdog() {
-        let (systemd, deadline) = (Systemd::default(), Duration::from_secs(90));
+        let systemd = SystemdNotifier::default();
+        let deadline = Duration::from_secs(90);
         let after = |deadlines| systemd.is_alive(Instant::now() + deadline * deadlines);
         assert!(after(100));
         systemd.expect_progress(deadline);

@@ -11,21 +11,19 @@ use vgpuctl_host::{KernelLog, xid};
 /// Xids come in storms, and one pass reads them all.
 const QUIET: Duration = Duration::from_secs(1);
 
-/// If the log cannot be read, every run says so itself.
+/// Follows the kernel's log in a thread. If the log cannot be read, every run reports that itself.
 pub fn follow(root: Root, actions: Sender<EngineAction>) -> io::Result<()> {
-    std::thread::Builder::new()
-        .name("xids".into())
-        .spawn(move || listen(&root, &actions))
-        .map(drop)
+    super::spawn_thread("xids", move || _ = listen(&root, &actions))
 }
 
-/// What a run or a look has read may never arrive here, but the engine has then acted on it.
+/// An Xid that a run or an observation has read may never arrive here, but the engine has then
+/// acted on it.
 fn listen(root: &Root, actions: &Sender<EngineAction>) -> io::Result<()> {
     let mut log = KernelLog::open(root)?;
-    let mut place = SeekFrom::End(0);
+    let mut position = SeekFrom::End(0);
     loop {
         let mut xids = Vec::new();
-        let has_gap = log.read(place, &mut |record| xids.extend(xid::parse(record)))?;
+        let has_gap = log.read(position, &mut |record| xids.extend(xid::parse(record)))?;
         if has_gap || !xids.is_empty() {
             // An application's Xid can matter only to a pool that lists it in `fatal_xids`.
             let needs_run = has_gap || xids.iter().any(xid::Xid::concerns_health);
@@ -37,7 +35,7 @@ fn listen(root: &Root, actions: &Sender<EngineAction>) -> io::Result<()> {
             actions.send(action).map_err(|_| ErrorKind::NotConnected)?;
             std::thread::sleep(QUIET);
         }
-        place = SeekFrom::Current(0);
+        position = SeekFrom::Current(0);
         log.wait()?;
     }
 }

@@ -1,4 +1,4 @@
-//! `pool`, and the pools' part of `status` and `top`. These verbs and their siblings are clients of the daemon.
+//! The `pool` verb, and the pools' part of `status` and `top`. These verbs and their siblings are clients of the daemon.
 
 mod partition;
 mod request;
@@ -8,10 +8,10 @@ mod template;
 
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
-use vgpuctl_agent::database::{Database, DatabaseError};
+use vgpuctl_agent::database::Database;
 use vgpuctl_api::client::{self, Method, served};
 use vgpuctl_api::pool::{DeviceAttributes, DeviceResource, PoolGpu, PoolList, PoolResource};
-use vgpuctl_api::request::{RequestList, RequestResource};
+use vgpuctl_api::request::RequestList;
 use vgpuctl_api::share::{ShareList, ShareResource};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
@@ -19,16 +19,16 @@ use vgpuctl_core::model::{
 };
 use vgpuctl_core::paths::Root;
 
-use super::output::{BOLD, DIM, RED, VerbOutput, brief, gibibytes, heading, paint, table};
+use super::output::{BOLD, DIM, RED, VerbOutput, brief, format_memory, heading, paint, table};
 
 pub use partition::PartitionVerb;
 pub use request::RequestVerb;
 pub use share::{ShareVerb, cap_memory};
 pub use template::TemplateVerb;
 
-type Outcome = Result<VerbOutput, Vec<Problem>>;
+type VerbResult = Result<VerbOutput, Vec<Problem>>;
 
-/// `request list` has the rest.
+/// `status` shows so many requests. `request list` has the rest.
 const REQUESTS_IN_STATUS: usize = 10;
 
 #[derive(Subcommand)]
@@ -51,7 +51,7 @@ pub enum PoolVerb {
 
 /// Which devices are wanted.
 #[derive(Args)]
-pub struct Wanted {
+pub struct DeviceOptions {
     /// [default: the first of yours that has room]
     #[arg(long)]
     pool: Option<Name>,
@@ -69,35 +69,24 @@ pub struct Wanted {
     model: Option<String>,
 }
 
-impl Wanted {
-    fn with(&self, mut fields: Value) -> Value {
-        let Self {
-            pool,
-            size,
-            type_name,
-            memory,
-            model,
-        } = self;
-        for (key, value) in [
-            ("pool", json!(pool)),
-            ("size", json!(size)),
-            ("type", json!(type_name)),
-            ("memory_gb", json!(memory)),
-            ("model", json!(model)),
-        ] {
-            fields[key] = value;
-        }
+impl DeviceOptions {
+    fn add_to(&self, mut fields: Value) -> Value {
+        fields["pool"] = json!(self.pool);
+        fields["size"] = json!(self.size);
+        fields["type"] = json!(self.type_name);
+        fields["memory_gb"] = json!(self.memory);
+        fields["model"] = json!(self.model);
         fields
     }
 }
 
-fn of_pool(pool: Option<Name>) -> String {
+fn pool_query(pool: Option<Name>) -> String {
     pool.map(|name| format!("pool={name}")).unwrap_or_default()
 }
 
-fn table_or(none: &str, header: &[&str], rows: &[Vec<String>]) -> String {
+fn table_or(if_empty: &str, header: &[&str], rows: &[Vec<String>]) -> String {
     if rows.is_empty() {
-        format!("{none}\n")
+        format!("{if_empty}\n")
     } else {
         table("", header, rows)
     }
@@ -127,39 +116,39 @@ fn device_table(devices: &[DeviceResource]) -> String {
 }
 
 impl PoolVerb {
-    pub fn run(self, root: &Root) -> Outcome {
+    pub fn run(self, root: &Root) -> VerbResult {
         Ok(match self {
             Self::List => {
                 let list: PoolList = served(client::get(root, "/v1/pools"))?;
                 let problems = list.problems.iter().map(|problem| brief(problem, ""));
                 let lines: String = list.pools.iter().map(summary).chain(problems).collect();
-                VerbOutput::new(
+                VerbOutput::success(
                     json!(list),
                     if lines.is_empty() {
                         "There is no pool on this host.\n".into()
                     } else {
                         lines
                     },
-                    Vec::new(),
                 )
             }
             Self::Devices { pool } => {
-                let found: DeviceAttributes =
-                    served(client::get(root, &format!("/v1/devices?{}", of_pool(pool))))?;
-                let text = found
+                let attributes: DeviceAttributes = served(client::get(
+                    root,
+                    &format!("/v1/devices?{}", pool_query(pool)),
+                ))?;
+                let text = attributes
                     .entries
                     .iter()
                     .map(gpu_text)
                     .collect::<Vec<_>>()
                     .join("\n");
-                VerbOutput::new(
-                    json!(found),
+                VerbOutput::success(
+                    json!(attributes),
                     if text.is_empty() {
                         "No pool of yours has a GPU.\n".into()
                     } else {
                         text
                     },
-                    Vec::new(),
                 )
             }
             Self::Unquarantine { device } => {
@@ -169,44 +158,40 @@ impl PoolVerb {
                     &format!("/v1/quarantine/{device}"),
                     &(),
                 ))?;
-                VerbOutput::new(
-                    reply,
-                    format!("{device} is out of quarantine.\n"),
-                    Vec::new(),
-                )
+                VerbOutput::success(reply, format!("{device} is out of quarantine.\n"))
             }
         })
     }
 }
 
 fn summary(pool: &PoolResource) -> String {
-    let counts = |of: &std::collections::BTreeMap<String, usize>| {
-        listed(
-            of.iter()
+    let mut text = format!(
+        "{}, {} of {} taken",
+        plural(pool.gpus.len(), "GPU"),
+        format_memory(pool.allocated_mib),
+        format_memory(pool.memory_mib)
+    );
+    for (title, by_state) in [
+        ("partitions", &pool.partitions),
+        ("requests", &pool.requests),
+    ] {
+        let counts = listed(
+            by_state
+                .iter()
                 .filter(|(_, count)| **count > 0)
                 .map(|(state, count)| format!("{count} {state}")),
-        )
-    };
-    let parts = [
-        Some(format!(
-            "{}, {} of {} taken",
-            plural(pool.gpus.len(), "GPU"),
-            gibibytes(pool.allocated_mib),
-            gibibytes(pool.memory_mib)
-        )),
-        Some(counts(&pool.partitions))
-            .filter(|text| !text.is_empty())
-            .map(|text| format!("partitions: {text}")),
-        Some(counts(&pool.requests))
-            .filter(|text| !text.is_empty())
-            .map(|text| format!("requests: {text}")),
-        (pool.quarantined > 0).then(|| paint(RED, &format!("{} in quarantine", pool.quarantined))),
-    ];
-    format!(
-        "{}  {}\n",
-        paint(BOLD, &format!("pool {}", pool.name)),
-        parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
-    )
+        );
+        if !counts.is_empty() {
+            text += &format!("; {title}: {counts}");
+        }
+    }
+    if pool.quarantined > 0 {
+        text += &format!(
+            "; {}",
+            paint(RED, &format!("{} in quarantine", pool.quarantined))
+        );
+    }
+    format!("{}  {text}\n", paint(BOLD, &format!("pool {}", pool.name)))
 }
 
 fn gpu_text(gpu: &PoolGpu) -> String {
@@ -219,44 +204,37 @@ fn gpu_text(gpu: &PoolGpu) -> String {
         heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)),
         paint(DIM, &format!("(pool {}{node})", gpu.pool))
     );
-    let rows = gpu.types.iter().map(|kind| {
+    let rows = gpu.types.iter().map(|vgpu_type| {
         vec![
-            short_name(&kind.type_name).to_owned(),
-            gibibytes(kind.memory_mib),
-            kind.available.to_string(),
+            short_name(&vgpu_type.type_name).to_owned(),
+            format_memory(vgpu_type.memory_mib),
+            vgpu_type.available.to_string(),
         ]
     });
     text += &table("  ", &["TYPE", "MEMORY", "FREE"], &rows.collect::<Vec<_>>());
-    let own = gpu.devices.iter().flat_map(|(name, all)| {
+    let partition_rows = gpu.devices.iter().flat_map(|(name, all)| {
         all.iter()
             .map(move |device| vec![name.clone(), device.type_name.clone(), device.id()])
     });
     text += &table(
         "  ",
         &["PARTITION", "TYPE", "DEVICE"],
-        &own.collect::<Vec<_>>(),
+        &partition_rows.collect::<Vec<_>>(),
     );
     for entry in &gpu.quarantined {
-        let (extent, cause) = (
-            if entry.closes_gpu {
-                ", and with it the GPU,"
-            } else {
-                ""
-            },
-            entry.cause.as_ref().map(|cause| format!(": {cause}")),
+        let extent = if entry.closes_gpu {
+            ", and with it the GPU,"
+        } else {
+            ""
+        };
+        let mut line = format!(
+            "{}{extent} is in quarantine since {}",
+            entry.uuid, entry.since
         );
-        text += &format!(
-            "  {}\n",
-            paint(
-                RED,
-                &format!(
-                    "{}{extent} is in quarantine since {}{}",
-                    entry.uuid,
-                    entry.since,
-                    cause.unwrap_or_default()
-                )
-            )
-        );
+        if let Some(cause) = &entry.cause {
+            line += &format!(": {cause}");
+        }
+        text += &format!("  {}\n", paint(RED, &line));
     }
     text
 }
@@ -281,25 +259,22 @@ impl Overview {
             ))?;
             let ShareList { shares } = served(client::get(root, "/v1/shares"))?;
             let with_requests = |pool: &PoolResource| {
-                let own: Vec<&RequestResource> = requests
+                let rows: Vec<_> = requests
                     .iter()
                     .filter(|request| request.pool == pool.name)
+                    .map(request::row)
                     .collect();
                 format!(
                     "\n{}{}{}",
                     summary(pool),
                     share::list(shares.iter().filter(|share| share.pool == pool.name), "  "),
-                    table(
-                        "  ",
-                        &request::HEADER,
-                        &own.into_iter().map(request::row).collect::<Vec<_>>()
-                    )
+                    table("  ", &request::HEADER, &rows)
                 )
             };
             let text = pools
                 .iter()
                 .map(with_requests)
-                .chain(problems.iter().map(|own| brief(own, "")))
+                .chain(problems.iter().map(|problem| brief(problem, "")))
                 .collect();
             Ok(Self {
                 text,
@@ -308,9 +283,9 @@ impl Overview {
                 problems,
             })
         };
-        let unknown = |problems: Vec<Problem>| {
-            let doubt = |problem: Problem| {
-                // Neither says that anything is wrong with the pools.
+        let from_failure = |problems: Vec<Problem>| {
+            let explain = |problem: Problem| {
+                // None of these codes says that anything is wrong with the pools.
                 let is_harmless = matches!(
                     problem.code,
                     ProblemCode::DaemonAbsent
@@ -329,7 +304,7 @@ impl Overview {
                     ..problem
                 }
             };
-            let problems: Vec<Problem> = problems.into_iter().take(1).map(doubt).collect();
+            let problems: Vec<Problem> = problems.into_iter().take(1).map(explain).collect();
             let text = problems
                 .iter()
                 .map(|problem| format!("\n{}", brief(problem, "")))
@@ -343,7 +318,7 @@ impl Overview {
         if config.pools.is_empty() {
             Self::default()
         } else {
-            fetch().unwrap_or_else(unknown)
+            fetch().unwrap_or_else(from_failure)
         }
     }
 }
@@ -354,11 +329,8 @@ pub fn database_damage(root: &Root, config: &Config) -> Vec<Problem> {
         return vgpuctl_agent::pool::examine(root);
     }
     let history = Database::of_history(root);
-    history
-        .check()
-        .err()
-        .filter(DatabaseError::is_damage)
-        .map(|failure| history.problem(&failure))
-        .into_iter()
-        .collect()
+    match history.check() {
+        Err(error) if error.is_damage() => vec![history.problem(&error)],
+        _ => Vec::new(),
+    }
 }

@@ -1,4 +1,4 @@
-//! `partition`.
+//! The `partition` verb.
 
 use clap::Subcommand;
 use serde_json::json;
@@ -6,10 +6,10 @@ use vgpuctl_api::client::{self, Method, served};
 use vgpuctl_core::model::{Name, Problem, ProblemCode, listed, short_name};
 use vgpuctl_core::paths::Root;
 
-use super::{Outcome, Wanted, device_table, of_pool, table_or};
+use super::{DeviceOptions, VerbResult, device_table, pool_query, table_or};
 use crate::cli::output::{BOLD, GREEN, RED, VerbOutput, YELLOW, brief, paint, plain, say};
 use crate::compat::vipu::partition::{
-    OperationState, PartitionConfig, PartitionList, PartitionResource, ReadyState,
+    PartitionConfig, PartitionList, PartitionOperationState, PartitionReadyState, PartitionResource,
 };
 
 #[derive(Subcommand)]
@@ -24,7 +24,7 @@ pub enum PartitionVerb {
     Create {
         name: Name,
         #[command(flatten)]
-        wanted: Wanted,
+        wanted: DeviceOptions,
         /// A device on this GPU or VF, of TYPE or else of --type; may be repeated
         #[arg(long = "device", value_name = "ADDRESS[=TYPE]", conflicts_with_all = ["memory", "model"])]
         devices: Vec<String>,
@@ -69,11 +69,11 @@ fn route(name: &Name) -> String {
 }
 
 impl PartitionVerb {
-    pub fn run(self, root: &Root) -> Outcome {
+    pub fn run(self, root: &Root) -> VerbResult {
         match self {
             Self::List { pool } => served(client::get(
                 root,
-                &format!("/v1/partitions?{}", of_pool(pool)),
+                &format!("/v1/partitions?{}", pool_query(pool)),
             ))
             .map(list),
             Self::Create {
@@ -85,9 +85,9 @@ impl PartitionVerb {
                 relocatable,
             } => {
                 let requirements =
-                    wanted.with(json!({"id": name, "devices": devices, "groups": groups}));
+                    wanted.add_to(json!({"id": name, "devices": devices, "groups": groups}));
                 let body = json!({"requirements": requirements, "disable_auto_reset": disable_auto_reset, "relocatable": relocatable});
-                finished(
+                wait_for_operation(
                     root,
                     served(client::create(
                         root,
@@ -97,9 +97,11 @@ impl PartitionVerb {
                         None,
                     ))?,
                 )
-                .map(|own| show(&own))
+                .map(|partition| show(&partition))
             }
-            Self::Status { name } => served(client::get(root, &route(&name))).map(|own| show(&own)),
+            Self::Status { name } => {
+                served(client::get(root, &route(&name))).map(|partition| show(&partition))
+            }
             Self::Config { name, group } => {
                 let query = group.map(|id| format!("?group={id}")).unwrap_or_default();
                 let config: PartitionConfig = served(client::get(
@@ -116,9 +118,9 @@ impl PartitionVerb {
                 let text = config
                     .groups
                     .iter()
-                    .map(|own| title(own.id) + &own.xml)
+                    .map(|group| title(group.id) + &group.xml)
                     .collect();
-                Ok(VerbOutput::new(json!(config), text, Vec::new()))
+                Ok(VerbOutput::success(json!(config), text))
             }
             Self::Reset { name, relocatable } => {
                 let begun = client::send(
@@ -127,10 +129,10 @@ impl PartitionVerb {
                     &(route(&name) + "/reset"),
                     &json!({"relocatable": relocatable}),
                 );
-                finished(root, served(begun)?).map(|own| show(&own))
+                wait_for_operation(root, served(begun)?).map(|partition| show(&partition))
             }
             Self::Remove { name, force } => {
-                finished(
+                wait_for_operation(
                     root,
                     served(client::send(
                         root,
@@ -140,18 +142,17 @@ impl PartitionVerb {
                     ))?,
                 )
                 .map(drop)
-                .or_else(unless_gone)?;
-                Ok(VerbOutput::new(
+                .or_else(ignore_not_found)?;
+                Ok(VerbOutput::success(
                     json!({"partition_id": name}),
                     format!("Partition {name} is removed.\n"),
-                    Vec::new(),
                 ))
             }
         }
     }
 }
 
-pub(super) fn unless_gone(problems: Vec<Problem>) -> Result<(), Vec<Problem>> {
+pub(super) fn ignore_not_found(problems: Vec<Problem>) -> Result<(), Vec<Problem>> {
     if problems
         .iter()
         .all(|problem| problem.code == ProblemCode::NotFound)
@@ -163,48 +164,50 @@ pub(super) fn unless_gone(problems: Vec<Problem>) -> Result<(), Vec<Problem>> {
 }
 
 /// Waits for the operation in progress, and fails if that does.
-pub(super) fn finished(
+pub(super) fn wait_for_operation(
     root: &Root,
     begun: PartitionResource,
 ) -> Result<PartitionResource, Vec<Problem>> {
-    let is_over = |own: &PartitionResource| {
+    let is_over = |partition: &PartitionResource| {
         matches!(
-            own.status.operation_state,
-            OperationState::Idle | OperationState::Failed
+            partition.status.operation_state,
+            PartitionOperationState::Idle | PartitionOperationState::Failed
         )
     };
     if !is_over(&begun) {
         say("waiting for the GPU; it goes on if this command ends");
     }
-    let mut ended = client::poll(root, &route(&begun.status.partition_id), begun, is_over)?;
+    let ended = client::poll(root, &route(&begun.status.partition_id), begun, is_over)?;
     if ended.status.problems.is_empty() {
         Ok(ended)
     } else {
-        Err(std::mem::take(&mut ended.status.problems))
+        Err(ended.status.problems)
     }
 }
 
-fn state(own: &PartitionResource) -> String {
-    let doing = Some(own.status.operation_state).filter(|state| *state != OperationState::Idle);
-    own.status.ready_state.to_string()
-        + &doing.map(|state| format!(", {state}")).unwrap_or_default()
+fn state_text(partition: &PartitionResource) -> String {
+    let ready_state = partition.status.ready_state;
+    match partition.status.operation_state {
+        PartitionOperationState::Idle => ready_state.to_string(),
+        operation => format!("{ready_state}, {operation}"),
+    }
 }
 
-fn show(own: &PartitionResource) -> VerbOutput {
-    let status = &own.status;
+fn show(partition: &PartitionResource) -> VerbOutput {
+    let status = &partition.status;
     let style = match status.ready_state {
-        ReadyState::Active => GREEN,
-        ReadyState::Error => RED,
-        ReadyState::Pending | ReadyState::Removed => YELLOW,
+        PartitionReadyState::Active => GREEN,
+        PartitionReadyState::Error => RED,
+        PartitionReadyState::Pending | PartitionReadyState::Removed => YELLOW,
     };
     let title = paint(BOLD, status.partition_id.as_str());
     let mut text = format!(
         "{title}  {}  (pool {}, of {})\n",
-        paint(style, &state(own)),
-        own.pool,
-        plain(&own.owner)
+        paint(style, &state_text(partition)),
+        partition.pool,
+        plain(&partition.owner)
     );
-    text += &device_table(&own.devices);
+    text += &device_table(&partition.devices);
     if let Some(time) = &status.last_auto_reset_time {
         text += &format!(
             "  automatic resets: {} of {}, the last at {time}\n",
@@ -212,37 +215,36 @@ fn show(own: &PartitionResource) -> VerbOutput {
         );
     }
     text.extend(status.problems.iter().map(|problem| brief(problem, "  ")));
-    VerbOutput::new(json!(own), text, Vec::new())
+    VerbOutput::success(json!(partition), text)
 }
 
 fn list(all: PartitionList) -> VerbOutput {
-    let row = |own: &PartitionResource| {
-        let runs = own.devices.chunk_by(|a, b| a.type_id == b.type_id);
+    let row = |partition: &PartitionResource| {
+        let runs = partition.devices.chunk_by(|a, b| a.type_id == b.type_id);
         let devices =
             listed(runs.map(|run| format!("{} × {}", run.len(), short_name(&run[0].type_name))));
-        let guests: std::collections::BTreeSet<_> = own
+        let guests: std::collections::BTreeSet<_> = partition
             .devices
             .iter()
             .flat_map(|device| &device.guests)
             .map(|guest| &guest.name)
             .collect();
         vec![
-            own.status.partition_id.to_string(),
-            own.pool.to_string(),
-            own.owner.clone(),
-            state(own),
+            partition.status.partition_id.to_string(),
+            partition.pool.to_string(),
+            partition.owner.clone(),
+            state_text(partition),
             devices,
             listed(guests),
         ]
     };
     let rows: Vec<_> = all.partitions.iter().map(row).collect();
-    VerbOutput::new(
+    VerbOutput::success(
         json!(all),
         table_or(
             "You have no partition.",
             &["PARTITION", "POOL", "OWNER", "STATE", "DEVICES", "GUESTS"],
             &rows,
         ),
-        Vec::new(),
     )
 }

@@ -1,4 +1,4 @@
-//! `request`.
+//! The `request` verb.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use vgpuctl_api::request::{RequestList, RequestResource};
 use vgpuctl_core::model::{Name, Problem, ProblemCode, RequestState, short_name};
 use vgpuctl_core::paths::Root;
 
-use super::{Outcome, Wanted, device_table, of_pool, table_or};
+use super::{DeviceOptions, VerbResult, device_table, pool_query, table_or};
 use crate::cli::output::{BOLD, VerbOutput, brief, paint, plain, say};
 
 pub const HEADER: [&str; 7] = [
@@ -35,9 +35,9 @@ pub enum RequestVerb {
         #[arg(long)]
         template: Option<Name>,
         #[command(flatten)]
-        wanted: Wanted,
+        wanted: DeviceOptions,
         #[command(flatten)]
-        terms: Terms,
+        terms: RequestOptions,
         /// Return only once it holds its devices
         #[arg(long)]
         wait: bool,
@@ -60,7 +60,7 @@ pub enum RequestVerb {
 }
 
 #[derive(Args)]
-pub struct Terms {
+pub struct RequestOptions {
     /// How long to hold them, such as 90m or 2d
     #[arg(long, value_name = "TIME")]
     pub duration: Option<String>,
@@ -91,23 +91,25 @@ fn route(id: u64) -> String {
 }
 
 impl RequestVerb {
-    pub fn run(self, root: &Root) -> Outcome {
+    pub fn run(self, root: &Root) -> VerbResult {
         match self {
             Self::List { pool, all } => {
                 let list: RequestList = served(client::get(
                     root,
-                    &format!("/v1/requests?all={all}&limit={MAX_OPEN}&{}", of_pool(pool)),
+                    &format!(
+                        "/v1/requests?all={all}&limit={MAX_OPEN}&{}",
+                        pool_query(pool)
+                    ),
                 ))?;
                 let rows: Vec<_> = list.requests.iter().map(row).collect();
-                Ok(VerbOutput::new(
+                Ok(VerbOutput::success(
                     json!(list),
                     table_or("You have no request.", &HEADER, &rows),
-                    Vec::new(),
                 ))
             }
             Self::Create {
                 template: None,
-                terms: Terms { duration: None, .. },
+                terms: RequestOptions { duration: None, .. },
                 ..
             } => {
                 let remedy = "say how long to hold the devices, as in `--duration 2h`";
@@ -124,16 +126,13 @@ impl RequestVerb {
                 wait,
                 idempotency_key,
             } => {
-                let Terms {
-                    duration,
-                    priority,
-                    idle_timeout,
-                    may_evict,
-                    requeue_on_failure,
-                } = terms;
-                let body = wanted.with(json!({
-                    "template": template, "duration": duration, "priority": priority, "idle_timeout": idle_timeout,
-                    "may_evict": may_evict, "requeue_on_failure": requeue_on_failure,
+                let body = wanted.add_to(json!({
+                    "template": template,
+                    "duration": terms.duration,
+                    "priority": terms.priority,
+                    "idle_timeout": terms.idle_timeout,
+                    "may_evict": terms.may_evict,
+                    "requeue_on_failure": terms.requeue_on_failure,
                 }));
                 let stored: RequestResource = served(client::create(
                     root,
@@ -142,14 +141,14 @@ impl RequestVerb {
                     &body,
                     idempotency_key.as_deref(),
                 ))?;
-                let is_over = |own: &RequestResource| {
-                    !wait || !matches!(own.state, RequestState::Queued | RequestState::Starting)
+                let is_over = |request: &RequestResource| {
+                    !wait || !matches!(request.state, RequestState::Queued | RequestState::Starting)
                 };
                 if !is_over(&stored) {
                     say(&format!(
                         "request {} {}; it goes on if this command ends",
                         stored.id,
-                        next(&stored)
+                        next_event(&stored)
                     ));
                 }
                 let request = client::poll(root, &route(stored.id), stored, is_over)?;
@@ -187,84 +186,85 @@ impl RequestVerb {
     }
 }
 
-/// What comes next for it, and when.
-fn next(own: &RequestResource) -> String {
-    let at = |what: &str, time: &Option<String>| {
+/// Says what comes next for a request, and when.
+fn next_event(request: &RequestResource) -> String {
+    let with_time = |what: &str, time: &Option<String>| {
         time.as_ref()
             .map(|time| format!("{what} {time}"))
             .unwrap_or_default()
     };
-    match own.state {
+    match request.state {
         RequestState::Queued
-            if own
+            if request
                 .problems
                 .iter()
                 .any(|problem| problem.code == ProblemCode::OwnerOverdue) =>
         {
             "waits for its owner's overdue hold to end".to_owned()
         }
-        RequestState::Queued if own.position.is_some() && own.estimated_start.is_none() => {
+        RequestState::Queued if request.position.is_some() && request.estimated_start.is_none() => {
             "waits for room that no hold will free".to_owned()
         }
-        RequestState::Queued => at("starts about", &own.estimated_start),
+        RequestState::Queued => with_time("starts about", &request.estimated_start),
         RequestState::Starting => "is being made".to_owned(),
-        RequestState::Holding => at("expires", &own.expires),
-        RequestState::Ending => at("stops", &own.stop_at),
-        RequestState::Overdue => at("was to stop", &own.stop_at),
-        RequestState::Ended => at("ended", &own.ended),
+        RequestState::Holding => with_time("expires", &request.expires),
+        RequestState::Ending => with_time("stops", &request.stop_at),
+        RequestState::Overdue => with_time("was to stop", &request.stop_at),
+        RequestState::Ended => with_time("ended", &request.ended),
     }
 }
 
-pub(super) fn row(own: &RequestResource) -> Vec<String> {
-    let has_no_size = own.type_name.is_none() && own.memory_gb.is_none();
-    let given = own
-        .devices
-        .first()
-        .filter(|_| has_no_size)
-        .map(|device| short_name(&device.type_name).to_owned());
-    let ask = DeviceSpec {
-        size: own.size,
-        type_name: own.type_name.clone().or(given),
-        model: own.model.clone(),
-        memory_gb: own.memory_gb,
+pub(super) fn row(request: &RequestResource) -> Vec<String> {
+    let mut type_name = request.type_name.clone();
+    if type_name.is_none() && request.memory_gb.is_none() {
+        type_name = request
+            .devices
+            .first()
+            .map(|device| short_name(&device.type_name).to_owned());
+    }
+    let spec = DeviceSpec {
+        size: request.size,
+        type_name,
+        model: request.model.clone(),
+        memory_gb: request.memory_gb,
     };
-    let detail = own
+    let detail = request
         .reason
         .map(|reason| reason.to_string())
-        .or(own.position.map(|position| format!("#{position}")));
-    let state = own.state.to_string()
+        .or(request.position.map(|position| format!("#{position}")));
+    let state = request.state.to_string()
         + &detail
             .map(|detail| format!(" ({detail})"))
             .unwrap_or_default();
-    let duration = vgpuctl_core::model::in_days(Duration::from_secs(own.duration_seconds));
+    let duration = vgpuctl_core::model::in_days(Duration::from_secs(request.duration_seconds));
     vec![
-        own.id.to_string(),
-        own.owner.clone(),
-        own.priority.to_string(),
-        ask.to_string(),
+        request.id.to_string(),
+        request.owner.clone(),
+        request.priority.to_string(),
+        spec.to_string(),
         duration,
         state,
-        next(own),
+        next_event(request),
     ]
 }
 
-fn show(own: &RequestResource, failure: Option<Problem>) -> VerbOutput {
-    let [id, owner, priority, wants, duration, state, next] =
-        row(own).try_into().unwrap_or_default();
+fn show(request: &RequestResource, failure: Option<Problem>) -> VerbOutput {
+    let [id, owner, priority, wants, duration, state, next_event] =
+        row(request).try_into().unwrap_or_default();
     let mut text = format!(
         "{}  {state}  (pool {}, of {})\n",
         paint(BOLD, &format!("request {id}")),
-        own.pool,
+        request.pool,
         plain(&owner)
     );
     text += &format!(
-        "  {} for {duration} at priority {priority}; {next}\n{}",
+        "  {} for {duration} at priority {priority}; {next_event}\n{}",
         plain(&wants),
-        device_table(&own.devices)
+        device_table(&request.devices)
     );
-    if let (Some(name), RequestState::Holding) = (&own.partition, own.state) {
+    if let (Some(name), RequestState::Holding) = (&request.partition, request.state) {
         text += &format!("  `vgpuctl partition config {name}` prints the XML for a guest\n");
     }
-    text.extend(own.problems.iter().map(|problem| brief(problem, "  ")));
-    VerbOutput::new(json!(own), text, failure.into_iter().collect())
+    text.extend(request.problems.iter().map(|problem| brief(problem, "  ")));
+    VerbOutput::new(json!(request), text, failure.into_iter().collect())
 }

@@ -1,4 +1,4 @@
-//! `share`, and the shares' part of `status` and `top`.
+//! The `share` verb, and the shares' part of `status` and `top`.
 
 mod command;
 mod loader_hook;
@@ -19,9 +19,9 @@ use vgpuctl_core::model::{
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{Host, Version, cgroup};
 
-use super::partition::unless_gone;
+use super::partition::ignore_not_found;
 use super::size::parse_mebibytes;
-use super::{Outcome, of_pool};
+use super::{VerbResult, pool_query};
 use crate::cli::output::{BOLD, GREEN, RED, VerbOutput, YELLOW, brief, paint, plain, table};
 
 #[derive(Subcommand)]
@@ -36,7 +36,7 @@ pub enum ShareVerb {
     Create {
         name: Name,
         #[command(flatten)]
-        terms: Terms,
+        options: ShareOptions,
     },
     /// Show what was asked beside what is enforced
     Show { name: Name },
@@ -71,7 +71,7 @@ pub enum ShareVerb {
 }
 
 #[derive(Args, Debug, Default, PartialEq)]
-pub struct Terms {
+pub struct ShareOptions {
     /// [default: the first of yours that has room]
     #[arg(long)]
     pool: Option<Name>,
@@ -112,28 +112,25 @@ fn route(name: &Name) -> String {
     format!("/v1/shares/{name}")
 }
 
-/// Waits until it is no longer pending.
+/// Creates a share, and waits until it is no longer pending.
 fn create(
     root: &Root,
     name: &Name,
-    terms: &Terms,
+    options: &ShareOptions,
     lease: Option<String>,
 ) -> Result<ShareResource, Vec<Problem>> {
-    let Terms {
-        pool,
-        percent,
-        memory,
-        priority,
-        policy,
-        gpu,
-        isolation,
-        utilization_line,
-        uvm_disable,
-    } = terms;
     let body = json!({
-        "name": name, "pool": pool, "percent": percent, "memory_mib": memory, "priority": priority, "policy": policy,
-        "isolation": isolation,
-        "gpu": gpu, "lease": lease, "utilization_line": utilization_line, "uvm_disable": uvm_disable,
+        "name": name,
+        "pool": options.pool,
+        "percent": options.percent,
+        "memory_mib": options.memory,
+        "priority": options.priority,
+        "policy": options.policy,
+        "isolation": options.isolation,
+        "gpu": options.gpu,
+        "lease": lease,
+        "utilization_line": options.utilization_line,
+        "uvm_disable": options.uvm_disable,
     });
     let begun = served(client::create(
         root,
@@ -142,8 +139,8 @@ fn create(
         &body,
         None,
     ))?;
-    client::poll(root, &route(name), begun, |own: &ShareResource| {
-        own.state != ShareState::Pending || !own.problems.is_empty()
+    client::poll(root, &route(name), begun, |share: &ShareResource| {
+        share.state != ShareState::Pending || !share.problems.is_empty()
     })
 }
 
@@ -154,37 +151,40 @@ fn remove(root: &Root, name: &Name, force: bool) -> Result<(), Vec<Problem>> {
         &format!("{}?force={force}", route(name)),
         &(),
     ))?;
-    match client::poll(root, &route(name), begun, |own: &ShareResource| {
-        own.state != ShareState::Removing
+    match client::poll(root, &route(name), begun, |share: &ShareResource| {
+        share.state != ShareState::Removing
     }) {
         Ok(ended) if ended.state == ShareState::Removed => Ok(()),
         Ok(ended) => Err(ended.problems),
-        Err(problems) => unless_gone(problems),
+        Err(problems) => ignore_not_found(problems),
     }
 }
 
 impl ShareVerb {
-    pub fn run(self, root: &Root, is_json: bool, is_simulated: bool) -> Outcome {
+    pub fn run(self, root: &Root, is_json: bool, is_simulated: bool) -> VerbResult {
         match self {
             Self::List { pool } => {
-                let all: ShareList =
-                    served(client::get(root, &format!("/v1/shares?{}", of_pool(pool))))?;
+                let all: ShareList = served(client::get(
+                    root,
+                    &format!("/v1/shares?{}", pool_query(pool)),
+                ))?;
                 let text = if all.shares.is_empty() {
                     "You have no share.\n".to_owned()
                 } else {
                     list(all.shares.iter(), "")
                 };
-                Ok(VerbOutput::new(json!(all), text, Vec::new()))
+                Ok(VerbOutput::success(json!(all), text))
             }
-            Self::Create { name, terms } => create(root, &name, &terms, None)
-                .map(|own| show(&own).exiting((own.state != ShareState::Active).into())),
-            Self::Show { name } => served(client::get(root, &route(&name))).map(|own| show(&own)),
+            Self::Create { name, options } => create(root, &name, &options, None)
+                .map(|share| show(&share).exiting((share.state != ShareState::Active).into())),
+            Self::Show { name } => {
+                served(client::get(root, &route(&name))).map(|share| show(&share))
+            }
             Self::Remove { name, force } => {
                 remove(root, &name, force)?;
-                Ok(VerbOutput::new(
+                Ok(VerbOutput::success(
                     json!({"name": name}),
                     format!("Share {name} is removed.\n"),
-                    Vec::new(),
                 ))
             }
             Self::Run { .. } if is_json => Err(vec![Problem::invalid(
@@ -205,7 +205,8 @@ impl ShareVerb {
     }
 }
 
-/// A runtime calls this with a container's state. It never fails the container: `share show` reads the cap back.
+/// Caps a container's GPU memory. A runtime calls this hook with the container's state. The hook
+/// never fails the container, since `share show` reads the cap back.
 pub fn cap_memory(host: &Host, gpu: PciAddress, mib: u32) -> VerbOutput {
     let state: Value = serde_json::from_reader(std::io::Read::take(std::io::stdin(), 16 << 20))
         .unwrap_or_default();
@@ -223,7 +224,7 @@ pub fn cap_memory(host: &Host, gpu: PciAddress, mib: u32) -> VerbOutput {
                 "MPS alone limits it",
             )
         });
-    VerbOutput::new(json!({}), String::new(), failure.into_iter().collect())
+    VerbOutput::of_problems(failure.into_iter().collect())
 }
 
 fn limit(EnforcedLimit { limit, by }: EnforcedLimit, unit: &str) -> String {
@@ -232,26 +233,29 @@ fn limit(EnforcedLimit { limit, by }: EnforcedLimit, unit: &str) -> String {
     })
 }
 
-/// Use and limit of its compute, and then of its memory.
-fn cells(enforced: EnforcedLimits, container: Option<&ContainerResource>) -> [String; 5] {
-    let used =
-        |reading: Option<u64>, unit| reading.map_or("-".to_owned(), |own| format!("{own}{unit}"));
+/// Returns a container's cells: its id, the use and limit of its compute, and those of its memory.
+fn container_cells(enforced: EnforcedLimits, container: Option<&ContainerResource>) -> [String; 5] {
+    let used = |reading: Option<u64>, unit| {
+        reading.map_or("-".to_owned(), |value| format!("{value}{unit}"))
+    };
     [
-        container.map(|own| own.id.clone()).unwrap_or_default(),
         container
-            .map(|own| used(own.used_percent, "%"))
+            .map(|container| container.id.clone())
+            .unwrap_or_default(),
+        container
+            .map(|container| used(container.used_percent, "%"))
             .unwrap_or_default(),
         limit(enforced.percent, "%"),
         container
-            .map(|own| used(own.used_mib, " MiB"))
+            .map(|container| used(container.used_mib, " MiB"))
             .unwrap_or_default(),
         limit(enforced.memory_mib, " MiB"),
     ]
 }
 
-const OF_CONTAINER: [&str; 5] = ["CONTAINER", "LOAD", "COMPUTE LIMIT", "USED", "MEMORY LIMIT"];
+const CONTAINER_HEADER: [&str; 5] = ["CONTAINER", "LOAD", "COMPUTE LIMIT", "USED", "MEMORY LIMIT"];
 
-/// A line for each container, and for each share that has none.
+/// Formats a table with a line for each container, and for each share that has none.
 pub(super) fn list<'a>(
     shares: impl Iterator<Item = &'a ShareResource> + Clone,
     indent: &str,
@@ -264,61 +268,64 @@ pub(super) fn list<'a>(
                 .into_iter()
                 .chain([format!("{} MiB", share.asked.memory_mib)]),
         );
-        let own = [
+        let share_cells = [
             share.name.to_string(),
             listed(share.gpu),
             share.state.name().to_owned(),
             asked,
         ];
-        let idle = share
-            .containers
-            .is_empty()
-            .then(|| cells(share.enforced, None));
-        let each = share
-            .containers
-            .iter()
-            .map(|container| cells(container.enforced, Some(container)));
-        rows.extend(each.chain(idle).map(|cells| [&own[..], &cells].concat()));
+        if share.containers.is_empty() {
+            rows.push([&share_cells[..], &container_cells(share.enforced, None)].concat());
+        }
+        for container in &share.containers {
+            rows.push(
+                [
+                    &share_cells[..],
+                    &container_cells(container.enforced, Some(container)),
+                ]
+                .concat(),
+            );
+        }
     }
     let problems = shares
         .flat_map(|share| &share.problems)
         .map(|problem| brief(problem, indent));
     table(
         indent,
-        &[&["SHARE", "GPU", "STATE", "ASKED"][..], &OF_CONTAINER].concat(),
+        &[&["SHARE", "GPU", "STATE", "ASKED"][..], &CONTAINER_HEADER].concat(),
         &rows,
     ) + &problems.collect::<String>()
 }
 
-fn show(own: &ShareResource) -> VerbOutput {
-    let style = match own.state {
+fn show(share: &ShareResource) -> VerbOutput {
+    let style = match share.state {
         ShareState::Active => GREEN,
         ShareState::Error => RED,
         _ => YELLOW,
     };
-    let (title, state) = (
-        paint(BOLD, own.name.as_str()),
-        paint(style, own.state.name()),
-    );
+    let title = paint(BOLD, share.name.as_str());
+    let state = paint(style, share.state.name());
     let mut text = format!(
         "{title}  {state}  (pool {}, of {})\n",
-        own.pool,
-        plain(&own.owner)
+        share.pool,
+        plain(&share.owner)
     );
-    let means = match (own.means, &own.mig_instance) {
+    let mechanism = match (share.means, &share.mig_instance) {
         (_, Some(instance)) => format!(", {instance}"),
         (Some(ShareMechanism::MpsCgroup), _) => ", MPS and a cgroup's cap".to_owned(),
         (Some(ShareMechanism::Mps), _) => ", MPS".to_owned(),
         _ => String::new(),
     };
-    let policy = listed(SharePolicy::try_from(own.policy));
-    text.extend(own.gpu.map(|gpu| {
-        format!(
-            "  --device {}  ({gpu}{means}; policy {policy})\n",
-            own.cdi_device
-        )
-    }));
-    let (asked, enforced) = (&own.asked, own.enforced);
+    let policy = listed(SharePolicy::try_from(share.policy));
+    if let Some(gpu) = share.gpu {
+        text += &format!(
+            "  --device {}  ({gpu}{mechanism}; policy {policy})\n",
+            share.cdi_device
+        );
+    }
+    let ShareResource {
+        asked, enforced, ..
+    } = share;
     let rows = [
         [
             "compute".into(),
@@ -339,14 +346,14 @@ fn show(own: &ShareResource) -> VerbOutput {
         ],
     ];
     text += &table("  ", &["LIMIT", "ASKED", "ENFORCED"], &rows.map(Vec::from));
-    let rows: Vec<_> = own
+    let rows: Vec<_> = share
         .containers
         .iter()
-        .map(|container| cells(container.enforced, Some(container)).into())
+        .map(|container| container_cells(container.enforced, Some(container)).into())
         .collect();
-    text += &table("  ", &OF_CONTAINER, &rows);
-    text.extend(own.problems.iter().map(|problem| brief(problem, "  ")));
-    VerbOutput::new(json!(own), text, Vec::new())
+    text += &table("  ", &CONTAINER_HEADER, &rows);
+    text.extend(share.problems.iter().map(|problem| brief(problem, "  ")));
+    VerbOutput::success(json!(share), text)
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, serde::Serialize)]

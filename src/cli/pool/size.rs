@@ -1,16 +1,16 @@
 //! Reads `--memory`. Every unit is binary, as it is to CUDA and to Docker.
 
 /// A bare number from here on is no request's GB, as no card has so much.
-const LEAST_SLIP_IN_GB: f64 = 512.0;
+const MIN_IMPLAUSIBLE_GB: f64 = 512.0;
 /// A bare number up to here is a card's size in GB, and as MiB would not hold a CUDA context.
-const MOST_SLIP_IN_MIB: f64 = 192.0;
+const MAX_IMPLAUSIBLE_MIB: f64 = 192.0;
 
-enum Size {
+enum MemorySize {
     Bare(f64),
     Mebibytes(f64),
 }
 
-fn parse(text: &str, example: &str) -> Result<Size, String> {
+fn parse(text: &str, example: &str) -> Result<MemorySize, String> {
     let lower = text.trim().to_ascii_lowercase();
     let digits = lower.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let number = digits
@@ -19,9 +19,9 @@ fn parse(text: &str, example: &str) -> Result<Size, String> {
         .ok()
         .filter(|number| (0.0..=4e6).contains(number));
     match (number, &lower[digits.len()..]) {
-        (Some(number), "") => Ok(Size::Bare(number)),
-        (Some(number), "m" | "mi" | "mb" | "mib") => Ok(Size::Mebibytes(number)),
-        (Some(number), "g" | "gi" | "gb" | "gib") => Ok(Size::Mebibytes(number * 1024.0)),
+        (Some(number), "") => Ok(MemorySize::Bare(number)),
+        (Some(number), "m" | "mi" | "mb" | "mib") => Ok(MemorySize::Mebibytes(number)),
+        (Some(number), "g" | "gi" | "gb" | "gib") => Ok(MemorySize::Mebibytes(number * 1024.0)),
         _ => Err(format!("write a size such as {example}")),
     }
 }
@@ -30,22 +30,24 @@ fn parse(text: &str, example: &str) -> Result<Size, String> {
 pub fn parse_mebibytes(text: &str) -> Result<u32, String> {
     let example = "5120MiB or 5GiB";
     match parse(text, example)? {
-        Size::Bare(0.0) | Size::Mebibytes(0.0) => Err(format!("write a size such as {example}")),
-        Size::Bare(number) if number <= MOST_SLIP_IN_MIB => Err(format!(
+        MemorySize::Bare(0.0) | MemorySize::Mebibytes(0.0) => {
+            Err(format!("write a size such as {example}"))
+        }
+        MemorySize::Bare(number) if number <= MAX_IMPLAUSIBLE_MIB => Err(format!(
             "a bare number is MiB here; write {number}GB, or {number}MiB if you mean so little"
         )),
-        Size::Bare(mib) | Size::Mebibytes(mib) => Ok(mib.ceil() as u32),
+        MemorySize::Bare(mib) | MemorySize::Mebibytes(mib) => Ok(mib.ceil() as u32),
     }
 }
 
 /// Reads the least memory of a vGPU, for which a bare number is GB.
 pub fn parse_gigabytes(text: &str) -> Result<u32, String> {
     match parse(text, "20GB or 512MiB")? {
-        Size::Bare(number) if number >= LEAST_SLIP_IN_GB => Err(format!(
+        MemorySize::Bare(number) if number >= MIN_IMPLAUSIBLE_GB => Err(format!(
             "a bare number is GB here; write {number}MiB, or a size such as 20GB"
         )),
-        Size::Bare(gigabytes) => Ok(gigabytes.ceil() as u32),
-        Size::Mebibytes(mib) => Ok((mib / 1024.0).ceil() as u32),
+        MemorySize::Bare(gigabytes) => Ok(gigabytes.ceil() as u32),
+        MemorySize::Mebibytes(mib) => Ok((mib / 1024.0).ceil() as u32),
     }
 }
 
@@ -73,7 +75,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bare_number_is_refused_where_it_can_only_be_a_slip() {
+    fn a_bare_number_is_refused_where_it_can_only_be_a_mistake() {
         assert_eq!(
             (parse_mebibytes("5120"), parse_gigabytes("4")),
             (Ok(5120), Ok(4))

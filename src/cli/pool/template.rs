@@ -1,4 +1,4 @@
-//! `template`. Its JSON is the `data` of EGS's replies.
+//! The `template` verb. Its JSON is the `data` of EGS's replies.
 
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
@@ -7,8 +7,8 @@ use vgpuctl_api::pool::PoolList;
 use vgpuctl_core::model::{Name, Problem, ProblemCode};
 use vgpuctl_core::paths::Root;
 
-use super::request::Terms;
-use super::{Outcome, Wanted, table_or};
+use super::request::RequestOptions;
+use super::{DeviceOptions, VerbResult, table_or};
 use crate::cli::output::VerbOutput;
 
 #[derive(Subcommand)]
@@ -18,26 +18,26 @@ pub enum TemplateVerb {
     /// Show one
     Show { name: Name },
     /// Save a request, whether or not a pool fits it yet; it needs --duration
-    Create(Fields),
+    Create(TemplateOptions),
     /// Change what is given of one of yours, and keep the rest
-    Update(Fields),
+    Update(TemplateOptions),
     /// Delete one of yours
     #[command(alias = "remove")]
     Delete { name: Name },
 }
 
 #[derive(Args)]
-pub struct Fields {
+pub struct TemplateOptions {
     name: Name,
     #[command(flatten)]
-    wanted: Wanted,
+    wanted: DeviceOptions,
     #[command(flatten)]
-    terms: Terms,
+    terms: RequestOptions,
 }
 
-impl Fields {
-    fn over(&self, mut template: Value) -> Result<Value, Vec<Problem>> {
-        let (wanted, terms) = (&self.wanted, &self.terms);
+impl TemplateOptions {
+    fn apply_to(&self, mut template: Value) -> Result<Value, Vec<Problem>> {
+        let Self { wanted, terms, .. } = self;
         if wanted.type_name.is_some() && wanted.model.is_some() {
             return Err(vec![Problem::invalid(
                 ProblemCode::Usage,
@@ -63,10 +63,11 @@ impl Fields {
             ("enableEviction", json!(terms.may_evict)),
             ("requeueOnFailure", json!(terms.requeue_on_failure)),
         ];
-        given
-            .into_iter()
-            .filter(|(_, value)| !value.is_null())
-            .for_each(|(key, value)| template[key] = value);
+        for (key, value) in given {
+            if !value.is_null() {
+                template[key] = value;
+            }
+        }
         if terms.idle_timeout.is_some() {
             template["enforceIdleTimeOut"] = Value::Null;
         }
@@ -83,12 +84,12 @@ fn fetch(root: &Root, query: &str) -> Result<Value, Vec<Problem>> {
         .unwrap_or(json!({})))
 }
 
-fn one(root: &Root, name: &Name) -> Result<Value, Vec<Problem>> {
+fn fetch_named(root: &Root, name: &Name) -> Result<Value, Vec<Problem>> {
     fetch(root, &format!("?gprTemplateName={name}"))
 }
 
 impl TemplateVerb {
-    pub fn run(self, root: &Root) -> Outcome {
+    pub fn run(self, root: &Root) -> VerbResult {
         let send = |method: Method, body: Value| {
             served::<Value>(if method == Method::POST {
                 client::create(root, method, TEMPLATES_ROUTE, &body, None)
@@ -99,23 +100,21 @@ impl TemplateVerb {
         let name = match self {
             Self::List => {
                 let all = fetch(root, "/list")?;
-                return Ok(VerbOutput::new(
+                return Ok(VerbOutput::success(
                     all.clone(),
                     as_table(all["items"].as_array().map_or(&[], Vec::as_slice)),
-                    Vec::new(),
                 ));
             }
             Self::Delete { name } => {
                 send(Method::DELETE, json!({"gprTemplateName": name}))?;
-                return Ok(VerbOutput::new(
+                return Ok(VerbOutput::success(
                     json!({}),
                     format!("Template {name} is deleted.\n"),
-                    Vec::new(),
                 ));
             }
             Self::Show { name } => name,
-            Self::Create(Fields {
-                terms: Terms { duration: None, .. },
+            Self::Create(TemplateOptions {
+                terms: RequestOptions { duration: None, .. },
                 ..
             }) => {
                 return Err(vec![Problem::invalid(
@@ -126,13 +125,15 @@ impl TemplateVerb {
             }
             Self::Create(fields) => {
                 let defaults = json!({"clusterName": "", "instanceType": "", "gpuShape": "", "numberOfGPUs": 1, "numberOfGPUNodes": 1, "priority": "medium"});
-                send(Method::POST, fields.over(defaults)?).map(|_| fields.name)?
+                send(Method::POST, fields.apply_to(defaults)?).map(|_| fields.name)?
             }
-            Self::Update(fields) => {
-                send(Method::PUT, fields.over(one(root, &fields.name)?)?).map(|_| fields.name)?
-            }
+            Self::Update(fields) => send(
+                Method::PUT,
+                fields.apply_to(fetch_named(root, &fields.name)?)?,
+            )
+            .map(|_| fields.name)?,
         };
-        let template = one(root, &name)?;
+        let template = fetch_named(root, &name)?;
         let PoolList { pools, .. } = served(client::get(root, "/v1/pools"))?;
         let is_unknown = |named: &&str| {
             !named.is_empty() && pools.iter().all(|pool| pool.name.as_str() != *named)

@@ -1,4 +1,4 @@
-//! `sim set`.
+//! The `sim set` verb.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use vgpuctl_host::Version;
 use vgpuctl_sim::{NvidiaDrm, SimState};
 
 #[derive(Subcommand)]
-pub enum SetVerb {
+pub enum SimSetVerb {
     /// The driver's full version, such as 580.105.08
     DriverRelease {
         #[arg(value_parser = parse_release)]
@@ -54,21 +54,22 @@ fn parse_release(text: &str) -> Result<String, String> {
     text.parse::<Version>().map(|_| text.to_owned())
 }
 
-pub fn apply(state: &mut SimState, root: &Root, verb: &SetVerb) -> Result<(), Problem> {
+pub fn apply(state: &mut SimState, root: &Root, verb: &SimSetVerb) -> Result<(), Problem> {
     match verb {
-        SetVerb::DriverRelease { version } => state.setup.driver_release = Some(version.clone()),
-        SetVerb::GpuStartTime { time } => state.setup.gpu_start_time = *time,
-        SetVerb::PersistenceMode => state
-            .gpus
-            .values_mut()
-            .for_each(|gpu| gpu.persistence_mode = true),
-        SetVerb::NoGpuReset => state.setup.no_gpu_reset = true,
-        SetVerb::NvidiaDrm { state: module } => state.setup.nvidia_drm = *module,
-        SetVerb::DisplayMode => state.setup.display_mode = true,
-        SetVerb::VfioVariant { address } => state.require_variant_driver(root, *address)?,
-        SetVerb::Nvswitch { mode } => state.add_nvswitches(root, *mode)?,
-        SetVerb::Podman { version } => state.setup.podman = Some(*version),
-        SetVerb::Libvirt {
+        SimSetVerb::DriverRelease { version } => state.setup.driver_release = Some(version.clone()),
+        SimSetVerb::GpuStartTime { time } => state.setup.gpu_start_time = *time,
+        SimSetVerb::PersistenceMode => {
+            for gpu in state.gpus.values_mut() {
+                gpu.persistence_mode = true;
+            }
+        }
+        SimSetVerb::NoGpuReset => state.setup.no_gpu_reset = true,
+        SimSetVerb::NvidiaDrm { state: module } => state.setup.nvidia_drm = *module,
+        SimSetVerb::DisplayMode => state.setup.display_mode = true,
+        SimSetVerb::VfioVariant { address } => state.require_variant_driver(root, *address)?,
+        SimSetVerb::Nvswitch { mode } => state.add_nvswitches(root, *mode)?,
+        SimSetVerb::Podman { version } => state.setup.podman = Some(*version),
+        SimSetVerb::Libvirt {
             version,
             qemu,
             container,

@@ -1,4 +1,4 @@
-//! What `top` shows of one look.
+//! What `top` shows of one observation.
 
 use serde_json::{Value, json};
 use vgpuctl_agent::reconcile::{GpuReport, RunReport};
@@ -10,24 +10,34 @@ use crate::cli::output::{DIM, YELLOW, brief, heading, paint, table};
 use crate::cli::pool::Overview;
 use crate::cli::status::users;
 
-const BAR: usize = 10;
-/// The driver has not said.
+const BAR_WIDTH: usize = 10;
+/// This stands for a value that the driver has not given.
 const NO_READING: &str = "-";
 
-fn load_of<'a>(found: &'a GpuReport, live: &LiveVgpu, usage: &DeviceUse) -> Option<&'a VgpuLoad> {
-    found.observed.load.as_ref()?.of(live, usage)
+fn load_of<'a>(
+    gpu_report: &'a GpuReport,
+    live: &LiveVgpu,
+    usage: &DeviceUse,
+) -> Option<&'a VgpuLoad> {
+    gpu_report.observed.load.as_ref()?.of(live, usage)
 }
 
-/// That of `status`, with the loads and the shares.
+/// Returns the JSON of `status`, with the loads and the shares added.
 pub fn as_json(report: &RunReport, overview: &Overview) -> Value {
     let mut status = json!(host_status(report, &overview.pools, &[]));
     status["shares"] = json!(overview.shares);
-    for (at, found) in report.gpus.iter().enumerate() {
-        let gpu = &mut status["gpus"][at];
-        gpu["utilization_percent"] =
-            json!(found.observed.load.as_ref().and_then(|load| load.percent));
-        for (at, (live, usage)) in found.vgpus().enumerate() {
-            let (vgpu, load) = (&mut gpu["vgpus"][at], load_of(found, live, usage));
+    for (index, gpu_report) in report.gpus.iter().enumerate() {
+        let gpu = &mut status["gpus"][index];
+        gpu["utilization_percent"] = json!(
+            gpu_report
+                .observed
+                .load
+                .as_ref()
+                .and_then(|load| load.percent)
+        );
+        for (index, (live, usage)) in gpu_report.vgpus().enumerate() {
+            let vgpu = &mut gpu["vgpus"][index];
+            let load = load_of(gpu_report, live, usage);
             vgpu["utilization_percent"] = json!(load.and_then(|load| load.percent));
             vgpu["framebuffer_used_bytes"] =
                 json!(load.and_then(|load| load.framebuffer_used_bytes));
@@ -37,57 +47,61 @@ pub fn as_json(report: &RunReport, overview: &Overview) -> Value {
     status
 }
 
-/// `width` is that of the maps.
+/// Formats one frame. `width` is the width of the GPUs' maps.
 pub fn as_text(report: &RunReport, overview: &Overview, width: u64) -> String {
     let mut parts: Vec<String> = report
         .gpus
         .iter()
-        .map(|found| of_gpu(found, report, width))
+        .map(|gpu_report| gpu_text(gpu_report, report, width))
         .collect();
-    match report.observed.paused {
-        true => parts.insert(
+    if report.observed.paused {
+        parts.insert(
             0,
             paint(
                 YELLOW,
                 "Paused: `top` does not look at the GPUs until `vgpuctl resume`.",
             ) + "\n",
-        ),
-        false if parts.is_empty() => parts.push("There is no GPU on this host.\n".to_owned()),
-        false => {}
+        );
+    } else if parts.is_empty() {
+        parts.push("There is no GPU on this host.\n".to_owned());
     }
     parts.extend(report.problems.iter().map(|problem| brief(problem, "")));
     parts.join("\n") + &overview.text
 }
 
 fn bar(percent: u32) -> String {
-    let full = (percent.min(100) as usize * BAR).div_ceil(100);
+    let full = (percent.min(100) as usize * BAR_WIDTH).div_ceil(100);
     format!(
         "{}{} {percent:>3}%",
         "█".repeat(full),
-        "░".repeat(BAR - full)
+        "░".repeat(BAR_WIDTH - full)
     )
 }
 
-fn of_gpu(found: &GpuReport, report: &RunReport, width: u64) -> String {
-    let (state, problems) = found.standing();
-    let mut text = heading(found.pci_address, found.model.as_deref(), Some(state));
-    text.extend(
-        found
-            .observed
-            .load
-            .as_ref()
-            .and_then(|load| load.percent)
-            .map(|percent| format!("  {}", bar(percent))),
+fn gpu_text(gpu_report: &GpuReport, report: &RunReport, width: u64) -> String {
+    let (state, problems) = gpu_report.standing();
+    let mut text = heading(
+        gpu_report.pci_address,
+        gpu_report.model.as_deref(),
+        Some(state),
     );
+    if let Some(percent) = gpu_report
+        .observed
+        .load
+        .as_ref()
+        .and_then(|load| load.percent)
+    {
+        text += &format!("  {}", bar(percent));
+    }
     text += "\n";
-    if let Some(gpu) = &found.observed.gpu {
-        text += &map::draw(gpu, &found.observed.uses, report, width);
-        let (idle, used): (Vec<_>, Vec<_>) = found
+    if let Some(gpu) = &gpu_report.observed.gpu {
+        text += &map::draw(gpu, &gpu_report.observed.uses, report, width);
+        let (idle, used): (Vec<_>, Vec<_>) = gpu_report
             .vgpus()
             .partition(|(_, usage)| usage.kind == UseKind::Idle);
         let rows: Vec<_> = used
             .into_iter()
-            .map(|(live, usage)| row(found, gpu, live, usage))
+            .map(|(live, usage)| row(gpu_report, gpu, live, usage))
             .collect();
         text += &table(
             "  ",
@@ -102,8 +116,8 @@ fn of_gpu(found: &GpuReport, report: &RunReport, width: u64) -> String {
     text
 }
 
-fn row(found: &GpuReport, gpu: &Gpu, live: &LiveVgpu, usage: &DeviceUse) -> Vec<String> {
-    let load = load_of(found, live, usage);
+fn row(gpu_report: &GpuReport, gpu: &Gpu, live: &LiveVgpu, usage: &DeviceUse) -> Vec<String> {
+    let load = load_of(gpu_report, live, usage);
     let used = load
         .and_then(|load| load.framebuffer_used_bytes)
         .map(|bytes| format!("{:.1}", bytes as f64 / f64::from(1 << 30)));

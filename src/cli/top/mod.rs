@@ -1,4 +1,4 @@
-//! `top`: looks again and again in one thread, and keeps the terminal alive in another.
+//! The `top` verb, which observes the GPUs in one thread, and keeps the terminal alive in another.
 
 mod frame;
 
@@ -15,15 +15,15 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::ConfigSource;
 
 use super::VerbContext;
-use super::output::{VerbOutput, plain, plain_but_for_styles};
+use super::output::{DIM, VerbOutput, escape_except_styles, padded, paint, plain};
 use super::pool::Overview;
-use crate::cli::output::{DIM, padded, paint};
 
 const TICK: Duration = Duration::from_millis(100);
 
-/// Where there is no terminal it prints one frame.
+/// Runs `top`. Where there is no terminal, it prints one frame.
 pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Problem> {
-    let (host, source) = (context.host.clone(), context.source.clone());
+    let host = context.host.clone();
+    let source = context.source.clone();
     let mut config = source.load();
     if context.json || !io::stdout().is_terminal() {
         let report = watch::look_again(&host, &config, &RunReport::default());
@@ -36,7 +36,7 @@ pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Prob
         .exiting(0));
     }
     let (sender, reports) = mpsc::sync_channel(1);
-    let look = move || {
+    let observe = move || {
         let mut report = RunReport::default();
         loop {
             report = watch::look_again(&host, &config, &report);
@@ -57,11 +57,11 @@ pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Prob
         for signal in [signal_hook::consts::SIGTERM, signal_hook::consts::SIGINT] {
             signal_hook::flag::register(signal, is_stopped.clone())?;
         }
-        std::thread::Builder::new().spawn(look)?;
-        let mut screen = Screen {
+        std::thread::Builder::new().spawn(observe)?;
+        let mut screen = TopScreen {
             hostname: plain(&context.host.hostname()),
             report: None,
-            top: 0,
+            first_line: 0,
             height: 0,
         };
         terminal::enable_raw_mode()?;
@@ -80,27 +80,27 @@ pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Prob
     show().map(|()| VerbOutput::done()).map_err(unusable)
 }
 
-struct Screen {
+struct TopScreen {
     hostname: String,
     report: Option<((RunReport, Overview), Instant)>,
-    /// The first line that is shown, and how many are.
-    top: u16,
+    /// `first_line` is the first line that is shown, and `height` is how many are.
+    first_line: u16,
     height: u16,
 }
 
-impl Screen {
+impl TopScreen {
     fn run(
         &mut self,
-
         reports: &mpsc::Receiver<(RunReport, Overview)>,
         is_stopped: &AtomicBool,
     ) -> io::Result<()> {
         let mut drawn: Option<Instant> = None;
         while !is_stopped.load(Ordering::Relaxed) {
             if let Ok(report) = reports.try_recv() {
-                (self.report, drawn) = (Some((report, Instant::now())), None);
+                self.report = Some((report, Instant::now()));
+                drawn = None;
             }
-            // The age goes on while a look hangs.
+            // The age that is shown goes on counting while an observation hangs.
             if drawn.is_none_or(|then| then.elapsed() >= Duration::from_secs(1)) {
                 self.draw()?;
                 drawn = Some(Instant::now());
@@ -112,16 +112,18 @@ impl Screen {
             let Event::Key(key) = event::read()? else {
                 continue;
             };
-            self.top = match key.code {
+            self.first_line = match key.code {
                 KeyCode::Char('c') if key.modifiers.contains(KeyModifiers::CONTROL) => break,
                 KeyCode::Char('q') | KeyCode::Esc => break,
-                KeyCode::Up | KeyCode::Char('k') => self.top.saturating_sub(1),
-                KeyCode::Down | KeyCode::Char('j') => self.top.saturating_add(1),
-                KeyCode::PageUp => self.top.saturating_sub(self.height),
-                KeyCode::PageDown | KeyCode::Char(' ') => self.top.saturating_add(self.height),
+                KeyCode::Up | KeyCode::Char('k') => self.first_line.saturating_sub(1),
+                KeyCode::Down | KeyCode::Char('j') => self.first_line.saturating_add(1),
+                KeyCode::PageUp => self.first_line.saturating_sub(self.height),
+                KeyCode::PageDown | KeyCode::Char(' ') => {
+                    self.first_line.saturating_add(self.height)
+                }
                 KeyCode::Home | KeyCode::Char('g') => 0,
                 KeyCode::End | KeyCode::Char('G') => u16::MAX,
-                _ => self.top,
+                _ => self.first_line,
             };
         }
         Ok(())
@@ -132,7 +134,7 @@ impl Screen {
         let (summary, text) = match &self.report {
             Some(((report, overview), then)) => (
                 format!("{}, {} s ago", report.summary(), then.elapsed().as_secs()),
-                plain_but_for_styles(&frame::as_text(
+                escape_except_styles(&frame::as_text(
                     report,
                     overview,
                     width.saturating_sub(3).into(),
@@ -142,12 +144,12 @@ impl Screen {
         };
         self.height = rows.saturating_sub(2);
         let length = u16::try_from(text.lines().count()).unwrap_or(u16::MAX);
-        self.top = self.top.min(length.saturating_sub(self.height));
+        self.first_line = self.first_line.min(length.saturating_sub(self.height));
         let title = padded(&format!(" {}  {summary}", self.hostname), width.into());
         let title = paint(anstyle::Style::new().invert(), &title);
         let body = text
             .lines()
-            .skip(self.top.into())
+            .skip(self.first_line.into())
             .chain(std::iter::repeat(""));
         let keys = paint(DIM, " q quit   ↑ ↓ PgUp PgDn Home End scroll");
         let lines = [&*title]

@@ -6,7 +6,7 @@ use vgpuctl_agent::jobs::{GpuMode, can_be_partitioned};
 use vgpuctl_agent::reconcile::{GpuReport, RunReport};
 use vgpuctl_agent::view::gpu_status;
 use vgpuctl_api::status::GpuStatus;
-use vgpuctl_core::model::{DeviceUse, Gpu, GpuState, LiveVgpu, NVIDIA_DRIVER, PciAddress};
+use vgpuctl_core::model::{Gpu, GpuState, NVIDIA_DRIVER, PciAddress};
 use vgpuctl_core::plan;
 
 use super::job::ProvisioningState;
@@ -24,13 +24,14 @@ pub struct GpuResource {
     name: PciAddress,
     #[serde(rename = "type")]
     kind: &'static str,
-    properties: GpuProperties,
+    properties: AzureGpuProperties,
     vgpuctl: GpuStatus,
 }
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct GpuProperties {
+#[schema(as = GpuProperties)]
+struct AzureGpuProperties {
     /// NVML's UUID of the card.
     #[serde(skip_serializing_if = "Option::is_none")]
     gpu_id: Option<String>,
@@ -47,12 +48,12 @@ struct GpuProperties {
     partitionable: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     host_driver_version: Option<String>,
-    assignment_status: Assignment,
+    assignment_status: GpuAssignmentStatus,
     #[serde(skip_serializing_if = "Option::is_none")]
     gpu_mode: Option<GpuMode>,
-    dda_details: DdaDetails,
+    dda_details: AzurePassthroughDetails,
     #[serde(skip_serializing_if = "Option::is_none")]
-    partition_details: Option<PartitionDetails>,
+    partition_details: Option<AzurePartitionDetails>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -65,18 +66,21 @@ enum AzureGpuStatus {
 
 /// `Assigned` if a guest has any of it.
 #[derive(Serialize, ToSchema)]
-enum Assignment {
+#[schema(as = Assignment)]
+enum GpuAssignmentStatus {
     Assigned,
     Unassigned,
 }
 
 /// `vgpuctl.passthrough` has the guests.
 #[derive(Serialize, ToSchema)]
-struct DdaDetails {}
+#[schema(as = DdaDetails)]
+struct AzurePassthroughDetails {}
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-struct PartitionDetails {
+#[schema(as = PartitionDetails)]
+struct AzurePartitionDetails {
     /// For the default series, the largest first.
     valid_partition_count: Vec<u32>,
     total_partitions: usize,
@@ -94,7 +98,7 @@ pub fn route_of(gpu: PciAddress) -> String {
     format!("/v1/gpus/{gpu}")
 }
 
-/// `None` for a GPU that is neither passed through nor with a driver that makes vGPUs.
+/// Returns a GPU's mode, or `None` if it is not passed through and has no driver that makes vGPUs.
 pub fn mode_of(gpu: &Gpu) -> Option<GpuMode> {
     match &gpu.catalogue {
         _ if gpu.is_passed_through() => Some(GpuMode::Passthrough),
@@ -113,21 +117,19 @@ fn manufacturer(gpu: &Gpu) -> Option<&'static str> {
 }
 
 impl GpuResource {
-    pub fn of(found: &GpuReport, report: &RunReport, driver_version: Option<&str>) -> Self {
-        let (gpu, address, state) = (
-            found.observed.gpu.as_ref(),
-            found.pci_address,
-            found.standing().0,
-        );
-        let whole = gpu.and_then(|gpu| report.whole_use(gpu));
-        let is_assigned = found
+    pub fn of(gpu_report: &GpuReport, report: &RunReport, driver_version: Option<&str>) -> Self {
+        let gpu = gpu_report.observed.gpu.as_ref();
+        let address = gpu_report.pci_address;
+        let (state, _) = gpu_report.standing();
+        let passthrough_use = gpu.and_then(|gpu| report.whole_use(gpu));
+        let is_assigned = gpu_report
             .observed
             .uses
             .iter()
-            .chain(&whole)
+            .chain(&passthrough_use)
             .any(|usage| usage.is_busy(false));
         let is_on_nvidia = gpu.is_some_and(|gpu| gpu.driver.as_deref() == Some(NVIDIA_DRIVER));
-        let properties = GpuProperties {
+        let properties = AzureGpuProperties {
             gpu_id: gpu.and_then(|gpu| gpu.serial.clone()),
             provisioning_state: match state {
                 GpuState::Converged | GpuState::Orphaned | GpuState::Unmanaged => {
@@ -139,9 +141,9 @@ impl GpuResource {
                 }
             },
             manufacturer: gpu.and_then(manufacturer),
-            model: found.model.clone(),
+            model: gpu_report.model.clone(),
             status: if matches!(state, GpuState::Failed | GpuState::Missing)
-                || found.observed.health.is_failed()
+                || gpu_report.observed.health.is_failed()
             {
                 AzureGpuStatus::Error
             } else {
@@ -150,46 +152,50 @@ impl GpuResource {
             pci_location: address,
             assignable: gpu.is_some_and(|gpu| gpu.nodes.group.is_some()),
             partitionable: gpu.and_then(can_be_partitioned),
-            host_driver_version: driver_version.filter(|_| is_on_nvidia).map(str::to_owned),
-            assignment_status: if is_assigned {
-                Assignment::Assigned
+            host_driver_version: if is_on_nvidia {
+                driver_version.map(str::to_owned)
             } else {
-                Assignment::Unassigned
+                None
+            },
+            assignment_status: if is_assigned {
+                GpuAssignmentStatus::Assigned
+            } else {
+                GpuAssignmentStatus::Unassigned
             },
             gpu_mode: gpu.and_then(mode_of),
-            dda_details: DdaDetails {},
-            partition_details: gpu.and_then(|gpu| PartitionDetails::of(gpu, found)),
+            dda_details: AzurePassthroughDetails {},
+            partition_details: gpu.and_then(|gpu| AzurePartitionDetails::of(gpu, gpu_report)),
         };
         Self {
             id: route_of(address),
             name: address,
             kind: "vgpuctl/gpus",
             properties,
-            vgpuctl: gpu_status(found, report),
+            vgpuctl: gpu_status(gpu_report, report),
         }
     }
 }
 
-impl PartitionDetails {
-    fn of(gpu: &Gpu, found: &GpuReport) -> Option<Self> {
+impl AzurePartitionDetails {
+    fn of(gpu: &Gpu, gpu_report: &GpuReport) -> Option<Self> {
         let catalogue = gpu
             .catalogue
             .as_ref()
             .filter(|catalogue| catalogue.vgpu_host)?;
-        let assigned: Vec<(&LiveVgpu, &DeviceUse)> = found
+        let assigned: Vec<_> = gpu_report
             .vgpus()
             .filter(|(_, usage)| usage.is_busy(false))
             .collect();
-        let taken: Option<u64> = assigned
+        let assigned_mib: Option<u64> = assigned
             .iter()
             .map(|(live, _)| gpu.framebuffer_mib(&live.type_id))
             .sum();
         let total = catalogue.framebuffer_mib();
-        let left = total.zip(taken).map(|(total, taken)| {
+        let left = total.zip(assigned_mib).map(|(total, assigned_mib)| {
             if gpu.is_passed_through() {
                 0
             } else {
-                total.saturating_sub(taken)
+                total.saturating_sub(assigned_mib)
             }
         });
         let bytes = |mib: u64| (u128::from(mib) << 20).to_string();

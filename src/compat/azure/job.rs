@@ -54,14 +54,15 @@ pub struct JobProperties {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(format = DateTime)]
     end_time_utc: Option<String>,
-    pub reported_properties: ReportedProperties,
+    pub reported_properties: JobProgress,
     pub error: Option<ErrorBody>,
 }
 
 /// The job's `deploymentMode` says which of the two stages has its steps. The other is empty.
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct ReportedProperties {
+#[schema(as = ReportedProperties)]
+pub struct JobProgress {
     #[schema(maximum = 100)]
     pub percent_complete: usize,
     deployment_status: JobStage,
@@ -72,13 +73,14 @@ pub struct ReportedProperties {
 #[schema(as = Stage)]
 struct JobStage {
     #[serde(skip_serializing_if = "Option::is_none")]
-    status: Option<StageStatus>,
+    status: Option<JobStageStatus>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    steps: Vec<StepResource>,
+    steps: Vec<JobStepResource>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
-enum StageStatus {
+#[schema(as = StageStatus)]
+enum JobStageStatus {
     DeploymentInProgress,
     DeploymentSuccess,
     DeploymentFailed,
@@ -90,7 +92,7 @@ enum StageStatus {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[schema(as = JobStep)]
-pub struct StepResource {
+pub struct JobStepResource {
     /// The GPU's route.
     name: String,
     pub description: String,
@@ -101,11 +103,12 @@ pub struct StepResource {
     #[schema(format = DateTime)]
     end_time_utc: Option<String>,
     pub status: StepStatus,
-    pub vgpuctl: StepDetail,
+    pub vgpuctl: JobStepDetail,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
-pub struct StepDetail {
+#[schema(as = StepDetail)]
+pub struct JobStepDetail {
     pci_address: PciAddress,
     /// Those that are planned, and after a deployment those that ran, a rollback's too.
     pub steps: Vec<Step>,
@@ -114,20 +117,24 @@ pub struct StepDetail {
 
 impl JobResource {
     pub fn of(job: &Job) -> Self {
-        let error = ErrorBody::of(job.errors().cloned().collect()).filter(|_| job.ended.is_some());
+        let error = if job.ended.is_some() {
+            ErrorBody::of(job.errors().cloned().collect())
+        } else {
+            None
+        };
         let status = match (&job.ended, &error) {
             (None, _) => ProvisioningState::InProgress,
             (_, None) => ProvisioningState::Succeeded,
             _ => ProvisioningState::Failed,
         };
-        let stage = |mode, [in_progress, success, failed]: [StageStatus; 3]| match status {
+        let stage = |mode, [in_progress, success, failed]: [JobStageStatus; 3]| match status {
             _ if mode != job.mode => JobStage::default(),
             ProvisioningState::InProgress => JobStage::of(job, in_progress),
             ProvisioningState::Succeeded => JobStage::of(job, success),
             ProvisioningState::Failed => JobStage::of(job, failed),
         };
-        use StageStatus::*;
-        let reported_properties = ReportedProperties {
+        use JobStageStatus::*;
+        let reported_properties = JobProgress {
             percent_complete: job.percent_complete(),
             deployment_status: stage(
                 DeploymentMode::Deploy,
@@ -166,8 +173,8 @@ impl JobResource {
         }
     }
 
-    pub fn steps(&self) -> impl Iterator<Item = &StepResource> {
-        let ReportedProperties {
+    pub fn steps(&self) -> impl Iterator<Item = &JobStepResource> {
+        let JobProgress {
             deployment_status,
             validation_status,
             ..
@@ -180,14 +187,14 @@ impl JobResource {
 }
 
 impl JobStage {
-    fn of(job: &Job, status: StageStatus) -> Self {
-        let step = |step: &JobStep| StepResource {
+    fn of(job: &Job, status: JobStageStatus) -> Self {
+        let step = |step: &JobStep| JobStepResource {
             name: route_of(step.gpu),
             description: describe(job, step),
             start_time_utc: step.started.clone(),
             end_time_utc: step.ended.clone(),
             status: step.status,
-            vgpuctl: StepDetail {
+            vgpuctl: JobStepDetail {
                 pci_address: step.gpu,
                 steps: step.changes.clone(),
                 problems: step.problems.clone(),
@@ -211,10 +218,8 @@ fn describe(job: &Job, step: &JobStep) -> String {
         JobGoal::Switch(GpuMode::Passthrough) => "passed through".to_owned(),
         JobGoal::Switch(GpuMode::Partitions) => "set up for partitions".to_owned(),
     };
-    let (gpu, cause) = (
-        step.gpu,
-        step.problems.iter().find(|problem| problem.is_error()),
-    );
+    let gpu = step.gpu;
+    let cause = step.problems.iter().find(|problem| problem.is_error());
     match (step.status, cause) {
         (_, Some(cause)) => format!("{gpu} cannot be {goal}: {}", cause.message),
         (StepStatus::Success, _) if job.mode == DeploymentMode::Validate => {

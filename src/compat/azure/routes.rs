@@ -1,10 +1,7 @@
 //! The routes of jobs.
 
-use std::sync::Arc;
-
 use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
@@ -15,15 +12,17 @@ use vgpuctl_api::error::ErrorResponse;
 use vgpuctl_core::config::MAX_ENTRIES;
 use vgpuctl_core::model::Series;
 
-use crate::compat::azure::job::{JobList, JobResource};
-use crate::daemon::http::HttpApi;
-use crate::daemon::http::error::{HttpError, PathParameter, Query, Whole, limit};
-use crate::daemon::http::idempotency::{KeyHeader, KeyedBody};
+use super::job::{JobList, JobResource};
+use crate::daemon::http::error::HttpError;
+use crate::daemon::http::extract::{PathParameter, QueryParameters, WholeNumber, limit};
+use crate::daemon::http::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
+use crate::daemon::http::{ApiState, HttpApi, JsonResult, created};
 
 /// An unknown field is refused: a misspelt `gpus` would otherwise stand for every GPU.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub struct CreatePartition {
+#[schema(as = CreatePartition)]
+pub struct CreatePartitionBody {
     #[schema(inline)]
     properties: CreatePartitionProperties,
 }
@@ -37,7 +36,7 @@ struct CreatePartitionProperties {
     #[serde(default)]
     deployment_mode: DeploymentMode,
     #[schema(value_type = u32, minimum = 1, maximum = 256, example = 4)]
-    partition_count: Whole,
+    partition_count: WholeNumber,
     /// By default the first of Q, C, B and A that the GPU offers.
     series: Option<Series>,
     /// By PCI address or `gpuId`. By default every capable GPU that is neither in a pool nor `unmanaged`.
@@ -52,7 +51,8 @@ enum CreatePartitionType {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub struct SwitchMode {
+#[schema(as = SwitchMode)]
+pub struct SwitchModeBody {
     #[schema(inline)]
     properties: SwitchModeProperties,
 }
@@ -82,7 +82,7 @@ enum SwitchModeType {
     clippy::large_enum_variant,
     reason = "it only describes the responses"
 )]
-enum Submitted {
+enum SubmitJobResponses {
     /// The job is stored, and runs in its turn
     #[response(status = CREATED, headers(("Location" = String, description = "The job's route")))]
     Stored(JobResource),
@@ -103,7 +103,7 @@ enum Submitted {
     clippy::large_enum_variant,
     reason = "it only describes the responses"
 )]
-enum Fetched {
+enum FetchJobResponses {
     /// The job
     #[response(status = OK)]
     Found(JobResource),
@@ -113,91 +113,72 @@ enum Fetched {
 }
 
 /// Cut GPUs into equal partitions
-#[utoipa::path(put, path = "/v1/jobs/GpuCreatePartition", operation_id = "createPartition", params(KeyHeader), request_body = CreatePartition, responses(Submitted))]
+#[utoipa::path(put, path = "/v1/jobs/GpuCreatePartition", operation_id = "createPartition", params(IdempotencyKeyHeader), request_body = CreatePartitionBody, responses(SubmitJobResponses))]
 pub async fn create_partition(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(caller): Extension<User>,
-    KeyedBody(body, key): KeyedBody,
+    BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
-    let CreatePartition { properties: asked } = body.parse()?;
-    let task = JobGoal::Cut {
-        count: asked.partition_count.0,
-        series: asked.series,
+    let CreatePartitionBody { properties } = body.parse()?;
+    let spec = JobSpec {
+        task: JobGoal::Cut {
+            count: properties.partition_count.0,
+            series: properties.series,
+        },
+        mode: properties.deployment_mode,
+        gpus: properties.gpus,
     };
-    submit(api, caller, key, task, asked.deployment_mode, asked.gpus).await
+    submit(&api, &caller, key, spec).await
 }
 
 /// Move GPUs between passthrough and partitions
 ///
 /// A GPU that leaves passthrough is cut as a job last cut it, or else left with no partitions.
-#[utoipa::path(put, path = "/v1/jobs/GpuSwitchMode", operation_id = "switchMode", params(KeyHeader), request_body = SwitchMode, responses(Submitted))]
+#[utoipa::path(put, path = "/v1/jobs/GpuSwitchMode", operation_id = "switchMode", params(IdempotencyKeyHeader), request_body = SwitchModeBody, responses(SubmitJobResponses))]
 pub async fn switch_mode(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(caller): Extension<User>,
-    KeyedBody(body, key): KeyedBody,
+    BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
-    let SwitchMode { properties: asked } = body.parse()?;
-    submit(
-        api,
-        caller,
-        key,
-        JobGoal::Switch(asked.mode),
-        asked.deployment_mode,
-        asked.gpus,
-    )
-    .await
+    let SwitchModeBody { properties } = body.parse()?;
+    let spec = JobSpec {
+        task: JobGoal::Switch(properties.mode),
+        mode: properties.deployment_mode,
+        gpus: properties.gpus,
+    };
+    submit(&api, &caller, key, spec).await
 }
 
 async fn submit(
-    api: Arc<HttpApi>,
-    caller: User,
+    api: &HttpApi,
+    caller: &User,
     key: Option<IdempotencyKey>,
-    task: JobGoal,
-    mode: DeploymentMode,
-    names: Option<Vec<String>>,
+    spec: JobSpec,
 ) -> Result<Response, HttpError> {
-    if names
-        .as_ref()
-        .is_some_and(|names| !(1..=MAX_ENTRIES).contains(&names.len()))
+    if let Some(names) = &spec.gpus
+        && !(1..=MAX_ENTRIES).contains(&names.len())
     {
         return Err(HttpError::bad_request(format!(
             "`gpus` has 1 to {MAX_ENTRIES} names, or is left out"
         )));
     }
-    let job = JobResource::of(
-        &api.service
-            .submit_job(
-                &caller,
-                key,
-                JobSpec {
-                    task,
-                    mode,
-                    gpus: names,
-                },
-            )
-            .await?,
-    );
-    Ok((
-        StatusCode::CREATED,
-        [(header::LOCATION, job.id.clone())],
-        Json(job),
-    )
-        .into_response())
+    let job = JobResource::of(&api.service.submit_job(caller, key, spec).await?);
+    Ok(created(job.id.clone(), Json(job)))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct ListQuery {
+pub struct JobListQuery {
     #[param(minimum = 1, maximum = 1000, default = 100)]
     limit: Option<u32>,
 }
 
 /// List the jobs
-#[utoipa::path(get, path = "/v1/jobs", operation_id = "listJobs", params(ListQuery), responses((status = OK, description = "The jobs", body = JobList)))]
+#[utoipa::path(get, path = "/v1/jobs", operation_id = "listJobs", params(JobListQuery), responses((status = OK, description = "The jobs", body = JobList)))]
 pub async fn list(
-    State(api): State<Arc<HttpApi>>,
-    Query(query): Query<ListQuery>,
-) -> Result<Json<JobList>, HttpError> {
+    State(api): ApiState,
+    QueryParameters(query): QueryParameters<JobListQuery>,
+) -> JsonResult<JobList> {
     let jobs = api.service.jobs(limit(query.limit, store::KEPT)?).await?;
     Ok(Json(JobList {
         value: jobs.iter().map(JobResource::of).collect(),
@@ -208,18 +189,18 @@ fn no_job() -> HttpError {
     HttpError::not_found("such job", "/v1/jobs lists those that are kept")
 }
 
-fn one(found: Option<Job>) -> Result<Json<JobResource>, HttpError> {
-    Ok(Json(JobResource::of(&found.ok_or_else(no_job)?)))
+fn job_or_not_found(job: Option<Job>) -> JsonResult<JobResource> {
+    Ok(Json(JobResource::of(&job.ok_or_else(no_job)?)))
 }
 
 /// Get a job
-#[utoipa::path(get, path = "/v1/jobs/{jobId}", operation_id = "getJob", params(("jobId" = uuid::Uuid, Path)), responses(Fetched))]
+#[utoipa::path(get, path = "/v1/jobs/{jobId}", operation_id = "getJob", params(("jobId" = uuid::Uuid, Path)), responses(FetchJobResponses))]
 pub async fn fetch(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     PathParameter(id): PathParameter,
-) -> Result<Json<JobResource>, HttpError> {
+) -> JsonResult<JobResource> {
     let id = id.parse().map_err(|_| no_job())?;
-    one(api.service.job(id).await?)
+    job_or_not_found(api.service.job(id).await?)
 }
 
 /// Get the newest job of this type
@@ -227,12 +208,10 @@ pub async fn fetch(
     get,
     path = "/v1/jobs/GpuCreatePartition",
     operation_id = "getLastCreatePartition",
-    responses(Fetched)
+    responses(FetchJobResponses)
 )]
-pub async fn last_create_partition(
-    State(api): State<Arc<HttpApi>>,
-) -> Result<Json<JobResource>, HttpError> {
-    one(api.service.latest_job(JobType::GpuCreatePartition).await?)
+pub async fn last_create_partition(State(api): ApiState) -> JsonResult<JobResource> {
+    job_or_not_found(api.service.latest_job(JobType::GpuCreatePartition).await?)
 }
 
 /// Get the newest job of this type
@@ -240,10 +219,8 @@ pub async fn last_create_partition(
     get,
     path = "/v1/jobs/GpuSwitchMode",
     operation_id = "getLastSwitchMode",
-    responses(Fetched)
+    responses(FetchJobResponses)
 )]
-pub async fn last_switch_mode(
-    State(api): State<Arc<HttpApi>>,
-) -> Result<Json<JobResource>, HttpError> {
-    one(api.service.latest_job(JobType::GpuSwitchMode).await?)
+pub async fn last_switch_mode(State(api): ApiState) -> JsonResult<JobResource> {
+    job_or_not_found(api.service.latest_job(JobType::GpuSwitchMode).await?)
 }

@@ -16,15 +16,15 @@ const REFUSED: &str = "UPSTREAM_REQUEST_ERROR";
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 #[schema(as = TemplateReply)]
-pub struct Envelope<T> {
+pub struct EgsEnvelope<T> {
     status_code: u16,
     status: &'static str,
     message: &'static str,
     data: T,
 }
 
-pub fn success<T>(data: T) -> Json<Envelope<T>> {
-    Json(Envelope {
+pub fn success<T>(data: T) -> Json<EgsEnvelope<T>> {
+    Json(EgsEnvelope {
         status_code: 200,
         status: "OK",
         message: "Success",
@@ -54,9 +54,10 @@ struct TemplateErrorDetail {
     data: String,
 }
 
-/// It stands before the guard, whose refusals get the envelope too.
+/// Puts the errors of EGS's routes in its envelope. This layer is outside the access check, whose
+/// refusals get the envelope too.
 pub async fn envelop_errors(request: Request, next: Next) -> Response {
-    let is_ours = request.uri().path().starts_with(TEMPLATES_ROUTE)
+    let wants_envelope = request.uri().path().starts_with(TEMPLATES_ROUTE)
         && !request.headers().contains_key(PLAIN_ERRORS);
     let message = match *request.method() {
         Method::POST => "Error while creating a GPR Template",
@@ -65,11 +66,10 @@ pub async fn envelop_errors(request: Request, next: Next) -> Response {
         _ => "Error while getting GPR template",
     };
     let mut response = next.run(request).await;
-    let Some(HttpError(status, problems)) = response
-        .extensions_mut()
-        .remove::<HttpError>()
-        .filter(|_| is_ours)
-    else {
+    if !wants_envelope {
+        return response;
+    }
+    let Some(HttpError(status, problems)) = response.extensions_mut().remove() else {
         return response;
     };
     let reason = match status {

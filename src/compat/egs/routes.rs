@@ -1,27 +1,27 @@
 //! The routes of templates, with the paths, the fields and the envelope of EGS's GPR templates.
 
-use std::sync::Arc;
-
+use axum::Extension;
 use axum::extract::State;
-use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::pool::User;
 use vgpuctl_agent::pool::templates::Template;
 use vgpuctl_core::model::Name;
 
-use crate::compat::egs::envelope::{Envelope, TemplateRefusal, success};
-use crate::compat::egs::template::{TemplateFields, TemplateResource};
-use crate::daemon::http::HttpApi;
-use crate::daemon::http::error::{HttpError, JsonBody, Query};
-use crate::daemon::http::idempotency::{KeyHeader, KeyedBody};
+use super::envelope::{EgsEnvelope, TemplateRefusal, success};
+use super::template::{TemplateFields, TemplateResource};
+use crate::daemon::http::error::HttpError;
+use crate::daemon::http::extract::{JsonBody, QueryParameters};
+use crate::daemon::http::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
+use crate::daemon::http::{ApiState, JsonResult};
 
 #[derive(Serialize, ToSchema)]
-pub struct Templates {
+#[schema(as = Templates)]
+pub struct TemplateList {
     items: Vec<TemplateResource>,
 }
 
-impl Templates {
+impl TemplateList {
     fn of(templates: &[Template]) -> Self {
         Self {
             items: templates.iter().map(TemplateResource::of).collect(),
@@ -31,9 +31,10 @@ impl Templates {
 
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
-pub enum OneOrAll {
+#[schema(as = OneOrAll)]
+pub enum TemplateOrList {
     One(TemplateResource),
-    All(Templates),
+    All(TemplateList),
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -43,17 +44,18 @@ pub struct TemplateName {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Nothing {}
+#[schema(as = Nothing)]
+pub struct EmptyReplyData {}
 
 #[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase")]
 #[into_params(parameter_in = Query)]
-pub struct Named {
+pub struct TemplateNameQuery {
     /// Without it, all are listed.
     gpr_template_name: Option<String>,
 }
 
-fn known(text: &str) -> Result<Name, HttpError> {
+fn parse_name(text: &str) -> Result<Name, HttpError> {
     text.parse().map_err(|_| {
         HttpError::not_found("such template", "/api/v1/gpr-template/list has them all")
     })
@@ -61,34 +63,34 @@ fn known(text: &str) -> Result<Name, HttpError> {
 
 /// Get a template
 #[utoipa::path(
-    get, path = "/api/v1/gpr-template", operation_id = "getTemplate", params(Named),
-    responses((status = OK, description = "The template", body = Envelope<OneOrAll>), (status = NOT_FOUND, body = TemplateRefusal)),
+    get, path = "/api/v1/gpr-template", operation_id = "getTemplate", params(TemplateNameQuery),
+    responses((status = OK, description = "The template", body = EgsEnvelope<TemplateOrList>), (status = NOT_FOUND, body = TemplateRefusal)),
 )]
 pub async fn fetch(
-    State(api): State<Arc<HttpApi>>,
-    Query(query): Query<Named>,
-) -> Result<Json<Envelope<OneOrAll>>, HttpError> {
+    State(api): ApiState,
+    QueryParameters(query): QueryParameters<TemplateNameQuery>,
+) -> JsonResult<EgsEnvelope<TemplateOrList>> {
     Ok(success(match query.gpr_template_name {
-        Some(text) => OneOrAll::One(TemplateResource::of(
-            &api.service.template(&known(&text)?).await?,
+        Some(text) => TemplateOrList::One(TemplateResource::of(
+            &api.service.template(&parse_name(&text)?).await?,
         )),
-        None => OneOrAll::All(Templates::of(&api.service.templates().await?)),
+        None => TemplateOrList::All(TemplateList::of(&api.service.templates().await?)),
     }))
 }
 
 /// List the templates
-#[utoipa::path(get, path = "/api/v1/gpr-template/list", operation_id = "listTemplates", responses((status = OK, description = "The templates", body = Envelope<Templates>)))]
-pub async fn list(State(api): State<Arc<HttpApi>>) -> Result<Json<Envelope<Templates>>, HttpError> {
-    Ok(success(Templates::of(&api.service.templates().await?)))
+#[utoipa::path(get, path = "/api/v1/gpr-template/list", operation_id = "listTemplates", responses((status = OK, description = "The templates", body = EgsEnvelope<TemplateList>)))]
+pub async fn list(State(api): ApiState) -> JsonResult<EgsEnvelope<TemplateList>> {
+    Ok(success(TemplateList::of(&api.service.templates().await?)))
 }
 
 /// Create a template, whether or not a pool fits it
-#[utoipa::path(post, path = "/api/v1/gpr-template", operation_id = "createTemplate", params(KeyHeader), request_body = TemplateFields, responses((status = OK, description = "It is stored", body = Envelope<TemplateName>)))]
+#[utoipa::path(post, path = "/api/v1/gpr-template", operation_id = "createTemplate", params(IdempotencyKeyHeader), request_body = TemplateFields, responses((status = OK, description = "It is stored", body = EgsEnvelope<TemplateName>)))]
 pub async fn create(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    KeyedBody(body, key): KeyedBody,
-) -> Result<Json<Envelope<TemplateName>>, HttpError> {
+    BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
+) -> JsonResult<EgsEnvelope<TemplateName>> {
     let template = body.parse::<TemplateFields>()?.template(&user)?;
     let gpr_template_name = template.name.to_string();
     api.service.create_template(user, key, template).await?;
@@ -96,26 +98,26 @@ pub async fn create(
 }
 
 /// Replace one of the caller's templates
-#[utoipa::path(put, path = "/api/v1/gpr-template", operation_id = "updateTemplate", request_body = TemplateFields, responses((status = OK, description = "It is stored", body = Envelope<Nothing>)))]
+#[utoipa::path(put, path = "/api/v1/gpr-template", operation_id = "updateTemplate", request_body = TemplateFields, responses((status = OK, description = "It is stored", body = EgsEnvelope<EmptyReplyData>)))]
 pub async fn update(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
     JsonBody(fields): JsonBody<TemplateFields>,
-) -> Result<Json<Envelope<Nothing>>, HttpError> {
+) -> JsonResult<EgsEnvelope<EmptyReplyData>> {
     let template = fields.template(&user)?;
     api.service.update_template(user, template).await?;
-    Ok(success(Nothing {}))
+    Ok(success(EmptyReplyData {}))
 }
 
 /// Delete one of the caller's templates
-#[utoipa::path(delete, path = "/api/v1/gpr-template", operation_id = "deleteTemplate", request_body = TemplateName, responses((status = OK, description = "It is gone", body = Envelope<Nothing>)))]
+#[utoipa::path(delete, path = "/api/v1/gpr-template", operation_id = "deleteTemplate", request_body = TemplateName, responses((status = OK, description = "It is gone", body = EgsEnvelope<EmptyReplyData>)))]
 pub async fn delete(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
     JsonBody(named): JsonBody<TemplateName>,
-) -> Result<Json<Envelope<Nothing>>, HttpError> {
+) -> JsonResult<EgsEnvelope<EmptyReplyData>> {
     api.service
-        .delete_template(user, known(&named.gpr_template_name)?)
+        .delete_template(user, parse_name(&named.gpr_template_name)?)
         .await?;
-    Ok(success(Nothing {}))
+    Ok(success(EmptyReplyData {}))
 }

@@ -8,8 +8,9 @@ use vgpuctl_agent::pool::templates::Template;
 use vgpuctl_agent::pool::{RequestTerms, User};
 use vgpuctl_core::model::Name;
 
-use crate::daemon::http::error::{HttpError, Whole};
-use crate::daemon::http::values::{Priority, name};
+use crate::daemon::http::error::HttpError;
+use crate::daemon::http::extract::WholeNumber;
+use crate::daemon::http::values::{self, RequestPriority, name};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -20,18 +21,18 @@ pub struct TemplateFields {
     cluster_name: String,
     #[serde(rename = "numberOfGPUs")]
     #[schema(example = 1)]
-    size: Whole,
+    size: WholeNumber,
     /// Kept, and of no effect.
     instance_type: String,
     /// A request for more than 1 is refused.
     #[serde(rename = "numberOfGPUNodes")]
     #[schema(example = 1)]
-    nodes: Whole,
+    nodes: WholeNumber,
     #[schema(example = 101)]
-    priority: Priority,
+    priority: RequestPriority,
     /// In GB, and also spelt `memoryPerGpu`. With none, or 0, each device is a whole GPU.
     #[serde(rename = "memoryPerGPU", alias = "memoryPerGpu")]
-    memory: Option<Whole>,
+    memory: Option<WholeNumber>,
     /// Words of a card's name, or a vGPU type. Empty is any.
     gpu_shape: String,
     /// As `0d0h1m`, `75h3m0s` or `DDHHMM`.
@@ -44,12 +45,17 @@ pub struct TemplateFields {
     requeue_on_failure: Option<bool>,
 }
 
+/// Parses a time to whole seconds. Six digits are EGS's `DDHHMM`.
 fn duration(key: &str, text: &str) -> Result<Duration, HttpError> {
-    let digits =
-        Some(text).filter(|text| text.len() == 6 && text.bytes().all(|byte| byte.is_ascii_digit()));
-    let spelt = digits.map(|all| format!("{}d{}h{}m", &all[..2], &all[2..4], &all[4..]));
-    crate::daemon::http::values::duration(key, spelt.as_deref().unwrap_or(text))
-        .map(|time| Duration::from_secs(time.as_secs()))
+    let time = if text.len() == 6 && text.bytes().all(|byte| byte.is_ascii_digit()) {
+        values::duration(
+            key,
+            &format!("{}d{}h{}m", &text[..2], &text[2..4], &text[4..]),
+        )?
+    } else {
+        values::duration(key, text)?
+    };
+    Ok(Duration::from_secs(time.as_secs()))
 }
 
 impl TemplateFields {
@@ -73,7 +79,7 @@ impl TemplateFields {
             nodes: self.nodes.0,
             size: self.size.0,
             shape: self.gpu_shape,
-            memory_gb: self.memory.map_or(0, |own| own.0),
+            memory_gb: self.memory.map_or(0, |number| number.0),
             enforces_idle_timeout: self.enforce_idle_time_out.unwrap_or(!idle.is_zero()),
             terms,
         })

@@ -10,7 +10,8 @@ use vgpuctl_host::hostdev_xml;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[strum(serialize_all = "snake_case")]
-pub enum ReadyState {
+#[schema(as = ReadyState)]
+pub enum PartitionReadyState {
     #[serde(rename = "PS_PENDING")]
     Pending,
     #[serde(rename = "PS_ACTIVE")]
@@ -23,7 +24,8 @@ pub enum ReadyState {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[strum(serialize_all = "snake_case")]
-pub enum OperationState {
+#[schema(as = OperationState)]
+pub enum PartitionOperationState {
     #[serde(rename = "POS_IDLE")]
     Idle,
     #[serde(rename = "POS_CREATING")]
@@ -39,8 +41,8 @@ pub enum OperationState {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PartitionStatus {
     pub partition_id: Name,
-    pub ready_state: ReadyState,
-    pub operation_state: OperationState,
+    pub ready_state: PartitionReadyState,
+    pub operation_state: PartitionOperationState,
     /// The message of each of `problems`.
     pub errors: Vec<String>,
     /// 0 if automatic resets are disabled.
@@ -53,37 +55,38 @@ pub struct PartitionStatus {
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
-pub struct StatusReply {
+#[schema(as = StatusReply)]
+pub struct PartitionStatusReply {
     pub status: PartitionStatus,
 }
 
 impl PartitionStatus {
-    pub fn of(partition: &Partition, sight: &PoolContext) -> Self {
-        let problems = partition.problems(sight);
+    pub fn of(partition: &Partition, context: &PoolContext) -> Self {
+        let problems = partition.problems(context);
         Self {
             partition_id: partition.name.clone(),
-            ready_state: match partition.state(sight) {
-                PartitionState::Pending => ReadyState::Pending,
-                PartitionState::Active => ReadyState::Active,
-                PartitionState::Removed => ReadyState::Removed,
-                PartitionState::Error => ReadyState::Error,
+            ready_state: match partition.state(context) {
+                PartitionState::Pending => PartitionReadyState::Pending,
+                PartitionState::Active => PartitionReadyState::Active,
+                PartitionState::Removed => PartitionReadyState::Removed,
+                PartitionState::Error => PartitionReadyState::Error,
             },
             operation_state: match partition.operation {
-                PartitionOperation::Idle => OperationState::Idle,
+                PartitionOperation::Idle => PartitionOperationState::Idle,
                 PartitionOperation::Creating | PartitionOperation::Abandoning => {
-                    OperationState::Creating
+                    PartitionOperationState::Creating
                 }
                 PartitionOperation::Resetting | PartitionOperation::Healing => {
-                    OperationState::Resetting
+                    PartitionOperationState::Resetting
                 }
                 PartitionOperation::Removing | PartitionOperation::Forcing => {
-                    OperationState::Removing
+                    PartitionOperationState::Removing
                 }
-                PartitionOperation::Failed => OperationState::Failed,
+                PartitionOperation::Failed => PartitionOperationState::Failed,
             },
             errors: problems.iter().map(ToString::to_string).collect(),
             max_auto_reset_retries: if partition.auto_reset {
-                sight.pool(&partition.pool).max_auto_resets
+                context.pool(&partition.pool).max_auto_resets
             } else {
                 0
             },
@@ -118,7 +121,7 @@ pub struct PartitionResource {
 }
 
 impl PartitionResource {
-    pub fn of(partition: &Partition, sight: &PoolContext) -> Self {
+    pub fn of(partition: &Partition, context: &PoolContext) -> Self {
         Self {
             pool: partition.pool.clone(),
             owner: partition.owner.name.clone(),
@@ -130,41 +133,32 @@ impl PartitionResource {
             devices: partition
                 .devices
                 .iter()
-                .map(|device| device_resource(device, sight))
+                .map(|device| device_resource(device, context))
                 .collect(),
-            status: PartitionStatus::of(partition, sight),
+            status: PartitionStatus::of(partition, context),
         }
     }
 
-    /// What is left to say of one that is gone.
+    /// Returns what is left to say of a partition that is gone.
     pub fn removed(mut self) -> Self {
-        let status = &mut self.status;
-        (
-            status.ready_state,
-            status.operation_state,
-            status.errors,
-            status.problems,
-        ) = (
-            ReadyState::Removed,
-            OperationState::Idle,
-            Vec::new(),
-            Vec::new(),
-        );
-        Self {
-            devices: Vec::new(),
-            ..self
-        }
+        self.status.ready_state = PartitionReadyState::Removed;
+        self.status.operation_state = PartitionOperationState::Idle;
+        self.status.errors.clear();
+        self.status.problems.clear();
+        self.devices.clear();
+        self
     }
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PartitionConfig {
     pub partition_id: Name,
-    pub groups: Vec<GroupConfig>,
+    pub groups: Vec<DeviceGroupConfig>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
-pub struct GroupConfig {
+#[schema(as = GroupConfig)]
+pub struct DeviceGroupConfig {
     /// From 0.
     pub id: u32,
     pub devices: Vec<DeviceResource>,
@@ -173,12 +167,12 @@ pub struct GroupConfig {
 }
 
 impl PartitionConfig {
-    pub fn of(partition: &Partition, sight: &PoolContext) -> Self {
-        let group = |(devices, id): (&[PoolDevice], u32)| GroupConfig {
+    pub fn of(partition: &Partition, context: &PoolContext) -> Self {
+        let group = |(devices, id): (&[PoolDevice], u32)| DeviceGroupConfig {
             id,
             devices: devices
                 .iter()
-                .map(|device| device_resource(device, sight))
+                .map(|device| device_resource(device, context))
                 .collect(),
             xml: devices
                 .iter()

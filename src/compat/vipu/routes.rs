@@ -1,9 +1,7 @@
 //! The routes of partitions: the seven calls of Graphcore's V-IPU, of which `/v1/devices` is one.
 
-use std::sync::Arc;
-
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::Deserialize;
@@ -15,18 +13,19 @@ use vgpuctl_agent::pool::{DeviceSpec, User};
 use vgpuctl_agent::service::{Completion, PartitionOutcome};
 use vgpuctl_core::model::{Name, Problem, ProblemCode};
 
-use crate::compat::vipu::partition::{
-    PartitionConfig, PartitionList, PartitionResource, PartitionStatus, StatusReply,
+use super::partition::{
+    PartitionConfig, PartitionList, PartitionResource, PartitionStatus, PartitionStatusReply,
 };
-use crate::daemon::http::HttpApi;
-use crate::daemon::http::error::{HttpError, PathParameter as InPath, Query, RawBody, Whole};
-use crate::daemon::http::idempotency::{KeyHeader, KeyedBody};
+use crate::daemon::http::error::HttpError;
+use crate::daemon::http::extract::{PathParameter, QueryParameters, RawBody, WholeNumber};
+use crate::daemon::http::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
 use crate::daemon::http::values::{
     PoolFilter, RemovalQuery, bad_value, name, optional_name, refuse,
 };
+use crate::daemon::http::{ApiState, JsonResult, created};
 
-/// V-IPU's requirements that no GPU could meet, each with what to do instead.
-const MEANINGLESS: [(&str, &str); 8] = [
+/// No GPU could meet these requirements of V-IPU's. Each comes with what to do instead.
+const IPU_ONLY_REQUIREMENTS: [(&str, &str); 8] = [
     (
         "ipulink_routing_type",
         "leave it out: GPUs have no IPU links to route",
@@ -50,7 +49,7 @@ const MEANINGLESS: [(&str, &str); 8] = [
 #[serde(deny_unknown_fields)]
 pub struct NewPartition {
     #[schema(inline)]
-    requirements: Requirements,
+    requirements: PartitionRequirements,
     #[serde(default)]
     disable_auto_reset: bool,
     /// A device that is put in quarantine is replaced elsewhere, once no guest names it.
@@ -60,43 +59,43 @@ pub struct NewPartition {
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Requirements {
+#[schema(as = Requirements)]
+struct PartitionRequirements {
     #[schema(example = "render")]
     id: String,
     /// Or `allocation_id`. By default, the first of the caller's that has room.
     #[serde(alias = "allocation_id")]
     pool: Option<String>,
     /// How many devices, by default 1.
-    size: Option<Whole>,
+    size: Option<WholeNumber>,
     /// With neither this nor `memory_gb`, each device is the largest vGPU.
     #[serde(rename = "type")]
     #[schema(example = "A100D-1-10C")]
     type_name: Option<String>,
     /// At least so much for each device.
-    memory_gb: Option<Whole>,
+    memory_gb: Option<WholeNumber>,
     /// Words of the card's name.
     model: Option<String>,
     /// A GPU or a VF for each device, with `=TYPE` after it unless that is `type`.
     devices: Option<Vec<String>>,
     /// Or `num_gcds`. How many equal groups the devices make, by default 1.
     #[serde(alias = "num_gcds")]
-    groups: Option<Whole>,
+    groups: Option<WholeNumber>,
 }
 
-impl Requirements {
+impl PartitionRequirements {
     fn devices(self) -> Result<PartitionDevices, HttpError> {
-        let texts = self.devices.iter().flatten().map(|text| ("devices", text));
-        let texts = texts
-            .chain(self.type_name.iter().map(|text| ("type", text)))
-            .chain(self.model.iter().map(|text| ("model", text)));
-        texts
-            .into_iter()
-            .try_for_each(|(key, text)| check_text(key, text))
-            .map_err(refuse)?;
-        let (size, memory_gb) = (
-            self.size.map(|size| size.0),
-            self.memory_gb.map(|own| own.0).filter(|own| *own > 0),
-        );
+        for (key, texts) in [
+            ("devices", self.devices.as_deref().unwrap_or_default()),
+            ("type", self.type_name.as_slice()),
+            ("model", self.model.as_slice()),
+        ] {
+            for text in texts {
+                check_text(key, text).map_err(refuse)?;
+            }
+        }
+        let size = self.size.map(|size| size.0);
+        let memory_gb = self.memory_gb.map(|gb| gb.0).filter(|gb| *gb > 0);
         let Some(named) = self.devices.filter(|all| !all.is_empty()) else {
             return Ok(PartitionDevices::Like(DeviceSpec {
                 size: size.unwrap_or(1),
@@ -115,20 +114,15 @@ impl Requirements {
             ));
         }
         let parse = |text: &String| {
-            let (address, own) = text
-                .split_once('=')
-                .map_or((&**text, self.type_name.as_deref()), |(at, own)| {
-                    (at, Some(own))
-                });
             let remedy = "write one such as 0000:17:00.0=A100D-2-20C";
-            let own =
-                own.ok_or_else(|| bad_value(format!("the device {text:?} has no type"), remedy))?;
-            Ok((
-                address
-                    .parse()
-                    .map_err(|cause: String| bad_value(cause, remedy))?,
-                own.to_owned(),
-            ))
+            let (address, type_name) = text
+                .split_once('=')
+                .or_else(|| Some((text, self.type_name.as_ref()?)))
+                .ok_or_else(|| bad_value(format!("the device {text:?} has no type"), remedy))?;
+            let address = address
+                .parse()
+                .map_err(|cause: String| bad_value(cause, remedy))?;
+            Ok((address, type_name.to_owned()))
         };
         named
             .iter()
@@ -138,9 +132,9 @@ impl Requirements {
     }
 }
 
-fn refuse_meaningless(body: &RawBody) -> Result<(), HttpError> {
+fn refuse_ipu_requirements(body: &RawBody) -> Result<(), HttpError> {
     let value: Value = body.parse()?;
-    let given = MEANINGLESS
+    let given = IPU_ONLY_REQUIREMENTS
         .iter()
         .filter(|(key, _)| value.get(key).or(value["requirements"].get(key)).is_some());
     let problems: Vec<Problem> = given
@@ -159,7 +153,7 @@ fn refuse_meaningless(body: &RawBody) -> Result<(), HttpError> {
     }
 }
 
-fn in_path(text: &str) -> Result<Name, HttpError> {
+fn parse_name(text: &str) -> Result<Name, HttpError> {
     text.parse()
         .map_err(|_| HttpError::not_found("such partition", "/v1/partitions lists yours"))
 }
@@ -173,7 +167,7 @@ fn resource(outcome: &PartitionOutcome) -> Json<PartitionResource> {
     })
 }
 
-fn after_change(outcome: &PartitionOutcome) -> Response {
+fn change_response(outcome: &PartitionOutcome) -> Response {
     let status = if outcome.completion == Completion::InProgress {
         StatusCode::ACCEPTED
     } else {
@@ -185,41 +179,39 @@ fn after_change(outcome: &PartitionOutcome) -> Response {
 /// List the caller's partitions, or for an administrator all
 #[utoipa::path(get, path = "/v1/partitions", operation_id = "listPartitions", params(PoolFilter), responses((status = OK, description = "The partitions", body = PartitionList)))]
 pub async fn list(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    Query(query): Query<PoolFilter>,
-) -> Result<Json<PartitionList>, HttpError> {
-    let (partitions, sight) = api.service.partitions(&user, query.pool.as_deref()).await?;
+    QueryParameters(query): QueryParameters<PoolFilter>,
+) -> JsonResult<PartitionList> {
+    let (partitions, context) = api.service.partitions(&user, query.pool.as_deref()).await?;
     Ok(Json(PartitionList {
         partitions: partitions
             .iter()
-            .map(|partition| PartitionResource::of(partition, &sight))
+            .map(|partition| PartitionResource::of(partition, &context))
             .collect(),
     }))
 }
 
 /// Create a partition, whole or not at all
 #[utoipa::path(
-    post, path = "/v1/partitions", operation_id = "createPoolPartition", params(KeyHeader), request_body = NewPartition,
+    post, path = "/v1/partitions", operation_id = "createPoolPartition", params(IdempotencyKeyHeader), request_body = NewPartition,
     responses((status = CREATED, description = "It is stored, and active unless that takes over 3 s", body = PartitionResource)),
 )]
 pub async fn create(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    KeyedBody(body, key): KeyedBody,
+    BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
-    refuse_meaningless(&body)?;
+    refuse_ipu_requirements(&body)?;
     let NewPartition {
         requirements,
         disable_auto_reset,
         relocatable,
     } = body.parse()?;
-    let (id, pool) = (
-        name(&requirements.id)?,
-        optional_name(requirements.pool.as_deref())?,
-    );
+    let id = name(&requirements.id)?;
+    let pool = optional_name(requirements.pool.as_deref())?;
     let groups = requirements.groups.map_or(1, |groups| groups.0);
-    let order = PartitionSpec {
+    let spec = PartitionSpec {
         name: id.clone(),
         pool,
         groups,
@@ -227,42 +219,37 @@ pub async fn create(
         auto_reset: !disable_auto_reset,
         relocatable,
     };
-    let outcome = api.service.create_partition(user, key, order).await?;
-    Ok((
-        StatusCode::CREATED,
-        [(header::LOCATION, format!("/v1/partitions/{id}"))],
-        resource(&outcome),
-    )
-        .into_response())
+    let outcome = api.service.create_partition(user, key, spec).await?;
+    Ok(created(format!("/v1/partitions/{id}"), resource(&outcome)))
 }
 
 /// Get a partition
 #[utoipa::path(get, path = "/v1/partitions/{partition_id}", operation_id = "getPartition", params(("partition_id" = String, Path)), responses((status = OK, description = "The partition", body = PartitionResource)))]
 pub async fn fetch(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(id): InPath,
-) -> Result<Json<PartitionResource>, HttpError> {
-    let (partition, sight) = api.service.partition(&user, &in_path(&id)?).await?;
-    Ok(Json(PartitionResource::of(&partition, &sight)))
+    PathParameter(id): PathParameter,
+) -> JsonResult<PartitionResource> {
+    let (partition, context) = api.service.partition(&user, &parse_name(&id)?).await?;
+    Ok(Json(PartitionResource::of(&partition, &context)))
 }
 
 /// Get a partition's status
-#[utoipa::path(get, path = "/v1/partitions/{partition_id}/status", operation_id = "getPartitionStatus", params(("partition_id" = String, Path)), responses((status = OK, description = "The status", body = StatusReply)))]
+#[utoipa::path(get, path = "/v1/partitions/{partition_id}/status", operation_id = "getPartitionStatus", params(("partition_id" = String, Path)), responses((status = OK, description = "The status", body = PartitionStatusReply)))]
 pub async fn status(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(id): InPath,
-) -> Result<Json<StatusReply>, HttpError> {
-    let (partition, sight) = api.service.partition(&user, &in_path(&id)?).await?;
-    Ok(Json(StatusReply {
-        status: PartitionStatus::of(&partition, &sight),
+    PathParameter(id): PathParameter,
+) -> JsonResult<PartitionStatusReply> {
+    let (partition, context) = api.service.partition(&user, &parse_name(&id)?).await?;
+    Ok(Json(PartitionStatusReply {
+        status: PartitionStatus::of(&partition, &context),
     }))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct OfGroup {
+pub struct DeviceGroupQuery {
     /// Only this one, counted from 0.
     #[serde(alias = "gcd_id")]
     #[param(maximum = 255)]
@@ -270,14 +257,14 @@ pub struct OfGroup {
 }
 
 /// Get libvirt's XML for each of a partition's groups
-#[utoipa::path(get, path = "/v1/partitions/{partition_id}/config", operation_id = "getPartitionConfig", params(("partition_id" = String, Path), OfGroup), responses((status = OK, description = "The groups", body = PartitionConfig)))]
+#[utoipa::path(get, path = "/v1/partitions/{partition_id}/config", operation_id = "getPartitionConfig", params(("partition_id" = String, Path), DeviceGroupQuery), responses((status = OK, description = "The groups", body = PartitionConfig)))]
 pub async fn config(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(id): InPath,
-    Query(OfGroup { group }): Query<OfGroup>,
-) -> Result<Json<PartitionConfig>, HttpError> {
-    let (partition, sight) = api.service.partition(&user, &in_path(&id)?).await?;
+    PathParameter(id): PathParameter,
+    QueryParameters(DeviceGroupQuery { group }): QueryParameters<DeviceGroupQuery>,
+) -> JsonResult<PartitionConfig> {
+    let (partition, context) = api.service.partition(&user, &parse_name(&id)?).await?;
     if partition.share.is_some() {
         let remedy = format!("`vgpuctl share show {id}` has its CDI device");
         return Err(refuse(Problem::failed(
@@ -286,11 +273,11 @@ pub async fn config(
             remedy,
         )));
     }
-    let mut config = PartitionConfig::of(&partition, &sight);
+    let mut config = PartitionConfig::of(&partition, &context);
     let count = config.groups.len();
-    config
-        .groups
-        .retain(|own| group.is_none_or(|group| own.id == u32::from(group)));
+    if let Some(wanted) = group {
+        config.groups.retain(|group| group.id == u32::from(wanted));
+    }
     match count.checked_sub(1) {
         None => Err(refuse(Problem::failed(
             ProblemCode::WrongState,
@@ -311,21 +298,22 @@ pub async fn config(
     responses((status = OK, description = "It is gone", body = PartitionResource), (status = ACCEPTED, description = "It is being removed", body = PartitionResource)),
 )]
 pub async fn remove(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(id): InPath,
-    Query(RemovalQuery { force }): Query<RemovalQuery>,
+    PathParameter(id): PathParameter,
+    QueryParameters(RemovalQuery { force }): QueryParameters<RemovalQuery>,
 ) -> Result<Response, HttpError> {
-    Ok(after_change(
+    Ok(change_response(
         &api.service
-            .remove_partition(user, in_path(&id)?, force == Some(true))
+            .remove_partition(user, parse_name(&id)?, force == Some(true))
             .await?,
     ))
 }
 
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Reset {
+#[schema(as = Reset)]
+pub struct ResetPartitionBody {
     /// True makes it relocatable from now on. False leaves that as it is.
     #[serde(default)]
     relocatable: bool,
@@ -333,23 +321,23 @@ pub struct Reset {
 
 /// Make a partition's devices anew, under the same UUIDs
 #[utoipa::path(
-    post, path = "/v1/partitions/{partition_id}/reset", operation_id = "resetPartition", params(("partition_id" = String, Path)), request_body = Option<Reset>,
+    post, path = "/v1/partitions/{partition_id}/reset", operation_id = "resetPartition", params(("partition_id" = String, Path)), request_body = Option<ResetPartitionBody>,
     responses((status = OK, description = "It has been reset", body = PartitionResource), (status = ACCEPTED, description = "It is being reset", body = PartitionResource)),
 )]
 pub async fn reset(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(id): InPath,
+    PathParameter(id): PathParameter,
     body: RawBody,
 ) -> Result<Response, HttpError> {
-    let Reset { relocatable } = if matches!(body.0.trim_ascii(), b"" | b"null") {
-        Reset::default()
+    let ResetPartitionBody { relocatable } = if matches!(body.0.trim_ascii(), b"" | b"null") {
+        ResetPartitionBody::default()
     } else {
         body.parse()?
     };
-    Ok(after_change(
+    Ok(change_response(
         &api.service
-            .reset_partition(user, in_path(&id)?, relocatable)
+            .reset_partition(user, parse_name(&id)?, relocatable)
             .await?,
     ))
 }

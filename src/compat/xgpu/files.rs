@@ -1,4 +1,5 @@
-//! Keeps the files under `/run/vgpuctl/xgpu` as the view has them. Each is replaced whole, so no reader sees half.
+//! Keeps the files under `/run/vgpuctl/xgpu` equal to an `XgpuTree`. Each is replaced whole, so no
+//! reader sees half.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -9,11 +10,11 @@ use vgpuctl_core::model::Problem;
 use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::files;
 
-use crate::compat::xgpu::tree::XgpuTree;
+use super::tree::XgpuTree;
 
 pub fn write(root: &Root, tree: &XgpuTree) -> Result<(), Problem> {
     let top = root.run_path(paths::XGPU_TREE);
-    let put = |(name, text): (&String, &String)| {
+    let write_entry = |(name, text): (&String, &String)| {
         let path = top.join(name);
         if name.ends_with('/') {
             return files::make_dir(&path);
@@ -24,19 +25,20 @@ pub fn write(root: &Root, tree: &XgpuTree) -> Result<(), Problem> {
         files::replace_through(&root.run_path(paths::XGPU_STAGING), &path, text.as_bytes())?;
         fs::set_permissions(&path, Permissions::from_mode(0o444))
     };
-    let written = prune(&top, "", tree).and_then(|()| tree.iter().try_for_each(put));
+    let written = prune(&top, "", tree).and_then(|()| tree.iter().try_for_each(write_entry));
     written.map_err(|error| {
         files::cannot_write(&top, &error).with_kind(vgpuctl_core::model::ProblemKind::Warning)
     })
 }
 
-/// `name` is the directory's own within the tree.
+/// Removes from a directory what the tree does not have. `name` is the directory's path within the
+/// tree.
 fn prune(dir: &Path, name: &str, tree: &XgpuTree) -> io::Result<()> {
     for path in files::list(dir)? {
-        let own = format!("{name}{}", path.file_name().unwrap_or_default().display());
+        let child = format!("{name}{}", path.file_name().unwrap_or_default().display());
         if path.is_dir() && !path.is_symlink() {
-            prune(&path, &format!("{own}/"), tree)?;
-        } else if !tree.contains_key(&own) {
+            prune(&path, &format!("{child}/"), tree)?;
+        } else if !tree.contains_key(&child) {
             files::remove(&path)?;
         }
     }

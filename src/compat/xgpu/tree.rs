@@ -8,15 +8,15 @@ use vgpuctl_api::share::{ContainerResource, EnforcedLimits, ShareResource};
 /// The text of each file by its path. A directory that may be empty ends in a slash.
 pub type XgpuTree = BTreeMap<String, String>;
 
-/// What is free, of how much.
-fn meminfo(used: Option<u64>, all: u64) -> String {
-    match used.map(|used| all.saturating_sub(used)) {
-        Some(free) => format!("{free}MiB/{all}MiB, {}% free", free * 100 / all.max(1)),
-        None => format!("unknown/{all}MiB"),
+/// Formats how much memory is free, and how much there is in all.
+fn meminfo(used: Option<u64>, total: u64) -> String {
+    match used.map(|used| total.saturating_sub(used)) {
+        Some(free) => format!("{free}MiB/{total}MiB, {}% free", free * 100 / total.max(1)),
+        None => format!("unknown/{total}MiB"),
     }
 }
 
-fn of_share(
+fn share_files(
     share: &ShareResource,
     enforced: EnforcedLimits,
     used: Option<u64>,
@@ -42,43 +42,47 @@ fn of_share(
     ]
 }
 
-/// Empty if no GPU of a pool runs CUDA.
-pub fn tree(snapshot: &PoolSnapshot, shares: &[ShareResource]) -> XgpuTree {
-    let (PoolSnapshot { book, sight, .. }, mut tree) = (snapshot, XgpuTree::new());
+/// Builds the tree, which is empty if no GPU of a pool runs CUDA.
+pub fn build(snapshot: &PoolSnapshot, shares: &[ShareResource]) -> XgpuTree {
+    let context = &snapshot.sight;
+    let mut tree = XgpuTree::new();
     let mut put = |dir: &str, files: &[(&str, String)]| {
-        tree.extend(
-            files
-                .iter()
-                .map(|(name, text)| (format!("{dir}{name}"), format!("{text}\n"))),
-        );
+        for (name, text) in files {
+            tree.insert(format!("{dir}{name}"), format!("{text}\n"));
+        }
     };
-    for (index, gpu) in sight
-        .gpus_by_index()
-        .enumerate()
-        .filter(|(_, gpu)| gpu.cuda.is_some())
-    {
-        let Some((found, pool)) = sight
-            .found(gpu.address)
-            .and_then(|found| Some((found, sight.pool(found.pool.as_ref()?))))
-        else {
+    for (index, gpu) in context.gpus_by_index().enumerate() {
+        let Some(gpu_report) = context.found(gpu.address) else {
             continue;
         };
-        let own: Vec<_> = book
+        let (Some(_), Some(pool_name)) = (&gpu.cuda, &gpu_report.pool) else {
+            continue;
+        };
+        let pool = context.pool(pool_name);
+        let gpu_shares: Vec<_> = snapshot
+            .book
             .shares()
             .filter(|(_, _, device)| device.gpu == gpu.address)
             .collect();
-        let (policy, max_inst) = own
+        let (policy, max_inst) = gpu_shares
             .first()
             .map_or((pool.policy, pool.max_inst), |(_, first, _)| {
                 (first.policy, first.max_inst)
             });
-        let (dir, memory) = (
-            format!("{index}/"),
-            gpu.catalogue
-                .as_ref()
-                .and_then(|own| own.memory_mib)
-                .unwrap_or(0),
-        );
+        let dir = format!("{index}/");
+        let total_mib = gpu
+            .catalogue
+            .as_ref()
+            .and_then(|catalogue| catalogue.memory_mib)
+            .unwrap_or(0);
+        let used_mib = gpu_shares
+            .iter()
+            .map(|(_, _, device)| device.memory_mib)
+            .sum();
+        let quota: u32 = gpu_shares
+            .iter()
+            .filter_map(|(_, share, _)| share.percent)
+            .sum();
         put(
             "",
             &[
@@ -91,32 +95,22 @@ pub fn tree(snapshot: &PoolSnapshot, shares: &[ShareResource]) -> XgpuTree {
             &dir,
             &[
                 ("max_inst", max_inst.to_string()),
-                (
-                    "meminfo",
-                    meminfo(
-                        Some(own.iter().map(|(_, _, device)| device.memory_mib).sum()),
-                        memory,
-                    ),
-                ),
+                ("meminfo", meminfo(Some(used_mib), total_mib)),
                 ("policy", u32::from(policy).to_string()),
-                (
-                    "quota",
-                    own.iter()
-                        .filter_map(|(_, share, _)| share.percent)
-                        .sum::<u32>()
-                        .to_string(),
-                ),
+                ("quota", quota.to_string()),
                 // Nothing is ever suppressed.
                 ("utilization_line", "100".into()),
             ],
         );
-        let rate = found.observed.load.as_ref().and_then(|load| load.percent);
-        put(
-            &dir,
-            rate.map(|percent| ("utilization_rate", percent.to_string()))
-                .as_slice(),
-        );
-        for (partition, terms, _) in own {
+        if let Some(percent) = gpu_report
+            .observed
+            .load
+            .as_ref()
+            .and_then(|load| load.percent)
+        {
+            put(&dir, &[("utilization_rate", percent.to_string())]);
+        }
+        for (partition, terms, _) in gpu_shares {
             let Some(share) = shares.iter().find(|share| share.name == partition.name) else {
                 continue;
             };
@@ -128,7 +122,7 @@ pub fn tree(snapshot: &PoolSnapshot, shares: &[ShareResource]) -> XgpuTree {
                 .sum();
             put(
                 &format!("{dir}{name}"),
-                &of_share(share, share.enforced, used),
+                &share_files(share, share.enforced, used),
             );
             for ContainerResource {
                 id,
@@ -140,7 +134,7 @@ pub fn tree(snapshot: &PoolSnapshot, shares: &[ShareResource]) -> XgpuTree {
                 put(&format!("container/{id}/"), &[("uvm_disable", "0".into())]);
                 put(
                     &format!("container/{id}/{name}"),
-                    &of_share(share, *enforced, *used_mib),
+                    &share_files(share, *enforced, *used_mib),
                 );
             }
         }

@@ -1,4 +1,5 @@
-//! The engine's part in the pools: when the keeper makes a pass, and the looks and runs that it asks for.
+//! The engine's part in the pools: when the controller makes a pass, and the observations and runs
+//! that it asks for.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,22 +17,25 @@ use super::{DATABASE_RETRY, Engine};
 use crate::compat::xgpu;
 use crate::daemon::journal;
 
+/// The pools' controller as the engine holds it, with when its next pass is due and what the last
+/// one found.
 pub struct PoolEngine {
-    desk: Arc<SharedPoolState>,
-    /// It is out during its own pass.
-    keeper: Option<PoolController>,
-    /// On the host's clock.
+    shared_state: Arc<SharedPoolState>,
+    /// The controller is taken out during its own pass, which borrows the whole engine.
+    controller: Option<PoolController>,
+    /// The next pass is due at this time on the host's clock.
     due: Option<Duration>,
-    problems: Vec<Problem>,
-    stall: Option<Problem>,
+    pub(super) problems: Vec<Problem>,
+    /// This is why the last pass failed, if it did.
+    pub(super) stall: Option<Problem>,
 }
 
 impl PoolEngine {
-    /// `wake` has `Action::Pools` sent.
-    pub fn new(desk: Arc<SharedPoolState>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
+    /// `wake` must send `EngineAction::Pools` to the engine.
+    pub fn new(shared_state: Arc<SharedPoolState>, wake: Arc<dyn Fn() + Send + Sync>) -> Self {
         Self {
-            keeper: Some(PoolController::new(desk.clone(), wake)),
-            desk,
+            controller: Some(PoolController::new(shared_state.clone(), wake)),
+            shared_state,
             due: Some(Duration::ZERO),
             problems: Vec::new(),
             stall: None,
@@ -43,48 +47,40 @@ impl PoolEngine {
     }
 
     /// Damage since the last pass would otherwise be found only when the daemon's memory has gone.
-    pub(super) fn mend_store(&self) {
-        self.desk.mend();
+    pub(super) fn repair_store(&self) {
+        self.shared_state.mend();
     }
 
     pub(super) fn notice(&mut self, config: &Config, report: &RunReport) {
-        self.keeper
-            .iter_mut()
-            .for_each(|keeper| keeper.notice(config, report));
+        if let Some(controller) = &mut self.controller {
+            controller.notice(config, report);
+        }
         self.wake();
     }
 
     pub(super) fn note_run(&mut self, report: &RunReport) {
-        self.keeper
-            .iter_mut()
-            .for_each(|keeper| keeper.note_run(report));
+        if let Some(controller) = &mut self.controller {
+            controller.note_run(report);
+        }
     }
 
-    /// What of a config the shares keep from taking effect.
-    pub(super) fn objections(&self, config: &Config) -> Vec<Problem> {
-        self.desk
+    /// Reports the settings in a config that existing shares keep from taking effect.
+    pub(super) fn blocked_settings(&self, config: &Config) -> Vec<Problem> {
+        self.shared_state
             .snapshot()
             .map(|snapshot| shares::held_settings(&snapshot.book, &config.pools))
             .unwrap_or_default()
     }
 
     pub(super) fn shares(&self) -> Vec<ShareResource> {
-        self.desk
+        self.shared_state
             .snapshot()
             .map(|snapshot| share_resources(&snapshot))
             .unwrap_or_default()
     }
 
-    pub(super) fn problems(&self) -> Vec<Problem> {
-        self.problems.clone()
-    }
-
-    pub(super) fn stall(&self) -> Option<Problem> {
-        self.stall.clone()
-    }
-
-    pub(super) fn summary(&self) -> Vec<PoolResource> {
-        self.desk
+    pub(super) fn pool_resources(&self) -> Vec<PoolResource> {
+        self.shared_state
             .snapshot()
             .map(|snapshot| pool_resources(&snapshot))
             .unwrap_or_default()
@@ -99,81 +95,76 @@ impl Engine {
     }
 
     pub fn tend_pools(&mut self) {
-        let Some(mut keeper) = self.pools.keeper.take() else {
+        let Some(mut controller) = self.pools.controller.take() else {
             return;
         };
         self.expect_progress();
-        let (left, stall) = keeper.pass(self).map_or_else(
-            |problem| (Some(DATABASE_RETRY), Some(problem)),
-            |left| (left, None),
-        );
-        let has_pools = !self.vigil.config().pools.is_empty();
-        let (shares, snapshot) = (
-            self.pools.shares(),
-            self.pools.desk.snapshot().unwrap_or_default(),
-        );
-        self.pools.stall.clone_from(&stall);
-        let mut problems: Vec<Problem> = stall
-            .into_iter()
-            .chain(keeper.problems().cloned())
-            .filter(|_| has_pools)
-            .collect();
+        let pass = controller.pass(self);
+        let next_pass_in = *pass.as_ref().unwrap_or(&Some(DATABASE_RETRY));
+        self.pools.stall = pass.err();
+        let shares = self.pools.shares();
+        let snapshot = self.pools.shared_state.snapshot().unwrap_or_default();
+
+        let mut problems = Vec::new();
+        if !self.drift.config().pools.is_empty() {
+            problems.extend(self.pools.stall.clone());
+            problems.extend(controller.problems().cloned());
+        }
         problems.extend(snapshot.store_problems.iter().cloned());
         problems.extend(pool_problems(&snapshot));
-        problems.extend(
-            xgpu::files::write(&self.host.root, &xgpu::tree::tree(&snapshot, &shares)).err(),
-        );
-        problems.extend(self.pools.objections(self.vigil.config()));
-        problems.extend(
-            shares
-                .iter()
-                .flat_map(|share| &share.problems)
-                .filter(|own| {
-                    matches!(
-                        own.code,
-                        ProblemCode::MpsDown | ProblemCode::MpsBypassed | ProblemCode::ShareStrayed
-                    )
-                })
-                .cloned(),
-        );
-        problems.dedup();
-        problems
-            .iter()
-            .filter(|problem| !self.pools.problems.contains(problem))
-            .for_each(|problem| journal::log(None, problem));
-        let (earlier, is_news) = (
-            self.documents.board.scene(),
-            problems != self.pools.problems,
-        );
-        (self.pools.keeper, self.pools.problems) = (Some(keeper), problems);
-        self.pools.due = left.map(|left| self.host.kernel.now() + left);
-        if is_news || earlier.pools != self.pools.summary() || earlier.shares != shares {
-            self.show(earlier.report.clone(), &earlier);
+        let xgpu_tree = xgpu::tree::build(&snapshot, &shares);
+        problems.extend(xgpu::files::write(&self.host.root, &xgpu_tree).err());
+        problems.extend(self.pools.blocked_settings(self.drift.config()));
+        for problem in shares.iter().flat_map(|share| &share.problems) {
+            if matches!(
+                problem.code,
+                ProblemCode::MpsDown | ProblemCode::MpsBypassed | ProblemCode::ShareStrayed
+            ) {
+                problems.push(problem.clone());
+            }
         }
-        self.systemd.rest();
+        problems.dedup();
+        for problem in &problems {
+            if !self.pools.problems.contains(problem) {
+                journal::log(None, problem);
+            }
+        }
+
+        let earlier = self.documents.snapshots.scene();
+        let have_problems_changed = problems != self.pools.problems;
+        self.pools.controller = Some(controller);
+        self.pools.problems = problems;
+        self.pools.due = next_pass_in.map(|left| self.host.kernel.now() + left);
+        if have_problems_changed
+            || earlier.pools != self.pools.pool_resources()
+            || earlier.shares != shares
+        {
+            self.publish_snapshot(earlier.report.clone(), &earlier);
+        }
+        self.systemd.expect_nothing();
     }
 }
 
 impl PoolRunner for Engine {
     fn config(&self) -> &Config {
-        self.vigil.config()
+        self.drift.config()
     }
 
     fn look(&mut self) -> Result<RunReport, Problem> {
         // In the middle of a `reset`, every device would seem to have vanished.
         let _lock = reconcile::take_lock(&self.host, &|event| self.systemd.progress(&event))?;
-        Engine::look(self);
+        Engine::observe(self);
         self.expect_progress();
-        Ok(self.documents.board.scene().report.clone())
+        Ok(self.documents.snapshots.scene().report.clone())
     }
 
-    fn apply(&mut self, spent: ReleasedParts) -> RunReport {
-        let gpus: Vec<_> = spent.keys().copied().collect();
-        let report = self.run_for(
+    fn apply(&mut self, released: ReleasedParts) -> RunReport {
+        let gpus: Vec<_> = released.keys().copied().collect();
+        let report = self.run_and_report(
             &ChangeCause::of(DAEMON, "pool"),
             &gpus,
             false,
-            |vigil, progress| vigil.apply_for_pools(spent, progress),
+            |drift, progress| drift.apply_for_pools(released, progress),
         );
         self.expect_progress();
         report

@@ -1,4 +1,4 @@
-//! Who is asking, and whether they may.
+//! Finds out who is calling, and whether they may.
 
 use std::ffi::CString;
 use std::os::unix::fs::PermissionsExt;
@@ -25,29 +25,29 @@ use super::{HttpApi, HttpError, pools};
 
 /// A read has this long until its response begins. A change is waited for once it has begun, so that no answer denies
 /// one that was made.
-const REQUEST_PATIENCE: Duration = Duration::from_secs(15);
+const READ_TIMEOUT: Duration = Duration::from_secs(15);
 const TOKEN_BYTES: std::ops::RangeInclusive<usize> = 16..=1024;
 
 /// The other end of a connection.
 #[derive(Clone)]
-pub enum Peer {
+pub enum ConnectionPeer {
     Local {
         uid: Uid,
-        /// As the history calls it.
+        /// This is the user's name as the history records it.
         name: String,
-        /// It is root, or the daemon's own user.
+        /// The user is root, or the daemon's own user.
         is_owner: bool,
-        /// Each by number, and by name if that was found.
+        /// The user and its groups are each listed by number, and by name if that was found.
         accounts: Vec<Account>,
         /// The user database has answered.
         is_looked_up: bool,
     },
-    /// The names in its certificate, which the client CA has signed.
+    /// A TCP peer has the names in its certificate, which the client CA has signed.
     Remote(Vec<String>),
 }
 
-impl Peer {
-    /// From the kernel's word alone.
+impl ConnectionPeer {
+    /// Describes a local caller from the socket's credentials alone.
     pub fn by_number(uid: Uid, gid: Gid) -> Self {
         Self::Local {
             uid,
@@ -77,7 +77,7 @@ impl Peer {
         )
     }
 
-    /// This asks the user database, which can be slow.
+    /// Describes a local caller with the help of the user database, which can be slow.
     pub fn by_name(uid: Uid, gid: Gid, login: Option<Uid>) -> Self {
         let mut peer = Self::by_number(uid, gid);
         let Self::Local {
@@ -99,33 +99,26 @@ impl Peer {
         // Some modules answer so for a user that they do not have.
         *is_looked_up = matches!(user, Ok(_) | Err(Errno::ENOENT | Errno::ESRCH));
         let user = user.ok().flatten();
-        let listed = |user: &User| {
+        let groups_of = |user: &User| {
             nix::unistd::getgrouplist(&CString::new(&*user.name).ok()?, user.gid).ok()
         };
-        for gid in user
-            .as_ref()
-            .and_then(listed)
-            .unwrap_or_default()
-            .into_iter()
-            .chain([gid])
-        {
+        let mut gids = user.as_ref().and_then(groups_of).unwrap_or_default();
+        gids.push(gid);
+        for gid in gids {
             accounts.push(Account::Group(gid.to_string()));
-            accounts.extend(
-                Group::from_gid(gid)
-                    .ok()
-                    .flatten()
-                    .map(|group| Account::Group(group.name)),
-            );
+            if let Ok(Some(group)) = Group::from_gid(gid) {
+                accounts.push(Account::Group(group.name));
+            }
         }
         accounts.extend(user.map(|user| Account::User(user.name)));
         peer
     }
 }
 
-/// `[api]`, with its files read.
+/// The `[api]` settings, with their token and certificate files read.
 pub struct AccessPolicy {
     pub settings: ApiSettings,
-    /// Each with the position of its client.
+    /// Each token comes with the index of its client in the settings.
     tokens: Vec<(usize, String)>,
     pub tls: Option<TlsAcceptor>,
 }
@@ -144,7 +137,7 @@ impl Default for AccessPolicy {
 }
 
 impl AccessPolicy {
-    /// A client whose token cannot be read is not let in.
+    /// Reads the clients' tokens. A client whose token cannot be read is not let in.
     pub fn new(
         root: &Root,
         settings: ApiSettings,
@@ -152,17 +145,19 @@ impl AccessPolicy {
         problems: &mut Vec<Problem>,
     ) -> Self {
         let mut tokens: Vec<(usize, String)> = Vec::new();
-        for (position, client) in settings.clients.iter().enumerate() {
+        for (index, client) in settings.clients.iter().enumerate() {
             let Some(path) = &client.token_file else {
                 continue;
             };
-            problems.extend(exposure(root, path));
-            let is_new = |token: &String| tokens.iter().all(|(_, other)| other != token);
-            let repeated = || "another client has the same token".to_owned();
-            match read_token(root, path)
-                .and_then(|token| Some(token).filter(is_new).ok_or_else(repeated))
-            {
-                Ok(token) => tokens.push((position, token)),
+            problems.extend(exposed_secret_warning(root, path));
+            let token = match read_token(root, path) {
+                Ok(token) if tokens.iter().any(|(_, other)| *other == token) => {
+                    Err("another client has the same token".to_owned())
+                }
+                result => result,
+            };
+            match token {
+                Ok(token) => tokens.push((index, token)),
                 Err(cause) => problems.push(Problem::failed(
                     ProblemCode::ApiFailed,
                     format!(
@@ -180,8 +175,8 @@ impl AccessPolicy {
         }
     }
 
-    pub fn local_role(&self, peer: &Peer) -> Option<Role> {
-        let Peer::Local {
+    pub fn local_role(&self, peer: &ConnectionPeer) -> Option<Role> {
+        let ConnectionPeer::Local {
             is_owner, accounts, ..
         } = peer
         else {
@@ -199,10 +194,10 @@ impl AccessPolicy {
             .then_some(Role::Reader)
     }
 
-    /// A token, if there is one, decides alone.
-    fn identify(
+    /// Finds the caller and its role. A token, if there is one, decides alone.
+    fn identify_caller(
         &self,
-        peer: &Peer,
+        peer: &ConnectionPeer,
         headers: &HeaderMap,
     ) -> Result<(pool::User, Option<Role>), HttpError> {
         let user = |owner, accounts, role| {
@@ -218,7 +213,7 @@ impl AccessPolicy {
         let clients = &self.settings.clients;
         let client = match (peer, headers.get(header::AUTHORIZATION)) {
             (
-                Peer::Local {
+                ConnectionPeer::Local {
                     uid,
                     name,
                     accounts,
@@ -234,17 +229,17 @@ impl AccessPolicy {
             }
             (_, Some(value)) => {
                 let words = value.to_str().ok().and_then(|text| text.split_once(' '));
-                let given = words
-                    .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-                    .unwrap_or_default()
-                    .1;
+                let given = match words {
+                    Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token,
+                    _ => "",
+                };
                 let is_given = |token: &str| token.as_bytes().ct_eq(given.trim().as_bytes()).into();
                 self.tokens
                     .iter()
                     .find(|(_, token)| is_given(token))
-                    .and_then(|(at, _)| clients.get(*at))
+                    .and_then(|(index, _)| clients.get(*index))
             }
-            (Peer::Remote(names), None) => {
+            (ConnectionPeer::Remote(names), None) => {
                 let named = clients
                     .iter()
                     .filter(|client| client.token_file.is_none() && names.contains(&client.name));
@@ -268,20 +263,21 @@ impl AccessPolicy {
 fn read_token(root: &Root, path: &str) -> Result<String, String> {
     let bytes = files::read(&root.path(path), 4096).map_err(|error| error.to_string())?;
     let token = String::from_utf8_lossy(&bytes).trim().to_owned();
-    let is_sound =
+    let is_valid =
         TOKEN_BYTES.contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_graphic());
-    is_sound
-        .then_some(token)
-        .ok_or_else(|| "it is not one word of 16 to 1024 ASCII characters".to_owned())
+    if !is_valid {
+        return Err("it is not one word of 16 to 1024 ASCII characters".to_owned());
+    }
+    Ok(token)
 }
 
-/// A warning about a secret that is none.
-pub fn exposure(root: &Root, path: &str) -> Option<Problem> {
-    let is_open = root
+/// Warns if every user may read a file that holds a secret.
+pub fn exposed_secret_warning(root: &Root, path: &str) -> Option<Problem> {
+    let is_world_readable = root
         .path(path)
         .metadata()
-        .is_ok_and(|found| found.permissions().mode() & 0o004 != 0);
-    is_open.then(|| {
+        .is_ok_and(|metadata| metadata.permissions().mode() & 0o004 != 0);
+    is_world_readable.then(|| {
         Problem::warning(
             ProblemCode::SecretExposed,
             format!("every user may read {path}"),
@@ -290,10 +286,10 @@ pub fn exposure(root: &Root, path: &str) -> Option<Problem> {
     })
 }
 
-/// It stands before every route, and goes by the method, so that no new route can be left open. The one
+/// Authorizes every request. It goes by the method, so that no new route can be left open. The one
 /// exception is that a pool's users get to the pools' routes, which then go by what is theirs.
-pub async fn guard(State(api): State<Arc<HttpApi>>, request: Request, next: Next) -> Response {
-    let Some(peer) = request.extensions().get::<Arc<Peer>>().cloned() else {
+pub async fn authorize(State(api): State<Arc<HttpApi>>, request: Request, next: Next) -> Response {
+    let Some(peer) = request.extensions().get::<Arc<ConnectionPeer>>().cloned() else {
         return HttpError::from(ServiceError::forbidden("the caller is unknown".into()))
             .into_response();
     };
@@ -309,30 +305,25 @@ pub async fn guard(State(api): State<Arc<HttpApi>>, request: Request, next: Next
 
 async fn admit(
     api: &HttpApi,
-    peer: &Peer,
+    peer: &ConnectionPeer,
     mut request: Request,
     next: Next,
 ) -> Result<Response, HttpError> {
-    let (user, role) = api.policy().identify(peer, request.headers())?;
+    let (user, role) = api.policy().identify_caller(peer, request.headers())?;
     let is_read = [Method::GET, Method::HEAD].contains(request.method());
     let is_of_pools = pools::ROUTES
         .iter()
         .any(|route| request.uri().path().starts_with(route));
-    api.service
-        .authorize(
-            &user,
-            role,
-            NeededAccess {
-                is_read,
-                is_of_pools,
-            },
-        )
-        .await?;
+    let needed = NeededAccess {
+        is_read,
+        is_of_pools,
+    };
+    api.service.authorize(&user, role, needed).await?;
     request.extensions_mut().insert(user);
     if !is_read {
         return Ok(next.run(request).await);
     }
-    tokio::time::timeout(REQUEST_PATIENCE, next.run(request))
+    tokio::time::timeout(READ_TIMEOUT, next.run(request))
         .await
         .map_err(|_| ServiceError::too_slow().into())
 }
@@ -343,7 +334,7 @@ mod tests {
 
     use super::*;
 
-    fn role(api: &str, peer: &Peer) -> Option<Role> {
+    fn role(api: &str, peer: &ConnectionPeer) -> Option<Role> {
         let settings = Config::from_text(format!("[api]\n{api}")).settings.api;
         AccessPolicy {
             settings,
@@ -355,7 +346,7 @@ mod tests {
     #[test]
     fn a_local_user_s_role_goes_by_name_number_or_group() {
         let user = User::from_name("daemon").unwrap().unwrap();
-        let peer = Peer::by_name(user.uid, Gid::from_raw(4242), None);
+        let peer = ConnectionPeer::by_name(user.uid, Gid::from_raw(4242), None);
         for (api, expected) in [
             ("", Some(Role::Reader)),
             ("readers = []", None),
@@ -373,7 +364,7 @@ mod tests {
         ] {
             assert_eq!(role(api, &peer), expected, "{api}");
         }
-        let root = Peer::by_number(Uid::from_raw(0), Gid::from_raw(0));
+        let root = ConnectionPeer::by_number(Uid::from_raw(0), Gid::from_raw(0));
         assert_eq!(role("readers = []", &root), Some(Role::Administrator));
         assert_eq!(AccessPolicy::default().local_role(&peer), None);
     }

@@ -16,17 +16,18 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::Semaphore;
 use vgpuctl_agent::service::ServiceError;
 
-use super::access::Peer;
-use super::error::{HttpError, RawBody};
+use super::access::ConnectionPeer;
+use super::error::HttpError;
+use super::extract::RawBody;
 
-/// For a TLS handshake, for the head of a request, and for the next request.
-pub const PATIENCE: Duration = Duration::from_secs(10);
-/// After this a connection is closed as soon as it is idle, or else after `GRACE`.
+/// A peer has this long for a TLS handshake, for the head of a request, and for the next request.
+pub const IO_TIMEOUT: Duration = Duration::from_secs(10);
+/// After this time a connection is closed as soon as it is idle, or else after `GRACE`.
 const LIFETIME: Duration = Duration::from_secs(300);
 const GRACE: Duration = Duration::from_secs(30);
 const MAX_HEAD_BYTES: usize = 16 << 10;
-const MAX_OF_A_PEER: usize = 96;
-const MAX_OF_A_QUOTA: usize = 192;
+const MAX_PER_PEER: usize = 96;
+const MAX_PER_QUOTA: usize = 192;
 
 /// So many connections beyond a quota are told at a time that the daemon is busy, each within `REFUSAL_TIMEOUT`.
 const MAX_REFUSALS: usize = 32;
@@ -43,36 +44,37 @@ impl<K: Clone + Eq + Hash> ConnectionQuota<K> {
         Self(Arc::default())
     }
 
-    pub fn seat(&self, peer: K) -> Option<ConnectionPermit<K>> {
+    pub fn acquire(&self, peer: K) -> Option<ConnectionPermit<K>> {
         let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let has_room =
-            open.values().sum::<usize>() < MAX_OF_A_QUOTA && open.get(&peer) < Some(&MAX_OF_A_PEER);
-        has_room.then(|| {
-            *open.entry(peer.clone()).or_default() += 1;
-            ConnectionPermit(self.0.clone(), peer)
-        })
+            open.values().sum::<usize>() < MAX_PER_QUOTA && open.get(&peer) < Some(&MAX_PER_PEER);
+        if !has_room {
+            return None;
+        }
+        *open.entry(peer.clone()).or_default() += 1;
+        Some(ConnectionPermit(self.0.clone(), peer))
     }
 }
 
 impl<K: Eq + Hash> Drop for ConnectionPermit<K> {
     fn drop(&mut self) {
         let mut open = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        open.get_mut(&self.1)
-            .into_iter()
-            .for_each(|count| *count -= 1);
+        if let Some(count) = open.get_mut(&self.1) {
+            *count -= 1;
+        }
         open.retain(|_, count| *count > 0);
     }
 }
 
 /// An error in accepting is one connection's, or a want of descriptors. Neither is a reason to stop.
-pub async fn accepted<T>(result: std::io::Result<T>) -> Option<T> {
+pub async fn back_off_on_error<T>(result: std::io::Result<T>) -> Option<T> {
     if result.is_err() {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     result.ok()
 }
 
-/// The places of the connections that are being refused.
+/// Tells a limited number of connections beyond a quota that the daemon is busy.
 pub struct BusyResponder(Arc<Semaphore>);
 
 impl BusyResponder {
@@ -80,12 +82,13 @@ impl BusyResponder {
         Self(Arc::new(Semaphore::new(MAX_REFUSALS)))
     }
 
-    /// Answers the first request of a connection with `busy`. With no place for even that, it is closed.
+    /// Answers the first request of a connection with `busy`. If too many are being refused
+    /// already, the connection is closed.
     pub fn refuse<S: AsyncRead + AsyncWrite + Unpin + Send>(
         &self,
         stream: impl Future<Output = std::io::Result<S>> + Send + 'static,
     ) {
-        let Ok(place) = self.0.clone().try_acquire_owned() else {
+        let Ok(permit) = self.0.clone().try_acquire_owned() else {
             return;
         };
         let router = Router::new()
@@ -96,21 +99,29 @@ impl BusyResponder {
                 crate::compat::egs::envelope::envelop_errors,
             ));
         let answer = async move {
-            converse(stream.await.ok()?, router, Peer::Remote(Vec::new()), false).await;
-            Some(place)
+            serve_connection(
+                stream.await.ok()?,
+                router,
+                ConnectionPeer::Remote(Vec::new()),
+                false,
+            )
+            .await;
+            Some(permit)
         };
         tokio::spawn(tokio::time::timeout(REFUSAL_TIMEOUT, answer));
     }
 }
 
-/// With `is_unhurried` it has no lifetime: the answer to an `apply` lasts as long as the run.
-pub async fn converse(
+/// Serves HTTP on one connection. `may_last_forever` lifts the limit on its lifetime, since the
+/// answer to an `apply` lasts as long as the run.
+pub async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     router: Router,
-    peer: Peer,
-    is_unhurried: bool,
+    peer: ConnectionPeer,
+    may_last_forever: bool,
 ) {
-    let (router, peer) = (TowerToHyperService::new(router), Arc::new(peer));
+    let router = TowerToHyperService::new(router);
+    let peer = Arc::new(peer);
     let service = service_fn(|mut request: hyper::Request<Incoming>| {
         request.extensions_mut().insert(peer.clone());
         router.call(request)
@@ -118,7 +129,7 @@ pub async fn converse(
     let mut builder = http1::Builder::new();
     builder
         .timer(TokioTimer::new())
-        .header_read_timeout(PATIENCE)
+        .header_read_timeout(IO_TIMEOUT)
         .max_buf_size(MAX_HEAD_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     if tokio::time::timeout(LIFETIME, &mut connection)
@@ -126,8 +137,12 @@ pub async fn converse(
         .is_err()
     {
         connection.as_mut().graceful_shutdown();
-        _ = tokio::time::timeout(if is_unhurried { Duration::MAX } else { GRACE }, connection)
-            .await;
+        let grace = if may_last_forever {
+            Duration::MAX
+        } else {
+            GRACE
+        };
+        _ = tokio::time::timeout(grace, connection).await;
     }
 }
 
@@ -136,10 +151,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_peer_cannot_take_every_seat_and_all_together_only_so_many() {
+    fn one_peer_cannot_take_every_permit_and_all_together_only_so_many() {
         let quota = ConnectionQuota::new();
-        let take_all = |peer| std::iter::from_fn(|| quota.seat(peer)).collect::<Vec<_>>();
-        let (first, second) = (take_all(1), take_all(2));
+        let take_all = |peer| std::iter::from_fn(|| quota.acquire(peer)).collect::<Vec<_>>();
+        let first = take_all(1);
+        let second = take_all(2);
         assert_eq!((first.len(), second.len(), take_all(3).len()), (96, 96, 0));
         drop(first);
         assert_eq!(take_all(3).len(), 96);

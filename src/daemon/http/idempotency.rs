@@ -8,14 +8,14 @@ use vgpuctl_api::client::IDEMPOTENCY_KEY;
 use vgpuctl_core::model::derived_uuid;
 
 use super::HttpError;
-use super::error::RawBody;
+use super::extract::RawBody;
 
 const MAX_KEY_BYTES: usize = 255;
 
 #[derive(IntoParams)]
 #[into_params(parameter_in = Header)]
 #[expect(dead_code, reason = "it only describes the header")]
-pub struct KeyHeader {
+pub struct IdempotencyKeyHeader {
     /// A call that is repeated under the same key creates nothing more, and gets the first one's result.
     #[param(
         rename = "Idempotency-Key",
@@ -25,10 +25,10 @@ pub struct KeyHeader {
     key: Option<String>,
 }
 
-/// A body, and the key if there is one.
-pub struct KeyedBody(pub RawBody, pub Option<IdempotencyKey>);
+/// A request's body, and its idempotency key if it has one.
+pub struct BodyWithIdempotencyKey(pub RawBody, pub Option<IdempotencyKey>);
 
-impl<S: Sync> FromRequest<S> for KeyedBody {
+impl<S: Sync> FromRequest<S> for BodyWithIdempotencyKey {
     type Rejection = HttpError;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, HttpError> {
@@ -54,7 +54,7 @@ impl<S: Sync> FromRequest<S> for KeyedBody {
             );
             return Err(HttpError::bad_request(cause));
         }
-        // Spacing and the order of the keys make no other call of it.
+        // Two bodies that differ only in spacing or in the order of their keys are the same call.
         let mut fields: Value = body.parse()?;
         fields.sort_all_objects();
         let key = IdempotencyKey {

@@ -1,9 +1,9 @@
 //! The routes for the command line alone. They are on the socket only, and no part of the public interface.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 
 use axum::Extension;
+use axum::body::Body;
 use axum::extract::State;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -11,22 +11,22 @@ use vgpuctl_agent::pool::User;
 use vgpuctl_agent::service::RunMessage;
 use vgpuctl_api::plan::{ApplyRequest, RunOutputLine};
 
-use super::HttpApi;
-use super::error::JsonBody;
+use super::ApiState;
+use super::extract::JsonBody;
 
 pub async fn apply(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
     JsonBody(request): JsonBody<ApplyRequest>,
-) -> axum::body::Body {
-    relay(api.service.apply(&user, request))
+) -> Body {
+    stream_messages(api.service.apply(&user, request))
 }
 
-pub async fn recheck(State(api): State<Arc<HttpApi>>) -> axum::body::Body {
-    relay(api.service.recheck())
+pub async fn recheck(State(api): ApiState) -> Body {
+    stream_messages(api.service.recheck())
 }
 
-fn relay(messages: tokio::sync::mpsc::UnboundedReceiver<RunMessage>) -> axum::body::Body {
+fn stream_messages(messages: tokio::sync::mpsc::UnboundedReceiver<RunMessage>) -> Body {
     let line = |message: RunMessage| {
         let line = match message {
             RunMessage::Event(event) => RunOutputLine::Event(event),
@@ -34,5 +34,5 @@ fn relay(messages: tokio::sync::mpsc::UnboundedReceiver<RunMessage>) -> axum::bo
         };
         Ok::<_, Infallible>(serde_json::to_string(&line).unwrap_or_default() + "\n")
     };
-    axum::body::Body::from_stream(UnboundedReceiverStream::new(messages).map(line))
+    Body::from_stream(UnboundedReceiverStream::new(messages).map(line))
 }

@@ -6,27 +6,30 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use vgpuctl_core::config::{ApiSettings, Config};
 use vgpuctl_core::model::{Problem, ProblemCode};
 
-use super::access::{AccessPolicy, Peer, exposure};
-use super::connection::{BusyResponder, ConnectionQuota, PATIENCE, accepted, converse};
+use super::access::{AccessPolicy, ConnectionPeer, exposed_secret_warning};
+use super::connection::{
+    BusyResponder, ConnectionQuota, IO_TIMEOUT, back_off_on_error, serve_connection,
+};
 use super::{HttpApi, ListenerKind, tls};
 
 /// At boot the daemon starts before the network has its addresses.
 const RETRY: Duration = Duration::from_secs(2);
 
-struct Open {
+struct ListenerTask {
     address: SocketAddr,
-    /// Until the address is bound.
+    /// The listener has this problem until its address is bound.
     problem: Arc<Mutex<Option<Problem>>>,
     task: JoinHandle<()>,
 }
 
-impl Open {
+impl ListenerTask {
     fn problem(&self) -> Option<Problem> {
         self.problem
             .lock()
@@ -35,27 +38,30 @@ impl Open {
     }
 }
 
-pub struct Listeners {
+pub struct TcpListeners {
     api: Arc<HttpApi>,
     runtime: Handle,
-    open: BTreeMap<ListenerKind, Open>,
-    of_files: Vec<Problem>,
+    tasks: BTreeMap<ListenerKind, ListenerTask>,
+    config_problems: Vec<Problem>,
 }
 
-impl Listeners {
+impl TcpListeners {
     pub fn new(api: Arc<HttpApi>, runtime: Handle) -> Self {
         Self {
             api,
             runtime,
-            open: BTreeMap::new(),
-            of_files: Vec::new(),
+            tasks: BTreeMap::new(),
+            config_problems: Vec::new(),
         }
     }
 
-    /// A config with a mistake may lack the very lines that shut someone out, so then the last good `[api]`
-    /// stays. So does the last good certificate. Not to be called on the runtime's own thread.
+    /// Applies `[api]`, and must not be called on the runtime's own thread. A config with a mistake
+    /// may lack the very lines that shut someone out, so then the last good `[api]` stays. So does
+    /// the last good certificate.
     pub fn configure(&mut self, config: &Config) -> Vec<Problem> {
-        let (root, earlier, mut problems) = (&self.api.service.root, self.api.policy(), Vec::new());
+        let root = &self.api.service.root;
+        let earlier = self.api.policy();
+        let mut problems = Vec::new();
         let settings = if config.problems.is_empty() {
             &config.settings.api
         } else {
@@ -73,62 +79,60 @@ impl Listeners {
                 "mend it, and reload",
             ));
         }
-        problems.extend(
-            settings
-                .key_file
-                .as_ref()
-                .and_then(|path| exposure(root, path)),
-        );
-        let tls = tls::acceptor(root, settings).map_err(|problem| problems.push(problem));
-        let policy = AccessPolicy::new(
-            root,
-            settings.clone(),
-            tls.unwrap_or(earlier.tls.clone()),
-            &mut problems,
-        );
-        let wanted = [
-            (ListenerKind::Tcp, settings.listen),
-            (ListenerKind::Metrics, settings.metrics_listen),
-        ];
-        let wanted = wanted.map(|(door, address)| (door, address.filter(|_| policy.tls.is_some())));
+        if let Some(path) = &settings.key_file {
+            problems.extend(exposed_secret_warning(root, path));
+        }
+        let tls = tls::acceptor(root, settings).unwrap_or_else(|problem| {
+            problems.push(problem);
+            earlier.tls.clone()
+        });
+        let mut wanted = BTreeMap::new();
+        if tls.is_some() {
+            wanted.extend(settings.listen.map(|address| (ListenerKind::Tcp, address)));
+            wanted.extend(
+                settings
+                    .metrics_listen
+                    .map(|address| (ListenerKind::Metrics, address)),
+            );
+        }
+        let policy = AccessPolicy::new(root, settings.clone(), tls, &mut problems);
         self.api.policy.send_replace(Arc::new(policy));
-        for (door, address) in wanted {
-            if self
-                .open
-                .get(&door)
-                .is_some_and(|open| Some(open.address) != address || open.problem().is_some())
+        for listener_kind in [ListenerKind::Tcp, ListenerKind::Metrics] {
+            if let Some(task) = self.tasks.get(&listener_kind)
+                && (wanted.get(&listener_kind) != Some(&task.address) || task.problem().is_some())
             {
-                self.close(door);
+                self.close(listener_kind);
             }
         }
-        for (door, address) in wanted {
-            if let Some(address) = address.filter(|_| !self.open.contains_key(&door)) {
-                self.listen(door, address);
+        for (listener_kind, address) in wanted {
+            if !self.tasks.contains_key(&listener_kind) {
+                self.listen(listener_kind, address);
             }
         }
-        self.of_files = problems;
+        self.config_problems = problems;
         self.problems()
     }
 
     pub fn problems(&self) -> Vec<Problem> {
-        self.of_files
+        self.config_problems
             .iter()
             .cloned()
-            .chain(self.open.values().filter_map(Open::problem))
+            .chain(self.tasks.values().filter_map(ListenerTask::problem))
             .collect()
     }
 
     /// Returns once the port is free.
-    fn close(&mut self, door: ListenerKind) {
-        if let Some(Open { task, .. }) = self.open.remove(&door) {
+    fn close(&mut self, listener_kind: ListenerKind) {
+        if let Some(ListenerTask { task, .. }) = self.tasks.remove(&listener_kind) {
             task.abort();
             _ = self.runtime.block_on(task);
         }
     }
 
-    fn listen(&mut self, door: ListenerKind, address: SocketAddr) {
-        let (_within, api) = (self.runtime.enter(), self.api.clone());
-        let mut bound = bind(door, address);
+    fn listen(&mut self, listener_kind: ListenerKind, address: SocketAddr) {
+        let _runtime_context = self.runtime.enter();
+        let api = self.api.clone();
+        let mut bound = bind(listener_kind, address);
         let problem = Arc::new(Mutex::new(
             bound
                 .as_ref()
@@ -142,14 +146,14 @@ impl Listeners {
                     Ok(listener) => break listener,
                     Err(_) => tokio::time::sleep(RETRY).await,
                 }
-                bound = bind(door, address);
+                bound = bind(listener_kind, address);
             };
             shared.lock().unwrap_or_else(PoisonError::into_inner).take();
-            serve(api, door, listener).await;
+            serve(api, listener_kind, listener).await;
         });
-        self.open.insert(
-            door,
-            Open {
+        self.tasks.insert(
+            listener_kind,
+            ListenerTask {
                 address,
                 problem,
                 task,
@@ -158,10 +162,10 @@ impl Listeners {
     }
 }
 
-fn bind(door: ListenerKind, address: SocketAddr) -> io::Result<TcpListener> {
+fn bind(listener_kind: ListenerKind, address: SocketAddr) -> io::Result<TcpListener> {
     let listener = std::net::TcpListener::bind(address)?;
     listener.set_nonblocking(true)?;
-    let what = if door == ListenerKind::Metrics {
+    let what = if listener_kind == ListenerKind::Metrics {
         "metrics"
     } else {
         "the API"
@@ -171,12 +175,12 @@ fn bind(door: ListenerKind, address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 fn cannot_listen(address: SocketAddr, error: &io::Error) -> Problem {
-    let remedy = match error.raw_os_error().map(nix::errno::Errno::from_raw) {
-        Some(nix::errno::Errno::EAFNOSUPPORT) => {
+    let remedy = match error.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EAFNOSUPPORT) => {
             "the unit has no network until you run: install -Dm 644 -t /etc/systemd/system/vgpuctl.service.d \
              /usr/share/vgpuctl/network.conf && systemctl daemon-reload && systemctl restart vgpuctl"
         }
-        Some(nix::errno::Errno::EACCES) => "use a port from 1024 up",
+        Some(Errno::EACCES) => "use a port from 1024 up",
         _ => "check the address in `[api]`; the daemon keeps trying it",
     };
     Problem::failed(
@@ -186,39 +190,40 @@ fn cannot_listen(address: SocketAddr, error: &io::Error) -> Problem {
     )
 }
 
-async fn serve(api: Arc<HttpApi>, door: ListenerKind, listener: TcpListener) {
-    // Its connections end with it.
-    let (router, quota, mut connections) = (
-        api.router(door),
-        ConnectionQuota::new(),
-        tokio::task::JoinSet::new(),
-    );
-    let refusals = BusyResponder::new();
+async fn serve(api: Arc<HttpApi>, listener_kind: ListenerKind, listener: TcpListener) {
+    // Dropping this set ends the listener's connections with it.
+    let mut connections = tokio::task::JoinSet::new();
+    let router = api.router(listener_kind);
+    let quota = ConnectionQuota::new();
+    let busy_responder = BusyResponder::new();
     loop {
-        let Some((stream, from)) = accepted(listener.accept().await).await else {
+        let Some((stream, remote_address)) = back_off_on_error(listener.accept().await).await
+        else {
             continue;
         };
         while connections.try_join_next().is_some() {}
         let Some(acceptor) = api.policy().tls.clone() else {
             continue;
         };
-        let Some(seat) = quota.seat(from.ip()) else {
-            refusals.refuse(acceptor.accept(stream));
+        let Some(permit) = quota.acquire(remote_address.ip()) else {
+            busy_responder.refuse(acceptor.accept(stream));
             continue;
         };
         _ = stream.set_nodelay(true);
         let router = router.clone();
         connections.spawn(async move {
-            if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, acceptor.accept(stream)).await {
-                let own = stream
+            if let Ok(Ok(stream)) = tokio::time::timeout(IO_TIMEOUT, acceptor.accept(stream)).await
+            {
+                let certificate = stream
                     .get_ref()
                     .1
                     .peer_certificates()
                     .and_then(<[_]>::first);
-                let peer = Peer::Remote(own.map(tls::names_in).unwrap_or_default());
-                converse(stream, router, peer, false).await;
+                let peer =
+                    ConnectionPeer::Remote(certificate.map(tls::names_in).unwrap_or_default());
+                serve_connection(stream, router, peer, false).await;
             }
-            drop(seat);
+            drop(permit);
         });
     }
 }

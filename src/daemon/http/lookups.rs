@@ -7,33 +7,34 @@ use std::time::Duration;
 use nix::unistd::{Gid, Uid};
 use tokio::sync::watch;
 
-use super::access::Peer;
+use super::access::ConnectionPeer;
 
 /// A directory service that takes longer leaves a user known by number alone.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// A lookup that hangs keeps its thread.
 const MAX_LOOKUPS: usize = 256;
 
-/// This has the user, the group and the login user of a caller.
-type Credentials = (Uid, Gid, Option<Uid>);
-type UnderWay = HashMap<Credentials, watch::Receiver<Option<Peer>>>;
+/// The user, the group and the login user of a caller.
+type PeerCredentials = (Uid, Gid, Option<Uid>);
+type PendingLookups = HashMap<PeerCredentials, watch::Receiver<Option<ConnectionPeer>>>;
 
-/// The connections of one caller share the lookup that is under way.
+/// The lookups of local callers in the user database. The connections of one caller share the
+/// lookup that is under way.
 #[derive(Clone)]
-pub struct Lookups {
-    under_way: Arc<Mutex<UnderWay>>,
-    look_up: fn(Uid, Gid, Option<Uid>) -> Peer,
+pub struct PeerLookups {
+    pending: Arc<Mutex<PendingLookups>>,
+    look_up: fn(Uid, Gid, Option<Uid>) -> ConnectionPeer,
 }
 
-impl Lookups {
+impl PeerLookups {
     pub fn new() -> Self {
         Self {
-            under_way: Arc::default(),
-            look_up: Peer::by_name,
+            pending: Arc::default(),
+            look_up: ConnectionPeer::by_name,
         }
     }
 
-    pub async fn peer(&self, credentials: Credentials) -> Peer {
+    pub async fn peer(&self, credentials: PeerCredentials) -> ConnectionPeer {
         let named = async {
             let mut lookup = self.join_or_start(credentials)?;
             lookup.wait_for(Option::is_some).await.ok()?.clone()
@@ -42,18 +43,18 @@ impl Lookups {
             .await
             .ok()
             .flatten();
-        named.unwrap_or_else(|| Peer::by_number(credentials.0, credentials.1))
+        named.unwrap_or_else(|| ConnectionPeer::by_number(credentials.0, credentials.1))
     }
 
-    fn join_or_start(&self, credentials: Credentials) -> Option<watch::Receiver<Option<Peer>>> {
-        let mut under_way = self
-            .under_way
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        if let Some(lookup) = under_way.get(&credentials) {
+    fn join_or_start(
+        &self,
+        credentials: PeerCredentials,
+    ) -> Option<watch::Receiver<Option<ConnectionPeer>>> {
+        let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(lookup) = pending.get(&credentials) {
             return Some(lookup.clone());
         }
-        if under_way.len() >= MAX_LOOKUPS {
+        if pending.len() >= MAX_LOOKUPS {
             return None;
         }
         let (sender, lookup) = watch::channel(None);
@@ -61,7 +62,7 @@ impl Lookups {
         let look_up = move || {
             let peer = (lookups.look_up)(credentials.0, credentials.1, credentials.2);
             lookups
-                .under_way
+                .pending
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)
                 .remove(&credentials);
@@ -71,7 +72,7 @@ impl Lookups {
             .name("lookup".into())
             .spawn(look_up)
             .ok()?;
-        under_way.insert(credentials, lookup.clone());
+        pending.insert(credentials, lookup.clone());
         Some(lookup)
     }
 }
@@ -86,17 +87,17 @@ mod tests {
             while uid.as_raw() == 4242 {
                 std::thread::park();
             }
-            Peer::by_name(uid, gid, login)
+            ConnectionPeer::by_name(uid, gid, login)
         };
-        let lookups = Lookups {
+        let lookups = PeerLookups {
             look_up,
-            ..Lookups::new()
+            ..PeerLookups::new()
         };
-        let of = |uid| (Uid::from_raw(uid), Gid::from_raw(uid), None);
+        let credentials = |uid| (Uid::from_raw(uid), Gid::from_raw(uid), None);
         for _ in 0..2 * MAX_LOOKUPS {
-            lookups.join_or_start(of(4242)).unwrap();
+            lookups.join_or_start(credentials(4242)).unwrap();
         }
-        let mut other = lookups.join_or_start(of(1)).unwrap();
+        let mut other = lookups.join_or_start(credentials(1)).unwrap();
         assert!(
             other
                 .wait_for(Option::is_some)
@@ -106,7 +107,7 @@ mod tests {
                 .unwrap()
                 .is_fully_known()
         );
-        assert!(!lookups.peer(of(4242)).await.is_fully_known());
-        assert_eq!(lookups.under_way.lock().unwrap().len(), 1);
+        assert!(!lookups.peer(credentials(4242)).await.is_fully_known());
+        assert_eq!(lookups.pending.lock().unwrap().len(), 1);
     }
 }

@@ -3,6 +3,7 @@
 mod access;
 mod connection;
 pub(crate) mod error;
+pub(crate) mod extract;
 pub(crate) mod idempotency;
 mod internal;
 mod listeners;
@@ -19,8 +20,11 @@ pub(crate) mod values;
 use std::sync::Arc;
 
 use access::AccessPolicy;
-use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::{Json, Router};
 use error::HttpError;
 use tokio::sync::watch;
 use utoipa_axum::router::OpenApiRouter;
@@ -31,14 +35,24 @@ use vgpuctl_api::client::{APPLY_ROUTE, RECHECK_ROUTE};
 use crate::compat::{azure, egs, vipu};
 use crate::daemon::documents::DocumentCache;
 
-pub use listeners::Listeners;
+pub use listeners::TcpListeners;
 pub use socket::{bind, serve};
 
-/// What every request is answered from.
+/// The state that every HTTP handler answers from.
 pub struct HttpApi {
     pub service: Service,
     documents: Arc<DocumentCache>,
     policy: watch::Sender<Arc<AccessPolicy>>,
+}
+
+/// The extractor through which a handler gets the `HttpApi`.
+pub type ApiState = State<Arc<HttpApi>>;
+/// A handler's JSON answer, or its error.
+pub type JsonResult<T> = Result<Json<T>, HttpError>;
+
+/// Answers with 201, and the route of what was created.
+pub fn created(location: String, body: impl IntoResponse) -> Response {
+    (StatusCode::CREATED, [(header::LOCATION, location)], body).into_response()
 }
 
 impl HttpApi {
@@ -54,8 +68,8 @@ impl HttpApi {
         self.policy.borrow().clone()
     }
 
-    fn router(self: &Arc<Self>, door: ListenerKind) -> Router {
-        let routes = match door {
+    fn router(self: &Arc<Self>, listener_kind: ListenerKind) -> Router {
+        let routes = match listener_kind {
             ListenerKind::Metrics => Router::new().route("/metrics", get(reads::metrics)),
             ListenerKind::Tcp => public_routes().into(),
             ListenerKind::Socket => Router::from(public_routes())
@@ -67,7 +81,7 @@ impl HttpApi {
             .method_not_allowed_fallback(async || HttpError::wrong_method())
             .layer(axum::middleware::from_fn_with_state(
                 self.clone(),
-                access::guard,
+                access::authorize,
             ))
             .layer(axum::middleware::from_fn(egs::envelope::envelop_errors))
             .with_state(self.clone())

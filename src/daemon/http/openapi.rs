@@ -7,8 +7,8 @@ use vgpuctl_api::client::TEMPLATES_ROUTE;
 
 use super::pools;
 
-/// What any route can answer, with whether it takes a body to do so.
-const REFUSALS: [(&str, &str, bool); 6] = [
+/// Any route can answer with these errors. The flag says that only a route with a body can.
+const COMMON_ERRORS: [(&str, &str, bool); 6] = [
     ("400", "The request is malformed", false),
     ("401", "Over TCP, it is from no known client", false),
     ("403", "The caller lacks the role", false),
@@ -21,7 +21,7 @@ const REFUSALS: [(&str, &str, bool); 6] = [
     ),
 ];
 
-const OF_POOLS: [(&str, &str); 4] = [
+const POOL_ERRORS: [(&str, &str); 4] = [
     ("404", "It does not exist, or is another user's"),
     (
         "409",
@@ -79,11 +79,16 @@ fn document() -> OpenApi {
         .flatten()
         {
             let has_body = operation.request_body.is_some();
-            let usual = REFUSALS
-                .into_iter()
-                .filter(|(.., takes_body)| has_body || !takes_body)
-                .map(|(status, text, _)| (status, text));
-            for (status, description) in usual.chain(OF_POOLS.into_iter().filter(|_| is_of_pools)) {
+            let mut errors = Vec::new();
+            for (status, description, needs_body) in COMMON_ERRORS {
+                if has_body || !needs_body {
+                    errors.push((status, description));
+                }
+            }
+            if is_of_pools {
+                errors.extend(POOL_ERRORS);
+            }
+            for (status, description) in errors {
                 let content = Content::new(Some(Ref::from_schema_name(shape)));
                 let response = ResponseBuilder::new()
                     .description(description)

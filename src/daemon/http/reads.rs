@@ -1,7 +1,5 @@
 //! The routes that describe the host.
 
-use std::sync::Arc;
-
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -17,28 +15,28 @@ use vgpuctl_api::status::HostStatus;
 use vgpuctl_core::model::ProblemCode;
 use vgpuctl_nova::NovaInventory;
 
-use super::error::{PathParameter, Query, limit};
-use super::{HttpApi, HttpError};
-use crate::daemon::documents::Document;
-use crate::daemon::http::azure::gpu::{GpuList, GpuResource};
+use super::extract::{PathParameter, QueryParameters, limit};
+use super::{ApiState, HttpApi, HttpError, JsonResult};
+use crate::compat::azure::gpu::{GpuList, GpuResource};
+use crate::daemon::documents::DocumentKind;
 
 impl HttpApi {
-    async fn document(&self, which: Document) -> Result<Response, HttpError> {
+    async fn document(&self, kind: DocumentKind) -> Result<Response, HttpError> {
         self.service.note_read();
         self.service.scene().await?;
         let documents = self.documents.latest();
-        Ok(dated(
-            &documents.scene,
+        Ok(with_age_header(
+            &documents.snapshot,
             (
                 [(header::CONTENT_TYPE, "application/json")],
-                documents.get(which),
+                documents.get(kind),
             ),
         ))
     }
 }
 
-fn dated(scene: &HostSnapshot, response: impl IntoResponse) -> Response {
-    let age = scene
+fn with_age_header(snapshot: &HostSnapshot, response: impl IntoResponse) -> Response {
+    let age = snapshot
         .observed
         .and_then(|time| time.elapsed().ok())
         .unwrap_or_default();
@@ -47,8 +45,8 @@ fn dated(scene: &HostSnapshot, response: impl IntoResponse) -> Response {
 
 /// List the GPUs
 #[utoipa::path(get, path = "/v1/gpus", operation_id = "listGpus", responses((status = OK, description = "The GPUs", body = GpuList)))]
-pub async fn gpus(State(api): State<Arc<HttpApi>>) -> Result<Response, HttpError> {
-    api.document(Document::Gpus).await
+pub async fn gpus(State(api): ApiState) -> Result<Response, HttpError> {
+    api.document(DocumentKind::Gpus).await
 }
 
 /// Get one GPU
@@ -63,41 +61,41 @@ pub async fn gpus(State(api): State<Arc<HttpApi>>) -> Result<Response, HttpError
     ),
 )]
 pub async fn gpu(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     PathParameter(name): PathParameter,
 ) -> Result<Response, HttpError> {
     api.service.note_read();
-    let scene = api.service.scene().await?;
-    let found = scene
+    let snapshot = api.service.scene().await?;
+    let gpu_report = snapshot
         .report
         .named(&name)
         .ok_or_else(|| HttpError::not_found("GPU of that name", "/v1/gpus lists them"))?;
-    Ok(dated(
-        &scene,
+    Ok(with_age_header(
+        &snapshot,
         Json(GpuResource::of(
-            found,
-            &scene.report,
-            scene.driver_version.as_deref(),
+            gpu_report,
+            &snapshot.report,
+            snapshot.driver_version.as_deref(),
         )),
     ))
 }
 
 /// Get what `vgpuctl status --json` prints
 #[utoipa::path(get, path = "/v1/status", operation_id = "getStatus", responses((status = OK, description = "The status", body = HostStatus)))]
-pub async fn status(State(api): State<Arc<HttpApi>>) -> Result<Response, HttpError> {
-    api.document(Document::Status).await
+pub async fn status(State(api): ApiState) -> Result<Response, HttpError> {
+    api.document(DocumentKind::Status).await
 }
 
 /// Get what `vgpuctl plan --json` prints, for the config that the daemon has loaded
 #[utoipa::path(get, path = "/v1/plan", operation_id = "getPlan", responses((status = OK, description = "The plan", body = HostPlan)))]
-pub async fn plan(State(api): State<Arc<HttpApi>>) -> Result<Response, HttpError> {
-    api.document(Document::Plan).await
+pub async fn plan(State(api): ApiState) -> Result<Response, HttpError> {
+    api.document(DocumentKind::Plan).await
 }
 
 /// Get what `vgpuctl inventory --json` prints
 #[utoipa::path(get, path = "/v1/inventory", operation_id = "getInventory", responses((status = OK, description = "Nova's providers", body = NovaInventory)))]
-pub async fn inventory(State(api): State<Arc<HttpApi>>) -> Result<Response, HttpError> {
-    api.document(Document::Inventory).await
+pub async fn inventory(State(api): ApiState) -> Result<Response, HttpError> {
+    api.document(DocumentKind::Inventory).await
 }
 
 /// Get the metrics, for Prometheus
@@ -107,14 +105,14 @@ pub async fn inventory(State(api): State<Arc<HttpApi>>) -> Result<Response, Http
     operation_id = "getMetrics",
     responses((status = OK, description = "The metrics", body = String, content_type = "application/openmetrics-text")),
 )]
-pub async fn metrics(State(api): State<Arc<HttpApi>>) -> Response {
+pub async fn metrics(State(api): ApiState) -> Response {
     api.service.note_read();
     let documents = api.documents.latest();
-    dated(
-        &documents.scene,
+    with_age_header(
+        &documents.snapshot,
         (
             [(header::CONTENT_TYPE, crate::daemon::metrics::CONTENT_TYPE)],
-            documents.get(Document::Metrics),
+            documents.get(DocumentKind::Metrics),
         ),
     )
 }
@@ -144,15 +142,13 @@ pub struct HistoryQuery {
     ),
 )]
 pub async fn history(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    Query(query): Query<HistoryQuery>,
-) -> Result<Json<HistoryList>, HttpError> {
-    let (limit, before) = (
-        limit(query.limit, vgpuctl_agent::history::KEPT)?,
-        query.before.map(i64::from),
-    );
-    let unnamed = |cause| {
+    QueryParameters(query): QueryParameters<HistoryQuery>,
+) -> JsonResult<HistoryList> {
+    let limit = limit(query.limit, vgpuctl_agent::history::KEPT)?;
+    let before = query.before.map(i64::from);
+    let not_an_address = |cause| {
         HttpError::invalid(
             StatusCode::UNPROCESSABLE_ENTITY,
             ProblemCode::GpuMissing,
@@ -162,7 +158,7 @@ pub async fn history(
     };
     let gpu = query
         .gpu
-        .map(|text| text.parse().map_err(unnamed))
+        .map(|text| text.parse().map_err(not_an_address))
         .transpose()?;
     Ok(Json(HistoryList {
         value: api.service.history(&user, gpu, before, limit).await?,

@@ -1,10 +1,7 @@
 //! The routes of requests.
 
-use std::sync::Arc;
-
 use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
@@ -13,10 +10,10 @@ use vgpuctl_agent::pool::admission::MAX_OPEN;
 use vgpuctl_agent::pool::requests::RequestSpec;
 use vgpuctl_api::request::{RequestList, RequestResource};
 
-use super::error::{JsonBody, PathParameter as InPath, Query, Whole, limit};
-use super::idempotency::{KeyHeader, KeyedBody};
-use super::values::{PoolFilter, Priority, duration, optional_name};
-use super::{HttpApi, HttpError};
+use super::extract::{JsonBody, PathParameter, QueryParameters, WholeNumber, limit};
+use super::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
+use super::values::{PoolFilter, RequestPriority, duration, optional_name};
+use super::{ApiState, HttpError, JsonResult, created};
 
 /// What is given overrides the template. No field takes a command.
 #[derive(Deserialize, ToSchema)]
@@ -26,19 +23,19 @@ pub struct NewRequest {
     /// By default the first of the caller's that has room now, or else the first that could have.
     pool: Option<String>,
     /// How many devices, by default 1.
-    size: Option<Whole>,
+    size: Option<WholeNumber>,
     /// With neither this nor `memory_gb`, each device is the largest vGPU.
     #[serde(rename = "type")]
     #[schema(example = "A100D-1-10C")]
     type_name: Option<String>,
     /// At least so much for each device.
-    memory_gb: Option<Whole>,
+    memory_gb: Option<WholeNumber>,
     /// Words of the card's name.
     model: Option<String>,
     /// More than 1 is refused.
-    nodes: Option<Whole>,
+    nodes: Option<WholeNumber>,
     /// From 1 to 300, by default 101.
-    priority: Option<Priority>,
+    priority: Option<RequestPriority>,
     /// Required, unless the template has it.
     #[schema(example = "2h")]
     duration: Option<String>,
@@ -50,17 +47,20 @@ pub struct NewRequest {
 }
 
 impl NewRequest {
-    fn order(self) -> Result<RequestSpec, HttpError> {
+    fn into_spec(self) -> Result<RequestSpec, HttpError> {
         let time = |key, text: Option<String>| text.map(|text| duration(key, &text)).transpose();
         Ok(RequestSpec {
             template: optional_name(self.template.as_deref())?,
             pool: optional_name(self.pool.as_deref())?,
-            nodes: self.nodes.map(|own| own.0),
-            size: self.size.map(|own| own.0),
+            nodes: self.nodes.map(|number| number.0),
+            size: self.size.map(|number| number.0),
             type_name: self.type_name,
             model: self.model,
-            memory_gb: self.memory_gb.map(|own| own.0),
-            priority: self.priority.map(|own| own.number()).transpose()?,
+            memory_gb: self.memory_gb.map(|number| number.0),
+            priority: self
+                .priority
+                .map(|priority| priority.number())
+                .transpose()?,
             duration: time("duration", self.duration)?,
             idle_timeout: time("idle_timeout", self.idle_timeout)?,
             may_evict: self.may_evict,
@@ -69,14 +69,14 @@ impl NewRequest {
     }
 }
 
-fn in_path(text: &str) -> Result<u64, HttpError> {
+fn parse_id(text: &str) -> Result<u64, HttpError> {
     text.parse()
         .map_err(|_| HttpError::not_found("such request", "/v1/requests lists yours"))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct ListQuery {
+pub struct RequestListQuery {
     /// Also those that have ended.
     all: Option<bool>,
     #[param(minimum = 1, maximum = 10000, default = 100)]
@@ -84,13 +84,13 @@ pub struct ListQuery {
 }
 
 /// List the caller's requests, or for an administrator all
-#[utoipa::path(get, path = "/v1/requests", operation_id = "listRequests", params(PoolFilter, ListQuery), responses((status = OK, description = "The requests", body = RequestList)))]
+#[utoipa::path(get, path = "/v1/requests", operation_id = "listRequests", params(PoolFilter, RequestListQuery), responses((status = OK, description = "The requests", body = RequestList)))]
 pub async fn list(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    Query(pool): Query<PoolFilter>,
-    Query(query): Query<ListQuery>,
-) -> Result<Json<RequestList>, HttpError> {
+    QueryParameters(pool): QueryParameters<PoolFilter>,
+    QueryParameters(query): QueryParameters<RequestListQuery>,
+) -> JsonResult<RequestList> {
     let limit = limit(query.limit, MAX_OPEN as u32)?;
     Ok(Json(
         api.service
@@ -100,52 +100,49 @@ pub async fn list(
 }
 
 /// Queue for devices, to hold them for a time
-#[utoipa::path(post, path = "/v1/requests", operation_id = "createRequest", params(KeyHeader), request_body = NewRequest, responses((status = CREATED, description = "It is stored", body = RequestResource)))]
+#[utoipa::path(post, path = "/v1/requests", operation_id = "createRequest", params(IdempotencyKeyHeader), request_body = NewRequest, responses((status = CREATED, description = "It is stored", body = RequestResource)))]
 pub async fn create(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    KeyedBody(body, key): KeyedBody,
+    BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
     let request = api
         .service
-        .create_request(&user, key, body.parse::<NewRequest>()?.order()?)
+        .create_request(&user, key, body.parse::<NewRequest>()?.into_spec()?)
         .await?;
-    let location = format!("/v1/requests/{}", request.id);
-    Ok((
-        StatusCode::CREATED,
-        [(header::LOCATION, location)],
+    Ok(created(
+        format!("/v1/requests/{}", request.id),
         Json(request),
-    )
-        .into_response())
+    ))
 }
 
 /// Get a request
 #[utoipa::path(get, path = "/v1/requests/{id}", operation_id = "getRequest", params(("id" = u64, Path)), responses((status = OK, description = "The request", body = RequestResource)))]
 pub async fn fetch(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(id): InPath,
-) -> Result<Json<RequestResource>, HttpError> {
-    Ok(Json(api.service.request(&user, in_path(&id)?).await?))
+    PathParameter(id): PathParameter,
+) -> JsonResult<RequestResource> {
+    Ok(Json(api.service.request(&user, parse_id(&id)?).await?))
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RequestChange {
-    priority: Priority,
+    priority: RequestPriority,
 }
 
 /// Change the priority of a request in the queue
 #[utoipa::path(patch, path = "/v1/requests/{id}", operation_id = "changeRequest", params(("id" = u64, Path)), request_body = RequestChange, responses((status = OK, description = "The request", body = RequestResource)))]
 pub async fn change(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(id): InPath,
-    JsonBody(asked): JsonBody<RequestChange>,
-) -> Result<Json<RequestResource>, HttpError> {
+    PathParameter(id): PathParameter,
+    JsonBody(change): JsonBody<RequestChange>,
+) -> JsonResult<RequestResource> {
     Ok(Json(
         api.service
-            .set_priority(&user, in_path(&id)?, asked.priority.number()?)
+            .set_priority(&user, parse_id(&id)?, change.priority.number()?)
             .await?,
     ))
 }
@@ -153,11 +150,11 @@ pub async fn change(
 /// Take a request out of the queue, or end its hold
 #[utoipa::path(post, path = "/v1/requests/{id}/release", operation_id = "releaseRequest", params(("id" = u64, Path)), responses((status = OK, description = "The request, which may still be ending", body = RequestResource)))]
 pub async fn release(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(id): InPath,
-) -> Result<Json<RequestResource>, HttpError> {
+    PathParameter(id): PathParameter,
+) -> JsonResult<RequestResource> {
     Ok(Json(
-        api.service.release_request(&user, in_path(&id)?).await?,
+        api.service.release_request(&user, parse_id(&id)?).await?,
     ))
 }

@@ -1,10 +1,7 @@
 //! The routes of shares.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use axum::extract::State;
-use axum::http::{StatusCode, header};
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::Deserialize;
@@ -15,12 +12,10 @@ use vgpuctl_agent::pool::shares::{GpuChoice, ShareSpec};
 use vgpuctl_api::share::{ShareList, ShareResource, ShareState};
 use vgpuctl_core::model::{Name, Problem, ShareIsolation, SharePriority, undeliverable};
 
-use super::error::{PathParameter as InPath, Query, RawBody, Whole};
-use super::idempotency::{KeyHeader, KeyedBody};
-use super::{HttpApi, HttpError};
-use crate::daemon::http::values::{
-    PoolFilter, RemovalQuery, bad_value, duration, name, optional_name,
-};
+use super::extract::{PathParameter, QueryParameters, RawBody, WholeNumber};
+use super::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
+use super::values::{PoolFilter, RemovalQuery, bad_value, duration, name, optional_name};
+use super::{ApiState, HttpError, JsonResult, created};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -33,12 +28,12 @@ pub struct NewShare {
     gpu: Option<String>,
     /// Of the GPU's compute, from 1 to 100. Policies 1 and 4 require it.
     #[schema(example = 50)]
-    percent: Option<Whole>,
+    percent: Option<WholeNumber>,
     #[schema(example = 5120)]
-    memory_mib: Whole,
+    memory_mib: WholeNumber,
     priority: Option<SharePriority>,
     /// xGPU's, from 0 to 6. By default that of the GPU's other shares, or else the pool's.
-    policy: Option<Whole>,
+    policy: Option<WholeNumber>,
     /// A time such as `30s`. If it passes with no renewal, the share is removed once no container has it.
     lease: Option<String>,
     /// Whether it is to be a MIG instance. By default `preferred`.
@@ -46,22 +41,23 @@ pub struct NewShare {
 }
 
 impl NewShare {
-    /// xGPU's two other settings are refused by name, unless they are off.
-    fn of(body: &RawBody) -> Result<Self, HttpError> {
+    /// Parses a body. xGPU's two other settings are refused by name, unless they are off.
+    fn parse(body: &RawBody) -> Result<Self, HttpError> {
         let mut fields: serde_json::Map<String, Value> = body.parse()?;
-        let (count, is_off) = (fields.len(), |value: &Value| {
-            value.is_null() || *value == false || *value == 0
-        });
+        let count = fields.len();
+        let is_off = |value: &Value| value.is_null() || *value == false || *value == 0;
         fields.retain(|key, value| undeliverable(key).is_none() || !is_off(value));
         let problems: Vec<Problem> = fields.keys().filter_map(|key| undeliverable(key)).collect();
-        match problems.is_empty() {
-            false => Err(HttpError(StatusCode::BAD_REQUEST, problems)),
-            true if fields.len() == count => body.parse(),
-            true => RawBody(Value::Object(fields).to_string().into()).parse(),
+        if !problems.is_empty() {
+            return Err(HttpError(StatusCode::BAD_REQUEST, problems));
         }
+        if fields.len() == count {
+            return body.parse();
+        }
+        RawBody(Value::Object(fields).to_string().into()).parse()
     }
 
-    fn order(self) -> Result<ShareSpec, HttpError> {
+    fn into_spec(self) -> Result<ShareSpec, HttpError> {
         let gpu = |text: &String| {
             let choice = text
                 .parse()
@@ -71,12 +67,12 @@ impl NewShare {
                 bad_value(cause, "write a PCI address, or an index such as 0")
             })
         };
-        let policy = |Whole(number)| {
+        let policy = |WholeNumber(number)| {
             number
                 .try_into()
                 .map_err(|cause: String| bad_value(cause, "the default is 1"))
         };
-        let lease: Option<Duration> = self
+        let lease = self
             .lease
             .map(|text| duration("lease", &text))
             .transpose()?;
@@ -84,7 +80,7 @@ impl NewShare {
             name: name(&self.name)?,
             pool: optional_name(self.pool.as_deref())?,
             gpu: self.gpu.as_ref().map(gpu).transpose()?,
-            percent: self.percent.map(|own| own.0),
+            percent: self.percent.map(|number| number.0),
             memory_mib: self.memory_mib.0.into(),
             priority: self.priority.unwrap_or_default(),
             policy: self.policy.map(policy).transpose()?,
@@ -94,7 +90,7 @@ impl NewShare {
     }
 }
 
-fn in_path(text: &str) -> Result<Name, HttpError> {
+fn parse_name(text: &str) -> Result<Name, HttpError> {
     text.parse()
         .map_err(|_| HttpError::not_found("such share", "/v1/shares lists yours"))
 }
@@ -102,10 +98,10 @@ fn in_path(text: &str) -> Result<Name, HttpError> {
 /// List the caller's shares, or for an administrator all
 #[utoipa::path(get, path = "/v1/shares", operation_id = "listShares", params(PoolFilter), responses((status = OK, description = "The shares", body = ShareList)))]
 pub async fn list(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    Query(query): Query<PoolFilter>,
-) -> Result<Json<ShareList>, HttpError> {
+    QueryParameters(query): QueryParameters<PoolFilter>,
+) -> JsonResult<ShareList> {
     Ok(Json(
         api.service.shares(&user, query.pool.as_deref()).await?,
     ))
@@ -113,46 +109,40 @@ pub async fn list(
 
 /// Create a share
 #[utoipa::path(
-    post, path = "/v1/shares", operation_id = "createShare", params(KeyHeader), request_body = NewShare,
+    post, path = "/v1/shares", operation_id = "createShare", params(IdempotencyKeyHeader), request_body = NewShare,
     responses((status = CREATED, description = "It is stored, and no longer pending unless that takes over 3 s", body = ShareResource)),
 )]
 pub async fn create(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    KeyedBody(body, key): KeyedBody,
+    BodyWithIdempotencyKey(body, key): BodyWithIdempotencyKey,
 ) -> Result<Response, HttpError> {
     let share = api
         .service
-        .create_share(&user, key, NewShare::of(&body)?.order()?)
+        .create_share(&user, key, NewShare::parse(&body)?.into_spec()?)
         .await?;
-    let location = format!("/v1/shares/{}", share.name);
-    Ok((
-        StatusCode::CREATED,
-        [(header::LOCATION, location)],
-        Json(share),
-    )
-        .into_response())
+    Ok(created(format!("/v1/shares/{}", share.name), Json(share)))
 }
 
 /// Get a share
 #[utoipa::path(get, path = "/v1/shares/{name}", operation_id = "getShare", params(("name" = String, Path)), responses((status = OK, description = "The share", body = ShareResource)))]
 pub async fn fetch(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(text): InPath,
-) -> Result<Json<ShareResource>, HttpError> {
-    Ok(Json(api.service.share(&user, &in_path(&text)?).await?))
+    PathParameter(text): PathParameter,
+) -> JsonResult<ShareResource> {
+    Ok(Json(api.service.share(&user, &parse_name(&text)?).await?))
 }
 
 /// Renew a share's lease
 #[utoipa::path(post, path = "/v1/shares/{name}/renew", operation_id = "renewShare", params(("name" = String, Path)), responses((status = OK, description = "The share", body = ShareResource)))]
 pub async fn renew(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(text): InPath,
-) -> Result<Json<ShareResource>, HttpError> {
+    PathParameter(text): PathParameter,
+) -> JsonResult<ShareResource> {
     Ok(Json(
-        api.service.renew_share(&user, &in_path(&text)?).await?,
+        api.service.renew_share(&user, &parse_name(&text)?).await?,
     ))
 }
 
@@ -162,14 +152,14 @@ pub async fn renew(
     responses((status = OK, description = "It is gone", body = ShareResource), (status = ACCEPTED, description = "It is being removed", body = ShareResource)),
 )]
 pub async fn remove(
-    State(api): State<Arc<HttpApi>>,
+    State(api): ApiState,
     Extension(user): Extension<User>,
-    InPath(text): InPath,
-    Query(RemovalQuery { force }): Query<RemovalQuery>,
+    PathParameter(text): PathParameter,
+    QueryParameters(RemovalQuery { force }): QueryParameters<RemovalQuery>,
 ) -> Result<Response, HttpError> {
     let share = api
         .service
-        .remove_share(user, in_path(&text)?, force == Some(true))
+        .remove_share(user, parse_name(&text)?, force == Some(true))
         .await?;
     let status = if share.state == ShareState::Removed {
         StatusCode::OK

@@ -13,9 +13,9 @@ use vgpuctl_core::model::Problem;
 use vgpuctl_core::paths::{self, Root};
 use vgpuctl_host::files;
 
-use super::access::Peer;
-use super::connection::{BusyResponder, ConnectionQuota, accepted, converse};
-use super::lookups::Lookups;
+use super::access::ConnectionPeer;
+use super::connection::{BusyResponder, ConnectionQuota, back_off_on_error, serve_connection};
+use super::lookups::PeerLookups;
 use super::{HttpApi, ListenerKind};
 
 pub fn bind(root: &Root) -> Result<UnixListener, Problem> {
@@ -29,42 +29,42 @@ pub fn bind(root: &Root) -> Result<UnixListener, Problem> {
 }
 
 pub async fn serve(listener: UnixListener, api: Arc<HttpApi>) {
-    // No other user can keep root's `apply` out.
-    let (router, of_owner, of_others) = (
-        api.router(ListenerKind::Socket),
-        ConnectionQuota::new(),
-        ConnectionQuota::new(),
-    );
-    let refusals = BusyResponder::new();
-    let lookups = Lookups::new();
+    // The owner has a quota of its own, so that no other user can keep root's `apply` out.
+    let owner_quota = ConnectionQuota::new();
+    let others_quota = ConnectionQuota::new();
+    let router = api.router(ListenerKind::Socket);
+    let busy_responder = BusyResponder::new();
+    let lookups = PeerLookups::new();
     loop {
-        let Some((stream, _)) = accepted(listener.accept().await).await else {
+        let Some((stream, _)) = back_off_on_error(listener.accept().await).await else {
             continue;
         };
-        let Ok(who) = stream.peer_cred() else {
+        let Ok(credentials) = stream.peer_cred() else {
             continue;
         };
-        let (uid, gid) = (Uid::from_raw(who.uid()), Gid::from_raw(who.gid()));
-        let unnamed = Peer::by_number(uid, gid);
-        let quota = if matches!(unnamed, Peer::Local { is_owner: true, .. }) {
-            &of_owner
+        let uid = Uid::from_raw(credentials.uid());
+        let gid = Gid::from_raw(credentials.gid());
+        let unnamed = ConnectionPeer::by_number(uid, gid);
+        let quota = if matches!(unnamed, ConnectionPeer::Local { is_owner: true, .. }) {
+            &owner_quota
         } else {
-            &of_others
+            &others_quota
         };
-        let Some(seat) = quota.seat(uid) else {
-            refusals.refuse(std::future::ready(Ok(stream)));
+        let Some(permit) = quota.acquire(uid) else {
+            busy_responder.refuse(std::future::ready(Ok(stream)));
             tokio::task::yield_now().await;
             continue;
         };
-        let (api, router) = (api.clone(), router.clone());
+        let api = api.clone();
+        let router = router.clone();
         let lookups = lookups.clone();
         tokio::spawn(async move {
             let peer = lookups
-                .peer((uid, gid, who.pid().and_then(history::login_of)))
+                .peer((uid, gid, credentials.pid().and_then(history::login_of)))
                 .await;
             let is_administrator = api.policy().local_role(&peer) == Some(Role::Administrator);
-            converse(stream, router, peer, is_administrator).await;
-            drop(seat);
+            serve_connection(stream, router, peer, is_administrator).await;
+            drop(permit);
         });
     }
 }

@@ -23,24 +23,22 @@ fn unusable(path: &str, cause: impl std::fmt::Display) -> Problem {
     )
 }
 
-fn read<T: PemObject>(root: &Root, path: &str, what: &str) -> Result<(T, Vec<T>), Problem> {
+fn read_pem<T: PemObject>(root: &Root, path: &str, what: &str) -> Result<(T, Vec<T>), Problem> {
     let bytes =
         files::read(&root.path(path), MAX_FILE_BYTES).map_err(|error| unusable(path, error))?;
-    let mut found =
+    let mut items =
         T::pem_slice_iter(&bytes).map(|item| item.map_err(|error| unusable(path, error)));
-    Ok((
-        found
-            .next()
-            .ok_or_else(|| unusable(path, format!("it has no {what}")))??,
-        found.collect::<Result<_, _>>()?,
-    ))
+    let first = items
+        .next()
+        .ok_or_else(|| unusable(path, format!("it has no {what}")))??;
+    Ok((first, items.collect::<Result<_, _>>()?))
 }
 
 fn certificates(root: &Root, path: &str) -> Result<Vec<CertificateDer<'static>>, Problem> {
-    read(root, path, "certificate").map(|(first, rest)| [vec![first], rest].concat())
+    read_pem(root, path, "certificate").map(|(first, rest)| [vec![first], rest].concat())
 }
 
-/// `None` if the settings have no certificate.
+/// Builds the TLS acceptor. The result is `None` if the settings have no certificate.
 pub fn acceptor(root: &Root, settings: &ApiSettings) -> Result<Option<TlsAcceptor>, Problem> {
     let (Some(certificate), Some(key)) = (&settings.certificate_file, &settings.key_file) else {
         return Ok(None);
@@ -55,7 +53,7 @@ pub fn acceptor(root: &Root, settings: &ApiSettings) -> Result<Option<TlsAccepto
                     .add(authority)
                     .map_err(|error| unusable(path, error))?;
             }
-            // One with no certificate may have a token.
+            // A client with no certificate may have a token.
             let builder =
                 WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
             builder
@@ -64,10 +62,8 @@ pub fn acceptor(root: &Root, settings: &ApiSettings) -> Result<Option<TlsAccepto
                 .map_err(|error| unusable(path, error))?
         }
     };
-    let (chain, (secret, _)) = (
-        certificates(root, certificate)?,
-        read::<PrivateKeyDer<'_>>(root, key, "unencrypted key")?,
-    );
+    let chain = certificates(root, certificate)?;
+    let (secret, _) = read_pem::<PrivateKeyDer<'_>>(root, key, "unencrypted key")?;
     let builder =
         ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let config = builder.and_then(|builder| {
@@ -82,7 +78,7 @@ pub fn acceptor(root: &Root, settings: &ApiSettings) -> Result<Option<TlsAccepto
     Ok(Some(Arc::new(config).into()))
 }
 
-/// Its common names and DNS names.
+/// Returns a certificate's common names and DNS names.
 pub fn names_in(certificate: &CertificateDer<'_>) -> Vec<String> {
     let Ok((_, parsed)) = x509_parser::parse_x509_certificate(certificate) else {
         return Vec::new();
@@ -94,7 +90,7 @@ pub fn names_in(certificate: &CertificateDer<'_>) -> Vec<String> {
     let others = parsed.subject_alternative_name().ok().flatten();
     let dns = others
         .iter()
-        .flat_map(|found| &found.value.general_names)
+        .flat_map(|extension| &extension.value.general_names)
         .filter_map(|name| match name {
             GeneralName::DNSName(name) => Some(*name),
             _ => None,

@@ -1,12 +1,13 @@
 //! Reads the values that several routes take.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::service::ServiceError;
 use vgpuctl_core::model::{Name, Problem, ProblemCode};
 
-use crate::daemon::Duration;
-use crate::daemon::http::HttpError;
+use super::HttpError;
 
 pub fn bad_value(message: impl Into<String>, remedy: &str) -> HttpError {
     refuse(Problem::invalid(ProblemCode::BadValue, message, remedy))
@@ -21,7 +22,7 @@ pub fn optional_name(text: Option<&str>) -> Result<Option<Name>, HttpError> {
     text.map(name).transpose()
 }
 
-/// `2h`, `0d0h1m` or `75h3m0s`. Nothing is zero.
+/// Parses a time such as `2h`, `0d0h1m` or `75h3m0s`. An empty text is zero.
 pub fn duration(key: &str, text: &str) -> Result<Duration, HttpError> {
     let parsed = if text.trim().is_empty() {
         Ok(Duration::ZERO)
@@ -40,28 +41,29 @@ pub fn duration(key: &str, text: &str) -> Result<Duration, HttpError> {
 /// A number, as that or as text; or `low`, `medium` or `high`, for 1, 101 and 201.
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`priority` is neither a number nor text")]
-pub enum Priority {
-    Number(super::error::Whole),
+#[schema(as = Priority)]
+pub enum RequestPriority {
+    Number(super::extract::WholeNumber),
     Text(String),
 }
 
-impl Priority {
+impl RequestPriority {
     pub fn number(&self) -> Result<u32, HttpError> {
         let text = match self {
             Self::Number(number) => return Ok(number.0),
             Self::Text(text) => text.trim().to_ascii_lowercase(),
         };
-        let band = [("low", 1), ("medium", 101), ("high", 201)]
-            .into_iter()
-            .find(|(name, _)| *name == text);
-        band.map(|(_, number)| number)
-            .or(text.parse().ok())
-            .ok_or_else(|| {
+        match &*text {
+            "low" => Ok(1),
+            "medium" => Ok(101),
+            "high" => Ok(201),
+            _ => text.parse().map_err(|_| {
                 bad_value(
                     "`priority` is not a number",
                     "write 1 to 300, or low, medium or high",
                 )
-            })
+            }),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::files;
 
-use super::{Terms, parse_mebibytes, parse_priority};
+use super::{ShareOptions, parse_mebibytes, parse_priority};
 
 const VARIABLES: [&str; 5] = [
     "GPU_IDX",
@@ -16,35 +16,35 @@ const VARIABLES: [&str; 5] = [
     "GPU_POLICY",
     "GPU_CONTAINER_PRIORITY",
 ];
-/// The options of Docker's, Podman's and nerdctl's `run` that take no value. The image is the first word that is
-/// neither an option nor a value.
+/// These options of Docker's, Podman's and nerdctl's `run` take no value. The image is the first
+/// word that is neither an option nor a value.
 const SHORT_SWITCHES: &str = "ditPq";
 const SWITCHES: &str = "detach disable-content-trust env-host help http-proxy init insecure-registry interactive \
     no-healthcheck no-hostname no-hosts oom-kill-disable passwd privileged publish-all quiet read-only read-only-tmpfs \
     replace rm rmi rootfs sig-proxy tls-verify tty unsetenv-all use-api-socket";
 const MAX_ENV_FILE_BYTES: u64 = 1 << 20;
 
-pub struct Command {
-    /// Up to and with `run`, and all after it.
+pub struct ContainerRunCommand {
+    /// `head` has the words up to and including `run`, and `tail` has the rest.
     head: Vec<OsString>,
     tail: Vec<OsString>,
     variables: BTreeMap<String, String>,
-    /// The option that gives the container a `/dev/shm` of its choice.
-    own_shm: Option<String>,
+    /// This option, if there is one, gives the container a `/dev/shm` of its own choice.
+    shm_option: Option<String>,
 }
 
 fn usage(message: impl Into<String>, remedy: impl Into<String>) -> Problem {
     Problem::invalid(ProblemCode::Usage, message, remedy)
 }
 
-fn whole_gpus(option: &str) -> Problem {
+fn exceeds_share(option: &str) -> Problem {
     usage(
         format!("{option} would give the container GPUs beyond its share"),
         "leave it out; GPU_IDX names a GPU",
     )
 }
 
-fn is_at_shm(mount: &str) -> bool {
+fn mounts_dev_shm(mount: &str) -> bool {
     let parts: Vec<&str> = mount
         .split([':', ','])
         .map(|part| part.trim_end_matches('/'))
@@ -59,8 +59,9 @@ fn is_at_shm(mount: &str) -> bool {
         || parts.iter().take(2).rfind(|part| part.starts_with('/')) == Some(&"/dev/shm")
 }
 
-/// An option that takes a value: its name, and the value if that is in the same word.
-fn valued(word: &str) -> Option<(&str, Option<&str>)> {
+/// Splits an option into its name, and its value if that is in the same word. The result is `None`
+/// for an option that takes no value.
+fn split_option(word: &str) -> Option<(&str, Option<&str>)> {
     if let Some(long) = word.strip_prefix("--") {
         let (name, value) = long
             .split_once('=')
@@ -77,12 +78,12 @@ fn valued(word: &str) -> Option<(&str, Option<&str>)> {
     Some((
         name,
         Some(value)
-            .filter(|own| !own.is_empty())
-            .map(|own| own.strip_prefix('=').unwrap_or(own)),
+            .filter(|value| !value.is_empty())
+            .map(|value| value.strip_prefix('=').unwrap_or(value)),
     ))
 }
 
-impl Command {
+impl ContainerRunCommand {
     /// A variable that the command does not set, or only names, is taken from the `environment`.
     pub fn parse(
         mut head: Vec<OsString>,
@@ -96,15 +97,17 @@ impl Command {
             )
         })?;
         let mut words = head.split_off(verb + 2).into_iter().peekable();
-        let (mut tail, mut in_files, mut on_line) = (Vec::new(), Vec::new(), Vec::new());
-        let mut own_shm = None;
+        let mut tail = Vec::new();
+        let mut in_files = Vec::new();
+        let mut in_arguments = Vec::new();
+        let mut shm_option = None;
         let is_option = |word: &OsString| word.as_encoded_bytes().starts_with(b"-") && word != "--";
         while let Some(word) = words.next_if(is_option) {
             let text = word.to_string_lossy().into_owned();
             if matches!(&*text, "--privileged" | "--privileged=true") {
-                return Err(whole_gpus(&text));
+                return Err(exceeds_share(&text));
             }
-            let Some((name, attached)) = valued(&text) else {
+            let Some((name, attached)) = split_option(&text) else {
                 tail.push(word);
                 continue;
             };
@@ -117,21 +120,24 @@ impl Command {
                 .or_else(|| Some(next.as_ref()?.to_string_lossy().into_owned()));
             match (name, value.unwrap_or_default()) {
                 ("runtime", runtime) if runtime == "nvidia" => continue,
-                ("gpus", _) => return Err(whole_gpus("--gpus")),
-                ("device", own)
-                    if own.starts_with("nvidia.com/") || own.starts_with("/dev/nvidia") =>
+                ("gpus", _) => return Err(exceeds_share("--gpus")),
+                ("device", value)
+                    if value.starts_with("nvidia.com/") || value.starts_with("/dev/nvidia") =>
                 {
-                    return Err(whole_gpus(&format!("--device {own}")));
+                    return Err(exceeds_share(&format!("--device {value}")));
                 }
                 ("ipc", mode) if !matches!(&*mode, "private" | "shareable") => {
-                    own_shm = Some(format!("--ipc={mode}"))
+                    shm_option = Some(format!("--ipc={mode}"))
                 }
-                ("v" | "volume" | "mount" | "tmpfs", own) if is_at_shm(&own) => own_shm = Some(own),
-                ("e" | "env", setting) => on_line.push(setting),
-                ("env-file", path) => in_files.extend(settings_in(Path::new(&path))?),
+                ("v" | "volume" | "mount" | "tmpfs", value) if mounts_dev_shm(&value) => {
+                    shm_option = Some(value)
+                }
+                ("e" | "env", setting) => in_arguments.push(setting),
+                ("env-file", path) => in_files.extend(read_env_file(Path::new(&path))?),
                 _ => {}
             }
-            tail.extend([word].into_iter().chain(next));
+            tail.push(word);
+            tail.extend(next);
         }
         tail.extend(words);
         let inherited = VARIABLES.map(str::to_owned);
@@ -142,14 +148,14 @@ impl Command {
         let variables = inherited
             .iter()
             .chain(&in_files)
-            .chain(&on_line)
+            .chain(&in_arguments)
             .filter_map(split)
             .collect();
         Ok(Self {
             head,
             tail,
             variables,
-            own_shm,
+            shm_option,
         })
     }
 
@@ -166,9 +172,8 @@ impl Command {
         else {
             return Ok(None);
         };
-        let several = || "a share is on one GPU; give one value".to_owned();
         let parsed = if text.contains([',', ';']) {
-            Err(several())
+            Err("a share is on one GPU; give one value".to_owned())
         } else {
             parse(text)
         };
@@ -177,7 +182,7 @@ impl Command {
         })
     }
 
-    pub fn terms(&self) -> Result<Terms, Problem> {
+    pub fn share_options(&self) -> Result<ShareOptions, Problem> {
         let [index, memory, percent, policy, priority] = VARIABLES;
         let number = |text: &str| {
             text.parse::<u32>()
@@ -189,7 +194,7 @@ impl Command {
                 format!("add `-e {memory}=5120`, which is in MiB"),
             )
         };
-        Ok(Terms {
+        Ok(ShareOptions {
             gpu: self.variable(index, number)?.map(|index| index.to_string()),
             memory: self
                 .variable(memory, parse_xgpu_memory)?
@@ -201,18 +206,21 @@ impl Command {
                 text.parse().map_err(|_| "write 0 to 6".to_owned())
             })?,
             priority: self.variable(priority, parse_priority)?,
-            ..Terms::default()
+            ..ShareOptions::default()
         })
     }
 
-    /// Never empty.
-    pub fn on(
+    /// Returns the command's words with the share's device and environment added. The list is never
+    /// empty.
+    pub fn with_device(
         self,
         device: &str,
         environment: &[String],
         is_mps: bool,
     ) -> Result<Vec<OsString>, Problem> {
-        if let Some(option) = self.own_shm.filter(|_| is_mps) {
+        if let Some(option) = self.shm_option
+            && is_mps
+        {
             let message =
                 format!("{option} would hide the /dev/shm through which the container reaches MPS");
             return Err(usage(
@@ -221,16 +229,16 @@ impl Command {
             ));
         }
         let settings = environment.iter().flat_map(|setting| ["-e", setting]);
-        let own = ["--device", device]
+        let added = ["--device", device]
             .into_iter()
             .chain(settings)
             .map(OsString::from)
             .collect();
-        Ok([self.head, own, self.tail].concat())
+        Ok([self.head, added, self.tail].concat())
     }
 }
 
-fn settings_in(path: &Path) -> Result<Vec<String>, Problem> {
+fn read_env_file(path: &Path) -> Result<Vec<String>, Problem> {
     let unreadable = |error| {
         usage(
             format!("--env-file {} cannot be read: {error}", path.display()),
@@ -246,7 +254,7 @@ fn settings_in(path: &Path) -> Result<Vec<String>, Problem> {
         .collect())
 }
 
-/// xGPU defines its variable in MiB, so no bare number there is a slip.
+/// xGPU defines its variable in MiB, so no bare number there is taken for a mistake.
 fn parse_xgpu_memory(text: &str) -> Result<u32, String> {
     parse_mebibytes(&format!("{text}MiB")).or_else(|_| parse_mebibytes(text))
 }
@@ -255,9 +263,9 @@ fn parse_xgpu_memory(text: &str) -> Result<u32, String> {
 mod tests {
     use super::*;
 
-    fn parse(line: &str) -> Result<Command, Problem> {
+    fn parse(line: &str) -> Result<ContainerRunCommand, Problem> {
         let environment = |name: &str| (name == "GPU_CONTAINER_MEM").then(|| "7".to_owned());
-        Command::parse(line.split(' ').map(OsString::from).collect(), environment)
+        ContainerRunCommand::parse(line.split(' ').map(OsString::from).collect(), environment)
     }
 
     #[test]
@@ -281,7 +289,7 @@ mod tests {
                 options.replace('M', "GPU_CONTAINER_MEM")
             );
             assert_eq!(
-                parse(&line).unwrap().terms().unwrap().memory,
+                parse(&line).unwrap().share_options().unwrap().memory,
                 mib,
                 "{options}"
             );
@@ -295,7 +303,7 @@ mod tests {
         );
         let words = words
             .unwrap()
-            .on("d", &["A=1".into()], true)
+            .with_device("d", &["A=1".into()], true)
             .unwrap()
             .join(" ".as_ref());
         assert_eq!(
@@ -312,7 +320,9 @@ mod tests {
             "docker run -e GPU_IDX=0,1 i",
         ] {
             assert!(
-                parse(line).and_then(|command| command.terms()).is_err(),
+                parse(line)
+                    .and_then(|command| command.share_options())
+                    .is_err(),
                 "{line}"
             );
         }
@@ -331,7 +341,7 @@ mod tests {
             let is_refused = |is_mps| {
                 parse(&format!("docker run {option} i"))
                     .unwrap()
-                    .on("d", &[], is_mps)
+                    .with_device("d", &[], is_mps)
                     .is_err()
             };
             assert_eq!([true, false].map(is_refused), [hides, false], "{option}");

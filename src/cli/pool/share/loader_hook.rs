@@ -4,7 +4,6 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 
 use serde::Deserialize;
-use serde_json::json;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::{Version, loader};
 
@@ -14,14 +13,15 @@ const MAX_STATE_BYTES: u64 = 16 << 20;
 
 /// What a runtime gives a hook on standard input.
 #[derive(Deserialize)]
-struct ContainerState {
+struct OciContainerState {
     bundle: PathBuf,
 }
 
-/// It never fails the container, in which the libraries load without a cache too.
+/// Updates the cache. The hook never fails the container, in which the libraries load without a
+/// cache too.
 pub fn run(driver: Version, libraries: &[String]) -> VerbOutput {
     let update = || {
-        let state: ContainerState = serde_json::from_reader(io::stdin().take(MAX_STATE_BYTES))?;
+        let state: OciContainerState = serde_json::from_reader(io::stdin().take(MAX_STATE_BYTES))?;
         loader::update_cache(&state.bundle, driver, libraries)
     };
     let failure = update().err().map(|error| {
@@ -32,5 +32,5 @@ pub fn run(driver: Version, libraries: &[String]) -> VerbOutput {
             "run `ldconfig` in the container",
         )
     });
-    VerbOutput::new(json!({}), String::new(), failure.into_iter().collect())
+    VerbOutput::of_problems(failure.into_iter().collect())
 }

@@ -1,4 +1,4 @@
-//! `share run`. The share has a lease, so it is freed even if this process is killed, or the container outlives it.
+//! The `share run` verb. The share has a lease, so it is freed even if this process is killed, or the container outlives it.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
@@ -15,47 +15,47 @@ use vgpuctl_api::share::ShareState;
 use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind};
 use vgpuctl_core::paths::Root;
 
-use super::command::Command;
-use super::{Outcome, Terms, create, remove, route};
+use super::command::ContainerRunCommand;
+use super::{IsolationOption, ShareOptions, VerbResult, create, remove, route};
 use crate::cli::output::{VerbOutput, plain, say};
-use crate::cli::pool::share::IsolationOption;
 
 const LEASE: Duration = Duration::from_secs(30);
 const RENEWAL: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(50);
 
-/// It ends with the command's own status.
+/// Runs the container on a new share, and exits with the command's own status.
 pub fn run(
     root: &Root,
     pool: Option<Name>,
     isolation: IsolationOption,
     words: Vec<OsString>,
     only_prints: bool,
-) -> Outcome {
-    let command =
-        Command::parse(words, |name| std::env::var(name).ok()).map_err(|problem| vec![problem])?;
-    let terms = Terms {
+) -> VerbResult {
+    let command = ContainerRunCommand::parse(words, |name| std::env::var(name).ok())
+        .map_err(|problem| vec![problem])?;
+    let options = ShareOptions {
         pool,
         isolation,
-        ..command.terms().map_err(|problem| vec![problem])?
+        ..command.share_options().map_err(|problem| vec![problem])?
     };
     let name = Name::of_run(uuid::Uuid::new_v4());
-    let (renewer, renewal) = (root.clone(), route(&name) + "/renew");
+    let renewal_root = root.clone();
+    let renewal_route = route(&name) + "/renew";
     // An image may take long to pull.
     _ = std::thread::Builder::new().spawn(move || {
         loop {
             std::thread::sleep(RENEWAL);
-            _ = client::send::<IgnoredAny>(&renewer, Method::POST, &renewal, &());
+            _ = client::send::<IgnoredAny>(&renewal_root, Method::POST, &renewal_route, &());
         }
     });
     let share = create(
         root,
         &name,
-        &terms,
+        &options,
         Some(humantime::format_duration(LEASE).to_string()),
     )?;
     let ended = if share.state == ShareState::Active {
-        let words = command.on(
+        let words = command.with_device(
             &share.cdi_device,
             &share.environment,
             share.mig_instance.is_none(),
@@ -68,10 +68,9 @@ pub fn run(
                 let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
                 // Only a word with a NUL cannot be quoted, and no argument has one.
                 let line = shlex::try_join(words.iter().map(|word| &**word)).unwrap_or_default();
-                return Ok(VerbOutput::new(
+                return Ok(VerbOutput::success(
                     serde_json::Value::Null,
                     plain(&line) + "\n",
-                    Vec::new(),
                 ));
             }
             wait_for(&words)
@@ -113,9 +112,9 @@ fn wait_for(words: &[OsString]) -> io::Result<u8> {
         Signal::SIGQUIT,
     ] {
         // A terminal sends the last two to the command itself, and a second one may mean more than the first.
-        let is_sent =
+        let is_sent_by_terminal =
             matches!(signal, Signal::SIGINT | Signal::SIGQUIT) && io::stdin().is_terminal();
-        let flag = if is_sent {
+        let flag = if is_sent_by_terminal {
             Arc::default()
         } else {
             caught.clone()
