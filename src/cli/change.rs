@@ -12,7 +12,7 @@ use vgpuctl_core::model::{
 };
 use vgpuctl_core::plan::certain_ties;
 use vgpuctl_host::accounts::unknown_accounts;
-use vgpuctl_nova::{follow, unknown_types};
+use vgpuctl_nova::{file_sync, unknown_types};
 
 use super::VerbContext;
 use super::args::GpuScope;
@@ -333,14 +333,14 @@ pub fn update_nova_files(
             ..report
         };
     }
-    follow::update(&context.host, config, &mut report, &show_progress);
+    file_sync::update(&context.host, config, &mut report, &show_progress);
     history::note_files(&context.host.root, &ChangeCause::verb(why), &report);
-    if let Some(settings) = follow::due(&context.host, config)
+    if let Some(settings) = file_sync::due(&context.host, config)
         && !report.observed.paused
     {
         report
             .problems
-            .extend(follow::run_on_change(&context.host, settings, &show_progress).err());
+            .extend(file_sync::run_on_change(&context.host, settings, &show_progress).err());
     }
     report
 }

@@ -35,7 +35,7 @@ use vgpuctl_agent::reconcile::{self, RunReport, RunRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::{ConfigSource, Host};
-use vgpuctl_nova::follow;
+use vgpuctl_nova::file_sync;
 use vgpuctl_sim::Sim;
 
 use crate::daemon::{EventSource, journal};
@@ -60,7 +60,7 @@ impl VerbContext {
     /// Also says what `apply` would do to Nova's files.
     fn look_ahead(&self, request: &RunRequest) -> (Config, RunReport) {
         let (config, mut report) = self.look(request);
-        follow::foresee(&self.host, &config, &mut report);
+        file_sync::foresee(&self.host, &config, &mut report);
         (config, report)
     }
 }

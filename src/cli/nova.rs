@@ -116,7 +116,7 @@ pub fn run(context: &VerbContext, verb: NovaVerb, options: NovaOptions) -> VerbO
                 vgpuctl_nova::compute_conf(
                     offers,
                     settings,
-                    vgpuctl_nova::follow::is_in_placement(&context.host, settings),
+                    vgpuctl_nova::file_sync::is_in_placement(&context.host, settings),
                 )
             };
             VerbOutput::new(

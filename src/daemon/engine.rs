@@ -17,7 +17,7 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{FaultCode, GpuState, PciAddress, Problem, ProblemCode, ProgressEvent};
 use vgpuctl_host::accounts::report_unknown_accounts;
 use vgpuctl_host::{ConfigSource, Host};
-use vgpuctl_nova::follow;
+use vgpuctl_nova::file_sync;
 
 use super::documents::DocumentCache;
 use super::http::TcpListeners;
@@ -337,7 +337,7 @@ impl Engine {
         self.expect_progress();
         let mut report = watch::look_again(&self.host, config, &earlier.report);
         if !report.observed.paused {
-            follow::foresee(&self.host, config, &mut report);
+            file_sync::foresee(&self.host, config, &mut report);
         }
         // Only a run stores a fault, tells Nova of it, or resets the GPU.
         let faulty = FaultyGpu::all_in(&report);
@@ -406,7 +406,7 @@ impl Engine {
             run(&mut self.drift, progress)
         });
         let config = self.drift.config();
-        follow::update(&self.host, config, &mut report, &progress);
+        file_sync::update(&self.host, config, &mut report, &progress);
         history::note_files(root, occasion.cause, &report);
         self.pools.note_run(&report);
         let published = self.documents.snapshots.scene();
@@ -468,7 +468,7 @@ impl Engine {
         let may_run_on_change = !report.observed.paused
             && (occasion.logs_in_full
                 || !report.files.is_empty()
-                || follow::has_unseen_vfs(&self.host, &report));
+                || file_sync::has_unseen_vfs(&self.host, &report));
         let has_shares = |gpu_report: &GpuReport| {
             gpu_report.observed.is_pooled
                 && gpu_report
@@ -485,7 +485,7 @@ impl Engine {
         }
         // `on_change` comes last, since a unit that it restarts is ordered after ours, and waits
         // for the start or the reload to end.
-        if let Some(settings) = follow::due(&self.host, config)
+        if let Some(settings) = file_sync::due(&self.host, config)
             && may_run_on_change
         {
             self.on_change.run(settings.clone());

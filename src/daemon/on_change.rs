@@ -5,7 +5,7 @@ use std::sync::mpsc;
 
 use vgpuctl_core::config::NovaSettings;
 use vgpuctl_host::Host;
-use vgpuctl_nova::follow;
+use vgpuctl_nova::file_sync;
 
 use super::journal;
 
@@ -17,7 +17,7 @@ impl OnChangeRunner {
         let serve = move || {
             while let Ok(first) = queue.recv() {
                 let settings = queue.try_iter().last().unwrap_or(first);
-                match follow::run_on_change(&host, &settings, &|_| {}) {
+                match file_sync::run_on_change(&host, &settings, &|_| {}) {
                     Ok(true) => tracing::info!("`on_change` has succeeded"),
                     Ok(false) => {}
                     Err(problem) => journal::log(None, &problem),

@@ -6,7 +6,7 @@ use vgpuctl_agent::reconcile::{DriftController, RunMode, RunReport, RunRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{GpuState, HealthState, Step};
 use vgpuctl_host::Programs;
-use vgpuctl_nova::follow;
+use vgpuctl_nova::file_sync;
 use vgpuctl_sim::{Breakage, DriverBranch, DriverInterface, DriverOperation, FaultEffect};
 
 use crate::{REFERENCE, Rig, asking, codes, first, problem, second};
@@ -479,7 +479,7 @@ fn the_free_devices_of_a_failed_gpu_leave_nova_s_files_until_the_cure() {
                 ..RunRequest::default()
             },
         );
-        follow::update(&rig.host, &Config::from_text(&config), &mut report, &|_| {});
+        file_sync::update(&rig.host, &Config::from_text(&config), &mut report, &|_| {});
         std::fs::read_to_string(rig.host.root.path(path)).unwrap()
     };
     let whole = tell_nova(Vec::new());

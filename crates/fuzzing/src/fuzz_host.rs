@@ -11,7 +11,7 @@ use vgpuctl_agent::reconcile::{self, RunMode, RunReport, RunRequest};
 use vgpuctl_core::model::{DeviceRef, PciAddress, Problem};
 use vgpuctl_core::paths::Root;
 use vgpuctl_host::{ConfigSource, Host, files};
-use vgpuctl_nova::follow;
+use vgpuctl_nova::file_sync;
 use vgpuctl_sim::{DriverBranch, DriverInterface, Sim, SimState};
 
 use crate::must;
@@ -250,7 +250,7 @@ impl FuzzHost {
             ..RunRequest::default()
         };
         let mut report = reconcile::run(&self.host, &config, &request, &|_| {});
-        follow::update(&self.host, &config, &mut report, &|_| {});
+        file_sync::update(&self.host, &config, &mut report, &|_| {});
         show_problems(report.all_problems().cloned());
         report
     }

@@ -18,7 +18,6 @@ mod render_conf;
 pub use check::{compare_conf, compare_placement, is_live_migratable};
 pub use classes::classes_in_use;
 pub use cloud::{Credentials, Placement, rehearse_logins};
-pub use file_sync as follow;
 pub use flavors::{as_ansible, as_commands, flavors};
 pub use inventory::{NovaInventory, ResourceProvider, inventory, node_name, provider_config};
 pub use nova_conf::{NovaConfSources, is_kolla};

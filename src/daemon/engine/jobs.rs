@@ -7,7 +7,7 @@ use vgpuctl_agent::jobs::{self, Job};
 use vgpuctl_agent::reconcile::{self, ProgressCallback, RunMode, RunReport, RunRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{PciAddress, Problem, escape_line};
-use vgpuctl_nova::follow;
+use vgpuctl_nova::file_sync;
 
 use super::{DATABASE_RETRY, Engine};
 
@@ -64,7 +64,7 @@ impl jobs::JobRunner for Engine {
             ..RunRequest::default()
         };
         let mut report = reconcile::run(&self.host, config, &request, &|_| {});
-        follow::foresee(&self.host, config, &mut report);
+        file_sync::foresee(&self.host, config, &mut report);
         report
     }
 
