@@ -11,12 +11,12 @@ use vgpuctl_agent::reconcile::{self, RunMode, RunRequest};
 use vgpuctl_core::capacity;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    Claim, ClaimOrigin, Claims, Gpu, GpuRecord, Guest, HostUsers, LiveMigInstance, LiveVgpu,
-    PciAddress, Time, VfioNodes,
+    Claim, ClaimOrigin, Gpu, GpuRecord, Guest, HostClaims, HostUsers, LiveMigInstance, LiveVgpu,
+    PciAddress, VfioNodes, WallTime,
 };
 use vgpuctl_core::plan::{self, PlanGoal, PlannerInput};
 use vgpuctl_core::schedule::schedule;
-use vgpuctl_sim::{DriverBranch, DriverInterface, Sim, SimState};
+use vgpuctl_sim::{DriverBranch, DriverInterface, SimHost, SimState};
 
 /// A GPU that exists only as a value.
 #[derive(Clone)]
@@ -37,9 +37,13 @@ impl Wanted {
 impl PaperGpu {
     /// The first GPU of a simulated host, which must have been applied.
     pub fn of_simulated(dir: &Path) -> Option<Self> {
-        let host = Sim::open(dir).ok()?.host();
+        let host = SimHost::open(dir).ok()?.host();
         let report = reconcile::run(&host, &Config::default(), &RunRequest::default(), &|_| {});
-        let record = reconcile::records(&host).ok()?.into_iter().next()?.ok()?;
+        let record = reconcile::load_records(&host)
+            .ok()?
+            .into_iter()
+            .next()?
+            .ok()?;
         Some(Self {
             gpu: report.gpus.into_iter().next()?.observed.gpu?,
             record,
@@ -63,24 +67,24 @@ impl PaperGpu {
             };
             Claim::new(guest, ClaimOrigin::Definition, vec![live.device_ref()])
         };
-        self.usage.claims = Claims::new(taken.map(claim).collect()).into();
+        self.usage.claims = HostClaims::new(taken.map(claim).collect()).into();
         self
     }
 
-    fn plan(&self, wanted: &Wanted) -> Option<plan::Plan> {
-        let wish = wanted.0.definitions.first()?.wish.as_ref().ok()?.as_ref()?;
+    fn plan(&self, wanted: &Wanted) -> Option<plan::GpuPlan> {
+        let wish = wanted.0.definitions.first()?.spec.as_ref().ok()?.as_ref()?;
         let (gpu, record, usage, owners) =
             (&self.gpu, Some(&self.record), &self.usage, &BTreeSet::new());
         let situation = PlannerInput {
             gpu,
             record,
-            defined: &[],
+            mdevctl_definitions: &[],
             usage,
             ignore_stopped: false,
-            owners,
+            uuid_owners: owners,
             nova: None,
         };
-        Some(plan::plan(PlanGoal::Wish(wish), &situation))
+        Some(plan::plan(PlanGoal::Spec(wish), &situation))
     }
 
     /// Plans the way there, and says how many steps it has.
@@ -133,7 +137,7 @@ impl PaperGpu {
 /// A simulated host that is not kept in a file. A stored one is written whole at each change, which would hide the
 /// cost of the run itself.
 pub struct HostInMemory {
-    sim: Sim,
+    sim: SimHost,
     config: Config,
 }
 
@@ -144,7 +148,7 @@ impl HostInMemory {
             state.add_gpu(model, PciAddress::new(0, bus, 0, 0)?).ok()?;
         }
         Some(Self {
-            sim: Sim::in_memory(dir, state),
+            sim: SimHost::in_memory(dir, state),
             config: Config::from_text(config),
         })
     }
@@ -152,7 +156,7 @@ impl HostInMemory {
     /// Gives the hostdev XML of each vGPU, or `None` if any GPU has not converged.
     pub fn apply(&self) -> Option<Vec<String>> {
         let request = RunRequest {
-            intent: RunMode::Apply,
+            mode: RunMode::Apply,
             ..RunRequest::default()
         };
         let report = reconcile::run(&self.sim.host(), &self.config, &request, &|_| {});
@@ -181,14 +185,14 @@ pub struct PaperPool {
 impl PaperPool {
     pub fn of_simulated(dir: &Path) -> Option<Self> {
         let (host, config) = (
-            Sim::open(dir).ok()?.host(),
+            SimHost::open(dir).ok()?.host(),
             Config::from_text("[[pools]]\nname = 'a'\nmatch.model = '*'"),
         );
         let report = reconcile::run(
             &host,
             &config,
             &RunRequest {
-                intent: RunMode::Apply,
+                mode: RunMode::Apply,
                 ..RunRequest::default()
             },
             &|_| {},
@@ -221,7 +225,14 @@ impl PaperPool {
             is_administrator: true,
             accounts: Vec::new(),
         };
-        requests::submit(&mut self.book, &self.sight, Time::default(), &user, &order).ok()
+        requests::submit(
+            &mut self.book,
+            &self.sight,
+            WallTime::default(),
+            &user,
+            &order,
+        )
+        .ok()
     }
 
     fn stock(&self) -> PoolInventory<'_> {
@@ -230,7 +241,7 @@ impl PaperPool {
 
     /// One scheduling pass. Says how many start or get an estimate.
     pub fn pass(&self) -> usize {
-        let (decision, queue) = schedule(self.stock().situation(Time::default()));
+        let (decision, queue) = schedule(self.stock().scheduler_input(WallTime::default()));
         decision.starts.len()
             + queue
                 .forecast()
@@ -243,12 +254,12 @@ impl PaperPool {
     /// How many are placed, if one arrives in each step, stays so many steps, and is turned away when there is no room.
     pub fn admitted(&self, trace: &[(&str, usize)]) -> usize {
         let stock = self.stock();
-        let mut spaces = stock.spaces.clone();
+        let mut spaces = stock.capacities.clone();
         let admit = |(now, (type_name, _)): (usize, &(&str, usize))| {
             spaces
                 .iter_mut()
                 .for_each(|space| space.release(|holder| holder + trace[holder].1 <= now));
-            let (want, _) = stock.want(&DeviceSpec {
+            let (want, _) = stock.demand(&DeviceSpec {
                 size: 1,
                 type_name: Some((*type_name).to_owned()),
                 ..DeviceSpec::default()

@@ -3,15 +3,15 @@
 use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
 use vgpuctl_agent::reconcile::{self, RunReport, RunRequest};
-use vgpuctl_core::model::{DeviceRef, Problem, ProblemCode, listed};
+use vgpuctl_core::model::{DeviceRef, Problem, ProblemCode, comma_separated};
 use vgpuctl_host::owners;
-use vgpuctl_import::adopt::{NovaOptions, Takeover, hand_back};
+use vgpuctl_import::adopt::{AdoptNovaOptions, AdoptionPlan, hand_back};
 use vgpuctl_nova::classes_in_use;
 
 use super::VerbContext;
 use super::args::{AdoptOptions, GpuScope};
 use super::change::{apply_here, apply_through_daemon, show_progress, sign_of};
-use super::output::{VerbOutput, plain, table};
+use super::output::{VerbOutput, escape_controls, table};
 
 pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput, Problem> {
     if context.source_is_named {
@@ -27,11 +27,11 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
     let host = &context.host;
     let (config, report) = context.look(&RunRequest::default());
     let settings = config.settings.nova.clone().unwrap_or_default();
-    let nova = NovaOptions {
+    let nova = AdoptNovaOptions {
         files: options.nova_conf,
         release: options.nova_release.or(settings.release),
     };
-    let mut takeover = Takeover::plan(host, &config, &report, &nova);
+    let mut takeover = AdoptionPlan::plan(host, &config, &report, &nova);
     if !nova.files.is_empty() {
         let (mut classes, problems) = classes_in_use(nova.files, nova.release, &report)?;
         takeover.draft.problems.extend(problems);
@@ -61,18 +61,22 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
             problems.extend(gpu_report.problems.clone());
         }
     }
-    problems.extend(owners::suspects(&host.root).iter().map(|path| {
-        let message = format!(
-            "{} seems to set GPUs up at boot, and is left as it is",
-            path.display()
-        );
-        Problem::warning(
-            ProblemCode::RivalOwner,
-            message,
-            "take that out of it after the adoption",
-        )
-    }));
-    let units = owners::unit_names(&takeover.links);
+    problems.extend(
+        owners::suspected_setup_files(&host.root)
+            .iter()
+            .map(|path| {
+                let message = format!(
+                    "{} seems to set GPUs up at boot, and is left as it is",
+                    path.display()
+                );
+                Problem::warning(
+                    ProblemCode::RivalOwner,
+                    message,
+                    "take that out of it after the adoption",
+                )
+            }),
+    );
+    let units = owners::unit_names(&takeover.unit_links);
     let is_possible = !problems.iter().any(Problem::is_error);
     let changed = is_possible && takeover.changes_anything();
     let mut text = describe(&takeover, &report, &units);
@@ -94,13 +98,15 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
             } else {
                 let mut changes = vec!["take the host over".to_owned()];
                 changes.extend(units.iter().map(|unit| format!("disable {unit}")));
-                history::note(&host.root, &ChangeCause::verb("adopt"), None, changes);
+                history::record_changes(&host.root, &ChangeCause::verb("adopt"), None, changes);
                 "Adopted. `vgpuctl adopt --undo` hands the host back.\n"
             }
         }
     };
-    let config = takeover.file().map(|_| takeover.draft.text());
-    let file = takeover.file().map(|path| path.display().to_string());
+    let config = takeover.config_file().map(|_| takeover.draft.text());
+    let file = takeover
+        .config_file()
+        .map(|path| path.display().to_string());
     Ok(VerbOutput::new(
         json!({"changed": changed, "file": file, "config": config, "owners": units}),
         text,
@@ -108,12 +114,12 @@ pub fn adopt(context: &VerbContext, options: AdoptOptions) -> Result<VerbOutput,
     ))
 }
 
-fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String {
+fn describe(takeover: &AdoptionPlan, report: &RunReport, units: &[String]) -> String {
     let mut steps = Vec::new();
     if takeover.enables_service {
         steps.push("Enable vgpuctl.service.".to_owned());
     }
-    if let Some(path) = takeover.file() {
+    if let Some(path) = takeover.config_file() {
         let config: String = takeover
             .draft
             .text()
@@ -122,7 +128,7 @@ fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String
             .collect();
         steps.push(format!(
             "Write to {}:{config}",
-            plain(&path.display().to_string())
+            escape_controls(&path.display().to_string())
         ));
     }
     if takeover.changes_anything() {
@@ -133,7 +139,7 @@ fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String
                     "\n     {} {}: {}",
                     sign_of(step).0,
                     gpu_report.pci_address,
-                    plain(&step.to_string())
+                    escape_controls(&step.to_string())
                 );
             }
         }
@@ -146,10 +152,10 @@ fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String
             "Apply the config, which puts each GPU's layout on record{ending}{changes}"
         ));
     }
-    if !takeover.automatic.is_empty() {
+    if !takeover.auto_mdevs.is_empty() {
         steps.push(format!(
             "Make the mdevctl definitions of these `manual`: {}.",
-            listed(&takeover.automatic)
+            comma_separated(&takeover.auto_mdevs)
         ));
     }
     if !units.is_empty() {
@@ -157,7 +163,7 @@ fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String
             "Disable, in this order:{}",
             units
                 .iter()
-                .map(|unit| format!("\n     {}", plain(unit)))
+                .map(|unit| format!("\n     {}", escape_controls(unit)))
                 .collect::<String>()
         ));
     }
@@ -169,7 +175,7 @@ fn describe(takeover: &Takeover, report: &RunReport, units: &[String]) -> String
 
 fn undo(context: &VerbContext) -> Result<VerbOutput, Problem> {
     let handed_back = hand_back(&context.host, &context.source, &show_progress)?;
-    history::note(
+    history::record_changes(
         &context.host.root,
         &ChangeCause::verb("adopt"),
         None,
@@ -183,14 +189,14 @@ fn undo(context: &VerbContext) -> Result<VerbOutput, Problem> {
         .map(|path| path.display().to_string())
         .collect();
     let lines = [
-        ("Enabled again", listed(&handed_back.owners)),
-        ("No longer managed", listed(&handed_back.gpus)),
-        ("The config is kept as", listed(&files)),
+        ("Enabled again", comma_separated(&handed_back.owners)),
+        ("No longer managed", comma_separated(&handed_back.gpus)),
+        ("The config is kept as", comma_separated(&files)),
     ];
     let text: String = lines
         .iter()
         .filter(|(_, list)| !list.is_empty())
-        .map(|(what, list)| format!("{what}: {}\n", plain(list)))
+        .map(|(what, list)| format!("{what}: {}\n", escape_controls(list)))
         .collect();
     let json = json!({"changed": true, "owners": handed_back.owners, "files": files});
     Ok(VerbOutput::new(
@@ -202,7 +208,7 @@ fn undo(context: &VerbContext) -> Result<VerbOutput, Problem> {
 
 /// Lists the devices that will not return at the next boot. It reads only the records and the
 /// domains, so that no hung driver can hold up the removal.
-pub fn farewell(context: &VerbContext) -> Result<VerbOutput, Problem> {
+pub fn list_devices_lost_at_boot(context: &VerbContext) -> Result<VerbOutput, Problem> {
     let host = &context.host;
     let usage = reconcile::claims(host, &context.source.load());
     let row = |parent: &dyn ToString, what: String, refs: &[DeviceRef]| {
@@ -210,11 +216,11 @@ pub fn farewell(context: &VerbContext) -> Result<VerbOutput, Problem> {
         vec![
             parent.to_string(),
             what,
-            listed(guests.iter().map(|guest| &guest.name)),
+            comma_separated(guests.iter().map(|guest| &guest.name)),
         ]
     };
     let mut rows = Vec::new();
-    for record in reconcile::records(host)?.into_iter().flatten() {
+    for record in reconcile::load_records(host)?.into_iter().flatten() {
         let gpu = record.pci_address;
         let layout = record.applied;
         if layout.passthrough {

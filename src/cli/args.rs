@@ -129,7 +129,7 @@ pub enum Verb {
         /// Only this GPU
         #[arg(long, value_name = "ADDRESS")]
         gpu: Option<PciAddress>,
-        #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(vgpuctl_agent::history::KEPT)))]
+        #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(vgpuctl_agent::history::MAX_KEPT_ENTRIES)))]
         limit: u32,
     },
     /// List the resource providers that Nova will report
@@ -185,7 +185,7 @@ pub enum Verb {
     Pause,
     /// End a pause, and have the daemon restore the GPUs
     Resume,
-    Mdevctl(vgpuctl_mdevctl::Mdevctl),
+    Mdevctl(vgpuctl_mdevctl::MdevctlArgs),
     /// Capture this host as a simulated one
     Snapshot {
         /// A new directory, for use with --sim
@@ -211,7 +211,7 @@ pub enum Verb {
     #[command(name = "__pass-through", hide = true)]
     PassThrough,
     /// Cap a container's GPU memory, as the hook in a share's CDI file
-    #[command(name = vgpuctl_agent::pool::shares::HOOK_VERB, hide = true)]
+    #[command(name = vgpuctl_agent::pool::shares::CAP_MEMORY_HOOK_VERB, hide = true)]
     CapMemory {
         gpu: PciAddress,
         mib: u32,

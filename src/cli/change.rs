@@ -10,23 +10,28 @@ use vgpuctl_core::model::{
     GpuState, PciAddress, Problem, ProblemCode, ProblemKind, ProgressEvent, Step, StepEffect,
     plural,
 };
-use vgpuctl_core::plan::certain_ties;
+use vgpuctl_core::plan::certain_conflicts;
 use vgpuctl_host::accounts::unknown_accounts;
-use vgpuctl_nova::{file_sync, unknown_types};
+use vgpuctl_nova::{file_sync, unknown_type_warnings};
 
 use super::VerbContext;
 use super::args::GpuScope;
 use super::output::{
-    BOLD, DIM, GREEN, RED, VerbOutput, YELLOW, brief, exit_status, heading, paint, say,
+    BOLD, DIM, GREEN, RED, VerbOutput, YELLOW, exit_status, format_problem, gpu_heading, paint,
+    print_note,
 };
 use crate::daemon::journal;
 
 pub fn show_progress(event: ProgressEvent) {
-    say(&event.to_string());
+    print_note(&event.to_string());
 }
 
 /// Says so if the host has no GPU, or no config.
-pub fn absences(context: &VerbContext, config: &Config, report: &RunReport) -> String {
+pub fn missing_gpu_or_config_notes(
+    context: &VerbContext,
+    config: &Config,
+    report: &RunReport,
+) -> String {
     let mut text = String::new();
     if report.gpus.is_empty() && exit_status(&report.problems) == 0 {
         text += "There is no GPU on this host.\n";
@@ -43,13 +48,13 @@ pub fn validate(context: &VerbContext, offline: bool) -> VerbOutput {
         let problems = config
             .all_problems()
             .cloned()
-            .chain(certain_ties(&config))
+            .chain(certain_conflicts(&config))
             .collect();
         (config, problems)
     } else {
         let (config, mut report) = context.look_ahead(&RunRequest::default());
         if let Some(nova) = &config.settings.nova {
-            report.problems.extend(unknown_types(&report, nova));
+            report.problems.extend(unknown_type_warnings(&report, nova));
         }
         report.problems.extend(unknown_accounts(&config));
         // Guests and failed GPUs are not the config's fault. An address with no GPU is.
@@ -131,7 +136,7 @@ pub fn step_lines(steps: &[Step], waiting: bool) -> String {
 }
 
 fn plan_text(gpu: &GpuReport) -> String {
-    let mut text = heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)) + "\n";
+    let mut text = gpu_heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)) + "\n";
     if let Some(definition) = &gpu.definition {
         let shadows = if gpu.shadows.is_empty() {
             String::new()
@@ -148,7 +153,7 @@ fn plan_text(gpu: &GpuReport) -> String {
         gpu.problems
             .iter()
             .filter(|problem| problem.kind == ProblemKind::Blocked)
-            .map(|problem| brief(problem, "  ")),
+            .map(|problem| format_problem(problem, "  ")),
     );
     if !gpu.steps.is_empty() && gpu.state != GpuState::Pending {
         text += "  to restore the last applied layout:\n";
@@ -158,10 +163,10 @@ fn plan_text(gpu: &GpuReport) -> String {
 
 pub fn plan(context: &VerbContext, scope: GpuScope, check: bool) -> VerbOutput {
     let (config, mut report) = context.look_ahead(&RunRequest {
-        intent: RunMode::Look,
+        mode: RunMode::Observe,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,
-        unasked: None,
+        repair_policy: None,
     });
     report.problems.extend(unknown_accounts(&config));
     let count = |effect: StepEffect| {
@@ -188,9 +193,9 @@ pub fn plan(context: &VerbContext, scope: GpuScope, check: bool) -> VerbOutput {
             .problems
             .iter()
             .filter(|problem| problem.kind == ProblemKind::Blocked)
-            .map(|problem| brief(problem, "")),
+            .map(|problem| format_problem(problem, "")),
     );
-    text += &absences(context, &config, &report);
+    text += &missing_gpu_or_config_notes(context, &config, &report);
     let status = exit_status(report.all_problems());
     text += &match (report.changed, status) {
         (true, _) => {
@@ -210,11 +215,8 @@ pub fn plan(context: &VerbContext, scope: GpuScope, check: bool) -> VerbOutput {
         .cloned()
         .collect();
     let has_differences = status == 0 && check && report.changed;
-    VerbOutput::new(json!(HostPlan::from(&report)), text, others).exiting(if has_differences {
-        4
-    } else {
-        status
-    })
+    VerbOutput::new(json!(HostPlan::from(&report)), text, others)
+        .with_exit_status(if has_differences { 4 } else { status })
 }
 
 pub fn run_output(report: &RunReport, note: String) -> VerbOutput {
@@ -226,7 +228,7 @@ pub fn run_output(report: &RunReport, note: String) -> VerbOutput {
         };
         format!(
             "{}  ({done})\n",
-            heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state))
+            gpu_heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state))
         )
     };
     let files = report
@@ -265,10 +267,10 @@ pub fn apply_through_daemon(context: &VerbContext, scope: &GpuScope) -> Option<R
 
 pub fn apply_here(context: &VerbContext, config: &Config, scope: GpuScope) -> RunReport {
     let request = RunRequest {
-        intent: RunMode::Apply,
+        mode: RunMode::Apply,
         gpus: scope.gpus,
         ignore_stopped: scope.ignore_stopped_guests,
-        unasked: None,
+        repair_policy: None,
     };
     run_here(context, config, "apply", |progress| {
         reconcile::run(&context.host, config, &request, progress)
@@ -294,7 +296,10 @@ pub fn apply(context: &VerbContext, scope: GpuScope) -> VerbOutput {
     let config = context.source.load();
     let mut report = apply_here(context, &config, scope);
     report.problems.extend(unknown_accounts(&config));
-    run_output(&report, absences(context, &config, &report))
+    run_output(
+        &report,
+        missing_gpu_or_config_notes(context, &config, &report),
+    )
 }
 
 /// Makes a run in this process, records it in the history, and updates Nova's files.
@@ -304,7 +309,7 @@ fn run_here(
     why: &'static str,
     run: impl FnOnce(ProgressCallback<'_>) -> RunReport,
 ) -> RunReport {
-    let report = history::of_run(
+    let report = history::record_run(
         &context.host.root,
         &ChangeCause::verb(why),
         &show_progress,
@@ -333,9 +338,9 @@ pub fn update_nova_files(
             ..report
         };
     }
-    file_sync::update(&context.host, config, &mut report, &show_progress);
-    history::note_files(&context.host.root, &ChangeCause::verb(why), &report);
-    if let Some(settings) = file_sync::due(&context.host, config)
+    file_sync::update_files(&context.host, config, &mut report, &show_progress);
+    history::record_rewritten_files(&context.host.root, &ChangeCause::verb(why), &report);
+    if let Some(settings) = file_sync::due_on_change(&context.host, config)
         && !report.observed.paused
     {
         report
@@ -357,10 +362,10 @@ pub fn reset(
         RunMode::Reset
     };
     let request = RunRequest {
-        intent,
+        mode: intent,
         gpus: vec![address],
         ignore_stopped,
-        unasked: None,
+        repair_policy: None,
     };
     let config = context.source.load();
     let run =
@@ -372,7 +377,7 @@ pub fn reset(
             .any(|problem| problem.kind == ProblemKind::Blocked)
     {
         let note = "take it that the GPU has been reset by hand".to_owned();
-        history::note(
+        history::record_changes(
             &context.host.root,
             &ChangeCause::verb("reset"),
             Some(address),
@@ -393,7 +398,7 @@ pub fn unmanage(
     let config = context.source.load();
     let host = &context.host;
     let cause = ChangeCause::verb("unmanage");
-    let report = history::of_run(&host.root, &cause, &show_progress, |progress| {
+    let report = history::record_run(&host.root, &cause, &show_progress, |progress| {
         reconcile::unmanage(
             host,
             &config,
@@ -409,7 +414,7 @@ pub fn unmanage(
             .iter()
             .all(|gpu_report| gpu_report.state == GpuState::Unmanaged)
     {
-        history::note(
+        history::record_changes(
             &host.root,
             &cause,
             Some(address),

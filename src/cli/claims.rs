@@ -7,11 +7,11 @@ use serde_json::json;
 use vgpuctl_agent::history::{self, ChangeCause};
 use vgpuctl_agent::reconcile::{self, ClaimSourceReport, ClaimSourceState};
 use vgpuctl_api::client;
-use vgpuctl_core::model::{Claim, ClaimOrigin, Problem, listed, plural};
+use vgpuctl_core::model::{Claim, ClaimOrigin, Problem, comma_separated, plural};
 
 use super::VerbContext;
 use super::change::show_progress;
-use super::output::{BOLD, VerbOutput, paint, plain, table};
+use super::output::{BOLD, VerbOutput, escape_controls, paint, table};
 
 #[derive(Subcommand)]
 pub enum ClaimsVerb {
@@ -53,7 +53,10 @@ fn source_text(source: &ClaimSourceReport) -> String {
             "gone or not mounted; these are its claims on record".to_owned()
         }
     };
-    let heading = format!("{}  ({state})\n", paint(BOLD, &plain(&source.directory)));
+    let heading = format!(
+        "{}  ({state})\n",
+        paint(BOLD, &escape_controls(&source.directory))
+    );
     heading + &table("  ", &["GUEST", "NAMED IN", "DEVICES"], &rows)
 }
 
@@ -75,7 +78,7 @@ fn claim_row(claim: &Claim) -> Option<Vec<String>> {
             plural(parents.len(), "function")
         ),
     });
-    let devices = listed(
+    let devices = comma_separated(
         claim
             .devices
             .iter()
@@ -89,7 +92,7 @@ fn forget(context: &VerbContext, directory: &Path) -> Result<VerbOutput, Problem
     let root = &context.host.root;
     let claims = reconcile::forget_claim_source(&context.host, directory, &show_progress)?;
     let shown = directory.display().to_string();
-    history::note(
+    history::record_changes(
         root,
         &ChangeCause::verb("forget"),
         None,
@@ -99,7 +102,7 @@ fn forget(context: &VerbContext, directory: &Path) -> Result<VerbOutput, Problem
     client::recheck(root, &show_progress);
     let text = format!(
         "{} is forgotten, with its {}.\n",
-        plain(&shown),
+        escape_controls(&shown),
         plural(claims.len(), "claim")
     );
     Ok(VerbOutput::success(

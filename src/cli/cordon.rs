@@ -9,7 +9,7 @@ use vgpuctl_nova::{LayoutSource, NovaConfSources, OfferedVgpus};
 
 use super::VerbContext;
 use super::change::{show_progress, update_nova_files};
-use super::output::{VerbOutput, plain};
+use super::output::{VerbOutput, escape_controls};
 
 pub fn cordon(
     context: &VerbContext,
@@ -35,7 +35,7 @@ pub fn cordon(
     }
     let changed = set_cordoned(&context.host, address, is_cordoning, &show_progress)?;
     let why = if is_cordoning { "cordon" } else { "uncordon" };
-    history::note(
+    history::record_changes(
         &context.host.root,
         &ChangeCause::verb(why),
         gpu,
@@ -105,7 +105,11 @@ pub fn cordon(
         } else {
             "Nova offers it again once you:\n"
         };
-        text.extend(to_do.iter().map(|step| format!("  - {}\n", plain(step))));
+        text.extend(
+            to_do
+                .iter()
+                .map(|step| format!("  - {}\n", escape_controls(step))),
+        );
     }
     Ok(VerbOutput::new(
         json!({"changed": changed, "files": report.files, "to_do": to_do}),

@@ -2,11 +2,13 @@
 
 use serde_json::json;
 use vgpuctl_agent::reconcile::RunRequest;
-use vgpuctl_doctor::{Finding, Verdict, examine};
+use vgpuctl_doctor::{CheckResult, CheckStatus, run_checks};
 
 use super::VerbContext;
-use super::output::{DIM, GREEN, RED, VerbOutput, YELLOW, exit_status, padded, paint, plain};
-use super::pool::{Overview, database_damage};
+use super::output::{
+    DIM, GREEN, RED, VerbOutput, YELLOW, escape_controls, exit_status, padded, paint,
+};
+use super::pool::{PoolOverview, database_damage};
 
 pub fn doctor(context: &VerbContext) -> VerbOutput {
     let (config, mut report) = context.look(&RunRequest::default());
@@ -16,14 +18,14 @@ pub fn doctor(context: &VerbContext) -> VerbOutput {
     report
         .problems
         .extend(database_damage(&context.host.root, &config));
-    let pool_problems = Overview::fetch(&context.host.root, &config).problems;
-    let findings = examine(&context.host, &config, &report, &pool_problems);
-    let lines = |finding: &Finding| {
+    let pool_problems = PoolOverview::fetch(&context.host.root, &config).problems;
+    let findings = run_checks(&context.host, &config, &report, &pool_problems);
+    let lines = |finding: &CheckResult| {
         let (word, style) = match finding.result {
-            Verdict::Ok => ("ok", GREEN),
-            Verdict::Warning => ("warning", YELLOW),
-            Verdict::Failed => ("FAILED", RED),
-            Verdict::Skipped => ("skipped", DIM),
+            CheckStatus::Ok => ("ok", GREEN),
+            CheckStatus::Warning => ("warning", YELLOW),
+            CheckStatus::Failed => ("FAILED", RED),
+            CheckStatus::Skipped => ("skipped", DIM),
         };
         let next = finding.next_step.iter().map(|step| format!("next: {step}"));
         let details: Vec<String> = finding
@@ -31,7 +33,7 @@ pub fn doctor(context: &VerbContext) -> VerbOutput {
             .iter()
             .cloned()
             .chain(next)
-            .map(|line| plain(&line))
+            .map(|line| escape_controls(&line))
             .collect();
         format!(
             "{}{}{}\n",
@@ -42,10 +44,10 @@ pub fn doctor(context: &VerbContext) -> VerbOutput {
     };
     let has_failed = findings
         .iter()
-        .any(|finding| finding.result == Verdict::Failed);
+        .any(|finding| finding.result == CheckStatus::Failed);
     VerbOutput::success(
         json!({"checks": findings}),
         findings.iter().map(lines).collect(),
     )
-    .exiting(has_failed.into())
+    .with_exit_status(has_failed.into())
 }

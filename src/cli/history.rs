@@ -7,7 +7,7 @@ use vgpuctl_api::history::{HistoryEntry, HistoryList};
 use vgpuctl_core::model::{PciAddress, ProblemCode};
 
 use super::VerbContext;
-use super::output::{BOLD, DIM, RED, VerbOutput, brief, paint, plain};
+use super::output::{BOLD, DIM, RED, VerbOutput, escape_controls, format_problem, paint};
 
 pub fn history(context: &VerbContext, gpu: Option<PciAddress>, limit: u32) -> VerbOutput {
     let root = &context.host.root;
@@ -44,7 +44,10 @@ fn as_text(entry: &HistoryEntry) -> String {
     let parts = [
         Some(paint(DIM, &entry.time)),
         entry.gpu.as_ref().map(|gpu| paint(BOLD, gpu)),
-        Some(plain(&format!("{}{job}, by {}", entry.why, entry.who))),
+        Some(escape_controls(&format!(
+            "{}{job}, by {}",
+            entry.why, entry.who
+        ))),
         (entry.outcome != "done").then(|| paint(RED, &entry.outcome)),
     ];
     let mut text = parts.into_iter().flatten().collect::<Vec<_>>().join("  ") + "\n";
@@ -52,8 +55,13 @@ fn as_text(entry: &HistoryEntry) -> String {
         text += &format!("  {}\n", paint(DIM, &format!("defined at {place}")));
     }
     for change in &entry.changes {
-        text += &format!("  {}\n", plain(change));
+        text += &format!("  {}\n", escape_controls(change));
     }
-    text.extend(entry.problems.iter().map(|problem| brief(problem, "  ")));
+    text.extend(
+        entry
+            .problems
+            .iter()
+            .map(|problem| format_problem(problem, "  ")),
+    );
     text
 }

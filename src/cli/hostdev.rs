@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use vgpuctl_agent::reconcile::RunRequest;
-use vgpuctl_core::model::{DeviceRef, DeviceUse, Problem, ProblemCode, listed};
+use vgpuctl_core::model::{DeviceRef, DeviceUse, Problem, ProblemCode, comma_separated};
 use vgpuctl_host::hostdev_xml;
 
 use super::VerbContext;
@@ -23,7 +23,7 @@ pub fn hostdev(context: &VerbContext, wanted: DeviceRef) -> Result<VerbOutput, P
             }
         }
         if is_whole && gpu.is_passed_through() {
-            candidates.push((wanted, report.observed.usage.of_whole(gpu)));
+            candidates.push((wanted, report.observed.usage.of_passthrough_gpu(gpu)));
         }
     }
     let (device, usage) = match &candidates[..] {
@@ -39,7 +39,7 @@ pub fn hostdev(context: &VerbContext, wanted: DeviceRef) -> Result<VerbOutput, P
         several => {
             let remedy = format!(
                 "name one of {}",
-                listed(several.iter().map(|(device, _)| device))
+                comma_separated(several.iter().map(|(device, _)| device))
             );
             return Err(Problem::invalid(
                 ProblemCode::Usage,

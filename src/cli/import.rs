@@ -4,11 +4,11 @@ use serde_json::json;
 use vgpuctl_agent::reconcile::{self, RunRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Gpu, Problem};
-use vgpuctl_import::{Tool, from_ansible, from_host, from_nvidia_tool, import_yaml};
+use vgpuctl_import::{NvidiaTool, from_ansible, from_host, from_nvidia_tool, import_yaml};
 
 use super::VerbContext;
 use super::args::{ImportVerb, NamedConfig};
-use super::output::{VerbOutput, say};
+use super::output::{VerbOutput, print_note};
 
 pub fn import(context: &VerbContext, from: ImportVerb) -> Result<VerbOutput, Problem> {
     let host = &context.host;
@@ -32,8 +32,8 @@ pub fn import(context: &VerbContext, from: ImportVerb) -> Result<VerbOutput, Pro
     };
     let draft = match from {
         ImportVerb::Ansible { file } => import_yaml(&file, from_ansible)?,
-        ImportVerb::MigParted(config) => from_tool(Tool::MigParted, config)?,
-        ImportVerb::VgpuDeviceManager(config) => from_tool(Tool::VgpuDeviceManager, config)?,
+        ImportVerb::MigParted(config) => from_tool(NvidiaTool::MigParted, config)?,
+        ImportVerb::VgpuDeviceManager(config) => from_tool(NvidiaTool::VgpuDeviceManager, config)?,
         ImportVerb::Host => {
             let report = observe();
             let mut draft = from_host(host, report.gpus.iter());
@@ -42,7 +42,7 @@ pub fn import(context: &VerbContext, from: ImportVerb) -> Result<VerbOutput, Pro
         }
     };
     if draft.is_empty() {
-        say("there is nothing to put in a config");
+        print_note("there is nothing to put in a config");
     }
     Ok(VerbOutput::new(
         json!({"config": draft.text()}),

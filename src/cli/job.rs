@@ -4,12 +4,12 @@ use clap::{Args, Subcommand, ValueEnum};
 use serde_json::{Value, json};
 use uuid::Uuid;
 use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, store};
-use vgpuctl_api::client::{self, Method, served};
-use vgpuctl_core::model::{PciAddress, Problem, Series, listed};
+use vgpuctl_api::client::{self, Method, require_daemon};
+use vgpuctl_core::model::{PciAddress, Problem, VgpuSeries, comma_separated};
 
 use super::VerbContext;
 use super::change::step_lines;
-use super::output::{BOLD, VerbOutput, paint, plain, say, table};
+use super::output::{BOLD, VerbOutput, escape_controls, paint, print_note, table};
 use crate::compat::azure::job::{JobList, JobResource, ProvisioningState};
 
 #[derive(Subcommand)]
@@ -19,7 +19,7 @@ pub enum JobVerb {
         count: u32,
         /// Q, C, B or A [default: the first of these on offer]
         #[arg(long)]
-        series: Option<Series>,
+        series: Option<VgpuSeries>,
         #[command(flatten)]
         options: JobOptions,
     },
@@ -32,7 +32,7 @@ pub enum JobVerb {
     },
     /// List the jobs, the newest first
     List {
-        #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(store::KEPT)))]
+        #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(store::MAX_KEPT_JOBS)))]
         limit: u32,
     },
     /// Show one job
@@ -81,11 +81,10 @@ pub fn run(context: &VerbContext, verb: JobVerb) -> VerbOutput {
             submit(context, "GpuSwitchMode", json!({"mode": mode}), options)
         }
         JobVerb::List { limit } => {
-            served(client::get(root, &format!("/v1/jobs?limit={limit}"))).map(list)
+            require_daemon(client::get(root, &format!("/v1/jobs?limit={limit}"))).map(list)
         }
-        JobVerb::Show { id } => {
-            served(client::get(root, &format!("/v1/jobs/{id}"))).map(|job| show(&job).exiting(0))
-        }
+        JobVerb::Show { id } => require_daemon(client::get(root, &format!("/v1/jobs/{id}")))
+            .map(|job| show(&job).with_exit_status(0)),
     };
     answer.unwrap_or_else(VerbOutput::of_problems)
 }
@@ -104,14 +103,14 @@ fn submit(
     });
     let root = &context.host.root;
     let route = format!("/v1/jobs/{job_type}");
-    let job: JobResource = served(client::create(
+    let job: JobResource = require_daemon(client::create(
         root,
         Method::PUT,
         &route,
         &json!({"properties": properties}),
         None,
     ))?;
-    say(&format!(
+    print_note(&format!(
         "job {} is stored; it goes on if this command ends",
         job.properties.job_id
     ));
@@ -130,7 +129,7 @@ fn show(job: &JobResource) -> VerbOutput {
     for step in job.steps() {
         text += &format!(
             "{}\n{}",
-            plain(&step.description),
+            escape_controls(&step.description),
             step_lines(&step.vgpuctl.steps, false)
         );
     }
@@ -173,7 +172,7 @@ fn list(jobs: JobList) -> VerbOutput {
             job_type,
             status,
             properties.created_by.clone(),
-            listed(&properties.gpus),
+            comma_separated(&properties.gpus),
         ]
     };
     let text = match &jobs.value[..] {

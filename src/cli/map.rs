@@ -5,9 +5,11 @@ use std::ops::Range;
 use anstyle::Style;
 use unicode_width::UnicodeWidthStr;
 use vgpuctl_agent::reconcile::RunReport;
-use vgpuctl_core::model::{Container, DeviceUse, Gpu, Process, TypeCatalogue, UseKind, listed};
+use vgpuctl_core::model::{
+    DeviceUse, DeviceUseState, Gpu, HostProcess, ShareContainer, TypeCatalogue, comma_separated,
+};
 
-use super::output::{DIM, GREEN, YELLOW, format_memory, padded, paint, plain};
+use super::output::{DIM, GREEN, YELLOW, escape_controls, format_memory, padded, paint};
 use super::status::users;
 
 pub const WIDTH: u64 = 80;
@@ -25,7 +27,7 @@ struct GpuMapCell {
 
 impl GpuMapCell {
     fn used(start: u64, size: u64, label: String, uses: &[&DeviceUse]) -> Self {
-        let user_names = listed(uses.iter().map(|usage| {
+        let user_names = comma_separated(uses.iter().map(|usage| {
             let names = users(usage);
             if names.is_empty() {
                 usage.kind.name().into()
@@ -36,10 +38,10 @@ impl GpuMapCell {
         let style = match uses
             .iter()
             .map(|usage| usage.kind)
-            .find(|kind| *kind != UseKind::Idle)
+            .find(|kind| *kind != DeviceUseState::Idle)
         {
-            Some(UseKind::Held) => GREEN.bold(),
-            Some(UseKind::Claimed) => YELLOW,
+            Some(DeviceUseState::Held) => GREEN.bold(),
+            Some(DeviceUseState::Claimed) => YELLOW,
             _ => Style::new(),
         };
         Self {
@@ -53,13 +55,13 @@ impl GpuMapCell {
 
     /// Names who runs CUDA in the cell, under the compute driver. A container has its share even
     /// while it runs no CUDA.
-    fn run_by(self, processes: &[Process], containers: &[&Container]) -> Self {
+    fn run_by(self, processes: &[HostProcess], containers: &[&ShareContainer]) -> Self {
         let others = processes.iter().filter(|process| {
             containers
                 .iter()
                 .all(|container| !container.pids.contains(&process.pid))
         });
-        let user_names = listed(
+        let user_names = comma_separated(
             containers
                 .iter()
                 .map(|container| &container.id)
@@ -82,7 +84,7 @@ impl GpuMapCell {
 
 /// Draws a GPU. The result is empty if not enough is known about it.
 pub fn draw(gpu: &Gpu, uses: &[DeviceUse], report: &RunReport, columns: u64) -> String {
-    let (cells, total) = match (report.whole_use(gpu), &gpu.catalogue) {
+    let (cells, total) = match (report.passthrough_use(gpu), &gpu.catalogue) {
         (Some(usage), _) => (
             vec![GpuMapCell::used(0, 1, "passed through".into(), &[&usage])],
             1,
@@ -140,9 +142,13 @@ fn fits_an_instance(catalogue: &TypeCatalogue, gap: &Range<u64>) -> bool {
     placements.any(|span| gap.start <= span.start.into() && u64::from(span.end()) <= gap.end)
 }
 
-fn containers_on<'a>(gpu: &Gpu, start: Option<u32>, report: &'a RunReport) -> Vec<&'a Container> {
+fn containers_on<'a>(
+    gpu: &Gpu,
+    start: Option<u32>,
+    report: &'a RunReport,
+) -> Vec<&'a ShareContainer> {
     let all = report.observed.usage.containers.iter();
-    all.filter(|container| (container.ticket.gpu, container.ticket.start) == (gpu.address, start))
+    all.filter(|container| (container.mount.gpu, container.mount.start) == (gpu.address, start))
         .collect()
 }
 
@@ -160,7 +166,7 @@ fn instance_cells(
                 .iter()
                 .zip(uses)
                 .filter(|(vgpu, _)| {
-                    let backing = catalogue.profile_under(&vgpu.type_id);
+                    let backing = catalogue.backing_profile(&vgpu.type_id);
                     vgpu.start == start && backing.is_some_and(|backing| backing.name == *profile)
                 })
                 .map(|(_, usage)| usage)
@@ -193,7 +199,7 @@ fn instance_cells(
             (false, _) => cell.user_names,
             (true, false) => UNPLACED.to_owned(),
             (true, true) if live.processes.is_empty() => "no vGPU".to_owned(),
-            (true, true) => listed(live.processes.iter().map(|process| &process.name)),
+            (true, true) => comma_separated(live.processes.iter().map(|process| &process.name)),
         };
         GpuMapCell { user_names, ..cell }
     };
@@ -295,7 +301,7 @@ fn draw_boxes(cells: &[GpuMapCell], total: u64, columns: u64) -> String {
     };
     let fitted = |cell: &GpuMapCell, text: &str| {
         let width = width(cell);
-        let text = plain(text);
+        let text = escape_controls(text);
         let text = match text.width() {
             length if length < width => format!(" {text}"),
             length if length == width => text,

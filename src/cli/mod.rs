@@ -36,9 +36,9 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::{ConfigSource, Host};
 use vgpuctl_nova::file_sync;
-use vgpuctl_sim::Sim;
+use vgpuctl_sim::SimHost;
 
-use crate::daemon::{EventSource, journal};
+use crate::daemon::{GpuEventSource, journal};
 
 /// What every verb works on.
 struct VerbContext {
@@ -60,7 +60,7 @@ impl VerbContext {
     /// Also says what `apply` would do to Nova's files.
     fn look_ahead(&self, request: &RunRequest) -> (Config, RunReport) {
         let (config, mut report) = self.look(request);
-        file_sync::foresee(&self.host, &config, &mut report);
+        file_sync::plan_files(&self.host, &config, &mut report);
         (config, report)
     }
 }
@@ -73,7 +73,7 @@ pub fn main() -> ExitCode {
     if let [verb, root] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..]
         && verb == vgpuctl_host::WORKER_VERB
     {
-        return vgpuctl_host::serve(&Host::linux(Path::new(root)))
+        return vgpuctl_host::run_worker(&Host::linux(Path::new(root)))
             .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     let cli = match Cli::try_parse() {
@@ -130,15 +130,15 @@ fn answer(mut cli: Cli) -> Result<VerbOutput, Problem> {
             );
         }
         (Some(dir), None, verb) => {
-            output::say(&format!(
+            output::print_note(&format!(
                 "simulated host in {}: no real GPU is touched",
                 dir.display()
             ));
             if let Verb::Sim { verb } = verb {
                 return sim::run(dir, verb);
             }
-            let sim = Sim::open(dir)?;
-            (sim.host(), EventSource::Simulated(sim))
+            let sim = SimHost::open(dir)?;
+            (sim.host(), GpuEventSource::Simulated(sim))
         }
         (None, Some(dir), _) if !dir.is_dir() => {
             return usage(
@@ -146,8 +146,8 @@ fn answer(mut cli: Cli) -> Result<VerbOutput, Problem> {
                 "check the path",
             );
         }
-        (None, Some(dir), _) => (Host::linux(dir), EventSource::None),
-        (None, None, _) => (Host::linux(Path::new("/")), EventSource::Udev),
+        (None, Some(dir), _) => (Host::linux(dir), GpuEventSource::None),
+        (None, None, _) => (Host::linux(Path::new("/")), GpuEventSource::Udev),
     };
     let source = match &cli.config {
         Some(path) if path == Path::new("-") => ConfigSource::Stdin,
@@ -221,7 +221,7 @@ fn answer(mut cli: Cli) -> Result<VerbOutput, Problem> {
         Verb::Doctor => Ok(doctor::doctor(&context)),
         Verb::Import { from } => import::import(&context, from),
         Verb::Adopt(options) => adopt::adopt(&context, options),
-        Verb::Farewell => adopt::farewell(&context),
+        Verb::Farewell => adopt::list_devices_lost_at_boot(&context),
         Verb::PassThrough => Ok(pass_through::pass_through(&context)),
         Verb::Daemon => {
             crate::daemon::run(&context.host, &context.source, events).map(|()| VerbOutput::done())
@@ -231,7 +231,7 @@ fn answer(mut cli: Cli) -> Result<VerbOutput, Problem> {
         Verb::Mdevctl(_) if cli.json => {
             usage("`mdevctl` has no --json".into(), "use its --dumpjson")
         }
-        Verb::Mdevctl(arguments) => Ok(VerbOutput::done().exiting(vgpuctl_mdevctl::run(
+        Verb::Mdevctl(arguments) => Ok(VerbOutput::done().with_exit_status(vgpuctl_mdevctl::run(
             &context.host,
             cli.sim.is_some(),
             arguments,

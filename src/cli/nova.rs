@@ -3,12 +3,14 @@
 use serde_json::json;
 use vgpuctl_agent::reconcile::{RunReport, RunRequest};
 use vgpuctl_core::config::NovaSettings;
-use vgpuctl_core::model::{Problem, ProblemCode, ProblemKind, listed};
-use vgpuctl_nova::{Credentials, LayoutSource, NovaConfSources, OfferedVgpus, Placement};
+use vgpuctl_core::model::{Problem, ProblemCode, ProblemKind, comma_separated};
+use vgpuctl_nova::{
+    CloudCredentials, LayoutSource, NovaConfSources, OfferedVgpus, PlacementClient,
+};
 
 use super::VerbContext;
 use super::args::{CheckOptions, FlavorFormat, NovaOptions, NovaVerb, Planned};
-use super::output::{VerbOutput, brief, exit_status, plain, say, table};
+use super::output::{VerbOutput, escape_controls, exit_status, format_problem, print_note, table};
 
 /// The host's vGPUs as they are offered to Nova, which every verb here starts from.
 struct NovaHostView {
@@ -30,13 +32,13 @@ fn observe(
     settings.node = options.node.or(settings.node);
     settings.release = options.nova_release.or(settings.release);
     let (offers, problems) =
-        vgpuctl_nova::survey(&report, layout_source, &settings, &config.problems);
+        vgpuctl_nova::offers_with_all_problems(&report, layout_source, &settings, &config.problems);
     if offers.is_empty()
         && problems
             .iter()
             .all(|problem| problem.code == ProblemCode::UnknownType)
     {
-        say(if report.gpus.is_empty() {
+        print_note(if report.gpus.is_empty() {
             "there is no GPU on this host"
         } else {
             "no managed GPU has a vGPU"
@@ -78,7 +80,7 @@ pub fn inventory(context: &VerbContext, options: NovaOptions, planned: Planned) 
                 name.clone(),
                 class.to_string(),
                 inventory.total.to_string(),
-                listed(&provider.traits),
+                comma_separated(&provider.traits),
             ]
         })
     });
@@ -103,7 +105,7 @@ pub fn run(context: &VerbContext, verb: NovaVerb, options: NovaOptions) -> VerbO
                 } else {
                     "<inventory_hostname>/nova-compute.conf"
                 };
-                say(&format!(
+                print_note(&format!(
                     "under Kolla-Ansible this goes on the deploy host, in <node_custom_config>/nova/{file}"
                 ));
             }
@@ -138,8 +140,8 @@ pub fn run(context: &VerbContext, verb: NovaVerb, options: NovaOptions) -> VerbO
             let view = observe(context, options, layout_source(planned));
             let (flavors, problems) = vgpuctl_nova::flavors(&view.offers, &view.settings);
             let text = match format {
-                FlavorFormat::Openstack => vgpuctl_nova::as_commands(&flavors),
-                FlavorFormat::Ansible => vgpuctl_nova::as_ansible(&flavors),
+                FlavorFormat::Openstack => vgpuctl_nova::flavors_as_commands(&flavors),
+                FlavorFormat::Ansible => vgpuctl_nova::flavors_as_ansible(&flavors),
             };
             VerbOutput::new(
                 json!({"flavors": flavors}),
@@ -176,8 +178,12 @@ fn check(context: &VerbContext, view: NovaHostView, options: CheckOptions) -> Ve
         .iter()
         .map(|path| path.display().to_string())
         .collect();
-    let compared = Credentials::find(&host.root, options.os_cloud).and_then(|credentials| {
-        let Some(placement) = credentials.as_ref().map(Placement::connect).transpose()? else {
+    let compared = CloudCredentials::find(&host.root, options.os_cloud).and_then(|credentials| {
+        let Some(placement) = credentials
+            .as_ref()
+            .map(PlacementClient::connect)
+            .transpose()?
+        else {
             return Ok((None, Vec::new()));
         };
         let problems =
@@ -191,7 +197,7 @@ fn check(context: &VerbContext, view: NovaHostView, options: CheckOptions) -> Ve
         problems
             .iter()
             .filter(is_difference)
-            .map(|problem| brief(problem, indent))
+            .map(|problem| format_problem(problem, indent))
             .collect::<String>()
     };
     let section = |title: &str, source: &str, problems: &[Problem]| {
@@ -204,12 +210,12 @@ fn check(context: &VerbContext, view: NovaHostView, options: CheckOptions) -> Ve
         let source = if source.is_empty() {
             String::new()
         } else {
-            format!(" ({})", plain(source))
+            format!(" ({})", escape_controls(source))
         };
         format!("{title}{source}: {verdict}\n{}", details(problems, "  "))
     };
     let text = details(&problems, "")
-        + &section("Nova's config", &listed(&files), &conf_problems)
+        + &section("Nova's config", &comma_separated(&files), &conf_problems)
         + &section(
             "Placement",
             url.as_deref().unwrap_or_default(),
@@ -227,5 +233,5 @@ fn check(context: &VerbContext, view: NovaHostView, options: CheckOptions) -> Ve
             .cloned()
             .collect(),
     )
-    .exiting(exit_status(&problems))
+    .with_exit_status(exit_status(&problems))
 }

@@ -74,7 +74,7 @@ impl VerbOutput {
         Self::new(json!({}), String::new(), problems)
     }
 
-    pub fn exiting(self, exit_status: u8) -> Self {
+    pub fn with_exit_status(self, exit_status: u8) -> Self {
         Self {
             exit_status,
             ..self
@@ -82,7 +82,7 @@ impl VerbOutput {
     }
 
     /// Returns the JSON, and all that a terminal would get.
-    pub(super) fn unprinted(self) -> (Value, String) {
+    pub(super) fn into_json_and_text(self) -> (Value, String) {
         let mut text = self.text;
         text.extend(
             self.problems
@@ -114,13 +114,13 @@ impl VerbOutput {
                 distinct.push(problem);
                 _ = writeln!(anstream::stderr(), "{}", render_with_source(problem));
             } else if distinct.len() == MAX_SHOWN_PROBLEMS {
-                say("there are more problems; --json lists them");
+                print_note("there are more problems; --json lists them");
                 break;
             }
         }
         match written {
             Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                say(&format!("error: cannot write the result: {error}"));
+                print_note(&format!("error: cannot write the result: {error}"));
                 ExitCode::from(1)
             }
             _ => ExitCode::from(self.exit_status),
@@ -129,13 +129,13 @@ impl VerbOutput {
 }
 
 /// Prints one line of progress or comment to stderr.
-pub fn say(line: &str) {
+pub fn print_note(line: &str) {
     _ = writeln!(anstream::stderr(), "{}", paint(DIM, line));
 }
 
 /// Escapes control characters. Guests' names and the like come from outside, and must not move the
 /// cursor, start a line or reorder one.
-pub fn plain(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     if is_printable_ascii(text) {
         text.to_owned()
     } else {
@@ -192,9 +192,9 @@ pub fn paint(style: Style, text: &str) -> String {
         ] != [ColorChoice::Never; 2]
     });
     if *IS_SHOWN {
-        format!("{style}{}{style:#}", plain(text))
+        format!("{style}{}{style:#}", escape_controls(text))
     } else {
-        plain(text)
+        escape_controls(text)
     }
 }
 
@@ -208,13 +208,13 @@ fn label(problem: &Problem) -> (&'static str, Style) {
 }
 
 /// Formats a problem in two lines, each after `indent`.
-pub fn brief(problem: &Problem, indent: &str) -> String {
+pub fn format_problem(problem: &Problem, indent: &str) -> String {
     let (name, style) = label(problem);
     format!(
         "{indent}{}: {}\n{indent}  help: {}\n",
         paint(style, name),
-        plain(&problem.placed_message()),
-        plain(&problem.remedy)
+        escape_controls(&problem.message_with_location()),
+        escape_controls(&problem.remedy)
     )
 }
 
@@ -236,11 +236,11 @@ fn render_with_source(problem: &Problem) -> String {
     let showable =
         |place: &&vgpuctl_core::model::ConfigLocation| place.text.get(place.span.clone()).is_some();
     if !problem.places.iter().any(|place| showable(&place)) {
-        return brief(problem, "").trim_end().to_owned();
+        return format_problem(problem, "").trim_end().to_owned();
     }
     let snippets = problem.places.iter().filter(showable).map(|place| {
         Snippet::source(with_controls_replaced(&place.text))
-            .path(plain(&place.file))
+            .path(escape_controls(&place.file))
             .line_start(place.line)
             .annotation(AnnotationKind::Primary.span(place.span.clone()))
     });
@@ -250,14 +250,14 @@ fn render_with_source(problem: &Problem) -> String {
         Level::WARNING
     };
     let group = level
-        .primary_title(plain(&problem.message))
+        .primary_title(escape_controls(&problem.message))
         .elements(snippets)
-        .element(Level::HELP.message(plain(&problem.remedy)));
+        .element(Level::HELP.message(escape_controls(&problem.remedy)));
     Renderer::styled().render(&[group]) + "\n"
 }
 
 /// Formats the first line about a GPU.
-pub fn heading(address: PciAddress, model: Option<&str>, state: Option<GpuState>) -> String {
+pub fn gpu_heading(address: PciAddress, model: Option<&str>, state: Option<GpuState>) -> String {
     let style = |state| match state {
         GpuState::Converged => GREEN,
         GpuState::Pending | GpuState::Blocked | GpuState::Orphaned => YELLOW,
@@ -266,7 +266,7 @@ pub fn heading(address: PciAddress, model: Option<&str>, state: Option<GpuState>
     };
     let parts = [
         Some(paint(BOLD, &address.to_string())),
-        model.map(plain),
+        model.map(escape_controls),
         state.map(|state| paint(style(state), &state.to_string())),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("  ")
@@ -276,7 +276,7 @@ pub fn heading(address: PciAddress, model: Option<&str>, state: Option<GpuState>
 pub fn table(indent: &str, header: &[&str], rows: &[Vec<String>]) -> String {
     let rows: Vec<Vec<String>> = rows
         .iter()
-        .map(|row| row.iter().map(|cell| plain(cell)).collect())
+        .map(|row| row.iter().map(|cell| escape_controls(cell)).collect())
         .collect();
     let widest = |column: usize| {
         rows.iter()

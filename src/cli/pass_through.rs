@@ -2,7 +2,7 @@
 
 use vgpuctl_agent::history::{self, ChangeCause, DAEMON};
 use vgpuctl_agent::reconcile::{self, GpuReport, RunMode, RunRequest};
-use vgpuctl_core::model::{Definition, PciAddress, Step, VgpuSpec, is_vfio_driver};
+use vgpuctl_core::model::{GpuDefinition, PciAddress, Step, VgpuSpec, is_vfio_driver};
 
 use super::VerbContext;
 use super::change::{run_output, show_progress};
@@ -13,7 +13,7 @@ use super::output::VerbOutput;
 pub fn pass_through(context: &VerbContext) -> VerbOutput {
     let host = &context.host;
     let config = context.source.load();
-    let records = reconcile::records(host).unwrap_or_default();
+    let records = reconcile::load_records(host).unwrap_or_default();
     let is_on_record = records
         .iter()
         .flatten()
@@ -33,11 +33,11 @@ pub fn pass_through(context: &VerbContext) -> VerbOutput {
         return VerbOutput::done();
     }
     let request = RunRequest {
-        intent: RunMode::Apply,
+        mode: RunMode::Apply,
         gpus,
         ..RunRequest::default()
     };
-    let report = history::of_run(
+    let report = history::record_run(
         &host.root,
         &ChangeCause::of(DAEMON, "start"),
         &show_progress,
@@ -46,8 +46,8 @@ pub fn pass_through(context: &VerbContext) -> VerbOutput {
     run_output(&report, String::new())
 }
 
-fn asks_for_passthrough(definition: &Definition) -> bool {
-    matches!(&definition.wish, Ok(Some(spec)) if spec.vgpus.value == VgpuSpec::Passthrough)
+fn asks_for_passthrough(definition: &GpuDefinition) -> bool {
+    matches!(&definition.spec, Ok(Some(spec)) if spec.vgpus.value == VgpuSpec::Passthrough)
 }
 
 fn needs_vfio_binding(gpu_report: &GpuReport) -> bool {

@@ -13,7 +13,7 @@ use super::output::VerbOutput;
 fn set_and_record(context: &VerbContext, paused: bool) -> Result<bool, Problem> {
     let changed = set_paused(&context.host, paused, &show_progress)?;
     let why = if paused { "pause" } else { "resume" };
-    history::note(
+    history::record_changes(
         &context.host.root,
         &ChangeCause::verb(why),
         None,

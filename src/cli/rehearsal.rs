@@ -57,9 +57,9 @@ pub fn of_verb(host: &Host, verb: Verb) -> (Value, String) {
             format: FlavorFormat::Ansible,
         }),
     };
-    answer.unprinted()
+    answer.into_json_and_text()
 }
 
 pub fn of_problems(problems: Vec<Problem>) -> (Value, String) {
-    VerbOutput::of_problems(problems).unprinted()
+    VerbOutput::of_problems(problems).into_json_and_text()
 }

@@ -10,16 +10,17 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 use vgpuctl_agent::reconcile::RunRequest;
 use vgpuctl_core::model::{
-    DeviceRef, PciAddress, Problem, ProblemCode, ProblemKind, listed, plural,
+    DeviceRef, PciAddress, Problem, ProblemCode, ProblemKind, comma_separated, plural,
 };
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::Kernel;
 use vgpuctl_sim::{
-    DriverBranch, DriverInterface, MODELS, NamedIn, Sim, SimProcess, SimState, Work,
+    CARD_MODELS, DriverBranch, DriverInterface, GuestDeviceNaming, SimHost, SimProcess, SimState,
+    SimWorkload,
 };
 
 use super::VerbContext;
-use super::output::{VerbOutput, plain, say};
+use super::output::{VerbOutput, escape_controls, print_note};
 
 const REFERENCE_HOST: [&str; 2] = ["a100-80gb@0000:17:00.0", "a100-80gb@0000:65:00.0"];
 
@@ -28,7 +29,7 @@ pub enum SimVerb {
     /// Make a simulated host
     Init {
         #[arg(long = "gpu", value_name = "MODEL@ADDRESS", value_parser = parse_gpu, default_values = REFERENCE_HOST,
-              help = format!("A GPU; may be repeated. The models are {}", listed(MODELS)))]
+              help = format!("A GPU; may be repeated. The models are {}", comma_separated(CARD_MODELS)))]
         gpus: Vec<(String, PciAddress)>,
         /// How the driver offers vGPUs
         #[arg(long, default_value = "mdev")]
@@ -60,7 +61,7 @@ pub enum SimVerb {
         devices: Vec<DeviceRef>,
         /// Where it names them [default: hostdev]
         #[arg(long, value_name = "PLACE")]
-        named_in: Option<NamedIn>,
+        named_in: Option<GuestDeviceNaming>,
     },
     /// Take a libvirt snapshot of a guest, which stays when the guest is deleted
     SnapshotGuest { name: String },
@@ -168,9 +169,9 @@ fn parse_gpu(text: &str) -> Result<(String, PciAddress), String> {
 }
 
 pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
-    let root = Root::new(dir);
+    let root = HostRoot::new(dir);
     let change =
-        |edit: &dyn Fn(&mut SimState) -> Result<(), Problem>| Sim::open(dir)?.change(edit)?;
+        |edit: &dyn Fn(&mut SimState) -> Result<(), Problem>| SimHost::open(dir)?.change(edit)?;
     let refused = |path: &str, error: std::io::Error| {
         Problem::failed(
             ProblemCode::Sim,
@@ -192,9 +193,9 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
             for (model, address) in gpus {
                 state.add_gpu(model, *address)?;
             }
-            Sim::create(dir, state)?;
+            SimHost::create(dir, state)?;
             if (*interface, *driver) == (DriverInterface::Vfio, DriverBranch::R535) {
-                say("no real 535 driver has vendor VFIO, which came with 550");
+                print_note("no real 535 driver has vendor VFIO, which came with 550");
             }
             let text = format!(
                 "Made a host with {}. Its config goes in {}.\n",
@@ -218,9 +219,9 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
             framebuffer_mib,
             unlicensed,
         } => change(&|state| {
-            state.load_guest(
+            state.set_guest_workload(
                 name,
-                Work {
+                SimWorkload {
                     percent,
                     framebuffer_mib,
                     licensed: !unlicensed,
@@ -237,7 +238,7 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
             percent,
             bypass_mps,
         } => {
-            let work = memory_mib.map(|framebuffer_mib| Work {
+            let work = memory_mib.map(|framebuffer_mib| SimWorkload {
                 percent,
                 framebuffer_mib,
                 licensed: true,
@@ -254,19 +255,19 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
                 "use the name given to start-process or start-container",
             ))
         })?,
-        SimVerb::Reboot => Sim::open(dir)?.reboot()?,
+        SimVerb::Reboot => SimHost::open(dir)?.reboot()?,
         SimVerb::StepClock { time, back } => {
-            Sim::open(dir)?.change(|state| state.step_clock(*time, *back))?
+            SimHost::open(dir)?.change(|state| state.step_clock(*time, *back))?
         }
         SimVerb::ReloadDriver => change(&SimState::reload_driver)?,
         SimVerb::Refit {
             address,
             model,
             move_to,
-        } => Sim::open(dir)?.refit(*address, model.as_deref(), *move_to)?,
+        } => SimHost::open(dir)?.replace_card(*address, model.as_deref(), *move_to)?,
         SimVerb::Fault { fault } => change(&|state| fault::inject(state, &root, fault))?,
         SimVerb::Read { path } => {
-            let sim = Sim::open(dir)?;
+            let sim = SimHost::open(dir)?;
             let listing = || {
                 sim.list(path)
                     .map(|names| names.into_iter().map(|name| name + "\n").collect())
@@ -279,18 +280,19 @@ pub fn run(dir: &Path, verb: &SimVerb) -> Result<VerbOutput, Problem> {
             let text = text.map_err(|error| refused(path, error))?;
             return Ok(VerbOutput::success(json!({"text": text}), text));
         }
-        SimVerb::Write { path, value } => Sim::open(dir)?
+        SimVerb::Write { path, value } => SimHost::open(dir)?
             .write(path, &format!("{value}\n"))
             .map_err(|error| refused(path, error))?,
         SimVerb::Log => {
-            let (log, harm) = Sim::open(dir)?.view(|state| (state.log.clone(), state.harm.clone()));
+            let (log, harm) =
+                SimHost::open(dir)?.view(|state| (state.log.clone(), state.harm.clone()));
             let lines = log
                 .iter()
                 .cloned()
                 .chain(harm.iter().map(|line| format!("HARM: {line}")));
             return Ok(VerbOutput::success(
                 json!({"changes": log, "harm": harm}),
-                lines.map(|line| plain(&line) + "\n").collect(),
+                lines.map(|line| escape_controls(&line) + "\n").collect(),
             ));
         }
     }

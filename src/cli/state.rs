@@ -10,7 +10,7 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 
 use super::VerbContext;
 use super::change::show_progress;
-use super::output::{VerbOutput, plain};
+use super::output::{VerbOutput, escape_controls};
 use crate::daemon;
 
 #[derive(Subcommand)]
@@ -26,9 +26,12 @@ pub fn run(context: &VerbContext, verb: StateVerb) -> Result<VerbOutput, Problem
     match verb {
         StateVerb::Backup { file } => {
             let path = std::path::absolute(&file).unwrap_or(file);
-            let _lock = reconcile::take_lock(host, &show_progress)?;
+            let _lock = reconcile::take_writer_lock(host, &show_progress)?;
             let problems = backup::back_up(host, &path)?;
-            let text = format!("The state is in {}.\n", plain(&path.display().to_string()));
+            let text = format!(
+                "The state is in {}.\n",
+                escape_controls(&path.display().to_string())
+            );
             Ok(VerbOutput::new(
                 json!({"file": path.display().to_string()}),
                 text,
@@ -43,13 +46,13 @@ pub fn run(context: &VerbContext, verb: StateVerb) -> Result<VerbOutput, Problem
                 },
                 _ => problem,
             })?;
-            let _lock = reconcile::take_lock(host, &show_progress)?;
+            let _lock = reconcile::take_writer_lock(host, &show_progress)?;
             let changes = backup::restore(
                 host,
                 &context.source.load(),
                 &std::path::absolute(&file).unwrap_or(file),
             )?;
-            history::note(
+            history::record_changes(
                 &host.root,
                 &ChangeCause::verb("state restore"),
                 None,
@@ -57,7 +60,7 @@ pub fn run(context: &VerbContext, verb: StateVerb) -> Result<VerbOutput, Problem
             );
             let lines: String = changes
                 .iter()
-                .map(|line| format!("  {}\n", plain(line)))
+                .map(|line| format!("  {}\n", escape_controls(line)))
                 .collect();
             Ok(VerbOutput::success(
                 json!({"changes": changes}),

@@ -3,10 +3,13 @@
 use serde_json::json;
 use vgpuctl_agent::reconcile::{GpuReport, RunReport, RunRequest};
 use vgpuctl_agent::view::host_status;
-use vgpuctl_core::model::{DeviceUse, Gpu, LiveVgpu, listed, plural};
+use vgpuctl_core::model::{DeviceUse, Gpu, LiveVgpu, comma_separated, plural};
 
-use super::output::{DIM, VerbOutput, YELLOW, brief, exit_status, heading, paint, plain, table};
-use super::pool::{Overview, database_damage};
+use super::output::{
+    DIM, VerbOutput, YELLOW, escape_controls, exit_status, format_problem, gpu_heading, paint,
+    table,
+};
+use super::pool::{PoolOverview, database_damage};
 use super::{VerbContext, change, map};
 
 pub fn status(context: &VerbContext, check: bool) -> VerbOutput {
@@ -16,7 +19,7 @@ pub fn status(context: &VerbContext, check: bool) -> VerbOutput {
             .problems
             .extend(database_damage(&context.host.root, &config));
     }
-    let overview = Overview::fetch(&context.host.root, &config);
+    let overview = PoolOverview::fetch(&context.host.root, &config);
     let text = report
         .gpus
         .iter()
@@ -24,7 +27,10 @@ pub fn status(context: &VerbContext, check: bool) -> VerbOutput {
         .collect::<Vec<_>>()
         .join("\n");
     let could_not_look = report.gpus.is_empty() && exit_status(&report.problems) == 1;
-    let of_gpus = report.gpus.iter().flat_map(|found| found.standing().1);
+    let of_gpus = report
+        .gpus
+        .iter()
+        .flat_map(|found| found.state_and_problems().1);
     let status = match exit_status(
         report
             .problems
@@ -56,28 +62,28 @@ pub fn status(context: &VerbContext, check: bool) -> VerbOutput {
     let files = report.files.iter().map(|path| {
         format!(
             "\n{} is out of date; `vgpuctl apply` rewrites it.\n",
-            plain(path)
+            escape_controls(path)
         )
     });
     let text = pause
         + &text
         + &overview.text
         + &files.collect::<String>()
-        + &change::absences(context, &config, &report);
+        + &change::missing_gpu_or_config_notes(context, &config, &report);
     let json = json!(context.json.then(|| host_status(
         &report,
         &overview.pools,
         &overview.problems
     )));
-    VerbOutput::new(json, text, report.problems).exiting(status)
+    VerbOutput::new(json, text, report.problems).with_exit_status(status)
 }
 
 /// The guests, or else the processes.
 pub fn users(usage: &DeviceUse) -> String {
     if usage.guests.is_empty() {
-        listed(&usage.holders)
+        comma_separated(&usage.holders)
     } else {
-        listed(usage.guests.iter().map(|guest| &guest.name))
+        comma_separated(usage.guests.iter().map(|guest| &guest.name))
     }
 }
 
@@ -95,12 +101,12 @@ fn modes(gpu: &Gpu) -> String {
             .filter(|_| !gpu.vgpus.is_empty())
             .map(|scheduler| scheduler.to_string()),
     ];
-    listed(parts.into_iter().flatten())
+    comma_separated(parts.into_iter().flatten())
 }
 
 fn as_text(report: &GpuReport, all: &RunReport) -> String {
-    let (state, problems) = report.standing();
-    let mut text = heading(report.pci_address, report.model.as_deref(), Some(state));
+    let (state, problems) = report.state_and_problems();
+    let mut text = gpu_heading(report.pci_address, report.model.as_deref(), Some(state));
     if let Some(gpu) = &report.observed.gpu {
         let pool = report
             .pool
@@ -135,8 +141,8 @@ fn as_text(report: &GpuReport, all: &RunReport) -> String {
                 .as_ref()
                 .is_some_and(|gpu| gpu.vf_at(**address).is_some())
     };
-    if let Some(own) =
-        Some(listed(all.observed.cordoned.iter().filter(is_its))).filter(|list| !list.is_empty())
+    if let Some(own) = Some(comma_separated(all.observed.cordoned.iter().filter(is_its)))
+        .filter(|list| !list.is_empty())
     {
         text += &format!(
             "  {}\n",
@@ -149,6 +155,6 @@ fn as_text(report: &GpuReport, all: &RunReport) -> String {
             plural(report.steps.len(), "step")
         );
     }
-    text.extend(problems.map(|problem| brief(problem, "  ")));
+    text.extend(problems.map(|problem| format_problem(problem, "  ")));
     text
 }

@@ -7,7 +7,7 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Gpu, NvmlUnavailable, PciAddress, ProblemCode, ProblemKind, VgpuType};
 
 use super::VerbContext;
-use super::output::{VerbOutput, format_memory, heading, plain, table};
+use super::output::{VerbOutput, escape_controls, format_memory, gpu_heading, table};
 
 pub fn types(context: &VerbContext, address: Option<PciAddress>) -> VerbOutput {
     // What a GPU offers does not depend on the config, so a bad one must not get in the way.
@@ -77,7 +77,7 @@ fn as_json(gpu: &Gpu) -> Value {
             "type_name": vgpu_type.name,
             "framebuffer_mib": vgpu_type.framebuffer_mib,
             "mig_backed": vgpu_type.backing.is_some(),
-            "mig_profile": catalogue.profile_under(&vgpu_type.id).map(|profile| &profile.name),
+            "mig_profile": catalogue.backing_profile(&vgpu_type.id).map(|profile| &profile.name),
             "max_instances": vgpu_type.max_instances,
             "available": room_for_type(gpu, &catalogue, vgpu_type),
         })
@@ -90,15 +90,15 @@ fn as_json(gpu: &Gpu) -> Value {
 }
 
 fn as_text(gpu: &Gpu) -> String {
-    let title = heading(gpu.address, gpu.shown_model(), None);
+    let title = gpu_heading(gpu.address, gpu.shown_model(), None);
     let Some(catalogue) = &gpu.catalogue else {
         return format!(
             "{title}\n  Its driver is {}, so what it offers is not known.\n",
-            plain(gpu.driver.as_deref().unwrap_or("not loaded or not bound"))
+            escape_controls(gpu.driver.as_deref().unwrap_or("not loaded or not bound"))
         );
     };
     let type_row = |vgpu_type: &VgpuType| {
-        let backing = match (vgpu_type.backing, catalogue.profile_under(&vgpu_type.id)) {
+        let backing = match (vgpu_type.backing, catalogue.backing_profile(&vgpu_type.id)) {
             (_, Some(profile)) => format!("MIG {}", profile.name),
             (Some(_), None) => "MIG".to_owned(),
             (None, None) => "time-sliced".to_owned(),
@@ -143,7 +143,7 @@ fn as_text(gpu: &Gpu) -> String {
             &profiles.collect::<Vec<_>>(),
         ),
         if catalogue.mig_capable && catalogue.profiles.is_empty() {
-            match gpu.blind {
+            match gpu.nvml_unavailable {
                 None | Some(NvmlUnavailable::NeedsRoot) => {
                     "  Its driver lists MIG profiles only to root, or with MIG mode on.\n"
                 }

@@ -43,8 +43,8 @@ impl SnapshotDocuments {
             config,
             pools,
             shares,
-            own_problems,
-            observed,
+            daemon_problems: own_problems,
+            observed_at: observed,
             driver_version,
             ..
         } = &*self.snapshot;
@@ -59,7 +59,9 @@ impl SnapshotDocuments {
             }),
             DocumentKind::Status => json(&host_status(report, pools, own_problems)),
             DocumentKind::Plan => json(&HostPlan::from(report)),
-            DocumentKind::Inventory => json(&NovaInventory::of(report, config, &self.nova_node)),
+            DocumentKind::Inventory => {
+                json(&NovaInventory::from_report(report, config, &self.nova_node))
+            }
             DocumentKind::Metrics => {
                 metrics::render(report, pools, shares, own_problems, *observed, version).into()
             }

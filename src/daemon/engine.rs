@@ -73,7 +73,7 @@ impl FaultyGpu {
 }
 
 /// The daemon's main loop, which takes turns at runs, jobs, the pools and observations.
-pub struct Engine {
+pub struct DaemonEngine {
     host: Host,
     source: ConfigSource,
     systemd: Arc<SystemdNotifier>,
@@ -93,7 +93,7 @@ pub struct Engine {
     faulty_gpus: Vec<FaultyGpu>,
 }
 
-impl Engine {
+impl DaemonEngine {
     pub fn new(
         host: Host,
         source: ConfigSource,
@@ -136,11 +136,11 @@ impl Engine {
             // The history is repaired after the first run, so that no boot waits for it unless
             // there may be shares.
             let history = Database::of_history(&self.host.root);
-            if let Err(error) = history.mend() {
+            if let Err(error) = history.repair() {
                 journal::log(None, &history.problem(&error));
             }
             if !self.systemd.is_ready() {
-                self.tend_pools();
+                self.reconcile_pools();
                 self.systemd.ready();
             }
             self.serve(&actions);
@@ -158,18 +158,18 @@ impl Engine {
                 .position(|action| matches!(action, EngineAction::Stop(_)));
             let until_job = time_until(self.jobs_due);
             let until_observation = time_until(self.observation_due);
-            let until_pools = self.time_to_pools();
-            match (queue.remove(stop.unwrap_or(0)), self.time_left()) {
+            let until_pools = self.time_to_next_pool_pass();
+            match (queue.remove(stop.unwrap_or(0)), self.time_to_next_run()) {
                 (Some(EngineAction::Stop(stopped)), _) => {
                     self.pools.repair_store();
                     self.recheck_pending_mig_modes();
                     drop(stopped);
                     return;
                 }
-                (Some(action), _) => self.act(action),
+                (Some(action), _) => self.handle_action(action),
                 (None, None) => self.repair(None, None),
                 _ if until_job.is_zero() => self.run_next_job(),
-                _ if until_pools.is_zero() => self.tend_pools(),
+                _ if until_pools.is_zero() => self.reconcile_pools(),
                 _ if until_observation.is_zero() => self.observe(),
                 (None, Some(left)) => {
                     let timeout = left.min(until_job).min(until_pools).min(until_observation);
@@ -183,7 +183,7 @@ impl Engine {
         }
     }
 
-    pub fn act(&mut self, action: EngineAction) {
+    pub fn handle_action(&mut self, action: EngineAction) {
         match action {
             EngineAction::Apply(request, cause, client) => {
                 self.reload(&request, &cause, client.as_ref())
@@ -195,7 +195,7 @@ impl Engine {
             EngineAction::Repair => self.run_due = Duration::ZERO,
             EngineAction::Jobs => self.jobs_due = Some(Instant::now()),
             EngineAction::Pools => self.pools.wake(),
-            EngineAction::Look => {
+            EngineAction::Observe => {
                 self.observation_due = Some(Instant::now());
                 self.pools.wake();
             }
@@ -206,7 +206,7 @@ impl Engine {
     /// A stop may be for a reboot, which applies a pending MIG mode. A guest may have come since the last run, and
     /// then the change has to be cancelled first.
     fn recheck_pending_mig_modes(&mut self) {
-        let snapshot = self.documents.snapshots.scene();
+        let snapshot = self.documents.snapshots.snapshot();
         let managed = snapshot
             .report
             .gpus
@@ -218,7 +218,7 @@ impl Engine {
         let gpus: Vec<PciAddress> = pending.map(|gpu| gpu.address).collect();
         if !gpus.is_empty() {
             let request = RunRequest {
-                intent: RunMode::Restore,
+                mode: RunMode::Restore,
                 gpus,
                 ..RunRequest::default()
             };
@@ -226,7 +226,7 @@ impl Engine {
             let restore = |progress: ProgressCallback<'_>| {
                 reconcile::run(&self.host, self.drift.config(), &request, progress)
             };
-            history::of_run(
+            history::record_run(
                 &self.host.root,
                 &ChangeCause::of(DAEMON, "stop"),
                 &log,
@@ -248,7 +248,7 @@ impl Engine {
         if !afresh {
             // The pools go first, or the run would put back a device that has vanished, and its
             // pool would never know.
-            self.tend_pools();
+            self.reconcile_pools();
         }
         let occasion = RunOccasion {
             cause,
@@ -262,7 +262,7 @@ impl Engine {
     }
 
     /// Returns the time until the next run, or `None` if a run is due.
-    pub fn time_left(&self) -> Option<Duration> {
+    pub fn time_to_next_run(&self) -> Option<Duration> {
         self.run_due
             .checked_sub(self.host.kernel.now())
             .filter(|left| !left.is_zero())
@@ -296,10 +296,10 @@ impl Engine {
             .unwrap_or_default();
         problems.extend(self.pools.blocked_settings(&config));
         let request = RunRequest {
-            intent: RunMode::Apply,
+            mode: RunMode::Apply,
             gpus: apply_request.gpus.clone(),
             ignore_stopped: apply_request.ignore_stopped_guests,
-            unasked: None,
+            repair_policy: None,
         };
         self.systemd
             .expect_progress(config.settings.host.deadline());
@@ -317,14 +317,14 @@ impl Engine {
     fn publish_snapshot(&self, report: RunReport, earlier: &HostSnapshot) {
         let mut snapshot = HostSnapshot::new(&self.host, self.drift.config(), report, earlier);
         snapshot
-            .own_problems
+            .daemon_problems
             .extend(self.listeners.iter().flat_map(TcpListeners::problems));
         if let Some(stall) = &self.job_stall
             && !snapshot.report.observed.paused
         {
-            snapshot.own_problems.push(stall.problem.clone());
+            snapshot.daemon_problems.push(stall.problem.clone());
         }
-        snapshot.own_problems.extend(self.pools.problems.clone());
+        snapshot.daemon_problems.extend(self.pools.problems.clone());
         snapshot.pool_stall = self.pools.stall.clone();
         snapshot.pools = self.pools.pool_resources();
         snapshot.shares = self.pools.shares();
@@ -332,12 +332,12 @@ impl Engine {
     }
 
     fn observe(&mut self) {
-        let earlier = self.documents.snapshots.scene();
+        let earlier = self.documents.snapshots.snapshot();
         let config = self.drift.config();
         self.expect_progress();
-        let mut report = watch::look_again(&self.host, config, &earlier.report);
+        let mut report = watch::observe_again(&self.host, config, &earlier.report);
         if !report.observed.paused {
-            file_sync::foresee(&self.host, config, &mut report);
+            file_sync::plan_files(&self.host, config, &mut report);
         }
         // Only a run stores a fault, tells Nova of it, or resets the GPU.
         let faulty = FaultyGpu::all_in(&report);
@@ -402,14 +402,14 @@ impl Engine {
             systemd.progress(&event);
             send_to_client(occasion.client, RunMessage::Event(event));
         };
-        let mut report = history::of_run(root, occasion.cause, &progress, |progress| {
+        let mut report = history::record_run(root, occasion.cause, &progress, |progress| {
             run(&mut self.drift, progress)
         });
         let config = self.drift.config();
-        file_sync::update(&self.host, config, &mut report, &progress);
-        history::note_files(root, occasion.cause, &report);
+        file_sync::update_files(&self.host, config, &mut report, &progress);
+        history::record_rewritten_files(root, occasion.cause, &report);
         self.pools.note_run(&report);
-        let published = self.documents.snapshots.scene();
+        let published = self.documents.snapshots.snapshot();
         let has_new_health = |gpu_report: &GpuReport| {
             let earlier = published
                 .report
@@ -437,14 +437,14 @@ impl Engine {
             || report.changed
             || report.gpus.iter().any(GpuReport::hangs)
         {
-            let earlier = self.documents.snapshots.scene();
+            let earlier = self.documents.snapshots.snapshot();
             let is_watched = self.documents.snapshots.is_watched();
             let merged = watch::after_run(&earlier.report, occasion.gpus, &report, is_watched);
             self.publish_snapshot(merged, &earlier);
         }
         if occasion.logs_in_full {
             self.pools
-                .notice(config, &self.documents.snapshots.scene().report);
+                .notice(config, &self.documents.snapshots.snapshot().report);
         }
         if is_unconverged {
             self.observation_due = Some(Instant::now());
@@ -485,7 +485,7 @@ impl Engine {
         }
         // `on_change` comes last, since a unit that it restarts is ordered after ours, and waits
         // for the start or the reload to end.
-        if let Some(settings) = file_sync::due(&self.host, config)
+        if let Some(settings) = file_sync::due_on_change(&self.host, config)
             && may_run_on_change
         {
             self.on_change.run(settings.clone());

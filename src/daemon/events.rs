@@ -10,7 +10,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use udev::{MonitorBuilder, MonitorSocket};
 use vgpuctl_agent::service::EngineAction;
 use vgpuctl_host::Kernel;
-use vgpuctl_sim::Sim;
+use vgpuctl_sim::SimHost;
 
 /// Events must have ceased for this long before a repair. A driver takes its time to come or go,
 /// and one that is caught halfway looks like a fault.
@@ -19,14 +19,14 @@ const QUIET_AFTER_DRIVER: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 const SIM_TICK: Duration = Duration::from_millis(100);
 
-pub enum EventSource {
+pub enum GpuEventSource {
     Udev,
-    Simulated(Sim),
+    Simulated(SimHost),
     /// There is no source under `--root`, where udev would speak of another host.
     None,
 }
 
-impl EventSource {
+impl GpuEventSource {
     /// Returns once it is listening, so that no event can slip in before the first run.
     pub fn forward(self, actions: Sender<EngineAction>) -> io::Result<()> {
         let (sender, listening) = std::sync::mpsc::channel::<()>();
@@ -41,7 +41,7 @@ impl EventSource {
                 }
             }
             Self::Simulated(sim) => {
-                let seen = sim.outside_changes();
+                let seen = sim.external_change_count();
                 drop(sender);
                 follow_simulator(&sim, seen, &actions);
             }
@@ -137,13 +137,13 @@ fn follow_udev(sockets: &[MonitorSocket; 2], actions: &Sender<EngineAction>) -> 
 
 /// Forwards the simulator's changes. It also keeps simulated time in step with real time, since
 /// simulated time passes only while somebody waits.
-fn follow_simulator(sim: &Sim, mut seen: u64, actions: &Sender<EngineAction>) {
+fn follow_simulator(sim: &SimHost, mut seen: u64, actions: &Sender<EngineAction>) {
     let mut last = Instant::now();
     loop {
         std::thread::sleep(SIM_TICK);
         let now = Instant::now();
         sim.pause(now - std::mem::replace(&mut last, now));
-        let changes = sim.outside_changes();
+        let changes = sim.external_change_count();
         if std::mem::replace(&mut seen, changes) != changes
             && actions.send(EngineAction::Repair).is_err()
         {

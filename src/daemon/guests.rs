@@ -43,7 +43,7 @@ fn listen(actions: &Sender<EngineAction>) -> nix::Result<()> {
             event.mask.intersects(guest_events) && !event.mask.contains(AddWatchFlags::IN_ISDIR)
         }) {
             std::thread::sleep(DELAY);
-            if actions.send(EngineAction::Look).is_err() {
+            if actions.send(EngineAction::Observe).is_err() {
                 return Ok(());
             }
         }

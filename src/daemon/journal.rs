@@ -8,7 +8,9 @@ use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::layer::SubscriberExt;
 use vgpuctl_agent::reconcile::RunReport;
-use vgpuctl_core::model::{PciAddress, Problem, ProblemKind, ProgressEvent, escape_line, listed};
+use vgpuctl_core::model::{
+    PciAddress, Problem, ProblemKind, ProgressEvent, comma_separated, escape_line,
+};
 
 /// Says whether stderr is the journal, by the test in systemd.exec(5). The variable alone is not
 /// enough, since a child with another stderr may inherit it.
@@ -118,14 +120,14 @@ pub fn log_all(problems: &[Problem]) {
 }
 
 pub fn log(gpu: Option<PciAddress>, problem: &Problem) {
-    let line = format!("{} ({})", problem.placed_message(), problem.remedy);
+    let line = format!("{} ({})", problem.message_with_location(), problem.remedy);
     let line = escape_line(&line);
     let about = problem.about.as_deref();
     let gpu = gpu.map(display);
     let code = problem.code.name();
     let vgpu = about.and_then(|about| about.vgpu).map(display);
     let guest = about
-        .map(|about| listed(about.guests.iter().map(|name| escape_line(name))))
+        .map(|about| comma_separated(about.guests.iter().map(|name| escape_line(name))))
         .filter(|names| !names.is_empty());
     match problem.kind {
         ProblemKind::Failed | ProblemKind::Invalid => {

@@ -15,8 +15,8 @@ use vgpuctl_api::pool::PoolResource;
 use vgpuctl_api::share::{EnforcedLimits, ShareResource};
 use vgpuctl_core::capacity::room_for_type;
 use vgpuctl_core::model::{
-    DeviceUse, Gpu, GpuState, HealthState, LicenseState, LiveVgpu, NVIDIA_DRIVER, Problem, TypeId,
-    UseKind, listed,
+    DeviceUse, DeviceUseState, Gpu, GpuState, HealthState, LicenseState, LiveVgpu, NVIDIA_DRIVER,
+    Problem, VgpuTypeId, comma_separated,
 };
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -232,7 +232,7 @@ impl GaugeSamples {
     }
 
     fn add_share(&mut self, share: &ShareResource) {
-        let gpu = listed(share.gpu);
+        let gpu = comma_separated(share.gpu);
         let policy = share.policy.to_string();
         let labels = [
             ("pool", share.pool.as_str()),
@@ -286,7 +286,7 @@ impl GaugeSamples {
 
     fn add_gpu(&mut self, gpu_report: &GpuReport, driver_version: Option<&str>) {
         let address = gpu_report.pci_address.to_string();
-        let (state, problems) = gpu_report.standing();
+        let (state, problems) = gpu_report.state_and_problems();
         let labels = [("gpu", &*address)];
         let driver = gpu_report
             .observed
@@ -353,18 +353,19 @@ impl GaugeSamples {
     }
 
     fn add_types(&mut self, address: &str, gpu_report: &GpuReport, gpu: &Gpu) {
-        let mut add = |gauge, id: &TypeId, extra_labels: &[(&'static str, &str)], count: u32| {
-            self.add(
-                gauge,
-                &[
-                    ("gpu", address),
-                    ("type", id.as_str()),
-                    ("type_name", &gpu.type_name(id)),
-                ],
-                extra_labels,
-                count,
-            );
-        };
+        let mut add =
+            |gauge, id: &VgpuTypeId, extra_labels: &[(&'static str, &str)], count: u32| {
+                self.add(
+                    gauge,
+                    &[
+                        ("gpu", address),
+                        ("type", id.as_str()),
+                        ("type_name", &gpu.type_name(id)),
+                    ],
+                    extra_labels,
+                    count,
+                );
+            };
         let wanted = gpu_report
             .planned
             .as_ref()
@@ -372,12 +373,12 @@ impl GaugeSamples {
         for vgpu in wanted.iter().flat_map(|layout| &layout.vgpus) {
             add(WANTED, &vgpu.type_id, &[], 1);
             // A type that has run out must show as zero, and not vanish.
-            for use_kind in UseKind::VARIANTS {
+            for use_kind in DeviceUseState::VARIANTS {
                 add(VGPUS, &vgpu.type_id, &[("use", use_kind.name())], 0);
             }
         }
         for (live, usage) in gpu_report.vgpus() {
-            for &use_kind in UseKind::VARIANTS {
+            for &use_kind in DeviceUseState::VARIANTS {
                 let count = (use_kind == usage.kind).into();
                 add(VGPUS, &live.type_id, &[("use", use_kind.name())], count);
             }
@@ -405,7 +406,7 @@ impl GaugeSamples {
         usage: &DeviceUse,
     ) {
         let running = usage.guests.iter().any(|guest| guest.running);
-        let guests = listed(
+        let guests = comma_separated(
             usage
                 .guests
                 .iter()
@@ -429,7 +430,7 @@ impl GaugeSamples {
             .observed
             .load
             .as_ref()
-            .and_then(|load| load.of(live, usage))
+            .and_then(|load| load.of_vgpu(live, usage))
         else {
             return;
         };

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use documents::DocumentCache;
-use engine::{Engine, PoolEngine};
+use engine::{DaemonEngine, PoolEngine};
 use http::{HttpApi, TcpListeners};
 use systemd::SystemdNotifier;
 use tokio::signal::unix::{SignalKind, signal};
@@ -29,7 +29,7 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_core::paths;
 use vgpuctl_host::{ConfigSource, Host, files};
 
-pub use events::EventSource;
+pub use events::GpuEventSource;
 
 /// A stop waits this long for a run in progress. After that the run's workers finish their steps
 /// alone, and the next run takes it from there.
@@ -38,7 +38,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 const HELPER_THREADS: usize = 8;
 
 /// Runs the daemon until SIGTERM or SIGINT. It changes nothing on the way out.
-pub fn run(host: &Host, source: &ConfigSource, events: EventSource) -> Result<(), Problem> {
+pub fn run(host: &Host, source: &ConfigSource, events: GpuEventSource) -> Result<(), Problem> {
     if *source == ConfigSource::Stdin {
         let message = "the daemon cannot read standard input again on a reload";
         return Err(Problem::invalid(
@@ -68,7 +68,7 @@ fn cannot_run(error: std::io::Error) -> Problem {
     )
 }
 
-async fn serve(host: &Host, source: &ConfigSource, events: EventSource) -> Result<(), Problem> {
+async fn serve(host: &Host, source: &ConfigSource, events: GpuEventSource) -> Result<(), Problem> {
     let listen = |kind| signal(kind).map_err(cannot_run);
     let mut hangup = listen(SignalKind::hangup())?;
     let mut terminate = listen(SignalKind::terminate())?;
@@ -78,7 +78,7 @@ async fn serve(host: &Host, source: &ConfigSource, events: EventSource) -> Resul
     let systemd = Arc::new(SystemdNotifier::default());
     let boot_deadline = config.settings.boot_deadline();
     let (actions, queue) = std::sync::mpsc::channel();
-    if matches!(events, EventSource::Udev) {
+    if matches!(events, GpuEventSource::Udev) {
         guests::follow(actions.clone()).map_err(cannot_run)?;
         xids::follow(host.root.clone(), actions.clone()).map_err(cannot_run)?;
     }
@@ -100,7 +100,7 @@ async fn serve(host: &Host, source: &ConfigSource, events: EventSource) -> Resul
         Arc::new(move || drop(waker.send(EngineAction::Pools))),
     );
     let listeners = TcpListeners::new(api.clone(), tokio::runtime::Handle::current());
-    let engine = Engine::new(
+    let engine = DaemonEngine::new(
         host.clone(),
         source.clone(),
         config,

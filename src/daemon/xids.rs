@@ -5,20 +5,20 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use vgpuctl_agent::service::EngineAction;
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::{KernelLog, xid};
 
 /// Xids come in storms, and one pass reads them all.
 const QUIET: Duration = Duration::from_secs(1);
 
 /// Follows the kernel's log in a thread. If the log cannot be read, every run reports that itself.
-pub fn follow(root: Root, actions: Sender<EngineAction>) -> io::Result<()> {
+pub fn follow(root: HostRoot, actions: Sender<EngineAction>) -> io::Result<()> {
     super::spawn_thread("xids", move || _ = listen(&root, &actions))
 }
 
 /// An Xid that a run or an observation has read may never arrive here, but the engine has then
 /// acted on it.
-fn listen(root: &Root, actions: &Sender<EngineAction>) -> io::Result<()> {
+fn listen(root: &HostRoot, actions: &Sender<EngineAction>) -> io::Result<()> {
     let mut log = KernelLog::open(root)?;
     let mut position = SeekFrom::End(0);
     loop {

@@ -224,7 +224,7 @@ fn a_record_that_cannot_be_brought_up_to_date_stops_no_restoring() {
     let before = rig.identities();
     rig.reboot();
     // The card's serial number would have to go on record anew.
-    let mut record = vgpuctl_agent::reconcile::records(&rig.host)
+    let mut record = vgpuctl_agent::reconcile::load_records(&rig.host)
         .unwrap()
         .remove(0)
         .unwrap();

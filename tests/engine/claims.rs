@@ -5,8 +5,8 @@ use std::path::Path;
 
 use vgpuctl_agent::reconcile::{self, RunMode, RunReport, RunRequest};
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{DeviceRef, ProgressEvent, UseKind};
-use vgpuctl_sim::{DriverBranch, DriverInterface, NamedIn};
+use vgpuctl_core::model::{DeviceRef, DeviceUseState, ProgressEvent};
+use vgpuctl_sim::{DriverBranch, DriverInterface, GuestDeviceNaming};
 
 use crate::{Rig, asking, codes, first, problem, second};
 
@@ -14,11 +14,11 @@ const HALVES: &str = "vgpus = { A100D-40C = 2 }";
 const WHOLE: &str = "vgpus = { A100D-80C = 1 }";
 const NONE: &str = "virtual_functions = []";
 const UUID: &str = "7c3e9a54-b6d1-4f28-8a0c-5de2f4a7b9c6";
-const EVERY_WAY: [NamedIn; 4] = [
-    NamedIn::Hostdev,
-    NamedIn::QemuArguments,
-    NamedIn::SaveImage,
-    NamedIn::Proxmox,
+const EVERY_WAY: [GuestDeviceNaming; 4] = [
+    GuestDeviceNaming::Hostdev,
+    GuestDeviceNaming::QemuArguments,
+    GuestDeviceNaming::SaveImage,
+    GuestDeviceNaming::Proxmox,
 ];
 
 fn a100(flavour: DriverInterface, body: &str) -> Rig {
@@ -27,7 +27,7 @@ fn a100(flavour: DriverInterface, body: &str) -> Rig {
     rig
 }
 
-fn define_stopped(rig: &Rig, name: &str, device: DeviceRef, named_in: NamedIn) {
+fn define_stopped(rig: &Rig, name: &str, device: DeviceRef, named_in: GuestDeviceNaming) {
     rig.edit(|state| state.start_guest_named_in(&rig.host.root, name, &[device], Some(named_in)))
         .unwrap();
     rig.stop_guest(name);
@@ -39,7 +39,10 @@ fn claimed(rig: &Rig) -> Result<Vec<String>, String> {
     if let Some(unknown) = claims.unknown.first() {
         return Err(unknown.to_string());
     }
-    let binding = claims.all().iter().filter(|claim| claim.is_binding());
+    let binding = claims
+        .all()
+        .iter()
+        .filter(|claim| claim.is_needed_to_start());
     Ok(binding
         .flat_map(|claim| &claim.devices)
         .map(ToString::to_string)
@@ -74,9 +77,12 @@ fn a_stopped_guest_keeps_its_vgpu_however_it_names_it() {
             assert!(blocker.message.contains("guest tenant"), "{blocker:?}");
             assert_eq!(
                 blocker.remedy.contains("managedsave-remove"),
-                named_in == NamedIn::SaveImage
+                named_in == GuestDeviceNaming::SaveImage
             );
-            assert_eq!(report.gpus[0].observed.uses[1].kind, UseKind::Claimed);
+            assert_eq!(
+                report.gpus[0].observed.uses[1].kind,
+                DeviceUseState::Claimed
+            );
             rig.delete_guest("tenant");
             rig.converge(&asking(WHOLE));
         }
@@ -191,7 +197,7 @@ fn a_snapshot_blocks_nothing_and_the_change_names_it() {
     for flavour in [DriverInterface::Mdev, DriverInterface::Vfio] {
         let rig = a100(flavour, HALVES);
         let devices = rig.devices(first());
-        define_stopped(&rig, "tenant", devices[1], NamedIn::Hostdev);
+        define_stopped(&rig, "tenant", devices[1], GuestDeviceNaming::Hostdev);
         rig.edit(|state| state.snapshot_guest(&rig.host.root, "tenant"))
             .unwrap();
         rig.delete_guest("tenant");
@@ -392,7 +398,7 @@ fn the_guard_sees_a_guest_that_is_defined_in_the_middle_of_a_run() {
             }
         };
         let request = RunRequest {
-            intent: RunMode::Apply,
+            mode: RunMode::Apply,
             ..RunRequest::default()
         };
         let report = reconcile::run(
@@ -438,7 +444,7 @@ fn a_vgpu_that_proxmox_has_just_made_is_neither_removed_nor_restored() {
         // The VM has stopped, and Proxmox has removed its vGPU.
         rig.put(reservations, "0000:17:00.6 105 pid:77\n");
         let device = rig.devices(first())[0];
-        assert!(rig.edit(|state| state.remove_as_operator(device)));
+        assert!(rig.edit(|state| state.remove_vgpu_as_operator(device)));
         rig.leaves_alone(&asking(NONE));
     }
 }
@@ -473,7 +479,12 @@ fn a_source_that_is_not_mounted_yet_is_unknown_and_restoring_goes_on() {
 #[test]
 fn a_guest_that_is_deleted_while_vgpuctl_is_down_is_not_taken_for_a_missing_mount() {
     let rig = a100(DriverInterface::Mdev, HALVES);
-    define_stopped(&rig, "tenant", rig.devices(first())[1], NamedIn::Hostdev);
+    define_stopped(
+        &rig,
+        "tenant",
+        rig.devices(first())[1],
+        GuestDeviceNaming::Hostdev,
+    );
     rig.refuses(&asking(WHOLE), &["device-claimed"]);
     rig.delete_guest("tenant");
     rig.reboot();
@@ -509,7 +520,12 @@ fn a_source_that_had_no_guest_at_the_last_run_is_missed_too() {
     let rig = Rig::of("a100-80gb");
     fs::create_dir_all(rig.host.root.path("/etc/libvirt/qemu")).unwrap();
     rig.converge(&asking(HALVES));
-    define_stopped(&rig, "newcomer", rig.devices(first())[1], NamedIn::Hostdev);
+    define_stopped(
+        &rig,
+        "newcomer",
+        rig.devices(first())[1],
+        GuestDeviceNaming::Hostdev,
+    );
     rig.edit(|state| state.unmount_guests(&rig.host.root))
         .unwrap();
     rig.refuses(&asking(WHOLE), &["device-claimed"; 2]);
@@ -609,7 +625,12 @@ fn a_blocked_plan_names_a_stopped_guest_where_that_is_enough() {
                 .map(|at| rig.devices(first())[at])
                 .collect();
             rig.start_guest("running", pair[running]);
-            define_stopped(&rig, "stopped", pair[1 - running], NamedIn::Hostdev);
+            define_stopped(
+                &rig,
+                "stopped",
+                pair[1 - running],
+                GuestDeviceNaming::Hostdev,
+            );
             let report = rig.refuses(&asking(one), &["device-claimed"]);
             assert!(
                 problem(&report, "device-claimed")

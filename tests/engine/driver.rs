@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use vgpuctl_core::model::DeviceRef;
-use vgpuctl_sim::{DriverBranch, DriverInterface, NvidiaDrm, SimProcess};
+use vgpuctl_sim::{DriverBranch, DriverInterface, NvidiaDrmState, SimProcess};
 
 use crate::{GpuState, REFERENCE, Rig, asking, codes, first, problem, states};
 
@@ -45,8 +45,8 @@ fn eight_gpus_that_are_slow_to_start_are_set_up_and_do_not_count_as_hung() {
 #[test]
 fn mig_mode_that_no_process_keeps_from_changing_stays_pending_and_a_reboot_applies_it() {
     for (no_gpu_reset, nvidia_drm, remedy) in [
-        (true, NvidiaDrm::Absent, "reboot"),
-        (false, NvidiaDrm::Loaded, "modprobe -r nvidia_drm"),
+        (true, NvidiaDrmState::Absent, "reboot"),
+        (false, NvidiaDrmState::Loaded, "modprobe -r nvidia_drm"),
     ] {
         let rig = compute_host("a100-80gb");
         rig.edit(|state| {
@@ -71,7 +71,7 @@ fn mig_mode_that_a_process_keeps_from_changing_is_not_left_pending() {
         ..SimProcess::default()
     };
     rig.edit(|state| {
-        state.setup.nvidia_drm = NvidiaDrm::Loaded;
+        state.setup.nvidia_drm = NvidiaDrmState::Loaded;
         state.start_process(monitor).unwrap();
     });
     assert!(
@@ -109,7 +109,7 @@ fn a_gpu_that_nvidia_drm_holds_is_passed_through_only_by_a_driver_that_detaches_
     let rig = compute_host("t4");
     for release in ["570.211.01", "580.95.05"] {
         rig.edit(|state| {
-            state.setup.nvidia_drm = NvidiaDrm::Modeset;
+            state.setup.nvidia_drm = NvidiaDrmState::Modeset;
             state.setup.driver_release = Some(release.into());
         });
         let report = rig.apply(&asking(PASSTHROUGH));
@@ -131,7 +131,7 @@ fn no_gpu_is_passed_through_under_a_process_that_renders_on_it() {
             ..SimProcess::default()
         };
         rig.edit(|state| {
-            state.setup.nvidia_drm = NvidiaDrm::Loaded;
+            state.setup.nvidia_drm = NvidiaDrmState::Loaded;
             state.start_process(compositor).unwrap();
         });
         let report = rig.apply(&asking(PASSTHROUGH));
@@ -249,7 +249,15 @@ fn an_optional_reading_that_fails_costs_only_itself() {
         rig.leaves_alone(&config);
         let report = rig.plan(&config);
         assert!(problem(&report, "nvml-incomplete").message.contains(call));
-        assert_eq!(report.gpus[0].observed.gpu.as_ref().unwrap().blind, None);
+        assert_eq!(
+            report.gpus[0]
+                .observed
+                .gpu
+                .as_ref()
+                .unwrap()
+                .nvml_unavailable,
+            None
+        );
         rig.reboot();
         rig.apply(&config);
         assert_eq!(rig.identities(), before, "{call}");

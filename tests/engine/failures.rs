@@ -35,11 +35,11 @@ fn a_rollback_that_a_new_guest_is_in_the_way_of_says_what_it_could_not_restore()
     rig.converge(&asking("equal_vgpus = 1"));
     fail_creation_after(&rig, 2, Some(1));
     let root = rig.host.root.clone();
-    rig.sim.meddle(Some(Box::new(move |state| {
+    rig.sim.set_call_hook(Some(Box::new(move |state| {
         let second = state.gpus[&first()]
             .vgpus
             .get(1)
-            .map(|vgpu| state.ref_of(first(), vgpu));
+            .map(|vgpu| state.device_ref(first(), vgpu));
         if let Some(device) = second.filter(|_| state.guests.is_empty()) {
             state.start_guest(&root, "early", &[device]).unwrap();
         }

@@ -26,7 +26,7 @@ fn a_card_that_an_earlier_run_stranded_is_taken_back() {
     for stage in 1..=4 {
         let rig = Rig::of("a40");
         rig.edit(|state| state.stranding_runs = stage);
-        let script = vgpuctl_host::Programs::run(
+        let script = vgpuctl_host::ProgramRunner::run(
             &rig.sim,
             "/usr/lib/nvidia/sriov-manage",
             &["-e", "0000:17:00.0"],
@@ -80,7 +80,7 @@ fn vfs_wait_for_a_late_driver_and_its_types() {
 fn ready_cards_cost_no_sleep() {
     let rig = Rig::new(&["a40"; 8], DriverInterface::Mdev, DriverBranch::R580);
     // The simulated clock moves only while vgpuctl waits, and these VFs bind at once.
-    rig.sim.meddle(Some(Box::new(|state| {
+    rig.sim.set_call_hook(Some(Box::new(|state| {
         state.pass_time(Duration::MAX);
         false
     })));
@@ -316,8 +316,8 @@ fn each_cause_of_missing_types_has_its_own_remedy() {
 fn a_card_that_was_renumbered_is_traced() {
     let rig = Rig::of("a40");
     rig.converge(&asking("equal_vgpus = 2"));
-    rig.sim.refit(first(), None, Some(second())).unwrap();
-    rig.sim.refit(first(), Some("t4"), None).unwrap();
+    rig.sim.replace_card(first(), None, Some(second())).unwrap();
+    rig.sim.replace_card(first(), Some("t4"), None).unwrap();
     let (report, changes) = rig.changes(|| rig.apply(&asking("equal_vgpus = 2")));
     assert!(
         problem(&report, "card-changed")

@@ -104,7 +104,7 @@ fn a_holder_that_came_after_the_run_began_is_named() {
         ..SimProcess::default()
     });
     rig.edit(|state| state.log.clear());
-    rig.sim.meddle(Some(Box::new(move |state| {
+    rig.sim.set_call_hook(Some(Box::new(move |state| {
         if let Some(holder) = holder.take_if(|_| !state.log.is_empty()) {
             state.start_process(holder).unwrap();
         }
@@ -125,7 +125,7 @@ fn a_guest_cannot_start_between_two_removals_with_which_a_change_ends() {
     rig.converge(&asking("equal_vgpus = 2"));
     let (last, root) = (rig.devices(first())[1], rig.host.root.clone());
     let (sender, tries) = std::sync::mpsc::channel();
-    rig.sim.meddle(Some(Box::new(move |state| {
+    rig.sim.set_call_hook(Some(Box::new(move |state| {
         if state.gpus[&first()].vgpus.len() == 1 {
             sender
                 .send(state.start_guest(&root, "late", &[last]).is_ok())

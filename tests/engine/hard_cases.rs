@@ -1,7 +1,7 @@
 //! The promises, in the cases where they are hardest to keep.
 
-use vgpuctl_core::model::{DeviceRef, UseKind};
-use vgpuctl_host::{Kernel, Programs};
+use vgpuctl_core::model::{DeviceRef, DeviceUseState};
+use vgpuctl_host::{Kernel, ProgramRunner};
 use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimProcess};
 
 use crate::{GpuState, REFERENCE, Rig, asking, asking_of, codes, first, problem, second, states};
@@ -29,7 +29,7 @@ fn a_holder_that_proc_does_not_show_is_found_by_opening_the_group() {
     rig.edit(|state| state.start_process(holder)).unwrap();
     assert_eq!(
         rig.plan(&asking(HALVES)).gpus[0].observed.uses[0].kind,
-        UseKind::Unknown
+        DeviceUseState::Unknown
     );
     let (report, changes) = rig.changes(|| rig.apply_waiving_claims(&asking(QUARTERS)));
     assert_eq!(
@@ -67,9 +67,11 @@ fn a_guest_cannot_start_on_a_device_that_is_about_to_go() {
     let (rig, _) = in_halves();
     let (last, root) = (rig.devices(first())[1], rig.host.root.clone());
     let (sender, tries) = std::sync::mpsc::channel();
-    rig.sim.meddle(Some(Box::new(move |state| {
+    rig.sim.set_call_hook(Some(Box::new(move |state| {
         if state.gpus[&first()].vgpus.len() == 1
-            && state.describe(last).is_some_and(|d| d.contains("697"))
+            && state
+                .describe_device(last)
+                .is_some_and(|d| d.contains("697"))
         {
             sender
                 .send(state.start_guest(&root, "late", &[last]).is_ok())
@@ -86,7 +88,7 @@ fn a_guest_cannot_start_on_a_device_that_is_about_to_go() {
 fn looking_never_keeps_a_guest_from_starting() {
     let (rig, device) = in_halves();
     let root = rig.host.root.clone();
-    rig.sim.meddle(Some(Box::new(move |state| {
+    rig.sim.set_call_hook(Some(Box::new(move |state| {
         state.start_guest(&root, "probe", &[device]).unwrap();
         state.delete_guest(&root, "probe").is_err()
     })));
@@ -252,7 +254,7 @@ fn a_broken_config_does_not_hide_the_configured_domain_dirs() {
     );
     assert_eq!(
         rig.plan("[[oops").gpus[0].observed.uses[0].kind,
-        UseKind::Claimed
+        DeviceUseState::Claimed
     );
 }
 
@@ -395,11 +397,13 @@ fn a_corrupt_layout_is_kept_and_nothing_is_removed_until_it_is_set_aside() {
 fn a_card_of_the_same_kind_inherits_the_layout_and_any_other_is_left_alone() {
     let (rig, _) = in_halves();
     let before = rig.identities();
-    rig.sim.refit(first(), Some("a100-80gb"), None).unwrap();
+    rig.sim
+        .replace_card(first(), Some("a100-80gb"), None)
+        .unwrap();
     rig.converge(&asking("equal_vgpus = 2"));
     assert_eq!(rig.identities(), before);
 
-    rig.sim.refit(first(), Some("a40"), None).unwrap();
+    rig.sim.replace_card(first(), Some("a40"), None).unwrap();
     let (report, changes) = rig.changes(|| rig.apply(&asking("equal_vgpus = 2")));
     assert_eq!(
         (codes(&report), changes),
@@ -416,7 +420,7 @@ fn a_card_of_the_same_kind_inherits_the_layout_and_any_other_is_left_alone() {
 #[test]
 fn a_missing_gpu_holds_up_no_other() {
     let rig = Rig::at_reference_layout();
-    rig.sim.refit(first(), None, None).unwrap();
+    rig.sim.replace_card(first(), None, None).unwrap();
     assert_eq!(
         states(&rig.apply(REFERENCE)),
         [GpuState::Missing, GpuState::Converged]
@@ -446,7 +450,7 @@ fn a_gpu_that_hangs_in_sriov_manage_is_named_by_one_that_has_to_wait() {
 fn a_uuid_is_on_disk_before_its_mdev_exists() {
     let rig = Rig::reference_host();
     let root = rig.host.root.clone();
-    rig.sim.meddle(Some(Box::new(move |state| {
+    rig.sim.set_call_hook(Some(Box::new(move |state| {
         for uuid in state.gpus[&first()]
             .vgpus
             .iter()
@@ -482,11 +486,11 @@ fn a_layout_that_cannot_be_recorded_is_not_applied() {
 #[test]
 fn a_second_writer_waits_for_the_first() {
     let rig = Rig::of("t4");
-    let lock = vgpuctl_agent::reconcile::take_lock(&rig.host, &|_| {}).unwrap();
+    let lock = vgpuctl_agent::reconcile::take_writer_lock(&rig.host, &|_| {}).unwrap();
     let (sender, events) = std::sync::mpsc::channel();
     let config = vgpuctl_core::config::Config::from_text(asking("equal_vgpus = 2"));
     let request = super::RunRequest {
-        intent: super::RunMode::Apply,
+        mode: super::RunMode::Apply,
         ..Default::default()
     };
     std::thread::scope(|scope| {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use vgpuctl_agent::reconcile::{DriftController, RunMode, RunReport, RunRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{GpuState, HealthState, Step};
-use vgpuctl_host::Programs;
+use vgpuctl_host::ProgramRunner;
 use vgpuctl_nova::file_sync;
-use vgpuctl_sim::{Breakage, DriverBranch, DriverInterface, DriverOperation, FaultEffect};
+use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, GpuBreakage};
 
 use crate::{REFERENCE, Rig, asking, codes, first, problem, second};
 
@@ -186,7 +186,7 @@ fn a_gpu_has_not_been_reset_while_a_guest_from_before_its_fault_runs() {
     xid(&rig, 119);
     rig.apply(&config);
     let confirm = RunRequest {
-        intent: RunMode::ConfirmReset,
+        mode: RunMode::ConfirmReset,
         gpus: vec![first()],
         ..RunRequest::default()
     };
@@ -351,10 +351,10 @@ fn only_a_reboot_cures_a_gpu_that_is_off_the_bus() {
         if is_logged {
             xid(&rig, 79);
         } else {
-            rig.edit(|state| state.break_gpu(first(), Breakage::OffTheBus));
+            rig.edit(|state| state.break_gpu(first(), GpuBreakage::OffTheBus));
         }
         let confirm = RunRequest {
-            intent: RunMode::ConfirmReset,
+            mode: RunMode::ConfirmReset,
             gpus: vec![first()],
             ..RunRequest::default()
         };
@@ -379,7 +379,7 @@ fn only_a_reboot_cures_a_gpu_that_is_off_the_bus() {
 fn a_gpu_that_is_passed_through_shows_that_it_is_off_the_bus() {
     let rig = Rig::of("l40s");
     rig.converge(&asking("passthrough = true"));
-    rig.edit(|state| state.break_gpu(first(), Breakage::OffTheBus));
+    rig.edit(|state| state.break_gpu(first(), GpuBreakage::OffTheBus));
     assert_eq!(
         faults(&rig.plan(&asking("passthrough = true"))),
         (HealthState::Failed, vec!["off-the-bus"])
@@ -400,7 +400,7 @@ fn the_recovery_action_is_followed_in_both_directions() {
     }
     // The operator's word does not count against the driver's.
     let confirm = RunRequest {
-        intent: RunMode::ConfirmReset,
+        mode: RunMode::ConfirmReset,
         gpus: vec![first()],
         ..RunRequest::default()
     };
@@ -437,7 +437,7 @@ fn a_gpu_that_is_not_managed_is_never_reset_and_its_operator_can_end_the_fault()
     rig.run(
         "",
         &RunRequest {
-            intent: RunMode::ConfirmReset,
+            mode: RunMode::ConfirmReset,
             gpus: vec![first()],
             ..RunRequest::default()
         },
@@ -458,7 +458,7 @@ fn a_damaged_record_of_the_faults_does_not_pass_for_health() {
 #[test]
 fn a_gpu_that_is_gone_has_failed() {
     let (rig, config) = halves();
-    rig.sim.refit(first(), None, None).unwrap();
+    rig.sim.replace_card(first(), None, None).unwrap();
     assert_eq!(
         faults(&rig.apply(&config)),
         (HealthState::Failed, vec!["gpu-missing"])
@@ -474,12 +474,12 @@ fn the_free_devices_of_a_failed_gpu_leave_nova_s_files_until_the_cure() {
         let mut report = rig.run(
             &config,
             &RunRequest {
-                intent: RunMode::Apply,
+                mode: RunMode::Apply,
                 gpus,
                 ..RunRequest::default()
             },
         );
-        file_sync::update(&rig.host, &Config::from_text(&config), &mut report, &|_| {});
+        file_sync::update_files(&rig.host, &Config::from_text(&config), &mut report, &|_| {});
         std::fs::read_to_string(rig.host.root.path(path)).unwrap()
     };
     let whole = tell_nova(Vec::new());
@@ -495,7 +495,7 @@ fn the_free_devices_of_a_failed_gpu_leave_nova_s_files_until_the_cure() {
     rig.host.kernel.pause(Duration::from_secs(600));
     assert_eq!(tell_nova(Vec::new()), whole);
 
-    rig.sim.refit(first(), None, None).unwrap();
+    rig.sim.replace_card(first(), None, None).unwrap();
     let conf = tell_nova(Vec::new());
     assert!(
         !conf.contains("17:00.4") && conf.contains("65:00.4"),

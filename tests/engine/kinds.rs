@@ -282,7 +282,7 @@ fn a_gpu_that_is_passed_through_stays_with_its_guest_across_a_reboot() {
     );
     assert!(
         rig.sim
-            .view(|state| state.describe(DeviceRef::Pci(first())).is_some())
+            .view(|state| state.describe_device(DeviceRef::Pci(first())).is_some())
     );
     rig.delete_guest("whole");
     rig.converge(&asking("equal_vgpus = 2"));

@@ -36,7 +36,7 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{DeviceRef, GpuState, PciAddress, Problem, Step};
 use vgpuctl_host::{Host, Kernel, definitions};
 use vgpuctl_sim::{
-    DriverBranch, DriverInterface, DriverOperation, FaultEffect, InjectedFault, Sim,
+    DriverBranch, DriverInterface, DriverOperation, FaultEffect, InjectedFault, SimHost,
 };
 
 pub const REFERENCE: &str = include_str!("../../config/reference.toml");
@@ -81,7 +81,7 @@ pub fn problem<'a>(report: &'a RunReport, code: &str) -> &'a Problem {
 /// A simulated host. Dropping it fails the test if any guest was harmed.
 pub struct Rig {
     _dir: TempDir,
-    pub sim: Sim,
+    pub sim: SimHost,
     pub host: Host,
 }
 
@@ -99,7 +99,7 @@ impl Rig {
         let dir = tempfile::tempdir_in("/dev/shm")
             .or_else(|_| tempfile::tempdir())
             .unwrap();
-        let sim = Sim::in_memory(dir.path(), state);
+        let sim = SimHost::in_memory(dir.path(), state);
         Self {
             host: sim.host(),
             sim,
@@ -133,7 +133,7 @@ impl Rig {
         self.run(
             config,
             &RunRequest {
-                intent: RunMode::Apply,
+                mode: RunMode::Apply,
                 ..RunRequest::default()
             },
         )
@@ -143,10 +143,10 @@ impl Rig {
         self.run(
             config,
             &RunRequest {
-                intent: RunMode::Apply,
+                mode: RunMode::Apply,
                 gpus: vec![first()],
                 ignore_stopped: true,
-                unasked: None,
+                repair_policy: None,
             },
         )
     }
@@ -155,7 +155,7 @@ impl Rig {
         self.run(
             config,
             &RunRequest {
-                intent: RunMode::Reset,
+                mode: RunMode::Reset,
                 gpus: vec![first()],
                 ..RunRequest::default()
             },
@@ -216,7 +216,7 @@ impl Rig {
             vgpus.sort_by_key(|vgpu| (vgpu.vf, vgpu.uuid));
             vgpus
                 .into_iter()
-                .map(|vgpu| state.ref_of(gpu, vgpu))
+                .map(|vgpu| state.device_ref(gpu, vgpu))
                 .collect()
         })
     }
@@ -238,10 +238,10 @@ impl Rig {
                 .iter()
                 .flat_map(|(gpu, own)| own.vgpus.iter().map(move |v| (*gpu, v)));
             let describe = |(gpu, vgpu)| {
-                let device = state.ref_of(gpu, vgpu);
+                let device = state.device_ref(gpu, vgpu);
                 format!(
                     "{device} {:?} {}",
-                    state.describe(device),
+                    state.describe_device(device),
                     wishes::unpinned(&vgpu.params)
                 )
             };
@@ -337,7 +337,7 @@ impl Rig {
     }
 
     pub fn enable_vfs_by_hand(&self) {
-        vgpuctl_host::Programs::run(
+        vgpuctl_host::ProgramRunner::run(
             &self.sim,
             "/usr/lib/nvidia/sriov-manage",
             &["-e", "0000:17:00.0"],
@@ -420,11 +420,11 @@ impl Rig {
     #[track_caller]
     pub fn apply_until(&self, config: &str, count: usize, word: &'static str) {
         self.edit(|state| state.log.clear());
-        self.sim.meddle(Some(Box::new(move |state| {
+        self.sim.set_call_hook(Some(Box::new(move |state| {
             state.log.iter().filter(|line| line.contains(word)).count() >= count
         })));
         let ended = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.apply(config)));
-        self.sim.meddle(None);
+        self.sim.set_call_hook(None);
         assert_eq!(ended.unwrap_err().downcast_ref(), Some(&"killed"));
     }
 
@@ -448,7 +448,7 @@ impl Rig {
 
     /// The first GPU's record.
     pub fn record(&self) -> vgpuctl_core::model::GpuRecord {
-        vgpuctl_agent::reconcile::records(&self.host)
+        vgpuctl_agent::reconcile::load_records(&self.host)
             .unwrap()
             .remove(0)
             .unwrap()

@@ -167,7 +167,7 @@ fn where_the_driver_shows_only_a_running_guest_s_instance_no_idle_vgpu_loses_its
     assert!(
         rig.devices(first())
             .into_iter()
-            .all(|device| rig.sim.view(|s| s.describe(device)).is_some())
+            .all(|device| rig.sim.view(|s| s.describe_device(device)).is_some())
     );
 }
 

@@ -43,9 +43,9 @@ fn apply_killed(
     config: &str,
     dies: impl FnMut(&mut SimState) -> bool + Send + 'static,
 ) -> bool {
-    rig.sim.meddle(Some(Box::new(dies)));
+    rig.sim.set_call_hook(Some(Box::new(dies)));
     let ended = catch_unwind(AssertUnwindSafe(|| rig.apply(config)));
-    rig.sim.meddle(None);
+    rig.sim.set_call_hook(None);
     ended
         .map_err(|panic| {
             if panic.downcast_ref() != Some(&"killed") {
@@ -172,14 +172,15 @@ fn a_failure_at_any_step_is_rolled_back_and_repaired_by_the_next_run() {
 
 fn any_device(rng: &mut Rng, state: &SimState) -> DeviceRef {
     let vgpus = &state.gpus[&first()].vgpus;
-    rng.choice(vgpus)
-        .map_or(DeviceRef::Pci(first()), |vgpu| state.ref_of(first(), vgpu))
+    rng.choice(vgpus).map_or(DeviceRef::Pci(first()), |vgpu| {
+        state.device_ref(first(), vgpu)
+    })
 }
 
 /// The guests whose device is absent, or is not what it was when they were defined.
 fn let_down(state: &SimState) -> Vec<&String> {
     let is_intact =
-        |(device, was): &(DeviceRef, String)| state.describe(*device).as_ref() == Some(was);
+        |(device, was): &(DeviceRef, String)| state.describe_device(*device).as_ref() == Some(was);
     state
         .guests
         .iter()

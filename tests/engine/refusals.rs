@@ -2,7 +2,7 @@
 
 use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::Config;
-use vgpuctl_core::plan::{certain_ties, nova_objection};
+use vgpuctl_core::plan::{certain_conflicts, nova_objection};
 use vgpuctl_sim::DriverBranch::{R535, R580};
 use vgpuctl_sim::DriverInterface::{Mdev, Vfio};
 
@@ -198,7 +198,7 @@ fn a_tie_is_certain_without_a_host_only_if_selector_and_hostname_are_the_same() 
         (matching("*T4") + &matching("*A40"), 0),
     ] {
         assert_eq!(
-            certain_ties(&Config::from_text(&config)).len(),
+            certain_conflicts(&Config::from_text(&config)).len(),
             ties,
             "{config}"
         );

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use vgpuctl_core::capacity::{self, DeviceDemand, DevicePlacement, GpuCapacity, PlaceableTypes};
-use vgpuctl_core::config::{PoolConfig, Quota};
-use vgpuctl_core::model::{PciAddress, Time};
+use vgpuctl_core::config::{PoolConfig, UserQuota};
+use vgpuctl_core::model::{PciAddress, WallTime};
 use vgpuctl_core::schedule::{
-    self, Hold, PlacementRefusal, QueuedRequest, SchedulerInput, place_beside_queue,
+    self, PartitionHold, PlacementRefusal, QueuedRequest, SchedulerInput, place_beside_queue,
 };
 
 use crate::properties::for_seeds;
@@ -16,8 +16,8 @@ use crate::{Rig, asking};
 
 const GRACE: Duration = Duration::from_secs(30);
 
-fn at(seconds: u64) -> Time {
-    Time::default() + Duration::from_secs(seconds)
+fn at(seconds: u64) -> WallTime {
+    WallTime::default() + Duration::from_secs(seconds)
 }
 
 fn card(model: &str) -> Arc<PlaceableTypes> {
@@ -30,7 +30,7 @@ fn card(model: &str) -> Arc<PlaceableTypes> {
         .catalogue
         .as_ref()
         .unwrap();
-    let pool = PoolConfig::named("lab".parse().unwrap());
+    let pool = PoolConfig::with_defaults("lab".parse().unwrap());
     Arc::new(PlaceableTypes::new(
         model,
         catalogue,
@@ -52,8 +52,8 @@ fn empty(card: &Arc<PlaceableTypes>, gpus: u8) -> SchedulerInput {
     SchedulerInput {
         now: at(0),
         grace: GRACE,
-        quota: Quota::default(),
-        spaces,
+        quota: UserQuota::default(),
+        gpus: spaces,
         holds: Vec::new(),
         queue: Vec::new(),
     }
@@ -71,9 +71,9 @@ trait SituationBuilder {
 
 impl SituationBuilder for SchedulerInput {
     fn want(&self, size: u32, name: &str) -> DeviceDemand {
-        let kind = self.spaces[0]
-            .card
-            .kinds
+        let kind = self.gpus[0]
+            .placeable
+            .types
             .iter()
             .find(|kind| kind.name.ends_with(name))
             .unwrap();
@@ -86,15 +86,15 @@ impl SituationBuilder for SchedulerInput {
     /// Its id is its place among the holds.
     fn hold(&mut self, want: &DeviceDemand, priority: u32, ends: u64) -> Option<()> {
         let (spots, id) = (
-            capacity::place(&self.spaces, want, &|_| true)?,
+            capacity::place(&self.gpus, want, &|_| true)?,
             self.holds.len(),
         );
-        capacity::occupy(&mut self.spaces, Some(id), &spots);
-        self.holds.push(Hold {
+        capacity::occupy(&mut self.gpus, Some(id), &spots);
+        self.holds.push(PartitionHold {
             owner: "a".into(),
-            weight: (0, 0),
+            quota_amount: (0, 0),
             frees_at: Some(at(ends)),
-            evictable: Some((id as u64, priority)),
+            evictable_request: Some((id as u64, priority)),
         });
         Some(())
     }
@@ -105,8 +105,8 @@ impl SituationBuilder for SchedulerInput {
             id,
             owner: "a".into(),
             priority,
-            want,
-            weight: (0, 0),
+            demand: want,
+            quota_amount: (0, 0),
             duration,
             may_evict,
             not_before: at(0),
@@ -137,7 +137,7 @@ impl SituationBuilder for SchedulerInput {
     }
 
     fn fits_without(&self, gone: impl Fn(usize) -> bool, want: &DeviceDemand) -> bool {
-        let mut spaces = self.spaces.clone();
+        let mut spaces = self.gpus.clone();
         spaces.iter_mut().for_each(|space| space.release(&gone));
         capacity::fits(&spaces, want)
     }
@@ -146,7 +146,7 @@ impl SituationBuilder for SchedulerInput {
 struct Decision {
     starts: Vec<(u64, Vec<DevicePlacement>)>,
     eviction: Option<(u64, Vec<u64>)>,
-    waiting: Vec<(u64, Option<Time>)>,
+    waiting: Vec<(u64, Option<WallTime>)>,
 }
 
 fn schedule(situation: SchedulerInput) -> Decision {
@@ -188,7 +188,7 @@ fn backfill_takes_what_ends_in_time_and_a_partition_with_no_end_has_to_wait() {
     let head = situation.ask(situation.want(1, "16Q"), 200, 100, false);
     assert_eq!(
         place_beside_queue(situation.clone(), "a", &situation.want(1, "4Q")),
-        Err(PlacementRefusal::Promised)
+        Err(PlacementRefusal::ReservedForHead)
     );
     assert_eq!(
         place_beside_queue(situation.clone(), "a", &situation.want(3, "4Q")),
@@ -232,7 +232,7 @@ fn no_backfill_delays_the_head() {
                 .unwrap()
                 .duration;
             if at(0) + lasts + GRACE > promised {
-                capacity::occupy(&mut situation.spaces, None, spots);
+                capacity::occupy(&mut situation.gpus, None, spots);
             }
         }
         assert!(situation.fits_without(
@@ -250,7 +250,7 @@ fn the_victims_are_lower_make_room_and_are_as_few_as_any_that_would() {
         let mut situation = SchedulerInput::crowded(&card, rng);
         let (want, priority) = (situation.any_want(rng), rng.u32(2..6));
         situation.ask(want.clone(), priority, 100, true);
-        let is_lower = |hold: usize| situation.holds[hold].evictable.unwrap().1 < priority;
+        let is_lower = |hold: usize| situation.holds[hold].evictable_request.unwrap().1 < priority;
         let works = |set: &u32| {
             (0..situation.holds.len()).all(|hold| set >> hold & 1 == 0 || is_lower(hold))
                 && situation.fits_without(|hold| set >> hold & 1 == 1, &want)
@@ -305,7 +305,7 @@ fn a_newcomer_is_told_what_a_whole_pass_would_tell_it() {
             );
             let newcomer = situation.queue.last_mut().unwrap();
             newcomer.owner = rng.choice(["a", "b", "c"]).unwrap().into();
-            newcomer.weight = (1, 0);
+            newcomer.quota_amount = (1, 0);
             newcomer.clone()
         };
         for _ in 0..10 {
@@ -353,8 +353,8 @@ fn what_has_room_here_can_be_made_by_the_driver() {
         let card = card(model);
         for_seeds(8, |rng| {
             let (mut situation, mut counts) = (empty(&card, 1), std::collections::BTreeMap::new());
-            situation.spaces[0].parents = 8;
-            for kind in std::iter::repeat_with(|| rng.choice(&card.kinds).unwrap()).take(30) {
+            situation.gpus[0].max_vgpus = 8;
+            for kind in std::iter::repeat_with(|| rng.choice(&card.types).unwrap()).take(30) {
                 if situation
                     .hold(
                         &DeviceDemand::Any {

@@ -184,7 +184,7 @@ fn what_survives_a_failed_rollback_has_its_mdevctl_definition() {
 fn a_card_that_is_gone_loses_its_mdevctl_definitions_once_no_guest_claims_them() {
     let rig = Rig::at_reference_layout();
     rig.start_guest("render-1", rig.devices(first())[0]);
-    rig.sim.refit(first(), None, None).unwrap();
+    rig.sim.replace_card(first(), None, None).unwrap();
     let report = rig.apply(REFERENCE);
     assert!(
         problem(&report, "guest-device-missing")

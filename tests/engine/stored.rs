@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use vgpuctl_sim::{DriverBranch, DriverInterface, Sim};
+use vgpuctl_sim::{DriverBranch, DriverInterface, SimHost};
 
 use crate::{GpuState, Rig, first, states};
 
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/engine/version-1");
 
 /// The fixture's names have `_` for `:`, which not every checkout can hold.
-fn install(root: &vgpuctl_core::paths::Root, name: &str, dir: &str) {
+fn install(root: &vgpuctl_core::paths::HostRoot, name: &str, dir: &str) {
     let bytes = std::fs::read(Path::new(FIXTURE).join(name)).unwrap();
     vgpuctl_host::files::replace(&root.path(dir).join(name.replace('_', ":")), &bytes).unwrap();
 }
@@ -69,13 +69,13 @@ fn version_1_layouts_are_restored_whole_with_no_config() {
 #[test]
 fn a_version_1_simulated_host_opens() {
     let dir = tempfile::tempdir().unwrap();
-    let root = vgpuctl_core::paths::Root::new(dir.path());
+    let root = vgpuctl_core::paths::HostRoot::new(dir.path());
     let bytes = std::fs::read(Path::new(FIXTURE).join("sim-host.json")).unwrap();
     vgpuctl_host::files::replace(&root.path("/sim/host.json"), &bytes).unwrap();
-    Sim::open(dir.path()).unwrap().view(|state| {
-        let device = state.ref_of(first(), &state.gpus[&first()].vgpus[0]);
+    SimHost::open(dir.path()).unwrap().view(|state| {
+        let device = state.device_ref(first(), &state.gpus[&first()].vgpus[0]);
         assert_eq!(
-            state.describe(device).as_deref(),
+            state.describe_device(device).as_deref(),
             Some("nvidia-700 on 0000:17:00.6")
         );
         assert_eq!(

@@ -29,7 +29,7 @@ impl<'a> Daemon<'a> {
 
     fn apply(&mut self, config: &str, gpus: &[PciAddress]) -> RunReport {
         let request = RunRequest {
-            intent: RunMode::Apply,
+            mode: RunMode::Apply,
             gpus: gpus.to_vec(),
             ..RunRequest::default()
         };
@@ -236,9 +236,9 @@ fn a_restart_asks_only_if_the_config_has_changed_or_its_apply_was_cut_short() {
     let mut daemon = Daemon::start(&rig, &one);
     assert_eq!(rig.devices(first()).len(), 2);
 
-    rig.sim.meddle(Some(Box::new(|_| true)));
+    rig.sim.set_call_hook(Some(Box::new(|_| true)));
     std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| daemon.apply(&one, &[]))).unwrap_err();
-    rig.sim.meddle(None);
+    rig.sim.set_call_hook(None);
     Daemon::start(&rig, &one);
     assert_eq!(rig.devices(first()).len(), 1);
     Daemon::start(&rig, &asking(QUARTERS));
@@ -294,10 +294,10 @@ fn a_gpu_that_keeps_failing_is_tried_less_and_less_and_holds_up_no_other() {
         rig.remove_by_hand(rig.devices(second())[0]);
         let report = daemon.after(pause - 1);
         assert_eq!(
-            (states(&report), report.gpus[0].rested),
+            (states(&report), report.gpus[0].is_backing_off),
             (vec![GpuState::Failed, GpuState::Converged], true)
         );
-        assert!(!daemon.after(1).gpus[0].rested);
+        assert!(!daemon.after(1).gpus[0].is_backing_off);
         pauses.push(pause);
     }
     assert_eq!(pauses, [2, 4, 8, 16, 32, 64, 128, 256, 512, 900, 900]);
@@ -328,7 +328,7 @@ fn a_pause_stops_every_write_outlasts_a_restart_and_ends_at_a_reboot() {
     set_paused(&rig.host, true, &|_| {}).unwrap();
     rig.edit(|state| state.reload_driver()).unwrap();
     // Not even NVML is opened, which would keep the module from being unloaded.
-    rig.sim.meddle(Some(Box::new(|_| true)));
+    rig.sim.set_call_hook(Some(Box::new(|_| true)));
     for report in [
         daemon.after(60),
         daemon.apply("", &[]),
@@ -337,7 +337,7 @@ fn a_pause_stops_every_write_outlasts_a_restart_and_ends_at_a_reboot() {
     ] {
         assert_eq!(codes(&report), ["paused"]);
     }
-    rig.sim.meddle(None);
+    rig.sim.set_call_hook(None);
     assert!(rig.plan(REFERENCE).observed.paused);
     rig.reboot();
     assert_eq!(

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 use vgpuctl_host::definitions;
-use vgpuctl_sim::{CardModel, DriverBranch, DriverInterface, MODELS, SimMigProfile, SimVgpuType};
+use vgpuctl_sim::{
+    CARD_MODELS, CardModel, DriverBranch, DriverInterface, SimMigProfile, SimVgpuType,
+};
 
 use crate::{Rig, asking_of, first};
 
@@ -108,7 +110,7 @@ pub const DRIVERS: [(DriverInterface, DriverBranch); 5] = [
 
 pub fn any_host(rng: &mut Rng) -> Rig {
     let (flavour, branch) = *rng.choice(&DRIVERS).unwrap();
-    Rig::new(&[rng.choice(MODELS).unwrap()], flavour, branch)
+    Rig::new(&[rng.choice(CARD_MODELS).unwrap()], flavour, branch)
 }
 
 fn mixed_sizes<'a>(rng: &mut Rng, sliced: &[&'a SimVgpuType]) -> Vec<&'a SimVgpuType> {
@@ -259,7 +261,7 @@ impl Wish {
             // The compute instances under a running guest are the guest's business.
             let is_a_guest_s = |id| {
                 let mut seated = gpu.vgpus.iter().filter(|vgpu| vgpu.instance == Some(id));
-                seated.any(|vgpu| state.holder(state.ref_of(self.gpu, vgpu)).is_some())
+                seated.any(|vgpu| state.holder(state.device_ref(self.gpu, vgpu)).is_some())
             };
             let is_in_place = |entry: &toml::Value| {
                 let is_so = |key, own: String| {
@@ -287,10 +289,11 @@ impl Wish {
                     .instances
                     .iter()
                     .all(|instance| instance.compute.len() == 1 || is_a_guest_s(instance.id))
-                && gpu
-                    .vgpus
-                    .iter()
-                    .all(|vgpu| state.describe(state.ref_of(self.gpu, vgpu)).is_some())
+                && gpu.vgpus.iter().all(|vgpu| {
+                    state
+                        .describe_device(state.device_ref(self.gpu, vgpu))
+                        .is_some()
+                })
                 && gpu.vgpus.iter().all(|vgpu| {
                     self.params
                         .is_none_or(|params| unpinned(&vgpu.params) == params)

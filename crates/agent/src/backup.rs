@@ -41,8 +41,8 @@ pub fn back_up(host: &Host, path: &Path) -> Result<Vec<Problem>, Problem> {
     }
     let mut problems = Vec::new();
     let mut texts = Vec::new();
-    for name in StoredFile::all_lasting_names(root) {
-        let file = StoredFile::lasting(root, &name);
+    for name in StoredFile::all_persistent_names(root) {
+        let file = StoredFile::persistent(root, &name);
         match file.read() {
             Ok(text) => texts.extend(text.map(|text| (name, text))),
             Err(error) => {
@@ -113,7 +113,7 @@ fn keep_live_devices(
         .and_then(|text| serde_json::from_str(text).ok())
         .unwrap_or_default();
     // Under vendor VFIO only a record gives a vGPU its UUID.
-    let has_record = StoredFile::lasting(&host.root, &record_name).exists();
+    let has_record = StoredFile::persistent(&host.root, &record_name).exists();
     if !has_record
         && gpu_report
             .observed
@@ -157,7 +157,7 @@ pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>,
         .map_err(|failure| refusal(&failure))?;
     if let Some((name, _)) = texts
         .iter()
-        .find(|(name, _)| !StoredFile::is_lasting_name(name))
+        .find(|(name, _)| !StoredFile::is_persistent_name(name))
     {
         return Err(refusal(&format_args!("{name:?} is no file of vgpuctl's")));
     }
@@ -177,7 +177,7 @@ pub fn restore(host: &Host, config: &Config, path: &Path) -> Result<Vec<String>,
         keep_live_devices(host, gpu_report, &mut texts)?;
     }
     for (name, text) in texts {
-        let file = StoredFile::lasting(root, &name);
+        let file = StoredFile::persistent(root, &name);
         if !file.is_known() {
             file.write(&text)?;
             lines.push(format!("{} is back", file.path().display()));

@@ -11,7 +11,7 @@ use reqwest::blocking::Response;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use vgpuctl_core::model::{Problem, ProblemCode, ProgressEvent};
-use vgpuctl_core::paths::{self, Root};
+use vgpuctl_core::paths::{self, HostRoot};
 
 use crate::error::ErrorResponse;
 use crate::plan::{ApplyRequest, HostPlan, RunOutputLine};
@@ -33,7 +33,7 @@ pub type DaemonAnswer<T> = Option<Result<T, Vec<Problem>>>;
 
 /// Has the daemon reload and apply. The result is `None` if no daemon is running.
 pub fn apply(
-    root: &Root,
+    root: &HostRoot,
     request: &ApplyRequest,
     progress: &dyn Fn(ProgressEvent),
 ) -> Option<HostPlan> {
@@ -41,16 +41,16 @@ pub fn apply(
 }
 
 /// Has the daemon repair what it may, without reading the config. The result is `None` if no daemon is running.
-pub fn recheck(root: &Root, progress: &dyn Fn(ProgressEvent)) -> Option<HostPlan> {
+pub fn recheck(root: &HostRoot, progress: &dyn Fn(ProgressEvent)) -> Option<HostPlan> {
     request_run(root, RECHECK_ROUTE, &(), progress)
 }
 
-pub fn get<T: DeserializeOwned>(root: &Root, route: &str) -> DaemonAnswer<T> {
+pub fn get<T: DeserializeOwned>(root: &HostRoot, route: &str) -> DaemonAnswer<T> {
     DaemonCall::new(root, Method::GET, route, None::<&()>).send_with_retries(read_json)
 }
 
 pub fn send<T: DeserializeOwned>(
-    root: &Root,
+    root: &HostRoot,
     method: Method,
     route: &str,
     body: &impl Serialize,
@@ -60,7 +60,7 @@ pub fn send<T: DeserializeOwned>(
 
 /// Sends a call that creates something, and repeats it under the same idempotency key if its answer is lost.
 pub fn create<T: DeserializeOwned>(
-    root: &Root,
+    root: &HostRoot,
     method: Method,
     route: &str,
     body: &impl Serialize,
@@ -77,7 +77,7 @@ fn read_json<T: DeserializeOwned>(response: Response) -> io::Result<T> {
 }
 
 /// Turns the absence of a daemon into an error, for work that only the daemon can do.
-pub fn served<T>(answer: DaemonAnswer<T>) -> Result<T, Vec<Problem>> {
+pub fn require_daemon<T>(answer: DaemonAnswer<T>) -> Result<T, Vec<Problem>> {
     let absent = Problem::failed(
         ProblemCode::DaemonAbsent,
         "this is the daemon's work, and none is running",
@@ -88,7 +88,7 @@ pub fn served<T>(answer: DaemonAnswer<T>) -> Result<T, Vec<Problem>> {
 
 /// Has the daemon make a run, and passes on its progress until the report comes.
 fn request_run(
-    root: &Root,
+    root: &HostRoot,
     route: &str,
     request: &impl Serialize,
     progress: &dyn Fn(ProgressEvent),
@@ -111,7 +111,7 @@ fn request_run(
 
 /// One HTTP request to the daemon.
 struct DaemonCall<'a, B> {
-    root: &'a Root,
+    root: &'a HostRoot,
     method: Method,
     route: &'a str,
     body: Option<&'a B>,
@@ -136,7 +136,7 @@ enum CallFailure {
 }
 
 impl<'a, B: Serialize> DaemonCall<'a, B> {
-    fn new(root: &'a Root, method: Method, route: &'a str, body: Option<&'a B>) -> Self {
+    fn new(root: &'a HostRoot, method: Method, route: &'a str, body: Option<&'a B>) -> Self {
         Self {
             root,
             method,
@@ -257,7 +257,7 @@ impl<'a, B: Serialize> DaemonCall<'a, B> {
 
 /// Reads the route again and again, until it shows that something is over. A daemon that is restarted goes on with it.
 pub fn poll<T: DeserializeOwned>(
-    root: &Root,
+    root: &HostRoot,
     route: &str,
     mut last: T,
     is_over: impl Fn(&T) -> bool,
@@ -268,7 +268,7 @@ pub fn poll<T: DeserializeOwned>(
         std::thread::sleep(
             (began.elapsed() / 10).clamp(Duration::from_millis(100), Duration::from_secs(2)),
         );
-        match served(get(root, route)) {
+        match require_daemon(get(root, route)) {
             Ok(current) => {
                 last = current;
                 last_answered = Instant::now();
@@ -289,7 +289,7 @@ pub fn poll<T: DeserializeOwned>(
 
 /// Gives a path to the daemon's socket. Such a path may have 107 bytes, and one under `--sim` can be longer, so a
 /// long one is replaced by a short one that is valid for as long as the returned directory is kept open.
-pub fn socket_path(root: &Root) -> io::Result<(File, PathBuf)> {
+pub fn socket_path(root: &HostRoot) -> io::Result<(File, PathBuf)> {
     let dir = File::open(root.run_path(""))?;
     let mut path = root.run_path(paths::SOCKET);
     if path.as_os_str().len() >= 100 {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_core::model::{GpuState, Name, PciAddress, Problem, ProgressEvent, Step};
+use vgpuctl_core::model::{GpuState, ObjectName, PciAddress, Problem, ProgressEvent, Step};
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[schema(as = Plan)]
@@ -26,7 +26,7 @@ pub struct GpuPlan {
     pub definition: Option<String>,
     pub shadows: Vec<String>,
     /// The pool that it follows.
-    pub pool: Option<Name>,
+    pub pool: Option<ObjectName>,
     /// Those that ran, a rollback's too, or those that would.
     pub steps: Vec<Step>,
     /// Those that wait for a guest to leave.

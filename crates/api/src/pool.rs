@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
-use vgpuctl_core::model::{GpuState, Guest, Name, PciAddress, Problem, TypeId, UseKind};
+use vgpuctl_core::model::{
+    DeviceUseState, GpuState, Guest, ObjectName, PciAddress, Problem, VgpuTypeId,
+};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PoolList {
@@ -18,7 +20,7 @@ pub struct PoolList {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = Pool)]
 pub struct PoolResource {
-    pub name: Name,
+    pub name: ObjectName,
     pub gpus: Vec<PciAddress>,
     pub memory_mib: u64,
     pub allocated_mib: u64,
@@ -54,32 +56,32 @@ pub struct DeviceResource {
     pub gpu: PciAddress,
     pub parent: PciAddress,
     #[serde(rename = "type")]
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     pub type_name: String,
     pub memory_mib: u64,
     pub numa_node: Option<u32>,
     pub exists: bool,
     #[serde(rename = "use")]
-    pub kind: UseKind,
+    pub kind: DeviceUseState,
     pub guests: Vec<Guest>,
     pub fault: Option<Problem>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = DeviceAttributes)]
-pub struct DeviceAttributes {
+pub struct PoolGpuList {
     pub entries: Vec<PoolGpu>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PoolGpu {
     pub pci_address: PciAddress,
-    pub pool: Name,
+    pub pool: ObjectName,
     pub model: Option<String>,
     pub state: GpuState,
     pub numa_node: Option<u32>,
     pub memory_mib: Option<u64>,
-    pub types: Vec<TypeOnOffer>,
+    pub types: Vec<OfferedVgpuType>,
     /// The caller's, by partition.
     pub devices: BTreeMap<String, Vec<DeviceResource>>,
     pub quarantined: Vec<QuarantinedDevice>,
@@ -87,9 +89,9 @@ pub struct PoolGpu {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = TypeOnOffer)]
-pub struct TypeOnOffer {
+pub struct OfferedVgpuType {
     #[serde(rename = "type")]
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     pub type_name: String,
     pub memory_mib: u64,
     /// How many more would fit now, if no other type were added.

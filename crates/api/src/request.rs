@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_core::model::{EndReason, Name, Problem, RequestState};
+use vgpuctl_core::model::{EndReason, ObjectName, Problem, RequestState};
 
 use crate::pool::DeviceResource;
 
@@ -16,9 +16,9 @@ pub struct RequestList {
 #[schema(as = Request)]
 pub struct RequestResource {
     pub id: u64,
-    pub pool: Name,
+    pub pool: ObjectName,
     pub owner: String,
-    pub template: Option<Name>,
+    pub template: Option<ObjectName>,
     pub state: RequestState,
     /// Why it ends, or has.
     pub reason: Option<EndReason>,
@@ -50,7 +50,7 @@ pub struct RequestResource {
     pub stop_at: Option<String>,
     #[schema(format = DateTime)]
     pub ended: Option<String>,
-    pub partition: Option<Name>,
+    pub partition: Option<ObjectName>,
     pub devices: Vec<DeviceResource>,
     pub problems: Vec<Problem>,
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use vgpuctl_core::model::{
-    MigInstance, Name, PciAddress, Problem, ShareIsolation, ShareMechanism, SharePriority,
+    MigInstance, ObjectName, PciAddress, Problem, ShareIsolation, ShareMechanism, SharePriority,
 };
 
 /// From the weakest to the strongest.
@@ -24,7 +24,7 @@ use vgpuctl_core::model::{
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[schema(as = Enforcement)]
-pub enum Enforcement {
+pub enum LimitEnforcement {
     #[default]
     None,
     /// For each process that goes through MPS and leaves its variables alone.
@@ -34,7 +34,7 @@ pub enum Enforcement {
     Hardware,
 }
 
-impl Enforcement {
+impl LimitEnforcement {
     pub fn name(self) -> &'static str {
         self.into()
     }
@@ -45,11 +45,11 @@ impl Enforcement {
 pub struct EnforcedLimit {
     /// Null if none is in force.
     pub limit: Option<u64>,
-    pub by: Enforcement,
+    pub by: LimitEnforcement,
 }
 
 impl EnforcedLimit {
-    pub fn of(limit: Option<u64>, by: Enforcement) -> Self {
+    pub fn of(limit: Option<u64>, by: LimitEnforcement) -> Self {
         if limit.is_some() {
             Self { limit, by }
         } else {
@@ -70,7 +70,7 @@ impl EnforcedLimit {
 pub struct EnforcedLimits {
     pub percent: EnforcedLimit,
     pub memory_mib: EnforcedLimit,
-    pub priority: Enforcement,
+    pub priority: LimitEnforcement,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -123,8 +123,8 @@ pub struct ShareList {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 #[schema(as = Share)]
 pub struct ShareResource {
-    pub name: Name,
-    pub pool: Name,
+    pub name: ObjectName,
+    pub pool: ObjectName,
     pub owner: String,
     pub state: ShareState,
     /// For a runtime's `--device`.

@@ -4,8 +4,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    GpuHealth, GpuState, Guest, MigInstance, Name, PciAddress, Problem, TypeId, UseKind,
-    VgpuParams, VgpuScheduler,
+    DeviceUseState, GpuHealth, GpuState, Guest, MigInstance, ObjectName, PciAddress, Problem,
+    VgpuParams, VgpuScheduler, VgpuTypeId,
 };
 
 use crate::pool::PoolResource;
@@ -27,7 +27,7 @@ pub struct GpuStatus {
     pub model: Option<String>,
     pub state: GpuState,
     pub health: GpuHealth,
-    pub pool: Option<Name>,
+    pub pool: Option<ObjectName>,
     pub cordoned: bool,
     pub driver: Option<String>,
     pub vfs: usize,
@@ -44,7 +44,7 @@ pub struct GpuStatus {
 #[schema(as = Users)]
 pub struct PassthroughUsers {
     #[serde(rename = "use")]
-    pub kind: UseKind,
+    pub kind: DeviceUseState,
     pub guests: Vec<Guest>,
 }
 
@@ -54,11 +54,11 @@ pub struct VgpuStatus {
     pub uuid: Option<Uuid>,
     pub parent: PciAddress,
     #[serde(rename = "type")]
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     pub type_name: String,
     pub params: VgpuParams,
     #[serde(rename = "use")]
-    pub kind: UseKind,
+    pub kind: DeviceUseState,
     pub guests: Vec<Guest>,
     pub cordoned: bool,
 }

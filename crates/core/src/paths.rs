@@ -28,7 +28,7 @@ pub const POOLS_DATABASE: &str = "pools.db";
 pub const COPIES: &str = "copies.v1";
 
 // These are in `RUN_DIR`.
-pub const COPIES_OF_RUN: &str = "run-copies.v1";
+pub const RUN_DIR_COPIES: &str = "run-copies.v1";
 pub const HEALTH: PerGpuFiles = PerGpuFiles("health.v1/", ".json");
 pub const FAILURES: PerGpuFiles = PerGpuFiles("failures.v1/", ".json");
 pub const INTERFACE_CHANGES: PerGpuFiles = PerGpuFiles("interface-changes.v1/", ".json");
@@ -52,8 +52,8 @@ pub const ON_CHANGE_LOCK: &str = "on-change.lock";
 
 // These are absolute.
 pub const MDEVCTL_ASIDE: &str = "/var/lib/vgpuctl/mdevctl-aside.v1";
-pub const PASSES: &str = "/run/vgpuctl/shares.v2";
-pub const VERSION_1_PASSES: &str = "/run/vgpuctl/shares.v1";
+pub const SHARE_MOUNT_SOURCES: &str = "/run/vgpuctl/shares.v2";
+pub const SHARE_MOUNT_SOURCES_VERSION_1: &str = "/run/vgpuctl/shares.v1";
 pub const MPS_DIR: &str = "/run/vgpuctl-mps";
 
 /// A directory with one file for each GPU, and the ending of those files' names.
@@ -85,9 +85,9 @@ impl PerGpuFiles {
 
 /// The directory that stands for the host's `/`, which is another one under the simulator.
 #[derive(Clone, Debug)]
-pub struct Root(PathBuf);
+pub struct HostRoot(PathBuf);
 
-impl Root {
+impl HostRoot {
     pub fn new(dir: &Path) -> Self {
         Self(std::path::absolute(dir).unwrap_or_else(|_| dir.to_owned()))
     }

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use vgpuctl_core::model::{Gpu, NVIDIA_DRIVER, ProblemCode, listed};
+use vgpuctl_core::model::{Gpu, NVIDIA_DRIVER, ProblemCode, comma_separated};
 use vgpuctl_host::{cuda, driver_version, find_process, mps, systemctl};
 
-use crate::Verdict::{Failed, Warning};
-use crate::{CheckContext, Finding};
+use crate::{CheckContext, CheckResult, CheckStatus};
 
 const VGPU_MANAGER: &str = "nvidia-vgpu-mgr";
 /// The longest time that NVIDIA gives for initialising one GPU.
@@ -25,7 +24,7 @@ pub fn has_compute_driver(gpu: &Gpu) -> bool {
         .is_some_and(|catalogue| !catalogue.vgpu_host)
 }
 
-pub fn nouveau(context: &CheckContext<'_>) -> Finding {
+pub fn nouveau(context: &CheckContext<'_>) -> CheckResult {
     let taken = context.nvidia_gpus().filter(|gpu| is_on_nouveau(gpu));
     let evidence = taken.map(|gpu| {
         format!(
@@ -35,8 +34,8 @@ pub fn nouveau(context: &CheckContext<'_>) -> Finding {
         )
     });
     let next_step = "put `blacklist nouveau` and `blacklist nova_core` in /etc/modprobe.d, rebuild the initramfs, and reboot";
-    Finding::if_any(Failed, evidence, next_step)
-        .unwrap_or_else(|| Finding::ok("no GPU is bound to it"))
+    CheckResult::if_any(CheckStatus::Failed, evidence, next_step)
+        .unwrap_or_else(|| CheckResult::ok("no GPU is bound to it"))
 }
 
 /// Returns why `nvidia-vgpud` has not given the driver its types, if that is known.
@@ -71,32 +70,32 @@ fn service_faults(context: &CheckContext<'_>) -> Vec<String> {
     faults
 }
 
-pub fn driver(context: &CheckContext<'_>) -> Finding {
+pub fn driver(context: &CheckContext<'_>) -> CheckResult {
     let gpus: Vec<&Gpu> = context
         .nvidia_gpus()
         .filter(|gpu| !is_on_nouveau(gpu))
         .collect();
     if gpus.is_empty() {
-        return Finding::skipped("no GPU is waiting for NVIDIA's driver");
+        return CheckResult::skipped("no GPU is waiting for NVIDIA's driver");
     }
     let version = driver_version(context.host).unwrap_or("of an unknown version".into());
     let evidence_for = |is_affected: &dyn Fn(&Gpu) -> bool, fault: &str| {
         let affected = gpus.iter().filter(|gpu| is_affected(gpu));
-        let addresses = listed(affected.map(|gpu| gpu.address));
+        let addresses = comma_separated(affected.map(|gpu| gpu.address));
         (!addresses.is_empty()).then(|| format!("{addresses}: {fault}"))
     };
 
     let not_loaded = |gpu: &Gpu| !gpu.is_driver_loaded;
     if let Some(evidence) = evidence_for(&not_loaded, "the nvidia module is not loaded") {
         let next_step = "install NVIDIA's vGPU host driver; if it is there, `dmesg` and `dkms status` say why it did not load";
-        return Finding::new(Failed, vec![evidence], next_step);
+        return CheckResult::new(CheckStatus::Failed, vec![evidence], next_step);
     }
 
     let is_on_other =
-        |gpu: &Gpu| !gpu.is_stranded() && gpu.driver.as_deref() != Some(NVIDIA_DRIVER);
+        |gpu: &Gpu| !gpu.is_half_unbound() && gpu.driver.as_deref() != Some(NVIDIA_DRIVER);
     if let Some(evidence) = evidence_for(&is_on_other, "another driver has it") {
         let next_step = "`lspci -k` names that driver; blacklist it, and reboot";
-        return Finding::new(Failed, vec![evidence], next_step);
+        return CheckResult::new(CheckStatus::Failed, vec![evidence], next_step);
     }
 
     // NVML does not answer for a GPU that has failed, and `gpu-health` has the cause.
@@ -109,7 +108,7 @@ pub fn driver(context: &CheckContext<'_>) -> Finding {
         .filter(|problem| problem.code == ProblemCode::NvmlUnavailable)
         .map(|problem| problem.message.clone());
     let next_step = "check that `nvidia-smi` works; after a driver upgrade, reboot";
-    if let Some(finding) = Finding::if_any(Failed, nvml_errors, next_step) {
+    if let Some(finding) = CheckResult::if_any(CheckStatus::Failed, nvml_errors, next_step) {
         return finding;
     }
 
@@ -118,7 +117,7 @@ pub fn driver(context: &CheckContext<'_>) -> Finding {
         && service_faults(context).is_empty()
     {
         let next_step = "from vGPU 16 (driver 535) on, cards with only C-series types, such as the A30, A100 and H100, need the NVIDIA AI Enterprise driver";
-        return Finding::new(Failed, vec![evidence], next_step);
+        return CheckResult::new(CheckStatus::Failed, vec![evidence], next_step);
     }
 
     let is_compute = |gpu: &Gpu| !context.is_pooled(gpu) && has_compute_driver(gpu);
@@ -126,17 +125,17 @@ pub fn driver(context: &CheckContext<'_>) -> Finding {
     if let Some(evidence) = evidence_for(&is_compute, &fault) {
         let mut unmet = context.problems(&[ProblemCode::NoVgpuSupport]);
         let result = if unmet.next().is_some() {
-            Failed
+            CheckStatus::Failed
         } else {
-            Warning
+            CheckStatus::Warning
         };
         let next_step = "for vGPUs, install NVIDIA's vGPU host driver; this one is enough for bare MIG and for shares";
-        return Finding::new(result, vec![evidence], next_step);
+        return CheckResult::new(result, vec![evidence], next_step);
     }
-    Finding::ok(format!("NVIDIA's driver {version} is loaded"))
+    CheckResult::ok(format!("NVIDIA's driver {version} is loaded"))
 }
 
-pub fn services(context: &CheckContext<'_>) -> Finding {
+pub fn services(context: &CheckContext<'_>) -> CheckResult {
     if !context.nvidia_gpus().any(|gpu| {
         gpu.is_driver_loaded
             && gpu
@@ -144,28 +143,28 @@ pub fn services(context: &CheckContext<'_>) -> Finding {
                 .as_ref()
                 .is_some_and(|catalogue| catalogue.vgpu_host)
     }) {
-        return Finding::skipped("no GPU has the vGPU host driver");
+        return CheckResult::skipped("no GPU has the vGPU host driver");
     }
     let next_step = "run `systemctl enable --now nvidia-vgpud nvidia-vgpu-mgr`; their journals say why they stop";
-    Finding::if_any(Failed, service_faults(context), next_step)
-        .unwrap_or_else(|| Finding::ok(format!("{VGPU_MANAGER} is running")))
+    CheckResult::if_any(CheckStatus::Failed, service_faults(context), next_step)
+        .unwrap_or_else(|| CheckResult::ok(format!("{VGPU_MANAGER} is running")))
 }
 
-pub fn stranded(context: &CheckContext<'_>) -> Finding {
+pub fn stranded(context: &CheckContext<'_>) -> CheckResult {
     let evidence = context
         .nvidia_gpus()
-        .filter(|gpu| gpu.is_driver_loaded && gpu.is_stranded())
+        .filter(|gpu| gpu.is_driver_loaded && gpu.is_half_unbound())
         .map(|gpu| match &gpu.driver {
             _ if gpu.unbind_locked => format!("{} has its unbindLock taken", gpu.address),
             Some(stub) => format!("{} is bound to {stub}", gpu.address),
             None => format!("{} has no driver", gpu.address),
         });
     let next_step = "a sriov-manage that dies leaves that; if none is running now, give the GPU a definition and run `vgpuctl apply`";
-    Finding::if_any(Failed, evidence, next_step)
-        .unwrap_or_else(|| Finding::ok("no GPU is left between drivers"))
+    CheckResult::if_any(CheckStatus::Failed, evidence, next_step)
+        .unwrap_or_else(|| CheckResult::ok("no GPU is left between drivers"))
 }
 
-pub fn hung(context: &CheckContext<'_>) -> Finding {
+pub fn hung(context: &CheckContext<'_>) -> CheckResult {
     let evidence = context
         .problems(&[
             ProblemCode::GpuHung,
@@ -175,53 +174,54 @@ pub fn hung(context: &CheckContext<'_>) -> Finding {
         .map(|problem| problem.message.clone());
     let next_step =
         "look in `dmesg`, and for processes in state D; if it stays so, reboot the host";
-    Finding::if_any(Failed, evidence, next_step).unwrap_or_else(|| Finding::ok("every GPU answers"))
+    CheckResult::if_any(CheckStatus::Failed, evidence, next_step)
+        .unwrap_or_else(|| CheckResult::ok("every GPU answers"))
 }
 
 /// Persistence mode is not advised outright, since `nvidia-persistenced` keeps VFs and MIG mode from changing.
-pub fn persistence(context: &CheckContext<'_>) -> Finding {
+pub fn persistence(context: &CheckContext<'_>) -> CheckResult {
     if context
         .nvidia_gpus()
         .all(|gpu| gpu.persistence_mode.is_none())
     {
-        return Finding::skipped("no GPU's driver says");
+        return CheckResult::skipped("no GPU's driver says");
     }
     let off: Vec<_> = context
         .nvidia_gpus()
         .filter(|gpu| gpu.persistence_mode == Some(false))
         .collect();
     if off.is_empty() {
-        return Finding::ok("it is on");
+        return CheckResult::ok("it is on");
     }
     let start_time = GPU_START_TIME * u32::try_from(off.len()).unwrap_or(u32::MAX);
     let evidence = format!(
         "it is off on {}, so opening NVML can take {}",
-        listed(off.iter().map(|gpu| gpu.address)),
+        comma_separated(off.iter().map(|gpu| gpu.address)),
         humantime::format_duration(start_time)
     );
     // A change of MIG mode opens NVML twice.
     if start_time * 2 < context.config.settings.host.deadline() {
-        return Finding::ok(evidence);
+        return CheckResult::ok(evidence);
     }
     let next_step = "a GPU may be taken to hang; raise `deadline` in `[host]` above twice that, or run nvidia-persistenced and list it under `stop_units`";
-    Finding::new(Warning, vec![evidence], next_step)
+    CheckResult::new(CheckStatus::Warning, vec![evidence], next_step)
 }
 
 /// Checks for VFs that exist and offer no vGPU, and says why.
-pub fn types(context: &CheckContext<'_>) -> Finding {
+pub fn types(context: &CheckContext<'_>) -> CheckResult {
     let is_sound = |gpu: &&Gpu| {
         !gpu.vfs.is_empty()
             && gpu.nodes.group.is_some()
-            && !gpu.is_stranded()
+            && !gpu.is_half_unbound()
             && !gpu.lacks_types()
-            && gpu.blind.is_none()
+            && gpu.nvml_unavailable.is_none()
     };
     let gpus: Vec<&Gpu> = context.sriov_gpus().filter(is_sound).collect();
     if gpus.is_empty() || !service_faults(context).is_empty() {
-        return Finding::skipped("no sound GPU has VFs");
+        return CheckResult::skipped("no sound GPU has VFs");
     }
     let unready = gpus.iter().filter_map(|gpu| {
-        let vfs = listed(gpu.vfs.iter().filter(|vf| !vf.ready).map(|vf| vf.address));
+        let vfs = comma_separated(gpu.vfs.iter().filter(|vf| !vf.ready).map(|vf| vf.address));
         (!vfs.is_empty()).then(|| format!("these VFs of {} offer no type: {vfs}", gpu.address))
     });
     let next_step = "they were enabled too early, or were unbound; `vgpuctl reset` cycles them once no guest uses the GPU, and `vgpuctl cordon` keeps one from Nova meanwhile";
@@ -234,45 +234,53 @@ pub fn types(context: &CheckContext<'_>) -> Finding {
             gpu.address
         )
     });
-    Finding::if_any(Failed, unready, next_step)
+    CheckResult::if_any(CheckStatus::Failed, unready, next_step)
         .or_else(|| {
-            Finding::if_any(
-                Warning,
+            CheckResult::if_any(
+                CheckStatus::Warning,
                 without_instances,
                 "ask for vGPUs by type, which makes their instances or turns MIG mode off",
             )
         })
-        .unwrap_or_else(|| Finding::ok("every VF offers types"))
+        .unwrap_or_else(|| CheckResult::ok("every VF offers types"))
 }
 
-pub fn shares(context: &CheckContext<'_>) -> Finding {
+pub fn shares(context: &CheckContext<'_>) -> CheckResult {
     let host = context.host;
     let mut gpus = context
         .nvidia_gpus()
         .filter(|gpu| gpu.cuda.is_some() && context.is_pooled(gpu))
         .peekable();
     if gpus.peek().is_none() {
-        return Finding::skipped("no GPU of a pool has the compute driver");
+        return CheckResult::skipped("no GPU of a pool has the compute driver");
     }
-    let absent = [cuda::MODPROBE, mps::CONTROL]
+    let absent = [cuda::MODPROBE, mps::CONTROL_PROGRAM]
         .into_iter()
         .filter(|path| !host.programs.is_installed(path));
-    let lacking = absent
-        .map(|path| format!("there is no {path}"))
-        .chain(cuda::userland(host).err().map(|problem| problem.message));
+    let lacking = absent.map(|path| format!("there is no {path}")).chain(
+        cuda::find_driver_files(host)
+            .err()
+            .map(|problem| problem.message),
+    );
     let is_down = |gpu: &&Gpu| {
         let card = gpu.serial.as_ref().and_then(|serial| serial.parse().ok());
-        mps::started(host).contains(&gpu.address)
+        mps::started_gpus(host).contains(&gpu.address)
             && card.is_some_and(|card| !mps::is_up(host, &card))
     };
     let down = gpus
         .filter(is_down)
         .map(|gpu| format!("MPS does not run on {}", gpu.address));
-    Finding::if_any(
-        Failed,
+    CheckResult::if_any(
+        CheckStatus::Failed,
         lacking,
         "install the loaded driver's compute libraries and utilities",
     )
-    .or_else(|| Finding::if_any(Failed, down, "see `journalctl -u 'vgpuctl-mps@*'`"))
-    .unwrap_or_else(|| Finding::ok("CUDA's library, nvidia-modprobe and MPS are there"))
+    .or_else(|| {
+        CheckResult::if_any(
+            CheckStatus::Failed,
+            down,
+            "see `journalctl -u 'vgpuctl-mps@*'`",
+        )
+    })
+    .unwrap_or_else(|| CheckResult::ok("CUDA's library, nvidia-modprobe and MPS are there"))
 }

@@ -1,41 +1,40 @@
 //! Checks Fabric Manager, on a host whose GPUs are joined by NVSwitches.
 
-use vgpuctl_core::model::listed;
-use vgpuctl_host::fabric::{self, CONFIG, VGPU_MODE};
+use vgpuctl_core::model::comma_separated;
+use vgpuctl_host::fabric::{self, CONFIG_PATH, VGPU_MODE};
 
-use crate::Verdict::{Failed, Warning};
-use crate::{CheckContext, Finding};
+use crate::{CheckContext, CheckResult, CheckStatus};
 
-pub fn manager(context: &CheckContext<'_>) -> Finding {
+pub fn manager(context: &CheckContext<'_>) -> CheckResult {
     let host = context.host;
     let is_running = fabric::is_running(host);
     if context.nvidia_gpus().next().is_none() || !is_running && !fabric::has_switches(host) {
-        return Finding::skipped("no NVSwitch is to be seen");
+        return CheckResult::skipped("no NVSwitch is to be seen");
     }
     let mode = fabric::mode(host);
     if context.sriov_gpus().next().is_some() && mode != VGPU_MODE {
         let evidence = format!("Fabric Manager has FABRIC_MODE={mode}, and vGPUs need {VGPU_MODE}");
         let next_step = format!(
-            "set that in {CONFIG} and reboot, so that the VFs are enabled before it starts"
+            "set that in {CONFIG_PATH} and reboot, so that the VFs are enabled before it starts"
         );
-        return Finding::new(Failed, vec![evidence], &next_step);
+        return CheckResult::new(CheckStatus::Failed, vec![evidence], &next_step);
     }
     if !is_running {
         let evidence =
             "Fabric Manager is not running, so CUDA fails with error 802 outside MIG".to_owned();
         let next_step =
             "run `systemctl enable --now nvidia-fabricmanager`; its journal says why it stops";
-        return Finding::new(Failed, vec![evidence], next_step);
+        return CheckResult::new(CheckStatus::Failed, vec![evidence], next_step);
     }
     // A GPU in MIG mode has no NVLink, and its guests need no partition.
-    let time_sliced = listed(
+    let time_sliced = comma_separated(
         context
             .sriov_gpus()
             .filter(|gpu| !gpu.mig_mode)
             .map(|gpu| gpu.address),
     );
     if time_sliced.is_empty() {
-        return Finding::ok(format!(
+        return CheckResult::ok(format!(
             "Fabric Manager is running, with FABRIC_MODE={mode}"
         ));
     }
@@ -43,5 +42,5 @@ pub fn manager(context: &CheckContext<'_>) -> Finding {
         "a guest on {time_sliced} runs CUDA only in an active fabric partition, and vgpuctl activates none"
     );
     let next_step = "have whatever starts the guest call fmActivateFabricPartitionWithVFs with its VFs, or use MIG-backed vGPUs";
-    Finding::new(Warning, vec![evidence], next_step)
+    CheckResult::new(CheckStatus::Warning, vec![evidence], next_step)
 }

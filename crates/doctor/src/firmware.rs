@@ -1,25 +1,25 @@
 //! Checks the settings that have to be turned on before Linux starts.
 
-use vgpuctl_core::model::{Gpu, NO_SRIOV_REMEDY, listed};
+use vgpuctl_core::model::{Gpu, NO_SRIOV_REMEDY, comma_separated};
 
 use crate::driver::has_compute_driver;
-use crate::{CheckContext, Finding, Verdict};
+use crate::{CheckContext, CheckResult, CheckStatus};
 
 /// The lines of a function's `resource` file that are its VFs' BARs.
 const VF_BARS: std::ops::Range<usize> = 7..13;
 
-pub fn iommu(context: &CheckContext<'_>) -> Finding {
+pub fn iommu(context: &CheckContext<'_>) -> CheckResult {
     let gpus: Vec<&Gpu> = context.gpus().map(|(_, gpu)| gpu).collect();
-    let lacking = listed(
+    let lacking = comma_separated(
         gpus.iter()
             .filter(|gpu| gpu.nodes.group.is_none())
             .map(|gpu| gpu.address),
     );
     if lacking.is_empty() {
         return if gpus.is_empty() {
-            Finding::skipped("there is no GPU")
+            CheckResult::skipped("there is no GPU")
         } else {
-            Finding::ok("every GPU is in an IOMMU group")
+            CheckResult::ok("every GPU is in an IOMMU group")
         };
     }
     let command_line = context
@@ -28,7 +28,7 @@ pub fn iommu(context: &CheckContext<'_>) -> Finding {
         .read("/proc/cmdline")
         .unwrap_or_default();
     let words = command_line.split_whitespace();
-    let mut options = listed(words.filter(|word| word.contains("iommu")));
+    let mut options = comma_separated(words.filter(|word| word.contains("iommu")));
     if options.is_empty() {
         options = "no IOMMU option".into();
     }
@@ -38,15 +38,15 @@ pub fn iommu(context: &CheckContext<'_>) -> Finding {
     ];
     // Bare MIG works without an IOMMU.
     let result = if gpus.into_iter().all(has_compute_driver) {
-        Verdict::Warning
+        CheckStatus::Warning
     } else {
-        Verdict::Failed
+        CheckStatus::Failed
     };
     let next_step = "turn on VT-d or AMD-Vi in the firmware, on Intel add intel_iommu=on to the kernel's command line, and reboot";
-    Finding::new(result, evidence, next_step)
+    CheckResult::new(result, evidence, next_step)
 }
 
-pub fn sriov(context: &CheckContext<'_>) -> Finding {
+pub fn sriov(context: &CheckContext<'_>) -> CheckResult {
     // A card from before SR-IOV offers its types itself.
     let has_no_parent = |gpu: &&Gpu| {
         let has_types = gpu
@@ -58,7 +58,7 @@ pub fn sriov(context: &CheckContext<'_>) -> Finding {
     let evidence = context.nvidia_gpus().filter(has_no_parent);
     let evidence =
         evidence.map(|gpu| format!("{} needs VFs, and shows no SR-IOV capability", gpu.address));
-    if let Some(finding) = Finding::if_any(Verdict::Failed, evidence, NO_SRIOV_REMEDY) {
+    if let Some(finding) = CheckResult::if_any(CheckStatus::Failed, evidence, NO_SRIOV_REMEDY) {
         return finding;
     }
     let fault = |gpu: &Gpu| {
@@ -84,13 +84,13 @@ pub fn sriov(context: &CheckContext<'_>) -> Finding {
     };
     let next_step = "turn on SR-IOV, ARI and above-4G decoding in the firmware, or add pci=realloc to the kernel's command line";
     let faults = context.sriov_gpus().filter_map(fault);
-    if let Some(finding) = Finding::if_any(Verdict::Failed, faults, next_step) {
+    if let Some(finding) = CheckResult::if_any(CheckStatus::Failed, faults, next_step) {
         return finding;
     }
     let describe = |gpu: &Gpu| format!("{} ({} VFs)", gpu.address, gpu.total_vfs);
-    let gpus = listed(context.sriov_gpus().map(describe));
+    let gpus = comma_separated(context.sriov_gpus().map(describe));
     if gpus.is_empty() {
-        return Finding::skipped("the driver names no GPU that needs VFs");
+        return CheckResult::skipped("the driver names no GPU that needs VFs");
     }
-    Finding::ok(format!("there is room for the VFs of {gpus}"))
+    CheckResult::ok(format!("there is room for the VFs of {gpus}"))
 }

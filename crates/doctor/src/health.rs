@@ -2,11 +2,10 @@
 
 use vgpuctl_core::model::{GpuState, Problem, ProblemCode};
 
-use crate::Verdict::{Failed, Warning};
-use crate::{CheckContext, Finding};
+use crate::{CheckContext, CheckResult, CheckStatus};
 
 /// A GPU that only hangs is left to the check `hung-gpu`.
-pub fn health(context: &CheckContext<'_>) -> Finding {
+pub fn health(context: &CheckContext<'_>) -> CheckResult {
     let absent = context
         .report
         .gpus
@@ -23,23 +22,29 @@ pub fn health(context: &CheckContext<'_>) -> Finding {
         .problems(&[ProblemCode::GpuDegraded, ProblemCode::XidsUnread])
         .collect();
     from_problems(&failures, &warnings)
-        .unwrap_or_else(|| Finding::ok("no GPU is missing, or has a fault"))
+        .unwrap_or_else(|| CheckResult::ok("no GPU is missing, or has a fault"))
 }
 
 /// Lists all the problems as evidence, with the result and the remedy of the worst.
-fn from_problems(failures: &[&Problem], warnings: &[&Problem]) -> Option<Finding> {
+fn from_problems(failures: &[&Problem], warnings: &[&Problem]) -> Option<CheckResult> {
     let evidence = failures
         .iter()
         .chain(warnings)
         .map(|problem| problem.message.clone())
         .collect();
     match (failures.first(), warnings.first()) {
-        (Some(first), _) => Some(Finding::new(Failed, evidence, &first.remedy)),
-        (None, first) => first.map(|first| Finding::new(Warning, evidence, &first.remedy)),
+        (Some(first), _) => Some(CheckResult::new(
+            CheckStatus::Failed,
+            evidence,
+            &first.remedy,
+        )),
+        (None, first) => {
+            first.map(|first| CheckResult::new(CheckStatus::Warning, evidence, &first.remedy))
+        }
     }
 }
 
-pub fn stored_state(context: &CheckContext<'_>) -> Finding {
+pub fn stored_state(context: &CheckContext<'_>) -> CheckResult {
     let failures: Vec<&Problem> = context
         .problems(&[
             ProblemCode::StateDamaged,
@@ -48,17 +53,17 @@ pub fn stored_state(context: &CheckContext<'_>) -> Finding {
         ])
         .collect();
     from_problems(&failures, &[])
-        .unwrap_or_else(|| Finding::ok("no file that could be read is damaged"))
+        .unwrap_or_else(|| CheckResult::ok("no file that could be read is damaged"))
 }
 
-pub fn pools(context: &CheckContext<'_>) -> Finding {
+pub fn pools(context: &CheckContext<'_>) -> CheckResult {
     if context.config.pools.is_empty() {
-        return Finding::skipped("there is none");
+        return CheckResult::skipped("there is none");
     }
     let (failures, warnings): (Vec<&Problem>, Vec<&Problem>) = context
         .pool_problems
         .iter()
         .partition(|problem| problem.is_error());
     from_problems(&failures, &warnings)
-        .unwrap_or_else(|| Finding::ok("no partition or share is in error"))
+        .unwrap_or_else(|| CheckResult::ok("no partition or share is in error"))
 }

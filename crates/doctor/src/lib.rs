@@ -17,7 +17,7 @@ use vgpuctl_core::model::{Gpu, Problem, ProblemCode};
 use vgpuctl_host::Host;
 use vgpuctl_host::accounts::unknown_accounts;
 
-type CheckFn = fn(&CheckContext<'_>) -> Finding;
+type CheckFn = fn(&CheckContext<'_>) -> CheckResult;
 
 /// The checks from the firmware upwards, which is the order to repair things in. The names are for
 /// programs to match on.
@@ -46,7 +46,7 @@ const CHECKS: [(&str, CheckFn); 20] = [
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum CheckStatus {
     Ok,
     Warning,
     Failed,
@@ -56,18 +56,18 @@ pub enum Verdict {
 
 /// The result of one check.
 #[derive(Serialize)]
-pub struct Finding {
+pub struct CheckResult {
     pub name: &'static str,
-    pub result: Verdict,
+    pub result: CheckStatus,
     pub evidence: Vec<String>,
     pub next_step: Option<String>,
 }
 
-impl Finding {
+impl CheckResult {
     fn ok(evidence: impl Into<String>) -> Self {
         Self {
             name: "",
-            result: Verdict::Ok,
+            result: CheckStatus::Ok,
             evidence: vec![evidence.into()],
             next_step: None,
         }
@@ -75,14 +75,14 @@ impl Finding {
 
     fn skipped(why: &str) -> Self {
         Self {
-            result: Verdict::Skipped,
+            result: CheckStatus::Skipped,
             ..Self::ok(why)
         }
     }
 
     /// Returns a result with this evidence, or `None` if there is no evidence.
     fn if_any(
-        result: Verdict,
+        result: CheckStatus,
         evidence: impl IntoIterator<Item = String>,
         next_step: &str,
     ) -> Option<Self> {
@@ -90,7 +90,7 @@ impl Finding {
         (!evidence.is_empty()).then(|| Self::new(result, evidence, next_step))
     }
 
-    fn new(result: Verdict, evidence: Vec<String>, next_step: &str) -> Self {
+    fn new(result: CheckStatus, evidence: Vec<String>, next_step: &str) -> Self {
         Self {
             name: "",
             result,
@@ -149,35 +149,35 @@ impl CheckContext<'_> {
 
 /// Checks the config. What needs the driver to be judged is left to `validate`, so that a driver's
 /// fault trips no second check.
-fn config(context: &CheckContext<'_>) -> Finding {
+fn config(context: &CheckContext<'_>) -> CheckResult {
     let next_step = "`vgpuctl validate` shows each mistake with its remedy";
     let mistakes = context
         .config
         .all_problems()
         .take(10)
-        .map(Problem::placed_message);
-    if let Some(finding) = Finding::if_any(Verdict::Failed, mistakes, next_step) {
+        .map(Problem::message_with_location);
+    if let Some(finding) = CheckResult::if_any(CheckStatus::Failed, mistakes, next_step) {
         return finding;
     }
     if context.config.is_absent() {
-        return Finding::skipped("there is none");
+        return CheckResult::skipped("there is none");
     }
     let unknown = unknown_accounts(context.config);
-    Finding::if_any(
-        Verdict::Warning,
-        unknown.iter().take(10).map(Problem::placed_message),
+    CheckResult::if_any(
+        CheckStatus::Warning,
+        unknown.iter().take(10).map(Problem::message_with_location),
         next_step,
     )
-    .unwrap_or_else(|| Finding::ok("it can be read"))
+    .unwrap_or_else(|| CheckResult::ok("it can be read"))
 }
 
 /// Runs every check. `report` is an observation of every GPU.
-pub fn examine(
+pub fn run_checks(
     host: &Host,
     config: &Config,
     report: &RunReport,
     pool_problems: &[Problem],
-) -> Vec<Finding> {
+) -> Vec<CheckResult> {
     let context = CheckContext {
         host,
         config,
@@ -186,7 +186,7 @@ pub fn examine(
     };
     CHECKS
         .iter()
-        .map(|(name, check)| Finding {
+        .map(|(name, check)| CheckResult {
             name,
             ..check(&context)
         })

@@ -1,15 +1,16 @@
 //! Checks the other programs on the host.
 
 use vgpuctl_agent::reconcile::GpuReport;
-use vgpuctl_core::model::{GpuState, Problem, ProblemCode, UnknownClaims, VgpuInterface, listed};
+use vgpuctl_core::model::{
+    GpuState, Problem, ProblemCode, UnknownClaims, VgpuInterface, comma_separated,
+};
 use vgpuctl_host::{clients, definitions, find_process, libvirt, may_stop, owners, unit_of};
 
-use crate::Verdict::{Failed, Warning};
-use crate::{CheckContext, Finding};
+use crate::{CheckContext, CheckResult, CheckStatus};
 
-pub fn sriov_blockers(context: &CheckContext<'_>) -> Finding {
+pub fn sriov_blockers(context: &CheckContext<'_>) -> CheckResult {
     if context.sriov_gpus().next().is_none() {
-        return Finding::skipped("no GPU needs sriov-manage");
+        return CheckResult::skipped("no GPU needs sriov-manage");
     }
     let host = context.host;
     let mut clients = clients::stoppable(host, None);
@@ -19,18 +20,18 @@ pub fn sriov_blockers(context: &CheckContext<'_>) -> Finding {
         None => format!("{process} has a GPU open"),
     });
     let next_step = "VFs and MIG mode cannot change meanwhile; stop it, or list its unit under `stop_units` in `[host]`";
-    Finding::if_any(Warning, evidence, next_step).unwrap_or_else(|| {
+    CheckResult::if_any(CheckStatus::Warning, evidence, next_step).unwrap_or_else(|| {
         if context.report.observed.usage.scan_incomplete {
-            Finding::skipped("only root can see every process")
+            CheckResult::skipped("only root can see every process")
         } else {
-            Finding::ok("nothing that vgpuctl may not stop has a GPU open")
+            CheckResult::ok("nothing that vgpuctl may not stop has a GPU open")
         }
     })
 }
 
-pub fn rival_units(context: &CheckContext<'_>) -> Finding {
+pub fn rival_units(context: &CheckContext<'_>) -> CheckResult {
     let root = &context.host.root;
-    let units = listed(owners::unit_names(&owners::known(root)));
+    let units = comma_separated(owners::unit_names(&owners::known_unit_links(root)));
     let is_ours = |parent| {
         context.gpus().any(|(gpu_report, gpu)| {
             gpu_report.state != GpuState::Unmanaged && gpu.has_function(parent)
@@ -48,17 +49,25 @@ pub fn rival_units(context: &CheckContext<'_>) -> Finding {
             ));
         }
     }
-    for path in owners::suspects(root) {
+    for path in owners::suspected_setup_files(root) {
         evidence.push(format!("{} seems to set GPUs up", path.display()));
     }
     let is_managed = |gpu_report: &GpuReport| gpu_report.state != GpuState::Unmanaged;
     let races = !units.is_empty() && context.report.gpus.iter().any(is_managed);
     let next_step = "`vgpuctl adopt` disables the units that it knows and `auto` definitions; take the rest out by hand";
-    Finding::if_any(if races { Failed } else { Warning }, evidence, next_step)
-        .unwrap_or_else(|| Finding::ok("nothing else sets GPUs up at boot"))
+    CheckResult::if_any(
+        if races {
+            CheckStatus::Failed
+        } else {
+            CheckStatus::Warning
+        },
+        evidence,
+        next_step,
+    )
+    .unwrap_or_else(|| CheckResult::ok("nothing else sets GPUs up at boot"))
 }
 
-pub fn libvirt(context: &CheckContext<'_>) -> Finding {
+pub fn libvirt(context: &CheckContext<'_>) -> CheckResult {
     let host = context.host;
     let daemons = ["virtnodedevd", "libvirtd"];
     // The files are read through the process's own root, since it may be in a container.
@@ -75,7 +84,7 @@ pub fn libvirt(context: &CheckContext<'_>) -> Finding {
             .gpus()
             .all(|(_, gpu)| gpu.interface == VgpuInterface::Vfio)
     {
-        return Finding::skipped("there is no libvirt to be seen, or no GPU with mdevs");
+        return CheckResult::skipped("there is no libvirt to be seen, or no GPU with mdevs");
     }
     let libvirt_sees = |path: &str| match &libvirt_root {
         Some(root) => host.kernel.exists(&format!("{root}{path}")),
@@ -86,7 +95,11 @@ pub fn libvirt(context: &CheckContext<'_>) -> Finding {
         .find(|path| libvirt_sees(path))
     else {
         let next_step = "install mdevctl where libvirt runs: without it libvirt can use an mdev, but neither define nor create one";
-        return Finding::new(Warning, vec!["libvirt has no mdevctl".into()], next_step);
+        return CheckResult::new(
+            CheckStatus::Warning,
+            vec!["libvirt has no mdevctl".into()],
+            next_step,
+        );
     };
     let listing = definitions::read_all(&host.root);
     let hides_definitions = libvirt_root.is_some()
@@ -94,7 +107,7 @@ pub fn libvirt(context: &CheckContext<'_>) -> Finding {
             !definition.aside && !libvirt_sees(&format!("/etc/mdevctl.d/{}", definition.parent))
         });
     if hides_definitions {
-        return Finding::ok(format!(
+        return CheckResult::ok(format!(
             "libvirt has {program} and an /etc/mdevctl.d of its own, so it sees only the mdevs that exist"
         ));
     }
@@ -103,44 +116,46 @@ pub fn libvirt(context: &CheckContext<'_>) -> Finding {
         .into_iter()
         .filter(|problem| !problem.message.contains("Permission denied"))
         .map(|problem| problem.message);
-    Finding::if_any(
-        Failed,
+    CheckResult::if_any(
+        CheckStatus::Failed,
         corrupt,
         "mend or delete it: one such file hides every definition from libvirt",
     )
-    .unwrap_or_else(|| Finding::ok(format!("libvirt has {program}, and shares /etc/mdevctl.d")))
+    .unwrap_or_else(|| CheckResult::ok(format!("libvirt has {program}, and shares /etc/mdevctl.d")))
 }
 
-pub fn versions(context: &CheckContext<'_>) -> Finding {
+pub fn versions(context: &CheckContext<'_>) -> CheckResult {
     if context
         .sriov_gpus()
         .all(|gpu| gpu.interface != VgpuInterface::Vfio)
     {
-        return Finding::skipped("no GPU has vendor VFIO");
+        return CheckResult::skipped("no GPU has vendor VFIO");
     }
     let is_live_migratable =
         vgpuctl_nova::is_live_migratable(context.host, context.config.settings.nova.as_ref());
     let versions = libvirt::versions(context.host);
     let next_step =
         "upgrade it; if only live migration needs that, taking `live_migratable` out does too";
-    if let Some(finding) =
-        Finding::if_any(Failed, versions.shortfalls(is_live_migratable), next_step)
-    {
+    if let Some(finding) = CheckResult::if_any(
+        CheckStatus::Failed,
+        versions.shortfalls(is_live_migratable),
+        next_step,
+    ) {
         return finding;
     }
     match (versions.libvirt, versions.qemu) {
-        (None, _) => Finding::skipped("there is no libvirt to be seen"),
+        (None, _) => CheckResult::skipped("there is no libvirt to be seen"),
         (Some(_), None) if is_live_migratable => {
-            Finding::skipped("QEMU's version is known only to root, and once libvirt has run")
+            CheckResult::skipped("QEMU's version is known only to root, and once libvirt has run")
         }
-        (Some(libvirt), None) => Finding::ok(format!("libvirt {libvirt} is recent enough")),
-        (Some(libvirt), Some(qemu)) => Finding::ok(format!(
+        (Some(libvirt), None) => CheckResult::ok(format!("libvirt {libvirt} is recent enough")),
+        (Some(libvirt), Some(qemu)) => CheckResult::ok(format!(
             "libvirt {libvirt} and QEMU {qemu} are recent enough"
         )),
     }
 }
 
-pub fn guests(context: &CheckContext<'_>) -> Finding {
+pub fn guests(context: &CheckContext<'_>) -> CheckResult {
     let is_of_guest = |problem: &&Problem| {
         problem
             .about
@@ -156,18 +171,20 @@ pub fn guests(context: &CheckContext<'_>) -> Finding {
         .collect();
     let usage = &context.report.observed.usage;
     match (lacking.first(), usage.claims.unknown.first()) {
-        (Some(first), _) => Finding::new(
-            Failed,
+        (Some(first), _) => CheckResult::new(
+            CheckStatus::Failed,
             lacking
                 .iter()
                 .map(|problem| problem.message.clone())
                 .collect(),
             &first.remedy,
         ),
-        (None, Some(missing @ UnknownClaims::Missing { .. })) => {
-            Finding::new(Warning, vec![missing.to_string()], &missing.remedy())
-        }
-        (None, Some(unreadable)) => Finding::skipped(&unreadable.to_string()),
-        (None, None) => Finding::ok("every vGPU that a domain names exists"),
+        (None, Some(missing @ UnknownClaims::Missing { .. })) => CheckResult::new(
+            CheckStatus::Warning,
+            vec![missing.to_string()],
+            &missing.remedy(),
+        ),
+        (None, Some(unreadable)) => CheckResult::skipped(&unreadable.to_string()),
+        (None, None) => CheckResult::ok("every vGPU that a domain names exists"),
     }
 }

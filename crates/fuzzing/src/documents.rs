@@ -7,10 +7,12 @@ use vgpuctl::cli::rehearsal::Verb;
 use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::{Config, NovaRelease, NovaSettings};
 use vgpuctl_core::model::{Gpu, Problem};
-use vgpuctl_core::plan::certain_ties;
+use vgpuctl_core::plan::certain_conflicts;
 use vgpuctl_host::definitions;
-use vgpuctl_import::{Draft, Tool, from_ansible, from_host, from_nvidia_tool, import_yaml};
-use vgpuctl_mdevctl::Mdevctl;
+use vgpuctl_import::{
+    ConfigDraft, NvidiaTool, from_ansible, from_host, from_nvidia_tool, import_yaml,
+};
+use vgpuctl_mdevctl::MdevctlArgs;
 use vgpuctl_nova::{LayoutSource, NovaConfSources, OfferedVgpus};
 use vgpuctl_sim::{DriverBranch, DriverInterface, SimState};
 
@@ -22,7 +24,12 @@ use crate::{choose_by_word, contains_word, must};
 /// A config that is applied without an error leaves nothing to do.
 pub fn config(input: &[u8]) -> bool {
     let config = Config::from_text(input);
-    show_problems(config.all_problems().cloned().chain(certain_ties(&config)));
+    show_problems(
+        config
+            .all_problems()
+            .cloned()
+            .chain(certain_conflicts(&config)),
+    );
     if config.all_problems().next().is_some() {
         // The host would only be kept as it is, which one input in sixteen is enough to show.
         if input.len().is_multiple_of(16) && !config.definitions.is_empty() {
@@ -63,14 +70,14 @@ pub fn config(input: &[u8]) -> bool {
 }
 
 /// Asserts that what an import prints is a config without a mistake.
-pub(super) fn check_draft(draft: &Draft) {
+pub(super) fn check_draft(draft: &ConfigDraft) {
     show_problems(draft.problems.iter().cloned());
     let text = draft.text();
     let config = Config::from_text(&text);
     let problems: Vec<Problem> = config
         .all_problems()
         .cloned()
-        .chain(certain_ties(&config))
+        .chain(certain_conflicts(&config))
         .collect();
     assert!(
         problems.is_empty() && config.definitions.is_empty() == draft.is_empty(),
@@ -94,9 +101,9 @@ pub fn imports(input: &[u8]) -> bool {
     };
     let drafts = [
         import_yaml(&path, from_ansible),
-        import_from_tool(Tool::MigParted, None),
-        import_from_tool(Tool::MigParted, Some("custom")),
-        import_from_tool(Tool::VgpuDeviceManager, None),
+        import_from_tool(NvidiaTool::MigParted, None),
+        import_from_tool(NvidiaTool::MigParted, Some("custom")),
+        import_from_tool(NvidiaTool::VgpuDeviceManager, None),
     ];
     for draft in &drafts {
         match draft {
@@ -170,9 +177,9 @@ pub fn mdevctl_definitions(input: &[u8]) -> bool {
     show_problems(problems);
 
     let mdevctl = |words: &[&str]| {
-        vgpuctl_mdevctl::rehearse(
+        vgpuctl_mdevctl::simulated_output(
             &fuzz_host.host,
-            Mdevctl::parse_from([&["mdevctl"], words].concat()),
+            MdevctlArgs::parse_from([&["mdevctl"], words].concat()),
         )
     };
     let listing =
@@ -220,7 +227,7 @@ pub fn nova_conf(input: &[u8]) -> bool {
     let fuzz_host = FuzzHost::new(SimState::new(DriverInterface::Mdev, DriverBranch::R580));
     let path = fuzz_host.write_file("/input", input);
     if contains_word(input, "clouds") {
-        return vgpuctl_nova::rehearse_logins(&path)
+        return vgpuctl_nova::prepare_logins(&path)
             .map_err(|problem| show_problems([problem]))
             .is_ok();
     }

@@ -9,10 +9,10 @@ use serde_json::Value;
 use vgpuctl::cli::rehearsal::{self, Verb};
 use vgpuctl_agent::reconcile::{self, RunMode, RunReport, RunRequest};
 use vgpuctl_core::model::{DeviceRef, PciAddress, Problem};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::{ConfigSource, Host, files};
 use vgpuctl_nova::file_sync;
-use vgpuctl_sim::{DriverBranch, DriverInterface, Sim, SimState};
+use vgpuctl_sim::{DriverBranch, DriverInterface, SimHost, SimState};
 
 use crate::must;
 
@@ -120,7 +120,7 @@ impl PresetHostImage {
 
 /// A temporary directory that is deleted when it is dropped.
 pub struct ScratchDir {
-    pub root: Root,
+    pub root: HostRoot,
 }
 
 impl ScratchDir {
@@ -138,7 +138,7 @@ impl ScratchDir {
             .join(name);
         must(fs::create_dir(&dir));
         Self {
-            root: Root::new(&dir),
+            root: HostRoot::new(&dir),
         }
     }
 
@@ -159,14 +159,14 @@ impl Drop for ScratchDir {
 /// The simulated host on which one input is tried.
 pub struct FuzzHost {
     scratch: ScratchDir,
-    pub sim: Sim,
+    pub sim: SimHost,
     pub host: Host,
 }
 
 impl FuzzHost {
     pub fn new(state: SimState) -> Self {
         let scratch = ScratchDir::new();
-        let sim = Sim::in_memory(scratch.root.dir(), state);
+        let sim = SimHost::in_memory(scratch.root.dir(), state);
         Self {
             host: sim.host(),
             sim,
@@ -211,7 +211,11 @@ impl FuzzHost {
         self.sim.view(|state| {
             let mut devices = Vec::new();
             for (address, gpu) in &state.gpus {
-                devices.extend(gpu.vgpus.iter().map(|vgpu| state.ref_of(*address, vgpu)));
+                devices.extend(
+                    gpu.vgpus
+                        .iter()
+                        .map(|vgpu| state.device_ref(*address, vgpu)),
+                );
             }
             devices
         })
@@ -246,11 +250,11 @@ impl FuzzHost {
     pub fn apply_allowing_harm(&self) -> RunReport {
         let config = self.config_source().load();
         let request = RunRequest {
-            intent: RunMode::Apply,
+            mode: RunMode::Apply,
             ..RunRequest::default()
         };
         let mut report = reconcile::run(&self.host, &config, &request, &|_| {});
-        file_sync::update(&self.host, &config, &mut report, &|_| {});
+        file_sync::update_files(&self.host, &config, &mut report, &|_| {});
         show_problems(report.all_problems().cloned());
         report
     }

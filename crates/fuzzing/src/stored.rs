@@ -5,7 +5,7 @@ use vgpuctl_agent::reconcile::{self, DriftController};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_import::adopt::hand_back;
-use vgpuctl_sim::{FaultEffect, Sim, SimState};
+use vgpuctl_sim::{FaultEffect, SimHost, SimState};
 
 use crate::fuzz_host::{CONFIG_PATH, FuzzHost, HostPreset, ScratchDir, show_problems};
 use crate::{choose_by_word, contains_word, must};
@@ -62,7 +62,7 @@ fn gpu_record(input: &[u8]) -> bool {
         input,
     );
     let are_records_readable = || {
-        must(reconcile::records(&fuzz_host.host))
+        must(reconcile::load_records(&fuzz_host.host))
             .iter()
             .all(Result::is_ok)
     };
@@ -154,7 +154,8 @@ fn optional_files(input: &[u8]) -> bool {
 fn simulated_host(input: &[u8]) -> bool {
     let scratch = ScratchDir::new();
     scratch.write_file("/sim/host.json", input);
-    let Ok(sim) = Sim::open(scratch.root.dir()).map_err(|problem| show_problems([problem])) else {
+    let Ok(sim) = SimHost::open(scratch.root.dir()).map_err(|problem| show_problems([problem]))
+    else {
         return false;
     };
     let mut state = sim.view(SimState::clone);

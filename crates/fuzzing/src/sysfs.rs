@@ -19,7 +19,7 @@ use vgpuctl::cli::rehearsal::Verb;
 use vgpuctl_host::Kernel;
 use vgpuctl_import::from_host;
 use vgpuctl_nova::NovaConfSources;
-use vgpuctl_sim::Sim;
+use vgpuctl_sim::SimHost;
 
 use crate::documents::check_draft;
 use crate::fuzz_host::{CONFIG_PATH, FuzzHost, HostPreset, ScratchDir, show_problems};
@@ -37,7 +37,7 @@ struct SysfsOverride {
 }
 
 struct OverridingKernel {
-    sim: Sim,
+    sim: SimHost,
     overrides: Vec<SysfsOverride>,
     was_overridden: AtomicBool,
 }
@@ -203,7 +203,7 @@ fn snapshot(fuzz_host: &FuzzHost) {
         &report.observed.usage,
         copy.root.dir(),
     ) {
-        Ok(_) => _ = must(Sim::open(copy.root.dir())),
+        Ok(_) => _ = must(SimHost::open(copy.root.dir())),
         Err(problem) => _ = show_problems([problem]),
     }
 }

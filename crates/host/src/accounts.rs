@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use nix::unistd::{Group, User};
-use vgpuctl_core::config::{Account, Config};
+use vgpuctl_core::config::{Config, LocalAccount};
 use vgpuctl_core::model::{Problem, ProblemCode};
 
 /// A directory server that does not answer must not hold up a verb.
@@ -54,14 +54,14 @@ pub fn report_unknown_accounts(
 }
 
 /// Gives each account with the warning that is due if it does not exist.
-fn named_accounts(config: &Config) -> Vec<(Account, Problem)> {
+fn named_accounts(config: &Config) -> Vec<(LocalAccount, Problem)> {
     let mut named = Vec::new();
     for pool in &config.pools {
         let table = format!("the pool {}", pool.name);
         for account in pool.accounts.iter().chain(&pool.evictors) {
             named.push((
                 account.clone(),
-                unknown_warning(account, &table).at(&pool.place),
+                unknown_warning(account, &table).at(&pool.location),
             ));
         }
     }
@@ -84,18 +84,20 @@ fn unchecked_warning() -> Problem {
 }
 
 /// A number needs no entry, and a lookup that fails says nothing either way.
-fn is_unknown(account: &Account) -> bool {
+fn is_unknown(account: &LocalAccount) -> bool {
     match account {
-        Account::User(name) | Account::Group(name) if name.parse::<u32>().is_ok() => false,
-        Account::User(name) => matches!(User::from_name(name), Ok(None)),
-        Account::Group(name) => matches!(Group::from_name(name), Ok(None)),
+        LocalAccount::User(name) | LocalAccount::Group(name) if name.parse::<u32>().is_ok() => {
+            false
+        }
+        LocalAccount::User(name) => matches!(User::from_name(name), Ok(None)),
+        LocalAccount::Group(name) => matches!(Group::from_name(name), Ok(None)),
     }
 }
 
-fn unknown_warning(account: &Account, table: &str) -> Problem {
+fn unknown_warning(account: &LocalAccount, table: &str) -> Problem {
     let (noun, database, name) = match account {
-        Account::User(name) => ("user", "passwd", name),
-        Account::Group(name) => ("group", "group", name),
+        LocalAccount::User(name) => ("user", "passwd", name),
+        LocalAccount::Group(name) => ("group", "group", name),
     };
     let message =
         format!("{table} names the {noun} `{name}`, which does not exist and so lets nobody in");

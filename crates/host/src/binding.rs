@@ -1,7 +1,7 @@
 //! Moves a GPU between drivers.
 
 use vgpuctl_core::model::{
-    NVIDIA_DRIVER, Problem, ProblemCode, Step, VFIO_DRIVER, is_vfio_driver, listed,
+    NVIDIA_DRIVER, Problem, ProblemCode, Step, VFIO_DRIVER, comma_separated, is_vfio_driver,
 };
 
 use crate::nvidia_proc::{device_minor, unbind_lock};
@@ -106,7 +106,7 @@ pub fn gpu_in_use_problem(context: &StepContext<'_>) -> Problem {
     if !clients.is_empty() {
         return context.fail(
             ProblemCode::GpuInUse,
-            format!("the GPU is kept open by {}", listed(clients)),
+            format!("the GPU is kept open by {}", comma_separated(clients)),
             STOP_USER_REMEDY,
         );
     }
@@ -122,7 +122,7 @@ pub fn gpu_in_use_problem(context: &StepContext<'_>) -> Problem {
             _ => format!(
                 "leave it running, and reboot: with FABRIC_MODE={} in {}, the GPUs are set up before it starts",
                 fabric::VGPU_MODE,
-                fabric::CONFIG
+                fabric::CONFIG_PATH
             ),
         };
         return context.fail(

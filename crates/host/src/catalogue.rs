@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vgpuctl_core::model::{
-    Gpu, MigBacking, PciAddress, TypeCatalogue, TypeId, VgpuInterface, VgpuType,
+    Gpu, MigBacking, PciAddress, TypeCatalogue, VgpuInterface, VgpuType, VgpuTypeId,
 };
 
 use crate::nvml::{NvmlError, NvmlGpu, NvmlResult, NvmlResultExt, VgpuCapability, optional};
@@ -66,7 +66,7 @@ pub fn from_nvml(
             None
         };
         types.push(VgpuType {
-            id: TypeId::nvidia(id),
+            id: VgpuTypeId::nvidia(id),
             name: nvml.type_name(id)?,
             framebuffer_mib: Some(nvml.type_framebuffer_bytes(id)? >> 20),
             max_instances: optional(nvml.type_max_instances(id).or_unsupported(), unread)?,
@@ -90,26 +90,26 @@ pub fn from_nvml(
     })
 }
 
-fn read_type_file(host: &Host, parent: PciAddress, id: &TypeId, file: &str) -> Option<String> {
+fn read_type_file(host: &Host, parent: PciAddress, id: &VgpuTypeId, file: &str) -> Option<String> {
     host.read_trimmed(&pci::path(
         parent,
         &format!("mdev_supported_types/{id}/{file}"),
     ))
 }
 
-fn type_ids(host: &Host, parent: PciAddress) -> Vec<TypeId> {
+fn type_ids(host: &Host, parent: PciAddress) -> Vec<VgpuTypeId> {
     let names = host
         .kernel
         .list(&pci::path(parent, "mdev_supported_types"))
         .unwrap_or_default();
-    let mut ids: Vec<TypeId> = names.iter().filter_map(|name| name.parse().ok()).collect();
+    let mut ids: Vec<VgpuTypeId> = names.iter().filter_map(|name| name.parse().ok()).collect();
     ids.sort();
     ids
 }
 
 /// Reads `available_instances` for each type that a parent offers.
-pub fn available(host: &Host, parent: PciAddress) -> BTreeMap<TypeId, u32> {
-    let count = |id: TypeId| {
+pub fn available(host: &Host, parent: PciAddress) -> BTreeMap<VgpuTypeId, u32> {
+    let count = |id: VgpuTypeId| {
         let text = read_type_file(host, parent, &id, "available_instances")?;
         Some((id, text.parse().ok()?))
     };
@@ -127,7 +127,7 @@ pub fn from_sysfs(host: &Host, gpu: &Gpu) -> Option<TypeCatalogue> {
         .iter()
         .find(|vf| vf.ready && gpu.id.is_nvidia() && gpu.interface == VgpuInterface::Mdev);
     let parent = vf.map_or(gpu.address, |vf| vf.address);
-    let describe = |id: TypeId| {
+    let describe = |id: VgpuTypeId| {
         let name = read_type_file(host, parent, &id, "name")
             .filter(|name| !name.is_empty())
             .unwrap_or_else(|| id.to_string());

@@ -10,8 +10,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use vgpuctl_core::model::{Container, HostUsers, PciAddress, Problem, ShareMount, derived_uuid};
-use vgpuctl_core::paths::{self, PASSES, Root, VERSION_1_PASSES};
+use vgpuctl_core::model::{
+    HostUsers, PciAddress, Problem, ShareContainer, ShareMount, derived_uuid,
+};
+use vgpuctl_core::paths::{self, HostRoot, SHARE_MOUNT_SOURCES, SHARE_MOUNT_SOURCES_VERSION_1};
 
 use crate::cuda::DeviceNode;
 use crate::{Host, cgroup, files, holders};
@@ -25,7 +27,7 @@ fn name_prefix(gpu: PciAddress, start: Option<u32>) -> String {
 
 /// Gives the path of a share's mount source. The path changes with the nodes and their numbers, so
 /// a container that was set up with earlier ones does not start.
-pub fn pass_for(mount: &ShareMount, nodes: &[DeviceNode]) -> String {
+pub fn mount_source_for(mount: &ShareMount, nodes: &[DeviceNode]) -> String {
     let nodes: Vec<String> = nodes
         .iter()
         .map(|node| format!("{} {}:{}", node.path, node.major, node.minor))
@@ -36,7 +38,7 @@ pub fn pass_for(mount: &ShareMount, nodes: &[DeviceNode]) -> String {
 
 fn mount_source_dir(mount: &ShareMount) -> String {
     format!(
-        "{PASSES}/{}{}/",
+        "{SHARE_MOUNT_SOURCES}/{}{}/",
         name_prefix(mount.gpu, mount.start),
         mount.uuid
     )
@@ -66,8 +68,8 @@ fn search_acl(uid: u32) -> Vec<u8> {
 
 /// Makes `source` the only mount source of its share, within the reach of root and of the `owner`'s
 /// rootless runtime. The result is its directory.
-pub fn issue(
-    root: &Root,
+pub fn create_mount_source(
+    root: &HostRoot,
     source: &str,
     owner: Option<u32>,
     text: &str,
@@ -97,17 +99,23 @@ pub fn issue(
     Ok(dir)
 }
 
-pub fn passes(root: &Root) -> io::Result<Vec<PathBuf>> {
+pub fn mount_sources(root: &HostRoot) -> io::Result<Vec<PathBuf>> {
     Ok([
-        files::list(&root.path(PASSES))?,
-        files::list(&root.path(VERSION_1_PASSES))?,
+        files::list(&root.path(SHARE_MOUNT_SOURCES))?,
+        files::list(&root.path(SHARE_MOUNT_SOURCES_VERSION_1))?,
     ]
     .concat())
 }
 
 /// Removes the mount sources for whose paths `should_remove` is true.
-pub fn withdraw_where(root: &Root, should_remove: impl Fn(&Path) -> bool) -> io::Result<()> {
-    for path in passes(root)?.iter().filter(|path| should_remove(path)) {
+pub fn remove_mount_sources_where(
+    root: &HostRoot,
+    should_remove: impl Fn(&Path) -> bool,
+) -> io::Result<()> {
+    for path in mount_sources(root)?
+        .iter()
+        .filter(|path| should_remove(path))
+    {
         if path.is_dir() {
             fs::remove_dir_all(path)?
         } else {
@@ -119,8 +127,12 @@ pub fn withdraw_where(root: &Root, should_remove: impl Fn(&Path) -> bool) -> io:
 
 /// Removes the mount sources of the MIG instance at `start`, or those of the whole GPU if `start`
 /// is `None`.
-pub fn withdraw(root: &Root, gpu: PciAddress, start: Option<u32>) -> io::Result<()> {
-    withdraw_where(root, |path| {
+pub fn remove_mount_sources(
+    root: &HostRoot,
+    gpu: PciAddress,
+    start: Option<u32>,
+) -> io::Result<()> {
+    remove_mount_sources_where(root, |path| {
         files::name_as(path).is_some_and(|name: String| name.starts_with(&name_prefix(gpu, start)))
     })
 }
@@ -185,8 +197,10 @@ impl RunDirectoryMount {
             return false;
         };
         let path = format!("{}{}", paths::RUN_DIR, rest.trim_end_matches("//deleted"));
-        let version_1_prefix =
-            format!("{VERSION_1_PASSES}/{}", name_prefix(mount.gpu, mount.start));
+        let version_1_prefix = format!(
+            "{SHARE_MOUNT_SOURCES_VERSION_1}/{}",
+            name_prefix(mount.gpu, mount.start)
+        );
         entry.device == self.device
             && (path.starts_with(&mount_source_dir(mount)) || path.starts_with(&version_1_prefix))
     }
@@ -219,14 +233,17 @@ pub fn scan_into(host: &Host, usage: &mut HostUsers) {
 
 #[derive(Default)]
 pub struct ContainerScan {
-    pub containers: Vec<Container>,
+    pub containers: Vec<ShareContainer>,
     /// The reason why some containers may have been missed.
     pub error: Option<String>,
 }
 
 pub fn scan(host: &Host) -> ContainerScan {
     let is_absent = |dir: &&str| host.root.path(dir).try_exists().is_ok_and(|exists| !exists);
-    if [PASSES, VERSION_1_PASSES].iter().all(is_absent) {
+    if [SHARE_MOUNT_SOURCES, SHARE_MOUNT_SOURCES_VERSION_1]
+        .iter()
+        .all(is_absent)
+    {
         return ContainerScan::default();
     }
     let run_dir = RunDirectoryMount::find(host);
@@ -258,7 +275,7 @@ pub fn scan(host: &Host) -> ContainerScan {
             Err(cause) => error = Some(format!("{path} cannot be read: {cause}")),
         }
     }
-    let mut containers: Vec<Container> = Vec::new();
+    let mut containers: Vec<ShareContainer> = Vec::new();
     for (mounts, pids) in namespaces.values() {
         for &mount in mounts {
             let group = cgroup::of_process(host, pids[0]);
@@ -269,7 +286,7 @@ pub fn scan(host: &Host) -> ContainerScan {
             // A container may make mount namespaces of its own.
             if let Some(known) = containers
                 .iter_mut()
-                .find(|known| known.ticket == mount && known.id == id)
+                .find(|known| known.mount == mount && known.id == id)
             {
                 known.pids.extend(pids);
                 known.pids.sort_unstable();
@@ -277,8 +294,8 @@ pub fn scan(host: &Host) -> ContainerScan {
             }
             let memory_cap_bytes =
                 group.and_then(|group| cgroup::memory_cap(host, &group, mount.gpu));
-            containers.push(Container {
-                ticket: mount,
+            containers.push(ShareContainer {
+                mount: mount,
                 id,
                 pids: pids.clone(),
                 memory_cap_bytes,
@@ -291,7 +308,7 @@ pub fn scan(host: &Host) -> ContainerScan {
 
 #[cfg(test)]
 mod tests {
-    use vgpuctl_core::paths::PASSES;
+    use vgpuctl_core::paths::SHARE_MOUNT_SOURCES;
 
     use super::*;
 
@@ -319,7 +336,7 @@ mod tests {
     /// Gives a tree in which process 7 has this mount table.
     fn host_with_mounts(dir: &std::path::Path, mountinfo: &str) -> Host {
         let host = Host::linux(dir);
-        files::make_dir(&host.root.path(PASSES)).unwrap();
+        files::make_dir(&host.root.path(SHARE_MOUNT_SOURCES)).unwrap();
         files::replace(&host.root.path("/proc/1/mountinfo"), b"").unwrap();
         files::replace(&host.root.path("/proc/7/mountinfo"), mountinfo.as_bytes()).unwrap();
         host
@@ -335,7 +352,7 @@ mod tests {
             &format!("{others}1 2 0:3 / {}{mount} ro", ShareMount::DIR),
         ));
         assert_eq!(
-            (result.containers[0].ticket.to_string(), result.error),
+            (result.containers[0].mount.to_string(), result.error),
             (mount.to_owned(), None)
         );
     }

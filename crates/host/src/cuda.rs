@@ -59,7 +59,7 @@ pub struct CudaDriverFiles {
 
 /// Finds the driver's libraries and programs. Only the files of the version that is loaded count,
 /// since no others work with it.
-pub fn userland(host: &Host) -> Result<CudaDriverFiles, Problem> {
+pub fn find_driver_files(host: &Host) -> Result<CudaDriverFiles, Problem> {
     let version = driver_version(host).unwrap_or_default();
     let dirs = [
         MULTIARCH,
@@ -94,7 +94,7 @@ pub fn userland(host: &Host) -> Result<CudaDriverFiles, Problem> {
         version,
         libraries,
         programs,
-        has_mps: host.programs.is_installed(super::mps::CONTROL),
+        has_mps: host.programs.is_installed(super::mps::CONTROL_PROGRAM),
     })
 }
 

@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    Gpu, MdevctlDefinition, PciAddress, Problem, ProblemCode, TypeId, VgpuParams,
+    Gpu, MdevctlDefinition, PciAddress, Problem, ProblemCode, VgpuParams, VgpuTypeId,
 };
-use vgpuctl_core::paths::{self, Root};
+use vgpuctl_core::paths::{self, HostRoot};
 
 use crate::files;
 
@@ -25,7 +25,7 @@ const MAX_DEFINITIONS: usize = 4096;
 #[derive(Deserialize, Serialize)]
 #[serde(expecting = "struct Content")]
 struct MdevctlFile {
-    mdev_type: TypeId,
+    mdev_type: VgpuTypeId,
     start: String,
     #[serde(default)]
     attrs: Vec<BTreeMap<String, String>>,
@@ -66,13 +66,13 @@ pub struct MdevctlListing {
     pub overfull: Vec<PciAddress>,
 }
 
-pub fn read_all(root: &Root) -> MdevctlListing {
+pub fn read_all(root: &HostRoot) -> MdevctlListing {
     read_in(root, files::list)
 }
 
 /// Reads one GPU's definitions. No other GPU's directory is listed, so the cost does not grow with
 /// the host.
-pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<MdevctlDefinition> {
+pub fn read_for_gpu(root: &HostRoot, gpu: &Gpu) -> Vec<MdevctlDefinition> {
     let functions = gpu.functions();
     read_in(root, |base_dir| {
         Ok(functions
@@ -84,7 +84,10 @@ pub fn read_of(root: &Root, gpu: &Gpu) -> Vec<MdevctlDefinition> {
 }
 
 /// `parents_in` gives the directories to read, of those in `/etc/mdevctl.d` or its like.
-fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) -> MdevctlListing {
+fn read_in(
+    root: &HostRoot,
+    parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>,
+) -> MdevctlListing {
     let mut defined = Vec::new();
     let mut problems = Vec::new();
     let mut overfull = Vec::new();
@@ -151,7 +154,7 @@ fn read_in(root: &Root, parents_in: impl Fn(&Path) -> io::Result<Vec<PathBuf>>) 
     }
 }
 
-fn path(root: &Root, base_dir: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
+fn path(root: &HostRoot, base_dir: &str, parent: PciAddress, uuid: Uuid) -> PathBuf {
     file_in(&root.path(base_dir).join(parent.to_string()), uuid)
 }
 
@@ -163,7 +166,7 @@ pub fn file_in(dir: &Path, uuid: Uuid) -> PathBuf {
 }
 
 /// Gives a definition as it is on disk, whether or not it is set aside.
-pub fn text(root: &Root, parent: PciAddress, uuid: Uuid) -> Option<String> {
+pub fn read_text(root: &HostRoot, parent: PciAddress, uuid: Uuid) -> Option<String> {
     let bytes = [DIR, paths::MDEVCTL_ASIDE]
         .into_iter()
         .find_map(|base_dir| files::read(&path(root, base_dir, parent, uuid), MAX_FILE_BYTES).ok());
@@ -173,14 +176,14 @@ pub fn text(root: &Root, parent: PciAddress, uuid: Uuid) -> Option<String> {
 /// Writes a definition, and keeps the attributes that it has. The definition pins a slot exactly if
 /// the mdev's `live` parameters, where known, do.
 pub fn write(
-    root: &Root,
+    root: &HostRoot,
     parent: PciAddress,
     uuid: Uuid,
-    type_id: &TypeId,
+    type_id: &VgpuTypeId,
     live: Option<&VgpuParams>,
 ) -> Result<(), Problem> {
-    let old =
-        text(root, parent, uuid).and_then(|text| serde_json::from_str::<MdevctlFile>(&text).ok());
+    let old = read_text(root, parent, uuid)
+        .and_then(|text| serde_json::from_str::<MdevctlFile>(&text).ok());
     let mut attrs = old.map(|old| old.attrs).unwrap_or_default();
     if let Some(live) = live {
         follow_pin(&mut attrs, live);
@@ -201,9 +204,10 @@ pub fn write(
 
 /// One write sets all of a vGPU's parameters, so the others go with the pin.
 fn follow_pin(attrs: &mut Vec<BTreeMap<String, String>>, live: &VgpuParams) {
-    let is_replaced = |text: &String| live.has_pin() || VgpuParams::from_driver(text).has_pin();
+    let is_replaced =
+        |text: &String| live.has_pinned_slot() || VgpuParams::from_driver(text).has_pinned_slot();
     attrs.retain(|attr| !attr.get(PARAMS_ATTR).is_some_and(is_replaced));
-    if live.has_pin() {
+    if live.has_pinned_slot() {
         // mdevctl writes the value as it is, and the driver drops the last character.
         attrs.push(BTreeMap::from([(
             PARAMS_ATTR.to_owned(),
@@ -212,7 +216,12 @@ fn follow_pin(attrs: &mut Vec<BTreeMap<String, String>>, live: &VgpuParams) {
     }
 }
 
-pub fn write_text(root: &Root, parent: PciAddress, uuid: Uuid, text: &[u8]) -> Result<(), Problem> {
+pub fn write_text(
+    root: &HostRoot,
+    parent: PciAddress,
+    uuid: Uuid,
+    text: &[u8],
+) -> Result<(), Problem> {
     let [path, aside] =
         [DIR, paths::MDEVCTL_ASIDE].map(|base_dir| path(root, base_dir, parent, uuid));
     // mdevctl passes over plain files at the top, and SELinux gives them the right label there.
@@ -221,14 +230,14 @@ pub fn write_text(root: &Root, parent: PciAddress, uuid: Uuid, text: &[u8]) -> R
     remove(&aside)
 }
 
-pub fn delete(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<(), Problem> {
+pub fn delete(root: &HostRoot, parent: PciAddress, uuid: Uuid) -> Result<(), Problem> {
     remove(&path(root, DIR, parent, uuid))?;
     remove(&path(root, paths::MDEVCTL_ASIDE, parent, uuid))
 }
 
 /// Moves away each definition that is damaged while it is set aside. It is written anew from the
 /// record when its mdev returns.
-pub fn drop_damaged_aside(root: &Root) -> Vec<Problem> {
+pub fn drop_damaged_aside(root: &HostRoot) -> Vec<Problem> {
     let dirs = files::list_or_empty(&root.path(paths::MDEVCTL_ASIDE));
     let paths = dirs.iter().flat_map(|dir| files::list_or_empty(dir));
     let is_damaged = |path: &PathBuf| {
@@ -241,14 +250,14 @@ pub fn drop_damaged_aside(root: &Root) -> Vec<Problem> {
             })
     };
     let move_away = |path: PathBuf| match files::move_aside(&path, "corrupt") {
-        Ok(_) => super::stored_file::mended(&format!("{} is damaged", path.display())),
+        Ok(_) => super::stored_file::repaired_warning(&format!("{} is damaged", path.display())),
         Err(problem) => problem,
     };
     paths.filter(is_damaged).map(move_away).collect()
 }
 
 /// Moves a definition out of `/etc/mdevctl.d`. The result is false if there is no such definition.
-pub fn set_aside(root: &Root, parent: PciAddress, uuid: Uuid) -> Result<bool, Problem> {
+pub fn set_aside(root: &HostRoot, parent: PciAddress, uuid: Uuid) -> Result<bool, Problem> {
     let [path, aside] =
         [DIR, paths::MDEVCTL_ASIDE].map(|base_dir| path(root, base_dir, parent, uuid));
     let Ok(bytes) = files::read(&path, MAX_FILE_BYTES) else {

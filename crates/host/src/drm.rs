@@ -1,14 +1,14 @@
 //! Finds a GPU's users in the kernel's graphics subsystem, whom an unbind would wait for or cut
 //! off.
 
-use vgpuctl_core::model::{Gpu, NVIDIA_DRIVER, PciAddress, Problem, ProblemCode, listed};
+use vgpuctl_core::model::{Gpu, NVIDIA_DRIVER, PciAddress, Problem, ProblemCode, comma_separated};
 
 use crate::step::StepContext;
-use crate::{Host, Version, binding, holders, nvidia_proc, pci};
+use crate::{Host, SoftwareVersion, binding, holders, nvidia_proc, pci};
 
 const MODULE: &str = "/sys/module/nvidia_drm";
 /// NVIDIA's driver takes a GPU from `nvidia_drm` before it unbinds it, from this release on.
-const DETACHES_DRM: Version = Version::new(580, 105, 8);
+const DETACHES_DRM: SoftwareVersion = SoftwareVersion::new(580, 105, 8);
 
 pub fn is_nvidia_drm_loaded(host: &Host) -> bool {
     host.kernel.exists(MODULE)
@@ -63,7 +63,7 @@ pub fn require_unused(context: &StepContext<'_>, gpu: &Gpu) -> Result<(), Proble
             ProblemCode::GpuInUse,
             format!(
                 "its nodes in /dev/dri are kept open by {}",
-                listed(users.processes)
+                comma_separated(users.processes)
             ),
             binding::STOP_USER_REMEDY,
         ));

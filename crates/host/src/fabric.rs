@@ -3,14 +3,14 @@
 use crate::{Host, files, holders};
 
 /// The kernel keeps only 15 bytes of `nv-fabricmanager`.
-pub const PROCESS: &str = "nv-fabricmanage";
-pub const CONFIG: &str = "/usr/share/nvidia/nvswitch/fabricmanager.cfg";
+pub const PROCESS_NAME: &str = "nv-fabricmanage";
+pub const CONFIG_PATH: &str = "/usr/share/nvidia/nvswitch/fabricmanager.cfg";
 /// The `FABRIC_MODE` for vGPUs.
 pub const VGPU_MODE: u8 = 2;
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
 pub fn is_running(host: &Host) -> bool {
-    holders::is_running(host, PROCESS)
+    holders::is_running(host, PROCESS_NAME)
 }
 
 /// Says whether the driver lists any NVSwitch. From the B200 on the switches are no PCI devices,
@@ -23,7 +23,7 @@ pub fn has_switches(host: &Host) -> bool {
 
 /// Reads Fabric Manager's `FABRIC_MODE`, which is 0 if it is not set.
 pub fn mode(host: &Host) -> u8 {
-    let bytes = files::read(&host.root.path(CONFIG), MAX_CONFIG_BYTES).unwrap_or_default();
+    let bytes = files::read(&host.root.path(CONFIG_PATH), MAX_CONFIG_BYTES).unwrap_or_default();
     let value = |line: &str| {
         let (key, value) = line.split_once('=')?;
         if key.trim() == "FABRIC_MODE" {

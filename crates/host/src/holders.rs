@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use vgpuctl_core::model::{HostUsers, Process};
+use vgpuctl_core::model::{HostProcess, HostUsers};
 
 use crate::Host;
 
@@ -72,7 +72,7 @@ fn command_name(host: &Host, pid: u32) -> Option<String> {
         .map(|name| name.trim_end().to_owned())
 }
 
-pub fn describe(host: &Host, pid: u32) -> Process {
+pub fn describe(host: &Host, pid: u32) -> HostProcess {
     let name = command_name(host, pid).unwrap_or_else(|| "a process".to_owned());
     let is_qemu = name.contains("qemu") || name == "kvm";
     let command_line = if is_qemu {
@@ -80,7 +80,7 @@ pub fn describe(host: &Host, pid: u32) -> Process {
     } else {
         None
     };
-    Process {
+    HostProcess {
         pid,
         name,
         guest: command_line.as_deref().and_then(guest_name),
@@ -95,7 +95,7 @@ fn command_line(host: &Host, pid: u32) -> Option<String> {
     let stuck_readers = || STUCK_READERS.lock().unwrap_or_else(PoisonError::into_inner);
     let kernel = host.kernel.clone();
     let read = move || kernel.read(&format!("/proc/{pid}/cmdline")).ok();
-    if !host.isolated {
+    if !host.uses_worker_processes {
         return read();
     }
     stuck_readers().retain(|_, reader| !reader.is_finished());
@@ -167,7 +167,7 @@ pub fn has_only_groups_open(host: &Host, pid: u32) -> bool {
 
 /// The processes that have a kind of file open.
 pub struct FileHolders {
-    pub processes: Vec<Process>,
+    pub processes: Vec<HostProcess>,
     /// Every process could be read, so there are no others.
     pub is_complete: bool,
 }

@@ -47,7 +47,7 @@ pub trait Kernel: Send + Sync {
     fn pause(&self, duration: Duration);
 }
 
-pub trait Programs: Send + Sync {
+pub trait ProgramRunner: Send + Sync {
     fn is_installed(&self, path: &str) -> bool;
     /// Runs a program by its absolute path, with no shell. At the limit it is killed, and the error
     /// is `TimedOut`. Callers use [`super::Host::run`], which chooses the limit.

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::makedev;
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
 use crate::files;
 
@@ -27,7 +27,7 @@ static OFFSET_LOCK: Mutex<()> = Mutex::new(());
 pub struct KernelLog(File);
 
 impl KernelLog {
-    pub fn open(root: &Root) -> io::Result<Self> {
+    pub fn open(root: &HostRoot) -> io::Result<Self> {
         let is_log = |input: &File| {
             input.metadata().is_ok_and(|metadata| {
                 metadata.file_type().is_char_device() && metadata.rdev() == KMSG

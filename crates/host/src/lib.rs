@@ -2,11 +2,11 @@
 //! the files in which libvirt, Proxmox VE and mdevctl keep their guests and devices.
 //!
 //! Start at [`Host`]. It reaches the machine through three traits ([`Kernel`], [`Nvml`] and
-//! [`Programs`]), which both Linux and the simulator implement. Ordinary files are under a
+//! [`ProgramRunner`]), which both Linux and the simulator implement. Ordinary files are under a
 //! [`Root`].
 //!
 //! [`discover`] lists the GPUs from sysfs. A [`DriverSession`] gives a [`GpuConnection`] to each,
-//! which observes the GPU and performs a plan's steps through its vendor's [`Backend`], in a worker
+//! which observes the GPU and performs a plan's steps through its vendor's [`GpuBackend`], in a worker
 //! process and under a deadline. [`claims`] reads which devices guests name, and [`scan_holders`]
 //! finds who has one open.
 
@@ -59,42 +59,42 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use vgpuctl_core::model::{DeviceId, PciAddress};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
-pub use backend::{Backend, backend_of};
+pub use backend::{GpuBackend, backend_of};
 pub use claims::hostdev_xml;
 pub use config_source::ConfigSource;
 pub use holders::{arguments_of, find_process, has_only_groups_open, scan_holders};
-pub use interfaces::{Kernel, ProgramOutput, Programs, last_line, why_failed};
+pub use interfaces::{Kernel, ProgramOutput, ProgramRunner, last_line, why_failed};
 pub use kernel_log::KernelLog;
 pub use linux::{real_boot_id, real_uptime};
 pub use nvidia_proc::driver_version;
 pub use nvml::Nvml;
-pub use observe::{discover, find_gpus, glance, is_gpu_class};
+pub use observe::{discover, find_gpus, is_gpu_class, read_from_sysfs};
 pub use programs::HungPrograms;
-pub use reset::reset_holder;
+pub use reset::find_reset_blocker;
 pub use session::{DriverAccess, DriverSession, GpuConnection};
 pub use units::{may_stop, restart_stopped_units, systemctl, unit_of};
-pub use version::Version;
+pub use version::SoftwareVersion;
 pub use vgpu::mdevs;
-pub use worker::{WORKER_VERB, serve};
+pub use worker::{WORKER_VERB, run_worker};
 
 /// The machine that vgpuctl manages, real or simulated.
 #[derive(Clone)]
 pub struct Host {
-    pub root: Root,
+    pub root: HostRoot,
     pub kernel: Arc<dyn Kernel>,
     pub nvml: Arc<dyn Nvml>,
-    pub programs: Arc<dyn Programs>,
+    pub programs: Arc<dyn ProgramRunner>,
     /// Calls into the driver can hang for real, so they are made in worker processes.
-    pub isolated: bool,
+    pub uses_worker_processes: bool,
     pub hung_programs: HungPrograms,
 }
 
 impl Host {
     /// Gives the Linux host under `root`. Any root but `/` brings its own NVML and programs.
     pub fn linux(root: &Path) -> Self {
-        let root = Root::new(root);
+        let root = HostRoot::new(root);
         let linux = Arc::new(linux::LinuxSystem::new(root.clone()));
         let nvml = Arc::new(nvml::NvmlLibrary::new(&root));
         Self {
@@ -102,7 +102,7 @@ impl Host {
             kernel: linux.clone(),
             nvml,
             programs: linux,
-            isolated: true,
+            uses_worker_processes: true,
             hung_programs: HungPrograms::default(),
         }
     }

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use crate::cuda::MULTIARCH;
-use crate::{Host, Version, files, find_process};
+use crate::{Host, SoftwareVersion, files, find_process};
 
 /// libvirt accepts a VF that stays on NVIDIA's driver from this release on.
-const MIN_LIBVIRT_FOR_VENDOR_VFIO: Version = Version::new(9, 7, 0);
+const MIN_LIBVIRT_FOR_VENDOR_VFIO: SoftwareVersion = SoftwareVersion::new(9, 7, 0);
 /// nova-compute does not start below these two versions if a `device_spec` has `live_migratable`.
-const MIN_LIBVIRT_FOR_MIGRATION: Version = Version::new(10, 0, 0);
-const MIN_QEMU_FOR_MIGRATION: Version = Version::new(8, 2, 2);
+const MIN_LIBVIRT_FOR_MIGRATION: SoftwareVersion = SoftwareVersion::new(10, 0, 0);
+const MIN_QEMU_FOR_MIGRATION: SoftwareVersion = SoftwareVersion::new(8, 2, 2);
 
 const DAEMONS: [&str; 2] = ["virtqemud", "libvirtd"];
 /// libvirt keeps what it has learnt of each QEMU here, for root to read. A file has a few hundred
@@ -20,8 +20,8 @@ const MAX_CAPABILITIES_BYTES: u64 = 8 << 20;
 /// The versions of libvirt and of its QEMU. A version that cannot be told is `None`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LibvirtVersions {
-    pub libvirt: Option<Version>,
-    pub qemu: Option<Version>,
+    pub libvirt: Option<SoftwareVersion>,
+    pub qemu: Option<SoftwareVersion>,
 }
 
 /// A running daemon may be in a container, so its own root counts, even if that cannot be read.
@@ -36,7 +36,7 @@ pub fn versions(host: &Host) -> LibvirtVersions {
 }
 
 /// The library of release 9.7.1 is `libvirt.so.0.9007.1`.
-fn libvirt_version(root: &Path) -> Option<Version> {
+fn libvirt_version(root: &Path) -> Option<SoftwareVersion> {
     let link = |dir: &&str| {
         std::fs::read_link(root.join(dir.trim_start_matches('/')).join("libvirt.so.0")).ok()
     };
@@ -49,7 +49,7 @@ fn libvirt_version(root: &Path) -> Option<Version> {
         .strip_prefix("libvirt.so.0.")?
         .split_once('.')?;
     let release: u32 = release.parse().ok()?;
-    Some(Version::new(
+    Some(SoftwareVersion::new(
         release / 1000,
         release % 1000,
         patch.parse().ok()?,
@@ -58,7 +58,7 @@ fn libvirt_version(root: &Path) -> Option<Version> {
 
 /// The file of a QEMU that has been removed stays, so the latest version counts. Release 8.2.2 is
 /// 8002002.
-fn qemu_version(root: &Path) -> Option<Version> {
+fn qemu_version(root: &Path) -> Option<SoftwareVersion> {
     let version_in = |path: &PathBuf| {
         let text = String::from_utf8(files::read(path, MAX_CAPABILITIES_BYTES).ok()?).ok()?;
         let number = text.lines().find_map(|line| {
@@ -67,7 +67,7 @@ fn qemu_version(root: &Path) -> Option<Version> {
                 .strip_suffix("</version>")
         });
         let number: u32 = number?.parse().ok()?;
-        Some(Version::new(
+        Some(SoftwareVersion::new(
             number / 1_000_000,
             number / 1000 % 1000,
             number % 1000,

@@ -1,4 +1,4 @@
-//! Implements [`Kernel`] and [`Programs`] for a real Linux host.
+//! Implements [`Kernel`] and [`ProgramRunner`] for a real Linux host.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, SeekFrom, Write};
@@ -12,9 +12,9 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::{Signal, killpg};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
-use crate::{Kernel, KernelLog, ProgramOutput, Programs, files};
+use crate::{Kernel, KernelLog, ProgramOutput, ProgramRunner, files};
 
 /// A sysfs attribute is one page; a long QEMU command line is a few.
 const MAX_READ_BYTES: u64 = 256 << 10;
@@ -26,11 +26,11 @@ const MAX_OUTPUT_BYTES: u64 = 256 << 10;
 const SEARCH_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct LinuxSystem {
-    root: Root,
+    root: HostRoot,
 }
 
 impl LinuxSystem {
-    pub fn new(root: Root) -> Self {
+    pub fn new(root: HostRoot) -> Self {
         Self { root }
     }
 
@@ -177,7 +177,7 @@ pub fn real_boot_id() -> String {
         .to_owned()
 }
 
-impl Programs for LinuxSystem {
+impl ProgramRunner for LinuxSystem {
     fn is_installed(&self, path: &str) -> bool {
         self.root.path(path).exists()
     }

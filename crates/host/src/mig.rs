@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use vgpuctl_core::model::{
-    LiveMigInstance, MigInstance, MigProfile, Problem, ProfileName, SliceRange, packings,
+    LiveMigInstance, MigInstance, MigProfile, MigProfileName, Problem, SliceRange, packings,
 };
 
-use crate::nvml::{ComputeProfile, NvmlGpu, NvmlResult, NvmlResultExt};
+use crate::nvml::{ComputeInstanceProfile, NvmlGpu, NvmlResult, NvmlResultExt};
 use crate::step::StepContext;
 use crate::vgpu;
 
@@ -35,7 +35,7 @@ pub fn profiles(nvml: &dyn NvmlGpu) -> NvmlResult<Vec<MigProfile>> {
         let eighths = (info.memory_mib * 8).div_ceil(total_mib).min(8);
         let gigabytes =
             u32::try_from((eighths * total_mib.div_ceil(1024) + 4) / 8).unwrap_or(u32::MAX);
-        let name = ProfileName {
+        let name = MigProfileName {
             slices: info.slices,
             gigabytes,
             suffix,
@@ -74,7 +74,7 @@ pub fn instances(nvml: &dyn NvmlGpu, profiles: &[MigProfile]) -> NvmlResult<Vec<
     Ok(instances)
 }
 
-fn compute_profiles(nvml: &dyn NvmlGpu, instance: u32) -> NvmlResult<Vec<ComputeProfile>> {
+fn compute_profiles(nvml: &dyn NvmlGpu, instance: u32) -> NvmlResult<Vec<ComputeInstanceProfile>> {
     (0..COMPUTE_PROFILE_INDEXES)
         .filter_map(|index| {
             nvml.compute_profile(instance, index)
@@ -102,7 +102,7 @@ fn find(nvml: &dyn NvmlGpu, wanted: &MigInstance) -> NvmlResult<Option<LiveMigIn
     candidates.retain(|profile| profile.name == wanted.profile);
     Ok(instances(nvml, &candidates)?
         .into_iter()
-        .find(|live| live.instance.same_place(wanted)))
+        .find(|live| live.instance.is_same_gpu_instance(wanted)))
 }
 
 pub fn create(context: &StepContext<'_>, wanted: &MigInstance) -> Result<(), Problem> {

@@ -2,7 +2,7 @@
 
 use vgpuctl_core::model::PciAddress;
 
-use crate::{Host, Version};
+use crate::{Host, SoftwareVersion};
 
 /// Gives the path of a GPU's `unbindLock`, which only a vGPU host driver has.
 pub fn unbind_lock(gpu: PciAddress) -> String {
@@ -41,6 +41,6 @@ pub fn driver_version(host: &Host) -> Option<String> {
         .map(str::to_owned)
 }
 
-pub fn parsed_driver_version(host: &Host) -> Option<Version> {
+pub fn parsed_driver_version(host: &Host) -> Option<SoftwareVersion> {
     driver_version(host)?.parse().ok()
 }

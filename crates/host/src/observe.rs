@@ -17,12 +17,12 @@ pub fn is_gpu_class(class: u32) -> bool {
 pub fn discover(host: &Host) -> Result<Vec<Gpu>, Problem> {
     Ok(find_gpus(host)?
         .iter()
-        .filter_map(|gpu| glance(host, gpu.address))
+        .filter_map(|gpu| read_from_sysfs(host, gpu.address))
         .collect())
 }
 
 /// Reads one GPU from sysfs. The result is `None` for a card that vanishes just now.
-pub fn glance(host: &Host, address: PciAddress) -> Option<Gpu> {
+pub fn read_from_sysfs(host: &Host, address: PciAddress) -> Option<Gpu> {
     read_with_vgpus(host, address).ok().map(|(gpu, _)| gpu)
 }
 
@@ -166,8 +166,8 @@ fn read_physical_function(host: &Host, address: PciAddress) -> io::Result<Gpu> {
         is_off_the_bus: false,
         nvlink: None,
         persistence_mode: None,
-        unread: Default::default(),
-        blind: None,
+        failed_readings: Default::default(),
+        nvml_unavailable: None,
     })
 }
 

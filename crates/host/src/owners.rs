@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
 use crate::files;
 
@@ -40,12 +40,12 @@ pub struct UnitSymlink {
 }
 
 impl UnitSymlink {
-    pub fn path(&self, root: &Root) -> PathBuf {
+    pub fn path(&self, root: &HostRoot) -> PathBuf {
         root.path(UNIT_DIR).join(&self.dir).join(&self.unit)
     }
 }
 
-fn links(root: &Root) -> Vec<UnitSymlink> {
+fn links(root: &HostRoot) -> Vec<UnitSymlink> {
     let is_link_dir = |dir: &PathBuf| {
         dir.extension()
             .is_some_and(|ending| ending == "wants" || ending == "requires")
@@ -71,13 +71,13 @@ fn known_unit_rank(unit: &str) -> Option<usize> {
         .position(|prefix| unit.starts_with(prefix))
 }
 
-pub fn is_enabled(root: &Root, unit: &str) -> bool {
+pub fn is_enabled(root: &HostRoot, unit: &str) -> bool {
     links(root).iter().any(|link| link.unit == unit)
 }
 
 /// Lists the links of the known units, in an order in which none is removed before one that needs
 /// it.
-pub fn known(root: &Root) -> Vec<UnitSymlink> {
+pub fn known_unit_links(root: &HostRoot) -> Vec<UnitSymlink> {
     let mut known_links = links(root);
     known_links.retain(|link| known_unit_rank(&link.unit).is_some());
     known_links.sort_by_key(|link| (known_unit_rank(&link.unit), link.unit.clone()));
@@ -92,7 +92,7 @@ pub fn unit_names(links: &[UnitSymlink]) -> Vec<String> {
 
 /// Lists the enabled units, drop-ins and boot scripts that seem to set GPUs up, and may do more
 /// besides.
-pub fn suspects(root: &Root) -> Vec<PathBuf> {
+pub fn suspected_setup_files(root: &HostRoot) -> Vec<PathBuf> {
     let mut paths = BTreeSet::new();
     for link in links(root) {
         if known_unit_rank(&link.unit).is_none() {
@@ -141,7 +141,7 @@ fn uncommented_lines(path: &Path) -> Vec<String> {
 
 /// Gives the paths in a line of a unit that starts something. NVIDIA's own script is left out, as
 /// it is not the operator's.
-fn started_paths(root: &Root, line: &str) -> Vec<PathBuf> {
+fn started_paths(root: &HostRoot, line: &str) -> Vec<PathBuf> {
     let command = line
         .split_once('=')
         .filter(|(key, _)| key.starts_with("ExecStart"))

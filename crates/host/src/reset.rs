@@ -3,7 +3,7 @@
 
 use std::io;
 
-use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, Process};
+use vgpuctl_core::model::{HostProcess, PciAddress, Problem, ProblemCode};
 
 use crate::step::StepContext;
 use crate::{Host, binding, clients, drm, holders, last_line, nvidia_proc, units};
@@ -73,11 +73,15 @@ fn failed(context: &StepContext<'_>, cause: &str) -> Problem {
 /// Names what has this GPU open, or any GPU if none is given, and would make the driver refuse a
 /// reset. The units in `stop_units` do not count, nor does the persistence daemon. No driver is
 /// asked.
-pub fn reset_holder(host: &Host, gpu: Option<PciAddress>, stop_units: &[String]) -> Option<String> {
+pub fn find_reset_blocker(
+    host: &Host,
+    gpu: Option<PciAddress>,
+    stop_units: &[String],
+) -> Option<String> {
     if drm::is_nvidia_drm_loaded(host) {
         return Some("the module nvidia_drm, which `modprobe -r` unloads,".to_owned());
     }
-    let blocks_reset = |process: &Process| {
+    let blocks_reset = |process: &HostProcess| {
         process.name != PERSISTENCE_DAEMON && !units::may_stop(host, process, stop_units)
     };
     let minor = gpu.and_then(|gpu| nvidia_proc::device_minor(host, gpu));

@@ -66,7 +66,7 @@ impl<'a> DriverSession<'a> {
         }
     }
 
-    pub fn link(&self, gpu: &Gpu) -> GpuConnection<'_> {
+    pub fn connect(&self, gpu: &Gpu) -> GpuConnection<'_> {
         GpuConnection {
             session: self,
             gpu: gpu.address,
@@ -205,7 +205,7 @@ impl GpuConnection<'_> {
 
     /// Fails now if a step is sure to fail later, so that a GPU is not torn down only to wait
     /// behind a hung one, or for a manager that does not run.
-    pub fn check_ahead(&self, steps: &[Step]) -> Result<(), Problem> {
+    pub fn check_preconditions(&self, steps: &[Step]) -> Result<(), Problem> {
         if let Some(step) = steps
             .iter()
             .find(|step| matches!(step, Step::EnableVfs { .. }))
@@ -291,7 +291,7 @@ impl GpuConnection<'_> {
             task,
         };
         let marker = request.marker(host);
-        if host.isolated {
+        if host.uses_worker_processes {
             let asked = self.ask_worker(&request, deadline);
             if let Some(reply) = asked.map_err(|error| self.worker_failed(&error.to_string()))? {
                 return reply;

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use serde::de::IgnoredAny;
 use vgpuctl_core::model::{Problem, ProblemCode, derived_uuid};
-use vgpuctl_core::paths::{self, Root, STATE_DIR};
+use vgpuctl_core::paths::{self, HostRoot, STATE_DIR};
 
 use crate::files;
 
@@ -32,7 +32,7 @@ const SEAL_IN_OBJECT: (&str, &str) = (",\n  \"seal\": \"", "\"\n}\n");
 const SEAL_AS_LINE: (&str, &str) = ("\n# seal: ", "\n");
 
 pub struct StoredFile<'a> {
-    root: &'a Root,
+    root: &'a HostRoot,
     path: PathBuf,
     copies: Vec<PathBuf>,
     max_bytes: u64,
@@ -135,7 +135,7 @@ fn is_forbidden(error: &io::Error) -> bool {
 
 /// Keeps other processes from writing or repairing state. If there is no room for the lock, the
 /// work goes on without it.
-pub fn lock_state(root: &Root) -> Option<File> {
+pub fn lock_state(root: &HostRoot) -> Option<File> {
     let file = files::open_lock(&root.run_path(paths::STATE_LOCK), 0o600).ok()?;
     file.lock().ok()?;
     Some(file)
@@ -143,7 +143,7 @@ pub fn lock_state(root: &Root) -> Option<File> {
 
 impl<'a> StoredFile<'a> {
     /// Gives the file of this name in `/var/lib/vgpuctl`.
-    pub fn lasting(root: &'a Root, name: &str) -> Self {
+    pub fn persistent(root: &'a HostRoot, name: &str) -> Self {
         let dir = root.path(STATE_DIR);
         // This file names guests, so only root may read it, and it grows with their number.
         let is_private = name == paths::CLAIMS;
@@ -160,8 +160,8 @@ impl<'a> StoredFile<'a> {
     }
 
     /// Gives the file of this name in `/run/vgpuctl`.
-    pub fn of_this_boot(root: &'a Root, name: &str) -> Self {
-        let copies = vec![root.run_path(paths::COPIES_OF_RUN).join(name)];
+    pub fn of_this_boot(root: &'a HostRoot, name: &str) -> Self {
+        let copies = vec![root.run_path(paths::RUN_DIR_COPIES).join(name)];
         Self {
             root,
             path: root.run_path(name),
@@ -173,17 +173,17 @@ impl<'a> StoredFile<'a> {
 
     /// Lists the names in a directory of `/var/lib/vgpuctl`, with those that only a copy has.
     /// `subdir` ends in `/`.
-    pub fn lasting_names(root: &Root, subdir: &str) -> io::Result<BTreeSet<String>> {
+    pub fn persistent_names(root: &HostRoot, subdir: &str) -> io::Result<BTreeSet<String>> {
         let dir = root.path(STATE_DIR);
         let mut names = names_in(&dir, subdir)?;
         for copies in [dir.join(paths::COPIES), root.run_path(paths::COPIES)] {
             names.extend(names_in(&copies, subdir).unwrap_or_default());
         }
-        names.retain(|name| Self::is_lasting_name(name));
+        names.retain(|name| Self::is_persistent_name(name));
         Ok(names)
     }
 
-    pub fn is_lasting_name(name: &str) -> bool {
+    pub fn is_persistent_name(name: &str) -> bool {
         let is_plain = |rest: &str| !rest.contains('/') && !rest.starts_with('.');
         (name.ends_with(".json") || name.ends_with(".toml"))
             && STATE_SUBDIRS
@@ -192,16 +192,16 @@ impl<'a> StoredFile<'a> {
     }
 
     /// Lists every name that [`Self::lasting`] has a file or a copy for.
-    pub fn all_lasting_names(root: &Root) -> BTreeSet<String> {
+    pub fn all_persistent_names(root: &HostRoot) -> BTreeSet<String> {
         STATE_SUBDIRS
             .iter()
-            .flat_map(|subdir| Self::lasting_names(root, subdir).unwrap_or_default())
+            .flat_map(|subdir| Self::persistent_names(root, subdir).unwrap_or_default())
             .collect()
     }
 
     /// Lists the names in a directory of `/run/vgpuctl`, with those that only a copy has.
-    pub fn names_of_this_boot(root: &Root, subdir: &str) -> BTreeSet<String> {
-        let dirs = [root.run_path(""), root.run_path(paths::COPIES_OF_RUN)];
+    pub fn names_of_this_boot(root: &HostRoot, subdir: &str) -> BTreeSet<String> {
+        let dirs = [root.run_path(""), root.run_path(paths::RUN_DIR_COPIES)];
         dirs.iter()
             .flat_map(|dir| names_in(dir, subdir).unwrap_or_default())
             .collect()
@@ -384,7 +384,7 @@ impl<'a> StoredFile<'a> {
             }
         }
         match (damage, failure) {
-            (Some(damage), None) => Some(mended(&damage)),
+            (Some(damage), None) => Some(repaired_warning(&damage)),
             (Some(damage), Some(failure)) => Some(Problem::failed(
                 ProblemCode::StateDamaged,
                 format!("{damage}; {}", failure.message),
@@ -400,7 +400,7 @@ impl<'a> StoredFile<'a> {
     }
 }
 
-pub fn mended(damage: &str) -> Problem {
+pub fn repaired_warning(damage: &str) -> Problem {
     let remedy = "if nobody has touched that file, check the disk";
     Problem::warning(
         ProblemCode::StateMended,
@@ -419,15 +419,15 @@ fn names_in(dir: &Path, subdir: &str) -> io::Result<BTreeSet<String>> {
         .collect())
 }
 
-fn all_files(root: &Root) -> Vec<StoredFile<'_>> {
-    let copies = root.run_path(paths::COPIES_OF_RUN);
+fn all_files(root: &HostRoot) -> Vec<StoredFile<'_>> {
+    let copies = root.run_path(paths::RUN_DIR_COPIES);
     let run_names = RUN_SUBDIRS
         .iter()
         .flat_map(|subdir| names_in(&copies, subdir).unwrap_or_default());
     let run_names = run_names.filter(|name| !copies.join(name).is_dir());
-    let lasting = StoredFile::all_lasting_names(root)
+    let lasting = StoredFile::all_persistent_names(root)
         .into_iter()
-        .map(|name| StoredFile::lasting(root, &name));
+        .map(|name| StoredFile::persistent(root, &name));
     lasting
         .chain(run_names.map(|name| StoredFile::of_this_boot(root, &name)))
         .collect()
@@ -435,7 +435,7 @@ fn all_files(root: &Root) -> Vec<StoredFile<'_>> {
 
 /// Reports the damage that a copy can repair. A file with no whole copy is reported by whoever
 /// reads it.
-pub fn find_damage(root: &Root) -> Vec<Problem> {
+pub fn find_damage(root: &HostRoot) -> Vec<Problem> {
     let remedy = "a copy stands in for it; the daemon or `vgpuctl apply` mends it";
     let stored = all_files(root);
     // The second reading rules out a removal that was under way during the first.
@@ -449,7 +449,7 @@ pub fn find_damage(root: &Root) -> Vec<Problem> {
 }
 
 /// Brings every file and copy up to the newest whole one.
-pub fn mend_all(root: &Root) -> Vec<Problem> {
+pub fn repair_all(root: &HostRoot) -> Vec<Problem> {
     all_files(root)
         .iter()
         .filter_map(StoredFile::repair)
@@ -460,7 +460,7 @@ pub fn mend_all(root: &Root) -> Vec<Problem> {
 mod tests {
     use std::fs;
 
-    use vgpuctl_core::paths::Root;
+    use vgpuctl_core::paths::HostRoot;
 
     use super::*;
 
@@ -477,8 +477,8 @@ mod tests {
             ("definitions.v1/a.toml", "a = 1\n", "a = 2\nb = 3\n"),
         ] {
             let dir = tempfile::tempdir().unwrap();
-            let root = Root::new(dir.path());
-            let file = StoredFile::lasting(&root, name);
+            let root = HostRoot::new(dir.path());
+            let file = StoredFile::persistent(&root, name);
             file.write(old).unwrap();
             let older = fs::read(file.path()).unwrap();
             file.write(new).unwrap();
@@ -492,25 +492,25 @@ mod tests {
                 fs::write(file.path(), &damage).unwrap();
                 assert_eq!(file.read().unwrap().unwrap(), new);
                 assert_eq!(codes(find_damage(&root)), [ProblemCode::StateDamaged]);
-                assert_eq!(codes(mend_all(&root)), [ProblemCode::StateMended]);
+                assert_eq!(codes(repair_all(&root)), [ProblemCode::StateMended]);
                 assert_eq!(fs::read(file.path()).unwrap(), intact);
             }
-            assert_eq!((find_damage(&root), mend_all(&root)), (vec![], vec![]));
+            assert_eq!((find_damage(&root), repair_all(&root)), (vec![], vec![]));
         }
     }
 
     #[test]
     fn a_removed_file_does_not_come_back_with_an_older_copy() {
         let dir = tempfile::tempdir().unwrap();
-        let root = Root::new(dir.path());
-        let file = StoredFile::lasting(&root, "a.json");
+        let root = HostRoot::new(dir.path());
+        let file = StoredFile::persistent(&root, "a.json");
         file.write(OBJECT).unwrap();
         let older = fs::read(file.path()).unwrap();
         file.remove().unwrap();
         for path in [&file.path, &file.copies[0]] {
             fs::write(path, &older).unwrap();
             assert!(!file.exists());
-            mend_all(&root);
+            repair_all(&root);
             assert!(!file.path().exists());
         }
     }
@@ -518,10 +518,10 @@ mod tests {
     #[test]
     fn a_file_with_no_seal_stays_as_it_is_and_gets_its_copies() {
         let dir = tempfile::tempdir().unwrap();
-        let root = Root::new(dir.path());
-        let file = StoredFile::lasting(&root, "definitions.v1/a.toml");
+        let root = HostRoot::new(dir.path());
+        let file = StoredFile::persistent(&root, "definitions.v1/a.toml");
         files::replace(file.path(), b"a = 1\nb = 2\n").unwrap();
-        assert_eq!((find_damage(&root), mend_all(&root)), (vec![], vec![]));
+        assert_eq!((find_damage(&root), repair_all(&root)), (vec![], vec![]));
         assert_eq!(fs::read(file.path()).unwrap(), b"a = 1\nb = 2\n");
         fs::write(file.path(), b"a = 1\n").unwrap();
         assert_eq!(file.read().unwrap().unwrap(), "a = 1\nb = 2\n");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use vgpuctl_core::model::{Problem, ProblemCode, Process};
+use vgpuctl_core::model::{HostProcess, Problem, ProblemCode};
 use vgpuctl_core::paths;
 
 use crate::Host;
@@ -41,7 +41,7 @@ pub fn systemctl(host: &Host, arguments: &[&str]) -> Result<String, String> {
 }
 
 /// Gives the system service that a process belongs to.
-pub fn unit_of(host: &Host, process: &Process) -> Option<String> {
+pub fn unit_of(host: &Host, process: &HostProcess) -> Option<String> {
     let groups = host
         .kernel
         .read(&format!("/proc/{}/cgroup", process.pid))
@@ -54,7 +54,7 @@ pub fn unit_of(host: &Host, process: &Process) -> Option<String> {
 
 /// Says whether the process is one of vgpuctl's own, or belongs to a unit that the operator lets
 /// vgpuctl stop.
-pub fn may_stop(host: &Host, process: &Process, stop_units: &[String]) -> bool {
+pub fn may_stop(host: &Host, process: &HostProcess, stop_units: &[String]) -> bool {
     unit_of(host, process).is_some_and(|unit| {
         let is_listed =
             |listed: &String| *listed == unit || unit.strip_suffix(".service") == Some(listed);

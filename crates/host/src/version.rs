@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 
 /// Versions are ordered by age. For NVIDIA's driver, `major` is the branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Version {
+pub struct SoftwareVersion {
     pub major: u32,
     pub minor: u32,
     pub patch: u32,
 }
 
-impl Version {
+impl SoftwareVersion {
     pub const fn new(major: u32, minor: u32, patch: u32) -> Self {
         Self {
             major,
@@ -23,7 +23,7 @@ impl Version {
     }
 }
 
-impl FromStr for Version {
+impl FromStr for SoftwareVersion {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -36,7 +36,7 @@ impl FromStr for Version {
     }
 }
 
-impl fmt::Display for Version {
+impl fmt::Display for SoftwareVersion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}.{}.{}", self.major, self.minor, self.patch)
     }

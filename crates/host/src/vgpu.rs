@@ -5,8 +5,8 @@ use std::io;
 
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    Gpu, LiveVgpu, PciAddress, Problem, TypeId, VfIndex, VfioNodes, VgpuIdentity, VgpuInterface,
-    VgpuParams,
+    Gpu, LiveVgpu, PciAddress, Problem, VfIndex, VfioNodes, VgpuIdentity, VgpuInterface,
+    VgpuParams, VgpuTypeId,
 };
 
 use crate::nvml::NvmlGpu;
@@ -96,7 +96,7 @@ pub fn read_details(host: &Host, gpu: &mut Gpu) -> io::Result<()> {
             gpu.vgpus.push(LiveVgpu {
                 vf: Some(vf.index),
                 parent: vf.address,
-                type_id: TypeId::nvidia(number),
+                type_id: VgpuTypeId::nvidia(number),
                 uuid: None,
                 params: None,
                 start: None,
@@ -143,7 +143,7 @@ fn device_dir(parent: PciAddress, uuid: Option<Uuid>) -> String {
     )
 }
 
-fn mdev_type(host: &Host, parent: PciAddress, uuid: Uuid) -> Option<TypeId> {
+fn mdev_type(host: &Host, parent: PciAddress, uuid: Uuid) -> Option<VgpuTypeId> {
     pci::link_name(host, &pci::path(parent, &format!("{uuid}/mdev_type")))?
         .parse()
         .ok()

@@ -165,7 +165,7 @@ impl WorkerMarker {
 
 /// Runs the worker, which answers one JSON line with another on standard input, a socket. Standard
 /// output is not used, because NVML may print to it.
-pub fn serve(host: &Host) -> io::Result<()> {
+pub fn run_worker(host: &Host) -> io::Result<()> {
     let mut socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     for line in BufReader::new(socket.try_clone()?).lines() {
         let request: WorkerRequest = serde_json::from_str(&line?)?;

@@ -4,7 +4,7 @@
 use std::io;
 use std::time::Duration;
 
-use vgpuctl_core::model::{Cure, PciAddress};
+use vgpuctl_core::model::{FaultRecovery, PciAddress};
 
 use crate::Host;
 
@@ -32,40 +32,46 @@ impl Xid {
     /// Gives the cure and the meaning of an Xid that is the GPU's fault. The others are an
     /// application's or a guest's fault, or call for nothing. A reset is of the whole GPU, even if
     /// the driver blames one MIG instance.
-    pub fn as_fault(&self) -> Option<(Cure, &'static str)> {
+    pub fn as_fault(&self) -> Option<(FaultRecovery, &'static str)> {
         Some(match self.code {
-            46 => (Cure::Reset, "it has stopped processing"),
-            48 => (Cure::Reset, "a double-bit ECC error"),
-            54 => (Cure::Inspection, "its auxiliary power is not connected"),
-            62 => (Cure::Reset, "a micro-controller has halted"),
-            64 => (Cure::Reset, "bad memory could not be remapped"),
-            74 | 155 => (Cure::Reset, "an NVLink error"),
-            79 => (Cure::Reboot, "it has fallen off the bus"),
-            95 => (Cure::Reset, "an uncontained memory error"),
-            109 => (Cure::Reset, "a context switch timed out"),
-            110 => (Cure::Reset, "a security fault"),
-            119 => (Cure::Reset, "its GSP did not answer"),
-            120 => (Cure::Reset, "a GSP error"),
-            136 => (Cure::Reset, "link training failed"),
-            140 => (Cure::Reset, "an unrecovered ECC error"),
-            143 => (Cure::Reset, "it failed to initialise"),
+            46 => (FaultRecovery::Reset, "it has stopped processing"),
+            48 => (FaultRecovery::Reset, "a double-bit ECC error"),
+            54 => (
+                FaultRecovery::Inspection,
+                "its auxiliary power is not connected",
+            ),
+            62 => (FaultRecovery::Reset, "a micro-controller has halted"),
+            64 => (FaultRecovery::Reset, "bad memory could not be remapped"),
+            74 | 155 => (FaultRecovery::Reset, "an NVLink error"),
+            79 => (FaultRecovery::Reboot, "it has fallen off the bus"),
+            95 => (FaultRecovery::Reset, "an uncontained memory error"),
+            109 => (FaultRecovery::Reset, "a context switch timed out"),
+            110 => (FaultRecovery::Reset, "a security fault"),
+            119 => (FaultRecovery::Reset, "its GSP did not answer"),
+            120 => (FaultRecovery::Reset, "a GSP error"),
+            136 => (FaultRecovery::Reset, "link training failed"),
+            140 => (FaultRecovery::Reset, "an unrecovered ECC error"),
+            143 => (FaultRecovery::Reset, "it failed to initialise"),
             144..=150 => return self.as_nvlink_fault(),
-            156 => (Cure::Reset, "a part of it has to be retired"),
-            158 => (Cure::Reset, "a fatal timeout"),
+            156 => (FaultRecovery::Reset, "a part of it has to be retired"),
+            158 => (FaultRecovery::Reset, "a fatal timeout"),
             _ => return None,
         })
     }
 
     /// The driver decodes these itself, and writes the severity as a word. A non-fatal error that
     /// needs more than nothing also changes the recovery action.
-    fn as_nvlink_fault(&self) -> Option<(Cure, &'static str)> {
+    fn as_nvlink_fault(&self) -> Option<(FaultRecovery, &'static str)> {
         let has_word = |word: &str| self.detail.split_whitespace().any(|other| other == word);
         if has_word("Nonfatal") {
             None
         } else if has_word("Fatal") {
-            Some((Cure::Reset, "a fatal NVLink error"))
+            Some((FaultRecovery::Reset, "a fatal NVLink error"))
         } else {
-            Some((Cure::Inspection, "an NVLink error of unknown severity"))
+            Some((
+                FaultRecovery::Inspection,
+                "an NVLink error of unknown severity",
+            ))
         }
     }
 
@@ -85,14 +91,20 @@ impl Xid {
 }
 
 /// Gives the cure and the meaning of a recovery action. Xid 154 and NVML use the same numbers.
-pub fn recovery_fault(action: u32) -> Option<(Cure, &'static str)> {
+pub fn recovery_fault(action: u32) -> Option<(FaultRecovery, &'static str)> {
     Some(match action {
         0 => return None,
-        1 => (Cure::Reset, "a reset"),
-        2 => (Cure::Reboot, "a reboot"),
-        3 => (Cure::Inspection, "its peer-to-peer traffic to be drained"),
-        4 => (Cure::Reset, "it to be drained and reset"),
-        _ => (Cure::Reboot, "a recovery action that vgpuctl does not know"),
+        1 => (FaultRecovery::Reset, "a reset"),
+        2 => (FaultRecovery::Reboot, "a reboot"),
+        3 => (
+            FaultRecovery::Inspection,
+            "its peer-to-peer traffic to be drained",
+        ),
+        4 => (FaultRecovery::Reset, "it to be drained and reset"),
+        _ => (
+            FaultRecovery::Reboot,
+            "a recovery action that vgpuctl does not know",
+        ),
     })
 }
 
@@ -177,14 +189,14 @@ mod tests {
             Vec::from_iter((1..200).filter(has_it))
         };
         assert_eq!(
-            with_cure(Cure::Reset),
+            with_cure(FaultRecovery::Reset),
             [
                 46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158
             ]
         );
-        assert_eq!(with_cure(Cure::Reboot), [79]);
+        assert_eq!(with_cure(FaultRecovery::Reboot), [79]);
         assert_eq!(
-            with_cure(Cure::Inspection),
+            with_cure(FaultRecovery::Inspection),
             [54, 144, 145, 146, 147, 148, 149, 150]
         );
         assert_eq!(
@@ -192,7 +204,7 @@ mod tests {
                 .as_fault()
                 .unwrap()
                 .0,
-            Cure::Reset
+            FaultRecovery::Reset
         );
         assert_eq!(
             xid("145, RLW_REMAP Nonfatal XC0 i0 Link 0").as_fault(),

@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value, json};
 use vgpuctl_core::config::MAX_DEFINITIONS;
-use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, listed, pasted_identifier};
+use vgpuctl_core::model::{PciAddress, Problem, ProblemCode, comma_separated, pasted_identifier};
 
-use crate::{Draft, YamlText};
+use crate::{ConfigDraft, YamlText};
 
 /// The role takes the first of these that is set.
 const LIST_KEYS: [&str; 2] = ["vgpu_definitions", "vgpu_mig_definitions"];
@@ -26,7 +26,7 @@ fn scopes(value: &Value) -> Vec<&Map<String, Value>> {
     }
 }
 
-pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
+pub fn from_ansible(input: &YamlText) -> Result<ConfigDraft, Problem> {
     let document = input.parse()?;
     let name = &document.name;
     let refuse = |fault: &str, remedy: &str| {
@@ -47,7 +47,7 @@ pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
             ));
         }
     };
-    let mut draft = Draft::default();
+    let mut draft = ConfigDraft::default();
     document.warn_of_doubtful_keys(&mut draft);
     let mut jinja = JinjaExpander {
         variables,
@@ -109,7 +109,7 @@ pub fn from_ansible(input: &YamlText) -> Result<Draft, Problem> {
         (key.starts_with("vgpu_") || key.starts_with("iommu_"))
             && !LIST_KEYS.contains(&key.as_str())
     };
-    let others = listed(variables.keys().filter(is_of_role));
+    let others = comma_separated(variables.keys().filter(is_of_role));
     if !others.is_empty() {
         draft.warn(
             format!("a config has no place for {others}"),
@@ -137,13 +137,13 @@ fn known_fields(
     value: &Value,
     keys: &[&str],
     origin: &str,
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
 ) -> Result<Map<String, Value>, String> {
     let fields = value.as_object().ok_or("has an entry that is no mapping")?;
     for key in fields.keys().filter(|key| !keys.contains(&key.as_str())) {
         draft.warn(
             format!("`{key}` in {origin} is no key of the role's"),
-            format!("the keys there are {}", listed(keys)),
+            format!("the keys there are {}", comma_separated(keys)),
         );
     }
     let kept = keys.iter().filter_map(|key| fields.get_key_value(*key));
@@ -158,7 +158,11 @@ fn known_fields(
 }
 
 /// Returns the fields of a card's definition, or `None` if the card asks for nothing.
-fn definition(card: &Value, origin: &str, draft: &mut Draft) -> Result<Option<Value>, String> {
+fn definition(
+    card: &Value,
+    origin: &str,
+    draft: &mut ConfigDraft,
+) -> Result<Option<Value>, String> {
     let mut fields = known_fields(
         card,
         &["pci_address", "mig_devices", "virtual_functions"],

@@ -13,7 +13,7 @@ const MAX_WARNINGS: usize = 1024;
 
 /// A config that is being written, with the problems of what had to be left out of it.
 #[derive(Default)]
-pub struct Draft {
+pub struct ConfigDraft {
     /// The TOML text of each table.
     tables: Vec<String>,
     pub problems: Vec<Problem>,
@@ -58,7 +58,7 @@ fn comment(text: &str) -> String {
     format!("# {}\n", escape_line(text))
 }
 
-impl Draft {
+impl ConfigDraft {
     /// Adds a warning about something that is ignored and has no effect on a layout.
     pub fn warn(&mut self, message: impl Into<String>, remedy: impl Into<String>) {
         if self.problems.len() < MAX_WARNINGS {

@@ -7,16 +7,16 @@ use vgpuctl_agent::reconcile::{self, GpuReport, RunRequest};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
     Gpu, Layout, MigDeviceName, ProblemCode, ProblemKind, SchedulerPolicy, Step, Vgpu,
-    VgpuInterface, VgpuParams, listed,
+    VgpuInterface, VgpuParams, comma_separated,
 };
 use vgpuctl_host::{Host, definitions};
 
-use crate::Draft;
+use crate::ConfigDraft;
 
 /// Drafts a definition for each of these GPUs that has anything on it, or in its mdevctl
 /// definitions.
-pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> Draft {
-    let mut draft = Draft::default();
+pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> ConfigDraft {
+    let mut draft = ConfigDraft::default();
     for gpu_report in gpus {
         let address = gpu_report.pci_address.to_string();
         let layout = &gpu_report.observed.baseline;
@@ -75,7 +75,7 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
             draft.warn(
                 format!(
                     "{address} is not as its mdevctl definitions say, and this config would {}",
-                    listed(steps())
+                    comma_separated(steps())
                 ),
                 "read `vgpuctl plan`",
             );
@@ -86,11 +86,11 @@ pub fn from_host<'a>(host: &Host, gpus: impl Iterator<Item = &'a GpuReport>) -> 
 
 /// Warns of attributes in mdevctl definitions that the draft does not set. mdevctl would have
 /// written them at each start of the mdev.
-fn warn_of_lost_attributes(host: &Host, gpu: &Gpu, layout: &Layout, draft: &mut Draft) {
-    for defined in definitions::read_of(&host.root, gpu) {
+fn warn_of_lost_attributes(host: &Host, gpu: &Gpu, layout: &Layout, draft: &mut ConfigDraft) {
+    for defined in definitions::read_for_gpu(&host.root, gpu) {
         // The planner chooses the pins.
-        let defined_params = defined.params.without_pin();
-        let differs = |params: &VgpuParams| params.clone().without_pin() != defined_params;
+        let defined_params = defined.params.without_pinned_slot();
+        let differs = |params: &VgpuParams| params.clone().without_pinned_slot() != defined_params;
         let is_unset = !defined_params.is_empty()
             && layout
                 .vgpus
@@ -100,7 +100,7 @@ fn warn_of_lost_attributes(host: &Host, gpu: &Gpu, layout: &Layout, draft: &mut 
         if is_unset {
             names.push(format!("the parameters {defined_params}"));
         }
-        let names = listed(names);
+        let names = comma_separated(names);
         if !names.is_empty() {
             let message = format!(
                 "the mdevctl definition of {} sets {names}, and this config does not",
@@ -123,7 +123,7 @@ fn count_by_name(names: impl Iterator<Item = String>) -> BTreeMap<String, u32> {
 }
 
 /// Returns the fields of a GPU's definition, and comments to go above them.
-fn definition(gpu: &Gpu, layout: &Layout, draft: &mut Draft) -> (Value, Vec<String>) {
+fn definition(gpu: &Gpu, layout: &Layout, draft: &mut ConfigDraft) -> (Value, Vec<String>) {
     let mut fields = json!({"pci_address": gpu.address});
     let mut remarks = Vec::from_iter(gpu.shown_model().map(str::to_owned));
     if layout.passthrough {

@@ -13,7 +13,7 @@ mod nvidia;
 mod yaml;
 
 pub use ansible::from_ansible;
-pub use draft::Draft;
+pub use draft::ConfigDraft;
 pub use host::from_host;
-pub use nvidia::{Tool, from_nvidia_tool};
+pub use nvidia::{NvidiaTool, from_nvidia_tool};
 pub use yaml::{YamlText, import_yaml};

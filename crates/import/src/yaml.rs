@@ -4,11 +4,11 @@ use std::path::Path;
 
 use serde_json::Value;
 use serde_saphyr::options::{DuplicateKeyPolicy, NonFiniteFloatPolicy};
-use vgpuctl_core::config::{Syntax, decode, repair_syntax, yaml};
+use vgpuctl_core::config::{ConfigSyntax, decode, repair_syntax, yaml};
 use vgpuctl_core::model::{Problem, ProblemCode, as_typed, is_invisible};
 use vgpuctl_host::config_source::read_named;
 
-use crate::Draft;
+use crate::ConfigDraft;
 
 const EXCERPT_REMEDY: &str = "copy the part about GPUs to a file of its own";
 
@@ -32,11 +32,11 @@ pub struct YamlDocument {
 /// there are problems, and fewer once its quotes and indentation are repaired, the repaired text counts.
 pub fn import_yaml(
     path: &Path,
-    convert: impl Fn(&YamlText) -> Result<Draft, Problem>,
-) -> Result<Draft, Problem> {
+    convert: impl Fn(&YamlText) -> Result<ConfigDraft, Problem>,
+) -> Result<ConfigDraft, Problem> {
     let written = YamlText::read(path)?;
     let as_written = convert(&written);
-    let text = repair_syntax(&written.text, Syntax::Yaml);
+    let text = repair_syntax(&written.text, ConfigSyntax::Yaml);
     if text == written.text {
         return as_written;
     }
@@ -54,7 +54,7 @@ pub fn import_yaml(
 }
 
 /// Returns the number of errors, and then of all problems.
-fn count_problems(draft: &Draft) -> (usize, usize) {
+fn count_problems(draft: &ConfigDraft) -> (usize, usize) {
     let errors = draft.problems.iter().filter(|problem| problem.is_error());
     (errors.count(), draft.problems.len())
 }
@@ -89,7 +89,7 @@ impl YamlText {
         let name = self.name.clone();
         let mut repeated_key_line = None;
         let value = self.parse_with(DuplicateKeyPolicy::Error).or_else(|error| {
-            repeated_key_line = Some(yaml::line_of(&error));
+            repeated_key_line = Some(yaml::line_suffix(&error));
             self.parse_with(DuplicateKeyPolicy::LastWins)
         });
         let value = value.map_err(|error| self.parse_problem(&error))?;
@@ -117,7 +117,7 @@ impl YamlText {
     }
 
     fn parse_problem(&self, error: &serde_saphyr::Error) -> Problem {
-        let place = format!("{}{}", self.name, yaml::line_of(error));
+        let place = format!("{}{}", self.name, yaml::line_suffix(error));
         if yaml::is_beyond_limits(error) {
             return Problem::invalid(
                 ProblemCode::Limit,
@@ -142,7 +142,7 @@ impl YamlText {
 
 impl YamlDocument {
     /// Adds a warning for each way in which the file may not say what it seems to.
-    pub(super) fn warn_of_doubtful_keys(&self, draft: &mut Draft) {
+    pub(super) fn warn_of_doubtful_keys(&self, draft: &mut ConfigDraft) {
         if let Some(line) = &self.repeated_key_line {
             draft.warn(
                 format!(

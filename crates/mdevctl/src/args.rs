@@ -17,7 +17,7 @@ const DETAILS: &str = "This is vgpuctl's stand-in for mdevctl. Unlike the origin
 /// Define, start, stop and list mediated devices, as mdevctl does
 #[derive(Parser)]
 #[command(name = "mdevctl", version = VERSION, after_help = DETAILS)]
-pub struct Mdevctl {
+pub struct MdevctlArgs {
     #[command(subcommand)]
     pub(super) verb: MdevctlVerb,
 }

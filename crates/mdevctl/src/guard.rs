@@ -6,7 +6,9 @@ use std::io::ErrorKind;
 use uuid::Uuid;
 use vgpuctl_agent::reconcile;
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{DeviceRef, Guest, HostUsers, Process, UseKind, VfioNodes, listed};
+use vgpuctl_core::model::{
+    DeviceRef, DeviceUseState, Guest, HostProcess, HostUsers, VfioNodes, comma_separated,
+};
 use vgpuctl_host::Host;
 
 use crate::messages::{MdevctlError, MdevctlResult, fail, warn};
@@ -40,9 +42,9 @@ pub fn lock_out_guests(
     }
     vgpuctl_host::scan_holders(host, &mut usage);
     let users = usage.of_function(&[], nodes);
-    let who = match (users.doubt, &users.holders[..]) {
+    let who = match (users.busy_reason, &users.holders[..]) {
         (Some(doubt), _) => doubt,
-        (None, []) if users.kind == UseKind::Unknown => {
+        (None, []) if users.kind == DeviceUseState::Unknown => {
             "its VFIO group cannot be opened here, and /proc does not rule a holder out".into()
         }
         (None, []) => match guests_of(host, uuid).iter().find(|guest| guest.running) {
@@ -56,7 +58,7 @@ pub fn lock_out_guests(
         {
             return Ok(None);
         }
-        (None, holders) => format!("it is held by {}", listed(holders)),
+        (None, holders) => format!("it is held by {}", comma_separated(holders)),
     };
     fail(format!(
         "Device {uuid} is in use: {who}. Stop that first; --force does not override this"
@@ -68,7 +70,7 @@ pub fn lock_out_guests(
 /// libvirt makes the same test, and keeps the group open while it runs `mdevctl stop`. A group can
 /// be opened only once, so a caller that has it, and has no device open, is as good a proof as our
 /// own.
-fn is_guarding_caller(host: &Host, holder: &Process) -> bool {
+fn is_guarding_caller(host: &Host, holder: &HostProcess) -> bool {
     let parent_of = |pid: &u32| {
         let status = host.kernel.read(&format!("/proc/{pid}/status")).ok()?;
         status

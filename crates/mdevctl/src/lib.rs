@@ -29,7 +29,7 @@ use messages::{MdevctlError, MdevctlResult};
 use scripts::ScriptRunner;
 use vgpuctl_host::Host;
 
-pub use args::Mdevctl;
+pub use args::MdevctlArgs;
 
 /// The host and the scripts that every verb works with.
 struct MdevctlContext<'a> {
@@ -39,7 +39,7 @@ struct MdevctlContext<'a> {
 
 /// Returns the command lines of `mdevctl` and `lsmdev`.
 pub fn commands() -> [clap::Command; 2] {
-    [Mdevctl::command(), LsmdevArgs::command()]
+    [MdevctlArgs::command(), LsmdevArgs::command()]
 }
 
 /// Returns the directory that `MDEVCTL_ENV_ROOT` puts in the place of `/`.
@@ -53,8 +53,8 @@ pub fn run_if_called() -> Option<u8> {
     let called = PathBuf::from(std::env::args_os().next()?);
     let name = called.file_name()?.to_str()?;
     let arguments = match name {
-        "mdevctl" => Mdevctl::parse(),
-        _ if name.ends_with("lsmdev") => Mdevctl {
+        "mdevctl" => MdevctlArgs::parse(),
+        _ if name.ends_with("lsmdev") => MdevctlArgs {
             verb: MdevctlVerb::List(LsmdevArgs::parse().list),
         },
         _ => return None,
@@ -69,7 +69,7 @@ pub fn run_if_called() -> Option<u8> {
 }
 
 /// Runs a verb, prints its result, and returns the exit status.
-pub fn run(host: &Host, simulated: bool, arguments: Mdevctl) -> u8 {
+pub fn run(host: &Host, simulated: bool, arguments: MdevctlArgs) -> u8 {
     let context = MdevctlContext {
         host,
         scripts: ScriptRunner::new(host, simulated),
@@ -80,7 +80,7 @@ pub fn run(host: &Host, simulated: bool, arguments: Mdevctl) -> u8 {
 }
 
 /// Returns what `run` would print on a simulated host, or `None` if it fails.
-pub fn rehearse(host: &Host, arguments: Mdevctl) -> Option<String> {
+pub fn simulated_output(host: &Host, arguments: MdevctlArgs) -> Option<String> {
     let context = MdevctlContext {
         host,
         scripts: ScriptRunner::new(host, true),

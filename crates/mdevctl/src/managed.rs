@@ -23,7 +23,7 @@ pub fn warn_if_undone(host: &Host, action: CalloutAction, device: &Mdev) {
                 .iter()
                 .any(|vgpu| vgpu.parent == parent)
     };
-    let records = reconcile::records(host).unwrap_or_default();
+    let records = reconcile::load_records(host).unwrap_or_default();
     let Some(record) = records.into_iter().flatten().find(is_owner) else {
         return;
     };

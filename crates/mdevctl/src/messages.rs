@@ -5,7 +5,7 @@ use std::io::Write;
 use std::time::SystemTime;
 
 use tracing::level_filters::LevelFilter;
-use vgpuctl_core::model::{Time, escape_lines};
+use vgpuctl_core::model::{WallTime, escape_lines};
 
 pub type MdevctlResult<T = ()> = Result<T, MdevctlError>;
 
@@ -71,7 +71,7 @@ fn log(level: LevelFilter, label: &str, message: impl Display) {
         .ok()
         .and_then(|text| text.rsplit('=').next()?.parse().ok());
     if level <= asked.unwrap_or(LevelFilter::WARN) {
-        let now = Time::of(SystemTime::now());
+        let now = WallTime::from_system_time(SystemTime::now());
         to_stderr(format_args!("[{now} {label} mdevctl] {message}\n"));
     }
 }

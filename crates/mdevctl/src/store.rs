@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use uuid::Uuid;
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::{definitions, files};
 
 use crate::device::{Mdev, is_file_name};
@@ -24,7 +24,7 @@ pub struct DefinitionFile {
 
 impl DefinitionFile {
     /// Returns the file in which this mdev's definition is, or would be.
-    pub fn of(root: &Root, device: &Mdev) -> MdevctlResult<Self> {
+    pub fn of(root: &HostRoot, device: &Mdev) -> MdevctlResult<Self> {
         let parent = device.parent.clone();
         if !is_file_name(&parent) {
             return fail(format!("Invalid parent name {parent:?}"));
@@ -54,7 +54,7 @@ impl DefinitionFile {
         self.read().map_err(|failure| warn(failure.message)).ok()
     }
 
-    pub fn write(&self, root: &Root, device: &Mdev) -> MdevctlResult {
+    pub fn write(&self, root: &HostRoot, device: &Mdev) -> MdevctlResult {
         let failed = |error| {
             MdevctlError::caused(
                 format!("Failed to write config for device {}", self.uuid),
@@ -88,7 +88,7 @@ fn too_large() -> io::Error {
 /// Lists the definitions' files, sorted by parent and then by UUID. As in mdevctl, links are passed
 /// over.
 pub fn find(
-    root: &Root,
+    root: &HostRoot,
     uuid: Option<Uuid>,
     parent: Option<&str>,
 ) -> MdevctlResult<Vec<DefinitionFile>> {
@@ -129,7 +129,11 @@ pub fn warn_of_bad_name(name: impl std::fmt::Display) {
 }
 
 /// Reads the definitions. A file that cannot be read is named in a warning, and hides no other.
-pub fn read_all(root: &Root, uuid: Option<Uuid>, parent: Option<&str>) -> MdevctlResult<Vec<Mdev>> {
+pub fn read_all(
+    root: &HostRoot,
+    uuid: Option<Uuid>,
+    parent: Option<&str>,
+) -> MdevctlResult<Vec<Mdev>> {
     Ok(find(root, uuid, parent)?
         .iter()
         .filter_map(DefinitionFile::read_or_warn)
@@ -138,7 +142,7 @@ pub fn read_all(root: &Root, uuid: Option<Uuid>, parent: Option<&str>) -> Mdevct
 
 /// Reads the definitions of one UUID, and fails if none is readable. The UUID must not pass for
 /// undefined because its file is corrupt.
-pub fn read_named(root: &Root, uuid: Uuid, parent: Option<&str>) -> MdevctlResult<Vec<Mdev>> {
+pub fn read_named(root: &HostRoot, uuid: Uuid, parent: Option<&str>) -> MdevctlResult<Vec<Mdev>> {
     let read: Vec<_> = find(root, Some(uuid), parent)?
         .iter()
         .map(DefinitionFile::read)

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::NovaRelease;
 use vgpuctl_core::model::{
-    Gpu, Problem, ProblemCode, ProblemKind, ResourceClass, TypeId, Vgpu, VgpuInterface,
+    Gpu, Problem, ProblemCode, ProblemKind, ResourceClass, Vgpu, VgpuInterface, VgpuTypeId,
 };
 
 use crate::nova_conf::{NovaConf, NovaConfSources, RELEASE_MATTERS_MESSAGE};
@@ -31,7 +31,7 @@ pub fn classes_in_use(
     files: Vec<PathBuf>,
     release: Option<NovaRelease>,
     report: &RunReport,
-) -> Result<(BTreeMap<TypeId, ResourceClass>, Vec<Problem>), Problem> {
+) -> Result<(BTreeMap<VgpuTypeId, ResourceClass>, Vec<Problem>), Problem> {
     let nova_conf = NovaConf::load(&NovaConfSources::named(files, Vec::new()), release)
         .map_err(|problem| problem.with_kind(ProblemKind::Invalid))?;
     let mut classes = BTreeMap::new();

@@ -34,7 +34,7 @@ pub fn flavors(
             .iter()
             .filter(|(type_ref, _)| offer.is_of(&type_ref.value));
         let mut entries: Vec<_> = entries
-            .map(|(type_ref, configured)| (Some(&type_ref.place), configured))
+            .map(|(type_ref, configured)| (Some(&type_ref.location), configured))
             .collect();
         if entries.is_empty() {
             entries.push((None, &settings.flavor_defaults));
@@ -52,7 +52,7 @@ pub fn flavors(
                     configured
                         .name
                         .as_ref()
-                        .map(|name| &name.place)
+                        .map(|name| &name.location)
                         .or(place)
                         .cloned(),
                 );
@@ -115,7 +115,7 @@ fn flavor(
 }
 
 /// Renders the flavors as `openstack flavor create` commands.
-pub fn as_commands(flavors: &[NovaFlavor]) -> String {
+pub fn flavors_as_commands(flavors: &[NovaFlavor]) -> String {
     // Quoting fails only on a NUL, which no setting can hold.
     let quoted = |word: &str| shlex::try_quote(word).unwrap_or_default().into_owned();
     let command = |flavor: &NovaFlavor| {
@@ -133,7 +133,7 @@ pub fn as_commands(flavors: &[NovaFlavor]) -> String {
 }
 
 /// Renders the flavors as a file of Ansible variables.
-pub fn as_ansible(flavors: &[NovaFlavor]) -> String {
+pub fn flavors_as_ansible(flavors: &[NovaFlavor]) -> String {
     // Ansible would take text with a brace in it for a template.
     let quoted = |text: &str| {
         let tag = if text.contains('{') { "!unsafe " } else { "" };

@@ -119,10 +119,14 @@ pub struct NovaInventory {
 }
 
 impl NovaInventory {
-    pub fn of(report: &RunReport, config: &Config, node: &str) -> Self {
+    pub fn from_report(report: &RunReport, config: &Config, node: &str) -> Self {
         let settings = config.settings.nova.clone().unwrap_or_default();
-        let (offers, problems) =
-            crate::survey(report, LayoutSource::Live, &settings, &config.problems);
+        let (offers, problems) = crate::offers_with_all_problems(
+            report,
+            LayoutSource::Live,
+            &settings,
+            &config.problems,
+        );
         Self {
             providers: inventory(&offers, node, &settings),
             problems,

@@ -17,9 +17,11 @@ mod render_conf;
 
 pub use check::{compare_conf, compare_placement, is_live_migratable};
 pub use classes::classes_in_use;
-pub use cloud::{Credentials, Placement, rehearse_logins};
-pub use flavors::{as_ansible, as_commands, flavors};
+pub use cloud::{CloudCredentials, PlacementClient, prepare_logins};
+pub use flavors::{flavors, flavors_as_ansible, flavors_as_commands};
 pub use inventory::{NovaInventory, ResourceProvider, inventory, node_name, provider_config};
 pub use nova_conf::{NovaConfSources, is_kolla};
-pub use offer::{LayoutSource, OfferedVgpus, offers, survey, unknown_types};
+pub use offer::{
+    LayoutSource, OfferedVgpus, offers, offers_with_all_problems, unknown_type_warnings,
+};
 pub use render_conf::{compute_conf, controller_conf};

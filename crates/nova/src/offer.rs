@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use vgpuctl_agent::reconcile::{GpuReport, RunReport};
 use vgpuctl_core::config::NovaSettings;
 use vgpuctl_core::model::{
-    DeviceId, GpuRecord, PciAddress, Problem, ProblemCode, ProblemKind, ProfileName, ResourceClass,
-    TypeCatalogue, TypeId, TypeRef, Vgpu, VgpuInterface, VgpuType, custom_name, nearest,
+    DeviceId, GpuRecord, MigProfileName, PciAddress, Problem, ProblemCode, ProblemKind,
+    ResourceClass, TypeCatalogue, Vgpu, VgpuInterface, VgpuType, VgpuTypeId, VgpuTypeRef,
+    closest_match, custom_name,
 };
 use vgpuctl_core::plan::nova_objection;
 
@@ -18,7 +19,7 @@ pub struct OfferedVgpus {
     pub address: PciAddress,
     pub interface: VgpuInterface,
     pub vgpus: Vec<Vgpu>,
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     pub type_name: String,
     pub class: ResourceClass,
     /// The traits of the type, the model and the MIG profile, for provider.yaml.
@@ -39,16 +40,16 @@ impl OfferedVgpus {
         }
     }
 
-    pub fn is_of(&self, type_ref: &TypeRef) -> bool {
-        type_ref.names(&self.type_id, &self.type_name)
+    pub fn is_of(&self, type_ref: &VgpuTypeRef) -> bool {
+        type_ref.matches(&self.type_id, &self.type_name)
     }
 }
 
-pub fn type_trait(id: &TypeId) -> String {
+pub fn type_trait(id: &VgpuTypeId) -> String {
     custom_name(id.as_str())
 }
 
-pub fn profile_trait(profile: &ProfileName) -> String {
+pub fn profile_trait(profile: &MigProfileName) -> String {
     // `+me` and `-me` are different profiles.
     custom_name(&format!(
         "MIG {}",
@@ -86,7 +87,7 @@ pub fn offers(
 
 /// Returns the [`offers`] with every other problem that makes them doubtful. `config_problems` are
 /// the problems outside any definition.
-pub fn survey(
+pub fn offers_with_all_problems(
     report: &RunReport,
     source: LayoutSource,
     settings: &NovaSettings,
@@ -113,7 +114,7 @@ pub fn survey(
     for failure in report.gpus.iter().filter_map(GpuReport::failure) {
         problems.push(failure.clone().with_kind(ProblemKind::Warning));
     }
-    problems.extend(unknown_types(report, settings));
+    problems.extend(unknown_type_warnings(report, settings));
     (offers, problems)
 }
 
@@ -238,18 +239,18 @@ impl<'a> GpuToOffer<'a> {
             || type_id.to_string(),
             |catalogue| catalogue.type_name(type_id),
         );
-        let names_this_type = |type_ref: &TypeRef| type_ref.names(type_id, &type_name);
+        let names_this_type = |type_ref: &VgpuTypeRef| type_ref.matches(type_id, &type_name);
         let chosen = settings
             .classes
             .iter()
             .rfind(|(type_ref, _)| names_this_type(&type_ref.value));
         let class = chosen.map_or_else(
-            || ResourceClass::like(&type_trait(type_id)),
+            || ResourceClass::nearest_valid(&type_trait(type_id)),
             |(_, class)| class.clone(),
         );
         let profile = self
             .catalogue
-            .and_then(|catalogue| catalogue.profile_under(type_id));
+            .and_then(|catalogue| catalogue.backing_profile(type_id));
         let traits = [
             Some(type_trait(type_id)),
             self.model.map(custom_name),
@@ -322,7 +323,7 @@ fn group_into_offers(
 
 /// Warns of each type in `[nova]` that no GPU has. One config may serve hosts with different cards,
 /// so that is no error.
-pub fn unknown_types(report: &RunReport, settings: &NovaSettings) -> Vec<Problem> {
+pub fn unknown_type_warnings(report: &RunReport, settings: &NovaSettings) -> Vec<Problem> {
     let catalogues = report
         .gpus
         .iter()
@@ -337,7 +338,7 @@ pub fn unknown_types(report: &RunReport, settings: &NovaSettings) -> Vec<Problem
     for name in named {
         let is_known = types
             .iter()
-            .any(|vgpu_type| name.value.names(&vgpu_type.id, &vgpu_type.name));
+            .any(|vgpu_type| name.value.matches(&vgpu_type.id, &vgpu_type.name));
         if is_known || types.is_empty() {
             continue;
         }
@@ -348,11 +349,12 @@ pub fn unknown_types(report: &RunReport, settings: &NovaSettings) -> Vec<Problem
                 vgpu_type.short_name(),
             ]
         });
-        let guess = nearest(name.value.as_str(), spellings)
+        let guess = closest_match(name.value.as_str(), spellings)
             .map(|guess| format!("did you mean `{guess}`? "));
         let message = format!("no GPU of this host has the type `{}`", name.value);
         let remedy = guess.unwrap_or_default() + "if it is for other hosts, ignore this";
-        problems.push(Problem::warning(ProblemCode::UnknownType, message, remedy).at(&name.place));
+        problems
+            .push(Problem::warning(ProblemCode::UnknownType, message, remedy).at(&name.location));
     }
     problems
 }

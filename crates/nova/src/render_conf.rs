@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use vgpuctl_core::config::{NovaRelease, NovaSettings};
-use vgpuctl_core::model::{TypeId, VgpuInterface};
+use vgpuctl_core::model::{VgpuInterface, VgpuTypeId};
 
 use crate::offer::{OfferedVgpus, type_trait};
 
@@ -14,7 +14,7 @@ pub const PLACEHOLDER_ADDRESS: &str = "ffff:ff:1f.7";
 fn by_type(
     offers: &[OfferedVgpus],
     interface: VgpuInterface,
-) -> BTreeMap<&TypeId, Vec<&OfferedVgpus>> {
+) -> BTreeMap<&VgpuTypeId, Vec<&OfferedVgpus>> {
     let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for offer in offers.iter().filter(|offer| offer.interface == interface) {
         groups.entry(&offer.type_id).or_default().push(offer);

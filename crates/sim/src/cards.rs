@@ -12,7 +12,7 @@ use crate::DriverBranch;
 
 /// The names of the card models. The last is an Intel GPU with GVT-g: a plain mdev parent, with no
 /// NVML.
-pub const MODELS: [&str; 14] = [
+pub const CARD_MODELS: [&str; 14] = [
     "a100-80gb",
     "a100-40gb",
     "a30",

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Sim, SimState};
+use crate::{SimHost, SimState};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SimClock {
@@ -36,7 +36,7 @@ impl SimState {
     }
 }
 
-impl Sim {
+impl SimHost {
     /// Returns the simulated time of a host in memory. The processes on a stored host share no
     /// simulated clock, so they go by the real ones.
     fn simulated_time(&self) -> Option<Duration> {

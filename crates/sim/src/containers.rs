@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 use vgpuctl_core::model::{PciAddress, Problem};
-use vgpuctl_core::paths::{self, Root};
-use vgpuctl_host::{Version, files};
+use vgpuctl_core::paths::{self, HostRoot};
+use vgpuctl_host::{SoftwareVersion, files};
 
-use crate::state::{DriverInterface, SimProcess, SimState, Work, invalid, refused};
+use crate::state::{DriverInterface, SimProcess, SimState, SimWorkload, invalid, refused};
 
 pub(super) const MPS_UNIT: &str = "vgpuctl-mps@";
 /// The minors are as in the driver: after two for the host, each GPU has 15 instances, and each
@@ -40,7 +40,7 @@ impl SimContainer {
     /// Returns the container's `mountinfo`. `/run` is a file system of its own, as under systemd.
     pub(super) fn mount_table(&self) -> String {
         // A stored host of version 1 has no sources, and its passes were in this directory.
-        let earlier = format!("{}/{}_", paths::VERSION_1_PASSES, self.gpu);
+        let earlier = format!("{}/{}_", paths::SHARE_MOUNT_SOURCES_VERSION_1, self.gpu);
         let line = |(position, point): (usize, &String)| {
             let start = point.split('_').nth(2).unwrap_or_default();
             let source = self
@@ -116,10 +116,15 @@ fn hook_arguments<'a>(edits: &'a Value, stage: &str, word: &str) -> Vec<&'a str>
 }
 
 /// Returns the container edits of a device, from the first CDI file that has it.
-fn resolve_cdi_device(root: &Root, device: &str, podman: Option<Version>) -> Option<Value> {
+fn resolve_cdi_device(
+    root: &HostRoot,
+    device: &str,
+    podman: Option<SoftwareVersion>,
+) -> Option<Value> {
     let (cdi_kind, name) = device.split_once('=')?;
-    let ignores_run = podman
-        .is_some_and(|version| (Version::new(5, 5, 0)..=Version::new(5, 5, 2)).contains(&version));
+    let ignores_run = podman.is_some_and(|version| {
+        (SoftwareVersion::new(5, 5, 0)..=SoftwareVersion::new(5, 5, 2)).contains(&version)
+    });
     let dirs: &[&str] = if ignores_run {
         &["/etc/cdi"]
     } else {
@@ -286,10 +291,10 @@ impl SimState {
     /// `bypasses` is set, and silently if MPS does not run.
     pub fn start_container(
         &mut self,
-        root: &Root,
+        root: &HostRoot,
         name: &str,
         device: &str,
-        work: Option<Work>,
+        work: Option<SimWorkload>,
         bypasses: bool,
     ) -> Result<(), Problem> {
         let edits = resolve_cdi_device(root, device, self.setup.podman)

@@ -201,7 +201,7 @@ impl SimState {
         dir: &str,
         uuid: Option<Uuid>,
     ) -> SysfsWriteResult {
-        let Some((address, gpu, vf)) = self.locate(parent) else {
+        let Some((address, gpu, vf)) = self.locate_function(parent) else {
             return refuse(Errno::ENOENT);
         };
         if uuid.is_some_and(|uuid| self.find_vgpu(DeviceRef::Mdev(uuid)).is_some()) {
@@ -290,7 +290,7 @@ impl SimState {
             .get(&address)
             .into_iter()
             .flat_map(|gpu| &gpu.vgpus)
-            .map(|vgpu| self.ref_of(address, vgpu))
+            .map(|vgpu| self.device_ref(address, vgpu))
             .collect()
     }
 

@@ -8,7 +8,7 @@ use crate::state::{DriverInterface, SimState};
 
 impl SimState {
     /// Makes an mdev wherever `available_instances` says that one fits. `pick` chooses among the places.
-    pub fn create_as_nova(
+    pub fn create_mdev_as_nova(
         &mut self,
         address: PciAddress,
         pick: usize,
@@ -32,7 +32,7 @@ impl SimState {
 
     /// Removes a vGPU unless it is held. The harm to a guest that claims it is the operator's
     /// doing, and is not recorded.
-    pub fn remove_as_operator(&mut self, device: DeviceRef) -> bool {
+    pub fn remove_vgpu_as_operator(&mut self, device: DeviceRef) -> bool {
         let harm_count = self.harm.len();
         let removed = self.holder(device).is_none() && self.remove_vgpu(device).is_ok();
         self.harm.truncate(harm_count);
@@ -40,7 +40,7 @@ impl SimState {
     }
 
     /// Destroys the MIG instance that `pick` chooses, unless a container has it.
-    pub fn destroy_as_operator(&mut self, address: PciAddress, pick: usize) -> Option<()> {
+    pub fn destroy_instance_as_operator(&mut self, address: PciAddress, pick: usize) -> Option<()> {
         let instances = &self
             .gpus
             .get(&address)
@@ -62,7 +62,7 @@ impl SimState {
     }
 
     /// Lists what a guest could be given: the vGPUs, or the whole GPU if it is passed through.
-    pub fn offered_by(&self, address: PciAddress) -> Vec<DeviceRef> {
+    pub fn assignable_devices(&self, address: PciAddress) -> Vec<DeviceRef> {
         let mut devices = self.devices_of(address);
         let whole_gpu = DeviceRef::Pci(address);
         if self.group_of(whole_gpu).is_some() {
@@ -72,7 +72,7 @@ impl SimState {
     }
 
     /// Returns the PCI function that a vGPU is on.
-    pub fn parent(&self, device: DeviceRef) -> Option<PciAddress> {
+    pub fn vgpu_parent(&self, device: DeviceRef) -> Option<PciAddress> {
         self.find_vgpu(device)
             .map(|(address, vgpu)| self.parent_of(address, vgpu))
     }

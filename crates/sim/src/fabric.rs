@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{DeviceRef, PciAddress, Problem};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
 use crate::setup::write_file;
 use crate::state::{SimState, invalid, not_found, refused};
@@ -44,7 +44,7 @@ fn no_switches() -> Problem {
 
 impl SimState {
     /// Joins every NVIDIA GPU to NVSwitches, and writes Fabric Manager's config.
-    pub fn add_nvswitches(&mut self, root: &Root, mode: u8) -> Result<(), Problem> {
+    pub fn add_nvswitches(&mut self, root: &HostRoot, mode: u8) -> Result<(), Problem> {
         self.setup.fabric = Some(SimFabricManager {
             mode,
             ..SimFabricManager::default()
@@ -86,7 +86,7 @@ impl SimState {
 
     /// Does what a platform does with `fmActivateFabricPartitionWithVFs` before it starts a guest.
     pub fn activate_partition(&mut self, vf: PciAddress) -> Result<(), Problem> {
-        let Some((gpu, _, Some(_))) = self.locate(vf) else {
+        let Some((gpu, _, Some(_))) = self.locate_function(vf) else {
             return Err(not_found("VF", vf));
         };
         let fabric = self.setup.fabric.as_mut().ok_or_else(no_switches)?;

@@ -6,7 +6,7 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, Problem};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::{files, hostdev_xml};
 
 use crate::state::{SimGuest, SimState, invalid, not_found};
@@ -23,7 +23,7 @@ const UNMOUNTED: &str = "/sim/unmounted";
 /// The way in which a guest names its devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum NamedIn {
+pub enum GuestDeviceNaming {
     /// A libvirt domain's hostdevs
     #[default]
     Hostdev,
@@ -37,7 +37,7 @@ pub enum NamedIn {
 
 impl SimState {
     /// Brings the platform's files of a guest up to date, or deletes them if there is no such guest.
-    pub(super) fn write_guest_files(&self, root: &Root, name: &str) -> Result<(), Problem> {
+    pub(super) fn write_guest_files(&self, root: &HostRoot, name: &str) -> Result<(), Problem> {
         let guest = self.guests.get(name);
         let is_running = self.is_guest_running(name);
         let mut domain = None;
@@ -46,7 +46,7 @@ impl SimState {
         let mut vm_config = None;
         match guest {
             None => {}
-            Some(guest) if guest.named_in == NamedIn::Proxmox => {
+            Some(guest) if guest.named_in == GuestDeviceNaming::Proxmox => {
                 vm_config = Some(proxmox_config(name, guest))
             }
             Some(guest) if is_running => {
@@ -56,7 +56,7 @@ impl SimState {
                 ));
                 domain = Some(xml);
             }
-            Some(guest) if guest.named_in == NamedIn::SaveImage => {
+            Some(guest) if guest.named_in == GuestDeviceNaming::SaveImage => {
                 save_image = Some(save_image_of(&domain_xml(name, guest)));
                 domain = Some(domain_xml(
                     name,
@@ -88,7 +88,7 @@ impl SimState {
 
     /// Takes a snapshot of a libvirt guest. The snapshot outlasts the guest, so that it can be all
     /// that names a device.
-    pub fn snapshot_guest(&self, root: &Root, name: &str) -> Result<(), Problem> {
+    pub fn snapshot_guest(&self, root: &HostRoot, name: &str) -> Result<(), Problem> {
         self.require_mounted()?;
         let guest = self
             .guests
@@ -115,7 +115,7 @@ impl SimState {
     }
 
     /// Takes away the file systems with the guests' definitions, and leaves their empty mount points.
-    pub fn unmount_guests(&mut self, root: &Root) -> Result<(), Problem> {
+    pub fn unmount_guests(&mut self, root: &HostRoot) -> Result<(), Problem> {
         self.require_mounted()?;
         self.is_unmounted = true;
         move_mounts(root, |mount_point, aside| {
@@ -128,7 +128,7 @@ impl SimState {
         })
     }
 
-    pub fn mount_guests(&mut self, root: &Root) -> Result<(), Problem> {
+    pub fn mount_guests(&mut self, root: &HostRoot) -> Result<(), Problem> {
         self.is_unmounted = false;
         move_mounts(root, |mount_point, aside| {
             if aside.exists() {
@@ -143,7 +143,7 @@ impl SimState {
 /// Calls `move_mount` with each mount point, and the place in which its file system is kept while
 /// it is not mounted.
 fn move_mounts(
-    root: &Root,
+    root: &HostRoot,
     move_mount: impl Fn(&PathBuf, &PathBuf) -> io::Result<()>,
 ) -> Result<(), Problem> {
     for name in MOUNT_POINTS {
@@ -168,7 +168,7 @@ fn domain_xml(name: &str, guest: &SimGuest) -> String {
         .replace('<', "&lt;")
         .replace('>', "&gt;");
     let devices = guest.devices.iter().map(|(device, _)| *device);
-    let body = if guest.named_in == NamedIn::QemuArguments {
+    let body = if guest.named_in == GuestDeviceNaming::QemuArguments {
         let argument = |device| {
             format!(
                 "<qemu:arg value='-device'/>\n<qemu:arg value='{}'/>\n",

@@ -6,14 +6,14 @@ use std::{fs, io};
 
 use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, PciAddress, Problem};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::files;
 
 use crate::setup::VARIANT_DRIVER;
 use crate::state::{
-    SimGuest, SimProcess, SimState, Work, default_driver, invalid, not_found, refused,
+    SimGuest, SimProcess, SimState, SimWorkload, default_driver, invalid, not_found, refused,
 };
-use crate::{NamedIn, Sim};
+use crate::{GuestDeviceNaming, SimHost};
 
 /// The driver stays busy with a vGPU for this long after its guest has stopped.
 const BUSY_AFTER_STOP: Duration = Duration::from_secs(2);
@@ -27,7 +27,7 @@ impl SimProcess {
 impl SimState {
     /// Describes what a guest would see of a device: its parent and type. The result is `None` if a
     /// guest could not start on it.
-    pub fn describe(&self, device: DeviceRef) -> Option<String> {
+    pub fn describe_device(&self, device: DeviceRef) -> Option<String> {
         let Some((address, vgpu)) = self.find_vgpu(device) else {
             return self.group_of(device).map(|_| "the whole GPU".to_owned());
         };
@@ -45,8 +45,8 @@ impl SimState {
     fn require_usable(&mut self, device: DeviceRef) -> Result<(DeviceRef, String), Problem> {
         let device = self
             .find_vgpu(device)
-            .map_or(device, |(address, vgpu)| self.ref_of(address, vgpu));
-        let description = self.describe(device).ok_or_else(|| {
+            .map_or(device, |(address, vgpu)| self.device_ref(address, vgpu));
+        let description = self.describe_device(device).ok_or_else(|| {
             refused(
                 format!("there is no vGPU {device}"),
                 "`vgpuctl status` lists them",
@@ -162,7 +162,7 @@ impl SimState {
 
     pub fn start_guest(
         &mut self,
-        root: &Root,
+        root: &HostRoot,
         name: &str,
         devices: &[DeviceRef],
     ) -> Result<(), Problem> {
@@ -173,10 +173,10 @@ impl SimState {
     /// naming them if `named_in` is `None`.
     pub fn start_guest_named_in(
         &mut self,
-        root: &Root,
+        root: &HostRoot,
         name: &str,
         devices: &[DeviceRef],
-        named_in: Option<NamedIn>,
+        named_in: Option<GuestDeviceNaming>,
     ) -> Result<(), Problem> {
         self.require_mounted()?;
         let named_in = named_in
@@ -230,7 +230,7 @@ impl SimState {
         self.write_guest_files(root, name)
     }
 
-    pub fn load_guest(&mut self, name: &str, work: Work) -> Result<(), Problem> {
+    pub fn set_guest_workload(&mut self, name: &str, work: SimWorkload) -> Result<(), Problem> {
         let processes = self
             .processes
             .iter()
@@ -248,7 +248,7 @@ impl SimState {
         Ok(())
     }
 
-    pub fn stop_guest(&mut self, root: &Root, name: &str) -> Result<(), Problem> {
+    pub fn stop_guest(&mut self, root: &HostRoot, name: &str) -> Result<(), Problem> {
         self.require_mounted()?;
         if !self.guests.contains_key(name) {
             return Err(not_found("guest", name));
@@ -257,7 +257,7 @@ impl SimState {
         self.write_guest_files(root, name)
     }
 
-    pub fn delete_guest(&mut self, root: &Root, name: &str) -> Result<(), Problem> {
+    pub fn delete_guest(&mut self, root: &HostRoot, name: &str) -> Result<(), Problem> {
         self.stop_guest(root, name)?;
         self.guests.remove(name);
         self.write_guest_files(root, name)
@@ -312,7 +312,7 @@ impl SimState {
     }
 }
 
-impl Sim {
+impl SimHost {
     /// Reboots the host. Guests stay defined, and are not started again.
     pub fn reboot(&self) -> Result<(), Problem> {
         let run = self.0.root.path("/run");
@@ -329,7 +329,7 @@ impl Sim {
     }
 
     /// Takes the card at `from` out, and puts it in at `to`, or another model in its place. The host reboots.
-    pub fn refit(
+    pub fn replace_card(
         &self,
         from: PciAddress,
         model: Option<&str>,

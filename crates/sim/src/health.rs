@@ -8,9 +8,9 @@ use vgpuctl_host::ProgramOutput;
 
 use crate::faults::DriverOperationError;
 use crate::programs::output;
-use crate::setup::NvidiaDrm;
+use crate::setup::NvidiaDrmState;
 use crate::state::{DriverBranch, MAX_LOG_LINES, SimState};
-use crate::{DriverOperation, Sim};
+use crate::{DriverOperation, SimHost};
 
 /// NVIDIA's catalogue asks for a reset after each of these.
 const RESET_XIDS: [u32; 16] = [
@@ -28,7 +28,7 @@ const RECOVERY_ACTIONS: [&str; 5] = [
 /// A way in which a GPU is broken. No guest starts on a broken GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Breakage {
+pub enum GpuBreakage {
     UntilReset,
     UntilReboot,
     /// The GPU also answers neither NVML nor a write, until a reboot.
@@ -41,9 +41,9 @@ impl SimState {
     pub fn report_xid(&mut self, gpu: PciAddress, instance: Option<u32>, code: u32) {
         self.log_xid(gpu, instance, &format!("{code}, simulated"));
         if code == OFF_THE_BUS_XID {
-            self.break_gpu(gpu, Breakage::OffTheBus);
+            self.break_gpu(gpu, GpuBreakage::OffTheBus);
         } else if RESET_XIDS.contains(&code) {
-            self.break_gpu(gpu, Breakage::UntilReset);
+            self.break_gpu(gpu, GpuBreakage::UntilReset);
         }
     }
 
@@ -63,13 +63,13 @@ impl SimState {
             self.log_xid(address, None, &format!("154, {text}"));
         }
         match action {
-            1 | 4 => self.break_gpu(address, Breakage::UntilReset),
-            2 => self.break_gpu(address, Breakage::UntilReboot),
+            1 | 4 => self.break_gpu(address, GpuBreakage::UntilReset),
+            2 => self.break_gpu(address, GpuBreakage::UntilReboot),
             _ => {}
         }
     }
 
-    pub fn break_gpu(&mut self, address: PciAddress, breakage: Breakage) {
+    pub fn break_gpu(&mut self, address: PciAddress, breakage: GpuBreakage) {
         if let Some(gpu) = self.gpus.get_mut(&address) {
             gpu.breakage = gpu.breakage.max(Some(breakage));
         }
@@ -105,14 +105,14 @@ impl SimState {
         if own_clients > 0
             || self.is_open(address)
             || gpu.persistence_mode
-            || self.setup.nvidia_drm != NvidiaDrm::Absent
+            || self.setup.nvidia_drm != NvidiaDrmState::Absent
         {
             return Err(DriverOperationError::Refused("In use by another client"));
         }
         if gpu.vfs.is_some() || !gpu.vgpus.is_empty() || self.setup.no_gpu_reset {
             return Err(DriverOperationError::Refused("Not Supported"));
         }
-        if gpu.breakage > Some(Breakage::UntilReset) {
+        if gpu.breakage > Some(GpuBreakage::UntilReset) {
             return Err(DriverOperationError::Failed);
         }
         self.record_container_harm(address, None, "reset");
@@ -130,7 +130,7 @@ impl SimState {
     }
 }
 
-impl Sim {
+impl SimHost {
     pub(super) fn nvidia_smi(&self, arguments: &[&str]) -> io::Result<ProgramOutput> {
         let refusal = |text: &str| output(false, format!("{text}\n"));
         let [options @ .., "-i", address] = arguments else {

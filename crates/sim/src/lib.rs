@@ -38,27 +38,27 @@ use std::time::Duration;
 use faults::DriverOperationError;
 use storage::SimStateFile;
 use vgpuctl_core::model::{PciAddress, Problem};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::{Host, HungPrograms};
 
-pub use cards::{CardModel, MODELS, SimMigProfile, SimVgpuType};
+pub use cards::{CARD_MODELS, CardModel, SimMigProfile, SimVgpuType};
 pub use faults::{DriverOperation, FaultEffect, InjectedFault};
-pub use guest_files::NamedIn;
-pub use health::Breakage;
-pub use setup::NvidiaDrm;
+pub use guest_files::GuestDeviceNaming;
+pub use health::GpuBreakage;
+pub use setup::NvidiaDrmState;
 pub use snapshot::snapshot;
-pub use state::{DriverBranch, DriverInterface, SimProcess, SimState, Work};
+pub use state::{DriverBranch, DriverInterface, SimProcess, SimState, SimWorkload};
 
 /// The clock jumps this far when a call hangs, which is past any deadline.
 const HANG_TIME: Duration = Duration::from_secs(2 * 3600);
 
 /// A handle to a simulated host. Its clones refer to the same host.
 #[derive(Clone)]
-pub struct Sim(Arc<SharedSimHost>);
+pub struct SimHost(Arc<SharedSimHost>);
 
 /// The root directory and the runtime that all handles to one simulated host share.
 struct SharedSimHost {
-    root: Root,
+    root: HostRoot,
     runtime: Mutex<SimHostRuntime>,
 }
 
@@ -71,14 +71,14 @@ struct SimHostRuntime {
     clock: Duration,
     /// This process has this many NVML sessions open.
     nvml_clients: usize,
-    call_hook: Option<CallHook>,
+    call_hook: Option<BeforeSimCallHook>,
 }
 
 /// A hook that runs before every call to the simulated kernel or driver. If the hook returns true,
 /// the caller dies there.
-pub type CallHook = Box<dyn FnMut(&mut SimState) -> bool + Send>;
+pub type BeforeSimCallHook = Box<dyn FnMut(&mut SimState) -> bool + Send>;
 
-impl Sim {
+impl SimHost {
     fn new(dir: &Path, state: SimState, storage: Option<SimStateFile>) -> Self {
         let runtime = SimHostRuntime {
             state,
@@ -88,18 +88,18 @@ impl Sim {
             call_hook: None,
         };
         Self(Arc::new(SharedSimHost {
-            root: Root::new(dir),
+            root: HostRoot::new(dir),
             runtime: Mutex::new(runtime),
         }))
     }
 
     pub fn create(dir: &Path, state: SimState) -> Result<Self, Problem> {
-        let storage = SimStateFile::create(&Root::new(dir), &state)?;
+        let storage = SimStateFile::create(&HostRoot::new(dir), &state)?;
         Ok(Self::new(dir, state, Some(storage)))
     }
 
     pub fn open(dir: &Path) -> Result<Self, Problem> {
-        let (storage, state) = SimStateFile::open(&Root::new(dir))?;
+        let (storage, state) = SimStateFile::open(&HostRoot::new(dir))?;
         Ok(Self::new(dir, state, Some(storage)))
     }
 
@@ -108,7 +108,7 @@ impl Sim {
         Self::new(dir, state, None)
     }
 
-    pub fn meddle(&self, hook: Option<CallHook>) {
+    pub fn set_call_hook(&self, hook: Option<BeforeSimCallHook>) {
         self.lock().call_hook = hook;
     }
 
@@ -119,7 +119,7 @@ impl Sim {
             kernel: sim.clone(),
             nvml: sim.clone(),
             programs: sim,
-            isolated: false,
+            uses_worker_processes: false,
             hung_programs: HungPrograms::default(),
         }
     }
@@ -149,7 +149,7 @@ impl Sim {
     }
 
     /// Returns a count that grows whenever another process has changed the host.
-    pub fn outside_changes(&self) -> u64 {
+    pub fn external_change_count(&self) -> u64 {
         self.lock()
             .storage
             .as_ref()
@@ -197,7 +197,7 @@ impl Sim {
                 || target.is_some_and(|gpu| gpu.hung.is_some())
             {
                 Err(DriverOperationError::Hung)
-            } else if target.is_some_and(|gpu| gpu.breakage == Some(Breakage::OffTheBus)) {
+            } else if target.is_some_and(|gpu| gpu.breakage == Some(GpuBreakage::OffTheBus)) {
                 Err(DriverOperationError::Failed)
             } else {
                 edit(state)

@@ -30,7 +30,10 @@ impl SimState {
     }
 
     /// Finds the GPU that a PCI function belongs to, and which VF it is, if it exists now.
-    pub fn locate(&self, function: PciAddress) -> Option<(PciAddress, &SimGpu, Option<u16>)> {
+    pub fn locate_function(
+        &self,
+        function: PciAddress,
+    ) -> Option<(PciAddress, &SimGpu, Option<u16>)> {
         let (address, gpu) = self.gpus.range(..=function).next_back()?;
         if *address == function {
             return Some((function, gpu, None));
@@ -51,7 +54,7 @@ impl SimState {
                 Some((*address, vgpu))
             }),
             DeviceRef::Pci(function) => {
-                let (address, gpu, vf) = self.locate(function)?;
+                let (address, gpu, vf) = self.locate_function(function)?;
                 let vgpu = gpu
                     .vgpus
                     .iter()
@@ -61,7 +64,7 @@ impl SimState {
         }
     }
 
-    pub fn ref_of(&self, address: PciAddress, vgpu: &SimVgpu) -> DeviceRef {
+    pub fn device_ref(&self, address: PciAddress, vgpu: &SimVgpu) -> DeviceRef {
         vgpu.uuid.map_or_else(
             || DeviceRef::Pci(self.parent_of(address, vgpu)),
             DeviceRef::Mdev,
@@ -77,7 +80,7 @@ impl SimState {
     /// Returns the number of the device's file in `/dev/vfio`, if it has one.
     pub(super) fn group_of(&self, device: DeviceRef) -> Option<u32> {
         match device {
-            DeviceRef::Pci(function) if self.locate(function)?.2.is_none() => self
+            DeviceRef::Pci(function) if self.locate_function(function)?.2.is_none() => self
                 .gpus
                 .get(&function)
                 .filter(|gpu| gpu.is_on_vfio())

@@ -4,13 +4,13 @@ use std::io;
 use std::time::Duration;
 
 use vgpuctl_core::model::PciAddress;
-use vgpuctl_host::{ProgramOutput, Programs};
+use vgpuctl_host::{ProgramOutput, ProgramRunner};
 
 use crate::containers::MPS_UNIT;
 use crate::faults::DriverOperationError;
 use crate::setup::VARIANT_DRIVER;
 use crate::state::{DriverInterface, SimGpu, SimState, SimVfs};
-use crate::{DriverOperation, HANG_TIME, Sim};
+use crate::{DriverOperation, HANG_TIME, SimHost};
 
 const SRIOV_MANAGE: &str = "/usr/lib/nvidia/sriov-manage";
 const VF_BINDING: Duration = Duration::from_secs(15);
@@ -22,7 +22,7 @@ pub(super) fn output(success: bool, text: impl Into<String>) -> io::Result<Progr
     })
 }
 
-impl Programs for Sim {
+impl ProgramRunner for SimHost {
     fn is_installed(&self, path: &str) -> bool {
         self.view(|state| {
             let has_nvidia = state
@@ -143,7 +143,7 @@ impl Programs for Sim {
     }
 }
 
-impl Sim {
+impl SimHost {
     /// Edits the state, and answers as a program that succeeds and prints nothing.
     fn succeed_after(&self, edit: impl FnOnce(&mut SimState)) -> io::Result<ProgramOutput> {
         self.change(edit).map_err(io::Error::other)?;

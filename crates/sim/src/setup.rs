@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{PciAddress, Problem};
-use vgpuctl_core::paths::Root;
-use vgpuctl_host::{Version, files};
+use vgpuctl_core::paths::HostRoot;
+use vgpuctl_host::{SoftwareVersion, files};
 
 use crate::fabric::SimFabricManager;
 use crate::state::{DriverBranch, SimGpu, SimProcess, SimState, not_found};
@@ -14,7 +14,7 @@ use crate::state::{DriverBranch, SimGpu, SimProcess, SimState, not_found};
 pub(super) const KERNEL_RELEASE: &str = "6.8.0-simulated";
 pub(super) const VARIANT_DRIVER: &str = "nvgrace_gpu_vfio_pci";
 /// From this release on, unbinding a GPU first takes it from `nvidia_drm`.
-const DETACHES_DRM: Version = Version::new(580, 105, 8);
+const DETACHES_DRM: SoftwareVersion = SoftwareVersion::new(580, 105, 8);
 
 /// The simulated host's settings and installed programs, all of which outlast a reboot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,19 +26,19 @@ pub struct SimHostSetup {
     pub gpu_start_time: Duration,
     /// The host is itself a VM, in which the driver cannot reset a GPU.
     pub no_gpu_reset: bool,
-    pub nvidia_drm: NvidiaDrm,
+    pub nvidia_drm: NvidiaDrmState,
     /// The cards are in a display mode, which hides their SR-IOV capability.
     pub display_mode: bool,
     /// A guest starts on these GPUs only if they are bound to a variant of `vfio-pci`.
     pub(super) needs_variant: BTreeSet<PciAddress>,
-    pub podman: Option<Version>,
+    pub podman: Option<SoftwareVersion>,
     /// A host without NVSwitches has no Fabric Manager.
     pub(super) fabric: Option<SimFabricManager>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum NvidiaDrm {
+pub enum NvidiaDrmState {
     /// The module is not loaded
     #[default]
     Absent,
@@ -48,7 +48,7 @@ pub enum NvidiaDrm {
     Modeset,
 }
 
-pub(super) fn write_file(root: &Root, path: &str, text: &str) -> Result<(), Problem> {
+pub(super) fn write_file(root: &HostRoot, path: &str, text: &str) -> Result<(), Problem> {
     let path = root.path(path);
     files::replace(&path, text.as_bytes()).map_err(|error| files::cannot_write(&path, &error))
 }
@@ -86,7 +86,7 @@ impl SimState {
             .get(&address)
             .and_then(|gpu| gpu.driver.as_deref())
         {
-            Some("nvidia") => self.setup.nvidia_drm != NvidiaDrm::Absent,
+            Some("nvidia") => self.setup.nvidia_drm != NvidiaDrmState::Absent,
             Some("i915") => true,
             _ => false,
         };
@@ -102,8 +102,8 @@ impl SimState {
         let is_detached = self
             .driver_version()
             .parse()
-            .is_ok_and(|version: Version| version >= DETACHES_DRM);
-        self.setup.nvidia_drm == NvidiaDrm::Modeset && gpu.is_on_nvidia() && !is_detached
+            .is_ok_and(|version: SoftwareVersion| version >= DETACHES_DRM);
+        self.setup.nvidia_drm == NvidiaDrmState::Modeset && gpu.is_on_nvidia() && !is_detached
     }
 
     pub(super) fn modalias(&self, gpu: &SimGpu) -> String {
@@ -117,7 +117,7 @@ impl SimState {
     /// Makes every card of this GPU's model one that needs a variant driver, as Grace Hopper does.
     pub fn require_variant_driver(
         &mut self,
-        root: &Root,
+        root: &HostRoot,
         address: PciAddress,
     ) -> Result<(), Problem> {
         let gpu = self
@@ -147,9 +147,9 @@ impl SimState {
     /// Leaves the files that tell libvirt's version and QEMU's, on the host or in a container that runs libvirtd.
     pub fn install_libvirt(
         &mut self,
-        root: &Root,
-        libvirt: Version,
-        qemu: Version,
+        root: &HostRoot,
+        libvirt: SoftwareVersion,
+        qemu: SoftwareVersion,
         in_container: bool,
     ) -> Result<(), Problem> {
         let mut prefix = String::new();
@@ -164,7 +164,7 @@ impl SimState {
                 self.processes.last().map_or(0, |process| process.pid)
             );
         }
-        let number = |version: Version| {
+        let number = |version: SoftwareVersion| {
             (u64::from(version.major) * 1000 + u64::from(version.minor)) * 1000
                 + u64::from(version.patch)
         };

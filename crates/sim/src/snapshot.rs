@@ -8,7 +8,7 @@ use vgpuctl_core::model::{
     DeviceRef, Gpu, HostUsers, MigProfile, Problem, ProblemCode, SchedulerPolicy, TypeCatalogue,
     VgpuInterface,
 };
-use vgpuctl_core::paths::{self, Root};
+use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::{Host, files};
 
 use crate::cards::{CardModel, SimMigProfile, SimVgpuType};
@@ -16,7 +16,7 @@ use crate::state::{
     DriverBranch, DriverInterface, SimComputeInstance, SimGuest, SimMigInstance, SimProcess,
     SimState, SimVfs, SimVgpu,
 };
-use crate::{NamedIn, Sim, nvml};
+use crate::{GuestDeviceNaming, SimHost, nvml};
 
 const COPIED_DIRS: [&str; 3] = ["/etc/vgpuctl", "/etc/mdevctl.d", paths::STATE_DIR];
 const MAX_COPIED_BYTES: u64 = 4 << 20;
@@ -64,9 +64,9 @@ pub fn snapshot(
     }
     capture_users(&mut state, gpus, usage);
     state.release_slots();
-    let root = Root::new(dir);
+    let root = HostRoot::new(dir);
     let mut warnings = Vec::new();
-    let sim = Sim::create(dir, state)?;
+    let sim = SimHost::create(dir, state)?;
     sim.view(|state| {
         state
             .guests
@@ -322,17 +322,22 @@ fn capture_gpu(state: &mut SimState, gpu: &Gpu) -> Result<(), Problem> {
 }
 
 fn capture_users(state: &mut SimState, gpus: &[Gpu], usage: &HostUsers) {
-    for domain in usage.claims.all().iter().filter(|claim| claim.is_binding()) {
+    for domain in usage
+        .claims
+        .all()
+        .iter()
+        .filter(|claim| claim.is_needed_to_start())
+    {
         let devices: Vec<_> = domain
             .devices
             .iter()
-            .map(|device| (*device, state.describe(*device).unwrap_or_default()))
+            .map(|device| (*device, state.describe_device(*device).unwrap_or_default()))
             .collect();
         let name = domain.guest.name.replace('/', "_");
         let guest = state.guests.entry(name).or_insert(SimGuest {
             uuid: domain.guest.uuid.unwrap_or_default(),
             devices: Vec::new(),
-            named_in: NamedIn::Hostdev,
+            named_in: GuestDeviceNaming::Hostdev,
         });
         let new: Vec<_> = devices
             .into_iter()

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use vgpuctl_core::model::{DeviceRef, PciAddress, Problem, ProblemCode, listed};
+use vgpuctl_core::model::{DeviceRef, PciAddress, Problem, ProblemCode, comma_separated};
 
-use crate::cards::{self, CardModel, MODELS};
+use crate::cards::{self, CARD_MODELS, CardModel};
 use crate::containers::SimContainer;
 use crate::setup::SimHostSetup;
-use crate::{Breakage, DriverOperation, InjectedFault, NamedIn};
+use crate::{DriverOperation, GpuBreakage, GuestDeviceNaming, InjectedFault};
 
 pub(super) const MAX_LOG_LINES: usize = 500;
 /// Each GPU has this many IOMMU group numbers, for itself and its VFs.
@@ -150,7 +150,7 @@ pub struct SimGpu {
     #[serde(default)]
     pub recovery_action: u32,
     #[serde(default)]
-    pub breakage: Option<Breakage>,
+    pub breakage: Option<GpuBreakage>,
     /// The GPU has an NVLink that is up.
     #[serde(default)]
     pub nvlink: bool,
@@ -223,7 +223,7 @@ pub struct SimGuest {
     /// Each device comes with the parent and type that it had when the guest was defined.
     pub devices: Vec<(DeviceRef, String)>,
     #[serde(default)]
-    pub(super) named_in: NamedIn,
+    pub(super) named_in: GuestDeviceNaming,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -244,7 +244,7 @@ pub struct SimProcess {
     pub stopped: bool,
     /// A guest that has not loaded NVIDIA's driver has no workload.
     #[serde(default)]
-    pub work: Option<Work>,
+    pub work: Option<SimWorkload>,
     #[serde(default)]
     pub container: Option<SimContainer>,
     /// The process has the render node of this GPU open.
@@ -257,7 +257,7 @@ pub struct SimProcess {
 
 /// The load that a guest puts on each of its vGPUs, or a container on its share.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Work {
+pub struct SimWorkload {
     pub percent: u8,
     pub framebuffer_mib: u32,
     pub licensed: bool,
@@ -326,7 +326,7 @@ impl SimState {
         let card = card.ok_or_else(|| {
             invalid(
                 format!("there is no model {model:?}"),
-                format!("use one of {}", listed(MODELS)),
+                format!("use one of {}", comma_separated(CARD_MODELS)),
             )
         })?;
         self.add_card(&model, card, address)

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::Problem;
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::files;
 
 use crate::state::{SimState, invalid};
@@ -32,7 +32,7 @@ pub struct SimStateFile {
 }
 
 impl SimStateFile {
-    pub fn create(root: &Root, state: &SimState) -> Result<Self, Problem> {
+    pub fn create(root: &HostRoot, state: &SimState) -> Result<Self, Problem> {
         let dir = root.dir();
         // A config may be put there first. A real root, or an earlier host, must not be written over.
         if let Some(taken) = ["sim", "sys", "proc", "var/lib/vgpuctl"]
@@ -73,7 +73,7 @@ impl SimStateFile {
         make().map_err(|error: io::Error| files::cannot_write(&path, &error))
     }
 
-    pub fn open(root: &Root) -> Result<(Self, SimState), Problem> {
+    pub fn open(root: &HostRoot) -> Result<(Self, SimState), Problem> {
         let path = root.path("/sim/host.json");
         let lock_path = root.path("/sim/lock");
         if !path.exists() {

@@ -8,7 +8,7 @@ use crate::driver::{SysfsWriteResult, refuse};
 use crate::faults::DriverOperationError;
 use crate::state::{SimState, default_driver};
 use crate::sysfs::path_parts;
-use crate::{DriverOperation, Sim};
+use crate::{DriverOperation, SimHost};
 
 /// Parses a number of any base as the kernel does: `0x10` and `020` are 16.
 fn parse_kernel_number(text: &str) -> Result<u64, Errno> {
@@ -24,7 +24,7 @@ fn parse_kernel_number(text: &str) -> Result<u64, Errno> {
     u64::from_str_radix(digits, base).map_err(|_| Errno::EINVAL)
 }
 
-impl Sim {
+impl SimHost {
     /// Writes to a file that is known to exist, and whose path has no link in it.
     pub(super) fn write_node(&self, path: &str, text: &str) -> Result<(), Errno> {
         let locate_function = |name: &str| {
@@ -32,8 +32,12 @@ impl Sim {
                 .trim_end_matches('\n')
                 .parse()
                 .map_err(|_| Errno::ENODEV)?;
-            self.view(|state| state.locate(function).map(|(gpu, ..)| (gpu, function)))
-                .ok_or(Errno::ENODEV)
+            self.view(|state| {
+                state
+                    .locate_function(function)
+                    .map(|(gpu, ..)| (gpu, function))
+            })
+            .ok_or(Errno::ENODEV)
         };
         let mdev = |name: &str| name.parse().map(DeviceRef::Mdev).map_err(|_| Errno::ENOENT);
         let number = || {
@@ -118,7 +122,7 @@ impl Sim {
                 let (gpu, function) = locate_function(text)?;
                 let clients = self.lock().nvml_clients;
                 self.run_operation(gpu, DriverOperation::Unbind, |state| {
-                    match state.locate(function) {
+                    match state.locate_function(function) {
                         Some((_, sim_gpu, vf)) if sim_gpu.driver_of(vf) != Some(driver) => {
                             refuse(Errno::ENODEV)
                         }
@@ -163,7 +167,7 @@ impl SimState {
             return refuse(Errno::EPERM);
         }
         let dir = self
-            .locate(vf)
+            .locate_function(vf)
             .and_then(|(_, gpu, _)| self.card(gpu).type_by_number(number))
             .map(|vgpu_type| vgpu_type.dir.clone());
         let Some(dir) = dir else {
@@ -215,7 +219,7 @@ impl SimState {
 
     /// Binds a PCI function to a driver. The kernel chooses the driver if `driver` is `None`.
     fn bind(&mut self, address: PciAddress, driver: Option<&str>) -> SysfsWriteResult {
-        let Some((_, gpu, vf)) = self.locate(address) else {
+        let Some((_, gpu, vf)) = self.locate_function(address) else {
             return refuse(Errno::ENODEV);
         };
         if vf.is_some() {
@@ -249,11 +253,11 @@ impl SimState {
 
     /// A VF that has been unbound is of no use until the GPU's VFs are cycled.
     fn unbind_vf(&mut self, function: PciAddress) -> SysfsWriteResult {
-        let Some((address, _, Some(vf))) = self.locate(function) else {
+        let Some((address, _, Some(vf))) = self.locate_function(function) else {
             return refuse(Errno::ENODEV);
         };
         if let Some((_, vgpu)) = self.find_vgpu(DeviceRef::Pci(function)) {
-            self.remove_vgpu(self.ref_of(address, vgpu))?;
+            self.remove_vgpu(self.device_ref(address, vgpu))?;
         }
         if let Some(gpu) = self.gpus.get_mut(&address)
             && let Some(vfs) = &mut gpu.vfs

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 use vgpuctl_core::model::{DeviceRef, PciAddress, SliceRange};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::nvml::NvmlCode;
-use vgpuctl_host::{Kernel, Nvml, Programs};
+use vgpuctl_host::{Kernel, Nvml, ProgramRunner};
 
-use crate::{DriverBranch, DriverInterface, Sim, SimProcess, SimState};
+use crate::{DriverBranch, DriverInterface, SimHost, SimProcess, SimState};
 
 const GPU: &str = "/sys/bus/pci/devices/0000:17:00.0";
 const UUID: &str = "11111111-1111-1111-1111-111111111111";
@@ -18,15 +18,15 @@ fn gpu() -> PciAddress {
     "0000:17:00.0".parse().unwrap()
 }
 
-fn sim_host(model: &str, flavour: DriverInterface) -> (tempfile::TempDir, Sim) {
+fn sim_host(model: &str, flavour: DriverInterface) -> (tempfile::TempDir, SimHost) {
     let dir = tempfile::tempdir().unwrap();
     let mut state = SimState::new(flavour, DriverBranch::R580);
     state.add_gpu(model, gpu()).unwrap();
-    let sim = Sim::in_memory(dir.path(), state);
+    let sim = SimHost::in_memory(dir.path(), state);
     (dir, sim)
 }
 
-fn sriov_manage(sim: &Sim, flag: &str) -> String {
+fn sriov_manage(sim: &SimHost, flag: &str) -> String {
     let output = sim
         .run(
             "/usr/lib/nvidia/sriov-manage",
@@ -51,7 +51,7 @@ fn vf_path(vf: u32, file: &str) -> String {
     )
 }
 
-fn create_mdev(sim: &Sim, vf: u32, type_id: u32, uuid: &str) -> Option<Errno> {
+fn create_mdev(sim: &SimHost, vf: u32, type_id: u32, uuid: &str) -> Option<Errno> {
     errno(sim.write(
         &vf_path(vf, &format!("mdev_supported_types/nvidia-{type_id}/create")),
         uuid,
@@ -116,7 +116,7 @@ fn removing_a_held_mdev_hangs_and_is_recorded_as_harm() {
     sriov_manage(&sim, "-e");
     create_mdev(&sim, 0, 565, UUID);
     let device = DeviceRef::Mdev(UUID.parse().unwrap());
-    sim.change(|state| state.start_guest(&Root::new(dir.path()), "desk", &[device]))
+    sim.change(|state| state.start_guest(&HostRoot::new(dir.path()), "desk", &[device]))
         .unwrap()
         .unwrap();
     assert_eq!(

@@ -9,17 +9,19 @@ mod template;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use vgpuctl_agent::database::Database;
-use vgpuctl_api::client::{self, Method, served};
-use vgpuctl_api::pool::{DeviceAttributes, DeviceResource, PoolGpu, PoolList, PoolResource};
+use vgpuctl_api::client::{self, Method, require_daemon};
+use vgpuctl_api::pool::{DeviceResource, PoolGpu, PoolGpuList, PoolList, PoolResource};
 use vgpuctl_api::request::RequestList;
 use vgpuctl_api::share::{ShareList, ShareResource};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    DeviceRef, Name, Problem, ProblemCode, ProblemKind, listed, plural, short_name,
+    DeviceRef, ObjectName, Problem, ProblemCode, ProblemKind, comma_separated, plural, short_name,
 };
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
-use super::output::{BOLD, DIM, RED, VerbOutput, brief, format_memory, heading, paint, table};
+use super::output::{
+    BOLD, DIM, RED, VerbOutput, format_memory, format_problem, gpu_heading, paint, table,
+};
 
 pub use partition::PartitionVerb;
 pub use request::RequestVerb;
@@ -39,7 +41,7 @@ pub enum PoolVerb {
     Devices {
         /// Only this pool
         #[arg(long)]
-        pool: Option<Name>,
+        pool: Option<ObjectName>,
     },
     /// Hand out again what has been put in quarantine
     Unquarantine {
@@ -54,7 +56,7 @@ pub enum PoolVerb {
 pub struct DeviceOptions {
     /// [default: the first of yours that has room]
     #[arg(long)]
-    pool: Option<Name>,
+    pool: Option<ObjectName>,
     /// How many devices [default: 1]
     #[arg(long, value_name = "N")]
     size: Option<u32>,
@@ -80,7 +82,7 @@ impl DeviceOptions {
     }
 }
 
-fn pool_query(pool: Option<Name>) -> String {
+fn pool_query(pool: Option<ObjectName>) -> String {
     pool.map(|name| format!("pool={name}")).unwrap_or_default()
 }
 
@@ -99,7 +101,7 @@ fn device_table(devices: &[DeviceResource]) -> String {
         } else {
             "absent"
         };
-        let guests = listed(device.guests.iter().map(|guest| &guest.name));
+        let guests = comma_separated(device.guests.iter().map(|guest| &guest.name));
         vec![
             device.gpu.to_string(),
             device.type_name.clone(),
@@ -116,11 +118,14 @@ fn device_table(devices: &[DeviceResource]) -> String {
 }
 
 impl PoolVerb {
-    pub fn run(self, root: &Root) -> VerbResult {
+    pub fn run(self, root: &HostRoot) -> VerbResult {
         Ok(match self {
             Self::List => {
-                let list: PoolList = served(client::get(root, "/v1/pools"))?;
-                let problems = list.problems.iter().map(|problem| brief(problem, ""));
+                let list: PoolList = require_daemon(client::get(root, "/v1/pools"))?;
+                let problems = list
+                    .problems
+                    .iter()
+                    .map(|problem| format_problem(problem, ""));
                 let lines: String = list.pools.iter().map(summary).chain(problems).collect();
                 VerbOutput::success(
                     json!(list),
@@ -132,7 +137,7 @@ impl PoolVerb {
                 )
             }
             Self::Devices { pool } => {
-                let attributes: DeviceAttributes = served(client::get(
+                let attributes: PoolGpuList = require_daemon(client::get(
                     root,
                     &format!("/v1/devices?{}", pool_query(pool)),
                 ))?;
@@ -152,7 +157,7 @@ impl PoolVerb {
                 )
             }
             Self::Unquarantine { device } => {
-                let reply = served(client::send(
+                let reply = require_daemon(client::send(
                     root,
                     Method::DELETE,
                     &format!("/v1/quarantine/{device}"),
@@ -175,7 +180,7 @@ fn summary(pool: &PoolResource) -> String {
         ("partitions", &pool.partitions),
         ("requests", &pool.requests),
     ] {
-        let counts = listed(
+        let counts = comma_separated(
             by_state
                 .iter()
                 .filter(|(_, count)| **count > 0)
@@ -201,7 +206,7 @@ fn gpu_text(gpu: &PoolGpu) -> String {
         .unwrap_or_default();
     let mut text = format!(
         "{}  {}\n",
-        heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)),
+        gpu_heading(gpu.pci_address, gpu.model.as_deref(), Some(gpu.state)),
         paint(DIM, &format!("(pool {}{node})", gpu.pool))
     );
     let rows = gpu.types.iter().map(|vgpu_type| {
@@ -241,7 +246,7 @@ fn gpu_text(gpu: &PoolGpu) -> String {
 
 /// The pools, with the shares and the first of the requests that the user may see.
 #[derive(Clone, Default)]
-pub struct Overview {
+pub struct PoolOverview {
     pub pools: Vec<PoolResource>,
     pub shares: Vec<ShareResource>,
     pub text: String,
@@ -249,15 +254,15 @@ pub struct Overview {
     pub problems: Vec<Problem>,
 }
 
-impl Overview {
-    pub fn fetch(root: &Root, config: &Config) -> Self {
+impl PoolOverview {
+    pub fn fetch(root: &HostRoot, config: &Config) -> Self {
         let fetch = || {
-            let PoolList { pools, problems } = served(client::get(root, "/v1/pools"))?;
-            let RequestList { requests } = served(client::get(
+            let PoolList { pools, problems } = require_daemon(client::get(root, "/v1/pools"))?;
+            let RequestList { requests } = require_daemon(client::get(
                 root,
                 &format!("/v1/requests?limit={REQUESTS_IN_STATUS}"),
             ))?;
-            let ShareList { shares } = served(client::get(root, "/v1/shares"))?;
+            let ShareList { shares } = require_daemon(client::get(root, "/v1/shares"))?;
             let with_requests = |pool: &PoolResource| {
                 let rows: Vec<_> = requests
                     .iter()
@@ -274,7 +279,7 @@ impl Overview {
             let text = pools
                 .iter()
                 .map(with_requests)
-                .chain(problems.iter().map(|problem| brief(problem, "")))
+                .chain(problems.iter().map(|problem| format_problem(problem, "")))
                 .collect();
             Ok(Self {
                 text,
@@ -307,7 +312,7 @@ impl Overview {
             let problems: Vec<Problem> = problems.into_iter().take(1).map(explain).collect();
             let text = problems
                 .iter()
-                .map(|problem| format!("\n{}", brief(problem, "")))
+                .map(|problem| format!("\n{}", format_problem(problem, "")))
                 .collect();
             Self {
                 text,
@@ -324,9 +329,9 @@ impl Overview {
 }
 
 /// Reads the databases whole, which only root can, and reports their damage.
-pub fn database_damage(root: &Root, config: &Config) -> Vec<Problem> {
+pub fn database_damage(root: &HostRoot, config: &Config) -> Vec<Problem> {
     if !config.pools.is_empty() {
-        return vgpuctl_agent::pool::examine(root);
+        return vgpuctl_agent::pool::check_stored_state(root);
     }
     let history = Database::of_history(root);
     match history.check() {

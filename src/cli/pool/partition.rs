@@ -2,12 +2,14 @@
 
 use clap::Subcommand;
 use serde_json::json;
-use vgpuctl_api::client::{self, Method, served};
-use vgpuctl_core::model::{Name, Problem, ProblemCode, listed, short_name};
-use vgpuctl_core::paths::Root;
+use vgpuctl_api::client::{self, Method, require_daemon};
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, comma_separated, short_name};
+use vgpuctl_core::paths::HostRoot;
 
 use super::{DeviceOptions, VerbResult, device_table, pool_query, table_or};
-use crate::cli::output::{BOLD, GREEN, RED, VerbOutput, YELLOW, brief, paint, plain, say};
+use crate::cli::output::{
+    BOLD, GREEN, RED, VerbOutput, YELLOW, escape_controls, format_problem, paint, print_note,
+};
 use crate::compat::vipu::partition::{
     PartitionConfig, PartitionList, PartitionOperationState, PartitionReadyState, PartitionResource,
 };
@@ -18,11 +20,11 @@ pub enum PartitionVerb {
     List {
         /// Only those of this pool
         #[arg(long)]
-        pool: Option<Name>,
+        pool: Option<ObjectName>,
     },
     /// Cut devices from a pool, all or none
     Create {
-        name: Name,
+        name: ObjectName,
         #[command(flatten)]
         wanted: DeviceOptions,
         /// A device on this GPU or VF, of TYPE or else of --type; may be repeated
@@ -40,38 +42,38 @@ pub enum PartitionVerb {
     },
     /// Show a partition's states, devices and errors
     #[command(alias = "show")]
-    Status { name: Name },
+    Status { name: ObjectName },
     /// Print the libvirt XML that gives its devices to a guest
     Config {
-        name: Name,
+        name: ObjectName,
         /// Only this group, counted from 0
         #[arg(long, value_name = "N")]
         group: Option<u8>,
     },
     /// Make its devices anew, under the same UUIDs; no guest may have them
     Reset {
-        name: Name,
+        name: ObjectName,
         /// Make it relocatable from now on
         #[arg(long)]
         relocatable: bool,
     },
     /// Give its devices back; no guest may have them
     Remove {
-        name: Name,
+        name: ObjectName,
         /// Forget it even if the driver fails, and put what is left in quarantine
         #[arg(long)]
         force: bool,
     },
 }
 
-fn route(name: &Name) -> String {
+fn route(name: &ObjectName) -> String {
     format!("/v1/partitions/{name}")
 }
 
 impl PartitionVerb {
-    pub fn run(self, root: &Root) -> VerbResult {
+    pub fn run(self, root: &HostRoot) -> VerbResult {
         match self {
-            Self::List { pool } => served(client::get(
+            Self::List { pool } => require_daemon(client::get(
                 root,
                 &format!("/v1/partitions?{}", pool_query(pool)),
             ))
@@ -89,7 +91,7 @@ impl PartitionVerb {
                 let body = json!({"requirements": requirements, "disable_auto_reset": disable_auto_reset, "relocatable": relocatable});
                 wait_for_operation(
                     root,
-                    served(client::create(
+                    require_daemon(client::create(
                         root,
                         Method::POST,
                         "/v1/partitions",
@@ -100,11 +102,11 @@ impl PartitionVerb {
                 .map(|partition| show(&partition))
             }
             Self::Status { name } => {
-                served(client::get(root, &route(&name))).map(|partition| show(&partition))
+                require_daemon(client::get(root, &route(&name))).map(|partition| show(&partition))
             }
             Self::Config { name, group } => {
                 let query = group.map(|id| format!("?group={id}")).unwrap_or_default();
-                let config: PartitionConfig = served(client::get(
+                let config: PartitionConfig = require_daemon(client::get(
                     root,
                     &format!("{}/config{query}", route(&name)),
                 ))?;
@@ -129,12 +131,12 @@ impl PartitionVerb {
                     &(route(&name) + "/reset"),
                     &json!({"relocatable": relocatable}),
                 );
-                wait_for_operation(root, served(begun)?).map(|partition| show(&partition))
+                wait_for_operation(root, require_daemon(begun)?).map(|partition| show(&partition))
             }
             Self::Remove { name, force } => {
                 wait_for_operation(
                     root,
-                    served(client::send(
+                    require_daemon(client::send(
                         root,
                         Method::DELETE,
                         &format!("{}?force={force}", route(&name)),
@@ -165,7 +167,7 @@ pub(super) fn ignore_not_found(problems: Vec<Problem>) -> Result<(), Vec<Problem
 
 /// Waits for the operation in progress, and fails if that does.
 pub(super) fn wait_for_operation(
-    root: &Root,
+    root: &HostRoot,
     begun: PartitionResource,
 ) -> Result<PartitionResource, Vec<Problem>> {
     let is_over = |partition: &PartitionResource| {
@@ -175,7 +177,7 @@ pub(super) fn wait_for_operation(
         )
     };
     if !is_over(&begun) {
-        say("waiting for the GPU; it goes on if this command ends");
+        print_note("waiting for the GPU; it goes on if this command ends");
     }
     let ended = client::poll(root, &route(&begun.status.partition_id), begun, is_over)?;
     if ended.status.problems.is_empty() {
@@ -205,7 +207,7 @@ fn show(partition: &PartitionResource) -> VerbOutput {
         "{title}  {}  (pool {}, of {})\n",
         paint(style, &state_text(partition)),
         partition.pool,
-        plain(&partition.owner)
+        escape_controls(&partition.owner)
     );
     text += &device_table(&partition.devices);
     if let Some(time) = &status.last_auto_reset_time {
@@ -214,15 +216,21 @@ fn show(partition: &PartitionResource) -> VerbOutput {
             status.auto_reset_retry_count, status.max_auto_reset_retries
         );
     }
-    text.extend(status.problems.iter().map(|problem| brief(problem, "  ")));
+    text.extend(
+        status
+            .problems
+            .iter()
+            .map(|problem| format_problem(problem, "  ")),
+    );
     VerbOutput::success(json!(partition), text)
 }
 
 fn list(all: PartitionList) -> VerbOutput {
     let row = |partition: &PartitionResource| {
         let runs = partition.devices.chunk_by(|a, b| a.type_id == b.type_id);
-        let devices =
-            listed(runs.map(|run| format!("{} × {}", run.len(), short_name(&run[0].type_name))));
+        let devices = comma_separated(
+            runs.map(|run| format!("{} × {}", run.len(), short_name(&run[0].type_name))),
+        );
         let guests: std::collections::BTreeSet<_> = partition
             .devices
             .iter()
@@ -235,7 +243,7 @@ fn list(all: PartitionList) -> VerbOutput {
             partition.owner.clone(),
             state_text(partition),
             devices,
-            listed(guests),
+            comma_separated(guests),
         ]
     };
     let rows: Vec<_> = all.partitions.iter().map(row).collect();

@@ -5,14 +5,14 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use serde_json::json;
 use vgpuctl_agent::pool::DeviceSpec;
-use vgpuctl_agent::pool::admission::MAX_OPEN;
-use vgpuctl_api::client::{self, Method, served};
+use vgpuctl_agent::pool::admission::MAX_OPEN_REQUESTS;
+use vgpuctl_api::client::{self, Method, require_daemon};
 use vgpuctl_api::request::{RequestList, RequestResource};
-use vgpuctl_core::model::{Name, Problem, ProblemCode, RequestState, short_name};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, RequestState, short_name};
+use vgpuctl_core::paths::HostRoot;
 
 use super::{DeviceOptions, VerbResult, device_table, pool_query, table_or};
-use crate::cli::output::{BOLD, VerbOutput, brief, paint, plain, say};
+use crate::cli::output::{BOLD, VerbOutput, escape_controls, format_problem, paint, print_note};
 
 pub const HEADER: [&str; 7] = [
     "REQUEST", "OWNER", "PRIORITY", "WANTS", "FOR", "STATE", "NEXT",
@@ -24,7 +24,7 @@ pub enum RequestVerb {
     List {
         /// Only those of this pool
         #[arg(long)]
-        pool: Option<Name>,
+        pool: Option<ObjectName>,
         /// Also those that have ended
         #[arg(long)]
         all: bool,
@@ -33,7 +33,7 @@ pub enum RequestVerb {
     Create {
         /// Start from this saved request
         #[arg(long)]
-        template: Option<Name>,
+        template: Option<ObjectName>,
         #[command(flatten)]
         wanted: DeviceOptions,
         #[command(flatten)]
@@ -91,13 +91,13 @@ fn route(id: u64) -> String {
 }
 
 impl RequestVerb {
-    pub fn run(self, root: &Root) -> VerbResult {
+    pub fn run(self, root: &HostRoot) -> VerbResult {
         match self {
             Self::List { pool, all } => {
-                let list: RequestList = served(client::get(
+                let list: RequestList = require_daemon(client::get(
                     root,
                     &format!(
-                        "/v1/requests?all={all}&limit={MAX_OPEN}&{}",
+                        "/v1/requests?all={all}&limit={MAX_OPEN_REQUESTS}&{}",
                         pool_query(pool)
                     ),
                 ))?;
@@ -134,7 +134,7 @@ impl RequestVerb {
                     "may_evict": terms.may_evict,
                     "requeue_on_failure": terms.requeue_on_failure,
                 }));
-                let stored: RequestResource = served(client::create(
+                let stored: RequestResource = require_daemon(client::create(
                     root,
                     Method::POST,
                     "/v1/requests",
@@ -145,7 +145,7 @@ impl RequestVerb {
                     !wait || !matches!(request.state, RequestState::Queued | RequestState::Starting)
                 };
                 if !is_over(&stored) {
-                    say(&format!(
+                    print_note(&format!(
                         "request {} {}; it goes on if this command ends",
                         stored.id,
                         next_event(&stored)
@@ -158,9 +158,9 @@ impl RequestVerb {
                 Ok(show(&request, failure))
             }
             Self::Show { id } => {
-                served(client::get(root, &route(id))).map(|request| show(&request, None))
+                require_daemon(client::get(root, &route(id))).map(|request| show(&request, None))
             }
-            Self::Priority { id, priority } => served(client::send(
+            Self::Priority { id, priority } => require_daemon(client::send(
                 root,
                 Method::PATCH,
                 &route(id),
@@ -168,19 +168,19 @@ impl RequestVerb {
             ))
             .map(|request| show(&request, None)),
             Self::Release { id } => {
-                let request: RequestResource = served(client::send(
+                let request: RequestResource = require_daemon(client::send(
                     root,
                     Method::POST,
                     &(route(id) + "/release"),
                     &(),
                 ))?;
-                Ok(
-                    show(&request, None).exiting(if request.state == RequestState::Overdue {
+                Ok(show(&request, None).with_exit_status(
+                    if request.state == RequestState::Overdue {
                         3
                     } else {
                         0
-                    }),
-                )
+                    },
+                ))
             }
         }
     }
@@ -236,7 +236,8 @@ pub(super) fn row(request: &RequestResource) -> Vec<String> {
         + &detail
             .map(|detail| format!(" ({detail})"))
             .unwrap_or_default();
-    let duration = vgpuctl_core::model::in_days(Duration::from_secs(request.duration_seconds));
+    let duration =
+        vgpuctl_core::model::format_duration(Duration::from_secs(request.duration_seconds));
     vec![
         request.id.to_string(),
         request.owner.clone(),
@@ -255,16 +256,21 @@ fn show(request: &RequestResource, failure: Option<Problem>) -> VerbOutput {
         "{}  {state}  (pool {}, of {})\n",
         paint(BOLD, &format!("request {id}")),
         request.pool,
-        plain(&owner)
+        escape_controls(&owner)
     );
     text += &format!(
         "  {} for {duration} at priority {priority}; {next_event}\n{}",
-        plain(&wants),
+        escape_controls(&wants),
         device_table(&request.devices)
     );
     if let (Some(name), RequestState::Holding) = (&request.partition, request.state) {
         text += &format!("  `vgpuctl partition config {name}` prints the XML for a guest\n");
     }
-    text.extend(request.problems.iter().map(|problem| brief(problem, "  ")));
+    text.extend(
+        request
+            .problems
+            .iter()
+            .map(|problem| format_problem(problem, "  ")),
+    );
     VerbOutput::new(json!(request), text, failure.into_iter().collect())
 }

@@ -9,20 +9,23 @@ use std::ffi::OsString;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use vgpuctl_agent::pool::shares::LOADER_HOOK_VERB;
-use vgpuctl_api::client::{self, Method, served};
+use vgpuctl_api::client::{self, Method, require_daemon};
 use vgpuctl_api::share::{
     ContainerResource, EnforcedLimit, EnforcedLimits, ShareList, ShareResource, ShareState,
 };
 use vgpuctl_core::model::{
-    Name, PciAddress, Problem, ProblemCode, ShareMechanism, SharePolicy, SharePriority, listed,
+    ObjectName, PciAddress, Problem, ProblemCode, ShareMechanism, SharePolicy, SharePriority,
+    comma_separated,
 };
-use vgpuctl_core::paths::Root;
-use vgpuctl_host::{Host, Version, cgroup};
+use vgpuctl_core::paths::HostRoot;
+use vgpuctl_host::{Host, SoftwareVersion, cgroup};
 
 use super::partition::ignore_not_found;
 use super::size::parse_mebibytes;
 use super::{VerbResult, pool_query};
-use crate::cli::output::{BOLD, GREEN, RED, VerbOutput, YELLOW, brief, paint, plain, table};
+use crate::cli::output::{
+    BOLD, GREEN, RED, VerbOutput, YELLOW, escape_controls, format_problem, paint, table,
+};
 
 #[derive(Subcommand)]
 pub enum ShareVerb {
@@ -30,19 +33,19 @@ pub enum ShareVerb {
     List {
         /// Only those of this pool
         #[arg(long)]
-        pool: Option<Name>,
+        pool: Option<ObjectName>,
     },
     /// Set a part of a GPU aside, as the CDI device vgpuctl.io/share=NAME
     Create {
-        name: Name,
+        name: ObjectName,
         #[command(flatten)]
         options: ShareOptions,
     },
     /// Show what was asked beside what is enforced
-    Show { name: Name },
+    Show { name: ObjectName },
     /// Give a share back; no container may have it
     Remove {
-        name: Name,
+        name: ObjectName,
         /// Forget it even if the driver fails, and put what is left in quarantine
         #[arg(long)]
         force: bool,
@@ -51,7 +54,7 @@ pub enum ShareVerb {
     Run {
         /// [default: the first of yours that has room]
         #[arg(long)]
-        pool: Option<Name>,
+        pool: Option<ObjectName>,
         /// Whether the share is to be a MIG instance
         #[arg(long, value_enum, default_value_t)]
         isolation: IsolationOption,
@@ -65,7 +68,7 @@ pub enum ShareVerb {
     /// Put the driver's libraries in a container's loader cache, as the hook in a share's CDI file
     #[command(name = LOADER_HOOK_VERB, hide = true)]
     UpdateLoaderCache {
-        driver: Version,
+        driver: SoftwareVersion,
         libraries: Vec<String>,
     },
 }
@@ -74,7 +77,7 @@ pub enum ShareVerb {
 pub struct ShareOptions {
     /// [default: the first of yours that has room]
     #[arg(long)]
-    pool: Option<Name>,
+    pool: Option<ObjectName>,
     /// Of the GPU's compute; policies 1 and 4 require it
     #[arg(long, value_name = "N")]
     percent: Option<u32>,
@@ -108,14 +111,14 @@ fn parse_priority(text: &str) -> Result<SharePriority, String> {
     }
 }
 
-fn route(name: &Name) -> String {
+fn route(name: &ObjectName) -> String {
     format!("/v1/shares/{name}")
 }
 
 /// Creates a share, and waits until it is no longer pending.
 fn create(
-    root: &Root,
-    name: &Name,
+    root: &HostRoot,
+    name: &ObjectName,
     options: &ShareOptions,
     lease: Option<String>,
 ) -> Result<ShareResource, Vec<Problem>> {
@@ -132,7 +135,7 @@ fn create(
         "utilization_line": options.utilization_line,
         "uvm_disable": options.uvm_disable,
     });
-    let begun = served(client::create(
+    let begun = require_daemon(client::create(
         root,
         Method::POST,
         "/v1/shares",
@@ -144,8 +147,8 @@ fn create(
     })
 }
 
-fn remove(root: &Root, name: &Name, force: bool) -> Result<(), Vec<Problem>> {
-    let begun = served(client::send(
+fn remove(root: &HostRoot, name: &ObjectName, force: bool) -> Result<(), Vec<Problem>> {
+    let begun = require_daemon(client::send(
         root,
         Method::DELETE,
         &format!("{}?force={force}", route(name)),
@@ -161,10 +164,10 @@ fn remove(root: &Root, name: &Name, force: bool) -> Result<(), Vec<Problem>> {
 }
 
 impl ShareVerb {
-    pub fn run(self, root: &Root, is_json: bool, is_simulated: bool) -> VerbResult {
+    pub fn run(self, root: &HostRoot, is_json: bool, is_simulated: bool) -> VerbResult {
         match self {
             Self::List { pool } => {
-                let all: ShareList = served(client::get(
+                let all: ShareList = require_daemon(client::get(
                     root,
                     &format!("/v1/shares?{}", pool_query(pool)),
                 ))?;
@@ -175,10 +178,11 @@ impl ShareVerb {
                 };
                 Ok(VerbOutput::success(json!(all), text))
             }
-            Self::Create { name, options } => create(root, &name, &options, None)
-                .map(|share| show(&share).exiting((share.state != ShareState::Active).into())),
+            Self::Create { name, options } => create(root, &name, &options, None).map(|share| {
+                show(&share).with_exit_status((share.state != ShareState::Active).into())
+            }),
             Self::Show { name } => {
-                served(client::get(root, &route(&name))).map(|share| show(&share))
+                require_daemon(client::get(root, &route(&name))).map(|share| show(&share))
             }
             Self::Remove { name, force } => {
                 remove(root, &name, force)?;
@@ -263,14 +267,14 @@ pub(super) fn list<'a>(
     let mut rows = Vec::new();
     for share in shares.clone() {
         let percent = share.asked.percent.map(|percent| format!("{percent}%"));
-        let asked = listed(
+        let asked = comma_separated(
             percent
                 .into_iter()
                 .chain([format!("{} MiB", share.asked.memory_mib)]),
         );
         let share_cells = [
             share.name.to_string(),
-            listed(share.gpu),
+            comma_separated(share.gpu),
             share.state.name().to_owned(),
             asked,
         ];
@@ -289,7 +293,7 @@ pub(super) fn list<'a>(
     }
     let problems = shares
         .flat_map(|share| &share.problems)
-        .map(|problem| brief(problem, indent));
+        .map(|problem| format_problem(problem, indent));
     table(
         indent,
         &[&["SHARE", "GPU", "STATE", "ASKED"][..], &CONTAINER_HEADER].concat(),
@@ -308,7 +312,7 @@ fn show(share: &ShareResource) -> VerbOutput {
     let mut text = format!(
         "{title}  {state}  (pool {}, of {})\n",
         share.pool,
-        plain(&share.owner)
+        escape_controls(&share.owner)
     );
     let mechanism = match (share.means, &share.mig_instance) {
         (_, Some(instance)) => format!(", {instance}"),
@@ -316,7 +320,7 @@ fn show(share: &ShareResource) -> VerbOutput {
         (Some(ShareMechanism::Mps), _) => ", MPS".to_owned(),
         _ => String::new(),
     };
-    let policy = listed(SharePolicy::try_from(share.policy));
+    let policy = comma_separated(SharePolicy::try_from(share.policy));
     if let Some(gpu) = share.gpu {
         text += &format!(
             "  --device {}  ({gpu}{mechanism}; policy {policy})\n",
@@ -352,7 +356,12 @@ fn show(share: &ShareResource) -> VerbOutput {
         .map(|container| container_cells(container.enforced, Some(container)).into())
         .collect();
     text += &table("  ", &CONTAINER_HEADER, &rows);
-    text.extend(share.problems.iter().map(|problem| brief(problem, "  ")));
+    text.extend(
+        share
+            .problems
+            .iter()
+            .map(|problem| format_problem(problem, "  ")),
+    );
     VerbOutput::success(json!(share), text)
 }
 

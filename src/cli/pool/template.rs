@@ -2,10 +2,10 @@
 
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
-use vgpuctl_api::client::{self, Method, TEMPLATES_ROUTE, served};
+use vgpuctl_api::client::{self, Method, TEMPLATES_ROUTE, require_daemon};
 use vgpuctl_api::pool::PoolList;
-use vgpuctl_core::model::{Name, Problem, ProblemCode};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode};
+use vgpuctl_core::paths::HostRoot;
 
 use super::request::RequestOptions;
 use super::{DeviceOptions, VerbResult, table_or};
@@ -16,19 +16,19 @@ pub enum TemplateVerb {
     /// List the templates
     List,
     /// Show one
-    Show { name: Name },
+    Show { name: ObjectName },
     /// Save a request, whether or not a pool fits it yet; it needs --duration
     Create(TemplateOptions),
     /// Change what is given of one of yours, and keep the rest
     Update(TemplateOptions),
     /// Delete one of yours
     #[command(alias = "remove")]
-    Delete { name: Name },
+    Delete { name: ObjectName },
 }
 
 #[derive(Args)]
 pub struct TemplateOptions {
-    name: Name,
+    name: ObjectName,
     #[command(flatten)]
     wanted: DeviceOptions,
     #[command(flatten)]
@@ -75,8 +75,8 @@ impl TemplateOptions {
     }
 }
 
-fn fetch(root: &Root, query: &str) -> Result<Value, Vec<Problem>> {
-    let mut reply: Value = served(client::get(root, &format!("{TEMPLATES_ROUTE}{query}")))?;
+fn fetch(root: &HostRoot, query: &str) -> Result<Value, Vec<Problem>> {
+    let mut reply: Value = require_daemon(client::get(root, &format!("{TEMPLATES_ROUTE}{query}")))?;
     Ok(reply
         .get_mut("data")
         .map(Value::take)
@@ -84,14 +84,14 @@ fn fetch(root: &Root, query: &str) -> Result<Value, Vec<Problem>> {
         .unwrap_or(json!({})))
 }
 
-fn fetch_named(root: &Root, name: &Name) -> Result<Value, Vec<Problem>> {
+fn fetch_named(root: &HostRoot, name: &ObjectName) -> Result<Value, Vec<Problem>> {
     fetch(root, &format!("?gprTemplateName={name}"))
 }
 
 impl TemplateVerb {
-    pub fn run(self, root: &Root) -> VerbResult {
+    pub fn run(self, root: &HostRoot) -> VerbResult {
         let send = |method: Method, body: Value| {
-            served::<Value>(if method == Method::POST {
+            require_daemon::<Value>(if method == Method::POST {
                 client::create(root, method, TEMPLATES_ROUTE, &body, None)
             } else {
                 client::send(root, method, TEMPLATES_ROUTE, &body)
@@ -134,7 +134,7 @@ impl TemplateVerb {
             .map(|_| fields.name)?,
         };
         let template = fetch_named(root, &name)?;
-        let PoolList { pools, .. } = served(client::get(root, "/v1/pools"))?;
+        let PoolList { pools, .. } = require_daemon(client::get(root, "/v1/pools"))?;
         let is_unknown = |named: &&str| {
             !named.is_empty() && pools.iter().all(|pool| pool.name.as_str() != *named)
         };

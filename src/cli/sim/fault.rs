@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_sim::{DriverOperation, FaultEffect, InjectedFault, SimState};
 
 use super::instance_at;
@@ -122,7 +122,7 @@ fn require_gpu(state: &SimState, address: PciAddress) -> Result<(), Problem> {
     ))
 }
 
-pub fn inject(state: &mut SimState, root: &Root, fault: &FaultVerb) -> Result<(), Problem> {
+pub fn inject(state: &mut SimState, root: &HostRoot, fault: &FaultVerb) -> Result<(), Problem> {
     let mut add = |effect: FaultEffect, trigger: &FaultTrigger| {
         if let Some(gpu) = trigger.gpu {
             require_gpu(state, gpu)?;
@@ -162,7 +162,7 @@ pub fn inject(state: &mut SimState, root: &Root, fault: &FaultVerb) -> Result<()
         }
         FaultVerb::OffTheBus { gpu } => {
             require_gpu(state, *gpu)?;
-            state.break_gpu(*gpu, vgpuctl_sim::Breakage::OffTheBus);
+            state.break_gpu(*gpu, vgpuctl_sim::GpuBreakage::OffTheBus);
         }
         FaultVerb::NoIommu => state.iommu = false,
         FaultVerb::NoManager => state.manager_down = true,

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use vgpuctl_core::model::{PciAddress, Problem};
-use vgpuctl_core::paths::Root;
-use vgpuctl_host::Version;
-use vgpuctl_sim::{NvidiaDrm, SimState};
+use vgpuctl_core::paths::HostRoot;
+use vgpuctl_host::SoftwareVersion;
+use vgpuctl_sim::{NvidiaDrmState, SimState};
 
 #[derive(Subcommand)]
 pub enum SimSetVerb {
@@ -25,7 +25,7 @@ pub enum SimSetVerb {
     /// The host is a VM in which no GPU can be reset, so an A100 or A30 changes its MIG mode only at a reboot
     NoGpuReset,
     /// The state of the nvidia_drm module
-    NvidiaDrm { state: NvidiaDrm },
+    NvidiaDrm { state: NvidiaDrmState },
     /// The cards are in a display mode, and show no SR-IOV capability
     DisplayMode,
     /// Cards of this GPU's model need a variant of vfio-pci, as Grace Hopper does
@@ -37,12 +37,12 @@ pub enum SimSetVerb {
         mode: u8,
     },
     /// Containers are started by this version of Podman
-    Podman { version: Version },
+    Podman { version: SoftwareVersion },
     /// The versions of libvirt and QEMU
     Libvirt {
-        version: Version,
+        version: SoftwareVersion,
         #[arg(long, value_name = "VERSION")]
-        qemu: Version,
+        qemu: SoftwareVersion,
         /// They run in a container
         #[arg(long)]
         container: bool,
@@ -51,10 +51,10 @@ pub enum SimSetVerb {
 
 /// The text is kept as it is, since NVIDIA's numbers have leading zeros.
 fn parse_release(text: &str) -> Result<String, String> {
-    text.parse::<Version>().map(|_| text.to_owned())
+    text.parse::<SoftwareVersion>().map(|_| text.to_owned())
 }
 
-pub fn apply(state: &mut SimState, root: &Root, verb: &SimSetVerb) -> Result<(), Problem> {
+pub fn apply(state: &mut SimState, root: &HostRoot, verb: &SimSetVerb) -> Result<(), Problem> {
     match verb {
         SimSetVerb::DriverRelease { version } => state.setup.driver_release = Some(version.clone()),
         SimSetVerb::GpuStartTime { time } => state.setup.gpu_start_time = *time,

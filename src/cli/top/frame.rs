@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 use vgpuctl_agent::reconcile::{GpuReport, RunReport};
 use vgpuctl_agent::view::host_status;
-use vgpuctl_core::model::{DeviceUse, Gpu, LiveVgpu, UseKind, VgpuLoad, plural, short_name};
+use vgpuctl_core::model::{DeviceUse, DeviceUseState, Gpu, LiveVgpu, VgpuLoad, plural, short_name};
 
 use crate::cli::map;
-use crate::cli::output::{DIM, YELLOW, brief, heading, paint, table};
-use crate::cli::pool::Overview;
+use crate::cli::output::{DIM, YELLOW, format_problem, gpu_heading, paint, table};
+use crate::cli::pool::PoolOverview;
 use crate::cli::status::users;
 
 const BAR_WIDTH: usize = 10;
@@ -19,11 +19,11 @@ fn load_of<'a>(
     live: &LiveVgpu,
     usage: &DeviceUse,
 ) -> Option<&'a VgpuLoad> {
-    gpu_report.observed.load.as_ref()?.of(live, usage)
+    gpu_report.observed.load.as_ref()?.of_vgpu(live, usage)
 }
 
 /// Returns the JSON of `status`, with the loads and the shares added.
-pub fn as_json(report: &RunReport, overview: &Overview) -> Value {
+pub fn as_json(report: &RunReport, overview: &PoolOverview) -> Value {
     let mut status = json!(host_status(report, &overview.pools, &[]));
     status["shares"] = json!(overview.shares);
     for (index, gpu_report) in report.gpus.iter().enumerate() {
@@ -48,7 +48,7 @@ pub fn as_json(report: &RunReport, overview: &Overview) -> Value {
 }
 
 /// Formats one frame. `width` is the width of the GPUs' maps.
-pub fn as_text(report: &RunReport, overview: &Overview, width: u64) -> String {
+pub fn as_text(report: &RunReport, overview: &PoolOverview, width: u64) -> String {
     let mut parts: Vec<String> = report
         .gpus
         .iter()
@@ -65,7 +65,12 @@ pub fn as_text(report: &RunReport, overview: &Overview, width: u64) -> String {
     } else if parts.is_empty() {
         parts.push("There is no GPU on this host.\n".to_owned());
     }
-    parts.extend(report.problems.iter().map(|problem| brief(problem, "")));
+    parts.extend(
+        report
+            .problems
+            .iter()
+            .map(|problem| format_problem(problem, "")),
+    );
     parts.join("\n") + &overview.text
 }
 
@@ -79,8 +84,8 @@ fn bar(percent: u32) -> String {
 }
 
 fn gpu_text(gpu_report: &GpuReport, report: &RunReport, width: u64) -> String {
-    let (state, problems) = gpu_report.standing();
-    let mut text = heading(
+    let (state, problems) = gpu_report.state_and_problems();
+    let mut text = gpu_heading(
         gpu_report.pci_address,
         gpu_report.model.as_deref(),
         Some(state),
@@ -98,7 +103,7 @@ fn gpu_text(gpu_report: &GpuReport, report: &RunReport, width: u64) -> String {
         text += &map::draw(gpu, &gpu_report.observed.uses, report, width);
         let (idle, used): (Vec<_>, Vec<_>) = gpu_report
             .vgpus()
-            .partition(|(_, usage)| usage.kind == UseKind::Idle);
+            .partition(|(_, usage)| usage.kind == DeviceUseState::Idle);
         let rows: Vec<_> = used
             .into_iter()
             .map(|(live, usage)| row(gpu_report, gpu, live, usage))
@@ -112,7 +117,7 @@ fn gpu_text(gpu_report: &GpuReport, report: &RunReport, width: u64) -> String {
             text += &format!("  {}\n", paint(DIM, &plural(idle.len(), "idle vGPU")));
         }
     }
-    text.extend(problems.map(|problem| brief(problem, "  ")));
+    text.extend(problems.map(|problem| format_problem(problem, "  ")));
     text
 }
 
@@ -124,7 +129,7 @@ fn row(gpu_report: &GpuReport, gpu: &Gpu, live: &LiveVgpu, usage: &DeviceUse) ->
     let size = gpu
         .framebuffer_mib(&live.type_id)
         .map(|mib| format!("/{}", mib as f64 / 1024.0));
-    let unmeasured = if usage.kind == UseKind::Held {
+    let unmeasured = if usage.kind == DeviceUseState::Held {
         NO_READING
     } else {
         usage.kind.name()

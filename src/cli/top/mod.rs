@@ -15,8 +15,8 @@ use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::ConfigSource;
 
 use super::VerbContext;
-use super::output::{DIM, VerbOutput, escape_except_styles, padded, paint, plain};
-use super::pool::Overview;
+use super::output::{DIM, VerbOutput, escape_controls, escape_except_styles, padded, paint};
+use super::pool::PoolOverview;
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -26,22 +26,22 @@ pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Prob
     let source = context.source.clone();
     let mut config = source.load();
     if context.json || !io::stdout().is_terminal() {
-        let report = watch::look_again(&host, &config, &RunReport::default());
-        let overview = Overview::fetch(&host.root, &config);
+        let report = watch::observe_again(&host, &config, &RunReport::default());
+        let overview = PoolOverview::fetch(&host.root, &config);
         return Ok(VerbOutput::new(
             frame::as_json(&report, &overview),
             frame::as_text(&report, &overview, super::map::WIDTH),
             report.problems,
         )
-        .exiting(0));
+        .with_exit_status(0));
     }
     let (sender, reports) = mpsc::sync_channel(1);
     let observe = move || {
         let mut report = RunReport::default();
         loop {
-            report = watch::look_again(&host, &config, &report);
+            report = watch::observe_again(&host, &config, &report);
             if sender
-                .send((report.clone(), Overview::fetch(&host.root, &config)))
+                .send((report.clone(), PoolOverview::fetch(&host.root, &config)))
                 .is_err()
             {
                 return;
@@ -59,7 +59,7 @@ pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Prob
         }
         std::thread::Builder::new().spawn(observe)?;
         let mut screen = TopScreen {
-            hostname: plain(&context.host.hostname()),
+            hostname: escape_controls(&context.host.hostname()),
             report: None,
             first_line: 0,
             height: 0,
@@ -82,7 +82,7 @@ pub fn top(context: &VerbContext, interval: Duration) -> Result<VerbOutput, Prob
 
 struct TopScreen {
     hostname: String,
-    report: Option<((RunReport, Overview), Instant)>,
+    report: Option<((RunReport, PoolOverview), Instant)>,
     /// `first_line` is the first line that is shown, and `height` is how many are.
     first_line: u16,
     height: u16,
@@ -91,7 +91,7 @@ struct TopScreen {
 impl TopScreen {
     fn run(
         &mut self,
-        reports: &mpsc::Receiver<(RunReport, Overview)>,
+        reports: &mpsc::Receiver<(RunReport, PoolOverview)>,
         is_stopped: &AtomicBool,
     ) -> io::Result<()> {
         let mut drawn: Option<Instant> = None;

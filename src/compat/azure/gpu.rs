@@ -102,7 +102,9 @@ pub fn route_of(gpu: PciAddress) -> String {
 pub fn mode_of(gpu: &Gpu) -> Option<GpuMode> {
     match &gpu.catalogue {
         _ if gpu.is_passed_through() => Some(GpuMode::Passthrough),
-        Some(catalogue) if catalogue.vgpu_host && !gpu.is_stranded() => Some(GpuMode::Partitions),
+        Some(catalogue) if catalogue.vgpu_host && !gpu.is_half_unbound() => {
+            Some(GpuMode::Partitions)
+        }
         _ => None,
     }
 }
@@ -120,8 +122,8 @@ impl GpuResource {
     pub fn of(gpu_report: &GpuReport, report: &RunReport, driver_version: Option<&str>) -> Self {
         let gpu = gpu_report.observed.gpu.as_ref();
         let address = gpu_report.pci_address;
-        let (state, _) = gpu_report.standing();
-        let passthrough_use = gpu.and_then(|gpu| report.whole_use(gpu));
+        let (state, _) = gpu_report.state_and_problems();
+        let passthrough_use = gpu.and_then(|gpu| report.passthrough_use(gpu));
         let is_assigned = gpu_report
             .observed
             .uses

@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 use vgpuctl_agent::jobs::{DeploymentMode, GpuMode, Job, JobGoal, JobStep, JobType, StepStatus};
 use vgpuctl_api::error::ErrorBody;
-use vgpuctl_core::model::{PciAddress, Problem, Series, Step};
+use vgpuctl_core::model::{PciAddress, Problem, Step, VgpuSeries};
 
 use super::gpu::route_of;
 
@@ -42,7 +42,7 @@ pub struct JobProperties {
     #[serde(skip_serializing_if = "Option::is_none")]
     partition_count: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    series: Option<Series>,
+    series: Option<VgpuSeries>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mode: Option<GpuMode>,
     pub gpus: Vec<PciAddress>,

@@ -10,7 +10,7 @@ use vgpuctl_agent::pool::{IdempotencyKey, User};
 use vgpuctl_agent::service::JobSpec;
 use vgpuctl_api::error::ErrorResponse;
 use vgpuctl_core::config::MAX_ENTRIES;
-use vgpuctl_core::model::Series;
+use vgpuctl_core::model::VgpuSeries;
 
 use super::job::{JobList, JobResource};
 use crate::daemon::http::error::HttpError;
@@ -38,7 +38,7 @@ struct CreatePartitionProperties {
     #[schema(value_type = u32, minimum = 1, maximum = 256, example = 4)]
     partition_count: WholeNumber,
     /// By default the first of Q, C, B and A that the GPU offers.
-    series: Option<Series>,
+    series: Option<VgpuSeries>,
     /// By PCI address or `gpuId`. By default every capable GPU that is neither in a pool nor `unmanaged`.
     #[schema(min_items = 1, max_items = 256, example = json!(["0000:17:00.0"]))]
     gpus: Option<Vec<String>>,
@@ -121,7 +121,7 @@ pub async fn create_partition(
 ) -> Result<Response, HttpError> {
     let CreatePartitionBody { properties } = body.parse()?;
     let spec = JobSpec {
-        task: JobGoal::Cut {
+        goal: JobGoal::Cut {
             count: properties.partition_count.0,
             series: properties.series,
         },
@@ -142,7 +142,7 @@ pub async fn switch_mode(
 ) -> Result<Response, HttpError> {
     let SwitchModeBody { properties } = body.parse()?;
     let spec = JobSpec {
-        task: JobGoal::Switch(properties.mode),
+        goal: JobGoal::Switch(properties.mode),
         mode: properties.deployment_mode,
         gpus: properties.gpus,
     };
@@ -179,7 +179,10 @@ pub async fn list(
     State(api): ApiState,
     QueryParameters(query): QueryParameters<JobListQuery>,
 ) -> JsonResult<JobList> {
-    let jobs = api.service.jobs(limit(query.limit, store::KEPT)?).await?;
+    let jobs = api
+        .service
+        .jobs(limit(query.limit, store::MAX_KEPT_JOBS)?)
+        .await?;
     Ok(Json(JobList {
         value: jobs.iter().map(JobResource::of).collect(),
     }))

@@ -5,8 +5,8 @@ use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::pool::User;
-use vgpuctl_agent::pool::templates::Template;
-use vgpuctl_core::model::Name;
+use vgpuctl_agent::pool::templates::RequestTemplate;
+use vgpuctl_core::model::ObjectName;
 
 use super::envelope::{EgsEnvelope, TemplateRefusal, success};
 use super::template::{TemplateFields, TemplateResource};
@@ -22,7 +22,7 @@ pub struct TemplateList {
 }
 
 impl TemplateList {
-    fn of(templates: &[Template]) -> Self {
+    fn of(templates: &[RequestTemplate]) -> Self {
         Self {
             items: templates.iter().map(TemplateResource::of).collect(),
         }
@@ -55,7 +55,7 @@ pub struct TemplateNameQuery {
     gpr_template_name: Option<String>,
 }
 
-fn parse_name(text: &str) -> Result<Name, HttpError> {
+fn parse_name(text: &str) -> Result<ObjectName, HttpError> {
     text.parse().map_err(|_| {
         HttpError::not_found("such template", "/api/v1/gpr-template/list has them all")
     })

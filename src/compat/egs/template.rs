@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
-use vgpuctl_agent::pool::templates::Template;
+use vgpuctl_agent::pool::templates::RequestTemplate;
 use vgpuctl_agent::pool::{RequestTerms, User};
-use vgpuctl_core::model::Name;
+use vgpuctl_core::model::ObjectName;
 
 use crate::daemon::http::error::HttpError;
 use crate::daemon::http::extract::WholeNumber;
@@ -59,7 +59,7 @@ fn duration(key: &str, text: &str) -> Result<Duration, HttpError> {
 }
 
 impl TemplateFields {
-    pub fn template(self, user: &User) -> Result<Template, HttpError> {
+    pub fn template(self, user: &User) -> Result<RequestTemplate, HttpError> {
         let idle = duration(
             "idleTimeOutDuration",
             &self.idle_time_out_duration.unwrap_or_default(),
@@ -71,7 +71,7 @@ impl TemplateFields {
             may_evict: self.enable_eviction.unwrap_or(false),
             requeue_on_failure: self.requeue_on_failure.unwrap_or(false),
         };
-        Ok(Template {
+        Ok(RequestTemplate {
             name: name(&self.name)?,
             owner: user.owner.clone(),
             cluster: self.cluster_name,
@@ -90,7 +90,7 @@ impl TemplateFields {
 #[serde(rename_all = "camelCase")]
 #[schema(as = Template)]
 pub struct TemplateResource {
-    name: Name,
+    name: ObjectName,
     cluster_name: String,
     #[serde(rename = "numberOfGPUs")]
     size: u32,
@@ -109,7 +109,7 @@ pub struct TemplateResource {
 }
 
 impl TemplateResource {
-    pub fn of(template: &Template) -> Self {
+    pub fn of(template: &RequestTemplate) -> Self {
         let text = |time: Duration| {
             format!(
                 "{}h{}m{}s",

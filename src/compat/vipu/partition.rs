@@ -5,7 +5,7 @@ use utoipa::ToSchema;
 use vgpuctl_agent::pool::{Partition, PartitionOperation, PartitionState, PoolContext, PoolDevice};
 use vgpuctl_agent::view::device_resource;
 use vgpuctl_api::pool::DeviceResource;
-use vgpuctl_core::model::{Name, Problem};
+use vgpuctl_core::model::{ObjectName, Problem};
 use vgpuctl_host::hostdev_xml;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema, strum::Display)]
@@ -40,7 +40,7 @@ pub enum PartitionOperationState {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PartitionStatus {
-    pub partition_id: Name,
+    pub partition_id: ObjectName,
     pub ready_state: PartitionReadyState,
     pub operation_state: PartitionOperationState,
     /// The message of each of `problems`.
@@ -105,7 +105,7 @@ pub struct PartitionList {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Partition)]
 pub struct PartitionResource {
-    pub pool: Name,
+    pub pool: ObjectName,
     pub owner: String,
     /// The request that holds it.
     pub request: Option<u64>,
@@ -152,7 +152,7 @@ impl PartitionResource {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PartitionConfig {
-    pub partition_id: Name,
+    pub partition_id: ObjectName,
     pub groups: Vec<DeviceGroupConfig>,
 }
 

@@ -8,10 +8,10 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::pool::admission::check_text;
-use vgpuctl_agent::pool::partitions::{PartitionDevices, PartitionSpec};
+use vgpuctl_agent::pool::partitions::{PartitionSpec, RequestedDevices};
 use vgpuctl_agent::pool::{DeviceSpec, User};
-use vgpuctl_agent::service::{Completion, PartitionOutcome};
-use vgpuctl_core::model::{Name, Problem, ProblemCode};
+use vgpuctl_agent::service::{OperationProgress, PartitionOutcome};
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode};
 
 use super::partition::{
     PartitionConfig, PartitionList, PartitionResource, PartitionStatus, PartitionStatusReply,
@@ -84,7 +84,7 @@ struct PartitionRequirements {
 }
 
 impl PartitionRequirements {
-    fn devices(self) -> Result<PartitionDevices, HttpError> {
+    fn devices(self) -> Result<RequestedDevices, HttpError> {
         for (key, texts) in [
             ("devices", self.devices.as_deref().unwrap_or_default()),
             ("type", self.type_name.as_slice()),
@@ -97,7 +97,7 @@ impl PartitionRequirements {
         let size = self.size.map(|size| size.0);
         let memory_gb = self.memory_gb.map(|gb| gb.0).filter(|gb| *gb > 0);
         let Some(named) = self.devices.filter(|all| !all.is_empty()) else {
-            return Ok(PartitionDevices::Like(DeviceSpec {
+            return Ok(RequestedDevices::Matching(DeviceSpec {
                 size: size.unwrap_or(1),
                 type_name: self.type_name,
                 model: self.model,
@@ -128,7 +128,7 @@ impl PartitionRequirements {
             .iter()
             .map(parse)
             .collect::<Result<_, _>>()
-            .map(PartitionDevices::Named)
+            .map(RequestedDevices::Named)
     }
 }
 
@@ -153,14 +153,14 @@ fn refuse_ipu_requirements(body: &RawBody) -> Result<(), HttpError> {
     }
 }
 
-fn parse_name(text: &str) -> Result<Name, HttpError> {
+fn parse_name(text: &str) -> Result<ObjectName, HttpError> {
     text.parse()
         .map_err(|_| HttpError::not_found("such partition", "/v1/partitions lists yours"))
 }
 
 fn resource(outcome: &PartitionOutcome) -> Json<PartitionResource> {
-    let resource = PartitionResource::of(&outcome.partition, &outcome.sight);
-    Json(if outcome.completion == Completion::Removed {
+    let resource = PartitionResource::of(&outcome.partition, &outcome.context);
+    Json(if outcome.completion == OperationProgress::Removed {
         resource.removed()
     } else {
         resource
@@ -168,7 +168,7 @@ fn resource(outcome: &PartitionOutcome) -> Json<PartitionResource> {
 }
 
 fn change_response(outcome: &PartitionOutcome) -> Response {
-    let status = if outcome.completion == Completion::InProgress {
+    let status = if outcome.completion == OperationProgress::InProgress {
         StatusCode::ACCEPTED
     } else {
         StatusCode::OK

@@ -7,12 +7,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use vgpuctl_core::model::Problem;
-use vgpuctl_core::paths::{self, Root};
+use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::files;
 
 use super::tree::XgpuTree;
 
-pub fn write(root: &Root, tree: &XgpuTree) -> Result<(), Problem> {
+pub fn write(root: &HostRoot, tree: &XgpuTree) -> Result<(), Problem> {
     let top = root.run_path(paths::XGPU_TREE);
     let write_entry = |(name, text): (&String, &String)| {
         let path = top.join(name);

@@ -44,7 +44,7 @@ fn share_files(
 
 /// Builds the tree, which is empty if no GPU of a pool runs CUDA.
 pub fn build(snapshot: &PoolSnapshot, shares: &[ShareResource]) -> XgpuTree {
-    let context = &snapshot.sight;
+    let context = &snapshot.context;
     let mut tree = XgpuTree::new();
     let mut put = |dir: &str, files: &[(&str, String)]| {
         for (name, text) in files {
@@ -52,7 +52,7 @@ pub fn build(snapshot: &PoolSnapshot, shares: &[ShareResource]) -> XgpuTree {
         }
     };
     for (index, gpu) in context.gpus_by_index().enumerate() {
-        let Some(gpu_report) = context.found(gpu.address) else {
+        let Some(gpu_report) = context.gpu_report(gpu.address) else {
             continue;
         };
         let (Some(_), Some(pool_name)) = (&gpu.cuda, &gpu_report.pool) else {
@@ -60,7 +60,7 @@ pub fn build(snapshot: &PoolSnapshot, shares: &[ShareResource]) -> XgpuTree {
         };
         let pool = context.pool(pool_name);
         let gpu_shares: Vec<_> = snapshot
-            .book
+            .state
             .shares()
             .filter(|(_, _, device)| device.gpu == gpu.address)
             .collect();

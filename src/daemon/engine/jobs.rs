@@ -9,7 +9,7 @@ use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{PciAddress, Problem, escape_line};
 use vgpuctl_nova::file_sync;
 
-use super::{DATABASE_RETRY, Engine};
+use super::{DATABASE_RETRY, DaemonEngine};
 
 /// A failure that keeps every job waiting.
 pub struct JobStall {
@@ -18,7 +18,7 @@ pub struct JobStall {
     job: Option<Job>,
 }
 
-impl Engine {
+impl DaemonEngine {
     pub(super) fn run_next_job(&mut self) {
         let host = self.host.clone();
         let mut stall = self.job_stall.take();
@@ -51,7 +51,7 @@ impl Engine {
 }
 
 /// A job goes by the config in force, so it applies no edit that the operator has not reloaded.
-impl jobs::JobRunner for Engine {
+impl jobs::JobRunner for DaemonEngine {
     fn config(&self) -> &Config {
         self.drift.config()
     }
@@ -64,7 +64,7 @@ impl jobs::JobRunner for Engine {
             ..RunRequest::default()
         };
         let mut report = reconcile::run(&self.host, config, &request, &|_| {});
-        file_sync::foresee(&self.host, config, &mut report);
+        file_sync::plan_files(&self.host, config, &mut report);
         report
     }
 
@@ -75,7 +75,7 @@ impl jobs::JobRunner for Engine {
         job_progress: ProgressCallback<'_>,
     ) -> RunReport {
         let request = RunRequest {
-            intent: RunMode::Apply,
+            mode: RunMode::Apply,
             gpus,
             ..RunRequest::default()
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use vgpuctl_agent::history::{ChangeCause, DAEMON};
-use vgpuctl_agent::pool::{PoolController, PoolRunner, SharedPoolState, pool_problems, shares};
+use vgpuctl_agent::pool::{PoolController, PoolGpuRunner, SharedPoolState, pool_problems, shares};
 use vgpuctl_agent::reconcile::{self, ReleasedParts, RunReport};
 use vgpuctl_agent::view::{pool_resources, share_resources};
 use vgpuctl_api::pool::PoolResource;
@@ -13,7 +13,7 @@ use vgpuctl_api::share::ShareResource;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{Problem, ProblemCode};
 
-use super::{DATABASE_RETRY, Engine};
+use super::{DATABASE_RETRY, DaemonEngine};
 use crate::compat::xgpu;
 use crate::daemon::journal;
 
@@ -48,19 +48,19 @@ impl PoolEngine {
 
     /// Damage since the last pass would otherwise be found only when the daemon's memory has gone.
     pub(super) fn repair_store(&self) {
-        self.shared_state.mend();
+        self.shared_state.repair_store();
     }
 
     pub(super) fn notice(&mut self, config: &Config, report: &RunReport) {
         if let Some(controller) = &mut self.controller {
-            controller.notice(config, report);
+            controller.refresh_context(config, report);
         }
         self.wake();
     }
 
     pub(super) fn note_run(&mut self, report: &RunReport) {
         if let Some(controller) = &mut self.controller {
-            controller.note_run(report);
+            controller.record_run(report);
         }
     }
 
@@ -68,7 +68,7 @@ impl PoolEngine {
     pub(super) fn blocked_settings(&self, config: &Config) -> Vec<Problem> {
         self.shared_state
             .snapshot()
-            .map(|snapshot| shares::held_settings(&snapshot.book, &config.pools))
+            .map(|snapshot| shares::max_inst_warnings(&snapshot.state, &config.pools))
             .unwrap_or_default()
     }
 
@@ -87,19 +87,19 @@ impl PoolEngine {
     }
 }
 
-impl Engine {
-    pub fn time_to_pools(&self) -> Duration {
+impl DaemonEngine {
+    pub fn time_to_next_pool_pass(&self) -> Duration {
         self.pools.due.map_or(Duration::MAX, |due| {
             due.saturating_sub(self.host.kernel.now())
         })
     }
 
-    pub fn tend_pools(&mut self) {
+    pub fn reconcile_pools(&mut self) {
         let Some(mut controller) = self.pools.controller.take() else {
             return;
         };
         self.expect_progress();
-        let pass = controller.pass(self);
+        let pass = controller.reconcile(self);
         let next_pass_in = *pass.as_ref().unwrap_or(&Some(DATABASE_RETRY));
         self.pools.stall = pass.err();
         let shares = self.pools.shares();
@@ -130,7 +130,7 @@ impl Engine {
             }
         }
 
-        let earlier = self.documents.snapshots.scene();
+        let earlier = self.documents.snapshots.snapshot();
         let have_problems_changed = problems != self.pools.problems;
         self.pools.controller = Some(controller);
         self.pools.problems = problems;
@@ -145,17 +145,18 @@ impl Engine {
     }
 }
 
-impl PoolRunner for Engine {
+impl PoolGpuRunner for DaemonEngine {
     fn config(&self) -> &Config {
         self.drift.config()
     }
 
-    fn look(&mut self) -> Result<RunReport, Problem> {
+    fn observe(&mut self) -> Result<RunReport, Problem> {
         // In the middle of a `reset`, every device would seem to have vanished.
-        let _lock = reconcile::take_lock(&self.host, &|event| self.systemd.progress(&event))?;
-        Engine::observe(self);
+        let _lock =
+            reconcile::take_writer_lock(&self.host, &|event| self.systemd.progress(&event))?;
+        DaemonEngine::observe(self);
         self.expect_progress();
-        Ok(self.documents.snapshots.scene().report.clone())
+        Ok(self.documents.snapshots.snapshot().report.clone())
     }
 
     fn apply(&mut self, released: ReleasedParts) -> RunReport {

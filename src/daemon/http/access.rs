@@ -16,9 +16,9 @@ use tokio_rustls::TlsAcceptor;
 use vgpuctl_agent::history;
 use vgpuctl_agent::pool::{self, Owner};
 use vgpuctl_agent::service::{NeededAccess, ServiceError};
-use vgpuctl_core::config::{Account, ApiSettings, Role};
+use vgpuctl_core::config::{ApiRole, ApiSettings, LocalAccount};
 use vgpuctl_core::model::{Problem, ProblemCode};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::files;
 
 use super::{HttpApi, HttpError, pools};
@@ -38,7 +38,7 @@ pub enum ConnectionPeer {
         /// The user is root, or the daemon's own user.
         is_owner: bool,
         /// The user and its groups are each listed by number, and by name if that was found.
-        accounts: Vec<Account>,
+        accounts: Vec<LocalAccount>,
         /// The user database has answered.
         is_looked_up: bool,
     },
@@ -58,8 +58,8 @@ impl ConnectionPeer {
             },
             is_owner: uid.is_root() || uid == nix::unistd::geteuid(),
             accounts: vec![
-                Account::User(uid.to_string()),
-                Account::Group(gid.to_string()),
+                LocalAccount::User(uid.to_string()),
+                LocalAccount::Group(gid.to_string()),
             ],
             is_looked_up: false,
         }
@@ -105,12 +105,12 @@ impl ConnectionPeer {
         let mut gids = user.as_ref().and_then(groups_of).unwrap_or_default();
         gids.push(gid);
         for gid in gids {
-            accounts.push(Account::Group(gid.to_string()));
+            accounts.push(LocalAccount::Group(gid.to_string()));
             if let Ok(Some(group)) = Group::from_gid(gid) {
-                accounts.push(Account::Group(group.name));
+                accounts.push(LocalAccount::Group(group.name));
             }
         }
-        accounts.extend(user.map(|user| Account::User(user.name)));
+        accounts.extend(user.map(|user| LocalAccount::User(user.name)));
         peer
     }
 }
@@ -139,7 +139,7 @@ impl Default for AccessPolicy {
 impl AccessPolicy {
     /// Reads the clients' tokens. A client whose token cannot be read is not let in.
     pub fn new(
-        root: &Root,
+        root: &HostRoot,
         settings: ApiSettings,
         tls: Option<TlsAcceptor>,
         problems: &mut Vec<Problem>,
@@ -175,7 +175,7 @@ impl AccessPolicy {
         }
     }
 
-    pub fn local_role(&self, peer: &ConnectionPeer) -> Option<Role> {
+    pub fn local_role(&self, peer: &ConnectionPeer) -> Option<ApiRole> {
         let ConnectionPeer::Local {
             is_owner, accounts, ..
         } = peer
@@ -183,15 +183,15 @@ impl AccessPolicy {
             return None;
         };
         let is_among =
-            |listed: &Vec<Account>| listed.iter().any(|account| accounts.contains(account));
+            |listed: &Vec<LocalAccount>| listed.iter().any(|account| accounts.contains(account));
         if *is_owner || is_among(&self.settings.administrators) {
-            return Some(Role::Administrator);
+            return Some(ApiRole::Administrator);
         }
         self.settings
             .readers
             .as_ref()
             .is_none_or(is_among)
-            .then_some(Role::Reader)
+            .then_some(ApiRole::Reader)
     }
 
     /// Finds the caller and its role. A token, if there is one, decides alone.
@@ -199,13 +199,13 @@ impl AccessPolicy {
         &self,
         peer: &ConnectionPeer,
         headers: &HeaderMap,
-    ) -> Result<(pool::User, Option<Role>), HttpError> {
+    ) -> Result<(pool::User, Option<ApiRole>), HttpError> {
         let user = |owner, accounts, role| {
             (
                 pool::User {
                     owner,
                     accounts,
-                    is_administrator: role == Some(Role::Administrator),
+                    is_administrator: role == Some(ApiRole::Administrator),
                 },
                 role,
             )
@@ -260,7 +260,7 @@ impl AccessPolicy {
     }
 }
 
-fn read_token(root: &Root, path: &str) -> Result<String, String> {
+fn read_token(root: &HostRoot, path: &str) -> Result<String, String> {
     let bytes = files::read(&root.path(path), 4096).map_err(|error| error.to_string())?;
     let token = String::from_utf8_lossy(&bytes).trim().to_owned();
     let is_valid =
@@ -272,7 +272,7 @@ fn read_token(root: &Root, path: &str) -> Result<String, String> {
 }
 
 /// Warns if every user may read a file that holds a secret.
-pub fn exposed_secret_warning(root: &Root, path: &str) -> Option<Problem> {
+pub fn exposed_secret_warning(root: &HostRoot, path: &str) -> Option<Problem> {
     let is_world_readable = root
         .path(path)
         .metadata()
@@ -334,7 +334,7 @@ mod tests {
 
     use super::*;
 
-    fn role(api: &str, peer: &ConnectionPeer) -> Option<Role> {
+    fn role(api: &str, peer: &ConnectionPeer) -> Option<ApiRole> {
         let settings = Config::from_text(format!("[api]\n{api}")).settings.api;
         AccessPolicy {
             settings,
@@ -348,24 +348,24 @@ mod tests {
         let user = User::from_name("daemon").unwrap().unwrap();
         let peer = ConnectionPeer::by_name(user.uid, Gid::from_raw(4242), None);
         for (api, expected) in [
-            ("", Some(Role::Reader)),
+            ("", Some(ApiRole::Reader)),
             ("readers = []", None),
             ("readers = ['nobody', '@nogroup', '4242']", None),
-            ("readers = '@4242'", Some(Role::Reader)),
+            ("readers = '@4242'", Some(ApiRole::Reader)),
             (
                 "readers = []\nadministrators = 'daemon'",
-                Some(Role::Administrator),
+                Some(ApiRole::Administrator),
             ),
-            ("administrators = '@daemon'", Some(Role::Administrator)),
+            ("administrators = '@daemon'", Some(ApiRole::Administrator)),
             (
                 &format!("administrators = {}", user.uid),
-                Some(Role::Administrator),
+                Some(ApiRole::Administrator),
             ),
         ] {
             assert_eq!(role(api, &peer), expected, "{api}");
         }
         let root = ConnectionPeer::by_number(Uid::from_raw(0), Gid::from_raw(0));
-        assert_eq!(role("readers = []", &root), Some(Role::Administrator));
+        assert_eq!(role("readers = []", &root), Some(ApiRole::Administrator));
         assert_eq!(AccessPolicy::default().local_role(&peer), None);
     }
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use vgpuctl_agent::pool::User;
 use vgpuctl_api::client::TEMPLATES_ROUTE;
-use vgpuctl_api::pool::{DeviceAttributes, PoolList};
+use vgpuctl_api::pool::{PoolGpuList, PoolList};
 use vgpuctl_core::model::DeviceRef;
 
 use super::extract::{PathParameter, QueryParameters};
@@ -31,12 +31,12 @@ pub async fn list(State(api): ApiState) -> JsonResult<PoolList> {
 }
 
 /// List the GPUs of the caller's pools, with what is free on each, and the caller's devices
-#[utoipa::path(get, path = "/v1/devices", operation_id = "listDeviceAttributes", params(PoolFilter), responses((status = OK, description = "The GPUs", body = DeviceAttributes)))]
+#[utoipa::path(get, path = "/v1/devices", operation_id = "listDeviceAttributes", params(PoolFilter), responses((status = OK, description = "The GPUs", body = PoolGpuList)))]
 pub async fn devices(
     State(api): ApiState,
     Extension(user): Extension<User>,
     QueryParameters(query): QueryParameters<PoolFilter>,
-) -> JsonResult<DeviceAttributes> {
+) -> JsonResult<PoolGpuList> {
     Ok(Json(
         api.service
             .devices(user, optional_name(query.pool.as_deref())?)

@@ -23,7 +23,7 @@ use crate::daemon::documents::DocumentKind;
 impl HttpApi {
     async fn document(&self, kind: DocumentKind) -> Result<Response, HttpError> {
         self.service.note_read();
-        self.service.scene().await?;
+        self.service.host_snapshot().await?;
         let documents = self.documents.latest();
         Ok(with_age_header(
             &documents.snapshot,
@@ -37,7 +37,7 @@ impl HttpApi {
 
 fn with_age_header(snapshot: &HostSnapshot, response: impl IntoResponse) -> Response {
     let age = snapshot
-        .observed
+        .observed_at
         .and_then(|time| time.elapsed().ok())
         .unwrap_or_default();
     ([(header::AGE, age.as_secs())], response).into_response()
@@ -65,10 +65,10 @@ pub async fn gpu(
     PathParameter(name): PathParameter,
 ) -> Result<Response, HttpError> {
     api.service.note_read();
-    let snapshot = api.service.scene().await?;
+    let snapshot = api.service.host_snapshot().await?;
     let gpu_report = snapshot
         .report
-        .named(&name)
+        .find_gpu(&name)
         .ok_or_else(|| HttpError::not_found("GPU of that name", "/v1/gpus lists them"))?;
     Ok(with_age_header(
         &snapshot,
@@ -146,7 +146,7 @@ pub async fn history(
     Extension(user): Extension<User>,
     QueryParameters(query): QueryParameters<HistoryQuery>,
 ) -> JsonResult<HistoryList> {
-    let limit = limit(query.limit, vgpuctl_agent::history::KEPT)?;
+    let limit = limit(query.limit, vgpuctl_agent::history::MAX_KEPT_ENTRIES)?;
     let before = query.before.map(i64::from);
     let not_an_address = |cause| {
         HttpError::invalid(

@@ -6,7 +6,7 @@ use axum::{Extension, Json};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::pool::User;
-use vgpuctl_agent::pool::admission::MAX_OPEN;
+use vgpuctl_agent::pool::admission::MAX_OPEN_REQUESTS;
 use vgpuctl_agent::pool::requests::RequestSpec;
 use vgpuctl_api::request::{RequestList, RequestResource};
 
@@ -91,7 +91,7 @@ pub async fn list(
     QueryParameters(pool): QueryParameters<PoolFilter>,
     QueryParameters(query): QueryParameters<RequestListQuery>,
 ) -> JsonResult<RequestList> {
-    let limit = limit(query.limit, MAX_OPEN as u32)?;
+    let limit = limit(query.limit, MAX_OPEN_REQUESTS as u32)?;
     Ok(Json(
         api.service
             .requests(user, pool.pool, query.all == Some(true), limit)

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use vgpuctl_agent::pool::User;
 use vgpuctl_agent::pool::shares::{GpuChoice, ShareSpec};
 use vgpuctl_api::share::{ShareList, ShareResource, ShareState};
-use vgpuctl_core::model::{Name, Problem, ShareIsolation, SharePriority, undeliverable};
+use vgpuctl_core::model::{ObjectName, Problem, ShareIsolation, SharePriority, xgpu_only_problem};
 
 use super::extract::{PathParameter, QueryParameters, RawBody, WholeNumber};
 use super::idempotency::{BodyWithIdempotencyKey, IdempotencyKeyHeader};
@@ -46,8 +46,11 @@ impl NewShare {
         let mut fields: serde_json::Map<String, Value> = body.parse()?;
         let count = fields.len();
         let is_off = |value: &Value| value.is_null() || *value == false || *value == 0;
-        fields.retain(|key, value| undeliverable(key).is_none() || !is_off(value));
-        let problems: Vec<Problem> = fields.keys().filter_map(|key| undeliverable(key)).collect();
+        fields.retain(|key, value| xgpu_only_problem(key).is_none() || !is_off(value));
+        let problems: Vec<Problem> = fields
+            .keys()
+            .filter_map(|key| xgpu_only_problem(key))
+            .collect();
         if !problems.is_empty() {
             return Err(HttpError(StatusCode::BAD_REQUEST, problems));
         }
@@ -90,7 +93,7 @@ impl NewShare {
     }
 }
 
-fn parse_name(text: &str) -> Result<Name, HttpError> {
+fn parse_name(text: &str) -> Result<ObjectName, HttpError> {
     text.parse()
         .map_err(|_| HttpError::not_found("such share", "/v1/shares lists yours"))
 }

@@ -8,9 +8,9 @@ use nix::unistd::{Gid, Uid};
 use tokio::net::UnixListener;
 use vgpuctl_agent::history;
 use vgpuctl_api::client::socket_path;
-use vgpuctl_core::config::Role;
+use vgpuctl_core::config::ApiRole;
 use vgpuctl_core::model::Problem;
-use vgpuctl_core::paths::{self, Root};
+use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::files;
 
 use super::access::ConnectionPeer;
@@ -18,7 +18,7 @@ use super::connection::{BusyResponder, ConnectionQuota, back_off_on_error, serve
 use super::lookups::PeerLookups;
 use super::{HttpApi, ListenerKind};
 
-pub fn bind(root: &Root) -> Result<UnixListener, Problem> {
+pub fn bind(root: &HostRoot) -> Result<UnixListener, Problem> {
     let bind = || {
         let (_dir, path) = socket_path(root)?;
         files::remove(&root.run_path(paths::SOCKET))?;
@@ -62,7 +62,7 @@ pub async fn serve(listener: UnixListener, api: Arc<HttpApi>) {
             let peer = lookups
                 .peer((uid, gid, credentials.pid().and_then(history::login_of)))
                 .await;
-            let is_administrator = api.policy().local_role(&peer) == Some(Role::Administrator);
+            let is_administrator = api.policy().local_role(&peer) == Some(ApiRole::Administrator);
             serve_connection(stream, router, peer, is_administrator).await;
             drop(permit);
         });

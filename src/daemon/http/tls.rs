@@ -9,7 +9,7 @@ use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier}
 use tokio_rustls::rustls::{RootCertStore, ServerConfig, crypto};
 use vgpuctl_core::config::ApiSettings;
 use vgpuctl_core::model::{Problem, ProblemCode};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::files;
 use x509_parser::extensions::GeneralName;
 
@@ -23,7 +23,7 @@ fn unusable(path: &str, cause: impl std::fmt::Display) -> Problem {
     )
 }
 
-fn read_pem<T: PemObject>(root: &Root, path: &str, what: &str) -> Result<(T, Vec<T>), Problem> {
+fn read_pem<T: PemObject>(root: &HostRoot, path: &str, what: &str) -> Result<(T, Vec<T>), Problem> {
     let bytes =
         files::read(&root.path(path), MAX_FILE_BYTES).map_err(|error| unusable(path, error))?;
     let mut items =
@@ -34,12 +34,12 @@ fn read_pem<T: PemObject>(root: &Root, path: &str, what: &str) -> Result<(T, Vec
     Ok((first, items.collect::<Result<_, _>>()?))
 }
 
-fn certificates(root: &Root, path: &str) -> Result<Vec<CertificateDer<'static>>, Problem> {
+fn certificates(root: &HostRoot, path: &str) -> Result<Vec<CertificateDer<'static>>, Problem> {
     read_pem(root, path, "certificate").map(|(first, rest)| [vec![first], rest].concat())
 }
 
 /// Builds the TLS acceptor. The result is `None` if the settings have no certificate.
-pub fn acceptor(root: &Root, settings: &ApiSettings) -> Result<Option<TlsAcceptor>, Problem> {
+pub fn acceptor(root: &HostRoot, settings: &ApiSettings) -> Result<Option<TlsAcceptor>, Problem> {
     let (Some(certificate), Some(key)) = (&settings.certificate_file, &settings.key_file) else {
         return Ok(None);
     };

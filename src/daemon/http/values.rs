@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use vgpuctl_agent::service::ServiceError;
-use vgpuctl_core::model::{Name, Problem, ProblemCode};
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode};
 
 use super::HttpError;
 
@@ -13,12 +13,12 @@ pub fn bad_value(message: impl Into<String>, remedy: &str) -> HttpError {
     refuse(Problem::invalid(ProblemCode::BadValue, message, remedy))
 }
 
-pub fn name(text: &str) -> Result<Name, HttpError> {
+pub fn name(text: &str) -> Result<ObjectName, HttpError> {
     text.parse()
         .map_err(|cause: String| bad_value(cause, "write one such as lab-1"))
 }
 
-pub fn optional_name(text: Option<&str>) -> Result<Option<Name>, HttpError> {
+pub fn optional_name(text: Option<&str>) -> Result<Option<ObjectName>, HttpError> {
     text.map(name).transpose()
 }
 

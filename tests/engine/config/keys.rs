@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::*;
-use vgpuctl_core::config::{Account, NovaRelease, PoolConfig, Quota};
+use vgpuctl_core::config::{LocalAccount, NovaRelease, PoolConfig, UserQuota};
 use vgpuctl_core::model::{Glob, GpuMatcher};
 
 #[test]
@@ -188,15 +188,15 @@ fn each_key_of_a_pool_is_read() {
     assert_problems(&config, &[]);
     let (pool, seconds) = (&config.pools[0], Duration::from_secs);
     let accounts = vec![
-        Account::User("alice".into()),
-        Account::User("1001".into()),
-        Account::Group("ml".into()),
+        LocalAccount::User("alice".into()),
+        LocalAccount::User("1001".into()),
+        LocalAccount::Group("ml".into()),
     ];
     let expected = PoolConfig {
         accounts,
         clients: vec!["ci".into()],
         mixed_sizes: false,
-        quota: Quota {
+        quota: UserQuota {
             devices: Some(1),
             memory_gb: Some(2),
             requests: Some(3),

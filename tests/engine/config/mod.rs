@@ -6,7 +6,9 @@ mod problems;
 mod spellings;
 
 use super::Config;
-use vgpuctl_core::model::{Definition, GpuSelector, Located, Problem, VfSpec, VgpuSpec, listed};
+use vgpuctl_core::model::{
+    GpuDefinition, GpuSelector, Located, Problem, VfSpec, VgpuSpec, comma_separated,
+};
 
 const HEAD: &str = "[[vgpu_definitions]]\npci_address = \"0000:17:00.0\"\n";
 
@@ -16,7 +18,7 @@ fn definition(keys: &str) -> Config {
 }
 
 fn counts<T: std::fmt::Display>(counts: &[(Located<T>, u32)]) -> String {
-    listed(
+    comma_separated(
         counts
             .iter()
             .map(|(name, count)| format!("{count} {}", name.value)),
@@ -40,15 +42,19 @@ fn vf(entry: &VfSpec) -> String {
     )
 }
 
-fn wish(definition: &Definition) -> String {
-    let Some(wish) = definition.wish.as_ref().unwrap() else {
+fn wish(definition: &GpuDefinition) -> String {
+    let Some(wish) = definition.spec.as_ref().unwrap() else {
         return "unmanaged".into();
     };
     let parts = [
         Some(match &wish.vgpus.value {
-            VgpuSpec::OnVfs(entries) => format!("vfs [{}]", listed(entries.iter().map(vf))),
+            VgpuSpec::OnVfs(entries) => {
+                format!("vfs [{}]", comma_separated(entries.iter().map(vf)))
+            }
             VgpuSpec::Counts(types) => format!("vgpus [{}]", counts(types)),
-            VgpuSpec::Equal { count, series } => format!("equal {count}{}", listed(series)),
+            VgpuSpec::Equal { count, series } => {
+                format!("equal {count}{}", comma_separated(series))
+            }
             VgpuSpec::Pooled(_) => unreachable!("no config asks for that"),
             VgpuSpec::Passthrough => "passthrough".into(),
         }),
@@ -72,7 +78,7 @@ fn summary(config: &Config) -> Vec<String> {
         config.all_problems().collect::<Vec<_>>(),
         Vec::<&Problem>::new()
     );
-    let line = |definition: &Definition| match &definition.selector {
+    let line = |definition: &GpuDefinition| match &definition.selector {
         GpuSelector::Address(address) => format!("{address} {}", wish(definition)),
         other => format!("{other:?} {}", wish(definition)),
     };

@@ -418,7 +418,7 @@ fn each_limit_admits_its_own_value_and_no_more() {
             |n| {
                 format!(
                     "vgpus = {{ {} }}",
-                    listed((0..n).map(|n| format!("t{n} = 1")))
+                    comma_separated((0..n).map(|n| format!("t{n} = 1")))
                 )
             },
             "limit",
@@ -433,7 +433,7 @@ fn each_limit_admits_its_own_value_and_no_more() {
         (
             1023,
             |n| {
-                let long = listed(
+                let long = comma_separated(
                     ["a", "b", "c", "d"].map(|key| format!("{key} = '{}'", "1".repeat(250))),
                 );
                 format!(
@@ -479,5 +479,5 @@ fn a_file_of_nothing_but_mistakes_gives_a_bounded_report() {
     // Past the bound a bad definition must still count as bad.
     let config = Config::from_text(format!("{unknown}{HEAD}vgpus = {{ a = -1 }}"));
     assert_eq!(config.problems.len(), 100);
-    assert!(config.definitions[0].wish.is_err());
+    assert!(config.definitions[0].spec.is_err());
 }

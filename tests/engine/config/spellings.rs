@@ -136,7 +136,9 @@ fn strings_stay_as_written_whether_or_not_the_syntax_around_them_is_repaired() {
         assert_eq!(flavor.extra_specs["a"], " \u{201c}b\u{201d}");
         assert_eq!(
             config.settings.api.administrators,
-            [vgpuctl_core::config::Account::User("o\u{2019}brien".into())]
+            [vgpuctl_core::config::LocalAccount::User(
+                "o\u{2019}brien".into()
+            )]
         );
     }
 }
@@ -190,7 +192,7 @@ fn a_pasted_type_names_that_type_and_no_other() {
         let config = definition(&format!(
             "virtual_functions = [{{ mdev_type = {value}, index = 0 }}]"
         ));
-        let Ok(Some(wish)) = &config.definitions[0].wish else {
+        let Ok(Some(wish)) = &config.definitions[0].spec else {
             panic!("{value}: {config:?}")
         };
         let VgpuSpec::OnVfs(entries) = &wish.vgpus.value else {
@@ -200,7 +202,7 @@ fn a_pasted_type_names_that_type_and_no_other() {
             entries[0]
                 .type_ref
                 .value
-                .names(&vgpuctl_core::model::TypeId::nvidia(number), name)
+                .matches(&vgpuctl_core::model::VgpuTypeId::nvidia(number), name)
         };
         assert!(
             names(700, "GRID A100D-2-20C") && !names(699, "GRID A100D-1-10C"),

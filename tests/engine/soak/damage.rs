@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::files;
 
 const PAGE: usize = 4096;
@@ -45,7 +45,7 @@ fn collect(path: &Path, found: &mut Contents) {
 }
 
 /// Gives each file that vgpuctl has stored.
-pub fn stored_files(root: &Root) -> Contents {
+pub fn stored_files(root: &HostRoot) -> Contents {
     let mut found = Contents::new();
     DIRS.iter()
         .for_each(|dir| collect(&root.path(dir), &mut found));
@@ -103,7 +103,12 @@ impl Damage {
     }
 
     /// Damages one of the stored files, and gives its path. `older` then has them as they were.
-    pub fn inflict_on_any(self, root: &Root, pick: usize, older: &mut Contents) -> Option<PathBuf> {
+    pub fn inflict_on_any(
+        self,
+        root: &HostRoot,
+        pick: usize,
+        older: &mut Contents,
+    ) -> Option<PathBuf> {
         let mut stored = stored_files(root);
         stored.retain(|path, _| !path.starts_with(root.path("/etc")));
         let path = stored.keys().nth(pick.checked_rem(stored.len())?)?.clone();

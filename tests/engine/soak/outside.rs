@@ -9,16 +9,16 @@ use std::time::Duration;
 use clap::ValueEnum;
 use uuid::Uuid;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::disk::{DiskCall, WATCHER};
 use vgpuctl_host::files;
-use vgpuctl_sim::{InjectedFault, NamedIn, Sim, SimProcess, SimState, Work};
+use vgpuctl_sim::{GuestDeviceNaming, InjectedFault, SimHost, SimProcess, SimState, SimWorkload};
 
 use super::disk::Disk;
 use super::story::{Blow, BootTrouble, Deed, Moment, Surprise, Trouble};
 
 pub struct Outside {
-    root: Root,
+    root: HostRoot,
     gpus: Vec<PciAddress>,
     pub disk: Disk,
     pub ambushes: Vec<(Moment, Surprise)>,
@@ -43,7 +43,7 @@ pub struct Outside {
 pub struct Shared(Arc<Mutex<Outside>>);
 
 impl Shared {
-    pub fn new(root: &Root, gpus: Vec<PciAddress>) -> Self {
+    pub fn new(root: &HostRoot, gpus: Vec<PciAddress>) -> Self {
         for dir in [
             "/etc/libvirt/qemu",
             "/run/libvirt/qemu",
@@ -73,7 +73,7 @@ impl Shared {
     }
 
     /// An ambush can come at any call that `work` makes to the host or its disk, and may end it there.
-    pub fn ambush(&self, sim: &Sim, work: impl FnOnce()) {
+    pub fn ambush(&self, sim: &SimHost, work: impl FnOnce()) {
         self.lie_in_wait(sim);
         let ended = catch_unwind(AssertUnwindSafe(work));
         self.stand_down(sim);
@@ -84,17 +84,17 @@ impl Shared {
         }
     }
 
-    fn lie_in_wait(&self, sim: &Sim) {
+    fn lie_in_wait(&self, sim: &SimHost) {
         let mut outside = self.lock();
         (outside.logged, outside.surprises) = (sim.view(|state| state.log.len()), Vec::new());
         let (at_seam, at_disk, own_sim) = (self.clone(), self.clone(), sim.clone());
-        sim.meddle(Some(Box::new(move |state| {
+        sim.set_call_hook(Some(Box::new(move |state| {
             at_seam.lock().is_fatal(state, false)
         })));
         WATCHER.set(Some(Box::new(move |call| at_disk.pass(&own_sim, call))));
     }
 
-    fn pass(&self, sim: &Sim, call: DiskCall<'_>) -> std::io::Result<()> {
+    fn pass(&self, sim: &SimHost, call: DiskCall<'_>) -> std::io::Result<()> {
         let (DiskCall::MakeDir(path)
         | DiskCall::Write(path, _)
         | DiskCall::Sync(path)
@@ -113,8 +113,8 @@ impl Shared {
         self.lock().disk.call(call)
     }
 
-    fn stand_down(&self, sim: &Sim) {
-        sim.meddle(None);
+    fn stand_down(&self, sim: &SimHost) {
+        sim.set_call_hook(None);
         WATCHER.set(None);
         self.lock().too_new = None;
     }
@@ -161,7 +161,7 @@ impl Outside {
     }
 
     fn device(&self, state: &SimState, gpu: usize, pick: usize) -> Option<DeviceRef> {
-        let devices = state.offered_by(self.gpus[gpu]);
+        let devices = state.assignable_devices(self.gpus[gpu]);
         let device = *devices.iter().rev().nth(pick.checked_rem(devices.len())?)?;
         (Some(device) != self.too_new && state.gpus[&self.gpus[gpu]].hung.is_none())
             .then_some(device)
@@ -191,7 +191,7 @@ impl Outside {
                 if is_claimed {
                     return None;
                 }
-                let ways = NamedIn::value_variants();
+                let ways = GuestDeviceNaming::value_variants();
                 let named_in = ways[self.count as usize % ways.len()];
                 state
                     .start_guest_named_in(&self.root, &name, &[device], Some(named_in))
@@ -222,7 +222,7 @@ impl Outside {
             Deed::StartGuest(pick) => {
                 let name = self.guest(pick)?;
                 let (device, was) = state.guests[&name].devices[0].clone();
-                state.describe(device).filter(|is| *is == was)?;
+                state.describe_device(device).filter(|is| *is == was)?;
                 state.start_guest(&self.root, &name, &[]).ok()?;
             }
             Deed::StopGuest(pick) => state.stop_guest(&self.root, &self.guest(pick)?).unwrap(),
@@ -240,7 +240,7 @@ impl Outside {
                 });
             }
             Deed::NovaCreates { gpu, pick } => {
-                let device = state.create_as_nova(
+                let device = state.create_mdev_as_nova(
                     self.gpus[gpu],
                     pick,
                     Uuid::from_u128(self.count.into()),
@@ -256,7 +256,7 @@ impl Outside {
             Deed::RemoveVgpu { gpu, pick } => {
                 let device = self.device(state, gpu, pick)?;
                 state
-                    .remove_as_operator(device)
+                    .remove_vgpu_as_operator(device)
                     .then(|| state.log.last_mut())??
                     .insert_str(0, "* ");
             }
@@ -278,7 +278,7 @@ impl Outside {
                 let mut shares: Vec<String> = paths.iter().filter_map(name_in).collect();
                 shares.sort();
                 let share = shares.get(pick.checked_rem(shares.len())?)?;
-                let work = works.then_some(Work {
+                let work = works.then_some(SimWorkload {
                     percent: 10,
                     framebuffer_mib: 1,
                     licensed: true,
@@ -299,7 +299,7 @@ impl Outside {
                 state.log.push(format!("* container {name} ends"));
             }
             Deed::DestroyInstance { gpu, pick } => {
-                state.destroy_as_operator(self.gpus[gpu], pick)?
+                state.destroy_instance_as_operator(self.gpus[gpu], pick)?
             }
             Deed::BreakMps => state.break_mps(),
             Deed::ReloadDriver => {
@@ -358,8 +358,11 @@ impl Outside {
     fn note_taken(&mut self, state: &SimState, gpu: usize, device: DeviceRef) {
         self.taken.push((gpu, device));
         if self.made_by_nova.contains(&device) {
-            let is_there =
-                |name: &String| state.describe(state.guests[name].devices[0].0).is_some();
+            let is_there = |name: &String| {
+                state
+                    .describe_device(state.guests[name].devices[0].0)
+                    .is_some()
+            };
             self.promised
                 .retain(|name| self.guests[name] != gpu || is_there(name));
         }
@@ -375,7 +378,7 @@ impl Outside {
 }
 
 impl BootTrouble {
-    pub fn inject(self, state: &mut SimState, root: &Root) {
+    pub fn inject(self, state: &mut SimState, root: &HostRoot) {
         match self {
             Self::LateMount => state.unmount_guests(root).unwrap(),
             Self::LateDriver { seconds } => state.delay_driver(Duration::from_secs(seconds)),

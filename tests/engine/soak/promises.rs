@@ -58,7 +58,7 @@ impl Picture {
             (
                 device,
                 (
-                    state.describe(device),
+                    state.describe_device(device),
                     state.find_vgpu(device).map(|(_, vgpu)| vgpu.params.clone()),
                 ),
             )
@@ -70,7 +70,11 @@ impl Picture {
             .collect();
         profiles.sort_unstable();
         Self {
-            devices: state.offered_by(gpu).into_iter().map(describe).collect(),
+            devices: state
+                .assignable_devices(gpu)
+                .into_iter()
+                .map(describe)
+                .collect(),
             profiles,
         }
     }
@@ -193,7 +197,7 @@ impl World {
     }
 
     fn record(&self, gpu: usize) -> Option<GpuRecord> {
-        let records = reconcile::records(&self.rig.host)
+        let records = reconcile::load_records(&self.rig.host)
             .unwrap()
             .into_iter()
             .flatten();
@@ -213,7 +217,7 @@ impl World {
 
     fn note_taken(&mut self) {
         for (gpu, device) in std::mem::take(&mut self.outside.lock().taken) {
-            let now = self.rig.sim.view(|state| state.describe(device));
+            let now = self.rig.sim.view(|state| state.describe_device(device));
             let is_its = |picture: &Picture| {
                 picture
                     .devices
@@ -235,12 +239,12 @@ impl World {
             outside.promised.iter().try_for_each(|name| {
                 let (device, was) = &state.guests[name].devices[0];
                 require(
-                    state.describe(*device).is_none_or(|is| is == *was),
+                    state.describe_device(*device).is_none_or(|is| is == *was),
                     "a guest's device stays what it was",
                     || {
                         format!(
                             "{device} of {name} was {was}, and is {:?}",
-                            state.describe(*device)
+                            state.describe_device(*device)
                         )
                     },
                 )
@@ -390,7 +394,7 @@ impl World {
             )?;
             ledger.was_reset_unasked = !is_asked;
         }
-        let Some(found) = report.and_then(|report| report.named(&address.to_string())) else {
+        let Some(found) = report.and_then(|report| report.find_gpu(&address.to_string())) else {
             return Ok(());
         };
         let is_broken = self
@@ -413,11 +417,11 @@ impl World {
         let made_by_nova = self.outside.lock().made_by_nova.clone();
         let live: Vec<(PciAddress, DeviceRef)> = self.rig.sim.view(|state| {
             let mdevs = state
-                .offered_by(self.gpus[gpu])
+                .assignable_devices(self.gpus[gpu])
                 .into_iter()
                 .filter(|d| matches!(d, DeviceRef::Mdev(_)));
             mdevs
-                .map(|device| (state.parent(device).unwrap(), device))
+                .map(|device| (state.vgpu_parent(device).unwrap(), device))
                 .collect()
         });
         let ledger = &mut self.ledgers[gpu];
@@ -527,13 +531,13 @@ impl World {
             .iter()
             .any(|p| p.code == ProblemCode::DeviceSettling)
             || !is_asked && !self.ledgers[gpu].converged.as_ref().is_some_and(is_old);
-        if is_clear && !found.rested && !must_wait {
+        if is_clear && !found.is_backing_off && !must_wait {
             self.check_restored(gpu, false)?;
         }
         match state {
             GpuState::Converged if !found.steps.is_empty() => self.count("changes that converged"),
             GpuState::Blocked => self.count("runs blocked by a guest"),
-            GpuState::Failed if !found.rested => self.count("runs that failed"),
+            GpuState::Failed if !found.is_backing_off => self.count("runs that failed"),
             _ => {}
         }
         let ledger = &mut self.ledgers[gpu];
@@ -562,12 +566,12 @@ impl World {
             .collect();
         self.rig.sim.view(|state| {
             let devices = || names.iter().map(|name| &state.guests[name].devices[0]);
-            let parents = devices().filter_map(|(device, _)| state.parent(*device));
+            let parents = devices().filter_map(|(device, _)| state.vgpu_parent(*device));
             self.ledgers[gpu]
                 .last_busy
                 .extend(parents.map(|parent| (parent, now)));
             // Otherwise there may be two guests with room for one.
-            if devices().all(|(device, was)| state.describe(*device).as_ref() == Some(was)) {
+            if devices().all(|(device, was)| state.describe_device(*device).as_ref() == Some(was)) {
                 outside.promised.extend(names.iter().cloned());
             }
         });
@@ -629,7 +633,7 @@ impl World {
         self.rig.sim.view(|state| {
             promised.iter().try_for_each(|name| {
                 let (device, was) = &state.guests[name].devices[0];
-                let is_back = state.describe(*device).is_some();
+                let is_back = state.describe_device(*device).is_some();
                 require(is_back, "a guest gets its device back", || {
                     format!("{name} lacks {device}, {was}")
                 })

@@ -3,7 +3,7 @@
 
 use clap::ValueEnum;
 use fastrand::Rng;
-use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, MODELS};
+use vgpuctl_sim::{CARD_MODELS, DriverBranch, DriverInterface, DriverOperation, FaultEffect};
 
 use super::disk::Volume;
 use crate::wishes::DRIVERS;
@@ -182,7 +182,7 @@ pub enum BootTrouble {
 
 pub fn invent(seed: u64, length: usize) -> (Setting, Vec<Event>) {
     let rng = &mut Rng::with_seed(seed);
-    let mut model = || rng.choice(MODELS).unwrap();
+    let mut model = || rng.choice(CARD_MODELS).unwrap();
     let setting = Setting {
         models: [model(), model(), "t4"],
         driver: rng.choice(DRIVERS).unwrap(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use vgpuctl::daemon::engine::{Engine, PoolEngine};
+use vgpuctl::daemon::engine::{DaemonEngine, PoolEngine};
 use vgpuctl_agent::history;
 use vgpuctl_agent::pool::SharedPoolState;
 use vgpuctl_agent::reconcile::{self, RunMode, RunReport, RunRequest};
@@ -40,7 +40,7 @@ pub struct World {
     pub log: Vec<String>,
     /// How often each thing of note came about.
     pub tally: BTreeMap<&'static str, u64>,
-    engine: Option<Engine>,
+    engine: Option<DaemonEngine>,
     /// These are the stored files as they were at the last damage.
     older_files: Contents,
 }
@@ -58,7 +58,7 @@ impl Stage for World {
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
         rig.edit(|state| {
             state
-                .create_as_nova(gpus[MANAGED], 0, uuid::Uuid::max())
+                .create_mdev_as_nova(gpus[MANAGED], 0, uuid::Uuid::max())
                 .unwrap()
         });
         std::fs::create_dir_all(rig.host.root.path("/etc/vgpuctl")).unwrap();
@@ -142,7 +142,7 @@ impl World {
             Event::ApplyGpu(gpu) => return self.apply(Some(gpu)),
             Event::Reset(gpu) => {
                 let request = RunRequest {
-                    intent: RunMode::Reset,
+                    mode: RunMode::Reset,
                     gpus: vec![self.gpus[gpu]],
                     ..RunRequest::default()
                 };
@@ -156,7 +156,7 @@ impl World {
                 self.is_paused = event == Event::Pause;
                 reconcile::set_paused(&self.rig.host, self.is_paused, &|_| {}).unwrap();
                 return self.run(Cause::Unasked, |engine, client| {
-                    engine.act(EngineAction::Recheck(client.clone()))
+                    engine.handle_action(EngineAction::Recheck(client.clone()))
                 });
             }
             Event::Outsider(deed) => drop(
@@ -164,7 +164,9 @@ impl World {
                     .edit(|state| self.outside.lock().perform(deed, state)),
             ),
             Event::Notice => {
-                self.run(Cause::Unasked, |engine, _| engine.act(EngineAction::Repair))?;
+                self.run(Cause::Unasked, |engine, _| {
+                    engine.handle_action(EngineAction::Repair)
+                })?;
                 return self.wait(Duration::ZERO);
             }
             Event::Damage { .. } if self.setting.lying_disk || !self.outside.lock().is_quiet() => {}
@@ -213,7 +215,7 @@ impl World {
     }
 
     /// Has the daemon do something, checks it, and has systemd start it again if it dies.
-    fn run(&mut self, cause: Cause, work: impl FnOnce(&mut Engine, &RunListener)) -> Verdict {
+    fn run(&mut self, cause: Cause, work: impl FnOnce(&mut DaemonEngine, &RunListener)) -> Verdict {
         self.drain_log();
         let before = Before::of(self, cause);
         let (client, mut messages) = tokio::sync::mpsc::unbounded_channel();
@@ -240,8 +242,9 @@ impl World {
             Arc::new(SharedPoolState::new(host.clone())),
             Arc::new(|| {}),
         );
-        self.engine =
-            Some(Engine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap());
+        self.engine = Some(
+            DaemonEngine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap(),
+        );
         self.run(cause, |engine, client| {
             engine.repair(Some("start"), Some(client))
         })
@@ -253,7 +256,7 @@ impl World {
             ..Default::default()
         };
         self.run(Cause::Apply(gpu), |engine, client| {
-            engine.act(EngineAction::Apply(
+            engine.handle_action(EngineAction::Apply(
                 request,
                 history::ChangeCause::of("root", "apply"),
                 Some(client.clone()),
@@ -270,7 +273,7 @@ impl World {
                 .engine
                 .as_ref()
                 .unwrap()
-                .time_left()
+                .time_to_next_run()
                 .unwrap_or_default();
             self.rig.sim.pause(rest.min(left));
             if rest.min(left) >= WRITE_BACK {

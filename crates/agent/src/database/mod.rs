@@ -16,8 +16,8 @@ use rusqlite::types::Type;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, TransactionBehavior};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use vgpuctl_core::model::{Problem, ProblemCode, Time, escape_line};
-use vgpuctl_core::paths::{self, Root};
+use vgpuctl_core::model::{Problem, ProblemCode, WallTime, escape_line};
+use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::{files, stored_file};
 
 /// A transaction waits this long for another process's lock on the file.
@@ -93,42 +93,42 @@ pub type DatabaseStamp = (u64, u64, i64, i64);
 
 #[derive(Clone)]
 pub struct Database {
-    root: Root,
+    root: HostRoot,
     path: PathBuf,
     migrations: &'static [&'static str],
     /// A transaction is synced, and outlasts a reboot.
-    pub is_lasting: bool,
+    pub is_persistent: bool,
     lock_timeout: Duration,
 }
 
 impl Database {
     /// Returns a file with the tables of jobs, history and pools.
-    pub fn with_history(root: &Root, path: PathBuf) -> Self {
+    pub fn with_history(root: &HostRoot, path: PathBuf) -> Self {
         let root = root.clone();
         Self {
             root,
             path,
             migrations: &HISTORY_MIGRATIONS,
-            is_lasting: true,
+            is_persistent: true,
             lock_timeout: LOCK_TIMEOUT,
         }
     }
 
-    pub fn of_history(root: &Root) -> Self {
+    pub fn of_history(root: &HostRoot) -> Self {
         Self::with_history(root, root.state_path(paths::HISTORY_DATABASE))
     }
 
-    pub fn of_pools(root: &Root) -> Self {
+    pub fn of_pools(root: &HostRoot) -> Self {
         Self {
             migrations: &POOLS_MIGRATIONS,
             ..Self::with_history(root, root.state_path(paths::POOLS_DATABASE))
         }
     }
 
-    pub fn of_pools_in_this_boot(root: &Root) -> Self {
+    pub fn of_pools_in_this_boot(root: &HostRoot) -> Self {
         Self {
             path: root.run_path(paths::POOLS_DATABASE),
-            is_lasting: false,
+            is_persistent: false,
             ..Self::of_pools(root)
         }
     }
@@ -227,7 +227,7 @@ impl Database {
             connection.pragma_update(
                 None,
                 "synchronous",
-                if self.is_lasting { "EXTRA" } else { "OFF" },
+                if self.is_persistent { "EXTRA" } else { "OFF" },
             )?;
             let transaction =
                 connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -237,7 +237,7 @@ impl Database {
             Ok::<T, DatabaseError>(result)
         };
         match write() {
-            Err(failure) if failure.is_damage() => self.mend().and_then(|()| write()),
+            Err(failure) if failure.is_damage() => self.repair().and_then(|()| write()),
             Err(failure) if self.has_read_only_header(&failure) => {
                 let lock = stored_file::lock_state(&self.root);
                 self.create(Some(&failure))?;
@@ -286,7 +286,7 @@ impl Database {
         connection.pragma_update(
             None,
             "synchronous",
-            if self.is_lasting { "FULL" } else { "OFF" },
+            if self.is_persistent { "FULL" } else { "OFF" },
         )?;
         let transaction = connection.transaction()?;
         self.migrate(&transaction, 0)?;
@@ -338,7 +338,7 @@ impl Database {
     }
 
     /// Replaces the file if it is damaged.
-    pub fn mend(&self) -> Result<(), DatabaseError> {
+    pub fn repair(&self) -> Result<(), DatabaseError> {
         let _lock = stored_file::lock_state(&self.root);
         match self.check() {
             Err(failure) if failure.is_damage() => self.create(Some(&failure)),
@@ -349,7 +349,7 @@ impl Database {
 
 /// Reads the jobs or the history. The answer is the default if there is no file yet.
 pub fn read<T: Default>(
-    root: &Root,
+    root: &HostRoot,
     query: impl FnOnce(&Connection) -> rusqlite::Result<T>,
 ) -> Result<T, Problem> {
     let database = Database::of_history(root);
@@ -361,7 +361,7 @@ pub fn read<T: Default>(
 
 /// Changes the jobs or the history in one transaction, which is on disk when this returns.
 pub fn write<T>(
-    root: &Root,
+    root: &HostRoot,
     change: impl Fn(&Connection) -> rusqlite::Result<T>,
 ) -> Result<T, Problem> {
     let database = Database::of_history(root);
@@ -372,7 +372,7 @@ pub fn write<T>(
 
 /// Returns the time as RFC 3339 in UTC, which sorts as text.
 pub fn now() -> String {
-    format!("{:.3}", Time::of(SystemTime::now()))
+    format!("{:.3}", WallTime::from_system_time(SystemTime::now()))
 }
 
 pub fn to_json(value: &impl Serialize) -> rusqlite::Result<String> {

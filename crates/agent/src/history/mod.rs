@@ -8,7 +8,7 @@ use rusqlite::{Connection, Row, params};
 use uuid::Uuid;
 use vgpuctl_api::history::HistoryEntry;
 use vgpuctl_core::model::{GpuState, PciAddress, Problem, ProgressEvent};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
 use crate::database::{self, from_json, to_json};
 use crate::reconcile::{ProgressCallback, RunReport};
@@ -17,7 +17,7 @@ pub use user_names::{login_of, name_of, user_name};
 
 /// The history names this user for a change that nobody asked for.
 pub const DAEMON: &str = "daemon";
-pub const KEPT: u32 = 10_000;
+pub const MAX_KEPT_ENTRIES: u32 = 10_000;
 
 #[derive(Clone, Debug)]
 pub struct ChangeCause {
@@ -57,7 +57,7 @@ struct GpuChange<'a> {
 /// Adds the entries, and returns the id of the last. The unfinished entry `in_place_of` is deleted
 /// in the same transaction.
 fn add(
-    root: &Root,
+    root: &HostRoot,
     cause: &ChangeCause,
     changes: &[GpuChange<'_>],
     in_place_of: Option<i64>,
@@ -110,7 +110,7 @@ fn delete_oldest(database: &Connection) -> rusqlite::Result<()> {
     database
         .execute(
             "DELETE FROM history WHERE id <= (SELECT id FROM history ORDER BY id DESC LIMIT 1 OFFSET ?)",
-            [KEPT],
+            [MAX_KEPT_ENTRIES],
         )
         .map(drop)
 }
@@ -126,7 +126,10 @@ pub struct OwnerHistoryEntry {
 }
 
 /// Adds the entries within the caller's transaction.
-pub fn add_notes(database: &Connection, notes: &[OwnerHistoryEntry]) -> rusqlite::Result<()> {
+pub fn add_owner_entries(
+    database: &Connection,
+    notes: &[OwnerHistoryEntry],
+) -> rusqlite::Result<()> {
     for OwnerHistoryEntry {
         owner,
         who,
@@ -149,7 +152,12 @@ pub fn add_notes(database: &Connection, notes: &[OwnerHistoryEntry]) -> rusqlite
 }
 
 /// Records changes that were made outside a run.
-pub fn note(root: &Root, cause: &ChangeCause, gpu: Option<PciAddress>, changes: Vec<String>) {
+pub fn record_changes(
+    root: &HostRoot,
+    cause: &ChangeCause,
+    gpu: Option<PciAddress>,
+    changes: Vec<String>,
+) {
     if !changes.is_empty() {
         let change = GpuChange {
             gpu,
@@ -162,15 +170,15 @@ pub fn note(root: &Root, cause: &ChangeCause, gpu: Option<PciAddress>, changes: 
 }
 
 /// Records the rewriting of each of Nova's files that the report names.
-pub fn note_files(root: &Root, cause: &ChangeCause, report: &RunReport) {
+pub fn record_rewritten_files(root: &HostRoot, cause: &ChangeCause, report: &RunReport) {
     let changes = report.files.iter().map(|path| format!("rewrite {path}"));
-    note(root, cause, None, changes.collect());
+    record_changes(root, cause, None, changes.collect());
 }
 
 /// Makes an entry for each GPU on which the run takes a step. Before the first step it makes one that only
 /// a kill leaves standing.
-pub fn of_run(
-    root: &Root,
+pub fn record_run(
+    root: &HostRoot,
     cause: &ChangeCause,
     progress: ProgressCallback<'_>,
     run: impl FnOnce(ProgressCallback<'_>) -> RunReport,
@@ -219,7 +227,7 @@ pub fn of_run(
 /// Lists the entries, the newest first. An unfinished run may have changed any GPU, and is listed
 /// for each. A `reader` is not shown the entries of other owners.
 pub fn list(
-    root: &Root,
+    root: &HostRoot,
     gpu: Option<PciAddress>,
     before: Option<i64>,
     reader: Option<&str>,
@@ -261,14 +269,14 @@ pub fn list(
 
 #[cfg(test)]
 mod tests {
-    use vgpuctl_core::paths::Root;
+    use vgpuctl_core::paths::HostRoot;
 
     use super::*;
 
     #[test]
     fn only_the_newest_entries_are_kept() {
         let dir = tempfile::tempdir().unwrap();
-        let root = Root::new(dir.path());
+        let root = HostRoot::new(dir.path());
         let cause = ChangeCause::of("alice", "apply");
         let change = |number: u32| GpuChange {
             changes: vec![number.to_string()],
@@ -277,10 +285,10 @@ mod tests {
         add(
             &root,
             &cause,
-            &(0..KEPT).map(change).collect::<Vec<_>>(),
+            &(0..MAX_KEPT_ENTRIES).map(change).collect::<Vec<_>>(),
             None,
         );
-        add(&root, &cause, &[change(KEPT)], None);
+        add(&root, &cause, &[change(MAX_KEPT_ENTRIES)], None);
         let kept = list(&root, None, None, None, u32::MAX).unwrap();
         assert_eq!(kept.len(), 10_000);
         assert_eq!(

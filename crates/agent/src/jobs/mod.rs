@@ -8,7 +8,7 @@ mod targets;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
-use vgpuctl_core::model::{PciAddress, Problem, Series, Step};
+use vgpuctl_core::model::{PciAddress, Problem, Step, VgpuSeries};
 
 use crate::database;
 
@@ -41,7 +41,10 @@ pub enum DeploymentMode {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobGoal {
-    Cut { count: u32, series: Option<Series> },
+    Cut {
+        count: u32,
+        series: Option<VgpuSeries>,
+    },
     Switch(GpuMode),
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{GpuState, PciAddress, Problem, ProblemCode, ProgressEvent};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::Host;
 
 use super::{DeploymentMode, GpuMode, Job, JobGoal, JobStep, JobTargets, StepStatus, store};
@@ -79,7 +79,7 @@ impl JobStep {
     }
 
     /// Returns whether the step's definition is still on disk, as `unmanage` may have deleted it.
-    fn has_definition_on_disk(&self, root: &Root) -> bool {
+    fn has_definition_on_disk(&self, root: &HostRoot) -> bool {
         job_definitions::read(root, self.gpu).is_ok_and(|text| text == self.definition)
     }
 
@@ -180,7 +180,7 @@ fn without_locations(problem: Problem) -> Problem {
 
 /// Returns the keys of the GPU's definition, or `None` if the GPU is to be left as it is.
 fn definition_body(
-    root: &Root,
+    root: &HostRoot,
     targets: &JobTargets<'_>,
     goal: JobGoal,
     gpu_report: &GpuReport,
@@ -189,7 +189,7 @@ fn definition_body(
     if let Some(conflict) = gpu.and_then(|gpu| targets.conflict(gpu)) {
         return Err(conflict);
     }
-    let is_whole = gpu.is_none_or(|gpu| gpu.is_passed_through() || gpu.is_stranded())
+    let is_whole = gpu.is_none_or(|gpu| gpu.is_passed_through() || gpu.is_half_unbound())
         || gpu_report
             .observed
             .layout
@@ -218,7 +218,7 @@ fn definition_body(
 
 /// Writes the definitions and applies them in one run, so that a slow GPU holds up no other and
 /// Nova is told once.
-fn deploy(root: &Root, runner: &mut impl JobRunner, job: &mut Job) -> Result<(), Problem> {
+fn deploy(root: &HostRoot, runner: &mut impl JobRunner, job: &mut Job) -> Result<(), Problem> {
     for step in job.steps_in_progress() {
         let written = if !step.is_written {
             job_definitions::write(root, step.gpu, step.definition.as_deref())
@@ -290,7 +290,7 @@ fn changed_meanwhile(gpu: PciAddress) -> Problem {
     )
 }
 
-fn finish_step(root: &Root, step: &mut JobStep, report: &RunReport) {
+fn finish_step(root: &HostRoot, step: &mut JobStep, report: &RunReport) {
     let job_file = job_definitions::path(root, step.gpu).display().to_string();
     let mut problems = Vec::new();
     match step.report_in(report) {

@@ -3,12 +3,12 @@
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use uuid::Uuid;
 use vgpuctl_core::model::{PciAddress, Problem, ProblemCode};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
 use super::{DeploymentMode, Job, JobGoal, JobType, StepStatus};
 use crate::database::{self, from_json, to_json};
 
-pub const KEPT: u32 = 1000;
+pub const MAX_KEPT_JOBS: u32 = 1000;
 const MAX_UNFINISHED: u32 = 64;
 
 fn type_name(job_type: JobType) -> String {
@@ -16,7 +16,7 @@ fn type_name(job_type: JobType) -> String {
 }
 
 /// Returns the job, or the one that is stored under its id already.
-pub fn add(root: &Root, job: &Job) -> Result<Job, Problem> {
+pub fn add(root: &HostRoot, job: &Job) -> Result<Job, Problem> {
     let insert = |database: &Connection| {
         let earlier = database.query_row(
             "SELECT job FROM jobs WHERE id = ?",
@@ -41,7 +41,7 @@ pub fn add(root: &Root, job: &Job) -> Result<Job, Problem> {
         database.execute("INSERT INTO jobs VALUES (NULL, ?, ?, FALSE, ?)", values)?;
         database.execute(
             "DELETE FROM jobs WHERE finished AND number <= last_insert_rowid() - ?",
-            [KEPT],
+            [MAX_KEPT_JOBS],
         )?;
         Ok(Some(job.clone()))
     };
@@ -55,7 +55,7 @@ pub fn add(root: &Root, job: &Job) -> Result<Job, Problem> {
     database::write(root, insert)?.ok_or_else(full)
 }
 
-pub(super) fn save(root: &Root, job: &Job) -> Result<(), Problem> {
+pub(super) fn save(root: &HostRoot, job: &Job) -> Result<(), Problem> {
     database::write(root, |database| {
         let values = params![job.ended.is_some(), to_json(job)?, job.id.to_string()];
         database
@@ -65,7 +65,11 @@ pub(super) fn save(root: &Root, job: &Job) -> Result<(), Problem> {
 }
 
 /// Selects jobs. A job that cannot be read is skipped, or it would hold up all that come after it.
-fn select(root: &Root, clauses: &'static str, values: impl Params) -> Result<Vec<Job>, Problem> {
+fn select(
+    root: &HostRoot,
+    clauses: &'static str,
+    values: impl Params,
+) -> Result<Vec<Job>, Problem> {
     database::read(root, |database| {
         let mut query = database.prepare(&format!("SELECT job FROM jobs {clauses}"))?;
         let jobs = query.query_map(values, |row| Ok(from_json(row, "job").ok()))?;
@@ -74,15 +78,15 @@ fn select(root: &Root, clauses: &'static str, values: impl Params) -> Result<Vec
 }
 
 /// Lists the jobs, the newest first.
-pub fn list(root: &Root, limit: u32) -> Result<Vec<Job>, Problem> {
+pub fn list(root: &HostRoot, limit: u32) -> Result<Vec<Job>, Problem> {
     select(root, "ORDER BY number DESC LIMIT ?", [limit])
 }
 
-pub fn find(root: &Root, id: Uuid) -> Result<Option<Job>, Problem> {
+pub fn find(root: &HostRoot, id: Uuid) -> Result<Option<Job>, Problem> {
     Ok(select(root, "WHERE id = ?", [id.to_string()])?.pop())
 }
 
-pub fn latest(root: &Root, job_type: JobType) -> Result<Option<Job>, Problem> {
+pub fn latest(root: &HostRoot, job_type: JobType) -> Result<Option<Job>, Problem> {
     Ok(select(
         root,
         "WHERE type = ? ORDER BY number DESC LIMIT 1",
@@ -91,12 +95,15 @@ pub fn latest(root: &Root, job_type: JobType) -> Result<Option<Job>, Problem> {
     .pop())
 }
 
-pub fn oldest_unfinished(root: &Root) -> Result<Option<Job>, Problem> {
+pub fn oldest_unfinished(root: &HostRoot) -> Result<Option<Job>, Problem> {
     Ok(select(root, "WHERE NOT finished ORDER BY number DESC", [])?.pop())
 }
 
 /// Returns the goal of the last job that partitioned the GPU.
-pub(super) fn last_partitioning(root: &Root, gpu: PciAddress) -> Result<Option<JobGoal>, Problem> {
+pub(super) fn last_partitioning(
+    root: &HostRoot,
+    gpu: PciAddress,
+) -> Result<Option<JobGoal>, Problem> {
     let jobs = select(
         root,
         "WHERE type = ? ORDER BY number DESC",

@@ -2,7 +2,7 @@
 //! observation, and asks no driver.
 
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{Gpu, GpuSelector, PciAddress, Problem, ProblemCode, listed};
+use vgpuctl_core::model::{Gpu, GpuSelector, PciAddress, Problem, ProblemCode, comma_separated};
 use vgpuctl_core::plan;
 
 use super::{GpuMode, JobGoal};
@@ -46,7 +46,7 @@ impl JobTargets<'_> {
         for name in names.unwrap_or_default() {
             match self
                 .report
-                .named(name)
+                .find_gpu(name)
                 .and_then(|gpu_report| gpu_report.observed.gpu.as_ref())
             {
                 Some(gpu) => gpus.push(gpu),
@@ -64,7 +64,7 @@ impl JobTargets<'_> {
                 .gpus
                 .iter()
                 .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref())
-                .filter(|gpu| gpu.can_be_cut())
+                .filter(|gpu| gpu.can_be_partitioned())
                 .filter(is_capable)
                 .collect();
             gpus.extend(capable.iter().filter(|gpu| !self.is_excluded(gpu)));
@@ -103,7 +103,7 @@ impl JobTargets<'_> {
                 .filter(|definition| definition.selector == GpuSelector::Unknown);
             config.problems.iter().chain(
                 unreadable
-                    .filter_map(|definition| definition.wish.as_ref().err())
+                    .filter_map(|definition| definition.spec.as_ref().err())
                     .flatten(),
             )
         });
@@ -112,7 +112,7 @@ impl JobTargets<'_> {
         };
         let message = format!(
             "there is no telling which GPUs the config selects: {}",
-            mistake.placed_message()
+            mistake.message_with_location()
         );
         Err(Problem::invalid(
             ProblemCode::ConfigInvalid,
@@ -137,14 +137,14 @@ impl JobTargets<'_> {
     fn is_excluded(&self, gpu: &Gpu) -> bool {
         self.choices(gpu).any(|choice| {
             choice.pool.is_some()
-                || choice.winner.is_some() && choice.wish.is_none() && choice.problems.is_empty()
+                || choice.winner.is_some() && choice.spec.is_none() && choice.problems.is_empty()
         })
     }
 
     pub(super) fn conflict(&self, gpu: &Gpu) -> Option<Problem> {
         let place = self
             .choices(gpu)
-            .find_map(|choice| choice.pool.map(|pool| &pool.place).or(choice.winner))?;
+            .find_map(|choice| choice.pool.map(|pool| &pool.location).or(choice.winner))?;
         let message = format!(
             "{} is selected at {place}, which shadows any job",
             gpu.address
@@ -163,7 +163,7 @@ impl JobTargets<'_> {
         let shown: String = name.chars().take(64).collect();
         let remedy = format!(
             "name one by its PCI address; this host has [{}]",
-            listed(present)
+            comma_separated(present)
         );
         Problem::invalid(
             ProblemCode::GpuMissing,
@@ -187,7 +187,7 @@ fn why_unsuitable(gpu: &Gpu, goal: JobGoal) -> Option<Problem> {
         // The switch is also the way out of passthrough for a GPU that has no partitions to go to.
         let is_futile = goal == JobGoal::Switch(GpuMode::Partitions)
             && !gpu.is_passed_through()
-            && !gpu.is_stranded();
+            && !gpu.is_half_unbound();
         return (is_futile && can_be_partitioned(gpu) == Some(false)).then(unsupported);
     };
     let Some(is_capable) = can_be_partitioned(gpu) else {
@@ -197,7 +197,7 @@ fn why_unsuitable(gpu: &Gpu, goal: JobGoal) -> Option<Problem> {
     };
     let address = gpu.address;
     let counts = plan::equal_counts(gpu, series);
-    let offered = plan::series_on_offer(gpu.catalogue.as_ref()?);
+    let offered = plan::offered_series(gpu.catalogue.as_ref()?);
     if !is_capable {
         return Some(unsupported());
     }
@@ -208,13 +208,13 @@ fn why_unsuitable(gpu: &Gpu, goal: JobGoal) -> Option<Problem> {
         return Some(Problem::invalid(
             ProblemCode::UnknownSeries,
             message,
-            format!("it offers {}", listed(offered)),
+            format!("it offers {}", comma_separated(offered)),
         ));
     }
     if counts.contains(&count) {
         return None;
     }
-    let valid = listed(counts.iter().rev());
+    let valid = comma_separated(counts.iter().rev());
     let message =
         format!("{address} cannot be cut into {count} partitions; the valid counts are {valid}");
     let other = offered

@@ -1,8 +1,8 @@
 //! Who may use a pool, and see what is in it.
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::config::{Account, PoolConfig};
-use vgpuctl_core::model::{Name, Problem, ProblemCode, listed};
+use vgpuctl_core::config::{LocalAccount, PoolConfig};
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, comma_separated};
 
 /// The local user or API client to whom a partition, a request or a template belongs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub struct User {
     pub owner: Owner,
     pub is_administrator: bool,
     /// A client of `[api]` has no accounts.
-    pub accounts: Vec<Account>,
+    pub accounts: Vec<LocalAccount>,
 }
 
 /// The rights that a user had when they made a request. The request keeps them, since it may start
@@ -27,7 +27,7 @@ pub struct User {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OwnerRights {
     is_administrator: bool,
-    accounts: Vec<Account>,
+    accounts: Vec<LocalAccount>,
 }
 
 impl OwnerRights {
@@ -40,7 +40,7 @@ impl OwnerRights {
     }
 
     /// Says whether the owner is an administrator, or one of these accounts or clients.
-    fn is_among(&self, accounts: &[Account], clients: &[String], owner: &Owner) -> bool {
+    fn is_among(&self, accounts: &[LocalAccount], clients: &[String], owner: &Owner) -> bool {
         let client = owner.id.strip_prefix("client:");
         self.is_administrator
             || accounts
@@ -81,7 +81,7 @@ impl Owner {
 }
 
 impl User {
-    pub fn access(&self) -> OwnerRights {
+    pub fn rights(&self) -> OwnerRights {
         OwnerRights {
             is_administrator: self.is_administrator,
             accounts: self.accounts.clone(),
@@ -89,7 +89,7 @@ impl User {
     }
 
     pub fn may_use(&self, pool: &PoolConfig) -> bool {
-        self.access().may_use(pool, &self.owner)
+        self.rights().may_use(pool, &self.owner)
     }
 
     pub fn may_see(&self, owner: &Owner) -> bool {
@@ -100,7 +100,7 @@ impl User {
     pub fn pools_for<'a>(
         &self,
         pools: &'a [PoolConfig],
-        named: Option<&Name>,
+        named: Option<&ObjectName>,
     ) -> Result<Vec<&'a PoolConfig>, Problem> {
         let usable: Vec<&PoolConfig> = pools.iter().filter(|pool| self.may_use(pool)).collect();
         match named.map(|name| (name, pools.iter().find(|pool| pool.name == *name))) {
@@ -116,7 +116,7 @@ impl User {
             Some((name, None)) => {
                 let remedy = format!(
                     "those that you may use are [{}]",
-                    listed(usable.iter().map(|pool| &pool.name))
+                    comma_separated(usable.iter().map(|pool| &pool.name))
                 );
                 Err(Problem::invalid(
                     ProblemCode::NoPool,

@@ -6,14 +6,16 @@
 use std::time::Duration;
 
 use vgpuctl_core::config::{LONGEST_HOLD, PRIORITIES, PoolConfig};
-use vgpuctl_core::model::{Name, Problem, ProblemCode, Time, in_days, listed};
+use vgpuctl_core::model::{
+    ObjectName, Problem, ProblemCode, WallTime, comma_separated, format_duration,
+};
 
 use crate::pool::{Partition, PoolContext, PoolDevice, PoolState, RequestTerms, User};
 
-pub const MAX_SIZE: u32 = 256;
+pub const MAX_PARTITION_SIZE: u32 = 256;
 /// Partitions that failed to be created, and have no devices, count too.
 const MAX_PARTITIONS_PER_USER: usize = 1024;
-pub const MAX_OPEN: usize = 10_000;
+pub const MAX_OPEN_REQUESTS: usize = 10_000;
 /// This limit applies unless the quota has its own. It keeps one user from filling the queue.
 const DEFAULT_MAX_OPEN_PER_USER: u32 = 1000;
 const MAX_TEXT_BYTES: usize = 256;
@@ -21,7 +23,7 @@ const MAX_TEXT_BYTES: usize = 256;
 /// Refuses every change while vgpuctl is paused, the config has a mistake, or the host cannot be
 /// seen.
 pub(super) fn check_running(context: &PoolContext) -> Result<(), Problem> {
-    match &context.halt {
+    match &context.halt_reason {
         Some(problem) => Err(problem.clone()),
         None => Ok(()),
     }
@@ -31,10 +33,10 @@ pub(super) fn check_running(context: &PoolContext) -> Result<(), Problem> {
 pub(super) fn pools_for_new<'a>(
     state: &PoolState,
     context: &'a PoolContext,
-    now: Time,
+    now: WallTime,
     user: &User,
-    pool: Option<&Name>,
-    name: &Name,
+    pool: Option<&ObjectName>,
+    name: &ObjectName,
 ) -> Result<Vec<&'a PoolConfig>, Problem> {
     let pools = user.pools_for(&context.pools, pool)?;
     state.check_not_overdue(&user.owner, now)?;
@@ -73,17 +75,17 @@ pub(super) fn check_open_requests(
             "release one, or wait for one to end",
         ));
     }
-    if state.requests.count_open() >= MAX_OPEN {
+    if state.requests.count_open() >= MAX_OPEN_REQUESTS {
         return Err(Problem::failed(
             ProblemCode::TooMany,
-            format!("{MAX_OPEN} requests are open on this host"),
+            format!("{MAX_OPEN_REQUESTS} requests are open on this host"),
             "try again later",
         ));
     }
     Ok(())
 }
 
-fn check_name(state: &PoolState, user: &User, name: &Name) -> Result<(), Problem> {
+fn check_name(state: &PoolState, user: &User, name: &ObjectName) -> Result<(), Problem> {
     if name.is_of_a_request() {
         return Err(bad_value(
             format!("{name} is a name for a request's partition"),
@@ -138,7 +140,7 @@ pub(super) fn check_quota<'a>(
         pool.quota.devices.map(|limit| format!("{limit} devices")),
         pool.quota.memory_gb.map(|limit| format!("{limit} GB")),
     ];
-    let limits = listed(limits.iter().flatten());
+    let limits = comma_separated(limits.iter().flatten());
     let gigabytes = mib.div_ceil(1024);
     let message = format!(
         "that would make {devices} devices with {gigabytes} GB, and the pool {} allows a user {limits}",
@@ -169,12 +171,12 @@ pub(super) fn bad_value(message: impl Into<String>, remedy: impl Into<String>) -
 }
 
 pub(super) fn check_size(size: u32) -> Result<(), Problem> {
-    if (1..=MAX_SIZE).contains(&size) {
+    if (1..=MAX_PARTITION_SIZE).contains(&size) {
         return Ok(());
     }
     Err(bad_value(
         format!("{size} is no number of devices"),
-        format!("ask for 1 to {MAX_SIZE}"),
+        format!("ask for 1 to {MAX_PARTITION_SIZE}"),
     ))
 }
 
@@ -207,7 +209,7 @@ pub(super) fn check_terms(terms: &RequestTerms) -> Result<(), Problem> {
     {
         if !allowed.contains(&time) {
             return Err(bad_value(
-                format!("{} is no time to hold a device for", in_days(time)),
+                format!("{} is no time to hold a device for", format_duration(time)),
                 "use 1s to 366d",
             ));
         }

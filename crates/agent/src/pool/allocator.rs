@@ -1,10 +1,10 @@
 //! Turns the scheduler's placements into devices.
 
 use vgpuctl_core::capacity::DevicePlacement;
-use vgpuctl_core::model::{Gpu, PciAddress, Time, TypeId, Vf, derived_uuid};
+use vgpuctl_core::model::{Gpu, PciAddress, Vf, VgpuTypeId, WallTime, derived_uuid};
 
 use super::state::PoolCounters;
-use super::{DeviceForm, DeviceStage, PoolDevice, PoolInventory};
+use super::{DeviceLifecycleStage, PoolDevice, PoolDeviceKind, PoolInventory};
 
 /// Turns placements into devices, each with a VF and a UUID. The caller copies the counters back
 /// into the state.
@@ -13,11 +13,11 @@ pub(super) struct DeviceAllocator<'a> {
     pub counters: PoolCounters,
     /// These VFs have been given out, or are reserved.
     pub used: Vec<PciAddress>,
-    now: Time,
+    now: WallTime,
 }
 
 impl<'a> DeviceAllocator<'a> {
-    pub fn new(inventory: &'a PoolInventory<'a>, now: Time) -> Self {
+    pub fn new(inventory: &'a PoolInventory<'a>, now: WallTime) -> Self {
         Self {
             inventory,
             counters: inventory.state.counters,
@@ -33,9 +33,9 @@ impl<'a> DeviceAllocator<'a> {
         placement: &DevicePlacement,
         named: Option<PciAddress>,
     ) -> Option<PoolDevice> {
-        let capacity = &self.inventory.spaces[placement.space];
-        let gpu = self.inventory.context.gpu(capacity.gpu)?;
-        let device_type = &capacity.card.kinds[placement.kind];
+        let capacity = &self.inventory.capacities[placement.gpu_index];
+        let gpu = self.inventory.context.gpu(capacity.address)?;
+        let device_type = &capacity.placeable.types[placement.type_index];
         let is_wanted = |vf: &&Vf| {
             named.map_or(!self.used.contains(&vf.address), |named| {
                 named == vf.address
@@ -50,16 +50,16 @@ impl<'a> DeviceAllocator<'a> {
         self.used.extend(vf.map(|vf| vf.address));
         Some(PoolDevice {
             form: if gpu.cuda.is_some() {
-                DeviceForm::MigInstance
+                PoolDeviceKind::MigInstance
             } else {
-                DeviceForm::Vgpu
+                PoolDeviceKind::Vgpu
             },
             vf: vf.map(|vf| vf.index),
             parent: vf.map_or(gpu.address, |vf| vf.address),
             type_id: device_type.id.clone(),
             type_name: device_type.name.clone(),
             start: placement.start,
-            ..self.under_mps(gpu, device_type.mib)
+            ..self.under_mps(gpu, device_type.memory_mib)
         })
     }
 
@@ -70,17 +70,17 @@ impl<'a> DeviceAllocator<'a> {
             .clone()
             .unwrap_or_else(|| gpu.address.to_string());
         PoolDevice {
-            form: DeviceForm::Mps,
+            form: PoolDeviceKind::Mps,
             gpu: gpu.address,
             vf: None,
             parent: gpu.address,
             uuid: derived_uuid(&format!("{card}/{}/{}", self.now, self.counters.devices)),
             interface: gpu.interface,
-            type_id: TypeId::mps(),
+            type_id: VgpuTypeId::mps(),
             type_name: "MPS".to_owned(),
             memory_mib,
             start: None,
-            stage: DeviceStage::ToMake,
+            stage: DeviceLifecycleStage::ToMake,
             fault: None,
         }
     }

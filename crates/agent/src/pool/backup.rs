@@ -1,7 +1,7 @@
 //! The pools' part of a backup.
 
 use rusqlite::Connection;
-use vgpuctl_core::model::{Problem, ProblemCode, Time};
+use vgpuctl_core::model::{Problem, ProblemCode, WallTime};
 use vgpuctl_host::Host;
 
 use super::store::{self, PoolStore, WriteDurability};
@@ -25,7 +25,7 @@ impl PoolBackup {
                 "keep your last backup too",
             )
         });
-        Ok((Self(loaded.book), problem))
+        Ok((Self(loaded.state), problem))
     }
 
     pub fn write(&self, connection: &Connection) -> rusqlite::Result<()> {
@@ -42,7 +42,7 @@ impl PoolBackup {
     pub fn restore(&self, host: &Host) -> Result<String, Problem> {
         let saved = &self.0;
         let store::LoadedPoolState {
-            book: old, doubt, ..
+            state: old, doubt, ..
         } = store::load(&host.root)?;
         let mut state = old.clone();
         let descends_from_backup = state.counters.began == saved.counters.began
@@ -65,7 +65,7 @@ impl PoolBackup {
             state.fill_in_from(saved);
             state.begin_recovery(
                 "it has been restored from a backup",
-                Time::of(host.kernel.date()),
+                WallTime::from_system_time(host.kernel.date()),
             );
             "the pools' state is back, and the daemon will check it against the host"
         };

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::{Time, in_days};
+use vgpuctl_core::model::{WallTime, format_duration};
 use vgpuctl_host::Kernel;
 
 use super::{PoolRequest, PoolState};
@@ -17,7 +17,7 @@ const LEAST_JUMP_MS: i64 = 1000;
 const TIME_TO_SYNCHRONISE: Duration = Duration::from_secs(300);
 
 pub struct ClockReading {
-    pub now: Time,
+    pub now: WallTime,
     uptime: Duration,
     boot_id: String,
 }
@@ -26,7 +26,7 @@ impl ClockReading {
     pub fn take(kernel: &dyn Kernel) -> Self {
         loop {
             let uptime = kernel.uptime();
-            let now = Time::of(kernel.date());
+            let now = WallTime::from_system_time(kernel.date());
             // A process that was held up between the two readings would take the delay for a jump.
             if kernel.uptime().saturating_sub(uptime) < Duration::from_millis(250) {
                 return Self {
@@ -51,7 +51,7 @@ pub struct PoolClock {
     boot_id: String,
     boot_time_ms: i64,
     /// This is the time of the last change before this boot.
-    last_before_boot: Time,
+    last_before_boot: WallTime,
     /// Only the hardware clock says that this much time has passed. A jump back is taken to correct
     /// that.
     unproven: Duration,
@@ -60,11 +60,11 @@ pub struct PoolClock {
 impl PoolClock {
     /// Gives the time before which nothing that began in an earlier boot is taken back for having
     /// run out.
-    pub fn earliest_end(&self, began: Time) -> Time {
+    pub fn earliest_end(&self, began: WallTime) -> WallTime {
         if began <= self.last_before_boot && !self.unproven.is_zero() {
-            Time::default().shifted(self.boot_time_ms) + TIME_TO_SYNCHRONISE
+            WallTime::default().shifted(self.boot_time_ms) + TIME_TO_SYNCHRONISE
         } else {
-            Time::default()
+            WallTime::default()
         }
     }
 }
@@ -105,7 +105,7 @@ impl PoolState {
             .shifted(jump.saturating_add(refund_ms));
         self.clock.unproven -= refund;
         let direction = if jump < 0 { "back" } else { "forward" };
-        let size = in_days(Duration::from_secs(size.as_secs()));
+        let size = format_duration(Duration::from_secs(size.as_secs()));
         self.add_admin_history(format!(
             "the clock has jumped {size} {direction}; each hold keeps its time"
         ));
@@ -114,7 +114,7 @@ impl PoolState {
     /// Moves every time by `jump`, and the beginnings from before this boot by `refund` more.
     fn shift_times(&mut self, jump: i64, refund: i64) {
         let last_before_boot = self.clock.last_before_boot;
-        let shift_of_start = |began: Time| {
+        let shift_of_start = |began: WallTime| {
             if began <= last_before_boot {
                 jump.saturating_add(refund)
             } else {
@@ -128,7 +128,7 @@ impl PoolState {
                 .started
                 .map(|time| time.shifted(shift_of_start(time)));
             request.ended = request.ended.map(|time| time.shifted(jump));
-            if request.not_before != Time::default() {
+            if request.not_before != WallTime::default() {
                 request.not_before = request.not_before.shifted(jump);
             }
             if let Some(ending) = &mut request.ending {

@@ -5,14 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::config::{Config, PoolConfig};
 use vgpuctl_core::model::{
-    Container, DeviceRef, DeviceUse, Gpu, GpuState, HostUsers, LiveMigInstance, LiveVgpu, Name,
-    PciAddress, Problem, ProblemCode, ProblemKind, Process, TypeId, UseKind, VfioNodes, listed,
+    DeviceRef, DeviceUse, DeviceUseState, Gpu, GpuState, HostProcess, HostUsers, LiveMigInstance,
+    LiveVgpu, ObjectName, PciAddress, Problem, ProblemCode, ProblemKind, ShareContainer, VfioNodes,
+    VgpuTypeId, comma_separated,
 };
 use vgpuctl_host::Host;
 use vgpuctl_host::cuda::{self, CudaDriverFiles};
 
 use super::shares::PublishedShares;
-use super::{DeviceForm, DeviceStage, PoolDevice};
+use super::{DeviceLifecycleStage, PoolDevice, PoolDeviceKind};
 use crate::reconcile::{GpuReport, RunReport, pause_refusal};
 
 #[derive(Clone, Debug, Default)]
@@ -21,13 +22,13 @@ pub struct PoolContext {
     pub pools: Vec<PoolConfig>,
     pub numa_nodes: BTreeMap<PciAddress, u32>,
     /// This problem says why the pools make no changes, if they are halted.
-    pub halt: Option<Problem>,
+    pub halt_reason: Option<Problem>,
     /// A device has lately failed to be created on each of these GPUs and VFs.
-    pub suspects: BTreeSet<PciAddress>,
+    pub suspect_addresses: BTreeSet<PciAddress>,
     /// The driver's files are looked for only if a GPU of a pool can run CUDA.
-    pub userland: Option<Result<CudaDriverFiles, Problem>>,
+    pub cuda_driver_files: Option<Result<CudaDriverFiles, Problem>>,
     /// The key is the UUID of a share's device. A share that is not here has no CDI file.
-    pub deliveries: PublishedShares,
+    pub published_shares: PublishedShares,
 }
 
 /// Whether a pool can work on a GPU now.
@@ -35,11 +36,11 @@ pub enum GpuAvailability {
     /// The GPU is in a pool, and what the observation shows of it can be trusted.
     Served,
     /// The GPU's driver is not there, or not yet. That is no fault of any device.
-    Unseen(Problem),
+    DriverNotReady(Problem),
     /// The GPU is gone, or hangs.
     Lost(Problem),
     /// No pool may write to the GPU.
-    Elsewhere,
+    NotInPool,
 }
 
 impl PoolContext {
@@ -49,7 +50,7 @@ impl PoolContext {
         let mistake = config.problems.first().map(|first| {
             let message = format!(
                 "the pools stand still while the config has a mistake: {}",
-                first.placed_message()
+                first.message_with_location()
             );
             Problem::invalid(
                 ProblemCode::ConfigInvalid,
@@ -79,26 +80,26 @@ impl PoolContext {
             &config.pools
         };
         Self {
-            userland: has_cuda.then(|| cuda::userland(host)),
-            deliveries: PublishedShares::new(),
+            cuda_driver_files: has_cuda.then(|| cuda::find_driver_files(host)),
+            published_shares: PublishedShares::new(),
             pools: pools.to_vec(),
             numa_nodes: pooled
                 .filter_map(|gpu| Some((gpu, host.numa_node(gpu)?)))
                 .collect(),
-            halt: pause.or(mistake).or(observation_failure),
-            suspects: BTreeSet::new(),
+            halt_reason: pause.or(mistake).or(observation_failure),
+            suspect_addresses: BTreeSet::new(),
             report,
         }
     }
 
-    pub fn pool(&self, name: &Name) -> Cow<'_, PoolConfig> {
+    pub fn pool(&self, name: &ObjectName) -> Cow<'_, PoolConfig> {
         match self.pools.iter().find(|pool| pool.name == *name) {
             Some(pool) => Cow::Borrowed(pool),
-            None => Cow::Owned(PoolConfig::named(name.clone())),
+            None => Cow::Owned(PoolConfig::with_defaults(name.clone())),
         }
     }
 
-    pub fn found(&self, gpu: PciAddress) -> Option<&GpuReport> {
+    pub fn gpu_report(&self, gpu: PciAddress) -> Option<&GpuReport> {
         self.report
             .gpus
             .iter()
@@ -106,7 +107,7 @@ impl PoolContext {
     }
 
     pub fn gpu(&self, address: PciAddress) -> Option<&Gpu> {
-        self.found(address)?.observed.gpu.as_ref()
+        self.gpu_report(address)?.observed.gpu.as_ref()
     }
 
     /// Gives the GPUs in the order in which nvidia-smi numbers them.
@@ -119,14 +120,17 @@ impl PoolContext {
         all.filter(|gpu| gpu.is_on_required_driver())
     }
 
-    pub fn gpus_of<'a>(&'a self, pool: &'a Name) -> impl Iterator<Item = &'a GpuReport> {
+    pub fn gpus_of<'a>(&'a self, pool: &'a ObjectName) -> impl Iterator<Item = &'a GpuReport> {
         self.report
             .gpus
             .iter()
             .filter(move |gpu_report| gpu_report.pool.as_ref() == Some(pool))
     }
 
-    pub(super) fn observed_gpus_of<'a>(&'a self, pool: &'a Name) -> impl Iterator<Item = &'a Gpu> {
+    pub(super) fn observed_gpus_of<'a>(
+        &'a self,
+        pool: &'a ObjectName,
+    ) -> impl Iterator<Item = &'a Gpu> {
         self.gpus_of(pool)
             .filter_map(|gpu_report| gpu_report.observed.gpu.as_ref())
     }
@@ -137,23 +141,23 @@ impl PoolContext {
 
     /// Says whether the driver's MPS programs are installed.
     pub(super) fn has_mps(&self) -> bool {
-        matches!(&self.userland, Some(Ok(files)) if files.has_mps)
+        matches!(&self.cuda_driver_files, Some(Ok(files)) if files.has_mps)
     }
 
     pub(super) fn is_served(&self, gpu: PciAddress) -> bool {
-        matches!(self.standing(gpu), GpuAvailability::Served)
+        matches!(self.availability(gpu), GpuAvailability::Served)
     }
 
     pub(super) fn is_lost(&self, gpu: PciAddress) -> bool {
-        matches!(self.standing(gpu), GpuAvailability::Lost(_))
+        matches!(self.availability(gpu), GpuAvailability::Lost(_))
     }
 
-    pub fn standing(&self, address: PciAddress) -> GpuAvailability {
+    pub fn availability(&self, address: PciAddress) -> GpuAvailability {
         let Some(gpu_report) = self
-            .found(address)
+            .gpu_report(address)
             .filter(|gpu_report| gpu_report.observed.is_pooled)
         else {
-            return GpuAvailability::Elsewhere;
+            return GpuAvailability::NotInPool;
         };
         let cause = || {
             let unknown = || {
@@ -163,7 +167,10 @@ impl PoolContext {
                     "wait for it",
                 )
             };
-            let first = gpu_report.standing().1.min_by_key(|problem| problem.kind);
+            let first = gpu_report
+                .state_and_problems()
+                .1
+                .min_by_key(|problem| problem.kind);
             first.map_or_else(unknown, |problem| Problem {
                 places: Vec::new(),
                 kind: ProblemKind::Failed,
@@ -177,7 +184,7 @@ impl PoolContext {
             )
         });
         let has_driver = |gpu: &Gpu| {
-            !gpu.requires_a_driver() || gpu.is_on_required_driver() && !gpu.is_stranded()
+            !gpu.requires_a_driver() || gpu.is_on_required_driver() && !gpu.is_half_unbound()
         };
         match &gpu_report.observed.gpu {
             _ if gpu_report.state == GpuState::Missing || gpu_report.hangs() => {
@@ -185,41 +192,44 @@ impl PoolContext {
             }
             // NVML may not answer for a GPU that has failed. That is not the same as a driver that
             // is still loading.
-            Some(gpu) if gpu.blind.is_some() && gpu_report.failure().is_some() => {
+            Some(gpu) if gpu.nvml_unavailable.is_some() && gpu_report.failure().is_some() => {
                 GpuAvailability::Lost(cause())
             }
-            _ if gpu_report.pool.is_none() => GpuAvailability::Elsewhere,
+            _ if gpu_report.pool.is_none() => GpuAvailability::NotInPool,
             Some(gpu)
-                if has_driver(gpu) && gpu.blind.is_none() && !gpu.lacks_types() && !is_unread =>
+                if has_driver(gpu)
+                    && gpu.nvml_unavailable.is_none()
+                    && !gpu.lacks_types()
+                    && !is_unread =>
             {
                 GpuAvailability::Served
             }
-            _ => GpuAvailability::Unseen(cause()),
+            _ => GpuAvailability::DriverNotReady(cause()),
         }
     }
 
     /// Gives the problem of a GPU that needs a reset or a reboot. Its remedy is the operator's, and
     /// not a tenant's.
-    pub fn failure(&self, gpu: PciAddress) -> Option<Problem> {
-        self.found(gpu)?.failure().cloned()
+    pub fn gpu_failure(&self, gpu: PciAddress) -> Option<Problem> {
+        self.gpu_report(gpu)?.failure().cloned()
     }
 
     /// Says whether the GPU now belongs to a definition, or to nobody. A guest on a VF that was the
     /// pool's may then be a stranger.
-    pub fn has_left(&self, gpu: PciAddress) -> bool {
-        self.found(gpu)
+    pub fn has_left_pools(&self, gpu: PciAddress) -> bool {
+        self.gpu_report(gpu)
             .is_some_and(|gpu_report| !gpu_report.observed.is_pooled && gpu_report.pool.is_none())
     }
 
-    pub fn live(&self, device: &PoolDevice) -> Option<&LiveVgpu> {
-        self.found(device.gpu)?
+    pub fn live_vgpu(&self, device: &PoolDevice) -> Option<&LiveVgpu> {
+        self.gpu_report(device.gpu)?
             .vgpus()
             .map(|(live, _)| live)
             .find(|live| is_same_vgpu(live, device))
     }
 
     /// Gives the MIG instance of a share's device.
-    pub fn instance(&self, device: &PoolDevice) -> Option<&LiveMigInstance> {
+    pub fn live_instance(&self, device: &PoolDevice) -> Option<&LiveMigInstance> {
         self.gpu(device.gpu)?
             .mig_instances
             .iter()
@@ -227,41 +237,41 @@ impl PoolContext {
     }
 
     pub fn exists(&self, device: &PoolDevice) -> bool {
-        let is_being_removed = device.stage == DeviceStage::ToClear;
+        let is_being_removed = device.stage == DeviceLifecycleStage::ToClear;
         match device.form {
-            DeviceForm::Vgpu => self.live(device).is_some(),
-            DeviceForm::MigInstance => self.instance(device).is_some_and(|live| {
+            PoolDeviceKind::Vgpu => self.live_vgpu(device).is_some(),
+            PoolDeviceKind::MigInstance => self.live_instance(device).is_some_and(|live| {
                 is_being_removed || live.instance.compute == [live.instance.profile.slices]
             }),
             // A place under MPS has nothing to remove but its users.
-            DeviceForm::Mps if is_being_removed => self.use_of(device).is_running(),
-            DeviceForm::Mps => self
+            PoolDeviceKind::Mps if is_being_removed => self.use_of(device).is_running(),
+            PoolDeviceKind::Mps => self
                 .gpu(device.gpu)
                 .is_some_and(|gpu| gpu.cuda.is_some() && !gpu.mig_mode),
         }
     }
 
     /// Says how the device is used according to `usage`, which may be newer than this context.
-    pub fn use_by(&self, usage: &HostUsers, device: &PoolDevice) -> DeviceUse {
-        if device.form != DeviceForm::Vgpu {
+    pub fn use_according_to(&self, usage: &HostUsers, device: &PoolDevice) -> DeviceUse {
+        if device.form != PoolDeviceKind::Vgpu {
             let containers = usage
                 .containers
                 .iter()
-                .filter(|container| container.ticket.uuid == device.uuid);
-            let device_use = held_by(containers.map(Container::as_process).collect());
+                .filter(|container| container.mount.uuid == device.uuid);
+            let device_use = held_by(containers.map(ShareContainer::as_process).collect());
             return match &usage.container_scan_error {
                 Some(cause) if device_use.holders.is_empty() => {
                     let doubt = Some(format!("a container may have it, as {cause}"));
                     DeviceUse {
-                        kind: UseKind::Held,
-                        doubt,
+                        kind: DeviceUseState::Held,
+                        busy_reason: doubt,
                         ..device_use
                     }
                 }
                 _ => device_use,
             };
         }
-        if self.has_left(device.gpu) {
+        if self.has_left_pools(device.gpu) {
             return held_by(Vec::new());
         }
         let refs: Vec<DeviceRef> = [DeviceRef::Mdev(device.uuid)]
@@ -270,7 +280,7 @@ impl PoolContext {
             .collect();
         usage.of_device(
             &refs,
-            self.live(device)
+            self.live_vgpu(device)
                 .map_or(&VfioNodes::default(), |live| &live.nodes),
             false,
         )
@@ -278,20 +288,20 @@ impl PoolContext {
 
     pub fn use_of(&self, device: &PoolDevice) -> DeviceUse {
         if let Some(live) = self
-            .instance(device)
+            .live_instance(device)
             .filter(|live| !live.processes.is_empty())
         {
             return held_by(live.processes.clone());
         }
-        if !self.has_left(device.gpu)
-            && let Some(gpu_report) = self.found(device.gpu)
+        if !self.has_left_pools(device.gpu)
+            && let Some(gpu_report) = self.gpu_report(device.gpu)
             && let Some((_, usage)) = gpu_report
                 .vgpus()
                 .find(|(live, _)| is_same_vgpu(live, device))
         {
             return usage.clone();
         }
-        self.use_by(self.host_users(), device)
+        self.use_according_to(self.host_users(), device)
     }
 
     /// Gives a problem for each of these devices that a user keeps from being removed.
@@ -305,7 +315,7 @@ impl PoolContext {
     /// Says whether a reading shows the device to be idle: nothing has it open, or the driver finds
     /// it at rest.
     pub fn is_idle(&self, device: &PoolDevice, percent: u32) -> bool {
-        let Some(live) = self.live(device) else {
+        let Some(live) = self.live_vgpu(device) else {
             return false;
         };
         if !self.is_served(device.gpu) {
@@ -318,9 +328,14 @@ impl PoolContext {
                 && users.hidden_holders.is_empty()
                 && users.claims.unknown.is_empty();
         }
-        let reading = self
-            .found(device.gpu)
-            .and_then(|gpu_report| gpu_report.observed.load.as_ref()?.of(live, &usage)?.percent);
+        let reading = self.gpu_report(device.gpu).and_then(|gpu_report| {
+            gpu_report
+                .observed
+                .load
+                .as_ref()?
+                .of_vgpu(live, &usage)?
+                .percent
+        });
         reading.is_some_and(|busy| {
             [busy.sm, busy.memory, busy.encoder, busy.decoder]
                 .iter()
@@ -337,7 +352,7 @@ pub(super) fn is_same_vgpu(live: &LiveVgpu, device: &PoolDevice) -> bool {
 
 pub(super) fn is_same_instance(live: &LiveMigInstance, device: &PoolDevice) -> bool {
     Some(live.instance.span.start) == device.start
-        && TypeId::of_profile(&live.instance.profile) == device.type_id
+        && VgpuTypeId::of_profile(&live.instance.profile) == device.type_id
 }
 
 pub fn not_in_pool(gpu: PciAddress) -> Problem {
@@ -349,12 +364,12 @@ pub fn not_in_pool(gpu: PciAddress) -> Problem {
     )
 }
 
-fn held_by(holders: Vec<Process>) -> DeviceUse {
+fn held_by(holders: Vec<HostProcess>) -> DeviceUse {
     DeviceUse {
         kind: if holders.is_empty() {
-            UseKind::Idle
+            DeviceUseState::Idle
         } else {
-            UseKind::Held
+            DeviceUseState::Held
         },
         holders,
         ..DeviceUse::default()
@@ -367,8 +382,8 @@ pub(super) fn blocker(device: &PoolDevice, usage: &DeviceUse) -> Option<Problem>
     if !usage.is_busy(false) || usage.settling {
         return None;
     }
-    let guests = listed(usage.guests.iter().map(|guest| &guest.name));
-    let (code, who) = match &usage.doubt {
+    let guests = comma_separated(usage.guests.iter().map(|guest| &guest.name));
+    let (code, who) = match &usage.busy_reason {
         _ if !guests.is_empty() && usage.is_running() => (
             ProblemCode::DeviceHeld,
             format!("guest {guests} is running on it"),
@@ -382,13 +397,13 @@ pub(super) fn blocker(device: &PoolDevice, usage: &DeviceUse) -> Option<Problem>
         ),
         None => (
             ProblemCode::DeviceHeld,
-            format!("it is held by {}", listed(&usage.holders)),
+            format!("it is held by {}", comma_separated(&usage.holders)),
         ),
     };
     let remedy = match &usage.unknown_claims {
         Some(unknown) => unknown.remedy(),
         None if usage.is_only_in_save_images => usage.stopped_claim().1,
-        None if device.form == DeviceForm::Vgpu => {
+        None if device.form == PoolDeviceKind::Vgpu => {
             "shut the guest off, and detach the device from it".to_owned()
         }
         None => "stop that first".to_owned(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use uuid::Uuid;
 use vgpuctl_core::config::Config;
-use vgpuctl_core::model::{PciAddress, PoolLayout, Problem, Step, Time};
+use vgpuctl_core::model::{PciAddress, PoolLayout, Problem, Step, WallTime};
 use vgpuctl_core::paths;
 use vgpuctl_host::Host;
 use vgpuctl_host::stored_file::StoredFile;
@@ -20,8 +20,8 @@ use super::shares::{self, CdiPublisher};
 use super::store::WriteDurability;
 use super::tasks::{self, PartitionTask};
 use super::{
-    DeviceForm, DeviceStage, PoolContext, PoolDevice, PoolState, SharedPoolState, faults, heal,
-    layouts, recovery,
+    DeviceLifecycleStage, PoolContext, PoolDevice, PoolDeviceKind, PoolState, SharedPoolState,
+    faults, heal, layouts, recovery,
 };
 use crate::reconcile::{GpuReport, ReleasedParts, RunReport, pool_layouts};
 
@@ -31,11 +31,11 @@ const SUSPECT_PERIOD: Duration = Duration::from_secs(600);
 const STORE_RETRY: Duration = Duration::from_secs(5);
 
 /// What the controller needs of the daemon.
-pub trait PoolRunner {
+pub trait PoolGpuRunner {
     fn config(&self) -> &Config;
     /// Observes every GPU and its load, holding the writer's lock. It fails if that lock cannot be
     /// taken.
-    fn look(&mut self) -> Result<RunReport, Problem>;
+    fn observe(&mut self) -> Result<RunReport, Problem>;
     /// Runs the GPUs in `released`, and gives their report.
     fn apply(&mut self, released: ReleasedParts) -> RunReport;
 }
@@ -69,19 +69,20 @@ impl PoolController {
 
     /// Notes the devices that a run has restored. Any run puts back what a pool's layout has, and a
     /// device may have vanished since the last pass.
-    pub fn note_run(&mut self, report: &RunReport) {
+    pub fn record_run(&mut self, report: &RunReport) {
         let Ok(snapshot) = self.shared_state.snapshot() else {
             return;
         };
         let creates = |step: &Step, device: &PoolDevice| match step {
             Step::CreateVgpu(vgpu) => vgpu.device_ref() == device.device_ref(),
             Step::CreateMigInstance(instance) => {
-                device.form == DeviceForm::MigInstance && Some(instance.span.start) == device.start
+                device.form == PoolDeviceKind::MigInstance
+                    && Some(instance.span.start) == device.start
             }
             _ => false,
         };
         for (_, device) in snapshot
-            .book
+            .state
             .devices()
             .filter(|(_, device)| self.seen.contains(&device.uuid))
         {
@@ -106,14 +107,17 @@ impl PoolController {
     }
 
     /// Publishes a new context after a reload or a pause, so that users' calls go by it at once.
-    pub fn notice(&mut self, config: &Config, report: &RunReport) {
+    pub fn refresh_context(&mut self, config: &Config, report: &RunReport) {
         if let Ok(before) = self.shared_state.snapshot() {
-            self.publish_context(config, report.clone(), &before.sight);
+            self.publish_context(config, report.clone(), &before.context);
         }
     }
 
     /// Makes one pass. Gives the time until the next, if time alone calls for one.
-    pub fn pass(&mut self, runner: &mut impl PoolRunner) -> Result<Option<Duration>, Problem> {
+    pub fn reconcile(
+        &mut self,
+        runner: &mut impl PoolGpuRunner,
+    ) -> Result<Option<Duration>, Problem> {
         let shared_state = self.shared_state.clone();
         let host = &shared_state.host;
         // The hooks' results are collected before the observation, so that it shows what they have
@@ -121,21 +125,21 @@ impl PoolController {
         let hook_results = self.hooks.collect();
         let has_pools = !runner.config().pools.is_empty();
         let mut report = if has_pools {
-            runner.look()?
+            runner.observe()?
         } else {
             RunReport::default()
         };
         let before =
             shared_state.open(|| PoolContext::new(host, runner.config(), report.clone(), &[]))?;
-        let can_store = shared_state.mend();
+        let can_store = shared_state.repair_store();
         let is_needed =
-            has_pools || !before.book.has_no_work() || CdiPublisher::has_leftovers(host);
+            has_pools || !before.state.has_no_work() || CdiPublisher::has_leftovers(host);
         if is_needed && !has_pools {
-            report = runner.look()?;
+            report = runner.observe()?;
         }
-        let mut context = self.publish_context(runner.config(), report, &before.sight);
+        let mut context = self.publish_context(runner.config(), report, &before.context);
         // No event says that a container has started or ended, or that MPS has.
-        let must_poll = CdiPublisher::has_leftovers(host) || before.book.shares().next().is_some();
+        let must_poll = CdiPublisher::has_leftovers(host) || before.state.shares().next().is_some();
         let next_observation = must_poll.then(|| runner.config().settings.api.refresh());
         let is_store_failing = shared_state
             .snapshot()
@@ -144,10 +148,10 @@ impl PoolController {
             .into_iter()
             .chain(is_store_failing.then_some(STORE_RETRY))
             .min();
-        if context.halt.is_some() || !is_needed {
+        if context.halt_reason.is_some() || !is_needed {
             shared_state.commit(WriteDurability::IfPossible, |_, _, _| ())?;
             self.publish_shares(&mut context)?;
-            shared_state.publish_pass(None, before.book.counters.commits);
+            shared_state.publish_pass(None, before.state.counters.commits);
             return Ok(next_observation);
         }
 
@@ -155,7 +159,7 @@ impl PoolController {
         let mut seen = self.seen.clone();
         let mut pass = RequestLifecyclePass {
             context: &context,
-            now: Time::default(),
+            now: WallTime::default(),
             uptime: host.kernel.uptime(),
             idle_periods: &mut self.idle_periods,
             running: &self.hooks.running,
@@ -212,7 +216,7 @@ impl PoolController {
             Ok(((queues, last_id), commits)) => {
                 (Some(QueueForecasts::of(queues, last_id)), commits)
             }
-            Err(_) => (None, before.book.counters.commits),
+            Err(_) => (None, before.state.counters.commits),
         };
         let has_new_requests = shared_state.publish_pass(result, commits);
         for hook in hooks_to_run {
@@ -220,7 +224,7 @@ impl PoolController {
         }
 
         if self.run_next_task(runner, &context)? || self.hooks.has_results() || has_new_requests {
-            due = Some(Time::default());
+            due = Some(WallTime::default());
         }
         Ok(due
             .map(|due| due.since(shared_state.now()))
@@ -232,12 +236,12 @@ impl PoolController {
     fn publish_shares(&mut self, context: &mut PoolContext) -> Result<(), Problem> {
         let published = self.publisher.publish_shares(
             &self.shared_state.host,
-            &self.shared_state.snapshot()?.book,
+            &self.shared_state.snapshot()?.state,
             context,
             self.shared_state.now(),
         );
-        if published != context.deliveries {
-            context.deliveries = published;
+        if published != context.published_shares {
+            context.published_shares = published;
             self.shared_state.publish_context(context.clone());
         }
         Ok(())
@@ -253,11 +257,11 @@ impl PoolController {
         self.suspects
             .retain(|_, since| uptime.abs_diff(*since) < SUSPECT_PERIOD);
         let context = PoolContext {
-            suspects: self.suspects.keys().copied().collect(),
-            deliveries: earlier.deliveries.clone(),
+            suspect_addresses: self.suspects.keys().copied().collect(),
+            published_shares: earlier.published_shares.clone(),
             ..PoolContext::new(&self.shared_state.host, config, report, &earlier.pools)
         };
-        if context.halt.is_some() {
+        if context.halt_reason.is_some() {
             // Nobody is watching, and the driver may be replaced. So nothing is known to stay idle,
             // and nothing has vanished.
             self.seen.clear();
@@ -270,10 +274,10 @@ impl PoolController {
     /// Stores the layouts and runs the next partition's task. Says whether there was any work.
     fn run_next_task(
         &mut self,
-        runner: &mut impl PoolRunner,
+        runner: &mut impl PoolGpuRunner,
         context: &PoolContext,
     ) -> Result<bool, Problem> {
-        let state = self.shared_state.snapshot()?.book;
+        let state = self.shared_state.snapshot()?.state;
         let task = PartitionTask::next(&state, context);
         let tried: Vec<PoolDevice> = task
             .iter()
@@ -285,7 +289,7 @@ impl PoolController {
             .is_some_and(|task| task.is_refused(&state, context));
         let is_made = task
             .as_ref()
-            .is_some_and(|task| task.stage == DeviceStage::ToMake)
+            .is_some_and(|task| task.stage == DeviceLifecycleStage::ToMake)
             && tried.iter().all(|device| context.exists(device));
         let stored = if is_refused {
             Ok(ReleasedParts::new())

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::capacity::{self, DeviceDemand, GpuCapacity, PlaceableType, PlaceableTypes};
-use vgpuctl_core::model::{Gpu, Problem, ProblemCode, TypeRef, listed, nearest, short_name};
+use vgpuctl_core::model::{
+    Gpu, Problem, ProblemCode, VgpuTypeRef, closest_match, comma_separated, short_name,
+};
 
 use super::{DeviceSpec, PoolInventory};
 
@@ -38,12 +40,12 @@ fn words(text: &str) -> impl Iterator<Item = String> {
 }
 
 fn names_type(text: &str, device_type: &PlaceableType) -> bool {
-    TypeRef::new(text).names(&device_type.id, &device_type.name)
+    VgpuTypeRef::new(text).matches(&device_type.id, &device_type.name)
 }
 
 impl PoolInventory<'_> {
     fn offers_type(&self, name: &str) -> bool {
-        self.kinds()
+        self.offered_types()
             .any(|device_type| names_type(name, device_type))
     }
     /// Gives the types that would meet the spec, the best first: on each kind of card, those with
@@ -58,27 +60,29 @@ impl PoolInventory<'_> {
             card_model.is_none_or(|model| words(model).all(|word| card_words.contains(&word)))
         };
         let mut types: Vec<&PlaceableType> = Vec::new();
-        let cards = self.spaces.iter().map(|capacity| &capacity.card);
+        let cards = self.capacities.iter().map(|capacity| &capacity.placeable);
         for card in cards.filter(|card| is_model(card)) {
             let meets = |device_type: &&PlaceableType| {
                 device_type.is_offered
                     && named.is_none_or(|name| names_type(name, device_type))
-                    && device_type.mib.div_ceil(1024) >= device_spec.memory_gb.unwrap_or(0).into()
+                    && device_type.memory_mib.div_ceil(1024)
+                        >= device_spec.memory_gb.unwrap_or(0).into()
             };
-            let matching = card.kinds.iter().filter(meets);
-            let sizes = matching.clone().map(|device_type| device_type.mib);
+            let matching = card.types.iter().filter(meets);
+            let sizes = matching.clone().map(|device_type| device_type.memory_mib);
             let size = if device_spec.memory_gb.is_some() {
                 sizes.min()
             } else {
                 sizes.max()
             };
-            types.extend(matching.filter(|device_type| Some(device_type.mib) == size));
+            types.extend(matching.filter(|device_type| Some(device_type.memory_mib) == size));
         }
-        types.sort_by_key(|device_type| (device_type.mib, device_type.rank, &device_type.id));
+        types
+            .sort_by_key(|device_type| (device_type.memory_mib, device_type.rank, &device_type.id));
         // A series is a licence, so no request gets another for want of room.
         types.dedup_by(|later, first| {
             later.id == first.id
-                || later.mib == first.mib
+                || later.memory_mib == first.memory_mib
                     && !later.rank.0
                     && later.rank.3 > first.rank.3
                     && !first.rank.0
@@ -87,9 +91,10 @@ impl PoolInventory<'_> {
     }
 
     /// Gives the demand for a spec, and the devices and MiB that it counts for against the quota.
-    pub fn want(&self, device_spec: &DeviceSpec) -> WeightedDemand {
+    pub fn demand(&self, device_spec: &DeviceSpec) -> WeightedDemand {
         let mut types = self.types_for(device_spec);
-        let total = |device_type: &PlaceableType| device_type.mib * u64::from(device_spec.size);
+        let total =
+            |device_type: &PlaceableType| device_type.memory_mib * u64::from(device_spec.size);
         let is_allowed =
             |device_type: &&PlaceableType| self.pool.quota.allows(0, total(device_type));
         if types.iter().any(is_allowed) {
@@ -105,11 +110,11 @@ impl PoolInventory<'_> {
     }
 
     /// Says why the spec would not fit even if the pool were empty.
-    pub fn misfit(&self, device_spec: &DeviceSpec) -> Option<Problem> {
+    pub fn why_never_fits(&self, device_spec: &DeviceSpec) -> Option<Problem> {
         let name = &self.pool.name;
         let types = self.types_for(device_spec);
         let empty = self.empty_capacities();
-        if capacity::fits(&empty, &self.want(device_spec).0) {
+        if capacity::fits(&empty, &self.demand(device_spec).0) {
             return None;
         }
         let is_unknown = |gpu: &&Gpu| gpu.catalogue.is_none() || gpu.lacks_types();
@@ -125,11 +130,15 @@ impl PoolInventory<'_> {
             ));
         }
         let (cause, remedy) = match (&device_spec.type_name, types.is_empty()) {
-            _ if self.kinds().next().is_none() && self.context.userland.is_some() => (
-                "its GPUs have the compute driver, which makes no vGPUs".to_owned(),
-                "`vgpuctl share create` gives a part of one to a container".to_owned(),
-            ),
-            _ if self.kinds().next().is_none() => (
+            _ if self.offered_types().next().is_none()
+                && self.context.cuda_driver_files.is_some() =>
+            {
+                (
+                    "its GPUs have the compute driver, which makes no vGPUs".to_owned(),
+                    "`vgpuctl share create` gives a part of one to a container".to_owned(),
+                )
+            }
+            _ if self.offered_types().next().is_none() => (
                 "none of its GPUs offers a vGPU type".to_owned(),
                 "`vgpuctl status` shows what is wrong with them".to_owned(),
             ),
@@ -138,7 +147,7 @@ impl PoolInventory<'_> {
                     empty
                         .iter()
                         .filter_map(|capacity| {
-                            Some(capacity.capacity(capacity.card.kind(&device_type.id)?))
+                            Some(capacity.capacity(capacity.placeable.index_of(&device_type.id)?))
                         })
                         .sum::<u32>()
                 };
@@ -151,9 +160,9 @@ impl PoolInventory<'_> {
                 )
             }
             (Some(type_name), true) if !self.offers_type(type_name) => {
-                let guess = nearest(
+                let guess = closest_match(
                     type_name,
-                    self.kinds()
+                    self.offered_types()
                         .map(|device_type| short_name(&device_type.name)),
                 )
                 .map(|name| format!("did you mean `{name}`? "));
@@ -164,9 +173,9 @@ impl PoolInventory<'_> {
             }
             (Some(type_name), true) if device_spec.model.is_none() => {
                 let mib = self
-                    .kinds()
+                    .offered_types()
                     .filter(|device_type| names_type(type_name, device_type))
-                    .map(|device_type| device_type.mib)
+                    .map(|device_type| device_type.memory_mib)
                     .max();
                 (
                     format!("that type has {} GB", mib.unwrap_or(0).div_ceil(1024)),
@@ -175,21 +184,21 @@ impl PoolInventory<'_> {
             }
             _ => {
                 let largest = |card: &PlaceableTypes| {
-                    card.kinds
+                    card.types
                         .iter()
                         .filter(|device_type| device_type.is_offered)
-                        .map(|device_type| device_type.mib.div_ceil(1024))
+                        .map(|device_type| device_type.memory_mib.div_ceil(1024))
                         .max()
                 };
-                let cards = self.spaces.iter().filter_map(|capacity| {
+                let cards = self.capacities.iter().filter_map(|capacity| {
                     Some(format!(
                         "{} with up to {} GB",
-                        capacity.card.model,
-                        largest(&capacity.card)?
+                        capacity.placeable.model,
+                        largest(&capacity.placeable)?
                     ))
                 });
                 (
-                    format!("it has {}", listed(cards.collect::<BTreeSet<_>>())),
+                    format!("it has {}", comma_separated(cards.collect::<BTreeSet<_>>())),
                     "ask for one of those".to_owned(),
                 )
             }
@@ -205,14 +214,14 @@ impl PoolInventory<'_> {
     pub(super) fn empty_capacities(&self) -> Vec<GpuCapacity> {
         let emptied = |capacity: &GpuCapacity| {
             let mut empty = capacity.emptied();
-            if capacity.parents != u32::MAX {
-                empty.parents = self
+            if capacity.max_vgpus != u32::MAX {
+                empty.max_vgpus = self
                     .context
-                    .gpu(capacity.gpu)
+                    .gpu(capacity.address)
                     .map_or(0, |gpu| gpu.total_vfs.into());
             }
             empty
         };
-        self.spaces.iter().map(emptied).collect()
+        self.capacities.iter().map(emptied).collect()
     }
 }

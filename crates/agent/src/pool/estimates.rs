@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use rpds::RedBlackTreeMapSync;
-use vgpuctl_core::model::{Name, RequestState, Time};
+use vgpuctl_core::model::{ObjectName, RequestState, WallTime};
 use vgpuctl_core::schedule::{QueueForecast, RemainingQueue, StartEstimate};
 
 use super::demand::DemandCache;
@@ -19,7 +19,7 @@ const SHORT_QUEUE: usize = 256;
 #[derive(Clone, Default)]
 pub struct StartEstimates {
     by_request: RedBlackTreeMapSync<u64, StartEstimate>,
-    next_starts: BTreeMap<Name, Time>,
+    next_starts: BTreeMap<ObjectName, WallTime>,
     /// A new request has gone ahead of others, whose estimates only a pass can bring up to date.
     pub needs_pass: bool,
 }
@@ -29,11 +29,11 @@ impl StartEstimates {
         self.by_request.get(&id)
     }
 
-    pub fn next_start(&self, pool: &Name) -> Option<Time> {
+    pub fn next_start(&self, pool: &ObjectName) -> Option<WallTime> {
         self.next_starts.get(pool).copied()
     }
 
-    fn insert(&mut self, pool: &Name, id: u64, estimate: StartEstimate) {
+    fn insert(&mut self, pool: &ObjectName, id: u64, estimate: StartEstimate) {
         if let Some(start) = estimate.start {
             let next = self.next_starts.entry(pool.clone()).or_insert(start);
             *next = start.min(*next);
@@ -45,13 +45,13 @@ impl StartEstimates {
 /// Where the last pass left off in each pool's queue. It is valid only while nothing but new
 /// requests has changed the state.
 pub struct QueueForecasts {
-    pools: BTreeMap<Name, (QueueForecast, DemandCache)>,
+    pools: BTreeMap<ObjectName, (QueueForecast, DemandCache)>,
     last_id: u64,
 }
 
 impl QueueForecasts {
     /// `last_id` is that of the newest request that the pass has seen.
-    pub fn of(queues: Vec<(Name, RemainingQueue)>, last_id: u64) -> (Self, StartEstimates) {
+    pub fn of(queues: Vec<(ObjectName, RemainingQueue)>, last_id: u64) -> (Self, StartEstimates) {
         let mut estimates = StartEstimates::default();
         let mut pools = BTreeMap::new();
         for (pool, queue) in queues {
@@ -71,7 +71,7 @@ impl QueueForecasts {
         estimates: &mut StartEstimates,
         state: &PoolState,
         context: &PoolContext,
-        now: Time,
+        now: WallTime,
     ) -> Option<()> {
         let overdue_owners = state.overdue_owners(now);
         for request in state
@@ -90,7 +90,7 @@ impl QueueForecasts {
                 return None;
             }
             let demand = demands.get(&request.ask, || {
-                PoolInventory::of(pool, state, context).want(&request.ask)
+                PoolInventory::of(pool, state, context).demand(&request.ask)
             });
             let estimate = forecast.add(&request.to_queued(pool, demand, &overdue_owners), now)?;
             estimates.insert(&pool.name, request.id, estimate);

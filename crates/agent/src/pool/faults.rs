@@ -4,10 +4,14 @@ use std::collections::BTreeSet;
 
 use uuid::Uuid;
 use vgpuctl_core::config::PoolConfig;
-use vgpuctl_core::model::{Cure, Problem, ProblemCode, Time, VgpuInterface, listed};
+use vgpuctl_core::model::{
+    FaultRecovery, Problem, ProblemCode, VgpuInterface, WallTime, comma_separated,
+};
 use vgpuctl_host::xid::Xid;
 
-use super::{DeviceStage, GpuAvailability, PartitionOperation, PoolContext, PoolDevice, PoolState};
+use super::{
+    DeviceLifecycleStage, GpuAvailability, PartitionOperation, PoolContext, PoolDevice, PoolState,
+};
 
 /// Marks the devices that the observation shows to have failed or recovered. `seen` has the devices
 /// that have existed since their driver was loaded: any other that is absent is simply still to be
@@ -33,20 +37,20 @@ pub fn detect(
                 ) || xids.is_none()
             });
             match (
-                context.standing(device.gpu),
+                context.availability(device.gpu),
                 device.stage,
                 context.exists(device),
             ) {
-                (GpuAvailability::Lost(problem), DeviceStage::Made, _) => {
+                (GpuAvailability::Lost(problem), DeviceLifecycleStage::Made, _) => {
                     device.fail(problem, true)
                 }
-                (GpuAvailability::Served, DeviceStage::Made, false)
+                (GpuAvailability::Served, DeviceLifecycleStage::Made, false)
                     if !seen.contains(&device.uuid) =>
                 {
-                    device.stage = DeviceStage::ToMake
+                    device.stage = DeviceLifecycleStage::ToMake
                 }
-                (GpuAvailability::Served, DeviceStage::Made, false) => {
-                    device.stage = DeviceStage::Out;
+                (GpuAvailability::Served, DeviceLifecycleStage::Made, false) => {
+                    device.stage = DeviceLifecycleStage::Out;
                     device.fail(
                         Problem::failed(
                             ProblemCode::DeviceVanished,
@@ -56,14 +60,14 @@ pub fn detect(
                         false,
                     );
                 }
-                (GpuAvailability::Served, DeviceStage::Made, true)
+                (GpuAvailability::Served, DeviceLifecycleStage::Made, true)
                     if is_over && !state.quarantine.contains_key(&device.uuid) =>
                 {
                     device.fault = None
                 }
                 // The device has been put back for the guest that names it.
-                (GpuAvailability::Served, DeviceStage::Out, true) => {
-                    device.stage = DeviceStage::Made;
+                (GpuAvailability::Served, DeviceLifecycleStage::Out, true) => {
+                    device.stage = DeviceLifecycleStage::Made;
                     device.fault = None;
                 }
                 _ => {}
@@ -71,11 +75,11 @@ pub fn detect(
             if context.is_served(device.gpu) && context.exists(device) {
                 still_seen.insert(device.uuid);
             }
-            if device.stage == DeviceStage::Made
-                && let Some(problem) = context.failure(device.gpu)
+            if device.stage == DeviceLifecycleStage::Made
+                && let Some(problem) = context.gpu_failure(device.gpu)
             {
                 device.fail(problem, true);
-            } else if device.stage == DeviceStage::Made
+            } else if device.stage == DeviceLifecycleStage::Made
                 && let Some(xid) = xids
                     .into_iter()
                     .flatten()
@@ -112,7 +116,7 @@ fn release_cured_gpus(state: &mut PoolState, context: &PoolContext) {
             .as_ref()
             .is_some_and(|fault| fault.problem.code == ProblemCode::GpuFailed)
             && context.is_served(device.gpu)
-            && context.failure(device.gpu).is_none()
+            && context.gpu_failure(device.gpu).is_none()
     };
     state.quarantine.retain(|_, entry| !is_cured(&entry.device));
     for partition in state
@@ -126,8 +130,8 @@ fn release_cured_gpus(state: &mut PoolState, context: &PoolContext) {
             .filter(|device| is_cured(device))
         {
             device.fault = None;
-            if device.stage == DeviceStage::Out {
-                device.stage = DeviceStage::ToMake;
+            if device.stage == DeviceLifecycleStage::Out {
+                device.stage = DeviceLifecycleStage::ToMake;
             }
         }
         if partition.faults().next().is_some() {
@@ -149,9 +153,9 @@ fn release_cured_gpus(state: &mut PoolState, context: &PoolContext) {
 
 /// Counts an automatic reset for the `restored` devices. They vanished just before a run that was
 /// not the pools', and that run has put them back.
-pub fn count_restored(state: &mut PoolState, restored: &BTreeSet<Uuid>, now: Time) {
+pub fn count_restored(state: &mut PoolState, restored: &BTreeSet<Uuid>, now: WallTime) {
     for partition in state.partitions.values_mut() {
-        let devices = listed(
+        let devices = comma_separated(
             partition
                 .devices
                 .iter()
@@ -180,7 +184,7 @@ fn is_fatal_to(xid: &Xid, device: &PoolDevice, pool: &PoolConfig, context: &Pool
     // since.
     let fails_the_gpu = xid
         .as_fault()
-        .is_some_and(|(cure, _)| cure > Cure::Inspection);
+        .is_some_and(|(cure, _)| cure > FaultRecovery::Inspection);
     !fails_the_gpu
         && xid.gpu == device.gpu
         && pool.fatal_xids.contains(&xid.code)
@@ -197,8 +201,8 @@ pub fn follow_driver(state: &mut PoolState, context: &PoolContext) {
         .collect();
     for index in 0..devices.len() {
         let (GpuAvailability::Served, Some(live)) = (
-            context.standing(devices[index].gpu),
-            context.live(devices[index]),
+            context.availability(devices[index].gpu),
+            context.live_vgpu(devices[index]),
         ) else {
             continue;
         };

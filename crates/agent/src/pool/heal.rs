@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use vgpuctl_core::capacity::{self, DeviceDemand};
 use vgpuctl_core::config::PoolConfig;
-use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind, Time, listed};
+use vgpuctl_core::model::{
+    ObjectName, Problem, ProblemCode, ProblemKind, WallTime, comma_separated,
+};
 
 use super::allocator::DeviceAllocator;
 use super::state::UNSEEN_HOLDER_TIMEOUT;
 use super::{
-    DeviceStage, GpuAvailability, Partition, PartitionOperation, PoolContext, PoolDevice,
+    DeviceLifecycleStage, GpuAvailability, Partition, PartitionOperation, PoolContext, PoolDevice,
     PoolInventory, PoolState,
 };
 use crate::reconcile::GpuReport;
@@ -18,16 +20,21 @@ use crate::reconcile::GpuReport;
 const RESET_COUNT_EXPIRY: Duration = Duration::from_secs(3600);
 
 /// Gives the time at which the next automatic reset may begin.
-fn reset_due(partition: &Partition, pool: &PoolConfig) -> Time {
+fn reset_due(partition: &Partition, pool: &PoolConfig) -> WallTime {
     let backoff = partition
         .auto_resets
         .checked_sub(1)
         .map(|doublings| pool.auto_reset_backoff * (1 << doublings.min(10)));
-    let backoff = backoff.max(partition.refusals().next().map(|_| UNSEEN_HOLDER_TIMEOUT));
+    let backoff = backoff.max(
+        partition
+            .blocking_guests()
+            .next()
+            .map(|_| UNSEEN_HOLDER_TIMEOUT),
+    );
     partition
         .last_auto_reset
         .zip(backoff)
-        .map_or(Time::default(), |(last, backoff)| last + backoff)
+        .map_or(WallTime::default(), |(last, backoff)| last + backoff)
 }
 
 /// Heals each partition, and gives the next time at which there will be something to do. No device
@@ -35,11 +42,11 @@ fn reset_due(partition: &Partition, pool: &PoolConfig) -> Time {
 pub fn heal(
     state: &mut PoolState,
     context: &PoolContext,
-    now: Time,
+    now: WallTime,
     can_be_stored: bool,
-) -> Option<Time> {
-    let names: Vec<Name> = state.partitions.keys().cloned().collect();
-    let heal = |name: Name| {
+) -> Option<WallTime> {
+    let names: Vec<ObjectName> = state.partitions.keys().cloned().collect();
+    let heal = |name: ObjectName| {
         let mut partition = state.partitions.get(&name)?.clone();
         let due = heal_partition(state, context, &mut partition, now, can_be_stored);
         state.partitions.insert(name, partition);
@@ -52,9 +59,9 @@ fn heal_partition(
     state: &mut PoolState,
     context: &PoolContext,
     partition: &mut Partition,
-    now: Time,
+    now: WallTime,
     may_move: bool,
-) -> Option<Time> {
+) -> Option<WallTime> {
     let pool = context.pool(&partition.pool);
     let faulty: Vec<PoolDevice> = partition
         .devices
@@ -73,7 +80,7 @@ fn heal_partition(
     }
     let is_served_or_lost = |device: &PoolDevice| {
         matches!(
-            context.standing(device.gpu),
+            context.availability(device.gpu),
             GpuAvailability::Served | GpuAvailability::Lost(_)
         )
     };
@@ -94,17 +101,17 @@ fn heal_partition(
     // is given up.
     let is_gpu_failed = faulty
         .iter()
-        .any(|device| context.failure(device.gpu).is_some());
+        .any(|device| context.gpu_failure(device.gpu).is_some());
     if faulty.iter().any(|device| {
         context
-            .found(device.gpu)
+            .gpu_report(device.gpu)
             .is_some_and(GpuReport::is_due_for_reset)
     }) {
         return None;
     }
     let existing = faulty
         .iter()
-        .filter(|device| device.stage == DeviceStage::Made);
+        .filter(|device| device.stage == DeviceLifecycleStage::Made);
     let is_in_use = !context.blockers(existing).is_empty();
     if partition.auto_resets >= pool.max_auto_resets || is_gpu_failed && !is_in_use {
         for device in &faulty {
@@ -113,7 +120,7 @@ fn heal_partition(
         let (message, remedy) = if is_gpu_failed {
             let message = format!(
                 "{} is in quarantine until its GPU is cured",
-                listed(&faulty)
+                comma_separated(&faulty)
             );
             (
                 message,
@@ -123,7 +130,7 @@ fn heal_partition(
             let message = format!(
                 "after {} automatic resets, {} is in quarantine",
                 partition.auto_resets,
-                listed(&faulty)
+                comma_separated(&faulty)
             );
             (
                 message,
@@ -158,10 +165,10 @@ fn heal_partition(
         .iter_mut()
         .filter(|device| device.fault.is_some())
     {
-        device.stage = if device.stage == DeviceStage::Made {
-            DeviceStage::ToClear
+        device.stage = if device.stage == DeviceLifecycleStage::Made {
+            DeviceLifecycleStage::ToClear
         } else {
-            DeviceStage::ToMake
+            DeviceLifecycleStage::ToMake
         };
     }
     state.history.push(partition.history_entry(
@@ -181,12 +188,12 @@ fn relocate(
     context: &PoolContext,
     pool: &PoolConfig,
     partition: &mut Partition,
-    now: Time,
+    now: WallTime,
 ) -> Option<()> {
     let inventory = PoolInventory::of(pool, state, context);
     let mut moved = partition.devices.clone();
     let mut allocator = DeviceAllocator::new(&inventory, now);
-    let mut capacities = inventory.spaces.clone();
+    let mut capacities = inventory.capacities.clone();
     for device in moved
         .iter_mut()
         .filter(|device| device.fault.is_some() && state.quarantine.contains_key(&device.uuid))
@@ -195,8 +202,9 @@ fn relocate(
             size: 1,
             types: [device.type_id.clone()].into(),
         };
-        let is_elsewhere =
-            |placement: &capacity::DevicePlacement| capacities[placement.space].gpu != device.gpu;
+        let is_elsewhere = |placement: &capacity::DevicePlacement| {
+            capacities[placement.gpu_index].address != device.gpu
+        };
         let placements = capacity::place(&capacities, &demand, &is_elsewhere)
             .or_else(|| capacity::place(&capacities, &demand, &|_| true))?;
         capacity::occupy(&mut capacities, None, &placements);
@@ -206,7 +214,7 @@ fn relocate(
         return None;
     }
     state.counters = allocator.counters;
-    let new = listed(
+    let new = comma_separated(
         moved
             .iter()
             .filter(|device| !partition.devices.contains(device)),

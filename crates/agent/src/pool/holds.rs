@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use vgpuctl_core::config::PoolConfig;
-use vgpuctl_core::model::{EndReason, Name, ProblemKind, RequestState, Time, listed};
+use vgpuctl_core::model::{
+    EndReason, ObjectName, ProblemKind, RequestState, WallTime, comma_separated,
+};
 use vgpuctl_core::schedule::{RemainingQueue, schedule};
 
 use super::allocator::DeviceAllocator;
@@ -42,13 +44,13 @@ fn reading_interval(timeout: Duration) -> Duration {
 /// next pass.
 pub struct RequestLifecyclePass<'a> {
     pub context: &'a PoolContext,
-    pub now: Time,
+    pub now: WallTime,
     pub uptime: Duration,
     pub idle_periods: &'a mut IdlePeriods,
     /// A hook is running for each of these requests.
     pub running: &'a BTreeSet<u64>,
     pub hooks_to_run: Vec<HookRun>,
-    pub due: Option<Time>,
+    pub due: Option<WallTime>,
 }
 
 impl PoolRequest {
@@ -56,7 +58,7 @@ impl PoolRequest {
         &mut self,
         state: &mut PoolState,
         pool: &PoolConfig,
-        now: Time,
+        now: WallTime,
         reason: EndReason,
         evicted_by: Option<u64>,
     ) {
@@ -82,7 +84,7 @@ impl PoolRequest {
     }
 
     /// Ends a request whose partition is gone, or queues it again.
-    fn finish(&mut self, state: &mut PoolState, pool: &PoolConfig, now: Time) {
+    fn finish(&mut self, state: &mut PoolState, pool: &PoolConfig, now: WallTime) {
         let failed = HoldEnding::immediate(EndReason::Failed, now);
         let reason = self.ending.get_or_insert(failed).reason;
         let is_cut_short = matches!(reason, EndReason::Failed | EndReason::Evicted);
@@ -116,7 +118,7 @@ impl PoolRequest {
 
 /// Enters the result of a hook. A failure is noted, and holds nothing up: only the devices say
 /// whether a hold is over.
-pub fn record_hook_result(state: &mut PoolState, result: &HookResult, now: Time) {
+pub fn record_hook_result(state: &mut PoolState, result: &HookResult, now: WallTime) {
     let Some(mut request) = state.requests.get(&result.request).cloned() else {
         return;
     };
@@ -138,7 +140,7 @@ pub fn record_hook_result(state: &mut PoolState, result: &HookResult, now: Time)
 }
 
 /// Ends the queued requests of the users whom the pool no longer admits.
-fn cancel_forbidden_requests(state: &mut PoolState, pool: &PoolConfig, now: Time) {
+fn cancel_forbidden_requests(state: &mut PoolState, pool: &PoolConfig, now: WallTime) {
     let queued = state
         .requests
         .queued()
@@ -166,7 +168,7 @@ fn cancel_forbidden_requests(state: &mut PoolState, pool: &PoolConfig, now: Time
 /// Moves the devices of a pool that has left the config to the pool that has their GPU now, as
 /// after a renaming.
 pub fn follow_renamed_pools(state: &mut PoolState, context: &PoolContext) {
-    let successor = |pool: &Name, device: &super::PoolDevice| {
+    let successor = |pool: &ObjectName, device: &super::PoolDevice| {
         if context
             .pools
             .iter()
@@ -174,7 +176,7 @@ pub fn follow_renamed_pools(state: &mut PoolState, context: &PoolContext) {
         {
             return None;
         }
-        context.found(device.gpu)?.pool.clone()
+        context.gpu_report(device.gpu)?.pool.clone()
     };
     for partition in state.partitions.values_mut() {
         let Some(pool) = partition
@@ -202,7 +204,7 @@ pub fn follow_renamed_pools(state: &mut PoolState, context: &PoolContext) {
 }
 
 impl RequestLifecyclePass<'_> {
-    pub fn wake_at(&mut self, time: Time) {
+    pub fn wake_at(&mut self, time: WallTime) {
         self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
 
@@ -222,7 +224,7 @@ impl RequestLifecyclePass<'_> {
 
     fn advance_hold(&mut self, state: &mut PoolState, request: &mut PoolRequest) {
         let context = self.context;
-        let name = Name::of_request(request.id);
+        let name = ObjectName::of_request(request.id);
         let now = self.now;
         let pool = context.pool(&request.pool);
         let Some(mut partition) = state
@@ -248,7 +250,7 @@ impl RequestLifecyclePass<'_> {
                 None,
                 format!(
                     "holds {} until {}",
-                    listed(&partition.devices),
+                    comma_separated(&partition.devices),
                     now + request.terms.duration
                 ),
             ));
@@ -264,7 +266,7 @@ impl RequestLifecyclePass<'_> {
                 .devices
                 .iter()
                 .map(|device| device.gpu)
-                .find(|gpu| context.has_left(*gpu));
+                .find(|gpu| context.has_left_pools(*gpu));
             request.errors.extend(departed_gpu.map(not_in_pool));
             request.begin_to_end(state, &pool, now, reason, None);
         } else if let Some(cause) = self.reason_to_resume(state, request, &partition, &pool) {
@@ -313,7 +315,7 @@ impl RequestLifecyclePass<'_> {
             || partition
                 .devices
                 .iter()
-                .any(|device| self.context.has_left(device.gpu))
+                .any(|device| self.context.has_left_pools(device.gpu))
         {
             return Some(EndReason::Failed);
         }
@@ -410,13 +412,14 @@ impl RequestLifecyclePass<'_> {
             .is_none_or(|last| now.since(last) >= UNSEEN_HOLDER_TIMEOUT);
         // In the grace period a refusal is a reset's, which would be tried again at once without
         // it.
-        if is_refusal_stale && now >= ending.stop_at && partition.refusals().next().is_some() {
+        if is_refusal_stale && now >= ending.stop_at && partition.blocking_guests().next().is_some()
+        {
             ending.stopped = None;
             partition
                 .errors
                 .retain(|problem| problem.kind != ProblemKind::Blocked);
         }
-        blockers.extend(partition.refusals().cloned());
+        blockers.extend(partition.blocking_guests().cloned());
         ending.is_notified |= pool.notify.is_empty();
         let must_stop = ending
             .stopped
@@ -445,13 +448,13 @@ impl RequestLifecyclePass<'_> {
     }
 
     /// Makes one pass of the scheduler over each pool, and gives the requests that still wait.
-    pub fn schedule_queues(&mut self, state: &mut PoolState) -> Vec<(Name, RemainingQueue)> {
+    pub fn schedule_queues(&mut self, state: &mut PoolState) -> Vec<(ObjectName, RemainingQueue)> {
         let now = self.now;
         let mut queues = Vec::new();
         for pool in &self.context.pools {
             cancel_forbidden_requests(state, pool, now);
             let inventory = PoolInventory::of(pool, state, self.context);
-            let (decision, queue) = schedule(inventory.situation(now));
+            let (decision, queue) = schedule(inventory.scheduler_input(now));
             queues.push((pool.name.clone(), queue));
             let mut allocator = DeviceAllocator::new(&inventory, now);
             let starts: Vec<_> = decision
@@ -470,7 +473,7 @@ impl RequestLifecyclePass<'_> {
                 let Some(request) = state.requests.get(&id) else {
                     continue;
                 };
-                let name = Name::of_request(id);
+                let name = ObjectName::of_request(id);
                 let mut partition = Partition::new(
                     name.clone(),
                     &pool.name,

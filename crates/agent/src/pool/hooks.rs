@@ -52,7 +52,7 @@ impl HookRun {
             partition
                 .devices
                 .iter()
-                .filter(|device| !context.has_left(device.gpu))
+                .filter(|device| !context.has_left_pools(device.gpu))
         };
         let uses: Vec<_> = devices().map(|device| context.use_of(device)).collect();
         let guests = || uses.iter().flat_map(|usage| &usage.guests);
@@ -144,7 +144,7 @@ impl HookRunner {
 
     pub fn start(&mut self, host: &Host, hook: HookRun) {
         self.running.insert(hook.request);
-        if !host.isolated {
+        if !host.uses_worker_processes {
             self.finished.push(hook.run(host));
             return;
         }

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use vgpuctl_core::capacity::{GpuCapacity, PlaceableType, PlaceableTypes};
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
-    DeviceRef, Gpu, PciAddress, RequestState, SchedulerPolicy, Time, TypeId, Vf, VgpuInterface,
+    DeviceRef, Gpu, PciAddress, RequestState, SchedulerPolicy, Vf, VgpuInterface, VgpuTypeId,
+    WallTime,
 };
-use vgpuctl_core::schedule::{Hold, QueuedRequest, SchedulerInput};
+use vgpuctl_core::schedule::{PartitionHold, QueuedRequest, SchedulerInput};
 
 use super::context::{is_same_instance, is_same_vgpu};
 use super::demand::{DemandCache, WeightedDemand};
-use super::{DeviceForm, Partition, PoolContext, PoolDevice, PoolRequest, PoolState, unplaced};
+use super::{Partition, PoolContext, PoolDevice, PoolDeviceKind, PoolRequest, PoolState, unplaced};
 
 /// The capacity of each GPU of one pool, and what takes it up.
 pub struct PoolInventory<'a> {
@@ -20,7 +21,7 @@ pub struct PoolInventory<'a> {
     pub(super) state: &'a PoolState,
     pub(super) context: &'a PoolContext,
     /// A holder in these capacities is an index into the state's partitions.
-    pub spaces: Vec<GpuCapacity>,
+    pub capacities: Vec<GpuCapacity>,
 }
 
 impl PoolRequest {
@@ -34,8 +35,8 @@ impl PoolRequest {
             id: self.id,
             owner: self.owner.id.as_str().into(),
             priority: self.terms.priority,
-            want: demand,
-            weight,
+            demand: demand,
+            quota_amount: weight,
             duration: self.terms.duration,
             may_evict: self.may_evict_in(pool),
             not_before: self.not_before,
@@ -73,10 +74,10 @@ impl<'a> PoolInventory<'a> {
             pool,
             state,
             context,
-            spaces: Vec::new(),
+            capacities: Vec::new(),
         };
         let gpus = context.observed_gpus_of(&pool.name);
-        inventory.spaces = gpus
+        inventory.capacities = gpus
             .filter_map(|gpu| inventory.gpu_capacity(gpu, offers_instances))
             .collect();
         inventory
@@ -87,8 +88,9 @@ impl<'a> PoolInventory<'a> {
         let may_mix = gpu
             .scheduler
             .is_none_or(|scheduler| scheduler.policy != SchedulerPolicy::FixedShare);
-        let live = |id: &TypeId| gpu.vgpus.iter().filter(|live| live.type_id == *id).count() as u32;
-        let max_count = |id: &TypeId| {
+        let live =
+            |id: &VgpuTypeId| gpu.vgpus.iter().filter(|live| live.type_id == *id).count() as u32;
+        let max_count = |id: &VgpuTypeId| {
             gpu.available
                 .get(id)
                 .copied()
@@ -108,12 +110,12 @@ impl<'a> PoolInventory<'a> {
         });
         let mut capacity = GpuCapacity::new(gpu.address, card.clone(), u32::MAX);
         capacity.numa_node = self.context.numa_nodes.get(&gpu.address).copied();
-        capacity.is_suspect = self.context.suspects.contains(&gpu.address);
+        capacity.is_suspect = self.context.suspect_addresses.contains(&gpu.address);
         capacity.mig_mode = gpu.mig_mode;
         let quarantined = self.state.quarantine.values().map(|entry| &entry.device);
         let mut known = self.state.partition_devices().chain(quarantined);
         capacity.is_closed = !self.context.is_served(gpu.address)
-            || self.context.failure(gpu.address).is_some()
+            || self.context.gpu_failure(gpu.address).is_some()
             || self.context.report.observed.cordoned.contains(&gpu.address)
             || known.any(|device| device.gpu == gpu.address && device.has_gpu_fault());
 
@@ -125,7 +127,7 @@ impl<'a> PoolInventory<'a> {
         capacity.is_closed |= held.any(|device| unplaced::profile_to_place(device, gpu).is_some());
 
         let takes_room = |device: &PoolDevice| {
-            let has_place = device.form != DeviceForm::Mps && !device.awaits_profile();
+            let has_place = device.form != PoolDeviceKind::Mps && !device.awaits_profile();
             device.gpu == gpu.address && (has_place || gpu.cuda.is_none())
         };
         let pool_devices: Vec<_> = self
@@ -151,8 +153,10 @@ impl<'a> PoolInventory<'a> {
         let foreign_vgpus = foreign_vgpus.map(|live| (None, &live.type_id, live.start));
         for (holder, id, start) in taken.chain(foreign_vgpus) {
             let is_placeable = start.is_some() || !gpu.mixed_size || holder.is_some();
-            match card.kind(id) {
-                Some(device_type) if is_placeable => capacity.take(holder, device_type, start),
+            match card.index_of(id) {
+                Some(device_type) if is_placeable => {
+                    capacity.add_device(holder, device_type, start)
+                }
                 // Nothing tells what fits beside this device.
                 _ => capacity.is_closed = true,
             }
@@ -160,7 +164,7 @@ impl<'a> PoolInventory<'a> {
         }
         for live in &gpu.mig_instances {
             let profile = catalogue.profile(&live.instance.profile);
-            let device_type = profile.and_then(|profile| card.kind(&profile.type_id()));
+            let device_type = profile.and_then(|profile| card.index_of(&profile.type_id()));
             match (profile, device_type) {
                 (Some(_), Some(_))
                     if pool_devices
@@ -168,15 +172,15 @@ impl<'a> PoolInventory<'a> {
                         .any(|(_, device)| is_same_instance(live, device)) => {}
                 // Any process may be using a bare MIG instance.
                 (Some(_), Some(device_type)) => {
-                    capacity.take(None, device_type, Some(live.instance.span.start))
+                    capacity.add_device(None, device_type, Some(live.instance.span.start))
                 }
-                (Some(profile), None) => capacity.stand(profile, live.instance.span),
+                (Some(profile), None) => capacity.add_mig_instance(profile, live.instance.span),
                 (None, _) => capacity.is_closed = true,
             }
         }
         if catalogue.sriov && gpu.cuda.is_none() {
             let free = self.free_vfs(gpu);
-            capacity.parents = vgpus + free.len() as u32;
+            capacity.max_vgpus = vgpus + free.len() as u32;
             capacity.is_suspect |= free.first().is_some_and(|vf| self.is_in_a_snapshot(vf));
         }
         Some(capacity)
@@ -197,7 +201,7 @@ impl<'a> PoolInventory<'a> {
             .claims
             .creating_on(&parents)
             .iter()
-            .any(|claim| claim.is_binding())
+            .any(|claim| claim.is_needed_to_start())
     }
 
     /// Gives the free VFs, the best first. A VF that a domain names is left alone, or that guest
@@ -214,7 +218,7 @@ impl<'a> PoolInventory<'a> {
             vf.ready
                 && !taken.contains(&vf.address)
                 && !self.context.report.observed.cordoned.contains(&vf.address)
-                && !claims.reserve(vf.address)
+                && !claims.is_vf_reserved(vf.address)
                 // Under vendor VFIO a VF is all that a guest names, and an unknown claim may be on
                 // any of them.
                 && (claims.unknown.is_empty() || gpu.interface != VgpuInterface::Vfio)
@@ -223,7 +227,7 @@ impl<'a> PoolInventory<'a> {
         free.sort_by_cached_key(|vf| {
             (
                 self.is_in_a_snapshot(vf),
-                self.context.suspects.contains(&vf.address),
+                self.context.suspect_addresses.contains(&vf.address),
             )
         });
         free
@@ -240,14 +244,14 @@ impl<'a> PoolInventory<'a> {
             .is_empty()
     }
 
-    pub fn kinds(&self) -> impl Iterator<Item = &PlaceableType> {
-        self.spaces
+    pub fn offered_types(&self) -> impl Iterator<Item = &PlaceableType> {
+        self.capacities
             .iter()
-            .flat_map(|capacity| &capacity.card.kinds)
+            .flat_map(|capacity| &capacity.placeable.types)
             .filter(|device_type| device_type.is_offered)
     }
 
-    fn hold(&self, partition: &'a Partition, now: Time) -> Hold {
+    fn hold(&self, partition: &'a Partition, now: WallTime) -> PartitionHold {
         let request = partition
             .request
             .and_then(|id| self.state.requests.get(&id))
@@ -266,21 +270,21 @@ impl<'a> PoolInventory<'a> {
             ),
         };
         let is_in_this_pool = partition.pool == self.pool.name;
-        Hold {
+        PartitionHold {
             owner: partition.owner.id.as_str().into(),
-            weight: if is_in_this_pool {
+            quota_amount: if is_in_this_pool {
                 (partition.devices.len() as u32, partition.memory_mib())
             } else {
                 (0, 0)
             },
             frees_at,
-            evictable: request
+            evictable_request: request
                 .filter(|request| request.ending.is_none() && !is_being_removed)
                 .map(|request| (request.id, request.terms.priority)),
         }
     }
 
-    pub fn situation(&self, now: Time) -> SchedulerInput {
+    pub fn scheduler_input(&self, now: WallTime) -> SchedulerInput {
         let mut demands = DemandCache::default();
         let overdue_owners = self.state.overdue_owners(now);
         // A request whose victims do not let go evicts no more, or it would work its way through
@@ -295,7 +299,7 @@ impl<'a> PoolInventory<'a> {
             .queued()
             .filter(|request| request.pool == self.pool.name);
         let queue = queued.map(|request| {
-            let demand = demands.get(&request.ask, || self.want(&request.ask));
+            let demand = demands.get(&request.ask, || self.demand(&request.ask));
             let mut waiting = request.to_queued(self.pool, demand, &overdue_owners);
             waiting.may_evict &= !have_evicted.contains(&request.id);
             waiting
@@ -304,7 +308,7 @@ impl<'a> PoolInventory<'a> {
             now,
             grace: self.pool.grace,
             quota: self.pool.quota,
-            spaces: self.spaces.clone(),
+            gpus: self.capacities.clone(),
             holds: self
                 .state
                 .partitions

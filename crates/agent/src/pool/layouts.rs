@@ -7,7 +7,7 @@ use vgpuctl_core::model::{
 
 use super::context::is_same_instance;
 use super::tasks::PartitionTask;
-use super::{DeviceForm, DeviceStage, Partition, PoolContext, PoolDevice, PoolState};
+use super::{DeviceLifecycleStage, Partition, PoolContext, PoolDevice, PoolDeviceKind, PoolState};
 use crate::reconcile::ReleasedParts;
 
 /// Says whether the layout has the device. A device that waits to be cleared stays until its own
@@ -21,10 +21,12 @@ fn is_wanted(
     let has_its_turn =
         task.is_some_and(|task| task.name == partition.name && task.stage == device.stage);
     match device.stage {
-        DeviceStage::Made => true,
-        DeviceStage::ToMake if has_its_turn => true,
-        DeviceStage::ToClear if has_its_turn => false,
-        DeviceStage::ToMake | DeviceStage::ToClear | DeviceStage::Out => context.exists(device),
+        DeviceLifecycleStage::Made => true,
+        DeviceLifecycleStage::ToMake if has_its_turn => true,
+        DeviceLifecycleStage::ToClear if has_its_turn => false,
+        DeviceLifecycleStage::ToMake
+        | DeviceLifecycleStage::ToClear
+        | DeviceLifecycleStage::Out => context.exists(device),
     }
 }
 
@@ -58,9 +60,9 @@ pub fn desired_layout(
             ..
         } = *device;
         let instance = instance_under(device, catalogue);
-        mps |= form == DeviceForm::Mps;
+        mps |= form == PoolDeviceKind::Mps;
         layout.mig_mode |= device.awaits_profile();
-        if form == DeviceForm::Vgpu {
+        if form == PoolDeviceKind::Vgpu {
             layout.vgpus.push(Vgpu {
                 vf,
                 parent,
@@ -70,7 +72,7 @@ pub fn desired_layout(
                 start,
             });
             layout.mixed_size |=
-                start.is_some() && catalogue.profile_under(&device.type_id).is_none();
+                start.is_some() && catalogue.backing_profile(&device.type_id).is_none();
         }
         layout.mig_instances.extend(instance);
     }
@@ -84,7 +86,7 @@ fn instance_under(device: &PoolDevice, catalogue: &TypeCatalogue) -> Option<MigI
             .iter()
             .find(|profile| profile.type_id() == device.type_id)
     };
-    let profile = catalogue.profile_under(&device.type_id).or_else(bare)?;
+    let profile = catalogue.backing_profile(&device.type_id).or_else(bare)?;
     let span = *profile
         .placements
         .iter()

@@ -38,14 +38,14 @@ mod unplaced;
 pub(crate) use access::not_found;
 pub use access::{Owner, User};
 pub use context::{GpuAvailability, PoolContext, not_in_pool};
-pub use controller::{PoolController, PoolRunner};
+pub use controller::{PoolController, PoolGpuRunner};
 pub use idempotency::{IdempotencyKey, key_reused};
 pub use inventory::PoolInventory;
 pub use shared_state::{PoolEdit, PoolSnapshot, SharedPoolState};
 pub use state::{
-    DeviceForm, DeviceSpec, DeviceStage, HoldEnding, Partition, PartitionOperation, PoolDevice,
-    PoolRequest, PoolState, QuarantineEntry, RequestTerms,
+    DeviceLifecycleStage, DeviceSpec, HoldEnding, Partition, PartitionOperation, PoolDevice,
+    PoolDeviceKind, PoolRequest, PoolState, QuarantineEntry, RequestTerms,
 };
 pub use status::{PartitionState, pool_problems};
-pub use store::examine;
+pub use store::check_stored_state;
 pub use store::load as stored;

@@ -3,7 +3,8 @@
 
 use vgpuctl_core::capacity::{self, DeviceDemand};
 use vgpuctl_core::model::{
-    DeviceRef, HostUsers, Name, PciAddress, Problem, ProblemCode, Time, TypeRef, in_days, listed,
+    DeviceRef, HostUsers, ObjectName, PciAddress, Problem, ProblemCode, VgpuTypeRef, WallTime,
+    comma_separated, format_duration,
 };
 use vgpuctl_core::schedule::{self, PlacementRefusal};
 
@@ -20,22 +21,26 @@ use crate::pool::admission::{
 };
 
 /// The devices that a user asks for in a new partition.
-pub enum PartitionDevices {
-    Like(DeviceSpec),
+pub enum RequestedDevices {
+    Matching(DeviceSpec),
     /// Each entry is a GPU or a VF, with the name of its type.
     Named(Vec<(PciAddress, String)>),
 }
 
 pub struct PartitionSpec {
-    pub name: Name,
-    pub pool: Option<Name>,
-    pub devices: PartitionDevices,
+    pub name: ObjectName,
+    pub pool: Option<ObjectName>,
+    pub devices: RequestedDevices,
     pub groups: u32,
     pub auto_reset: bool,
     pub relocatable: bool,
 }
 
-pub fn find<'a>(state: &'a PoolState, user: &User, name: &Name) -> Result<&'a Partition, Problem> {
+pub fn find<'a>(
+    state: &'a PoolState,
+    user: &User,
+    name: &ObjectName,
+) -> Result<&'a Partition, Problem> {
     state
         .partitions
         .get(name)
@@ -46,15 +51,15 @@ pub fn find<'a>(state: &'a PoolState, user: &User, name: &Name) -> Result<&'a Pa
 pub fn create(
     state: &mut PoolState,
     context: &PoolContext,
-    now: Time,
+    now: WallTime,
     user: &User,
     spec: &PartitionSpec,
 ) -> Result<(), Vec<Problem>> {
     let check = || {
         check_running(context)?;
         let size = match &spec.devices {
-            PartitionDevices::Like(device_spec) => device_spec.size,
-            PartitionDevices::Named(all) => u32::try_from(all.len()).unwrap_or(u32::MAX),
+            RequestedDevices::Matching(device_spec) => device_spec.size,
+            RequestedDevices::Named(all) => u32::try_from(all.len()).unwrap_or(u32::MAX),
         };
         check_size(size)?;
         if size.checked_rem(spec.groups) != Some(0) {
@@ -77,7 +82,7 @@ pub fn create(
             }
         };
         state.counters = allocator.counters;
-        let change = format!("create in {} with {}", pool.name, listed(&devices));
+        let change = format!("create in {} with {}", pool.name, comma_separated(&devices));
         let partition = Partition {
             groups: spec.groups,
             auto_reset: spec.auto_reset,
@@ -103,9 +108,9 @@ pub fn create(
 fn allocate_devices(
     inventory: &PoolInventory<'_>,
     allocator: &mut DeviceAllocator<'_>,
-    now: Time,
+    now: WallTime,
     user: &User,
-    devices: &PartitionDevices,
+    devices: &RequestedDevices,
 ) -> Result<Vec<PoolDevice>, Problem> {
     let pool = inventory.pool;
     if let Some(longest) = longest_time(pool, user) {
@@ -113,7 +118,7 @@ fn allocate_devices(
             pool,
             format!(
                 "holds of up to {}, and a partition has no end",
-                in_days(longest)
+                format_duration(longest)
             ),
         );
         return Err(Problem {
@@ -122,18 +127,18 @@ fn allocate_devices(
         });
     }
     let (demand, vfs) = match devices {
-        PartitionDevices::Like(device_spec) => {
-            if let Some(problem) = inventory.misfit(device_spec) {
+        RequestedDevices::Matching(device_spec) => {
+            if let Some(problem) = inventory.why_never_fits(device_spec) {
                 return Err(problem);
             }
-            let (demand, weight) = inventory.want(device_spec);
+            let (demand, weight) = inventory.demand(device_spec);
             check_quota(pool, weight, [])?;
             (demand, Vec::new())
         }
-        PartitionDevices::Named(all) => exact_demand(inventory, all)?,
+        RequestedDevices::Named(all) => exact_demand(inventory, all)?,
     };
     let no_room = |refusal| {
-        let cause = if refusal == PlacementRefusal::Promised {
+        let cause = if refusal == PlacementRefusal::ReservedForHead {
             "what it has is promised to a request in the queue"
         } else {
             "it is taken, or out of order"
@@ -146,7 +151,7 @@ fn allocate_devices(
         )
     };
     let placements =
-        schedule::place_beside_queue(inventory.situation(now), &user.owner.id, &demand)
+        schedule::place_beside_queue(inventory.scheduler_input(now), &user.owner.id, &demand)
             .map_err(no_room)?;
     allocator.used.extend(vfs.iter().flatten());
     let device = |(index, placement)| {
@@ -200,27 +205,27 @@ fn exact_demand(
                 .is_some_and(|gpu| gpu.has_function(*address))
         };
         let Some(capacity) = inventory
-            .spaces
+            .capacities
             .iter()
-            .find(|capacity| has_address(capacity.gpu))
+            .find(|capacity| has_address(capacity.address))
         else {
             return Err(never_fits(format!("there is no GPU or VF {address}")));
         };
         let mut offered = capacity
-            .card
-            .kinds
+            .placeable
+            .types
             .iter()
             .filter(|vgpu_type| vgpu_type.is_offered);
-        let Some(vgpu_type) =
-            offered.find(|vgpu_type| TypeRef::new(type_name).names(&vgpu_type.id, &vgpu_type.name))
+        let Some(vgpu_type) = offered
+            .find(|vgpu_type| VgpuTypeRef::new(type_name).matches(&vgpu_type.id, &vgpu_type.name))
         else {
             return Err(never_fits(format!(
                 "{} offers no type {type_name:?}",
-                capacity.gpu
+                capacity.address
             )));
         };
-        devices.push((capacity.gpu, vgpu_type.id.clone()));
-        let vf = (*address != capacity.gpu).then_some(*address);
+        devices.push((capacity.address, vgpu_type.id.clone()));
+        let vf = (*address != capacity.address).then_some(*address);
         if vf.is_some() && vfs.contains(&vf) {
             return Err(bad_value(
                 format!("the VF {address} is named twice"),
@@ -243,14 +248,14 @@ fn find_unused(
     context: &PoolContext,
     usage: &HostUsers,
     user: &User,
-    name: &Name,
+    name: &ObjectName,
 ) -> Result<Partition, Vec<Problem>> {
     let partition = find(state, user, name).map_err(|problem| vec![problem])?;
     check_running(context).map_err(|problem| vec![problem])?;
     let blockers: Vec<Problem> = partition
         .devices
         .iter()
-        .filter_map(|device| blocker(device, &context.use_by(usage, device)))
+        .filter_map(|device| blocker(device, &context.use_according_to(usage, device)))
         .collect();
     if blockers.is_empty() {
         Ok(partition.clone())
@@ -269,7 +274,7 @@ pub fn remove(
     context: &PoolContext,
     usage: &HostUsers,
     user: &User,
-    name: &Name,
+    name: &ObjectName,
     force: bool,
 ) -> Result<(), Vec<Problem>> {
     if let Some(id) = find(state, user, name)
@@ -303,7 +308,7 @@ pub fn reset(
     context: &PoolContext,
     usage: &HostUsers,
     user: &User,
-    name: &Name,
+    name: &ObjectName,
     relocatable: bool,
 ) -> Result<(), Vec<Problem>> {
     let mut partition = find_unused(state, context, usage, user, name)?;
@@ -312,7 +317,7 @@ pub fn reset(
     if let Some(device) = partition
         .devices
         .iter()
-        .find(|device| matches!(context.standing(device.gpu), GpuAvailability::Elsewhere))
+        .find(|device| matches!(context.availability(device.gpu), GpuAvailability::NotInPool))
     {
         return Err(wrong_state(
             format!("{} is no longer in a pool", device.gpu),

@@ -8,13 +8,13 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{
-    DeviceRef, EndReason, Gpu, Guest, Layout, Name, PciAddress, PoolLayout, Problem, ProblemCode,
-    Time, TypeId, derived_uuid, listed,
+    DeviceRef, EndReason, Gpu, Guest, Layout, ObjectName, PciAddress, PoolLayout, Problem,
+    ProblemCode, VgpuTypeId, WallTime, comma_separated, derived_uuid,
 };
 
 use super::{
-    DeviceForm, DeviceStage, HoldEnding, Owner, Partition, PartitionOperation, PoolContext,
-    PoolDevice, PoolState,
+    DeviceLifecycleStage, HoldEnding, Owner, Partition, PartitionOperation, PoolContext,
+    PoolDevice, PoolDeviceKind, PoolState,
 };
 use crate::reconcile::GpuReport;
 
@@ -114,7 +114,7 @@ impl PoolState {
         }
     }
 
-    pub(super) fn begin_recovery(&mut self, cause: &str, now: Time) {
+    pub(super) fn begin_recovery(&mut self, cause: &str, now: WallTime) {
         // If no time is on record, the seconds since 1970 are more than any count of requests.
         let skipped =
             IDS_SKIPPED_BY_RECOVERY.saturating_add(now.since(self.counters.time).as_secs());
@@ -172,14 +172,14 @@ impl PoolState {
     /// Puts devices that may be anybody's into a partition of root's.
     pub(super) fn assign_to_root(
         &mut self,
-        pool: &Name,
+        pool: &ObjectName,
         devices: Vec<PoolDevice>,
         cause: &str,
-        now: Time,
+        now: WallTime,
     ) {
         self.counters.devices += 1;
         let serial = self.counters.devices;
-        let name = Name::of_recovered(serial);
+        let name = ObjectName::of_recovered(serial);
         let mut partition = Partition::new(
             name.clone(),
             pool,
@@ -191,7 +191,7 @@ impl PoolState {
         partition.mark_as_recovered(cause);
         self.history.push(partition.history_entry(
             None,
-            format!("keeps {}: {cause}", listed(&partition.devices)),
+            format!("keeps {}: {cause}", comma_separated(&partition.devices)),
         ));
         self.partitions.insert(name, partition);
     }
@@ -269,7 +269,7 @@ pub fn record_guests(state: &mut PoolState, context: &PoolContext) {
 pub fn check_gpus(
     state: &mut PoolState,
     context: &PoolContext,
-    now: Time,
+    now: WallTime,
     layout_of: impl Fn(PciAddress) -> Option<PoolLayout>,
 ) {
     for gpu_report in &context.report.gpus {
@@ -304,7 +304,7 @@ fn check_gpu(
     state: &mut PoolState,
     gpu_report: &GpuReport,
     stored: Option<&PoolLayout>,
-    now: Time,
+    now: WallTime,
 ) {
     let (Some(gpu), Some(pool)) = (&gpu_report.observed.gpu, &gpu_report.pool) else {
         return;
@@ -325,8 +325,8 @@ fn check_gpu(
         device.uuid = stored.map_or(device.uuid, |known| known.uuid);
     }
     let is_same = |known: &PoolDevice, other: &PoolDevice| match known.form {
-        DeviceForm::Vgpu => known.uuid == other.uuid,
-        DeviceForm::MigInstance | DeviceForm::Mps => {
+        PoolDeviceKind::Vgpu => known.uuid == other.uuid,
+        PoolDeviceKind::MigInstance | PoolDeviceKind::Mps => {
             known.gpu == other.gpu && known.start == other.start && known.type_id == other.type_id
         }
     };
@@ -341,10 +341,10 @@ fn check_gpu(
             .iter()
             .chain(&in_layout)
             .any(|other| is_same(known, other))
-            || known.form == DeviceForm::Mps && stored.is_some_and(|stored| stored.mps);
+            || known.form == PoolDeviceKind::Mps && stored.is_some_and(|stored| stored.mps);
         known.gpu == gpu.address
             && !is_there
-            && (has_unknown || stored.is_some() && known.stage == DeviceStage::Made)
+            && (has_unknown || stored.is_some() && known.stage == DeviceLifecycleStage::Made)
     };
     let outdated: Vec<Partition> = state
         .partitions
@@ -364,7 +364,9 @@ fn check_gpu(
                 .update(id, |request| request.ending = Some(released));
         }
         let mut elsewhere = partition.devices;
-        elsewhere.retain(|device| device.gpu != gpu.address && device.stage == DeviceStage::Made);
+        elsewhere.retain(|device| {
+            device.gpu != gpu.address && device.stage == DeviceLifecycleStage::Made
+        });
         if !elsewhere.is_empty() {
             state.assign_to_root(
                 pool,
@@ -387,11 +389,11 @@ fn check_gpu(
 }
 
 /// Gives the vGPUs of a layout, or on a GPU that runs CUDA its MIG instances.
-fn devices_in(layout: &Layout, gpu: &Gpu, now: Time) -> Vec<PoolDevice> {
+fn devices_in(layout: &Layout, gpu: &Gpu, now: WallTime) -> Vec<PoolDevice> {
     let Some(catalogue) = &gpu.catalogue else {
         return Vec::new();
     };
-    let device = |form: DeviceForm, type_id: TypeId, start: Option<u32>| PoolDevice {
+    let device = |form: PoolDeviceKind, type_id: VgpuTypeId, start: Option<u32>| PoolDevice {
         form,
         gpu: gpu.address,
         vf: None,
@@ -405,7 +407,7 @@ fn devices_in(layout: &Layout, gpu: &Gpu, now: Time) -> Vec<PoolDevice> {
             .unwrap_or(0),
         type_id,
         start,
-        stage: DeviceStage::Made,
+        stage: DeviceLifecycleStage::Made,
         fault: None,
     };
     if gpu.cuda.is_some() {
@@ -415,8 +417,8 @@ fn devices_in(layout: &Layout, gpu: &Gpu, now: Time) -> Vec<PoolDevice> {
                 .profile(&instance.profile)
                 .map_or(0, |profile| profile.memory_mib),
             ..device(
-                DeviceForm::MigInstance,
-                TypeId::of_profile(&instance.profile),
+                PoolDeviceKind::MigInstance,
+                VgpuTypeId::of_profile(&instance.profile),
                 Some(instance.span.start),
             )
         });
@@ -426,7 +428,7 @@ fn devices_in(layout: &Layout, gpu: &Gpu, now: Time) -> Vec<PoolDevice> {
         vf: vgpu.vf,
         parent: vgpu.parent,
         uuid: vgpu.uuid,
-        ..device(DeviceForm::Vgpu, vgpu.type_id.clone(), vgpu.start)
+        ..device(PoolDeviceKind::Vgpu, vgpu.type_id.clone(), vgpu.start)
     });
     vgpus.collect()
 }

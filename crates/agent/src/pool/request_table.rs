@@ -1,7 +1,7 @@
 //! The requests, with the counts and lists that spare a change from going through the whole queue.
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
-use vgpuctl_core::model::{Name, RequestState, Time};
+use vgpuctl_core::model::{ObjectName, RequestState, WallTime};
 
 use super::PoolRequest;
 use super::tracking_map::ChangeTrackingMap;
@@ -9,8 +9,8 @@ use super::tracking_map::ChangeTrackingMap;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum RequestCountKey {
     Open,
-    InPhase(Name, RequestState),
-    OpenOfOwner(Name, String),
+    InPhase(ObjectName, RequestState),
+    OpenOfOwner(ObjectName, String),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -18,7 +18,7 @@ pub struct RequestTable {
     pub(super) table: ChangeTrackingMap<u64, PoolRequest>,
     counts: RedBlackTreeMapSync<RequestCountKey, usize>,
     with_devices: RedBlackTreeSetSync<u64>,
-    ended: RedBlackTreeSetSync<(Option<Time>, u64)>,
+    ended: RedBlackTreeSetSync<(Option<WallTime>, u64)>,
 }
 
 impl RequestTable {
@@ -52,14 +52,14 @@ impl RequestTable {
         self.count(&RequestCountKey::Open)
     }
 
-    pub fn count_open_of(&self, pool: &Name, owner: &str) -> usize {
+    pub fn count_open_of(&self, pool: &ObjectName, owner: &str) -> usize {
         self.count(&RequestCountKey::OpenOfOwner(
             pool.clone(),
             owner.to_owned(),
         ))
     }
 
-    pub fn count_in(&self, pool: &Name, phase: RequestState) -> usize {
+    pub fn count_in(&self, pool: &ObjectName, phase: RequestState) -> usize {
         self.count(&RequestCountKey::InPhase(pool.clone(), phase))
     }
 

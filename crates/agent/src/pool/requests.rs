@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use vgpuctl_core::capacity;
 use vgpuctl_core::model::{
-    EndReason, Name, Problem, ProblemCode, RequestState, Time, TypeRef, in_days,
+    EndReason, ObjectName, Problem, ProblemCode, RequestState, VgpuTypeRef, WallTime,
+    format_duration,
 };
 
 use super::access::not_found;
@@ -23,8 +24,8 @@ const DEFAULT_PRIORITY: u32 = 101;
 /// What a user asks for in a new request. Each field that is given overrides the template.
 #[derive(Clone, Debug, Default)]
 pub struct RequestSpec {
-    pub template: Option<Name>,
-    pub pool: Option<Name>,
+    pub template: Option<ObjectName>,
+    pub pool: Option<ObjectName>,
     pub nodes: Option<u32>,
     pub size: Option<u32>,
     pub type_name: Option<String>,
@@ -43,7 +44,7 @@ impl RequestSpec {
         &self,
         state: &PoolState,
         context: &PoolContext,
-    ) -> Result<(Option<Name>, DeviceSpec, RequestTerms), Problem> {
+    ) -> Result<(Option<ObjectName>, DeviceSpec, RequestTerms), Problem> {
         let template = self
             .template
             .as_ref()
@@ -75,7 +76,7 @@ impl RequestSpec {
         let is_type = |text: &&String| {
             catalogues
                 .flat_map(|catalogue| &catalogue.types)
-                .any(|vgpu_type| TypeRef::new(text).names(&vgpu_type.id, &vgpu_type.name))
+                .any(|vgpu_type| VgpuTypeRef::new(text).matches(&vgpu_type.id, &vgpu_type.name))
         };
         let saved_shape = shape.map(|template| &template.shape);
         let mut type_name = self.type_name.as_ref();
@@ -159,8 +160,8 @@ fn admit(
     terms: &RequestTerms,
 ) -> Result<ExpectedWait, Problem> {
     let pool = inventory.pool;
-    let (demand, weight) = inventory.want(device_spec);
-    if let Some(problem) = inventory.misfit(device_spec) {
+    let (demand, weight) = inventory.demand(device_spec);
+    if let Some(problem) = inventory.why_never_fits(device_spec) {
         return Err(problem);
     }
     check_quota(pool, weight, [])?;
@@ -172,13 +173,13 @@ fn admit(
     {
         return Err(over_quota(
             pool,
-            format!("holds of up to {}", in_days(longest)),
+            format!("holds of up to {}", format_duration(longest)),
         ));
     }
     check_open_requests(state, pool, user)?;
     let is_within_quota = check_quota(pool, weight, state.held_by(&user.owner, &pool.name)).is_ok();
     Ok(ExpectedWait {
-        lacks_room_or_quota: !(is_within_quota && capacity::fits(&inventory.spaces, &demand)),
+        lacks_room_or_quota: !(is_within_quota && capacity::fits(&inventory.capacities, &demand)),
         has_queue: state.requests.count_in(&pool.name, RequestState::Queued) > 0,
     })
 }
@@ -188,7 +189,7 @@ fn admit(
 pub fn submit(
     state: &mut PoolState,
     context: &PoolContext,
-    now: Time,
+    now: WallTime,
     user: &User,
     spec: &RequestSpec,
 ) -> Result<u64, Vec<Problem>> {
@@ -220,20 +221,20 @@ pub fn submit(
         id: state.counters.requests,
         pool: pool.clone(),
         owner: user.owner.clone(),
-        access: user.access(),
+        access: user.rights(),
         template: spec.template.clone(),
         ask: device_spec,
         terms,
         phase: RequestState::Queued,
         submitted: now,
-        not_before: Time::default(),
+        not_before: WallTime::default(),
         started: None,
         ending: None,
         ended: None,
         requeues: 0,
         errors: Vec::new(),
     };
-    let duration = in_days(request.terms.duration);
+    let duration = format_duration(request.terms.duration);
     let priority = request.terms.priority;
     state.history.push(request.history_entry(
         Some(&user.owner),
@@ -293,7 +294,7 @@ pub fn set_priority(
 pub fn release(
     state: &mut PoolState,
     context: &PoolContext,
-    now: Time,
+    now: WallTime,
     user: &User,
     id: u64,
 ) -> Result<(), Vec<Problem>> {

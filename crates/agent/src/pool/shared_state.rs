@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::watch;
-use vgpuctl_core::model::{Problem, ProblemCode, Time, escape_line};
+use vgpuctl_core::model::{Problem, ProblemCode, WallTime, escape_line};
 use vgpuctl_host::Host;
 
 use super::clock::ClockReading;
@@ -15,14 +15,14 @@ use crate::pool::store::SqliteStore;
 
 /// One of several changes that are stored together.
 pub type PoolEdit<'a, T> =
-    Box<dyn FnOnce(&mut PoolState, &PoolContext, Time) -> Result<T, Vec<Problem>> + Send + 'a>;
+    Box<dyn FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<T, Vec<Problem>> + Send + 'a>;
 
 /// The pools' state, the host and the queue's estimates at one moment.
 #[derive(Clone, Default)]
 pub struct PoolSnapshot {
-    pub book: Arc<PoolState>,
-    pub sight: Arc<PoolContext>,
-    pub outlook: Arc<StartEstimates>,
+    pub state: Arc<PoolState>,
+    pub context: Arc<PoolContext>,
+    pub estimates: Arc<StartEstimates>,
     /// These problems say which copies of the state cannot be written.
     pub store_problems: Vec<Problem>,
     /// The state had this many commits when the controller last finished a pass over it.
@@ -32,14 +32,14 @@ pub struct PoolSnapshot {
 impl PoolSnapshot {
     /// Refuses a user who has no business with any pool. A user who has lost the use of a pool may
     /// still give back what they have.
-    pub fn admit(&self, user: &User) -> Result<(), Problem> {
-        let requests = self.book.requests.values();
+    pub fn check_access(&self, user: &User) -> Result<(), Problem> {
+        let requests = self.state.requests.values();
         let open = requests
             .filter(|request| request.ended.is_none())
             .map(|request| &request.owner);
-        let partitions = self.book.partitions.values();
+        let partitions = self.state.partitions.values();
         let mut owners = partitions.map(|partition| &partition.owner).chain(open);
-        if self.sight.pools.iter().any(|pool| user.may_use(pool))
+        if self.context.pools.iter().any(|pool| user.may_use(pool))
             || owners.any(|owner| user.may_see(owner))
         {
             Ok(())
@@ -49,8 +49,8 @@ impl PoolSnapshot {
     }
 
     /// Says whether the controller has seen the state as it was in `earlier`.
-    pub fn has_passed(&self, earlier: &Self) -> bool {
-        self.reconciled_commits >= earlier.book.counters.commits
+    pub fn has_reconciled(&self, earlier: &Self) -> bool {
+        self.reconciled_commits >= earlier.state.counters.commits
     }
 }
 
@@ -101,8 +101,8 @@ impl SharedPoolState {
         }
     }
 
-    pub fn now(&self) -> Time {
-        Time::of(self.host.kernel.date())
+    pub fn now(&self) -> WallTime {
+        WallTime::from_system_time(self.host.kernel.date())
     }
 
     pub fn snapshot(&self) -> Result<PoolSnapshot, Problem> {
@@ -120,9 +120,9 @@ impl SharedPoolState {
     /// Makes one change. It is on disk when this returns, or else has not been made.
     pub fn change<T>(
         &self,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> Result<T, Vec<Problem>>,
+        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<T, Vec<Problem>>,
     ) -> Result<T, Vec<Problem>> {
-        let edit = |state: &mut PoolState, context: &PoolContext, now: Time| {
+        let edit = |state: &mut PoolState, context: &PoolContext, now: WallTime| {
             all_or_nothing(state, |state| edit(state, context, now))
         };
         self.commit(WriteDurability::Lasting, edit)
@@ -146,7 +146,7 @@ impl SharedPoolState {
     pub(super) fn commit<T>(
         &self,
         durability: WriteDurability,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> T,
+        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> T,
     ) -> Result<T, Problem> {
         self.commit_counted(durability, edit)
             .map(|(result, _)| result)
@@ -156,13 +156,13 @@ impl SharedPoolState {
     pub(super) fn commit_counted<T>(
         &self,
         durability: WriteDurability,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> T,
+        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> T,
     ) -> Result<(T, u64), Problem> {
         let mut writer = self.writer();
         let PoolSnapshot {
-            book: old,
-            sight: context,
-            outlook: estimates,
+            state: old,
+            context,
+            estimates,
             ..
         } = self.snapshot()?;
         let clock = ClockReading::take(&*self.host.kernel);
@@ -199,8 +199,8 @@ impl SharedPoolState {
             clock.now,
         );
         self.publish(|snapshot| {
-            snapshot.book = Arc::new(state);
-            snapshot.outlook = Arc::new(estimates);
+            snapshot.state = Arc::new(state);
+            snapshot.estimates = Arc::new(estimates);
             snapshot.store_problems = writer.store.problems();
         });
         Ok((result, old.counters.commits + 1))
@@ -221,8 +221,8 @@ impl SharedPoolState {
     ) -> Result<PoolSnapshot, Problem> {
         if self.snapshot().is_err() {
             let opened = self.load().map(|state| PoolSnapshot {
-                book: Arc::new(state),
-                sight: Arc::new(context()),
+                state: Arc::new(state),
+                context: Arc::new(context()),
                 ..PoolSnapshot::default()
             });
             _ = self.current.send_replace(opened);
@@ -232,7 +232,7 @@ impl SharedPoolState {
 
     fn load(&self) -> Result<PoolState, Problem> {
         let store::LoadedPoolState {
-            book: mut state,
+            mut state,
             damage,
             doubt,
         } = self.writer().store.load()?;
@@ -264,18 +264,18 @@ impl SharedPoolState {
 
     /// Writes each copy of the state anew that is damaged or behind. Says whether a change can be
     /// stored.
-    pub fn mend(&self) -> bool {
+    pub fn repair_store(&self) -> bool {
         let mut writer = self.writer();
         let Ok(snapshot) = self.snapshot() else {
             return false;
         };
         writer
             .store
-            .repair(&snapshot.book, self.host.kernel.uptime());
+            .repair(&snapshot.state, self.host.kernel.uptime());
         if writer.store.problems() != snapshot.store_problems {
             self.publish(|snapshot| snapshot.store_problems = writer.store.problems());
         }
-        snapshot.book.counters.commits == 0 || writer.store.refusal().is_none()
+        snapshot.state.counters.commits == 0 || writer.store.refusal().is_none()
     }
 
     /// Says whether the controller has work. It has none if all that is new is at the end of a
@@ -283,15 +283,15 @@ impl SharedPoolState {
     pub fn needs_pass(&self) -> bool {
         self.writer().forecasts.is_none()
             || self.snapshot().is_ok_and(|snapshot| {
-                snapshot.outlook.needs_pass || !snapshot.store_problems.is_empty()
+                snapshot.estimates.needs_pass || !snapshot.store_problems.is_empty()
             })
     }
 
     pub(super) fn publish_context(&self, context: PoolContext) {
-        if context.halt.is_some() {
+        if context.halt_reason.is_some() {
             self.writer().forecasts = None;
         }
-        self.publish(|snapshot| snapshot.sight = Arc::new(context));
+        self.publish(|snapshot| snapshot.context = Arc::new(context));
     }
 
     /// Publishes a pass over the state as it was at `commits`. Says whether a new request needs
@@ -303,9 +303,9 @@ impl SharedPoolState {
     ) -> bool {
         let mut writer = self.writer();
         let Ok(PoolSnapshot {
-            book: state,
-            sight: context,
-            outlook: mut estimates,
+            state,
+            context,
+            mut estimates,
             ..
         }) = self.snapshot()
         else {
@@ -322,7 +322,7 @@ impl SharedPoolState {
             needs_pass = estimates.needs_pass || writer.forecasts.is_none();
         }
         self.publish(|snapshot| {
-            snapshot.outlook = estimates;
+            snapshot.estimates = estimates;
             snapshot.reconciled_commits = commits;
         });
         needs_pass
@@ -335,7 +335,7 @@ impl PoolStateWriter {
         mut estimates: StartEstimates,
         state: &PoolState,
         context: &PoolContext,
-        now: Time,
+        now: WallTime,
     ) -> StartEstimates {
         if let Some(forecasts) = &mut self.forecasts
             && forecasts

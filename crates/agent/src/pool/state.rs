@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    DeviceRef, EndReason, Name, PciAddress, Problem, ProblemCode, ProblemKind, RequestState, Time,
-    TypeId, VfIndex, VgpuInterface,
+    DeviceRef, EndReason, ObjectName, PciAddress, Problem, ProblemCode, ProblemKind, RequestState,
+    VfIndex, VgpuInterface, VgpuTypeId, WallTime,
 };
 
 use super::Owner;
@@ -18,7 +18,7 @@ use super::idempotency::IdempotencyRecords;
 use super::recovery::{GuestIdentityUncertainty, StateRecoveryProgress};
 use super::request_table::RequestTable;
 use super::shares::Share;
-use super::templates::Template;
+use super::templates::RequestTemplate;
 use super::tracking_map::ChangeTrackingMap;
 use crate::history::OwnerHistoryEntry;
 
@@ -30,13 +30,13 @@ pub(super) const UNSEEN_HOLDER_TIMEOUT: Duration = Duration::from_secs(300);
 /// queue.
 #[derive(Clone, Debug, Default)]
 pub struct PoolState {
-    pub partitions: BTreeMap<Name, Partition>,
+    pub partitions: BTreeMap<ObjectName, Partition>,
     pub requests: RequestTable,
-    pub templates: ChangeTrackingMap<Name, Template>,
+    pub templates: ChangeTrackingMap<ObjectName, RequestTemplate>,
     pub quarantine: BTreeMap<Uuid, QuarantineEntry>,
     pub(super) idempotency_records: IdempotencyRecords,
     /// This map has the first owner of each name that a share has had.
-    pub(super) share_names: ChangeTrackingMap<Name, String>,
+    pub(super) share_names: ChangeTrackingMap<ObjectName, String>,
     pub(super) recovery: Option<StateRecoveryProgress>,
     pub(super) clock: PoolClock,
     pub(super) counters: PoolCounters,
@@ -51,24 +51,24 @@ pub(super) struct PoolCounters {
     pub devices: u64,
     /// This is the time of the last change.
     #[serde(default)]
-    pub time: Time,
+    pub time: WallTime,
     /// This is when the state was begun. If two states have the same value, one has grown from the
     /// other.
     #[serde(default)]
-    pub began: Time,
+    pub began: WallTime,
 }
 
 /// A named set of devices from a pool. A request's hold and a share are partitions too.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Partition {
-    pub name: Name,
-    pub pool: Name,
+    pub name: ObjectName,
+    pub pool: ObjectName,
     pub owner: Owner,
     /// This is the id of the request that holds the partition.
     pub request: Option<u64>,
     /// A partition that is a share has one device, which is not a vGPU.
     pub share: Option<Share>,
-    pub created: Time,
+    pub created: WallTime,
     /// The serial number grows with each partition that is placed.
     pub serial: u64,
     /// Each group is a consecutive run of these devices.
@@ -80,7 +80,7 @@ pub struct Partition {
     /// These are the errors of the last operation.
     pub errors: Vec<Problem>,
     pub auto_resets: u32,
-    pub last_auto_reset: Option<Time>,
+    pub last_auto_reset: Option<WallTime>,
     /// These are the guests that were last seen on a hold's VFs, each by its UUID or else its name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub guests: Option<BTreeSet<String>>,
@@ -106,7 +106,7 @@ pub enum PartitionOperation {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PoolDevice {
-    pub form: DeviceForm,
+    pub form: PoolDeviceKind,
     pub gpu: PciAddress,
     pub vf: Option<VfIndex>,
     pub parent: PciAddress,
@@ -115,18 +115,18 @@ pub struct PoolDevice {
     pub uuid: Uuid,
     pub interface: VgpuInterface,
     #[serde(rename = "type")]
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     pub type_name: String,
     pub memory_mib: u64,
     /// This is the first slice of the device's MIG instance, or its slot in mixed-size mode.
     pub start: Option<u32>,
-    pub stage: DeviceStage,
+    pub stage: DeviceLifecycleStage,
     pub fault: Option<DeviceFault>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum DeviceForm {
+pub enum PoolDeviceKind {
     Vgpu,
     MigInstance,
     /// The device is a place among the clients of its GPU's MPS.
@@ -136,7 +136,7 @@ pub enum DeviceForm {
 /// The stage of a device's life cycle. Its capacity belongs to the partition at every stage.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum DeviceStage {
+pub enum DeviceLifecycleStage {
     ToMake,
     Made,
     ToClear,
@@ -154,9 +154,9 @@ pub struct DeviceFault {
 /// A failed device whose capacity is given to nobody until an administrator says so.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QuarantineEntry {
-    pub pool: Name,
+    pub pool: ObjectName,
     pub device: PoolDevice,
-    pub since: Time,
+    pub since: WallTime,
 }
 
 /// The number and kind of devices that a user asks for. The pool chooses whatever is left out.
@@ -185,19 +185,19 @@ pub struct RequestTerms {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PoolRequest {
     pub id: u64,
-    pub pool: Name,
+    pub pool: ObjectName,
     pub owner: Owner,
     pub access: OwnerRights,
-    pub template: Option<Name>,
+    pub template: Option<ObjectName>,
     pub ask: DeviceSpec,
     pub terms: RequestTerms,
     pub phase: RequestState,
-    pub submitted: Time,
+    pub submitted: WallTime,
     /// After a failure the request waits until this time before it is tried again.
-    pub not_before: Time,
-    pub started: Option<Time>,
+    pub not_before: WallTime,
+    pub started: Option<WallTime>,
     pub ending: Option<HoldEnding>,
-    pub ended: Option<Time>,
+    pub ended: Option<WallTime>,
     pub requeues: u32,
     pub errors: Vec<Problem>,
 }
@@ -211,14 +211,14 @@ pub struct HoldEnding {
     pub evicted_by: Option<u64>,
     pub is_notified: bool,
     /// The grace period ends at this time.
-    pub stop_at: Time,
+    pub stop_at: WallTime,
     /// This is when the stop action last ended, or the devices were last to be taken back.
-    pub stopped: Option<Time>,
+    pub stopped: Option<WallTime>,
 }
 
 impl HoldEnding {
     /// Makes an ending that needs no notice and has no grace period.
-    pub(super) fn immediate(reason: EndReason, now: Time) -> Self {
+    pub(super) fn immediate(reason: EndReason, now: WallTime) -> Self {
         Self {
             reason,
             evicted_by: None,
@@ -241,7 +241,7 @@ impl PoolDevice {
     /// Says whether this is a share's MIG instance whose profile can be chosen only once MIG mode
     /// is on.
     pub fn awaits_profile(&self) -> bool {
-        self.form == DeviceForm::MigInstance && self.start.is_none()
+        self.form == PoolDeviceKind::MigInstance && self.start.is_none()
     }
 
     pub(super) fn fail(&mut self, problem: Problem, is_of_gpu: bool) {
@@ -257,7 +257,7 @@ impl PoolDevice {
 impl std::fmt::Display for PoolDevice {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match (self.form, self.start) {
-            (DeviceForm::Vgpu, _) => write!(
+            (PoolDeviceKind::Vgpu, _) => write!(
                 f,
                 "{} {} on {}",
                 self.type_name,
@@ -265,14 +265,14 @@ impl std::fmt::Display for PoolDevice {
                 self.gpu
             ),
             (_, Some(start)) => write!(f, "{} at slice {start} of {}", self.type_name, self.gpu),
-            (DeviceForm::MigInstance, None) => {
+            (PoolDeviceKind::MigInstance, None) => {
                 write!(
                     f,
                     "a MIG instance for {} MiB on {}",
                     self.memory_mib, self.gpu
                 )
             }
-            (DeviceForm::Mps, None) => {
+            (PoolDeviceKind::Mps, None) => {
                 write!(f, "{} MiB under MPS on {}", self.memory_mib, self.gpu)
             }
         }
@@ -295,11 +295,11 @@ impl std::fmt::Display for DeviceSpec {
 
 impl Partition {
     pub(super) fn new(
-        name: Name,
-        pool: &Name,
+        name: ObjectName,
+        pool: &ObjectName,
         owner: &Owner,
         devices: Vec<PoolDevice>,
-        now: Time,
+        now: WallTime,
         serial: u64,
     ) -> Self {
         Self {
@@ -346,7 +346,7 @@ impl Partition {
         self.operation = operation;
         self.errors.clear();
         for device in &mut self.devices {
-            device.stage = DeviceStage::ToClear;
+            device.stage = DeviceLifecycleStage::ToClear;
         }
     }
 
@@ -366,7 +366,7 @@ impl Partition {
     }
 
     /// Gives a problem for each guest that blocked the last operation.
-    pub fn refusals(&self) -> impl Iterator<Item = &Problem> {
+    pub fn blocking_guests(&self) -> impl Iterator<Item = &Problem> {
         self.errors
             .iter()
             .filter(|problem| problem.kind == ProblemKind::Blocked)
@@ -402,7 +402,7 @@ impl Partition {
 }
 
 impl PoolRequest {
-    pub fn expires(&self) -> Option<Time> {
+    pub fn expires(&self) -> Option<WallTime> {
         self.started.map(|started| started + self.terms.duration)
     }
 
@@ -446,7 +446,7 @@ impl PoolState {
     }
 
     /// Refuses a user who keeps a device beyond its time.
-    pub(super) fn check_not_overdue(&self, owner: &Owner, now: Time) -> Result<(), Problem> {
+    pub(super) fn check_not_overdue(&self, owner: &Owner, now: WallTime) -> Result<(), Problem> {
         if self.overdue_owners(now).contains(owner.id.as_str()) {
             let message =
                 "you keep a share or a hold beyond its time, and get nothing more until it is free";
@@ -460,7 +460,7 @@ impl PoolState {
     }
 
     /// Gives the ids of the owners whose guest or container keeps a device beyond its time.
-    pub(super) fn overdue_owners(&self, now: Time) -> BTreeSet<&str> {
+    pub(super) fn overdue_owners(&self, now: WallTime) -> BTreeSet<&str> {
         let holds = self.requests.overdue();
         let shares = self.shares().filter(|(partition, share, _)| {
             partition.is_at_rest() && share.is_past_its_deadline(now)
@@ -474,7 +474,7 @@ impl PoolState {
     pub(super) fn held_by<'a>(
         &'a self,
         owner: &'a Owner,
-        pool: &'a Name,
+        pool: &'a ObjectName,
     ) -> impl Iterator<Item = &'a PoolDevice> {
         self.partitions
             .values()
@@ -505,7 +505,7 @@ impl PoolState {
             .filter(move |device| device.gpu == gpu)
     }
 
-    pub(super) fn quarantine(&mut self, pool: &Name, device: &PoolDevice, now: Time) {
+    pub(super) fn quarantine(&mut self, pool: &ObjectName, device: &PoolDevice, now: WallTime) {
         let entry = QuarantineEntry {
             pool: pool.clone(),
             device: device.clone(),

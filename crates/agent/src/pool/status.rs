@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind, plural};
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, ProblemKind, plural};
 
 use crate::pool::{
-    DeviceForm, DeviceStage, GpuAvailability, Partition, PartitionOperation, PoolContext,
-    PoolDevice, PoolSnapshot, not_in_pool,
+    DeviceLifecycleStage, GpuAvailability, Partition, PartitionOperation, PoolContext, PoolDevice,
+    PoolDeviceKind, PoolSnapshot, not_in_pool,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display, strum::VariantArray)]
@@ -30,7 +30,7 @@ impl Partition {
             _ if self
                 .devices
                 .iter()
-                .any(|device| device.stage != DeviceStage::Made) =>
+                .any(|device| device.stage != DeviceLifecycleStage::Made) =>
             {
                 PartitionState::Pending
             }
@@ -58,11 +58,12 @@ impl Partition {
 fn absence(device: &PoolDevice, context: &PoolContext) -> Option<Problem> {
     // A guest can start on a vGPU that is left over, but a share is handed out only from a pool.
     let is_usable = context.exists(device)
-        && (device.form == DeviceForm::Vgpu || context.deliveries.contains_key(&device.uuid));
-    match context.standing(device.gpu) {
-        _ if device.fault.is_some() || is_usable || context.halt.is_some() => None,
-        GpuAvailability::Unseen(problem) | GpuAvailability::Lost(problem) => Some(problem),
-        GpuAvailability::Elsewhere => Some(not_in_pool(device.gpu)),
+        && (device.form == PoolDeviceKind::Vgpu
+            || context.published_shares.contains_key(&device.uuid));
+    match context.availability(device.gpu) {
+        _ if device.fault.is_some() || is_usable || context.halt_reason.is_some() => None,
+        GpuAvailability::DriverNotReady(problem) | GpuAvailability::Lost(problem) => Some(problem),
+        GpuAvailability::NotInPool => Some(not_in_pool(device.gpu)),
         GpuAvailability::Served => None,
     }
 }
@@ -81,7 +82,7 @@ impl PoolProblemKind {
         let mut published = partition
             .devices
             .iter()
-            .filter_map(|device| context.deliveries.get(&device.uuid));
+            .filter_map(|device| context.published_shares.get(&device.uuid));
         match published.find_map(|result| result.as_ref().err()) {
             _ if partition.is_recovered() => Some(Self::Recovered),
             Some(problem) if !problem.is_error() => Some(Self::OverdueShare),
@@ -93,7 +94,7 @@ impl PoolProblemKind {
         }
     }
 
-    fn problem(self, pool: &Name, count: usize) -> Problem {
+    fn problem(self, pool: &ObjectName, count: usize) -> Problem {
         let (kind, code, noun, state) = match self {
             Self::Recovered => (
                 ProblemKind::Failed,
@@ -134,15 +135,15 @@ impl PoolProblemKind {
 
 /// Gives a problem for each pool that has partitions or shares in error, or something overdue.
 pub fn pool_problems(snapshot: &PoolSnapshot) -> Vec<Problem> {
-    let partitions = snapshot.book.partitions.values();
+    let partitions = snapshot.state.partitions.values();
     let of_partitions = partitions.filter_map(|partition| {
         Some((
             &partition.pool,
-            PoolProblemKind::of(partition, &snapshot.sight)?,
+            PoolProblemKind::of(partition, &snapshot.context)?,
         ))
     });
-    let overdue = snapshot.book.requests.overdue();
-    let mut counts: BTreeMap<(&Name, PoolProblemKind), usize> = BTreeMap::new();
+    let overdue = snapshot.state.requests.overdue();
+    let mut counts: BTreeMap<(&ObjectName, PoolProblemKind), usize> = BTreeMap::new();
     for kind in
         of_partitions.chain(overdue.map(|request| (&request.pool, PoolProblemKind::OverdueHold)))
     {

@@ -3,19 +3,19 @@
 //!
 //! One partition is worked on at a time, so that a rollback undoes nobody else's change.
 
-use vgpuctl_core::model::{Name, PciAddress, Problem, ProblemCode, ProblemKind, Time};
+use vgpuctl_core::model::{ObjectName, PciAddress, Problem, ProblemCode, ProblemKind, WallTime};
 
 use super::context::not_in_pool;
 use super::{
-    DeviceForm, DeviceStage, GpuAvailability, Partition, PartitionOperation, PoolContext,
-    PoolDevice, PoolState, faults, shares, unplaced,
+    DeviceLifecycleStage, GpuAvailability, Partition, PartitionOperation, PoolContext, PoolDevice,
+    PoolDeviceKind, PoolState, faults, shares, unplaced,
 };
 
 /// A partition, and the stage whose devices the next run is for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PartitionTask {
-    pub name: Name,
-    pub stage: DeviceStage,
+    pub name: ObjectName,
+    pub stage: DeviceLifecycleStage,
 }
 
 impl PartitionTask {
@@ -23,17 +23,20 @@ impl PartitionTask {
         let has = |stage| partition.devices.iter().any(|device| device.stage == stage);
 
         let is_unseen = |device: &PoolDevice| {
-            device.stage != DeviceStage::Made
-                && matches!(context.standing(device.gpu), GpuAvailability::Unseen(_))
+            device.stage != DeviceLifecycleStage::Made
+                && matches!(
+                    context.availability(device.gpu),
+                    GpuAvailability::DriverNotReady(_)
+                )
         };
         let stage = if partition.is_being_removed() {
-            DeviceStage::ToClear
+            DeviceLifecycleStage::ToClear
         } else if partition.devices.iter().any(is_unseen) {
             return None;
-        } else if has(DeviceStage::ToClear) {
-            DeviceStage::ToClear
-        } else if has(DeviceStage::ToMake) {
-            DeviceStage::ToMake
+        } else if has(DeviceLifecycleStage::ToClear) {
+            DeviceLifecycleStage::ToClear
+        } else if has(DeviceLifecycleStage::ToMake) {
+            DeviceLifecycleStage::ToMake
         } else {
             return None;
         };
@@ -52,7 +55,12 @@ impl PartitionTask {
             .values()
             .filter_map(|partition| Some((Self::of(partition, context)?, partition)));
         tasks
-            .min_by_key(|(task, partition)| (task.stage == DeviceStage::ToClear, partition.serial))
+            .min_by_key(|(task, partition)| {
+                (
+                    task.stage == DeviceLifecycleStage::ToClear,
+                    partition.serial,
+                )
+            })
             .map(|(task, _)| task)
     }
 
@@ -67,7 +75,7 @@ impl PartitionTask {
             .devices(state)
             .into_iter()
             .filter(|device| context.exists(device));
-        self.stage == DeviceStage::ToClear
+        self.stage == DeviceLifecycleStage::ToClear
             && is_all_or_nothing
             && !context.blockers(existing).is_empty()
     }
@@ -85,12 +93,12 @@ impl PartitionTask {
 
 /// Says why a change did not take effect on a GPU.
 fn failure_causes(context: &PoolContext, gpu: PciAddress) -> Vec<Problem> {
-    match context.standing(gpu) {
-        GpuAvailability::Unseen(problem) | GpuAvailability::Lost(problem) => vec![problem],
-        GpuAvailability::Elsewhere => vec![not_in_pool(gpu)],
+    match context.availability(gpu) {
+        GpuAvailability::DriverNotReady(problem) | GpuAvailability::Lost(problem) => vec![problem],
+        GpuAvailability::NotInPool => vec![not_in_pool(gpu)],
         GpuAvailability::Served => {
             let reported = context
-                .found(gpu)
+                .gpu_report(gpu)
                 .into_iter()
                 .flat_map(|gpu_report| &gpu_report.problems)
                 .filter(|problem| problem.is_error());
@@ -125,7 +133,7 @@ pub fn record_result(
     context: &PoolContext,
     task: &PartitionTask,
     tried: &[PoolDevice],
-    now: Time,
+    now: WallTime,
 ) -> Vec<PoolDevice> {
     // The partition's user may have asked for something else meanwhile.
     if !task.devices(state).into_iter().eq(tried) {
@@ -138,21 +146,23 @@ pub fn record_result(
         partition.operation,
         PartitionOperation::Creating | PartitionOperation::Resetting
     );
-    let is_done = |device: &PoolDevice| match (context.standing(device.gpu), task.stage) {
-        (_, DeviceStage::ToClear) if device.form == DeviceForm::Mps => !context.exists(device),
+    let is_done = |device: &PoolDevice| match (context.availability(device.gpu), task.stage) {
+        (_, DeviceLifecycleStage::ToClear) if device.form == PoolDeviceKind::Mps => {
+            !context.exists(device)
+        }
         // The GPU has failed since the device was placed, or the reset of a partition has not cured
         // it.
-        (GpuAvailability::Served, DeviceStage::ToMake)
-            if is_by_user && context.failure(device.gpu).is_some() =>
+        (GpuAvailability::Served, DeviceLifecycleStage::ToMake)
+            if is_by_user && context.gpu_failure(device.gpu).is_some() =>
         {
             false
         }
         (GpuAvailability::Served, stage) => {
-            context.exists(device) == (stage == DeviceStage::ToMake)
+            context.exists(device) == (stage == DeviceLifecycleStage::ToMake)
         }
         // Whoever has the GPU now decides what becomes of the device.
-        (GpuAvailability::Elsewhere, stage) => stage == DeviceStage::ToClear,
-        (GpuAvailability::Unseen(_) | GpuAvailability::Lost(_), _) => false,
+        (GpuAvailability::NotInPool, stage) => stage == DeviceLifecycleStage::ToClear,
+        (GpuAvailability::DriverNotReady(_) | GpuAvailability::Lost(_), _) => false,
     };
     let unfinished: Vec<PoolDevice> = tried
         .iter()
@@ -164,7 +174,7 @@ pub fn record_result(
         .flat_map(|device| failure_causes(context, device.gpu))
         .collect();
     errors.dedup();
-    if task.stage == DeviceStage::ToMake && !unfinished.is_empty() {
+    if task.stage == DeviceLifecycleStage::ToMake && !unfinished.is_empty() {
         match shares::choose_mechanism_again(state, context, &task.name, &errors, now) {
             Ok(true) => return Vec::new(),
             Ok(false) => {}
@@ -172,7 +182,7 @@ pub fn record_result(
         }
     }
     let stays = match task.stage {
-        DeviceStage::ToClear => {
+        DeviceLifecycleStage::ToClear => {
             after_clearing(state, context, &mut partition, &unfinished, errors, now)
         }
         _ => {
@@ -187,7 +197,7 @@ pub fn record_result(
     }
     faults::follow_driver(state, context);
     unplaced::place(state, context);
-    if task.stage == DeviceStage::ToMake {
+    if task.stage == DeviceLifecycleStage::ToMake {
         unfinished
     } else {
         Vec::new()
@@ -201,7 +211,7 @@ fn after_clearing(
     partition: &mut Partition,
     unfinished: &[PoolDevice],
     errors: Vec<Problem>,
-    now: Time,
+    now: WallTime,
 ) -> bool {
     let blockers = context.blockers(unfinished);
     let operation = partition.operation;
@@ -235,15 +245,15 @@ fn after_clearing(
     for device in partition
         .devices
         .iter_mut()
-        .filter(|device| device.stage == DeviceStage::ToClear)
+        .filter(|device| device.stage == DeviceLifecycleStage::ToClear)
     {
         let is_unfinished = unfinished.iter().any(|other| other.uuid == device.uuid);
         device.stage = if !is_unfinished {
-            DeviceStage::ToMake
+            DeviceLifecycleStage::ToMake
         } else if context.exists(device) || is_refused {
-            DeviceStage::Made
+            DeviceLifecycleStage::Made
         } else {
-            DeviceStage::Out
+            DeviceLifecycleStage::Out
         };
         if is_unfinished
             && !is_refused
@@ -276,7 +286,7 @@ fn after_making(
     partition: &mut Partition,
     unfinished: &[PoolDevice],
     errors: Vec<Problem>,
-    now: Time,
+    now: WallTime,
 ) {
     if partition.operation == PartitionOperation::Creating && !unfinished.is_empty() {
         partition.begin(PartitionOperation::Abandoning);
@@ -293,14 +303,14 @@ fn after_making(
     for device in partition
         .devices
         .iter_mut()
-        .filter(|device| device.stage == DeviceStage::ToMake)
+        .filter(|device| device.stage == DeviceLifecycleStage::ToMake)
     {
         if unfinished.iter().any(|other| other.uuid == device.uuid) {
-            device.stage = DeviceStage::Out;
+            device.stage = DeviceLifecycleStage::Out;
             device.fail(errors[0].clone(), context.is_lost(device.gpu));
             continue;
         }
-        device.stage = DeviceStage::Made;
+        device.stage = DeviceLifecycleStage::Made;
         device.fault = None;
         // One reset does not vouch for a whole GPU.
         state
@@ -321,14 +331,14 @@ fn record_failure(
     state: &mut PoolState,
     partition: &mut Partition,
     errors: Vec<Problem>,
-    now: Time,
+    now: WallTime,
 ) {
     state
         .history
         .push(partition.history_entry(None, format!("failed: {}", errors[0])));
     if partition.operation == PartitionOperation::Resetting && partition.relocatable {
         for device in &partition.devices {
-            if device.fault.is_some() && device.stage != DeviceStage::ToMake {
+            if device.fault.is_some() && device.stage != DeviceLifecycleStage::ToMake {
                 state.quarantine(&partition.pool, device, now);
             }
         }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::{Name, Problem, ProblemCode};
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode};
 
 use super::state::history_entry;
 use super::{Owner, PoolState, RequestTerms, User};
@@ -13,8 +13,8 @@ use crate::pool::admission::{bad_value, check_size, check_terms, check_text};
 const MAX_TEMPLATES_PER_USER: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Template {
-    pub name: Name,
+pub struct RequestTemplate {
+    pub name: ObjectName,
     pub owner: Owner,
     /// The cluster stands for the pool of that name, if there is one.
     pub cluster: String,
@@ -30,7 +30,7 @@ pub struct Template {
     pub enforces_idle_timeout: bool,
 }
 
-impl Template {
+impl RequestTemplate {
     fn check(&self) -> Result<(), Problem> {
         check_text("clusterName", &self.cluster)?;
         check_text("instanceType", &self.instance_type)?;
@@ -53,7 +53,7 @@ impl Template {
     }
 }
 
-pub fn find<'a>(state: &'a PoolState, name: &Name) -> Result<&'a Template, Problem> {
+pub fn find<'a>(state: &'a PoolState, name: &ObjectName) -> Result<&'a RequestTemplate, Problem> {
     let absent = || {
         Problem::invalid(
             ProblemCode::NotFound,
@@ -65,7 +65,7 @@ pub fn find<'a>(state: &'a PoolState, name: &Name) -> Result<&'a Template, Probl
 }
 
 /// Gives the owner of a template that the user may change.
-fn owner_if_permitted(state: &PoolState, user: &User, name: &Name) -> Result<Owner, Problem> {
+fn owner_if_permitted(state: &PoolState, user: &User, name: &ObjectName) -> Result<Owner, Problem> {
     let owner = &find(state, name)?.owner;
     if !user.may_see(owner) {
         return Err(Problem::failed(
@@ -77,7 +77,7 @@ fn owner_if_permitted(state: &PoolState, user: &User, name: &Name) -> Result<Own
     Ok(owner.clone())
 }
 
-fn add_history(state: &mut PoolState, owner: &Owner, user: &User, name: &Name, change: &str) {
+fn add_history(state: &mut PoolState, owner: &Owner, user: &User, name: &ObjectName, change: &str) {
     state.history.push(history_entry(
         owner,
         Some(&user.owner),
@@ -87,7 +87,11 @@ fn add_history(state: &mut PoolState, owner: &Owner, user: &User, name: &Name, c
 }
 
 /// Saves a new template. No pool need fit it yet.
-pub fn create(state: &mut PoolState, user: &User, template: Template) -> Result<(), Problem> {
+pub fn create(
+    state: &mut PoolState,
+    user: &User,
+    template: RequestTemplate,
+) -> Result<(), Problem> {
     template.check()?;
     let name = template.name.clone();
     if state.templates.contains_key(&name) {
@@ -116,17 +120,21 @@ pub fn create(state: &mut PoolState, user: &User, template: Template) -> Result<
 }
 
 /// Replaces a template. Requests that were made from it stay as they are.
-pub fn update(state: &mut PoolState, user: &User, template: Template) -> Result<(), Problem> {
+pub fn update(
+    state: &mut PoolState,
+    user: &User,
+    template: RequestTemplate,
+) -> Result<(), Problem> {
     template.check()?;
     let owner = owner_if_permitted(state, user, &template.name)?;
     add_history(state, &owner, user, &template.name, "update");
     state
         .templates
-        .insert(template.name.clone(), Template { owner, ..template });
+        .insert(template.name.clone(), RequestTemplate { owner, ..template });
     Ok(())
 }
 
-pub fn delete(state: &mut PoolState, user: &User, name: &Name) -> Result<(), Problem> {
+pub fn delete(state: &mut PoolState, user: &User, name: &ObjectName) -> Result<(), Problem> {
     let owner = owner_if_permitted(state, user, name)?;
     add_history(state, &owner, user, name, "delete");
     state.templates.remove(name);

@@ -6,14 +6,14 @@
 
 use vgpuctl_core::model::{Gpu, MigProfile, SliceRange};
 
-use super::{DeviceForm, PoolContext, PoolDevice, PoolState};
+use super::{PoolContext, PoolDevice, PoolDeviceKind, PoolState};
 
 /// Gives the profile under a vGPU that has no place yet, if that profile is known by now.
 pub fn profile_to_place<'a>(device: &PoolDevice, gpu: &'a Gpu) -> Option<&'a MigProfile> {
-    if device.form != DeviceForm::Vgpu || device.start.is_some() || device.gpu != gpu.address {
+    if device.form != PoolDeviceKind::Vgpu || device.start.is_some() || device.gpu != gpu.address {
         return None;
     }
-    gpu.catalogue.as_ref()?.profile_under(&device.type_id)
+    gpu.catalogue.as_ref()?.backing_profile(&device.type_id)
 }
 
 pub fn place(state: &mut PoolState, context: &PoolContext) {
@@ -48,7 +48,7 @@ pub fn place(state: &mut PoolState, context: &PoolContext) {
 }
 
 fn span_of(device: &PoolDevice, gpu: &Gpu) -> Option<SliceRange> {
-    let profile = gpu.catalogue.as_ref()?.profile_under(&device.type_id)?;
+    let profile = gpu.catalogue.as_ref()?.backing_profile(&device.type_id)?;
     let span = profile
         .placements
         .iter()

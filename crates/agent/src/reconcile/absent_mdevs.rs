@@ -5,7 +5,7 @@ use uuid::Uuid;
 use vgpuctl_core::model::{GpuRecord, PciAddress, Problem, ProblemCode, Vgpu};
 use vgpuctl_host::{Host, definitions};
 
-use super::records;
+use super::load_records;
 
 /// Hides the definitions of the managed GPUs' absent mdevs from mdevctl. The function enters no
 /// driver, so it can be called beside a run that hangs.
@@ -22,7 +22,7 @@ pub fn set_absent_aside(host: &Host) -> Vec<Problem> {
     if absent.is_empty() && listing.overfull.is_empty() {
         return problems;
     }
-    let records: Vec<GpuRecord> = records(host)
+    let records: Vec<GpuRecord> = load_records(host)
         .unwrap_or_default()
         .into_iter()
         .flatten()

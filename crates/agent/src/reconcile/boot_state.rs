@@ -8,9 +8,9 @@ use std::time::{Duration, SystemTime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::model::{
-    DeviceRef, GpuPart, HostUsers, PciAddress, Problem, UseKind, VgpuInterface,
+    DeviceRef, DeviceUseState, GpuPart, HostUsers, PciAddress, Problem, VgpuInterface,
 };
-use vgpuctl_core::paths::{self, Root};
+use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::stored_file::StoredFile;
 use vgpuctl_host::{Host, files};
 
@@ -35,11 +35,11 @@ fn write(path: &Path, content: &impl Serialize) {
     }
 }
 
-pub fn last_failure(root: &Root, gpu: PciAddress) -> Vec<Problem> {
+pub fn last_failure(root: &HostRoot, gpu: PciAddress) -> Vec<Problem> {
     read(&root.run_path(&paths::FAILURES.name(gpu)))
 }
 
-pub fn note_failure(root: &Root, gpu: PciAddress, problems: &[Problem]) {
+pub fn note_failure(root: &HostRoot, gpu: PciAddress, problems: &[Problem]) {
     let path = root.run_path(&paths::FAILURES.name(gpu));
     if problems.is_empty() {
         drop(files::remove(&path))
@@ -48,24 +48,24 @@ pub fn note_failure(root: &Root, gpu: PciAddress, problems: &[Problem]) {
     }
 }
 
-pub fn note_interface_change(root: &Root, gpu: PciAddress) {
+pub fn note_interface_change(root: &HostRoot, gpu: PciAddress) {
     write(&root.run_path(&paths::INTERFACE_CHANGES.name(gpu)), &true);
 }
 
-pub fn has_interface_changed(root: &Root, gpu: PciAddress) -> bool {
+pub fn has_interface_changed(root: &HostRoot, gpu: PciAddress) -> bool {
     read(&root.run_path(&paths::INTERFACE_CHANGES.name(gpu)))
 }
 
-pub fn note_proven_interface(root: &Root, gpu: PciAddress, interface: VgpuInterface) {
+pub fn note_proven_interface(root: &HostRoot, gpu: PciAddress, interface: VgpuInterface) {
     write(&root.run_path(&paths::INTERFACES.name(gpu)), &interface);
 }
 
-pub fn proven_interface(root: &Root, gpu: PciAddress) -> Option<VgpuInterface> {
+pub fn proven_interface(root: &HostRoot, gpu: PciAddress) -> Option<VgpuInterface> {
     read(&root.run_path(&paths::INTERFACES.name(gpu)))
 }
 
 /// Forgets the proven interfaces, which may not hold for the next driver.
-pub fn forget_proven_interfaces(root: &Root) {
+pub fn forget_proven_interfaces(root: &HostRoot) {
     _ = std::fs::remove_dir_all(root.run_path(paths::INTERFACES.dir()));
 }
 
@@ -78,12 +78,12 @@ pub struct AppliedConfig {
     pub managed: Vec<PciAddress>,
 }
 
-fn read_with_copy<T: DeserializeOwned>(root: &Root, name: &str) -> std::io::Result<Option<T>> {
+fn read_with_copy<T: DeserializeOwned>(root: &HostRoot, name: &str) -> std::io::Result<Option<T>> {
     let text = StoredFile::of_this_boot(root, name).read()?;
     Ok(text.map(|text| serde_json::from_str(&text)).transpose()?)
 }
 
-fn write_with_copy(root: &Root, name: &str, content: Option<&impl Serialize>) {
+fn write_with_copy(root: &HostRoot, name: &str, content: Option<&impl Serialize>) {
     let file = StoredFile::of_this_boot(root, name);
     let text = content.and_then(|content| serde_json::to_string_pretty(content).ok());
     if let Err(problem) = text.map_or_else(|| file.remove(), |text| file.write(&(text + "\n"))) {
@@ -94,7 +94,7 @@ fn write_with_copy(root: &Root, name: &str, content: Option<&impl Serialize>) {
 /// Returns what the daemon has applied of this config in this boot. An unreadable file counts as a
 /// config that is fully applied, since a start that applies the config removes idle devices at
 /// once.
-pub fn applied_config(root: &Root, config: uuid::Uuid) -> Option<AppliedConfig> {
+pub fn applied_config(root: &HostRoot, config: uuid::Uuid) -> Option<AppliedConfig> {
     match read_with_copy::<Option<AppliedConfig>>(root, paths::APPLIED_CONFIG) {
         Ok(applied) => applied.flatten().filter(|applied| applied.config == config),
         Err(_) => Some(AppliedConfig {
@@ -105,7 +105,7 @@ pub fn applied_config(root: &Root, config: uuid::Uuid) -> Option<AppliedConfig> 
     }
 }
 
-pub fn note_applied_config(root: &Root, applied: Option<&AppliedConfig>) {
+pub fn note_applied_config(root: &HostRoot, applied: Option<&AppliedConfig>) {
     if !read_with_copy(root, paths::APPLIED_CONFIG)
         .is_ok_and(|stored: Option<AppliedConfig>| stored.as_ref() == applied)
     {
@@ -141,12 +141,16 @@ pub fn busy_within(host: &Host, period: Duration) -> BTreeSet<GpuPart> {
 }
 
 pub fn note_busy(host: &Host, usage: &HostUsers, reports: &[GpuReport]) {
-    let claims = usage.claims.all().iter().filter(|claim| claim.is_binding());
+    let claims = usage
+        .claims
+        .all()
+        .iter()
+        .filter(|claim| claim.is_needed_to_start());
     let mut busy: Vec<DeviceRef> = claims.flat_map(|claim| claim.devices.clone()).collect();
     for report in reports {
         let held = report
             .vgpus()
-            .filter(|(_, usage)| usage.kind == UseKind::Held);
+            .filter(|(_, usage)| usage.kind == DeviceUseState::Held);
         busy.extend(held.map(|(live, _)| live.device_ref()));
     }
     if !busy.is_empty() {

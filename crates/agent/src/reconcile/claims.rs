@@ -11,14 +11,14 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::{Config, HostSettings};
 use vgpuctl_core::model::{
-    Claim, Claims, Problem, ProblemCode, ProblemKind, UnknownClaims, listed,
+    Claim, HostClaims, Problem, ProblemCode, ProblemKind, UnknownClaims, comma_separated,
 };
 use vgpuctl_core::paths;
-use vgpuctl_host::claims::{self, DirectoryIdentity, SourceFiles};
+use vgpuctl_host::claims::{self, ClaimSourceFiles, DirectoryIdentity};
 use vgpuctl_host::{Host, files};
 
 use super::store::{self, RecordStore};
-use super::{ProgressCallback, take_lock};
+use super::{ProgressCallback, take_writer_lock};
 
 /// The content of `claims.json`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -85,8 +85,8 @@ pub struct ClaimSourceReport {
 /// The result of reading every source once.
 struct AllClaimsReading {
     began: Instant,
-    files: SourceFiles,
-    claims: Arc<Claims>,
+    files: ClaimSourceFiles,
+    claims: Arc<HostClaims>,
     sources: Vec<ClaimSourceReport>,
     /// `claims.json` should now hold these sources.
     known: KnownSources,
@@ -117,13 +117,13 @@ impl<'a> ClaimReader<'a> {
     }
 
     /// Returns the claims as they were last read for any GPU.
-    pub fn latest(&self) -> Arc<Claims> {
+    pub fn latest(&self) -> Arc<HostClaims> {
         self.lock().claims.clone()
     }
 
     /// Returns claims that are no older than this call. GPUs that ask at the same time share one
     /// check of the files.
-    pub fn refreshed(&self) -> Arc<Claims> {
+    pub fn refreshed(&self) -> Arc<HostClaims> {
         let called_at = Instant::now();
         let mut latest = self.lock();
         if latest.began <= called_at {
@@ -163,7 +163,7 @@ fn read_sources(
     stored: &Result<KnownSources, Problem>,
 ) -> AllClaimsReading {
     let began = Instant::now();
-    let mut files = SourceFiles::new(host);
+    let mut files = ClaimSourceFiles::new(host);
     let mut earlier = stored.clone().unwrap_or_default().sources;
     let mut known = KnownSources::default();
     let mut sources = Vec::new();
@@ -179,7 +179,7 @@ fn read_sources(
         let binding = reading
             .claims
             .iter()
-            .filter(|claim| claim.is_binding())
+            .filter(|claim| claim.is_needed_to_start())
             .cloned()
             .collect();
         let current = identity.map(|identity| KnownSource {
@@ -197,7 +197,7 @@ fn read_sources(
             (None, None) if remedy.is_none() => continue,
             (_, None) => ClaimSourceState::Missing,
             (Some(before), Some(current))
-                if source.has_lasting_inode()
+                if source.has_persistent_inode()
                     && !before.continues_as(current, &host.root.path(&directory)) =>
             {
                 ClaimSourceState::Missing
@@ -248,7 +248,7 @@ fn read_sources(
     if !unknown.is_empty() {
         known.sources.append(&mut earlier);
     }
-    let mut claims = Claims::new(
+    let mut claims = HostClaims::new(
         sources
             .iter()
             .flat_map(|source| source.claims.clone())
@@ -266,7 +266,7 @@ fn read_sources(
 }
 
 /// Lists the sources that exist or are on record, and gives the claims of them all.
-pub fn claim_sources(host: &Host, config: &Config) -> (Vec<ClaimSourceReport>, Arc<Claims>) {
+pub fn claim_sources(host: &Host, config: &Config) -> (Vec<ClaimSourceReport>, Arc<HostClaims>) {
     let settings = RecordStore::new(&host.root).host_settings(config, false, &mut Vec::new());
     let reading = read_sources(host, &settings, &KnownSources::load(host));
     (reading.sources, reading.claims)
@@ -278,7 +278,7 @@ pub fn forget_claim_source(
     directory: &Path,
     progress: ProgressCallback<'_>,
 ) -> Result<Vec<Claim>, Problem> {
-    let _lock = take_lock(host, progress)?;
+    let _lock = take_writer_lock(host, progress)?;
     let mut known = KnownSources::load(host)?;
     let name = known
         .sources
@@ -289,7 +289,10 @@ pub fn forget_claim_source(
         let remedy = if known.sources.is_empty() {
             "no source is on record, so there is nothing to forget".to_owned()
         } else {
-            format!("those on record are {}", listed(known.sources.keys()))
+            format!(
+                "those on record are {}",
+                comma_separated(known.sources.keys())
+            )
         };
         let message = format!(
             "{} is not on record as a source of claims",
@@ -302,7 +305,7 @@ pub fn forget_claim_source(
 }
 
 /// Returns a warning for each reason why claims are not known.
-pub fn claim_warnings(claims: &Claims) -> Vec<Problem> {
+pub fn claim_warnings(claims: &HostClaims) -> Vec<Problem> {
     let unknown = claims.unknown.iter().map(|unknown| {
         let code = match unknown {
             UnknownClaims::Unreadable(_) => ProblemCode::DomainsUnreadable,

@@ -7,7 +7,7 @@ use vgpuctl_core::model::{PciAddress, Problem};
 use vgpuctl_core::paths;
 use vgpuctl_host::Host;
 
-use super::{ProgressCallback, load_document, save_document, take_lock};
+use super::{ProgressCallback, load_document, save_document, take_writer_lock};
 
 #[derive(Default, Serialize, Deserialize)]
 struct Cordons {
@@ -27,7 +27,7 @@ pub fn set_cordoned(
     wanted: bool,
     progress: ProgressCallback<'_>,
 ) -> Result<bool, Problem> {
-    let _lock = take_lock(host, progress)?;
+    let _lock = take_writer_lock(host, progress)?;
     let mut addresses = cordoned(host)?;
     let changed = if wanted {
         addresses.insert(address)

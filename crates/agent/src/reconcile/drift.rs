@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    Gpu, GpuPart, GpuState, PciAddress, Problem, ProblemCode, ProblemKind, Step, UseKind,
+    DeviceUseState, Gpu, GpuPart, GpuState, PciAddress, Problem, ProblemCode, ProblemKind, Step,
 };
 use vgpuctl_host::Host;
 
@@ -81,7 +81,7 @@ impl GpuFingerprint {
             driver: gpu.driver.clone(),
             is_driver_loaded: gpu.is_driver_loaded,
             unbind_locked: gpu.unbind_locked,
-            lacks_nvml: gpu.blind.is_some(),
+            lacks_nvml: gpu.nvml_unavailable.is_some(),
             mig_mode: gpu.mig_mode,
             types: gpu
                 .catalogue
@@ -191,7 +191,7 @@ impl DriftController {
     /// ignores past failures.
     pub fn repair(&mut self, afresh: bool, progress: ProgressCallback<'_>) -> RunReport {
         let request = RunRequest {
-            intent: RunMode::Apply,
+            mode: RunMode::Apply,
             ..RunRequest::default()
         };
         if self.needs_first_apply {
@@ -201,7 +201,7 @@ impl DriftController {
             &self.host,
             &self.config,
             &RunRequest {
-                unasked: Some(self.repair_policy(afresh)),
+                repair_policy: Some(self.repair_policy(afresh)),
                 ..request
             },
             progress,
@@ -226,10 +226,10 @@ impl DriftController {
             gpu_policy.backoff = None;
         }
         let request = RunRequest {
-            intent: RunMode::Apply,
+            mode: RunMode::Apply,
             gpus,
             ignore_stopped: false,
-            unasked: Some(policy),
+            repair_policy: Some(policy),
         };
         let report = run(&self.host, &self.config, &request, progress);
         self.record_run(&report, false);
@@ -334,10 +334,11 @@ impl GpuDriftState {
             self.idle_since.clear();
             return;
         };
-        let whole = report.whole_use(gpu);
+        let whole = report.passthrough_use(gpu);
         let devices = gpu_report.observed.uses.iter().chain(&whole);
-        let busy = devices
-            .map(|usage| matches!(usage.kind, UseKind::Held | UseKind::Claimed) && !usage.settling);
+        let busy = devices.map(|usage| {
+            matches!(usage.kind, DeviceUseState::Held | DeviceUseState::Claimed) && !usage.settling
+        });
         let busy = busy.chain(
             gpu.mig_instances
                 .iter()
@@ -379,7 +380,7 @@ impl GpuDriftState {
         self.unfinished |= is_blocked || was_undone;
         self.was_managed = self.was_managed && !was_asked || gpu_report.observed.layout.is_some();
         self.settling = has_problem(ProblemCode::DeviceSettling);
-        if gpu_report.rested {
+        if gpu_report.is_backing_off {
             return;
         }
         let fingerprint = match &gpu_report.observed.gpu {

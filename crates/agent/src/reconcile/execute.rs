@@ -6,11 +6,11 @@
 use std::io::ErrorKind;
 
 use vgpuctl_core::model::{
-    Container, DeviceRef, Gpu, GpuPart, GpuRecord, Layout, Problem, ProblemCode, ProblemKind,
-    ProgressEvent, Step, StepEffect, VfioNodes, VgpuIdentity,
+    DeviceRef, Gpu, GpuPart, GpuRecord, Layout, Problem, ProblemCode, ProblemKind, ProgressEvent,
+    ShareContainer, Step, StepEffect, VfioNodes, VgpuIdentity,
 };
 use vgpuctl_core::paths;
-use vgpuctl_core::plan::{Plan, PlanGoal};
+use vgpuctl_core::plan::{GpuPlan, PlanGoal};
 use vgpuctl_host::{containers, definitions, files};
 
 use super::RunMode;
@@ -32,7 +32,7 @@ pub struct ExecutionOutcome {
 
 pub fn execute(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>) -> ExecutionOutcome {
     // These goals have no layout to roll back to, so the executor creates as much as it can.
-    let restoring = matches!(goal, PlanGoal::Hold | PlanGoal::Salvage(_));
+    let restoring = matches!(goal, PlanGoal::LastApplied | PlanGoal::Salvage(_));
     let mut executor = PlanExecutor {
         gpu_run,
         outcome: ExecutionOutcome::default(),
@@ -58,7 +58,7 @@ fn is_prerequisite(step: &Step) -> bool {
 }
 
 /// Returns whether the devices are as wanted, and at most their mdevctl definitions are not.
-pub fn changes_only_definitions(plan: &Plan) -> bool {
+pub fn changes_only_definitions(plan: &GpuPlan) -> bool {
     plan.steps
         .iter()
         .all(|step| matches!(step, Step::DefineVgpu(_) | Step::UndefineVgpu(_)))
@@ -79,8 +79,8 @@ fn unguarded_device_file<'a>(
 /// Returns whether the plan could take something from a guest that was defined since the claims
 /// were read. A plan that only puts the last applied layout back, as at boot, cannot. Nor can one
 /// that goes on partitioning a GPU that had no layout, once the first step has taken that GPU.
-fn may_affect_a_new_guest(plan: &Plan, gpu: &Gpu) -> bool {
-    let disturbs = !plan.guards.is_empty()
+fn may_affect_a_new_guest(plan: &GpuPlan, gpu: &Gpu) -> bool {
+    let disturbs = !plan.guarded_groups.is_empty()
         || plan
             .steps
             .iter()
@@ -124,7 +124,7 @@ impl PlanExecutor<'_, '_> {
                 && !plan.problems.iter().any(|problem| {
                     matches!(problem.kind, ProblemKind::Invalid | ProblemKind::Blocked)
                 });
-            self.gpu_run.connection.check_ahead(&plan.steps)?;
+            self.gpu_run.connection.check_preconditions(&plan.steps)?;
             if let Some(guards) = self.guard(&plan)? {
                 self.write_ahead(&plan, is_heading_for_goal)?;
                 if plan.steps.contains(&Step::ResetGpu) {
@@ -138,7 +138,7 @@ impl PlanExecutor<'_, '_> {
                     _ => false,
                 };
                 if is_torn_down {
-                    goal = PlanGoal::Hold;
+                    goal = PlanGoal::LastApplied;
                 }
             } else {
                 self.observe_again()?;
@@ -161,11 +161,11 @@ impl PlanExecutor<'_, '_> {
     }
 
     fn is_asked_to_reset(&self) -> bool {
-        self.gpu_run.run.request.intent == RunMode::Reset
+        self.gpu_run.run.request.mode == RunMode::Reset
     }
 
     /// Only the latest plan's problems count, but a snapshot is named even after its device has gone.
-    fn note_problems(&mut self, plan: &Plan) {
+    fn note_problems(&mut self, plan: &GpuPlan) {
         let has_changed = !self.outcome.done.is_empty();
         let problems = &mut self.outcome.problems;
         problems.retain(|old| {
@@ -183,14 +183,14 @@ impl PlanExecutor<'_, '_> {
         let run = self.gpu_run.run;
         self.gpu_run.observe()?;
         self.gpu_run.usage.claims = run.claims.latest();
-        self.gpu_run.defined = definitions::read_of(&run.host.root, &self.gpu_run.gpu);
+        self.gpu_run.defined = definitions::read_for_gpu(&run.host.root, &self.gpu_run.gpu);
         Ok(())
     }
 
     /// Opens the VFIO group of each device that the plan disturbs. The kernel refuses that if the
     /// device is held, and from then on refuses any guest. The result is `None` if the plan has to
     /// be made again.
-    fn guard(&mut self, plan: &Plan) -> Result<Option<Vec<Box<dyn Send>>>, Problem> {
+    fn guard(&mut self, plan: &GpuPlan) -> Result<Option<Vec<Box<dyn Send>>>, Problem> {
         if self.guard_against_containers(plan)? {
             return Ok(None);
         }
@@ -198,7 +198,7 @@ impl PlanExecutor<'_, '_> {
         let usage = &mut self.gpu_run.usage;
         let mut guards = Vec::new();
         let mut unopened_groups = Vec::new();
-        for group in &plan.guards {
+        for group in &plan.guarded_groups {
             match run.host.kernel.open_group(group) {
                 Ok(guard) => guards.push(guard),
                 // No VFIO driver has the device, or the kernel has only the newer device files.
@@ -220,7 +220,7 @@ impl PlanExecutor<'_, '_> {
             }
         }
         let refused = plan
-            .guards
+            .guarded_groups
             .iter()
             .any(|group| usage.refused_groups.contains(group));
         let before = usage.clone();
@@ -249,7 +249,7 @@ impl PlanExecutor<'_, '_> {
         }
         let functions = gpu.functions();
         let is_as_planned = !refused
-            && usage.concerning(gpu, &plan.baseline) == before.concerning(gpu, &plan.baseline)
+            && usage.uses_of_gpu(gpu, &plan.baseline) == before.uses_of_gpu(gpu, &plan.baseline)
             && usage.claims.creating_on(&functions) == before.claims.creating_on(&functions)
             && usage.claims.unknown == before.claims.unknown;
         Ok(is_as_planned.then_some(guards))
@@ -257,7 +257,7 @@ impl PlanExecutor<'_, '_> {
 
     /// Keeps new containers off what the plan disturbs, until the daemon has handed it out anew.
     /// Returns whether a container has started since the plan was made.
-    fn guard_against_containers(&mut self, plan: &Plan) -> Result<bool, Problem> {
+    fn guard_against_containers(&mut self, plan: &GpuPlan) -> Result<bool, Problem> {
         let host = self.gpu_run.run.host;
         let gpu = self.gpu_run.gpu.address;
         let mut has_withdrawn = false;
@@ -269,8 +269,9 @@ impl PlanExecutor<'_, '_> {
                 _ if step.rebinds() => None,
                 _ => continue,
             };
-            containers::withdraw(&host.root, gpu, start)
-                .map_err(|error| files::cannot_write(&host.root.path(paths::PASSES), &error))?;
+            containers::remove_mount_sources(&host.root, gpu, start).map_err(|error| {
+                files::cannot_write(&host.root.path(paths::SHARE_MOUNT_SOURCES), &error)
+            })?;
             has_withdrawn = true;
         }
         if !has_withdrawn {
@@ -280,16 +281,15 @@ impl PlanExecutor<'_, '_> {
         let known = std::mem::take(&mut usage.containers);
         let was_complete = usage.container_scan_error.is_none();
         containers::scan_into(host, usage);
-        let is_new = |container: &Container| {
-            container.ticket.gpu == gpu
-                && known.iter().all(|other| other.ticket != container.ticket)
+        let is_new = |container: &ShareContainer| {
+            container.mount.gpu == gpu && known.iter().all(|other| other.mount != container.mount)
         };
         Ok(usage.containers.iter().any(is_new)
             || was_complete && usage.container_scan_error.is_some())
     }
 
     /// Puts on disk where the GPU comes from and where it is going, UUIDs included.
-    fn write_ahead(&mut self, plan: &Plan, is_heading_for_goal: bool) -> Result<(), Problem> {
+    fn write_ahead(&mut self, plan: &GpuPlan, is_heading_for_goal: bool) -> Result<(), Problem> {
         let gpu = &self.gpu_run.gpu;
         let mut applied = plan.baseline.clone();
         if plan
@@ -318,7 +318,7 @@ impl PlanExecutor<'_, '_> {
     }
 
     /// Stops after a rebind, since what follows was planned without seeing its outcome.
-    fn run_steps(&mut self, plan: &Plan, mut guards: Vec<Box<dyn Send>>) -> Result<(), Problem> {
+    fn run_steps(&mut self, plan: &GpuPlan, mut guards: Vec<Box<dyn Send>>) -> Result<(), Problem> {
         let is_guarded = |step: &Step| {
             step.removes()
                 || matches!(
@@ -389,17 +389,17 @@ impl PlanExecutor<'_, '_> {
 
     /// Brings the mdevctl definitions and the record into line with the devices, once those are
     /// right.
-    fn finish(&mut self, goal: PlanGoal<'_>, plan: &Plan) -> Result<(), Problem> {
+    fn finish(&mut self, goal: PlanGoal<'_>, plan: &GpuPlan) -> Result<(), Problem> {
         let is_blocked = plan
             .problems
             .iter()
             .any(|problem| problem.kind == ProblemKind::Blocked);
-        if self.gpu_run.record.is_none() && !plan.settles && !is_blocked
+        if self.gpu_run.record.is_none() && !plan.completes_layout && !is_blocked
             || matches!(goal, PlanGoal::Salvage(_))
         {
             return Ok(());
         }
-        if let PlanGoal::Wish(spec) = goal
+        if let PlanGoal::Spec(spec) = goal
             && !plan.problems.iter().any(Problem::is_error)
         {
             self.gpu_run.pooled = spec.is_pooled();
@@ -413,7 +413,7 @@ impl PlanExecutor<'_, '_> {
         for step in stale {
             self.sync_definition(step);
         }
-        let pending = if plan.settles {
+        let pending = if plan.completes_layout {
             None
         } else {
             self.stored_pending()
@@ -449,7 +449,7 @@ impl PlanExecutor<'_, '_> {
             ..
         } = &mut *self.gpu_run;
         let known = old.as_ref();
-        let is_complete = gpu.blind.is_none()
+        let is_complete = gpu.nvml_unavailable.is_none()
             && gpu
                 .catalogue
                 .as_ref()
@@ -494,7 +494,7 @@ impl PlanExecutor<'_, '_> {
         let GpuRun {
             gpu, record, run, ..
         } = &*self.gpu_run;
-        let mut defined = definitions::read_of(&run.host.root, gpu);
+        let mut defined = definitions::read_for_gpu(&run.host.root, gpu);
         defined.retain(|definition| !definition.aside);
         let mut failures = Vec::new();
         for vgpu in record.iter().flat_map(|record| &record.applied.vgpus) {
@@ -544,7 +544,7 @@ impl PlanExecutor<'_, '_> {
         self.restoring = true;
         let restored = self
             .observe_again()
-            .and_then(|()| self.converge(PlanGoal::Hold));
+            .and_then(|()| self.converge(PlanGoal::LastApplied));
         let mut of_rollback = std::mem::replace(&mut self.outcome.problems, problems);
         of_rollback.retain(|problem| !self.outcome.problems.contains(problem));
         self.outcome.problems.extend(of_rollback);
@@ -553,7 +553,7 @@ impl PlanExecutor<'_, '_> {
             Err(failure) => self.note_failure(failure),
             // Where the last applied layout is the wanted one, going back was a second try, and it worked.
             Ok(())
-                if matches!(goal, PlanGoal::Wish(_))
+                if matches!(goal, PlanGoal::Spec(_))
                     && self.gpu_run.plan(goal).steps.is_empty() =>
             {
                 let ExecutionOutcome {

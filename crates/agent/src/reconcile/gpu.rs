@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use vgpuctl_core::model::{
-    Cure, DeviceId, Gpu, GpuRecord, GpuState, LayoutSpec, Problem, ProblemCode, ProblemKind,
-    ProgressEvent, Step,
+    DeviceId, FaultRecovery, Gpu, GpuRecord, GpuState, LayoutSpec, Problem, ProblemCode,
+    ProblemKind, ProgressEvent, Step,
 };
 use vgpuctl_core::plan::{self, DefinitionChoice, PlanGoal};
 
@@ -31,7 +31,7 @@ pub fn card_changed(record: &GpuRecord, current_id: DeviceId) -> Problem {
 /// Observes one GPU, chooses its goal, pursues that goal and reports on the GPU.
 pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
     let address = sysfs_gpu.address;
-    let mode = run.request.intent;
+    let mode = run.request.mode;
     let stored = run.records.get(&address);
     let stored_record = stored.and_then(|stored| stored.as_ref().ok());
     let mut record_problem = stored.and_then(|stored| stored.as_ref().err()).cloned();
@@ -43,7 +43,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
     };
     let mut gpu_run = GpuRun {
         run,
-        connection: run.session.link(sysfs_gpu),
+        connection: run.session.connect(sysfs_gpu),
         gpu: plan::fill_in(sysfs_gpu.clone(), record.as_ref()),
         pooled: record.as_ref().is_some_and(|record| record.pooled),
         record,
@@ -53,7 +53,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         health: HealthTracker::new(run.host, address, &run.xids),
         repair_policy: run
             .request
-            .unasked
+            .repair_policy
             .as_ref()
             .map(|unasked| unasked.for_gpu(address)),
         created_parts: BTreeSet::new(),
@@ -64,7 +64,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
     }
     if observed.is_err() {
         // Sysfs still shows who is on a GPU that hangs.
-        let seen = vgpuctl_host::glance(run.host, address)
+        let seen = vgpuctl_host::read_from_sysfs(run.host, address)
             .map(|gpu| plan::fill_in(gpu, gpu_run.record.as_ref()));
         if gpu_run.gpu.vgpus.is_empty()
             && let Some(seen) = seen
@@ -87,7 +87,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
     if gpu_run.record_is_corrupt
         && observed.is_ok()
         && mode == RunMode::Apply
-        && choice.wish.is_some_and(LayoutSpec::is_pooled)
+        && choice.spec.is_some_and(LayoutSpec::is_pooled)
         && let Ok(warning) = gpu_run.recreate_pool_record()
     {
         record_problem = Some(warning);
@@ -97,23 +97,23 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
     let goal = if swapped.is_some() {
         None
     } else {
-        choose_goal(&gpu_run, choice.wish)
+        choose_goal(&gpu_run, choice.spec)
     };
     let is_managed = stored.is_some()
-        || choice.wish.is_some()
+        || choice.spec.is_some()
         || has_bad_definition
         || config_is_bad && choice.winner.is_some();
 
     let mut report = GpuReport::new(address, GpuState::Unmanaged);
     report.definition = choice.winner.map(ToString::to_string);
-    if choice.wish.is_some_and(LayoutSpec::is_pooled) {
+    if choice.spec.is_some_and(LayoutSpec::is_pooled) {
         report.pool = choice.pool.map(|pool| pool.name.clone());
     }
     report.shadows = choice.shadowed.iter().map(ToString::to_string).collect();
     report
         .problems
         .extend(swapped.into_iter().chain(record_problem));
-    if matches!(mode, RunMode::Look | RunMode::Apply) {
+    if matches!(mode, RunMode::Observe | RunMode::Apply) {
         report.problems.extend(choice.problems.iter().cloned());
     }
     let might_be_managed = gpu_run.gpu.requires_a_driver() && gpu_run.match_awaits_driver();
@@ -144,12 +144,12 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         }
         (Ok(()), Some(goal)) => {
             let reset = recovery::recover(&mut gpu_run, &mut report);
-            if matches!(goal, PlanGoal::Wish(_)) && recovery::keeps_its_layout(&gpu_run) {
+            if matches!(goal, PlanGoal::Spec(_)) && recovery::keeps_its_layout(&gpu_run) {
                 hold_failed_gpu(&mut gpu_run, goal, &mut report);
             } else {
                 pursue_goal(&mut gpu_run, goal, &mut report);
             }
-            if mode == RunMode::Look && !reset.is_empty() {
+            if mode == RunMode::Observe && !reset.is_empty() {
                 report.steps = reset;
             } else {
                 report.steps.splice(..0, reset);
@@ -179,7 +179,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
             });
         }
         (Ok(()), None) => report.problems.extend(
-            plan::sight_problem(&gpu_run.gpu)
+            plan::observation_problem(&gpu_run.gpu)
                 .map(|problem| problem.with_kind(ProblemKind::Warning)),
         ),
     }
@@ -190,8 +190,8 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         _ if config_is_bad => GpuState::Invalid,
         Some(ProblemKind::Invalid) => GpuState::Invalid,
         Some(ProblemKind::Blocked) => GpuState::Blocked,
-        _ if choice.wish.is_none() && !has_bad_definition => GpuState::Orphaned,
-        _ if mode == RunMode::Look && !report.steps.is_empty() => GpuState::Pending,
+        _ if choice.spec.is_none() && !has_bad_definition => GpuState::Orphaned,
+        _ if mode == RunMode::Observe && !report.steps.is_empty() => GpuState::Pending,
         _ if !report.blocked_steps.is_empty() => GpuState::Pending,
         _ => GpuState::Converged,
     };
@@ -209,7 +209,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
     let is_superseded = run
         .job_definitions
         .get(&address)
-        .is_some_and(|definition| choice.winner != Some(&definition.place));
+        .is_some_and(|definition| choice.winner != Some(&definition.location));
     if is_superseded && mode == RunMode::Apply && report.state == GpuState::Converged {
         report
             .problems
@@ -219,8 +219,11 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         .problems
         .extend(interface::change_warnings(&gpu_run, stored_record));
     // A device that the daemon has not watched for long is still reported as idle.
-    gpu_run.usage.unsettled.clone_from(&run.usage.unsettled);
-    let (uses, baseline) = plan::survey(&gpu_run.planner_input());
+    gpu_run
+        .usage
+        .recently_busy
+        .clone_from(&run.usage.recently_busy);
+    let (uses, baseline) = plan::uses_and_baseline(&gpu_run.planner_input());
     report.observed.uses = uses;
     report.observed.baseline = baseline;
     recovery::conclude(&mut gpu_run, &mut report);
@@ -231,7 +234,7 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
         .map(|record| record.applied)
         .or(report.observed.layout);
     report.observed.gpu = Some(gpu_run.gpu);
-    if mode != RunMode::Look && !report.steps.is_empty() {
+    if mode != RunMode::Observe && !report.steps.is_empty() {
         (run.progress)(ProgressEvent::Finished {
             gpu: address,
             state: report.state,
@@ -242,18 +245,18 @@ pub fn reconcile_gpu(run: &HostRun<'_>, sysfs_gpu: &Gpu) -> GpuReport {
 
 /// Returns the goal for the run's mode and the GPU's spec, or `None` if the GPU is left alone.
 fn choose_goal<'a>(gpu_run: &GpuRun<'_>, spec: Option<&'a LayoutSpec>) -> Option<PlanGoal<'a>> {
-    match (gpu_run.run.request.intent, spec) {
-        (RunMode::Look | RunMode::Apply, _) if gpu_run.record_is_corrupt => {
+    match (gpu_run.run.request.mode, spec) {
+        (RunMode::Observe | RunMode::Apply, _) if gpu_run.record_is_corrupt => {
             spec.map(PlanGoal::Salvage)
         }
-        (RunMode::Look | RunMode::Apply, Some(spec)) => Some(PlanGoal::Wish(spec)),
+        (RunMode::Observe | RunMode::Apply, Some(spec)) => Some(PlanGoal::Spec(spec)),
         // A bad definition may have been meant to leave the GPU out, so no new GPU is taken on.
-        (RunMode::Look | RunMode::Apply | RunMode::Restore | RunMode::ConfirmReset, _) => {
-            gpu_run.record.is_some().then_some(PlanGoal::Hold)
+        (RunMode::Observe | RunMode::Apply | RunMode::Restore | RunMode::ConfirmReset, _) => {
+            gpu_run.record.is_some().then_some(PlanGoal::LastApplied)
         }
         (RunMode::Reset, _) if recovery::can_be_reset(gpu_run) => Some(PlanGoal::Recover),
         // A teardown can hang on a GPU that only a reboot cures.
-        (RunMode::Reset, _) if gpu_run.health.cure() == Some(Cure::Reboot) => None,
+        (RunMode::Reset, _) if gpu_run.health.cure() == Some(FaultRecovery::Reboot) => None,
         (RunMode::Reset, _) => gpu_run.record.is_some().then_some(PlanGoal::Reset),
         (RunMode::Empty, _) => Some(PlanGoal::Empty),
     }
@@ -262,7 +265,7 @@ fn choose_goal<'a>(gpu_run: &GpuRun<'_>, spec: Option<&'a LayoutSpec>) -> Option
 /// Keeps a failed GPU at its last applied layout, and says so if the config asks for another.
 fn hold_failed_gpu(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>, report: &mut GpuReport) {
     if gpu_run.record.is_some() {
-        pursue_goal(gpu_run, PlanGoal::Hold, report);
+        pursue_goal(gpu_run, PlanGoal::LastApplied, report);
     }
     let plan = gpu_run.plan(goal);
     report.problems.extend(
@@ -288,7 +291,7 @@ fn hold_failed_gpu(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>, report: &mut Gp
 fn pursue_goal(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>, report: &mut GpuReport) {
     let root = &gpu_run.run.host.root;
     let address = gpu_run.gpu.address;
-    if gpu_run.run.request.intent == RunMode::Look {
+    if gpu_run.run.request.mode == RunMode::Observe {
         let plan = gpu_run.plan(goal);
         if !plan.steps.is_empty() {
             report.observed.last_failure = boot_state::last_failure(root, address);
@@ -312,7 +315,7 @@ fn pursue_goal(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>, report: &mut GpuRep
         && failure.fingerprint == GpuFingerprint::of(&gpu_run.gpu)
         && !must_cancel
     {
-        report.rested = true;
+        report.is_backing_off = true;
         for problem in failure
             .causes
             .iter()
@@ -325,7 +328,7 @@ fn pursue_goal(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>, report: &mut GpuRep
         }
         return;
     }
-    let awaits_apply = matches!(goal, PlanGoal::Wish(_))
+    let awaits_apply = matches!(goal, PlanGoal::Spec(_))
         && repair_policy.is_some_and(|repair_policy| repair_policy.awaits_apply);
     let ExecutionOutcome {
         done,
@@ -335,7 +338,7 @@ fn pursue_goal(gpu_run: &mut GpuRun<'_>, goal: PlanGoal<'_>, report: &mut GpuRep
     } = if !awaits_apply {
         execute(gpu_run, goal)
     } else if gpu_run.record.is_some() {
-        execute(gpu_run, PlanGoal::Hold)
+        execute(gpu_run, PlanGoal::LastApplied)
     } else {
         ExecutionOutcome::default()
     };

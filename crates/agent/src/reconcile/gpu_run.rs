@@ -6,7 +6,7 @@ use vgpuctl_core::model::{
     Gpu, GpuPart, GpuRecord, GpuSelector, HostUsers, MdevctlDefinition, NvmlUnavailable, Problem,
     ProgressEvent, VgpuSpec,
 };
-use vgpuctl_core::plan::{self, DefinitionChoice, Plan, PlanGoal, PlannerInput};
+use vgpuctl_core::plan::{self, DefinitionChoice, GpuPlan, PlanGoal, PlannerInput};
 use vgpuctl_host::{GpuConnection, backend_of, stored_file};
 
 use super::drift::GpuRepairPolicy;
@@ -40,32 +40,32 @@ impl<'a> GpuRun<'a> {
         PlannerInput {
             gpu,
             record: self.record.as_ref(),
-            defined: &self.defined,
+            mdevctl_definitions: &self.defined,
             usage: &self.usage,
             ignore_stopped,
-            owners: &self.run.owners,
+            uuid_owners: &self.run.owners,
             nova: self.run.config.settings.nova.as_ref(),
         }
     }
 
-    pub fn plan(&self, goal: PlanGoal<'_>) -> Plan {
+    pub fn plan(&self, goal: PlanGoal<'_>) -> GpuPlan {
         plan::plan(goal, &self.planner_input())
     }
 
     pub fn observe(&mut self) -> Result<(), Problem> {
         let seen = plan::fill_in(self.connection.observe()?, self.record.as_ref());
         self.gpu = interface::correct_guess(self.run, &self.gpu, seen);
-        self.gpu.note_containers(&self.usage.containers);
+        self.gpu.add_container_processes(&self.usage.containers);
         self.health.observe(&self.gpu);
         if let Some(policy) = self.repair_policy {
             let new = self.gpu.parts().filter(|part| {
                 !policy.settled.contains(part) && !self.created_parts.contains(part)
             });
             self.usage
-                .unsettled
+                .recently_busy
                 .extend(new.chain(policy.recent.iter().copied()));
             self.usage
-                .unsettled
+                .recently_busy
                 .retain(|part| !policy.released.contains(part));
         }
         Ok(())
@@ -89,7 +89,7 @@ impl<'a> GpuRun<'a> {
             model: gpu.model.clone(),
             serial: gpu.serial.clone(),
             interface: gpu.interface,
-            applied: plan::survey(&self.planner_input()).1,
+            applied: plan::uses_and_baseline(&self.planner_input()).1,
             pending: None,
             catalogue: None,
             pooled: true,
@@ -104,7 +104,7 @@ impl<'a> GpuRun<'a> {
         self.record = Some(record);
         self.record_is_corrupt = false;
         self.pooled = true;
-        Ok(stored_file::mended(&damage))
+        Ok(stored_file::repaired_warning(&damage))
     }
 
     /// Returns whether a `match` cannot be judged until the driver has described the GPU.
@@ -124,13 +124,13 @@ impl<'a> GpuRun<'a> {
     /// vGPU types may each still be on their way.
     fn awaits_driver(&self) -> bool {
         let gpu = &self.gpu;
-        let needs_driver = match (self.choose_definition().wish, &self.record) {
+        let needs_driver = match (self.choose_definition().spec, &self.record) {
             (Some(spec), _) => spec.vgpus.value != VgpuSpec::Passthrough,
             (None, Some(record)) => !record.applied.passthrough,
             (None, None) => self.match_awaits_driver(),
         };
-        let is_loading =
-            !gpu.is_driver_loaded || matches!(&gpu.blind, Some(NvmlUnavailable::Starting));
+        let is_loading = !gpu.is_driver_loaded
+            || matches!(&gpu.nvml_unavailable, Some(NvmlUnavailable::Starting));
         gpu.requires_a_driver()
             && needs_driver
             && (gpu.lacks_types() || is_loading && backend_of(gpu.id).is_installed(self.run.host))
@@ -141,10 +141,10 @@ impl<'a> GpuRun<'a> {
         self.observe()?;
         let may_wait = run
             .request
-            .unasked
+            .repair_policy
             .as_ref()
             .is_none_or(|unasked| unasked.waits_for_driver);
-        if run.request.intent == RunMode::Look || !may_wait || !self.awaits_driver() {
+        if run.request.mode == RunMode::Observe || !may_wait || !self.awaits_driver() {
             return Ok(());
         }
         (run.progress)(ProgressEvent::Waiting {

@@ -9,7 +9,7 @@ use std::io;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
-use vgpuctl_core::model::{Cure, FaultCode, Gpu, PciAddress, Problem, Process};
+use vgpuctl_core::model::{FaultCode, FaultRecovery, Gpu, HostProcess, PciAddress, Problem};
 use vgpuctl_core::paths;
 use vgpuctl_host::Host;
 use vgpuctl_host::stored_file::StoredFile;
@@ -26,7 +26,7 @@ pub struct RecordedFault {
     pub time: SystemTime,
     pub code: FaultCode,
     pub message: String,
-    pub cure: Cure,
+    pub cure: FaultRecovery,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -89,7 +89,7 @@ impl<'a> HealthTracker<'a> {
             );
             tracker.add(
                 FaultCode::StateCorrupt,
-                Cure::Reset,
+                FaultRecovery::Reset,
                 message,
                 host.kernel.date(),
             );
@@ -115,7 +115,7 @@ impl<'a> HealthTracker<'a> {
                 .checked_sub(age)
                 .unwrap_or(SystemTime::UNIX_EPOCH);
             if let Some((cure, meaning)) = xid.as_fault() {
-                self.has_just_failed |= cure == Cure::Reset && age < FRESH_XID_AGE;
+                self.has_just_failed |= cure == FaultRecovery::Reset && age < FRESH_XID_AGE;
                 self.record.has_had_nvlink |= xid.is_of_nvlink();
                 let message = format!("the driver has reported Xid {}: {meaning}", xid.code);
                 self.add(FaultCode::Xid(xid.code), cure, message, time);
@@ -125,8 +125,8 @@ impl<'a> HealthTracker<'a> {
         }
     }
 
-    fn add(&mut self, code: FaultCode, cure: Cure, message: String, time: SystemTime) {
-        self.record.is_reset &= cure == Cure::Inspection;
+    fn add(&mut self, code: FaultCode, cure: FaultRecovery, message: String, time: SystemTime) {
+        self.record.is_reset &= cure == FaultRecovery::Inspection;
         let fault = RecordedFault {
             time,
             code,
@@ -172,7 +172,7 @@ impl<'a> HealthTracker<'a> {
         if gpu.is_off_the_bus {
             self.add(
                 FaultCode::OffTheBus,
-                Cure::Reboot,
+                FaultRecovery::Reboot,
                 "it does not answer on the PCI bus".to_owned(),
                 now,
             );
@@ -186,7 +186,7 @@ impl<'a> HealthTracker<'a> {
 
     /// Records the processes that are on the GPU now, and returns those that have been since it
     /// failed.
-    pub fn note_users(&mut self, mut users: Vec<Process>) -> Vec<Process> {
+    pub fn note_users(&mut self, mut users: Vec<HostProcess>) -> Vec<HostProcess> {
         if !std::mem::take(&mut self.has_just_failed) {
             users.retain(|user| self.record.users_at_fault.contains(&user.pid));
         }
@@ -203,7 +203,7 @@ impl<'a> HealthTracker<'a> {
         let was_reset = self.record.is_reset;
         self.add(
             code,
-            Cure::Reboot,
+            FaultRecovery::Reboot,
             problem.message.clone(),
             self.host.kernel.date(),
         );
@@ -214,13 +214,13 @@ impl<'a> HealthTracker<'a> {
         &self.record.faults
     }
 
-    pub fn cure(&self) -> Option<Cure> {
+    pub fn cure(&self) -> Option<FaultRecovery> {
         self.record.faults.iter().map(|fault| fault.cure).max()
     }
 
     /// Returns whether the GPU still needs a reset, and not only its layout.
     pub fn needs_reset(&self) -> bool {
-        self.cure() == Some(Cure::Reset) && !self.record.is_reset
+        self.cure() == Some(FaultRecovery::Reset) && !self.record.is_reset
     }
 
     pub fn is_reset(&self) -> bool {
@@ -242,7 +242,7 @@ impl<'a> HealthTracker<'a> {
         self.record_xids(&xid::read(self.host).unwrap_or_default());
         self.has_just_failed = false;
         self.record.users_at_fault.clear();
-        self.record.is_reset = self.cure().is_some_and(|cure| cure <= Cure::Reset);
+        self.record.is_reset = self.cure().is_some_and(|cure| cure <= FaultRecovery::Reset);
         self.record.has_reset_unasked &= !is_asked;
     }
 

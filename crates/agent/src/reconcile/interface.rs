@@ -20,7 +20,7 @@ pub fn correct_guess(run: &HostRun<'_>, before: &Gpu, mut observed: Gpu) -> Gpu 
     if !has_ready_vf(&observed) {
         observed.interface = known.unwrap_or(observed.interface);
     } else if known.unwrap_or(before.interface) != observed.interface
-        && run.request.intent != RunMode::Look
+        && run.request.mode != RunMode::Observe
     {
         boot_state::note_proven_interface(root, observed.address, observed.interface);
     }
@@ -38,7 +38,7 @@ pub fn change_warnings(gpu_run: &GpuRun<'_>, before: Option<&GpuRecord>) -> Vec<
     let has_just_changed =
         before.is_some_and(|old| old.applied.vfs && old.interface != gpu.interface);
     // The record now follows the host, so the rest of this boot has to be told otherwise.
-    if has_just_changed && gpu_run.run.request.intent != RunMode::Look {
+    if has_just_changed && gpu_run.run.request.mode != RunMode::Observe {
         boot_state::note_interface_change(root, gpu.address);
     }
     let (moved, nova_section) = match gpu.interface {

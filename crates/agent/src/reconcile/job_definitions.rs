@@ -6,36 +6,36 @@ use std::path::PathBuf;
 
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    ConfigLocation, Definition, GpuSelector, PciAddress, Problem, ProblemCode,
+    ConfigLocation, GpuDefinition, GpuSelector, PciAddress, Problem, ProblemCode,
 };
-use vgpuctl_core::paths::{self, Root};
+use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::stored_file::StoredFile;
 
-fn file(root: &Root, gpu: PciAddress) -> StoredFile<'_> {
-    StoredFile::lasting(root, &paths::JOB_DEFINITIONS.name(gpu))
+fn file(root: &HostRoot, gpu: PciAddress) -> StoredFile<'_> {
+    StoredFile::persistent(root, &paths::JOB_DEFINITIONS.name(gpu))
 }
 
-pub fn path(root: &Root, gpu: PciAddress) -> PathBuf {
+pub fn path(root: &HostRoot, gpu: PciAddress) -> PathBuf {
     file(root, gpu).path().to_owned()
 }
 
-pub fn exists(root: &Root, gpu: PciAddress) -> bool {
+pub fn exists(root: &HostRoot, gpu: PciAddress) -> bool {
     file(root, gpu).exists()
 }
 
-pub fn read(root: &Root, gpu: PciAddress) -> Result<Option<String>, Problem> {
+pub fn read(root: &HostRoot, gpu: PciAddress) -> Result<Option<String>, Problem> {
     file(root, gpu)
         .read()
         .map_err(|error| damaged(root, gpu, &error.to_string()))
 }
 
 /// Writes the GPU's definition, or deletes it if `text` is `None`.
-pub fn write(root: &Root, gpu: PciAddress, text: Option<&str>) -> Result<(), Problem> {
+pub fn write(root: &HostRoot, gpu: PciAddress, text: Option<&str>) -> Result<(), Problem> {
     let file = file(root, gpu);
     text.map_or_else(|| file.remove(), |text| file.write(text))
 }
 
-fn damaged(root: &Root, gpu: PciAddress, cause: &str) -> Problem {
+fn damaged(root: &HostRoot, gpu: PciAddress, cause: &str) -> Problem {
     let message = format!("cannot read {}: {cause}", path(root, gpu).display());
     Problem::invalid(
         ProblemCode::StateCorrupt,
@@ -46,15 +46,15 @@ fn damaged(root: &Root, gpu: PciAddress, cause: &str) -> Problem {
 
 /// Loads the definitions of these GPUs. A damaged one holds its GPU at the last applied layout.
 pub(super) fn load(
-    root: &Root,
+    root: &HostRoot,
     gpus: impl Iterator<Item = PciAddress>,
-) -> BTreeMap<PciAddress, Definition> {
+) -> BTreeMap<PciAddress, GpuDefinition> {
     let of_gpu = |gpu: PciAddress| {
         let file = path(root, gpu).display().to_string();
         let selector = GpuSelector::Address(gpu);
         let parse = |text: String| {
             let config = Config::default().with_file(&file, &text);
-            match <[Definition; 1]>::try_from(config.definitions) {
+            match <[GpuDefinition; 1]>::try_from(config.definitions) {
                 Ok([only]) if only.selector == selector && config.problems.is_empty() => Ok(only),
                 _ => Err(damaged(root, gpu, "it is not one definition of that GPU")),
             }
@@ -69,11 +69,11 @@ pub(super) fn load(
                     span: 1..1,
                     ..ConfigLocation::default()
                 };
-                Definition {
-                    place,
+                GpuDefinition {
+                    location: place,
                     selector,
                     hostname: None,
-                    wish: Err(vec![problem]),
+                    spec: Err(vec![problem]),
                 }
             });
         Some((gpu, definition))

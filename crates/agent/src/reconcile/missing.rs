@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::model::{
-    ConfigLocation, Definition, DeviceRef, Gpu, GpuSelector, GpuState, PciAddress, Problem,
-    ProblemCode, Step, VgpuInterface, listed,
+    ConfigLocation, DeviceRef, Gpu, GpuDefinition, GpuSelector, GpuState, PciAddress, Problem,
+    ProblemCode, Step, VgpuInterface, comma_separated,
 };
 use vgpuctl_core::plan;
 
@@ -21,13 +21,13 @@ impl HostRun<'_> {
     fn absent_in_config(
         &self,
         with_layout: bool,
-    ) -> impl Iterator<Item = (PciAddress, &Definition)> {
+    ) -> impl Iterator<Item = (PciAddress, &GpuDefinition)> {
         let absent = plan::absent_addresses(self.config, &self.hostname, |address| {
             self.has_gpu_at(address)
         });
         absent
             .into_iter()
-            .filter(move |(_, definition)| (definition.wish != Ok(None)) == with_layout)
+            .filter(move |(_, definition)| (definition.spec != Ok(None)) == with_layout)
     }
 
     /// Reports on each address in the config or on record at which there is no GPU.
@@ -40,14 +40,14 @@ impl HostRun<'_> {
             .collect();
         absent.extend(
             self.absent_in_config(true)
-                .map(|(address, definition)| (address, Some(&definition.place))),
+                .map(|(address, definition)| (address, Some(&definition.location))),
         );
         for pool in &self.config.pools {
             for selector in &pool.selectors {
                 if let GpuSelector::Address(address) = *selector
                     && !self.has_gpu_at(address)
                 {
-                    absent.insert(address, Some(&pool.place));
+                    absent.insert(address, Some(&pool.location));
                 }
             }
         }
@@ -89,7 +89,7 @@ impl HostRun<'_> {
                 let health = HealthTracker::new(self.host, address, &self.xids);
                 recovery::conclude_missing(
                     health,
-                    self.request.intent != RunMode::Look,
+                    self.request.mode != RunMode::Observe,
                     &mut report,
                 );
             }
@@ -104,12 +104,12 @@ impl HostRun<'_> {
 
     pub(super) fn no_such_gpu(&self, address: PciAddress, reports: &[GpuReport]) -> Problem {
         let is_shown = |gpu: &&Gpu| {
-            gpu.can_be_cut()
+            gpu.can_be_partitioned()
                 || reports
                     .iter()
                     .any(|report| report.pci_address == gpu.address)
         };
-        let present = listed(self.gpus.iter().filter(is_shown).map(|gpu| gpu.address));
+        let present = comma_separated(self.gpus.iter().filter(is_shown).map(|gpu| gpu.address));
         let remedy = if present.is_empty() {
             "this host has no GPU; `hostname` or `match` makes one file serve many hosts".to_owned()
         } else {
@@ -170,7 +170,7 @@ impl HostRun<'_> {
                 let remedy = "check the address against `vgpuctl status`";
                 warnings.push(
                     Problem::warning(ProblemCode::GpuMissing, message, remedy)
-                        .at(&definition.place),
+                        .at(&definition.location),
                 );
             }
         }
@@ -203,7 +203,7 @@ impl HostRun<'_> {
 
     pub(super) fn missing_from_guests(&self, reports: &[GpuReport]) -> Vec<Problem> {
         let named: BTreeSet<(&String, DeviceRef)> = (self.usage.claims.all().iter())
-            .filter(|claim| claim.is_binding())
+            .filter(|claim| claim.is_needed_to_start())
             .flat_map(|claim| {
                 claim
                     .devices
@@ -227,7 +227,7 @@ impl HostRun<'_> {
                 |step: &Step| matches!(step, Step::CreateVgpu(new) if new.device_ref() == device);
             let is_planned = reports.iter().flat_map(|report| &report.steps).any(creates);
             let remedy = match self.recorded_on(device) {
-                _ if is_planned && self.request.intent == RunMode::Look => {
+                _ if is_planned && self.request.mode == RunMode::Observe => {
                     "`vgpuctl apply` creates it".to_owned()
                 }
                 Some(gpu) => {

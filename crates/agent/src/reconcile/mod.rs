@@ -30,7 +30,7 @@ use claims::ClaimReader;
 use uuid::Uuid;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    Definition, Gpu, GpuRecord, GpuState, HostUsers, MdevctlDefinition, PciAddress, Problem,
+    Gpu, GpuDefinition, GpuRecord, GpuState, HostUsers, MdevctlDefinition, PciAddress, Problem,
     ProblemCode, ProgressEvent,
 };
 use vgpuctl_core::paths;
@@ -54,7 +54,7 @@ pub use unmanage::unmanage;
 pub enum RunMode {
     /// The run says what `Apply` would do, and writes nothing.
     #[default]
-    Look,
+    Observe,
     Apply,
     Reset,
     /// The run keeps the last applied layout, whatever the config asks for.
@@ -67,13 +67,13 @@ pub enum RunMode {
 
 #[derive(Clone, Debug, Default)]
 pub struct RunRequest {
-    pub intent: RunMode,
+    pub mode: RunMode,
     /// The run covers these GPUs, or every GPU if the list is empty.
     pub gpus: Vec<PciAddress>,
     /// The run waives the claims of guests that are shut off, on the GPUs named.
     pub ignore_stopped: bool,
     /// A policy is present if the daemon is acting by itself.
-    pub unasked: Option<drift::RepairPolicy>,
+    pub repair_policy: Option<drift::RepairPolicy>,
 }
 
 pub type ProgressCallback<'a> = &'a (dyn Fn(ProgressEvent) + Sync);
@@ -90,8 +90,8 @@ struct HostRun<'a> {
     /// These GPUs were read from sysfs without their VFs and vGPUs.
     gpus: Vec<Gpu>,
     records: BTreeMap<PciAddress, Result<GpuRecord, Problem>>,
-    job_definitions: BTreeMap<PciAddress, Definition>,
-    pool_definitions: BTreeMap<PciAddress, Definition>,
+    job_definitions: BTreeMap<PciAddress, GpuDefinition>,
+    pool_definitions: BTreeMap<PciAddress, GpuDefinition>,
     /// The mdevctl definitions are sorted by parent.
     defined: Vec<MdevctlDefinition>,
     /// These parents have too many mdevctl definitions to read.
@@ -109,8 +109,8 @@ pub fn run(
     request: &RunRequest,
     progress: ProgressCallback<'_>,
 ) -> RunReport {
-    let lock = (request.intent != RunMode::Look)
-        .then(|| take_lock(host, progress))
+    let lock = (request.mode != RunMode::Observe)
+        .then(|| take_writer_lock(host, progress))
         .transpose();
     lock.and_then(|_lock| run_locked(host, config, request, progress))
         .unwrap_or_else(RunReport::of_problem)
@@ -118,7 +118,7 @@ pub fn run(
 
 /// Takes the writer's lock, which one process has at a time. No worker inherits the lock, so a hung
 /// one does not keep it.
-pub fn take_lock(host: &Host, progress: ProgressCallback<'_>) -> Result<File, Problem> {
+pub fn take_writer_lock(host: &Host, progress: ProgressCallback<'_>) -> Result<File, Problem> {
     let path = host.root.run_path(paths::WRITER_LOCK);
     let take = || {
         let file = files::open_lock(&path, 0o600)?;
@@ -138,13 +138,13 @@ pub fn take_lock(host: &Host, progress: ProgressCallback<'_>) -> Result<File, Pr
 pub fn claims(host: &Host, config: &Config) -> HostUsers {
     HostUsers {
         claims: claim_sources(host, config).1,
-        unsettled: boot_state::busy_within(host, config.settings.settle()),
+        recently_busy: boot_state::busy_within(host, config.settings.settle()),
         ..HostUsers::default()
     }
 }
 
 /// Loads every GPU's record, or the reason why it cannot be read.
-pub fn records(host: &Host) -> Result<Vec<Result<GpuRecord, Problem>>, Problem> {
+pub fn load_records(host: &Host) -> Result<Vec<Result<GpuRecord, Problem>>, Problem> {
     Ok(RecordStore::new(&host.root)
         .load_all()?
         .into_values()
@@ -157,10 +157,10 @@ fn run_locked(
     request: &RunRequest,
     progress: ProgressCallback<'_>,
 ) -> Result<RunReport, Problem> {
-    let writes = request.intent != RunMode::Look;
+    let writes = request.mode != RunMode::Observe;
     let file_problems = if writes {
         [
-            stored_file::mend_all(&host.root),
+            stored_file::repair_all(&host.root),
             definitions::drop_damaged_aside(&host.root),
         ]
         .concat()
@@ -198,7 +198,7 @@ fn run_locked(
         problems.extend(claims.record_problem());
     }
     if config.settings.nova.is_some() {
-        usage.unsettled = boot_state::busy_within(host, config.settings.settle());
+        usage.recently_busy = boot_state::busy_within(host, config.settings.settle());
     }
     let xids = read_xids(host, &gpus, &mut problems);
     let access = if writes {
@@ -260,7 +260,7 @@ fn run_locked(
             cordoned,
         },
         files: Vec::new(),
-        unasked: request.unasked.is_some(),
+        is_repair: request.repair_policy.is_some(),
     })
 }
 
@@ -311,7 +311,7 @@ fn each_gpu<G: Send, T: Send>(
     gpus: impl Iterator<Item = G>,
     work: impl Fn(G) -> T + Sync,
 ) -> Vec<T> {
-    if !host.isolated {
+    if !host.uses_worker_processes {
         return gpus.map(work).collect();
     }
     std::thread::scope(|scope| {
@@ -334,7 +334,11 @@ impl HostRun<'_> {
         let is_of_interest = |report: &GpuReport| {
             report.state != GpuState::Unmanaged
                 || self.request.gpus.contains(&report.pci_address)
-                || report.observed.gpu.as_ref().is_some_and(Gpu::can_be_cut)
+                || report
+                    .observed
+                    .gpu
+                    .as_ref()
+                    .is_some_and(Gpu::can_be_partitioned)
         };
         reports.into_iter().filter(is_of_interest).collect()
     }

@@ -6,7 +6,7 @@ use vgpuctl_core::paths;
 use vgpuctl_host::Host;
 use vgpuctl_host::stored_file::StoredFile;
 
-use super::{ProgressCallback, boot_state, take_lock};
+use super::{ProgressCallback, boot_state, take_writer_lock};
 
 fn pause_file(host: &Host) -> StoredFile<'_> {
     StoredFile::of_this_boot(&host.root, paths::PAUSED)
@@ -30,7 +30,7 @@ pub fn set_paused(
     paused: bool,
     progress: ProgressCallback<'_>,
 ) -> Result<bool, Problem> {
-    let _lock = take_lock(host, progress)?;
+    let _lock = take_writer_lock(host, progress)?;
     boot_state::forget_proven_interfaces(&host.root);
     let changed = is_paused(host) != paused;
     if paused {

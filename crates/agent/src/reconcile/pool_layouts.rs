@@ -5,15 +5,15 @@
 use std::collections::BTreeMap;
 
 use vgpuctl_core::model::{
-    ConfigLocation, Definition, GpuSelector, LayoutSpec, Located, PciAddress, PoolLayout, Problem,
-    VgpuSpec,
+    ConfigLocation, GpuDefinition, GpuSelector, LayoutSpec, Located, PciAddress, PoolLayout,
+    Problem, VgpuSpec,
 };
-use vgpuctl_core::paths::{self, Root};
+use vgpuctl_core::paths::{self, HostRoot};
 use vgpuctl_host::stored_file::StoredFile;
 
 use super::store::{self, load_checked, save_document};
 
-pub fn read(root: &Root, gpu: PciAddress) -> Result<PoolLayout, Problem> {
+pub fn read(root: &HostRoot, gpu: PciAddress) -> Result<PoolLayout, Problem> {
     let check = |pool_layout: &PoolLayout| {
         if store::is_sound(&pool_layout.layout) {
             Ok(())
@@ -29,8 +29,8 @@ pub fn read(root: &Root, gpu: PciAddress) -> Result<PoolLayout, Problem> {
 
 /// Returns the stored layout, or `None` if no whole file says what it is, not even that it is
 /// empty.
-pub fn on_record(root: &Root, gpu: PciAddress) -> Option<PoolLayout> {
-    if StoredFile::lasting(root, &paths::POOL_LAYOUTS.name(gpu)).is_known() {
+pub fn on_record(root: &HostRoot, gpu: PciAddress) -> Option<PoolLayout> {
+    if StoredFile::persistent(root, &paths::POOL_LAYOUTS.name(gpu)).is_known() {
         read(root, gpu).ok()
     } else {
         None
@@ -38,8 +38,8 @@ pub fn on_record(root: &Root, gpu: PciAddress) -> Option<PoolLayout> {
 }
 
 /// Returns the layout of each GPU that has a file.
-pub fn all(root: &Root) -> Vec<(PciAddress, Result<PoolLayout, Problem>)> {
-    let names = StoredFile::lasting_names(root, paths::POOL_LAYOUTS.dir()).unwrap_or_default();
+pub fn all(root: &HostRoot) -> Vec<(PciAddress, Result<PoolLayout, Problem>)> {
+    let names = StoredFile::persistent_names(root, paths::POOL_LAYOUTS.dir()).unwrap_or_default();
     paths::POOL_LAYOUTS
         .gpus(names)
         .map(|gpu| (gpu, read(root, gpu)))
@@ -47,7 +47,7 @@ pub fn all(root: &Root) -> Vec<(PciAddress, Result<PoolLayout, Problem>)> {
 }
 
 /// Writes the GPU's layout. An empty layout needs no file.
-pub fn write(root: &Root, gpu: PciAddress, pool_layout: &PoolLayout) -> Result<(), Problem> {
+pub fn write(root: &HostRoot, gpu: PciAddress, pool_layout: &PoolLayout) -> Result<(), Problem> {
     save_document(
         root,
         &paths::POOL_LAYOUTS.name(gpu),
@@ -58,13 +58,13 @@ pub fn write(root: &Root, gpu: PciAddress, pool_layout: &PoolLayout) -> Result<(
 /// Loads these GPUs' layouts as definitions. A damaged one holds its GPU at the last applied
 /// layout.
 pub(super) fn load(
-    root: &Root,
+    root: &HostRoot,
     gpus: impl Iterator<Item = PciAddress>,
-) -> BTreeMap<PciAddress, Definition> {
+) -> BTreeMap<PciAddress, GpuDefinition> {
     let to_spec = |pool_layout| {
         let vgpus = Located {
             value: VgpuSpec::Pooled(pool_layout),
-            place: ConfigLocation::default(),
+            location: ConfigLocation::default(),
         };
         Some(LayoutSpec {
             vgpus,
@@ -73,11 +73,11 @@ pub(super) fn load(
             scheduler: None,
         })
     };
-    let definition = |gpu| Definition {
-        place: ConfigLocation::default(),
+    let definition = |gpu| GpuDefinition {
+        location: ConfigLocation::default(),
         selector: GpuSelector::Address(gpu),
         hostname: None,
-        wish: read(root, gpu)
+        spec: read(root, gpu)
             .map(to_spec)
             .map_err(|problem| vec![problem]),
     };

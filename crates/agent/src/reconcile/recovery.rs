@@ -1,10 +1,10 @@
 //! Decides whether a failed GPU may be reset unasked, and tells the operator what else would cure it.
 
 use vgpuctl_core::model::{
-    Cure, FaultCode, GpuFault, GpuHealth, GpuState, HealthState, Layout, PciAddress, Problem,
-    ProblemCode, ProblemKind, Process, Step, Time, listed,
+    FaultCode, FaultRecovery, GpuFault, GpuHealth, GpuState, HealthState, HostProcess, Layout,
+    PciAddress, Problem, ProblemCode, ProblemKind, Step, WallTime, comma_separated,
 };
-use vgpuctl_core::plan::{Plan, PlanGoal};
+use vgpuctl_core::plan::{GpuPlan, PlanGoal};
 
 use super::execute::{changes_only_definitions, execute};
 use super::gpu_run::GpuRun;
@@ -22,7 +22,7 @@ pub fn can_be_reset(gpu_run: &GpuRun<'_>) -> bool {
 }
 
 /// Returns the plan of a reset that nobody has asked for, or else the remedy that takes its place.
-fn unasked_reset(gpu_run: &GpuRun<'_>) -> Result<Plan, String> {
+fn unasked_reset(gpu_run: &GpuRun<'_>) -> Result<GpuPlan, String> {
     let address = gpu_run.gpu.address;
     let by_hand =
         format!("run `nvidia-smi -r -i {address}`, and then `vgpuctl reset {address} --done`");
@@ -76,7 +76,7 @@ fn unasked_reset(gpu_run: &GpuRun<'_>) -> Result<Plan, String> {
     } else {
         Some(address)
     };
-    match vgpuctl_host::reset_holder(gpu_run.run.host, only_of, stop_units) {
+    match vgpuctl_host::find_reset_blocker(gpu_run.run.host, only_of, stop_units) {
         Some(holder) => Err(format!("vgpuctl resets it once {holder} has let go of it")),
         None => Ok(plan),
     }
@@ -88,8 +88,8 @@ pub fn recover(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) -> Vec<Step> {
     if !gpu_run.health.needs_reset() {
         return Vec::new();
     }
-    match (gpu_run.run.request.intent, unasked_reset(gpu_run)) {
-        (RunMode::Look, Ok(plan)) => plan.steps,
+    match (gpu_run.run.request.mode, unasked_reset(gpu_run)) {
+        (RunMode::Observe, Ok(plan)) => plan.steps,
         (RunMode::Apply, Ok(_)) => {
             let outcome = execute(gpu_run, PlanGoal::Recover);
             report.problems.extend(outcome.failures);
@@ -100,9 +100,9 @@ pub fn recover(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) -> Vec<Step> {
 }
 
 /// Returns the processes that have been on the GPU since it failed.
-fn users_since_fault(gpu_run: &mut GpuRun<'_>) -> Vec<Process> {
-    let uses = gpu_run.usage.concerning(&gpu_run.gpu, &Layout::default());
-    let mut users: Vec<Process> = uses.into_iter().flat_map(|usage| usage.holders).collect();
+fn users_since_fault(gpu_run: &mut GpuRun<'_>) -> Vec<HostProcess> {
+    let uses = gpu_run.usage.uses_of_gpu(&gpu_run.gpu, &Layout::default());
+    let mut users: Vec<HostProcess> = uses.into_iter().flat_map(|usage| usage.holders).collect();
     users.extend(gpu_run.gpu.processes.iter().cloned());
     users.sort_by_key(|user| user.pid);
     users.dedup_by_key(|user| user.pid);
@@ -116,7 +116,7 @@ pub fn confirm_reset(gpu_run: &mut GpuRun<'_>) -> Result<(), Problem> {
     if gpu_run.health.needs_reset() && !users.is_empty() {
         let message = format!(
             "{address} cannot have been reset, as {} has been on it since it failed",
-            listed(users)
+            comma_separated(users)
         );
         let remedy = format!("stop or move that, and run `vgpuctl reset {address}`");
         return Err(Problem::blocked(ProblemCode::DeviceHeld, message, remedy));
@@ -133,12 +133,12 @@ pub fn confirm_reset(gpu_run: &mut GpuRun<'_>) -> Result<(), Problem> {
 pub fn keeps_its_layout(gpu_run: &GpuRun<'_>) -> bool {
     // A GPU that is on another driver has to return to NVIDIA's for its reset.
     let awaits_reset = gpu_run.health.needs_reset() && gpu_run.gpu.is_on_required_driver();
-    gpu_run.health.cure() == Some(Cure::Reboot) || awaits_reset && !gpu_run.pooled
+    gpu_run.health.cure() == Some(FaultRecovery::Reboot) || awaits_reset && !gpu_run.pooled
 }
 
 /// Ends the faults of a GPU that is cured, and puts its health in a report that is otherwise whole.
 pub fn conclude(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) {
-    let writes = gpu_run.run.request.intent != RunMode::Look;
+    let writes = gpu_run.run.request.mode != RunMode::Observe;
     if let Some(problem) = report.problem(ProblemCode::GpuHung) {
         gpu_run.health.note_lost(FaultCode::GpuHung, problem);
     } else if writes && gpu_run.health.is_reset() && is_restored(gpu_run) {
@@ -147,10 +147,10 @@ pub fn conclude(gpu_run: &mut GpuRun<'_>, report: &mut GpuReport) {
     users_since_fault(gpu_run);
     let address = gpu_run.gpu.address;
     let remedy = match gpu_run.health.cure() {
-        Some(Cure::Reset) if gpu_run.health.is_reset() => {
+        Some(FaultRecovery::Reset) if gpu_run.health.is_reset() => {
             "it has been reset, and is offered again once `vgpuctl apply` has restored its layout".to_owned()
         }
-        Some(Cure::Reset) => match unasked_reset(gpu_run) {
+        Some(FaultRecovery::Reset) => match unasked_reset(gpu_run) {
             Ok(_) => {
                 "run `vgpuctl apply`, or the daemon resets it once it has been idle for `[daemon] settle`"
                     .to_owned()
@@ -188,16 +188,16 @@ fn store_health(health: &mut HealthTracker<'_>, writes: bool, report: &mut GpuRe
 /// Returns whether the driver answers for the GPU, and the GPU has all of its last applied layout.
 fn is_restored(gpu_run: &GpuRun<'_>) -> bool {
     let has_its_layout = || {
-        let plan = gpu_run.plan(PlanGoal::Hold);
+        let plan = gpu_run.plan(PlanGoal::LastApplied);
         changes_only_definitions(&plan) && !plan.problems.iter().any(Problem::is_error)
     };
-    gpu_run.gpu.blind.is_none()
-        && gpu_run.gpu.unread.description.is_none()
+    gpu_run.gpu.nvml_unavailable.is_none()
+        && gpu_run.gpu.failed_readings.description.is_none()
         && (gpu_run.record.is_none() || has_its_layout())
 }
 
-fn usual_remedy(cure: Option<Cure>, gpu: PciAddress) -> String {
-    if cure == Some(Cure::Inspection) {
+fn usual_remedy(cure: Option<FaultRecovery>, gpu: PciAddress) -> String {
+    if cure == Some(FaultRecovery::Inspection) {
         format!(
             "look in `dmesg`, and check the card and its cables; `vgpuctl reset {gpu} --done` ends the fault"
         )
@@ -211,11 +211,11 @@ fn describe_health(health: &HealthTracker<'_>, remedy: &str, report: &mut GpuRep
     let address = report.pci_address;
     let state = match health.cure() {
         None => return,
-        Some(Cure::Inspection) => HealthState::Degraded,
-        Some(Cure::Reset | Cure::Reboot) => HealthState::Failed,
+        Some(FaultRecovery::Inspection) => HealthState::Degraded,
+        Some(FaultRecovery::Reset | FaultRecovery::Reboot) => HealthState::Failed,
     };
     let shown = |fault: &RecordedFault| GpuFault {
-        time: Time::of(fault.time).to_string(),
+        time: WallTime::from_system_time(fault.time).to_string(),
         code: fault.code,
         message: fault.message.clone(),
         remedy: remedy.to_owned(),

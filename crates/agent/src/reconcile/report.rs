@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use vgpuctl_core::model::{
-    DeviceUse, Gpu, GpuHealth, GpuLoad, GpuState, HostUsers, Layout, LiveVgpu, Name, PciAddress,
-    Problem, ProblemCode, ProblemKind, Step, listed, plural,
+    DeviceUse, Gpu, GpuHealth, GpuLoad, GpuState, HostUsers, Layout, LiveVgpu, ObjectName,
+    PciAddress, Problem, ProblemCode, ProblemKind, Step, comma_separated, plural,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -18,7 +18,7 @@ pub struct RunReport {
     /// These problems concern no one GPU.
     pub problems: Vec<Problem>,
     /// The daemon made the run by itself.
-    pub unasked: bool,
+    pub is_repair: bool,
 }
 
 /// The host as a whole, as a run saw it.
@@ -57,7 +57,7 @@ impl RunReport {
             all => format!(
                 "{}: {}",
                 plural(all, "GPU"),
-                listed(
+                comma_separated(
                     counts
                         .iter()
                         .map(|(state, count)| format!("{count} {state}"))
@@ -67,7 +67,7 @@ impl RunReport {
     }
 
     /// Finds a GPU by its PCI address, or by NVML's UUID of the card.
-    pub fn named(&self, name: &str) -> Option<&GpuReport> {
+    pub fn find_gpu(&self, name: &str) -> Option<&GpuReport> {
         let has_serial = |gpu_report: &GpuReport| {
             gpu_report
                 .observed
@@ -81,9 +81,9 @@ impl RunReport {
     }
 
     /// Returns who uses the whole GPU, if it is passed through.
-    pub fn whole_use(&self, gpu: &Gpu) -> Option<DeviceUse> {
+    pub fn passthrough_use(&self, gpu: &Gpu) -> Option<DeviceUse> {
         gpu.is_passed_through()
-            .then(|| self.observed.usage.of_whole(gpu))
+            .then(|| self.observed.usage.of_passthrough_gpu(gpu))
     }
 
     /// Returns the functions that Nova is not offered: those that are cordoned, and the free ones of failed GPUs.
@@ -118,7 +118,7 @@ pub struct GpuReport {
     pub definition: Option<String>,
     /// These are the places of the definitions that the followed one overrules.
     pub shadows: Vec<String>,
-    pub pool: Option<Name>,
+    pub pool: Option<ObjectName>,
     /// These steps ran, a rollback's too, or would run.
     pub steps: Vec<Step>,
     /// These steps wait for a guest to leave.
@@ -128,7 +128,7 @@ pub struct GpuReport {
     /// it.
     pub planned: Option<Layout>,
     /// The GPU keeps failing, and the daemon did not try it this time.
-    pub rested: bool,
+    pub is_backing_off: bool,
 }
 
 /// One GPU as a run last saw it, with what is on record about it.
@@ -166,7 +166,7 @@ impl GpuReport {
             blocked_steps: Vec::new(),
             problems: Vec::new(),
             planned: None,
-            rested: false,
+            is_backing_off: false,
         }
     }
 
@@ -181,7 +181,7 @@ impl GpuReport {
 
     /// Returns the state and the problems that `status` shows. Steps that are still to do because
     /// they failed make a GPU failed, and not pending.
-    pub fn standing(&self) -> (GpuState, impl Iterator<Item = &Problem>) {
+    pub fn state_and_problems(&self) -> (GpuState, impl Iterator<Item = &Problem>) {
         let state = if self.observed.last_failure.is_empty() {
             self.state
         } else {

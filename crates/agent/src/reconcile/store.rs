@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::{Config, HostSettings};
 use vgpuctl_core::model::{GpuRecord, Layout, PciAddress, Problem, ProblemCode, TypeCatalogue};
-use vgpuctl_core::paths::{self, Root, STATE_DIR};
+use vgpuctl_core::paths::{self, HostRoot, STATE_DIR};
 use vgpuctl_host::files;
 use vgpuctl_host::stored_file::StoredFile;
 
@@ -55,17 +55,20 @@ pub(super) fn write_json(file: &StoredFile<'_>, content: &impl Serialize) -> Res
 }
 
 /// Loads a versioned file from the state directory. The result is `None` if there is no such file.
-pub fn load_document<T: DeserializeOwned>(root: &Root, name: &str) -> Result<Option<T>, Problem> {
+pub fn load_document<T: DeserializeOwned>(
+    root: &HostRoot,
+    name: &str,
+) -> Result<Option<T>, Problem> {
     load_checked(root, name, |_| Ok(()))
 }
 
 /// Loads a document as [`load_document`] does, and refuses one in which `check` finds a fault.
 pub fn load_checked<T: DeserializeOwned>(
-    root: &Root,
+    root: &HostRoot,
     name: &str,
     check: impl FnOnce(&T) -> Result<(), &'static str>,
 ) -> Result<Option<T>, Problem> {
-    let file = StoredFile::lasting(root, name);
+    let file = StoredFile::persistent(root, name);
     as_document(
         file.path(),
         load(&file).and_then(|content| check(&content).map(|()| content).map_err(io::Error::other)),
@@ -73,8 +76,11 @@ pub fn load_checked<T: DeserializeOwned>(
 }
 
 /// Loads a document that names guests. Only root may read it, and for anyone else the problem is a warning.
-pub fn load_private<T: DeserializeOwned>(root: &Root, name: &str) -> Result<Option<T>, Problem> {
-    let file = StoredFile::lasting(root, name);
+pub fn load_private<T: DeserializeOwned>(
+    root: &HostRoot,
+    name: &str,
+) -> Result<Option<T>, Problem> {
+    let file = StoredFile::persistent(root, name);
     match load(&file) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(Problem::warning(
             ProblemCode::NeedsRoot,
@@ -99,11 +105,11 @@ fn as_document<T>(path: &Path, loaded: io::Result<T>) -> Result<Option<T>, Probl
 
 /// Saves a document, or deletes it if `content` is `None`.
 pub fn save_document(
-    root: &Root,
+    root: &HostRoot,
     name: &str,
     content: Option<&impl Serialize>,
 ) -> Result<(), Problem> {
-    let file = StoredFile::lasting(root, name);
+    let file = StoredFile::persistent(root, name);
     content.map_or_else(|| file.remove(), |content| save(&file, content))
 }
 
@@ -119,16 +125,16 @@ pub(super) fn is_sound(layout: &Layout) -> bool {
 }
 
 pub struct RecordStore<'a> {
-    root: &'a Root,
+    root: &'a HostRoot,
 }
 
 impl<'a> RecordStore<'a> {
-    pub fn new(root: &'a Root) -> Self {
+    pub fn new(root: &'a HostRoot) -> Self {
         Self { root }
     }
 
     fn record_file(&self, gpu: PciAddress) -> StoredFile<'a> {
-        StoredFile::lasting(self.root, &paths::RECORDS.name(gpu))
+        StoredFile::persistent(self.root, &paths::RECORDS.name(gpu))
     }
 
     pub fn load_all(&self) -> Result<BTreeMap<PciAddress, Result<GpuRecord, Problem>>, Problem> {
@@ -142,7 +148,8 @@ impl<'a> RecordStore<'a> {
                 "mend that directory",
             )
         };
-        let names = StoredFile::lasting_names(self.root, paths::RECORDS.dir()).map_err(unlisted)?;
+        let names =
+            StoredFile::persistent_names(self.root, paths::RECORDS.dir()).map_err(unlisted)?;
         let gpus: Vec<PciAddress> = paths::RECORDS.gpus(names).collect();
         if gpus.len() > MAX_RECORDS {
             return Err(unlisted(io::Error::other(format!(
@@ -176,7 +183,7 @@ impl<'a> RecordStore<'a> {
             }
             // The driver gives the catalogue anew, so a bad one must not cost the layout.
             Ok(GpuRecord {
-                catalogue: record.catalogue.filter(TypeCatalogue::is_sound),
+                catalogue: record.catalogue.filter(TypeCatalogue::is_plausible),
                 ..record
             })
         };
@@ -213,9 +220,9 @@ impl<'a> RecordStore<'a> {
         writes: bool,
         problems: &mut Vec<Problem>,
     ) -> HostSettings {
-        let file = StoredFile::lasting(self.root, paths::HOST_SETTINGS);
+        let file = StoredFile::persistent(self.root, paths::HOST_SETTINGS);
         let check = |settings: HostSettings| {
-            if settings.is_sound() {
+            if settings.is_valid() {
                 Ok(settings)
             } else {
                 Err(io::Error::other(

@@ -2,7 +2,7 @@
 
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    GpuRecord, GpuState, HostUsers, PciAddress, Problem, ProblemCode, VfioNodes, listed,
+    GpuRecord, GpuState, HostUsers, PciAddress, Problem, ProblemCode, VfioNodes, comma_separated,
 };
 use vgpuctl_host::{Host, definitions};
 
@@ -10,7 +10,7 @@ use super::absent_mdevs::recorded_vgpus;
 use super::store::RecordStore;
 use super::{
     ProgressCallback, RunMode, RunReport, RunRequest, boot_state, job_definitions, run_locked,
-    take_lock,
+    take_writer_lock,
 };
 
 pub fn unmanage(
@@ -22,14 +22,14 @@ pub fn unmanage(
     progress: ProgressCallback<'_>,
 ) -> RunReport {
     let forget = || {
-        let _lock = take_lock(host, progress)?;
+        let _lock = take_writer_lock(host, progress)?;
         let store = RecordStore::new(&host.root);
         let stored = store.load_all()?.remove(&address);
         let request = RunRequest {
-            intent: RunMode::Look,
+            mode: RunMode::Observe,
             gpus: vec![address],
             ignore_stopped,
-            unasked: None,
+            repair_policy: None,
         };
         let is_same_card = |id| match &stored {
             Some(Ok(record)) => record.device_id == id,
@@ -54,7 +54,7 @@ pub fn unmanage(
                 host,
                 config,
                 &RunRequest {
-                    intent: RunMode::Empty,
+                    mode: RunMode::Empty,
                     ..request.clone()
                 },
                 progress,
@@ -152,8 +152,8 @@ fn delete_definitions(
         if device_use.is_busy(ignore_stopped) {
             let names = device_use.guests.iter().map(|guest| &guest.name);
             let cause = device_use
-                .doubt
-                .unwrap_or_else(|| format!("guest {} claims it", listed(names)));
+                .busy_reason
+                .unwrap_or_else(|| format!("guest {} claims it", comma_separated(names)));
             let message = format!(
                 "the mdevctl definition of {} would have to be deleted, and {cause}",
                 vgpu.uuid

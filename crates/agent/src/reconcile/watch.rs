@@ -8,7 +8,7 @@ use super::{GpuReport, RunReport, RunRequest, each_gpu, pause, run};
 
 /// Observes every GPU and its load. A GPU that hung stays as it was in `earlier`, since each query
 /// would leave one more process stuck in the driver. During a pause all GPUs stay as they were.
-pub fn look_again(host: &Host, config: &Config, earlier: &RunReport) -> RunReport {
+pub fn observe_again(host: &Host, config: &Config, earlier: &RunReport) -> RunReport {
     let (hung, responsive): (Vec<_>, Vec<_>) = earlier
         .gpus
         .iter()
@@ -61,7 +61,7 @@ fn measure_loads(host: &Host, config: &Config, report: &mut RunReport) {
         let Some(gpu) = &gpu_report.observed.gpu else {
             return;
         };
-        match session.link(gpu).measure() {
+        match session.connect(gpu).measure() {
             Ok(load) => gpu_report.observed.load = load,
             Err(problem) => {
                 gpu_report.problems.push(problem);

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use vgpuctl_core::model::{DeviceRef, GpuPart, Layout, PciAddress, UseKind};
+use vgpuctl_core::model::{DeviceRef, DeviceUseState, GpuPart, Layout, PciAddress};
 
 use super::gpu_run::GpuRun;
 use super::{GpuReport, HostRun, RunMode, boot_state};
@@ -16,7 +16,7 @@ pub fn of_failed(gpu_run: &GpuRun<'_>, report: &GpuReport) -> BTreeSet<PciAddres
     let gpu = &gpu_run.gpu;
     let mut taken = claimed_parents(gpu_run.run, &report.observed.baseline);
     for (live, usage) in gpu.vgpus.iter().zip(&report.observed.uses) {
-        if usage.kind == UseKind::Held {
+        if usage.kind == DeviceUseState::Held {
             taken.insert(live.parent);
         }
     }
@@ -32,7 +32,7 @@ pub fn of_missing(run: &HostRun<'_>, gpu: PciAddress, layout: &Layout) -> BTreeS
 /// Returns the parents of the claimed vGPUs. A device that has just lost its guest still counts,
 /// except in a change that somebody has asked for.
 fn claimed_parents(run: &HostRun<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
-    let is_asked = run.request.intent != RunMode::Look && run.request.unasked.is_none();
+    let is_asked = run.request.mode != RunMode::Observe && run.request.repair_policy.is_none();
     let period = if is_asked {
         Duration::ZERO
     } else {
@@ -44,7 +44,7 @@ fn claimed_parents(run: &HostRun<'_>, layout: &Layout) -> BTreeSet<PciAddress> {
             .latest()
             .naming(&[device])
             .iter()
-            .any(|claim| claim.is_binding())
+            .any(|claim| claim.is_needed_to_start())
             || lately_busy.contains(&GpuPart::Device(device))
     };
     layout

@@ -27,7 +27,7 @@ pub enum EngineAction {
     /// The pools have work to reconcile.
     Pools,
     /// The snapshot that the API shows may be out of date.
-    Look,
+    Observe,
     /// The engine drops the sender once no run is in progress, and begins none afterwards.
     Stop(tokio::sync::oneshot::Sender<()>),
 }

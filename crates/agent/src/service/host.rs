@@ -21,15 +21,15 @@ impl Service {
     /// The engine keeps the snapshot fresh for as long as somebody reads it.
     pub fn note_read(&self) {
         if self.cache.note_read() {
-            self.tell_engine(EngineAction::Look);
+            self.tell_engine(EngineAction::Observe);
         }
     }
 
     /// Returns the host as the engine last saw it. The call fails until the engine has observed the
     /// host.
-    pub async fn scene(&self) -> Result<Arc<HostSnapshot>, ServiceError> {
+    pub async fn host_snapshot(&self) -> Result<Arc<HostSnapshot>, ServiceError> {
         let snapshot = self.cache.first_snapshot(START_TIMEOUT).await;
-        match snapshot.observed {
+        match snapshot.observed_at {
             Some(_) => Ok(snapshot),
             None if snapshot.report.observed.paused => Err(pause_refusal().into()),
             None => Err(Problem::failed(

@@ -9,7 +9,7 @@ use crate::service::queue::off_thread;
 use crate::service::{EngineAction, Service, ServiceError, ServiceErrorKind};
 
 pub struct JobSpec {
-    pub task: JobGoal,
+    pub goal: JobGoal,
     pub mode: DeploymentMode,
     /// Each name is a PCI address or NVML's UUID of a card. `None` means every GPU that the job
     /// suits.
@@ -23,7 +23,7 @@ impl Service {
         key: Option<IdempotencyKey>,
         spec: JobSpec,
     ) -> Result<Job, ServiceError> {
-        let snapshot = self.scene().await?;
+        let snapshot = self.host_snapshot().await?;
         let root = self.root.clone();
         let source = self.source.clone();
         let actions = self.actions.clone();
@@ -40,7 +40,7 @@ impl Service {
                 hostname: &snapshot.hostname,
             };
             let gpus = targets
-                .gpus_for(spec.task, spec.gpus.as_deref())
+                .gpus_for(spec.goal, spec.gpus.as_deref())
                 .map_err(|problems| {
                     let kind = if problems.iter().any(is_conflict) {
                         ServiceErrorKind::Conflict
@@ -49,7 +49,7 @@ impl Service {
                     };
                     ServiceError { kind, problems }
                 })?;
-            let mut job = Job::new(who, spec.task, spec.mode, gpus);
+            let mut job = Job::new(who, spec.goal, spec.mode, gpus);
             if let Some(key) = key {
                 job.id = key.id;
                 job.call = Some(key.call);

@@ -20,8 +20,8 @@ mod templates;
 
 use std::sync::{Arc, mpsc};
 
-use vgpuctl_core::config::Role;
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::config::ApiRole;
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::ConfigSource;
 
 use crate::pool::{SharedPoolState, User};
@@ -30,11 +30,11 @@ use crate::service::committer::PoolCommitter;
 pub use action::{EngineAction, RunListener, RunMessage};
 pub use error::{ServiceError, ServiceErrorKind};
 pub use jobs::JobSpec;
-pub use partitions::{Completion, PartitionOutcome};
+pub use partitions::{OperationProgress, PartitionOutcome};
 pub use snapshot::{HostSnapshot, SnapshotCache};
 
 pub struct Service {
-    pub root: Root,
+    pub root: HostRoot,
     shared_state: Arc<SharedPoolState>,
     committer: PoolCommitter,
     source: ConfigSource,
@@ -72,17 +72,17 @@ impl Service {
     pub async fn authorize(
         &self,
         user: &User,
-        role: Option<Role>,
+        role: Option<ApiRole>,
         needed: NeededAccess,
     ) -> Result<(), ServiceError> {
-        if role == Some(Role::Administrator) || needed.is_read && role.is_some() {
+        if role == Some(ApiRole::Administrator) || needed.is_read && role.is_some() {
             return Ok(());
         }
         if needed.is_of_pools {
             return self
                 .pool_snapshot()
                 .await?
-                .admit(user)
+                .check_access(user)
                 .map_err(ServiceError::refusal);
         }
         let reason = if role.is_some() {

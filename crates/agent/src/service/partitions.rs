@@ -1,7 +1,7 @@
 //! The calls that create, read, reset and remove partitions.
 
 use tokio::time::Instant;
-use vgpuctl_core::model::{HostUsers, Name, Problem, ProblemCode, Time};
+use vgpuctl_core::model::{HostUsers, ObjectName, Problem, ProblemCode, WallTime};
 
 use crate::pool::partitions::{self, PartitionSpec};
 use crate::pool::{
@@ -14,13 +14,13 @@ use crate::service::{Arc, Service, ServiceError};
 /// A partition, with the observation of the host that its state is judged by.
 pub struct PartitionOutcome {
     pub partition: Partition,
-    pub sight: Arc<PoolContext>,
-    pub completion: Completion,
+    pub context: Arc<PoolContext>,
+    pub completion: OperationProgress,
 }
 
 /// The progress of the operation that was asked for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Completion {
+pub enum OperationProgress {
     InProgress,
     Done,
     /// The partition is gone, and is given as it last was.
@@ -34,21 +34,21 @@ impl Service {
         pool: Option<&str>,
     ) -> Result<(Vec<Partition>, Arc<PoolContext>), ServiceError> {
         let snapshot = self.pool_snapshot().await?;
-        let listed = snapshot.book.partitions.values().filter(|partition| {
+        let listed = snapshot.state.partitions.values().filter(|partition| {
             user.may_see(&partition.owner) && matches_pool_filter(pool, &partition.pool)
         });
-        Ok((listed.cloned().collect(), snapshot.sight))
+        Ok((listed.cloned().collect(), snapshot.context))
     }
 
     pub async fn partition(
         &self,
         user: &User,
-        name: &Name,
+        name: &ObjectName,
     ) -> Result<(Partition, Arc<PoolContext>), ServiceError> {
         let snapshot = self.pool_snapshot().await?;
         let partition =
-            partitions::find(&snapshot.book, user, name).map_err(ServiceError::refusal)?;
-        Ok((partition.clone(), snapshot.sight))
+            partitions::find(&snapshot.state, user, name).map_err(ServiceError::refusal)?;
+        Ok((partition.clone(), snapshot.context))
     }
 
     pub async fn create_partition(
@@ -58,7 +58,7 @@ impl Service {
         spec: PartitionSpec,
     ) -> Result<PartitionOutcome, ServiceError> {
         let name = spec.name.clone();
-        let create = move |state: &mut PoolState, context: &PoolContext, now: Time| {
+        let create = move |state: &mut PoolState, context: &PoolContext, now: WallTime| {
             partitions::create(state, context, now, &user, &spec)
         };
         let committed = self.create_named(key, &name, create).await?;
@@ -68,7 +68,7 @@ impl Service {
     pub async fn remove_partition(
         &self,
         user: User,
-        name: Name,
+        name: ObjectName,
         force: bool,
     ) -> Result<PartitionOutcome, ServiceError> {
         self.commit_disruptive(name, move |state, context, usage, name| {
@@ -80,7 +80,7 @@ impl Service {
     pub async fn reset_partition(
         &self,
         user: User,
-        name: Name,
+        name: ObjectName,
         relocatable: bool,
     ) -> Result<PartitionOutcome, ServiceError> {
         self.commit_disruptive(name, move |state, context, usage, name| {
@@ -93,13 +93,13 @@ impl Service {
     pub(super) async fn create_named(
         &self,
         key: Option<IdempotencyKey>,
-        name: &Name,
-        create: impl FnOnce(&mut PoolState, &PoolContext, Time) -> Result<(), Vec<Problem>>
+        name: &ObjectName,
+        create: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<(), Vec<Problem>>
         + Send
         + 'static,
     ) -> Result<PoolSnapshot, ServiceError> {
         let created_name = name.clone();
-        let create = move |state: &mut PoolState, context: &PoolContext, now: Time| {
+        let create = move |state: &mut PoolState, context: &PoolContext, now: WallTime| {
             create(state, context, now)?;
             Ok(state
                 .partitions
@@ -108,7 +108,7 @@ impl Service {
         };
         let (serial, committed) = self.create(key, create).await?;
         if committed
-            .book
+            .state
             .partitions
             .get(name)
             .is_none_or(|partition| partition.serial != serial)
@@ -128,18 +128,18 @@ impl Service {
     /// Waits a little for the operation that `committed` has begun on a partition.
     pub(super) async fn await_outcome(
         &self,
-        name: &Name,
+        name: &ObjectName,
         committed: &PoolSnapshot,
     ) -> Result<PartitionOutcome, ServiceError> {
         let deadline = Instant::now() + CHANGE_TIMEOUT;
         let as_committed = committed
-            .book
+            .state
             .partitions
             .get(name)
             .ok_or_else(|| ServiceError::refusal(crate::pool::not_found("partition", name)))?;
         // Once the partition is gone, anybody may have taken its name.
         let current = |snapshot: &PoolSnapshot| {
-            let partition = snapshot.book.partitions.get(name);
+            let partition = snapshot.state.partitions.get(name);
             partition
                 .filter(|partition| partition.serial == as_committed.serial)
                 .cloned()
@@ -153,19 +153,21 @@ impl Service {
         }) {
             latest = self
                 .wait_for_pools(deadline, |later| {
-                    later.has_passed(&latest) && is_over(later)
+                    later.has_reconciled(&latest) && is_over(later)
                 })
                 .await?;
         }
         let (partition, completion) = match current(&latest) {
-            None => (as_committed.clone(), Completion::Removed),
-            Some(partition) if !partition.is_at_rest() => (partition, Completion::InProgress),
-            Some(partition) if partition.errors.is_empty() => (partition, Completion::Done),
+            None => (as_committed.clone(), OperationProgress::Removed),
+            Some(partition) if !partition.is_at_rest() => {
+                (partition, OperationProgress::InProgress)
+            }
+            Some(partition) if partition.errors.is_empty() => (partition, OperationProgress::Done),
             Some(partition) => return Err(ServiceError::refusals(partition.errors)),
         };
         Ok(PartitionOutcome {
             partition,
-            sight: latest.sight,
+            context: latest.context,
             completion,
         })
     }
@@ -174,13 +176,18 @@ impl Service {
     /// driver.
     pub(super) async fn commit_disruptive(
         &self,
-        name: Name,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, &HostUsers, &Name) -> Result<(), Vec<Problem>>
+        name: ObjectName,
+        edit: impl FnOnce(
+            &mut PoolState,
+            &PoolContext,
+            &HostUsers,
+            &ObjectName,
+        ) -> Result<(), Vec<Problem>>
         + Send
         + 'static,
     ) -> Result<PartitionOutcome, ServiceError> {
         let host = self.shared_state.host.clone();
-        let snapshot = self.cache.scene();
+        let snapshot = self.cache.snapshot();
         let usage = off_thread(move || {
             let mut usage = crate::reconcile::claims(&host, &snapshot.config);
             vgpuctl_host::scan_holders(&host, &mut usage);

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use vgpuctl_api::pool::{DeviceAttributes, PoolList};
-use vgpuctl_core::model::{DeviceRef, Name, Problem, ProblemCode, Time};
+use vgpuctl_api::pool::{PoolGpuList, PoolList};
+use vgpuctl_core::model::{DeviceRef, ObjectName, Problem, ProblemCode, WallTime};
 
 use crate::pool::{
     IdempotencyKey, PoolContext, PoolSnapshot, PoolState, User, partitions, pool_problems,
@@ -36,7 +36,7 @@ impl Service {
     /// Commits a change, and returns the pools' state just afterwards.
     pub(super) async fn commit(
         &self,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, Time) -> Result<(), Vec<Problem>>
+        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<(), Vec<Problem>>
         + Send
         + 'static,
     ) -> Result<PoolSnapshot, ServiceError> {
@@ -52,12 +52,12 @@ impl Service {
     pub(super) async fn create(
         &self,
         key: Option<IdempotencyKey>,
-        create: impl FnOnce(&mut PoolState, &PoolContext, Time) -> Result<u64, Vec<Problem>>
+        create: impl FnOnce(&mut PoolState, &PoolContext, WallTime) -> Result<u64, Vec<Problem>>
         + Send
         + 'static,
     ) -> Result<(u64, PoolSnapshot), ServiceError> {
         self.pool_snapshot().await?;
-        let edit = move |state: &mut PoolState, context: &PoolContext, now: Time| {
+        let edit = move |state: &mut PoolState, context: &PoolContext, now: WallTime| {
             state.create_once(key, |state| create(state, context, now))
         };
         self.committer.commit(Box::new(edit)).await
@@ -73,7 +73,7 @@ impl Service {
         let is_over = |current: &Result<PoolSnapshot, Problem>| {
             current
                 .iter()
-                .all(|snapshot| snapshot.sight.halt.is_some() || condition(snapshot))
+                .all(|snapshot| snapshot.context.halt_reason.is_some() || condition(snapshot))
         };
         _ = tokio::time::timeout_at(deadline, self.shared_state.subscribe().wait_for(is_over))
             .await;
@@ -83,7 +83,7 @@ impl Service {
     pub async fn pools(&self) -> Result<PoolList, ServiceError> {
         let snapshot = self.pool_snapshot().await?;
         let mut problems = [snapshot.store_problems.clone(), pool_problems(&snapshot)].concat();
-        if let Some(stall) = &self.cache.scene().pool_stall
+        if let Some(stall) = &self.cache.snapshot().pool_stall
             && !problems.contains(stall)
         {
             problems.push(stall.clone());
@@ -101,11 +101,11 @@ impl Service {
     pub async fn devices(
         &self,
         user: User,
-        named: Option<Name>,
-    ) -> Result<DeviceAttributes, ServiceError> {
+        named: Option<ObjectName>,
+    ) -> Result<PoolGpuList, ServiceError> {
         let snapshot = self.pool_snapshot().await?;
         off_thread(move || {
-            let pools = user.pools_for(&snapshot.sight.pools, named.as_ref());
+            let pools = user.pools_for(&snapshot.context.pools, named.as_ref());
             let pools = if named.is_some() {
                 pools.map_err(ServiceError::refusal)?
             } else {
@@ -118,7 +118,7 @@ impl Service {
 
     /// Returns how many devices have left the quarantine.
     pub async fn unquarantine(&self, user: User, device: DeviceRef) -> Result<usize, ServiceError> {
-        let edit = move |state: &mut PoolState, _: &PoolContext, _: Time| {
+        let edit = move |state: &mut PoolState, _: &PoolContext, _: WallTime| {
             partitions::unquarantine(state, &user, device)
                 .map(|count| count as u64)
                 .map_err(|problem| vec![problem])
@@ -128,6 +128,6 @@ impl Service {
 }
 
 /// A listing's filter lets every pool pass unless it names one.
-pub(super) fn matches_pool_filter(filter: Option<&str>, pool: &Name) -> bool {
+pub(super) fn matches_pool_filter(filter: Option<&str>, pool: &ObjectName) -> bool {
     filter.is_none_or(|named| named == pool.as_str())
 }

@@ -18,7 +18,7 @@ fn find_request(
     user: &User,
     id: u64,
 ) -> Result<RequestResource, ServiceError> {
-    let request = requests::find(&snapshot.book, user, id).map_err(ServiceError::refusal)?;
+    let request = requests::find(&snapshot.state, user, id).map_err(ServiceError::refusal)?;
     Ok(request_resource(request, snapshot))
 }
 
@@ -40,7 +40,7 @@ impl Service {
                     && (with_ended || request.ended.is_none())
             };
             let mut listed: Vec<&PoolRequest> =
-                snapshot.book.requests.values().filter(is_listed).collect();
+                snapshot.state.requests.values().filter(is_listed).collect();
             listed.sort_by_key(|request| {
                 (
                     request.ended.map(Reverse),
@@ -76,7 +76,7 @@ impl Service {
                 requests::submit(state, context, now, &caller, &spec)
             })
             .await?;
-        if committed.outlook.get(id).is_some() {
+        if committed.estimates.get(id).is_some() {
             find_request(&committed, user, id)
         } else {
             self.request_after(&committed, user, id).await
@@ -123,8 +123,8 @@ impl Service {
             (phase, _) => phase == RequestState::Starting,
         };
         let is_settled = |snapshot: &PoolSnapshot| {
-            snapshot.has_passed(committed)
-                && !snapshot.book.requests.get(&id).is_some_and(is_moving)
+            snapshot.has_reconciled(committed)
+                && !snapshot.state.requests.get(&id).is_some_and(is_moving)
         };
         let snapshot = self
             .wait_for_pools(Instant::now() + CHANGE_TIMEOUT, is_settled)

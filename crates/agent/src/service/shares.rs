@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 use vgpuctl_api::share::{ShareList, ShareResource, ShareState};
-use vgpuctl_core::model::{Container, HostUsers, Name, Time};
+use vgpuctl_core::model::{HostUsers, ObjectName, ShareContainer, WallTime};
 use vgpuctl_host::containers;
 
 use crate::pool::shares::{self, ShareSpec};
@@ -11,17 +11,17 @@ use crate::pool::{
 };
 use crate::service::pools::{CHANGE_TIMEOUT, matches_pool_filter};
 use crate::service::queue::off_thread;
-use crate::service::{Completion, EngineAction, Service, ServiceError};
+use crate::service::{EngineAction, OperationProgress, Service, ServiceError};
 use crate::view::share_resource;
 
 fn find_share(
     snapshot: &PoolSnapshot,
-    running: &[Container],
+    running: &[ShareContainer],
     user: &User,
-    name: &Name,
+    name: &ObjectName,
 ) -> Result<ShareResource, ServiceError> {
     let partition = snapshot
-        .book
+        .state
         .partitions
         .get(name)
         .filter(|partition| user.may_see(&partition.owner));
@@ -33,7 +33,7 @@ fn find_share(
 impl Service {
     pub async fn shares(&self, user: &User, pool: Option<&str>) -> Result<ShareList, ServiceError> {
         let (snapshot, running) = self.with_containers().await?;
-        let listed = snapshot.book.partitions.values().filter(|partition| {
+        let listed = snapshot.state.partitions.values().filter(|partition| {
             user.may_see(&partition.owner) && matches_pool_filter(pool, &partition.pool)
         });
         Ok(ShareList {
@@ -43,7 +43,11 @@ impl Service {
         })
     }
 
-    pub async fn share(&self, user: &User, name: &Name) -> Result<ShareResource, ServiceError> {
+    pub async fn share(
+        &self,
+        user: &User,
+        name: &ObjectName,
+    ) -> Result<ShareResource, ServiceError> {
         let (snapshot, running) = self.with_containers().await?;
         find_share(&snapshot, &running, user, name)
     }
@@ -57,12 +61,12 @@ impl Service {
         let deadline = Instant::now() + CHANGE_TIMEOUT;
         let name = spec.name.clone();
         let caller = user.clone();
-        let create = move |state: &mut PoolState, context: &PoolContext, now: Time| {
+        let create = move |state: &mut PoolState, context: &PoolContext, now: WallTime| {
             shares::create(state, context, now, &caller, &spec)
         };
         let committed = self.create_named(key, &name, create).await?;
         if let Err(error) = self.await_outcome(&name, &committed).await {
-            let forget = move |state: &mut PoolState, _: &PoolContext, _: Time| {
+            let forget = move |state: &mut PoolState, _: &PoolContext, _: WallTime| {
                 if state
                     .partitions
                     .get(&name)
@@ -88,7 +92,7 @@ impl Service {
     pub async fn renew_share(
         &self,
         user: &User,
-        name: &Name,
+        name: &ObjectName,
     ) -> Result<ShareResource, ServiceError> {
         let caller = user.clone();
         let renewed = name.clone();
@@ -99,7 +103,7 @@ impl Service {
             .await?;
         find_share(
             &committed,
-            &committed.sight.report.observed.usage.containers,
+            &committed.context.report.observed.usage.containers,
             user,
             name,
         )
@@ -109,16 +113,18 @@ impl Service {
     pub async fn remove_share(
         &self,
         user: User,
-        name: Name,
+        name: ObjectName,
         force: bool,
     ) -> Result<ShareResource, ServiceError> {
         let mut share = find_share(&self.pool_snapshot().await?, &[], &user, &name)?.removed();
-        let edit =
-            move |state: &mut PoolState, context: &PoolContext, usage: &HostUsers, name: &Name| {
-                shares::find(state, &user, name).map_err(|problem| vec![problem])?;
-                partitions::remove(state, context, usage, &user, name, force)
-            };
-        if self.commit_disruptive(name, edit).await?.completion == Completion::InProgress {
+        let edit = move |state: &mut PoolState,
+                         context: &PoolContext,
+                         usage: &HostUsers,
+                         name: &ObjectName| {
+            shares::find(state, &user, name).map_err(|problem| vec![problem])?;
+            partitions::remove(state, context, usage, &user, name, force)
+        };
+        if self.commit_disruptive(name, edit).await?.completion == OperationProgress::InProgress {
             share.state = ShareState::Removing;
         }
         Ok(share)
@@ -126,13 +132,14 @@ impl Service {
 
     /// Returns the pools' state with a new scan of the containers, which asks no driver. If they
     /// have changed, the pools' controller reads their use.
-    async fn with_containers(&self) -> Result<(PoolSnapshot, Vec<Container>), ServiceError> {
+    async fn with_containers(&self) -> Result<(PoolSnapshot, Vec<ShareContainer>), ServiceError> {
         let snapshot = self.pool_snapshot().await?;
         let host = self.shared_state.host.clone();
         let running = off_thread(move || Ok(containers::scan(&host).containers)).await?;
-        let ids =
-            |all: &[Container]| Vec::from_iter(all.iter().map(|container| container.id.clone()));
-        if ids(&running) != ids(&snapshot.sight.report.observed.usage.containers) {
+        let ids = |all: &[ShareContainer]| {
+            Vec::from_iter(all.iter().map(|container| container.id.clone()))
+        };
+        if ids(&running) != ids(&snapshot.context.report.observed.usage.containers) {
             self.tell_engine(EngineAction::Pools);
         }
         Ok((snapshot, running))

@@ -22,10 +22,10 @@ pub struct HostSnapshot {
     pub config: Config,
     pub hostname: String,
     /// The time is `None` until the first observation.
-    pub observed: Option<SystemTime>,
+    pub observed_at: Option<SystemTime>,
     pub driver_version: Option<String>,
     /// These are the problems of the listeners, the jobs and the pools, which no run knows of.
-    pub own_problems: Vec<Problem>,
+    pub daemon_problems: Vec<Problem>,
     /// This problem kept the last pass over the pools from finishing.
     pub pool_stall: Option<Problem>,
     pub pools: Vec<PoolResource>,
@@ -35,8 +35,8 @@ pub struct HostSnapshot {
 impl HostSnapshot {
     pub fn new(host: &Host, config: &Config, report: RunReport, earlier: &Self) -> Self {
         Self {
-            observed: if report.observed.paused {
-                earlier.observed
+            observed_at: if report.observed.paused {
+                earlier.observed_at
             } else {
                 Some(SystemTime::now())
             },
@@ -60,7 +60,7 @@ impl SnapshotCache {
         self.snapshot.send_replace(snapshot);
     }
 
-    pub fn scene(&self) -> Arc<HostSnapshot> {
+    pub fn snapshot(&self) -> Arc<HostSnapshot> {
         self.snapshot.borrow().clone()
     }
 
@@ -68,10 +68,10 @@ impl SnapshotCache {
     pub async fn first_snapshot(&self, timeout: Duration) -> Arc<HostSnapshot> {
         let mut snapshots = self.snapshot.subscribe();
         let is_ready = |snapshot: &Arc<HostSnapshot>| {
-            snapshot.observed.is_some() || snapshot.report.observed.paused
+            snapshot.observed_at.is_some() || snapshot.report.observed.paused
         };
         _ = tokio::time::timeout(timeout, snapshots.wait_for(is_ready)).await;
-        self.scene()
+        self.snapshot()
     }
 
     /// Records a read, and returns whether it is the first for longer than `WATCH_PERIOD`.

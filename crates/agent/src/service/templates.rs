@@ -1,19 +1,19 @@
 //! The calls that manage templates, which every user of a pool sees.
 
-use vgpuctl_core::model::Name;
+use vgpuctl_core::model::ObjectName;
 
-use crate::pool::templates::{self, Template};
+use crate::pool::templates::{self, RequestTemplate};
 use crate::pool::{IdempotencyKey, User};
 use crate::service::{Service, ServiceError};
 
 impl Service {
-    pub async fn templates(&self) -> Result<Vec<Template>, ServiceError> {
+    pub async fn templates(&self) -> Result<Vec<RequestTemplate>, ServiceError> {
         let snapshot = self.pool_snapshot().await?;
-        Ok(snapshot.book.templates.values().cloned().collect())
+        Ok(snapshot.state.templates.values().cloned().collect())
     }
 
-    pub async fn template(&self, name: &Name) -> Result<Template, ServiceError> {
-        templates::find(&self.pool_snapshot().await?.book, name)
+    pub async fn template(&self, name: &ObjectName) -> Result<RequestTemplate, ServiceError> {
+        templates::find(&self.pool_snapshot().await?.state, name)
             .cloned()
             .map_err(ServiceError::refusal)
     }
@@ -22,7 +22,7 @@ impl Service {
         &self,
         user: User,
         key: Option<IdempotencyKey>,
-        template: Template,
+        template: RequestTemplate,
     ) -> Result<(), ServiceError> {
         self.create(key, move |state, _, _| {
             templates::create(state, &user, template)
@@ -36,7 +36,7 @@ impl Service {
     pub async fn update_template(
         &self,
         user: User,
-        template: Template,
+        template: RequestTemplate,
     ) -> Result<(), ServiceError> {
         self.commit(move |state, _, _| {
             templates::update(state, &user, template).map_err(|problem| vec![problem])
@@ -45,7 +45,7 @@ impl Service {
         .map(drop)
     }
 
-    pub async fn delete_template(&self, user: User, name: Name) -> Result<(), ServiceError> {
+    pub async fn delete_template(&self, user: User, name: ObjectName) -> Result<(), ServiceError> {
         self.commit(move |state, _, _| {
             templates::delete(state, &user, &name).map_err(|problem| vec![problem])
         })

@@ -4,21 +4,21 @@ use std::collections::BTreeMap;
 
 use strum::VariantArray;
 use vgpuctl_api::pool::{
-    DeviceAttributes, DeviceResource, PoolGpu, PoolResource, QuarantinedDevice, QuotaResource,
-    TypeOnOffer,
+    DeviceResource, OfferedVgpuType, PoolGpu, PoolGpuList, PoolResource, QuarantinedDevice,
+    QuotaResource,
 };
 use vgpuctl_core::capacity::GpuCapacity;
 use vgpuctl_core::config::PoolConfig;
-use vgpuctl_core::model::{DeviceRef, RequestState, UseKind};
+use vgpuctl_core::model::{DeviceRef, DeviceUseState, RequestState};
 
 use crate::pool::{
-    DeviceForm, PartitionState, PoolContext, PoolDevice, PoolInventory, PoolSnapshot, User,
+    PartitionState, PoolContext, PoolDevice, PoolDeviceKind, PoolInventory, PoolSnapshot, User,
 };
 use crate::reconcile::GpuReport;
 
 pub fn pool_resources(snapshot: &PoolSnapshot) -> Vec<PoolResource> {
     snapshot
-        .sight
+        .context
         .pools
         .iter()
         .map(|pool| pool_resource(pool, snapshot))
@@ -26,8 +26,8 @@ pub fn pool_resources(snapshot: &PoolSnapshot) -> Vec<PoolResource> {
 }
 
 fn pool_resource(pool: &PoolConfig, snapshot: &PoolSnapshot) -> PoolResource {
-    let pool_state = &snapshot.book;
-    let context = &snapshot.sight;
+    let pool_state = &snapshot.state;
+    let context = &snapshot.context;
     let partitions = || {
         pool_state
             .partitions
@@ -70,7 +70,7 @@ fn pool_resource(pool: &PoolConfig, snapshot: &PoolSnapshot) -> PoolResource {
             .map(|phase| (phase.to_string(), in_phase(*phase)))
             .collect(),
         next_start: snapshot
-            .outlook
+            .estimates
             .next_start(&pool.name)
             .map(|time| time.to_string()),
         quota: QuotaResource {
@@ -86,7 +86,7 @@ fn pool_resource(pool: &PoolConfig, snapshot: &PoolSnapshot) -> PoolResource {
 pub fn device_resource(device: &PoolDevice, context: &PoolContext) -> DeviceResource {
     let usage = context.use_of(device);
     let is_mdev =
-        device.form == DeviceForm::Vgpu && device.device_ref() == DeviceRef::Mdev(device.uuid);
+        device.form == PoolDeviceKind::Vgpu && device.device_ref() == DeviceRef::Mdev(device.uuid);
     DeviceResource {
         uuid: is_mdev.then_some(device.uuid),
         gpu: device.gpu,
@@ -97,7 +97,7 @@ pub fn device_resource(device: &PoolDevice, context: &PoolContext) -> DeviceReso
         numa_node: context.numa_nodes.get(&device.gpu).copied(),
         exists: context.exists(device),
         kind: if usage.settling {
-            UseKind::Idle
+            DeviceUseState::Idle
         } else {
             usage.kind
         },
@@ -110,21 +110,21 @@ pub fn device_attributes<'a>(
     pools: impl Iterator<Item = &'a PoolConfig>,
     snapshot: &PoolSnapshot,
     user: &User,
-) -> DeviceAttributes {
+) -> PoolGpuList {
     let of_pool = |pool: &PoolConfig| {
-        let capacities = PoolInventory::of(pool, &snapshot.book, &snapshot.sight).spaces;
+        let capacities = PoolInventory::of(pool, &snapshot.state, &snapshot.context).capacities;
         let capacity = |gpu_report: &GpuReport| {
             capacities
                 .iter()
-                .find(|capacity| capacity.gpu == gpu_report.pci_address)
+                .find(|capacity| capacity.address == gpu_report.pci_address)
         };
         snapshot
-            .sight
+            .context
             .gpus_of(&pool.name)
             .map(|gpu_report| pool_gpu(pool, gpu_report, capacity(gpu_report), snapshot, user))
             .collect::<Vec<_>>()
     };
-    DeviceAttributes {
+    PoolGpuList {
         entries: pools.flat_map(of_pool).collect(),
     }
 }
@@ -136,20 +136,20 @@ fn pool_gpu(
     snapshot: &PoolSnapshot,
     user: &User,
 ) -> PoolGpu {
-    let pool_state = &snapshot.book;
-    let context = &snapshot.sight;
+    let pool_state = &snapshot.state;
+    let context = &snapshot.context;
     let address = gpu_report.pci_address;
     let offered = |capacity: &GpuCapacity| {
         let types = capacity
-            .card
-            .kinds
+            .placeable
+            .types
             .iter()
             .enumerate()
             .filter(|(_, vgpu_type)| vgpu_type.is_offered);
-        let offer = types.map(|(index, vgpu_type)| TypeOnOffer {
+        let offer = types.map(|(index, vgpu_type)| OfferedVgpuType {
             type_id: vgpu_type.id.clone(),
             type_name: vgpu_type.name.clone(),
-            memory_mib: vgpu_type.mib,
+            memory_mib: vgpu_type.memory_mib,
             available: capacity.capacity(index),
         });
         offer.collect()
@@ -191,7 +191,7 @@ fn pool_gpu(
         pci_address: address,
         pool: pool.name.clone(),
         model: gpu_report.model.clone(),
-        state: gpu_report.standing().0,
+        state: gpu_report.state_and_problems().0,
         numa_node: context.numa_nodes.get(&address).copied(),
         memory_mib: gpu_report
             .observed

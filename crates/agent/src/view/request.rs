@@ -1,7 +1,7 @@
 //! Makes the API's document of a request for a timed hold.
 
 use vgpuctl_api::request::RequestResource;
-use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind, RequestState, Time};
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, ProblemKind, RequestState, WallTime};
 use vgpuctl_core::schedule::WaitReason;
 
 use crate::pool::{PoolRequest, PoolSnapshot};
@@ -24,17 +24,20 @@ fn warning_of(reason: WaitReason) -> Option<Problem> {
 }
 
 pub fn request_resource(request: &PoolRequest, snapshot: &PoolSnapshot) -> RequestResource {
-    let context = &snapshot.sight;
-    let partition = snapshot.book.partitions.get(&Name::of_request(request.id));
+    let context = &snapshot.context;
+    let partition = snapshot
+        .state
+        .partitions
+        .get(&ObjectName::of_request(request.id));
     let devices = partition.map_or(&[][..], |partition| &partition.devices);
     let is_queued = request.phase == RequestState::Queued;
     let ending = request.ending.as_ref();
     let estimate = if is_queued {
-        snapshot.outlook.get(request.id)
+        snapshot.estimates.get(request.id)
     } else {
         None
     };
-    let text = |time: Option<Time>| time.map(|time| time.to_string());
+    let text = |time: Option<WallTime>| time.map(|time| time.to_string());
     let mut problems = request.errors.clone();
     problems.extend(
         partition
@@ -48,12 +51,12 @@ pub fn request_resource(request: &PoolRequest, snapshot: &PoolSnapshot) -> Reque
     {
         let blockers = context.blockers(devices);
         problems.extend(if blockers.is_empty() {
-            partition.refusals().cloned().collect()
+            partition.blocking_guests().cloned().collect()
         } else {
             blockers
         });
     }
-    if let Some(halt) = context.halt.clone()
+    if let Some(halt) = context.halt_reason.clone()
         && request.phase != RequestState::Ended
     {
         let message = format!(
@@ -66,7 +69,7 @@ pub fn request_resource(request: &PoolRequest, snapshot: &PoolSnapshot) -> Reque
             ..halt
         });
     }
-    problems.extend(estimate.and_then(|estimate| warning_of(estimate.obstacle)));
+    problems.extend(estimate.and_then(|estimate| warning_of(estimate.wait_reason)));
     if is_queued && request.terms.may_evict && !request.may_evict_in(&context.pool(&request.pool)) {
         let message = format!(
             "it evicts nobody, as its owner is not among the `evictors` of the pool {}",
@@ -103,7 +106,7 @@ pub fn request_resource(request: &PoolRequest, snapshot: &PoolSnapshot) -> Reque
         may_evict: request.terms.may_evict,
         requeue_on_failure: request.terms.requeue_on_failure,
         requeues: request.requeues,
-        position: estimate.map(|estimate| estimate.place),
+        position: estimate.map(|estimate| estimate.position),
         estimated_start: text(estimate.and_then(|estimate| estimate.start)),
         submitted: request.submitted.to_string(),
         started: text(request.started),

@@ -2,15 +2,17 @@
 //! use.
 
 use vgpuctl_api::share::{
-    ContainerResource, EnforcedLimit, EnforcedLimits, Enforcement, RequestedLimits, ShareResource,
-    ShareState,
+    ContainerResource, EnforcedLimit, EnforcedLimits, LimitEnforcement, RequestedLimits,
+    ShareResource, ShareState,
 };
 use vgpuctl_core::model::{
-    Container, Problem, ProblemCode, ProcessLoad, ShareMechanism, listed, plural,
+    Problem, ProblemCode, ProcessLoad, ShareContainer, ShareMechanism, comma_separated, plural,
 };
 
 use crate::pool::shares::{self, Share};
-use crate::pool::{DeviceForm, Partition, PartitionState, PoolContext, PoolDevice, PoolSnapshot};
+use crate::pool::{
+    Partition, PartitionState, PoolContext, PoolDevice, PoolDeviceKind, PoolSnapshot,
+};
 
 /// A share that has its device.
 struct PlacedShare<'a> {
@@ -22,7 +24,7 @@ struct PlacedShare<'a> {
 impl PlacedShare<'_> {
     fn mechanism(&self) -> Option<ShareMechanism> {
         self.context
-            .deliveries
+            .published_shares
             .get(&self.device.uuid)?
             .as_ref()
             .ok()
@@ -32,7 +34,7 @@ impl PlacedShare<'_> {
     /// Returns the limits on a container that has started with this percentage, and goes through
     /// MPS.
     fn enforced(&self, percent: Option<u32>) -> EnforcedLimits {
-        if let Some(live) = self.context.instance(self.device) {
+        if let Some(live) = self.context.live_instance(self.device) {
             let catalogue = self
                 .context
                 .gpu(self.device.gpu)
@@ -40,29 +42,35 @@ impl PlacedShare<'_> {
             let percent =
                 catalogue.map(|catalogue| catalogue.percent_of(&live.instance.profile).into());
             return EnforcedLimits {
-                percent: EnforcedLimit::of(percent, Enforcement::Hardware),
-                memory_mib: EnforcedLimit::of(Some(self.device.memory_mib), Enforcement::Hardware),
-                priority: Enforcement::None,
+                percent: EnforcedLimit::of(percent, LimitEnforcement::Hardware),
+                memory_mib: EnforcedLimit::of(
+                    Some(self.device.memory_mib),
+                    LimitEnforcement::Hardware,
+                ),
+                priority: LimitEnforcement::None,
             };
         }
         if self.mechanism().is_none() {
             return EnforcedLimits::default();
         }
         EnforcedLimits {
-            percent: EnforcedLimit::of(percent.map(u64::from), Enforcement::Cooperative),
-            memory_mib: EnforcedLimit::of(Some(self.share.memory_mib), Enforcement::Cooperative),
-            priority: Enforcement::Cooperative,
+            percent: EnforcedLimit::of(percent.map(u64::from), LimitEnforcement::Cooperative),
+            memory_mib: EnforcedLimit::of(
+                Some(self.share.memory_mib),
+                LimitEnforcement::Cooperative,
+            ),
+            priority: LimitEnforcement::Cooperative,
         }
     }
 
     /// Returns the load of the container's processes, if the last observation had both the
     /// container and a reading.
-    fn processes(&self, container: &Container) -> Option<Vec<ProcessLoad>> {
+    fn processes(&self, container: &ShareContainer) -> Option<Vec<ProcessLoad>> {
         let observed = &self.context.report.observed.usage.containers;
         let seen = observed
             .iter()
-            .find(|seen| seen.ticket == container.ticket && seen.id == container.id)?;
-        let gpu_report = self.context.found(self.device.gpu)?;
+            .find(|seen| seen.mount == container.mount && seen.id == container.id)?;
+        let gpu_report = self.context.gpu_report(self.device.gpu)?;
         let all = gpu_report.observed.load.as_ref()?.processes.as_ref()?;
         Some(
             all.iter()
@@ -72,7 +80,7 @@ impl PlacedShare<'_> {
         )
     }
 
-    fn strays(&self, container: &Container) -> bool {
+    fn strays(&self, container: &ShareContainer) -> bool {
         // A container with several shares may rightly be on several GPUs.
         let all = &self.context.report.observed.usage.containers;
         let has_one_share = all.iter().filter(|seen| seen.id == container.id).count() == 1;
@@ -95,9 +103,9 @@ impl PlacedShare<'_> {
                 .any(|process| container.pids.contains(&process.pid))
     }
 
-    fn container(&self, container: &Container) -> ContainerResource {
+    fn container(&self, container: &ShareContainer) -> ContainerResource {
         let processes = self.processes(container);
-        let is_mps = self.device.form == DeviceForm::Mps;
+        let is_mps = self.device.form == PoolDeviceKind::Mps;
         let bypasses_mps = is_mps
             && processes
                 .iter()
@@ -107,14 +115,14 @@ impl PlacedShare<'_> {
         let mut enforced = if bypasses_mps || strays {
             EnforcedLimits::default()
         } else {
-            self.enforced(container.ticket.percent)
+            self.enforced(container.mount.percent)
         };
         let cap = container
             .memory_cap_bytes
             .map(|bytes| bytes >> 20)
             .filter(|mib| is_mps && !strays && *mib <= self.share.memory_mib);
         if cap.is_some() {
-            enforced.memory_mib = EnforcedLimit::of(cap, Enforcement::Driver);
+            enforced.memory_mib = EnforcedLimit::of(cap, LimitEnforcement::Driver);
         }
         let sum = |reading: fn(&ProcessLoad) -> Option<u64>| {
             processes.as_ref()?.iter().map(reading).sum::<Option<u64>>()
@@ -132,9 +140,9 @@ impl PlacedShare<'_> {
 }
 
 pub fn share_resources(snapshot: &PoolSnapshot) -> Vec<ShareResource> {
-    let running = &snapshot.sight.report.observed.usage.containers;
+    let running = &snapshot.context.report.observed.usage.containers;
     snapshot
-        .book
+        .state
         .partitions
         .values()
         .filter_map(|partition| share_resource(partition, snapshot, running))
@@ -146,11 +154,11 @@ pub fn share_resources(snapshot: &PoolSnapshot) -> Vec<ShareResource> {
 pub fn share_resource(
     partition: &Partition,
     snapshot: &PoolSnapshot,
-    running: &[Container],
+    running: &[ShareContainer],
 ) -> Option<ShareResource> {
     let share = partition.share.as_ref()?;
     let name = &partition.name;
-    let context = &snapshot.sight;
+    let context = &snapshot.context;
     let mut resource = ShareResource {
         name: name.clone(),
         pool: partition.pool.clone(),
@@ -181,7 +189,7 @@ pub fn share_resource(
         device,
         context,
     };
-    let published = context.deliveries.get(&device.uuid);
+    let published = context.published_shares.get(&device.uuid);
     resource.state = match (partition.state(context), published) {
         (PartitionState::Removed, _) => ShareState::Removing,
         (PartitionState::Error, _) | (_, Some(Err(_))) => ShareState::Error,
@@ -190,13 +198,15 @@ pub fn share_resource(
     };
     resource
         .problems
-        .extend(published.map_or(context.halt.clone(), |result| result.clone().err()));
+        .extend(published.map_or(context.halt_reason.clone(), |result| result.clone().err()));
     resource.gpu = Some(device.gpu);
     resource.means = placed.mechanism();
-    resource.mig_instance = context.instance(device).map(|live| live.instance.clone());
+    resource.mig_instance = context
+        .live_instance(device)
+        .map(|live| live.instance.clone());
     let running = running
         .iter()
-        .filter(|container| container.ticket.uuid == device.uuid);
+        .filter(|container| container.mount.uuid == device.uuid);
     resource.containers = running
         .map(|container| placed.container(container))
         .collect();
@@ -209,8 +219,8 @@ pub fn share_resource(
             memory_mib: a.memory_mib.weakest(b.memory_mib),
             priority: a.priority.min(b.priority),
         });
-    let percent = shares::percent_limit(&snapshot.book, share, device);
-    let is_mps = device.form == DeviceForm::Mps;
+    let percent = shares::percent_limit(&snapshot.state, share, device);
+    let is_mps = device.form == PoolDeviceKind::Mps;
     resource.enforced = weakest.unwrap_or_else(|| placed.enforced(percent));
     resource.environment = shares::environment(name, share, is_mps, percent);
     add_warnings(&mut resource, is_mps);
@@ -224,7 +234,7 @@ pub fn share_resource(
 
 fn add_warnings(share: &mut ShareResource, is_mps: bool) {
     let name = &share.name;
-    let strays = listed(
+    let strays = comma_separated(
         share
             .containers
             .iter()
@@ -240,7 +250,7 @@ fn add_warnings(share: &mut ShareResource, is_mps: bool) {
             .problems
             .push(Problem::warning(ProblemCode::ShareStrayed, message, remedy));
     }
-    let bypassers = listed(
+    let bypassers = comma_separated(
         share
             .containers
             .iter()
@@ -267,6 +277,10 @@ fn add_warnings(share: &mut ShareResource, is_mps: bool) {
             message,
             "give each a share of its own",
         ));
-        share.enforced.memory_mib.by = share.enforced.memory_mib.by.min(Enforcement::Cooperative);
+        share.enforced.memory_mib.by = share
+            .enforced
+            .memory_mib
+            .by
+            .min(LimitEnforcement::Cooperative);
     }
 }

@@ -39,8 +39,8 @@ pub fn gpu_status(gpu_report: &GpuReport, report: &RunReport) -> GpuStatus {
             cordoned: cordoned || report.observed.cordoned.contains(&live.parent),
         })
     });
-    let whole = gpu.and_then(|gpu| report.whole_use(gpu));
-    let (state, problems) = gpu_report.standing();
+    let whole = gpu.and_then(|gpu| report.passthrough_use(gpu));
+    let (state, problems) = gpu_report.state_and_problems();
     GpuStatus {
         pci_address: gpu_report.pci_address,
         model: gpu_report.model.clone(),

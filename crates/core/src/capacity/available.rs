@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{GpuCapacity, PlaceableTypes};
-use crate::model::{Gpu, MigProfile, TypeCatalogue, TypeId, VgpuType};
+use crate::model::{Gpu, MigProfile, TypeCatalogue, VgpuType, VgpuTypeId};
 use crate::plan::slots;
 
 fn count(items: impl Iterator) -> u32 {
@@ -14,19 +14,19 @@ fn count(items: impl Iterator) -> u32 {
 fn room_beside(
     gpu: &Gpu,
     types: PlaceableTypes,
-    existing: impl Iterator<Item = (TypeId, Option<u32>)>,
-    wanted: &TypeId,
+    existing: impl Iterator<Item = (VgpuTypeId, Option<u32>)>,
+    wanted: &VgpuTypeId,
 ) -> u32 {
     let mut capacity = GpuCapacity::new(gpu.address, Arc::new(types), u32::MAX);
     for (id, start) in existing {
-        let Some(index) = capacity.card.kind(&id) else {
+        let Some(index) = capacity.placeable.index_of(&id) else {
             return 0;
         };
-        capacity.take(None, index, start);
+        capacity.add_device(None, index, start);
     }
     capacity
-        .card
-        .kind(wanted)
+        .placeable
+        .index_of(wanted)
         .map_or(0, |index| capacity.capacity(index))
 }
 
@@ -37,7 +37,7 @@ pub fn room_for_profile(gpu: &Gpu, catalogue: &TypeCatalogue, profile: &MigProfi
     let types = PlaceableTypes::of_profiles("", catalogue, false);
     let existing = gpu.mig_instances.iter().map(|live| {
         (
-            TypeId::of_profile(&live.instance.profile),
+            VgpuTypeId::of_profile(&live.instance.profile),
             Some(live.instance.span.start),
         )
     });
@@ -50,7 +50,7 @@ pub fn room_for_type(gpu: &Gpu, catalogue: &TypeCatalogue, vgpu_type: &VgpuType)
     if !gpu.capabilities.has_size_rules {
         return gpu.available.get(&vgpu_type.id).copied().unwrap_or(0);
     }
-    let room = match (vgpu_type.backing, catalogue.profile_under(&vgpu_type.id)) {
+    let room = match (vgpu_type.backing, catalogue.backing_profile(&vgpu_type.id)) {
         (Some(backing), Some(profile)) => {
             let existing = gpu
                 .mig_instances
@@ -59,7 +59,7 @@ pub fn room_for_type(gpu: &Gpu, catalogue: &TypeCatalogue, vgpu_type: &VgpuType)
             let vgpus = gpu
                 .vgpus
                 .iter()
-                .filter(|live| catalogue.profile_under(&live.type_id) == Some(profile));
+                .filter(|live| catalogue.backing_profile(&live.type_id) == Some(profile));
             let instances = count(existing) + room_for_profile(gpu, catalogue, profile);
             instances
                 .saturating_mul(backing.per_instance)

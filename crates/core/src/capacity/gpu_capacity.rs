@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::capacity::placeable_types::{MigProfileKey, SliceMask};
 use crate::capacity::{PlaceableTypes, share_equal_size_mode};
-use crate::model::{MigProfile, PciAddress, SliceRange, TypeId};
+use crate::model::{MigProfile, PciAddress, SliceRange, VgpuTypeId};
 
 /// A device or an empty MIG instance, and the slices that it covers.
 #[derive(Clone, Copy, Debug)]
@@ -21,8 +21,8 @@ struct OccupiedPlace {
 /// One GPU, with what is on it.
 #[derive(Clone, Debug)]
 pub struct GpuCapacity {
-    pub gpu: PciAddress,
-    pub card: Arc<PlaceableTypes>,
+    pub address: PciAddress,
+    pub placeable: Arc<PlaceableTypes>,
     pub numa_node: Option<u32>,
     /// Nothing more can go on the GPU.
     pub is_closed: bool,
@@ -30,27 +30,27 @@ pub struct GpuCapacity {
     pub is_suspect: bool,
     pub mig_mode: bool,
     /// The GPU has VFs for this many vGPUs.
-    pub parents: u32,
+    pub max_vgpus: u32,
     occupied: Vec<OccupiedPlace>,
 }
 
 impl GpuCapacity {
     pub fn new(address: PciAddress, placeable: Arc<PlaceableTypes>, max_vgpus: u32) -> Self {
         Self {
-            gpu: address,
-            card: placeable,
+            address: address,
+            placeable: placeable,
             numa_node: None,
             is_closed: false,
             is_suspect: false,
             mig_mode: false,
-            parents: max_vgpus,
+            max_vgpus: max_vgpus,
             occupied: Vec::new(),
         }
     }
 
     /// Adds a device, which takes over the empty MIG instance at `start` if there is one.
-    pub fn take(&mut self, hold_index: Option<usize>, type_index: usize, start: Option<u32>) {
-        let placeable = &self.card.kinds[type_index];
+    pub fn add_device(&mut self, hold_index: Option<usize>, type_index: usize, start: Option<u32>) {
+        let placeable = &self.placeable.types[type_index];
         let profile = placeable.profile;
         self.occupied.retain(|place| {
             place.type_index.is_some() || (place.profile, place.start) != (profile, start)
@@ -65,7 +65,7 @@ impl GpuCapacity {
     }
 
     /// Notes a MIG instance that exists. It takes room of its own only if no device is on it.
-    pub fn stand(&mut self, profile: &MigProfile, span: SliceRange) {
+    pub fn add_mig_instance(&mut self, profile: &MigProfile, span: SliceRange) {
         let profile = Some(MigProfileKey::of(profile));
         let start = Some(span.start);
         let mask = SliceMask::of(span);
@@ -105,7 +105,7 @@ impl GpuCapacity {
         self.occupied.is_empty()
     }
 
-    pub fn holders(&self) -> impl Iterator<Item = usize> {
+    pub fn hold_indexes(&self) -> impl Iterator<Item = usize> {
         self.occupied.iter().filter_map(|place| place.hold_index)
     }
 
@@ -119,7 +119,7 @@ impl GpuCapacity {
 
     /// Calls `visit` with the start of each further device of a type that fits, if each took the first free place.
     fn visit_free_places(&self, type_index: usize, mut visit: impl FnMut(Option<u32>)) {
-        let wanted = &self.card.kinds[type_index];
+        let wanted = &self.placeable.types[type_index];
         let first = self.occupied.first();
         let mixes_mig_and_time_slicing =
             first.is_some_and(|first| first.profile.is_some() != wanted.profile.is_some());
@@ -128,13 +128,13 @@ impl GpuCapacity {
         }
         let vgpu_types = || self.occupied.iter().filter_map(|place| place.type_index);
         let vgpu_count = vgpu_types().count() as u32;
-        let mut remaining = self.parents.saturating_sub(vgpu_count);
+        let mut remaining = self.max_vgpus.saturating_sub(vgpu_count);
         let remaining_without_places =
             remaining.min(wanted.max_instances.saturating_sub(vgpu_count));
 
         let first_type = first.and_then(|first| first.type_index);
         if wanted.awaits_profile
-            || first_type.is_some_and(|first| self.card.kinds[first].awaits_profile)
+            || first_type.is_some_and(|first| self.placeable.types[first].awaits_profile)
         {
             if self
                 .occupied
@@ -147,7 +147,7 @@ impl GpuCapacity {
             }
             return;
         }
-        let is_mixed_size = first.map_or(self.card.mixes_sizes, |first| first.start.is_some());
+        let is_mixed_size = first.map_or(self.placeable.mixes_sizes, |first| first.start.is_some());
         if let Some(profile) = wanted.profile {
             let instances = || {
                 self.occupied
@@ -170,11 +170,11 @@ impl GpuCapacity {
             );
         } else if !is_mixed_size {
             let is_compatible = |other: usize| {
-                let other = &self.card.kinds[other];
+                let other = &self.placeable.types[other];
                 share_equal_size_mode(
-                    self.card.mixes_series,
-                    (&other.id, other.mib),
-                    (&wanted.id, wanted.mib),
+                    self.placeable.mixes_series,
+                    (&other.id, other.memory_mib),
+                    (&wanted.id, wanted.memory_mib),
                 )
             };
             if vgpu_types().all(is_compatible) {
@@ -207,22 +207,22 @@ impl GpuCapacity {
         count
     }
 
-    pub(super) fn offered_index(&self, id: &TypeId) -> Option<usize> {
-        self.card
-            .kind(id)
-            .filter(|index| self.card.kinds[*index].is_offered)
+    pub(super) fn offered_index(&self, id: &VgpuTypeId) -> Option<usize> {
+        self.placeable
+            .index_of(id)
+            .filter(|index| self.placeable.types[*index].is_offered)
     }
 
     /// Counts how many more devices of a type fit, which is none unless the pool offers the type.
-    pub(super) fn offered_capacity(&self, id: &TypeId) -> u32 {
+    pub(super) fn offered_capacity(&self, id: &VgpuTypeId) -> u32 {
         self.offered_index(id)
             .map_or(0, |index| self.capacity(index))
     }
 
     /// Gives the starts that there is a choice between. Only a new MIG instance can be put anywhere: the driver gives a
     /// vGPU the first free slot or instance.
-    pub fn choices(&self, type_index: usize) -> Vec<Option<u32>> {
-        let wanted = &self.card.kinds[type_index];
+    pub fn possible_starts(&self, type_index: usize) -> Vec<Option<u32>> {
+        let wanted = &self.placeable.types[type_index];
         let mut first = None;
         self.visit_free_places(type_index, |start| _ = first.get_or_insert(start));
         let used = self.used_slices();
@@ -243,8 +243,13 @@ impl GpuCapacity {
 
     /// Scores the free room. Each device that would still fit counts by the square of its memory, so large ones count most.
     pub(super) fn free_room_score(&self) -> u64 {
-        let worth = |type_index: usize| self.card.kinds[type_index].mib.div_ceil(256).pow(2);
-        self.card
+        let worth = |type_index: usize| {
+            self.placeable.types[type_index]
+                .memory_mib
+                .div_ceil(256)
+                .pow(2)
+        };
+        self.placeable
             .representatives
             .iter()
             .map(|type_index| u64::from(self.capacity(*type_index)) * worth(*type_index))

@@ -13,19 +13,19 @@ pub use gpu_capacity::GpuCapacity;
 pub use placeable_types::{PlaceableType, PlaceableTypes};
 pub use placement::{DeviceDemand, DevicePlacement, conflict, fits, occupy, place};
 
-use crate::model::{ProfileName, TypeId};
+use crate::model::{MigProfileName, VgpuTypeId};
 
 /// Says whether a profile takes the GPU's one set of media engines. Instances of two such profiles exclude one
 /// another, though the driver does not say so.
-pub fn takes_media_engines(profile: &ProfileName) -> bool {
+pub fn takes_media_engines(profile: &MigProfileName) -> bool {
     profile.suffix.starts_with("+me")
 }
 
 /// Says whether two time-sliced types, each given with its size, can be on a GPU that is not in mixed-size mode.
 pub fn share_equal_size_mode<Size: PartialEq>(
     mixes_series: bool,
-    one: (&TypeId, Size),
-    other: (&TypeId, Size),
+    one: (&VgpuTypeId, Size),
+    other: (&VgpuTypeId, Size),
 ) -> bool {
     one.0 == other.0 || mixes_series && one.1 == other.1
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::capacity::takes_media_engines;
-use crate::model::{MigProfile, Series, SliceRange, TypeCatalogue, TypeId, VgpuType};
+use crate::model::{MigProfile, SliceRange, TypeCatalogue, VgpuSeries, VgpuType, VgpuTypeId};
 
 /// A set of memory slices or framebuffer slots, with one bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -49,9 +49,9 @@ impl MigProfileKey {
 /// A vGPU type or a bare MIG profile, with the places that it can have on a GPU.
 #[derive(Debug)]
 pub struct PlaceableType {
-    pub id: TypeId,
+    pub id: VgpuTypeId,
     pub name: String,
-    pub mib: u64,
+    pub memory_mib: u64,
     /// The pool hands this type out.
     pub is_offered: bool,
     pub(super) profile: Option<MigProfileKey>,
@@ -81,7 +81,7 @@ impl PlaceableType {
         Self {
             id: profile.type_id(),
             name: format!("MIG {}", profile.name),
-            mib: profile.memory_mib,
+            memory_mib: profile.memory_mib,
             is_offered: is_offered && profile.name.suffix.is_empty(),
             profile: Some(MigProfileKey::of(profile)),
             awaits_profile: false,
@@ -103,7 +103,7 @@ impl PlaceableType {
         is_offered: bool,
         default_max: u32,
     ) -> Self {
-        let profile = catalogue.profile_under(&vgpu_type.id);
+        let profile = catalogue.backing_profile(&vgpu_type.id);
         let spans = profile.map_or(&vgpu_type.slots, |profile| &profile.placements);
         let awaits_profile = catalogue.profiles.is_empty()
             && vgpu_type
@@ -114,13 +114,13 @@ impl PlaceableType {
             (profile.is_some() || awaits_profile) && backing.per_instance == 1
         });
 
-        let series = Series::ALL
+        let series = VgpuSeries::ALL
             .iter()
             .position(|series| Some(series.letter()) == vgpu_type.series());
         Self {
             id: vgpu_type.id.clone(),
             name: vgpu_type.name.clone(),
-            mib: vgpu_type.framebuffer_mib.unwrap_or(0),
+            memory_mib: vgpu_type.framebuffer_mib.unwrap_or(0),
             is_offered: can_be_placed && is_offered,
             profile: profile.map(MigProfileKey::of),
             awaits_profile,
@@ -133,7 +133,7 @@ impl PlaceableType {
                 vgpu_type.backing.is_some(),
                 profile.is_some_and(|profile| !profile.name.suffix.is_empty()),
                 Reverse(profile.map_or(0, |profile| profile.name.slices)),
-                series.unwrap_or(Series::ALL.len()),
+                series.unwrap_or(VgpuSeries::ALL.len()),
             ),
         }
     }
@@ -143,7 +143,7 @@ impl PlaceableType {
 #[derive(Debug, Default)]
 pub struct PlaceableTypes {
     pub model: String,
-    pub kinds: Vec<PlaceableType>,
+    pub types: Vec<PlaceableType>,
     /// The first time-sliced vGPU puts the GPU in mixed-size mode.
     pub(super) mixes_sizes: bool,
     pub(super) mixes_series: bool,
@@ -158,7 +158,7 @@ impl PlaceableTypes {
         catalogue: &TypeCatalogue,
         offers: impl Fn(&VgpuType) -> bool,
         may_mix: bool,
-        default_max: impl Fn(&TypeId) -> u32,
+        default_max: impl Fn(&VgpuTypeId) -> u32,
     ) -> Self {
         let types: Vec<PlaceableType> = catalogue
             .types
@@ -173,7 +173,7 @@ impl PlaceableTypes {
             })
             .collect();
         let offered = || (0..types.len()).filter(|index| types[*index].is_offered);
-        let shape = |index: usize| (types[index].mib, types[index].profile);
+        let shape = |index: usize| (types[index].memory_mib, types[index].profile);
         let representatives = offered()
             .filter(|index| offered().find(|first| shape(*first) == shape(*index)) == Some(*index))
             .collect();
@@ -198,7 +198,7 @@ impl PlaceableTypes {
             may_mix && catalogue.mixes_sizes && has_several_sizes && time_sliced.all(has_slots);
         Self {
             model: model.to_owned(),
-            kinds: types,
+            types: types,
             mixes_sizes,
             mixes_series: catalogue.mixes_series,
             representatives,
@@ -217,13 +217,13 @@ impl PlaceableTypes {
             .collect();
         Self {
             model: model.to_owned(),
-            kinds: types,
+            types: types,
             representatives,
             ..Self::default()
         }
     }
 
-    pub fn kind(&self, id: &TypeId) -> Option<usize> {
-        self.kinds.iter().position(|vgpu_type| vgpu_type.id == *id)
+    pub fn index_of(&self, id: &VgpuTypeId) -> Option<usize> {
+        self.types.iter().position(|vgpu_type| vgpu_type.id == *id)
     }
 }

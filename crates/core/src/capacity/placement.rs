@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::capacity::GpuCapacity;
-use crate::model::{PciAddress, TypeId};
+use crate::model::{PciAddress, VgpuTypeId};
 
 /// The GPU, type and starting slice that are chosen for one device.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DevicePlacement {
-    pub space: usize,
-    pub kind: usize,
+    pub gpu_index: usize,
+    pub type_index: usize,
     pub start: Option<u32>,
 }
 
@@ -19,9 +19,9 @@ pub struct DevicePlacement {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DeviceDemand {
     /// The demand is for `size` devices of the first of these types that fits.
-    Any { size: u32, types: Arc<[TypeId]> },
+    Any { size: u32, types: Arc<[VgpuTypeId]> },
     /// The demand is for one device of the given type on each of these GPUs.
-    Exact(Vec<(PciAddress, TypeId)>),
+    Exact(Vec<(PciAddress, VgpuTypeId)>),
 }
 
 /// A test of whether a placement is allowed.
@@ -37,7 +37,7 @@ struct PlacementCost {
 /// Adds one device where it costs the least room, and gives that cost.
 fn place_one(
     gpus: &mut [GpuCapacity],
-    id: &TypeId,
+    id: &VgpuTypeId,
     is_allowed: PlacementFilter<'_>,
 ) -> Option<(PlacementCost, DevicePlacement)> {
     let mut best = None;
@@ -46,23 +46,23 @@ fn place_one(
             continue;
         };
         let mut score_before = None;
-        for start in gpu.choices(type_index) {
+        for start in gpu.possible_starts(type_index) {
             let placement = DevicePlacement {
-                space: gpu_index,
-                kind: type_index,
+                gpu_index: gpu_index,
+                type_index: type_index,
                 start,
             };
             if !is_allowed(&placement) {
                 continue;
             }
             let mut trial = gpu.clone();
-            trial.take(None, type_index, start);
+            trial.add_device(None, type_index, start);
             let lost = score_before
                 .get_or_insert_with(|| gpu.free_room_score())
                 .saturating_sub(trial.free_room_score());
             // A change of MIG mode only breaks a tie. Any client of the GPU can make such a change fail.
             let changes_mode =
-                gpu.is_empty() && gpu.mig_mode != gpu.card.kinds[type_index].profile.is_some();
+                gpu.is_empty() && gpu.mig_mode != gpu.placeable.types[type_index].profile.is_some();
             let cost = PlacementCost {
                 uses_suspect_gpu: gpu.is_suspect,
                 lost_room: 2 * lost + u64::from(changes_mode),
@@ -79,7 +79,7 @@ fn place_one(
 
 fn place_all(
     gpus: &[GpuCapacity],
-    id: &TypeId,
+    id: &VgpuTypeId,
     size: u32,
     is_allowed: PlacementFilter<'_>,
 ) -> Option<(PlacementCost, Vec<DevicePlacement>)> {
@@ -95,7 +95,7 @@ fn place_all(
     Some((total, placements))
 }
 
-fn total_capacity(gpus: &[GpuCapacity], id: &TypeId) -> u32 {
+fn total_capacity(gpus: &[GpuCapacity], id: &VgpuTypeId) -> u32 {
     gpus.iter().map(|gpu| gpu.offered_capacity(id)).sum()
 }
 
@@ -128,7 +128,7 @@ pub fn place(
         }
         let on_node = |node| {
             place_all(gpus, id, size, &|placement| {
-                gpus[placement.space].numa_node == Some(node) && is_allowed(placement)
+                gpus[placement.gpu_index].numa_node == Some(node) && is_allowed(placement)
             })
         };
         let on_one_node = nodes
@@ -136,7 +136,8 @@ pub fn place(
             .filter_map(on_node)
             .min_by_key(|(cost, _)| *cost);
         let (_, mut placements) = on_one_node.or_else(|| place_all(gpus, id, size, is_allowed))?;
-        placements.sort_by_key(|placement| (gpus[placement.space].numa_node, placement.space));
+        placements
+            .sort_by_key(|placement| (gpus[placement.gpu_index].numa_node, placement.gpu_index));
         Some(placements)
     })
 }
@@ -144,12 +145,12 @@ pub fn place(
 /// Places the largest devices first, and gives the placements in the order asked for.
 fn place_exactly(
     gpus: &[GpuCapacity],
-    devices: &[(PciAddress, TypeId)],
+    devices: &[(PciAddress, VgpuTypeId)],
     is_allowed: PlacementFilter<'_>,
 ) -> Option<Vec<DevicePlacement>> {
-    let mib = |id: &TypeId| {
+    let mib = |id: &VgpuTypeId| {
         gpus.iter()
-            .find_map(|gpu| Some(gpu.card.kinds[gpu.card.kind(id)?].mib))
+            .find_map(|gpu| Some(gpu.placeable.types[gpu.placeable.index_of(id)?].memory_mib))
     };
     let mut order = Vec::from_iter(0..devices.len());
     order.sort_by_key(|index| Reverse(mib(&devices[*index].1)));
@@ -158,7 +159,7 @@ fn place_exactly(
     for index in order {
         let (address, id) = &devices[index];
         let (_, placement) = place_one(&mut trial, id, &|placement| {
-            gpus[placement.space].gpu == *address && is_allowed(placement)
+            gpus[placement.gpu_index].address == *address && is_allowed(placement)
         })?;
         placements[index] = Some(placement);
     }
@@ -167,15 +168,15 @@ fn place_exactly(
 
 pub fn occupy(gpus: &mut [GpuCapacity], hold_index: Option<usize>, placements: &[DevicePlacement]) {
     for placement in placements {
-        gpus[placement.space].take(hold_index, placement.kind, placement.start);
+        gpus[placement.gpu_index].add_device(hold_index, placement.type_index, placement.start);
     }
 }
 
 /// Says whether two placements exclude one another.
 pub fn conflict(gpus: &[GpuCapacity], a: &DevicePlacement, b: &DevicePlacement) -> bool {
     let mask = |placement: &DevicePlacement| {
-        let placeable = &gpus[placement.space].card.kinds[placement.kind];
+        let placeable = &gpus[placement.gpu_index].placeable.types[placement.type_index];
         placeable.profile.and(placeable.mask_at(placement.start))
     };
-    a.space == b.space && mask(a).zip(mask(b)).is_none_or(|(a, b)| a.overlaps(b))
+    a.gpu_index == b.gpu_index && mask(a).zip(mask(b)).is_none_or(|(a, b)| a.overlaps(b))
 }

@@ -8,7 +8,7 @@ use super::values::{read_duration, read_path};
 use crate::model::{ConfigLocation, Problem, ProblemCode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
+pub enum ApiRole {
     Reader,
     Administrator,
 }
@@ -16,7 +16,7 @@ pub enum Role {
 /// A local account, by name or number.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Account {
+pub enum LocalAccount {
     User(String),
     Group(String),
 }
@@ -25,17 +25,17 @@ pub enum Account {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ApiClient {
     pub name: String,
-    pub role: Role,
+    pub role: ApiRole,
     /// A client without a token is known by a certificate for its name.
     pub token_file: Option<String>,
-    place: ConfigLocation,
+    location: ConfigLocation,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ApiSettings {
-    pub administrators: Vec<Account>,
+    pub administrators: Vec<LocalAccount>,
     /// Every local user may read if this is `None`.
-    pub readers: Option<Vec<Account>>,
+    pub readers: Option<Vec<LocalAccount>>,
     pub listen: Option<SocketAddr>,
     pub metrics_listen: Option<SocketAddr>,
     pub certificate_file: Option<String>,
@@ -44,7 +44,7 @@ pub struct ApiSettings {
     pub clients: Vec<ApiClient>,
     refresh: Option<Duration>,
     /// The config last asked for a listener here.
-    place: ConfigLocation,
+    listener_location: ConfigLocation,
 }
 
 impl ApiSettings {
@@ -88,7 +88,7 @@ impl ApiSettings {
                 "write it as \"127.0.0.1:9443\" or \"[::]:9443\"",
                 parse,
             );
-            self.place = reader.location(item.span());
+            self.listener_location = reader.location(item.span());
         }
         for (key, path) in [
             ("certificate_file", &mut self.certificate_file),
@@ -128,8 +128,10 @@ impl ApiSettings {
         if self.certificate_file.is_none() || self.key_file.is_none() {
             let message = "`[api]` listens on TCP, and has no certificate or key";
             let remedy = "TCP is always TLS; give `certificate_file` and `key_file`";
-            problems
-                .push(Problem::invalid(ProblemCode::MissingKey, message, remedy).at(&self.place));
+            problems.push(
+                Problem::invalid(ProblemCode::MissingKey, message, remedy)
+                    .at(&self.listener_location),
+            );
         }
         for client in &self.clients {
             if client.token_file.is_some() || self.client_ca_file.is_some() {
@@ -137,8 +139,9 @@ impl ApiSettings {
             }
             let message = format!("the client {:?} has no way to prove who it is", client.name);
             let remedy = "give it a `token_file`, or `[api]` a `client_ca_file`";
-            problems
-                .push(Problem::invalid(ProblemCode::MissingKey, message, remedy).at(&client.place));
+            problems.push(
+                Problem::invalid(ProblemCode::MissingKey, message, remedy).at(&client.location),
+            );
         }
         if self.listen == self.metrics_listen
             && self.listen.is_some_and(|address| address.port() != 0)
@@ -150,21 +153,24 @@ impl ApiSettings {
                     message,
                     "`listen` serves the metrics too; remove one",
                 )
-                .at(&self.place),
+                .at(&self.listener_location),
             );
         }
         problems
     }
 }
 
-pub(super) fn read_accounts<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> Vec<Account> {
+pub(super) fn read_accounts<'a>(
+    reader: &mut ConfigReader<'a>,
+    item: TomlItem<'a>,
+) -> Vec<LocalAccount> {
     let parse = |text: &str| match text.strip_prefix(['@', '%']) {
         Some("") => Err("a group has a name".to_owned()),
-        Some(group) => Ok(Account::Group(group.to_owned())),
+        Some(group) => Ok(LocalAccount::Group(group.to_owned())),
         None if text.contains([',', ':', '*']) => {
             Err(format!("{text:?} is not the name of one user"))
         }
-        None => Ok(Account::User(text.to_owned())),
+        None => Ok(LocalAccount::User(text.to_owned())),
     };
     let items = reader.list(item).into_iter();
     items
@@ -194,8 +200,8 @@ fn read_client<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> Option<
     let name = required("name");
     let role = required("role");
     let parse_role = |text: &str| match &*text.to_ascii_lowercase() {
-        "reader" => Ok(Role::Reader),
-        "administrator" => Ok(Role::Administrator),
+        "reader" => Ok(ApiRole::Reader),
+        "administrator" => Ok(ApiRole::Administrator),
         _ => Err(format!("{text:?} is not a role")),
     };
     let name = name.and_then(|item| reader.text(item));
@@ -208,6 +214,6 @@ fn read_client<'a>(reader: &mut ConfigReader<'a>, item: TomlItem<'a>) -> Option<
         name: name?,
         role: role?,
         token_file,
-        place: reader.location(item.span()),
+        location: reader.location(item.span()),
     })
 }

@@ -8,9 +8,9 @@ use uuid::Uuid;
 
 use super::reader::{CheckedTable, ConfigReader, TomlItem};
 use crate::model::{
-    Definition, Glob, GpuMatcher, GpuSelector, LayoutSpec, Located, MigDeviceName, Problem,
-    ProblemCode, SchedulerPolicy, TypeRef, VfIndex, VfSpec, VgpuParams, VgpuScheduler, VgpuSpec,
-    listed, nearest,
+    Glob, GpuDefinition, GpuMatcher, GpuSelector, LayoutSpec, Located, MigDeviceName, Problem,
+    ProblemCode, SchedulerPolicy, VfIndex, VfSpec, VgpuParams, VgpuScheduler, VgpuSpec,
+    VgpuTypeRef, closest_match, comma_separated,
 };
 
 const MAX_COUNT: u32 = 256;
@@ -30,7 +30,7 @@ pub fn read<'a>(
     reader: &mut ConfigReader<'a>,
     item: TomlItem<'a>,
     table: &'a DeTable<'a>,
-) -> Definition {
+) -> GpuDefinition {
     let known = [
         &["pci_address", "match", "hostname", "series"][..],
         &FORM_KEYS,
@@ -68,12 +68,12 @@ pub fn read<'a>(
         .map(|item| read_glob(reader, item));
     let spec = read_layout_spec(reader, item, &keys);
     let problems = reader.take_problems();
-    Definition {
-        place: reader.location(item.span()),
+    GpuDefinition {
+        location: reader.location(item.span()),
         selector: selector.unwrap_or(GpuSelector::Unknown),
         // A definition with a bad pattern may be meant for this host, and must rank as one that has a hostname.
         hostname: hostname.and_then(|pattern| pattern.or_else(|| Glob::new("*").ok())),
-        wish: if problems.is_empty() {
+        spec: if problems.is_empty() {
             Ok(spec)
         } else {
             Err(problems)
@@ -138,7 +138,7 @@ pub(super) fn read_matcher<'a>(
         .map(|item| reader.flag(item));
     let offers = keys
         .get_or_mistyped("offers")
-        .map(|item| reader.identifier(item).map(|text| TypeRef::new(&text)));
+        .map(|item| reader.identifier(item).map(|text| VgpuTypeRef::new(&text)));
     Some(GpuSelector::Match(GpuMatcher {
         model: absent_or_read(model)?,
         device_id: absent_or_read(device_id)?,
@@ -230,13 +230,13 @@ fn read_layout_spec<'a>(
         (Some(vgpus), _) => vgpus?,
         (None, Some(mig)) => Located {
             value: VgpuSpec::Counts(Vec::new()),
-            place: mig.place.clone(),
+            location: mig.location.clone(),
         },
         (None, None) => {
             if !reader.has_problems() {
                 let remedy = format!(
                     "add `mig_devices` or one of {}; `vgpus = {{}}` empties a GPU",
-                    listed(FORM_KEYS)
+                    comma_separated(FORM_KEYS)
                 );
                 reader.note(
                     definition,
@@ -264,7 +264,7 @@ fn read_form<'a>(
     let spec = match form.key {
         "virtual_functions" => VgpuSpec::OnVfs(read_vfs(reader, form)),
         "vgpus" => VgpuSpec::Counts(read_counts(reader, form, "{ \"A100D-40C\" = 2 }", |name| {
-            Ok(TypeRef::new(name))
+            Ok(VgpuTypeRef::new(name))
         })),
         "equal_vgpus" => {
             let series = keys
@@ -309,7 +309,7 @@ fn read_counts<'a, T: PartialEq>(
                 if let Some(count) = count {
                     let name = Located {
                         value,
-                        place: reader.location(span),
+                        location: reader.location(span),
                     };
                     counts.push((name, count));
                 }
@@ -345,7 +345,7 @@ fn read_vfs<'a>(reader: &mut ConfigReader<'a>, list: TomlItem<'a>) -> Vec<VfSpec
         let index = index_item.and_then(|item| {
             let index = u16::try_from(reader.number(item, 0..=MAX_COUNT - 1)?).ok()?;
             let located = reader.locate(item, VfIndex(index));
-            if let Some(first) = line_by_index.insert(index, located.place.line) {
+            if let Some(first) = line_by_index.insert(index, located.location.line) {
                 let message = format!("index {index} is taken by the entry on line {first}");
                 reader.note(
                     item,
@@ -455,7 +455,7 @@ fn read_scheduler<'a>(
         .get_or_mistyped("time_slice_ms")
         .and_then(|item| reader.number(item, 1..=30));
     let names = SchedulerPolicy::VARIANTS.iter().map(|policy| policy.name());
-    let choices = format!("set `policy` to one of {}", listed(names.clone()));
+    let choices = format!("set `policy` to one of {}", comma_separated(names.clone()));
     let Some(policy_item) = keys.get_or_mistyped("policy") else {
         reader.note(
             item,
@@ -472,8 +472,8 @@ fn read_scheduler<'a>(
         .copied()
         .find(|policy| policy.name() == spelled)
     else {
-        let remedy =
-            nearest(&spelled, names).map_or(choices, |name| format!("did you mean `{name}`?"));
+        let remedy = closest_match(&spelled, names)
+            .map_or(choices, |name| format!("did you mean `{name}`?"));
         reader.note(
             policy_item,
             ProblemCode::BadValue,
@@ -493,10 +493,10 @@ fn read_scheduler<'a>(
 
 /// Marks definitions that repeat a UUID as invalid. A UUID may recur only in definitions that replace one another or
 /// are for different hosts.
-pub fn refuse_repeated_uuids(definitions: &mut [Definition]) {
+pub fn refuse_repeated_uuids(definitions: &mut [GpuDefinition]) {
     let mut uses: BTreeMap<Uuid, Vec<(usize, Located<Uuid>)>> = BTreeMap::new();
     for (index, definition) in definitions.iter().enumerate() {
-        for uuid in definition.wish.iter().flatten().flat_map(LayoutSpec::uuids) {
+        for uuid in definition.spec.iter().flatten().flat_map(LayoutSpec::uuids) {
             let places = uses.entry(uuid.value).or_default();
             // Each use is compared with all before it, and two uses in one definition already make that invalid.
             if places
@@ -522,16 +522,16 @@ pub fn refuse_repeated_uuids(definitions: &mut [Definition]) {
             };
             let message = format!(
                 "UUID {} is given twice, at {} and {}",
-                repeated.value, earlier.place, repeated.place
+                repeated.value, earlier.location, repeated.location
             );
             let problem = Problem::invalid(
                 ProblemCode::Conflict,
                 message,
                 "give each vGPU its own UUID, or leave them out",
             );
-            let problem = problem.at(&earlier.place).at(&repeated.place);
+            let problem = problem.at(&earlier.location).at(&repeated.location);
             for index in [*first, *second] {
-                match &mut definitions[index].wish {
+                match &mut definitions[index].spec {
                     Err(problems) if problems.contains(&problem) || problems.len() >= 10 => {}
                     Err(problems) => problems.push(problem.clone()),
                     spec => *spec = Err(vec![problem.clone()]),

@@ -14,14 +14,14 @@ use reader::{ConfigReader, TOO_MANY_REMEDY};
 use toml::de::DeTable;
 use uuid::Uuid;
 
-use crate::model::{Definition, Problem, ProblemCode};
+use crate::model::{GpuDefinition, Problem, ProblemCode};
 
-pub use api::{Account, ApiSettings, Role};
+pub use api::{ApiRole, ApiSettings, LocalAccount};
 pub use nova::{FlavorSettings, NovaRelease, NovaSettings};
-pub use pool::{LONGEST_HOLD, PRIORITIES, PoolConfig, Quota};
+pub use pool::{LONGEST_HOLD, PRIORITIES, PoolConfig, UserQuota};
 pub use reader::MAX_ENTRIES;
 pub use settings::{GlobalSettings, HostSettings};
-pub use text::{Syntax, decode, repair_syntax};
+pub use text::{ConfigSyntax, decode, repair_syntax};
 pub use values::is_absolute;
 
 pub const MAX_DEFINITIONS: usize = 1024;
@@ -36,7 +36,7 @@ pub struct Config {
     /// The digest is the same for two configs whose files have the same bytes.
     pub digest: Uuid,
     /// Invalid definitions are here too, each with its problems, so that they hold their own GPUs.
-    pub definitions: Vec<Definition>,
+    pub definitions: Vec<GpuDefinition>,
     pub pools: Vec<PoolConfig>,
     pub settings: GlobalSettings,
     /// These problems are outside any definition. Each holds every GPU at its last applied layout.
@@ -100,7 +100,7 @@ impl Config {
         let of_definitions = self
             .definitions
             .iter()
-            .filter_map(|definition| definition.wish.as_ref().err());
+            .filter_map(|definition| definition.spec.as_ref().err());
         self.problems.iter().chain(of_definitions.flatten())
     }
 
@@ -157,7 +157,7 @@ impl Config {
         self.digest = Uuid::new_v5(&self.digest, bytes);
         let mut text = text::decode(bytes);
         if DeTable::parse(&text).is_err() {
-            text = repair_syntax(&text, Syntax::Toml);
+            text = repair_syntax(&text, ConfigSyntax::Toml);
         }
         let mut reader = ConfigReader::new(name, &text, self.all_problems().count());
         let (document, errors) = DeTable::parse_recoverable(&text);

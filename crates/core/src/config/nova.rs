@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use super::reader::{CheckedTable, ConfigReader, TomlItem};
 use super::values::{read_command, read_duration, read_path};
-use crate::model::{Located, ProblemCode, ResourceClass, TypeRef};
+use crate::model::{Located, ProblemCode, ResourceClass, VgpuTypeRef};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NovaSettings {
     pub release: Option<NovaRelease>,
     pub node: Option<String>,
     /// If several entries name one type, the last counts.
-    pub classes: Vec<(Located<TypeRef>, ResourceClass)>,
+    pub classes: Vec<(Located<VgpuTypeRef>, ResourceClass)>,
     pub live_migratable: bool,
     pub config_file: Option<String>,
     pub provider_config_file: Option<String>,
@@ -21,7 +21,7 @@ pub struct NovaSettings {
     pub on_change: Vec<String>,
     on_change_deadline: Option<Duration>,
     pub flavor_defaults: FlavorSettings,
-    pub flavors: Vec<(Located<TypeRef>, FlavorSettings)>,
+    pub flavors: Vec<(Located<VgpuTypeRef>, FlavorSettings)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -183,8 +183,8 @@ impl NovaSettings {
             match text.parse() {
                 Ok(class) => self.classes.push((
                     Located {
-                        value: TypeRef::new(&name),
-                        place: reader.location(span),
+                        value: VgpuTypeRef::new(&name),
+                        location: reader.location(span),
                     },
                     class,
                 )),
@@ -193,7 +193,7 @@ impl NovaSettings {
                         item,
                         ProblemCode::BadValue,
                         cause,
-                        format!("did you mean `{}`?", ResourceClass::like(&text)),
+                        format!("did you mean `{}`?", ResourceClass::nearest_valid(&text)),
                     );
                 }
             }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use toml::de::DeTable;
 
-use super::Account;
+use super::LocalAccount;
 use super::api::read_accounts;
 use super::definition::{read_address, read_matcher};
 use super::reader::{CheckedTable, ConfigReader, MAX_ENTRIES, TomlItem};
 use super::values::read_command;
 use crate::model::{
-    ConfigLocation, GpuSelector, Located, Name, ProblemCode, SharePolicy, TypeRef, VgpuType,
-    undeliverable,
+    ConfigLocation, GpuSelector, Located, ObjectName, ProblemCode, SharePolicy, VgpuType,
+    VgpuTypeRef, xgpu_only_problem,
 };
 
 pub const PRIORITIES: RangeInclusive<u32> = 1..=300;
@@ -48,19 +48,19 @@ const XGPU_ONLY: [&str; 2] = ["utilization_line", "uvm_disable"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PoolConfig {
-    pub place: ConfigLocation,
-    pub name: Name,
+    pub location: ConfigLocation,
+    pub name: ObjectName,
     pub selectors: Vec<GpuSelector>,
     /// These accounts may use the pool, besides the administrators.
-    pub accounts: Vec<Account>,
+    pub accounts: Vec<LocalAccount>,
     pub clients: Vec<String>,
     /// These accounts may evict, besides the administrators.
-    pub evictors: Vec<Account>,
+    pub evictors: Vec<LocalAccount>,
     pub evicting_clients: Vec<String>,
     /// The pool offers these types, or every type if the list is empty.
-    pub types: Vec<Located<TypeRef>>,
+    pub types: Vec<Located<VgpuTypeRef>>,
     pub mixed_sizes: bool,
-    pub quota: Quota,
+    pub quota: UserQuota,
     pub grace: Duration,
     pub notify: Vec<String>,
     pub stop: Vec<String>,
@@ -82,7 +82,7 @@ pub struct PoolConfig {
 
 /// The limits that a pool sets for each user.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Quota {
+pub struct UserQuota {
     /// The limits on devices and memory are on what a user holds at one time.
     pub devices: Option<u32>,
     pub memory_gb: Option<u32>,
@@ -92,7 +92,7 @@ pub struct Quota {
     pub priority: Option<u32>,
 }
 
-impl Quota {
+impl UserQuota {
     pub fn allows(&self, devices: u32, mib: u64) -> bool {
         self.devices.is_none_or(|limit| devices <= limit)
             && self
@@ -103,9 +103,9 @@ impl Quota {
 
 impl PoolConfig {
     /// Makes a pool with every default, which lets nobody in. It also stands in for a pool that has left the config.
-    pub fn named(name: Name) -> Self {
+    pub fn with_defaults(name: ObjectName) -> Self {
         Self {
-            place: ConfigLocation::default(),
+            location: ConfigLocation::default(),
             name,
             selectors: Vec::new(),
             accounts: Vec::new(),
@@ -114,7 +114,7 @@ impl PoolConfig {
             evicting_clients: Vec::new(),
             types: Vec::new(),
             mixed_sizes: true,
-            quota: Quota::default(),
+            quota: UserQuota::default(),
             grace: Duration::from_secs(300),
             notify: Vec::new(),
             stop: Vec::new(),
@@ -135,7 +135,7 @@ impl PoolConfig {
             || self
                 .types
                 .iter()
-                .any(|type_ref| type_ref.value.names(&vgpu_type.id, &vgpu_type.name))
+                .any(|type_ref| type_ref.value.matches(&vgpu_type.id, &vgpu_type.name))
     }
 
     fn read_users<'a>(&mut self, reader: &mut ConfigReader<'a>, keys: &CheckedTable<'a>) {
@@ -147,11 +147,9 @@ impl PoolConfig {
             .get("groups")
             .map(|item| read_accounts(reader, item))
             .unwrap_or_default();
-        self.accounts.extend(
-            groups
-                .into_iter()
-                .map(|(Account::User(name) | Account::Group(name))| Account::Group(name)),
-        );
+        self.accounts.extend(groups.into_iter().map(
+            |(LocalAccount::User(name) | LocalAccount::Group(name))| LocalAccount::Group(name),
+        ));
         self.clients = read_list(reader, keys, "clients", ConfigReader::text).unwrap_or_default();
         for item in keys.list(reader, "evictors") {
             let text = item.value().as_str();
@@ -165,7 +163,7 @@ impl PoolConfig {
             return;
         };
         let mut number = |key, range| quota.number(reader, key, range);
-        self.quota = Quota {
+        self.quota = UserQuota {
             devices: number("devices", 0..=1_000_000),
             memory_gb: number("memory_gb", 0..=1_000_000),
             requests: number("requests", 0..=1_000_000),
@@ -181,7 +179,7 @@ impl PoolConfig {
             .unwrap_or(self.max_inst);
         let mut refusals: Vec<_> = XGPU_ONLY
             .iter()
-            .filter_map(|key| keys.get(key).zip(undeliverable(key)))
+            .filter_map(|key| keys.get(key).zip(xgpu_only_problem(key)))
             .collect();
         // A setting that is turned off is accepted, since it is off anyway.
         refusals.retain(|(item, _)| {
@@ -203,7 +201,7 @@ impl PoolConfig {
                     .and_then(|number| number.try_into().ok()),
             };
             self.policy = policy.unwrap_or(self.policy);
-            if let Some(problem) = self.policy.refusal() {
+            if let Some(problem) = self.policy.unsupported_problem() {
                 refusals.push((item, problem));
             }
         }
@@ -221,7 +219,7 @@ impl PoolConfig {
         let type_ref = |reader: &mut ConfigReader<'a>, item| {
             reader
                 .text(item)
-                .map(|text| reader.locate(item, TypeRef::new(&text)))
+                .map(|text| reader.locate(item, VgpuTypeRef::new(&text)))
         };
         self.types = read_list(reader, keys, "types", type_ref).unwrap_or_default();
         if let Some(item) = keys.get("types")
@@ -311,13 +309,13 @@ pub fn read<'a>(
         );
         return None;
     };
-    let name: Name = reader.parsed(name_item, "write one such as \"lab\"", str::parse)?;
+    let name: ObjectName = reader.parsed(name_item, "write one such as \"lab\"", str::parse)?;
     if let Some(first) = earlier
         .iter()
         .take(MAX_ENTRIES)
         .find(|other| other.name == name)
     {
-        let message = format!("there is already a pool {name}, at {}", first.place);
+        let message = format!("there is already a pool {name}, at {}", first.location);
         reader.note(
             name_item,
             ProblemCode::Conflict,
@@ -326,9 +324,9 @@ pub fn read<'a>(
         );
     }
     let mut pool = PoolConfig {
-        place: reader.location(item.span()),
+        location: reader.location(item.span()),
         selectors,
-        ..PoolConfig::named(name)
+        ..PoolConfig::with_defaults(name)
     };
     pool.read_users(reader, &keys);
     pool.read_options(reader, &keys);

@@ -9,8 +9,8 @@ use toml::de::{DeTable, DeValue};
 use super::text::{NOT_UTF8_REMEDY, remedy_for_odd_character};
 use super::values::read_duration;
 use crate::model::{
-    ConfigLocation, Located, Problem, ProblemCode, TypeRef, is_control_character, listed, nearest,
-    pasted_identifier,
+    ConfigLocation, Located, Problem, ProblemCode, VgpuTypeRef, closest_match, comma_separated,
+    is_control_character, pasted_identifier,
 };
 
 const MAX_TEXT_BYTES: usize = 256;
@@ -148,7 +148,7 @@ impl<'a> ConfigReader<'a> {
     pub fn locate<T>(&self, item: TomlItem<'_>, value: T) -> Located<T> {
         Located {
             value,
-            place: self.location(item.span()),
+            location: self.location(item.span()),
         }
     }
 
@@ -245,12 +245,12 @@ impl<'a> ConfigReader<'a> {
                 continue;
             }
             let typed: String = key.get_ref().chars().take(64).collect();
-            let remedy = match nearest(&typed, known) {
+            let remedy = match closest_match(&typed, known) {
                 Some(meant) => {
                     keys.mistyped.push(TomlItem { key: meant, value });
                     format!("did you mean `{meant}`?")
                 }
-                None => format!("remove it; the keys here are {}", listed(known)),
+                None => format!("remove it; the keys here are {}", comma_separated(known)),
             };
             self.note_at(
                 key.span(),
@@ -269,7 +269,10 @@ impl<'a> ConfigReader<'a> {
     ) -> Option<CheckedTable<'a>> {
         match item.value() {
             DeValue::Table(table) => Some(self.known_keys(table, known)),
-            _ => self.wrong_type(item, &format!("a table, with the keys {}", listed(known))),
+            _ => self.wrong_type(
+                item,
+                &format!("a table, with the keys {}", comma_separated(known)),
+            ),
         }
     }
 
@@ -384,9 +387,9 @@ impl<'a> ConfigReader<'a> {
         self.one_line(item, text)
     }
 
-    pub fn type_ref(&mut self, item: TomlItem<'a>) -> Option<Located<TypeRef>> {
+    pub fn type_ref(&mut self, item: TomlItem<'a>) -> Option<Located<VgpuTypeRef>> {
         let text = self.identifier(item)?;
-        Some(self.locate(item, TypeRef::new(&text)))
+        Some(self.locate(item, VgpuTypeRef::new(&text)))
     }
 
     /// Gives a string's content, or a number as it was written.

@@ -41,7 +41,7 @@ impl HostSettings {
     }
 
     /// Says whether a config could have given these settings, which is a check on stored ones.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         self.domain_dirs.iter().all(|dir| is_absolute(dir))
             && self.stop_units.iter().all(|unit| parse_unit(unit).is_ok())
             && u32::try_from(self.deadline().as_secs())

@@ -13,14 +13,14 @@ pub fn decode(bytes: &[u8]) -> String {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Syntax {
+pub enum ConfigSyntax {
     Toml,
     Yaml,
 }
 
 /// Straightens the quotes around strings and the spaces and dashes between them, and empties the lines of a
 /// Markdown code fence. What is inside a string or a comment stays as it is, and so do the line numbers.
-pub fn repair_syntax(text: &str, syntax: Syntax) -> String {
+pub fn repair_syntax(text: &str, syntax: ConfigSyntax) -> String {
     let mut repaired = String::with_capacity(text.len());
     let mut rest = text;
     while let Some(c) = rest.chars().next() {
@@ -29,7 +29,7 @@ pub fn repair_syntax(text: &str, syntax: Syntax) -> String {
         let after = &rest[c.len_utf8()..];
         rest = if previous == '\n' && is_fence(first_line(rest)) {
             &rest[first_line(rest).len()..]
-        } else if c == '#' && (syntax == Syntax::Toml || previous.is_whitespace()) {
+        } else if c == '#' && (syntax == ConfigSyntax::Toml || previous.is_whitespace()) {
             let comment = first_line(rest);
             repaired.push_str(comment);
             &rest[comment.len()..]
@@ -65,12 +65,12 @@ fn is_fence(line: &str) -> bool {
 }
 
 /// Returns what stands for a character outside quotes. In YAML that may still be inside an unquoted string.
-fn between_strings(previous: char, c: char, after: &str, syntax: Syntax) -> char {
+fn between_strings(previous: char, c: char, after: &str, syntax: ConfigSyntax) -> char {
     let next = after.chars().next().unwrap_or('\n');
     let is_syntax = match (as_typed(c), syntax) {
-        (' ' | '-', Syntax::Toml) => true,
-        (' ', Syntax::Yaml) => !previous.is_alphanumeric() || !next.is_alphanumeric(),
-        ('-', Syntax::Yaml) => previous.is_whitespace() && next.is_whitespace(),
+        (' ' | '-', ConfigSyntax::Toml) => true,
+        (' ', ConfigSyntax::Yaml) => !previous.is_alphanumeric() || !next.is_alphanumeric(),
+        ('-', ConfigSyntax::Yaml) => previous.is_whitespace() && next.is_whitespace(),
         _ => false,
     };
     if is_syntax { as_typed(c) } else { c }
@@ -80,12 +80,12 @@ fn between_strings(previous: char, c: char, after: &str, syntax: Syntax) -> char
 fn copy_string<'a>(
     opening: char,
     after: &'a str,
-    syntax: Syntax,
+    syntax: ConfigSyntax,
     repaired: &mut String,
 ) -> Option<&'a str> {
     let quote = as_typed(opening);
     let triple = quote.to_string().repeat(3);
-    if syntax == Syntax::Toml && opening == quote && after.starts_with(&triple[1..]) {
+    if syntax == ConfigSyntax::Toml && opening == quote && after.starts_with(&triple[1..]) {
         let end = find_unescaped(&after[2..], quote, |rest| rest.starts_with(&triple));
         let content_end = end.map_or(after.len(), |offset| 2 + offset);
         // Up to two quotes of the content may stand right before the closing three.
@@ -113,7 +113,7 @@ fn copy_string<'a>(
     repaired.push(quote);
     let rest = &after[offset + closing.len_utf8()..];
     // YAML writes a single quote inside single quotes twice.
-    if syntax == Syntax::Yaml && closing == '\'' && rest.starts_with('\'') {
+    if syntax == ConfigSyntax::Yaml && closing == '\'' && rest.starts_with('\'') {
         return Some(copy_doubled_quotes(rest, repaired));
     }
     Some(rest)

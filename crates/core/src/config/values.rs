@@ -7,7 +7,7 @@ use std::time::Duration;
 use toml::de::DeValue;
 
 use super::reader::{ConfigReader, TomlItem};
-use crate::model::{ProblemCode, in_days};
+use crate::model::{ProblemCode, format_duration};
 
 const MAX_PATH_BYTES: usize = 4095;
 
@@ -35,8 +35,8 @@ pub fn read_duration<'a>(
             .ok_or_else(|| {
                 format!(
                     "{text:?} is not a time from {} to {}",
-                    in_days(shortest),
-                    in_days(longest)
+                    format_duration(shortest),
+                    format_duration(longest)
                 )
             })
     })

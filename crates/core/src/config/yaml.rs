@@ -32,7 +32,7 @@ pub fn is_beyond_limits(error: &Error) -> bool {
 }
 
 /// Gives a suffix such as `:7` to go after a file's name, or nothing if the line is not known.
-pub fn line_of(error: &Error) -> String {
+pub fn line_suffix(error: &Error) -> String {
     error
         .location()
         .map(|location| format!(":{}", location.line()))

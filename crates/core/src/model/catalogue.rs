@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{ProfileName, SchedulerPolicy, SliceRange, TypeId, TypeRef};
+use super::{MigProfileName, SchedulerPolicy, SliceRange, VgpuTypeId, VgpuTypeRef};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TypeCatalogue {
@@ -24,16 +24,16 @@ pub struct TypeCatalogue {
 }
 
 impl TypeCatalogue {
-    pub fn vgpu_type(&self, id: &TypeId) -> Option<&VgpuType> {
+    pub fn vgpu_type(&self, id: &VgpuTypeId) -> Option<&VgpuType> {
         self.types.iter().find(|vgpu_type| vgpu_type.id == *id)
     }
 
     /// Returns the type that an operator means. As in NVIDIA's vgpu-device-manager, a MIG-backed type's name
     /// may end in its profile's attribute: `DC-1-24QGFX` is the `DC-1-24Q` that sits on a `1g.24gb+gfx`.
-    pub fn type_named(&self, wanted: &TypeRef) -> Option<&VgpuType> {
+    pub fn type_named(&self, wanted: &VgpuTypeRef) -> Option<&VgpuType> {
         let has_attribute = |vgpu_type: &&VgpuType| {
             let attribute = match self
-                .profile_under(&vgpu_type.id)
+                .backing_profile(&vgpu_type.id)
                 .map(|profile| profile.name.suffix)
             {
                 Some("+gfx") => "GFX",
@@ -42,21 +42,21 @@ impl TypeCatalogue {
                 Some("-me") => "NOME",
                 _ => return false,
             };
-            wanted.names(&vgpu_type.id, &format!("{}{attribute}", vgpu_type.name))
+            wanted.matches(&vgpu_type.id, &format!("{}{attribute}", vgpu_type.name))
         };
         let exact = self
             .types
             .iter()
-            .find(|vgpu_type| wanted.names(&vgpu_type.id, &vgpu_type.name));
+            .find(|vgpu_type| wanted.matches(&vgpu_type.id, &vgpu_type.name));
         exact.or_else(|| self.types.iter().find(has_attribute))
     }
 
-    pub fn profile(&self, name: &ProfileName) -> Option<&MigProfile> {
+    pub fn profile(&self, name: &MigProfileName) -> Option<&MigProfile> {
         self.profiles.iter().find(|profile| profile.name == *name)
     }
 
     /// Gives the profile of the MIG instance that a vGPU of this type sits on.
-    pub fn profile_under(&self, id: &TypeId) -> Option<&MigProfile> {
+    pub fn backing_profile(&self, id: &VgpuTypeId) -> Option<&MigProfile> {
         let backing = self.vgpu_type(id)?.backing?;
         self.profiles
             .iter()
@@ -64,13 +64,13 @@ impl TypeCatalogue {
     }
 
     /// Gives the type's name for people, or else its id.
-    pub fn type_name(&self, id: &TypeId) -> String {
+    pub fn type_name(&self, id: &VgpuTypeId) -> String {
         self.vgpu_type(id)
             .map_or_else(|| id.to_string(), |vgpu_type| vgpu_type.name.clone())
     }
 
     /// Says whether a driver could have given this catalogue. The planner's sums and searches rely on these bounds.
-    pub fn is_sound(&self) -> bool {
+    pub fn is_plausible(&self) -> bool {
         let are_within = |spans: &[SliceRange], end: u32| {
             spans.len() <= end as usize
                 && spans.iter().all(|span| span.size > 0 && span.end() <= end)
@@ -106,7 +106,7 @@ impl TypeCatalogue {
     }
 
     /// Gives the percentage of the GPU's compute that an instance has, rounded down.
-    pub fn percent_of(&self, profile: &ProfileName) -> u32 {
+    pub fn percent_of(&self, profile: &MigProfileName) -> u32 {
         let gpu_slices = self
             .profiles
             .iter()
@@ -128,7 +128,7 @@ impl TypeCatalogue {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VgpuType {
-    pub id: TypeId,
+    pub id: VgpuTypeId,
     pub name: String,
     pub framebuffer_mib: Option<u64>,
     /// This many fit on an empty GPU in equal-size mode, if the driver tells it.
@@ -157,14 +157,14 @@ impl VgpuType {
 /// What a type is licensed for: workstations, compute, desktops or applications.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[schema(as = Series)]
-pub enum Series {
+pub enum VgpuSeries {
     Q,
     C,
     B,
     A,
 }
 
-impl Series {
+impl VgpuSeries {
     /// The series are in the order of preference.
     pub const ALL: [Self; 4] = [Self::Q, Self::C, Self::B, Self::A];
 
@@ -178,7 +178,7 @@ impl Series {
     }
 }
 
-impl std::str::FromStr for Series {
+impl std::str::FromStr for VgpuSeries {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -204,7 +204,7 @@ pub struct MigBacking {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MigProfile {
-    pub name: ProfileName,
+    pub name: MigProfileName,
     /// This is NVML's profile id, which is not the index that the profile is looked up by.
     pub id: u32,
     pub max_instances: u32,
@@ -216,8 +216,8 @@ pub struct MigProfile {
 
 impl MigProfile {
     /// Gives the id by which a pool knows a bare instance of the profile.
-    pub fn type_id(&self) -> TypeId {
-        TypeId::of_profile(&self.name)
+    pub fn type_id(&self) -> VgpuTypeId {
+        VgpuTypeId::of_profile(&self.name)
     }
 }
 

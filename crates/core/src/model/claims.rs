@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{DeviceRef, Guest, PciAddress, TypeId};
+use super::{DeviceRef, Guest, PciAddress, VgpuTypeId};
 
 /// The devices that a guest names in one place. A running libvirt guest usually has two such claims.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ pub enum ClaimOrigin {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OnDemandVgpu {
     #[serde(rename = "type")]
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     /// The platform gives the vGPU this UUID if it is an mdev.
     pub uuid: Uuid,
     pub parents: Vec<PciAddress>,
@@ -59,7 +59,7 @@ impl Claim {
     }
 
     /// Says whether the guest needs these devices for its next start.
-    pub fn is_binding(&self) -> bool {
+    pub fn is_needed_to_start(&self) -> bool {
         matches!(
             self.origin,
             ClaimOrigin::Definition | ClaimOrigin::SaveImage
@@ -137,7 +137,7 @@ impl fmt::Display for UnknownClaims {
 
 /// Every claim on one host, indexed by device.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Claims {
+pub struct HostClaims {
     all: Vec<Claim>,
     /// These are the positions in `all` of the claims that name each device.
     by_device: BTreeMap<DeviceRef, Vec<usize>>,
@@ -148,7 +148,7 @@ pub struct Claims {
     pub unreadable_snapshots: Vec<String>,
 }
 
-impl Claims {
+impl HostClaims {
     pub fn new(all: Vec<Claim>) -> Self {
         let mut claims = Self::default();
         for (position, claim) in all.iter().enumerate() {
@@ -197,7 +197,7 @@ impl Claims {
     }
 
     /// Says whether some guest needs this VF, or may have its platform create a vGPU on it.
-    pub fn reserve(&self, vf: PciAddress) -> bool {
+    pub fn is_vf_reserved(&self, vf: PciAddress) -> bool {
         let named = self.naming(&[DeviceRef::Pci(vf)]);
         named
             .into_iter()

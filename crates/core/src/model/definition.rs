@@ -1,15 +1,15 @@
 //! What the config asks for, before any GPU has been consulted.
 
 use super::{
-    ConfigLocation, DeviceId, Gpu, MigDeviceName, PciAddress, PoolLayout, Problem, Series, TypeRef,
-    VfIndex, VgpuParams, VgpuScheduler,
+    ConfigLocation, DeviceId, Gpu, MigDeviceName, PciAddress, PoolLayout, Problem, VfIndex,
+    VgpuParams, VgpuScheduler, VgpuSeries, VgpuTypeRef,
 };
 
 /// A value, and where the config has it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Located<T> {
     pub value: T,
-    pub place: ConfigLocation,
+    pub location: ConfigLocation,
 }
 
 /// Names from the config, each with a count, in the order written.
@@ -81,7 +81,7 @@ pub struct GpuMatcher {
     pub subsystem_id: Option<DeviceId>,
     pub mig_capable: Option<bool>,
     /// The GPU's driver must offer this vGPU type.
-    pub offers: Option<TypeRef>,
+    pub offers: Option<VgpuTypeRef>,
 }
 
 impl GpuMatcher {
@@ -109,7 +109,8 @@ impl GpuMatcher {
     }
 
     fn matches_ids(&self, gpu: &Gpu) -> bool {
-        self.device_id.map_or(gpu.can_be_cut(), |id| id == gpu.id)
+        self.device_id
+            .map_or(gpu.can_be_partitioned(), |id| id == gpu.id)
             && self
                 .subsystem_id
                 .is_none_or(|id| Some(id) == gpu.subsystem_id)
@@ -126,12 +127,12 @@ pub enum GpuSelector {
 
 /// One `[[vgpu_definitions]]` entry of the config.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Definition {
-    pub place: ConfigLocation,
+pub struct GpuDefinition {
+    pub location: ConfigLocation,
     pub selector: GpuSelector,
     pub hostname: Option<Glob>,
     /// The spec is `Ok(None)` for `unmanaged = true`.
-    pub wish: Result<Option<LayoutSpec>, Vec<Problem>>,
+    pub spec: Result<Option<LayoutSpec>, Vec<Problem>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -145,8 +146,11 @@ pub struct LayoutSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub enum VgpuSpec {
     OnVfs(Vec<VfSpec>),
-    Counts(LocatedCounts<TypeRef>),
-    Equal { count: u32, series: Option<Series> },
+    Counts(LocatedCounts<VgpuTypeRef>),
+    Equal {
+        count: u32,
+        series: Option<VgpuSeries>,
+    },
     Passthrough,
     Pooled(PoolLayout),
 }
@@ -154,7 +158,7 @@ pub enum VgpuSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub struct VfSpec {
     pub index: Located<VfIndex>,
-    pub type_ref: Located<TypeRef>,
+    pub type_ref: Located<VgpuTypeRef>,
     pub uuid: Option<Located<uuid::Uuid>>,
     pub params: Option<VgpuParams>,
 }

@@ -19,18 +19,18 @@ pub struct FailedReadings {
 
 impl Gpu {
     /// Takes from the record what NVML failed to tell.
-    pub fn fill_in_unread(&mut self, record: &GpuRecord) {
-        if self.unread.description.is_some() {
+    pub fn fill_in_failed_readings(&mut self, record: &GpuRecord) {
+        if self.failed_readings.description.is_some() {
             self.take_description_from(record);
         }
         // The modes change only on an empty GPU. There they stay unknown, so that they are set again.
-        if self.unread.scheduler.is_some() && !self.vgpus.is_empty() {
+        if self.failed_readings.scheduler.is_some() && !self.vgpus.is_empty() {
             self.scheduler = record.applied.scheduler;
         }
-        if self.unread.mixed_size.is_some() && !self.vgpus.is_empty() && !self.mig_mode {
+        if self.failed_readings.mixed_size.is_some() && !self.vgpus.is_empty() && !self.mig_mode {
             self.mixed_size |= self.layout_of_live_vgpus(record).mixed_size;
         }
-        if self.unread.limits.is_some()
+        if self.failed_readings.limits.is_some()
             && let Some(observed) = &mut self.catalogue
             && let Some(recorded) = &record.catalogue
             && observed
@@ -58,8 +58,8 @@ impl Gpu {
         if recorded.vgpu_host {
             self.cuda = None;
         }
-        if matches!(self.blind, Some(NvmlUnavailable::Failed(_))) {
-            self.blind = None;
+        if matches!(self.nvml_unavailable, Some(NvmlUnavailable::Failed(_))) {
+            self.nvml_unavailable = None;
         }
     }
 
@@ -79,27 +79,35 @@ impl Gpu {
         }
     }
 
-    pub fn unread_warnings(&self) -> Vec<Problem> {
+    pub fn failed_reading_warnings(&self) -> Vec<Problem> {
         // Such a GPU has a graver problem, which names the cause.
-        if matches!(self.blind, Some(NvmlUnavailable::Failed(_))) {
+        if matches!(self.nvml_unavailable, Some(NvmlUnavailable::Failed(_))) {
             return Vec::new();
         }
         let uses_record = "what was last known counts";
         let readings = [
             (
-                &self.unread.description,
+                &self.failed_readings.description,
                 "the name and the vGPU types",
                 uses_record,
             ),
             (
-                &self.unread.limits,
+                &self.failed_readings.limits,
                 "the limits of the vGPU types",
                 uses_record,
             ),
-            (&self.unread.scheduler, "the scheduler", uses_record),
-            (&self.unread.mixed_size, "the mixed-size mode", uses_record),
             (
-                &self.unread.active_vgpus,
+                &self.failed_readings.scheduler,
+                "the scheduler",
+                uses_record,
+            ),
+            (
+                &self.failed_readings.mixed_size,
+                "the mixed-size mode",
+                uses_record,
+            ),
+            (
+                &self.failed_readings.active_vgpus,
                 "the running vGPUs",
                 "only their holders show them",
             ),

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{
-    Container, DeviceId, DeviceRef, FailedReadings, GpuPart, MigInstance, PciAddress, Process,
-    TypeCatalogue, TypeId, VfIndex, VgpuParams, VgpuScheduler,
+    DeviceId, DeviceRef, FailedReadings, GpuPart, HostProcess, MigInstance, PciAddress,
+    ShareContainer, TypeCatalogue, VfIndex, VgpuParams, VgpuScheduler, VgpuTypeId,
 };
 
 pub const NVIDIA_DRIVER: &str = "nvidia";
@@ -56,9 +56,9 @@ pub struct Gpu {
     pub scheduler: Option<VgpuScheduler>,
     pub vgpus: Vec<LiveVgpu>,
     /// This is `available_instances` by type, for a GPU that is itself the mdev parent.
-    pub available: BTreeMap<TypeId, u32>,
+    pub available: BTreeMap<VgpuTypeId, u32>,
     /// These are the CUDA processes on the GPU, in any MIG instance or none, and the containers with a share of it.
-    pub processes: Vec<Process>,
+    pub processes: Vec<HostProcess>,
     /// The value is `None` under the vGPU host driver, which runs no CUDA.
     pub cuda: Option<CudaInfo>,
     /// The driver asks for this recovery, by NVML's numbers, of which 0 is none. The value is `None` if it does not say.
@@ -69,9 +69,9 @@ pub struct Gpu {
     pub nvlink: Option<bool>,
     /// The driver keeps the GPU initialised while it has no client. The value is `None` if the driver does not say.
     pub persistence_mode: Option<bool>,
-    pub unread: FailedReadings,
+    pub failed_readings: FailedReadings,
     /// This says why the modes and MIG instances could not be read, if they could not.
-    pub blind: Option<NvmlUnavailable>,
+    pub nvml_unavailable: Option<NvmlUnavailable>,
 }
 
 /// What a GPU's backend can do with it. The planner and the agent go by this, and never by the vendor.
@@ -105,12 +105,12 @@ impl Gpu {
     }
 
     /// Says whether the GPU is as a `sriov-manage` that died halfway leaves it: locked, with no driver, or on the stub.
-    pub fn is_stranded(&self) -> bool {
+    pub fn is_half_unbound(&self) -> bool {
         self.unbind_locked || matches!(self.driver.as_deref(), None | Some("pci-pf-stub"))
     }
 
     /// Tells a GPU from a display controller with nothing to share out, such as a BMC's.
-    pub fn can_be_cut(&self) -> bool {
+    pub fn can_be_partitioned(&self) -> bool {
         self.requires_a_driver()
             || self
                 .catalogue
@@ -136,13 +136,13 @@ impl Gpu {
 
     /// Adds the containers with a share of this GPU to its processes. A container uses its share from start to end,
     /// whether or not it is running CUDA just now.
-    pub fn note_containers(&mut self, containers: &[Container]) {
+    pub fn add_container_processes(&mut self, containers: &[ShareContainer]) {
         for container in containers {
-            if container.ticket.gpu != self.address {
+            if container.mount.gpu != self.address {
                 continue;
             }
             for live in &mut self.mig_instances {
-                if Some(live.instance.span.start) == container.ticket.start {
+                if Some(live.instance.span.start) == container.mount.start {
                     live.processes.push(container.as_process());
                 }
             }
@@ -151,14 +151,14 @@ impl Gpu {
     }
 
     /// Gives the type's name for people, or else its id.
-    pub fn type_name(&self, id: &TypeId) -> String {
+    pub fn type_name(&self, id: &VgpuTypeId) -> String {
         self.catalogue
             .as_ref()
             .map_or_else(|| id.to_string(), |catalogue| catalogue.type_name(id))
     }
 
     /// Gives the size of a type's framebuffer, if the driver tells it.
-    pub fn framebuffer_mib(&self, id: &TypeId) -> Option<u64> {
+    pub fn framebuffer_mib(&self, id: &VgpuTypeId) -> Option<u64> {
         self.catalogue.as_ref()?.vgpu_type(id)?.framebuffer_mib
     }
 
@@ -249,7 +249,7 @@ pub struct CudaInfo {
 pub enum NvmlUnavailable {
     NeedsRoot,
     /// NVML was left closed so as not to block `sriov-manage`.
-    GaveWay,
+    YieldedToSriovManage,
     /// NVML finds no driver, as it does until the device nodes are there.
     Starting,
     Failed(String),
@@ -277,14 +277,14 @@ pub struct LiveMigInstance {
     pub id: u32,
     /// The ids are in the order of `instance.compute`.
     pub compute_ids: Vec<u32>,
-    pub processes: Vec<Process>,
+    pub processes: Vec<HostProcess>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LiveVgpu {
     pub vf: Option<VfIndex>,
     pub parent: PciAddress,
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     pub uuid: Option<Uuid>,
     /// The parameters are `None` where the driver has no such file, or it cannot be read.
     pub params: Option<VgpuParams>,

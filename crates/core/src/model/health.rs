@@ -78,7 +78,7 @@ super::serde_as_text!(FaultCode);
 /// The recovery that a fault calls for. A greater one includes the lesser ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Cure {
+pub enum FaultRecovery {
     /// The GPU is only degraded.
     Inspection,
     Reset,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{DeviceRef, LiveVgpu, PciAddress, ProfileName, SliceRange, TypeId, VfIndex};
+use super::{DeviceRef, LiveVgpu, MigProfileName, PciAddress, SliceRange, VfIndex, VgpuTypeId};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
@@ -36,14 +36,14 @@ pub struct MigInstance {
     /// In memory slices.
     #[serde(flatten)]
     pub span: SliceRange,
-    pub profile: ProfileName,
+    pub profile: MigProfileName,
     /// The slice count of each compute instance, largest first.
     pub compute: Vec<u32>,
 }
 
 impl MigInstance {
     /// Says whether both are the same GPU instance, whatever compute instances they have.
-    pub fn same_place(&self, other: &Self) -> bool {
+    pub fn is_same_gpu_instance(&self, other: &Self) -> bool {
         self.span == other.span && self.profile == other.profile
     }
 }
@@ -69,7 +69,7 @@ pub struct Vgpu {
     pub vf: Option<VfIndex>,
     pub parent: PciAddress,
     #[serde(rename = "type")]
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     /// The UUID is unused under vendor VFIO, but is kept for the day the host returns to mdevs.
     pub uuid: Uuid,
     pub params: VgpuParams,
@@ -122,11 +122,11 @@ impl VgpuParams {
     }
 
     /// Says whether the parameters name the framebuffer slot that the vGPU is to get.
-    pub fn has_pin(&self) -> bool {
+    pub fn has_pinned_slot(&self) -> bool {
         self.0.contains_key(LiveVgpu::SLOT_PARAM)
     }
 
-    pub fn without_pin(mut self) -> Self {
+    pub fn without_pinned_slot(mut self) -> Self {
         self.0.remove(LiveVgpu::SLOT_PARAM);
         self
     }

@@ -63,7 +63,7 @@ impl LicenseState {
 impl GpuLoad {
     /// Gives one vGPU's load. Under vendor VFIO the driver does not say which VF a reading is of, only which guest. So a guest
     /// with several vGPUs on one GPU has none.
-    pub fn of(&self, live: &LiveVgpu, usage: &DeviceUse) -> Option<&VgpuLoad> {
+    pub fn of_vgpu(&self, live: &LiveVgpu, usage: &DeviceUse) -> Option<&VgpuLoad> {
         let is_running_guest = |uuid| {
             usage
                 .guests

@@ -25,38 +25,40 @@ mod usage;
 mod wording;
 
 pub use address::{DeviceId, PciAddress, VfIndex};
-pub use catalogue::{MigBacking, MigProfile, SchedulerLimits, Series, TypeCatalogue, VgpuType};
-pub use claims::{Claim, ClaimOrigin, Claims, OnDemandVgpu, UnknownClaims};
+pub use catalogue::{MigBacking, MigProfile, SchedulerLimits, TypeCatalogue, VgpuSeries, VgpuType};
+pub use claims::{Claim, ClaimOrigin, HostClaims, OnDemandVgpu, UnknownClaims};
 pub use code::ProblemCode;
 pub use definition::{
-    Definition, Glob, GpuMatcher, GpuSelector, LayoutSpec, Located, VfSpec, VgpuSpec,
+    Glob, GpuDefinition, GpuMatcher, GpuSelector, LayoutSpec, Located, VfSpec, VgpuSpec,
 };
 pub use failed_readings::FailedReadings;
 pub use gpu::{
     BackendCapabilities, CudaInfo, Gpu, LiveMigInstance, LiveVgpu, NO_SRIOV_REMEDY, NVIDIA_DRIVER,
     NvmlUnavailable, VFIO_DRIVER, Vf, VfioNodes, VgpuInterface, is_vfio_driver,
 };
-pub use health::{Cure, FaultCode, GpuFault, GpuHealth, HealthState};
+pub use health::{FaultCode, FaultRecovery, GpuFault, GpuHealth, HealthState};
 pub use layout::{
     Layout, MigInstance, PoolLayout, SchedulerPolicy, Vgpu, VgpuParams, VgpuScheduler, derived_uuid,
 };
 pub use load::{EngineUtilization, GpuLoad, LicenseState, ProcessLoad, VgpuLoad};
-pub use names::{MigDeviceName, Name, ProfileName, TypeId, TypeRef, short_name, without_brand};
+pub use names::{
+    MigDeviceName, MigProfileName, ObjectName, VgpuTypeId, VgpuTypeRef, short_name, without_brand,
+};
 pub use pool::{EndReason, RequestState, ShareIsolation, ShareMechanism, SharePriority};
 pub use problem::{ConfigLocation, Problem, ProblemKind};
 pub use progress::{GpuState, ProgressEvent};
 pub use record::{GpuRecord, MdevctlDefinition};
 pub use resource_class::{ResourceClass, custom_name};
-pub use share::{Container, ShareMount, SharePolicy, undeliverable};
+pub use share::{ShareContainer, ShareMount, SharePolicy, xgpu_only_problem};
 pub use slice_range::{SliceRange, packings};
 pub use step::{Step, StepEffect, VgpuIdentity};
 pub use text::{
     as_typed, escape_json, escape_line, escape_lines, is_control_character, is_invisible,
     pasted_identifier,
 };
-pub use time::Time;
-pub use usage::{DeviceRef, DeviceUse, GpuPart, Guest, HostUsers, Process, UseKind};
-pub use wording::{in_days, listed, nearest, plural};
+pub use time::WallTime;
+pub use usage::{DeviceRef, DeviceUse, DeviceUseState, GpuPart, Guest, HostProcess, HostUsers};
+pub use wording::{closest_match, comma_separated, format_duration, plural};
 
 /// Serialises a type as the text of its `Display`, and reads it back through `FromStr`. A second argument is the type's
 /// name in the OpenAPI document.

@@ -5,15 +5,15 @@ use std::str::FromStr;
 
 /// A vGPU type as sysfs names it: `nvidia-700`, `i915-GVTg_V5_4`. It is safe as one part of a path.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TypeId(String);
+pub struct VgpuTypeId(String);
 
-impl TypeId {
+impl VgpuTypeId {
     pub fn nvidia(number: u32) -> Self {
         Self(format!("nvidia-{number}"))
     }
 
     /// Gives the id of a share's MIG instance, which is no vGPU.
-    pub fn of_profile(profile: &ProfileName) -> Self {
+    pub fn of_profile(profile: &MigProfileName) -> Self {
         Self(format!("mig-{profile}"))
     }
 
@@ -28,9 +28,9 @@ impl TypeId {
     }
 }
 
-super::string_wrapper!(TypeId);
+super::string_wrapper!(VgpuTypeId);
 
-impl FromStr for TypeId {
+impl FromStr for VgpuTypeId {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -44,13 +44,13 @@ impl FromStr for TypeId {
         }
     }
 }
-super::serde_as_text!(TypeId, "TypeId");
+super::serde_as_text!(VgpuTypeId, "TypeId");
 
 /// The name of a pool, a partition or a template. It is safe as one part of a path or a URL.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Name(String);
+pub struct ObjectName(String);
 
-impl Name {
+impl ObjectName {
     const MAX_BYTES: usize = 128;
 
     /// Names the partition that a request holds.
@@ -81,9 +81,9 @@ impl Name {
     }
 }
 
-super::string_wrapper!(Name);
+super::string_wrapper!(ObjectName);
 
-impl FromStr for Name {
+impl FromStr for ObjectName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -106,13 +106,13 @@ impl FromStr for Name {
     }
 }
 
-super::serde_as_text!(Name, "Name");
+super::serde_as_text!(ObjectName, "Name");
 
 /// A vGPU type as an operator wrote it. Only a GPU's catalogue can say which type that is.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TypeRef(String);
+pub struct VgpuTypeRef(String);
 
-impl TypeRef {
+impl VgpuTypeRef {
     pub fn new(text: &str) -> Self {
         let text = super::pasted_identifier(text);
         Self(Vec::from_iter(text.split_whitespace()).join(" "))
@@ -120,7 +120,7 @@ impl TypeRef {
 
     /// Says whether this names the type, exactly but for case. A listing's `nvidia-700 GRID A100D-2-20C` counts if both
     /// halves agree.
-    pub fn names(&self, id: &TypeId, name: &str) -> bool {
+    pub fn matches(&self, id: &VgpuTypeId, name: &str) -> bool {
         let is_id = |text: &str| {
             let number = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
                 Some(hex) => u32::from_str_radix(hex, 16).ok(),
@@ -142,7 +142,7 @@ impl TypeRef {
     }
 }
 
-super::string_wrapper!(TypeRef);
+super::string_wrapper!(VgpuTypeRef);
 
 /// Returns the name that NVIDIA's tools know a type by, which is its last word: `DC-12Q` for
 /// `NVIDIA RTX Pro 6000 Blackwell DC-12Q`. A last word without a hyphen is no name by itself.
@@ -162,13 +162,13 @@ pub fn without_brand(name: &str) -> &str {
 
 /// A GPU instance profile: `2g.20gb`, `1g.10gb+me`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ProfileName {
+pub struct MigProfileName {
     pub slices: u32,
     pub gigabytes: u32,
     pub suffix: &'static str,
 }
 
-impl fmt::Display for ProfileName {
+impl fmt::Display for MigProfileName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!(
             "{}g.{}gb{}",
@@ -177,7 +177,7 @@ impl fmt::Display for ProfileName {
     }
 }
 
-impl FromStr for ProfileName {
+impl FromStr for MigProfileName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -202,7 +202,7 @@ impl FromStr for ProfileName {
         })
     }
 }
-super::serde_as_text!(ProfileName, "ProfileName");
+super::serde_as_text!(MigProfileName, "ProfileName");
 
 fn slice_count(text: &str) -> Option<u32> {
     text.parse().ok().filter(|count| (1..=8).contains(count))
@@ -211,7 +211,7 @@ fn slice_count(text: &str) -> Option<u32> {
 /// A key of `mig_devices`: one compute instance, and the GPU instance around it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MigDeviceName {
-    pub profile: ProfileName,
+    pub profile: MigProfileName,
     pub compute_slices: u32,
 }
 
@@ -235,13 +235,13 @@ impl FromStr for MigDeviceName {
             .trim_start_matches("mig")
             .trim_start_matches([' ', '-']);
         let Some((compute, profile)) = bare.split_once("c.") else {
-            let profile: ProfileName = bare.parse()?;
+            let profile: MigProfileName = bare.parse()?;
             return Ok(Self {
                 compute_slices: profile.slices,
                 profile,
             });
         };
-        let profile: ProfileName = profile.parse()?;
+        let profile: MigProfileName = profile.parse()?;
         match slice_count(compute) {
             Some(slices) if slices == profile.slices || 2 * slices <= profile.slices + 1 => {
                 Ok(Self {
@@ -263,7 +263,8 @@ mod tests {
 
     #[test]
     fn a_type_is_matched_exactly_in_every_spelling() {
-        let names = |text| TypeRef::new(text).names(&TypeId::nvidia(699), "GRID A100D-1-10C");
+        let names =
+            |text| VgpuTypeRef::new(text).matches(&VgpuTypeId::nvidia(699), "GRID A100D-1-10C");
         for text in [
             "nvidia-699",
             "NVIDIA-699",
@@ -290,7 +291,7 @@ mod tests {
     #[test]
     fn a_name_of_many_words_is_also_known_by_its_last() {
         let full = "NVIDIA RTX Pro 6000 Blackwell DC-1-8Q";
-        let names = |text| TypeRef::new(text).names(&TypeId::nvidia(1555), full);
+        let names = |text| VgpuTypeRef::new(text).matches(&VgpuTypeId::nvidia(1555), full);
         assert!(names(full) && names("RTX Pro 6000 Blackwell DC-1-8Q") && names("dc-1-8q"));
         assert!(!names("1-8Q") && !names("DC-8Q") && !names("Blackwell DC-1-8Q"));
         assert_eq!(short_name("NVIDIA GeForce RTX 3050"), "GeForce RTX 3050");
@@ -321,7 +322,7 @@ mod tests {
     #[test]
     fn a_type_id_cannot_leave_its_directory() {
         for text in ["", "..", "a/b", "a\n", "a]b"] {
-            assert!(text.parse::<TypeId>().is_err(), "{text}");
+            assert!(text.parse::<VgpuTypeId>().is_err(), "{text}");
         }
     }
 }

@@ -150,7 +150,7 @@ impl Problem {
     }
 
     /// Gives the message, after the first config location that it is about.
-    pub fn placed_message(&self) -> String {
+    pub fn message_with_location(&self) -> String {
         match self.places.first() {
             Some(location) => format!("{location}: {}", self.message),
             None => self.message.clone(),

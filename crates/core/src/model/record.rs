@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{DeviceId, Layout, PciAddress, TypeCatalogue, TypeId, VgpuInterface, VgpuParams};
+use super::{DeviceId, Layout, PciAddress, TypeCatalogue, VgpuInterface, VgpuParams, VgpuTypeId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GpuRecord {
@@ -28,7 +28,7 @@ pub struct GpuRecord {
 pub struct MdevctlDefinition {
     pub parent: PciAddress,
     pub uuid: Uuid,
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     pub auto: bool,
     /// The file has been moved out of `/etc/mdevctl.d` while its mdev is absent.
     pub aside: bool,

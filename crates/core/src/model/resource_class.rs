@@ -24,7 +24,7 @@ pub struct ResourceClass(String);
 
 impl ResourceClass {
     /// Gives the valid name that is nearest to the text.
-    pub fn like(text: &str) -> Self {
+    pub fn nearest_valid(text: &str) -> Self {
         let upper = text.to_ascii_uppercase();
         if upper == "VGPU" {
             return Self(upper);

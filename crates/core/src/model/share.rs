@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 use uuid::Uuid;
 
-use super::{PciAddress, Problem, ProblemCode, Process};
+use super::{HostProcess, PciAddress, Problem, ProblemCode};
 
 /// How a GPU's compute is divided among its shares. The numbers are xGPU's.
 #[derive(
@@ -39,7 +39,7 @@ impl SharePolicy {
     }
 
     /// Gives the problem with a policy that changes the limit of a running process, which neither MIG nor MPS can.
-    pub fn refusal(self) -> Option<Problem> {
+    pub fn unsupported_problem(self) -> Option<Problem> {
         let nearest = match self {
             Self::Preemptive => Self::Average,
             Self::WeakWeighted => Self::Weighted,
@@ -106,7 +106,7 @@ const XGPU_ONLY_SETTINGS: [(&str, &str); 2] = [
 ];
 
 /// Gives the problem with a setting that only xGPU's driver has, or `None` for any other key.
-pub fn undeliverable(setting: &str) -> Option<Problem> {
+pub fn xgpu_only_problem(setting: &str) -> Option<Problem> {
     let (_, nearest) = XGPU_ONLY_SETTINGS
         .into_iter()
         .find(|(key, _)| *key == setting)?;
@@ -167,8 +167,8 @@ impl FromStr for ShareMount {
 
 /// A container that is running with a share.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Container {
-    pub ticket: ShareMount,
+pub struct ShareContainer {
+    pub mount: ShareMount,
     /// This is the runtime's id, shortened, or else the container's first pid.
     pub id: String,
     /// The list is never empty.
@@ -177,9 +177,9 @@ pub struct Container {
     pub memory_cap_bytes: Option<u64>,
 }
 
-impl Container {
-    pub fn as_process(&self) -> Process {
-        Process {
+impl ShareContainer {
+    pub fn as_process(&self) -> HostProcess {
+        HostProcess {
             pid: self.pids.first().copied().unwrap_or(0),
             name: format!("container {}", self.id),
             guest: None,

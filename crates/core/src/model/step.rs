@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use uuid::Uuid;
 
-use super::{DeviceRef, MigInstance, PciAddress, TypeId, VgpuParams, VgpuScheduler, listed};
+use super::{
+    DeviceRef, MigInstance, PciAddress, VgpuParams, VgpuScheduler, VgpuTypeId, comma_separated,
+};
 
 /// Enough to find a vGPU on the host, and to tell a person which it is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -16,7 +18,7 @@ pub struct VgpuIdentity {
     pub uuid: Option<Uuid>,
     pub parent: PciAddress,
     #[serde(rename = "type")]
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     pub type_name: String,
 }
 
@@ -173,7 +175,7 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let on_or_off = |enabled: &bool| if *enabled { "on" } else { "off" };
         let compute = |instance: &MigInstance| {
-            listed(instance.compute.iter().map(|slices| format!("{slices}c")))
+            comma_separated(instance.compute.iter().map(|slices| format!("{slices}c")))
         };
         match self {
             Self::BindDriver { driver } => write!(f, "bind to {driver}"),

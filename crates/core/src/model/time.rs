@@ -8,10 +8,12 @@ use serde::{Deserialize, Serialize};
 
 /// A time of day in whole milliseconds. It stays between 1970 and the end of the year 9999.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Time(#[serde(with = "jiff::fmt::serde::timestamp::millisecond::required")] Timestamp);
+pub struct WallTime(
+    #[serde(with = "jiff::fmt::serde::timestamp::millisecond::required")] Timestamp,
+);
 
-impl Time {
-    pub fn of(date: SystemTime) -> Self {
+impl WallTime {
+    pub fn from_system_time(date: SystemTime) -> Self {
         Self::default()
             + date
                 .duration_since(SystemTime::UNIX_EPOCH)
@@ -39,7 +41,7 @@ impl Time {
     }
 }
 
-impl Add<Duration> for Time {
+impl Add<Duration> for WallTime {
     type Output = Self;
 
     fn add(self, time: Duration) -> Self {
@@ -48,7 +50,7 @@ impl Add<Duration> for Time {
 }
 
 /// A time is shown in RFC 3339 and UTC, in whole seconds unless the format gives a precision.
-impl std::fmt::Display for Time {
+impl std::fmt::Display for WallTime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:.*}", f.precision().unwrap_or(0), self.0)
     }
@@ -60,14 +62,14 @@ mod tests {
 
     #[test]
     fn a_time_is_stored_as_milliseconds_and_shown_without_rounding_up() {
-        let time: Time = serde_json::from_str("1798704000999").unwrap();
+        let time: WallTime = serde_json::from_str("1798704000999").unwrap();
         assert_eq!(serde_json::to_string(&time).unwrap(), "1798704000999");
         assert_eq!(
             format!("{time} {time:.3}"),
             "2026-12-31T08:00:00Z 2026-12-31T08:00:00.999Z"
         );
-        assert_eq!(time.shifted(i64::MIN), Time::default());
+        assert_eq!(time.shifted(i64::MIN), WallTime::default());
         assert!((time + Duration::MAX).to_string().starts_with("9999-"));
-        assert_eq!(Time::default().since(time), Duration::ZERO);
+        assert_eq!(WallTime::default().since(time), Duration::ZERO);
     }
 }

@@ -9,8 +9,8 @@ use utoipa::ToSchema;
 use uuid::Uuid;
 
 use super::{
-    Claim, ClaimOrigin, Claims, Container, Gpu, Layout, PciAddress, SliceRange, UnknownClaims,
-    VfioNodes, listed,
+    Claim, ClaimOrigin, Gpu, HostClaims, Layout, PciAddress, ShareContainer, SliceRange,
+    UnknownClaims, VfioNodes, comma_separated,
 };
 
 /// A device as a domain names it.
@@ -57,14 +57,14 @@ pub struct Guest {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Process {
+pub struct HostProcess {
     pub pid: u32,
     pub name: String,
     /// A QEMU process was given this as `-name`.
     pub guest: Option<String>,
 }
 
-impl fmt::Display for Process {
+impl fmt::Display for HostProcess {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} (pid {}", self.name, self.pid)?;
         if let Some(guest) = &self.guest {
@@ -78,19 +78,19 @@ impl fmt::Display for Process {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostUsers {
     /// The holders are listed by their file in `/dev/vfio`.
-    pub holders: BTreeMap<String, Vec<Process>>,
+    pub holders: BTreeMap<String, Vec<HostProcess>>,
     /// These processes have some VFIO device open that `/proc` cannot put a name to.
-    pub hidden_holders: Vec<Process>,
+    pub hidden_holders: Vec<HostProcess>,
     /// Some process's open files could not be read.
     pub scan_incomplete: bool,
     /// These groups answered EBUSY, which is the one sure sign of a holder.
     pub refused_groups: BTreeSet<String>,
-    pub claims: Arc<Claims>,
-    pub containers: Vec<Container>,
+    pub claims: Arc<HostClaims>,
+    pub containers: Vec<ShareContainer>,
     /// This says why `containers` may lack some. Every share counts as held meanwhile.
     pub container_scan_error: Option<String>,
     /// These parts have not been idle for long enough, so a guest may be rebooting or migrating to them.
-    pub unsettled: BTreeSet<GpuPart>,
+    pub recently_busy: BTreeSet<GpuPart>,
 }
 
 #[derive(
@@ -109,7 +109,7 @@ pub struct HostUsers {
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[schema(as = UseKind)]
-pub enum UseKind {
+pub enum DeviceUseState {
     Held,
     Claimed,
     Unknown,
@@ -117,7 +117,7 @@ pub enum UseKind {
     Idle,
 }
 
-impl UseKind {
+impl DeviceUseState {
     pub fn name(self) -> &'static str {
         self.into()
     }
@@ -126,11 +126,11 @@ impl UseKind {
 /// The users of one device.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DeviceUse {
-    pub kind: UseKind,
+    pub kind: DeviceUseState,
     pub guests: Vec<Guest>,
-    pub holders: Vec<Process>,
+    pub holders: Vec<HostProcess>,
     /// This says why the device counts as busy when no guest or holder can be named.
-    pub doubt: Option<String>,
+    pub busy_reason: Option<String>,
     /// The device counts as claimed only until it has been idle for long enough.
     pub settling: bool,
     /// The device counts as claimed only because of these claims, which are not known.
@@ -144,16 +144,16 @@ pub struct DeviceUse {
 impl DeviceUse {
     /// Says whether the device is held, or is about to be because libvirt has its guest running.
     pub fn is_running(&self) -> bool {
-        self.kind == UseKind::Held || self.guests.iter().any(|guest| guest.running)
+        self.kind == DeviceUseState::Held || self.guests.iter().any(|guest| guest.running)
     }
 
     pub fn is_busy(&self, ignore_stopped: bool) -> bool {
-        self.is_running() || self.kind == UseKind::Claimed && !ignore_stopped
+        self.is_running() || self.kind == DeviceUseState::Claimed && !ignore_stopped
     }
 
     /// Says who claims a device that nothing is running on, and how that claim can be ended.
     pub fn stopped_claim(&self) -> (String, String) {
-        let guests = listed(self.guests.iter().map(|guest| &guest.name));
+        let guests = comma_separated(self.guests.iter().map(|guest| &guest.name));
         if self.is_only_in_save_images {
             let remedy =
                 format!("start {guests} and detach the device, or run `virsh managedsave-remove`");
@@ -175,11 +175,11 @@ impl HostUsers {
         self.claims
             .naming(&[device])
             .into_iter()
-            .any(Claim::is_binding)
+            .any(Claim::is_needed_to_start)
     }
 
     /// Gives the users of a GPU's devices, live or absent, so that a caller can ignore changes on the rest of the host.
-    pub fn concerning(&self, gpu: &Gpu, layout: &Layout) -> Vec<DeviceUse> {
+    pub fn uses_of_gpu(&self, gpu: &Gpu, layout: &Layout) -> Vec<DeviceUse> {
         let mut uses = Vec::new();
         let mut add =
             |refs: &[DeviceRef], nodes: &VfioNodes| uses.push(self.of_device(refs, nodes, false));
@@ -200,42 +200,42 @@ impl HostUsers {
     pub fn of_device(&self, refs: &[DeviceRef], nodes: &VfioNodes, active: bool) -> DeviceUse {
         let mut usage = self.of_function(refs, nodes);
         if active {
-            usage.kind = UseKind::Held;
-            if usage.doubt.is_none() && usage.holders.is_empty() {
-                usage.doubt = self.describe_hidden_holders();
+            usage.kind = DeviceUseState::Held;
+            if usage.busy_reason.is_none() && usage.holders.is_empty() {
+                usage.busy_reason = self.describe_hidden_holders();
             }
         }
-        if matches!(usage.kind, UseKind::Held | UseKind::Claimed) {
+        if matches!(usage.kind, DeviceUseState::Held | DeviceUseState::Claimed) {
             return usage;
         }
         if let Some(unknown) = self.claims.unknown.first() {
-            usage.doubt = Some(format!("any guest may name it, as {unknown}"));
+            usage.busy_reason = Some(format!("any guest may name it, as {unknown}"));
             usage.unknown_claims = Some(unknown.clone());
         } else if refs
             .iter()
-            .any(|device| self.unsettled.contains(&GpuPart::Device(*device)))
+            .any(|device| self.recently_busy.contains(&GpuPart::Device(*device)))
         {
-            usage.doubt = Some(
+            usage.busy_reason = Some(
                 "it has not been idle for long, so a guest may be rebooting or migrating to it"
                     .into(),
             );
             usage.settling = true;
         }
-        if usage.doubt.is_some() {
-            usage.kind = UseKind::Claimed;
+        if usage.busy_reason.is_some() {
+            usage.kind = DeviceUseState::Claimed;
         }
         usage
     }
 
     /// Gives the use of a GPU that is passed through.
-    pub fn of_whole(&self, gpu: &Gpu) -> DeviceUse {
+    pub fn of_passthrough_gpu(&self, gpu: &Gpu) -> DeviceUse {
         self.of_device(&[DeviceRef::Pci(gpu.address)], &gpu.nodes, false)
     }
 
     /// Gives the use of a PCI function that is not set up for a guest, for which only named users count.
     pub fn of_function(&self, refs: &[DeviceRef], nodes: &VfioNodes) -> DeviceUse {
         let paths = || nodes.group.iter().chain(&nodes.device);
-        let mut holders: Vec<Process> = paths()
+        let mut holders: Vec<HostProcess> = paths()
             .filter_map(|path| self.holders.get(path))
             .flatten()
             .cloned()
@@ -245,7 +245,7 @@ impl HostUsers {
         let exists = paths().next().is_some();
         let mut claims = self.claims.naming(refs);
         claims.retain(|claim| {
-            claim.is_binding() || exists && claim.origin == ClaimOrigin::CreatedAtStart
+            claim.is_needed_to_start() || exists && claim.origin == ClaimOrigin::CreatedAtStart
         });
         for claim in &claims {
             match guests
@@ -275,13 +275,13 @@ impl HostUsers {
         let may_have_hidden_holder =
             holder_may_be_missed && guests.iter().any(|guest| guest.running);
         let kind = if refused || !holders.is_empty() || may_have_hidden_holder {
-            UseKind::Held
+            DeviceUseState::Held
         } else if !guests.is_empty() {
-            UseKind::Claimed
+            DeviceUseState::Claimed
         } else if holder_may_be_missed {
-            UseKind::Unknown
+            DeviceUseState::Unknown
         } else {
-            UseKind::Idle
+            DeviceUseState::Idle
         };
         let unseen =
             || "the kernel says that a process has it open, but /proc shows none".to_owned();
@@ -294,7 +294,7 @@ impl HostUsers {
             kind,
             guests,
             holders,
-            doubt,
+            busy_reason: doubt,
             is_only_in_save_images: are_all(ClaimOrigin::SaveImage),
             is_created_at_start: are_all(ClaimOrigin::CreatedAtStart),
             ..DeviceUse::default()
@@ -308,7 +308,7 @@ impl HostUsers {
         }
         Some(format!(
             "a process has it open, likely one of: {}",
-            listed(&self.hidden_holders)
+            comma_separated(&self.hidden_holders)
         ))
     }
 }

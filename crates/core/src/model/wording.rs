@@ -6,7 +6,10 @@ use std::time::Duration;
 const MAX_COMPARED_BYTES: usize = 128;
 
 /// Gives the candidate that `typed` is most likely a typo for.
-pub fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = S>) -> Option<S> {
+pub fn closest_match<S: AsRef<str>>(
+    typed: &str,
+    candidates: impl IntoIterator<Item = S>,
+) -> Option<S> {
     let typed = typed.to_lowercase();
     let similarity =
         |name: &S| strsim::normalized_damerau_levenshtein(&typed, &name.as_ref().to_lowercase());
@@ -23,7 +26,7 @@ pub fn nearest<S: AsRef<str>>(typed: &str, candidates: impl IntoIterator<Item = 
 }
 
 /// Joins items with commas, as in `a, b, c`.
-pub fn listed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+pub fn comma_separated<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     items
         .into_iter()
         .map(|item| item.to_string())
@@ -37,7 +40,7 @@ pub fn plural(count: usize, noun: &str) -> String {
 }
 
 /// Writes a duration as in `300d 2h`, since humantime's months and years are no whole number of days.
-pub fn in_days(time: Duration) -> String {
+pub fn format_duration(time: Duration) -> String {
     let days = time.as_secs() / 86_400;
     let rest = time - Duration::from_secs(days * 86_400);
     match (days, humantime::format_duration(rest)) {

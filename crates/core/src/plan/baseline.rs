@@ -125,7 +125,7 @@ pub fn defined_vgpu(defined: &MdevctlDefinition, input: &PlannerInput<'_>) -> Op
 /// layout's, then mdevctl's.
 pub fn unconfirmed_vgpus(input: &PlannerInput<'_>) -> Vec<Vgpu> {
     let mut vgpus = input.pending_vgpus().to_vec();
-    for defined in input.defined {
+    for defined in input.mdevctl_definitions {
         vgpus.extend(defined_vgpu(defined, input));
     }
     vgpus

@@ -4,7 +4,7 @@ use super::arrange::{ChangeBlocker, DeviceArrangement};
 use super::devices::{KnownDevices, KnownMigInstance};
 use super::{PlanGoal, PlannerInput, on_demand};
 use crate::model::{
-    DeviceRef, DeviceUse, Layout, PciAddress, Problem, ProblemCode, UseKind, listed,
+    DeviceRef, DeviceUse, DeviceUseState, Layout, PciAddress, Problem, ProblemCode, comma_separated,
 };
 
 /// Returns a problem for each busy device that the arrangement would disturb.
@@ -59,7 +59,8 @@ pub fn explain(
             .vgpus
             .iter()
             .any(|known| known.vgpu.parent == vf.address);
-        if usage.kind == UseKind::Held || usage.is_busy(input.ignore_stopped) && !is_reserved {
+        if usage.kind == DeviceUseState::Held || usage.is_busy(input.ignore_stopped) && !is_reserved
+        {
             problems.push(in_use(
                 &format!("VF {}", vf.address),
                 None,
@@ -79,7 +80,7 @@ pub fn explain(
         let message = format!(
             "{} would have to be reset, and is in use by {}",
             gpu.address,
-            listed(&gpu.processes)
+            comma_separated(&gpu.processes)
         );
         problems.push(Problem::blocked(
             ProblemCode::DeviceHeld,
@@ -100,7 +101,7 @@ fn instance_in_use(known: &KnownMigInstance<'_>, input: &PlannerInput<'_>) -> Pr
     let name = format!("{} of {}", known.instance, input.gpu.address);
     if let Some(live) = known.live {
         if !live.processes.is_empty() {
-            let users = listed(&live.processes);
+            let users = comma_separated(&live.processes);
             return Problem::blocked(
                 ProblemCode::DeviceHeld,
                 format!("{name} would have to change, and is in use by {users}"),
@@ -151,7 +152,7 @@ pub fn on_demand_guests(
             format!("leave a free VF and room for that type, or give {guest} another device");
         let problem = Problem::blocked(ProblemCode::DeviceClaimed, message, remedy)
             .about(None, [guest.clone()]);
-        if claim.is_binding() && !problems.contains(&problem) {
+        if claim.is_needed_to_start() && !problems.contains(&problem) {
             problems.push(problem);
         }
     }
@@ -182,7 +183,7 @@ pub fn add_waivers(problems: &mut [Problem], goal: PlanGoal<'_>, gpu: PciAddress
         PlanGoal::Reset | PlanGoal::Recover | PlanGoal::Empty => {
             "--ignore-stopped-guests".to_owned()
         }
-        PlanGoal::Wish(_) | PlanGoal::Hold | PlanGoal::Salvage(_) => {
+        PlanGoal::Spec(_) | PlanGoal::LastApplied | PlanGoal::Salvage(_) => {
             format!("--gpu {gpu} --ignore-stopped-guests")
         }
     };
@@ -207,7 +208,7 @@ pub fn passthrough_guest(
     let baseline = &devices.baseline;
     let refs = [DeviceRef::Pci(gpu.address)];
     let usage = if gpu.is_passed_through() || baseline.passthrough {
-        input.usage.of_whole(gpu)
+        input.usage.of_passthrough_gpu(gpu)
     } else if partitions_gpu
         && !baseline.vfs
         && baseline.vgpus.is_empty()
@@ -258,14 +259,14 @@ fn why_recreated(
 }
 
 fn in_use(device: &str, vgpu: Option<DeviceRef>, change: &str, usage: &DeviceUse) -> Problem {
-    let running = listed(
+    let running = comma_separated(
         usage
             .guests
             .iter()
             .filter(|guest| guest.running)
             .map(|guest| &guest.name),
     );
-    let doubt = usage.doubt.clone();
+    let doubt = usage.busy_reason.clone();
     let (code, who, remedy) = if !running.is_empty() {
         let remedy = format!("migrate or delete {running}, or leave the GPU as it is");
         (
@@ -276,7 +277,7 @@ fn in_use(device: &str, vgpu: Option<DeviceRef>, change: &str, usage: &DeviceUse
     } else if usage.is_running() {
         let who = doubt.unwrap_or_else(|| match usage.holders.as_slice() {
             [] => "the driver says that a guest is running on it".to_owned(),
-            holders => format!("it is held by {}", listed(holders)),
+            holders => format!("it is held by {}", comma_separated(holders)),
         });
         (
             ProblemCode::DeviceHeld,

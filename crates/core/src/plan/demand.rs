@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use uuid::Uuid;
 
 use crate::model::{
-    MigInstance, ProfileName, TypeCatalogue, TypeId, VfIndex, Vgpu, VgpuParams, VgpuScheduler,
-    VgpuType,
+    MigInstance, MigProfileName, TypeCatalogue, VfIndex, Vgpu, VgpuParams, VgpuScheduler, VgpuType,
+    VgpuTypeId,
 };
 
 /// The modes and devices that a GPU must have, before they are given places.
@@ -33,12 +33,12 @@ pub struct PoolPlacement {
 /// A MIG instance that has no place yet.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MigInstanceShape {
-    pub profile: ProfileName,
+    pub profile: MigProfileName,
     pub compute: Vec<u32>,
 }
 
 impl MigInstanceShape {
-    pub fn whole(profile: &ProfileName) -> Self {
+    pub fn whole(profile: &MigProfileName) -> Self {
         Self {
             profile: profile.clone(),
             compute: vec![profile.slices],
@@ -56,7 +56,7 @@ impl MigInstanceShape {
 /// One vGPU of a demand. A field that is `None` is the planner's to choose, or is left as it is.
 #[derive(Clone, Debug)]
 pub struct WantedVgpu {
-    pub type_id: TypeId,
+    pub type_id: VgpuTypeId,
     pub vf: Option<VfIndex>,
     pub uuid: Option<Uuid>,
     pub params: Option<VgpuParams>,
@@ -73,7 +73,7 @@ impl WantedVgpu {
     }
 
     /// Asks for a vGPU of this type, wherever it fits.
-    pub fn any(type_id: &TypeId) -> Self {
+    pub fn any(type_id: &VgpuTypeId) -> Self {
         Self {
             type_id: type_id.clone(),
             vf: None,
@@ -96,10 +96,10 @@ impl LayoutDemand {
 
     /// Counts the MIG instances of each profile that the vGPUs need. Only vGPUs of one size share
     /// an instance.
-    pub fn instances_needed(&self, catalogue: &TypeCatalogue) -> BTreeMap<ProfileName, usize> {
+    pub fn instances_needed(&self, catalogue: &TypeCatalogue) -> BTreeMap<MigProfileName, usize> {
         let mut by_size: BTreeMap<_, usize> = BTreeMap::new();
         for vgpu_type in self.vgpu_types(catalogue) {
-            if let Some(profile) = catalogue.profile_under(&vgpu_type.id)
+            if let Some(profile) = catalogue.backing_profile(&vgpu_type.id)
                 && let Some(backing) = vgpu_type.backing
             {
                 let key = (
@@ -117,7 +117,7 @@ impl LayoutDemand {
         needed
     }
 
-    pub fn count_of(&self, profile: &ProfileName) -> usize {
+    pub fn count_of(&self, profile: &MigProfileName) -> usize {
         self.shapes
             .iter()
             .filter(|shape| shape.profile == *profile)

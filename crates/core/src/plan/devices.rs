@@ -90,7 +90,8 @@ pub fn find_instance<'a>(
     list: &'a [MigInstance],
     instance: &MigInstance,
 ) -> Option<&'a MigInstance> {
-    list.iter().find(|other| other.same_place(instance))
+    list.iter()
+        .find(|other| other.is_same_gpu_instance(instance))
 }
 
 /// Says whether the GPU has the scheduler that the layout asks for. The result is `true` if the
@@ -128,7 +129,7 @@ impl<'a> KnownDevices<'a> {
                     || input.unseen_containers().is_some()
                     || input
                         .usage
-                        .unsettled
+                        .recently_busy
                         .contains(&GpuPart::Instance(live.instance.span)),
             })
             .collect();
@@ -192,7 +193,8 @@ fn as_vgpu(live: &LiveVgpu, input: &PlannerInput<'_>) -> Vgpu {
         _ => VgpuParams::default(),
     };
     let mut start = live.start;
-    if input.gpu.assigns_slots_late && input.gpu.mixed_size && input.gpu.blind.is_some() {
+    if input.gpu.assigns_slots_late && input.gpu.mixed_size && input.gpu.nvml_unavailable.is_some()
+    {
         start = start.or_else(|| live.pinned_slot());
     }
     Vgpu {
@@ -214,7 +216,7 @@ fn locate_on_instances(
     let starts: Vec<u32> = vgpus.iter().filter_map(|known| known.vgpu.start).collect();
     for known in vgpus {
         let profile = catalogue
-            .profile_under(&known.vgpu.type_id)
+            .backing_profile(&known.vgpu.type_id)
             .map(|profile| &profile.name);
         let backing = catalogue
             .vgpu_type(&known.vgpu.type_id)

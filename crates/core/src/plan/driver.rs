@@ -1,7 +1,7 @@
 //! Limits a plan to what can be done while the GPU lacks its driver, or NVML cannot be used.
 
 use super::devices::KnownDevices;
-use super::{Plan, PlannerInput, UnreachableGoal, blockers, steps};
+use super::{GpuPlan, PlannerInput, UnreachableGoal, blockers, steps};
 use crate::model::{Gpu, NvmlUnavailable, Problem, ProblemCode, ProblemKind, Step};
 
 /// Returns the plan that binds the GPU to its driver, if one is needed. Nothing else can be planned
@@ -9,7 +9,7 @@ use crate::model::{Gpu, NvmlUnavailable, Problem, ProblemCode, ProblemKind, Step
 pub(super) fn plan_driver_binding(
     input: &PlannerInput<'_>,
     devices: &KnownDevices<'_>,
-) -> Result<Option<Plan>, UnreachableGoal> {
+) -> Result<Option<GpuPlan>, UnreachableGoal> {
     let gpu = input.gpu;
     let address = gpu.address;
     let refuse = |code, message: String, remedy: &str| {
@@ -34,13 +34,13 @@ pub(super) fn plan_driver_binding(
             "install NVIDIA's driver, or look in `dmesg` for why it did not load",
         );
     }
-    match (&gpu.catalogue, &gpu.blind) {
+    match (&gpu.catalogue, &gpu.nvml_unavailable) {
         _ if gpu.lacks_types() => refuse(
             ProblemCode::DriverNotReady,
             format!("the driver offers no vGPU types for {address}"),
             "check that nvidia-vgpud has run; from vGPU 16 on, C-series cards need the AI Enterprise driver",
         ),
-        (Some(_), _) if !gpu.is_stranded() => Ok(None),
+        (Some(_), _) if !gpu.is_half_unbound() => Ok(None),
         _ if input.is_off_driver() => {
             let steps = vec![steps::bind_own_driver(gpu)];
             if let Some(problem) = blockers::passthrough_guest(input, devices, true) {
@@ -51,22 +51,24 @@ pub(super) fn plan_driver_binding(
                 });
             }
             let later = format!("what {address} offers is known only once it is with its driver");
-            Ok(Some(Plan {
+            Ok(Some(GpuPlan {
                 steps,
-                guards: gpu.nodes.group.iter().cloned().collect(),
+                guarded_groups: gpu.nodes.group.iter().cloned().collect(),
                 baseline: devices.baseline.clone(),
                 result: devices.baseline.clone(),
-                settles: true,
+                completes_layout: true,
                 problems: vec![Problem::warning(
                     ProblemCode::PlanIncomplete,
                     later,
                     "`apply` plans the rest after this step",
                 )],
-                ..Plan::default()
+                ..GpuPlan::default()
             }))
         }
         (_, reason) => {
-            let reason = reason.as_ref().unwrap_or(&NvmlUnavailable::GaveWay);
+            let reason = reason
+                .as_ref()
+                .unwrap_or(&NvmlUnavailable::YieldedToSriovManage);
             Err(vec![nvml_problem(gpu, reason)].into())
         }
     }
@@ -90,7 +92,7 @@ fn nvml_problem(gpu: &Gpu, reason: &NvmlUnavailable) -> Problem {
             assumed,
             "run as root to read them from the driver",
         ),
-        NvmlUnavailable::GaveWay => Problem::warning(
+        NvmlUnavailable::YieldedToSriovManage => Problem::warning(
             ProblemCode::DriverBusy,
             assumed,
             "look again when the running `apply` is done",
@@ -101,13 +103,15 @@ fn nvml_problem(gpu: &Gpu, reason: &NvmlUnavailable) -> Problem {
 }
 
 /// Explains why NVML could not be used to observe the GPU, if it could not.
-pub fn sight_problem(gpu: &Gpu) -> Option<Problem> {
-    gpu.blind.as_ref().map(|reason| nvml_problem(gpu, reason))
+pub fn observation_problem(gpu: &Gpu) -> Option<Problem> {
+    gpu.nvml_unavailable
+        .as_ref()
+        .map(|reason| nvml_problem(gpu, reason))
 }
 
 /// Without NVML only vGPUs can be changed, and a layout with modes cannot be vouched for.
-pub(super) fn limit_without_nvml(gpu: &Gpu, plan: &mut Plan) {
-    let Some(mut problem) = sight_problem(gpu) else {
+pub(super) fn limit_without_nvml(gpu: &Gpu, plan: &mut GpuPlan) {
+    let Some(mut problem) = observation_problem(gpu) else {
         return;
     };
     let needs_nvml =
@@ -125,8 +129,8 @@ pub(super) fn limit_without_nvml(gpu: &Gpu, plan: &mut Plan) {
 
 /// No vGPU is removed to change a mixed-size mode that is only assumed. After a rebind the GPU is
 /// empty anyway.
-pub(super) fn keep_unread_mode(gpu: &Gpu, plan: &mut Plan) {
-    let Some(cause) = &gpu.unread.mixed_size else {
+pub(super) fn keep_unread_mode(gpu: &Gpu, plan: &mut GpuPlan) {
+    let Some(cause) = &gpu.failed_readings.mixed_size else {
         return;
     };
     let changes_mode = plan

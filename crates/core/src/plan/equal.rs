@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use crate::model::{Gpu, Series, TypeCatalogue, VgpuType};
+use crate::model::{Gpu, TypeCatalogue, VgpuSeries, VgpuType};
 
 fn time_sliced(
     catalogue: &TypeCatalogue,
-    series: Option<Series>,
+    series: Option<VgpuSeries>,
 ) -> impl Iterator<Item = &VgpuType> {
     catalogue.types.iter().filter(move |vgpu_type| {
         vgpu_type.backing.is_none()
@@ -17,17 +17,20 @@ fn time_sliced(
 }
 
 /// Returns the series of the GPU's time-sliced types, with the default first.
-pub fn series_on_offer(catalogue: &TypeCatalogue) -> Vec<Series> {
-    Series::ALL
+pub fn offered_series(catalogue: &TypeCatalogue) -> Vec<VgpuSeries> {
+    VgpuSeries::ALL
         .into_iter()
         .filter(|series| time_sliced(catalogue, Some(*series)).next().is_some())
         .collect()
 }
 
-fn of_series(catalogue: &TypeCatalogue, series: Option<Series>) -> impl Iterator<Item = &VgpuType> {
+fn of_series(
+    catalogue: &TypeCatalogue,
+    series: Option<VgpuSeries>,
+) -> impl Iterator<Item = &VgpuType> {
     time_sliced(
         catalogue,
-        series.or_else(|| series_on_offer(catalogue).first().copied()),
+        series.or_else(|| offered_series(catalogue).first().copied()),
     )
 }
 
@@ -35,7 +38,7 @@ fn of_series(catalogue: &TypeCatalogue, series: Option<Series>) -> impl Iterator
 pub(super) fn type_for_count(
     catalogue: &TypeCatalogue,
     count: u32,
-    series: Option<Series>,
+    series: Option<VgpuSeries>,
 ) -> Option<&VgpuType> {
     let exact =
         of_series(catalogue, series).filter(|vgpu_type| vgpu_type.max_instances == Some(count));
@@ -49,7 +52,7 @@ pub(super) fn type_for_count(
 }
 
 /// Returns the values that `equal_vgpus` can have on this GPU.
-pub fn equal_counts(gpu: &Gpu, series: Option<Series>) -> BTreeSet<u32> {
+pub fn equal_counts(gpu: &Gpu, series: Option<VgpuSeries>) -> BTreeSet<u32> {
     let Some(catalogue) = &gpu.catalogue else {
         return BTreeSet::new();
     };

@@ -11,7 +11,7 @@ fn infer_from_devices(gpu: &mut Gpu) {
             && gpu.framebuffer_mib(&pair[0].type_id) == gpu.framebuffer_mib(&pair[1].type_id)
     };
     if gpu.capabilities.has_size_rules
-        && gpu.blind.is_some()
+        && gpu.nvml_unavailable.is_some()
         && gpu.vgpus.windows(2).any(differs_in_series)
         && let Some(catalogue) = &mut gpu.catalogue
     {
@@ -24,9 +24,9 @@ pub fn fill_in(mut gpu: Gpu, record: Option<&GpuRecord>) -> Gpu {
     infer_from_devices(&mut gpu);
     let record = record.filter(|record| record.device_id == gpu.id);
     if let Some(record) = record {
-        gpu.fill_in_unread(record);
+        gpu.fill_in_failed_readings(record);
     }
-    if gpu.unread.mixed_size.is_some() && !gpu.mixed_size && !gpu.mig_mode {
+    if gpu.failed_readings.mixed_size.is_some() && !gpu.mixed_size && !gpu.mig_mode {
         // The slots were read in case the mode was on.
         for live in &mut gpu.vgpus {
             live.start = None;
@@ -37,13 +37,14 @@ pub fn fill_in(mut gpu: Gpu, record: Option<&GpuRecord>) -> Gpu {
         gpu.model = record.model.clone().or(gpu.model);
     }
     // The mdev bus may be there for another card, so it does not rule out vendor VFIO.
-    let is_doubtful = gpu.blind.is_some() || gpu.interface == VgpuInterface::Mdev;
+    let is_doubtful = gpu.nvml_unavailable.is_some() || gpu.interface == VgpuInterface::Mdev;
     if gpu.vfs.is_empty() && is_doubtful && record.applied.vfs {
         gpu.interface = record.interface;
     }
     match (&mut gpu.catalogue, &record.catalogue) {
         (Some(observed), Some(recorded))
-            if gpu.blind.is_none() || gpu.blind == Some(NvmlUnavailable::NeedsRoot) =>
+            if gpu.nvml_unavailable.is_none()
+                || gpu.nvml_unavailable == Some(NvmlUnavailable::NeedsRoot) =>
         {
             if observed.profiles.is_empty() {
                 observed.profiles.clone_from(&recorded.profiles);
@@ -52,7 +53,9 @@ pub fn fill_in(mut gpu: Gpu, record: Option<&GpuRecord>) -> Gpu {
         (observed, Some(recorded)) => *observed = Some(recorded.clone()),
         (_, None) => {}
     }
-    let Some(reason) = &gpu.blind else { return gpu };
+    let Some(reason) = &gpu.nvml_unavailable else {
+        return gpu;
+    };
     let applied = &record.applied;
     if *reason != NvmlUnavailable::NeedsRoot {
         gpu.mig_mode = applied.mig_mode;

@@ -55,24 +55,26 @@ use uuid::Uuid;
 use crate::config::NovaSettings;
 use crate::model::{
     DeviceRef, DeviceUse, Gpu, GpuRecord, HostUsers, Layout, LayoutSpec, MdevctlDefinition,
-    PciAddress, Problem, Step, TypeCatalogue, TypeId, Vgpu, VgpuIdentity, VgpuInterface, VgpuSpec,
-    VgpuType,
+    PciAddress, Problem, Step, TypeCatalogue, Vgpu, VgpuIdentity, VgpuInterface, VgpuSpec,
+    VgpuType, VgpuTypeId,
 };
 
-pub use driver::sight_problem;
-pub use equal::{equal_counts, series_on_offer};
+pub use driver::observation_problem;
+pub use equal::{equal_counts, offered_series};
 pub use fill_in::fill_in;
 pub use near_miss::near_misses;
 pub use nova::nova_objection;
-pub use select::{DefinitionChoice, StoredDefinitions, absent_addresses, certain_ties, select};
+pub use select::{
+    DefinitionChoice, StoredDefinitions, absent_addresses, certain_conflicts, select,
+};
 
 /// The state that a plan is to bring a GPU to.
 #[derive(Clone, Copy, Debug)]
 pub enum PlanGoal<'a> {
     /// The GPU gets the layout that a definition, a job or a pool asks for.
-    Wish(&'a LayoutSpec),
+    Spec(&'a LayoutSpec),
     /// The GPU keeps its last applied layout, or returns to it.
-    Hold,
+    LastApplied,
     /// The last applied layout is built anew from the VFs up.
     Reset,
     /// The last applied layout is built anew, with a reset of the hardware once the GPU is empty.
@@ -89,25 +91,25 @@ pub struct PlannerInput<'a> {
     pub gpu: &'a Gpu,
     pub record: Option<&'a GpuRecord>,
     /// These mdevctl definitions are on the GPU and its VFs.
-    pub defined: &'a [MdevctlDefinition],
+    pub mdevctl_definitions: &'a [MdevctlDefinition],
     pub usage: &'a HostUsers,
     /// If this is set, claims of guests that are shut off do not count.
     pub ignore_stopped: bool,
     /// The set pairs every UUID of the host with each GPU on which it is live or on record.
-    pub owners: &'a BTreeSet<(Uuid, PciAddress)>,
+    pub uuid_owners: &'a BTreeSet<(Uuid, PciAddress)>,
     pub nova: Option<&'a NovaSettings>,
 }
 
 /// The steps for one GPU, the layout that they lead to, and what stands in the way of the goal.
 #[derive(Clone, Debug, Default)]
-pub struct Plan {
+pub struct GpuPlan {
     /// These steps are to be run now. If the goal is out of reach, they restore the last applied
     /// layout.
     pub steps: Vec<Step>,
     /// The goal would take these steps, but guests stand in its way.
     pub blocked_steps: Vec<Step>,
     /// These VFIO groups are opened before the first step, which proves that nobody holds them.
-    pub guards: Vec<String>,
+    pub guarded_groups: Vec<String>,
     /// The baseline is the last applied layout, with the busy devices that have joined it.
     pub baseline: Layout,
     /// The result becomes the last applied layout once the steps are done.
@@ -115,16 +117,16 @@ pub struct Plan {
     /// The blocked steps would lead to this layout.
     pub blocked_result: Option<Layout>,
     /// The steps end at a whole layout, which leaves no earlier change unfinished.
-    pub settles: bool,
+    pub completes_layout: bool,
     pub problems: Vec<Problem>,
 }
 
-impl Plan {
+impl GpuPlan {
     fn drop_steps(&mut self) {
         self.steps.clear();
-        self.guards.clear();
+        self.guarded_groups.clear();
         self.result = self.baseline.clone();
-        self.settles = false;
+        self.completes_layout = false;
     }
 }
 
@@ -145,7 +147,7 @@ impl<'a> PlannerInput<'a> {
         self.gpu.catalogue.as_ref().unwrap_or(&NO_CATALOGUE)
     }
 
-    fn vgpu_type(&self, id: &TypeId) -> Option<&'a VgpuType> {
+    fn vgpu_type(&self, id: &VgpuTypeId) -> Option<&'a VgpuType> {
         self.catalogue().vgpu_type(id)
     }
 
@@ -183,7 +185,7 @@ impl<'a> PlannerInput<'a> {
         if self.gpu.vgpus.iter().any(|live| live.uuid == Some(uuid)) {
             return None;
         }
-        self.owners
+        self.uuid_owners
             .range((uuid, PciAddress::FIRST)..)
             .take_while(|(owned, _)| *owned == uuid)
             .map(|(_, gpu)| *gpu)
@@ -192,7 +194,7 @@ impl<'a> PlannerInput<'a> {
 
     /// Says whether the GPU is away from the driver that can partition it.
     fn is_off_driver(&self) -> bool {
-        self.gpu.is_passed_through() || self.gpu.is_stranded()
+        self.gpu.is_passed_through() || self.gpu.is_half_unbound()
     }
 
     /// Says why the GPU may have containers that were not found. Only a GPU that runs CUDA can have
@@ -211,17 +213,17 @@ impl<'a> PlannerInput<'a> {
 
 /// Returns who uses each live vGPU, in the order of `gpu.vgpus`, and the last applied layout. For a
 /// GPU that has none, it returns what would become that layout.
-pub fn survey(input: &PlannerInput<'_>) -> (Vec<DeviceUse>, Layout) {
+pub fn uses_and_baseline(input: &PlannerInput<'_>) -> (Vec<DeviceUse>, Layout) {
     let devices = KnownDevices::of(input);
     let live = devices.vgpus.into_iter().filter(KnownVgpu::is_live);
     (live.map(|known| known.usage).collect(), devices.baseline)
 }
 
 /// Plans the way to the goal or, if the goal is out of reach, back to the last applied layout.
-pub fn plan(goal: PlanGoal<'_>, input: &PlannerInput<'_>) -> Plan {
+pub fn plan(goal: PlanGoal<'_>, input: &PlannerInput<'_>) -> GpuPlan {
     let devices = KnownDevices::of(input);
     let mut plan = match goal {
-        PlanGoal::Hold => restore::plan(input, &devices),
+        PlanGoal::LastApplied => restore::plan(input, &devices),
         PlanGoal::Salvage(spec) => salvage::plan(spec, input, &devices),
         _ => match plan_goal(goal, input, &devices) {
             Ok(plan) => plan,
@@ -234,7 +236,7 @@ pub fn plan(goal: PlanGoal<'_>, input: &PlannerInput<'_>) -> Plan {
                         .all(|other| other.message != problem.message)
                 });
                 problems.append(&mut fallback.problems);
-                Plan {
+                GpuPlan {
                     blocked_steps: refusal.steps,
                     blocked_result: refusal.result.map(|layout| *layout),
                     problems,
@@ -249,7 +251,7 @@ pub fn plan(goal: PlanGoal<'_>, input: &PlannerInput<'_>) -> Plan {
         driver::keep_unread_mode(input.gpu, &mut plan);
         plan.cancel_unwanted_mode_change(goal, input);
     }
-    plan.problems.extend(input.gpu.unread_warnings());
+    plan.problems.extend(input.gpu.failed_reading_warnings());
     blockers::add_waivers(&mut plan.problems, goal, input.gpu.address);
     plan
 }
@@ -277,9 +279,9 @@ fn plan_goal(
     goal: PlanGoal<'_>,
     input: &PlannerInput<'_>,
     devices: &KnownDevices<'_>,
-) -> Result<Plan, UnreachableGoal> {
+) -> Result<GpuPlan, UnreachableGoal> {
     let passthrough = match goal {
-        PlanGoal::Wish(spec) => spec.vgpus.value == VgpuSpec::Passthrough,
+        PlanGoal::Spec(spec) => spec.vgpus.value == VgpuSpec::Passthrough,
         PlanGoal::Reset | PlanGoal::Recover => devices.baseline.passthrough,
         _ => false,
     };
@@ -287,7 +289,7 @@ fn plan_goal(
         return Ok(plan);
     }
     let demand = match goal {
-        PlanGoal::Wish(spec) => resolve::resolve(spec, input, devices)?,
+        PlanGoal::Spec(spec) => resolve::resolve(spec, input, devices)?,
         PlanGoal::Reset | PlanGoal::Recover => restore::baseline_demand(input, devices),
         _ => LayoutDemand::default(),
     };
@@ -316,13 +318,13 @@ fn plan_goal(
     }
     let mut problems = resolve::warnings(goal, &demand, input);
     problems.extend(snapshots::warnings(input, devices, &arrangement.layout));
-    Ok(Plan {
+    Ok(GpuPlan {
         steps,
-        guards,
+        guarded_groups: guards,
         baseline: devices.baseline.clone(),
         result: arrangement.layout,
-        settles: true,
+        completes_layout: true,
         problems,
-        ..Plan::default()
+        ..GpuPlan::default()
     })
 }

@@ -12,11 +12,11 @@ use crate::model::{ConfigLocation, Gpu, GpuMatcher, GpuSelector, Problem, Proble
 pub fn near_misses(config: &Config, hostname: &str, gpus: &[&Gpu]) -> Vec<Problem> {
     let mut problems = Vec::new();
     for definition in definitions_on(config, hostname) {
-        problems.extend(near_miss(&definition.selector, &definition.place, gpus));
+        problems.extend(near_miss(&definition.selector, &definition.location, gpus));
     }
     for pool in &config.pools {
         for selector in &pool.selectors {
-            problems.extend(near_miss(selector, &pool.place, gpus));
+            problems.extend(near_miss(selector, &pool.location, gpus));
         }
     }
     problems

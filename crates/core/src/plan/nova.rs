@@ -5,14 +5,16 @@ use std::collections::BTreeSet;
 use super::PlannerInput;
 use super::demand::LayoutDemand;
 use crate::config::NovaRelease;
-use crate::model::{LayoutSpec, PciAddress, Problem, ProblemCode, TypeId, VgpuInterface, listed};
+use crate::model::{
+    LayoutSpec, PciAddress, Problem, ProblemCode, VgpuInterface, VgpuTypeId, comma_separated,
+};
 
 /// Explains why Nova cannot offer these types of one GPU, if it cannot. `on_vfs` is `None` for
 /// mdevs on the GPU itself.
 pub fn nova_objection(
     gpu: PciAddress,
     on_vfs: Option<VgpuInterface>,
-    types: &BTreeSet<&TypeId>,
+    types: &BTreeSet<&VgpuTypeId>,
     release: Option<NovaRelease>,
 ) -> Option<Problem> {
     let is_too_old = |release: &NovaRelease| *release < NovaRelease::TAKES_VENDOR_VFIO;
@@ -36,7 +38,7 @@ pub fn nova_objection(
             };
             let message = format!(
                 "{gpu} has the types {}, and {why} Nova takes one type for each GPU",
-                listed(types)
+                comma_separated(types)
             );
             Some(Problem::invalid(
                 ProblemCode::NovaMixedTypes,
@@ -82,5 +84,5 @@ pub(super) fn check_demand(
     );
     objection
         .or_else(overfill)
-        .map(|problem| problem.at(&spec.vgpus.place))
+        .map(|problem| problem.at(&spec.vgpus.location))
 }

@@ -31,7 +31,7 @@ pub fn displaced<'a>(
     groups.push(
         claims
             .into_iter()
-            .filter(|claim| claim.is_binding())
+            .filter(|claim| claim.is_needed_to_start())
             .flat_map(entries_of)
             .collect(),
     );

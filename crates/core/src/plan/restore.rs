@@ -13,21 +13,21 @@ use super::devices::{
 };
 use super::driver::plan_driver_binding;
 use super::resolve::no_sriov;
-use super::{Plan, PlannerInput, blockers, fit, steps};
-use crate::model::{Layout, MigInstance, Problem, ProblemCode, Step, Vgpu, listed};
+use super::{GpuPlan, PlannerInput, blockers, fit, steps};
+use crate::model::{Layout, MigInstance, Problem, ProblemCode, Step, Vgpu, comma_separated};
 
 const OPTIONS: ArrangeOptions = ArrangeOptions {
     rebuild: false,
     restoring: true,
 };
 
-pub fn plan(input: &PlannerInput<'_>, devices: &KnownDevices<'_>) -> Plan {
+pub fn plan(input: &PlannerInput<'_>, devices: &KnownDevices<'_>) -> GpuPlan {
     let baseline = &devices.baseline;
-    let no_steps = |problems| Plan {
+    let no_steps = |problems| GpuPlan {
         baseline: baseline.clone(),
         result: baseline.clone(),
         problems,
-        ..Plan::default()
+        ..GpuPlan::default()
     };
     // A GPU with no record and nothing on it has nothing to go back to.
     if input.record.is_none() && baseline.vgpus.is_empty() {
@@ -58,14 +58,14 @@ pub fn plan(input: &PlannerInput<'_>, devices: &KnownDevices<'_>) -> Plan {
     // nova-compute.
     let is_recorded = |uuid| result.vgpus.iter().any(|vgpu| Some(vgpu.uuid) == uuid);
     steps.retain(|step| !matches!(step, Step::DefineVgpu(vgpu) if !is_recorded(vgpu.uuid)));
-    Plan {
+    GpuPlan {
         steps,
-        guards,
+        guarded_groups: guards,
         baseline: baseline.clone(),
         result,
-        settles: true,
+        completes_layout: true,
         problems: left_out,
-        ..Plan::default()
+        ..GpuPlan::default()
     }
 }
 
@@ -117,7 +117,7 @@ impl<'a> LayoutRestorer<'a> {
                 .gpu
                 .mig_instances
                 .iter()
-                .any(|live| live.instance.same_place(old))
+                .any(|live| live.instance.is_same_gpu_instance(old))
         };
         let mut absent: Vec<&MigInstance> = baseline
             .mig_instances
@@ -304,7 +304,7 @@ impl<'a> LayoutRestorer<'a> {
             .flat_map(|known| &known.usage.guests)
             .map(|guest| guest.name.clone())
             .collect();
-        let guests = listed(&names);
+        let guests = comma_separated(&names);
         let whose = if guests.is_empty() {
             String::new()
         } else {
@@ -352,7 +352,7 @@ impl<'a> LayoutRestorer<'a> {
                 .iter()
                 .filter(|instance| instance.profile == foreign.profile);
             if alike.count() > needed.get(&foreign.profile).copied().unwrap_or(0) {
-                instances.retain(|instance| !instance.same_place(foreign));
+                instances.retain(|instance| !instance.is_same_gpu_instance(foreign));
             }
         }
         // What a running guest or a lesser driver kept from being set is still wanted next time.

@@ -3,10 +3,10 @@
 
 use super::arrange::{ArrangeOptions, arrange};
 use super::devices::KnownDevices;
-use super::{Plan, PlannerInput, resolve, restore};
+use super::{GpuPlan, PlannerInput, resolve, restore};
 use crate::model::{LayoutSpec, MdevctlDefinition, Step, Vgpu, VgpuInterface};
 
-pub fn plan(spec: &LayoutSpec, input: &PlannerInput<'_>, devices: &KnownDevices<'_>) -> Plan {
+pub fn plan(spec: &LayoutSpec, input: &PlannerInput<'_>, devices: &KnownDevices<'_>) -> GpuPlan {
     // What guests had is restored whether or not Nova could be told of it.
     let without_nova = PlannerInput {
         nova: None,
@@ -15,9 +15,9 @@ pub fn plan(spec: &LayoutSpec, input: &PlannerInput<'_>, devices: &KnownDevices<
     let demand = match resolve::resolve(spec, &without_nova, devices) {
         Ok(demand) => demand,
         Err(problems) => {
-            return Plan {
+            return GpuPlan {
                 problems,
-                ..Plan::default()
+                ..GpuPlan::default()
             };
         }
     };
@@ -48,10 +48,14 @@ pub fn plan(spec: &LayoutSpec, input: &PlannerInput<'_>, devices: &KnownDevices<
     let defined: Vec<MdevctlDefinition> = if input.gpu.interface == VgpuInterface::Vfio {
         wanted.iter().map(as_defined).collect()
     } else {
-        input.defined.iter().filter_map(agreed).collect()
+        input
+            .mdevctl_definitions
+            .iter()
+            .filter_map(agreed)
+            .collect()
     };
     let input = PlannerInput {
-        defined: &defined,
+        mdevctl_definitions: &defined,
         ..*input
     };
     let mut plan = restore::plan(&input, &KnownDevices::of(&input));
@@ -61,8 +65,8 @@ pub fn plan(spec: &LayoutSpec, input: &PlannerInput<'_>, devices: &KnownDevices<
     }
     plan.steps
         .retain(|step| !matches!(step, Step::DefineVgpu(_)));
-    Plan {
-        settles: false,
+    GpuPlan {
+        completes_layout: false,
         ..plan
     }
 }

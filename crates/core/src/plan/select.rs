@@ -2,7 +2,7 @@
 
 use crate::config::{Config, PoolConfig};
 use crate::model::{
-    ConfigLocation, Definition, Gpu, GpuMatcher, GpuSelector, LayoutSpec, PciAddress, Problem,
+    ConfigLocation, Gpu, GpuDefinition, GpuMatcher, GpuSelector, LayoutSpec, PciAddress, Problem,
     ProblemCode,
 };
 
@@ -11,7 +11,7 @@ use crate::model::{
 pub struct DefinitionChoice<'a> {
     /// The GPU is to have this layout. If it is `None` and there are no problems, nothing selects
     /// the GPU.
-    pub wish: Option<&'a LayoutSpec>,
+    pub spec: Option<&'a LayoutSpec>,
     pub winner: Option<&'a ConfigLocation>,
     pub shadowed: Vec<&'a ConfigLocation>,
     pub pool: Option<&'a PoolConfig>,
@@ -20,10 +20,10 @@ pub struct DefinitionChoice<'a> {
 
 impl<'a> DefinitionChoice<'a> {
     /// Makes the definition the winner, and takes its spec or else its problems.
-    fn follow(&mut self, place: &'a ConfigLocation, definition: &'a Definition) {
+    fn follow(&mut self, place: &'a ConfigLocation, definition: &'a GpuDefinition) {
         self.winner = Some(place);
-        self.wish = definition.wish.as_ref().ok().and_then(Option::as_ref);
-        if let Err(problems) = &definition.wish {
+        self.spec = definition.spec.as_ref().ok().and_then(Option::as_ref);
+        if let Err(problems) = &definition.spec {
             self.problems.extend_from_slice(problems);
         }
     }
@@ -33,16 +33,16 @@ impl<'a> DefinitionChoice<'a> {
 #[derive(Clone, Copy, Default)]
 pub struct StoredDefinitions<'a> {
     /// A job wrote this definition. Whatever the config says of the GPU shadows it.
-    pub of_job: Option<&'a Definition>,
+    pub of_job: Option<&'a GpuDefinition>,
     /// A pool wrote this definition, which counts while the GPU is in a pool.
-    pub of_pool: Option<&'a Definition>,
+    pub of_pool: Option<&'a GpuDefinition>,
 }
 
 /// Returns the definitions that apply on this host.
 pub(super) fn definitions_on<'a>(
     config: &'a Config,
     hostname: &str,
-) -> impl Iterator<Item = &'a Definition> {
+) -> impl Iterator<Item = &'a GpuDefinition> {
     let short = hostname.split('.').next().unwrap_or(hostname);
     config.definitions.iter().filter(move |definition| {
         let glob = definition.hostname.as_ref();
@@ -68,7 +68,7 @@ enum MatchSpecificity {
 
 /// The greater rank wins: an address beats a `match`, then a hostname beats none, then the narrower
 /// `match` wins.
-fn rank(definition: &Definition) -> (bool, bool, MatchSpecificity) {
+fn rank(definition: &GpuDefinition) -> (bool, bool, MatchSpecificity) {
     let specificity = match &definition.selector {
         GpuSelector::Match(GpuMatcher {
             subsystem_id: Some(_),
@@ -119,7 +119,7 @@ pub fn select<'a>(
 ) -> DefinitionChoice<'a> {
     let here = || definitions_on(config, hostname);
     let candidates_for = |gpu: &Gpu| {
-        let mut candidates: Vec<&Definition> = here()
+        let mut candidates: Vec<&GpuDefinition> = here()
             .filter(|definition| selects(&definition.selector, gpu))
             .collect();
         candidates.sort_by_key(|definition| std::cmp::Reverse(rank(definition)));
@@ -128,7 +128,7 @@ pub fn select<'a>(
     let candidates = candidates_for(gpu);
     let is_unmanaged = candidates
         .first()
-        .is_some_and(|winner| winner.wish == Ok(None));
+        .is_some_and(|winner| winner.spec == Ok(None));
     let takes = |selector: &GpuSelector| {
         selects(selector, gpu) && !(is_unmanaged && matches!(selector, GpuSelector::Match(_)))
     };
@@ -145,34 +145,36 @@ pub fn select<'a>(
     let unreadable = || {
         let unknown = here().filter(|definition| definition.selector == GpuSelector::Unknown);
         unknown
-            .filter_map(|definition| definition.wish.as_ref().err())
+            .filter_map(|definition| definition.spec.as_ref().err())
             .flatten()
             .cloned()
     };
     if let [first, second, ..] = pools[..] {
-        choice
-            .problems
-            .push(pool_conflict(gpu.address, &first.place, &second.place));
+        choice.problems.push(pool_conflict(
+            gpu.address,
+            &first.location,
+            &second.location,
+        ));
     }
     if let Some((winner, rest)) = candidates.split_first() {
-        choice.shadowed = rest.iter().map(|definition| &definition.place).collect();
+        choice.shadowed = rest.iter().map(|definition| &definition.location).collect();
         if let Some(runner_up) = rest.first()
             && rank(runner_up) == rank(winner)
         {
             choice
                 .problems
-                .push(tie(gpu.address, &winner.place, &runner_up.place));
+                .push(tie(gpu.address, &winner.location, &runner_up.location));
         }
-        choice.follow(&winner.place, winner);
+        choice.follow(&winner.location, winner);
         if let Some(pool) = choice.pool
-            && choice.wish.is_some()
+            && choice.spec.is_some()
         {
             choice
                 .problems
-                .push(pool_conflict(gpu.address, &winner.place, &pool.place));
+                .push(pool_conflict(gpu.address, &winner.location, &pool.location));
         }
         if let GpuSelector::Match(_) = winner.selector
-            && let Some(spec) = choice.wish
+            && let Some(spec) = choice.spec
         {
             choice.problems.extend(unreadable());
             let follows_too = |other: &&Gpu| {
@@ -196,17 +198,17 @@ pub fn select<'a>(
                     uuid.value, gpu.address, other.address
                 );
                 let remedy = "select one GPU by `pci_address`, or leave the UUIDs out";
-                choice
-                    .problems
-                    .push(Problem::invalid(ProblemCode::Conflict, message, remedy).at(&uuid.place));
+                choice.problems.push(
+                    Problem::invalid(ProblemCode::Conflict, message, remedy).at(&uuid.location),
+                );
             }
         }
     }
     if let Some(definition) = of_job {
         if choice.winner.is_some() || choice.pool.is_some() {
-            choice.shadowed.push(&definition.place);
+            choice.shadowed.push(&definition.location);
         } else {
-            choice.follow(&definition.place, definition);
+            choice.follow(&definition.location, definition);
             choice.problems.extend(unreadable());
         }
     }
@@ -214,14 +216,14 @@ pub fn select<'a>(
         && let Some(definition) = of_pool
         && choice.problems.is_empty()
     {
-        choice.follow(&pool.place, definition);
+        choice.follow(&pool.location, definition);
         if matches!(pool.selectors[..], [GpuSelector::Match(_)]) {
             choice.problems.extend(unreadable());
         }
         choice.problems.extend(unknown_types(pool, gpu));
     }
     if !config.problems.is_empty() || choice.problems.iter().any(Problem::is_error) {
-        choice.wish = None;
+        choice.spec = None;
     }
     choice
 }
@@ -242,7 +244,7 @@ fn unknown_types(pool: &PoolConfig, gpu: &Gpu) -> Option<Problem> {
         message,
         "`vgpuctl types` lists what it offers",
     );
-    Some(problem.at(&pool.types.first()?.place))
+    Some(problem.at(&pool.types.first()?.location))
 }
 
 /// Returns the definitions for an address at which `is_there` finds no GPU.
@@ -250,7 +252,7 @@ pub fn absent_addresses<'a>(
     config: &'a Config,
     hostname: &str,
     is_there: impl Fn(PciAddress) -> bool,
-) -> Vec<(PciAddress, &'a Definition)> {
+) -> Vec<(PciAddress, &'a GpuDefinition)> {
     definitions_on(config, hostname)
         .filter_map(|definition| match definition.selector {
             GpuSelector::Address(address) if !is_there(address) => Some((address, definition)),
@@ -260,39 +262,39 @@ pub fn absent_addresses<'a>(
 }
 
 /// Returns the conflicts that there will be on any host that has the GPU.
-pub fn certain_ties(config: &Config) -> Vec<Problem> {
+pub fn certain_conflicts(config: &Config) -> Vec<Problem> {
     let mut problems = Vec::new();
     for (position, second) in config.definitions.iter().enumerate() {
-        let same = |first: &&Definition| {
+        let same = |first: &&GpuDefinition| {
             first.selector == second.selector && first.hostname == second.hostname
         };
         let twin = config.definitions[..position].iter().find(same);
         match (&second.selector, twin) {
             (GpuSelector::Address(address), Some(first)) => {
-                problems.push(tie(*address, &first.place, &second.place))
+                problems.push(tie(*address, &first.location, &second.location))
             }
             (GpuSelector::Match(_), Some(first)) => {
                 let message = format!(
                     "the definitions at {} and {} match the same GPUs",
-                    first.place, second.place
+                    first.location, second.location
                 );
                 let problem = Problem::invalid(
                     ProblemCode::AmbiguousDefinition,
                     message,
                     "remove one, or narrow it",
                 );
-                problems.push(problem.at(&first.place).at(&second.place));
+                problems.push(problem.at(&first.location).at(&second.location));
             }
             _ => {}
         }
         if let GpuSelector::Address(address) = second.selector
-            && let Ok(Some(_)) = second.wish
+            && let Ok(Some(_)) = second.spec
             && let Some(pool) = config
                 .pools
                 .iter()
                 .find(|pool| pool.selectors.contains(&second.selector))
         {
-            problems.push(pool_conflict(address, &second.place, &pool.place));
+            problems.push(pool_conflict(address, &second.location, &pool.location));
         }
     }
     problems

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use crate::model::{SliceRange, TypeCatalogue, TypeId, VgpuType};
+use crate::model::{SliceRange, TypeCatalogue, VgpuType, VgpuTypeId};
 
 /// A demand that takes more states than this counts as not fitting. Only a made-up card, with
 /// dozens of ways to lay out slots, gets there.
@@ -11,7 +11,7 @@ const MAX_STATES: usize = 200_000;
 
 /// A slot that a vGPU already has or is asked to have, and how much it is worth to keep it there.
 pub struct PreferredSlot<'a> {
-    pub type_id: &'a TypeId,
+    pub type_id: &'a VgpuTypeId,
     pub start: u32,
     pub weight: u64,
 }
@@ -23,7 +23,7 @@ pub fn pack<'a>(
     types: &[&'a VgpuType],
     preferred_slots: &[PreferredSlot<'_>],
     catalogue: &TypeCatalogue,
-) -> Option<Vec<(&'a TypeId, Option<u32>)>> {
+) -> Option<Vec<(&'a VgpuTypeId, Option<u32>)>> {
     if types.iter().any(|vgpu_type| vgpu_type.slots.is_empty()) {
         let total: u64 = types
             .iter()
@@ -371,7 +371,7 @@ mod tests {
         best
     }
 
-    fn weight_of(preferred_slots: &[PreferredSlot<'_>], id: &TypeId, start: u32) -> u64 {
+    fn weight_of(preferred_slots: &[PreferredSlot<'_>], id: &VgpuTypeId, start: u32) -> u64 {
         preferred_slots
             .iter()
             .find(|preferred| preferred.type_id == id && preferred.start == start)
@@ -380,7 +380,7 @@ mod tests {
 
     fn slotted_type(number: u32, size: u32, starts: &[u32]) -> VgpuType {
         VgpuType {
-            id: TypeId::nvidia(number),
+            id: VgpuTypeId::nvidia(number),
             name: String::new(),
             framebuffer_mib: None,
             max_instances: None,
@@ -445,7 +445,7 @@ mod tests {
                 .map(|_| rng.choice(&vgpu_types).unwrap())
                 .collect();
             let packed = pack(&types, &preferred_slots, &TypeCatalogue::default());
-            let kept = |(id, start): &(&TypeId, Option<u32>)| {
+            let kept = |(id, start): &(&VgpuTypeId, Option<u32>)| {
                 weight_of(&preferred_slots, id, start.unwrap())
             };
             let weight = packed.as_ref().map(|places| places.iter().map(kept).sum());

@@ -8,7 +8,7 @@ use super::PlannerInput;
 use super::baseline::unconfirmed_vgpus;
 use super::demand::LayoutDemand;
 use super::devices::KnownDevices;
-use crate::model::{TypeId, VfIndex, Vgpu, VgpuInterface, derived_uuid};
+use crate::model::{VfIndex, Vgpu, VgpuInterface, VgpuTypeId, derived_uuid};
 
 /// Hands out the UUIDs for the vGPUs of one GPU, and prefers those that guests already name.
 pub struct UuidAllocator<'a> {
@@ -112,7 +112,7 @@ impl<'a> UuidAllocator<'a> {
     /// Chooses the UUID of a new mdev on the GPU itself, beside those in `placed`.
     pub fn next_on_gpu(
         &self,
-        type_id: &TypeId,
+        type_id: &VgpuTypeId,
         placed: &[Vgpu],
         devices: &KnownDevices<'_>,
     ) -> Option<Uuid> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::{QueuedRequest, SchedulerInput, release_holds};
 use crate::capacity::{self, DeviceDemand, GpuCapacity};
-use crate::model::Time;
+use crate::model::WallTime;
 
 /// This many trials cover every set among 14 holds, or every pair among 180. Beyond the limit the set may not be the
 /// smallest, but none of its victims could be spared.
@@ -22,7 +22,11 @@ struct EvictionSearch<'a> {
 }
 
 /// Gives the indexes of the holds to evict, or `None` if no eviction would make room by `soonest`.
-pub fn victims(input: &SchedulerInput, head: &QueuedRequest, soonest: Time) -> Option<Vec<usize>> {
+pub fn victims(
+    input: &SchedulerInput,
+    head: &QueuedRequest,
+    soonest: WallTime,
+) -> Option<Vec<usize>> {
     let holds = &input.holds;
     // A hold's room is free a grace period after its end, so these are the holds that end within a victim's grace.
     let ends_anyway = |hold_index: usize| {
@@ -30,24 +34,24 @@ pub fn victims(input: &SchedulerInput, head: &QueuedRequest, soonest: Time) -> O
             .frees_at
             .is_some_and(|time| time <= soonest + input.grace)
     };
-    let mut gpus = input.spaces.clone();
+    let mut gpus = input.gpus.clone();
     release_holds(&mut gpus, ends_anyway);
     let has_lower_priority = |hold_index: &usize| {
         holds[*hold_index]
-            .evictable
+            .evictable_request
             .is_some_and(|(_, priority)| priority < head.priority)
     };
-    let on_gpus: BTreeSet<usize> = gpus.iter().flat_map(GpuCapacity::holders).collect();
+    let on_gpus: BTreeSet<usize> = gpus.iter().flat_map(GpuCapacity::hold_indexes).collect();
     let mut candidates: Vec<usize> = on_gpus.into_iter().filter(has_lower_priority).collect();
     candidates.sort_by_key(|hold_index| {
         holds[*hold_index]
-            .evictable
+            .evictable_request
             .map(|(id, priority)| (priority, Reverse(id)))
     });
 
     let mut search = EvictionSearch {
         gpus,
-        demand: &head.want,
+        demand: &head.demand,
         candidates,
         trials: 0,
     };
@@ -77,7 +81,7 @@ impl EvictionSearch<'_> {
         order.reverse();
         order.sort_by_key(|hold_index| {
             self.gpus[target_gpu]
-                .holders()
+                .hold_indexes()
                 .any(|other| other == *hold_index)
         });
         for spared in order {

@@ -8,15 +8,15 @@ use super::quota_usage::QuotaUsage;
 use super::timeline::Timeline;
 use super::{QueuedRequest, RemainingQueue, RequestOutcome, SchedulerPass, WaitReason};
 use crate::capacity;
-use crate::model::Time;
+use crate::model::WallTime;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StartEstimate {
     /// The position in the pool's queue counts from 1.
-    pub place: usize,
+    pub position: usize,
     /// A request has no start while it waits for something that has no known end.
-    pub start: Option<Time>,
-    pub obstacle: WaitReason,
+    pub start: Option<WallTime>,
+    pub wait_reason: WaitReason,
 }
 
 /// The pool as it will be once all requests up to some position in the queue have started.
@@ -41,8 +41,12 @@ pub struct QueueForecast {
 
 impl ProjectedPool {
     /// Starts a request as early as it can be started, and gives that time.
-    fn start_earliest(&mut self, pass: &SchedulerPass, request: &QueuedRequest) -> Option<Time> {
-        if request.is_owner_overdue || !capacity::fits(&pass.lasting_gpus, &request.want) {
+    fn start_earliest(
+        &mut self,
+        pass: &SchedulerPass,
+        request: &QueuedRequest,
+    ) -> Option<WallTime> {
+        if request.is_owner_overdue || !capacity::fits(&pass.lasting_gpus, &request.demand) {
             return None;
         }
         let timeline = &mut self.timeline;
@@ -50,10 +54,10 @@ impl ProjectedPool {
         let from = timeline.now.max(request.not_before);
         let mut start = self
             .quota_usage
-            .wait_for(&request.owner, request.weight, from)?;
+            .wait_for(&request.owner, request.quota_amount, from)?;
         // A request that waits for something other than room holds up nobody.
         if start == timeline.now {
-            let placements = timeline.wait_for(&request.want)?;
+            let placements = timeline.wait_for(&request.demand)?;
             capacity::occupy(&mut timeline.gpus, Some(self.next_hold_index), &placements);
             start = timeline.now;
             timeline.ends.push(Reverse((
@@ -66,13 +70,13 @@ impl ProjectedPool {
                 now: start,
                 ..timeline.clone()
             };
-            later.wait_for(&request.want)?;
+            later.wait_for(&request.demand)?;
             start = later.now;
         }
         self.quota_usage.add(
             &request.owner,
             Some(pass.free_time(request, start)),
-            request.weight,
+            request.quota_amount,
         );
         Some(start)
     }
@@ -95,9 +99,9 @@ impl RemainingQueue {
                 estimates.push((
                     request.id,
                     StartEstimate {
-                        place: estimates.len() + 1,
+                        position: estimates.len() + 1,
                         start,
-                        obstacle: *reason,
+                        wait_reason: *reason,
                     },
                 ));
             }
@@ -120,7 +124,7 @@ impl QueueForecast {
 
     /// Gives a new request's estimate, or `None` if it would start, become the head or be first in the queue. Only a pass may
     /// decide those.
-    pub fn add(&mut self, request: &QueuedRequest, now: Time) -> Option<StartEstimate> {
+    pub fn add(&mut self, request: &QueuedRequest, now: WallTime) -> Option<StartEstimate> {
         if let Some(reservation) = &self.pass.reservation
             && reservation.priority < request.priority
         {
@@ -148,9 +152,9 @@ impl QueueForecast {
         let group = self.groups.get_mut(&request.priority)?;
         group.count += 1;
         Some(StartEstimate {
-            place,
+            position: place,
             start: group.pool_after.start_earliest(&self.pass, request),
-            obstacle: reason,
+            wait_reason: reason,
         })
     }
 }

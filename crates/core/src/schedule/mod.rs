@@ -17,8 +17,8 @@ use quota_usage::QuotaUsage;
 use timeline::Timeline;
 
 use crate::capacity::{self, DeviceDemand, DevicePlacement, GpuCapacity};
-use crate::config::Quota;
-use crate::model::Time;
+use crate::config::UserQuota;
+use crate::model::WallTime;
 
 pub use forecast::{QueueForecast, StartEstimate};
 
@@ -27,34 +27,34 @@ pub struct QueuedRequest {
     pub id: u64,
     pub owner: Arc<str>,
     pub priority: u32,
-    pub want: DeviceDemand,
+    pub demand: DeviceDemand,
     /// The request counts for this much against the quota: devices, and their memory in MiB.
-    pub weight: (u32, u64),
+    pub quota_amount: (u32, u64),
     pub duration: Duration,
     pub may_evict: bool,
-    pub not_before: Time,
+    pub not_before: WallTime,
     /// The request's owner keeps a device beyond its time.
     pub is_owner_overdue: bool,
 }
 
 /// A partition that has devices. A [`GpuCapacity`] refers to it by its index in [`SchedulerInput::holds`].
 #[derive(Clone, Debug)]
-pub struct Hold {
+pub struct PartitionHold {
     pub owner: Arc<str>,
-    pub weight: (u32, u64),
+    pub quota_amount: (u32, u64),
     /// The time is `None` if the hold has no known end.
-    pub frees_at: Option<Time>,
+    pub frees_at: Option<WallTime>,
     /// These are the id and priority of the hold's request, unless it has none or is ending already.
-    pub evictable: Option<(u64, u32)>,
+    pub evictable_request: Option<(u64, u32)>,
 }
 
 #[derive(Clone, Debug)]
 pub struct SchedulerInput {
-    pub now: Time,
+    pub now: WallTime,
     pub grace: Duration,
-    pub quota: Quota,
-    pub spaces: Vec<GpuCapacity>,
-    pub holds: Vec<Hold>,
+    pub quota: UserQuota,
+    pub gpus: Vec<GpuCapacity>,
+    pub holds: Vec<PartitionHold>,
     pub queue: Vec<QueuedRequest>,
 }
 
@@ -118,7 +118,7 @@ pub fn schedule(mut input: SchedulerInput) -> (SchedulerDecision, RemainingQueue
 pub enum PlacementRefusal {
     NoRoom,
     /// There is room, but taking it would delay the head of the queue.
-    Promised,
+    ReservedForHead,
 }
 
 /// Places a partition that has no end, and so comes after the whole queue.
@@ -127,8 +127,8 @@ pub fn place_beside_queue(
     owner: &str,
     demand: &DeviceDemand,
 ) -> Result<Vec<DevicePlacement>, PlacementRefusal> {
-    let refusal = if capacity::fits(&input.spaces, demand) {
-        PlacementRefusal::Promised
+    let refusal = if capacity::fits(&input.gpus, demand) {
+        PlacementRefusal::ReservedForHead
     } else {
         PlacementRefusal::NoRoom
     };
@@ -143,7 +143,7 @@ pub fn place_beside_queue(
 struct HeadReservation {
     priority: u32,
     owner: Arc<str>,
-    weight: (u32, u64),
+    quota_amount: (u32, u64),
     demand: DeviceDemand,
     placements: Vec<DevicePlacement>,
     /// This is the pool at the time when the head is to start.
@@ -179,13 +179,13 @@ fn release_holds(gpus: &mut [GpuCapacity], is_gone: impl Fn(usize) -> bool) {
 
 impl SchedulerPass {
     fn new(input: SchedulerInput) -> Self {
-        let mut lasting_gpus = input.spaces.clone();
+        let mut lasting_gpus = input.gpus.clone();
         release_holds(&mut lasting_gpus, |hold_index| {
             input.holds[hold_index].frees_at.is_some()
         });
         let mut quota_usage = QuotaUsage::new(input.quota);
         for hold in &input.holds {
-            quota_usage.add(&hold.owner, hold.frees_at, hold.weight);
+            quota_usage.add(&hold.owner, hold.frees_at, hold.quota_amount);
         }
         Self {
             input,
@@ -198,7 +198,7 @@ impl SchedulerPass {
     }
 
     /// Gives the time at which a request's devices are free again, which is after its grace period.
-    fn free_time(&self, request: &QueuedRequest, start: Time) -> Time {
+    fn free_time(&self, request: &QueuedRequest, start: WallTime) -> WallTime {
         start + request.duration + self.input.grace
     }
 
@@ -208,10 +208,13 @@ impl SchedulerPass {
         if request.is_owner_overdue {
             return RequestOutcome::Waits(WaitReason::OverdueHold);
         }
-        if !self.quota_usage.allows(&request.owner, request.weight) {
+        if !self
+            .quota_usage
+            .allows(&request.owner, request.quota_amount)
+        {
             return RequestOutcome::Waits(WaitReason::Quota);
         }
-        if request.not_before > now || self.unsatisfiable.contains(&request.want) {
+        if request.not_before > now || self.unsatisfiable.contains(&request.demand) {
             return RequestOutcome::Waits(WaitReason::Room);
         }
         let end = self.free_time(request, now);
@@ -219,9 +222,10 @@ impl SchedulerPass {
             .reservation
             .as_ref()
             .is_some_and(|reservation| end > reservation.at_start.now);
-        let attempt = (request.want.clone(), overlaps_head);
+        let attempt = (request.demand.clone(), overlaps_head);
         if !self.unplaced.contains(&attempt) {
-            if let Some(placements) = self.find_placements(&request.owner, &request.want, Some(end))
+            if let Some(placements) =
+                self.find_placements(&request.owner, &request.demand, Some(end))
             {
                 return RequestOutcome::Starts(placements);
             }
@@ -232,16 +236,16 @@ impl SchedulerPass {
                 .is_some_and(|reservation| reservation.owner == request.owner);
             if !is_of_head
                 || !self.quota_usage.is_limited()
-                || !capacity::fits(&self.input.spaces, &request.want)
+                || !capacity::fits(&self.input.gpus, &request.demand)
             {
                 self.unplaced.insert(attempt);
             }
         }
         if self.reservation.is_none() {
-            if capacity::fits(&self.lasting_gpus, &request.want) {
+            if capacity::fits(&self.lasting_gpus, &request.demand) {
                 return RequestOutcome::BecomesHead;
             }
-            self.unsatisfiable.insert(request.want.clone());
+            self.unsatisfiable.insert(request.demand.clone());
         }
         RequestOutcome::Waits(WaitReason::Room)
     }
@@ -249,20 +253,20 @@ impl SchedulerPass {
     fn start(&mut self, request: &QueuedRequest, placements: &[DevicePlacement]) {
         let end = self.free_time(request, self.input.now);
         let hold_index = Some(self.input.holds.len());
-        capacity::occupy(&mut self.input.spaces, hold_index, placements);
+        capacity::occupy(&mut self.input.gpus, hold_index, placements);
         if let Some(reservation) = &mut self.reservation
             && end > reservation.at_start.now
         {
             capacity::occupy(&mut reservation.at_start.gpus, hold_index, placements);
         }
-        self.input.holds.push(Hold {
+        self.input.holds.push(PartitionHold {
             owner: request.owner.clone(),
-            weight: request.weight,
+            quota_amount: request.quota_amount,
             frees_at: Some(end),
-            evictable: None,
+            evictable_request: None,
         });
         self.quota_usage
-            .add(&request.owner, Some(end), request.weight);
+            .add(&request.owner, Some(end), request.quota_amount);
         self.unplaced.clear();
     }
 
@@ -271,9 +275,9 @@ impl SchedulerPass {
         &self,
         owner: &str,
         demand: &DeviceDemand,
-        end: Option<Time>,
+        end: Option<WallTime>,
     ) -> Option<Vec<DevicePlacement>> {
-        let gpus = &self.input.spaces;
+        let gpus = &self.input.gpus;
         let best = capacity::place(gpus, demand, &|_| true)?;
         let Some(reservation) = &self.reservation else {
             return Some(best);
@@ -310,11 +314,14 @@ impl SchedulerPass {
     ) -> bool {
         let mib: u64 = placements
             .iter()
-            .map(|placement| self.input.spaces[placement.space].card.kinds[placement.kind].mib)
+            .map(|placement| {
+                self.input.gpus[placement.gpu_index].placeable.types[placement.type_index]
+                    .memory_mib
+            })
             .sum();
         let both = (
-            reservation.weight.0 + placements.len() as u32,
-            reservation.weight.1 + mib,
+            reservation.quota_amount.0 + placements.len() as u32,
+            reservation.quota_amount.1 + mib,
         );
         self.quota_usage.allows(&reservation.owner, both)
     }
@@ -328,7 +335,7 @@ impl SchedulerPass {
         {
             for victim in victims {
                 let hold = &mut self.input.holds[victim];
-                if let Some((id, _)) = hold.evictable.take() {
+                if let Some((id, _)) = hold.evictable_request.take() {
                     evicted.push(id);
                 }
                 hold.frees_at = Some(soonest);
@@ -336,12 +343,12 @@ impl SchedulerPass {
         }
         let mut at_start = Timeline::of(&self.input);
         self.reservation = at_start
-            .wait_for(&head.want)
+            .wait_for(&head.demand)
             .map(|placements| HeadReservation {
                 priority: head.priority,
                 owner: head.owner.clone(),
-                weight: head.weight,
-                demand: head.want.clone(),
+                quota_amount: head.quota_amount,
+                demand: head.demand.clone(),
                 placements,
                 at_start,
             });

@@ -3,20 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::config::Quota;
-use crate::model::Time;
+use crate::config::UserQuota;
+use crate::model::WallTime;
 
 /// The holds that count against one user's quota.
 #[derive(Clone, Default)]
 struct UserHolds {
     /// The user's next request starts no earlier than this, since a user's requests are taken to start in order.
-    earliest_start: Time,
+    earliest_start: WallTime,
     /// Each hold has its end, if that is known, and its devices and MiB.
-    holds: Vec<(Option<Time>, (u32, u64))>,
+    holds: Vec<(Option<WallTime>, (u32, u64))>,
 }
 
 impl UserHolds {
-    fn has_room(&self, quota: &Quota, more: (u32, u64)) -> bool {
+    fn has_room(&self, quota: &UserQuota, more: (u32, u64)) -> bool {
         let (mut devices, mut mib) = more;
         for (_, (held_devices, held_mib)) in &self.holds {
             devices += held_devices;
@@ -29,12 +29,12 @@ impl UserHolds {
 /// What each user holds. Nothing is noted if the quota does not limit it.
 #[derive(Clone)]
 pub struct QuotaUsage {
-    quota: Quota,
+    quota: UserQuota,
     users: BTreeMap<Arc<str>, UserHolds>,
 }
 
 impl QuotaUsage {
-    pub fn new(quota: Quota) -> Self {
+    pub fn new(quota: UserQuota) -> Self {
         Self {
             quota,
             users: BTreeMap::new(),
@@ -45,7 +45,7 @@ impl QuotaUsage {
         !self.quota.allows(u32::MAX, u64::MAX)
     }
 
-    pub fn add(&mut self, owner: &Arc<str>, end: Option<Time>, amount: (u32, u64)) {
+    pub fn add(&mut self, owner: &Arc<str>, end: Option<WallTime>, amount: (u32, u64)) {
         if self.is_limited() {
             let user = self.users.entry(owner.clone()).or_default();
             user.holds.push((end, amount));
@@ -60,7 +60,7 @@ impl QuotaUsage {
     }
 
     /// Gives the first time from `from` at which the quota has room for `more`.
-    pub fn wait_for(&mut self, owner: &str, more: (u32, u64), from: Time) -> Option<Time> {
+    pub fn wait_for(&mut self, owner: &str, more: (u32, u64), from: WallTime) -> Option<WallTime> {
         let mut no_holds = UserHolds::default();
         let user = self.users.get_mut(owner).unwrap_or(&mut no_holds);
         let mut endless = UserHolds::default();

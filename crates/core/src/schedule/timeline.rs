@@ -5,15 +5,15 @@ use std::collections::BinaryHeap;
 
 use super::{SchedulerInput, release_holds};
 use crate::capacity::{self, DeviceDemand, DevicePlacement, GpuCapacity};
-use crate::model::Time;
+use crate::model::WallTime;
 
 /// A pool's GPUs at a time that can be moved forward, which frees the holds that have ended.
 #[derive(Clone)]
 pub struct Timeline {
-    pub now: Time,
+    pub now: WallTime,
     pub gpus: Vec<GpuCapacity>,
     /// Each entry is the time at which a hold is freed, and the hold's index. The earliest is on top.
-    pub ends: BinaryHeap<Reverse<(Time, usize)>>,
+    pub ends: BinaryHeap<Reverse<(WallTime, usize)>>,
 }
 
 impl Timeline {
@@ -25,7 +25,7 @@ impl Timeline {
             .filter_map(|(hold_index, hold)| Some(Reverse((hold.frees_at?, hold_index))));
         Self {
             now: input.now,
-            gpus: input.spaces.clone(),
+            gpus: input.gpus.clone(),
             ends: ends.collect(),
         }
     }

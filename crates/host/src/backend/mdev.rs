@@ -4,17 +4,17 @@
 use vgpuctl_core::model::{BackendCapabilities, Gpu, Problem, Step};
 
 use crate::step::StepContext;
-use crate::{Backend, Host, binding, catalogue, definitions, vgpu};
+use crate::{GpuBackend, Host, binding, catalogue, definitions, vgpu};
 
 pub struct GenericMdevBackend;
 
-impl Backend for GenericMdevBackend {
+impl GpuBackend for GenericMdevBackend {
     fn capabilities(&self) -> BackendCapabilities {
         BackendCapabilities::default()
     }
 
     fn describe(&self, host: &Host, mut gpu: Gpu, _with_nvml: bool) -> Gpu {
-        if !gpu.is_passed_through() && !gpu.is_stranded() {
+        if !gpu.is_passed_through() && !gpu.is_half_unbound() {
             gpu.catalogue = Some(catalogue::from_sysfs(host, &gpu).unwrap_or_default());
         }
         gpu

@@ -1,4 +1,4 @@
-//! The interface between vgpuctl and a vendor's driver. A new vendor implements [`Backend`], and is
+//! The interface between vgpuctl and a vendor's driver. A new vendor implements [`GpuBackend`], and is
 //! listed in [`backend_of`].
 
 mod mdev;
@@ -11,7 +11,7 @@ use crate::Host;
 use crate::step::StepContext;
 
 /// One vendor's way to read what a GPU offers and has, and to run a step on it.
-pub trait Backend {
+pub trait GpuBackend {
     fn capabilities(&self) -> BackendCapabilities;
 
     /// Says whether the driver's software is on the host, so that a boot should wait for its
@@ -33,7 +33,7 @@ pub trait Backend {
     fn perform(&self, context: &StepContext<'_>) -> Result<(), Problem>;
 }
 
-pub fn backend_of(id: DeviceId) -> &'static dyn Backend {
+pub fn backend_of(id: DeviceId) -> &'static dyn GpuBackend {
     if id.is_nvidia() {
         &nvidia::NvidiaBackend
     } else {

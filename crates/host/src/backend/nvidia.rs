@@ -5,11 +5,11 @@ use vgpuctl_core::model::{
 };
 
 use crate::step::StepContext;
-use crate::{Backend, Host, load, mig, mig_mode, modes, reset, sriov, vgpu};
+use crate::{GpuBackend, Host, load, mig, mig_mode, modes, reset, sriov, vgpu};
 
 pub struct NvidiaBackend;
 
-impl Backend for NvidiaBackend {
+impl GpuBackend for NvidiaBackend {
     fn capabilities(&self) -> BackendCapabilities {
         BackendCapabilities {
             required_driver: Some(NVIDIA_DRIVER.to_owned()),

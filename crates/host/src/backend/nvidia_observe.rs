@@ -41,7 +41,7 @@ pub fn describe_gpu(host: &Host, mut gpu: Gpu, with_nvml: bool) -> Gpu {
             }
         }
     } else {
-        NvmlUnavailable::GaveWay
+        NvmlUnavailable::YieldedToSriovManage
     };
     Gpu {
         catalogue: catalogue::from_sysfs(host, &before),
@@ -50,7 +50,7 @@ pub fn describe_gpu(host: &Host, mut gpu: Gpu, with_nvml: bool) -> Gpu {
         is_off_the_bus: gpu.is_off_the_bus,
         nvlink: gpu.nvlink,
         persistence_mode: gpu.persistence_mode,
-        blind: Some(reason),
+        nvml_unavailable: Some(reason),
         ..before
     }
 }
@@ -65,13 +65,22 @@ fn read_catalogue(
 ) -> NvmlResult<Option<TypeCatalogue>> {
     let answer = nvml.name().and_then(|name| {
         gpu.model = Some(name);
-        catalogue::from_nvml(nvml, mig_capable, has_unbind_lock, &mut gpu.unread.limits)
+        catalogue::from_nvml(
+            nvml,
+            mig_capable,
+            has_unbind_lock,
+            &mut gpu.failed_readings.limits,
+        )
     });
     let catalogue = match answer {
         Err(error) if error.is(NvmlCode::NO_PERMISSION) => return Err(error),
-        answer => optional(answer.map(Some), &mut gpu.unread.description)?,
+        answer => optional(answer.map(Some), &mut gpu.failed_readings.description)?,
     };
-    gpu.blind = gpu.unread.description.clone().map(NvmlUnavailable::Failed);
+    gpu.nvml_unavailable = gpu
+        .failed_readings
+        .description
+        .clone()
+        .map(NvmlUnavailable::Failed);
     Ok(catalogue)
 }
 
@@ -100,11 +109,12 @@ fn read_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> NvmlResult<()
     });
     let mixed_size = optional(
         nvml.heterogeneous_mode().or_unsupported(),
-        &mut gpu.unread.mixed_size,
+        &mut gpu.failed_readings.mixed_size,
     )?;
-    let is_evidently_mixed = gpu.unread.mixed_size.is_some() && has_several_sizes(gpu, &catalogue);
+    let is_evidently_mixed =
+        gpu.failed_readings.mixed_size.is_some() && has_several_sizes(gpu, &catalogue);
     gpu.mixed_size = mixed_size.unwrap_or(is_evidently_mixed);
-    gpu.scheduler = optional(modes::scheduler(nvml), &mut gpu.unread.scheduler)?;
+    gpu.scheduler = optional(modes::scheduler(nvml), &mut gpu.failed_readings.scheduler)?;
     if !catalogue.vgpu_host {
         let minor = nvidia_proc::device_minor(host, gpu.address).and_then(|text| text.parse().ok());
         let reserved_mib = nvml
@@ -133,7 +143,7 @@ fn read_nvml(host: &Host, gpu: &mut Gpu, has_unbind_lock: bool) -> NvmlResult<()
     };
     match read_mig() {
         Err(error) if error.is(NvmlCode::NO_PERMISSION) => {
-            gpu.blind = Some(NvmlUnavailable::NeedsRoot)
+            gpu.nvml_unavailable = Some(NvmlUnavailable::NeedsRoot)
         }
         instances => gpu.mig_instances = instances?,
     }
@@ -179,7 +189,7 @@ fn read_vgpu_placements(
 ) -> NvmlResult<()> {
     let active = optional(
         nvml.active_vgpus().or_unsupported_or_denied(),
-        &mut gpu.unread.active_vgpus,
+        &mut gpu.failed_readings.active_vgpus,
     )?;
     let active: BTreeMap<_, _> = active
         .into_iter()
@@ -196,7 +206,7 @@ fn read_vgpu_placements(
                 .iter()
                 .find(|instance| Some(instance.id) == id);
             instance.map(|live| live.instance.span.start)
-        } else if gpu.mixed_size || gpu.unread.mixed_size.is_some() {
+        } else if gpu.mixed_size || gpu.failed_readings.mixed_size.is_some() {
             let mut candidates = vec![vgpu::read_driver_number(host, live, "placement_id")];
             if gpu.assigns_slots_late {
                 candidates.push(started.and_then(|id| nvml.vgpu_placement(*id).ok()));
@@ -206,7 +216,7 @@ fn read_vgpu_placements(
                 .vgpu_type(&live.type_id)
                 .map_or(&[][..], |vgpu_type| &vgpu_type.slots);
             let are_slots_unread =
-                slots.is_empty() && (gpu.unread.limits.is_some() || !is_described);
+                slots.is_empty() && (gpu.failed_readings.limits.is_some() || !is_described);
             // Before a slot is reserved the driver gives an invalid id.
             candidates.into_iter().flatten().find(|start| {
                 slots.iter().any(|slot| slot.start == *start)

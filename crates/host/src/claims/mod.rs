@@ -19,7 +19,7 @@ use vgpuctl_core::model::Claim;
 use crate::Host;
 
 pub use domain_xml::hostdev_xml;
-pub use source_files::{DirectoryIdentity, SourceFiles};
+pub use source_files::{ClaimSourceFiles, DirectoryIdentity};
 
 /// No platform gives a guest or a snapshot a name as long as this.
 const MAX_NAME_CHARACTERS: usize = 256;
@@ -38,7 +38,7 @@ pub trait ClaimSource {
 
     /// Says whether the directory keeps its inode from one boot to the next. One that does not
     /// counts as mounted if it exists.
-    fn has_lasting_inode(&self) -> bool {
+    fn has_persistent_inode(&self) -> bool {
         true
     }
 
@@ -49,7 +49,7 @@ pub trait ClaimSource {
     }
 
     /// Reads every claim, and notes each file that cannot be understood.
-    fn read(&self, files: &mut SourceFiles) -> ClaimReading;
+    fn read(&self, files: &mut ClaimSourceFiles) -> ClaimReading;
 }
 
 /// The result of reading one source.
@@ -76,7 +76,7 @@ impl ClaimReading {
     }
 
     /// Lists a directory, or notes that it cannot be read.
-    fn list(&mut self, directory: &Path, files: &mut SourceFiles) -> Vec<PathBuf> {
+    fn list(&mut self, directory: &Path, files: &mut ClaimSourceFiles) -> Vec<PathBuf> {
         files.list(directory).unwrap_or_else(|error| {
             self.note_unreadable(directory, &error);
             Vec::new()

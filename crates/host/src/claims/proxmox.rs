@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use uuid::Uuid;
 use vgpuctl_core::model::{Claim, ClaimOrigin, DeviceRef, Guest, OnDemandVgpu, PciAddress};
 
-use super::{ClaimReading, ClaimSource, SourceFiles, device_count, qemu, truncate_name};
+use super::{ClaimReading, ClaimSource, ClaimSourceFiles, device_count, qemu, truncate_name};
 use crate::Host;
 
 /// This directory is a link to the node's own part of the cluster file system, and is absent until
@@ -38,7 +38,7 @@ impl ClaimSource for ProxmoxVmConfigs {
 
     /// The cluster file system is FUSE. Its mount point is empty, so this directory cannot be a
     /// covered one.
-    fn has_lasting_inode(&self) -> bool {
+    fn has_persistent_inode(&self) -> bool {
         false
     }
 
@@ -49,7 +49,7 @@ impl ClaimSource for ProxmoxVmConfigs {
             .then_some("start pve-cluster.service, which mounts it")
     }
 
-    fn read(&self, files: &mut SourceFiles) -> ClaimReading {
+    fn read(&self, files: &mut ClaimSourceFiles) -> ClaimReading {
         let root = files.host.root.clone();
         let mut reading = ClaimReading::with_limit(MAX_DEVICES);
         let paths = reading.list(&root.path(VM_CONFIGS), files);
@@ -148,7 +148,7 @@ struct ProxmoxVm<'a> {
 }
 
 impl ProxmoxVm<'_> {
-    fn claims(&self, config: &str, files: &mut SourceFiles) -> io::Result<Vec<Claim>> {
+    fn claims(&self, config: &str, files: &mut ClaimSourceFiles) -> io::Result<Vec<Claim>> {
         let sections = parse_sections(config);
         let live_value = |key: &str| {
             sections
@@ -194,7 +194,7 @@ impl ProxmoxVm<'_> {
         // QEMU has ended.
         let created = claims
             .iter()
-            .filter(|claim| claim.is_binding())
+            .filter(|claim| claim.is_needed_to_start())
             .flat_map(|claim| &claim.on_demand);
         let mdevs = created.map(|vgpu| DeviceRef::Mdev(vgpu.uuid)).collect();
         let reserved = self.reserved.into_iter().flatten();
@@ -219,7 +219,7 @@ impl ProxmoxVm<'_> {
         &self,
         section: &VmConfigSection<'_>,
         claim: &mut Claim,
-        files: &mut SourceFiles,
+        files: &mut ClaimSourceFiles,
     ) -> io::Result<()> {
         for index in 0..HOSTPCI_ENTRIES {
             let key = format!("hostpci{index}");
@@ -325,7 +325,7 @@ fn parse_mappings(text: &str, node: &str) -> PciMappings {
 
 /// Reads lines of `ADDRESS VMID time:EPOCH` or `ADDRESS VMID pid:PID`, and gives those that still
 /// hold, by VMID.
-fn parse_reservations(text: &str, files: &SourceFiles) -> BTreeMap<u32, Vec<PciAddress>> {
+fn parse_reservations(text: &str, files: &ClaimSourceFiles) -> BTreeMap<u32, Vec<PciAddress>> {
     let kernel = &files.host.kernel;
     let now = kernel
         .date()

@@ -5,14 +5,14 @@ use std::path::Path;
 
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 
-use super::{SourceFiles, truncate_name};
+use super::{ClaimSourceFiles, truncate_name};
 use crate::pci;
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
 type QemuProperties = Vec<(String, String)>;
 
-pub fn devices(arguments: &[String], files: &mut SourceFiles) -> io::Result<Vec<DeviceRef>> {
+pub fn devices(arguments: &[String], files: &mut ClaimSourceFiles) -> io::Result<Vec<DeviceRef>> {
     let mut properties = QemuProperties::new();
     for (option, value) in arguments.iter().zip(arguments.iter().skip(1)) {
         // QEMU takes each option with one dash or two.
@@ -34,7 +34,11 @@ pub fn devices(arguments: &[String], files: &mut SourceFiles) -> io::Result<Vec<
 }
 
 /// Gives the device that a property of `vfio-pci` names, if it is one of the two that name any.
-pub fn device(property: &str, value: &str, files: &SourceFiles) -> io::Result<Option<DeviceRef>> {
+pub fn device(
+    property: &str,
+    value: &str,
+    files: &ClaimSourceFiles,
+) -> io::Result<Option<DeviceRef>> {
     let device = match property {
         "host" => host_address(value).map(DeviceRef::Pci),
         "sysfsdev" => sysfs_device(Path::new(value), files),
@@ -132,7 +136,7 @@ fn global_property(properties: &QemuProperties) -> Option<(String, String)> {
 
 /// Reads the file of `-readconfig`, which has sections such as `[device "id"]` with lines of
 /// `name = "value"`.
-fn read_config_file(path: &str, files: &mut SourceFiles) -> io::Result<QemuProperties> {
+fn read_config_file(path: &str, files: &mut ClaimSourceFiles) -> io::Result<QemuProperties> {
     let text = files
         .read_text(&files.host.root.path(path), MAX_CONFIG_BYTES)
         .map_err(|error| {
@@ -199,7 +203,7 @@ fn host_address(text: &str) -> Option<PciAddress> {
 /// Every path to a device in sysfs ends in its UUID or address, except a GPU's `virtfnN` link. The
 /// device need not exist, so that link is not followed: SR-IOV's offset and stride say where it
 /// leads.
-fn sysfs_device(path: &Path, files: &SourceFiles) -> Option<DeviceRef> {
+fn sysfs_device(path: &Path, files: &ClaimSourceFiles) -> Option<DeviceRef> {
     let name = path.file_name()?.to_str()?;
     let Some(index) = name.strip_prefix("virtfn") else {
         return name.parse().ok();

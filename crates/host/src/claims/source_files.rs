@@ -51,7 +51,7 @@ impl FileStamp {
 }
 
 /// The files and directories that one reading of the sources has used.
-pub struct SourceFiles {
+pub struct ClaimSourceFiles {
     pub host: Host,
     stamps: Vec<(PathBuf, Result<FileStamp, io::ErrorKind>)>,
     listings: Vec<(PathBuf, Option<Vec<PathBuf>>)>,
@@ -59,7 +59,7 @@ pub struct SourceFiles {
     began: SystemTime,
 }
 
-impl SourceFiles {
+impl ClaimSourceFiles {
     pub fn new(host: &Host) -> Self {
         Self {
             host: host.clone(),
@@ -158,7 +158,7 @@ mod tests {
             let host = Host::linux(scratch.path());
             fs::create_dir(host.root.path("/guests")).unwrap();
             fs::write(host.root.path("/guests/old.xml"), "one").unwrap();
-            let mut files = SourceFiles::new(&host);
+            let mut files = ClaimSourceFiles::new(&host);
             for path in files.list(&host.root.path("/guests")).unwrap() {
                 files.read_text(&path, 100).unwrap();
             }

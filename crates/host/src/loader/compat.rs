@@ -4,7 +4,7 @@
 use serde::Deserialize;
 
 use super::rootfs::ContainerRootfs;
-use crate::Version;
+use crate::SoftwareVersion;
 
 pub const DIR: &str = "/usr/local/cuda/compat";
 const MAX_FILES: usize = 256;
@@ -21,10 +21,10 @@ struct CudaCompatNote {
 
 /// Gives the names of the image's libraries if they are to be preferred to the host's, and
 /// otherwise none.
-pub fn libraries(rootfs: &ContainerRootfs, driver: Version) -> Vec<String> {
+pub fn libraries(rootfs: &ContainerRootfs, driver: SoftwareVersion) -> Vec<String> {
     let mut names = rootfs.list(DIR, MAX_FILES).unwrap_or_default();
     names.retain(|name| name.starts_with("lib") && name.contains(".so"));
-    let libcuda_files: Vec<(&String, Version)> = names
+    let libcuda_files: Vec<(&String, SoftwareVersion)> = names
         .iter()
         .filter_map(|name| Some((name, name.strip_prefix("libcuda.so.")?.parse().ok()?)))
         .collect();

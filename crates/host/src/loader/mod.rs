@@ -16,7 +16,7 @@ use cache::LoaderCache;
 use rootfs::ContainerRootfs;
 
 use crate::cuda::LIB64;
-use crate::{Version, files};
+use crate::{SoftwareVersion, files};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 /// A desktop's cache has about 100 KiB.
@@ -26,7 +26,11 @@ const COMPAT_CONF: &str = "00-vgpuctl-compat.conf";
 
 /// `bundle` is the container's OCI bundle. `libraries` are the names under which the driver's files
 /// are mounted.
-pub fn update_cache(bundle: &Path, driver: Version, libraries: &[String]) -> io::Result<()> {
+pub fn update_cache(
+    bundle: &Path,
+    driver: SoftwareVersion,
+    libraries: &[String],
+) -> io::Result<()> {
     let config: serde_json::Value =
         serde_json::from_slice(&files::read(&bundle.join("config.json"), MAX_CONFIG_BYTES)?)?;
     let root = config["root"]["path"]

@@ -10,12 +10,12 @@ use nvml_wrapper::bitmasks::InitFlags;
 use nvml_wrapper::error::NvmlError as WrapperError;
 use nvml_wrapper_sys::bindings as sys;
 use vgpuctl_core::model::{EngineUtilization, PciAddress, SliceRange};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
 use super::buffers::{LIST_CAPACITY, Zeroable, read_list, read_text, read_value, struct_version};
 use super::{
-    ComputeProfile, InstanceProfile, MigMode, Nvml, NvmlCode, NvmlError, NvmlGpu, NvmlProcess,
-    NvmlResult, VgpuCapability,
+    ComputeInstanceProfile, GpuInstanceProfile, MigMode, Nvml, NvmlCode, NvmlError, NvmlGpu,
+    NvmlProcess, NvmlResult, VgpuCapability,
 };
 
 const FILE_NAME: &str = "libnvidia-ml.so.1";
@@ -64,7 +64,7 @@ pub struct NvmlLibrary {
 }
 
 impl NvmlLibrary {
-    pub fn new(root: &Root) -> Self {
+    pub fn new(root: &HostRoot) -> Self {
         let is_real = root.dir() == Path::new("/");
         Self {
             path: if is_real {
@@ -493,14 +493,14 @@ impl NvmlGpu for NvmlSession {
         Ok(check_status("nvmlDeviceSetMigMode", activation))
     }
 
-    fn gpu_instance_profile(&self, index: u32) -> NvmlResult<InstanceProfile> {
+    fn gpu_instance_profile(&self, index: u32) -> NvmlResult<GpuInstanceProfile> {
         let info = read_value(|info| {
             call!(
                 self,
                 nvmlDeviceGetGpuInstanceProfileInfo(self.device, index, info)
             )
         })?;
-        Ok(InstanceProfile {
+        Ok(GpuInstanceProfile {
             id: info.id,
             slices: info.sliceCount,
             max_instances: info.instanceCount,
@@ -573,7 +573,7 @@ impl NvmlGpu for NvmlSession {
         call!(self, nvmlGpuInstanceDestroy(handle))
     }
 
-    fn compute_profile(&self, instance: u32, index: u32) -> NvmlResult<ComputeProfile> {
+    fn compute_profile(&self, instance: u32, index: u32) -> NvmlResult<ComputeInstanceProfile> {
         let handle = self.instance(instance)?;
         let engines = sys::NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED;
         let info = read_value(|info| {
@@ -582,7 +582,7 @@ impl NvmlGpu for NvmlSession {
                 nvmlGpuInstanceGetComputeInstanceProfileInfo(handle, index, engines, info)
             )
         })?;
-        Ok(ComputeProfile {
+        Ok(ComputeInstanceProfile {
             id: info.id,
             slices: info.sliceCount,
             max_instances: info.instanceCount,

@@ -88,14 +88,14 @@ pub trait NvmlGpu {
     /// The inner result is the activation status: the call can succeed and leave the mode pending.
     fn set_mig_mode(&self, enabled: bool) -> NvmlResult<NvmlResult<()>>;
     /// Gives the profile at an index. Every other call takes the profile's id.
-    fn gpu_instance_profile(&self, index: u32) -> NvmlResult<InstanceProfile>;
+    fn gpu_instance_profile(&self, index: u32) -> NvmlResult<GpuInstanceProfile>;
     fn gpu_instance_placements(&self, profile_id: u32) -> NvmlResult<Vec<SliceRange>>;
     /// Gives the id and placement of each instance of a profile. `max` is the profile's maximum,
     /// since NVML takes no buffer size.
     fn gpu_instances(&self, profile_id: u32, max: u32) -> NvmlResult<Vec<(u32, SliceRange)>>;
     fn create_gpu_instance(&self, profile_id: u32, placement: SliceRange) -> NvmlResult<()>;
     fn destroy_gpu_instance(&self, instance: u32) -> NvmlResult<()>;
-    fn compute_profile(&self, instance: u32, index: u32) -> NvmlResult<ComputeProfile>;
+    fn compute_profile(&self, instance: u32, index: u32) -> NvmlResult<ComputeInstanceProfile>;
     fn compute_placements(&self, instance: u32, profile_id: u32) -> NvmlResult<Vec<SliceRange>>;
     fn compute_instances(&self, instance: u32, profile_id: u32, max: u32) -> NvmlResult<Vec<u32>>;
     fn create_compute_instance(
@@ -130,7 +130,7 @@ pub enum VgpuCapability {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct InstanceProfile {
+pub struct GpuInstanceProfile {
     pub id: u32,
     pub slices: u32,
     pub max_instances: u32,
@@ -138,7 +138,7 @@ pub struct InstanceProfile {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct ComputeProfile {
+pub struct ComputeInstanceProfile {
     pub id: u32,
     pub slices: u32,
     pub max_instances: u32,

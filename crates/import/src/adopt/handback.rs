@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use vgpuctl_agent::reconcile::{self, ProgressCallback, RunRequest, save_document};
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
-    DeviceRef, HostUsers, Layout, PciAddress, Problem, ProblemCode, VfioNodes, Vgpu, listed,
+    DeviceRef, HostUsers, Layout, PciAddress, Problem, ProblemCode, VfioNodes, Vgpu,
+    comma_separated,
 };
 use vgpuctl_core::paths;
 use vgpuctl_host::owners::{self, UnitSymlink};
@@ -38,7 +39,7 @@ pub fn hand_back(
         ));
     };
     let report = reconcile::run(host, &source.load(), &RunRequest::default(), progress);
-    let records = reconcile::records(host)?
+    let records = reconcile::load_records(host)?
         .into_iter()
         .collect::<Result<Vec<_>, _>>()?;
     let applied = |former: &GpuBeforeAdoption| {
@@ -177,7 +178,7 @@ fn check_newer_parts(
         let message =
             format!("{part} is newer than the adoption, so the old owners will not restore it");
         let guests = usage.of_function(refs, &VfioNodes::default()).guests;
-        let guests = listed(guests.iter().map(|guest| &guest.name));
+        let guests = comma_separated(guests.iter().map(|guest| &guest.name));
         if !guests.is_empty() {
             return Err(Problem::blocked(
                 ProblemCode::DeviceClaimed,

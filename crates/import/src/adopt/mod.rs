@@ -18,8 +18,8 @@ use vgpuctl_host::Host;
 use vgpuctl_host::owners::UnitSymlink;
 
 pub use handback::hand_back;
-pub use on_demand::NovaOptions;
-pub use takeover::Takeover;
+pub use on_demand::AdoptNovaOptions;
+pub use takeover::AdoptionPlan;
 
 const CONFIG_DIR: &str = "/etc/vgpuctl";
 

@@ -58,14 +58,14 @@ const OTHER_NOVA_FILES: [&str; 2] = [
 ];
 
 /// The options of `vgpuctl adopt` that describe Nova.
-pub struct NovaOptions {
+pub struct AdoptNovaOptions {
     pub files: Vec<PathBuf>,
     pub release: Option<NovaRelease>,
 }
 
 /// Returns an error for each of these GPUs whose drafted definition would cost it capacity. A definition of the
 /// operator's own is their decision, and gets a warning if it seems to do the same.
-pub fn check(host: &Host, adopted: &[&GpuReport], nova: &NovaOptions) -> Vec<Problem> {
+pub fn check(host: &Host, adopted: &[&GpuReport], nova: &AdoptNovaOptions) -> Vec<Problem> {
     let is_installed = |platform: &&OnDemandPlatform| {
         platform
             .paths
@@ -122,7 +122,7 @@ fn platform_refusal(gpu: &Gpu, platform: &OnDemandPlatform) -> Problem {
 }
 
 /// Returns Nova's config files, or `None` on a host without Nova.
-fn nova_sources(host: &Host, options: &NovaOptions) -> Option<NovaConfSources> {
+fn nova_sources(host: &Host, options: &AdoptNovaOptions) -> Option<NovaConfSources> {
     if !options.files.is_empty() {
         return Some(NovaConfSources::named(options.files.clone(), Vec::new()));
     }
@@ -185,7 +185,7 @@ fn nova_refusal(
             remedy = format!("name Nova's files with --nova-conf, or {remedy}");
             format!(
                 "there is no telling whether Nova makes mdevs on demand on {address}: {}",
-                cause.placed_message()
+                cause.message_with_location()
             )
         }
     };
@@ -195,25 +195,27 @@ fn nova_refusal(
 /// Returns a type of which the GPU can take more, and how many. A type that is in use comes first.
 fn spare_room(gpu: &Gpu) -> Option<(&VgpuType, u32)> {
     let catalogue = gpu.catalogue.as_ref()?;
-    let room =
-        |vgpu_type: &VgpuType| match (vgpu_type.backing, catalogue.profile_under(&vgpu_type.id)) {
-            // Nova makes no MIG instances, so only those that exist have room.
-            (Some(backing), Some(profile)) => {
-                let instances = gpu
-                    .mig_instances
-                    .iter()
-                    .filter(|live| live.instance.profile == profile.name)
-                    .count();
-                let taken = gpu
-                    .vgpus
-                    .iter()
-                    .filter(|live| catalogue.profile_under(&live.type_id) == Some(profile))
-                    .count();
-                u32::try_from((instances * backing.per_instance as usize).saturating_sub(taken))
-                    .unwrap_or(u32::MAX)
-            }
-            _ => room_for_type(gpu, catalogue, vgpu_type),
-        };
+    let room = |vgpu_type: &VgpuType| match (
+        vgpu_type.backing,
+        catalogue.backing_profile(&vgpu_type.id),
+    ) {
+        // Nova makes no MIG instances, so only those that exist have room.
+        (Some(backing), Some(profile)) => {
+            let instances = gpu
+                .mig_instances
+                .iter()
+                .filter(|live| live.instance.profile == profile.name)
+                .count();
+            let taken = gpu
+                .vgpus
+                .iter()
+                .filter(|live| catalogue.backing_profile(&live.type_id) == Some(profile))
+                .count();
+            u32::try_from((instances * backing.per_instance as usize).saturating_sub(taken))
+                .unwrap_or(u32::MAX)
+        }
+        _ => room_for_type(gpu, catalogue, vgpu_type),
+    };
     let in_use = gpu
         .vgpus
         .iter()

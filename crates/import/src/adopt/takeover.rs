@@ -12,21 +12,21 @@ use vgpuctl_host::owners::{self, UnitSymlink};
 use vgpuctl_host::{Host, definitions, files};
 
 use super::{
-    AdoptionRecord, CONFIG_DIR, GpuBeforeAdoption, NovaOptions, SavedMdevctlDefinition, on_demand,
-    reload_systemd,
+    AdoptNovaOptions, AdoptionRecord, CONFIG_DIR, GpuBeforeAdoption, SavedMdevctlDefinition,
+    on_demand, reload_systemd,
 };
-use crate::{Draft, from_host};
+use crate::{ConfigDraft, from_host};
 
 const SERVICE: &str = "vgpuctl.service";
 
 /// The changes that `vgpuctl adopt` is to make on a host.
-pub struct Takeover {
+pub struct AdoptionPlan {
     /// The config for the GPUs that no definition selects.
-    pub draft: Draft,
-    pub links: Vec<UnitSymlink>,
+    pub draft: ConfigDraft,
+    pub unit_links: Vec<UnitSymlink>,
     pub enables_service: bool,
     /// Mdevs that udev starts, and that vgpuctl is to start instead.
-    pub automatic: Vec<Uuid>,
+    pub auto_mdevs: Vec<Uuid>,
     /// The reasons why the host cannot be adopted, and warnings for when it can.
     pub problems: Vec<Problem>,
     name: &'static str,
@@ -59,11 +59,11 @@ fn unit_for<'a>(gpu_report: &GpuReport, links: &'a [UnitSymlink]) -> Option<&'a 
         .find(|unit| names.iter().any(|name| unit.contains(name)))
 }
 
-impl Takeover {
+impl AdoptionPlan {
     /// Plans the adoption. `report` is an observation of every GPU under `config`, which is the
     /// config in `/etc/vgpuctl`.
-    pub fn plan(host: &Host, config: &Config, report: &RunReport, nova: &NovaOptions) -> Self {
-        let links = owners::known(&host.root);
+    pub fn plan(host: &Host, config: &Config, report: &RunReport, nova: &AdoptNovaOptions) -> Self {
+        let links = owners::known_unit_links(&host.root);
         // A config of the operator's may leave GPUs out on purpose, unless these are about to lose their owner.
         let covers_all = config.definitions.is_empty() || !links.is_empty();
         let is_drafted = |gpu_report: &&GpuReport| covers_all && gpu_report.definition.is_none();
@@ -75,7 +75,7 @@ impl Takeover {
         let (adopted, not_adopted): (Vec<&GpuReport>, Vec<&GpuReport>) =
             report.gpus.iter().partition(is_adopted);
 
-        let recorded: Vec<_> = reconcile::records(host)
+        let recorded: Vec<_> = reconcile::load_records(host)
             .unwrap_or_default()
             .into_iter()
             .flatten()
@@ -92,7 +92,7 @@ impl Takeover {
                 .observed
                 .gpu
                 .iter()
-                .flat_map(|gpu| definitions::read_of(&host.root, gpu))
+                .flat_map(|gpu| definitions::read_for_gpu(&host.root, gpu))
                 .collect();
             automatic.extend(
                 defined
@@ -104,7 +104,7 @@ impl Takeover {
                 Some(SavedMdevctlDefinition {
                     parent: definition.parent,
                     uuid: definition.uuid,
-                    text: definitions::text(&host.root, definition.parent, definition.uuid)?,
+                    text: definitions::read_text(&host.root, definition.parent, definition.uuid)?,
                 })
             });
             gpus.push(GpuBeforeAdoption {
@@ -133,20 +133,20 @@ impl Takeover {
             problems,
             path: host.root.path(CONFIG_DIR).join(name),
             name,
-            automatic,
+            auto_mdevs: automatic,
             draft,
-            links,
+            unit_links: links,
             gpus,
         }
     }
 
     /// Returns the config file that the adoption writes, if it writes one.
-    pub fn file(&self) -> Option<&PathBuf> {
+    pub fn config_file(&self) -> Option<&PathBuf> {
         (!self.draft.is_empty()).then_some(&self.path)
     }
 
     pub fn changes_anything(&self) -> bool {
-        self.file().is_some() || !self.links.is_empty() || !self.automatic.is_empty()
+        self.config_file().is_some() || !self.unit_links.is_empty() || !self.auto_mdevs.is_empty()
     }
 
     /// Adopts the host. Wherever this is cut short, the next boot has at least one owner for every
@@ -169,7 +169,7 @@ impl Takeover {
             })?;
         }
         self.save_record(host)?;
-        if let Some(path) = self.file() {
+        if let Some(path) = self.config_file() {
             let write = || {
                 let earlier = match files::read(path, 1 << 20) {
                     Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
@@ -192,10 +192,12 @@ impl Takeover {
             ));
             return Ok(report);
         }
-        for path in self.links.iter().map(|link| link.path(&host.root)) {
+        for path in self.unit_links.iter().map(|link| link.path(&host.root)) {
             files::remove(&path).map_err(|error| files::cannot_write(&path, &error))?;
         }
-        report.problems.extend(reload_systemd(host, &self.links));
+        report
+            .problems
+            .extend(reload_systemd(host, &self.unit_links));
         Ok(report)
     }
 
@@ -203,8 +205,10 @@ impl Takeover {
     /// nearer to that.
     fn save_record(&self, host: &Host) -> Result<(), Problem> {
         let mut adoption = AdoptionRecord::load(host)?.unwrap_or_default();
-        adoption.links.retain(|link| !self.links.contains(link));
-        adoption.links.extend(self.links.iter().cloned());
+        adoption
+            .links
+            .retain(|link| !self.unit_links.contains(link));
+        adoption.links.extend(self.unit_links.iter().cloned());
         for gpu in &self.gpus {
             if !adoption
                 .gpus
@@ -214,7 +218,7 @@ impl Takeover {
                 adoption.gpus.push(gpu.clone());
             }
         }
-        if self.file().is_some() {
+        if self.config_file().is_some() {
             adoption.files.push(self.name.to_owned());
         }
         save_document(&host.root, paths::ADOPTION, Some(&adoption))

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use vgpuctl_core::model::{DeviceId, pasted_identifier};
 
-use super::{Tool, field};
+use super::{NvidiaTool, field};
 
 /// One entry of a named config of mig-parted or vgpu-device-manager.
 pub struct ToolConfigEntry {
@@ -52,10 +52,10 @@ impl RequestedDevices {
 
 impl ToolConfigEntry {
     /// Reads an entry. An error completes the sentence "the entry is left out: …".
-    pub fn read(tool: Tool, entry: &Value) -> Result<Self, String> {
+    pub fn read(tool: NvidiaTool, entry: &Value) -> Result<Self, String> {
         let known: &[&str] = match tool {
-            Tool::MigParted => &["devices", "device-filter", "mig-enabled", "mig-devices"],
-            Tool::VgpuDeviceManager => &["devices", "device-filter", "vgpu-devices"],
+            NvidiaTool::MigParted => &["devices", "device-filter", "mig-enabled", "mig-devices"],
+            NvidiaTool::VgpuDeviceManager => &["devices", "device-filter", "vgpu-devices"],
         };
         let mut keys = entry.as_object().ok_or("it is no mapping")?.keys();
         if let Some(key) = keys.find(|key| !known.contains(&pasted_identifier(key).as_str())) {
@@ -65,8 +65,8 @@ impl ToolConfigEntry {
             ));
         }
         let devices = match tool {
-            Tool::MigParted => read_mig(entry)?,
-            Tool::VgpuDeviceManager => RequestedDevices::Vgpus(
+            NvidiaTool::MigParted => read_mig(entry)?,
+            NvidiaTool::VgpuDeviceManager => RequestedDevices::Vgpus(
                 read_counts(entry, "vgpu-devices")?.ok_or("it has no `vgpu-devices`")?,
             ),
         };

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use serde_json::{Map, Value};
-use vgpuctl_core::model::{Problem, ProblemCode, listed, pasted_identifier};
+use vgpuctl_core::model::{Problem, ProblemCode, comma_separated, pasted_identifier};
 
-use super::{Tool, field};
-use crate::{Draft, YamlText};
+use super::{NvidiaTool, field};
+use crate::{ConfigDraft, YamlText};
 
 /// Each embedded text is parsed under YAML's limits afresh, so their number needs a limit too.
 const MAX_EMBEDDED_TEXTS: usize = 16;
@@ -21,9 +21,9 @@ pub type NamedConfigs = Vec<(String, Value)>;
 /// Searches every document, list and mapping of the file, and every string that holds a file of its own, as the
 /// `data` of a ConfigMap does.
 pub fn named_configs(
-    tool: Tool,
+    tool: NvidiaTool,
     input: &YamlText,
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
 ) -> Result<NamedConfigs, Problem> {
     let mut search = NamedConfigSearch {
         tool,
@@ -60,8 +60,8 @@ pub fn named_configs(
 
 /// The state of a search through one file for a tool's named configs.
 struct NamedConfigSearch<'a> {
-    tool: Tool,
-    draft: &'a mut Draft,
+    tool: NvidiaTool,
+    draft: &'a mut ConfigDraft,
     configs: NamedConfigs,
     /// The names and entries of `configs`, as JSON.
     seen: HashSet<(String, String)>,
@@ -188,7 +188,7 @@ impl NamedConfigSearch<'_> {
         };
         let is_unknown =
             |other: &&String| ![key, "version"].contains(&pasted_identifier(other).as_str());
-        let unknown = listed(
+        let unknown = comma_separated(
             fields
                 .keys()
                 .filter(is_unknown)

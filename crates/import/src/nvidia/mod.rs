@@ -8,11 +8,13 @@ use entry::ToolConfigEntry;
 use find::NamedConfigs;
 use rules::LayoutRules;
 use serde_json::Value;
-use vgpuctl_core::model::{Gpu, Problem, ProblemCode, listed, nearest, pasted_identifier};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::model::{
+    Gpu, Problem, ProblemCode, closest_match, comma_separated, pasted_identifier,
+};
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::{files, owners};
 
-use crate::{Draft, YamlText};
+use crate::{ConfigDraft, YamlText};
 
 const BY_HAND_REMEDY: &str = "correct the file, or write the definition by hand";
 const MAX_NAME_BYTES: usize = 256;
@@ -22,12 +24,12 @@ const MAX_ENTRY_BYTES: usize = 4096;
 /// One of NVIDIA's tools whose files can be imported.
 #[derive(Clone, Copy, PartialEq, strum::IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
-pub enum Tool {
+pub enum NvidiaTool {
     MigParted,
     VgpuDeviceManager,
 }
 
-impl Tool {
+impl NvidiaTool {
     /// Returns the name that `vgpuctl import` knows the tool by.
     fn name(self) -> &'static str {
         self.into()
@@ -63,14 +65,14 @@ fn field<'a>(mapping: &'a Value, key: &str) -> Option<&'a Value> {
 
 /// Converts the chosen config of the file. `gpus` are this host's, in the order of their addresses.
 pub fn from_nvidia_tool(
-    tool: Tool,
+    tool: NvidiaTool,
     input: &YamlText,
     chosen: Option<&str>,
-    root: &Root,
+    root: &HostRoot,
     gpus: &[Gpu],
-) -> Result<Draft, Problem> {
+) -> Result<ConfigDraft, Problem> {
     let file = &input.name;
-    let mut draft = Draft::default();
+    let mut draft = ConfigDraft::default();
     let configs = find::named_configs(tool, input, &mut draft)?;
     let name = chosen
         .map(str::to_owned)
@@ -104,18 +106,18 @@ pub fn from_nvidia_tool(
 }
 
 /// Returns the name of the only config, or of the one that nvidia-mig-manager applies at boot.
-fn default_name(tool: Tool, configs: &NamedConfigs, root: &Root) -> Option<String> {
+fn default_name(tool: NvidiaTool, configs: &NamedConfigs, root: &HostRoot) -> Option<String> {
     let (first, _) = configs.first()?;
     if configs.iter().all(|(name, _)| name == first) {
         return Some(first.clone());
     }
-    if tool != Tool::MigParted {
+    if tool != NvidiaTool::MigParted {
         return None;
     }
     selected_at_boot(root).filter(|selected| configs.iter().any(|(name, _)| name == selected))
 }
 
-fn selected_at_boot(root: &Root) -> Option<String> {
+fn selected_at_boot(root: &HostRoot) -> Option<String> {
     let path = root
         .path(owners::UNIT_DIR)
         .join("nvidia-mig-manager.service.d/override.conf");
@@ -139,12 +141,12 @@ fn choose<'a>(
     let names = || configs.iter().map(|(name, _)| name);
     let usage = |message: String| {
         let guess = name
-            .and_then(|name| nearest(name, names()))
+            .and_then(|name| closest_match(name, names()))
             .map(|guess| format!("did you mean `{guess}`? "));
         let remedy = format!(
             "{}choose one of {} with --name",
             guess.unwrap_or_default(),
-            listed(names())
+            comma_separated(names())
         );
         Problem::invalid(ProblemCode::Usage, message, remedy)
     };

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 use vgpuctl_core::model::{DeviceId, Gpu, NVIDIA_DRIVER, PciAddress};
 
-use super::Tool;
+use super::NvidiaTool;
 use super::entry::{RequestedDevices, ToolConfigEntry};
-use crate::Draft;
+use crate::ConfigDraft;
 
 /// The GPUs that a rule is for. A part that is `None` does not narrow them.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -48,7 +48,7 @@ struct LayoutRule {
 
 /// The rules that a tool's entries come to, in the order in which they overrule one another.
 pub struct LayoutRules<'a> {
-    tool: Tool,
+    tool: NvidiaTool,
     /// The host's GPUs, of every vendor and in the order of their addresses.
     gpus: &'a [Gpu],
     /// No rule is before one that covers it, so the last that covers a GPU is also the most specific.
@@ -56,7 +56,7 @@ pub struct LayoutRules<'a> {
 }
 
 impl<'a> LayoutRules<'a> {
-    pub fn new(tool: Tool, gpus: &'a [Gpu]) -> Self {
+    pub fn new(tool: NvidiaTool, gpus: &'a [Gpu]) -> Self {
         Self {
             tool,
             gpus,
@@ -64,7 +64,7 @@ impl<'a> LayoutRules<'a> {
         }
     }
 
-    pub fn add(&mut self, entry: &ToolConfigEntry, origin: &str, draft: &mut Draft) {
+    pub fn add(&mut self, entry: &ToolConfigEntry, origin: &str, draft: &mut ConfigDraft) {
         for target in self.targets(entry, origin, draft) {
             // NVIDIA's own default has two entries for one device id, as the A2 and the A16 share theirs.
             let is_for_another_card = |earlier: &LayoutRule| {
@@ -83,7 +83,7 @@ impl<'a> LayoutRules<'a> {
     }
 
     /// Drops every rule so far, since an entry that cannot be read may have been meant to overrule any of them.
-    pub fn drop_all(&mut self, unreadable: &str, remedy: &str, draft: &mut Draft) {
+    pub fn drop_all(&mut self, unreadable: &str, remedy: &str, draft: &mut ConfigDraft) {
         for rule in self.rules.drain(..) {
             draft.leave_out(
                 &rule.origin,
@@ -93,7 +93,12 @@ impl<'a> LayoutRules<'a> {
         }
     }
 
-    fn targets(&self, entry: &ToolConfigEntry, origin: &str, draft: &mut Draft) -> Vec<TargetGpus> {
+    fn targets(
+        &self,
+        entry: &ToolConfigEntry,
+        origin: &str,
+        draft: &mut ConfigDraft,
+    ) -> Vec<TargetGpus> {
         let mut filters: Vec<TargetGpus> = Vec::new();
         for filter in &entry.filters {
             filters.push(TargetGpus {
@@ -131,7 +136,7 @@ impl<'a> LayoutRules<'a> {
                 );
             } else if lacks_mig(gpu) && entry.devices == RequestedDevices::MigDisabled {
                 continue;
-            } else if lacks_mig(gpu) && self.tool == Tool::MigParted {
+            } else if lacks_mig(gpu) && self.tool == NvidiaTool::MigParted {
                 draft.leave_out(&what, format!("{} has no MIG", gpu.address), remedy);
             } else {
                 targets.push(target);
@@ -143,7 +148,9 @@ impl<'a> LayoutRules<'a> {
     /// Both tools count NVIDIA's GPUs from 0. Once the driver is loaded, mig-parted counts only those that it has.
     fn indexed_gpus(&self) -> Vec<&'a Gpu> {
         let is_counted = |gpu: &&Gpu| match self.tool {
-            Tool::MigParted if gpu.is_driver_loaded => gpu.driver.as_deref() == Some(NVIDIA_DRIVER),
+            NvidiaTool::MigParted if gpu.is_driver_loaded => {
+                gpu.driver.as_deref() == Some(NVIDIA_DRIVER)
+            }
             _ => true,
         };
         self.gpus
@@ -153,8 +160,8 @@ impl<'a> LayoutRules<'a> {
             .collect()
     }
 
-    pub fn write(mut self, draft: &mut Draft) {
-        if self.tool == Tool::VgpuDeviceManager {
+    pub fn write(mut self, draft: &mut ConfigDraft) {
+        if self.tool == NvidiaTool::VgpuDeviceManager {
             self.spell_out_every_gpu(draft);
         }
         let exceptions = self.exceptions(draft);
@@ -201,7 +208,7 @@ impl<'a> LayoutRules<'a> {
         if let Some(id) = rule.target.subsystem_id {
             matcher["subsystem_id"] = json!(id);
         }
-        if self.tool == Tool::MigParted {
+        if self.tool == NvidiaTool::MigParted {
             // Under `devices: all`, mig-parted passes over a card without MIG, even one that a filter names.
             matcher["mig_capable"] = json!(true);
         } else if rule.target == TargetGpus::default() {
@@ -219,7 +226,7 @@ impl<'a> LayoutRules<'a> {
     }
 
     /// Returns the GPUs of this host that a definition would change and the tool would not, each with the reason.
-    fn exceptions(&self, draft: &mut Draft) -> BTreeMap<PciAddress, &'static str> {
+    fn exceptions(&self, draft: &mut ConfigDraft) -> BTreeMap<PciAddress, &'static str> {
         let mut exceptions = BTreeMap::new();
         for gpu in self.gpus {
             let Some(rule) = self
@@ -229,9 +236,10 @@ impl<'a> LayoutRules<'a> {
             else {
                 continue;
             };
-            let is_mig_parted = self.tool == Tool::MigParted;
+            let is_mig_parted = self.tool == NvidiaTool::MigParted;
             let serves_vgpus = !gpu.vfs.is_empty() || !gpu.vgpus.is_empty();
-            if !gpu.can_be_cut() || is_mig_parted && (lacks_mig(gpu) || !gpu.id.is_nvidia()) {
+            if !gpu.can_be_partitioned() || is_mig_parted && (lacks_mig(gpu) || !gpu.id.is_nvidia())
+            {
                 continue;
             }
             if !gpu.id.is_nvidia() {
@@ -254,7 +262,7 @@ impl<'a> LayoutRules<'a> {
 
     /// A `model` and a `device_id` that find one GPU are an error, so `devices: all` beside a filter has to name
     /// the other kinds of card.
-    fn spell_out_every_gpu(&mut self, draft: &mut Draft) {
+    fn spell_out_every_gpu(&mut self, draft: &mut ConfigDraft) {
         let has_every = self
             .rules
             .first()

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::NovaSettings;
-use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, VgpuInterface, listed};
+use vgpuctl_core::model::{Gpu, PciAddress, Problem, ProblemCode, VgpuInterface, comma_separated};
 use vgpuctl_host::{Host, definitions};
 
 use super::managed_gpus;
@@ -102,7 +102,7 @@ impl NovaConfComparison<'_> {
     fn problems(self) -> Vec<Problem> {
         let mut problems = Vec::new();
         for (difference, addresses) in self.differences {
-            let message = format!("{}: {}", listed(addresses), difference.message);
+            let message = format!("{}: {}", comma_separated(addresses), difference.message);
             problems.push(Problem::difference(
                 difference.code,
                 message,
@@ -286,7 +286,7 @@ fn absent_addresses(host: &Host, nova_conf: &NovaConf, offers: &[OfferedVgpus]) 
         .listed
         .keys()
         .filter(|text| *text != PLACEHOLDER_ADDRESS && !text.parse().is_ok_and(is_known));
-    let addresses = listed(addresses);
+    let addresses = comma_separated(addresses);
     if addresses.is_empty() {
         return None;
     }

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::NovaSettings;
 use vgpuctl_core::model::{
-    Gpu, PciAddress, Problem, ProblemCode, VgpuInterface, listed, nearest, plural,
+    Gpu, PciAddress, Problem, ProblemCode, VgpuInterface, closest_match, comma_separated, plural,
 };
 use vgpuctl_host::Host;
 
 use super::managed_gpus;
 use crate::OfferedVgpus;
-use crate::cloud::{Placement, PlacementProvider};
+use crate::cloud::{PlacementClient, PlacementProvider};
 use crate::offer::{profile_trait, type_trait};
 
 const RESTART_REMEDY: &str =
@@ -21,7 +21,7 @@ pub fn compare_placement(
     host: &Host,
     report: &RunReport,
     offers: &[OfferedVgpus],
-    placement: &Placement,
+    placement: &PlacementClient,
     node: &str,
     settings: &NovaSettings,
 ) -> Result<Vec<Problem>, Problem> {
@@ -31,7 +31,7 @@ pub fn compare_placement(
         let guess = roots
             .iter()
             .find(|name| short(name) == short(node))
-            .or_else(|| nearest(node, &roots));
+            .or_else(|| closest_match(node, &roots));
         let guess = guess
             .map(|name| format!("did you mean {name}? "))
             .unwrap_or_default();
@@ -127,7 +127,7 @@ fn excess_allocations(provider: &PlacementProvider, devices: usize) -> Option<Pr
     let message = format!(
         "{} has {allocated} allocated, to {}, and {}",
         provider.name,
-        listed(provider.allocations.keys()),
+        comma_separated(provider.allocations.keys()),
         plural(devices, "vGPU")
     );
     let remedy = format!(
@@ -155,7 +155,7 @@ fn wrong_inventory(provider: &PlacementProvider, offer: &OfferedVgpus) -> Option
             ))
         }
         None => {
-            let mut classes = listed(provider.totals.keys());
+            let mut classes = comma_separated(provider.totals.keys());
             if classes.is_empty() {
                 classes = "nothing".into();
             }
@@ -205,7 +205,7 @@ fn wrong_traits(
         let message = format!(
             "{} has {}, and its vGPU is {}",
             provider.name,
-            listed(&stale),
+            comma_separated(&stale),
             offer.type_name
         );
         let remedy = format!(
@@ -218,7 +218,7 @@ fn wrong_traits(
             remedy,
         ));
     }
-    let lacking = listed(
+    let lacking = comma_separated(
         offer
             .traits
             .iter()

@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use vgpuctl_core::config::{decode, yaml};
-use vgpuctl_core::model::{Problem, ProblemCode, listed};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::model::{Problem, ProblemCode, comma_separated};
+use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::files;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The settings for logging in to one cloud, by the names that they have in `clouds.yaml`. Those
 /// under `auth` are among them.
-pub struct Credentials {
+pub struct CloudCredentials {
     /// The place that the settings came from, as messages name it.
     pub origin: String,
     pub(super) values: BTreeMap<String, String>,
@@ -83,7 +83,7 @@ fn env_var(name: &str) -> Option<String> {
 
 /// Returns the file that the variable `override_name` names, or else the first `<stem>.yaml` on the
 /// usual path.
-fn locate(root: &Root, stem: &str, override_name: &str) -> Option<PathBuf> {
+fn locate(root: &HostRoot, stem: &str, override_name: &str) -> Option<PathBuf> {
     let home = env_var("HOME").map(|home| Path::new(&home).join(".config"));
     let user_dirs = env_var("XDG_CONFIG_HOME")
         .map(PathBuf::from)
@@ -115,7 +115,7 @@ pub(super) fn load(path: Option<&Path>) -> Result<BTreeMap<String, CloudsYamlEnt
     let file =
         serde_saphyr::from_str_with_options::<Option<CloudsYaml>>(&decode(&bytes), yaml::options());
     let file = file.map_err(|error| {
-        let line = yaml::line_of(&error);
+        let line = yaml::line_suffix(&error);
         if yaml::is_beyond_limits(&error) {
             let message = format!("{}{line}: {}", path.display(), yaml::BEYOND_LIMITS);
             return invalid_cloud_config(
@@ -135,10 +135,10 @@ pub(super) fn load(path: Option<&Path>) -> Result<BTreeMap<String, CloudsYamlEnt
     Ok(file.unwrap_or_default().clouds.unwrap_or_default())
 }
 
-impl Credentials {
+impl CloudCredentials {
     /// Finds the settings of the named cloud. The result is `None` if no cloud is named and there
     /// is none to choose.
-    pub fn find(root: &Root, name: Option<String>) -> Result<Option<Self>, Problem> {
+    pub fn find(root: &HostRoot, name: Option<String>) -> Result<Option<Self>, Problem> {
         let name = name.or_else(|| env_var("OS_CLOUD"));
         let is_named = name.is_some();
         let environment = std::env::vars_os().filter_map(|(key, value)| {
@@ -162,7 +162,7 @@ impl Credentials {
         let path = locate(root, "clouds", "OS_CLIENT_CONFIG_FILE");
         let mut clouds = load(path.as_deref())?;
         let file_name = path.map(|path| path.display().to_string());
-        let names = listed(clouds.keys());
+        let names = comma_separated(clouds.keys());
         let Some(name) = name.or_else(|| clouds.keys().next().cloned()) else {
             return Ok(None);
         };

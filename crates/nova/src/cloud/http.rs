@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use vgpuctl_core::model::{Problem, ProblemCode};
 use vgpuctl_host::files;
 
-use super::credentials::{Credentials, invalid_cloud_config};
+use super::credentials::{CloudCredentials, invalid_cloud_config};
 
 /// This limit is enough for the providers of a cloud with tens of thousands of hosts.
 const MAX_REPLY_BYTES: u64 = 64 << 20;
@@ -97,7 +97,7 @@ fn root_cause(error: &(dyn Error + 'static)) -> String {
 }
 
 impl CloudHttpClient {
-    pub fn new(credentials: &Credentials) -> Result<Self, Problem> {
+    pub fn new(credentials: &CloudCredentials) -> Result<Self, Problem> {
         let seconds = credentials
             .get(&["api_timeout"])
             .map_or(Some(30.0), |text| text.parse().ok());

@@ -4,9 +4,9 @@ use reqwest::Url;
 use reqwest::header::HeaderValue;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use vgpuctl_core::model::{Problem, listed};
+use vgpuctl_core::model::{Problem, comma_separated};
 
-use super::credentials::{Credentials, invalid_cloud_config};
+use super::credentials::{CloudCredentials, invalid_cloud_config};
 use super::http::{CloudHttpClient, CloudService};
 
 #[derive(Deserialize)]
@@ -35,7 +35,7 @@ struct KeystoneEndpoint {
 
 /// Identifies a user or a project, by its id, or by its name and domain.
 fn identify(
-    credentials: &Credentials,
+    credentials: &CloudCredentials,
     entity: &str,
     ids: &[&str],
     names: &[&str],
@@ -57,7 +57,7 @@ fn identify(
     Ok(json!({"name": credentials.require(names)?, "domain": domain}))
 }
 
-fn request_body(credentials: &Credentials) -> Result<Value, Problem> {
+fn request_body(credentials: &CloudCredentials) -> Result<Value, Problem> {
     let user = || {
         identify(
             credentials,
@@ -114,7 +114,9 @@ fn request_body(credentials: &Credentials) -> Result<Value, Problem> {
 }
 
 /// Returns Keystone, and the URL and body of the request for a token.
-pub(super) fn request(credentials: &Credentials) -> Result<(CloudService, Url, Value), Problem> {
+pub(super) fn request(
+    credentials: &CloudCredentials,
+) -> Result<(CloudService, Url, Value), Problem> {
     let keystone = CloudService::new("Keystone", credentials.require(&["auth_url"])?)?;
     let has_version = keystone.url.path().trim_end_matches('/').ends_with("/v3");
     let url = keystone.path(&["v3", "auth", "tokens"][usize::from(has_version)..]);
@@ -123,7 +125,7 @@ pub(super) fn request(credentials: &Credentials) -> Result<(CloudService, Url, V
 
 pub fn log_in(
     http: &CloudHttpClient,
-    credentials: &Credentials,
+    credentials: &CloudCredentials,
 ) -> Result<(HeaderValue, CloudService), Problem> {
     let (keystone, url, body) = request(credentials)?;
     let reply = http.call::<KeystoneTokenReply>(&keystone, http.client.post(url).json(&body))?;
@@ -142,7 +144,7 @@ pub fn log_in(
 
 fn placement_url<'a>(
     token: &'a KeystoneToken,
-    credentials: &Credentials,
+    credentials: &CloudCredentials,
 ) -> Result<&'a str, Problem> {
     let interface = credentials
         .get(&["placement_interface", "interface", "endpoint_type"])
@@ -170,7 +172,7 @@ fn placement_url<'a>(
     let mut remedy =
         "set `interface` and `region_name`, or `placement_endpoint_override`".to_owned();
     if !others.is_empty() {
-        remedy = format!("it has {}; {remedy}", listed(others));
+        remedy = format!("it has {}; {remedy}", comma_separated(others));
     }
     Err(invalid_cloud_config(message, remedy))
 }

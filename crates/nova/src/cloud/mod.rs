@@ -8,13 +8,13 @@ mod http;
 mod keystone;
 mod placement;
 
-pub use credentials::Credentials;
-pub use placement::{Placement, PlacementProvider};
+pub use credentials::CloudCredentials;
+pub use placement::{PlacementClient, PlacementProvider};
 
 /// Prepares the login to each cloud in a `clouds.yaml`, and sends nothing.
-pub fn rehearse_logins(path: &std::path::Path) -> Result<(), vgpuctl_core::model::Problem> {
+pub fn prepare_logins(path: &std::path::Path) -> Result<(), vgpuctl_core::model::Problem> {
     for (name, cloud) in credentials::load(Some(path))? {
-        keystone::request(&Credentials {
+        keystone::request(&CloudCredentials {
             origin: format!("the cloud {name:?}"),
             values: cloud.values().collect(),
         })?;

@@ -10,13 +10,13 @@ use uuid::Uuid;
 use vgpuctl_core::model::Problem;
 
 use super::http::{CloudHttpClient, CloudService};
-use super::{Credentials, keystone};
+use super::{CloudCredentials, keystone};
 
 /// The first microversion with provider trees. Every release that we support has it.
 const MICROVERSION: &str = "placement 1.14";
 
 /// A client of Placement that has logged in.
-pub struct Placement {
+pub struct PlacementClient {
     http: CloudHttpClient,
     service: CloudService,
     token: HeaderValue,
@@ -69,8 +69,8 @@ struct PlacementAllocation {
     resources: BTreeMap<String, u64>,
 }
 
-impl Placement {
-    pub fn connect(credentials: &Credentials) -> Result<Self, Problem> {
+impl PlacementClient {
+    pub fn connect(credentials: &CloudCredentials) -> Result<Self, Problem> {
         let http = CloudHttpClient::new(credentials)?;
         let (token, service) = keystone::log_in(&http, credentials)?;
         Ok(Self {

@@ -6,7 +6,7 @@ use vgpuctl_agent::reconcile;
 use vgpuctl_core::config::{Config, NovaRelease, NovaSettings};
 use vgpuctl_core::model::{
     DeviceRef, DeviceUse, HostUsers, Problem, ProblemCode, ProblemKind, VfioNodes, VgpuInterface,
-    listed,
+    comma_separated,
 };
 use vgpuctl_host::Host;
 
@@ -29,10 +29,10 @@ pub struct NovaConfGuard<'a> {
 
 /// Says, for a message, which guests have a device, or why that is not known.
 fn describe_users(device_use: &DeviceUse) -> String {
-    device_use.doubt.clone().unwrap_or_else(|| {
+    device_use.busy_reason.clone().unwrap_or_else(|| {
         format!(
             "guest {} has it",
-            listed(device_use.guests.iter().map(|guest| &guest.name))
+            comma_separated(device_use.guests.iter().map(|guest| &guest.name))
         )
     })
 }

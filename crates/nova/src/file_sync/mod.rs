@@ -14,7 +14,7 @@ use vgpuctl_agent::reconcile::{
 use vgpuctl_core::config::{Config, NovaSettings, is_absolute};
 use vgpuctl_core::model::{
     Gpu, GpuRecord, GpuState, PciAddress, Problem, ProblemCode, ProblemKind, ResourceClass, Step,
-    TypeId, VgpuInterface,
+    VgpuInterface, VgpuTypeId,
 };
 use vgpuctl_core::paths;
 use vgpuctl_host::{Host, files};
@@ -23,7 +23,7 @@ use crate::nova_conf::{NovaConf, NovaConfSources};
 use crate::offer::{LayoutSource, OfferedVgpus, offers, recorded_offers};
 use crate::{compute_conf, node_name, provider_config};
 
-pub use on_change::{due, run_on_change};
+pub use on_change::{due_on_change, run_on_change};
 
 /// The first line of each file that vgpuctl writes. A file without it is somebody else's.
 const HEADER: &str =
@@ -56,7 +56,7 @@ impl NovaFilesRecord {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct ProviderRecord {
     #[serde(rename = "type")]
-    type_id: TypeId,
+    type_id: VgpuTypeId,
     class: ResourceClass,
 }
 
@@ -223,7 +223,7 @@ fn offers_or_error(
 
 /// Loads every record, or fails. A GPU whose record is unreadable must not drop out of the files.
 fn records(host: &Host) -> Result<Vec<GpuRecord>, Problem> {
-    reconcile::records(host)?.into_iter().collect()
+    reconcile::load_records(host)?.into_iter().collect()
 }
 
 fn add_problem_once(report: &mut RunReport, problem: Problem) {
@@ -263,7 +263,7 @@ fn stale_providers(report: &RunReport) -> Vec<Problem> {
 }
 
 /// Adds to the report of an observation what `update_files` would do after an `apply`.
-pub fn foresee(host: &Host, config: &Config, report: &mut RunReport) {
+pub fn plan_files(host: &Host, config: &Config, report: &mut RunReport) {
     let Some(settings) = trusted_settings(config) else {
         return;
     };
@@ -303,7 +303,7 @@ pub fn foresee(host: &Host, config: &Config, report: &mut RunReport) {
         }
     }
     report.changed |= !report.files.is_empty();
-    if due(host, config).is_some() {
+    if due_on_change(host, config).is_some() {
         let message = "Nova has a change to take in, and `on_change` has not succeeded since";
         report.problems.push(Problem::warning(
             ProblemCode::OnChangeDue,
@@ -314,7 +314,7 @@ pub fn foresee(host: &Host, config: &Config, report: &mut RunReport) {
 }
 
 /// Rewrites the files that differ, and adds that to the report of a run that wrote.
-pub fn update(
+pub fn update_files(
     host: &Host,
     config: &Config,
     report: &mut RunReport,
@@ -328,14 +328,14 @@ pub fn update(
     }
     report.problems.extend(stale_providers(report));
     let mut write_files = || {
-        let _lock = reconcile::take_lock(host, progress)?;
+        let _lock = reconcile::take_writer_lock(host, progress)?;
         if keeps_files(settings) {
             let offers = offers_or_error(recorded_offers(
                 &records(host)?,
                 &reconcile::kept_from_nova(host, report)?,
                 settings,
             ))?;
-            let change = NovaFileChanges::plan(host, config, settings, &offers, !report.unasked)?;
+            let change = NovaFileChanges::plan(host, config, settings, &offers, !report.is_repair)?;
             change.write(host, settings)?;
             report.files.extend(change.paths());
             report.changed |= !report.files.is_empty();

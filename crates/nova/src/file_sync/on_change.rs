@@ -28,7 +28,7 @@ pub(super) fn make_due(host: &Host, settings: &NovaSettings) -> Result<(), Probl
 
 /// Returns the settings with the command to run, if the files have changed since `on_change` last
 /// succeeded.
-pub fn due<'a>(host: &Host, config: &'a Config) -> Option<&'a NovaSettings> {
+pub fn due_on_change<'a>(host: &Host, config: &'a Config) -> Option<&'a NovaSettings> {
     trusted_settings(config)
         .filter(|settings| !settings.on_change.is_empty() && marker_path(host).exists())
 }
@@ -50,7 +50,7 @@ pub fn run_on_change(
     }
     let mut handled = None;
     loop {
-        let lock = reconcile::take_lock(host, progress)?;
+        let lock = reconcile::take_writer_lock(host, progress)?;
         let marked_at = files::read(&marker, 100).ok();
         if marked_at.is_none() || marked_at == handled {
             drop(command_lock);

@@ -70,7 +70,7 @@ impl NovaMdevSettings {
         // Nova does not use the `mdev_class` of a type without addresses for the inventory.
         let fallback_for = |type_id: &str| MdevParentSetting {
             type_id: first_line(type_id),
-            class: ResourceClass::like("VGPU"),
+            class: ResourceClass::nearest_valid("VGPU"),
             location: enabled.location.clone(),
         };
         let mut mdevs = Self::default();
@@ -90,11 +90,13 @@ impl NovaMdevSettings {
             }
             let class = conf.last(&[(&section, "mdev_class")]).map(|setting| {
                 let text = first_line(&setting.text);
-                let remedy = format!("write {}", ResourceClass::like(&text));
+                let remedy = format!("write {}", ResourceClass::nearest_valid(&text));
                 text.parse()
                     .map_err(|cause: String| setting.location.fatal(cause, &remedy))
             });
-            let class = class.transpose()?.unwrap_or(ResourceClass::like("VGPU"));
+            let class = class
+                .transpose()?
+                .unwrap_or(ResourceClass::nearest_valid("VGPU"));
             if let Some(limit) = conf
                 .last(&[(&section, "max_instances")])
                 .filter(|limit| !is_old && !limit.text.is_empty())

@@ -163,7 +163,7 @@ impl PciDeviceSpec {
             standard if ["PGPU", "PCI_DEVICE"].contains(&standard.to_uppercase().as_str()) => {
                 standard.to_uppercase()
             }
-            name => ResourceClass::like(&name).to_string(),
+            name => ResourceClass::nearest_valid(&name).to_string(),
         }
     }
 

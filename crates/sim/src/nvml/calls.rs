@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use vgpuctl_core::model::{EngineUtilization, SliceRange};
 use vgpuctl_host::nvml::{
-    ComputeProfile, InstanceProfile, MigMode, NvmlCode, NvmlError, NvmlGpu, NvmlProcess,
+    ComputeInstanceProfile, GpuInstanceProfile, MigMode, NvmlCode, NvmlError, NvmlGpu, NvmlProcess,
     NvmlResult, VgpuCapability,
 };
 
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::cards::SimVgpuType;
 use crate::state::{DriverBranch, DriverInterface, SimComputeInstance, SimMigInstance, SimProcess};
-use crate::{DriverOperation, NvidiaDrm};
+use crate::{DriverOperation, NvidiaDrmState};
 
 const FIXED_SHARE: u32 = 3;
 const UNLICENSED_RESTRICTED: u32 = 3;
@@ -411,7 +411,7 @@ impl NvmlGpu for SimNvmlSession {
             let is_blocked_by_client = if needs_reset {
                 has_other_sessions
                     || !clients.is_empty()
-                    || state.setup.nvidia_drm != NvidiaDrm::Absent
+                    || state.setup.nvidia_drm != NvidiaDrmState::Absent
             } else {
                 clients.contains(&true)
             };
@@ -433,7 +433,7 @@ impl NvmlGpu for SimNvmlSession {
         Ok(activation)
     }
 
-    fn gpu_instance_profile(&self, index: u32) -> NvmlResult<InstanceProfile> {
+    fn gpu_instance_profile(&self, index: u32) -> NvmlResult<GpuInstanceProfile> {
         self.query("nvmlDeviceGetGpuInstanceProfileInfo", |state, gpu, card| {
             require(
                 gpu.mig_mode || state.branch >= DriverBranch::R550,
@@ -449,7 +449,7 @@ impl NvmlGpu for SimNvmlSession {
                 .iter()
                 .find(|profile| profile.index == index)
                 .ok_or(unknown)?;
-            Ok(InstanceProfile {
+            Ok(GpuInstanceProfile {
                 id: profile.id,
                 slices: profile.slices,
                 max_instances: profile.max,
@@ -552,7 +552,7 @@ impl NvmlGpu for SimNvmlSession {
         )
     }
 
-    fn compute_profile(&self, id: u32, index: u32) -> NvmlResult<ComputeProfile> {
+    fn compute_profile(&self, id: u32, index: u32) -> NvmlResult<ComputeInstanceProfile> {
         self.query(
             "nvmlGpuInstanceGetComputeInstanceProfileInfo",
             |_, gpu, card| Ok(compute_profile(card, instance(gpu, id)?, index)?.0),
@@ -593,7 +593,7 @@ impl NvmlGpu for SimNvmlSession {
             DriverOperation::CreateComputeInstance,
             |gpu, card| {
                 let parent = instance_mut(gpu, id)?;
-                let (ComputeProfile { slices, .. }, starts) =
+                let (ComputeInstanceProfile { slices, .. }, starts) =
                     compute_profile_by_id(card, parent, profile_id)?;
                 let is_free = |start: &u32| {
                     parent.compute.iter().all(|other| {

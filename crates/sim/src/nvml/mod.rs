@@ -3,12 +3,12 @@
 mod calls;
 
 use vgpuctl_core::model::{PciAddress, SliceRange};
-use vgpuctl_host::nvml::{ComputeProfile, Nvml, NvmlCode, NvmlError, NvmlGpu, NvmlResult};
+use vgpuctl_host::nvml::{ComputeInstanceProfile, Nvml, NvmlCode, NvmlError, NvmlGpu, NvmlResult};
 
 use crate::cards::{CardModel, SimVgpuType};
 use crate::faults::DriverOperationError;
 use crate::state::{DriverInterface, SimGpu, SimMigInstance, SimProcess, SimState, SimVgpu};
-use crate::{Breakage, DriverOperation, InjectedFault, Sim};
+use crate::{DriverOperation, GpuBreakage, InjectedFault, SimHost};
 
 /// The table gives the slice count of each compute profile, by index.
 const COMPUTE_SLICES: [u32; 8] = [1, 2, 3, 4, 7, 8, 6, 1];
@@ -22,7 +22,7 @@ fn require(condition: bool, otherwise: NvmlCode) -> NvmlCodeResult<()> {
 }
 
 struct SimNvmlSession {
-    sim: Sim,
+    sim: SimHost,
     address: PciAddress,
 }
 
@@ -32,7 +32,7 @@ impl Drop for SimNvmlSession {
     }
 }
 
-impl Nvml for Sim {
+impl Nvml for SimHost {
     fn open(&self, address: PciAddress) -> NvmlResult<Box<dyn NvmlGpu>> {
         self.lock().nvml_clients += 1;
         let start_time = self.view(SimState::nvml_start_time);
@@ -62,7 +62,7 @@ impl SimNvmlSession {
         let answer = self.sim.view(|state| match state.gpus.get(&self.address) {
             _ if !state.is_driver_loaded() => Err(NvmlCode::DRIVER_NOT_LOADED),
             Some(gpu) if gpu.hung.is_some() => Err(NvmlCode::TIMEOUT),
-            Some(gpu) if gpu.breakage == Some(Breakage::OffTheBus) => Err(NvmlCode::GPU_IS_LOST),
+            Some(gpu) if gpu.breakage == Some(GpuBreakage::OffTheBus) => Err(NvmlCode::GPU_IS_LOST),
             Some(gpu) if gpu.is_on_nvidia() && !gpu.unbind_locked => {
                 require(!state.failing_calls.contains(call), NvmlCode::UNKNOWN)?;
                 read(state, gpu, state.card(gpu))
@@ -148,8 +148,9 @@ impl SimNvmlSession {
         gpu: &'a SimGpu,
     ) -> impl Iterator<Item = (u32, &'a SimProcess)> + use<'a> {
         let address = self.address;
-        self.started_vgpus(state, gpu)
-            .filter_map(move |vgpu| Some((vgpu.group, state.holder(state.ref_of(address, vgpu))?)))
+        self.started_vgpus(state, gpu).filter_map(move |vgpu| {
+            Some((vgpu.group, state.holder(state.device_ref(address, vgpu))?))
+        })
     }
 
     fn started_vgpus<'a>(
@@ -161,7 +162,7 @@ impl SimNvmlSession {
         // Opening a device starts no vGPU unless a VM is behind it.
         gpu.vgpus.iter().filter(move |vgpu| {
             state
-                .holder(state.ref_of(address, vgpu))
+                .holder(state.device_ref(address, vgpu))
                 .is_some_and(|process| process.guest.is_some())
         })
     }
@@ -223,7 +224,7 @@ impl SimNvmlSession {
             .vgpus
             .iter()
             .filter(|vgpu| vgpu.instance == Some(id))
-            .map(|vgpu| state.ref_of(self.address, vgpu))
+            .map(|vgpu| state.device_ref(self.address, vgpu))
             .collect();
         let has_process = state
             .running_processes()
@@ -267,7 +268,7 @@ pub(super) fn compute_profile(
     card: &CardModel,
     instance: &SimMigInstance,
     index: u32,
-) -> NvmlCodeResult<(ComputeProfile, Vec<u32>)> {
+) -> NvmlCodeResult<(ComputeInstanceProfile, Vec<u32>)> {
     let parent = card.profile(instance.profile).ok_or(NvmlCode::UNKNOWN)?;
     let slices = *COMPUTE_SLICES
         .get(index as usize)
@@ -288,7 +289,7 @@ pub(super) fn compute_profile(
         .collect();
     let max_instances = u32::try_from(starts.len()).unwrap_or(0);
     Ok((
-        ComputeProfile {
+        ComputeInstanceProfile {
             id: COMPUTE_ID_BASE + index,
             slices,
             max_instances,
@@ -302,7 +303,7 @@ fn compute_profile_by_id(
     card: &CardModel,
     instance: &SimMigInstance,
     id: u32,
-) -> NvmlCodeResult<(ComputeProfile, Vec<u32>)> {
+) -> NvmlCodeResult<(ComputeInstanceProfile, Vec<u32>)> {
     let index = id
         .checked_sub(COMPUTE_ID_BASE)
         .ok_or(NvmlCode::INVALID_ARGUMENT)?;

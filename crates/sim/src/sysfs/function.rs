@@ -5,7 +5,7 @@ use uuid::Uuid;
 use vgpuctl_core::model::PciAddress;
 
 use super::{SysfsNode, dir, file};
-use crate::Breakage;
+use crate::GpuBreakage;
 use crate::cards::SimVgpuType;
 use crate::state::{DriverBranch, DriverInterface, SimGpu, SimState, SimVgpu};
 
@@ -69,7 +69,7 @@ impl SimPciFunction<'_> {
             // A VF of a real A2 has no subsystem device of its own.
             ["subsystem_device"] if self.vf.is_some() => card.subsystem_id.and(file("0x0000")),
             ["subsystem_device"] => file(format!("{:#06x}", card.subsystem_id?.device)),
-            ["current_link_width"] => file(if gpu.breakage == Some(Breakage::OffTheBus) {
+            ["current_link_width"] => file(if gpu.breakage == Some(GpuBreakage::OffTheBus) {
                 63
             } else {
                 16

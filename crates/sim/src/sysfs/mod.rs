@@ -11,8 +11,8 @@ use nix::errno::Errno;
 use vgpuctl_core::model::{DeviceRef, PciAddress};
 use vgpuctl_host::Kernel;
 
-use crate::Sim;
-use crate::setup::{NvidiaDrm, VARIANT_DRIVER};
+use crate::SimHost;
+use crate::setup::{NvidiaDrmState, VARIANT_DRIVER};
 use crate::state::{DriverInterface, SimGpu, SimState, default_driver};
 
 /// The path `/sys/bus/pci/devices/ADDRESS` has this many names.
@@ -67,7 +67,7 @@ impl SimState {
             }
             ["sys", "bus", "mdev", "devices", uuid, ref rest @ ..] => {
                 if let Ok(parsed) = uuid.parse()
-                    && let Some(parent) = self.parent(DeviceRef::Mdev(parsed))
+                    && let Some(parent) = self.vgpu_parent(DeviceRef::Mdev(parsed))
                 {
                     format!("/sys/bus/pci/devices/{parent}/{uuid}/{}", rest.join("/"))
                 } else {
@@ -110,7 +110,7 @@ impl SimState {
 
     fn mdev_parents(&self) -> impl Iterator<Item = PciAddress> {
         self.functions().filter(|function| {
-            self.locate(*function).is_some_and(|(_, gpu, vf)| {
+            self.locate_function(*function).is_some_and(|(_, gpu, vf)| {
                 self.offered_interface(gpu, vf) == Some(DriverInterface::Mdev)
             })
         })
@@ -141,7 +141,7 @@ impl SimState {
                     .parse::<PciAddress>()
                     .ok()
                     .filter(|address| address.to_string() == name)?;
-                let (address, gpu, vf) = self.locate(function)?;
+                let (address, gpu, vf) = self.locate_function(function)?;
                 SimPciFunction {
                     state: self,
                     address,
@@ -165,11 +165,13 @@ impl SimState {
                 .filter_map(|vgpu| vgpu.uuid)),
             ["sys", "class", "mdev_bus"] if self.has_mdev_bus() => dir(self.mdev_parents()),
             ["sys", "module", "nvidia_drm", ref rest @ ..]
-                if self.setup.nvidia_drm != NvidiaDrm::Absent =>
+                if self.setup.nvidia_drm != NvidiaDrmState::Absent =>
             {
                 match rest {
                     [] => dir(["parameters"]),
-                    ["parameters", "modeset"] if self.setup.nvidia_drm == NvidiaDrm::Modeset => {
+                    ["parameters", "modeset"]
+                        if self.setup.nvidia_drm == NvidiaDrmState::Modeset =>
+                    {
                         file("Y")
                     }
                     ["parameters", "modeset"] => file("N"),
@@ -215,7 +217,7 @@ impl SimState {
 
 /// A VFIO group that this process has open.
 struct OpenVfioGroup {
-    sim: Sim,
+    sim: SimHost,
     group: u32,
 }
 
@@ -227,7 +229,7 @@ impl Drop for OpenVfioGroup {
     }
 }
 
-impl Sim {
+impl SimHost {
     fn look_up(&self, path: &str) -> io::Result<(String, SysfsNode)> {
         self.run_call_hook();
         Ok(self.view(|state| state.look_up(path))?)
@@ -238,7 +240,7 @@ impl Sim {
     }
 }
 
-impl Kernel for Sim {
+impl Kernel for SimHost {
     fn read(&self, path: &str) -> io::Result<String> {
         match self.node(path)? {
             SysfsNode::File(text) => Ok(text),

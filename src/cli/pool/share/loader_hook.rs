@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use vgpuctl_core::model::{Problem, ProblemCode};
-use vgpuctl_host::{Version, loader};
+use vgpuctl_host::{SoftwareVersion, loader};
 
 use crate::cli::output::VerbOutput;
 
@@ -19,7 +19,7 @@ struct OciContainerState {
 
 /// Updates the cache. The hook never fails the container, in which the libraries load without a
 /// cache too.
-pub fn run(driver: Version, libraries: &[String]) -> VerbOutput {
+pub fn run(driver: SoftwareVersion, libraries: &[String]) -> VerbOutput {
     let update = || {
         let state: OciContainerState = serde_json::from_reader(io::stdin().take(MAX_STATE_BYTES))?;
         loader::update_cache(&state.bundle, driver, libraries)

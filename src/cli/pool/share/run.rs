@@ -12,12 +12,12 @@ use nix::unistd::Pid;
 use serde::de::IgnoredAny;
 use vgpuctl_api::client::{self, Method};
 use vgpuctl_api::share::ShareState;
-use vgpuctl_core::model::{Name, Problem, ProblemCode, ProblemKind};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::model::{ObjectName, Problem, ProblemCode, ProblemKind};
+use vgpuctl_core::paths::HostRoot;
 
 use super::command::ContainerRunCommand;
 use super::{IsolationOption, ShareOptions, VerbResult, create, remove, route};
-use crate::cli::output::{VerbOutput, plain, say};
+use crate::cli::output::{VerbOutput, escape_controls, print_note};
 
 const LEASE: Duration = Duration::from_secs(30);
 const RENEWAL: Duration = Duration::from_secs(10);
@@ -25,8 +25,8 @@ const TICK: Duration = Duration::from_millis(50);
 
 /// Runs the container on a new share, and exits with the command's own status.
 pub fn run(
-    root: &Root,
-    pool: Option<Name>,
+    root: &HostRoot,
+    pool: Option<ObjectName>,
     isolation: IsolationOption,
     words: Vec<OsString>,
     only_prints: bool,
@@ -38,7 +38,7 @@ pub fn run(
         isolation,
         ..command.share_options().map_err(|problem| vec![problem])?
     };
-    let name = Name::of_run(uuid::Uuid::new_v4());
+    let name = ObjectName::of_run(uuid::Uuid::new_v4());
     let renewal_root = root.clone();
     let renewal_route = route(&name) + "/renew";
     // An image may take long to pull.
@@ -62,7 +62,7 @@ pub fn run(
         );
         let start = |words: Vec<OsString>| {
             if only_prints {
-                say(
+                print_note(
                     "the host is simulated, so the command is only printed; --execute runs it on this machine",
                 );
                 let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
@@ -70,11 +70,11 @@ pub fn run(
                 let line = shlex::try_join(words.iter().map(|word| &**word)).unwrap_or_default();
                 return Ok(VerbOutput::success(
                     serde_json::Value::Null,
-                    plain(&line) + "\n",
+                    escape_controls(&line) + "\n",
                 ));
             }
             wait_for(&words)
-                .map(|status| VerbOutput::done().exiting(status))
+                .map(|status| VerbOutput::done().with_exit_status(status))
                 .map_err(|error| {
                     let message = format!("cannot run {}: {error}", words[0].display());
                     Problem::failed(
@@ -93,9 +93,9 @@ pub fn run(
         .and_then(|problems| problems.into_iter().next())
     {
         Some(problem) if problem.kind == ProblemKind::Blocked => {
-            say(&format!("share {name} is freed when its container ends"))
+            print_note(&format!("share {name} is freed when its container ends"))
         }
-        Some(problem) => say(&format!(
+        Some(problem) => print_note(&format!(
             "share {name} is freed when its lease ends, as it cannot be now: {problem}"
         )),
         None => {}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use vgpuctl_agent::pool::User;
 use vgpuctl_agent::pool::requests::{self, RequestSpec};
 use vgpuctl_agent::view::request_resource;
-use vgpuctl_core::config::Account;
+use vgpuctl_core::config::LocalAccount;
 use vgpuctl_core::model::{EndReason, RequestState};
 use vgpuctl_sim::{DriverBranch, DriverInterface};
 
@@ -142,7 +142,7 @@ fn a_share_ends_with_the_quota_s_duration_and_a_container_that_stays_bars_its_ow
     lab.start_container("kept").unwrap();
     lab.pass(120);
     assert_eq!(
-        (lab.snapshot().book.partitions.len(), lab.troubles()),
+        (lab.snapshot().state.partitions.len(), lab.troubles()),
         (2, vec!["share-overdue".into()])
     );
     assert!(lab.start_container("kept").is_err() && lab.share(0, "more", None).is_err());
@@ -159,7 +159,7 @@ fn only_administrators_and_the_pool_s_evictors_evict() {
         ..order("T4-16Q", 200, HOUR)
     };
     let ordinary = User {
-        accounts: vec![Account::User("bob".into())],
+        accounts: vec![LocalAccount::User("bob".into())],
         ..user(1)
     };
     let administrator = User {

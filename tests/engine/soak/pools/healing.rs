@@ -1,20 +1,22 @@
 //! Partitions that fail, each story written out.
 
-use vgpuctl_agent::pool::partitions::{self, PartitionDevices, PartitionSpec};
+use vgpuctl_agent::pool::partitions::{self, PartitionSpec, RequestedDevices};
 use vgpuctl_agent::pool::{DeviceSpec, PartitionOperation};
-use vgpuctl_core::model::{DeviceRef, EndReason, Name, PciAddress, ProblemCode, RequestState};
+use vgpuctl_core::model::{
+    DeviceRef, EndReason, ObjectName, PciAddress, ProblemCode, RequestState,
+};
 use vgpuctl_sim::{DriverBranch, DriverInterface, FaultEffect, InjectedFault};
 
 use super::holds::order;
 use super::{Lab, user};
 use crate::{Rig, first, second};
 
-fn name(text: &str) -> Name {
+fn name(text: &str) -> ObjectName {
     text.parse().unwrap()
 }
 
 fn partition(id: &str, size: u32, type_name: &str) -> PartitionSpec {
-    let devices = PartitionDevices::Like(DeviceSpec {
+    let devices = RequestedDevices::Matching(DeviceSpec {
         size,
         type_name: Some(type_name.into()),
         ..DeviceSpec::default()
@@ -235,7 +237,7 @@ fn resets_back_off_and_end_in_quarantine_and_then_only_a_relocatable_partition_m
     .unwrap();
     let waiting = lab.ask(1, order("T4-16Q", 1, 60));
     assert_eq!(
-        (lab.state(waiting).0, lab.snapshot().book.quarantine.len()),
+        (lab.state(waiting).0, lab.snapshot().state.quarantine.len()),
         (RequestState::Queued, 2)
     );
     let lift = |lab: &mut Lab, by| {
@@ -311,8 +313,8 @@ fn force_gets_past_the_driver_and_not_past_a_guest() {
     assert_eq!(
         (
             remove(&mut lab, true),
-            lab.snapshot().book.partitions.len(),
-            lab.snapshot().book.quarantine.len()
+            lab.snapshot().state.partitions.len(),
+            lab.snapshot().state.quarantine.len()
         ),
         (Ok(()), 0, 1)
     );
@@ -337,7 +339,7 @@ fn a_holder_that_no_look_finds_costs_no_reset_either() {
         (
             healed.auto_resets,
             healed.faults().count(),
-            healed.refusals().count()
+            healed.blocking_guests().count()
         ),
         (1, 0, 0)
     );
@@ -382,7 +384,7 @@ fn a_failed_gpu_is_handed_out_again_only_after_its_reset() {
         [(PartitionOperation::Idle, 0); 2]
     );
     assert_eq!(
-        (lab.rig.identities(), lab.snapshot().book.quarantine.len()),
+        (lab.rig.identities(), lab.snapshot().state.quarantine.len()),
         (before, 0)
     );
     assert_eq!(lab.make(partition("new", 1, "A30-1-6C")).len(), 1);
@@ -436,7 +438,7 @@ fn the_vf_of_a_save_image_is_kept_and_that_of_a_snapshot_goes_last() {
                 &root,
                 "sleeper",
                 &[vf],
-                Some(vgpuctl_sim::NamedIn::SaveImage),
+                Some(vgpuctl_sim::GuestDeviceNaming::SaveImage),
             )
             .unwrap();
         state.snapshot_guest(&root, "sleeper").unwrap();
@@ -464,7 +466,8 @@ fn a_pool_offers_no_room_on_a_gpu_on_which_proxmox_makes_a_vgpu() {
         lab.engine().repair(None, None);
         lab.pass(0);
         let now = lab.snapshot();
-        vgpuctl_agent::pool::PoolInventory::of(&now.sight.pools[0], &now.book, &now.sight).spaces[0]
+        vgpuctl_agent::pool::PoolInventory::of(&now.context.pools[0], &now.state, &now.context)
+            .capacities[0]
             .is_closed
     };
     assert!(is_closed(&mut lab));
@@ -480,7 +483,7 @@ fn a_pass_that_cannot_take_the_lock_takes_no_device_for_vanished() {
     std::fs::remove_file(&lock).unwrap();
     std::fs::create_dir(&lock).unwrap();
     lab.rig.remove_by_hand(device);
-    lab.engine().tend_pools();
+    lab.engine().reconcile_pools();
     assert_eq!(
         (
             lab.progress("kept"),

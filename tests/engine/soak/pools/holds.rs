@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use vgpuctl_agent::pool::requests::{self, RequestSpec};
-use vgpuctl_core::model::{DeviceRef, EndReason, Name, RequestState};
-use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, Work};
+use vgpuctl_core::model::{DeviceRef, EndReason, ObjectName, RequestState};
+use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimWorkload};
 
 use super::{Lab, user};
 use crate::soak::story::Blow;
@@ -37,7 +37,7 @@ impl Lab {
     }
 
     pub(super) fn device(&self, id: u64) -> DeviceRef {
-        self.partition(&Name::of_request(id)).devices[0].device_ref()
+        self.partition(&ObjectName::of_request(id)).devices[0].device_ref()
     }
 
     pub(super) fn give_to_guest(&self, name: &str, device: DeviceRef) {
@@ -64,7 +64,7 @@ fn a_hold_expires_by_notice_grace_and_stop_and_the_next_starts_when_it_was_told(
     );
     let (device, estimate) = (
         lab.device(holder),
-        lab.snapshot().outlook.get(next).unwrap().start.unwrap(),
+        lab.snapshot().estimates.get(next).unwrap().start.unwrap(),
     );
     lab.give_to_guest("render", device);
     lab.pass(599);
@@ -112,7 +112,7 @@ fn a_hold_whose_guest_only_shuts_off_is_overdue_and_keeps_its_device() {
     assert_eq!(
         (
             lab.rig.devices(first()),
-            lab.snapshot().outlook.get(next).unwrap().start
+            lab.snapshot().estimates.get(next).unwrap().start
         ),
         (vec![lab.device(holder)], None)
     );
@@ -174,7 +174,7 @@ fn an_evicted_request_goes_back_to_the_queue_up_to_the_cap() {
 #[test]
 fn only_a_reading_makes_a_running_guest_idle() {
     let work = |percent| {
-        Some(Work {
+        Some(SimWorkload {
             percent,
             framebuffer_mib: 100,
             licensed: true,
@@ -199,7 +199,7 @@ fn only_a_reading_makes_a_running_guest_idle() {
         lab.give_to_guest("render", lab.device(id));
         work.into_iter().for_each(|work| {
             lab.rig
-                .edit(|state| state.load_guest("render", work))
+                .edit(|state| state.set_guest_workload("render", work))
                 .unwrap()
         });
         lab.rig.edit(|state| state.nvml_broken = !has_nvml);
@@ -398,7 +398,7 @@ fn the_head_s_own_backfill_leaves_it_its_quota_and_an_estimate_waits_for_room_to
     lab.ask(1, order("T4-4Q", 1, 60));
     let whole = lab.ask(1, order("T4-16Q", 2, 60));
     assert_eq!(
-        lab.snapshot().outlook.get(whole).unwrap().start,
+        lab.snapshot().estimates.get(whole).unwrap().start,
         lab.request(long).expires()
     );
 }
@@ -409,7 +409,7 @@ fn an_empty_gpu_that_is_in_the_right_mode_is_taken_and_one_with_a_fatal_xid_is_n
         Rig::new(&["a100-80gb"; 2], DriverInterface::Mdev, DriverBranch::R580),
         "grace = 0",
     );
-    let gpu_of = |lab: &Lab, id| lab.partition(&Name::of_request(id)).devices[0].gpu;
+    let gpu_of = |lab: &Lab, id| lab.partition(&ObjectName::of_request(id)).devices[0].gpu;
     let [_, mig] = ["A100D-20C", "A100D-2-20C"].map(|kind| lab.ask(0, order(kind, 1, 10)));
     let in_mig_mode = gpu_of(&lab, mig);
     lab.pass(60);

@@ -13,14 +13,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use promises::Ledger;
-use vgpuctl::daemon::engine::{Engine, PoolEngine};
+use vgpuctl::daemon::engine::{DaemonEngine, PoolEngine};
 use vgpuctl_agent::pool::{
     Owner, Partition, PoolContext, PoolRequest, PoolSnapshot, PoolState, SharedPoolState, User,
     partitions, requests,
 };
 use vgpuctl_agent::service::EngineAction;
-use vgpuctl_core::config::{Account, Config};
-use vgpuctl_core::model::{HostUsers, Name, PciAddress, Problem, Time};
+use vgpuctl_core::config::{Config, LocalAccount};
+use vgpuctl_core::model::{HostUsers, ObjectName, PciAddress, Problem, WallTime};
 use vgpuctl_host::{ConfigSource, Kernel};
 
 use super::damage::Contents;
@@ -34,7 +34,7 @@ const IDLE_PERCENT: u8 = 5;
 
 /// The first three may use the pool, and the last is an administrator.
 pub fn user(number: u32) -> User {
-    let accounts = vec![Account::Group("lab".into())];
+    let accounts = vec![LocalAccount::Group("lab".into())];
     User {
         owner: Owner::local(number, &format!("user-{number}")),
         is_administrator: number == 3,
@@ -47,7 +47,7 @@ pub struct Lab {
     gpus: Vec<PciAddress>,
     outside: Shared,
     desk: Arc<SharedPoolState>,
-    engine: Option<Engine>,
+    engine: Option<DaemonEngine>,
     /// Whether the pool's stop action does what it is for.
     detaches: bool,
     ledger: Ledger,
@@ -90,12 +90,12 @@ impl Lab {
         self.desk.snapshot().unwrap_or_default()
     }
 
-    fn engine(&mut self) -> &mut Engine {
+    fn engine(&mut self) -> &mut DaemonEngine {
         self.engine.as_mut().unwrap()
     }
 
     /// Has the daemon do something, checks it, and has systemd start it again if it dies.
-    fn run(&mut self, work: impl FnOnce(&mut Engine)) -> Verdict {
+    fn run(&mut self, work: impl FnOnce(&mut DaemonEngine)) -> Verdict {
         self.drain_log();
         let before = self.witness();
         self.outside
@@ -143,13 +143,14 @@ impl Lab {
         );
         let (config, known) = (
             source.load(),
-            self.desk.snapshot().map(|snapshot| snapshot.book),
+            self.desk.snapshot().map(|snapshot| snapshot.state),
         );
         assert_eq!(config.problems, []);
         self.desk = Arc::new(SharedPoolState::new(host.clone()));
         let pools = PoolEngine::new(self.desk.clone(), Arc::new(|| {}));
-        self.engine =
-            Some(Engine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap());
+        self.engine = Some(
+            DaemonEngine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap(),
+        );
         known
             .into_iter()
             .try_for_each(|book| self.check_stored(&book))?;
@@ -184,7 +185,10 @@ impl Lab {
     fn wait(&mut self, seconds: u64) -> Verdict {
         let (mut left, mut runs) = (Duration::from_secs(seconds), 0);
         loop {
-            let (to_repair, to_pools) = (self.engine().time_left(), self.engine().time_to_pools());
+            let (to_repair, to_pools) = (
+                self.engine().time_to_next_run(),
+                self.engine().time_to_next_pool_pass(),
+            );
             let rest = to_repair.unwrap_or_default().min(to_pools);
             self.rig.sim.pause(rest.min(left));
             let Some(after) = left.checked_sub(rest) else {
@@ -192,13 +196,13 @@ impl Lab {
             };
             (left, runs) = (after, if rest.is_zero() { runs + 1 } else { 0 });
             if runs > 200 {
-                return broken("the daemon rests", format!("{:?}", self.snapshot().book));
+                return broken("the daemon rests", format!("{:?}", self.snapshot().state));
             }
             self.run(|engine| {
-                if engine.time_left().is_none() {
+                if engine.time_to_next_run().is_none() {
                     engine.repair(None, None)
                 } else {
-                    engine.tend_pools()
+                    engine.reconcile_pools()
                 }
             })?;
         }
@@ -206,21 +210,21 @@ impl Lab {
 
     /// udev, or the kernel's log, has told the daemon.
     fn notice(&mut self) -> Verdict {
-        self.run(|engine| engine.act(EngineAction::Repair))?;
+        self.run(|engine| engine.handle_action(EngineAction::Repair))?;
         self.wait(0)
     }
 
     /// As the API does. The keeper sees to it at the next `wait`.
     fn at_desk<T>(
         &mut self,
-        edit: impl FnOnce(&mut PoolState, &PoolContext, Time, &HostUsers) -> Result<T, Vec<Problem>>,
+        edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime, &HostUsers) -> Result<T, Vec<Problem>>,
     ) -> Result<T, Vec<Problem>> {
         let mut usage = vgpuctl_agent::reconcile::claims(&self.rig.host, &Config::default());
         vgpuctl_host::scan_holders(&self.rig.host, &mut usage);
         let result = self
             .desk
             .change(|book, sight, now| edit(book, sight, now, &usage));
-        self.engine().act(EngineAction::Pools);
+        self.engine().handle_action(EngineAction::Pools);
         self.chronicle.log.extend(
             result
                 .as_ref()
@@ -242,11 +246,11 @@ impl Lab {
     }
 
     fn request(&self, id: u64) -> PoolRequest {
-        self.snapshot().book.requests.get(&id).unwrap().clone()
+        self.snapshot().state.requests.get(&id).unwrap().clone()
     }
 
-    fn partition(&self, name: &Name) -> Partition {
-        self.snapshot().book.partitions[name].clone()
+    fn partition(&self, name: &ObjectName) -> Partition {
+        self.snapshot().state.partitions[name].clone()
     }
 
     /// For a test that is written out. It checks all the promises too.

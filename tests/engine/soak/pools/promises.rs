@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use vgpuctl_agent::pool::{
-    self, DeviceStage, Partition, PartitionOperation, PoolDevice, PoolRequest, PoolState,
+    self, DeviceLifecycleStage, Partition, PartitionOperation, PoolDevice, PoolRequest, PoolState,
 };
-use vgpuctl_core::model::{EndReason, Name, RequestState, Time};
+use vgpuctl_core::model::{EndReason, ObjectName, RequestState, WallTime};
 use vgpuctl_host::{Kernel, stored_file};
 use vgpuctl_sim::SimState;
 
@@ -34,7 +34,7 @@ impl Ledger {
 /// What was so before a run.
 pub struct Witness {
     book: Arc<PoolState>,
-    time: Time,
+    time: WallTime,
     steady_time: Duration,
     idle: BTreeSet<u64>,
 }
@@ -58,7 +58,7 @@ impl Lab {
     }
 
     pub(super) fn witness(&self) -> Witness {
-        let book = self.snapshot().book;
+        let book = self.snapshot().state;
         let is_idle = |own: &&Partition| {
             self.rig
                 .sim
@@ -167,7 +167,7 @@ impl Lab {
             let vf = device.vf.map(|_| device.parent.to_string());
             let place = device
                 .start
-                .filter(|_| device.stage == DeviceStage::Made)
+                .filter(|_| device.stage == DeviceLifecycleStage::Made)
                 .map(|start| format!("{} at {start}", device.gpu));
             for name in [Some(device.uuid.to_string()), vf, place]
                 .into_iter()
@@ -184,7 +184,7 @@ impl Lab {
         }
         let quota = self
             .snapshot()
-            .sight
+            .context
             .pools
             .first()
             .map(|pool| pool.quota)
@@ -343,7 +343,7 @@ impl Lab {
 
     /// The daemon has died, and `known` is what it had last told anybody.
     pub(super) fn check_stored(&self, known: &PoolState) -> Verdict {
-        let stored = pool::stored(&self.rig.host.root).unwrap().book;
+        let stored = pool::stored(&self.rig.host.root).unwrap().state;
         let has_all = self
             .ledger
             .acknowledged
@@ -367,22 +367,26 @@ impl Lab {
     /// The daemon has had its turn since a file was damaged.
     pub(super) fn check_mended(&self) -> Verdict {
         let root = &self.rig.host.root;
-        let damage = [stored_file::find_damage(root), pool::examine(root)].concat();
+        let damage = [
+            stored_file::find_damage(root),
+            pool::check_stored_state(root),
+        ]
+        .concat();
         require(damage.is_empty(), "one damaged file is mended", || {
             format!("{damage:?}")
         })?;
-        self.check_stored(&self.snapshot().book)
+        self.check_stored(&self.snapshot().state)
     }
 
     /// With no fault and no guest left, each partition is whole, or says that it has failed.
     pub(super) fn check_at_rest(&self) -> Verdict {
-        let book = self.snapshot().book;
+        let book = self.snapshot().state;
         let exists = |device: &PoolDevice| {
-            device.stage == DeviceStage::Made
+            device.stage == DeviceLifecycleStage::Made
                 && self
                     .rig
                     .sim
-                    .view(|state| state.describe(device.device_ref()).is_some())
+                    .view(|state| state.describe_device(device.device_ref()).is_some())
         };
         // A hold may be beginning or ending just now, but not for want of a pass.
         for own in book.partitions.values() {
@@ -402,13 +406,13 @@ impl Lab {
     }
 
     pub(super) fn check_empty(&self) -> Verdict {
-        let book = self.snapshot().book;
+        let book = self.snapshot().state;
         let left: Vec<String> = (self
             .gpus
             .iter()
             .flat_map(|gpu| self.rig.devices(*gpu))
             .map(|device| device.to_string()))
-        .chain(book.partitions.keys().map(Name::to_string))
+        .chain(book.partitions.keys().map(ObjectName::to_string))
         .chain(
             book.requests
                 .values()

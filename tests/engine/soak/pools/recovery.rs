@@ -7,7 +7,7 @@ use std::time::Duration;
 use vgpuctl_agent::pool::{SharedPoolState, partitions, requests, shares};
 use vgpuctl_agent::reconcile::set_cordoned;
 use vgpuctl_core::model::{
-    EndReason, Name, Problem, ProblemCode, RequestState, ShareIsolation, SharePriority,
+    EndReason, ObjectName, Problem, ProblemCode, RequestState, ShareIsolation, SharePriority,
 };
 use vgpuctl_host::files;
 use vgpuctl_sim::{DriverBranch, DriverInterface};
@@ -69,7 +69,7 @@ impl Lab {
 
     /// Gives who has which devices, and who waits.
     fn holdings(&self) -> String {
-        let book = self.snapshot().book;
+        let book = self.snapshot().state;
         let partitions = book.partitions.values().map(|own| {
             let devices: Vec<_> = own
                 .devices
@@ -199,7 +199,7 @@ fn no_stored_file_costs_a_share() {
     );
     lab.share(0, "gone", None).unwrap();
     let older = stored_files(&lab.rig.host.root);
-    let gone: Name = "gone".parse().unwrap();
+    let gone: ObjectName = "gone".parse().unwrap();
     lab.at_desk(|book, sight, _, usage| {
         partitions::remove(book, sight, usage, &user(0), &gone, false)
     })
@@ -245,7 +245,7 @@ fn a_whole_older_state_stops_no_other_tenant_s_guest() {
     );
     let kept = lab
         .snapshot()
-        .book
+        .state
         .partitions
         .values()
         .next()
@@ -344,7 +344,13 @@ fn on_a_disk_that_takes_nothing_shares_come_back_and_nothing_new_is_granted() {
     let mended = lab.check_mended();
     lab.expect(mended);
     assert_eq!(
-        Vec::from_iter(lab.snapshot().book.partitions.keys().map(Name::to_string)),
+        Vec::from_iter(
+            lab.snapshot()
+                .state
+                .partitions
+                .keys()
+                .map(ObjectName::to_string)
+        ),
         ["train"]
     );
 }

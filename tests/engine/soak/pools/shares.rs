@@ -5,12 +5,12 @@ use std::time::Duration;
 use fastrand::Rng;
 use strum::VariantArray;
 use vgpuctl_agent::pool::shares::{self, ShareSpec};
-use vgpuctl_agent::pool::{DeviceForm, PartitionOperation, PoolState, partitions};
+use vgpuctl_agent::pool::{PartitionOperation, PoolDeviceKind, PoolState, partitions};
 use vgpuctl_agent::view::share_resources;
-use vgpuctl_api::share::{EnforcedLimit, Enforcement, ShareState};
+use vgpuctl_api::share::{EnforcedLimit, LimitEnforcement, ShareState};
 use vgpuctl_core::model::{ShareIsolation, SharePolicy, SharePriority};
 use vgpuctl_host::files;
-use vgpuctl_sim::{DriverBranch, DriverInterface, MODELS, SimState};
+use vgpuctl_sim::{CARD_MODELS, DriverBranch, DriverInterface, SimState};
 
 use super::story::{self as pool, SECONDS_TO_RECOVER};
 use super::{Lab, user};
@@ -132,7 +132,7 @@ impl Stage for Site {
         let rng = &mut Rng::with_seed(seed);
         let models = [
             rng.choice(["a100-80gb", "a30", "h100-80gb", "t4"]).unwrap(),
-            rng.choice(MODELS).unwrap(),
+            rng.choice(CARD_MODELS).unwrap(),
         ];
         let (mig, max_inst) = (rng.u32(0..4) > 0, rng.choice([2, 4, 25]).unwrap());
         let rules = format!(
@@ -260,7 +260,7 @@ impl Lab {
                 format!("{own:?}")
             })?;
             let is_weaker = own.iter().any(|(_, share, device)| {
-                share.isolation == ShareIsolation::Required && device.form == DeviceForm::Mps
+                share.isolation == ShareIsolation::Required && device.form == PoolDeviceKind::Mps
             });
             require(
                 !is_weaker,
@@ -289,7 +289,7 @@ impl Lab {
             .into_iter()
             .flat_map(|share| share.containers);
         // During a pause it does not look, and may know of a container that has ended.
-        for claim in claims.filter(|_| !snapshot.sight.report.observed.paused) {
+        for claim in claims.filter(|_| !snapshot.context.report.observed.paused) {
             let (percent, memory) = (claim.enforced.percent, claim.enforced.memory_mib);
             let truth = self.rig.sim.view(|state| {
                 let (gpu, process, own) = state
@@ -301,10 +301,10 @@ impl Lab {
                 // One that runs no CUDA has not gone past MPS yet.
                 let obeys = *has_mps && (own.uses_mps || !process.cuda);
                 let holds = |EnforcedLimit { limit, by }, told: Option<u64>, cap| match by {
-                    Enforcement::None => true,
-                    Enforcement::Cooperative => obeys && limit == told,
-                    Enforcement::Driver => limit == cap,
-                    Enforcement::Hardware => process.instance.is_some(),
+                    LimitEnforcement::None => true,
+                    LimitEnforcement::Cooperative => obeys && limit == told,
+                    LimitEnforcement::Driver => limit == cap,
+                    LimitEnforcement::Hardware => process.instance.is_some(),
                 };
                 holds(percent, own.percent.map(u64::from), None)
                     && holds(memory, own.memory_mib, own.cap_mib)
@@ -313,10 +313,10 @@ impl Lab {
                 format!("{claim:?}\n{truth:?}")
             })?;
             self.count(match memory.by {
-                Enforcement::None => "looks at a container with no limit",
-                Enforcement::Cooperative => "looks at a container under MPS",
-                Enforcement::Driver => "looks at a container under a cgroup's cap",
-                Enforcement::Hardware => "looks at a container on MIG",
+                LimitEnforcement::None => "looks at a container with no limit",
+                LimitEnforcement::Cooperative => "looks at a container under MPS",
+                LimitEnforcement::Driver => "looks at a container under a cgroup's cap",
+                LimitEnforcement::Hardware => "looks at a container on MIG",
             });
         }
         Ok(())
@@ -333,7 +333,7 @@ impl Lab {
         self.wait(SECONDS_TO_RECOVER)?;
         let snapshot = self.snapshot();
         for (own, share) in snapshot
-            .book
+            .state
             .partitions
             .values()
             .zip(share_resources(&snapshot))
@@ -349,16 +349,17 @@ impl Lab {
             require(is_well, "shares recover", || {
                 format!("{share:?}\n{own:?}\n{started:?}")
             })?;
-            let has_mps = |device: &vgpuctl_agent::pool::PoolDevice| device.form == DeviceForm::Mps;
+            let has_mps =
+                |device: &vgpuctl_agent::pool::PoolDevice| device.form == PoolDeviceKind::Mps;
             self.count(if own.devices.iter().any(has_mps) {
                 "shares under MPS at the end"
             } else {
                 "other shares at the end"
             });
         }
-        self.check_shares(&snapshot.book)?;
+        self.check_shares(&snapshot.state)?;
         self.end_containers();
-        for name in snapshot.book.partitions.keys() {
+        for name in snapshot.state.partitions.keys() {
             self.at_desk(|book, sight, _, usage| {
                 partitions::remove(book, sight, usage, &user(3), name, false)
             })

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use vgpuctl_agent::pool::partitions::{self, PartitionDevices};
+use vgpuctl_agent::pool::partitions::{self, RequestedDevices};
 use vgpuctl_agent::pool::{DeviceSpec, PoolInventory, requests};
 use vgpuctl_agent::service::EngineAction;
-use vgpuctl_core::model::{DeviceRef, Name};
-use vgpuctl_sim::{DriverBranch, DriverInterface, MODELS, SimState, Work};
+use vgpuctl_core::model::{DeviceRef, ObjectName};
+use vgpuctl_sim::{CARD_MODELS, DriverBranch, DriverInterface, SimState, SimWorkload};
 
 use super::{Lab, user};
 use crate::Rig;
@@ -192,13 +192,13 @@ impl Stage for Lab {
 
     fn invent(seed: u64, length: usize) -> (Setting, Vec<Event>) {
         let rng = &mut Rng::with_seed(seed);
-        let model = rng.choice(MODELS).unwrap();
+        let model = rng.choice(CARD_MODELS).unwrap();
         let models = [
             model,
             if rng.bool() {
                 model
             } else {
-                rng.choice(MODELS).unwrap()
+                rng.choice(CARD_MODELS).unwrap()
             },
         ];
         let quota = rng
@@ -263,16 +263,19 @@ impl Lab {
     fn type_name(&self, kind: usize) -> Option<String> {
         let snapshot = self.snapshot();
         let stock = PoolInventory::of(
-            snapshot.sight.pools.first()?,
-            &snapshot.book,
-            &snapshot.sight,
+            snapshot.context.pools.first()?,
+            &snapshot.state,
+            &snapshot.context,
         );
-        let names: Vec<String> = stock.kinds().map(|kind| kind.name.clone()).collect();
+        let names: Vec<String> = stock
+            .offered_types()
+            .map(|kind| kind.name.clone())
+            .collect();
         names.get(kind * names.len() / 6 + 1).cloned()
     }
 
     pub(super) fn happen(&mut self, event: Event) -> Verdict {
-        let book = self.snapshot().book;
+        let book = self.snapshot().state;
         let open = |pick| {
             choose(
                 book.requests.values().filter(|own| own.ended.is_none()),
@@ -280,8 +283,9 @@ impl Lab {
             )
             .map_or(0, |own| own.id)
         };
-        let made =
-            |pick| choose(book.partitions.keys().cloned(), pick).unwrap_or(Name::of_request(0));
+        let made = |pick| {
+            choose(book.partitions.keys().cloned(), pick).unwrap_or(ObjectName::of_request(0))
+        };
         match event {
             Event::Submit {
                 by,
@@ -324,7 +328,7 @@ impl Lab {
                 let name = format!("p{}", self.chronicle.tally["events"])
                     .parse()
                     .unwrap();
-                let devices = PartitionDevices::Like(DeviceSpec {
+                let devices = RequestedDevices::Matching(DeviceSpec {
                     size,
                     type_name: self.type_name(kind),
                     ..DeviceSpec::default()
@@ -358,7 +362,7 @@ impl Lab {
             Event::Load { pick, percent } => {
                 let (guest, work) = (
                     self.outside.lock().guest(pick),
-                    Work {
+                    SimWorkload {
                         percent,
                         framebuffer_mib: 100,
                         licensed: true,
@@ -366,7 +370,7 @@ impl Lab {
                 );
                 _ = self
                     .rig
-                    .edit(|state| state.load_guest(&guest.unwrap_or_default(), work));
+                    .edit(|state| state.set_guest_workload(&guest.unwrap_or_default(), work));
             }
             Event::Xid { gpu, pick, code } => self.rig.edit(|state| {
                 let instances = state.gpus[&self.gpus[gpu]]
@@ -382,7 +386,7 @@ impl Lab {
             Event::Pause(is_on) => {
                 _ = vgpuctl_agent::reconcile::set_paused(&self.rig.host, is_on, &|_| {});
                 self.run(|engine| {
-                    engine.act(EngineAction::Recheck(
+                    engine.handle_action(EngineAction::Recheck(
                         tokio::sync::mpsc::unbounded_channel().0,
                     ))
                 })?;
@@ -445,7 +449,7 @@ impl Lab {
         // The daemon could not cure a GPU, so the operator does.
         if self
             .snapshot()
-            .sight
+            .context
             .report
             .gpus
             .iter()
@@ -467,7 +471,7 @@ impl Lab {
         (0..MANAGED).try_for_each(|gpu| self.happen(Event::Outsider(Deed::Evacuate { gpu })))?;
         self.wait(SECONDS_TO_RECOVER)?;
         self.check_at_rest()?;
-        let book = self.snapshot().book;
+        let book = self.snapshot().state;
         for id in book.requests.values().map(|request| &request.id) {
             self.at_desk(|book, sight, now, _| requests::release(book, sight, now, &user(3), *id))
                 .unwrap();

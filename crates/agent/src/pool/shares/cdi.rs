@@ -1,7 +1,7 @@
 //! Renders a share as a file of the Container Device Interface. This module is pure.
 
 use serde_json::{Value, json};
-use vgpuctl_core::model::{Name, ShareMount, SharePriority, derived_uuid};
+use vgpuctl_core::model::{ObjectName, ShareMount, SharePriority, derived_uuid};
 use vgpuctl_host::cuda::{CudaDriverFiles, DeviceNode, LIB64, MULTIARCH};
 use vgpuctl_host::mps;
 
@@ -13,7 +13,7 @@ pub const DIR: &str = "/run/cdi";
 /// Podman 5.5.0 to 5.5.2 read only this directory. A runtime that reads both prefers the other.
 pub const STATIC_DIR: &str = "/etc/cdi";
 pub const FILE_PREFIX: &str = "vgpuctl.io-share_";
-pub const HOOK_VERB: &str = "__cap-memory";
+pub const CAP_MEMORY_HOOK_VERB: &str = "__cap-memory";
 /// The loader's hook is a verb of `vgpuctl share`.
 pub const LOADER_HOOK_VERB: &str = "__update-loader-cache";
 const KIND: &str = "vgpuctl.io/share";
@@ -43,13 +43,18 @@ pub fn device_name(partition: &Partition) -> String {
     format!("{KIND}={}", unqualified_name(partition))
 }
 
-pub fn path(dir: &str, share: &Name) -> String {
+pub fn path(dir: &str, share: &ObjectName) -> String {
     format!("{dir}/{FILE_PREFIX}{share}.json")
 }
 
 /// Gives a share's environment variables. A runtime gives them to a container's first process, but
 /// not to those of `exec`.
-pub fn environment(name: &Name, share: &Share, is_mps: bool, percent: Option<u32>) -> Vec<String> {
+pub fn environment(
+    name: &ObjectName,
+    share: &Share,
+    is_mps: bool,
+    percent: Option<u32>,
+) -> Vec<String> {
     // Triton otherwise needs an `ldconfig` in the image to find libcuda.
     let mut variables = vec![
         format!("VGPUCTL_SHARE={name}"),
@@ -83,7 +88,7 @@ pub struct CdiSpec<'a> {
     /// This is a file of the driver's that goes with the share's MIG instance.
     pub capability: Option<&'a str>,
     /// This is NVML's UUID of the card, if the share is under MPS.
-    pub mps: Option<&'a Name>,
+    pub mps: Option<&'a ObjectName>,
     /// This is the path of vgpuctl, which the hooks run.
     pub program: &'a str,
     /// A cgroup can cap the memory.
@@ -162,7 +167,7 @@ impl CdiSpec<'_> {
         if self.caps_memory {
             let arguments = [
                 "vgpuctl",
-                HOOK_VERB,
+                CAP_MEMORY_HOOK_VERB,
                 &self.mount.gpu.to_string(),
                 &self.share.memory_mib.to_string(),
             ];

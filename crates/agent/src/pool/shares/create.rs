@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use vgpuctl_core::config::LONGEST_HOLD;
 use vgpuctl_core::model::{
-    Name, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy, SharePriority, Time,
-    in_days, listed,
+    ObjectName, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy, SharePriority,
+    WallTime, comma_separated, format_duration,
 };
 
 use super::placement::SharePlacer;
-use super::{Lease, Share, needs_mark, reserve_names, shares_on_gpu};
+use super::{Share, ShareLease, needs_mark, reserve_names, shares_on_gpu};
 use crate::pool::admission::{
     bad_value, check_running, longest_time, over_quota, pools_for_new, sort_refusals,
 };
@@ -25,8 +25,8 @@ pub enum GpuChoice {
 
 #[derive(Clone, Debug)]
 pub struct ShareSpec {
-    pub name: Name,
-    pub pool: Option<Name>,
+    pub name: ObjectName,
+    pub pool: Option<ObjectName>,
     pub gpu: Option<GpuChoice>,
     pub percent: Option<u32>,
     pub memory_mib: u64,
@@ -55,7 +55,7 @@ impl ShareSpec {
                 "ask for 1 s to 366 days",
             ));
         }
-        match self.policy.and_then(SharePolicy::refusal) {
+        match self.policy.and_then(SharePolicy::unsupported_problem) {
             Some(refusal) => Err(refusal),
             None => Ok(()),
         }
@@ -71,7 +71,8 @@ impl ShareSpec {
             return Ok(Some(gpu.address));
         }
         let numbered = context.gpus_by_index().enumerate();
-        let all = listed(numbered.map(|(index, gpu)| format!("{index} ({})", gpu.address)));
+        let all =
+            comma_separated(numbered.map(|(index, gpu)| format!("{index} ({})", gpu.address)));
         Err(bad_value(
             format!("there is no GPU {index}"),
             format!("this host has [{all}]"),
@@ -82,7 +83,7 @@ impl ShareSpec {
 pub fn create(
     state: &mut PoolState,
     context: &PoolContext,
-    now: Time,
+    now: WallTime,
     user: &User,
     spec: &ShareSpec,
 ) -> Result<(), Vec<Problem>> {
@@ -101,7 +102,7 @@ pub fn create(
         {
             refusals.push(over_quota(
                 pool,
-                format!("a share for up to {}", in_days(longest)),
+                format!("a share for up to {}", format_duration(longest)),
             ));
             continue;
         }
@@ -122,7 +123,7 @@ pub fn create(
             continue;
         }
         let is_free = |number: &u32| state.shares().all(|(_, other, _)| other.number != *number);
-        let lease = spec.lease.map(|duration| Lease {
+        let lease = spec.lease.map(|duration| ShareLease {
             duration,
             renewed: now,
         });
@@ -163,7 +164,7 @@ pub fn create(
         let which = address.map_or("a GPU".to_owned(), |address| format!("the GPU {address}"));
         let message = format!(
             "{which} is not in the pool {}",
-            listed(pools.iter().map(|pool| &pool.name))
+            comma_separated(pools.iter().map(|pool| &pool.name))
         );
         refusals.push(Problem::invalid(
             ProblemCode::NeverFits,

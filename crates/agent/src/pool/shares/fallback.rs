@@ -1,13 +1,15 @@
 //! Chooses again between MIG and MPS for a new share, once the attempt to turn MIG mode on has told
 //! more about its GPU. This module is pure.
 
-use vgpuctl_core::model::{Name, PciAddress, Problem, ProblemCode, ShareIsolation, Time, TypeId};
+use vgpuctl_core::model::{
+    ObjectName, PciAddress, Problem, ProblemCode, ShareIsolation, VgpuTypeId, WallTime,
+};
 
 use super::create::ShareSpec;
 use super::placement::SharePlacer;
 use super::{rounding, shares_on_gpu};
 use crate::pool::allocator::DeviceAllocator;
-use crate::pool::{DeviceForm, PartitionOperation, PoolContext, PoolInventory, PoolState};
+use crate::pool::{PartitionOperation, PoolContext, PoolDeviceKind, PoolInventory, PoolState};
 
 /// The driver gives these codes when it declines to change the mode of a GPU that is otherwise
 /// healthy.
@@ -18,9 +20,9 @@ const MODE_REFUSALS: [ProblemCode; 2] = [ProblemCode::ResetRequired, ProblemCode
 pub fn choose_mechanism_again(
     state: &mut PoolState,
     context: &PoolContext,
-    name: &Name,
+    name: &ObjectName,
     errors: &[Problem],
-    now: Time,
+    now: WallTime,
 ) -> Result<bool, Problem> {
     let Some((partition, _, device)) = state
         .shares()
@@ -33,7 +35,7 @@ pub fn choose_mechanism_again(
     };
     let is_served = context.is_served(gpu.address);
     if partition.operation != PartitionOperation::Creating
-        || device.form != DeviceForm::MigInstance
+        || device.form != PoolDeviceKind::MigInstance
         || !is_served
     {
         return Ok(false);
@@ -55,8 +57,8 @@ pub fn choose_mechanism_again(
 fn admit_again(
     state: &mut PoolState,
     context: &PoolContext,
-    name: &Name,
-    now: Time,
+    name: &ObjectName,
+    now: WallTime,
 ) -> Result<bool, Problem> {
     let mut others = state.clone();
     let Some(mut partition) = others.partitions.remove(name) else {
@@ -140,8 +142,8 @@ fn move_under_mps(
         if device.gpu != gpu {
             continue;
         }
-        device.form = DeviceForm::Mps;
-        device.type_id = TypeId::mps();
+        device.form = PoolDeviceKind::Mps;
+        device.type_id = VgpuTypeId::mps();
         device.type_name = "MPS".to_owned();
         device.memory_mib = share.memory_mib;
         device.start = None;

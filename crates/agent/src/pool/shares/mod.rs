@@ -15,14 +15,14 @@ use policy::ShareComputeWeight;
 use serde::{Deserialize, Serialize};
 use vgpuctl_core::config::PoolConfig;
 use vgpuctl_core::model::{
-    Name, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy, SharePriority, Time,
-    listed,
+    ObjectName, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy, SharePriority,
+    WallTime, comma_separated,
 };
 
 use super::access::not_found;
 use super::{Owner, Partition, PartitionOperation, PoolContext, PoolDevice, PoolState, User};
 
-pub use cdi::{HOOK_VERB, LOADER_HOOK_VERB, device_name, environment};
+pub use cdi::{CAP_MEMORY_HOOK_VERB, LOADER_HOOK_VERB, device_name, environment};
 pub use create::{GpuChoice, ShareSpec, create};
 pub use publisher::PublishedShares;
 
@@ -44,7 +44,7 @@ pub struct Share {
     /// The policy and `max_inst` are alike for all the shares of a GPU.
     pub policy: SharePolicy,
     pub max_inst: u32,
-    pub lease: Option<Lease>,
+    pub lease: Option<ShareLease>,
     /// The refusal says why the share is under MPS, if it was to be a MIG instance.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mig_refusal: Option<String>,
@@ -52,7 +52,7 @@ pub struct Share {
     pub isolation: ShareIsolation,
     /// The pool's `quota.duration` ends the share at this time, however its lease is renewed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub deadline: Option<Time>,
+    pub deadline: Option<WallTime>,
     /// The share's CDI device has its owner's mark after the name, because the name is not that
     /// owner's alone.
     #[serde(default)]
@@ -61,7 +61,7 @@ pub struct Share {
 
 impl Share {
     /// Gives the time from which the share is removed as soon as no container has it.
-    pub fn end(&self) -> Option<Time> {
+    pub fn end(&self) -> Option<WallTime> {
         self.lease
             .map(|lease| lease.end())
             .into_iter()
@@ -69,20 +69,20 @@ impl Share {
             .min()
     }
 
-    pub fn is_past_its_deadline(&self, now: Time) -> bool {
+    pub fn is_past_its_deadline(&self, now: WallTime) -> bool {
         self.deadline.is_some_and(|deadline| deadline <= now)
     }
 }
 
 /// A share's lease. Once it has run out, the share is removed as soon as no container has it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Lease {
+pub struct ShareLease {
     pub duration: Duration,
-    pub renewed: Time,
+    pub renewed: WallTime,
 }
 
-impl Lease {
-    pub fn end(&self) -> Time {
+impl ShareLease {
+    pub fn end(&self) -> WallTime {
         self.renewed + self.duration
     }
 }
@@ -122,7 +122,7 @@ pub fn percent_limit(state: &PoolState, share: &Share, device: &PoolDevice) -> O
 }
 
 /// Tells the user of a share that is under MPS only because MIG mode could not be turned on.
-pub fn fallback_warning(name: &Name, share: &Share, device: &PoolDevice) -> Option<Problem> {
+pub fn fallback_warning(name: &ObjectName, share: &Share, device: &PoolDevice) -> Option<Problem> {
     let cause = share.mig_refusal.as_ref()?;
     let message = format!(
         "share {name} is under MPS, whose isolation is weaker than a MIG instance's. It met this: {cause}"
@@ -141,7 +141,7 @@ pub fn fallback_warning(name: &Name, share: &Share, device: &PoolDevice) -> Opti
 pub fn find<'a>(
     state: &'a PoolState,
     user: &User,
-    name: &Name,
+    name: &ObjectName,
 ) -> Result<(&'a Partition, &'a Share), Problem> {
     if let Some(partition) = state.partitions.get(name)
         && user.may_see(&partition.owner)
@@ -152,7 +152,12 @@ pub fn find<'a>(
     Err(not_found("share", name))
 }
 
-pub fn renew(state: &mut PoolState, user: &User, name: &Name, now: Time) -> Result<(), Problem> {
+pub fn renew(
+    state: &mut PoolState,
+    user: &User,
+    name: &ObjectName,
+    now: WallTime,
+) -> Result<(), Problem> {
     find(state, user, name)?;
     let lease = state
         .partitions
@@ -169,7 +174,7 @@ pub fn renew(state: &mut PoolState, user: &User, name: &Name, now: Time) -> Resu
     Ok(())
 }
 
-pub(super) fn end_leases(state: &mut PoolState, context: &PoolContext, now: Time) {
+pub(super) fn end_leases(state: &mut PoolState, context: &PoolContext, now: WallTime) {
     for partition in state
         .partitions
         .values_mut()
@@ -190,7 +195,7 @@ pub(super) fn end_leases(state: &mut PoolState, context: &PoolContext, now: Time
 
 /// Drops the shares that were refused after the answer, once a client that polls has had time to
 /// read the refusal.
-pub(super) fn forget_refused(state: &mut PoolState, now: Time) {
+pub(super) fn forget_refused(state: &mut PoolState, now: WallTime) {
     state.partitions.retain(|_, partition| {
         !partition.is_refused() || now.since(partition.created) < REFUSAL_RETENTION
     });
@@ -215,7 +220,7 @@ pub(super) fn reserve_names(state: &mut PoolState) {
 }
 
 /// Says whether a new share's CDI device needs its owner's mark.
-fn needs_mark(state: &PoolState, owner: &Owner, name: &Name) -> bool {
+fn needs_mark(state: &PoolState, owner: &Owner, name: &ObjectName) -> bool {
     match state.share_names.get(name) {
         Some(first) => *first != owner.id,
         None => {
@@ -231,7 +236,7 @@ fn needs_mark(state: &PoolState, owner: &Owner, name: &Name) -> bool {
 }
 
 /// Tells of a share that a container keeps beyond the quota.
-pub fn overdue_warning(name: &Name) -> Problem {
+pub fn overdue_warning(name: &ObjectName) -> Problem {
     let message = format!(
         "share {name} is past the pool's `quota.duration`, so no container can start with it"
     );
@@ -243,7 +248,7 @@ pub fn overdue_warning(name: &Name) -> Problem {
 }
 
 /// Gives a warning for each pool whose `max_inst` is not yet in force on all its GPUs.
-pub fn held_settings(state: &PoolState, pools: &[PoolConfig]) -> Vec<Problem> {
+pub fn max_inst_warnings(state: &PoolState, pools: &[PoolConfig]) -> Vec<Problem> {
     let warning = |pool: &PoolConfig| {
         let held = state.shares().filter(|(partition, share, _)| {
             partition.pool == pool.name && share.max_inst != pool.max_inst
@@ -251,14 +256,14 @@ pub fn held_settings(state: &PoolState, pools: &[PoolConfig]) -> Vec<Problem> {
         let held: std::collections::BTreeSet<_> = held
             .map(|(_, share, device)| (device.gpu, share.max_inst))
             .collect();
-        let kept = listed(held.iter().map(|(gpu, most)| format!("{gpu} keeps {most}")));
+        let kept = comma_separated(held.iter().map(|(gpu, most)| format!("{gpu} keeps {most}")));
         let message = format!(
             "`max_inst` of the pool {} cannot change where there are shares: {kept}",
             pool.name
         );
         let remedy = "it changes on each GPU when the last share there is removed";
         (!held.is_empty())
-            .then(|| Problem::warning(ProblemCode::MaxInstHeld, message, remedy).at(&pool.place))
+            .then(|| Problem::warning(ProblemCode::MaxInstHeld, message, remedy).at(&pool.location))
     };
     pools.iter().filter_map(warning).collect()
 }

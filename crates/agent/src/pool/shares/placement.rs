@@ -2,7 +2,8 @@
 
 use vgpuctl_core::capacity::{self, DeviceDemand, DevicePlacement};
 use vgpuctl_core::model::{
-    Gpu, MigProfile, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy, TypeId, plural,
+    Gpu, MigProfile, PciAddress, Problem, ProblemCode, ShareIsolation, SharePolicy, VgpuTypeId,
+    plural,
 };
 
 use super::rounding::{self, WAIVE_ISOLATION_HINT};
@@ -10,7 +11,7 @@ use super::{Share, ShareSpec, active_weight, policy, shares_on_gpu};
 use crate::pool::admission::{bad_value, check_quota};
 use crate::pool::allocator::DeviceAllocator;
 use crate::pool::{
-    DeviceForm, GpuAvailability, Owner, PoolContext, PoolDevice, PoolInventory, PoolState,
+    GpuAvailability, Owner, PoolContext, PoolDevice, PoolDeviceKind, PoolInventory, PoolState,
 };
 
 /// MPS limits a client's threads and memory from Volta on.
@@ -32,7 +33,7 @@ struct ShareCandidateGpu<'a> {
     policy: SharePolicy,
     max_inst: u32,
     /// This is the form of the GPU's other shares.
-    form: Option<DeviceForm>,
+    form: Option<PoolDeviceKind>,
     /// The GPU has this much memory left for shares under MPS.
     free_mib: u64,
     /// This problem says why the share gets no MIG instance here, though the GPU could have one.
@@ -117,20 +118,21 @@ impl<'a> SharePlacer<'a> {
         candidates: &mut [ShareCandidateGpu<'a>],
     ) -> Option<(ShareCandidateGpu<'a>, PoolDevice)> {
         candidates.sort_by_key(|candidate| candidate.profile.map(|profile| profile.memory_mib));
-        let types: Vec<TypeId> = candidates
+        let types: Vec<VgpuTypeId> = candidates
             .iter()
             .filter_map(|candidate| Some(candidate.profile?.type_id()))
             .collect();
         let candidate_at = |placement: &DevicePlacement| {
-            let capacity = &self.inventory.spaces[placement.space];
-            let is_meant =
-                |profile: &MigProfile| profile.type_id() == capacity.card.kinds[placement.kind].id;
+            let capacity = &self.inventory.capacities[placement.gpu_index];
+            let is_meant = |profile: &MigProfile| {
+                profile.type_id() == capacity.placeable.types[placement.type_index].id
+            };
             candidates.iter().find(|candidate| {
-                candidate.gpu.address == capacity.gpu && candidate.profile.is_some_and(is_meant)
+                candidate.gpu.address == capacity.address && candidate.profile.is_some_and(is_meant)
             })
         };
         let placements = capacity::place(
-            &self.inventory.spaces,
+            &self.inventory.capacities,
             &DeviceDemand::Any {
                 size: 1,
                 types: types.into(),
@@ -149,7 +151,7 @@ impl<'a> SharePlacer<'a> {
             .iter()
             .find(|candidate| candidate.awaits_profiles)?;
         let device = PoolDevice {
-            form: DeviceForm::MigInstance,
+            form: PoolDeviceKind::MigInstance,
             type_id: "mig".parse().ok()?,
             type_name: "MIG".to_owned(),
             ..allocator.under_mps(candidate.gpu, self.spec.memory_mib)
@@ -166,7 +168,9 @@ impl<'a> SharePlacer<'a> {
         // The fullest GPU comes first, so that whole GPUs stay free.
         candidates.sort_by_key(|candidate| {
             (
-                self.context.suspects.contains(&candidate.gpu.address),
+                self.context
+                    .suspect_addresses
+                    .contains(&candidate.gpu.address),
                 candidate.form.is_none(),
                 candidate.free_mib,
             )
@@ -192,14 +196,17 @@ impl<'a> SharePlacer<'a> {
                 remedy,
             )
         };
-        let gpu = match (self.context.standing(address), self.context.gpu(address)) {
-            (GpuAvailability::Unseen(problem) | GpuAvailability::Lost(problem), _) => {
+        let gpu = match (
+            self.context.availability(address),
+            self.context.gpu(address),
+        ) {
+            (GpuAvailability::DriverNotReady(problem) | GpuAvailability::Lost(problem), _) => {
                 return Err(problem);
             }
             (GpuAvailability::Served, Some(gpu)) => gpu,
             _ => return Err(no_room(address, "the pool has not taken it on yet")),
         };
-        match (gpu.cuda, &self.context.userland) {
+        match (gpu.cuda, &self.context.cuda_driver_files) {
             _ if !gpu.requires_a_driver() => {
                 return Err(no_cuda("it is not NVIDIA's", "use another GPU"));
             }
@@ -222,9 +229,9 @@ impl<'a> SharePlacer<'a> {
         }
         let is_closed = self
             .inventory
-            .spaces
+            .capacities
             .iter()
-            .all(|capacity| capacity.gpu != address || capacity.is_closed);
+            .all(|capacity| capacity.address != address || capacity.is_closed);
         if is_closed {
             Err(no_room(address, "it is cordoned, or has failed"))
         } else {
@@ -293,7 +300,7 @@ impl<'a> SharePlacer<'a> {
         };
         if let Some(limit) = limits[0]
             && let Some(catalogue) = &gpu.catalogue
-            && form != Some(DeviceForm::Mps)
+            && form != Some(PoolDeviceKind::Mps)
             && self.may_use_mig(gpu, policy)
         {
             if let Some(profile) = rounding::smallest_profile(catalogue, limit, memory_mib) {
@@ -326,7 +333,7 @@ impl<'a> SharePlacer<'a> {
 
     /// Gives the memory of the processes that belong to no share and are not MPS itself.
     fn used_outside_shares(&self, gpu: PciAddress) -> u64 {
-        let Some(gpu_report) = self.context.found(gpu) else {
+        let Some(gpu_report) = self.context.gpu_report(gpu) else {
             return 0;
         };
         let containers = &self.context.host_users().containers;
@@ -458,7 +465,7 @@ impl<'a> SharePlacer<'a> {
         let gpu = candidate.gpu;
         let address = gpu.address;
         let has_instances =
-            candidate.form == Some(DeviceForm::MigInstance) || !gpu.mig_instances.is_empty();
+            candidate.form == Some(PoolDeviceKind::MigInstance) || !gpu.mig_instances.is_empty();
         // A user who would have had MIG here is not moved under MPS without a word.
         if candidate.oversize.is_some()
             && (has_instances || self.spec.isolation != ShareIsolation::Waived)
@@ -485,7 +492,7 @@ impl<'a> SharePlacer<'a> {
             |uuid| shares_on_gpu(self.state, address).any(|(_, device)| device.uuid == uuid);
         let mut containers = self.context.host_users().containers.iter();
         if containers
-            .any(|container| container.ticket.gpu == address && !is_known(container.ticket.uuid))
+            .any(|container| container.mount.gpu == address && !is_known(container.mount.uuid))
         {
             return Err(no_room(
                 address,
@@ -506,7 +513,7 @@ impl<'a> SharePlacer<'a> {
         if !self.context.has_mps() {
             let message = format!(
                 "a share of {address} needs MPS, and there is no {}",
-                vgpuctl_host::mps::CONTROL
+                vgpuctl_host::mps::CONTROL_PROGRAM
             );
             return Err(Problem::invalid(
                 ProblemCode::NoMps,

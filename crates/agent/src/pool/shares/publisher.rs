@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use uuid::Uuid;
 use vgpuctl_core::model::{
-    Name, PciAddress, Problem, ProblemCode, ProblemKind, ShareMechanism, ShareMount, Time,
+    ObjectName, PciAddress, Problem, ProblemCode, ProblemKind, ShareMechanism, ShareMount, WallTime,
 };
 use vgpuctl_core::paths;
 use vgpuctl_host::{Host, cgroup, containers, cuda, files, mps};
 
 use super::cdi::{self, CdiSpec};
 use super::{Share, percent_limit};
-use crate::pool::{DeviceForm, DeviceStage, Partition, PoolContext, PoolDevice, PoolState};
+use crate::pool::{
+    DeviceLifecycleStage, Partition, PoolContext, PoolDevice, PoolDeviceKind, PoolState,
+};
 
 const MPS_RETRY: Duration = Duration::from_secs(30);
 const PODMAN: [&str; 2] = ["/usr/bin/podman", "/usr/local/bin/podman"];
@@ -37,7 +39,7 @@ struct CdiPublishPass<'a> {
     state: &'a PoolState,
     context: &'a PoolContext,
     /// This map has the card's UUID for each GPU on which MPS is up.
-    mps: BTreeMap<PciAddress, Result<Name, Problem>>,
+    mps: BTreeMap<PciAddress, Result<ObjectName, Problem>>,
     written: BTreeSet<PathBuf>,
     /// This problem says why a share has no copy in `/etc/cdi`. Few runtimes need one, so the share
     /// does not fail.
@@ -49,8 +51,8 @@ impl CdiPublisher {
     /// share.
     pub fn has_leftovers(host: &Host) -> bool {
         let copies = files::list(&host.root.path(cdi::STATIC_DIR)).unwrap_or_default();
-        containers::passes(&host.root).is_ok_and(|all| !all.is_empty())
-            || !mps::started(host).is_empty()
+        containers::mount_sources(&host.root).is_ok_and(|all| !all.is_empty())
+            || !mps::started_gpus(host).is_empty()
             || copies.iter().any(|path| has_prefix(path, cdi::FILE_PREFIX))
     }
 
@@ -59,7 +61,7 @@ impl CdiPublisher {
         host: &Host,
         state: &PoolState,
         context: &PoolContext,
-        now: Time,
+        now: WallTime,
     ) -> PublishedShares {
         self.problems.clear();
         // The driver may be on its way out. What has been handed out stays, and nobody vouches for
@@ -71,9 +73,9 @@ impl CdiPublisher {
         }
         let is_ready = |device: &PoolDevice| {
             let is_ours = context
-                .found(device.gpu)
+                .gpu_report(device.gpu)
                 .is_some_and(|gpu_report| gpu_report.observed.is_pooled && !gpu_report.hangs());
-            device.stage == DeviceStage::Made
+            device.stage == DeviceLifecycleStage::Made
                 && device.fault.is_none()
                 && is_ours
                 && context.exists(device)
@@ -84,7 +86,7 @@ impl CdiPublisher {
             .collect();
         let wanted: BTreeSet<PciAddress> = ready
             .iter()
-            .filter(|(_, _, device)| device.form == DeviceForm::Mps)
+            .filter(|(_, _, device)| device.form == PoolDeviceKind::Mps)
             .map(|(_, _, device)| device.gpu)
             .collect();
         let mps = wanted
@@ -123,11 +125,11 @@ impl CdiPublisher {
         host: &Host,
         context: &PoolContext,
         gpu: PciAddress,
-    ) -> Result<Name, Problem> {
+    ) -> Result<ObjectName, Problem> {
         let card = context
             .gpu(gpu)
             .and_then(|gpu| gpu.serial.as_ref()?.parse().ok());
-        let card: Name = card.ok_or_else(|| {
+        let card: ObjectName = card.ok_or_else(|| {
             Problem::failed(
                 ProblemCode::MpsDown,
                 format!("the driver gives {gpu} no UUID to run MPS by"),
@@ -136,7 +138,7 @@ impl CdiPublisher {
         })?;
         let now = host.kernel.now();
         let failure = self.mps_failures.remove(&gpu);
-        if mps::is_up(host, &card) && mps::started(host).contains(&gpu) {
+        if mps::is_up(host, &card) && mps::started_gpus(host).contains(&gpu) {
             return Ok(card);
         }
         let (when, problem) = match failure {
@@ -156,19 +158,19 @@ impl CdiPublisher {
         let has_share = |gpu| {
             state
                 .shares()
-                .any(|(_, _, device)| device.gpu == gpu && device.form == DeviceForm::Mps)
+                .any(|(_, _, device)| device.gpu == gpu && device.form == PoolDeviceKind::Mps)
         };
         let has_container = |gpu| {
             context
                 .host_users()
                 .containers
                 .iter()
-                .any(|container| container.ticket.gpu == gpu)
+                .any(|container| container.mount.gpu == gpu)
         };
         // MPS has its GPU open, which would keep a failed one from being reset.
         let is_needed =
-            |gpu| has_share(gpu) && context.failure(gpu).is_none() || has_container(gpu);
-        for gpu in mps::started(host)
+            |gpu| has_share(gpu) && context.gpu_failure(gpu).is_none() || has_container(gpu);
+        for gpu in mps::started_gpus(host)
             .into_iter()
             .filter(|gpu| !is_needed(*gpu))
         {
@@ -178,7 +180,7 @@ impl CdiPublisher {
                 && scan
                     .containers
                     .iter()
-                    .all(|container| container.ticket.gpu != gpu)
+                    .all(|container| container.mount.gpu != gpu)
             {
                 self.mps_failures.remove(&gpu);
                 self.problems.extend(mps::stop(host, gpu).err());
@@ -225,17 +227,17 @@ impl CdiPublishPass<'_> {
             .minor;
         let driver_files = self
             .context
-            .userland
+            .cuda_driver_files
             .as_ref()
             .ok_or_else(driver_not_ready)?
             .as_ref()
             .map_err(Problem::clone)?;
         let (instance, mps) = match self.mps.get(&gpu) {
-            Some(card) if device.form == DeviceForm::Mps => (None, Some(card.clone()?)),
+            Some(card) if device.form == PoolDeviceKind::Mps => (None, Some(card.clone()?)),
             _ => {
                 let ids = self
                     .context
-                    .instance(device)
+                    .live_instance(device)
                     .and_then(|live| Some((live.id, *live.compute_ids.first()?)));
                 (Some(ids.ok_or_else(driver_not_ready)?), None)
             }
@@ -247,7 +249,7 @@ impl CdiPublishPass<'_> {
             uuid: device.uuid,
             percent: percent_limit(self.state, share, device),
         };
-        let pass = containers::pass_for(&mount, &nodes);
+        let pass = containers::mount_source_for(&mount, &nodes);
         let caps_memory = mps.is_some() && cgroup::region(host, gpu).is_some();
         let capability = instance.map(|ids| cuda::capability_file(minor, ids));
         let name = &partition.name;
@@ -264,7 +266,7 @@ impl CdiPublishPass<'_> {
             caps_memory,
         };
         let json = format!("{:#}\n", cdi_spec.to_json());
-        let pass_dir = containers::issue(
+        let pass_dir = containers::create_mount_source(
             &host.root,
             &pass,
             partition.owner.uid(),
@@ -316,8 +318,13 @@ impl CdiPublishPass<'_> {
             }
         }
         let root = &self.host.root;
-        if let Err(error) = containers::withdraw_where(root, |pass| !self.written.contains(pass)) {
-            problems.push(files::cannot_write(&root.path(paths::PASSES), &error));
+        if let Err(error) =
+            containers::remove_mount_sources_where(root, |pass| !self.written.contains(pass))
+        {
+            problems.push(files::cannot_write(
+                &root.path(paths::SHARE_MOUNT_SOURCES),
+                &error,
+            ));
         }
         problems
     }

@@ -2,7 +2,7 @@
 //! This module is pure.
 
 use vgpuctl_core::model::{
-    CudaInfo, Gpu, MigProfile, PciAddress, Problem, ProblemCode, TypeCatalogue, listed,
+    CudaInfo, Gpu, MigProfile, PciAddress, Problem, ProblemCode, TypeCatalogue, comma_separated,
 };
 
 /// A share that asks for less than this percentage of both the compute and the memory gets no whole
@@ -67,7 +67,7 @@ pub fn check_whole(
     }
     let smaller = plain_profiles(catalogue).filter(|profile| !is_whole(profile));
     let next = smaller.max_by_key(|profile| (profile.name.gigabytes, profile.name.slices));
-    let sizes = listed(
+    let sizes = comma_separated(
         next.into_iter()
             .chain([profile])
             .map(|profile| describe_size(catalogue, profile)),

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use vgpuctl_core::model::{Problem, ProblemCode};
-use vgpuctl_core::paths::Root;
+use vgpuctl_core::paths::HostRoot;
 
 use super::replica::{self, ReplicaContents};
 use crate::database::Database;
@@ -12,7 +12,7 @@ use crate::pool::PoolState;
 use crate::reconcile::pool_layouts;
 
 pub struct LoadedPoolState {
-    pub book: PoolState,
+    pub state: PoolState,
     /// Each entry says what is wrong with a copy that is damaged or missing.
     pub damage: Vec<String>,
     /// The doubt says why the state may lack something that the host has.
@@ -30,7 +30,7 @@ impl LoadedPoolState {
 }
 
 /// Gives the databases that hold the copies, in the order in which they are written.
-pub fn databases(root: &Root) -> [Database; 3] {
+pub fn databases(root: &HostRoot) -> [Database; 3] {
     [
         Database::of_history(root),
         Database::of_pools(root),
@@ -40,7 +40,7 @@ pub fn databases(root: &Root) -> [Database; 3] {
 
 /// Loads the best copy. It fails if a copy cannot be used for now, or is a later release's, and no
 /// other is whole.
-pub fn load(root: &Root) -> Result<LoadedPoolState, Problem> {
+pub fn load(root: &HostRoot) -> Result<LoadedPoolState, Problem> {
     let mut copies: Vec<(Database, ReplicaContents)> = Vec::new();
     let mut absent = Vec::new();
     let mut unusable = None;
@@ -72,7 +72,7 @@ pub fn load(root: &Root) -> Result<LoadedPoolState, Problem> {
         .iter()
         .any(|(_, copy)| copy.seal.is_some_and(|seal| seal.commits > 1))
     {
-        let missing = absent.iter().filter(|database| database.is_lasting);
+        let missing = absent.iter().filter(|database| database.is_persistent);
         damage.extend(missing.map(|database| {
             format!(
                 "{} is missing, or has been emptied",
@@ -95,7 +95,7 @@ pub fn load(root: &Root) -> Result<LoadedPoolState, Problem> {
     let pools_file = Database::of_pools(root);
     let is_replaced = newest_copies
         .clone()
-        .all(|(database, _)| database.is_lasting)
+        .all(|(database, _)| database.is_persistent)
         && newest_copies
             .any(|(database, copy)| database.path() == pools_file.path() && copy.is_replaced);
     let mut copies = copies.into_iter().map(|(_, contents)| contents);
@@ -120,7 +120,7 @@ pub fn load(root: &Root) -> Result<LoadedPoolState, Problem> {
         None
     };
     Ok(LoadedPoolState {
-        book: state,
+        state,
         damage,
         doubt,
     })
@@ -128,7 +128,7 @@ pub fn load(root: &Root) -> Result<LoadedPoolState, Problem> {
 
 /// Says whether a stored layout has a device that the state lacks. The layouts are derived from the
 /// state, so such a device shows that the state has been lost or is old.
-fn has_unknown_devices(root: &Root, state: &PoolState) -> bool {
+fn has_unknown_devices(root: &HostRoot, state: &PoolState) -> bool {
     let uuids: BTreeSet<_> = state.devices().map(|(_, device)| device.uuid).collect();
     pool_layouts::all(root).into_iter().any(|(gpu, stored)| {
         let Ok(stored) = stored else { return true };
@@ -144,7 +144,7 @@ fn has_unknown_devices(root: &Root, state: &PoolState) -> bool {
 }
 
 /// Reads every copy, and reports what the daemon has not repaired. Only root can read them.
-pub fn examine(root: &Root) -> Vec<Problem> {
+pub fn check_stored_state(root: &HostRoot) -> Vec<Problem> {
     let damage = || load(root).map(|loaded| loaded.findings());
     // The second reading rules out a change that was under way during the first.
     let findings = match damage() {

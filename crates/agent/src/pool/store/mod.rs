@@ -12,7 +12,7 @@ use vgpuctl_core::model::Problem;
 use crate::database::{Database, DatabaseError};
 use crate::pool::PoolState;
 
-pub use load::{LoadedPoolState, examine, load};
+pub use load::{LoadedPoolState, check_stored_state, load};
 pub use sqlite::SqliteStore;
 
 /// Whether a change has to outlast a reboot.

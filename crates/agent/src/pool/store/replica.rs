@@ -7,7 +7,7 @@ use rusqlite::types::Value;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
-use vgpuctl_core::model::{Time, derived_uuid};
+use vgpuctl_core::model::{WallTime, derived_uuid};
 
 use super::rows::{CLOCK, COUNTERS, StateRow};
 use crate::database::{Database, DatabaseError, salvage, to_json};
@@ -26,7 +26,7 @@ pub struct ReplicaChecksum {
     /// rows.
     pub digest: Uuid,
     /// This time is by the real clock, as the file's own times are.
-    written: Time,
+    written: WallTime,
 }
 
 /// What has been read of a copy.
@@ -126,7 +126,7 @@ pub fn read(database: &Database) -> Result<Option<ReplicaContents>, DatabaseErro
     }
     let changed = database
         .stamp()
-        .map(|(_, _, seconds, _)| Time::default().shifted(seconds.saturating_mul(1000)));
+        .map(|(_, _, seconds, _)| WallTime::default().shifted(seconds.saturating_mul(1000)));
     contents.is_replaced = contents
         .seal
         .zip(changed)
@@ -178,7 +178,7 @@ pub fn write(
             sum ^= digest(kind, key, entry);
         }
     }
-    let written = Time::of(SystemTime::now());
+    let written = WallTime::from_system_time(SystemTime::now());
     let seal = ReplicaChecksum {
         commits: state.counters.commits,
         digest: Uuid::from_u128(sum),

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::pool::templates::Template;
+use crate::pool::templates::RequestTemplate;
 use crate::pool::tracking_map::ChangeTrackingMap;
 use crate::pool::{Partition, PoolRequest, PoolState, QuarantineEntry};
 
@@ -120,7 +120,7 @@ impl PoolState {
             }
             "request" => self.requests.insert(parse::<PoolRequest>(entry)?),
             "template" => {
-                let template: Template = parse(entry)?;
+                let template: RequestTemplate = parse(entry)?;
                 self.templates.insert(template.name.clone(), template);
             }
             "receipt" => self.idempotency_records.insert(parse(entry)?),

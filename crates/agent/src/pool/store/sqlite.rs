@@ -6,8 +6,8 @@
 use std::time::Duration;
 
 use vgpuctl_core::model::{Problem, escape_line};
-use vgpuctl_core::paths::Root;
-use vgpuctl_host::stored_file::mended;
+use vgpuctl_core::paths::HostRoot;
+use vgpuctl_host::stored_file::repaired_warning;
 
 use super::replica::ReplicaChecksum;
 use super::rows::StateRow;
@@ -31,7 +31,7 @@ struct StateReplica {
 }
 
 pub struct SqliteStore {
-    root: Root,
+    root: HostRoot,
     replicas: [StateReplica; 3],
     /// The history does not have these entries yet.
     pending_history: Vec<OwnerHistoryEntry>,
@@ -57,7 +57,7 @@ impl StateReplica {
         let base = self.seal.filter(|seal| seal.commits == base_commits);
         let written = database.write(|connection| {
             if self.has_history {
-                history::add_notes(connection, history)?;
+                history::add_owner_entries(connection, history)?;
             }
             replica::write(connection, base, changes, state)
         });
@@ -87,7 +87,7 @@ impl StateReplica {
             // Another writer has the database just now.
             Err(DatabaseError::Sqlite(_)) => return false,
             // A simulated reboot empties `/run` under a daemon that lives on.
-            Err(failure) if failure.is_absence() && !self.database.is_lasting => {}
+            Err(failure) if failure.is_absence() && !self.database.is_persistent => {}
             Ok(false) | Err(_) => {
                 log_repair(&format!(
                     "{} is damaged, missing or out of date",
@@ -100,7 +100,7 @@ impl StateReplica {
 }
 
 fn log_repair(damage: &str) {
-    let problem = mended(damage);
+    let problem = repaired_warning(damage);
     tracing::warn!(
         code = problem.code.name(),
         "{} ({})",
@@ -111,7 +111,7 @@ fn log_repair(damage: &str) {
 
 impl SqliteStore {
     /// The first change, or [`PoolStore::repair`], writes each copy anew.
-    pub fn new(root: &Root) -> Self {
+    pub fn new(root: &HostRoot) -> Self {
         let replica = |database: Database| StateReplica {
             has_history: database.path() == Database::of_history(root).path(),
             database,
@@ -155,7 +155,7 @@ impl PoolStore for SqliteStore {
         self.pending_history.extend(state.history.iter().cloned());
         for index in 0..self.replicas.len() {
             let replica = &self.replicas[index];
-            if !replica.database.is_lasting
+            if !replica.database.is_persistent
                 && durability == WriteDurability::Lasting
                 && let Some(failure) = self.refusal()
             {
@@ -167,7 +167,7 @@ impl PoolStore for SqliteStore {
         let surplus = self
             .pending_history
             .len()
-            .saturating_sub(history::KEPT as usize);
+            .saturating_sub(history::MAX_KEPT_ENTRIES as usize);
         self.pending_history.drain(..surplus);
         Ok(())
     }
@@ -176,7 +176,7 @@ impl PoolStore for SqliteStore {
         let lasting = self
             .replicas
             .iter()
-            .filter(|replica| replica.database.is_lasting);
+            .filter(|replica| replica.database.is_persistent);
         lasting
             .map(|replica| replica.failure.clone())
             .collect::<Option<Vec<_>>>()?
@@ -188,7 +188,7 @@ impl PoolStore for SqliteStore {
             // Only the history needs repair while no state has been stored.
             let replica = &mut self.replicas[0];
             if replica.stamp != replica.database.stamp()
-                && replica.database.without_waiting().mend().is_ok()
+                && replica.database.without_waiting().repair().is_ok()
             {
                 replica.stamp = replica.database.stamp();
             }
@@ -203,7 +203,7 @@ impl PoolStore for SqliteStore {
             if replica.is_outdated(state.counters.commits, must_read) {
                 replica.seal = None;
                 // If that fails, so does the write, which is reported.
-                _ = replica.database.without_waiting().mend();
+                _ = replica.database.without_waiting().repair();
                 self.write(index, state.counters.commits, &[], state);
             }
         }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::ArrangementSearch;
-use crate::model::{TypeId, VfIndex, Vgpu, VgpuParams};
+use crate::model::{VfIndex, Vgpu, VgpuParams, VgpuTypeId};
 use crate::plan::demand::WantedVgpu;
 use crate::plan::devices::{BusyReason, KnownVgpu, find_vgpu};
 use crate::plan::slots::{self, PreferredSlot};
@@ -22,7 +22,7 @@ impl ArrangementSearch<'_> {
                 let per_instance = vgpu_type
                     .backing
                     .map_or(1, |backing| backing.per_instance as usize);
-                if per_instance <= 1 || catalogue.profile_under(&vgpu_type.id) != Some(profile) {
+                if per_instance <= 1 || catalogue.backing_profile(&vgpu_type.id) != Some(profile) {
                     continue;
                 }
                 let wanted = self
@@ -73,7 +73,10 @@ impl ArrangementSearch<'_> {
 
     /// Finds a framebuffer slot for each wanted vGPU, and marks the live ones that must leave
     /// theirs.
-    pub(super) fn find_slots(&self, unmoved: &mut [bool]) -> Option<Vec<(TypeId, Option<u32>)>> {
+    pub(super) fn find_slots(
+        &self,
+        unmoved: &mut [bool],
+    ) -> Option<Vec<(VgpuTypeId, Option<u32>)>> {
         let catalogue = self.input.catalogue();
         let mut preferred_slots = Vec::new();
         for (known, unmoved) in self.devices.vgpus.iter().zip(&*unmoved) {
@@ -138,7 +141,7 @@ impl ArrangementSearch<'_> {
     pub(super) fn place_vgpus(
         &self,
         unmoved: &[bool],
-        mut slots: Vec<(TypeId, Option<u32>)>,
+        mut slots: Vec<(VgpuTypeId, Option<u32>)>,
     ) -> Option<Vec<Vgpu>> {
         let gpu = self.input.gpu;
         let mut order: Vec<usize> = (0..unmoved.len()).collect();
@@ -252,9 +255,9 @@ impl ArrangementSearch<'_> {
 }
 
 /// Gives each vGPU that is not fixed one of its type's slots: its old one, if that is among them.
-fn assign_slots(slots: &mut Vec<(TypeId, Option<u32>)>, vgpus: &mut [Vgpu], fixed: &[bool]) {
+fn assign_slots(slots: &mut Vec<(VgpuTypeId, Option<u32>)>, vgpus: &mut [Vgpu], fixed: &[bool]) {
     let mut order: Vec<usize> = (0..vgpus.len()).collect();
-    order.sort_by_key(|index| (!fixed[*index], !vgpus[*index].params.has_pin()));
+    order.sort_by_key(|index| (!fixed[*index], !vgpus[*index].params.has_pinned_slot()));
     let mut without_slot = Vec::new();
     for index in order {
         let vgpu = &vgpus[index];

@@ -1,7 +1,7 @@
 //! Checks that a GPU can have what a spec asks for, and says what would fit if it cannot.
 
 use super::{SpecResolver, shapes};
-use crate::model::{MigDeviceName, ProblemCode, VgpuScheduler, VgpuType, listed};
+use crate::model::{MigDeviceName, ProblemCode, VgpuScheduler, VgpuType, comma_separated};
 use crate::plan::demand::{LayoutDemand, WantedVgpu};
 use crate::plan::fit;
 
@@ -20,14 +20,19 @@ impl SpecResolver<'_> {
                 time_sliced.name
             );
             let remedy = "use either MIG-backed types, or time-sliced ones with no `mig_devices`; `vgpuctl types` tells which is which";
-            self.refuse(&spec.vgpus.place, ProblemCode::MigMismatch, cause, remedy);
+            self.refuse(
+                &spec.vgpus.location,
+                ProblemCode::MigMismatch,
+                cause,
+                remedy,
+            );
         }
         if let Some(params) = &spec.params
             && !gpu.capabilities.has_params
             && !params.value.is_empty()
         {
             self.refuse(
-                &params.place,
+                &params.location,
                 ProblemCode::Unsupported,
                 "only NVIDIA's driver takes `params`".into(),
                 "remove it",
@@ -36,7 +41,7 @@ impl SpecResolver<'_> {
         let Some(scheduler) = &spec.scheduler else {
             return;
         };
-        let place = &scheduler.place;
+        let place = &scheduler.location;
         let policy = scheduler.value.policy;
         match &catalogue.scheduler {
             _ if demand.mig_mode => self.refuse(
@@ -46,7 +51,7 @@ impl SpecResolver<'_> {
                 "remove `scheduler`",
             ),
             // In MIG mode the driver may not say what it supports.
-            None if gpu.mig_mode || gpu.blind.is_some() => {}
+            None if gpu.mig_mode || gpu.nvml_unavailable.is_some() => {}
             None => self.refuse(
                 place,
                 ProblemCode::Unsupported,
@@ -56,7 +61,7 @@ impl SpecResolver<'_> {
             Some(limits) if !limits.policies.contains(&policy) => {
                 let remedy = format!(
                     "it offers {}",
-                    listed(limits.policies.iter().map(|policy| policy.name()))
+                    comma_separated(limits.policies.iter().map(|policy| policy.name()))
                 );
                 self.refuse(
                     place,
@@ -100,7 +105,7 @@ impl SpecResolver<'_> {
                 format_counts(devices, ToString::to_string)
             );
             self.refuse(
-                &written.place,
+                &written.location,
                 ProblemCode::DoesNotFit,
                 cause,
                 what_would_fit(devices, ToString::to_string, fits),
@@ -114,7 +119,7 @@ impl SpecResolver<'_> {
                 let remedy = format!(
                     "set \"{profile}\" = {needed}, or leave `mig_devices` out to have it derived"
                 );
-                self.refuse(&written.place, ProblemCode::MigMismatch, cause, remedy);
+                self.refuse(&written.location, ProblemCode::MigMismatch, cause, remedy);
             }
         }
     }
@@ -162,7 +167,7 @@ impl SpecResolver<'_> {
             let cause =
                 format!("{asked} need mixed-size mode, which excludes the fixed-share scheduler");
             let remedy = "set `scheduler` to best-effort or equal-share, or use one size";
-            self.refuse(&spec.vgpus.place, ProblemCode::Conflict, cause, remedy);
+            self.refuse(&spec.vgpus.location, ProblemCode::Conflict, cause, remedy);
             return;
         }
         let one_size = counts
@@ -179,7 +184,7 @@ impl SpecResolver<'_> {
         };
         let remedy = what_would_fit(&counts, name, |counts| fits_under(scheduler, counts));
         self.refuse(
-            &spec.vgpus.place,
+            &spec.vgpus.location,
             ProblemCode::DoesNotFit,
             format!("there is no room for {asked}{why}"),
             remedy,
@@ -227,7 +232,7 @@ fn what_would_fit<T: Clone>(
 }
 
 fn format_counts<T>(counts: &[(T, u32)], name: impl Fn(&T) -> String) -> String {
-    listed(
+    comma_separated(
         counts
             .iter()
             .filter(|(_, count)| *count > 0)

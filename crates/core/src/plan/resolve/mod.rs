@@ -9,7 +9,8 @@ use super::devices::KnownDevices;
 use super::{PlanGoal, PlannerInput, equal, nova, pooled};
 use crate::model::{
     ConfigLocation, Gpu, LayoutSpec, Located, MigDeviceName, NO_SRIOV_REMEDY, Problem, ProblemCode,
-    ProblemKind, Series, TypeRef, VgpuInterface, VgpuSpec, VgpuType, listed, nearest,
+    ProblemKind, VgpuInterface, VgpuSeries, VgpuSpec, VgpuType, VgpuTypeRef, closest_match,
+    comma_separated,
 };
 
 pub fn no_sriov(gpu: &Gpu) -> Problem {
@@ -90,7 +91,10 @@ pub fn warnings(
 ) -> Vec<Problem> {
     let address = input.gpu.address;
     let mut warnings = Vec::new();
-    if demand.mig_mode && input.catalogue().profiles.is_empty() && input.gpu.blind.is_none() {
+    if demand.mig_mode
+        && input.catalogue().profiles.is_empty()
+        && input.gpu.nvml_unavailable.is_none()
+    {
         let message =
             format!("the driver lists the MIG profiles of {address} only while MIG mode is on");
         warnings.push(Problem::warning(
@@ -99,7 +103,7 @@ pub fn warnings(
             "`apply` places the MIG instances after that step",
         ));
     }
-    let PlanGoal::Wish(spec) = goal else {
+    let PlanGoal::Spec(spec) = goal else {
         return warnings;
     };
     if input.gpu.interface == VgpuInterface::Vfio
@@ -113,7 +117,7 @@ pub fn warnings(
                 message,
                 "name the VF's address in the guest",
             )
-            .at(&uuid.place),
+            .at(&uuid.location),
         );
     }
     warnings.extend(match &spec.vgpus.value {
@@ -170,7 +174,7 @@ impl<'a> SpecResolver<'a> {
             .push(Problem::invalid(code, message, remedy).at(place));
     }
 
-    fn find_type(&mut self, wanted: &Located<TypeRef>) -> Option<&'a VgpuType> {
+    fn find_type(&mut self, wanted: &Located<VgpuTypeRef>) -> Option<&'a VgpuType> {
         let types = &self.input.catalogue().types;
         let found = self.input.catalogue().type_named(&wanted.value);
         if found.is_none() {
@@ -189,7 +193,7 @@ impl<'a> SpecResolver<'a> {
                     .split_once('-')
                     .is_some_and(|(_, tail)| tail == typed.to_lowercase())
             });
-            let by_number = nearest(
+            let by_number = closest_match(
                 &format!("nvidia-{typed}"),
                 types.iter().map(|vgpu_type| vgpu_type.id.as_str()),
             );
@@ -198,14 +202,14 @@ impl<'a> SpecResolver<'a> {
                 .or_else(|| typed.parse::<u32>().ok().and(by_number));
             let offer = format!(
                 "it offers {}",
-                listed(types.iter().map(VgpuType::short_name))
+                comma_separated(types.iter().map(VgpuType::short_name))
             );
-            let remedy = match guess.or_else(|| nearest(typed, spellings)) {
+            let remedy = match guess.or_else(|| closest_match(typed, spellings)) {
                 Some(name) => format!("did you mean `{name}`? `vgpuctl types` lists them all"),
                 None => offer,
             };
             self.refuse(
-                &wanted.place,
+                &wanted.location,
                 ProblemCode::UnknownType,
                 format!("there is no vGPU type `{typed}`"),
                 remedy,
@@ -228,7 +232,7 @@ impl<'a> SpecResolver<'a> {
                 count as usize
             ]
         };
-        let place = &spec.vgpus.place;
+        let place = &spec.vgpus.location;
         match &spec.vgpus.value {
             VgpuSpec::Passthrough | VgpuSpec::Pooled(_) => Vec::new(),
             VgpuSpec::Counts(counts) if counts.is_empty() => Vec::new(),
@@ -257,7 +261,7 @@ impl<'a> SpecResolver<'a> {
                         let cause =
                             format!("`vgpus` has {} twice, under two names", vgpu_type.name);
                         self.refuse(
-                            &name.place,
+                            &name.location,
                             ProblemCode::Conflict,
                             cause,
                             "keep one, with the whole count",
@@ -293,7 +297,7 @@ impl<'a> SpecResolver<'a> {
                         let remedy =
                             format!("use an index from 0 to {}", gpu.total_vfs.saturating_sub(1));
                         self.refuse(
-                            &entry.index.place,
+                            &entry.index.location,
                             ProblemCode::NoSuchVf,
                             format!("it has no VF {}", entry.index.value),
                             remedy,
@@ -305,7 +309,7 @@ impl<'a> SpecResolver<'a> {
                         let remedy =
                             format!("choose another UUID, or first remove that vGPU from {owner}");
                         self.refuse(
-                            &uuid.place,
+                            &uuid.location,
                             ProblemCode::UuidTaken,
                             format!("UUID {} belongs to a vGPU of {owner}", uuid.value),
                             remedy,
@@ -333,15 +337,15 @@ impl<'a> SpecResolver<'a> {
         }
     }
 
-    fn equal_type(&mut self, count: u32, series: Option<Series>) -> Option<&'a VgpuType> {
+    fn equal_type(&mut self, count: u32, series: Option<VgpuSeries>) -> Option<&'a VgpuType> {
         let catalogue = self.input.catalogue();
-        let place = &self.spec.vgpus.place;
-        let offered = equal::series_on_offer(catalogue);
+        let place = &self.spec.vgpus.location;
+        let offered = equal::offered_series(catalogue);
         if let Some(series) = series.filter(|series| !offered.contains(series)) {
             let remedy = if offered.is_empty() {
                 "leave `series` out".into()
             } else {
-                format!("it offers {}", listed(&offered))
+                format!("it offers {}", comma_separated(&offered))
             };
             self.refuse(
                 place,
@@ -365,7 +369,7 @@ impl<'a> SpecResolver<'a> {
                 place,
                 ProblemCode::DoesNotFit,
                 cause,
-                format!("use one of {}{other}", listed(counts)),
+                format!("use one of {}{other}", comma_separated(counts)),
             );
         }
         found
@@ -378,10 +382,10 @@ impl<'a> SpecResolver<'a> {
             return Vec::new();
         };
         if !catalogue.mig_capable
-            || catalogue.profiles.is_empty() && gpu.mig_mode && gpu.blind.is_none()
+            || catalogue.profiles.is_empty() && gpu.mig_mode && gpu.nvml_unavailable.is_none()
         {
             self.refuse(
-                &devices.place,
+                &devices.location,
                 ProblemCode::NoMig,
                 "it has no MIG".into(),
                 "remove `mig_devices`",
@@ -401,12 +405,12 @@ impl<'a> SpecResolver<'a> {
                 continue;
             }
             let typed = name.value.profile.to_string();
-            let guess = nearest(&typed, &names)
+            let guess = closest_match(&typed, &names)
                 .map(|name| format!("did you mean `{name}`? "))
                 .unwrap_or_default();
-            let remedy = format!("{guess}it offers {}", listed(&names));
+            let remedy = format!("{guess}it offers {}", comma_separated(&names));
             self.refuse(
-                &name.place,
+                &name.location,
                 ProblemCode::UnknownProfile,
                 format!("there is no MIG profile `{typed}`"),
                 remedy,

@@ -79,7 +79,9 @@ pub fn steps_to(
     for instance in &layout.mig_instances {
         match (0..arrangement.instance_stays.len()).find(|index| {
             arrangement.instance_stays[*index]
-                && devices.instances[*index].instance.same_place(instance)
+                && devices.instances[*index]
+                    .instance
+                    .is_same_gpu_instance(instance)
         }) {
             None => steps.push(Step::CreateMigInstance(instance.clone())),
             Some(index) if arrangement.compute_changes.contains(&index) => {
@@ -124,7 +126,7 @@ fn set_modes(steps: &mut Vec<Step>, gpu: &Gpu, layout: &Layout) {
     let is_mixed = gpu.mixed_size && !steps.iter().any(Step::rebinds);
     let mut turns_off = is_mixed && !layout.mixed_size;
     let mut turns_on = !is_mixed && layout.mixed_size;
-    if gpu.unread.mixed_size.is_some() && gpu.vgpus.is_empty() {
+    if gpu.failed_readings.mixed_size.is_some() && gpu.vgpus.is_empty() {
         // The mode may be either, so it is set before the first vGPU is made.
         let has_mode = gpu
             .catalogue
@@ -186,7 +188,7 @@ fn definition_steps(layout: &Layout, input: &PlannerInput<'_>, delete_stale: boo
     let same_file = |a: &Vgpu, b: &Vgpu| a.uuid == b.uuid && a.parent == b.parent;
     let mut steps = Vec::new();
     let mut in_order = Vec::new();
-    for defined in input.defined {
+    for defined in input.mdevctl_definitions {
         let Some(old) = defined_vgpu(defined, input) else {
             continue;
         };

@@ -2,9 +2,9 @@
 
 use crate::model::{Step, VgpuSpec};
 use crate::plan::devices::KnownDevices;
-use crate::plan::{Plan, PlanGoal, PlannerInput};
+use crate::plan::{GpuPlan, PlanGoal, PlannerInput};
 
-impl Plan {
+impl GpuPlan {
     /// A pending change stays while it is wanted and would cost nobody a device. Otherwise the GPU
     /// would come up in the wrong mode, and could leave it only by another reboot.
     pub fn cancel_unwanted_mode_change(&mut self, goal: PlanGoal<'_>, input: &PlannerInput<'_>) {
@@ -24,7 +24,7 @@ impl Plan {
                 .iter()
                 .any(|known| known.busy && !known.usage.settling);
         let is_unwanted = match goal {
-            PlanGoal::Wish(spec) => match &spec.vgpus.value {
+            PlanGoal::Spec(spec) => match &spec.vgpus.value {
                 // An empty GPU of a pool may have either mode.
                 VgpuSpec::Pooled(pool_layout) => {
                     pool_layout.mps
@@ -34,7 +34,9 @@ impl Plan {
                 _ => true,
             },
             PlanGoal::Empty => true,
-            PlanGoal::Hold | PlanGoal::Reset | PlanGoal::Recover | PlanGoal::Salvage(_) => false,
+            PlanGoal::LastApplied | PlanGoal::Reset | PlanGoal::Recover | PlanGoal::Salvage(_) => {
+                false
+            }
         };
         if is_in_use || is_unwanted {
             self.steps.insert(0, Step::CancelMigModeChange);

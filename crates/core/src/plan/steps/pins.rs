@@ -17,7 +17,7 @@ fn is_asked_for(parent: PciAddress, uuid: Option<Uuid>, input: &PlannerInput<'_>
     let mut on_record = input.pending_vgpus().iter().chain(input.recorded_vgpus());
     on_record.any(|vgpu| {
         let is_it = vgpu.parent == parent && uuid.is_none_or(|uuid| uuid == vgpu.uuid);
-        is_it && vgpu.params.has_pin()
+        is_it && vgpu.params.has_pinned_slot()
     })
 }
 
@@ -26,7 +26,7 @@ fn is_asked_for(parent: PciAddress, uuid: Option<Uuid>, input: &PlannerInput<'_>
 pub fn without_pin(params: VgpuParams, live: &LiveVgpu, input: &PlannerInput<'_>) -> VgpuParams {
     let is_ours = input.gpu.assigns_slots_late && !is_asked_for(live.parent, live.uuid, input);
     if is_ours {
-        params.without_pin()
+        params.without_pinned_slot()
     } else {
         params
     }
@@ -39,7 +39,7 @@ pub fn defined_without_pin(defined: &MdevctlDefinition, input: &PlannerInput<'_>
     if is_asked_for(defined.parent, Some(defined.uuid), input) {
         params
     } else {
-        params.without_pin()
+        params.without_pinned_slot()
     }
 }
 
@@ -51,8 +51,8 @@ pub fn is_definition_current(defined: &MdevctlDefinition, input: &PlannerInput<'
         .iter()
         .find(|live| live.uuid == Some(defined.uuid));
     match live.and_then(|live| live.params.as_ref()) {
-        Some(params) if params.has_pin() => *params == defined.params,
-        Some(_) => !defined.params.has_pin(),
+        Some(params) if params.has_pinned_slot() => *params == defined.params,
+        Some(_) => !defined.params.has_pinned_slot(),
         None => true,
     }
 }
@@ -68,7 +68,7 @@ pub fn asked_slot(params: Option<&VgpuParams>, input: &PlannerInput<'_>) -> Opti
 /// Says whether a new pin can give a vGPU another slot. The vGPU holds none until its guest starts,
 /// and only a slot that the config has named must stay.
 pub fn is_movable(known: &KnownVgpu<'_>, input: &PlannerInput<'_>) -> bool {
-    let has_named_slot = known.vgpu.start.is_some() && known.vgpu.params.has_pin();
+    let has_named_slot = known.vgpu.start.is_some() && known.vgpu.params.has_pinned_slot();
     input.gpu.assigns_slots_late && !known.usage.is_running() && !has_named_slot
 }
 
