@@ -1,4 +1,5 @@
 # Example alerts. They expect the scrape job to be named vgpuctl.
+# The runbook is /usr/share/doc/vgpuctl/docs/guides/alerts.md.
 groups:
   - name: vgpuctl
     rules:
