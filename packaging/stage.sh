@@ -23,10 +23,12 @@ install -D "$binary" "$root/usr/bin/vgpuctl"
 install -D -m 644 -t "$root/$units" systemd/vgpuctl.service systemd/vgpuctl-mps@.service systemd/vgpuctl-passthrough.service
 install -D -t "$root/$units-generators" systemd/vgpuctl-generator
 install -D -m 644 -t "$doc" README.md CHANGELOG.md
-install -D -m 644 -t "$doc/docs" docs/*.md
+for dir in docs docs/guides docs/reference; do
+    install -D -m 644 -t "$doc/$dir" "$dir"/*.md
+done
 install -D -m 644 -t "$doc/config" config/*.toml
-install -D -m 644 -t "$doc/docs" docs/openapi.json
-install -D -m 644 -t "$root/usr/share/vgpuctl" systemd/network.conf packaging/prometheus/alerts.yml
+install -D -m 644 -t "$doc/docs" docs/openapi.json docs/config.schema.json
+install -D -m 644 -t "$root/usr/share/vgpuctl" systemd/network.conf packaging/prometheus/alerts.yml docs/config.schema.json
 install -D -t "$root/usr/share/vgpuctl" packaging/pools/detach-guests packaging/pools/run-mps
 install -d "$root/etc/vgpuctl/config.d"
 "$binary" __generate "$root/usr/share"

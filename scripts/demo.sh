@@ -4,7 +4,8 @@ set -eu
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 cd "$checkout"
 
-cargo build --locked --quiet
+echo "Building vgpuctl. The first build takes a few minutes." >&2
+cargo build --locked
 PATH=$(cd "${CARGO_TARGET_DIR:-target}/debug" && pwd):$PATH
 
 scratch=$(mktemp -d)

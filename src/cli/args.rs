@@ -1,4 +1,4 @@
-//! The command line.
+//! The verbs and options of the command line. Their doc comments are the help text.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -38,15 +38,20 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Verb {
+    /// Print a commented config for this host
+    Init,
     /// Show each GPU: its state, its slices or framebuffer, its vGPUs and their guests
     Status {
         /// Exit with a status other than 0 unless every GPU is as it should be
         #[arg(long)]
         check: bool,
+        /// Only this GPU; may be repeated
+        #[arg(long = "gpu", value_name = "ADDRESS")]
+        gpus: Vec<PciAddress>,
     },
     /// Watch the GPUs, their guests and their load
     Top {
-        /// The time between two looks
+        /// The time between two updates
         #[arg(long, default_value = "2s", value_name = "TIME", value_parser = parse_interval)]
         interval: Duration,
     },
@@ -94,12 +99,12 @@ pub enum Verb {
         #[arg(long, requires = "remove_devices")]
         ignore_stopped_guests: bool,
     },
-    /// Have the daemon cut GPUs that the config does not select, as its API does
+    /// Have the daemon partition GPUs that the config does not select, as its API does
     Job {
         #[command(subcommand)]
         verb: JobVerb,
     },
-    /// Show the pools, whose GPUs are cut on demand
+    /// Show the pools, whose devices are created on demand
     Pool {
         #[command(subcommand)]
         verb: PoolVerb,
@@ -166,7 +171,7 @@ pub enum Verb {
     Cordon {
         address: PciAddress,
     },
-    /// Offer it to Nova again
+    /// Offer a cordoned VF or GPU again
     Uncordon {
         address: PciAddress,
     },
@@ -226,7 +231,7 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
     let interval = seconds.or_else(|| humantime::parse_duration(text).ok());
     let allowed = Duration::from_millis(100)..=Duration::from_secs(3600);
     interval
-        .filter(|own| allowed.contains(own))
+        .filter(|interval| allowed.contains(interval))
         .ok_or_else(|| "write a time from 100ms to 1h".to_owned())
 }
 

@@ -2,17 +2,14 @@
 
 use std::path::Path;
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 use vgpuctl_core::model::Problem;
 use vgpuctl_host::files;
 
-use super::args::Cli;
-
 /// Fills a directory that is laid out like `/usr/share`.
 pub fn generate(share: &Path) -> Result<(), Problem> {
     // The completion generators do not leave out hidden verbs themselves.
-    let all = Cli::command();
+    let all = super::help::documented_command();
     let verbs = all
         .get_subcommands()
         .filter(|verb| !verb.is_hide_set())
@@ -37,17 +34,20 @@ pub fn generate(share: &Path) -> Result<(), Problem> {
     write().map_err(|error| files::cannot_write(share, &error))
 }
 
-/// The same for the package that provides `mdevctl`, with all its verbs on one page.
+/// Does the same for the package that provides `mdevctl`, with all its verbs on one page.
 pub fn for_mdevctl(share: &Path) -> Result<(), Problem> {
     let write = |mut command: clap::Command| {
-        let (name, mut script, mut page) = (command.get_name().to_owned(), Vec::new(), Vec::new());
+        let name = command.get_name().to_owned();
+        let mut script = Vec::new();
+        let mut page = Vec::new();
         let man = clap_mangen::Man::new(command.clone()).section("8");
         man.render_title(&mut page)?;
         man.render_name_section(&mut page)?;
         man.render_synopsis_section(&mut page)?;
         man.render_options_section(&mut page)?;
         for verb in command.get_subcommands().filter(|verb| !verb.is_hide_set()) {
-            let (man, mut text) = (clap_mangen::Man::new(verb.clone()), Vec::new());
+            let man = clap_mangen::Man::new(verb.clone());
+            let mut text = Vec::new();
             man.render_description_section(&mut text)?;
             man.render_options_section(&mut text)?;
             let heading = format!(".SH {}", verb.get_name().to_uppercase());

@@ -1,4 +1,4 @@
-//! Arguments in, text or JSON out.
+//! The command line. [`main`] parses the arguments, calls the verb's module, and prints its text or JSON.
 
 mod adopt;
 mod args;
@@ -7,9 +7,11 @@ mod claims;
 mod cordon;
 mod doctor;
 mod generate;
+mod help;
 mod history;
 mod hostdev;
 mod import;
+mod init;
 mod job;
 mod map;
 mod nova;
@@ -57,7 +59,7 @@ impl VerbContext {
         (config, report)
     }
 
-    /// Also says what `apply` would do to Nova's files.
+    /// Observes the host, and also reports what `apply` would do to Nova's files.
     fn look_ahead(&self, request: &RunRequest) -> (Config, RunReport) {
         let (config, mut report) = self.look(request);
         follow::foresee(&self.host, &config, &mut report);
@@ -69,7 +71,7 @@ pub fn main() -> ExitCode {
     if let Some(status) = vgpuctl_mdevctl::run_if_called() {
         return status.into();
     }
-    // Every run starts one for each GPU, so it is spared the parser.
+    // Every run starts a worker for each GPU, so a worker is spared the parser.
     if let [verb, root] = &std::env::args_os().skip(1).collect::<Vec<_>>()[..]
         && verb == vgpuctl_host::WORKER_VERB
     {
@@ -83,13 +85,16 @@ pub fn main() -> ExitCode {
         {
             return VerbOutput::of_problem(usage_problem(&error)).print(true);
         }
-        Err(error) => error.exit(),
+        Err(error) => {
+            let documented = help::documented_command().try_get_matches();
+            documented.err().unwrap_or(error).exit()
+        }
     };
     if !(matches!(cli.verb, Verb::Daemon) && journal::connect()) {
         journal::log_to_stderr();
     }
     let json = cli.json;
-    answer(cli)
+    run_verb(cli)
         .unwrap_or_else(VerbOutput::of_problem)
         .print(json)
 }
@@ -116,7 +121,7 @@ fn usage_problem(error: &clap::Error) -> Problem {
     )
 }
 
-fn answer(mut cli: Cli) -> Result<VerbOutput, Problem> {
+fn run_verb(mut cli: Cli) -> Result<VerbOutput, Problem> {
     if let (None, None, Verb::Mdevctl(_)) = (&cli.sim, &cli.root, &cli.verb) {
         cli.root = vgpuctl_mdevctl::root_from_environment();
     }
@@ -167,7 +172,8 @@ fn answer(mut cli: Cli) -> Result<VerbOutput, Problem> {
         json: cli.json,
     };
     match cli.verb {
-        Verb::Status { check } => Ok(status::status(&context, check)),
+        Verb::Init => init::init(&context),
+        Verb::Status { check, gpus } => Ok(status::status(&context, check, gpus)),
         Verb::Types { address } => Ok(types::types(&context, address)),
         Verb::Validate { offline } => Ok(change::validate(&context, offline)),
         Verb::Plan { check, scope } => Ok(change::plan(&context, scope, check)),

@@ -8,7 +8,7 @@ use super::args::{FlavorFormat, GpuScope, NovaOptions, NovaVerb, Planned};
 use super::output::VerbOutput;
 use super::{VerbContext, change, doctor, nova, status, types};
 
-/// Those that only look.
+/// A verb that only reads.
 #[derive(Clone, Copy)]
 pub enum Verb {
     Status,
@@ -21,7 +21,7 @@ pub enum Verb {
     NovaFlavors,
 }
 
-/// The JSON, and all that a terminal would get.
+/// Gives the JSON, and all that a terminal would get.
 pub fn of_verb(host: &Host, verb: Verb) -> (Value, String) {
     let source = ConfigSource::Standard(host.root.path("/etc/vgpuctl"));
     let context = VerbContext {
@@ -42,7 +42,7 @@ pub fn of_verb(host: &Host, verb: Verb) -> (Value, String) {
     };
     let planned = Planned { planned: true };
     let answer = match verb {
-        Verb::Status => status::status(&context, true),
+        Verb::Status => status::status(&context, true, Vec::new()),
         Verb::Plan => change::plan(&context, GpuScope::default(), true),
         Verb::Types => types::types(&context, None),
         Verb::Doctor => doctor::doctor(&context),

@@ -3,67 +3,71 @@
 use serde_json::json;
 use vgpuctl_agent::reconcile::{GpuReport, RunReport, RunRequest};
 use vgpuctl_agent::view::host_status;
-use vgpuctl_core::model::{DeviceUse, Gpu, LiveVgpu, listed, plural};
+use vgpuctl_core::model::{DeviceUse, Gpu, LiveVgpu, PciAddress, listed, plural};
 
 use super::output::{DIM, VerbOutput, YELLOW, brief, exit_status, heading, paint, plain, table};
 use super::pool::{Overview, database_damage};
 use super::{VerbContext, change, map};
 
-pub fn status(context: &VerbContext, check: bool) -> VerbOutput {
-    let (config, mut report) = context.look_ahead(&RunRequest::default());
+/// With no `gpus`, it shows all.
+pub fn status(context: &VerbContext, check: bool, gpus: Vec<PciAddress>) -> VerbOutput {
+    let request = RunRequest {
+        gpus,
+        ..RunRequest::default()
+    };
+    let (config, mut report) = context.look_ahead(&request);
     if check {
         report
             .problems
             .extend(database_damage(&context.host.root, &config));
     }
-    let overview = Overview::fetch(&context.host.root, &config);
-    let text = report
+    let shows_pools = request.gpus.is_empty() || report.gpus.iter().any(|gpu| gpu.pool.is_some());
+    let overview = if shows_pools {
+        Overview::fetch(&context.host.root, &config)
+    } else {
+        Overview::default()
+    };
+    // The summary counts the states that are shown.
+    for gpu in &mut report.gpus {
+        gpu.state = gpu.standing().0;
+    }
+    let mut text = String::new();
+    if report.observed.paused {
+        text += &paint(
+            YELLOW,
+            "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.",
+        );
+        text += "\n\n";
+    } else if !report.gpus.is_empty() {
+        text += &format!("{}\n\n", report.summary());
+    }
+    let gpu_texts: Vec<String> = report
         .gpus
         .iter()
         .map(|gpu| as_text(gpu, &report))
-        .collect::<Vec<_>>()
-        .join("\n");
-    let could_not_look = report.gpus.is_empty() && exit_status(&report.problems) == 1;
-    let of_gpus = report.gpus.iter().flat_map(|found| found.standing().1);
-    let status = match exit_status(
-        report
-            .problems
-            .iter()
-            .chain(of_gpus)
-            .chain(&overview.problems),
-    ) {
-        _ if !check && !could_not_look => 0,
-        // A GPU that is not managed has only a warning for that.
-        _ if report
-            .gpus
-            .iter()
-            .any(|found| found.observed.health.is_failed()) =>
-        {
-            1
-        }
-        0 if report.changed => 4,
-        status => status,
-    };
-    let pause = match report.observed.paused {
-        true => {
-            paint(
-                YELLOW,
-                "Paused: vgpuctl changes no GPU until `vgpuctl resume` or a reboot.",
-            ) + "\n\n"
-        }
-        false => String::new(),
-    };
-    let files = report.files.iter().map(|path| {
-        format!(
+        .collect();
+    text += &gpu_texts.join("\n");
+    text += &overview.text;
+    for path in &report.files {
+        text += &format!(
             "\n{} is out of date; `vgpuctl apply` rewrites it.\n",
             plain(path)
-        )
-    });
-    let text = pause
-        + &text
-        + &overview.text
-        + &files.collect::<String>()
-        + &change::absences(context, &config, &report);
+        );
+    }
+    text += &change::absences(context, &config, &report);
+    let status = if check {
+        check_status(&report, &overview)
+    } else if request
+        .gpus
+        .iter()
+        .any(|address| report.gpus.iter().all(|gpu| gpu.pci_address != *address))
+        || report.gpus.is_empty() && exit_status(&report.problems) == 1
+    {
+        // What was asked for cannot be shown.
+        exit_status(&report.problems)
+    } else {
+        0
+    };
     let json = json!(context.json.then(|| host_status(
         &report,
         &overview.pools,
@@ -72,7 +76,29 @@ pub fn status(context: &VerbContext, check: bool) -> VerbOutput {
     VerbOutput::new(json, text, report.problems).exiting(status)
 }
 
-/// The guests, or else the processes.
+fn check_status(report: &RunReport, overview: &Overview) -> u8 {
+    // A failed GPU that is not managed has only a warning.
+    if report
+        .gpus
+        .iter()
+        .any(|gpu| gpu.observed.health.is_failed())
+    {
+        return 1;
+    }
+    let of_gpus = report.gpus.iter().flat_map(|gpu| gpu.standing().1);
+    match exit_status(
+        report
+            .problems
+            .iter()
+            .chain(of_gpus)
+            .chain(&overview.problems),
+    ) {
+        0 if report.changed => 4,
+        status => status,
+    }
+}
+
+/// Names a device's guests, or else its processes.
 pub fn users(usage: &DeviceUse) -> String {
     if usage.guests.is_empty() {
         listed(&usage.holders)
@@ -135,12 +161,14 @@ fn as_text(report: &GpuReport, all: &RunReport) -> String {
                 .as_ref()
                 .is_some_and(|gpu| gpu.vf_at(**address).is_some())
     };
-    if let Some(own) =
-        Some(listed(all.observed.cordoned.iter().filter(is_its))).filter(|list| !list.is_empty())
-    {
+    let cordoned = listed(all.observed.cordoned.iter().filter(is_its));
+    if !cordoned.is_empty() {
         text += &format!(
             "  {}\n",
-            paint(YELLOW, &format!("cordoned, and so kept from Nova: {own}"))
+            paint(
+                YELLOW,
+                &format!("cordoned, and so kept from Nova: {cordoned}")
+            )
         );
     }
     if !report.steps.is_empty() {

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod config_schema;
 #[allow(dead_code, reason = "the command-line tests use the rest")]
 #[path = "../cli/harness.rs"]
 mod harness;

@@ -144,7 +144,7 @@ fn metrics_of_a_share() -> String {
 fn prometheus_scrapes_the_daemon_and_its_alerts_go_off() {
     let (host, served) = busy_host();
     // The scrape config of the manual, with this test's paths.
-    let manual = std::fs::read_to_string(checkout().join("docs/monitoring.md")).unwrap();
+    let manual = std::fs::read_to_string(checkout().join("docs/guides/monitoring.md")).unwrap();
     let example = manual
         .split("```yaml\n")
         .nth(1)
@@ -259,6 +259,6 @@ fn promtool_accepts_the_metrics_and_the_rules_and_the_manual_has_each_metric() {
             .collect()
     };
     let names_of = |path| names_in(&std::fs::read_to_string(checkout().join(path)).unwrap());
-    assert_eq!(names_of("docs/monitoring.md"), names_in(&text));
+    assert_eq!(names_of("docs/reference/metrics.md"), names_in(&text));
     assert!(names_of(ALERTS).is_subset(&names_in(&text)));
 }

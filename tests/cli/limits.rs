@@ -1,4 +1,4 @@
-//! Each input beyond its limit, and at its worst within it, under a cap on memory. `docs/limits.md` has the limits.
+//! Each input beyond its limit, and at its worst within it, under a cap on memory. `docs/reference/limits.md` has the limits.
 
 mod imports;
 mod nova;

@@ -13,6 +13,7 @@ mod cordon;
 mod daemon;
 mod doctor;
 mod fake_root;
+mod first_steps;
 mod harness;
 mod health;
 mod history;

@@ -11,8 +11,9 @@ use crate::running::Daemon;
 const START_DAEMON: &str = " 2>daemon.log & sleep 1";
 
 fn pages() -> Vec<(PathBuf, String)> {
-    let docs = fs::read_dir(checkout().join("docs"))
-        .unwrap()
+    let docs = ["docs", "docs/guides", "docs/reference"]
+        .into_iter()
+        .flat_map(|dir| fs::read_dir(checkout().join(dir)).unwrap())
         .map(|entry| entry.unwrap().path());
     let pages = docs
         .filter(|path| path.extension() == Some("md".as_ref()))

@@ -51,6 +51,7 @@ const DEFINITIONS: Script = Script {
     config: &[REFERENCE],
     has_daemon: false,
     commands: &[
+        "init",
         "validate",
         "validate --config host/wrong.toml",
         "plan --check",
@@ -388,9 +389,9 @@ fn the_served_openapi_document_is_the_one_in_the_docs() {
 fn verbs_in(help: &str) -> Vec<String> {
     let lines = help
         .lines()
-        .skip_while(|line| *line != "Commands:")
-        .skip(1)
-        .take_while(|line| !line.is_empty());
+        .skip_while(|line| !line.ends_with(':') || ["Arguments:", "Options:"].contains(line))
+        .take_while(|line| !["Arguments:", "Options:"].contains(line))
+        .filter(|line| line.starts_with("  "));
     let names = lines
         .filter(|line| !line.starts_with("   "))
         .filter_map(|line| line.split_whitespace().next());

@@ -1,4 +1,4 @@
-//! Random scripts and commands. They keep clear of the differences that `docs/mdevctl.md` lists.
+//! Random scripts and commands. They keep clear of the differences that `docs/reference/mdevctl.md` lists.
 
 use fastrand::Rng;
 use serde_json::json;

@@ -3,6 +3,7 @@
 mod files;
 mod keys;
 mod problems;
+mod schema;
 mod spellings;
 
 use super::Config;

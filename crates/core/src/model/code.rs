@@ -1,4 +1,4 @@
-//! The problem codes. `docs/problem-codes.md` is generated from this file.
+//! The problem codes. `docs/reference/problem-codes.md` is generated from this file.
 
 use serde::{Deserialize, Serialize};
 
@@ -101,9 +101,9 @@ pub enum ProblemCode {
     NeverFits,
     /// It is beyond the [quota](pools.md#users-and-quotas).
     OverQuota,
-    /// Nova [cannot offer these types together](openstack.md#what-nova-cannot-do).
+    /// Nova [cannot offer these types together](nova.md#what-nova-cannot-do).
     NovaMixedTypes,
-    /// Nova [cannot be told of the layout](openstack.md#what-nova-cannot-do).
+    /// Nova [cannot be told of the layout](nova.md#what-nova-cannot-do).
     NovaUnsupported,
     /// A file named in `[nova]` exists, and vgpuctl did not write it.
     NovaFileForeign,
@@ -166,7 +166,7 @@ pub enum ProblemCode {
     GpuInUse,
     /// One of `stop_units` did not stop or start.
     UnitFailed,
-    /// The new MIG mode [is pending](troubleshooting.md#mig-mode-that-stays-pending) until a reboot, or until
+    /// The new MIG mode [is pending](driver.md#mig-mode-that-stays-pending) until a reboot, or until
     /// `nvidia_drm` is unloaded.
     ResetRequired,
     /// The GPU has no IOMMU group, which passthrough needs.
@@ -273,7 +273,7 @@ pub enum ProblemCode {
     NovaConfTotal,
     /// A setting that vendor VFIO needs is missing or wrong.
     NovaConfPci,
-    /// libvirt or QEMU is too old for [vendor VFIO](openstack.md#vendor-vfio).
+    /// libvirt or QEMU is too old for [vendor VFIO](nova.md#vendor-vfio).
     LibvirtTooOld,
     /// An mdev is defined and absent.
     NovaInactiveMdev,
@@ -322,7 +322,7 @@ pub enum ProblemCode {
     AwaitsApply,
     /// A change waits, because its GPU [has failed](health.md#what-is-withdrawn).
     AwaitsCure,
-    /// The GPU has [moved between mdevs and vendor VFIO](daemon.md#upgrading-the-driver).
+    /// The GPU has [moved between mdevs and vendor VFIO](daemon.md#a-change-of-interface).
     InterfaceChanged,
     /// A file in `/etc/mdevctl.d` cannot be read.
     MdevctlUnreadable,
@@ -338,7 +338,7 @@ pub enum ProblemCode {
     NotifyFailed,
     /// A pool's `stop` failed, or missed its deadline.
     StopFailed,
-    /// A container runs CUDA [past MPS](containers.md#enforcement).
+    /// A container runs CUDA [past MPS](containers.md#containers-that-escape-their-limits).
     MpsBypassed,
     /// Several containers have one share.
     ShareReused,
@@ -350,7 +350,7 @@ pub enum ProblemCode {
     MigUnavailable,
     /// The hook could not update a container's `ld.so.cache`.
     NoLoaderCache,
-    /// [One NVML call fails](troubleshooting.md#when-one-nvml-call-fails), and the GPU is served without it.
+    /// [One NVML call fails](driver.md#when-one-nvml-call-fails), and the GPU is served without it.
     NvmlIncomplete,
     /// A guest keeps a device beyond its time.
     HoldOverdue,
@@ -371,7 +371,7 @@ pub enum ProblemCode {
     /// Recorded vGPUs are absent, and left out of the Nova output. It fails `nova config` and `nova provider-config`,
     /// and is a difference in `nova check`.
     VgpusAbsent,
-    /// An mdev is absent, so its mdevctl definition was [taken from Nova's sight](openstack.md#at-boot).
+    /// An mdev is absent, so its mdevctl definition was [taken from Nova's sight](nova.md#at-boot).
     DefinitionSetAside,
     /// `--planned` has to guess at the interface of a GPU that has never had VFs.
     InterfaceAssumed,
@@ -426,7 +426,7 @@ mod tests {
 
 Match on `code`, not on the wording. Each is under its usual kind, but `kind` decides the
 [exit status](commands.md#exit-status): a failure becomes a warning on an unmanaged GPU, for example, or when a retry
-succeeded. The differences are those of [`nova check`](openstack.md#checking).
+succeeded. The differences are those of [`nova check`](nova-check.md).
 ";
 
     #[test]
@@ -444,7 +444,7 @@ succeeded. The differences are those of [`nova check`](openstack.md#checking).
                 .replace('\n', " ");
             page += &format!("| `{}` | {cause} |\n", code.name());
         }
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/problem-codes.md");
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/problem-codes.md");
         if std::env::var_os("VGPUCTL_TEST_REWRITE").is_some() {
             std::fs::write(path, &page).unwrap();
         }

@@ -1,4 +1,4 @@
-//! The promises of `docs/pools.md`. Where the simulator can be the judge, it is.
+//! The promises of `docs/reference/pools.md`. Where the simulator can be the judge, it is.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

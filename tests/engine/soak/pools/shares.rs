@@ -1,4 +1,4 @@
-//! What can happen to shares, and the promises of `docs/containers.md`.
+//! What can happen to shares, and the promises of `docs/reference/containers.md`.
 
 use std::time::Duration;
 

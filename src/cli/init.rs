@@ -1,0 +1,35 @@
+//! `init`.
+
+use serde_json::json;
+use vgpuctl_agent::reconcile::{self, RunRequest};
+use vgpuctl_core::config::Config;
+use vgpuctl_core::model::{Problem, ProblemKind};
+
+use super::VerbContext;
+use super::output::VerbOutput;
+
+/// The config on disk is not read, since a shell has emptied it if the output goes there.
+pub fn init(context: &VerbContext) -> Result<VerbOutput, Problem> {
+    let report = reconcile::run(
+        &context.host,
+        &Config::default(),
+        &RunRequest::default(),
+        &|_| {},
+    );
+    // A host that cannot be observed must not pass for one without GPUs.
+    let failure = report
+        .problems
+        .iter()
+        .find(|problem| problem.kind == ProblemKind::Failed);
+    if report.gpus.is_empty()
+        && let Some(failure) = failure
+    {
+        return Err(failure.clone());
+    }
+    let config = vgpuctl_import::starter_config(&context.host, &report.gpus);
+    Ok(VerbOutput::new(
+        json!({"config": config}),
+        config,
+        Vec::new(),
+    ))
+}

@@ -1,0 +1,138 @@
+//! What a new user meets first: `init`, the help, and the top of `status`.
+
+use crate::harness::{Host, codes, each, states};
+
+const MODELS: [&str; 14] = [
+    "a100-80gb",
+    "a100-40gb",
+    "a30",
+    "h100-80gb",
+    "h200-nvl",
+    "rtx-pro-6000",
+    "l40s",
+    "l4",
+    "a40",
+    "a16",
+    "a2",
+    "t4",
+    "v100",
+    "gvt-g",
+];
+
+fn has_definition(config: &str) -> bool {
+    config.lines().any(|line| line.starts_with("[["))
+}
+
+#[test]
+fn init_s_config_applies_on_every_card_and_each_choice_in_it_is_valid() {
+    let drivers = ["--interface mdev", "--interface vfio", "--driver 535"];
+    for (model, driver) in MODELS
+        .iter()
+        .flat_map(|model| drivers.map(|driver| (model, driver)))
+    {
+        let host = Host::simulated(&format!("--gpu {model}@17:00.0 {driver}"));
+        let config = host.ok("init").stdout;
+        let (head, keys) = config
+            .split_once("# Use one of the following keys.\n")
+            .unwrap();
+        let choices: Vec<&str> = keys
+            .lines()
+            .take_while(|line| !line.is_empty())
+            .filter(|line| !line.starts_with("# "))
+            .collect();
+        assert!(choices.len() >= 3, "{config}");
+        for choice in &choices[1..] {
+            host.configure(&format!("{head}{}", &choice[1..]));
+            host.ok("validate");
+        }
+        host.configure(&config);
+        host.ok("apply");
+        let status = host.json("status --check", 0);
+        assert!(
+            !each(&status["gpus"][0]["vgpus"], "type").is_empty(),
+            "{config}"
+        );
+    }
+}
+
+#[test]
+fn init_puts_compute_gpus_in_a_pool() {
+    let host = Host::simulated("--interface compute --gpu t4@17:00.0 --gpu a100-80gb@65:00.0");
+    let config = host
+        .ok("init")
+        .prints("#mig_devices = { \"1g.10gb\" = 7 }")
+        .stdout;
+    host.configure(&config);
+    host.ok("apply");
+    assert_eq!(
+        each(&host.json("status", 0)["gpus"], "pool"),
+        ["lab", "lab"]
+    );
+}
+
+#[test]
+fn init_s_config_takes_nothing_from_a_host_that_is_set_up() {
+    let host = Host::reference();
+    host.configure(&host.ok("init").stdout);
+    let plan = host.json("plan --check", 0);
+    assert_eq!(states(&plan), ["converged", "converged"]);
+
+    host.ok("unmanage 17:00.0");
+    host.ok("unmanage 65:00.0");
+    let config = host
+        .ok("init")
+        .prints("`vgpuctl adopt` takes it over")
+        .stdout;
+    assert!(!has_definition(&config), "{config}");
+}
+
+#[test]
+fn init_leaves_a_platform_its_gpus_and_prints_a_valid_config_with_no_gpu() {
+    let proxmox = Host::simulated("");
+    proxmox.write("usr/bin/pveversion", "");
+    for (host, remark) in [
+        (proxmox, "is left to Proxmox VE"),
+        (Host::bare("--root"), "has no GPU"),
+    ] {
+        let config = host.ok("init").prints(remark).stdout;
+        assert!(!has_definition(&config), "{config}");
+        host.configure(&config);
+        host.ok("validate --offline");
+    }
+}
+
+#[test]
+fn status_opens_with_a_summary_and_shows_only_the_gpus_named() {
+    let host = Host::reference();
+    assert!(
+        host.ok("status")
+            .stdout
+            .starts_with("2 GPUs: 2 converged\n\n0000:17:00.0")
+    );
+    host.ok("sim fault xid 79 --gpu 17:00.0");
+    assert!(
+        host.ok("status")
+            .stdout
+            .starts_with("2 GPUs: 1 converged, 1 failed\n")
+    );
+    let one = host.ok("status --check --gpu 65:00.0").stdout;
+    assert!(
+        one.starts_with("1 GPU: 1 converged\n") && !one.contains("17:00.0"),
+        "{one}"
+    );
+    host.run("status --check --gpu 17:00.0").exits(1);
+    assert_eq!(
+        codes(&host.json("status --gpu 65:00.0 --gpu 99:00.0", 2)),
+        ["gpu-missing"]
+    );
+}
+
+#[test]
+fn the_help_groups_the_verbs_and_has_examples() {
+    let host = Host::bare("--root");
+    host.ok("--help")
+        .prints("Use a pool:\n  pool ")
+        .prints("$ vgpuctl pool devices");
+    host.ok("plan --help")
+        .prints("Example: vgpuctl plan --check");
+}
