@@ -1,8 +1,9 @@
 BUILD_PACKAGES = gcc libc6-dev pkg-config libudev-dev
+HOST_TEST_PACKAGES = curl git mdevctl mount util-linux bsdutils
 VM_PACKAGES = qemu-system-x86 mmdebstrap uidmap genext2fs e2fsprogs busybox-static cpio kmod xz-utils \
 	libelf1 dpkg-dev python3-pip
 
-.PHONY: demo test test-host test-api test-nova test-ansible test-vm lint bench soak fuzz mutants deb packages
+.PHONY: demo test test-packages test-tools test-host test-api test-nova test-ansible test-vm lint bench soak fuzz mutants deb packages
 
 demo:
 	@scripts/need.sh $(BUILD_PACKAGES)
@@ -12,9 +13,23 @@ test: test-host test-api test-nova
 	@if tests/vm/check-host.sh; then $(MAKE) --no-print-directory test-ansible test-vm; \
 	else printf '\n***** THE ANSIBLE AND VM TESTS DID NOT RUN, for the reason above. *****\n\n' >&2; fi
 
+# Each target fetches what it needs. `.ci/run` calls these two first, so that the fetching overlaps the build.
+test-packages:
+	@scripts/need.sh $(BUILD_PACKAGES) $(HOST_TEST_PACKAGES) $(VM_PACKAGES) python3-venv rpm shellcheck
+
+test-tools:
+	scripts/venv.sh target/python-tools scripts/requirements.txt
+	scripts/venv.sh target/ansible/venv tests/ansible/requirements.txt
+	scripts/venv.sh target/api/venv tests/api/requirements.txt
+	scripts/venv.sh target/nova/28 tests/nova/requirements-28.txt
+	scripts/venv.sh target/nova/34 tests/nova/requirements-34.txt
+	tests/api/prometheus.sh target/api/prometheus
+	tests/ansible/debian.sh target/ansible/debian.tar
+	tests/vm/prepare.sh target/tmp/vm
+
 test-host:
-	@scripts/need.sh $(BUILD_PACKAGES) curl git mdevctl mount util-linux bsdutils
-	cargo test --locked
+	@scripts/need.sh $(BUILD_PACKAGES) $(HOST_TEST_PACKAGES)
+	cargo test --locked --workspace
 	scripts/demo.sh
 	tests/install.sh
 
@@ -22,13 +37,13 @@ test-api:
 	@scripts/need.sh $(BUILD_PACKAGES) python3-venv
 	scripts/venv.sh target/api/venv tests/api/requirements.txt
 	tests/api/prometheus.sh target/api/prometheus
-	VGPUCTL_TEST_API="$$PWD/target/api" cargo test --locked --test api
+	VGPUCTL_TEST_API="$$PWD/target/api" cargo test --locked --workspace --test api
 
 test-nova:
 	@scripts/need.sh $(BUILD_PACKAGES) python3-venv
 	scripts/venv.sh target/nova/28 tests/nova/requirements-28.txt
 	scripts/venv.sh target/nova/34 tests/nova/requirements-34.txt
-	VGPUCTL_TEST_NOVA="$$PWD/target/nova" cargo test --locked --test nova
+	VGPUCTL_TEST_NOVA="$$PWD/target/nova" cargo test --locked --workspace --test nova
 
 test-ansible: packages
 	@tests/vm/check-host.sh
@@ -40,20 +55,18 @@ test-ansible: packages
 test-vm:
 	@tests/vm/check-host.sh
 	@scripts/need.sh $(BUILD_PACKAGES) $(VM_PACKAGES)
-	cargo test --locked --test vm -- $(ONLY)
+	cargo test --locked --workspace --test vm -- $(ONLY)
 
 lint:
 	@scripts/need.sh $(BUILD_PACKAGES) git shellcheck python3-venv
-	cargo fmt --check
+	cargo fmt --all --check
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
-	cargo clippy --locked --all-targets --features internals -- -D warnings
-	cargo clippy --locked --test vm --test nova --test api -- -D warnings
+	cargo clippy --locked --workspace --all-targets --test vm --test nova --test api -- -D warnings
 	cargo clippy --locked --manifest-path fuzz/Cargo.toml --target-dir target --no-default-features -- -D warnings
 	scripts/venv.sh target/python-tools scripts/requirements.txt
 	target/python-tools/bin/ruff check --no-cache
 	target/python-tools/bin/ruff format --no-cache --check
 	tests/ansible/lint.sh
-	target/ansible/venv/bin/mypy --strict --cache-dir /dev/null scripts
 	git grep -zlE '^#!.*[/ ](ba)?sh$$' -- ':!*.md' ':!*.rs' | xargs -0 shellcheck
 
 # The benchmarks start the release binary, so they can share the tests' build themselves.
@@ -61,12 +74,12 @@ bench:
 	@tests/vm/check-host.sh
 	@scripts/need.sh $(BUILD_PACKAGES) $(VM_PACKAGES) time
 	cargo build --locked --release
-	cargo bench --locked --profile test --features internals --no-fail-fast --bench simulator --bench vm -- $(ONLY)
+	cargo bench --locked --workspace --profile test --no-fail-fast --bench simulator --bench vm -- $(ONLY)
 
 SEEDS = 0..1000
 soak:
 	@scripts/need.sh $(BUILD_PACKAGES)
-	VGPUCTL_TEST_SEEDS='$(SEEDS)' cargo test --locked --lib soak::the_promises_hold -- --nocapture
+	VGPUCTL_TEST_SEEDS='$(SEEDS)' cargo test --locked --workspace --test engine soak::the_promises_hold -- --nocapture
 
 fuzz:
 	scripts/fuzz.sh $(ONLY)

@@ -38,7 +38,7 @@ trap 'exit 130' INT TERM
 for target; do
     case $target in
     config) shared=config bytes=4096 ;;
-    stored_state) shared=src/reconcile/tests/version-1 bytes=65536 ;;
+    stored_state) shared=tests/engine/version-1 bytes=65536 ;;
     *) shared='' bytes=4096 ;;
     esac
     mkdir -p "fuzz/corpus/$target" "fuzz/artifacts/$target"

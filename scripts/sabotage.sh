@@ -16,12 +16,10 @@ without() {
     git ls-files -z | xargs -0 cp --parents -t "$copy"
     sed -i "$3" "$copy/$2"
     if cmp -s "$2" "$copy/$2"; then
-        echo "error: $1 is no longer in $2 as this script knows it; mend the script" >&2
+        echo "error: $1 is no longer in $2 as this script knows it; update the script" >&2
         exit 1
     fi
-    # A failure comes early, so the build is most of the time.
-    (cd "$copy" && cargo test --locked --lib --config profile.test.package.vgpuctl.opt-level=0 \
-        soak::the_promises_hold_whatever) >"$log" 2>&1 || true
+    (cd "$copy" && cargo test --locked --workspace --test engine soak::the_promises_hold_whatever) >"$log" 2>&1 || true
     if ! found=$(grep "^broken after [0-9]* events: $4" "$log"); then
         tail -n 20 "$log" >&2
         echo "error: without $1, the soak did not report: $4" >&2
@@ -31,11 +29,11 @@ without() {
 }
 
 # The executor's guard still protects a running guest, so another promise may break first.
-without "the planner's busy check" src/model/usage.rs \
-    's/^        self.is_running() || self.kind == UseKind::Claimed && !ignore_stopped$/false/' ''
-without "the executor's guard" src/reconcile/execute.rs \
-    's/for group in &plan.guards {/for group in \&plan.guards[..0] {/' 'no busy device is disturbed'
-without "the rollback" src/reconcile/execute.rs \
+without "the planner's busy check" crates/core/src/model/usage.rs \
+    's/^        self.is_running() || self.kind == DeviceUseState::Claimed && !ignore_stopped$/false/' ''
+without "the executor's guard" crates/agent/src/reconcile/execute.rs \
+    's/for group in &plan.guarded_groups {/for group in \&plan.guarded_groups[..0] {/' 'no busy device is disturbed'
+without "the rollback" crates/agent/src/reconcile/execute.rs \
     '/executor.roll_back(goal);/d' 'a GPU changes as a whole or not at all'
-without "the sync before a rename" src/host/files.rs \
+without "the sync before a rename" crates/host/src/files.rs \
     '/disk::sync(&file, temporary)?;/d' 'files are replaced whole'

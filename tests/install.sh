@@ -4,9 +4,12 @@ set -eu
 checkout=$(cd "$(dirname "$0")/.." && pwd -P)
 cd "$checkout"
 
-# Kept between runs to stay quick, and apart so that the checkout's own binary is not replaced.
-mkdir -p "${CARGO_TARGET_DIR:-target}/install-test"
-build=$(cd "${CARGO_TARGET_DIR:-target}/install-test" && pwd)
+# With the checkout's settings and target directory, the dependencies are built already.
+build=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+set -- --config "$checkout/.cargo/config.toml" --target-dir "$build"
+for crate in crates/*; do
+    set -- "$@" --config "profile.dev.package.vgpuctl-${crate#crates/}.opt-level=0"
+done
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -27,7 +30,7 @@ fi
 cd "$scratch"
 cp "$checkout/config/reference.toml" .
 # The package is named, since cargo finds the fuzz crate in the repository too.
-cargo install --quiet --debug --locked --root prefix --target-dir "$build" \
+cargo install --quiet --debug --locked --root prefix "$@" \
     --git "file://$repository" --rev "$(git -C "$repository" rev-parse HEAD)" vgpuctl
 
 vgpuctl() {

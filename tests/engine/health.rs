@@ -246,6 +246,27 @@ fn a_hard_reboot_on_a_failed_gpu_meets_neither_a_reset_nor_a_withdrawal() {
 }
 
 #[test]
+fn the_daemon_wakes_for_a_reset_as_soon_as_the_vacated_gpu_has_settled() {
+    let (rig, config) = halves();
+    let config = Config::from_text(&config);
+    let settle = config.settings.settle();
+    let mut daemon = DriftController::new(rig.host.clone(), config);
+    rig.start_guest("tenant", rig.devices(first())[0]);
+    xid(&rig, 119);
+    daemon.repair(false, &|_| {});
+    rig.host.kernel.pause(settle * 2);
+    rig.delete_guest("tenant");
+    daemon.repair(false, &|_| {});
+
+    let now = rig.host.kernel.now();
+    assert_eq!(daemon.next_due(now), Some(now + settle));
+    assert_eq!(resets(&rig), 0);
+    rig.host.kernel.pause(settle);
+    daemon.repair(false, &|_| {});
+    assert_eq!(resets(&rig), 1);
+}
+
+#[test]
 fn a_gpu_is_reset_unasked_only_once() {
     let (rig, config) = halves();
     xid(&rig, 109);

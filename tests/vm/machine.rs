@@ -101,9 +101,8 @@ impl Qemu {
         let mut process = Command::new("setpriv")
             .args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
             .args(options.split_whitespace())
-            .args([
-                "-append",
-                "console=ttyS0 quiet intel_iommu=on mitigations=off no_timer_check panic=-1",
+            // Without random addresses, an emulator reuses what it has translated for each new process.
+.args([ "-append", "console=ttyS0 quiet intel_iommu=on mitigations=off norandmaps no_timer_check panic=-1",
             ])
             .current_dir(dir)
             .stdin(Stdio::piped())

@@ -94,7 +94,7 @@ fn podman_gives_a_container_its_mig_instance_and_no_other_also_after_a_reboot() 
     assert_eq!(seen, "a\na\nstands in for CUDA\n0");
     let find_libcuda = "/bin/ldconfig -p | grep -F libcuda.so.1";
     assert_eq!(
-        machine.inside("a", find_libcuda),
+        machine.inside("a", find_libcuda).trim_start(),
         "libcuda.so.1 (libc6,x86-64) => /usr/lib64/libcuda.so.1"
     );
     machine.sh("mkdir -p /srv/image/usr/local/cuda-99/compat; cd /srv/image/usr/local

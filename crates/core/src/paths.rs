@@ -1,4 +1,4 @@
-//! The name of every file that vgpuctl stores. `docs/stored-files.md` says what each one holds.
+//! The name of every file that vgpuctl stores. `docs/reference/stored-files.md` says what each one holds.
 //!
 //! A name is relative to [`STATE_DIR`] or [`RUN_DIR`], as its group says. A `v1` in a name is the version of its format.
 

@@ -379,7 +379,9 @@ impl GpuDriftState {
         self.unfinished &= !was_asked && gpu_report.state != GpuState::Converged;
         self.unfinished |= is_blocked || was_undone;
         self.was_managed = self.was_managed && !was_asked || gpu_report.observed.layout.is_some();
-        self.settling = has_problem(ProblemCode::DeviceSettling);
+        // A failed GPU's reset waits for its devices to settle too.
+        self.settling =
+            has_problem(ProblemCode::DeviceSettling) || has_problem(ProblemCode::GpuFailed);
         if gpu_report.is_backing_off {
             return;
         }

@@ -19,6 +19,7 @@ use vgpuctl_host::owners::UnitSymlink;
 
 pub use handback::hand_back;
 pub use on_demand::AdoptNovaOptions;
+pub(crate) use on_demand::on_demand_platform;
 pub use takeover::AdoptionPlan;
 
 const CONFIG_DIR: &str = "/etc/vgpuctl";

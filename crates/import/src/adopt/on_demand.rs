@@ -66,13 +66,6 @@ pub struct AdoptNovaOptions {
 /// Returns an error for each of these GPUs whose drafted definition would cost it capacity. A definition of the
 /// operator's own is their decision, and gets a warning if it seems to do the same.
 pub fn check(host: &Host, adopted: &[&GpuReport], nova: &AdoptNovaOptions) -> Vec<Problem> {
-    let is_installed = |platform: &&OnDemandPlatform| {
-        platform
-            .paths
-            .iter()
-            .any(|path| host.root.path(path).exists())
-    };
-    let platforms: Vec<&OnDemandPlatform> = PLATFORMS.iter().filter(is_installed).collect();
     let nova_sources = nova_sources(host, nova);
     let mut problems = Vec::new();
     for gpu_report in adopted {
@@ -88,9 +81,7 @@ pub fn check(host: &Host, adopted: &[&GpuReport], nova: &AdoptNovaOptions) -> Ve
             continue;
         }
         let has_mdevs = gpu.interface == VgpuInterface::Mdev || !layout.vfs;
-        let platform = platforms
-            .iter()
-            .find(|platform| has_mdevs || !platform.needs_mdevs);
+        let platform = on_demand_platform(host, has_mdevs);
         let is_being_filled = layout.vgpus.len() > gpu_report.observed.baseline.vgpus.len();
         let problem = match (platform, &nova_sources) {
             (Some(platform), _) => Some(platform_refusal(gpu, platform)),
@@ -109,8 +100,17 @@ pub fn check(host: &Host, adopted: &[&GpuReport], nova: &AdoptNovaOptions) -> Ve
     problems
 }
 
-fn platform_refusal(gpu: &Gpu, platform: &OnDemandPlatform) -> Problem {
-    let name = platform.name;
+/// Returns the name of an installed platform that would make its own vGPUs on a GPU.
+pub fn on_demand_platform(host: &Host, has_mdevs: bool) -> Option<&'static str> {
+    let exists = |path: &&str| host.root.path(path).exists();
+    PLATFORMS
+        .iter()
+        .filter(|platform| has_mdevs || !platform.needs_mdevs)
+        .find(|platform| platform.paths.iter().any(exists))
+        .map(|platform| platform.name)
+}
+
+fn platform_refusal(gpu: &Gpu, name: &str) -> Problem {
     let message = format!(
         "{name} makes vGPUs on demand, and under a definition vgpuctl would remove those that it makes on {}",
         gpu.address
