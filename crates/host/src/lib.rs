@@ -3,7 +3,7 @@
 //!
 //! Start at [`Host`]. It reaches the machine through three traits ([`Kernel`], [`Nvml`] and
 //! [`ProgramRunner`]), which both Linux and the simulator implement. Ordinary files are under a
-//! [`Root`].
+//! [`HostRoot`].
 //!
 //! [`discover`] lists the GPUs from sysfs. A [`DriverSession`] gives a [`GpuConnection`] to each,
 //! which observes the GPU and performs a plan's steps through its vendor's [`GpuBackend`], in a worker
