@@ -12,7 +12,6 @@ pub struct HistoryList {
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
-#[schema(as = HistoryEntry)]
 pub struct HistoryEntry {
     /// Grows with each entry.
     pub id: i64,

@@ -47,5 +47,4 @@ pub use state::{
     PoolDeviceKind, PoolRequest, PoolState, QuarantineEntry, RequestTerms,
 };
 pub use status::{PartitionState, pool_problems};
-pub use store::check_stored_state;
-pub use store::load as stored;
+pub use store::{check_stored_state, load as stored};

@@ -5,7 +5,6 @@ use strum::IntoEnumIterator;
 use utoipa::ToSchema;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, ToSchema)]
-#[schema(as = GpuHealth)]
 pub struct GpuHealth {
     pub state: HealthState,
     pub faults: Vec<GpuFault>,

@@ -19,7 +19,6 @@ use utoipa::ToSchema;
 )]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
-#[schema(as = RequestState)]
 pub enum RequestState {
     Queued,
     /// Its partition is being made.
@@ -35,7 +34,6 @@ pub enum RequestState {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
-#[schema(as = EndReason)]
 pub enum EndReason {
     Expired,
     Idle,
@@ -49,7 +47,6 @@ pub enum EndReason {
 /// Whether a share is to be a MIG instance.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-#[schema(as = ShareIsolation)]
 pub enum ShareIsolation {
     /// A MIG instance or nothing
     Required,
@@ -62,7 +59,6 @@ pub enum ShareIsolation {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-#[schema(as = SharePriority)]
 pub enum SharePriority {
     #[default]
     Low = 0,
