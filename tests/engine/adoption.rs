@@ -1,11 +1,13 @@
-//! What is found on a GPU, or in its mdevctl definitions, when there is no record to go by.
+//! Tests of how the devices and mdevctl definitions of a GPU are adopted when it has no usable
+//! record.
 
 use vgpuctl_core::model::{DeviceRef, ProblemCode};
 use vgpuctl_host::definitions;
 
-use crate::{GpuState, Rig, asking, codes, first, states};
+use crate::random_layouts::toml_counts;
+use crate::{GpuState, Rig, error_codes, first, gpu_config, gpu_states};
 
-const RECORD: &str = "/var/lib/vgpuctl/gpus/0000:17:00.0.json";
+const RECORD_PATH: &str = "/var/lib/vgpuctl/gpus/0000:17:00.0.json";
 const VFS: [&str; 2] = ["0000:17:00.4", "0000:17:00.5"];
 
 #[test]
@@ -17,16 +19,21 @@ fn claimed_definitions_imply_their_modes_and_so_do_not_block_the_same_layout() {
         ("t4", ["0000:17:00.0"; 2], [233, 233], (false, false, false)),
     ] {
         let rig = Rig::of(model);
-        let devices = [0, 1]
-            .map(|at| rig.define_mdev(parents[at], &format!("nvidia-{}", types[at]), at as u8 + 1));
+        let devices = [0, 1].map(|index| {
+            rig.define_mdev(
+                parents[index],
+                &format!("nvidia-{}", types[index]),
+                index as u8 + 1,
+            )
+        });
         rig.define_guest("render-1", devices[0]);
-        let config = asking(&format!(
+        let config = gpu_config(&format!(
             "vgpus = {}",
-            super::wishes::counts(types.map(|id| id.to_string()))
+            toml_counts(types.map(|id| id.to_string()))
         ));
-        let found = rig.plan(&config).gpus.remove(0).observed.baseline;
+        let baseline = rig.plan(&config).gpus.remove(0).observed.baseline;
         assert_eq!(
-            (found.mig_mode, found.mixed_size, found.vfs),
+            (baseline.mig_mode, baseline.mixed_size, baseline.vfs),
             modes,
             "{types:?}"
         );
@@ -36,22 +43,22 @@ fn claimed_definitions_imply_their_modes_and_so_do_not_block_the_same_layout() {
 }
 
 #[test]
-fn a_definition_of_another_kind_does_not_change_the_modes_that_live_vgpus_stand_on() {
-    for kind in ["nvidia-700", "nvidia-697"] {
+fn a_definition_of_another_type_does_not_change_the_modes_that_live_vgpus_depend_on() {
+    for vgpu_type in ["nvidia-700", "nvidia-697"] {
         let rig = Rig::of("a100-80gb");
         rig.enable_vfs_by_hand();
         rig.create_by_hand(VFS[0], "nvidia-696", 1);
-        rig.define_mdev(VFS[1], kind, 2);
-        let found = rig
-            .plan(&asking("equal_vgpus = 4"))
+        rig.define_mdev(VFS[1], vgpu_type, 2);
+        let baseline = rig
+            .plan(&gpu_config("equal_vgpus = 4"))
             .gpus
             .remove(0)
             .observed
             .baseline;
         assert_eq!(
-            (found.mig_mode, found.mixed_size, found.vgpus.len()),
+            (baseline.mig_mode, baseline.mixed_size, baseline.vgpus.len()),
             (false, false, 2),
-            "{kind}"
+            "{vgpu_type}"
         );
     }
 }
@@ -61,16 +68,14 @@ fn a_claimed_definition_takes_its_vf_from_an_idle_mdev_and_waits_behind_a_busy_o
     for is_busy in [false, true] {
         let rig = Rig::of("a40");
         rig.enable_vfs_by_hand();
-        let (live, defined) = (
-            rig.create_by_hand(VFS[0], "nvidia-565", 1),
-            rig.define_mdev(VFS[0], "nvidia-565", 2),
-        );
+        let live = rig.create_by_hand(VFS[0], "nvidia-565", 1);
+        let defined = rig.define_mdev(VFS[0], "nvidia-565", 2);
         rig.define_guest("desk-1", defined);
         if is_busy {
             rig.hold_unseen(live);
         }
         assert_eq!(
-            states(&rig.apply(&asking("equal_vgpus = 4"))),
+            gpu_states(&rig.apply(&gpu_config("equal_vgpus = 4"))),
             [GpuState::Blocked]
         );
         let recorded: Vec<_> = rig
@@ -96,11 +101,11 @@ fn a_claimed_definition_takes_its_vf_from_an_idle_mdev_and_waits_behind_a_busy_o
 fn a_gpu_whose_first_change_is_blocked_is_recorded_as_it_was_found() {
     let rig = Rig::of("a30");
     rig.create_instance_by_hand(5, 0);
-    rig.start_job(Some(0));
-    rig.refuses(&asking("equal_vgpus = 2"), &["device-held"]);
+    rig.start_cuda_process(Some(0));
+    rig.assert_refused(&gpu_config("equal_vgpus = 2"), &["device-held"]);
     rig.reboot();
     assert_eq!(
-        (states(&rig.apply("")), rig.instances(first())),
+        (gpu_states(&rig.apply("")), rig.mig_instances(first())),
         (vec![GpuState::Orphaned], [(5, 0)].into())
     );
 }
@@ -108,23 +113,23 @@ fn a_gpu_whose_first_change_is_blocked_is_recorded_as_it_was_found() {
 #[test]
 fn an_empty_gpu_whose_first_definition_does_not_fit_is_not_recorded() {
     let rig = Rig::of("a30");
-    rig.refuses(&asking("equal_vgpus = 5"), &["does-not-fit"]);
-    assert_eq!(states(&rig.plan("")), [GpuState::Unmanaged]);
+    rig.assert_refused(&gpu_config("equal_vgpus = 5"), &["does-not-fit"]);
+    assert_eq!(gpu_states(&rig.plan("")), [GpuState::Unmanaged]);
 }
 
 #[test]
 fn a_new_mdev_on_the_gpu_itself_takes_the_uuid_of_a_definition_of_its_own_type() {
     let rig = Rig::of("t4");
-    rig.converge(&asking("vgpus = {}"));
+    rig.converge(&gpu_config("vgpus = {}"));
     rig.define_mdev("0000:17:00.0", "nvidia-232", 1);
     let half = rig.define_mdev("0000:17:00.0", "nvidia-233", 2);
-    rig.converge(&asking("vgpus = { T4-8Q = 1 }"));
+    rig.converge(&gpu_config("vgpus = { T4-8Q = 1 }"));
     assert_eq!(rig.devices(first()), [half]);
 }
 
 #[test]
 fn each_mdev_ends_with_one_definition_that_is_manual_and_of_its_type() {
-    for (parent, kind, digit) in [
+    for (parent, vgpu_type, digit) in [
         (VFS[0], "nvidia-565", 1),
         (VFS[0], "nvidia-563", 1),
         (VFS[0], "nvidia-565", 2),
@@ -133,33 +138,38 @@ fn each_mdev_ends_with_one_definition_that_is_manual_and_of_its_type() {
         let rig = Rig::of("a40");
         rig.enable_vfs_by_hand();
         let device = rig.create_by_hand(VFS[0], "nvidia-565", 1);
-        let config = asking("vgpus = { 565 = 1 }");
+        let config = gpu_config("vgpus = { 565 = 1 }");
         rig.converge(&config);
-        rig.define_mdev(parent, kind, digit);
-        rig.leaves_alone(&config);
-        let found = definitions::read_all(&rig.host.root).defined;
-        let found: Vec<_> = found
+        rig.define_mdev(parent, vgpu_type, digit);
+        rig.assert_unchanged(&config);
+        let defined = definitions::read_all(&rig.host.root).defined;
+        let defined: Vec<_> = defined
             .iter()
-            .map(|d| format!("{} {} {} {}", d.parent, d.uuid, d.type_id, d.auto))
+            .map(|definition| {
+                format!(
+                    "{} {} {} {}",
+                    definition.parent, definition.uuid, definition.type_id, definition.auto
+                )
+            })
             .collect();
-        assert_eq!(found, [format!("{} {device} nvidia-565 false", VFS[0])]);
+        assert_eq!(defined, [format!("{} {device} nvidia-565 false", VFS[0])]);
     }
 }
 
 #[test]
 fn with_a_corrupt_record_only_what_the_config_and_the_definitions_agree_on_is_made() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     let devices = rig.devices(first());
     rig.reboot();
     rig.lose_copies();
-    rig.put(RECORD, "torn");
-    rig.refuses(
-        &asking("vgpus = { A40-25Q = 1 }"),
+    rig.put(RECORD_PATH, "torn");
+    rig.assert_refused(
+        &gpu_config("vgpus = { A40-25Q = 1 }"),
         &["state-corrupt", "unknown-type"],
     );
-    rig.refuses(&asking("equal_vgpus = 4"), &["state-corrupt"]);
-    rig.apply(&asking(
+    rig.assert_refused(&gpu_config("equal_vgpus = 4"), &["state-corrupt"]);
+    rig.apply(&gpu_config(
         "virtual_functions = [{ mdev_type = 565, index = 1 }]\nparams.a = 1",
     ));
     assert_eq!(rig.devices(first()), devices[1..]);
@@ -172,29 +182,34 @@ fn with_a_corrupt_record_only_what_the_config_and_the_definitions_agree_on_is_ma
 
 #[test]
 fn with_a_corrupt_record_vgpus_return_even_if_nova_could_not_offer_them() {
-    let (rig, config) = (Rig::of("t4"), asking("vgpus = { T4-8Q = 1, T4-8A = 1 }"));
+    let rig = Rig::of("t4");
+    let config = gpu_config("vgpus = { T4-8Q = 1, T4-8A = 1 }");
     rig.converge(&config);
     let before = rig.identities();
     rig.reboot();
     rig.lose_copies();
-    rig.put(RECORD, "torn");
+    rig.put(RECORD_PATH, "torn");
     assert_eq!(
-        (codes(&rig.apply(&(config + "[nova]"))), rig.identities()),
+        (
+            error_codes(&rig.apply(&(config + "[nova]"))),
+            rig.identities()
+        ),
         (vec!["state-corrupt"], before)
     );
 }
 
 #[test]
 fn with_a_corrupt_record_nothing_is_removed_to_make_way() {
-    let (rig, config) = (Rig::of("a40"), asking("equal_vgpus = 1"));
+    let rig = Rig::of("a40");
+    let config = gpu_config("equal_vgpus = 1");
     rig.converge(&config);
     let device = rig.devices(first())[0];
     rig.remove_by_hand(device);
     rig.define_guest("desk-1", device);
     rig.create_by_hand(VFS[1], "nvidia-565", 1);
     rig.lose_copies();
-    rig.put(RECORD, "torn");
-    assert_eq!(rig.changes(|| rig.apply(&config)).1, [""; 0]);
+    rig.put(RECORD_PATH, "torn");
+    assert_eq!(rig.changes_during(|| rig.apply(&config)).1, [""; 0]);
 }
 
 #[test]
@@ -204,14 +219,14 @@ fn under_vendor_vfio_a_record_with_no_whole_copy_costs_no_vgpu() {
         vgpuctl_sim::DriverInterface::Vfio,
         vgpuctl_sim::DriverBranch::R580,
     );
-    let config = asking("vgpus = { L40S-12Q = 2 }");
+    let config = gpu_config("vgpus = { L40S-12Q = 2 }");
     rig.converge(&config);
     let before = rig.identities();
     rig.reboot();
     rig.lose_copies();
-    rig.put(RECORD, "");
+    rig.put(RECORD_PATH, "");
     assert_eq!(
-        (codes(&rig.apply(&config)), rig.identities()),
+        (error_codes(&rig.apply(&config)), rig.identities()),
         (vec!["state-corrupt"], before)
     );
 }
@@ -219,7 +234,7 @@ fn under_vendor_vfio_a_record_with_no_whole_copy_costs_no_vgpu() {
 #[test]
 fn a_record_that_cannot_be_brought_up_to_date_stops_no_restoring() {
     let rig = Rig::of("t4");
-    let config = asking("equal_vgpus = 2");
+    let config = gpu_config("equal_vgpus = 2");
     rig.converge(&config);
     let before = rig.identities();
     rig.reboot();

@@ -1,18 +1,19 @@
-//! The compute instances inside a MIG instance, which the host cuts and a running guest may cut again.
+//! Tests of the compute instances in a MIG instance, which the host creates and a running guest may
+//! change.
 
-use crate::{Rig, asking, first};
+use crate::{Rig, first, gpu_config};
 
 const WHOLE: &str = "vgpus = { A100D-3-40C = 1 }";
 const THIRDS: &str = "vgpus = { A100D-3-40C = 1 }\nmig_devices = { '1c.3g.40gb' = 3 }";
 
-fn at(body: &str) -> Rig {
+fn converged_a100(body: &str) -> Rig {
     let rig = Rig::of("a100-80gb");
-    rig.converge(&asking(body));
+    rig.converge(&gpu_config(body));
     rig
 }
 
-/// How many compute instances each MIG instance has, from the lowest slice up.
-fn cuts(rig: &Rig) -> Vec<usize> {
+/// Returns how many compute instances each MIG instance has, from the lowest slice up.
+fn compute_instance_counts(rig: &Rig) -> Vec<usize> {
     let mut instances = rig.sim.view(|state| state.gpus[&first()].instances.clone());
     instances.sort_by_key(|instance| instance.start);
     instances
@@ -21,23 +22,23 @@ fn cuts(rig: &Rig) -> Vec<usize> {
         .collect()
 }
 
-/// Cuts every MIG instance as `body` would cut its one, behind vgpuctl's back.
-fn recut_as(rig: &Rig, body: &str) {
-    let compute = at(body)
+/// Gives every MIG instance the compute instances of the one in `body`, without vgpuctl.
+fn set_compute_instances_as(rig: &Rig, body: &str) {
+    let compute = converged_a100(body)
         .sim
         .view(|state| state.gpus[&first()].instances[0].compute.clone());
     rig.edit(|state| {
         let instances = &mut state.gpus.get_mut(&first()).unwrap().instances;
-        instances
-            .iter_mut()
-            .for_each(|instance| instance.compute.clone_from(&compute));
+        for instance in instances {
+            instance.compute.clone_from(&compute);
+        }
     });
 }
 
 #[test]
-fn no_instance_is_recut_under_a_guest_or_a_process() {
-    type User = fn(&Rig);
-    let users: [(User, &str); 4] = [
+fn no_instance_is_repartitioned_under_a_guest_or_a_process() {
+    type StartUser = fn(&Rig);
+    let users: [(StartUser, &str); 4] = [
         (
             |rig| rig.start_guest("train", rig.devices(first())[0]),
             "device-held",
@@ -51,57 +52,58 @@ fn no_instance_is_recut_under_a_guest_or_a_process() {
             "device-held",
         ),
         (
-            |rig| rig.start_job(Some(rig.instances(first()).first().unwrap().1)),
+            |rig| rig.start_cuda_process(Some(rig.mig_instances(first()).first().unwrap().1)),
             "device-held",
         ),
     ];
-    for (start, code) in users {
-        let rig = at(WHOLE);
-        start(&rig);
-        rig.refuses(&asking(THIRDS), &[code]);
+    for (start_user, code) in users {
+        let rig = converged_a100(WHOLE);
+        start_user(&rig);
+        rig.assert_refused(&gpu_config(THIRDS), &[code]);
     }
 }
 
 #[test]
-fn a_running_guest_s_own_cut_is_left_alone_and_undone_once_it_has_gone() {
-    for (ours, the_guest_s, expected) in [(WHOLE, THIRDS, 1), (THIRDS, WHOLE, 3)] {
-        let rig = at(ours);
+fn a_running_guest_s_own_compute_instances_are_left_alone_and_undone_once_it_has_gone() {
+    for (by_host, by_guest, expected) in [(WHOLE, THIRDS, 1), (THIRDS, WHOLE, 3)] {
+        let rig = converged_a100(by_host);
         rig.start_guest("train", rig.devices(first())[0]);
-        recut_as(&rig, the_guest_s);
-        rig.leaves_alone(&asking(ours));
-        rig.leaves_alone("");
+        set_compute_instances_as(&rig, by_guest);
+        rig.assert_unchanged(&gpu_config(by_host));
+        rig.assert_unchanged("");
         rig.delete_guest("train");
         rig.converge("");
-        assert_eq!(cuts(&rig), [expected]);
+        assert_eq!(compute_instance_counts(&rig), [expected]);
     }
 }
 
 #[test]
-fn a_running_guest_excuses_only_its_own_instance() {
+fn a_running_guest_exempts_only_its_own_instance() {
     let both = "vgpus = { A100D-3-40C = 2 }";
-    let rig = at(both);
+    let rig = converged_a100(both);
     rig.start_guest("train", rig.devices(first())[0]);
-    recut_as(&rig, THIRDS);
-    rig.converge(&asking(both));
-    let mut found = cuts(&rig);
-    found.sort();
-    assert_eq!(found, [1, 3]);
+    set_compute_instances_as(&rig, THIRDS);
+    rig.converge(&gpu_config(both));
+    let mut counts = compute_instance_counts(&rig);
+    counts.sort();
+    assert_eq!(counts, [1, 3]);
 }
 
 #[test]
-fn instances_of_one_profile_each_keep_their_own_cut() {
+fn instances_of_one_profile_each_keep_their_own_compute_instances() {
     let body = "mig_devices = { '3g.40gb' = 1, '1c.3g.40gb' = 3 }";
-    let rig = at(body);
-    let before = cuts(&rig);
-    rig.leaves_alone(&asking(body));
+    let rig = converged_a100(body);
+    let before = compute_instance_counts(&rig);
+    rig.assert_unchanged(&gpu_config(body));
     rig.reboot();
     rig.converge("");
-    assert_eq!(cuts(&rig), before);
+    assert_eq!(compute_instance_counts(&rig), before);
 }
 
 #[test]
-fn a_process_in_an_instance_that_someone_recut_does_not_keep_the_others_from_being_restored() {
-    let rig = at("mig_devices = { '3g.40gb' = 2 }");
+fn a_process_in_an_instance_that_someone_repartitioned_does_not_keep_the_others_from_being_restored()
+ {
+    let rig = converged_a100("mig_devices = { '3g.40gb' = 2 }");
     rig.edit(|state| {
         state
             .gpus
@@ -110,15 +112,17 @@ fn a_process_in_an_instance_that_someone_recut_does_not_keep_the_others_from_bei
             .instances
             .retain(|instance| instance.start == 0)
     });
-    recut_as(&rig, THIRDS);
-    rig.start_job(Some(0));
+    set_compute_instances_as(&rig, THIRDS);
+    rig.start_cuda_process(Some(0));
     rig.converge("");
-    assert_eq!(cuts(&rig), [3, 1]);
+    assert_eq!(compute_instance_counts(&rig), [3, 1]);
 }
 
 #[test]
-fn a_guest_s_own_cut_is_not_recorded_while_a_stranger_is_cleared_away() {
-    let rig = at("vgpus = { A100D-3-40C = 1 }\nmig_devices = { '3g.40gb' = 1, '4g.40gb' = 1 }");
+fn a_guest_s_own_compute_instances_are_not_recorded_while_a_foreign_instance_is_removed() {
+    let rig = converged_a100(
+        "vgpus = { A100D-3-40C = 1 }\nmig_devices = { '3g.40gb' = 1, '4g.40gb' = 1 }",
+    );
     let before = rig.record().applied;
     rig.start_guest("train", rig.devices(first())[0]);
     rig.edit(|state| {
@@ -129,9 +133,12 @@ fn a_guest_s_own_cut_is_not_recorded_while_a_stranger_is_cleared_away() {
             .instances
             .retain(|instance| instance.start == 4)
     });
-    recut_as(&rig, THIRDS);
+    set_compute_instances_as(&rig, THIRDS);
     rig.create_instance_by_hand(14, 0);
     assert_eq!(rig.plan("").gpus[0].planned.as_ref(), Some(&before));
     rig.converge("");
-    assert_eq!((cuts(&rig), rig.record().applied), (vec![1, 3], before));
+    assert_eq!(
+        (compute_instance_counts(&rig), rig.record().applied),
+        (vec![1, 3], before)
+    );
 }

@@ -1,4 +1,4 @@
-//! What has gone wrong for operators of the tools that vgpuctl replaces.
+//! Tests of failures that operators have reported for the tools that vgpuctl replaces.
 
 use std::time::Duration;
 
@@ -6,7 +6,9 @@ use vgpuctl_core::model::Step;
 use vgpuctl_host::{Kernel, Nvml};
 use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimProcess};
 
-use crate::{GpuState, REFERENCE, Rig, asking, codes, first, problem, second, states};
+use crate::{
+    GpuState, REFERENCE, Rig, error_codes, expect_problem, first, gpu_config, gpu_states, second,
+};
 
 const EVERY_CARD_IN_HALVES: &str =
     "[[vgpu_definitions]]\nmatch = { model = '*' }\nequal_vgpus = 2\n";
@@ -22,7 +24,7 @@ fn sriov_manage_that_dies_at_any_stage_is_recovered_from_without_a_reboot() {
 }
 
 #[test]
-fn a_card_that_an_earlier_run_stranded_is_taken_back() {
+fn a_card_that_an_earlier_run_left_half_unbound_is_taken_back() {
     for stage in 1..=4 {
         let rig = Rig::of("a40");
         rig.edit(|state| state.stranding_runs = stage);
@@ -34,7 +36,7 @@ fn a_card_that_an_earlier_run_stranded_is_taken_back() {
         );
         assert!(!script.unwrap().success);
         rig.edit(|state| state.stranding_runs = 0);
-        rig.converge(&asking("equal_vgpus = 2"));
+        rig.converge(&gpu_config("equal_vgpus = 2"));
         assert_eq!(rig.devices(first()).len(), 2);
     }
 }
@@ -45,7 +47,7 @@ fn a_card_whose_vfs_never_come_holds_up_no_other_and_keeps_its_driver() {
     rig.fault(FaultEffect::Fail, DriverOperation::EnableVfs, first(), None);
     let report = rig.apply(REFERENCE);
     assert_eq!(
-        (states(&report), codes(&report)),
+        (gpu_states(&report), error_codes(&report)),
         (
             vec![GpuState::Failed, GpuState::Converged],
             vec!["sriov-failed"]
@@ -68,7 +70,7 @@ fn vfs_wait_for_a_late_driver_and_its_types() {
     });
     rig.converge(REFERENCE);
     assert_eq!(
-        rig.log()
+        rig.driver_log()
             .iter()
             .filter(|line| line.contains("sriov-manage"))
             .count(),
@@ -96,16 +98,16 @@ fn adopted_random_uuids_return_after_a_reboot_and_absent_ones_are_listed_by_gues
     let rig = Rig::of("t4");
     let adopted = rig.create_by_hand("0000:17:00.0", "nvidia-233", 7);
     rig.start_guest("desk-1", adopted);
-    rig.converge(&asking("vgpus = { T4-8Q = 2 }"));
+    rig.converge(&gpu_config("vgpus = { T4-8Q = 2 }"));
     let before = rig.identities();
     rig.reboot();
-    let report = rig.plan(&asking("vgpus = { T4-8Q = 2 }"));
+    let report = rig.plan(&gpu_config("vgpus = { T4-8Q = 2 }"));
     assert!(
-        problem(&report, "guest-device-missing")
+        expect_problem(&report, "guest-device-missing")
             .message
             .contains(&format!("desk-1 names the mdev {adopted}"))
     );
-    rig.converge(&asking("vgpus = { T4-8Q = 2 }"));
+    rig.converge(&gpu_config("vgpus = { T4-8Q = 2 }"));
     assert_eq!(rig.identities(), before);
 }
 
@@ -115,10 +117,10 @@ fn an_absent_device_is_a_difference_and_needs_no_udev_rule() {
     let before = rig.identities();
     rig.remove_by_hand(rig.devices(first())[1]);
     assert_eq!(
-        states(&rig.plan(REFERENCE)),
+        gpu_states(&rig.plan(REFERENCE)),
         [GpuState::Pending, GpuState::Converged]
     );
-    assert_eq!(rig.changes(|| rig.converge(REFERENCE)).1.len(), 1);
+    assert_eq!(rig.changes_during(|| rig.converge(REFERENCE)).1.len(), 1);
     assert_eq!(rig.identities(), before);
 }
 
@@ -131,20 +133,20 @@ fn a_corrupt_mdevctl_definition_is_named_and_hides_no_other() {
     );
     let report = rig.converge(REFERENCE);
     assert!(
-        problem(&report, "mdevctl-unreadable")
+        expect_problem(&report, "mdevctl-unreadable")
             .message
             .contains(path.to_str().unwrap())
     );
-    assert_eq!((rig.defined().len(), report.changed), (6, false));
+    assert_eq!((rig.defined_mdevs().len(), report.changed), (6, false));
 }
 
 #[test]
 fn an_instance_is_added_beside_a_busy_one() {
     let rig = Rig::of("a100-40gb");
-    rig.converge(&asking("vgpus = { A100-3-20C = 1 }"));
+    rig.converge(&gpu_config("vgpus = { A100-3-20C = 1 }"));
     rig.start_guest("train", rig.devices(first())[0]);
-    let (_, changes) =
-        rig.changes(|| rig.converge(&asking("vgpus = { A100-3-20C = 1, A100-2-10C = 1 }")));
+    let (_, changes) = rig
+        .changes_during(|| rig.converge(&gpu_config("vgpus = { A100-3-20C = 1, A100-2-10C = 1 }")));
     assert_eq!(changes.len(), 3, "{changes:?}");
 }
 
@@ -166,7 +168,7 @@ fn a_call_that_never_returns_fails_its_own_card_and_status_still_answers() {
             GpuState::Converged
         };
         assert_eq!(
-            (states(&report), codes(&report)[0]),
+            (gpu_states(&report), error_codes(&report)[0]),
             (vec![GpuState::Failed, other], "gpu-hung"),
             "{operation:?}"
         );
@@ -179,13 +181,13 @@ fn a_call_that_never_returns_fails_its_own_card_and_status_still_answers() {
 #[test]
 fn a_write_that_is_accepted_and_does_nothing_is_a_failure() {
     use DriverOperation::*;
-    let sliced = asking(
+    let time_sliced = gpu_config(
         "vgpus = { A100D-40C = 1, A100D-20C = 1 }\nparams.a = 1\nscheduler.policy = 'equal-share'",
     );
-    let mig = asking("vgpus = { A100D-2-20C = 1 }");
+    let mig = gpu_config("vgpus = { A100D-2-20C = 1 }");
     let cases = [
         (
-            &sliced,
+            &time_sliced,
             &[EnableVfs, SetMixedSize, SetScheduler, CreateVgpu, SetParams][..],
         ),
         (
@@ -193,22 +195,21 @@ fn a_write_that_is_accepted_and_does_nothing_is_a_failure() {
             &[SetMigMode, CreateMigInstance, CreateComputeInstance][..],
         ),
     ];
-    for (config, operation) in cases
-        .into_iter()
-        .flat_map(|(config, all)| all.iter().map(move |o| (config, o)))
-    {
-        let rig = Rig::of("a100-80gb");
-        rig.fault(FaultEffect::Ignore, *operation, first(), None);
-        assert_eq!(
-            states(&rig.apply(config)),
-            [GpuState::Failed],
-            "{operation:?}"
-        );
-        assert_eq!(
-            (rig.identities().len(), rig.instances(first()).len()),
-            (0, 0),
-            "{operation:?}"
-        );
+    for (config, operations) in cases {
+        for operation in operations {
+            let rig = Rig::of("a100-80gb");
+            rig.fault(FaultEffect::Ignore, *operation, first(), None);
+            assert_eq!(
+                gpu_states(&rig.apply(config)),
+                [GpuState::Failed],
+                "{operation:?}"
+            );
+            assert_eq!(
+                (rig.identities().len(), rig.mig_instances(first()).len()),
+                (0, 0),
+                "{operation:?}"
+            );
+        }
     }
 }
 
@@ -224,12 +225,12 @@ fn a_gpu_instance_with_no_compute_instance_is_completed_or_removed() {
         nvml.create_gpu_instance(5, vgpuctl_core::model::SliceRange { start: 2, size: 2 })
             .unwrap();
         drop(nvml);
-        rig.converge(&asking(body));
+        rig.converge(&gpu_config(body));
         let compute: Vec<usize> = rig.sim.view(|state| {
             state.gpus[&first()]
                 .instances
                 .iter()
-                .map(|i| i.compute.len())
+                .map(|instance| instance.compute.len())
                 .collect()
         });
         assert_eq!(compute, expected);
@@ -239,20 +240,24 @@ fn a_gpu_instance_with_no_compute_instance_is_completed_or_removed() {
 #[test]
 fn one_config_survives_a_kernel_update_to_vendor_vfio_and_back() {
     let rig = Rig::at_reference_layout();
-    let (mdevs, types) = (rig.identities(), rig.types(first()));
-    for flavour in [DriverInterface::Vfio, DriverInterface::Mdev] {
+    let mdevs = rig.identities();
+    let types = rig.vgpu_types(first());
+    for interface in [DriverInterface::Vfio, DriverInterface::Mdev] {
         rig.reboot();
-        rig.edit(|state| state.flavour = flavour);
+        rig.edit(|state| state.flavour = interface);
         rig.converge(REFERENCE);
-        assert_eq!(rig.types(first()), types);
-        assert_eq!(rig.identities() == mdevs, flavour == DriverInterface::Mdev);
+        assert_eq!(rig.vgpu_types(first()), types);
+        assert_eq!(
+            rig.identities() == mdevs,
+            interface == DriverInterface::Mdev
+        );
     }
 }
 
 #[test]
 fn hopper_is_rebuilt_in_order_when_the_driver_returns() {
     let rig = Rig::of("h100-80gb");
-    let config = asking("vgpus = { H100-7-80C = 1 }");
+    let config = gpu_config("vgpus = { H100-7-80C = 1 }");
     rig.converge(&config);
     rig.edit(|state| state.reload_driver()).unwrap();
     let steps = rig.converge(&config).gpus.remove(0).steps;
@@ -273,11 +278,11 @@ fn hopper_is_rebuilt_in_order_when_the_driver_returns() {
 
 #[test]
 fn each_cause_of_missing_types_has_its_own_remedy() {
-    let cause = |flavour, spoil: fn(&mut vgpuctl_sim::SimState)| {
-        let rig = Rig::new(&["a40"], flavour, DriverBranch::R580);
-        rig.edit(spoil);
+    let code_and_remedy = |interface, break_host: fn(&mut vgpuctl_sim::SimState)| {
+        let rig = Rig::new(&["a40"], interface, DriverBranch::R580);
+        rig.edit(break_host);
         let problem = rig
-            .apply(&asking("equal_vgpus = 2"))
+            .apply(&gpu_config("equal_vgpus = 2"))
             .gpus
             .remove(0)
             .problems
@@ -285,42 +290,42 @@ fn each_cause_of_missing_types_has_its_own_remedy() {
         format!("{}: {}", problem.code.name(), problem.remedy)
     };
     assert!(
-        cause(DriverInterface::Mdev, |state| state.iommu = false)
+        code_and_remedy(DriverInterface::Mdev, |state| state.iommu = false)
             .starts_with("vfs-not-ready: turn the IOMMU on")
     );
     assert!(
-        cause(DriverInterface::Compute, |_| {})
+        code_and_remedy(DriverInterface::Compute, |_| {})
             .starts_with("no-vgpu-support: install the vGPU host driver")
     );
     assert!(
-        cause(DriverInterface::Mdev, |state| state.types_in =
+        code_and_remedy(DriverInterface::Mdev, |state| state.types_in =
             Duration::MAX)
         .contains("nvidia-vgpud")
     );
     assert!(
-        cause(DriverInterface::Mdev, |state| state
+        code_and_remedy(DriverInterface::Mdev, |state| state
             .delay_driver(Duration::MAX))
         .starts_with("driver-not-loaded")
     );
     assert!(
-        cause(DriverInterface::Mdev, |state| state.nvml_broken = true)
+        code_and_remedy(DriverInterface::Mdev, |state| state.nvml_broken = true)
             .starts_with("nvml-unavailable")
     );
     let nouveau = |state: &mut vgpuctl_sim::SimState| {
         state.gpus.get_mut(&first()).unwrap().driver = Some("nouveau".into())
     };
-    assert!(cause(DriverInterface::Mdev, nouveau).starts_with("wrong-driver"));
+    assert!(code_and_remedy(DriverInterface::Mdev, nouveau).starts_with("wrong-driver"));
 }
 
 #[test]
 fn a_card_that_was_renumbered_is_traced() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.sim.replace_card(first(), None, Some(second())).unwrap();
     rig.sim.replace_card(first(), Some("t4"), None).unwrap();
-    let (report, changes) = rig.changes(|| rig.apply(&asking("equal_vgpus = 2")));
+    let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config("equal_vgpus = 2")));
     assert!(
-        problem(&report, "card-changed")
+        expect_problem(&report, "card-changed")
             .message
             .ends_with("is now at 0000:65:00.0")
     );
@@ -331,24 +336,25 @@ fn a_card_that_was_renumbered_is_traced() {
 fn a_monitor_that_keeps_the_gpu_open_is_named_and_stopped_only_if_listed() {
     for body in ["equal_vgpus = 2", "mig_devices = {}", "passthrough = true"] {
         let rig = Rig::of("a100-80gb");
-        let (name, unit) = ("nv-hostengine".into(), Some("nvidia-dcgm.service".into()));
+
         let monitor = SimProcess {
-            name,
+            name: "nv-hostengine".into(),
             client_of: Some(first()),
-            unit,
+            unit: Some("nvidia-dcgm.service".into()),
             ..SimProcess::default()
         };
         rig.edit(|state| state.start_process(monitor)).unwrap();
         assert!(
-            problem(&rig.apply(&asking(body)), "gpu-in-use")
+            expect_problem(&rig.apply(&gpu_config(body)), "gpu-in-use")
                 .message
                 .contains("nv-hostengine"),
             "{body}"
         );
         assert!(rig.sim.view(|state| !state.gpus[&first()].mig_pending));
 
-        let listed = asking(body) + "[host]\nstop_units = ['nvidia-dcgm.service', 'idle.service']";
-        let (_, mut changes) = rig.changes(|| rig.converge(&listed));
+        let listed =
+            gpu_config(body) + "[host]\nstop_units = ['nvidia-dcgm.service', 'idle.service']";
+        let (_, mut changes) = rig.changes_during(|| rig.converge(&listed));
         changes.retain(|line| line.starts_with("systemctl"));
         assert_eq!(
             changes,
@@ -364,7 +370,7 @@ fn a_monitor_that_keeps_the_gpu_open_is_named_and_stopped_only_if_listed() {
 fn mixed_size_mode_is_set_after_the_vfs_and_a_failed_change_restores_the_old_layout() {
     let rig = Rig::new(&["l40s"], DriverInterface::Vfio, DriverBranch::R580);
     let steps = rig
-        .converge(&asking("vgpus = { L40S-24Q = 1, L40S-2Q = 8 }"))
+        .converge(&gpu_config("vgpus = { L40S-24Q = 1, L40S-2Q = 8 }"))
         .gpus
         .remove(0)
         .steps;
@@ -374,9 +380,9 @@ fn mixed_size_mode_is_set_after_the_vfs_and_a_failed_change_restores_the_old_lay
     ));
     let before = rig.identities();
     let (report, changes) =
-        rig.changes(|| rig.apply(&asking("vgpus = { L40S-24Q = 1, L40S-2Q = 9 }")));
+        rig.changes_during(|| rig.apply(&gpu_config("vgpus = { L40S-24Q = 1, L40S-2Q = 9 }")));
     assert_eq!(
-        (codes(&report), changes),
+        (error_codes(&report), changes),
         (vec!["does-not-fit"], Vec::new())
     );
     rig.fault(
@@ -386,16 +392,16 @@ fn mixed_size_mode_is_set_after_the_vfs_and_a_failed_change_restores_the_old_lay
         Some(1),
     );
     assert_eq!(
-        codes(&rig.apply(&asking("equal_vgpus = 24"))),
+        error_codes(&rig.apply(&gpu_config("equal_vgpus = 24"))),
         ["driver-refused"]
     );
     assert_eq!(rig.identities(), before);
 }
 
 #[test]
-fn a_wedged_vf_is_cycled_only_once_no_guest_uses_the_card() {
+fn an_unbound_vf_is_cycled_only_once_no_guest_uses_the_card() {
     let rig = Rig::of("l40s");
-    let config = asking(
+    let config = gpu_config(
         "virtual_functions = [{ mdev_type = 1155, index = 0 }, { mdev_type = 1155, index = 1 }]",
     );
     rig.converge(&config);
@@ -405,24 +411,25 @@ fn a_wedged_vf_is_cycled_only_once_no_guest_uses_the_card() {
         .write("/sys/bus/pci/drivers/nvidia/unbind", "0000:17:00.5")
         .unwrap();
     for (report, changes) in [
-        rig.changes(|| rig.apply(&config)),
-        rig.changes(|| rig.reset(&config)),
+        rig.changes_during(|| rig.apply(&config)),
+        rig.changes_during(|| rig.reset(&config)),
     ] {
         assert_eq!(
-            (states(&report), changes),
+            (gpu_states(&report), changes),
             (vec![GpuState::Blocked], Vec::new())
         );
     }
     rig.delete_guest("desk-1");
-    assert_eq!(states(&rig.reset(&config)), [GpuState::Converged]);
+    assert_eq!(gpu_states(&rig.reset(&config)), [GpuState::Converged]);
     assert_eq!(rig.identities(), before);
 }
 
 #[test]
 fn parameters_arrive_whole_and_return_with_each_recreation() {
-    for flavour in [DriverInterface::Mdev, DriverInterface::Vfio] {
-        let rig = Rig::new(&["a40"], flavour, DriverBranch::R580);
-        let config = asking("equal_vgpus = 1\nparams = { frame_rate_limiter = 0, enable_uvm = 1 }");
+    for interface in [DriverInterface::Mdev, DriverInterface::Vfio] {
+        let rig = Rig::new(&["a40"], interface, DriverBranch::R580);
+        let config =
+            gpu_config("equal_vgpus = 1\nparams = { frame_rate_limiter = 0, enable_uvm = 1 }");
         for _boot in 0..2 {
             rig.converge(&config);
             let params = rig

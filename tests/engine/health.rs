@@ -1,4 +1,4 @@
-//! GPUs that fail, and the way back.
+//! Tests of how a failed GPU is detected, reset and returned to service.
 
 use std::time::Duration;
 
@@ -9,17 +9,17 @@ use vgpuctl_host::ProgramRunner;
 use vgpuctl_nova::file_sync;
 use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, GpuBreakage};
 
-use crate::{REFERENCE, Rig, asking, codes, first, problem, second};
+use crate::{REFERENCE, Rig, error_codes, expect_problem, first, gpu_config, second};
 
 const HALVES: &str = "vgpus = { A100D-40C = 2 }";
 
-fn halves() -> (Rig, String) {
+fn a100_in_halves() -> (Rig, String) {
     let rig = Rig::of("a100-80gb");
-    rig.converge(&asking(HALVES));
-    (rig, asking(HALVES))
+    rig.converge(&gpu_config(HALVES));
+    (rig, gpu_config(HALVES))
 }
 
-fn faults(report: &RunReport) -> (HealthState, Vec<&'static str>) {
+fn health_and_faults(report: &RunReport) -> (HealthState, Vec<&'static str>) {
     let health = &report.gpus[0].observed.health;
     (
         health.state,
@@ -31,24 +31,24 @@ fn faults(report: &RunReport) -> (HealthState, Vec<&'static str>) {
     )
 }
 
-fn remedy(report: &RunReport) -> &str {
-    &problem(report, "gpu-failed").remedy
+fn failure_remedy(report: &RunReport) -> &str {
+    &expect_problem(report, "gpu-failed").remedy
 }
 
-fn resets(rig: &Rig) -> usize {
-    rig.log()
+fn reset_count(rig: &Rig) -> usize {
+    rig.driver_log()
         .iter()
         .filter(|line| line.ends_with("nvidia-smi -r"))
         .count()
 }
 
-fn xid(rig: &Rig, code: u32) {
+fn report_xid(rig: &Rig, code: u32) {
     rig.edit(|state| state.report_xid(first(), None, code));
 }
 
 #[test]
 fn an_idle_gpu_is_reset_and_gets_its_layout_back() {
-    for (model, flavour, body) in [
+    for (model, interface, body) in [
         (
             "a100-80gb",
             DriverInterface::Mdev,
@@ -71,27 +71,30 @@ fn an_idle_gpu_is_reset_and_gets_its_layout_back() {
         ),
         ("t4", DriverInterface::Mdev, "vgpus = { T4-4Q = 4 }"),
     ] {
-        let rig = Rig::new(&[model], flavour, DriverBranch::R580);
-        let config = asking(body);
+        let rig = Rig::new(&[model], interface, DriverBranch::R580);
+        let config = gpu_config(body);
         rig.converge(&config);
         rig.edit(|state| state.gpus.get_mut(&first()).unwrap().persistence_mode = true);
-        let before = (rig.identities(), rig.instances(first()));
-        xid(&rig, 119);
+        let before = (rig.identities(), rig.mig_instances(first()));
+        report_xid(&rig, 119);
 
-        let look = rig.plan(&config);
+        let plan = rig.plan(&config);
         assert_eq!(
-            (faults(&look), look.gpus[0].state),
+            (health_and_faults(&plan), plan.gpus[0].state),
             ((HealthState::Failed, vec!["xid-119"]), GpuState::Failed)
         );
-        assert!(look.gpus[0].steps.contains(&Step::ResetGpu) && resets(&rig) == 0);
+        assert!(plan.gpus[0].steps.contains(&Step::ResetGpu) && reset_count(&rig) == 0);
 
         assert_eq!(
-            faults(&rig.converge(&config)),
+            health_and_faults(&rig.converge(&config)),
             (HealthState::Ok, vec![]),
             "{body}"
         );
         assert_eq!(
-            (resets(&rig), (rig.identities(), rig.instances(first()))),
+            (
+                reset_count(&rig),
+                (rig.identities(), rig.mig_instances(first()))
+            ),
             (1, before),
             "{body}"
         );
@@ -101,66 +104,86 @@ fn an_idle_gpu_is_reset_and_gets_its_layout_back() {
 
 #[test]
 fn an_xid_that_is_an_application_s_fault_changes_nothing() {
-    let (rig, config) = halves();
-    [13, 31, 43, 63, 92, 94, 151, 154]
-        .into_iter()
-        .for_each(|code| xid(&rig, code));
-    rig.leaves_alone(&config);
-    assert_eq!(faults(&rig.plan(&config)), (HealthState::Ok, vec![]));
+    let (rig, config) = a100_in_halves();
+    for code in [13, 31, 43, 63, 92, 94, 151, 154] {
+        report_xid(&rig, code);
+    }
+    rig.assert_unchanged(&config);
+    assert_eq!(
+        health_and_faults(&rig.plan(&config)),
+        (HealthState::Ok, vec![])
+    );
 }
 
 #[test]
 fn guests_keep_their_devices_and_the_reset_waits_until_they_have_gone() {
-    let (rig, config) = halves();
+    let (rig, config) = a100_in_halves();
     rig.start_guest("tenant", rig.devices(first())[0]);
-    xid(&rig, 95);
+    report_xid(&rig, 95);
     assert!(
-        remedy(&rig.refuses(&config, &["gpu-failed"])).ends_with("`vgpuctl reset 0000:17:00.0`")
+        failure_remedy(&rig.assert_refused(&config, &["gpu-failed"]))
+            .ends_with("`vgpuctl reset 0000:17:00.0`")
     );
     rig.stop_guest("tenant");
-    assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).ends_with("--ignore-stopped-guests`"));
-    assert_eq!(codes(&rig.reset(&config)), ["gpu-failed", "device-claimed"]);
+    assert!(
+        failure_remedy(&rig.assert_refused(&config, &["gpu-failed"]))
+            .ends_with("--ignore-stopped-guests`")
+    );
+    assert_eq!(
+        error_codes(&rig.reset(&config)),
+        ["gpu-failed", "device-claimed"]
+    );
     rig.delete_guest("tenant");
     rig.converge(&config);
-    assert_eq!(resets(&rig), 1);
+    assert_eq!(reset_count(&rig), 1);
 }
 
 #[test]
-fn a_holder_that_no_look_finds_does_not_use_up_the_one_reset() {
-    let (rig, config) = halves();
+fn a_holder_that_no_observation_finds_does_not_use_up_the_one_reset() {
+    let (rig, config) = a100_in_halves();
     rig.hold_unseen(rig.devices(first())[0]);
-    xid(&rig, 48);
-    rig.refuses(&config, &["gpu-failed"]);
+    report_xid(&rig, 48);
+    rig.assert_refused(&config, &["gpu-failed"]);
     rig.edit(|state| state.stop_processes(|_| true));
     rig.converge(&config);
 }
 
 #[test]
 fn a_fault_outlasts_the_kernel_s_log_and_a_driver_reload() {
-    let (rig, config) = halves();
+    let (rig, config) = a100_in_halves();
     rig.edit(|state| state.gpus.get_mut(&first()).unwrap().nvlink = true);
-    rig.leaves_alone(&config);
-    xid(&rig, 120);
-    assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).contains("NVLink peers"));
-    (0..1000).for_each(|_| xid(&rig, 13));
+    rig.assert_unchanged(&config);
+    report_xid(&rig, 120);
+    assert!(failure_remedy(&rig.assert_refused(&config, &["gpu-failed"])).contains("NVLink peers"));
+    for _ in 0..1000 {
+        report_xid(&rig, 13);
+    }
     rig.edit(vgpuctl_sim::SimState::reload_driver).unwrap();
     assert_eq!(
-        faults(&rig.apply(&config)),
+        health_and_faults(&rig.apply(&config)),
         (HealthState::Failed, vec!["xid-120"])
     );
-    assert_eq!((resets(&rig), rig.devices(first()).len()), (0, 2));
+    assert_eq!((reset_count(&rig), rig.devices(first()).len()), (0, 2));
 
-    // The operator has seen to the peers.
-    assert_eq!((codes(&rig.reset(&config)), resets(&rig)), (vec![], 1));
-    assert_eq!(faults(&rig.plan(&config)), (HealthState::Ok, vec![]));
+    // An explicit reset means that the operator has dealt with the peers.
+    assert_eq!(
+        (error_codes(&rig.reset(&config)), reset_count(&rig)),
+        (vec![], 1)
+    );
+    assert_eq!(
+        health_and_faults(&rig.plan(&config)),
+        (HealthState::Ok, vec![])
+    );
 }
 
 #[test]
 fn an_xid_of_nvlink_shows_that_there_are_peers_though_the_links_are_down() {
     for code in [74, 155] {
-        let (rig, config) = halves();
-        xid(&rig, code);
-        assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).contains("NVLink peers"));
+        let (rig, config) = a100_in_halves();
+        report_xid(&rig, code);
+        assert!(
+            failure_remedy(&rig.assert_refused(&config, &["gpu-failed"])).contains("NVLink peers")
+        );
     }
 }
 
@@ -173,145 +196,158 @@ fn a_monitor_of_another_gpu_does_not_use_up_the_one_reset() {
         ..Default::default()
     };
     rig.edit(|state| state.start_process(monitor)).unwrap();
-    xid(&rig, 119);
-    assert!(remedy(&rig.refuses(REFERENCE, &["gpu-failed"])).contains("monitor"));
+    report_xid(&rig, 119);
+    assert!(failure_remedy(&rig.assert_refused(REFERENCE, &["gpu-failed"])).contains("monitor"));
     rig.edit(|state| state.stop_processes(|_| true));
     rig.converge(REFERENCE);
 }
 
 #[test]
 fn a_gpu_has_not_been_reset_while_a_guest_from_before_its_fault_runs() {
-    let (rig, config) = halves();
+    let (rig, config) = a100_in_halves();
     rig.start_guest("tenant", rig.devices(first())[0]);
-    xid(&rig, 119);
+    report_xid(&rig, 119);
     rig.apply(&config);
-    let confirm = RunRequest {
+    let confirm_reset = RunRequest {
         mode: RunMode::ConfirmReset,
         gpus: vec![first()],
         ..RunRequest::default()
     };
     assert!(
-        problem(&rig.run(&config, &confirm), "device-held")
+        expect_problem(&rig.run(&config, &confirm_reset), "device-held")
             .message
             .contains("guest tenant")
     );
-    assert_eq!(faults(&rig.plan(&config)).0, HealthState::Failed);
+    assert_eq!(health_and_faults(&rig.plan(&config)).0, HealthState::Failed);
 
     // A guest that was started after a reset by hand is no evidence against that reset.
     rig.stop_guest("tenant");
     rig.apply(&config);
     rig.edit(|state| state.gpus.get_mut(&first()).unwrap().breakage = None);
     rig.start_guest("other", rig.devices(first())[1]);
-    assert_eq!(faults(&rig.run(&config, &confirm)).0, HealthState::Ok);
+    assert_eq!(
+        health_and_faults(&rig.run(&config, &confirm_reset)).0,
+        HealthState::Ok
+    );
 }
 
 #[test]
-fn a_failed_gpu_keeps_its_layout_until_the_cure() {
+fn a_failed_gpu_keeps_its_layout_until_it_recovers() {
     for (code, body) in [
         (79, "vgpus = { A100D-40C = 1 }"),
         (74, "passthrough = true"),
     ] {
-        let (rig, _) = halves();
-        xid(&rig, code);
-        let (report, changes) = rig.changes(|| rig.apply(&asking(body)));
-        problem(&report, "awaits-cure");
+        let (rig, _) = a100_in_halves();
+        report_xid(&rig, code);
+        let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config(body)));
+        expect_problem(&report, "awaits-cure");
         assert!(
             changes.is_empty() && report.gpus[0].steps.is_empty(),
             "{changes:?}"
         );
         rig.reboot();
-        rig.converge(&asking(body));
+        rig.converge(&gpu_config(body));
     }
 }
 
 #[test]
 fn a_hard_reboot_on_a_failed_gpu_meets_neither_a_reset_nor_a_withdrawal() {
-    let (rig, config) = halves();
-    let mut daemon = DriftController::new(rig.host.clone(), Config::from_text(&config));
+    let (rig, config) = a100_in_halves();
+    let mut drift = DriftController::new(rig.host.clone(), Config::from_text(&config));
     let mut repair_after = |seconds| {
         rig.host.kernel.pause(Duration::from_secs(seconds));
-        daemon.repair(false, &|_| {}).gpus[0]
+        drift.repair(false, &|_| {}).gpus[0]
             .observed
             .withdrawn
             .clone()
     };
     rig.start_guest("tenant", rig.devices(first())[0]);
-    xid(&rig, 119);
-    let free = repair_after(0);
-    assert!(!free.contains(&first()) && !free.is_empty());
+    report_xid(&rig, 119);
+    let withdrawn_at_first = repair_after(0);
+    assert!(!withdrawn_at_first.contains(&first()) && !withdrawn_at_first.is_empty());
     rig.delete_guest("tenant");
-    assert_eq!((repair_after(5), resets(&rig)), (free, 0));
-    assert_eq!((repair_after(120), resets(&rig)), ([first()].into(), 0));
-    assert_eq!((repair_after(600), resets(&rig)), ([].into(), 1));
+    assert_eq!(
+        (repair_after(5), reset_count(&rig)),
+        (withdrawn_at_first, 0)
+    );
+    assert_eq!(
+        (repair_after(120), reset_count(&rig)),
+        ([first()].into(), 0)
+    );
+    assert_eq!((repair_after(600), reset_count(&rig)), ([].into(), 1));
 }
 
 #[test]
 fn the_daemon_wakes_for_a_reset_as_soon_as_the_vacated_gpu_has_settled() {
-    let (rig, config) = halves();
+    let (rig, config) = a100_in_halves();
     let config = Config::from_text(&config);
     let settle = config.settings.settle();
-    let mut daemon = DriftController::new(rig.host.clone(), config);
+    let mut drift = DriftController::new(rig.host.clone(), config);
     rig.start_guest("tenant", rig.devices(first())[0]);
-    xid(&rig, 119);
-    daemon.repair(false, &|_| {});
+    report_xid(&rig, 119);
+    drift.repair(false, &|_| {});
     rig.host.kernel.pause(settle * 2);
     rig.delete_guest("tenant");
-    daemon.repair(false, &|_| {});
+    drift.repair(false, &|_| {});
 
     let now = rig.host.kernel.now();
-    assert_eq!(daemon.next_due(now), Some(now + settle));
-    assert_eq!(resets(&rig), 0);
+    assert_eq!(drift.next_due(now), Some(now + settle));
+    assert_eq!(reset_count(&rig), 0);
     rig.host.kernel.pause(settle);
-    daemon.repair(false, &|_| {});
-    assert_eq!(resets(&rig), 1);
+    drift.repair(false, &|_| {});
+    assert_eq!(reset_count(&rig), 1);
 }
 
 #[test]
-fn a_gpu_is_reset_unasked_only_once() {
-    let (rig, config) = halves();
-    xid(&rig, 109);
+fn a_gpu_is_reset_automatically_only_once() {
+    let (rig, config) = a100_in_halves();
+    report_xid(&rig, 109);
     rig.converge(&config);
-    xid(&rig, 109);
-    assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).contains("only once"));
-    assert_eq!(codes(&rig.reset(&config)), [""; 0]);
-    xid(&rig, 109);
+    report_xid(&rig, 109);
+    assert!(failure_remedy(&rig.assert_refused(&config, &["gpu-failed"])).contains("only once"));
+    assert_eq!(error_codes(&rig.reset(&config)), [""; 0]);
+    report_xid(&rig, 109);
     rig.converge(&config);
 }
 
 #[test]
 fn a_reset_that_fails_or_hangs_leaves_the_gpu_failed_with_its_layout() {
     for hangs in [false, true] {
-        let (rig, config) = halves();
+        let (rig, config) = a100_in_halves();
         let before = rig.identities();
-        xid(&rig, 62);
+        report_xid(&rig, 62);
         if hangs {
             rig.edit(|state| state.hung_programs.insert("nvidia-smi".into()));
         } else {
             rig.fault(FaultEffect::Fail, DriverOperation::ResetGpu, first(), None);
         }
         let report = rig.apply(&config);
-        assert_eq!(codes(&report), ["gpu-failed", "reset-failed"]);
-        assert!(problem(&report, "reset-failed").remedy.contains("power"));
+        assert_eq!(error_codes(&report), ["gpu-failed", "reset-failed"]);
+        assert!(
+            expect_problem(&report, "reset-failed")
+                .remedy
+                .contains("power")
+        );
         assert_eq!(rig.identities(), before);
         rig.edit(vgpuctl_sim::SimState::clear_faults);
-        rig.refuses(&config, &["gpu-failed"]);
+        rig.assert_refused(&config, &["gpu-failed"]);
     }
 }
 
 #[test]
 fn a_run_that_is_killed_in_the_teardown_leads_to_no_second_reset() {
-    let (rig, config) = halves();
+    let (rig, config) = a100_in_halves();
     let before = rig.identities();
-    xid(&rig, 140);
-    rig.apply_until(&config, 1, "remove");
-    assert_eq!(codes(&rig.apply(&config)), ["gpu-failed"]);
-    assert_eq!((resets(&rig), rig.identities()), (0, before));
+    report_xid(&rig, 140);
+    rig.apply_and_kill_after(&config, 1, "remove");
+    assert_eq!(error_codes(&rig.apply(&config)), ["gpu-failed"]);
+    assert_eq!((reset_count(&rig), rig.identities()), (0, before));
 }
 
 #[test]
 fn a_gpu_that_has_been_reset_is_offered_only_with_its_layout() {
-    let (rig, config) = halves();
-    xid(&rig, 64);
+    let (rig, config) = a100_in_halves();
+    report_xid(&rig, 64);
     rig.fault(
         FaultEffect::Fail,
         DriverOperation::CreateVgpu,
@@ -319,28 +355,36 @@ fn a_gpu_that_has_been_reset_is_offered_only_with_its_layout() {
         None,
     );
     let report = rig.apply(&config);
-    assert_eq!((faults(&report).0, resets(&rig)), (HealthState::Failed, 1));
-    assert!(remedy(&report).starts_with("it has been reset"));
+    assert_eq!(
+        (health_and_faults(&report).0, reset_count(&rig)),
+        (HealthState::Failed, 1)
+    );
+    assert!(failure_remedy(&report).starts_with("it has been reset"));
     rig.edit(vgpuctl_sim::SimState::clear_faults);
     assert_eq!(
-        (faults(&rig.converge(&config)).0, resets(&rig)),
+        (
+            health_and_faults(&rig.converge(&config)).0,
+            reset_count(&rig)
+        ),
         (HealthState::Ok, 1)
     );
 }
 
 #[test]
 fn a_monitor_is_named_unless_vgpuctl_may_stop_its_unit() {
-    let (rig, config) = halves();
-    let unit = Some("nvidia-dcgm.service".to_owned());
+    let (rig, config) = a100_in_halves();
+
     let monitor = vgpuctl_sim::SimProcess {
         name: "nv-hostengine".into(),
         client_of: Some(first()),
-        unit,
+        unit: Some("nvidia-dcgm.service".to_owned()),
         ..Default::default()
     };
     rig.edit(|state| state.start_process(monitor)).unwrap();
-    xid(&rig, 110);
-    assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).contains("nv-hostengine"));
+    report_xid(&rig, 110);
+    assert!(
+        failure_remedy(&rig.assert_refused(&config, &["gpu-failed"])).contains("nv-hostengine")
+    );
     rig.converge(&format!(
         "{config}[host]\nstop_units = ['nvidia-dcgm.service']"
     ));
@@ -348,9 +392,9 @@ fn a_monitor_is_named_unless_vgpuctl_may_stop_its_unit() {
 }
 
 #[test]
-fn no_gpu_is_reset_unasked_while_a_process_cannot_be_read() {
+fn no_gpu_is_reset_automatically_while_a_process_cannot_be_read() {
     let rig = Rig::new(&["h100-80gb"], DriverInterface::Compute, DriverBranch::R580);
-    let config = asking("mig_devices = { '3g.40gb' = 2 }");
+    let config = gpu_config("mig_devices = { '3g.40gb' = 2 }");
     rig.converge(&config);
     let confined = vgpuctl_sim::SimProcess {
         client_of: Some(first()),
@@ -358,58 +402,63 @@ fn no_gpu_is_reset_unasked_while_a_process_cannot_be_read() {
         ..Default::default()
     };
     rig.edit(|state| state.start_process(confined)).unwrap();
-    xid(&rig, 110);
-    assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).contains("cannot be read"));
+    report_xid(&rig, 110);
+    assert!(
+        failure_remedy(&rig.assert_refused(&config, &["gpu-failed"])).contains("cannot be read")
+    );
 }
 
 #[test]
-fn only_a_reboot_cures_a_gpu_that_is_off_the_bus() {
+fn only_a_reboot_recovers_a_gpu_that_is_off_the_bus() {
     for (is_logged, expected) in [
         (true, vec!["xid-79", "off-the-bus"]),
         (false, vec!["off-the-bus"]),
     ] {
-        let (rig, config) = halves();
+        let (rig, config) = a100_in_halves();
         if is_logged {
-            xid(&rig, 79);
+            report_xid(&rig, 79);
         } else {
             rig.edit(|state| state.break_gpu(first(), GpuBreakage::OffTheBus));
         }
-        let confirm = RunRequest {
+        let confirm_reset = RunRequest {
             mode: RunMode::ConfirmReset,
             gpus: vec![first()],
             ..RunRequest::default()
         };
-        let (reports, changes) = rig.changes(|| {
+        let (reports, changes) = rig.changes_during(|| {
             [
                 rig.apply(&config),
                 rig.reset(&config),
-                rig.run(&config, &confirm),
+                rig.run(&config, &confirm_reset),
             ]
         });
         for report in &reports {
-            assert_eq!(faults(report), (HealthState::Failed, expected.clone()));
-            assert!(remedy(report).contains("reboot"));
+            assert_eq!(
+                health_and_faults(report),
+                (HealthState::Failed, expected.clone())
+            );
+            assert!(failure_remedy(report).contains("reboot"));
         }
         assert_eq!(changes, [""; 0]);
         rig.reboot();
-        assert_eq!(faults(&rig.converge(&config)).0, HealthState::Ok);
+        assert_eq!(health_and_faults(&rig.converge(&config)).0, HealthState::Ok);
     }
 }
 
 #[test]
 fn a_gpu_that_is_passed_through_shows_that_it_is_off_the_bus() {
     let rig = Rig::of("l40s");
-    rig.converge(&asking("passthrough = true"));
+    rig.converge(&gpu_config("passthrough = true"));
     rig.edit(|state| state.break_gpu(first(), GpuBreakage::OffTheBus));
     assert_eq!(
-        faults(&rig.plan(&asking("passthrough = true"))),
+        health_and_faults(&rig.plan(&gpu_config("passthrough = true"))),
         (HealthState::Failed, vec!["off-the-bus"])
     );
 }
 
 #[test]
 fn the_recovery_action_is_followed_in_both_directions() {
-    let (rig, config) = halves();
+    let (rig, config) = a100_in_halves();
     rig.start_guest("tenant", rig.devices(first())[0]);
     for (action, state) in [
         (3, HealthState::Degraded),
@@ -417,16 +466,16 @@ fn the_recovery_action_is_followed_in_both_directions() {
         (4, HealthState::Failed),
     ] {
         rig.edit(|state| state.set_recovery_action(first(), action));
-        assert_eq!(faults(&rig.apply(&config)).0, state, "{action}");
+        assert_eq!(health_and_faults(&rig.apply(&config)).0, state, "{action}");
     }
-    // The operator's word does not count against the driver's.
-    let confirm = RunRequest {
+    // The operator's confirmation does not override the driver's recovery action.
+    let confirm_reset = RunRequest {
         mode: RunMode::ConfirmReset,
         gpus: vec![first()],
         ..RunRequest::default()
     };
     assert_eq!(
-        faults(&rig.run(&config, &confirm)),
+        health_and_faults(&rig.run(&config, &confirm_reset)),
         (HealthState::Failed, vec!["recovery-action"])
     );
     rig.delete_guest("tenant");
@@ -434,24 +483,28 @@ fn the_recovery_action_is_followed_in_both_directions() {
 
     // NVML has the action even if the log does not.
     rig.edit(|state| state.gpus.get_mut(&first()).unwrap().recovery_action = 2);
-    assert!(remedy(&rig.refuses(&config, &["gpu-failed"])).contains("reboot"));
+    assert!(failure_remedy(&rig.assert_refused(&config, &["gpu-failed"])).contains("reboot"));
 }
 
 #[test]
 fn a_gpu_that_is_not_managed_is_never_reset_and_its_operator_can_end_the_fault() {
     let rig = Rig::of("a100-80gb");
-    xid(&rig, 119);
-    let report = rig.refuses("", &[]);
+    report_xid(&rig, 119);
+    let report = rig.assert_refused("", &[]);
     assert_eq!(
-        (faults(&report).0, report.gpus[0].state),
+        (health_and_faults(&report).0, report.gpus[0].state),
         (HealthState::Failed, GpuState::Unmanaged)
     );
-    assert!(remedy(&report).contains("nvidia-smi -r -i 0000:17:00.0"));
+    assert!(failure_remedy(&report).contains("nvidia-smi -r -i 0000:17:00.0"));
 
-    let limit = Duration::MAX;
+    let timeout = Duration::MAX;
     assert!(
         rig.sim
-            .run("/usr/bin/nvidia-smi", &["-r", "-i", "0000:17:00.0"], limit)
+            .run(
+                "/usr/bin/nvidia-smi",
+                &["-r", "-i", "0000:17:00.0"],
+                timeout
+            )
             .unwrap()
             .success
     );
@@ -463,35 +516,35 @@ fn a_gpu_that_is_not_managed_is_never_reset_and_its_operator_can_end_the_fault()
             ..RunRequest::default()
         },
     );
-    assert_eq!(faults(&rig.plan("")), (HealthState::Ok, vec![]));
+    assert_eq!(health_and_faults(&rig.plan("")), (HealthState::Ok, vec![]));
 }
 
 #[test]
-fn a_damaged_record_of_the_faults_does_not_pass_for_health() {
-    let (rig, config) = halves();
+fn a_damaged_record_of_the_faults_does_not_count_as_healthy() {
+    let (rig, config) = a100_in_halves();
     rig.put("/run/vgpuctl/health.v1/0000:17:00.0.json", "");
     assert_eq!(
-        faults(&rig.refuses(&config, &["gpu-failed"])),
+        health_and_faults(&rig.assert_refused(&config, &["gpu-failed"])),
         (HealthState::Failed, vec!["state-corrupt"])
     );
 }
 
 #[test]
 fn a_gpu_that_is_gone_has_failed() {
-    let (rig, config) = halves();
+    let (rig, config) = a100_in_halves();
     rig.sim.replace_card(first(), None, None).unwrap();
     assert_eq!(
-        faults(&rig.apply(&config)),
+        health_and_faults(&rig.apply(&config)),
         (HealthState::Failed, vec!["gpu-missing"])
     );
 }
 
 #[test]
-fn the_free_devices_of_a_failed_gpu_leave_nova_s_files_until_the_cure() {
+fn the_free_devices_of_a_failed_gpu_leave_nova_s_files_until_it_recovers() {
     let rig = Rig::reference_host();
     let path = "/etc/nova/nova.conf.d/vgpu.conf";
     let config = format!("{REFERENCE}\n[nova]\nconfig_file = '{path}'\n");
-    let tell_nova = |gpus| {
+    let apply_and_read_nova_conf = |gpus| {
         let mut report = rig.run(
             &config,
             &RunRequest {
@@ -503,21 +556,24 @@ fn the_free_devices_of_a_failed_gpu_leave_nova_s_files_until_the_cure() {
         file_sync::update_files(&rig.host, &Config::from_text(&config), &mut report, &|_| {});
         std::fs::read_to_string(rig.host.root.path(path)).unwrap()
     };
-    let whole = tell_nova(Vec::new());
+    let healthy_conf = apply_and_read_nova_conf(Vec::new());
     rig.start_guest("tenant", rig.devices(first())[1]);
-    xid(&rig, 95);
-    // A run for the other GPU alone does not bring them back.
-    for conf in [tell_nova(Vec::new()), tell_nova(vec![second()])] {
+    report_xid(&rig, 95);
+    // A run for the other GPU alone does not bring the free devices back.
+    for conf in [
+        apply_and_read_nova_conf(Vec::new()),
+        apply_and_read_nova_conf(vec![second()]),
+    ] {
         let listed =
             ["17:00.4", "17:00.5", "17:00.6", "17:00.7", "65:00.4"].map(|vf| conf.contains(vf));
         assert_eq!(listed, [false, true, false, false, true], "{conf}");
     }
     rig.delete_guest("tenant");
     rig.host.kernel.pause(Duration::from_secs(600));
-    assert_eq!(tell_nova(Vec::new()), whole);
+    assert_eq!(apply_and_read_nova_conf(Vec::new()), healthy_conf);
 
     rig.sim.replace_card(first(), None, None).unwrap();
-    let conf = tell_nova(Vec::new());
+    let conf = apply_and_read_nova_conf(Vec::new());
     assert!(
         !conf.contains("17:00.4") && conf.contains("65:00.4"),
         "{conf}"

@@ -1,12 +1,12 @@
-//! Where MIG instances and vGPUs go, and which of them stay, when there is a choice.
+//! Tests of where MIG instances and vGPUs go, and of which ones stay, when there is a choice.
 
 use vgpuctl_core::model::DeviceRef;
 use vgpuctl_sim::{DriverBranch, DriverInterface, SimVgpuType};
 
-use crate::{Rig, asking, first};
+use crate::{Rig, error_codes, first, gpu_config};
 
-/// The first slice of the MIG instance under a vGPU.
-fn slice_of(rig: &Rig, device: DeviceRef) -> u32 {
+/// Returns the first slice of the MIG instance under a vGPU.
+fn first_slice_of(rig: &Rig, device: DeviceRef) -> u32 {
     rig.sim.view(|state| {
         let id = state.find_vgpu(device).unwrap().1.instance;
         state.gpus[&first()]
@@ -18,10 +18,10 @@ fn slice_of(rig: &Rig, device: DeviceRef) -> u32 {
     })
 }
 
-fn on_slice(rig: &Rig, slice: u32) -> DeviceRef {
+fn vgpu_on_slice(rig: &Rig, slice: u32) -> DeviceRef {
     rig.devices(first())
         .into_iter()
-        .find(|device| slice_of(rig, *device) == slice)
+        .find(|device| first_slice_of(rig, *device) == slice)
         .unwrap()
 }
 
@@ -34,9 +34,11 @@ fn an_instance_leaves_room_for_the_largest_that_could_join_it() {
         "A100D-3-40C = 1",
     ] {
         let rig = Rig::of("a100-80gb");
-        rig.converge(&asking(&format!("vgpus = {{ {small} }}")));
+        rig.converge(&gpu_config(&format!("vgpus = {{ {small} }}")));
         assert_eq!(
-            rig.removals(&asking(&format!("vgpus = {{ {small}, A100D-4-40C = 1 }}"))),
+            rig.count_removals(&gpu_config(&format!(
+                "vgpus = {{ {small}, A100D-4-40C = 1 }}"
+            ))),
             0,
             "{small}"
         );
@@ -45,37 +47,40 @@ fn an_instance_leaves_room_for_the_largest_that_could_join_it() {
 
 #[test]
 fn an_instance_returns_to_its_place_though_another_would_leave_more_room() {
-    let (rig, config) = (
-        Rig::of("a100-80gb"),
-        asking("mig_devices = { '3g.40gb' = 1 }"),
-    );
+    let rig = Rig::of("a100-80gb");
+    let config = gpu_config("mig_devices = { '3g.40gb' = 1 }");
     rig.create_instance_by_hand(9, 0);
     rig.converge(&config);
     rig.reboot();
     rig.converge(&config);
-    assert_eq!(rig.instances(first()), [(9, 0)].into());
+    assert_eq!(rig.mig_instances(first()), [(9, 0)].into());
 }
 
 #[test]
 fn of_equal_instances_the_one_with_a_vgpu_stays_across_a_reboot_too() {
     for (slice, reboots) in [(0, false), (2, false), (0, true), (2, true)] {
         let rig = Rig::of("a100-80gb");
-        rig.converge(&asking("vgpus = { A100D-2-20C = 3 }"));
-        let kept = on_slice(&rig, slice);
+        rig.converge(&gpu_config("vgpus = { A100D-2-20C = 3 }"));
+        let kept = vgpu_on_slice(&rig, slice);
         let others = rig
             .devices(first())
             .into_iter()
             .filter(|device| *device != kept);
-        others.for_each(|device| rig.remove_by_hand(device));
-        rig.converge(&asking(
+        for device in others {
+            rig.remove_by_hand(device);
+        }
+        rig.converge(&gpu_config(
             "vgpus = { A100D-2-20C = 1 }\nmig_devices = { '2g.20gb' = 3 }",
         ));
         if reboots {
             rig.reboot();
         }
-        assert_eq!(rig.removals(&asking("vgpus = { A100D-2-20C = 1 }")), 0);
         assert_eq!(
-            (rig.devices(first()), slice_of(&rig, kept)),
+            rig.count_removals(&gpu_config("vgpus = { A100D-2-20C = 1 }")),
+            0
+        );
+        assert_eq!(
+            (rig.devices(first()), first_slice_of(&rig, kept)),
             (vec![kept], slice)
         );
     }
@@ -98,17 +103,17 @@ fn after_a_reboot_a_claim_blocks_what_it_blocked_before() {
         ),
     ] {
         let rig = Rig::of("a100-80gb");
-        rig.converge(&asking(from));
-        let device = if rig.instances(first()).is_empty() {
+        rig.converge(&gpu_config(from));
+        let device = if rig.mig_instances(first()).is_empty() {
             rig.devices(first())[0]
         } else {
-            on_slice(&rig, 0)
+            vgpu_on_slice(&rig, 0)
         };
         rig.define_guest("render-1", device);
-        rig.refuses(&asking(to), &["device-claimed"]);
+        rig.assert_refused(&gpu_config(to), &["device-claimed"]);
         rig.reboot();
         assert_eq!(
-            super::codes(&rig.plan(&asking(to))),
+            error_codes(&rig.plan(&gpu_config(to))),
             ["device-claimed"],
             "{to}"
         );
@@ -118,60 +123,63 @@ fn after_a_reboot_a_claim_blocks_what_it_blocked_before() {
 #[test]
 fn a_vgpu_whose_claim_is_waived_is_still_the_last_to_go() {
     let rig = Rig::of("a100-80gb");
-    rig.converge(&asking("vgpus = { A100D-20C = 4 }"));
+    rig.converge(&gpu_config("vgpus = { A100D-20C = 4 }"));
     let device = rig.devices(first())[2];
     rig.define_guest("render-1", device);
-    rig.apply_waiving_claims(&asking("vgpus = { A100D-20C = 1 }"));
+    rig.apply_waiving_claims(&gpu_config("vgpus = { A100D-20C = 1 }"));
     assert_eq!(rig.devices(first()), [device]);
 }
 
 #[test]
-fn an_idle_stranger_of_a_wanted_type_is_kept() {
+fn an_idle_foreign_vgpu_of_a_wanted_type_is_kept() {
     let rig = Rig::of("a100-80gb");
-    rig.converge(&asking("vgpus = { A100D-20C = 1 }"));
+    rig.converge(&gpu_config("vgpus = { A100D-20C = 1 }"));
     rig.create_by_hand("0000:17:01.0", "nvidia-696", 1);
-    rig.leaves_alone(&asking("vgpus = { A100D-20C = 2 }"));
+    rig.assert_unchanged(&gpu_config("vgpus = { A100D-20C = 2 }"));
 }
 
 #[test]
 fn a_vgpu_of_the_layout_meets_a_count_while_it_settles() {
     let rig = Rig::of("a100-80gb");
-    let config = asking("virtual_functions = [{ mdev_type = 696, index = 5 }]\n[nova]");
+    let config = gpu_config("virtual_functions = [{ mdev_type = 696, index = 5 }]\n[nova]");
     rig.converge(&config);
     rig.start_guest("render-1", rig.devices(first())[0]);
     rig.converge(&config);
     rig.delete_guest("render-1");
-    rig.leaves_alone(&asking("vgpus = { A100D-20C = 1 }\n[nova]"));
+    rig.assert_unchanged(&gpu_config("vgpus = { A100D-20C = 1 }\n[nova]"));
 }
 
 #[test]
 fn a_uuid_that_someone_gave_another_type_is_not_used_twice() {
     let rig = Rig::of("t4");
     let device = rig.create_by_hand("0000:17:00.0", "nvidia-233", 1);
-    rig.converge(&asking("vgpus = { T4-8Q = 1 }"));
+    rig.converge(&gpu_config("vgpus = { T4-8Q = 1 }"));
     rig.remove_by_hand(device);
     rig.create_by_hand("0000:17:00.0", "nvidia-228", 1);
-    assert_eq!(rig.removals(&asking("vgpus = { T4-8Q = 1, T4-8A = 1 }")), 0);
+    assert_eq!(
+        rig.count_removals(&gpu_config("vgpus = { T4-8Q = 1, T4-8A = 1 }")),
+        0
+    );
     assert_eq!(rig.devices(first()).len(), 2);
 }
 
 #[test]
 fn where_the_driver_shows_only_a_running_guest_s_instance_no_idle_vgpu_loses_its_own() {
     let rig = Rig::new(&["a100-80gb"], DriverInterface::Mdev, DriverBranch::R535);
-    rig.converge(&asking("vgpus = { A100D-2-20C = 3 }"));
+    rig.converge(&gpu_config("vgpus = { A100D-2-20C = 3 }"));
     rig.start_guest("render-1", rig.devices(first())[0]);
     assert_eq!(
-        rig.removals(&asking("vgpus = { A100D-2-20C = 2, A100D-1-10C = 3 }")),
+        rig.count_removals(&gpu_config("vgpus = { A100D-2-20C = 2, A100D-1-10C = 3 }")),
         2
     );
-    assert!(
-        rig.devices(first())
-            .into_iter()
-            .all(|device| rig.sim.view(|s| s.describe_device(device)).is_some())
-    );
+    assert!(rig.devices(first()).into_iter().all(|device| {
+        rig.sim
+            .view(|state| state.describe_device(device))
+            .is_some()
+    }));
 }
 
-/// An A100 on whose 2g.20gb instances two of type 1 or four of type 2 fit together.
+/// Returns an A100 on whose 2g.20gb instances two of type 1 or four of type 2 fit together.
 fn with_shared_instances() -> Rig {
     let rig = Rig::of("a100-80gb");
     rig.alter_card(|card| {
@@ -199,10 +207,11 @@ fn only_vgpus_of_one_size_share_an_instance() {
         ("1 = 4, 2 = 4", 3),
     ] {
         let rig = with_shared_instances();
-        rig.converge(&asking(&format!("vgpus = {{ {counts} }}")));
-        assert_eq!(rig.instances(first()).len(), instances, "{counts}");
+        rig.converge(&gpu_config(&format!("vgpus = {{ {counts} }}")));
+        assert_eq!(rig.mig_instances(first()).len(), instances, "{counts}");
     }
-    with_shared_instances().refuses(&asking("vgpus = { 1 = 5, 2 = 1 }"), &["does-not-fit"]);
+    with_shared_instances()
+        .assert_refused(&gpu_config("vgpus = { 1 = 5, 2 = 1 }"), &["does-not-fit"]);
 }
 
 #[test]
@@ -210,22 +219,22 @@ fn vgpus_that_share_instances_are_gathered_only_if_another_size_needs_the_room()
     // The first two VFs are on one instance, and the next two on the other.
     for (removed, instances, expected) in [([1, 3], 2, 2), ([1, 3], 3, 0), ([2, 3], 2, 0)] {
         let rig = with_shared_instances();
-        rig.converge(&asking("vgpus = { 1 = 4, A100D-1-10C = 1 }"));
-        let is_shared = |(_, kind): &(DeviceRef, String)| kind == "nvidia-1";
+        rig.converge(&gpu_config("vgpus = { 1 = 4, A100D-1-10C = 1 }"));
+        let is_shared = |(_, vgpu_type): &(DeviceRef, String)| vgpu_type == "nvidia-1";
         let shared: Vec<_> = rig
             .devices(first())
             .into_iter()
-            .zip(rig.types(first()))
+            .zip(rig.vgpu_types(first()))
             .filter(is_shared)
             .collect();
-        removed
-            .into_iter()
-            .for_each(|at| rig.remove_by_hand(shared[at].0));
+        for index in removed {
+            rig.remove_by_hand(shared[index].0);
+        }
         let body = format!(
             "vgpus = {{ 1 = 2, 2 = 1, A100D-1-10C = 1 }}\nmig_devices = {{ '2g.20gb' = {instances}, '1g.10gb' = 1 }}"
         );
         assert_eq!(
-            rig.removals(&asking(&body)),
+            rig.count_removals(&gpu_config(&body)),
             expected,
             "without {removed:?}, on {instances} instances"
         );

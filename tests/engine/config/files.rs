@@ -1,4 +1,4 @@
-//! Which files are read, and in which order.
+//! Tests of which config files are read, and in which order.
 
 use std::fs;
 
@@ -6,14 +6,14 @@ use tempfile::TempDir;
 use vgpuctl_host::ConfigSource;
 use vgpuctl_host::config_source::{MAX_FILE_BYTES, MAX_FILES};
 
-use super::{HEAD, assert_problems, summary, *};
+use super::{DEFINITION_HEADER, assert_problems, summary, *};
 
 fn dir_with(files: &[(&str, &str)]) -> TempDir {
     let dir = TempDir::new().unwrap();
     fs::create_dir(dir.path().join("config.d")).unwrap();
-    files
-        .iter()
-        .for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
+    for (name, text) in files {
+        fs::write(dir.path().join(name), text).unwrap();
+    }
     dir
 }
 
@@ -61,10 +61,11 @@ fn the_main_file_comes_first_and_drop_ins_follow_by_name() {
 #[test]
 fn a_later_value_replaces_an_earlier_one_and_lists_add_up() {
     let first = format!(
-        "host = {{ deadline = 10, stop_units = ['a'] }}\ndaemon.settle = 5\n{HEAD}vgpus = {{}}"
+        "host = {{ deadline = 10, stop_units = ['a'] }}\ndaemon.settle = 5\n{DEFINITION_HEADER}vgpus = {{}}"
     );
-    let second =
-        format!("host = {{ deadline = 20, stop_units = ['b'] }}\n[daemon]\n{HEAD}unmanaged = true");
+    let second = format!(
+        "host = {{ deadline = 20, stop_units = ['b'] }}\n[daemon]\n{DEFINITION_HEADER}unmanaged = true"
+    );
     let config = load(&dir_with(&[
         ("config.toml", &first),
         ("config.d/site.toml", &second),
@@ -87,7 +88,7 @@ fn a_later_value_replaces_an_earlier_one_and_lists_add_up() {
 fn a_broken_file_is_named_and_hides_no_problem_of_the_next() {
     let config = load(&dir_with(&[
         ("config.toml", "\n[host"),
-        ("config.d/b.toml", HEAD),
+        ("config.d/b.toml", DEFINITION_HEADER),
     ]));
     assert_problems(
         &config,
@@ -141,8 +142,9 @@ fn the_size_and_number_of_files_are_limited() {
     );
 
     let dir = dir_with(&[]);
-    (0..MAX_FILES)
-        .for_each(|n| fs::write(dir.path().join(format!("config.d/{n}.toml")), "").unwrap());
+    for number in 0..MAX_FILES {
+        fs::write(dir.path().join(format!("config.d/{number}.toml")), "").unwrap();
+    }
     assert_problems(&load(&dir), &[]);
     fs::write(dir.path().join("config.toml"), "").unwrap();
     assert_problems(&load(&dir), &[(0, "limit", "more than 1024 config files")]);

@@ -1,4 +1,4 @@
-//! Every key, written cleanly.
+//! Tests that every key is read when it is written in its usual form.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use vgpuctl_core::model::{Glob, GpuMatcher};
 
 #[test]
 fn each_key_of_a_definition_is_read() {
-    assert_wishes(&[
+    assert_specs(&[
         ("virtual_functions = []", "vfs []"),
         (
             r#"virtual_functions = [{ mdev_type = "a", index = 3 }, { mdev_type = "b", index = 0 }]"#,
@@ -90,7 +90,7 @@ fn match_takes_a_model_a_device_id_or_both() {
 
 #[test]
 fn hostname_is_a_glob_in_any_case() {
-    let glob = definition("vgpus = {}\nhostname = \"GPU0[1-3]*\"").definitions[0]
+    let glob = config_with_keys("vgpus = {}\nhostname = \"GPU0[1-3]*\"").definitions[0]
         .hostname
         .clone()
         .unwrap();
@@ -186,7 +186,8 @@ fn each_key_of_a_pool_is_read() {
            fatal_xids = []"#,
     );
     assert_problems(&config, &[]);
-    let (pool, seconds) = (&config.pools[0], Duration::from_secs);
+    let pool = &config.pools[0];
+    let seconds = Duration::from_secs;
     let accounts = vec![
         LocalAccount::User("alice".into()),
         LocalAccount::User("1001".into()),

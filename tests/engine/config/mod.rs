@@ -1,4 +1,7 @@
-//! A config is compared by a one-line summary of each definition, which leaves out where it was written.
+//! Tests of the config reader.
+//!
+//! A test compares a config by a one-line summary of each definition, which leaves out where it was
+//! written.
 
 mod files;
 mod keys;
@@ -6,19 +9,19 @@ mod problems;
 mod schema;
 mod spellings;
 
-use super::Config;
+use vgpuctl_core::config::Config;
 use vgpuctl_core::model::{
     GpuDefinition, GpuSelector, Located, Problem, VfSpec, VgpuSpec, comma_separated,
 };
 
-const HEAD: &str = "[[vgpu_definitions]]\npci_address = \"0000:17:00.0\"\n";
+const DEFINITION_HEADER: &str = "[[vgpu_definitions]]\npci_address = \"0000:17:00.0\"\n";
 
-/// One definition for a fixed address. `keys` start on line 3.
-fn definition(keys: &str) -> Config {
-    Config::from_text(format!("{HEAD}{keys}\n"))
+/// Reads a config with one definition, for a fixed address. `keys` start on line 3.
+fn config_with_keys(keys: &str) -> Config {
+    Config::from_text(format!("{DEFINITION_HEADER}{keys}\n"))
 }
 
-fn counts<T: std::fmt::Display>(counts: &[(Located<T>, u32)]) -> String {
+fn format_counts<T: std::fmt::Display>(counts: &[(Located<T>, u32)]) -> String {
     comma_separated(
         counts
             .iter()
@@ -26,7 +29,7 @@ fn counts<T: std::fmt::Display>(counts: &[(Located<T>, u32)]) -> String {
     )
 }
 
-fn vf(entry: &VfSpec) -> String {
+fn format_vf(entry: &VfSpec) -> String {
     let uuid = entry
         .uuid
         .as_ref()
@@ -43,36 +46,36 @@ fn vf(entry: &VfSpec) -> String {
     )
 }
 
-fn wish(definition: &GpuDefinition) -> String {
-    let Some(wish) = definition.spec.as_ref().unwrap() else {
+fn spec_summary(definition: &GpuDefinition) -> String {
+    let Some(spec) = definition.spec.as_ref().unwrap() else {
         return "unmanaged".into();
     };
     let parts = [
-        Some(match &wish.vgpus.value {
+        Some(match &spec.vgpus.value {
             VgpuSpec::OnVfs(entries) => {
-                format!("vfs [{}]", comma_separated(entries.iter().map(vf)))
+                format!("vfs [{}]", comma_separated(entries.iter().map(format_vf)))
             }
-            VgpuSpec::Counts(types) => format!("vgpus [{}]", counts(types)),
+            VgpuSpec::Counts(types) => format!("vgpus [{}]", format_counts(types)),
             VgpuSpec::Equal { count, series } => {
                 format!("equal {count}{}", comma_separated(series))
             }
             VgpuSpec::Pooled(_) => unreachable!("no config asks for that"),
             VgpuSpec::Passthrough => "passthrough".into(),
         }),
-        wish.mig_devices
+        spec.mig_devices
             .as_ref()
-            .map(|devices| format!("mig [{}]", counts(&devices.value))),
-        wish.params
+            .map(|devices| format!("mig [{}]", format_counts(&devices.value))),
+        spec.params
             .as_ref()
             .map(|params| format!("params [{}]", params.value)),
-        wish.scheduler
+        spec.scheduler
             .as_ref()
             .map(|scheduler| scheduler.value.to_string()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 
-/// Of a config that must have no problem.
+/// Asserts that the config has no problem, and returns one line for each definition.
 #[track_caller]
 fn summary(config: &Config) -> Vec<String> {
     assert_eq!(
@@ -80,36 +83,42 @@ fn summary(config: &Config) -> Vec<String> {
         Vec::<&Problem>::new()
     );
     let line = |definition: &GpuDefinition| match &definition.selector {
-        GpuSelector::Address(address) => format!("{address} {}", wish(definition)),
-        other => format!("{other:?} {}", wish(definition)),
+        GpuSelector::Address(address) => format!("{address} {}", spec_summary(definition)),
+        other => format!("{other:?} {}", spec_summary(definition)),
     };
     config.definitions.iter().map(line).collect()
 }
 
-/// Each row has the keys of one definition, and what they ask for.
+/// Asserts for each row that the keys of one definition give the expected summary.
 #[track_caller]
-fn assert_wishes(rows: &[(&str, &str)]) {
+fn assert_specs(rows: &[(&str, &str)]) {
     for (keys, expected) in rows {
         assert_eq!(
-            summary(&definition(keys)),
+            summary(&config_with_keys(keys)),
             [format!("0000:17:00.0 {expected}")],
             "{keys}"
         );
     }
 }
 
-/// `line` is 0 for a problem with no place, and `words` are part of its message or remedy.
+/// Asserts that the config has just these problems, each given as its line, code and words.
+///
+/// The line is 0 for a problem with no location, and the words are part of its message or remedy.
 #[track_caller]
 fn assert_problems(config: &Config, expected: &[(usize, &str, &str)]) {
-    let found: Vec<&Problem> = config.all_problems().collect();
+    let problems: Vec<&Problem> = config.all_problems().collect();
     assert_eq!(
-        found.len(),
+        problems.len(),
         expected.len(),
-        "wanted {expected:?}, found {found:#?}"
+        "wanted {expected:?}, found {problems:#?}"
     );
-    for (problem, (line, code, words)) in found.into_iter().zip(expected) {
-        let at = problem.places.last().map_or(0, |place| place.line);
-        assert_eq!((at, problem.code.name()), (*line, *code), "{problem:#?}");
+    for (problem, (line, code, words)) in problems.into_iter().zip(expected) {
+        let actual_line = problem.places.last().map_or(0, |place| place.line);
+        assert_eq!(
+            (actual_line, problem.code.name()),
+            (*line, *code),
+            "{problem:#?}"
+        );
         assert!(
             format!("{} / {}", problem.message, problem.remedy).contains(words),
             "{words}: {problem:#?}"

@@ -1,4 +1,4 @@
-//! What is refused, and what is said about it.
+//! Tests of which configs are refused, and of what the problems say.
 
 use super::*;
 use vgpuctl_core::config::MAX_DEFINITIONS;
@@ -51,7 +51,7 @@ fn every_problem_is_found_in_one_pass() {
         config.definitions[0].selector,
         GpuSelector::Address("17:00.0".parse().unwrap())
     );
-    assert_eq!(wish(&config.definitions[1]), "equal 2");
+    assert_eq!(spec_summary(&config.definitions[1]), "equal 2");
     assert_eq!(config.definitions[2].selector, GpuSelector::Unknown);
 }
 
@@ -170,7 +170,7 @@ fn one_mistake_in_a_definition_is_one_problem() {
             "1 to 30",
         ),
     ] {
-        let config = definition(keys);
+        let config = config_with_keys(keys);
         assert_problems(&config, &[(line, code, words)]);
         assert!(config.problems.is_empty(), "{keys}");
     }
@@ -329,7 +329,7 @@ fn a_mistake_outside_the_definitions_concerns_the_whole_config() {
 
 #[test]
 fn a_file_with_syntax_errors_gives_each_line_and_no_definition() {
-    let config = definition("equal_vgpus = four\nparams = {}\nseries = Q");
+    let config = config_with_keys("equal_vgpus = four\nparams = {}\nseries = Q");
     assert_problems(
         &config,
         &[
@@ -355,8 +355,8 @@ fn keys_that_exclude_one_another_are_refused() {
         "scheduler = { policy = 'best-effort' }",
     ];
     let mut pairs = vec![(forms[2], extras[0]), (extras[0], extras[2])];
-    for (at, form) in forms.iter().enumerate() {
-        pairs.extend(forms[at + 1..].iter().map(|other| (*form, *other)));
+    for (index, form) in forms.iter().enumerate() {
+        pairs.extend(forms[index + 1..].iter().map(|other| (*form, *other)));
     }
     pairs.extend(
         forms[3..]
@@ -365,12 +365,12 @@ fn keys_that_exclude_one_another_are_refused() {
     );
     for (first, second) in pairs {
         assert_problems(
-            &definition(&format!("{first}\n{second}")),
+            &config_with_keys(&format!("{first}\n{second}")),
             &[(4, "conflict", "exclude one another")],
         );
     }
     assert_problems(
-        &definition("vgpus = {}\nseries = 'Q'"),
+        &config_with_keys("vgpus = {}\nseries = 'Q'"),
         &[(4, "conflict", "without `equal_vgpus`")],
     );
 }
@@ -388,7 +388,7 @@ fn nothing_may_be_given_twice() {
         ),
         ("vgpus = {}\nparams = 'a=1, a=2'", "`a` twice"),
     ] {
-        assert_problems(&definition(keys), &[(4, "conflict", words)]);
+        assert_problems(&config_with_keys(keys), &[(4, "conflict", words)]);
     }
 }
 
@@ -397,28 +397,31 @@ fn a_uuid_may_recur_only_on_another_host() {
     let entry = "virtual_functions = [{ mdev_type = 1, index = 0, uuid = 'dd6fb582c58756028c505145c69f3074' }]";
     let second = format!("{entry}\n[[vgpu_definitions]]\npci_address = '65:00.0'\n{entry}");
     assert_problems(
-        &definition(&second),
+        &config_with_keys(&second),
         &[(6, "conflict", "at config.toml:3 and config.toml:6"); 2],
     );
-    assert_problems(&definition(&format!("{second}\nhostname = 'gpu02'")), &[]);
+    assert_problems(
+        &config_with_keys(&format!("{second}\nhostname = 'gpu02'")),
+        &[],
+    );
 }
 
 #[test]
 fn each_limit_admits_its_own_value_and_no_more() {
-    type Keys = fn(usize) -> String;
-    let rows: [(usize, Keys, &str, &str); 4] = [
+    type KeysOfSize = fn(usize) -> String;
+    let rows: [(usize, KeysOfSize, &str, &str); 4] = [
         (
             256,
-            |n| format!("vgpus = {{ a = {n} }}"),
+            |size| format!("vgpus = {{ a = {size} }}"),
             "bad-value",
             "from 0 to 256",
         ),
         (
             256,
-            |n| {
+            |size| {
                 format!(
                     "vgpus = {{ {} }}",
-                    comma_separated((0..n).map(|n| format!("t{n} = 1")))
+                    comma_separated((0..size).map(|index| format!("t{index} = 1")))
                 )
             },
             "limit",
@@ -426,19 +429,19 @@ fn each_limit_admits_its_own_value_and_no_more() {
         ),
         (
             256,
-            |n| format!("hostname = '{}'\nvgpus = {{}}", "h".repeat(n)),
+            |size| format!("hostname = '{}'\nvgpus = {{}}", "h".repeat(size)),
             "bad-value",
             "too long",
         ),
         (
             1023,
-            |n| {
+            |size| {
                 let long = comma_separated(
                     ["a", "b", "c", "d"].map(|key| format!("{key} = '{}'", "1".repeat(250))),
                 );
                 format!(
                     "params = {{ {long}, e = '{}' }}\nvgpus = {{}}",
-                    "1".repeat(n - 4 * 253 - 2)
+                    "1".repeat(size - 4 * 253 - 2)
                 )
             },
             "limit",
@@ -446,10 +449,11 @@ fn each_limit_admits_its_own_value_and_no_more() {
         ),
     ];
     for (most, keys, code, words) in rows {
-        assert_problems(&definition(&keys(most)), &[]);
-        assert_problems(&definition(&keys(most + 1)), &[(3, code, words)]);
+        assert_problems(&config_with_keys(&keys(most)), &[]);
+        assert_problems(&config_with_keys(&keys(most + 1)), &[(3, code, words)]);
     }
-    let many = |count| Config::from_text(format!("{HEAD}vgpus = {{}}\n").repeat(count));
+    let many =
+        |count| Config::from_text(format!("{DEFINITION_HEADER}vgpus = {{}}\n").repeat(count));
     assert_eq!(summary(&many(MAX_DEFINITIONS)).len(), 1024);
     assert_problems(
         &many(MAX_DEFINITIONS + 1),
@@ -475,9 +479,11 @@ fn deep_nesting_is_refused_without_overflowing_the_stack() {
 #[test]
 fn a_file_of_nothing_but_mistakes_gives_a_bounded_report() {
     assert_eq!(Config::from_text("a b\n".repeat(10_000)).problems.len(), 10);
-    let unknown: String = (0..10_000).map(|n| format!("key{n} = 1\n")).collect();
+    let unknown: String = (0..10_000)
+        .map(|index| format!("key{index} = 1\n"))
+        .collect();
     // Past the bound a bad definition must still count as bad.
-    let config = Config::from_text(format!("{unknown}{HEAD}vgpus = {{ a = -1 }}"));
+    let config = Config::from_text(format!("{unknown}{DEFINITION_HEADER}vgpus = {{ a = -1 }}"));
     assert_eq!(config.problems.len(), 100);
     assert!(config.definitions[0].spec.is_err());
 }

@@ -1,4 +1,4 @@
-//! `docs/config.schema.json` has the keys and the ranges that the config's reader has.
+//! Tests that `docs/config.schema.json` has the keys and the ranges that the config reader has.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,8 @@ use serde_json::Value;
 use vgpuctl_core::config::Config;
 use vgpuctl_core::model::Problem;
 
-/// Each table of the config, by its place in the schema and as TOML. `KEY` stands where one more key can go.
+/// Each entry is a table of the config, as its pointer in the schema and as TOML.
+/// `KEY` stands where one more key can go.
 const TABLES: [(&str, &str); 14] = [
     ("", "KEY"),
     ("/properties/host", "host = { KEY }"),

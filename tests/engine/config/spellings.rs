@@ -1,4 +1,4 @@
-//! A file as people save or type it gives the values of a clean one.
+//! Tests that a config gives the same values however people save, paste or type it.
 
 use super::*;
 use vgpuctl_core::config::NovaRelease;
@@ -189,14 +189,14 @@ fn a_pasted_type_names_that_type_and_no_other() {
         "'700 : GRID A100D-2-20C'",
         "'nvidia-700 (GRID A100D-2-20C)'",
     ] {
-        let config = definition(&format!(
+        let config = config_with_keys(&format!(
             "virtual_functions = [{{ mdev_type = {value}, index = 0 }}]"
         ));
-        let Ok(Some(wish)) = &config.definitions[0].spec else {
+        let Ok(Some(spec)) = &config.definitions[0].spec else {
             panic!("{value}: {config:?}")
         };
-        let VgpuSpec::OnVfs(entries) = &wish.vgpus.value else {
-            panic!("{value}: {wish:?}")
+        let VgpuSpec::OnVfs(entries) = &spec.vgpus.value else {
+            panic!("{value}: {spec:?}")
         };
         let names = |number, name| {
             entries[0]
@@ -223,13 +223,13 @@ fn a_pasted_uuid_is_read() {
     ] {
         let keys =
             format!("virtual_functions = [{{ mdev_type = 700, index = 0, uuid = '{text}' }}]");
-        assert_wishes(&[(&keys, "vfs [0: 700 dd6fb582-c587-5602-8c50-5145c69f3074]")]);
+        assert_specs(&[(&keys, "vfs [0: 700 dd6fb582-c587-5602-8c50-5145c69f3074]")]);
     }
 }
 
 #[test]
 fn values_are_read_as_templates_and_tools_spell_them() {
-    assert_wishes(&[
+    assert_specs(&[
         (
             "mig_devices = { 'MIG 2g.20gb' = '3' }",
             "vgpus []; mig [3 2g.20gb]",

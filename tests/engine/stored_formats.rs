@@ -1,16 +1,20 @@
-//! Files that a release wrote open in every later one. Never edit a fixture: add another.
+//! Tests that the files which a release wrote open in every later release.
+//!
+//! Never edit a fixture: add another.
 
 use std::path::Path;
 
 use vgpuctl_sim::{DriverBranch, DriverInterface, SimHost};
 
-use crate::{GpuState, Rig, first, states};
+use crate::{GpuState, Rig, expect_problem, first, gpu_states};
 
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/engine/version-1");
+const FIXTURE_DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/engine/version-1");
 
+/// Copies a fixture file into `dir` on the host.
+///
 /// The fixture's names have `_` for `:`, which not every checkout can hold.
-fn install(root: &vgpuctl_core::paths::HostRoot, name: &str, dir: &str) {
-    let bytes = std::fs::read(Path::new(FIXTURE).join(name)).unwrap();
+fn install_fixture(root: &vgpuctl_core::paths::HostRoot, name: &str, dir: &str) {
+    let bytes = std::fs::read(Path::new(FIXTURE_DIR).join(name)).unwrap();
     vgpuctl_host::files::replace(&root.path(dir).join(name.replace('_', ":")), &bytes).unwrap();
 }
 
@@ -26,14 +30,14 @@ fn version_1_layouts_are_restored_whole_with_no_config() {
         "0000_65_00.0.json",
         "0000_81_00.0.json",
     ] {
-        install(&rig.host.root, name, "/var/lib/vgpuctl/gpus");
+        install_fixture(&rig.host.root, name, "/var/lib/vgpuctl/gpus");
     }
-    install(&rig.host.root, "host.json", "/var/lib/vgpuctl");
+    install_fixture(&rig.host.root, "host.json", "/var/lib/vgpuctl");
     rig.put("/srv/domains/torn.xml", "");
     let report = rig.apply("");
-    assert_eq!(states(&report), [GpuState::Orphaned; 3]);
+    assert_eq!(gpu_states(&report), [GpuState::Orphaned; 3]);
     assert!(
-        super::problem(&report, "domains-unreadable")
+        expect_problem(&report, "domains-unreadable")
             .message
             .contains("/srv/domains/torn.xml")
     );
@@ -48,21 +52,21 @@ fn version_1_layouts_are_restored_whole_with_no_config() {
         ]
     );
     rig.sim.view(|state| {
-        let [mig, mixed, whole] = state.gpus.values().collect::<Vec<_>>()[..] else {
+        let [mig, mixed, passed_through] = state.gpus.values().collect::<Vec<_>>()[..] else {
             panic!()
         };
-        let mut cuts: Vec<_> = mig
+        let mut profiles_and_compute_counts: Vec<_> = mig
             .instances
             .iter()
-            .map(|i| (i.profile, i.compute.len()))
+            .map(|instance| (instance.profile, instance.compute.len()))
             .collect();
-        cuts.sort();
-        assert_eq!(cuts, [(9, 3), (14, 1)]);
+        profiles_and_compute_counts.sort();
+        assert_eq!(profiles_and_compute_counts, [(9, 3), (14, 1)]);
         assert_eq!(
             (mixed.mixed_size, mixed.scheduler),
             (true, (2, Some(4_000_000)))
         );
-        assert_eq!(whole.driver.as_deref(), Some("vfio-pci"));
+        assert_eq!(passed_through.driver.as_deref(), Some("vfio-pci"));
     });
 }
 
@@ -70,7 +74,7 @@ fn version_1_layouts_are_restored_whole_with_no_config() {
 fn a_version_1_simulated_host_opens() {
     let dir = tempfile::tempdir().unwrap();
     let root = vgpuctl_core::paths::HostRoot::new(dir.path());
-    let bytes = std::fs::read(Path::new(FIXTURE).join("sim-host.json")).unwrap();
+    let bytes = std::fs::read(Path::new(FIXTURE_DIR).join("sim-host.json")).unwrap();
     vgpuctl_host::files::replace(&root.path("/sim/host.json"), &bytes).unwrap();
     SimHost::open(dir.path()).unwrap().view(|state| {
         let device = state.device_ref(first(), &state.gpus[&first()].vgpus[0]);

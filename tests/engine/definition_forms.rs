@@ -1,16 +1,20 @@
-//! Each form of definition, on each kind of card.
+//! Tests of each form of definition on each model of card.
 
 use vgpuctl_core::model::DeviceRef;
 use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimProcess};
 
-use crate::{GpuState, REFERENCE, Rig, asking, asking_of, codes, first, problem, second, states};
+use crate::{
+    GpuState, REFERENCE, Rig, asking_of, error_codes, expect_problem, first, gpu_config,
+    gpu_states, second,
+};
 
 #[test]
-fn the_short_form_and_the_role_s_form_are_one_layout() {
+fn the_short_form_and_the_ansible_role_s_form_are_one_layout() {
     let rig = Rig::at_reference_layout();
-    let fleet = "[[vgpu_definitions]]\nmatch = { model = '*a100*80gb*' }\nvgpus = { A100D-2-20C = 3, A100D-1-10C = 1 }\n";
-    let (report, changes) =
-        rig.changes(|| rig.converge(&(fleet.to_owned() + &asking_of(second(), "equal_vgpus = 2"))));
+    let by_model = "[[vgpu_definitions]]\nmatch = { model = '*a100*80gb*' }\nvgpus = { A100D-2-20C = 3, A100D-1-10C = 1 }\n";
+    let (report, changes) = rig.changes_during(|| {
+        rig.converge(&(by_model.to_owned() + &asking_of(second(), "equal_vgpus = 2")))
+    });
     assert_eq!(changes, [""; 0]);
     assert_eq!(report.gpus[1].definition.as_deref(), Some("config.toml:4"));
     assert_eq!(report.gpus[1].shadows, ["config.toml:1"]);
@@ -20,7 +24,8 @@ fn the_short_form_and_the_role_s_form_are_one_layout() {
 fn the_most_specific_definition_wins_and_a_tie_shows_both_places() {
     let matching =
         |extra: &str| format!("[[vgpu_definitions]]\nmatch.device_id = '10de:1eb8'\n{extra}\n");
-    let (two, four) = ("equal_vgpus = 2", "equal_vgpus = 4");
+    let two = "equal_vgpus = 2";
+    let four = "equal_vgpus = 4";
     for (config, expected) in [
         (
             matching(two) + &matching(&format!("hostname = 'GPU*'\n{four}")),
@@ -31,10 +36,10 @@ fn the_most_specific_definition_wins_and_a_tie_shows_both_places() {
             2,
         ),
         (
-            asking(two) + &matching(&format!("hostname = 'gpu01'\n{four}")),
+            gpu_config(two) + &matching(&format!("hostname = 'gpu01'\n{four}")),
             2,
         ),
-        (matching(two) + &asking("unmanaged = true"), 0),
+        (matching(two) + &gpu_config("unmanaged = true"), 0),
     ] {
         let rig = Rig::of("t4");
         rig.converge(&config);
@@ -43,10 +48,10 @@ fn the_most_specific_definition_wins_and_a_tie_shows_both_places() {
     let pool = "[[pools]]\nname = 'lab'\ngpus = ['0000:17:00.0']\n";
     for (config, code) in [
         (matching(two) + &matching(four), "ambiguous-definition"),
-        (asking(two) + pool, "pool-conflict"),
+        (gpu_config(two) + pool, "pool-conflict"),
     ] {
         let report = Rig::of("t4").apply(&config);
-        let lines: Vec<usize> = problem(&report, code)
+        let lines: Vec<usize> = expect_problem(&report, code)
             .places
             .iter()
             .map(|place| place.line)
@@ -66,17 +71,19 @@ fn equal_vgpus_choose_the_series() {
         ("gvt-g", "equal_vgpus = 4", "i915-GVTg_V5_4"),
     ] {
         let rig = Rig::of(model);
-        rig.converge(&asking(body));
+        rig.converge(&gpu_config(body));
         assert!(
-            rig.types(first()).iter().all(|kind| kind == expected),
+            rig.vgpu_types(first())
+                .iter()
+                .all(|vgpu_type| vgpu_type == expected),
             "{body}: {:?}",
-            rig.types(first())
+            rig.vgpu_types(first())
         );
     }
 }
 
 #[test]
-fn what_cannot_be_had_is_refused_with_what_can() {
+fn an_impossible_definition_is_refused_with_a_possible_one_as_remedy() {
     for (model, body, code, remedy) in [
         (
             "a100-80gb",
@@ -136,14 +143,14 @@ fn what_cannot_be_had_is_refused_with_what_can() {
         ),
     ] {
         let rig = Rig::of(model);
-        let (report, changes) = rig.changes(|| rig.apply(&asking(body)));
-        let found = problem(&report, code);
+        let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config(body)));
+        let refusal = expect_problem(&report, code);
         assert!(
-            found.remedy.contains(remedy) && found.places[0].line >= 3,
-            "{body}: {found:?}"
+            refusal.remedy.contains(remedy) && refusal.places[0].line >= 3,
+            "{body}: {refusal:?}"
         );
         assert_eq!(
-            (states(&report), changes),
+            (gpu_states(&report), changes),
             (vec![GpuState::Invalid], Vec::new()),
             "{body}"
         );
@@ -153,9 +160,9 @@ fn what_cannot_be_had_is_refused_with_what_can() {
 #[test]
 fn an_older_driver_takes_one_size_at_a_time() {
     let report = Rig::new(&["a40"], DriverInterface::Mdev, DriverBranch::R535)
-        .plan(&asking("vgpus = { 565 = 1, 563 = 1 }"));
+        .plan(&gpu_config("vgpus = { 565 = 1, 563 = 1 }"));
     assert!(
-        problem(&report, "does-not-fit")
+        expect_problem(&report, "does-not-fit")
             .message
             .ends_with("its driver allows one size at a time")
     );
@@ -172,34 +179,35 @@ fn modes_and_vfs_follow_the_form() {
         ("mig_devices = { '1g.10gb+me' = 1 }", true, false),
         ("vgpus = {}", false, false),
     ] {
-        rig.converge(&asking(body));
-        let found = rig.sim.view(|state| {
+        rig.converge(&gpu_config(body));
+        let modes = rig.sim.view(|state| {
             (
                 state.gpus[&first()].mig_mode,
                 state.gpus[&first()].vfs.is_some(),
             )
         });
-        assert_eq!(found, (mig_mode, vfs), "{body}");
+        assert_eq!(modes, (mig_mode, vfs), "{body}");
     }
 }
 
 #[test]
-fn compute_instances_are_recut_without_their_gpu_instance() {
+fn compute_instances_are_recreated_without_their_gpu_instance() {
     let rig = Rig::new(&["a100-80gb"], DriverInterface::Compute, DriverBranch::R580);
     let slices = || -> Vec<u32> {
         rig.sim.view(|state| {
             state.gpus[&first()].instances[0]
                 .compute
                 .iter()
-                .map(|c| c.slices)
+                .map(|compute| compute.slices)
                 .collect()
         })
     };
-    rig.converge(&asking(
+    rig.converge(&gpu_config(
         "mig_devices = { '1c.3g.40gb' = 1, '2c.3g.40gb' = 1 }",
     ));
     assert_eq!(slices(), [2, 1]);
-    let (_, changes) = rig.changes(|| rig.converge(&asking("mig_devices = { '3g.40gb' = 1 }")));
+    let (_, changes) =
+        rig.changes_during(|| rig.converge(&gpu_config("mig_devices = { '3g.40gb' = 1 }")));
     assert!(
         slices() == [3] && changes.iter().all(|line| line.contains("ComputeInstance")),
         "{changes:?}"
@@ -209,7 +217,7 @@ fn compute_instances_are_recut_without_their_gpu_instance() {
 #[test]
 fn the_compute_profile_with_the_most_multiprocessors_is_chosen() {
     let rig = Rig::of("h100-80gb");
-    rig.converge(&asking("mig_devices = { '1g.20gb' = 1 }"));
+    rig.converge(&gpu_config("mig_devices = { '1g.20gb' = 1 }"));
     assert_eq!(
         rig.sim
             .view(|state| state.gpus[&first()].instances[0].compute[0].profile),
@@ -220,15 +228,15 @@ fn the_compute_profile_with_the_most_multiprocessors_is_chosen() {
 #[test]
 fn a_cuda_process_blocks_a_mode_change() {
     let rig = Rig::new(&["a30"], DriverInterface::Compute, DriverBranch::R580);
-    let job = SimProcess {
+    let process = SimProcess {
         name: "train".into(),
         client_of: Some(first()),
         cuda: true,
         ..SimProcess::default()
     };
-    rig.edit(|state| state.start_process(job)).unwrap();
+    rig.edit(|state| state.start_process(process)).unwrap();
     assert!(
-        problem(&rig.apply(&asking("mig_devices = {}")), "device-held")
+        expect_problem(&rig.apply(&gpu_config("mig_devices = {}")), "device-held")
             .message
             .contains("train")
     );
@@ -237,7 +245,7 @@ fn a_cuda_process_blocks_a_mode_change() {
 #[test]
 fn settings_that_are_left_out_are_left_alone() {
     let rig = Rig::of("a40");
-    rig.converge(&asking(
+    rig.converge(&gpu_config(
         "equal_vgpus = 2\nparams.a = 1\nscheduler = { policy = 'equal-share', time_slice_ms = 5 }",
     ));
     assert_eq!(
@@ -245,7 +253,8 @@ fn settings_that_are_left_out_are_left_alone() {
         (2, Some(5_000_000))
     );
     assert_eq!(
-        rig.changes(|| rig.converge(&asking("equal_vgpus = 2"))).1,
+        rig.changes_during(|| rig.converge(&gpu_config("equal_vgpus = 2")))
+            .1,
         [""; 0]
     );
 }
@@ -254,12 +263,12 @@ fn settings_that_are_left_out_are_left_alone() {
 fn a_running_guest_blocks_new_parameters_and_a_new_scheduler() {
     for setting in ["params.a = 1", "scheduler.policy = 'fixed-share'"] {
         let rig = Rig::of("a40");
-        rig.converge(&asking("equal_vgpus = 2"));
+        rig.converge(&gpu_config("equal_vgpus = 2"));
         rig.start_guest("desk-1", rig.devices(first())[1]);
         let (report, changes) =
-            rig.changes(|| rig.apply(&asking(&format!("equal_vgpus = 2\n{setting}"))));
+            rig.changes_during(|| rig.apply(&gpu_config(&format!("equal_vgpus = 2\n{setting}"))));
         assert_eq!(
-            (codes(&report), changes),
+            (error_codes(&report), changes),
             (vec!["device-held"], Vec::new()),
             "{setting}"
         );
@@ -269,15 +278,15 @@ fn a_running_guest_blocks_new_parameters_and_a_new_scheduler() {
 #[test]
 fn a_gpu_that_is_passed_through_stays_with_its_guest_across_a_reboot() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("passthrough = true"));
+    rig.converge(&gpu_config("passthrough = true"));
     rig.start_guest("whole", DeviceRef::Pci(first()));
     assert_eq!(
-        codes(&rig.apply(&asking("equal_vgpus = 2"))),
+        error_codes(&rig.apply(&gpu_config("equal_vgpus = 2"))),
         ["device-held"]
     );
     rig.reboot();
     assert_eq!(
-        codes(&rig.apply(&asking("equal_vgpus = 2"))),
+        error_codes(&rig.apply(&gpu_config("equal_vgpus = 2"))),
         ["device-claimed"]
     );
     assert!(
@@ -285,18 +294,18 @@ fn a_gpu_that_is_passed_through_stays_with_its_guest_across_a_reboot() {
             .view(|state| state.describe_device(DeviceRef::Pci(first())).is_some())
     );
     rig.delete_guest("whole");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
 }
 
 #[test]
 fn a_vendor_vfio_type_is_cleared_once_the_driver_has_let_go_of_its_guest() {
     let rig = Rig::new(&["l40s"], DriverInterface::Vfio, DriverBranch::R580);
-    rig.converge(&asking("equal_vgpus = 1"));
+    rig.converge(&gpu_config("equal_vgpus = 1"));
     rig.start_guest("desk-1", rig.devices(first())[0]);
     rig.delete_guest("desk-1");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     assert_eq!(
-        (rig.types(first()), rig.defined().len()),
+        (rig.vgpu_types(first()), rig.defined_mdevs().len()),
         (vec!["nvidia-1155".to_owned(); 2], 0)
     );
 }
@@ -309,7 +318,7 @@ fn without_nvml_a_removed_vgpu_is_still_put_back() {
     rig.remove_by_hand(rig.devices(second())[0]);
     rig.edit(|state| state.nvml_broken = true);
     assert_eq!(
-        states(&rig.apply(REFERENCE)),
+        gpu_states(&rig.apply(REFERENCE)),
         [GpuState::Failed, GpuState::Converged]
     );
     assert_eq!(rig.identities(), before);
@@ -326,7 +335,7 @@ fn at_boot_one_vgpu_that_cannot_be_made_costs_the_others_nothing() {
         Some(2),
     );
     assert_eq!(
-        states(&rig.apply(REFERENCE)),
+        gpu_states(&rig.apply(REFERENCE)),
         [GpuState::Failed, GpuState::Converged]
     );
     assert_eq!(rig.identities().len(), 5);
@@ -335,9 +344,9 @@ fn at_boot_one_vgpu_that_cannot_be_made_costs_the_others_nothing() {
 #[test]
 fn reset_rebuilds_the_same_layout_from_the_vfs_up() {
     let rig = Rig::at_reference_layout();
-    let before = (rig.identities(), rig.instances(first()));
-    let (report, changes) = rig.changes(|| rig.reset(""));
-    assert_eq!(codes(&report), [""; 0]);
+    let before = (rig.identities(), rig.mig_instances(first()));
+    let (report, changes) = rig.changes_during(|| rig.reset(""));
+    assert_eq!(error_codes(&report), [""; 0]);
     assert_eq!(
         changes
             .iter()
@@ -345,26 +354,26 @@ fn reset_rebuilds_the_same_layout_from_the_vfs_up() {
             .count(),
         2
     );
-    assert_eq!((rig.identities(), rig.instances(first())), before);
+    assert_eq!((rig.identities(), rig.mig_instances(first())), before);
 }
 
 #[test]
 fn unmanage_forgets_and_removes_devices_only_if_asked_and_idle() {
     let rig = Rig::at_reference_layout();
-    assert_eq!(rig.changes(|| rig.unmanage("", false)).1, [""; 0]);
+    assert_eq!(rig.changes_during(|| rig.unmanage("", false)).1, [""; 0]);
     assert_eq!(
-        states(&rig.plan("")),
+        gpu_states(&rig.plan("")),
         [GpuState::Unmanaged, GpuState::Orphaned]
     );
 
     rig.converge(REFERENCE);
     rig.start_guest("render-1", rig.devices(first())[0]);
-    assert_eq!(codes(&rig.unmanage("", true)), ["device-held"]);
-    assert_eq!(states(&rig.plan("")), [GpuState::Orphaned; 2]);
+    assert_eq!(error_codes(&rig.unmanage("", true)), ["device-held"]);
+    assert_eq!(gpu_states(&rig.plan("")), [GpuState::Orphaned; 2]);
     rig.delete_guest("render-1");
-    assert_eq!(codes(&rig.unmanage("", true)), [""; 0]);
+    assert_eq!(error_codes(&rig.unmanage("", true)), [""; 0]);
     assert!(
-        rig.defined()
+        rig.defined_mdevs()
             .into_iter()
             .all(|device| rig.devices(second()).contains(&device))
     );
@@ -377,16 +386,16 @@ fn unmanage_forgets_and_removes_devices_only_if_asked_and_idle() {
 #[test]
 fn a_gpu_that_is_passed_through_after_a_reboot_loses_its_mdevctl_definitions() {
     let rig = Rig::new(&["t4"], DriverInterface::Vfio, DriverBranch::R580);
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.reboot();
-    rig.converge(&asking("passthrough = true"));
-    assert!(rig.defined().is_empty());
+    rig.converge(&gpu_config("passthrough = true"));
+    assert!(rig.defined_mdevs().is_empty());
 }
 
 #[test]
 fn no_vgpu_is_restored_in_the_wrong_size_mode() {
     let rig = Rig::of("l40s");
-    rig.converge(&asking("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }"));
+    rig.converge(&gpu_config("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }"));
     rig.reboot();
     rig.fault(
         FaultEffect::Fail,
@@ -395,7 +404,7 @@ fn no_vgpu_is_restored_in_the_wrong_size_mode() {
         None,
     );
     assert_eq!(
-        (states(&rig.apply("")), rig.devices(first())),
+        (gpu_states(&rig.apply("")), rig.devices(first())),
         (vec![GpuState::Failed], Vec::new())
     );
 }
@@ -404,7 +413,7 @@ fn no_vgpu_is_restored_in_the_wrong_size_mode() {
 fn a_gpu_that_leaves_passthrough_for_nothing_returns_to_its_driver() {
     let rig = Rig::of("a40");
     for body in ["vgpus = {}", "passthrough = true", "vgpus = {}"] {
-        rig.converge(&asking(body));
+        rig.converge(&gpu_config(body));
     }
     assert_eq!(
         rig.sim

@@ -1,37 +1,40 @@
-//! A GPU that stays at its last applied layout, or is brought back to it, beside what others have made.
+//! Tests that a GPU stays at its last applied layout, or returns to it, beside foreign devices.
+//!
+//! A foreign vGPU or MIG instance is one that something other than vgpuctl has made.
 
 use std::time::Duration;
 
 use vgpuctl_sim::{DriverBranch, DriverInterface};
 
-use crate::{GpuState, REFERENCE, Rig, asking, codes, first, problem, states};
+use crate::{GpuState, REFERENCE, Rig, error_codes, expect_problem, first, gpu_config, gpu_states};
 
 /// Takes every vGPU and MIG instance away, as another tool might, and leaves the VFs.
-fn clear(rig: &Rig) {
+fn remove_all_devices(rig: &Rig) {
     rig.edit(|state| {
         let gpu = state.gpus.get_mut(&first()).unwrap();
-        (gpu.vgpus, gpu.instances) = (Vec::new(), Vec::new());
+        gpu.vgpus.clear();
+        gpu.instances.clear();
     });
 }
 
 #[test]
-fn a_driver_that_is_out_of_order_is_reported_once_and_leaves_the_record_as_it_was() {
-    type Spoiler = fn(&mut vgpuctl_sim::SimState);
-    let spoilers: [(&str, Spoiler); 3] = [
+fn a_driver_that_is_broken_is_reported_once_and_leaves_the_record_as_it_was() {
+    type BreakHost = fn(&mut vgpuctl_sim::SimState);
+    let cases: [(&str, BreakHost); 3] = [
         ("driver-not-loaded", |state| {
             state.delay_driver(Duration::MAX)
         }),
         ("driver-not-ready", |state| state.types_in = Duration::MAX),
         ("nvml-unavailable", |state| state.nvml_broken = true),
     ];
-    let config = asking("vgpus = { A100D-2-20C = 2, A100D-1-10C = 1 }");
-    for (code, spoil) in spoilers {
+    let config = gpu_config("vgpus = { A100D-2-20C = 2, A100D-1-10C = 1 }");
+    for (code, break_host) in cases {
         let rig = Rig::of("a100-80gb");
         rig.converge(&config);
         let before = rig.record();
-        rig.edit(spoil);
+        rig.edit(break_host);
         for config in [&config, ""] {
-            rig.refuses(config, &[code]);
+            rig.assert_refused(config, &[code]);
             assert_eq!(rig.record(), before, "{code}");
             assert_eq!(
                 rig.plan(config).gpus[0].observed.layout.as_ref(),
@@ -49,11 +52,11 @@ fn a_layout_outlasts_a_boot_with_a_driver_that_makes_no_vgpus() {
         ("virtual_functions = []", &[]),
     ] {
         let rig = Rig::of("a40");
-        rig.converge(&asking(body));
+        rig.converge(&gpu_config(body));
         let before = rig.record().applied;
         rig.reboot();
         rig.edit(|state| state.flavour = DriverInterface::Compute);
-        rig.refuses("", expected);
+        rig.assert_refused("", expected);
         assert_eq!(rig.record().applied, before);
     }
 }
@@ -61,31 +64,31 @@ fn a_layout_outlasts_a_boot_with_a_driver_that_makes_no_vgpus() {
 #[test]
 fn without_nvml_a_change_of_mig_instances_is_not_begun() {
     let rig = Rig::of("a100-80gb");
-    rig.converge(&asking("vgpus = { A100D-2-20C = 2 }"));
+    rig.converge(&gpu_config("vgpus = { A100D-2-20C = 2 }"));
     rig.edit(|state| state.nvml_broken = true);
-    rig.refuses(
-        &asking("vgpus = { A100D-2-20C = 1 }"),
+    rig.assert_refused(
+        &gpu_config("vgpus = { A100D-2-20C = 1 }"),
         &["nvml-unavailable"],
     );
-    rig.refuses(
-        &asking("vgpus = { A100D-2-20C = 4 }"),
+    rig.assert_refused(
+        &gpu_config("vgpus = { A100D-2-20C = 4 }"),
         &["does-not-fit", "nvml-unavailable"],
     );
 }
 
 #[test]
-fn without_nvml_a_layout_with_modes_is_restored_and_cannot_be_vouched_for() {
+fn without_nvml_a_layout_with_modes_is_restored_and_cannot_be_verified() {
     for body in [
         "vgpus = { A40-24Q = 1, A40-12Q = 2 }",
         "equal_vgpus = 2\nscheduler.policy = 'equal-share'",
     ] {
         let rig = Rig::of("a40");
-        rig.converge(&asking(body));
+        rig.converge(&gpu_config(body));
         let before = rig.identities();
         rig.remove_by_hand(rig.devices(first())[1]);
         rig.edit(|state| state.nvml_broken = true);
         assert_eq!(
-            (codes(&rig.apply(&asking(body))), rig.identities()),
+            (error_codes(&rig.apply(&gpu_config(body))), rig.identities()),
             (vec!["nvml-unavailable"], before)
         );
     }
@@ -94,12 +97,12 @@ fn without_nvml_a_layout_with_modes_is_restored_and_cannot_be_vouched_for() {
 #[test]
 fn a_card_that_lost_its_driver_returns_to_its_last_applied_layout() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     let before = rig.identities();
     rig.reboot();
     rig.edit(|state| state.gpus.get_mut(&first()).unwrap().driver = None);
     let report = rig.plan("");
-    problem(&report, "plan-incomplete");
+    expect_problem(&report, "plan-incomplete");
     assert_eq!(report.gpus[0].planned, Some(rig.record().applied));
     rig.converge("");
     assert_eq!(rig.identities(), before);
@@ -109,10 +112,10 @@ fn a_card_that_lost_its_driver_returns_to_its_last_applied_layout() {
 fn a_gpu_that_was_passed_through_from_the_start_is_held_and_reset_without_its_driver() {
     let rig = Rig::of("a40");
     rig.edit(|state| state.swap_driver("nvidia", "vfio-pci"));
-    rig.converge(&asking("passthrough = true"));
-    rig.leaves_alone("");
-    let (report, changes) = rig.changes(|| rig.reset(""));
-    assert_eq!((codes(&report), changes), (Vec::new(), Vec::new()));
+    rig.converge(&gpu_config("passthrough = true"));
+    rig.assert_unchanged("");
+    let (report, changes) = rig.changes_during(|| rig.reset(""));
+    assert_eq!((error_codes(&report), changes), (Vec::new(), Vec::new()));
 }
 
 #[test]
@@ -122,8 +125,8 @@ fn reset_makes_every_vgpu_anew_and_leaves_mig_mode_on() {
         ("a30", "vgpus = { A30-2-12C = 2 }"),
     ] {
         let rig = Rig::of(model);
-        rig.converge(&asking(body));
-        let (_, changes) = rig.changes(|| rig.reset(""));
+        rig.converge(&gpu_config(body));
+        let (_, changes) = rig.changes_during(|| rig.reset(""));
         let count = |word| changes.iter().filter(|line| line.contains(word)).count();
         assert_eq!(
             [": remove ", ": create ", "SetMigMode"].map(count),
@@ -141,72 +144,75 @@ fn a_reset_that_is_blocked_says_so_even_though_it_restored_a_vgpu() {
     rig.remove_by_hand(rig.devices(first())[1]);
     let report = rig.reset(REFERENCE);
     assert_eq!(
-        (states(&report), rig.identities()),
+        (gpu_states(&report), rig.identities()),
         (vec![GpuState::Blocked], before)
     );
     assert!(
-        problem(&report, "device-held")
+        expect_problem(&report, "device-held")
             .message
             .contains("the GPU has to be torn down")
     );
 }
 
 #[test]
-fn an_idle_strange_instance_is_tolerated_and_never_joins_the_layout() {
+fn an_idle_foreign_instance_is_tolerated_and_never_joins_the_layout() {
     for profile in [14, 19] {
         for body in [
             "vgpus = { A100D-2-20C = 1 }",
             "mig_devices = { '2g.20gb' = 1 }",
         ] {
             let rig = Rig::of("a100-80gb");
-            rig.converge(&asking(body));
-            let ours = rig.instances(first());
+            rig.converge(&gpu_config(body));
+            let managed = rig.mig_instances(first());
             rig.create_instance_by_hand(profile, 0);
-            rig.leaves_alone("");
+            rig.assert_unchanged("");
             rig.reboot();
             rig.converge("");
-            assert_eq!(rig.instances(first()), ours, "{body}");
+            assert_eq!(rig.mig_instances(first()), managed, "{body}");
         }
     }
 }
 
 #[test]
-fn a_busy_strange_instance_costs_only_the_instances_that_have_no_room() {
+fn a_busy_foreign_instance_costs_only_the_instances_that_have_no_room() {
     let rig = Rig::of("a30");
-    rig.converge(&asking("mig_devices = { '2g.12gb' = 2 }"));
+    rig.converge(&gpu_config("mig_devices = { '2g.12gb' = 2 }"));
     let before = rig.record().applied;
-    clear(&rig);
+    remove_all_devices(&rig);
     rig.create_instance_by_hand(14, 0);
     rig.create_instance_by_hand(14, 1);
-    rig.start_job(Some(0));
+    rig.start_cuda_process(Some(0));
     let report = rig.apply("");
     assert_eq!(
-        (states(&report), codes(&report)),
+        (gpu_states(&report), error_codes(&report)),
         (vec![GpuState::Blocked], vec!["not-restored"])
     );
-    assert_eq!(rig.instances(first()), [(5, 2), (14, 0), (14, 1)].into());
+    assert_eq!(
+        rig.mig_instances(first()),
+        [(5, 2), (14, 0), (14, 1)].into()
+    );
     assert_eq!(rig.record().applied, before);
 }
 
 #[test]
-fn an_idle_strange_instance_gives_way_to_the_layout_s_own_which_keep_their_cut() {
+fn an_idle_foreign_instance_gives_way_to_the_layout_s_own_which_keep_their_compute_instances() {
     let rig = Rig::of("a100-80gb");
-    rig.converge(&asking(
+    rig.converge(&gpu_config(
         "vgpus = { A100D-3-40C = 1 }\nmig_devices = { '1c.3g.40gb' = 3, '2g.20gb' = 1, '1g.10gb' = 1 }",
     ));
     let before = (
         rig.identities(),
-        rig.instances(first()),
+        rig.mig_instances(first()),
         rig.record().applied,
     );
-    clear(&rig);
+    remove_all_devices(&rig);
     rig.create_instance_by_hand(0, 0);
-    assert_eq!(codes(&rig.plan("")), [""; 0]);
+    assert_eq!(error_codes(&rig.plan("")), [""; 0]);
     rig.converge("");
     assert_eq!(
         (
             rig.identities(),
-            rig.instances(first()),
+            rig.mig_instances(first()),
             rig.record().applied
         ),
         before
@@ -214,36 +220,36 @@ fn an_idle_strange_instance_gives_way_to_the_layout_s_own_which_keep_their_cut()
 }
 
 #[test]
-fn a_busy_stranger_replaces_the_vgpu_on_its_vf_unless_a_guest_waits_for_that() {
-    for is_awaited in [false, true] {
+fn a_busy_foreign_vgpu_replaces_the_vgpu_on_its_vf_unless_a_guest_claims_that() {
+    for is_claimed in [false, true] {
         let rig = Rig::of("a40");
-        rig.converge(&asking("equal_vgpus = 2"));
-        let ours = rig.devices(first());
-        if is_awaited {
-            rig.define_guest("desk-1", ours[0]);
+        rig.converge(&gpu_config("equal_vgpus = 2"));
+        let managed = rig.devices(first());
+        if is_claimed {
+            rig.define_guest("desk-1", managed[0]);
         }
-        rig.remove_by_hand(ours[0]);
+        rig.remove_by_hand(managed[0]);
         rig.start_guest(
             "nova-1",
             rig.create_by_hand("0000:17:00.4", "nvidia-565", 1),
         );
-        let report = rig.refuses("", if is_awaited { &["not-restored"] } else { &[] });
+        let report = rig.assert_refused("", if is_claimed { &["not-restored"] } else { &[] });
         assert_eq!(
             report.gpus[0].observed.layout.as_ref().unwrap().vgpus.len(),
-            2 + usize::from(is_awaited)
+            2 + usize::from(is_claimed)
         );
         // A mistake in the config does not hide what is missing.
         assert_eq!(
-            codes(&rig.plan(&asking("equal_vgpus = 5"))).len(),
-            1 + usize::from(is_awaited)
+            error_codes(&rig.plan(&gpu_config("equal_vgpus = 5"))).len(),
+            1 + usize::from(is_claimed)
         );
     }
 }
 
 #[test]
-fn a_busy_stranger_brings_its_mig_instance_into_the_layout_in_place_of_those_under_it() {
+fn a_busy_foreign_vgpu_brings_its_mig_instance_into_the_layout_in_place_of_those_under_it() {
     let rig = Rig::of("a100-80gb");
-    rig.converge(&asking(
+    rig.converge(&gpu_config(
         "virtual_functions = []\nmig_devices = { '4g.40gb' = 1, '3g.40gb' = 1 }",
     ));
     rig.edit(|state| {
@@ -259,20 +265,24 @@ fn a_busy_stranger_brings_its_mig_instance_into_the_layout_in_place_of_those_und
         "nova-1",
         rig.create_by_hand("0000:17:00.4", "nvidia-699", 1),
     );
-    let before = (rig.identities(), rig.instances(first()));
-    rig.leaves_alone("");
+    let before = (rig.identities(), rig.mig_instances(first()));
+    rig.assert_unchanged("");
     rig.reboot();
     rig.converge("");
-    assert_eq!((rig.identities(), rig.instances(first())), before);
+    assert_eq!((rig.identities(), rig.mig_instances(first())), before);
 }
 
 #[test]
 fn after_a_reboot_the_record_and_not_another_card_s_mdev_bus_tells_the_interface() {
     let rig = Rig::new(&["a40", "t4"], DriverInterface::Vfio, DriverBranch::R580);
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     let devices = rig.devices(first());
     rig.reboot();
-    let steps = rig.plan(&asking("equal_vgpus = 2")).gpus.remove(0).steps;
+    let steps = rig
+        .plan(&gpu_config("equal_vgpus = 2"))
+        .gpus
+        .remove(0)
+        .steps;
     assert_eq!(
         steps
             .iter()
@@ -285,7 +295,7 @@ fn after_a_reboot_the_record_and_not_another_card_s_mdev_bus_tells_the_interface
 #[test]
 fn a_vgpu_keeps_its_uuid_and_its_vf_when_the_vfs_come_up_at_other_addresses() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     let devices = rig.devices(first());
     rig.reboot();
     rig.alter_card(|card| card.vf_offset = 8);
@@ -296,10 +306,10 @@ fn a_vgpu_keeps_its_uuid_and_its_vf_when_the_vfs_come_up_at_other_addresses() {
 #[test]
 fn vgpus_of_vfs_are_not_restored_on_a_gpu_that_no_longer_uses_its_vfs() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 1"));
+    rig.converge(&gpu_config("equal_vgpus = 1"));
     let before = rig.record().applied;
     rig.reboot();
     rig.alter_card(|card| card.sriov = false);
-    rig.refuses("", &["not-restored"]);
+    rig.assert_refused("", &["not-restored"]);
     assert_eq!(rig.record().applied, before);
 }

@@ -1,15 +1,15 @@
-//! How much more `types` says would fit.
+//! Tests of how many more vGPUs and MIG instances `vgpuctl types` says would fit.
 
 use vgpuctl_core::capacity::{room_for_profile, room_for_type};
 use vgpuctl_core::model::Gpu;
 use vgpuctl_sim::DriverBranch::{self, R535, R580};
 use vgpuctl_sim::DriverInterface;
 
-use crate::{Rig, asking};
+use crate::{Rig, gpu_config};
 
-fn laid_out(model: &str, branch: DriverBranch, body: &str) -> Gpu {
+fn converged_gpu(model: &str, branch: DriverBranch, body: &str) -> Gpu {
     Rig::new(&[model], DriverInterface::Mdev, branch)
-        .converge(&asking(body))
+        .converge(&gpu_config(body))
         .gpus
         .remove(0)
         .observed
@@ -19,7 +19,7 @@ fn laid_out(model: &str, branch: DriverBranch, body: &str) -> Gpu {
 
 #[test]
 fn the_room_for_a_type_is_what_fits_with_nothing_removed() {
-    let one_of_two = "vgpus = { A100D-2-20C = 1, A100D-1-10C = 2 }\nmig_devices = { '2g.20gb' = 2, '1g.10gb' = 3 }";
+    let with_empty_instances = "vgpus = { A100D-2-20C = 1, A100D-1-10C = 2 }\nmig_devices = { '2g.20gb' = 2, '1g.10gb' = 3 }";
     for (model, branch, body, expected) in [
         (
             "a100-80gb",
@@ -54,7 +54,7 @@ fn the_room_for_a_type_is_what_fits_with_nothing_removed() {
         (
             "a100-80gb",
             R580,
-            one_of_two,
+            with_empty_instances,
             &[("A100D-2-20C", 1), ("A100D-1-10C", 1), ("A100D-3-40C", 0)],
         ),
         (
@@ -82,16 +82,16 @@ fn the_room_for_a_type_is_what_fits_with_nothing_removed() {
             &[("GVTg_V5_4", 3), ("GVTg_V5_8", 6)],
         ),
     ] {
-        let gpu = laid_out(model, branch, body);
+        let gpu = converged_gpu(model, branch, body);
         let catalogue = gpu.catalogue.as_ref().unwrap();
         for (name, room) in expected {
-            let kind = catalogue
+            let vgpu_type = catalogue
                 .types
                 .iter()
-                .find(|kind| kind.short_name() == *name)
+                .find(|vgpu_type| vgpu_type.short_name() == *name)
                 .unwrap();
             assert_eq!(
-                room_for_type(&gpu, catalogue, kind),
+                room_for_type(&gpu, catalogue, vgpu_type),
                 *room,
                 "{name} beside {body} on {branch:?}"
             );
@@ -108,13 +108,16 @@ fn the_room_for_a_profile_counts_slices_and_the_one_set_of_media_engines() {
         ("vgpus = { A30-1-6C = 1 }", [3, 1, 0, 1, 1]),
         ("mig_devices = { '1g.6gb+me' = 1 }", [3, 1, 0, 0, 0]),
     ] {
-        let gpu = laid_out("a30", R580, body);
+        let gpu = converged_gpu("a30", R580, body);
         let offered = &gpu.catalogue.as_ref().unwrap().profiles;
         let room = |name| {
             room_for_profile(
                 &gpu,
                 gpu.catalogue.as_ref().unwrap(),
-                offered.iter().find(|p| p.name.to_string() == name).unwrap(),
+                offered
+                    .iter()
+                    .find(|profile| profile.name.to_string() == name)
+                    .unwrap(),
             )
         };
         assert_eq!(profiles.map(room), expected, "{body}");

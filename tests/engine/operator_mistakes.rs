@@ -1,4 +1,4 @@
-//! Typos, half-done repairs and hosts that are set up wrong: none may cost a guest its device.
+//! Tests that typos, half-done repairs and hosts that are set up wrong cost no guest its device.
 
 use std::time::Duration;
 
@@ -6,26 +6,32 @@ use vgpuctl_core::model::DeviceRef;
 use vgpuctl_host::Kernel;
 use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, InjectedFault};
 
-use crate::{GpuState, REFERENCE, Rig, asking, asking_of, codes, first, problem, second, states};
+use crate::{
+    GpuState, REFERENCE, Rig, asking_of, error_codes, expect_problem, first, gpu_config,
+    gpu_states, second,
+};
 
 const EVERY_A100: &str = "[[vgpu_definitions]]\nmatch.model = '*A100*'\nequal_vgpus = 2\n";
 
-fn bind(rig: &Rig, driver: Option<&str>) {
+fn bind_driver(rig: &Rig, driver: Option<&str>) {
     rig.edit(|state| state.gpus.get_mut(&first()).unwrap().driver = driver.map(str::to_owned));
 }
 
 #[test]
 fn a_variant_of_vfio_pci_is_passthrough_too() {
     let rig = Rig::of("h100-80gb");
-    bind(&rig, Some("nvgrace_gpu_vfio_pci"));
+    bind_driver(&rig, Some("nvgrace_gpu_vfio_pci"));
     rig.start_guest("whole", DeviceRef::Pci(first()));
     assert_eq!(
-        rig.changes(|| rig.converge(&asking("passthrough = true")))
+        rig.changes_during(|| rig.converge(&gpu_config("passthrough = true")))
             .1,
         [""; 0]
     );
-    let (report, changes) = rig.changes(|| rig.apply(&asking("equal_vgpus = 2")));
-    assert_eq!((codes(&report), changes), (vec!["device-held"], Vec::new()));
+    let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config("equal_vgpus = 2")));
+    assert_eq!(
+        (error_codes(&report), changes),
+        (vec!["device-held"], Vec::new())
+    );
 }
 
 #[test]
@@ -39,18 +45,18 @@ fn the_name_in_the_hardware_database_is_shown_and_never_matched() {
         (Some("vfio-pci"), GpuState::Unmanaged),
         (None, GpuState::Failed),
     ] {
-        bind(&rig, driver);
-        let (report, changes) = rig.changes(|| rig.apply(EVERY_A100));
-        assert_eq!((states(&report), changes), (vec![state], Vec::new()));
+        bind_driver(&rig, driver);
+        let (report, changes) = rig.changes_during(|| rig.apply(EVERY_A100));
+        assert_eq!((gpu_states(&report), changes), (vec![state], Vec::new()));
         assert_eq!(report.gpus[0].model.as_deref(), Some("GA100GL [A30 PCIe]"));
-        problem(&report, "model-unknown");
+        expect_problem(&report, "model-unknown");
     }
 }
 
 #[test]
 fn a_domain_dir_that_is_mistyped_or_dropped_is_reported() {
     let rig = Rig::of("a40");
-    let with_dir = |body, dir| format!("{}[host]\ndomain_dirs = ['{dir}']", asking(body));
+    let with_dir = |body, dir| format!("{}[host]\ndomain_dirs = ['{dir}']", gpu_config(body));
     rig.converge(&with_dir("equal_vgpus = 2", "/srv/domains"));
     let hostdev = format!(
         "<hostdev type='mdev'><source><address uuid='{}'/></source></hostdev>",
@@ -62,14 +68,14 @@ fn a_domain_dir_that_is_mistyped_or_dropped_is_reported() {
     );
 
     let report = rig.apply(&with_dir("equal_vgpus = 4", "/srv/domain"));
-    assert_eq!(codes(&report), ["device-claimed"; 2]);
+    assert_eq!(error_codes(&report), ["device-claimed"; 2]);
     assert!(
-        problem(&report, "domain-dir-missing")
+        expect_problem(&report, "domain-dir-missing")
             .message
             .starts_with("/srv/domain is")
     );
     assert!(
-        problem(&report, "domain-dir-dropped")
+        expect_problem(&report, "domain-dir-dropped")
             .message
             .starts_with("/srv/domains has")
     );
@@ -79,8 +85,8 @@ fn a_domain_dir_that_is_mistyped_or_dropped_is_reported() {
 fn a_bad_definition_takes_on_no_gpu_that_is_new() {
     let unreadable = "[[vgpu_definitions]]\npci_address = '17:00.o'\nunmanaged = true\n";
     for exclusion in [
-        &asking("unmanaged = true\nhostnme = '*'"),
-        &asking("unmanaged = 'sure'"),
+        &gpu_config("unmanaged = true\nhostnme = '*'"),
+        &gpu_config("unmanaged = 'sure'"),
         unreadable,
     ] {
         let rig = Rig::of("t4");
@@ -88,11 +94,15 @@ fn a_bad_definition_takes_on_no_gpu_that_is_new() {
         let every = "[[vgpu_definitions]]\nmatch.model = '*'\nequal_vgpus = 4\n";
         let report = rig.apply(&format!("{every}{exclusion}"));
         assert_eq!(
-            (states(&report), rig.defined().len()),
+            (gpu_states(&report), rig.defined_mdevs().len()),
             (vec![GpuState::Invalid], 0),
             "{exclusion}"
         );
-        assert_eq!(states(&rig.plan("")), [GpuState::Unmanaged], "{exclusion}");
+        assert_eq!(
+            gpu_states(&rig.plan("")),
+            [GpuState::Unmanaged],
+            "{exclusion}"
+        );
     }
 }
 
@@ -101,8 +111,8 @@ fn an_exclusion_that_names_no_gpu_is_reported() {
     let report = Rig::of("a100-80gb").plan(&(asking_of(second(), "unmanaged = true") + EVERY_A100));
     assert_eq!(
         (
-            problem(&report, "gpu-missing").places[0].line,
-            codes(&report).len()
+            expect_problem(&report, "gpu-missing").places[0].line,
+            error_codes(&report).len()
         ),
         (1, 0)
     );
@@ -110,15 +120,15 @@ fn an_exclusion_that_names_no_gpu_is_reported() {
 
 #[test]
 fn cards_that_fail_for_one_reason_share_one_deadline() {
-    type Spoiler = fn(&mut vgpuctl_sim::SimState);
-    let spoilers: [(&str, Spoiler); 2] = [
+    type BreakHost = fn(&mut vgpuctl_sim::SimState);
+    let cases: [(&str, BreakHost); 2] = [
         ("vfs-not-ready", |state| state.iommu = false),
         ("driver-not-ready", |state| state.manager_down = true),
     ];
-    for (code, spoil) in spoilers {
+    for (code, break_host) in cases {
         let rig = Rig::new(&["a100-80gb"; 8], DriverInterface::Mdev, DriverBranch::R580);
-        rig.edit(spoil);
-        assert_eq!(codes(&rig.apply(EVERY_A100)), [code; 8]);
+        rig.edit(break_host);
+        assert_eq!(error_codes(&rig.apply(EVERY_A100)), [code; 8]);
         assert!(
             rig.sim.now() <= Duration::from_secs(90),
             "{code}: {:?}",
@@ -129,9 +139,9 @@ fn cards_that_fail_for_one_reason_share_one_deadline() {
 
 #[test]
 fn a_vf_that_a_guest_names_is_the_first_to_get_a_vgpu() {
-    for flavour in [DriverInterface::Mdev, DriverInterface::Vfio] {
-        let rig = Rig::new(&["l40s"], flavour, DriverBranch::R580);
-        rig.converge(&asking(
+    for interface in [DriverInterface::Mdev, DriverInterface::Vfio] {
+        let rig = Rig::new(&["l40s"], interface, DriverBranch::R580);
+        rig.converge(&gpu_config(
             "virtual_functions = [{ mdev_type = 1155, index = 5 }]",
         ));
         let device = rig.devices(first())[0];
@@ -140,13 +150,13 @@ fn a_vf_that_a_guest_names_is_the_first_to_get_a_vgpu() {
         rig.unmanage("", false);
         std::fs::remove_dir_all(rig.host.root.path("/etc/mdevctl.d")).ok();
 
-        let report = rig.plan(&asking("virtual_functions = []"));
+        let report = rig.plan(&gpu_config("virtual_functions = []"));
         assert!(
-            problem(&report, "guest-device-missing")
+            expect_problem(&report, "guest-device-missing")
                 .message
                 .contains(&device.to_string())
         );
-        rig.converge(&asking("vgpus = { 1155 = 1 }"));
+        rig.converge(&gpu_config("vgpus = { 1155 = 1 }"));
         assert_eq!(rig.devices(first()), [device]);
     }
 }
@@ -154,7 +164,7 @@ fn a_vf_that_a_guest_names_is_the_first_to_get_a_vgpu() {
 #[test]
 fn what_survives_a_failed_rollback_has_its_mdevctl_definition() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 4"));
+    rig.converge(&gpu_config("equal_vgpus = 4"));
     let kept = rig.devices(first());
     rig.fault(
         FaultEffect::Fail,
@@ -162,22 +172,22 @@ fn what_survives_a_failed_rollback_has_its_mdevctl_definition() {
         first(),
         Some(1),
     );
-    let (operation, gpu) = (Some(DriverOperation::CreateVgpu), Some(first()));
+
     rig.edit(|state| {
         state.faults.push(InjectedFault {
             effect: FaultEffect::Fail,
-            operation,
-            gpu,
+            operation: Some(DriverOperation::CreateVgpu),
+            gpu: Some(first()),
             after: 4,
             times: None,
         })
     });
     assert_eq!(
-        states(&rig.apply(&asking("equal_vgpus = 1"))),
+        gpu_states(&rig.apply(&gpu_config("equal_vgpus = 1"))),
         [GpuState::Failed]
     );
     assert_eq!(rig.devices(first()), kept[..3]);
-    assert_eq!(rig.defined(), kept[..3].iter().copied().collect());
+    assert_eq!(rig.defined_mdevs(), kept[..3].iter().copied().collect());
 }
 
 #[test]
@@ -187,22 +197,25 @@ fn a_card_that_is_gone_loses_its_mdevctl_definitions_once_no_guest_claims_them()
     rig.sim.replace_card(first(), None, None).unwrap();
     let report = rig.apply(REFERENCE);
     assert!(
-        problem(&report, "guest-device-missing")
+        expect_problem(&report, "guest-device-missing")
             .remedy
             .starts_with("it belongs on 0000:17:00.0")
     );
 
-    let kept = || {
+    let definition_count = || {
         vgpuctl_host::definitions::read_all(&rig.host.root)
             .defined
             .len()
     };
     assert_eq!(
-        (codes(&rig.unmanage("", true)), kept()),
+        (error_codes(&rig.unmanage("", true)), definition_count()),
         (vec!["device-claimed"], 6)
     );
     rig.delete_guest("render-1");
-    assert_eq!((codes(&rig.unmanage("", true)), kept()), (vec![], 2));
+    assert_eq!(
+        (error_codes(&rig.unmanage("", true)), definition_count()),
+        (vec![], 2)
+    );
 }
 
 #[test]
@@ -213,10 +226,10 @@ fn a_layout_that_suits_only_a_wrong_guess_at_the_interface_is_undone_once() {
         DriverInterface::Vfio,
         DriverBranch::R580,
     );
-    let config = asking("vgpus = { A100D-2-20C = 1, A100D-1-10C = 1 }\n[nova]");
+    let config = gpu_config("vgpus = { A100D-2-20C = 1, A100D-1-10C = 1 }\n[nova]");
     for runs_of_the_script in [2, 0] {
-        let (report, changes) = rig.changes(|| rig.apply(&config));
-        assert_eq!(codes(&report), ["nova-mixed-types"]);
+        let (report, changes) = rig.changes_during(|| rig.apply(&config));
+        assert_eq!(error_codes(&report), ["nova-mixed-types"]);
         assert_eq!(
             changes
                 .iter()

@@ -1,25 +1,29 @@
-//! The promises, in the cases where they are hardest to keep.
+//! Tests of vgpuctl's safety guarantees, in the cases where they are hardest to keep.
 
+use vgpuctl_agent::reconcile::{RunMode, RunRequest, run};
 use vgpuctl_core::model::{DeviceRef, DeviceUseState};
 use vgpuctl_host::{Kernel, ProgramRunner};
 use vgpuctl_sim::{DriverBranch, DriverInterface, DriverOperation, FaultEffect, SimProcess};
 
-use crate::{GpuState, REFERENCE, Rig, asking, asking_of, codes, first, problem, second, states};
+use crate::{
+    GpuState, REFERENCE, Rig, asking_of, error_codes, expect_problem, first, gpu_config,
+    gpu_states, second,
+};
 
 const HALVES: &str = "vgpus = { A100D-40C = 2 }";
 const QUARTERS: &str = "vgpus = { A100D-20C = 4 }";
-const RECORD: &str = "/var/lib/vgpuctl/gpus/0000:17:00.0.json";
+const RECORD_PATH: &str = "/var/lib/vgpuctl/gpus/0000:17:00.0.json";
 
-fn in_halves() -> (Rig, DeviceRef) {
+fn a100_in_halves() -> (Rig, DeviceRef) {
     let rig = Rig::of("a100-80gb");
-    rig.converge(&asking(HALVES));
+    rig.converge(&gpu_config(HALVES));
     let device = rig.devices(first())[0];
     (rig, device)
 }
 
 #[test]
 fn a_holder_that_proc_does_not_show_is_found_by_opening_the_group() {
-    let (rig, device) = in_halves();
+    let (rig, device) = a100_in_halves();
     let holder = SimProcess {
         name: "vmm".into(),
         holds: vec![device],
@@ -28,16 +32,16 @@ fn a_holder_that_proc_does_not_show_is_found_by_opening_the_group() {
     };
     rig.edit(|state| state.start_process(holder)).unwrap();
     assert_eq!(
-        rig.plan(&asking(HALVES)).gpus[0].observed.uses[0].kind,
+        rig.plan(&gpu_config(HALVES)).gpus[0].observed.uses[0].kind,
         DeviceUseState::Unknown
     );
-    let (report, changes) = rig.changes(|| rig.apply_waiving_claims(&asking(QUARTERS)));
+    let (report, changes) = rig.changes_during(|| rig.apply_waiving_claims(&gpu_config(QUARTERS)));
     assert_eq!(
-        (states(&report), changes),
+        (gpu_states(&report), changes),
         (vec![GpuState::Blocked], Vec::new())
     );
     assert!(
-        problem(&report, "device-held")
+        expect_problem(&report, "device-held")
             .message
             .contains("likely one of: vmm")
     );
@@ -45,33 +49,34 @@ fn a_holder_that_proc_does_not_show_is_found_by_opening_the_group() {
 
 #[test]
 fn a_hidden_holder_that_the_driver_reports_is_still_listed() {
-    let (rig, device) = in_halves();
-    let (name, guest) = ("vmm".into(), Some("desk-1".into()));
+    let (rig, device) = a100_in_halves();
+
     let holder = SimProcess {
-        name,
-        guest,
+        name: "vmm".into(),
+        guest: Some("desk-1".into()),
         holds: vec![device],
         closed_group: true,
         ..SimProcess::default()
     };
     rig.edit(|state| state.start_process(holder)).unwrap();
     assert!(
-        problem(&rig.apply(&asking(QUARTERS)), "device-held")
+        expect_problem(&rig.apply(&gpu_config(QUARTERS)), "device-held")
             .message
             .contains("likely one of: vmm")
     );
 }
 
 #[test]
-fn a_guest_cannot_start_on_a_device_that_is_about_to_go() {
-    let (rig, _) = in_halves();
-    let (last, root) = (rig.devices(first())[1], rig.host.root.clone());
-    let (sender, tries) = std::sync::mpsc::channel();
+fn a_guest_cannot_start_on_a_device_that_is_about_to_be_removed() {
+    let (rig, _) = a100_in_halves();
+    let last = rig.devices(first())[1];
+    let root = rig.host.root.clone();
+    let (sender, start_results) = std::sync::mpsc::channel();
     rig.sim.set_call_hook(Some(Box::new(move |state| {
         if state.gpus[&first()].vgpus.len() == 1
             && state
                 .describe_device(last)
-                .is_some_and(|d| d.contains("697"))
+                .is_some_and(|description| description.contains("697"))
         {
             sender
                 .send(state.start_guest(&root, "late", &[last]).is_ok())
@@ -79,31 +84,34 @@ fn a_guest_cannot_start_on_a_device_that_is_about_to_go() {
         }
         false
     })));
-    rig.converge(&asking(QUARTERS));
-    let tries: Vec<bool> = tries.try_iter().collect();
-    assert!(!tries.is_empty() && !tries.contains(&true));
+    rig.converge(&gpu_config(QUARTERS));
+    let start_results: Vec<bool> = start_results.try_iter().collect();
+    assert!(!start_results.is_empty() && !start_results.contains(&true));
 }
 
 #[test]
-fn looking_never_keeps_a_guest_from_starting() {
-    let (rig, device) = in_halves();
+fn observing_never_keeps_a_guest_from_starting() {
+    let (rig, device) = a100_in_halves();
     let root = rig.host.root.clone();
     rig.sim.set_call_hook(Some(Box::new(move |state| {
         state.start_guest(&root, "probe", &[device]).unwrap();
         state.delete_guest(&root, "probe").is_err()
     })));
-    assert_eq!(states(&rig.plan(&asking(QUARTERS))), [GpuState::Pending]);
+    assert_eq!(
+        gpu_states(&rig.plan(&gpu_config(QUARTERS))),
+        [GpuState::Pending]
+    );
 }
 
 #[test]
 fn a_stopped_guest_s_claim_protects_a_device_that_a_reboot_took() {
-    let (rig, device) = in_halves();
+    let (rig, device) = a100_in_halves();
     let before = rig.identities();
     rig.start_guest("render-1", device);
     rig.reboot();
-    let report = rig.apply(&asking(QUARTERS));
+    let report = rig.apply(&gpu_config(QUARTERS));
     assert!(
-        problem(&report, "device-claimed")
+        expect_problem(&report, "device-claimed")
             .message
             .contains("render-1, which is shut off")
     );
@@ -112,16 +120,19 @@ fn a_stopped_guest_s_claim_protects_a_device_that_a_reboot_took() {
 
 #[test]
 fn claims_can_be_waived_and_holders_cannot() {
-    let (rig, device) = in_halves();
+    let (rig, device) = a100_in_halves();
     rig.start_guest("render-1", device);
     assert_eq!(
-        codes(&rig.apply_waiving_claims(&asking(QUARTERS))),
+        error_codes(&rig.apply_waiving_claims(&gpu_config(QUARTERS))),
         ["device-held"]
     );
     rig.stop_guest("render-1");
-    assert_eq!(codes(&rig.apply(&asking(QUARTERS))), ["device-claimed"]);
     assert_eq!(
-        states(&rig.apply_waiving_claims(&asking(QUARTERS))),
+        error_codes(&rig.apply(&gpu_config(QUARTERS))),
+        ["device-claimed"]
+    );
+    assert_eq!(
+        gpu_states(&rig.apply_waiving_claims(&gpu_config(QUARTERS))),
         [GpuState::Converged]
     );
     assert_eq!(
@@ -137,21 +148,23 @@ fn a_gpu_that_was_never_selected_is_never_written_to() {
         DriverInterface::Mdev,
         DriverBranch::R580,
     );
-    let stranger = rig.create_by_hand("0000:65:00.0", "nvidia-232", 1);
+    let foreign_vgpu = rig.create_by_hand("0000:65:00.0", "nvidia-232", 1);
     for config in [
-        asking(HALVES),
+        gpu_config(HALVES),
         String::new(),
         "[[oops".into(),
         asking_of(second(), "unmanaged = true"),
     ] {
-        let (report, changes) = rig.changes(|| rig.apply(&config));
+        let (report, changes) = rig.changes_during(|| rig.apply(&config));
         assert_eq!(report.gpus[1].state, GpuState::Unmanaged);
         assert!(
             !changes.iter().any(|line| line.starts_with("0000:65")),
             "{changes:?}"
         );
     }
-    assert!(!rig.defined().contains(&stranger) && rig.devices(second()) == [stranger]);
+    assert!(
+        !rig.defined_mdevs().contains(&foreign_vgpu) && rig.devices(second()) == [foreign_vgpu]
+    );
 }
 
 #[test]
@@ -169,52 +182,53 @@ fn a_gpu_selected_for_the_first_time_keeps_its_live_and_defined_identities() {
     let defined = rig.create_by_hand("0000:17:01.2", "nvidia-696", 2);
     rig.define_mdev("0000:17:01.2", "nvidia-696", 2);
     rig.remove_by_hand(defined);
-    let lost = "<hostdev type='mdev'><source><address uuid='33333333-3333-3333-3333-333333333333'/></source></hostdev>";
+    let missing_hostdev = "<hostdev type='mdev'><source><address uuid='33333333-3333-3333-3333-333333333333'/></source></hostdev>";
     rig.put(
         "/etc/libvirt/qemu/old.xml",
-        &format!("<domain><name>old</name><devices>{lost}</devices></domain>"),
+        &format!("<domain><name>old</name><devices>{missing_hostdev}</devices></domain>"),
     );
 
-    let (report, changes) = rig.changes(|| rig.converge(&asking("vgpus = { A100D-20C = 2 }")));
+    let (report, changes) =
+        rig.changes_during(|| rig.converge(&gpu_config("vgpus = { A100D-20C = 2 }")));
     assert_eq!(changes, ["0000:17:00.0: create nvidia-696 on 0000:17:01.2"]);
     assert_eq!(rig.devices(first()), [live, defined]);
     assert!(
-        problem(&report, "guest-device-missing")
+        expect_problem(&report, "guest-device-missing")
             .message
             .contains("guest old names the mdev 33333333-")
     );
 }
 
 #[test]
-fn a_configured_uuid_beats_the_live_one_unless_a_guest_has_that() {
-    let (rig, device) = in_halves();
+fn a_configured_uuid_overrides_the_live_one_unless_a_guest_has_that() {
+    let (rig, device) = a100_in_halves();
     let uuid = "44444444-4444-4444-4444-444444444444";
-    let config = asking(&format!(
+    let config = gpu_config(&format!(
         "virtual_functions = [{{ mdev_type = 697, index = 0, uuid = {uuid:?} }}]"
     ));
     rig.start_guest("render-1", device);
-    assert_eq!(codes(&rig.apply(&config)), ["device-held"]);
+    assert_eq!(error_codes(&rig.apply(&config)), ["device-held"]);
     rig.delete_guest("render-1");
     rig.converge(&config);
     assert_eq!(
         rig.devices(first()),
         [DeviceRef::Mdev(uuid.parse().unwrap())]
     );
-    assert!(rig.defined().into_iter().eq(rig.devices(first())));
+    assert!(rig.defined_mdevs().into_iter().eq(rig.devices(first())));
 }
 
 #[test]
 fn a_busy_vgpu_that_nova_made_joins_the_layout_and_an_idle_one_is_removed() {
     let rig = Rig::of("a100-80gb");
-    let config = asking("virtual_functions = [{ mdev_type = 696, index = 0 }]");
+    let config = gpu_config("virtual_functions = [{ mdev_type = 696, index = 0 }]");
     rig.converge(&config);
     let busy = rig.create_by_hand("0000:17:00.5", "nvidia-696", 1);
     rig.start_guest("nova-1", busy);
-    assert_eq!(codes(&rig.apply(&config)), ["device-held"]);
-    let with_nova_s = rig.identities();
+    assert_eq!(error_codes(&rig.apply(&config)), ["device-held"]);
+    let with_nova_vgpu = rig.identities();
     rig.reboot();
     rig.apply(&config);
-    assert_eq!(rig.identities(), with_nova_s);
+    assert_eq!(rig.identities(), with_nova_vgpu);
     rig.delete_guest("nova-1");
     rig.create_by_hand("0000:17:00.6", "nvidia-696", 2);
     rig.converge(&config);
@@ -227,15 +241,15 @@ fn domains_that_cannot_be_read_claim_everything() {
         ("/etc/libvirt/qemu/torn.xml", "<domain><na"),
         ("/run/libvirt/qemu", "not a directory"),
     ] {
-        let (rig, _) = in_halves();
+        let (rig, _) = a100_in_halves();
         let path = rig.put(path, content);
-        let (report, changes) = rig.changes(|| rig.apply(&asking(QUARTERS)));
+        let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config(QUARTERS)));
         assert_eq!(
-            (states(&report), changes),
+            (gpu_states(&report), changes),
             (vec![GpuState::Blocked], Vec::new())
         );
         assert!(
-            problem(&report, "device-claimed")
+            expect_problem(&report, "device-claimed")
                 .message
                 .contains(path.to_str().unwrap())
         );
@@ -244,8 +258,8 @@ fn domains_that_cannot_be_read_claim_everything() {
 
 #[test]
 fn a_broken_config_does_not_hide_the_configured_domain_dirs() {
-    let (rig, device) = in_halves();
-    rig.converge(&(asking(HALVES) + "[host]\ndomain_dirs = ['/srv/domains']"));
+    let (rig, device) = a100_in_halves();
+    rig.converge(&(gpu_config(HALVES) + "[host]\ndomain_dirs = ['/srv/domains']"));
     let hostdev =
         format!("<hostdev type='mdev'><source><address uuid='{device}'/></source></hostdev>");
     rig.put(
@@ -261,18 +275,18 @@ fn a_broken_config_does_not_hide_the_configured_domain_dirs() {
 #[test]
 fn where_the_driver_hides_an_idle_vgpu_s_instance_its_siblings_are_recreated_and_a_claim_blocks() {
     let rig = Rig::new(&["a100-80gb"], DriverInterface::Mdev, DriverBranch::R535);
-    rig.converge(&asking("vgpus = { A100D-2-20C = 3 }"));
+    rig.converge(&gpu_config("vgpus = { A100D-2-20C = 3 }"));
     let before = rig.devices(first());
-    let smaller = asking("vgpus = { A100D-2-20C = 2, A100D-1-10C = 3 }");
+    let smaller = gpu_config("vgpus = { A100D-2-20C = 2, A100D-1-10C = 3 }");
     rig.start_guest("render-1", before[0]);
     rig.stop_guest("render-1");
     assert!(
-        problem(&rig.apply(&smaller), "device-claimed")
+        expect_problem(&rig.apply(&smaller), "device-claimed")
             .message
             .contains("does not say which MIG instance")
     );
     rig.delete_guest("render-1");
-    let (_, changes) = rig.changes(|| rig.converge(&smaller));
+    let (_, changes) = rig.changes_during(|| rig.converge(&smaller));
     assert_eq!(
         changes
             .iter()
@@ -281,56 +295,60 @@ fn where_the_driver_hides_an_idle_vgpu_s_instance_its_siblings_are_recreated_and
         3
     );
     assert_eq!(rig.devices(first())[..2], before[..2]);
-    assert_eq!(rig.types(first())[..2], ["nvidia-700"; 2]);
+    assert_eq!(rig.vgpu_types(first())[..2], ["nvidia-700"; 2]);
 }
 
 #[test]
 fn with_nova_a_device_that_was_just_busy_still_counts_as_claimed() {
-    for (nova, expected) in [
+    for (nova_settings, expected) in [
         ("", GpuState::Converged),
         ("[nova]", GpuState::Blocked),
         ("[nova]\n[daemon]\nsettle = 0", GpuState::Converged),
     ] {
-        let (rig, device) = in_halves();
+        let (rig, device) = a100_in_halves();
         rig.start_guest("render-1", device);
-        rig.converge(&(asking(HALVES) + nova));
+        rig.converge(&(gpu_config(HALVES) + nova_settings));
         rig.delete_guest("render-1");
         assert_eq!(
-            states(&rig.apply(&(asking(QUARTERS) + nova))),
+            gpu_states(&rig.apply(&(gpu_config(QUARTERS) + nova_settings))),
             [expected],
-            "{nova}"
+            "{nova_settings}"
         );
     }
 }
 
 #[test]
 fn a_bad_or_emptied_config_costs_no_vgpu_at_the_next_boot() {
-    let other = asking_of(second(), HALVES);
+    let second_definition = asking_of(second(), HALVES);
     for (config, expected) in [
         ("[[vgpu_definitions]\n".to_owned(), [GpuState::Invalid; 2]),
         (String::new(), [GpuState::Orphaned; 2]),
         (
-            asking("vgpuz = {}") + &other,
+            gpu_config("vgpuz = {}") + &second_definition,
             [GpuState::Invalid, GpuState::Converged],
         ),
         (
-            asking("vgpus = { A100D-41C = 1 }") + &other,
+            gpu_config("vgpus = { A100D-41C = 1 }") + &second_definition,
             [GpuState::Invalid, GpuState::Converged],
         ),
         (
-            asking("vgpus = { A100D-40C = 3 }") + &other,
+            gpu_config("vgpus = { A100D-40C = 3 }") + &second_definition,
             [GpuState::Invalid, GpuState::Converged],
         ),
         (
-            asking(HALVES) + &asking(QUARTERS) + &other,
+            gpu_config(HALVES) + &gpu_config(QUARTERS) + &second_definition,
             [GpuState::Invalid, GpuState::Converged],
         ),
     ] {
         let rig = Rig::at_reference_layout();
         let before = rig.identities();
-        assert_eq!(rig.changes(|| rig.apply(&config)).1, [""; 0], "{config}");
+        assert_eq!(
+            rig.changes_during(|| rig.apply(&config)).1,
+            [""; 0],
+            "{config}"
+        );
         rig.reboot();
-        assert_eq!(states(&rig.apply(&config)), expected, "{config}");
+        assert_eq!(gpu_states(&rig.apply(&config)), expected, "{config}");
         assert_eq!(rig.identities(), before, "{config}");
     }
 }
@@ -338,10 +356,16 @@ fn a_bad_or_emptied_config_costs_no_vgpu_at_the_next_boot() {
 #[test]
 fn a_bad_definition_holds_only_its_own_gpu() {
     let rig = Rig::at_reference_layout();
-    let report = rig.apply(&(asking("equal_vgpus = 3") + &asking_of(second(), QUARTERS)));
-    assert_eq!(states(&report), [GpuState::Invalid, GpuState::Converged]);
+    let report = rig.apply(&(gpu_config("equal_vgpus = 3") + &asking_of(second(), QUARTERS)));
     assert_eq!(
-        (rig.types(first())[0].as_str(), rig.types(second()).len()),
+        gpu_states(&report),
+        [GpuState::Invalid, GpuState::Converged]
+    );
+    assert_eq!(
+        (
+            rig.vgpu_types(first())[0].as_str(),
+            rig.vgpu_types(second()).len()
+        ),
         ("nvidia-700", 4)
     );
 }
@@ -349,16 +373,16 @@ fn a_bad_definition_holds_only_its_own_gpu() {
 #[test]
 fn a_profile_that_only_mig_mode_shows_to_be_wrong_is_undone() {
     let rig = Rig::new(&["a100-80gb"], DriverInterface::Mdev, DriverBranch::R535);
-    rig.converge(&asking(HALVES));
+    rig.converge(&gpu_config(HALVES));
     let before = rig.identities();
     assert_eq!(
-        codes(&rig.apply(&asking("mig_devices = { '2g.21gb' = 1 }"))),
+        error_codes(&rig.apply(&gpu_config("mig_devices = { '2g.21gb' = 1 }"))),
         ["unknown-profile"]
     );
     assert_eq!(rig.identities(), before);
     // The profiles are on record now, so the same mistake tears nothing down again.
     assert_eq!(
-        rig.changes(|| rig.apply(&asking("mig_devices = { '2g.21gb' = 1 }")))
+        rig.changes_during(|| rig.apply(&gpu_config("mig_devices = { '2g.21gb' = 1 }")))
             .1,
         [""; 0]
     );
@@ -370,51 +394,51 @@ fn a_corrupt_layout_is_kept_and_nothing_is_removed_until_it_is_set_aside() {
         let rig = Rig::at_reference_layout();
         let before = rig.identities();
         rig.lose_copies();
-        let path = rig.put(RECORD, damage);
-        let (report, changes) = rig.changes(|| rig.apply(&asking(QUARTERS)));
+        let path = rig.put(RECORD_PATH, damage);
+        let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config(QUARTERS)));
         assert_eq!(
-            (codes(&report), changes),
+            (error_codes(&report), changes),
             (vec!["state-corrupt"], Vec::new())
         );
         rig.reboot();
         assert_eq!(
-            states(&rig.apply(REFERENCE)),
+            gpu_states(&rig.apply(REFERENCE)),
             [GpuState::Failed, GpuState::Converged]
         );
         assert_eq!(rig.identities(), before);
         assert_eq!(std::fs::read_to_string(&path).unwrap(), damage);
 
-        assert_eq!(codes(&rig.unmanage(REFERENCE, false)), [""; 0]);
+        assert_eq!(error_codes(&rig.unmanage(REFERENCE, false)), [""; 0]);
         assert_eq!(
             std::fs::read_to_string(path.with_extension("json.corrupt-1")).unwrap(),
             damage
         );
-        assert_eq!(rig.changes(|| rig.converge(REFERENCE)).1, [""; 0]);
+        assert_eq!(rig.changes_during(|| rig.converge(REFERENCE)).1, [""; 0]);
     }
 }
 
 #[test]
-fn a_card_of_the_same_kind_inherits_the_layout_and_any_other_is_left_alone() {
-    let (rig, _) = in_halves();
+fn a_card_of_the_same_model_inherits_the_layout_and_any_other_is_left_alone() {
+    let (rig, _) = a100_in_halves();
     let before = rig.identities();
     rig.sim
         .replace_card(first(), Some("a100-80gb"), None)
         .unwrap();
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     assert_eq!(rig.identities(), before);
 
     rig.sim.replace_card(first(), Some("a40"), None).unwrap();
-    let (report, changes) = rig.changes(|| rig.apply(&asking("equal_vgpus = 2")));
+    let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config("equal_vgpus = 2")));
     assert_eq!(
-        (codes(&report), changes),
+        (error_codes(&report), changes),
         (vec!["card-changed"], Vec::new())
     );
-    problem(
-        &rig.unmanage(&asking("equal_vgpus = 2"), false),
+    expect_problem(
+        &rig.unmanage(&gpu_config("equal_vgpus = 2"), false),
         "still-selected",
     );
-    rig.converge(&asking("equal_vgpus = 2"));
-    assert_eq!(rig.types(first()), ["nvidia-565"; 2]);
+    rig.converge(&gpu_config("equal_vgpus = 2"));
+    assert_eq!(rig.vgpu_types(first()), ["nvidia-565"; 2]);
 }
 
 #[test]
@@ -422,10 +446,10 @@ fn a_missing_gpu_holds_up_no_other() {
     let rig = Rig::at_reference_layout();
     rig.sim.replace_card(first(), None, None).unwrap();
     assert_eq!(
-        states(&rig.apply(REFERENCE)),
+        gpu_states(&rig.apply(REFERENCE)),
         [GpuState::Missing, GpuState::Converged]
     );
-    assert_eq!(rig.types(second()), ["nvidia-697"; 2]);
+    assert_eq!(rig.vgpu_types(second()), ["nvidia-697"; 2]);
 }
 
 #[test]
@@ -438,7 +462,7 @@ fn a_gpu_that_hangs_in_sriov_manage_is_named_by_one_that_has_to_wait() {
         Some(1),
     );
     let report = rig.apply(REFERENCE);
-    assert_eq!(codes(&report), ["gpu-hung", "behind-hung-gpu"]);
+    assert_eq!(error_codes(&report), ["gpu-hung", "behind-hung-gpu"]);
     assert!(
         report.gpus[1].problems[0]
             .message
@@ -457,7 +481,7 @@ fn a_uuid_is_on_disk_before_its_mdev_exists() {
             .filter_map(|vgpu| vgpu.uuid)
         {
             assert!(
-                std::fs::read_to_string(root.path(RECORD))
+                std::fs::read_to_string(root.path(RECORD_PATH))
                     .unwrap()
                     .contains(&uuid.to_string())
             );
@@ -469,16 +493,16 @@ fn a_uuid_is_on_disk_before_its_mdev_exists() {
 
 #[test]
 fn a_layout_that_cannot_be_recorded_is_not_applied() {
-    let (rig, _) = in_halves();
+    let (rig, _) = a100_in_halves();
     std::fs::create_dir(
         rig.host
             .root
             .path("/var/lib/vgpuctl/gpus/.0000:17:00.0.json.new"),
     )
     .unwrap();
-    let (report, changes) = rig.changes(|| rig.apply(&asking(QUARTERS)));
+    let (report, changes) = rig.changes_during(|| rig.apply(&gpu_config(QUARTERS)));
     assert_eq!(
-        (codes(&report), changes),
+        (error_codes(&report), changes),
         (vec!["write-failed"], Vec::new())
     );
 }
@@ -488,14 +512,14 @@ fn a_second_writer_waits_for_the_first() {
     let rig = Rig::of("t4");
     let lock = vgpuctl_agent::reconcile::take_writer_lock(&rig.host, &|_| {}).unwrap();
     let (sender, events) = std::sync::mpsc::channel();
-    let config = vgpuctl_core::config::Config::from_text(asking("equal_vgpus = 2"));
-    let request = super::RunRequest {
-        mode: super::RunMode::Apply,
+    let config = vgpuctl_core::config::Config::from_text(gpu_config("equal_vgpus = 2"));
+    let request = RunRequest {
+        mode: RunMode::Apply,
         ..Default::default()
     };
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            super::run(&rig.host, &config, &request, &|event| {
+            run(&rig.host, &config, &request, &|event| {
                 sender.send(event).unwrap()
             })
         });
@@ -511,13 +535,13 @@ fn a_second_writer_waits_for_the_first() {
 
 #[test]
 fn a_corrupt_layout_stays_where_it_is_if_unmanage_is_blocked() {
-    let (rig, device) = in_halves();
+    let (rig, device) = a100_in_halves();
     rig.start_guest("render-1", device);
     rig.lose_copies();
-    let path = rig.put(RECORD, "torn");
-    problem(&rig.unmanage("", true), "device-held");
+    let path = rig.put(RECORD_PATH, "torn");
+    expect_problem(&rig.unmanage("", true), "device-held");
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "torn");
     rig.delete_guest("render-1");
-    problem(&rig.unmanage("", true), "state-set-aside");
+    expect_problem(&rig.unmanage("", true), "state-set-aside");
     assert!(rig.devices(first()).is_empty() && !path.exists());
 }

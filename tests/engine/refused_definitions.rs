@@ -1,4 +1,4 @@
-//! Definitions that are refused or remarked on, each beside the nearest that is not.
+//! Tests of definitions that get an error or a warning, each beside the nearest one that gets none.
 
 use vgpuctl_agent::reconcile::RunReport;
 use vgpuctl_core::config::Config;
@@ -6,11 +6,13 @@ use vgpuctl_core::plan::{certain_conflicts, nova_objection};
 use vgpuctl_sim::DriverBranch::{R535, R580};
 use vgpuctl_sim::DriverInterface::{Mdev, Vfio};
 
-use crate::{GpuState, Rig, asking, asking_of, codes, first, problem, second, states};
+use crate::{
+    GpuState, Rig, asking_of, error_codes, expect_problem, first, gpu_config, gpu_states, second,
+};
 
 const WITH_UUID: &str = "virtual_functions = [{ mdev_type = 697, index = 0, uuid = '44444444-4444-4444-4444-444444444444' }]";
 
-/// Warnings too.
+/// Returns the codes of all problems, warnings included.
 fn all_codes(report: &RunReport) -> Vec<&str> {
     report
         .all_problems()
@@ -49,7 +51,7 @@ fn what_a_card_cannot_do_is_refused_before_anything_is_changed() {
         ("gvt-g", "equal_vgpus = 4\nparams.a = 1", "unsupported"),
     ] {
         assert_eq!(
-            states(&Rig::of(model).refuses(&asking(body), &[code])),
+            gpu_states(&Rig::of(model).assert_refused(&gpu_config(body), &[code])),
             [GpuState::Invalid],
             "{body}"
         );
@@ -60,9 +62,9 @@ fn what_a_card_cannot_do_is_refused_before_anything_is_changed() {
 fn there_are_no_more_vgpus_than_vfs() {
     let rig = Rig::of("a40");
     rig.alter_card(|card| card.total_vfs = 3);
-    let report = rig.refuses(&asking("equal_vgpus = 4"), &["does-not-fit"]);
+    let report = rig.assert_refused(&gpu_config("equal_vgpus = 4"), &["does-not-fit"]);
     assert_eq!(
-        problem(&report, "does-not-fit").remedy,
+        expect_problem(&report, "does-not-fit").remedy,
         "at most 3 × A40-12Q would fit"
     );
 }
@@ -91,15 +93,15 @@ fn a_layout_with_no_room_is_spelled_out_and_the_driver_is_blamed_only_if_it_is_t
         ),
     ] {
         let report =
-            Rig::new(&[model], Mdev, branch).plan(&asking(&format!("vgpus = {{ {counts} }}")));
-        let message = &problem(&report, "does-not-fit").message;
+            Rig::new(&[model], Mdev, branch).plan(&gpu_config(&format!("vgpus = {{ {counts} }}")));
+        let message = &expect_problem(&report, "does-not-fit").message;
         assert!(message.ends_with(ending), "{message}");
     }
 }
 
 #[test]
-fn a_plan_remarks_on_what_it_cannot_know_or_honour_and_on_nothing_else() {
-    for (model, flavour, branch, body, expected) in [
+fn a_plan_warns_of_what_it_cannot_know_or_honour_and_of_nothing_else() {
+    for (model, interface, branch, body, expected) in [
         (
             "a100-80gb",
             Mdev,
@@ -148,11 +150,11 @@ fn a_plan_remarks_on_what_it_cannot_know_or_honour_and_on_nothing_else() {
         ),
         ("t4", Mdev, R580, "vgpus = { T4-4Q = 4 }\n[nova]", &[]),
     ] {
-        let report = Rig::new(&[model], flavour, branch).plan(&asking(body));
+        let report = Rig::new(&[model], interface, branch).plan(&gpu_config(body));
         assert_eq!(
             all_codes(&report),
             expected,
-            "{body} on {flavour:?} {branch:?}"
+            "{body} on {interface:?} {branch:?}"
         );
     }
 }
@@ -167,7 +169,9 @@ fn a_hostname_matches_with_or_without_its_domain() {
         let rig = Rig::of("t4");
         rig.edit(|state| state.hostname = "gpu01.example.org".into());
         assert_eq!(
-            states(&rig.plan(&asking(&format!("hostname = '{glob}'\nequal_vgpus = 2")))),
+            gpu_states(&rig.plan(&gpu_config(&format!(
+                "hostname = '{glob}'\nequal_vgpus = 2"
+            )))),
             [expected]
         );
     }
@@ -182,18 +186,19 @@ fn a_match_may_name_a_uuid_only_if_one_gpu_follows_it() {
         ("a40", String::new(), &[]),
     ] {
         let report = Rig::new(&["a100-80gb", other], Mdev, R580).plan(&(matching.clone() + &rest));
-        assert_eq!(codes(&report), expected, "{other} {rest}");
+        assert_eq!(error_codes(&report), expected, "{other} {rest}");
     }
 }
 
 #[test]
 fn a_tie_is_certain_without_a_host_only_if_selector_and_hostname_are_the_same() {
-    let (two, here) = ("equal_vgpus = 2", "equal_vgpus = 2\nhostname = 'gpu01'");
+    let two = "equal_vgpus = 2";
+    let two_on_this_host = "equal_vgpus = 2\nhostname = 'gpu01'";
     let matching = |model| format!("[[vgpu_definitions]]\nmatch.model = '{model}'\n{two}\n");
     for (config, ties) in [
-        (asking(two) + &asking_of(first(), two), 1),
-        (asking(two) + &asking_of(second(), two), 0),
-        (asking(two) + &asking(here), 0),
+        (gpu_config(two) + &asking_of(first(), two), 1),
+        (gpu_config(two) + &asking_of(second(), two), 0),
+        (gpu_config(two) + &gpu_config(two_on_this_host), 0),
         (matching("*T4") + &matching("*T4"), 1),
         (matching("*T4") + &matching("*A40"), 0),
     ] {
@@ -207,12 +212,12 @@ fn a_tie_is_certain_without_a_host_only_if_selector_and_hostname_are_the_same() 
 
 #[test]
 fn nova_can_name_a_gpu_in_any_pci_domain_of_four_digits() {
-    let kind = "nvidia-233".parse().unwrap();
+    let vgpu_type = "nvidia-233".parse().unwrap();
     for (address, expected) in [
         ("ffff:17:00.0", None),
         ("10000:17:00.0", Some("nova-unsupported")),
     ] {
-        let objection = nova_objection(address.parse().unwrap(), None, &[&kind].into(), None);
+        let objection = nova_objection(address.parse().unwrap(), None, &[&vgpu_type].into(), None);
         assert_eq!(objection.map(|problem| problem.code.name()), expected);
     }
 }
@@ -222,14 +227,14 @@ fn a_uuid_that_another_gpu_has_live_or_on_record_is_refused() {
     let rig = Rig::reference_host();
     let before = asking_of(second(), WITH_UUID);
     rig.converge(&before);
-    let moved = asking(WITH_UUID);
+    let moved = gpu_config(WITH_UUID);
     assert!(
-        problem(&rig.refuses(&moved, &["uuid-taken"]), "uuid-taken")
+        expect_problem(&rig.assert_refused(&moved, &["uuid-taken"]), "uuid-taken")
             .message
             .ends_with("0000:65:00.0")
     );
     rig.reboot();
-    assert_eq!(codes(&rig.plan(&moved)), ["uuid-taken"]);
+    assert_eq!(error_codes(&rig.plan(&moved)), ["uuid-taken"]);
     // The GPU that has it live may keep it, though the other's record still names it.
     rig.enable_vfs_by_hand();
     rig.create_by_hand("0000:17:00.4", "nvidia-697", 4);
@@ -238,9 +243,9 @@ fn a_uuid_that_another_gpu_has_live_or_on_record_is_refused() {
 
 #[test]
 fn advice_lists_only_the_types_of_which_some_would_fit() {
-    let report = Rig::of("a40").plan(&asking("vgpus = { A40-48Q = 2, A40-24Q = 3 }"));
+    let report = Rig::of("a40").plan(&gpu_config("vgpus = { A40-48Q = 2, A40-24Q = 3 }"));
     assert_eq!(
-        problem(&report, "does-not-fit").remedy,
+        expect_problem(&report, "does-not-fit").remedy,
         "this much would fit: 1 × A40-48Q"
     );
 }

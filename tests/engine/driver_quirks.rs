@@ -1,13 +1,14 @@
-//! Where the driver and its neighbours do not behave as NVML's header would have it.
+//! Tests of cases in which the driver, or software beside it, does not behave as NVML's header
+//! says.
 
 use std::time::Duration;
 
 use vgpuctl_core::model::DeviceRef;
 use vgpuctl_sim::{DriverBranch, DriverInterface, NvidiaDrmState, SimProcess};
 
-use crate::{GpuState, REFERENCE, Rig, asking, codes, first, problem, states};
+use crate::{GpuState, REFERENCE, Rig, error_codes, expect_problem, first, gpu_config, gpu_states};
 
-const MIG: &str = "mig_devices = { '3g.40gb' = 1 }";
+const ONE_MIG_INSTANCE: &str = "mig_devices = { '3g.40gb' = 1 }";
 const PASSTHROUGH: &str = "passthrough = true";
 
 fn compute_host(model: &str) -> Rig {
@@ -15,7 +16,7 @@ fn compute_host(model: &str) -> Rig {
 }
 
 impl Rig {
-    /// The first GPU's MIG mode, and the one that a reboot would give it.
+    /// Returns the first GPU's MIG mode, and the one that a reboot would give it.
     fn mig_modes(&self) -> [bool; 2] {
         self.sim.view(|state| {
             [
@@ -38,7 +39,7 @@ fn eight_gpus_that_are_slow_to_start_are_set_up_and_do_not_count_as_hung() {
     let config = "[[vgpu_definitions]]\nmatch.model = '*'\nvgpus = { A100D-3-40C = 2 }";
     rig.converge(config);
     let before = rig.host.kernel.now();
-    assert_eq!(states(&rig.plan(config)), [GpuState::Converged; 8]);
+    assert_eq!(gpu_states(&rig.plan(config)), [GpuState::Converged; 8]);
     assert_eq!(rig.host.kernel.now() - before, Duration::from_secs(8 * 24));
 }
 
@@ -53,12 +54,16 @@ fn mig_mode_that_no_process_keeps_from_changing_stays_pending_and_a_reboot_appli
             state.setup.no_gpu_reset = no_gpu_reset;
             state.setup.nvidia_drm = nvidia_drm;
         });
-        let report = rig.apply(&asking(MIG));
-        assert!(problem(&report, "reset-required").remedy.contains(remedy));
+        let report = rig.apply(&gpu_config(ONE_MIG_INSTANCE));
+        assert!(
+            expect_problem(&report, "reset-required")
+                .remedy
+                .contains(remedy)
+        );
         assert_eq!(rig.mig_modes(), [false, true]);
         rig.reboot();
-        rig.converge(&asking(MIG));
-        assert_eq!(rig.instances(first()).len(), 1);
+        rig.converge(&gpu_config(ONE_MIG_INSTANCE));
+        assert_eq!(rig.mig_instances(first()).len(), 1);
     }
 }
 
@@ -75,7 +80,7 @@ fn mig_mode_that_a_process_keeps_from_changing_is_not_left_pending() {
         state.start_process(monitor).unwrap();
     });
     assert!(
-        problem(&rig.apply(&asking(MIG)), "gpu-in-use")
+        expect_problem(&rig.apply(&gpu_config(ONE_MIG_INSTANCE)), "gpu-in-use")
             .message
             .contains("monitor")
     );
@@ -84,16 +89,16 @@ fn mig_mode_that_a_process_keeps_from_changing_is_not_left_pending() {
 
 #[test]
 fn a_pending_mig_mode_is_cancelled_once_a_guest_or_the_config_needs_the_present_one() {
-    let sliced = asking("vgpus = { A100D-40C = 2 }");
-    let backed = asking("vgpus = { A100D-3-40C = 2 }");
+    let time_sliced = gpu_config("vgpus = { A100D-40C = 2 }");
+    let mig_backed = gpu_config("vgpus = { A100D-3-40C = 2 }");
     for has_guest in [true, false] {
         let rig = Rig::of("a100-80gb");
-        rig.converge(&sliced);
+        rig.converge(&time_sliced);
         let before = rig.identities();
         rig.edit(|state| state.setup.no_gpu_reset = true);
-        assert_eq!(codes(&rig.apply(&backed)), ["reset-required"]);
+        assert_eq!(error_codes(&rig.apply(&mig_backed)), ["reset-required"]);
         assert_eq!(rig.mig_modes(), [false, true]);
-        let config = if has_guest { &backed } else { &sliced };
+        let config = if has_guest { &mig_backed } else { &time_sliced };
         if has_guest {
             rig.start_guest("render-1", rig.devices(first())[0]);
         }
@@ -112,13 +117,17 @@ fn a_gpu_that_nvidia_drm_holds_is_passed_through_only_by_a_driver_that_detaches_
             state.setup.nvidia_drm = NvidiaDrmState::Modeset;
             state.setup.driver_release = Some(release.into());
         });
-        let report = rig.apply(&asking(PASSTHROUGH));
-        assert_eq!(codes(&report), ["gpu-in-use"]);
-        assert!(problem(&report, "gpu-in-use").message.contains("modeset=1"));
+        let report = rig.apply(&gpu_config(PASSTHROUGH));
+        assert_eq!(error_codes(&report), ["gpu-in-use"]);
+        assert!(
+            expect_problem(&report, "gpu-in-use")
+                .message
+                .contains("modeset=1")
+        );
         assert_eq!(rig.bound_driver(), "nvidia");
     }
     rig.edit(|state| state.setup.driver_release = Some("580.105.08".into()));
-    rig.converge(&asking(PASSTHROUGH));
+    rig.converge(&gpu_config(PASSTHROUGH));
 }
 
 #[test]
@@ -134,13 +143,15 @@ fn no_gpu_is_passed_through_under_a_process_that_renders_on_it() {
             state.setup.nvidia_drm = NvidiaDrmState::Loaded;
             state.start_process(compositor).unwrap();
         });
-        let report = rig.apply(&asking(PASSTHROUGH));
+        let report = rig.apply(&gpu_config(PASSTHROUGH));
         assert!(
-            problem(&report, "gpu-in-use").message.contains("sway"),
+            expect_problem(&report, "gpu-in-use")
+                .message
+                .contains("sway"),
             "{model}"
         );
         rig.edit(|state| state.stop_processes(|_| true));
-        rig.converge(&asking(PASSTHROUGH));
+        rig.converge(&gpu_config(PASSTHROUGH));
     }
 }
 
@@ -177,8 +188,8 @@ fn fabric_manager_is_never_what_the_operator_is_told_to_stop() {
         state.start_fabric_manager().unwrap();
     });
     for body in ["equal_vgpus = 2", PASSTHROUGH] {
-        let report = rig.apply(&asking(body));
-        let refusal = problem(&report, "gpu-in-use");
+        let report = rig.apply(&gpu_config(body));
+        let refusal = expect_problem(&report, "gpu-in-use");
         assert!(refusal.message.contains("Fabric Manager"), "{refusal}");
         assert!(refusal.remedy.starts_with("leave it running") && !refusal.remedy.contains("stop"));
         assert_eq!(
@@ -217,15 +228,19 @@ fn the_driver_s_process_for_a_guest_is_no_user_of_the_gpu() {
 #[test]
 fn a_tenant_s_process_that_is_called_vgpu_keeps_its_instance() {
     let rig = compute_host("a100-80gb");
-    rig.converge(&asking(MIG));
-    rig.start_job(rig.instances(first()).first().map(|(_, start)| *start));
+    rig.converge(&gpu_config(ONE_MIG_INSTANCE));
+    rig.start_cuda_process(rig.mig_instances(first()).first().map(|(_, start)| *start));
     rig.edit(|state| state.processes[0].name = "vgpu".into());
-    rig.refuses(&asking("mig_devices = { '7g.80gb' = 1 }"), &["device-held"]);
+    rig.assert_refused(
+        &gpu_config("mig_devices = { '7g.80gb' = 1 }"),
+        &["device-held"],
+    );
 }
 
 #[test]
 fn an_optional_reading_that_fails_costs_only_itself() {
-    let config = asking("vgpus = { A40-24Q = 1, A40-12Q = 2 }\nscheduler.policy = 'equal-share'");
+    let config =
+        gpu_config("vgpus = { A40-24Q = 1, A40-12Q = 2 }\nscheduler.policy = 'equal-share'");
     for call in [
         "nvmlDeviceGetVgpuSchedulerState",
         "nvmlDeviceGetVgpuSchedulerCapabilities",
@@ -246,9 +261,13 @@ fn an_optional_reading_that_fails_costs_only_itself() {
         rig.converge(&config);
         let before = rig.identities();
         rig.edit(|state| state.failing_calls.insert(call.into()));
-        rig.leaves_alone(&config);
+        rig.assert_unchanged(&config);
         let report = rig.plan(&config);
-        assert!(problem(&report, "nvml-incomplete").message.contains(call));
+        assert!(
+            expect_problem(&report, "nvml-incomplete")
+                .message
+                .contains(call)
+        );
         assert_eq!(
             report.gpus[0]
                 .observed
@@ -265,17 +284,17 @@ fn an_optional_reading_that_fails_costs_only_itself() {
 }
 
 #[test]
-fn a_reading_that_guests_or_the_layout_depend_on_is_never_done_without() {
+fn a_reading_that_guests_or_the_layout_depend_on_is_required() {
     for call in [
         "nvmlDeviceGetMigMode",
         "nvmlDeviceGetGpuInstances",
         "nvmlDeviceGetComputeRunningProcesses_v3",
     ] {
         let rig = compute_host("a100-80gb");
-        rig.converge(&asking(MIG));
+        rig.converge(&gpu_config(ONE_MIG_INSTANCE));
         rig.edit(|state| state.failing_calls.insert(call.into()));
-        rig.refuses(
-            &asking("mig_devices = { '7g.80gb' = 1 }"),
+        rig.assert_refused(
+            &gpu_config("mig_devices = { '7g.80gb' = 1 }"),
             &["nvml-unavailable"],
         );
     }
@@ -284,49 +303,50 @@ fn a_reading_that_guests_or_the_layout_depend_on_is_never_done_without() {
 #[test]
 fn types_that_cannot_be_read_stop_only_a_gpu_that_has_none_on_record() {
     let rig = Rig::of("a100-80gb");
-    let config = asking("vgpus = { A100D-3-40C = 2 }");
-    let fail = || rig.edit(|state| state.failing_calls.insert("nvmlVgpuTypeGetName".into()));
-    fail();
-    rig.refuses(&config, &["nvml-unavailable"]);
+    let config = gpu_config("vgpus = { A100D-3-40C = 2 }");
+    let fail_type_names =
+        || rig.edit(|state| state.failing_calls.insert("nvmlVgpuTypeGetName".into()));
+    fail_type_names();
+    rig.assert_refused(&config, &["nvml-unavailable"]);
     rig.edit(|state| state.failing_calls.clear());
     rig.converge(&config);
-    fail();
-    rig.converge(&asking("vgpus = { A100D-3-40C = 1, A100D-2-20C = 1 }"));
+    fail_type_names();
+    rig.converge(&gpu_config("vgpus = { A100D-3-40C = 1, A100D-2-20C = 1 }"));
 }
 
 #[test]
 fn a_running_guest_keeps_its_vgpu_though_nvml_does_not_list_it() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.hold_unseen(rig.devices(first())[0]);
     rig.edit(|state| {
         state
             .failing_calls
             .insert("nvmlDeviceGetActiveVgpus".into())
     });
-    rig.refuses(&asking("equal_vgpus = 4"), &["device-held"]);
+    rig.assert_refused(&gpu_config("equal_vgpus = 4"), &["device-held"]);
 }
 
 #[test]
 fn a_mixed_size_mode_that_cannot_be_read_is_set_on_an_empty_gpu_and_changed_on_no_other() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("vgpus = { A40-24Q = 1, A40-12Q = 1 }"));
+    rig.converge(&gpu_config("vgpus = { A40-24Q = 1, A40-12Q = 1 }"));
     rig.edit(|state| {
         state
             .failing_calls
             .insert("nvmlDeviceGetVgpuHeterogeneousMode".into())
     });
-    rig.converge(&asking("vgpus = { A40-24Q = 1 }"));
-    rig.converge(&asking("vgpus = { A40-24Q = 1, A40-12Q = 2 }"));
-    let many = asking("vgpus = { A40-4Q = 12 }");
-    rig.refuses(&many, &["nvml-unavailable"]);
-    rig.converge(&asking("virtual_functions = []"));
+    rig.converge(&gpu_config("vgpus = { A40-24Q = 1 }"));
+    rig.converge(&gpu_config("vgpus = { A40-24Q = 1, A40-12Q = 2 }"));
+    let many = gpu_config("vgpus = { A40-4Q = 12 }");
+    rig.assert_refused(&many, &["nvml-unavailable"]);
+    rig.converge(&gpu_config("virtual_functions = []"));
     rig.converge(&many);
 }
 
 #[test]
 fn a_card_in_display_mode_is_said_to_show_no_sriov() {
-    let vgpus = &*asking("vgpus = { A40-4C = 2 }");
+    let vgpus = &*gpu_config("vgpus = { A40-4C = 2 }");
     let pool = "[[pools]]\nname = 'lab'\nmatch.model = '*'";
     for (earlier, config) in [("", vgpus), ("", pool), (vgpus, vgpus), (vgpus, "")] {
         let rig = Rig::of("a40");
@@ -335,12 +355,12 @@ fn a_card_in_display_mode_is_said_to_show_no_sriov() {
         rig.edit(|state| state.setup.display_mode = true);
         let report = rig.apply(config);
         assert!(
-            problem(&report, "no-sriov")
+            expect_problem(&report, "no-sriov")
                 .message
                 .contains("shows no SR-IOV capability")
         );
-        for found in report.all_problems().filter(|found| found.is_error()) {
-            assert!(found.remedy.contains("displaymodeselector"), "{found}");
+        for error in report.all_problems().filter(|error| error.is_error()) {
+            assert!(error.remedy.contains("displaymodeselector"), "{error}");
         }
     }
 }
@@ -380,7 +400,7 @@ fn no_gpu_is_passed_through_under_a_process_that_cannot_be_read() {
         };
         rig.edit(|state| state.start_process(confined)).unwrap();
         assert_eq!(
-            codes(&rig.apply(&asking(PASSTHROUGH))),
+            error_codes(&rig.apply(&gpu_config(PASSTHROUGH))),
             ["guard-failed"],
             "{model}"
         );

@@ -1,26 +1,29 @@
-//! Users that are easily overlooked: of a bare VF, of the whole GPU, unseen in `/proc`, or just started.
+//! Tests of users that are easily overlooked: a user of a bare VF or of the whole GPU, one that
+//! `/proc` does not show, and one that has just started.
 
 use vgpuctl_core::model::DeviceRef;
 use vgpuctl_sim::{DriverBranch, DriverInterface, SimProcess};
 
-use crate::{GpuState, Rig, asking, asking_of, codes, first, problem, second, states};
+use crate::{
+    GpuState, Rig, asking_of, error_codes, expect_problem, first, gpu_config, gpu_states, second,
+};
 
 #[test]
 fn a_claim_on_a_vf_with_no_vgpu_keeps_the_vfs_enabled() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.define_guest("desk-1", DeviceRef::Pci("0000:17:01.0".parse().unwrap()));
-    let report = rig.refuses(&asking("vgpus = {}"), &["device-claimed"]);
+    let report = rig.assert_refused(&gpu_config("vgpus = {}"), &["device-claimed"]);
     assert!(
-        problem(&report, "device-claimed")
+        expect_problem(&report, "device-claimed")
             .message
             .starts_with("VF 0000:17:01.0")
     );
-    rig.converge(&asking("equal_vgpus = 1"));
+    rig.converge(&gpu_config("equal_vgpus = 1"));
 }
 
 #[test]
-fn a_gpu_that_a_guest_will_take_whole_is_not_cut() {
+fn a_gpu_that_a_guest_will_take_whole_is_not_partitioned() {
     for (model, body) in [
         ("a40", "equal_vgpus = 2"),
         ("t4", "equal_vgpus = 2"),
@@ -28,22 +31,22 @@ fn a_gpu_that_a_guest_will_take_whole_is_not_cut() {
     ] {
         let rig = Rig::of(model);
         rig.define_guest("whole", DeviceRef::Pci(first()));
-        rig.refuses(&asking(body), &["device-claimed"]);
-        rig.leaves_alone(&asking("vgpus = {}"));
+        rig.assert_refused(&gpu_config(body), &["device-claimed"]);
+        rig.assert_unchanged(&gpu_config("vgpus = {}"));
     }
 }
 
 #[test]
-fn a_claim_on_the_whole_gpu_does_not_freeze_one_that_is_already_cut() {
+fn a_claim_on_the_whole_gpu_does_not_freeze_one_that_is_already_partitioned() {
     for (model, from) in [
         ("a40", "virtual_functions = []"),
         ("t4", "equal_vgpus = 1"),
         ("a30", "mig_devices = { '4g.24gb' = 1 }"),
     ] {
         let rig = Rig::of(model);
-        rig.converge(&asking(from));
+        rig.converge(&gpu_config(from));
         rig.define_guest("whole", DeviceRef::Pci(first()));
-        rig.converge(&asking("equal_vgpus = 2"));
+        rig.converge(&gpu_config("equal_vgpus = 2"));
         assert_eq!(rig.devices(first()).len(), 2);
     }
 }
@@ -51,11 +54,11 @@ fn a_claim_on_the_whole_gpu_does_not_freeze_one_that_is_already_cut() {
 #[test]
 fn domains_that_cannot_be_read_claim_a_passthrough_that_a_reboot_undid() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("passthrough = true"));
+    rig.converge(&gpu_config("passthrough = true"));
     rig.reboot();
     rig.put("/etc/libvirt/qemu/torn.xml", "<domain><na");
     assert_eq!(
-        codes(&rig.apply(&asking("equal_vgpus = 2"))),
+        error_codes(&rig.apply(&gpu_config("equal_vgpus = 2"))),
         ["device-claimed"]
     );
 }
@@ -63,40 +66,43 @@ fn domains_that_cannot_be_read_claim_a_passthrough_that_a_reboot_undid() {
 #[test]
 fn a_cuda_process_keeps_a_gpu_without_vfs_from_passthrough() {
     let rig = Rig::new(&["t4"], DriverInterface::Compute, DriverBranch::R580);
-    rig.start_job(None);
-    rig.refuses(&asking("passthrough = true"), &["device-held"]);
+    rig.start_cuda_process(None);
+    rig.assert_refused(&gpu_config("passthrough = true"), &["device-held"]);
 }
 
 #[test]
-fn an_unseen_holder_keeps_its_parameters() {
+fn a_hidden_holder_keeps_its_parameters() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.hold_unseen(rig.devices(first())[1]);
-    rig.refuses(&asking("equal_vgpus = 2\nparams.a = 1"), &["device-held"]);
+    rig.assert_refused(
+        &gpu_config("equal_vgpus = 2\nparams.a = 1"),
+        &["device-held"],
+    );
 }
 
 #[test]
-fn an_unseen_holder_keeps_a_gpu_that_someone_else_passed_through() {
+fn a_hidden_holder_keeps_a_gpu_that_someone_else_passed_through() {
     let rig = Rig::of("a40");
     rig.edit(|state| state.swap_driver("nvidia", "vfio-pci"));
     rig.hold_unseen(DeviceRef::Pci(first()));
-    rig.refuses(&asking("equal_vgpus = 2"), &["device-held"]);
+    rig.assert_refused(&gpu_config("equal_vgpus = 2"), &["device-held"]);
 }
 
 #[test]
-fn an_unseen_holder_keeps_a_stranger_that_is_in_the_way_of_the_last_applied_layout() {
+fn a_hidden_holder_keeps_a_foreign_vgpu_that_is_in_the_way_of_the_last_applied_layout() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 1"));
+    rig.converge(&gpu_config("equal_vgpus = 1"));
     rig.remove_by_hand(rig.devices(first())[0]);
-    let stranger = rig.create_by_hand("0000:17:00.5", "nvidia-565", 1);
-    rig.hold_unseen(stranger);
-    rig.refuses("", &["not-restored"]);
+    let foreign_vgpu = rig.create_by_hand("0000:17:00.5", "nvidia-565", 1);
+    rig.hold_unseen(foreign_vgpu);
+    rig.assert_refused("", &["not-restored"]);
 }
 
 #[test]
 fn a_holder_that_came_after_the_run_began_is_named() {
     let rig = Rig::new(&["a40"; 2], DriverInterface::Mdev, DriverBranch::R580);
-    let both = |body| asking(body) + &asking_of(second(), body);
+    let both = |body| gpu_config(body) + &asking_of(second(), body);
     rig.converge(&both("equal_vgpus = 1"));
     let mut holder = Some(SimProcess {
         name: "vmm".into(),
@@ -111,9 +117,12 @@ fn a_holder_that_came_after_the_run_began_is_named() {
         false
     })));
     let report = rig.apply(&both("equal_vgpus = 2"));
-    assert_eq!(states(&report), [GpuState::Converged, GpuState::Blocked]);
+    assert_eq!(
+        gpu_states(&report),
+        [GpuState::Converged, GpuState::Blocked]
+    );
     assert!(
-        problem(&report, "device-held")
+        expect_problem(&report, "device-held")
             .message
             .contains("held by vmm")
     );
@@ -122,9 +131,10 @@ fn a_holder_that_came_after_the_run_began_is_named() {
 #[test]
 fn a_guest_cannot_start_between_two_removals_with_which_a_change_ends() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
-    let (last, root) = (rig.devices(first())[1], rig.host.root.clone());
-    let (sender, tries) = std::sync::mpsc::channel();
+    rig.converge(&gpu_config("equal_vgpus = 2"));
+    let last = rig.devices(first())[1];
+    let root = rig.host.root.clone();
+    let (sender, start_results) = std::sync::mpsc::channel();
     rig.sim.set_call_hook(Some(Box::new(move |state| {
         if state.gpus[&first()].vgpus.len() == 1 {
             sender
@@ -133,21 +143,21 @@ fn a_guest_cannot_start_between_two_removals_with_which_a_change_ends() {
         }
         false
     })));
-    rig.converge(&asking("virtual_functions = []"));
-    let tries: Vec<bool> = tries.try_iter().collect();
-    assert!(!tries.is_empty() && !tries.contains(&true));
+    rig.converge(&gpu_config("virtual_functions = []"));
+    let start_results: Vec<bool> = start_results.try_iter().collect();
+    assert!(!start_results.is_empty() && !start_results.contains(&true));
 }
 
 #[test]
 fn a_blocked_plan_shows_the_layout_that_it_would_reach() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.start_guest("desk-1", rig.devices(first())[0]);
-    let found = rig.plan(&asking("equal_vgpus = 4")).gpus.remove(0);
+    let gpu_report = rig.plan(&gpu_config("equal_vgpus = 4")).gpus.remove(0);
     assert_eq!(
         (
-            found.observed.layout.unwrap().vgpus.len(),
-            found.planned.unwrap().vgpus.len()
+            gpu_report.observed.layout.unwrap().vgpus.len(),
+            gpu_report.planned.unwrap().vgpus.len()
         ),
         (2, 4)
     );
@@ -155,11 +165,10 @@ fn a_blocked_plan_shows_the_layout_that_it_would_reach() {
 
 #[test]
 fn a_block_says_what_would_happen_to_the_device_and_why() {
-    let (halves, mig) = ("vgpus = { A100D-40C = 2 }", "vgpus = { A100D-3-40C = 2 }");
-    let (one, mixed) = (
-        "vgpus = { A100D-20C = 1 }",
-        "vgpus = { A100D-20C = 1, A100D-40C = 1 }",
-    );
+    let halves = "vgpus = { A100D-40C = 2 }";
+    let mig = "vgpus = { A100D-3-40C = 2 }";
+    let one = "vgpus = { A100D-20C = 1 }";
+    let mixed = "vgpus = { A100D-20C = 1, A100D-40C = 1 }";
     let on_vf_1 = "virtual_functions = [{ mdev_type = 696, index = 1 }]";
     for (from, to, expected) in [
         (halves, "vgpus = { A100D-20C = 4 }", "change type"),
@@ -182,13 +191,13 @@ fn a_block_says_what_would_happen_to_the_device_and_why() {
         ),
     ] {
         let rig = Rig::of("a100-80gb");
-        rig.converge(&asking(from));
+        rig.converge(&gpu_config(from));
         rig.start_guest("render-1", rig.devices(first())[0]);
-        let report = rig.plan(&asking(to));
-        let found = problem(&report, "device-held");
+        let report = rig.plan(&gpu_config(to));
+        let blocker = expect_problem(&report, "device-held");
         assert!(
-            found.message.contains(expected) && found.remedy.contains("render-1"),
-            "{to}: {found:?}"
+            blocker.message.contains(expected) && blocker.remedy.contains("render-1"),
+            "{to}: {blocker:?}"
         );
     }
 }
@@ -196,7 +205,7 @@ fn a_block_says_what_would_happen_to_the_device_and_why() {
 #[test]
 fn a_holder_that_is_no_guest_is_named_as_what_it_is() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 1"));
+    rig.converge(&gpu_config("equal_vgpus = 1"));
     let holds = rig.devices(first());
     rig.edit(|state| {
         state.start_process(vgpuctl_sim::SimProcess {
@@ -206,8 +215,8 @@ fn a_holder_that_is_no_guest_is_named_as_what_it_is() {
         })
     })
     .unwrap();
-    let report = rig.refuses(&asking("equal_vgpus = 2"), &["device-held"]);
-    let held = super::problem(&report, "device-held");
+    let report = rig.assert_refused(&gpu_config("equal_vgpus = 2"), &["device-held"]);
+    let held = expect_problem(&report, "device-held");
     assert!(
         held.message.contains("it is held by vmm") && held.remedy.starts_with("end its holder"),
         "{held:?}"

@@ -1,9 +1,9 @@
-//! What a run that fails or dies leaves behind, and what it reports.
+//! Tests of what a run that fails or is killed leaves behind, and of what it reports.
 
 use vgpuctl_core::model::{ProblemCode, ProblemKind};
 use vgpuctl_sim::{DriverOperation, FaultEffect, InjectedFault};
 
-use crate::{GpuState, Rig, asking, codes, first, problem, states};
+use crate::{GpuState, Rig, error_codes, expect_problem, first, gpu_config, gpu_states};
 
 fn fail_creation_after(rig: &Rig, after: u32, times: Option<u32>) {
     let fault = InjectedFault {
@@ -17,14 +17,18 @@ fn fail_creation_after(rig: &Rig, after: u32, times: Option<u32>) {
 }
 
 #[test]
-fn a_failure_that_the_second_try_makes_good_is_only_a_warning() {
-    let (rig, config) = (Rig::of("a40"), asking("equal_vgpus = 2"));
+fn a_failure_that_the_second_try_repairs_is_only_a_warning() {
+    let rig = Rig::of("a40");
+    let config = gpu_config("equal_vgpus = 2");
     rig.converge(&config);
     rig.reboot();
     fail_creation_after(&rig, 0, Some(1));
     let report = rig.converge(&config);
     assert_eq!(
-        (states(&report), problem(&report, "driver-refused").kind),
+        (
+            gpu_states(&report),
+            expect_problem(&report, "driver-refused").kind
+        ),
         (vec![GpuState::Converged], ProblemKind::Warning)
     );
 }
@@ -32,21 +36,20 @@ fn a_failure_that_the_second_try_makes_good_is_only_a_warning() {
 #[test]
 fn a_rollback_that_a_new_guest_is_in_the_way_of_says_what_it_could_not_restore() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 1"));
+    rig.converge(&gpu_config("equal_vgpus = 1"));
     fail_creation_after(&rig, 2, Some(1));
     let root = rig.host.root.clone();
     rig.sim.set_call_hook(Some(Box::new(move |state| {
-        let second = state.gpus[&first()]
-            .vgpus
-            .get(1)
-            .map(|vgpu| state.device_ref(first(), vgpu));
-        if let Some(device) = second.filter(|_| state.guests.is_empty()) {
+        if let Some(second_vgpu) = state.gpus[&first()].vgpus.get(1)
+            && state.guests.is_empty()
+        {
+            let device = state.device_ref(first(), second_vgpu);
             state.start_guest(&root, "early", &[device]).unwrap();
         }
         false
     })));
     assert_eq!(
-        codes(&rig.apply(&asking("equal_vgpus = 4"))),
+        error_codes(&rig.apply(&gpu_config("equal_vgpus = 4"))),
         ["driver-refused", "not-restored"]
     );
 }
@@ -54,7 +57,7 @@ fn a_rollback_that_a_new_guest_is_in_the_way_of_says_what_it_could_not_restore()
 #[test]
 fn a_restore_stops_at_a_mode_change_that_fails() {
     let rig = Rig::of("h100-80gb");
-    rig.converge(&asking("vgpus = { H100-7-80C = 1 }"));
+    rig.converge(&gpu_config("vgpus = { H100-7-80C = 1 }"));
     rig.reboot();
     rig.fault(
         FaultEffect::Fail,
@@ -64,7 +67,7 @@ fn a_restore_stops_at_a_mode_change_that_fails() {
     );
     let report = rig.apply("");
     assert_eq!(
-        (codes(&report).len(), &report.gpus[0].steps),
+        (error_codes(&report).len(), &report.gpus[0].steps),
         (1, &Vec::new())
     );
 }
@@ -72,7 +75,7 @@ fn a_restore_stops_at_a_mode_change_that_fails() {
 #[test]
 fn a_restore_stops_at_a_removal_that_fails() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.remove_by_hand(rig.devices(first())[0]);
     rig.create_by_hand("0000:17:00.4", "nvidia-565", 1);
     rig.fault(
@@ -81,7 +84,7 @@ fn a_restore_stops_at_a_removal_that_fails() {
         first(),
         None,
     );
-    rig.refuses("", &["driver-refused"]);
+    rig.assert_refused("", &["driver-refused"]);
 }
 
 #[test]
@@ -94,24 +97,27 @@ fn an_mdev_s_definition_goes_with_it_at_once_unless_it_is_to_come_back() {
     let old = vgpuctl_core::model::derived_uuid("0000:17:00.4");
     for (body, definitions) in [("equal_vgpus = 2", 1), (&renamed, 0), (&moved(old), 0)] {
         let rig = Rig::of("a40");
-        rig.converge(&asking("equal_vgpus = 1"));
-        rig.apply_until(&asking(body), 1, ": create ");
-        assert_eq!(rig.defined().len(), definitions, "{body}");
+        rig.converge(&gpu_config("equal_vgpus = 1"));
+        rig.apply_and_kill_after(&gpu_config(body), 1, ": create ");
+        assert_eq!(rig.defined_mdevs().len(), definitions, "{body}");
     }
 }
 
 #[test]
 fn a_definition_that_was_set_aside_returns_with_its_mdev_though_the_run_fails() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("equal_vgpus = 2"));
+    rig.converge(&gpu_config("equal_vgpus = 2"));
     rig.reboot();
     for made in [0, 1] {
         fail_creation_after(&rig, made, None);
-        assert_eq!(states(&rig.apply("")), [GpuState::Failed]);
+        assert_eq!(gpu_states(&rig.apply("")), [GpuState::Failed]);
         assert_eq!(rig.devices(first()).len(), made as usize);
-        assert_eq!(rig.defined(), rig.devices(first()).into_iter().collect());
+        assert_eq!(
+            rig.defined_mdevs(),
+            rig.devices(first()).into_iter().collect()
+        );
     }
-    // The one that is still absent was not defined again, only to be set aside again.
+    // The mdev that is still absent was not defined again, only to be set aside again.
     assert!(
         rig.apply("")
             .all_problems()
@@ -128,30 +134,33 @@ fn an_mdev_is_not_defined_until_it_is_on_record() {
         "",
     );
     assert_eq!(
-        codes(&rig.apply(&asking("vgpus = { nvidia-233 = 1 }"))),
+        error_codes(&rig.apply(&gpu_config("vgpus = { nvidia-233 = 1 }"))),
         ["write-failed"]
     );
-    assert_eq!(rig.defined(), [].into());
+    assert_eq!(rig.defined_mdevs(), [].into());
 }
 
 #[test]
-fn a_stranger_that_is_only_tolerated_is_not_defined() {
+fn a_foreign_vgpu_that_is_only_tolerated_is_not_defined() {
     let rig = Rig::of("a40");
-    rig.converge(&asking("vgpus = { A40-12Q = 2 }"));
-    let defined = rig.defined();
-    rig.create_by_hand("0000:17:00.6", &rig.types(first())[0], 1);
-    assert_eq!(states(&rig.apply("")), [GpuState::Orphaned]);
-    assert_eq!((rig.devices(first()).len(), rig.defined()), (3, defined));
+    rig.converge(&gpu_config("vgpus = { A40-12Q = 2 }"));
+    let defined = rig.defined_mdevs();
+    rig.create_by_hand("0000:17:00.6", &rig.vgpu_types(first())[0], 1);
+    assert_eq!(gpu_states(&rig.apply("")), [GpuState::Orphaned]);
+    assert_eq!(
+        (rig.devices(first()).len(), rig.defined_mdevs()),
+        (3, defined)
+    );
 }
 
 #[test]
 fn a_vgpu_whose_vf_the_card_no_longer_has_costs_no_other_its_return() {
     let rig = Rig::of("a40");
-    rig.converge(&asking(
+    rig.converge(&gpu_config(
         "virtual_functions = [{ mdev_type = 565, index = 0 }, { mdev_type = 565, index = 3 }]",
     ));
     rig.reboot();
     rig.alter_card(|card| card.total_vfs = 3);
-    assert_eq!(codes(&rig.apply("")), ["not-restored"]);
+    assert_eq!(error_codes(&rig.apply("")), ["not-restored"]);
     assert_eq!(rig.devices(first()).len(), 1);
 }
