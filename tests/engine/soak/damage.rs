@@ -1,4 +1,4 @@
-//! What can happen to a stored file.
+//! The ways in which the soak damages a file that vgpuctl has stored.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -8,8 +8,8 @@ use fastrand::Rng;
 use vgpuctl_core::paths::HostRoot;
 use vgpuctl_host::files;
 
-const PAGE: usize = 4096;
-const DIRS: [&str; 4] = [
+const PAGE_BYTES: usize = 4096;
+const STORED_DIRS: [&str; 4] = [
     "/var/lib/vgpuctl",
     "/run/vgpuctl",
     "/run/cdi",
@@ -17,7 +17,7 @@ const DIRS: [&str; 4] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Damage {
+pub enum FileDamage {
     Delete,
     Empty,
     CutShort,
@@ -26,34 +26,34 @@ pub enum Damage {
     PutOlderBack,
 }
 
-pub type Contents = BTreeMap<PathBuf, Vec<u8>>;
+pub type StoredFileContents = BTreeMap<PathBuf, Vec<u8>>;
 
-fn collect(path: &Path, found: &mut Contents) {
+fn read_recursively(path: &Path, contents: &mut StoredFileContents) {
     let name: String = files::name_as(path).unwrap();
     if path.is_dir() {
-        files::list(path)
-            .unwrap()
-            .iter()
-            .for_each(|entry| collect(entry, found));
+        for entry in files::list(path).unwrap() {
+            read_recursively(&entry, contents);
+        }
     } else if path.is_file()
         && !name.ends_with(".lock")
         && !name.starts_with('.')
         && !name.contains("corrupt-")
     {
-        found.insert(path.to_owned(), fs::read(path).unwrap());
+        contents.insert(path.to_owned(), fs::read(path).unwrap());
     }
 }
 
-/// Gives each file that vgpuctl has stored.
-pub fn stored_files(root: &HostRoot) -> Contents {
-    let mut found = Contents::new();
-    DIRS.iter()
-        .for_each(|dir| collect(&root.path(dir), &mut found));
-    found
+/// Reads each file that vgpuctl has stored.
+pub fn stored_files(root: &HostRoot) -> StoredFileContents {
+    let mut contents = StoredFileContents::new();
+    for dir in STORED_DIRS {
+        read_recursively(&root.path(dir), &mut contents);
+    }
+    contents
 }
 
-impl Damage {
-    pub fn any(rng: &mut Rng) -> Self {
+impl FileDamage {
+    pub fn random(rng: &mut Rng) -> Self {
         let page = Self::ZeroPage(rng.usize(..100));
         rng.choice([
             Self::Delete,
@@ -65,8 +65,9 @@ impl Damage {
         .unwrap()
     }
 
-    pub fn all_for(length: usize) -> impl Iterator<Item = Self> {
-        let pages = (0..length.div_ceil(PAGE)).map(Self::ZeroPage);
+    /// Lists every damage that a file of `length` bytes can take.
+    pub fn all_for_length(length: usize) -> impl Iterator<Item = Self> {
+        let pages = (0..length.div_ceil(PAGE_BYTES)).map(Self::ZeroPage);
         [
             Self::Delete,
             Self::Empty,
@@ -77,22 +78,23 @@ impl Damage {
         .chain(pages)
     }
 
-    /// Does nothing if the file is not there, or `older` has no copy to put back.
-    pub fn inflict(self, path: &Path, older: &Contents) {
+    /// Damages the file. Nothing changes if the file is not there, or `older` has no copy to put back.
+    pub fn apply(self, path: &Path, older: &StoredFileContents) {
         let Ok(mut bytes) = fs::read(path) else {
             return;
         };
         match self {
-            Self::Delete => return fs::remove_file(path).unwrap(),
+            Self::Delete => {
+                fs::remove_file(path).unwrap();
+                return;
+            }
             Self::Empty => bytes.clear(),
             Self::CutShort => bytes.truncate(bytes.len() / 2),
             Self::ZeroPage(page) => {
-                let pages = bytes.len().div_ceil(PAGE).max(1);
-                bytes
-                    .chunks_mut(PAGE)
-                    .nth(page % pages)
-                    .into_iter()
-                    .for_each(|page| page.fill(0));
+                let pages = bytes.len().div_ceil(PAGE_BYTES).max(1);
+                if let Some(page) = bytes.chunks_mut(PAGE_BYTES).nth(page % pages) {
+                    page.fill(0);
+                }
             }
             Self::PutOlderBack => bytes = older.get(path).cloned().unwrap_or(bytes),
         }
@@ -102,17 +104,17 @@ impl Damage {
         fs::rename(temporary, path).unwrap();
     }
 
-    /// Damages one of the stored files, and gives its path. `older` then has them as they were.
-    pub fn inflict_on_any(
+    /// Damages one of the stored files, and returns its path. `older` then has the files as they were before.
+    pub fn apply_to_picked_file(
         self,
         root: &HostRoot,
         pick: usize,
-        older: &mut Contents,
+        older: &mut StoredFileContents,
     ) -> Option<PathBuf> {
         let mut stored = stored_files(root);
         stored.retain(|path, _| !path.starts_with(root.path("/etc")));
         let path = stored.keys().nth(pick.checked_rem(stored.len())?)?.clone();
-        self.inflict(&path, older);
+        self.apply(&path, older);
         *older = stored;
         Some(path)
     }

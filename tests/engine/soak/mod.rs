@@ -1,66 +1,69 @@
-//! The soak: the daemon's engine on a simulated host, through seeded stories of all that can go wrong.
-//! `make soak` tells a thousand of them about definitions, and as many about pools and about shares.
+//! The soak runs the daemon's engine on a simulated host, through seeded scenarios of all that can go wrong.
+//! `make soak` runs a thousand scenarios about definitions, and as many about pools and about shares.
+//!
+//! `runner` runs and shrinks scenarios. `definitions` and `pools` each have a harness, a generator of scenarios and
+//! the invariants, which are the promises of the manual.
 
 mod damage;
+mod definitions;
 mod disk;
-mod files;
-mod findings;
-mod outside;
+mod environment;
+mod events;
 mod pools;
-mod promises;
-mod story;
-mod teller;
-mod world;
+mod runner;
+mod violation;
 
-use story::Setting;
-use teller::{EVENTS_IN_A_STORY, Stage, explain, soak, tell};
-use world::World;
+use definitions::DefinitionHarness;
+use definitions::scenario::{self, DefinitionSetup};
+use runner::{EVENTS_PER_SCENARIO, ScenarioHarness, describe_failure, run_scenario, soak};
 
 #[test]
 fn the_promises_hold_whatever_happens() {
-    soak::<World>(30);
+    soak::<DefinitionHarness>(30);
 }
 
 #[test]
 fn the_promises_hold_in_pools() {
-    soak::<pools::Lab>(24);
+    soak::<pools::PoolHarness>(24);
 }
 
 #[test]
 fn the_promises_hold_in_shares() {
-    soak::<pools::shares::Site>(24);
+    soak::<pools::shares::ShareHarness>(24);
 }
 
 #[test]
-fn a_seed_always_tells_the_same_story() {
-    fn log<S: Stage>() -> Vec<String> {
-        let (setting, events) = S::invent(1, EVENTS_IN_A_STORY);
-        tell::<S>(&setting, &events).0.log
+fn a_seed_always_gives_the_same_scenario() {
+    fn log<H: ScenarioHarness>() -> Vec<String> {
+        let (setup, events) = H::generate(1, EVENTS_PER_SCENARIO);
+        let (trace, _) = run_scenario::<H>(&setup, &events);
+        trace.log
     }
-    assert_eq!(log::<World>(), log::<World>());
-    assert_eq!(log::<pools::Lab>(), log::<pools::Lab>());
+    assert_eq!(log::<DefinitionHarness>(), log::<DefinitionHarness>());
+    assert_eq!(log::<pools::PoolHarness>(), log::<pools::PoolHarness>());
 }
 
 #[test]
-fn a_disk_that_does_not_sync_is_found_out_and_the_story_shrinks() {
-    let failing = |seed| {
-        let (setting, events) = story::invent(seed, 20);
-        let setting = Setting {
-            lying_disk: true,
-            ..setting
+fn a_disk_that_does_not_sync_is_detected_and_the_scenario_shrinks() {
+    let failure_message = |seed| {
+        let (setup, events) = scenario::generate(seed, 20);
+        let setup = DefinitionSetup {
+            disk_ignores_sync: true,
+            ..setup
         };
-        tell::<World>(&setting, &events)
-            .1
-            .map(|broken| explain::<World>(seed, &setting, events, &broken))
+        let (_, violation) = run_scenario::<DefinitionHarness>(&setup, &events);
+        violation.map(|violation| {
+            describe_failure::<DefinitionHarness>(seed, &setup, events, &violation)
+        })
     };
-    let told = (0..50).find_map(failing).unwrap();
+    let message = (0..50).find_map(failure_message).unwrap();
     let is_short = |count| {
-        told.contains(&format!(
+        message.contains(&format!(
             "broken after {count} events: files are replaced whole"
         ))
     };
     assert!(
-        (1..=3).any(is_short) && told.contains("make soak SEEDS="),
-        "{told}"
+        (1..=3).any(is_short) && message.contains("make soak SEEDS="),
+        "{message}"
     );
 }

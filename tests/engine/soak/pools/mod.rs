@@ -1,18 +1,18 @@
-//! A pool on a virtual clock: users at its desk, and the daemon's engine behind it.
+//! The harness for pools: a pool on a virtual clock, with users who edit its state and the daemon's engine behind it.
 
 mod fairness;
-mod healing;
 mod holds;
-mod promises;
+mod invariants;
+mod partition_faults;
 mod recovery;
+mod scenario;
 pub mod shares;
-mod story;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use promises::Ledger;
+use invariants::RequestExpectations;
 use vgpuctl::daemon::engine::{DaemonEngine, PoolEngine};
 use vgpuctl_agent::pool::{
     Owner, Partition, PoolContext, PoolRequest, PoolSnapshot, PoolState, SharedPoolState, User,
@@ -23,16 +23,16 @@ use vgpuctl_core::config::{Config, LocalAccount};
 use vgpuctl_core::model::{HostUsers, ObjectName, PciAddress, Problem, WallTime};
 use vgpuctl_host::{ConfigSource, Kernel};
 
-use super::damage::Contents;
-use super::outside::Shared;
-use super::promises::{Verdict, broken};
-use super::story::{Blow, BootTrouble};
-use super::teller::Chronicle;
+use super::damage::StoredFileContents;
+use super::environment::SharedHostEnvironment;
+use super::events::{BootFault, Crash};
+use super::runner::ScenarioTrace;
+use super::violation::{CheckResult, violated};
 use crate::Rig;
 
 const IDLE_PERCENT: u8 = 5;
 
-/// The first three may use the pool, and the last is an administrator.
+/// Returns one of four users. The first three may use the pool, and the last is an administrator.
 pub fn user(number: u32) -> User {
     let accounts = vec![LocalAccount::Group("lab".into())];
     User {
@@ -42,52 +42,57 @@ pub fn user(number: u32) -> User {
     }
 }
 
-pub struct Lab {
-    rig: Rig,
-    gpus: Vec<PciAddress>,
-    outside: Shared,
-    desk: Arc<SharedPoolState>,
-    engine: Option<DaemonEngine>,
-    /// Whether the pool's stop action does what it is for.
-    detaches: bool,
-    ledger: Ledger,
-    chronicle: Chronicle,
-    /// These are the stored files as they were at the last damage.
-    older_files: Contents,
+/// Returns the value of a variable from the line that the simulator logs for a hook's command.
+fn hook_variable<'a>(line: &'a str, name: &str) -> &'a str {
+    let (_, rest) = line.split_once(&format!("{name}=\"")).unwrap();
+    rest.split('"').next().unwrap()
 }
 
-impl Lab {
-    /// `rules` are further keys of the pool, which has every GPU.
-    fn on(rig: Rig, rules: &str) -> Self {
+/// A simulated host with one pool and the daemon's engine, which checks the invariants after every run.
+pub struct PoolHarness {
+    rig: Rig,
+    gpus: Vec<PciAddress>,
+    environment: SharedHostEnvironment,
+    shared_state: Arc<SharedPoolState>,
+    engine: Option<DaemonEngine>,
+    /// The pool's stop action deletes the guests that it is given.
+    stop_deletes_guests: bool,
+    expectations: RequestExpectations,
+    trace: ScenarioTrace,
+    /// These are the stored files as they were at the last damage.
+    older_files: StoredFileContents,
+}
+
+impl PoolHarness {
+    /// Builds the harness without starting the daemon. `pool_keys` are further keys of the pool, which has every GPU.
+    fn with_pool(rig: Rig, pool_keys: &str) -> Self {
         let gpus: Vec<PciAddress> = rig.sim.view(|state| state.gpus.keys().copied().collect());
         let pool = "name = 'lab'\nevictors = ['@lab']\nmatch = { model = '*' }\ngroups = ['lab']\nnotify = ['/notify']\nstop = ['/stop']\nfatal_xids = [94]";
-        rig.put("/etc/vgpuctl/config.toml", &format!("daemon = {{ poll = '10m', settle = 120 }}\n[[pools]]\n{pool}\nidle_percent = {IDLE_PERCENT}\n{rules}"));
-        // The time of day can then be set back too.
+        rig.put("/etc/vgpuctl/config.toml", &format!("daemon = {{ poll = '10m', settle = 120 }}\n[[pools]]\n{pool}\nidle_percent = {IDLE_PERCENT}\n{pool_keys}"));
+        // The clock starts late, so that the time of day can be set back too.
         rig.edit(|state| state.step_clock(Duration::from_secs(1_000_000_000), false));
-        let (outside, desk) = (
-            Shared::new(&rig.host.root, gpus.clone()),
-            Arc::new(SharedPoolState::new(rig.host.clone())),
-        );
-        let (ledger, chronicle) = Default::default();
+        let environment = SharedHostEnvironment::new(&rig.host.root, gpus.clone());
+        let shared_state = Arc::new(SharedPoolState::new(rig.host.clone()));
+
         Self {
             rig,
             gpus,
-            outside,
-            desk,
+            environment,
+            shared_state,
             engine: None,
-            detaches: true,
-            ledger,
-            chronicle,
-            older_files: Contents::new(),
+            stop_deletes_guests: true,
+            expectations: RequestExpectations::default(),
+            trace: ScenarioTrace::default(),
+            older_files: StoredFileContents::new(),
         }
     }
 
-    fn count(&mut self, what: &'static str) {
-        *self.chronicle.tally.entry(what).or_default() += 1;
+    fn count(&mut self, counter: &'static str) {
+        *self.trace.counters.entry(counter).or_default() += 1;
     }
 
     fn snapshot(&self) -> PoolSnapshot {
-        self.desk.snapshot().unwrap_or_default()
+        self.shared_state.snapshot().unwrap_or_default()
     }
 
     fn engine(&mut self) -> &mut DaemonEngine {
@@ -95,108 +100,105 @@ impl Lab {
     }
 
     /// Has the daemon do something, checks it, and has systemd start it again if it dies.
-    fn run(&mut self, work: impl FnOnce(&mut DaemonEngine)) -> Verdict {
+    fn run(&mut self, work: impl FnOnce(&mut DaemonEngine)) -> CheckResult {
         self.drain_log();
-        let before = self.witness();
-        self.outside
-            .ambush(&self.rig.sim, || work(self.engine.as_mut().unwrap()));
+        let before = self.observe();
+        self.environment
+            .run_interruptibly(&self.rig.sim, || work(self.engine.as_mut().unwrap()));
         let lines = self.drain_log();
         self.check_run(&before, &lines)?;
-        lines
-            .iter()
-            .filter(|line| self.detaches && line.ends_with("/stop"))
-            .for_each(|line| self.detach(line));
-        let blow = self.outside.lock().blow();
-        blow.map_or(Ok(()), |blow| self.recover_from(blow))
+        for line in &lines {
+            if self.stop_deletes_guests && line.ends_with("/stop") {
+                self.run_stop_action(line);
+            }
+        }
+        let crash = self.environment.lock().crash();
+        if let Some(crash) = crash {
+            self.recover_from(crash)?;
+        }
+        Ok(())
     }
 
-    /// It knows no more than the variables say.
-    fn detach(&self, command: &str) {
-        let named = command
-            .split("VGPUCTL_GUESTS=\"")
-            .nth(1)
-            .unwrap()
-            .split('"')
-            .next()
-            .unwrap();
-        for guest in named
-            .split("\\n")
-            .filter(|name| self.outside.lock().guests.contains_key(*name))
-        {
-            self.rig
-                .edit(|state| self.outside.lock().delete_guest(state, guest));
+    /// Acts as the pool's stop action, which knows no more than its variables say.
+    fn run_stop_action(&self, command: &str) {
+        for guest in hook_variable(command, "VGPUCTL_GUESTS").split("\\n") {
+            let exists = self.environment.lock().guests.contains_key(guest);
+            if exists {
+                self.rig
+                    .edit(|state| self.environment.lock().delete_guest(state, guest));
+            }
         }
     }
 
     fn drain_log(&mut self) -> Vec<String> {
         let lines = self.rig.edit(|state| std::mem::take(&mut state.log));
-        self.chronicle
+        self.trace
             .log
             .extend(lines.iter().map(|line| format!("    {line}")));
         lines
     }
 
-    fn start(&mut self) -> Verdict {
-        let (host, source) = (
-            self.rig.host.clone(),
-            ConfigSource::Standard(self.rig.host.root.path("/etc/vgpuctl")),
-        );
-        let (config, known) = (
-            source.load(),
-            self.desk.snapshot().map(|snapshot| snapshot.state),
-        );
+    fn start(&mut self) -> CheckResult {
+        let host = self.rig.host.clone();
+        let source = ConfigSource::Standard(self.rig.host.root.path("/etc/vgpuctl"));
+        let config = source.load();
+        let known = self.shared_state.snapshot().map(|snapshot| snapshot.state);
         assert_eq!(config.problems, []);
-        self.desk = Arc::new(SharedPoolState::new(host.clone()));
-        let pools = PoolEngine::new(self.desk.clone(), Arc::new(|| {}));
+        self.shared_state = Arc::new(SharedPoolState::new(host.clone()));
+        let pools = PoolEngine::new(self.shared_state.clone(), Arc::new(|| {}));
         self.engine = Some(
             DaemonEngine::new(host, source, config, Arc::default(), Arc::default(), pools).unwrap(),
         );
-        known
-            .into_iter()
-            .try_for_each(|book| self.check_stored(&book))?;
-        self.ledger.forget_readings();
+        if let Ok(known) = known {
+            self.check_stored(&known)?;
+        }
+        self.expectations.forget_idle_periods();
         self.run(|engine| engine.repair(Some("start"), None))?;
         self.wait(0)
     }
 
-    fn recover_from(&mut self, blow: Blow) -> Verdict {
+    fn recover_from(&mut self, crash: Crash) -> CheckResult {
         self.count("kills and power cuts");
-        let Blow::PowerLoss(seed) = blow else {
+        let Crash::PowerLoss(seed) = crash else {
             return self.start();
         };
-        self.outside
+        self.environment
             .lock()
             .disk
             .lose_power(&mut Rng::with_seed(seed));
         self.boot(None)
     }
 
-    fn boot(&mut self, trouble: Option<BootTrouble>) -> Verdict {
+    fn boot(&mut self, fault: Option<BootFault>) -> CheckResult {
         self.rig.sim.reboot().unwrap();
         self.rig.edit(|state| {
-            trouble
-                .into_iter()
-                .for_each(|trouble| trouble.inject(state, &self.rig.host.root))
+            if let Some(fault) = fault {
+                fault.inject(state, &self.rig.host.root);
+            }
         });
         self.start()
     }
 
-    /// The daemon runs whenever its own timers say.
-    fn wait(&mut self, seconds: u64) -> Verdict {
-        let (mut left, mut runs) = (Duration::from_secs(seconds), 0);
+    /// Lets `seconds` pass, and runs the daemon whenever its own timers say.
+    fn wait(&mut self, seconds: u64) -> CheckResult {
+        let mut left = Duration::from_secs(seconds);
+        let mut runs = 0;
         loop {
-            let (to_repair, to_pools) = (
-                self.engine().time_to_next_run(),
-                self.engine().time_to_next_pool_pass(),
-            );
-            let rest = to_repair.unwrap_or_default().min(to_pools);
-            self.rig.sim.pause(rest.min(left));
-            let Some(after) = left.checked_sub(rest) else {
+            let to_repair = self.engine().time_to_next_run();
+            let to_pools = self.engine().time_to_next_pool_pass();
+            let until_next_run = to_repair.unwrap_or_default().min(to_pools);
+            self.rig.sim.pause(until_next_run.min(left));
+            let Some(after) = left.checked_sub(until_next_run) else {
                 return Ok(());
             };
-            (left, runs) = (after, if rest.is_zero() { runs + 1 } else { 0 });
+            left = after;
+            runs = if until_next_run.is_zero() {
+                runs + 1
+            } else {
+                0
+            };
             if runs > 200 {
-                return broken("the daemon rests", format!("{:?}", self.snapshot().state));
+                return violated("the daemon rests", format!("{:?}", self.snapshot().state));
             }
             self.run(|engine| {
                 if engine.time_to_next_run().is_none() {
@@ -208,41 +210,45 @@ impl Lab {
         }
     }
 
-    /// udev, or the kernel's log, has told the daemon.
-    fn notice(&mut self) -> Verdict {
+    /// Tells the daemon that the host has changed, as udev or the kernel's log does.
+    fn notify_daemon(&mut self) -> CheckResult {
         self.run(|engine| engine.handle_action(EngineAction::Repair))?;
         self.wait(0)
     }
 
-    /// As the API does. The keeper sees to it at the next `wait`.
-    fn at_desk<T>(
+    /// Edits the pools' state as the API does. The controller acts on the edit at the next `wait`.
+    fn edit_state<T>(
         &mut self,
         edit: impl FnOnce(&mut PoolState, &PoolContext, WallTime, &HostUsers) -> Result<T, Vec<Problem>>,
     ) -> Result<T, Vec<Problem>> {
-        let mut usage = vgpuctl_agent::reconcile::claims(&self.rig.host, &Config::default());
-        vgpuctl_host::scan_holders(&self.rig.host, &mut usage);
+        let mut users = vgpuctl_agent::reconcile::claims(&self.rig.host, &Config::default());
+        vgpuctl_host::scan_holders(&self.rig.host, &mut users);
         let result = self
-            .desk
-            .change(|book, sight, now| edit(book, sight, now, &usage));
+            .shared_state
+            .change(|state, context, now| edit(state, context, now, &users));
         self.engine().handle_action(EngineAction::Pools);
-        self.chronicle.log.extend(
-            result
-                .as_ref()
-                .err()
-                .map(|problems| format!("    refused: {}", problems[0])),
-        );
+        if let Err(problems) = &result {
+            self.trace.log.push(format!("    refused: {}", problems[0]));
+        }
         result
     }
 
-    fn submit(&mut self, by: u32, order: &requests::RequestSpec) -> Result<u64, Vec<Problem>> {
-        let id = self
-            .at_desk(|book, sight, now, _| requests::submit(book, sight, now, &user(by), order))?;
-        self.ledger.acknowledged.push(id);
+    fn submit(&mut self, by: u32, spec: &requests::RequestSpec) -> Result<u64, Vec<Problem>> {
+        let id = self.edit_state(|state, context, now, _| {
+            requests::submit(state, context, now, &user(by), spec)
+        })?;
+        self.expectations.acknowledged.push(id);
         Ok(id)
     }
 
-    fn create(&mut self, by: u32, order: &partitions::PartitionSpec) -> Result<(), Vec<Problem>> {
-        self.at_desk(|book, sight, now, _| partitions::create(book, sight, now, &user(by), order))
+    fn create_partition(
+        &mut self,
+        by: u32,
+        spec: &partitions::PartitionSpec,
+    ) -> Result<(), Vec<Problem>> {
+        self.edit_state(|state, context, now, _| {
+            partitions::create(state, context, now, &user(by), spec)
+        })
     }
 
     fn request(&self, id: u64) -> PoolRequest {
@@ -253,35 +259,36 @@ impl Lab {
         self.snapshot().state.partitions[name].clone()
     }
 
-    /// For a test that is written out. It checks all the promises too.
-    fn ready(rig: Rig, rules: &str) -> Self {
-        let mut lab = Self::on(rig, rules);
-        let started = lab.start();
-        lab.expect(started);
-        lab
+    /// Builds the harness and starts the daemon, for a test with fixed steps. The invariants are checked there too.
+    fn started(rig: Rig, pool_keys: &str) -> Self {
+        let mut harness = Self::with_pool(rig, pool_keys);
+        let started = harness.start();
+        harness.assert_no_violation(started);
+        harness
     }
 
     #[track_caller]
-    fn expect(&self, verdict: Verdict) {
-        verdict.unwrap_or_else(|broken| {
+    fn assert_no_violation(&self, result: CheckResult) {
+        if let Err(violation) = result {
             panic!(
                 "{}\n{}: {}",
-                self.chronicle.log.join("\n"),
-                broken.promise,
-                broken.detail
-            )
-        });
+                self.trace.log.join("\n"),
+                violation.invariant,
+                violation.detail
+            );
+        }
     }
 
+    /// Notifies the daemon and lets `seconds` pass. Panics if an invariant is violated.
     #[track_caller]
-    fn pass(&mut self, seconds: u64) {
-        let waited = self.notice().and_then(|()| self.wait(seconds));
-        self.expect(waited);
+    fn advance(&mut self, seconds: u64) {
+        let waited = self.notify_daemon().and_then(|()| self.wait(seconds));
+        self.assert_no_violation(waited);
     }
 }
 
-impl Drop for Lab {
-    /// A broken promise has been reported already.
+impl Drop for PoolHarness {
+    /// Discards the simulator's record of harm, since a violation has been reported already.
     fn drop(&mut self) {
         self.rig.take_harm();
     }

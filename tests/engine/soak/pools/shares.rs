@@ -1,4 +1,4 @@
-//! What can happen to shares, and the promises of `docs/reference/containers.md`.
+//! Scenarios about shares, and their invariants, which are the promises of `docs/reference/containers.md`.
 
 use std::time::Duration;
 
@@ -12,25 +12,28 @@ use vgpuctl_core::model::{ShareIsolation, SharePolicy, SharePriority};
 use vgpuctl_host::files;
 use vgpuctl_sim::{CARD_MODELS, DriverBranch, DriverInterface, SimState};
 
-use super::story::{self as pool, SECONDS_TO_RECOVER};
-use super::{Lab, user};
+use super::scenario::{PoolEvent, SECONDS_TO_RECOVER, random_damage_or_clock_jump};
+use super::{PoolHarness, user};
 use crate::Rig;
-use crate::soak::promises::{Verdict, require};
-use crate::soak::story::{self, Deed, MANAGED, Surprise};
-use crate::soak::teller::{Chronicle, Stage};
+use crate::soak::events::{self, ExternalAction, Interruption, MANAGED_GPUS};
+use crate::soak::runner::{ScenarioHarness, ScenarioTrace};
+use crate::soak::violation::{CheckResult, require};
 
-pub struct Site(Lab);
+/// A `PoolHarness` whose GPUs have the compute driver, and which runs scenarios about shares.
+pub struct ShareHarness(PoolHarness);
 
+/// The cards, the driver and the pool's settings for one scenario about shares.
 #[derive(Debug)]
-pub struct Setting {
-    models: [&'static str; MANAGED],
+pub struct ShareSetup {
+    models: [&'static str; MANAGED_GPUS],
     branch: DriverBranch,
     dmem: bool,
-    rules: String,
+    pool_keys: String,
 }
 
+/// One step of a scenario about shares.
 #[derive(Clone, Copy, Debug)]
-pub enum Event {
+pub enum ShareEvent {
     Share {
         by: u32,
         percent: Option<u32>,
@@ -39,41 +42,45 @@ pub enum Event {
         lease: Option<u64>,
         isolation: ShareIsolation,
     },
-    Pool(pool::Event),
+    Pool(PoolEvent),
     /// Every fault and container ends. Each share must work again, and then go without a trace.
-    Close,
+    ReleaseAll,
 }
 
-fn deed(rng: &mut Rng) -> Deed {
-    let (gpu, pick) = (rng.usize(..MANAGED), rng.usize(..1000));
+fn random_container_action(rng: &mut Rng) -> ExternalAction {
+    let gpu = rng.usize(..MANAGED_GPUS);
+    let pick = rng.usize(..1000);
     match rng.u32(0..24) {
-        0..12 => Deed::NewContainer {
+        0..12 => ExternalAction::NewContainer {
             pick,
             works: rng.bool(),
             bypasses: rng.u32(0..4) == 0,
         },
-        12..20 => Deed::EndContainer(pick),
-        20..22 => Deed::DestroyInstance { gpu, pick },
-        22 => Deed::BreakMps,
-        _ => Deed::ReloadDriver,
+        12..20 => ExternalAction::EndContainer(pick),
+        20..22 => ExternalAction::DestroyInstance { gpu, pick },
+        22 => ExternalAction::BreakMps,
+        _ => ExternalAction::ReloadDriver,
     }
 }
 
-fn scene(rng: &mut Rng) -> Vec<Event> {
-    use pool::Event::*;
-    let (gpu, pick) = (rng.usize(..MANAGED), rng.usize(..1000));
+fn random_policy(rng: &mut Rng) -> Option<SharePolicy> {
+    // The policy is drawn even if it is not used, so that each seed keeps its scenario.
+    let drawn = rng.choice(SharePolicy::VARIANTS).copied();
+    if rng.u32(0..4) == 0 { drawn } else { None }
+}
+
+fn random_event_group(rng: &mut Rng) -> Vec<ShareEvent> {
+    let gpu = rng.usize(..MANAGED_GPUS);
+    let pick = rng.usize(..1000);
     let work = match rng.u32(0..108) {
-        100.. => return vec![Event::Pool(pool::mishap(rng))],
-        0..30 => Event::Share {
+        100.. => return vec![ShareEvent::Pool(random_damage_or_clock_jump(rng))],
+        0..30 => ShareEvent::Share {
             by: rng.u32(0..4),
             percent: rng
                 .choice([Some(5), Some(14), Some(30), Some(50), Some(100), None])
                 .unwrap(),
             mib: rng.choice([1024, 1024, 5120, 12_000, 30_000]).unwrap(),
-            policy: rng
-                .choice(SharePolicy::VARIANTS)
-                .copied()
-                .filter(|_| rng.u32(0..4) == 0),
+            policy: random_policy(rng),
             lease: (rng.u32(0..4) == 0).then_some(30),
             isolation: rng
                 .choice([
@@ -84,101 +91,109 @@ fn scene(rng: &mut Rng) -> Vec<Event> {
                 ])
                 .unwrap(),
         },
-        30..50 => Event::Pool(Remove {
+        30..50 => ShareEvent::Pool(PoolEvent::Remove {
             pick,
             force: rng.bool(),
         }),
-        50..52 => Event::Pool(Xid {
+        50..52 => ShareEvent::Pool(PoolEvent::Xid {
             gpu,
             pick,
-            code: story::xid(rng),
+            code: events::random_xid(rng),
         }),
-        52..55 => Event::Pool(Reboot(
-            (rng.u32(0..3) == 0).then(|| story::boot_trouble(rng)),
+        52..55 => ShareEvent::Pool(PoolEvent::Reboot(
+            (rng.u32(0..3) == 0).then(|| events::random_boot_fault(rng)),
         )),
-        55..58 => Event::Pool(Blow(story::blow(rng))),
-        58..84 => Event::Pool(Outsider(deed(rng))),
-        84..87 => return vec![Event::Pool(Pause(rng.u32(0..4) == 0))],
+        55..58 => ShareEvent::Pool(PoolEvent::Crash(events::random_crash(rng))),
+        58..84 => ShareEvent::Pool(PoolEvent::External(random_container_action(rng))),
+        84..87 => return vec![ShareEvent::Pool(PoolEvent::Pause(rng.u32(0..4) == 0))],
         87..94 => {
-            return vec![Event::Pool(Wait {
+            return vec![ShareEvent::Pool(PoolEvent::Wait {
                 seconds: rng.choice([1, 10, 40, 130]).unwrap(),
             })];
         }
-        _ => return vec![Event::Pool(Calm)],
+        _ => return vec![ShareEvent::Pool(PoolEvent::ClearFaults)],
     };
-    let mut events = Vec::from_iter((rng.u32(0..12) == 0).then(|| Fault(story::trouble(rng, gpu))));
-    while rng.u32(0..4) == 0 {
-        let surprise = if rng.u32(0..4) == 0 {
-            Surprise::Blow(story::blow(rng))
-        } else {
-            Surprise::Outsider(deed(rng))
-        };
-        events.push(Ambush(story::moment(rng), surprise));
+    let mut events = Vec::new();
+    if rng.u32(0..12) == 0 {
+        events.push(ShareEvent::Pool(PoolEvent::Fault(
+            events::random_host_fault(rng, gpu),
+        )));
     }
-    let notice = (rng.u32(0..5) > 0).then_some(Event::Pool(Notice));
+    while rng.u32(0..4) == 0 {
+        let interruption = if rng.u32(0..4) == 0 {
+            Interruption::Crash(events::random_crash(rng))
+        } else {
+            Interruption::External(random_container_action(rng))
+        };
+        events.push(ShareEvent::Pool(PoolEvent::ScheduleInterruption(
+            events::random_interruption_point(rng),
+            interruption,
+        )));
+    }
+    events.push(work);
+    if rng.u32(0..5) > 0 {
+        events.push(ShareEvent::Pool(PoolEvent::NotifyDaemon));
+    }
     events
-        .into_iter()
-        .map(Event::Pool)
-        .chain([work])
-        .chain(notice)
-        .collect()
 }
 
-impl Stage for Site {
-    type Setting = Setting;
-    type Event = Event;
+impl ScenarioHarness for ShareHarness {
+    type Setup = ShareSetup;
+    type Event = ShareEvent;
 
-    fn invent(seed: u64, length: usize) -> (Setting, Vec<Event>) {
+    fn generate(seed: u64, length: usize) -> (ShareSetup, Vec<ShareEvent>) {
         let rng = &mut Rng::with_seed(seed);
         let models = [
             rng.choice(["a100-80gb", "a30", "h100-80gb", "t4"]).unwrap(),
             rng.choice(CARD_MODELS).unwrap(),
         ];
-        let (mig, max_inst) = (rng.u32(0..4) > 0, rng.choice([2, 4, 25]).unwrap());
-        let rules = format!(
+        let mig = rng.u32(0..4) > 0;
+        let max_inst = rng.choice([2, 4, 25]).unwrap();
+        let pool_keys = format!(
             "mig = {mig}\nmax_inst = {max_inst}\npolicy = {}",
             rng.choice([1, 1, 1, 2, 4, 5]).unwrap()
         );
-        let setting = Setting {
+        let setup = ShareSetup {
             models,
             branch: rng
                 .choice([DriverBranch::R535, DriverBranch::R580])
                 .unwrap(),
             dmem: rng.bool(),
-            rules,
+            pool_keys,
         };
-        let events = std::iter::repeat_with(|| scene(rng))
+        let events = std::iter::repeat_with(|| random_event_group(rng))
             .flatten()
             .take(length - 1);
-        (setting, events.chain([Event::Close]).collect())
+        (setup, events.chain([ShareEvent::ReleaseAll]).collect())
     }
 
-    fn new(setting: &Setting) -> Self {
-        let rig = Rig::new(&setting.models, DriverInterface::Compute, setting.branch);
-        rig.edit(|state| state.dmem = setting.dmem);
-        // The daemon looks for containers so often, and the stories wait for hours.
-        Self(Lab::on(
+    fn new(setup: &ShareSetup) -> Self {
+        let rig = Rig::new(&setup.models, DriverInterface::Compute, setup.branch);
+        rig.edit(|state| state.dmem = setup.dmem);
+        // The daemon scans for containers only every two minutes, since the scenarios wait for hours.
+        Self(PoolHarness::with_pool(
             rig,
-            &format!("{}\n[api]\nrefresh = 120", setting.rules),
+            &format!("{}\n[api]\nrefresh = 120", setup.pool_keys),
         ))
     }
 
-    fn live_through(&mut self, events: &[Event]) -> Verdict {
+    fn run_events(&mut self, events: &[ShareEvent]) -> CheckResult {
         self.0.start()?;
-        events.iter().try_for_each(|event| {
-            self.0.chronicle.log.push(format!("{event:?}"));
+        for event in events {
+            self.0.trace.log.push(format!("{event:?}"));
             self.0.count("events");
-            self.0.befall(*event)
-        })
+            self.0.apply_share_event(*event)?;
+        }
+        Ok(())
     }
 
-    fn chronicle(&mut self) -> Chronicle {
-        self.0.chronicle()
+    fn finish_trace(&mut self) -> ScenarioTrace {
+        self.0.finish_trace()
     }
 }
 
-/// Where a container's MIG instance starts.
-fn start_of(
+/// Returns the slice at which a container's MIG instance starts.
+fn instance_start(
     state: &SimState,
     gpu: vgpuctl_core::model::PciAddress,
     instance: Option<u32>,
@@ -186,14 +201,14 @@ fn start_of(
     state.gpus[&gpu]
         .instances
         .iter()
-        .find(|own| Some(own.id) == instance)
-        .map(|own| own.start)
+        .find(|candidate| Some(candidate.id) == instance)
+        .map(|candidate| candidate.start)
 }
 
-impl Lab {
-    fn befall(&mut self, event: Event) -> Verdict {
+impl PoolHarness {
+    fn apply_share_event(&mut self, event: ShareEvent) -> CheckResult {
         match event {
-            Event::Share {
+            ShareEvent::Share {
                 by,
                 percent,
                 mib,
@@ -201,9 +216,9 @@ impl Lab {
                 lease,
                 isolation,
             } => {
-                let order = ShareSpec {
+                let spec = ShareSpec {
                     isolation,
-                    name: format!("s{}", self.chronicle.tally["events"])
+                    name: format!("s{}", self.trace.counters["events"])
                         .parse()
                         .unwrap(),
                     pool: None,
@@ -214,8 +229,8 @@ impl Lab {
                     policy,
                     lease: lease.map(Duration::from_secs),
                 };
-                let made = self.at_desk(|book, sight, now, _| {
-                    shares::create(book, sight, now, &user(by), &order)
+                let made = self.edit_state(|state, context, now, _| {
+                    shares::create(state, context, now, &user(by), &spec)
                 });
                 self.count(if made.is_ok() {
                     "shares"
@@ -224,99 +239,117 @@ impl Lab {
                 });
                 Ok(())
             }
-            Event::Pool(pool::Event::Notice) => {
-                let was_quiet = self.outside.lock().ambushes.is_empty();
-                self.notice()?;
+            ShareEvent::Pool(PoolEvent::NotifyDaemon) => {
+                let was_quiet = self.environment.lock().scheduled_interruptions.is_empty();
+                self.notify_daemon()?;
                 if was_quiet {
-                    self.check_claims()
+                    self.check_enforced_limits()
                 } else {
                     Ok(())
                 }
             }
-            Event::Pool(event) => self.happen(event),
-            Event::Close => self.close_shares(),
+            ShareEvent::Pool(event) => self.apply_event(event),
+            ShareEvent::ReleaseAll => self.release_all_shares(),
         }
     }
 
-    /// After every run.
-    pub(super) fn check_shares(&self, book: &PoolState) -> Verdict {
-        // It has not been read since the daemon's start.
-        if self.desk.snapshot().is_err() {
+    /// Checks the invariants of shares that hold after every run.
+    pub(super) fn check_shares(&self, state: &PoolState) -> CheckResult {
+        // The pools' state has not been read since the daemon's start.
+        if self.shared_state.snapshot().is_err() {
             return Ok(());
         }
         for gpu in &self.gpus {
-            let own: Vec<_> = book
+            let on_gpu: Vec<_> = state
                 .shares()
                 .filter(|(_, _, device)| device.gpu == *gpu)
                 .collect();
-            let percent: u32 = own.iter().filter_map(|(_, share, _)| share.percent).sum();
-            let mib: u64 = own.iter().map(|(_, share, _)| share.memory_mib).sum();
+            let percent: u32 = on_gpu
+                .iter()
+                .filter_map(|(_, share, _)| share.percent)
+                .sum();
+            let mib: u64 = on_gpu.iter().map(|(_, share, _)| share.memory_mib).sum();
             let fits = percent <= 100
-                && mib <= self.rig.sim.view(|state| state.card_at(*gpu).memory_mib)
-                && own.iter().all(|(_, share, device)| {
-                    own.len() <= share.max_inst as usize && device.form == own[0].2.form
+                && mib
+                    <= self
+                        .rig
+                        .sim
+                        .view(|sim_state| sim_state.card_at(*gpu).memory_mib)
+                && on_gpu.iter().all(|(_, share, device)| {
+                    on_gpu.len() <= share.max_inst as usize && device.form == on_gpu[0].2.form
                 });
             require(fits, "no GPU is given out twice over", || {
-                format!("{own:?}")
+                format!("{on_gpu:?}")
             })?;
-            let is_weaker = own.iter().any(|(_, share, device)| {
+            let is_weaker = on_gpu.iter().any(|(_, share, device)| {
                 share.isolation == ShareIsolation::Required && device.form == PoolDeviceKind::Mps
             });
             require(
                 !is_weaker,
                 "a share that requires MIG never gets less",
-                || format!("{own:?}"),
+                || format!("{on_gpu:?}"),
             )?;
         }
-        self.rig.sim.view(|state| {
-            state.containers().try_for_each(|(gpu, process, _)| {
-                let share = book
-                    .shares()
-                    .find(|(own, ..)| process.name.starts_with(&format!("{}.", own.name)));
+        self.rig.sim.view(|sim_state| {
+            for (gpu, process, _) in sim_state.containers() {
+                let share = state.shares().find(|(partition, ..)| {
+                    process.name.starts_with(&format!("{}.", partition.name))
+                });
                 let place = share.map(|(_, _, device)| (device.gpu, device.start));
-                let is_its = place == Some((gpu, start_of(state, gpu, process.instance)));
-                require(is_its, "a container has its share and no other", || {
-                    format!("{process:?}\n{share:?}")
-                })
-            })
+                let is_on_its_share =
+                    place == Some((gpu, instance_start(sim_state, gpu, process.instance)));
+                require(
+                    is_on_its_share,
+                    "a container has its share and no other",
+                    || format!("{process:?}\n{share:?}"),
+                )?;
+            }
+            Ok(())
         })
     }
 
-    /// The daemon has just looked.
-    fn check_claims(&mut self) -> Verdict {
+    /// Checks the limits that the daemon reports as enforced, just after it has observed the containers.
+    fn check_enforced_limits(&mut self) -> CheckResult {
         let snapshot = self.snapshot();
-        let claims = share_resources(&snapshot)
+        // During a pause the daemon does not observe, and may know of a container that has ended.
+        if snapshot.context.report.observed.paused {
+            return Ok(());
+        }
+        let containers = share_resources(&snapshot)
             .into_iter()
             .flat_map(|share| share.containers);
-        // During a pause it does not look, and may know of a container that has ended.
-        for claim in claims.filter(|_| !snapshot.context.report.observed.paused) {
-            let (percent, memory) = (claim.enforced.percent, claim.enforced.memory_mib);
-            let truth = self.rig.sim.view(|state| {
-                let (gpu, process, own) = state
+        for reported in containers {
+            let percent = reported.enforced.percent;
+            let memory = reported.enforced.memory_mib;
+            let actual = self.rig.sim.view(|state| {
+                let (gpu, process, container) = state
                     .containers()
-                    .find(|(_, process, _)| process.pid == claim.pid)?;
-                Some((state.has_mps(gpu), process.clone(), own.clone()))
+                    .find(|(_, process, _)| process.pid == reported.pid)?;
+                Some((state.has_mps(gpu), process.clone(), container.clone()))
             });
-            let holds = truth.as_ref().is_some_and(|(has_mps, process, own)| {
-                // One that runs no CUDA has not gone past MPS yet.
-                let obeys = *has_mps && (own.uses_mps || !process.cuda);
-                let holds = |EnforcedLimit { limit, by }, told: Option<u64>, cap| match by {
-                    LimitEnforcement::None => true,
-                    LimitEnforcement::Cooperative => obeys && limit == told,
-                    LimitEnforcement::Driver => limit == cap,
-                    LimitEnforcement::Hardware => process.instance.is_some(),
-                };
-                holds(percent, own.percent.map(u64::from), None)
-                    && holds(memory, own.memory_mib, own.cap_mib)
-            });
+            let holds = actual
+                .as_ref()
+                .is_some_and(|(has_mps, process, container)| {
+                    // A container that runs no CUDA has not bypassed MPS yet.
+                    let obeys = *has_mps && (container.uses_mps || !process.cuda);
+                    let is_in_force =
+                        |EnforcedLimit { limit, by }, configured: Option<u64>, cap| match by {
+                            LimitEnforcement::None => true,
+                            LimitEnforcement::Cooperative => obeys && limit == configured,
+                            LimitEnforcement::Driver => limit == cap,
+                            LimitEnforcement::Hardware => process.instance.is_some(),
+                        };
+                    is_in_force(percent, container.percent.map(u64::from), None)
+                        && is_in_force(memory, container.memory_mib, container.cap_mib)
+                });
             require(holds, "no limit is claimed that is not in force", || {
-                format!("{claim:?}\n{truth:?}")
+                format!("{reported:?}\n{actual:?}")
             })?;
             self.count(match memory.by {
-                LimitEnforcement::None => "looks at a container with no limit",
-                LimitEnforcement::Cooperative => "looks at a container under MPS",
-                LimitEnforcement::Driver => "looks at a container under a cgroup's cap",
-                LimitEnforcement::Hardware => "looks at a container on MIG",
+                LimitEnforcement::None => "observations of a container with no limit",
+                LimitEnforcement::Cooperative => "observations of a container under MPS",
+                LimitEnforcement::Driver => "observations of a container under a cgroup's cap",
+                LimitEnforcement::Hardware => "observations of a container on MIG",
             });
         }
         Ok(())
@@ -327,31 +360,32 @@ impl Lab {
             .edit(|state| state.stop_processes(|process| process.container.is_some()));
     }
 
-    fn close_shares(&mut self) -> Verdict {
+    fn release_all_shares(&mut self) -> CheckResult {
         self.end_containers();
-        self.calm()?;
+        self.clear_faults()?;
         self.wait(SECONDS_TO_RECOVER)?;
         let snapshot = self.snapshot();
-        for (own, share) in snapshot
+        for (partition, share) in snapshot
             .state
             .partitions
             .values()
             .zip(share_resources(&snapshot))
         {
-            let (root, name) = (&self.rig.host.root, format!("{}.last", own.name));
+            let root = &self.rig.host.root;
+            let name = format!("{}.last", partition.name);
             let started = self
                 .rig
                 .edit(|state| state.start_container(root, &name, &share.cdi_device, None, false));
-            let is_well = own.operation == PartitionOperation::Failed
+            let is_well = partition.operation == PartitionOperation::Failed
                 || share.state == ShareState::Active
                     && started.is_ok()
                     && share.lease_end.is_none();
             require(is_well, "shares recover", || {
-                format!("{share:?}\n{own:?}\n{started:?}")
+                format!("{share:?}\n{partition:?}\n{started:?}")
             })?;
             let has_mps =
                 |device: &vgpuctl_agent::pool::PoolDevice| device.form == PoolDeviceKind::Mps;
-            self.count(if own.devices.iter().any(has_mps) {
+            self.count(if partition.devices.iter().any(has_mps) {
                 "shares under MPS at the end"
             } else {
                 "other shares at the end"
@@ -360,8 +394,8 @@ impl Lab {
         self.check_shares(&snapshot.state)?;
         self.end_containers();
         for name in snapshot.state.partitions.keys() {
-            self.at_desk(|book, sight, _, usage| {
-                partitions::remove(book, sight, usage, &user(3), name, false)
+            self.edit_state(|state, context, _, users| {
+                partitions::remove(state, context, users, &user(3), name, false)
             })
             .unwrap();
         }
