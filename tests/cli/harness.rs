@@ -14,24 +14,32 @@ use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_vgpuctl");
 pub const REFERENCE: &str = include_str!("../../config/reference.toml");
+/// The GPU that has MIG-backed vGPUs in the reference layout.
 pub const MIG_GPU: &str = "0000:17:00.0";
+/// The GPU that has time-sliced vGPUs in the reference layout.
 pub const SLICED_GPU: &str = "0000:65:00.0";
 
-/// Only turns a hang into a failure; nothing should come near it.
+/// This timeout only turns a hang into a failure. No test should come near it.
 pub const DEADLINE: Duration = Duration::from_secs(120);
 
-/// Commands run in the temporary directory, and the host is `host` within it.
+/// A simulated host or a fake root that belongs to one test.
+///
+/// Commands run in a temporary directory, and the host's files are in its subdirectory `host`.
 pub struct Host {
-    scratch: TempDir,
-    flag: &'static str,
+    temp_dir: TempDir,
+    /// The flag that points the binary at the host is `--sim` or `--root`.
+    host_flag: &'static str,
 }
 
 impl Host {
-    /// An empty directory for `--sim` or `--root`.
-    pub fn bare(flag: &'static str) -> Self {
-        let scratch = TempDir::new().unwrap();
-        fs::create_dir(scratch.path().join("host")).unwrap();
-        Self { scratch, flag }
+    /// Creates an empty directory for `--sim` or `--root`.
+    pub fn bare(host_flag: &'static str) -> Self {
+        let temp_dir = TempDir::new().unwrap();
+        fs::create_dir(temp_dir.path().join("host")).unwrap();
+        Self {
+            temp_dir,
+            host_flag,
+        }
     }
 
     pub fn simulated(init_arguments: &str) -> Self {
@@ -40,7 +48,7 @@ impl Host {
         host
     }
 
-    /// A simulated host with this config applied.
+    /// Creates a simulated host and applies this config to it.
     pub fn converged(init_arguments: &str, config: &str) -> Self {
         let host = Self::simulated(init_arguments);
         host.configure(config);
@@ -53,7 +61,7 @@ impl Host {
     }
 
     pub fn path(&self, relative: &str) -> PathBuf {
-        self.scratch.path().join("host").join(relative)
+        self.temp_dir.path().join("host").join(relative)
     }
 
     pub fn write(&self, relative: &str, content: impl AsRef<[u8]>) {
@@ -62,7 +70,7 @@ impl Host {
         fs::write(path, content).unwrap();
     }
 
-    /// Leaves each stored file, bar the databases, with nothing to be mended from.
+    /// Deletes the copies from which vgpuctl repairs its stored files, other than the databases.
     pub fn lose_copies(&self) {
         for dir in [
             "var/lib/vgpuctl/copies.v1",
@@ -87,11 +95,11 @@ impl Host {
         self.write("etc/vgpuctl/config.toml", config);
     }
 
-    /// Any program, in the temporary directory and with no word from the environment on colour.
+    /// Prepares a program to run in the temporary directory, with no inherited colour settings.
     pub fn program(&self, name: &str) -> Command {
         let mut command = Command::new(name);
         command
-            .current_dir(self.scratch.path())
+            .current_dir(self.temp_dir.path())
             .env("TERM", "xterm");
         command
             .env_remove("NO_COLOR")
@@ -104,11 +112,11 @@ impl Host {
         command
     }
 
-    /// The arguments are split at spaces.
+    /// Prepares the binary to run on this host. The arguments are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = self.program(BINARY);
         command
-            .args([self.flag, "host"])
+            .args([self.host_flag, "host"])
             .args(arguments.split_whitespace());
         command
     }
@@ -117,7 +125,7 @@ impl Host {
         run(&mut self.command(arguments))
     }
 
-    /// With no cloud and no proxy of the developer's in sight.
+    /// Prepares `nova check` with an empty environment, which hides the developer's cloud and proxy.
     pub fn nova_check_command(&self, arguments: &str) -> Command {
         let mut command = self.command(&format!("nova check {arguments}"));
         command.env_clear();
@@ -140,7 +148,7 @@ impl Host {
             .json()
     }
 
-    /// The simulator's own record of the writes that reached its driver.
+    /// Returns the simulator's record of the writes that reached its driver.
     pub fn driver_log(&self) -> Value {
         self.json("sim log", 0)["changes"].take()
     }
@@ -150,26 +158,30 @@ impl Host {
         assert_eq!(self.json("sim log", 0)["harm"], serde_json::json!([]));
     }
 
-    /// Every path under the host, with the content of those that are regular files.
+    /// Returns every path under the host, with the content of those that are regular files.
     pub fn files(&self) -> BTreeMap<PathBuf, String> {
-        let (mut found, mut dirs) = (BTreeMap::new(), vec![self.path("")]);
+        let mut files = BTreeMap::new();
+        let mut dirs = vec![self.path("")];
         while let Some(dir) = dirs.pop() {
             for entry in fs::read_dir(dir).unwrap().map(Result::unwrap) {
-                let (path, kind) = (entry.path(), entry.file_type().unwrap());
-                let content = if kind.is_file() {
+                let path = entry.path();
+                let file_type = entry.file_type().unwrap();
+                let content = if file_type.is_file() {
                     fs::read(&path).unwrap()
                 } else {
                     Vec::new()
                 };
-                dirs.extend(kind.is_dir().then(|| path.clone()));
-                found.insert(path, String::from_utf8_lossy(&content).into_owned());
+                if file_type.is_dir() {
+                    dirs.push(path.clone());
+                }
+                files.insert(path, String::from_utf8_lossy(&content).into_owned());
             }
         }
-        found
+        files
     }
 }
 
-/// A command that has ended.
+/// The exit status and the output of a command that has ended.
 pub struct Ran {
     command: String,
     pub status: ExitStatus,
@@ -188,10 +200,12 @@ pub fn run(command: &mut Command) -> Ran {
     finish(child, format!("{command:?}"))
 }
 
+/// Waits for the child to end. If it outlasts `DEADLINE`, it is killed and the test fails.
 pub fn finish(child: Child, command: String) -> Ran {
-    let (pid, (sender, ended)) = (child.id(), mpsc::channel());
+    let pid = child.id();
+    let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
-    let Ok(output) = ended.recv_timeout(DEADLINE) else {
+    let Ok(output) = receiver.recv_timeout(DEADLINE) else {
         signal(pid, Signal::SIGKILL);
         panic!("{command} did not end");
     };
@@ -226,21 +240,21 @@ impl Ran {
         self
     }
 
-    /// Finds the text on stdout.
+    /// Asserts that stdout contains the text.
     #[track_caller]
     pub fn prints(self, text: &str) -> Self {
         assert!(self.stdout.contains(text), "stdout lacks:\n{text}\n{self}");
         self
     }
 
-    /// Finds the text on stderr.
+    /// Asserts that stderr contains the text.
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
         assert!(self.stderr.contains(text), "stderr lacks:\n{text}\n{self}");
         self
     }
 
-    /// Fails unless stdout is exactly one document.
+    /// Parses stdout, which must be exactly one JSON document.
     #[track_caller]
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self}"))
@@ -254,7 +268,7 @@ pub fn items(array: &Value) -> &[Value] {
         .unwrap_or_else(|| panic!("{array} is not an array"))
 }
 
-/// One text field of each element.
+/// Returns one text field of each element of the array.
 #[track_caller]
 pub fn each<'a>(array: &'a Value, key: &str) -> Vec<&'a str> {
     let field = |item: &'a Value| {
@@ -269,24 +283,25 @@ pub fn states(report: &Value) -> Vec<&str> {
     each(&report["gpus"], "state")
 }
 
-/// Of the problems at the top, and then of each GPU's.
+/// Returns the codes of the report's top-level problems, and then those of each GPU's problems.
 pub fn codes(report: &Value) -> Vec<&str> {
-    let gpus = report["gpus"].as_array().into_iter().flatten();
-    [report]
-        .into_iter()
-        .chain(gpus)
-        .flat_map(|part| each(&part["problems"], "code"))
-        .collect()
+    let mut all_codes = each(&report["problems"], "code");
+    if let Some(gpus) = report["gpus"].as_array() {
+        for gpu in gpus {
+            all_codes.extend(each(&gpu["problems"], "code"));
+        }
+    }
+    all_codes
 }
 
 pub fn definition(address: &str, body: &str) -> String {
     format!("[[vgpu_definitions]]\npci_address = \"{address}\"\n{body}\n")
 }
 
-/// The reference layout with another type on the time-sliced GPU.
-pub fn retyped(to: &str) -> String {
+/// Returns the reference config with another type on the time-sliced GPU.
+pub fn retyped(vgpu_type: &str) -> String {
     assert!(REFERENCE.contains("nvidia-697"));
-    REFERENCE.replace("nvidia-697", to)
+    REFERENCE.replace("nvidia-697", vgpu_type)
 }
 
 pub fn checkout() -> &'static Path {

@@ -1,11 +1,11 @@
-//! A daemon's API, as its clients reach it.
+//! An HTTP client for a daemon's API, and the certificates and tokens that it needs over TCP.
 
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use reqwest::Method;
-use reqwest::blocking::{Client, ClientBuilder};
+use reqwest::blocking::{Client, ClientBuilder, RequestBuilder};
 use serde_json::{Value, json};
 
 use crate::harness::{DEADLINE, Host, items};
@@ -13,7 +13,7 @@ use crate::running::Daemon;
 
 pub const READER_TOKEN: &str = "reader-0123456789abcdef";
 pub const ADMIN_TOKEN: &str = "admin-0123456789abcdef";
-/// Both listeners, two clients with tokens, and two with certificates.
+/// This config has both listeners, two clients with tokens, and two clients with certificates.
 pub const OVER_TCP: &str = r#"
 [api]
 listen = "127.0.0.1:0"
@@ -30,6 +30,7 @@ clients = [
 ]
 "#;
 
+/// A client of the daemon's API, over its Unix socket or over TLS.
 pub struct Api {
     client: Client,
     pub base: String,
@@ -44,13 +45,14 @@ pub struct Reply {
 }
 
 impl Reply {
+    /// Asserts the HTTP status, and returns the JSON body.
     #[track_caller]
     pub fn is(self, status: u16) -> Value {
         assert_eq!(self.status, status, "{}", self.text);
         serde_json::from_str(&self.text).unwrap()
     }
 
-    /// Requires the one shape of an error, and gives its message.
+    /// Asserts that the body is the API's standard error with this code, and returns its message.
     #[track_caller]
     pub fn refuses(self, status: u16, code: &str) -> String {
         let error = self.is(status)["error"].take();
@@ -69,13 +71,13 @@ impl Reply {
     }
 }
 
-fn builder() -> ClientBuilder {
+fn client_builder() -> ClientBuilder {
     Client::builder().no_proxy().timeout(DEADLINE)
 }
 
 impl Api {
     pub fn on_socket(host: &Host) -> Self {
-        let client = builder()
+        let client = client_builder()
             .tls_certs_only([])
             .unix_socket(host.path("run/vgpuctl/api.sock"))
             .build()
@@ -96,28 +98,22 @@ impl Api {
 
     pub fn send_keyed(&self, method: Method, route: &str, body: &Value, key: &str) -> Reply {
         let request = self.client.request(method, format!("{}{route}", self.base));
-        self.reply_to(
-            request
-                .header("Idempotency-Key", key)
-                .body(body.to_string()),
-        )
-        .unwrap()
+        let request = request
+            .header("Idempotency-Key", key)
+            .body(body.to_string());
+        self.execute(request).unwrap()
     }
 
     pub fn try_send(&self, method: Method, route: &str, body: &str) -> reqwest::Result<Reply> {
-        self.reply_to(
-            self.client
-                .request(method, format!("{}{route}", self.base))
-                .body(body.to_owned()),
-        )
+        let request = self.client.request(method, format!("{}{route}", self.base));
+        self.execute(request.body(body.to_owned()))
     }
 
-    fn reply_to(&self, request: reqwest::blocking::RequestBuilder) -> reqwest::Result<Reply> {
-        let response = self
-            .token
-            .iter()
-            .fold(request, |request, token| request.bearer_auth(token))
-            .send()?;
+    fn execute(&self, mut request: RequestBuilder) -> reqwest::Result<Reply> {
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token);
+        }
+        let response = request.send()?;
         Ok(Reply {
             status: response.status().as_u16(),
             headers: response.headers().clone(),
@@ -141,7 +137,7 @@ impl Api {
         )
     }
 
-    /// The job's properties, once it has ended.
+    /// Waits for the job to end, and returns its properties.
     #[track_caller]
     pub fn outcome(&self, job: &Value) -> Value {
         eventually(|| {
@@ -160,19 +156,20 @@ impl Api {
     }
 }
 
-/// Tries until it succeeds, and at the deadline shows the last failure.
+/// Repeats the attempt until it succeeds. At `DEADLINE`, the test fails with the last error.
 #[track_caller]
 pub fn eventually<T, E: std::fmt::Display>(mut attempt: impl FnMut() -> Result<T, E>) -> T {
-    let due = Instant::now() + DEADLINE;
+    let deadline = Instant::now() + DEADLINE;
     loop {
         match attempt() {
-            Ok(found) => return found,
-            Err(last) => assert!(Instant::now() < due, "it stayed at {last}"),
+            Ok(value) => return value,
+            Err(error) => assert!(Instant::now() < deadline, "it stayed at {error}"),
         }
         std::thread::sleep(Duration::from_millis(20));
     }
 }
 
+/// A certificate authority that issues the certificates of the daemon and of its clients.
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 impl Authority {
@@ -186,35 +183,26 @@ impl Authority {
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
-    /// The certificate and the key.
+    /// Returns a new certificate and its key, both in PEM format.
     pub fn issue(
         &self,
         common_name: &str,
-        other_names: &[&str],
-        last_year: i32,
+        alt_names: &[&str],
+        expiry_year: i32,
     ) -> (String, String) {
-        let mut params = CertificateParams::new(
-            other_names
-                .iter()
-                .map(|name| name.to_string())
-                .collect::<Vec<_>>(),
-        )
-        .unwrap();
+        let alt_names: Vec<String> = alt_names.iter().map(|name| name.to_string()).collect();
+        let mut params = CertificateParams::new(alt_names).unwrap();
         params
             .distinguished_name
             .push(DnType::CommonName, common_name);
-        (
-            params.not_after,
-            params.use_authority_key_identifier_extension,
-        ) = (rcgen::date_time_ymd(last_year, 1, 1), true);
+        params.not_after = rcgen::date_time_ymd(expiry_year, 1, 1);
+        params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate().unwrap();
-        (
-            params.signed_by(&key, &self.0).unwrap().pem(),
-            key.serialize_pem(),
-        )
+        let certificate = params.signed_by(&key, &self.0).unwrap();
+        (certificate.pem(), key.serialize_pem())
     }
 
-    /// Writes the files that `OVER_TCP` names.
+    /// Writes the files that `TCP_API_CONFIG` names.
     pub fn equip(&self, host: &Host) {
         let (certificate, key) = self.issue("gpu01", &["127.0.0.1"], 4000);
         for (name, text) in [
@@ -233,18 +221,15 @@ impl Authority {
         }
     }
 
-    /// A client that trusts this authority, and shows that certificate.
-    pub fn client(&self, base: &str, own: Option<(String, String)>) -> Api {
-        let builder = builder()
-            .tls_certs_only([reqwest::Certificate::from_pem(self.0.pem().as_bytes()).unwrap()]);
-        let identity = own.map(|(certificate, key)| {
-            reqwest::Identity::from_pem((certificate + &key).as_bytes()).unwrap()
-        });
-        let client = identity
-            .into_iter()
-            .fold(builder, ClientBuilder::identity)
-            .build()
-            .unwrap();
+    /// Returns a client that trusts this authority, and presents the certificate if one is given.
+    pub fn client(&self, base: &str, certificate_and_key: Option<(String, String)>) -> Api {
+        let root = reqwest::Certificate::from_pem(self.0.pem().as_bytes()).unwrap();
+        let mut builder = client_builder().tls_certs_only([root]);
+        if let Some((certificate, key)) = certificate_and_key {
+            let identity = reqwest::Identity::from_pem((certificate + &key).as_bytes()).unwrap();
+            builder = builder.identity(identity);
+        }
+        let client = builder.build().unwrap();
         Api {
             client,
             base: base.to_owned(),
@@ -253,7 +238,7 @@ impl Authority {
     }
 }
 
-/// A daemon with `OVER_TCP`, after its first run.
+/// A daemon that serves its API over TCP with `TCP_API_CONFIG`, and has finished its first run.
 pub struct Served {
     _daemon: Daemon,
     pub authority: Authority,
@@ -267,15 +252,12 @@ impl Served {
         authority.equip(host);
         host.configure(&format!("{definitions}{OVER_TCP}"));
         let daemon = Daemon::start(host, "", "simulated host");
-        let url = |what| {
-            daemon
-                .logs(what)
-                .split_whitespace()
-                .last()
-                .unwrap()
-                .to_owned()
+        let logged_url = |prefix| {
+            let log = daemon.logs(prefix);
+            log.split_whitespace().last().unwrap().to_owned()
         };
-        let (api_url, metrics_url) = (url("serving the API on"), url("serving metrics on"));
+        let api_url = logged_url("serving the API on");
+        let metrics_url = logged_url("serving metrics on");
         daemon.logs(" GPU");
         Self {
             _daemon: daemon,
@@ -285,6 +267,7 @@ impl Served {
         }
     }
 
+    /// Returns a client that has neither a token nor a certificate.
     pub fn stranger(&self) -> Api {
         self.authority.client(&self.api_url, None)
     }

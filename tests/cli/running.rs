@@ -9,48 +9,51 @@ use nix::sys::signal::Signal;
 
 use crate::harness::{DEADLINE, Host, Ran, finish, signal};
 
+/// The daemon logs this summary after a run that leaves both GPUs converged.
 pub const CONVERGED: &str = "2 GPUs: 2 converged";
 
+/// The process of a daemon, with the lines that it logs. Dropping it kills the process.
 pub struct Daemon {
     child: Option<Child>,
     log: Receiver<String>,
 }
 
 impl Daemon {
-    /// Returns once it has logged a line with this text.
-    pub fn start(host: &Host, arguments: &str, ready: &str) -> Self {
-        Self::spawn(&mut host.command(&format!("daemon {arguments}")), ready)
+    /// Starts the daemon, and returns once it has logged a line that contains `ready_text`.
+    pub fn start(host: &Host, arguments: &str, ready_text: &str) -> Self {
+        Self::spawn(
+            &mut host.command(&format!("daemon {arguments}")),
+            ready_text,
+        )
     }
 
-    pub fn spawn(command: &mut Command, ready: &str) -> Self {
+    pub fn spawn(command: &mut Command, ready_text: &str) -> Self {
         let mut child = command.spawn().unwrap();
-        let (stderr, (sender, log)) = (
-            BufReader::new(child.stderr.take().unwrap()),
-            mpsc::channel(),
-        );
+        let stderr = BufReader::new(child.stderr.take().unwrap());
+        let (sender, log) = mpsc::channel();
         std::thread::spawn(move || {
-            stderr
-                .lines()
-                .map_while(Result::ok)
-                .try_for_each(|line| sender.send(line))
+            for line in stderr.lines().map_while(Result::ok) {
+                if sender.send(line).is_err() {
+                    break;
+                }
+            }
         });
         let daemon = Self {
             child: Some(child),
             log,
         };
-        daemon.logs(ready);
+        daemon.logs(ready_text);
         daemon
     }
 
-    /// Waits for the next line with this text, and gives all up to its end.
+    /// Waits for the next line with this text, and returns the new lines up to and including it.
     #[track_caller]
     pub fn logs(&self, text: &str) -> String {
-        let (due, mut seen) = (Instant::now() + DEADLINE, String::new());
+        let deadline = Instant::now() + DEADLINE;
+        let mut seen = String::new();
         while !seen.contains(text) {
-            match self
-                .log
-                .recv_timeout(due.saturating_duration_since(Instant::now()))
-            {
+            let time_left = deadline.saturating_duration_since(Instant::now());
+            match self.log.recv_timeout(time_left) {
                 Ok(line) => seen += &(line + "\n"),
                 Err(error) => panic!("the daemon did not log {text:?} ({error}), but:\n{seen}"),
             }
@@ -63,9 +66,9 @@ impl Daemon {
         signal(self.child.as_ref().unwrap().id(), Signal::SIGHUP);
     }
 
-    pub fn stop(mut self, with: Signal) -> Ran {
+    pub fn stop(mut self, stop_signal: Signal) -> Ran {
         let child = self.child.take().unwrap();
-        signal(child.id(), with);
+        signal(child.id(), stop_signal);
         finish(child, "the daemon".into())
     }
 }
