@@ -1,4 +1,4 @@
-//! `adopt`, and the package's farewell.
+//! Tests of `adopt`, and of `__farewell`, which the package runs when it is removed.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -6,43 +6,41 @@ use std::os::unix::fs::symlink;
 use serde_json::json;
 
 use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, retyped, states};
-use crate::import::forget;
-use crate::reference::identities;
+use crate::import::delete_config_and_state;
+use crate::reference::listed_vgpus;
 use crate::running::{CONVERGED, Daemon};
 
 const UUID: &str = "11111111-1111-4111-8111-111111111111";
-const UNITS: &str = "etc/systemd/system";
+const UNIT_DIR: &str = "etc/systemd/system";
 
-pub fn enable(host: &Host, dir: &str, unit: &str) {
-    fs::create_dir_all(host.path(&format!("{UNITS}/{dir}"))).unwrap();
+/// Links the unit into this directory, as `systemctl enable` does.
+pub fn enable_unit(host: &Host, dir: &str, unit: &str) {
+    fs::create_dir_all(host.path(&format!("{UNIT_DIR}/{dir}"))).unwrap();
     symlink(
-        format!("/{UNITS}/{unit}"),
-        host.path(&format!("{UNITS}/{dir}/{unit}")),
+        format!("/{UNIT_DIR}/{unit}"),
+        host.path(&format!("{UNIT_DIR}/{dir}/{unit}")),
     )
     .unwrap();
 }
 
-/// As the role leaves it, with a guest on a vGPU that has a random UUID and an `auto` definition.
-fn laid_out() -> Host {
+/// Returns a host as the stackhpc.linux.vgpu Ansible role leaves it. A guest runs on a vGPU that
+/// has a random UUID and an `auto` mdevctl definition.
+fn host_set_up_by_ansible() -> Host {
     let (front, back) = REFERENCE.rsplit_once("index = 1").unwrap();
     let host = Host::converged("", &format!("{front}index = 1, uuid = '{UUID}'{back}"));
-    forget(&host);
+    delete_config_and_state(&host);
     let path = format!("etc/mdevctl.d/0000:65:00.5/{UUID}");
-    host.write(
-        &path,
-        fs::read_to_string(host.path(&path))
-            .unwrap()
-            .replace("manual", "auto"),
-    );
+    let manual = fs::read_to_string(host.path(&path)).unwrap();
+    host.write(&path, manual.replace("manual", "auto"));
     for unit in [
         &format!("nvidia-sriov-{MIG_GPU}.service"),
         "nvidia-mig-manager.service",
         &format!("nvidia-mdev@{UUID}.service"),
         "ssh.service",
     ] {
-        enable(&host, "multi-user.target.wants", unit);
+        enable_unit(&host, "multi-user.target.wants", unit);
     }
-    enable(
+    enable_unit(
         &host,
         "nvidia-mig-manager.service.requires",
         &format!("nvidia-sriov-{MIG_GPU}.service"),
@@ -51,34 +49,32 @@ fn laid_out() -> Host {
     host
 }
 
-/// What the earlier owners go by.
-fn theirs(host: &Host) -> Vec<(std::path::PathBuf, String)> {
-    let is_theirs = |path: &std::path::Path| {
-        [UNITS, "etc/mdevctl.d"]
+/// Returns the systemd units and mdevctl definitions that the earlier owners of the GPUs rely on.
+fn files_of_other_owners(host: &Host) -> Vec<(std::path::PathBuf, String)> {
+    let is_owner_file = |path: &std::path::Path| {
+        [UNIT_DIR, "etc/mdevctl.d"]
             .iter()
             .any(|dir| path.starts_with(host.path(dir)))
     };
     host.files()
         .into_iter()
-        .filter(|(path, _)| is_theirs(path))
+        .filter(|(path, _)| is_owner_file(path))
         .collect()
 }
 
 #[test]
 fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
-    let host = laid_out();
-    let (before, files, log, everything) = (
-        identities(&host),
-        theirs(&host),
-        host.driver_log(),
-        host.files(),
-    );
+    let host = host_set_up_by_ansible();
+    let before = listed_vgpus(&host);
+    let owner_files = files_of_other_owners(&host);
+    let log = host.driver_log();
+    let all_files = host.files();
     let shown = host
         .ok("adopt")
         .prints(&format!("uuid = \"{UUID}\""))
         .prints("Nothing was changed")
         .stdout;
-    assert!(host.files() == everything, "{shown}");
+    assert!(host.files() == all_files, "{shown}");
 
     let _daemon = Daemon::start(&host, "", "no config");
     let owners = json!([
@@ -92,14 +88,14 @@ fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
             .json()["owners"],
         owners
     );
-    let left: Vec<_> = theirs(&host)
+    let still_enabled: Vec<_> = files_of_other_owners(&host)
         .into_iter()
         .filter(|(path, text)| path.is_symlink() || text.contains("auto"))
         .collect();
     assert_eq!(
-        left,
+        still_enabled,
         [(
-            host.path(&format!("{UNITS}/multi-user.target.wants/ssh.service")),
+            host.path(&format!("{UNIT_DIR}/multi-user.target.wants/ssh.service")),
             String::new()
         )]
     );
@@ -112,16 +108,16 @@ fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
 
     host.ok("sim reboot");
     host.ok("apply");
-    assert_eq!(identities(&host), before);
+    assert_eq!(listed_vgpus(&host), before);
     let log = host.driver_log();
     host.ok("adopt --undo").prints("config.toml.handed-back-1");
     assert_eq!(
         (
-            theirs(&host),
+            files_of_other_owners(&host),
             states(&host.json("apply", 0)),
             host.driver_log()
         ),
-        (files, vec!["unmanaged"; 2], log)
+        (owner_files, vec!["unmanaged"; 2], log)
     );
     assert_eq!(
         (
@@ -135,9 +131,9 @@ fn a_live_host_is_adopted_rebooted_and_handed_back_with_no_device_changed() {
 
 #[test]
 fn the_owners_stay_until_vgpuctl_can_take_their_place() {
-    let host = laid_out();
-    let links = || {
-        theirs(&host)
+    let host = host_set_up_by_ansible();
+    let enabled_unit_count = || {
+        files_of_other_owners(&host)
             .iter()
             .filter(|(path, _)| path.is_symlink())
             .count()
@@ -158,17 +154,17 @@ fn the_owners_stay_until_vgpuctl_can_take_their_place() {
     host.run("adopt --yes")
         .exits(1)
         .says("the other owners are still enabled");
-    assert_eq!(links(), 5);
+    assert_eq!(enabled_unit_count(), 5);
     host.ok("sim fault clear");
     host.ok("adopt --yes");
-    assert_eq!((links(), identities(&host).len()), (1, 6));
+    assert_eq!((enabled_unit_count(), listed_vgpus(&host).len()), (1, 6));
 }
 
 #[test]
 fn a_config_in_place_is_kept_and_completed_and_a_script_of_the_operator_s_is_only_named() {
-    let host = laid_out();
-    let own = definition(SLICED_GPU, "equal_vgpus = 2");
-    host.configure(&own);
+    let host = host_set_up_by_ansible();
+    let existing_config = definition(SLICED_GPU, "equal_vgpus = 2");
+    host.configure(&existing_config);
     host.write(
         "etc/cron.d/gpus",
         "@reboot root /usr/lib/nvidia/sriov-manage -e ALL\n",
@@ -183,14 +179,14 @@ fn a_config_in_place_is_kept_and_completed_and_a_script_of_the_operator_s_is_onl
     );
     assert_eq!(
         fs::read_to_string(host.path("etc/vgpuctl/config.toml")).unwrap(),
-        own
+        existing_config
     );
     Daemon::start(&host, "", CONVERGED);
 }
 
 #[test]
 fn a_host_is_not_handed_back_to_owners_that_would_lose_a_guest_s_vgpu() {
-    let host = laid_out();
+    let host = host_set_up_by_ansible();
     host.ok("sim delete-guest render-1");
     host.ok("adopt --yes");
     host.configure(&retyped("nvidia-696"));
@@ -205,16 +201,16 @@ fn a_host_is_not_handed_back_to_owners_that_would_lose_a_guest_s_vgpu() {
 
 #[test]
 fn nova_s_classes_are_kept() {
-    let host = laid_out();
-    let lone = "[devices]\nenabled_mdev_types = nvidia-697\n[mdev_nvidia-697]\n\
+    let host = host_set_up_by_ansible();
+    let one_type_conf = "[devices]\nenabled_mdev_types = nvidia-697\n[mdev_nvidia-697]\n\
                 device_addresses = 0000:65:00.4,0000:65:00.5\nmdev_class = CUSTOM_HALF\n";
-    host.write("nova.conf", lone);
+    host.write("nova.conf", one_type_conf);
     host.run("adopt --yes --nova-conf host/nova.conf")
         .exits(2)
         .says("--nova-release");
     host.ok("adopt --nova-conf host/nova.conf --nova-release 28")
         .prints("nvidia-697 = \"VGPU\"");
-    host.write("nova.conf", format!("{lone}[devices]\nenabled_mdev_types = nvidia-697,nvidia-699\n[mdev_nvidia-699]\ndevice_addresses = 0000:17:00.7"));
+    host.write("nova.conf", format!("{one_type_conf}[devices]\nenabled_mdev_types = nvidia-697,nvidia-699\n[mdev_nvidia-699]\ndevice_addresses = 0000:17:00.7"));
     host.ok("adopt --yes --nova-conf host/nova.conf");
     host.ok("inventory")
         .prints("17_00_4  CUSTOM_NVIDIA_700")
@@ -244,8 +240,8 @@ fn units_that_have_not_done_their_work_are_not_disabled() {
             &definition(SLICED_GPU, "equal_vgpus = 2"),
         );
         host.ok("sim start-guest render-1 --vgpu 65:00.4");
-        forget(&host);
-        enable(&host, "multi-user.target.wants", unit);
+        delete_config_and_state(&host);
+        enable_unit(&host, "multi-user.target.wants", unit);
         host.ok("sim reboot");
         let before = host.files();
         host.run("adopt --yes")
@@ -257,11 +253,11 @@ fn units_that_have_not_done_their_work_are_not_disabled() {
 }
 
 #[test]
-fn a_gpu_that_was_ours_before_is_not_handed_back() {
+fn a_gpu_that_was_managed_before_the_adoption_is_not_handed_back() {
     let host = Host::reference();
     host.configure(&definition(SLICED_GPU, "equal_vgpus = 2"));
     host.ok("unmanage 17:00.0");
-    enable(
+    enable_unit(
         &host,
         "multi-user.target.wants",
         &format!("nvidia-sriov-{MIG_GPU}.service"),
@@ -277,10 +273,10 @@ fn a_gpu_that_was_ours_before_is_not_handed_back() {
 
 #[test]
 fn what_the_adoption_changes_or_leaves_behind_is_shown_first() {
-    let host = laid_out();
-    let second = "etc/mdevctl.d/0000:17:00.4/22222222-2222-4222-8222-222222222222";
+    let host = host_set_up_by_ansible();
+    let second_definition = "etc/mdevctl.d/0000:17:00.4/22222222-2222-4222-8222-222222222222";
     let text = r#"{"mdev_type": "nvidia-699", "start": "manual", "attrs": [{"foo/bar": "1"}]}"#;
-    host.write(second, text);
+    host.write(second_definition, text);
     host.configure(&definition(
         SLICED_GPU,
         "virtual_functions = [{ mdev_type = 697, index = 1 }]",
@@ -291,11 +287,14 @@ fn what_the_adoption_changes_or_leaves_behind_is_shown_first() {
         .says("delete the mdevctl definition");
     host.ok("adopt --yes");
     host.ok("adopt --undo");
-    assert_eq!(fs::read_to_string(host.path(second)).unwrap(), text);
+    assert_eq!(
+        fs::read_to_string(host.path(second_definition)).unwrap(),
+        text
+    );
 
     let host = Host::converged("", &definition(MIG_GPU, "virtual_functions = []"));
-    forget(&host);
-    enable(
+    delete_config_and_state(&host);
+    enable_unit(
         &host,
         "multi-user.target.wants",
         &format!("nvidia-sriov-manage@{MIG_GPU}.service"),
@@ -310,47 +309,47 @@ fn what_the_adoption_changes_or_leaves_behind_is_shown_first() {
 }
 
 /// Returns a host on which something else has made these vGPUs on the GPU at 17:00.0.
-fn with_foreign_vgpus(init_arguments: &str, layout: &str) -> Host {
+fn host_with_foreign_vgpus(init_arguments: &str, layout: &str) -> Host {
     let host = Host::converged(init_arguments, &definition(MIG_GPU, layout));
-    forget(&host);
+    delete_config_and_state(&host);
     host
 }
 
 #[track_caller]
-fn assert_refused(host: &Host, options: &str, cause: &str) {
+fn assert_adoption_refused(host: &Host, options: &str, cause: &str) {
     let before = host.files();
-    let ran = host
+    let output = host
         .run(&format!("adopt --yes --json {options}"))
         .exits(2)
         .says(cause);
-    assert_eq!(codes(&ran.json()), ["made-on-demand"]);
+    assert_eq!(codes(&output.json()), ["made-on-demand"]);
     assert!(host.files() == before);
 }
 
-const EVERY_PARENT: &str = "[devices]\nenabled_mdev_types = nvidia-694\n";
+const NOVA_CONF_FOR_EVERY_PARENT: &str = "[devices]\nenabled_mdev_types = nvidia-694\n";
 
 #[test]
 fn a_gpu_on_which_nova_would_make_more_mdevs_is_not_adopted() {
     let listed = format!(
-        "{EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4,0000:17:00.5,0000:17:00.6"
+        "{NOVA_CONF_FOR_EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4,0000:17:00.5,0000:17:00.6"
     );
     for (path, text, options) in [
-        ("etc/nova/nova.conf", EVERY_PARENT, ""),
+        ("etc/nova/nova.conf", NOVA_CONF_FOR_EVERY_PARENT, ""),
         ("etc/nova/nova.conf.d/gpu.conf", &listed, ""),
         ("etc/kolla/nova-compute/nova.conf", &listed, ""),
         ("elsewhere.conf", &listed, "--nova-conf host/elsewhere.conf"),
     ] {
-        let host = with_foreign_vgpus("", "vgpus = { nvidia-694 = 2 }");
+        let host = host_with_foreign_vgpus("", "vgpus = { nvidia-694 = 2 }");
         host.write(path, text);
-        assert_refused(&host, options, "`vgpus = { nvidia-694 = 8 }` fills the GPU");
+        assert_adoption_refused(&host, options, "`vgpus = { nvidia-694 = 8 }` fills the GPU");
         host.configure(&definition(MIG_GPU, "vgpus = { nvidia-694 = 8 }"));
         assert_eq!(
             codes(&host.json(&format!("adopt --yes {options}"), 0)),
             [""; 0]
         );
     }
-    for (init, layout, conf) in [
-        ("", "virtual_functions = []", EVERY_PARENT),
+    for (init_arguments, layout, conf) in [
+        ("", "virtual_functions = []", NOVA_CONF_FOR_EVERY_PARENT),
         (
             "--gpu t4@17:00.0",
             "vgpus = { T4-4Q = 1 }",
@@ -362,28 +361,28 @@ fn a_gpu_on_which_nova_would_make_more_mdevs_is_not_adopted() {
             "[devices]\nenabled_mdev_types = nvidia-699",
         ),
     ] {
-        let host = with_foreign_vgpus(init, layout);
+        let host = host_with_foreign_vgpus(init_arguments, layout);
         host.write("etc/nova/nova.conf", conf);
-        assert_refused(&host, "", "Nova makes mdevs on demand on 0000:17:00.0");
+        assert_adoption_refused(&host, "", "Nova makes mdevs on demand on 0000:17:00.0");
     }
 }
 
 #[test]
 fn a_gpu_on_which_nova_has_no_more_to_make_is_adopted() {
-    let full = with_foreign_vgpus("", "vgpus = { nvidia-694 = 8 }");
-    let vfio = with_foreign_vgpus("--interface vfio", "vgpus = { nvidia-694 = 2 }");
+    let full = host_with_foreign_vgpus("", "vgpus = { nvidia-694 = 8 }");
+    let vfio = host_with_foreign_vgpus("--interface vfio", "vgpus = { nvidia-694 = 2 }");
     for host in [full, vfio] {
-        host.write("etc/nova/nova.conf", EVERY_PARENT);
+        host.write("etc/nova/nova.conf", NOVA_CONF_FOR_EVERY_PARENT);
         host.ok("adopt --yes").prints("Adopted");
     }
-    let host = with_foreign_vgpus("", "vgpus = { nvidia-694 = 1 }");
+    let host = host_with_foreign_vgpus("", "vgpus = { nvidia-694 = 1 }");
     host.write("etc/nova/nova.conf", "[devices");
-    assert_refused(&host, "", "there is no telling");
+    assert_adoption_refused(&host, "", "there is no telling");
     host.write(
         "etc/nova/nova.conf",
-        format!("{EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4"),
+        format!("{NOVA_CONF_FOR_EVERY_PARENT}[mdev_nvidia-694]\ndevice_addresses = 0000:17:00.4"),
     );
-    assert_refused(&host, "", "--nova-release");
+    assert_adoption_refused(&host, "", "--nova-release");
     host.ok("adopt --yes --nova-release 2025.1")
         .prints("Adopted");
 }
@@ -397,14 +396,14 @@ fn a_platform_that_makes_its_own_vgpus_keeps_its_gpus() {
         ("var/snap/lxd/common/lxd/database/local.db", "LXD", 0),
         ("etc/vdsm/vdsm.conf", "oVirt", 0),
     ] {
-        let host = with_foreign_vgpus("", "equal_vgpus = 2");
+        let host = host_with_foreign_vgpus("", "equal_vgpus = 2");
         host.write(path, "");
-        assert_refused(&host, "", &format!("{name} makes vGPUs on demand"));
-        let host = with_foreign_vgpus("--interface vfio", "virtual_functions = []");
+        assert_adoption_refused(&host, "", &format!("{name} makes vGPUs on demand"));
+        let host = host_with_foreign_vgpus("--interface vfio", "virtual_functions = []");
         host.write(path, "");
         host.run("adopt").exits(status_under_vfio);
     }
-    let host = with_foreign_vgpus("", "passthrough = true");
+    let host = host_with_foreign_vgpus("", "passthrough = true");
     host.write("var/lib/incus/server.crt", "");
     host.ok("adopt --yes").prints("Adopted");
 }

@@ -1,4 +1,5 @@
-//! Where the config comes from, how its problems are shown, its limits, and the shipped examples.
+//! Tests of where the config comes from, how its problems are shown, its limits, and the shipped
+//! examples.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -8,13 +9,13 @@ use serde_json::json;
 use crate::harness::{
     Host, MIG_GPU, REFERENCE, SLICED_GPU, checkout, codes, definition, retyped, run, states,
 };
-use crate::reference::{identities, mdev_identities};
+use crate::reference::{listed_vgpus, reference_mdevs};
 
 #[test]
 fn every_example_converges_on_both_interfaces_or_says_which_it_needs() {
     let mut examples: Vec<_> = fs::read_dir(checkout().join("config"))
         .unwrap()
-        .map(|e| e.unwrap().path())
+        .map(|entry| entry.unwrap().path())
         .collect();
     examples.retain(|path| {
         path.extension()
@@ -22,22 +23,24 @@ fn every_example_converges_on_both_interfaces_or_says_which_it_needs() {
     });
     assert!(examples.iter().any(|path| path.ends_with("reference.toml")));
     for path in examples {
-        let (name, text) = (path.display(), fs::read_to_string(&path).unwrap());
-        let mut opening = text
+        let name = path.display();
+        let text = fs::read_to_string(&path).unwrap();
+        let mut header = text
             .lines()
             .take_while(|line| line.starts_with('#') || line.is_empty());
-        let init =
-            opening.find_map(|line| line.strip_prefix("# Try it: vgpuctl --sim DIR sim init"));
-        let init = init.unwrap_or_else(|| panic!("{name} opens with no `Try it` line"));
-        if init.contains("--interface") {
+        let init_arguments =
+            header.find_map(|line| line.strip_prefix("# Try it: vgpuctl --sim DIR sim init"));
+        let init_arguments =
+            init_arguments.unwrap_or_else(|| panic!("{name} opens with no `Try it` line"));
+        if init_arguments.contains("--interface") {
             assert!(
                 text.starts_with("# Needs "),
                 "{name} does not say in its first line which driver it needs"
             );
-            assert_converges(&path, init);
+            assert_converges(&path, init_arguments);
         } else {
-            assert_converges(&path, &format!("{init} --interface mdev"));
-            assert_converges(&path, &format!("{init} --interface vfio"));
+            assert_converges(&path, &format!("{init_arguments} --interface mdev"));
+            assert_converges(&path, &format!("{init_arguments} --interface vfio"));
         }
     }
 }
@@ -45,22 +48,31 @@ fn every_example_converges_on_both_interfaces_or_says_which_it_needs() {
 fn assert_converges(example: &Path, init_arguments: &str) {
     let name = format!("{} on {init_arguments}", example.display());
     let host = Host::simulated(init_arguments);
-    let ok = |verb: &str| run(host.command(verb).arg("--config").arg(example)).exits(0);
-    ok("validate --offline").prints("The config is valid");
-    ok("validate").prints("The config is valid");
-    // A pool of compute GPUs needs no VFs, and nothing is cut before a share asks.
+    let run_with_example =
+        |verb: &str| run(host.command(verb).arg("--config").arg(example)).exits(0);
+    run_with_example("validate --offline").prints("The config is valid");
+    run_with_example("validate").prints("The config is valid");
+    // A pool of compute GPUs needs no VFs, and no GPU is partitioned before a share needs it.
     let has_work = !example.ends_with("shares.toml");
-    assert_eq!(ok("apply --json").json()["changed"], has_work, "{name}");
-    let status = ok("status --check --json").json();
+    assert_eq!(
+        run_with_example("apply --json").json()["changed"],
+        has_work,
+        "{name}"
+    );
+    let status = run_with_example("status --check --json").json();
     assert!(states(&status).contains(&"converged"), "{name}: {status}");
-    assert_eq!(ok("apply --json").json()["changed"], false, "{name}");
+    assert_eq!(
+        run_with_example("apply --json").json()["changed"],
+        false,
+        "{name}"
+    );
 }
 
 #[test]
 fn the_config_may_be_drop_ins_a_file_a_directory_or_standard_input() {
-    let [first, second] =
-        [MIG_GPU, SLICED_GPU].map(|gpu| definition(gpu, "vgpus = { A100D-40C = 1 }"));
-    let whole = format!("{first}{second}");
+    let first = definition(MIG_GPU, "vgpus = { A100D-40C = 1 }");
+    let second = definition(SLICED_GPU, "vgpus = { A100D-40C = 1 }");
+    let combined = format!("{first}{second}");
     for (arguments, files) in [
         (
             "",
@@ -73,18 +85,17 @@ fn the_config_may_be_drop_ins_a_file_a_directory_or_standard_input() {
             "--config host/mine",
             vec![("mine/a.toml", &first), ("mine/b.toml", &second)],
         ),
-        ("--config host/mine.toml", vec![("mine.toml", &whole)]),
-        ("--config -", vec![("input", &whole)]),
+        ("--config host/mine.toml", vec![("mine.toml", &combined)]),
+        ("--config -", vec![("input", &combined)]),
     ] {
         let host = Host::simulated("");
         host.write("input", "");
-        files.iter().for_each(|(path, text)| host.write(path, text));
+        for (path, text) in files {
+            host.write(path, text);
+        }
         let input = File::open(host.path("input")).unwrap();
-        let report = run(host
-            .command(&format!("apply --json {arguments}"))
-            .stdin(input))
-        .exits(0)
-        .json();
+        let mut command = host.command(&format!("apply --json {arguments}"));
+        let report = run(command.stdin(input)).exits(0).json();
         assert_eq!(states(&report), ["converged"; 2], "{arguments}");
     }
 }
@@ -95,13 +106,13 @@ fn all_problems_are_shown_in_one_pass_with_their_lines() {
     host.configure(
         &(definition(MIG_GPU, "vgpus = { A100-40C = 1 }") + &definition(SLICED_GPU, "vgpu = {}")),
     );
-    let shown = host
+    let output = host
         .run("validate")
         .exits(2)
         .says("config.toml:3:")
         .says("3 | vgpus = { A100-40C = 1 }");
     assert_eq!(
-        shown
+        output
             .says("did you mean `A100D-40C`")
             .says("config.toml:6:")
             .says("`vgpus`")
@@ -111,9 +122,9 @@ fn all_problems_are_shown_in_one_pass_with_their_lines() {
 
     let report = host.json("validate", 2);
     assert_eq!(report["valid"], false);
-    let place = &report["problems"][0]["places"][0];
+    let location = &report["problems"][0]["places"][0];
     assert_eq!(
-        (&place["file"], &place["line"]),
+        (&location["file"], &location["line"]),
         (&json!("host/etc/vgpuctl/config.toml"), &json!(3))
     );
 }
@@ -121,7 +132,7 @@ fn all_problems_are_shown_in_one_pass_with_their_lines() {
 #[test]
 fn offline_validation_checks_only_what_needs_no_host() {
     let host = Host::simulated("");
-    for (config, offline, online) in [
+    for (config, offline_status, online_status) in [
         (REFERENCE.to_owned(), 0, 0),
         (retyped("nvidia-6970"), 0, 2),
         (definition(MIG_GPU, "vgpus = { A100D-40C = 3 }"), 0, 2),
@@ -130,7 +141,10 @@ fn offline_validation_checks_only_what_needs_no_host() {
         (definition(MIG_GPU, ""), 2, 2),
     ] {
         host.configure(&config);
-        for (verb, status) in [("validate --offline", offline), ("validate", online)] {
+        for (verb, status) in [
+            ("validate --offline", offline_status),
+            ("validate", online_status),
+        ] {
             assert_eq!(
                 host.json(verb, status)["valid"],
                 status == 0,
@@ -150,19 +164,27 @@ fn the_plan_names_the_winning_definition_and_what_it_shadows() {
     );
 }
 
-fn padded_to(bytes: usize) -> String {
+fn reference_padded_to(bytes: usize) -> String {
     format!("{REFERENCE}#{}\n", "x".repeat(bytes - REFERENCE.len() - 2))
 }
 
-fn definitions(count: usize) -> String {
-    let one = |n| definition(MIG_GPU, &format!("hostname = \"other-{n}\"\nvgpus = {{}}"));
-    (0..count).map(one).collect()
+fn definitions_for_other_hosts(count: usize) -> String {
+    let for_host = |index| {
+        definition(
+            MIG_GPU,
+            &format!("hostname = \"other-{index}\"\nvgpus = {{}}"),
+        )
+    };
+    (0..count).map(for_host).collect()
 }
 
 #[test]
 fn a_config_at_the_limits_is_accepted() {
     let host = Host::simulated("");
-    for config in [padded_to(1 << 20), definitions(1024)] {
+    for config in [
+        reference_padded_to(1 << 20),
+        definitions_for_other_hosts(1024),
+    ] {
         host.configure(&config);
         host.ok("validate --offline");
         host.ok("validate");
@@ -174,8 +196,8 @@ fn a_config_beyond_a_limit_exits_2_and_changes_nothing() {
     let host = Host::reference();
     let log = host.driver_log();
     for (config, cause) in [
-        (padded_to((1 << 20) + 1), "1 MiB"),
-        (definitions(1025), "1024"),
+        (reference_padded_to((1 << 20) + 1), "1 MiB"),
+        (definitions_for_other_hosts(1025), "1024"),
         (
             format!("a = {}{}", "[".repeat(100_000), "]".repeat(100_000)),
             "config.toml:1",
@@ -216,5 +238,5 @@ fn a_broken_config_costs_no_vgpu_at_the_next_boot() {
     host.configure("[[vgpu_definitions]\n");
     host.ok("sim reboot");
     host.run("apply").exits(2).says("config.toml:1");
-    assert_eq!(identities(&host), mdev_identities());
+    assert_eq!(listed_vgpus(&host), reference_mdevs());
 }

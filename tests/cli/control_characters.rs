@@ -1,23 +1,24 @@
-//! Names from outside cannot steer a terminal or a log.
+//! Tests that a name from outside cannot control a terminal or forge a line of a log.
 
 use std::fs;
 
 use crate::harness::{Host, Ran, definition};
-use crate::import::import;
+use crate::import::import_yaml;
 
-/// A right-to-left override, an isolate, a C1 control sequence introducer, and a line separator.
-const CONTROLS: [char; 4] = ['\u{202e}', '\u{2067}', '\u{9b}', '\u{2028}'];
+/// The characters are a right-to-left override, an isolate, a C1 control sequence introducer, and
+/// a line separator.
+const CONTROL_CHARACTERS: [char; 4] = ['\u{202e}', '\u{2067}', '\u{9b}', '\u{2028}'];
 
-fn name() -> String {
-    format!("guest{}31m", String::from_iter(CONTROLS))
+fn name_with_controls() -> String {
+    format!("guest{}31m", String::from_iter(CONTROL_CHARACTERS))
 }
 
 #[track_caller]
-fn assert_escaped(ran: &Ran) {
-    let printed = format!("{}{}", ran.stdout, ran.stderr);
+fn assert_escaped(output: &Ran) {
+    let printed = format!("{}{}", output.stdout, output.stderr);
     assert!(
-        !printed.contains(CONTROLS) && printed.to_lowercase().contains("202e"),
-        "{ran}"
+        !printed.contains(CONTROL_CHARACTERS) && printed.to_lowercase().contains("202e"),
+        "{output}"
     );
 }
 
@@ -31,7 +32,10 @@ fn a_guest_s_name_is_escaped_by_every_verb_and_kept_in_json() {
     host.ok("sim stop-guest tenant");
     let domain = "etc/libvirt/qemu/tenant.xml";
     let xml = fs::read_to_string(host.path(domain)).unwrap();
-    host.write(domain, xml.replace(">tenant<", &format!(">{}<", name())));
+    host.write(
+        domain,
+        xml.replace(">tenant<", &format!(">{}<", name_with_controls())),
+    );
     host.configure(&definition("17:00.0", "vgpus = { L40S-48Q = 1 }"));
     for verb in [
         "status",
@@ -45,12 +49,8 @@ fn a_guest_s_name_is_escaped_by_every_verb_and_kept_in_json() {
     ] {
         assert_escaped(&host.run(verb));
     }
-    assert!(
-        host.run("--json status")
-            .json()
-            .to_string()
-            .contains(&name())
-    );
+    let status = host.run("--json status").json();
+    assert!(status.to_string().contains(&name_with_controls()));
 }
 
 #[test]
@@ -58,21 +58,15 @@ fn a_line_of_a_config_or_an_import_is_escaped() {
     let host = Host::simulated("");
     host.configure(&format!(
         "host.stop_units = 1.5e # {}\n\"{}\" = 1",
-        name(),
-        name()
+        name_with_controls(),
+        name_with_controls()
     ));
-    assert!(
-        !host
-            .run("validate")
-            .exits(2)
-            .says("config.toml:1")
-            .stderr
-            .contains(CONTROLS)
-    );
+    let validation = host.run("validate").exits(2).says("config.toml:1");
+    assert!(!validation.stderr.contains(CONTROL_CHARACTERS));
     let yaml = "vgpu_definitions: [{pci_address: '17:00.0', \"a\\u202eb\": 1, mig_devices: {\"1g.10gb\\u202e\": 1}}]";
-    let ran = import(&host, "ansible", yaml).exits(0);
-    assert_escaped(&ran);
-    host.configure(&ran.stdout);
+    let output = import_yaml(&host, "ansible", yaml).exits(0);
+    assert_escaped(&output);
+    host.configure(&output.stdout);
     host.ok("validate");
 }
 
@@ -81,19 +75,18 @@ fn the_log_has_one_line_for_each_entry() {
     let host = Host::simulated("--gpu t4@17:00.0");
     let nova = format!(
         "[nova]\nconfig_file = '/a.conf'\non_change = \"echo {}\\nforged\"\n",
-        name()
+        name_with_controls()
     );
     host.configure(&(definition("17:00.0", "equal_vgpus = 2") + &nova));
-    let ran = host.ok("apply");
-    assert_escaped(&ran);
-    assert!(!ran.stderr.contains("\nforged"), "{ran}");
+    let output = host.ok("apply");
+    assert_escaped(&output);
+    assert!(!output.stderr.contains("\nforged"), "{output}");
 }
 
 #[test]
 fn the_stand_in_for_mdevctl_escapes_what_a_definition_holds() {
     let host = Host::simulated("--gpu t4@17:00.0");
-    let definition =
-        serde_json::json!({"mdev_type": name(), "start": "manual", "attrs": [{"a": name()}]});
+    let definition = serde_json::json!({"mdev_type": name_with_controls(), "start": "manual", "attrs": [{"a": name_with_controls()}]});
     host.write(
         "etc/mdevctl.d/0000:17:00.0/11111111-1111-4111-8111-111111111111",
         definition.to_string(),
@@ -101,5 +94,5 @@ fn the_stand_in_for_mdevctl_escapes_what_a_definition_holds() {
     assert_escaped(&host.ok("mdevctl list --defined --verbose"));
     let dumped = host.ok("mdevctl list --defined --dumpjson");
     assert_escaped(&dumped);
-    assert!(dumped.json().to_string().contains(&name()));
+    assert!(dumped.json().to_string().contains(&name_with_controls()));
 }

@@ -1,11 +1,11 @@
-//! `cordon`, `uncordon` and `hostdev`.
+//! Tests of `cordon`, `uncordon` and `hostdev`.
 
 use serde_json::json;
 
 use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition};
-use crate::nova_files::{CONF, read, restarts, with_nova};
+use crate::nova_files::{NOVA_CONF_FILE, nova_restart_count, read_host_file, with_nova_table};
 
-fn providers(host: &Host) -> usize {
+fn provider_count(host: &Host) -> usize {
     host.json("inventory", 0)["providers"]
         .as_object()
         .unwrap()
@@ -14,19 +14,17 @@ fn providers(host: &Host) -> usize {
 
 #[test]
 fn a_cordon_withdraws_from_nova_outlasts_a_reboot_and_touches_no_guest() {
-    let host = Host::converged("", &with_nova(REFERENCE));
+    let host = Host::converged("", &with_nova_table(REFERENCE));
     host.ok("sim start-guest render-1 --vgpu 0000:17:00.7");
-    let (uuid, whole) = (
-        host.json("status", 0)["gpus"][0]["vgpus"][3]["uuid"].take(),
-        read(&host, CONF),
-    );
+    let uuid = host.json("status", 0)["gpus"][0]["vgpus"][3]["uuid"].take();
+    let uncordoned_conf = read_host_file(&host, NOVA_CONF_FILE);
     host.ok("cordon 17:00.7")
         .prints("provider list --name gpu01_pci_0000_17_00_7 ");
     assert_eq!(
         (
-            providers(&host),
-            restarts(&host),
-            read(&host, CONF).contains("699")
+            provider_count(&host),
+            nova_restart_count(&host),
+            read_host_file(&host, NOVA_CONF_FILE).contains("699")
         ),
         (5, 2, false)
     );
@@ -35,7 +33,7 @@ fn a_cordon_withdraws_from_nova_outlasts_a_reboot_and_touches_no_guest() {
     host.ok("apply");
     let vgpu = host.json("status", 0)["gpus"][0]["vgpus"][3].take();
     assert_eq!(
-        (providers(&host), &vgpu["uuid"], &vgpu["cordoned"]),
+        (provider_count(&host), &vgpu["uuid"], &vgpu["cordoned"]),
         (3, &uuid, &json!(true))
     );
     host.ok("status").prints("kept from Nova: 0000:17:00.7");
@@ -43,20 +41,23 @@ fn a_cordon_withdraws_from_nova_outlasts_a_reboot_and_touches_no_guest() {
 
     host.ok("uncordon 17:00.7");
     host.ok("uncordon 65:00.0");
-    assert_eq!((providers(&host), read(&host, CONF)), (6, whole));
+    assert_eq!(
+        (provider_count(&host), read_host_file(&host, NOVA_CONF_FILE)),
+        (6, uncordoned_conf)
+    );
     host.run("cordon 99:00.0").exits(2);
     host.assert_no_harm();
 }
 
 #[test]
-fn without_kept_files_it_says_all_that_is_still_to_do() {
-    for (init, steps) in [("", 3), ("--interface vfio", 2)] {
-        let host = Host::converged(init, &definition(SLICED_GPU, "equal_vgpus = 2"));
+fn without_nova_files_to_write_cordon_lists_all_that_is_still_to_do() {
+    for (init_arguments, step_count) in [("", 3), ("--interface vfio", 2)] {
+        let host = Host::converged(init_arguments, &definition(SLICED_GPU, "equal_vgpus = 2"));
         host.write("etc/nova/nova.conf", host.ok("nova config").stdout);
         let to_do = host.json("cordon 65:00.4", 0)["to_do"].take();
         assert_eq!(
             (to_do.as_array().unwrap().len(), &to_do[1]),
-            (steps, &json!("restart nova-compute"))
+            (step_count, &json!("restart nova-compute"))
         );
         host.nova_check("")
             .exits(4)
@@ -68,7 +69,10 @@ fn without_kept_files_it_says_all_that_is_still_to_do() {
 
 #[test]
 fn an_entry_in_the_operator_s_own_file_is_still_to_be_taken_out() {
-    let host = Host::converged("", &with_nova(&definition(SLICED_GPU, "equal_vgpus = 2")));
+    let host = Host::converged(
+        "",
+        &with_nova_table(&definition(SLICED_GPU, "equal_vgpus = 2")),
+    );
     host.write("etc/nova/nova.conf", host.ok("nova config").stdout);
     host.ok("cordon 65:00.0")
         .prints("take it out of Nova's other files")
@@ -77,9 +81,9 @@ fn an_entry_in_the_operator_s_own_file_is_still_to_be_taken_out() {
 
 #[test]
 fn a_corrupt_list_of_cordons_is_reported_and_offers_nothing_anew() {
-    let host = Host::converged("", &with_nova(REFERENCE));
+    let host = Host::converged("", &with_nova_table(REFERENCE));
     host.ok("cordon 65:00.0");
-    let before = read(&host, CONF);
+    let before = read_host_file(&host, NOVA_CONF_FILE);
     host.lose_copies();
     host.write("var/lib/vgpuctl/cordons.json", "{");
     for verb in ["apply", "nova config", "cordon 17:00.4"] {
@@ -87,8 +91,8 @@ fn a_corrupt_list_of_cordons_is_reported_and_offers_nothing_anew() {
     }
     assert_eq!(
         (
-            read(&host, CONF),
-            read(&host, "var/lib/vgpuctl/cordons.json")
+            read_host_file(&host, NOVA_CONF_FILE),
+            read_host_file(&host, "var/lib/vgpuctl/cordons.json")
         ),
         (before, "{".into())
     );
@@ -97,7 +101,7 @@ fn a_corrupt_list_of_cordons_is_reported_and_offers_nothing_anew() {
 #[test]
 fn hostdev_prints_xml_that_claims_the_device() {
     let halves = definition(SLICED_GPU, "equal_vgpus = 2");
-    for (init, config, argument, text) in [
+    for (init_arguments, config, argument, text) in [
         (
             "",
             &halves,
@@ -123,7 +127,7 @@ fn hostdev_prints_xml_that_claims_the_device() {
             "type='pci' managed='no'",
         ),
     ] {
-        let host = Host::converged(init, config);
+        let host = Host::converged(init_arguments, config);
         let xml = host.ok(&format!("hostdev {argument}")).prints(text).stdout;
         host.write(
             "etc/libvirt/qemu/a.xml",

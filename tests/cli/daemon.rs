@@ -1,24 +1,24 @@
-//! The daemon, on a simulated host.
+//! Tests of the daemon on a simulated host.
 
 use nix::sys::signal::Signal;
 
 use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, retyped, states};
-use crate::reference::{identities, mdev_identities};
+use crate::reference::{listed_vgpus, reference_mdevs};
 use crate::running::{CONVERGED, Daemon};
 
 const SOCKET: &str = "run/vgpuctl/api.sock";
 
-fn configured() -> Host {
+fn host_with_reference_config() -> Host {
     let host = Host::simulated("");
     host.configure(REFERENCE);
     host
 }
 
 #[test]
-fn it_converges_at_start_and_on_sighup() {
-    let host = configured();
+fn the_daemon_converges_at_start_and_on_sighup() {
+    let host = host_with_reference_config();
     let daemon = Daemon::start(&host, "", CONVERGED);
-    assert_eq!(identities(&host), mdev_identities());
+    assert_eq!(listed_vgpus(&host), reference_mdevs());
 
     host.configure(&retyped("nvidia-694"));
     host.run("plan --check").exits(4);
@@ -29,7 +29,7 @@ fn it_converges_at_start_and_on_sighup() {
 
 #[test]
 fn a_bad_config_on_sighup_is_logged_and_changes_nothing() {
-    let host = configured();
+    let host = host_with_reference_config();
     let daemon = Daemon::start(&host, "", CONVERGED);
     let log = host.driver_log();
     host.configure("[[");
@@ -69,24 +69,24 @@ fn apply_has_the_daemon_do_the_work_and_reports_its_result() {
 
 #[test]
 fn apply_refuses_a_config_other_than_the_daemon_s() {
-    let host = configured();
+    let host = host_with_reference_config();
     let _daemon = Daemon::start(&host, "", CONVERGED);
     host.write("other.toml", retyped("nvidia-694"));
-    for other in ["host/other.toml", "-"] {
+    for other_config in ["host/other.toml", "-"] {
         assert_eq!(
-            codes(&host.json(&format!("apply --config {other}"), 2)),
+            codes(&host.json(&format!("apply --config {other_config}"), 2)),
             ["other-config"]
         );
     }
-    assert_eq!(identities(&host), mdev_identities());
-    for same in ["host/etc/vgpuctl", "./host/etc/../etc/vgpuctl/config.toml"] {
-        host.ok(&format!("apply --config {same}"));
+    assert_eq!(listed_vgpus(&host), reference_mdevs());
+    for same_config in ["host/etc/vgpuctl", "./host/etc/../etc/vgpuctl/config.toml"] {
+        host.ok(&format!("apply --config {same_config}"));
     }
 }
 
 #[test]
 fn a_second_daemon_is_refused_and_the_first_serves_on() {
-    let host = configured();
+    let host = host_with_reference_config();
     let daemon = Daemon::start(&host, "", CONVERGED);
     assert_eq!(codes(&host.json("daemon", 1)), ["daemon-running"]);
     host.ok("apply");
@@ -94,7 +94,7 @@ fn a_second_daemon_is_refused_and_the_first_serves_on() {
 }
 
 #[test]
-fn with_no_config_it_says_so_and_keeps_serving() {
+fn with_no_config_the_daemon_says_so_and_keeps_serving() {
     let host = Host::simulated("");
     let daemon = Daemon::start(&host, "", "no config in");
     host.ok("apply")
@@ -105,7 +105,7 @@ fn with_no_config_it_says_so_and_keeps_serving() {
 }
 
 #[test]
-fn with_no_gpu_it_says_so_and_keeps_serving() {
+fn with_no_gpu_the_daemon_says_so_and_keeps_serving() {
     let host = Host::bare("--root");
     let daemon = Daemon::start(&host, "", "no GPU on this host");
     host.ok("apply").prints("There is no GPU on this host.\n");
@@ -113,20 +113,28 @@ fn with_no_gpu_it_says_so_and_keeps_serving() {
 }
 
 #[test]
-fn starting_and_stopping_it_changes_no_converged_gpu() {
+fn starting_and_stopping_the_daemon_changes_no_converged_gpu() {
     let host = Host::reference();
     let log = host.driver_log();
     // The socket that SIGKILL leaves behind must mislead neither `apply` nor the next daemon.
-    for (with, status) in [
+    for (stop_signal, status) in [
         (Signal::SIGKILL, None),
         (Signal::SIGTERM, Some(0)),
         (Signal::SIGINT, Some(0)),
     ] {
         let daemon = Daemon::start(&host, "", CONVERGED);
         assert!(host.path(SOCKET).exists());
-        assert_eq!(daemon.stop(with).status.code(), status, "{with}");
-        assert_eq!(host.path(SOCKET).exists(), status.is_none(), "{with}");
+        assert_eq!(
+            daemon.stop(stop_signal).status.code(),
+            status,
+            "{stop_signal}"
+        );
+        assert_eq!(
+            host.path(SOCKET).exists(),
+            status.is_none(),
+            "{stop_signal}"
+        );
         host.ok("apply");
-        assert_eq!(host.driver_log(), log, "{with}");
+        assert_eq!(host.driver_log(), log, "{stop_signal}");
     }
 }

@@ -1,61 +1,67 @@
-//! `doctor`: each check has a fault that trips it and no other.
+//! Tests of `doctor`. Each check has a fault that makes it, and no other check, fail or warn.
 
 use std::collections::BTreeSet;
 
-use crate::adopt::enable;
-use crate::harness::{Host, REFERENCE, each, items};
+use crate::adopt::enable_unit;
+use crate::harness::{Host, REFERENCE, definition, each, items};
 
-/// The checks that are not content, each with all that it says.
-fn tripped(host: &Host) -> Vec<(String, String)> {
-    let ran = host.run("doctor --json");
-    let checks = ran.json()["checks"].take();
-    ran.exits(each(&checks, "result").contains(&"failed").into());
-    let discontent = items(&checks)
-        .iter()
-        .filter(|check| check["result"] == "failed" || check["result"] == "warning");
-    let discontent = discontent.inspect(|check| {
-        assert!(check["next_step"].is_string() && !items(&check["evidence"]).is_empty())
-    });
-    discontent
-        .map(|check| {
-            (
-                check["name"].as_str().unwrap().to_owned(),
-                check.to_string(),
-            )
-        })
-        .collect()
+/// A check of `doctor` that has failed or warned.
+#[derive(Debug, PartialEq)]
+struct FailingCheck {
+    name: String,
+    /// This field holds the check's whole entry in the report, as JSON text.
+    json: String,
+}
+
+/// Runs `doctor`, and returns the checks that fail or warn.
+fn failing_checks(host: &Host) -> Vec<FailingCheck> {
+    let output = host.run("doctor --json");
+    let checks = output.json()["checks"].take();
+    let has_failed = each(&checks, "result").contains(&"failed");
+    output.exits(if has_failed { 1 } else { 0 });
+    let mut failing = Vec::new();
+    for check in items(&checks) {
+        if check["result"] == "failed" || check["result"] == "warning" {
+            assert!(check["next_step"].is_string() && !items(&check["evidence"]).is_empty());
+            failing.push(FailingCheck {
+                name: check["name"].as_str().unwrap().to_owned(),
+                json: check.to_string(),
+            });
+        }
+    }
+    failing
 }
 
 #[test]
-fn a_sound_host_passes_and_is_not_written_to() {
-    let guest = Host::reference();
-    guest.ok("sim start-guest render-1 --vgpu 0000:17:00.4");
+fn a_healthy_host_passes_and_is_not_written_to() {
+    let host_with_guest = Host::reference();
+    host_with_guest.ok("sim start-guest render-1 --vgpu 0000:17:00.4");
     for host in [
-        guest,
+        host_with_guest,
         Host::simulated(""),
         Host::converged("--interface vfio", REFERENCE),
         Host::simulated("--gpu t4@3b:00.0 --gpu gvt-g@00:02.0"),
         Host::bare("--root"),
     ] {
         let before = host.files();
-        assert_eq!(tripped(&host), []);
+        assert_eq!(failing_checks(&host), []);
         assert!(host.files() == before);
     }
 }
 
 #[test]
-fn each_fault_trips_its_own_check_alone() {
+fn each_fault_is_reported_by_its_own_check_alone() {
     let mdev = "/sys/bus/mdev/devices/dd6fb582-c587-5602-8c50-5145c69f3074";
     let lose_mdev =
         format!("start-guest render-1 --vgpu 17:00.4; stop-guest render-1; write {mdev}/remove 1");
-    let mut covered = BTreeSet::new();
-    let mut assert_trips = |host: &Host, name: &'static str, text: &str| {
-        let found = tripped(host);
+    let mut covered_checks = BTreeSet::new();
+    let mut assert_only_failing_check = |host: &Host, name: &'static str, text: &str| {
+        let failing = failing_checks(host);
         assert!(
-            matches!(&found[..], [(own, said)] if own == name && said.contains(text)),
-            "{name}, {text}: {found:#?}"
+            matches!(&failing[..], [check] if check.name == name && check.json.contains(text)),
+            "{name}, {text}: {failing:#?}"
         );
-        covered.insert(name);
+        covered_checks.insert(name);
     };
     for (commands, name, text) in [
         ("fault no-iommu", "iommu", "intel_iommu=on"),
@@ -128,72 +134,80 @@ fn each_fault_trips_its_own_check_alone() {
         (&lose_mdev, "guest-devices", "guest render-1 names"),
     ] {
         let host = Host::reference();
-        commands
-            .split("; ")
-            .for_each(|command| _ = host.ok(&format!("sim {command}")));
-        assert_trips(&host, name, text);
+        for command in commands.split("; ") {
+            host.ok(&format!("sim {command}"));
+        }
+        assert_only_failing_check(&host, name, text);
     }
 
     let host = Host::reference();
-    enable(
+    enable_unit(
         &host,
         "multi-user.target.wants",
         "pve-nvidia-sriov@ALL.service",
     );
-    assert_trips(&host, "rival-units", "pve-nvidia-sriov@ALL.service");
+    assert_only_failing_check(&host, "rival-units", "pve-nvidia-sriov@ALL.service");
     let host = Host::reference();
     host.write(
         "etc/mdevctl.d/0000:17:00.4/11111111-1111-1111-1111-111111111111",
         "",
     );
-    assert_trips(&host, "libvirt-mdevctl", "hides every definition");
+    assert_only_failing_check(&host, "libvirt-mdevctl", "hides every definition");
     let host = Host::reference();
-    enable(&host, "multi-user.target.wants", "site.service");
+    enable_unit(&host, "multi-user.target.wants", "site.service");
     host.write(
         "etc/systemd/system/site.service",
         "[Service]\nExecStart=-/bin/sh /opt/gpus.sh",
     );
     host.write("opt/gpus.sh", "/usr/lib/nvidia/sriov-manage -e ALL");
-    assert_trips(&host, "rival-units", "opt/gpus.sh");
+    assert_only_failing_check(&host, "rival-units", "opt/gpus.sh");
     let host = Host::reference();
     host.configure("[[");
-    assert_trips(&host, "config", "config.toml:1");
-    assert_trips(
+    assert_only_failing_check(&host, "config", "config.toml:1");
+    assert_only_failing_check(
         &Host::simulated("--interface compute"),
         "driver",
         "makes no vGPUs",
     );
-    let bare = crate::harness::definition("17:00.0", "mig_devices = {}\nvirtual_functions = []");
-    assert_trips(&Host::converged("", &bare), "vgpu-types", "no MIG instance");
+    let without_instances = definition("17:00.0", "mig_devices = {}\nvirtual_functions = []");
+    assert_only_failing_check(
+        &Host::converged("", &without_instances),
+        "vgpu-types",
+        "no MIG instance",
+    );
 
-    let impatient = Host::converged("", &format!("{REFERENCE}[host]\ndeadline = 30"));
-    impatient.configure(&format!("{REFERENCE}[host]\ndeadline = 10"));
-    assert_trips(&impatient, "persistence-mode", "can take 6s");
-    impatient.ok("sim set persistence-mode");
-    assert_eq!(tripped(&impatient), []);
+    let host_with_short_deadline =
+        Host::converged("", &format!("{REFERENCE}[host]\ndeadline = 30"));
+    host_with_short_deadline.configure(&format!("{REFERENCE}[host]\ndeadline = 10"));
+    assert_only_failing_check(&host_with_short_deadline, "persistence-mode", "can take 6s");
+    host_with_short_deadline.ok("sim set persistence-mode");
+    assert_eq!(failing_checks(&host_with_short_deadline), []);
     let host = Host::simulated("--interface vfio");
     host.ok("sim set libvirt 9.6.0 --qemu 8.2.2");
-    assert_trips(&host, "libvirt-version", "libvirt 9.6.0 starts no guest");
+    assert_only_failing_check(&host, "libvirt-version", "libvirt 9.6.0 starts no guest");
 
     let (host, _daemon, _) = crate::pools::lab("--interface compute --gpu t4@0000:3b:00.0", "");
     host.ok("share create a --percent 5 --memory 1GiB");
-    // Otherwise the daemon would report the share as well.
+    // Without the pause, the daemon would report the share as well.
     host.ok("pause");
     host.ok("sim fault no-mps");
-    assert_trips(&host, "shares", "MPS does not run on 0000:3b:00.0");
+    assert_only_failing_check(&host, "shares", "MPS does not run on 0000:3b:00.0");
 
     let (host, _daemon, _) = crate::pools::lab("", "");
     host.ok("sim fault fail create-vgpu");
     host.run("partition create a --memory 20").exits(1);
     host.ok("sim fault clear");
     host.ok("apply");
-    assert_trips(&host, "pools", "1 partition in error");
+    assert_only_failing_check(&host, "pools", "1 partition in error");
     let host = Host::reference();
     host.write("var/lib/vgpuctl/gpus/0000:17:00.0.json", "");
-    assert_trips(&host, "stored-state", "0000:17:00.0.json is damaged");
+    assert_only_failing_check(&host, "stored-state", "0000:17:00.0.json is damaged");
 
-    let all = Host::simulated("").json("doctor", 0)["checks"].take();
-    assert_eq!(covered, each(&all, "name").into_iter().collect());
+    let all_checks = Host::simulated("").json("doctor", 0)["checks"].take();
+    assert_eq!(
+        covered_checks,
+        each(&all_checks, "name").into_iter().collect()
+    );
 }
 
 #[test]
@@ -205,7 +219,7 @@ fn a_unit_that_may_be_stopped_is_no_blocker() {
 
 #[test]
 fn libvirt_and_qemu_are_held_to_what_vendor_vfio_and_live_migration_need_also_in_a_container() {
-    let vgpus = crate::harness::definition("17:00.0", "equal_vgpus = 2");
+    let vgpus = definition("17:00.0", "equal_vgpus = 2");
     for (versions, is_live_migratable, too_old) in [
         ("9.6.0 --qemu 8.2.2", false, Some("libvirt 9.6.0")),
         ("9.7.0 --qemu 7.2.0", false, None),
@@ -222,21 +236,21 @@ fn libvirt_and_qemu_are_held_to_what_vendor_vfio_and_live_migration_need_also_in
         host.ok("sim set libvirt 11.0.0 --qemu 10.0.0");
         host.ok(&format!("sim set libvirt {versions}"));
         host.write("etc/nova/nova.conf", host.ok("nova config").stdout);
-        let found = tripped(&host);
+        let failing = failing_checks(&host);
         match too_old {
             None => {
-                assert_eq!(found, []);
+                assert_eq!(failing, []);
                 host.nova_check("").exits(0);
             }
             Some(text) => {
                 assert!(
-                    matches!(&found[..], [(_, said)] if said.contains(text)),
-                    "{found:?}"
+                    matches!(&failing[..], [check] if check.json.contains(text)),
+                    "{failing:?}"
                 );
                 // The tag in Nova's own file counts too.
                 host.configure(&vgpus);
                 host.nova_check("").exits(4).prints(text);
-                assert_eq!(tripped(&host), found);
+                assert_eq!(failing_checks(&host), failing);
             }
         }
     }

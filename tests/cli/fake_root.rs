@@ -1,5 +1,5 @@
-//! `--root` on a tree of ordinary files. Unlike the simulator, this goes through real system calls
-//! and the real worker process.
+//! Tests of `--root` on a tree of ordinary files. Unlike the simulator, such a tree is reached
+//! through real system calls and the real worker process.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -9,15 +9,15 @@ use nix::sys::stat::Mode;
 use serde_json::json;
 
 use crate::harness::{Host, codes, definition, each, states};
-use crate::reference::identities;
+use crate::reference::listed_vgpus;
 
 pub const FIRST: &str = "0000:01:00.0";
-const SECOND: &str = "0000:02:00.0";
-const TYPE: &str = "i915-GVTg_V5_4";
-const CAPACITY: usize = 4;
+const SECOND_GPU: &str = "0000:02:00.0";
+const MDEV_TYPE: &str = "i915-GVTg_V5_4";
+const MDEVS_PER_GPU: usize = 4;
 
-/// Another vendor's GPUs, each a plain mdev parent. There is no NVML. `create` is a FIFO, so that a
-/// write to it blocks until someone plays the driver.
+/// Creates a fake root with another vendor's GPUs, each a plain mdev parent. There is no NVML.
+/// `create` is a FIFO, so a write to it blocks until `spawn_fake_driver` reads it.
 pub fn host_with(gpus: &[&str]) -> Host {
     let host = Host::bare("--root");
     for dir in ["proc/1/fd", "sys/bus/mdev", "sys/bus/pci/drivers/i915"] {
@@ -26,7 +26,7 @@ pub fn host_with(gpus: &[&str]) -> Host {
     host.write("proc/sys/kernel/hostname", "fake\n");
     for gpu in gpus {
         let device = format!("sys/bus/pci/devices/{gpu}");
-        let kind = format!("{device}/mdev_supported_types/{TYPE}");
+        let type_dir = format!("{device}/mdev_supported_types/{MDEV_TYPE}");
         for (file, text) in [
             ("class", "0x030000\n"),
             ("vendor", "0x8086\n"),
@@ -35,32 +35,33 @@ pub fn host_with(gpus: &[&str]) -> Host {
             host.write(&format!("{device}/{file}"), text);
         }
         symlink("../../drivers/i915", host.path(&format!("{device}/driver"))).unwrap();
-        host.write(&format!("{kind}/name"), "GVTg_V5_4\n");
+        host.write(&format!("{type_dir}/name"), "GVTg_V5_4\n");
         host.write(
-            &format!("{kind}/available_instances"),
-            format!("{CAPACITY}\n"),
+            &format!("{type_dir}/available_instances"),
+            format!("{MDEVS_PER_GPU}\n"),
         );
-        nix::unistd::mkfifo(&host.path(&format!("{kind}/create")), Mode::S_IRWXU).unwrap();
+        nix::unistd::mkfifo(&host.path(&format!("{type_dir}/create")), Mode::S_IRWXU).unwrap();
     }
     host
 }
 
-/// Makes an mdev for each of so many writes to `create`.
-pub fn play_driver(host: &Host, gpu: &str, writes: usize) -> JoinHandle<()> {
+/// Starts a thread that acts as the driver. It creates an mdev for each of the next `writes` writes
+/// to `create`.
+pub fn spawn_fake_driver(host: &Host, gpu: &str, writes: usize) -> JoinHandle<()> {
     let device = host.path(&format!("sys/bus/pci/devices/{gpu}"));
     std::thread::spawn(move || {
-        let kind = device.join("mdev_supported_types").join(TYPE);
-        for made in 1..=writes {
-            let mdev = device.join(fs::read_to_string(kind.join("create")).unwrap().trim());
+        let type_dir = device.join("mdev_supported_types").join(MDEV_TYPE);
+        for created in 1..=writes {
+            let mdev = device.join(fs::read_to_string(type_dir.join("create")).unwrap().trim());
             fs::write(
-                kind.join("available_instances"),
-                format!("{}\n", CAPACITY - made),
+                type_dir.join("available_instances"),
+                format!("{}\n", MDEVS_PER_GPU - created),
             )
             .unwrap();
             fs::create_dir(&mdev).unwrap();
-            // Last, because this is what the writer waits for.
+            // The link is created last, because the writer waits for it.
             symlink(
-                format!("../mdev_supported_types/{TYPE}"),
+                format!("../mdev_supported_types/{MDEV_TYPE}"),
                 mdev.join("mdev_type"),
             )
             .unwrap();
@@ -68,14 +69,14 @@ pub fn play_driver(host: &Host, gpu: &str, writes: usize) -> JoinHandle<()> {
     })
 }
 
-pub fn asking_for(gpu: &str, count: usize) -> String {
-    definition(gpu, &format!("vgpus = {{ {TYPE} = {count} }}"))
+pub fn mdev_definition(gpu: &str, count: usize) -> String {
+    definition(gpu, &format!("vgpus = {{ {MDEV_TYPE} = {count} }}"))
 }
 
 #[test]
 fn a_plain_mdev_parent_is_read_with_no_nvml() {
     let host = host_with(&[FIRST]);
-    host.configure(&asking_for(FIRST, 2));
+    host.configure(&mdev_definition(FIRST, 2));
     let before = host.files();
 
     let status = host.json("status", 0);
@@ -83,7 +84,7 @@ fn a_plain_mdev_parent_is_read_with_no_nvml() {
     let types = host.json("types", 0)["gpus"][0]["types"].take();
     assert_eq!(
         (each(&types, "type"), &types[0]["available"]),
-        (vec![TYPE], &json!(CAPACITY))
+        (vec![MDEV_TYPE], &json!(MDEVS_PER_GPU))
     );
     assert_eq!(
         each(&host.json("plan", 0)["gpus"][0]["steps"], "action"),
@@ -91,25 +92,25 @@ fn a_plain_mdev_parent_is_read_with_no_nvml() {
     );
     assert!(host.files() == before, "looking wrote something");
 
-    host.configure(&asking_for(FIRST, CAPACITY + 1));
+    host.configure(&mdev_definition(FIRST, MDEVS_PER_GPU + 1));
     host.run("validate").exits(2);
 }
 
 #[test]
 fn apply_converges_through_the_worker() {
     let host = host_with(&[FIRST]);
-    host.configure(&asking_for(FIRST, 2));
-    let driver = play_driver(&host, FIRST, 2);
+    host.configure(&mdev_definition(FIRST, 2));
+    let driver = spawn_fake_driver(&host, FIRST, 2);
     assert_eq!(states(&host.json("apply", 0)), ["converged"]);
 
-    // UUIDv5 of 0000:01:00.0/0 and 0000:01:00.0/1.
+    // The UUIDs are the UUIDv5 of 0000:01:00.0/0 and 0000:01:00.0/1.
     let uuids = [
         "3a2a24fc-0dc4-5029-8067-3f43cbff5f59",
         "cca6490b-0efa-592f-bec3-5ad4623a01dd",
     ];
     assert_eq!(
-        identities(&host),
-        uuids.map(|uuid| json!([FIRST, TYPE, uuid]))
+        listed_vgpus(&host),
+        uuids.map(|uuid| json!([FIRST, MDEV_TYPE, uuid]))
     );
     driver.join().unwrap();
     assert!(uuids.iter().all(|uuid| {
@@ -123,14 +124,14 @@ fn apply_converges_through_the_worker() {
 
 #[test]
 fn a_write_that_never_returns_fails_its_gpu_alone() {
-    let host = host_with(&[FIRST, SECOND]);
-    // The sound GPU has the same deadline, and must meet it on a loaded machine too.
+    let host = host_with(&[FIRST, SECOND_GPU]);
+    // The healthy GPU has the same deadline, and must meet it on a loaded machine too.
     host.configure(&format!(
         "[host]\ndeadline = \"3s\"\n{}{}",
-        asking_for(FIRST, 1),
-        asking_for(SECOND, 1)
+        mdev_definition(FIRST, 1),
+        mdev_definition(SECOND_GPU, 1)
     ));
-    let driver = play_driver(&host, SECOND, 1);
+    let driver = spawn_fake_driver(&host, SECOND_GPU, 1);
     let report = host.json("apply", 1);
     assert_eq!(
         (states(&report), codes(&report)),
@@ -139,26 +140,27 @@ fn a_write_that_never_returns_fails_its_gpu_alone() {
     driver.join().unwrap();
     assert_eq!(states(&host.json("status", 0)), ["failed", "converged"]);
 
-    let driver = play_driver(&host, FIRST, 1);
+    let driver = spawn_fake_driver(&host, FIRST, 1);
     assert_eq!(states(&host.json("apply", 0)), ["converged"; 2]);
     driver.join().unwrap();
 }
 
 #[test]
-fn a_qemu_whose_command_line_never_comes_holds_up_nothing() {
+fn a_qemu_whose_command_line_cannot_be_read_in_time_blocks_nothing() {
     let host = host_with(&[FIRST]);
     host.write("proc/7/comm", "qemu-kvm\n");
     fs::create_dir(host.path("proc/7/fd")).unwrap();
     symlink("/dev/vfio/12", host.path("proc/7/fd/3")).unwrap();
     nix::unistd::mkfifo(&host.path("proc/7/cmdline"), Mode::S_IRWXU).unwrap();
-    host.configure(&asking_for(FIRST, 1));
-    let driver = play_driver(&host, FIRST, 1);
+    host.configure(&mdev_definition(FIRST, 1));
+    let driver = spawn_fake_driver(&host, FIRST, 1);
     assert_eq!(states(&host.json("apply", 0)), ["converged"]);
     driver.join().unwrap();
 }
 
-/// An A2 with three series of one size, as sysfs shows it where there is no NVML and no `/sys/module`.
-fn a2_with_mixed_series() -> Host {
+/// Creates a fake root with an A2 that has three series of one size, as sysfs shows it where there
+/// is no NVML and no `/sys/module`.
+fn host_with_mixed_series_a2() -> Host {
     const TYPES: [(&str, &str); 3] = [
         ("nvidia-754", "4C"),
         ("nvidia-751", "4A"),
@@ -217,7 +219,7 @@ fn a2_with_mixed_series() -> Host {
 
 #[test]
 fn series_that_are_seen_side_by_side_may_be_mixed_without_nvml_saying_so() {
-    let host = a2_with_mixed_series();
+    let host = host_with_mixed_series_a2();
     host.configure(&definition(
         "08:00.0",
         "vgpus = { A2-4C = 1, A2-4A = 1, A2-4Q = 2 }",

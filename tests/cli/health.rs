@@ -1,4 +1,4 @@
-//! Failed GPUs, hung programs and missing mounts, as an operator meets them.
+//! Tests of failed GPUs, hung programs and missing mounts, as an operator sees them.
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -9,9 +9,9 @@ use crate::harness::{
 use crate::http::eventually;
 use crate::pools::{lab, serve};
 
-const T4: &str = "--interface compute --gpu t4@0000:17:00.0";
+const COMPUTE_T4: &str = "--interface compute --gpu t4@0000:17:00.0";
 
-fn check<'a>(report: &'a Value, name: &str) -> &'a Value {
+fn find_check<'a>(report: &'a Value, name: &str) -> &'a Value {
     items(&report["checks"])
         .iter()
         .find(|check| check["name"] == name)
@@ -78,8 +78,8 @@ fn a_gpu_that_is_off_the_bus_shows_everywhere_until_the_reboot() {
 fn the_daemon_resets_a_failed_gpu_once_its_guest_has_gone() {
     let host = Host::reference();
     host.ok("sim start-guest render-1 --vgpu 0000:17:00.4");
-    let vgpus = || each(&host.json("status", 0)["gpus"][0]["vgpus"], "uuid").join(" ");
-    let before = vgpus();
+    let vgpu_uuids = || each(&host.json("status", 0)["gpus"][0]["vgpus"], "uuid").join(" ");
+    let before = vgpu_uuids();
     host.configure(&format!("{REFERENCE}\n[daemon]\nsettle = 1"));
     let (daemon, _) = serve(&host);
     host.ok(&format!("sim fault xid 95 --gpu {MIG_GPU} --slice 6"));
@@ -88,11 +88,14 @@ fn the_daemon_resets_a_failed_gpu_once_its_guest_has_gone() {
     host.ok("sim delete-guest render-1");
     daemon.logs("reset the GPU");
     eventually(|| {
-        Some(host.run("status --check"))
-            .filter(|ran| ran.status.success())
-            .ok_or("it has not recovered")
+        let output = host.run("status --check");
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err("it has not recovered")
+        }
     });
-    assert_eq!(vgpus(), before);
+    assert_eq!(vgpu_uuids(), before);
     host.ok("history").prints("reset the GPU");
     host.assert_no_harm();
 }
@@ -116,33 +119,36 @@ fn doctor_names_a_gpu_that_is_gone() {
     let report = host.json("doctor", 1);
     assert_eq!(failed_checks(&report), ["gpu-health"]);
     assert_eq!(
-        check(&report, "gpu-health")["evidence"],
+        find_check(&report, "gpu-health")["evidence"],
         json!(["the GPU at 0000:65:00.0 is gone"])
     );
 }
 
 #[test]
 fn an_idle_share_under_mps_does_not_keep_its_gpu_from_being_reset() {
-    let (host, daemon, _) = lab(T4, "");
+    let (host, daemon, _) = lab(COMPUTE_T4, "");
     host.ok("share create a --percent 30 --memory 1024");
     host.ok(&format!("sim fault xid 120 --gpu {MIG_GPU}"));
     daemon.logs("reset the GPU");
-    let start = || host.run("sim start-container one --device vgpuctl.io/share=a --memory-mib 10");
     eventually(|| {
-        Some(start())
-            .filter(|ran| ran.status.success())
-            .ok_or("the share is not back")
+        let output =
+            host.run("sim start-container one --device vgpuctl.io/share=a --memory-mib 10");
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err("the share is not back")
+        }
     });
     host.assert_no_harm();
 }
 
 #[test]
-fn a_program_that_hangs_costs_a_share_and_not_the_daemon() {
+fn a_program_that_hangs_fails_a_share_and_not_the_daemon() {
     for (program, code) in [
         ("systemctl", "mps-down"),
         ("nvidia-modprobe", "no-device-node"),
     ] {
-        let (host, _daemon, api) = lab(T4, "");
+        let (host, _daemon, api) = lab(COMPUTE_T4, "");
         host.ok(&format!("sim fault hung-program {program}"));
         host.run("share create a --percent 30 --memory 1024");
         let share = api.get("/v1/shares/a").is(200);
@@ -160,7 +166,7 @@ fn a_program_that_hangs_costs_a_share_and_not_the_daemon() {
 
 #[test]
 fn a_container_that_the_scan_cannot_see_keeps_its_share() {
-    for (card, user) in [
+    for (card, blocker) in [
         ("t4", "nvidia-cuda-mps"),
         ("a100-80gb", "a container may have it"),
     ] {
@@ -173,7 +179,7 @@ fn a_container_that_the_scan_cannot_see_keeps_its_share() {
             .says("a container may have it");
         drop(daemon);
         host.configure(&definition(MIG_GPU, "passthrough = true"));
-        host.run("apply").exits(3).says(user);
+        host.run("apply").exits(3).says(blocker);
         host.assert_no_harm();
     }
 }

@@ -1,4 +1,4 @@
-//! `history`.
+//! Tests of `history`.
 
 use serde_json::{Value, json};
 
@@ -6,7 +6,7 @@ use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, each, items, retyped}
 use crate::http::Api;
 use crate::running::{CONVERGED, Daemon};
 
-fn entries(host: &Host, options: &str) -> Value {
+fn history_entries(host: &Host, options: &str) -> Value {
     host.json(&format!("history {options}"), 0)["entries"].take()
 }
 
@@ -32,15 +32,18 @@ fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
     host.run("apply").exits(1);
     host.ok(&format!("unmanage {SLICED_GPU}"));
 
-    let all = entries(&host, "");
+    let entries = history_entries(&host, "");
     assert_eq!(
-        each(&all, "why"),
+        each(&entries, "why"),
         [
             "unmanage", "apply", "reset", "resume", "pause", "cordon", "apply", "apply"
         ]
     );
     assert_eq!(
-        (&all[1]["outcome"], each(&all[1]["problems"], "code")),
+        (
+            &entries[1]["outcome"],
+            each(&entries[1]["problems"], "code")
+        ),
         (&json!("failed"), vec!["driver-refused"])
     );
     let user = nix::unistd::User::from_uid(nix::unistd::getuid())
@@ -48,26 +51,26 @@ fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
         .unwrap()
         .name;
     assert!(
-        each(&all, "who").iter().all(|who| who.ends_with(&user)),
-        "{all}"
+        each(&entries, "who").iter().all(|who| who.ends_with(&user)),
+        "{entries}"
     );
-    let first = &all[7];
+    let oldest = &entries[7];
     assert_eq!(
         (
-            &first["gpu"],
-            &first["outcome"],
-            items(&first["changes"]).len()
+            &oldest["gpu"],
+            &oldest["outcome"],
+            items(&oldest["changes"]).len()
         ),
         (&json!(MIG_GPU), &json!("done"), 10)
     );
     assert!(
-        first["definition"]
+        oldest["definition"]
             .as_str()
             .unwrap()
             .contains("config.toml:")
     );
     assert_eq!(
-        each(&entries(&host, "--gpu 17:00.0 --limit 1"), "why"),
+        each(&history_entries(&host, "--gpu 17:00.0 --limit 1"), "why"),
         ["reset"]
     );
     host.ok("history --limit 2")
@@ -80,7 +83,8 @@ fn each_verb_that_changes_something_leaves_an_entry_and_no_other_does() {
 fn the_daemon_says_why_it_acted() {
     let host = Host::simulated("");
     host.configure(REFERENCE);
-    let (daemon, api) = (Daemon::start(&host, "", CONVERGED), Api::on_socket(&host));
+    let daemon = Daemon::start(&host, "", CONVERGED);
+    let api = Api::on_socket(&host);
     host.configure(&retyped("nvidia-694"));
     daemon.reload();
     daemon.logs(CONVERGED);
@@ -93,24 +97,24 @@ fn the_daemon_says_why_it_acted() {
         json!({"partitionCount": 2, "gpus": [SLICED_GPU]}),
     );
 
-    let all = api.get("/v1/history").is(200)["value"].take();
+    let entries = api.get("/v1/history").is(200)["value"].take();
     assert_eq!(
-        each(&all, "why"),
+        each(&entries, "why"),
         ["job", "repair", "reload", "start", "start"]
     );
     assert_eq!(
-        (&all[0]["job"], &all[0]["who"]),
+        (&entries[0]["job"], &entries[0]["who"]),
         (&job["jobId"], &job["createdBy"])
     );
-    assert_eq!(each(&all, "who")[1..], ["daemon"; 4]);
-    assert_eq!(entries(&host, ""), all);
+    assert_eq!(each(&entries, "who")[1..], ["daemon"; 4]);
+    assert_eq!(history_entries(&host, ""), entries);
     let page = api
         .get(&format!(
             "/v1/history?gpu={SLICED_GPU}&before={}&limit=1",
-            all[0]["id"]
+            entries[0]["id"]
         ))
         .is(200);
-    assert_eq!(page["value"], json!([all[2]]));
+    assert_eq!(page["value"], json!([entries[2]]));
 }
 
 #[test]

@@ -1,11 +1,11 @@
-//! `import ansible` and `import host`.
+//! Tests of `import ansible` and `import host`.
 
 use serde_json::json;
 
 use crate::harness::{Host, REFERENCE, Ran, codes, definition, states};
-use crate::reference::{identities, mdev_identities};
+use crate::reference::{listed_vgpus, reference_mdevs};
 
-/// The reference layout among what else a real file of variables has.
+/// This Ansible variables file has the reference layout, among the other things that a real one has.
 const GROUP_VARS: &str = r#"---
 ntp_servers: "{{ groups['ntp'] | map('extract', hostvars, 'ansible_host') | list }}"
 ipmi_password: !vault |
@@ -35,7 +35,8 @@ mig:
         2g.20gb: 3
 "#;
 
-pub fn import(host: &Host, arguments: &str, yaml: &str) -> Ran {
+/// Writes the YAML to a file, and runs `import` on that file.
+pub fn import_yaml(host: &Host, arguments: &str, yaml: &str) -> Ran {
     host.write("in.yaml", yaml);
     host.run(&format!("import {arguments} host/in.yaml"))
 }
@@ -50,24 +51,24 @@ fn the_role_s_variables_import_and_apply() {
         format!("\u{feff}{}", GROUP_VARS.replace('\n', "\r\n")),
     ] {
         let host = Host::simulated("");
-        let ran = import(&host, "ansible", &yaml)
+        let output = import_yaml(&host, "ansible", &yaml)
             .exits(0)
             .says("no place for vgpu_driver_url")
             .says("`uuid` in card 1");
         assert!(
-            !ran.to_string().contains("hunter2") && ran.stdout.starts_with("# Note: "),
-            "{ran}"
+            !output.to_string().contains("hunter2") && output.stdout.starts_with("# Note: "),
+            "{output}"
         );
-        host.configure(&ran.stdout);
+        host.configure(&output.stdout);
         host.ok("apply");
-        assert_eq!(identities(&host), mdev_identities());
+        assert_eq!(listed_vgpus(&host), reference_mdevs());
     }
 }
 
 #[test]
 fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
     let host = Host::simulated("");
-    let good = "  - {pci_address: '0000:65:00.0', virtual_functions: []}\n";
+    let valid_card = "  - {pci_address: '0000:65:00.0', virtual_functions: []}\n";
     for (card, text) in [
         (
             "{pci_address: '17:00.0', mig_devices: '{{ elsewhere }}'}",
@@ -103,17 +104,17 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
         ),
     ] {
         let yaml = format!(
-            "loop: ['{{{{ loop }}}}', '{{{{ loop }}}}']\nvgpu_mig_definitions:\n  - {card}\n{good}"
+            "loop: ['{{{{ loop }}}}', '{{{{ loop }}}}']\nvgpu_mig_definitions:\n  - {card}\n{valid_card}"
         );
-        let ran = import(&host, "ansible", &yaml)
+        let output = import_yaml(&host, "ansible", &yaml)
             .exits(2)
             .says(text)
             .prints(text);
-        host.configure(&ran.stdout);
+        host.configure(&output.stdout);
         assert_eq!(
             states(&host.json("plan", 0)),
             ["unmanaged", "pending"],
-            "{ran}"
+            "{output}"
         );
     }
     for (yaml, text) in [
@@ -123,25 +124,26 @@ fn a_card_that_cannot_be_carried_over_whole_is_named_and_the_others_are_kept() {
         (&"[".repeat(100_000), "not valid YAML"),
         (&"#".repeat(2 << 20), "larger than 1 MiB"),
     ] {
-        let ran = import(&host, "ansible", yaml).exits(2).says(text);
+        let output = import_yaml(&host, "ansible", yaml).exits(2).says(text);
         assert!(
-            ran.stdout.is_empty() && !ran.stderr.contains("hunter2"),
-            "{ran}"
+            output.stdout.is_empty() && !output.stderr.contains("hunter2"),
+            "{output}"
         );
     }
-    let play = format!("- hosts: all\n  hosts: gpu\n  vars:\n    vgpu_definitions:\n    {good}");
-    let printed = r#"gpu01 | SUCCESS => {"vgpu_definitions": [{"pci_address": "17:00.0", "mig_devices": {}}]}"#;
-    import(&host, "ansible", printed)
+    let playbook =
+        format!("- hosts: all\n  hosts: gpu\n  vars:\n    vgpu_definitions:\n    {valid_card}");
+    let ansible_output = r#"gpu01 | SUCCESS => {"vgpu_definitions": [{"pci_address": "17:00.0", "mig_devices": {}}]}"#;
+    import_yaml(&host, "ansible", ansible_output)
         .exits(0)
         .prints("0000:17:00.0");
-    import(&host, "ansible", &play)
+    import_yaml(&host, "ansible", &playbook)
         .exits(0)
         .says("in.yaml:2: a key is given twice")
         .prints("0000:65:00.0");
 }
 
-/// As if another tool had built it.
-pub fn forget(host: &Host) {
+/// Deletes vgpuctl's config and stored files, so that another tool seems to have set the host up.
+pub fn delete_config_and_state(host: &Host) {
     host.lose_copies();
     for dir in ["var/lib/vgpuctl", "etc/vgpuctl"] {
         std::fs::remove_dir_all(host.path(dir)).unwrap();
@@ -150,34 +152,35 @@ pub fn forget(host: &Host) {
 
 #[test]
 fn after_import_host_the_plan_is_empty_and_the_same_devices_return() {
-    let one = |body| definition("17:00.0", body);
-    let own_uuid = "virtual_functions = [{ mdev_type = 697, index = 9, uuid = '11111111-1111-4111-8111-111111111111', params.a = 1 }]";
-    for (init, config) in [
+    let first_gpu = |body| definition("17:00.0", body);
+    let with_custom_uuid = "virtual_functions = [{ mdev_type = 697, index = 9, uuid = '11111111-1111-4111-8111-111111111111', params.a = 1 }]";
+    for (init_arguments, config) in [
         ("", REFERENCE.to_owned()),
         ("--interface vfio", REFERENCE.to_owned()),
         ("--driver 535", REFERENCE.to_owned()),
         (
             "",
-            one(own_uuid) + "scheduler = { policy = 'fixed-share', time_slice_ms = 5 }",
+            first_gpu(with_custom_uuid)
+                + "scheduler = { policy = 'fixed-share', time_slice_ms = 5 }",
         ),
-        ("", one("virtual_functions = []")),
-        ("", one("passthrough = true")),
+        ("", first_gpu("virtual_functions = []")),
+        ("", first_gpu("passthrough = true")),
         (
             "--interface compute",
-            one("mig_devices = { '1c.3g.40gb' = 2, '1g.10gb+me' = 1 }"),
+            first_gpu("mig_devices = { '1c.3g.40gb' = 2, '1g.10gb+me' = 1 }"),
         ),
         (
             "--gpu l40s@17:00.0",
-            one("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }"),
+            first_gpu("vgpus = { L40S-24Q = 1, L40S-12Q = 2 }"),
         ),
         (
             "--gpu t4@17:00.0",
-            one("equal_vgpus = 4\nparams.frame_rate_limiter = 0"),
+            first_gpu("equal_vgpus = 4\nparams.frame_rate_limiter = 0"),
         ),
     ] {
-        let host = Host::converged(init, &config);
+        let host = Host::converged(init_arguments, &config);
         let before = host.json("status", 0)["gpus"].take();
-        forget(&host);
+        delete_config_and_state(&host);
         let imported = host.json("import host", 0);
         assert_eq!(codes(&imported), [""; 0]);
         host.configure(imported["config"].as_str().unwrap());
@@ -192,7 +195,7 @@ fn after_import_host_the_plan_is_empty_and_the_same_devices_return() {
 #[test]
 fn import_host_says_what_is_only_defined_and_what_it_cannot_see() {
     let host = Host::reference();
-    forget(&host);
+    delete_config_and_state(&host);
     host.ok("sim reboot");
     host.configure(
         &host
@@ -201,7 +204,7 @@ fn import_host_says_what_is_only_defined_and_what_it_cannot_see() {
             .stdout,
     );
     host.ok("apply");
-    assert_eq!(identities(&host), mdev_identities());
+    assert_eq!(listed_vgpus(&host), reference_mdevs());
 
     host.ok("sim fault hang query --gpu 17:00.0");
     host.run("import host")

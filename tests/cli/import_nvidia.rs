@@ -1,18 +1,18 @@
-//! `import mig-parted` and `import vgpu-device-manager`.
+//! Tests of `import mig-parted` and `import vgpu-device-manager`.
 
 use serde_json::{Value, json};
 
 use crate::harness::{Host, Ran, definition, each, items, states};
-use crate::import::{forget, import};
+use crate::import::{delete_config_and_state, import_yaml};
 
-const HALVES: &str = "version: v1
+const MIG_HALVES_YAML: &str = "version: v1
 mig-configs:
   halves:
     - devices: all
       mig-enabled: true
       mig-devices: {3g.40gb: 2}
 ";
-const DISABLED: &str =
+const MIG_DISABLED_YAML: &str =
     "version: v1\nmig-configs:\n  whole:\n    - {devices: all, mig-enabled: false}\n";
 
 fn indented(text: &str, spaces: usize) -> String {
@@ -29,7 +29,7 @@ fn config_map(name: &str, file: &str) -> String {
 }
 
 /// Applies what an import has printed, and returns the GPUs of `status`.
-fn applied(host: &Host, imported: Ran) -> Value {
+fn apply_imported(host: &Host, imported: Ran) -> Value {
     host.configure(&imported.exits(0).stdout);
     host.ok("apply");
     host.json("status", 0)["gpus"].take()
@@ -38,21 +38,21 @@ fn applied(host: &Host, imported: Ran) -> Value {
 #[test]
 fn a_config_imports_the_same_however_it_is_wrapped() {
     let host = Host::simulated("--interface compute");
-    let bare = import(&host, "mig-parted", HALVES)
+    let unwrapped = import_yaml(&host, "mig-parted", MIG_HALVES_YAML)
         .exits(0)
         .prints("\"3g.40gb\" = 2")
         .stdout;
-    let map = config_map("mig-configs", HALVES);
-    let stale = json!({"data": {"config.yaml": HALVES.replace(": 2", ": 1")}}).to_string();
+    let map = config_map("mig-configs", MIG_HALVES_YAML);
+    let stale = json!({"data": {"config.yaml": MIG_HALVES_YAML.replace(": 2", ": 1")}}).to_string();
     let values = format!(
         "migManager:\n  config:\n    data:\n      config.yaml: |-\n{}",
-        indented(HALVES, 8)
+        indented(MIG_HALVES_YAML, 8)
     );
     let template = format!(
         "{{{{- if .Values.enabled }}}}\n{}{{{{- end }}}}\n",
         config_map(
             "{{ .Release.Name }}-mig\n  labels:\n    {{- include \"labels\" . | nindent 4 }}",
-            HALVES
+            MIG_HALVES_YAML
         )
     );
     for wrapped in [
@@ -61,7 +61,7 @@ fn a_config_imports_the_same_however_it_is_wrapped() {
             "---\nkind: DaemonSet\nvolumes: [{{name: mig-configs}}]\n---\n{map}---\n{map}---\n"
         ),
         format!("kind: List\nitems:\n-\n{}", indented(&map, 2)),
-        json!({"metadata": {"annotations": {"last-applied": stale}}, "data": {"mig.yml": HALVES}})
+        json!({"metadata": {"annotations": {"last-applied": stale}}, "data": {"mig.yml": MIG_HALVES_YAML}})
             .to_string(),
         format!(
             "kind: Application\nspec:\n  helm:\n    values: |\n{}",
@@ -70,25 +70,26 @@ fn a_config_imports_the_same_however_it_is_wrapped() {
         values,
         template,
         format!("```yaml\n{}```\n", map.replace("  ", "\u{a0} ")),
-        HALVES
+        MIG_HALVES_YAML
             .replace("- ", "\u{2013} ")
             .replace("3g.40gb", "\u{201c}3g.40gb\u{201d}")
             .replace("-e", "\u{2013}e"),
     ] {
         assert_eq!(
-            import(&host, "mig-parted", &wrapped).exits(0).stdout,
-            bare,
+            import_yaml(&host, "mig-parted", &wrapped).exits(0).stdout,
+            unwrapped,
             "{wrapped}"
         );
     }
 }
 
 #[test]
-fn a_wrapped_config_that_is_in_doubt_is_refused() {
+fn a_wrapped_config_that_is_ambiguous_is_refused() {
     let host = Host::simulated("--interface compute");
-    let map = config_map("{{ .Release.Name }}-mig", HALVES);
-    let rivals =
-        config_map("a", HALVES) + "---\n" + &config_map("b", &HALVES.replace(": 2", ": 1"));
+    let map = config_map("{{ .Release.Name }}-mig", MIG_HALVES_YAML);
+    let conflicting = config_map("a", MIG_HALVES_YAML)
+        + "---\n"
+        + &config_map("b", &MIG_HALVES_YAML.replace(": 2", ": 1"));
     for (yaml, cause) in [
         (
             map.replace(": 2", ": {{ .Values.count }} "),
@@ -99,37 +100,37 @@ fn a_wrapped_config_that_is_in_doubt_is_refused() {
             "helm template",
         ),
         (
-            format!("{{{{- if .Values.mig }}}}\n{HALVES}{{{{- end }}}}\n"),
+            format!("{{{{- if .Values.mig }}}}\n{MIG_HALVES_YAML}{{{{- end }}}}\n"),
             "helm template",
         ),
         (
             "kind: ConfigMap\ndata: {{ toYaml .Values.data | nindent 2 }}\n".to_owned(),
             "helm template",
         ),
-        (HALVES.replace("  ", "\t"), "indented with tabs"),
-        (rivals, "2 different configs called \"halves\""),
+        (MIG_HALVES_YAML.replace("  ", "\t"), "indented with tabs"),
+        (conflicting, "2 different configs called \"halves\""),
         (
-            config_map("a", &HALVES.replace("v1", "v2")),
+            config_map("a", &MIG_HALVES_YAML.replace("v1", "v2")),
             "in.yaml (config.yaml) lacks `version: v1`",
         ),
         (
-            config_map("a", &HALVES.replace('}', "")),
+            config_map("a", &MIG_HALVES_YAML.replace('}', "")),
             "in.yaml (config.yaml):",
         ),
         (
-            (config_map("a", HALVES) + "---\n").repeat(17),
+            (config_map("a", MIG_HALVES_YAML) + "---\n").repeat(17),
             "more than 16 strings",
         ),
     ] {
         assert_eq!(
-            import(&host, "mig-parted", &yaml)
+            import_yaml(&host, "mig-parted", &yaml)
                 .exits(2)
                 .says(cause)
                 .stdout,
             ""
         );
     }
-    import(&host, "vgpu-device-manager", HALVES)
+    import_yaml(&host, "vgpu-device-manager", MIG_HALVES_YAML)
         .exits(2)
         .says("`vgpuctl import mig-parted` reads");
 }
@@ -138,10 +139,10 @@ fn a_wrapped_config_that_is_in_doubt_is_refused() {
 fn a_config_s_name_stays_as_written() {
     let host = Host::simulated("--interface compute");
     let name = "it\u{2019}s\u{2013}halves";
-    let yaml = HALVES.replace("halves", name)
+    let yaml = MIG_HALVES_YAML.replace("halves", name)
         + "  it's-halves:\n    - {devices: all, mig-enabled: false}\n";
     for yaml in [format!("```\n{yaml}```"), yaml] {
-        import(&host, &format!("mig-parted --name {name}"), &yaml)
+        import_yaml(&host, &format!("mig-parted --name {name}"), &yaml)
             .exits(0)
             .prints("3g.40gb");
     }
@@ -149,23 +150,33 @@ fn a_config_s_name_stays_as_written() {
 
 #[test]
 fn all_devices_are_those_with_mig_wherever_the_file_is_imported() {
-    let elsewhere = Host::simulated("--gpu l4@17:00.0");
+    let other_host = Host::simulated("--gpu l4@17:00.0");
     let host = Host::simulated("--interface compute --gpu a100-80gb@17:00.0 --gpu t4@3b:00.0");
-    let gpus = applied(&host, import(&elsewhere, "mig-parted", HALVES));
+    let gpus = apply_imported(
+        &host,
+        import_yaml(&other_host, "mig-parted", MIG_HALVES_YAML),
+    );
     assert_eq!(each(&gpus[0]["mig_instances"], "profile"), ["3g.40gb"; 2]);
     assert_eq!(each(&gpus, "state"), ["converged", "unmanaged"]);
 
-    let gpus = applied(&host, import(&elsewhere, "mig-parted", DISABLED));
+    let gpus = apply_imported(
+        &host,
+        import_yaml(&other_host, "mig-parted", MIG_DISABLED_YAML),
+    );
     assert_eq!(gpus[0]["mig_mode"], false);
     assert_eq!(each(&gpus, "state"), ["converged", "unmanaged"]);
 
-    import(&host, "mig-parted", &HALVES.replace("all", "[1]"))
+    import_yaml(&host, "mig-parted", &MIG_HALVES_YAML.replace("all", "[1]"))
         .exits(2)
         .says("0000:3b:00.0 has no MIG");
     assert_eq!(
-        import(&host, "mig-parted", &DISABLED.replace("all", "[1]"))
-            .exits(0)
-            .stdout,
+        import_yaml(
+            &host,
+            "mig-parted",
+            &MIG_DISABLED_YAML.replace("all", "[1]")
+        )
+        .exits(0)
+        .stdout,
         ""
     );
 }
@@ -173,10 +184,10 @@ fn all_devices_are_those_with_mig_wherever_the_file_is_imported() {
 #[test]
 fn disabling_mig_leaves_time_sliced_vgpus_alone() {
     let host = Host::reference();
-    forget(&host);
-    let gpus = applied(
+    delete_config_and_state(&host);
+    let gpus = apply_imported(
         &host,
-        import(&host, "mig-parted", DISABLED).says("17:00.0 has VFs"),
+        import_yaml(&host, "mig-parted", MIG_DISABLED_YAML).says("17:00.0 has VFs"),
     );
     assert_eq!(gpus[0]["mig_mode"], false);
     assert_eq!(each(&gpus[1]["vgpus"], "type_name"), ["GRID A100D-40C"; 2]);
@@ -188,16 +199,16 @@ fn mig_parted_does_not_count_or_take_a_gpu_that_is_passed_through() {
         "--interface compute",
         &definition("17:00.0", "passthrough = true"),
     );
-    let ran = import(&host, "mig-parted", &HALVES.replace("all", "[0]"))
+    let output = import_yaml(&host, "mig-parted", &MIG_HALVES_YAML.replace("all", "[0]"))
         .exits(0)
         .prints("0000:65:00.0");
-    assert!(!ran.stdout.contains("17:00.0"), "{ran}");
-    import(&host, "mig-parted", HALVES)
+    assert!(!output.stdout.contains("17:00.0"), "{output}");
+    import_yaml(&host, "mig-parted", MIG_HALVES_YAML)
         .exits(0)
         .prints("pci_address = \"0000:17:00.0\"\nunmanaged = true");
 }
 
-const SITE: &str = r#"version: v1
+const SITE_YAML: &str = r#"version: v1
 mig-configs:
   off:
     - {devices: all, mig-enabled: false}
@@ -219,19 +230,19 @@ fn mig_parted_s_entries_keep_their_order_of_precedence() {
         "--interface compute --gpu a100-80gb@17:00.0 --gpu t4@3b:00.0 --gpu a100-80gb@65:00.0 \
          --gpu a100-40gb@81:00.0 --gpu a30@ca:00.0",
     );
-    import(&host, "mig-parted", SITE)
+    import_yaml(&host, "mig-parted", SITE_YAML)
         .exits(2)
         .says("choose one of off, site with --name");
-    import(&host, "mig-parted --name sight", SITE)
+    import_yaml(&host, "mig-parted --name sight", SITE_YAML)
         .exits(2)
         .says("has no list \"sight\"");
     host.write(
         "etc/systemd/system/nvidia-mig-manager.service.d/override.conf",
         "[Service]\nEnvironment=\"MIG_PARTED_SELECTED_CONFIG=site\"\n",
     );
-    let gpus = applied(
+    let gpus = apply_imported(
         &host,
-        import(&host, "mig-parted", SITE).says("GPU 7 of entry 3"),
+        import_yaml(&host, "mig-parted", SITE_YAML).says("GPU 7 of entry 3"),
     );
     assert_eq!(
         each(&gpus, "state"),
@@ -280,16 +291,16 @@ fn an_entry_that_the_tool_would_refuse_takes_the_earlier_ones_with_it() {
         ),
         ("devices: all, mig-enable: false", "the key `mig-enable`"),
     ] {
-        let yaml = format!("{HALVES}    - {{{entry}}}\n");
-        let ran = import(&host, "mig-parted", &yaml)
+        let yaml = format!("{MIG_HALVES_YAML}    - {{{entry}}}\n");
+        let output = import_yaml(&host, "mig-parted", &yaml)
             .exits(2)
             .says(cause)
             .says("may overrule it");
-        assert!(!ran.stdout.contains("[[vgpu_definitions]]"), "{ran}");
+        assert!(!output.stdout.contains("[[vgpu_definitions]]"), "{output}");
     }
 }
 
-fn vgpu_config(entries: &[&str]) -> String {
+fn device_manager_yaml(entries: &[&str]) -> String {
     let entries: String = entries
         .iter()
         .map(|entry| format!("  - {{{entry}}}\n"))
@@ -300,11 +311,11 @@ fn vgpu_config(entries: &[&str]) -> String {
 #[test]
 fn vgpu_device_manager_s_counts_import_and_apply() {
     let host = Host::simulated("--gpu gvt-g@00:02.0 --gpu t4@3b:00.0 --gpu t4@af:00.0");
-    let yaml = vgpu_config(&[
+    let yaml = device_manager_yaml(&[
         "devices: all, vgpu-devices: {T4-4Q: 4}",
         "devices: [1], vgpu-devices: {T4-8Q: 2}",
     ]);
-    let gpus = applied(&host, import(&host, "vgpu-device-manager", &yaml));
+    let gpus = apply_imported(&host, import_yaml(&host, "vgpu-device-manager", &yaml));
     assert_eq!(
         each(&gpus, "state"),
         ["unmanaged", "converged", "converged"]
@@ -315,15 +326,15 @@ fn vgpu_device_manager_s_counts_import_and_apply() {
 
 #[test]
 fn cards_that_share_a_device_id_each_get_their_own_entry() {
-    let yaml = vgpu_config(&[
+    let yaml = device_manager_yaml(&[
         "device-filter: '0x25B610DE', devices: all, vgpu-devices: {A16-4Q: 1}",
         "device-filter: '0x25B610DE', devices: all, vgpu-devices: {A2-8Q: 2}",
         "device-filter: '0x25B610DE', devices: all, vgpu-devices: {A16-16Q: 1}",
     ]);
     let host = Host::simulated("--gpu a16@17:00.0 --gpu a2@65:00.0");
-    let gpus = applied(
+    let gpus = apply_imported(
         &host,
-        import(&Host::simulated(""), "vgpu-device-manager", &yaml),
+        import_yaml(&Host::simulated(""), "vgpu-device-manager", &yaml),
     );
     assert_eq!(each(&gpus[0]["vgpus"], "type_name"), ["NVIDIA A16-16Q"]);
     assert_eq!(each(&gpus[1]["vgpus"], "type_name"), ["NVIDIA A2-8Q"; 2]);
@@ -332,8 +343,8 @@ fn cards_that_share_a_device_id_each_get_their_own_entry() {
 #[test]
 fn a_type_s_name_may_end_in_the_attribute_of_its_mig_profile() {
     let host = Host::simulated("--interface vfio --gpu rtx-pro-6000@17:00.0");
-    let yaml = vgpu_config(&["devices: all, vgpu-devices: {DC-1-12QGFX: 3}"]);
-    let gpus = applied(&host, import(&host, "vgpu-device-manager", &yaml));
+    let yaml = device_manager_yaml(&["devices: all, vgpu-devices: {DC-1-12QGFX: 3}"]);
+    let gpus = apply_imported(&host, import_yaml(&host, "vgpu-device-manager", &yaml));
     assert_eq!(
         each(&gpus[0]["vgpus"], "type_name"),
         ["NVIDIA RTX Pro 6000 Blackwell DC-1-12Q"; 3]
@@ -342,10 +353,10 @@ fn a_type_s_name_may_end_in_the_attribute_of_its_mig_profile() {
         each(&gpus[0]["mig_instances"], "profile"),
         ["1g.24gb+gfx"; 2]
     );
-    for wrong in ["DC-1-12QME", "DC-12QGFX"] {
+    for invalid_type in ["DC-1-12QME", "DC-12QGFX"] {
         host.configure(&definition(
             "17:00.0",
-            &format!("vgpus = {{ {wrong} = 1 }}"),
+            &format!("vgpus = {{ {invalid_type} = 1 }}"),
         ));
         assert_eq!(states(&host.json("plan", 2)), ["invalid"]);
     }

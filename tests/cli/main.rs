@@ -1,12 +1,15 @@
-//! End-to-end tests of the real binary. Each runs under `--sim` or `--root`, so none can reach a real GPU.
+//! End-to-end tests of the real binary. Each test runs under `--sim` or `--root`, so none can reach a
+//! real GPU.
+//!
+//! Start at `harness`, which runs the binary on a host in a temporary directory. `running` starts
+//! a daemon, and `http` calls its API. Each other module tests one command or topic.
 
-// A helper that fails has no better course than to fail its test.
+// A test helper may panic, because its failure should fail the test.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod adopt;
 mod api;
-mod cards;
-mod changes;
+mod card_models;
 mod config;
 mod control_characters;
 mod cordon;
@@ -20,9 +23,9 @@ mod history;
 mod http;
 mod import;
 mod import_nvidia;
+mod layout_changes;
 mod limits;
 mod manual;
-mod maps;
 mod mdevctl;
 mod nova;
 mod nova_check;
@@ -34,6 +37,7 @@ mod running;
 mod service;
 mod simulator;
 mod snapshots;
-mod stored;
+mod status_maps;
+mod stored_formats;
 mod top;
 mod usage;

@@ -1,13 +1,14 @@
-//! What `inventory` and `nova` print, and what `[nova]` refuses. `tests/nova` has real Nova judge it.
+//! Tests of what `inventory` and `nova` print, and of what `[nova]` refuses. The tests in
+//! `tests/nova` give the output to a real Nova.
 
 use serde_json::json;
 
 use crate::harness::{Host, REFERENCE, SLICED_GPU, codes, definition, retyped};
 
-fn two_of_one_type(init_arguments: &str, more: &str) -> Host {
+fn host_with_two_vgpus(init_arguments: &str, extra_config: &str) -> Host {
     Host::converged(
         init_arguments,
-        &(definition(SLICED_GPU, "vgpus = { A100D-40C = 2 }") + more),
+        &(definition(SLICED_GPU, "vgpus = { A100D-40C = 2 }") + extra_config),
     )
 }
 
@@ -49,7 +50,7 @@ mdev_class = CUSTOM_NVIDIA_700
 /// Nova counts each VF that it is told of as room for a vGPU (Launchpad bug 2041519).
 #[test]
 fn only_vfs_that_have_a_vgpu_are_offered() {
-    let host = two_of_one_type("", "");
+    let host = host_with_two_vgpus("", "");
     assert_eq!(host.json("status", 0)["gpus"][1]["vfs"], 20);
     let provider = json!({"traits": [], "inventories": {"CUSTOM_NVIDIA_697":
         {"total": 1, "reserved": 0, "min_unit": 1, "max_unit": 1, "step_size": 1, "allocation_ratio": 1.0}}});
@@ -63,8 +64,8 @@ fn only_vfs_that_have_a_vgpu_are_offered() {
 
 /// Older releases ignore `mdev_class` when one type alone is enabled (Launchpad bug 1943934).
 #[test]
-fn a_lone_type_gets_a_companion_where_nova_needs_one() {
-    let alone = "\
+fn a_single_type_gets_a_placeholder_type_where_nova_needs_one() {
+    let one_type_conf = "\
 [devices]
 enabled_mdev_types = nvidia-697
 
@@ -72,7 +73,7 @@ enabled_mdev_types = nvidia-697
 device_addresses = 0000:65:00.4,0000:65:00.5
 mdev_class = CUSTOM_NVIDIA_697
 ";
-    let accompanied = "\
+    let conf_with_placeholder = "\
 [devices]
 enabled_mdev_types = nvidia-697,vgpuctl-unused
 
@@ -85,19 +86,19 @@ mdev_class = CUSTOM_NVIDIA_697
 device_addresses = ffff:ff:1f.7
 ";
     for (table, flag, expected) in [
-        ("", "", accompanied),
-        ("", "--nova-release 28", accompanied),
-        ("", "--nova-release 2023.2", accompanied),
-        ("", "--nova-release 29", alone),
-        ("", "--nova-release 2024.1", alone),
-        ("[nova]\nrelease = \"2024.1\"", "", alone),
+        ("", "", conf_with_placeholder),
+        ("", "--nova-release 28", conf_with_placeholder),
+        ("", "--nova-release 2023.2", conf_with_placeholder),
+        ("", "--nova-release 29", one_type_conf),
+        ("", "--nova-release 2024.1", one_type_conf),
+        ("[nova]\nrelease = \"2024.1\"", "", one_type_conf),
         (
             "[nova]\nrelease = \"2024.1\"",
             "--nova-release 28",
-            accompanied,
+            conf_with_placeholder,
         ),
     ] {
-        let printed = two_of_one_type("", table)
+        let printed = host_with_two_vgpus("", table)
             .ok(&format!("nova config {flag}"))
             .stdout;
         assert_eq!(printed, expected, "{table} {flag}");
@@ -111,7 +112,7 @@ fn the_node_is_the_flag_s_or_the_config_s_or_the_host_s_name() {
         ("[nova]\nnode = \"set\"", "", "set"),
         ("[nova]\nnode = \"set\"", "--node cli", "cli"),
     ] {
-        let host = two_of_one_type("--hostname box", table);
+        let host = host_with_two_vgpus("--hostname box", table);
         host.ok(&format!("inventory {flag}"))
             .prints(&format!("\n{node}_pci_0000_65_00_4 "));
     }
@@ -140,7 +141,7 @@ fn only_what_exists_is_reported() {
 
 #[test]
 fn under_vendor_vfio_the_gpu_is_the_provider_and_has_one_type() {
-    let host = two_of_one_type("--interface vfio", "");
+    let host = host_with_two_vgpus("--interface vfio", "");
     let providers = host.json("inventory", 0)["providers"].take();
     assert_eq!(
         providers["gpu01_0000:65:00.0"]["inventories"]["CUSTOM_NVIDIA_697"]["total"],
@@ -164,7 +165,7 @@ fn under_vendor_vfio_the_gpu_is_the_provider_and_has_one_type() {
 
 #[test]
 fn a_short_host_name_is_completed_as_libvirt_would() {
-    let host = two_of_one_type("--hostname box", "");
+    let host = host_with_two_vgpus("--hostname box", "");
     for (hosts, node) in [
         ("127.0.0.1 localhost box", "box"),
         (
@@ -182,15 +183,15 @@ fn a_short_host_name_is_completed_as_libvirt_would() {
 fn planned_output_is_what_an_apply_then_gives() {
     let t4 = definition("3b:00.0", "vgpus = { T4-4Q = 2 }");
     let sliced = definition(SLICED_GPU, "equal_vgpus = 4");
-    for (init, config) in [
+    for (init_arguments, config) in [
         ("", REFERENCE),
         ("--driver 535", &sliced),
         ("--gpu t4@3b:00.0", &t4),
         ("--interface vfio", &sliced),
     ] {
-        let host = Host::simulated(init);
+        let host = Host::simulated(init_arguments);
         host.configure(config);
-        let all = |flag| {
+        let outputs = |flag| {
             [
                 "inventory",
                 "nova config",
@@ -199,17 +200,18 @@ fn planned_output_is_what_an_apply_then_gives() {
             ]
             .map(|verb| host.ok(&format!("{verb} {flag}")).stdout)
         };
-        let (before, planned) = (all(""), all("--planned"));
+        let before = outputs("");
+        let planned = outputs("--planned");
         host.ok("apply");
         assert!(
-            planned == all("") && planned != before,
-            "{init}: {planned:#?}"
+            planned == outputs("") && planned != before,
+            "{init_arguments}: {planned:#?}"
         );
     }
 }
 
 #[test]
-fn planned_output_looks_past_a_guest_but_not_past_a_mistake() {
+fn planned_output_ignores_a_blocking_guest_but_not_an_invalid_config() {
     let host = Host::reference();
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
     host.configure(&retyped("nvidia-694"));
@@ -220,20 +222,18 @@ fn planned_output_looks_past_a_guest_but_not_past_a_mistake() {
         .says("nvidia-6940");
     host.ok("nova config").prints("[mdev_nvidia-697]");
 
-    let old_driver = Host::simulated("--driver 535");
-    old_driver.configure(REFERENCE);
-    old_driver
+    let host_with_old_driver = Host::simulated("--driver 535");
+    host_with_old_driver.configure(REFERENCE);
+    host_with_old_driver
         .ok("nova provider-config --planned")
         .says("only while MIG mode is on");
 }
 
 #[test]
 fn with_a_nova_table_a_layout_that_nova_cannot_honour_is_refused() {
-    let (t4, sliced) = (
-        |body| definition("3b:00.0", body),
-        definition(SLICED_GPU, "equal_vgpus = 2"),
-    );
-    for (init, config, table, status, code) in [
+    let t4 = |body| definition("3b:00.0", body);
+    let sliced = definition(SLICED_GPU, "equal_vgpus = 2");
+    for (init_arguments, config, table, status, code) in [
         (
             "--interface vfio",
             REFERENCE.to_owned(),
@@ -271,14 +271,14 @@ fn with_a_nova_table_a_layout_that_nova_cannot_honour_is_refused() {
         ),
         ("", sliced, "classes.A100D-40X = 'VGPU'", 0, "unknown-type"),
     ] {
-        let host = Host::simulated(init);
+        let host = Host::simulated(init_arguments);
         host.configure(&config);
         assert_eq!(codes(&host.json("validate", 0)), [""; 0]);
         host.configure(&format!("{config}[nova]\n{table}"));
-        let found = host.json("validate", status);
+        let report = host.json("validate", status);
         assert!(
-            codes(&found) == [code] && found["problems"][0]["places"][0]["line"].is_number(),
-            "{found:#}"
+            codes(&report) == [code] && report["problems"][0]["places"][0]["line"].is_number(),
+            "{report:#}"
         );
         host.run("apply").exits(status);
     }
@@ -288,7 +288,7 @@ fn with_a_nova_table_a_layout_that_nova_cannot_honour_is_refused() {
 fn a_flavor_has_the_sizes_of_its_entry_or_else_the_defaults() {
     let tables = "[nova.flavor_defaults]\nram = 4096\nextra_specs = { a = 1, b = 2 }\n\
                   [[nova.flavors]]\ntype = 'A100D-40C'\nvcpus = 8\nextra_specs.b = 'x y'\n";
-    let host = two_of_one_type("", tables);
+    let host = host_with_two_vgpus("", tables);
     assert_eq!(
         host.ok("nova flavors").stdout,
         "openstack flavor create --ram 4096 --vcpus 8 --disk 40 --property 'a=1' --property 'b=x y' \

@@ -1,4 +1,4 @@
-//! Where `nova check` finds Nova's files, and what it says of services that misbehave.
+//! Tests of where `nova check` finds Nova's files, and of what it says about services that fail.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -11,19 +11,19 @@ use crate::harness::{Host, Ran, codes, run};
 const SECRET: &str = "hunter2";
 
 #[test]
-fn it_reads_the_files_that_nova_compute_reads_in_the_same_order() {
+fn nova_check_reads_the_files_that_nova_compute_reads_in_the_same_order() {
     let host = host_with(&[]);
-    let files = |status| {
-        let found = host.nova_check("--json").exits(status).json()["files"].to_string();
-        found
+    let files_read = |status| {
+        let listed = host.nova_check("--json").exits(status).json()["files"].to_string();
+        listed
             .replace(host.path("").to_str().unwrap(), "")
             .replace("etc/nova/", "")
             .parse::<serde_json::Value>()
             .unwrap()
     };
-    assert_eq!(files(1), json!([]));
+    assert_eq!(files_read(1), json!([]));
     host.write("etc/kolla/nova-compute/nova.conf", "");
-    assert_eq!(files(0), json!(["etc/kolla/nova-compute/nova.conf"]));
+    assert_eq!(files_read(0), json!(["etc/kolla/nova-compute/nova.conf"]));
     for name in [
         "nova.conf",
         "nova-compute.conf",
@@ -35,7 +35,7 @@ fn it_reads_the_files_that_nova_compute_reads_in_the_same_order() {
         host.write(&format!("etc/nova/{name}"), "");
     }
     assert_eq!(
-        files(0),
+        files_read(0),
         json!([
             "nova.conf",
             "nova-compute.conf",
@@ -50,7 +50,7 @@ fn it_reads_the_files_that_nova_compute_reads_in_the_same_order() {
         "python3\0nova-compute\0--config-file=/etc/nova/nova.conf\0",
     );
     assert_eq!(
-        files(0),
+        files_read(0),
         json!(["nova.conf.d/a.conf", "nova.conf.d/b.conf", "nova.conf"])
     );
     host.write(
@@ -58,16 +58,16 @@ fn it_reads_the_files_that_nova_compute_reads_in_the_same_order() {
         "python3\0nova-compute\0--config-dir\0/etc/nova/more\0",
     );
     assert_eq!(
-        files(0),
+        files_read(0),
         json!(["nova.conf", "nova-compute.conf", "more/d.conf"])
     );
 }
 
 #[test]
-fn it_writes_nothing_and_quotes_no_secret_of_nova_conf() {
+fn nova_check_writes_nothing_and_quotes_no_secret_of_nova_conf() {
     let host = Host::reference();
     let generated = host.ok("nova config").stdout;
-    for (more, status) in [
+    for (extra_conf, status) in [
         (String::new(), 0),
         (format!("[neutron]\npassword {SECRET}"), 4),
         (
@@ -94,15 +94,15 @@ fn it_writes_nothing_and_quotes_no_secret_of_nova_conf() {
         ),
         ("#".repeat(2 << 20), 1),
     ] {
-        host.write("etc/nova/nova.conf", format!("{generated}{more}"));
+        host.write("etc/nova/nova.conf", format!("{generated}{extra_conf}"));
         let before = host.files();
-        let ran = host
+        let output = host
             .nova_check("")
             .exits(status)
             .prints("Placement: not checked");
         assert!(
-            !ran.to_string().contains(SECRET) && host.files() == before,
-            "{ran}"
+            !output.to_string().contains(SECRET) && host.files() == before,
+            "{output}"
         );
     }
 }
@@ -126,18 +126,19 @@ fn under_kolla_a_stopped_guest_is_found_with_no_setting_and_the_fragment_has_its
     }
 }
 
-/// Gives these replies to the first requests, and then none. `{url}` stands for its own address.
-fn serve(replies: &[(&str, &str)]) -> String {
+/// Starts a mock HTTP server, and returns its URL. The server sends these replies to the first
+/// requests, and then stops answering. In a body, `{url}` stands for the server's URL.
+fn start_mock_server(replies: &[(&str, &str)]) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
-    let reply = |(head, body): &(&str, &str)| {
+    let format_reply = |(head, body): &(&str, &str)| {
         let body = body.replace("{url}", &url);
         format!(
             "HTTP/1.1 {head}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
             body.len()
         )
     };
-    let replies: Vec<String> = replies.iter().map(reply).collect();
+    let replies: Vec<String> = replies.iter().map(format_reply).collect();
     std::thread::spawn(move || {
         for reply in replies {
             let mut stream = BufReader::new(listener.accept().unwrap().0);
@@ -154,14 +155,15 @@ fn serve(replies: &[(&str, &str)]) -> String {
                 .unwrap();
             stream.get_mut().write_all(reply.as_bytes()).unwrap();
         }
-        _ = listener
-            .accept()
-            .map(|(mut stream, _)| stream.read_to_end(&mut Vec::new()));
+        if let Ok((mut stream, _)) = listener.accept() {
+            _ = stream.read_to_end(&mut Vec::new());
+        }
     });
     url
 }
 
-fn check_at(host: &Host, url: &str, timeout: &str) -> Ran {
+/// Runs `nova check` against this Keystone, and asserts that it fails without printing the secret.
+fn failing_check_against(host: &Host, url: &str, timeout: &str) -> Ran {
     let url = url.replace("://", &format!("://user:{SECRET}@"));
     let variables = [
         ("OS_AUTH_URL", &*url),
@@ -170,15 +172,15 @@ fn check_at(host: &Host, url: &str, timeout: &str) -> Ran {
         ("OS_PROJECT_ID", "p"),
         ("OS_API_TIMEOUT", timeout),
     ];
-    let ran = run(host.nova_check_command("--json").envs(variables)).exits(1);
+    let output = run(host.nova_check_command("--json").envs(variables)).exits(1);
     assert!(
-        !(ran.stdout.clone() + &ran.stderr).contains(SECRET),
-        "{ran}"
+        !(output.stdout.clone() + &output.stderr).contains(SECRET),
+        "{output}"
     );
-    ran
+    output
 }
 
-fn agreeing_host() -> Host {
+fn host_with_empty_nova_conf() -> Host {
     let host = Host::simulated("");
     host.write("etc/nova/nova.conf", "");
     host
@@ -186,7 +188,7 @@ fn agreeing_host() -> Host {
 
 #[test]
 fn each_way_that_a_service_fails_has_a_clear_error_without_the_secret() {
-    let host = agreeing_host();
+    let host = host_with_empty_nova_conf();
     let catalog = r#"{"token": {"catalog": [{"type": "placement", "endpoints": [{"interface": "public", "url": "{url}/p"}]}]}}"#;
     let token = ("201 Created\r\nX-Subject-Token: hunter2-token", catalog);
     for (reply, code, text) in [
@@ -229,18 +231,20 @@ fn each_way_that_a_service_fails_has_a_clear_error_without_the_secret() {
             ("Keystone at http://127", vec![reply]),
             ("Placement at http://127", vec![token, reply]),
         ] {
-            let ran = check_at(&host, &serve(&replies), "100")
+            let output = failing_check_against(&host, &start_mock_server(&replies), "100")
                 .says(service)
                 .says(text);
-            assert_eq!(codes(&ran.json()), [code]);
+            assert_eq!(codes(&output.json()), [code]);
         }
     }
-    check_at(&host, &serve(&[]), "0.2").says("gave no answer within 200ms");
+    failing_check_against(&host, &start_mock_server(&[]), "0.2")
+        .says("gave no answer within 200ms");
 
-    // The port is that of a connection's own end, so nobody listens on it, and nobody else can.
+    // The port belongs to the client's end of a connection, so nobody listens on it, and no other
+    // process can start to.
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    check_at(
+    failing_check_against(
         &host,
         &format!("http://{}", client.local_addr().unwrap()),
         "100",
@@ -249,8 +253,8 @@ fn each_way_that_a_service_fails_has_a_clear_error_without_the_secret() {
 }
 
 #[test]
-fn a_mistake_in_clouds_yaml_is_placed_and_never_quoted() {
-    let host = agreeing_host();
+fn a_mistake_in_clouds_yaml_is_located_and_never_quoted() {
+    let host = host_with_empty_nova_conf();
     let cloud = |auth: &str| format!("clouds:\n  a:\n    auth:\n      {auth}\n");
     for (yaml, arguments, text) in [
         (
@@ -290,7 +294,7 @@ fn a_mistake_in_clouds_yaml_is_placed_and_never_quoted() {
         ),
     ] {
         host.write("etc/openstack/clouds.yaml", yaml);
-        let ran = host.nova_check(arguments).exits(2).says(text);
-        assert!(!ran.to_string().contains(SECRET), "{ran}");
+        let output = host.nova_check(arguments).exits(2).says(text);
+        assert!(!output.to_string().contains(SECRET), "{output}");
     }
 }

@@ -1,10 +1,11 @@
-//! The main job, on the reference layout.
+//! Tests of `plan`, `apply`, `status` and `types` on the reference layout.
 
 use serde_json::{Value, json};
 
 use crate::harness::{Host, MIG_GPU, REFERENCE, SLICED_GPU, each, items, states};
 
-/// Parent, type, and the UUID that the stackhpc.linux.vgpu role derives for that parent.
+/// Each row has the parent and the type of a vGPU in the reference layout, and the UUID that the
+/// stackhpc.linux.vgpu role derives for that parent.
 pub const VGPUS: [[&str; 3]; 6] = [
     [
         "0000:17:00.4",
@@ -38,7 +39,8 @@ pub const VGPUS: [[&str; 3]; 6] = [
     ],
 ];
 
-pub fn identities(host: &Host) -> Vec<Value> {
+/// Returns the parent, the type and the UUID of each vGPU that `status` lists.
+pub fn listed_vgpus(host: &Host) -> Vec<Value> {
     let status = host.json("status", 0);
     let vgpus = items(&status["gpus"])
         .iter()
@@ -48,40 +50,48 @@ pub fn identities(host: &Host) -> Vec<Value> {
         .collect()
 }
 
-pub fn mdev_identities() -> Vec<Value> {
+/// Returns what `listed_vgpus` gives for the reference layout on a host with mdevs.
+pub fn reference_mdevs() -> Vec<Value> {
     VGPUS.iter().map(|vgpu| json!(vgpu)).collect()
 }
 
 #[test]
-fn it_converges_once_and_returns_the_same_after_a_reboot_or_a_driver_reload() {
+fn apply_converges_once_and_restores_the_same_vgpus_after_a_reboot_or_a_driver_reload() {
     let without_uuids: Vec<Value> = VGPUS
         .iter()
-        .map(|[parent, kind, _]| json!([parent, kind, null]))
+        .map(|[parent, vgpu_type, _]| json!([parent, vgpu_type, null]))
         .collect();
-    for (init, expected) in [
-        ("--interface mdev --driver 580", mdev_identities()),
-        ("--interface mdev --driver 535", mdev_identities()),
+    for (init_arguments, expected) in [
+        ("--interface mdev --driver 580", reference_mdevs()),
+        ("--interface mdev --driver 535", reference_mdevs()),
         ("--interface vfio", without_uuids),
     ] {
-        let host = Host::simulated(init);
+        let host = Host::simulated(init_arguments);
         host.configure(REFERENCE);
-        assert_eq!(host.json("apply", 0)["changed"], true, "{init}");
-        assert_eq!(identities(&host), expected, "{init}");
+        assert_eq!(host.json("apply", 0)["changed"], true, "{init_arguments}");
+        assert_eq!(listed_vgpus(&host), expected, "{init_arguments}");
 
         let log = host.driver_log();
-        let again = host.json("apply", 0);
+        let second_apply = host.json("apply", 0);
         assert_eq!(
-            (&again["changed"], states(&again)),
+            (&second_apply["changed"], states(&second_apply)),
             (&json!(false), vec!["converged"; 2]),
-            "{init}"
+            "{init_arguments}"
         );
-        assert_eq!(host.driver_log(), log, "{init}");
+        assert_eq!(host.driver_log(), log, "{init_arguments}");
 
-        for loss in ["sim reboot", "sim reload-driver"] {
-            host.ok(loss);
-            assert!(identities(&host).is_empty(), "{init}: {loss}");
+        for disruption in ["sim reboot", "sim reload-driver"] {
+            host.ok(disruption);
+            assert!(
+                listed_vgpus(&host).is_empty(),
+                "{init_arguments}: {disruption}"
+            );
             host.ok("apply");
-            assert_eq!(identities(&host), expected, "{init}: {loss}");
+            assert_eq!(
+                listed_vgpus(&host),
+                expected,
+                "{init_arguments}: {disruption}"
+            );
         }
     }
 }
@@ -97,13 +107,13 @@ fn the_plan_lists_the_steps_that_apply_then_takes() {
     );
     assert_eq!(each(&plan["gpus"], "pci_address"), [MIG_GPU, SLICED_GPU]);
     assert_eq!(states(&plan), ["pending"; 2]);
-    let mig = [
+    let mig_actions = [
         &["set_mig_mode", "enable_vfs"][..],
         &["create_mig_instance"; 4],
         &["create_vgpu"; 4],
     ]
     .concat();
-    assert_eq!(each(&plan["gpus"][0]["steps"], "action"), mig);
+    assert_eq!(each(&plan["gpus"][0]["steps"], "action"), mig_actions);
     assert_eq!(
         each(&plan["gpus"][1]["steps"], "action"),
         ["enable_vfs", "create_vgpu", "create_vgpu"]
@@ -115,8 +125,11 @@ fn the_plan_lists_the_steps_that_apply_then_takes() {
 
     let applied = host.json("apply", 0);
     assert_eq!(states(&applied), ["converged"; 2]);
-    for gpu in 0..2 {
-        assert_eq!(applied["gpus"][gpu]["steps"], plan["gpus"][gpu]["steps"]);
+    for index in 0..2 {
+        assert_eq!(
+            applied["gpus"][index]["steps"],
+            plan["gpus"][index]["steps"]
+        );
     }
     host.ok("plan").prints("Nothing to do.\n");
 }
@@ -137,7 +150,7 @@ fn status_has_the_fields_that_scripts_rely_on() {
     );
     let instances = items(&gpu["mig_instances"])
         .iter()
-        .map(|one| fields(one, &["profile", "start", "size"]));
+        .map(|instance| fields(instance, &["profile", "start", "size"]));
     assert_eq!(
         instances.collect::<Value>(),
         json!([
@@ -172,7 +185,7 @@ fn status_has_the_fields_that_scripts_rely_on() {
 #[test]
 fn types_says_how_many_still_fit() {
     let host = Host::simulated("");
-    let room = |list: &str, key: &str, name: &str| {
+    let available = |list: &str, key: &str, name: &str| {
         let gpus = host.json(&format!("types {MIG_GPU}"), 0)["gpus"].take();
         assert_eq!(each(&gpus, "pci_address"), [MIG_GPU]);
         items(&gpus[0][list])
@@ -181,8 +194,8 @@ fn types_says_how_many_still_fit() {
             .unwrap()["available"]
             .clone()
     };
-    assert_eq!(room("types", "type", "nvidia-700"), 3);
-    assert_eq!(room("mig_profiles", "profile", "1g.10gb"), 7);
+    assert_eq!(available("types", "type", "nvidia-700"), 3);
+    assert_eq!(available("mig_profiles", "profile", "1g.10gb"), 7);
     let listing = host.ok("types").prints(MIG_GPU).prints(SLICED_GPU);
     let row = listing
         .stdout
@@ -197,21 +210,21 @@ fn types_says_how_many_still_fit() {
     host.configure(REFERENCE);
     host.ok("apply");
     host.configure("a broken config is not in the way");
-    assert_eq!(room("types", "type", "nvidia-700"), 0);
-    assert_eq!(room("mig_profiles", "profile", "1g.10gb"), 0);
+    assert_eq!(available("types", "type", "nvidia-700"), 0);
+    assert_eq!(available("mig_profiles", "profile", "1g.10gb"), 0);
 }
 
 #[test]
-fn the_verbs_that_look_write_nothing() {
+fn the_read_only_verbs_write_nothing() {
     let host = Host::simulated("");
     host.configure(REFERENCE);
-    for stage in [
+    for setup_command in [
         "sim log",
         "apply",
         "sim start-guest g --vgpu 0000:65:00.4",
         "sim reboot",
     ] {
-        host.ok(stage);
+        host.ok(setup_command);
         let before = host.files();
         for verb in [
             "plan",
@@ -225,7 +238,7 @@ fn the_verbs_that_look_write_nothing() {
             host.ok(verb);
             assert!(
                 host.files() == before,
-                "`{verb}` wrote something after `{stage}`"
+                "`{verb}` wrote something after `{setup_command}`"
             );
         }
     }
@@ -233,7 +246,8 @@ fn the_verbs_that_look_write_nothing() {
 
 #[test]
 fn without_nvml_types_lists_what_sysfs_has_and_says_what_it_lacks() {
-    // This branch lists no profiles with MIG mode off, so the stored layout has none to fall back on.
+    // This driver branch lists no profiles while MIG mode is off, so the stored layout has none to
+    // fall back on.
     let host = Host::converged("--driver 535", REFERENCE);
     host.ok("sim fault no-nvml");
     let listing = host

@@ -1,80 +1,80 @@
-//! The daemon as a service, on a simulated host: repairs, pauses, and what systemd is told.
+//! Tests of the daemon as a service on a simulated host: repairs, pauses, and what systemd is told.
 
 use std::os::unix::net::UnixDatagram;
 
 use nix::sys::signal::Signal;
 
 use crate::harness::{DEADLINE, Host, REFERENCE, checkout, codes, definition, run, states};
-use crate::reference::{identities, mdev_identities};
+use crate::reference::{listed_vgpus, reference_mdevs};
 use crate::running::{CONVERGED, Daemon};
 
-pub struct Systemd(UnixDatagram);
+/// A socket that takes the place of systemd, and receives the daemon's `sd_notify` messages.
+pub struct NotifySocket(UnixDatagram);
 
-impl Systemd {
-    pub fn start(host: &Host) -> (Self, Daemon) {
+impl NotifySocket {
+    pub fn start_daemon(host: &Host) -> (Self, Daemon) {
         let socket = UnixDatagram::bind(host.path("notify")).unwrap();
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
-        let (plain, mut command) = (host.command("daemon"), host.program("sh"));
+        let daemon_command = host.command("daemon");
+        let mut command = host.program("sh");
         command
             .env("NOTIFY_SOCKET", host.path("notify"))
             .env("WATCHDOG_USEC", "300000");
         command
             .args(["-c", "WATCHDOG_PID=$$ exec \"$0\" \"$@\""])
-            .arg(plain.get_program())
-            .args(plain.get_args());
+            .arg(daemon_command.get_program())
+            .args(daemon_command.get_args());
         (Self(socket), Daemon::spawn(&mut command, ""))
     }
 
-    /// A full socket would hold the daemon up.
+    /// Reads and discards all further messages, because a full socket would block the daemon.
     pub fn drain(self) {
         while self.0.recv(&mut [0; 4096]).is_ok() {}
     }
 
-    /// Every line up to and with this one.
-    pub fn until(&self, last: &str) -> Vec<String> {
-        let (mut lines, mut buffer) = (Vec::new(), [0; 4096]);
+    /// Waits for the line `last`, and returns every line that this call has received.
+    pub fn read_until(&self, last: &str) -> Vec<String> {
+        let mut lines = Vec::new();
+        let mut buffer = [0; 4096];
         while !lines.iter().any(|line| line == last) {
             assert!(lines.len() < 2000, "no {last} in {lines:?}");
             let length = self.0.recv(&mut buffer).unwrap();
-            lines.extend(
-                String::from_utf8_lossy(&buffer[..length])
-                    .lines()
-                    .map(str::to_owned),
-            );
+            let message = String::from_utf8_lossy(&buffer[..length]);
+            lines.extend(message.lines().map(str::to_owned));
         }
         lines
     }
 }
 
 #[test]
-fn systemd_hears_of_each_step_and_then_of_readiness() {
+fn systemd_is_notified_of_each_step_and_then_of_readiness() {
     let host = Host::simulated("");
     host.configure(REFERENCE);
-    let (systemd, daemon) = Systemd::start(&host);
-    let lines = systemd.until("READY=1");
+    let (notifications, daemon) = NotifySocket::start_daemon(&host);
+    let lines = notifications.read_until("READY=1");
     assert!(
         lines.contains(&"STATUS=0000:17:00.0: turn MIG mode on".to_owned()),
         "{lines:?}"
     );
     assert!(lines.contains(&format!("STATUS={CONVERGED}")), "{lines:?}");
-    systemd.until("WATCHDOG=1");
-    let listener = std::thread::spawn(move || systemd.until("STOPPING=1"));
+    notifications.read_until("WATCHDOG=1");
+    let listener = std::thread::spawn(move || notifications.read_until("STOPPING=1"));
     daemon.stop(Signal::SIGTERM).exits(0);
     listener.join().unwrap();
 }
 
 #[test]
-fn a_slow_gpu_holds_the_boot_only_until_the_deadline_and_starves_no_watchdog() {
+fn a_slow_gpu_delays_the_boot_only_until_the_deadline_and_the_watchdog_is_still_notified() {
     let host = Host::simulated("");
     host.configure(&format!("{REFERENCE}[daemon]\nboot_deadline = 1"));
     host.ok("sim fault delay 1h create-vgpu");
-    let (systemd, _daemon) = Systemd::start(&host);
+    let (notifications, _daemon) = NotifySocket::start_daemon(&host);
     assert!(
-        !systemd
-            .until("READY=1")
+        !notifications
+            .read_until("READY=1")
             .contains(&format!("STATUS={CONVERGED}"))
     );
-    systemd.until("WATCHDOG=1");
+    notifications.read_until("WATCHDOG=1");
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn a_reloaded_driver_is_repaired_with_no_command() {
     let daemon = Daemon::start(&host, "", CONVERGED);
     host.ok("sim reload-driver");
     daemon.logs(CONVERGED);
-    assert_eq!(identities(&host), mdev_identities());
+    assert_eq!(listed_vgpus(&host), reference_mdevs());
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn a_pause_shows_in_status_and_resume_restores() {
     );
 
     assert_eq!(states(&host.json("resume", 0)), ["converged"; 2]);
-    assert_eq!(identities(&host), mdev_identities());
+    assert_eq!(listed_vgpus(&host), reference_mdevs());
     host.ok("resume").prints("was not paused");
 }
 
@@ -117,14 +117,10 @@ fn a_pause_needs_no_daemon_and_ends_at_a_reboot() {
     assert_eq!(host.json("status", 0)["paused"], false);
 }
 
-/// The order that the package's generator gives vgpuctl.service for this host.
+/// Runs the package's systemd generator, and returns the line that orders vgpuctl.service.
 fn order_against_fabric_manager(host: &Host) -> String {
-    let mut generator = host.program(
-        checkout()
-            .join("systemd/vgpuctl-generator")
-            .to_str()
-            .unwrap(),
-    );
+    let script = checkout().join("systemd/vgpuctl-generator");
+    let mut generator = host.program(script.to_str().unwrap());
     generator.env(
         "FABRIC_MANAGER_CONFIG",
         host.path("usr/share/nvidia/nvswitch/fabricmanager.cfg"),
@@ -223,15 +219,19 @@ fn gpus_for_passthrough_and_no_others_are_set_up_before_fabric_manager() {
 
 #[test]
 fn the_unit_for_passthrough_is_confined_as_the_daemon_is() {
-    let daemon = include_str!("../../systemd/vgpuctl.service");
-    let early = include_str!("../../systemd/vgpuctl-passthrough.service");
-    let settings = daemon
+    let daemon_unit = include_str!("../../systemd/vgpuctl.service");
+    let passthrough_unit = include_str!("../../systemd/vgpuctl-passthrough.service");
+    let settings = daemon_unit
         .lines()
-        .skip_while(|line| !line.starts_with("KillMode="));
-    for line in settings
+        .skip_while(|line| !line.starts_with("KillMode="))
         .take_while(|line| *line != "[Install]")
-        .filter(|line| !line.starts_with('#'))
-    {
-        assert!(early.lines().any(|own| own == line), "{line}");
+        .filter(|line| !line.starts_with('#'));
+    for line in settings {
+        assert!(
+            passthrough_unit
+                .lines()
+                .any(|passthrough_line| passthrough_line == line),
+            "{line}"
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! The `sim` verbs and `snapshot`.
+//! Tests of the `sim` verbs and of `snapshot`.
 
 use std::os::unix::process::ExitStatusExt;
 
@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use crate::harness::{
     BINARY, Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, retyped, run, states,
 };
-use crate::reference::{VGPUS, identities, mdev_identities};
+use crate::reference::{VGPUS, listed_vgpus, reference_mdevs};
 
 #[test]
 fn every_model_can_be_simulated_and_split() {
@@ -28,7 +28,7 @@ fn every_model_can_be_simulated_and_split() {
             each(&host.json("status --check", 0)["gpus"], "model")[0].contains(name),
             "{model}"
         );
-        assert_eq!(identities(&host).len(), 2, "{model}");
+        assert_eq!(listed_vgpus(&host).len(), 2, "{model}");
     }
 }
 
@@ -65,11 +65,11 @@ fn after_sigkill_the_next_apply_converges() {
             Some(Signal::SIGKILL as i32),
             "{killed}"
         );
-        assert_ne!(identities(&host), mdev_identities(), "{trigger}");
+        assert_ne!(listed_vgpus(&host), reference_mdevs(), "{trigger}");
 
         host.ok("apply");
         host.ok("plan --check");
-        assert_eq!(identities(&host), mdev_identities(), "{trigger}");
+        assert_eq!(listed_vgpus(&host), reference_mdevs(), "{trigger}");
         host.assert_no_harm();
     }
 }
@@ -93,18 +93,18 @@ fn a_fault_on_one_gpu_is_reported_and_spares_the_other() {
         host.ok("sim fault clear");
         host.ok("sim reboot");
         host.ok("apply");
-        assert_eq!(identities(&host), mdev_identities(), "{fault}");
+        assert_eq!(listed_vgpus(&host), reference_mdevs(), "{fault}");
     }
 }
 
 #[test]
-fn apply_outlasts_a_slow_or_stumbling_driver() {
+fn apply_succeeds_with_a_slow_or_unreliable_driver() {
     for fault in ["late-driver", "late-types", "strand"] {
         let host = Host::simulated("");
         host.configure(REFERENCE);
         host.ok(&format!("sim fault {fault}"));
         host.ok("apply");
-        assert_eq!(identities(&host), mdev_identities(), "{fault}");
+        assert_eq!(listed_vgpus(&host), reference_mdevs(), "{fault}");
     }
 }
 
@@ -119,17 +119,18 @@ fn a_process_that_libvirt_does_not_know_blocks_by_its_name() {
 }
 
 #[test]
-fn sysfs_can_be_read_and_written_behind_vgpuctl_s_back() {
+fn sysfs_can_be_read_and_written_outside_vgpuctl() {
     let host = Host::reference();
-    let [parent, kind, uuid] = VGPUS[5];
+    let [parent, vgpu_type, uuid] = VGPUS[5];
     let mdev = format!("/sys/bus/pci/devices/{parent}/{uuid}");
-    host.ok(&format!("sim read {mdev}/mdev_type")).prints(kind);
+    host.ok(&format!("sim read {mdev}/mdev_type"))
+        .prints(vgpu_type);
     host.ok(&format!("sim write {mdev}/remove 1"));
     host.run(&format!("sim read {mdev}/mdev_type"))
         .exits(1)
         .says("No such file");
     host.ok("sim log")
-        .prints(&format!("remove {kind} from {parent}\n"));
+        .prints(&format!("remove {vgpu_type} from {parent}\n"));
     assert_eq!(
         each(&host.json("plan --check", 4)["gpus"][1]["steps"], "uuid"),
         [uuid]
@@ -150,11 +151,9 @@ fn a_snapshot_gives_the_same_status_and_plan_as_its_host() {
             .exits(2)
             .says("already holds a host");
 
-        let on_copy = |verb: &str| {
-            run(host
-                .program(BINARY)
-                .args(["--sim", "copy"])
-                .args(verb.split(' ')))
+        let run_on_copy = |verb: &str| {
+            let mut command = host.program(BINARY);
+            run(command.args(["--sim", "copy"]).args(verb.split(' ')))
         };
         for (verb, status) in [
             ("status --json", 0),
@@ -162,7 +161,7 @@ fn a_snapshot_gives_the_same_status_and_plan_as_its_host() {
             ("plan --json", 3),
             ("types --json", 0),
         ] {
-            let copied = on_copy(verb)
+            let copied = run_on_copy(verb)
                 .exits(status)
                 .stdout
                 .replace("copy/etc", "host/etc");
@@ -172,8 +171,8 @@ fn a_snapshot_gives_the_same_status_and_plan_as_its_host() {
                 "{interface}: {verb}"
             );
         }
-        on_copy("sim delete-guest render-1").exits(0);
-        on_copy("apply").exits(0);
+        run_on_copy("sim delete-guest render-1").exits(0);
+        run_on_copy("apply").exits(0);
         assert!(
             host.files() == before,
             "{interface}: the rehearsal changed the original"

@@ -1,4 +1,4 @@
-//! `top`, in a terminal and without one.
+//! Tests of `top`, in a terminal and without one.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -10,28 +10,26 @@ use nix::sys::signal::Signal;
 use nix::sys::termios::{LocalFlags, tcgetattr};
 use serde_json::json;
 
-use crate::harness::{BINARY, Host, finish, signal};
+use crate::harness::{BINARY, Host, finish, run, signal};
 use crate::http::eventually;
 
-struct Terminal {
-    keys: File,
+/// A pseudo-terminal in which `top` runs, with the screen that its output draws.
+struct TopTerminal {
+    keyboard: File,
     screen: Arc<Mutex<vt100::Parser>>,
     child: Option<Child>,
 }
 
-impl Terminal {
-    fn with_top(host: &Host, rows: u16, columns: u16) -> Self {
-        let pair = openpty(
-            &Winsize {
-                ws_row: rows,
-                ws_col: columns,
-                ws_xpixel: 0,
-                ws_ypixel: 0,
-            },
-            None,
-        )
-        .unwrap();
-        // In a session of its own, so that the terminal that it finds is this one.
+impl TopTerminal {
+    fn start(host: &Host, rows: u16, columns: u16) -> Self {
+        let size = Winsize {
+            ws_row: rows,
+            ws_col: columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
+        let pty = openpty(&size, None).unwrap();
+        // `top` runs in a session of its own, so that this terminal is its controlling terminal.
         let mut command = host.program("setsid");
         command.args([
             "--ctty",
@@ -43,34 +41,31 @@ impl Terminal {
             "100ms",
         ]);
         let child = command
-            .stdin(pair.slave.try_clone().unwrap())
-            .stdout(pair.slave)
+            .stdin(pty.slave.try_clone().unwrap())
+            .stdout(pty.slave)
             .spawn()
             .unwrap();
-        let (keys, screen) = (
-            File::from(pair.master),
-            Arc::new(Mutex::new(vt100::Parser::new(
-                rows.try_into().unwrap(),
-                columns.try_into().unwrap(),
-                0,
-            ))),
-        );
-        let (mut output, shared, mut bytes) =
-            (keys.try_clone().unwrap(), screen.clone(), [0; 4096]);
+        let keyboard = File::from(pty.master);
+        let parser = vt100::Parser::new(rows.try_into().unwrap(), columns.try_into().unwrap(), 0);
+        let screen = Arc::new(Mutex::new(parser));
+        let mut output = keyboard.try_clone().unwrap();
+        let shared_screen = screen.clone();
+        let mut bytes = [0; 4096];
         std::thread::spawn(move || {
             while let Ok(count @ 1..) = output.read(&mut bytes) {
-                shared.lock().unwrap().process(&bytes[..count]);
+                shared_screen.lock().unwrap().process(&bytes[..count]);
             }
         });
         Self {
-            keys,
+            keyboard,
             screen,
             child: Some(child),
         }
     }
 
+    /// Waits until the screen contains all of these texts, and returns its contents.
     #[track_caller]
-    fn shows(&self, parts: &[&str]) -> String {
+    fn wait_for_screen(&self, parts: &[&str]) -> String {
         eventually(|| {
             let text = self.screen.lock().unwrap().screen().contents();
             if parts.iter().all(|part| text.contains(part)) {
@@ -81,11 +76,12 @@ impl Terminal {
         })
     }
 
+    /// Asserts that `top` exits with 0, and restores the terminal's modes and its main screen.
     #[track_caller]
-    fn ends_as_it_was(mut self) {
+    fn assert_clean_exit(mut self) {
         finish(self.child.take().unwrap(), "top".into()).exits(0);
         assert!(
-            tcgetattr(&self.keys)
+            tcgetattr(&self.keyboard)
                 .unwrap()
                 .local_flags
                 .contains(LocalFlags::ECHO | LocalFlags::ICANON)
@@ -100,19 +96,20 @@ impl Terminal {
     }
 }
 
-impl Drop for Terminal {
+impl Drop for TopTerminal {
     fn drop(&mut self) {
-        self.child
-            .iter_mut()
-            .for_each(|child| _ = (child.kill(), child.wait()));
+        if let Some(child) = &mut self.child {
+            _ = child.kill();
+            _ = child.wait();
+        }
     }
 }
 
 #[test]
-fn it_follows_guests_and_their_load_until_q() {
+fn top_follows_guests_and_their_load_until_q() {
     let host = Host::reference();
-    let mut terminal = Terminal::with_top(&host, 24, 80);
-    terminal.shows(&[
+    let mut terminal = TopTerminal::start(&host, 24, 80);
+    terminal.wait_for_screen(&[
         "gpu01  2 GPUs: 2 converged",
         "│ 2g.20gb",
         "─┐",
@@ -121,41 +118,40 @@ fn it_follows_guests_and_their_load_until_q() {
     ]);
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
     host.ok("sim load-guest render-1 --percent 35 --framebuffer-mib 3584 --unlicensed");
-    terminal.shows(&[
+    terminal.wait_for_screen(&[
         "0000:65:00.4  A100D-40C  ████░░░░░░  35%  3.5/40  restricted  render-1",
         "1 idle vGPU",
     ]);
-    terminal.keys.write_all(b"q").unwrap();
-    terminal.ends_as_it_was();
+    terminal.keyboard.write_all(b"q").unwrap();
+    terminal.assert_clean_exit();
 }
 
 #[test]
-fn it_scrolls_and_answers_keys_while_a_gpu_does_not() {
+fn top_scrolls_and_answers_keys_while_a_gpu_does_not_answer() {
     let host = Host::reference();
-    let mut terminal = Terminal::with_top(&host, 8, 40);
+    let mut terminal = TopTerminal::start(&host, 8, 40);
     assert!(
         !terminal
-            .shows(&["0000:17:00.0", "4 idle vGPUs"])
+            .wait_for_screen(&["0000:17:00.0", "4 idle vGPUs"])
             .contains("0000:65:00.0")
     );
     host.ok("sim fault delay 1h query");
-    terminal.shows(&["2 s ago"]);
-    terminal.keys.write_all(b"G").unwrap();
-    terminal.shows(&["0000:65:00.0", "2 idle vGPUs"]);
+    terminal.wait_for_screen(&["2 s ago"]);
+    terminal.keyboard.write_all(b"G").unwrap();
+    terminal.wait_for_screen(&["0000:65:00.0", "2 idle vGPUs"]);
     signal(terminal.child.as_ref().unwrap().id(), Signal::SIGTERM);
-    terminal.ends_as_it_was();
+    terminal.assert_clean_exit();
 }
 
 #[test]
-fn without_a_terminal_it_prints_one_frame_and_a_name_stays_text() {
+fn without_a_terminal_top_prints_one_frame_and_escapes_a_name() {
     let host = Host::reference();
     let name = "a\"b\nc";
-    crate::harness::run(
-        host.command("sim start-guest --vgpu 0000:65:00.5")
-            .arg(name),
-    )
+    run(host
+        .command("sim start-guest --vgpu 0000:65:00.5")
+        .arg(name))
     .exits(0);
-    crate::harness::run(host.command("sim load-guest --percent 80").arg(name)).exits(0);
+    run(host.command("sim load-guest --percent 80").arg(name)).exits(0);
     host.ok("top").prints("80%  0.0/40  licensed  a\"b\\nc\n");
     let gpus = host.json("top", 0)["gpus"].take();
     assert_eq!(

@@ -1,4 +1,4 @@
-//! What holds for every verb: flags, streams, colour, JSON on failure, and hosts with nothing on them.
+//! Tests of what holds for every verb: flags, streams, colour, JSON on failure, and empty hosts.
 
 use std::fs::File;
 
@@ -19,11 +19,12 @@ fn global_flags_may_stand_before_or_after_the_verb() {
         "nova config",
         "sim log",
     ] {
-        let [before, after] = [format!("{flags} {verb}"), format!("{verb} {flags}")].map(|line| {
-            run(host.program(BINARY).args(line.split(' ')))
-                .exits(0)
-                .json()
-        });
+        let run_json = |line: String| {
+            let mut command = host.program(BINARY);
+            run(command.args(line.split(' '))).exits(0).json()
+        };
+        let before = run_json(format!("{flags} {verb}"));
+        let after = run_json(format!("{verb} {flags}"));
         assert_eq!(before, after, "{verb}");
         assert!(
             !after.to_string().contains("orphaned"),
@@ -60,12 +61,9 @@ fn bad_usage_exits_2_with_a_message_or_with_one_json_document() {
         run(host.program(BINARY).args(arguments.split(' ')))
             .exits(2)
             .says(cause);
-        let report = run(host
-            .program(BINARY)
-            .args(arguments.split(' '))
-            .arg("--json"))
-        .exits(2)
-        .json();
+        let mut command = host.program(BINARY);
+        command.args(arguments.split(' ')).arg("--json");
+        let report = run(&mut command).exits(2).json();
         let problems = &report["problems"];
         assert!(
             each(problems, "message")[0].contains(cause),
@@ -100,7 +98,7 @@ fn a_mistyped_verb_gets_its_correction_in_json_too() {
 }
 
 #[test]
-fn help_and_version_are_results() {
+fn help_and_version_go_to_stdout_and_exit_0() {
     let host = Host::bare("--root");
     let help = host.ok("--help").prints("3 blocked by a guest");
     assert!(!help.stdout.contains("worker"), "{help}");
@@ -133,7 +131,7 @@ fn results_go_to_stdout_and_progress_to_stderr() {
 fn there_is_colour_only_on_a_terminal() {
     let host = Host::simulated("");
     host.configure(&REFERENCE.replace("nvidia-699", "nvidia-6990"));
-    let on_terminal = |arguments: &str, no_colour: &str| {
+    let run_on_terminal = |arguments: &str, no_colour: &str| {
         let line = format!("\"$VGPUCTL\" --sim host {arguments}");
         let mut script = host.program("script");
         script.args(["-qec", &line, "/dev/null"]);
@@ -155,20 +153,20 @@ fn there_is_colour_only_on_a_terminal() {
             !piped.stdout.contains(ESCAPE) && !piped.stderr.contains(ESCAPE),
             "{piped}"
         );
-        // One stream at a time, so that neither passes on the other's colour.
-        let alone = if verb == "validate" {
+        // The test shows one stream at a time, so that the other stream's colour cannot make it pass.
+        let hide_other_stream = if verb == "validate" {
             ">/dev/null"
         } else {
             "2>/dev/null"
         };
-        on_terminal(&format!("{verb} {alone}"), "")
+        run_on_terminal(&format!("{verb} {hide_other_stream}"), "")
             .exits(status)
             .prints("\x1b[");
-        let declined = on_terminal(verb, "1").exits(status);
-        assert!(!declined.stdout.contains(ESCAPE), "{declined}");
+        let with_no_color = run_on_terminal(verb, "1").exits(status);
+        assert!(!with_no_color.stdout.contains(ESCAPE), "{with_no_color}");
     }
     assert!(
-        on_terminal("status --json 2>/dev/null", "")
+        run_on_terminal("status --json 2>/dev/null", "")
             .exits(0)
             .json()
             .is_object()
@@ -176,13 +174,13 @@ fn there_is_colour_only_on_a_terminal() {
 }
 
 #[test]
-fn a_reader_that_has_left_is_no_error_but_a_full_disk_is() {
+fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
     let host = Host::simulated("");
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     run(host.command("types").stdout(writer)).exits(0);
-    let full = File::options().write(true).open("/dev/full").unwrap();
-    run(host.command("types").stdout(full))
+    let full_disk = File::options().write(true).open("/dev/full").unwrap();
+    run(host.command("types").stdout(full_disk))
         .exits(1)
         .says("cannot write the result");
 }

@@ -1,7 +1,8 @@
-//! Files as a release stored them, beside the records. Every later release must read these very texts.
+//! Tests that read the files which a release stored beside the records. Every later release must
+//! read exactly these texts.
 
 use crate::harness::{Host, REFERENCE};
-use crate::nova_files::{CONF, read, with_nova};
+use crate::nova_files::{NOVA_CONF_FILE, read_host_file, with_nova_table};
 
 #[test]
 fn version_1_of_the_cordons_and_of_what_nova_was_told_is_read() {
@@ -16,12 +17,13 @@ fn version_1_of_the_cordons_and_of_what_nova_was_told_is_read() {
             "providers": {"0000:65:00.4": {"type": "nvidia-697", "class": "VGPU"}}}"#,
     );
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.4");
-    host.configure(&with_nova(REFERENCE));
+    host.configure(&with_nova_table(REFERENCE));
     host.run("apply").exits(3).says("from the class VGPU");
-    host.configure(&(with_nova(REFERENCE) + "classes.697 = 'VGPU'"));
+    host.configure(&(with_nova_table(REFERENCE) + "classes.697 = 'VGPU'"));
     host.ok("apply");
     assert!(
-        read(&host, CONF).contains("report_in_placement") && !read(&host, CONF).contains("17:00")
+        read_host_file(&host, NOVA_CONF_FILE).contains("report_in_placement")
+            && !read_host_file(&host, NOVA_CONF_FILE).contains("17:00")
     );
 }
 
@@ -43,7 +45,7 @@ fn version_1_of_an_adoption_is_undone() {
     let link = host.path("etc/systemd/system/multi-user.target.wants/nvidia-mig-manager.service");
     assert_eq!(link.read_link().unwrap().to_str(), Some("/lib/a"));
     assert!(
-        read(
+        read_host_file(
             &host,
             "etc/mdevctl.d/0000:17:00.4/dd6fb582-c587-5602-8c50-5145c69f3074"
         )

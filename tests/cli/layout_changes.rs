@@ -1,15 +1,15 @@
-//! Changing a host that is in use: exit statuses, `--gpu`, `reset` and `unmanage`.
+//! Tests of changes to a host that is in use: exit statuses, `--gpu`, `reset` and `unmanage`.
 
 use serde_json::json;
 
 use crate::harness::{
     Host, MIG_GPU, REFERENCE, SLICED_GPU, codes, definition, each, items, retyped, states,
 };
-use crate::reference::{identities, mdev_identities};
+use crate::reference::{listed_vgpus, reference_mdevs};
 
-const GUEST: &str = "sim start-guest render-1 --vgpu 0000:65:00.4";
+const START_GUEST: &str = "sim start-guest render-1 --vgpu 0000:65:00.4";
 
-fn both(mig_gpu: &str, sliced_gpu: &str) -> String {
+fn config_for_both_gpus(mig_gpu: &str, sliced_gpu: &str) -> String {
     definition(MIG_GPU, mig_gpu) + &definition(SLICED_GPU, sliced_gpu)
 }
 
@@ -23,58 +23,61 @@ fn each_situation_has_its_exit_statuses() {
         "validate",
         "apply",
     ];
-    let (smaller, unknown) = ("vgpus = { A100D-10C = 1 }", "vgpus = { A100D-11C = 1 }");
-    let fail = "sim fault fail create-vgpu --gpu 0000:17:00.0 --times 1";
-    for (name, config, events, expected) in [
+    let smaller = "vgpus = { A100D-10C = 1 }";
+    let unknown = "vgpus = { A100D-11C = 1 }";
+    let inject_failure = "sim fault fail create-vgpu --gpu 0000:17:00.0 --times 1";
+    for (name, config, commands, expected) in [
         (
             "converged",
             REFERENCE.to_owned(),
-            &[GUEST][..],
+            &[START_GUEST][..],
             [0, 0, 0, 0, 0, 0],
         ),
         ("pending", retyped("nvidia-694"), &[], [0, 4, 0, 4, 0, 0]),
         (
             "blocked",
             retyped("nvidia-694"),
-            &[GUEST],
+            &[START_GUEST],
             [0, 3, 3, 3, 0, 3],
         ),
         (
             "blocked and pending",
-            both(smaller, smaller),
-            &[GUEST],
+            config_for_both_gpus(smaller, smaller),
+            &[START_GUEST],
             [0, 3, 3, 3, 0, 3],
         ),
         ("invalid", retyped("nvidia-6970"), &[], [0, 2, 2, 2, 2, 2]),
         ("not TOML", "[[".to_owned(), &[], [0, 2, 2, 2, 2, 2]),
         (
             "invalid and blocked",
-            both(unknown, smaller),
-            &[GUEST],
+            config_for_both_gpus(unknown, smaller),
+            &[START_GUEST],
             [0, 2, 2, 2, 2, 2],
         ),
         (
             "failing and blocked",
-            both(smaller, smaller),
-            &[GUEST, fail],
+            config_for_both_gpus(smaller, smaller),
+            &[START_GUEST, inject_failure],
             [0, 3, 3, 3, 0, 1],
         ),
         (
             "failing and invalid",
-            both(smaller, unknown),
-            &[fail],
+            config_for_both_gpus(smaller, unknown),
+            &[inject_failure],
             [0, 2, 2, 2, 2, 1],
         ),
     ] {
         let host = Host::reference();
-        events.iter().for_each(|event| drop(host.ok(event)));
+        for command in commands {
+            host.ok(command);
+        }
         host.configure(&config);
-        let found = VERBS.map(|verb| {
-            let ran = host.run(&format!("{verb} --json"));
-            assert!(ran.json().is_object(), "{name}: {ran}");
-            ran.status.code().unwrap()
+        let statuses = VERBS.map(|verb| {
+            let output = host.run(&format!("{verb} --json"));
+            assert!(output.json().is_object(), "{name}: {output}");
+            output.status.code().unwrap()
         });
-        assert_eq!(found, expected, "{name}: {VERBS:?}");
+        assert_eq!(statuses, expected, "{name}: {VERBS:?}");
         host.assert_no_harm();
     }
 }
@@ -82,8 +85,8 @@ fn each_situation_has_its_exit_statuses() {
 #[test]
 fn a_blocked_change_names_the_guest_and_the_other_gpu_converges() {
     let host = Host::reference();
-    host.ok(GUEST);
-    host.configure(&both(
+    host.ok(START_GUEST);
+    host.configure(&config_for_both_gpus(
         "vgpus = { A100D-7-80C = 1 }",
         "vgpus = { A100D-80C = 1 }",
     ));
@@ -107,7 +110,7 @@ fn a_blocked_change_names_the_guest_and_the_other_gpu_converges() {
         );
     }
     host.run("apply").exits(3).says("render-1");
-    assert_eq!(identities(&host)[1..], mdev_identities()[4..]);
+    assert_eq!(listed_vgpus(&host)[1..], reference_mdevs()[4..]);
 
     host.ok("sim delete-guest render-1");
     host.ok("apply");
@@ -120,25 +123,25 @@ fn a_blocked_change_names_the_guest_and_the_other_gpu_converges() {
 #[test]
 fn only_a_stopped_guest_can_be_overruled_and_only_on_a_named_gpu() {
     let host = Host::reference();
-    host.ok(GUEST);
+    host.ok(START_GUEST);
     host.configure(&retyped("nvidia-694"));
-    let overrule = format!("apply --gpu {SLICED_GPU} --ignore-stopped-guests");
-    host.run(&overrule).exits(3);
+    let apply_ignoring_stopped = format!("apply --gpu {SLICED_GPU} --ignore-stopped-guests");
+    host.run(&apply_ignoring_stopped).exits(3);
     host.ok("sim stop-guest render-1");
     host.run("apply").exits(3).says("render-1");
     host.run("apply --ignore-stopped-guests")
         .exits(2)
         .says("--gpu");
-    assert_eq!(identities(&host), mdev_identities());
+    assert_eq!(listed_vgpus(&host), reference_mdevs());
 
-    host.ok(&overrule.replace("apply", "plan"))
+    host.ok(&apply_ignoring_stopped.replace("apply", "plan"))
         .prints("2 to remove");
-    host.ok(&overrule);
-    assert_eq!(identities(&host)[4][1], "nvidia-694");
+    host.ok(&apply_ignoring_stopped);
+    assert_eq!(listed_vgpus(&host)[4][1], "nvidia-694");
 }
 
 #[test]
-fn gpu_narrows_plan_and_apply() {
+fn the_gpu_option_narrows_plan_and_apply() {
     let host = Host::simulated("");
     host.configure(REFERENCE);
     for verb in ["plan", "apply"] {
@@ -158,7 +161,7 @@ fn gpu_narrows_plan_and_apply() {
 
 #[test]
 fn status_shows_each_state() {
-    for (config, events, expected) in [
+    for (config, commands, expected) in [
         (String::new(), &[][..], ["orphaned", "orphaned"]),
         (
             String::new(),
@@ -166,7 +169,11 @@ fn status_shows_each_state() {
             ["orphaned", "unmanaged"],
         ),
         (retyped("nvidia-694"), &[], ["converged", "pending"]),
-        (retyped("nvidia-694"), &[GUEST], ["converged", "blocked"]),
+        (
+            retyped("nvidia-694"),
+            &[START_GUEST],
+            ["converged", "blocked"],
+        ),
         (retyped("nvidia-6970"), &[], ["converged", "invalid"]),
         (
             REFERENCE.to_owned(),
@@ -176,11 +183,14 @@ fn status_shows_each_state() {
     ] {
         let host = Host::reference();
         host.configure(&config);
-        events.iter().for_each(|event| drop(host.ok(event)));
+        for command in commands {
+            host.ok(command);
+        }
         assert_eq!(states(&host.json("status", 0)), expected);
-        expected.into_iter().fold(host.ok("status"), |ran, state| {
-            ran.prints(&format!("  {state}"))
-        });
+        let mut output = host.ok("status");
+        for state in expected {
+            output = output.prints(&format!("  {state}"));
+        }
     }
 }
 
@@ -203,7 +213,7 @@ fn a_failure_shows_in_status_until_an_apply_succeeds() {
 #[test]
 fn reset_rebuilds_an_idle_gpu_and_refuses_a_busy_one() {
     let host = Host::reference();
-    host.ok(GUEST);
+    host.ok(START_GUEST);
     let report = host.json(&format!("reset {MIG_GPU}"), 0);
     assert_eq!(each(&report["gpus"], "pci_address"), [MIG_GPU]);
     let actions = each(&report["gpus"][0]["steps"], "action");
@@ -216,9 +226,10 @@ fn reset_rebuilds_an_idle_gpu_and_refuses_a_busy_one() {
     ] {
         assert!(actions.contains(&action), "no {action} in {actions:?}");
     }
-    assert_eq!(identities(&host), mdev_identities());
+    assert_eq!(listed_vgpus(&host), reference_mdevs());
 
-    let (reset, log) = (format!("reset {SLICED_GPU}"), host.driver_log());
+    let reset = format!("reset {SLICED_GPU}");
+    let log = host.driver_log();
     host.run(&format!("{reset} --ignore-stopped-guests"))
         .exits(3)
         .says("render-1");
@@ -244,19 +255,19 @@ fn unmanage_forgets_a_gpu_and_leaves_its_devices() {
         ["unmanaged"]
     );
     assert_eq!(
-        (host.driver_log(), identities(&host)),
-        (log, mdev_identities())
+        (host.driver_log(), listed_vgpus(&host)),
+        (log, reference_mdevs())
     );
 
     host.ok("sim reboot");
     host.ok("apply");
-    assert_eq!(identities(&host), mdev_identities()[..4]);
+    assert_eq!(listed_vgpus(&host), reference_mdevs()[..4]);
 }
 
 #[test]
 fn unmanage_removes_devices_when_asked_but_not_a_guest_s() {
     let host = Host::reference();
-    host.ok(GUEST);
+    host.ok(START_GUEST);
     host.run(&format!("unmanage {SLICED_GPU} --remove-devices"))
         .exits(3)
         .says("render-1");
@@ -268,6 +279,6 @@ fn unmanage_removes_devices_when_asked_but_not_a_guest_s() {
         (&gpu["vfs"], items(&gpu["mig_instances"]).len()),
         (&json!(0), 0)
     );
-    assert_eq!(identities(&host), mdev_identities()[4..]);
+    assert_eq!(listed_vgpus(&host), reference_mdevs()[4..]);
     host.assert_no_harm();
 }

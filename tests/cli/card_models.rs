@@ -1,15 +1,15 @@
-//! The simulated cards, and how `match` finds them.
+//! Tests of the simulated card models, and of how `match` selects them.
 
 use crate::harness::{Host, codes, definition, each, items, states};
 use crate::running::Daemon;
 
-fn matching(keys: &str, body: &str) -> String {
+fn definition_matching(keys: &str, body: &str) -> String {
     format!("[[vgpu_definitions]]\nmatch = {{ {keys} }}\n{body}\n")
 }
 
 #[test]
 fn each_card_takes_the_most_of_a_type_that_nvidia_allows_and_no_more() {
-    for (model, name, most) in [
+    for (model, name, max_count) in [
         ("l4", "L4-1Q", 24),
         ("a2", "A2-4C", 4),
         ("a16", "A16-2B", 8),
@@ -21,24 +21,25 @@ fn each_card_takes_the_most_of_a_type_that_nvidia_allows_and_no_more() {
         ("rtx-pro-6000", "DC-2B", 32),
         ("rtx-pro-6000", "DC-1-2Q", 48),
     ] {
-        let asking =
+        let config_for =
             |count: usize| definition("17:00.0", &format!("vgpus = {{ {name} = {count} }}"));
-        let host = Host::converged(&format!("--gpu {model}@17:00.0"), &asking(most));
+        let host = Host::converged(&format!("--gpu {model}@17:00.0"), &config_for(max_count));
         let status = host.json("status", 0);
-        let made = each(&status["gpus"][0]["vgpus"], "type_name");
+        let type_names = each(&status["gpus"][0]["vgpus"], "type_name");
         assert!(
-            made.len() == most && made.iter().all(|own| own.ends_with(name)),
-            "{made:?}"
+            type_names.len() == max_count
+                && type_names.iter().all(|type_name| type_name.ends_with(name)),
+            "{type_names:?}"
         );
-        host.configure(&asking(most + 1));
+        host.configure(&config_for(max_count + 1));
         assert_eq!(codes(&host.json("validate", 2)), ["does-not-fit"], "{name}");
     }
 }
 
 #[test]
 fn a_subsystem_id_tells_an_a2_from_an_a16_and_beats_a_device_id() {
-    let config = matching("device_id = '10de:25b6'", "vgpus = { A16-16Q = 1 }")
-        + &matching("subsystem_id = '10de:157e'", "vgpus = { A2-8Q = 2 }");
+    let config = definition_matching("device_id = '10de:25b6'", "vgpus = { A16-16Q = 1 }")
+        + &definition_matching("subsystem_id = '10de:157e'", "vgpus = { A2-8Q = 2 }");
     let status = Host::converged("--gpu a16@17:00.0 --gpu a2@65:00.0", &config).json("status", 0);
     assert_eq!(
         each(&status["gpus"][0]["vgpus"], "type_name"),
@@ -51,13 +52,13 @@ fn a_subsystem_id_tells_an_a2_from_an_a16_and_beats_a_device_id() {
 }
 
 #[test]
-fn a_match_on_what_the_driver_tells_waits_for_the_driver() {
+fn a_match_on_a_fact_from_the_driver_waits_for_the_driver() {
     for (fault, keys) in [
         ("late-driver", "mig_capable = true"),
         ("late-types", "offers = 'A100D-40C'"),
     ] {
         let host = Host::simulated("--gpu a100-80gb@17:00.0 --gpu t4@3b:00.0");
-        host.configure(&matching(keys, "equal_vgpus = 2"));
+        host.configure(&definition_matching(keys, "equal_vgpus = 2"));
         host.ok(&format!("sim fault {fault} 20s"));
         assert_eq!(
             states(&host.json("apply", 0)),
@@ -70,26 +71,26 @@ fn a_match_on_what_the_driver_tells_waits_for_the_driver() {
 #[test]
 fn a_part_of_a_match_that_cannot_be_read_does_not_widen_it() {
     let host = Host::simulated("--gpu a16@17:00.0");
-    for bad in ["subsystem_id = '157e'", "mig_capable = 2", "offers = ''"] {
-        host.configure(&matching(
-            &format!("model = '*', {bad}"),
+    for invalid_key in ["subsystem_id = '157e'", "mig_capable = 2", "offers = ''"] {
+        host.configure(&definition_matching(
+            &format!("model = '*', {invalid_key}"),
             "passthrough = true",
         ));
         assert_eq!(
             items(&host.json("plan", 2)["gpus"][0]["steps"]).len(),
             0,
-            "{bad}"
+            "{invalid_key}"
         );
     }
 }
 
 #[test]
-fn a_match_that_just_misses_a_card_says_so() {
+fn a_match_that_nearly_selects_a_card_is_reported() {
     let host = Host::simulated("--gpu a100-40gb@17:00.0");
     let pool = "[[pools]]\nname = 'lab'\nmatch = { model = 'a100*' }\n".to_owned();
     for config in [
-        matching("model = 'A100'", "vgpus = {}"),
-        matching("model = '*40GB*A100*'", "vgpus = {}"),
+        definition_matching("model = 'A100'", "vgpus = {}"),
+        definition_matching("model = '*40GB*A100*'", "vgpus = {}"),
         pool,
     ] {
         host.configure(&config);
@@ -103,7 +104,7 @@ fn a_match_that_just_misses_a_card_says_so() {
     }
     host.ok("plan")
         .says("0000:17:00.0 is called \"NVIDIA A100-PCIE-40GB\"");
-    host.configure(&matching("model = 'A100'", "vgpus = {}"));
+    host.configure(&definition_matching("model = 'A100'", "vgpus = {}"));
     host.ok("plan").says("`model = \"A100\"` selects no GPU");
 }
 
@@ -111,10 +112,10 @@ fn a_match_that_just_misses_a_card_says_so() {
 fn a_match_for_other_cards_or_other_hosts_is_silent() {
     let host = Host::simulated("--gpu a100-40gb@17:00.0");
     for config in [
-        matching("model = 'A10'", "vgpus = {}"),
-        matching("model = '*A100*80GB*'", "vgpus = {}"),
-        matching("model = 'A100', device_id = '10de:20b5'", "vgpus = {}"),
-        matching("model = 'A100'", "vgpus = {}\nhostname = 'elsewhere'"),
+        definition_matching("model = 'A10'", "vgpus = {}"),
+        definition_matching("model = '*A100*80GB*'", "vgpus = {}"),
+        definition_matching("model = 'A100', device_id = '10de:20b5'", "vgpus = {}"),
+        definition_matching("model = 'A100'", "vgpus = {}\nhostname = 'elsewhere'"),
     ] {
         host.configure(&config);
         let plan = host.json("plan", 0);

@@ -1,10 +1,10 @@
-//! What `status` draws, and names from outside in it.
+//! Tests of the maps that `status` draws, and of how it shows names that come from outside.
 
 use crate::harness::{Host, REFERENCE, SLICED_GPU, definition, each, retyped, run};
 
 #[test]
 fn each_kind_of_layout_has_its_map() {
-    for (model, body, events, expected) in [
+    for (model, body, sim_commands, expected) in [
         (
             "a100-80gb",
             "vgpus = { A100D-2-20C = 3, A100D-1-10C = 1 }",
@@ -68,9 +68,9 @@ fn each_kind_of_layout_has_its_map() {
             &format!("--gpu {model}@{SLICED_GPU}"),
             &definition(SLICED_GPU, body),
         );
-        events
-            .iter()
-            .for_each(|event| drop(host.ok(&format!("sim {event}"))));
+        for sim_command in sim_commands {
+            host.ok(&format!("sim {sim_command}"));
+        }
         host.ok("status").prints(expected);
     }
 }
@@ -97,10 +97,8 @@ fn a_guest_s_name_is_exact_in_json_and_harmless_in_text() {
         ("two\nlines", "two\\nlines"),
     ] {
         let host = Host::reference();
-        run(host
-            .command("sim start-guest --vgpu 0000:65:00.4")
-            .arg(name))
-        .exits(0);
+        let mut start_guest = host.command("sim start-guest --vgpu 0000:65:00.4");
+        run(start_guest.arg(name)).exits(0);
         host.configure(&retyped("nvidia-694"));
         for usage in ["held", "claimed"] {
             let vgpu = host.json("status", 0)["gpus"][1]["vgpus"][0].take();
@@ -127,18 +125,18 @@ fn control_characters_in_a_domain_s_name_never_reach_the_terminal() {
     );
     host.configure(&retyped("nvidia-694"));
     for (verb, status) in [("status", 0), ("plan", 3), ("apply", 3)] {
-        let ran = host.run(verb).exits(status);
-        let all = format!("{}{}", ran.stdout, ran.stderr);
-        assert!(all.contains("a\\rb\\u{9b}2Jc"), "{ran}");
+        let output = host.run(verb).exits(status);
+        let printed = format!("{}{}", output.stdout, output.stderr);
+        assert!(printed.contains("a\\rb\\u{9b}2Jc"), "{output}");
         assert!(
-            !all.contains(|c: char| c.is_control() && c != '\n'),
-            "{ran}"
+            !printed.contains(|c: char| c.is_control() && c != '\n'),
+            "{output}"
         );
     }
 }
 
 #[test]
-fn a_seat_that_the_driver_does_not_tell_is_a_question_mark_with_a_legend() {
+fn a_placement_that_the_driver_does_not_report_is_a_question_mark_with_a_legend() {
     let host = Host::converged("--driver 535", REFERENCE);
     host.ok("status")
         .prints("│ ?                 │ idle    │")
