@@ -7,32 +7,48 @@ mod metrics;
 mod reads;
 mod recovery;
 
+use std::fmt::Display;
+
 use serde_json::{Value, json};
 
 use crate::harness::{Host, items};
-use crate::http::Api;
+use crate::http::{Api, eventually};
 use crate::running::Daemon;
 
-const CUT: &str = "GpuCreatePartition";
-const SWITCH: &str = "GpuSwitchMode";
+const CREATE_PARTITION: &str = "GpuCreatePartition";
+const SWITCH_MODE: &str = "GpuSwitchMode";
 
-/// After its first run.
-fn serve(host: &Host) -> (Daemon, Api) {
+/// Starts a daemon, waits for its first run, and connects to its socket.
+fn start_daemon(host: &Host) -> (Daemon, Api) {
     (Daemon::start(host, "", " GPUs: "), Api::on_socket(host))
 }
 
-fn count(partitions: u32) -> Value {
+/// Builds the properties of a job that creates this many partitions.
+fn partition_count(partitions: u32) -> Value {
     json!({"partitionCount": partitions})
 }
 
-fn steps(job: &Value) -> &Value {
+fn deployment_steps(job: &Value) -> &Value {
     &job["reportedProperties"]["deploymentStatus"]["steps"]
 }
 
-/// How many vGPUs each GPU has, as the command line finds.
+/// Counts the vGPUs of each GPU, as the command line reports them.
 fn vgpu_counts(host: &Host) -> Vec<usize> {
     items(&host.json("status", 0)["gpus"])
         .iter()
         .map(|gpu| items(&gpu["vgpus"]).len())
         .collect()
+}
+
+/// Fetches a value until it meets the condition, and shows the last value at the deadline.
+#[track_caller]
+pub fn poll_until<T: Display>(fetch: impl Fn() -> T, condition: impl Fn(&T) -> bool) -> T {
+    eventually(|| {
+        let value = fetch();
+        if condition(&value) {
+            Ok(value)
+        } else {
+            Err(value)
+        }
+    })
 }

@@ -1,4 +1,4 @@
-//! Who may do what over TCP. The VM tests have other users on the socket.
+//! Access control over TCP. The VM tests cover other users on the socket.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -6,22 +6,22 @@ use std::net::{TcpListener, TcpStream};
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::{CUT, count, serve};
+use super::{CREATE_PARTITION, partition_count, start_daemon};
 use crate::harness::{Host, codes};
 use crate::http::{ADMIN_TOKEN, Authority, OVER_TCP, READER_TOKEN, Served, eventually};
 use crate::running::Daemon;
 
-const CHANGE: &str = r#"{"properties": {"partitionCount": 4, "mode": "DDA"}, "gpus": [], "ignore_stopped_guests": false}"#;
+const BODY_OF_ANY_CHANGE: &str = r#"{"properties": {"partitionCount": 4, "mode": "DDA"}, "gpus": [], "ignore_stopped_guests": false}"#;
 
-/// Every route there is, and one that there is not.
+/// Lists every route that exists, and one that does not.
 fn routes() -> Vec<String> {
     let document: Value = serde_json::from_str(include_str!("../../../docs/openapi.json")).unwrap();
-    let public = document["paths"]
+    let public_routes = document["paths"]
         .as_object()
         .unwrap()
         .keys()
         .map(|path| path.replace("{name}", "0000:17:00.0"));
-    public
+    public_routes
         .chain(["/internal/v1/apply", "/internal/v1/recheck", "/"].map(String::from))
         .collect()
 }
@@ -36,21 +36,24 @@ fn a_stranger_can_read_nothing() {
         metrics_url,
         ..
     } = &served;
-    let strangers = [
+    let unknown_clients = [
         served.stranger(),
         served.stranger().with_token(""),
         served.stranger().with_token(&ADMIN_TOKEN[..16]),
         authority.client(metrics_url, None),
         authority.client(api_url, Some(authority.issue("mallory", &[], 4000))),
-        // That client is known by its token alone.
+        // The client `ci` is known by its token alone.
         authority.client(api_url, Some(authority.issue("ci", &[], 4000))),
     ];
-    for (stranger, route) in strangers
-        .iter()
-        .flat_map(|stranger| routes().into_iter().map(move |route| (stranger, route)))
-    {
-        for method in [Method::GET, Method::PUT, Method::POST] {
-            assert_eq!(stranger.send(method, &route, "").status, 401, "{route}");
+    for unknown_client in &unknown_clients {
+        for route in routes() {
+            for method in [Method::GET, Method::PUT, Method::POST] {
+                assert_eq!(
+                    unknown_client.send(method, &route, "").status,
+                    401,
+                    "{route}"
+                );
+            }
         }
     }
     for certificate in [
@@ -64,14 +67,12 @@ fn a_stranger_can_read_nothing() {
                 .is_err()
         );
     }
-    let (mut plain, mut answer) = (
-        TcpStream::connect(&api_url["https://".len()..]).unwrap(),
-        Vec::new(),
-    );
+    let mut without_tls = TcpStream::connect(&api_url["https://".len()..]).unwrap();
+    let mut answer = Vec::new();
     let request =
         format!("GET /v1/gpus HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {ADMIN_TOKEN}\r\n\r\n");
-    plain.write_all(request.as_bytes()).unwrap();
-    _ = plain.read_to_end(&mut answer);
+    without_tls.write_all(request.as_bytes()).unwrap();
+    _ = without_tls.read_to_end(&mut answer);
     assert!(!answer.starts_with(b"HTTP"), "{answer:?}");
 }
 
@@ -91,7 +92,11 @@ fn a_reader_can_change_nothing() {
                 "{route}"
             );
             for method in [Method::PUT, Method::POST, Method::PATCH, Method::DELETE] {
-                assert_eq!(reader.send(method, &route, CHANGE).status, 403, "{route}");
+                assert_eq!(
+                    reader.send(method, &route, BODY_OF_ANY_CHANGE).status,
+                    403,
+                    "{route}"
+                );
             }
         }
         assert_eq!(reader.get("/v1/jobs").is(200), json!({"value": []}));
@@ -113,13 +118,11 @@ fn an_administrator_runs_jobs_under_its_name_but_not_on_the_metrics_listener() {
             "client deploy.example.org",
         ),
     ] {
-        let job = administrator.run_job(CUT, count(4));
-        assert_eq!(
-            (&job["status"], &job["createdBy"]),
-            (&json!("Succeeded"), &json!(name))
-        );
+        let job = administrator.run_job(CREATE_PARTITION, partition_count(4));
+        assert_eq!(job["status"], "Succeeded");
+        assert_eq!(job["createdBy"], json!(name));
         administrator
-            .send(Method::POST, "/internal/v1/apply", CHANGE)
+            .send(Method::POST, "/internal/v1/apply", BODY_OF_ANY_CHANGE)
             .refuses(404, "not-found");
         administrator
             .send(Method::DELETE, "/v1/gpus", "")
@@ -131,7 +134,9 @@ fn an_administrator_runs_jobs_under_its_name_but_not_on_the_metrics_listener() {
         .with_token(ADMIN_TOKEN);
     assert!(scraper.get("/metrics").text.contains("vgpuctl_gpu_state"));
     scraper.get("/v1/gpus").refuses(404, "not-found");
-    scraper.put_job(CUT, count(2)).refuses(404, "not-found");
+    scraper
+        .put_job(CREATE_PARTITION, partition_count(2))
+        .refuses(404, "not-found");
 }
 
 #[test]
@@ -149,7 +154,9 @@ fn a_reload_changes_tokens_certificates_and_listeners_and_a_bad_one_opens_nothin
     host.run("apply")
         .exits(2)
         .says("whoever the last good `[api]` lets in still is");
-    reader.put_job(CUT, count(4)).refuses(403, "forbidden");
+    reader
+        .put_job(CREATE_PARTITION, partition_count(4))
+        .refuses(403, "forbidden");
 
     host.configure(OVER_TCP);
     host.write("tls/dashboard.token", "short");
@@ -159,16 +166,9 @@ fn a_reload_changes_tokens_certificates_and_listeners_and_a_bad_one_opens_nothin
         .says("\"dashboard\" is not let in")
         .says("/tls/server.key for TLS");
     reader.get("/v1/gpus").refuses(401, "unauthorized");
-    assert_eq!(
-        codes(
-            &served
-                .stranger()
-                .with_token(ADMIN_TOKEN)
-                .get("/v1/status")
-                .is(200)
-        ),
-        ["api-failed"; 2]
-    );
+    let administrator = served.stranger().with_token(ADMIN_TOKEN);
+    let status = administrator.get("/v1/status").is(200);
+    assert_eq!(codes(&status), ["api-failed"; 2]);
 
     let renewed = Authority::new();
     renewed.equip(&host);
@@ -185,21 +185,18 @@ fn a_reload_changes_tokens_certificates_and_listeners_and_a_bad_one_opens_nothin
     host.configure("");
     host.ok("apply");
     assert!(TcpStream::connect(&served.api_url["https://".len()..]).is_err());
-    eventually(|| {
-        reader
-            .try_send(Method::GET, "/v1/gpus", "")
-            .map_or(Ok(()), |reply| Err(reply.text))
+    eventually(|| match reader.try_send(Method::GET, "/v1/gpus", "") {
+        Ok(reply) => Err(reply.text),
+        Err(_) => Ok(()),
     });
 }
 
 #[test]
 fn a_port_that_is_taken_holds_up_no_gpu_and_is_used_once_it_is_free() {
-    let (host, authority, squatter) = (
-        Host::reference(),
-        Authority::new(),
-        TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
-    let address = squatter.local_addr().unwrap().to_string();
+    let host = Host::reference();
+    let authority = Authority::new();
+    let other_listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = other_listener.local_addr().unwrap().to_string();
     authority.equip(&host);
     host.write(
         "etc/vgpuctl/config.d/api.toml",
@@ -209,7 +206,7 @@ fn a_port_that_is_taken_holds_up_no_gpu_and_is_used_once_it_is_free() {
     let daemon = Daemon::start(&host, "", "cannot listen on");
     daemon.logs("2 converged");
     assert_eq!(codes(&host.json("apply", 1)), ["api-failed"]);
-    drop(squatter);
+    drop(other_listener);
     daemon.logs(&format!("serving the API on https://{address}"));
     authority
         .client(&format!("https://{address}"), None)
@@ -228,6 +225,6 @@ fn a_token_that_every_user_may_read_is_warned_of() {
     )
     .unwrap();
     host.configure("api.clients = [{ name = 'a', role = 'reader', token_file = '/token' }]");
-    let _served = serve(&host);
+    let _daemon = start_daemon(&host);
     assert_eq!(codes(&host.json("apply", 0)), ["secret-exposed"]);
 }

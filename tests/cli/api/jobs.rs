@@ -1,20 +1,22 @@
-//! What jobs do, and what they refuse.
+//! The changes that jobs make, and the jobs that are refused.
 
 use reqwest::Method;
 use serde_json::json;
 
-use super::{CUT, SWITCH, count, serve, steps, vgpu_counts};
+use super::{
+    CREATE_PARTITION, SWITCH_MODE, deployment_steps, partition_count, start_daemon, vgpu_counts,
+};
 use crate::harness::{Host, MIG_GPU, SLICED_GPU, codes, definition, each, items, states};
 
-const DEFINITION: &str = "var/lib/vgpuctl/definitions.v1/0000:65:00.0.toml";
+const JOB_DEFINITION_FILE: &str = "var/lib/vgpuctl/definitions.v1/0000:65:00.0.toml";
 
 #[test]
 fn a_job_has_a_step_for_each_gpu_and_can_be_fetched_and_listed() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     api.get("/v1/jobs/GpuCreatePartition")
         .refuses(404, "not-found");
-    let reply = api.put_job(CUT, count(4));
+    let reply = api.put_job(CREATE_PARTITION, partition_count(4));
     let location = reply.headers["location"].to_str().unwrap().to_owned();
     let job = api.outcome(&reply.is(201));
 
@@ -29,47 +31,46 @@ fn a_job_has_a_step_for_each_gpu_and_can_be_fetched_and_listed() {
     .map(|key| &job[key]);
     assert_eq!(
         json!(summary),
-        json!([CUT, "Deploy", 4, "Succeeded", "Succeeded", null])
+        json!([
+            CREATE_PARTITION,
+            "Deploy",
+            4,
+            "Succeeded",
+            "Succeeded",
+            null
+        ])
     );
     let reported = &job["reportedProperties"];
-    assert_eq!(
-        (&reported["percentComplete"], &reported["validationStatus"]),
-        (&json!(100), &json!({}))
-    );
+    assert_eq!(reported["percentComplete"], 100);
+    assert_eq!(reported["validationStatus"], json!({}));
     assert_eq!(reported["deploymentStatus"]["status"], "DeploymentSuccess");
     assert_eq!(
-        each(steps(&job), "name"),
+        each(deployment_steps(&job), "name"),
         ["/v1/gpus/0000:17:00.0", "/v1/gpus/0000:65:00.0"]
     );
-    assert_eq!(each(steps(&job), "status"), ["Success"; 2]);
-    for step in items(steps(&job)) {
+    assert_eq!(each(deployment_steps(&job), "status"), ["Success"; 2]);
+    for step in items(deployment_steps(&job)) {
         let times = [
             &job["startTimeUtc"],
             &step["startTimeUtc"],
             &step["endTimeUtc"],
             &job["endTimeUtc"],
         ];
-        assert!(
-            times
-                .map(|time| humantime::parse_rfc3339(time.as_str().unwrap()).unwrap())
-                .is_sorted(),
-            "{job}"
-        );
+        let times = times.map(|time| humantime::parse_rfc3339(time.as_str().unwrap()).unwrap());
+        assert!(times.is_sorted(), "{job}");
         assert_eq!(items(&step["vgpuctl"]["steps"]).len(), 5);
     }
     assert_eq!(vgpu_counts(&host), [4, 4]);
 
-    let later = api.run_job(SWITCH, json!({"mode": "GPUP"}));
+    let later = api.run_job(SWITCH_MODE, json!({"mode": "GPUP"}));
     assert_eq!(api.get(&location).is(200)["properties"], job);
     assert_eq!(
         api.get("/v1/jobs/GpuCreatePartition").is(200)["properties"],
         job
     );
     let listed = api.get("/v1/jobs").is(200)["value"].take();
-    assert_eq!(
-        (&listed[0]["properties"], &listed[1]["properties"]),
-        (&later, &job)
-    );
+    assert_eq!(listed[0]["properties"], later);
+    assert_eq!(listed[1]["properties"], job);
     assert_eq!(
         items(&api.get("/v1/jobs?limit=1").is(200)["value"]).len(),
         1
@@ -80,53 +81,50 @@ fn a_job_has_a_step_for_each_gpu_and_can_be_fetched_and_listed() {
 #[test]
 fn validate_plans_and_writes_nothing() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     let job = api.run_job(
-        CUT,
+        CREATE_PARTITION,
         json!({"deploymentMode": "Validate", "partitionCount": 2, "gpus": ["65:00.0"]}),
     );
     let stage = &job["reportedProperties"]["validationStatus"];
-    assert_eq!(
-        (
-            &stage["status"],
-            &job["reportedProperties"]["deploymentStatus"]
-        ),
-        (&json!("ValidationSuccess"), &json!({}))
-    );
+    assert_eq!(stage["status"], "ValidationSuccess");
+    assert_eq!(job["reportedProperties"]["deploymentStatus"], json!({}));
     assert_eq!(
         each(&stage["steps"][0]["vgpuctl"]["steps"], "action"),
         ["enable_vfs", "create_vgpu", "create_vgpu"]
     );
-    assert_eq!(
-        (host.driver_log(), states(&host.json("plan", 0))),
-        (json!([]), vec!["unmanaged"; 2])
-    );
+    assert_eq!(host.driver_log(), json!([]));
+    assert_eq!(states(&host.json("plan", 0)), vec!["unmanaged"; 2]);
 }
 
 #[test]
-fn an_invalid_count_lists_the_valid_ones_and_no_gpu_is_cut() {
+fn an_invalid_count_lists_the_valid_ones_and_no_gpu_is_partitioned() {
     let host = Host::simulated("--gpu a40@0000:17:00.0 --gpu a100-80gb@0000:65:00.0");
-    let (_daemon, api) = serve(&host);
-    let message = api.put_job(CUT, count(3)).refuses(422, "does-not-fit");
+    let (_daemon, api) = start_daemon(&host);
+    let message = api
+        .put_job(CREATE_PARTITION, partition_count(3))
+        .refuses(422, "does-not-fit");
     assert_eq!(
         message,
         "0000:65:00.0 cannot be cut into 3 partitions; the valid counts are 20, 10, 8, 5, 4, 2, 1"
     );
-    api.put_job(CUT, count(0)).refuses(422, "does-not-fit");
-    api.put_job(CUT, json!({"partitionCount": 2, "series": "Q"}))
-        .refuses(422, "unknown-series");
+    api.put_job(CREATE_PARTITION, partition_count(0))
+        .refuses(422, "does-not-fit");
     api.put_job(
-        CUT,
+        CREATE_PARTITION,
+        json!({"partitionCount": 2, "series": "Q"}),
+    )
+    .refuses(422, "unknown-series");
+    api.put_job(
+        CREATE_PARTITION,
         json!({"partitionCount": 2, "gpus": [MIG_GPU, "0000:17:00.4"]}),
     )
     .refuses(422, "gpu-missing");
-    assert_eq!(
-        (host.driver_log(), api.get("/v1/jobs").is(200)),
-        (json!([]), json!({"value": []}))
-    );
+    assert_eq!(host.driver_log(), json!([]));
+    assert_eq!(api.get("/v1/jobs").is(200), json!({"value": []}));
 
     api.run_job(
-        CUT,
+        CREATE_PARTITION,
         json!({"partitionCount": 3.0, "series": "A", "gpus": [MIG_GPU]}),
     );
     assert_eq!(
@@ -138,7 +136,7 @@ fn an_invalid_count_lists_the_valid_ones_and_no_gpu_is_cut() {
 #[test]
 fn a_request_that_could_be_misread_is_refused() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     for body in [
         r#"{"properties": {"partitionCount": 4, "gpu": ["0000:17:00.0"]}}"#,
         r#"{"properties": {"partitionCount": 4, "gpus": []}}"#,
@@ -160,30 +158,27 @@ fn a_request_that_could_be_misread_is_refused() {
 fn a_blocked_job_says_whose_guest_it_is_and_leaves_that_gpu_as_it_was_for_good() {
     let host = Host::simulated("");
     host.configure("daemon.settle = 0");
-    let (_daemon, api) = serve(&host);
-    api.run_job(CUT, count(4));
+    let (_daemon, api) = start_daemon(&host);
+    api.run_job(CREATE_PARTITION, partition_count(4));
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.5");
-    let (before, text) = (
-        host.json("status", 0)["gpus"][1].take(),
-        std::fs::read(host.path(DEFINITION)).unwrap(),
-    );
+    let gpu_before = host.json("status", 0)["gpus"][1].take();
+    let definition_before = std::fs::read(host.path(JOB_DEFINITION_FILE)).unwrap();
 
-    let job = api.run_job(CUT, count(2));
+    let job = api.run_job(CREATE_PARTITION, partition_count(2));
+    assert_eq!(job["status"], "Failed");
+    assert_eq!(job["error"]["code"], "device-held");
     assert_eq!(
-        (&job["status"], &job["error"]["code"]),
-        (&json!("Failed"), &json!("device-held"))
+        each(deployment_steps(&job), "status"),
+        ["Success", "Failed"]
     );
-    assert_eq!(each(steps(&job), "status"), ["Success", "Failed"]);
     assert!(
-        each(steps(&job), "description")[1].contains("guest render-1 is running on it"),
+        each(deployment_steps(&job), "description")[1].contains("guest render-1 is running on it"),
         "{job}"
     );
+    assert_eq!(host.json("status", 0)["gpus"][1].take(), gpu_before);
     assert_eq!(
-        (
-            host.json("status", 0)["gpus"][1].take(),
-            std::fs::read(host.path(DEFINITION)).unwrap()
-        ),
-        (before, text)
+        std::fs::read(host.path(JOB_DEFINITION_FILE)).unwrap(),
+        definition_before
     );
 
     host.ok("sim delete-guest render-1");
@@ -195,16 +190,17 @@ fn a_blocked_job_says_whose_guest_it_is_and_leaves_that_gpu_as_it_was_for_good()
 #[test]
 fn a_job_that_the_driver_fails_is_rolled_back_with_its_definition() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
-    api.run_job(CUT, count(2));
+    let (_daemon, api) = start_daemon(&host);
+    api.run_job(CREATE_PARTITION, partition_count(2));
     host.ok(&format!(
         "sim fault fail create-vgpu --gpu {SLICED_GPU} --after 2 --times 1"
     ));
-    let job = api.run_job(CUT, count(4));
+    let job = api.run_job(CREATE_PARTITION, partition_count(4));
     assert_eq!(
-        (each(steps(&job), "status"), &job["error"]["code"]),
-        (vec!["Success", "Failed"], &json!("driver-refused"))
+        each(deployment_steps(&job), "status"),
+        vec!["Success", "Failed"]
     );
+    assert_eq!(job["error"]["code"], "driver-refused");
     assert_eq!(vgpu_counts(&host), [4, 2]);
     host.ok("plan --check");
 }
@@ -212,31 +208,33 @@ fn a_job_that_the_driver_fails_is_rolled_back_with_its_definition() {
 #[test]
 fn switching_goes_to_passthrough_and_back_to_the_same_count() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
-    api.run_job(CUT, json!({"partitionCount": 5, "gpus": [SLICED_GPU]}));
+    let (_daemon, api) = start_daemon(&host);
+    api.run_job(
+        CREATE_PARTITION,
+        json!({"partitionCount": 5, "gpus": [SLICED_GPU]}),
+    );
     assert_eq!(
-        api.run_job(SWITCH, json!({"jobType": SWITCH, "mode": "DDA"}))["status"],
+        api.run_job(SWITCH_MODE, json!({"jobType": SWITCH_MODE, "mode": "DDA"}))["status"],
         "Succeeded"
     );
-    let whole = api.get("/v1/gpus/0000:65:00.0").is(200);
+    let passthrough_gpu = api.get("/v1/gpus/0000:65:00.0").is(200);
+    assert_eq!(passthrough_gpu["properties"]["gpuMode"], "DDA");
+    assert_eq!(passthrough_gpu["vgpuctl"]["driver"], "vfio-pci");
     assert_eq!(
-        (&whole["properties"]["gpuMode"], &whole["vgpuctl"]["driver"]),
-        (&json!("DDA"), &json!("vfio-pci"))
-    );
-    assert_eq!(
-        whole["properties"]["partitionDetails"]["validPartitionCount"],
+        passthrough_gpu["properties"]["partitionDetails"]["validPartitionCount"],
         json!([20, 10, 8, 5, 4, 2, 1])
     );
 
     host.ok(&format!("sim start-guest render-1 --vgpu {SLICED_GPU}"));
-    let job = api.run_job(SWITCH, json!({"mode": "GPUP"}));
+    let job = api.run_job(SWITCH_MODE, json!({"mode": "GPUP"}));
     assert_eq!(
-        (each(steps(&job), "status"), &job["error"]["code"]),
-        (vec!["Success", "Failed"], &json!("device-held"))
+        each(deployment_steps(&job), "status"),
+        vec!["Success", "Failed"]
     );
+    assert_eq!(job["error"]["code"], "device-held");
     host.ok("sim delete-guest render-1");
     assert_eq!(
-        api.run_job(SWITCH, json!({"mode": "GPUP"}))["status"],
+        api.run_job(SWITCH_MODE, json!({"mode": "GPUP"}))["status"],
         "Succeeded"
     );
     assert_eq!(
@@ -256,44 +254,50 @@ fn a_gpu_that_the_operator_s_files_select_is_refused_by_the_file_s_name() {
         &(definition("0000:18:00.0", "unmanaged = true")
             + "[[pools]]\nname = 'lab'\ngpus = ['0000:19:00.0']"),
     );
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     for gpu in ["0000:18:00.0", "0000:19:00.0"] {
         let message = api
-            .put_job(SWITCH, json!({"mode": "DDA", "gpus": [gpu]}))
+            .put_job(SWITCH_MODE, json!({"mode": "DDA", "gpus": [gpu]}))
             .refuses(409, "defined-in-config");
         assert!(message.contains("etc/vgpuctl/config.toml:"), "{message}");
     }
     assert_eq!(
-        api.run_job(CUT, count(2))["gpus"],
+        api.run_job(CREATE_PARTITION, partition_count(2))["gpus"],
         json!([MIG_GPU, SLICED_GPU])
     );
 
-    // It counts before it is reloaded, and no job applies it.
+    // The operator's new file counts before it is reloaded, and no job applies it.
     host.write(
         "etc/vgpuctl/config.d/mine.toml",
         definition(MIG_GPU, "equal_vgpus = 1"),
     );
     assert!(
-        api.put_job(CUT, count(4))
+        api.put_job(CREATE_PARTITION, partition_count(4))
             .refuses(409, "defined-in-config")
             .contains("config.d/mine.toml:1")
     );
-    api.run_job(CUT, json!({"partitionCount": 4, "gpus": [SLICED_GPU]}));
+    api.run_job(
+        CREATE_PARTITION,
+        json!({"partitionCount": 4, "gpus": [SLICED_GPU]}),
+    );
     assert_eq!(vgpu_counts(&host), [2, 0, 0, 4]);
 
     host.write("etc/vgpuctl/config.d/mine.toml", "[[");
-    api.put_job(CUT, json!({"partitionCount": 2, "gpus": [SLICED_GPU]}))
-        .refuses(409, "config-invalid");
+    api.put_job(
+        CREATE_PARTITION,
+        json!({"partitionCount": 2, "gpus": [SLICED_GPU]}),
+    )
+    .refuses(409, "config-invalid");
 }
 
 #[test]
 fn plan_names_a_job_s_definition_the_operator_s_shadow_it_and_unmanage_deletes_it() {
     let host = Host::simulated("");
-    let (daemon, api) = serve(&host);
-    api.run_job(CUT, count(4));
+    let (daemon, api) = start_daemon(&host);
+    api.run_job(CREATE_PARTITION, partition_count(4));
     drop(daemon);
     host.ok("sim reboot");
-    host.ok("plan").prints(&format!("{DEFINITION}:2"));
+    host.ok("plan").prints(&format!("{JOB_DEFINITION_FILE}:2"));
     host.ok("apply");
     assert_eq!(vgpu_counts(&host), [4, 4]);
 
@@ -307,11 +311,15 @@ fn plan_names_a_job_s_definition_the_operator_s_shadow_it_and_unmanage_deletes_i
         host.configure(config);
         let gpu = host.json("plan", 0)["gpus"][1].take();
         assert!(
-            gpu["state"] == state && gpu["shadows"][0].as_str().unwrap().contains(DEFINITION),
+            gpu["state"] == state
+                && gpu["shadows"][0]
+                    .as_str()
+                    .unwrap()
+                    .contains(JOB_DEFINITION_FILE),
             "{gpu}"
         );
     }
-    // It may have been meant for this GPU.
+    // A definition with an invalid address may have been meant for either GPU.
     host.configure("[[vgpu_definitions]]\npci_address = 'oops'\nequal_vgpus = 2");
     assert_eq!(states(&host.json("plan", 2)), ["invalid"; 2]);
 
@@ -320,15 +328,15 @@ fn plan_names_a_job_s_definition_the_operator_s_shadow_it_and_unmanage_deletes_i
         codes(&host.json(&format!("unmanage {SLICED_GPU}"), 0)),
         [""; 0]
     );
-    assert!(!host.path(DEFINITION).exists());
+    assert!(!host.path(JOB_DEFINITION_FILE).exists());
     assert_eq!(states(&host.json("apply", 0)), ["converged", "unmanaged"]);
 }
 
 #[test]
 fn a_damaged_definition_holds_its_own_gpu_until_the_next_job() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
-    api.run_job(CUT, count(4));
+    let (_daemon, api) = start_daemon(&host);
+    api.run_job(CREATE_PARTITION, partition_count(4));
     for damage in [
         String::new(),
         "[[".into(),
@@ -336,40 +344,39 @@ fn a_damaged_definition_holds_its_own_gpu_until_the_next_job() {
         "#".repeat(70_000),
     ] {
         host.lose_copies();
-        host.write(DEFINITION, damage);
+        host.write(JOB_DEFINITION_FILE, damage);
         let report = host.json("apply", 2);
-        assert_eq!(
-            (states(&report), codes(&report)),
-            (vec!["converged", "invalid"], vec!["state-corrupt"])
-        );
+        assert_eq!(states(&report), vec!["converged", "invalid"]);
+        assert_eq!(codes(&report), vec!["state-corrupt"]);
         assert_eq!(vgpu_counts(&host), [4, 4]);
     }
-    assert_eq!(api.run_job(CUT, count(2))["status"], "Succeeded");
+    assert_eq!(
+        api.run_job(CREATE_PARTITION, partition_count(2))["status"],
+        "Succeeded"
+    );
 }
 
 #[test]
 fn the_command_line_runs_jobs_and_exits_as_apply_does() {
     let host = Host::simulated("");
     assert_eq!(codes(&host.json("job list", 1)), ["daemon-absent"]);
-    let _served = serve(&host);
+    let _daemon = start_daemon(&host);
     host.ok("job list").prints("No job is on record.");
     host.run("job create-partition 3")
         .exits(2)
         .says("the valid counts are 20, 10");
     host.ok("job create-partition 4 --validate")
         .prints("0000:65:00.0 can be cut into 4 partitions\n  + enable 20 VFs");
-    let ran = host.json("job create-partition 4 --series c", 0);
-    assert_eq!(
-        (&ran["changed"], vgpu_counts(&host)),
-        (&json!(true), vec![4, 4])
-    );
+    let output = host.json("job create-partition 4 --series c", 0);
+    assert_eq!(output["changed"], true);
+    assert_eq!(vgpu_counts(&host), vec![4, 4]);
     assert_eq!(host.json("job create-partition 4", 0)["changed"], false);
 
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.5");
     host.run(&format!("job switch-mode dda --gpu {SLICED_GPU}"))
         .exits(3)
         .says("render-1");
-    let id = ran["job"]["properties"]["jobId"].as_str().unwrap();
+    let id = output["job"]["properties"]["jobId"].as_str().unwrap();
     host.ok("job list")
         .prints(id)
         .prints("GpuSwitchMode")
@@ -381,27 +388,29 @@ fn the_command_line_runs_jobs_and_exits_as_apply_does() {
 #[test]
 fn a_definition_that_the_operator_s_has_replaced_does_not_return_with_an_emptied_config() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
-    api.run_job(SWITCH, json!({"mode": "DDA", "gpus": [SLICED_GPU]}));
+    let (_daemon, api) = start_daemon(&host);
+    api.run_job(SWITCH_MODE, json!({"mode": "DDA", "gpus": [SLICED_GPU]}));
     host.configure(&definition(SLICED_GPU, "equal_vgpus = 2"));
     host.ok("apply");
     host.configure("");
     assert_eq!(
-        (states(&host.json("apply", 0)), vgpu_counts(&host)),
-        (vec!["unmanaged", "orphaned"], vec![0, 2])
+        states(&host.json("apply", 0)),
+        vec!["unmanaged", "orphaned"]
     );
+    assert_eq!(vgpu_counts(&host), vec![0, 2]);
 }
 
 #[test]
 fn a_gpu_without_partitions_can_only_leave_passthrough() {
     let host = Host::simulated("--interface compute");
-    let (_daemon, api) = serve(&host);
-    let back = json!({"mode": "GPUP", "gpus": [SLICED_GPU]});
-    api.put_job(SWITCH, back.clone())
+    let (_daemon, api) = start_daemon(&host);
+    let leave_passthrough = json!({"mode": "GPUP", "gpus": [SLICED_GPU]});
+    api.put_job(SWITCH_MODE, leave_passthrough.clone())
         .refuses(422, "no-vgpu-support");
-    api.put_job(CUT, count(2)).refuses(422, "gpu-missing");
-    api.run_job(SWITCH, json!({"mode": "DDA"}));
-    api.run_job(SWITCH, back);
+    api.put_job(CREATE_PARTITION, partition_count(2))
+        .refuses(422, "gpu-missing");
+    api.run_job(SWITCH_MODE, json!({"mode": "DDA"}));
+    api.run_job(SWITCH_MODE, leave_passthrough);
     assert_eq!(
         each(&host.json("status", 0)["gpus"], "driver"),
         ["vfio-pci", "nvidia"]

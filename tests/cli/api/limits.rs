@@ -6,12 +6,12 @@ use std::os::unix::net::UnixStream;
 
 use reqwest::Method;
 
-use super::{CUT, count, serve};
+use super::{CREATE_PARTITION, partition_count, start_daemon};
 use crate::harness::{DEADLINE, Host};
 use crate::http::{Api, Served, eventually};
 
-/// All that comes back before the daemon hangs up.
-fn answer(mut stream: impl Read) -> String {
+/// Reads all that the daemon sends before it hangs up.
+fn read_reply(mut stream: impl Read) -> String {
     let mut bytes = Vec::new();
     if let Err(error) = stream.read_to_end(&mut bytes) {
         assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
@@ -19,7 +19,7 @@ fn answer(mut stream: impl Read) -> String {
     String::from_utf8(bytes).unwrap()
 }
 
-fn sending(host: &Host, text: &str) -> UnixStream {
+fn connect_and_send(host: &Host, text: &str) -> UnixStream {
     let mut stream = UnixStream::connect(host.path("run/vgpuctl/api.sock")).unwrap();
     stream.set_read_timeout(Some(DEADLINE)).unwrap();
     _ = stream.write_all(text.as_bytes());
@@ -29,7 +29,7 @@ fn sending(host: &Host, text: &str) -> UnixStream {
 #[test]
 fn a_request_that_is_too_large_is_refused() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     let padded = |bytes| format!("{:bytes$}", r#"{"properties": {"partitionCount": 3}}"#);
     api.send(Method::PUT, "/v1/jobs/GpuCreatePartition", &padded(65_535))
         .refuses(422, "does-not-fit");
@@ -49,7 +49,7 @@ fn a_request_that_is_too_large_is_refused() {
         "GET /v1/gpus HTTP/1.1\r\nHost: {}\r\n\r\n",
         "a".repeat(100_000)
     );
-    assert!(answer(sending(&host, &head)).starts_with("HTTP/1.1 431"));
+    assert!(read_reply(connect_and_send(&host, &head)).starts_with("HTTP/1.1 431"));
     for query in [
         "/v1/jobs?limit=0",
         "/v1/jobs?limit=1001",
@@ -72,41 +72,48 @@ fn a_client_that_falls_silent_is_hung_up_on() {
         "PUT /v1/jobs/GpuCreatePartition HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{",
         "GET /v1/jobs HTTP/1.1\r\nHost: a\r\n\r\n",
     ]
-    .map(|text| sending(&host, text));
+    .map(|text| connect_and_send(&host, text));
     assert_eq!(
-        [answer(no_handshake), answer(nothing), answer(half_a_head)],
+        [
+            read_reply(no_handshake),
+            read_reply(nothing),
+            read_reply(half_a_head)
+        ],
         [""; 3]
     );
-    assert!(answer(half_a_body).starts_with("HTTP/1.1 408"));
-    assert!(answer(no_next_request).starts_with("HTTP/1.1 200"));
+    assert!(read_reply(half_a_body).starts_with("HTTP/1.1 408"));
+    assert!(read_reply(no_next_request).starts_with("HTTP/1.1 200"));
 }
 
 #[test]
 fn a_peer_has_only_so_many_connections() {
     let host = Host::simulated("");
-    let _served = serve(&host);
+    let _daemon = start_daemon(&host);
     let request = "GET /v1/jobs HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n";
-    // On a slow machine the first may have been timed out before the last is made.
-    let open = eventually(|| {
-        let open: Vec<UnixStream> = (0..96).map(|_| sending(&host, "")).collect();
-        let text = answer(sending(&host, request));
+    // On a slow machine the first connection may time out before the last is made.
+    let connections = eventually(|| {
+        let connections: Vec<UnixStream> = (0..96).map(|_| connect_and_send(&host, "")).collect();
+        let text = read_reply(connect_and_send(&host, request));
         if text.starts_with("HTTP/1.1 503") && text.contains(r#""code":"busy""#) {
-            Ok(open)
+            Ok(connections)
         } else {
             Err(text)
         }
     });
-    let waiting = host.command("job list").spawn().unwrap();
-    drop(open);
-    crate::harness::finish(waiting, "job list".into()).exits(0);
+    let waiting_command = host.command("job list").spawn().unwrap();
+    drop(connections);
+    crate::harness::finish(waiting_command, "job list".into()).exits(0);
     eventually(|| Api::on_socket(&host).try_send(Method::GET, "/v1/jobs", ""));
 }
 
 #[test]
 fn only_so_many_jobs_wait() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     host.ok("sim fault delay 1h");
-    (0..64).for_each(|_| drop(api.put_job(CUT, count(4)).is(201)));
-    api.put_job(CUT, count(4)).refuses(429, "too-many-jobs");
+    for _ in 0..64 {
+        api.put_job(CREATE_PARTITION, partition_count(4)).is(201);
+    }
+    api.put_job(CREATE_PARTITION, partition_count(4))
+        .refuses(429, "too-many-jobs");
 }

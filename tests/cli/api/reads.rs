@@ -1,8 +1,8 @@
-//! What the API says of the host.
+//! The API's reports on the host.
 
 use serde_json::json;
 
-use super::{CUT, count, serve};
+use super::{CREATE_PARTITION, partition_count, poll_until, start_daemon};
 use crate::harness::{
     Host, MIG_GPU, REFERENCE, SLICED_GPU, definition, each, items, retyped, states,
 };
@@ -12,16 +12,17 @@ use crate::running::Daemon;
 #[test]
 fn a_gpu_has_azure_s_fields_and_shows_a_guest_that_takes_a_partition() {
     let host = Host::simulated("");
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     api.run_job(
-        CUT,
-        json!({"jobType": CUT, "deploymentMode": "Deploy", "partitionCount": 4}),
+        CREATE_PARTITION,
+        json!({"jobType": CREATE_PARTITION, "deploymentMode": "Deploy", "partitionCount": 4}),
     );
 
     let listed = api.get("/v1/gpus?api-version=2026-03-15-preview").is(200)["value"].take();
     assert_eq!(each(&listed, "name"), [MIG_GPU, SLICED_GPU]);
     for gpu in items(&listed) {
-        let (name, id) = (&gpu["name"], gpu["properties"]["gpuId"].as_str().unwrap());
+        let name = &gpu["name"];
+        let id = gpu["properties"]["gpuId"].as_str().unwrap();
         let expected = json!({
             "gpuId": id, "provisioningState": "Succeeded", "manufacturer": "NVIDIA",
             "model": "NVIDIA A100 80GB PCIe", "status": "OK", "pciLocation": name, "assignable": true,
@@ -43,19 +44,15 @@ fn a_gpu_has_azure_s_fields_and_shows_a_guest_that_takes_a_partition() {
     }
 
     host.ok("sim start-guest render-1 --vgpu 0000:65:00.5");
-    let taken = eventually(|| {
-        let gpu = api.get("/v1/gpus/0000%3A65%3A00.0").is(200);
-        if gpu["properties"]["assignmentStatus"] == "Assigned" {
-            Ok(gpu)
-        } else {
-            Err(gpu)
-        }
-    });
+    let assigned_gpu = poll_until(
+        || api.get("/v1/gpus/0000%3A65%3A00.0").is(200),
+        |gpu| gpu["properties"]["assignmentStatus"] == "Assigned",
+    );
     let details = ["availablePartitions", "assignedPartitions", "availableVram"]
-        .map(|key| &taken["properties"]["partitionDetails"][key]);
+        .map(|key| &assigned_gpu["properties"]["partitionDetails"][key]);
     assert_eq!(details, [&json!(3), &json!(1), &json!("64424509440")]);
     assert_eq!(
-        taken["vgpuctl"]["vgpus"][1]["guests"][0]["name"],
+        assigned_gpu["vgpuctl"]["vgpus"][1]["guests"][0]["name"],
         "render-1"
     );
     api.get("/v1/gpus/0000:66:00.0").refuses(404, "not-found");
@@ -68,25 +65,17 @@ fn what_cannot_be_known_is_left_out() {
         &(definition(SLICED_GPU, "passthrough = true")
             + &definition("0000:99:00.0", "equal_vgpus = 2")),
     );
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     let gpus = api.get("/v1/gpus").is(200)["value"].take();
-    let has = |at: usize, key| gpus[at]["properties"].get(key).cloned();
-    assert_eq!(
-        (
-            has(0, "partitionable"),
-            has(0, "gpuMode"),
-            has(0, "partitionDetails")
-        ),
-        (Some(json!(false)), None, None)
-    );
-    assert_eq!(
-        (has(1, "gpuMode"), has(1, "hostDriverVersion")),
-        (Some(json!("DDA")), None)
-    );
-    assert_eq!(
-        (has(2, "status"), has(2, "model"), has(2, "partitionable")),
-        (Some(json!("Error")), None, None)
-    );
+    let property = |index: usize, key| gpus[index]["properties"].get(key).cloned();
+    assert_eq!(property(0, "partitionable"), Some(json!(false)));
+    assert_eq!(property(0, "gpuMode"), None);
+    assert_eq!(property(0, "partitionDetails"), None);
+    assert_eq!(property(1, "gpuMode"), Some(json!("DDA")));
+    assert_eq!(property(1, "hostDriverVersion"), None);
+    assert_eq!(property(2, "status"), Some(json!("Error")));
+    assert_eq!(property(2, "model"), None);
+    assert_eq!(property(2, "partitionable"), None);
 }
 
 #[test]
@@ -106,9 +95,9 @@ fn status_plan_and_inventory_are_those_of_the_command_line() {
 #[test]
 fn reads_are_answered_while_a_gpu_takes_its_time() {
     let host = Host::simulated("");
-    let (daemon, api) = serve(&host);
+    let (daemon, api) = start_daemon(&host);
     host.ok("sim fault delay 1h create-vgpu");
-    let job = api.put_job(CUT, count(2)).is(201);
+    let job = api.put_job(CREATE_PARTITION, partition_count(2)).is(201);
     daemon.logs("create vGPU");
     for route in [
         "/v1/gpus",
@@ -125,7 +114,7 @@ fn reads_are_answered_while_a_gpu_takes_its_time() {
         api.get(job["id"].as_str().unwrap()).is(200)["properties"]["status"],
         "InProgress"
     );
-    api.put_job(CUT, count(4)).is(201);
+    api.put_job(CREATE_PARTITION, partition_count(4)).is(201);
 }
 
 #[test]
@@ -133,10 +122,8 @@ fn before_the_first_run_is_over_a_client_is_told_to_come_back() {
     let host = Host::simulated("");
     host.configure(REFERENCE);
     host.ok("sim fault delay 1h create-vgpu");
-    let (_daemon, api) = (
-        Daemon::start(&host, "", "create vGPU"),
-        Api::on_socket(&host),
-    );
+    let _daemon = Daemon::start(&host, "", "create vGPU");
+    let api = Api::on_socket(&host);
     let reply = api.get("/v1/gpus");
     assert!(reply.headers.contains_key("retry-after"));
     reply.refuses(503, "starting");
@@ -147,19 +134,18 @@ fn before_the_first_run_is_over_a_client_is_told_to_come_back() {
 fn no_read_enters_the_driver_during_a_pause() {
     let host = Host::reference();
     host.write("etc/vgpuctl/config.d/api.toml", "api.refresh = 1");
-    let (_daemon, api) = serve(&host);
+    let (_daemon, api) = start_daemon(&host);
     host.ok("pause");
     host.ok("sim fault kill query");
-    // Two looks have been due by the time that it is so old.
+    // Two observations have been due by the time that the status is three seconds old.
     eventually(|| {
         let reply = api.get("/v1/status");
         let age: u64 = reply.headers["age"].to_str().unwrap().parse().unwrap();
         let status = reply.is(200);
-        assert_eq!(
-            (&status["paused"], states(&status)),
-            (&json!(true), vec!["converged"; 2])
-        );
+        assert_eq!(status["paused"], true);
+        assert_eq!(states(&status), vec!["converged"; 2]);
         if age >= 3 { Ok(()) } else { Err(age) }
     });
-    api.put_job(CUT, count(4)).refuses(409, "paused");
+    api.put_job(CREATE_PARTITION, partition_count(4))
+        .refuses(409, "paused");
 }
